@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Register capture on x86_64 kernels. */
+#pragma once
+
+typedef u64 kernel_word;
+
+/* The red zone. Epilogues still name slots in it as the homes of popped registers. */
+#define BYTES_BELOW_SP 128
+
+#define EM_386 3
+#define EM_X86_64 62
+#define USER32_CS 0x23
+
+/* The kernel's struct pt_regs. */
+struct user_registers {
+	u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di;
+	u64 orig_ax, ip, cs, flags, sp, ss;
+};
+
+INLINE u64 stack_pointer(const struct user_registers *saved)
+{
+	return saved->sp;
+}
+
+INLINE u64 fourth_syscall_argument(const struct user_registers *saved)
+{
+	return saved->r10;
+}
+
+/* Returns the ELF machine of the code that they belong to. */
+INLINE u16 store_registers(u64 *to, const struct user_registers *saved)
+{
+	to[0] = saved->ax;
+	to[1] = saved->dx;
+	to[2] = saved->cx;
+	to[3] = saved->bx;
+	to[4] = saved->si;
+	to[5] = saved->di;
+	to[6] = saved->bp;
+	to[7] = saved->sp;
+	to[8] = saved->r8;
+	to[9] = saved->r9;
+	to[10] = saved->r10;
+	to[11] = saved->r11;
+	to[12] = saved->r12;
+	to[13] = saved->r13;
+	to[14] = saved->r14;
+	to[15] = saved->r15;
+	to[16] = saved->ip;
+	return (u16)saved->cs == USER32_CS ? EM_386 : EM_X86_64;
+}

@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* What lets one source serve libbpf and bcc, with no kernel headers. */
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+/* bcc cannot load calls between functions. */
+#define INLINE static inline __attribute__((always_inline))
+
+/*
+ * Python creates the maps and picks the settings. Either way the verifier sees
+ * the settings as constants, so loops and buffers are sized at load time.
+ */
+#ifdef LOADER_BCC
+#define PROGRAM(type)
+#define MAP(name) enum { name##_fd = MAP_FD_##name }
+#define MAP_REF(name) ((void *)bpf_pseudo_fd(1, name##_fd))
+#define SETTINGS(type, name) static const type name = {SETTING_VALUES}
+#else
+#define SECTION(name) __attribute__((section(name), used))
+#define PROGRAM(type) SECTION(type)
+#define MAP(name) struct { int (*type)[2]; } name SECTION(".maps")
+#define MAP_REF(name) (&name)
+#define SETTINGS(type, name) const volatile type name = {0}
+char program_license[] SECTION("license") = "Dual MIT/GPL";
+#endif
+
+/* Helpers by number. bcc rewrites calls whose names start with "bpf_". */
+static void *(*const map_lookup)(void *map, const void *key) = (void *)1;
+static u64 (*const monotonic_ns)(void) = (void *)5;
+static u32 (*const random_u32)(void) = (void *)7;
+static u32 (*const current_cpu)(void) = (void *)8;
+static long (*const current_comm)(void *to, u32 size) = (void *)16;
+static u64 (*const current_task)(void) = (void *)35;
+static long (*const kernel_stack)(void *ctx, void *to, u32 size, u64 flags) = (void *)67;
+static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
+static long (*const read_kernel)(void *to, u32 size, u64 from) = (void *)113;
+static long (*const ring_output)(void *ring, void *data, u64 size, u64 flags) = (void *)130;
+static u64 (*const ring_query)(void *ring, u64 what) = (void *)134;
+
+#define RING_UNREAD_BYTES 0
+#define RING_NO_WAKEUP 1
+#define RING_FORCE_WAKEUP 2
+
+/* Keeps the compiler from testing one copy of a value and using another. */
+#define PIN(value) asm volatile("" : "+r"(value))

@@ -1,0 +1,87 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* All that BPF and Python share. A test holds ebpfprof/capture/records.py to it. */
+#pragma once
+
+#define MAX_REGISTERS 33
+#define MAX_KERNEL_FRAMES 127
+#define PAGE_BYTES 4096
+
+/*
+ * One record in the ring:
+ *
+ *   struct sample | kernel_frames addresses | window, its bytes | window, its bytes | ...
+ */
+struct sample {
+	u64 time;
+	u64 weight;
+	u32 pid;
+	u32 tid;
+	char process_name[16];
+	char thread_name[16];
+	u16 arch; /* ELF machine of the user code, or 0 when there is no user stack */
+	u16 flags;
+	u32 kernel_frames;
+	u64 initial_sp; /* where the kernel put SP when the program started */
+	u64 copy_end;
+	u64 registers[MAX_REGISTERS]; /* in DWARF order */
+};
+
+#define SAMPLE_CUT 1 /* the stack may go on above copy_end */
+#define SAMPLE_HINTED 2 /* copy_end came from the stack_tops map */
+
+/* A readable run of the user stack. Pages that cannot be read have none. */
+struct window {
+	u64 address;
+	u64 size;
+};
+
+/* The key of stack_tops. */
+struct stack_page {
+	u64 pid;
+	u64 page;
+};
+
+/* One byte per pid, rewritten whenever that pid is born, so none goes stale. */
+#define PIDS_PER_BLOCK 4096
+#define TARGET_SAMPLE 1
+#define TARGET_CHILDREN 2
+#define TARGET_AFTER_EXEC 4
+
+struct state {
+	u64 taken;
+	u64 lost;
+	/* Found by calibrate(). */
+	u64 registers_distance;
+	u64 pid_level;
+	u64 pid_namespace;
+};
+
+/* Each CPU builds its records in a slot of stack_limit + SLOT_OVERHEAD bytes. */
+struct slot {
+	u64 paced_until;
+	u64 used;
+	struct sample sample;
+};
+
+#define MAX_STACK_LIMIT (2 << 20)
+#define SLOT_OVERHEAD (4 * PAGE_BYTES)
+
+struct settings {
+	u32 stack_limit;
+	u32 wakeup_bytes;
+	u32 pace_ns; /* 0 when the trigger keeps its own rate */
+	/* Where the running kernel keeps things. */
+	u32 task_flags;
+	u32 task_stack;
+	u32 task_mm;
+	u32 task_pid;
+	u32 task_tgid;
+	u32 task_comm;
+	u32 task_leader;
+	u32 task_pid_struct;
+	u32 task_thread_pointer;
+	u32 task_in_execve_bit;
+	u32 mm_start_stack;
+	u32 pid_level;
+	u32 pid_numbers;
+};

@@ -1,0 +1,66 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Reading a task_struct by the offsets in the settings. */
+#pragma once
+
+#define PF_EXITING 0x00000004
+#define PF_KTHREAD 0x00200000
+
+/* A struct upid is a number and a pointer to its namespace. */
+#define UPID_BYTES (2 * sizeof(kernel_word))
+
+INLINE u64 word_at(u64 address)
+{
+	kernel_word value;
+
+	read_kernel(&value, sizeof(value), address);
+	return value;
+}
+
+INLINE u32 u32_at(u64 address)
+{
+	u32 value;
+
+	read_kernel(&value, sizeof(value), address);
+	return value;
+}
+
+INLINE u64 upid_at_level(u64 pid, u64 level)
+{
+	return pid + settings.pid_numbers + level * UPID_BYTES;
+}
+
+/* A thread's id as the profiler sees it: 0 beyond the profiler's PID namespace. */
+INLINE u32 thread_id(const struct state *state, u64 task)
+{
+	if (!state->pid_level)
+		return u32_at(task + settings.task_pid);
+
+	u64 pid = word_at(task + settings.task_pid_struct);
+	u64 upid = upid_at_level(pid, state->pid_level);
+
+	if (u32_at(pid + settings.pid_level) < state->pid_level ||
+	    word_at(upid + sizeof(kernel_word)) != state->pid_namespace)
+		return 0;
+	return u32_at(upid);
+}
+
+INLINE u32 process_id(const struct state *state, u64 task)
+{
+	if (!state->pid_level)
+		return u32_at(task + settings.task_tgid);
+	return thread_id(state, word_at(task + settings.task_leader));
+}
+
+/* Inside exec and exit, the registers and the address space do not belong together. */
+INLINE int has_user_stack(u64 task)
+{
+	u32 bit = settings.task_in_execve_bit;
+
+	return !(u32_at(task + settings.task_flags) & (PF_EXITING | PF_KTHREAD)) &&
+	       !(u32_at(task + bit / 8) >> bit % 8 & 1);
+}
+
+INLINE u64 saved_registers(u64 task, u64 distance)
+{
+	return word_at(task + settings.task_stack) + distance;
+}

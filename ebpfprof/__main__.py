@@ -1,0 +1,5 @@
+import sys
+
+from ebpfprof.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,92 @@
+"""Turns sites and kernel addresses into a profile's named locations and mappings."""
+
+import mmap
+from collections.abc import Sequence
+from struct import unpack
+
+from ebpfprof.events import FileSource
+from ebpfprof.process.images import Image
+from ebpfprof.profile.model import Function, Location, Mapping
+from ebpfprof.symbols import kernel, native
+from ebpfprof.unwind.sites import Site
+
+KERNEL_PATH = "[kernel.kallsyms]_stext"
+UNNAMED_KERNEL = Function("[kernel]", "")
+UNMAPPED = Function("[unknown]", "")
+
+_ADDRESS_MASK = (1 << 64) - 1
+
+
+class UserLocations:
+    """Sites are shared by processes. Their addresses are given as in the first one seen."""
+
+    def __init__(self, sites: list[Site], debug_dirs: Sequence[str]) -> None:
+        self.mappings: dict[Image, list[Mapping]] = {}
+        by_image: dict[Image | None, list[Site]] = {}
+        for site in sites:
+            by_image.setdefault(site.image, []).append(site)
+        located: dict[Site, Location] = {}
+        for image, its_sites in by_image.items():
+            addresses = [site.address for site in its_sites]
+            locations = self._locate(image, addresses, debug_dirs)
+            located.update(zip(its_sites, locations, strict=True))
+        self.by_site_number = [located[site] for site in sites]
+
+    def _locate(
+        self, image: Image | None, addresses: list[int], debug_dirs: Sequence[str]
+    ) -> list[Location]:
+        if image is None:
+            return [Location(UNMAPPED, None, address & _ADDRESS_MASK) for address in addresses]
+        functions = native.name_addresses(image, addresses, debug_dirs)
+        bias = image.first_load_bias()
+        mappings = self.mappings[image] = _mappings_of(image, addresses)
+        locations = []
+        for address in addresses:
+            loaded = address + bias & _ADDRESS_MASK
+            holders = [mapping for mapping in mappings if mapping.start <= loaded < mapping.end]
+            locations.append(Location(functions[address], holders[0] if holders else None, loaded))
+        return locations
+
+
+def _mappings_of(image: Image, addresses: list[int]) -> list[Mapping]:
+    """Whole segments, as pprof expects, however mprotect has cut them up."""
+    bias, elf, page = image.first_load_bias(), image.elf, mmap.PAGESIZE
+    if elf is None:
+        spans = [(min(addresses), max(addresses) + 1, min(addresses))]
+    else:
+        spans = [(s.address, s.address + s.size, s.offset) for s in elf.code_segments()]
+    return [
+        Mapping(
+            path=image.path,
+            start=start - start % page + bias & _ADDRESS_MASK,
+            end=end + -end % page + bias & _ADDRESS_MASK,
+            file_offset=offset - offset % page & _ADDRESS_MASK,
+            build_id=elf.build_id if elf else "",
+        )
+        for start, end, offset in spans
+    ]
+
+
+class KernelLocations:
+    def __init__(self, stacks: set[bytes], files: FileSource) -> None:
+        self.mappings: list[Mapping] = []
+        self.by_stack: dict[bytes, list[Location]] = {b"": []}
+        instructions = {stack: _instructions(stack) for stack in stacks if stack}
+        addresses = list({address for stack in instructions.values() for address in stack})
+        if not addresses:
+            return
+        names, text_start = kernel.name_addresses(files.kernel_symbols(), addresses)
+        start = min(text_start, *addresses) if text_start else min(addresses)
+        mapping = Mapping(KERNEL_PATH, start, max(addresses) + 1, 0, files.kernel_build_id())
+        self.mappings.append(mapping)
+        locations = {
+            a: Location(Function(names[a], names[a]) if a in names else UNNAMED_KERNEL, mapping, a)
+            for a in addresses
+        }
+        for stack, its_addresses in instructions.items():
+            self.by_stack[stack] = [locations[address] for address in its_addresses]
+
+
+def _instructions(stack: bytes) -> list[int]:
+    pc, *return_addresses = unpack(f"<{len(stack) // 8}Q", stack)
+    return [pc] + [address - 1 for address in return_addresses if address]

@@ -1,0 +1,57 @@
+"""All that the profiler needs to know about a CPU. Registers go by their DWARF numbers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+ReadCode = Callable[[int, int], bytes]
+"""(link address, size) to the bytes there; fewer where the file has no more."""
+
+
+class FrameLayout(NamedTuple):
+    """A frame's CFA is register `base` plus `size`; registers are saved at offsets from it."""
+
+    base: int
+    size: int
+    saved: tuple[tuple[int, int], ...]
+    is_signal_frame: bool = False
+    root_if_zero: int = -1  # a register that is zero in a newborn thread, which has no caller
+
+
+class PltStub(NamedTuple):
+    """Says where a stub leads: by the slot it jumps through, or by its lazy relocation."""
+
+    start: int
+    got_slot: int | None = None
+    relocation_index: int | None = None
+
+
+class KernelAbi(NamedTuple):
+    """What recording needs, when the kernel runs on this CPU."""
+
+    bpf_syscall: int
+    perf_event_open_syscall: int
+    thread_pointer_member: str  # of task_struct
+
+
+class Arch(NamedTuple):
+    name: str
+    unames: tuple[str, ...]
+    elf_machine: int
+    kernel: KernelAbi
+
+    register_count: int
+    sp: int
+    pc: int
+    frame_record: FrameLayout
+
+    # Code that comes without unwind tables, known by its instructions.
+    signal_return: Callable[[ReadCode, int], FrameLayout | None]
+    """The frame of a signal trampoline that starts at an address."""
+    interrupted_frame: Callable[[ReadCode, int], FrameLayout | None]
+    """The frame at an interrupted PC, where the instructions around it leave no doubt."""
+    plt_frame: Callable[[ReadCode, int, int], FrameLayout | None]
+    """The frame at (section start, PC) within a PLT."""
+    plt_stub: Callable[[ReadCode, int, int], PltStub | None]
+    """The stub that holds (section start, PC)."""
+    follows_call: Callable[[ReadCode, int], bool]
+    """Whether an address can be a return address."""

@@ -1,0 +1,1 @@
+"""Reading ELF files: headers, call frame tables, symbols, PLTs and debug files."""

@@ -1,0 +1,182 @@
+"""The headers of an ELF file, and reads by offset or by link address.
+
+Files are read with pread, never mapped, so one that is cut short under us gives a
+short read and not SIGBUS. pyelftools takes longer to import than most recordings
+spend in this whole package; the tests hold the two against each other.
+"""
+
+import os
+from struct import Struct
+from typing import Final, NamedTuple
+
+PT_LOAD: Final = 1
+PT_NOTE: Final = 4
+PT_GNU_EH_FRAME: Final = 0x6474E550
+SHT_SYMTAB: Final = 2
+SHT_RELA: Final = 4
+SHT_NOBITS: Final = 8
+SHT_REL: Final = 9
+SHT_DYNSYM: Final = 11
+SHT_NOTE: Final = 7
+
+MAX_TABLE_BYTES: Final = 1 << 30
+
+_PF_X: Final = 1
+_SHF_EXECINSTR: Final = 4
+_NT_GNU_BUILD_ID: Final = 3
+_MAX_NOTES_BYTES: Final = 1 << 16
+_MAX_STRING_BYTES: Final = 1 << 16
+
+# Only the fields in use; the two word sizes also order them differently.
+_HEADER_32: Final = Struct("<18xH4xIII6xHHHHH")
+_HEADER_64: Final = Struct("<18xH4xQQQ6xHHHHH")
+_SEGMENT_32: Final = Struct("<III4xI4xI4x")
+_SEGMENT_64: Final = Struct("<IIQQ8xQ16x")
+_SECTION_32: Final = Struct("<IIIIIII12x")
+_SECTION_64: Final = Struct("<IIQQQQI20x")
+_NOTE: Final = Struct("<III")
+
+
+class BadFileError(Exception):
+    """The file is not what it claims to be."""
+
+
+class Segment(NamedTuple):
+    kind: int
+    is_code: bool
+    offset: int
+    address: int
+    size: int  # in the file
+
+
+class Section(NamedTuple):
+    name: str
+    kind: int
+    is_code: bool
+    address: int
+    offset: int
+    size: int
+    link: int
+
+
+class Elf:
+    """Borrows `fd`, which has to stay open."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self.size = os.fstat(fd).st_size
+        header = self.read(0, _HEADER_64.size)
+        if len(header) < _HEADER_64.size or header[:6] not in (b"\x7fELF\1\1", b"\x7fELF\2\1"):
+            raise BadFileError("not a little-endian ELF file")
+        self.word_size = 4 * header[4]
+        fields = (_HEADER_64 if self.word_size == 8 else _HEADER_32).unpack_from(header)
+        self.machine: int = fields[0]
+        self.entry: int = fields[1]
+        self.segments = self._read_segments(offset=fields[2], count=fields[5])
+        self.sections = self._read_sections(offset=fields[3], count=fields[7], names_in=fields[8])
+        self._loads = [segment for segment in self.segments if segment.kind == PT_LOAD]
+        self.build_id = self._find_build_id()
+
+    def read(self, offset: int, size: int) -> bytes:
+        """As much of the range as the file holds."""
+        if not 0 <= offset < self.size or not 0 < size <= MAX_TABLE_BYTES:
+            return b""
+        try:
+            return os.pread(self._fd, min(size, self.size - offset), offset)
+        except OSError:
+            return b""
+
+    def read_at(self, address: int, size: int) -> bytes:
+        """As much of the range, given by link address, as one segment holds."""
+        segment = self.segment_at(address)
+        if segment is None:
+            return b""
+        skipped = address - segment.address
+        return self.read(segment.offset + skipped, min(size, segment.size - skipped))
+
+    def read_string(self, table: Section, offset: int) -> str:
+        text = self.read(table.offset + offset, min(128, table.size - offset))
+        if 0 not in text:
+            text = self.read(table.offset + offset, min(_MAX_STRING_BYTES, table.size - offset))
+        return text.partition(b"\0")[0].decode(errors="backslashreplace")
+
+    def segment_at(self, address: int) -> Segment | None:
+        for segment in self._loads:
+            if segment.address <= address < segment.address + segment.size:
+                return segment
+        return None
+
+    def code_segments(self) -> list[Segment]:
+        return [segment for segment in self._loads if segment.is_code]
+
+    def link_address(self, offset: int) -> int | None:
+        """Segments may share a page, so this goes by the byte and not by the mapping."""
+        for segment in self._loads:
+            if segment.offset <= offset < segment.offset + segment.size:
+                return segment.address + offset - segment.offset
+        return None
+
+    def section(self, name: str) -> Section | None:
+        for section in self.sections:
+            if section.name == name and section.kind != SHT_NOBITS:
+                return section
+        return None
+
+    def code_section_at(self, address: int) -> Section | None:
+        for section in self.sections:
+            if section.is_code and section.address <= address < section.address + section.size:
+                return section
+        return None
+
+    def linked_section(self, section: Section) -> Section | None:
+        return self.sections[section.link] if 0 < section.link < len(self.sections) else None
+
+    def _read_table(self, layout: Struct, offset: int, count: int) -> list[tuple[int, ...]]:
+        table = self.read(offset, count * layout.size)
+        return list(layout.iter_unpack(table)) if len(table) == count * layout.size else []
+
+    def _read_segments(self, offset: int, count: int) -> list[Segment]:
+        if self.word_size == 8:
+            rows = self._read_table(_SEGMENT_64, offset, count)
+            return [Segment(r[0], bool(r[1] & _PF_X), r[2], r[3], r[4]) for r in rows]
+        rows = self._read_table(_SEGMENT_32, offset, count)
+        return [Segment(r[0], bool(r[4] & _PF_X), r[1], r[2], r[3]) for r in rows]
+
+    def _read_sections(self, offset: int, count: int, names_in: int) -> list[Section]:
+        rows = self._read_table(_SECTION_64 if self.word_size == 8 else _SECTION_32, offset, count)
+        if names_in >= len(rows):
+            return []
+        names = self.read(rows[names_in][4], rows[names_in][5])
+        return [
+            Section(
+                names[name : name + 64].partition(b"\0")[0].decode(errors="replace"),
+                kind,
+                bool(flags & _SHF_EXECINSTR),
+                address,
+                start,
+                size,
+                link,
+            )
+            for name, kind, flags, address, start, size, link in rows
+        ]
+
+    def _find_build_id(self) -> str:
+        # Sections come first, since the segments of a debug file describe another file.
+        ranges = [(s.offset, s.size) for s in self.sections if s.kind == SHT_NOTE]
+        ranges += [(s.offset, s.size) for s in self.segments if s.kind == PT_NOTE]
+        for offset, size in ranges:
+            if build_id := build_id_in(self.read(offset, min(size, _MAX_NOTES_BYTES))):
+                return build_id
+        return ""
+
+
+def build_id_in(notes: bytes) -> str:
+    position = 0
+    while position + _NOTE.size <= len(notes):
+        owner_size, size, kind = _NOTE.unpack_from(notes, position)
+        owner = position + _NOTE.size
+        content = owner + (owner_size + 3) // 4 * 4
+        if kind == _NT_GNU_BUILD_ID and notes[owner:content] == b"GNU\0":
+            return notes[content : content + size].hex()
+        position = content + (size + 3) // 4 * 4
+    return ""

@@ -1,0 +1,125 @@
+"""Symbol tables, searched for many addresses in one pass.
+
+A profile names a few thousand addresses out of up to millions of symbols, so the
+addresses are sorted and the table streams past them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from struct import Struct
+from typing import Final, NamedTuple
+
+from ebpfprof.binary.elf import MAX_TABLE_BYTES, SHT_DYNSYM, SHT_SYMTAB, Elf, Section
+
+_SYMBOL_32: Final = Struct("<IIIBxH")
+_SYMBOL_64: Final = Struct("<IBxHQQ")
+_SYMBOLS_PER_READ: Final = 8192
+_STT_NOTYPE: Final = 0
+_STT_FUNC: Final = 2
+_STT_GNU_IFUNC: Final = 10
+_STB_LOCAL: Final = 0
+
+
+class Symbol(NamedTuple):
+    name: str
+    start: int
+    size: int  # 0 for a label, as assembly without .size gives
+
+
+class _Entry(NamedTuple):
+    start: int
+    size: int
+    is_local: bool
+    name_offset: int
+
+
+class SymbolTable:
+    def __init__(self, elf: Elf, table: Section, strings: Section) -> None:
+        self._elf = elf
+        self._table = table
+        self._strings = strings
+        self._layout = _SYMBOL_64 if elf.word_size == 8 else _SYMBOL_32
+        self.is_complete = table.kind == SHT_SYMTAB  # else it has the exported ones alone
+
+    def name_by_index(self, index: int) -> str:
+        row = self._elf.read(self._table.offset + index * self._layout.size, 4)
+        return self._name(int.from_bytes(row, "little"))
+
+    def lookup(self, addresses: list[int]) -> list[Symbol | None]:
+        """For each sorted address: the symbol that covers it, else a label right below it."""
+        count = len(addresses)
+        covering: list[list[_Entry]] = [[] for _ in range(count)]
+        below: list[list[_Entry]] = [[] for _ in range(count)]
+        for entry in self._code_entries():
+            index = bisect_left(addresses, entry.start)
+            if index < count:
+                _keep_nearest(below[index], entry)
+            while index < count and addresses[index] < entry.start + entry.size:
+                _keep_nearest(covering[index], entry)
+                index += 1
+
+        found: list[Symbol | None] = []
+        symbols: dict[_Entry, Symbol | None] = {}
+        nearest: list[_Entry] = []
+        for index in range(count):
+            nearest = below[index] or nearest
+            aliases = covering[index] or ([] if any(e.size for e in nearest) else nearest)
+            if aliases and aliases[0] not in symbols:
+                symbols[aliases[0]] = self._best_alias(aliases)
+            found.append(symbols[aliases[0]] if aliases else None)
+        return found
+
+    def _code_entries(self) -> Iterator[_Entry]:
+        in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
+        is_64_bit = self._elf.word_size == 8
+        for row in self._rows():
+            info: int = row[1] if is_64_bit else row[3]
+            kind = info & 0xF
+            if kind in (_STT_FUNC, _STT_NOTYPE, _STT_GNU_IFUNC):
+                is_local = info >> 4 == _STB_LOCAL
+                if is_64_bit and row[2] in in_code:
+                    yield _Entry(row[3], row[4], is_local, row[0])
+                elif not is_64_bit and row[4] in in_code:
+                    yield _Entry(row[1], row[2], is_local, row[0])
+
+    def _rows(self) -> Iterator[tuple[int, ...]]:
+        step = _SYMBOLS_PER_READ * self._layout.size
+        end = min(self._table.offset + self._table.size, self._elf.size)
+        for offset in range(self._table.offset, end, step):
+            rows = self._elf.read(offset, min(step, end - offset))
+            yield from self._layout.iter_unpack(rows[: len(rows) - len(rows) % self._layout.size])
+
+    def _best_alias(self, aliases: list[_Entry]) -> Symbol | None:
+        """The name that people write: `read` rather than `__read` or `__GI___libc_read`."""
+        ranked = [
+            (entry.is_local, len(name) - len(name.lstrip("_")), len(name), name, entry)
+            for entry in aliases
+            if (name := self._name(entry.name_offset))
+        ]
+        if not ranked:
+            return None
+        _, _, _, best, entry = min(ranked)
+        return Symbol(best, entry.start, entry.size)
+
+    def _name(self, offset: int) -> str:
+        return self._elf.read_string(self._strings, offset).partition("@")[0]
+
+
+def _keep_nearest(aliases: list[_Entry], entry: _Entry) -> None:
+    if aliases and entry.start > aliases[0].start:
+        aliases.clear()
+    if not aliases or entry.start == aliases[0].start:
+        aliases.append(entry)
+
+
+def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
+    strings = elf.linked_section(section)
+    if section.kind not in (SHT_SYMTAB, SHT_DYNSYM) or section.size > MAX_TABLE_BYTES:
+        return None
+    return SymbolTable(elf, section, strings) if strings else None
+
+
+def symbol_tables(elf: Elf) -> list[SymbolTable]:
+    """The file's tables, .symtab before .dynsym."""
+    tables = [table for section in elf.sections if (table := symbol_table(elf, section))]
+    return sorted(tables, key=lambda table: not table.is_complete)

@@ -1,0 +1,83 @@
+"""The bpf system call. Each layout here is the start of its member of union bpf_attr."""
+
+import errno
+import mmap
+from ctypes import addressof
+from struct import pack, unpack_from
+
+from ebpfprof.capture.syscalls import buffer, host_arch, syscall
+
+ARRAY = 2
+LRU_HASH = 9
+RINGBUF = 27
+MMAPABLE = 1 << 10
+
+PERF_EVENT_PROGRAM = 7
+RAW_TRACEPOINT_PROGRAM = 17
+
+_MAP_CREATE = 0
+_MAP_UPDATE_ELEM = 2
+_MAP_DELETE_ELEM = 3
+_PROG_LOAD = 5
+_PROG_TEST_RUN = 10
+_RAW_TRACEPOINT_OPEN = 17
+
+_INSTRUCTION_BYTES = 8
+_LICENSE = b"Dual MIT/GPL"
+
+
+def _bpf(command: int, attributes: bytes) -> int:
+    return syscall(host_arch().kernel.bpf_syscall, command, buffer(attributes), len(attributes))
+
+
+def create_map(
+    name: str, kind: int, key_size: int, value_size: int, entries: int, flags: int = 0
+) -> int:
+    layout = "=IIIII8x16s"
+    return _bpf(
+        _MAP_CREATE, pack(layout, kind, key_size, value_size, entries, flags, name.encode())
+    )
+
+
+def map_memory(fd: int, size: int) -> mmap.mmap:
+    return mmap.mmap(fd, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
+
+
+def update_element(fd: int, key: bytes, value: bytes) -> None:
+    key_memory, value_memory = buffer(key), buffer(value)
+    _bpf(_MAP_UPDATE_ELEM, pack("=I4xQQ", fd, addressof(key_memory), addressof(value_memory)))
+
+
+def delete_element(fd: int, key: bytes) -> None:
+    key_memory = buffer(key)
+    try:
+        _bpf(_MAP_DELETE_ELEM, pack("=I4xQ", fd, addressof(key_memory)))
+    except OSError as error:
+        if error.errno != errno.ENOENT:
+            raise
+
+
+def load_program(name: str, kind: int, instructions: bytes) -> int:
+    code, license_text = buffer(instructions), buffer(_LICENSE)
+    count = len(instructions) // _INSTRUCTION_BYTES
+    layout = "=IIQQ24x16s"
+    return _bpf(
+        _PROG_LOAD,
+        pack(layout, kind, count, addressof(code), addressof(license_text), name.encode()),
+    )
+
+
+def attach_raw_tracepoint(name: str, program: int) -> int:
+    """The program stays attached as long as the returned descriptor is open."""
+    name_memory = buffer(name.encode())
+    return _bpf(_RAW_TRACEPOINT_OPEN, pack("=QI4x", addressof(name_memory), program))
+
+
+def run_program(program: int, arguments: tuple[int, ...], marker: int) -> int:
+    """Runs a raw tracepoint program now, inside a call whose fourth argument is `marker`."""
+    context = buffer(pack(f"={len(arguments)}Q", *arguments))
+    request = pack("=I36xI4xQ", program, 8 * len(arguments), addressof(context))
+    attributes = buffer(request.ljust(80, b"\0"))  # the kernel answers in it
+    syscall(host_arch().kernel.bpf_syscall, _PROG_TEST_RUN, attributes, 80, marker)
+    result: int = unpack_from("=4xI", attributes)[0]
+    return result

@@ -1,0 +1,86 @@
+"""Offsets of members in the running kernel's structures, from its BTF."""
+
+from struct import Struct
+from typing import Final
+
+from ebpfprof.native import i64, read_i32_le, read_u16_le
+
+_HEADER: Final = Struct("<4xIIIII")
+_MEMBER: Final = Struct("<III")
+_TYPE_BYTES: Final = 12
+_STRUCT: Final = 4
+_UNION: Final = 5
+_ALIASES: Final = (8, 9, 10, 11, 18)  # typedef, volatile, const, restrict, type tag
+_BITFIELD_FLAG: Final = 0x80
+
+# By kind: the bytes that follow a type, once and for each of its items.
+_FIXED_BYTES: Final = bytes([0, 4, 0, 12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 4, 0, 0])
+_ITEM_BYTES: Final = bytes([0, 0, 0, 0, 12, 12, 8, 0, 0, 0, 0, 0, 0, 8, 0, 12, 0, 0, 0, 12])
+
+
+class Btf:
+    """Reads only as far as the types asked for, and the core ones come first."""
+
+    def __init__(self, data: bytes) -> None:
+        header_size, types, types_size, strings, _ = _HEADER.unpack_from(data)
+        self._data = data
+        self._strings: int = header_size + strings
+        self._end: i64 = header_size + types + types_size
+        self._next: i64 = header_size + types
+        self._positions = [0]  # by type id; 0 is void
+        self._structs: dict[bytes, int] = {}
+
+    def bit_offset(self, path: str) -> int:
+        """Of a path such as "task_struct.thread.fsbase". Raises LookupError if there is none."""
+        struct, *members = path.encode().split(b".")
+        while struct not in self._structs:
+            self._read_next_type()
+        type_id, total = self._structs[struct], 0
+        for name in members:
+            found = self._find_member(type_id, name)
+            if found is None:
+                raise LookupError(path)
+            type_id, offset = found
+            total += offset
+        return total
+
+    def offset(self, path: str) -> int:
+        return self.bit_offset(path) // 8
+
+    def _read_next_type(self) -> None:
+        position = self._next
+        if position >= self._end:
+            raise LookupError("no such type")
+        kind, items = self._kind(position), self._item_count(position)
+        if kind == _STRUCT:
+            self._structs.setdefault(self._name(position), len(self._positions))
+        self._positions.append(position)
+        self._next += _TYPE_BYTES + _FIXED_BYTES[kind] + _ITEM_BYTES[kind] * items
+
+    def _find_member(self, type_id: int, name: bytes) -> tuple[int, int] | None:
+        while type_id >= len(self._positions):
+            self._read_next_type()
+        position = self._positions[type_id]
+        if self._kind(position) in _ALIASES:
+            return self._find_member(int(read_i32_le(self._data, position + 8)), name)
+        if self._kind(position) not in (_STRUCT, _UNION):
+            return None
+        offset_mask = 0xFFFFFF if self._data[position + 7] & _BITFIELD_FLAG else 0xFFFFFFFF
+        for index in range(self._item_count(position)):
+            member = position + _TYPE_BYTES + index * _MEMBER.size
+            is_named, member_type, offset = _MEMBER.unpack_from(self._data, member)
+            if self._name(member) == name:
+                return member_type, offset & offset_mask
+            if not is_named and (inner := self._find_member(member_type, name)):
+                return inner[0], (offset & offset_mask) + inner[1]
+        return None
+
+    def _kind(self, position: int) -> int:
+        return self._data[position + 7] & 0x1F
+
+    def _item_count(self, position: int) -> int:
+        return int(read_u16_le(self._data, position + 4))
+
+    def _name(self, position: int) -> bytes:
+        start = self._strings + int(read_i32_le(self._data, position))
+        return self._data[start : self._data.find(b"\0", start)]

@@ -1,0 +1,22 @@
+"""What to capture, and the limits of each choice."""
+
+from typing import NamedTuple
+
+from ebpfprof.capture.triggers import NANOSECONDS, TRIGGERS, Trigger
+
+MAX_FREQUENCY = 100_000  # the kernel's timers go no faster
+MIN_STACK_LIMIT = 4 << 10
+MAX_STACK_LIMIT = 2 << 20  # copying runs with interrupts off
+LOADERS = ("libbpf", "bcc")  # in the order that "auto" tries them
+
+
+class CaptureOptions(NamedTuple):
+    trigger: Trigger = TRIGGERS["cpu-clock"]
+    frequency: int = 99
+    stack_limit: int = 512 << 10
+    follow_children: bool = True
+    loader: str = "auto"
+
+    @property
+    def interval_ns(self) -> int:
+        return NANOSECONDS // self.frequency

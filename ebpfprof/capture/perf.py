@@ -1,0 +1,70 @@
+"""The perf_event_open system call."""
+
+import fcntl
+import time
+from enum import IntFlag
+from struct import pack
+
+from ebpfprof.capture.syscalls import buffer, host_arch, syscall
+
+HARDWARE = 0
+SOFTWARE = 1
+
+_ATTRIBUTES = "=IIQQQQQI40xi16x"  # struct perf_event_attr, as of Linux 4.1
+_ATTRIBUTES_BYTES = 112
+_SAMPLE_TIME = 1 << 2
+_ALL_PROCESSES = -1
+_NO_GROUP = -1
+_CLOSE_ON_EXEC = 8
+
+_IOC_ENABLE = 0x2400
+_IOC_DISABLE = 0x2401
+_IOC_SET_OUTPUT = 0x2405
+_IOC_SET_BPF = 0x40042408
+
+
+class Flag(IntFlag):
+    DISABLED = 1 << 0
+    EXCLUDE_IDLE = 1 << 7
+    MMAP = 1 << 8
+    COMM = 1 << 9
+    FREQUENCY = 1 << 10
+    TASK = 1 << 13
+    WATERMARK = 1 << 14
+    SAMPLE_ID_ALL = 1 << 18
+    MMAP2 = 1 << 23
+    COMM_EXEC = 1 << 24
+    USE_CLOCKID = 1 << 25
+
+
+def open_event(
+    kind: int, config: int, cpu: int, flags: Flag, *, rate: int = 0, wakeup_bytes: int = 0
+) -> int:
+    """`rate` is a period, or with Flag.FREQUENCY a frequency.
+
+    Every record ends with its time, on the clock that BPF reads.
+    """
+    flags |= Flag.SAMPLE_ID_ALL | Flag.USE_CLOCKID
+    fields = (kind, _ATTRIBUTES_BYTES, config, rate, _SAMPLE_TIME, 0, flags, wakeup_bytes)
+    attributes = buffer(pack(_ATTRIBUTES, *fields, time.CLOCK_MONOTONIC))
+    number = host_arch().kernel.perf_event_open_syscall
+    return syscall(number, attributes, _ALL_PROCESSES, cpu, _NO_GROUP, _CLOSE_ON_EXEC)
+
+
+def set_enabled(event: int, enabled: bool) -> None:
+    fcntl.ioctl(event, _IOC_ENABLE if enabled else _IOC_DISABLE)
+
+
+def set_program(event: int, program: int) -> None:
+    fcntl.ioctl(event, _IOC_SET_BPF, program)
+
+
+def share_ring(event: int, owner: int) -> None:
+    fcntl.ioctl(event, _IOC_SET_OUTPUT, owner)
+
+
+def cpus(which: str) -> list[int]:
+    """The "online" or the "possible" ones."""
+    with open(f"/sys/devices/system/cpu/{which}") as file:
+        spans = [span.split("-") for span in file.read().split(",")]
+    return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]

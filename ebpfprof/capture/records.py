@@ -1,0 +1,68 @@
+"""Decodes `struct sample` of bpf/records.h."""
+
+from struct import Struct
+from typing import Final
+
+from ebpfprof.events import Sample, Thread, Window
+from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
+
+TIME: Final = 0
+WEIGHT: Final = 8
+PID: Final = 16
+ARCH: Final = 56
+FLAGS: Final = 58
+KERNEL_FRAMES: Final = 60
+INITIAL_SP: Final = 64
+COPY_END: Final = 72
+REGISTERS: Final = 80
+SAMPLE_BYTES: Final = 344
+WINDOW_BYTES: Final = 16
+
+SAMPLE_CUT: Final = 1
+SAMPLE_HINTED: Final = 2
+
+_THREAD: Final = Struct("<II16s16s")
+_MAX_REMEMBERED_THREADS: Final = 1 << 15
+
+
+class SampleDecoder:
+    def __init__(self) -> None:
+        self.stack_bytes: i64 = 0
+        self._threads: dict[bytes, Thread] = {}
+
+    def decode(self, record: bytes) -> Sample:
+        position = SAMPLE_BYTES + 8 * i64(read_i32_le(record, KERNEL_FRAMES))
+        kernel_stack = record[SAMPLE_BYTES:position]
+        windows = []
+        while position < len(record):
+            start = position + WINDOW_BYTES
+            end = start + read_i64_le(record, position + 8)
+            windows.append(Window(read_i64_le(record, position), record[start:end]))
+            self.stack_bytes += end - start
+            position = end
+        flags = i64(read_u16_le(record, FLAGS))
+        return Sample(
+            time=read_i64_le(record, TIME),
+            weight=read_i64_le(record, WEIGHT),
+            thread=self._thread(record[PID:ARCH]),
+            kernel_stack=kernel_stack,
+            machine=i64(read_u16_le(record, ARCH)),
+            registers=record[REGISTERS:SAMPLE_BYTES],
+            windows=windows,
+            initial_sp=read_i64_le(record, INITIAL_SP),
+            cut_at=read_i64_le(record, COPY_END) if flags & SAMPLE_CUT else 0,
+            top_was_learned=flags & SAMPLE_HINTED != 0,
+        )
+
+    def _thread(self, identity: bytes) -> Thread:
+        thread = self._threads.get(identity)
+        if thread is None:
+            if len(self._threads) == _MAX_REMEMBERED_THREADS:
+                self._threads.clear()
+            pid, tid, process_name, name = _THREAD.unpack(identity)
+            thread = self._threads[identity] = Thread(pid, tid, _text(process_name), _text(name))
+        return thread
+
+
+def _text(name: bytes) -> str:
+    return name.partition(b"\0")[0].decode(errors="backslashreplace")

@@ -1,0 +1,34 @@
+"""Passes learned stack tops to BPF."""
+
+from struct import pack
+
+from ebpfprof.capture import bpf
+from ebpfprof.capture.programs import STACK_PAGE
+
+_PAGE_BYTES = 4096
+_NO_TOP = 1 << 64
+_MAX_REMEMBERED = 1 << 14
+
+
+class StackTops:
+    """A page's top only rises, so walks that end at different heights cannot make it flap."""
+
+    def __init__(self, map_fd: int) -> None:
+        self._map_fd = map_fd
+        self._told: dict[bytes, int] = {}
+
+    def learn_stack_top(self, pid: int, sp: int, top: int) -> None:
+        key = STACK_PAGE.pack(pid, sp % _NO_TOP // _PAGE_BYTES)
+        if top >= self._told.get(key, 0):
+            self._remember(key, top)
+            bpf.update_element(self._map_fd, key, pack("=Q", top))
+
+    def forget_stack_top(self, pid: int, sp: int) -> None:
+        key = STACK_PAGE.pack(pid, sp % _NO_TOP // _PAGE_BYTES)
+        self._remember(key, _NO_TOP)
+        bpf.delete_element(self._map_fd, key)
+
+    def _remember(self, key: bytes, top: int) -> None:
+        if len(self._told) >= _MAX_REMEMBERED:
+            self._told.clear()
+        self._told[key] = top

@@ -1,0 +1,36 @@
+"""Picks the command, and turns its errors into messages."""
+
+import gc
+import os
+import sys
+from collections.abc import Sequence
+
+from ebpfprof.cli import record_arguments
+from ebpfprof.cli.terminal import say
+from ebpfprof.errors import ProfilerError
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # The pipeline makes many small objects that live long, and hardly any cycles.
+    gc.set_threshold(1_000_000)
+    try:
+        return _run(list(sys.argv[1:] if arguments is None else arguments))
+    except ProfilerError as error:
+        say(f"ebpfprof: {error}")
+        return error.exit_status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        if os.environ.get("EBPFPROF_DEBUG"):
+            raise
+        say(f"ebpfprof: internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report")
+        return ProfilerError.exit_status
+
+
+def _run(arguments: list[str]) -> int:
+    request = record_arguments.parse(arguments[1:] if arguments[:1] == ["record"] else arguments)
+    from ebpfprof.cli import record  # noqa: PLC0415 - so that --help loads no pipeline
+
+    return record.run(request)

@@ -1,0 +1,160 @@
+"""The arguments of `ebpfprof record`."""
+
+import argparse
+import math
+import os
+from typing import NamedTuple, NoReturn
+
+from ebpfprof import __version__
+from ebpfprof.capture.options import LOADERS, CaptureOptions
+from ebpfprof.capture.triggers import TRIGGERS
+from ebpfprof.cli import values
+from ebpfprof.errors import UsageError
+from ebpfprof.profile.formats import FORMATS
+
+DEFAULT_OUTPUT = "profile.pb.gz"
+
+_EXAMPLES = """\
+examples:
+  ebpfprof --pid 1234 -d 30              a running process, for 30 seconds
+  ebpfprof -F 999 -- make -j8            a command and all that it starts
+  ebpfprof --pid 1234 -o stacks.folded   until Ctrl-C, as folded stacks
+"""
+
+
+class Request(NamedTuple):
+    pids: list[int]
+    command: list[str]
+    options: CaptureOptions
+    duration: float
+    outputs: list[str]
+    stats_path: str | None
+    debug_dirs: list[str]
+    is_verbose: bool
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message.removeprefix("argument "))
+
+
+def parse(arguments: list[str]) -> Request:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    parsed, strays = _parser().parse_known_args(arguments[:split])
+    command = arguments[split + 1 :]
+    if strays:
+        raise UsageError(_explain_stray(strays[0]))
+    if parsed.pid and command:
+        raise UsageError("give either --pid or a command, not both")
+    if not (parsed.pid or command):
+        raise UsageError("say what to record: --pid N, or -- COMMAND; --help tells more")
+    for folder in parsed.debug_dir:
+        if not os.path.isdir(folder):
+            raise UsageError(f"--debug-dir: {folder} is no folder; give one that holds .build-id")
+    outputs = list(dict.fromkeys(parsed.output)) or [DEFAULT_OUTPUT]
+    if parsed.stats and os.path.realpath(parsed.stats) in map(os.path.realpath, outputs):
+        raise UsageError(f"--stats would overwrite the profile {parsed.stats}; give another name")
+    options = CaptureOptions(
+        trigger=TRIGGERS[parsed.event],
+        frequency=parsed.frequency,
+        stack_limit=parsed.stack_limit,
+        follow_children=not parsed.no_children,
+        loader=parsed.loader,
+    )
+    return Request(
+        pids=parsed.pid,
+        command=command,
+        options=options,
+        duration=parsed.duration,
+        outputs=outputs,
+        stats_path=parsed.stats,
+        debug_dirs=parsed.debug_dir,
+        is_verbose=parsed.verbose,
+    )
+
+
+def _explain_stray(word: str) -> str:
+    if word.startswith("-"):
+        return f"unknown option {word}; --help lists them"
+    if word.isdigit():
+        return f"unexpected {word}; for a process write --pid {word}, and for several --pid N,N"
+    return f"unexpected {word}; to record a command, put -- before it"
+
+
+def _parser() -> _Parser:
+    defaults = CaptureOptions()
+    parser = _Parser(
+        prog="ebpfprof",
+        usage="ebpfprof [record] [OPTION]... (--pid N[,N] | -- COMMAND [ARG]...)",
+        description="Records whole stacks of running programs, as they are, and writes a profile.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "-p",
+        "--pid",
+        type=values.pids,
+        action="extend",
+        default=[],
+        metavar="N[,N]",
+        help="record running processes, with all their threads and children",
+    )
+    add("--no-children", action="store_true", help="leave out child processes")
+    add(
+        "-F",
+        "--frequency",
+        type=values.frequency,
+        default=defaults.frequency,
+        metavar="HZ",
+        help="samples a second on each busy CPU (default %(default)s)",
+    )
+    add(
+        "-d",
+        "--duration",
+        type=values.duration,
+        default=math.inf,
+        metavar="TIME",
+        help="such as 5, 200ms or 2m (default: until Ctrl-C or the target's exit)",
+    )
+    add(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=f"ends in {', '.join(FORMATS)}; may be repeated (default {DEFAULT_OUTPUT})",
+    )
+    add(
+        "-e",
+        "--event",
+        choices=TRIGGERS,
+        default=defaults.trigger.name,
+        metavar="NAME",
+        help=f"what to sample: {', '.join(TRIGGERS)} (default %(default)s)",
+    )
+    add(
+        "--stack-limit",
+        type=values.stack_limit,
+        default=defaults.stack_limit,
+        metavar="SIZE",
+        help=f"the most stack that a sample copies (default {defaults.stack_limit >> 10}K)",
+    )
+    add(
+        "--debug-dir",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="look for debug files in DIR/.build-id, before /usr/lib/debug",
+    )
+    add(
+        "--loader",
+        choices=("auto", *LOADERS),
+        default=defaults.loader,
+        help="how BPF gets into the kernel (default %(default)s)",
+    )
+    add("--stats", metavar="FILE", help="write counts, losses and reasons as JSON")
+    add("-v", "--verbose", action="store_true", help="say which loader is in use, and more")
+    add("--version", action="version", version=f"ebpfprof {__version__}")
+    return parser

@@ -1,0 +1,34 @@
+"""Requests to stop, as a descriptor to poll.
+
+The signals stay blocked, so none can cut a walk or a write in half.
+"""
+
+import ctypes
+import os
+import signal
+from struct import Struct
+
+from ebpfprof.capture.syscalls import libc
+
+_SIGNAL_INFO = Struct("=I4xi116x")  # struct signalfd_siginfo: number, code
+_SENT_BY_KERNEL = 0x80
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        mask = (ctypes.c_ulong * 32)(sum(1 << number - 1 for number in numbers))
+        self.fd: int = libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
+
+    def pass_on(self, pid: int) -> None:
+        """Sends a process the pending signals, but not Ctrl-C: the terminal has sent it that."""
+        try:
+            pending = os.read(self.fd, 8 * _SIGNAL_INFO.size)
+        except BlockingIOError:
+            return
+        for number, code in _SIGNAL_INFO.iter_unpack(pending):
+            if not (number == signal.SIGINT and code == _SENT_BY_KERNEL):
+                os.kill(pid, number)

@@ -1,0 +1,99 @@
+"""What is said when a recording ends."""
+
+import os
+import shlex
+from collections.abc import Iterator
+
+from ebpfprof.aggregate.locations import KERNEL_PATH, UNNAMED_KERNEL
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.profile.formats import format_of
+from ebpfprof.report.endings import Endings
+from ebpfprof.report.top import Place, self_weights
+from ebpfprof.session import Recording, Stop
+from ebpfprof.unwind.outcome import ADVICE
+
+_HOTTEST = 10
+_COMMONEST = 3
+_NAME_WIDTH = 56
+
+
+def summary(recording: Recording, endings: Endings, options: CaptureOptions) -> Iterator[str]:
+    seconds = recording.profile.duration_ns / 1e9
+    if samples := endings.outcomes.total():
+        lost = recording.counts.lost or "none"
+        yield f"{samples:,} {'sample' if samples == 1 else 'samples'} in {seconds:.1f} s, {lost} lost."
+        yield ""
+        yield from _hottest(recording)
+        yield ""
+        yield from _completeness(endings)
+    else:
+        yield f"No samples in {seconds:.2f} s: {_why_no_samples(recording, options)}."
+    yield from _losses(recording)
+
+
+def how_to_open(path: str) -> str:
+    argument = shlex.quote(f"./{path}" if path.startswith("-") else path)
+    if format_of(path) == "pprof":
+        return f"Wrote {path}. Open it with: go tool pprof -http=: {argument}"
+    return f"Wrote {path}. Draw it with: flamegraph.pl {argument} > flame.svg"
+
+
+def _hottest(recording: Recording) -> Iterator[str]:
+    weights = self_weights(recording.profile)
+    hottest = weights.most_common(_HOTTEST)
+    width = min(max((len(place.function) for place, _ in hottest), default=0), _NAME_WIDTH)
+    yield "    self  function"
+    for place, weight in hottest:
+        name = (
+            place.function if len(place.function) <= width else place.function[: width - 3] + "..."
+        )
+        yield f"  {weight / weights.total():6.1%}  {name:{width}}  {_file(place)}".rstrip()
+    if weights[Place(UNNAMED_KERNEL.name, KERNEL_PATH)] * 2 > sum(
+        weight for place, weight in weights.items() if place.file == KERNEL_PATH
+    ):
+        yield "Kernel functions have no names: that takes CAP_SYSLOG, and kernel.kptr_restrict below 2."
+
+
+def _file(place: Place) -> str:
+    return "[kernel]" if place.file == KERNEL_PATH else os.path.basename(place.file)
+
+
+def _completeness(endings: Endings) -> Iterator[str]:
+    share = endings.complete_share()
+    if share is None:
+        yield "No sample had a user stack: all fell into kernel threads, exec or exit."
+        return
+    yield f"{_percent(share)} of stacks are complete."
+    failures = [(outcome, n) for outcome, n in endings.outcomes.most_common() if outcome.is_failure]
+    for outcome, count in failures[:_COMMONEST]:
+        yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
+        if outcome in endings.culprits:
+            place = endings.culprits[outcome].most_common(1)[0][0]
+            where = f" ({_file(place)})" if _file(place) not in place.function else ""
+            yield f"          most often in {place.function}{where}"
+
+
+def _percent(share: float) -> str:
+    """Never rounds to all or nothing."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{min(share, 0.999) if share < 1 else 1:.1%}"
+
+
+def _why_no_samples(recording: Recording, options: CaptureOptions) -> str:
+    if not options.trigger.is_clock:
+        return f"the target caused too few {options.trigger.name}; record longer, or under load"
+    interval = f"a sample is taken every {options.interval_ns / 1e6:.3g} ms of CPU time"
+    if recording.stopped_by is Stop.TARGET_EXITED:
+        return f"the target exited having hardly run, and {interval}; raise -F or give it more work"
+    return f"the target was idle or blocked, and {interval}; record longer, or under load"
+
+
+def _losses(recording: Recording) -> Iterator[str]:
+    counts = recording.counts
+    if counts.lost:
+        yield f"{counts.lost:,} samples came faster than they were read: lower -F or --stack-limit."
+    if counts.lost_records:
+        yield f"{counts.lost_records:,} records of mappings were lost: some frames may be misnamed."
+    if counts.throttled:
+        yield f"The kernel paused sampling {counts.throttled:,} times, so totals are low: lower -F."

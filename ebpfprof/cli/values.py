@@ -1,0 +1,58 @@
+"""Numbers as people type them."""
+
+import re
+from argparse import ArgumentTypeError
+
+from ebpfprof.capture.marks import PID_LIMIT
+from ebpfprof.capture.options import MAX_FREQUENCY, MAX_STACK_LIMIT, MIN_STACK_LIMIT
+
+_QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) ?([a-z]*)")
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+_HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000}
+_BYTES = {"": 1, "b": 1} | {
+    letter + ending: 1 << shift
+    for letter, shift in (("k", 10), ("m", 20))
+    for ending in ("", "b", "ib")
+}
+
+
+def _quantity(text: str, units: dict[str, float] | dict[str, int]) -> float:
+    """0 for what is none."""
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    return float(match[1]) * units.get(match[2], 0) if match else 0
+
+
+def duration(text: str) -> float:
+    seconds = _quantity(text, _SECONDS)
+    if not seconds:
+        raise ArgumentTypeError(f"{text!r} is no duration: write it as 5, 1.5s, 200ms, 2m or 1h")
+    return seconds
+
+
+def frequency(text: str) -> int:
+    hertz = _quantity(text, _HERTZ)
+    if not 1 <= hertz <= MAX_FREQUENCY or hertz % 1:
+        raise ArgumentTypeError(
+            f"{text!r} is no rate: give a whole number from 1 to {MAX_FREQUENCY}"
+        )
+    return int(hertz)
+
+
+def stack_limit(text: str) -> int:
+    size = int(_quantity(text, _BYTES))
+    if not MIN_STACK_LIMIT <= size <= MAX_STACK_LIMIT:
+        raise ArgumentTypeError(
+            f"{text!r} is no stack limit: give a size from {MIN_STACK_LIMIT >> 10}K "
+            f"to {MAX_STACK_LIMIT >> 20}M"
+        )
+    return size + -size % MIN_STACK_LIMIT
+
+
+def pids(text: str) -> list[int]:
+    """Takes what pgrep and pidof print, too."""
+    words = text.replace(",", " ").split()
+    if not words or not all(
+        re.fullmatch("[0-9]{1,7}", w) and 0 < int(w) < PID_LIMIT for w in words
+    ):
+        raise ArgumentTypeError(f"{text!r} is no pid: give numbers such as 1234 or 1234,5678")
+    return [int(word) for word in words]

@@ -1,0 +1,112 @@
+"""What a capture yields, as plain values, and what may be asked of it in return."""
+
+from collections.abc import Iterable
+from typing import Final, NamedTuple, Protocol
+
+from ebpfprof.native import i64
+
+NO_USER_STACK: Final = 0
+
+
+class Thread(NamedTuple):
+    pid: int
+    tid: int
+    process_name: str
+    name: str
+
+
+class Window:
+    """A run of a thread's memory."""
+
+    def __init__(self, address: i64, data: bytes) -> None:
+        self.address = address
+        self.data = data
+
+
+class Sample:
+    """One thread at one moment."""
+
+    def __init__(
+        self,
+        *,
+        time: i64,
+        weight: i64,
+        thread: Thread,
+        kernel_stack: bytes,
+        machine: i64,
+        registers: bytes,
+        windows: list[Window],
+        initial_sp: i64 = 0,
+        cut_at: i64 = 0,
+        top_was_learned: bool = False,
+    ) -> None:
+        self.time = time
+        self.weight = weight
+        self.thread = thread
+        self.kernel_stack = kernel_stack  # 64-bit addresses, leaf first
+        self.machine = machine  # as in ELF headers, or NO_USER_STACK
+        self.registers = registers  # 64 bits each, in DWARF order
+        self.windows = windows
+        self.initial_sp = initial_sp  # the SP with which the program started
+        self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0
+        self.top_was_learned = top_was_learned
+
+
+class Mapped(NamedTuple):
+    """Memory became executable. A program's own file is the first after its exec."""
+
+    time: int
+    pid: int
+    start: int
+    end: int
+    file_offset: int
+    inode: int
+    path: str
+
+
+class Forked(NamedTuple):
+    """A thread was born, in a new process unless `pid` is `parent`."""
+
+    time: int
+    pid: int
+    tid: int
+    parent: int
+
+
+class Executed(NamedTuple):
+    """A process starts anew, with one thread and nothing mapped."""
+
+    time: int
+    pid: int
+
+
+class Exited(NamedTuple):
+    time: int
+    pid: int
+    tid: int
+
+
+ProcessEvent = Mapped | Forked | Executed | Exited
+Event = Sample | ProcessEvent
+
+
+class Steering(Protocol):
+    """Tells the capture what the walks have learned."""
+
+    def learn_stack_top(self, pid: int, sp: int, top: int) -> None:
+        """Copy no further than `top` from stacks whose SP lies near `sp`."""
+
+    def forget_stack_top(self, pid: int, sp: int) -> None:
+        """A learned top proved too low."""
+
+
+class FileSource(Protocol):
+    """Finds the code that was running."""
+
+    def open_mapped(self, mapped: Mapped, pid: int) -> int | None:
+        """A descriptor of the very file that process `pid` maps, for the caller to close."""
+
+    def kernel_symbols(self) -> Iterable[list[bytes]]:
+        """Lines as in /proc/kallsyms, a block at a time."""
+
+    def kernel_build_id(self) -> str: ...

@@ -1,0 +1,43 @@
+"""Machine integers and byte access for the hot modules.
+
+mypyc turns these names into single instructions. Uncompiled, `i64` is `int`, and
+where librt has no build for the CPU the standard library stands in for it.
+"""
+
+from struct import Struct
+from typing import TYPE_CHECKING
+
+from mypy_extensions import i32, i64
+
+__all__ = [
+    "BytesWriter",
+    "i32",
+    "i64",
+    "read_i32_le",
+    "read_i64_le",
+    "read_u16_le",
+    "vec",
+    "write_i32_le",
+]
+
+try:
+    from librt.strings import BytesWriter, read_i32_le, read_i64_le, read_u16_le, write_i32_le
+    from librt.vecs import vec
+except ImportError:
+    if not TYPE_CHECKING:
+        vec = list
+        _I32 = Struct("<i")
+
+        def _reader(layout):
+            return lambda data, offset: layout.unpack_from(data, offset)[0]
+
+        read_u16_le = _reader(Struct("<H"))
+        read_i32_le = _reader(_I32)
+        read_i64_le = _reader(Struct("<q"))
+
+        class BytesWriter(bytearray):
+            def getvalue(self):
+                return bytes(self)
+
+        def write_i32_le(writer, value):
+            writer.extend(_I32.pack(value))

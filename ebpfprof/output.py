@@ -1,0 +1,68 @@
+"""Files that appear whole or not at all."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+from ebpfprof.errors import ProfilerError
+
+
+def check_writable(path: str) -> None:
+    """Fails now if writing would fail later, and changes nothing."""
+    with _explained(path):
+        if not _is_stream(path):
+            with _draft_of(os.path.realpath(path)):
+                pass
+        elif not os.access(path, os.W_OK):
+            raise ProfilerError(f"cannot write {path}: permission denied; choose another path")
+
+
+def write_whole(path: str, chunks: Iterable[bytes]) -> None:
+    with _explained(path):
+        if _is_stream(path):
+            with open(path, "wb") as stream:
+                stream.writelines(chunks)
+            return
+        final = os.path.realpath(path)
+        with _draft_of(final) as draft:
+            draft.writelines(chunks)
+            draft.flush()
+            os.replace(draft.name, final)
+
+
+def _is_stream(path: str) -> bool:
+    """Pipes and devices are written to, never replaced."""
+    try:
+        # Following links here lets the kernel refuse those that others plant in /tmp.
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        mode = stat.S_IFREG if os.path.basename(path) else stat.S_IFDIR
+    if stat.S_ISDIR(mode):
+        raise ProfilerError(f"cannot write {path or repr(path)}: give the name of a file")
+    return not stat.S_ISREG(mode)
+
+
+@contextmanager
+def _draft_of(final: str) -> Iterator[BinaryIO]:
+    name = os.path.join(os.path.dirname(final), f".ebpfprof-{os.urandom(6).hex()}")
+    with open(name, "xb") as draft:
+        try:
+            yield draft
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(name)
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise ProfilerError(
+            f"cannot write {path}: its folder does not exist; create it or choose another path"
+        ) from None
+    except OSError as error:
+        reason = (error.strerror or str(error)).lower()
+        raise ProfilerError(f"cannot write {path}: {reason}; choose another path") from None

@@ -1,0 +1,1 @@
+"""What each process had mapped, moment by moment."""

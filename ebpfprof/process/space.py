@@ -1,0 +1,71 @@
+"""The executable mappings of one process."""
+
+from ebpfprof.events import Mapped
+from ebpfprof.native import i64
+from ebpfprof.process.images import Image, Images
+
+
+class Mapping:
+    """What is left of a mapping, from `start` up to `end`."""
+
+    def __init__(self, origin: Mapped, start: i64, end: i64, image: Image | None = None) -> None:
+        self.origin = origin
+        self.start = start
+        self.end = end
+        self.to_offset: i64 = origin.file_offset - origin.start  # add to a run-time address
+        self.image = image
+
+
+class AddressSpace:
+    """The kernel reports no unmapping, so a mapping stays until another takes its place."""
+
+    def __init__(self, pid: int, images: Images) -> None:
+        self.pid = pid
+        self.program: Mapping | None = None
+        self._images = images
+        self._mappings: list[Mapping] = []  # sorted, and never overlapping
+
+    def forked(self, pid: int) -> "AddressSpace":
+        child = AddressSpace(pid, self._images)
+        child.program = self.program
+        child._mappings = self._mappings.copy()
+        return child
+
+    def add(self, mapped: Mapped) -> None:
+        new = Mapping(mapped, mapped.start, mapped.end)
+        first = last = self._first_ending_after(new.start)
+        while last < len(self._mappings) and self._mappings[last].start < new.end:
+            last += 1
+        pieces = [new]
+        if first < last:
+            low, high = self._mappings[first], self._mappings[last - 1]
+            if low.start < new.start:
+                pieces.insert(0, Mapping(low.origin, low.start, new.start, low.image))
+            if high.end > new.end:
+                pieces.append(Mapping(high.origin, new.end, high.end, high.image))
+        self._mappings[first:last] = pieces
+        if self.program is None and mapped.inode:
+            self.program = new
+
+    def find(self, address: i64) -> Mapping | None:
+        index = self._first_ending_after(address)
+        if index < len(self._mappings) and self._mappings[index].start <= address:
+            return self._mappings[index]
+        return None
+
+    def image_of(self, mapping: Mapping) -> Image:
+        """Most mapped files never show in a stack, so each is opened on first need."""
+        if mapping.image is None:
+            mapping.image = self._images.behind(mapping.origin, self.pid)
+        return mapping.image
+
+    def _first_ending_after(self, address: i64) -> i64:
+        low: i64 = 0
+        high: i64 = len(self._mappings)
+        while low < high:
+            middle = (low + high) >> 1
+            if self._mappings[middle].end <= address:
+                low = middle + 1
+            else:
+                high = middle
+        return low

@@ -1,0 +1,1 @@
+"""The model of a profile, and its file formats."""

@@ -1,0 +1,23 @@
+"""Writes folded stacks: a line per stack, root first, as flame graph tools read them."""
+
+from collections.abc import Iterator
+
+from ebpfprof.profile.model import Profile
+from ebpfprof.text import printable
+
+
+def encode(profile: Profile) -> Iterator[bytes]:
+    # By custom the number is a count of samples. That serves where all weigh the same.
+    is_timed = profile.period_type.unit == "nanoseconds"
+    column = 0 if is_timed else profile.default_type
+    totals: dict[tuple[str, ...], int] = {}
+    for sample in profile.samples:
+        names = tuple([location.function.name for location in reversed(sample.stack)])
+        totals[names] = totals.get(names, 0) + sample.values[column]
+
+    safe: dict[str, str] = {}
+    for names in sorted(totals):
+        for name in names:
+            if name not in safe:
+                safe[name] = printable(name).replace(";", ":")
+        yield f"{';'.join([safe[name] for name in names])} {totals[names]}\n".encode()

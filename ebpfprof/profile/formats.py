@@ -1,0 +1,24 @@
+"""A file's ending picks its format."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+
+from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.model import Profile
+
+Encoder = Callable[[Profile], Iterator[bytes]]
+
+FORMATS = {".pb.gz": "pprof", ".pprof": "pprof", ".folded": "folded"}
+
+
+def format_of(path: str) -> str:
+    for ending, name in FORMATS.items():
+        if path.lower().endswith(ending):
+            return name
+    raise ProfilerError(f"cannot tell the format of {path}: end its name in {', '.join(FORMATS)}")
+
+
+def encoder_for(path: str) -> Encoder:
+    """Imports it too, so that only pprof pays for protobuf."""
+    encoder: Encoder = import_module(f"ebpfprof.profile.{format_of(path)}").encode
+    return encoder

@@ -1,0 +1,28 @@
+"""Where a profile's weight lies."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ebpfprof.profile.model import Location, Profile
+
+
+class Place(NamedTuple):
+    function: str
+    file: str
+
+
+def place_of(location: Location) -> Place:
+    return Place(location.function.name, location.mapping.path if location.mapping else "")
+
+
+def self_weights(profile: Profile) -> Counter[Place]:
+    by_leaf: dict[Location, int] = {}
+    column = profile.default_type
+    for sample in profile.samples:
+        if sample.stack:
+            leaf = sample.stack[0]
+            by_leaf[leaf] = by_leaf.get(leaf, 0) + sample.values[column]
+    weights: Counter[Place] = Counter()
+    for leaf, weight in by_leaf.items():
+        weights[place_of(leaf)] += weight
+    return weights

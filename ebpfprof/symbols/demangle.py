@@ -1,0 +1,87 @@
+"""C++ and Rust symbols as plain names: no parameters, return types or hashes."""
+
+import re
+from collections.abc import Callable
+
+_llvm_demangle: Callable[[str], str | None] | None
+try:
+    from pycxxfilt import demangle as _llvm_demangle
+except ImportError:  # not built for every CPU; names then stay mangled
+    _llvm_demangle = None
+
+# LLVM's demangler recurses, and its output can be exponential in its input.
+_MAX_SYMBOL_LENGTH = 4096
+
+_LEGACY_RUST = re.compile(r"_ZN(\d+.*)17h[0-9a-f]{16}E(\..*)?")
+_RUST_PART = re.compile(r"[1-9]\d{0,3}")
+_RUST_ESCAPE = re.compile(r"\$(u[0-7][0-9a-f]|[A-Z]{1,2})\$|\.\.")
+_RUST_ESCAPES = dict(zip(["SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"], "@*&<>(),", strict=True))
+
+# Parts of a name whose brackets and spaces would throw the count below.
+_OPAQUE = re.compile(r"\boperator(<=>|<<=?|>>=?|->\*?|[<>]=?|\(\)| )|->| [<>]{1,2}=? ")
+_BRACKET_OR_SPACE = re.compile(r"[<>(){}\[\] ]")
+_PARENTHESIS = re.compile(r"[()]")
+_SPECIAL_NAME = re.compile(r"[-a-zA-Z ]*(thunk to|clone for|routine for|function for) ")
+
+
+def demangle(symbol: str) -> str:
+    if not symbol.startswith(("_Z", "_R")) or len(symbol) > _MAX_SYMBOL_LENGTH:
+        return symbol
+    if legacy := _LEGACY_RUST.fullmatch(symbol):
+        return _rust_path(legacy[1]) or symbol
+    # Compilers name the pieces and variants of a function .cold, .isra.0 and so on.
+    mangled, dot, variant = symbol.partition(".")
+    try:
+        name = _llvm_demangle(mangled) if _llvm_demangle else None
+    except ValueError:
+        name = None
+    if name is None:
+        return symbol
+    return name if symbol.startswith("_R") else _plain_name(name) + dot + variant
+
+
+def _plain_name(signature: str) -> str:
+    special = _SPECIAL_NAME.match(signature)
+    prefix = special[0] if special else ""
+    name = _without_parameters(signature[len(prefix) :])
+    # Only templates have their return type spelled out.
+    return prefix + (_without_return_type(name) if name.endswith(">") else name)
+
+
+def _without_parameters(signature: str) -> str:
+    if "::" in signature.rpartition(")")[2]:  # a variable inside a function
+        return signature
+    depth = 0
+    for parenthesis in reversed(list(_PARENTHESIS.finditer(signature))):
+        depth += 1 if parenthesis[0] == ")" else -1
+        if depth == 0:
+            return signature[: parenthesis.start()]
+    return signature
+
+
+def _without_return_type(name: str) -> str:
+    masked = _OPAQUE.sub(lambda part: "_" * len(part[0]), name)
+    depth = 0
+    for mark in reversed(list(_BRACKET_OR_SPACE.finditer(masked))):
+        if mark[0] != " ":
+            depth += 1 if mark[0] in ">)}]" else -1
+        elif depth == 0 and not masked.startswith(" const::", mark.start()):
+            return name[mark.end() :]
+    return name
+
+
+def _rust_path(encoded: str) -> str | None:
+    parts = []
+    position = 0
+    while length := _RUST_PART.match(encoded, position):
+        position = length.end() + int(length[0])
+        part = encoded[length.end() : position]
+        parts.append(_RUST_ESCAPE.sub(_unescape, part[1:] if part.startswith("_$") else part))
+    return "::".join(parts) if position == len(encoded) else None
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    code = escape[1]
+    if code is None:
+        return "::"
+    return chr(int(code[1:], 16)) if code.startswith("u") else _RUST_ESCAPES.get(code, escape[0])

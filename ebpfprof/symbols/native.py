@@ -1,0 +1,96 @@
+"""Function names for addresses in an image."""
+
+import os
+from collections.abc import Sequence
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.binary.debug_file import debug_file
+from ebpfprof.binary.eh_frame import Fde
+from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.plt import plt_section_at, plt_target
+from ebpfprof.binary.symtab import Symbol, SymbolTable, symbol_tables
+from ebpfprof.process.images import Image
+from ebpfprof.profile.model import Function
+from ebpfprof.symbols.demangle import demangle
+
+
+def name_addresses(
+    image: Image, addresses: list[int], debug_dirs: Sequence[str]
+) -> dict[int, Function]:
+    """Takes link addresses, and gives each a function."""
+    elf = image.elf
+    if elf is None:
+        # With no function bounds, a name for each address would only scatter the weight.
+        return dict.fromkeys(addresses, Function(_file_name(image), ""))
+    with debug_file(elf.build_id, debug_dirs) as debug:
+        tables = (symbol_tables(debug) if debug else []) + symbol_tables(elf)
+        return _Namer(image, elf, tables).name(sorted(set(addresses)))
+
+
+def _file_name(image: Image) -> str:
+    return os.path.basename(image.path)
+
+
+class _Namer:
+    def __init__(self, image: Image, elf: Elf, tables: list[SymbolTable]) -> None:
+        self._image = image
+        self._elf = elf
+        # A complete table holds all that the others do.
+        self._table = tables[0] if tables else None
+        self._functions: dict[str, Function] = {}
+
+    def name(self, addresses: list[int]) -> dict[int, Function]:
+        return {
+            address: self._function_at(address, symbol)
+            for address, symbol in zip(addresses, self._lookup(addresses), strict=True)
+        }
+
+    def _lookup(self, addresses: list[int]) -> list[Symbol | None]:
+        return self._table.lookup(addresses) if self._table else [None] * len(addresses)
+
+    def _function_at(self, address: int, symbol: Symbol | None) -> Function:
+        if symbol and symbol.size and not symbol.name.endswith(("$plt", "$pltgot")):
+            return self._function(symbol.name)
+        if plt := plt_section_at(self._elf, address):
+            return self._plt_function(plt.address, address)
+        fde = self._fde_at(address)
+        if symbol and self._label_covers(symbol, address, fde):
+            return self._function(symbol.name)
+        return self._unnamed(fde.start if fde else address)
+
+    def _label_covers(self, label: Symbol, address: int, fde: Fde | None) -> bool:
+        """A label has no size, and may be all that stripping has left for some way around."""
+        if fde is not None:
+            return fde.start <= label.start
+        return label.start == address or (
+            self._table is not None
+            and self._table.is_complete
+            and self._elf.code_section_at(label.start) == self._elf.code_section_at(address)
+        )
+
+    def _plt_function(self, section: int, address: int) -> Function:
+        arch = BY_ELF_MACHINE.get(self._elf.machine)
+        stub = arch.plt_stub(self._elf.read_at, section, address) if arch else None
+        if stub is None:
+            return self._unnamed(section)
+        target = plt_target(self._elf, stub)
+        name = target.name if target else ""
+        if target and not name:
+            resolver = self._lookup([target.resolver])[0]
+            name = resolver.name if resolver and resolver.start == target.resolver else ""
+        return self._function(name, "@plt") if name else self._unnamed(stub.start)
+
+    def _fde_at(self, address: int) -> Fde | None:
+        try:
+            return self._image.eh_frame.find(address) if self._image.eh_frame else None
+        except BadFileError:
+            return None
+
+    def _function(self, symbol: str, suffix: str = "") -> Function:
+        system_name = symbol + suffix
+        if system_name not in self._functions:
+            self._functions[system_name] = Function(demangle(symbol) + suffix, system_name)
+        return self._functions[system_name]
+
+    def _unnamed(self, start: int) -> Function:
+        return Function(f"{_file_name(self._image)}+{start:#x}", "")

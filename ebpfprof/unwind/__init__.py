@@ -1,0 +1,1 @@
+"""From copied registers and stack bytes to the chain of callers."""

@@ -1,0 +1,181 @@
+"""Runs DWARF call frame instructions up to an address (DWARF 5, section 6.4.2)."""
+
+from typing import Final, NamedTuple
+
+from ebpfprof.binary.cursor import Cursor
+from ebpfprof.binary.eh_frame import Fde
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.unwind.outcome import Outcome, UnwindError
+
+# Where the caller's value of a register is. One that has no recovery is unchanged.
+UNDEFINED: Final = 0
+AT_OFFSET: Final = 1  # in memory, at CFA + operand
+IS_OFFSET: Final = 2  # CFA + operand itself
+IN_REGISTER: Final = 3
+AT_EXPRESSION: Final = 4
+IS_EXPRESSION: Final = 5
+
+_ADVANCE_LOC: Final = 0x40
+_OFFSET: Final = 0x80
+_RESTORE: Final = 0xC0
+_NOP: Final = 0x00
+_SET_LOC: Final = 0x01
+_ADVANCE_LOC1: Final = 0x02
+_ADVANCE_LOC4: Final = 0x04
+_OFFSET_EXTENDED: Final = 0x05
+_RESTORE_EXTENDED: Final = 0x06
+_UNDEFINED: Final = 0x07
+_SAME_VALUE: Final = 0x08
+_REGISTER: Final = 0x09
+_REMEMBER_STATE: Final = 0x0A
+_RESTORE_STATE: Final = 0x0B
+_DEF_CFA: Final = 0x0C
+_DEF_CFA_REGISTER: Final = 0x0D
+_DEF_CFA_OFFSET: Final = 0x0E
+_DEF_CFA_EXPRESSION: Final = 0x0F
+_EXPRESSION: Final = 0x10
+_OFFSET_EXTENDED_SF: Final = 0x11
+_DEF_CFA_SF: Final = 0x12
+_DEF_CFA_OFFSET_SF: Final = 0x13
+_VAL_OFFSET: Final = 0x14
+_VAL_OFFSET_SF: Final = 0x15
+_VAL_EXPRESSION: Final = 0x16
+_GNU_ARGS_SIZE: Final = 0x2E
+_GNU_NEGATIVE_OFFSET_EXTENDED: Final = 0x2F
+
+_MAX_REMEMBERED_STATES: Final = 256
+
+
+class Recovery(NamedTuple):
+    kind: int
+    operand: int = 0
+    expression: bytes = b""
+
+
+class Row:
+    """How to find the CFA, and from it the caller's registers."""
+
+    def __init__(self) -> None:
+        self.cfa_register = -1
+        self.cfa_offset = 0
+        self.cfa_expression: bytes | None = None  # overrides the two above
+        self.recoveries: dict[int, Recovery] = {}
+
+    def copy(self) -> "Row":
+        row = Row()
+        row.cfa_register = self.cfa_register
+        row.cfa_offset = self.cfa_offset
+        row.cfa_expression = self.cfa_expression
+        row.recoveries = self.recoveries.copy()
+        return row
+
+
+def row_at(fde: Fde, address: int) -> Row:
+    program = _Program(fde)
+    program.run(Cursor(fde.cie.instructions, 0, fde.cie.word_size), address)
+    program.initial = program.row.recoveries.copy()
+    program.run(Cursor(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
+    return program.row
+
+
+class _Program:
+    def __init__(self, fde: Fde) -> None:
+        self.code_alignment = fde.cie.code_alignment
+        self.data_alignment = fde.cie.data_alignment
+        self.pointer_encoding = fde.cie.pointer_encoding
+        self.location = fde.start
+        self.row = Row()
+        self.initial: dict[int, Recovery] = {}
+        self.remembered: list[Row] = []
+
+    def run(self, code: Cursor, address: int) -> None:
+        while self.location <= address and not code.at_end():
+            opcode = code.byte()
+            if not (
+                self._advance(opcode, code)
+                or self._define_cfa(opcode, code)
+                or self._define_register(opcode, code)
+                or self._keep_state(opcode, code)
+            ):
+                raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
+
+    def _advance(self, opcode: int, code: Cursor) -> bool:
+        if opcode & 0xC0 == _ADVANCE_LOC:
+            self.location += (opcode & 0x3F) * self.code_alignment
+        elif _ADVANCE_LOC1 <= opcode <= _ADVANCE_LOC4:
+            self.location += code.unsigned(1 << opcode - _ADVANCE_LOC1) * self.code_alignment
+        elif opcode == _SET_LOC:
+            self.location = code.pointer(self.pointer_encoding)
+        else:
+            return False
+        return True
+
+    def _define_cfa(self, opcode: int, code: Cursor) -> bool:
+        row = self.row
+        if opcode in (_DEF_CFA, _DEF_CFA_SF, _DEF_CFA_REGISTER):
+            row.cfa_register = code.uleb128()
+            row.cfa_expression = None
+        if opcode in (_DEF_CFA, _DEF_CFA_OFFSET):
+            row.cfa_offset = code.uleb128()
+        elif opcode in (_DEF_CFA_SF, _DEF_CFA_OFFSET_SF):
+            row.cfa_offset = code.sleb128() * self.data_alignment
+        elif opcode == _DEF_CFA_EXPRESSION:
+            row.cfa_expression = code.block()
+        else:
+            return opcode == _DEF_CFA_REGISTER
+        return True
+
+    def _define_register(self, opcode: int, code: Cursor) -> bool:
+        scale = self.data_alignment
+        if opcode & 0xC0 == _OFFSET:
+            self._set(opcode & 0x3F, Recovery(AT_OFFSET, code.uleb128() * scale))
+        elif opcode & 0xC0 == _RESTORE:
+            self._set(opcode & 0x3F, self.initial.get(opcode & 0x3F))
+        elif opcode == _RESTORE_EXTENDED:
+            register = code.uleb128()
+            self._set(register, self.initial.get(register))
+        elif opcode == _OFFSET_EXTENDED:
+            self._set(code.uleb128(), Recovery(AT_OFFSET, code.uleb128() * scale))
+        elif opcode == _OFFSET_EXTENDED_SF:
+            self._set(code.uleb128(), Recovery(AT_OFFSET, code.sleb128() * scale))
+        elif opcode == _GNU_NEGATIVE_OFFSET_EXTENDED:
+            self._set(code.uleb128(), Recovery(AT_OFFSET, -code.uleb128() * scale))
+        elif opcode == _VAL_OFFSET:
+            self._set(code.uleb128(), Recovery(IS_OFFSET, code.uleb128() * scale))
+        elif opcode == _VAL_OFFSET_SF:
+            self._set(code.uleb128(), Recovery(IS_OFFSET, code.sleb128() * scale))
+        elif opcode == _REGISTER:
+            self._set(code.uleb128(), Recovery(IN_REGISTER, code.uleb128()))
+        elif opcode == _EXPRESSION:
+            self._set(code.uleb128(), Recovery(AT_EXPRESSION, 0, code.block()))
+        elif opcode == _VAL_EXPRESSION:
+            self._set(code.uleb128(), Recovery(IS_EXPRESSION, 0, code.block()))
+        elif opcode == _UNDEFINED:
+            self._set(code.uleb128(), Recovery(UNDEFINED))
+        elif opcode == _SAME_VALUE:
+            self._set(code.uleb128(), None)
+        else:
+            return False
+        return True
+
+    def _set(self, register: int, recovery: Recovery | None) -> None:
+        if recovery is None:
+            self.row.recoveries.pop(register, None)
+        else:
+            self.row.recoveries[register] = recovery
+
+    def _keep_state(self, opcode: int, code: Cursor) -> bool:
+        # The standard speaks of registers alone; compilers count on the CFA being kept too.
+        if opcode == _REMEMBER_STATE:
+            if len(self.remembered) == _MAX_REMEMBERED_STATES:
+                raise BadFileError("too many remembered states")
+            self.remembered.append(self.row.copy())
+        elif opcode == _RESTORE_STATE:
+            if not self.remembered:
+                raise BadFileError("no state to restore")
+            self.row = self.remembered.pop()
+        elif opcode == _GNU_ARGS_SIZE:  # matters to exception handlers alone
+            code.uleb128()
+        else:
+            return opcode == _NOP
+        return True

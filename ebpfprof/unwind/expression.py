@@ -1,0 +1,168 @@
+"""Evaluates the DWARF expressions that call frame tables may hold (DWARF 5, section 2.5)."""
+
+import operator
+from collections.abc import Callable
+from typing import Final
+
+from ebpfprof.binary.cursor import Cursor
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.unwind.frame import Registers, Stack
+from ebpfprof.unwind.outcome import Outcome, UnwindError
+
+_ADDR: Final = 0x03
+_DEREF: Final = 0x06
+_CONST1U: Final = 0x08
+_CONST8S: Final = 0x0F
+_CONSTU: Final = 0x10
+_CONSTS: Final = 0x11
+_DUP: Final = 0x12
+_DROP: Final = 0x13
+_OVER: Final = 0x14
+_PICK: Final = 0x15
+_SWAP: Final = 0x16
+_ROT: Final = 0x17
+_PLUS_UCONST: Final = 0x23
+_BRA: Final = 0x28
+_SKIP: Final = 0x2F
+_LIT0: Final = 0x30
+_REG0: Final = 0x50
+_BREG0: Final = 0x70
+_REGX: Final = 0x90
+_BREGX: Final = 0x92
+_DEREF_SIZE: Final = 0x94
+_NOP: Final = 0x96
+
+_BITS: Final = 64
+_MASK: Final = (1 << _BITS) - 1
+_MAX_STEPS: Final = 1000  # branches allow loops
+
+
+def _signed(value: int) -> int:
+    if -(1 << 62) < value < 1 << 62:  # spares compiled code the big integers below
+        return value
+    value &= _MASK
+    return value - (1 << _BITS) if value >> _BITS - 1 else value
+
+
+def _divide(dividend: int, divisor: int) -> int:
+    quotient = abs(dividend) // abs(divisor)
+    return quotient if (dividend < 0) == (divisor < 0) else -quotient
+
+
+def _shift_count(count: int) -> int:
+    return count if 0 <= count < _BITS else _BITS
+
+
+_UNARY: Final[dict[int, Callable[[int], int]]] = {
+    0x19: abs,
+    0x1F: operator.neg,
+    0x20: operator.invert,
+}
+_BINARY: Final[dict[int, Callable[[int, int], int]]] = {
+    0x1A: operator.and_,
+    0x1B: _divide,
+    0x1C: operator.sub,
+    0x1D: lambda a, b: (a & _MASK) % (b & _MASK),
+    0x1E: operator.mul,
+    0x21: operator.or_,
+    0x22: operator.add,
+    0x24: lambda a, b: a << _shift_count(b),
+    0x25: lambda a, b: (a & _MASK) >> _shift_count(b),
+    0x26: lambda a, b: a >> _shift_count(b),
+    0x27: operator.xor,
+    0x29: operator.eq,
+    0x2A: operator.ge,
+    0x2B: operator.gt,
+    0x2C: operator.le,
+    0x2D: operator.lt,
+    0x2E: operator.ne,
+}
+
+
+def evaluate(
+    expression: bytes, registers: Registers, stack: Stack, load_bias: int, cfa: int | None = None
+) -> int:
+    """The result, as a signed word. A register's expression starts with the CFA pushed."""
+    machine = _Machine(expression, registers, stack, load_bias)
+    if cfa is not None:
+        machine.values.append(cfa)
+    try:
+        for _ in range(_MAX_STEPS):
+            if machine.code.at_end():
+                return machine.values.pop()
+            machine.execute(machine.code.byte())
+    except (BadFileError, IndexError, ZeroDivisionError):
+        pass
+    raise UnwindError(Outcome.CORRUPT_TABLE)
+
+
+class _Machine:
+    def __init__(
+        self, expression: bytes, registers: Registers, stack: Stack, load_bias: int
+    ) -> None:
+        self.code = Cursor(expression)
+        self.registers = registers
+        self.stack = stack
+        self.load_bias = load_bias
+        self.values: list[int] = []
+
+    def execute(self, opcode: int) -> None:
+        values = self.values
+        if opcode in (_BRA, _SKIP):
+            distance = self.code.signed(2)
+            if opcode == _SKIP or values.pop():
+                self.code.position += distance
+            if not 0 <= self.code.position <= len(self.code.data):
+                raise BadFileError("a branch leaves its expression")
+        elif opcode == _DROP:
+            values.pop()
+        elif opcode == _SWAP:
+            values[-2], values[-1] = values[-1], values[-2]
+        elif opcode == _ROT:
+            values[-3], values[-2], values[-1] = values[-1], values[-3], values[-2]
+        elif opcode != _NOP:
+            values.append(_signed(self._compute(opcode)))
+
+    def _compute(self, opcode: int) -> int:
+        """The value that an operation pushes, after popping its operands."""
+        code, values = self.code, self.values
+        if _BREG0 <= opcode < _BREG0 + 32:
+            return self._register(opcode - _BREG0) + code.sleb128()
+        if _LIT0 <= opcode < _LIT0 + 32:
+            return opcode - _LIT0
+        if opcode in (_DEREF, _DEREF_SIZE):
+            size = code.word_size if opcode == _DEREF else min(code.byte(), code.word_size)
+            return int.from_bytes(self.stack.read(values.pop(), size), "little")
+        if opcode in _BINARY:
+            right = values.pop()
+            return int(_BINARY[opcode](values.pop(), right))
+        if opcode in _UNARY:
+            return _UNARY[opcode](values.pop())
+        if opcode == _PLUS_UCONST:
+            return values.pop() + code.uleb128()
+        if opcode in (_DUP, _OVER, _PICK):
+            return values[-1 - (code.byte() if opcode == _PICK else int(opcode == _OVER))]
+        if opcode == _BREGX:
+            return self._register(code.uleb128()) + code.sleb128()
+        # The standard forbids these two here; gcc's unwinder takes them, so assembly has them.
+        if _REG0 <= opcode < _REG0 + 32:
+            return self._register(opcode - _REG0)
+        if opcode == _REGX:
+            return self._register(code.uleb128())
+        return self._constant(opcode)
+
+    def _constant(self, opcode: int) -> int:
+        code = self.code
+        if _CONST1U <= opcode <= _CONST8S:
+            size = 1 << (opcode - _CONST1U) // 2
+            return code.signed(size) if opcode & 1 else code.unsigned(size)
+        if opcode == _CONSTU:
+            return code.uleb128()
+        if opcode == _CONSTS:
+            return code.sleb128()
+        if opcode == _ADDR:
+            return code.unsigned(code.word_size) + self.load_bias
+        raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
+
+    def _register(self, number: int) -> int:
+        return int(self.registers.get(min(number, int(self.registers.count))))

@@ -1,0 +1,79 @@
+"""What a walk reads: one frame's registers, and the copied stack."""
+
+from ebpfprof.events import Sample, Window
+from ebpfprof.native import i64, read_i64_le, vec
+from ebpfprof.unwind.outcome import Outcome, UnwindError
+
+
+class Registers:
+    """Values are signed, which no user address is large enough to notice."""
+
+    def __init__(self, count: i64) -> None:
+        self.count = count
+        self.values = vec[i64]([0] * count)
+        self.known: i64 = 0  # a bit for each
+
+    def load(self, captured: bytes) -> None:
+        for register in range(self.count):
+            self.values[register] = read_i64_le(captured, register * 8)
+        self.known = -1
+
+    def has(self, register: i64) -> bool:
+        return 0 <= register < self.count and self.known >> register & 1 != 0
+
+    def get(self, register: i64) -> i64:
+        if not self.has(register):
+            raise UnwindError(Outcome.UNKNOWN_REGISTER)
+        return self.values[register]
+
+    def set(self, register: i64, value: i64) -> None:
+        self.values[register] = value
+        self.known |= 1 << register
+
+    def forget(self, register: i64) -> None:
+        self.known &= ~(1 << register)
+
+
+class Stack:
+    """Reads go upward, so the last window used is nearly always the next one too."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._windows = sample.windows
+        self._cut_at = sample.cut_at
+        self._data = b""
+        self._first: i64 = 0
+        self._last_word: i64 = -1
+
+    def holds(self, address: i64) -> bool:
+        """Whether `word` may read there next."""
+        return self._first <= address <= self._last_word or self._turn_to(address)
+
+    def word(self, address: i64) -> i64:
+        return read_i64_le(self._data, address - self._first)
+
+    def read(self, address: i64, size: i64) -> bytes:
+        window = self._window_with(address, size)
+        if window is None:
+            raise UnwindError(self.why_missing(address))
+        start = address - window.address
+        return window.data[start : start + size]
+
+    def why_missing(self, address: i64) -> Outcome:
+        if self._cut_at and address > self._cut_at - 8:
+            return Outcome.COPY_LIMIT
+        return Outcome.STACK_UNREADABLE
+
+    def _turn_to(self, address: i64) -> bool:
+        window = self._window_with(address, 8)
+        if window is None:
+            return False
+        self._data = window.data
+        self._first = window.address
+        self._last_word = window.address + len(window.data) - 8
+        return True
+
+    def _window_with(self, address: i64, size: i64) -> Window | None:
+        for window in self._windows:
+            if window.address <= address <= window.address + len(window.data) - size:
+                return window
+        return None

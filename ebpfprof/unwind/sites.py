@@ -1,0 +1,106 @@
+"""Places in code that stacks pass through, each with its rule, made on first use."""
+
+from typing import Final
+
+from ebpfprof.arch.descriptor import Arch
+from ebpfprof.native import i32
+from ebpfprof.process.images import Image
+from ebpfprof.unwind import code
+from ebpfprof.unwind.dwarf import DwarfMethod
+from ebpfprof.unwind.fp import frame_pointer_rule
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.rule import Rule, ending_rule
+
+# _start is a few instructions, and the loader's has no table entry to tell where it ends.
+_ENTRY_CODE_BYTES: Final = 128
+
+
+class Site:
+    """Shared by all processes that map the image. `address` is a link address inside the
+    instruction: the interrupted PC itself, or the byte before a return address.
+    """
+
+    def __init__(self, number: i32, image: Image | None, address: int, rule: Rule) -> None:
+        self.number = number
+        self.image = image
+        self.address = address
+        self.rule = rule
+        self.is_call: bool | None = None  # found out when a guess first leads here
+
+    def is_entry_code(self) -> bool:
+        elf = self.image.elf if self.image else None
+        return elf is not None and 0 <= self.address - elf.entry < _ENTRY_CODE_BYTES
+
+
+class SiteTable:
+    """Numbers the sites of all images, so that a stack is a short string of numbers."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self._unmapped: dict[int, Site] = {}
+
+    def add(self, image: Image | None, address: int, rule: Rule) -> Site:
+        self.sites.append(Site(len(self.sites), image, address, rule))
+        return self.sites[-1]
+
+    def unmapped(self, pc: int) -> Site:
+        if pc not in self._unmapped:
+            self._unmapped[pc] = self.add(None, pc, ending_rule("", Outcome.BAD_PC))
+        return self._unmapped[pc]
+
+
+class ImageSites:
+    """One image's sites by file offset. This is where the methods are put in order."""
+
+    def __init__(self, image: Image, arch: Arch, dwarf: DwarfMethod, table: SiteTable) -> None:
+        self._image = image
+        self._arch = arch
+        self._dwarf = dwarf
+        self._table = table
+        self._interrupted: dict[int, Site] = {}
+        self._returns: dict[int, Site] = {}
+
+    def at(self, offset: int, is_interrupted: bool) -> Site:
+        known = self._interrupted if is_interrupted else self._returns
+        site = known.get(offset)
+        if site is None:
+            site = self._at_pc(offset) if is_interrupted else self._at_return_address(offset)
+            known[offset] = site
+        return site
+
+    def is_call(self, site: Site) -> bool:
+        """Whether a guessed return address is believable. Code without a file is let pass."""
+        if site.is_call is None:
+            elf = self._image.elf
+            site.is_call = (
+                elf is None
+                or site.rule.is_signal_frame
+                or self._arch.follows_call(elf.read_at, site.address + 1)
+            )
+        return site.is_call
+
+    def _at_pc(self, offset: int) -> Site:
+        elf, pc = self._image.elf, self._image.address_of(offset)
+        rule = self._from_tables(pc)
+        if rule is None and elf is not None:
+            rule = code.interrupted_rule(self._arch, elf, pc)
+        return self._table.add(self._image, pc, rule or self._guess())
+
+    def _at_return_address(self, offset: int) -> Site:
+        # A call can be a function's last instruction, so what counts is the byte before.
+        elf, call = self._image.elf, self._image.address_of(offset - 1)
+        # No call precedes a signal trampoline: that byte may well be another function's.
+        rule = code.trampoline_rule(self._arch, elf, call + 1) if elf else None
+        rule = rule or self._from_tables(call) or self._guess()
+        return self._table.add(self._image, call + 1 if rule.is_signal_frame else call, rule)
+
+    def _from_tables(self, address: int) -> Rule | None:
+        table = self._image.eh_frame
+        return self._dwarf.rule_at(table, address) if table else None
+
+    def _guess(self) -> Rule:
+        table = self._image.eh_frame
+        if self._image.is_unreadable:
+            return ending_rule("", Outcome.FILE_UNREADABLE)
+        has_table = table is not None and table.exists
+        return frame_pointer_rule(self._arch, Outcome.NO_ENTRY if has_table else Outcome.NO_TABLE)

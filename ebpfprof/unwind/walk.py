@@ -1,0 +1,125 @@
+"""The walk from a sample's leaf to its root. It knows rules, and not where they come from."""
+
+from typing import Final
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.arch.descriptor import Arch
+from ebpfprof.events import NO_USER_STACK, Sample
+from ebpfprof.native import BytesWriter, i64, write_i32_le
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.unwind.dwarf import DwarfMethod
+from ebpfprof.unwind.frame import Stack
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
+from ebpfprof.unwind.step import Stepper
+
+MAX_FRAMES: Final = 16384
+
+_ENTRY_FRAME_BYTES: Final = 16  # what _start may push
+_MAX_FRAME_BYTES: Final = 1 << 23  # a frame pointer further off than a whole stack is none
+
+
+class Walk:
+    def __init__(self, sites: bytes, outcome: Outcome, first_sp: i64, last_sp: i64) -> None:
+        self.sites = sites  # their numbers, 32 bits each, leaf first
+        self.outcome = outcome
+        self.first_sp = first_sp
+        self.last_sp = last_sp
+
+
+class Unwinder:
+    """The CPU belongs to the sample, so there is a walker for each."""
+
+    def __init__(self) -> None:
+        self.table = SiteTable()
+        self._walkers = {n: _Walker(arch, self.table) for n, arch in BY_ELF_MACHINE.items()}
+
+    def walk(self, sample: Sample, space: AddressSpace) -> Walk:
+        walker = self._walkers.get(sample.machine)
+        if walker is not None:
+            return walker.walk(sample, space)
+        has_none = sample.machine == NO_USER_STACK
+        return Walk(b"", Outcome.KERNEL_ONLY if has_none else Outcome.UNSUPPORTED_CPU, 0, 0)
+
+
+class _Walker:
+    def __init__(self, arch: Arch, table: SiteTable) -> None:
+        self._arch = arch
+        self._table = table
+        self._dwarf = DwarfMethod(arch)
+        self._stepper = Stepper(arch)
+        self._sites_by_image: dict[Image, ImageSites] = {}
+        self._sp: i64 = 0  # of the last frame recorded
+
+    def walk(self, sample: Sample, space: AddressSpace) -> Walk:
+        stepper = self._stepper
+        stepper.registers.load(sample.registers)
+        stepper.cfa = 0
+        first_sp = self._sp = stepper.registers.values[stepper.sp_register]
+        frames = BytesWriter()
+        outcome = self._record_frames(sample, space, frames)
+        return Walk(frames.getvalue(), outcome, first_sp, self._sp)
+
+    def _record_frames(self, sample: Sample, space: AddressSpace, frames: BytesWriter) -> Outcome:
+        stepper, stack = self._stepper, Stack(sample)
+        values = stepper.registers.values
+        pc = values[stepper.pc_register]
+        mapping = space.find(pc)
+        if mapping is None:
+            write_i32_le(frames, self._table.unmapped(pc).number)
+            return Outcome.BAD_PC
+        sites = self._sites_in(space, mapping)
+        site = sites.at(pc + mapping.to_offset, True)
+        is_interrupted = True
+
+        for _ in range(MAX_FRAMES):
+            write_i32_le(frames, site.number)
+            rule = site.rule
+            outcome = stepper.step(rule, stack, site.address)
+            if outcome is not None:
+                return self._explain(outcome, site, sample)
+
+            # A leaf may keep nothing on the stack, and a signal may change stacks.
+            pc, sp = values[stepper.pc_register], values[stepper.sp_register]
+            if sp < self._sp + (0 if is_interrupted else 1) and not rule.is_signal_frame:
+                return self._explain(Outcome.BAD_SP, site, sample)
+            is_interrupted = rule.is_signal_frame
+
+            instruction = pc if is_interrupted else pc - 1
+            if not mapping.start <= instruction < mapping.end:
+                mapping = space.find(instruction)
+                if mapping is None:
+                    return self._explain(Outcome.BAD_PC, site, sample)
+                sites = self._sites_in(space, mapping)
+            caller = sites.at(pc + mapping.to_offset, is_interrupted)
+            if rule.guessed_for is not None and not sites.is_call(caller):
+                return self._explain(Outcome.BAD_PC, site, sample)
+            site, self._sp = caller, sp
+        return Outcome.TOO_DEEP
+
+    def _explain(self, outcome: Outcome, site: Site, sample: Sample) -> Outcome:
+        """What it means that `site` leads to no caller."""
+        if outcome is site.rule.ending:
+            return outcome
+        # Entry code has no return address. Where one would be, the kernel has put argc.
+        if self._stepper.cfa == sample.initial_sp + 8 or (
+            0 <= sample.initial_sp - self._sp <= _ENTRY_FRAME_BYTES and site.is_entry_code()
+        ):
+            return Outcome.COMPLETE
+        if outcome is Outcome.COPY_LIMIT and self._sp > sample.cut_at:
+            outcome = Outcome.STACK_UNREADABLE  # a signal frame has led to another stack
+        # If a guess fails, the cause is whatever made us guess, unless the copy just ran out.
+        why_guessed = site.rule.guessed_for
+        is_cut = outcome is Outcome.COPY_LIMIT and self._stepper.cfa - self._sp < _MAX_FRAME_BYTES
+        if why_guessed is not None and not is_cut:
+            return why_guessed
+        return outcome
+
+    def _sites_in(self, space: AddressSpace, mapping: Mapping) -> ImageSites:
+        image = space.image_of(mapping)
+        sites = self._sites_by_image.get(image)
+        if sites is None:
+            sites = ImageSites(image, self._arch, self._dwarf, self._table)
+            self._sites_by_image[image] = sites
+        return sites

@@ -1,0 +1,113 @@
+"""Builds what is not in git: the BPF objects, the protobuf descriptor and the compiled modules."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from setuptools import Command, Extension, setup
+from setuptools.command.build import build
+
+# What runs per sample, per frame or per distinct address.
+HOT_MODULES = {
+    ".": "events",
+    "aggregate": "builder locations tally",
+    "binary": "cursor eh_frame elf symtab",
+    "capture": "btf marks records ring sideband timeline",
+    "process": "images space table",
+    "profile": "folded model pprof",
+    "report": "endings top",
+    "symbols": "native",
+    "unwind": "cfi code dwarf expression frame rule sites step walk",
+}
+
+# Without -mcpu=v2, Linux 5.10 rejects the atomic additions. libbpf needs the BTF of -g.
+BPF_FLAGS = "-target bpfel-freestanding -mcpu=v2 -O2 -g -fno-sanitize=all -fno-unwind-tables -Wall -Werror"
+
+
+class BuildGeneratedFiles(Command):
+    def initialize_options(self) -> None:
+        self.build_lib = ""
+        self.editable_mode = False
+
+    def finalize_options(self) -> None:
+        self.build_lib = self.get_finalized_command("build_py").build_lib
+
+    def run(self) -> None:
+        package = Path("." if self.editable_mode else self.build_lib, "ebpfprof")
+        build_bpf(package / "capture" / "bpf_files")
+        build_descriptor(package / "profile" / "profile.descriptor")
+
+
+class Build(build):
+    sub_commands = (*build.sub_commands, ("build_generated_files", None))
+
+
+def build_bpf(output: Path) -> None:
+    """The objects are for libbpf; the source goes along for bcc."""
+    shutil.rmtree(output, ignore_errors=True)
+    shutil.copytree("bpf", output)
+    for header in Path("arch").glob("*/registers.h"):
+        folder = output / header.parent.name
+        folder.mkdir()
+        shutil.copy(header, folder)
+        with tempfile.TemporaryDirectory() as cache:
+            compiler = [sys.executable, "-m", "ziglang", "cc", *BPF_FLAGS.split()]
+            subprocess.run(
+                [
+                    *compiler,
+                    f"-I{header.parent}",
+                    "-c",
+                    "bpf/profiler.c",
+                    "-o",
+                    folder / "profiler.o",
+                ],
+                env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
+                check=True,
+            )
+
+
+def build_descriptor(output: Path) -> None:
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Iebpfprof/profile"]
+    subprocess.run([*protoc, f"--descriptor_set_out={output}", "profile.proto"], check=True)
+
+
+def can_build_extensions() -> bool:
+    compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
+    flags = [f"-I{sysconfig.get_path('include')}", "-shared", "-fPIC", "-xc", "-", "-o"]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            probe = [*compiler, *flags, f"{folder}/probe.so"]
+            subprocess.run(probe, input=b"#include <Python.h>\n", capture_output=True, check=True)
+        except (OSError, subprocess.CalledProcessError):
+            return False
+    return True
+
+
+def compiled_modules() -> list[Extension]:
+    """None for an editable install, where they would hide every edit."""
+    if "bdist_wheel" not in sys.argv or os.environ.get("EBPFPROF_PURE"):
+        return []
+    if not can_build_extensions():
+        print("No C compiler or no Python.h: ebpfprof will run uncompiled.", file=sys.stderr)
+        return []
+    from mypyc.build import mypycify  # noqa: PLC0415 - slow, and often not needed
+
+    paths = [
+        str(Path("ebpfprof", package, f"{module}.py"))
+        for package, modules in HOT_MODULES.items()
+        for module in modules.split()
+    ]
+    # The run-time dependencies are not installed here, so their types are unknown.
+    lenient = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
+    return mypycify([*lenient, *paths], opt_level="2", debug_level="0", group_name="ebpfprof.hot")
+
+
+setup(
+    cmdclass={"build": Build, "build_generated_files": BuildGeneratedFiles},
+    ext_modules=compiled_modules(),
+)
