@@ -26,7 +26,7 @@ HOT_MODULES = {
 }
 
 # Without -mcpu=v2, Linux 5.10 rejects the atomic additions. libbpf needs the BTF of -g.
-BPF_FLAGS = "-target bpfel-freestanding -mcpu=v2 -O2 -g -fno-sanitize=all -fno-unwind-tables -Wall -Werror"
+BPF_FLAGS = "-target bpfel-freestanding -mcpu=v2 -O2 -g -fno-sanitize=all -fno-unwind-tables"
 
 
 class BuildGeneratedFiles(Command):

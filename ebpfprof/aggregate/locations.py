@@ -1,9 +1,9 @@
 """Turns sites and kernel addresses into a profile's named locations and mappings."""
 
-import mmap
 from collections.abc import Sequence
 from struct import unpack
 
+from ebpfprof.binary.elf import PT_LOAD, Segment
 from ebpfprof.events import FileSource
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Location, Mapping
@@ -14,6 +14,7 @@ KERNEL_PATH = "[kernel.kallsyms]_stext"
 UNNAMED_KERNEL = Function("[kernel]", "")
 UNMAPPED = Function("[unknown]", "")
 
+_PAGE_BYTES = 4096
 _ADDRESS_MASK = (1 << 64) - 1
 
 
@@ -49,22 +50,30 @@ class UserLocations:
 
 
 def _mappings_of(image: Image, addresses: list[int]) -> list[Mapping]:
-    """Whole segments, as pprof expects, however mprotect has cut them up."""
-    bias, elf, page = image.first_load_bias(), image.elf, mmap.PAGESIZE
+    """Whole segments, however mprotect has cut them up.
+
+    `go tool pprof` takes a mapping to start where its segment's alignment does.
+    """
+    bias, elf = image.first_load_bias(), image.elf
     if elf is None:
-        spans = [(min(addresses), max(addresses) + 1, min(addresses))]
+        low = min(addresses)
+        segments = [Segment(PT_LOAD, True, low, low, max(addresses) + 1 - low, _PAGE_BYTES)]
     else:
-        spans = [(s.address, s.address + s.size, s.offset) for s in elf.code_segments()]
-    return [
-        Mapping(
-            path=image.path,
-            start=start - start % page + bias & _ADDRESS_MASK,
-            end=end + -end % page + bias & _ADDRESS_MASK,
-            file_offset=offset - offset % page & _ADDRESS_MASK,
-            build_id=elf.build_id if elf else "",
+        segments = elf.code_segments()
+    mappings = []
+    for segment in segments:
+        margin = min(segment.address % max(segment.alignment, _PAGE_BYTES), segment.offset)
+        start, end = segment.address + bias, segment.address + segment.size + bias
+        mappings.append(
+            Mapping(
+                path=image.path,
+                start=start - margin & _ADDRESS_MASK,
+                end=end + -end % _PAGE_BYTES & _ADDRESS_MASK,
+                file_offset=segment.offset - margin & _ADDRESS_MASK,
+                build_id=elf.build_id if elf else "",
+            )
         )
-        for start, end, offset in spans
-    ]
+    return mappings
 
 
 class KernelLocations:

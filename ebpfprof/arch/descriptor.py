@@ -14,6 +14,7 @@ class FrameLayout(NamedTuple):
     size: int
     saved: tuple[tuple[int, int], ...]
     is_signal_frame: bool = False
+    is_root: bool = False
     root_if_zero: int = -1  # a register that is zero in a newborn thread, which has no caller
 
 
@@ -45,8 +46,8 @@ class Arch(NamedTuple):
     frame_record: FrameLayout
 
     # Code that comes without unwind tables, known by its instructions.
-    signal_return: Callable[[ReadCode, int], FrameLayout | None]
-    """The frame of a signal trampoline that starts at an address."""
+    trampoline: Callable[[ReadCode, int], FrameLayout | None]
+    """The frame at a return address that no call made: the kernel or makecontext planted it."""
     interrupted_frame: Callable[[ReadCode, int], FrameLayout | None]
     """The frame at an interrupted PC, where the instructions around it leave no doubt."""
     plt_frame: Callable[[ReadCode, int, int], FrameLayout | None]

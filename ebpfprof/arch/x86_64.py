@@ -27,14 +27,19 @@ _SIGNAL_FRAME = FrameLayout(
 )
 # mov $15, %rax (or %eax); syscall
 _SIGRETURN = rb"(\x48\xc7\xc0|\xb8)\x0f\0\0\0\x0f\x05"
-_SIGRETURN_CODE = _pattern(_SIGRETURN)
-
-
-def signal_return(read: ReadCode, address: int) -> FrameLayout | None:
-    return _SIGNAL_FRAME if _SIGRETURN_CODE.match(read(address, 9)) else None
-
-
 _ENDBR = rb"\xf3\x0f\x1e\xfa"
+# glibc's __start_context: mov %rbx, %rsp; mov (%rsp), %rdi; test %rdi, %rdi
+_START_CONTEXT = rb"(" + _ENDBR + rb")?\x48\x89\xdc\x48\x8b\x3c\x24\x48\x85\xff"
+_TRAMPOLINE = _pattern(rb"(?P<signal>" + _SIGRETURN + rb")|" + _START_CONTEXT)
+
+
+def trampoline(read: ReadCode, address: int) -> FrameLayout | None:
+    match = _TRAMPOLINE.match(read(address, 16))
+    if match is None:
+        return None
+    return _SIGNAL_FRAME if match["signal"] else _frameless(0)._replace(is_root=True)
+
+
 _MOV_RSP_TO_RBP = rb"\x48\x89\xe5"
 
 # Each layout holds at every instruction of its pattern's group `here`, and just after it.
@@ -134,7 +139,7 @@ X86_64 = Arch(
     sp=RSP,
     pc=RIP,
     frame_record=FrameLayout(RBP, 16, ((RBP, -16), (RIP, -8))),
-    signal_return=signal_return,
+    trampoline=trampoline,
     interrupted_frame=interrupted_frame,
     plt_frame=plt_frame,
     plt_stub=plt_stub,

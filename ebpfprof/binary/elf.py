@@ -30,8 +30,8 @@ _MAX_STRING_BYTES: Final = 1 << 16
 # Only the fields in use; the two word sizes also order them differently.
 _HEADER_32: Final = Struct("<18xH4xIII6xHHHHH")
 _HEADER_64: Final = Struct("<18xH4xQQQ6xHHHHH")
-_SEGMENT_32: Final = Struct("<III4xI4xI4x")
-_SEGMENT_64: Final = Struct("<IIQQ8xQ16x")
+_SEGMENT_32: Final = Struct("<III4xI4xII")
+_SEGMENT_64: Final = Struct("<IIQQ8xQ8xQ")
 _SECTION_32: Final = Struct("<IIIIIII12x")
 _SECTION_64: Final = Struct("<IIQQQQI20x")
 _NOTE: Final = Struct("<III")
@@ -47,6 +47,7 @@ class Segment(NamedTuple):
     offset: int
     address: int
     size: int  # in the file
+    alignment: int
 
 
 class Section(NamedTuple):
@@ -138,9 +139,9 @@ class Elf:
     def _read_segments(self, offset: int, count: int) -> list[Segment]:
         if self.word_size == 8:
             rows = self._read_table(_SEGMENT_64, offset, count)
-            return [Segment(r[0], bool(r[1] & _PF_X), r[2], r[3], r[4]) for r in rows]
+            return [Segment(r[0], bool(r[1] & _PF_X), r[2], r[3], r[4], r[5]) for r in rows]
         rows = self._read_table(_SEGMENT_32, offset, count)
-        return [Segment(r[0], bool(r[4] & _PF_X), r[1], r[2], r[3]) for r in rows]
+        return [Segment(r[0], bool(r[4] & _PF_X), r[1], r[2], r[3], r[5]) for r in rows]
 
     def _read_sections(self, offset: int, count: int, names_in: int) -> list[Section]:
         rows = self._read_table(_SECTION_64 if self.word_size == 8 else _SECTION_32, offset, count)

@@ -63,9 +63,8 @@ def _record(target: Target, request: Request, signals: StopSignals) -> Recording
 
     with Session(target, request.options, request.debug_dirs) as session:
         if request.is_verbose:
-            say(
-                f"Loader: {session.loader}. Unwinder: {'' if stats.is_compiled() else 'not '}compiled."
-            )
+            unwinder = "compiled" if stats.is_compiled() else "not compiled"
+            say(f"Loader: {session.loader}. Unwinder: {unwinder}.")
         try:
             return session.record(request.duration, signals.fd, show)
         finally:

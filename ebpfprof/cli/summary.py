@@ -21,7 +21,8 @@ def summary(recording: Recording, endings: Endings, options: CaptureOptions) -> 
     seconds = recording.profile.duration_ns / 1e9
     if samples := endings.outcomes.total():
         lost = recording.counts.lost or "none"
-        yield f"{samples:,} {'sample' if samples == 1 else 'samples'} in {seconds:.1f} s, {lost} lost."
+        noun = "sample" if samples == 1 else "samples"
+        yield f"{samples:,} {noun} in {seconds:.1f} s, {lost} lost."
         yield ""
         yield from _hottest(recording)
         yield ""
@@ -51,7 +52,7 @@ def _hottest(recording: Recording) -> Iterator[str]:
     if weights[Place(UNNAMED_KERNEL.name, KERNEL_PATH)] * 2 > sum(
         weight for place, weight in weights.items() if place.file == KERNEL_PATH
     ):
-        yield "Kernel functions have no names: that takes CAP_SYSLOG, and kernel.kptr_restrict below 2."
+        yield "Naming kernel functions takes CAP_SYSLOG, and kernel.kptr_restrict below 2."
 
 
 def _file(place: Place) -> str:

@@ -11,7 +11,7 @@ _METHOD: Final = "code"
 
 
 def trampoline_rule(arch: Arch, elf: Elf, return_address: int) -> Rule | None:
-    layout = arch.signal_return(elf.read_at, return_address)
+    layout = arch.trampoline(elf.read_at, return_address)
     return layout_rule(_METHOD, layout, arch) if layout else None
 
 

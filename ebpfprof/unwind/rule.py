@@ -40,6 +40,7 @@ def ending_rule(method: str, outcome: Outcome) -> Rule:
 
 def layout_rule(method: str, layout: FrameLayout, arch: Arch) -> Rule:
     rule = Rule(method)
+    rule.ending = Outcome.COMPLETE if layout.is_root else None
     rule.base = layout.base
     rule.size = layout.size
     rule.saved = vec[i64]([number for pair in layout.saved for number in pair])

@@ -25,7 +25,7 @@ class Site:
         self.image = image
         self.address = address
         self.rule = rule
-        self.is_call: bool | None = None  # found out when a guess first leads here
+        self.is_believable: bool | None = None  # as a return address; found out on need
 
     def is_entry_code(self) -> bool:
         elf = self.image.elf if self.image else None
@@ -68,16 +68,14 @@ class ImageSites:
             known[offset] = site
         return site
 
-    def is_call(self, site: Site) -> bool:
-        """Whether a guessed return address is believable. Code without a file is let pass."""
-        if site.is_call is None:
+    def is_believable(self, site: Site) -> bool:
+        """Whether a guess may lead here: only behind a call, where we can read the code."""
+        if site.is_believable is None:
             elf = self._image.elf
-            site.is_call = (
-                elf is None
-                or site.rule.is_signal_frame
-                or self._arch.follows_call(elf.read_at, site.address + 1)
+            site.is_believable = elf is None or self._arch.follows_call(
+                elf.read_at, site.address + 1
             )
-        return site.is_call
+        return site.is_believable
 
     def _at_pc(self, offset: int) -> Site:
         elf, pc = self._image.elf, self._image.address_of(offset)
@@ -89,10 +87,14 @@ class ImageSites:
     def _at_return_address(self, offset: int) -> Site:
         # A call can be a function's last instruction, so what counts is the byte before.
         elf, call = self._image.elf, self._image.address_of(offset - 1)
-        # No call precedes a signal trampoline: that byte may well be another function's.
-        rule = code.trampoline_rule(self._arch, elf, call + 1) if elf else None
-        rule = rule or self._from_tables(call) or self._guess()
-        return self._table.add(self._image, call + 1 if rule.is_signal_frame else call, rule)
+        # No call precedes a trampoline, so there that byte may well be another function's.
+        trampoline = code.trampoline_rule(self._arch, elf, call + 1) if elf else None
+        rule = trampoline or self._from_tables(call) or self._guess()
+        if trampoline is None and not rule.is_signal_frame:
+            return self._table.add(self._image, call, rule)
+        site = self._table.add(self._image, call + 1, rule)
+        site.is_believable = True
+        return site
 
     def _from_tables(self, address: int) -> Rule | None:
         table = self._image.eh_frame

@@ -93,7 +93,7 @@ class _Walker:
                     return self._explain(Outcome.BAD_PC, site, sample)
                 sites = self._sites_in(space, mapping)
             caller = sites.at(pc + mapping.to_offset, is_interrupted)
-            if rule.guessed_for is not None and not sites.is_call(caller):
+            if rule.guessed_for is not None and not sites.is_believable(caller):
                 return self._explain(Outcome.BAD_PC, site, sample)
             site, self._sp = caller, sp
         return Outcome.TOO_DEEP

@@ -1,0 +1,76 @@
+"""Attaches ebpfprof and then perf to each workload, and compares what they cost.
+
+CPU is the user and system time of the profiler's own processes, from start to written
+output. Time in sampling interrupts is charged to the target on both sides.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from workloads import WORKLOADS
+
+EBPFPROF = Path(sys.executable).with_name("ebpfprof")
+WARM_UP_S = 0.5
+
+
+class Cost(NamedTuple):
+    cpu_s: float
+    peak_mb: float
+
+
+def measure(*command: str | Path) -> Cost:
+    with tempfile.TemporaryFile() as errors:
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = status
+        if status:
+            errors.seek(0)
+            sys.exit(f"{command[0]} failed: {errors.read().decode()}")
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+
+
+def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
+    stats_path, data = folder / "stats.json", folder / "perf.data"
+    with WORKLOADS[name](folder) as pid:
+        time.sleep(WARM_UP_S)
+        outputs = ("-o", folder / "profile.pb.gz", "--stats", stats_path)
+        ours = measure(EBPFPROF, "--pid", str(pid), "-F", hertz, "-d", seconds, *outputs)
+
+    perf = ("perf", "--buildid-dir", folder / "build-ids")
+    with WORKLOADS[name](folder) as pid:
+        time.sleep(WARM_UP_S)
+        sampling = ("-e", "cpu-clock", "-F", hertz, "--call-graph", "dwarf", "-p", str(pid))
+        record = measure(*perf, "record", *sampling, "-o", data, "--", "sleep", seconds)
+    script = measure(*perf, "script", "--no-inline", "-i", data)
+
+    stats = json.loads(stats_path.read_text())
+    return (
+        f"| {name} | {stats['samples']:,} | {stats['lost']} | {stats['complete_share']:.2%} "
+        f"| {ours.cpu_s:.2f} | {record.cpu_s:.2f} + {script.cpu_s:.2f} "
+        f"| {ours.cpu_s / (record.cpu_s + script.cpu_s):.2f} "
+        f"| {ours.peak_mb:.0f} | {max(record.peak_mb, script.peak_mb):.0f} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=WORKLOADS)
+    parser.add_argument("--seconds", default="60")
+    parser.add_argument("--hertz", default="999")
+    arguments = parser.parse_args()
+    print("| program | samples | lost | complete | our CPU, s | perf record + script, s ", end="")
+    print("| ratio | our MB | perf's MB |\n|---|" + "--:|" * 8)
+    for name in arguments.only or WORKLOADS:
+        with tempfile.TemporaryDirectory() as folder:
+            print(compare(name, arguments.seconds, arguments.hertz, Path(folder)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Stock programs under steady load. Each runs until its `with` block ends, and gives its pid."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+PYTHON_WORK = """
+import ast, difflib, json, pathlib, re, zlib
+sources = [p.read_text() for p in sorted(pathlib.Path(ast.__file__).parent.glob("[a-c]*.py"))]
+while True:
+    for source in sources:
+        tree = ast.parse(source)
+        compile(tree, "source", "exec")
+        list(difflib.unified_diff(source.splitlines(), ast.unparse(tree).splitlines()))
+        zlib.compress(json.dumps(sorted(re.findall(r"\\w+", source))).encode())
+"""
+
+CXX_SOURCE = """
+#include <bits/stdc++.h>
+int main(int argc, char **argv) {
+    std::map<std::string, std::vector<std::string>> matches;
+    std::regex pattern(argv[argc - 1]);
+    for (std::string line; std::getline(std::cin, line);)
+        if (std::smatch match; std::regex_search(line, match, pattern))
+            matches[match.str()].push_back(line);
+    for (auto &[text, lines] : matches)
+        std::cout << text << std::setw(8) << lines.size() << std::endl;
+}
+"""
+
+
+@contextmanager
+def running(
+    *command: str | Path, stdin: int | None = None, stdout: int = subprocess.DEVNULL
+) -> Iterator[subprocess.Popen[bytes]]:
+    """In a process group of its own, which ends with the block."""
+    with subprocess.Popen(
+        command, stdin=stdin, stdout=stdout, stderr=subprocess.DEVNULL, process_group=0
+    ) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def xz(_folder: Path) -> Iterator[int]:
+    feed = "while cat /usr/bin/python3 /usr/bin/g++ /usr/bin/openssl /usr/bin/perl; do :; done"
+    with running("sh", "-c", feed, stdout=subprocess.PIPE) as feeder:
+        assert feeder.stdout
+        with running("xz", "-T1", "-6", stdin=feeder.stdout.fileno()) as process:
+            yield process.pid
+
+
+@contextmanager
+def redis(folder: Path) -> Iterator[int]:
+    socket = folder / "redis.sock"
+    settings = ("--port", "0", "--unixsocket", socket, "--save", "", "--dir", folder)
+    commands = "set,get,incr,lpush,lpop,sadd,hset,zadd,zpopmin,lrange_100"
+    load = ("-s", socket, "-l", "-t", commands, "-r", "100000", "-P", "16", "-n", "200000")
+    socket.unlink(missing_ok=True)
+    with running("redis-server", *settings) as server:
+        while not socket.exists():
+            if server.poll() is not None:
+                raise RuntimeError("redis-server did not start")
+            time.sleep(0.01)
+        with running("redis-benchmark", *load):
+            yield server.pid
+
+
+@contextmanager
+def python3(_folder: Path) -> Iterator[int]:
+    with running("/usr/bin/python3", "-I", "-c", PYTHON_WORK) as process:
+        yield process.pid
+
+
+@contextmanager
+def openssl(_folder: Path) -> Iterator[int]:
+    """Goes through all its algorithms, a second each."""
+    with running("openssl", "speed", "-seconds", "1", "-bytes", "4096") as process:
+        yield process.pid
+
+
+@contextmanager
+def gxx(folder: Path) -> Iterator[int]:
+    source = folder / "grep.cc"
+    source.write_text(CXX_SOURCE)
+    loop = 'while TMPDIR="${0%/*}" g++ -O2 -c "$0" -o /dev/null; do :; done'
+    with running("sh", "-c", loop, source) as process:
+        yield process.pid
+
+
+WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
+    "xz": xz,
+    "redis": redis,
+    "python3": python3,
+    "openssl": openssl,
+    "g++": gxx,
+}

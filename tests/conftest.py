@@ -1,0 +1,23 @@
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+from support.tools import compile_program  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """build(SOURCE, *FLAGS) compiles a file of tests/programs, once."""
+
+    @cache
+    def compiled(source, *flags):
+        output = tmp_path_factory.mktemp("program") / source.partition(".")[0]
+        return compile_program(source, output, *flags)
+
+    return compiled

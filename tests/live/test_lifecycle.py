@@ -1,0 +1,164 @@
+"""How recordings end, and what that means for the target."""
+
+import fcntl
+import os
+import pty
+import re
+import signal
+import subprocess
+import termios
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from support.profiler import EBPFPROF, process_state, wait_until
+from support.profiles import MAIN, Recorded
+from support.tools import run
+
+CHAIN = (*MAIN, "outer", "middle", "leaf")
+
+
+def let_spin(pid, ms=150):
+    def cpu_ms():
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) // 1_000_000
+
+    goal = cpu_ms() + ms
+    wait_until(lambda: cpu_ms() >= goal)
+
+
+def launched_by(process):
+    assert process.stdout.readline() == b"ready\n"
+    return int(run("pgrep", "-P", process.pid))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_signal_leaves_a_profile_and_the_target_running(profiler, build, number):
+    target = profiler.spawn_ready(build("chain.c"), 60_000)
+    process = profiler.start_recording("--pid", target.pid)
+    let_spin(target.pid)
+    process.send_signal(number)
+    profiler.finish(process).assert_chain(*CHAIN)
+    assert target.poll() is None
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signal_is_passed_on_to_a_command(profiler, build, number):
+    process = profiler.start("--", build("chain.c"), 60_000)
+    let_spin(launched_by(process))
+    process.send_signal(number)
+    profiler.finish(process, status=128 + number).assert_chain(*CHAIN)
+
+
+def test_command_outlives_the_duration(profiler):
+    process = profiler.start("-d", "0.1", "--", "sh", "-c", "read line; echo $line; exit 7")
+    wait_until(profiler.stats.exists)
+    process.stdin.write(b"still here\n")
+    recorded = profiler.finish(process, status=7)
+    assert recorded.stdout == b"still here\n"
+    assert "Waiting for sh" in recorded.stderr
+
+
+def test_command_starts_as_it_would_without_us(profiler):
+    script = "env; ulimit -a; ls /proc/$$/fd; grep ^Sig[BI] /proc/self/status"
+    command = ("sh", "-c", script)
+    options = {"env": {"PATH": "/usr/bin:/bin"}}  # the C locale, which Python would change
+    prefix = ("prlimit", "--nofile=500:")
+    alone = profiler.spawn(*prefix, *command, **options).communicate()[0]
+    assert profiler.record("--", *command, prefix=prefix, **options).stdout == alone
+
+
+def bpf_objects_of(pid):
+    info = "".join(path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir())
+    return set(re.findall(r"^(prog|map|link)_id:\s*(\d+)", info, re.MULTILINE))
+
+
+def exists_in_kernel(kind, number):
+    command = ["/usr/sbin/bpftool", kind, "show", "id", number]
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+@pytest.mark.parametrize("launched", [False, True], ids=["attached", "launched"])
+def test_killed_profiler_leaves_nothing_behind(profiler, build, launched):
+    if launched:
+        process = profiler.start_recording("--", build("chain.c"), 20_000)
+        pid = launched_by(process)
+        profiler.callback(os.kill, pid, signal.SIGKILL)
+    else:
+        pid = profiler.spawn_ready(build("chain.c"), 60_000).pid
+        process = profiler.start_recording("--pid", pid)
+    objects = bpf_objects_of(process.pid)
+    assert {kind for kind, number in objects if exists_in_kernel(kind, number)} == {
+        "prog",
+        "map",
+        "link",
+    }
+
+    process.kill()
+    process.wait()
+    wait_until(lambda: not any(exists_in_kernel(*entry) for entry in objects))
+    let_spin(pid)
+    assert process_state(pid) == "R"
+    assert list(profiler.folder.iterdir()) == []
+
+
+def test_terminal_shows_a_live_line_and_takes_ctrl_c(profiler, build):
+    ours, theirs = pty.openpty()
+    process = profiler.start(
+        *("--", build("chain.c"), 60_000),
+        stdin=theirs,
+        stderr=theirs,
+        process_group=None,
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        env=os.environ | {"TERM": "xterm"},
+    )
+    os.close(theirs)
+    screen = b""
+    while not re.search(rb"Recording: 1 s, [1-9][\d,]+ samples, 0 lost", screen):
+        screen += os.read(ours, 4096)
+    os.write(ours, b"\x03")
+    with suppress(OSError):
+        while text := os.read(ours, 4096):
+            screen += text
+    os.close(ours)
+    profiler.finish(process, status=130).assert_chain(*CHAIN)
+    assert re.search(rb"\d%  leaf +chain\r\n", screen)
+    assert b"% of stacks are complete" in screen
+    assert f"go tool pprof -http=: {profiler.output}".encode() in screen
+
+
+def test_defaults_and_plain_output_in_a_pipe(profiler, build):
+    command = (EBPFPROF, "--loader", profiler.loader, "--", build("chain.c"), 1000)
+    stdout, stderr = profiler.spawn(*command, stderr=subprocess.PIPE).communicate()
+    assert stdout == b"ready\n"
+    assert not re.search(rb"[\r\x1b]|Recording", stderr)
+    assert 90 <= Recorded(profiler.folder / "profile.pb.gz").samples() <= 115
+
+
+def test_folded_output_holds_the_same_stacks(profiler, build):
+    recorded = profiler.record("-o", "out.folded", "--", build("frames.c"), "unknown-opcode")
+    lines = [
+        line.rpartition(" ") for line in (profiler.folder / "out.folded").read_text().splitlines()
+    ]
+    expected = {}
+    for stack in recorded.stacks:
+        name = ";".join(stack.user + stack.kernel)
+        expected[name] = expected.get(name, 0) + stack.samples
+    assert {name: int(count) for name, _, count in lines} == expected
+
+
+def test_no_samples_are_explained(profiler):
+    sleeper = profiler.spawn("sleep", "60")
+    wait_until(lambda: process_state(sleeper.pid) == "S")
+    recorded = profiler.record("--pid", sleeper.pid, "-d", "0.2")
+    assert recorded.stacks == []
+    assert "No samples" in recorded.stderr
+    assert "idle or blocked" in recorded.stderr
+
+
+def test_full_disk_costs_that_output_alone(profiler, build):
+    (profiler.folder / "full.folded").symlink_to("/dev/full")
+    recorded = profiler.record("-o", "full.folded", "--", build("chain.c"), status=1)
+    recorded.assert_chain(*CHAIN)
+    assert "cannot write full.folded: no space left on device" in recorded.stderr

@@ -1,0 +1,6 @@
+/* A library that spins in the function -DNAME, which is not exported. */
+#include "spin.h"
+
+FRAME void exported_neighbour(void) {}
+FRAME static void NAME(void) { SPIN(400000000); }
+FRAME void run(void) { NAME(); }

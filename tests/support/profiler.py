@@ -1,0 +1,107 @@
+"""Runs the installed command as a user would, on processes that the tests start."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from support.profiles import Recorded
+
+EBPFPROF = str(Path(sys.executable).with_name("ebpfprof"))
+PATIENCE_S = 60
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_recording(pid):
+    """The profiler waits in poll once sampling is on, and under bcc once before, on its child."""
+    with suppress(FileNotFoundError):
+        links = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()]
+        is_polling = "poll" in Path(f"/proc/{pid}/wchan").read_text()
+        return is_polling and "anon_inode:[perf_event]" in links
+    return False
+
+
+def process_state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+class Profiler(ExitStack):
+    def __init__(self, folder, loader="auto", program=EBPFPROF):
+        super().__init__()
+        self.folder, self.loader, self.program = folder, loader, program
+        self.output, self.stats = folder / "out.pb.gz", folder / "stats.json"
+
+    def spawn(self, *command, **options):
+        """Starts a process, and ends it and its children with the test."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "process_group": 0}
+        process = subprocess.Popen([*map(str, command)], cwd=self.folder, **pipes | options)
+        self.enter_context(process)
+        self.callback(self._end, process)
+        return process
+
+    def _end(self, process):
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+    def spawn_ready(self, *command):
+        process = self.spawn(*command)
+        assert process.stdout.readline() == b"ready\n"
+        return process
+
+    def command(self, *arguments):
+        files = ["-o", self.output, "--stats", self.stats]
+        return [self.program, "--loader", self.loader, "-F", "999", *files, *arguments]
+
+    def start(self, *arguments, prefix=(), **options):
+        return self.spawn(
+            *prefix, *self.command(*arguments), **{"stderr": subprocess.PIPE} | options
+        )
+
+    def start_recording(self, *arguments, **options):
+        process = self.start(*arguments, **options)
+        wait_until(lambda: process.poll() is not None or is_recording(process.pid))
+        return process
+
+    def finish(self, process, status=0):
+        stdout, stderr = process.communicate(timeout=PATIENCE_S)
+        stderr = (stderr or b"").decode()
+        assert process.returncode == status, stderr
+        recorded = Recorded(self.output, json.loads(self.stats.read_text()), stdout, stderr)
+        stats = recorded.stats
+        assert recorded.samples() == stats["samples"] == stats["samples_taken"] - stats["lost"]
+        assert self.loader in ("auto", stats["loader"])
+        return recorded
+
+    def record(self, *arguments, status=0, **options):
+        return self.finish(self.start(*arguments, **options), status)
+
+    def record_after_go(self, target, *arguments):
+        """Attaches, and then lets a target that is waiting on its standard input go on."""
+        process = self.start_recording("--pid", target.pid, *arguments)
+        target.stdin.write(b"!")
+        target.stdin.flush()
+        return self.finish(process)
+
+    def refusal(self, *arguments, status=1, **options):
+        """The one line that the profiler says, having touched nothing."""
+        self.output.write_text("precious")
+        before = set(self.folder.iterdir())
+        process = self.start(*arguments, **options)
+        stdout, stderr = process.communicate(timeout=PATIENCE_S)
+        assert (process.returncode, stdout) == (status, b""), stderr
+        assert self.output.read_text() == "precious"
+        assert set(self.folder.iterdir()) == before
+        [line] = stderr.decode().splitlines()
+        assert line.startswith("ebpfprof: ")
+        assert "internal error" not in line
+        return line

@@ -1,0 +1,75 @@
+"""Reads written profiles back."""
+
+import gzip
+from collections import Counter
+from dataclasses import dataclass
+
+from ebpfprof.profile.schema import ProfileMessage
+
+KERNEL = "[kernel.kallsyms]_stext"
+MAIN = ("_start", "__libc_start_main", "__libc_start_call_main", "main")
+THREAD = ("clone3", "start_thread")
+
+
+@dataclass
+class Stack:
+    user: tuple[str, ...]  # root first, like the kernel's
+    kernel: tuple[str, ...]
+    locations: list  # leaf first
+    samples: int
+    weight: int
+    labels: dict
+
+
+class Recorded:
+    def __init__(self, path, stats=None, stdout=b"", stderr=""):
+        self.path, self.stats, self.stdout, self.stderr = path, stats, stdout, stderr
+        self.message = ProfileMessage.FromString(gzip.decompress(path.read_bytes()))
+        self.strings = list(self.message.string_table)
+        self.stacks = [self._stack(sample) for sample in self.message.sample]
+
+    def _stack(self, sample):
+        message, strings = self.message, self.strings
+        locations = [message.location[number - 1] for number in sample.location_id]
+        frames = [
+            (strings[message.function[at.line[0].function_id - 1].name], self.file_of(at) == KERNEL)
+            for at in reversed(locations)
+        ]
+        assert frames == sorted(frames, key=lambda frame: frame[1]), "kernel frames come last"
+        return Stack(
+            tuple(name for name, in_kernel in frames if not in_kernel),
+            tuple(name for name, in_kernel in frames if in_kernel),
+            locations,
+            *sample.value,
+            {strings[label.key]: strings[label.str] or label.num for label in sample.label},
+        )
+
+    def mapping_of(self, location):
+        return self.message.mapping[location.mapping_id - 1] if location.mapping_id else None
+
+    def file_of(self, location):
+        mapping = self.mapping_of(location)
+        return self.strings[mapping.filename] if mapping else None
+
+    def through(self, function):
+        return [stack for stack in self.stacks if function in stack.user]
+
+    def samples(self, function=None):
+        return sum(stack.samples for stack in (self.through(function) if function else self.stacks))
+
+    def weight(self, function):
+        return sum(stack.weight for stack in self.through(function))
+
+    def chains(self):
+        counts = Counter()
+        for stack in self.stacks:
+            counts[stack.user] += stack.samples
+        return counts
+
+    def assert_chain(self, *chain, outcome="complete", at_least=30):
+        """Every sample whose leaf is the chain's has that very chain, and there are enough."""
+        stacks = [stack for stack in self.stacks if stack.user[-1:] == chain[-1:]]
+        found = {(stack.user, stack.labels["unwind"]) for stack in stacks}
+        assert found == {(chain, outcome)}, self.chains().most_common(5)
+        assert sum(stack.samples for stack in stacks) >= at_least
+        return stacks

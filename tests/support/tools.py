@@ -1,0 +1,71 @@
+"""Other people's programs: compilers and independent judges."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).parents[2]
+PROGRAMS = REPOSITORY / "tests" / "programs"
+DEBIAN_GO = "/usr/lib/go-1.19/bin"
+CFLAGS = ["-O2", "-fomit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread"]
+
+
+def lacking(what):
+    """In CI nothing may be skipped."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def tool(name):
+    folders = f"{DEBIAN_GO}:{os.environ['PATH']}:/usr/sbin"
+    return shutil.which(name, path=folders) or lacking(name)
+
+
+def run(name, *arguments, **options):
+    done = subprocess.run(
+        [tool(str(name)), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        check=False,
+        **options,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def compile_program(source, output, *flags):
+    compiler = "g++" if source.endswith(".cc") else "gcc"
+    run(compiler, *CFLAGS, PROGRAMS / source, "-o", output, *flags)
+    return output
+
+
+def assemble(text, output, *flags):
+    run(
+        "gcc",
+        "-shared",
+        "-nostdlib",
+        "-x",
+        "assembler",
+        "-",
+        "-o",
+        output,
+        *flags,
+        input=text + "\n",
+    )
+    return output
+
+
+def system_library(name):
+    return Path(run("gcc", f"-print-file-name={name}").strip()).resolve()
+
+
+def symbols_of(path):
+    """Name to (link address, size), according to nm."""
+    rows = [line.split() for line in run("nm", "--defined-only", "-S", path).splitlines()]
+    return {row[-1]: (int(row[0], 16), int(row[1], 16) if len(row) == 4 else 0) for row in rows}
+
+
+def go_pprof(*arguments):
+    return run("go", "tool", "pprof", *arguments)
