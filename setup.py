@@ -104,7 +104,11 @@ def compiled_modules() -> list[Extension]:
     ]
     # The run-time dependencies are not installed here, so their types are unknown.
     lenient = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
-    return mypycify([*lenient, *paths], opt_level="2", debug_level="0", group_name="ebpfprof.hot")
+    extensions = mypycify([*lenient, *paths], debug_level="0", group_name="ebpfprof.hot")
+    for extension in extensions:
+        # Lets the compiler inline one compiled function into another.
+        extension.extra_compile_args = [*extension.extra_compile_args, "-fvisibility=hidden"]
+    return extensions
 
 
 setup(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from struct import unpack
 
-from ebpfprof.binary.elf import PT_LOAD, Segment
+from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
 from ebpfprof.events import FileSource
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Location, Mapping
@@ -57,7 +57,7 @@ def _mappings_of(image: Image, addresses: list[int]) -> list[Mapping]:
     bias, elf = image.first_load_bias(), image.elf
     if elf is None:
         low = min(addresses)
-        segments = [Segment(PT_LOAD, True, low, low, max(addresses) + 1 - low, _PAGE_BYTES)]
+        segments = [Segment(PT_LOAD, PF_X, low, low, max(addresses) + 1 - low, _PAGE_BYTES)]
     else:
         segments = elf.code_segments()
     mappings = []

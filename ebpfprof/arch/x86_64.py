@@ -13,6 +13,13 @@ def _frameless(pushes: int) -> FrameLayout:
     return FrameLayout(RSP, 8 + 8 * pushes, ((RIP, -8),))
 
 
+def _code_before(read: ReadCode, address: int, size: int) -> bytes:
+    """Less of it at the start of a segment."""
+    while size and len(code := read(address - size, size)) < size:
+        size -= 1
+    return code if size else b""
+
+
 def _pattern(expression: bytes) -> re.Pattern[bytes]:
     return re.compile(expression, re.DOTALL)
 
@@ -60,7 +67,7 @@ _RET = b"\xc3"
 
 
 def interrupted_frame(read: ReadCode, pc: int) -> FrameLayout | None:
-    before, after = read(pc - _IDIOM_REACH, _IDIOM_REACH), read(pc, _IDIOM_REACH)
+    before, after = _code_before(read, pc, _IDIOM_REACH), read(pc, _IDIOM_REACH)
     for pattern, layout in _IDIOMS:
         for match in pattern.finditer(before + after):
             if match.start("here") <= len(before) <= match.end("here"):
@@ -125,7 +132,7 @@ _LONGEST_CALL = 7
 
 
 def follows_call(read: ReadCode, address: int) -> bool:
-    return _CALL.search(read(address - _LONGEST_CALL, _LONGEST_CALL)) is not None
+    return _CALL.search(_code_before(read, address, _LONGEST_CALL)) is not None
 
 
 X86_64 = Arch(

@@ -10,6 +10,7 @@ _POINTER_BASE: Final = 0x70
 _RELATIVE_TO_ITSELF: Final = 0x10
 _RELATIVE_TO_DATA: Final = 0x30
 _MAX_LEB128_BITS: Final = 70
+_CUT: Final = "a table ends in the middle of an entry"
 
 
 class Cursor:
@@ -25,14 +26,15 @@ class Cursor:
         return self.position >= len(self.data)
 
     def byte(self) -> int:
-        if self.at_end():
-            raise BadFileError("a table ends in the middle of an entry")
-        self.position += 1
-        return self.data[self.position - 1]
+        position = self.position
+        if position >= len(self.data):
+            raise BadFileError(_CUT)
+        self.position = position + 1
+        return self.data[position]
 
     def take(self, size: int) -> bytes:
         if self.position + size > len(self.data):
-            raise BadFileError("a table ends in the middle of an entry")
+            raise BadFileError(_CUT)
         self.position += size
         return self.data[self.position - size : self.position]
 

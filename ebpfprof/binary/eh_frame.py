@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from struct import pack
-from typing import Final, NamedTuple
+from typing import Final
 
 from ebpfprof.binary.cursor import POINTER_FORMAT, POINTER_OMITTED, Cursor
 from ebpfprof.binary.elf import PT_GNU_EH_FRAME, BadFileError, Elf
@@ -17,27 +17,31 @@ _USUAL_ENTRY_BYTES: Final = 256
 _MAX_ENTRY_BYTES: Final = 1 << 20
 
 
-class Cie(NamedTuple):
+class Cie:
     """What a group of functions has in common."""
 
-    code_alignment: int
-    data_alignment: int
-    return_register: int
-    pointer_encoding: int
-    has_augmentation_data: bool
-    is_signal_frame: bool
-    word_size: int
-    instructions: bytes
+    def __init__(self, code_alignment: int, data_alignment: int, return_register: int) -> None:
+        self.code_alignment = code_alignment
+        self.data_alignment = data_alignment
+        self.return_register = return_register
+        self.word_size = 8
+        self.pointer_encoding = 0
+        self.has_augmentation_data = False
+        self.is_signal_frame = False
+        self.instructions = b""
 
 
-class Fde(NamedTuple):
+class Fde:
     """One function's entry, which covers the link addresses from `start` up to `end`."""
 
-    start: int
-    end: int
-    cie: Cie
-    instructions: bytes
-    instructions_address: int
+    def __init__(
+        self, start: int, end: int, cie: Cie, instructions: bytes, instructions_address: int
+    ) -> None:
+        self.start = start
+        self.end = end
+        self.cie = cie
+        self.instructions = instructions
+        self.instructions_address = instructions_address
 
 
 class EhFrame:
@@ -46,6 +50,7 @@ class EhFrame:
     def __init__(self, elf: Elf) -> None:
         self._elf = elf
         self._cies: dict[int, Cie] = {}
+        self._fdes: dict[int, Fde] = {}
         self._index: bytes | None = None
         self._index_base = 0
         self._is_cut = False
@@ -59,7 +64,10 @@ class EhFrame:
             self._index = self._read_index()
         row = _last_row_up_to(self._index, address - self._index_base)
         if row >= 0:
-            fde = self._fde(self._index_base + read_i32_le(self._index, row * _PAIR_BYTES + 4))
+            fde = self._fdes.get(row)
+            if fde is None:
+                distance = read_i32_le(self._index, row * _PAIR_BYTES + 4)
+                fde = self._fdes[row] = self._fde(self._index_base + int(distance))
             if fde.start <= address < fde.end:
                 return fde
         if self._is_cut:
@@ -153,28 +161,21 @@ def _parse_cie(entry: Cursor) -> Cie:
     augmentation = entry.string().decode("latin-1")
     if version == 4:
         entry.take(2)  # the sizes of addresses and of segment selectors
-    code_alignment, data_alignment = entry.uleb128(), entry.sleb128()
-    return_register = entry.byte() if version == 1 else entry.uleb128()
-
-    has_data = augmentation.startswith("z")
-    if augmentation not in ("", "S") and not has_data:
+    cie = Cie(entry.uleb128(), entry.sleb128(), entry.byte() if version == 1 else entry.uleb128())
+    cie.word_size = entry.word_size
+    cie.has_augmentation_data = augmentation.startswith("z")
+    if augmentation not in ("", "S") and not cie.has_augmentation_data:
         raise BadFileError(f"unknown augmentation {augmentation!r}")
-    data = Cursor(entry.block() if has_data else b"", 0, entry.word_size)
-    pointer_encoding = 0
+
+    data = Cursor(entry.block() if cie.has_augmentation_data else b"", 0, entry.word_size)
     for letter in augmentation:
         if letter == "R":
-            pointer_encoding = data.byte()
+            cie.pointer_encoding = data.byte()
+        elif letter == "S":
+            cie.is_signal_frame = True
         elif letter == "L":  # exceptions are not our business: skip their tables and routine
             data.byte()
         elif letter == "P":
             data.pointer(data.byte() & POINTER_FORMAT)
-    return Cie(
-        code_alignment,
-        data_alignment,
-        return_register,
-        pointer_encoding,
-        has_data,
-        "S" in augmentation,
-        entry.word_size,
-        entry.data[entry.position :],
-    )
+    cie.instructions = entry.data[entry.position :]
+    return cie

@@ -7,11 +7,12 @@ spend in this whole package; the tests hold the two against each other.
 
 import os
 from struct import Struct
-from typing import Final, NamedTuple
+from typing import Final
 
 PT_LOAD: Final = 1
 PT_NOTE: Final = 4
 PT_GNU_EH_FRAME: Final = 0x6474E550
+PF_X: Final = 1
 SHT_SYMTAB: Final = 2
 SHT_RELA: Final = 4
 SHT_NOBITS: Final = 8
@@ -21,7 +22,6 @@ SHT_NOTE: Final = 7
 
 MAX_TABLE_BYTES: Final = 1 << 30
 
-_PF_X: Final = 1
 _SHF_EXECINSTR: Final = 4
 _NT_GNU_BUILD_ID: Final = 3
 _MAX_NOTES_BYTES: Final = 1 << 16
@@ -41,23 +41,29 @@ class BadFileError(Exception):
     """The file is not what it claims to be."""
 
 
-class Segment(NamedTuple):
-    kind: int
-    is_code: bool
-    offset: int
-    address: int
-    size: int  # in the file
-    alignment: int
+class Segment:
+    def __init__(
+        self, kind: int, flags: int, offset: int, address: int, size: int, alignment: int
+    ) -> None:
+        self.kind = kind
+        self.is_code = flags & PF_X != 0
+        self.offset = offset
+        self.address = address
+        self.size = size  # in the file
+        self.alignment = alignment
 
 
-class Section(NamedTuple):
-    name: str
-    kind: int
-    is_code: bool
-    address: int
-    offset: int
-    size: int
-    link: int
+class Section:
+    def __init__(
+        self, name: str, kind: int, flags: int, address: int, offset: int, size: int, link: int
+    ) -> None:
+        self.name = name
+        self.kind = kind
+        self.is_code = flags & _SHF_EXECINSTR != 0
+        self.address = address
+        self.offset = offset
+        self.size = size
+        self.link = link
 
 
 class Elf:
@@ -138,10 +144,9 @@ class Elf:
 
     def _read_segments(self, offset: int, count: int) -> list[Segment]:
         if self.word_size == 8:
-            rows = self._read_table(_SEGMENT_64, offset, count)
-            return [Segment(r[0], bool(r[1] & _PF_X), r[2], r[3], r[4], r[5]) for r in rows]
+            return [Segment(*row) for row in self._read_table(_SEGMENT_64, offset, count)]
         rows = self._read_table(_SEGMENT_32, offset, count)
-        return [Segment(r[0], bool(r[4] & _PF_X), r[1], r[2], r[3], r[5]) for r in rows]
+        return [Segment(row[0], row[4], row[1], row[2], row[3], row[5]) for row in rows]
 
     def _read_sections(self, offset: int, count: int, names_in: int) -> list[Section]:
         rows = self._read_table(_SECTION_64 if self.word_size == 8 else _SECTION_32, offset, count)
@@ -149,16 +154,8 @@ class Elf:
             return []
         names = self.read(rows[names_in][4], rows[names_in][5])
         return [
-            Section(
-                names[name : name + 64].partition(b"\0")[0].decode(errors="replace"),
-                kind,
-                bool(flags & _SHF_EXECINSTR),
-                address,
-                start,
-                size,
-                link,
-            )
-            for name, kind, flags, address, start, size, link in rows
+            Section(names[name : name + 64].partition(b"\0")[0].decode(errors="replace"), *fields)
+            for name, *fields in rows
         ]
 
     def _find_build_id(self) -> str:

@@ -7,7 +7,7 @@ addresses are sorted and the table streams past them.
 from bisect import bisect_left
 from collections.abc import Iterator
 from struct import Struct
-from typing import Final, NamedTuple
+from typing import Final
 
 from ebpfprof.binary.elf import MAX_TABLE_BYTES, SHT_DYNSYM, SHT_SYMTAB, Elf, Section
 
@@ -20,17 +20,13 @@ _STT_GNU_IFUNC: Final = 10
 _STB_LOCAL: Final = 0
 
 
-class Symbol(NamedTuple):
-    name: str
-    start: int
-    size: int  # 0 for a label, as assembly without .size gives
-
-
-class _Entry(NamedTuple):
-    start: int
-    size: int
-    is_local: bool
-    name_offset: int
+class Symbol:
+    def __init__(self, start: int, size: int, is_local: bool, name_offset: int) -> None:
+        self.start = start
+        self.size = size  # 0 for a label, as assembly without .size gives
+        self.is_local = is_local
+        self.name_offset = name_offset
+        self.name = ""  # read once the symbol is wanted
 
 
 class SymbolTable:
@@ -48,28 +44,26 @@ class SymbolTable:
     def lookup(self, addresses: list[int]) -> list[Symbol | None]:
         """For each sorted address: the symbol that covers it, else a label right below it."""
         count = len(addresses)
-        covering: list[list[_Entry]] = [[] for _ in range(count)]
-        below: list[list[_Entry]] = [[] for _ in range(count)]
-        for entry in self._code_entries():
-            index = bisect_left(addresses, entry.start)
+        covering: list[list[Symbol] | None] = [None] * count
+        below: list[list[Symbol] | None] = [None] * count
+        for symbol in self._code_symbols():
+            index = bisect_left(addresses, symbol.start)
             if index < count:
-                _keep_nearest(below[index], entry)
-            while index < count and addresses[index] < entry.start + entry.size:
-                _keep_nearest(covering[index], entry)
+                below[index] = _nearest(below[index], symbol)
+            while index < count and addresses[index] < symbol.start + symbol.size:
+                covering[index] = _nearest(covering[index], symbol)
                 index += 1
 
         found: list[Symbol | None] = []
-        symbols: dict[_Entry, Symbol | None] = {}
-        nearest: list[_Entry] = []
+        labels: list[Symbol] | None = None
         for index in range(count):
-            nearest = below[index] or nearest
-            aliases = covering[index] or ([] if any(e.size for e in nearest) else nearest)
-            if aliases and aliases[0] not in symbols:
-                symbols[aliases[0]] = self._best_alias(aliases)
-            found.append(symbols[aliases[0]] if aliases else None)
+            if nearest := below[index]:
+                labels = None if any(symbol.size for symbol in nearest) else nearest
+            aliases = covering[index] or labels
+            found.append(self._best_alias(aliases) if aliases else None)
         return found
 
-    def _code_entries(self) -> Iterator[_Entry]:
+    def _code_symbols(self) -> Iterator[Symbol]:
         in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
         is_64_bit = self._elf.word_size == 8
         for row in self._rows():
@@ -78,9 +72,9 @@ class SymbolTable:
             if kind in (_STT_FUNC, _STT_NOTYPE, _STT_GNU_IFUNC):
                 is_local = info >> 4 == _STB_LOCAL
                 if is_64_bit and row[2] in in_code:
-                    yield _Entry(row[3], row[4], is_local, row[0])
+                    yield Symbol(row[3], row[4], is_local, row[0])
                 elif not is_64_bit and row[4] in in_code:
-                    yield _Entry(row[1], row[2], is_local, row[0])
+                    yield Symbol(row[1], row[2], is_local, row[0])
 
     def _rows(self) -> Iterator[tuple[int, ...]]:
         step = _SYMBOLS_PER_READ * self._layout.size
@@ -89,27 +83,28 @@ class SymbolTable:
             rows = self._elf.read(offset, min(step, end - offset))
             yield from self._layout.iter_unpack(rows[: len(rows) - len(rows) % self._layout.size])
 
-    def _best_alias(self, aliases: list[_Entry]) -> Symbol | None:
-        """The name that people write: `read` rather than `__read` or `__GI___libc_read`."""
-        ranked = [
-            (entry.is_local, len(name) - len(name.lstrip("_")), len(name), name, entry)
-            for entry in aliases
-            if (name := self._name(entry.name_offset))
-        ]
-        if not ranked:
-            return None
-        _, _, _, best, entry = min(ranked)
-        return Symbol(best, entry.start, entry.size)
+    def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
+        for symbol in aliases:
+            symbol.name = symbol.name or self._name(symbol.name_offset)
+        best = min(aliases, key=_rank) if len(aliases) > 1 else aliases[0]
+        return best if best.name else None
 
     def _name(self, offset: int) -> str:
         return self._elf.read_string(self._strings, offset).partition("@")[0]
 
 
-def _keep_nearest(aliases: list[_Entry], entry: _Entry) -> None:
-    if aliases and entry.start > aliases[0].start:
-        aliases.clear()
-    if not aliases or entry.start == aliases[0].start:
-        aliases.append(entry)
+def _nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:
+    if aliases is None or symbol.start > aliases[0].start:
+        return [symbol]
+    if symbol.start == aliases[0].start:
+        aliases.append(symbol)
+    return aliases
+
+
+def _rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
+    """Puts first the name that people write: `read`, not `__read` or `__GI___libc_read`."""
+    name = symbol.name
+    return not name, symbol.is_local, len(name) - len(name.lstrip("_")), len(name), name
 
 
 def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:

@@ -28,14 +28,16 @@ class Btf:
         self._end: i64 = header_size + types + types_size
         self._next: i64 = header_size + types
         self._positions = [0]  # by type id; 0 is void
-        self._structs: dict[bytes, int] = {}
+        self._structs: dict[int, int] = {}  # type ids by where their names are
 
     def bit_offset(self, path: str) -> int:
         """Of a path such as "task_struct.thread.fsbase". Raises LookupError if there is none."""
         struct, *members = path.encode().split(b".")
-        while struct not in self._structs:
-            self._read_next_type()
-        type_id, total = self._structs[struct], 0
+        name_offset = self._data.find(b"\0%s\0" % struct, self._strings) + 1 - self._strings
+        while name_offset not in self._structs:
+            if not self._read_next_type():
+                raise LookupError(path)
+        type_id, total = self._structs[name_offset], 0
         for name in members:
             found = self._find_member(type_id, name)
             if found is None:
@@ -47,19 +49,21 @@ class Btf:
     def offset(self, path: str) -> int:
         return self.bit_offset(path) // 8
 
-    def _read_next_type(self) -> None:
+    def _read_next_type(self) -> bool:
         position = self._next
         if position >= self._end:
-            raise LookupError("no such type")
+            return False
         kind, items = self._kind(position), self._item_count(position)
         if kind == _STRUCT:
-            self._structs.setdefault(self._name(position), len(self._positions))
+            self._structs.setdefault(int(read_i32_le(self._data, position)), len(self._positions))
         self._positions.append(position)
         self._next += _TYPE_BYTES + _FIXED_BYTES[kind] + _ITEM_BYTES[kind] * items
+        return True
 
     def _find_member(self, type_id: int, name: bytes) -> tuple[int, int] | None:
         while type_id >= len(self._positions):
-            self._read_next_type()
+            if not self._read_next_type():
+                return None
         position = self._positions[type_id]
         if self._kind(position) in _ALIASES:
             return self._find_member(int(read_i32_le(self._data, position + 8)), name)

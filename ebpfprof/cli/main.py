@@ -27,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         say(f"ebpfprof: internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report")
         return ProfilerError.exit_status
+    finally:
+        gc.freeze()  # spares the collection at exit
 
 
 def _run(arguments: list[str]) -> int:

@@ -2,7 +2,7 @@
 
 import os
 
-from ebpfprof.binary.eh_frame import EhFrame
+from ebpfprof.binary.eh_frame import EhFrame, Fde
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.events import FileSource, Mapped
 
@@ -21,6 +21,13 @@ class Image:
         """The link address of a file offset. Outside ELF segments the offset serves as one."""
         address = self.elf.link_address(offset) if self.elf else None
         return offset if address is None else address
+
+    def entry_at(self, address: int) -> Fde | None:
+        """The unwind table's entry, which also tells the function's bounds."""
+        try:
+            return self.eh_frame.find(address) if self.eh_frame else None
+        except BadFileError:
+            return None
 
     def first_load_bias(self) -> int:
         """Run-time minus link address, in the first process in which the image was seen."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.debug_file import debug_file
 from ebpfprof.binary.eh_frame import Fde
-from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.plt import plt_section_at, plt_target
 from ebpfprof.binary.symtab import Symbol, SymbolTable, symbol_tables
 from ebpfprof.process.images import Image
@@ -21,14 +21,10 @@ def name_addresses(
     elf = image.elf
     if elf is None:
         # With no function bounds, a name for each address would only scatter the weight.
-        return dict.fromkeys(addresses, Function(_file_name(image), ""))
+        return dict.fromkeys(addresses, Function(os.path.basename(image.path), ""))
     with debug_file(elf.build_id, debug_dirs) as debug:
         tables = (symbol_tables(debug) if debug else []) + symbol_tables(elf)
         return _Namer(image, elf, tables).name(sorted(set(addresses)))
-
-
-def _file_name(image: Image) -> str:
-    return os.path.basename(image.path)
 
 
 class _Namer:
@@ -37,7 +33,9 @@ class _Namer:
         self._elf = elf
         # A complete table holds all that the others do.
         self._table = tables[0] if tables else None
+        self._file_name = os.path.basename(image.path)
         self._functions: dict[str, Function] = {}
+        self._unnamed_at: dict[int, Function] = {}
 
     def name(self, addresses: list[int]) -> dict[int, Function]:
         return {
@@ -53,7 +51,7 @@ class _Namer:
             return self._function(symbol.name)
         if plt := plt_section_at(self._elf, address):
             return self._plt_function(plt.address, address)
-        fde = self._fde_at(address)
+        fde = self._image.entry_at(address)
         if symbol and self._label_covers(symbol, address, fde):
             return self._function(symbol.name)
         return self._unnamed(fde.start if fde else address)
@@ -80,12 +78,6 @@ class _Namer:
             name = resolver.name if resolver and resolver.start == target.resolver else ""
         return self._function(name, "@plt") if name else self._unnamed(stub.start)
 
-    def _fde_at(self, address: int) -> Fde | None:
-        try:
-            return self._image.eh_frame.find(address) if self._image.eh_frame else None
-        except BadFileError:
-            return None
-
     def _function(self, symbol: str, suffix: str = "") -> Function:
         system_name = symbol + suffix
         if system_name not in self._functions:
@@ -93,4 +85,6 @@ class _Namer:
         return self._functions[system_name]
 
     def _unnamed(self, start: int) -> Function:
-        return Function(f"{_file_name(self._image)}+{start:#x}", "")
+        if start not in self._unnamed_at:
+            self._unnamed_at[start] = Function(f"{self._file_name}+{start:#x}", "")
+        return self._unnamed_at[start]

@@ -1,6 +1,6 @@
 """Runs DWARF call frame instructions up to an address (DWARF 5, section 6.4.2)."""
 
-from typing import Final, NamedTuple
+from typing import Final
 
 from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.eh_frame import Fde
@@ -46,10 +46,11 @@ _GNU_NEGATIVE_OFFSET_EXTENDED: Final = 0x2F
 _MAX_REMEMBERED_STATES: Final = 256
 
 
-class Recovery(NamedTuple):
-    kind: int
-    operand: int = 0
-    expression: bytes = b""
+class Recovery:
+    def __init__(self, kind: int, operand: int = 0, expression: bytes = b"") -> None:
+        self.kind = kind
+        self.operand = operand
+        self.expression = expression
 
 
 class Row:
@@ -60,6 +61,8 @@ class Row:
         self.cfa_offset = 0
         self.cfa_expression: bytes | None = None  # overrides the two above
         self.recoveries: dict[int, Recovery] = {}
+        self.start = 0  # the link addresses for which it holds
+        self.end = 0
 
     def copy(self) -> "Row":
         row = Row()
@@ -75,7 +78,10 @@ def row_at(fde: Fde, address: int) -> Row:
     program.run(Cursor(fde.cie.instructions, 0, fde.cie.word_size), address)
     program.initial = program.row.recoveries.copy()
     program.run(Cursor(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
-    return program.row
+    row = program.row
+    row.start = program.last_location
+    row.end = program.location if program.location > address else fde.end
+    return row
 
 
 class _Program:
@@ -84,12 +90,16 @@ class _Program:
         self.data_alignment = fde.cie.data_alignment
         self.pointer_encoding = fde.cie.pointer_encoding
         self.location = fde.start
+        self.last_location = fde.start  # the highest that was not past the address
         self.row = Row()
         self.initial: dict[int, Recovery] = {}
         self.remembered: list[Row] = []
 
     def run(self, code: Cursor, address: int) -> None:
-        while self.location <= address and not code.at_end():
+        while self.location <= address:
+            self.last_location = max(self.last_location, self.location)
+            if code.at_end():
+                return
             opcode = code.byte()
             if not (
                 self._advance(opcode, code)

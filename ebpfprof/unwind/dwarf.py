@@ -2,21 +2,32 @@
 
 from typing import Final
 
-from ebpfprof.arch.descriptor import Arch, FrameLayout
-from ebpfprof.binary.eh_frame import Cie, EhFrame
+from ebpfprof.arch.descriptor import Arch
+from ebpfprof.binary.eh_frame import Cie, EhFrame, Fde
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.native import i64, vec
 from ebpfprof.unwind.cfi import AT_OFFSET, UNDEFINED, Row, row_at
 from ebpfprof.unwind.outcome import Outcome, UnwindError
-from ebpfprof.unwind.rule import Rule, ending_rule, layout_rule
+from ebpfprof.unwind.rule import Rule, ending_rule
 
 _METHOD: Final = "dwarf"
 _MAX_OFFSET: Final = 1 << 40  # keeps sums of addresses and offsets within a machine word
 
 
+class _Span:
+    def __init__(self, start: int, end: int, rule: Rule) -> None:
+        self.start = start
+        self.end = end
+        self.rule = rule
+
+
 class DwarfMethod:
     def __init__(self, arch: Arch) -> None:
-        self._arch = arch
-        self._shared: dict[tuple[FrameLayout, int], Rule] = {}  # a program has few shapes of frame
+        self._register_count = arch.register_count
+        self._pc_register = arch.pc
+        # Most addresses in a function share a row, and most functions share a shape of frame.
+        self._spans: dict[Fde, list[_Span]] = {}
+        self._shapes: dict[tuple[int, ...], Rule] = {}
 
     def rule_at(self, table: EhFrame, address: int) -> Rule | None:
         """None where the table has no entry.
@@ -26,38 +37,59 @@ class DwarfMethod:
         """
         try:
             fde = table.find(address)
-            return None if fde is None else self._reduce(row_at(fde, address), fde.cie)
+            return None if fde is None else self._rule_in(fde, address)
         except BadFileError:
             return ending_rule(_METHOD, Outcome.CORRUPT_TABLE)
         except UnwindError as error:
             return ending_rule(_METHOD, error.outcome)
 
+    def _rule_in(self, fde: Fde, address: int) -> Rule:
+        spans = self._spans.setdefault(fde, [])
+        for span in spans:
+            if span.start <= address < span.end:
+                return span.rule
+        row = row_at(fde, address)
+        spans.append(_Span(row.start, row.end, self._reduce(row, fde.cie)))
+        return spans[-1].rule
+
     def _reduce(self, row: Row, cie: Cie) -> Rule:
         return_address = row.recoveries.get(cie.return_register)
         if return_address is not None and return_address.kind == UNDEFINED:
             return ending_rule(_METHOD, Outcome.COMPLETE)
+        if return_address is None and cie.return_register == self._pc_register:
+            raise BadFileError("a frame is its own caller")
+        self._check_bounds(row, cie)
 
-        count = self._arch.register_count
-        # Vector registers never lead to a caller.
-        row.recoveries = {n: recovery for n, recovery in row.recoveries.items() if n < count}
-        if (
-            cie.return_register >= count
-            or (return_address is None and cie.return_register == self._arch.pc)
-            or (row.cfa_expression is None and not 0 <= row.cfa_register < count)
-            or abs(row.cfa_offset) > _MAX_OFFSET
-            or any(abs(recovery.operand) > _MAX_OFFSET for recovery in row.recoveries.values())
-        ):
-            raise BadFileError("a row makes no sense on this CPU")
+        saved: list[int] = []
+        is_simple = row.cfa_expression is None
+        for register, recovery in row.recoveries.items():
+            is_simple = is_simple and recovery.kind == AT_OFFSET
+            saved += [register, recovery.operand]
+        shape = (row.cfa_register, row.cfa_offset, cie.return_register, cie.is_signal_frame, *saved)
+        if is_simple and shape in self._shapes:
+            return self._shapes[shape]
 
-        saved = tuple([(n, r.operand) for n, r in row.recoveries.items() if r.kind == AT_OFFSET])
-        if row.cfa_expression is not None or len(saved) < len(row.recoveries):
-            rule = Rule(_METHOD)
-            rule.row = row
-            rule.is_signal_frame = cie.is_signal_frame
-        else:
-            layout = FrameLayout(row.cfa_register, row.cfa_offset, saved, cie.is_signal_frame)
-            key = (layout, cie.return_register)
-            rule = self._shared.get(key) or layout_rule(_METHOD, layout, self._arch)
-            self._shared[key] = rule
+        rule = Rule(_METHOD)
         rule.return_register = cie.return_register
+        rule.is_signal_frame = cie.is_signal_frame
+        if is_simple:
+            rule.base, rule.size, rule.saved = row.cfa_register, row.cfa_offset, vec[i64](saved)
+            self._shapes[shape] = rule
+        else:
+            rule.row = row
         return rule
+
+    def _check_bounds(self, row: Row, cie: Cie) -> None:
+        count = self._register_count
+        is_sound = (
+            cie.return_register < count
+            and (row.cfa_expression is not None or 0 <= row.cfa_register < count)
+            and abs(row.cfa_offset) < _MAX_OFFSET
+        )
+        for register in list(row.recoveries):
+            if register >= count:  # a vector register, which never leads to a caller
+                del row.recoveries[register]
+            elif abs(row.recoveries[register].operand) >= _MAX_OFFSET:
+                is_sound = False
+        if not is_sound:
+            raise BadFileError("a row makes no sense on this CPU")

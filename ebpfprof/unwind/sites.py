@@ -3,7 +3,7 @@
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.native import i32
+from ebpfprof.native import i32, i64
 from ebpfprof.process.images import Image
 from ebpfprof.unwind import code
 from ebpfprof.unwind.dwarf import DwarfMethod
@@ -25,6 +25,8 @@ class Site:
         self.image = image
         self.address = address
         self.rule = rule
+        self.offset: i64 = -1  # in the file, if this is a return address
+        self.last_caller: Site | None = None
         self.is_believable: bool | None = None  # as a return address; found out on need
 
     def is_entry_code(self) -> bool:
@@ -60,12 +62,22 @@ class ImageSites:
         self._interrupted: dict[int, Site] = {}
         self._returns: dict[int, Site] = {}
 
-    def at(self, offset: int, is_interrupted: bool) -> Site:
-        known = self._interrupted if is_interrupted else self._returns
-        site = known.get(offset)
+    def interrupted_at(self, offset: i64) -> Site:
+        site = self._interrupted.get(offset)
         if site is None:
-            site = self._at_pc(offset) if is_interrupted else self._at_return_address(offset)
-            known[offset] = site
+            site = self._interrupted[offset] = self._at_pc(offset)
+        return site
+
+    def caller_of(self, callee: Site, offset: i64) -> Site:
+        """The site of a return address. Most are the same as the last time."""
+        site = callee.last_caller
+        if site is not None and site.offset == offset and site.image is self._image:
+            return site
+        site = self._returns.get(offset)
+        if site is None:
+            site = self._returns[offset] = self._at_return_address(offset)
+            site.offset = offset
+        callee.last_caller = site
         return site
 
     def is_believable(self, site: Site) -> bool:
@@ -87,9 +99,13 @@ class ImageSites:
     def _at_return_address(self, offset: int) -> Site:
         # A call can be a function's last instruction, so what counts is the byte before.
         elf, call = self._image.elf, self._image.address_of(offset - 1)
+        rule, trampoline = self._from_tables(call), None
         # No call precedes a trampoline, so there that byte may well be another function's.
-        trampoline = code.trampoline_rule(self._arch, elf, call + 1) if elf else None
-        rule = trampoline or self._from_tables(call) or self._guess()
+        if elf and (
+            rule is None or rule.is_signal_frame or not self._has_same_entry(call, call + 1)
+        ):
+            trampoline = code.trampoline_rule(self._arch, elf, call + 1)
+        rule = trampoline or rule or self._guess()
         if trampoline is None and not rule.is_signal_frame:
             return self._table.add(self._image, call, rule)
         site = self._table.add(self._image, call + 1, rule)
@@ -99,6 +115,10 @@ class ImageSites:
     def _from_tables(self, address: int) -> Rule | None:
         table = self._image.eh_frame
         return self._dwarf.rule_at(table, address) if table else None
+
+    def _has_same_entry(self, address: int, next_address: int) -> bool:
+        fde = self._image.entry_at(address)
+        return fde is not None and next_address < fde.end
 
     def _guess(self) -> Rule:
         table = self._image.eh_frame

@@ -70,7 +70,7 @@ class _Walker:
             write_i32_le(frames, self._table.unmapped(pc).number)
             return Outcome.BAD_PC
         sites = self._sites_in(space, mapping)
-        site = sites.at(pc + mapping.to_offset, True)
+        site = sites.interrupted_at(pc + mapping.to_offset)
         is_interrupted = True
 
         for _ in range(MAX_FRAMES):
@@ -92,7 +92,10 @@ class _Walker:
                 if mapping is None:
                     return self._explain(Outcome.BAD_PC, site, sample)
                 sites = self._sites_in(space, mapping)
-            caller = sites.at(pc + mapping.to_offset, is_interrupted)
+            offset = pc + mapping.to_offset
+            caller = (
+                sites.interrupted_at(offset) if is_interrupted else sites.caller_of(site, offset)
+            )
             if rule.guessed_for is not None and not sites.is_believable(caller):
                 return self._explain(Outcome.BAD_PC, site, sample)
             site, self._sp = caller, sp

@@ -1,0 +1,72 @@
+"""Each way to install gives a command that works away from the checkout."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from support.profiler import Profiler
+from support.profiles import MAIN
+from support.tools import REPOSITORY, lacking, run, tool
+
+CHAIN = (*MAIN, "outer", "middle", "leaf")
+
+
+def only_tools(folder, *names):
+    """An environment whose PATH has these and, above all, no clang."""
+    folder.mkdir()
+    for name in names:
+        (folder / name).symlink_to(tool(name))
+    return os.environ | {"PATH": str(folder)}
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A repository of the working tree as it is, with nothing that was built in it."""
+    if os.geteuid():
+        lacking("root")
+    folder = tmp_path_factory.mktemp("clone")
+    listing = ("ls-files", "--cached", "--others", "--exclude-standard")
+    for name in run("git", "-c", "safe.directory=*", *listing, cwd=REPOSITORY).splitlines():
+        if (REPOSITORY / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, folder / name)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for step in (["init"], ["add", "."], ["commit", "--message=test"]):
+        run("git", *identity, *step, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dist(clone, tmp_path_factory):
+    """An sdist, and a wheel built from it with gcc."""
+    folder = tmp_path_factory.mktemp("dist")
+    environment = only_tools(folder / "bin", "gcc", "as", "ld")
+    run(sys.executable, "-m", "build", "--outdir", folder, clone, env=environment)
+    return folder
+
+
+def install(source, folder):
+    """With no compiler at all."""
+    run(sys.executable, "-m", "venv", folder / "venv")
+    run(folder / "venv/bin/pip", "install", source, env=only_tools(folder / "bin", "git"))
+    return folder / "venv/bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "clone", "git"])
+def test_install(source, clone, dist, build, tmp_path):
+    sources = {
+        "wheel": next(dist.glob("*.whl")),
+        "sdist": next(dist.glob("*.tar.gz")),
+        "clone": clone,
+        "git": f"git+file://{clone}",
+    }
+    scripts = install(sources[source], tmp_path)
+    if source == "sdist":  # as on a CPU for which these two have no wheels
+        run(scripts / "pip", "uninstall", "--yes", "librt", "pycxxfilt")
+    for loader in ("libbpf", "bcc"):
+        with Profiler(tmp_path, loader, scripts / "ebpfprof") as profiler:
+            recorded = profiler.record("--", build("chain.c"))
+        recorded.assert_chain(*CHAIN)
+        assert recorded.stats["compiled"] == (source == "wheel")

@@ -1,0 +1,83 @@
+"""Mistakes that are refused before any privilege is needed."""
+
+import subprocess
+import threading
+
+import pytest
+
+from ebpfprof import __version__
+from ebpfprof.cli import values
+
+from support.profiler import EBPFPROF, Profiler, process_state, wait_until
+
+MARK = ("--", "touch", "ran")
+
+
+@pytest.fixture
+def profiler(tmp_path):
+    with Profiler(tmp_path) as profiler:
+        yield profiler
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ((), 2, "say what to record"),
+        (("--",), 2, "say what to record"),
+        (("--pid", "4194303", *MARK), 2, "not both"),
+        (("touch", "ran"), 2, "put -- before it"),
+        (("4194303",), 2, "write --pid 4194303"),
+        (("--frequenzy", "9", *MARK), 2, "unknown option --frequenzy"),
+        *[(("--pid", pid), 2, "is no pid") for pid in ("redis", "0", "-5", "", "9" * 30, "1.5")],
+        *[(("-F", f, *MARK), 2, "from 1 to 100000") for f in ("0", "-1", "9.5", "nan", "100001")],
+        *[(("-d", d, *MARK), 2, "200ms, 2m") for d in ("0", "-1", "5 parsecs", "inf", "1,5")],
+        *[(("--stack-limit", size, *MARK), 2, "4K to 2M") for size in ("512", "3M", "big")],
+        (("--event", "cycle", *MARK), 2, "cpu-clock"),
+        (("--debug-dir", "nowhere", *MARK), 2, "nowhere is no folder"),
+        (("-o", "a.pprof", "--stats", "./a.pprof", *MARK), 2, "would overwrite"),
+        (("--pid", "4194303"), 1, "no process has the pid 4194303"),
+        (("-o", "out.txt", *MARK), 1, "end its name in .pb.gz"),
+        (("-o", "nowhere/out.pb.gz", *MARK), 1, "folder does not exist"),
+        (("-o", "/proc/out.pb.gz", *MARK), 1, "cannot write /proc/out.pb.gz"),
+        (("-o", "x" * 300 + ".pb.gz", *MARK), 1, "file name too long"),
+        (("--stats", ".", *MARK), 1, "give the name of a file"),
+        (("--", "no-such-\x1b[2Jcommand"), 127, "command not found: no-such-\\x1b[2Jcommand"),
+        (("--", "/etc/passwd"), 126, "not an executable file"),
+        (("--", ""), 1, "the command is empty"),
+    ],
+)
+def test_refusal(profiler, arguments, status, message):
+    assert message in profiler.refusal(*arguments, status=status)
+
+
+def test_thread_id_is_not_a_pid(profiler):
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    profiler.callback(done.set)
+    assert "is a thread of process" in profiler.refusal("--pid", thread.native_id)
+
+
+def test_zombie(profiler):
+    zombie = profiler.spawn("true")
+    wait_until(lambda: process_state(zombie.pid) == "Z")
+    assert "has already exited" in profiler.refusal("--pid", zombie.pid)
+
+
+def test_ways_to_write_a_value():
+    durations = ("5", "1.5s", "200ms", "2m", "1h", " 3 S", ".5")
+    assert [values.duration(text) for text in durations] == [5, 1.5, 0.2, 120, 3600, 3, 0.5]
+    assert [values.frequency(text) for text in ("99", "99Hz", "1.5k")] == [99, 99, 1500]
+    assert [values.stack_limit(text) for text in ("5000", "64k", "1MiB")] == [
+        8192,
+        1 << 16,
+        1 << 20,
+    ]
+    assert values.pids("12,34, 56\n78 ") == [12, 34, 56, 78]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"), [(["--version"], __version__), (["record", "--help"], "examples:")]
+)
+def test_information(arguments, text):
+    assert text in subprocess.check_output([EBPFPROF, *arguments], text=True)

@@ -1,0 +1,74 @@
+import os
+
+import pytest
+
+from ebpfprof.errors import ProfilerError
+from ebpfprof.output import check_writable, write_whole
+from ebpfprof.profile import folded, pprof
+from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
+
+from support.profiles import Recorded
+from support.tools import go_pprof
+
+CPU = ValueType("cpu", "nanoseconds")
+PROGRAM = Mapping("/bin/caf\udce9", 0x1000, 0x9000, 0, "abcd")
+
+
+def profile_of(stacks, measure=CPU, labels=()):
+    """Stacks are given root first, each with one sample that weighs 10."""
+    names = dict.fromkeys(name for stack in stacks for name in stack)
+    at = {name: Location(Function(name, ""), PROGRAM, 0x1000 + n) for n, name in enumerate(names)}
+    samples = [Sample([at[name] for name in reversed(stack)], (1, 10), labels) for stack in stacks]
+    return Profile(
+        (ValueType("samples", "count"), measure), 1, measure, 10, 1, 1, [PROGRAM], samples
+    )
+
+
+def test_pprof_written_in_many_pieces_reads_as_one(tmp_path):
+    stacks = [("main", f"f{n % 50}", f"g{n}") for n in range(5000)]
+    path = tmp_path / "many.pb.gz"
+    write_whole(str(path), pprof.encode(profile_of(stacks, labels=(("tid", 0), ("comm", "é")))))
+    recorded = Recorded(path)
+    assert [stack.user for stack in recorded.stacks] == stacks
+    assert recorded.strings[0] == ""
+    for table in (recorded.message.mapping, recorded.message.location, recorded.message.function):
+        assert [entry.id for entry in table] == list(range(1, len(table) + 1))
+
+    raw = go_pprof("-raw", path)
+    assert "samples/count cpu/nanoseconds[dflt]" in raw
+    assert raw.count("tid:[0 tid]") == raw.count("comm:[é]") == 5000
+    assert "0x1000/0x9000/0x0 /bin/caf\\xe9 abcd [FN]" in raw
+
+
+def test_folded_names_cannot_break_the_format():
+    stacks = [("main", "f<[u8; 4]>"), ("main", "a\nb\x1b[0m"), ("main", "f<[u8; 4]>")]
+    text = b"".join(folded.encode(profile_of(stacks)))
+    assert text == b"main;a\\nb\\x1b[0m 1\nmain;f<[u8: 4]> 2\n"
+
+
+def test_folded_counts_events_rather_than_their_samples():
+    faults = profile_of([("main",)], ValueType("page_faults", "count"))
+    assert list(folded.encode(faults)) == [b"main 10\n"]
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    def chunks():
+        yield b"new"
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "old.folded"
+    path.write_text("old")
+    check_writable(str(path))
+    with pytest.raises(ProfilerError, match="no space left"):
+        write_whole(str(path), chunks())
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("old.folded", "old")]
+
+
+def test_links_and_pipes_are_written_through(tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    write_whole(str(tmp_path / "link"), [b"data"])
+    assert (tmp_path / "real").read_text() == "data"
+
+    reader, writer = os.pipe()
+    write_whole(f"/dev/fd/{writer}", [b"piped"])
+    assert os.read(reader, 10) == b"piped"

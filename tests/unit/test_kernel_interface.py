@@ -1,0 +1,104 @@
+"""Python's idea of the C header, the kernel's structures and the ring, against the real ones."""
+
+import json
+import mmap
+import os
+import re
+from pathlib import Path
+from struct import pack
+
+import pytest
+
+from ebpfprof.capture import marks, options, programs, records
+from ebpfprof.capture.btf import Btf
+from ebpfprof.capture.ring import Ring
+from ebpfprof.capture.settings import KERNEL_BTF, Settings
+
+from support.tools import REPOSITORY, run
+
+
+def test_python_agrees_with_records_h():
+    fields = [
+        "time",
+        "weight",
+        "pid",
+        "arch",
+        "flags",
+        "kernel_frames",
+        "initial_sp",
+        "copy_end",
+        "registers",
+    ]
+    claims = {
+        **{f"offsetof(struct sample, {f})": getattr(records, f.upper()) for f in fields},
+        **{f"offsetof(struct settings, {f})": 4 * n for n, f in enumerate(Settings._fields)},
+        "sizeof(struct settings)": 4 * len(Settings._fields),
+        "sizeof(struct sample)": records.SAMPLE_BYTES,
+        "sizeof(struct window)": records.WINDOW_BYTES,
+        "sizeof(struct state)": programs.STATE.size,
+        "sizeof(struct stack_page)": programs.STACK_PAGE.size,
+        "SAMPLE_CUT": records.SAMPLE_CUT,
+        "SAMPLE_HINTED": records.SAMPLE_HINTED,
+        "SLOT_OVERHEAD": programs.SLOT_OVERHEAD,
+        "MAX_STACK_LIMIT": options.MAX_STACK_LIMIT,
+        "PIDS_PER_BLOCK": marks.PIDS_PER_BLOCK,
+        "TARGET_SAMPLE": marks.SAMPLE,
+        "TARGET_CHILDREN": marks.CHILDREN,
+        "TARGET_AFTER_EXEC": marks.AFTER_EXEC,
+    }
+    source = '#include <stddef.h>\n#include "loader.h"\n#include "records.h"\n' + "".join(
+        f'_Static_assert({claim} == {value}, "{claim}");\n' for claim, value in claims.items()
+    )
+    assert run("gcc", "-fsyntax-only", f"-I{REPOSITORY}/bpf", "-xc", "-", input=source) == ""
+
+
+def test_btf_offsets_agree_with_bpftool():
+    types = json.loads(run("bpftool", "-j", "btf", "dump", "file", KERNEL_BTF))["types"]
+    btf = Btf(Path(KERNEL_BTF).read_bytes())
+    offsets = {}
+    for struct in ("task_struct", "thread_struct", "pid"):
+        members = next(t for t in types if (t["kind"], t["name"]) == ("STRUCT", struct))["members"]
+        offsets |= {
+            f"{struct}.{m['name']}": m["bits_offset"] for m in members if m["name"] != "(anon)"
+        }
+    assert len(offsets) > 100
+    assert {path: btf.bit_offset(path) for path in offsets} == offsets
+    nested = offsets["task_struct.thread"] + offsets["thread_struct.fsbase"]
+    assert btf.bit_offset("task_struct.thread.fsbase") == nested
+    for missing in ("task_struct.nothing", "nothing.at_all"):
+        with pytest.raises(LookupError, match=re.escape(missing)):
+            btf.bit_offset(missing)
+
+
+class RingWriter:
+    """Plays the kernel: a page for each position, and then the data."""
+
+    SIZE = 4096
+
+    def __init__(self):
+        self.fd = os.memfd_create("ring")
+        os.ftruncate(self.fd, 2 * mmap.PAGESIZE + self.SIZE)
+        self.memory = mmap.mmap(self.fd, 0)
+        self.position = 0
+
+    def write(self, record, busy=False):
+        for n, byte in enumerate(pack("<II", len(record) | busy << 31, 0) + record):
+            self.memory[2 * mmap.PAGESIZE + (self.position + n) % self.SIZE] = byte
+        self.position += 8 + len(record) + -len(record) % 8
+        self.memory[mmap.PAGESIZE : mmap.PAGESIZE + 8] = pack("<Q", self.position)
+
+
+def test_ring_records_wrap_around_and_wait_while_busy():
+    writer = RingWriter()
+    ring = Ring(writer.fd, writer.SIZE)
+    for size in range(1, 3000, 97):
+        record = bytes(n % 251 for n in range(size))
+        writer.write(record)
+        assert ring.next_record() is None, "not in this batch"
+        ring.begin_batch()
+        assert ring.next_record() == record
+        assert writer.memory[:8] == pack("<Q", writer.position)
+    writer.write(b"half", busy=True)
+    ring.begin_batch()
+    assert (ring.next_record(), ring.batch_is_done()) == (None, False)
+    ring.close()

@@ -1,0 +1,180 @@
+"""Walks over stacks written out by hand, against a library assembled here."""
+
+import os
+import random
+import shutil
+
+import pytest
+from elftools.elf.elffile import ELFFile
+from hypothesis import given, strategies
+
+from ebpfprof.arch.x86_64 import RBP, RIP, RSP
+from ebpfprof.process.images import Images
+from ebpfprof.process.space import AddressSpace
+from ebpfprof.symbols.native import name_addresses
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.walk import MAX_FRAMES, Unwinder
+
+from support.synthetic import FilesByPath, mapped, sample, words
+from support.tools import assemble, symbols_of, system_library
+
+BASE = 0x5000_0000
+SP = 0x7000_0000
+
+LIBRARY = """
+root:       .cfi_startproc; .cfi_undefined rip; call leaf
+in_root:    nop; .cfi_endproc
+leaf:       .cfi_startproc; ret; .cfi_endproc
+plain:      .cfi_startproc; call leaf
+in_plain:   ret; .cfi_endproc
+sinks:      .cfi_startproc; .cfi_def_cfa rbp, 16; call leaf
+in_sinks:   ret; .cfi_endproc
+uses_rbx:   .cfi_startproc; .cfi_def_cfa rbx, 8; call leaf
+in_uses_rbx: ret; .cfi_endproc
+            .fill 32, 1, 0x90
+bare:       endbr64
+at_push:    push %rbp
+at_mov:     mov %rsp, %rbp
+at_call:    call leaf
+in_bare:    nop
+after_nop:  pop %rbp
+at_ret:     ret
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return assemble(LIBRARY, tmp_path_factory.mktemp("walk") / "library.so")
+
+
+@pytest.fixture(scope="module")
+def at(library):
+    return {name: BASE + address for name, (address, _) in symbols_of(library).items()}
+
+
+class Process:
+    def __init__(self, path):
+        self.images = Images(FilesByPath())
+        self.space = AddressSpace(1, self.images)
+        self.space.add(mapped(BASE, BASE + (1 << 24), path))
+        self.unwinder = Unwinder()
+
+    def walk(self, pc, *stack, rbp=0, **fields):
+        """The frames' addresses, and the outcome."""
+        captured = sample({RIP: pc, RSP: SP, RBP: rbp}, SP, words(*stack), **fields)
+        walk = self.unwinder.walk(captured, self.space)
+        sites = [self.unwinder.table.sites[number] for number in memoryview(walk.sites).cast("i")]
+        return [site.address + BASE * bool(site.image) for site in sites], walk.outcome
+
+
+@pytest.fixture
+def walk(library):
+    process = Process(library)
+    yield process.walk
+    process.images.close()
+
+
+def test_callers_are_one_byte_before_their_return_addresses(walk, at):
+    frames = [at["leaf"], at["in_plain"] - 1, at["in_root"] - 1]
+    assert walk(at["leaf"], at["in_plain"], at["in_root"]) == (frames, Outcome.COMPLETE)
+
+
+def test_a_return_address_outside_all_code_is_not_recorded(walk, at):
+    assert walk(at["leaf"], 0x1234) == ([at["leaf"]], Outcome.BAD_PC)
+    assert walk(at["leaf"], 0) == ([at["leaf"]], Outcome.BAD_PC)
+    assert walk(0x1234) == ([0x1234], Outcome.BAD_PC)
+
+
+def test_running_out_of_stack(walk, at):
+    assert walk(at["leaf"], at["in_plain"])[1] is Outcome.STACK_UNREADABLE
+    assert walk(at["leaf"], at["in_plain"], cut_at=SP + 8)[1] is Outcome.COPY_LIMIT
+    assert walk(at["leaf"], at["in_plain"], initial_sp=SP + 8)[1] is Outcome.COMPLETE
+
+
+def test_sp_has_to_rise(walk, at):
+    frames, outcome = walk(at["leaf"], at["in_sinks"], rbp=SP - 8)
+    assert (len(frames), outcome) == (2, Outcome.BAD_SP)
+
+
+def test_too_deep(walk, at):
+    frames, outcome = walk(at["leaf"], *[at["in_plain"]] * (MAX_FRAMES + 5))
+    assert (len(frames), outcome) == (MAX_FRAMES, Outcome.TOO_DEEP)
+
+
+@pytest.mark.parametrize(
+    ("pc", "pushed"),
+    [("bare", 0), ("at_push", 0), ("at_mov", 1), ("at_call", 1), ("after_nop", 1), ("at_ret", 0)],
+)
+def test_no_caller_is_skipped_around_a_frame_record(walk, at, pc, pushed):
+    callers_rbp = SP + 8 * pushed + 8
+    stack = [callers_rbp] * pushed + [at["in_bare"], 0, at["in_root"]]
+    rbp = SP if pc in ("at_call", "after_nop") else callers_rbp
+    frames = [at[pc], at["in_bare"] - 1, at["in_root"] - 1]
+    assert walk(at[pc], *stack, rbp=rbp) == (frames, Outcome.COMPLETE)
+
+
+def test_a_failed_guess_is_blamed_on_the_missing_entry(walk, at):
+    failure = ([at["at_call"]], Outcome.NO_ENTRY)
+    assert walk(at["at_call"], 0, at["in_root"], rbp=0) == failure
+    assert walk(at["at_call"], 0, at["in_root"], rbp=SP + 1) == failure
+    assert walk(at["at_call"], 0, at["after_nop"], rbp=SP) == failure, "no call precedes it"
+
+
+def test_a_guess_does_not_pass_on_stale_registers(walk, at):
+    frames, outcome = walk(at["at_call"], 0, at["in_uses_rbx"], at["in_root"], rbp=SP)
+    assert (len(frames), outcome) == (2, Outcome.UNKNOWN_REGISTER)
+
+
+def test_missing_and_foreign_files(tmp_path):
+    assert Process(tmp_path / "gone").walk(BASE)[1] is Outcome.FILE_UNREADABLE
+    (tmp_path / "text").write_text("no ELF file")
+    assert Process(tmp_path / "text").walk(BASE)[1] is Outcome.NO_TABLE
+
+
+def test_file_cut_short_after_it_was_opened(library, at, tmp_path):
+    process = Process(shutil.copy(library, tmp_path))
+    assert process.walk(at["root"])[1] is Outcome.COMPLETE
+    os.truncate(tmp_path / library.name, 100)
+    assert process.walk(at["plain"], at["in_root"])[1] is Outcome.CORRUPT_TABLE
+
+
+@given(strategies.integers(0, 2**32))
+def test_any_walk_through_libc_ends(seed):
+    chance = random.Random(seed)
+    process = Process(system_library("libc.so.6"))
+
+    def value():
+        near = [BASE + chance.randrange(0x26000, 0x170000), SP + 8 * chance.randrange(64)]
+        return chance.choice([*near, *near, chance.getrandbits(64)])
+
+    for _ in range(10):
+        frames, outcome = process.walk(value(), *(value() for _ in range(64)), rbp=value())
+        assert frames
+        assert outcome is not Outcome.TOO_DEEP
+    process.images.close()
+
+
+@given(strategies.integers(0, 2**32))
+def test_a_damaged_file_costs_only_its_own_frames(build, tmp_path_factory, seed):
+    chance = random.Random(seed)
+    program = build("frames.c")
+    data = bytearray(program.read_bytes())
+    with program.open("rb") as file:
+        elf = ELFFile(file)
+        spans = [(s["sh_offset"], s["sh_size"]) for s in elf.iter_sections() if s["sh_size"]]
+        spans += [(0, 64 + 56 * elf["e_phnum"]), (elf["e_shoff"], 64 * elf["e_shnum"])] * 4
+    for start, size in chance.choices(spans, k=30):
+        data[min(start + chance.randrange(size), len(data) - 1)] = chance.choice(
+            [0, 255, seed % 256]
+        )
+    damaged = tmp_path_factory.getbasetemp() / "damaged"
+    damaged.write_bytes(data)
+
+    process = Process(damaged)
+    code = range(BASE + 0x1000, BASE + 0x1900, 7)
+    for pc in code:
+        assert process.walk(pc, *chance.choices(code, k=8), rbp=SP + 16)[0]
+    sites = process.unwinder.table.sites
+    names = name_addresses(sites[0].image, [site.address for site in sites], [])
+    assert all(names[site.address].name for site in sites)
+    process.images.close()
