@@ -14,7 +14,6 @@ class Outcome(StrEnum):
     FILE_UNREADABLE = "file-unreadable"
     UNKNOWN_REGISTER = "unknown-register"
     BAD_SP = "bad-sp"
-    BAD_FP = "bad-fp"
     BAD_PC = "bad-pc"
     STACK_UNREADABLE = "stack-unreadable"
     COPY_LIMIT = "copy-limit"
@@ -34,7 +33,6 @@ ADVICE = {
     Outcome.FILE_UNREADABLE: "the mapped file is gone or closed to us; root can open more",
     Outcome.UNKNOWN_REGISTER: "the unwind table needs a register that a callee did not save",
     Outcome.BAD_SP: "the unwind table leads to an impossible stack pointer",
-    Outcome.BAD_FP: "the frame pointer register holds something else",
     Outcome.BAD_PC: "a return address lies outside all code; the unwind table may be wrong",
     Outcome.STACK_UNREADABLE: "the callers are swapped out or lie on another stack",
     Outcome.COPY_LIMIT: "the stack is larger than the copy; raise --stack-limit",

@@ -46,7 +46,7 @@ class Stepper:
         cfa = self.cfa = base + rule.size
         if rule.guessed_for is not None:
             if base < registers.values[self.sp_register] or base & 7:
-                return Outcome.BAD_FP
+                return rule.guessed_for
             registers.known = 0  # a frame record does not say what else the function saved
         registers.set(self.sp_register, cfa)
 

@@ -1,0 +1,115 @@
+"""pyperf benchmarks of each stage, on events captured from the C++ compiler. Needs root.
+
+The stages run again and again on the same events, so their caches are warmer than in
+a recording: use these figures to compare revisions, and versus_perf.py for the whole cost.
+"""
+
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import cache
+from pathlib import Path
+from struct import pack
+
+import pyperf
+from workloads import gxx
+
+from ebpfprof.aggregate.builder import Builder
+from ebpfprof.aggregate.tally import Tally
+from ebpfprof.capture import records
+from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.live import LiveCapture
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.targets import RunningProcesses
+from ebpfprof.events import Event, Sample
+from ebpfprof.process.images import Images
+from ebpfprof.profile import folded, pprof
+from ebpfprof.profile.model import Profile, ValueType
+
+SAMPLES = 2000
+
+
+class NoSteering:
+    def learn_stack_top(self, pid: int, sp: int, top: int) -> None: ...
+    def forget_stack_top(self, pid: int, sp: int) -> None: ...
+
+
+@cache
+def captured() -> list[Event]:
+    events: list[Event] = []
+    with ExitStack() as cleanup:
+        pid = cleanup.enter_context(gxx(Path(cleanup.enter_context(tempfile.TemporaryDirectory()))))
+        target = cleanup.enter_context(closing(RunningProcesses([pid])))
+        capture = LiveCapture(target, CaptureOptions(frequency=999), cleanup)
+        capture.start()
+        while capture.counts().taken < SAMPLES:
+            time.sleep(0.1)
+            events += capture.read()
+    positions = [n for n, event in enumerate(events) if isinstance(event, Sample)]
+    return events[: positions[:SAMPLES][-1] + 1]
+
+
+def tallied(cleanup: ExitStack) -> Tally:
+    tally = Tally(cleanup.enter_context(closing(Images(HostFiles()))), NoSteering())
+    tally.add_all(captured())
+    return tally
+
+
+def decode(_cleanup: ExitStack) -> Callable[[], object]:
+    header = bytes(records.SAMPLE_BYTES)
+    ring = [
+        header + b"".join(pack("<QQ", w.address, len(w.data)) + w.data for w in event.windows)
+        for event in captured()
+        if isinstance(event, Sample)
+    ]
+    decoder = records.SampleDecoder()
+    return lambda: all(map(decoder.decode, ring))
+
+
+def walk_cold(cleanup: ExitStack) -> Callable[[], object]:
+    captured()
+    return lambda: tallied(cleanup)
+
+
+def walk_warm(cleanup: ExitStack) -> Callable[[], object]:
+    tally = tallied(cleanup)
+    return lambda: tally.add_all(captured())
+
+
+def name(cleanup: ExitStack) -> Callable[[], Builder]:
+    tally = tallied(cleanup)
+    return lambda: Builder(tally, HostFiles(), ["/usr/lib/debug"])
+
+
+def profile(cleanup: ExitStack) -> Profile:
+    builder, cpu = name(cleanup)(), ValueType("cpu", "nanoseconds")
+    types = (ValueType("samples", "count"), cpu)
+    return Profile(types, 1, cpu, 1, 1, 1, builder.mappings(), builder.samples)
+
+
+def write_pprof(cleanup: ExitStack) -> Callable[[], object]:
+    ready = profile(cleanup)
+    return lambda: list(pprof.encode(ready))
+
+
+def write_folded(cleanup: ExitStack) -> Callable[[], object]:
+    ready = profile(cleanup)
+    return lambda: list(folded.encode(ready))
+
+
+def timed(loops: int, prepare: Callable[[ExitStack], Callable[[], object]]) -> float:
+    total = 0.0
+    for _ in range(loops):
+        with ExitStack() as cleanup:
+            stage = prepare(cleanup)
+            start = time.perf_counter()
+            stage()
+            total += time.perf_counter() - start
+    return total
+
+
+if __name__ == "__main__":
+    runner = pyperf.Runner(processes=3, values=5, loops=1)
+    for stage in (decode, walk_cold, walk_warm, name, write_pprof, write_folded):
+        runner.bench_time_func(f"{stage.__name__}, per sample", timed, stage, inner_loops=SAMPLES)

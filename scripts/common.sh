@@ -1,0 +1,44 @@
+# Shared by the scripts beside it, which run from the top of the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+RUN_PACKAGES=(libbpf1 python3-venv python3-dev gcc libc6-dev)
+
+fail() {
+    echo "$0: $*" >&2
+    exit 1
+}
+
+need_root() {
+    [ "$(id -u)" = 0 ] || fail "this needs root: run it with sudo"
+}
+
+# install_packages NAME...: those of Debian's packages that are missing.
+install_packages() {
+    if ! command -v apt-get >/dev/null; then
+        echo "$0: no apt-get here; see to it yourself that the likes of these are installed: $*" >&2
+        return
+    fi
+    local name missing=()
+    for name; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$name" 2>/dev/null) = installed* ]] || missing+=("$name")
+    done
+    [ ${#missing[@]} = 0 ] && return
+    need_root
+    echo "Installing ${missing[*]}" >&2
+    apt-get -qq update
+    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# install_ebpfprof VENV [EXTRAS]: built from a copy, so that no stale build/ is left or reused.
+install_ebpfprof() {
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || fail "python3 must be 3.11 or later"
+    [ -x "$1/bin/pip" ] || python3 -m venv "$1"
+    local copy status=0
+    copy=$(mktemp -d)
+    cp -r arch bpf ebpfprof LICENSE MANIFEST.in README.md pyproject.toml setup.py "$copy"
+    echo "Building ebpfprof into $1" >&2
+    "$1/bin/pip" install --quiet --disable-pip-version-check "$copy${2:+[$2]}" || status=$?
+    rm -rf "$copy"
+    return $status
+}
