@@ -1,0 +1,56 @@
+"""The arguments of vagrant/run, and the one place where errors become messages."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from vagrant.host import GuestError
+from vagrant.job import run_in_guest
+from vagrant.settings import read_guests
+
+OUR_FAILURE = 125  # as env and timeout have it: every other status is the command's
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise GuestError(message)
+
+
+def main(arguments: list[str]) -> int:
+    # Exiting by an exception removes the temporary folders.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        return _run(arguments)
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)  # a normal exit would flush, and complain again
+    except (GuestError, OSError) as error:
+        print(f"vagrant/run: {error}", file=sys.stderr)
+        return OUR_FAILURE
+
+
+def _run(arguments: list[str]) -> int:
+    guests = read_guests()
+    names = ", ".join(guests)
+    parser = Parser(
+        usage="vagrant/run GUEST [--share DIR] [--timeout SECONDS] -- COMMAND [ARG...]",
+        description="Runs a command in a QEMU guest that has this checkout's ebpfprof.",
+    )
+    parser.add_argument("guest", metavar="GUEST", help=names)
+    parser.add_argument("--share", metavar="DIR", help="writable in the guest, at the same path")
+    parser.add_argument(
+        "--timeout", metavar="SECONDS", type=float, default=600, help="default: %(default)s"
+    )
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options, command = parser.parse_args(arguments[:split]), arguments[split + 1 :]
+    if options.guest not in guests:
+        parser.error(f"unknown guest {options.guest}; choose from {names}")
+    if not command:
+        parser.error("give a command after --")
+    share = None if options.share is None else Path(os.path.abspath(options.share))
+    if share and not share.is_dir():
+        parser.error(f"cannot share {share}: not a folder")
+    return run_in_guest(guests[options.guest], command, share, options.timeout)

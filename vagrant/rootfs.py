@@ -1,0 +1,36 @@
+"""A guest's user space."""
+
+from pathlib import Path
+
+from vagrant.bytecode import Compiler
+from vagrant.cache import cached
+from vagrant.debian import open_archive
+from vagrant.settings import Guest
+
+PACKAGES = ["busybox", "libbpf1", "python3", "xz-utils"]
+
+# What the packages' scripts would have written.
+FILES = {
+    "etc/group": "root:x:0:\nnogroup:x:65534:\n",
+    "etc/hosts": "127.0.0.1 localhost\n::1 localhost\n",
+    "etc/passwd": "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n",
+}
+
+# Scripts name these by their full paths. The other applets are linked when the guest boots.
+APPLETS = ["env", "sh"]
+
+
+def root_folder(guest: Guest) -> Path:
+    packages = PACKAGES + guest.packages
+
+    def build(root: Path) -> None:
+        with open_archive(guest.suite, guest.debian_arch) as archive:
+            archive.unpack_with_dependencies(packages, root)
+        for name, text in FILES.items():
+            (root / name).write_text(text)
+        for name in APPLETS:
+            (root / "usr/bin" / name).symlink_to("busybox")
+        (root / "usr/local").mkdir(exist_ok=True)
+        Compiler(guest.suite).compile(*root.glob("usr/lib/python3*"))
+
+    return cached(f"root-{guest.suite}-{guest.debian_arch}", (packages, FILES, APPLETS), build)
