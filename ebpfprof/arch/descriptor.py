@@ -15,6 +15,7 @@ class FrameLayout(NamedTuple):
     saved: tuple[tuple[int, int], ...]
     is_signal_frame: bool = False
     is_root: bool = False
+    return_register: int = -1  # where the return address ends up, if not in the CPU's usual one
     root_if_zero: int = -1  # a register that is zero in a newborn thread, which has no caller
 
 

@@ -50,7 +50,8 @@ def test_diff_base(profiler, build, tmp_path):
 
 
 def test_disassembly_of_a_file_with_64k_pages(profiler, build):
-    program = build("chain.c", "-fuse-ld=lld", "-Wl,-z,max-page-size=65536")
+    # Go 1.19 disassembles only programs that run at their link addresses.
+    program = build("chain.c", "-no-pie", "-fuse-ld=lld", "-Wl,-z,max-page-size=65536")
     listing = go_pprof("-disasm=^leaf$", program, profiler.record("--", program).path)
     assert "ROUTINE ======================== leaf" in listing
     assert re.search(
