@@ -7,7 +7,8 @@ from vagrant.cache import cached
 from vagrant.debian import open_archive
 from vagrant.settings import Guest
 
-PACKAGES = ["busybox", "libbpf1", "python3", "xz-utils"]
+# dash is the shell, as on any Debian: busybox has no unwind tables.
+PACKAGES = ["busybox", "dash", "libbpf1", "python3", "xz-utils"]
 
 # What the packages' scripts would have written.
 FILES = {
@@ -17,7 +18,7 @@ FILES = {
 }
 
 # Scripts name these by their full paths. The other applets are linked when the guest boots.
-APPLETS = ["env", "sh"]
+APPLETS = ["env"]
 
 
 def root_folder(guest: Guest) -> Path:
