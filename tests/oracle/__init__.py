@@ -1,0 +1,1 @@
+"""Steps real programs on emulated CPUs, and checks the unwinder at every instruction."""
