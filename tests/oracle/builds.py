@@ -25,12 +25,12 @@ LEVELS = ["O0", "O2", "Os"]
 
 # libc is the same code in every build, so each of a target's builds visits other parts of it.
 _CHAPTERS = [
-    ["printf", "math"],
+    ["regex"],
     ["sort", "parse"],
     ["strings", "floats"],
-    ["regex"],
-    ["malloc", "streams"],
     ["time", "sort"],
+    ["printf", "math"],
+    ["malloc", "streams"],
 ]
 
 
@@ -50,8 +50,8 @@ class Build(NamedTuple):
     @property
     def arguments(self):
         number = COMPILERS.index(self.compiler) * len(LEVELS) + LEVELS.index(self.level)
-        turn = number + self.keeps_frame_pointers * len(LEVELS)
-        return [str(number), *_CHAPTERS[turn % len(_CHAPTERS)]]
+        # libc keeps no frame pointers, so those builds need little of it, and a callback from it.
+        return [str(number), *(["sort"] if self.keeps_frame_pointers else _CHAPTERS[number])]
 
 
 def matrix(targets=TARGETS, compilers=COMPILERS, levels=LEVELS):

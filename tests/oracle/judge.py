@@ -17,13 +17,13 @@ class Judge:
         self.program = compile_build(build, folder)
         self.initial_sp, self.steps = trace(self.program, build.arguments)
 
-        is_own = cache(self.program.is_own)
-        # The frames outside main are the same at all of the program's own instructions.
-        self._start_up_frames = len(next(step for step in self.steps if is_own(step.pc)).callers)
+        is_own, name_at = cache(self.program.is_own), cache(self.program.name_at)
+        in_main = next(step for step in self.steps if name_at(step.pc) == "main")
+        self._start_up_frames = len(in_main.callers)
         self._steps_in = {Scope.ALL: self.steps, Scope.OWN: [], Scope.LIBC: []}
         for step in self.steps:
-            calls = [address - 1 for address in step.callers[: -self._start_up_frames]]
-            is_all_own = is_own(step.pc) and all(map(is_own, calls))
+            inner = [step.pc, *(address - 1 for address in step.callers[: -self._start_up_frames])]
+            is_all_own = name_at(inner[-1]) == "main" and all(map(is_own, inner))
             self._steps_in[Scope.OWN if is_all_own else Scope.LIBC].append(step)
 
     def score(self, trial):

@@ -52,9 +52,12 @@ class Program:
         function = self.function_at(address)
         return function is not None and function.start == address
 
-    def is_own(self, address):
+    def name_at(self, address):
         function = self.function_at(address)
-        return function is not None and function.name in self._own_names
+        return function and function.name
+
+    def is_own(self, address):
+        return self.name_at(address) in self._own_names
 
     def describe(self, address, is_return_address=False):
         function = self.function_at(address - is_return_address)

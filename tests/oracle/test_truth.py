@@ -57,7 +57,7 @@ def test_truth_agrees_with_the_calling_convention(target, tmp_path):
             return_address = int.from_bytes(step.stack[RED_ZONE:][: cpu.word], "little")
         assert step.callers[0] == return_address, program.describe(step.pc)
 
-    callers = [program.function_at(address - 1).name for address in steps[-1].callers]
+    callers = [program.name_at(address - 1) for address in steps[-1].callers]
     chain = ["exit", "leave", "leave_from_frame", "leave_unless_negative", "main"]
     assert callers[-8:-3] == chain
     assert callers[-1] == "_start"

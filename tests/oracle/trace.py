@@ -2,6 +2,8 @@
 
 The truth owes nothing to frames or tables: a call that was executed adds its return address,
 and arriving there with the caller's SP takes it off again. So a tail call replaces its caller.
+
+The emulator does not stop at an instruction that a Thumb IT block skips. All others are seen.
 """
 
 import ctypes
