@@ -31,5 +31,5 @@ class Compiler:
 
 def _python(root: Path, *arguments: str | Path) -> None:
     loader = next(root.glob("usr/lib/*/ld-linux*.so.*"))
-    python = [loader, "--library-path", loader.parent, root / "usr/bin/python3", "-S", "-P"]
+    python = (loader, "--library-path", loader.parent, root / "usr/bin/python3", "-S", "-P")
     call(*python, *arguments, env={"PYTHONHOME": str(root / "usr")})

@@ -1,7 +1,6 @@
 """Debian's packages for any suite and CPU, by an apt that keeps its state in a folder of ours."""
 
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -46,7 +45,7 @@ class Archive:
         return call(program, *options, *arguments, cwd=self._folder, env=environment)
 
     def first_dependency(self, package: str) -> str:
-        return re.findall(r"Depends: (\S+)", self.apt("apt-cache", "depends", package))[0]
+        return self.apt("apt-cache", "depends", package).partition("Depends:")[2].split()[0]
 
     def unpack_alone(self, package: str, root: Path, *patterns: str) -> None:
         self.apt("apt-get", "download", package)

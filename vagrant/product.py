@@ -46,12 +46,12 @@ def install_product(prefix: Path, compiler: Compiler) -> None:
 def _built_files(project: dict[str, Any], inputs: Files, sources: Files) -> Path:
     def build(folder: Path) -> None:
         python = _build_environment(project["build-system"]["requires"]) / "bin/python"
-        wheel = [python, *PIP, "wheel", "--no-build-isolation", "--no-deps", "."]
+        wheel = [*PIP, "wheel", "--no-build-isolation", "--no-deps", "."]
         # In a copy, since setuptools leaves a build folder behind and trusts it the next time.
         with tempfile.TemporaryDirectory(prefix="ebpfprof-wheel-") as name:
             tree = Path(name)
             _write(tree, inputs | sources | _read("LICENSE", "README.md"))
-            call(*wheel, cwd=tree, env=os.environ | {"EBPFPROF_PURE": "1"})
+            call(python, *wheel, cwd=tree, env=os.environ | {"EBPFPROF_PURE": "1"})
             with zipfile.ZipFile(next(tree.glob("*.whl"))) as archive:
                 archive.extractall(folder, set(archive.namelist()) - set(sources))
 
