@@ -16,13 +16,13 @@ from setuptools.command.build import build
 HOT_MODULES = {
     ".": "events",
     "aggregate": "builder locations tally",
-    "binary": "cursor eh_frame elf symtab",
+    "binary": "cursor debug_frame eh_frame elf frame_table symtab",
     "capture": "btf marks records ring sideband timeline",
     "process": "images space table",
     "profile": "folded model pprof",
     "report": "endings top",
     "symbols": "native",
-    "unwind": "cfi code dwarf expression frame rule sites step walk",
+    "unwind": "cfi dwarf expression frame methods rule sites step walk",
 }
 
 # Without -mcpu=v2, Linux 5.10 rejects the atomic additions. libbpf needs the BTF of -g.

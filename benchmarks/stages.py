@@ -51,7 +51,9 @@ def captured() -> list[Event]:
 
 
 def tallied(cleanup: ExitStack) -> Tally:
-    tally = Tally(cleanup.enter_context(closing(Images(HostFiles()))), NoSteering())
+    tally = Tally(
+        cleanup.enter_context(closing(Images(HostFiles(), ["/usr/lib/debug"]))), NoSteering()
+    )
     tally.add_all(captured())
     return tally
 
@@ -79,7 +81,7 @@ def walk_warm(cleanup: ExitStack) -> Callable[[], object]:
 
 def name(cleanup: ExitStack) -> Callable[[], Builder]:
     tally = tallied(cleanup)
-    return lambda: Builder(tally, HostFiles(), ["/usr/lib/debug"])
+    return lambda: Builder(tally, HostFiles())
 
 
 def profile(cleanup: ExitStack) -> Profile:

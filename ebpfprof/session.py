@@ -45,9 +45,8 @@ class Session:
     ) -> None:
         self._target = target
         self._options = options
-        self._debug_dirs = [*debug_dirs, SYSTEM_DEBUG_DIR]
         self._files = HostFiles()
-        self._images = Images(self._files)
+        self._images = Images(self._files, [*debug_dirs, SYSTEM_DEBUG_DIR])
         with ExitStack() as cleanup:
             self._capture = LiveCapture(target, options, cleanup)
             self._kernel_side = cleanup.pop_all()
@@ -105,7 +104,7 @@ class Session:
             measure, period = ValueType("cpu", "nanoseconds"), self._options.interval_ns
         else:
             measure, period = ValueType(trigger.name.replace("-", "_"), "count"), 1
-        builder = Builder(self._tally, self._files, self._debug_dirs)
+        builder = Builder(self._tally, self._files)
         return Profile(
             sample_types=(ValueType("samples", "count"), measure),
             default_type=1,

@@ -1,7 +1,6 @@
 """From a finished tally to a profile's samples and mappings."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 from ebpfprof.aggregate.locations import KernelLocations, UserLocations
 from ebpfprof.aggregate.tally import Tally, ThreadTally
@@ -15,10 +14,10 @@ from ebpfprof.unwind.outcome import Outcome
 class Builder:
     """Empties the tally as it goes, so that no stack is held twice."""
 
-    def __init__(self, tally: Tally, files: FileSource, debug_dirs: Sequence[str]) -> None:
+    def __init__(self, tally: Tally, files: FileSource) -> None:
         kernel_stacks = {key[0] for thread in tally.threads.values() for key in thread.stacks}
         self._kernel = KernelLocations(kernel_stacks, files)
-        self._user = UserLocations(tally.unwinder.table.sites, debug_dirs)
+        self._user = UserLocations(tally.unwinder.table.sites)
         self._roots = {
             outcome: Location(Function(f"[incomplete: {outcome}]", ""), None, 0)
             for outcome in Outcome

@@ -1,6 +1,5 @@
 """Turns sites and kernel addresses into a profile's named locations and mappings."""
 
-from collections.abc import Sequence
 from struct import unpack
 
 from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
@@ -21,7 +20,7 @@ _ADDRESS_MASK = (1 << 64) - 1
 class UserLocations:
     """Sites are shared by processes. Their addresses are given as in the first one seen."""
 
-    def __init__(self, sites: list[Site], debug_dirs: Sequence[str]) -> None:
+    def __init__(self, sites: list[Site]) -> None:
         self.mappings: dict[Image, list[Mapping]] = {}
         by_image: dict[Image | None, list[Site]] = {}
         for site in sites:
@@ -29,16 +28,14 @@ class UserLocations:
         located: dict[Site, Location] = {}
         for image, its_sites in by_image.items():
             addresses = [site.address for site in its_sites]
-            locations = self._locate(image, addresses, debug_dirs)
+            locations = self._locate(image, addresses)
             located.update(zip(its_sites, locations, strict=True))
         self.by_site_number = [located[site] for site in sites]
 
-    def _locate(
-        self, image: Image | None, addresses: list[int], debug_dirs: Sequence[str]
-    ) -> list[Location]:
+    def _locate(self, image: Image | None, addresses: list[int]) -> list[Location]:
         if image is None:
             return [Location(UNMAPPED, None, address & _ADDRESS_MASK) for address in addresses]
-        functions = native.name_addresses(image, addresses, debug_dirs)
+        functions = native.name_addresses(image, addresses)
         bias = image.first_load_bias()
         mappings = self.mappings[image] = _mappings_of(image, addresses)
         locations = []

@@ -16,14 +16,14 @@ class FrameLayout(NamedTuple):
     is_signal_frame: bool = False
     is_root: bool = False
     return_register: int = -1  # where the return address ends up, if not in the CPU's usual one
-    root_if_zero: int = -1  # a register that is zero in a newborn thread, which has no caller
 
 
 class PltStub(NamedTuple):
-    """Says where a stub leads: by the slot it jumps through, or by its lazy relocation."""
+    """Says where a stub leads, in one of three ways."""
 
     start: int
-    got_slot: int | None = None
+    got_slot: int | None = None  # the link address that it jumps through
+    got_offset: int | None = None  # the same, counted from the start of the GOT
     relocation_index: int | None = None
 
 
@@ -32,28 +32,42 @@ class KernelAbi(NamedTuple):
 
     bpf_syscall: int
     perf_event_open_syscall: int
-    thread_pointer_member: str  # of task_struct
+    thread_pointer_member: str | None  # of task_struct; None if it is a general register
 
 
 class Arch(NamedTuple):
+    """Where a CPU has two instruction sets, bit 0 of the addresses below tells them apart."""
+
     name: str
     unames: tuple[str, ...]
     elf_machine: int
+    word_size: int
     kernel: KernelAbi
+    decoder_module: str  # in arch.instructions; it imports capstone, so it waits until needed
 
     register_count: int
     sp: int
     pc: int
-    frame_record: FrameLayout
+    return_register: int  # the link register, or the PC where calls push it
+    syscall_result: int
 
-    # Code that comes without unwind tables, known by its instructions.
+    frame_records: tuple[tuple[FrameLayout, ...], ...]
+    """For each instruction set, the layouts that compilers use."""
+
+    # Code that unwind tables miss or get wrong, known by its bytes.
     trampoline: Callable[[ReadCode, int], FrameLayout | None]
-    """The frame at a return address that no call made: the kernel or makecontext planted it."""
-    interrupted_frame: Callable[[ReadCode, int], FrameLayout | None]
-    """The frame at an interrupted PC, where the instructions around it leave no doubt."""
+    """The frame at a return address that is no ordinary one: in a signal trampoline, or a root."""
+    in_sigreturn: Callable[[ReadCode, int], FrameLayout | None]
+    """The frame at an interrupted PC within a signal trampoline."""
+    after_clone: Callable[[ReadCode, int], bool]
+    """Whether a PC lies between the clone system call and the test of its result."""
     plt_frame: Callable[[ReadCode, int, int], FrameLayout | None]
     """The frame at (section start, PC) within a PLT."""
     plt_stub: Callable[[ReadCode, int, int], PltStub | None]
     """The stub that holds (section start, PC)."""
     follows_call: Callable[[ReadCode, int], bool]
     """Whether an address can be a return address."""
+
+    frame_record_is_at_top: bool = True  # else it does not tell the caller's SP
+    signs_return_addresses: bool = False
+    instruction_set_flag: tuple[int, int] | None = None  # the register and bit for bit 0 above

@@ -23,6 +23,7 @@ SHT_NOTE: Final = 7
 MAX_TABLE_BYTES: Final = 1 << 30
 
 _SHF_EXECINSTR: Final = 4
+_SHF_COMPRESSED: Final = 0x800
 _NT_GNU_BUILD_ID: Final = 3
 _MAX_NOTES_BYTES: Final = 1 << 16
 _MAX_STRING_BYTES: Final = 1 << 16
@@ -60,6 +61,7 @@ class Section:
         self.name = name
         self.kind = kind
         self.is_code = flags & _SHF_EXECINSTR != 0
+        self.is_compressed = flags & _SHF_COMPRESSED != 0
         self.address = address
         self.offset = offset
         self.size = size
@@ -106,6 +108,12 @@ class Elf:
         if 0 not in text:
             text = self.read(table.offset + offset, min(_MAX_STRING_BYTES, table.size - offset))
         return text.partition(b"\0")[0].decode(errors="backslashreplace")
+
+    def segment(self, kind: int) -> Segment | None:
+        for segment in self.segments:
+            if segment.kind == kind and segment.size:
+                return segment
+        return None
 
     def segment_at(self, address: int) -> Segment | None:
         for segment in self._loads:

@@ -26,6 +26,9 @@ def plt_section_at(elf: Elf, address: int) -> Section | None:
 
 
 def plt_target(elf: Elf, stub: PltStub) -> PltTarget | None:
+    got = elf.section(".got.plt") or elf.section(".got")
+    if stub.got_offset is not None and got:
+        stub = stub._replace(got_slot=got.address + stub.got_offset)
     # .rela.plt is short and has most answers; .rela.dyn can hold millions of entries.
     for section in sorted(elf.sections, key=lambda section: not section.name.endswith("plt")):
         layout = _RELOCATION_LAYOUTS.get((section.kind, elf.word_size))
@@ -34,9 +37,11 @@ def plt_target(elf: Elf, stub: PltStub) -> PltTarget | None:
         table = elf.read(section.offset, section.size)
         offset = _find_relocation(table, layout.size, elf.word_size, stub)
         if 0 <= offset <= len(table) - layout.size:
-            _slot, info, *addend = layout.unpack_from(table, offset)
+            slot, info, *addend = layout.unpack_from(table, offset)
+            # Without a field for it, the addend lies in the slot itself.
+            resolver = addend[0] if addend else int.from_bytes(elf.read_at(slot, 4), "little")
             index = info >> (32 if elf.word_size == 8 else 8)
-            return PltTarget(_symbol_name(elf, section, index), addend[0] if addend else 0)
+            return PltTarget(_symbol_name(elf, section, index), resolver)
     return None
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from struct import Struct
 from typing import Final
 
+from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.elf import MAX_TABLE_BYTES, SHT_DYNSYM, SHT_SYMTAB, Elf, Section
 
 _SYMBOL_32: Final = Struct("<IIIBxH")
@@ -18,6 +19,8 @@ _STT_NOTYPE: Final = 0
 _STT_FUNC: Final = 2
 _STT_GNU_IFUNC: Final = 10
 _STB_LOCAL: Final = 0
+_MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
+_ADDRESS_LIMIT: Final = (1 << 64) - 1
 
 
 class Symbol:
@@ -26,6 +29,7 @@ class Symbol:
         self.size = size  # 0 for a label, as assembly without .size gives
         self.is_local = is_local
         self.name_offset = name_offset
+        self.is_thumb = False
         self.name = ""  # read once the symbol is wanted
 
 
@@ -63,18 +67,28 @@ class SymbolTable:
             found.append(self._best_alias(aliases) if aliases else None)
         return found
 
+    def function_bounds(self) -> list[tuple[int, int]]:
+        """Starts, with their Thumb bit, and ends."""
+        return [
+            (symbol.start | symbol.is_thumb, min(symbol.start + symbol.size, _ADDRESS_LIMIT))
+            for symbol in self._code_symbols()
+            if symbol.size
+        ]
+
     def _code_symbols(self) -> Iterator[Symbol]:
         in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
         is_64_bit = self._elf.word_size == 8
+        arch = BY_ELF_MACHINE.get(self._elf.machine)
+        thumb_bit = 1 if arch and arch.instruction_set_flag else 0
         for row in self._rows():
-            info: int = row[1] if is_64_bit else row[3]
-            kind = info & 0xF
-            if kind in (_STT_FUNC, _STT_NOTYPE, _STT_GNU_IFUNC):
-                is_local = info >> 4 == _STB_LOCAL
-                if is_64_bit and row[2] in in_code:
-                    yield Symbol(row[3], row[4], is_local, row[0])
-                elif not is_64_bit and row[4] in in_code:
-                    yield Symbol(row[1], row[2], is_local, row[0])
+            if is_64_bit:
+                name, info, section, value, size = row
+            else:
+                name, value, size, info, section = row
+            if info & 0xF in (_STT_FUNC, _STT_NOTYPE, _STT_GNU_IFUNC) and section in in_code:
+                symbol = Symbol(value & ~thumb_bit, size, info >> 4 == _STB_LOCAL, name)
+                symbol.is_thumb = value & thumb_bit != 0
+                yield symbol
 
     def _rows(self) -> Iterator[tuple[int, ...]]:
         step = _SYMBOLS_PER_READ * self._layout.size
@@ -90,7 +104,10 @@ class SymbolTable:
         return best if best.name else None
 
     def _name(self, offset: int) -> str:
-        return self._elf.read_string(self._strings, offset).partition("@")[0]
+        name = self._elf.read_string(self._strings, offset)
+        # Assemblers mark code and data with $a, $t, $x and $d, and RISC-V's keeps local labels.
+        is_mark = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
+        return "" if is_mark else name.partition("@")[0]
 
 
 def _nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:
@@ -114,7 +131,8 @@ def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
     return SymbolTable(elf, section, strings) if strings else None
 
 
-def symbol_tables(elf: Elf) -> list[SymbolTable]:
-    """The file's tables, .symtab before .dynsym."""
-    tables = [table for section in elf.sections if (table := symbol_table(elf, section))]
-    return sorted(tables, key=lambda table: not table.is_complete)
+def best_symbol_table(elf: Elf, debug: Elf | None) -> SymbolTable | None:
+    """A .symtab holds all that .dynsym does."""
+    files = [debug, elf] if debug else [elf]
+    tables = [table for file in files for s in file.sections if (table := symbol_table(file, s))]
+    return max(tables, key=lambda table: table.is_complete) if tables else None

@@ -1,33 +1,27 @@
 """The code behind mappings, opened once however many processes map it."""
 
 import os
+from collections.abc import Sequence
 
-from ebpfprof.binary.eh_frame import EhFrame, Fde
 from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.tables import Tables
 from ebpfprof.events import FileSource, Mapped
 
 
 class Image:
     """An ELF file, or code that has none: anonymous, foreign, or out of our reach."""
 
-    def __init__(self, first_mapping: Mapped, elf: Elf | None, is_unreadable: bool) -> None:
+    def __init__(self, first_mapping: Mapped, tables: Tables | None, is_unreadable: bool) -> None:
         self._first_mapping = first_mapping
         self.path = first_mapping.path
-        self.elf = elf
-        self.eh_frame = EhFrame(elf) if elf else None
+        self.tables = tables
+        self.elf = tables.elf if tables else None
         self.is_unreadable = is_unreadable
 
     def address_of(self, offset: int) -> int:
         """The link address of a file offset. Outside ELF segments the offset serves as one."""
         address = self.elf.link_address(offset) if self.elf else None
         return offset if address is None else address
-
-    def entry_at(self, address: int) -> Fde | None:
-        """The unwind table's entry, which also tells the function's bounds."""
-        try:
-            return self.eh_frame.find(address) if self.eh_frame else None
-        except BadFileError:
-            return None
 
     def first_load_bias(self) -> int:
         """Run-time minus link address, in the first process in which the image was seen."""
@@ -41,8 +35,9 @@ class Image:
 
 
 class Images:
-    def __init__(self, files: FileSource) -> None:
+    def __init__(self, files: FileSource, debug_dirs: Sequence[str] = ()) -> None:
         self._files = files
+        self._debug_dirs = debug_dirs
         self._by_identity: dict[tuple[int, int, int, int], Image] = {}
         self._without_file: dict[tuple[str, int], Image] = {}
         self._descriptors: list[int] = []
@@ -62,16 +57,15 @@ class Images:
             os.close(fd)
         else:
             self._descriptors.append(fd)
-            self._by_identity[identity] = Image(mapped, _parse(fd), is_unreadable=False)
+            self._by_identity[identity] = Image(mapped, self._parse(fd), is_unreadable=False)
         return self._by_identity[identity]
 
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-
-def _parse(fd: int) -> Elf | None:
-    try:
-        return Elf(fd)
-    except BadFileError:
-        return None
+    def _parse(self, fd: int) -> Tables | None:
+        try:
+            return Tables(Elf(fd), self._debug_dirs)
+        except BadFileError:
+            return None

@@ -1,39 +1,35 @@
 """Function names for addresses in an image."""
 
 import os
-from collections.abc import Sequence
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.debug_file import debug_file
-from ebpfprof.binary.eh_frame import Fde
-from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.frame_table import Fde
 from ebpfprof.binary.plt import plt_section_at, plt_target
-from ebpfprof.binary.symtab import Symbol, SymbolTable, symbol_tables
+from ebpfprof.binary.symtab import Symbol, SymbolTable, best_symbol_table
+from ebpfprof.binary.tables import Tables
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function
 from ebpfprof.symbols.demangle import demangle
 
 
-def name_addresses(
-    image: Image, addresses: list[int], debug_dirs: Sequence[str]
-) -> dict[int, Function]:
+def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
     """Takes link addresses, and gives each a function."""
-    elf = image.elf
-    if elf is None:
+    tables = image.tables
+    if tables is None:
         # With no function bounds, a name for each address would only scatter the weight.
         return dict.fromkeys(addresses, Function(os.path.basename(image.path), ""))
-    with debug_file(elf.build_id, debug_dirs) as debug:
-        tables = (symbol_tables(debug) if debug else []) + symbol_tables(elf)
-        return _Namer(image, elf, tables).name(sorted(set(addresses)))
+    with debug_file(tables.elf.build_id, tables.debug_dirs) as debug:
+        namer = _Namer(image.path, tables, best_symbol_table(tables.elf, debug))
+        return namer.name(sorted(set(addresses)))
 
 
 class _Namer:
-    def __init__(self, image: Image, elf: Elf, tables: list[SymbolTable]) -> None:
-        self._image = image
-        self._elf = elf
-        # A complete table holds all that the others do.
-        self._table = tables[0] if tables else None
-        self._file_name = os.path.basename(image.path)
+    def __init__(self, path: str, tables: Tables, table: SymbolTable | None) -> None:
+        self._tables = tables
+        self._elf = tables.elf
+        self._table = table
+        self._file_name = os.path.basename(path)
         self._functions: dict[str, Function] = {}
         self._unnamed_at: dict[int, Function] = {}
 
@@ -51,7 +47,7 @@ class _Namer:
             return self._function(symbol.name)
         if plt := plt_section_at(self._elf, address):
             return self._plt_function(plt.address, address)
-        fde = self._image.entry_at(address)
+        fde = self._tables.sound_dwarf_entry(address)
         if symbol and self._label_covers(symbol, address, fde):
             return self._function(symbol.name)
         return self._unnamed(fde.start if fde else address)
@@ -75,7 +71,8 @@ class _Namer:
         name = target.name if target else ""
         if target and not name:
             resolver = self._lookup([target.resolver])[0]
-            name = resolver.name if resolver and resolver.start == target.resolver else ""
+            is_exact = resolver and resolver.start | resolver.is_thumb == target.resolver
+            name = resolver.name if resolver and is_exact else ""
         return self._function(name, "@plt") if name else self._unnamed(stub.start)
 
     def _function(self, symbol: str, suffix: str = "") -> Function:

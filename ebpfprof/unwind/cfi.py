@@ -3,8 +3,8 @@
 from typing import Final
 
 from ebpfprof.binary.cursor import Cursor
-from ebpfprof.binary.eh_frame import Fde
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.frame_table import Fde
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 # Where the caller's value of a register is. One that has no recovery is unchanged.
@@ -40,6 +40,7 @@ _DEF_CFA_OFFSET_SF: Final = 0x13
 _VAL_OFFSET: Final = 0x14
 _VAL_OFFSET_SF: Final = 0x15
 _VAL_EXPRESSION: Final = 0x16
+_AARCH64_NEGATE_RA_STATE: Final = 0x2D
 _GNU_ARGS_SIZE: Final = 0x2E
 _GNU_NEGATIVE_OFFSET_EXTENDED: Final = 0x2F
 
@@ -187,5 +188,6 @@ class _Program:
         elif opcode == _GNU_ARGS_SIZE:  # matters to exception handlers alone
             code.uleb128()
         else:
-            return opcode == _NOP
+            # A signature is cleared from every return address, whether it has one or not.
+            return opcode in (_NOP, _AARCH64_NEGATE_RA_STATE)
         return True

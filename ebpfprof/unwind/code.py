@@ -1,25 +1,44 @@
-"""The `code` method: rules for code that is known by its instructions."""
+"""The `code` method: frames from the instructions themselves."""
 
-from typing import Final
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from ebpfprof.arch.descriptor import Arch
-from ebpfprof.binary.elf import Elf
+from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.binary.plt import plt_section_at
-from ebpfprof.unwind.rule import Rule, layout_rule
+from ebpfprof.binary.tables import Tables
 
-_METHOD: Final = "code"
-
-
-def trampoline_rule(arch: Arch, elf: Elf, return_address: int) -> Rule | None:
-    layout = arch.trampoline(elf.read_at, return_address)
-    return layout_rule(_METHOD, layout, arch) if layout else None
+if TYPE_CHECKING:
+    from ebpfprof.unwind.analysis import FrameAnalyzer
 
 
-def interrupted_rule(arch: Arch, elf: Elf, pc: int) -> Rule | None:
-    """For stubs and for the edges of functions, where a frame pointer would skip the caller."""
-    plt = plt_section_at(elf, pc)
-    if plt:
-        layout = arch.plt_frame(elf.read_at, plt.address, pc)
-    else:
-        layout = arch.interrupted_frame(elf.read_at, pc)
-    return layout_rule(_METHOD, layout, arch) if layout else None
+class CodeMethod:
+    """Addresses are link addresses, with the Thumb bit."""
+
+    def __init__(self, arch: Arch, tables: Tables) -> None:
+        self._arch = arch
+        self._tables = tables
+
+    def stub_layout(self, pc: int) -> FrameLayout | None:
+        """Stubs follow no calling convention, so reading on from them would mislead."""
+        elf = self._tables.elf
+        if plt := plt_section_at(elf, pc):
+            return self._arch.plt_frame(elf.read_at, plt.address, pc)
+        return self._arch.in_sigreturn(elf.read_at, pc)
+
+    def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
+        return self._analyzer.layout_at(address, is_interrupted) if self._analyzer else None
+
+    @cached_property
+    def _analyzer(self) -> "FrameAnalyzer | None":
+        """Most recordings never need it, and are spared importing capstone."""
+        try:
+            instructions = import_module(f"ebpfprof.arch.instructions.{self._arch.decoder_module}")
+            analysis = import_module("ebpfprof.unwind.analysis")
+        except ImportError:  # capstone has no build for every CPU
+            return None
+        decoder, tables = instructions.decoder(self._arch.word_size), self._tables
+        analyzer: FrameAnalyzer = analysis.FrameAnalyzer(
+            decoder, tables.elf.read_at, tables.function_start
+        )
+        return analyzer

@@ -1,16 +1,16 @@
-"""The `dwarf` method: rules from .eh_frame."""
+"""The `dwarf` method: rules from .eh_frame and .debug_frame."""
 
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.binary.eh_frame import Cie, EhFrame, Fde
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.frame_table import Cie, Fde
+from ebpfprof.binary.tables import Tables
 from ebpfprof.native import i64, vec
 from ebpfprof.unwind.cfi import AT_OFFSET, UNDEFINED, Row, row_at
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule, ending_rule
 
-_METHOD: Final = "dwarf"
 _MAX_OFFSET: Final = 1 << 40  # keeps sums of addresses and offsets within a machine word
 
 
@@ -29,19 +29,19 @@ class DwarfMethod:
         self._spans: dict[Fde, list[_Span]] = {}
         self._shapes: dict[tuple[int, ...], Rule] = {}
 
-    def rule_at(self, table: EhFrame, address: int) -> Rule | None:
-        """None where the table has no entry.
+    def rule_at(self, tables: Tables, address: int) -> Rule | None:
+        """None where the tables have no entry.
 
         A damaged entry ends the walk instead. The compiler that wrote it had no need of a
         frame pointer, and following one would skip callers unnoticed.
         """
         try:
-            fde = table.find(address)
+            fde = tables.dwarf_entry(address)
             return None if fde is None else self._rule_in(fde, address)
         except BadFileError:
-            return ending_rule(_METHOD, Outcome.CORRUPT_TABLE)
+            return ending_rule(Outcome.CORRUPT_TABLE)
         except UnwindError as error:
-            return ending_rule(_METHOD, error.outcome)
+            return ending_rule(error.outcome)
 
     def _rule_in(self, fde: Fde, address: int) -> Rule:
         spans = self._spans.setdefault(fde, [])
@@ -55,7 +55,7 @@ class DwarfMethod:
     def _reduce(self, row: Row, cie: Cie) -> Rule:
         return_address = row.recoveries.get(cie.return_register)
         if return_address is not None and return_address.kind == UNDEFINED:
-            return ending_rule(_METHOD, Outcome.COMPLETE)
+            return ending_rule(Outcome.COMPLETE)
         if return_address is None and cie.return_register == self._pc_register:
             raise BadFileError("a frame is its own caller")
         self._check_bounds(row, cie)
@@ -69,7 +69,7 @@ class DwarfMethod:
         if is_simple and shape in self._shapes:
             return self._shapes[shape]
 
-        rule = Rule(_METHOD)
+        rule = Rule("dwarf")
         rule.return_register = cie.return_register
         rule.is_signal_frame = cie.is_signal_frame
         if is_simple:

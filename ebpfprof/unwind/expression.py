@@ -89,7 +89,8 @@ def evaluate(
     try:
         for _ in range(_MAX_STEPS):
             if machine.code.at_end():
-                return machine.values.pop()
+                result = machine.values.pop()
+                return result if stack.word_size == 8 else result & 0xFFFFFFFF
             machine.execute(machine.code.byte())
     except (BadFileError, IndexError, ZeroDivisionError):
         pass
@@ -100,7 +101,7 @@ class _Machine:
     def __init__(
         self, expression: bytes, registers: Registers, stack: Stack, load_bias: int
     ) -> None:
-        self.code = Cursor(expression)
+        self.code = Cursor(expression, 0, stack.word_size)
         self.registers = registers
         self.stack = stack
         self.load_bias = load_bias

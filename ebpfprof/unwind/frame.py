@@ -1,7 +1,7 @@
 """What a walk reads: one frame's registers, and the copied stack."""
 
 from ebpfprof.events import Sample, Window
-from ebpfprof.native import i64, read_i64_le, vec
+from ebpfprof.native import i64, read_i32_le, read_i64_le, vec
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 
@@ -37,7 +37,8 @@ class Registers:
 class Stack:
     """Reads go upward, so the last window used is nearly always the next one too."""
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Sample, word_size: i64) -> None:
+        self.word_size = word_size
         self._windows = sample.windows
         self._cut_at = sample.cut_at
         self._data = b""
@@ -49,7 +50,9 @@ class Stack:
         return self._first <= address <= self._last_word or self._turn_to(address)
 
     def word(self, address: i64) -> i64:
-        return read_i64_le(self._data, address - self._first)
+        if self.word_size == 8:
+            return read_i64_le(self._data, address - self._first)
+        return i64(read_i32_le(self._data, address - self._first)) & 0xFFFFFFFF
 
     def read(self, address: i64, size: i64) -> bytes:
         window = self._window_with(address, size)
@@ -59,17 +62,17 @@ class Stack:
         return window.data[start : start + size]
 
     def why_missing(self, address: i64) -> Outcome:
-        if self._cut_at and address > self._cut_at - 8:
+        if self._cut_at and address > self._cut_at - self.word_size:
             return Outcome.COPY_LIMIT
         return Outcome.STACK_UNREADABLE
 
     def _turn_to(self, address: i64) -> bool:
-        window = self._window_with(address, 8)
+        window = self._window_with(address, self.word_size)
         if window is None:
             return False
         self._data = window.data
         self._first = window.address
-        self._last_word = window.address + len(window.data) - 8
+        self._last_word = window.address + len(window.data) - self.word_size
         return True
 
     def _window_with(self, address: i64, size: i64) -> Window | None:

@@ -9,11 +9,16 @@ class Outcome(StrEnum):
 
     NO_TABLE = "no-table"
     NO_ENTRY = "no-entry"
+    CANNOT_UNWIND = "cannot-unwind"
     CORRUPT_TABLE = "corrupt-table"
     UNSUPPORTED_OPCODE = "unsupported-opcode"
+    UNSUPPORTED_PERSONALITY = "unsupported-personality"
+    TABLE_DISAGREES = "table-disagrees"
+    CODE_UNCLEAR = "code-unclear"
     FILE_UNREADABLE = "file-unreadable"
     UNKNOWN_REGISTER = "unknown-register"
     BAD_SP = "bad-sp"
+    BAD_FP = "bad-fp"
     BAD_PC = "bad-pc"
     STACK_UNREADABLE = "stack-unreadable"
     COPY_LIMIT = "copy-limit"
@@ -26,13 +31,18 @@ class Outcome(StrEnum):
 
 
 ADVICE = {
-    Outcome.NO_TABLE: "the code has neither unwind tables nor frame pointers",
-    Outcome.NO_ENTRY: "the unwind table leaves this function out, and it keeps no frame pointer",
-    Outcome.CORRUPT_TABLE: "the file's .eh_frame is damaged",
-    Outcome.UNSUPPORTED_OPCODE: "the unwind table uses an instruction that DWARF does not define",
+    Outcome.NO_TABLE: "the code has no unwind table; its debug file may have one",
+    Outcome.NO_ENTRY: "the unwind table leaves this function out; its debug file may not",
+    Outcome.CANNOT_UNWIND: "the function was built without -funwind-tables; install its debug file",
+    Outcome.CORRUPT_TABLE: "the file's unwind table is damaged; reinstall the file",
+    Outcome.UNSUPPORTED_OPCODE: "the unwind table uses an instruction that no standard defines",
+    Outcome.UNSUPPORTED_PERSONALITY: "the unwind table uses a model that EHABI does not define",
+    Outcome.TABLE_DISAGREES: "the unwind table does not describe the code; install the debug file",
+    Outcome.CODE_UNCLEAR: "the instructions do not tell where the caller is; allow more --unwind",
     Outcome.FILE_UNREADABLE: "the mapped file is gone or closed to us; root can open more",
     Outcome.UNKNOWN_REGISTER: "the unwind table needs a register that a callee did not save",
     Outcome.BAD_SP: "the unwind table leads to an impossible stack pointer",
+    Outcome.BAD_FP: "the frame pointer register holds something else; allow more --unwind",
     Outcome.BAD_PC: "a return address lies outside all code; the unwind table may be wrong",
     Outcome.STACK_UNREADABLE: "the callers are swapped out or lie on another stack",
     Outcome.COPY_LIMIT: "the stack is larger than the copy; raise --stack-limit",

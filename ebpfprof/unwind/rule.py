@@ -28,23 +28,25 @@ class Rule:
         self.row: Row | None = None
         self.return_register: i64 = 0
         self.is_signal_frame = False  # so the caller was interrupted, maybe on another stack
-        self.root_if_zero: i64 = -1
-        self.guessed_for: Outcome | None = None  # why no table spoke, if this is only a guess
+        self.is_guess = False  # so the return address counts only if a call precedes it
+        self.is_frame_record = False  # which does not say what else the function saved
+        self.alternative: Rule | None = None  # another compiler's frame record
 
 
-def ending_rule(method: str, outcome: Outcome) -> Rule:
-    rule = Rule(method)
+def ending_rule(outcome: Outcome) -> Rule:
+    rule = Rule("")
     rule.ending = outcome
     return rule
 
 
 def layout_rule(method: str, layout: FrameLayout, arch: Arch) -> Rule:
+    if layout.is_root:
+        return ending_rule(Outcome.COMPLETE)
     rule = Rule(method)
-    rule.ending = Outcome.COMPLETE if layout.is_root else None
     rule.base = layout.base
     rule.size = layout.size
     rule.saved = vec[i64]([number for pair in layout.saved for number in pair])
-    rule.return_register = arch.pc
+    is_usual = layout.return_register < 0
+    rule.return_register = arch.return_register if is_usual else layout.return_register
     rule.is_signal_frame = layout.is_signal_frame
-    rule.root_if_zero = layout.root_if_zero
     return rule

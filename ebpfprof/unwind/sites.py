@@ -5,13 +5,11 @@ from typing import Final
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.native import i32, i64
 from ebpfprof.process.images import Image
-from ebpfprof.unwind import code
-from ebpfprof.unwind.dwarf import DwarfMethod
-from ebpfprof.unwind.fp import frame_pointer_rule
+from ebpfprof.unwind.methods import Methods, Refusals
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
 
-# _start is a few instructions, and the loader's has no table entry to tell where it ends.
+# _start is a few instructions, and often has no table entry to tell where it ends.
 _ENTRY_CODE_BYTES: Final = 128
 
 
@@ -25,13 +23,14 @@ class Site:
         self.image = image
         self.address = address
         self.rule = rule
-        self.offset: i64 = -1  # in the file, if this is a return address
+        self.refusals: Refusals | None = None
+        self.steps: i64 = 0  # how often the rule has led to a caller
+        self.is_entry_code = False
+        self.may_be_newborn = False
+        # For return addresses:
+        self.offset: i64 = -1  # in the file
+        self.is_believable: bool | None = None  # found out on need
         self.last_caller: Site | None = None
-        self.is_believable: bool | None = None  # as a return address; found out on need
-
-    def is_entry_code(self) -> bool:
-        elf = self.image.elf if self.image else None
-        return elf is not None and 0 <= self.address - elf.entry < _ENTRY_CODE_BYTES
 
 
 class SiteTable:
@@ -47,17 +46,18 @@ class SiteTable:
 
     def unmapped(self, pc: int) -> Site:
         if pc not in self._unmapped:
-            self._unmapped[pc] = self.add(None, pc, ending_rule("", Outcome.BAD_PC))
+            self._unmapped[pc] = self.add(None, pc, ending_rule(Outcome.BAD_PC))
         return self._unmapped[pc]
 
 
 class ImageSites:
-    """One image's sites by file offset. This is where the methods are put in order."""
+    """One image's sites by file offset, which may carry the Thumb bit."""
 
-    def __init__(self, image: Image, arch: Arch, dwarf: DwarfMethod, table: SiteTable) -> None:
+    def __init__(self, image: Image, arch: Arch, methods: Methods, table: SiteTable) -> None:
         self._image = image
         self._arch = arch
-        self._dwarf = dwarf
+        self._flag_mask: i64 = 1 if arch.instruction_set_flag else 0
+        self._methods = methods
         self._table = table
         self._interrupted: dict[int, Site] = {}
         self._returns: dict[int, Site] = {}
@@ -76,53 +76,39 @@ class ImageSites:
         site = self._returns.get(offset)
         if site is None:
             site = self._returns[offset] = self._at_return_address(offset)
-            site.offset = offset
         callee.last_caller = site
         return site
 
     def is_believable(self, site: Site) -> bool:
         """Whether a guess may lead here: only behind a call, where we can read the code."""
         if site.is_believable is None:
-            elf = self._image.elf
-            site.is_believable = elf is None or self._arch.follows_call(
-                elf.read_at, site.address + 1
-            )
+            elf, address = self._image.elf, site.address + 1 | int(site.offset & self._flag_mask)
+            site.is_believable = elf is None or self._arch.follows_call(elf.read_at, address)
         return site.is_believable
 
-    def _at_pc(self, offset: int) -> Site:
-        elf, pc = self._image.elf, self._image.address_of(offset)
-        rule = self._from_tables(pc)
-        if rule is None and elf is not None:
-            rule = code.interrupted_rule(self._arch, elf, pc)
-        return self._table.add(self._image, pc, rule or self._guess())
-
-    def _at_return_address(self, offset: int) -> Site:
-        # A call can be a function's last instruction, so what counts is the byte before.
-        elf, call = self._image.elf, self._image.address_of(offset - 1)
-        rule, trampoline = self._from_tables(call), None
-        # No call precedes a trampoline, so there that byte may well be another function's.
-        if elf and (
-            rule is None or rule.is_signal_frame or not self._has_same_entry(call, call + 1)
-        ):
-            trampoline = code.trampoline_rule(self._arch, elf, call + 1)
-        rule = trampoline or rule or self._guess()
-        if trampoline is None and not rule.is_signal_frame:
-            return self._table.add(self._image, call, rule)
-        site = self._table.add(self._image, call + 1, rule)
-        site.is_believable = True
+    def _at_pc(self, offset: i64) -> Site:
+        flag = offset & self._flag_mask
+        refusals: Refusals = {}
+        pc = self._image.address_of(offset - flag)
+        site = self._add(pc, self._methods.at_pc(pc, flag, refusals), refusals)
+        site.may_be_newborn = self._methods.may_be_newborn(pc)
         return site
 
-    def _from_tables(self, address: int) -> Rule | None:
-        table = self._image.eh_frame
-        return self._dwarf.rule_at(table, address) if table else None
+    def _at_return_address(self, offset: i64) -> Site:
+        flag = offset & self._flag_mask
+        refusals: Refusals = {}
+        address = self._image.address_of(offset - flag - 1) + 1  # it may end its segment
+        rule, is_trampoline = self._methods.at_return_address(address, flag, refusals)
+        site = self._add(address if is_trampoline else address - 1, rule, refusals)
+        site.offset = offset
+        if is_trampoline:
+            site.is_believable = True
+        return site
 
-    def _has_same_entry(self, address: int, next_address: int) -> bool:
-        fde = self._image.entry_at(address)
-        return fde is not None and next_address < fde.end
-
-    def _guess(self) -> Rule:
-        table = self._image.eh_frame
-        if self._image.is_unreadable:
-            return ending_rule("", Outcome.FILE_UNREADABLE)
-        has_table = table is not None and table.exists
-        return frame_pointer_rule(self._arch, Outcome.NO_ENTRY if has_table else Outcome.NO_TABLE)
+    def _add(self, address: int, rule: Rule, refusals: Refusals) -> Site:
+        site, elf = self._table.add(self._image, address, rule), self._image.elf
+        site.refusals = refusals or None
+        if elf is not None and elf.entry:
+            entry = elf.entry & ~int(self._flag_mask)
+            site.is_entry_code = 0 <= address - entry < _ENTRY_CODE_BYTES
+        return site

@@ -1,12 +1,18 @@
 """Applies a rule: turns a frame's registers into its caller's."""
 
+from typing import Final
+
 from ebpfprof.arch.descriptor import Arch
+from ebpfprof.events import Sample
 from ebpfprof.native import i64
 from ebpfprof.unwind import cfi
 from ebpfprof.unwind.expression import evaluate
 from ebpfprof.unwind.frame import Registers, Stack
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule
+
+_MAX_RECORD_DISTANCE: Final = 1 << 23
+_ADDRESS_BITS: Final = (36, 39, 42, 47, 48)
 
 
 class Stepper:
@@ -15,15 +21,34 @@ class Stepper:
         self.sp_register: i64 = arch.sp
         self.pc_register: i64 = arch.pc
         self.cfa: i64 = 0  # of the last frame, also if its step failed
+        self._record_is_at_top = arch.frame_record_is_at_top
+        self._frame_pointer: i64 = arch.frame_records[0][0].base
+        self._flag_register: i64 = arch.instruction_set_flag[0] if arch.instruction_set_flag else -1
+        self._flag_bit: i64 = arch.instruction_set_flag[1] if arch.instruction_set_flag else 0
+        self._has_signatures = arch.signs_return_addresses
+        self._address_mask: i64 = -1
+        self._sp_is_exact = True
+
+    def start(self, sample: Sample) -> None:
+        self.registers.load(sample.registers)
+        self.cfa = 0
+        self._sp_is_exact = True
+        self._mark_instruction_set()
+        if self._has_signatures:
+            # A signature takes the bits above the address space, at whose top the stack starts.
+            bits = int(sample.initial_sp).bit_length()
+            self._address_mask = (1 << (bits if bits in _ADDRESS_BITS else max(_ADDRESS_BITS))) - 1
 
     def step(self, rule: Rule, stack: Stack, link_address: int) -> Outcome | None:
         """Returns None when the registers are the caller's, and else why they are not."""
         registers = self.registers
         if rule.ending is not None:
             return rule.ending
-        if registers.has(rule.root_if_zero) and registers.values[rule.root_if_zero] == 0:
-            return Outcome.COMPLETE
-        if rule.row is None:
+        if rule.is_frame_record:
+            failure = self._by_frame_record(rule, stack)
+        elif not self._sp_is_exact and (rule.row is not None or rule.base == self.sp_register):
+            failure = self._by_own_record(rule, stack)
+        elif rule.row is None:
             failure = self._by_offsets(rule, stack)
         else:
             try:
@@ -35,22 +60,55 @@ class Stepper:
             return failure
         if not (registers.has(rule.return_register) and registers.has(self.sp_register)):
             return Outcome.UNKNOWN_REGISTER
-        registers.set(self.pc_register, registers.values[rule.return_register])
+
+        self._sp_is_exact = self._record_is_at_top or not rule.is_frame_record
+        pc = registers.values[rule.return_register] & self._address_mask
+        if not rule.is_signal_frame:  # the call has overwritten what the caller had there
+            registers.forget(rule.return_register)
+        registers.set(self.pc_register, pc)
+        if rule.is_signal_frame:
+            self._mark_instruction_set()
         return None
 
-    def _by_offsets(self, rule: Rule, stack: Stack) -> Outcome | None:
+    def _mark_instruction_set(self) -> None:
+        """Gives an interrupted PC the Thumb bit that a return address has by itself."""
         registers = self.registers
-        if not registers.has(rule.base):
-            return Outcome.UNKNOWN_REGISTER
-        base = registers.values[rule.base]
-        cfa = self.cfa = base + rule.size
-        if rule.guessed_for is not None:
-            if base < registers.values[self.sp_register] or base & 7:
-                return rule.guessed_for
-            registers.known = 0  # a frame record does not say what else the function saved
-        registers.set(self.sp_register, cfa)
+        if registers.has(self._flag_register):
+            flag = registers.values[self._flag_register] >> self._flag_bit & 1
+            registers.values[self.pc_register] |= flag
 
-        saved = rule.saved
+    def _by_offsets(self, rule: Rule, stack: Stack) -> Outcome | None:
+        if not self.registers.has(rule.base):
+            return Outcome.UNKNOWN_REGISTER
+        return self._restore(rule, stack, self.registers.values[rule.base] + rule.size)
+
+    def _by_frame_record(self, rule: Rule, stack: Stack) -> Outcome | None:
+        registers = self.registers
+        record = registers.values[rule.base]
+        is_sound = record >= registers.values[self.sp_register] and record % stack.word_size == 0
+        if not (registers.has(rule.base) and is_sound):
+            return Outcome.BAD_FP
+        # Where gcc's frame pointer shows a return address, clang's shows the next frame pointer.
+        if rule.alternative is not None and stack.holds(record):
+            word = stack.word(record)
+            if word == 0 or 0 < word - record < _MAX_RECORD_DISTANCE:
+                rule = rule.alternative
+        registers.known = 0
+        return self._restore(rule, stack, record + rule.size)
+
+    def _by_own_record(self, rule: Rule, stack: Stack) -> Outcome | None:
+        """SP is unknown, but the frame pointer shows where this function saved the last one."""
+        saved, frame_pointer = rule.saved, self._frame_pointer
+        for index in range(0, len(saved), 2):
+            if saved[index] == frame_pointer and self.registers.has(frame_pointer):
+                cfa = self.registers.values[frame_pointer] - saved[index + 1]
+                return self._restore(rule, stack, cfa)
+        return Outcome.UNKNOWN_REGISTER
+
+    def _restore(self, rule: Rule, stack: Stack, cfa: i64) -> Outcome | None:
+        registers, saved = self.registers, rule.saved
+        self.cfa = cfa
+        registers.set(self.sp_register, cfa)
         for index in range(0, len(saved), 2):
             register, address = saved[index], cfa + saved[index + 1]
             if stack.holds(address):

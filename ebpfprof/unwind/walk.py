@@ -10,13 +10,15 @@ from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.unwind.dwarf import DwarfMethod
 from ebpfprof.unwind.frame import Stack
+from ebpfprof.unwind.methods import Methods, root_cause
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
 from ebpfprof.unwind.step import Stepper
 
+METHODS: Final = frozenset({"dwarf", "ehabi", "code", "fp"})
 MAX_FRAMES: Final = 16384
 
-_ENTRY_FRAME_BYTES: Final = 16  # what _start may push
+_ENTRY_FRAME_BYTES: Final = 32  # what _start may push
 _MAX_FRAME_BYTES: Final = 1 << 23  # a frame pointer further off than a whole stack is none
 
 
@@ -31,9 +33,11 @@ class Walk:
 class Unwinder:
     """The CPU belongs to the sample, so there is a walker for each."""
 
-    def __init__(self) -> None:
+    def __init__(self, methods: frozenset[str] = METHODS) -> None:
         self.table = SiteTable()
-        self._walkers = {n: _Walker(arch, self.table) for n, arch in BY_ELF_MACHINE.items()}
+        self._walkers = {
+            n: _Walker(arch, methods, self.table) for n, arch in BY_ELF_MACHINE.items()
+        }
 
     def walk(self, sample: Sample, space: AddressSpace) -> Walk:
         walker = self._walkers.get(sample.machine)
@@ -44,8 +48,10 @@ class Unwinder:
 
 
 class _Walker:
-    def __init__(self, arch: Arch, table: SiteTable) -> None:
+    def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
         self._arch = arch
+        self._word_size: i64 = arch.word_size
+        self._methods = methods
         self._table = table
         self._dwarf = DwarfMethod(arch)
         self._stepper = Stepper(arch)
@@ -54,15 +60,14 @@ class _Walker:
 
     def walk(self, sample: Sample, space: AddressSpace) -> Walk:
         stepper = self._stepper
-        stepper.registers.load(sample.registers)
-        stepper.cfa = 0
+        stepper.start(sample)
         first_sp = self._sp = stepper.registers.values[stepper.sp_register]
         frames = BytesWriter()
         outcome = self._record_frames(sample, space, frames)
         return Walk(frames.getvalue(), outcome, first_sp, self._sp)
 
     def _record_frames(self, sample: Sample, space: AddressSpace, frames: BytesWriter) -> Outcome:
-        stepper, stack = self._stepper, Stack(sample)
+        stepper, stack = self._stepper, Stack(sample, self._word_size)
         values = stepper.registers.values
         pc = values[stepper.pc_register]
         mapping = space.find(pc)
@@ -72,9 +77,14 @@ class _Walker:
         sites = self._sites_in(space, mapping)
         site = sites.interrupted_at(pc + mapping.to_offset)
         is_interrupted = True
+        if site.may_be_newborn and values[self._arch.syscall_result] == 0:
+            write_i32_le(frames, site.number)
+            return Outcome.COMPLETE
 
         for _ in range(MAX_FRAMES):
             write_i32_le(frames, site.number)
+            if not is_interrupted and self._is_entry_frame(site, sample):
+                return Outcome.COMPLETE
             rule = site.rule
             outcome = stepper.step(rule, stack, site.address)
             if outcome is not None:
@@ -96,33 +106,36 @@ class _Walker:
             caller = (
                 sites.interrupted_at(offset) if is_interrupted else sites.caller_of(site, offset)
             )
-            if rule.guessed_for is not None and not sites.is_believable(caller):
+            if rule.is_guess and not sites.is_believable(caller):
                 return self._explain(Outcome.BAD_PC, site, sample)
+            site.steps += 1
             site, self._sp = caller, sp
         return Outcome.TOO_DEEP
 
+    def _is_entry_frame(self, site: Site, sample: Sample) -> bool:
+        return site.is_entry_code and -8 <= sample.initial_sp - self._sp <= _ENTRY_FRAME_BYTES
+
     def _explain(self, outcome: Outcome, site: Site, sample: Sample) -> Outcome:
         """What it means that `site` leads to no caller."""
-        if outcome is site.rule.ending:
-            return outcome
         # Entry code has no return address. Where one would be, the kernel has put argc.
-        if self._stepper.cfa == sample.initial_sp + 8 or (
-            0 <= sample.initial_sp - self._sp <= _ENTRY_FRAME_BYTES and site.is_entry_code()
-        ):
+        cfa = self._stepper.cfa
+        if self._is_entry_frame(site, sample) or cfa == sample.initial_sp + self._word_size:
             return Outcome.COMPLETE
         if outcome is Outcome.COPY_LIMIT and self._sp > sample.cut_at:
             outcome = Outcome.STACK_UNREADABLE  # a signal frame has led to another stack
         # If a guess fails, the cause is whatever made us guess, unless the copy just ran out.
-        why_guessed = site.rule.guessed_for
-        is_cut = outcome is Outcome.COPY_LIMIT and self._stepper.cfa - self._sp < _MAX_FRAME_BYTES
-        if why_guessed is not None and not is_cut:
-            return why_guessed
-        return outcome
+        is_cut = outcome is Outcome.COPY_LIMIT and cfa - self._sp < _MAX_FRAME_BYTES
+        if is_cut or not site.rule.is_guess:
+            return outcome
+        own_reason = Outcome.BAD_FP if site.rule.is_frame_record else outcome
+        return root_cause(site.refusals or {}) or own_reason
 
     def _sites_in(self, space: AddressSpace, mapping: Mapping) -> ImageSites:
         image = space.image_of(mapping)
         sites = self._sites_by_image.get(image)
         if sites is None:
-            sites = ImageSites(image, self._arch, self._dwarf, self._table)
-            self._sites_by_image[image] = sites
+            methods = Methods(image, self._arch, self._dwarf, self._methods)
+            sites = self._sites_by_image[image] = ImageSites(
+                image, self._arch, methods, self._table
+            )
         return sites

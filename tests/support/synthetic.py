@@ -4,7 +4,7 @@ import os
 from struct import pack
 
 from ebpfprof.arch.x86_64 import X86_64
-from ebpfprof.binary.eh_frame import Cie, Fde
+from ebpfprof.binary.frame_table import Cie, Fde
 from ebpfprof.events import Mapped, Sample, Thread, Window
 
 
@@ -35,7 +35,7 @@ def sample(registers, stack_at=0, stack=b"", **fields):
         thread=Thread(1, 1, "process", "thread"),
         kernel_stack=b"",
         machine=X86_64.elf_machine,
-        registers=words(*(registers.get(number, 0) for number in range(17))),
+        registers=words(*(registers.get(number, 0) for number in range(33))),
         windows=[Window(stack_at, stack)],
         **fields,
     )

@@ -4,7 +4,7 @@ import pytest
 from elftools.dwarf.callframe import FDE
 from elftools.elf.elffile import ELFFile
 
-from ebpfprof.binary.eh_frame import EhFrame
+from ebpfprof.binary.eh_frame import eh_frame
 from ebpfprof.binary.elf import Elf
 from ebpfprof.unwind import cfi
 
@@ -58,7 +58,7 @@ def test_every_row(library):
     path = system_library(library)
     compared = 0
     with path.open("rb") as file:
-        table = EhFrame(Elf(file.fileno()))
+        table = eh_frame(Elf(file.fileno()))
         for first, last, row, entry in spans(path):
             for address in (first, last):
                 fde = table.find(address)

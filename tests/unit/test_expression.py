@@ -14,7 +14,7 @@ def value_of(text, cfa=None, rip=0):
     captured = sample({7: 0x7000, 3: 33, 16: rip}, 0x7000, words(0x1122334455667788, -2))
     registers = Registers(17)
     registers.load(captured.registers)
-    return evaluate(code, registers, Stack(captured), 0x550000, cfa)
+    return evaluate(code, registers, Stack(captured, 8), 0x550000, cfa)
 
 
 MINUS_7 = "const1s 249"

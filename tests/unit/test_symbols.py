@@ -17,7 +17,7 @@ from support.tools import assemble, run, symbols_of, system_library
 
 def names_in(path, addresses):
     images = Images(FilesByPath())
-    functions = name_addresses(images.behind(mapped(0, 1, path), 1), list(addresses), [])
+    functions = name_addresses(images.behind(mapped(0, 1, path), 1), list(addresses))
     images.close()
     return [functions[address].name for address in addresses]
 

@@ -175,6 +175,6 @@ def test_a_damaged_file_costs_only_its_own_frames(build, tmp_path_factory, seed)
     for pc in code:
         assert process.walk(pc, *chance.choices(code, k=8), rbp=SP + 16)[0]
     sites = process.unwinder.table.sites
-    names = name_addresses(sites[0].image, [site.address for site in sites], [])
+    names = name_addresses(sites[0].image, [site.address for site in sites])
     assert all(names[site.address].name for site in sites)
     process.images.close()

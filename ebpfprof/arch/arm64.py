@@ -1,0 +1,74 @@
+"""arm64."""
+
+from ebpfprof.arch.descriptor import Arch, FrameLayout, KernelAbi, PltStub, ReadCode
+from ebpfprof.arch.idioms import Idioms, holds, signal_frame, word_at
+
+X0, X16, FP, LR, SP, PC = 0, 16, 29, 30, 31, 32
+
+_SVC = rb"\x01\0\0\xd4"
+# mov x8, #139; svc #0. The registers lie behind a siginfo_t and the head of a ucontext_t.
+_TRAMPOLINES = Idioms((rb"\x68\x11\x80[\xd2\x52]" + _SVC, signal_frame(SP, PC, 312, range(33), 8)))
+# mov x8, #220 or #435; svc #0; cmp x0, #0
+_CLONE = rb"(\x88\x1b|\x68\x36)\x80\xd2" + _SVC + rb"(?P<here>\x1f\0\0\xf1)"
+
+_PLT_HEADER_PUSH = 0xA9BF7BF0  # stp x16, x30, [sp, #-16]!
+_PLT_HEADER_BYTES = 32
+_BTI = 0xD503245F
+_LONGEST_STUB_BYTES = 24
+
+
+def _header_push(read: ReadCode, section: int) -> int | None:
+    return next(
+        (at for at in (section, section + 4) if word_at(read, at) == _PLT_HEADER_PUSH), None
+    )
+
+
+def plt_frame(read: ReadCode, section: int, pc: int) -> FrameLayout:
+    push = _header_push(read, section)
+    if push is not None and push < pc < section + _PLT_HEADER_BYTES:
+        return FrameLayout(SP, 16, ((LR, -8),))
+    return FrameLayout(SP, 0, ())
+
+
+def plt_stub(read: ReadCode, section: int, pc: int) -> PltStub | None:
+    """Each has `adrp x16, page` and then `ldr x17, [x16, #offset]`."""
+    if pc < section + _PLT_HEADER_BYTES and _header_push(read, section) is not None:
+        return None
+    pc += 4 * (word_at(read, pc) == _BTI)
+    for address in range(pc, max(section, pc - _LONGEST_STUB_BYTES) - 1, -4):
+        adrp = word_at(read, address)
+        if adrp & 0x9F00001F == 0x90000000 | X16:
+            pages = (adrp >> 3 & 0x1FFFFC | adrp >> 29 & 3) - (adrp >> 23 & 1) * (1 << 21)
+            offset = (word_at(read, address + 4) >> 10 & 0xFFF) * 8
+            return PltStub(address, got_slot=(address & ~0xFFF) + (pages << 12) + offset)
+    return None
+
+
+def follows_call(read: ReadCode, address: int) -> bool:
+    """bl, or blr in any of its authenticating forms."""
+    call = word_at(read, address - 4)
+    return address % 4 == 0 and (call >> 26 == 0x25 or call & 0xFEFFF000 == 0xD63F0000)
+
+
+ARM64 = Arch(
+    name="arm64",
+    unames=("aarch64",),
+    elf_machine=183,
+    word_size=8,
+    kernel=KernelAbi(280, 241, "thread.uw.tp_value"),
+    decoder_module="arm64",
+    register_count=33,
+    sp=SP,
+    pc=PC,
+    return_register=LR,
+    syscall_result=X0,
+    frame_records=((FrameLayout(FP, 16, ((FP, -16), (LR, -8))),),),
+    trampoline=_TRAMPOLINES.starting_at,
+    in_sigreturn=_TRAMPOLINES.signal_frame_around,
+    after_clone=holds(_CLONE),
+    plt_frame=plt_frame,
+    plt_stub=plt_stub,
+    follows_call=follows_call,
+    frame_record_is_at_top=False,
+    signs_return_addresses=True,
+)

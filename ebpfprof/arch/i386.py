@@ -1,0 +1,41 @@
+"""i386."""
+
+from ebpfprof.arch import x86
+from ebpfprof.arch.descriptor import Arch, FrameLayout, KernelAbi
+from ebpfprof.arch.idioms import Idioms, holds, signal_frame
+
+EAX, ECX, EDX, EBX, ESP, EBP, ESI, EDI, EIP = range(9)
+
+_SIGCONTEXT = (*[-1] * 4, EDI, ESI, EBP, ESP, EBX, EDX, ECX, EAX, -1, -1, EIP)
+_SIGRETURN = rb"\xb8\x77\0\0\0\xcd\x80"  # mov $119, %eax; int $0x80
+_TRAMPOLINES = Idioms(
+    # The sigcontext lies behind the signal's number, until `pop %eax` has taken that.
+    (_SIGRETURN, signal_frame(ESP, EIP, 0, _SIGCONTEXT, word_size=4)),
+    (rb"\x58" + _SIGRETURN, signal_frame(ESP, EIP, 4, _SIGCONTEXT, word_size=4)),
+    # With SA_SIGINFO: behind three arguments, a siginfo_t and the head of a ucontext_t.
+    (rb"\xb8\xad\0\0\0\xcd\x80", signal_frame(ESP, EIP, 160, _SIGCONTEXT, word_size=4)),
+)
+# int $0x80; perhaps three pops; test %eax, %eax; perhaps jl error; jz child
+_CLONE = rb"(\x89\x19|\xb8\xb3\x01\0\0)\xcd\x80(?P<here>(\x5f\x5e\x5b)?\x85\xc0(\x0f\x8c....)?)\x74"
+_PLT = x86.Plt(4, ESP, EIP)
+
+I386 = Arch(
+    name="i386",
+    unames=("i386", "i486", "i586", "i686"),
+    elf_machine=3,
+    word_size=4,
+    kernel=KernelAbi(357, 336, "thread.tls_array"),
+    decoder_module="x86",
+    register_count=9,
+    sp=ESP,
+    pc=EIP,
+    return_register=EIP,
+    syscall_result=EAX,
+    frame_records=((FrameLayout(EBP, 8, ((EBP, -8), (EIP, -4))),),),
+    trampoline=_TRAMPOLINES.starting_at,
+    in_sigreturn=_TRAMPOLINES.signal_frame_around,
+    after_clone=holds(_CLONE),
+    plt_frame=_PLT.frame,
+    plt_stub=_PLT.stub,
+    follows_call=x86.follows_call,
+)

@@ -1,0 +1,60 @@
+"""riscv64."""
+
+from ebpfprof.arch.descriptor import Arch, FrameLayout, KernelAbi, PltStub, ReadCode
+from ebpfprof.arch.idioms import Idioms, holds, signal_frame, word_at
+
+RA, SP, S0, A0 = 1, 2, 8, 10
+PC = 32  # our own number: DWARF's 32 is f0, which no function saves
+
+_ECALL = rb"\x73\0\0\0"
+# li a7, 139; ecall. The registers lie behind a siginfo_t and the head of a ucontext_t.
+_TRAMPOLINES = Idioms(
+    (rb"\x93\x08\xb0\x08" + _ECALL, signal_frame(SP, PC, 304, (PC, *range(1, 32)), word_size=8))
+)
+# li a7, 220 or 435; ecall; bltz a0, error
+_CLONE = rb"\x93\x08(\xc0\x0d|\x30\x1b)" + _ECALL + rb"(?P<here>[\x63\xe3][\x40-\x4f]\x05.)"
+
+_PLT_STUB_BYTES = 16
+_AUIPC_T3 = 0xE17
+
+
+def plt_frame(_read: ReadCode, _section: int, _pc: int) -> FrameLayout:
+    return FrameLayout(SP, 0, ())
+
+
+def plt_stub(read: ReadCode, section: int, pc: int) -> PltStub | None:
+    """Each has `auipc t3, high` and then `ld t3, low(t3)`."""
+    start = pc - (pc - section) % _PLT_STUB_BYTES
+    high, low = word_at(read, start, signed=True), word_at(read, start + 4, signed=True)
+    if high & 0xFFF != _AUIPC_T3:
+        return None
+    return PltStub(start, got_slot=start + (high & ~0xFFF) + (low >> 20))
+
+
+def follows_call(read: ReadCode, address: int) -> bool:
+    """jal or jalr that links ra or t0, or c.jalr."""
+    call = word_at(read, address - 4)
+    return call & 0xDFF in (0x0EF, 0x0E7) or call >> 16 & 0xF07F == 0x9002
+
+
+RISCV64 = Arch(
+    name="riscv64",
+    unames=("riscv64",),
+    elf_machine=243,
+    word_size=8,
+    kernel=KernelAbi(280, 241, None),
+    decoder_module="riscv64",
+    register_count=33,
+    sp=SP,
+    pc=PC,
+    return_register=RA,
+    syscall_result=A0,
+    # The frame pointer is the CFA itself, and the record lies below it.
+    frame_records=((FrameLayout(S0, 0, ((S0, -16), (RA, -8))),),),
+    trampoline=_TRAMPOLINES.starting_at,
+    in_sigreturn=_TRAMPOLINES.signal_frame_around,
+    after_clone=holds(_CLONE),
+    plt_frame=plt_frame,
+    plt_stub=plt_stub,
+    follows_call=follows_call,
+)

@@ -1,0 +1,193 @@
+"""What .eh_frame and .debug_frame share: their entries, and an index from address to entry."""
+
+from collections.abc import Iterator
+from struct import pack
+from typing import Final
+
+from ebpfprof.binary.cursor import POINTER_FORMAT, Cursor
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.native import i64, read_i32_le
+
+INDEX_ROW_BYTES: Final = 8
+
+_EXTENDED_LENGTH: Final = 0xFFFFFFFF
+_USUAL_ENTRY_BYTES: Final = 256
+_MAX_ENTRY_BYTES: Final = 1 << 20
+
+
+class Cie:
+    """What a group of functions has in common."""
+
+    def __init__(self, code_alignment: int, data_alignment: int, return_register: int) -> None:
+        self.code_alignment = code_alignment
+        self.data_alignment = data_alignment
+        self.return_register = return_register
+        self.word_size = 8
+        self.pointer_encoding = 0
+        self.has_augmentation_data = False
+        self.is_signal_frame = False
+        self.instructions = b""
+
+
+class Fde:
+    """One function's entry, which covers the link addresses from `start` up to `end`."""
+
+    def __init__(
+        self, start: int, end: int, cie: Cie, instructions: bytes, instructions_address: int
+    ) -> None:
+        self.start = start
+        self.end = end
+        self.cie = cie
+        self.instructions = instructions
+        self.instructions_address = instructions_address
+
+
+class Index:
+    """Sorted pairs of 32-bit distances: a function's from one base, its entry's from another."""
+
+    def __init__(self, rows: bytes, function_base: int, entry_base: int) -> None:
+        self.rows = rows
+        self.function_base = function_base
+        self.entry_base = entry_base
+
+    def __len__(self) -> int:
+        return len(self.rows) // INDEX_ROW_BYTES
+
+    def entry(self, row: int) -> int:
+        return self.entry_base + int(read_i32_le(self.rows, row * INDEX_ROW_BYTES + 4))
+
+    def last_row_up_to(self, address: int) -> int:
+        wanted: i64 = max(-(1 << 32), min(address - self.function_base, 1 << 32))
+        low: i64 = 0
+        high: i64 = len(self.rows) // INDEX_ROW_BYTES
+        while low < high:
+            middle = (low + high) // 2
+            if i64(read_i32_le(self.rows, middle * INDEX_ROW_BYTES)) <= wanted:
+                low = middle + 1
+            else:
+                high = middle
+        return low - 1
+
+
+class FrameTable:
+    """Raises BadFileError wherever the table turns out to be damaged."""
+
+    def __init__(self, word_size: int) -> None:
+        self._word_size = word_size
+        self._cies: dict[int, Cie] = {}
+        self._fdes: dict[int, Fde] = {}
+        self._index: Index | None = None
+        self._is_cut = False
+
+    def find(self, address: int) -> Fde | None:
+        index = self._get_index()
+        row = index.last_row_up_to(address)
+        if row >= 0:
+            fde = self._fdes.get(row)
+            if fde is None:
+                fde = self._fdes[row] = self._fde(index.entry(row))
+            if fde.start <= address < fde.end:
+                return fde
+        if self._is_cut:
+            raise BadFileError("the entry may lie beyond the damage")
+        return None
+
+    def entries(self) -> Iterator[Fde]:
+        index = self._get_index()
+        for row in range(len(index)):
+            yield self._fde(index.entry(row))
+        if self._is_cut:
+            raise BadFileError("the table is cut short")
+
+    def _read(self, position: int, size: int) -> bytes:
+        raise NotImplementedError
+
+    def _read_index(self) -> Index:
+        raise NotImplementedError
+
+    def _cie_position(self, entry: Cursor) -> int | None:
+        """Reads the field behind an entry's length. None if the entry is itself a CIE."""
+        raise NotImplementedError
+
+    def _get_index(self) -> Index:
+        if self._index is None:
+            self._index = self._read_index()
+        return self._index
+
+    def _scan(self, start: int, end: int, function_base: int) -> Index:
+        """Makes the index that the file lacks."""
+        rows: list[tuple[int, int]] = []
+        position = start
+        try:
+            while position < end and not (entry := self._entry(position)).at_end():
+                if self._cie_position(entry) is not None:
+                    fde = self._fde(position)
+                    # Linkers leave the entries of discarded functions at address zero.
+                    if 0 < fde.start < fde.end and abs(fde.start - function_base) < 1 << 31:
+                        rows.append((fde.start - function_base, position - start))
+                position += len(entry.data)
+        except BadFileError:
+            self._is_cut = True
+        return Index(b"".join([pack("<ii", *row) for row in sorted(rows)]), function_base, start)
+
+    def _entry(self, position: int) -> Cursor:
+        """A cursor that holds one entry and stands behind its length."""
+        entry = Cursor(self._read(position, _USUAL_ENTRY_BYTES), position, self._word_size)
+        length = entry.unsigned(4)
+        if length == _EXTENDED_LENGTH:
+            length = entry.unsigned(8)
+        size = entry.position + length
+        if len(entry.data) < size <= _MAX_ENTRY_BYTES:
+            entry.data = self._read(position, size)
+        if len(entry.data) < size:
+            raise BadFileError("an entry runs past the end of its table")
+        entry.data = entry.data[:size]
+        return entry
+
+    def _fde(self, position: int) -> Fde:
+        entry = self._entry(position)
+        cie = self._cie(self._cie_position(entry))
+        start = entry.pointer(cie.pointer_encoding)
+        size = entry.pointer(cie.pointer_encoding & POINTER_FORMAT)
+        if cie.has_augmentation_data:
+            entry.block()
+        return Fde(
+            start, start + size, cie, entry.data[entry.position :], position + entry.position
+        )
+
+    def _cie(self, position: int | None) -> Cie:
+        if position is None:
+            raise BadFileError("the index points at a CIE")
+        if position not in self._cies:
+            entry = self._entry(position)
+            if self._cie_position(entry) is not None:
+                raise BadFileError("an entry points at something that is no CIE")
+            self._cies[position] = _parse_cie(entry)
+        return self._cies[position]
+
+
+def _parse_cie(entry: Cursor) -> Cie:
+    version = entry.byte()
+    if version not in (1, 3, 4):
+        raise BadFileError(f"a CIE has version {version}")
+    augmentation = entry.string().decode("latin-1")
+    if version == 4:
+        entry.take(2)  # the sizes of addresses and of segment selectors
+    cie = Cie(entry.uleb128(), entry.sleb128(), entry.byte() if version == 1 else entry.uleb128())
+    cie.word_size = entry.word_size
+    cie.has_augmentation_data = augmentation.startswith("z")
+    if augmentation not in ("", "S") and not cie.has_augmentation_data:
+        raise BadFileError(f"unknown augmentation {augmentation!r}")
+
+    data = Cursor(entry.block() if cie.has_augmentation_data else b"", 0, entry.word_size)
+    for letter in augmentation:
+        if letter == "R":
+            cie.pointer_encoding = data.byte()
+        elif letter == "S":
+            cie.is_signal_frame = True
+        elif letter == "L":  # exceptions are not our business: skip their tables and routine
+            data.byte()
+        elif letter == "P":
+            data.pointer(data.byte() & POINTER_FORMAT)
+    cie.instructions = entry.data[entry.position :]
+    return cie

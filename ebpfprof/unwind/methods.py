@@ -1,0 +1,115 @@
+"""Asks the methods about an address, in the order of their trustworthiness."""
+
+from typing import Final
+
+from ebpfprof.arch.descriptor import Arch, FrameLayout
+from ebpfprof.binary.tables import Tables
+from ebpfprof.process.images import Image
+from ebpfprof.unwind import ehabi
+from ebpfprof.unwind.code import CodeMethod
+from ebpfprof.unwind.dwarf import DwarfMethod
+from ebpfprof.unwind.fp import frame_pointer_rule
+from ebpfprof.unwind.outcome import Outcome, UnwindError
+from ebpfprof.unwind.rule import Rule, ending_rule, layout_rule
+
+Refusals = dict[str, Outcome]  # why each method that was asked had no answer
+
+_LONGEST_CLONE_BYTES: Final = 256
+
+
+class Methods:
+    """For one image. Addresses are link addresses; `flag` is the Thumb bit that they lack."""
+
+    def __init__(
+        self, image: Image, arch: Arch, dwarf: DwarfMethod, enabled: frozenset[str]
+    ) -> None:
+        self._image = image
+        self._arch = arch
+        self._enabled = enabled
+        self._dwarf = dwarf if "dwarf" in enabled else None
+        self._code = CodeMethod(arch, image.tables) if image.tables and "code" in enabled else None
+
+    def at_pc(self, pc: int, flag: int, refusals: Refusals) -> Rule:
+        rule = self._from_dwarf(pc, refusals)
+        if rule is None and self._code and (stub := self._code.stub_layout(pc | flag)):
+            return layout_rule("code", stub, self._arch)
+        return rule or self._without_dwarf(pc, flag, True, refusals)
+
+    def at_return_address(self, address: int, flag: int, refusals: Refusals) -> tuple[Rule, bool]:
+        """The rule, and whether the address is a trampoline's, which no call precedes."""
+        # A call can be a function's last instruction, so what counts is the byte before.
+        rule, tables = self._from_dwarf(address - 1, refusals), self._image.tables
+        # Before a trampoline, though, that byte may well be another function's.
+        if tables and (rule is None or rule.is_signal_frame or _ends_entry(tables, address)):
+            layout = self._arch.trampoline(tables.elf.read_at, address | flag)
+            if layout is not None:
+                refusals.clear()
+                return layout_rule("code", layout, self._arch), layout.is_signal_frame or not (
+                    self._arch.follows_call(tables.elf.read_at, address | flag)
+                )
+        rule = rule or self._without_dwarf(address, flag, False, refusals)
+        return rule, rule.is_signal_frame
+
+    def may_be_newborn(self, pc: int) -> bool:
+        """Right after clone, a table can describe only the parent."""
+        tables = self._image.tables
+        if tables is None:
+            return False
+        fde = tables.sound_dwarf_entry(pc) if self._dwarf else None
+        is_short = fde is None or fde.end - fde.start <= _LONGEST_CLONE_BYTES
+        return is_short and self._arch.after_clone(tables.elf.read_at, pc)
+
+    def _from_dwarf(self, address: int, refusals: Refusals) -> Rule | None:
+        if self._dwarf is None:
+            return None
+        tables = self._image.tables
+        rule = self._dwarf.rule_at(tables, address) if tables else None
+        if rule is None:
+            has_table = tables is not None and bool(tables.eh_frame or tables.debug_frame)
+            refusals["dwarf"] = Outcome.NO_ENTRY if has_table else Outcome.NO_TABLE
+        return rule
+
+    def _without_dwarf(
+        self, address: int, flag: int, is_interrupted: bool, refusals: Refusals
+    ) -> Rule:
+        if self._image.is_unreadable:
+            return ending_rule(Outcome.FILE_UNREADABLE)
+        by_table = self._from_ehabi(address if is_interrupted else address - 1, refusals)
+        by_code = self._code.layout_at(address | flag, is_interrupted) if self._code else None
+        # In a prologue or an epilogue the two have to differ, and only the code is right.
+        if by_table and (by_code is None or ehabi.agree(by_table, by_code)):
+            rule = layout_rule("ehabi", by_table, self._arch)
+            rule.is_guess = by_code is None or is_interrupted
+            if by_code is None or not is_interrupted:
+                return rule
+        elif by_table and not is_interrupted:
+            refusals["ehabi"] = Outcome.TABLE_DISAGREES
+        if by_code:
+            rule = layout_rule("code", by_code, self._arch)
+            rule.is_guess = True
+            return rule
+        if self._code:
+            refusals["code"] = Outcome.CODE_UNCLEAR
+        if "fp" in self._enabled:
+            return frame_pointer_rule(self._arch, flag)
+        return ending_rule(root_cause(refusals) or Outcome.NO_TABLE)
+
+    def _from_ehabi(self, address: int, refusals: Refusals) -> FrameLayout | None:
+        table = self._image.tables.exidx if self._image.tables else None
+        if "ehabi" not in self._enabled or table is None:
+            return None
+        try:
+            return ehabi.layout_at(table, address)
+        except UnwindError as error:
+            refusals["ehabi"] = error.outcome
+            return None
+
+
+def _ends_entry(tables: Tables, return_address: int) -> bool:
+    fde = tables.sound_dwarf_entry(return_address - 1)
+    return fde is None or fde.end == return_address
+
+
+def root_cause(refusals: Refusals) -> Outcome | None:
+    """What a table said tells the user more than that the guesses after it failed too."""
+    return refusals.get("ehabi") or refusals.get("dwarf") or refusals.get("code")
