@@ -1,6 +1,7 @@
 """Builds what is not in git: the BPF objects, the protobuf descriptor and the compiled modules."""
 
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -25,7 +26,10 @@ HOT_MODULES = {
     "unwind": "cfi dwarf expression frame methods rule sites step walk",
 }
 
-# Without -mcpu=v2, Linux 5.10 rejects the atomic additions. libbpf needs the BTF of -g.
+# Compiled modules need it at run time; pyproject.toml installs it on these.
+CPUS_WITH_LIBRT = ("x86_64", "aarch64")
+
+# The JITs of Linux 5.10 all know version 2 of the instruction set. libbpf needs the BTF of -g.
 BPF_FLAGS = "-target bpfel-freestanding -mcpu=v2 -O2 -g -fno-sanitize=all -fno-unwind-tables"
 
 
@@ -91,6 +95,8 @@ def can_build_extensions() -> bool:
 def compiled_modules() -> list[Extension]:
     """None for an editable install, where they would hide every edit."""
     if "bdist_wheel" not in sys.argv or os.environ.get("EBPFPROF_PURE"):
+        return []
+    if platform.machine() not in CPUS_WITH_LIBRT:
         return []
     if not can_build_extensions():
         print("No C compiler or no Python.h: ebpfprof will run uncompiled.", file=sys.stderr)

@@ -3,12 +3,16 @@
 #pragma once
 
 MAP(samples);
+MAP(counts);
 MAP(stack_tops);
+
+/* x86_64's red zone. On any CPU, epilogues name slots there as the homes of popped registers. */
+#define BYTES_BELOW_SP 128
 
 /* All of a record but the stack bytes themselves. */
 #define MAX_FRAMING                                                                      \
 	(sizeof(struct sample) + MAX_KERNEL_FRAMES * 8 +                                 \
-	 (MAX_STACK_LIMIT / PAGE_BYTES + 1) * sizeof(struct window))
+	 (MAX_STACK_LIMIT / PAGE_BYTES + 2) * sizeof(struct window))
 
 _Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES <= SLOT_OVERHEAD, "slot too small");
 
@@ -53,18 +57,17 @@ INLINE void copy_stack(struct slot *slot, u64 start)
 
 /*
  * A main thread's stack ends at the initial SP, and any other's just under its
- * thread pointer. Coroutines and the like have neither near them: Python learns
- * their tops from its walks.
+ * own data. Coroutines and the like have neither near them: Python learns their
+ * tops from its walks.
  */
-INLINE void choose_copy_end(struct sample *sample, u64 task, u64 sp, u64 start)
+INLINE void choose_copy_end(struct sample *sample, u64 thread_top, u64 sp, u64 start)
 {
 	struct stack_page key = {.pid = sample->pid, .page = sp / PAGE_BYTES};
 	u64 *learned = map_lookup(MAP_REF(stack_tops), &key);
-	u64 thread_pointer = word_at(task + settings.task_thread_pointer);
-	u64 end = sample->initial_sp >= sp ? sample->initial_sp : -1;
+	u64 end = sample->initial_sp >= sp ? sample->initial_sp : (kernel_word)-1;
 
-	if (thread_pointer > sp && thread_pointer < end)
-		end = thread_pointer;
+	if (thread_top > sp && thread_top < end)
+		end = thread_top;
 	if (learned && *learned < end) {
 		end = *learned;
 		sample->flags = SAMPLE_CUT | SAMPLE_HINTED;
@@ -76,12 +79,30 @@ INLINE void choose_copy_end(struct sample *sample, u64 task, u64 sp, u64 start)
 	sample->copy_end = end & ~7ULL;
 }
 
+/*
+ * A handler's callers lie on the thread's own stack, and only its signal frame
+ * says how deep. Returns where to start on that stack to use up the limit; the
+ * pages that the thread has never reached are unreadable and take no room.
+ */
+INLINE u64 copy_alternate_stack(struct slot *slot, u64 start, u64 top, u64 thread_top)
+{
+	struct sample *sample = &slot->sample;
+	u64 limit = settings.stack_limit;
+	u64 size = (top & ~7ULL) - start;
+
+	if (size > limit)
+		size = limit;
+	copy_window(slot, start, size, limit, MAX_FRAMING);
+	sample->copy_end = (sample->tid == sample->pid ? sample->initial_sp : thread_top) & ~7ULL;
+	return sample->copy_end - (limit - size);
+}
+
 INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 {
 	struct sample *sample = &slot->sample;
 	struct user_registers saved;
 
-	read_kernel(&saved, sizeof(saved), saved_registers(task, state->registers_distance));
+	read_kernel(&saved, sizeof(saved), word_at(task + settings.task_stack) + state->registers_distance);
 	u64 sp = stack_pointer(&saved);
 
 	if (!sp) /* io_uring's and vhost's workers never run user code */
@@ -89,26 +110,18 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 	sample->arch = store_registers(sample->registers, &saved);
 	sample->initial_sp = word_at(word_at(task + settings.task_mm) + settings.mm_start_stack);
 
+	u64 thread_top = thread_data(task, &saved);
+	u64 alternate_top = alternate_stack_top(task, sp);
 	u64 start = (sp - BYTES_BELOW_SP) & ~7ULL;
 
-	choose_copy_end(sample, task, sp, start);
+	if (alternate_top)
+		start = copy_alternate_stack(slot, start, alternate_top, thread_top);
+	else
+		choose_copy_end(sample, thread_top, sp, start);
 	copy_stack(slot, start);
 }
 
-INLINE void send(struct state *state, struct slot *slot)
-{
-	u64 size = *(volatile u64 *)&slot->used;
-	/* Python reads on a timer; waking it for each sample would cost more than the walk. */
-	u64 unread = ring_query(MAP_REF(samples), RING_UNREAD_BYTES);
-	u64 wakeup = unread >= settings.wakeup_bytes ? RING_FORCE_WAKEUP : RING_NO_WAKEUP;
-
-	__sync_fetch_and_add(&state->taken, 1);
-	if (size > settings.stack_limit + MAX_FRAMING ||
-	    ring_output(MAP_REF(samples), &slot->sample, size, wakeup))
-		__sync_fetch_and_add(&state->lost, 1);
-}
-
-INLINE void capture(void *ctx, struct state *state, struct slot *slot, u32 pid, u64 weight)
+INLINE void fill_slot(void *ctx, const struct state *state, struct slot *slot, u32 pid, u64 weight)
 {
 	struct sample *sample = &slot->sample;
 	u64 task = current_task();
@@ -128,5 +141,30 @@ INLINE void capture(void *ctx, struct state *state, struct slot *slot, u32 pid, 
 	slot->used = sizeof(*sample) + sample->kernel_frames * 8;
 	if (has_user_stack(task))
 		capture_user(state, slot, task);
-	send(state, slot);
+}
+
+INLINE void capture(void *ctx, const struct state *state, struct slot *slot, u32 pid, u64 weight)
+{
+	u32 cpu = current_cpu();
+	struct counts *counted = map_lookup(MAP_REF(counts), &cpu);
+	u64 largest = settings.stack_limit + MAX_FRAMING;
+	u64 unread = ring_query(MAP_REF(samples), RING_UNREAD_BYTES);
+
+	if (!counted)
+		return;
+	counted->taken++;
+	/* Asking first spares the target a copy that would be thrown away. */
+	if (unread + largest > settings.ring_bytes) {
+		counted->lost++;
+		return;
+	}
+	fill_slot(ctx, state, slot, pid, weight);
+
+	/* Python reads on a timer; waking it for each sample would cost more than the walk. */
+	u64 size = *(volatile u64 *)&slot->used;
+	u64 is_filling = ring_query(MAP_REF(samples), RING_UNREAD_BYTES) >= settings.ring_bytes / 4;
+
+	if (size > largest ||
+	    ring_output(MAP_REF(samples), &slot->sample, size, is_filling ? RING_FORCE_WAKEUP : RING_NO_WAKEUP))
+		counted->lost++;
 }

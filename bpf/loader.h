@@ -33,6 +33,7 @@ static void *(*const map_lookup)(void *map, const void *key) = (void *)1;
 static u64 (*const monotonic_ns)(void) = (void *)5;
 static u32 (*const random_u32)(void) = (void *)7;
 static u32 (*const current_cpu)(void) = (void *)8;
+static u64 (*const current_pid_and_tgid)(void) = (void *)14;
 static long (*const current_comm)(void *to, u32 size) = (void *)16;
 static u64 (*const current_task)(void) = (void *)35;
 static long (*const kernel_stack)(void *ctx, void *to, u32 size, u64 flags) = (void *)67;

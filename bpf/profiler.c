@@ -14,12 +14,7 @@ MAP(shared_state);
 MAP(sampler_slots);
 
 struct tracepoint_context {
-	u64 args[2];
-};
-
-struct perf_context {
-	struct user_registers interrupted;
-	u64 period;
+	u64 args[3];
 };
 
 INLINE struct state *get_state(void)
@@ -49,7 +44,7 @@ INLINE u64 paced_weight(struct slot *slot)
 
 /* Returns 0 throughout, so that perf itself records nothing. */
 PROGRAM("perf_event")
-int on_sample(struct perf_context *ctx)
+int on_sample(void *ctx)
 {
 	struct state *state = get_state();
 
@@ -67,7 +62,7 @@ int on_sample(struct perf_context *ctx)
 	if (!slot)
 		return 0;
 
-	u64 weight = settings.pace_ns ? paced_weight(slot) : ctx->period;
+	u64 weight = settings.pace_ns ? paced_weight(slot) : *(u64 *)(ctx + PERF_CONTEXT_PERIOD);
 
 	if (weight)
 		capture(ctx, state, slot, pid, weight);
@@ -95,9 +90,17 @@ int on_exec(struct tracepoint_context *ctx)
 }
 
 /*
- * Never attached: the profiler runs it on itself, with a marker in a spare
- * system call argument. Returns 1 if its saved registers lie args[0] bytes
- * above the base of its kernel stack, which BTF does not tell.
+ * The two below are never attached. The profiler runs them on itself, to learn
+ * what ebpfprof/capture/calibration.py says.
+ */
+
+/* The size of the attributes, which is bpf()'s third argument. */
+#define RUN_ATTRIBUTES_BYTES 80
+
+/*
+ * Takes the offset of the task's kernel stack, a distance from its base, and the
+ * marker that is the system call's fourth argument. Returns 1 if the task's
+ * registers are saved there.
  */
 PROGRAM("raw_tp")
 int calibrate(struct tracepoint_context *ctx)
@@ -106,14 +109,27 @@ int calibrate(struct tracepoint_context *ctx)
 	struct user_registers saved;
 	u64 task = current_task();
 
-	read_kernel(&saved, sizeof(saved), saved_registers(task, ctx->args[0]));
-	if (!state || fourth_syscall_argument(&saved) != ctx->args[1])
+	read_kernel(&saved, sizeof(saved), word_at(task + ctx->args[0]) + ctx->args[1]);
+	if (!state || !has_syscall_arguments(&saved, RUN_ATTRIBUTES_BYTES, ctx->args[2]))
 		return 0;
 
 	u64 pid = word_at(task + settings.task_pid_struct);
 
-	state->registers_distance = ctx->args[0];
+	state->registers_distance = ctx->args[1];
 	state->pid_level = u32_at(pid + settings.pid_level);
 	state->pid_namespace = word_at(upid_at_level(pid, state->pid_level) + sizeof(kernel_word));
 	return 1;
+}
+
+PROGRAM("raw_tp")
+int peek(struct tracepoint_context *ctx)
+{
+	struct state *state = get_state();
+
+	if (state) {
+		state->task = (kernel_word)current_task();
+		state->pid_and_tgid = current_pid_and_tgid();
+		read_kernel(state->peeked, sizeof(state->peeked), ctx->args[0]);
+	}
+	return 0;
 }

@@ -6,6 +6,12 @@
 #define MAX_KERNEL_FRAMES 127
 #define PAGE_BYTES 4096
 
+#define EM_386 3
+#define EM_ARM 40
+#define EM_X86_64 62
+#define EM_AARCH64 183
+#define EM_RISCV 243
+
 /*
  * One record in the ring:
  *
@@ -47,13 +53,22 @@ struct stack_page {
 #define TARGET_CHILDREN 2
 #define TARGET_AFTER_EXEC 4
 
-struct state {
+/* One for each CPU, in a cache line of its own. 32-bit JITs have no atomic addition. */
+struct counts {
 	u64 taken;
 	u64 lost;
+	u64 unused[6];
+};
+
+struct state {
 	/* Found by calibrate(). */
 	u64 registers_distance;
 	u64 pid_level;
 	u64 pid_namespace;
+	/* Found by peek(). */
+	u64 task;
+	u64 pid_and_tgid;
+	u8 peeked[512];
 };
 
 /* Each CPU builds its records in a slot of stack_limit + SLOT_OVERHEAD bytes. */
@@ -68,7 +83,7 @@ struct slot {
 
 struct settings {
 	u32 stack_limit;
-	u32 wakeup_bytes;
+	u32 ring_bytes;
 	u32 pace_ns; /* 0 when the trigger keeps its own rate */
 	/* Where the running kernel keeps things. */
 	u32 task_flags;
@@ -79,8 +94,10 @@ struct settings {
 	u32 task_comm;
 	u32 task_leader;
 	u32 task_pid_struct;
-	u32 task_thread_pointer;
-	u32 task_in_execve_bit;
+	u32 task_thread_pointer; /* or 0 */
+	u32 task_tid_address; /* or 0 */
+	u32 task_alternate_stack; /* its size follows it */
+	u32 mm_end_code;
 	u32 mm_start_stack;
 	u32 pid_level;
 	u32 pid_numbers;

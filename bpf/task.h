@@ -51,16 +51,36 @@ INLINE u32 process_id(const struct state *state, u64 task)
 	return thread_id(state, word_at(task + settings.task_leader));
 }
 
-/* Inside exec and exit, the registers and the address space do not belong together. */
+/*
+ * Inside exit, and inside exec until the new program is mapped, the registers
+ * and the address space do not belong together.
+ */
 INLINE int has_user_stack(u64 task)
 {
-	u32 bit = settings.task_in_execve_bit;
-
 	return !(u32_at(task + settings.task_flags) & (PF_EXITING | PF_KTHREAD)) &&
-	       !(u32_at(task + bit / 8) >> bit % 8 & 1);
+	       word_at(word_at(task + settings.task_mm) + settings.mm_end_code);
 }
 
-INLINE u64 saved_registers(u64 task, u64 distance)
+/*
+ * glibc and musl keep a thread's own data just above its stack. The thread pointer
+ * shows it; under glibc, so does the address at which the thread's id is cleared.
+ */
+INLINE u64 thread_data(u64 task, const struct user_registers *saved)
 {
-	return word_at(task + settings.task_stack) + distance;
+	u64 address = thread_pointer_register(saved);
+
+	if (settings.task_thread_pointer)
+		address = word_at(task + settings.task_thread_pointer);
+	if (!address && settings.task_tid_address)
+		address = word_at(task + settings.task_tid_address);
+	return address;
+}
+
+/* 0 unless `sp` lies on it. */
+INLINE u64 alternate_stack_top(u64 task, u64 sp)
+{
+	u64 base = word_at(task + settings.task_alternate_stack);
+	u64 size = word_at(task + settings.task_alternate_stack + sizeof(kernel_word));
+
+	return sp - base < size ? base + size : 0;
 }

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -22,18 +23,20 @@ def check_writable(path: str) -> None:
 def write_whole(path: str, chunks: Iterable[bytes]) -> None:
     with _explained(path):
         if _is_stream(path):
-            with open(path, "wb") as stream:
+            with _open_stream(path) as stream:
                 stream.writelines(chunks)
             return
         final = os.path.realpath(path)
         with _draft_of(final) as draft:
+            if os.path.exists(final):
+                os.fchmod(draft.fileno(), os.stat(final).st_mode & 0o777)
             draft.writelines(chunks)
             draft.flush()
             os.replace(draft.name, final)
 
 
 def _is_stream(path: str) -> bool:
-    """Pipes and devices are written to, never replaced."""
+    """Pipes, devices and what our standard streams lead to are written to, never replaced."""
     try:
         # Following links here lets the kernel refuse those that others plant in /tmp.
         mode = os.stat(path).st_mode
@@ -41,7 +44,30 @@ def _is_stream(path: str) -> bool:
         mode = stat.S_IFREG if os.path.basename(path) else stat.S_IFDIR
     if stat.S_ISDIR(mode):
         raise ProfilerError(f"cannot write {path or repr(path)}: give the name of a file")
-    return not stat.S_ISREG(mode)
+    return not stat.S_ISREG(mode) or _standard_stream(path) is not None
+
+
+def _standard_stream(path: str) -> int | None:
+    for fd in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(os.stat(path), os.fstat(fd)):
+                return fd
+    return None
+
+
+def _open_stream(path: str) -> BinaryIO:
+    if (fd := _standard_stream(path)) is not None:
+        return open(os.dup(fd), "wb")
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)  # else it would wait for a reader for ever
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        raise ProfilerError(
+            f"cannot write {path}: nothing reads it; start the reader first"
+        ) from None
+    os.set_blocking(fd, True)
+    return open(fd, "wb")
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from ebpfprof.profile.model import Profile, ValueType
 
 # Each waking costs as much as dozens of samples. A ring that fills up wakes us sooner.
 _READ_INTERVAL_S = 0.2
+# The first reads come sooner, so that even a brief command is met while its files are there.
+_FIRST_READ_S = 0.01
 
 Progress = Callable[[float, Counts], None]
 
@@ -59,6 +61,7 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._kernel_side.close()
         self._images.close()
+        self._files.close()
 
     def record(
         self,
@@ -84,8 +87,10 @@ class Session:
         poller = select.poll()
         for fd in (*self._capture.wakeup_fds, *running, *([] if stop_fd is None else [stop_fd])):
             poller.register(fd, select.POLLIN)
+        interval = _FIRST_READ_S
         while (left := start + duration - time.monotonic()) > 0:
-            ready = {fd for fd, _ in poller.poll(1000 * min(left, _READ_INTERVAL_S))}
+            ready = {fd for fd, _ in poller.poll(1000 * min(left, interval))}
+            interval = min(2 * interval, _READ_INTERVAL_S)
             if stop_fd in ready:
                 return Stop.REQUESTED
             for fd in ready & running:

@@ -1,14 +1,10 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Register capture on x86_64 kernels. */
+/* Register capture on x86_64 kernels, for their 32-bit tasks too. */
 #pragma once
 
 typedef u64 kernel_word;
 
-/* The red zone. Epilogues still name slots in it as the homes of popped registers. */
-#define BYTES_BELOW_SP 128
-
-#define EM_386 3
-#define EM_X86_64 62
+#define PERF_CONTEXT_PERIOD 168
 #define USER32_CS 0x23
 
 /* The kernel's struct pt_regs. */
@@ -22,14 +18,30 @@ INLINE u64 stack_pointer(const struct user_registers *saved)
 	return saved->sp;
 }
 
-INLINE u64 fourth_syscall_argument(const struct user_registers *saved)
+INLINE u64 thread_pointer_register(const struct user_registers *saved)
 {
-	return saved->r10;
+	return 0;
 }
 
-/* Returns the ELF machine of the code that they belong to. */
+INLINE int has_syscall_arguments(const struct user_registers *saved, u64 third, u64 fourth)
+{
+	return saved->dx == third && saved->r10 == fourth;
+}
+
 INLINE u16 store_registers(u64 *to, const struct user_registers *saved)
 {
+	if ((u16)saved->cs == USER32_CS) {
+		to[0] = (u32)saved->ax;
+		to[1] = (u32)saved->cx;
+		to[2] = (u32)saved->dx;
+		to[3] = (u32)saved->bx;
+		to[4] = (u32)saved->sp;
+		to[5] = (u32)saved->bp;
+		to[6] = (u32)saved->si;
+		to[7] = (u32)saved->di;
+		to[8] = (u32)saved->ip;
+		return EM_386;
+	}
 	to[0] = saved->ax;
 	to[1] = saved->dx;
 	to[2] = saved->cx;
@@ -47,5 +59,5 @@ INLINE u16 store_registers(u64 *to, const struct user_registers *saved)
 	to[14] = saved->r14;
 	to[15] = saved->r15;
 	to[16] = saved->ip;
-	return (u16)saved->cs == USER32_CS ? EM_386 : EM_X86_64;
+	return EM_X86_64;
 }

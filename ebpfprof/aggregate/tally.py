@@ -36,7 +36,6 @@ class Tally:
     def __init__(self, images: Images, steering: Steering) -> None:
         self.unwinder = Unwinder()
         self.threads: dict[Thread, ThreadTally] = {}
-        self.samples: i64 = 0
         self._processes = ProcessTable(images)
         self._steering = steering
 
@@ -64,7 +63,6 @@ class Tally:
             count = thread.stacks[key] = Count()
         count.samples += 1
         count.weight += sample.weight
-        self.samples += 1
 
     def _steer(self, sample: Sample, walk: Walk) -> None:
         """Spares the target the copying of memory that lies beyond its stack."""

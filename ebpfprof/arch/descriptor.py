@@ -32,7 +32,7 @@ class KernelAbi(NamedTuple):
 
     bpf_syscall: int
     perf_event_open_syscall: int
-    thread_pointer_member: str | None  # of task_struct; None if it is a general register
+    thread_pointer_member: str | None  # of task_struct, where one word holds it
 
 
 class Arch(NamedTuple):

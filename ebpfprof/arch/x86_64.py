@@ -16,6 +16,8 @@ _TRAMPOLINES = Idioms(
     (rb"(\x48\xc7\xc0|\xb8)\x0f\0\0\0\x0f\x05", _SIGNAL_FRAME),
     # Where makecontext's functions return: mov %rbx, %rsp; mov (%rsp), %rdi; test %rdi, %rdi
     (rb"(" + x86.ENDBR + rb")?\x48\x89\xdc\x48\x8b\x3c\x24\x48\x85\xff", ROOT),
+    # Where goroutines return, one byte into runtime.goexit: call runtime.goexit1; nop; int3
+    (rb"\xe8....\x90\xcc", ROOT),
 )
 # mov $NR, %eax; syscall; test %rax, %rax; jl error; jz child
 _CLONE = rb"\xb8(\x38\0|\xb3\x01)\0\0\x0f\x05(?P<here>\x48\x85\xc0\x7c.)\x74"

@@ -73,7 +73,9 @@ class Elf:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self.size = os.fstat(fd).st_size
+        status = os.fstat(fd)
+        self.size = status.st_size
+        self._written_at = status.st_mtime_ns
         header = self.read(0, _HEADER_64.size)
         if len(header) < _HEADER_64.size or header[:6] not in (b"\x7fELF\1\1", b"\x7fELF\2\1"):
             raise BadFileError("not a little-endian ELF file")
@@ -85,6 +87,10 @@ class Elf:
         self.sections = self._read_sections(offset=fields[3], count=fields[7], names_in=fields[8])
         self._loads = [segment for segment in self.segments if segment.kind == PT_LOAD]
         self.build_id = self._find_build_id()
+
+    def is_rewritten(self) -> bool:
+        status = os.fstat(self._fd)
+        return (status.st_size, status.st_mtime_ns) != (self.size, self._written_at)
 
     def read(self, offset: int, size: int) -> bytes:
         """As much of the range as the file holds."""

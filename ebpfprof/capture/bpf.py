@@ -23,6 +23,7 @@ _PROG_TEST_RUN = 10
 _RAW_TRACEPOINT_OPEN = 17
 
 _INSTRUCTION_BYTES = 8
+_RUN_ATTRIBUTES_BYTES = 80  # as calibrate() in bpf/profiler.c expects
 _LICENSE = b"Dual MIT/GPL"
 
 
@@ -73,11 +74,13 @@ def attach_raw_tracepoint(name: str, program: int) -> int:
     return _bpf(_RAW_TRACEPOINT_OPEN, pack("=QI4x", addressof(name_memory), program))
 
 
-def run_program(program: int, arguments: tuple[int, ...], marker: int) -> int:
+def run_program(program: int, arguments: tuple[int, ...], marker: int = 0) -> int:
     """Runs a raw tracepoint program now, inside a call whose fourth argument is `marker`."""
     context = buffer(pack(f"={len(arguments)}Q", *arguments))
     request = pack("=I36xI4xQ", program, 8 * len(arguments), addressof(context))
-    attributes = buffer(request.ljust(80, b"\0"))  # the kernel answers in it
-    syscall(host_arch().kernel.bpf_syscall, _PROG_TEST_RUN, attributes, 80, marker)
+    attributes = buffer(request.ljust(_RUN_ATTRIBUTES_BYTES, b"\0"))  # the kernel answers in it
+    syscall(
+        host_arch().kernel.bpf_syscall, _PROG_TEST_RUN, attributes, _RUN_ATTRIBUTES_BYTES, marker
+    )
     result: int = unpack_from("=4xI", attributes)[0]
     return result

@@ -3,8 +3,10 @@
 import ctypes
 import os
 import stat
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from ebpfprof.binary.elf import build_id_in
 from ebpfprof.capture import procfs
@@ -14,13 +16,25 @@ _KALLSYMS_BLOCK_BYTES = 256 << 10
 
 
 class HostFiles:
+    def __init__(self) -> None:
+        self._made_at = time.time_ns()
+        self._vdsos: dict[bool, int] = {}  # by whether it is a 32-bit one
+
     def open_mapped(self, mapped: Mapped, pid: int) -> int | None:
         if not mapped.inode:
-            return _own_vdso() if mapped.path == "[vdso]" else None
-        for path in _routes_to(mapped, pid):
-            with suppress(OSError):
-                return _open_if_same(path, mapped.inode)
+            return self._open_vdso(mapped, pid) if mapped.path == "[vdso]" else None
+        for path, is_by_name in _routes_to(mapped, pid):
+            # Look first: merely opening a device or a pipe can block, or set something off.
+            with suppress(OSError), _handle(path) as handle:
+                status = os.fstat(handle)
+                is_same = stat.S_ISREG(status.st_mode) and status.st_ino == mapped.inode
+                if is_same and not (is_by_name and self._has_changed(status, mapped)):
+                    return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
         return None
+
+    def close(self) -> None:
+        while self._vdsos:
+            os.close(self._vdsos.popitem()[1])
 
     def kernel_symbols(self) -> Iterator[list[bytes]]:
         with suppress(OSError), open("/proc/kallsyms", "rb", _KALLSYMS_BLOCK_BYTES) as file:
@@ -32,37 +46,55 @@ class HostFiles:
             return build_id_in(file.read())
         return ""
 
+    def _has_changed(self, status: os.stat_result, mapped: Mapped) -> bool:
+        """A program that is built anew often gets the inode number of the one before."""
+        now = time.time_ns()
+        mapped_at = max(now - time.monotonic_ns() + mapped.time, self._made_at)
+        return mapped_at < status.st_ctime_ns <= now  # a later time is some other clock's
 
-def _routes_to(mapped: Mapped, pid: int) -> Iterator[str]:
-    """The first reaches deleted files too. The third is for when the process is gone."""
+    def _open_vdso(self, mapped: Mapped, pid: int) -> int | None:
+        """All processes of one word size share it."""
+        is_32_bit = mapped.end <= 1 << 32
+        if is_32_bit not in self._vdsos:
+            is_like_ours = is_32_bit == (sys.maxsize < 1 << 32)
+            image = _own_vdso() if is_like_ours else _foreign_vdso(mapped, pid)
+            if not image.startswith(b"\x7fELF"):
+                return None
+            self._vdsos[is_32_bit] = os.memfd_create("vdso")
+            os.write(self._vdsos[is_32_bit], image)
+        return os.dup(self._vdsos[is_32_bit])
+
+
+def _routes_to(mapped: Mapped, pid: int) -> Iterator[tuple[str, bool]]:
+    """Paths, and whether each goes by the file's name. The others reach deleted files too."""
     span = f"{mapped.start:x}-{mapped.end:x}"
-    yield f"/proc/{pid}/map_files/{span}"
-    yield f"/proc/{pid}/root{mapped.path}"
-    yield mapped.path
-    yield f"/proc/{pid}/exe"
+    yield f"/proc/{pid}/map_files/{span}", False
+    yield f"/proc/{pid}/root{mapped.path}", True
+    yield mapped.path, True  # for when the process is gone
+    yield f"/proc/{pid}/exe", False
     # Once a main thread has exited, only the others have a view.
     for tid in procfs.thread_ids(pid)[1:2]:
-        yield f"/proc/{tid}/map_files/{span}"
-        yield f"/proc/{tid}/root{mapped.path}"
+        yield f"/proc/{tid}/map_files/{span}", False
+        yield f"/proc/{tid}/root{mapped.path}", True
 
 
-def _open_if_same(path: str, inode: int) -> int:
-    # Look first: merely opening a device or a pipe can block, or set something off.
+@contextmanager
+def _handle(path: str) -> Iterator[int]:
     handle = os.open(path, os.O_PATH)
     try:
-        status = os.fstat(handle)
-        if not stat.S_ISREG(status.st_mode) or status.st_ino != inode:
-            raise FileNotFoundError(path)
-        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
+        yield handle
     finally:
         os.close(handle)
 
 
-def _own_vdso() -> int | None:
-    """All processes of our word size share it, so it is there even when the target is not."""
+def _own_vdso() -> bytes:
     for event in procfs.snapshot(os.getpid(), 0):
         if isinstance(event, Mapped) and event.path == "[vdso]":
-            fd = os.memfd_create("vdso")
-            os.write(fd, ctypes.string_at(event.start, event.end - event.start))
-            return fd
-    return None
+            return ctypes.string_at(event.start, event.end - event.start)
+    return b""
+
+
+def _foreign_vdso(mapped: Mapped, pid: int) -> bytes:
+    with suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), mapped.end - mapped.start, mapped.start)
+    return b""

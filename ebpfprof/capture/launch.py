@@ -22,8 +22,14 @@ class Command:
         path = _find_program(self._name)
         wait_for_go, self._go = os.pipe()
         self._errors, report_error = os.pipe()
+        # While it is ignored, as some parents leave it, the kernel throws exit statuses away.
+        ignores_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
+        if ignores_children:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.pid = os.fork()
         if self.pid == 0:
+            if ignores_children:
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             os.close(self._go)
             _become(path, arguments, environment, wait_for_go, report_error)
         os.close(wait_for_go)

@@ -73,7 +73,7 @@ def _unescape(path: bytes) -> bytes:
 def descendants(roots: Iterable[int]) -> set[int]:
     children: dict[int, list[int]] = {}
     for pid in process_ids():
-        if fields := _stat_fields(pid):
+        if fields := stat_fields(pid):
             children.setdefault(int(fields[1]), []).append(pid)
     found: set[int] = set()
     waiting = list(roots)
@@ -84,7 +84,7 @@ def descendants(roots: Iterable[int]) -> set[int]:
     return found
 
 
-def _stat_fields(pid: int) -> list[bytes]:
+def stat_fields(pid: int) -> list[bytes]:
     """Those after the name, which may hold anything."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:

@@ -1,13 +1,27 @@
 """Reads a BPF ring buffer through shared memory, with no system call."""
 
 import mmap
+import struct
+import threading
 from typing import Final
 
 from ebpfprof.native import i64
 
 _HEADER_BYTES: Final = 8
 _BUSY: Final = 1 << 31
-_LENGTH_MASK: Final = (1 << 30) - 1
+# Positions are the kernel's unsigned longs, which wrap within days on a 32-bit one.
+_POSITION_MASK: Final = (1 << min(8 * struct.calcsize("L"), 63)) - 1
+
+
+def order_reads() -> None:
+    """Keeps later reads behind earlier ones on CPUs that reorder them.
+
+    Python has no fence, but releasing a lock and then taking it amounts to one.
+    """
+    lock = threading.Lock()
+    with lock:
+        pass
+    lock.acquire()
 
 
 def wrapped_slice(memory: mmap.mmap, base: i64, size: i64, position: i64, length: i64) -> bytes:
@@ -37,29 +51,37 @@ class Ring:
         self._position: i64 = 0
         self._end: i64 = 0
 
-    def begin_batch(self) -> None:
-        """The batch is what has been written by now."""
-        self._end = self._producer[0]
+    def begin_batch(self) -> bool:
+        """The batch is what has been written by now.
 
-    def batch_is_done(self) -> bool:
-        return self._position == self._end
+        Returns False if it stops short, at a record that another CPU is still writing.
+        """
+        reserved: i64 = self._producer[0]
+        order_reads()
+        while self._end != reserved and not (header := self._header_at(self._end)) & _BUSY:
+            self._end = _after(self._end, header)
+        order_reads()
+        return self._end == reserved
 
     def next_record(self) -> bytes | None:
-        """None at the batch's end, or at a record that another CPU is still writing."""
-        if self.batch_is_done():
+        """None at the batch's end."""
+        if self._position == self._end:
             return None
-        header: i64 = self._headers[self._data_start + (self._position & self._size - 1) >> 2]
-        if header & _BUSY:
-            return None
-        length = header & _LENGTH_MASK
-        start = self._position + _HEADER_BYTES
+        length, start = self._header_at(self._position), self._position + _HEADER_BYTES
         record = wrapped_slice(self._kernels, self._data_start, self._size, start, length)
-        self._position = start + length + 7 & ~7
-        self._consumer[0] = self._position
+        self._consumer[0] = self._position = _after(self._position, length)
         return record
+
+    def _header_at(self, position: i64) -> i64:
+        """The record's length, once it is no longer busy: we never discard one."""
+        return self._headers[self._data_start + (position & self._size - 1) >> 2]
 
     def close(self) -> None:
         for view in (self._consumer, self._producer, self._headers):
             view.release()
         self._ours.close()
         self._kernels.close()
+
+
+def _after(position: i64, length: i64) -> i64:
+    return position + _HEADER_BYTES + length + 7 & ~7 & i64(_POSITION_MASK)

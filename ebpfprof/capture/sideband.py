@@ -7,7 +7,7 @@ from typing import Final
 
 from ebpfprof.capture import marks, perf
 from ebpfprof.capture.procfs import make_mapped
-from ebpfprof.capture.ring import wrapped_slice
+from ebpfprof.capture.ring import order_reads, wrapped_slice
 from ebpfprof.events import Executed, Exited, Forked, ProcessEvent
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
@@ -44,6 +44,9 @@ class _CpuRing:
 
     def take(self) -> bytes:
         head, tail = self._words[_HEAD_WORD], self._words[_TAIL_WORD]
+        if head == tail:
+            return b""
+        order_reads()
         records = wrapped_slice(self._memory, mmap.PAGESIZE, self._size, tail, head - tail)
         self._words[_TAIL_WORD] = head
         return records

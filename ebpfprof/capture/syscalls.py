@@ -17,7 +17,10 @@ def host_arch() -> Arch:
     machine = os.uname().machine
     if machine not in BY_UNAME:
         raise ProfilerError(f"cannot record on {machine}: ebpfprof runs on {', '.join(BY_UNAME)}")
-    return BY_UNAME[machine]
+    arch = BY_UNAME[machine]
+    if arch.word_size != ctypes.sizeof(ctypes.c_void_p):
+        raise ProfilerError(f"this Python is not built for the kernel's {machine}: use one that is")
+    return arch
 
 
 def buffer(content: bytes) -> Buffer:

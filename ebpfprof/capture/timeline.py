@@ -30,7 +30,7 @@ class Timeline:
 
     def read(self) -> Iterator[Event]:
         settled_until = self._waiting[-1].time if self._waiting else -1
-        self._ring.begin_batch()
+        is_whole = self._ring.begin_batch()
         self.insert(self._side_band.read())
         waiting = self._waiting
         while (record := self._ring.next_record()) is not None:
@@ -38,5 +38,5 @@ class Timeline:
             while waiting and waiting[0].time <= sample.time:
                 yield waiting.popleft()
             yield sample
-        while self._ring.batch_is_done() and waiting and waiting[0].time <= settled_until:
+        while is_whole and waiting and waiting[0].time <= settled_until:
             yield waiting.popleft()

@@ -12,7 +12,7 @@ from ebpfprof.cli import stats
 from ebpfprof.cli.record_arguments import Request
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.summary import how_to_open, summary
-from ebpfprof.cli.terminal import LiveLine, say
+from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import check_writable, write_whole
 from ebpfprof.profile.formats import encoder_for
@@ -53,7 +53,7 @@ def _original_environment() -> dict[bytes, bytes]:
 
 
 def _record(target: Target, request: Request, signals: StopSignals) -> Recording:
-    line = LiveLine()
+    line = BottomLine() if request.command else LiveLine()
 
     def show(seconds: float, counts: Counts) -> None:
         samples = counts.taken - counts.lost
@@ -62,6 +62,7 @@ def _record(target: Target, request: Request, signals: StopSignals) -> Recording
         )
 
     with Session(target, request.options, request.debug_dirs) as session:
+        signals.refuse_if_pending()
         if request.is_verbose:
             unwinder = "compiled" if stats.is_compiled() else "not compiled"
             say(f"Loader: {session.loader}. Unwinder: {unwinder}.")

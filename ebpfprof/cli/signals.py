@@ -3,12 +3,12 @@
 The signals stay blocked, so none can cut a walk or a write in half.
 """
 
-import ctypes
 import os
 import signal
 from struct import Struct
 
 from ebpfprof.capture.syscalls import libc
+from ebpfprof.errors import ProfilerError
 
 _SIGNAL_INFO = Struct("=I4xi116x")  # struct signalfd_siginfo: number, code
 _SENT_BY_KERNEL = 0x80
@@ -19,9 +19,19 @@ class StopSignals:
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
             numbers.append(signal.SIGHUP)
+        self._numbers = set(numbers)
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        mask = (ctypes.c_ulong * 32)(sum(1 << number - 1 for number in numbers))
+        mask = sum(1 << number - 1 for number in numbers).to_bytes(128, "little")
         self.fd: int = libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
+
+    def refuse_if_pending(self) -> None:
+        """For the time before recording, when there is nothing to save."""
+        for number in signal.sigpending() & self._numbers:
+            error = ProfilerError(
+                f"stopped by {signal.Signals(number).name} before recording began"
+            )
+            error.exit_status = 128 + number
+            raise error
 
     def pass_on(self, pid: int) -> None:
         """Sends a process the pending signals, but not Ctrl-C: the terminal has sent it that."""

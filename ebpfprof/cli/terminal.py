@@ -7,7 +7,9 @@ from contextlib import suppress
 from ebpfprof.text import printable
 
 _STDERR = 2
-_CLEAR_LINE = "\r\x1b[K"
+_ERASE_LINE = "\x1b[K"
+_MAKE_ROOM = "\x1bD\x1b[A"  # down, which scrolls if need be, and up again
+_SCROLL_ALL_ROWS = "\x1b[r"
 
 
 def say(*lines: str) -> None:
@@ -20,28 +22,54 @@ def _write(text: str) -> None:
         os.write(_STDERR, text.encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 
-def columns() -> int | None:
+def _screen() -> os.terminal_size | None:
     """None unless we are in the foreground of a terminal that can redraw a line."""
     try:
-        width = os.get_terminal_size(_STDERR).columns
+        columns, rows = os.get_terminal_size(_STDERR)
     except OSError:
         return None
     with suppress(OSError):  # raised for a terminal that is not the controlling one
         if os.tcgetpgrp(_STDERR) != os.getpgrp():
             return None
-    return None if os.environ.get("TERM") == "dumb" else width or 80
+    is_dumb = os.environ.get("TERM") == "dumb"
+    return None if is_dumb else os.terminal_size((columns or 80, rows or 24))
 
 
 class LiveLine:
+    """Redraws the cursor's line."""
+
     def __init__(self) -> None:
-        self._text = ""
+        self._is_shown = False
 
     def show(self, text: str) -> None:
-        if (width := columns()) and text != self._text:
-            self._text = text
-            # Back at the margin, a launched command's output overwrites the line.
-            _write(f"{_CLEAR_LINE}{text[: width - 1]}\r")
+        if screen := _screen():
+            self._is_shown = True
+            _write(f"\r{text[: screen.columns - 1]}{_ERASE_LINE}")
 
     def clear(self) -> None:
-        if self._text:
-            _write(_CLEAR_LINE)
+        if self._is_shown:
+            _write(f"\r{_ERASE_LINE}")
+
+
+class BottomLine:
+    """Takes the last row out of scrolling, so that a command's output and prompts stay whole."""
+
+    def __init__(self) -> None:
+        self._row = 0
+
+    def show(self, text: str) -> None:
+        screen = _screen()
+        if screen is None or screen.lines < 2:
+            return
+        if screen.lines != self._row:
+            self._row = screen.lines
+            _write(_MAKE_ROOM + _keeping_cursor(f"\x1b[1;{self._row - 1}r"))
+        _write(_keeping_cursor(f"\x1b[{self._row};1H{text[: screen.columns - 1]}{_ERASE_LINE}"))
+
+    def clear(self) -> None:
+        if self._row:
+            _write(_keeping_cursor(f"{_SCROLL_ALL_ROWS}\x1b[{self._row};1H{_ERASE_LINE}"))
+
+
+def _keeping_cursor(sequence: str) -> str:
+    return f"\x1b7{sequence}\x1b8"

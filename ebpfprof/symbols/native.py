@@ -16,7 +16,7 @@ from ebpfprof.symbols.demangle import demangle
 def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
     """Takes link addresses, and gives each a function."""
     tables = image.tables
-    if tables is None:
+    if tables is None or tables.elf.is_rewritten():
         # With no function bounds, a name for each address would only scatter the weight.
         return dict.fromkeys(addresses, Function(os.path.basename(image.path), ""))
     with debug_file(tables.elf.build_id, tables.debug_dirs) as debug:

@@ -40,7 +40,7 @@ class Methods:
         # A call can be a function's last instruction, so what counts is the byte before.
         rule, tables = self._from_dwarf(address - 1, refusals), self._image.tables
         # Before a trampoline, though, that byte may well be another function's.
-        if tables and (rule is None or rule.is_signal_frame or _ends_entry(tables, address)):
+        if tables and (rule is None or rule.is_signal_frame or _is_at_edge(tables, address)):
             layout = self._arch.trampoline(tables.elf.read_at, address | flag)
             if layout is not None:
                 refusals.clear()
@@ -105,9 +105,9 @@ class Methods:
             return None
 
 
-def _ends_entry(tables: Tables, return_address: int) -> bool:
+def _is_at_edge(tables: Tables, return_address: int) -> bool:
     fde = tables.sound_dwarf_entry(return_address - 1)
-    return fde is None or fde.end == return_address
+    return fde is None or return_address in (fde.start + 1, fde.end)
 
 
 def root_cause(refusals: Refusals) -> Outcome | None:

@@ -39,7 +39,7 @@ ADVICE = {
     Outcome.UNSUPPORTED_PERSONALITY: "the unwind table uses a model that EHABI does not define",
     Outcome.TABLE_DISAGREES: "the unwind table does not describe the code; install the debug file",
     Outcome.CODE_UNCLEAR: "the instructions do not tell where the caller is; allow more --unwind",
-    Outcome.FILE_UNREADABLE: "the mapped file is gone or closed to us; root can open more",
+    Outcome.FILE_UNREADABLE: "the mapped file is closed to us, or was replaced before we read it",
     Outcome.UNKNOWN_REGISTER: "the unwind table needs a register that a callee did not save",
     Outcome.BAD_SP: "the unwind table leads to an impossible stack pointer",
     Outcome.BAD_FP: "the frame pointer register holds something else; allow more --unwind",

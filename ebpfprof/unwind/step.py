@@ -11,6 +11,7 @@ from ebpfprof.unwind.frame import Registers, Stack
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule
 
+_ADDRESS_LIMIT: Final = 1 << 60  # keeps sums within a machine word, compiled or not
 _MAX_RECORD_DISTANCE: Final = 1 << 23
 _ADDRESS_BITS: Final = (36, 39, 42, 47, 48)
 
@@ -107,6 +108,8 @@ class Stepper:
 
     def _restore(self, rule: Rule, stack: Stack, cfa: i64) -> Outcome | None:
         registers, saved = self.registers, rule.saved
+        if not 0 <= cfa < _ADDRESS_LIMIT:
+            return Outcome.BAD_SP
         self.cfa = cfa
         registers.set(self.sp_register, cfa)
         for index in range(0, len(saved), 2):
@@ -127,6 +130,8 @@ class Stepper:
             self.cfa = registers.get(row.cfa_register) + row.cfa_offset
         else:
             self.cfa = evaluate(row.cfa_expression, registers, stack, load_bias)
+        if not 0 <= self.cfa < _ADDRESS_LIMIT:
+            raise UnwindError(Outcome.BAD_SP)
 
         # Every recovery reads this frame's registers, so none is written until all are known.
         recovered: dict[int, int | None] = {self.sp_register: self.cfa}

@@ -9,10 +9,11 @@ from struct import pack
 
 import pytest
 
-from ebpfprof.capture import marks, options, programs, records
+from ebpfprof.capture import calibration, marks, options, programs, records
 from ebpfprof.capture.btf import Btf
+from ebpfprof.capture.layout import KERNEL_BTF, KernelLayout
 from ebpfprof.capture.ring import Ring
-from ebpfprof.capture.settings import KERNEL_BTF, Settings
+from ebpfprof.capture.settings import Settings
 
 from support.tools import REPOSITORY, run
 
@@ -29,13 +30,15 @@ def test_python_agrees_with_records_h():
         "copy_end",
         "registers",
     ]
+    settings = [*Settings._fields[:-1], *KernelLayout._fields]
     claims = {
         **{f"offsetof(struct sample, {f})": getattr(records, f.upper()) for f in fields},
-        **{f"offsetof(struct settings, {f})": 4 * n for n, f in enumerate(Settings._fields)},
-        "sizeof(struct settings)": 4 * len(Settings._fields),
+        **{f"offsetof(struct settings, {f})": 4 * n for n, f in enumerate(settings)},
+        "sizeof(struct settings)": 4 * len(settings),
         "sizeof(struct sample)": records.SAMPLE_BYTES,
         "sizeof(struct window)": records.WINDOW_BYTES,
-        "sizeof(struct state)": programs.STATE.size,
+        "sizeof(struct state)": calibration.STATE.size,
+        "sizeof(struct counts)": programs.COUNTS.size,
         "sizeof(struct stack_page)": programs.STACK_PAGE.size,
         "SAMPLE_CUT": records.SAMPLE_CUT,
         "SAMPLE_HINTED": records.SAMPLE_HINTED,
@@ -95,10 +98,9 @@ def test_ring_records_wrap_around_and_wait_while_busy():
         record = bytes(n % 251 for n in range(size))
         writer.write(record)
         assert ring.next_record() is None, "not in this batch"
-        ring.begin_batch()
+        assert ring.begin_batch()
         assert ring.next_record() == record
         assert writer.memory[:8] == pack("<Q", writer.position)
     writer.write(b"half", busy=True)
-    ring.begin_batch()
-    assert (ring.next_record(), ring.batch_is_done()) == (None, False)
+    assert (ring.begin_batch(), ring.next_record()) == (False, None)
     ring.close()

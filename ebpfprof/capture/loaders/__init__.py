@@ -16,6 +16,7 @@ PROGRAM_TYPES = {
     "on_fork": bpf.RAW_TRACEPOINT_PROGRAM,
     "on_exec": bpf.RAW_TRACEPOINT_PROGRAM,
     "calibrate": bpf.RAW_TRACEPOINT_PROGRAM,
+    "peek": bpf.RAW_TRACEPOINT_PROGRAM,
 }
 
 

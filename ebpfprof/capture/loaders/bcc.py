@@ -42,7 +42,7 @@ def _compile(maps: dict[str, int], settings: Settings) -> dict[str, str]:
         f"-I{BPF_DIR}",
         f"-I{os.path.join(BPF_DIR, host_arch().name)}",
         "-DLOADER_BCC",
-        f"-DSETTING_VALUES={','.join(map(str, settings))}",
+        f"-DSETTING_VALUES={','.join(map(str, settings.values()))}",
         *(f"-DMAP_FD_{name}={fd}" for name, fd in maps.items()),
     ]
     for interpreter in filter(os.path.exists, INTERPRETERS):

@@ -2,8 +2,8 @@
 
 import ctypes
 import os
+from array import array
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
-from struct import pack
 
 from ebpfprof.capture.loaders import BPF_DIR, PROGRAM_TYPES, LoaderError
 from ebpfprof.capture.settings import Settings
@@ -35,7 +35,7 @@ def load(maps: dict[str, int], settings: Settings) -> dict[str, int]:
             placeholder = libbpf.bpf_object__find_map_by_name(handle, name.encode())
             _check(libbpf.bpf_map__reuse_fd(placeholder, fd))
         constants = libbpf.bpf_object__find_map_by_name(handle, b".rodata")
-        values = pack(f"={len(settings)}I", *settings)
+        values = array("I", settings.values()).tobytes()
         _check(libbpf.bpf_map__set_initial_value(constants, values, len(values)))
         _check(libbpf.bpf_object__load(handle))
         programs = {

@@ -1,0 +1,166 @@
+"""Finds the kernel's layout by looking in our own task for values that we know.
+
+That stands in for BTF, which 32-bit kernels often lack. The distance to a task's saved
+registers is found this way on every kernel, since BTF does not tell it.
+"""
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from struct import Struct, calcsize, pack
+
+from ebpfprof.capture import bpf, procfs
+from ebpfprof.capture.layout import KernelLayout
+from ebpfprof.capture.syscalls import buffer, libc
+from ebpfprof.errors import ProfilerError
+
+PEEK_BYTES = 512
+STATE = Struct(f"=24xQII{PEEK_BYTES}s")  # struct state; it ends with what peek() found
+
+_WORD = calcsize("P")
+_TASK_BYTES = 16 << 10
+_MM_BYTES = 2 << 10
+_PID_BYTES = 1 << 10
+_PID_LEVEL = 4  # behind the reference count, ever since there were namespaces
+_KERNEL_STACK_SIZES = (16 << 10, 8 << 10, 32 << 10, 64 << 10)
+_MARKER = 0x5EB9F9F5
+_PR_GET_NAME = 16
+_PR_GET_TID_ADDRESS = 40
+_ALTERNATE_STACK_BYTES = 1 << 17
+
+# Fields of /proc/PID/stat, counted from the one after the name.
+_FLAGS, _START_CODE, _END_CODE, _START_STACK, _ARG_START = 6, 23, 24, 25, 45
+
+
+def locate_registers(calibrate: int, stack_offsets: Iterable[int]) -> int:
+    """Makes BPF note where registers are saved. Returns the offset that led to the stack."""
+    for offset in stack_offsets:
+        for stack_size in _KERNEL_STACK_SIZES:
+            for distance in range(stack_size - 64, stack_size - 512, -_WORD):
+                if bpf.run_program(calibrate, (offset, distance, _MARKER), _MARKER):
+                    return offset
+    raise _not_found("saved registers")
+
+
+class Calibration:
+    def __init__(self, programs: dict[str, int], state: mmap.mmap) -> None:
+        self._programs = programs
+        self._state = state
+
+    def layout(self) -> KernelLayout:
+        self._peek(0, 1)
+        address, tid, pid, _ = STATE.unpack_from(self._state)
+        with _alternate_stack() as alternate_stack:
+            task = self._peek(address, _TASK_BYTES)
+        known = procfs.stat_fields(threading.get_native_id())
+        words = _words(task)
+
+        task_pid = _find(task, pack("II", tid, pid), "pid")
+        aligned = (at for at, word in words.items() if word and word % mmap.PAGESIZE == 0)
+        task_stack = locate_registers(self._programs["calibrate"], aligned)
+        task_mm, mm = self._find_mm(words, pack("LL", *_numbers(known, _START_STACK, _ARG_START)))
+        later = {at: word for at, word in words.items() if at > task_pid and word}
+        task_pid_struct, pid_numbers = self._find_pid_struct(later, tid)
+        return KernelLayout(
+            task_flags=_find(task, pack("I", *_numbers(known, _FLAGS)), "flags", task_stack),
+            task_stack=task_stack,
+            task_mm=task_mm,
+            task_pid=task_pid,
+            task_tgid=task_pid + 4,
+            task_comm=_find(task, _prctl(_PR_GET_NAME, 16).partition(b"\0")[0] + b"\0", "name"),
+            task_leader=self._find_leader(later, task_pid, pid),
+            task_pid_struct=task_pid_struct,
+            task_tid_address=_find_tid_address(task),
+            task_alternate_stack=_find(task, alternate_stack, "signal stack"),
+            mm_end_code=_find(mm, pack("LL", *_numbers(known, _START_CODE, _END_CODE)), "code")
+            + _WORD,
+            mm_start_stack=_find(
+                mm, pack("LL", *_numbers(known, _START_STACK, _ARG_START)), "stack"
+            ),
+            pid_level=_PID_LEVEL,
+            pid_numbers=pid_numbers,
+        )
+
+    def _find_mm(self, words: dict[int, int], content: bytes) -> tuple[int, bytes]:
+        """A running process's `mm` and `active_mm` are equal neighbours."""
+        for offset, word in words.items():
+            if word and word == words.get(offset + _WORD):
+                mm = self._peek(word, _MM_BYTES)
+                if content in mm:
+                    return offset, mm
+        raise _not_found("address space")
+
+    def _find_leader(self, words: dict[int, int], task_pid: int, pid: int) -> int:
+        for offset, word in words.items():
+            if self._peek(word + task_pid, 8) == pack("II", pid, pid):
+                return offset
+        raise _not_found("main thread")
+
+    def _find_pid_struct(self, words: dict[int, int], global_tid: int) -> tuple[int, int]:
+        """It has our id once for each namespace, from the host's down to ours."""
+        ours = pack("I", threading.get_native_id())
+        for offset, word in words.items():
+            content = self._peek(word, _PID_BYTES)
+            level = int.from_bytes(content[_PID_LEVEL : _PID_LEVEL + 4], "little")
+            numbers = content.find(pack("I", global_tid), 2 * _WORD, 256)
+            if numbers > 0 and content.startswith(ours, numbers + level * 2 * _WORD):
+                return offset, numbers
+        raise _not_found("pid namespaces")
+
+    def _peek(self, address: int, size: int) -> bytes:
+        """Kernel memory, with zeros for what cannot be read."""
+        pieces = []
+        for start in range(address, address + size, PEEK_BYTES):
+            bpf.run_program(self._programs["peek"], (start % (1 << 64),))
+            pieces.append(STATE.unpack_from(self._state)[-1])
+        return b"".join(pieces)[:size]
+
+
+def _words(data: bytes) -> dict[int, int]:
+    return {_WORD * index: word for index, word in enumerate(memoryview(data).cast("L"))}
+
+
+def _numbers(fields: list[bytes], *indexes: int) -> list[int]:
+    return [int(fields[index]) for index in indexes]
+
+
+def _find(data: bytes, value: bytes, what: str, start: int = 0) -> int:
+    offset = data.find(value, start)
+    if offset < 0:
+        raise _not_found(what)
+    return offset
+
+
+def _find_tid_address(task: bytes) -> int:
+    """`set_child_tid` comes first, and may be the same. 0 if the kernel will not tell it."""
+    address = _prctl(_PR_GET_TID_ADDRESS, _WORD)
+    offset = task.find(address) if any(address) else 0
+    return max(offset, 0) + _WORD * (offset > 0 and task.startswith(address, offset + _WORD))
+
+
+def _prctl(option: int, size: int) -> bytes:
+    answer = buffer(bytes(size))
+    libc.prctl(option, answer)
+    return answer.raw[:size]
+
+
+@contextmanager
+def _alternate_stack() -> Iterator[bytes]:
+    """Gives this thread a signal stack for a moment. Yields its address and size."""
+    memory, previous = buffer(bytes(_ALTERNATE_STACK_BYTES)), buffer(bytes(3 * _WORD))
+    address = ctypes.addressof(memory)
+    libc.sigaltstack(pack("LiL", address, 0, _ALTERNATE_STACK_BYTES), previous)
+    try:
+        yield pack("LL", address, _ALTERNATE_STACK_BYTES)
+    finally:
+        libc.sigaltstack(previous, None)
+
+
+def _not_found(what: str) -> ProfilerError:
+    return ProfilerError(
+        f"cannot find a task's {what} in Linux {os.uname().release}: "
+        "it needs a newer ebpfprof, or a kernel built with CONFIG_DEBUG_INFO_BTF"
+    )

@@ -1,0 +1,62 @@
+"""Where the running kernel keeps what BPF reads, according to its BTF."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from ebpfprof.capture.btf import Btf
+from ebpfprof.capture.syscalls import host_arch
+
+KERNEL_BTF = "/sys/kernel/btf/vmlinux"
+
+
+class KernelLayout(NamedTuple):
+    """Offsets, in the order of `struct settings` in bpf/records.h."""
+
+    task_flags: int = 0
+    task_stack: int = 0
+    task_mm: int = 0
+    task_pid: int = 0
+    task_tgid: int = 0
+    task_comm: int = 0
+    task_leader: int = 0
+    task_pid_struct: int = 0
+    task_thread_pointer: int = 0  # stays 0 if it is not known
+    task_tid_address: int = 0
+    task_alternate_stack: int = 0
+    mm_end_code: int = 0
+    mm_start_stack: int = 0
+    pid_level: int = 0
+    pid_numbers: int = 0
+
+
+def layout_from_btf() -> KernelLayout | None:
+    """None if the kernel has no BTF, or one that we cannot follow."""
+    try:
+        with open(KERNEL_BTF, "rb") as file:
+            btf = Btf(file.read())
+        return KernelLayout(
+            task_flags=btf.offset("task_struct.flags"),
+            task_stack=btf.offset("task_struct.stack"),
+            task_mm=btf.offset("task_struct.mm"),
+            task_pid=btf.offset("task_struct.pid"),
+            task_tgid=btf.offset("task_struct.tgid"),
+            task_comm=btf.offset("task_struct.comm"),
+            task_leader=btf.offset("task_struct.group_leader"),
+            task_pid_struct=btf.offset("task_struct.thread_pid"),
+            task_thread_pointer=_thread_pointer(btf),
+            task_tid_address=btf.offset("task_struct.clear_child_tid"),
+            task_alternate_stack=btf.offset("task_struct.sas_ss_sp"),
+            mm_end_code=btf.offset("mm_struct.end_code"),
+            mm_start_stack=btf.offset("mm_struct.start_stack"),
+            pid_level=btf.offset("pid.level"),
+            pid_numbers=btf.offset("pid.numbers"),
+        )
+    except (OSError, LookupError):
+        return None
+
+
+def _thread_pointer(btf: Btf) -> int:
+    if member := host_arch().kernel.thread_pointer_member:
+        with suppress(LookupError):
+            return btf.offset(f"task_struct.{member}")
+    return 0
