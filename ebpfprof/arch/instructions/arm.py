@@ -1,0 +1,137 @@
+"""32-bit ARM. An odd address is Thumb code, here and in every address that comes out."""
+
+import re
+
+import capstone
+
+from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions.arm_data import is_literal, table_targets
+from ebpfprof.arch.instructions.arm_operands import LR, PC, SP, effects_of
+from ebpfprof.arch.instructions.effects import (
+    Assign,
+    Convention,
+    Decoder,
+    Flow,
+    Instruction,
+    Load,
+    aligned_matches,
+)
+
+_ALWAYS = 14
+_LONGEST_CONDITIONAL_RUN = 8
+_CONDITION_SUFFIX = re.compile(r"(eq|ne|hs|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le)(?=\.|$)")
+_THUMB_BRANCH = re.compile(rf"b{_CONDITION_SUFFIX.pattern}|cbn?z")
+
+# push {...}; sub sp, #N; push.w {...}; str REG, [sp, #-N]!
+_THUMB_PROLOGUE = re.compile(
+    rb"(?=.[\xb4\xb5]|[\x80-\xff]\xb0|\x2d\xe9|\x4d\xf8.[\x0d-\xed])", re.DOTALL
+)
+# push {...}; str REG, [sp, #-N]!; sub sp, sp, #N
+_ARM_PROLOGUE = re.compile(rb"(?=..\x2d[\xe9\xe5]|.[\xd0-\xdf]\x4d\xe2)", re.DOTALL)
+
+
+def _if_then(read: ReadCode, address: int, mask: int) -> Instruction:
+    """An IT block runs whole or not at all, as far as frames go: no compiler moves SP in an
+    else part. So IT is a branch around the block, and an address inside needs no context.
+    """
+    end = address + 2
+    for _ in range(5 - (mask & -mask).bit_length()):
+        end += 4 if read(end, 1) >= b"\xe8" else 2  # `end` is odd, so that is the high byte
+    return Instruction(address + 2, bypass=end)
+
+
+def _end_of_conditional_run(read: ReadCode, address: int) -> int:
+    """Neighbours with one condition go together, as in `addeq sp, #8; popeq {pc}`."""
+    conditions = [byte >> 4 for byte in read(address, 4 * _LONGEST_CONDITIONAL_RUN)[3::4]]
+    count = 1
+    while count < len(conditions) and conditions[count] == conditions[0]:
+        count += 1
+    return address + 4 * count
+
+
+def _call(read: ReadCode, address: int, end: int, name: str, text: str) -> Instruction:
+    thumb = (address & 1) ^ (name == "blx")
+    targets = (int(text[1:], 0) | thumb,) if text.startswith("#") else ()
+    return Instruction(end, (), Flow.FINAL_CALL if is_literal(read, end) else Flow.CALL, targets)
+
+
+def _write_to_pc(end: int, name: str, text: str) -> Instruction:
+    effects = effects_of(name, text)
+    if text == "pc, lr":
+        return Instruction(end, flow=Flow.RETURN)
+    if text.startswith(("pc, [ip]", "pc, [ip, #")):  # a PLT stub
+        return Instruction(end, flow=Flow.TAIL_CALL)
+    is_pop = any(isinstance(effect, Load) and effect.base == SP for effect in effects)
+    if is_pop or name.startswith("ldm"):
+        return Instruction(end, (*effects, Assign(LR, PC)), Flow.RETURN)
+    return Instruction(end, flow=Flow.COMPUTED_JUMP)
+
+
+def _classify(read: ReadCode, address: int, end: int, name: str, text: str) -> Instruction:
+    thumb = address & 1
+    if name in ("bl", "blx"):
+        return _call(read, address, end, name, text)
+    if name == "b" or (thumb and _THUMB_BRANCH.fullmatch(name)):
+        target = int(text.rpartition("#")[2], 0) | thumb
+        return Instruction(end, (), Flow.JUMP, (target,), None if name == "b" else end)
+    if name == "bx" and text == "pc":  # a linker's stub, on the way to ARM code
+        return Instruction(end, (), Flow.JUMP, (address + 4 & ~3,))
+    if name == "bx":
+        return Instruction(end, flow=Flow.RETURN if text == "lr" else Flow.COMPUTED_JUMP)
+    if name in ("tbb", "tbh") and text.startswith("[pc"):
+        return Instruction(end, (), Flow.JUMP, table_targets(read, end, 1 if name == "tbb" else 2))
+    if name in ("udf", "bkpt", "trap", "tbb", "tbh"):
+        return Instruction(end, flow=Flow.TRAP)
+    if name == "nop":
+        return Instruction(end, flow=Flow.PADDING)
+    names_pc = text.startswith("pc,") or text.endswith("pc}")
+    if names_pc and not name.startswith(("st", "push", "cm")):
+        return _write_to_pc(end, name, text)
+    return Instruction(end, effects_of(name, text))
+
+
+class _Arm:
+    convention = Convention(
+        word_size=4,
+        sp=SP,
+        return_register=LR,
+        callee_saved=tuple(range(4, 12)),
+        frame_pointers=(7, 11),
+        call_sizes=(4,),
+        stack_alignment=4,  # 8 by the book, but not in calls within a file
+    )
+
+    def __init__(self) -> None:
+        self._arm = capstone.Cs(capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM)
+        self._thumb = capstone.Cs(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB)
+
+    def decode(self, read: ReadCode, address: int) -> Instruction | None:
+        code = read(address & ~1, 4)
+        if len(code) < 2:
+            return None
+        if address & 1:
+            return self._decode_thumb(read, address, code)
+        for _, _, name, text in self._arm.disasm_lite(code, address, 1):
+            if code[3] >> 4 >= _ALWAYS:
+                return _classify(read, address, address + 4, name, text)
+            unconditional = name.partition(".")[0][:-2]
+            instruction = _classify(read, address, address + 4, unconditional, text)
+            return instruction._replace(bypass=_end_of_conditional_run(read, address))
+        return None
+
+    def _decode_thumb(self, read: ReadCode, address: int, code: bytes) -> Instruction | None:
+        if code[1] == 0xBF and code[0] & 15:
+            return _if_then(read, address, code[0] & 15)
+        # capstone gets one instruction's bytes at a time, so it never enters an IT block.
+        for _, size, name, text in self._thumb.disasm_lite(code, address - 1, 1):
+            return _classify(read, address, address + size, name.partition(".")[0], text)
+        return None
+
+    def prologues(self, read: ReadCode, start: int, end: int) -> list[int]:
+        if end & 1:
+            return [each | 1 for each in aligned_matches(_THUMB_PROLOGUE, read, start, end, 2)]
+        return aligned_matches(_ARM_PROLOGUE, read, start, end, 4)
+
+
+def decoder(word_size: int) -> Decoder:
+    return _Arm()

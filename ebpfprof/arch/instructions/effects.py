@@ -1,0 +1,115 @@
+"""The little that unwinding needs to know of an instruction, in terms that fit every CPU.
+
+Registers go by their DWARF numbers. Loads and stores move whole words.
+"""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from ebpfprof.arch.descriptor import ReadCode
+
+ZERO = -1
+"""A register that always reads as 0, so that constants need no effect of their own."""
+OTHER = -2
+"""Stands for any operand whose value is not followed."""
+
+
+class Assign(NamedTuple):
+    """target = source + offset"""
+
+    target: int
+    source: int
+    offset: int = 0
+
+
+class Combine(NamedTuple):
+    """target = left + sign * right"""
+
+    target: int
+    left: int
+    right: int
+    sign: int
+
+
+class Load(NamedTuple):
+    target: int
+    base: int
+    offset: int
+
+
+class Store(NamedTuple):
+    source: int
+    base: int
+    offset: int
+
+
+Effect = Assign | Combine | Load | Store
+
+
+def clobber(register: int) -> Effect:
+    return Assign(register, OTHER)
+
+
+class Flow(Enum):
+    NEXT = auto()
+    PADDING = auto()  # like NEXT; after a call it hints that the call does not return
+    CALL = auto()
+    FINAL_CALL = auto()  # what follows it is not code
+    HELPER_CALL = auto()  # does nothing but the instruction's effects, and needs no frame
+    JUMP = auto()
+    COMPUTED_JUMP = auto()  # a switch or a tail call: the instruction does not tell which
+    TAIL_CALL = auto()  # through a pointer, as in a PLT stub
+    RETURN = auto()
+    TRAP = auto()
+
+
+CALLS = (Flow.CALL, Flow.FINAL_CALL, Flow.HELPER_CALL)
+EXITS = (Flow.RETURN, Flow.TAIL_CALL)
+
+
+class Instruction(NamedTuple):
+    end: int
+    effects: tuple[Effect, ...] = ()
+    flow: Flow = Flow.NEXT
+    targets: tuple[int, ...] = ()  # of a jump or a direct call
+    bypass: int | None = None  # where a conditional instruction leads when its condition fails
+    popped_arguments: int = 0  # bytes that a return takes off its caller's stack
+
+
+class Convention(NamedTuple):
+    """The rules of calling that compilers keep."""
+
+    word_size: int
+    sp: int
+    return_register: int
+    callee_saved: tuple[int, ...]
+    frame_pointers: tuple[int, ...]
+    call_sizes: tuple[int, ...]  # of the calls that are worth recognising from their end
+    stack_alignment: int  # of SP at a call
+    call_pushes: bool = False  # the return address; else it goes to `return_register`
+    callee_may_pop: bool = False
+
+
+class Decoder(Protocol):
+    """Addresses are link addresses, with whatever low bit selects the instruction set."""
+
+    convention: Convention
+
+    def decode(self, read: ReadCode, address: int) -> Instruction | None:
+        """None where there is no valid instruction."""
+
+    def prologues(self, read: ReadCode, start: int, end: int) -> list[int]:
+        """The places from `start` to `end`, in order, that look like the opening of a frame."""
+
+
+def aligned_matches(
+    pattern: re.Pattern[bytes], read: ReadCode, start: int, end: int, alignment: int
+) -> list[int]:
+    """Where `pattern` matches from `start` to `end`, or in as much of that as the file holds."""
+    margin = 8  # so that an instruction at `end` is seen whole
+    start = max(start, 0)
+    while len(code := read(start, end - start + margin)) < end - start:
+        start = (start + end + 1) // 2
+    found = (start + match.start() for match in pattern.finditer(code))
+    return [address for address in found if address % alignment == 0 and address <= end]

@@ -1,0 +1,176 @@
+"""x86_64 and i386, read from capstone's Intel syntax."""
+
+import re
+
+import capstone
+
+from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions.effects import (
+    OTHER,
+    ZERO,
+    Assign,
+    Combine,
+    Convention,
+    Decoder,
+    Effect,
+    Flow,
+    Instruction,
+    Load,
+    Store,
+    aligned_matches,
+    clobber,
+)
+
+_NAMES_32 = "eax ecx edx ebx esp ebp esi edi"
+_NAMES_64 = "rax rdx rcx rbx rsi rdi rbp rsp r8 r9 r10 r11 r12 r13 r14 r15"
+_I386 = Convention(
+    word_size=4,
+    sp=4,
+    return_register=8,
+    callee_saved=(3, 5, 6, 7),
+    frame_pointers=(5,),
+    call_sizes=(5, 7),
+    stack_alignment=16,
+    call_pushes=True,
+    callee_may_pop=True,  # the pointer to a struct that it returns
+)
+_X86_64 = Convention(
+    word_size=8,
+    sp=7,
+    return_register=16,
+    callee_saved=(3, 6, 12, 13, 14, 15),
+    frame_pointers=(6,),
+    call_sizes=(5,),
+    stack_alignment=16,
+    call_pushes=True,
+)
+
+_LONGEST_INSTRUCTION = 15
+_MEMORY = re.compile(r"(?:\w+ ptr )?\[(\w+)(?: ([+-]) (\d\w*))?\]")
+_READS_ONLY = re.compile(r"cmp|test|bt|i?div|mul|nop|out|wr\w+")
+_TRAPS = frozenset(("hlt", "ud0", "ud1", "ud2", "int3", "retf", "iretd", "iretq", "ljmp"))
+_PC_THUNK = re.compile(rb"\x8b([\x04\x0c\x14\x1c\x2c\x34\x3c])\x24\xc3")  # mov (%esp), REG; ret
+_VSYSCALL = "dword ptr gs:[0x10]"
+_SELF_ASSIGNMENT = re.compile(r"(\w+), (\1|\[\1( \+ eiz)?\])")
+_THROUGH_GOT = re.compile(r"\w+ ptr \[(rip [+-] |ebx [+-] )?\d\w*\]")
+
+# Pushes are also how arguments are passed, so what comes before counts as well.
+_AFTER_AN_ENDING = (
+    rb"(?:(?<=[\xc3\x90\xcc\x00\xf4])|(?<=[\xe8\xe9]....)|(?<=[\xeb\x70-\x7f].)|(?<=\x0f\x0b)"
+    rb"|(?<=\xff[\xe0-\xe7]))"
+)
+_OPENING = rb"(?=\xf3\x0f\x1e[\xfa\xfb]|[\x53\x55-\x57]|\x41[\x54-\x57]|\x48?[\x81\x83]\xec|\x50)"
+_REALIGNMENT = rb"(?=\x8d\x4c\x24\x04\x83\xe4|\x4c\x8d\x54\x24\x08\x48\x83\xe4)"
+_PROLOGUE = re.compile(_OPENING + _AFTER_AN_ENDING + b"|" + _REALIGNMENT, re.DOTALL)
+
+
+def _parts_of(name: str) -> list[str]:
+    """The names under which all or some of a register is written."""
+    if name[1].isdigit():
+        return [name, f"{name}d", f"{name}w", f"{name}b"]
+    short = name[1:]
+    return [name, f"e{short}", short, f"{short.rstrip('x')}l", f"{short[0]}h"]
+
+
+class _X86:
+    def __init__(self, convention: Convention, names: list[str], mode: int) -> None:
+        self.convention = convention
+        self._capstone = capstone.Cs(capstone.CS_ARCH_X86, mode)
+        self._whole = {name: number for number, name in enumerate(names)}
+        self._parts = {part: self._whole[name] for name in names for part in _parts_of(name)}
+
+    def prologues(self, read: ReadCode, start: int, end: int) -> list[int]:
+        return aligned_matches(_PROLOGUE, read, start, end, 1)
+
+    def decode(self, read: ReadCode, address: int) -> Instruction | None:
+        code = read(address, _LONGEST_INSTRUCTION)
+        for _, size, prefixed, text in self._capstone.disasm_lite(code, address, 1):
+            return self._classify(read, address + size, prefixed.rpartition(" ")[2], text)
+        return None
+
+    def _classify(self, read: ReadCode, end: int, name: str, text: str) -> Instruction:
+        targets = (int(text, 0),) if text[:1].isdigit() and name[0] in "jclx" else ()
+        if name == "call" and text == _VSYSCALL:
+            return Instruction(end, (clobber(0),), Flow.HELPER_CALL)
+        if name == "call":
+            return self._call(read, end, targets)
+        if name == "ret":
+            return Instruction(end, flow=Flow.RETURN, popped_arguments=int(text or "0", 0))
+        if targets and name != "xabort":
+            return Instruction(end, (), Flow.JUMP, targets, None if name == "jmp" else end)
+        if name == "jmp":
+            is_tail_call = _THROUGH_GOT.fullmatch(text) is not None
+            return Instruction(end, flow=Flow.TAIL_CALL if is_tail_call else Flow.COMPUTED_JUMP)
+        if name in _TRAPS:
+            return Instruction(end, flow=Flow.TRAP)
+        if name == "nop" or (name == "lea" and _SELF_ASSIGNMENT.fullmatch(text)):
+            return Instruction(end, flow=Flow.PADDING)
+        return Instruction(end, self._effects(name, text.split(", ")))
+
+    def _call(self, read: ReadCode, end: int, targets: tuple[int, ...]) -> Instruction:
+        # i386 has two ways to read its PC, and neither is a real call.
+        if targets == (end,):
+            return Instruction(end, self._push(OTHER))
+        if targets and self.convention is _I386 and (thunk := _PC_THUNK.match(read(targets[0], 4))):
+            return Instruction(end, (clobber(thunk[1][0] >> 3),), Flow.HELPER_CALL)
+        return Instruction(end, (), Flow.CALL, targets)
+
+    def _effects(self, name: str, operands: list[str]) -> tuple[Effect, ...]:
+        first = operands[0]
+        if name in ("push", "pushfd", "pushfq"):
+            if slot := self._memory(first):
+                scratch = self.convention.return_register  # means nothing until a return
+                return (Load(scratch, *slot), *self._push(scratch))
+            return self._push(self._whole.get(first, OTHER))
+        if name in ("pop", "popfd", "popfq"):
+            return self._pop(self._whole.get(first, OTHER))
+        if name == "leave":
+            [frame_pointer] = self.convention.frame_pointers
+            return (Assign(self.convention.sp, frame_pointer), *self._pop(frame_pointer))
+        if name in ("enter", "pushal", "popal"):
+            return (clobber(self.convention.sp),)
+        if name in ("syscall", "int"):
+            return (clobber(0),)
+        if len(operands) == 2 and (effect := self._move_or_add(name, *operands)):
+            return (effect,)
+        written = operands if name in ("xchg", "xadd") else operands[:1]
+        if _READS_ONLY.fullmatch(name) or (name == "imul" and len(operands) == 1):
+            return ()
+        return tuple(clobber(self._parts[each]) for each in written if each in self._parts)
+
+    def _move_or_add(self, name: str, first: str, second: str) -> Effect | None:
+        target, source = self._whole.get(first), self._whole.get(second)
+        if target is None:
+            slot = self._memory(first) if name == "mov" and source is not None else None
+            return Store(source, *slot) if slot and source is not None else None
+        number = int(second, 0) if second[0] in "-0123456789" else None
+        if name in ("add", "sub"):
+            sign = 1 if name == "add" else -1
+            if number is not None:
+                return Assign(target, target, sign * number)
+            return None if source is None else Combine(target, target, source, sign)
+        if name in ("mov", "lea") and (slot := self._memory(second)):
+            return Load(target, *slot) if name == "mov" else Assign(target, *slot)
+        if name == "mov" and number is not None:
+            return Assign(target, ZERO, number)
+        return Assign(target, source) if name == "mov" and source is not None else None
+
+    def _memory(self, operand: str) -> tuple[int, int] | None:
+        match = _MEMORY.fullmatch(operand)
+        if match is None or match[1] not in self._whole:
+            return None
+        return self._whole[match[1]], int(match[2] + match[3], 0) if match[2] else 0
+
+    def _push(self, register: int) -> tuple[Effect, ...]:
+        sp, word = self.convention.sp, self.convention.word_size
+        return Store(register, sp, -word), Assign(sp, sp, -word)
+
+    def _pop(self, register: int) -> tuple[Effect, ...]:
+        sp, word = self.convention.sp, self.convention.word_size
+        return Assign(sp, sp, word), Load(register, sp, -word)
+
+
+def decoder(word_size: int) -> Decoder:
+    if word_size == 4:
+        return _X86(_I386, _NAMES_32.split(), capstone.CS_MODE_32)
+    return _X86(_X86_64, _NAMES_64.split(), capstone.CS_MODE_64)

@@ -1,0 +1,105 @@
+"""Reads a frame's layout off the way out of its function. This needs no function bounds."""
+
+from typing import NamedTuple
+
+from ebpfprof.arch.descriptor import FrameLayout
+from ebpfprof.arch.instructions.effects import EXITS, Flow, Instruction
+from ebpfprof.unwind.analysis.callees import Callees
+from ebpfprof.unwind.analysis.code import Code
+from ebpfprof.unwind.analysis.machine import Machine, Value
+from ebpfprof.unwind.analysis.paths import Path, Search
+
+_STEPS = 3000
+
+
+class Exit(NamedTuple):
+    layout: FrameLayout
+    is_certain: bool
+    unsaved: tuple[int, ...]  # listed as saved, but perhaps the prologue has yet to do that
+
+
+def way_out(code: Code, callees: Callees, address: int, call: Instruction | None) -> Exit | None:
+    """The first return that leaves the caller's registers in order, or else a likely tail call.
+
+    `call` is the one in progress, if `address` is its return address.
+    """
+    convention = code.convention
+    search = Search(code, callees.popped_by, _STEPS)
+    if call is None:
+        search.add(Path(address, Machine(convention)))
+    else:
+        search.add_after_call(Path(address, Machine(convention)), call)
+
+    tail_call = None
+    for path, instruction in search:
+        if instruction.flow not in EXITS and instruction.flow is not Flow.COMPUTED_JUMP:
+            continue
+        machine = path.after_exit(instruction)
+        found = _exit(machine)
+        if found is None or (search.sp_drifts and found.layout.base == convention.sp):
+            continue
+        if not callees.are_plausible(path.calls, machine.sp):
+            continue
+        if instruction.flow in EXITS:
+            return found
+        # No switch comes right after an epilogue.
+        if tail_call is None and len(found.layout.saved) > convention.call_pushes:
+            tail_call = found._replace(is_certain=False)
+    return tail_call
+
+
+def _exit(machine: Machine) -> Exit | None:
+    convention, cfa = machine.convention, machine.sp
+    slots: dict[int, Value] = {}
+    return_register = -1
+    for register in (*convention.callee_saved, convention.return_register):
+        value = machine.get(register)
+        if value is None or value.offset:
+            return None
+        if isinstance(value.origin, Value):
+            slots[register] = value.origin
+        elif register == convention.return_register and value.origin != register:
+            return_register = value.origin
+            if return_register < 0:
+                return None
+
+    top = _top_of_realigned_frame(machine, slots) if isinstance(cfa.origin, Value) else cfa
+    if top is None or not isinstance(top.origin, int) or top.origin < 0:
+        return None
+    if top.origin == convention.sp and top.offset < 0:
+        return None
+    if any(slot.origin != top.origin or slot.offset >= top.offset for slot in slots.values()):
+        return None
+    saved = tuple((register, slot.offset - top.offset) for register, slot in slots.items())
+    layout = FrameLayout(top.origin, top.offset, saved, return_register=return_register)
+    unsaved = _stored_elsewhere(machine, slots)
+    return Exit(layout, not unsaved, unsaved)
+
+
+def _top_of_realigned_frame(machine: Machine, slots: dict[int, Value]) -> Value | None:
+    """gcc keeps the CFA of a realigned frame in a slot, under a copy of the return address:
+
+    | return address |
+    | (alignment)    |
+    | its copy       |  <- the top of the frame, as `slots` will have it
+    | frame pointer  |
+    | CFA            |
+    """
+    convention, cfa = machine.convention, machine.sp
+    record = slots.get(convention.frame_pointers[0])
+    if record is None or not convention.call_pushes or cfa.offset:
+        return None
+    assert isinstance(cfa.origin, Value)
+    slots[convention.sp] = cfa.origin
+    slots[convention.return_register] = record.plus(convention.word_size)
+    return record.plus(2 * convention.word_size)
+
+
+def _stored_elsewhere(machine: Machine, slots: dict[int, Value]) -> tuple[int, ...]:
+    """A register that is stored by SP and reloaded by the frame pointer may be in one slot."""
+    return tuple(
+        register
+        for address, value in machine.memory.items()
+        if value and isinstance(register := value.origin, int) and register in slots
+        if not value.offset and address.origin == machine.convention.sp != slots[register].origin
+    )

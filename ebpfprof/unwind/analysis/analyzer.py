@@ -1,0 +1,41 @@
+"""Asks the cheap question first, and the other where that leaves a doubt."""
+
+from collections.abc import Callable
+
+from ebpfprof.arch.descriptor import FrameLayout, ReadCode
+from ebpfprof.arch.instructions.effects import Decoder
+from ebpfprof.unwind.analysis.ahead import way_out
+from ebpfprof.unwind.analysis.behind import WayIn
+from ebpfprof.unwind.analysis.callees import Callees
+from ebpfprof.unwind.analysis.code import Code
+
+_SHORTEST_CALL = 2
+
+
+class FrameAnalyzer:
+    """Serves one ELF file. `function_start` gives None for an address that it cannot place."""
+
+    def __init__(
+        self, decoder: Decoder, read: ReadCode, function_start: Callable[[int], int | None]
+    ) -> None:
+        self._code = Code(decoder, read)
+        self._callees = Callees(self._code)
+        self._function_start = function_start
+
+    def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
+        """The frame at an interrupted PC, or else at a return address. None means "not sure".
+
+        A frame that gcc has realigned keeps its caller's SP in a slot, so it lists SP as saved.
+        """
+        call = None if is_interrupted else self._code.call_before(address)
+        ahead = way_out(self._code, self._callees, address, call)
+        if ahead is not None and ahead.is_certain:
+            return ahead.layout
+
+        way_in = WayIn(self._code, self._callees, address, is_interrupted)
+        # A call can be its function's last instruction.
+        start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
+        behind = way_in.from_some_prologue() if start is None else way_in.from_start(start)
+        if behind or ahead is None or self._code.convention.return_register in ahead.unsaved:
+            return behind
+        return ahead.layout

@@ -1,0 +1,141 @@
+"""Follows the ways that control can take from an address, the most trustworthy first.
+
+The one thing that code does not tell is whether a call returns. If it does not, what follows
+it is another block, or another function, and the stack there is not what the path makes it.
+So every call on a path adds to the doubt about that path.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ebpfprof.arch.instructions.effects import Assign, Flow, Instruction, Load, Store
+from ebpfprof.unwind.analysis.code import Code
+from ebpfprof.unwind.analysis.machine import Machine, Value
+
+_DOUBT_PER_CALL = 1
+_DOUBT_PER_PADDED_CALL = 16
+
+
+class Call(NamedTuple):
+    instruction: Instruction
+    sp: Value
+
+
+class Path:
+    def __init__(self, address: int, machine: Machine) -> None:
+        self.address = address
+        self.machine = machine
+        self.calls: tuple[Call, ...] = ()
+        self.doubt = 0
+
+    def fork(self, address: int) -> "Path":
+        twin = Path(address, self.machine.copy())
+        twin.calls, twin.doubt = self.calls, self.doubt
+        return twin
+
+    def after_exit(self, instruction: Instruction) -> Machine:
+        """The machine once this return, or tail call, has led back to the caller."""
+        machine, convention = self.machine.copy(), self.machine.convention
+        effects, sp = instruction.effects, convention.sp
+        if convention.call_pushes:
+            effects += (
+                Load(convention.return_register, sp, 0),
+                Assign(sp, sp, convention.word_size),
+            )
+        for effect in effects:
+            machine.apply(effect, self.address)
+        return machine
+
+
+PoppedByCallee = Callable[[Instruction], int | None]
+"""The bytes that a call takes off the stack; None if it is known never to return."""
+
+
+class Search:
+    def __init__(self, code: Code, popped_by: PoppedByCallee, steps: int) -> None:
+        self.steps_left = steps
+        self.sp_drifts = False  # a loop moves SP, as those do that probe a large frame
+        self._code = code
+        self._popped_by = popped_by
+        self._queue: list[tuple[int, int, Path]] = []
+        self._arrivals: dict[int, list[tuple[Value, tuple[Call, ...]]]] = {}
+        self._added = 0
+
+    def has_reached(self, address: int) -> bool:
+        return address in self._arrivals
+
+    def add(self, path: Path) -> None:
+        if self._is_new(path):
+            self._added += 1
+            heapq.heappush(self._queue, (path.doubt, -self._added, path))
+
+    def add_after_call(self, path: Path, call: Instruction) -> None:
+        if call.flow is Flow.HELPER_CALL:
+            self._apply(path, call)
+        else:
+            popped = self._popped_by(call) if call.flow is Flow.CALL else None
+            following = self._code.at(call.end)
+            if popped is None or following is None:
+                return
+            is_padded = following.flow is Flow.PADDING
+            path.doubt += _DOUBT_PER_PADDED_CALL if is_padded else _DOUBT_PER_CALL
+            path.calls += (Call(call, path.machine.sp),)
+            path.machine.call()
+            sp = self._code.convention.sp
+            path.machine.apply(Assign(sp, sp, popped), path.address)
+        path.address = call.end
+        self.add(path)
+
+    def __iter__(self) -> Iterator[tuple[Path, Instruction]]:
+        """Each path, each time that it is about to run an instruction."""
+        while self._queue:
+            path = heapq.heappop(self._queue)[2]
+            while self.steps_left and (instruction := self._code.at(path.address)):
+                self.steps_left -= 1
+                yield path, instruction
+                if not self._advance(path, instruction):
+                    break
+
+    def _advance(self, path: Path, instruction: Instruction) -> bool:
+        """Returns whether the path goes straight on."""
+        flow = instruction.flow
+        if flow is Flow.JUMP:
+            for target in instruction.targets:
+                self.add(path.fork(target))
+        if instruction.bypass is not None:
+            self.add(path.fork(instruction.bypass))
+        if flow is Flow.NEXT or flow is Flow.PADDING:
+            if path.calls and self._is_next_prologue(path, instruction):
+                return False
+            self._apply(path, instruction)
+            path.address = instruction.end
+            return self._is_new(path)
+        if flow is Flow.CALL or flow is Flow.HELPER_CALL:
+            self.add_after_call(path, instruction)
+        return False
+
+    def _is_next_prologue(self, path: Path, instruction: Instruction) -> bool:
+        """Only a function's start saves the link register, and no call comes before that."""
+        link = self._code.convention.return_register
+        for effect in instruction.effects:
+            if effect[0] == link:
+                return isinstance(effect, Store) and path.machine.was_lost_in_call(link)
+        return False
+
+    def _apply(self, path: Path, instruction: Instruction) -> None:
+        for effect in instruction.effects:
+            path.machine.apply(effect, path.address)
+
+    def _is_new(self, path: Path) -> bool:
+        """A second arrival counts if its SP differs: one of the two came past a final call."""
+        sp = path.machine.sp
+        arrivals = self._arrivals.setdefault(path.address, [])
+        for earlier_sp, earlier_calls in arrivals:
+            if earlier_sp == sp:
+                return False
+            if earlier_sp.origin == sp.origin and earlier_calls is path.calls:
+                self.sp_drifts = True
+                return False
+        arrivals.append((sp, path.calls))
+        return len(arrivals) <= 3
