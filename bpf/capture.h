@@ -19,8 +19,11 @@ _Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES <= SLOT_OVERHEAD, 
 /* The two bounds always hold; they tell the verifier that the window fits the slot. */
 INLINE int copy_window(struct slot *slot, u64 address, u64 size, u64 max_size, u64 max_used)
 {
-	/* Kept in memory, so that both outcomes of a read look alike to the verifier. */
-	u64 used = *(volatile u64 *)&slot->used;
+	/*
+	 * Kept in memory, so that both outcomes of a read look alike to the verifier,
+	 * which on riscv64 also wants proof of its alignment.
+	 */
+	u64 used = *(volatile u64 *)&slot->used & ~7ULL;
 
 	PIN(size);
 	if (size > max_size || used > max_used)
