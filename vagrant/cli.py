@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from vagrant.host import GuestError
 from vagrant.job import run_in_guest
+from vagrant.rootfs import root_folder
 from vagrant.settings import read_guests
 
 OUR_FAILURE = 125  # as env and timeout have it: every other status is the command's
@@ -36,7 +37,8 @@ def _run(arguments: list[str]) -> int:
     guests = read_guests()
     names = ", ".join(guests)
     parser = Parser(
-        usage="vagrant/run GUEST [--share DIR] [--timeout SECONDS] -- COMMAND [ARG...]",
+        usage="vagrant/run GUEST [--share DIR] [--timeout SECONDS] -- COMMAND [ARG...]\n"
+        "       vagrant/run GUEST --print-root",
         description="Runs a command in a QEMU guest that has this checkout's ebpfprof.",
     )
     parser.add_argument("guest", metavar="GUEST", help=names)
@@ -44,10 +46,16 @@ def _run(arguments: list[str]) -> int:
     parser.add_argument(
         "--timeout", metavar="SECONDS", type=float, default=600, help="default: %(default)s"
     )
+    parser.add_argument(
+        "--print-root", action="store_true", help="print the host's folder of the guest's files"
+    )
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options, command = parser.parse_args(arguments[:split]), arguments[split + 1 :]
     if options.guest not in guests:
         parser.error(f"unknown guest {options.guest}; choose from {names}")
+    if options.print_root:
+        print(root_folder(guests[options.guest]))
+        return 0
     if not command:
         parser.error("give a command after --")
     share = None if options.share is None else Path(os.path.abspath(options.share))
