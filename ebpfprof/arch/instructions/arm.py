@@ -19,6 +19,7 @@ from ebpfprof.arch.instructions.effects import (
 
 _ALWAYS = 14
 _LONGEST_CONDITIONAL_RUN = 8
+_MOST_BLOCKS = 4
 _CONDITION_SUFFIX = re.compile(r"(eq|ne|hs|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le)(?=\.|$)")
 _THUMB_BRANCH = re.compile(rf"b{_CONDITION_SUFFIX.pattern}|cbn?z")
 
@@ -30,14 +31,24 @@ _THUMB_PROLOGUE = re.compile(
 _ARM_PROLOGUE = re.compile(rb"(?=..\x2d[\xe9\xe5]|.[\xd0-\xdf]\x4d\xe2)", re.DOTALL)
 
 
-def _if_then(read: ReadCode, address: int, mask: int) -> Instruction:
+def _is_if_then(code: bytes) -> bool:
+    return len(code) >= 2 and code[1] == 0xBF and code[0] & 15 != 0
+
+
+def _end_of_if_then(read: ReadCode, address: int) -> int:
     """An IT block runs whole or not at all, as far as frames go: no compiler moves SP in an
     else part. So IT is a branch around the block, and an address inside needs no context.
+    A long epilogue takes several blocks with one condition.
     """
-    end = address + 2
-    for _ in range(5 - (mask & -mask).bit_length()):
-        end += 4 if read(end, 1) >= b"\xe8" else 2  # `end` is odd, so that is the high byte
-    return Instruction(address + 2, bypass=end)
+    condition = read(address - 1, 1)[0] >> 4
+    for _ in range(_MOST_BLOCKS):
+        code = read(address - 1, 2)
+        if not _is_if_then(code) or code[0] >> 4 != condition:
+            break
+        address += 2
+        for _ in range(5 - (code[0] & -code[0]).bit_length()):
+            address += 4 if read(address, 1) >= b"\xe8" else 2  # odd, so the high byte
+    return address
 
 
 def _end_of_conditional_run(read: ReadCode, address: int) -> int:
@@ -59,7 +70,7 @@ def _write_to_pc(end: int, name: str, text: str) -> Instruction:
     effects = effects_of(name, text)
     if text == "pc, lr":
         return Instruction(end, flow=Flow.RETURN)
-    if text.startswith(("pc, [ip]", "pc, [ip, #")):  # a PLT stub
+    if text.startswith(("pc, [ip]", "pc, [ip, #", "pc, [pc, #")):  # a PLT stub or a veneer
         return Instruction(end, flow=Flow.TAIL_CALL)
     is_pop = any(isinstance(effect, Load) and effect.base == SP for effect in effects)
     if is_pop or name.startswith("ldm"):
@@ -78,9 +89,11 @@ def _classify(read: ReadCode, address: int, end: int, name: str, text: str) -> I
         return Instruction(end, (), Flow.JUMP, (address + 4 & ~3,))
     if name == "bx":
         return Instruction(end, flow=Flow.RETURN if text == "lr" else Flow.COMPUTED_JUMP)
-    if name in ("tbb", "tbh") and text.startswith("[pc"):
-        return Instruction(end, (), Flow.JUMP, table_targets(read, end, 1 if name == "tbb" else 2))
-    if name in ("udf", "bkpt", "trap", "tbb", "tbh"):
+    if name in ("tbb", "tbh"):
+        entry_size, index = 1 if name == "tbb" else 2, read(end - 3, 1)[0] & 15
+        targets = table_targets(read, end, entry_size, index) if text.startswith("[pc") else ()
+        return Instruction(end, (), Flow.JUMP if targets else Flow.COMPUTED_JUMP, targets)
+    if name in ("udf", "bkpt", "trap"):
         return Instruction(end, flow=Flow.TRAP)
     if name == "nop":
         return Instruction(end, flow=Flow.PADDING)
@@ -99,6 +112,7 @@ class _Arm:
         frame_pointers=(7, 11),
         call_sizes=(4,),
         stack_alignment=4,  # 8 by the book, but not in calls within a file
+        conditional_reach=16,
     )
 
     def __init__(self) -> None:
@@ -107,7 +121,7 @@ class _Arm:
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         code = read(address & ~1, 4)
-        if len(code) < 2:
+        if len(code) < 2 or address & 3 == 2:
             return None
         if address & 1:
             return self._decode_thumb(read, address, code)
@@ -120,8 +134,8 @@ class _Arm:
         return None
 
     def _decode_thumb(self, read: ReadCode, address: int, code: bytes) -> Instruction | None:
-        if code[1] == 0xBF and code[0] & 15:
-            return _if_then(read, address, code[0] & 15)
+        if _is_if_then(code):
+            return Instruction(address + 2, bypass=_end_of_if_then(read, address))
         # capstone gets one instruction's bytes at a time, so it never enters an IT block.
         for _, size, name, text in self._thumb.disasm_lite(code, address - 1, 1):
             return _classify(read, address, address + size, name.partition(".")[0], text)

@@ -7,7 +7,7 @@ from ebpfprof.arch.instructions.effects import aligned_matches
 
 _LITERAL_REACH = 4096
 _SHORT_LITERAL_REACH = 1024
-_MOST_CASES = 256
+_BOUNDS_CHECK_REACH = 32
 _THUMB_NOP = b"\x00\xbf"
 
 # Each finds the loads of one encoding: ldr REG, [pc, #N], or vldr.
@@ -38,15 +38,22 @@ def _offset(field: bytes, opcode: bytes) -> int:
     return 4 * (number & 0xFF) if opcode == b"\xed" else number & 0xFFF
 
 
-def table_targets(read: ReadCode, table: int, entry_size: int) -> tuple[int, ...]:
-    """Where tbb or tbh leads. Its table has no stated length, but ends before the first case."""
-    entries = read(table & ~1, entry_size * _MOST_CASES)
-    distances: set[int] = set()
-    end = len(entries)
-    for position in range(0, len(entries), entry_size):
-        distance = 2 * int.from_bytes(entries[position : position + entry_size], "little")
-        if position >= end or distance <= position:  # the latter is padding
-            break
-        distances.add(distance)
-        end = min(end, distance)
-    return tuple(table + distance for distance in sorted(distances))
+def _case_count(read: ReadCode, table: int, index: int) -> int:
+    for address in range(table - 8, table - _BOUNDS_CHECK_REACH, -2):
+        code = read(address, 4).ljust(4)
+        if index < 8 and code[1] == 0x28 + index:  # cmp INDEX, #N
+            return code[0] + 1
+        if (code[0], code[1], code[3]) == (0xB0 + index, 0xF1, 0x0F):  # cmp.w INDEX, #N
+            return code[2] + 1
+    return 0
+
+
+def table_targets(read: ReadCode, table: int, entry_size: int, index: int) -> tuple[int, ...]:
+    """Where tbb or tbh leads, if the check of register `index` tells the table's length."""
+    count = _case_count(read, table & ~1, index)
+    entries = read(table & ~1, entry_size * count)
+    distances = {
+        2 * int.from_bytes(entries[position : position + entry_size], "little")
+        for position in range(0, len(entries), entry_size)
+    }
+    return tuple(table + each for each in sorted(distances) if each >= len(entries))

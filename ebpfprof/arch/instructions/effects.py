@@ -73,7 +73,7 @@ class Instruction(NamedTuple):
     effects: tuple[Effect, ...] = ()
     flow: Flow = Flow.NEXT
     targets: tuple[int, ...] = ()  # of a jump or a direct call
-    bypass: int | None = None  # where a conditional instruction leads when its condition fails
+    bypass: int | None = None  # where control goes if a condition fails; neighbours may share it
     popped_arguments: int = 0  # bytes that a return takes off its caller's stack
 
 
@@ -89,6 +89,7 @@ class Convention(NamedTuple):
     stack_alignment: int  # of SP at a call
     call_pushes: bool = False  # the return address; else it goes to `return_register`
     callee_may_pop: bool = False
+    conditional_reach: int = 0  # how many bytes of an epilogue may hang on one condition
 
 
 class Decoder(Protocol):

@@ -9,7 +9,8 @@ from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.analysis.machine import Machine, Value
 from ebpfprof.unwind.analysis.paths import Path, Search
 
-_STEPS = 3000
+_STEPS = 6000
+_STEPS_PAST_A_JUMP = 500
 
 
 class Exit(NamedTuple):
@@ -30,7 +31,8 @@ def way_out(code: Code, callees: Callees, address: int, call: Instruction | None
     else:
         search.add_after_call(Path(address, Machine(convention)), call)
 
-    tail_call = None
+    likely = None
+    jumps: list[tuple[Path, FrameLayout]] = []
     for path, instruction in search:
         if instruction.flow not in EXITS and instruction.flow is not Flow.COMPUTED_JUMP:
             continue
@@ -42,10 +44,28 @@ def way_out(code: Code, callees: Callees, address: int, call: Instruction | None
             continue
         if instruction.flow in EXITS:
             return found
-        # No switch comes right after an epilogue.
-        if tail_call is None and len(found.layout.saved) > convention.call_pushes:
-            tail_call = found._replace(is_certain=False)
-    return tail_call
+        # This path has run an epilogue, and no switch follows one.
+        if path.calls or len(found.layout.saved) > convention.call_pushes:
+            likely = likely or found._replace(is_certain=False)
+        else:
+            jumps.append((path.fork(instruction.end), found.layout))
+    return likely or _frameless_either_way(code, callees, jumps)
+
+
+def _frameless_either_way(
+    code: Code, callees: Callees, jumps: list[tuple[Path, FrameLayout]]
+) -> Exit | None:
+    """A computed jump with no epilogue is a frameless tail call, or a switch in any frame.
+
+    What follows it is then the next function or a case. If that needs no frame, both agree.
+    """
+    for following, as_tail_call in jumps[:1]:
+        search = Search(code, callees.popped_by, _STEPS_PAST_A_JUMP)
+        search.add(following)
+        for path, instruction in search:
+            if instruction.flow in EXITS and (found := _exit(path.after_exit(instruction))):
+                return found._replace(is_certain=False) if found.layout == as_tail_call else None
+    return None
 
 
 def _exit(machine: Machine) -> Exit | None:

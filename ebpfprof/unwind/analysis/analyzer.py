@@ -27,6 +27,8 @@ class FrameAnalyzer:
 
         A frame that gcc has realigned keeps its caller's SP in a slot, so it lists SP as saved.
         """
+        if is_interrupted and self._code.is_in_conditional_epilogue(address):
+            return None
         call = None if is_interrupted else self._code.call_before(address)
         ahead = way_out(self._code, self._callees, address, call)
         if ahead is not None and ahead.is_certain:

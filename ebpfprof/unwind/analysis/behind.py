@@ -12,13 +12,15 @@ from ebpfprof.unwind.analysis.entry import (
     is_balanced,
     layout_since_entry,
     loses_registers,
+    may_have_frame_pointer,
 )
 from ebpfprof.unwind.analysis.paths import Call, Path, Search
 
-_STEPS = 8000  # for all the starts that one question tries
+_STEPS = 12000  # for all the starts that one question tries
 _STEPS_TO_CONFIRM = 200
-_LOOK_BACK_BYTES = 16384
-_MISSES_AFTER_A_HIT = 2
+_LOOK_BACK_BYTES = 32768
+_MOST_MISSES = 2
+_DOUBT_PER_CASE = 1000
 _FALLS_THROUGH = (Flow.NEXT, Flow.PADDING, Flow.CALL, Flow.HELPER_CALL)
 
 
@@ -32,6 +34,7 @@ class WayIn:
         self._is_interrupted = is_interrupted
         self._cfa = entry_cfa(code.convention)
         self._steps_left = _STEPS
+        self._has_returned = False  # on some path from the start that was last tried
         self._prologue: int | None = None  # the best guess so far
 
     def from_start(self, start: int) -> FrameLayout | None:
@@ -43,28 +46,34 @@ class WayIn:
         starts = self._code.prologues(self._address - _LOOK_BACK_BYTES, self._address)
         for start in reversed(starts):
             if found := self._from(start, is_guess=True, may_assume_cases=start == starts[-1]):
-                layout, misses = found, 0
-                self._prologue = start
-            elif layout and (misses := misses + 1) == _MISSES_AFTER_A_HIT:
+                layout, misses, self._prologue = found, 0, start
+            elif layout or self._has_returned:  # else it was no prologue at all
+                misses += 1
+            if misses == _MOST_MISSES or not self._steps_left:
                 break
         return layout
 
     def _from(self, start: int, is_guess: bool, may_assume_cases: bool) -> FrameLayout | None:
         search = Search(self._code, self._callees.popped_by, self._steps_left)
         search.add(entering(self._code.convention, start))
-        steps = self._with_cases(search, start) if may_assume_cases else search
         layout = None
+        self._has_returned = False
+        steps = self._with_cases(search, start) if may_assume_cases else iter(search)
         for path, instruction in steps:
             if path.address == self._prologue and path.calls:
                 break  # this is the function before, whose last call does not return
             if self._has_arrived(path, instruction):
-                layout = self._layout(path, instruction, search.sp_drifts, is_guess)
-                if layout is not None:
+                arrived = self._arrival(path, instruction)
+                if self._is_sound(arrived, search, is_guess):
+                    if may_have_frame_pointer(arrived.machine) and not self._has_returned:
+                        _see_an_epilogue(steps)
+                    layout = layout_since_entry(arrived.machine, search)
                     break
-            elif (
-                instruction.flow in EXITS and not path.calls and not is_balanced(path, instruction)
-            ):
-                break  # so this is no function's start
+            if instruction.flow in EXITS:
+                if is_balanced(path, instruction):
+                    self._has_returned = True
+                elif not path.calls:
+                    break  # so this is no function's start
         self._steps_left = search.steps_left
         return layout
 
@@ -83,6 +92,7 @@ class WayIn:
                 is_switch = instruction.flow is Flow.COMPUTED_JUMP
                 if is_switch and switch is None and not is_balanced(path, instruction):
                     switch = path.fork(path.address)
+                    switch.doubt += _DOUBT_PER_CASE
             gaps = sorted(gap for gap in gaps if not search.has_reached(gap))
             if switch is None or not gaps:
                 return
@@ -93,20 +103,20 @@ class WayIn:
             return path.address == self._address
         return instruction.end == self._address and instruction.flow in CALLS
 
-    def _layout(
-        self, path: Path, instruction: Instruction, sp_drifts: bool, is_guess: bool
-    ) -> FrameLayout | None:
-        if not self._is_interrupted and instruction.flow is not Flow.HELPER_CALL:
-            path = _inside_call(path, instruction)
-        layout = layout_since_entry(path.machine, sp_drifts)
-        if layout is None or not self._is_sound(path, layout, is_guess):
-            return None
-        return layout if path.calls or self._is_borne_out(path, is_guess) else None
+    def _arrival(self, path: Path, instruction: Instruction) -> Path:
+        if self._is_interrupted or instruction.flow is Flow.HELPER_CALL:
+            return path.fork(path.address)
+        return _inside_call(path, instruction)
 
-    def _is_sound(self, path: Path, layout: FrameLayout, is_guess: bool) -> bool:
+    def _is_sound(self, path: Path, search: Search, is_guess: bool) -> bool:
+        layout = layout_since_entry(path.machine, search)
+        if layout is None:
+            return False
         # Where calls push, any word on the stack could pass for a return address.
         if is_guess and self._code.convention.call_pushes and loses_registers(path.machine, layout):
             return False
+        if not path.calls:
+            return self._is_borne_out(path, is_guess)
         return all(self._callees.is_aligned(call, self._cfa) for call in path.calls)
 
     def _is_borne_out(self, arrived: Path, is_guess: bool) -> bool:
@@ -119,10 +129,15 @@ class WayIn:
             if instruction.flow in EXITS:
                 return is_balanced(path, instruction)
             if instruction.flow is Flow.CALL or instruction.flow is Flow.FINAL_CALL:
-                calling = _inside_call(path, instruction)
-                layout = layout_since_entry(calling.machine, search.sp_drifts)
-                return layout is not None and self._is_sound(calling, layout, is_guess)
-        return True
+                return self._is_sound(_inside_call(path, instruction), search, is_guess)
+        return not (is_guess and arrived.doubt >= _DOUBT_PER_CASE)
+
+
+def _see_an_epilogue(steps: Iterator[tuple[Path, Instruction]]) -> None:
+    """Only there does gcc's Thumb code show whether r7 is a frame pointer."""
+    for _, instruction in steps:
+        if instruction.flow in EXITS:
+            return
 
 
 def _inside_call(path: Path, call: Instruction) -> Path:

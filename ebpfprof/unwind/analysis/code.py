@@ -3,7 +3,7 @@
 from functools import lru_cache, partial
 
 from ebpfprof.arch.descriptor import ReadCode
-from ebpfprof.arch.instructions.effects import CALLS, Decoder, Flow, Instruction
+from ebpfprof.arch.instructions.effects import CALLS, Assign, Decoder, Flow, Instruction
 
 _PAGE_BYTES = 4096
 _CACHED_PAGES = 64
@@ -25,6 +25,23 @@ class Code:
             if call is not None and call.flow in CALLS and call.end == return_address:
                 return call
         return Instruction(return_address, flow=Flow.CALL)
+
+    def is_in_conditional_epilogue(self, pc: int) -> bool:
+        """After `addeq sp, #8` and before `popeq {pc}`, only the flags tell where the frame is."""
+        for start in range(pc - self.convention.conditional_reach, pc, 2):
+            opening = self.at(start)
+            if opening and opening.flow is Flow.NEXT and (opening.bypass or pc) > pc:
+                address, has_moved_sp = start, False
+                while address < pc and (instruction := self.at(address)):
+                    has_moved_sp |= self._moves_sp(instruction)
+                    address = instruction.end
+                if has_moved_sp and address == pc:
+                    return True
+        return False
+
+    def _moves_sp(self, instruction: Instruction) -> bool:
+        sp = self.convention.sp
+        return any(isinstance(each, Assign) and each.target == sp for each in instruction.effects)
 
     def _read(self, address: int, size: int) -> bytes:
         if address < 0:

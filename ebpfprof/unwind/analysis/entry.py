@@ -3,7 +3,7 @@
 from ebpfprof.arch.descriptor import FrameLayout
 from ebpfprof.arch.instructions.effects import Convention, Instruction
 from ebpfprof.unwind.analysis.machine import Machine, Value
-from ebpfprof.unwind.analysis.paths import Path
+from ebpfprof.unwind.analysis.paths import Path, Search
 
 
 def entry_cfa(convention: Convention) -> Value:
@@ -24,10 +24,10 @@ def is_balanced(path: Path, instruction: Instruction) -> bool:
     return machine.sp == entry_cfa(convention) and machine.get(link) == Value(link)
 
 
-def layout_since_entry(machine: Machine, sp_drifts: bool) -> FrameLayout | None:
+def layout_since_entry(machine: Machine, search: Search) -> FrameLayout | None:
     """Describes the frame that a path from the function's start has built."""
     convention = machine.convention
-    anchor = _anchor(machine, sp_drifts)
+    anchor = _anchor(machine, search)
     if anchor is None:
         return None
     base, position = anchor
@@ -59,25 +59,38 @@ def loses_registers(machine: Machine, layout: FrameLayout) -> bool:
     return any(each not in saved and machine.get(each) != Value(each) for each in kept)
 
 
-def _anchor(machine: Machine, sp_drifts: bool) -> tuple[int, Value] | None:
+def may_have_frame_pointer(machine: Machine) -> bool:
+    return bool(_pointers_into_stack(machine))
+
+
+def _pointers_into_stack(machine: Machine) -> list[tuple[int, Value]]:
+    values = [(each, machine.get(each)) for each in machine.convention.frame_pointers]
+    origins = (machine.convention.sp, machine.sp.origin)
+    return [(register, value) for register, value in values if value and value.origin in origins]
+
+
+def _anchor(machine: Machine, search: Search) -> tuple[int, Value] | None:
     """The register to measure from, and its value.
 
     Another path may have called alloca, so a true frame pointer is better than SP. But the
-    same register may point at a local on this path only, so it must point at a frame record.
+    same register may point at a local on this path only, so it must point at a frame record,
+    or have been seen to restore SP.
     """
     convention = machine.convention
     cfa = entry_cfa(convention)
-    pointers = [(each, value) for each in convention.frame_pointers if (value := machine.get(each))]
+    pointers = _pointers_into_stack(machine)
     for register, value in pointers:
         record = (Value(register), Value(convention.return_register))
-        if value == cfa or machine.memory.get(value) in record:
+        if value == cfa or machine.memory.get(value) in record or register in search.sp_sources:
             return register, value
-    if machine.sp.origin == convention.sp and not sp_drifts:
+    if machine.sp.origin == convention.sp and not search.sp_drifts:
         return (convention.sp, machine.sp) if machine.sp.offset <= cfa.offset else None
     for register, value in pointers:
         if value.origin == convention.sp:
             return register, value
-    return next(((register, cfa) for register in machine.holders(cfa) if not sp_drifts), None)
+    return next(
+        ((register, cfa) for register in machine.holders(cfa) if not search.sp_drifts), None
+    )
 
 
 def _saved_slots(machine: Machine, position: Value) -> dict[int, Value]:

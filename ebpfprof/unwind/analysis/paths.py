@@ -14,6 +14,7 @@ from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.analysis.machine import Machine, Value
 
 _DOUBT_PER_CALL = 1
+_DOUBT_PER_PADDING = 2
 _DOUBT_PER_PADDED_CALL = 16
 
 
@@ -28,6 +29,7 @@ class Path:
         self.machine = machine
         self.calls: tuple[Call, ...] = ()
         self.doubt = 0
+        self.declined: int | None = None  # the bypass whose condition this path takes to hold
 
     def fork(self, address: int) -> "Path":
         twin = Path(address, self.machine.copy())
@@ -56,6 +58,7 @@ class Search:
     def __init__(self, code: Code, popped_by: PoppedByCallee, steps: int) -> None:
         self.steps_left = steps
         self.sp_drifts = False  # a loop moves SP, as those do that probe a large frame
+        self.sp_sources: set[int] = set()  # the registers that SP has been set from
         self._code = code
         self._popped_by = popped_by
         self._queue: list[tuple[int, int, Path]] = []
@@ -103,9 +106,14 @@ class Search:
         if flow is Flow.JUMP:
             for target in instruction.targets:
                 self.add(path.fork(target))
-        if instruction.bypass is not None:
+        if instruction.bypass is not None and instruction.bypass != path.declined:
+            path.declined = instruction.bypass
             self.add(path.fork(instruction.bypass))
-        if flow is Flow.NEXT or flow is Flow.PADDING:
+        if flow is Flow.PADDING:  # may end a function, or be a call that the linker took out
+            path.address = instruction.end
+            path.doubt += _DOUBT_PER_PADDING
+            self.add(path)
+        if flow is Flow.NEXT:
             if path.calls and self._is_next_prologue(path, instruction):
                 return False
             self._apply(path, instruction)
@@ -124,7 +132,10 @@ class Search:
         return False
 
     def _apply(self, path: Path, instruction: Instruction) -> None:
+        sp = self._code.convention.sp
         for effect in instruction.effects:
+            if effect[0] == sp and not isinstance(effect, Store):
+                self.sp_sources.add(effect[1])
             path.machine.apply(effect, path.address)
 
     def _is_new(self, path: Path) -> bool:
