@@ -26,13 +26,9 @@ from ebpfprof.events import Event, Sample
 from ebpfprof.process.images import Images
 from ebpfprof.profile import folded, pprof
 from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.unwind.walk import Unwinder
 
 SAMPLES = 2000
-
-
-class NoSteering:
-    def learn_stack_top(self, pid: int, sp: int, top: int) -> None: ...
-    def forget_stack_top(self, pid: int, sp: int) -> None: ...
 
 
 @cache
@@ -52,7 +48,7 @@ def captured() -> list[Event]:
 
 def tallied(cleanup: ExitStack) -> Tally:
     tally = Tally(
-        cleanup.enter_context(closing(Images(HostFiles(), ["/usr/lib/debug"]))), NoSteering()
+        cleanup.enter_context(closing(Images(HostFiles(), ["/usr/lib/debug"]))), Unwinder(), None
     )
     tally.add_all(captured())
     return tally

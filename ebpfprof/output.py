@@ -35,6 +35,24 @@ def write_whole(path: str, chunks: Iterable[bytes]) -> None:
             os.replace(draft.name, final)
 
 
+@contextmanager
+def private_file(path: str) -> Iterator[BinaryIO]:
+    """For secrets: a new file that only its owner can read, in place from the start."""
+    with _explained(path):
+        if _is_stream(path):
+            file = _open_stream(path)
+        else:
+            final = os.path.realpath(path)
+            with _draft_of(final, mode=0o600) as draft:
+                os.replace(draft.name, final)
+                file = open(os.dup(draft.fileno()), "wb")  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # whoever wrote to it has met the error already
+            file.close()
+
+
 def _is_stream(path: str) -> bool:
     """Pipes, devices and what our standard streams lead to are written to, never replaced."""
     try:
@@ -71,9 +89,9 @@ def _open_stream(path: str) -> BinaryIO:
 
 
 @contextmanager
-def _draft_of(final: str) -> Iterator[BinaryIO]:
+def _draft_of(final: str, mode: int = 0o666) -> Iterator[BinaryIO]:
     name = os.path.join(os.path.dirname(final), f".ebpfprof-{os.urandom(6).hex()}")
-    with open(name, "xb") as draft:
+    with open(name, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as draft:
         try:
             yield draft
         finally:

@@ -1,94 +1,104 @@
-"""Wires the pipeline: a target goes in, a profile comes out."""
+"""A live recording: a target goes in, and a profile or a raw capture comes out."""
 
 import math
 import select
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from enum import StrEnum
-from typing import NamedTuple, Self
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
-from ebpfprof.aggregate.builder import Builder
-from ebpfprof.aggregate.tally import Tally
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR
+from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.live import Counts, LiveCapture
+from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target
-from ebpfprof.process.images import Images
-from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
+
+if TYPE_CHECKING:
+    from ebpfprof.capture.raw.writer import RawWriter
 
 # Each waking costs as much as dozens of samples. A ring that fills up wakes us sooner.
 _READ_INTERVAL_S = 0.2
 # The first reads come sooner, so that even a brief command is met while its files are there.
 _FIRST_READ_S = 0.01
 
-Progress = Callable[[float, Counts], None]
-
-
-class Stop(StrEnum):
-    DURATION = "duration"
-    TARGET_EXITED = "target-exited"
-    REQUESTED = "requested"
-
 
 class Recording(NamedTuple):
-    profile: Profile
-    counts: Counts
-    loader: str
-    stopped_by: Stop
+    facts: Facts
+    result: Result | None  # None if nothing was unwound
+    raw_failure: OSError | None
 
 
 class Session:
     """Once it is made, all that could be refused has been granted; nothing is sampled yet."""
 
     def __init__(
-        self, target: Target, options: CaptureOptions, debug_dirs: Sequence[str] = ()
+        self, target: Target, options: CaptureOptions, unwind: UnwindOptions | None
     ) -> None:
         self._target = target
-        self._options = options
         self._files = HostFiles()
-        self._images = Images(self._files, [*debug_dirs, SYSTEM_DEBUG_DIR])
         with ExitStack() as cleanup:
             self._capture = LiveCapture(target, options, cleanup)
             self._kernel_side = cleanup.pop_all()
-        self._tally = Tally(self._images, self._capture.steering)
-        self.loader = self._capture.loader
+        self.options = options._replace(loader=self._capture.loader)
+        self._pipeline = Pipeline(self._files, self._capture.steering, unwind) if unwind else None
+        self._raw: RawWriter | None = None
+        self._started_at_ns = self._start_ns = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._kernel_side.close()
-        self._images.close()
-        self._files.close()
+        with closing(self._files), self._kernel_side:
+            if self._pipeline:
+                self._pipeline.close()
 
-    def record(
+    def save_to(self, file: BinaryIO) -> None:
+        """Before `run`."""
+        from ebpfprof.capture.raw.writer import RawWriter  # noqa: PLC0415 - most runs need none
+
+        self._raw = RawWriter(file, self._files)
+
+    def start(self) -> None:
+        """The last step that can be refused, by a command that will not run."""
+        self._started_at_ns, self._start_ns = time.time_ns(), time.monotonic_ns()
+        self._capture.start()
+
+    def run(
         self,
         duration: float = math.inf,
         stop_fd: int | None = None,
-        progress: Progress | None = None,
+        progress: Callable[[Facts], None] | None = None,
     ) -> Recording:
         """Until the time is up, the target exits, or `stop_fd` becomes readable. Works once."""
-        started_at, start = time.time_ns(), time.monotonic()
-        self._capture.start()
-        stopped_by = self._read_until_stopped(start, duration, stop_fd, progress)
+        stopped_by = self._read_until_stopped(duration, stop_fd, progress)
         self._capture.stop()
-        elapsed = time.monotonic() - start
-        self._tally.add_all(self._capture.read())
-        counts = self._capture.counts()
+        duration_ns = self._elapsed_ns()
+        self._read()
+        facts = self._facts()._replace(duration_ns=duration_ns, stopped_by=stopped_by)
         self._kernel_side.close()
-        return Recording(self._profile(started_at, elapsed), counts, self.loader, stopped_by)
+        if self._raw:
+            self._raw.finish(facts)
+        result = self._pipeline.finish(facts) if self._pipeline else None
+        return Recording(facts, result, self._raw.failure if self._raw else None)
 
     def _read_until_stopped(
-        self, start: float, duration: float, stop_fd: int | None, progress: Progress | None
+        self, duration: float, stop_fd: int | None, progress: Callable[[Facts], None] | None
     ) -> Stop:
         running = set(self._target.pidfds)
         poller = select.poll()
         for fd in (*self._capture.wakeup_fds, *running, *([] if stop_fd is None else [stop_fd])):
             poller.register(fd, select.POLLIN)
         interval = _FIRST_READ_S
-        while (left := start + duration - time.monotonic()) > 0:
+        while (left := duration - self._elapsed_ns() / 1e9) > 0:
+            facts = self._facts()
+            if self._raw:
+                self._raw.checkpoint(facts)
+                if self._raw.failure and not self._pipeline:
+                    return Stop.CUT
+            if progress:
+                progress(facts)
             ready = {fd for fd, _ in poller.poll(1000 * min(left, interval))}
             interval = min(2 * interval, _READ_INTERVAL_S)
             if stop_fd in ready:
@@ -98,25 +108,18 @@ class Session:
                 running.remove(fd)
                 if not running:
                     return Stop.TARGET_EXITED
-            self._tally.add_all(self._capture.read())
-            if progress:
-                progress(time.monotonic() - start, self._capture.counts())
+            self._read()
         return Stop.DURATION
 
-    def _profile(self, started_at: int, elapsed: float) -> Profile:
-        trigger = self._options.trigger
-        if trigger.is_clock:
-            measure, period = ValueType("cpu", "nanoseconds"), self._options.interval_ns
+    def _read(self) -> None:
+        events = self._raw.passing(self._capture.read()) if self._raw else self._capture.read()
+        if self._pipeline:
+            self._pipeline.feed(events)
         else:
-            measure, period = ValueType(trigger.name.replace("-", "_"), "count"), 1
-        builder = Builder(self._tally, self._files)
-        return Profile(
-            sample_types=(ValueType("samples", "count"), measure),
-            default_type=1,
-            period_type=measure,
-            period=period,
-            time_ns=started_at,
-            duration_ns=round(elapsed * 1e9),
-            mappings=builder.mappings(),
-            samples=builder.samples,
-        )
+            deque(events, maxlen=0)
+
+    def _elapsed_ns(self) -> int:
+        return time.monotonic_ns() - self._start_ns
+
+    def _facts(self) -> Facts:
+        return Facts(self.options, self._started_at_ns, self._elapsed_ns(), self._capture.counts())

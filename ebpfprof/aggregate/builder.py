@@ -3,6 +3,7 @@
 from collections import Counter
 
 from ebpfprof.aggregate.locations import KernelLocations, UserLocations
+from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.aggregate.tally import Tally, ThreadTally
 from ebpfprof.events import FileSource, Thread
 from ebpfprof.native import i64, read_i32_le
@@ -18,6 +19,7 @@ class Builder:
         kernel_stacks = {key[0] for thread in tally.threads.values() for key in thread.stacks}
         self._kernel = KernelLocations(kernel_stacks, files)
         self._user = UserLocations(tally.unwinder.table.sites)
+        self.method_use = MethodUse(tally.unwinder.table.sites, self._user.by_site_number)
         self._roots = {
             outcome: Location(Function(f"[incomplete: {outcome}]", ""), None, 0)
             for outcome in Outcome

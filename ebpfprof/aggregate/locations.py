@@ -1,7 +1,5 @@
 """Turns sites and kernel addresses into a profile's named locations and mappings."""
 
-from struct import unpack
-
 from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
 from ebpfprof.events import FileSource
 from ebpfprof.process.images import Image
@@ -77,13 +75,16 @@ class KernelLocations:
     def __init__(self, stacks: set[bytes], files: FileSource) -> None:
         self.mappings: list[Mapping] = []
         self.by_stack: dict[bytes, list[Location]] = {b"": []}
-        instructions = {stack: _instructions(stack) for stack in stacks if stack}
+        instructions = {stack: kernel.instructions(stack) for stack in stacks}
         addresses = list({address for stack in instructions.values() for address in stack})
         if not addresses:
             return
-        names, text_start = kernel.name_addresses(files.kernel_symbols(), addresses)
+        lines = kernel.lines_for(files.kernel_symbols(), addresses)
+        names, text_start = kernel.name_addresses(lines, addresses), kernel.text_start(lines)
         start = min(text_start, *addresses) if text_start else min(addresses)
-        mapping = Mapping(KERNEL_PATH, start, max(addresses) + 1, 0, files.kernel_build_id())
+        mapping = Mapping(
+            KERNEL_PATH, start, min(max(addresses) + 1, _ADDRESS_MASK), 0, files.kernel_build_id()
+        )
         self.mappings.append(mapping)
         locations = {
             a: Location(Function(names[a], names[a]) if a in names else UNNAMED_KERNEL, mapping, a)
@@ -91,8 +92,3 @@ class KernelLocations:
         }
         for stack, its_addresses in instructions.items():
             self.by_stack[stack] = [locations[address] for address in its_addresses]
-
-
-def _instructions(stack: bytes) -> list[int]:
-    pc, *return_addresses = unpack(f"<{len(stack) // 8}Q", stack)
-    return [pc] + [address - 1 for address in return_addresses if address]

@@ -92,12 +92,21 @@ class FrameTable:
             raise BadFileError("the entry may lie beyond the damage")
         return None
 
-    def entries(self) -> Iterator[Fde]:
-        index = self._get_index()
+    def entries(self) -> Iterator[Fde | None]:
+        """None for each that is damaged, and once for a rest that cannot be found."""
+        try:
+            index = self._get_index()
+        except BadFileError:
+            yield None
+            return
         for row in range(len(index)):
-            yield self._fde(index.entry(row))
+            try:
+                fde: Fde | None = self._fde(index.entry(row))
+            except BadFileError:
+                fde = None
+            yield fde
         if self._is_cut:
-            raise BadFileError("the table is cut short")
+            yield None
 
     def _read(self, position: int, size: int) -> bytes:
         raise NotImplementedError

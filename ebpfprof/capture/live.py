@@ -5,9 +5,9 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from ebpfprof.capture import perf, preflight, procfs
+from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.sideband import SideBand
@@ -16,14 +16,6 @@ from ebpfprof.capture.targets import Target
 from ebpfprof.capture.timeline import Timeline
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Event
-
-
-class Counts(NamedTuple):
-    taken: int
-    lost: int  # samples, of those taken
-    lost_records: int  # of the side-band, whichever process they were about
-    throttled: int  # times that the kernel held the trigger back until its next tick
-    stack_bytes: int  # that the samples read so far have brought
 
 
 class LiveCapture:

@@ -4,11 +4,13 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from ebpfprof.cli import record_arguments
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
 
+_OTHER_COMMANDS = ("replay", "check")
 _INTERRUPTED = 130
 
 
@@ -32,7 +34,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    request = record_arguments.parse(arguments[1:] if arguments[:1] == ["record"] else arguments)
-    from ebpfprof.cli import record  # noqa: PLC0415 - so that --help loads no pipeline
+    """Each command imports only what it needs, and --help no pipeline at all."""
+    name = arguments[0] if arguments else ""
+    if name in _OTHER_COMMANDS:
+        status: int = import_module(f"ebpfprof.cli.{name}").main(arguments[1:])
+        return status
+    request = record_arguments.parse(arguments[name == "record" :])
+    from ebpfprof.cli import record  # noqa: PLC0415
 
     return record.run(request)

@@ -2,30 +2,26 @@
 
 import os
 import select
-from collections.abc import Iterable
-from contextlib import closing
+import shlex
+from contextlib import ExitStack, closing
 
+from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.launch import Command
-from ebpfprof.capture.live import Counts
 from ebpfprof.capture.targets import RunningProcesses, Target
-from ebpfprof.cli import stats
+from ebpfprof.cli import results, stats
 from ebpfprof.cli.record_arguments import Request
 from ebpfprof.cli.signals import StopSignals
-from ebpfprof.cli.summary import how_to_open, summary
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError
-from ebpfprof.output import check_writable, write_whole
-from ebpfprof.profile.formats import encoder_for
-from ebpfprof.report.endings import Endings
-from ebpfprof.session import Recording, Session, Stop
+from ebpfprof.output import check_writable, private_file
+from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.session import Recording, Session
 
 
 def run(request: Request) -> int:
-    for path in request.outputs:
-        encoder_for(path)
-        check_writable(path)
-    if request.stats_path is not None:
-        check_writable(request.stats_path)
+    results.check(request.outputs)
+    if request.raw is not None:
+        check_writable(request.raw)
     signals = StopSignals()
 
     if not request.command:
@@ -37,7 +33,7 @@ def run(request: Request) -> int:
         recording = _record(command, request, signals)
         signals.pass_on(command.pid)
         our_status = _report(recording, request)
-        if recording.stopped_by is Stop.DURATION:
+        if recording.facts.stopped_by in (Stop.DURATION, Stop.CUT):
             say(f"Waiting for {request.command[0]}, which runs on unprofiled.")
         return _wait_for(command, signals) or our_status
 
@@ -54,48 +50,37 @@ def _original_environment() -> dict[bytes, bytes]:
 
 def _record(target: Target, request: Request, signals: StopSignals) -> Recording:
     line = BottomLine() if request.command else LiveLine()
-
-    def show(seconds: float, counts: Counts) -> None:
-        samples = counts.taken - counts.lost
-        line.show(
-            f"Recording: {seconds:.0f} s, {samples:,} samples, {counts.lost:,} lost. Ctrl-C stops."
-        )
-
-    with Session(target, request.options, request.debug_dirs) as session:
+    unwind = (
+        UnwindOptions(request.methods, request.debug_dirs) if request.outputs.profiles else None
+    )
+    with ExitStack() as cleanup:
+        session = cleanup.enter_context(Session(target, request.options, unwind))
         signals.refuse_if_pending()
         if request.is_verbose:
             unwinder = "compiled" if stats.is_compiled() else "not compiled"
-            say(f"Loader: {session.loader}. Unwinder: {unwinder}.")
-        try:
-            return session.record(request.duration, signals.fd, show)
-        finally:
-            line.clear()
+            say(f"Loader: {session.options.loader}. Unwinder: {unwinder}.")
+        session.start()
+        if request.raw is not None:
+            session.save_to(cleanup.enter_context(private_file(request.raw)))
+        cleanup.callback(line.clear)
+        return session.run(request.duration, signals.fd, lambda facts: line.show(_progress(facts)))
+
+
+def _progress(facts: Facts) -> str:
+    seconds, lost = facts.duration_ns / 1e9, facts.counts.lost
+    samples = facts.counts.taken - lost
+    return f"Recording: {seconds:.0f} s, {samples:,} samples, {lost:,} lost. Ctrl-C stops."
 
 
 def _report(recording: Recording, request: Request) -> int:
-    endings = Endings(recording.profile)
-    say(*summary(recording, endings, request.options))
-    failures = 0
-    for path in request.outputs:
-        if _write(path, encoder_for(path)(recording.profile)):
-            say(how_to_open(path))
-        else:
-            failures += 1
-    if request.stats_path is not None:
-        failures += not _write(
-            request.stats_path, [stats.encode(recording, endings, request.options)]
-        )
-    return ProfilerError.exit_status if failures else 0
-
-
-def _write(path: str, chunks: Iterable[bytes]) -> bool:
-    """One full disk must not cost the other outputs."""
-    try:
-        write_whole(path, chunks)
-    except ProfilerError as error:
-        say(f"ebpfprof: {error}")
-        return False
-    return True
+    status = results.deliver(recording.facts, recording.result, request.outputs)
+    if recording.raw_failure:
+        reason = str(recording.raw_failure.strerror).lower()
+        say(f"ebpfprof: {request.raw} is cut short: {reason}; choose another path, or lower -F")
+        return ProfilerError.exit_status
+    if request.raw is not None:
+        say(f"Wrote {request.raw}. Unwind it with: ebpfprof replay {shlex.quote(request.raw)}")
+    return status
 
 
 def _wait_for(command: Command, signals: StopSignals) -> int:

@@ -1,24 +1,24 @@
 """The arguments of `ebpfprof record`."""
 
-import argparse
 import math
-import os
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from ebpfprof import __version__
 from ebpfprof.capture.options import LOADERS, CaptureOptions
 from ebpfprof.capture.triggers import TRIGGERS
 from ebpfprof.cli import values
+from ebpfprof.cli.arguments import Outputs, Parser, outputs_of
 from ebpfprof.errors import UsageError
-from ebpfprof.profile.formats import FORMATS
-
-DEFAULT_OUTPUT = "profile.pb.gz"
 
 _EXAMPLES = """\
 examples:
   ebpfprof --pid 1234 -d 30              a running process, for 30 seconds
   ebpfprof -F 999 -- make -j8            a command and all that it starts
   ebpfprof --pid 1234 -o stacks.folded   until Ctrl-C, as folded stacks
+
+other commands, each with its own --help:
+  ebpfprof replay RAW                    unwind a capture that --raw saved
+  ebpfprof check BINARY                  how well a file can be unwound
 """
 
 
@@ -27,15 +27,11 @@ class Request(NamedTuple):
     command: list[str]
     options: CaptureOptions
     duration: float
-    outputs: list[str]
-    stats_path: str | None
+    outputs: Outputs
+    raw: str | None
+    methods: frozenset[str]
     debug_dirs: list[str]
     is_verbose: bool
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(message.removeprefix("argument "))
 
 
 def parse(arguments: list[str]) -> Request:
@@ -48,12 +44,6 @@ def parse(arguments: list[str]) -> Request:
         raise UsageError("give either --pid or a command, not both")
     if not (parsed.pid or command):
         raise UsageError("say what to record: --pid N, or -- COMMAND; --help tells more")
-    for folder in parsed.debug_dir:
-        if not os.path.isdir(folder):
-            raise UsageError(f"--debug-dir: {folder} is no folder; give one that holds .build-id")
-    outputs = list(dict.fromkeys(parsed.output)) or [DEFAULT_OUTPUT]
-    if parsed.stats and os.path.realpath(parsed.stats) in map(os.path.realpath, outputs):
-        raise UsageError(f"--stats would overwrite the profile {parsed.stats}; give another name")
     options = CaptureOptions(
         trigger=TRIGGERS[parsed.event],
         frequency=parsed.frequency,
@@ -66,8 +56,9 @@ def parse(arguments: list[str]) -> Request:
         command=command,
         options=options,
         duration=parsed.duration,
-        outputs=outputs,
-        stats_path=parsed.stats,
+        outputs=outputs_of(parsed, parsed.raw, needs_profile=parsed.raw is None),
+        raw=parsed.raw,
+        methods=parsed.unwind,
         debug_dirs=parsed.debug_dir,
         is_verbose=parsed.verbose,
     )
@@ -81,15 +72,12 @@ def _explain_stray(word: str) -> str:
     return f"unexpected {word}; to record a command, put -- before it"
 
 
-def _parser() -> _Parser:
+def _parser() -> Parser:
     defaults = CaptureOptions()
-    parser = _Parser(
-        prog="ebpfprof",
+    parser = Parser(
         usage="ebpfprof [record] [OPTION]... (--pid N[,N] | -- COMMAND [ARG]...)",
         description="Records whole stacks of running programs, as they are, and writes a profile.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add(
@@ -118,14 +106,8 @@ def _parser() -> _Parser:
         metavar="TIME",
         help="such as 5, 200ms or 2m (default: until Ctrl-C or the target's exit)",
     )
-    add(
-        "-o",
-        "--output",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help=f"ends in {', '.join(FORMATS)}; may be repeated (default {DEFAULT_OUTPUT})",
-    )
+    parser.add_profile_options()
+    add("--raw", metavar="FILE", help="save the capture; without -o, unwind nothing here")
     add(
         "-e",
         "--event",
@@ -142,19 +124,11 @@ def _parser() -> _Parser:
         help=f"the most stack that a sample copies (default {defaults.stack_limit >> 10}K)",
     )
     add(
-        "--debug-dir",
-        action="append",
-        default=[],
-        metavar="DIR",
-        help="look for debug files in DIR/.build-id, before /usr/lib/debug",
-    )
-    add(
         "--loader",
         choices=("auto", *LOADERS),
         default=defaults.loader,
         help="how BPF gets into the kernel (default %(default)s)",
     )
-    add("--stats", metavar="FILE", help="write counts, losses and reasons as JSON")
     add("-v", "--verbose", action="store_true", help="say which loader is in use, and more")
     add("--version", action="version", version=f"ebpfprof {__version__}")
     return parser

@@ -3,48 +3,63 @@
 import json
 import resource
 
-from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.facts import Facts
 from ebpfprof.report.endings import Endings
-from ebpfprof.session import Recording
 from ebpfprof.unwind import walk
 from ebpfprof.unwind.outcome import Outcome
 
 FORMAT_VERSION = 1
 
-_MAX_CULPRITS = 20
+_MAX_PLACES = 20
 
 
 def is_compiled() -> bool:
     return not walk.__file__.endswith(".py")
 
 
-def encode(recording: Recording, endings: Endings, options: CaptureOptions) -> bytes:
-    usage = resource.getrusage(resource.RUSAGE_SELF)
+def encode(facts: Facts, endings: Endings | None) -> bytes:
+    usage, options, counts = resource.getrusage(resource.RUSAGE_SELF), facts.options, facts.counts
     document = {
         "version": FORMAT_VERSION,
-        "loader": recording.loader,
+        "loader": options.loader,
         "compiled": is_compiled(),
         "event": options.trigger.name,
         "frequency": options.frequency,
         "stack_limit": options.stack_limit,
-        "duration_seconds": recording.profile.duration_ns / 1e9,
-        "stopped_by": recording.stopped_by,
-        "samples_taken": recording.counts.taken,
-        "samples": endings.outcomes.total(),
-        "lost": recording.counts.lost,
-        "lost_records": recording.counts.lost_records,
-        "throttled": recording.counts.throttled,
-        "stack_bytes": recording.counts.stack_bytes,
-        "complete": endings.outcomes[Outcome.COMPLETE],
-        "kernel_only": endings.outcomes[Outcome.KERNEL_ONLY],
-        "complete_share": endings.complete_share(),
-        "reasons": {o: count for o, count in endings.outcomes.most_common() if o.is_failure},
-        "ended_in": [
-            {"reason": outcome, "file": place.file, "function": place.function, "samples": count}
-            for outcome, places in endings.culprits.items()
-            for place, count in places.most_common(_MAX_CULPRITS)
-        ],
+        "duration_seconds": facts.duration_ns / 1e9,
+        "stopped_by": facts.stopped_by,
+        "samples_taken": counts.taken,
+        "samples": endings.outcomes.total() if endings else counts.taken - counts.lost,
+        "lost": counts.lost,
+        "lost_records": counts.lost_records,
+        "throttled": counts.throttled,
+        "stack_bytes": counts.stack_bytes,
+        **(_unwinding(endings) if endings else {}),
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 3),
         "peak_memory_bytes": usage.ru_maxrss * 1024,
     }
     return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def _unwinding(endings: Endings) -> dict[str, object]:
+    return {
+        "complete": endings.outcomes[Outcome.COMPLETE],
+        "kernel_only": endings.outcomes[Outcome.KERNEL_ONLY],
+        "complete_share": endings.complete_share(),
+        "frames": dict(endings.frames.most_common()),
+        "reasons": {o: count for o, count in endings.outcomes.most_common() if o.is_failure},
+        "ended_in": [
+            {
+                "reason": outcome,
+                **place._asdict(),
+                "samples": count,
+                "methods": endings.refusals.get(place, {}),
+            }
+            for outcome, places in endings.culprits.items()
+            for place, count in places.most_common(_MAX_PLACES)
+        ],
+        "disagreements": [
+            {**place._asdict(), "frames": count}
+            for place, count in endings.disagreements.most_common(_MAX_PLACES)
+        ],
+    }

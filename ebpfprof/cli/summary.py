@@ -3,13 +3,14 @@
 import os
 import shlex
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from ebpfprof.aggregate.locations import KERNEL_PATH, UNNAMED_KERNEL
-from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.facts import Counts, Facts, Stop
 from ebpfprof.profile.formats import format_of
+from ebpfprof.profile.model import Profile
 from ebpfprof.report.endings import Endings
 from ebpfprof.report.top import Place, self_weights
-from ebpfprof.session import Recording, Stop
 from ebpfprof.unwind.outcome import ADVICE
 
 _HOTTEST = 10
@@ -17,19 +18,16 @@ _COMMONEST = 3
 _NAME_WIDTH = 56
 
 
-def summary(recording: Recording, endings: Endings, options: CaptureOptions) -> Iterator[str]:
-    seconds = recording.profile.duration_ns / 1e9
-    if samples := endings.outcomes.total():
-        lost = recording.counts.lost or "none"
+def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
+    seconds, counts = facts.duration_ns / 1e9, facts.counts
+    if samples := endings.outcomes.total() if endings else counts.taken - counts.lost:
         noun = "sample" if samples == 1 else "samples"
-        yield f"{samples:,} {noun} in {seconds:.1f} s, {lost} lost."
-        yield ""
-        yield from _hottest(recording)
-        yield ""
-        yield from _completeness(endings)
+        yield f"{samples:,} {noun} in {seconds:.1f} s, {counts.lost or 'none'} lost."
     else:
-        yield f"No samples in {seconds:.2f} s: {_why_no_samples(recording, options)}."
-    yield from _losses(recording)
+        yield f"No samples in {seconds:.2f} s: {_why_no_samples(facts)}."
+    if samples and endings:
+        yield from ("", *_hottest(endings.profile), "", *_completeness(endings), *_methods(endings))
+    yield from _losses(counts)
 
 
 def how_to_open(path: str) -> str:
@@ -39,8 +37,8 @@ def how_to_open(path: str) -> str:
     return f"Wrote {path}. Draw it with: flamegraph.pl {argument} > flame.svg"
 
 
-def _hottest(recording: Recording) -> Iterator[str]:
-    weights = self_weights(recording.profile)
+def _hottest(profile: Profile) -> Iterator[str]:
+    weights = self_weights(profile)
     hottest = weights.most_common(_HOTTEST)
     width = min(max((len(place.function) for place, _ in hottest), default=0), _NAME_WIDTH)
     yield "    self  function"
@@ -70,8 +68,22 @@ def _completeness(endings: Endings) -> Iterator[str]:
         yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
         if outcome in endings.culprits:
             place = endings.culprits[outcome].most_common(1)[0][0]
-            where = f" ({_file(place)})" if _file(place) not in place.function else ""
-            yield f"          most often in {place.function}{where}"
+            yield f"          most often in {_where(place)}"
+
+
+def _methods(endings: Endings) -> Iterator[str]:
+    total = endings.frames.total()
+    if shares := [f"{name} {_percent(n / total)}" for name, n in endings.frames.most_common()]:
+        yield f"Frames unwound by {', '.join(shares)}."
+    for place, _ in endings.disagreements.most_common(1):
+        yield f"The unwind table disagrees with the code of {_where(place)}; the code was followed."
+    has_failed_guess = any("code" in said for said in endings.refusals.values())
+    if has_failed_guess and not find_spec("capstone"):
+        yield "Code without unwind tables cannot be read: pip install capstone."
+
+
+def _where(place: Place) -> str:
+    return place.function + (f" ({_file(place)})" if _file(place) not in place.function else "")
 
 
 def _percent(share: float) -> str:
@@ -81,17 +93,19 @@ def _percent(share: float) -> str:
     return f"{min(share, 0.999) if share < 1 else 1:.1%}"
 
 
-def _why_no_samples(recording: Recording, options: CaptureOptions) -> str:
+def _why_no_samples(facts: Facts) -> str:
+    options = facts.options
+    if facts.stopped_by is Stop.CUT:
+        return "the capture ends before the first"
     if not options.trigger.is_clock:
         return f"the target caused too few {options.trigger.name}; record longer, or under load"
     interval = f"a sample is taken every {options.interval_ns / 1e6:.3g} ms of CPU time"
-    if recording.stopped_by is Stop.TARGET_EXITED:
+    if facts.stopped_by is Stop.TARGET_EXITED:
         return f"the target exited having hardly run, and {interval}; raise -F or give it more work"
     return f"the target was idle or blocked, and {interval}; record longer, or under load"
 
 
-def _losses(recording: Recording) -> Iterator[str]:
-    counts = recording.counts
+def _losses(counts: Counts) -> Iterator[str]:
     if counts.lost:
         yield f"{counts.lost:,} samples came faster than they were read: lower -F or --stack-limit."
     if counts.lost_records:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ebpfprof.text import printable
 
+_STDOUT = 1
 _STDERR = 2
 _ERASE_LINE = "\x1b[K"
 _MAKE_ROOM = "\x1bD\x1b[A"  # down, which scrolls if need be, and up again
@@ -13,13 +14,22 @@ _SCROLL_ALL_ROWS = "\x1b[r"
 
 
 def say(*lines: str) -> None:
-    _write("".join(f"{printable(line)}\n" for line in lines))
+    _write(_as_text(lines))
 
 
-def _write(text: str) -> None:
+def show(*lines: str) -> None:
+    """For a command whose result is text, and which launches nothing."""
+    _write(_as_text(lines), _STDOUT)
+
+
+def _as_text(lines: tuple[str, ...]) -> str:
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _write(text: str, fd: int = _STDERR) -> None:
     # A terminal or a pipe that has gone away must not cost the profile.
-    with suppress(OSError):
-        os.write(_STDERR, text.encode(sys.getfilesystemencoding(), "backslashreplace"))
+    with suppress(OSError), open(fd, "wb", closefd=False) as stream:
+        stream.write(text.encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 
 def _screen() -> os.terminal_size | None:

@@ -1,10 +1,12 @@
-"""Numbers as people type them."""
+"""Values as people type them."""
 
+import os
 import re
 from argparse import ArgumentTypeError
 
 from ebpfprof.capture.marks import PID_LIMIT
 from ebpfprof.capture.options import MAX_FREQUENCY, MAX_STACK_LIMIT, MIN_STACK_LIMIT
+from ebpfprof.unwind.outcome import METHODS
 
 _QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) ?([a-z]*)")
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -56,3 +58,25 @@ def pids(text: str) -> list[int]:
     ):
         raise ArgumentTypeError(f"{text!r} is no pid: give numbers such as 1234 or 1234,5678")
     return [int(word) for word in words]
+
+
+def methods(text: str) -> frozenset[str]:
+    words = text.lower().replace(",", " ").split()
+    off = {word.removeprefix("no-") for word in words if word.startswith("no-")}
+    on = {word for word in words if not word.startswith("no-")}
+    on = set(METHODS) | on - {"all"} if "all" in on or not on else on
+    if not words or not on - off or not on | off <= set(METHODS):
+        raise ArgumentTypeError(f"{text!r} names no methods: choose from {','.join(METHODS)}")
+    return frozenset(on - off)
+
+
+def count(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,12}", text):
+        raise ArgumentTypeError(f"{text!r} is no count: give a whole number")
+    return int(text)
+
+
+def folder(text: str) -> str:
+    if not os.path.isdir(text):
+        raise ArgumentTypeError(f"{text} is no folder: check the path")
+    return text

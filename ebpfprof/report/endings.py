@@ -2,15 +2,23 @@
 
 from collections import Counter
 
+from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.profile.model import Labels, Profile
 from ebpfprof.report.top import Place, place_of
+from ebpfprof.unwind.methods import Refusals
 from ebpfprof.unwind.outcome import Outcome
 
 
 class Endings:
-    """All figures count samples."""
+    """Figures count samples, but for `frames` and `disagreements`, which count frames."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, method_use: MethodUse) -> None:
+        self.profile = profile
+        self.frames = method_use.frames
+        self.disagreements: Counter[Place] = Counter()
+        for location, frames in method_use.disagreements.items():
+            self.disagreements[place_of(location)] += frames
+        self.refusals: dict[Place, Refusals] = {}  # what each method said of a culprit
         self.outcomes: Counter[Outcome] = Counter()
         self.culprits: dict[Outcome, Counter[Place]] = {}  # the last frames of failed walks
         known: dict[Labels, tuple[Outcome, bool]] = {}
@@ -23,7 +31,9 @@ class Endings:
             # The root of a failed walk is the frame that says so.
             if is_failure and outcome is not Outcome.UNSUPPORTED_CPU:
                 places = self.culprits.setdefault(outcome, Counter())
-                places[place_of(sample.stack[-2])] += sample.values[0]
+                last = sample.stack[-2]
+                places[place_of(last)] += sample.values[0]
+                self.refusals[place_of(last)] = method_use.refusals.get(last, {})
 
     def user_stacks(self) -> int:
         return self.outcomes.total() - self.outcomes[Outcome.KERNEL_ONLY]

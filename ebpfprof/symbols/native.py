@@ -19,8 +19,12 @@ def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
     if tables is None or tables.elf.is_rewritten():
         # With no function bounds, a name for each address would only scatter the weight.
         return dict.fromkeys(addresses, Function(os.path.basename(image.path), ""))
+    return name_in_file(image.path, tables, addresses)
+
+
+def name_in_file(path: str, tables: Tables, addresses: list[int]) -> dict[int, Function]:
     with debug_file(tables.elf.build_id, tables.debug_dirs) as debug:
-        namer = _Namer(image.path, tables, best_symbol_table(tables.elf, debug))
+        namer = _Namer(path, tables, best_symbol_table(tables.elf, debug))
         return namer.name(sorted(set(addresses)))
 
 

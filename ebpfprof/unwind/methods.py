@@ -47,6 +47,8 @@ class Methods:
                 return layout_rule("code", layout, self._arch), layout.is_signal_frame or not (
                     self._arch.follows_call(tables.elf.read_at, address | flag)
                 )
+        if rule is not None and not rule.restores_return_address():
+            rule, refusals["dwarf"] = None, Outcome.TABLE_DISAGREES  # the call has overwritten it
         rule = rule or self._without_dwarf(address, flag, False, refusals)
         return rule, rule.is_signal_frame
 

@@ -1,6 +1,8 @@
-"""How a walk ends. The values are stable: they appear in profiles and in --stats."""
+"""How a walk goes and ends. The names are stable: they appear in options, profiles and --stats."""
 
 from enum import StrEnum
+
+METHODS = ("dwarf", "ehabi", "code", "fp")  # in the order in which they are asked
 
 
 class Outcome(StrEnum):

@@ -32,6 +32,13 @@ class Rule:
         self.is_frame_record = False  # which does not say what else the function saved
         self.alternative: Rule | None = None  # another compiler's frame record
 
+    def restores_return_address(self) -> bool:
+        """False where it is left in its register, as only a function that calls none may do."""
+        if self.ending is not None or self.row is not None:
+            return True
+        saved = self.saved
+        return any(saved[n] == self.return_register for n in range(0, len(saved), 2))
+
 
 def ending_rule(outcome: Outcome) -> Rule:
     rule = Rule("")

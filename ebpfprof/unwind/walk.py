@@ -11,11 +11,10 @@ from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.unwind.dwarf import DwarfMethod
 from ebpfprof.unwind.frame import Stack
 from ebpfprof.unwind.methods import Methods, root_cause
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import METHODS, Outcome
 from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
 from ebpfprof.unwind.step import Stepper
 
-METHODS: Final = frozenset({"dwarf", "ehabi", "code", "fp"})
 MAX_FRAMES: Final = 16384
 
 _ENTRY_FRAME_BYTES: Final = 32  # what _start may push
@@ -33,7 +32,7 @@ class Walk:
 class Unwinder:
     """The CPU belongs to the sample, so there is a walker for each."""
 
-    def __init__(self, methods: frozenset[str] = METHODS) -> None:
+    def __init__(self, methods: frozenset[str] = frozenset(METHODS)) -> None:
         self.table = SiteTable()
         self._walkers = {
             n: _Walker(arch, methods, self.table) for n, arch in BY_ELF_MACHINE.items()

@@ -145,7 +145,8 @@ KERNEL = 0xFFFFFFFF81000000
 def test_kernel_address_takes_the_nearest_symbol_below(starts, offsets, block):
     lines = [b"%x t f%d\t[module]\n" % (KERNEL + start, start) for start in starts]
     blocks = [lines[n : n + block] for n in range(0, len(lines), block)]
-    names, _ = kernel.name_addresses(blocks, [KERNEL + offset for offset in offsets])
+    addresses = [KERNEL + offset for offset in offsets]
+    names = kernel.name_addresses(kernel.lines_for(blocks, addresses), addresses)
     assert names == {
         KERNEL + offset: f"f{max(start for start in starts if start <= offset)}"
         for offset in offsets
@@ -159,5 +160,6 @@ def test_kernel_addresses_that_get_no_name():
         for n, s in enumerate([b"T _stext", b"T _etext", b"D data"])
     ]
     addresses = [KERNEL + 1, KERNEL + 17, KERNEL + 33]
-    assert kernel.name_addresses([lines], addresses) == ({KERNEL + 1: "_stext"}, KERNEL)
-    assert kernel.name_addresses([[b"0000000000000000 T hidden\n"]], addresses) == ({}, 0)
+    assert kernel.name_addresses(lines, addresses) == {KERNEL + 1: "_stext"}
+    assert kernel.text_start(kernel.lines_for([lines], addresses[2:])) == KERNEL
+    assert kernel.name_addresses([b"0000000000000000 T hidden\n"], addresses) == {}

@@ -1,0 +1,23 @@
+"""What the unwinding methods did, summed over the sites."""
+
+from collections import Counter
+
+from ebpfprof.profile.model import Location
+from ebpfprof.unwind.methods import Refusals
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.sites import Site
+
+
+class MethodUse:
+    def __init__(self, sites: list[Site], locations: list[Location]) -> None:
+        self.refusals: dict[Location, Refusals] = {}
+        self.disagreements: Counter[Location] = Counter()  # frames where code overruled a table
+        frames: dict[str, int] = {}
+        for site, location in zip(sites, locations, strict=True):
+            if site.steps:
+                frames[site.rule.method] = frames.get(site.rule.method, 0) + site.steps
+            if site.refusals:
+                self.refusals[location] = site.refusals
+                if site.steps and Outcome.TABLE_DISAGREES in site.refusals.values():
+                    self.disagreements[location] = site.steps
+        self.frames = Counter(frames)  # by the method that led to their callers

@@ -1,0 +1,32 @@
+"""Spares the target the copying of memory that lies beyond its stack."""
+
+from typing import Final
+
+from ebpfprof.events import Sample, Steering
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.walk import Walk
+
+_SLACK_ABOVE_ROOT: Final = 4 << 10
+_SLACK_ABOVE_FAILURE: Final = 32 << 10  # other walks on that stack may get further
+_TOLERATED_WASTE: Final = 16 << 10
+
+
+def steer(steering: Steering, sample: Sample, walk: Walk) -> None:
+    if sample.top_was_learned:
+        if walk.outcome is Outcome.COPY_LIMIT:
+            steering.forget_stack_top(sample.thread.pid, walk.first_sp)
+        return
+    if not sample.windows:
+        return
+    last = sample.windows[-1]
+    waste = (sample.cut_at or last.address + len(last.data)) - walk.last_sp
+    if waste <= _TOLERATED_WASTE or walk.last_sp < walk.first_sp:
+        return
+    if walk.outcome is Outcome.COMPLETE:
+        slack = _SLACK_ABOVE_ROOT
+    elif sample.cut_at and walk.outcome is not Outcome.COPY_LIMIT:
+        slack = _SLACK_ABOVE_FAILURE
+    else:
+        return
+    if waste > slack:
+        steering.learn_stack_top(sample.thread.pid, walk.first_sp, walk.last_sp + slack)

@@ -1,0 +1,29 @@
+"""What is known of a capture as a whole, be it live or saved."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from ebpfprof.capture.options import CaptureOptions
+
+
+class Stop(StrEnum):
+    DURATION = "duration"
+    TARGET_EXITED = "target-exited"
+    REQUESTED = "requested"
+    CUT = "cut"  # a saved capture ends without saying why
+
+
+class Counts(NamedTuple):
+    taken: int = 0
+    lost: int = 0  # samples, of those taken
+    lost_records: int = 0  # of the side-band, whichever process they were about
+    throttled: int = 0  # times that the kernel held the trigger back until its next tick
+    stack_bytes: int = 0  # that the samples read so far have brought
+
+
+class Facts(NamedTuple):
+    options: CaptureOptions  # with the loader that was used
+    started_at_ns: int
+    duration_ns: int = 0
+    counts: Counts = Counts()
+    stopped_by: Stop = Stop.CUT

@@ -1,0 +1,1 @@
+"""Captures saved to a file, to be unwound later and elsewhere."""

@@ -1,0 +1,83 @@
+"""The layout of a raw capture, which docs/replay.md describes. Every later release reads it."""
+
+import json
+import zlib
+from enum import IntEnum
+from struct import Struct
+from typing import NamedTuple
+
+from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.capture.facts import Counts, Facts, Stop
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.triggers import TRIGGERS
+
+MAGIC = b"ebpfprof raw\n"
+VERSION = 1
+MAX_RECORD_BYTES = 64 << 20
+
+VERSION_FIELD = Struct("<H")
+RECORD = Struct("<BI")  # kind, size
+# time, weight, pid, tid, initial SP, cut at, machine, and the sizes of what follows:
+# process name, thread name, registers, kernel stack. Then come the windows.
+SAMPLE = Struct("<qqIIqqHBBHH")
+WINDOW = Struct("<qI")  # address, size
+MAPPED = Struct("<qIQQQI")  # time, pid, start, end, file offset, file number; then the path
+TASK = Struct("<qIII")  # time, pid, tid, parent
+
+_CHECKED_BYTES = 64 << 10
+
+
+class Kind(IntEnum):
+    FACTS = 1
+    SAMPLE = 2
+    MAPPED = 3
+    FORKED = 4
+    EXECUTED = 5
+    EXITED = 6
+    FILE = 7
+    VDSO = 8
+    KERNEL_SYMBOLS = 9
+    KERNEL_BUILD_ID = 10
+
+
+class Fingerprint(NamedTuple):
+    """Tells a file from its other versions. All is empty for one that could not be read."""
+
+    build_id: str = ""
+    size: int = 0  # these two serve where there is no build id
+    checksum: int = 0
+
+
+def fingerprint(fd: int) -> Fingerprint:
+    try:
+        elf = Elf(fd)
+    except BadFileError:
+        return Fingerprint(size=-1)
+    if elf.build_id:
+        return Fingerprint(elf.build_id)
+    return Fingerprint("", elf.size, zlib.crc32(elf.read(0, _CHECKED_BYTES)))
+
+
+def encode_facts(facts: Facts) -> bytes:
+    options = facts.options._asdict() | {"trigger": facts.options.trigger.name}
+    return json.dumps(
+        facts._asdict() | {"options": options, "counts": facts.counts._asdict()}
+    ).encode()
+
+
+def decode_facts(payload: bytes) -> Facts:
+    facts = json.loads(payload)
+    options = facts["options"]
+    return Facts(
+        CaptureOptions(
+            trigger=TRIGGERS[options["trigger"]],
+            frequency=max(int(options["frequency"]), 1),
+            stack_limit=int(options["stack_limit"]),
+            follow_children=bool(options["follow_children"]),
+            loader=str(options["loader"]),
+        ),
+        int(facts["started_at_ns"]),
+        int(facts["duration_ns"]),
+        Counts(*(int(facts["counts"][name]) for name in Counts._fields)),
+        Stop(facts["stopped_by"]),
+    )

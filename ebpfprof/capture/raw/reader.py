@@ -1,0 +1,154 @@
+"""Gives back the events of a saved capture."""
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.capture.facts import Facts, Stop
+from ebpfprof.capture.raw import layout
+from ebpfprof.capture.raw.files import SavedFiles
+from ebpfprof.capture.raw.layout import Fingerprint, Kind
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Event, Executed, Exited, Forked, Mapped, Sample, Thread, Window
+
+_READ_BYTES = 1 << 18
+_ADDRESS_LIMIT = 1 << 60
+_WEIGHT_LIMIT = 1 << 40
+_DAMAGE = (zlib.error, struct.error, EOFError, ValueError, LookupError, TypeError, OverflowError)
+
+
+class RawReader:
+    def __init__(self, file: BinaryIO, name: str, files: SavedFiles) -> None:
+        self._file = file
+        self._name = name
+        self._files = files
+        self._facts: Facts | None = None
+        self._is_whole = False
+        self._samples = 0
+        self._check_head()
+
+    def events(self) -> Iterator[Event]:
+        """They end where the file is cut or damaged; `facts` then says so."""
+        try:
+            for kind, payload in self._records():
+                if (event := self._decode(kind, payload)) is not None:
+                    yield event
+            self._is_whole = True
+        except _DAMAGE:
+            pass
+
+    def facts(self) -> Facts:
+        """Once the events have been read."""
+        facts = self._facts
+        if facts is None:
+            raise ProfilerError(
+                f"{self._name} is cut or damaged at its very start: record it again"
+            )
+        if self._is_whole:
+            return facts
+        counts = facts.counts._replace(taken=self._samples + facts.counts.lost)
+        return facts._replace(counts=counts, stopped_by=Stop.CUT)
+
+    def _check_head(self) -> None:
+        magic, field = (
+            self._file.read(len(layout.MAGIC)),
+            self._file.read(layout.VERSION_FIELD.size),
+        )
+        if magic != layout.MAGIC or len(field) < layout.VERSION_FIELD.size:
+            what = "is not a raw capture" if magic else "is empty"
+            raise ProfilerError(
+                f"{self._name} {what}: give a file that ebpfprof --raw wrote, as it is"
+            )
+        (version,) = layout.VERSION_FIELD.unpack(field)
+        if version != layout.VERSION:
+            raise ProfilerError(
+                f"{self._name} has format version {version}: it needs a newer ebpfprof"
+            )
+
+    def _records(self) -> Iterator[tuple[int, bytes]]:
+        inflater, pending = zlib.decompressobj(), bytearray()
+        while not inflater.eof:
+            compressed = inflater.unconsumed_tail or self._file.read(_READ_BYTES)
+            piece = inflater.decompress(compressed, _READ_BYTES)
+            if not (compressed or piece):
+                raise EOFError
+            pending += piece
+            while len(pending) >= layout.RECORD.size:
+                kind, size = layout.RECORD.unpack_from(pending)
+                end = layout.RECORD.size + size
+                if size > layout.MAX_RECORD_BYTES:
+                    raise ValueError("no record is this large")
+                if end > len(pending):
+                    break
+                yield Kind(kind), bytes(pending[layout.RECORD.size : end])
+                del pending[:end]
+
+    def _decode(self, kind: int, payload: bytes) -> Event | None:
+        match kind:
+            case Kind.SAMPLE:
+                sample = _decode_sample(payload)
+                self._samples += 1
+                return sample
+            case Kind.MAPPED:
+                return self._decode_mapped(payload)
+            case Kind.FORKED:
+                return Forked(*layout.TASK.unpack(payload))
+            case Kind.EXECUTED:
+                return Executed(*layout.TASK.unpack(payload)[:2])
+            case Kind.EXITED:
+                return Exited(*layout.TASK.unpack(payload)[:3])
+            case Kind.FACTS:
+                self._facts = layout.decode_facts(payload)
+            case Kind.FILE:
+                fields = json.loads(payload)
+                build_id = bytes.fromhex(fields["build_id"]).hex()
+                self._files.add(Fingerprint(build_id, int(fields["size"]), int(fields["checksum"])))
+            case Kind.VDSO:
+                self._files.add(payload)
+            case Kind.KERNEL_SYMBOLS:
+                self._files.set_kernel_symbols(payload)
+            case Kind.KERNEL_BUILD_ID:
+                self._files.set_kernel_build_id(payload.decode())
+        return None
+
+    def _decode_mapped(self, payload: bytes) -> Mapped:
+        time, pid, start, end, offset, number = layout.MAPPED.unpack_from(payload)
+        path = payload[layout.MAPPED.size :]
+        if not start < end < _ADDRESS_LIMIT or offset >= _ADDRESS_LIMIT or 0 in path:
+            raise ValueError("no mapping looks like this")
+        return Mapped(time, pid, start, end, offset, number, os.fsdecode(path))
+
+
+def _decode_sample(payload: bytes) -> Sample:
+    time, weight, pid, tid, initial_sp, cut_at, machine, *sizes = layout.SAMPLE.unpack_from(payload)
+    position, parts = layout.SAMPLE.size, []
+    for size in sizes:
+        parts.append(payload[position : position + size])
+        position += size
+    process_name, name, registers, kernel_stack = parts
+    windows = []
+    while position < len(payload):
+        address, size = layout.WINDOW.unpack_from(payload, position)
+        position += layout.WINDOW.size + size
+        windows.append(Window(address % _ADDRESS_LIMIT, payload[position - size : position]))
+
+    arch = BY_ELF_MACHINE.get(machine)
+    has_registers = arch is None or len(registers) >= 8 * arch.register_count
+    is_sound = has_registers and len(kernel_stack) % 8 == 0 and 0 <= weight < _WEIGHT_LIMIT
+    if position != len(payload) or not is_sound:
+        raise ValueError("no sample looks like this")
+    return Sample(
+        time=time,
+        weight=weight,
+        thread=Thread(pid, tid, process_name.decode(), name.decode()),
+        kernel_stack=kernel_stack,
+        machine=machine,
+        registers=registers,
+        windows=windows,
+        initial_sp=initial_sp % _ADDRESS_LIMIT,
+        cut_at=cut_at % _ADDRESS_LIMIT,
+    )

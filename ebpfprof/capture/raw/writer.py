@@ -1,0 +1,105 @@
+"""Saves events as they pass, with all else that only this host knows."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.capture.facts import Facts
+from ebpfprof.capture.raw import layout
+from ebpfprof.capture.raw.layout import Fingerprint, Kind
+from ebpfprof.events import Event, Executed, FileSource, Forked, Mapped, Sample
+from ebpfprof.symbols import kernel
+
+_FASTEST = 1
+
+
+class RawWriter:
+    """A failed write ends the file and is kept in `failure`, so that it costs nothing else."""
+
+    def __init__(self, file: BinaryIO, files: FileSource) -> None:
+        self.failure: OSError | None = None
+        self._file = file
+        self._files = files
+        self._compressor = zlib.compressobj(_FASTEST)
+        self._file_numbers: dict[Fingerprint | bytes, int] = {}
+        self._kernel_stacks: set[bytes] = set()
+        self._write(layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION))
+
+    def passing(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            self._save(event)
+            yield event
+
+    def checkpoint(self, facts: Facts) -> None:
+        """A file that is cut later still holds all up to here."""
+        self._record(Kind.FACTS, layout.encode_facts(facts))
+        self._write(self._compressor.flush(zlib.Z_SYNC_FLUSH))
+
+    def finish(self, facts: Facts) -> None:
+        addresses = [a for stack in self._kernel_stacks for a in kernel.instructions(stack)]
+        if addresses:
+            lines = kernel.lines_for(self._files.kernel_symbols(), addresses)
+            self._record(Kind.KERNEL_SYMBOLS, b"".join(lines))
+        self._record(Kind.KERNEL_BUILD_ID, self._files.kernel_build_id().encode())
+        self._record(Kind.FACTS, layout.encode_facts(facts))
+        self._write(self._compressor.flush())
+
+    def _save(self, event: Event) -> None:
+        if isinstance(event, Sample):
+            self._kernel_stacks.add(event.kernel_stack)
+            self._record(Kind.SAMPLE, _encode_sample(event))
+        elif isinstance(event, Mapped):
+            fields = (event.start, event.end, event.file_offset, self._file_number(event))
+            head = layout.MAPPED.pack(event.time, event.pid, *fields)
+            self._record(Kind.MAPPED, head + os.fsencode(event.path))
+        elif isinstance(event, Forked):
+            self._record(Kind.FORKED, layout.TASK.pack(*event))
+        elif isinstance(event, Executed):
+            self._record(Kind.EXECUTED, layout.TASK.pack(*event, 0, 0))
+        else:
+            self._record(Kind.EXITED, layout.TASK.pack(*event, 0))
+
+    def _file_number(self, mapped: Mapped) -> int:
+        """Files count from 1, in the order of their records. Anonymous memory has 0."""
+        content: Fingerprint | bytes = Fingerprint()
+        if (fd := self._files.open_mapped(mapped, mapped.pid)) is not None:
+            size = mapped.end - mapped.start
+            content = layout.fingerprint(fd) if mapped.inode else os.pread(fd, size, 0)
+            os.close(fd)
+        elif not mapped.inode:
+            return 0
+        if content not in self._file_numbers:
+            self._file_numbers[content] = len(self._file_numbers) + 1
+            if isinstance(content, bytes):
+                self._record(Kind.VDSO, content)
+            else:
+                self._record(Kind.FILE, json.dumps(content._asdict()).encode())
+        return self._file_numbers[content]
+
+    def _record(self, kind: Kind, payload: bytes) -> None:
+        self._write(self._compressor.compress(layout.RECORD.pack(kind, len(payload)) + payload))
+
+    def _write(self, data: bytes) -> None:
+        if data and self.failure is None:
+            try:
+                self._file.write(data)
+                self._file.flush()
+            except OSError as error:
+                self.failure = error
+
+
+def _encode_sample(sample: Sample) -> bytes:
+    thread, arch = sample.thread, BY_ELF_MACHINE.get(sample.machine)
+    # Beyond the CPU's own lie whatever registers an earlier sample left.
+    registers = sample.registers[: 8 * arch.register_count] if arch else b""
+    parts = [thread.process_name.encode(), thread.name.encode(), registers, sample.kernel_stack]
+    head = layout.SAMPLE.pack(
+        *(sample.time, sample.weight, thread.pid, thread.tid),
+        *(sample.initial_sp, sample.cut_at, sample.machine, *map(len, parts)),
+    )
+    for window in sample.windows:
+        parts += [layout.WINDOW.pack(window.address, len(window.data)), window.data]
+    return b"".join([head, *parts])

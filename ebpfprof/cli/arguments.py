@@ -1,0 +1,74 @@
+"""What the commands' parsers share."""
+
+import argparse
+import os
+from typing import NamedTuple, NoReturn
+
+from ebpfprof.cli import values
+from ebpfprof.errors import UsageError
+from ebpfprof.profile.formats import FORMATS
+from ebpfprof.unwind.outcome import METHODS
+
+DEFAULT_OUTPUT = "profile.pb.gz"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, usage: str, description: str, epilog: str) -> None:
+        super().__init__(
+            prog="ebpfprof",
+            usage=usage,
+            description=description,
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message.removeprefix("argument "))
+
+    def add_debug_dirs(self) -> None:
+        self.add_argument(
+            "--debug-dir",
+            action="append",
+            type=values.folder,
+            default=[],
+            metavar="DIR",
+            help="look for debug files in DIR/.build-id, before /usr/lib/debug",
+        )
+
+    def add_profile_options(self) -> None:
+        self.add_argument(
+            "-o",
+            "--output",
+            action="append",
+            default=[],
+            metavar="FILE",
+            help=f"ends in {', '.join(FORMATS)}; may be repeated (default {DEFAULT_OUTPUT})",
+        )
+        self.add_argument(
+            "--stats", metavar="FILE", help="write counts, losses and reasons as JSON"
+        )
+        self.add_argument(
+            "--unwind",
+            type=values.methods,
+            default=frozenset(METHODS),
+            metavar="METHODS",
+            help=f"some of {','.join(METHODS)}, or no-NAME for all the others (default all)",
+        )
+        self.add_debug_dirs()
+
+
+class Outputs(NamedTuple):
+    profiles: list[str]
+    stats: str | None
+
+
+def outputs_of(parsed: argparse.Namespace, raw: str | None, needs_profile: bool) -> Outputs:
+    """`raw` is the capture that is read or written, which no output may replace."""
+    profiles = list(dict.fromkeys(parsed.output)) or [DEFAULT_OUTPUT] * needs_profile
+    named = [path for path in (raw, *profiles, parsed.stats) if path]
+    real = [os.path.realpath(path) for path in named]
+    for index, path in enumerate(named):
+        if real[index] in real[:index]:
+            raise UsageError(f"{path} would overwrite another file of this run; give another name")
+    return Outputs(profiles, parsed.stats)

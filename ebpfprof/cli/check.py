@@ -1,0 +1,111 @@
+"""`ebpfprof check`: how well a file can be unwound."""
+
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from ebpfprof.arch import ARCHES, BY_ELF_MACHINE
+from ebpfprof.arch.descriptor import Arch, FrameLayout
+from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR
+from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.tables import Tables
+from ebpfprof.cli import values
+from ebpfprof.cli.arguments import Parser
+from ebpfprof.cli.terminal import show
+from ebpfprof.errors import ProfilerError
+from ebpfprof.symbols.native import name_in_file
+from ebpfprof.unwind.audit import Audit, TableAudit
+
+_MAX_LISTED = 20
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        usage="ebpfprof check BINARY [OPTION]...",
+        description="Says which unwind tables a program or library has, how much code each covers,\n"
+        "and where one disagrees with the code. The file may be for any supported CPU.",
+        epilog="example:\n  ebpfprof check /usr/bin/xz",
+    )
+    parser.add_argument("binary", metavar="BINARY", help="a program or a shared library")
+    parser.add_argument(
+        "--limit",
+        type=values.count,
+        default=2000,
+        metavar="N",
+        help="compare at most N entries of each table with the code (default %(default)s)",
+    )
+    parser.add_debug_dirs()
+    parsed = parser.parse_args(arguments)
+    path = parsed.binary
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        raise ProfilerError(f"{path} is no file that can be read: check the path")
+    with open(path, "rb") as file:
+        elf, arch = _open(path, file.fileno())
+        tables = Tables(elf, [*parsed.debug_dir, SYSTEM_DEBUG_DIR])
+        show(*_report(path, tables, arch, Audit(tables, arch, parsed.limit)))
+    return 0
+
+
+def _open(path: str, fd: int) -> tuple[Elf, Arch]:
+    try:
+        elf = Elf(fd)
+    except BadFileError as error:
+        raise ProfilerError(f"{path} is {error}: give a program or a shared library") from None
+    arch = BY_ELF_MACHINE.get(elf.machine)
+    if arch is None or arch.word_size != elf.word_size:
+        known = ", ".join(arch.name for arch in ARCHES)
+        raise ProfilerError(f"{path} is for another CPU: ebpfprof knows {known}")
+    segments = elf.code_segments()
+    if not any(segment.size for segment in segments):
+        raise ProfilerError(f"{path} holds no code to load: give the linked program or library")
+    if any(segment.offset + segment.size > elf.size for segment in segments):
+        raise ProfilerError(f"{path} is cut short: copy it again")
+    return elf, arch
+
+
+def _report(path: str, tables: Tables, arch: Arch, audit: Audit) -> Iterator[str]:
+    total = audit.code_bytes_in(audit.code)
+    yield f"{path}: {arch.name}, {total:,} bytes of code, build id {tables.elf.build_id or 'none'}"
+    yield ""
+    if not audit.tables:
+        yield "It has no unwind tables: its frames are found by reading its instructions."
+        return
+    yield f"{'table':14}{'entries':>9}{'covers':>9}{'compared':>10}{'disagree':>10}"
+    for table in audit.tables:
+        share = audit.code_bytes_in(table.covered) / total
+        counts = f"{table.compared:10,}{len(table.disagreements):10,}"
+        yield f"{table.name:14}{table.entries:9,}{share:9.1%}{counts}"
+    covered = audit.code_bytes_in([span for table in audit.tables for span in table.covered])
+    yield ""
+    yield f"{total - covered:,} bytes ({1 - covered / total:.1%}), padding included, are in no table."
+    for table in audit.tables:
+        for outcome, count in table.unusable.most_common():
+            yield f"{table.name}: {outcome} in {count:,} of its entries."
+        yield from _disagreements(path, tables, arch, table)
+    if not find_spec("capstone"):
+        yield "Nothing was compared with the code: pip install capstone."
+
+
+def _disagreements(path: str, tables: Tables, arch: Arch, table: TableAudit) -> Iterator[str]:
+    listed = table.disagreements[:_MAX_LISTED]
+    addresses = [
+        found.address & ~1 if arch.instruction_set_flag else found.address for found in listed
+    ]
+    names = name_in_file(path, tables, addresses)
+    for address, found in zip(addresses, listed, strict=True):
+        yield ""
+        yield f"{table.name} disagrees with the code at {address:#x} in {names[address].name}:"
+        yield f"  table: {_describe(found.by_table, arch)}"
+        yield f"  code:  {_describe(found.by_code, arch)}"
+    if len(table.disagreements) > len(listed):
+        yield f"... and in {len(table.disagreements) - len(listed):,} more entries."
+
+
+def _describe(layout: FrameLayout, arch: Arch) -> str:
+    special = {arch.pc: "pc", arch.sp: "sp", arch.return_register: "return address"}
+
+    def name(register: int) -> str:
+        return special.get(register, f"r{register}")
+
+    saved = [f"{name(register)} at CFA{offset:+}" for register, offset in sorted(layout.saved)]
+    return ", ".join([f"CFA = {name(layout.base)}{layout.size:+}", *saved])

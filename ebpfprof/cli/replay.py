@@ -1,0 +1,38 @@
+"""`ebpfprof replay`: unwind a saved capture."""
+
+from ebpfprof.capture.facts import Stop
+from ebpfprof.cli import results, values
+from ebpfprof.cli.arguments import Parser, outputs_of
+from ebpfprof.cli.terminal import say
+from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.replay import replay
+
+_MAX_NAMED_FILES = 10
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        usage="ebpfprof replay RAW [OPTION]...",
+        description="Unwinds a capture that --raw saved, on any host and without root.",
+        epilog="example:\n  ebpfprof replay board.raw --sysroot /srv/board -o board.pb.gz",
+    )
+    parser.add_argument("raw", metavar="RAW", help="the saved capture")
+    parser.add_argument(
+        "--sysroot",
+        action="append",
+        type=values.folder,
+        default=[],
+        metavar="DIR",
+        help="holds the recorded host's programs and libraries; may be repeated",
+    )
+    parser.add_profile_options()
+    parsed = parser.parse_args(arguments)
+    outputs = outputs_of(parsed, parsed.raw, needs_profile=True)
+    results.check(outputs)
+
+    replayed = replay(parsed.raw, parsed.sysroot, UnwindOptions(parsed.unwind, parsed.debug_dir))
+    if replayed.facts.stopped_by is Stop.CUT:
+        say(f"Warning: {parsed.raw} is cut short or damaged. This is what it holds.")
+    for path, problem in list(replayed.missing_files.items())[:_MAX_NAMED_FILES]:
+        say(f"Warning: {path} {problem}: give --sysroot a folder that has it.")
+    return results.deliver(replayed.facts, replayed.result, outputs)

@@ -1,0 +1,47 @@
+"""Ends a recording or a replay: says the summary and writes the files."""
+
+from collections.abc import Iterable
+
+from ebpfprof.capture.facts import Facts
+from ebpfprof.cli import stats
+from ebpfprof.cli.arguments import Outputs
+from ebpfprof.cli.summary import how_to_open, summary
+from ebpfprof.cli.terminal import say
+from ebpfprof.errors import ProfilerError
+from ebpfprof.output import check_writable, write_whole
+from ebpfprof.pipeline import Result
+from ebpfprof.profile.formats import encoder_for
+from ebpfprof.report.endings import Endings
+
+
+def check(outputs: Outputs) -> None:
+    for path in outputs.profiles:
+        encoder_for(path)
+        check_writable(path)
+    if outputs.stats is not None:
+        check_writable(outputs.stats)
+
+
+def deliver(facts: Facts, result: Result | None, outputs: Outputs) -> int:
+    """Returns the exit status."""
+    endings = Endings(result.profile, result.method_use) if result else None
+    say(*summary(facts, endings))
+    failures = 0
+    for path in outputs.profiles:
+        if result and _write(path, encoder_for(path)(result.profile)):
+            say(how_to_open(path))
+        else:
+            failures += 1
+    if outputs.stats is not None:
+        failures += not _write(outputs.stats, [stats.encode(facts, endings)])
+    return ProfilerError.exit_status if failures else 0
+
+
+def _write(path: str, chunks: Iterable[bytes]) -> bool:
+    """One full disk must not cost the other outputs."""
+    try:
+        write_whole(path, chunks)
+    except ProfilerError as error:
+        say(f"ebpfprof: {error}")
+        return False
+    return True

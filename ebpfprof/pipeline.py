@@ -1,0 +1,59 @@
+"""Every stage after the capture. Recording and replay differ only in what feeds it."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ebpfprof.aggregate.builder import Builder
+from ebpfprof.aggregate.methods import MethodUse
+from ebpfprof.aggregate.tally import Tally
+from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR
+from ebpfprof.capture.facts import Facts
+from ebpfprof.events import Event, FileSource, Steering
+from ebpfprof.process.images import Images
+from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.unwind.outcome import METHODS
+from ebpfprof.unwind.walk import Unwinder
+
+
+class UnwindOptions(NamedTuple):
+    methods: frozenset[str] = frozenset(METHODS)
+    debug_dirs: Sequence[str] = ()
+
+
+class Result(NamedTuple):
+    profile: Profile
+    method_use: MethodUse
+
+
+class Pipeline:
+    def __init__(
+        self, files: FileSource, steering: Steering | None, options: UnwindOptions
+    ) -> None:
+        self._files = files
+        self._images = Images(files, [*options.debug_dirs, SYSTEM_DEBUG_DIR])
+        self._tally = Tally(self._images, Unwinder(options.methods), steering)
+
+    def feed(self, events: Iterable[Event]) -> None:
+        self._tally.add_all(events)
+
+    def finish(self, facts: Facts) -> Result:
+        trigger = facts.options.trigger
+        if trigger.is_clock:
+            measure, period = ValueType("cpu", "nanoseconds"), facts.options.interval_ns
+        else:
+            measure, period = ValueType(trigger.name.replace("-", "_"), "count"), 1
+        builder = Builder(self._tally, self._files)
+        profile = Profile(
+            sample_types=(ValueType("samples", "count"), measure),
+            default_type=1,
+            period_type=measure,
+            period=period,
+            time_ns=facts.started_at_ns,
+            duration_ns=facts.duration_ns,
+            mappings=builder.mappings(),
+            samples=builder.samples,
+        )
+        return Result(profile, builder.method_use)
+
+    def close(self) -> None:
+        self._images.close()

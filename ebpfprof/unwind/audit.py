@@ -1,0 +1,171 @@
+"""Holds a file's unwind tables against its code, without running it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from ebpfprof.arch.descriptor import Arch, FrameLayout
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.exidx import Exidx
+from ebpfprof.binary.frame_table import Fde, FrameTable
+from ebpfprof.binary.plt import plt_section_at
+from ebpfprof.binary.tables import Tables
+from ebpfprof.unwind import cfi, ehabi
+from ebpfprof.unwind.code import CodeMethod
+from ebpfprof.unwind.outcome import Outcome, UnwindError
+
+Span = tuple[int, int]
+
+_MAX_PLACES_PER_ENTRY = 200
+
+
+class Disagreement(NamedTuple):
+    address: int
+    by_table: FrameLayout
+    by_code: FrameLayout
+
+
+class TableAudit:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.entries = 0
+        self.covered: list[Span] = []
+        self.unusable: Counter[Outcome] = Counter()  # entries
+        self.compared = 0  # entries, each at one place or more
+        self.disagreements: list[Disagreement] = []  # an entry's first
+
+
+class Audit:
+    """Reading code is slow, so of each table about `limit` entries are compared, evenly spread."""
+
+    def __init__(self, tables: Tables, arch: Arch, limit: int) -> None:
+        self._tables = tables
+        self._arch = arch
+        self._limit = limit
+        self._code = CodeMethod(arch, tables)
+        elf = tables.elf
+        spans = [(s.address, s.address + s.size) for s in elf.sections if s.is_code]
+        self.code = merged(spans or [(s.address, s.address + s.size) for s in elf.code_segments()])
+        self.tables = [
+            self._dwarf(name, table)
+            for name, table in (
+                (".eh_frame", tables.eh_frame),
+                (".debug_frame", tables.debug_frame),
+            )
+            if table is not None
+        ]
+        if tables.exidx is not None:
+            self.tables.append(self._ehabi(tables.exidx))
+
+    def code_bytes_in(self, spans: list[Span]) -> int:
+        return sum(
+            max(0, min(end, code_end) - max(start, code_start))
+            for start, end in merged(spans)
+            for code_start, code_end in self.code
+        )
+
+    def _dwarf(self, name: str, table: FrameTable) -> TableAudit:
+        audit, entries = TableAudit(name), []
+        for fde in table.entries():
+            audit.entries += 1
+            if fde is None:
+                audit.unusable[Outcome.CORRUPT_TABLE] += 1
+            else:
+                entries.append(fde)
+        for index, fde in enumerate(entries):
+            try:
+                cfi.row_at(fde, fde.end - 1)
+            except (BadFileError, UnwindError) as error:
+                outcome = error.outcome if isinstance(error, UnwindError) else Outcome.CORRUPT_TABLE
+                audit.unusable[outcome] += 1
+                continue
+            audit.covered.append((fde.start, fde.end))
+            if self._is_picked(index, len(entries)):
+                self._compare(audit, self._rows(fde), is_interrupted=True)
+        return audit
+
+    def _ehabi(self, table: Exidx) -> TableAudit:
+        audit = TableAudit(".ARM.exidx")
+        code_end = self.code[-1][1] if self.code else 0
+        for index, (start, end) in enumerate(pairwise([*table.starts, code_end])):
+            audit.entries += 1
+            try:
+                layout = ehabi.layout_at(table, start)
+            except UnwindError as error:
+                audit.unusable[error.outcome] += 1
+                continue
+            audit.covered.append((start, end))
+            if self._is_picked(index, len(table.starts)):
+                places = ((address, layout) for address in self._return_addresses(start, end))
+                self._compare(audit, places, is_interrupted=False)
+        return audit
+
+    def _is_picked(self, index: int, count: int) -> bool:
+        return index * self._limit // count != (index + 1) * self._limit // count
+
+    def _compare(
+        self, audit: TableAudit, places: Iterator[tuple[int, FrameLayout]], is_interrupted: bool
+    ) -> None:
+        was_compared = False
+        for _, (address, by_table) in zip(range(_MAX_PLACES_PER_ENTRY), places, strict=False):
+            by_code = self._code.layout_at(address, is_interrupted)
+            if by_code is None:
+                continue
+            was_compared = True
+            agree = self._agree_on_caller if is_interrupted else ehabi.agree
+            if not agree(by_table, by_code):
+                audit.disagreements.append(Disagreement(address, by_table, by_code))
+                break
+        audit.compared += was_compared
+
+    def _rows(self, fde: Fde) -> Iterator[tuple[int, FrameLayout]]:
+        """Each row's first instruction, but for rows that no layout can express."""
+        elf, cie, address = self._tables.elf, fde.cie, fde.start
+        flag = 0
+        if self._arch.instruction_set_flag:
+            start = self._tables.function_start(address | 1)
+            if start is None:
+                return
+            flag = start & 1
+        while address < fde.end and not (cie.is_signal_frame or plt_section_at(elf, address)):
+            row = cfi.row_at(fde, address)
+            recoveries = row.recoveries.items()
+            if row.cfa_expression is None and all(r.kind == cfi.AT_OFFSET for _, r in recoveries):
+                saved = tuple((register, recovery.operand) for register, recovery in recoveries)
+                yield address | flag, FrameLayout(row.cfa_register, row.cfa_offset, saved)
+            address = row.end
+
+    def _return_addresses(self, start: int, end: int) -> list[int]:
+        """A stripped file does not say which code is Thumb: take the reading with more calls."""
+        read, follows_call = self._tables.elf.read_at, self._arch.follows_call
+        end = min(end, start + (1 << 16))
+        readings = [
+            [
+                address
+                for address in range(start + 4 + flag, end, step)
+                if follows_call(read, address)
+            ]
+            for flag, step in ((0, 4), (1, 2))
+        ]
+        function = self._tables.function_start(start | 1)
+        return max(readings, key=len) if function is None else readings[function & 1]
+
+    def _agree_on_caller(self, by_table: FrameLayout, by_code: FrameLayout) -> bool:
+        """A value that is both saved and still in its register may be taken from either."""
+        if by_table.base == by_code.base and by_table.size != by_code.size:
+            return False
+        slots = [
+            dict(layout.saved).get(self._arch.return_register) for layout in (by_table, by_code)
+        ]
+        return None in slots or slots[0] == slots[1] or self._arch.sp in dict(by_code.saved)
+
+
+def merged(spans: list[Span]) -> list[Span]:
+    result: list[Span] = []
+    for start, end in sorted(spans):
+        if result and start <= result[-1][1]:
+            result[-1] = (result[-1][0], max(end, result[-1][1]))
+        else:
+            result.append((start, end))
+    return result
