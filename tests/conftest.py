@@ -16,8 +16,8 @@ def build(tmp_path_factory):
     """build(SOURCE, *FLAGS) compiles a file of tests/programs, once."""
 
     @cache
-    def compiled(source, *flags):
+    def compiled(source, *flags, compiler=None):
         output = tmp_path_factory.mktemp("program") / source.partition(".")[0]
-        return compile_program(source, output, *flags)
+        return compile_program(source, output, *flags, compiler=compiler)
 
     return compiled

@@ -16,8 +16,10 @@ class MethodUse:
         for site, location in zip(sites, locations, strict=True):
             if site.steps:
                 frames[site.rule.method] = frames.get(site.rule.method, 0) + site.steps
-            if site.refusals:
-                self.refusals[location] = site.refusals
-                if site.steps and Outcome.TABLE_DISAGREES in site.refusals.values():
+            if site.refusals or site.failure:
+                said = self.refusals[location] = dict(site.refusals or {})
+                if site.failure:
+                    said[site.rule.method] = site.failure
+                if site.steps and Outcome.TABLE_DISAGREES in said.values():
                     self.disagreements[location] = site.steps
         self.frames = Counter(frames)  # by the method that led to their callers

@@ -22,8 +22,8 @@ _MAX_LISTED = 20
 def main(arguments: list[str]) -> int:
     parser = Parser(
         usage="ebpfprof check BINARY [OPTION]...",
-        description="Says which unwind tables a program or library has, how much code each covers,\n"
-        "and where one disagrees with the code. The file may be for any supported CPU.",
+        description="Says which unwind tables a file has, how much code each covers, and where\n"
+        "one disagrees with the code. The file may be for any supported CPU.",
         epilog="example:\n  ebpfprof check /usr/bin/xz",
     )
     parser.add_argument("binary", metavar="BINARY", help="a program or a shared library")
@@ -77,7 +77,8 @@ def _report(path: str, tables: Tables, arch: Arch, audit: Audit) -> Iterator[str
         yield f"{table.name:14}{table.entries:9,}{share:9.1%}{counts}"
     covered = audit.code_bytes_in([span for table in audit.tables for span in table.covered])
     yield ""
-    yield f"{total - covered:,} bytes ({1 - covered / total:.1%}), padding included, are in no table."
+    bare = total - covered
+    yield f"{bare:,} bytes ({bare / total:.1%}), padding included, are in no table."
     for table in audit.tables:
         for outcome, count in table.unusable.most_common():
             yield f"{table.name}: {outcome} in {count:,} of its entries."

@@ -18,6 +18,7 @@ from ebpfprof.unwind.outcome import Outcome, UnwindError
 Span = tuple[int, int]
 
 _MAX_PLACES_PER_ENTRY = 200
+_MAX_SWEPT_BYTES = 4096
 
 
 class Disagreement(NamedTuple):
@@ -120,7 +121,7 @@ class Audit:
         audit.compared += was_compared
 
     def _rows(self, fde: Fde) -> Iterator[tuple[int, FrameLayout]]:
-        """Each row's first instruction, but for rows that no layout can express."""
+        """Each row's first instruction, but for padding and rows that no layout can express."""
         elf, cie, address = self._tables.elf, fde.cie, fde.start
         flag = 0
         if self._arch.instruction_set_flag:
@@ -131,25 +132,21 @@ class Audit:
         while address < fde.end and not (cie.is_signal_frame or plt_section_at(elf, address)):
             row = cfi.row_at(fde, address)
             recoveries = row.recoveries.items()
-            if row.cfa_expression is None and all(r.kind == cfi.AT_OFFSET for _, r in recoveries):
+            is_simple = row.cfa_expression is None and all(
+                r.kind == cfi.AT_OFFSET for _, r in recoveries
+            )
+            if is_simple and not self._code.is_padding(address | flag):
                 saved = tuple((register, recovery.operand) for register, recovery in recoveries)
                 yield address | flag, FrameLayout(row.cfa_register, row.cfa_offset, saved)
             address = row.end
 
     def _return_addresses(self, start: int, end: int) -> list[int]:
         """A stripped file does not say which code is Thumb: take the reading with more calls."""
-        read, follows_call = self._tables.elf.read_at, self._arch.follows_call
-        end = min(end, start + (1 << 16))
-        readings = [
-            [
-                address
-                for address in range(start + 4 + flag, end, step)
-                if follows_call(read, address)
-            ]
-            for flag, step in ((0, 4), (1, 2))
-        ]
+        end = min(end, start + _MAX_SWEPT_BYTES)
         function = self._tables.function_start(start | 1)
-        return max(readings, key=len) if function is None else readings[function & 1]
+        flags = (0, 1) if function is None else (function & 1,)
+        flags = flags if start % 4 == 0 else (1,)
+        return max((self._code.return_addresses(start | flag, end) for flag in flags), key=len)
 
     def _agree_on_caller(self, by_table: FrameLayout, by_code: FrameLayout) -> bool:
         """A value that is both saved and still in its register may be taken from either."""

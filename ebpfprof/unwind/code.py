@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
+from ebpfprof.arch.instructions.effects import Decoder, Flow
 from ebpfprof.binary.plt import plt_section_at
 from ebpfprof.binary.tables import Tables
 
@@ -29,16 +30,39 @@ class CodeMethod:
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
         return self._analyzer.layout_at(address, is_interrupted) if self._analyzer else None
 
+    def is_padding(self, address: int) -> bool:
+        instruction = (
+            self._decoder.decode(self._tables.elf.read_at, address) if self._decoder else None
+        )
+        return instruction is not None and instruction.flow is Flow.PADDING
+
+    def return_addresses(self, start: int, end: int) -> list[int]:
+        """By decoding straight on, which data among the instructions can lead astray."""
+        found, address, read = [], start, self._tables.elf.read_at
+        while self._decoder and address < end:
+            instruction = self._decoder.decode(read, address)
+            if instruction is None:
+                break
+            address = instruction.end
+            if instruction.flow is Flow.CALL:
+                found.append(address)
+        return found
+
     @cached_property
-    def _analyzer(self) -> "FrameAnalyzer | None":
+    def _decoder(self) -> Decoder | None:
         """Most recordings never need it, and are spared importing capstone."""
         try:
             instructions = import_module(f"ebpfprof.arch.instructions.{self._arch.decoder_module}")
-            analysis = import_module("ebpfprof.unwind.analysis")
         except ImportError:  # capstone has no build for every CPU
             return None
-        decoder, tables = instructions.decoder(self._arch.word_size), self._tables
-        analyzer: FrameAnalyzer = analysis.FrameAnalyzer(
-            decoder, tables.elf.read_at, tables.function_start
+        decoder: Decoder = instructions.decoder(self._arch.word_size)
+        return decoder
+
+    @cached_property
+    def _analyzer(self) -> "FrameAnalyzer | None":
+        from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415
+
+        decoder, tables = self._decoder, self._tables
+        return (
+            FrameAnalyzer(decoder, tables.elf.read_at, tables.function_start) if decoder else None
         )
-        return analyzer

@@ -24,6 +24,7 @@ class Site:
         self.address = address
         self.rule = rule
         self.refusals: Refusals | None = None
+        self.failure: Outcome | None = None  # why the rule, a guess, last led nowhere
         self.steps: i64 = 0  # how often the rule has led to a caller
         self.is_entry_code = False
         self.may_be_newborn = False

@@ -118,7 +118,7 @@ class _Walker:
         """What it means that `site` leads to no caller."""
         # Entry code has no return address. Where one would be, the kernel has put argc.
         cfa = self._stepper.cfa
-        if self._is_entry_frame(site, sample) or cfa == sample.initial_sp + self._word_size:
+        if self._is_entry_frame(site, sample) or 0 < sample.initial_sp == cfa - self._word_size:
             return Outcome.COMPLETE
         if outcome is Outcome.COPY_LIMIT and self._sp > sample.cut_at:
             outcome = Outcome.STACK_UNREADABLE  # a signal frame has led to another stack
@@ -126,8 +126,8 @@ class _Walker:
         is_cut = outcome is Outcome.COPY_LIMIT and cfa - self._sp < _MAX_FRAME_BYTES
         if is_cut or not site.rule.is_guess:
             return outcome
-        own_reason = Outcome.BAD_FP if site.rule.is_frame_record else outcome
-        return root_cause(site.refusals or {}) or own_reason
+        site.failure = Outcome.BAD_FP if site.rule.is_frame_record else outcome
+        return root_cause(site.refusals or {}) or site.failure
 
     def _sites_in(self, space: AddressSpace, mapping: Mapping) -> ImageSites:
         image = space.image_of(mapping)

@@ -6,7 +6,7 @@ import pytest
 from elftools.dwarf.callframe import FDE
 from elftools.elf.elffile import ELFFile
 
-from support.profiles import MAIN
+from support.profiles import MAIN, THREAD
 from support.tools import symbols_of
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
@@ -63,6 +63,7 @@ def test_system_call(profiler, build):
         ("cfa_in_r9", ("needs_rbp", "cfa_in_r9")),
         ("cfa_in_memory", ("needs_rbp", "cfa_in_memory", "leaf")),
         ("return_in_rdi", ("needs_rbp", "return_in_rdi")),
+        ("bare_leaf", ("needs_rbp", "calls_bare_leaf", "bare_leaf")),
         ("huge-frame", ("huge_frame", "leaf")),
     ],
 )
@@ -92,6 +93,7 @@ def test_vfork(profiler, build):
             "nested",
             ("interrupted", "__restore_rt", "first_handler", "traps_at_entry", "__restore_rt"),
         ),
+        ("sigaltstack", ("on_alternate_stack", "interrupted", "__restore_rt")),
         ("bare_restorer", ("interrupted", "bare_restorer")),
         ("odd_restorer", ("interrupted", "odd_restorer")),
     ],
@@ -176,9 +178,10 @@ def test_entry_that_runs_past_the_table(profiler, build, tmp_path):
     recorded.assert_chain("[incomplete: corrupt-table]", "middle", "leaf", outcome="corrupt-table")
 
 
-def test_frame_pointers_take_over_where_tables_are_missing(profiler, build):
-    flags = ("-O0", "-fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables")
-    profiler.record("--", build("chain.c", *flags)).assert_chain(*CHAIN)
+def test_handler_on_a_threads_alternate_stack(profiler, build):
+    recorded = profiler.record("--", build("signals.c"), "sigaltstack-in-thread")
+    chain = ("on_alternate_stack", "interrupted", "__restore_rt", "handler", "leaf")
+    recorded.assert_chain(*THREAD, *chain)
 
 
 def test_only_the_bytes_in_use_are_copied(profiler, build):

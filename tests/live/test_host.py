@@ -10,7 +10,7 @@ import pytest
 import ebpfprof
 
 from support.profiler import Profiler
-from support.profiles import MAIN
+from support.profiles import MAIN, THREAD
 from support.tools import system_library
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
@@ -69,9 +69,12 @@ def test_old_kernel(profiler):
     assert "too old: ebpfprof needs 5.10" in message
 
 
-def test_kernel_without_btf(profiler):
-    prefix = after_mounting("-t tmpfs none /sys/kernel/btf")
-    assert "CONFIG_DEBUG_INFO_BTF" in profiler.refusal("--", "touch", "ran", prefix=prefix)
+@pytest.mark.parametrize("inside", [(), ("unshare", "--pid", "--fork", "--mount-proc")], ids=len)
+def test_kernel_without_btf(profiler, build, inside):
+    prefix = (*inside, *after_mounting("-t tmpfs none /sys/kernel/btf"))
+    recorded = profiler.record("--", build("family.c"), "main-exits", prefix=prefix)
+    recorded.assert_chain(*THREAD, "worker", "in_thread")
+    assert recorded.stats["stack_bytes"] / recorded.samples() < 16384, "the stack's top was known"
 
 
 def test_another_namespaces_proc(profiler):

@@ -4,6 +4,7 @@ import fcntl
 import os
 import pty
 import re
+import shlex
 import signal
 import subprocess
 import termios
@@ -162,3 +163,40 @@ def test_full_disk_costs_that_output_alone(profiler, build):
     recorded = profiler.record("-o", "full.folded", "--", build("chain.c"), status=1)
     recorded.assert_chain(*CHAIN)
     assert "cannot write full.folded: no space left on device" in recorded.stderr
+
+
+def test_stop_before_recording_runs_nothing(profiler):
+    def with_sigterm_pending():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    message = profiler.refusal("--", "touch", "ran", status=143, preexec_fn=with_sigterm_pending)
+    assert "before recording began" in message
+
+
+def test_status_survives_a_parent_that_ignores_children(profiler):
+    def ignore_children():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    recorded = profiler.record("--", "sh", "-c", "exit 5", status=5, preexec_fn=ignore_children)
+    assert "internal error" not in recorded.stderr
+
+
+def test_stats_to_a_redirected_standard_output(profiler):
+    log = profiler.folder / "log"
+    log.write_text("before\n")
+    with log.open("ab") as file:
+        command = (EBPFPROF, "--stats", "/dev/stdout", "--", "echo", "during")
+        assert profiler.spawn(*command, stdout=file).wait() == 0
+    assert log.read_text().startswith('before\nduring\n{\n  "version": 1')
+
+
+def test_live_line_leaves_a_commands_output_whole(profiler):
+    script = "sleep 0.5; echo first; printf 'Go on? '; read answer"
+    command = shlex.join(map(str, profiler.command("--", "sh", "-c", script)))
+    tmux = ("tmux", "-S", profiler.folder / "tmux.socket")
+    run(*tmux, "new-session", "-d", "-x", "80", "-y", "10", command)
+    profiler.callback(run, *tmux, "kill-server")
+    wait_until(lambda: "Recording: 2 s" in run(*tmux, "capture-pane", "-p"))
+    rows = run(*tmux, "capture-pane", "-p").splitlines()
+    assert rows[:-1] == ["first", "Go on?", *[""] * 7]

@@ -4,6 +4,7 @@ import shutil
 
 from support.profiler import process_state, wait_until
 from support.profiles import MAIN, THREAD
+from support.tools import symbols_of
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
 
@@ -124,3 +125,19 @@ def test_a_coroutines_stack_top_is_learned(profiler, build):
     recorded = profiler.record("--", build("family.c"), "coroutine")
     recorded.assert_chain("__start_context", "in_coroutine")
     assert recorded.stats["stack_bytes"] / recorded.samples() < 50_000, "not the limit each time"
+
+
+def test_a_rebuilt_program_never_lends_its_names_to_the_last(profiler, build):
+    first, second = build("family.c"), build("frames.c")
+    for replace in ("rm -f", "true"):  # a new file that may get the same inode, or the same file
+        script = f"cp {first} program; ./program fork; {replace} program; cp {second} program"
+        recorded = profiler.record("--", "sh", "-c", script)
+        names = {name for stack in recorded.stacks for name in stack.user}
+        assert recorded.samples() > 100
+        assert not names & (set(symbols_of(second)) - set(symbols_of(first)))
+
+
+def test_processes_share_one_vdso(profiler, build):
+    script = f"for n in 1 2 3; do {build('frames.c')} vdso; done"
+    recorded = profiler.record("--", "sh", "-c", script)
+    assert [recorded.strings[m.filename] for m in recorded.message.mapping].count("[vdso]") == 1

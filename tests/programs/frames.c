@@ -59,6 +59,11 @@ ASM_FUNCTION_WITH_CFI(cfa_in_memory, REALIGN_KEEPING_SP_IN("rax")
 ASM_FUNCTION_WITH_CFI(return_in_rdi,
 	"pop %rdi\n .cfi_def_cfa_offset 0\n .cfi_register %rip, %rdi\n movq $0, -8(%rsp)\n 1: jmp 1b");
 
+/* No table entry and no frame: following rbp would skip all up to the last frame record. */
+void bare_leaf(void);
+ASM_FUNCTION(bare_leaf, "push %rbx\n 1: jmp 1b");
+FRAME void calls_bare_leaf(void) { bare_leaf(); }
+
 /* Its own frame hangs on rbp, so it needs the value that its callee saved. */
 FRAME void needs_rbp(void (*function)(void), int size)
 {
@@ -113,6 +118,7 @@ int main(int argc, char **argv)
 	CASE("cfa_in_r9") needs_rbp(cfa_in_r9, argc);
 	CASE("cfa_in_memory") needs_rbp(cfa_in_memory, argc);
 	CASE("return_in_rdi") needs_rbp(return_in_rdi, argc);
+	CASE("bare_leaf") needs_rbp(calls_bare_leaf, argc);
 	CASE("vfork") vforks();
 	CASE("huge-frame") huge_frame();
 	CASE("recursion") recurse(atoi(argv[2]), atoi(argv[3]));

@@ -1,5 +1,6 @@
 /* signals CASE: spins inside a signal handler. */
 #include "spin.h"
+#include <pthread.h>
 #include <sys/syscall.h>
 
 #define SA_RESTORER 0x04000000
@@ -38,12 +39,30 @@ static void handle_with(void (*restorer)(void))
 	syscall(SYS_rt_sigaction, SIGTRAP, &action, NULL, sizeof(action.mask));
 }
 
+FRAME void *on_alternate_stack(void *unused)
+{
+	stack_t stack = {.ss_sp = malloc(1 << 16), .ss_size = 1 << 16};
+	struct sigaction action = {.sa_handler = handler, .sa_flags = SA_ONSTACK};
+
+	sigaltstack(&stack, NULL);
+	sigaction(SIGTRAP, &action, NULL);
+	interrupted();
+	return NULL;
+}
+
 int main(int argc, char **argv)
 {
 	exit_after_ms(200);
 	signal(SIGILL, handler);
 	signal(SIGTRAP, handler);
 	CASE("first-instruction") traps_at_entry();
+	CASE("sigaltstack") on_alternate_stack(NULL);
+	CASE("sigaltstack-in-thread") {
+		pthread_t thread;
+
+		pthread_create(&thread, NULL, on_alternate_stack, NULL);
+		pthread_join(thread, NULL);
+	}
 	CASE("nested") signal(SIGTRAP, first_handler);
 	CASE("bare_restorer") handle_with(bare_restorer);
 	CASE("odd_restorer") handle_with(odd_restorer);

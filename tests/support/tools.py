@@ -10,6 +10,12 @@ import pytest
 REPOSITORY = Path(__file__).parents[2]
 PROGRAMS = REPOSITORY / "tests" / "programs"
 DEBIAN_GO = "/usr/lib/go-1.19/bin"
+CROSS_GCC = {
+    "i386": "i686-linux-gnu-gcc",
+    "arm64": "aarch64-linux-gnu-gcc",
+    "arm": "arm-linux-gnueabihf-gcc",
+    "riscv64": "riscv64-linux-gnu-gcc",
+}
 CFLAGS = ["-O2", "-fomit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread"]
 
 
@@ -35,15 +41,15 @@ def run(name, *arguments, **options):
     return done.stdout
 
 
-def compile_program(source, output, *flags):
-    compiler = "g++" if source.endswith(".cc") else "gcc"
+def compile_program(source, output, *flags, compiler=None):
+    compiler = compiler or ("g++" if source.endswith(".cc") else "gcc")
     run(compiler, *CFLAGS, PROGRAMS / source, "-o", output, *flags)
     return output
 
 
-def assemble(text, output, *flags):
+def assemble(text, output, *flags, compiler="gcc"):
     run(
-        "gcc",
+        compiler,
         "-shared",
         "-nostdlib",
         "-x",
@@ -57,8 +63,9 @@ def assemble(text, output, *flags):
     return output
 
 
-def system_library(name):
-    return Path(run("gcc", f"-print-file-name={name}").strip()).resolve()
+def system_library(name, compiler="gcc"):
+    path = Path(run(compiler, f"-print-file-name={name}").strip()).resolve()
+    return path if path.exists() else lacking(f"{name} for {compiler}")
 
 
 def symbols_of(path):

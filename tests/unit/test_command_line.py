@@ -32,6 +32,8 @@ def profiler(tmp_path):
         *[(("-F", f, *MARK), 2, "from 1 to 100000") for f in ("0", "-1", "9.5", "nan", "100001")],
         *[(("-d", d, *MARK), 2, "200ms, 2m") for d in ("0", "-1", "5 parsecs", "inf", "1,5")],
         *[(("--stack-limit", size, *MARK), 2, "4K to 2M") for size in ("512", "3M", "big")],
+        *[(("--unwind", m, *MARK), 2, "dwarf,ehabi") for m in ("orc", "", "fp,no-fp", "no-orc")],
+        (("--raw", "nowhere/a.raw", *MARK), 1, "folder does not exist"),
         (("--event", "cycle", *MARK), 2, "cpu-clock"),
         (("--debug-dir", "nowhere", *MARK), 2, "nowhere is no folder"),
         (("-o", "a.pprof", "--stats", "./a.pprof", *MARK), 2, "would overwrite"),
@@ -73,6 +75,7 @@ def test_ways_to_write_a_value():
         1 << 16,
         1 << 20,
     ]
+    assert values.methods("dwarf, FP") == values.methods("no-code,no-ehabi") == {"dwarf", "fp"}
     assert values.pids("12,34, 56\n78 ") == [12, 34, 56, 78]
 
 

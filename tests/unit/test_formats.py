@@ -72,3 +72,15 @@ def test_links_and_pipes_are_written_through(tmp_path):
     reader, writer = os.pipe()
     write_whole(f"/dev/fd/{writer}", [b"piped"])
     assert os.read(reader, 10) == b"piped"
+
+
+def test_a_replaced_file_keeps_its_mode(tmp_path):
+    (tmp_path / "private").touch(0o600)
+    write_whole(str(tmp_path / "private"), [b"data"])
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_pipe_that_nobody_reads_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ProfilerError, match="nothing reads it"):
+        write_whole(str(tmp_path / "pipe"), [b"data"])

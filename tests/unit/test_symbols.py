@@ -12,7 +12,7 @@ from ebpfprof.symbols.demangle import demangle
 from ebpfprof.symbols.native import name_addresses
 
 from support.synthetic import FilesByPath, mapped
-from support.tools import assemble, run, symbols_of, system_library
+from support.tools import CROSS_GCC, assemble, run, symbols_of, system_library
 
 
 def names_in(path, addresses):
@@ -84,6 +84,18 @@ def test_plt_stubs_agree_with_objdump(build, flags):
     stubs = re.findall(r"^(\w+) <(\w+@plt)>:$", run("objdump", "-d", program), re.MULTILINE)
     assert len(stubs) > 15
     assert names_in(program, [int(address, 16) for address, _ in stubs]) == [n for _, n in stubs]
+
+
+@pytest.mark.parametrize("cpu", CROSS_GCC)
+@pytest.mark.parametrize("flags", [(), ("-no-pie", "-fno-pie")], ids=str)
+def test_plt_stubs_of_other_cpus(build, cpu, flags):
+    program = build("family.c", *flags, compiler=CROSS_GCC[cpu])
+    listing = run(CROSS_GCC[cpu].replace("gcc", "objdump"), "-d", program)
+    stubs = re.findall(r"^(\w+) <(\w+@plt)>:$", listing, re.MULTILINE)
+    assert len(stubs) > 15
+    for offset in (0, 4):
+        addresses = [int(address, 16) + offset for address, _ in stubs]
+        assert names_in(program, addresses) == [name for _, name in stubs]
 
 
 def test_stubs_of_a_static_programs_ifuncs(build):

@@ -9,17 +9,13 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, strategies
 
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
-from ebpfprof.process.images import Images
-from ebpfprof.process.space import AddressSpace
 from ebpfprof.symbols.native import name_addresses
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.walk import MAX_FRAMES, Unwinder
+from ebpfprof.unwind.walk import MAX_FRAMES
 
-from support.synthetic import FilesByPath, mapped, sample, words
+from support import synthetic
+from support.synthetic import BASE, SP
 from support.tools import assemble, symbols_of, system_library
-
-BASE = 0x5000_0000
-SP = 0x7000_0000
 
 LIBRARY = """
 root:       .cfi_startproc; .cfi_undefined rip; call leaf
@@ -52,19 +48,9 @@ def at(library):
     return {name: BASE + address for name, (address, _) in symbols_of(library).items()}
 
 
-class Process:
-    def __init__(self, path):
-        self.images = Images(FilesByPath())
-        self.space = AddressSpace(1, self.images)
-        self.space.add(mapped(BASE, BASE + (1 << 24), path))
-        self.unwinder = Unwinder()
-
+class Process(synthetic.Process):
     def walk(self, pc, *stack, rbp=0, **fields):
-        """The frames' addresses, and the outcome."""
-        captured = sample({RIP: pc, RSP: SP, RBP: rbp}, SP, words(*stack), **fields)
-        walk = self.unwinder.walk(captured, self.space)
-        sites = [self.unwinder.table.sites[number] for number in memoryview(walk.sites).cast("i")]
-        return [site.address + BASE * bool(site.image) for site in sites], walk.outcome
+        return self.unwind({RIP: pc, RSP: SP, RBP: rbp}, *stack, **fields)
 
 
 @pytest.fixture
@@ -113,16 +99,29 @@ def test_no_caller_is_skipped_around_a_frame_record(walk, at, pc, pushed):
     assert walk(at[pc], *stack, rbp=rbp) == (frames, Outcome.COMPLETE)
 
 
-def test_a_failed_guess_is_blamed_on_the_missing_entry(walk, at):
+def test_a_failed_guess_is_blamed_on_the_missing_entry(library, at):
+    walk = Process(library, methods={"dwarf", "fp"}).walk
     failure = ([at["at_call"]], Outcome.NO_ENTRY)
     assert walk(at["at_call"], 0, at["in_root"], rbp=0) == failure
     assert walk(at["at_call"], 0, at["in_root"], rbp=SP + 1) == failure
+    assert walk(at["at_call"], 0, at["in_root"], rbp=2**63 - 8) == failure
     assert walk(at["at_call"], 0, at["after_nop"], rbp=SP) == failure, "no call precedes it"
 
 
-def test_a_guess_does_not_pass_on_stale_registers(walk, at):
+def test_a_frame_record_does_not_pass_on_stale_registers(library, at):
+    walk = Process(library, methods={"dwarf", "fp"}).walk
     frames, outcome = walk(at["at_call"], 0, at["in_uses_rbx"], at["in_root"], rbp=SP)
     assert (len(frames), outcome) == (2, Outcome.UNKNOWN_REGISTER)
+
+
+def test_a_method_that_is_off_is_not_asked_and_does_not_complain(library, at):
+    process = Process(library, methods={"fp"})
+    assert process.walk(at["leaf"], at["in_root"]) == ([at["leaf"]], Outcome.BAD_FP)
+    assert process.sites[0].refusals is None
+
+    process = Process(library, methods={"dwarf"})
+    assert process.walk(at["at_call"], 0, at["in_root"], rbp=SP)[1] is Outcome.NO_ENTRY
+    assert process.sites[0].refusals == {"dwarf": Outcome.NO_ENTRY}
 
 
 def test_missing_and_foreign_files(tmp_path):
@@ -145,7 +144,7 @@ def test_any_walk_through_libc_ends(seed):
 
     def value():
         near = [BASE + chance.randrange(0x26000, 0x170000), SP + 8 * chance.randrange(64)]
-        return chance.choice([*near, *near, chance.getrandbits(64)])
+        return chance.choice([*near, *near, chance.getrandbits(64), 2**63 - 8])
 
     for _ in range(10):
         frames, outcome = process.walk(value(), *(value() for _ in range(64)), rbp=value())
@@ -174,7 +173,7 @@ def test_a_damaged_file_costs_only_its_own_frames(build, tmp_path_factory, seed)
     code = range(BASE + 0x1000, BASE + 0x1900, 7)
     for pc in code:
         assert process.walk(pc, *chance.choices(code, k=8), rbp=SP + 16)[0]
-    sites = process.unwinder.table.sites
+    sites = process.sites
     names = name_addresses(sites[0].image, [site.address for site in sites])
     assert all(names[site.address].name for site in sites)
     process.images.close()

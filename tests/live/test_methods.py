@@ -1,0 +1,73 @@
+"""Each way to unwind, and the handing over between them, on running programs."""
+
+import pytest
+
+from support.profiles import MAIN
+from support.tools import CROSS_GCC, PROGRAMS, run
+
+CHAIN = (*MAIN, "outer", "middle", "leaf")
+NO_TABLES = ("-fno-asynchronous-unwind-tables",)
+FRAME_POINTERS = ("-O0", "-fno-omit-frame-pointer")
+
+
+@pytest.mark.parametrize(
+    ("flags", "unwind", "method"),
+    [
+        ((*NO_TABLES, *FRAME_POINTERS), "dwarf,fp", "fp"),
+        ((*NO_TABLES, "-fno-omit-frame-pointer"), "all", "code"),
+        (NO_TABLES, "no-fp", "code"),
+        ((*NO_TABLES, "-g"), "dwarf", "dwarf"),
+        ((*NO_TABLES, "-g", "-gz"), "dwarf", "dwarf"),
+        ((*NO_TABLES, "-g", "-gz=zlib-gnu"), "dwarf", "dwarf"),
+    ],
+    ids=str,
+)
+def test_program_without_eh_frame(profiler, build, flags, unwind, method):
+    recorded = profiler.record("--unwind", unwind, "--", build("chain.c", *flags))
+    recorded.assert_chain(*CHAIN)
+    frames = recorded.stats["frames"]
+    assert set(frames) == {"dwarf", method}
+    assert frames[method] >= 4 * recorded.samples("leaf")
+    assert f"{method} " in recorded.stderr.partition("Frames unwound by")[2]
+
+
+def test_debug_frame_in_a_separate_file(profiler, build, tmp_path):
+    program = build("chain.c", *NO_TABLES, "-g", "-Wl,--build-id=0xabcdef01")
+    debug_file = tmp_path / ".build-id/ab/cdef01.debug"
+    debug_file.parent.mkdir(parents=True)
+    run("objcopy", "--only-keep-debug", "--compress-debug-sections", program, debug_file)
+    run("strip", program, "-o", tmp_path / "stripped")
+    options = ("--unwind", "dwarf", "--debug-dir", tmp_path)
+    profiler.record(*options, "--", tmp_path / "stripped").assert_chain(*CHAIN)
+
+
+def test_each_methods_reason_is_kept(profiler, build):
+    program = build("chain.c", *NO_TABLES)
+    recorded = profiler.record("--unwind", "dwarf,fp", "--", program)
+    recorded.assert_chain("[incomplete: no-entry]", "leaf", outcome="no-entry")
+    ending = recorded.stats["ended_in"][0]
+    assert (ending["function"], ending["file"]) == ("leaf", str(program))
+    assert ending["methods"] == {"dwarf": "no-entry", "fp": "bad-fp"}
+    assert ending["samples"] == recorded.samples("leaf")
+
+
+@pytest.mark.parametrize("flags", [(), ("-static",), NO_TABLES], ids=str)
+def test_musl(profiler, build, flags):
+    recorded = profiler.record("--", build("chain.c", *flags, compiler="musl-gcc"))
+    [(chain, outcome)] = {
+        (s.user, s.labels["unwind"]) for s in recorded.through("leaf") if s.user[-1] == "leaf"
+    }
+    assert (chain[-4:], outcome) == (CHAIN[-4:], "complete")
+    assert chain[0] == "_start"
+
+
+def test_32_bit_process(profiler, build):
+    program = build("chain.c", "-static", compiler=CROSS_GCC["i386"])
+    profiler.record("--", program).assert_chain(*CHAIN)
+
+
+def test_go(profiler, tmp_path):
+    environment = {"GOCACHE": str(tmp_path / "cache"), "GOPATH": str(tmp_path), "CGO_ENABLED": "0"}
+    run("go", "build", "-o", tmp_path / "chain", PROGRAMS / "chain.go", env=environment)
+    chain = ("runtime.goexit.abi0", "runtime.main", "main.main", "main.middle", "main.leaf")
+    profiler.record("--", tmp_path / "chain").assert_chain(*chain)

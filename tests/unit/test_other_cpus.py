@@ -1,0 +1,202 @@
+"""Mixed methods on link-register CPUs: stacks written by hand, for code assembled here."""
+
+import subprocess
+
+import pytest
+
+from ebpfprof.arch import arm, arm64, riscv64
+from ebpfprof.unwind.outcome import Outcome
+
+from support.profiler import EBPFPROF
+from support.synthetic import BASE, SP, Process
+from support.tools import CROSS_GCC, assemble, symbols_of
+
+THUMB_STATE = 1 << 5
+
+
+def library(tmp_path_factory, cpu, source):
+    path = assemble(source, tmp_path_factory.mktemp(cpu) / "library.so", compiler=CROSS_GCC[cpu])
+    return path, {name: BASE + (address & ~1) for name, (address, _) in symbols_of(path).items()}
+
+
+def function(name, body):
+    return f".type {name}, %function\n{name}:\n{body}\n.size {name}, . - {name}\n"
+
+
+@pytest.fixture(scope="module")
+def on_arm(tmp_path_factory):
+    """Where a label starts with in_, a call returns."""
+    source = ".syntax unified; .cfi_sections .debug_frame; .thumb\n" + "".join(
+        [
+            function(
+                "root", ".cfi_startproc; .cfi_undefined lr; bl leaf; in_root: nop; .cfi_endproc"
+            ),
+            function("leaf", ".cfi_startproc; bx lr; .cfi_endproc"),
+            function(
+                "honest",
+                """.fnstart; .save {r7, lr}; .setfp r7, sp
+                push {r7, lr}; in_prologue: mov r7, sp; sub sp, r0
+                bl leaf; in_honest: mov sp, r7; at_pop: pop {r7, pc}; .fnend""",
+            ),
+            function(
+                "neighbour", "push {r4, r5, r6, lr}; bl leaf; in_neighbour: pop {r4, r5, r6, pc}"
+            ),
+            function(
+                "liar",
+                ".fnstart; .save {r4, lr}; push {r4, lr}; sub sp, #8\n"
+                "bl leaf; in_liar: add sp, #8; pop {r4, pc}; .fnend",
+            ),
+            function(
+                "closed",
+                ".fnstart; .cantunwind; push {r4, lr}; bl leaf; in_closed: pop {r4, pc}; .fnend",
+            ),
+            ".arm; .balign 4\n",
+            function(
+                "by_gcc",
+                "push {fp, lr}; add fp, sp, #4; sub sp, r0; blx leaf\n"
+                "in_by_gcc: sub sp, fp, #4; pop {fp, pc}",
+            ),
+            function(
+                "by_clang",
+                "push {fp, lr}; mov fp, sp; sub sp, r0; blx leaf\n"
+                "in_by_clang: mov sp, fp; pop {fp, pc}",
+            ),
+            function("__aeabi_unwind_cpp_pr0", "bx lr"),
+            function("__aeabi_unwind_cpp_pr1", "bx lr"),
+        ]
+    )
+    return library(tmp_path_factory, "arm", source)
+
+
+def in_thumb(pc, lr=0, r7=0, r11=0):
+    return {arm.PC: pc, arm.LR: lr, arm.SP: SP, arm.R7: r7, arm.R11: r11, arm.CPSR: THUMB_STATE}
+
+
+def test_each_method_hands_the_next_its_frame_register(on_arm):
+    path, at = on_arm
+    process = Process(path, arm.ARM)
+    registers = in_thumb(at["leaf"], lr=at["in_by_gcc"], r7=SP + 24, r11=SP + 12)
+    stack = [0, 0, 0, at["in_honest"] | 1, 0, 0, 0, at["in_root"] | 1]
+    frames = [at["leaf"], at["in_by_gcc"] - 1, at["in_honest"] - 1, at["in_root"] - 1]
+    assert process.unwind(registers, *stack) == (frames, Outcome.COMPLETE)
+    assert process.methods_used() == ["dwarf", "code", "ehabi"]
+
+
+@pytest.mark.parametrize(("pc", "pushed"), [("honest", 0), ("in_prologue", 2), ("at_pop", 2)])
+def test_ehabi_is_not_believed_in_a_prologue(on_arm, pc, pushed):
+    path, at = on_arm
+    decoy = [0, at["in_liar"] | 1] * 4
+    stack = [SP + 8, at["in_root"] | 1][:pushed] + decoy
+    registers = in_thumb(at[pc], lr=at["in_root"] | 1, r7=SP if pc == "at_pop" else SP + 8)
+    result = Process(path, arm.ARM).unwind(registers, *stack)
+    assert result == ([at[pc], at["in_root"] - 1], Outcome.COMPLETE)
+
+
+@pytest.mark.parametrize(
+    ("caller", "words", "refusal"),
+    [
+        ("in_liar", 3, Outcome.TABLE_DISAGREES),
+        ("in_neighbour", 3, Outcome.TABLE_DISAGREES),
+        ("in_closed", 1, Outcome.CANNOT_UNWIND),
+    ],
+)
+def test_code_overrules_an_entry_that_does_not_describe_it(on_arm, caller, words, refusal):
+    path, at = on_arm
+    process = Process(path, arm.ARM)
+    registers = in_thumb(at["leaf"], lr=at[caller] | 1, r7=SP)
+    stack = [*[at["in_honest"] | 1] * words, at["in_root"] | 1]
+    frames = [at["leaf"], at[caller] - 1, at["in_root"] - 1]
+    assert process.unwind(registers, *stack) == (frames, Outcome.COMPLETE)
+    assert process.walked[1].refusals["ehabi"] is refusal
+    assert process.unwind(registers, *stack[:-1], 0)[1] is refusal
+
+
+def test_check_finds_the_entries_that_disagree(on_arm):
+    report = subprocess.check_output([EBPFPROF, "check", on_arm[0]], text=True)
+    assert "library.so: arm, " in report
+    assert [line.split()[-1] for line in report.splitlines() if "disagrees" in line] == [
+        "neighbour:",
+        "liar:",
+    ]
+    assert "table: CFA = sp+8, r4 at CFA-8, return address at CFA-4\n  code:  CFA = sp+16" in report
+    assert "cannot-unwind in " in report
+
+
+@pytest.mark.parametrize(("caller", "r11"), [("in_by_gcc", SP + 4), ("in_by_clang", SP)])
+def test_frame_records_of_both_compilers(on_arm, caller, r11):
+    path, at = on_arm
+    process = Process(path, arm.ARM, methods={"dwarf", "fp"})
+    result = process.unwind(in_thumb(at["leaf"], lr=at[caller], r11=r11), 0, at["in_root"] | 1)
+    assert result == ([at["leaf"], at[caller] - 1, at["in_root"] - 1], Outcome.COMPLETE)
+
+
+def test_a_bad_frame_pointers_link_register_is_not_recorded(on_arm):
+    path, at = on_arm
+    registers = in_thumb(at["in_closed"], lr=at["in_root"] | 1, r7=SP - 64)
+    result = Process(path, arm.ARM, methods={"fp"}).unwind(registers, 0, at["in_root"] | 1)
+    assert result == ([at["in_closed"]], Outcome.BAD_FP)
+
+
+@pytest.fixture(scope="module")
+def on_arm64(tmp_path_factory):
+    body = "paciasp; {0} stp x29, x30, [sp, -32]!; {1} mov x29, sp; bl leaf\n"
+    body += "{2}: ldp x29, x30, [sp], 32; autiasp; ret"
+    rows = ".cfi_def_cfa_offset 32; .cfi_offset x29, -32; .cfi_offset x30, -24;"
+    source = (
+        function("root", ".cfi_startproc; .cfi_undefined x30; bl leaf; in_root: nop; .cfi_endproc")
+        + function("leaf", ".cfi_startproc; ret; .cfi_endproc")
+        + function(
+            "described",
+            body.format(".cfi_startproc; .cfi_negate_ra_state;", rows, "in_described")
+            + "; .cfi_endproc",
+        )
+        + function("bare", body.format("", "", "in_bare"))
+        + function("calls_unsaved", ".cfi_startproc; bl leaf; in_unsaved: b .; .cfi_endproc")
+    )
+    return library(tmp_path_factory, "arm64", source)
+
+
+@pytest.mark.parametrize("guess", ["code", "fp"])
+@pytest.mark.parametrize("address_bits", [39, 48])
+def test_every_method_clears_signatures(on_arm64, guess, address_bits):
+    path, at = on_arm64
+    signature = 0x55AA << address_bits & (1 << 55) - 1
+    process = Process(path, arm64.ARM64, methods={"dwarf", guess})
+    registers = {arm64.PC: at["leaf"], arm64.LR: at["in_bare"], arm64.SP: SP, arm64.FP: SP}
+    stack = [SP + 32, at["in_described"] | signature, 0, 0, 0, at["in_root"] | signature, 0, 0]
+    frames = [at["leaf"], at["in_bare"] - 1, at["in_described"] - 1, at["in_root"] - 1]
+    result = process.unwind(registers, *stack, initial_sp=(1 << address_bits) - 4096)
+    assert result == (frames, Outcome.COMPLETE)
+    assert process.methods_used() == ["dwarf", guess, "dwarf"]
+
+
+def test_only_the_first_frame_may_leave_sp_and_the_link_register_alone(on_arm64):
+    path, at = on_arm64
+    process = Process(path, arm64.ARM64, methods={"dwarf"})
+    registers = {arm64.PC: at["leaf"], arm64.LR: at["in_unsaved"], arm64.SP: SP}
+    frames = [at["leaf"], at["in_unsaved"] - 1]
+    assert process.unwind(registers, 0) == (frames, Outcome.TABLE_DISAGREES)
+
+
+@pytest.mark.parametrize("guess", ["code", "fp"])
+def test_riscv64_keeps_its_record_below_the_frame_pointer(tmp_path_factory, guess):
+    source = (
+        function("root", ".cfi_startproc; .cfi_undefined ra; c.jalr a0; in_root: nop; .cfi_endproc")
+        + function("leaf", ".cfi_startproc; ret; .cfi_endproc")
+        + function(
+            "bare",
+            "addi sp, sp, -32; sd ra, 24(sp); sd s0, 16(sp); addi s0, sp, 32; jal leaf\n"
+            "in_bare: ld ra, 24(sp); ld s0, 16(sp); addi sp, sp, 32; ret",
+        )
+    )
+    path, at = library(tmp_path_factory, "riscv64", source)
+    registers = {
+        riscv64.PC: at["leaf"],
+        riscv64.RA: at["in_bare"],
+        riscv64.SP: SP,
+        riscv64.S0: SP + 32,
+    }
+    result = Process(path, riscv64.RISCV64, {"dwarf", guess}).unwind(
+        registers, 0, 0, 0, at["in_root"]
+    )
+    assert result == ([at["leaf"], at["in_bare"] - 1, at["in_root"] - 1], Outcome.COMPLETE)

@@ -1,0 +1,121 @@
+"""Version 1 of the raw capture, spelled out byte by byte, since every release has to read it."""
+
+import gzip
+import json
+import zlib
+from struct import pack
+
+import pytest
+from hypothesis import given, strategies
+
+from ebpfprof.capture.facts import Stop
+from ebpfprof.errors import ProfilerError
+from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.profile import folded, pprof
+from ebpfprof.replay import replay
+
+from support.synthetic import BASE, SP, words
+from support.tools import assemble, symbols_of
+
+HEAD = b"ebpfprof raw\n\x01\x00"
+KERNEL = 0xFFFFFFFF81000000
+SAMPLES = 20
+LIBRARY = """
+root: .cfi_startproc; .cfi_undefined rip; call leaf; nop; .cfi_endproc; .size root, . - root
+leaf: .cfi_startproc; ret; .cfi_endproc; .size leaf, . - leaf
+"""
+
+
+def record(kind, payload):
+    return pack("<BI", kind, len(payload)) + payload
+
+
+def facts(stopped_by):
+    options = {"trigger": "cpu-clock", "frequency": 100, "stack_limit": 4096}
+    counts = {"taken": SAMPLES + 2, "lost": 2, "lost_records": 0, "throttled": 0, "stack_bytes": 8}
+    document = {
+        "options": options | {"follow_children": True, "loader": "bcc"},
+        "started_at_ns": 5,
+        "duration_ns": 7,
+        "counts": counts,
+        "stopped_by": stopped_by,
+    }
+    return record(1, json.dumps(document).encode())
+
+
+@pytest.fixture(scope="module")
+def records(tmp_path_factory):
+    library = assemble(LIBRARY, tmp_path_factory.mktemp("raw") / "a.so", "-Wl,--build-id=0xabcd")
+    at = {name: BASE + address for name, (address, _) in symbols_of(library).items()}
+    registers = words(*[0] * 7, SP, *[0] * 8, at["leaf"])
+    sample = pack("<qqIIqqHBBHH", 3, 10**7, 42, 43, 0, 0, 62, 4, 6, len(registers), 8)
+    sample += b"nameworker" + registers + words(KERNEL + 5) + pack("<qIQ", SP, 8, at["root"] + 5)
+    return b"".join(
+        [
+            facts("cut"),
+            record(5, pack("<qIII", 1, 41, 0, 0)),
+            record(7, b'{"build_id": "abcd", "size": 0, "checksum": 0}'),
+            record(3, pack("<qIQQQI", 1, 41, BASE, BASE + 0x9000, 0, 1) + bytes(library)),
+            record(4, pack("<qIII", 2, 42, 42, 41)),
+            record(6, pack("<qIII", 2, 41, 41, 0)),
+            *[record(2, sample)] * SAMPLES,
+            record(9, b"%x T schedule\n" % KERNEL),
+            record(10, b"feed"),
+            facts("duration"),
+        ]
+    )
+
+
+def replayed(folder, content):
+    (folder / "a.raw").write_bytes(content)
+    return replay(str(folder / "a.raw"), [], UnwindOptions())
+
+
+def test_version_1(tmp_path, records):
+    facts, (profile, _), missing = replayed(tmp_path, HEAD + zlib.compress(records))
+    assert list(folded.encode(profile)) == [b"root;leaf;schedule %d\n" % SAMPLES]
+    [sample] = profile.samples
+    assert sample.values == (SAMPLES, SAMPLES * 10**7)
+    labels = {"pid": 42, "tid": 43, "comm": "name", "thread": "worker", "unwind": "complete"}
+    assert dict(sample.labels) == labels
+    assert [mapping.build_id for mapping in profile.mappings] == ["abcd", "feed"]
+    assert (profile.time_ns, profile.duration_ns, profile.period) == (5, 7, 10**7)
+    assert (facts.stopped_by, facts.counts.lost, missing) == (Stop.DURATION, 2, {})
+
+
+def test_a_cut_file_gives_what_it_holds(tmp_path, records):
+    content = HEAD + zlib.compress(records, level=0)
+    counts = []
+    for size in range(500, len(content), 97):
+        facts, (profile, _), _ = replayed(tmp_path, content[:size])
+        assert facts.stopped_by is Stop.CUT
+        counts.append(sum(sample.values[0] for sample in profile.samples))
+    assert counts == sorted(counts)
+    assert set(counts) == set(range(SAMPLES + 1))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (gzip.compress(b"a profile"), "is not a raw capture"),
+        (HEAD.replace(b"\n", b"\r\n"), "is not a raw capture"),
+        (HEAD, "damaged at its very start"),
+        (HEAD[:-2] + b"\x02\x00", "version 2: it needs a newer ebpfprof"),
+        (HEAD + zlib.compress(pack("<BI", 2, 1 << 31) + bytes(1 << 24)), "damaged"),
+        (HEAD + zlib.compress(bytes(1 << 24)), "damaged"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusal(tmp_path, content, message):
+    with pytest.raises(ProfilerError, match=message):
+        replayed(tmp_path, content)
+
+
+@given(strategies.randoms())
+def test_any_damage_behind_the_facts_leaves_a_profile(tmp_path_factory, records, chance):
+    damaged = bytearray(records)
+    for _ in range(4):
+        damaged[chance.randrange(len(facts("cut")), len(damaged))] = chance.choice([0, 1, 127, 255])
+    result = replayed(tmp_path_factory.getbasetemp(), HEAD + zlib.compress(damaged)).result
+    assert gzip.decompress(b"".join(pprof.encode(result.profile)))
