@@ -106,6 +106,11 @@ def _classify(end: int, name: str, text: str) -> Instruction:
     return Instruction(end, _access(name, text) if ", [" in text else _arithmetic(name, text))
 
 
+def _keeps_link_in_scratch(read: ReadCode, call: int) -> bool:
+    """glibc's rawmemchr knows that strlen spares x15: mov x15, x30; mov x14, x0; bl; ret x15"""
+    return b"\xef\x03\x1e\xaa" in read(call - 8, 8) and b"\xe0\x01\x5f\xd6" in read(call, 16)
+
+
 class _Arm64:
     convention = Convention(
         word_size=8,
@@ -122,6 +127,8 @@ class _Arm64:
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         for _, size, name, text in self._capstone.disasm_lite(read(address, 4), address, 1):
+            if name == "bl" and _keeps_link_in_scratch(read, address):
+                return Instruction(address + size, (clobber(0), clobber(_LR)), Flow.HELPER_CALL)
             return _classify(address + size, name, text)
         return None
 

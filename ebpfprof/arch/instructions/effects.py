@@ -88,7 +88,7 @@ class Convention(NamedTuple):
     call_sizes: tuple[int, ...]  # of the calls that are worth recognising from their end
     stack_alignment: int  # of SP at a call
     call_pushes: bool = False  # the return address; else it goes to `return_register`
-    callee_may_pop: bool = False
+    passes_on_stack: bool = False  # all arguments; a callee may pop one, to return a struct
     conditional_reach: int = 0  # how many bytes of an epilogue may hang on one condition
 
 

@@ -36,8 +36,10 @@ _AUIPC, _JALR = 0x17, 0x67
 _OPCODES_THAT_WRITE_RD = frozenset((0x13, 0x1B, 0x33, 0x3B))
 _VECTOR_OPCODES = frozenset((0x07, 0x27, 0x57))
 
-# c.addi sp, -N; c.addi16sp sp, -N; addi sp, sp, -N
-_PROLOGUE = re.compile(rb"(?=[\x01-\x7d][\x11\x71]|\x13\x01.[\x80-\xff])", re.DOTALL)
+# c.addi sp, -N; c.addi16sp sp, -N; addi sp, sp, -N; and for large frames c.lui or lui t0, -N
+_PROLOGUE = re.compile(
+    rb"(?=[\x01-\x7d][\x11\x71]|\x13\x01.[\x80-\xff]|[\x81-\xfd]\x72|\xb7..\xff)", re.DOTALL
+)
 
 
 def _signed(number: int, bits: int) -> int:
@@ -73,6 +75,14 @@ def _transfer(end: int, link: int, target: int) -> Instruction:
         return Instruction(end, (), Flow.JUMP, (target,))
     # Any other link register is for millicode, which changes the frame on its caller's behalf.
     return Instruction(end, (), Flow.CALL if link == _RA else Flow.TRAP, (target,))
+
+
+def _far_target(read: ReadCode, address: int, jalr: int) -> int | None:
+    """Where a jalr leads, if an auipc has just set its register."""
+    auipc = int.from_bytes(read(address - 4, 4), "little")
+    if auipc & 0xFFF != (jalr >> 15 & 31) << 7 | _AUIPC:
+        return None
+    return address - 4 + _signed(auipc & ~0xFFF, 32) + _signed(jalr >> 20, 12)
 
 
 def _classify(address: int, end: int, name: str, operands: list[str]) -> Instruction:
@@ -111,13 +121,12 @@ class _Riscv64:
         self._capstone = capstone.Cs(capstone.CS_ARCH_RISCV, mode)
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
-        code = read(address, 8)
-        word, following = int.from_bytes(code[:4], "little"), int.from_bytes(code[4:], "little")
+        code = read(address, 4)
+        word = int.from_bytes(code, "little")
         opcode, rd = word & 0x7F, word >> 7 & 31
-        if opcode == _AUIPC and following & 0xFFFFF == rd << 15 | _JALR:  # a far jump
-            distance = _signed(word & ~0xFFF, 32) + _signed(following >> 20, 12)
-            return Instruction(address + 8, (), Flow.JUMP, (address + distance,))
-        for _, size, name, text in self._capstone.disasm_lite(code[:4], address, 1):
+        if opcode == _JALR and (target := _far_target(read, address, word)) is not None:
+            return _transfer(address + 4, rd, target)
+        for _, size, name, text in self._capstone.disasm_lite(code, address, 1):
             return _classify(address, address + size, name.removeprefix("c."), text.split(", "))
         if opcode in _OPCODES_THAT_WRITE_RD:
             return Instruction(address + 4, (clobber(rd),))

@@ -32,7 +32,7 @@ _I386 = Convention(
     call_sizes=(5, 7),
     stack_alignment=16,
     call_pushes=True,
-    callee_may_pop=True,  # the pointer to a struct that it returns
+    passes_on_stack=True,
 )
 _X86_64 = Convention(
     word_size=8,
@@ -59,9 +59,17 @@ _AFTER_AN_ENDING = (
     rb"(?:(?<=[\xc3\x90\xcc\x00\xf4])|(?<=[\xe8\xe9]....)|(?<=[\xeb\x70-\x7f].)|(?<=\x0f\x0b)"
     rb"|(?<=\xff[\xe0-\xe7]))"
 )
-_OPENING = rb"(?=\xf3\x0f\x1e[\xfa\xfb]|[\x53\x55-\x57]|\x41[\x54-\x57]|\x48?[\x81\x83]\xec|\x50)"
-_REALIGNMENT = rb"(?=\x8d\x4c\x24\x04\x83\xe4|\x4c\x8d\x54\x24\x08\x48\x83\xe4)"
-_PROLOGUE = re.compile(_OPENING + _AFTER_AN_ENDING + b"|" + _REALIGNMENT, re.DOTALL)
+# endbr; a push of a callee-saved register, or of rax to align; sub $N, SP; a call for the PC
+_OPENING = (
+    rb"(?=\xf3\x0f\x1e[\xfa\xfb]|[\x50\x53\x55-\x57]|[\x81\x83]\xec"
+    rb"|\xe8....[\x05\x81])"
+)
+# gcc's realignment in both widths; sub $N, %rsp; a push of r12 to r15
+_TELLING_OPENING = (
+    rb"(?=\x8d\x4c\x24\x04\x83\xe4|\x4c\x8d\x54\x24\x08\x48\x83\xe4|\x48[\x81\x83]\xec"
+    rb"|\x41[\x54-\x57])"
+)
+_PROLOGUE = re.compile(_OPENING + _AFTER_AN_ENDING + b"|" + _TELLING_OPENING, re.DOTALL)
 
 
 def _parts_of(name: str) -> list[str]:
@@ -167,7 +175,7 @@ class _X86:
 
     def _pop(self, register: int) -> tuple[Effect, ...]:
         sp, word = self.convention.sp, self.convention.word_size
-        return Assign(sp, sp, word), Load(register, sp, -word)
+        return Load(register, sp, 0), Assign(sp, sp, word)
 
 
 def decoder(word_size: int) -> Decoder:

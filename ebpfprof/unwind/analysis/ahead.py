@@ -10,7 +10,6 @@ from ebpfprof.unwind.analysis.machine import Machine, Value
 from ebpfprof.unwind.analysis.paths import Path, Search
 
 _STEPS = 6000
-_STEPS_PAST_A_JUMP = 500
 
 
 class Exit(NamedTuple):
@@ -25,14 +24,13 @@ def way_out(code: Code, callees: Callees, address: int, call: Instruction | None
     `call` is the one in progress, if `address` is its return address.
     """
     convention = code.convention
-    search = Search(code, callees.popped_by, _STEPS)
+    search = Search(code, callees.glance_at, _STEPS)
     if call is None:
         search.add(Path(address, Machine(convention)))
     else:
         search.add_after_call(Path(address, Machine(convention)), call)
 
     likely = None
-    jumps: list[tuple[Path, FrameLayout]] = []
     for path, instruction in search:
         if instruction.flow not in EXITS and instruction.flow is not Flow.COMPUTED_JUMP:
             continue
@@ -47,25 +45,7 @@ def way_out(code: Code, callees: Callees, address: int, call: Instruction | None
         # This path has run an epilogue, and no switch follows one.
         if path.calls or len(found.layout.saved) > convention.call_pushes:
             likely = likely or found._replace(is_certain=False)
-        else:
-            jumps.append((path.fork(instruction.end), found.layout))
-    return likely or _frameless_either_way(code, callees, jumps)
-
-
-def _frameless_either_way(
-    code: Code, callees: Callees, jumps: list[tuple[Path, FrameLayout]]
-) -> Exit | None:
-    """A computed jump with no epilogue is a frameless tail call, or a switch in any frame.
-
-    What follows it is then the next function or a case. If that needs no frame, both agree.
-    """
-    for following, as_tail_call in jumps[:1]:
-        search = Search(code, callees.popped_by, _STEPS_PAST_A_JUMP)
-        search.add(following)
-        for path, instruction in search:
-            if instruction.flow in EXITS and (found := _exit(path.after_exit(instruction))):
-                return found._replace(is_certain=False) if found.layout == as_tail_call else None
-    return None
+    return likely
 
 
 def _exit(machine: Machine) -> Exit | None:
@@ -117,9 +97,13 @@ def _top_of_realigned_frame(machine: Machine, slots: dict[int, Value]) -> Value 
 
 def _stored_elsewhere(machine: Machine, slots: dict[int, Value]) -> tuple[int, ...]:
     """A register that is stored by SP and reloaded by the frame pointer may be in one slot."""
-    return tuple(
-        register
+    sp = machine.convention.sp
+    stored = [
+        value.origin
         for address, value in machine.memory.items()
-        if value and isinstance(register := value.origin, int) and register in slots
-        if not value.offset and address.origin == machine.convention.sp != slots[register].origin
-    )
+        if address.origin == sp and value and isinstance(value.origin, int) and not value.offset
+    ]
+    unsaved = [each for each in stored if each in slots and slots[each].origin != sp]
+    if sp in slots and len(unsaved) < len(stored):  # any other register may have held the CFA
+        unsaved.append(sp)
+    return tuple(unsaved)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 from ebpfprof.arch.instructions.effects import Decoder
 from ebpfprof.unwind.analysis.ahead import way_out
-from ebpfprof.unwind.analysis.behind import WayIn
+from ebpfprof.unwind.analysis.behind import Question, from_start
 from ebpfprof.unwind.analysis.callees import Callees
 from ebpfprof.unwind.analysis.code import Code
+from ebpfprof.unwind.analysis.prologues import from_some_prologue
 
 _SHORTEST_CALL = 2
 
@@ -34,10 +35,12 @@ class FrameAnalyzer:
         if ahead is not None and ahead.is_certain:
             return ahead.layout
 
-        way_in = WayIn(self._code, self._callees, address, is_interrupted)
+        question = Question(self._code, self._callees, address, is_interrupted)
         # A call can be its function's last instruction.
         start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
-        behind = way_in.from_some_prologue() if start is None else way_in.from_start(start)
-        if behind or ahead is None or self._code.convention.return_register in ahead.unsaved:
+        behind = from_some_prologue(question) if start is None else from_start(question, start)
+        if behind is not None or ahead is None:
             return behind
-        return ahead.layout
+        convention = self._code.convention
+        is_vital = convention.return_register in ahead.unsaved or convention.sp in ahead.unsaved
+        return None if is_vital else ahead.layout

@@ -1,6 +1,7 @@
 """Reads a frame's layout off the way from its function's start, known or guessed."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import FrameLayout
 from ebpfprof.arch.instructions.effects import CALLS, EXITS, Flow, Instruction
@@ -14,130 +15,162 @@ from ebpfprof.unwind.analysis.entry import (
     loses_registers,
     may_have_frame_pointer,
 )
-from ebpfprof.unwind.analysis.paths import Call, Path, Search
+from ebpfprof.unwind.analysis.paths import Call, Path, Search, Step
 
-_STEPS = 12000  # for all the starts that one question tries
+STEPS = 12000  # for all the starts that one question tries
 _STEPS_TO_CONFIRM = 200
-_LOOK_BACK_BYTES = 32768
-_MOST_MISSES = 2
-_DOUBT_PER_CASE = 1000
+_FUNCTION_ALIGNMENT = 16
+_DOUBT_PER_CASE = 1_000_000  # more than calls can add up to
 _FALLS_THROUGH = (Flow.NEXT, Flow.PADDING, Flow.CALL, Flow.HELPER_CALL)
 
 
+class Question(NamedTuple):
+    code: Code
+    callees: Callees
+    address: int  # a return address, unless interrupted
+    is_interrupted: bool
+
+
+def from_start(question: Question, start: int) -> FrameLayout | None:
+    return WayIn(question, start, STEPS, is_guess=False).layout(may_assume_cases=True)
+
+
 class WayIn:
-    """One question: the frame at `address`, which is a return address unless interrupted."""
+    """One attempt to get from a start to the address in question."""
 
-    def __init__(self, code: Code, callees: Callees, address: int, is_interrupted: bool) -> None:
-        self._code = code
-        self._callees = callees
-        self._address = address
-        self._is_interrupted = is_interrupted
-        self._cfa = entry_cfa(code.convention)
-        self._steps_left = _STEPS
-        self._has_returned = False  # on some path from the start that was last tried
-        self._prologue: int | None = None  # the best guess so far
+    def __init__(
+        self,
+        question: Question,
+        start: int,
+        steps: int,
+        is_guess: bool,
+        next_prologue: int | None = None,
+    ) -> None:
+        self._code, self._callees, self._address, self._is_interrupted = question
+        self._cfa = entry_cfa(self._code.convention)
+        self._start = start
+        self._is_guess = is_guess
+        self._next_prologue = next_prologue
+        self.has_arrived = self.has_arrived_realigned = False
+        self.has_returned = False  # in balance, which shows that a function does start there
+        self.switch: Path | None = None  # a path that has come to a computed jump
+        self.search = Search(self._code, self._callees.glance_at, steps)
+        self.search.add(entering(self._code.convention, start))
 
-    def from_start(self, start: int) -> FrameLayout | None:
-        return self._from(start, is_guess=False, may_assume_cases=True)
-
-    def from_some_prologue(self) -> FrameLayout | None:
-        """The earliest prologue that leads here counts: a later one is only a part of it."""
-        layout, misses = None, 0
-        starts = self._code.prologues(self._address - _LOOK_BACK_BYTES, self._address)
-        for start in reversed(starts):
-            if found := self._from(start, is_guess=True, may_assume_cases=start == starts[-1]):
-                layout, misses, self._prologue = found, 0, start
-            elif layout or self._has_returned:  # else it was no prologue at all
-                misses += 1
-            if misses == _MOST_MISSES or not self._steps_left:
-                break
-        return layout
-
-    def _from(self, start: int, is_guess: bool, may_assume_cases: bool) -> FrameLayout | None:
-        search = Search(self._code, self._callees.popped_by, self._steps_left)
-        search.add(entering(self._code.convention, start))
-        layout = None
-        self._has_returned = False
-        steps = self._with_cases(search, start) if may_assume_cases else iter(search)
+    def layout(self, may_assume_cases: bool) -> FrameLayout | None:
+        steps = self._while_credible(self._with_cases() if may_assume_cases else iter(self.search))
         for path, instruction in steps:
-            if path.address == self._prologue and path.calls:
-                break  # this is the function before, whose last call does not return
-            if self._has_arrived(path, instruction):
-                arrived = self._arrival(path, instruction)
-                if self._is_sound(arrived, search, is_guess):
-                    if may_have_frame_pointer(arrived.machine) and not self._has_returned:
-                        _see_an_epilogue(steps)
-                    layout = layout_since_entry(arrived.machine, search)
-                    break
+            arrived = self._arrival(path, instruction)
+            if arrived is None:
+                continue
+            self.has_arrived = True
+            self.has_arrived_realigned |= arrived.machine.sp.is_moved_sp and not arrived.calls
+            if not self._is_sound(arrived):
+                continue
+            if self._is_interrupted and not self._is_borne_out(arrived):
+                continue
+            is_aligned = all(self._callees.is_aligned(call, self._cfa) for call in arrived.calls)
+            if not is_aligned or may_have_frame_pointer(arrived.machine):
+                # Only an epilogue vouches for the first, and tells the second for sure.
+                while not self.has_returned and next(steps, None):
+                    pass
+            if is_aligned or self.has_returned:
+                return layout_since_entry(arrived.machine, self.search)
+        return None
+
+    def layout_at_start(self, needs_proof: bool) -> FrameLayout | None:
+        """No frame, if nothing ahead relies on one. To save the link register is proof."""
+        convention = self._code.convention
+        frameless = layout_since_entry(entering(convention, self._start).machine, self.search)
+        for path, instruction in self.search:
+            is_call = instruction.flow in (Flow.CALL, Flow.FINAL_CALL)
+            if is_call or _is_switch(path, instruction):
+                if not convention.call_pushes and self._is_sound(_inside_call(path, instruction)):
+                    return frameless
+                needs_proof |= is_call
+            if instruction.flow in EXITS and not is_balanced(path, instruction):
+                return None
+        return None if needs_proof else frameless
+
+    def _while_credible(self, steps: Iterator[Step]) -> Iterator[Step]:
+        for path, instruction in steps:
+            if path.address == self._next_prologue and path.calls:
+                return  # this is the function before, whose last call does not return
             if instruction.flow in EXITS:
                 if is_balanced(path, instruction):
-                    self._has_returned = True
-                elif not path.calls:
-                    break  # so this is no function's start
-        self._steps_left = search.steps_left
-        return layout
+                    self.has_returned = True
+                elif not path.calls and not _is_assumed(path):
+                    return  # so this is no function's start
+            yield path, instruction
 
-    def _with_cases(self, search: Search, start: int) -> Iterator[tuple[Path, Instruction]]:
+    def _with_cases(self) -> Iterator[Step]:
         """Goes on into code that nothing leads to, as the cases of the function's switch."""
-        switch: Path | None = None
+        search, span = self.search, range(self._start, self._address + 1)
         gaps: list[int] = []
         while search.steps_left:
             for path, instruction in search:
                 yield path, instruction
-                if (
-                    instruction.flow not in _FALLS_THROUGH
-                    and start < instruction.end <= self._address
-                ):
+                if instruction.flow not in _FALLS_THROUGH and instruction.end in span:
                     gaps.append(instruction.end)
-                is_switch = instruction.flow is Flow.COMPUTED_JUMP
-                if is_switch and switch is None and not is_balanced(path, instruction):
-                    switch = path.fork(path.address)
-                    switch.doubt += _DOUBT_PER_CASE
+                if self.switch is None and _is_switch(path, instruction):
+                    self.switch = path.fork(path.address)
+                    self.switch.doubt += _DOUBT_PER_CASE
             gaps = sorted(gap for gap in gaps if not search.has_reached(gap))
-            if switch is None or not gaps:
+            if self.switch is None or not gaps:
                 return
-            search.add(switch.fork(gaps.pop()))
+            search.add(self.switch.fork(gaps.pop()))
 
-    def _has_arrived(self, path: Path, instruction: Instruction) -> bool:
+    def _arrival(self, path: Path, instruction: Instruction) -> Path | None:
         if self._is_interrupted:
-            return path.address == self._address
-        return instruction.end == self._address and instruction.flow in CALLS
+            return path.fork(path.address) if path.address == self._address else None
+        if instruction.end != self._address or instruction.flow not in CALLS:
+            return None
+        is_helper = instruction.flow is Flow.HELPER_CALL
+        return path.fork(path.address) if is_helper else _inside_call(path, instruction)
 
-    def _arrival(self, path: Path, instruction: Instruction) -> Path:
-        if self._is_interrupted or instruction.flow is Flow.HELPER_CALL:
-            return path.fork(path.address)
-        return _inside_call(path, instruction)
-
-    def _is_sound(self, path: Path, search: Search, is_guess: bool) -> bool:
-        layout = layout_since_entry(path.machine, search)
+    def _is_sound(self, path: Path) -> bool:
+        layout = layout_since_entry(path.machine, self.search)
         if layout is None:
             return False
         # Where calls push, any word on the stack could pass for a return address.
-        if is_guess and self._code.convention.call_pushes and loses_registers(path.machine, layout):
+        needs_proof = self._is_guess and self._code.convention.call_pushes
+        if needs_proof and loses_registers(path.machine, layout):
             return False
-        if not path.calls:
-            return self._is_borne_out(path, is_guess)
-        return all(self._callees.is_aligned(call, self._cfa) for call in path.calls)
+        if needs_proof and not self._callees.may_all_return(path.calls[:-1]):
+            return False
+        return self._callees.are_plausible(path.calls, self._cfa)
 
-    def _is_borne_out(self, arrived: Path, is_guess: bool) -> bool:
+    def _is_borne_out(self, arrived: Path) -> bool:
         """The next call or return shows whether there was a frame already at the start, as
-        there is in the cold part of a function.
+        there is in the cold part of a function, and whether a supposed case is one.
         """
-        search = Search(self._code, self._callees.popped_by, _STEPS_TO_CONFIRM)
+        if arrived.calls and not _is_assumed(arrived):
+            return True
+        search = Search(self._code, self._callees.glance_at, _STEPS_TO_CONFIRM)
         search.add(arrived.fork(arrived.address))
         for path, instruction in search:
             if instruction.flow in EXITS:
                 return is_balanced(path, instruction)
             if instruction.flow is Flow.CALL or instruction.flow is Flow.FINAL_CALL:
-                return self._is_sound(_inside_call(path, instruction), search, is_guess)
-        return not (is_guess and arrived.doubt >= _DOUBT_PER_CASE)
+                calling = _inside_call(path, instruction)
+                if self._callees.is_aligned(calling.calls[-1], self._cfa):
+                    return self._is_sound(calling)
+                if not self._is_sound(calling):
+                    return False
+            if _is_assumed(path) and _is_switch(path, instruction):
+                search.add(path.fork(instruction.end))
+        # With no evidence either way. Where calls push, any byte may look like a prologue.
+        is_shaky = self._code.convention.call_pushes and self._start % _FUNCTION_ALIGNMENT != 0
+        return not (self._is_guess and (is_shaky or _is_assumed(arrived)))
 
 
-def _see_an_epilogue(steps: Iterator[tuple[Path, Instruction]]) -> None:
-    """Only there does gcc's Thumb code show whether r7 is a frame pointer."""
-    for _, instruction in steps:
-        if instruction.flow in EXITS:
-            return
+def _is_assumed(path: Path) -> bool:
+    return path.doubt >= _DOUBT_PER_CASE
+
+
+def _is_switch(path: Path, instruction: Instruction) -> bool:
+    """With a frame in place, a computed jump is no tail call."""
+    return instruction.flow is Flow.COMPUTED_JUMP and not is_balanced(path, instruction)
 
 
 def _inside_call(path: Path, call: Instruction) -> Path:

@@ -6,6 +6,7 @@ from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions.effects import CALLS, Assign, Decoder, Flow, Instruction
 
 _PAGE_BYTES = 4096
+_CLEAN_UP_REACH = 8
 _CACHED_PAGES = 64
 _CACHED_INSTRUCTIONS = 16384
 
@@ -26,6 +27,21 @@ class Code:
                 return call
         return Instruction(return_address, flow=Flow.CALL)
 
+    def looks_final(self, call: Instruction) -> bool:
+        """Whether padding follows it, or nothing takes off the arguments that were pushed."""
+        following = self.at(call.end)
+        if following is None or following.flow is Flow.PADDING:
+            return True
+        if not self.convention.passes_on_stack:
+            return False
+        for _ in range(_CLEAN_UP_REACH):
+            if following is None or following.flow is not Flow.NEXT:
+                break
+            if change := self._sp_change(following):
+                return change < 0
+            following = self.at(following.end)
+        return True
+
     def is_in_conditional_epilogue(self, pc: int) -> bool:
         """After `addeq sp, #8` and before `popeq {pc}`, only the flags tell where the frame is."""
         for start in range(pc - self.convention.conditional_reach, pc, 2):
@@ -33,15 +49,17 @@ class Code:
             if opening and opening.flow is Flow.NEXT and (opening.bypass or pc) > pc:
                 address, has_moved_sp = start, False
                 while address < pc and (instruction := self.at(address)):
-                    has_moved_sp |= self._moves_sp(instruction)
+                    has_moved_sp |= self._sp_change(instruction) != 0
                     address = instruction.end
                 if has_moved_sp and address == pc:
                     return True
         return False
 
-    def _moves_sp(self, instruction: Instruction) -> bool:
+    def _sp_change(self, instruction: Instruction) -> int:
+        """Taking SP from another register counts as a small rise."""
         sp = self.convention.sp
-        return any(isinstance(each, Assign) and each.target == sp for each in instruction.effects)
+        moves = [each for each in instruction.effects if isinstance(each, Assign)]
+        return sum(each.offset if each.source == sp else 1 for each in moves if each.target == sp)
 
     def _read(self, address: int, size: int) -> bytes:
         if address < 0:

@@ -48,6 +48,8 @@ def layout_since_entry(machine: Machine, search: Search) -> FrameLayout | None:
         if not holders:
             return None
         return_register = -1 if convention.return_register in holders else holders[0]
+    if any(slot.offset >= top.offset for slot in slots.values()):
+        return None  # a spill into a frame that was there before the start
     saved = tuple((register, slot.offset - top.offset) for register, slot in slots.items())
     return FrameLayout(base, top.offset - position.offset, saved, return_register=return_register)
 
@@ -65,8 +67,12 @@ def may_have_frame_pointer(machine: Machine) -> bool:
 
 def _pointers_into_stack(machine: Machine) -> list[tuple[int, Value]]:
     values = [(each, machine.get(each)) for each in machine.convention.frame_pointers]
-    origins = (machine.convention.sp, machine.sp.origin)
-    return [(register, value) for register, value in values if value and value.origin in origins]
+    sp = machine.convention.sp
+    return [
+        (register, value)
+        for register, value in values
+        if value and (value.origin == sp or value.is_moved_sp)
+    ]
 
 
 def _anchor(machine: Machine, search: Search) -> tuple[int, Value] | None:
@@ -94,15 +100,12 @@ def _anchor(machine: Machine, search: Search) -> tuple[int, Value] | None:
 
 
 def _saved_slots(machine: Machine, position: Value) -> dict[int, Value]:
-    """Where each of the caller's registers was first stored, of the slots not yet given up."""
-    convention, sp = machine.convention, machine.sp
+    """Where each of the caller's registers was first stored."""
+    convention = machine.convention
     wanted = {Value(each): each for each in (*convention.callee_saved, convention.return_register)}
     wanted[entry_cfa(convention)] = convention.sp
     slots: dict[int, Value] = {}
     for slot, value in machine.memory.items():
         if value in wanted and slot.origin == position.origin:
-            register = wanted[value]
-            is_released = slot.origin == sp.origin and slot.offset < sp.offset
-            if not (is_released and machine.holders(value)):
-                slots.setdefault(register, slot)
+            slots.setdefault(wanted[value], slot)
     return slots

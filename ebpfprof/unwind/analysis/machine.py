@@ -25,6 +25,11 @@ class Value(NamedTuple):
     def plus(self, offset: int) -> "Value":
         return Value(self.origin, self.offset + offset)
 
+    @property
+    def is_moved_sp(self) -> bool:
+        """Whether this counts from where alloca or realignment left SP."""
+        return isinstance(self.origin, int) and self.origin < OTHER
+
 
 class Machine:
     """A value of None is unknown. Stores through unknown pointers are taken to miss the frame."""
@@ -91,12 +96,21 @@ class Machine:
             value = self.load(self._sum(effect.base, effect.offset))
         else:
             value = self._combine(effect.left, effect.right, effect.sign)
-        if value is None and effect.target == self.convention.sp:
+        if effect.target == self.convention.sp:
             # After alloca or realignment, pushes and pops still pair up: SP gets a new origin,
             # numbered so that no register has it.
-            value = Value(OTHER - 1 - address)
-        if effect.target >= 0:
+            self._set_sp(value or Value(OTHER - 1 - address))
+        elif effect.target >= 0:
             self._registers[effect.target] = value
+
+    def _set_sp(self, new: Value) -> None:
+        old, self._registers[self.convention.sp] = self.sp, new
+        if new.origin == old.origin and new.offset > old.offset:
+            self.memory = {
+                slot: value
+                for slot, value in self.memory.items()
+                if slot.origin != old.origin or not old.offset <= slot.offset < new.offset
+            }
 
     def _survives_calls(self, register: int) -> bool:
         return register in self.convention.callee_saved or register in (self.convention.sp, ZERO)

@@ -15,7 +15,8 @@ from ebpfprof.unwind.analysis.machine import Machine, Value
 
 _DOUBT_PER_CALL = 1
 _DOUBT_PER_PADDING = 2
-_DOUBT_PER_PADDED_CALL = 16
+_DOUBT_IF_FINAL_LOOKING = 32
+_DOUBT_IF_IT_CAN_RETURN = 4  # though this call of it looks final
 
 
 class Call(NamedTuple):
@@ -50,17 +51,22 @@ class Path:
         return machine
 
 
-PoppedByCallee = Callable[[Instruction], int | None]
-"""The bytes that a call takes off the stack; None if it is known never to return."""
+Step = tuple[Path, Instruction]
+
+
+class Callee(NamedTuple):
+    returns: bool | None = None  # None if there is no telling
+    popped_arguments: int = 0
+    is_leaf: bool = False  # as far as was seen
 
 
 class Search:
-    def __init__(self, code: Code, popped_by: PoppedByCallee, steps: int) -> None:
+    def __init__(self, code: Code, callee_of: Callable[[Instruction], Callee], steps: int) -> None:
         self.steps_left = steps
         self.sp_drifts = False  # a loop moves SP, as those do that probe a large frame
         self.sp_sources: set[int] = set()  # the registers that SP has been set from
         self._code = code
-        self._popped_by = popped_by
+        self._callee_of = callee_of
         self._queue: list[tuple[int, int, Path]] = []
         self._arrivals: dict[int, list[tuple[Value, tuple[Call, ...]]]] = {}
         self._added = 0
@@ -77,20 +83,19 @@ class Search:
         if call.flow is Flow.HELPER_CALL:
             self._apply(path, call)
         else:
-            popped = self._popped_by(call) if call.flow is Flow.CALL else None
-            following = self._code.at(call.end)
-            if popped is None or following is None:
+            if call.flow is Flow.FINAL_CALL or (callee := self._callee_of(call)).returns is False:
                 return
-            is_padded = following.flow is Flow.PADDING
-            path.doubt += _DOUBT_PER_PADDED_CALL if is_padded else _DOUBT_PER_CALL
+            path.doubt += _DOUBT_PER_CALL
+            if self._code.looks_final(call):
+                path.doubt += _DOUBT_IF_IT_CAN_RETURN if callee.returns else _DOUBT_IF_FINAL_LOOKING
             path.calls += (Call(call, path.machine.sp),)
             path.machine.call()
             sp = self._code.convention.sp
-            path.machine.apply(Assign(sp, sp, popped), path.address)
+            path.machine.apply(Assign(sp, sp, callee.popped_arguments), path.address)
         path.address = call.end
         self.add(path)
 
-    def __iter__(self) -> Iterator[tuple[Path, Instruction]]:
+    def __iter__(self) -> Iterator[Step]:
         """Each path, each time that it is about to run an instruction."""
         while self._queue:
             path = heapq.heappop(self._queue)[2]

@@ -1,0 +1,32 @@
+"""Finds a function's start where no symbol tells it: the prologue that leads to the address."""
+
+from ebpfprof.arch.descriptor import FrameLayout
+from ebpfprof.unwind.analysis.behind import STEPS, Question, WayIn
+
+_LOOK_BACK_BYTES = 32768
+_LONGEST_PROLOGUE = 32
+_MOST_MISSES = 2
+_STEPS_TO_A_PROLOGUE = 200
+
+
+def from_some_prologue(question: Question) -> FrameLayout | None:
+    """The earliest prologue that leads here counts: a later one is only a part of it."""
+    code, address = question.code, question.address
+    layout, prologue, misses, steps = None, None, 0, STEPS
+    may_have_frame = False
+    for start in reversed(code.prologues(address - _LOOK_BACK_BYTES, address)):
+        way_in = WayIn(question, start, steps, is_guess=True, next_prologue=prologue)
+        found = way_in.layout(may_assume_cases=not layout and not misses)
+        may_have_frame |= way_in.has_arrived or (way_in.switch is not None and not misses)
+        if found or way_in.has_arrived_realigned:
+            layout, prologue, misses = found, start, 0
+        elif way_in.has_returned if prologue is None else prologue - start > _LONGEST_PROLOGUE:
+            misses += 1  # a function that lies wholly before this one
+        steps = way_in.search.steps_left
+        if misses == _MOST_MISSES or not steps:
+            break
+    if prologue is not None or not question.is_interrupted:
+        return layout
+    # No prologue leads here, so it is yet to come, or there is none.
+    way_in = WayIn(question, address, _STEPS_TO_A_PROLOGUE, is_guess=True)
+    return way_in.layout_at_start(needs_proof=may_have_frame or not steps)
