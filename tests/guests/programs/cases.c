@@ -1,0 +1,136 @@
+/* cases CASE...: for each, a child spins in a known stack. Prints their pids and statuses. */
+#include "../../programs/spin.h"
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <time.h>
+
+#define SPIN_MS 150
+
+/* Hides from clang that nothing returns, or it would not save return addresses. */
+static volatile int forever = 1;
+static int *volatile nowhere;
+
+FRAME void leaf(void) { while (forever) spins++; }
+FRAME void middle(void) { leaf(); }
+FRAME void outer(void) { middle(); }
+
+FRAME int compare(const void *left, const void *right)
+{
+	leaf();
+	return spins;
+}
+
+FRAME void sorts(void)
+{
+	int pair[2] = {0};
+
+	qsort(pair, 2, sizeof(*pair), compare);
+}
+
+FRAME void reads_zeros(void)
+{
+	static char buffer[1 << 18];
+	int zero = open("/dev/zero", O_RDONLY);
+
+	while (read(zero, buffer, sizeof(buffer)) > 0)
+		;
+}
+
+FRAME void reads_clock(void)
+{
+	struct timespec now;
+
+	while (!clock_gettime(CLOCK_MONOTONIC, &now))
+		;
+}
+
+FRAME void handler(int number) { leaf(); }
+FRAME void interrupted(void) { *nowhere = 1; }
+
+FRAME void faults(const char *options)
+{
+	static char other_stack[1 << 16];
+	struct sigaction action = {.sa_handler = handler};
+
+	if (strstr(options, "siginfo"))
+		action.sa_flags |= SA_SIGINFO;
+	if (strstr(options, "altstack")) {
+		action.sa_flags |= SA_ONSTACK;
+		if (sigaltstack(&(stack_t){.ss_sp = other_stack, .ss_size = sizeof(other_stack)}, NULL))
+			abort();
+	}
+	sigaction(SIGSEGV, &action, NULL);
+	interrupted();
+}
+
+#ifdef __arm__
+#define IN(set) FRAME __attribute__((target(set)))
+IN("thumb") void thumb_inner(void) { leaf(); }
+IN("arm") void arm_inner(void) { thumb_inner(); }
+IN("thumb") void thumb_outer(void) { arm_inner(); }
+IN("arm") void arm_outer(void) { thumb_outer(); }
+#endif
+
+#ifdef WITH_PLT
+/* Outside a PIE, a function's address is its stub's. With that in its slot, the stub spins. */
+FRAME void calls_stub(void)
+{
+	void *volatile *slot = NULL, *real = dlsym(RTLD_NEXT, "getppid");
+
+	getppid();
+	for (ElfW(Dyn) *entry = _DYNAMIC; entry->d_tag; entry++)
+		if (entry->d_tag == DT_PLTGOT)
+			slot = (void **)entry->d_un.d_ptr;
+	while (*slot != real)
+		slot++;
+	*slot = getppid;
+	getppid();
+}
+#endif
+
+FRAME void *run(void *name)
+{
+	exit_after_ms(SPIN_MS);
+	if (strstr(name, "chain"))
+		outer();
+	if (strstr(name, "qsort"))
+		sorts();
+	if (strstr(name, "system-call"))
+		reads_zeros();
+	if (strstr(name, "vdso"))
+		reads_clock();
+	if (strstr(name, "signal"))
+		faults(name);
+#ifdef __arm__
+	if (strstr(name, "interworking"))
+		arm_outer();
+#endif
+#ifdef WITH_PLT
+	if (strstr(name, "plt"))
+		calls_stub();
+#endif
+	return NULL;
+}
+
+int main(int argc, char **argv)
+{
+	for (char **name = argv + 1; *name; name++) {
+		pthread_t thread;
+		int status, child = fork();
+
+		if (child) {
+			waitpid(child, &status, 0);
+			printf("%s/%s %d %d\n", basename(argv[0]), *name, child, status);
+			continue;
+		}
+		if (!strstr(*name, "thread"))
+			run(*name);
+		else if (!pthread_create(&thread, NULL, run, *name))
+			pthread_join(thread, NULL);
+		_exit(1);
+	}
+}

@@ -1,0 +1,84 @@
+"""Known chains come out exact, on every CPU and kernel."""
+
+import pytest
+from elftools.elf.elffile import ELFFile
+from guests.builds import BCC_BUILDS, BUILDS
+from guests.chains import found_chain, true_chain
+
+# A case gives about 30.
+ENOUGH_SAMPLES = 8
+
+RUNS = [
+    *((guest, "libbpf", build) for guest, builds in BUILDS.items() for build in builds),
+    *((guest, "bcc", build) for guest, build in BCC_BUILDS.items()),
+]
+
+
+def each_case(is_wanted):
+    return pytest.mark.parametrize(
+        ("guest", "loader", "build", "case"),
+        [
+            pytest.param(guest, loader, build, case, id=f"{guest}:{loader}:{build.name}:{case}")
+            for guest, loader, build in RUNS
+            for case in build.cases
+            if is_wanted(case)
+        ],
+    )
+
+
+def samples_in(stacks):
+    return sum(stack.samples for stack in stacks)
+
+
+def assert_chain(recorded, chain):
+    """Every sample whose leaf is the chain's has that very chain, and there are enough."""
+    stacks = [stack for stack in recorded.stacks if found_chain(stack)[-1:] == chain[-1:]]
+    found = {(found_chain(stack), stack.labels["unwind"]) for stack in stacks}
+    assert found == {(chain, "complete")}, recorded.chains().most_common(5)
+    assert samples_in(stacks) >= ENOUGH_SAMPLES
+    return stacks
+
+
+@each_case(lambda case: case not in ("system-call", "vdso"))
+def test_chain(visit, guest, loader, build, case):
+    assert_chain(visit(guest).case(build, case, loader), true_chain(build, case))
+
+
+@each_case(lambda case: case == "chain")
+def test_pc_lies_in_the_spinning_function(visit, guest, loader, build, case):
+    with open(visit(guest).share / "opt" / build.name, "rb") as file:
+        elf = ELFFile(file)
+        [symbol] = elf.get_section_by_name(".symtab").get_symbol_by_name("leaf")
+        thumb_bit = int(build.cpu == "arm")
+        [start] = elf.address_offsets(symbol["st_value"] & ~thumb_bit)
+
+    recorded = visit(guest).case(build, case, loader)
+    stacks = [stack for stack in recorded.stacks if stack.user[-1:] == ("leaf",)]
+    assert samples_in(stacks) >= ENOUGH_SAMPLES
+    for stack in stacks:
+        leaf = stack.locations[len(stack.kernel)]
+        mapping = recorded.mapping_of(leaf)
+        offset = leaf.address - mapping.memory_start + mapping.file_offset
+        assert 0 <= offset - start < symbol["st_size"]
+        assert not offset & thumb_bit
+
+
+@each_case(lambda case: case == "system-call")
+def test_kernel_frames_stand_above_a_system_call(visit, guest, loader, build, case):
+    recorded, chain = visit(guest).case(build, case, loader), true_chain(build, case)
+    stacks = [stack for stack in recorded.stacks if "read_zero" in stack.kernel]
+    found = {(found_chain(stack), stack.labels["unwind"]) for stack in stacks}
+    assert found == {(chain, "complete")}, [stack.kernel for stack in recorded.stacks]
+    assert samples_in(stacks) >= ENOUGH_SAMPLES
+    assert all("vfs_read" in s.kernel[: s.kernel.index("read_zero")] for s in stacks)
+
+
+@each_case(lambda case: case == "vdso")
+def test_vdso(visit, guest, loader, build, case):
+    recorded, chain = visit(guest).case(build, case, loader), true_chain(build, case)
+    stacks = [s for s in recorded.stacks if "[vdso]" in map(recorded.file_of, s.locations)]
+    # i386 makes all its system calls through the vDSO, those that start and end the case too.
+    stacks = [stack for stack in stacks if stack.user[-1] != "__kernel_vsyscall"]
+    found = {(found_chain(stack)[: len(chain)], stack.labels["unwind"]) for stack in stacks}
+    assert found == {(chain, "complete")}, recorded.chains().most_common(5)
+    assert samples_in(stacks) >= ENOUGH_SAMPLES

@@ -1,0 +1,29 @@
+"""Each guest's own python3 and xz: stripped, optimised, and on arm almost without tables."""
+
+from collections import Counter
+
+import pytest
+from guests.machines import MACHINES
+from guests.visit import labelled
+
+
+def complete_share(recorded):
+    outcomes = Counter()
+    for stack in recorded.stacks:
+        outcomes[stack.labels["unwind"]] += stack.samples
+    return outcomes["complete"] / (outcomes.total() - outcomes["kernel-only"])
+
+
+@pytest.mark.parametrize("guest", MACHINES)
+@pytest.mark.parametrize(
+    ("program", "function"), [("python3", "_PyEval_EvalFrameDefault"), ("xz", "lzma_code")]
+)
+def test_stacks_are_complete(visit, guest, program, function):
+    whole = visit(guest).replayed("stock")
+    assert complete_share(whole) == pytest.approx(whole.stats["complete_share"])
+
+    recorded = labelled(whole, "comm", program)
+    assert complete_share(recorded) >= (0.95 if guest == "arm" else 0.99), whole.stats["ended_in"]
+    assert recorded.samples(function) > 200
+    complete = [s for s in recorded.through(function) if s.labels["unwind"] == "complete"]
+    assert {stack.user[1] for stack in complete} == {"__libc_start_main"}

@@ -1,0 +1,90 @@
+"""A guest's one boot: it makes every recording, and leaves them in the share for the tests."""
+
+import copy
+import json
+import shlex
+import shutil
+from functools import cache
+
+from guests.builds import BCC_BUILDS, BUILDS, PROGRAMS
+from guests.machines import settings_of, vagrant_run
+
+from support.profiler import EBPFPROF
+from support.profiles import Recorded
+from support.tools import run, tool
+
+AWKWARD_ARGUMENTS = ["", "two words", "'\"$HOME`\\", "line\nbreak", "--", "é"]
+EVERY_BYTE = bytes(range(256)) * 1024
+REPLAYED_GUEST = "arm"
+
+
+def _unwinding(loader, builds):
+    files = ["-o", f"{loader}.pb.gz", "--stats", f"{loader}.json"]
+    commands = "; ".join(f"/opt/{build.name} {shlex.join(build.cases)}" for build in builds)
+    return ["--loader", loader, *files, "--", "sh", "-c", commands]
+
+
+def _script(guest):
+    """Starting ebpfprof takes seconds under emulation, so a recording holds many processes."""
+    raw = ["--raw", "libbpf.raw"] if guest == REPLAYED_GUEST else []
+    recordings = {
+        "libbpf": [*raw, *_unwinding("libbpf", BUILDS[guest])],
+        # An emulated Python would take minutes to read through python3's code.
+        "stock": ["--raw", "stock.raw", "--", "sh", "stock.sh"],
+    }
+    if guest in BCC_BUILDS:
+        recordings["bcc"] = _unwinding("bcc", [BCC_BUILDS[guest]])
+    lines = ["cp -r opt /"]  # each read from the share is a trip to the host
+    for name, arguments in recordings.items():
+        command = shlex.join(["ebpfprof", "-F", "199", *arguments])
+        lines.append(f"{command} >{name}.out 2>{name}.err; echo $? >{name}.status")
+    return "\n".join([*lines, 'exec python3 report.py "$@"'])
+
+
+class Visit:
+    def __init__(self, guest, share):
+        tool(settings_of(guest)["qemu"])
+        self.guest, self.share = guest, shutil.copytree(PROGRAMS, share)
+        (share / "opt").mkdir()
+        for build in BUILDS[guest]:
+            build.compile(share / "opt")
+        (share / "input").write_bytes(EVERY_BYTE)
+        (share / "visit.sh").write_text(_script(guest))
+        self.done = vagrant_run(guest, "--share", share, "--", "sh", "visit.sh", *AWKWARD_ARGUMENTS)
+        self.recording, self.replayed = cache(self._recording), cache(self._replayed)
+
+    def read(self, name):
+        assert (self.share / name).exists(), self.done.stderr[-4000:].decode(errors="replace")
+        return (self.share / name).read_text()
+
+    def report(self):
+        return json.loads(self.read("report.json"))
+
+    def _recording(self, name):
+        assert self.read(f"{name}.status") == "0\n", self.read(f"{name}.err")
+        stats = json.loads(self.read(f"{name}.json"))
+        return Recorded(self.share / f"{name}.pb.gz", stats, self.read(f"{name}.out"))
+
+    def _replayed(self, name):
+        """What the host makes of a capture."""
+        assert self.read(f"{name}.status") == "0\n", self.read(f"{name}.err")
+        root = vagrant_run(self.guest, "--print-root", text=True).stdout.removesuffix("\n")
+        output, stats = self.share / f"{name}.host.pb.gz", self.share / f"{name}.host.json"
+        options = ["--sysroot", root, "--sysroot", self.share, "-o", output, "--stats", stats]
+        run(EBPFPROF, "replay", self.share / f"{name}.raw", *options)
+        return Recorded(output, json.loads(stats.read_text()))
+
+    def case(self, build, case, loader="libbpf"):
+        """The part of a recording that one run of cases.c gave."""
+        recorded = self.recording(loader)
+        assert recorded.stats["loader"] == loader
+        runs = {name: rest for name, *rest in map(str.split, recorded.stdout.splitlines())}
+        pid, status = map(int, runs[f"{build.name}/{case}"])
+        assert status == 0
+        return labelled(recorded, "pid", pid)
+
+
+def labelled(recorded, label, value):
+    part = copy.copy(recorded)
+    part.stacks = [stack for stack in recorded.stacks if stack.labels[label] == value]
+    return part
