@@ -3,6 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 RUN_PACKAGES=(libbpf1 python3-venv python3-dev gcc libc6-dev)
+SOURCES=(arch bpf ebpfprof LICENSE MANIFEST.in README.md pyproject.toml setup.py)
 
 fail() {
     echo "$0: $*" >&2
@@ -34,11 +35,15 @@ install_packages() {
 install_ebpfprof() {
     python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || fail "python3 must be 3.11 or later"
     [ -x "$1/bin/pip" ] || python3 -m venv "$1"
-    local copy status=0
+    local copy status=0 state
+    state=$(find "${SOURCES[@]}" -type f -not -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
+    state+=" ${2-}"
+    [ -f "$1/built-from" ] && [ "$(<"$1/built-from")" = "$state" ] && return
     copy=$(mktemp -d)
-    cp -r arch bpf ebpfprof LICENSE MANIFEST.in README.md pyproject.toml setup.py "$copy"
+    cp -r "${SOURCES[@]}" "$copy"
     echo "Building ebpfprof into $1" >&2
     "$1/bin/pip" install --quiet --disable-pip-version-check "$copy${2:+[$2]}" || status=$?
     rm -rf "$copy"
+    [ $status != 0 ] || echo "$state" >"$1/built-from"
     return $status
 }

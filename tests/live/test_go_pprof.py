@@ -52,7 +52,7 @@ def test_diff_base(profiler, build, tmp_path):
 def test_disassembly_of_a_file_with_64k_pages(profiler, build):
     # Go 1.19 disassembles only programs that run at their link addresses.
     program = build("chain.c", "-no-pie", "-fuse-ld=lld", "-Wl,-z,max-page-size=65536")
-    listing = go_pprof("-disasm=^leaf$", program, profiler.record("--", program).path)
+    listing = go_pprof("-disasm=leaf", program, profiler.record("--", program).path)
     assert "ROUTINE ======================== leaf" in listing
     assert re.search(
         r"\d+(\.\d+)?ms +\d+(\.\d+)?ms +[0-9a-f]+: (mov|add|jmp)", listing, re.IGNORECASE
