@@ -50,6 +50,7 @@ _MEMORY = re.compile(r"(?:\w+ ptr )?\[(\w+)(?: ([+-]) (\d\w*))?\]")
 _READS_ONLY = re.compile(r"cmp|test|bt|i?div|mul|nop|out|wr\w+")
 _TRAPS = frozenset(("hlt", "ud0", "ud1", "ud2", "int3", "retf", "iretd", "iretq", "ljmp"))
 _PC_THUNK = re.compile(rb"\x8b([\x04\x0c\x14\x1c\x2c\x34\x3c])\x24\xc3")  # mov (%esp), REG; ret
+_DIRECT_TRANSFER = re.compile(r"(j\w+|call|loop\w*|xbegin) \d\w*")
 _VSYSCALL = "dword ptr gs:[0x10]"
 _SELF_ASSIGNMENT = re.compile(r"(\w+), (\1|\[\1( \+ eiz)?\])")
 _THROUGH_GOT = re.compile(r"\w+ ptr \[(rip [+-] |ebx [+-] )?\d\w*\]")
@@ -97,14 +98,14 @@ class _X86:
         return None
 
     def _classify(self, read: ReadCode, end: int, name: str, text: str) -> Instruction:
-        targets = (int(text, 0),) if text[:1].isdigit() and name[0] in "jclx" else ()
+        targets = (int(text, 0),) if _DIRECT_TRANSFER.fullmatch(f"{name} {text}") else ()
         if name == "call" and text == _VSYSCALL:
             return Instruction(end, (clobber(0),), Flow.HELPER_CALL)
         if name == "call":
             return self._call(read, end, targets)
         if name == "ret":
             return Instruction(end, flow=Flow.RETURN, popped_arguments=int(text or "0", 0))
-        if targets and name != "xabort":
+        if targets:
             return Instruction(end, (), Flow.JUMP, targets, None if name == "jmp" else end)
         if name == "jmp":
             is_tail_call = _THROUGH_GOT.fullmatch(text) is not None

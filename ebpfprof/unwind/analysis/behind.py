@@ -20,6 +20,7 @@ from ebpfprof.unwind.analysis.paths import Call, Path, Search, Step
 STEPS = 12000  # for all the starts that one question tries
 _STEPS_TO_CONFIRM = 200
 _FUNCTION_ALIGNMENT = 16
+_CASES_BEYOND_BYTES = 4096
 _DOUBT_PER_CASE = 1_000_000  # more than calls can add up to
 _FALLS_THROUGH = (Flow.NEXT, Flow.PADDING, Flow.CALL, Flow.HELPER_CALL)
 
@@ -49,6 +50,8 @@ class WayIn:
         self._code, self._callees, self._address, self._is_interrupted = question
         self._cfa = entry_cfa(self._code.convention)
         self._start = start
+        # Unless arguments are pushed, a frame is the same throughout its function's body.
+        self._may_start_anywhere = self._is_interrupted and not self._code.convention.call_pushes
         self._is_guess = is_guess
         self._next_prologue = next_prologue
         self.has_arrived = self.has_arrived_realigned = False
@@ -63,7 +66,7 @@ class WayIn:
             arrived = self._arrival(path, instruction)
             if arrived is None:
                 continue
-            self.has_arrived = True
+            self.has_arrived |= not _is_assumed(arrived)
             self.has_arrived_realigned |= arrived.machine.sp.is_moved_sp and not arrived.calls
             if not self._is_sound(arrived):
                 continue
@@ -105,20 +108,37 @@ class WayIn:
 
     def _with_cases(self) -> Iterator[Step]:
         """Goes on into code that nothing leads to, as the cases of the function's switch."""
-        search, span = self.search, range(self._start, self._address + 1)
+        search, address = self.search, self._address
+        span = range(self._start, address + _CASES_BEYOND_BYTES)
         gaps: list[int] = []
+        nearest = self._start
         while search.steps_left:
             for path, instruction in search:
                 yield path, instruction
                 if instruction.flow not in _FALLS_THROUGH and instruction.end in span:
                     gaps.append(instruction.end)
+                is_foreign = instruction.flow in EXITS and not is_balanced(path, instruction)
+                if is_foreign and self._is_guess and _is_assumed(path) and nearest <= address:
+                    self.switch = None  # its function has ended before the address
+                    return
                 if self.switch is None and _is_switch(path, instruction):
-                    self.switch = path.fork(path.address)
-                    self.switch.doubt += _DOUBT_PER_CASE
-            gaps = sorted(gap for gap in gaps if not search.has_reached(gap))
+                    self.switch = self._at_switch(path, instruction)
+            gaps = [gap for gap in gaps if not search.has_reached(gap)]
+            if not gaps and self._may_start_anywhere and not search.has_reached(address):
+                gaps = [address]  # behind data, where the chain of gaps breaks
             if self.switch is None or not gaps:
                 return
-            search.add(self.switch.fork(gaps.pop()))
+            # What lies before the address is surely in its function, so that comes first.
+            nearest = min(gaps, key=lambda gap: (gap > address, abs(gap - address)))
+            search.add(self.switch.fork(nearest))
+
+    def _at_switch(self, path: Path, jump: Instruction) -> Path:
+        # Once the link register is saved, count it as lost: the next prologue then ends a path.
+        calling = _inside_call(path, jump)
+        has_saved_link = not self._code.convention.call_pushes and self._is_sound(calling)
+        switch = calling if has_saved_link else path.fork(path.address)
+        switch.doubt += _DOUBT_PER_CASE
+        return switch
 
     def _arrival(self, path: Path, instruction: Instruction) -> Path | None:
         if self._is_interrupted:
@@ -157,7 +177,7 @@ class WayIn:
                     return self._is_sound(calling)
                 if not self._is_sound(calling):
                     return False
-            if _is_assumed(path) and _is_switch(path, instruction):
+            if (self._is_guess or _is_assumed(path)) and _is_switch(path, instruction):
                 search.add(path.fork(instruction.end))
         # With no evidence either way. Where calls push, any byte may look like a prologue.
         is_shaky = self._code.convention.call_pushes and self._start % _FUNCTION_ALIGNMENT != 0
