@@ -5,7 +5,7 @@ import re
 import capstone
 
 from ebpfprof.arch.descriptor import ReadCode
-from ebpfprof.arch.instructions.arm_data import is_literal, table_targets
+from ebpfprof.arch.instructions.arm_data import is_literal, starts_instruction, table_targets
 from ebpfprof.arch.instructions.arm_operands import LR, PC, SP, effects_of
 from ebpfprof.arch.instructions.effects import (
     Assign,
@@ -135,6 +135,8 @@ class _Arm:
 
     def _decode_thumb(self, read: ReadCode, address: int, code: bytes) -> Instruction | None:
         if _is_if_then(code):
+            if not starts_instruction(read, address - 1):  # half of b.w often looks the same
+                return None
             return Instruction(address + 2, bypass=_end_of_if_then(read, address))
         # capstone gets one instruction's bytes at a time, so it never enters an IT block.
         for _, size, name, text in self._thumb.disasm_lite(code, address - 1, 1):

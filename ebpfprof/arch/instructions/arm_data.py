@@ -29,7 +29,7 @@ def is_literal(read: ReadCode, address: int) -> bool:
         return any(at + 6 + _offset(read(at - 2, 2), read(at + 1, 1)) == address for at in loads)
     short = aligned_matches(_THUMB_LOAD, read, address - _SHORT_LITERAL_REACH, address - 2, 2)
     if any(
-        (at + 4 & ~3) + 4 * read(at, 1)[0] == address and _starts_instruction(read, at)
+        (at + 4 & ~3) + 4 * read(at, 1)[0] == address and starts_instruction(read, at)
         for at in short
     ):
         return True
@@ -37,7 +37,7 @@ def is_literal(read: ReadCode, address: int) -> bool:
     return any((at + 4 & ~3) + _offset(read(at + 2, 2), read(at + 1, 1)) == address for at in wide)
 
 
-def _starts_instruction(read: ReadCode, address: int) -> bool:
+def starts_instruction(read: ReadCode, address: int) -> bool:
     """Halfwords from 0xe800 up begin wide instructions, so a run of them comes in pairs."""
     high_bytes = read(address - 16, 16)[::-2]
     return sum(1 for _ in takewhile(lambda byte: byte >= 0xE8, high_bytes)) % 2 == 0

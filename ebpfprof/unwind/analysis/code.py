@@ -27,12 +27,12 @@ class Code:
                 return call
         return Instruction(return_address, flow=Flow.CALL)
 
-    def looks_final(self, call: Instruction) -> bool:
+    def looks_final(self, call: Instruction, follows_push: bool) -> bool:
         """Whether padding follows it, or nothing takes off the arguments that were pushed."""
         following = self.at(call.end)
         if following is None or following.flow is Flow.PADDING:
             return True
-        if not self.convention.passes_on_stack:
+        if not (follows_push and self.convention.call_pushes):
             return False
         for _ in range(_CLEAN_UP_REACH):
             if following is None or following.flow is not Flow.NEXT:

@@ -16,7 +16,6 @@ from ebpfprof.unwind.analysis.machine import Machine, Value
 _DOUBT_PER_CALL = 1
 _DOUBT_PER_PADDING = 2
 _DOUBT_IF_FINAL_LOOKING = 32
-_DOUBT_IF_IT_CAN_RETURN = 4  # though this call of it looks final
 
 
 class Call(NamedTuple):
@@ -30,11 +29,12 @@ class Path:
         self.machine = machine
         self.calls: tuple[Call, ...] = ()
         self.doubt = 0
+        self.has_pushed = False  # and neither called nor moved SP otherwise since
         self.declined: int | None = None  # the bypass whose condition this path takes to hold
 
     def fork(self, address: int) -> "Path":
         twin = Path(address, self.machine.copy())
-        twin.calls, twin.doubt = self.calls, self.doubt
+        twin.calls, twin.doubt, twin.has_pushed = self.calls, self.doubt, self.has_pushed
         return twin
 
     def after_exit(self, instruction: Instruction) -> Machine:
@@ -86,8 +86,9 @@ class Search:
             if call.flow is Flow.FINAL_CALL or (callee := self._callee_of(call)).returns is False:
                 return
             path.doubt += _DOUBT_PER_CALL
-            if self._code.looks_final(call):
-                path.doubt += _DOUBT_IF_IT_CAN_RETURN if callee.returns else _DOUBT_IF_FINAL_LOOKING
+            if self._code.looks_final(call, path.has_pushed):
+                path.doubt += _DOUBT_IF_FINAL_LOOKING
+            path.has_pushed = False
             path.calls += (Call(call, path.machine.sp),)
             path.machine.call()
             sp = self._code.convention.sp
@@ -141,6 +142,7 @@ class Search:
         for effect in instruction.effects:
             if effect[0] == sp and not isinstance(effect, Store):
                 self.sp_sources.add(effect[1])
+                path.has_pushed = any(isinstance(each, Store) for each in instruction.effects)
             path.machine.apply(effect, path.address)
 
     def _is_new(self, path: Path) -> bool:
