@@ -42,7 +42,7 @@ def chosen_trials(build, pattern):
 
 
 def judge_build(pattern, folder, build):
-    judge = Judge(build, folder / str(build))
+    judge = Judge(build, folder / str(build), build.chapters)
     scores = {trial: judge.score(trial) for trial in chosen_trials(build, pattern)}
     return len(judge.steps), scores
 
@@ -59,13 +59,14 @@ def main():
         judge = partial(judge_build, options.method, (options.keep or Path(scratch)).resolve())
         for build, (steps, results) in zip(builds, pool.map(judge, builds), strict=True):
             stepped += steps
+            print(f"{build}: {steps:,} instructions", file=sys.stderr)
             for trial, score in results.items():
                 scores[build.cpu.name, trial].add(score)
 
     for (cpu, trial), score in scores.items():
         if options.explain and score.failures and (trial.goal or options.method.pattern):
             print(f"== {cpu}: {trial.name}\n{explanation(score, options.explain)}\n")
-    print(f"{table(scores)}\n\n{stepped:,} instructions stepped in {len(builds)} builds.")
+    print(f"{table(scores)}\n\n{stepped:,} instructions in {len(builds)} builds.")
     return any(trial.goal and not score.meets(trial.goal) for (_, trial), score in scores.items())
 
 

@@ -48,10 +48,18 @@ class Build(NamedTuple):
         return TARGETS[self.target][0]
 
     @property
-    def arguments(self):
-        number = COMPILERS.index(self.compiler) * len(LEVELS) + LEVELS.index(self.level)
+    def number(self):
+        return COMPILERS.index(self.compiler) * len(LEVELS) + LEVELS.index(self.level)
+
+    @property
+    def chapters(self):
         # libc keeps no frame pointers, so those builds need little of it, and a callback from it.
-        return [str(number), *(["sort"] if self.keeps_frame_pointers else _CHAPTERS[number])]
+        return ["sort"] if self.keeps_frame_pointers else _CHAPTERS[self.number]
+
+    @property
+    def judges_start_up(self):
+        """What runs before main is the same in all of a target's builds, so it counts once."""
+        return self.number == 0 and not self.keeps_frame_pointers
 
 
 def matrix(targets=TARGETS, compilers=COMPILERS, levels=LEVELS):

@@ -11,15 +11,16 @@ from oracle.walker import Walker
 
 
 class Judge:
-    def __init__(self, build, folder):
+    def __init__(self, build, folder, chapters):
         folder.mkdir(parents=True, exist_ok=True)
         self.build = build
         self.program = compile_build(build, folder)
-        self.initial_sp, self.steps = trace(self.program, build.arguments)
+        self.initial_sp, steps = trace(self.program, [str(build.number), *chapters])
 
         is_own, name_at = cache(self.program.is_own), cache(self.program.name_at)
-        in_main = next(step for step in self.steps if name_at(step.pc) == "main")
-        self._start_up_frames = len(in_main.callers)
+        at_main = next(index for index, step in enumerate(steps) if name_at(step.pc) == "main")
+        self._start_up_frames = len(steps[at_main].callers)
+        self.steps = steps if build.judges_start_up else steps[at_main:]
         self._steps_in = {Scope.ALL: self.steps, Scope.OWN: [], Scope.LIBC: []}
         for step in self.steps:
             inner = [step.pc, *(address - 1 for address in step.callers[: -self._start_up_frames])]

@@ -1,32 +1,40 @@
-"""The quick part of the oracle: one build for each compiler and target, at levels that vary."""
+"""The quick part of the oracle: three builds for each CPU, and a short visit to libc."""
 
+from collections import defaultdict
 from functools import cache
-from itertools import product
 
 import pytest
 
-from oracle.builds import COMPILERS, TARGETS, Build
+from oracle.builds import Build
 from oracle.judge import Judge
 from oracle.report import explanation, table
 from oracle.score import Grade, Score
 from oracle.trials import trials_of
 
-
-def quick_builds(target):
-    levels = ["O2", "Os", "O0"]
-    turn = list(TARGETS).index(target)
-    return [
-        Build(target, "gcc", levels[turn % 2], keeps_frame_pointers=False),
-        Build(target, "clang", levels[(turn + 1) % 3], keeps_frame_pointers=False),
-        Build(target, COMPILERS[turn % 2], "O2", keeps_frame_pointers=True),
-    ]
+BUILDS = [
+    Build("x86_64", "gcc", "O2", keeps_frame_pointers=False),
+    Build("x86_64", "clang", "Os", keeps_frame_pointers=False),
+    Build("x86_64", "gcc", "O2", keeps_frame_pointers=True),
+    Build("i386", "gcc", "Os", keeps_frame_pointers=False),
+    Build("i386", "clang", "O2", keeps_frame_pointers=False),
+    Build("i386", "gcc", "O0", keeps_frame_pointers=True),
+    Build("arm64-pac", "gcc", "O2", keeps_frame_pointers=False),
+    Build("arm64", "clang", "O2", keeps_frame_pointers=False),
+    Build("arm64-pac", "clang", "Os", keeps_frame_pointers=True),
+    Build("thumb", "gcc", "O2", keeps_frame_pointers=False),
+    Build("arm", "clang", "Os", keeps_frame_pointers=False),
+    Build("arm", "gcc", "O2", keeps_frame_pointers=True),
+    Build("riscv64", "gcc", "O2", keeps_frame_pointers=False),
+    Build("riscv64", "clang", "O0", keeps_frame_pointers=False),
+    Build("riscv64", "clang", "O2", keeps_frame_pointers=True),
+]
 
 
 def rows(has_goal):
+    every = dict.fromkeys((build.cpu.name, trial) for build in BUILDS for trial in trials_of(build))
     return [
-        pytest.param(target, trial, id=f"{target}-{trial.name}")
-        for target, keeps_frame_pointers in product(TARGETS, [False, True])
-        for trial in trials_of(Build(target, "gcc", "O2", keeps_frame_pointers))
+        pytest.param(cpu, trial, id=f"{cpu}-{trial.name}")
+        for cpu, trial in every
         if bool(trial.goal) == has_goal
     ]
 
@@ -34,26 +42,27 @@ def rows(has_goal):
 @pytest.fixture(scope="module")
 def score_of(tmp_path_factory):
     @cache
-    def scores(target):
-        totals = {}
-        for build in quick_builds(target):
-            judge = Judge(build, tmp_path_factory.mktemp(str(build)))
+    def scores(cpu):
+        totals = defaultdict(Score)
+        for index, build in enumerate(build for build in BUILDS if build.cpu.name == cpu):
+            chapters = [] if index else ["sort"]  # all three have the same libc
+            judge = Judge(build, tmp_path_factory.mktemp(str(build)), chapters)
             for trial in trials_of(build):
-                totals.setdefault(trial, Score()).add(judge.score(trial))
+                totals[trial].add(judge.score(trial))
         return totals
 
-    return lambda target, trial: scores(target)[trial]
+    return lambda cpu, trial: scores(cpu)[trial]
 
 
-@pytest.mark.parametrize(("target", "trial"), rows(has_goal=True))
-def test_goal_is_met(score_of, target, trial):
-    score = score_of(target, trial)
+@pytest.mark.parametrize(("cpu", "trial"), rows(has_goal=True))
+def test_goal_is_met(score_of, cpu, trial):
+    score = score_of(cpu, trial)
     if not score.meets(trial.goal):
-        account = f"{table({(target, trial): score})}\n{explanation(score, 5)}"
+        account = f"{table({(cpu, trial): score})}\n{explanation(score, 5)}"
         pytest.fail(f"{trial.goal}\n{account}", pytrace=False)
 
 
-@pytest.mark.parametrize(("target", "trial"), rows(has_goal=False))
-def test_a_method_does_its_share_with_no_other_to_stand_in(score_of, target, trial):
-    score = score_of(target, trial)
+@pytest.mark.parametrize(("cpu", "trial"), rows(has_goal=False))
+def test_a_method_does_its_share_with_no_other_to_stand_in(score_of, cpu, trial):
+    score = score_of(cpu, trial)
     assert score.percent(Grade.COMPLETE) > 25, explanation(score, 5)

@@ -44,7 +44,7 @@ def test_one_wrong_stack_in_a_million_misses_the_goal_for_tables():
 def test_truth_agrees_with_the_calling_convention(target, tmp_path):
     build = Build(target, "gcc", "Os", keeps_frame_pointers=False)
     program = compile_build(build, tmp_path)
-    cpu, steps = program.cpu, trace(program, build.arguments).steps
+    cpu, steps = program.cpu, trace(program, ["0"]).steps
 
     entries = [step for step in steps if program.is_own(step.pc)]
     entries = [step for step in entries if program.describe(step.pc).endswith("+0x0")]
