@@ -48,12 +48,13 @@ def _static(cpu):
     return Build(f"{cpu}-static", cpu, f"-static {TABLES}", FULL)
 
 
-def _dynamic(cpu):
-    """These use the guest's own libc, which is stripped."""
-    return [
-        Build(f"{cpu}-pie", cpu, "-fpie -pie", BRIEF),
-        Build(f"{cpu}-plt", cpu, "-fno-pie -no-pie -Wl,-z,lazy -DWITH_PLT", ["plt"]),
-    ]
+def _pie(cpu):
+    """It runs with the guest's own libc, which is stripped."""
+    return Build(f"{cpu}-pie", cpu, "-fpie -pie", BRIEF)
+
+
+def _plt(cpu):
+    return Build(f"{cpu}-plt", cpu, "-fno-pie -no-pie -Wl,-z,lazy -DWITH_PLT", ["plt"])
 
 
 def _arm(mode, tables, flags, cases, compiler="gcc"):
@@ -62,36 +63,45 @@ def _arm(mode, tables, flags, cases, compiler="gcc"):
 
 
 def _usual(cpu):
-    return [_static(cpu), *_dynamic(cpu)]
+    return {"libbpf": [_static(cpu)], "raw": [_pie(cpu), _plt(cpu)]}
 
 
 _ARM_EHABI = _arm("arm", "ehabi", "-funwind-tables", FULL)
 _THUMB_EHABI = _arm("thumb", "ehabi", "-funwind-tables", FULL)
 _FEW = ["chain", "qsort", "signal"]
+_PAC = "-static -mbranch-protection=pac-ret"
 
+# By guest and recording. The guest unwinds `libbpf` and `bcc` itself. It only captures `raw`,
+# which the host unwinds: under emulation each new program costs Python several seconds.
 BUILDS = {
-    "x86_64": [*_usual("x86_64"), _static("i386")],
-    "x86_64-5.10": [*_usual("x86_64"), _static("i386")],
+    "x86_64": _usual("x86_64") | {"libbpf": [_static("x86_64"), _static("i386")]},
+    "x86_64-5.10": {
+        "libbpf": [_static("x86_64")],
+        "bcc": [_static("x86_64")],
+        "raw": [_static("i386"), _pie("x86_64"), _plt("x86_64")],
+    },
     "i386": _usual("i386"),
-    "arm64": [
-        *_usual("arm64"),
-        Build("arm64-pac", "arm64", "-static -mbranch-protection=pac-ret", BRIEF),
-        Build("arm64-pac-bare", "arm64", f"-static -mbranch-protection=pac-ret {NO_TABLES}", _FEW),
-        _ARM_EHABI,
-        _THUMB_EHABI,
-    ],
-    "arm": [
-        _ARM_EHABI,
-        _THUMB_EHABI,
-        _arm("arm", "debug-frame", f"-g {NO_TABLES}", _FEW),
-        _arm("thumb", "debug-frame", f"-g {NO_TABLES}", _FEW),
-        _arm("arm", "bare", NO_TABLES, _FEW),
-        _arm("thumb", "bare", NO_TABLES, _FEW),
-        _arm("thumb", "clang", "-funwind-tables", _FEW, compiler="clang"),
-        *_dynamic("arm"),
-    ],
+    "arm64": {
+        "libbpf": [Build("arm64-pac", "arm64", _PAC, FULL), _THUMB_EHABI],
+        "bcc": [_static("arm64")],
+        "raw": [
+            _ARM_EHABI,
+            Build("arm64-pac-bare", "arm64", f"{_PAC} {NO_TABLES}", _FEW),
+            _pie("arm64"),
+            _plt("arm64"),
+        ],
+    },
+    "arm": {
+        "libbpf": [_THUMB_EHABI, _pie("arm")],
+        "raw": [
+            _ARM_EHABI,
+            _arm("arm", "debug-frame", f"-g {NO_TABLES}", _FEW),
+            _arm("thumb", "debug-frame", f"-g {NO_TABLES}", _FEW),
+            _arm("arm", "bare", NO_TABLES, _FEW),
+            _arm("thumb", "bare", NO_TABLES, _FEW),
+            _arm("thumb", "clang", "-funwind-tables", _FEW, compiler="clang"),
+            _plt("arm"),
+        ],
+    },
     "riscv64": _usual("riscv64"),
 }
-
-# What is recorded once more, through the bcc loader.
-BCC_BUILDS = {guest: _static(guest.partition("-")[0]) for guest in ("x86_64-5.10", "arm64")}

@@ -27,7 +27,6 @@ _LIBC_INTERNALS = {
     *_CLONE.values(),
     *("__libc_start_call_main", "start_thread", "msort_with_tmp.part.0", "__libc_do_syscall"),
     *_TRAMPOLINES["x86_64"],
-    *_TRAMPOLINES["arm"],
 }
 
 
@@ -37,6 +36,9 @@ def true_chain(build, case):
     chain = (*root, "run", *_below_run(build.cpu, case.removeprefix("thread-")))
     if build.is_static:
         return chain
+    if (build.cpu, case) == ("riscv64", "system-call"):
+        # In Debian 13's libc, read jumps to __syscall_cancel, which calls its inner half.
+        chain = (*chain[:-1], UNNAMED, UNNAMED)
     return tuple(UNNAMED if name in _LIBC_INTERNALS else name for name in chain)
 
 

@@ -2,24 +2,26 @@
 
 import pytest
 from elftools.elf.elffile import ELFFile
-from guests.builds import BCC_BUILDS, BUILDS
+from guests.builds import BUILDS
 from guests.chains import found_chain, true_chain
 
 # A case gives about 30.
 ENOUGH_SAMPLES = 8
 
 RUNS = [
-    *((guest, "libbpf", build) for guest, builds in BUILDS.items() for build in builds),
-    *((guest, "bcc", build) for guest, build in BCC_BUILDS.items()),
+    (guest, name, build)
+    for guest, recordings in BUILDS.items()
+    for name, builds in recordings.items()
+    for build in builds
 ]
 
 
 def each_case(is_wanted):
     return pytest.mark.parametrize(
-        ("guest", "loader", "build", "case"),
+        ("guest", "name", "build", "case"),
         [
-            pytest.param(guest, loader, build, case, id=f"{guest}:{loader}:{build.name}:{case}")
-            for guest, loader, build in RUNS
+            pytest.param(guest, name, build, case, id=f"{guest}:{name}:{build.name}:{case}")
+            for guest, name, build in RUNS
             for case in build.cases
             if is_wanted(case)
         ],
@@ -40,19 +42,19 @@ def assert_chain(recorded, chain):
 
 
 @each_case(lambda case: case not in ("system-call", "vdso"))
-def test_chain(visit, guest, loader, build, case):
-    assert_chain(visit(guest).case(build, case, loader), true_chain(build, case))
+def test_chain(visit, guest, name, build, case):
+    assert_chain(visit(guest).case(name, build, case), true_chain(build, case))
 
 
 @each_case(lambda case: case == "chain")
-def test_pc_lies_in_the_spinning_function(visit, guest, loader, build, case):
+def test_pc_lies_in_the_spinning_function(visit, guest, name, build, case):
     with open(visit(guest).share / "opt" / build.name, "rb") as file:
         elf = ELFFile(file)
         [symbol] = elf.get_section_by_name(".symtab").get_symbol_by_name("leaf")
         thumb_bit = int(build.cpu == "arm")
         [start] = elf.address_offsets(symbol["st_value"] & ~thumb_bit)
 
-    recorded = visit(guest).case(build, case, loader)
+    recorded = visit(guest).case(name, build, case)
     stacks = [stack for stack in recorded.stacks if stack.user[-1:] == ("leaf",)]
     assert samples_in(stacks) >= ENOUGH_SAMPLES
     for stack in stacks:
@@ -64,18 +66,18 @@ def test_pc_lies_in_the_spinning_function(visit, guest, loader, build, case):
 
 
 @each_case(lambda case: case == "system-call")
-def test_kernel_frames_stand_above_a_system_call(visit, guest, loader, build, case):
-    recorded, chain = visit(guest).case(build, case, loader), true_chain(build, case)
-    stacks = [stack for stack in recorded.stacks if "read_zero" in stack.kernel]
+def test_kernel_frames_stand_above_a_system_call(visit, guest, name, build, case):
+    recorded, chain = visit(guest).case(name, build, case), true_chain(build, case)
+    stacks = [stack for stack in recorded.stacks if "vfs_read" in stack.kernel]
     found = {(found_chain(stack), stack.labels["unwind"]) for stack in stacks}
     assert found == {(chain, "complete")}, [stack.kernel for stack in recorded.stacks]
     assert samples_in(stacks) >= ENOUGH_SAMPLES
-    assert all("vfs_read" in s.kernel[: s.kernel.index("read_zero")] for s in stacks)
+    assert all("ksys_read" in s.kernel[: s.kernel.index("vfs_read")] for s in stacks)
 
 
 @each_case(lambda case: case == "vdso")
-def test_vdso(visit, guest, loader, build, case):
-    recorded, chain = visit(guest).case(build, case, loader), true_chain(build, case)
+def test_vdso(visit, guest, name, build, case):
+    recorded, chain = visit(guest).case(name, build, case), true_chain(build, case)
     stacks = [s for s in recorded.stacks if "[vdso]" in map(recorded.file_of, s.locations)]
     # i386 makes all its system calls through the vDSO, those that start and end the case too.
     stacks = [stack for stack in stacks if stack.user[-1] != "__kernel_vsyscall"]

@@ -19,7 +19,7 @@ def complete_share(recorded):
     ("program", "function"), [("python3", "_PyEval_EvalFrameDefault"), ("xz", "lzma_code")]
 )
 def test_stacks_are_complete(visit, guest, program, function):
-    whole = visit(guest).replayed("stock")
+    whole = visit(guest).replayed("raw")
     assert complete_share(whole) == pytest.approx(whole.stats["complete_share"])
 
     recorded = labelled(whole, "comm", program)

@@ -5,8 +5,9 @@ import json
 import shlex
 import shutil
 from functools import cache
+from itertools import chain
 
-from guests.builds import BCC_BUILDS, BUILDS, PROGRAMS
+from guests.builds import BUILDS, PROGRAMS
 from guests.machines import settings_of, vagrant_run
 
 from support.profiler import EBPFPROF
@@ -18,27 +19,22 @@ EVERY_BYTE = bytes(range(256)) * 1024
 REPLAYED_GUEST = "arm"
 
 
-def _unwinding(loader, builds):
-    files = ["-o", f"{loader}.pb.gz", "--stats", f"{loader}.json"]
-    commands = "; ".join(f"/opt/{build.name} {shlex.join(build.cases)}" for build in builds)
-    return ["--loader", loader, *files, "--", "sh", "-c", commands]
+def _recorder(guest, name):
+    commands = [f"/opt/{build.name} {shlex.join(build.cases)}" for build in BUILDS[guest][name]]
+    options = ["--raw", f"{name}.capture"] if name == "raw" or guest == REPLAYED_GUEST else []
+    if name == "raw":
+        commands.append("sh stock.sh")
+    else:
+        options += ["--loader", name, "-o", f"{name}.pb.gz", "--stats", f"{name}.json"]
+    command = shlex.join(["ebpfprof", "-F", "199", *options, "--", "sh", "-c", "; ".join(commands)])
+    return f"{command} >{name}.out 2>{name}.err; echo $? >{name}.status"
 
 
 def _script(guest):
     """Starting ebpfprof takes seconds under emulation, so a recording holds many processes."""
-    raw = ["--raw", "libbpf.raw"] if guest == REPLAYED_GUEST else []
-    recordings = {
-        "libbpf": [*raw, *_unwinding("libbpf", BUILDS[guest])],
-        # An emulated Python would take minutes to read through python3's code.
-        "stock": ["--raw", "stock.raw", "--", "sh", "stock.sh"],
-    }
-    if guest in BCC_BUILDS:
-        recordings["bcc"] = _unwinding("bcc", [BCC_BUILDS[guest]])
-    lines = ["cp -r opt /"]  # each read from the share is a trip to the host
-    for name, arguments in recordings.items():
-        command = shlex.join(["ebpfprof", "-F", "199", *arguments])
-        lines.append(f"{command} >{name}.out 2>{name}.err; echo $? >{name}.status")
-    return "\n".join([*lines, 'exec python3 report.py "$@"'])
+    recorders = [_recorder(guest, name) for name in BUILDS[guest]]
+    # The programs are copied because each read from the share is a trip to the host.
+    return "\n".join(["cp -r opt /", *recorders, 'exec python3 report.py "$@"'])
 
 
 class Visit:
@@ -46,7 +42,7 @@ class Visit:
         tool(settings_of(guest)["qemu"])
         self.guest, self.share = guest, shutil.copytree(PROGRAMS, share)
         (share / "opt").mkdir()
-        for build in BUILDS[guest]:
+        for build in chain(*BUILDS[guest].values()):
             build.compile(share / "opt")
         (share / "input").write_bytes(EVERY_BYTE)
         (share / "visit.sh").write_text(_script(guest))
@@ -63,7 +59,8 @@ class Visit:
     def _recording(self, name):
         assert self.read(f"{name}.status") == "0\n", self.read(f"{name}.err")
         stats = json.loads(self.read(f"{name}.json"))
-        return Recorded(self.share / f"{name}.pb.gz", stats, self.read(f"{name}.out"))
+        assert stats["loader"] == name
+        return Recorded(self.share / f"{name}.pb.gz", stats)
 
     def _replayed(self, name):
         """What the host makes of a capture."""
@@ -71,14 +68,13 @@ class Visit:
         root = vagrant_run(self.guest, "--print-root", text=True).stdout.removesuffix("\n")
         output, stats = self.share / f"{name}.host.pb.gz", self.share / f"{name}.host.json"
         options = ["--sysroot", root, "--sysroot", self.share, "-o", output, "--stats", stats]
-        run(EBPFPROF, "replay", self.share / f"{name}.raw", *options)
+        run(EBPFPROF, "replay", self.share / f"{name}.capture", *options)
         return Recorded(output, json.loads(stats.read_text()))
 
-    def case(self, build, case, loader="libbpf"):
-        """The part of a recording that one run of cases.c gave."""
-        recorded = self.recording(loader)
-        assert recorded.stats["loader"] == loader
-        runs = {name: rest for name, *rest in map(str.split, recorded.stdout.splitlines())}
+    def case(self, name, build, case):
+        """The part of a recording that one child of cases.c gave."""
+        recorded = self.replayed(name) if name == "raw" else self.recording(name)
+        runs = {key: rest for key, *rest in map(str.split, self.read(f"{name}.out").splitlines())}
         pid, status = map(int, runs[f"{build.name}/{case}"])
         assert status == 0
         return labelled(recorded, "pid", pid)
