@@ -29,9 +29,18 @@ BUILDS = [
     Build("riscv64", "clang", "O2", keeps_frame_pointers=True),
 ]
 
+# Each differs little from a row that stays.
+LEFT_TO_THE_FULL_RUN = {".eh_frame", "EHABI", ".debug_frame"}
+
+
+def quick_trials(build):
+    return [trial for trial in trials_of(build) if trial.name not in LEFT_TO_THE_FULL_RUN]
+
 
 def rows(has_goal):
-    every = dict.fromkeys((build.cpu.name, trial) for build in BUILDS for trial in trials_of(build))
+    every = dict.fromkeys(
+        (build.cpu.name, trial) for build in BUILDS for trial in quick_trials(build)
+    )
     return [
         pytest.param(cpu, trial, id=f"{cpu}-{trial.name}")
         for cpu, trial in every
@@ -47,8 +56,9 @@ def score_of(tmp_path_factory):
         for index, build in enumerate(build for build in BUILDS if build.cpu.name == cpu):
             chapters = [] if index else ["sort"]  # all three have the same libc
             judge = Judge(build, tmp_path_factory.mktemp(str(build)), chapters)
-            for trial in trials_of(build):
+            for trial in quick_trials(build):
                 totals[trial].add(judge.score(trial))
+        print(table({(cpu, trial): score for trial, score in totals.items()}))  # for pytest -s
         return totals
 
     return lambda cpu, trial: scores(cpu)[trial]
