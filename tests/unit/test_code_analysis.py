@@ -115,6 +115,10 @@ CASES = {
         "start: push {r4,lr}; ldr r0,back; bl start; back: .word 0xbdf0",
         (13, 8, {4: -8, 14: -4}),
     ),
+    "thumb: a literal that looks like a prologue": (
+        "ldr r0,1f; bx lr; 1: .word 0xb4b0; start: push {r3,lr}; 2: blx r0; back: b 2b",
+        (13, 8, {14: -4}),
+    ),
     "thumb: a variadic function that never returns": (
         "start: push {r1-r3}; push {lr}; 1: blx r0; back: b 1b",
         (13, 16, {14: -16}),

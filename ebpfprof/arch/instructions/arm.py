@@ -1,6 +1,7 @@
 """32-bit ARM. An odd address is Thumb code, here and in every address that comes out."""
 
 import re
+from collections.abc import Iterator
 
 import capstone
 
@@ -143,10 +144,12 @@ class _Arm:
             return _classify(read, address, address + size, name.partition(".")[0], text)
         return None
 
-    def prologues(self, read: ReadCode, start: int, end: int) -> list[int]:
-        if end & 1:
-            return [each | 1 for each in aligned_matches(_THUMB_PROLOGUE, read, start, end, 2)]
-        return aligned_matches(_ARM_PROLOGUE, read, start, end, 4)
+    def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
+        thumb = end & 1
+        pattern, alignment = (_THUMB_PROLOGUE, 2) if thumb else (_ARM_PROLOGUE, 4)
+        for address in reversed(aligned_matches(pattern, read, start, end, alignment)):
+            if not is_literal(read, address & ~3 | thumb):
+                yield address | thumb
 
 
 def decoder(word_size: int) -> Decoder:

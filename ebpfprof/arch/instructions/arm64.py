@@ -1,6 +1,7 @@
 """arm64."""
 
 import re
+from collections.abc import Iterator
 
 import capstone
 
@@ -132,8 +133,8 @@ class _Arm64:
             return _classify(address + size, name, text)
         return None
 
-    def prologues(self, read: ReadCode, start: int, end: int) -> list[int]:
-        return aligned_matches(_PROLOGUE, read, start, end, 4)
+    def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
+        return reversed(aligned_matches(_PROLOGUE, read, start, end, 4))
 
 
 def decoder(word_size: int) -> Decoder:

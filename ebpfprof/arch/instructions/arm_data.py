@@ -18,7 +18,7 @@ _ARM_LOAD = re.compile(rb"\x9f[\xe5\xed]")
 
 
 def is_literal(read: ReadCode, address: int) -> bool:
-    """Whether a literal pool starts at `address`, as one does after a function's last call."""
+    """Whether the word at `address`, or after the nop there, is a constant that code loads."""
     thumb, address = address & 1, address & ~1
     if address & 2:
         if read(address, 2) != _THUMB_NOP:

@@ -4,6 +4,7 @@ Registers go by their DWARF numbers. Loads and stores move whole words.
 """
 
 import re
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -100,8 +101,8 @@ class Decoder(Protocol):
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         """None where there is no valid instruction."""
 
-    def prologues(self, read: ReadCode, start: int, end: int) -> list[int]:
-        """The places from `start` to `end`, in order, that look like the opening of a frame."""
+    def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
+        """The places from `end` back to `start` that look like the opening of a frame."""
 
 
 def aligned_matches(

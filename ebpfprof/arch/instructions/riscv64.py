@@ -1,6 +1,7 @@
 """riscv64, with compressed instructions."""
 
 import re
+from collections.abc import Iterator
 
 import capstone
 
@@ -132,8 +133,8 @@ class _Riscv64:
             return Instruction(address + 4, (clobber(rd),))
         return Instruction(address + 4) if opcode in _VECTOR_OPCODES else None
 
-    def prologues(self, read: ReadCode, start: int, end: int) -> list[int]:
-        return aligned_matches(_PROLOGUE, read, start, end, 2)
+    def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
+        return reversed(aligned_matches(_PROLOGUE, read, start, end, 2))
 
 
 def decoder(word_size: int) -> Decoder:

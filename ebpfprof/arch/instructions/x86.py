@@ -1,6 +1,7 @@
 """x86_64 and i386, read from capstone's Intel syntax."""
 
 import re
+from collections.abc import Iterator
 
 import capstone
 
@@ -88,8 +89,8 @@ class _X86:
         self._whole = {name: number for number, name in enumerate(names)}
         self._parts = {part: self._whole[name] for name in names for part in _parts_of(name)}
 
-    def prologues(self, read: ReadCode, start: int, end: int) -> list[int]:
-        return aligned_matches(_PROLOGUE, read, start, end, 1)
+    def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
+        return reversed(aligned_matches(_PROLOGUE, read, start, end, 1))
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         code = read(address, _LONGEST_INSTRUCTION)

@@ -41,7 +41,7 @@ def way_out(code: Code, callees: Callees, address: int, call: Instruction | None
         if not callees.are_plausible(path.calls, machine.sp):
             continue
         if instruction.flow in EXITS:
-            return found
+            return found._replace(is_certain=False) if path.is_doubtful else found
         # This path has run an epilogue, and no switch follows one.
         if path.calls or len(found.layout.saved) > convention.call_pushes:
             likely = likely or found._replace(is_certain=False)

@@ -93,6 +93,9 @@ class WayIn:
                 needs_proof |= is_call
             if instruction.flow in EXITS and not is_balanced(path, instruction):
                 return None
+            if instruction.flow is Flow.COMPUTED_JUMP or instruction.flow is Flow.JUMP:
+                layout = layout_since_entry(path.machine, self.search)
+                needs_proof |= layout is None or loses_registers(path.machine, layout)
         return None if needs_proof else frameless
 
     def _while_credible(self, steps: Iterator[Step]) -> Iterator[Step]:
@@ -101,9 +104,11 @@ class WayIn:
                 return  # this is the function before, whose last call does not return
             if instruction.flow in EXITS:
                 if is_balanced(path, instruction):
-                    self.has_returned = True
+                    self.has_returned |= self._callees.are_plausible(path.calls, self._cfa)
                 elif not path.calls and not _is_assumed(path):
                     return  # so this is no function's start
+            elif instruction.flow is Flow.COMPUTED_JUMP and path.calls:  # a tail call, if balanced
+                self.has_returned |= is_balanced(path, instruction)
             yield path, instruction
 
     def _with_cases(self) -> Iterator[Step]:

@@ -32,6 +32,10 @@ class Path:
         self.has_pushed = False  # and neither called nor moved SP otherwise since
         self.declined: int | None = None  # the bypass whose condition this path takes to hold
 
+    @property
+    def is_doubtful(self) -> bool:
+        return self.doubt >= _DOUBT_IF_FINAL_LOOKING
+
     def fork(self, address: int) -> "Path":
         twin = Path(address, self.machine.copy())
         twin.calls, twin.doubt, twin.has_pushed = self.calls, self.doubt, self.has_pushed

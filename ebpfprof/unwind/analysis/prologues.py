@@ -4,7 +4,6 @@ from ebpfprof.arch.descriptor import FrameLayout
 from ebpfprof.unwind.analysis.behind import STEPS, Question, WayIn
 
 _LOOK_BACK_BYTES = 32768
-_LONGEST_PROLOGUE = 32
 _MOST_MISSES = 2
 _STEPS_TO_A_PROLOGUE = 200
 
@@ -14,13 +13,13 @@ def from_some_prologue(question: Question) -> FrameLayout | None:
     code, address = question.code, question.address
     layout, prologue, misses, steps = None, None, 0, STEPS
     may_have_frame = False
-    for start in reversed(code.prologues(address - _LOOK_BACK_BYTES, address)):
+    for start in code.prologues(address - _LOOK_BACK_BYTES, address):
         way_in = WayIn(question, start, steps, is_guess=True, next_prologue=prologue)
         found = way_in.layout(may_assume_cases=not layout and not misses)
         may_have_frame |= way_in.has_arrived or (way_in.switch is not None and not misses)
         if found or way_in.has_arrived_realigned:
             layout, prologue, misses = found, start, 0
-        elif way_in.has_returned if prologue is None else prologue - start > _LONGEST_PROLOGUE:
+        elif way_in.has_returned:
             misses += 1  # a function that lies wholly before this one
         steps = way_in.search.steps_left
         if misses == _MOST_MISSES or not steps:
