@@ -127,9 +127,9 @@ class _X86:
 
     def _effects(self, name: str, operands: list[str]) -> tuple[Effect, ...]:
         first = operands[0]
+        scratch = self.convention.return_register  # means nothing until a return
         if name in ("push", "pushfd", "pushfq"):
             if slot := self._memory(first):
-                scratch = self.convention.return_register  # means nothing until a return
                 return (Load(scratch, *slot), *self._push(scratch))
             return self._push(self._whole.get(first, OTHER))
         if name in ("pop", "popfd", "popfq"):
@@ -141,6 +141,9 @@ class _X86:
             return (clobber(self.convention.sp),)
         if name in ("syscall", "int"):
             return (clobber(0),)
+        if name == "xchg" and all(each in self._whole for each in operands):
+            left, right = (self._whole[each] for each in operands)
+            return Assign(scratch, left), Assign(left, right), Assign(right, scratch)
         if len(operands) == 2 and (effect := self._move_or_add(name, *operands)):
             return (effect,)
         written = operands if name in ("xchg", "xadd") else operands[:1]

@@ -122,8 +122,7 @@ class WayIn:
                 yield path, instruction
                 if instruction.flow not in _FALLS_THROUGH and instruction.end in span:
                     gaps.append(instruction.end)
-                is_foreign = instruction.flow in EXITS and not is_balanced(path, instruction)
-                if is_foreign and self._is_guess and _is_assumed(path) and nearest <= address:
+                if self._is_guess and nearest <= address and self._is_foreign(path, instruction):
                     self.switch = None  # its function has ended before the address
                     return
                 if self.switch is None and _is_switch(path, instruction):
@@ -136,6 +135,12 @@ class WayIn:
             # What lies before the address is surely in its function, so that comes first.
             nearest = min(gaps, key=lambda gap: (gap > address, abs(gap - address)))
             search.add(self.switch.fork(nearest))
+
+    def _is_foreign(self, path: Path, instruction: Instruction) -> bool:
+        """Whether a supposed case leaves out of balance, with no final call to explain that."""
+        if self.switch is None or instruction.flow not in EXITS or not _is_assumed(path):
+            return False
+        return path.calls is self.switch.calls and not is_balanced(path, instruction)
 
     def _at_switch(self, path: Path, jump: Instruction) -> Path:
         # Once the link register is saved, count it as lost: the next prologue then ends a path.

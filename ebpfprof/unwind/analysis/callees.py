@@ -41,7 +41,9 @@ class Callees:
         callee = self._of(call.instruction)
         # To run on into the next function is to find that this one has no frame at all.
         is_frameless = cfa.offset - call.sp.offset <= self._convention.word_size
-        return callee.is_leaf if is_frameless else callee.returns is True
+        if is_frameless and self._code.looks_final(call.instruction, follows_push=False):
+            return callee.is_leaf
+        return callee.returns is True
 
     def _of(self, call: Instruction) -> Callee:
         return self._at(call.targets[0]) if call.targets else Callee()

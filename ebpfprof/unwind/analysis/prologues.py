@@ -4,6 +4,7 @@ from ebpfprof.arch.descriptor import FrameLayout
 from ebpfprof.unwind.analysis.behind import STEPS, Question, WayIn
 
 _LOOK_BACK_BYTES = 32768
+_LONGEST_PROLOGUE = 32
 _MOST_MISSES = 2
 _STEPS_TO_A_PROLOGUE = 200
 
@@ -15,13 +16,15 @@ def from_some_prologue(question: Question) -> FrameLayout | None:
     may_have_frame = False
     for start in code.prologues(address - _LOOK_BACK_BYTES, address):
         way_in = WayIn(question, start, steps, is_guess=True, next_prologue=prologue)
-        found = way_in.layout(may_assume_cases=not layout and not misses)
-        may_have_frame |= way_in.has_arrived or (way_in.switch is not None and not misses)
+        found = way_in.layout(may_assume_cases=prologue is None)
+        may_have_frame |= way_in.has_arrived or way_in.switch is not None
         if found or way_in.has_arrived_realigned:
             layout, prologue, misses = found, start, 0
-        elif way_in.has_returned:
+        elif way_in.has_returned and not way_in.has_arrived:
             misses += 1  # a function that lies wholly before this one
         steps = way_in.search.steps_left
+        if not steps and prologue is not None and 0 < prologue - start < _LONGEST_PROLOGUE:
+            return None  # what was found may be only the later half
         if misses == _MOST_MISSES or not steps:
             break
     if prologue is not None or not question.is_interrupted:
