@@ -59,18 +59,36 @@ INLINE void copy_stack(struct slot *slot, u64 start)
 }
 
 /*
+ * Go keeps in a register a structure that begins with the bounds of the running
+ * goroutine's stack, whose size is a power of two. 0 if that is not what we find.
+ */
+INLINE u64 goroutine_stack_top(const struct user_registers *saved, u64 sp)
+{
+	kernel_word bounds[2];
+
+	read_user(bounds, sizeof(bounds), goroutine_register(saved));
+	u64 size = bounds[1] - bounds[0];
+
+	return sp - bounds[0] < size && !(size & (size - 1)) && bounds[0] % 2048 == 0 ? bounds[1] : 0;
+}
+
+/*
  * A main thread's stack ends at the initial SP, and any other's just under its
  * own data. Coroutines and the like have neither near them: Python learns their
  * tops from its walks.
  */
-INLINE void choose_copy_end(struct sample *sample, u64 thread_top, u64 sp, u64 start)
+INLINE void choose_copy_end(struct sample *sample, const struct user_registers *saved,
+			    u64 thread_top, u64 start)
 {
+	u64 sp = stack_pointer(saved);
 	struct stack_page key = {.pid = sample->pid, .page = sp / PAGE_BYTES};
 	u64 *learned = map_lookup(MAP_REF(stack_tops), &key);
 	u64 end = sample->initial_sp >= sp ? sample->initial_sp : (kernel_word)-1;
 
 	if (thread_top > sp && thread_top < end)
 		end = thread_top;
+	if (end - start > settings.stack_limit)
+		end = goroutine_stack_top(saved, sp) ?: end;
 	if (learned && *learned < end) {
 		end = *learned;
 		sample->flags = SAMPLE_CUT | SAMPLE_HINTED;
@@ -120,7 +138,7 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 	if (alternate_top)
 		start = copy_alternate_stack(slot, start, alternate_top, thread_top);
 	else
-		choose_copy_end(sample, thread_top, sp, start);
+		choose_copy_end(sample, &saved, thread_top, start);
 	copy_stack(slot, start);
 }
 

@@ -3,16 +3,17 @@
 import math
 import select
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
+from itertools import chain, islice
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self
 
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target
+from ebpfprof.events import Event, Sample
 from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
 
 if TYPE_CHECKING:
@@ -22,6 +23,16 @@ if TYPE_CHECKING:
 _READ_INTERVAL_S = 0.2
 # The first reads come sooner, so that even a brief command is met while its files are there.
 _FIRST_READ_S = 0.01
+_EVENTS_AT_ONCE = 16
+_ECHO_S = 1.0  # timeout(1) and the like send their signal twice
+
+
+class StopRequests(Protocol):
+    fd: int
+    """Readable while there is a request that has not been taken."""
+
+    def take(self) -> bool:
+        """Whether there was one."""
 
 
 class Recording(NamedTuple):
@@ -44,6 +55,7 @@ class Session:
         self.options = options._replace(loader=self._capture.loader)
         self._pipeline = Pipeline(self._files, self._capture.steering, unwind) if unwind else None
         self._raw: RawWriter | None = None
+        self._batch: Iterator[Event] | None = None  # one that has been begun
         self._started_at_ns = self._start_ns = 0
 
     def __enter__(self) -> Self:
@@ -68,15 +80,17 @@ class Session:
     def run(
         self,
         duration: float = math.inf,
-        stop_fd: int | None = None,
+        requests: StopRequests | None = None,
         progress: Callable[[Facts], None] | None = None,
     ) -> Recording:
-        """Until the time is up, the target exits, or `stop_fd` becomes readable. Works once."""
-        stopped_by = self._read_until_stopped(duration, stop_fd, progress)
+        """Until the time is up, the target exits, or a request comes. Works once."""
+        stopped_by = self._read_until_stopped(duration, requests, progress)
         self._capture.stop()
         duration_ns = self._elapsed_ns()
-        self._read()
-        facts = self._facts()._replace(duration_ns=duration_ns, stopped_by=stopped_by)
+        given_up = self._read_the_rest(requests)
+        facts = self._facts()
+        counts = facts.counts._replace(lost=facts.counts.lost + given_up)
+        facts = facts._replace(duration_ns=duration_ns, counts=counts, stopped_by=stopped_by)
         self._kernel_side.close()
         if self._raw:
             self._raw.finish(facts)
@@ -84,11 +98,14 @@ class Session:
         return Recording(facts, result, self._raw.failure if self._raw else None)
 
     def _read_until_stopped(
-        self, duration: float, stop_fd: int | None, progress: Callable[[Facts], None] | None
+        self,
+        duration: float,
+        requests: StopRequests | None,
+        progress: Callable[[Facts], None] | None,
     ) -> Stop:
         running = set(self._target.pidfds)
         poller = select.poll()
-        for fd in (*self._capture.wakeup_fds, *running, *([] if stop_fd is None else [stop_fd])):
+        for fd in (*self._capture.wakeup_fds, *running, *([requests.fd] if requests else [])):
             poller.register(fd, select.POLLIN)
         interval = _FIRST_READ_S
         while (left := duration - self._elapsed_ns() / 1e9) > 0:
@@ -99,24 +116,42 @@ class Session:
                     return Stop.CUT
             if progress:
                 progress(facts)
-            ready = {fd for fd, _ in poller.poll(1000 * min(left, interval))}
+            wait = 0 if self._batch else min(left, interval)
+            ready = {fd for fd, _ in poller.poll(1000 * wait)}
             interval = min(2 * interval, _READ_INTERVAL_S)
-            if stop_fd in ready:
+            if requests and requests.fd in ready and requests.take():
                 return Stop.REQUESTED
             for fd in ready & running:
                 poller.unregister(fd)
                 running.remove(fd)
                 if not running:
                     return Stop.TARGET_EXITED
-            self._read()
+            self._read_for_a_while()
         return Stop.DURATION
 
-    def _read(self) -> None:
-        events = self._raw.passing(self._capture.read()) if self._raw else self._capture.read()
-        if self._pipeline:
-            self._pipeline.feed(events)
-        else:
-            deque(events, maxlen=0)
+    def _read_the_rest(self, requests: StopRequests | None) -> int:
+        """Where that is slow, a further request gives it up. Returns the samples given up."""
+        patient_until = time.monotonic() + _ECHO_S
+        self._batch = chain(self._batch or (), self._capture.read())
+        while self._batch:
+            if requests and requests.take() and time.monotonic() > patient_until:
+                return sum(isinstance(event, Sample) for event in self._batch)
+            self._read_for_a_while()
+        return 0
+
+    def _read_for_a_while(self) -> None:
+        """Code without tables can make a batch take long, and a stop must not wait for that."""
+        batch = self._batch = self._batch or self._capture.read()
+        deadline = time.monotonic() + _READ_INTERVAL_S
+        while time.monotonic() < deadline:
+            events = list(islice(batch, _EVENTS_AT_ONCE))
+            if self._raw:
+                self._raw.save(events)
+            if self._pipeline:
+                self._pipeline.feed(events)
+            if len(events) < _EVENTS_AT_ONCE:
+                self._batch = None
+                return
 
     def _elapsed_ns(self) -> int:
         return time.monotonic_ns() - self._start_ns

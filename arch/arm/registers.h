@@ -21,6 +21,11 @@ INLINE u64 thread_pointer_register(const struct user_registers *saved)
 	return 0;
 }
 
+INLINE u64 goroutine_register(const struct user_registers *saved)
+{
+	return saved->r[10];
+}
+
 INLINE int has_syscall_arguments(const struct user_registers *saved, u64 third, u64 fourth)
 {
 	return saved->r[2] == third && saved->r[3] == fourth;

@@ -22,6 +22,11 @@ INLINE u64 thread_pointer_register(const struct user_registers *saved)
 	return 0;
 }
 
+INLINE u64 goroutine_register(const struct user_registers *saved)
+{
+	return saved->x[28];
+}
+
 INLINE int has_syscall_arguments(const struct user_registers *saved, u64 third, u64 fourth)
 {
 	return saved->x[2] == third && saved->x[3] == fourth;

@@ -21,6 +21,11 @@ INLINE u64 thread_pointer_register(const struct user_registers *saved)
 	return saved->x[4];
 }
 
+INLINE u64 goroutine_register(const struct user_registers *saved)
+{
+	return saved->x[27];
+}
+
 INLINE int has_syscall_arguments(const struct user_registers *saved, u64 third, u64 fourth)
 {
 	return saved->x[12] == third && saved->x[13] == fourth;

@@ -23,6 +23,11 @@ INLINE u64 thread_pointer_register(const struct user_registers *saved)
 	return 0;
 }
 
+INLINE u64 goroutine_register(const struct user_registers *saved)
+{
+	return saved->r14;
+}
+
 INLINE int has_syscall_arguments(const struct user_registers *saved, u64 third, u64 fourth)
 {
 	return saved->dx == third && saved->r10 == fourth;

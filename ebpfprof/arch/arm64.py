@@ -70,5 +70,6 @@ ARM64 = Arch(
     plt_stub=plt_stub,
     follows_call=follows_call,
     frame_record_is_at_top=False,
+    go_keeps_frame_pointers=True,
     signs_return_addresses=True,
 )

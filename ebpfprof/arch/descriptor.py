@@ -69,5 +69,6 @@ class Arch(NamedTuple):
     """Whether an address can be a return address."""
 
     frame_record_is_at_top: bool = True  # else it does not tell the caller's SP
+    go_keeps_frame_pointers: bool = False
     signs_return_addresses: bool = False
     instruction_set_flag: tuple[int, int] | None = None  # the register and bit for bit 0 above

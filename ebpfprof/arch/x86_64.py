@@ -42,4 +42,5 @@ X86_64 = Arch(
     plt_frame=_PLT.frame,
     plt_stub=_PLT.stub,
     follows_call=x86.follows_call,
+    go_keeps_frame_pointers=True,
 )

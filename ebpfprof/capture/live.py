@@ -50,10 +50,10 @@ class LiveCapture:
             perf.set_enabled(trigger, False)
 
     def read(self) -> Iterator[Event]:
-        """The events since the last call, which has to be read to its end."""
+        """The events since the last batch, which has to be read to its end before this one."""
         if self._side_band.take_gap():
             self._describe_targets_anew()
-        return self._timeline.read()
+        yield from self._timeline.read()
 
     def counts(self) -> Counts:
         taken, lost = self._programs.counts()

@@ -63,7 +63,7 @@ def _record(target: Target, request: Request, signals: StopSignals) -> Recording
         if request.raw is not None:
             session.save_to(cleanup.enter_context(private_file(request.raw)))
         cleanup.callback(line.clear)
-        return session.run(request.duration, signals.fd, lambda facts: line.show(_progress(facts)))
+        return session.run(request.duration, signals, lambda facts: line.show(_progress(facts)))
 
 
 def _progress(facts: Facts) -> str:

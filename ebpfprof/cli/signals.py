@@ -20,6 +20,7 @@ class StopSignals:
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
             numbers.append(signal.SIGHUP)
         self._numbers = set(numbers)
+        self._to_pass_on: list[int] = []
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         mask = sum(1 << number - 1 for number in numbers).to_bytes(128, "little")
         self.fd: int = libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
@@ -33,12 +34,18 @@ class StopSignals:
             error.exit_status = 128 + number
             raise error
 
-    def pass_on(self, pid: int) -> None:
-        """Sends a process the pending signals, but not Ctrl-C: the terminal has sent it that."""
+    def take(self) -> bool:
         try:
             pending = os.read(self.fd, 8 * _SIGNAL_INFO.size)
         except BlockingIOError:
-            return
+            return False
         for number, code in _SIGNAL_INFO.iter_unpack(pending):
+            # The terminal sends Ctrl-C to a launched command itself.
             if not (number == signal.SIGINT and code == _SENT_BY_KERNEL):
-                os.kill(pid, number)
+                self._to_pass_on.append(number)
+        return True
+
+    def pass_on(self, pid: int) -> None:
+        self.take()
+        while self._to_pass_on:
+            os.kill(pid, self._to_pass_on.pop(0))

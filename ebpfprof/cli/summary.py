@@ -107,7 +107,7 @@ def _why_no_samples(facts: Facts) -> str:
 
 def _losses(counts: Counts) -> Iterator[str]:
     if counts.lost:
-        yield f"{counts.lost:,} samples came faster than they were read: lower -F or --stack-limit."
+        yield f"{counts.lost:,} samples came faster than they were read: lower -F, or use --raw."
     if counts.lost_records:
         yield f"{counts.lost_records:,} records of mappings were lost: some frames may be misnamed."
     if counts.throttled:

@@ -22,12 +22,14 @@ class AddressSpace:
     def __init__(self, pid: int, images: Images) -> None:
         self.pid = pid
         self.program: Mapping | None = None
+        self.has_run = False  # whether a sample has shown a PC in it
         self._images = images
         self._mappings: list[Mapping] = []  # sorted, and never overlapping
 
     def forked(self, pid: int) -> "AddressSpace":
         child = AddressSpace(pid, self._images)
         child.program = self.program
+        child.has_run = True
         child._mappings = self._mappings.copy()
         return child
 

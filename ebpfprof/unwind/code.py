@@ -19,6 +19,9 @@ class CodeMethod:
     def __init__(self, arch: Arch, tables: Tables) -> None:
         self._arch = arch
         self._tables = tables
+        # Go's code is vast and slow to read, and all but its leaves keep a frame record.
+        is_go = tables.elf.section(".go.buildinfo") is not None
+        self._is_left_to_frame_pointers = is_go and arch.go_keeps_frame_pointers
 
     def stub_layout(self, pc: int) -> FrameLayout | None:
         """Stubs follow no calling convention, so reading on from them would mislead."""
@@ -28,7 +31,9 @@ class CodeMethod:
         return self._arch.in_sigreturn(elf.read_at, pc)
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
-        return self._analyzer.layout_at(address, is_interrupted) if self._analyzer else None
+        if self._is_left_to_frame_pointers or self._analyzer is None:
+            return None
+        return self._analyzer.layout_at(address, is_interrupted)
 
     def is_padding(self, address: int) -> bool:
         instruction = (

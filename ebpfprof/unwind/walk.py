@@ -71,8 +71,11 @@ class _Walker:
         pc = values[stepper.pc_register]
         mapping = space.find(pc)
         if mapping is None:
+            if sample.kernel_stack and not space.has_run:
+                return Outcome.KERNEL_ONLY  # the end of exec, with the old program's registers
             write_i32_le(frames, self._table.unmapped(pc).number)
             return Outcome.BAD_PC
+        space.has_run = True
         sites = self._sites_in(space, mapping)
         site = sites.interrupted_at(pc + mapping.to_offset)
         is_interrupted = True

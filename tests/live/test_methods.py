@@ -66,8 +66,21 @@ def test_32_bit_process(profiler, build):
     profiler.record("--", program).assert_chain(*CHAIN)
 
 
-def test_go(profiler, tmp_path):
-    environment = {"GOCACHE": str(tmp_path / "cache"), "GOPATH": str(tmp_path), "CGO_ENABLED": "0"}
-    run("go", "build", "-o", tmp_path / "chain", PROGRAMS / "chain.go", env=environment)
+@pytest.fixture(scope="module")
+def go_program(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("go")
+    environment = {"GOCACHE": str(folder / "cache"), "GOPATH": str(folder), "CGO_ENABLED": "0"}
+    run("go", "build", "-o", folder / "chain", PROGRAMS / "chain.go", env=environment)
+    return folder / "chain"
+
+
+def test_go(profiler, go_program):
     chain = ("runtime.goexit.abi0", "runtime.main", "main.main", "main.middle", "main.leaf")
-    profiler.record("--", tmp_path / "chain").assert_chain(*chain)
+    profiler.record("--", go_program).assert_chain(*chain)
+
+
+def test_stripped_go(profiler, go_program, tmp_path):
+    run("strip", go_program, "-o", tmp_path / "chain")
+    stats = profiler.record("--", tmp_path / "chain").stats
+    assert stats["complete_share"] > 0.9
+    assert stats["stack_bytes"] / stats["samples"] < 16384, "the goroutine's bounds were known"

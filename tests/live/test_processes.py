@@ -141,3 +141,13 @@ def test_processes_share_one_vdso(profiler, build):
     script = f"for n in 1 2 3; do {build('frames.c')} vdso; done"
     recorded = profiler.record("--", "sh", "-c", script)
     assert [recorded.strings[m.filename] for m in recorded.message.mapping].count("[vdso]") == 1
+
+
+def test_samples_inside_exec_are_kernel_only(profiler):
+    recorded = profiler.record(
+        "-F", "9999", "--", "sh", "-c", "for n in $(seq 1000); do /bin/true; done"
+    )
+    loading = [stack for stack in recorded.stacks if "load_elf_binary" in stack.kernel]
+    assert len(loading) > 50
+    assert {stack.labels["unwind"] for stack in loading} <= {"kernel-only", "complete"}
+    assert recorded.stats["complete_share"] > 0.995

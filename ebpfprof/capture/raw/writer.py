@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import BinaryIO
 
 from ebpfprof.arch import BY_ELF_MACHINE
@@ -28,10 +28,9 @@ class RawWriter:
         self._kernel_stacks: set[bytes] = set()
         self._write(layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION))
 
-    def passing(self, events: Iterable[Event]) -> Iterator[Event]:
+    def save(self, events: Iterable[Event]) -> None:
         for event in events:
             self._save(event)
-            yield event
 
     def checkpoint(self, facts: Facts) -> None:
         """A file that is cut later still holds all up to here."""
