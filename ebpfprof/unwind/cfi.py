@@ -75,14 +75,25 @@ class Row:
 
 
 def row_at(fde: Fde, address: int) -> Row:
-    program = _Program(fde)
-    program.run(Cursor(fde.cie.instructions, 0, fde.cie.word_size), address)
-    program.initial = program.row.recoveries.copy()
-    program.run(Cursor(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
+    program = _run(fde, address)
     row = program.row
     row.start = program.last_location
     row.end = program.location if program.location > address else fde.end
     return row
+
+
+def describes_epilogues(fde: Fde) -> bool:
+    """A table made for exceptions alone sets up the frame and never takes it down."""
+    program = _run(fde, fde.end)
+    return program.has_remembered or program.row.cfa_offset == 0 == len(program.row.recoveries)
+
+
+def _run(fde: Fde, address: int) -> "_Program":
+    program = _Program(fde)
+    program.run(Cursor(fde.cie.instructions, 0, fde.cie.word_size), address)
+    program.initial = program.row.recoveries.copy()
+    program.run(Cursor(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
+    return program
 
 
 class _Program:
@@ -95,6 +106,7 @@ class _Program:
         self.row = Row()
         self.initial: dict[int, Recovery] = {}
         self.remembered: list[Row] = []
+        self.has_remembered = False
 
     def run(self, code: Cursor, address: int) -> None:
         while self.location <= address:
@@ -181,6 +193,7 @@ class _Program:
             if len(self.remembered) == _MAX_REMEMBERED_STATES:
                 raise BadFileError("too many remembered states")
             self.remembered.append(self.row.copy())
+            self.has_remembered = True
         elif opcode == _RESTORE_STATE:
             if not self.remembered:
                 raise BadFileError("no state to restore")

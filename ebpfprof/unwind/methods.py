@@ -3,9 +3,11 @@
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
+from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.tables import Tables
 from ebpfprof.process.images import Image
 from ebpfprof.unwind import ehabi
+from ebpfprof.unwind.cfi import describes_epilogues
 from ebpfprof.unwind.code import CodeMethod
 from ebpfprof.unwind.dwarf import DwarfMethod
 from ebpfprof.unwind.fp import frame_pointer_rule
@@ -33,7 +35,21 @@ class Methods:
         rule = self._from_dwarf(pc, refusals)
         if rule is None and self._code and (stub := self._code.stub_layout(pc | flag)):
             return layout_rule("code", stub, self._arch)
-        return rule or self._without_dwarf(pc, flag, True, refusals)
+        if rule is None:
+            return self._without_dwarf(pc, flag, True, refusals)
+        if self._is_right_only_at_calls(pc):
+            return self.second_opinion(rule, pc | flag) or rule
+        return rule
+
+    def second_opinion(self, by_table: Rule, pc: int) -> Rule | None:
+        """What the code says of an interrupted PC, if that is not what DWARF says."""
+        is_plain = by_table.ending is None and by_table.row is None and not by_table.is_signal_frame
+        layout = self._code.layout_at(pc, True) if self._code and is_plain else None
+        if layout is None:
+            return None
+        by_code = layout_rule("code", layout, self._arch)
+        by_code.is_guess = True
+        return None if by_code.finds_the_same_as(by_table) else by_code
 
     def at_return_address(self, address: int, flag: int, refusals: Refusals) -> tuple[Rule, bool]:
         """The rule, and whether the address is a trampoline's, which no call precedes."""
@@ -60,6 +76,17 @@ class Methods:
         fde = tables.sound_dwarf_entry(pc) if self._dwarf else None
         is_short = fde is None or fde.end - fde.start <= _LONGEST_CLONE_BYTES
         return is_short and self._arch.after_clone(tables.elf.read_at, pc)
+
+    def _is_right_only_at_calls(self, pc: int) -> bool:
+        """As clang 14's tables are, on CPUs with a link register."""
+        tables = self._image.tables
+        if tables is None or self._code is None or self._arch.return_register == self._arch.pc:
+            return False
+        fde = tables.sound_dwarf_entry(pc)
+        try:
+            return fde is not None and not describes_epilogues(fde)
+        except (BadFileError, UnwindError):
+            return False
 
     def _from_dwarf(self, address: int, refusals: Refusals) -> Rule | None:
         if self._dwarf is None:

@@ -32,6 +32,20 @@ class Rule:
         self.is_frame_record = False  # which does not say what else the function saved
         self.alternative: Rule | None = None  # another compiler's frame record
 
+    def finds_the_same_as(self, other: "Rule") -> bool:
+        """The other may also restore registers that this one knows to be unchanged."""
+        theirs = other._slots()
+        return (
+            (self.base, self.size, self.return_register)
+            == (other.base, other.size, other.return_register)
+            and self._slots().items() <= theirs.items()
+            and self.restores_return_address() == other.restores_return_address()
+        )
+
+    def _slots(self) -> dict[int, int]:
+        saved = self.saved
+        return {saved[n]: saved[n + 1] for n in range(0, len(saved), 2)}
+
     def restores_return_address(self) -> bool:
         """False where it is left in its register, as only a function that calls none may do."""
         if self.ending is not None or self.row is not None:

@@ -27,7 +27,9 @@ class Site:
         self.failure: Outcome | None = None  # why the rule, a guess, last led nowhere
         self.steps: i64 = 0  # how often the rule has led to a caller
         self.is_entry_code = False
+        # For interrupted PCs:
         self.may_be_newborn = False
+        self.was_doubted = False
         # For return addresses:
         self.offset: i64 = -1  # in the file
         self.is_believable: bool | None = None  # found out on need
@@ -79,6 +81,16 @@ class ImageSites:
             site = self._returns[offset] = self._at_return_address(offset)
         callee.last_caller = site
         return site
+
+    def overrule(self, site: Site, offset: i64) -> bool:
+        """Whether the code knows better than a leaf's table that has led nowhere."""
+        if site.was_doubted or site.rule.method != "dwarf":
+            return False
+        site.was_doubted = True
+        rule = self._methods.second_opinion(site.rule, site.address | int(offset & self._flag_mask))
+        if rule is not None:
+            site.rule, site.refusals = rule, {"dwarf": Outcome.TABLE_DISAGREES}
+        return rule is not None
 
     def is_believable(self, site: Site) -> bool:
         """Whether a guess may lead here: only behind a call, where we can read the code."""

@@ -63,7 +63,24 @@ class _Walker:
         first_sp = self._sp = stepper.registers.values[stepper.sp_register]
         frames = BytesWriter()
         outcome = self._record_frames(sample, space, frames)
-        return Walk(frames.getvalue(), outcome, first_sp, self._sp)
+        sites = frames.getvalue()
+        if (
+            len(sites) == 4
+            and outcome is not Outcome.COMPLETE
+            and self._overrule_leaf(sample, space)
+        ):
+            return self.walk(sample, space)
+        return Walk(sites, outcome, first_sp, self._sp)
+
+    def _overrule_leaf(self, sample: Sample, space: AddressSpace) -> bool:
+        stepper = self._stepper
+        stepper.start(sample)
+        pc = stepper.registers.values[stepper.pc_register]
+        mapping = space.find(pc)
+        if mapping is None:
+            return False
+        sites, offset = self._sites_in(space, mapping), pc + mapping.to_offset
+        return sites.overrule(sites.interrupted_at(offset), offset)
 
     def _record_frames(self, sample: Sample, space: AddressSpace, frames: BytesWriter) -> Outcome:
         stepper, stack = self._stepper, Stack(sample, self._word_size)
