@@ -113,7 +113,12 @@ INLINE u64 copy_alternate_stack(struct slot *slot, u64 start, u64 top, u64 threa
 
 	if (size > limit)
 		size = limit;
-	copy_window(slot, start, size, limit, MAX_FRAMING);
+	if (!copy_window(slot, start, size, limit, MAX_FRAMING)) {
+		/* The page just below SP may be untouched yet. */
+		u64 skipped = PAGE_BYTES - start % PAGE_BYTES;
+
+		copy_window(slot, start + skipped, size - skipped, limit, MAX_FRAMING);
+	}
 	sample->copy_end = (sample->tid == sample->pid ? sample->initial_sp : thread_top) & ~7ULL;
 	return sample->copy_end - (limit - size);
 }

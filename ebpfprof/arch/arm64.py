@@ -1,6 +1,6 @@
 """arm64."""
 
-from ebpfprof.arch.descriptor import Arch, FrameLayout, KernelAbi, PltStub, ReadCode
+from ebpfprof.arch.descriptor import Arch, FrameLayout, IdleProgram, KernelAbi, PltStub, ReadCode
 from ebpfprof.arch.idioms import Idioms, holds, signal_frame, word_at
 
 X0, X16, FP, LR, SP, PC = 0, 16, 29, 30, 31, 32
@@ -10,6 +10,8 @@ _SVC = rb"\x01\0\0\xd4"
 _TRAMPOLINES = Idioms((rb"\x68\x11\x80[\xd2\x52]" + _SVC, signal_frame(SP, PC, 312, range(33), 8)))
 # mov x8, #220 or #435; svc #0; cmp x0, #0
 _CLONE = rb"(\x88\x1b|\x68\x36)\x80\xd2" + _SVC + rb"(?P<here>\x1f\0\0\xf1)"
+# mov r7, #29; svc #0; b back. The flags say EABI version 5.
+_IDLE_ARM = IdleProgram(40, 0x05000000, bytes.fromhex("1d70a0e3 000000ef fcffffea"))
 
 _PLT_HEADER_PUSH = 0xA9BF7BF0  # stp x16, x30, [sp, #-16]!
 _PLT_HEADER_BYTES = 32
@@ -55,7 +57,7 @@ ARM64 = Arch(
     unames=("aarch64",),
     elf_machine=183,
     word_size=8,
-    kernel=KernelAbi(280, 241, "thread.uw.tp_value"),
+    kernel=KernelAbi(280, 241, "thread.uw.tp_value", _IDLE_ARM),
     decoder_module="arm64",
     register_count=33,
     sp=SP,

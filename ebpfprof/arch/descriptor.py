@@ -27,12 +27,19 @@ class PltStub(NamedTuple):
     relocation_index: int | None = None
 
 
+class IdleProgram(NamedTuple):
+    elf_machine: int
+    elf_flags: int
+    code: bytes  # a loop around the pause system call
+
+
 class KernelAbi(NamedTuple):
     """What recording needs, when the kernel runs on this CPU."""
 
     bpf_syscall: int
     perf_event_open_syscall: int
     thread_pointer_member: str | None  # of task_struct, where one word holds it
+    idle_32_bit_program: IdleProgram | None = None  # where the kernel runs 32-bit code too
 
 
 class Arch(NamedTuple):

@@ -1,7 +1,7 @@
 """x86_64."""
 
 from ebpfprof.arch import x86
-from ebpfprof.arch.descriptor import Arch, FrameLayout, KernelAbi
+from ebpfprof.arch.descriptor import Arch, FrameLayout, IdleProgram, KernelAbi
 from ebpfprof.arch.idioms import ROOT, Idioms, holds, signal_frame
 
 RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP = range(8)
@@ -21,6 +21,8 @@ _TRAMPOLINES = Idioms(
 )
 # mov $NR, %eax; syscall; test %rax, %rax; jl error; jz child
 _CLONE = rb"\xb8(\x38\0|\xb3\x01)\0\0\x0f\x05(?P<here>\x48\x85\xc0\x7c.)\x74"
+# mov $29, %eax; int $0x80; jmp back
+_IDLE_I386 = IdleProgram(3, 0, bytes.fromhex("b81d000000 cd80 ebf7"))
 _PLT = x86.Plt(8, RSP, RIP)
 
 X86_64 = Arch(
@@ -28,7 +30,7 @@ X86_64 = Arch(
     unames=("x86_64",),
     elf_machine=62,
     word_size=8,
-    kernel=KernelAbi(321, 298, "thread.fsbase"),
+    kernel=KernelAbi(321, 298, "thread.fsbase", _IDLE_I386),
     decoder_module="x86",
     register_count=17,
     sp=RSP,

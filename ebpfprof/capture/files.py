@@ -1,6 +1,5 @@
 """Finds the code that runs on this host: mapped files, the vDSO and the kernel."""
 
-import ctypes
 import os
 import stat
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ebpfprof.binary.elf import build_id_in
-from ebpfprof.capture import procfs
+from ebpfprof.capture import procfs, vdso
 from ebpfprof.events import Mapped
 
 _KALLSYMS_BLOCK_BYTES = 256 << 10
@@ -22,7 +21,7 @@ class HostFiles:
 
     def open_mapped(self, mapped: Mapped, pid: int) -> int | None:
         if not mapped.inode:
-            return self._open_vdso(mapped, pid) if mapped.path == "[vdso]" else None
+            return self._open_vdso(mapped) if mapped.path == "[vdso]" else None
         for path, is_by_name in _routes_to(mapped, pid):
             # Look first: merely opening a device or a pipe can block, or set something off.
             with suppress(OSError), _handle(path) as handle:
@@ -52,17 +51,15 @@ class HostFiles:
         mapped_at = max(now - time.monotonic_ns() + mapped.time, self._made_at)
         return mapped_at < status.st_ctime_ns <= now  # a later time is some other clock's
 
-    def _open_vdso(self, mapped: Mapped, pid: int) -> int | None:
+    def _open_vdso(self, mapped: Mapped) -> int | None:
         """All processes of one word size share it."""
         is_32_bit = mapped.end <= 1 << 32
         if is_32_bit not in self._vdsos:
             is_like_ours = is_32_bit == (sys.maxsize < 1 << 32)
-            image = _own_vdso() if is_like_ours else _foreign_vdso(mapped, pid)
-            if not image.startswith(b"\x7fELF"):
-                return None
-            self._vdsos[is_32_bit] = os.memfd_create("vdso")
-            os.write(self._vdsos[is_32_bit], image)
-        return os.dup(self._vdsos[is_32_bit])
+            fd = self._vdsos[is_32_bit] = os.memfd_create("vdso")
+            os.write(fd, vdso.own_vdso() if is_like_ours else vdso.vdso_of_32_bit_processes())
+        fd = self._vdsos[is_32_bit]
+        return os.dup(fd) if os.fstat(fd).st_size else None
 
 
 def _routes_to(mapped: Mapped, pid: int) -> Iterator[tuple[str, bool]]:
@@ -85,16 +82,3 @@ def _handle(path: str) -> Iterator[int]:
         yield handle
     finally:
         os.close(handle)
-
-
-def _own_vdso() -> bytes:
-    for event in procfs.snapshot(os.getpid(), 0):
-        if isinstance(event, Mapped) and event.path == "[vdso]":
-            return ctypes.string_at(event.start, event.end - event.start)
-    return b""
-
-
-def _foreign_vdso(mapped: Mapped, pid: int) -> bytes:
-    with suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        return os.pread(memory.fileno(), mapped.end - mapped.start, mapped.start)
-    return b""

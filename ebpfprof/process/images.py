@@ -47,7 +47,8 @@ class Images:
         if fd is None:
             key = (mapped.path, mapped.inode)
             if key not in self._without_file:
-                self._without_file[key] = Image(mapped, None, is_unreadable=mapped.inode != 0)
+                has_file = mapped.inode != 0 or mapped.path == "[vdso]"
+                self._without_file[key] = Image(mapped, None, is_unreadable=has_file)
             return self._without_file[key]
 
         # Size and time tell a file that was rewritten in place from its former self.

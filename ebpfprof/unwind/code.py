@@ -16,12 +16,10 @@ if TYPE_CHECKING:
 class CodeMethod:
     """Addresses are link addresses, with the Thumb bit."""
 
-    def __init__(self, arch: Arch, tables: Tables) -> None:
+    def __init__(self, arch: Arch, tables: Tables, may_ask_dwarf: bool = True) -> None:
+        self._may_ask_dwarf = may_ask_dwarf
         self._arch = arch
         self._tables = tables
-        # Go's code is vast and slow to read, and all but its leaves keep a frame record.
-        is_go = tables.elf.section(".go.buildinfo") is not None
-        self._is_left_to_frame_pointers = is_go and arch.go_keeps_frame_pointers
 
     def stub_layout(self, pc: int) -> FrameLayout | None:
         """Stubs follow no calling convention, so reading on from them would mislead."""
@@ -31,9 +29,10 @@ class CodeMethod:
         return self._arch.in_sigreturn(elf.read_at, pc)
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
-        if self._is_left_to_frame_pointers or self._analyzer is None:
-            return None
-        return self._analyzer.layout_at(address, is_interrupted)
+        return self._analyzer.layout_at(address, is_interrupted) if self._analyzer else None
+
+    def can_read(self) -> bool:
+        return self._analyzer is not None
 
     def is_padding(self, address: int) -> bool:
         instruction = (
@@ -53,6 +52,11 @@ class CodeMethod:
                 found.append(address)
         return found
 
+    def _function_start(self, address: int) -> int | None:
+        flag = address & 1 if self._arch.instruction_set_flag else 0
+        fde = self._tables.sound_dwarf_entry(address - flag) if self._may_ask_dwarf else None
+        return fde.start | flag if fde else self._tables.function_start(address)
+
     @cached_property
     def _decoder(self) -> Decoder | None:
         """Most recordings never need it, and are spared importing capstone."""
@@ -65,9 +69,12 @@ class CodeMethod:
 
     @cached_property
     def _analyzer(self) -> "FrameAnalyzer | None":
+        # Go's code is vast and slow to read, and all but its leaves keep a frame record.
+        elf = self._tables.elf
+        if (
+            self._arch.go_keeps_frame_pointers and elf.section(".go.buildinfo")
+        ) or not self._decoder:
+            return None
         from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415
 
-        decoder, tables = self._decoder, self._tables
-        return (
-            FrameAnalyzer(decoder, tables.elf.read_at, tables.function_start) if decoder else None
-        )
+        return FrameAnalyzer(self._decoder, elf.read_at, self._function_start)

@@ -29,7 +29,11 @@ class Methods:
         self._arch = arch
         self._enabled = enabled
         self._dwarf = dwarf if "dwarf" in enabled else None
-        self._code = CodeMethod(arch, image.tables) if image.tables and "code" in enabled else None
+        self._code = (
+            CodeMethod(arch, image.tables, "dwarf" in enabled)
+            if image.tables and "code" in enabled
+            else None
+        )
 
     def at_pc(self, pc: int, flag: int, refusals: Refusals) -> Rule:
         rule = self._from_dwarf(pc, refusals)
@@ -63,7 +67,10 @@ class Methods:
                 return layout_rule("code", layout, self._arch), layout.is_signal_frame or not (
                     self._arch.follows_call(tables.elf.read_at, address | flag)
                 )
-        if rule is not None and not rule.restores_return_address():
+        is_in_link_register = (
+            rule is not None and rule.return_register == self._arch.return_register
+        )
+        if rule is not None and is_in_link_register and not rule.restores_return_address():
             rule, refusals["dwarf"] = None, Outcome.TABLE_DISAGREES  # the call has overwritten it
         rule = rule or self._without_dwarf(address, flag, False, refusals)
         return rule, rule.is_signal_frame
@@ -84,7 +91,7 @@ class Methods:
             return False
         fde = tables.sound_dwarf_entry(pc)
         try:
-            return fde is not None and not describes_epilogues(fde)
+            return fde is not None and pc != fde.start and not describes_epilogues(fde)
         except (BadFileError, UnwindError):
             return False
 
@@ -119,7 +126,9 @@ class Methods:
             return rule
         if self._code:
             refusals["code"] = Outcome.CODE_UNCLEAR
-        if "fp" in self._enabled:
+        # Where the code of an interrupted function is unclear, its frame is likely half made.
+        is_in_doubt = is_interrupted and self._code is not None and self._code.can_read()
+        if "fp" in self._enabled and not is_in_doubt:
             return frame_pointer_rule(self._arch, flag)
         return ending_rule(root_cause(refusals) or Outcome.NO_TABLE)
 

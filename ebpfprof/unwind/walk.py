@@ -50,6 +50,7 @@ class _Walker:
     def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
         self._arch = arch
         self._word_size: i64 = arch.word_size
+        self._return_register: i64 = arch.return_register
         self._methods = methods
         self._table = table
         self._dwarf = DwarfMethod(arch)
@@ -109,9 +110,11 @@ class _Walker:
             if outcome is not None:
                 return self._explain(outcome, site, sample)
 
-            # A leaf may keep nothing on the stack, and a signal may change stacks.
+            # A leaf may keep nothing on the stack, nor need a function that keeps its return
+            # address in a spare register. A signal may change stacks.
+            may_be_empty = is_interrupted or rule.return_register != self._return_register
             pc, sp = values[stepper.pc_register], values[stepper.sp_register]
-            if sp < self._sp + (0 if is_interrupted else 1) and not rule.is_signal_frame:
+            if sp < self._sp + (0 if may_be_empty else 1) and not rule.is_signal_frame:
                 return self._explain(Outcome.BAD_SP, site, sample)
             is_interrupted = rule.is_signal_frame
 

@@ -1,5 +1,7 @@
 """Each way to unwind, and the handing over between them, on running programs."""
 
+import signal
+
 import pytest
 
 from support.profiles import MAIN
@@ -84,3 +86,15 @@ def test_stripped_go(profiler, go_program, tmp_path):
     stats = profiler.record("--", tmp_path / "chain").stats
     assert stats["complete_share"] > 0.9
     assert stats["stack_bytes"] / stats["samples"] < 16384, "the goroutine's bounds were known"
+
+
+def test_vdso_of_a_32_bit_process_that_is_gone(profiler, build):
+    program = build("chain.c", "-static", compiler=CROSS_GCC["i386"])
+    target = profiler.spawn("sh", "-c", f"read go; exec {program} 20")
+    process = profiler.start_recording("--event", "page-faults", "--pid", target.pid)
+    process.send_signal(signal.SIGSTOP)
+    target.communicate(b"\n")
+    process.send_signal(signal.SIGCONT)
+    recorded = profiler.finish(process)
+    assert recorded.through("__kernel_vsyscall")
+    assert "file-unreadable" not in recorded.stats["reasons"]
