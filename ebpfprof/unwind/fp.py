@@ -3,13 +3,13 @@
 from functools import cache
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.unwind.rule import Rule, layout_rule
+from ebpfprof.unwind.rule import Rule, guessed_rule
 
 
 @cache
 def frame_pointer_rule(arch: Arch, instruction_set: int) -> Rule:
-    rules = [layout_rule("fp", layout, arch) for layout in arch.frame_records[instruction_set]]
+    rules = [guessed_rule("fp", layout, arch) for layout in arch.frame_records[instruction_set]]
     for rule, alternative in zip(rules, [*rules[1:], None], strict=True):
-        rule.is_guess = rule.is_frame_record = True
+        rule.is_frame_record = True
         rule.alternative = alternative
     return rules[0]

@@ -12,7 +12,7 @@ from ebpfprof.unwind.code import CodeMethod
 from ebpfprof.unwind.dwarf import DwarfMethod
 from ebpfprof.unwind.fp import frame_pointer_rule
 from ebpfprof.unwind.outcome import Outcome, UnwindError
-from ebpfprof.unwind.rule import Rule, ending_rule, layout_rule
+from ebpfprof.unwind.rule import Rule, ending_rule, guessed_rule, layout_rule
 
 Refusals = dict[str, Outcome]  # why each method that was asked had no answer
 
@@ -51,8 +51,7 @@ class Methods:
         layout = self._code.layout_at(pc, True) if self._code and is_plain else None
         if layout is None:
             return None
-        by_code = layout_rule("code", layout, self._arch)
-        by_code.is_guess = True
+        by_code = guessed_rule("code", layout, self._arch)
         return None if by_code.finds_the_same_as(by_table) else by_code
 
     def at_return_address(self, address: int, flag: int, refusals: Refusals) -> tuple[Rule, bool]:
@@ -61,16 +60,12 @@ class Methods:
         rule, tables = self._from_dwarf(address - 1, refusals), self._image.tables
         # Before a trampoline, though, that byte may well be another function's.
         if tables and (rule is None or rule.is_signal_frame or _is_at_edge(tables, address)):
-            layout = self._arch.trampoline(tables.elf.read_at, address | flag)
-            if layout is not None:
+            read = tables.elf.read_at
+            if layout := self._arch.trampoline(read, address | flag):
                 refusals.clear()
-                return layout_rule("code", layout, self._arch), layout.is_signal_frame or not (
-                    self._arch.follows_call(tables.elf.read_at, address | flag)
-                )
-        is_in_link_register = (
-            rule is not None and rule.return_register == self._arch.return_register
-        )
-        if rule is not None and is_in_link_register and not rule.restores_return_address():
+                is_called = layout.is_root and self._arch.follows_call(read, address | flag)
+                return layout_rule("code", layout, self._arch), not is_called
+        if rule is not None and rule.leaves_return_address_in(self._arch.return_register):
             rule, refusals["dwarf"] = None, Outcome.TABLE_DISAGREES  # the call has overwritten it
         rule = rule or self._without_dwarf(address, flag, False, refusals)
         return rule, rule.is_signal_frame
@@ -113,17 +108,14 @@ class Methods:
         by_table = self._from_ehabi(address if is_interrupted else address - 1, refusals)
         by_code = self._code.layout_at(address | flag, is_interrupted) if self._code else None
         # In a prologue or an epilogue the two have to differ, and only the code is right.
-        if by_table and (by_code is None or ehabi.agree(by_table, by_code)):
-            rule = layout_rule("ehabi", by_table, self._arch)
-            rule.is_guess = by_code is None or is_interrupted
-            if by_code is None or not is_interrupted:
-                return rule
-        elif by_table and not is_interrupted:
+        if by_table and by_code and not is_interrupted:
+            if ehabi.agree(by_table, by_code):
+                return layout_rule("ehabi", by_table, self._arch)
             refusals["ehabi"] = Outcome.TABLE_DISAGREES
         if by_code:
-            rule = layout_rule("code", by_code, self._arch)
-            rule.is_guess = True
-            return rule
+            return guessed_rule("code", by_code, self._arch)
+        if by_table:
+            return guessed_rule("ehabi", by_table, self._arch)
         if self._code:
             refusals["code"] = Outcome.CODE_UNCLEAR
         # Where the code of an interrupted function is unclear, its frame is likely half made.

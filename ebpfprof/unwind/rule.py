@@ -34,24 +34,22 @@ class Rule:
 
     def finds_the_same_as(self, other: "Rule") -> bool:
         """The other may also restore registers that this one knows to be unchanged."""
-        theirs = other._slots()
+        ours, theirs, link = self._slots(), other._slots(), self.return_register
         return (
-            (self.base, self.size, self.return_register)
-            == (other.base, other.size, other.return_register)
-            and self._slots().items() <= theirs.items()
-            and self.restores_return_address() == other.restores_return_address()
+            (self.base, self.size, link) == (other.base, other.size, other.return_register)
+            and ours.items() <= theirs.items()
+            and (link in ours) == (link in theirs)
         )
+
+    def leaves_return_address_in(self, register: i64) -> bool:
+        if self.ending is not None or self.row is not None or self.return_register != register:
+            return False
+        saved = self.saved
+        return not any(saved[n] == register for n in range(0, len(saved), 2))
 
     def _slots(self) -> dict[int, int]:
         saved = self.saved
         return {saved[n]: saved[n + 1] for n in range(0, len(saved), 2)}
-
-    def restores_return_address(self) -> bool:
-        """False where it is left in its register, as only a function that calls none may do."""
-        if self.ending is not None or self.row is not None:
-            return True
-        saved = self.saved
-        return any(saved[n] == self.return_register for n in range(0, len(saved), 2))
 
 
 def ending_rule(outcome: Outcome) -> Rule:
@@ -70,4 +68,10 @@ def layout_rule(method: str, layout: FrameLayout, arch: Arch) -> Rule:
     is_usual = layout.return_register < 0
     rule.return_register = arch.return_register if is_usual else layout.return_register
     rule.is_signal_frame = layout.is_signal_frame
+    return rule
+
+
+def guessed_rule(method: str, layout: FrameLayout, arch: Arch) -> Rule:
+    rule = layout_rule(method, layout, arch)
+    rule.is_guess = True
     return rule

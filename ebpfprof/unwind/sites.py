@@ -82,15 +82,12 @@ class ImageSites:
         callee.last_caller = site
         return site
 
-    def overrule(self, site: Site, offset: i64) -> bool:
-        """Whether the code knows better than a leaf's table that has led nowhere."""
+    def second_opinion(self, site: Site, offset: i64) -> Rule | None:
+        """What the code says of a leaf whose table has led nowhere. Each site asks once."""
         if site.was_doubted or site.rule.method != "dwarf":
-            return False
+            return None
         site.was_doubted = True
-        rule = self._methods.second_opinion(site.rule, site.address | int(offset & self._flag_mask))
-        if rule is not None:
-            site.rule, site.refusals = rule, {"dwarf": Outcome.TABLE_DISAGREES}
-        return rule is not None
+        return self._methods.second_opinion(site.rule, site.address | int(offset & self._flag_mask))
 
     def is_believable(self, site: Site) -> bool:
         """Whether a guess may lead here: only behind a call, where we can read the code."""

@@ -17,13 +17,14 @@ from ebpfprof.unwind.step import Stepper
 
 MAX_FRAMES: Final = 16384
 
+_SITE_BYTES: Final = 4
 _ENTRY_FRAME_BYTES: Final = 32  # what _start may push
 _MAX_FRAME_BYTES: Final = 1 << 23  # a frame pointer further off than a whole stack is none
 
 
 class Walk:
     def __init__(self, sites: bytes, outcome: Outcome, first_sp: i64, last_sp: i64) -> None:
-        self.sites = sites  # their numbers, 32 bits each, leaf first
+        self.sites = sites  # their numbers, leaf first
         self.outcome = outcome
         self.first_sp = first_sp
         self.last_sp = last_sp
@@ -59,29 +60,39 @@ class _Walker:
         self._sp: i64 = 0  # of the last frame recorded
 
     def walk(self, sample: Sample, space: AddressSpace) -> Walk:
+        walk = self._walk(sample, space)
+        if len(walk.sites) == _SITE_BYTES and walk.outcome in (Outcome.BAD_PC, Outcome.BAD_SP):
+            return self._overrule_leaf(sample, space) or walk
+        return walk
+
+    def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
         stepper = self._stepper
         stepper.start(sample)
         first_sp = self._sp = stepper.registers.values[stepper.sp_register]
         frames = BytesWriter()
         outcome = self._record_frames(sample, space, frames)
-        sites = frames.getvalue()
-        if (
-            len(sites) == 4
-            and outcome is not Outcome.COMPLETE
-            and self._overrule_leaf(sample, space)
-        ):
-            return self.walk(sample, space)
-        return Walk(sites, outcome, first_sp, self._sp)
+        return Walk(frames.getvalue(), outcome, first_sp, self._sp)
 
-    def _overrule_leaf(self, sample: Sample, space: AddressSpace) -> bool:
+    def _overrule_leaf(self, sample: Sample, space: AddressSpace) -> Walk | None:
+        """Assembly can have a wrong table. The code replaces it only by reaching the root."""
         stepper = self._stepper
         stepper.start(sample)
         pc = stepper.registers.values[stepper.pc_register]
         mapping = space.find(pc)
         if mapping is None:
-            return False
+            return None
         sites, offset = self._sites_in(space, mapping), pc + mapping.to_offset
-        return sites.overrule(sites.interrupted_at(offset), offset)
+        site = sites.interrupted_at(offset)
+        by_table, by_code = site.rule, sites.second_opinion(site, offset)
+        if by_code is None:
+            return None
+        site.rule = by_code
+        walk = self._walk(sample, space)
+        if walk.outcome is not Outcome.COMPLETE:
+            site.rule, site.failure = by_table, None
+            return None
+        site.refusals = {"dwarf": Outcome.TABLE_DISAGREES}
+        return walk
 
     def _record_frames(self, sample: Sample, space: AddressSpace, frames: BytesWriter) -> Outcome:
         stepper, stack = self._stepper, Stack(sample, self._word_size)

@@ -27,6 +27,8 @@ sinks:      .cfi_startproc; .cfi_def_cfa rbp, 16; call leaf
 in_sinks:   ret; .cfi_endproc
 uses_rbx:   .cfi_startproc; .cfi_def_cfa rbx, 8; call leaf
 in_uses_rbx: ret; .cfi_endproc
+forgetful:  .cfi_startproc; push %rax
+after_push: pop %rax; ret; .cfi_endproc
             .fill 32, 1, 0x90
 bare:       endbr64
 at_push:    push %rbp
@@ -122,6 +124,17 @@ def test_a_method_that_is_off_is_not_asked_and_does_not_complain(library, at):
     process = Process(library, methods={"dwarf"})
     assert process.walk(at["at_call"], 0, at["in_root"], rbp=SP)[1] is Outcome.NO_ENTRY
     assert process.sites[0].refusals == {"dwarf": Outcome.NO_ENTRY}
+
+
+def test_code_overrules_a_leafs_table_only_by_reaching_the_root(library, at):
+    process = Process(library)
+    frames = [at["after_push"], at["in_root"] - 1]
+    assert process.walk(at["after_push"], 7, at["in_root"]) == (frames, Outcome.COMPLETE)
+    assert process.sites[0].refusals == {"dwarf": Outcome.TABLE_DISAGREES}
+
+    process = Process(library)
+    assert process.walk(at["after_push"], 7, 7) == ([at["after_push"]], Outcome.BAD_PC)
+    assert process.sites[0].rule.method == "dwarf"
 
 
 def test_missing_and_foreign_files(tmp_path):
