@@ -20,6 +20,12 @@ def check_writable(path: str) -> None:
             raise ProfilerError(f"cannot write {path}: permission denied; choose another path")
 
 
+def check_private(path: str) -> None:
+    check_writable(path)
+    if (fd := _standard_stream(path)) is not None and os.isatty(fd):
+        raise ProfilerError(f"will not write stack bytes to the terminal {path}: name a file")
+
+
 def write_whole(path: str, chunks: Iterable[bytes]) -> None:
     with _explained(path):
         if _is_stream(path):
@@ -41,6 +47,8 @@ def private_file(path: str) -> Iterator[BinaryIO]:
     with _explained(path):
         if _is_stream(path):
             file = _open_stream(path)
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # one that the shell has made for us
+                os.fchmod(file.fileno(), 0o600)
         else:
             final = os.path.realpath(path)
             with _draft_of(final, mode=0o600) as draft:

@@ -3,11 +3,12 @@
 import mmap
 import os
 import resource
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from struct import Struct
 
 from ebpfprof.capture import bpf, calibration, loaders, marks, perf
 from ebpfprof.capture.layout import KernelLayout, layout_from_btf
+from ebpfprof.capture.limits import lift_limit
 from ebpfprof.capture.options import MIN_STACK_LIMIT, CaptureOptions
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import Settings
@@ -28,8 +29,8 @@ class Programs:
     def __init__(self, options: CaptureOptions, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         self._cpus = perf.cpus("possible")[-1] + 1
-        _lift_limit(resource.RLIMIT_MEMLOCK)  # Linux 5.10 counts maps against it
-        _lift_limit(resource.RLIMIT_NOFILE)
+        lift_limit(resource.RLIMIT_MEMLOCK)  # Linux 5.10 counts maps against it
+        lift_limit(resource.RLIMIT_NOFILE)
         ring_bytes = _ring_bytes(options)
         self._maps = self._create_maps(options, ring_bytes)
         layout = layout_from_btf() or self._calibrated_layout(options.loader)
@@ -90,10 +91,3 @@ def _ring_bytes(options: CaptureOptions) -> int:
     steady = len(perf.cpus("online")) * options.frequency * _USUAL_RECORD_BYTES // 2
     wanted = max(_MIN_RING_BYTES, steady, 16 * options.stack_limit)
     return min(1 << (wanted - 1).bit_length(), _MAX_RING_BYTES)
-
-
-def _lift_limit(which: int) -> None:
-    hard = resource.getrlimit(which)[1]
-    for limit in (hard, resource.RLIM_INFINITY):
-        with suppress(ValueError, OSError):
-            resource.setrlimit(which, (limit, limit))

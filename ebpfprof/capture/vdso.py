@@ -36,7 +36,8 @@ def vdso_of_32_bit_processes() -> bytes:
             return _read_vdso(pid)
         finally:
             os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+            with suppress(ChildProcessError):  # our parent may have left SIGCHLD ignored
+                os.waitpid(pid, 0)
     return b""
 
 

@@ -13,7 +13,7 @@ from ebpfprof.cli.record_arguments import Request
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError
-from ebpfprof.output import check_writable, private_file
+from ebpfprof.output import check_private, private_file
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.session import Recording, Session
 
@@ -21,7 +21,7 @@ from ebpfprof.session import Recording, Session
 def run(request: Request) -> int:
     results.check(request.outputs)
     if request.raw is not None:
-        check_writable(request.raw)
+        check_private(request.raw)
     signals = StopSignals()
 
     if not request.command:

@@ -35,4 +35,6 @@ def main(arguments: list[str]) -> int:
         say(f"Warning: {parsed.raw} is cut short or damaged. This is what it holds.")
     for path, problem in list(replayed.missing_files.items())[:_MAX_NAMED_FILES]:
         say(f"Warning: {path} {problem}: give --sysroot a folder that has it.")
+    if (more := len(replayed.missing_files) - _MAX_NAMED_FILES) > 0:
+        say(f"Warning: so it is with {more:,} more files.")
     return results.deliver(replayed.facts, replayed.result, outputs)

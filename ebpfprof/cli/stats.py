@@ -6,7 +6,7 @@ import resource
 from ebpfprof.capture.facts import Facts
 from ebpfprof.report.endings import Endings
 from ebpfprof.unwind import walk
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import ADVICE, Outcome
 
 FORMAT_VERSION = 1
 
@@ -48,6 +48,7 @@ def _unwinding(endings: Endings) -> dict[str, object]:
         "complete_share": endings.complete_share(),
         "frames": dict(endings.frames.most_common()),
         "reasons": {o: count for o, count in endings.outcomes.most_common() if o.is_failure},
+        "advice": {outcome: ADVICE[outcome] for outcome in endings.outcomes if outcome.is_failure},
         "ended_in": [
             {
                 "reason": outcome,

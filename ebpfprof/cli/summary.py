@@ -67,8 +67,8 @@ def _completeness(endings: Endings) -> Iterator[str]:
     for outcome, count in failures[:_COMMONEST]:
         yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
         if outcome in endings.culprits:
-            place = endings.culprits[outcome].most_common(1)[0][0]
-            yield f"          most often in {_where(place)}"
+            [(place, ended)] = endings.culprits[outcome].most_common(1)
+            yield f"          most often in {_where(place)}: {ended:,} of {count:,}"
 
 
 def _methods(endings: Endings) -> Iterator[str]:

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
+from ebpfprof.errors import ProfilerError
 from ebpfprof.text import printable
 
 _STDOUT = 1
@@ -19,16 +20,26 @@ def say(*lines: str) -> None:
 
 def show(*lines: str) -> None:
     """For a command whose result is text, and which launches nothing."""
-    _write(_as_text(lines), _STDOUT)
+    try:
+        _send(_as_text(lines), _STDOUT)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise ProfilerError(f"cannot write the result: {str(error.strerror).lower()}") from None
 
 
 def _as_text(lines: tuple[str, ...]) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _write(text: str, fd: int = _STDERR) -> None:
+def _write(text: str) -> None:
     # A terminal or a pipe that has gone away must not cost the profile.
-    with suppress(OSError), open(fd, "wb", closefd=False) as stream:
+    with suppress(OSError):
+        _send(text, _STDERR)
+
+
+def _send(text: str, fd: int) -> None:
+    with open(fd, "wb", closefd=False) as stream:
         stream.write(text.encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 

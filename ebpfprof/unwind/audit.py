@@ -46,7 +46,7 @@ class Audit:
         self._limit = limit
         self._code = CodeMethod(arch, tables)
         elf = tables.elf
-        spans = [(s.address, s.address + s.size) for s in elf.sections if s.is_code]
+        spans = [(s.address, s.address + s.size) for s in elf.sections if s.is_code and s.size]
         self.code = merged(spans or [(s.address, s.address + s.size) for s in elf.code_segments()])
         self.tables = [
             self._dwarf(name, table)

@@ -29,7 +29,6 @@ class Site:
         self.is_entry_code = False
         # For interrupted PCs:
         self.may_be_newborn = False
-        self.was_doubted = False
         # For return addresses:
         self.offset: i64 = -1  # in the file
         self.is_believable: bool | None = None  # found out on need
@@ -64,6 +63,7 @@ class ImageSites:
         self._table = table
         self._interrupted: dict[int, Site] = {}
         self._returns: dict[int, Site] = {}
+        self._second_opinions: dict[Site, Rule | None] = {}
 
     def interrupted_at(self, offset: i64) -> Site:
         site = self._interrupted.get(offset)
@@ -83,11 +83,13 @@ class ImageSites:
         return site
 
     def second_opinion(self, site: Site, offset: i64) -> Rule | None:
-        """What the code says of a leaf whose table has led nowhere. Each site asks once."""
-        if site.was_doubted or site.rule.method != "dwarf":
+        """What the code says of a leaf whose table has led nowhere."""
+        if site.rule.method != "dwarf":
             return None
-        site.was_doubted = True
-        return self._methods.second_opinion(site.rule, site.address | int(offset & self._flag_mask))
+        if site not in self._second_opinions:
+            pc = site.address | int(offset & self._flag_mask)
+            self._second_opinions[site] = self._methods.second_opinion(site.rule, pc)
+        return self._second_opinions[site]
 
     def is_believable(self, site: Site) -> bool:
         """Whether a guess may lead here: only behind a call, where we can read the code."""

@@ -29,6 +29,7 @@ class Stepper:
         self._has_signatures = arch.signs_return_addresses
         self._address_mask: i64 = -1
         self._sp_is_exact = True
+        self.has_guessed = False  # in the last step
 
     def start(self, sample: Sample) -> None:
         self.registers.load(sample.registers)
@@ -45,6 +46,7 @@ class Stepper:
         registers = self.registers
         if rule.ending is not None:
             return rule.ending
+        self.has_guessed = rule.is_guess
         if rule.is_frame_record:
             failure = self._by_frame_record(rule, stack)
         elif not self._sp_is_exact and (rule.row is not None or rule.base == self.sp_register):
@@ -99,6 +101,9 @@ class Stepper:
 
     def _by_own_record(self, rule: Rule, stack: Stack) -> Outcome | None:
         """SP is unknown, but the frame pointer shows where this function saved the last one."""
+        if rule.is_signal_frame:
+            return Outcome.UNKNOWN_REGISTER
+        self.has_guessed = True  # the function may have saved it only to use it for data
         saved, frame_pointer = rule.saved, self._frame_pointer
         for index in range(0, len(saved), 2):
             if saved[index] == frame_pointer and self.registers.has(frame_pointer):

@@ -139,7 +139,7 @@ class _Walker:
             caller = (
                 sites.interrupted_at(offset) if is_interrupted else sites.caller_of(site, offset)
             )
-            if rule.is_guess and not sites.is_believable(caller):
+            if stepper.has_guessed and not sites.is_believable(caller):
                 return self._explain(Outcome.BAD_PC, site, sample)
             site.steps += 1
             site, self._sp = caller, sp

@@ -85,3 +85,12 @@ def test_a_full_disk_costs_only_the_raw_capture(profiler, build):
     recorded = profiler.record("--raw", "/dev/full", "--", build("chain.c"), status=1)
     recorded.assert_chain(*CHAIN)
     assert "/dev/full is cut short: no space left on device" in recorded.stderr
+
+
+def test_a_redirected_capture_is_private_too(profiler):
+    with (profiler.folder / "capture.raw").open("wb") as file:
+        assert (
+            profiler.spawn(EBPFPROF, "--raw", "/dev/stdout", "--", "true", stdout=file).wait() == 0
+        )
+    assert (profiler.folder / "capture.raw").stat().st_mode & 0o777 == 0o600
+    assert "cut short" not in replay(profiler).stderr

@@ -94,6 +94,12 @@ def test_a_cut_file_gives_what_it_holds(tmp_path, records):
     assert set(counts) == set(range(SAMPLES + 1))
 
 
+def test_damage_at_the_end_spares_what_lies_before(tmp_path, records):
+    content = HEAD + zlib.compress(records)
+    facts, (profile, _), _ = replayed(tmp_path, content[:-1] + bytes([content[-1] ^ 1]))
+    assert (facts.stopped_by, profile.samples[0].values[0]) == (Stop.CUT, SAMPLES)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

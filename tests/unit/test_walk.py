@@ -135,6 +135,7 @@ def test_code_overrules_a_leafs_table_only_by_reaching_the_root(library, at):
     process = Process(library)
     assert process.walk(at["after_push"], 7, 7) == ([at["after_push"]], Outcome.BAD_PC)
     assert process.sites[0].rule.method == "dwarf"
+    assert process.walk(at["after_push"], 7, at["in_root"]) == (frames, Outcome.COMPLETE)
 
 
 def test_missing_and_foreign_files(tmp_path):

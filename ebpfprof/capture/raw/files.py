@@ -2,9 +2,10 @@
 
 import os
 import re
+import resource
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
+from ebpfprof.capture.limits import lift_limit
 from ebpfprof.capture.raw.layout import Fingerprint, fingerprint
 from ebpfprof.events import Mapped
 
@@ -15,6 +16,7 @@ class SavedFiles:
     """A replayed mapping's inode is the number of its file in the capture."""
 
     def __init__(self, sysroots: Sequence[str]) -> None:
+        lift_limit(resource.RLIMIT_NOFILE)  # each file stays open to the end
         self.missing: dict[str, str] = {}  # by path, what is wrong
         self._roots = [*sysroots, "/"]
         self._contents: dict[int, Fingerprint | bytes] = {}
@@ -59,10 +61,13 @@ class SavedFiles:
             return fd
         problem = "is not there"
         for path in filter(os.path.isfile, self._candidates(mapped.path)):
-            with suppress(OSError), open(path, "rb") as file:
-                if fingerprint(file.fileno()) == wanted:
-                    return os.dup(file.fileno())
+            try:
+                with open(path, "rb") as file:
+                    if fingerprint(file.fileno()) == wanted:
+                        return os.dup(file.fileno())
                 problem = "is there only in another build"
+            except OSError as error:
+                problem = f"cannot be opened ({error.strerror})"
         self.missing[mapped.path] = problem + (
             f" (build id {wanted.build_id})" if wanted.build_id else ""
         )

@@ -76,8 +76,14 @@ def decode_facts(payload: bytes) -> Facts:
             follow_children=bool(options["follow_children"]),
             loader=str(options["loader"]),
         ),
-        int(facts["started_at_ns"]),
-        int(facts["duration_ns"]),
+        _nanoseconds(facts["started_at_ns"]),
+        _nanoseconds(facts["duration_ns"]),
         Counts(*(int(facts["counts"][name]) for name in Counts._fields)),
         Stop(facts["stopped_by"]),
     )
+
+
+def _nanoseconds(value: int) -> int:
+    if not 0 <= value < 1 << 63:
+        raise ValueError("no time looks like this")
+    return int(value)

@@ -69,13 +69,25 @@ class RawReader:
                 f"{self._name} has format version {version}: it needs a newer ebpfprof"
             )
 
-    def _records(self) -> Iterator[tuple[int, bytes]]:
-        inflater, pending = zlib.decompressobj(), bytearray()
+    def _pieces(self) -> Iterator[bytes]:
+        inflater = zlib.decompressobj()
         while not inflater.eof:
             compressed = inflater.unconsumed_tail or self._file.read(_READ_BYTES)
-            piece = inflater.decompress(compressed, _READ_BYTES)
+            before = inflater.copy()
+            try:
+                piece = inflater.decompress(compressed, _READ_BYTES)
+            except zlib.error:
+                # zlib keeps back all of a piece that fails. Get what lies before the damage.
+                for position in range(len(compressed)):
+                    yield before.decompress(compressed[position : position + 1])
+                raise
             if not (compressed or piece):
                 raise EOFError
+            yield piece
+
+    def _records(self) -> Iterator[tuple[int, bytes]]:
+        pending = bytearray()
+        for piece in self._pieces():
             pending += piece
             while len(pending) >= layout.RECORD.size:
                 kind, size = layout.RECORD.unpack_from(pending)
