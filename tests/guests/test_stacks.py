@@ -79,8 +79,9 @@ def test_kernel_frames_stand_above_a_system_call(visit, guest, name, build, case
 def test_vdso(visit, guest, name, build, case):
     recorded, chain = visit(guest).case(name, build, case), true_chain(build, case)
     stacks = [s for s in recorded.stacks if "[vdso]" in map(recorded.file_of, s.locations)]
-    # i386 makes all its system calls through the vDSO, those that start and end the case too.
-    stacks = [stack for stack in stacks if stack.user[-1] != "__kernel_vsyscall"]
+    # The signal that ends the case returns to the vDSO, and i386 makes all system calls through it.
+    stacks = [stack for stack in stacks if "leave" not in stack.user]
+    stacks = [s for s in stacks if s.user[-1] != "__kernel_vsyscall" or "reads_clock" in s.user]
     found = {(found_chain(stack)[: len(chain)], stack.labels["unwind"]) for stack in stacks}
     assert found == {(chain, "complete")}, recorded.chains().most_common(5)
     assert samples_in(stacks) >= ENOUGH_SAMPLES

@@ -95,7 +95,7 @@ FRAME void calls_stub(void)
 FRAME void *run(void *name)
 {
 	/* Only a part of a clock reading's time is spent in the vDSO. */
-	exit_after_ms(strstr(name, "vdso") ? 3 * SPIN_MS : SPIN_MS);
+	exit_after_ms(strstr(name, "vdso") ? 8 * SPIN_MS : SPIN_MS);
 	if (strstr(name, "chain"))
 		outer();
 	if (strstr(name, "qsort"))
