@@ -16,7 +16,7 @@ from setuptools.command.build import build
 # What runs per sample, per frame or per distinct address.
 HOT_MODULES = {
     ".": "events",
-    "aggregate": "builder locations methods steer tally",
+    "aggregate": "builder kernel_locations locations methods site_names steer tally",
     "binary": "cursor debug_frame eh_frame elf frame_table symtab",
     "capture": "btf marks records ring sideband timeline",
     "process": "images space table",

@@ -17,6 +17,7 @@ from workloads import gxx
 
 from ebpfprof.aggregate.builder import Builder
 from ebpfprof.aggregate.tally import Tally
+from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import records
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
@@ -48,7 +49,9 @@ def captured() -> list[Event]:
 
 def tallied(cleanup: ExitStack) -> Tally:
     tally = Tally(
-        cleanup.enter_context(closing(Images(HostFiles(), ["/usr/lib/debug"]))), Unwinder(), None
+        cleanup.enter_context(closing(Images(HostFiles(), DebugSearch(["/usr/lib/debug"])))),
+        Unwinder(),
+        None,
     )
     tally.add_all(captured())
     return tally

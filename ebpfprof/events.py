@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Final, NamedTuple, Protocol
 
+from ebpfprof.fs import Origin
 from ebpfprof.native import i64
 
 NO_USER_STACK: Final = 0
@@ -100,11 +101,16 @@ class Steering(Protocol):
         """A learned top proved too low."""
 
 
+class OpenFile(NamedTuple):
+    fd: int  # for the receiver to close
+    origin: Origin | None = None
+
+
 class FileSource(Protocol):
     """Finds the code that was running."""
 
-    def open_mapped(self, mapped: Mapped, pid: int) -> int | None:
-        """A descriptor of the very file that process `pid` maps, for the caller to close."""
+    def open_mapped(self, mapped: Mapped, pid: int) -> OpenFile | None:
+        """The very file that process `pid` maps."""
 
     def kernel_symbols(self) -> Iterable[list[bytes]]:
         """Lines as in /proc/kallsyms, a block at a time."""

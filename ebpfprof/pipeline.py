@@ -1,12 +1,12 @@
 """Every stage after the capture. Recording and replay differ only in what feeds it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ebpfprof.aggregate.builder import Builder
 from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.aggregate.tally import Tally
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR
+from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.capture.facts import Facts
 from ebpfprof.events import Event, FileSource, Steering
 from ebpfprof.process.images import Images
@@ -18,6 +18,8 @@ from ebpfprof.unwind.walk import Unwinder
 class UnwindOptions(NamedTuple):
     methods: frozenset[str] = frozenset(METHODS)
     debug_dirs: Sequence[str] = ()
+    with_lines: bool = True  # and with inlined frames
+    tell: Callable[[str], None] = lambda line: None  # says a line to the user
 
 
 class Result(NamedTuple):
@@ -30,7 +32,9 @@ class Pipeline:
         self, files: FileSource, steering: Steering | None, options: UnwindOptions
     ) -> None:
         self._files = files
-        self._images = Images(files, [*options.debug_dirs, SYSTEM_DEBUG_DIR])
+        self._with_lines = options.with_lines
+        search = DebugSearch([*options.debug_dirs, SYSTEM_DEBUG_DIR], options.tell)
+        self._images = Images(files, search)
         self._tally = Tally(self._images, Unwinder(options.methods), steering)
 
     def feed(self, events: Iterable[Event]) -> None:
@@ -42,7 +46,7 @@ class Pipeline:
             measure, period = ValueType("cpu", "nanoseconds"), facts.options.interval_ns
         else:
             measure, period = ValueType(trigger.name.replace("-", "_"), "count"), 1
-        builder = Builder(self._tally, self._files)
+        builder = Builder(self._tally, self._files, self._with_lines)
         profile = Profile(
             sample_types=(ValueType("samples", "count"), measure),
             default_type=1,

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from ebpfprof.aggregate.locations import KernelLocations, UserLocations
+from ebpfprof.aggregate.kernel_locations import KernelLocations
 from ebpfprof.aggregate.methods import MethodUse
+from ebpfprof.aggregate.site_names import UserLocations
 from ebpfprof.aggregate.tally import Tally, ThreadTally
 from ebpfprof.events import FileSource, Thread
 from ebpfprof.native import i64, read_i32_le
@@ -15,10 +16,10 @@ from ebpfprof.unwind.outcome import Outcome
 class Builder:
     """Empties the tally as it goes, so that no stack is held twice."""
 
-    def __init__(self, tally: Tally, files: FileSource) -> None:
+    def __init__(self, tally: Tally, files: FileSource, with_lines: bool = True) -> None:
         kernel_stacks = {key[0] for thread in tally.threads.values() for key in thread.stacks}
         self._kernel = KernelLocations(kernel_stacks, files)
-        self._user = UserLocations(tally.unwinder.table.sites)
+        self._user = UserLocations(tally.unwinder.table.sites, with_lines)
         self.method_use = MethodUse(tally.unwinder.table.sites, self._user.by_site_number)
         self._roots = {
             outcome: Location(Function(f"[incomplete: {outcome}]", ""), None, 0)

@@ -1,12 +1,23 @@
 """Separate debug files, found by build id."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ebpfprof.binary.elf import BadFileError, Elf
 
 SYSTEM_DEBUG_DIR = "/usr/lib/debug"
+
+
+class DebugSearch:
+    """Where debug files are looked for, besides a file's own root."""
+
+    def __init__(
+        self, dirs: Sequence[str] = (), tell: Callable[[str], None] = lambda line: None
+    ) -> None:
+        self.dirs = dirs
+        self.tell = tell  # says a line to the user
+        self.may_download = False  # so naming a file can take long
 
 
 @contextmanager

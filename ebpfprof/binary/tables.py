@@ -2,23 +2,28 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
 from functools import cached_property
 
-from ebpfprof.binary.debug_file import debug_file
+from ebpfprof.binary.debug_file import DebugSearch, debug_file
 from ebpfprof.binary.debug_frame import DebugFrame, debug_frame
 from ebpfprof.binary.eh_frame import eh_frame
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.exidx import Exidx, exidx
 from ebpfprof.binary.frame_table import Fde
 from ebpfprof.binary.symtab import best_symbol_table
+from ebpfprof.fs import Origin
 
 
 class Tables:
-    def __init__(self, elf: Elf, debug_dirs: Sequence[str]) -> None:
+    def __init__(self, elf: Elf, search: DebugSearch, origin: Origin | None) -> None:
         self.elf = elf
-        self.debug_dirs = debug_dirs
+        self.debug_dirs = search.dirs
+        self.origin = origin
         self.eh_frame = eh_frame(elf)
+
+    def close(self) -> None:
+        """All that it has opened itself."""
+        self.origin = None
 
     @cached_property
     def debug_frame(self) -> DebugFrame | None:

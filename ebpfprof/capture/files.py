@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 
 from ebpfprof.binary.elf import build_id_in
 from ebpfprof.capture import procfs, vdso
-from ebpfprof.events import Mapped
+from ebpfprof.events import Mapped, OpenFile
+from ebpfprof.fs import Origin, Root
 
 _KALLSYMS_BLOCK_BYTES = 256 << 10
 
@@ -19,7 +20,11 @@ class HostFiles:
         self._made_at = time.time_ns()
         self._vdsos: dict[bool, int] = {}  # by whether it is a 32-bit one
 
-    def open_mapped(self, mapped: Mapped, pid: int) -> int | None:
+    def open_mapped(self, mapped: Mapped, pid: int) -> OpenFile | None:
+        fd = self._open(mapped, pid)
+        return None if fd is None else OpenFile(fd, Origin(Root("/"), mapped.path))
+
+    def _open(self, mapped: Mapped, pid: int) -> int | None:
         if not mapped.inode:
             return self._open_vdso(mapped) if mapped.path == "[vdso]" else None
         for path, is_by_name in _routes_to(mapped, pid):

@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
             type=values.folder,
             default=[],
             metavar="DIR",
-            help="look for debug files in DIR/.build-id, before /usr/lib/debug",
+            help="look for debug files in DIR, before /usr/lib/debug",
         )
 
     def add_profile_options(self) -> None:
@@ -54,6 +54,11 @@ class Parser(argparse.ArgumentParser):
             default=frozenset(METHODS),
             metavar="METHODS",
             help=f"some of {','.join(METHODS)}, or no-NAME for all the others (default all)",
+        )
+        self.add_argument(
+            "--no-inline",
+            action="store_true",
+            help="function names alone: no source lines, and no inlined frames",
         )
         self.add_debug_dirs()
 

@@ -6,13 +6,14 @@ from importlib.util import find_spec
 
 from ebpfprof.arch import ARCHES, BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch, FrameLayout
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR
+from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser
-from ebpfprof.cli.terminal import show
+from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
+from ebpfprof.fs import Origin, Root
 from ebpfprof.symbols.native import name_in_file
 from ebpfprof.unwind.audit import Audit, TableAudit
 
@@ -41,7 +42,8 @@ def main(arguments: list[str]) -> int:
         raise ProfilerError(f"{path} is no file that can be read: check the path")
     with open(path, "rb") as file:
         elf, arch = _open(path, file.fileno())
-        tables = Tables(elf, [*parsed.debug_dir, SYSTEM_DEBUG_DIR])
+        origin = Origin(Root("/"), os.path.realpath(path))
+        tables = Tables(elf, DebugSearch([*parsed.debug_dir, SYSTEM_DEBUG_DIR], say), origin)
         show(*_report(path, tables, arch, Audit(tables, arch, parsed.limit)))
     return 0
 

@@ -51,7 +51,9 @@ def _original_environment() -> dict[bytes, bytes]:
 def _record(target: Target, request: Request, signals: StopSignals) -> Recording:
     line = BottomLine() if request.command else LiveLine()
     unwind = (
-        UnwindOptions(request.methods, request.debug_dirs) if request.outputs.profiles else None
+        UnwindOptions(request.methods, request.debug_dirs, request.with_lines, say)
+        if request.outputs.profiles
+        else None
     )
     with ExitStack() as cleanup:
         session = cleanup.enter_context(Session(target, request.options, unwind))

@@ -31,6 +31,7 @@ class Request(NamedTuple):
     raw: str | None
     methods: frozenset[str]
     debug_dirs: list[str]
+    with_lines: bool
     is_verbose: bool
 
 
@@ -60,6 +61,7 @@ def parse(arguments: list[str]) -> Request:
         raw=parsed.raw,
         methods=parsed.unwind,
         debug_dirs=parsed.debug_dir,
+        with_lines=not parsed.no_inline,
         is_verbose=parsed.verbose,
     )
 

@@ -30,7 +30,8 @@ def main(arguments: list[str]) -> int:
     outputs = outputs_of(parsed, parsed.raw, needs_profile=True)
     results.check(outputs)
 
-    replayed = replay(parsed.raw, parsed.sysroot, UnwindOptions(parsed.unwind, parsed.debug_dir))
+    options = UnwindOptions(parsed.unwind, parsed.debug_dir, not parsed.no_inline, say)
+    replayed = replay(parsed.raw, parsed.sysroot, options)
     if replayed.facts.stopped_by is Stop.CUT:
         say(f"Warning: {parsed.raw} is cut short or damaged. This is what it holds.")
     for path, problem in list(replayed.missing_files.items())[:_MAX_NAMED_FILES]:

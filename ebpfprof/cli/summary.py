@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from ebpfprof.aggregate.locations import KERNEL_PATH, UNNAMED_KERNEL
+from ebpfprof.aggregate.kernel_locations import KERNEL_PATH, UNNAMED_KERNEL
 from ebpfprof.capture.facts import Counts, Facts, Stop
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.model import Profile

@@ -1,11 +1,11 @@
 """The code behind mappings, opened once however many processes map it."""
 
 import os
-from collections.abc import Sequence
 
+from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
-from ebpfprof.events import FileSource, Mapped
+from ebpfprof.events import FileSource, Mapped, OpenFile
 
 
 class Image:
@@ -35,16 +35,16 @@ class Image:
 
 
 class Images:
-    def __init__(self, files: FileSource, debug_dirs: Sequence[str] = ()) -> None:
+    def __init__(self, files: FileSource, search: DebugSearch | None = None) -> None:
         self._files = files
-        self._debug_dirs = debug_dirs
+        self._search = search or DebugSearch()
         self._by_identity: dict[tuple[int, int, int, int], Image] = {}
         self._without_file: dict[tuple[str, int], Image] = {}
         self._descriptors: list[int] = []
 
     def behind(self, mapped: Mapped, pid: int) -> Image:
-        fd = self._files.open_mapped(mapped, pid)
-        if fd is None:
+        file = self._files.open_mapped(mapped, pid)
+        if file is None:
             key = (mapped.path, mapped.inode)
             if key not in self._without_file:
                 has_file = mapped.inode != 0 or mapped.path == "[vdso]"
@@ -52,21 +52,22 @@ class Images:
             return self._without_file[key]
 
         # Size and time tell a file that was rewritten in place from its former self.
+        fd = file.fd
         status = os.fstat(fd)
         identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
         if identity in self._by_identity:
             os.close(fd)
         else:
             self._descriptors.append(fd)
-            self._by_identity[identity] = Image(mapped, self._parse(fd), is_unreadable=False)
+            self._by_identity[identity] = Image(mapped, self._parse(file), is_unreadable=False)
         return self._by_identity[identity]
 
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def _parse(self, fd: int) -> Tables | None:
+    def _parse(self, file: OpenFile) -> Tables | None:
         try:
-            return Tables(Elf(fd), self._debug_dirs)
+            return Tables(Elf(file.fd), self._search, file.origin)
         except BadFileError:
             return None

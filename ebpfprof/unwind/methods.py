@@ -16,19 +16,19 @@ from ebpfprof.unwind.rule import Rule, ending_rule, guessed_rule, layout_rule
 
 Refusals = dict[str, Outcome]  # why each method that was asked had no answer
 
+TRAMPOLINE: Final = "trampoline"  # no method: none can be switched off
+
 _LONGEST_CLONE_BYTES: Final = 256
 
 
 class Methods:
     """For one image. Addresses are link addresses; `flag` is the Thumb bit that they lack."""
 
-    def __init__(
-        self, image: Image, arch: Arch, dwarf: DwarfMethod, enabled: frozenset[str]
-    ) -> None:
+    def __init__(self, image: Image, arch: Arch, enabled: frozenset[str]) -> None:
         self._image = image
         self._arch = arch
         self._enabled = enabled
-        self._dwarf = dwarf if "dwarf" in enabled else None
+        self._dwarf = DwarfMethod(arch) if "dwarf" in enabled else None
         self._code = (
             CodeMethod(arch, image.tables, "dwarf" in enabled)
             if image.tables and "code" in enabled
@@ -64,7 +64,7 @@ class Methods:
             if layout := self._arch.trampoline(read, address | flag):
                 refusals.clear()
                 is_called = layout.is_root and self._arch.follows_call(read, address | flag)
-                return layout_rule("code", layout, self._arch), not is_called
+                return layout_rule(TRAMPOLINE, layout, self._arch), not is_called
         if rule is not None and rule.leaves_return_address_in(self._arch.return_register):
             rule, refusals["dwarf"] = None, Outcome.TABLE_DISAGREES  # the call has overwritten it
         rule = rule or self._without_dwarf(address, flag, False, refusals)

@@ -35,21 +35,30 @@ class Site:
         self.last_caller: Site | None = None
 
 
+_RETIRED: Final = Site(-1, None, 0, ending_rule(Outcome.BAD_PC))
+
+
 class SiteTable:
     """Numbers the sites of all images, so that a stack is a short string of numbers."""
 
     def __init__(self) -> None:
         self.sites: list[Site] = []
-        self._unmapped: dict[int, Site] = {}
+        self.outside_images: dict[int, Site] = {}
 
     def add(self, image: Image | None, address: int, rule: Rule) -> Site:
         self.sites.append(Site(len(self.sites), image, address, rule))
         return self.sites[-1]
 
+    def retire(self, sites: list[Site]) -> None:
+        """Their numbers stay taken, since counted stacks hold them."""
+        for site in sites:
+            self.sites[site.number] = _RETIRED
+            site.last_caller = None
+
     def unmapped(self, pc: int) -> Site:
-        if pc not in self._unmapped:
-            self._unmapped[pc] = self.add(None, pc, ending_rule(Outcome.BAD_PC))
-        return self._unmapped[pc]
+        if pc not in self.outside_images:
+            self.outside_images[pc] = self.add(None, pc, ending_rule(Outcome.BAD_PC))
+        return self.outside_images[pc]
 
 
 class ImageSites:
@@ -64,6 +73,9 @@ class ImageSites:
         self._interrupted: dict[int, Site] = {}
         self._returns: dict[int, Site] = {}
         self._second_opinions: dict[Site, Rule | None] = {}
+
+    def all(self) -> list[Site]:
+        return [*self._interrupted.values(), *self._returns.values()]
 
     def interrupted_at(self, offset: i64) -> Site:
         site = self._interrupted.get(offset)

@@ -8,7 +8,6 @@ from ebpfprof.events import NO_USER_STACK, Sample
 from ebpfprof.native import BytesWriter, i64, write_i32_le
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, Mapping
-from ebpfprof.unwind.dwarf import DwarfMethod
 from ebpfprof.unwind.frame import Stack
 from ebpfprof.unwind.methods import Methods, root_cause
 from ebpfprof.unwind.outcome import METHODS, Outcome
@@ -46,6 +45,12 @@ class Unwinder:
         has_none = sample.machine == NO_USER_STACK
         return Walk(b"", Outcome.KERNEL_ONLY if has_none else Outcome.UNSUPPORTED_CPU, 0, 0)
 
+    def forget(self, image: Image) -> list[Site]:
+        """Drops all that is known of an image, and returns its sites."""
+        sites = [site for walker in self._walkers.values() for site in walker.forget(image)]
+        self.table.retire(sites)
+        return sites
+
 
 class _Walker:
     def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
@@ -54,7 +59,6 @@ class _Walker:
         self._return_register: i64 = arch.return_register
         self._methods = methods
         self._table = table
-        self._dwarf = DwarfMethod(arch)
         self._stepper = Stepper(arch)
         self._sites_by_image: dict[Image, ImageSites] = {}
         self._sp: i64 = 0  # of the last frame recorded
@@ -64,6 +68,10 @@ class _Walker:
         if len(walk.sites) == _SITE_BYTES and walk.outcome in (Outcome.BAD_PC, Outcome.BAD_SP):
             return self._overrule_leaf(sample, space) or walk
         return walk
+
+    def forget(self, image: Image) -> list[Site]:
+        sites = self._sites_by_image.pop(image, None)
+        return sites.all() if sites else []
 
     def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
         stepper = self._stepper
@@ -167,7 +175,7 @@ class _Walker:
         image = space.image_of(mapping)
         sites = self._sites_by_image.get(image)
         if sites is None:
-            methods = Methods(image, self._arch, self._dwarf, self._methods)
+            methods = Methods(image, self._arch, self._methods)
             sites = self._sites_by_image[image] = ImageSites(
                 image, self._arch, methods, self._table
             )

@@ -28,7 +28,7 @@ def test_program_without_eh_frame(profiler, build, flags, unwind, method):
     recorded = profiler.record("--unwind", unwind, "--", build("chain.c", *flags))
     recorded.assert_chain(*CHAIN)
     frames = recorded.stats["frames"]
-    assert set(frames) == {"dwarf", method}
+    assert set(frames) - {"trampoline"} == {"dwarf", method}  # a signal ends the program
     assert frames[method] >= 4 * recorded.samples("leaf")
     assert f"{method} " in recorded.stderr.partition("Frames unwound by")[2]
 

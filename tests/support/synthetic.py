@@ -1,11 +1,12 @@
 """Events and tables made by hand, for the stages that need no kernel."""
 
-import os
 from struct import pack
 
 from ebpfprof.arch.x86_64 import X86_64
+from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.frame_table import Cie, Fde
-from ebpfprof.events import Mapped, Sample, Thread, Window
+from ebpfprof.events import Mapped, OpenFile, Sample, Thread, Window
+from ebpfprof.fs import Origin, Root, open_regular
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.unwind.outcome import METHODS
@@ -17,7 +18,8 @@ SP = 0x7000_0000
 
 class FilesByPath:
     def open_mapped(self, mapped, pid):
-        return os.open(mapped.path, os.O_RDONLY) if os.path.isfile(mapped.path) else None
+        fd = open_regular(mapped.path)
+        return None if fd is None else OpenFile(fd, Origin(Root("/"), mapped.path))
 
     def kernel_symbols(self):
         return []
@@ -60,7 +62,7 @@ class Process:
 
     def __init__(self, path, arch=X86_64, methods=METHODS, debug_dirs=()):
         self.arch = arch
-        self.images = Images(FilesByPath(), debug_dirs)
+        self.images = Images(FilesByPath(), DebugSearch(debug_dirs))
         self.space = AddressSpace(1, self.images)
         self.space.add(mapped(BASE, BASE + (1 << 24), path))
         self.unwinder = Unwinder(frozenset(methods))

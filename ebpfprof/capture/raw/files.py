@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ebpfprof.capture.limits import lift_limit
 from ebpfprof.capture.raw.layout import Fingerprint, fingerprint
-from ebpfprof.events import Mapped
+from ebpfprof.events import Mapped, OpenFile
 
 _KERNEL_SYMBOL = re.compile(rb"^[0-9a-f]{8,16} \S \S+.*\n", re.MULTILINE)
 
@@ -33,12 +33,12 @@ class SavedFiles:
     def set_kernel_build_id(self, build_id: str) -> None:
         self._kernel_build_id = build_id
 
-    def open_mapped(self, mapped: Mapped, pid: int) -> int | None:
+    def open_mapped(self, mapped: Mapped, pid: int) -> OpenFile | None:
         key = (mapped.inode, mapped.path)
         if key not in self._found:
             self._found[key] = self._find(mapped)
         fd = self._found[key]
-        return None if fd is None else os.dup(fd)
+        return None if fd is None else OpenFile(os.dup(fd))
 
     def kernel_symbols(self) -> list[list[bytes]]:
         return [self._kernel_symbols] if self._kernel_symbols else []

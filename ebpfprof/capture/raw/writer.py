@@ -64,8 +64,8 @@ class RawWriter:
     def _file_number(self, mapped: Mapped) -> int:
         """Files count from 1, in the order of their records. Anonymous memory has 0."""
         content: Fingerprint | bytes = Fingerprint()
-        if (fd := self._files.open_mapped(mapped, mapped.pid)) is not None:
-            size = mapped.end - mapped.start
+        if file := self._files.open_mapped(mapped, mapped.pid):
+            fd, size = file.fd, mapped.end - mapped.start
             content = layout.fingerprint(fd) if mapped.inode else os.pread(fd, size, 0)
             os.close(fd)
         elif not mapped.inode:

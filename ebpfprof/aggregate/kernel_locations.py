@@ -1,0 +1,33 @@
+"""Turns kernel addresses into a profile's named locations and mappings."""
+
+from ebpfprof.events import FileSource
+from ebpfprof.profile.model import Function, Location, Mapping
+from ebpfprof.symbols import kernel
+
+KERNEL_PATH = "[kernel.kallsyms]_stext"
+UNNAMED_KERNEL = Function("[kernel]", "")
+
+_ADDRESS_MASK = (1 << 64) - 1
+
+
+class KernelLocations:
+    def __init__(self, stacks: set[bytes], files: FileSource) -> None:
+        self.mappings: list[Mapping] = []
+        self.by_stack: dict[bytes, list[Location]] = {b"": []}
+        instructions = {stack: kernel.instructions(stack) for stack in stacks}
+        addresses = list({address for stack in instructions.values() for address in stack})
+        if not addresses:
+            return
+        lines = kernel.lines_for(files.kernel_symbols(), addresses)
+        names, text_start = kernel.name_addresses(lines, addresses), kernel.text_start(lines)
+        start = min(text_start, *addresses) if text_start else min(addresses)
+        mapping = Mapping(
+            KERNEL_PATH, start, min(max(addresses) + 1, _ADDRESS_MASK), 0, files.kernel_build_id()
+        )
+        self.mappings.append(mapping)
+        locations = {
+            a: Location(Function(names[a], names[a]) if a in names else UNNAMED_KERNEL, mapping, a)
+            for a in addresses
+        }
+        for stack, its_addresses in instructions.items():
+            self.by_stack[stack] = [locations[address] for address in its_addresses]
