@@ -16,10 +16,10 @@ from setuptools.command.build import build
 # What runs per sample, per frame or per distinct address.
 HOT_MODULES = {
     ".": "events",
-    "aggregate": "builder kernel_locations locations methods site_names steer tally",
+    "aggregate": "builder kernel_locations ledger locations methods site_names steer tally",
     "binary": "cursor debug_frame eh_frame elf frame_table symtab",
-    "capture": "btf marks records ring sideband timeline",
-    "process": "images space table",
+    "capture": "btf marks records ring roster sideband timeline",
+    "process": "held_files images space table",
     "profile": "folded model pprof",
     "report": "endings top",
     "symbols": "native",

@@ -38,7 +38,8 @@ def captured() -> list[Event]:
     with ExitStack() as cleanup:
         pid = cleanup.enter_context(gxx(Path(cleanup.enter_context(tempfile.TemporaryDirectory()))))
         target = cleanup.enter_context(closing(RunningProcesses([pid])))
-        capture = LiveCapture(target, CaptureOptions(frequency=999), cleanup)
+        files = cleanup.enter_context(closing(HostFiles()))
+        capture = LiveCapture(target, CaptureOptions(frequency=999), files, cleanup)
         capture.start()
         while capture.counts().taken < SAMPLES:
             time.sleep(0.1)

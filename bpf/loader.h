@@ -30,13 +30,16 @@ char program_license[] SECTION("license") = "Dual MIT/GPL";
 
 /* Helpers by number. bcc rewrites calls whose names start with "bpf_". */
 static void *(*const map_lookup)(void *map, const void *key) = (void *)1;
+static long (*const map_update)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
 static u64 (*const monotonic_ns)(void) = (void *)5;
 static u32 (*const random_u32)(void) = (void *)7;
 static u32 (*const current_cpu)(void) = (void *)8;
 static u64 (*const current_pid_and_tgid)(void) = (void *)14;
 static long (*const current_comm)(void *to, u32 size) = (void *)16;
 static u64 (*const current_task)(void) = (void *)35;
+static long (*const is_under_cgroup)(void *map, u32 index) = (void *)37;
 static long (*const kernel_stack)(void *ctx, void *to, u32 size, u64 flags) = (void *)67;
+static u64 (*const current_cgroup)(void) = (void *)80;
 static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const read_kernel)(void *to, u32 size, u64 from) = (void *)113;
 static long (*const ring_output)(void *ring, void *data, u64 size, u64 flags) = (void *)130;

@@ -8,6 +8,7 @@ SETTINGS(struct settings, settings);
 
 #include "task.h"
 #include "targets.h"
+#include "newcomers.h"
 #include "capture.h"
 
 MAP(shared_state);
@@ -53,7 +54,7 @@ int on_sample(void *ctx)
 
 	u32 pid = process_id(state, current_task());
 
-	if (!(marks_of(pid) & TARGET_SAMPLE))
+	if (!is_target(pid))
 		return 0;
 
 	u32 cpu = current_cpu();
@@ -84,8 +85,26 @@ int on_exec(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
 
-	if (state)
-		follow_exec(process_id(state, ctx->args[0]));
+	if (!state)
+		return 0;
+
+	u32 pid = process_id(state, ctx->args[0]);
+
+	follow_exec(pid);
+	if (is_target(pid))
+		announce_program(pid, ctx->args[0]);
+	return 0;
+}
+
+/* A CPU that goes off line loses its perf events for good, however soon it comes back. */
+PROGRAM("raw_tp")
+int on_hotplug(struct tracepoint_context *ctx)
+{
+	u32 cpu = ctx->args[0];
+	struct counts *counted = map_lookup(MAP_REF(counts), &cpu);
+
+	if (counted)
+		counted->hotplug_steps++;
 	return 0;
 }
 

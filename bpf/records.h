@@ -29,6 +29,7 @@ struct sample {
 	u32 kernel_frames;
 	u64 initial_sp; /* where the kernel put SP when the program started */
 	u64 copy_end;
+	u64 cgroup; /* its id in the unified hierarchy, or 0 */
 	u64 registers[MAX_REGISTERS]; /* in DWARF order */
 };
 
@@ -53,11 +54,23 @@ struct stack_page {
 #define TARGET_CHILDREN 2
 #define TARGET_AFTER_EXEC 4
 
+/* Who is sampled. */
+#define SCOPE_MARKED 0
+#define SCOPE_CGROUP 1
+#define SCOPE_ALL 2
+
+/* The key of recent_programs: the file, or where the kernel's layout does not tell it, the name. */
+struct program {
+	u64 inode;
+	char name[16];
+};
+
 /* One for each CPU, in a cache line of its own. 32-bit JITs have no atomic addition. */
 struct counts {
 	u64 taken;
 	u64 lost;
-	u64 unused[6];
+	u64 hotplug_steps;
+	u64 unused[5];
 };
 
 struct state {
@@ -85,6 +98,8 @@ struct settings {
 	u32 stack_limit;
 	u32 ring_bytes;
 	u32 pace_ns; /* 0 when the trigger keeps its own rate */
+	u32 scope;
+	u32 has_cgroups;
 	/* Where the running kernel keeps things. */
 	u32 task_flags;
 	u32 task_stack;
@@ -99,6 +114,8 @@ struct settings {
 	u32 task_alternate_stack; /* its size follows it */
 	u32 mm_end_code;
 	u32 mm_start_stack;
+	u32 mm_exe_file; /* or 0 */
+	u32 file_inode;
 	u32 pid_level;
 	u32 pid_numbers;
 };

@@ -40,6 +40,7 @@ class Sample:
         initial_sp: i64 = 0,
         cut_at: i64 = 0,
         top_was_learned: bool = False,
+        cgroup_id: i64 = 0,
     ) -> None:
         self.time = time
         self.weight = weight
@@ -51,6 +52,7 @@ class Sample:
         self.initial_sp = initial_sp  # the SP with which the program started
         self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0
         self.top_was_learned = top_was_learned
+        self.cgroup_id = cgroup_id  # for the capture, which tells the path in a `Placed`
 
 
 class Mapped(NamedTuple):
@@ -63,6 +65,8 @@ class Mapped(NamedTuple):
     file_offset: int
     inode: int
     path: str
+    device: int = 0
+    generation: int | None = None  # of the inode; /proc does not tell it
 
 
 class Forked(NamedTuple):
@@ -87,7 +91,15 @@ class Exited(NamedTuple):
     tid: int
 
 
-ProcessEvent = Mapped | Forked | Executed | Exited
+class Placed(NamedTuple):
+    """The samples of a process that follow were taken in this cgroup."""
+
+    time: int
+    pid: int
+    cgroup: str
+
+
+ProcessEvent = Mapped | Forked | Executed | Exited | Placed
 Event = Sample | ProcessEvent
 
 

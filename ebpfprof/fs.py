@@ -30,6 +30,12 @@ class Root:
             return _reopen(self._handle(os.fsencode(path)))
         return None
 
+    def identity(self) -> tuple[int, int]:
+        """Its mount and its inode. No other root has them while this one is open."""
+        with open(f"/proc/self/fdinfo/{self._fd}", "rb", buffering=0) as file:
+            mount = file.read().partition(b"mnt_id:")[2].split()[0]
+        return int(mount), os.fstat(self._fd).st_ino
+
     def _handle(self, path: bytes) -> int:
         resolve = _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS
         how = struct.pack("=QQQ", os.O_PATH | os.O_CLOEXEC, 0, resolve)

@@ -32,10 +32,9 @@ class Pipeline:
         self, files: FileSource, steering: Steering | None, options: UnwindOptions
     ) -> None:
         self._files = files
-        self._with_lines = options.with_lines
         search = DebugSearch([*options.debug_dirs, SYSTEM_DEBUG_DIR], options.tell)
         self._images = Images(files, search)
-        self._tally = Tally(self._images, Unwinder(options.methods), steering)
+        self._tally = Tally(self._images, Unwinder(options.methods), steering, options.with_lines)
 
     def feed(self, events: Iterable[Event]) -> None:
         self._tally.add_all(events)
@@ -46,7 +45,7 @@ class Pipeline:
             measure, period = ValueType("cpu", "nanoseconds"), facts.options.interval_ns
         else:
             measure, period = ValueType(trigger.name.replace("-", "_"), "count"), 1
-        builder = Builder(self._tally, self._files, self._with_lines)
+        builder = Builder(self._tally, self._files)
         profile = Profile(
             sample_types=(ValueType("samples", "count"), measure),
             default_type=1,
@@ -57,7 +56,7 @@ class Pipeline:
             mappings=builder.mappings(),
             samples=builder.samples,
         )
-        return Result(profile, builder.method_use)
+        return Result(profile, self._tally.names.method_use)
 
     def close(self) -> None:
         self._images.close()

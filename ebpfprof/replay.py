@@ -1,12 +1,14 @@
 """A saved capture goes in, a profile comes out."""
 
 import os
+import resource
 from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR
 from ebpfprof.capture.facts import Facts
+from ebpfprof.capture.limits import lift_limit
 from ebpfprof.capture.raw.files import SavedFiles
 from ebpfprof.capture.raw.reader import RawReader
 from ebpfprof.errors import ProfilerError
@@ -31,11 +33,9 @@ def replay(path: str, sysroots: Sequence[str], options: UnwindOptions) -> Replay
             else "check the path"
         )
         raise ProfilerError(f"cannot read {path}: {str(error.strerror).lower()}; {cure}") from None
-    with (
-        file,
-        closing(SavedFiles(sysroots)) as files,
-        closing(Pipeline(files, None, options)) as pipeline,
-    ):
+    lift_limit(resource.RLIMIT_NOFILE)
+    files = SavedFiles(sysroots)
+    with file, closing(Pipeline(files, None, options)) as pipeline:
         reader = RawReader(file, path, files)
         pipeline.feed(reader.events())
         facts = reader.facts()

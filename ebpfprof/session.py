@@ -1,7 +1,6 @@
 """A live recording: a target goes in, and a profile or a raw capture comes out."""
 
 import math
-import select
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -50,7 +49,7 @@ class Session:
         self._target = target
         self._files = HostFiles()
         with ExitStack() as cleanup:
-            self._capture = LiveCapture(target, options, cleanup)
+            self._capture = LiveCapture(target, options, self._files, cleanup)
             self._kernel_side = cleanup.pop_all()
         self.options = options._replace(loader=self._capture.loader)
         self._pipeline = Pipeline(self._files, self._capture.steering, unwind) if unwind else None
@@ -104,9 +103,10 @@ class Session:
         progress: Callable[[Facts], None] | None,
     ) -> Stop:
         running = set(self._target.pidfds)
-        poller = select.poll()
-        for fd in (*self._capture.wakeup_fds, *running, *([requests.fd] if requests else [])):
-            poller.register(fd, select.POLLIN)
+        for fd in running:
+            self._capture.watch(fd, once=True)
+        if requests:
+            self._capture.watch(requests.fd)
         interval = _FIRST_READ_S
         while (left := duration - self._elapsed_ns() / 1e9) > 0:
             facts = self._facts()
@@ -116,16 +116,13 @@ class Session:
                     return Stop.CUT
             if progress:
                 progress(facts)
-            wait = 0 if self._batch else min(left, interval)
-            ready = {fd for fd, _ in poller.poll(1000 * wait)}
+            ready = self._capture.wait(0 if self._batch else min(left, interval))
             interval = min(2 * interval, _READ_INTERVAL_S)
             if requests and requests.fd in ready and requests.take():
                 return Stop.REQUESTED
-            for fd in ready & running:
-                poller.unregister(fd)
-                running.remove(fd)
-                if not running:
-                    return Stop.TARGET_EXITED
+            if (running and running <= ready) or not self._capture.refresh():
+                return Stop.TARGET_EXITED
+            running -= ready
             self._read_for_a_while()
         return Stop.DURATION
 
@@ -152,6 +149,7 @@ class Session:
             if len(events) < _EVENTS_AT_ONCE:
                 self._batch = None
                 return
+            self._capture.attend()
 
     def _elapsed_ns(self) -> int:
         return time.monotonic_ns() - self._start_ns

@@ -1,14 +1,11 @@
-"""From a finished tally to a profile's samples and mappings."""
-
-from collections import Counter
+"""From a tally to a profile's samples and mappings."""
 
 from ebpfprof.aggregate.kernel_locations import KernelLocations
-from ebpfprof.aggregate.methods import MethodUse
-from ebpfprof.aggregate.site_names import UserLocations
-from ebpfprof.aggregate.tally import Tally, ThreadTally
-from ebpfprof.events import FileSource, Thread
+from ebpfprof.aggregate.ledger import Role, StackKey
+from ebpfprof.aggregate.tally import Tally
+from ebpfprof.events import FileSource
 from ebpfprof.native import i64, read_i32_le
-from ebpfprof.process.images import Image
+from ebpfprof.process.containers import owners
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Sample
 from ebpfprof.unwind.outcome import Outcome
 
@@ -16,51 +13,55 @@ from ebpfprof.unwind.outcome import Outcome
 class Builder:
     """Empties the tally as it goes, so that no stack is held twice."""
 
-    def __init__(self, tally: Tally, files: FileSource, with_lines: bool = True) -> None:
-        kernel_stacks = {key[0] for thread in tally.threads.values() for key in thread.stacks}
-        self._kernel = KernelLocations(kernel_stacks, files)
-        self._user = UserLocations(tally.unwinder.table.sites, with_lines)
-        self.method_use = MethodUse(tally.unwinder.table.sites, self._user.by_site_number)
+    def __init__(self, tally: Tally, files: FileSource) -> None:
+        tally.finish()
+        ledger = tally.ledger
+        self._names = tally.names
+        self._kernel = KernelLocations({key[0] for key in ledger.stacks}, files)
         self._roots = {
             outcome: Location(Function(f"[incomplete: {outcome}]", ""), None, 0)
             for outcome in Outcome
             if outcome.is_failure
         }
-        self._samples_by_program: Counter[Image | None] = Counter()
+        outcomes = [key[2] for key in ledger.stacks]
+        stacks = [self._stack(ledger.stacks.popitem()[0]) for _ in outcomes][::-1]
+
+        roles = list(ledger.roles)
+        role_labels = [_labels_of(role) for role in roles]
+        self._samples_by_executable: dict[str, int] = {}
         self.samples: list[Sample] = []
-        for thread in list(tally.threads):
-            self._add_thread(thread, tally.threads.pop(thread))
+        thread = (-1, -1, -1)
+        labels: dict[Outcome, Labels] = {}
+        for pid, tid, role, stack, samples, weight in ledger.rows():
+            if thread != (pid, tid, role):
+                thread, labels = (pid, tid, role), {}
+            outcome = outcomes[stack]
+            if outcome not in labels:
+                ids: Labels = (("pid", pid), ("tid", tid))
+                labels[outcome] = (*ids, *role_labels[role], _UNWIND_LABELS[outcome])
+            self.samples.append(Sample(stacks[stack], (samples, weight), labels[outcome]))
+            totals, executable = self._samples_by_executable, roles[role][2]
+            totals[executable] = totals.get(executable, 0) + samples
 
     def mappings(self) -> list[Mapping]:
         """pprof takes the first for the main program. Of several, that is the busiest."""
-        user, weights = self._user.mappings, self._samples_by_program
-        images = sorted(user, key=lambda image: -weights[image])
-        return [mapping for image in images for mapping in user[image]] + self._kernel.mappings
+        weights = self._samples_by_executable
+        user = sorted(self._names.mappings, key=lambda mapping: -weights.get(mapping.path, 0))
+        return user + self._kernel.mappings
 
-    def _add_thread(self, thread: Thread, tally: ThreadTally) -> None:
-        labels: dict[Outcome, Labels] = {}
-        total = 0
-        while tally.stacks:
-            (kernel_stack, sites, outcome), count = tally.stacks.popitem()
-            if outcome not in labels:
-                labels[outcome] = _labels(thread, outcome)
-            stack = self._kernel.by_stack[kernel_stack] + self._user_stack(sites)
-            if outcome in self._roots:
-                stack.append(self._roots[outcome])
-            self.samples.append(Sample(stack, (count.samples, count.weight), labels[outcome]))
-            total += count.samples
-        self._samples_by_program[tally.program] += total
-
-    def _user_stack(self, sites: bytes) -> list[Location]:
-        locations = self._user.by_site_number
-        return [locations[i64(read_i32_le(sites, offset))] for offset in range(0, len(sites), 4)]
+    def _stack(self, key: StackKey) -> list[Location]:
+        kernel_stack, sites, outcome = key
+        locations = self._names.by_site_number
+        user = [locations[i64(read_i32_le(sites, offset))] for offset in range(0, len(sites), 4)]
+        root = [self._roots[outcome]] if outcome in self._roots else []
+        return self._kernel.by_stack[kernel_stack] + user + root
 
 
-def _labels(thread: Thread, outcome: Outcome) -> Labels:
-    return (
-        ("pid", thread.pid),
-        ("tid", thread.tid),
-        ("comm", thread.process_name),
-        ("thread", thread.name),
-        ("unwind", outcome.value),
-    )
+_UNWIND_LABELS = {outcome: ("unwind", outcome.value) for outcome in Outcome}
+
+
+def _labels_of(role: Role) -> Labels:
+    process_name, thread_name, executable, cgroup = role
+    known = {"executable": executable, "cgroup": cgroup} | owners(cgroup)
+    present = [(name, value) for name, value in known.items() if value]
+    return (("comm", process_name), ("thread", thread_name), *present)

@@ -9,17 +9,22 @@ from ebpfprof.unwind.sites import Site
 
 
 class MethodUse:
-    def __init__(self, sites: list[Site], locations: list[Location]) -> None:
+    def __init__(self) -> None:
         self.refusals: dict[Location, Refusals] = {}
         self.disagreements: Counter[Location] = Counter()  # frames where code overruled a table
-        frames: dict[str, int] = {}
-        for site, location in zip(sites, locations, strict=True):
-            if site.steps:
-                frames[site.rule.method] = frames.get(site.rule.method, 0) + site.steps
-            if site.refusals or site.failure:
-                said = self.refusals[location] = dict(site.refusals or {})
-                if site.failure:
-                    said[site.rule.method] = site.failure
-                if site.steps and Outcome.TABLE_DISAGREES in said.values():
-                    self.disagreements[location] = site.steps
-        self.frames = Counter(frames)  # by the method that led to their callers
+        self._frames: dict[str, int] = {}
+
+    @property
+    def frames(self) -> Counter[str]:
+        """By the method that led to their callers."""
+        return Counter(self._frames)
+
+    def add(self, site: Site, location: Location) -> None:
+        if site.steps:
+            self._frames[site.rule.method] = self._frames.get(site.rule.method, 0) + site.steps
+        if site.refusals or site.failure:
+            said = self.refusals[location] = dict(site.refusals or {})
+            if site.failure:
+                said[site.rule.method] = site.failure
+            if site.steps and Outcome.TABLE_DISAGREES in said.values():
+                self.disagreements[location] += site.steps

@@ -1,21 +1,40 @@
-"""The location of every site."""
+"""The location of every site, found an image at a time."""
 
 from ebpfprof.aggregate.locations import locate
+from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.process.images import Image
-from ebpfprof.profile.model import Location, Mapping
+from ebpfprof.profile.model import Function, Location, Mapping
 from ebpfprof.unwind.sites import Site
+from ebpfprof.unwind.walk import Unwinder
+
+_UNNAMED = Location(Function("", ""), None, 0)
 
 
-class UserLocations:
-    def __init__(self, sites: list[Site], with_lines: bool) -> None:
-        self.mappings: dict[Image, list[Mapping]] = {}
-        by_image: dict[Image | None, list[Site]] = {}
-        for site in sites:
-            by_image.setdefault(site.image, []).append(site)
-        located: dict[Site, Location] = {}
-        for image, its_sites in by_image.items():
-            locations = locate(image, [site.address for site in its_sites], with_lines)
-            located.update(zip(its_sites, locations, strict=True))
-            if image:
-                self.mappings[image] = sorted({at.mapping for at in locations if at.mapping})
-        self.by_site_number = [located[site] for site in sites]
+class SiteNames:
+    def __init__(self, unwinder: Unwinder, with_lines: bool) -> None:
+        self.by_site_number: list[Location] = []
+        self.mappings: dict[Mapping, None] = {}  # a set that keeps its order
+        self.method_use = MethodUse()
+        self._unwinder = unwinder
+        self._with_lines = with_lines
+
+    def name(self, image: Image) -> None:
+        """The unwinder forgets it, and needs its file no more."""
+        self._name(image, self._unwinder.forget(image))
+
+    def name_all(self, images: list[Image]) -> None:
+        for image in images:
+            self.name(image)
+        self._name(None, list(self._unwinder.table.outside_images.values()))
+
+    def _name(self, image: Image | None, sites: list[Site]) -> None:
+        if not sites:
+            return
+        missing = len(self._unwinder.table.sites) - len(self.by_site_number)
+        self.by_site_number += [_UNNAMED] * missing
+        locations = locate(image, [site.address for site in sites], self._with_lines)
+        for site, location in zip(sites, locations, strict=True):
+            self.by_site_number[site.number] = location
+            self.method_use.add(site, location)
+        mappings = {location.mapping for location in locations if location.mapping}
+        self.mappings |= dict.fromkeys(sorted(mappings))

@@ -1,39 +1,40 @@
 """The per-sample path: follow the address spaces, walk, count."""
 
 from collections.abc import Iterable
+from typing import Final
 
+from ebpfprof.aggregate.ledger import Count, Identity, Ledger, StackKey
+from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.steer import steer
-from ebpfprof.events import Event, Sample, Steering, Thread
+from ebpfprof.events import Event, Exited, Sample, Steering
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.table import ProcessTable
-from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.walk import Unwinder
 
-
-class Count:
-    def __init__(self) -> None:
-        self.samples: i64 = 0
-        self.weight: i64 = 0
-
-
-StackKey = tuple[bytes, bytes, Outcome]  # kernel addresses, user sites, how the walk ended
-
-
-class ThreadTally:
-    def __init__(self) -> None:
-        self.program: Image | None = None
-        self.stacks: dict[StackKey, Count] = {}
+# These go by the events' own clock, so that a replay does just what the recording did.
+_SWEEP_INTERVAL_NS: Final = 1_000_000_000
+_BURDEN_BORNE_NS: Final = 10_000_000_000
+_MAX_EXITED: Final = 4096
+_LATEST_NS: Final = 1 << 62  # a damaged capture may hold any time
 
 
 class Tally:
     """Its memory follows the number of distinct stacks, not that of samples."""
 
-    def __init__(self, images: Images, unwinder: Unwinder, steering: Steering | None) -> None:
-        self.unwinder = unwinder
-        self.threads: dict[Thread, ThreadTally] = {}
-        self._processes = ProcessTable(images)
+    def __init__(
+        self, images: Images, unwinder: Unwinder, steering: Steering | None, with_lines: bool = True
+    ) -> None:
+        self.ledger = Ledger()
+        self.names = SiteNames(unwinder, with_lines)
+        self._images = images
+        self._unwinder = unwinder
         self._steering = steering
+        self._processes = ProcessTable(images)
+        self._running: dict[Identity, dict[StackKey, Count]] = {}
+        self._exited: set[int] = set()  # threads, since the last sweep
+        self._sweep_due: i64 = 0
+        self._retirement_due: i64 = 0
 
     def add_all(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -41,22 +42,66 @@ class Tally:
                 self._add(event)
             else:
                 self._processes.apply(event)
+                if isinstance(event, Exited):
+                    self._exited.add(event.tid)
+                    if len(self._exited) >= _MAX_EXITED:
+                        self._enter_the_ended()
+
+    def finish(self) -> None:
+        """Leaves every stack in the ledger, and every site named."""
+        self._enter(list(self._running))
+        self.names.name_all(self._images.least_lately_used())
 
     def _add(self, sample: Sample) -> None:
+        images = self._images
+        images.now = sample.time
         space = self._processes.space_of(sample.thread.pid)
-        walk = self.unwinder.walk(sample, space)
-        thread = self.threads.get(sample.thread)
-        if thread is None:
-            thread = self.threads[sample.thread] = ThreadTally()
-        if walk.sites:
-            if self._steering is not None:
-                steer(self._steering, sample, walk)
-            if thread.program is None and space.program is not None:
-                thread.program = space.image_of(space.program)
+        walk = self._unwinder.walk(sample, space)
+        if walk.sites and self._steering is not None:
+            steer(self._steering, sample, walk)
 
+        identity = (sample.thread, space.executable, space.cgroup)
+        stacks = self._running.get(identity)
+        if stacks is None:
+            stacks = self._running[identity] = {}
         key = (sample.kernel_stack, walk.sites, walk.outcome)
-        count = thread.stacks.get(key)
+        count = stacks.get(key)
         if count is None:
-            count = thread.stacks[key] = Count()
+            count = stacks[key] = Count()
         count.samples += 1
         count.weight += sample.weight
+
+        if len(images) > images.limit:
+            self._retire_the_least_used()
+        if sample.time >= self._sweep_due:
+            self._sweep(sample.time)
+
+    def _sweep(self, now: i64) -> None:
+        self._sweep_due = min(now, _LATEST_NS) + _SWEEP_INTERVAL_NS
+        self._enter_the_ended()
+        if now >= self._retirement_due:
+            self._retirement_due = min(now, _LATEST_NS) + _BURDEN_BORNE_NS
+            self._retire_burdens(max(now, 0) - _BURDEN_BORNE_NS)
+
+    def _retire_burdens(self, idle_since: i64) -> None:
+        in_use = self._processes.images_in_use()
+        idle = [image for image in self._images.least_lately_used() if image.used_at < idle_since]
+        self._retire([i for i in idle if i not in in_use and self._images.is_a_burden(i)])
+
+    def _retire_the_least_used(self) -> None:
+        self._retire(self._images.least_lately_used()[: len(self._images) // 8 + 1])
+
+    def _retire(self, images: list[Image]) -> None:
+        if images:
+            for image in images:
+                self.names.name(image)
+            self._images.retire(images)
+
+    def _enter_the_ended(self) -> None:
+        exited, processes = self._exited, self._processes
+        self._enter([w for w in self._running if w[0].tid in exited or not processes.has(w[0].pid)])
+        exited.clear()
+
+    def _enter(self, identities: list[Identity]) -> None:
+        for identity in identities:
+            self.ledger.enter(identity, self._running.pop(identity))

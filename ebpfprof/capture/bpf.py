@@ -8,6 +8,7 @@ from struct import pack, unpack_from
 from ebpfprof.capture.syscalls import buffer, host_arch, syscall
 
 ARRAY = 2
+CGROUP_ARRAY = 8
 LRU_HASH = 9
 RINGBUF = 27
 MMAPABLE = 1 << 10

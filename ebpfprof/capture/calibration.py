@@ -14,6 +14,7 @@ from struct import Struct, calcsize, pack
 
 from ebpfprof.capture import bpf, procfs
 from ebpfprof.capture.layout import KernelLayout
+from ebpfprof.capture.procfs import ARG_START, END_CODE, FLAGS, START_CODE, START_STACK
 from ebpfprof.capture.syscalls import buffer, libc
 from ebpfprof.errors import ProfilerError
 
@@ -30,9 +31,6 @@ _MARKER = 0x5EB9F9F5
 _PR_GET_NAME = 16
 _PR_GET_TID_ADDRESS = 40
 _ALTERNATE_STACK_BYTES = 1 << 17
-
-# Fields of /proc/PID/stat, counted from the one after the name.
-_FLAGS, _START_CODE, _END_CODE, _START_STACK, _ARG_START = 6, 23, 24, 25, 45
 
 
 def locate_registers(calibrate: int, stack_offsets: Iterable[int]) -> int:
@@ -61,11 +59,11 @@ class Calibration:
         task_pid = _find(task, pack("II", tid, pid), "pid")
         aligned = (at for at, word in words.items() if word and word % mmap.PAGESIZE == 0)
         task_stack = locate_registers(self._programs["calibrate"], aligned)
-        task_mm, mm = self._find_mm(words, pack("LL", *_numbers(known, _START_STACK, _ARG_START)))
+        task_mm, mm = self._find_mm(words, pack("LL", *_numbers(known, START_STACK, ARG_START)))
         later = {at: word for at, word in words.items() if at > task_pid and word}
         task_pid_struct, pid_numbers = self._find_pid_struct(later, tid)
         return KernelLayout(
-            task_flags=_find(task, pack("I", *_numbers(known, _FLAGS)), "flags", task_stack),
+            task_flags=_find(task, pack("I", *_numbers(known, FLAGS)), "flags", task_stack),
             task_stack=task_stack,
             task_mm=task_mm,
             task_pid=task_pid,
@@ -75,11 +73,9 @@ class Calibration:
             task_pid_struct=task_pid_struct,
             task_tid_address=_find_tid_address(task),
             task_alternate_stack=_find(task, alternate_stack, "signal stack"),
-            mm_end_code=_find(mm, pack("LL", *_numbers(known, _START_CODE, _END_CODE)), "code")
+            mm_end_code=_find(mm, pack("LL", *_numbers(known, START_CODE, END_CODE)), "code")
             + _WORD,
-            mm_start_stack=_find(
-                mm, pack("LL", *_numbers(known, _START_STACK, _ARG_START)), "stack"
-            ),
+            mm_start_stack=_find(mm, pack("LL", *_numbers(known, START_STACK, ARG_START)), "stack"),
             pid_level=_PID_LEVEL,
             pid_numbers=pid_numbers,
         )

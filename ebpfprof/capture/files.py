@@ -1,62 +1,117 @@
 """Finds the code that runs on this host: mapped files, the vDSO and the kernel."""
 
 import os
-import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
-from ebpfprof.binary.elf import build_id_in
 from ebpfprof.capture import procfs, vdso
+from ebpfprof.capture.kernel_code import KernelCode
+from ebpfprof.capture.syscalls import buffer, libc
+from ebpfprof.capture.views import Views
 from ebpfprof.events import Mapped, OpenFile
-from ebpfprof.fs import Origin, Root
+from ebpfprof.fs import Origin, Root, open_regular
 
-_KALLSYMS_BLOCK_BYTES = 256 << 10
+# On overlayfs and btrfs, stat can give another device than the kernel's records of mappings do.
+_SEVERAL_DEVICES = (0x794C7630, 0x9123683E)
 
 
 class HostFiles:
+    """A path means something else in each root, and at each moment. What counts is the inode."""
+
     def __init__(self) -> None:
+        self.views = Views()
+        self.kernel = KernelCode()
         self._made_at = time.time_ns()
         self._vdsos: dict[bool, int] = {}  # by whether it is a 32-bit one
 
     def open_mapped(self, mapped: Mapped, pid: int) -> OpenFile | None:
-        fd = self._open(mapped, pid)
-        return None if fd is None else OpenFile(fd, Origin(Root("/"), mapped.path))
-
-    def _open(self, mapped: Mapped, pid: int) -> int | None:
         if not mapped.inode:
             return self._open_vdso(mapped) if mapped.path == "[vdso]" else None
-        for path, is_by_name in _routes_to(mapped, pid):
-            # Look first: merely opening a device or a pipe can block, or set something off.
-            with suppress(OSError), _handle(path) as handle:
-                status = os.fstat(handle)
-                is_same = stat.S_ISREG(status.st_mode) and status.st_ino == mapped.inode
-                if is_same and not (is_by_name and self._has_changed(status, mapped)):
-                    return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
-        return None
+        return (
+            self._through_process(mapped, pid)
+            or self._through_others(mapped, pid)
+            or (self._without_process(mapped) if self.views.survey() else None)
+        )
+
+    def kernel_symbols(self) -> Iterator[list[bytes]]:
+        return self.kernel.symbols()
+
+    def kernel_build_id(self) -> str:
+        return self.kernel.build_id()
 
     def close(self) -> None:
+        self.views.expire(0)
+        self.kernel.close()
         while self._vdsos:
             os.close(self._vdsos.popitem()[1])
 
-    def kernel_symbols(self) -> Iterator[list[bytes]]:
-        with suppress(OSError), open("/proc/kallsyms", "rb", _KALLSYMS_BLOCK_BYTES) as file:
-            while lines := file.readlines(_KALLSYMS_BLOCK_BYTES):
-                yield lines
+    def _through_others(self, mapped: Mapped, pid: int) -> OpenFile | None:
+        # Once a main thread has exited, only the other threads have a view.
+        for tid in procfs.thread_ids(pid)[1:2]:
+            if file := self._through_process(mapped, tid):
+                return file
+        return self._without_process(mapped)
 
-    def kernel_build_id(self) -> str:
-        with suppress(OSError), open("/sys/kernel/notes", "rb") as file:
-            return build_id_in(file.read())
-        return ""
+    def _through_process(self, mapped: Mapped, pid: int) -> OpenFile | None:
+        root = self.views.root_of(pid)
+        if root is None:
+            return None
+        # These two reach deleted files as well. Either fails for want of a capability.
+        for link in (f"map_files/{mapped.start:x}-{mapped.end:x}", "exe"):
+            fd = open_regular(f"/proc/{pid}/{link}")
+            if fd is not None and self._is_the_file(fd, mapped, is_still_mapped=link != "exe"):
+                return OpenFile(fd, _origin(mapped.path, root, pid))
+        fd = root.open(mapped.path)
+        if fd is not None and self._is_the_file(fd, mapped):
+            return OpenFile(fd, Origin(root, mapped.path))
+        return None
+
+    def _without_process(self, mapped: Mapped) -> OpenFile | None:
+        """Where the device does not tell, only a file that no other contests is taken."""
+        likely: list[OpenFile] = []
+        found = None
+        for file in self._candidates(mapped):
+            if self._is_the_file(file.fd, mapped):
+                if os.fstat(file.fd).st_dev == mapped.device:
+                    found = file
+                    break
+                likely.append(file)
+        if found is None and len({_version(file.fd) for file in likely}) == 1:
+            found = likely.pop(0)
+        for file in likely:
+            os.close(file.fd)
+        return found
+
+    def _candidates(self, mapped: Mapped) -> Iterator[OpenFile]:
+        for root in self.views.roots():
+            if (fd := root.open(mapped.path)) is not None:
+                yield OpenFile(fd, Origin(root, mapped.path))
+        for held, its_root in self.views.programs(mapped.inode):
+            yield OpenFile(held, Origin(its_root, mapped.path) if its_root else None)
+
+    def _is_the_file(self, fd: int, mapped: Mapped, is_still_mapped: bool = False) -> bool:
+        """Closes it if not."""
+        status = os.fstat(fd)
+        is_it = status.st_ino == mapped.inode and (
+            is_still_mapped
+            or (
+                (status.st_dev == mapped.device or _file_system(fd) in _SEVERAL_DEVICES)
+                and not self._has_changed(status, mapped)
+            )
+        )
+        if not is_it:
+            os.close(fd)
+        return is_it
 
     def _has_changed(self, status: os.stat_result, mapped: Mapped) -> bool:
         """A program that is built anew often gets the inode number of the one before."""
         now = time.time_ns()
         mapped_at = max(now - time.monotonic_ns() + mapped.time, self._made_at)
-        return mapped_at < status.st_ctime_ns <= now  # a later time is some other clock's
+        changed_at = status.st_ctime_ns if status.st_nlink else status.st_mtime_ns
+        return mapped_at < changed_at <= now  # a later time is some other clock's
 
-    def _open_vdso(self, mapped: Mapped) -> int | None:
+    def _open_vdso(self, mapped: Mapped) -> OpenFile | None:
         """All processes of one word size share it."""
         is_32_bit = mapped.end <= 1 << 32
         if is_32_bit not in self._vdsos:
@@ -64,26 +119,24 @@ class HostFiles:
             fd = self._vdsos[is_32_bit] = os.memfd_create("vdso")
             os.write(fd, vdso.own_vdso() if is_like_ours else vdso.vdso_of_32_bit_processes())
         fd = self._vdsos[is_32_bit]
-        return os.dup(fd) if os.fstat(fd).st_size else None
+        return OpenFile(os.dup(fd)) if os.fstat(fd).st_size else None
 
 
-def _routes_to(mapped: Mapped, pid: int) -> Iterator[tuple[str, bool]]:
-    """Paths, and whether each goes by the file's name. The others reach deleted files too."""
-    span = f"{mapped.start:x}-{mapped.end:x}"
-    yield f"/proc/{pid}/map_files/{span}", False
-    yield f"/proc/{pid}/root{mapped.path}", True
-    yield mapped.path, True  # for when the process is gone
-    yield f"/proc/{pid}/exe", False
-    # Once a main thread has exited, only the others have a view.
-    for tid in procfs.thread_ids(pid)[1:2]:
-        yield f"/proc/{tid}/map_files/{span}", False
-        yield f"/proc/{tid}/root{mapped.path}", True
-
-
-@contextmanager
-def _handle(path: str) -> Iterator[int]:
-    handle = os.open(path, os.O_PATH)
+def _origin(path: str, root: Root, pid: int) -> Origin:
+    """/proc gives the paths of a process in a chroot as we see them, and perf as it does."""
     try:
-        yield handle
-    finally:
-        os.close(handle)
+        jail = os.readlink(f"/proc/{pid}/root")
+    except OSError:
+        jail = "/"
+    return Origin(root, path[len(jail) :] if path.startswith(f"{jail}/") else path)
+
+
+def _version(fd: int) -> tuple[int, int]:
+    status = os.fstat(fd)
+    return status.st_size, status.st_ctime_ns
+
+
+def _file_system(fd: int) -> int:
+    answer = buffer(bytes(256))  # struct statfs begins with the type
+    libc.fstatfs(fd, answer)
+    return int.from_bytes(answer.raw[:4], "little")

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ebpfprof.capture import marks
+from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.errors import CommandNotFoundError, CommandNotRunnableError, ProfilerError
-from ebpfprof.events import ProcessEvent
 
 
-class Command:
+class Command(Target):
     """Forks at once, so the command inherits none of the limits that we lift later.
 
     The child then waits on a pipe. If we die first, it exits without running anything.
@@ -34,13 +34,14 @@ class Command:
             _become(path, arguments, environment, wait_for_go, report_error)
         os.close(wait_for_go)
         os.close(report_error)
-        self.pidfds: list[int] = []
+        self.scope = marks.SCOPE_MARKED
+        self.pidfds = []
         self._is_running = False
 
-    def select(self, targets: marks.Marks, follow_children: bool) -> list[ProcessEvent]:
+    def select(self, selection: Selection) -> None:
         self.pidfds.append(os.pidfd_open(self.pid))
-        targets.set(self.pid, marks.AFTER_EXEC | (marks.CHILDREN if follow_children else 0))
-        return []
+        children = marks.CHILDREN if selection.follow_children else 0
+        selection.marks.set(self.pid, marks.AFTER_EXEC | children)
 
     def start(self) -> None:
         with suppress(BrokenPipeError):  # killed while it waited

@@ -25,6 +25,8 @@ class KernelLayout(NamedTuple):
     task_alternate_stack: int = 0
     mm_end_code: int = 0
     mm_start_stack: int = 0
+    mm_exe_file: int = 0  # stays 0 if it is not known
+    file_inode: int = 0
     pid_level: int = 0
     pid_numbers: int = 0
 
@@ -48,6 +50,8 @@ def layout_from_btf() -> KernelLayout | None:
             task_alternate_stack=btf.offset("task_struct.sas_ss_sp"),
             mm_end_code=btf.offset("mm_struct.end_code"),
             mm_start_stack=btf.offset("mm_struct.start_stack"),
+            mm_exe_file=btf.offset("mm_struct.exe_file"),
+            file_inode=btf.offset("file.f_inode"),
             pid_level=btf.offset("pid.level"),
             pid_numbers=btf.offset("pid.numbers"),
         )

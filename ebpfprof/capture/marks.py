@@ -6,6 +6,11 @@ from typing import Final
 SAMPLE: Final = 1
 CHILDREN: Final = 2
 AFTER_EXEC: Final = 4
+FAMILY: Final = SAMPLE | CHILDREN
+
+SCOPE_MARKED: Final = 0
+SCOPE_CGROUP: Final = 1
+SCOPE_ALL: Final = 2
 
 PIDS_PER_BLOCK: Final = 4096
 PID_LIMIT: Final = 1 << 22  # no kernel setting allows more

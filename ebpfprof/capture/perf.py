@@ -35,6 +35,8 @@ class Flag(IntFlag):
     MMAP2 = 1 << 23
     COMM_EXEC = 1 << 24
     USE_CLOCKID = 1 << 25
+    KSYMBOL = 1 << 29
+    CGROUP = 1 << 32
 
 
 def open_event(

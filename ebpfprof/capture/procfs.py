@@ -2,24 +2,38 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 
-from ebpfprof.events import Executed, Forked, Mapped, ProcessEvent
+from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
 
 _DELETED = b" (deleted)"
 _KERNEL_HALF = 1 << 63  # holds [vsyscall], whose calls the kernel emulates
-_EXECUTABLE_MAPPING = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) \S+ (\d+) *(.*)", re.MULTILINE)
+_EXECUTABLE_MAPPING = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\w+):(\w+) (\d+) *(.*)", re.MULTILINE)
+
+_PF_EXITING = 4
+
+# Fields of /proc/PID/stat, counted from the one after the name.
+PARENT, FLAGS, START_CODE, END_CODE, START_STACK, ARG_START = 1, 6, 23, 24, 25, 45
 
 GONE = (FileNotFoundError, ProcessLookupError)
 
 
 def make_mapped(
-    time: int, pid: int, start: int, end: int, offset: int, inode: int, path: bytes
+    time: int,
+    pid: int,
+    span: tuple[int, int, int],
+    file: tuple[int, int, int | None],
+    path: bytes,
 ) -> Mapped:
-    """Gives /proc's and perf's accounts of a mapping one form."""
+    """Gives /proc's and perf's accounts of a mapping one form.
+
+    `span` is its start, end and file offset; `file` the device, inode and generation.
+    """
+    (start, end, offset), (device, inode, generation) = span, file
     if inode or path == b"[vdso]":
-        name = os.fsdecode(path.removesuffix(_DELETED))
-        return Mapped(time, pid, start, end, offset, inode, name)
+        name = sys.intern(os.fsdecode(path.removesuffix(_DELETED)))
+        return Mapped(time, pid, start, end, offset, inode, name, device, generation)
     return Mapped(time, pid, start, end, start, 0, "[anonymous]")
 
 
@@ -34,7 +48,8 @@ def snapshot(pid: int, time: int) -> list[ProcessEvent]:
             continue
         if mappings:
             threads = [Forked(time, pid, other, pid) for other in tids if other != pid]
-            return [Executed(time, pid), *threads, *mappings]
+            gone = [Exited(time, pid, pid)] if tid != pid else []
+            return [Executed(time, pid), *threads, *mappings, *gone]
     return []
 
 
@@ -54,9 +69,13 @@ def _mappings(pid: int, tid: int, time: int) -> list[Mapped]:
         rows = _EXECUTABLE_MAPPING.findall(file.read())
     mappings = [
         make_mapped(
-            time, pid, int(start, 16), int(end, 16), int(offset, 16), int(inode), _unescape(path)
+            time,
+            pid,
+            (int(start, 16), int(end, 16), int(offset, 16)),
+            (os.makedev(int(major, 16), int(minor, 16)), int(inode), None),
+            _unescape(path),
         )
-        for start, end, offset, inode, path in rows
+        for start, end, offset, major, minor, inode, path in rows
         if int(start, 16) < _KERNEL_HALF
     ]
     try:
@@ -74,7 +93,7 @@ def descendants(roots: Iterable[int]) -> set[int]:
     children: dict[int, list[int]] = {}
     for pid in process_ids():
         if fields := stat_fields(pid):
-            children.setdefault(int(fields[1]), []).append(pid)
+            children.setdefault(int(fields[PARENT]), []).append(pid)
     found: set[int] = set()
     waiting = list(roots)
     while waiting:
@@ -84,13 +103,35 @@ def descendants(roots: Iterable[int]) -> set[int]:
     return found
 
 
-def stat_fields(pid: int) -> list[bytes]:
+def stat_fields(pid: int | str) -> list[bytes]:
     """Those after the name, which may hold anything."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             return file.read(4096).rpartition(b")")[2].split()
     except OSError:
         return []
+
+
+def initial_sp(tid: int) -> int:
+    """It tells one run of a program from the next. 0 if the thread is gone."""
+    fields = stat_fields(tid)
+    return int(fields[START_STACK]) if fields else 0
+
+
+def cgroups(pid: int | str) -> dict[str, str]:
+    """Paths by their hierarchies' controllers, which are "" for v2. Empty if it is gone."""
+    try:
+        with open(f"/proc/{pid}/cgroup", "rb", buffering=0) as file:
+            rows = [os.fsdecode(line).split(":", 2) for line in file.read().split(b"\n")[:-1]]
+    except OSError:
+        return {}
+    paths = {row[1]: row[2].removesuffix(_DELETED.decode()) for row in rows if len(row) == 3}
+    # In v1, every task that has begun to exit shows in the root.
+    if {path for controllers, path in paths.items() if controllers} == {"/"}:
+        fields = stat_fields(pid)
+        if not fields or int(fields[FLAGS]) & _PF_EXITING:
+            return {}
+    return paths
 
 
 def status_field(pid: int | str, name: str) -> str:

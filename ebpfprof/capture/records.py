@@ -14,15 +14,16 @@ FLAGS: Final = 58
 KERNEL_FRAMES: Final = 60
 INITIAL_SP: Final = 64
 COPY_END: Final = 72
-REGISTERS: Final = 80
-SAMPLE_BYTES: Final = 344
+CGROUP: Final = 80
+REGISTERS: Final = 88
+SAMPLE_BYTES: Final = 352
 WINDOW_BYTES: Final = 16
 
 SAMPLE_CUT: Final = 1
 SAMPLE_HINTED: Final = 2
 
 _THREAD: Final = Struct("<II16s16s")
-_MAX_REMEMBERED_THREADS: Final = 1 << 15
+_MAX_REMEMBERED_THREADS: Final = 1 << 12
 
 
 class SampleDecoder:
@@ -52,6 +53,7 @@ class SampleDecoder:
             initial_sp=read_i64_le(record, INITIAL_SP),
             cut_at=read_i64_le(record, COPY_END) if flags & SAMPLE_CUT else 0,
             top_was_learned=flags & SAMPLE_HINTED != 0,
+            cgroup_id=read_i64_le(record, CGROUP),
         )
 
     def _thread(self, identity: bytes) -> Thread:

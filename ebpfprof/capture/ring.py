@@ -38,6 +38,7 @@ class Ring:
     """
 
     def __init__(self, fd: int, size: i64) -> None:
+        self.fd = fd
         self._size = size
         self._data_start: i64 = mmap.PAGESIZE
         self._ours = mmap.mmap(fd, mmap.PAGESIZE)
@@ -50,6 +51,9 @@ class Ring:
         self._headers = memoryview(self._kernels).cast("I")
         self._position: i64 = 0
         self._end: i64 = 0
+
+    def has_news(self) -> bool:
+        return self._producer[0] != self._end
 
     def begin_batch(self) -> bool:
         """The batch is what has been written by now.

@@ -7,9 +7,11 @@ from ebpfprof.capture.layout import KernelLayout
 
 class Settings(NamedTuple):
     stack_limit: int
-    ring_bytes: int
-    pace_ns: int
-    layout: KernelLayout
+    ring_bytes: int = 0
+    pace_ns: int = 0
+    scope: int = 0
+    has_cgroups: bool = False
+    layout: KernelLayout = KernelLayout()
 
     def values(self) -> list[int]:
-        return [self.stack_limit, self.ring_bytes, self.pace_ns, *self.layout]
+        return [*map(int, self[:-1]), *self.layout]

@@ -1,30 +1,68 @@
-"""What is recorded: a protocol, and processes that are already running."""
+"""What is recorded: a protocol, and running processes, be it some or all."""
 
 import os
 import select
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from ebpfprof.capture import marks, procfs
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import ProcessEvent
+
+
+class Selection(Protocol):
+    """How a target says who belongs to it."""
+
+    marks: marks.Marks
+    follow_children: bool
+
+    def add(self, pid: int) -> None:
+        """Marks a running process, and describes it. May raise PermissionError."""
+
+    def admit_cgroup(self, fd: int) -> None: ...
 
 
 class Target(Protocol):
+    scope: int
     pidfds: list[int]
-    """The target has ended once all of these poll as readable."""
+    """The target has ended once all of these poll as readable, if there are any."""
 
-    def select(self, targets: marks.Marks, follow_children: bool) -> list[ProcessEvent]:
-        """Marks its processes, and describes those that are running."""
+    def select(self, selection: Selection) -> None: ...
 
     def start(self) -> None:
         """Called once sampling is on."""
+        return
+
+    def refresh(self, selection: Selection) -> bool:
+        """Called a few times a second. False if the target is found to have ended."""
+        return True
 
     def close(self) -> None: ...
 
 
-class RunningProcesses:
+class AllProcesses(Target):
+    """Those of our PID namespace and of the ones below it."""
+
+    def __init__(self) -> None:
+        self.scope = marks.SCOPE_ALL
+        self.pidfds = []
+
+    def select(self, selection: Selection) -> None:
+        add_those_open_to_us(selection, procfs.process_ids())
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+def add_those_open_to_us(selection: Selection, pids: Iterable[int]) -> None:
+    for pid in pids:
+        with suppress(PermissionError):
+            selection.add(pid)
+
+
+class RunningProcesses(Target):
     def __init__(self, pids: Sequence[int]) -> None:
+        self.scope = marks.SCOPE_MARKED
         self.pids = list(dict.fromkeys(pids))
         self.pidfds: list[int] = []
         try:
@@ -34,22 +72,18 @@ class RunningProcesses:
             self.close()
             raise
 
-    def select(self, targets: marks.Marks, follow_children: bool) -> list[ProcessEvent]:
-        events: list[ProcessEvent] = []
+    def select(self, selection: Selection) -> None:
         selected: set[int] = set()
         found = set(self.pids)
         # BPF follows a marked process's forks. Look again for those made before the mark.
         while found:
             for pid in found:
-                targets.set(pid, marks.SAMPLE | (marks.CHILDREN if follow_children else 0))
-                events += _describe(pid)
+                _add(selection, pid)
             selected |= found
-            family = procfs.descendants(selected) if follow_children else set()
-            found = {pid for pid in family if not targets.of(pid)} - selected - {os.getpid()}
-        return events
-
-    def start(self) -> None:
-        """They need no telling."""
+            family = procfs.descendants(selected) if selection.follow_children else set()
+            found = (
+                {pid for pid in family if not selection.marks.of(pid)} - selected - {os.getpid()}
+            )
 
     def close(self) -> None:
         while self.pidfds:
@@ -72,9 +106,9 @@ def _open_process(pid: int) -> int:
     return pidfd
 
 
-def _describe(pid: int) -> list[ProcessEvent]:
+def _add(selection: Selection, pid: int) -> None:
     try:
-        return procfs.snapshot(pid, time=0)
+        selection.add(pid)
     except PermissionError:
         raise ProfilerError(
             f"may not read the mappings of process {pid}: run with sudo, or grant CAP_SYS_PTRACE"

@@ -1,12 +1,12 @@
 """Merges samples and side-band records into time order."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 
 from ebpfprof.capture.records import SampleDecoder
 from ebpfprof.capture.ring import Ring
-from ebpfprof.capture.sideband import SideBand
+from ebpfprof.capture.roster import Roster
 from ebpfprof.events import Event, ProcessEvent
 
 
@@ -18,25 +18,27 @@ class Timeline:
     for it, it waits for the next batch, which is fixed after the record was read.
     """
 
-    def __init__(self, ring: Ring, side_band: SideBand) -> None:
-        self._ring = ring
-        self._side_band = side_band
+    def __init__(self, ring: Ring, roster: Roster) -> None:
         self.decoder = SampleDecoder()
+        self.arrivals: list[ProcessEvent] = []  # for the next batch, in any order
+        self._ring = ring
+        self._roster = roster
         self._waiting: deque[ProcessEvent] = deque()
 
-    def insert(self, events: list[ProcessEvent]) -> None:
-        if events:
-            self._waiting = deque(sorted([*self._waiting, *events], key=itemgetter(0)))
-
-    def read(self) -> Iterator[Event]:
+    def read(self, read_side_band: Callable[[], None]) -> Iterator[Event]:
         settled_until = self._waiting[-1].time if self._waiting else -1
         is_whole = self._ring.begin_batch()
-        self.insert(self._side_band.read())
-        waiting = self._waiting
+        read_side_band()
+        if self.arrivals:
+            self._waiting = deque(sorted([*self._waiting, *self.arrivals], key=itemgetter(0)))
+            self.arrivals.clear()
+        waiting, roster = self._waiting, self._roster
         while (record := self._ring.next_record()) is not None:
             sample = self.decoder.decode(record)
             while waiting and waiting[0].time <= sample.time:
-                yield waiting.popleft()
+                yield roster.note(waiting.popleft())
+            if not roster.has_introduced(sample):
+                yield from roster.introduce(sample)
             yield sample
         while is_whole and waiting and waiting[0].time <= settled_until:
-            yield waiting.popleft()
+            yield roster.note(waiting.popleft())

@@ -5,9 +5,10 @@ import select
 import shlex
 from contextlib import ExitStack, closing
 
+from ebpfprof.capture.cgroups.target import Cgroup
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.launch import Command
-from ebpfprof.capture.targets import RunningProcesses, Target
+from ebpfprof.capture.targets import AllProcesses, RunningProcesses, Target
 from ebpfprof.cli import results, stats
 from ebpfprof.cli.record_arguments import Request
 from ebpfprof.cli.signals import StopSignals
@@ -25,8 +26,8 @@ def run(request: Request) -> int:
     signals = StopSignals()
 
     if not request.command:
-        with closing(RunningProcesses(request.pids)) as processes:
-            recording = _record(processes, request, signals)
+        with closing(_running_target(request)) as target:
+            recording = _record(target, request, signals)
         return _report(recording, request)
 
     with closing(Command(request.command, _original_environment())) as command:
@@ -36,6 +37,12 @@ def run(request: Request) -> int:
         if recording.facts.stopped_by in (Stop.DURATION, Stop.CUT):
             say(f"Waiting for {request.command[0]}, which runs on unprofiled.")
         return _wait_for(command, signals) or our_status
+
+
+def _running_target(request: Request) -> Target:
+    if request.cgroup is not None:
+        return Cgroup(request.cgroup)
+    return RunningProcesses(request.pids) if request.pids else AllProcesses()
 
 
 def _original_environment() -> dict[bytes, bytes]:

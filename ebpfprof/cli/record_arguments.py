@@ -1,6 +1,7 @@
 """The arguments of `ebpfprof record`."""
 
 import math
+from argparse import Namespace
 from typing import NamedTuple
 
 from ebpfprof import __version__
@@ -14,6 +15,7 @@ _EXAMPLES = """\
 examples:
   ebpfprof --pid 1234 -d 30              a running process, for 30 seconds
   ebpfprof -F 999 -- make -j8            a command and all that it starts
+  ebpfprof --all -d 10                   the whole system
   ebpfprof --pid 1234 -o stacks.folded   until Ctrl-C, as folded stacks
 
 other commands, each with its own --help:
@@ -24,7 +26,8 @@ other commands, each with its own --help:
 
 class Request(NamedTuple):
     pids: list[int]
-    command: list[str]
+    cgroup: str | None
+    command: list[str]  # with none of these three, all is recorded
     options: CaptureOptions
     duration: float
     outputs: Outputs
@@ -41,10 +44,7 @@ def parse(arguments: list[str]) -> Request:
     command = arguments[split + 1 :]
     if strays:
         raise UsageError(_explain_stray(strays[0]))
-    if parsed.pid and command:
-        raise UsageError("give either --pid or a command, not both")
-    if not (parsed.pid or command):
-        raise UsageError("say what to record: --pid N, or -- COMMAND; --help tells more")
+    _check_target(parsed, command)
     options = CaptureOptions(
         trigger=TRIGGERS[parsed.event],
         frequency=parsed.frequency,
@@ -54,6 +54,7 @@ def parse(arguments: list[str]) -> Request:
     )
     return Request(
         pids=parsed.pid,
+        cgroup=parsed.cgroup,
         command=command,
         options=options,
         duration=parsed.duration,
@@ -64,6 +65,26 @@ def parse(arguments: list[str]) -> Request:
         with_lines=not parsed.no_inline,
         is_verbose=parsed.verbose,
     )
+
+
+def _check_target(parsed: Namespace, command: list[str]) -> None:
+    given = {
+        "--pid": parsed.pid,
+        "--cgroup": parsed.cgroup is not None,
+        "--all": parsed.all,
+        "a command": command,
+    }
+    match [name for name, is_given in given.items() if is_given]:
+        case []:
+            raise UsageError(
+                "say what to record: --pid N, --cgroup PATH, --all or -- COMMAND; --help tells more"
+            )
+        case ["--cgroup" | "--all" as name, "a command"]:
+            raise UsageError(f"give either {name} or a command, not both; -d limits the time")
+        case [first, second, *_]:
+            raise UsageError(f"give either {first} or {second}, not both")
+        case ["--cgroup" | "--all" as name] if parsed.no_children:
+            raise UsageError(f"--no-children has no meaning with {name}: leave it out")
 
 
 def _explain_stray(word: str) -> str:
@@ -77,7 +98,7 @@ def _explain_stray(word: str) -> str:
 def _parser() -> Parser:
     defaults = CaptureOptions()
     parser = Parser(
-        usage="ebpfprof [record] [OPTION]... (--pid N[,N] | -- COMMAND [ARG]...)",
+        usage="ebpfprof [record] [OPTION]... (--pid N[,N] | --cgroup PATH | --all | -- COMMAND...)",
         description="Records whole stacks of running programs, as they are, and writes a profile.",
         epilog=_EXAMPLES,
     )
@@ -91,6 +112,13 @@ def _parser() -> Parser:
         metavar="N[,N]",
         help="record running processes, with all their threads and children",
     )
+    add(
+        "--cgroup",
+        type=values.cgroup,
+        metavar="PATH",
+        help="record a cgroup and those below it, such as a service's or a container's",
+    )
+    add("-a", "--all", action="store_true", help="record every process, and the kernel's threads")
     add("--no-children", action="store_true", help="leave out child processes")
     add(
         "-F",

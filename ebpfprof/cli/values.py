@@ -60,6 +60,12 @@ def pids(text: str) -> list[int]:
     return [int(word) for word in words]
 
 
+def cgroup(text: str) -> str:
+    if not text.strip():  # as when systemctl knows no such unit; it must not pass for the root
+        raise ArgumentTypeError("the path is empty: give one such as /system.slice/cron.service")
+    return text.strip()
+
+
 def methods(text: str) -> frozenset[str]:
     words = text.lower().replace(",", " ").split()
     off = {word.removeprefix("no-") for word in words if word.startswith("no-")}

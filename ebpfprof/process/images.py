@@ -1,11 +1,17 @@
 """The code behind mappings, opened once however many processes map it."""
 
 import os
+import resource
+from typing import Final
 
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
 from ebpfprof.events import FileSource, Mapped, OpenFile
+from ebpfprof.native import i64
+from ebpfprof.process.held_files import HeldFile
+
+MAX_IMAGES: Final = 1024
 
 
 class Image:
@@ -17,6 +23,14 @@ class Image:
         self.tables = tables
         self.elf = tables.elf if tables else None
         self.is_unreadable = is_unreadable
+        self.used_at: i64 = 0
+        self.is_retired = False
+
+    def retire(self) -> None:
+        if self.tables:
+            self.tables.close()
+        self.tables = self.elf = None
+        self.is_retired = True
 
     def address_of(self, offset: int) -> int:
         """The link address of a file offset. Outside ELF segments the offset serves as one."""
@@ -35,39 +49,84 @@ class Image:
 
 
 class Images:
+    """There are only so many at a time. Whoever feeds the events names and retires the others."""
+
     def __init__(self, files: FileSource, search: DebugSearch | None = None) -> None:
+        self.now: i64 = 0
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.limit: int = min(MAX_IMAGES, descriptors // 4)
         self._files = files
         self._search = search or DebugSearch()
-        self._by_identity: dict[tuple[int, int, int, int], Image] = {}
+        self._held: dict[Image, HeldFile | None] = {}
+        # Three ways to know an image again: with no system call, by its content, and by name alone.
+        self._by_record: dict[tuple[int, int, int, str], Image] = {}
+        self._by_content: dict[tuple[str, int], list[Image]] = {}
         self._without_file: dict[tuple[str, int], Image] = {}
-        self._descriptors: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._held)
 
     def behind(self, mapped: Mapped, pid: int) -> Image:
+        key = (mapped.device, mapped.inode, mapped.generation or 0, mapped.path)
+        image = self._by_record.get(key) if mapped.generation is not None else None
+        if image is not None and (known := self._held[image]) and not known.is_rewritten():
+            return image
         file = self._files.open_mapped(mapped, pid)
         if file is None:
-            key = (mapped.path, mapped.inode)
-            if key not in self._without_file:
-                has_file = mapped.inode != 0 or mapped.path == "[vdso]"
-                self._without_file[key] = Image(mapped, None, is_unreadable=has_file)
-            return self._without_file[key]
+            return self._stand_in(mapped)
+        held = HeldFile(file.fd)
+        image = self._equal_to(held, mapped.path) or self._add(mapped, file, held)
+        # An inode keeps its number only while someone has it open.
+        if mapped.inode and mapped.generation is not None and held.is_same(self._held[image]):
+            self._by_record[key] = image
+        return image
 
-        # Size and time tell a file that was rewritten in place from its former self.
-        fd = file.fd
-        status = os.fstat(fd)
-        identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-        if identity in self._by_identity:
-            os.close(fd)
-        else:
-            self._descriptors.append(fd)
-            self._by_identity[identity] = Image(mapped, self._parse(file), is_unreadable=False)
-        return self._by_identity[identity]
+    def least_lately_used(self) -> list[Image]:
+        return sorted(self._held, key=lambda image: image.used_at)
+
+    def is_a_burden(self, image: Image) -> bool:
+        held = self._held[image]
+        return held is not None and not self._search.may_download and held.is_a_burden()
+
+    def retire(self, images: list[Image]) -> None:
+        for image in images:
+            image.retire()
+            if held := self._held.pop(image):
+                held.close()
+        self._by_record = {k: v for k, v in self._by_record.items() if not v.is_retired}
+        self._without_file = {k: v for k, v in self._without_file.items() if not v.is_retired}
+        self._by_content = {
+            key: remaining
+            for key, alike in self._by_content.items()
+            if (remaining := [image for image in alike if not image.is_retired])
+        }
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        self.retire(list(self._held))
 
-    def _parse(self, file: OpenFile) -> Tables | None:
+    def _equal_to(self, held: HeldFile, path: str) -> Image | None:
+        """Closes `held` if there is one."""
+        for image in self._by_content.get((os.path.basename(path), held.size), []):
+            known = self._held[image]
+            if known is not None and known.can_stand_for(held):
+                held.close()
+                return image
+        return None
+
+    def _add(self, mapped: Mapped, file: OpenFile, held: HeldFile) -> Image:
         try:
-            return Tables(Elf(file.fd), self._search, file.origin)
+            tables: Tables | None = Tables(Elf(file.fd), self._search, file.origin)
         except BadFileError:
-            return None
+            tables = None
+        image = Image(mapped, tables, is_unreadable=False)
+        self._held[image] = held
+        self._by_content.setdefault((os.path.basename(mapped.path), held.size), []).append(image)
+        return image
+
+    def _stand_in(self, mapped: Mapped) -> Image:
+        key = (mapped.path, mapped.inode)
+        if key not in self._without_file:
+            has_file = mapped.inode != 0 or mapped.path == "[vdso]"
+            image = self._without_file[key] = Image(mapped, None, is_unreadable=has_file)
+            self._held[image] = None
+        return self._without_file[key]

@@ -1,5 +1,7 @@
 """The executable mappings of one process."""
 
+import os
+
 from ebpfprof.events import Mapped
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image, Images
@@ -22,6 +24,8 @@ class AddressSpace:
     def __init__(self, pid: int, images: Images) -> None:
         self.pid = pid
         self.program: Mapping | None = None
+        self.executable = ""  # the path of `program`
+        self.cgroup = ""
         self.has_run = False  # whether a sample has shown a PC in it
         self._images = images
         self._mappings: list[Mapping] = []  # sorted, and never overlapping
@@ -29,6 +33,7 @@ class AddressSpace:
     def forked(self, pid: int) -> "AddressSpace":
         child = AddressSpace(pid, self._images)
         child.program = self.program
+        child.executable = self.executable
         child.has_run = True
         child._mappings = self._mappings.copy()
         return child
@@ -46,8 +51,16 @@ class AddressSpace:
             if high.end > new.end:
                 pieces.append(Mapping(high.origin, new.end, high.end, high.image))
         self._mappings[first:last] = pieces
-        if self.program is None and mapped.inode:
-            self.program = new
+        if mapped.inode and (self.program is None or _is_started_by(self.executable, mapped.path)):
+            self.program, self.executable = new, mapped.path
+
+    def release(self) -> None:
+        """The process has ended."""
+        self.program = None
+        self._mappings = []
+
+    def images(self) -> list[Image]:
+        return [mapping.image for mapping in self._mappings if mapping.image is not None]
 
     def find(self, address: i64) -> Mapping | None:
         index = self._first_ending_after(address)
@@ -57,9 +70,11 @@ class AddressSpace:
 
     def image_of(self, mapping: Mapping) -> Image:
         """Most mapped files never show in a stack, so each is opened on first need."""
-        if mapping.image is None:
-            mapping.image = self._images.behind(mapping.origin, self.pid)
-        return mapping.image
+        image = mapping.image
+        if image is None or image.is_retired:
+            image = mapping.image = self._images.behind(mapping.origin, self.pid)
+        image.used_at = self._images.now
+        return image
 
     def _first_ending_after(self, address: i64) -> i64:
         low: i64 = 0
@@ -71,3 +86,11 @@ class AddressSpace:
             else:
                 high = middle
         return low
+
+
+def _is_started_by(executable: str, path: str) -> bool:
+    """As in `ld.so PROGRAM`, where the loader is what the kernel runs."""
+    if "/ld" not in executable:
+        return False
+    loader = os.path.basename(executable)
+    return loader.startswith(("ld-", "ld.so")) and ".so" in loader and ".so" not in path

@@ -1,8 +1,12 @@
 """Address spaces as they follow mmap, fork, exec and exit."""
 
-from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
-from ebpfprof.process.images import Images
+from typing import Final
+
+from ebpfprof.events import Executed, Exited, Forked, Mapped, Placed, ProcessEvent
+from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace
+
+_MAX_DEPARTED: Final = 1024
 
 
 class ProcessTable:
@@ -12,29 +16,43 @@ class ProcessTable:
         self._images = images
         self._spaces: dict[int, AddressSpace] = {}
         self._threads: dict[int, set[int]] = {}
+        self._departed: dict[int, AddressSpace] = {}  # exit goes on for a while after its record
 
     def __len__(self) -> int:
         return len(self._spaces)
 
     def space_of(self, pid: int) -> AddressSpace:
         """An empty one, for a process of which we have not heard."""
-        return self._spaces.get(pid) or AddressSpace(pid, self._images)
+        return self._spaces.get(pid) or self._departed.get(pid) or AddressSpace(pid, self._images)
+
+    def has(self, pid: int) -> bool:
+        return pid in self._spaces
+
+    def images_in_use(self) -> set[Image]:
+        return {image for space in self._spaces.values() for image in space.images()}
 
     def apply(self, event: ProcessEvent) -> None:
         pid = event.pid
         if isinstance(event, Mapped):
             self.space_of(pid).add(event)
         elif isinstance(event, Executed):
-            self._start(AddressSpace(pid, self._images))
+            space = AddressSpace(pid, self._images)
+            space.cgroup = self._spaces[pid].cgroup if pid in self._spaces else ""
+            self._start(space)
         elif isinstance(event, Forked):
             if event.parent != pid:
                 self._start(self.space_of(event.parent).forked(pid))
             elif pid in self._threads:
                 self._threads[pid].add(event.tid)
+        elif isinstance(event, Placed):
+            if pid not in self._spaces and pid not in self._departed:  # as with kernel threads
+                self._start(AddressSpace(pid, self._images))
+            self.space_of(pid).cgroup = event.cgroup
         elif pid in self._threads:
             self._end_thread(event)
 
     def _start(self, space: AddressSpace) -> None:
+        self._departed.pop(space.pid, None)
         self._spaces[space.pid] = space
         self._threads[space.pid] = {space.pid}
 
@@ -43,4 +61,8 @@ class ProcessTable:
         threads = self._threads[event.pid]
         threads.discard(event.tid)
         if not threads:
-            del self._spaces[event.pid], self._threads[event.pid]
+            del self._threads[event.pid]
+            if len(self._departed) == _MAX_DEPARTED:
+                del self._departed[next(iter(self._departed))]
+            space = self._departed[event.pid] = self._spaces.pop(event.pid)
+            space.release()

@@ -28,6 +28,7 @@ def test_python_agrees_with_records_h():
         "kernel_frames",
         "initial_sp",
         "copy_end",
+        "cgroup",
         "registers",
     ]
     settings = [*Settings._fields[:-1], *KernelLayout._fields]
@@ -40,6 +41,8 @@ def test_python_agrees_with_records_h():
         "sizeof(struct state)": calibration.STATE.size,
         "sizeof(struct counts)": programs.COUNTS.size,
         "sizeof(struct stack_page)": programs.STACK_PAGE.size,
+        "sizeof(struct program)": programs.PROGRAM_KEY_BYTES,
+        **{name: getattr(marks, name) for name in ("SCOPE_MARKED", "SCOPE_CGROUP", "SCOPE_ALL")},
         "SAMPLE_CUT": records.SAMPLE_CUT,
         "SAMPLE_HINTED": records.SAMPLE_HINTED,
         "SLOT_OVERHEAD": programs.SLOT_OVERHEAD,

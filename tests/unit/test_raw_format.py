@@ -58,6 +58,7 @@ def records(tmp_path_factory):
             record(3, pack("<qIQQQI", 1, 41, BASE, BASE + 0x9000, 0, 1) + bytes(library)),
             record(4, pack("<qIII", 2, 42, 42, 41)),
             record(6, pack("<qIII", 2, 41, 41, 0)),
+            record(11, pack("<qI", 3, 42) + b"/system.slice/a.service"),
             *[record(2, sample)] * SAMPLES,
             record(9, b"%x T schedule\n" % KERNEL),
             record(10, b"feed"),
@@ -77,7 +78,8 @@ def test_version_1(tmp_path, records):
     [sample] = profile.samples
     assert sample.values == (SAMPLES, SAMPLES * 10**7)
     labels = {"pid": 42, "tid": 43, "comm": "name", "thread": "worker", "unwind": "complete"}
-    assert dict(sample.labels) == labels
+    labels |= {"cgroup": "/system.slice/a.service", "systemd_unit": "a.service"}
+    assert dict(sample.labels) == labels | {"executable": profile.mappings[0].path}
     assert [mapping.build_id for mapping in profile.mappings] == ["abcd", "feed"]
     assert (profile.time_ns, profile.duration_ns, profile.period) == (5, 7, 10**7)
     assert (facts.stopped_by, facts.counts.lost, missing) == (Stop.DURATION, 2, {})

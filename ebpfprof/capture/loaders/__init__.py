@@ -15,6 +15,7 @@ PROGRAM_TYPES = {
     "on_sample": bpf.PERF_EVENT_PROGRAM,
     "on_fork": bpf.RAW_TRACEPOINT_PROGRAM,
     "on_exec": bpf.RAW_TRACEPOINT_PROGRAM,
+    "on_hotplug": bpf.RAW_TRACEPOINT_PROGRAM,
     "calibrate": bpf.RAW_TRACEPOINT_PROGRAM,
     "peek": bpf.RAW_TRACEPOINT_PROGRAM,
 }

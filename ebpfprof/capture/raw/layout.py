@@ -23,6 +23,7 @@ SAMPLE = Struct("<qqIIqqHBBHH")
 WINDOW = Struct("<qI")  # address, size
 MAPPED = Struct("<qIQQQI")  # time, pid, start, end, file offset, file number; then the path
 TASK = Struct("<qIII")  # time, pid, tid, parent
+PLACED = Struct("<qI")  # time, pid; then the path
 
 _CHECKED_BYTES = 64 << 10
 
@@ -38,6 +39,7 @@ class Kind(IntEnum):
     VDSO = 8
     KERNEL_SYMBOLS = 9
     KERNEL_BUILD_ID = 10
+    PLACED = 11
 
 
 class Fingerprint(NamedTuple):

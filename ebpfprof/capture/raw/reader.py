@@ -13,7 +13,7 @@ from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.files import SavedFiles
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Event, Executed, Exited, Forked, Mapped, Sample, Thread, Window
+from ebpfprof.events import Event, Executed, Exited, Forked, Mapped, Placed, Sample, Thread, Window
 
 _READ_BYTES = 1 << 18
 _ADDRESS_LIMIT = 1 << 60
@@ -113,6 +113,9 @@ class RawReader:
                 return Executed(*layout.TASK.unpack(payload)[:2])
             case Kind.EXITED:
                 return Exited(*layout.TASK.unpack(payload)[:3])
+            case Kind.PLACED:
+                time, pid = layout.PLACED.unpack_from(payload)
+                return Placed(time, pid, os.fsdecode(payload[layout.PLACED.size :]))
             case Kind.FACTS:
                 self._facts = layout.decode_facts(payload)
             case Kind.FILE:

@@ -10,10 +10,11 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.facts import Facts
 from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
-from ebpfprof.events import Event, Executed, FileSource, Forked, Mapped, Sample
+from ebpfprof.events import Event, Executed, FileSource, Forked, Mapped, Placed, Sample
 from ebpfprof.symbols import kernel
 
 _FASTEST = 1
+_MAX_FINGERPRINTS = 4096
 
 
 class RawWriter:
@@ -25,6 +26,7 @@ class RawWriter:
         self._files = files
         self._compressor = zlib.compressobj(_FASTEST)
         self._file_numbers: dict[Fingerprint | bytes, int] = {}
+        self._fingerprints: dict[tuple[int, ...], Fingerprint] = {}
         self._kernel_stacks: set[bytes] = set()
         self._write(layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION))
 
@@ -56,6 +58,9 @@ class RawWriter:
             self._record(Kind.MAPPED, head + os.fsencode(event.path))
         elif isinstance(event, Forked):
             self._record(Kind.FORKED, layout.TASK.pack(*event))
+        elif isinstance(event, Placed):
+            head = layout.PLACED.pack(event.time, event.pid)
+            self._record(Kind.PLACED, head + os.fsencode(event.cgroup))
         elif isinstance(event, Executed):
             self._record(Kind.EXECUTED, layout.TASK.pack(*event, 0, 0))
         else:
@@ -66,7 +71,7 @@ class RawWriter:
         content: Fingerprint | bytes = Fingerprint()
         if file := self._files.open_mapped(mapped, mapped.pid):
             fd, size = file.fd, mapped.end - mapped.start
-            content = layout.fingerprint(fd) if mapped.inode else os.pread(fd, size, 0)
+            content = self._fingerprint(fd) if mapped.inode else os.pread(fd, size, 0)
             os.close(fd)
         elif not mapped.inode:
             return 0
@@ -77,6 +82,16 @@ class RawWriter:
             else:
                 self._record(Kind.FILE, json.dumps(content._asdict()).encode())
         return self._file_numbers[content]
+
+    def _fingerprint(self, fd: int) -> Fingerprint:
+        """Every process maps the same few files."""
+        status = os.fstat(fd)
+        version = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        if version not in self._fingerprints:
+            if len(self._fingerprints) == _MAX_FINGERPRINTS:
+                self._fingerprints.clear()
+            self._fingerprints[version] = layout.fingerprint(fd)
+        return self._fingerprints[version]
 
     def _record(self, kind: Kind, payload: bytes) -> None:
         self._write(self._compressor.compress(layout.RECORD.pack(kind, len(payload)) + payload))

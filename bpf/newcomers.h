@@ -1,0 +1,33 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * Wakes Python when a target starts a program that has not run lately. A moment later
+ * the process, its file and its container may all be gone.
+ */
+#pragma once
+
+MAP(newcomers);
+MAP(recent_programs);
+
+/* Python holds each such file for longer than this, so its inode cannot pass to another. */
+#define RECENT_NS 1000000000ULL
+
+INLINE void announce_program(u32 pid, u64 task)
+{
+	struct program program = {0};
+	u64 now = monotonic_ns();
+
+	if (settings.mm_exe_file) {
+		u64 file = word_at(word_at(task + settings.task_mm) + settings.mm_exe_file);
+
+		program.inode = word_at(file + settings.file_inode);
+	} else {
+		current_comm(program.name, sizeof(program.name));
+	}
+
+	u64 *announced = map_lookup(MAP_REF(recent_programs), &program);
+
+	if (announced && now - *announced < RECENT_NS)
+		return;
+	map_update(MAP_REF(recent_programs), &program, &now, 0);
+	ring_output(MAP_REF(newcomers), &pid, sizeof(pid), RING_FORCE_WAKEUP);
+}

@@ -1,0 +1,93 @@
+"""A cgroup and its descendants as the target."""
+
+import os
+import time
+from contextlib import suppress
+
+from ebpfprof.capture import marks, procfs
+from ebpfprof.capture.cgroups.mounts import Mount, cgroup_mounts
+from ebpfprof.capture.targets import Selection, Target, add_those_open_to_us
+from ebpfprof.errors import ProfilerError
+
+_RESTART_S = 2  # a service that restarts has no cgroup for a moment
+_POLLING_SHARE = 0.005  # of a CPU
+
+
+class Cgroup(Target):
+    """In v2, BPF asks of each sample whether it is in the cgroup. It cannot in v1, so there
+    the members are marked as they are found, and their children at birth.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._folder, mount = _find(path)
+        self.scope = marks.SCOPE_CGROUP if mount.is_unified else marks.SCOPE_MARKED
+        self.pidfds = []
+        self._inode = 0
+        self._seen_at = self._next_poll = 0.0
+        self._absent: set[int] = set()  # marked, but no members at the last poll
+
+    def select(self, selection: Selection) -> None:
+        self.refresh(selection)
+
+    def refresh(self, selection: Selection) -> bool:
+        now = time.monotonic()
+        try:
+            folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError:
+            return now - self._seen_at < _RESTART_S
+        self._seen_at = now
+        try:
+            if self.scope == marks.SCOPE_CGROUP:
+                self._admit(folder, selection)
+            elif now >= self._next_poll:
+                self._poll(selection)
+        finally:
+            os.close(folder)
+        return True
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+    def _admit(self, folder: int, selection: Selection) -> None:
+        inode = os.fstat(folder).st_ino
+        if inode != self._inode:
+            with suppress(FileNotFoundError):  # it is being removed
+                selection.admit_cgroup(folder)
+                self._inode = inode
+                add_those_open_to_us(selection, self._members())
+
+    def _poll(self, selection: Selection) -> None:
+        started = time.thread_time()
+        members = self._members()
+        marked = set(filter(selection.marks.of, procfs.process_ids()))
+        self._next_poll = time.monotonic() + (time.thread_time() - started) / _POLLING_SHARE
+        add_those_open_to_us(selection, members - marked)
+        # One that is absent for the first time may have been born since the members were read.
+        for pid in self._absent & (marked - members):
+            selection.marks.set(pid, 0)
+        self._absent = marked - members
+
+    def _members(self) -> set[int]:
+        members: set[int] = set()
+        for folder, _, _ in os.walk(self._folder):
+            with suppress(OSError), open(f"{folder}/cgroup.procs", "rb") as file:
+                members.update(map(int, file.read().split()))
+        return members - {0}  # which stands for those beyond our PID namespace
+
+
+def _find(path: str) -> tuple[str, Mount]:
+    """Takes a folder, or a path as /proc/PID/cgroup and systemctl print it."""
+    mounts = cgroup_mounts()
+    if not mounts:
+        raise ProfilerError("no cgroups are mounted: run mount -t cgroup2 none /sys/fs/cgroup")
+    cgroup = "/" + path.removeprefix("0::").lstrip("/")
+    for folder in filter(None, [path, *(mount.folder_of(cgroup) for mount in mounts)]):
+        for mount in mounts if os.path.isdir(folder) else ():
+            if os.stat(folder).st_dev == mount.device:
+                if not os.access(folder, os.R_OK | os.X_OK, effective_ids=True):
+                    raise ProfilerError(f"may not read the cgroup {folder}: run with sudo")
+                return os.path.abspath(folder), mount
+    raise ProfilerError(
+        f"{path} is no cgroup: give a folder under {mounts[0].folder}, "
+        "or a path from /proc/PID/cgroup"
+    )

@@ -1,0 +1,58 @@
+"""The names of the running kernel's code."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ebpfprof.binary.elf import build_id_in
+
+_BLOCK_BYTES = 256 << 10
+_MAX_PASSING = 1 << 16
+_CONTESTED = b"bpf_prog"
+
+
+class KernelCode:
+    """/proc/kallsyms tells what is there at the end. BPF programs come and go before that."""
+
+    def __init__(self) -> None:
+        self._passing: set[tuple[int, int, bytes]] = set()
+        self._kept: list[int] = []
+
+    def keep_loaded(self, program: int) -> None:
+        """Takes over the descriptor of one of our own, whose name has to outlast the capture."""
+        self._kept.append(program)
+
+    def close(self) -> None:
+        while self._kept:
+            os.close(self._kept.pop())
+
+    def add(self, start: int, size: int, name: bytes) -> None:
+        """Code that was loaded or unloaded during the recording."""
+        if len(self._passing) < _MAX_PASSING:
+            self._passing.add((start, start + size, name))
+
+    def symbols(self) -> Iterator[list[bytes]]:
+        first = b""
+        with suppress(OSError), open("/proc/kallsyms", "rb", _BLOCK_BYTES) as file:
+            while lines := file.readlines(_BLOCK_BYTES):
+                first = first or lines[-1].partition(b" ")[0]
+                yield lines
+        if self._passing and first.strip(b"0"):  # else the addresses are hidden from us
+            # As "w" sorts after "t", these prevail over a later program at the same address.
+            yield [
+                b"%0*x w %s\t[bpf]\n" % (len(first), *symbol) for symbol in self._passing_names()
+            ]
+
+    def build_id(self) -> str:
+        with suppress(OSError), open("/sys/kernel/notes", "rb") as file:
+            return build_id_in(file.read())
+        return ""
+
+    def _passing_names(self) -> Iterator[tuple[int, bytes]]:
+        """Where several programs have had an address in turn, none lends its name."""
+        ranges = sorted(self._passing)
+        reach = 0
+        for index, (start, end, name) in enumerate(ranges):
+            overlaps = start < reach or (index + 1 < len(ranges) and ranges[index + 1][0] < end)
+            yield start, _CONTESTED if overlaps else name
+            reach = max(reach, end)
