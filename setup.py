@@ -17,12 +17,14 @@ from setuptools.command.build import build
 HOT_MODULES = {
     ".": "events",
     "aggregate": "builder kernel_locations ledger locations methods site_names steer tally",
-    "binary": "cursor debug_frame eh_frame elf frame_table symtab",
+    "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab",
     "capture": "btf marks records ring roster sideband timeline",
     "process": "held_files images space table",
     "profile": "folded model pprof",
     "report": "endings top",
-    "symbols": "native",
+    "symbols": "frames native",
+    "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
+    "ranges reader resolver scopes sections unit units",
     "unwind": "cfi dwarf expression frame methods rule sites step walk",
 }
 

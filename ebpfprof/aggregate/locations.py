@@ -1,9 +1,11 @@
 """Turns addresses in an image into a profile's named locations and mappings."""
 
+from bisect import bisect_right
+
 from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Location, Mapping
-from ebpfprof.symbols import native
+from ebpfprof.symbols.frames import frames_at
 
 UNMAPPED = Function("[unknown]", "")
 
@@ -12,26 +14,32 @@ _ADDRESS_MASK = (1 << 64) - 1
 
 
 def locate(image: Image | None, addresses: list[int], with_lines: bool) -> list[Location]:
-    """Sites are shared by processes. Their addresses are given as in the first one seen."""
+    """An ELF file's locations have link addresses, which are the same in every process."""
     if image is None:
         return [Location(UNMAPPED, None, address & _ADDRESS_MASK) for address in addresses]
-    functions = native.name_addresses(image, addresses)
-    bias = image.first_load_bias()
-    mappings = _mappings_of(image, addresses)
+    if not addresses:
+        return []
+    frames = frames_at(image, addresses, with_lines)
+    bias = 0 if image.elf else image.first_load_bias()
+    mappings = sorted(_mappings_of(image, addresses, bias))
+    starts = [mapping.start for mapping in mappings]
     locations = []
     for address in addresses:
-        loaded = address + bias & _ADDRESS_MASK
-        holders = [mapping for mapping in mappings if mapping.start <= loaded < mapping.end]
-        locations.append(Location(functions[address], holders[0] if holders else None, loaded))
+        shown = address + bias & _ADDRESS_MASK
+        index = bisect_right(starts, shown) - 1
+        mapping = mappings[index] if index >= 0 and shown < mappings[index].end else None
+        lines = frames[address]
+        outer = lines[-1]
+        locations.append(Location(outer.function, mapping, shown, outer.number, tuple(lines[:-1])))
     return locations
 
 
-def _mappings_of(image: Image, addresses: list[int]) -> list[Mapping]:
+def _mappings_of(image: Image, addresses: list[int], bias: int) -> list[Mapping]:
     """Whole segments, however mprotect has cut them up.
 
     `go tool pprof` takes a mapping to start where its segment's alignment does.
     """
-    bias, elf = image.first_load_bias(), image.elf
+    elf = image.elf
     if elf is None:
         low = min(addresses)
         segments = [Segment(PT_LOAD, PF_X, low, low, max(addresses) + 1 - low, _PAGE_BYTES)]
@@ -48,6 +56,7 @@ def _mappings_of(image: Image, addresses: list[int]) -> list[Mapping]:
                 end=end + -end % _PAGE_BYTES & _ADDRESS_MASK,
                 file_offset=segment.offset - margin & _ADDRESS_MASK,
                 build_id=elf.build_id if elf else "",
+                is_linked=elf is not None,
             )
         )
     return mappings

@@ -1,32 +1,129 @@
-"""Debug sections, as they are before compression."""
+"""Compressed sections, inflated a piece at a time so that a reader can stop early."""
 
+import sys
 import zlib
+from collections.abc import Iterable, Iterator
+from importlib import import_module
 
 from ebpfprof.binary.elf import BadFileError, Elf, Section
 
-MAX_CONTENT_BYTES = 256 << 20
+MAX_WHOLE_BYTES = 256 << 20  # of a section that has to be in memory all at once
+MAX_INFLATED_BYTES = 4 << 30
+MAX_RATIO = 100  # debug sections shrink 2 to 20 times
+ANY_RATIO_BYTES = 64 << 20
 
-_ZLIB = (1).to_bytes(4, "little")
+_ZLIB, _ZSTD = 1, 2
 _OLD_STYLE_MAGIC = b"ZLIB"
+_INPUT_BYTES = 32 << 10
+_PIECE_BYTES = 128 << 10
+_MAX_ZSTD_FRAMES = 1 << 16
+_MAX_XZ_MEMORY = 80 << 20  # xz -9 asks for 65 MiB
+_ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+
+
+def debug_section(elf: Elf, name: str) -> Section | None:
+    """`name` is what follows .debug_."""
+    return elf.section(f".debug_{name}") or elf.section(f".zdebug_{name}")
+
+
+def is_compressed(section: Section) -> bool:
+    return section.is_compressed or section.name.startswith(".zdebug")
 
 
 def section_content(elf: Elf, section: Section) -> bytes:
-    if section.size > MAX_CONTENT_BYTES:
+    size, pieces = inflate(elf, section) if is_compressed(section) else (section.size, None)
+    if max(size, section.size) > MAX_WHOLE_BYTES:
         raise BadFileError(f"{section.name} is too large")
-    stored = elf.read(section.offset, section.size)
-    if section.name.startswith(".zdebug") and stored.startswith(_OLD_STYLE_MAGIC):
-        header_size = 12
-    elif not section.is_compressed:
-        return stored
-    elif stored.startswith(_ZLIB):
-        header_size = 3 * elf.word_size
+    if pieces is None:
+        return elf.read(section.offset, size)
+    content = b"".join(pieces)
+    if len(content) < size:
+        raise BadFileError(f"{section.name} is cut short")
+    return content
+
+
+def inflate(elf: Elf, section: Section) -> tuple[int, Iterator[bytes]]:
+    """The size that a compressed section claims, and pieces that add up to no more."""
+    header = elf.read(section.offset, 3 * elf.word_size)
+    if section.is_compressed:
+        method, header_size = int.from_bytes(header[:4], "little"), len(header)
+        size = int.from_bytes(header[elf.word_size : 2 * elf.word_size], "little")
     else:
-        raise BadFileError(f"{section.name} is compressed with something other than zlib")
+        method, header_size = _ZLIB if header.startswith(_OLD_STYLE_MAGIC) else 0, 12
+        size = int.from_bytes(header[4:12], "big")
+    if method not in (_ZLIB, _ZSTD):
+        raise BadFileError(f"{section.name} is compressed with neither zlib nor zstd")
+    stored_size = min(section.size, elf.size - section.offset)
+    if size > min(max(ANY_RATIO_BYTES, MAX_RATIO * stored_size), MAX_INFLATED_BYTES):
+        raise BadFileError(f"{section.name} is too large")
+    stored = _stored(elf, section, header_size)
+    return size, _at_most(size, _zlib(stored) if method == _ZLIB else _zstd(stored))
+
+
+def inflate_xz(elf: Elf, section: Section) -> Iterator[bytes]:
+    return _at_most(ANY_RATIO_BYTES, _xz(_stored(elf, section, 0)))
+
+
+def _stored(elf: Elf, section: Section, skipped: int) -> Iterator[bytes]:
+    end = min(section.offset + min(section.size, MAX_INFLATED_BYTES), elf.size)
+    for offset in range(section.offset + skipped, end, _INPUT_BYTES):
+        yield elf.read(offset, min(_INPUT_BYTES, end - offset))
+
+
+def _at_most(room: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        room -= len(piece)
+        if room < 0:
+            raise BadFileError("a section inflates to more than it may")
+        yield piece
+
+
+def _zlib(stored: Iterable[bytes]) -> Iterator[bytes]:
     inflater = zlib.decompressobj()
     try:
-        content = inflater.decompress(stored[header_size:], MAX_CONTENT_BYTES)
+        for data in stored:
+            yield (piece := inflater.decompress(data, _PIECE_BYTES))
+            while len(piece) == _PIECE_BYTES and not inflater.eof:
+                yield (piece := inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES))
+            if inflater.eof:
+                return
     except zlib.error as error:
-        raise BadFileError(f"{section.name} does not decompress: {error}") from None
-    if not inflater.eof:
-        raise BadFileError(f"{section.name} is cut short, or too large")
-    return content
+        raise BadFileError(f"a section does not inflate: {error}") from None
+
+
+def _zstd(stored: Iterable[bytes]) -> Iterator[bytes]:
+    """Linkers that compress in parallel write many frames."""
+    try:
+        zstd = import_module(_ZSTD_MODULE)
+    except ImportError:
+        raise BadFileError("zstd takes `pip install backports.zstd`") from None
+    inflater, frames = zstd.ZstdDecompressor(), 1
+    try:
+        for data in stored:
+            rest = data
+            while rest or not inflater.needs_input:
+                yield inflater.decompress(rest, _PIECE_BYTES)
+                rest = inflater.unused_data
+                if inflater.eof:
+                    inflater, frames = zstd.ZstdDecompressor(), frames + 1
+                if frames > _MAX_ZSTD_FRAMES:
+                    raise BadFileError("a section has too many zstd frames")
+    except zstd.ZstdError as error:
+        raise BadFileError(f"a section does not inflate: {error}") from None
+
+
+def _xz(stored: Iterable[bytes]) -> Iterator[bytes]:
+    try:
+        import lzma  # noqa: PLC0415 - few files need it
+    except ImportError:
+        raise BadFileError("this Python was built without lzma") from None
+    inflater = lzma.LZMADecompressor(lzma.FORMAT_XZ, _MAX_XZ_MEMORY)
+    try:
+        for data in stored:
+            yield inflater.decompress(data, _PIECE_BYTES)
+            while not (inflater.needs_input or inflater.eof):
+                yield inflater.decompress(b"", _PIECE_BYTES)
+            if inflater.eof:
+                return
+    except lzma.LZMAError as error:
+        raise BadFileError(f"a section does not inflate: {error}") from None

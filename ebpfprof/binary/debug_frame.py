@@ -1,6 +1,6 @@
 """.debug_frame, which has no index and may be compressed, and so is read whole."""
 
-from ebpfprof.binary.compression import section_content
+from ebpfprof.binary.compression import debug_section, section_content
 from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.frame_table import FrameTable, Index
@@ -28,7 +28,7 @@ class DebugFrame(FrameTable):
 
 
 def debug_frame(elf: Elf) -> DebugFrame | None:
-    section = elf.section(".debug_frame") or elf.section(".zdebug_frame")
+    section = debug_section(elf, "frame")
     if section is None:
         return None
     try:

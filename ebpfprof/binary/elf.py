@@ -26,7 +26,10 @@ _SHF_EXECINSTR: Final = 4
 _SHF_COMPRESSED: Final = 0x800
 _NT_GNU_BUILD_ID: Final = 3
 _MAX_NOTES_BYTES: Final = 1 << 16
+_MAX_NOTE_TABLES: Final = 64
 _MAX_STRING_BYTES: Final = 1 << 16
+_MAX_SECTION_NAMES_BYTES: Final = 1 << 22
+_MAX_SEGMENTS: Final = 1200  # the kernel runs no program that has more
 
 # Only the fields in use; the two word sizes also order them differently.
 _HEADER_32: Final = Struct("<18xH4xIII6xHHHHH")
@@ -72,7 +75,7 @@ class Elf:
     """Borrows `fd`, which has to stay open."""
 
     def __init__(self, fd: int) -> None:
-        self._fd = fd
+        self.fd = fd
         status = os.fstat(fd)
         self.size = status.st_size
         self._written_at = status.st_mtime_ns
@@ -83,13 +86,14 @@ class Elf:
         fields = (_HEADER_64 if self.word_size == 8 else _HEADER_32).unpack_from(header)
         self.machine: int = fields[0]
         self.entry: int = fields[1]
-        self.segments = self._read_segments(offset=fields[2], count=fields[5])
+        self.segments = self._read_segments(offset=fields[2], count=min(fields[5], _MAX_SEGMENTS))
         self.sections = self._read_sections(offset=fields[3], count=fields[7], names_in=fields[8])
         self._loads = [segment for segment in self.segments if segment.kind == PT_LOAD]
+        self._by_name = {s.name: s for s in reversed(self.sections) if s.kind != SHT_NOBITS}
         self.build_id = self._find_build_id()
 
     def is_rewritten(self) -> bool:
-        status = os.fstat(self._fd)
+        status = os.fstat(self.fd)
         return (status.st_size, status.st_mtime_ns) != (self.size, self._written_at)
 
     def read(self, offset: int, size: int) -> bytes:
@@ -97,7 +101,7 @@ class Elf:
         if not 0 <= offset < self.size or not 0 < size <= MAX_TABLE_BYTES:
             return b""
         try:
-            return os.pread(self._fd, min(size, self.size - offset), offset)
+            return os.pread(self.fd, min(size, self.size - offset), offset)
         except OSError:
             return b""
 
@@ -138,10 +142,7 @@ class Elf:
         return None
 
     def section(self, name: str) -> Section | None:
-        for section in self.sections:
-            if section.name == name and section.kind != SHT_NOBITS:
-                return section
-        return None
+        return self._by_name.get(name)
 
     def code_section_at(self, address: int) -> Section | None:
         for section in self.sections:
@@ -166,7 +167,7 @@ class Elf:
         rows = self._read_table(_SECTION_64 if self.word_size == 8 else _SECTION_32, offset, count)
         if names_in >= len(rows):
             return []
-        names = self.read(rows[names_in][4], rows[names_in][5])
+        names = self.read(rows[names_in][4], min(rows[names_in][5], _MAX_SECTION_NAMES_BYTES))
         return [
             Section(names[name : name + 64].partition(b"\0")[0].decode(errors="replace"), *fields)
             for name, *fields in rows
@@ -176,7 +177,7 @@ class Elf:
         # Sections come first, since the segments of a debug file describe another file.
         ranges = [(s.offset, s.size) for s in self.sections if s.kind == SHT_NOTE]
         ranges += [(s.offset, s.size) for s in self.segments if s.kind == PT_NOTE]
-        for offset, size in ranges:
+        for offset, size in ranges[:_MAX_NOTE_TABLES]:
             if build_id := build_id_in(self.read(offset, min(size, _MAX_NOTES_BYTES))):
                 return build_id
         return ""

@@ -8,6 +8,8 @@ from ebpfprof.binary.elf import SHT_REL, SHT_RELA, Elf, Section
 from ebpfprof.binary.symtab import symbol_table
 
 _PLT_SECTIONS = frozenset({".plt", ".plt.sec", ".plt.got", ".iplt"})
+_MAX_TABLES = 4
+_MAX_TABLE_BYTES = 64 << 20
 _RELOCATION_LAYOUTS = {
     (SHT_RELA, 8): Struct("<QQq"),
     (SHT_RELA, 4): Struct("<IIi"),
@@ -30,11 +32,10 @@ def plt_target(elf: Elf, stub: PltStub) -> PltTarget | None:
     if stub.got_offset is not None and got:
         stub = stub._replace(got_slot=got.address + stub.got_offset)
     # .rela.plt is short and has most answers; .rela.dyn can hold millions of entries.
-    for section in sorted(elf.sections, key=lambda section: not section.name.endswith("plt")):
-        layout = _RELOCATION_LAYOUTS.get((section.kind, elf.word_size))
-        if layout is None:
-            continue
-        table = elf.read(section.offset, section.size)
+    sections = [s for s in elf.sections if (s.kind, elf.word_size) in _RELOCATION_LAYOUTS]
+    for section in sorted(sections, key=lambda s: not s.name.endswith("plt"))[:_MAX_TABLES]:
+        layout = _RELOCATION_LAYOUTS[section.kind, elf.word_size]
+        table = elf.read(section.offset, min(section.size, _MAX_TABLE_BYTES))
         offset = _find_relocation(table, layout.size, elf.word_size, stub)
         if 0 <= offset <= len(table) - layout.size:
             slot, info, *addend = layout.unpack_from(table, offset)

@@ -10,7 +10,10 @@ from struct import Struct
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.binary.elf import MAX_TABLE_BYTES, SHT_DYNSYM, SHT_SYMTAB, Elf, Section
+from ebpfprof.binary.allowance import Allowance
+from ebpfprof.binary.companions import Companions
+from ebpfprof.binary.dynamic import dynamic_symbols
+from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
 
 _SYMBOL_32: Final = Struct("<IIIBxH")
 _SYMBOL_64: Final = Struct("<IBxHQQ")
@@ -19,12 +22,18 @@ _STT_NOTYPE: Final = 0
 _STT_FUNC: Final = 2
 _STT_GNU_IFUNC: Final = 10
 _STB_LOCAL: Final = 0
+_SHN_UNDEF: Final = 0
+_MAX_ALIASES: Final = 256
+_MAX_SYMBOLS_BYTES: Final = 256 << 20
 _MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
 _ADDRESS_LIMIT: Final = (1 << 64) - 1
 
 
 class Symbol:
-    def __init__(self, start: int, size: int, is_local: bool, name_offset: int) -> None:
+    def __init__(
+        self, table: "SymbolTable", start: int, size: int, is_local: bool, name_offset: int
+    ) -> None:
+        self.table = table
         self.start = start
         self.size = size  # 0 for a label, as assembly without .size gives
         self.is_local = is_local
@@ -39,11 +48,61 @@ class SymbolTable:
         self._table = table
         self._strings = strings
         self._layout = _SYMBOL_64 if elf.word_size == 8 else _SYMBOL_32
-        self.is_complete = table.kind == SHT_SYMTAB  # else it has the exported ones alone
 
     def name_by_index(self, index: int) -> str:
         row = self._elf.read(self._table.offset + index * self._layout.size, 4)
-        return self._name(int.from_bytes(row, "little"))
+        return self.name_at(int.from_bytes(row, "little"))
+
+    def code_symbols(self, allowance: Allowance) -> Iterator[Symbol]:
+        in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
+        is_64_bit = self._elf.word_size == 8
+        arch = BY_ELF_MACHINE.get(self._elf.machine)
+        thumb_bit = 1 if arch and arch.instruction_set_flag else 0
+        for row in self._rows(allowance):
+            if is_64_bit:
+                name, info, section, value, size = row
+            else:
+                name, value, size, info, section = row
+            kind = info & 0xF
+            is_function = kind in (_STT_FUNC, _STT_GNU_IFUNC)
+            # With no section headers, only its type tells that a symbol is code.
+            is_code = section in in_code if in_code else is_function and section != _SHN_UNDEF
+            if is_code and (is_function or kind == _STT_NOTYPE):
+                symbol = Symbol(self, value & ~thumb_bit, size, info >> 4 == _STB_LOCAL, name)
+                symbol.is_thumb = value & thumb_bit != 0
+                yield symbol
+
+    def _rows(self, allowance: Allowance) -> Iterator[tuple[int, ...]]:
+        step = _SYMBOLS_PER_READ * self._layout.size
+        end = min(self._table.offset + self._table.size, self._elf.size)
+        for offset in range(self._table.offset, end, step):
+            allowance.tick()
+            rows = self._elf.read(offset, min(step, end - offset))
+            yield from self._layout.iter_unpack(rows[: len(rows) - len(rows) % self._layout.size])
+
+    def name_at(self, offset: int) -> str:
+        name = self._elf.read_string(self._strings, offset)
+        # Assemblers mark code and data with $a, $t, $x and $d, and RISC-V's keeps local labels.
+        is_mark = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
+        return "" if is_mark else name.partition("@")[0]
+
+
+class Symbols:
+    """The best that a file and its companions have."""
+
+    def __init__(
+        self, elf: Elf, debug: Elf | None, companions: Companions, allowance: Allowance
+    ) -> None:
+        self._allowance = allowance
+        # A .symtab holds all that the others do.
+        whole = _first_table(debug, SHT_SYMTAB) or _first_table(elf, SHT_SYMTAB)
+        self.is_complete = whole is not None
+        tables = (
+            [whole]
+            if whole
+            else [_exported(elf), _first_table(companions.mini_debug_info(), SHT_SYMTAB)]
+        )
+        self._tables = [table for table in tables if table]
 
     def lookup(self, addresses: list[int]) -> list[Symbol | None]:
         """For each sorted address: the symbol that covers it, else a label right below it."""
@@ -55,6 +114,7 @@ class SymbolTable:
             if index < count:
                 below[index] = _nearest(below[index], symbol)
             while index < count and addresses[index] < symbol.start + symbol.size:
+                self._allowance.tick()
                 covering[index] = _nearest(covering[index], symbol)
                 index += 1
 
@@ -76,44 +136,23 @@ class SymbolTable:
         ]
 
     def _code_symbols(self) -> Iterator[Symbol]:
-        in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
-        is_64_bit = self._elf.word_size == 8
-        arch = BY_ELF_MACHINE.get(self._elf.machine)
-        thumb_bit = 1 if arch and arch.instruction_set_flag else 0
-        for row in self._rows():
-            if is_64_bit:
-                name, info, section, value, size = row
-            else:
-                name, value, size, info, section = row
-            if info & 0xF in (_STT_FUNC, _STT_NOTYPE, _STT_GNU_IFUNC) and section in in_code:
-                symbol = Symbol(value & ~thumb_bit, size, info >> 4 == _STB_LOCAL, name)
-                symbol.is_thumb = value & thumb_bit != 0
-                yield symbol
-
-    def _rows(self) -> Iterator[tuple[int, ...]]:
-        step = _SYMBOLS_PER_READ * self._layout.size
-        end = min(self._table.offset + self._table.size, self._elf.size)
-        for offset in range(self._table.offset, end, step):
-            rows = self._elf.read(offset, min(step, end - offset))
-            yield from self._layout.iter_unpack(rows[: len(rows) - len(rows) % self._layout.size])
+        for table in self._tables:
+            yield from table.code_symbols(self._allowance)
 
     def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
         for symbol in aliases:
-            symbol.name = symbol.name or self._name(symbol.name_offset)
+            self._allowance.tick()
+            if not symbol.name:
+                symbol.name = symbol.table.name_at(symbol.name_offset)
+                self._allowance.keep(len(symbol.name))
         best = min(aliases, key=_rank) if len(aliases) > 1 else aliases[0]
         return best if best.name else None
-
-    def _name(self, offset: int) -> str:
-        name = self._elf.read_string(self._strings, offset)
-        # Assemblers mark code and data with $a, $t, $x and $d, and RISC-V's keeps local labels.
-        is_mark = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
-        return "" if is_mark else name.partition("@")[0]
 
 
 def _nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:
     if aliases is None or symbol.start > aliases[0].start:
         return [symbol]
-    if symbol.start == aliases[0].start:
+    if symbol.start == aliases[0].start and len(aliases) < _MAX_ALIASES:
         aliases.append(symbol)
     return aliases
 
@@ -126,13 +165,22 @@ def _rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
 
 def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
     strings = elf.linked_section(section)
-    if section.kind not in (SHT_SYMTAB, SHT_DYNSYM) or section.size > MAX_TABLE_BYTES:
+    if section.kind not in (SHT_SYMTAB, SHT_DYNSYM) or section.size > _MAX_SYMBOLS_BYTES:
         return None
     return SymbolTable(elf, section, strings) if strings else None
 
 
-def best_symbol_table(elf: Elf, debug: Elf | None) -> SymbolTable | None:
-    """A .symtab holds all that .dynsym does."""
-    files = [debug, elf] if debug else [elf]
-    tables = [table for file in files for s in file.sections if (table := symbol_table(file, s))]
-    return max(tables, key=lambda table: table.is_complete) if tables else None
+def _first_table(elf: Elf | None, kind: int) -> SymbolTable | None:
+    for section in elf.sections if elf else []:
+        if elf and section.kind == kind:
+            return symbol_table(elf, section)
+    return None
+
+
+def _exported(elf: Elf) -> SymbolTable | None:
+    if table := _first_table(elf, SHT_DYNSYM):
+        return table
+    found = dynamic_symbols(elf, (_SYMBOL_64 if elf.word_size == 8 else _SYMBOL_32).size)
+    if found is None or found[0].size > _MAX_SYMBOLS_BYTES:
+        return None
+    return SymbolTable(elf, found[0], found[1])

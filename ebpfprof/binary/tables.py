@@ -2,33 +2,43 @@
 
 from array import array
 from bisect import bisect_right
+from contextlib import closing, suppress
 from functools import cached_property
 
-from ebpfprof.binary.debug_file import DebugSearch, debug_file
+from ebpfprof.binary.allowance import Allowance
+from ebpfprof.binary.companions import Companions
+from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.debug_frame import DebugFrame, debug_frame
 from ebpfprof.binary.eh_frame import eh_frame
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.exidx import Exidx, exidx
 from ebpfprof.binary.frame_table import Fde
-from ebpfprof.binary.symtab import best_symbol_table
+from ebpfprof.binary.symtab import Symbols
 from ebpfprof.fs import Origin
 
 
 class Tables:
     def __init__(self, elf: Elf, search: DebugSearch, origin: Origin | None) -> None:
         self.elf = elf
-        self.debug_dirs = search.dirs
+        self._search = search
         self.origin = origin
         self.eh_frame = eh_frame(elf)
 
     def close(self) -> None:
-        """All that it has opened itself."""
+        """Debug files are open only while they are read, so this just lets go of the root."""
         self.origin = None
+
+    def companions(self, path: str = "") -> "closing[Companions]":
+        """Given the file's path, they tell the user of their faults."""
+        return closing(Companions(self.elf, self._search, self.origin, path))
 
     @cached_property
     def debug_frame(self) -> DebugFrame | None:
-        with debug_file(self.elf.build_id, self.debug_dirs) as debug:
-            return debug_frame(self.elf) or (debug_frame(debug) if debug else None)
+        if own := debug_frame(self.elf):
+            return own
+        with self.companions() as companions:
+            debug = companions.debug_file()
+            return debug_frame(debug) if debug else None
 
     @cached_property
     def exidx(self) -> Exidx | None:
@@ -55,7 +65,8 @@ class Tables:
     @cached_property
     def function_bounds(self) -> tuple["array[int]", "array[int]"]:
         """The starts in order, and their ends."""
-        with debug_file(self.elf.build_id, self.debug_dirs) as debug:
-            table = best_symbol_table(self.elf, debug)
-            bounds = sorted(table.function_bounds()) if table else []
+        bounds = []
+        with self.companions() as companions, suppress(BadFileError):
+            symbols = Symbols(self.elf, companions.debug_file(), companions, Allowance())
+            bounds = sorted(symbols.function_bounds())
         return array("Q", [start for start, _ in bounds]), array("Q", [end for _, end in bounds])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.model import Location, Profile
 from ebpfprof.text import printable
 
 
@@ -12,7 +12,7 @@ def encode(profile: Profile) -> Iterator[bytes]:
     column = 0 if is_timed else profile.default_type
     totals: dict[tuple[str, ...], int] = {}
     for sample in profile.samples:
-        names = tuple([location.function.name for location in reversed(sample.stack)])
+        names = _names(sample.stack)
         totals[names] = totals.get(names, 0) + sample.values[column]
 
     safe: dict[str, str] = {}
@@ -21,3 +21,13 @@ def encode(profile: Profile) -> Iterator[bytes]:
             if name not in safe:
                 safe[name] = printable(name).replace(";", ":")
         yield f"{';'.join([safe[name] for name in names])} {totals[names]}\n".encode()
+
+
+def _names(stack: list[Location]) -> tuple[str, ...]:
+    names = []
+    for location in stack:
+        for line in location.inlined:
+            names.append(line.function.name)  # noqa: PERF401 - mypyc makes this the faster way
+        names.append(location.function.name)
+    names.reverse()
+    return tuple(names)

@@ -16,18 +16,39 @@ class Mapping(NamedTuple):
     end: int
     file_offset: int
     build_id: str
+    is_linked: bool = False  # its addresses are link addresses, so others may overlap it
 
 
 class Function(NamedTuple):
     name: str
     system_name: str  # as in the symbol table; empty where we made the name up
+    file: str = ""  # that its lines are in
+    start_line: int = 0
+
+
+class Line:
+    def __init__(self, function: Function, number: int) -> None:
+        self.function = function
+        self.number = number  # 0 if unknown
 
 
 class Location:
-    def __init__(self, function: Function, mapping: Mapping | None, address: int) -> None:
-        self.function = function
+    def __init__(
+        self,
+        function: Function,
+        mapping: Mapping | None,
+        address: int,
+        line: int = 0,
+        inlined: tuple[Line, ...] = (),
+    ) -> None:
+        self.function = function  # the one that has the frame
         self.mapping = mapping
         self.address = address
+        self.line = line
+        self.inlined = inlined  # innermost first
+
+    def innermost(self) -> Function:
+        return self.inlined[0].function if self.inlined else self.function
 
 
 class Sample:

@@ -4,12 +4,13 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, Final
 
-from ebpfprof.profile.model import Function, Labels, Location, Profile, Sample, ValueType
+from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, Sample, ValueType
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
 
 _GZIP_FRAMING: Final = 31
 _FASTEST: Final = 1
 _ENTRIES_PER_PIECE: Final = 2000
+_SHIFT_STEP: Final = 1 << 36
 
 
 def encode(profile: Profile) -> Iterator[bytes]:
@@ -25,7 +26,10 @@ class _Encoder:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._strings = {"": 0}
-        self._mapping_ids = {mapping: n for n, mapping in enumerate(profile.mappings, 1)}
+        mappings = list(dict.fromkeys(profile.mappings))
+        self._mapping_ids = {mapping: n for n, mapping in enumerate(mappings, 1)}
+        self._shifts = [0, *_shifts(mappings)]  # by mapping id
+        self._with_source: set[int] = set()
         self._location_ids: dict[Location, object] = {}  # boxed once, handed to protobuf often
         self._function_ids: dict[Function, int] = {}
         self._encoded_labels: dict[Labels, bytes] = {}
@@ -73,23 +77,35 @@ class _Encoder:
 
     def _locations(self, locations: list[Location]) -> Any:
         piece = ProfileMessage()
-        add_location, functions = piece.location.add, self._function_ids
+        add_location = piece.location.add
         for location in locations:
+            mapping_id = self._mapping_ids[location.mapping] if location.mapping else 0
             message = add_location(
                 id=self._location_ids[location],
-                mapping_id=self._mapping_ids[location.mapping] if location.mapping else 0,
-                address=location.address,
+                mapping_id=mapping_id,
+                address=location.address + self._shifts[mapping_id],
             )
-            message.line.add(
-                function_id=functions.setdefault(location.function, len(functions) + 1)
-            )
+            add_line = message.line.add
+            for line in location.inlined:
+                add_line(function_id=self._function_id(line.function), line=line.number)
+            add_line(function_id=self._function_id(location.function), line=location.line)
+            if location.function.file:
+                self._with_source.add(mapping_id)
         return piece
+
+    def _function_id(self, function: Function) -> int:
+        return self._function_ids.setdefault(function, len(self._function_ids) + 1)
 
     def _functions(self) -> Any:
         piece = ProfileMessage()
         for function, number in self._function_ids.items():
-            name, system_name = self._string(function.name), self._string(function.system_name)
-            piece.function.add(id=number, name=name, system_name=system_name)
+            piece.function.add(
+                id=number,
+                name=self._string(function.name),
+                system_name=self._string(function.system_name),
+                filename=self._string(function.file),
+                start_line=function.start_line,
+            )
         return piece
 
     def _header(self) -> Any:
@@ -105,12 +121,15 @@ class _Encoder:
         for mapping, number in self._mapping_ids.items():
             piece.mapping.add(
                 id=number,
-                memory_start=mapping.start,
-                memory_limit=mapping.end,
+                memory_start=mapping.start + self._shifts[number],
+                memory_limit=mapping.end + self._shifts[number],
                 file_offset=mapping.file_offset,
                 filename=self._string(mapping.path),
                 build_id=self._string(mapping.build_id),
                 has_functions=True,
+                has_filenames=number in self._with_source,
+                has_line_numbers=number in self._with_source,
+                has_inline_frames=number in self._with_source,
             )
         return piece
 
@@ -119,6 +138,23 @@ class _Encoder:
 
     def _string(self, text: str) -> int:
         return self._strings.setdefault(text, len(self._strings))
+
+
+def _shifts(mappings: list[Mapping]) -> list[int]:
+    """How far to move each mapping, so that those at link addresses do not overlap.
+
+    `go tool pprof -disasm` needs link addresses, but credits an instruction with every
+    sample at its address, in whichever file. So the first to claim a range keeps it.
+    """
+    shifts: list[int] = []
+    kept: list[Mapping] = []
+    for number, mapping in enumerate(mappings, 1):
+        may_move = mapping.is_linked and max(mapping.start, mapping.end) < _SHIFT_STEP
+        moves = may_move and any(mapping.start < m.end and m.start < mapping.end for m in kept)
+        shifts.append(number * _SHIFT_STEP if moves else 0)
+        if may_move and not moves:
+            kept.append(mapping)
+    return shifts
 
 
 def _valid_utf8(text: str) -> bytes:

@@ -12,10 +12,12 @@ class Place(NamedTuple):
 
 
 def place_of(location: Location) -> Place:
+    """By the function that has the frame."""
     return Place(location.function.name, location.mapping.path if location.mapping else "")
 
 
 def self_weights(profile: Profile) -> Counter[Place]:
+    """An inlined function keeps its own weight, as in pprof."""
     by_leaf: dict[Location, int] = {}
     column = profile.default_type
     for sample in profile.samples:
@@ -24,5 +26,5 @@ def self_weights(profile: Profile) -> Counter[Place]:
             by_leaf[leaf] = by_leaf.get(leaf, 0) + sample.values[column]
     weights: Counter[Place] = Counter()
     for leaf, weight in by_leaf.items():
-        weights[place_of(leaf)] += weight
+        weights[Place(leaf.innermost().name, place_of(leaf).file)] += weight
     return weights

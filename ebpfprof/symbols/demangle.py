@@ -1,7 +1,9 @@
 """C++ and Rust symbols as plain names: no parameters, return types or hashes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+from ebpfprof.symbols.confined import map_confined
 
 _llvm_demangle: Callable[[str], str | None] | None
 try:
@@ -9,8 +11,23 @@ try:
 except ImportError:  # not built for every CPU; names then stay mangled
     _llvm_demangle = None
 
-# LLVM's demangler recurses, and its output can be exponential in its input.
+# LLVM's demangler recurses, and each reference to an earlier part can double its output.
 _MAX_SYMBOL_LENGTH = 4096
+_MAX_NAME_LENGTH = 16384
+_MAX_HARMLESS_LENGTH = 512
+_MAX_HARMLESS_REFERENCES = 8
+_CXX_REFERENCE = re.compile(r"[ST][0-9A-Z]*_")
+_RUST_REFERENCE = re.compile(r"B[0-9a-zA-Z]*?_")
+_PACK_EXPANSION = re.compile(r"Dp|sp|sZ|f[lrLR]")
+
+_GCC_SPELLINGS = {
+    "long long unsigned int": "unsigned long long",
+    "long unsigned int": "unsigned long",
+    "short unsigned int": "unsigned short",
+    "long int": "long",
+    "short int": "short",
+}
+_GCC_SPELLING = re.compile(rf"\b(?:{'|'.join(_GCC_SPELLINGS)})\b|(?<=>) (?=>)")
 
 _LEGACY_RUST = re.compile(r"_ZN(\d+.*)17h[0-9a-f]{16}E(\..*)?")
 _RUST_PART = re.compile(r"[1-9]\d{0,3}")
@@ -25,7 +42,46 @@ _SPECIAL_NAME = re.compile(r"[-a-zA-Z ]*(thunk to|clone for|routine for|function
 
 
 def demangle(symbol: str) -> str:
-    if not symbol.startswith(("_Z", "_R")) or len(symbol) > _MAX_SYMBOL_LENGTH:
+    return demangle_all([symbol])[symbol]
+
+
+def demangle_all(symbols: Iterable[str]) -> dict[str, str]:
+    """Those that could exhaust the demangler go to a process that may die of them."""
+    names, risky = {}, []
+    for symbol in symbols:
+        if _is_risky(symbol):
+            risky.append(symbol)
+        else:
+            names[symbol] = _demangle(symbol)
+    risky.sort(key=len)
+    names.update(zip(risky, risky, strict=True))
+    names.update(zip(risky, map_confined(_demangle, risky), strict=False))
+    return names
+
+
+def spell_as_demangled(name: str) -> str:
+    """For a name out of DWARF, in which GCC has its own way with template arguments."""
+    return _GCC_SPELLING.sub(lambda m: _GCC_SPELLINGS.get(m[0], ""), name) if "<" in name else name
+
+
+def _is_risky(symbol: str) -> bool:
+    if not (_llvm_demangle and _may_demangle(symbol)) or _LEGACY_RUST.fullmatch(symbol):
+        return False
+    reference = _RUST_REFERENCE if symbol.startswith("_R") else _CXX_REFERENCE
+    references = len(reference.findall(symbol))
+    return (
+        len(symbol) > _MAX_HARMLESS_LENGTH
+        or references > _MAX_HARMLESS_REFERENCES
+        or (references > 0 and len(_PACK_EXPANSION.findall(symbol)) > 1)
+    )
+
+
+def _may_demangle(symbol: str) -> bool:
+    return symbol.startswith(("_Z", "_R")) and len(symbol) <= _MAX_SYMBOL_LENGTH
+
+
+def _demangle(symbol: str) -> str:
+    if not _may_demangle(symbol):
         return symbol
     if legacy := _LEGACY_RUST.fullmatch(symbol):
         return _rust_path(legacy[1]) or symbol
@@ -35,7 +91,7 @@ def demangle(symbol: str) -> str:
         name = _llvm_demangle(mangled) if _llvm_demangle else None
     except ValueError:
         name = None
-    if name is None:
+    if name is None or len(name) > _MAX_NAME_LENGTH:
         return symbol
     return name if symbol.startswith("_R") else _plain_name(name) + dot + variant
 

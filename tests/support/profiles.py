@@ -3,6 +3,7 @@
 import gzip
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ebpfprof.profile.schema import ProfileMessage
 
@@ -11,9 +12,16 @@ MAIN = ("_start", "__libc_start_main", "__libc_start_call_main", "main")
 THREAD = ("clone3", "start_thread")
 
 
+class SourceFrame(NamedTuple):
+    name: str
+    file: str
+    line: int
+    start_line: int
+
+
 @dataclass
 class Stack:
-    user: tuple[str, ...]  # root first, like the kernel's
+    user: tuple[str, ...]  # the real frames, root first, like the kernel's
     kernel: tuple[str, ...]
     locations: list  # leaf first
     samples: int
@@ -32,7 +40,10 @@ class Recorded:
         message, strings = self.message, self.strings
         locations = [message.location[number - 1] for number in sample.location_id]
         frames = [
-            (strings[message.function[at.line[0].function_id - 1].name], self.file_of(at) == KERNEL)
+            (
+                strings[message.function[at.line[-1].function_id - 1].name],
+                self.file_of(at) == KERNEL,
+            )
             for at in reversed(locations)
         ]
         assert frames == sorted(frames, key=lambda frame: frame[1]), "kernel frames come last"
@@ -43,6 +54,19 @@ class Recorded:
             *sample.value,
             {strings[label.key]: strings[label.str] or label.num for label in sample.label},
         )
+
+    def source(self, stack):
+        """The user frames with the inlined ones among them, root first."""
+        return tuple(
+            self._source_frame(line)
+            for location in reversed(stack.locations[len(stack.kernel) :])
+            for line in reversed(location.line)
+        )
+
+    def _source_frame(self, line):
+        function, strings = self.message.function[line.function_id - 1], self.strings
+        name, file = strings[function.name], strings[function.filename]
+        return SourceFrame(name, file, line.line, function.start_line)
 
     def mapping_of(self, location):
         return self.message.mapping[location.mapping_id - 1] if location.mapping_id else None

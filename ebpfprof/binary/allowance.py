@@ -1,0 +1,36 @@
+"""What the naming of one file may cost. Any user can craft a file and run it."""
+
+from time import process_time
+from typing import Final
+
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.native import i64
+
+MAX_CPU_SECONDS = 30.0
+MAX_KEPT_BYTES = 128 << 20
+
+_TICKS_PER_LOOK: Final = 64
+
+
+class Allowance:
+    """Tables can point at each other so that a small file takes for ever, and their sizes
+    do not show it. So the limits are on the result and on the clock."""
+
+    def __init__(self) -> None:
+        self._deadline = process_time() + MAX_CPU_SECONDS
+        self._ticks: i64 = 0
+        self._room: i64 = MAX_KEPT_BYTES
+
+    def tick(self) -> None:
+        """To be called after every bounded piece of work."""
+        self._ticks += 1
+        if self._ticks >= _TICKS_PER_LOOK:
+            if process_time() > self._deadline:
+                raise BadFileError(f"reading it takes over {MAX_CPU_SECONDS:g} s")
+            self._ticks = 0
+
+    def keep(self, size: i64) -> None:
+        """For bytes that will stay in the profile."""
+        self._room -= size
+        if self._room < 0:
+            raise BadFileError(f"its names take over {MAX_KEPT_BYTES >> 20} MiB")

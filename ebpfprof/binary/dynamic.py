@@ -1,0 +1,64 @@
+"""The exported symbols as the dynamic loader finds them, for files with no section headers."""
+
+from struct import iter_unpack
+
+from ebpfprof.binary.elf import SHT_DYNSYM, Elf, Section
+
+_PT_DYNAMIC = 2
+_DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 0, 4, 5, 6, 10
+_DT_GNU_HASH = 0x6FFFFEF5
+_MAX_DYNAMIC_BYTES = 1 << 16
+_MAX_BUCKETS = 1 << 22
+_MAX_CHAIN = 1 << 12
+
+
+def dynamic_symbols(elf: Elf, symbol_size: int) -> tuple[Section, Section] | None:
+    """Stand-ins for the headers of .dynsym and .dynstr."""
+    tags = _tags(elf)
+    if _DT_SYMTAB not in tags or _DT_STRTAB not in tags:
+        return None
+    symbols = _section(elf, SHT_DYNSYM, tags[_DT_SYMTAB], _count(elf, tags) * symbol_size)
+    strings = _section(elf, 0, tags[_DT_STRTAB], tags.get(_DT_STRSZ, 0))
+    return (symbols, strings) if symbols and strings else None
+
+
+def _tags(elf: Elf) -> dict[int, int]:
+    segment = elf.segment(_PT_DYNAMIC)
+    data = elf.read(segment.offset, min(segment.size, _MAX_DYNAMIC_BYTES)) if segment else b""
+    whole = data[: len(data) - len(data) % (2 * elf.word_size)]
+    tags = {}
+    for tag, value in iter_unpack("<QQ" if elf.word_size == 8 else "<II", whole):
+        if tag == _DT_NULL:
+            break
+        tags[tag] = value
+    return tags
+
+
+def _count(elf: Elf, tags: dict[int, int]) -> int:
+    """Only the hash tables know how many symbols there are."""
+    if _DT_HASH in tags:
+        return int.from_bytes(elf.read_at(tags[_DT_HASH] + 4, 4), "little")
+    header = _words(elf, tags[_DT_GNU_HASH], 4) if _DT_GNU_HASH in tags else ()
+    if len(header) < 4 or header[0] > _MAX_BUCKETS:
+        return 0
+    bucket_count, first_hashed, filter_words, _ = header
+    buckets = tags[_DT_GNU_HASH] + 16 + filter_words * elf.word_size
+    last_chain = max(_words(elf, buckets, bucket_count), default=0)
+    if last_chain >= first_hashed:
+        hashes = buckets + 4 * (bucket_count + last_chain - first_hashed)
+        for count, hashed in enumerate(_words(elf, hashes, _MAX_CHAIN), last_chain + 1):
+            if hashed & 1:  # marks a chain's end
+                return count
+    return 0
+
+
+def _words(elf: Elf, address: int, count: int) -> memoryview:
+    data = elf.read_at(address, 4 * count)
+    return memoryview(data[: len(data) & -4]).cast("I")
+
+
+def _section(elf: Elf, kind: int, address: int, size: int) -> Section | None:
+    segment = elf.segment_at(address)
+    if segment is None:
+        return None
+    return Section("", kind, 0, address, segment.offset + address - segment.address, size, 0)

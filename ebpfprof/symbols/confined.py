@@ -1,0 +1,62 @@
+"""Runs native code on crafted input in a child, with limits on its time and its memory."""
+
+import ctypes
+import marshal
+import os
+import resource
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+MAX_SECONDS_EACH = 0.5
+MAX_SECONDS = 10.0
+MAX_EXTRA_MEMORY = 64 << 20
+
+_PR_SET_DUMPABLE = 4
+
+
+def map_confined(function: Callable[[str], str], inputs: list[str]) -> list[str]:
+    """The results, up to the first input that breaks a limit."""
+    results: list[str] = []
+    if not inputs:
+        return results
+    with suppress(OSError):
+        reading, writing = os.pipe()
+        with open(reading, "rb") as answers:
+            try:
+                child = os.fork()
+                if child == 0:
+                    _serve(function, inputs, writing)
+            finally:
+                os.close(writing)
+            with suppress(EOFError, ValueError):
+                while len(results) < len(inputs):
+                    results.append(marshal.load(answers))
+        os.waitpid(child, 0)
+    return results
+
+
+def _serve(function: Callable[[str], str], inputs: list[str], writing: int) -> None:
+    try:
+        with open(writing, "wb", buffering=0) as answers:
+            _confine()
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+            for text in inputs:
+                signal.setitimer(signal.ITIMER_VIRTUAL, MAX_SECONDS_EACH)
+                answers.write(marshal.dumps(function(text)))
+    finally:
+        os._exit(0)
+
+
+def _confine() -> None:
+    """It dies without a word or a core file: our memory holds other programs' stacks."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    signal.set_wakeup_fd(-1)
+    for timer in (signal.SIGPROF, signal.SIGVTALRM):
+        signal.signal(timer, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGPROF, signal.SIGVTALRM))
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    with open("/proc/self/statm", "rb") as sizes:
+        limit = int(sizes.read().split()[0]) * resource.getpagesize() + MAX_EXTRA_MEMORY
+    with suppress(ValueError):  # there is a lower one already
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

@@ -1,0 +1,101 @@
+"""The header of a unit's line table, which lists its source files."""
+
+from posixpath import join, normpath
+from typing import Final
+
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.native import i64
+from ebpfprof.symbols.dwarf import codes, forms
+from ebpfprof.symbols.dwarf.forms import Encoding, Field, Value
+from ebpfprof.symbols.dwarf.reader import Reader
+from ebpfprof.symbols.dwarf.unit import Unit
+
+_MAX_PATHS: Final = 1 << 18
+_PATH: Final = 1
+_DIRECTORY_INDEX: Final = 2
+
+
+class _Path:
+    def __init__(self, name: Value | None, folder: i64) -> None:
+        self.name = name
+        self.folder = folder
+
+
+class LineTable:
+    def __init__(self, unit: Unit, offset: i64) -> None:
+        reader = unit.sections.reader("line", offset)
+        end, offset_size = reader.length()
+        version = reader.number(2)
+        if version >= 5:
+            reader.skip(2)  # the sizes of an address and of a segment
+        encoding = Encoding(version, unit.encoding.address_size, offset_size)
+        header_size = reader.number(offset_size)
+        self.content = reader.content
+        self.program_start = reader.position() + header_size
+        self.program_end = end
+        self.instruction_size = reader.byte()
+        reader.skip(2 if version >= 4 else 1)  # operations in an instruction, and is_stmt
+        self.line_base = (reader.byte() ^ 0x80) - 0x80
+        self.line_range = reader.byte()
+        self.operand_counts = [int(reader.byte()) for _ in range(reader.byte() - 1)]
+        if self.line_range == 0:
+            raise BadFileError("a line table has no range of lines")
+
+        # Before DWARF 5 both lists count from 1, and folder 0 is the one of the build.
+        self._unit = unit
+        self._folders = _described(reader, encoding) if version >= 5 else _listed(reader, 0)
+        self._files = _described(reader, encoding) if version >= 5 else _listed(reader, 3)
+        self._known: dict[int, str] = {}
+
+    def file(self, index: i64) -> str:
+        path = self._known.get(index)
+        if path is None:
+            path = self._known[index] = self._path(index)
+        return path
+
+    def _path(self, index: i64) -> str:
+        if not 0 <= index < len(self._files):
+            return ""
+        file = self._files[index]
+        name = self._unit.text(file.name, "line")
+        if not name:
+            return ""
+        build_folder = self._folder(0) or self._unit.text(self._unit.root.get(codes.COMP_DIR))
+        return normpath(join(build_folder, self._folder(file.folder) if file.folder else "", name))
+
+    def _folder(self, index: i64) -> str:
+        is_listed = 0 <= index < len(self._folders)
+        return self._unit.text(self._folders[index].name, "line") if is_listed else ""
+
+
+def _listed(reader: Reader, numbers: i64) -> list[_Path]:
+    """Names up to an empty one, each followed by some numbers, of which the first is a folder."""
+    paths = [_Path(None, 0)]
+    while len(paths) < _MAX_PATHS:
+        name = Value(forms.TEXT_HERE, reader.position())
+        if reader.byte() == 0:
+            return paths
+        reader.skip_text()
+        paths.append(_Path(name, reader.uleb() if numbers else 0))
+        for _ in range(numbers - 1):
+            reader.uleb()
+    raise BadFileError("a line table has too many files")
+
+
+def _described(reader: Reader, encoding: Encoding) -> list[_Path]:
+    fields = [Field(reader.uleb(), reader.uleb(), encoding) for _ in range(reader.byte())]
+    count = reader.uleb()
+    if count > _MAX_PATHS:
+        raise BadFileError("a line table has too many files")
+    paths = []
+    for _ in range(count):
+        reader.content.allowance.tick()
+        path = _Path(None, 0)
+        for field in fields:
+            value = field.value(reader)
+            if field.name == _PATH:
+                path.name = value
+            elif field.name == _DIRECTORY_INDEX:
+                path.folder = value.number
+        paths.append(path)
+    return paths
