@@ -159,7 +159,7 @@ INLINE void fill_slot(void *ctx, const struct state *state, struct slot *slot, u
 	sample->tid = thread_id(state, task);
 	read_kernel(sample->process_name, sizeof(sample->process_name), leader + settings.task_comm);
 	current_comm(sample->thread_name, sizeof(sample->thread_name));
-	sample->cgroup = settings.has_cgroups ? current_cgroup() : 0;
+	sample->cgroup = cgroup_id();
 	sample->arch = sample->flags = 0;
 
 	long kernel_bytes = kernel_stack(ctx, sample + 1, MAX_KERNEL_FRAMES * 8, 0);

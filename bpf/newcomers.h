@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Wakes Python when a target starts a program that has not run lately. A moment later
- * the process, its file and its container may all be gone.
+ * Wakes Python when a target starts a program that has not run lately in its cgroup.
+ * A moment later the process, its file, its root and its cgroup may all be gone.
  */
 #pragma once
 
@@ -13,7 +13,8 @@ MAP(recent_programs);
 
 INLINE void announce_program(u32 pid, u64 task)
 {
-	struct program program = {0};
+	struct program program = {.cgroup = cgroup_id()};
+	struct newcomer newcomer = {pid, program.cgroup};
 	u64 now = monotonic_ns();
 
 	if (settings.mm_exe_file) {
@@ -29,5 +30,5 @@ INLINE void announce_program(u32 pid, u64 task)
 	if (announced && now - *announced < RECENT_NS)
 		return;
 	map_update(MAP_REF(recent_programs), &program, &now, 0);
-	ring_output(MAP_REF(newcomers), &pid, sizeof(pid), RING_FORCE_WAKEUP);
+	ring_output(MAP_REF(newcomers), &newcomer, sizeof(newcomer), RING_FORCE_WAKEUP);
 }

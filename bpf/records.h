@@ -59,10 +59,16 @@ struct stack_page {
 #define SCOPE_CGROUP 1
 #define SCOPE_ALL 2
 
-/* The key of recent_programs: the file, or where the kernel's layout does not tell it, the name. */
+/* The key of recent_programs. The name serves where the kernel's layout does not tell the inode. */
 struct program {
 	u64 inode;
 	char name[16];
+	u64 cgroup;
+};
+
+struct newcomer {
+	u64 pid;
+	u64 cgroup;
 };
 
 /* One for each CPU, in a cache line of its own. 32-bit JITs have no atomic addition. */

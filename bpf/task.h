@@ -51,6 +51,11 @@ INLINE u32 process_id(const struct state *state, u64 task)
 	return thread_id(state, word_at(task + settings.task_leader));
 }
 
+INLINE u64 cgroup_id(void)
+{
+	return settings.has_cgroups ? current_cgroup() : 0;
+}
+
 /*
  * Inside exit, and inside exec until the new program is mapped, the registers
  * and the address space do not belong together.

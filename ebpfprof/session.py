@@ -1,6 +1,7 @@
 """A live recording: a target goes in, and a profile or a raw capture comes out."""
 
 import math
+import select
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -103,10 +104,12 @@ class Session:
         progress: Callable[[Facts], None] | None,
     ) -> Stop:
         running = set(self._target.pidfds)
+        poller = self._kernel_side.enter_context(select.epoll())
+        poller.register(self._capture.ring_fd, select.EPOLLIN | select.EPOLLET)
         for fd in running:
-            self._capture.watch(fd, once=True)
+            poller.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
         if requests:
-            self._capture.watch(requests.fd)
+            poller.register(requests.fd, select.EPOLLIN)
         interval = _FIRST_READ_S
         while (left := duration - self._elapsed_ns() / 1e9) > 0:
             facts = self._facts()
@@ -116,7 +119,7 @@ class Session:
                     return Stop.CUT
             if progress:
                 progress(facts)
-            ready = self._capture.wait(0 if self._batch else min(left, interval))
+            ready = {fd for fd, _ in poller.poll(0 if self._batch else min(left, interval))}
             interval = min(2 * interval, _READ_INTERVAL_S)
             if requests and requests.fd in ready and requests.take():
                 return Stop.REQUESTED
@@ -149,7 +152,6 @@ class Session:
             if len(events) < _EVENTS_AT_ONCE:
                 self._batch = None
                 return
-            self._capture.attend()
 
     def _elapsed_ns(self) -> int:
         return time.monotonic_ns() - self._start_ns

@@ -3,89 +3,106 @@
 import errno
 import mmap
 import os
-import select
-from collections.abc import Iterator
+import threading
 from contextlib import ExitStack
 
 from ebpfprof.capture import perf
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.ring import order_reads, wrapped_slice
+from ebpfprof.capture.sentry import Sentry
 from ebpfprof.errors import ProfilerError
 
 _DUMMY_EVENT = 9
-_ALL_RINGS_BYTES = 4 << 20
-_MAX_RING_BYTES = 2 << 20
-_USUAL_RING_BYTES = 512 << 10  # what perf_event_mlock_kb grants by default
+_RING_BYTES = 512 << 10  # what perf_event_mlock_kb grants by default
 _MIN_RING_BYTES = 64 << 10
+_MAX_RECORD_BYTES = 8 << 10
+_MAX_BACKLOG_BYTES = 16 << 20  # beyond that, the kernel has to drop records, and counts them
 _HEAD_WORD = 128  # of struct perf_event_mmap_page
 _TAIL_WORD = 129
 
 
 class Cpus:
-    def __init__(self, options: CaptureOptions, programs: Programs, wakeups: select.epoll) -> None:
+    """The sentry empties the rings as they fill. If anything is shed, it should be samples."""
+
+    def __init__(self, options: CaptureOptions, programs: Programs, sentry: Sentry) -> None:
         self._options = options
         self._programs = programs
-        self._wakeups = wakeups
-        self._cpus: dict[int, _Cpu] = {}
+        self._sentry = sentry
         self._hotplug_steps = programs.hotplug_steps()
-        self._last_words: list[bytes] = []  # of CPUs that have been closed
         self._is_sampling = False
+        self._lock = threading.Lock()  # for all that follows
+        self._cpus: dict[int, _Cpu] = {}
+        self._backlog = bytearray()
+        self._has_gap = False
 
     def open(self) -> None:
-        online = perf.cpus("online")
-        for number in online:
-            self._open(number, len(online))
+        for number in perf.cpus("online"):
+            self._open(number)
 
     def set_sampling(self, is_on: bool) -> None:
         self._is_sampling = is_on
         for cpu in self._cpus.values():
             perf.set_enabled(cpu.trigger, is_on)
 
-    def follow_hotplug(self) -> bool:
-        """Returns whether any CPU has come or gone, and so may have run unobserved."""
+    def follow_hotplug(self) -> None:
         before, self._hotplug_steps = self._hotplug_steps, self._programs.hotplug_steps()
         if before == self._hotplug_steps:
-            return False
+            return
         online = perf.cpus("online")
-        for number, steps in enumerate(self._hotplug_steps):
-            if steps != before[number]:
-                if cpu := self._cpus.pop(number, None):
-                    self._last_words.append(cpu.take_records())
-                    cpu.close()
-                if number in online:
-                    self._open(number, len(online))
-        return True
+        with self._lock:
+            self._drain()
+            self._has_gap = True  # a CPU has run unobserved
+            for number, steps in enumerate(self._hotplug_steps):
+                if steps != before[number]:
+                    if cpu := self._cpus.pop(number, None):
+                        cpu.close()
+                    if number in online:
+                        self._open(number)
 
-    def take_records(self) -> Iterator[bytes]:
-        while self._last_words:
-            yield self._last_words.pop()
-        yield from filter(None, [cpu.take_records() for cpu in self._cpus.values()])
+    def take_records(self) -> tuple[bytes, bool]:
+        """All since the last call, and whether some may be missing."""
+        with self._lock:
+            self._drain()
+            taken = bytes(self._backlog), self._has_gap
+            self._backlog, self._has_gap = bytearray(), False
+        return taken
 
     def close(self) -> None:
         while self._cpus:
             self._cpus.popitem()[1].close()
 
-    def _open(self, number: int, count: int) -> None:
-        share = 1 << (_ALL_RINGS_BYTES // count).bit_length() - 1
+    def _make_room(self) -> None:
+        with self._lock:
+            if len(self._backlog) < _MAX_BACKLOG_BYTES:
+                self._drain()
+
+    def _drain(self) -> None:
+        for cpu in self._cpus.values():
+            records = cpu.take_records()
+            self._backlog += records
+            # The kernel tells of a loss only with the next record, which may be long in coming.
+            self._has_gap |= len(records) > cpu.ring_bytes - _MAX_RECORD_BYTES
+
+    def _open(self, number: int) -> None:
         try:
-            cpu = _Cpu(number, min(max(share, _USUAL_RING_BYTES), _MAX_RING_BYTES), self._options)
+            cpu = _Cpu(number, self._options)
         except OSError as error:
             if error.errno == errno.ENODEV:  # half way on or off line; its next step will show
                 return
             raise
         self._cpus[number] = cpu
-        self._wakeups.register(cpu.side_band, select.EPOLLIN | select.EPOLLET)
+        self._sentry.on(cpu.side_band, self._make_room)
         perf.set_program(cpu.trigger, self._programs.sampler)
         perf.set_enabled(cpu.trigger, self._is_sampling)
 
 
 class _Cpu:
-    def __init__(self, number: int, ring_bytes: int, options: CaptureOptions) -> None:
+    def __init__(self, number: int, options: CaptureOptions) -> None:
         with ExitStack() as cleanup:
-            self.side_band, self._memory = _open_side_band(number, ring_bytes)
+            self.side_band, self._memory = _open_side_band(number, _RING_BYTES)
             cleanup.callback(os.close, self.side_band)
-            cleanup.enter_context(self._memory)
+            self.ring_bytes = len(cleanup.enter_context(self._memory)) - mmap.PAGESIZE
             self._words = cleanup.enter_context(memoryview(self._memory).cast("Q"))
             self.trigger = _open_trigger(number, options)
             cleanup.callback(os.close, self.trigger)
@@ -97,8 +114,7 @@ class _Cpu:
         if head == tail:
             return b""
         order_reads()
-        size = len(self._memory) - mmap.PAGESIZE
-        records = wrapped_slice(self._memory, mmap.PAGESIZE, size, tail, head - tail)
+        records = wrapped_slice(self._memory, mmap.PAGESIZE, self.ring_bytes, tail, head - tail)
         self._words[_TAIL_WORD] = head
         return records
 
@@ -106,7 +122,7 @@ class _Cpu:
 def _open_side_band(cpu: int, size: int) -> tuple[int, mmap.mmap]:
     flag = perf.Flag
     wanted = flag.MMAP | flag.MMAP2 | flag.COMM | flag.COMM_EXEC | flag.TASK | flag.WATERMARK
-    wanted |= flag.KSYMBOL | flag.CGROUP
+    wanted |= flag.KSYMBOL
     fd = perf.open_event(perf.SOFTWARE, _DUMMY_EVENT, cpu, wanted, wakeup_bytes=size // 4)
     try:
         return fd, mmap.mmap(fd, mmap.PAGESIZE + size)

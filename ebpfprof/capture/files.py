@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from ebpfprof.capture import procfs, vdso
 from ebpfprof.capture.kernel_code import KernelCode
@@ -70,25 +71,17 @@ class HostFiles:
     def _without_process(self, mapped: Mapped) -> OpenFile | None:
         """Where the device does not tell, only a file that no other contests is taken."""
         likely: list[OpenFile] = []
-        found = None
-        for file in self._candidates(mapped):
-            if self._is_the_file(file.fd, mapped):
-                if os.fstat(file.fd).st_dev == mapped.device:
-                    found = file
-                    break
-                likely.append(file)
-        if found is None and len({_version(file.fd) for file in likely}) == 1:
-            found = likely.pop(0)
-        for file in likely:
-            os.close(file.fd)
-        return found
-
-    def _candidates(self, mapped: Mapped) -> Iterator[OpenFile]:
-        for root in self.views.roots():
-            if (fd := root.open(mapped.path)) is not None:
-                yield OpenFile(fd, Origin(root, mapped.path))
-        for held, its_root in self.views.programs(mapped.inode):
-            yield OpenFile(held, Origin(its_root, mapped.path) if its_root else None)
+        with ExitStack() as others:
+            for fd, root in self.views.candidates(mapped.path, mapped.inode):
+                if self._is_the_file(fd, mapped):
+                    file = OpenFile(fd, Origin(root, mapped.path) if root else None)
+                    if os.fstat(fd).st_dev == mapped.device:
+                        return file
+                    others.callback(os.close, fd)
+                    likely.append(file)
+            if len({_version(file.fd) for file in likely}) == 1:
+                return likely[0]._replace(fd=os.dup(likely[0].fd))
+        return None
 
     def _is_the_file(self, fd: int, mapped: Mapped, is_still_mapped: bool = False) -> bool:
         """Closes it if not."""

@@ -36,7 +36,6 @@ class Flag(IntFlag):
     COMM_EXEC = 1 << 24
     USE_CLOCKID = 1 << 25
     KSYMBOL = 1 << 29
-    CGROUP = 1 << 32
 
 
 def open_event(

@@ -15,7 +15,8 @@ from ebpfprof.capture.settings import Settings
 
 SLOT_OVERHEAD = 4 * 4096
 COUNTS = Struct("=QQQ40x")  # samples taken, samples lost, steps in going on and off line
-PROGRAM_KEY_BYTES = 24
+NEWCOMER = Struct("=Qq")  # pid, cgroup id
+PROGRAM_KEY_BYTES = 32
 STACK_PAGE = Struct("=QQ")
 
 _STACK_TOPS = 8192

@@ -52,9 +52,6 @@ class Ring:
         self._position: i64 = 0
         self._end: i64 = 0
 
-    def has_news(self) -> bool:
-        return self._producer[0] != self._end
-
     def begin_batch(self) -> bool:
         """The batch is what has been written by now.
 

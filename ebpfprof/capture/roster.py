@@ -24,9 +24,10 @@ _ALL_ADDRESSES: Final = 1 << 57
 
 
 class _Process:
-    def __init__(self, parent: int, is_described: bool) -> None:
+    def __init__(self, parent: int) -> None:
         self.parent = parent
-        self.is_described = is_described
+        self.described_at: i64 = -1  # since when all its mappings have been told
+        self.initial_sp: i64 = 0  # tells one run of a program from the next; 0 until a sample shows
         self.cgroup = ""
         self.cgroup_id: i64 = 0
         self.placed_until: i64 = 0
@@ -36,6 +37,7 @@ class Roster:
     """It sees the events in time order, as the later stages do."""
 
     def __init__(self, targets: marks.Marks, places: Places) -> None:
+        self.gap_end: i64 = 0  # before this time, records may have been missed
         self._targets = targets
         self._places = places
         self._living: dict[int, _Process] = {}
@@ -49,11 +51,12 @@ class Roster:
             return event
         pid = event.pid
         if isinstance(event, Executed):
-            process = self._living.setdefault(pid, _Process(0, True))
-            process.is_described, process.placed_until = True, 0
+            process = self._living.setdefault(pid, _Process(0))
+            process.described_at, process.initial_sp, process.placed_until = event.time, 0, 0
         elif isinstance(event, Forked) and event.parent != pid:
-            parent = self._find(event.parent)
-            self._living[pid] = _Process(event.parent, parent is not None and parent.is_described)
+            child = self._living[pid] = _Process(event.parent)
+            if parent := self._find(event.parent):
+                child.described_at, child.initial_sp = parent.described_at, parent.initial_sp
         elif isinstance(event, Exited) and event.tid == pid and pid in self._living:
             if len(self._departed) == _MAX_DEPARTED:
                 del self._departed[next(iter(self._departed))]
@@ -64,7 +67,7 @@ class Roster:
         process = self._find(sample.thread.pid)
         return (
             process is not None
-            and (process.is_described or sample.machine == NO_USER_STACK)
+            and self._is_described(process, sample)
             and process.cgroup_id == sample.cgroup_id
             and sample.time < process.placed_until
         )
@@ -74,10 +77,12 @@ class Roster:
         pid, events = sample.thread.pid, []
         process = self._find(pid)
         if process is None:
-            process = self._living[pid] = _Process(0, False)
-        if not process.is_described and sample.machine != NO_USER_STACK:
+            process = self._living[pid] = _Process(0)
+        if not self._is_described(process, sample):
             events = self._describe(sample)
-            process.is_described = True
+            if not events and self.gap_end and process.initial_sp not in (0, sample.initial_sp):
+                events = [Executed(sample.time, pid)]  # no mappings are better than the last ones
+            process.described_at, process.initial_sp = sample.time, sample.initial_sp
         if process.cgroup_id != sample.cgroup_id or sample.time >= process.placed_until:
             cgroup = self._cgroup_of(sample)
             if cgroup != process.cgroup:
@@ -86,11 +91,6 @@ class Roster:
             has_v1 = self._places.has_v1
             process.placed_until = sample.time + _V1_PLACE_LASTS_NS if has_v1 else _FOR_EVER
         return events
-
-    def doubt_all(self) -> None:
-        """Records may have been missed, so each process is described anew when it is sampled."""
-        for process in self._living.values():
-            process.is_described = False
 
     def farewells(self, time: int) -> list[ProcessEvent]:
         """Events that end the processes that are gone by now, in case their exits were missed."""
@@ -101,6 +101,13 @@ class Roster:
 
     def _find(self, pid: int) -> _Process | None:
         return self._living.get(pid) or self._departed.get(pid)
+
+    def _is_described(self, process: _Process, sample: Sample) -> bool:
+        if sample.machine == NO_USER_STACK:
+            return True
+        process.initial_sp = process.initial_sp or sample.initial_sp
+        needed = self.gap_end if sample.time >= self.gap_end else 0
+        return process.described_at >= needed and process.initial_sp == sample.initial_sp
 
     def _describe(self, sample: Sample) -> list[ProcessEvent]:
         """A stranger: it has moved into the target's cgroup, or its records were lost."""
@@ -118,7 +125,7 @@ class Roster:
         unified = self._places.path_of(sample.cgroup_id)
         if unified and not self._places.has_v1:
             return unified
-        paths, pid = procfs.cgroups(sample.thread.tid), sample.thread.pid
+        paths, pid = self._places.paths_of(sample.thread.tid), sample.thread.pid
         for _ in range(_MAX_ANCESTORS):
             process = self._find(pid)
             if paths or process is None:

@@ -5,7 +5,6 @@ from struct import Struct
 from typing import Final
 
 from ebpfprof.capture import marks
-from ebpfprof.capture.cgroups.places import Places
 from ebpfprof.capture.kernel_code import KernelCode
 from ebpfprof.capture.procfs import make_mapped
 from ebpfprof.events import Executed, Exited, Forked, ProcessEvent
@@ -18,7 +17,6 @@ _THROTTLE: Final = 5
 _FORK: Final = 7
 _MMAP2: Final = 10
 _KSYMBOL: Final = 17
-_CGROUP: Final = 19
 _COMM_IS_EXEC: Final = 1 << 13
 
 _TASK_RECORD: Final = Struct("<12xii")  # parent, tid
@@ -27,18 +25,16 @@ _MMAP2_RECORD: Final = Struct(
     "<16xQQQIIQQ8x"
 )  # start, size, offset, major, minor, inode, generation
 _KSYMBOL_RECORD: Final = Struct("<8xQI4x")  # start, size
-_CGROUP_RECORD: Final = Struct("<8xq")  # id
 
 
 class SideBand:
     """The kernel reports on every process. All but the targets' records are skipped unread."""
 
-    def __init__(self, targets: marks.Marks, kernel_code: KernelCode, places: Places) -> None:
+    def __init__(self, targets: marks.Marks, kernel_code: KernelCode) -> None:
         self.lost = 0
         self.throttled = 0
         self._targets = targets
         self._kernel_code = kernel_code
-        self._places = places
 
     def decode(self, records: bytes) -> list[ProcessEvent]:
         events: list[ProcessEvent] = []
@@ -63,9 +59,6 @@ class SideBand:
         elif kind == _KSYMBOL:
             start, size = _KSYMBOL_RECORD.unpack_from(record)
             self._kernel_code.add(start, size, _name_behind(_KSYMBOL_RECORD, record))
-        elif kind == _CGROUP:
-            path = os.fsdecode(_name_behind(_CGROUP_RECORD, record))
-            self._places.note_creation(_CGROUP_RECORD.unpack_from(record)[0], path)
 
     def _concerns_target(self, records: bytes, position: i64) -> bool:
         if self._targets.of(read_i32_le(records, position + 8)):

@@ -5,6 +5,7 @@ import stat
 from typing import Final
 
 _MAX_COMPARED_BYTES: Final = 256 << 20
+_MAX_VERDICTS: Final = 1024
 _PIECE_BYTES: Final = 256 << 10
 
 
@@ -13,6 +14,7 @@ class HeldFile:
         self._fd = fd
         self._status = os.fstat(fd)
         self.size = self._status.st_size
+        self._verdicts: dict[tuple[int, int, int], bool] = {}
 
     def is_rewritten(self) -> bool:
         now = os.fstat(self._fd)
@@ -22,18 +24,15 @@ class HeldFile:
         return other is not None and os.path.samestat(self._status, other._status)
 
     def can_stand_for(self, other: "HeldFile") -> bool:
-        """Anyone can write any build id into a file, so that alone must not make two files one."""
-        ours, theirs = self._status, other._status
+        """Anyone can write any build id into a file, so that must not make two files one."""
         if self.is_rewritten():
             return False
-        if self.is_same(other):
-            return True
-        # Overlays of one image each have their own device, and show the one file below them.
-        if (ours.st_ino, ours.st_ctime_ns) == (theirs.st_ino, theirs.st_ctime_ns):
-            return self._begins_like(other, _PIECE_BYTES)
-        is_open_to_others = ours.st_uid not in (0, theirs.st_uid) or ours.st_mode & stat.S_IWOTH
-        is_comparable = not is_open_to_others and self.size <= _MAX_COMPARED_BYTES
-        return is_comparable and self._begins_like(other, self.size)
+        version = (other._status.st_dev, other._status.st_ino, other._status.st_ctime_ns)
+        if version not in self._verdicts:
+            if len(self._verdicts) == _MAX_VERDICTS:
+                self._verdicts.clear()
+            self._verdicts[version] = self.is_same(other) or self._has_the_content_of(other)
+        return self._verdicts[version]
 
     def is_a_burden(self) -> bool:
         """Holding it keeps a deleted file's space, or a file system that could be unmounted."""
@@ -41,6 +40,16 @@ class HeldFile:
 
     def close(self) -> None:
         os.close(self._fd)
+
+    def _has_the_content_of(self, other: "HeldFile") -> bool:
+        ours, theirs = self._status, other._status
+        # Overlays of one image each have their own device, and show the one file below them.
+        if (ours.st_ino, ours.st_ctime_ns) == (theirs.st_ino, theirs.st_ctime_ns):
+            return self._begins_like(other, _PIECE_BYTES)
+        # Whoever can rewrite our file must not be able to spoil another's frames by that.
+        if ours.st_uid not in (0, theirs.st_uid) or ours.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            return False
+        return self.size <= _MAX_COMPARED_BYTES and self._begins_like(other, self.size)
 
     def _begins_like(self, other: "HeldFile", size: int) -> bool:
         try:

@@ -17,24 +17,32 @@ from support.tools import run, tool
 AWKWARD_ARGUMENTS = ["", "two words", "'\"$HOME`\\", "line\nbreak", "--", "é"]
 EVERY_BYTE = bytes(range(256)) * 1024
 REPLAYED_GUEST = "arm"
+CONFINED_GUESTS = ("x86_64-5.10", "i386")  # the oldest kernel, and one without BTF
+_ALIASES = ("on-cpu1", "in-service", "outsider", "insider", "nested")
 
 
 def _recorder(guest, name):
     commands = [f"/opt/{build.name} {shlex.join(build.cases)}" for build in BUILDS[guest][name]]
-    options = ["--raw", f"{name}.capture"] if name == "raw" or guest == REPLAYED_GUEST else []
     if name == "raw":
-        commands.append("sh stock.sh")
-    else:
-        options += ["--loader", name, "-o", f"{name}.pb.gz", "--stats", f"{name}.json"]
+        script = "; ".join([*commands, "sh stock.sh", "sh system.sh"])
+        return f"echo {shlex.quote(script)} | sh capture.sh raw --all"
+    options = ["--raw", f"{name}.capture"] if guest == REPLAYED_GUEST else []
+    options += ["--loader", name, "-o", f"{name}.pb.gz", "--stats", f"{name}.json"]
     command = shlex.join(["ebpfprof", "-F", "199", *options, "--", "sh", "-c", "; ".join(commands)])
     return f"{command} >{name}.out 2>{name}.err; echo $? >{name}.status"
 
 
 def _script(guest):
     """Starting ebpfprof takes seconds under emulation, so a recording holds many processes."""
-    recorders = [_recorder(guest, name) for name in BUILDS[guest]]
-    # The programs are copied because each read from the share is a trip to the host.
-    return "\n".join(["cp -r opt /", *recorders, 'exec python3 report.py "$@"'])
+    return "\n".join(
+        [
+            "cp -r opt /",  # each read from the share is a trip to the host
+            *(f"ln -s /opt/{BUILDS[guest]['libbpf'][0].name} /tmp/{alias}" for alias in _ALIASES),
+            *(_recorder(guest, name) for name in BUILDS[guest]),
+            "sh confined.sh" if guest in CONFINED_GUESTS else "",
+            'exec python3 report.py "$@"',
+        ]
+    )
 
 
 class Visit:

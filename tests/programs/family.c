@@ -97,6 +97,11 @@ int main(int argc, char **argv)
 		in_parent();
 		execv(argv[2], argv + 2);
 	}
+	CASE("late-plugin") {
+		say_ready();
+		wait_for_go();
+		runs_plugin(argv[2]);
+	}
 	CASE("coroutine") runs_coroutine();
 	CASE("plugins") for (int i = 2; i < argc; i++) runs_plugin(argv[i]);
 	return 0;

@@ -41,6 +41,7 @@ def test_python_agrees_with_records_h():
         "sizeof(struct state)": calibration.STATE.size,
         "sizeof(struct counts)": programs.COUNTS.size,
         "sizeof(struct stack_page)": programs.STACK_PAGE.size,
+        "sizeof(struct newcomer)": programs.NEWCOMER.size,
         "sizeof(struct program)": programs.PROGRAM_KEY_BYTES,
         **{name: getattr(marks, name) for name in ("SCOPE_MARKED", "SCOPE_CGROUP", "SCOPE_ALL")},
         "SAMPLE_CUT": records.SAMPLE_CUT,

@@ -1,7 +1,9 @@
 """Which cgroup a sample was taken in."""
 
 import os
+import threading
 from struct import pack
+from typing import TypeVar
 
 from ebpfprof.capture import procfs
 from ebpfprof.capture.cgroups.mounts import cgroup_mounts
@@ -9,34 +11,45 @@ from ebpfprof.capture.syscalls import libc
 from ebpfprof.process.containers import container_id
 
 _FILEID_KERNFS = 0xFE
-_MAX_REMEMBERED = 4096
+_MAX_IDS = 4096
+_MAX_PIDS = 256
 _TELLING_HIERARCHIES = ("", "name=systemd", "cpu,cpuacct", "cpu")  # in this order, then the others
+
+_Value = TypeVar("_Value")
 
 
 class Places:
     """A sample carries the id of its v2 cgroup. Those of v1 can only be read from /proc."""
 
     def __init__(self) -> None:
-        hierarchies = procfs.cgroups("self")
-        self.has_v1 = any(hierarchies)
-        # perf reports the cgroups of its own controller's hierarchy.
-        self._hears_of_v2 = not any("perf_event" in name for name in hierarchies)
+        self.has_v1 = any(procfs.cgroups("self"))
         self._mount = next((mount for mount in cgroup_mounts() if mount.is_unified), None)
-        self._paths: dict[int, str] = {}
-        self._created: dict[int, str] = {}
+        self._lock = threading.Lock()  # `meet` is the sentry's
+        self._by_id: dict[int, str] = {}
+        self._by_pid: dict[int, dict[str, str]] = {}
 
-    def note_creation(self, cgroup_id: int, path: str) -> None:
-        """It may be gone by the time that its samples are read."""
-        if self._hears_of_v2:
-            _remember(self._created, cgroup_id, path)
+    def meet(self, pid: int, cgroup_id: int) -> None:
+        """The process and its cgroup may both be gone by the time that its samples are read."""
+        if not self.path_of(cgroup_id) or self.has_v1:
+            self._remember(self._by_pid, pid, procfs.cgroups(pid), _MAX_PIDS)
 
     def path_of(self, cgroup_id: int) -> str | None:
-        if cgroup_id not in self._paths:
-            path = self._ask_kernel(cgroup_id) or self._created.get(cgroup_id)
-            if path is None:
-                return None
-            _remember(self._paths, cgroup_id, path)
-        return self._paths[cgroup_id]
+        path = self._by_id.get(cgroup_id)
+        if path is None and (path := self._ask_kernel(cgroup_id)):
+            self._remember(self._by_id, cgroup_id, path, _MAX_IDS)
+        return path
+
+    def paths_of(self, tid: int) -> dict[str, str]:
+        """In each hierarchy."""
+        with self._lock:
+            when_met = self._by_pid.pop(tid, {})
+        return procfs.cgroups(tid) or when_met
+
+    def _remember(self, memory: dict[int, _Value], key: int, value: _Value, limit: int) -> None:
+        with self._lock:
+            if len(memory) == limit:
+                del memory[next(iter(memory))]
+            memory[key] = value
 
     def _ask_kernel(self, cgroup_id: int) -> str | None:
         """A cgroup's id is its file handle."""
@@ -63,9 +76,3 @@ def most_telling(paths: dict[str, str]) -> str:
     """A process has a cgroup in each hierarchy, and a runtime may have set only some."""
     ordered = [paths[name] for name in (*_TELLING_HIERARCHIES, *paths) if name in paths]
     return max(ordered, key=lambda path: (bool(container_id(path)), path != "/"), default="")
-
-
-def _remember(paths: dict[int, str], cgroup_id: int, path: str) -> None:
-    if len(paths) == _MAX_REMEMBERED:
-        del paths[next(iter(paths))]
-    paths[cgroup_id] = path

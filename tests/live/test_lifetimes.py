@@ -1,0 +1,140 @@
+"""Processes and files that are gone, or are others, by the time that their samples are read."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from support.profiler import wait_until
+from support.profiles import MAIN
+from support.tools import system_library
+
+pytestmark = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
+
+CHAIN = (*MAIN, "outer", "middle", "leaf")
+
+
+def brief(build, name, *flags):
+    return build("brief.c", f"-DNAME={name}", *flags)
+
+
+def test_programs_that_live_10_ms_and_are_then_deleted(profiler, build):
+    names = [f"build{n}" for n in range(6)]
+    # As configure scripts do it: one path, and most likely one inode number.
+    script = "; ".join(
+        f"cp {brief(build, name)} conftest; ./conftest; rm conftest" for name in names
+    )
+    recorded = profiler.record("-F", "4999", "--", "sh", "-c", script)
+    # We may well be kept from running for that long, but not every time.
+    named = [name for name in names if recorded.samples(name)]
+    assert len(named) >= len(names) / 2
+    for name in named:
+        stacks = recorded.assert_chain(*MAIN, name, at_least=1)
+        assert len({stack.labels["pid"] for stack in stacks}) == 1, "no other run has its name"
+
+
+def test_programs_that_are_long_gone(profiler, build):
+    names = [f"build{n}" for n in range(3)]
+    target = profiler.spawn(
+        "sh", "-c", "read go; " + "; ".join(str(brief(build, n)) for n in names)
+    )
+    process = profiler.start_recording("-F", "4999", "--pid", target.pid)
+    process.send_signal(signal.SIGSTOP)
+    target.communicate(b"\n")
+    process.send_signal(signal.SIGCONT)
+    recorded = profiler.finish(process)
+    for name in names:
+        stacks = recorded.assert_chain(*MAIN, name, at_least=10)
+        assert {stack.labels["executable"] for stack in stacks} == {str(brief(build, name))}
+
+
+def test_a_reused_pid(profiler, build):
+    programs = [brief(build, name, "-no-pie", "-DMILLISECONDS=80") for name in ("first", "second")]
+    recorded = profiler.record("--", build("lifetimes.c"), "reuse-pid", *programs)
+    first, second = (recorded.assert_chain(*MAIN, name) for name in ("first", "second"))
+    assert len({stack.labels["pid"] for stack in first + second}) == 1
+    assert {stack.labels["executable"] for stack in second} == {str(programs[1])}
+
+
+def test_a_program_in_a_memfd(profiler, build):
+    recorded = profiler.record("--", build("lifetimes.c"), "memfd", build("chain.c"))
+    assert {s.labels["executable"] for s in recorded.assert_chain(*CHAIN)} == {"/memfd:in memory"}
+
+
+def test_a_replaced_library(profiler, build, tmp_path):
+    one, two = (build("plugin.c", "-shared", "-fPIC", f"-DNAME={name}") for name in ("one", "two"))
+    library = Path(shutil.copy(one, tmp_path / "plugin.so"))
+    preloading = ("env", f"LD_PRELOAD={library}", build("family.c"), "late-plugin", library)
+    target = profiler.spawn_ready(*preloading)
+    library.unlink()
+    shutil.copy(two, library)
+    profiler.record_after_go(target).assert_chain(*MAIN, "runs_plugin", "run", "one")
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_started_through_the_loader(profiler, build, is_running):
+    command = (system_library("ld-linux-x86-64.so.2"), build("chain.c"))
+    if is_running:
+        recorded = profiler.record("-d", "0.5", "--pid", profiler.spawn_ready(*command, 9000).pid)
+    else:
+        recorded = profiler.record("--", *command)
+    assert {s.labels["executable"] for s in recorded.assert_chain(*CHAIN)} == {str(command[1])}
+    assert recorded.strings[recorded.message.mapping[0].filename] == str(command[1])
+
+
+def test_odd_bytes_in_a_threads_name(profiler, build):
+    recorded = profiler.record("--", build("lifetimes.c"), "odd-name")
+    stacks = recorded.assert_chain(*MAIN, "oddly_named")
+    assert {stack.labels["thread"] for stack in stacks} == {"a b\n\\xff\x1b"}
+    assert "\x1b" not in recorded.stderr
+
+
+def test_a_bpf_program_that_has_been_unloaded(profiler, build):
+    script = f"{build('lifetimes.c')} bpf multiplies; sleep 0.3"
+    recorded = profiler.record("--", "sh", "-c", script)
+    hottest = max(recorded.through("runs_bpf"), key=lambda stack: stack.samples, default=None)
+    in_it = [s for s in recorded.through("runs_bpf") if s.kernel and "bpf_prog" in s.kernel[-1]]
+    assert sum(s.samples for s in in_it) > recorded.samples("runs_bpf") / 2, hottest
+    assert any(s.kernel[-1].endswith("_multiplies") for s in in_it)
+
+
+def test_after_lost_records_a_process_is_described_anew(profiler, build):
+    flood = f"read go; exec {build('lifetimes.c')} flood {build('chain.c')} 600"
+    target = profiler.spawn("taskset", "-c", min(os.sched_getaffinity(0)), "sh", "-c", flood)
+    process = profiler.start_recording("--pid", target.pid)
+    process.send_signal(signal.SIGSTOP)
+    target.stdin.write(b"\n")
+    target.stdin.flush()
+    assert target.stdout.readline() == b"ready\n"
+    process.send_signal(signal.SIGCONT)
+    recorded = profiler.finish(process)
+    assert recorded.stats["lost_records"] > 0
+    assert "records of mappings were lost" in recorded.stderr
+    recorded.assert_chain(*CHAIN, at_least=200)
+
+
+def test_more_files_than_may_be_open(profiler, build, tmp_path):
+    program = brief(build, "works", "-DMILLISECONDS=4")
+    for n in range(100):
+        shutil.copy(program, tmp_path / f"copy{n}")
+    limited = ("prlimit", "--nofile=160", "setpriv", "--bounding-set=-sys_resource")
+    script = "for round in 1 2; do for copy in ./copy*; do $copy; done; done"
+    recorded = profiler.record("--", "sh", "-c", script, prefix=limited)
+    assert len({s.labels["executable"] for s in recorded.assert_chain(*MAIN, "works")}) > 90
+    assert "file-unreadable" not in recorded.stats["reasons"]
+
+
+def test_a_deleted_program_is_let_go(profiler, build, tmp_path):
+    def is_held():
+        links = Path(f"/proc/{process.pid}/fd").iterdir()
+        return any("passing (deleted)" in os.path.realpath(link) for link in links)
+
+    shutil.copy(build("chain.c"), tmp_path / "passing")
+    script = f"./passing; rm passing; while :; do {brief(build, 'ticks')}; sleep 0.5; done"
+    process = profiler.start_recording("--", "sh", "-c", script)
+    wait_until(is_held)
+    wait_until(lambda: not is_held())
+    process.terminate()
+    profiler.finish(process, 128 + signal.SIGTERM).assert_chain(*CHAIN)

@@ -1,0 +1,91 @@
+/* lifetimes CASE ARGUMENT...: processes and files that come and go. */
+#include "spin.h"
+#include <fcntl.h>
+#include <linux/bpf.h>
+#include <linux/sched.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/sendfile.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+extern char **environ;
+
+/* Each program in turn, under one and the same pid. */
+static void reuse_pid(char **programs)
+{
+	for (pid_t pid = 0; *programs; programs++) {
+		struct clone_args args = {.exit_signal = SIGCHLD};
+
+		if (pid) {
+			args.set_tid = (unsigned long)&pid;
+			args.set_tid_size = 1;
+		}
+		long child = syscall(SYS_clone3, &args, sizeof(args));
+
+		if (child < 0)
+			abort();
+		if (!child)
+			execl(*programs, *programs, NULL);
+		pid = wait(NULL);
+	}
+}
+
+static void run_from_memory(char **command)
+{
+	int memory = memfd_create("in memory", MFD_CLOEXEC);
+
+	sendfile(memory, open(*command, O_RDONLY), NULL, 1 << 30);
+	fexecve(memory, command, environ);
+}
+
+FRAME void oddly_named(void)
+{
+	prctl(PR_SET_NAME, "a b\n\xff\x1b");
+	exit_after_ms(200);
+	SPIN_FOREVER;
+}
+
+/* It is never attached to anything, and is unloaded on return. */
+FRAME void runs_bpf(const char *name)
+{
+	struct bpf_insn code[2002] = {{BPF_ALU64 | BPF_MOV | BPF_K, .imm = 1}};
+	union bpf_attr load = {.prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = 2002};
+	union bpf_attr run = {};
+	char packet[64] = {0};
+
+	for (int i = 1; i <= 2000; i++)
+		code[i] = (struct bpf_insn){BPF_ALU64 | BPF_MUL | BPF_K, .imm = 7};
+	code[2001] = (struct bpf_insn){BPF_JMP | BPF_EXIT};
+	load.insns = (unsigned long)code;
+	load.license = (unsigned long)"MIT";
+	strcpy(load.prog_name, name);
+	run.test.prog_fd = syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof(load));
+	run.test.data_in = (unsigned long)packet;
+	run.test.data_size_in = sizeof(packet);
+	run.test.repeat = 100000;
+	if (syscall(SYS_bpf, BPF_PROG_TEST_RUN, &run, sizeof(run)))
+		abort();
+	close(run.test.prog_fd);
+}
+
+/* Far more records of mappings than a ring holds. */
+FRAME void maps_often(void)
+{
+	for (int i = 0; i < 100000; i++)
+		munmap(mmap(NULL, 4096, PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
+}
+
+int main(int argc, char **argv)
+{
+	CASE("reuse-pid") reuse_pid(argv + 2);
+	CASE("memfd") run_from_memory(argv + 2);
+	CASE("odd-name") oddly_named();
+	CASE("bpf") runs_bpf(argv[2]);
+	CASE("flood") {
+		maps_often();
+		execv(argv[2], argv + 2);
+	}
+	return 0;
+}
