@@ -18,7 +18,7 @@ _INPUT_BYTES = 32 << 10
 _PIECE_BYTES = 128 << 10
 _MAX_ZSTD_FRAMES = 1 << 16
 _MAX_XZ_MEMORY = 80 << 20  # xz -9 asks for 65 MiB
-_ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 
 def debug_section(elf: Elf, name: str) -> Section | None:
@@ -94,7 +94,7 @@ def _zlib(stored: Iterable[bytes]) -> Iterator[bytes]:
 def _zstd(stored: Iterable[bytes]) -> Iterator[bytes]:
     """Linkers that compress in parallel write many frames."""
     try:
-        zstd = import_module(_ZSTD_MODULE)
+        zstd = import_module(ZSTD_MODULE)
     except ImportError:
         raise BadFileError("zstd takes `pip install backports.zstd`") from None
     inflater, frames = zstd.ZstdDecompressor(), 1

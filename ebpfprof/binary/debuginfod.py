@@ -66,7 +66,7 @@ class Debuginfod:
         partial = f"{path}.{os.urandom(6).hex()}"
         misses = 0
         try:
-            for server in [server for server in self._servers if server.patience_s > 0]:
+            for server in (server for server in self._servers if server.patience_s > 0):
                 with suppress(FileNotFoundError):
                     os.unlink(partial)  # a transfer that we gave up on may still write to it
                 with open(partial, "x+b", buffering=0) as file:
@@ -94,6 +94,11 @@ class Debuginfod:
                 return False
         except download.TooLargeError:
             progress(f"over {self._max_bytes:,.0f} bytes; raise DEBUGINFOD_MAXSIZE to get it.")
+            return None
+        except download.StoppedError:
+            for each in self._servers:
+                each.patience_s = 0
+            self._tell("Going on without further downloads.")
             return None
         except download.ServerError as error:
             server.patience_s = 0

@@ -5,6 +5,7 @@ then. So a thread does the transfer, and the caller watches the clock.
 """
 
 import os
+import signal
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -30,6 +31,10 @@ class ServerError(Exception):
 
 class TooLargeError(Exception):
     pass
+
+
+class StoppedError(Exception):
+    """The user will wait no longer."""
 
 
 class Limits(NamedTuple):
@@ -119,6 +124,8 @@ def _watch(transfer: _Transfer, limits: Limits, progress: Callable[[str], None])
         transfer.join(_LOOK_EVERY_S)
         if not transfer.is_alive():
             return
+        if signal.sigpending() & {signal.SIGINT, signal.SIGTERM}:  # a recording blocks them
+            raise StoppedError
         now, received = time.monotonic(), transfer.received
         if received >= goal:
             goal, deadline = received + _STRIDE_BYTES, now + limits.stride_s

@@ -89,7 +89,8 @@ class Elf:
         self.segments = self._read_segments(offset=fields[2], count=min(fields[5], _MAX_SEGMENTS))
         self.sections = self._read_sections(offset=fields[3], count=fields[7], names_in=fields[8])
         self._loads = [segment for segment in self.segments if segment.kind == PT_LOAD]
-        self._by_name = {s.name: s for s in reversed(self.sections) if s.kind != SHT_NOBITS}
+        # The last of a name wins: in a .dwo, GCC puts each type in a section ahead of the unit's.
+        self._by_name = {s.name: s for s in self.sections if s.kind != SHT_NOBITS}
         self.build_id = self._find_build_id()
 
     def is_rewritten(self) -> bool:

@@ -24,6 +24,7 @@ _STT_GNU_IFUNC: Final = 10
 _STB_LOCAL: Final = 0
 _SHN_UNDEF: Final = 0
 _MAX_ALIASES: Final = 256
+_BOUNDS_BYTES: Final = 64
 _MAX_SYMBOLS_BYTES: Final = 256 << 20
 _MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
 _ADDRESS_LIMIT: Final = (1 << 64) - 1
@@ -129,11 +130,13 @@ class Symbols:
 
     def function_bounds(self) -> list[tuple[int, int]]:
         """Starts, with their Thumb bit, and ends."""
-        return [
-            (symbol.start | symbol.is_thumb, min(symbol.start + symbol.size, _ADDRESS_LIMIT))
-            for symbol in self._code_symbols()
-            if symbol.size
-        ]
+        bounds = []
+        for symbol in self._code_symbols():
+            if symbol.size:
+                self._allowance.keep(_BOUNDS_BYTES)
+                end = min(symbol.start + symbol.size, _ADDRESS_LIMIT)
+                bounds.append((symbol.start | symbol.is_thumb, end))
+        return bounds
 
     def _code_symbols(self) -> Iterator[Symbol]:
         for table in self._tables:

@@ -5,8 +5,8 @@ import marshal
 import os
 import resource
 import signal
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 
 MAX_SECONDS_EACH = 0.5
 MAX_SECONDS = 10.0
@@ -15,25 +15,23 @@ MAX_EXTRA_MEMORY = 64 << 20
 _PR_SET_DUMPABLE = 4
 
 
-def map_confined(function: Callable[[str], str], inputs: list[str]) -> list[str]:
-    """The results, up to the first input that breaks a limit."""
-    results: list[str] = []
+def map_confined(function: Callable[[str], str], inputs: list[str]) -> Iterator[tuple[str, str]]:
+    """Each input with its result, up to the first that breaks a limit."""
     if not inputs:
-        return results
-    with suppress(OSError):
+        return
+    with suppress(OSError, EOFError, ValueError), ExitStack() as cleanup:
         reading, writing = os.pipe()
-        with open(reading, "rb") as answers:
-            try:
-                child = os.fork()
-                if child == 0:
-                    _serve(function, inputs, writing)
-            finally:
-                os.close(writing)
-            with suppress(EOFError, ValueError):
-                while len(results) < len(inputs):
-                    results.append(marshal.load(answers))
-        os.waitpid(child, 0)
-    return results
+        answers = cleanup.enter_context(open(reading, "rb"))
+        try:
+            child = os.fork()
+            if child == 0:
+                _serve(function, inputs, writing)
+        finally:
+            os.close(writing)
+        cleanup.callback(os.waitpid, child, 0)
+        cleanup.callback(os.kill, child, signal.SIGKILL)
+        for text in inputs:
+            yield text, marshal.load(answers)
 
 
 def _serve(function: Callable[[str], str], inputs: list[str], writing: int) -> None:

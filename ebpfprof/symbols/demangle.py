@@ -1,9 +1,11 @@
 """C++ and Rust symbols as plain names: no parameters, return types or hashes."""
 
 import re
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 
-from ebpfprof.symbols.confined import map_confined
+from ebpfprof.symbols.confined import MAX_SECONDS, map_confined
 
 _llvm_demangle: Callable[[str], str | None] | None
 try:
@@ -14,6 +16,7 @@ except ImportError:  # not built for every CPU; names then stay mangled
 # LLVM's demangler recurses, and each reference to an earlier part can double its output.
 _MAX_SYMBOL_LENGTH = 4096
 _MAX_NAME_LENGTH = 16384
+_MAX_TOTAL_LENGTH = 64 << 20
 _MAX_HARMLESS_LENGTH = 512
 _MAX_HARMLESS_REFERENCES = 8
 _CXX_REFERENCE = re.compile(r"[ST][0-9A-Z]*_")
@@ -29,7 +32,7 @@ _GCC_SPELLINGS = {
 }
 _GCC_SPELLING = re.compile(rf"\b(?:{'|'.join(_GCC_SPELLINGS)})\b|(?<=>) (?=>)")
 
-_LEGACY_RUST = re.compile(r"_ZN(\d+.*)17h[0-9a-f]{16}E(\..*)?")
+_LEGACY_RUST = re.compile(r"_ZN(\d.*)17h[0-9a-f]{16}E(\..*)?")
 _RUST_PART = re.compile(r"[1-9]\d{0,3}")
 _RUST_ESCAPE = re.compile(r"\$(u[0-7][0-9a-f]|[A-Z]{1,2})\$|\.\.")
 _RUST_ESCAPES = dict(zip(["SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"], "@*&<>(),", strict=True))
@@ -47,15 +50,15 @@ def demangle(symbol: str) -> str:
 
 def demangle_all(symbols: Iterable[str]) -> dict[str, str]:
     """Those that could exhaust the demangler go to a process that may die of them."""
-    names, risky = {}, []
-    for symbol in symbols:
-        if _is_risky(symbol):
-            risky.append(symbol)
-        else:
-            names[symbol] = _demangle(symbol)
-    risky.sort(key=len)
-    names.update(zip(risky, risky, strict=True))
-    names.update(zip(risky, map_confined(_demangle, risky), strict=False))
+    names = {symbol: symbol for symbol in symbols}
+    mangled = sorted(filter(_may_demangle, names), key=lambda symbol: (len(symbol), symbol))
+    room, deadline = _MAX_TOTAL_LENGTH, time.process_time() + MAX_SECONDS
+    with closing(_demangled(mangled)) as pairs:
+        for symbol, name in pairs:
+            room -= len(name)
+            if room < 0 or time.process_time() > deadline:
+                break
+            names[symbol] = name
     return names
 
 
@@ -64,15 +67,25 @@ def spell_as_demangled(name: str) -> str:
     return _GCC_SPELLING.sub(lambda m: _GCC_SPELLINGS.get(m[0], ""), name) if "<" in name else name
 
 
+def _demangled(symbols: list[str]) -> Generator[tuple[str, str], None, None]:
+    risky = []
+    for symbol in symbols:
+        if _is_risky(symbol):
+            risky.append(symbol)
+        else:
+            yield symbol, _demangle(symbol)
+    yield from map_confined(_demangle, risky)
+
+
 def _is_risky(symbol: str) -> bool:
-    if not (_llvm_demangle and _may_demangle(symbol)) or _LEGACY_RUST.fullmatch(symbol):
+    if _llvm_demangle is None or _LEGACY_RUST.fullmatch(symbol):
         return False
+    if len(symbol) > _MAX_HARMLESS_LENGTH:
+        return True
     reference = _RUST_REFERENCE if symbol.startswith("_R") else _CXX_REFERENCE
     references = len(reference.findall(symbol))
-    return (
-        len(symbol) > _MAX_HARMLESS_LENGTH
-        or references > _MAX_HARMLESS_REFERENCES
-        or (references > 0 and len(_PACK_EXPANSION.findall(symbol)) > 1)
+    return references > _MAX_HARMLESS_REFERENCES or (
+        references > 0 and len(_PACK_EXPANSION.findall(symbol)) > 1
     )
 
 
@@ -81,8 +94,6 @@ def _may_demangle(symbol: str) -> bool:
 
 
 def _demangle(symbol: str) -> str:
-    if not _may_demangle(symbol):
-        return symbol
     if legacy := _LEGACY_RUST.fullmatch(symbol):
         return _rust_path(legacy[1]) or symbol
     # Compilers name the pieces and variants of a function .cold, .isra.0 and so on.

@@ -1,7 +1,6 @@
 """The frames at addresses in an image: symbols name the outer one, and DWARF adds the rest."""
 
 import os
-from typing import Final
 
 from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.companions import Companions, has_dwarf
@@ -12,36 +11,43 @@ from ebpfprof.profile.model import Function, Line
 from ebpfprof.symbols.demangle import demangle_all, spell_as_demangled
 from ebpfprof.symbols.dwarf.declarations import Declaration
 from ebpfprof.symbols.dwarf.resolver import Resolver, SourceFrame
-from ebpfprof.symbols.native import name_by_symbols
-
-_MAX_LINE: Final = (1 << 31) - 1
+from ebpfprof.symbols.native import name_addresses, name_by_symbols
 
 
 def frames_at(image: Image, addresses: list[int], with_lines: bool) -> dict[int, list[Line]]:
     """Takes link addresses, and gives each at least one frame, innermost first."""
     tables = image.tables
-    if tables is not None and not tables.elf.is_rewritten():
-        frames = _frames_in_file(image.path, tables, sorted(set(addresses)), with_lines)
-        if not tables.elf.is_rewritten():
-            return frames
-    # With no function bounds, a name for each address would only scatter the weight.
-    return dict.fromkeys(addresses, [Line(Function(os.path.basename(image.path), ""), 0)])  # noqa: RUF024
+    if tables is None:
+        return _without_lines(name_addresses(image, addresses))
+    try:
+        if with_lines and not tables.elf.is_rewritten():
+            frames = _with_lines(image.path, tables, sorted(set(addresses)))
+        else:
+            frames = _without_lines(name_addresses(image, addresses))
+    except Exception as error:  # whatever one file sets off, the others keep their profile
+        with tables.companions(image.path) as companions:
+            companions.note(f"internal error in naming it, please report: {error!r}")
+        name = os.path.basename(image.path)
+        return _without_lines({a: Function(f"{name}+{a:#x}", "") for a in addresses})
+    # What was read while the file was being replaced cannot be trusted.
+    return _without_lines(name_addresses(image, addresses)) if tables.elf.is_rewritten() else frames
 
 
-def _frames_in_file(
-    path: str, tables: Tables, addresses: list[int], with_lines: bool
-) -> dict[int, list[Line]]:
-    elf, allowance = tables.elf, Allowance()
+def _without_lines(functions: dict[int, Function]) -> dict[int, list[Line]]:
+    return {address: [Line(function, 0)] for address, function in functions.items()}
+
+
+def _with_lines(path: str, tables: Tables, addresses: list[int]) -> dict[int, list[Line]]:
+    allowance = Allowance()
     with tables.companions(path) as companions:
-        lacks_something = not has_dwarf(elf) if with_lines else elf.section(".symtab") is None
-        debug = companions.debug_file(may_download=lacks_something)
+        debug = companions.debug_file(may_download=not has_dwarf(tables.elf))
         outer = name_by_symbols(path, tables, debug, companions, addresses, allowance)
-        source = debug if debug and has_dwarf(debug) else elf
-        found: dict[int, list[SourceFrame]] = {}
-        if with_lines and has_dwarf(source):
-            found = _source_frames(source, companions, outer, allowance)
+        source = debug if debug and has_dwarf(debug) else tables.elf
+        if not has_dwarf(source):
+            return _without_lines(outer)
+        found = _source_frames(source, companions, outer, allowance)
     functions = _Functions(found)
-    return {a: functions.lines(outer[a], found.get(a)) for a in addresses}
+    return {a: functions.lines(outer[a], found.pop(a, None)) for a in addresses}
 
 
 def _source_frames(
@@ -58,12 +64,13 @@ def _source_frames(
 
 
 class _Functions:
-    """Makes each function once."""
+    """Makes each function once for each file that it has lines in."""
 
     def __init__(self, found: dict[int, list[SourceFrame]]) -> None:
-        symbols = {frame.function.symbol for frames in found.values() for frame in frames}
-        self._demangled = demangle_all(symbols)
-        self._known: dict[tuple[Declaration, str, str], Function] = {}
+        declared = {frame.function for frames in found.values() for frame in frames}
+        demangled = demangle_all({function.symbol for function in declared})
+        self._named = {d: _named(d, demangled[d.symbol]) for d in declared if d.symbol or d.path}
+        self._known: dict[tuple[Function, str, int], Function] = {}
 
     def lines(self, by_symbol: Function, frames: list[SourceFrame] | None) -> list[Line]:
         if frames is None:
@@ -71,23 +78,19 @@ class _Functions:
         return [Line(self._function(frame, by_symbol), frame.line) for frame in frames]
 
     def _function(self, frame: SourceFrame, by_symbol: Function) -> Function:
-        declared, file = frame.function, frame.file
-        is_named = bool(declared.symbol or declared.path)
-        key = (declared, file, "" if is_named else by_symbol.system_name or by_symbol.name)
+        named = self._named.get(frame.function, by_symbol)
+        key = (named, frame.file, int(frame.function.line))
         function = self._known.get(key)
         if function is None:
-            name, system_name = (
-                self._names(declared) if is_named else (by_symbol.name, by_symbol.system_name)
-            )
-            start_line = declared.line if 0 < declared.line <= _MAX_LINE else 0
-            function = self._known[key] = Function(name, system_name, file, start_line)
+            function = self._known[key] = Function(named.name, named.system_name, key[1], key[2])
         return function
 
-    def _names(self, declared: Declaration) -> tuple[str, str]:
-        if not declared.path:
-            return self._demangled[declared.symbol], declared.symbol
-        name = spell_as_demangled("::".join(declared.path))
-        if declared.symbol:
-            name = f"{self._demangled[declared.symbol]}::{name}"
-        # In C the name is the symbol. pprof would cut the brackets out of a C++ name given as one.
-        return name, "" if "::" in name or "<" in name else name
+
+def _named(declared: Declaration, demangled: str) -> Function:
+    if not declared.path:
+        return Function(demangled, declared.symbol)
+    name = spell_as_demangled("::".join(declared.path))
+    if demangled:
+        name = f"{demangled}::{name}"
+    # In C the name is the symbol. pprof would cut the brackets out of a C++ name given as one.
+    return Function(name, "" if "::" in name or "<" in name else name)

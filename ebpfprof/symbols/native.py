@@ -19,14 +19,15 @@ def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
     """Takes link addresses, and gives each a function."""
     tables = image.tables
     if tables is None or tables.elf.is_rewritten():
+        # With no function bounds, a name for each address would only scatter the weight.
         return dict.fromkeys(addresses, Function(os.path.basename(image.path), ""))
     return name_in_file(image.path, tables, addresses)
 
 
 def name_in_file(path: str, tables: Tables, addresses: list[int]) -> dict[int, Function]:
     with tables.companions(path) as companions:
-        debug, ordered = companions.debug_file(), sorted(set(addresses))
-        return name_by_symbols(path, tables, debug, companions, ordered, Allowance())
+        debug = companions.debug_file(may_download=tables.elf.section(".symtab") is None)
+        return name_by_symbols(path, tables, debug, companions, sorted(set(addresses)), Allowance())
 
 
 def name_by_symbols(

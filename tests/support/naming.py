@@ -3,6 +3,7 @@
 import random
 from contextlib import closing
 
+import pytest
 from elftools.elf.elffile import ELFFile
 
 from ebpfprof.aggregate.locations import locate
@@ -15,7 +16,7 @@ from support.synthetic import FilesByPath, mapped
 
 def lines_in(path, addresses, search=None, with_lines=True, files=None):
     """For each address its frames, innermost first."""
-    search = search or DebugSearch([SYSTEM_DEBUG_DIR])
+    search = search or DebugSearch([SYSTEM_DEBUG_DIR], pytest.fail)
     with closing(Images(files or FilesByPath(), search)) as images:
         locations = locate(images.behind(mapped(0, 1, path), 1), list(addresses), with_lines)
     return [[*at.inlined, Line(at.function, at.line)] for at in locations]

@@ -1,11 +1,12 @@
 import os
+import re
 
 import pytest
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import check_writable, write_whole
 from ebpfprof.profile import folded, pprof
-from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
+from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile, Sample, ValueType
 
 from support.profiles import Recorded
 from support.tools import go_pprof
@@ -38,6 +39,30 @@ def test_pprof_written_in_many_pieces_reads_as_one(tmp_path):
     assert "samples/count cpu/nanoseconds[dflt]" in raw
     assert raw.count("tid:[0 tid]") == raw.count("comm:[é]") == 5000
     assert "0x1000/0x9000/0x0 /bin/caf\\xe9 abcd [FN]" in raw
+
+
+def test_inlined_frames_and_overlapping_files(tmp_path):
+    program = Mapping("/bin/program", 0x1000, 0x9000, 0x1000, "aa", is_linked=True)
+    library = Mapping("/lib/one.so", 0x2000, 0x3000, 0x2000, "bb", is_linked=True)
+    apart = Mapping("/lib/two.so", 0x9000, 0xA000, 0x9000, "cc", is_linked=True)
+    inlined = (Line(Function("c", "", "c.h", 5), 6), Line(Function("b", "", "a.c", 3), 4))
+    stack = [
+        Location(Function("two", ""), apart, 0x9010),
+        Location(Function("one", ""), library, 0x2010),
+        Location(Function("a", "", "a.c", 1), program, 0x2010, 2, inlined),
+    ]
+    profile = profile_of([])._replace(
+        mappings=[program, library, apart], samples=[Sample(stack, (1, 10), ())]
+    )
+    assert list(folded.encode(profile)) == [b"a;b;c;one;two 1\n"]
+
+    write_whole(str(tmp_path / "a.pb.gz"), pprof.encode(profile))
+    raw = go_pprof("-raw", tmp_path / "a.pb.gz")
+    assert re.search(r"0x2010 M=1 c c.h:6 s=5\(\)\n +b a.c:4 s=3\(\)\n +a a.c:2 s=1", raw)
+    assert "0x1000/0x9000/0x1000 /bin/program aa [FN][FL][LN][IN]\n" in raw
+    assert "0x2000002000/0x2000003000/0x2000 /lib/one.so bb [FN]\n" in raw
+    assert re.search(r"0x2000002010 M=. one", raw)
+    assert re.search(r"0x9010 M=. two", raw)
 
 
 def test_folded_names_cannot_break_the_format():

@@ -7,7 +7,7 @@ from ebpfprof.native import i64
 from ebpfprof.symbols.dwarf import codes
 from ebpfprof.symbols.dwarf.calls import Call
 from ebpfprof.symbols.dwarf.sections import Sections
-from ebpfprof.symbols.dwarf.unit import Unit, number_of
+from ebpfprof.symbols.dwarf.unit import Unit, line_number, number_of
 from ebpfprof.symbols.dwarf.units import Units
 
 _MAX_REFERENCES: Final = 8
@@ -21,7 +21,7 @@ class Declaration:
     def __init__(self, symbol: str, path: list[str], line: i64) -> None:
         self.symbol = symbol
         self.path = path
-        self.line = line
+        self.line = line_number(line)
 
 
 class Declarations:

@@ -22,7 +22,9 @@ class _Path:
 
 
 class LineTable:
-    def __init__(self, unit: Unit, offset: i64) -> None:
+    """`paths` has one string for each file, however many units include it."""
+
+    def __init__(self, unit: Unit, offset: i64, paths: dict[str, str]) -> None:
         reader = unit.sections.reader("line", offset)
         end, offset_size = reader.length()
         version = reader.number(2)
@@ -42,15 +44,19 @@ class LineTable:
             raise BadFileError("a line table has no range of lines")
 
         # Before DWARF 5 both lists count from 1, and folder 0 is the one of the build.
-        self._unit = unit
         self._folders = _described(reader, encoding) if version >= 5 else _listed(reader, 0)
         self._files = _described(reader, encoding) if version >= 5 else _listed(reader, 3)
+        self._unit = unit
+        self._paths = paths
         self._known: dict[int, str] = {}
 
     def file(self, index: i64) -> str:
         path = self._known.get(index)
         if path is None:
-            path = self._known[index] = self._path(index)
+            path = self._path(index)
+            if path not in self._paths:
+                self.content.allowance.keep(len(path))
+            path = self._known[index] = self._paths.setdefault(path, path)
         return path
 
     def _path(self, index: i64) -> str:

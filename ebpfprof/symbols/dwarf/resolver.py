@@ -16,11 +16,10 @@ from ebpfprof.symbols.dwarf.line_table import LineTable
 from ebpfprof.symbols.dwarf.ranges import NO_ADDRESS, Wanted
 from ebpfprof.symbols.dwarf.sections import Sections
 from ebpfprof.symbols.dwarf.split import SplitUnits
-from ebpfprof.symbols.dwarf.unit import Unit
+from ebpfprof.symbols.dwarf.unit import Unit, line_number
 from ebpfprof.symbols.dwarf.units import Units
 
 _FRAME_BYTES: Final = 64
-_MAX_LINE: Final = (1 << 31) - 1
 _UNDECLARED: Final = Declaration("", [], 0)
 
 
@@ -28,7 +27,7 @@ class SourceFrame:
     def __init__(self, function: Declaration, file: str, line: i64) -> None:
         self.function = function
         self.file = file
-        self.line: i64 = line if 0 < line <= _MAX_LINE else 0
+        self.line: i64 = line_number(line)
 
 
 class Resolver:
@@ -72,7 +71,7 @@ class Resolver:
     def _resolve_unit(self, start: i64, wanted: Wanted, nameless: set[int]) -> None:
         unit = self._units.at(self._sections, start)
         offset = unit.root.get(codes.STMT_LIST)
-        table = LineTable(unit, offset.number) if offset else None
+        table = LineTable(unit, offset.number, self._paths) if offset else None
         rows = rows_at(table, wanted) if table else []
         with self._split.whole(unit) as whole:
             calls = innermost_calls(whole, wanted)
@@ -90,22 +89,14 @@ class Resolver:
         call: Call | None,
         is_nameless: bool,
     ) -> list[SourceFrame]:
-        file = self._file(table, row.file) if row else ""
+        file = table.file(row.file) if table and row else ""
         line: i64 = row.line if row else 0
         frames: list[SourceFrame] = []
         while call and call.caller:
             function = self._declarations.of(unit, call, True)
             if function.symbol or function.path:
                 frames.append(SourceFrame(function, file, line))
-            file, line, call = self._file(table, call.file), call.line, call.caller
+            file, line, call = table.file(call.file) if table else "", call.line, call.caller
         function = self._declarations.of(unit, call, is_nameless) if call else _UNDECLARED
         frames.append(SourceFrame(function, file, line))
         return frames
-
-    def _file(self, table: LineTable | None, index: i64) -> str:
-        """One string for a header, however many units include it."""
-        path = table.file(index) if table else ""
-        if path not in self._paths:
-            self._allowance.keep(len(path))
-            self._paths[path] = path
-        return self._paths[path]

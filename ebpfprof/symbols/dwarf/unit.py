@@ -102,3 +102,8 @@ class Unit:
 def number_of(entry: Entry, attribute: int) -> i64:
     value = entry.get(attribute)
     return value.number if value else 0
+
+
+def line_number(number: i64) -> i64:
+    """0 stands for none, and so for one that no file has."""
+    return number if 0 < number < 1 << 31 else 0

@@ -1,0 +1,99 @@
+"""What inlined frames cost ebpfprof and perf, on programs that have debug info.
+
+CPU is counted as in versus_perf.py, with the addr2line processes that perf starts.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import resource
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from versus_perf import EBPFPROF, WARM_UP_S, measure
+from workloads import python3, running
+
+PROGRAMS = Path(__file__).parents[1] / "tests" / "programs"
+FOR_EVER = str(10**9)
+PR_SET_CHILD_SUBREAPER = 36
+
+Workload = Callable[[Path], AbstractContextManager[int]]
+
+
+def built_by(*compiler: str | Path) -> Workload:
+    @contextmanager
+    def workload(folder: Path) -> Iterator[int]:
+        program = folder / "program"
+        if not program.exists():
+            subprocess.run([*compiler, "-g", "-o", program], check=True)
+        with running(program, FOR_EVER) as process:
+            yield process.pid
+
+    return workload
+
+
+WORKLOADS: dict[str, Workload] = {
+    "python3": python3,  # with python3-dbg installed
+    "c++": built_by("g++", "-O2", "-std=c++17", PROGRAMS / "library.cc"),
+    "rust": built_by("rustc", "-O", PROGRAMS / "library.rs"),
+}
+
+
+def cpu_with_orphans(*command: str | Path) -> float:
+    """perf does not wait for its addr2line processes, so their time would go uncounted."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    measure(*command)
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
+    stats_path, data = folder / "stats.json", folder / "perf.data"
+    outputs = ("-o", folder / "profile.pb.gz", "--stats", stats_path)
+    costs = []
+    for options in (("--no-inline",), ()):
+        with WORKLOADS[name](folder) as pid:
+            time.sleep(WARM_UP_S)
+            target = ("--pid", str(pid), "-F", hertz, "-d", seconds)
+            costs.append(measure(EBPFPROF, *target, *options, *outputs))
+    plain, ours = costs
+
+    perf = ("perf", "--buildid-dir", folder / "build-ids")
+    with WORKLOADS[name](folder) as pid:
+        time.sleep(WARM_UP_S)
+        sampling = ("-e", "cpu-clock", "-F", hertz, "--call-graph", "dwarf", "-p", str(pid))
+        record = measure(*perf, "record", *sampling, "-o", data, "--", "sleep", seconds)
+    script_s = cpu_with_orphans(*perf, "script", "--inline", "-i", data)
+
+    samples = json.loads(stats_path.read_text())["samples"]
+    return (
+        f"| {name} | {samples:,} | {plain.cpu_s:.2f} | {ours.cpu_s:.2f} | {ours.peak_mb:.0f} "
+        f"| {record.cpu_s:.2f} + {script_s:.2f} | {(record.cpu_s + script_s) / ours.cpu_s:.1f} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=WORKLOADS)
+    parser.add_argument("--seconds", default="10")
+    parser.add_argument("--hertz", default="999")
+    arguments = parser.parse_args()
+    os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
+    print("| program | samples | our CPU with --no-inline, s | our CPU, s | our MB ", end="")
+    print("| perf record + script, s | perf's over ours |\n|---|" + "--:|" * 6)
+    for name in arguments.only or WORKLOADS:
+        with tempfile.TemporaryDirectory() as folder:
+            print(compare(name, arguments.seconds, arguments.hertz, Path(folder)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

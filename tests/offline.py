@@ -1,0 +1,9 @@
+"""A plugin that pyproject.toml loads: no test reaches a server that it did not start."""
+
+import os
+
+for name in [name for name in os.environ if name.startswith("DEBUGINFOD_")]:
+    del os.environ[name]
+os.environ["no_proxy"] = ",".join(
+    filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
+)

@@ -1,0 +1,201 @@
+"""The debuginfod client, against servers on loopback that misbehave."""
+
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from ebpfprof.binary import download
+from ebpfprof.binary.debug_file import DebugSearch
+
+from support.debug_forms import BUILD_ID, TRUTH, compiled, separate
+from support.naming import frames_in
+from support.servers import mock_server
+from support.synthetic import BASE, SP, Process
+from support.tools import symbols_of
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A stripped program, an address in it, and its debug file's content."""
+    program = compiled(tmp_path_factory.mktemp("served"), "-fno-asynchronous-unwind-tables")
+    start, size = symbols_of(program)["leaf"]
+    return program, start + size - 1, separate(program, program.with_name("debug")).read_bytes()
+
+
+class Client(ExitStack):
+    def __init__(self, built, cache, monkeypatch):
+        super().__init__()
+        self.program, self.address, self.debug_file = built
+        self.cache, self.set, self.notes = cache, monkeypatch.setenv, []
+        self.entry = cache / BUILD_ID / "debuginfo"
+        self.set("DEBUGINFOD_CACHE_PATH", str(cache))
+
+    def serve(self, *answers):
+        servers = [self.enter_context(mock_server(answer)) for answer in answers]
+        self.set("DEBUGINFOD_URLS", " ".join(server.url for server in servers))
+        return servers
+
+    def rightly(self, request):
+        request.reply(self.debug_file)
+
+    def search(self):
+        return DebugSearch([], self.notes.append)
+
+    def gets_names(self, search=None):
+        [frames] = frames_in(self.program, [self.address], search or self.search())
+        assert frames[-1][0] == "leaf" or frames[-1][0].startswith("program+")
+        return frames == list(reversed(TRUTH[-3:]))
+
+    def cached(self):
+        return {path: path.stat().st_size for path in self.cache.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def client(built, tmp_path, monkeypatch):
+    with Client(built, tmp_path / "cache", monkeypatch) as client:
+        yield client
+
+
+def lacks_it(request):
+    request.reply(b"", 404)
+
+
+def is_silent(request):
+    request.over.wait()
+
+
+def drips_its_header(request):
+    request.wfile.write(b"HTTP/1.0 200 OK\r\nServer: ")
+    while not request.over.wait(0.02):
+        request.wfile.write(b"x")
+
+
+def drips_its_body(request):
+    request.reply(b"", size=10**6)
+    while not request.over.wait(0.02):
+        request.wfile.write(b"x")
+
+
+def test_it_is_off_without_urls(client):
+    assert not client.search().may_download
+    assert not client.gets_names()
+    assert not client.cache.exists()
+
+
+def test_a_file_is_downloaded_once(client):
+    first, second = client.serve(lacks_it, client.rightly)
+    assert client.search().may_download
+    assert client.gets_names()
+    assert client.gets_names()
+    assert first.asked == second.asked == [f"/buildid/{BUILD_ID}/debuginfo"]
+    assert client.cached() == {client.entry: len(client.debug_file)}
+    assert client.notes[-1] == f"Debug info for program from {second.url}: 0.0 MB, done."
+
+
+def test_a_miss_is_remembered_for_a_while(client):
+    [server] = client.serve(lacks_it)
+    assert not client.gets_names()
+    assert not client.gets_names()
+    assert (len(server.asked), client.cached()) == (1, {client.entry: 0})
+    client.serve(client.rightly)
+    (client.cache / "cache_miss_s").write_text("0\n")
+    assert client.gets_names()
+
+
+@pytest.mark.parametrize(
+    ("answer", "why"),
+    [
+        (is_silent, "timed out"),
+        (drips_its_header, "timed out"),
+        (drips_its_body, "timed out"),
+        (lambda request: request.reply(b"", 503), "HTTP 503"),
+        (lambda request: request.reply(b"\x7fELF", size=1000), "it broke off"),
+        (lambda request: request.wfile.write(b"\x1b[2J\n"), "\\x1b[2J"),
+    ],
+)
+def test_a_bad_server_is_asked_only_once(client, answer, why):
+    [server] = client.serve(answer)
+    client.set("DEBUGINFOD_TIMEOUT", "0.3" if why == "timed out" else "60")
+    search = client.search()
+    assert not client.gets_names(search)
+    assert search.debuginfod.fetch("0123", "another") is None
+    assert len(server.asked) <= 1
+    assert client.notes[-1].startswith(f"Giving up on {server.url} ({why}")
+    assert client.cached() == {}  # and it is no miss
+
+
+def test_slow_misses_add_up_to_one_timeout(client):
+    [server] = client.serve(lambda request: (request.over.wait(0.1), lacks_it(request)))
+    client.set("DEBUGINFOD_TIMEOUT", "0.3")
+    search = client.search()
+    assert not any(search.debuginfod.fetch(f"{number:04x}", "file") for number in range(20))
+    assert len(server.asked) <= 3
+
+
+def test_the_next_server_stands_in_for_a_dead_one(client):
+    [server] = client.serve(client.rightly)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        client.set("DEBUGINFOD_URLS", f"127.0.0.1:{deaf.getsockname()[1]} {server.url}/")
+        assert client.gets_names()
+    assert "Connection refused" in client.notes[0]
+
+
+def test_another_file_is_not_kept(client):
+    other = client.debug_file.replace(bytes.fromhex(BUILD_ID), bytes(8))
+    client.serve(lambda request: request.reply(other))
+    assert not client.gets_names()
+    assert client.cached() == {}
+    assert "it sent another file" in client.notes[-1]
+
+
+@pytest.mark.parametrize("size", [None, "untold"])
+def test_size_limit(client, size):
+    client.serve(lambda request: request.reply(client.debug_file, size=size))
+    client.set("DEBUGINFOD_MAXSIZE", "1000")
+    assert not client.gets_names()
+    assert client.cached() == {}
+    assert "raise DEBUGINFOD_MAXSIZE" in client.notes[-1]
+
+
+def test_a_long_download_shows_progress(client, monkeypatch):
+    def halts_until_shown(request):
+        request.reply(client.debug_file[:100], size=len(client.debug_file))
+        while not any(" of " in note for note in client.notes) and not request.over.wait(0.01):
+            pass
+        request.wfile.write(client.debug_file[100:])
+
+    monkeypatch.setattr(download, "_FIRST_NEWS_S", 0)
+    monkeypatch.setattr(download, "_NEWS_EVERY_S", 0)
+    client.serve(halts_until_shown)
+    assert client.gets_names()
+    assert any(note.endswith("0.0 MB of 0.0 MB...") for note in client.notes)
+
+
+def test_the_usual_cache_folder(client, monkeypatch, tmp_path):
+    client.serve(client.rightly)
+    monkeypatch.delenv("DEBUGINFOD_CACHE_PATH")
+    client.set("HOME", str(tmp_path))
+    client.set("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert client.gets_names()
+    assert (tmp_path / "xdg/debuginfod_client" / BUILD_ID / "debuginfo").exists()
+
+
+def test_a_cache_that_cannot_be_written(client):
+    client.serve(client.rightly)
+    client.cache.touch()
+    assert not client.gets_names()
+    assert "set DEBUGINFOD_CACHE_PATH" in client.notes[0]
+
+
+def test_unwinding_uses_the_cache_and_never_the_network(client):
+    def outcome():
+        process = Process(client.program, methods=["dwarf"])
+        return process.unwind({16: BASE + client.address, 7: SP}, 0)[1]
+
+    [server] = client.serve(client.rightly)
+    assert outcome().startswith("no-")
+    assert server.asked == []
+    assert client.gets_names()
+    assert not outcome().startswith("no-")
