@@ -21,7 +21,7 @@ HOT_MODULES = {
     "capture": "btf marks records ring roster sideband timeline",
     "process": "held_files images space table",
     "profile": "folded model pprof",
-    "report": "endings top",
+    "report": "endings programs top",
     "symbols": "frames native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",

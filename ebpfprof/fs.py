@@ -27,7 +27,7 @@ class Root:
     def open(self, path: str) -> int | None:
         """A descriptor of a regular file, for the caller to close."""
         with suppress(OSError):
-            return _reopen(self._handle(os.fsencode(path)))
+            return None if "\0" in path else _reopen(self._handle(os.fsencode(path)))
         return None
 
     def identity(self) -> tuple[int, int]:

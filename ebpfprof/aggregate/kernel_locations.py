@@ -25,9 +25,8 @@ class KernelLocations:
             KERNEL_PATH, start, min(max(addresses) + 1, _ADDRESS_MASK), 0, files.kernel_build_id()
         )
         self.mappings.append(mapping)
-        locations = {
-            a: Location(Function(names[a], names[a]) if a in names else UNNAMED_KERNEL, mapping, a)
-            for a in addresses
-        }
+        modules = kernel.modules(lines)
+        functions = {a: Function(name, name, modules.get(name, "")) for a, name in names.items()}
+        locations = {a: Location(functions.get(a, UNNAMED_KERNEL), mapping, a) for a in addresses}
         for stack, its_addresses in instructions.items():
             self.by_stack[stack] = [locations[address] for address in its_addresses]

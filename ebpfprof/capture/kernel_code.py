@@ -39,16 +39,14 @@ class KernelCode:
                 yield lines
         if self._passing and first.strip(b"0"):  # else the addresses are hidden from us
             # As "w" sorts after "t", these prevail over a later program at the same address.
-            yield [
-                b"%0*x w %s\t[bpf]\n" % (len(first), *symbol) for symbol in self._passing_names()
-            ]
+            yield [b"%0*x w %s\t[bpf]\n" % (len(first), *symbol) for symbol in self.passing_names()]
 
     def build_id(self) -> str:
         with suppress(OSError), open("/sys/kernel/notes", "rb") as file:
             return build_id_in(file.read())
         return ""
 
-    def _passing_names(self) -> Iterator[tuple[int, bytes]]:
+    def passing_names(self) -> Iterator[tuple[int, bytes]]:
         """Where several programs have had an address in turn, none lends its name."""
         ranges = sorted(self._passing)
         reach = 0

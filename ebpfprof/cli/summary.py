@@ -10,9 +10,11 @@ from ebpfprof.capture.facts import Counts, Facts, Stop
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.model import Profile
 from ebpfprof.report.endings import Endings
+from ebpfprof.report.programs import program_weights
 from ebpfprof.report.top import Place, self_weights
 from ebpfprof.unwind.outcome import ADVICE
 
+_BUSIEST = 5
 _HOTTEST = 10
 _COMMONEST = 3
 _NAME_WIDTH = 56
@@ -26,6 +28,7 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
     else:
         yield f"No samples in {seconds:.2f} s: {_why_no_samples(facts)}."
     if samples and endings:
+        yield from _busiest(endings.profile)
         yield from ("", *_hottest(endings.profile), "", *_completeness(endings), *_methods(endings))
     yield from _losses(counts)
 
@@ -35,6 +38,16 @@ def how_to_open(path: str) -> str:
     if format_of(path) == "pprof":
         return f"Wrote {path}. Open it with: go tool pprof -http=: {argument}"
     return f"Wrote {path}. Draw it with: flamegraph.pl {argument} > flame.svg"
+
+
+def _busiest(profile: Profile) -> Iterator[str]:
+    weights = program_weights(profile)
+    if len(weights) > 1 and weights.total():
+        busiest = weights.most_common(_BUSIEST)
+        width = min(max(len(program.name) for program, _ in busiest), _NAME_WIDTH)
+        yield from ("", "   share  program")
+        for (name, owner), weight in busiest:
+            yield f"  {weight / weights.total():6.1%}  {name[:width]:{width}}  {owner}".rstrip()
 
 
 def _hottest(profile: Profile) -> Iterator[str]:

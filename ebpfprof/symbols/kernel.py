@@ -52,6 +52,12 @@ def name_addresses(lines: list[bytes], addresses: list[int]) -> dict[int, str]:
     return names
 
 
+def modules(lines: list[bytes]) -> dict[str, str]:
+    """By a function's name, what it was loaded with: "[ext4]", or "[bpf]"."""
+    rows = [line.decode(errors="replace").split() for line in lines]
+    return {row[2]: row[3] for row in rows if len(row) > 3}
+
+
 def text_start(lines: list[bytes]) -> int:
     """0 if they do not tell."""
     return next((int(line.split()[0], 16) for line in lines if line.endswith(_TEXT_START)), 0)

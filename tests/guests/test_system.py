@@ -43,6 +43,9 @@ def test_labels_of_a_service_that_is_gone(visit, guest):
 def test_modules_have_names(visit, guest):
     recorded = labelled(visit(guest).replayed("raw"), "comm", "reads-share")
     assert any("p9_client_rpc" in stack.kernel for stack in recorded.stacks)
+    strings, functions = recorded.strings, recorded.message.function
+    files = {strings[function.name]: strings[function.filename] for function in functions}
+    assert (files["p9_client_rpc"], files["do_sys_openat2"]) == ("[9pnet]", "")
 
 
 @pytest.mark.parametrize("guest", CONFINED_GUESTS)

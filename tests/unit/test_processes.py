@@ -58,3 +58,29 @@ def test_a_file_is_opened_once_until_it_is_rewritten(tmp_path):
     path.write_text("another")
     assert images.behind(mapped(0, 10, path), 3) is not first
     images.close()
+
+
+def test_copies_share_an_image_unless_others_can_rewrite_the_first(tmp_path):
+    def image_of(folder, content, mode=0o644):
+        path = tmp_path / folder / "file"
+        path.parent.mkdir()
+        path.write_text(content)
+        path.chmod(mode)
+        return images.behind(mapped(0, 10, path), 1)
+
+    images = Images(FilesByPath())
+    assert image_of("a", "one") is image_of("b", "one") is not image_of("c", "two")
+    assert image_of("d", "six", 0o666) is not image_of("e", "six")
+    images.close()
+
+
+def test_an_address_space_opens_a_retired_image_anew(tmp_path):
+    (tmp_path / "file").write_text("content")
+    images = Images(FilesByPath())
+    space = AddressSpace(1, images)
+    space.add(mapped(0, 10, tmp_path / "file"))
+    first = space.image_of(space.find(0))
+    images.retire([first])
+    assert len(images) == 0
+    assert space.image_of(space.find(0)) is not first
+    images.close()
