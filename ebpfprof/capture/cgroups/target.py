@@ -81,7 +81,9 @@ def _find(path: str) -> tuple[str, Mount]:
     if not mounts:
         raise ProfilerError("no cgroups are mounted: run mount -t cgroup2 none /sys/fs/cgroup")
     cgroup = "/" + path.removeprefix("0::").lstrip("/")
-    for folder in filter(None, [path, *(mount.folder_of(cgroup) for mount in mounts)]):
+    # A mistaken "." must not pass for the root, and so for the whole system.
+    below_mounts = [] if path.startswith(".") else [mount.folder_of(cgroup) for mount in mounts]
+    for folder in filter(None, [path, *below_mounts]):
         for mount in mounts if os.path.isdir(folder) else ():
             if os.stat(folder).st_dev == mount.device:
                 if not os.access(folder, os.R_OK | os.X_OK, effective_ids=True):
