@@ -79,3 +79,8 @@ class Arch(NamedTuple):
     go_keeps_frame_pointers: bool = False
     signs_return_addresses: bool = False
     instruction_set_flag: tuple[int, int] | None = None  # the register and bit for bit 0 above
+
+    @property
+    def instruction_set_mask(self) -> int:
+        """The bits of a code address that select the instruction set, and are no part of it."""
+        return 1 if self.instruction_set_flag else 0

@@ -1,6 +1,7 @@
 """Recognising fixed runs of instructions by their bytes, for the descriptors."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
@@ -21,9 +22,11 @@ def word_at(read: ReadCode, address: int, signed: bool = False) -> int:
 
 def code_before(read: ReadCode, address: int, size: int) -> bytes:
     """Less of it at the start of a segment."""
-    while size and len(code := read(address - size, size)) < size:
-        size -= 1
-    return code if size else b""
+    code = read(address - size, size)
+    if len(code) < size:
+        size = bisect_left(range(1, size), True, key=lambda n: len(read(address - n, n)) < n)
+        code = read(address - size, size)
+    return code
 
 
 def signal_frame(

@@ -91,9 +91,7 @@ def _report(path: str, tables: Tables, arch: Arch, audit: Audit) -> Iterator[str
 
 def _disagreements(path: str, tables: Tables, arch: Arch, table: TableAudit) -> Iterator[str]:
     listed = table.disagreements[:_MAX_LISTED]
-    addresses = [
-        found.address & ~1 if arch.instruction_set_flag else found.address for found in listed
-    ]
+    addresses = [found.address & ~arch.instruction_set_mask for found in listed]
     names = name_in_file(path, tables, addresses)
     for address, found in zip(addresses, listed, strict=True):
         yield ""

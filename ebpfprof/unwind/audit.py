@@ -124,11 +124,11 @@ class Audit:
         """Each row's first instruction, but for padding and rows that no layout can express."""
         elf, cie, address = self._tables.elf, fde.cie, fde.start
         flag = 0
-        if self._arch.instruction_set_flag:
-            start = self._tables.function_start(address | 1)
+        if mask := self._arch.instruction_set_mask:
+            start = self._tables.function_start(address | mask)
             if start is None:
                 return
-            flag = start & 1
+            flag = start & mask
         while address < fde.end and not (cie.is_signal_frame or plt_section_at(elf, address)):
             row = cfi.row_at(fde, address)
             recoveries = row.recoveries.items()

@@ -31,6 +31,12 @@ class CodeMethod:
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
         return self._analyzer.layout_at(address, is_interrupted) if self._analyzer else None
 
+    def layout_if_called(self, pc: int) -> FrameLayout | None:
+        return self._analyzer.layout_if_called(pc) if self._analyzer else None
+
+    def may_be_in_prologue(self, pc: int) -> bool:
+        return self._analyzer is not None and self._analyzer.may_be_in_prologue(pc)
+
     def can_read(self) -> bool:
         return self._analyzer is not None
 
@@ -53,7 +59,7 @@ class CodeMethod:
         return found
 
     def _function_start(self, address: int) -> int | None:
-        flag = address & 1 if self._arch.instruction_set_flag else 0
+        flag = address & self._arch.instruction_set_mask
         fde = self._tables.sound_dwarf_entry(address - flag) if self._may_ask_dwarf else None
         return fde.start | flag if fde else self._tables.function_start(address)
 

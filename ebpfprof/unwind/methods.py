@@ -19,6 +19,7 @@ Refusals = dict[str, Outcome]  # why each method that was asked had no answer
 TRAMPOLINE: Final = "trampoline"  # no method: none can be switched off
 
 _LONGEST_CLONE_BYTES: Final = 256
+_SHORTEST_CALL_BYTES: Final = 2
 
 
 class Methods:
@@ -28,6 +29,7 @@ class Methods:
         self._image = image
         self._arch = arch
         self._enabled = enabled
+        self._borne_out: dict[int, FrameLayout] = {}  # EHABI's frames, by their functions' starts
         self._dwarf = DwarfMethod(arch) if "dwarf" in enabled else None
         self._code = (
             CodeMethod(arch, image.tables, "dwarf" in enabled)
@@ -47,6 +49,8 @@ class Methods:
 
     def second_opinion(self, by_table: Rule, pc: int) -> Rule | None:
         """What the code says of an interrupted PC, if that is not what DWARF says."""
+        if by_table.ending is Outcome.COMPLETE:
+            return self._stub_within_root(pc)
         is_plain = by_table.ending is None and by_table.row is None and not by_table.is_signal_frame
         layout = self._code.layout_at(pc, True) if self._code and is_plain else None
         if layout is None:
@@ -79,6 +83,16 @@ class Methods:
         is_short = fde is None or fde.end - fde.start <= _LONGEST_CLONE_BYTES
         return is_short and self._arch.after_clone(tables.elf.read_at, pc)
 
+    def _stub_within_root(self, pc: int) -> Rule | None:
+        """A root's entry may take in small functions that lie behind it, as glibc's _start does."""
+        tables, code = self._image.tables, self._code
+        address = pc & ~self._arch.instruction_set_mask
+        fde = tables.sound_dwarf_entry(address) if tables else None
+        if code is None or fde is None or address == fde.start:
+            return None
+        layout = code.layout_if_called(pc)
+        return guessed_rule("code", layout, self._arch) if layout else None
+
     def _is_right_only_at_calls(self, pc: int) -> bool:
         """As clang 14's tables are, on CPUs with a link register."""
         tables = self._image.tables
@@ -106,23 +120,42 @@ class Methods:
         if self._image.is_unreadable:
             return ending_rule(Outcome.FILE_UNREADABLE)
         by_table = self._from_ehabi(address if is_interrupted else address - 1, refusals)
-        by_code = self._code.layout_at(address | flag, is_interrupted) if self._code else None
-        # In a prologue or an epilogue the two have to differ, and only the code is right.
-        if by_table and by_code and not is_interrupted:
-            if ehabi.agree(by_table, by_code):
+        by_code = None
+        if by_table and not is_interrupted:
+            by_code = self._check(by_table, address | flag)
+            if by_code and ehabi.agree(by_table, by_code):
                 return layout_rule("ehabi", by_table, self._arch)
-            refusals["ehabi"] = Outcome.TABLE_DISAGREES
+            if by_code:
+                refusals["ehabi"] = Outcome.TABLE_DISAGREES
+        elif self._code:  # in a prologue or an epilogue, only the code is right
+            by_code = self._code.layout_at(address | flag, is_interrupted)
         if by_code:
             return guessed_rule("code", by_code, self._arch)
-        if by_table:
+        # Where the code of an interrupted function is unclear, its frame may be half made.
+        code = self._code if is_interrupted else None
+        if by_table and not (code and code.may_be_in_prologue(address | flag)):
             return guessed_rule("ehabi", by_table, self._arch)
         if self._code:
             refusals["code"] = Outcome.CODE_UNCLEAR
-        # Where the code of an interrupted function is unclear, its frame is likely half made.
-        is_in_doubt = is_interrupted and self._code is not None and self._code.can_read()
-        if "fp" in self._enabled and not is_in_doubt:
+        if "fp" in self._enabled and not (code and code.can_read()):
             return frame_pointer_rule(self._arch, flag)
         return ending_rule(root_cause(refusals) or Outcome.NO_TABLE)
+
+    def _check(self, by_table: FrameLayout, return_address: int) -> FrameLayout | None:
+        """What the code says. Once it has borne an entry out, that holds for the whole function.
+
+        It does not hold for the whole entry, which may cover neighbours.
+        """
+        tables = self._image.tables
+        if self._code is None or tables is None:
+            return None
+        function = tables.function_start(return_address - _SHORTEST_CALL_BYTES)
+        if function is not None and self._borne_out.get(function) == by_table:
+            return by_table
+        by_code = self._code.layout_at(return_address, False)
+        if function is not None and by_code and ehabi.agree(by_table, by_code):
+            self._borne_out[function] = by_table
+        return by_code
 
     def _from_ehabi(self, address: int, refusals: Refusals) -> FrameLayout | None:
         table = self._image.tables.exidx if self._image.tables else None

@@ -67,7 +67,7 @@ class ImageSites:
     def __init__(self, image: Image, arch: Arch, methods: Methods, table: SiteTable) -> None:
         self._image = image
         self._arch = arch
-        self._flag_mask: i64 = 1 if arch.instruction_set_flag else 0
+        self._flag_mask: i64 = arch.instruction_set_mask
         self._methods = methods
         self._table = table
         self._interrupted: dict[int, Site] = {}
@@ -95,8 +95,8 @@ class ImageSites:
         return site
 
     def second_opinion(self, site: Site, offset: i64) -> Rule | None:
-        """What the code says of a leaf whose table has led nowhere."""
-        if site.rule.method != "dwarf":
+        """What the code says of a leaf whose table has led to no caller."""
+        if site.rule.method != "dwarf" and site.rule.ending is not Outcome.COMPLETE:
             return None
         if site not in self._second_opinions:
             pc = site.address | int(offset & self._flag_mask)

@@ -24,17 +24,20 @@ class Stepper:
         self.cfa: i64 = 0  # of the last frame, also if its step failed
         self._record_is_at_top = arch.frame_record_is_at_top
         self._frame_pointer: i64 = arch.frame_records[0][0].base
+        self._frame_pointers: i64 = sum({1 << each[0].base for each in arch.frame_records})
         self._flag_register: i64 = arch.instruction_set_flag[0] if arch.instruction_set_flag else -1
         self._flag_bit: i64 = arch.instruction_set_flag[1] if arch.instruction_set_flag else 0
         self._has_signatures = arch.signs_return_addresses
         self._address_mask: i64 = -1
         self._sp_is_exact = True
+        self._has_passed_record = False
         self.has_guessed = False  # in the last step
 
     def start(self, sample: Sample) -> None:
         self.registers.load(sample.registers)
         self.cfa = 0
         self._sp_is_exact = True
+        self._has_passed_record = False
         self._mark_instruction_set()
         if self._has_signatures:
             # A signature takes the bits above the address space, at whose top the stack starts.
@@ -46,7 +49,9 @@ class Stepper:
         registers = self.registers
         if rule.ending is not None:
             return rule.ending
-        self.has_guessed = rule.is_guess
+        self.has_guessed = rule.is_guess or (
+            self._has_passed_record and rule.base != self.sp_register and not rule.is_signal_frame
+        )
         if rule.is_frame_record:
             failure = self._by_frame_record(rule, stack)
         elif not self._sp_is_exact and (rule.row is not None or rule.base == self.sp_register):
@@ -96,7 +101,10 @@ class Stepper:
             word = stack.word(record)
             if word == 0 or 0 < word - record < _MAX_RECORD_DISTANCE:
                 rule = rule.alternative
-        registers.known = 0
+        # The record does not say what else was saved. The other instruction set's frame pointer
+        # is likely untouched, and a caller may need it: what follows from it is a guess.
+        registers.known &= self._frame_pointers
+        self._has_passed_record = True
         return self._restore(rule, stack, record + rule.size)
 
     def _by_own_record(self, rule: Rule, stack: Stack) -> Outcome | None:

@@ -19,6 +19,7 @@ MAX_FRAMES: Final = 16384
 _SITE_BYTES: Final = 4
 _ENTRY_FRAME_BYTES: Final = 32  # what _start may push
 _MAX_FRAME_BYTES: Final = 1 << 23  # a frame pointer further off than a whole stack is none
+_DOUBTFUL_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
 
 
 class Walk:
@@ -65,7 +66,7 @@ class _Walker:
 
     def walk(self, sample: Sample, space: AddressSpace) -> Walk:
         walk = self._walk(sample, space)
-        if len(walk.sites) == _SITE_BYTES and walk.outcome in (Outcome.BAD_PC, Outcome.BAD_SP):
+        if len(walk.sites) == _SITE_BYTES and walk.outcome in _DOUBTFUL_AT_A_LEAF:
             return self._overrule_leaf(sample, space) or walk
         return walk
 
@@ -96,7 +97,7 @@ class _Walker:
             return None
         site.rule = by_code
         walk = self._walk(sample, space)
-        if walk.outcome is not Outcome.COMPLETE:
+        if walk.outcome is not Outcome.COMPLETE or len(walk.sites) == _SITE_BYTES:
             site.rule, site.failure = by_table, None
             return None
         site.refusals = {"dwarf": Outcome.TABLE_DISAGREES}

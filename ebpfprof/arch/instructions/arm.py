@@ -8,6 +8,7 @@ import capstone
 from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions.arm_data import is_literal, starts_instruction, table_targets
 from ebpfprof.arch.instructions.arm_operands import LR, PC, SP, effects_of
+from ebpfprof.arch.instructions.disassembler import Disassembler, branch_target
 from ebpfprof.arch.instructions.effects import (
     Assign,
     Convention,
@@ -21,8 +22,11 @@ from ebpfprof.arch.instructions.effects import (
 _ALWAYS = 14
 _LONGEST_CONDITIONAL_RUN = 8
 _MOST_BLOCKS = 4
-_CONDITION_SUFFIX = re.compile(r"(eq|ne|hs|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le)(?=\.|$)")
-_THUMB_BRANCH = re.compile(rf"b{_CONDITION_SUFFIX.pattern}|cbn?z")
+_CONDITIONS = "eq ne hs lo mi pl vs vc hi ls ge lt gt le"
+_BRANCHES = frozenset(("b", "cbz", "cbnz", *(f"b{each}" for each in _CONDITIONS.split())))
+
+_ARM = Disassembler(capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM, sizes=(4,))
+_THUMB = Disassembler(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB, sizes=(2, 4))
 
 # push {...}; sub sp, #N; push.w {...}; str REG, [sp, #-N]!
 _THUMB_PROLOGUE = re.compile(
@@ -63,7 +67,8 @@ def _end_of_conditional_run(read: ReadCode, address: int) -> int:
 
 def _call(read: ReadCode, address: int, end: int, name: str, text: str) -> Instruction:
     thumb = (address & 1) ^ (name == "blx")
-    targets = (int(text[1:], 0) | thumb,) if text.startswith("#") else ()
+    base = address if thumb else address & ~3
+    targets = (branch_target(text, base) & ~1 | thumb,) if text.startswith("#") else ()
     return Instruction(end, (), Flow.FINAL_CALL if is_literal(read, end) else Flow.CALL, targets)
 
 
@@ -80,11 +85,10 @@ def _write_to_pc(end: int, name: str, text: str) -> Instruction:
 
 
 def _classify(read: ReadCode, address: int, end: int, name: str, text: str) -> Instruction:
-    thumb = address & 1
     if name in ("bl", "blx"):
         return _call(read, address, end, name, text)
-    if name == "b" or (thumb and _THUMB_BRANCH.fullmatch(name)):
-        target = int(text.rpartition("#")[2], 0) | thumb
+    if name in _BRANCHES:
+        target = branch_target(text, address)
         return Instruction(end, (), Flow.JUMP, (target,), None if name == "b" else end)
     if name == "bx" and text == "pc":  # a linker's stub, on the way to ARM code
         return Instruction(end, (), Flow.JUMP, (address + 4 & ~3,))
@@ -116,23 +120,20 @@ class _Arm:
         conditional_reach=16,
     )
 
-    def __init__(self) -> None:
-        self._arm = capstone.Cs(capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM)
-        self._thumb = capstone.Cs(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB)
-
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         code = read(address & ~1, 4)
         if len(code) < 2 or address & 3 == 2:
             return None
         if address & 1:
             return self._decode_thumb(read, address, code)
-        for _, _, name, text in self._arm.disasm_lite(code, address, 1):
-            if code[3] >> 4 >= _ALWAYS:
-                return _classify(read, address, address + 4, name, text)
-            unconditional = name.partition(".")[0][:-2]
-            instruction = _classify(read, address, address + 4, unconditional, text)
-            return instruction._replace(bypass=_end_of_conditional_run(read, address))
-        return None
+        if (found := _ARM.first_in(code)) is None:
+            return None
+        _, name, text = found
+        if code[3] >> 4 >= _ALWAYS:
+            return _classify(read, address, address + 4, name, text)
+        unconditional = name.partition(".")[0][:-2]
+        instruction = _classify(read, address, address + 4, unconditional, text)
+        return instruction._replace(bypass=_end_of_conditional_run(read, address))
 
     def _decode_thumb(self, read: ReadCode, address: int, code: bytes) -> Instruction | None:
         if _is_if_then(code):
@@ -140,9 +141,10 @@ class _Arm:
                 return None
             return Instruction(address + 2, bypass=_end_of_if_then(read, address))
         # capstone gets one instruction's bytes at a time, so it never enters an IT block.
-        for _, size, name, text in self._thumb.disasm_lite(code, address - 1, 1):
-            return _classify(read, address, address + size, name.partition(".")[0], text)
-        return None
+        if (found := _THUMB.first_in(code)) is None:
+            return None
+        size, name, text = found
+        return _classify(read, address, address + size, name.partition(".")[0], text)
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
         thumb = end & 1

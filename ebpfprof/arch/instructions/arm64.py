@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 import capstone
 
 from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
 from ebpfprof.arch.instructions.effects import (
     OTHER,
     ZERO,
@@ -25,6 +27,8 @@ from ebpfprof.arch.instructions.effects import (
 _FP, _LR, _SP = 29, 30, 31
 _WHOLE = {f"x{number}": number for number in range(31)} | {"fp": _FP, "lr": _LR, "sp": _SP}
 _PARTS = _WHOLE | {f"w{number}": number for number in range(31)}
+
+_DISASSEMBLER = Disassembler(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM, sizes=(4,))
 
 _CONDITIONAL_JUMP = re.compile(r"b\.\w+|[ct]bn?z")
 _READS_ONLY = re.compile(r"c?cm[pn]|tst|(pac|aut|xpac)\w+")  # signed or not, it is the same pointer
@@ -87,9 +91,14 @@ def _arithmetic(name: str, text: str) -> tuple[Effect, ...]:
     return (clobber(target),)
 
 
+@lru_cache(KNOWN_ENCODINGS)
+def _effects(name: str, text: str) -> tuple[Effect, ...]:
+    return _access(name, text) if ", [" in text else _arithmetic(name, text)
+
+
 def _classify(end: int, name: str, text: str) -> Instruction:
     if name in ("b", "bl") or _CONDITIONAL_JUMP.fullmatch(name):
-        targets = (int(text.rpartition("#")[2], 0),)
+        targets = (branch_target(text, end - 4),)
         flow = Flow.CALL if name == "bl" else Flow.JUMP
         return Instruction(end, (), flow, targets, None if name in ("b", "bl") else end)
     if name.startswith("blr"):
@@ -104,7 +113,7 @@ def _classify(end: int, name: str, text: str) -> Instruction:
         return Instruction(end, flow=Flow.TAIL_CALL if is_tail_call else Flow.COMPUTED_JUMP)
     if name == "nop":
         return Instruction(end, flow=Flow.PADDING)
-    return Instruction(end, _access(name, text) if ", [" in text else _arithmetic(name, text))
+    return Instruction(end, _effects(name, text))
 
 
 def _keeps_link_in_scratch(read: ReadCode, call: int) -> bool:
@@ -123,15 +132,13 @@ class _Arm64:
         stack_alignment=16,
     )
 
-    def __init__(self) -> None:
-        self._capstone = capstone.Cs(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
-
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
-        for _, size, name, text in self._capstone.disasm_lite(read(address, 4), address, 1):
-            if name == "bl" and _keeps_link_in_scratch(read, address):
-                return Instruction(address + size, (clobber(0), clobber(_LR)), Flow.HELPER_CALL)
-            return _classify(address + size, name, text)
-        return None
+        if (found := _DISASSEMBLER.first_in(read(address, 4))) is None:
+            return None
+        size, name, text = found
+        if name == "bl" and _keeps_link_in_scratch(read, address):
+            return Instruction(address + size, (clobber(0), clobber(_LR)), Flow.HELPER_CALL)
+        return _classify(address + size, name, text)
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
         return reversed(aligned_matches(_PROLOGUE, read, start, end, 4))

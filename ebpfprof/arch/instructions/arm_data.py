@@ -4,15 +4,18 @@ import re
 from itertools import takewhile
 
 from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.idioms import code_before
 from ebpfprof.arch.instructions.effects import aligned_matches
 
 _LITERAL_REACH = 4096
-_SHORT_LITERAL_REACH = 1024
 _BOUNDS_CHECK_REACH = 32
+_SHORT_LOAD_OPCODES = range(0x48, 0x50)
 _THUMB_NOP = b"\x00\xbf"
 
+# The operands by which the 256 words before a literal would load it.
+_COUNTDOWN = bytes(range(256))[::-1]
+
 # Each finds the loads of one encoding: ldr REG, [pc, #N], or vldr.
-_THUMB_LOAD = re.compile(rb"(?=.[\x48-\x4f])", re.DOTALL)
 _THUMB_WIDE_LOAD = re.compile(rb"\xdf\xf8|[\x9f\xdf]\xed")
 _ARM_LOAD = re.compile(rb"\x9f[\xe5\xed]")
 
@@ -27,14 +30,27 @@ def is_literal(read: ReadCode, address: int) -> bool:
     if not thumb:
         loads = aligned_matches(_ARM_LOAD, read, address - _LITERAL_REACH, address - 4, 2)
         return any(at + 6 + _offset(read(at - 2, 2), read(at + 1, 1)) == address for at in loads)
-    short = aligned_matches(_THUMB_LOAD, read, address - _SHORT_LITERAL_REACH, address - 2, 2)
-    if any(
-        (at + 4 & ~3) + 4 * read(at, 1)[0] == address and starts_instruction(read, at)
-        for at in short
-    ):
+    if _has_short_load(read, address):
         return True
     wide = aligned_matches(_THUMB_WIDE_LOAD, read, address - _LITERAL_REACH, address - 4, 2)
     return any((at + 4 & ~3) + _offset(read(at + 2, 2), read(at + 1, 1)) == address for at in wide)
+
+
+def _has_short_load(read: ReadCode, literal: int) -> bool:
+    code = code_before(read, literal, 4 * len(_COUNTDOWN))
+    for half in (len(code) % 4, len(code) % 4 + 2):
+        operands = code[half::4]
+        # This runs for every call, so all the operands are compared at once.
+        wanted = _COUNTDOWN[len(_COUNTDOWN) - len(operands) :]
+        misses = (int.from_bytes(operands) ^ int.from_bytes(wanted)).to_bytes(len(operands))
+        index = -1
+        while (index := misses.find(0, index + 1)) >= 0:
+            at = half + 4 * index
+            if code[at + 1] in _SHORT_LOAD_OPCODES and starts_instruction(
+                read, literal - len(code) + at
+            ):
+                return True
+    return False
 
 
 def starts_instruction(read: ReadCode, address: int) -> bool:

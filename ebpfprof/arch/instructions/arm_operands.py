@@ -1,7 +1,9 @@
 """What ARM and Thumb instructions do to registers and memory. capstone writes both alike."""
 
 import re
+from functools import lru_cache
 
+from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS
 from ebpfprof.arch.instructions.effects import (
     OTHER,
     ZERO,
@@ -25,6 +27,7 @@ _STACK_ALIASES = {"push": "stmdb", "pop": "ldm", "vpush": "vstmdb", "vpop": "vld
 _ACCESS = re.compile(r"\[(\w+)(?::\w+)?(?:, ([^]]+))?\](!|, .+)?")
 
 
+@lru_cache(KNOWN_ENCODINGS)
 def effects_of(name: str, text: str) -> tuple[Effect, ...]:
     if name in _STACK_ALIASES:
         name, text = _STACK_ALIASES[name], f"sp!, {text}"

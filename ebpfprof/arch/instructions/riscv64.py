@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 import capstone
 
 from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler
 from ebpfprof.arch.instructions.effects import (
     OTHER,
     ZERO,
@@ -22,24 +24,32 @@ from ebpfprof.arch.instructions.effects import (
     clobber,
 )
 
-_RA, _SP, _FP = 1, 2, 8
+_RA, _SP, _T0, _FP = 1, 2, 5, 8
 _NAMES = (
     "zero ra sp gp tp t0 t1 t2 s0 s1 a0 a1 a2 a3 a4 a5 a6 a7 "
     "s2 s3 s4 s5 s6 s7 s8 s9 s10 s11 t3 t4 t5 t6"
 )
 _REGISTERS = {name: number for number, name in enumerate(_NAMES.split())} | {"zero": ZERO}
 
+_MODE = capstone.CS_MODE_RISCV64 | capstone.CS_MODE_RISCVC
+_DISASSEMBLER = Disassembler(capstone.CS_ARCH_RISCV, _MODE, sizes=(2, 4))
+
 _BRANCH = re.compile(r"b(eq|ne|lt|ge|gt|le)[uz]?")
 _NARROW_STORE = re.compile(r"s[bhw](sp)?")
 _ADD_IMMEDIATE = frozenset(("addi", "addiw", "addi16sp", "addi4spn"))
 _AUIPC, _JALR = 0x17, 0x67
+_LONGEST_MILLICODE = 32
+_MILLICODE_RETURN = (clobber(_RA),)  # leaves a frame behind, so it tells nothing of callers
 # Bit manipulation, vectors and their loads and stores, which capstone 5 does not know.
 _OPCODES_THAT_WRITE_RD = frozenset((0x13, 0x1B, 0x33, 0x3B))
 _VECTOR_OPCODES = frozenset((0x07, 0x27, 0x57))
 
-# c.addi sp, -N; c.addi16sp sp, -N; addi sp, sp, -N; and for large frames c.lui or lui t0, -N
+# c.addi sp, -N; c.addi16sp sp, -N; addi sp, sp, -N; and for large frames c.lui or lui t0, -N;
+# with -msave-restore, jal or jalr t0
 _PROLOGUE = re.compile(
-    rb"(?=[\x01-\x7d][\x11\x71]|\x13\x01.[\x80-\xff]|[\x81-\xfd]\x72|\xb7..\xff)", re.DOTALL
+    rb"(?=[\x01-\x7d][\x11\x71]|\x13\x01.[\x80-\xff]|[\x81-\xfd]\x72|\xb7..\xff"
+    rb"|[\xef\xe7][\x02\x12\x22\x32\x42\x52\x62\x72\x82\x92\xa2\xb2\xc2\xd2\xe2\xf2])",
+    re.DOTALL,
 )
 
 
@@ -47,7 +57,9 @@ def _signed(number: int, bits: int) -> int:
     return number - (number >> (bits - 1) << bits)
 
 
-def _effects(name: str, operands: list[str]) -> tuple[Effect, ...]:
+@lru_cache(KNOWN_ENCODINGS)
+def _effects(name: str, text: str) -> tuple[Effect, ...]:
+    operands = text.split(", ")
     target = _REGISTERS.get(operands[0])
     if target is None or _NARROW_STORE.fullmatch(name):
         return ()
@@ -74,8 +86,8 @@ def _effects(name: str, operands: list[str]) -> tuple[Effect, ...]:
 def _transfer(end: int, link: int, target: int) -> Instruction:
     if link == 0:
         return Instruction(end, (), Flow.JUMP, (target,))
-    # Any other link register is for millicode, which changes the frame on its caller's behalf.
-    return Instruction(end, (), Flow.CALL if link == _RA else Flow.TRAP, (target,))
+    flow = {_RA: Flow.CALL, _T0: Flow.HELPER_CALL}.get(link, Flow.TRAP)
+    return Instruction(end, (), flow, (target,))
 
 
 def _far_target(read: ReadCode, address: int, jalr: int) -> int | None:
@@ -86,7 +98,8 @@ def _far_target(read: ReadCode, address: int, jalr: int) -> int | None:
     return address - 4 + _signed(auipc & ~0xFFF, 32) + _signed(jalr >> 20, 12)
 
 
-def _classify(address: int, end: int, name: str, operands: list[str]) -> Instruction:
+def _classify(address: int, end: int, name: str, text: str) -> Instruction:
+    operands = text.split(", ")
     if name in ("j", "jal"):
         link = _REGISTERS.get(operands[0], _RA if name == "jal" else 0)
         return _transfer(end, link, address + int(operands[-1], 0))
@@ -94,6 +107,8 @@ def _classify(address: int, end: int, name: str, operands: list[str]) -> Instruc
         return Instruction(end, (), Flow.JUMP, (address + int(operands[-1], 0),), end)
     if name == "ret" or (name == "jr" and operands == ["ra"]):
         return Instruction(end, flow=Flow.RETURN)
+    if name == "jr" and operands == ["t0"]:
+        return Instruction(end, _MILLICODE_RETURN, Flow.RETURN)
     if name == "jr" or (name == "jalr" and operands[0] == "zero"):
         return Instruction(end, flow=Flow.COMPUTED_JUMP)
     if name == "jalr":
@@ -103,7 +118,37 @@ def _classify(address: int, end: int, name: str, operands: list[str]) -> Instruc
         return Instruction(end, flow=Flow.TRAP)
     if name == "nop":
         return Instruction(end, flow=Flow.PADDING)
-    return Instruction(end, _effects(name, operands))
+    return Instruction(end, _effects(name, text))
+
+
+def _decode(read: ReadCode, address: int) -> Instruction | None:
+    code = read(address, 4)
+    word = int.from_bytes(code, "little")
+    opcode, rd = word & 0x7F, word >> 7 & 31
+    if opcode == _JALR and (target := _far_target(read, address, word)) is not None:
+        return _transfer(address + 4, rd, target)
+    if found := _DISASSEMBLER.first_in(code):
+        size, name, text = found
+        return _classify(address, address + size, name.removeprefix("c."), text)
+    if opcode in _OPCODES_THAT_WRITE_RD:
+        return Instruction(address + 4, (clobber(rd),))
+    return Instruction(address + 4) if opcode in _VECTOR_OPCODES else None
+
+
+def _with_millicode(read: ReadCode, call: Instruction) -> Instruction:
+    """Millicode builds a frame on its caller's behalf, so its effects count as the call's."""
+    address, effects = call.targets[0], [clobber(_T0)]
+    for _ in range(_LONGEST_MILLICODE):
+        step = _decode(read, address)
+        if step is None or step.bypass is not None:
+            break
+        if step.effects is _MILLICODE_RETURN:
+            return call._replace(effects=tuple(effects))
+        if step.flow not in (Flow.NEXT, Flow.JUMP):
+            break
+        effects += step.effects
+        address = step.targets[0] if step.targets else step.end
+    return Instruction(call.end, flow=Flow.TRAP)
 
 
 class _Riscv64:
@@ -117,21 +162,11 @@ class _Riscv64:
         stack_alignment=16,
     )
 
-    def __init__(self) -> None:
-        mode = capstone.CS_MODE_RISCV64 | capstone.CS_MODE_RISCVC
-        self._capstone = capstone.Cs(capstone.CS_ARCH_RISCV, mode)
-
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
-        code = read(address, 4)
-        word = int.from_bytes(code, "little")
-        opcode, rd = word & 0x7F, word >> 7 & 31
-        if opcode == _JALR and (target := _far_target(read, address, word)) is not None:
-            return _transfer(address + 4, rd, target)
-        for _, size, name, text in self._capstone.disasm_lite(code, address, 1):
-            return _classify(address, address + size, name.removeprefix("c."), text.split(", "))
-        if opcode in _OPCODES_THAT_WRITE_RD:
-            return Instruction(address + 4, (clobber(rd),))
-        return Instruction(address + 4) if opcode in _VECTOR_OPCODES else None
+        instruction = _decode(read, address)
+        if instruction is not None and instruction.flow is Flow.HELPER_CALL:
+            return _with_millicode(read, instruction)
+        return instruction
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
         return reversed(aligned_matches(_PROLOGUE, read, start, end, 2))

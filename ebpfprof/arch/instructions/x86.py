@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache, lru_cache
 
 import capstone
 
 from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
 from ebpfprof.arch.instructions.effects import (
     OTHER,
     ZERO,
@@ -47,6 +49,7 @@ _X86_64 = Convention(
 )
 
 _LONGEST_INSTRUCTION = 15
+_COMMON_SIZES = (3, 2, 4, 1, 5, 7, 6, 8)
 _MEMORY = re.compile(r"(?:\w+ ptr )?\[(\w+)(?: ([+-]) (\d\w*))?\]")
 _READS_ONLY = re.compile(r"cmp|test|bt|i?div|mul|nop|out|wr\w+")
 _TRAPS = frozenset(("hlt", "ud0", "ud1", "ud2", "int3", "retf", "iretd", "iretq", "ljmp"))
@@ -85,7 +88,8 @@ def _parts_of(name: str) -> list[str]:
 class _X86:
     def __init__(self, convention: Convention, names: list[str], mode: int) -> None:
         self.convention = convention
-        self._capstone = capstone.Cs(capstone.CS_ARCH_X86, mode)
+        self._disassembler = Disassembler(capstone.CS_ARCH_X86, mode, _COMMON_SIZES)
+        self._effects_of = lru_cache(KNOWN_ENCODINGS)(self._effects)
         self._whole = {name: number for number, name in enumerate(names)}
         self._parts = {part: self._whole[name] for name in names for part in _parts_of(name)}
 
@@ -94,12 +98,17 @@ class _X86:
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         code = read(address, _LONGEST_INSTRUCTION)
-        for _, size, prefixed, text in self._capstone.disasm_lite(code, address, 1):
-            return self._classify(read, address + size, prefixed.rpartition(" ")[2], text)
-        return None
+        if (found := self._disassembler.first_in(code)) is None:
+            return None
+        size, prefixed, text = found
+        name = prefixed.rpartition(" ")[2]
+        is_direct = text[:1].isdigit() and _DIRECT_TRANSFER.fullmatch(f"{name} {text}")
+        targets = (branch_target(text, address),) if is_direct else ()
+        return self._classify(read, address + size, name, text, targets)
 
-    def _classify(self, read: ReadCode, end: int, name: str, text: str) -> Instruction:
-        targets = (int(text, 0),) if _DIRECT_TRANSFER.fullmatch(f"{name} {text}") else ()
+    def _classify(
+        self, read: ReadCode, end: int, name: str, text: str, targets: tuple[int, ...]
+    ) -> Instruction:
         if name == "call" and text == _VSYSCALL:
             return Instruction(end, (clobber(0),), Flow.HELPER_CALL)
         if name == "call":
@@ -115,7 +124,7 @@ class _X86:
             return Instruction(end, flow=Flow.TRAP)
         if name == "nop" or (name == "lea" and _SELF_ASSIGNMENT.fullmatch(text)):
             return Instruction(end, flow=Flow.PADDING)
-        return Instruction(end, self._effects(name, text.split(", ")))
+        return Instruction(end, self._effects_of(name, text))
 
     def _call(self, read: ReadCode, end: int, targets: tuple[int, ...]) -> Instruction:
         # i386 has two ways to read its PC, and neither is a real call.
@@ -125,7 +134,8 @@ class _X86:
             return Instruction(end, (clobber(thunk[1][0] >> 3),), Flow.HELPER_CALL)
         return Instruction(end, (), Flow.CALL, targets)
 
-    def _effects(self, name: str, operands: list[str]) -> tuple[Effect, ...]:
+    def _effects(self, name: str, text: str) -> tuple[Effect, ...]:
+        operands = text.split(", ")
         first = operands[0]
         scratch = self.convention.return_register  # means nothing until a return
         if name in ("push", "pushfd", "pushfq"):
@@ -183,6 +193,7 @@ class _X86:
         return Load(register, sp, 0), Assign(sp, sp, word)
 
 
+@cache
 def decoder(word_size: int) -> Decoder:
     if word_size == 4:
         return _X86(_I386, _NAMES_32.split(), capstone.CS_MODE_32)

@@ -7,7 +7,7 @@ from ebpfprof.arch.instructions.effects import EXITS, Flow, Instruction
 from ebpfprof.unwind.analysis.callees import Callees
 from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.analysis.machine import Machine, Value
-from ebpfprof.unwind.analysis.paths import Path, Search
+from ebpfprof.unwind.analysis.paths import Path
 
 _STEPS = 6000
 
@@ -24,7 +24,7 @@ def way_out(code: Code, callees: Callees, address: int, call: Instruction | None
     `call` is the one in progress, if `address` is its return address.
     """
     convention = code.convention
-    search = Search(code, callees.glance_at, _STEPS)
+    search = callees.search(_STEPS)
     if call is None:
         search.add(Path(address, Machine(convention)))
     else:
@@ -53,7 +53,7 @@ def _exit(machine: Machine) -> Exit | None:
     slots: dict[int, Value] = {}
     return_register = -1
     for register in (*convention.callee_saved, convention.return_register):
-        value = machine.get(register)
+        value = machine.registers[register]
         if value is None or value.offset:
             return None
         if isinstance(value.origin, Value):

@@ -6,11 +6,13 @@ from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 from ebpfprof.arch.instructions.effects import Decoder
 from ebpfprof.unwind.analysis.ahead import way_out
 from ebpfprof.unwind.analysis.behind import Question, from_start
-from ebpfprof.unwind.analysis.callees import Callees
+from ebpfprof.unwind.analysis.budget import OverBudgetError
+from ebpfprof.unwind.analysis.callees import Callees, callee_cache
 from ebpfprof.unwind.analysis.code import Code
-from ebpfprof.unwind.analysis.prologues import from_some_prologue
+from ebpfprof.unwind.analysis.prologues import as_function_start, from_some_prologue
 
 _SHORTEST_CALL = 2
+_PROLOGUE_REACH = 16
 
 
 class FrameAnalyzer:
@@ -20,7 +22,7 @@ class FrameAnalyzer:
         self, decoder: Decoder, read: ReadCode, function_start: Callable[[int], int | None]
     ) -> None:
         self._code = Code(decoder, read)
-        self._callees = Callees(self._code)
+        self._callee_cache = callee_cache(self._code)
         self._function_start = function_start
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
@@ -30,12 +32,33 @@ class FrameAnalyzer:
         """
         if is_interrupted and self._code.is_in_conditional_epilogue(address):
             return None
+        try:
+            return self._layout_at(address, is_interrupted)
+        except OverBudgetError:
+            return None
+
+    def layout_if_called(self, pc: int) -> FrameLayout | None:
+        """The frame at an interrupted PC, only if the code ahead shows that there is a caller."""
+        callees = Callees(self._code, self._callee_cache)
+        try:
+            ahead = way_out(self._code, callees, pc, None)
+            if ahead is not None and ahead.is_certain:
+                return ahead.layout
+            return as_function_start(Question(self._code, callees, pc, True), needs_proof=True)
+        except OverBudgetError:
+            return None
+
+    def may_be_in_prologue(self, pc: int) -> bool:
+        return next(self._code.prologues(pc - _PROLOGUE_REACH, pc), None) is not None
+
+    def _layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
+        callees = Callees(self._code, self._callee_cache)
         call = None if is_interrupted else self._code.call_before(address)
-        ahead = way_out(self._code, self._callees, address, call)
+        ahead = way_out(self._code, callees, address, call)
         if ahead is not None and ahead.is_certain:
             return ahead.layout
 
-        question = Question(self._code, self._callees, address, is_interrupted)
+        question = Question(self._code, callees, address, is_interrupted)
         # A call can be its function's last instruction.
         start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
         behind = from_some_prologue(question) if start is None else from_start(question, start)

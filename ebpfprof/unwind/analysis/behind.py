@@ -15,12 +15,13 @@ from ebpfprof.unwind.analysis.entry import (
     loses_registers,
     may_have_frame_pointer,
 )
-from ebpfprof.unwind.analysis.paths import Call, Path, Search, Step
+from ebpfprof.unwind.analysis.paths import Call, Path, Step
 
 STEPS = 12000  # for all the starts that one question tries
 _STEPS_TO_CONFIRM = 200
 _FUNCTION_ALIGNMENT = 16
 _CASES_BEYOND_BYTES = 4096
+_GAPS_PER_STEP = 8
 _DOUBT_PER_CASE = 1_000_000  # more than calls can add up to
 _FALLS_THROUGH = (Flow.NEXT, Flow.PADDING, Flow.CALL, Flow.HELPER_CALL)
 
@@ -54,10 +55,12 @@ class WayIn:
         self._may_start_anywhere = self._is_interrupted and not self._code.convention.call_pushes
         self._is_guess = is_guess
         self._next_prologue = next_prologue
+        self._jumped_over: int | None = None  # the code behind the last jump
         self.has_arrived = self.has_arrived_realigned = False
         self.has_returned = False  # in balance, which shows that a function does start there
         self.switch: Path | None = None  # a path that has come to a computed jump
-        self.search = Search(self._code, self._callees.glance_at, steps)
+        self.search = self._callees.search(steps)
+        self.search.watched = (self._address, next_prologue)
         self.search.add(entering(self._code.convention, start))
 
     def layout(self, may_assume_cases: bool) -> FrameLayout | None:
@@ -109,6 +112,8 @@ class WayIn:
                     return  # so this is no function's start
             elif instruction.flow is Flow.COMPUTED_JUMP and path.calls:  # a tail call, if balanced
                 self.has_returned |= is_balanced(path, instruction)
+            elif _always_jumps(instruction):
+                self._jumped_over = instruction.end
             yield path, instruction
 
     def _with_cases(self) -> Iterator[Step]:
@@ -127,6 +132,7 @@ class WayIn:
                     return
                 if self.switch is None and _is_switch(path, instruction):
                     self.switch = self._at_switch(path, instruction)
+            self._callees.budget.spend(len(gaps) // _GAPS_PER_STEP)
             gaps = [gap for gap in gaps if not search.has_reached(gap)]
             if not gaps and self._may_start_anywhere and not search.has_reached(address):
                 gaps = [address]  # behind data, where the chain of gaps breaks
@@ -176,7 +182,16 @@ class WayIn:
         """
         if arrived.calls and not _is_assumed(arrived):
             return True
-        search = Search(self._code, self._callees.glance_at, _STEPS_TO_CONFIRM)
+        verdict = self._verdict_ahead(arrived, cases_precede=False)
+        if verdict is not None:
+            return verdict or self._verdict_ahead(arrived, cases_precede=True) is True
+        # With no evidence either way. Where calls push, any byte may look like a prologue.
+        is_shaky = self._code.convention.call_pushes and self._start % _FUNCTION_ALIGNMENT != 0
+        return not (self._is_guess and (is_shaky or _is_assumed(arrived)))
+
+    def _verdict_ahead(self, arrived: Path, cases_precede: bool) -> bool | None:
+        """A switch's cases follow its jump, unless that is shared and ends the function."""
+        search, jumped_over = self._callees.search(_STEPS_TO_CONFIRM), self._jumped_over
         search.add(arrived.fork(arrived.address))
         for path, instruction in search:
             if instruction.flow in EXITS:
@@ -187,15 +202,21 @@ class WayIn:
                     return self._is_sound(calling)
                 if not self._is_sound(calling):
                     return False
+            if _always_jumps(instruction):
+                jumped_over = instruction.end
             if (self._is_guess or _is_assumed(path)) and _is_switch(path, instruction):
-                search.add(path.fork(instruction.end))
-        # With no evidence either way. Where calls push, any byte may look like a prologue.
-        is_shaky = self._code.convention.call_pushes and self._start % _FUNCTION_ALIGNMENT != 0
-        return not (self._is_guess and (is_shaky or _is_assumed(arrived)))
+                case = jumped_over if cases_precede else instruction.end
+                if case is not None and case <= instruction.end:
+                    search.add(path.fork(case))
+        return None
 
 
 def _is_assumed(path: Path) -> bool:
     return path.doubt >= _DOUBT_PER_CASE
+
+
+def _always_jumps(instruction: Instruction) -> bool:
+    return instruction.flow is Flow.JUMP and instruction.bypass is None
 
 
 def _is_switch(path: Path, instruction: Instruction) -> bool:

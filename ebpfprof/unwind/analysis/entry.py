@@ -21,7 +21,7 @@ def is_balanced(path: Path, instruction: Instruction) -> bool:
     """Whether this exit takes down just what was built, and goes back where the call came from."""
     machine, convention = path.after_exit(instruction), path.machine.convention
     link = convention.return_register
-    return machine.sp == entry_cfa(convention) and machine.get(link) == Value(link)
+    return machine.sp == entry_cfa(convention) and machine.registers[link] == Value(link)
 
 
 def layout_since_entry(machine: Machine, search: Search) -> FrameLayout | None:
@@ -58,7 +58,7 @@ def loses_registers(machine: Machine, layout: FrameLayout) -> bool:
     """Whether one of the caller's registers was overwritten without being saved."""
     saved = dict(layout.saved)
     kept = machine.convention.callee_saved
-    return any(each not in saved and machine.get(each) != Value(each) for each in kept)
+    return any(each not in saved and machine.registers[each] != Value(each) for each in kept)
 
 
 def may_have_frame_pointer(machine: Machine) -> bool:
@@ -66,7 +66,7 @@ def may_have_frame_pointer(machine: Machine) -> bool:
 
 
 def _pointers_into_stack(machine: Machine) -> list[tuple[int, Value]]:
-    values = [(each, machine.get(each)) for each in machine.convention.frame_pointers]
+    values = [(each, machine.registers[each]) for each in machine.convention.frame_pointers]
     sp = machine.convention.sp
     return [
         (register, value)

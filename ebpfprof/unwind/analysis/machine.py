@@ -1,6 +1,7 @@
 """Runs instructions' effects on values that are known only in terms of where the run began."""
 
-from typing import NamedTuple, Self
+from functools import cache
+from typing import Final, NamedTuple
 
 from ebpfprof.arch.instructions.effects import (
     OTHER,
@@ -11,6 +12,9 @@ from ebpfprof.arch.instructions.effects import (
     Load,
     Store,
 )
+
+_REGISTER_COUNT: Final = 32
+_HALF_OF_32_BITS: Final = 1 << 31
 
 
 class Value(NamedTuple):
@@ -31,40 +35,26 @@ class Value(NamedTuple):
         return isinstance(self.origin, int) and self.origin < OTHER
 
 
+# OTHER and ZERO are negative, so they count from the end.
+_AT_START: Final[list[Value | None]] = [*map(Value, range(_REGISTER_COUNT)), None, Value(ZERO)]
+
+
 class Machine:
     """A value of None is unknown. Stores through unknown pointers are taken to miss the frame."""
 
-    def __init__(self, convention: Convention) -> None:
+    def __init__(self, convention: Convention, original: "Machine | None" = None) -> None:
         self.convention = convention
-        self.memory: dict[Value, Value | None] = {}
-        self._registers: dict[int, Value | None] = {}
-        self._has_called = False
+        self.memory: dict[Value, Value | None] = original.memory.copy() if original else {}
+        self.registers: list[Value | None] = (original.registers if original else _AT_START).copy()
+        self.sp: Value = original.sp if original else Value(convention.sp)
+        self.has_lost_link: bool = original.has_lost_link if original else False  # in a call
 
-    def copy(self) -> Self:
-        twin = type(self)(self.convention)
-        twin.memory = self.memory.copy()
-        twin._registers = self._registers.copy()
-        twin._has_called = self._has_called
-        return twin
-
-    @property
-    def sp(self) -> Value:
-        return self._registers.get(self.convention.sp) or Value(self.convention.sp)
-
-    def get(self, register: int) -> Value | None:
-        if register in self._registers:
-            return self._registers[register]
-        if register == OTHER or (self._has_called and not self._survives_calls(register)):
-            return None
-        return Value(register)
+    def copy(self) -> "Machine":
+        return Machine(self.convention, self)
 
     def holders(self, value: Value) -> list[int]:
         """The registers that hold `value`."""
-        candidates = [*self._registers, value.origin]
-        return [each for each in candidates if isinstance(each, int) and self.get(each) == value]
-
-    def was_lost_in_call(self, register: int) -> bool:
-        return register not in self._registers and self.get(register) is None
+        return [register for register, held in enumerate(self.registers) if held == value]
 
     def load(self, address: Value | None) -> Value | None:
         if address is None:
@@ -77,54 +67,62 @@ class Machine:
         return None if is_too_deep else Value(address)
 
     def call(self) -> None:
-        self._has_called = True
-        self._registers = {
-            register: value
-            for register, value in self._registers.items()
-            if self._survives_calls(register)
-        }
+        self.has_lost_link = True
+        registers = self.registers
+        for register in _lost_in_calls(self.convention):
+            registers[register] = None
 
     def apply(self, effect: Effect, address: int) -> None:
         """Runs one effect of the instruction at `address`."""
-        if isinstance(effect, Store):
-            if slot := self._sum(effect.base, effect.offset):
-                self.memory[slot] = self.get(effect.source)
-            return
         if isinstance(effect, Assign):
             value = self._sum(effect.source, effect.offset)
         elif isinstance(effect, Load):
             value = self.load(self._sum(effect.base, effect.offset))
+        elif isinstance(effect, Store):
+            if slot := self._sum(effect.base, effect.offset):
+                self.memory[slot] = self.registers[effect.source]
+            return
         else:
             value = self._combine(effect.left, effect.right, effect.sign)
-        if effect.target == self.convention.sp:
+        target = effect.target
+        if target == self.convention.sp:
             # After alloca or realignment, pushes and pops still pair up: SP gets a new origin,
             # numbered so that no register has it.
             self._set_sp(value or Value(OTHER - 1 - address))
-        elif effect.target >= 0:
-            self._registers[effect.target] = value
+        elif target >= 0:
+            self.registers[target] = value
+            if target == self.convention.return_register:
+                self.has_lost_link = False
 
     def _set_sp(self, new: Value) -> None:
-        old, self._registers[self.convention.sp] = self.sp, new
-        if new.origin == old.origin and new.offset > old.offset:
+        old = self.sp
+        self.sp = self.registers[self.convention.sp] = new
+        if self.memory and new.origin == old.origin and new.offset > old.offset:
             self.memory = {
                 slot: value
                 for slot, value in self.memory.items()
                 if slot.origin != old.origin or not old.offset <= slot.offset < new.offset
             }
 
-    def _survives_calls(self, register: int) -> bool:
-        return register in self.convention.callee_saved or register in (self.convention.sp, ZERO)
-
     def _sum(self, register: int, offset: int) -> Value | None:
-        value = self.get(register)
+        value = self.registers[register]
         if value is None or offset == 0:
             return value
-        half = 1 << 8 * self.convention.word_size - 1
-        return Value(value.origin, (value.offset + offset + half) % (2 * half) - half)
+        offset += value.offset
+        if not -_HALF_OF_32_BITS <= offset < _HALF_OF_32_BITS:
+            half = 1 << 8 * self.convention.word_size - 1
+            offset = (offset + half) % (2 * half) - half
+        return Value(value.origin, offset)
 
     def _combine(self, left: int, right: int, sign: int) -> Value | None:
-        if (number := self.get(right)) and number.origin == ZERO:
+        if (number := self.registers[right]) and number.origin == ZERO:
             return self._sum(left, sign * number.offset)
-        if sign > 0 and (number := self.get(left)) and number.origin == ZERO:
+        if sign > 0 and (number := self.registers[left]) and number.origin == ZERO:
             return self._sum(right, number.offset)
         return None
+
+
+@cache
+def _lost_in_calls(convention: Convention) -> list[int]:
+    kept = (convention.sp, *convention.callee_saved)
+    return [register for register in range(_REGISTER_COUNT) if register not in kept]

@@ -7,15 +7,18 @@ So every call on a path adds to the doubt about that path.
 
 import heapq
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from ebpfprof.arch.instructions.effects import Assign, Flow, Instruction, Load, Store
+from ebpfprof.unwind.analysis.budget import Budget
 from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.analysis.machine import Machine, Value
 
-_DOUBT_PER_CALL = 1
-_DOUBT_PER_PADDING = 2
-_DOUBT_IF_FINAL_LOOKING = 32
+_DOUBT_PER_CALL: Final = 1
+_DOUBT_PER_PADDING: Final = 2
+_DOUBT_IF_FINAL_LOOKING: Final = 32
+_MOST_ARRIVALS: Final = 3
+_SLOTS_PER_STEP: Final = 64  # a machine's memory is copied and searched as it runs
 
 
 class Call(NamedTuple):
@@ -62,14 +65,22 @@ class Callee(NamedTuple):
     returns: bool | None = None  # None if there is no telling
     popped_arguments: int = 0
     is_leaf: bool = False  # as far as was seen
+    steps: int = 0  # that it took to find out
+
+
+UNKNOWN_CALLEE: Final = Callee()
 
 
 class Search:
-    def __init__(self, code: Code, callee_of: Callable[[Instruction], Callee], steps: int) -> None:
+    def __init__(
+        self, code: Code, budget: Budget, callee_of: Callable[[Instruction], Callee], steps: int
+    ) -> None:
+        self.watched: tuple[int | None, ...] = ()  # addresses
         self.steps_left = steps
         self.sp_drifts = False  # a loop moves SP, as those do that probe a large frame
         self.sp_sources: set[int] = set()  # the registers that SP has been set from
         self._code = code
+        self._budget = budget
         self._callee_of = callee_of
         self._queue: list[tuple[int, int, Path]] = []
         self._arrivals: dict[int, list[tuple[Value, tuple[Call, ...]]]] = {}
@@ -79,12 +90,13 @@ class Search:
         return address in self._arrivals
 
     def add(self, path: Path) -> None:
-        if self._is_new(path):
-            self._added += 1
-            heapq.heappush(self._queue, (path.doubt, -self._added, path))
+        if self._is_new(path, path.address):
+            self._enqueue(path)
 
     def add_after_call(self, path: Path, call: Instruction) -> None:
         if call.flow is Flow.HELPER_CALL:
+            if self._is_next_prologue(path, call):
+                return
             self._apply(path, call)
         else:
             if call.flow is Flow.FINAL_CALL or (callee := self._callee_of(call)).returns is False:
@@ -95,50 +107,81 @@ class Search:
             path.has_pushed = False
             path.calls += (Call(call, path.machine.sp),)
             path.machine.call()
-            sp = self._code.convention.sp
-            path.machine.apply(Assign(sp, sp, callee.popped_arguments), path.address)
+            if callee.popped_arguments:
+                sp = self._code.convention.sp
+                path.machine.apply(Assign(sp, sp, callee.popped_arguments), path.address)
         path.address = call.end
         self.add(path)
 
     def __iter__(self) -> Iterator[Step]:
-        """Each path, each time that it is about to run an instruction."""
-        while self._queue:
+        """Each path, each time that it is at a watched address or may do other than run on."""
+        while self._queue and self.steps_left:
             path = heapq.heappop(self._queue)[2]
-            while self.steps_left and (instruction := self._code.at(path.address)):
-                self.steps_left -= 1
+            while instruction := self._run_straight(path):
                 yield path, instruction
                 if not self._advance(path, instruction):
                     break
 
+    def _run_straight(self, path: Path) -> Instruction | None:
+        """Up to the next instruction of note. Most of all time is spent here."""
+        at, steps, runs_on, watched = self._code.at, self.steps_left, Flow.NEXT, self.watched
+        noted = None
+        while steps and (instruction := at(path.address)):
+            steps -= 1
+            if instruction.flow is not runs_on or instruction.bypass or path.address in watched:
+                noted = instruction
+                break
+            if not self._run(path, instruction):
+                break
+        cost = 1 + len(path.machine.memory) // _SLOTS_PER_STEP
+        self._budget.spend(cost * (self.steps_left - steps))
+        self.steps_left = steps
+        return noted
+
     def _advance(self, path: Path, instruction: Instruction) -> bool:
         """Returns whether the path goes straight on."""
-        flow = instruction.flow
+        flow, bypass = instruction.flow, instruction.bypass
         if flow is Flow.JUMP:
+            self._budget.spend(len(instruction.targets))
             for target in instruction.targets:
-                self.add(path.fork(target))
-        if instruction.bypass is not None and instruction.bypass != path.declined:
-            path.declined = instruction.bypass
-            self.add(path.fork(instruction.bypass))
-        if flow is Flow.PADDING:  # may end a function, or be a call that the linker took out
+                self._branch(path, target)
+        if bypass is not None and bypass != path.declined:
+            path.declined = bypass
+            self._branch(path, bypass)
+        if flow is Flow.JUMP:
+            return False
+        if flow is Flow.NEXT:
+            return self._run(path, instruction)
+        if flow is Flow.CALL or flow is Flow.HELPER_CALL:
+            self.add_after_call(path, instruction)
+        elif flow is Flow.PADDING:  # may end a function, or be a call that the linker took out
             path.address = instruction.end
             path.doubt += _DOUBT_PER_PADDING
             self.add(path)
-        if flow is Flow.NEXT:
-            if path.calls and self._is_next_prologue(path, instruction):
-                return False
-            self._apply(path, instruction)
-            path.address = instruction.end
-            return self._is_new(path)
-        if flow is Flow.CALL or flow is Flow.HELPER_CALL:
-            self.add_after_call(path, instruction)
         return False
+
+    def _branch(self, path: Path, address: int) -> None:
+        if self._is_new(path, address):
+            self._enqueue(path.fork(address))
+
+    def _enqueue(self, path: Path) -> None:
+        self._added += 1
+        heapq.heappush(self._queue, (path.doubt, -self._added, path))
+
+    def _run(self, path: Path, instruction: Instruction) -> bool:
+        """Returns whether the path lives on."""
+        if path.machine.has_lost_link and self._is_next_prologue(path, instruction):
+            return False
+        self._apply(path, instruction)
+        end = path.address = instruction.end
+        return (end not in self._arrivals and end not in self.watched) or self._is_new(path, end)
 
     def _is_next_prologue(self, path: Path, instruction: Instruction) -> bool:
         """Only a function's start saves the link register, and no call comes before that."""
         link = self._code.convention.return_register
         for effect in instruction.effects:
             if effect[0] == link:
-                return isinstance(effect, Store) and path.machine.was_lost_in_call(link)
+                return isinstance(effect, Store) and path.machine.has_lost_link
         return False
 
     def _apply(self, path: Path, instruction: Instruction) -> None:
@@ -149,15 +192,17 @@ class Search:
                 path.has_pushed = any(isinstance(each, Store) for each in instruction.effects)
             path.machine.apply(effect, path.address)
 
-    def _is_new(self, path: Path) -> bool:
+    def _is_new(self, path: Path, address: int) -> bool:
         """A second arrival counts if its SP differs: one of the two came past a final call."""
         sp = path.machine.sp
-        arrivals = self._arrivals.setdefault(path.address, [])
+        arrivals = self._arrivals.setdefault(address, [])
         for earlier_sp, earlier_calls in arrivals:
             if earlier_sp == sp:
                 return False
             if earlier_sp.origin == sp.origin and earlier_calls is path.calls:
                 self.sp_drifts = True
                 return False
+        if len(arrivals) == _MOST_ARRIVALS:
+            return False
         arrivals.append((sp, path.calls))
-        return len(arrivals) <= 3
+        return True

@@ -30,5 +30,9 @@ def from_some_prologue(question: Question) -> FrameLayout | None:
     if prologue is not None or not question.is_interrupted:
         return layout
     # No prologue leads here, so it is yet to come, or there is none.
-    way_in = WayIn(question, address, _STEPS_TO_A_PROLOGUE, is_guess=True)
-    return way_in.layout_at_start(needs_proof=may_have_frame or not steps)
+    return as_function_start(question, needs_proof=may_have_frame or not steps)
+
+
+def as_function_start(question: Question, needs_proof: bool) -> FrameLayout | None:
+    way_in = WayIn(question, question.address, _STEPS_TO_A_PROLOGUE, is_guess=True)
+    return way_in.layout_at_start(needs_proof)
