@@ -26,6 +26,7 @@ HOT_MODULES = {
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
     "unwind": "cfi dwarf expression frame methods rule sites step walk",
+    "unwind/analysis": "budget machine paths",
 }
 
 # Compiled modules need it at run time; pyproject.toml installs it on these.

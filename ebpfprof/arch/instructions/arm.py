@@ -16,14 +16,14 @@ from ebpfprof.arch.instructions.effects import (
     Flow,
     Instruction,
     Load,
-    aligned_matches,
+    matches_backward,
 )
+from ebpfprof.arch.instructions.thumb_branches import branch_at
 
 _ALWAYS = 14
 _LONGEST_CONDITIONAL_RUN = 8
 _MOST_BLOCKS = 4
-_CONDITIONS = "eq ne hs lo mi pl vs vc hi ls ge lt gt le"
-_BRANCHES = frozenset(("b", "cbz", "cbnz", *(f"b{each}" for each in _CONDITIONS.split())))
+_BRANCHES = ("b", "cbz", "cbnz")
 
 _ARM = Disassembler(capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM, sizes=(4,))
 _THUMB = Disassembler(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB, sizes=(2, 4))
@@ -66,9 +66,8 @@ def _end_of_conditional_run(read: ReadCode, address: int) -> int:
 
 
 def _call(read: ReadCode, address: int, end: int, name: str, text: str) -> Instruction:
-    thumb = (address & 1) ^ (name == "blx")
-    base = address if thumb else address & ~3
-    targets = (branch_target(text, base) & ~1 | thumb,) if text.startswith("#") else ()
+    """Thumb's direct calls do not come here, so a direct blx leads to Thumb code."""
+    targets = (branch_target(text, address) | (name == "blx"),) if text.startswith("#") else ()
     return Instruction(end, (), Flow.FINAL_CALL if is_literal(read, end) else Flow.CALL, targets)
 
 
@@ -140,6 +139,9 @@ class _Arm:
             if not starts_instruction(read, address - 1):  # half of b.w often looks the same
                 return None
             return Instruction(address + 2, bypass=_end_of_if_then(read, address))
+        if branch := branch_at(address, code):
+            is_final = branch.flow is Flow.CALL and is_literal(read, branch.end)
+            return branch._replace(flow=Flow.FINAL_CALL) if is_final else branch
         # capstone gets one instruction's bytes at a time, so it never enters an IT block.
         if (found := _THUMB.first_in(code)) is None:
             return None
@@ -149,7 +151,7 @@ class _Arm:
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
         thumb = end & 1
         pattern, alignment = (_THUMB_PROLOGUE, 2) if thumb else (_ARM_PROLOGUE, 4)
-        for address in reversed(aligned_matches(pattern, read, start, end, alignment)):
+        for address in matches_backward(pattern, read, start, end, alignment):
             if not is_literal(read, address & ~3 | thumb):
                 yield address | thumb
 

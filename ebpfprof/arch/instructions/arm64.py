@@ -20,8 +20,8 @@ from ebpfprof.arch.instructions.effects import (
     Instruction,
     Load,
     Store,
-    aligned_matches,
     clobber,
+    matches_backward,
 )
 
 _FP, _LR, _SP = 29, 30, 31
@@ -141,7 +141,7 @@ class _Arm64:
         return _classify(address + size, name, text)
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
-        return reversed(aligned_matches(_PROLOGUE, read, start, end, 4))
+        return matches_backward(_PROLOGUE, read, start, end, 4)
 
 
 def decoder(word_size: int) -> Decoder:

@@ -15,8 +15,8 @@ _THUMB_NOP = b"\x00\xbf"
 # The operands by which the 256 words before a literal would load it.
 _COUNTDOWN = bytes(range(256))[::-1]
 
-# Each finds the loads of one encoding: ldr REG, [pc, #N], or vldr.
-_THUMB_WIDE_LOAD = re.compile(rb"\xdf\xf8|[\x9f\xdf]\xed")
+# ldr REG, [pc, #N], or vldr. A pattern that opens with a fixed byte is searched ten times faster.
+_THUMB_WIDE_LOADS = (re.compile(rb"\xdf[\xf8\xed]"), re.compile(rb"\x9f\xed"))
 _ARM_LOAD = re.compile(rb"\x9f[\xe5\xed]")
 
 
@@ -32,7 +32,11 @@ def is_literal(read: ReadCode, address: int) -> bool:
         return any(at + 6 + _offset(read(at - 2, 2), read(at + 1, 1)) == address for at in loads)
     if _has_short_load(read, address):
         return True
-    wide = aligned_matches(_THUMB_WIDE_LOAD, read, address - _LITERAL_REACH, address - 4, 2)
+    wide = (
+        at
+        for load in _THUMB_WIDE_LOADS
+        for at in aligned_matches(load, read, address - _LITERAL_REACH, address - 4, 2)
+    )
     return any((at + 4 & ~3) + _offset(read(at + 2, 2), read(at + 1, 1)) == address for at in wide)
 
 

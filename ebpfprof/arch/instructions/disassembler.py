@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import capstone
 
-KNOWN_ENCODINGS = 8192
+KNOWN_ENCODINGS = 16384
 
 # Every instruction is read as if it lay here, so that its text holds wherever it does lie.
 _ORIGIN = 1 << 30

@@ -15,6 +15,9 @@ ZERO = -1
 OTHER = -2
 """Stands for any operand whose value is not followed."""
 
+_PIECE_BYTES = 1024
+_CONTEXT_BYTES = 20  # how far a pattern may look around its match
+
 
 class Assign(NamedTuple):
     """target = source + offset"""
@@ -50,6 +53,10 @@ Effect = Assign | Combine | Load | Store
 
 def clobber(register: int) -> Effect:
     return Assign(register, OTHER)
+
+
+def signed(number: int, bits: int) -> int:
+    return number - (number >> (bits - 1) << bits)
 
 
 class Flow(Enum):
@@ -105,13 +112,22 @@ class Decoder(Protocol):
         """The places from `end` back to `start` that look like the opening of a frame."""
 
 
+def matches_backward(
+    pattern: re.Pattern[bytes], read: ReadCode, start: int, end: int, alignment: int
+) -> Iterator[int]:
+    """A piece at a time, since the first few are nearly always enough."""
+    for last in range(end, max(start, 0) - 1, -_PIECE_BYTES):
+        first = max(last - _PIECE_BYTES + 1, start)
+        found = aligned_matches(pattern, read, first - _CONTEXT_BYTES, last, alignment)
+        yield from (address for address in reversed(found) if address >= first)
+
+
 def aligned_matches(
     pattern: re.Pattern[bytes], read: ReadCode, start: int, end: int, alignment: int
 ) -> list[int]:
     """Where `pattern` matches from `start` to `end`, or in as much of that as the file holds."""
-    margin = 8  # so that an instruction at `end` is seen whole
     start = max(start, 0)
-    while len(code := read(start, end - start + margin)) < end - start:
+    while len(code := read(start, end - start + _CONTEXT_BYTES)) < end - start:
         start = (start + end + 1) // 2
     found = (start + match.start() for match in pattern.finditer(code))
     return [address for address in found if address % alignment == 0 and address <= end]

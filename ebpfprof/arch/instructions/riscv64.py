@@ -20,8 +20,9 @@ from ebpfprof.arch.instructions.effects import (
     Instruction,
     Load,
     Store,
-    aligned_matches,
     clobber,
+    matches_backward,
+    signed,
 )
 
 _RA, _SP, _T0, _FP = 1, 2, 5, 8
@@ -53,10 +54,6 @@ _PROLOGUE = re.compile(
 )
 
 
-def _signed(number: int, bits: int) -> int:
-    return number - (number >> (bits - 1) << bits)
-
-
 @lru_cache(KNOWN_ENCODINGS)
 def _effects(name: str, text: str) -> tuple[Effect, ...]:
     operands = text.split(", ")
@@ -79,7 +76,7 @@ def _effects(name: str, text: str) -> tuple[Effect, ...]:
     if name == "li":
         return (Assign(target, ZERO, int(last, 0)),)
     if name == "lui":
-        return (Assign(target, ZERO, _signed(int(last, 0), 20) << 12),)
+        return (Assign(target, ZERO, signed(int(last, 0), 20) << 12),)
     return (clobber(target),)
 
 
@@ -95,7 +92,7 @@ def _far_target(read: ReadCode, address: int, jalr: int) -> int | None:
     auipc = int.from_bytes(read(address - 4, 4), "little")
     if auipc & 0xFFF != (jalr >> 15 & 31) << 7 | _AUIPC:
         return None
-    return address - 4 + _signed(auipc & ~0xFFF, 32) + _signed(jalr >> 20, 12)
+    return address - 4 + signed(auipc & ~0xFFF, 32) + signed(jalr >> 20, 12)
 
 
 def _classify(address: int, end: int, name: str, text: str) -> Instruction:
@@ -169,7 +166,7 @@ class _Riscv64:
         return instruction
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
-        return reversed(aligned_matches(_PROLOGUE, read, start, end, 2))
+        return matches_backward(_PROLOGUE, read, start, end, 2)
 
 
 def decoder(word_size: int) -> Decoder:

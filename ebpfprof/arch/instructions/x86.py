@@ -20,8 +20,8 @@ from ebpfprof.arch.instructions.effects import (
     Instruction,
     Load,
     Store,
-    aligned_matches,
     clobber,
+    matches_backward,
 )
 
 _NAMES_32 = "eax ecx edx ebx esp ebp esi edi"
@@ -94,7 +94,7 @@ class _X86:
         self._parts = {part: self._whole[name] for name in names for part in _parts_of(name)}
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
-        return reversed(aligned_matches(_PROLOGUE, read, start, end, 1))
+        return matches_backward(_PROLOGUE, read, start, end, 1)
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         code = read(address, _LONGEST_INSTRUCTION)

@@ -1,6 +1,7 @@
 """Asks the cheap question first, and the other where that leaves a doubt."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 from ebpfprof.arch.instructions.effects import Decoder
@@ -10,9 +11,12 @@ from ebpfprof.unwind.analysis.budget import OverBudgetError
 from ebpfprof.unwind.analysis.callees import Callees, callee_cache
 from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.analysis.prologues import as_function_start, from_some_prologue
+from ebpfprof.unwind.analysis.survey import Survey
 
 _SHORTEST_CALL = 2
 _PROLOGUE_REACH = 16
+_LARGE_FUNCTION_BYTES = 8192
+_CACHED_SURVEYS = 4
 
 
 class FrameAnalyzer:
@@ -24,6 +28,7 @@ class FrameAnalyzer:
         self._code = Code(decoder, read)
         self._callee_cache = callee_cache(self._code)
         self._function_start = function_start
+        self._survey = lru_cache(_CACHED_SURVEYS)(self._make_survey)
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
         """The frame at an interrupted PC, or else at a return address. None means "not sure".
@@ -61,9 +66,20 @@ class FrameAnalyzer:
         question = Question(self._code, callees, address, is_interrupted)
         # A call can be its function's last instruction.
         start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
-        behind = from_some_prologue(question) if start is None else from_start(question, start)
+        behind = (
+            from_some_prologue(question) if start is None else self._from_start(question, start)
+        )
         if behind is not None or ahead is None:
             return behind
         convention = self._code.convention
         is_vital = convention.return_register in ahead.unsaved or convention.sp in ahead.unsaved
         return None if is_vital else ahead.layout
+
+    def _from_start(self, question: Question, start: int) -> FrameLayout | None:
+        is_large = self._function_start(start + _LARGE_FUNCTION_BYTES) == start
+        layout = self._survey(start).layout(question) if is_large else None
+        return layout or from_start(question, start)
+
+    def _make_survey(self, start: int) -> Survey:
+        callees = Callees(self._code, self._callee_cache)
+        return Survey(self._code, callees, start, lambda at: self._function_start(at) == start)

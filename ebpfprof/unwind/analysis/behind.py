@@ -1,6 +1,7 @@
 """Reads a frame's layout off the way from its function's start, known or guessed."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import FrameLayout
@@ -21,7 +22,6 @@ STEPS = 12000  # for all the starts that one question tries
 _STEPS_TO_CONFIRM = 200
 _FUNCTION_ALIGNMENT = 16
 _CASES_BEYOND_BYTES = 4096
-_GAPS_PER_STEP = 8
 _DOUBT_PER_CASE = 1_000_000  # more than calls can add up to
 _FALLS_THROUGH = (Flow.NEXT, Flow.PADDING, Flow.CALL, Flow.HELPER_CALL)
 
@@ -46,7 +46,9 @@ class WayIn:
         start: int,
         steps: int,
         is_guess: bool,
+        *,
         next_prologue: int | None = None,
+        paths: list[Path] | None = None,  # from the start, if some have been followed already
     ) -> None:
         self._code, self._callees, self._address, self._is_interrupted = question
         self._cfa = entry_cfa(self._code.convention)
@@ -61,15 +63,19 @@ class WayIn:
         self.switch: Path | None = None  # a path that has come to a computed jump
         self.search = self._callees.search(steps)
         self.search.watched = (self._address, next_prologue)
-        self.search.add(entering(self._code.convention, start))
+        for path in paths or [entering(self._code.convention, start)]:
+            self.search.add(path)
 
     def layout(self, may_assume_cases: bool) -> FrameLayout | None:
-        steps = self._while_credible(self._with_cases() if may_assume_cases else iter(self.search))
+        span = range(self._start, self._address + _CASES_BEYOND_BYTES)
+        steps = self._while_credible(
+            self._with_cases(lambda gap: gap in span) if may_assume_cases else iter(self.search)
+        )
         for path, instruction in steps:
             arrived = self._arrival(path, instruction)
             if arrived is None:
                 continue
-            self.has_arrived |= not _is_assumed(arrived)
+            self.has_arrived |= not is_assumed(arrived)
             self.has_arrived_realigned |= arrived.machine.sp.is_moved_sp and not arrived.calls
             if not self._is_sound(arrived):
                 continue
@@ -83,6 +89,9 @@ class WayIn:
             if is_aligned or self.has_returned:
                 return layout_since_entry(arrived.machine, self.search)
         return None
+
+    def steps(self, may_be_case: Callable[[int], bool]) -> Iterator[Step]:
+        return self._while_credible(self._with_cases(may_be_case))
 
     def layout_at_start(self, needs_proof: bool) -> FrameLayout | None:
         """No frame, if nothing ahead relies on one. To save the link register is proof."""
@@ -108,7 +117,7 @@ class WayIn:
             if instruction.flow in EXITS:
                 if is_balanced(path, instruction):
                     self.has_returned |= self._callees.are_plausible(path.calls, self._cfa)
-                elif not path.calls and not _is_assumed(path):
+                elif not path.calls and not is_assumed(path):
                     return  # so this is no function's start
             elif instruction.flow is Flow.COMPUTED_JUMP and path.calls:  # a tail call, if balanced
                 self.has_returned |= is_balanced(path, instruction)
@@ -116,35 +125,35 @@ class WayIn:
                 self._jumped_over = instruction.end
             yield path, instruction
 
-    def _with_cases(self) -> Iterator[Step]:
+    def _with_cases(self, may_be_case: Callable[[int], bool]) -> Iterator[Step]:
         """Goes on into code that nothing leads to, as the cases of the function's switch."""
         search, address = self.search, self._address
-        span = range(self._start, address + _CASES_BEYOND_BYTES)
-        gaps: list[int] = []
+        # What lies before the address is surely in its function, so that comes first.
+        gaps: list[tuple[bool, int, int]] = []
         nearest = self._start
         while search.steps_left:
             for path, instruction in search:
                 yield path, instruction
-                if instruction.flow not in _FALLS_THROUGH and instruction.end in span:
-                    gaps.append(instruction.end)
+                if instruction.flow not in _FALLS_THROUGH and may_be_case(instruction.end):
+                    gap = instruction.end
+                    heapq.heappush(gaps, (gap > address, abs(gap - address), gap))
                 if self._is_guess and nearest <= address and self._is_foreign(path, instruction):
                     self.switch = None  # its function has ended before the address
                     return
                 if self.switch is None and _is_switch(path, instruction):
                     self.switch = self._at_switch(path, instruction)
-            self._callees.budget.spend(len(gaps) // _GAPS_PER_STEP)
-            gaps = [gap for gap in gaps if not search.has_reached(gap)]
-            if not gaps and self._may_start_anywhere and not search.has_reached(address):
-                gaps = [address]  # behind data, where the chain of gaps breaks
-            if self.switch is None or not gaps:
+            while gaps and search.has_reached(gaps[0][2]):
+                heapq.heappop(gaps)
+            # The chain of gaps breaks at data, and the address may lie behind that.
+            is_lost = self._may_start_anywhere and not search.has_reached(address)
+            if self.switch is None or not (gaps or is_lost):
                 return
-            # What lies before the address is surely in its function, so that comes first.
-            nearest = min(gaps, key=lambda gap: (gap > address, abs(gap - address)))
+            nearest = gaps[0][2] if gaps else address
             search.add(self.switch.fork(nearest))
 
     def _is_foreign(self, path: Path, instruction: Instruction) -> bool:
         """Whether a supposed case leaves out of balance, with no final call to explain that."""
-        if self.switch is None or instruction.flow not in EXITS or not _is_assumed(path):
+        if self.switch is None or instruction.flow not in EXITS or not is_assumed(path):
             return False
         return path.calls is self.switch.calls and not is_balanced(path, instruction)
 
@@ -180,14 +189,14 @@ class WayIn:
         """The next call or return shows whether there was a frame already at the start, as
         there is in the cold part of a function, and whether a supposed case is one.
         """
-        if arrived.calls and not _is_assumed(arrived):
+        if arrived.calls and not is_assumed(arrived):
             return True
         verdict = self._verdict_ahead(arrived, cases_precede=False)
         if verdict is not None:
             return verdict or self._verdict_ahead(arrived, cases_precede=True) is True
         # With no evidence either way. Where calls push, any byte may look like a prologue.
         is_shaky = self._code.convention.call_pushes and self._start % _FUNCTION_ALIGNMENT != 0
-        return not (self._is_guess and (is_shaky or _is_assumed(arrived)))
+        return not (self._is_guess and (is_shaky or is_assumed(arrived)))
 
     def _verdict_ahead(self, arrived: Path, cases_precede: bool) -> bool | None:
         """A switch's cases follow its jump, unless that is shared and ends the function."""
@@ -204,14 +213,14 @@ class WayIn:
                     return False
             if _always_jumps(instruction):
                 jumped_over = instruction.end
-            if (self._is_guess or _is_assumed(path)) and _is_switch(path, instruction):
+            if (self._is_guess or is_assumed(path)) and _is_switch(path, instruction):
                 case = jumped_over if cases_precede else instruction.end
                 if case is not None and case <= instruction.end:
                     search.add(path.fork(case))
         return None
 
 
-def _is_assumed(path: Path) -> bool:
+def is_assumed(path: Path) -> bool:
     return path.doubt >= _DOUBT_PER_CASE
 
 

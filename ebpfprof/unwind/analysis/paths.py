@@ -76,6 +76,7 @@ class Search:
         self, code: Code, budget: Budget, callee_of: Callable[[Instruction], Callee], steps: int
     ) -> None:
         self.watched: tuple[int | None, ...] = ()  # addresses
+        self.blocks: dict[int, list[Path]] | None = None  # if wanted: the paths that enter each
         self.steps_left = steps
         self.sp_drifts = False  # a loop moves SP, as those do that probe a large frame
         self.sp_sources: set[int] = set()  # the registers that SP has been set from
@@ -117,6 +118,8 @@ class Search:
         """Each path, each time that it is at a watched address or may do other than run on."""
         while self._queue and self.steps_left:
             path = heapq.heappop(self._queue)[2]
+            if self.blocks is not None:
+                self.blocks.setdefault(path.address, []).append(path.fork(path.address))
             while instruction := self._run_straight(path):
                 yield path, instruction
                 if not self._advance(path, instruction):
