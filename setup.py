@@ -17,6 +17,7 @@ from setuptools.command.build import build
 HOT_MODULES = {
     ".": "events",
     "aggregate": "builder kernel_locations ledger locations methods site_names steer tally",
+    "arch/instructions": "disassembler effects thumb_branches",
     "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab",
     "capture": "btf marks records ring roster sideband timeline",
     "process": "held_files images space table",
@@ -26,7 +27,7 @@ HOT_MODULES = {
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
     "unwind": "cfi dwarf expression frame methods rule sites step walk",
-    "unwind/analysis": "budget machine paths",
+    "unwind/analysis": "budget code machine paths",
 }
 
 # Compiled modules need it at run time; pyproject.toml installs it on these.

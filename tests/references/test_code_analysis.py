@@ -1,14 +1,18 @@
 """Frames read from instructions: on assembled traps, and against the tables of real libcs."""
 
 import random
+import re
 from bisect import bisect_right
 from importlib import import_module
 from typing import NamedTuple
 
+import capstone
 import pytest
 from elftools.elf.elffile import ELFFile
 
+from ebpfprof.arch.instructions.thumb_branches import branch_at
 from ebpfprof.unwind.analysis import FrameAnalyzer
+from ebpfprof.unwind.analysis.budget import STEPS_PER_QUESTION
 
 from support.tools import assemble, run, system_library
 
@@ -107,6 +111,11 @@ CASES = {
         "start: push {r4,lr}; sub sp,#8; 1: addeq sp,#8; here: popeq {r4,pc}; b 1b",
         None,
     ),
+    "arm: a shared dispatch ends the function": (
+        "start: push {r4,lr}; here: sub sp,#8; b 2f; 1: blx r1; add sp,#8; pop {r4,pc}; 2: bx r0;"
+        "next: bx lr",
+        (13, 8, {4: -8, 14: -4}),
+    ),
     "thumb: an epilogue in two IT blocks": (
         "start: push {r4,lr}; vpush {d8}; here: it eq; vpopeq {d8}; it eq; popeq {r4,pc}; b here",
         (13, 16, {4: -8, 14: -4}),
@@ -138,6 +147,17 @@ CASES = {
         "jalr a1; addi sp,s0,-16; ld ra,8(sp); ld s0,0(sp); addi sp,sp,16; ret",
         (8, 0, {8: -16}),
     ),
+    "riscv64: millicode builds the frame": (
+        "save: addi sp,sp,-16; j 2f; 2: sd s0,0(sp); sd ra,8(sp); jr t0;"
+        "start: jal t0,save; 1: jalr a1; back: j 1b",
+        (2, 16, {8: -16, 1: -8}),
+    ),
+    "riscv64: before millicode has built it": (
+        "save: addi sp,sp,-16; sd ra,8(sp); jr t0; restore: ld ra,8(sp); addi sp,sp,16; ret;"
+        "start: here: jal t0,save; jalr a1; j restore",
+        (2, 0, {}),
+    ),
+    "riscv64: inside millicode": ("start: addi sp,sp,-16; here: sd ra,8(sp); jr t0", None),
     "riscv64: a tail call through a pointer": (
         "start: addi sp,sp,-16; sd ra,8(sp); jalr a1; ld ra,8(sp); addi sp,sp,16; here: jr a0",
         (2, 0, {}),
@@ -145,15 +165,19 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_trap_with_and_without_the_start_of_its_function(name, tmp_path):
-    cpu, (source, expected) = CPUS[name.partition(":")[0]], CASES[name]
-    path = assemble(f"{cpu.preamble}\n{source}", tmp_path / "trap.so", compiler=cpu.compiler)
+def assembled(cpu, source, folder):
+    """The labels' addresses, and a reader."""
+    path = assemble(f"{cpu.preamble}\n{source}", folder / "trap.so", compiler=cpu.compiler)
     with path.open("rb") as file:
         elf = ELFFile(file)
         symbols = elf.get_section_by_name(".symtab").iter_symbols()
-        labels, read = {each.name: each["st_value"] | cpu.flag for each in symbols}, reader(elf)
+        return {each.name: each["st_value"] | cpu.flag for each in symbols}, reader(elf)
 
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_trap_with_and_without_the_start_of_its_function(name, tmp_path):
+    cpu, (source, expected) = CPUS[name.partition(":")[0]], CASES[name]
+    labels, read = assembled(cpu, source, tmp_path)
     for start in (labels["start"], None):
         analyzer = FrameAnalyzer(cpu.decoder(), read, lambda _, start=start: start)
         layout = analyzer.layout_at(labels.get("here") or labels["back"], "here" in labels)
@@ -168,6 +192,66 @@ def test_noise_gives_no_impossible_frame(name):
     for address in (0, len(noise), *chance.sample(range(0, len(noise), 4), 40)):
         layout = analyzer.layout_at(address | cpu.flag, chance.random() < 0.5)
         assert layout is None or all(offset < 0 for _, offset in layout.saved)
+
+
+def followed_instructions(analyzer):
+    """Each look at an instruction goes through this cache, whether it hits or not."""
+    calls = analyzer._code.at.cache_info()
+    return calls.hits + calls.misses
+
+
+def test_crafted_code_gets_no_answer_and_costs_no_more_than_the_budget(tmp_path):
+    """Every call leads to another long callee, and on i386 each has to be looked into."""
+    source = """
+    callees: .fill 4000, 1, 0x40; ret
+    start: here:
+    .set n, 0; .rept 3000; call callees + n; .set n, n + 1; .endr; ret
+    """
+    labels, read = assembled(CPUS["i386"], source, tmp_path)
+    analyzer = FrameAnalyzer(CPUS["i386"].decoder(), read, lambda _: None)
+    assert analyzer.layout_at(labels["here"], True) is None
+    assert followed_instructions(analyzer) < 1.1 * STEPS_PER_QUESTION
+    assert analyzer.layout_at(labels["here"], True) is None, "a warm cache changes no answer"
+
+
+def test_an_interpreters_loop_is_run_through_once(tmp_path):
+    handlers = "".join(
+        f"add r0, #1; add r1, #1; in_{n}: blx r2; after_{n}: ldr r3, [r4]; mov pc, r3\n"
+        for n in range(1000)
+    )
+    source = f"start: push {{r4,lr}}; sub sp,#24; mov pc, r0\n{handlers} end:"
+    labels, read = assembled(CPUS["thumb"], source, tmp_path)
+    bounds = range(labels["start"], labels["end"])
+    analyzer = FrameAnalyzer(
+        CPUS["thumb"].decoder(), read, lambda at: bounds.start if at in bounds else None
+    )
+    for n in range(0, 1000, 10):
+        for label, is_interrupted in ((f"in_{n}", True), (f"after_{n}", False)):
+            layout = analyzer.layout_at(labels[label], is_interrupted)
+            assert (layout.base, layout.size, dict(layout.saved)) == (13, 32, {4: -8, 14: -4})
+    assert followed_instructions(analyzer) < 3 * 5000
+
+
+def test_thumb_branches_agree_with_capstone():
+    chance = random.Random(0)
+    theirs = capstone.Cs(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB)
+    branch = re.compile(r"(b|bl|blx|b(eq|ne|hs|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le))(\.w)? #(\w+)")
+    seen = set()
+    for _ in range(5000):
+        address = chance.randrange(1 << 25, 1 << 26, 2)
+        code = bytes([chance.getrandbits(8), chance.randrange(0xD0, 0xF8)]) + chance.randbytes(2)
+        _, size, name, text = next(theirs.disasm_lite(code, address, 1), (0, 0, "", ""))
+        expected, ours = branch.fullmatch(f"{name} {text}"), branch_at(address | 1, code)
+        assert bool(ours) == bool(expected), code.hex()
+        if ours:
+            seen.add(name)
+            assert ours.targets == (int(expected[4], 0) | (name != "blx"),)
+            assert (ours.end, ours.flow.name) == (
+                address + size | 1,
+                "CALL" if name in ("bl", "blx") else "JUMP",
+            )
+            assert ours.bypass == (ours.end if expected[2] else None)
+    assert seen >= {"b", "b.w", "bl", "blx", "beq", "beq.w"}
 
 
 def stack_sizes(path):

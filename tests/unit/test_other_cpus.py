@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from ebpfprof.arch import arm, arm64, riscv64
+from ebpfprof.unwind.analysis import FrameAnalyzer
 from ebpfprof.unwind.outcome import Outcome
 
 from support.profiler import EBPFPROF
@@ -47,6 +48,22 @@ def on_arm(tmp_path_factory):
                 "bl leaf; in_liar: add sp, #8; pop {r4, pc}; .fnend",
             ),
             function(
+                "twice",
+                """.fnstart; .save {r4, lr}; push {r4, lr}; bl leaf; in_first: bl leaf
+                in_second: pop {r4, pc}; .fnend""",
+            ),
+            function("covered", "push {r4, r5, r6, lr}; bl leaf; in_covered: pop {r4, r5, r6, pc}"),
+            function(
+                "both",
+                """.fnstart; .cfi_startproc; .save {r4, lr}; push {r4, lr}; .cfi_def_cfa_offset 8
+                .cfi_offset lr, -4; bl leaf; in_both: pop {r4, pc}; .cfi_endproc; .fnend""",
+            ),
+            function(
+                "murky",
+                """.fnstart; .save {r4, lr}; .pad #8; push {r4, lr}; half_made: sub sp, #8
+                .rept 12; add r0, r1; .endr; in_body: add r0, r1; sub sp, #64; bx lr; .fnend""",
+            ),
+            function(
                 "closed",
                 ".fnstart; .cantunwind; push {r4, lr}; bl leaf; in_closed: pop {r4, pc}; .fnend",
             ),
@@ -80,6 +97,50 @@ def test_each_method_hands_the_next_its_frame_register(on_arm):
     frames = [at["leaf"], at["in_by_gcc"] - 1, at["in_honest"] - 1, at["in_root"] - 1]
     assert process.unwind(registers, *stack) == (frames, Outcome.COMPLETE)
     assert process.methods_used() == ["dwarf", "code", "ehabi"]
+
+
+def test_a_frame_record_passes_on_the_other_instruction_sets_frame_register(on_arm):
+    path, at = on_arm
+    process = Process(path, arm.ARM, methods={"dwarf", "ehabi", "fp"})
+    registers = in_thumb(at["leaf"], lr=at["in_by_gcc"], r7=SP + 16, r11=SP + 4)
+    stack = [0, at["in_honest"] | 1, 0, 0, 0, at["in_root"] | 1]
+    frames = [at["leaf"], at["in_by_gcc"] - 1, at["in_honest"] - 1, at["in_root"] - 1]
+    assert process.unwind(registers, *stack) == (frames, Outcome.COMPLETE)
+    assert process.methods_used() == ["dwarf", "fp", "ehabi"]
+    assert process.unwind(registers, *stack[:-1], at["in_prologue"] | 1)[0] == frames[:-1]
+
+
+@pytest.mark.parametrize("methods", [["dwarf", "ehabi", "code"], ["ehabi", "code"]])
+def test_thumb_with_both_tables(on_arm, methods):
+    path, at = on_arm
+    process = Process(path, arm.ARM, methods)
+    frames, _ = process.unwind(in_thumb(at["leaf"], lr=at["in_both"] | 1), 0, at["in_root"] | 1)
+    assert frames == [at["leaf"], at["in_both"] - 1, at["in_root"] - 1]
+    assert process.methods_used()[1] == methods[0]
+
+
+def test_an_entry_is_held_against_each_function_once(on_arm, monkeypatch):
+    path, at = on_arm
+    asked, layout_at = [], FrameAnalyzer.layout_at
+    monkeypatch.setattr(
+        FrameAnalyzer,
+        "layout_at",
+        lambda self, address, pc: asked.append(BASE + address - 1) or layout_at(self, address, pc),
+    )
+    process = Process(path, arm.ARM)
+    stack = [0, at["in_second"] | 1, 0, at["in_covered"] | 1, 0, 0, 0, at["in_root"] | 1]
+    frames, outcome = process.unwind(in_thumb(at["leaf"], lr=at["in_first"] | 1), *stack)
+    assert (len(frames), outcome) == (5, Outcome.COMPLETE)
+    assert process.methods_used() == ["dwarf", "ehabi", "ehabi", "code"]
+    assert asked == [at["in_first"], at["in_covered"]]
+
+
+def test_an_unchecked_entry_is_not_used_close_behind_a_prologue(on_arm):
+    path, at = on_arm
+    process = Process(path, arm.ARM)
+    stack = [0, at["in_liar"] | 1, 0, at["in_root"] | 1]
+    assert process.unwind(in_thumb(at["half_made"]), *stack)[0] == [at["half_made"]]
+    assert process.unwind(in_thumb(at["in_body"]), *stack)[0] == [at["in_body"], at["in_root"] - 1]
 
 
 @pytest.mark.parametrize(("pc", "pushed"), [("honest", 0), ("in_prologue", 2), ("at_pop", 2)])
@@ -151,6 +212,12 @@ def on_arm64(tmp_path_factory):
             + "; .cfi_endproc",
         )
         + function("bare", body.format("", "", "in_bare"))
+        + function(
+            "start",
+            ".cfi_startproc; .cfi_undefined x30; nop; in_start: bl leaf; brk 0\n"
+            "wrapper: b endless; .cfi_endproc",
+        )
+        + function("endless", "stp x29, x30, [sp, -16]!; 1: bl leaf; b 1b")
         + function("calls_unsaved", ".cfi_startproc; bl leaf; in_unsaved: b .; .cfi_endproc")
     )
     return library(tmp_path_factory, "arm64", source)
@@ -168,6 +235,14 @@ def test_every_method_clears_signatures(on_arm64, guess, address_bits):
     result = process.unwind(registers, *stack, initial_sp=(1 << address_bits) - 4096)
     assert result == (frames, Outcome.COMPLETE)
     assert process.methods_used() == ["dwarf", guess, "dwarf"]
+
+
+def test_a_stub_within_a_roots_entry_has_callers(on_arm64):
+    path, at = on_arm64
+    process = Process(path, arm64.ARM64)
+    for pc, callers in (("wrapper", [at["in_root"] - 1]), ("in_start", [])):
+        registers = {arm64.PC: at[pc], arm64.LR: at["in_root"], arm64.SP: SP}
+        assert process.unwind(registers, 0) == ([at[pc], *callers], Outcome.COMPLETE)
 
 
 def test_only_the_first_frame_may_leave_sp_and_the_link_register_alone(on_arm64):

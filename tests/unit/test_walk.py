@@ -19,7 +19,8 @@ from support.tools import assemble, symbols_of, system_library
 
 LIBRARY = """
 root:       .cfi_startproc; .cfi_undefined rip; call leaf
-in_root:    nop; .cfi_endproc
+in_root:    hlt
+thunk:      mov (%rsp), %rbx; ret; .cfi_endproc
 leaf:       .cfi_startproc; ret; .cfi_endproc
 plain:      .cfi_startproc; call leaf
 in_plain:   ret; .cfi_endproc
@@ -136,6 +137,12 @@ def test_code_overrules_a_leafs_table_only_by_reaching_the_root(library, at):
     assert process.walk(at["after_push"], 7, 7) == ([at["after_push"]], Outcome.BAD_PC)
     assert process.sites[0].rule.method == "dwarf"
     assert process.walk(at["after_push"], 7, at["in_root"]) == (frames, Outcome.COMPLETE)
+
+
+def test_a_thunk_within_a_roots_entry_has_a_caller_only_if_that_reaches_the_root(walk, at):
+    assert walk(at["in_root"], at["in_root"]) == ([at["in_root"]], Outcome.COMPLETE)
+    assert walk(at["thunk"], 7) == ([at["thunk"]], Outcome.COMPLETE)
+    assert walk(at["thunk"], at["in_root"]) == ([at["thunk"], at["in_root"] - 1], Outcome.COMPLETE)
 
 
 def test_missing_and_foreign_files(tmp_path):

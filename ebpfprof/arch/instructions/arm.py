@@ -24,6 +24,8 @@ _ALWAYS = 14
 _LONGEST_CONDITIONAL_RUN = 8
 _MOST_BLOCKS = 4
 _BRANCHES = ("b", "cbz", "cbnz")
+_TRAPS = ("udf", "bkpt", "trap")
+_NOTABLE = frozenset((*_BRANCHES, *_TRAPS, "bl", "blx", "bx", "tbb", "tbh", "nop"))
 
 _ARM = Disassembler(capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM, sizes=(4,))
 _THUMB = Disassembler(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB, sizes=(2, 4))
@@ -84,6 +86,8 @@ def _write_to_pc(end: int, name: str, text: str) -> Instruction:
 
 
 def _classify(read: ReadCode, address: int, end: int, name: str, text: str) -> Instruction:
+    if name not in _NOTABLE and "pc" not in text:
+        return Instruction(end, effects_of(name, text))
     if name in ("bl", "blx"):
         return _call(read, address, end, name, text)
     if name in _BRANCHES:
@@ -97,7 +101,7 @@ def _classify(read: ReadCode, address: int, end: int, name: str, text: str) -> I
         entry_size, index = 1 if name == "tbb" else 2, read(end - 3, 1)[0] & 15
         targets = table_targets(read, end, entry_size, index) if text.startswith("[pc") else ()
         return Instruction(end, (), Flow.JUMP if targets else Flow.COMPUTED_JUMP, targets)
-    if name in ("udf", "bkpt", "trap"):
+    if name in _TRAPS:
         return Instruction(end, flow=Flow.TRAP)
     if name == "nop":
         return Instruction(end, flow=Flow.PADDING)
@@ -132,7 +136,8 @@ class _Arm:
             return _classify(read, address, address + 4, name, text)
         unconditional = name.partition(".")[0][:-2]
         instruction = _classify(read, address, address + 4, unconditional, text)
-        return instruction._replace(bypass=_end_of_conditional_run(read, address))
+        instruction.bypass = _end_of_conditional_run(read, address)
+        return instruction
 
     def _decode_thumb(self, read: ReadCode, address: int, code: bytes) -> Instruction | None:
         if _is_if_then(code):
@@ -140,8 +145,9 @@ class _Arm:
                 return None
             return Instruction(address + 2, bypass=_end_of_if_then(read, address))
         if branch := branch_at(address, code):
-            is_final = branch.flow is Flow.CALL and is_literal(read, branch.end)
-            return branch._replace(flow=Flow.FINAL_CALL) if is_final else branch
+            if branch.flow is Flow.CALL and is_literal(read, branch.end):
+                branch.flow = Flow.FINAL_CALL
+            return branch
         # capstone gets one instruction's bytes at a time, so it never enters an IT block.
         if (found := _THUMB.first_in(code)) is None:
             return None

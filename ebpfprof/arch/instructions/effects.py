@@ -6,13 +6,13 @@ Registers go by their DWARF numbers. Loads and stores move whole words.
 import re
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 from ebpfprof.arch.descriptor import ReadCode
 
-ZERO = -1
+ZERO: Final = -1
 """A register that always reads as 0, so that constants need no effect of their own."""
-OTHER = -2
+OTHER: Final = -2
 """Stands for any operand whose value is not followed."""
 
 _PIECE_BYTES = 1024
@@ -72,17 +72,27 @@ class Flow(Enum):
     TRAP = auto()
 
 
-CALLS = (Flow.CALL, Flow.FINAL_CALL, Flow.HELPER_CALL)
-EXITS = (Flow.RETURN, Flow.TAIL_CALL)
+CALLS: Final = (Flow.CALL, Flow.FINAL_CALL, Flow.HELPER_CALL)
+EXITS: Final = (Flow.RETURN, Flow.TAIL_CALL)
 
 
-class Instruction(NamedTuple):
-    end: int
-    effects: tuple[Effect, ...] = ()
-    flow: Flow = Flow.NEXT
-    targets: tuple[int, ...] = ()  # of a jump or a direct call
-    bypass: int | None = None  # where control goes if a condition fails; neighbours may share it
-    popped_arguments: int = 0  # bytes that a return takes off its caller's stack
+class Instruction:
+    __slots__ = ("bypass", "effects", "end", "flow", "popped_arguments", "targets")
+
+    def __init__(
+        self,
+        end: int,
+        effects: tuple[Effect, ...] = (),
+        flow: Flow = Flow.NEXT,
+        targets: tuple[int, ...] = (),
+        bypass: int | None = None,
+    ) -> None:
+        self.end = end
+        self.effects = effects
+        self.flow = flow
+        self.targets = targets  # of a jump or a direct call
+        self.bypass = bypass  # where control goes if a condition fails; neighbours may share it
+        self.popped_arguments = 0  # bytes that a return takes off its caller's stack
 
 
 class Convention(NamedTuple):

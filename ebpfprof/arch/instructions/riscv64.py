@@ -140,7 +140,7 @@ def _with_millicode(read: ReadCode, call: Instruction) -> Instruction:
         if step is None or step.bypass is not None:
             break
         if step.effects is _MILLICODE_RETURN:
-            return call._replace(effects=tuple(effects))
+            return Instruction(call.end, tuple(effects), Flow.HELPER_CALL)
         if step.flow not in (Flow.NEXT, Flow.JUMP):
             break
         effects += step.effects

@@ -114,7 +114,9 @@ class _X86:
         if name == "call":
             return self._call(read, end, targets)
         if name == "ret":
-            return Instruction(end, flow=Flow.RETURN, popped_arguments=int(text or "0", 0))
+            instruction = Instruction(end, flow=Flow.RETURN)
+            instruction.popped_arguments = int(text or "0", 0)
+            return instruction
         if targets:
             return Instruction(end, (), Flow.JUMP, targets, None if name == "jmp" else end)
         if name == "jmp":

@@ -1,11 +1,12 @@
 """One file's instructions, decoded on first need."""
 
 from functools import lru_cache, partial
+from typing import Final
 
 from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions.effects import CALLS, Assign, Decoder, Flow, Instruction
 
-_PAGE_BYTES = 4096
+_PAGE_BYTES: Final = 4096
 _CLEAN_UP_REACH = 8
 _CACHED_PAGES = 64
 _CACHED_INSTRUCTIONS = 16384

@@ -1,6 +1,5 @@
 """Runs instructions' effects on values that are known only in terms of where the run began."""
 
-from functools import cache
 from typing import Final, NamedTuple
 
 from ebpfprof.arch.instructions.effects import (
@@ -37,6 +36,7 @@ class Value(NamedTuple):
 
 # OTHER and ZERO are negative, so they count from the end.
 _AT_START: Final[list[Value | None]] = [*map(Value, range(_REGISTER_COUNT)), None, Value(ZERO)]
+_AFTER_CALL: Final[list[Value | None]] = [*[None] * _REGISTER_COUNT, None, Value(ZERO)]
 
 
 class Machine:
@@ -68,9 +68,10 @@ class Machine:
 
     def call(self) -> None:
         self.has_lost_link = True
-        registers = self.registers
-        for register in _lost_in_calls(self.convention):
-            registers[register] = None
+        before, self.registers = self.registers, _AFTER_CALL.copy()
+        self.registers[self.convention.sp] = self.sp
+        for register in self.convention.callee_saved:
+            self.registers[register] = before[register]
 
     def apply(self, effect: Effect, address: int) -> None:
         """Runs one effect of the instruction at `address`."""
@@ -120,9 +121,3 @@ class Machine:
         if sign > 0 and (number := self.registers[left]) and number.origin == ZERO:
             return self._sum(right, number.offset)
         return None
-
-
-@cache
-def _lost_in_calls(convention: Convention) -> list[int]:
-    kept = (convention.sp, *convention.callee_saved)
-    return [register for register in range(_REGISTER_COUNT) if register not in kept]

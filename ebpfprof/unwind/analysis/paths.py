@@ -21,9 +21,10 @@ _MOST_ARRIVALS: Final = 3
 _SLOTS_PER_STEP: Final = 64  # a machine's memory is copied and searched as it runs
 
 
-class Call(NamedTuple):
-    instruction: Instruction
-    sp: Value
+class Call:
+    def __init__(self, instruction: Instruction, sp: Value) -> None:
+        self.instruction = instruction
+        self.sp = sp
 
 
 class Path:
