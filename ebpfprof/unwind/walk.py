@@ -167,7 +167,13 @@ class _Walker:
             outcome = Outcome.STACK_UNREADABLE  # a signal frame has led to another stack
         # If a guess fails, the cause is whatever made us guess, unless the copy just ran out.
         is_cut = outcome is Outcome.COPY_LIMIT and cfa - self._sp < _MAX_FRAME_BYTES
-        if is_cut or not site.rule.is_guess:
+        # Or has a hole: what was read off the code and counts from SP seldom misses the stack.
+        is_hole = (
+            outcome is Outcome.STACK_UNREADABLE
+            and site.rule.base == self._arch.sp
+            and cfa <= sample.initial_sp
+        )
+        if is_cut or is_hole or not site.rule.is_guess:
             return outcome
         site.failure = Outcome.BAD_FP if site.rule.is_frame_record else outcome
         return root_cause(site.refusals or {}) or site.failure

@@ -59,6 +59,11 @@ def on_arm(tmp_path_factory):
                 .cfi_offset lr, -4; bl leaf; in_both: pop {r4, pc}; .cfi_endproc; .fnend""",
             ),
             function(
+                "padded",
+                """.fnstart; .save {r4, lr}; .pad #8; push {r4, lr}; sub sp, #8; bl leaf
+                add sp, #8; in_epilogue: pop {r4, pc}; .fnend""",
+            ),
+            function(
                 "murky",
                 """.fnstart; .save {r4, lr}; .pad #8; push {r4, lr}; half_made: sub sp, #8
                 .rept 12; add r0, r1; .endr; in_body: add r0, r1; sub sp, #64; bx lr; .fnend""",
@@ -143,8 +148,10 @@ def test_an_unchecked_entry_is_not_used_close_behind_a_prologue(on_arm):
     assert process.unwind(in_thumb(at["in_body"]), *stack)[0] == [at["in_body"], at["in_root"] - 1]
 
 
-@pytest.mark.parametrize(("pc", "pushed"), [("honest", 0), ("in_prologue", 2), ("at_pop", 2)])
-def test_ehabi_is_not_believed_in_a_prologue(on_arm, pc, pushed):
+@pytest.mark.parametrize(
+    ("pc", "pushed"), [("honest", 0), ("in_prologue", 2), ("at_pop", 2), ("in_epilogue", 2)]
+)
+def test_ehabi_is_not_believed_in_a_prologue_or_an_epilogue(on_arm, pc, pushed):
     path, at = on_arm
     decoy = [0, at["in_liar"] | 1] * 4
     stack = [SP + 8, at["in_root"] | 1][:pushed] + decoy

@@ -38,6 +38,7 @@ at_call:    call leaf
 in_bare:    nop
 after_nop:  pop %rbp
 at_ret:     ret
+frameless:  inc %rax; ret
 """
 
 
@@ -92,7 +93,15 @@ def test_too_deep(walk, at):
 
 @pytest.mark.parametrize(
     ("pc", "pushed"),
-    [("bare", 0), ("at_push", 0), ("at_mov", 1), ("at_call", 1), ("after_nop", 1), ("at_ret", 0)],
+    [
+        ("bare", 0),
+        ("at_push", 0),
+        ("at_mov", 1),
+        ("at_call", 1),
+        ("after_nop", 1),
+        ("at_ret", 0),
+        ("frameless", 0),
+    ],
 )
 def test_no_caller_is_skipped_around_a_frame_record(walk, at, pc, pushed):
     callers_rbp = SP + 8 * pushed + 8
@@ -109,6 +118,10 @@ def test_a_failed_guess_is_blamed_on_the_missing_entry(library, at):
     assert walk(at["at_call"], 0, at["in_root"], rbp=SP + 1) == failure
     assert walk(at["at_call"], 0, at["in_root"], rbp=2**63 - 8) == failure
     assert walk(at["at_call"], 0, at["after_nop"], rbp=SP) == failure, "no call precedes it"
+
+
+def test_a_hole_in_the_copy_is_not_blamed_on_the_missing_entry(walk, at):
+    assert walk(at["at_mov"], initial_sp=SP + 4096)[1] is Outcome.STACK_UNREADABLE
 
 
 def test_a_frame_record_does_not_pass_on_stale_registers(library, at):
