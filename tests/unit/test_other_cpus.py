@@ -27,7 +27,8 @@ def function(name, body):
 @pytest.fixture(scope="module")
 def on_arm(tmp_path_factory):
     """Where a label starts with in_, a call returns."""
-    source = ".syntax unified; .cfi_sections .debug_frame; .thumb\n" + "".join(
+    # The gap keeps the file's headers from being read as loads of literals.
+    source = ".syntax unified; .cfi_sections .debug_frame; .thumb; .skip 4096\n" + "".join(
         [
             function(
                 "root", ".cfi_startproc; .cfi_undefined lr; bl leaf; in_root: nop; .cfi_endproc"
