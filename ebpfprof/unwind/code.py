@@ -1,6 +1,6 @@
 """The `code` method: frames from the instructions themselves."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -58,11 +58,6 @@ class CodeMethod:
                 found.append(address)
         return found
 
-    def _function_start(self, address: int) -> int | None:
-        flag = address & self._arch.instruction_set_mask
-        fde = self._tables.sound_dwarf_entry(address - flag) if self._may_ask_dwarf else None
-        return fde.start | flag if fde else self._tables.function_start(address)
-
     @cached_property
     def _decoder(self) -> Decoder | None:
         """Most recordings never need it, and are spared importing capstone."""
@@ -83,4 +78,11 @@ class CodeMethod:
             return None
         from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415
 
-        return FrameAnalyzer(self._decoder, elf.read_at, self._function_start)
+        function_start = partial(_function_start, self._arch, self._tables, self._may_ask_dwarf)
+        return FrameAnalyzer(self._decoder, elf.read_at, function_start)
+
+
+def _function_start(arch: Arch, tables: Tables, may_ask_dwarf: bool, address: int) -> int | None:
+    flag = address & arch.instruction_set_mask
+    fde = tables.sound_dwarf_entry(address - flag) if may_ask_dwarf else None
+    return fde.start | flag if fde else tables.function_start(address)

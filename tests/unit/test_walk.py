@@ -1,5 +1,6 @@
 """Walks over stacks written out by hand, against a library assembled here."""
 
+import gc
 import os
 import random
 import shutil
@@ -10,6 +11,7 @@ from hypothesis import given, strategies
 
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
 from ebpfprof.symbols.native import name_addresses
+from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.walk import MAX_FRAMES
 
@@ -156,6 +158,22 @@ def test_a_thunk_within_a_roots_entry_has_a_caller_only_if_that_reaches_the_root
     assert walk(at["in_root"], at["in_root"]) == ([at["in_root"]], Outcome.COMPLETE)
     assert walk(at["thunk"], 7) == ([at["thunk"]], Outcome.COMPLETE)
     assert walk(at["thunk"], at["in_root"]) == ([at["thunk"], at["in_root"] - 1], Outcome.COMPLETE)
+
+
+def test_decoded_code_goes_with_its_image_without_a_collection(library, at):
+    def decoded_files():
+        return sum(type(each) is Code for each in gc.get_objects())
+
+    process = Process(library)
+    gc.disable()
+    try:
+        before = decoded_files()
+        process.walk(at["at_ret"], at["in_root"])
+        assert decoded_files() == before + 1
+        process.unwinder.forget(process.sites[0].image)
+        assert decoded_files() == before
+    finally:
+        gc.enable()
 
 
 def test_missing_and_foreign_files(tmp_path):

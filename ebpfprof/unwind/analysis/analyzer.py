@@ -1,7 +1,7 @@
 """Asks the cheap question first, and the other where that leaves a doubt."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 from ebpfprof.arch.instructions.effects import Decoder
@@ -20,7 +20,10 @@ _CACHED_SURVEYS = 4
 
 
 class FrameAnalyzer:
-    """Serves one ELF file. `function_start` gives None for an address that it cannot place."""
+    """Serves one ELF file. `function_start` gives None for an address that it cannot place.
+
+    Its caches hold no reference back to it, so they go as soon as the file is forgotten.
+    """
 
     def __init__(
         self, decoder: Decoder, read: ReadCode, function_start: Callable[[int], int | None]
@@ -28,7 +31,9 @@ class FrameAnalyzer:
         self._code = Code(decoder, read)
         self._callee_cache = callee_cache(self._code)
         self._function_start = function_start
-        self._survey = lru_cache(_CACHED_SURVEYS)(self._make_survey)
+        self._survey = lru_cache(_CACHED_SURVEYS)(
+            partial(Survey, self._code, self._callee_cache, function_start)
+        )
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
         """The frame at an interrupted PC, or else at a return address. None means "not sure".
@@ -79,7 +84,3 @@ class FrameAnalyzer:
         is_large = self._function_start(start + _LARGE_FUNCTION_BYTES) == start
         layout = self._survey(start).layout(question) if is_large else None
         return layout or from_start(question, start)
-
-    def _make_survey(self, start: int) -> Survey:
-        callees = Callees(self._code, self._callee_cache)
-        return Survey(self._code, callees, start, lambda at: self._function_start(at) == start)

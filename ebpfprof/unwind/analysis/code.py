@@ -12,13 +12,25 @@ _CACHED_PAGES = 64
 _CACHED_INSTRUCTIONS = 16384
 
 
+class _Pages:
+    def __init__(self, read: ReadCode) -> None:
+        self._read_file = read
+        self._page = lru_cache(_CACHED_PAGES)(read)
+
+    def read(self, address: int, size: int) -> bytes:
+        if address < 0:
+            return b""
+        offset = address % _PAGE_BYTES
+        code = self._page(address - offset, _PAGE_BYTES)[offset : offset + size]
+        return code if len(code) == size else self._read_file(address, size)
+
+
 class Code:
     def __init__(self, decoder: Decoder, read: ReadCode) -> None:
         self.convention = decoder.convention
-        self._read_file = read
-        self._page = lru_cache(_CACHED_PAGES)(lambda start: read(start, _PAGE_BYTES))
-        self.at = lru_cache(_CACHED_INSTRUCTIONS)(partial(decoder.decode, self._read))
-        self.prologues = partial(decoder.prologues, self._read)
+        pages = _Pages(read)
+        self.at = lru_cache(_CACHED_INSTRUCTIONS)(partial(decoder.decode, pages.read))
+        self.prologues = partial(decoder.prologues, pages.read)
 
     def call_before(self, return_address: int) -> Instruction:
         """A call that looking back does not find is taken to be an ordinary, indirect one."""
@@ -61,10 +73,3 @@ class Code:
         sp = self.convention.sp
         moves = [each for each in instruction.effects if isinstance(each, Assign)]
         return sum(each.offset if each.source == sp else 1 for each in moves if each.target == sp)
-
-    def _read(self, address: int, size: int) -> bytes:
-        if address < 0:
-            return b""
-        offset = address % _PAGE_BYTES
-        code = self._page(address - offset)[offset : offset + size]
-        return code if len(code) == size else self._read_file(address, size)

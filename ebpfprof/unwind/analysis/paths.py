@@ -99,6 +99,7 @@ class Search:
         if call.flow is Flow.HELPER_CALL:
             if self._is_next_prologue(path, call):
                 return
+            self._budget.spend(len(call.effects))
             self._apply(path, call)
         else:
             if call.flow is Flow.FINAL_CALL or (callee := self._callee_of(call)).returns is False:

@@ -6,6 +6,7 @@ from ebpfprof.unwind.analysis.behind import STEPS, Question, WayIn
 _LOOK_BACK_BYTES = 32768
 _LONGEST_PROLOGUE = 32
 _MOST_MISSES = 2
+_STEPS_TO_SET_OUT = 8
 _STEPS_TO_A_PROLOGUE = 200
 
 
@@ -15,6 +16,7 @@ def from_some_prologue(question: Question) -> FrameLayout | None:
     layout, prologue, misses, steps = None, None, 0, STEPS
     may_have_frame = False
     for start in code.prologues(address - _LOOK_BACK_BYTES, address):
+        question.callees.budget.spend(_STEPS_TO_SET_OUT)
         way_in = WayIn(question, start, steps, is_guess=True, next_prologue=prologue)
         found = way_in.layout(may_assume_cases=prologue is None)
         may_have_frame |= way_in.has_arrived or way_in.switch is not None
