@@ -116,6 +116,11 @@ CASES = {
         "next: bx lr",
         (13, 8, {4: -8, 14: -4}),
     ),
+    "arm: a jump into unrolled code": (
+        "before: push {r4,lr}; bx r0; start: and r3,r2,#8; here: add pc,pc,r3; nop;"
+        "ldr r3,[r1],#4; str r3,[r0],#4; bx lr",
+        (13, 0, {}),
+    ),
     "thumb: an epilogue in two IT blocks": (
         "start: push {r4,lr}; vpush {d8}; here: it eq; vpopeq {d8}; it eq; popeq {r4,pc}; b here",
         (13, 16, {4: -8, 14: -4}),

@@ -79,6 +79,8 @@ def _write_to_pc(end: int, name: str, text: str) -> Instruction:
         return Instruction(end, flow=Flow.RETURN)
     if text.startswith(("pc, [ip]", "pc, [ip, #", "pc, [pc, #")):  # a PLT stub or a veneer
         return Instruction(end, flow=Flow.TAIL_CALL)
+    if name == "add" and text.startswith("pc, pc, "):  # into a table of code, as in memcpy
+        return Instruction(end, (), Flow.COMPUTED_JUMP, (end + 4,))
     is_pop = any(isinstance(effect, Load) and effect.base == SP for effect in effects)
     if is_pop or name.startswith("ldm"):
         return Instruction(end, (*effects, Assign(LR, PC)), Flow.RETURN)

@@ -90,7 +90,7 @@ class Instruction:
         self.end = end
         self.effects = effects
         self.flow = flow
-        self.targets = targets  # of a jump or a direct call
+        self.targets = targets  # of a direct call or a jump; of a computed one, any that are known
         self.bypass = bypass  # where control goes if a condition fails; neighbours may share it
         self.popped_arguments = 0  # bytes that a return takes off its caller's stack
 

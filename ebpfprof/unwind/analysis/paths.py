@@ -146,7 +146,7 @@ class Search:
     def _advance(self, path: Path, instruction: Instruction) -> bool:
         """Returns whether the path goes straight on."""
         flow, bypass = instruction.flow, instruction.bypass
-        if flow is Flow.JUMP:
+        if flow is Flow.JUMP or flow is Flow.COMPUTED_JUMP:
             self._budget.spend(len(instruction.targets))
             for target in instruction.targets:
                 self._branch(path, target)
