@@ -94,6 +94,11 @@ CASES = {
         "start: here: cbz x0,1f; stp x29,x30,[sp,-16]!; blr x1; ldp x29,x30,[sp],16; 1: ret",
         (31, 0, {}),
     ),
+    "arm64: a signature opens the function behind a final call": (
+        "before: stp x29,x30,[sp,-16]!; blr x1;"
+        "start: here: paciasp; stp x29,x30,[sp,-32]!; 1: blr x1; b 1b",
+        (31, 0, {}),
+    ),
     "arm64: a large frame": (
         "start: mov x12,8208; sub sp,sp,x12; stp x19,x30,[sp]; blr x1; back: ldp x19,x30,[sp];"
         "mov x12,8208; add sp,sp,x12; ret",
@@ -161,6 +166,11 @@ CASES = {
         "save: addi sp,sp,-16; sd ra,8(sp); jr t0; restore: ld ra,8(sp); addi sp,sp,16; ret;"
         "start: here: jal t0,save; jalr a1; j restore",
         (2, 0, {}),
+    ),
+    "riscv64: a constant that looks like a prologue": (
+        "start: addi sp,sp,-16; sd ra,8(sp); jalr a1; lui t0,0xfffff; beqz a0,here;"
+        "here: add a5,a5,t0; jr a5",
+        (2, 16, {1: -8}),
     ),
     "riscv64: inside millicode": ("start: addi sp,sp,-16; here: sd ra,8(sp); jr t0", None),
     "riscv64: a tail call through a pointer": (

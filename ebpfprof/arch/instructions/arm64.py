@@ -36,10 +36,11 @@ _ACCESS = re.compile(r"(.*), \[(\w+)(?:, #(-?\w+))?\](!|, #-?\w+|, x\d+)?")
 _IMMEDIATE = re.compile(r"#(-?\w+)(?:, lsl #(\d+))?")
 _PLAIN_ACCESSES = frozenset(("ldr", "ldur", "ldp", "str", "stur", "stp"))
 
-# sub sp, sp, #N; stp A, B, [sp, #-N]!; str A, [sp, #-N]!; mov REG, #N and soon sub sp, sp, REG
+# sub sp, sp, #N; stp A, B, [sp, #-N]!; str A, [sp, #-N]!; mov REG, #N and soon sub sp, sp, REG;
+# paciasp or pacibsp
 _PROLOGUE = re.compile(
     rb"(?=\xff..\xd1|[\xe0-\xff].[\xa0-\xbf][\xa9\x6d]|[\xe0-\xff].[\x10-\x1f][\xf8\xfc]"
-    rb"|...[\xd2\x52](?:....){0,3}\xff\x63.\xcb)",
+    rb"|...[\xd2\x52](?:....){0,3}\xff\x63.\xcb|[\x3f\x7f]\x23\x03\xd5)",
     re.DOTALL,
 )
 

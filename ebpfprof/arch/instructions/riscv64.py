@@ -40,6 +40,7 @@ _NARROW_STORE = re.compile(r"s[bhw](sp)?")
 _ADD_IMMEDIATE = frozenset(("addi", "addiw", "addi16sp", "addi4spn"))
 _AUIPC, _JALR = 0x17, 0x67
 _LONGEST_MILLICODE = 32
+_LONGEST_OPENING = 24
 _MILLICODE_RETURN = (clobber(_RA),)  # leaves a frame behind, so it tells nothing of callers
 # Bit manipulation, vectors and their loads and stores, which capstone 5 does not know.
 _OPCODES_THAT_WRITE_RD = frozenset((0x13, 0x1B, 0x33, 0x3B))
@@ -166,7 +167,21 @@ class _Riscv64:
         return instruction
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
-        return matches_backward(_PROLOGUE, read, start, end, 2)
+        found = matches_backward(_PROLOGUE, read, start, end, 2)
+        return (address for address in found if self._soon_moves_sp(read, address))
+
+    def _soon_moves_sp(self, read: ReadCode, address: int) -> bool:
+        """The pattern also matches mere constants, and the second halves of instructions."""
+        for _ in range(_LONGEST_OPENING):
+            instruction = self.decode(read, address)
+            if instruction is None or instruction.flow not in (Flow.NEXT, Flow.HELPER_CALL):
+                break
+            if any(
+                not isinstance(each, Store) and each.target == _SP for each in instruction.effects
+            ):
+                return True
+            address = instruction.end
+        return False
 
 
 def decoder(word_size: int) -> Decoder:
