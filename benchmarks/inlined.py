@@ -84,7 +84,7 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=WORKLOADS)
-    parser.add_argument("--seconds", default="10")
+    parser.add_argument("--seconds", default="60")
     parser.add_argument("--hertz", default="999")
     arguments = parser.parse_args()
     os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network

@@ -21,42 +21,41 @@ def locate(image: Image | None, addresses: list[int], with_lines: bool) -> list[
         return []
     frames = frames_at(image, addresses, with_lines)
     bias = 0 if image.elf else image.first_load_bias()
-    mappings = sorted(_mappings_of(image, addresses, bias))
-    starts = [mapping.start for mapping in mappings]
+    segments = _segments_of(image, addresses)
+    starts = [segment.address for segment in segments]
+    mappings = [_mapping_of(image, segment, bias) for segment in segments]
     locations = []
     for address in addresses:
         shown = address + bias & _ADDRESS_MASK
-        index = bisect_right(starts, shown) - 1
-        mapping = mappings[index] if index >= 0 and shown < mappings[index].end else None
+        index = bisect_right(starts, address) - 1
+        mapping = (
+            mappings[index]
+            if index >= 0 and mappings[index].start <= shown < mappings[index].end
+            else None
+        )
         lines = frames[address]
         outer = lines[-1]
         locations.append(Location(outer.function, mapping, shown, outer.number, tuple(lines[:-1])))
     return locations
 
 
-def _mappings_of(image: Image, addresses: list[int], bias: int) -> list[Mapping]:
-    """Whole segments, however mprotect has cut them up.
+def _segments_of(image: Image, addresses: list[int]) -> list[Segment]:
+    """Whole ones, however mprotect has cut them up."""
+    if image.elf:
+        return sorted(image.elf.code_segments(), key=lambda segment: segment.address)
+    low = min(addresses)
+    return [Segment(PT_LOAD, PF_X, low, low, max(addresses) + 1 - low, _PAGE_BYTES)]
 
-    `go tool pprof` takes a mapping to start where its segment's alignment does.
-    """
-    elf = image.elf
-    if elf is None:
-        low = min(addresses)
-        segments = [Segment(PT_LOAD, PF_X, low, low, max(addresses) + 1 - low, _PAGE_BYTES)]
-    else:
-        segments = elf.code_segments()
-    mappings = []
-    for segment in segments:
-        margin = min(segment.address % max(segment.alignment, _PAGE_BYTES), segment.offset)
-        start, end = segment.address + bias, segment.address + segment.size + bias
-        mappings.append(
-            Mapping(
-                path=image.path,
-                start=start - margin & _ADDRESS_MASK,
-                end=end + -end % _PAGE_BYTES & _ADDRESS_MASK,
-                file_offset=segment.offset - margin & _ADDRESS_MASK,
-                build_id=elf.build_id if elf else "",
-                is_linked=elf is not None,
-            )
-        )
-    return mappings
+
+def _mapping_of(image: Image, segment: Segment, bias: int) -> Mapping:
+    """`go tool pprof` takes a mapping to start where its segment's alignment does."""
+    margin = min(segment.address % max(segment.alignment, _PAGE_BYTES), segment.offset)
+    start, end = segment.address + bias, segment.address + segment.size + bias
+    return Mapping(
+        path=image.path,
+        start=start - margin & _ADDRESS_MASK,
+        end=end + -end % _PAGE_BYTES & _ADDRESS_MASK,
+        file_offset=segment.offset - margin & _ADDRESS_MASK,
+        build_id=image.elf.build_id if image.elf else "",
+        is_linked=image.elf is not None,
+    )

@@ -1,8 +1,10 @@
 """Lines and inlined frames in real recordings, from every form of debug info."""
 
 import os
+import shutil
 import signal
 import sys
+from collections import Counter
 
 import pytest
 
@@ -25,10 +27,10 @@ def profiler(tmp_path):
 
 def usual(recorded, view):
     """What most samples have. The others fall in the loader, or on the way to the loop."""
-    counts = {}
+    counts = Counter()
     for stack in recorded.stacks:
-        counts[view(stack)] = counts.get(view(stack), 0) + stack.samples
-    return max(counts, key=counts.get)
+        counts[view(stack)] += stack.samples
+    return counts.most_common(1)[0][0]
 
 
 def source_from_main(recorded):
@@ -99,6 +101,19 @@ def test_a_stale_debug_file_is_refused(profiler, tmp_path, build_id):
     recorded = profiler.record("--", program)
     assert source_from_main(recorded)[-1] == (leaf, "", 0, 0)
     assert recorded.stderr.count("program.debug is of another build") == 1
+
+
+def test_a_library_that_is_cut_short_loses_only_its_own_names(profiler, build, tmp_path):
+    plugin = shutil.copy(
+        build("plugin.c", "-g", "-shared", "-fPIC", "-DNAME=hidden"), tmp_path / "a.so"
+    )
+    script = '"$0" plugins "$1" && truncate -s 100 "$1" && "$2"'
+    recorded = profiler.record(
+        "--", "sh", "-c", script, build("family.c"), plugin, build("inlined.c", "-g")
+    )
+    assert recorded.samples("a.so") > 30
+    assert "hidden" not in recorded.strings
+    assert TRUTH in {recorded.source(stack)[len(MAIN) - 1 :] for stack in recorded.stacks}
 
 
 def test_a_container_has_its_own_debug_files(profiler, tmp_path):

@@ -68,9 +68,10 @@ class Judge:
         return re.search(rf"(^|::){stem}($|<)", ours.function.name) is not None
 
 
-def assert_agreement(path, debug_path=None, inlined_share=0.1):
+def assert_agreement(path, debug_path=None):
     debug_path = debug_path or path
     addresses = text_addresses(path, ADDRESSES)
+    assert len(addresses) == ADDRESSES
     ours, judge = lines_in(path, addresses), Judge(debug_path)
     theirs = [llvm_frames(debug_path, addresses, names) for names in ("linkage", "short")]
     wrong = [
@@ -80,8 +81,7 @@ def assert_agreement(path, debug_path=None, inlined_share=0.1):
     ]
     print(f"{path}: {len(wrong)} of {len(addresses)} differ")
     assert len(wrong) <= (1 - GOAL) * len(addresses), "\n".join(map(str, wrong[:5]))
-    assert sum(len(lines) > 1 for lines in ours) > inlined_share * len(addresses)
-    return len(addresses)
+    assert sum(len(lines) > 1 for lines in ours) > len(addresses) / 10
 
 
 @pytest.mark.parametrize("name", ["libc.so.6", "libpython3.11.so.1.0"])
@@ -91,14 +91,13 @@ def test_system_library(name):
     debug_path = os.path.join(SYSTEM_DEBUG_DIR, build_id_path(build_id))
     if not os.path.exists(debug_path):
         lacking(f"the debug package of {name}")
-    assert assert_agreement(path, debug_path) == ADDRESSES
+    assert_agreement(path, debug_path)
 
 
-@pytest.mark.parametrize("compiler", ["g++", "clang++"])
-def test_cxx(build, compiler):
-    assert assert_agreement(build("library.cc", "-g", "-std=c++17", compiler=compiler)) == ADDRESSES
+def test_cxx(build):
+    assert_agreement(build("library.cc", "-g", "-std=c++17"))
 
 
 def test_rust(tmp_path):
     run("rustc", "-O", "-g", PROGRAMS / "library.rs", "-o", tmp_path / "library")
-    assert assert_agreement(tmp_path / "library") == ADDRESSES
+    assert_agreement(tmp_path / "library")

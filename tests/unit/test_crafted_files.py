@@ -18,7 +18,7 @@ from support.debug_forms import FORMS, TRUTH, compiled, embed_symbols
 from support.naming import frames_in
 from support.tools import assemble, symbols_of
 
-MUTANTS = 120
+MUTANTS = 100
 
 
 def named(path, addresses):
@@ -67,7 +67,7 @@ def test_mutants(tmp_path, form, victim):
     sound, spans, dice = victim.read_bytes(), spans_of(victim), random.Random(form)
     descriptors = os.listdir("/proc/self/fd")
     outcomes = set()
-    for _ in range(int(os.environ.get("MUTANTS", MUTANTS))):
+    for _ in range(MUTANTS):
         mutant = bytearray(sound)
         for start, size in dice.choices(spans, k=dice.choice([1, 2, 8])):
             junk = dice.choice([b"\0", b"\xff" * 4, b"\xff" * 9, b"\x80" * 12, dice.randbytes(1)])

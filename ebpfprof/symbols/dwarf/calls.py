@@ -59,9 +59,10 @@ class _Search:
             abbreviation = unit.abbreviations.of(code)
             tag = abbreviation.tag
             inner: Call | None = None
-            if abbreviation.has_code and (
-                tag == codes.SUBPROGRAM or (tag == codes.INLINED_SUBROUTINE and call)
-            ):
+            is_call = tag == codes.SUBPROGRAM or (
+                tag == codes.INLINED_SUBROUTINE and call is not None
+            )
+            if is_call and abbreviation.has_code:
                 entry = abbreviation.read(reader)
                 sibling = number_of(entry, codes.SIBLING)
                 inner = self._claim(offset, entry, None if tag == codes.SUBPROGRAM else call)
