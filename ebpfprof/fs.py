@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import stat
 import struct
@@ -12,6 +13,7 @@ from typing import NamedTuple
 _OPENAT2 = 437  # on every CPU
 _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_IN_ROOT = 0x10
+_FS_IOC_GETVERSION = 0x80007601 | struct.calcsize("l") << 16
 _ATTEMPTS = 4  # the kernel gives up on ".." when anything is renamed or mounted meanwhile
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -24,17 +26,15 @@ class Root:
         self._fd = os.open(path, os.O_PATH | os.O_DIRECTORY)
         weakref.finalize(self, os.close, self._fd)
 
-    def open(self, path: str) -> int | None:
+    def open(self, path: str, inode: int | None = None) -> int | None:
         """A descriptor of a regular file, for the caller to close."""
         with suppress(OSError):
-            return None if "\0" in path else _reopen(self._handle(os.fsencode(path)))
+            return None if "\0" in path else _reopen(self._handle(os.fsencode(path)), inode)
         return None
 
     def identity(self) -> tuple[int, int]:
         """Its mount and its inode. No other root has them while this one is open."""
-        with open(f"/proc/self/fdinfo/{self._fd}", "rb", buffering=0) as file:
-            mount = file.read().partition(b"mnt_id:")[2].split()[0]
-        return int(mount), os.fstat(self._fd).st_ino
+        return mount_of(self._fd), os.fstat(self._fd).st_ino
 
     def _handle(self, path: bytes) -> int:
         resolve = _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS
@@ -55,17 +55,45 @@ class Origin(NamedTuple):
     path: str
 
 
-def open_regular(path: str) -> int | None:
+def open_regular(path: str, inode: int | None = None) -> int | None:
     """As `Root.open`, for a path that the user or the kernel vouches for."""
     with suppress(OSError, ValueError):
-        return _reopen(os.open(path, os.O_PATH))
+        return _reopen(os.open(path, os.O_PATH), inode)
     return None
 
 
-def _reopen(handle: int) -> int | None:
+def status_of(fd: int) -> os.stat_result | None:
+    """None once its file system has failed, as NFS and FUSE can at any moment."""
+    try:
+        return os.fstat(fd)
+    except OSError:
+        return None
+
+
+def close(fd: int) -> None:
+    """Such a file system fails this too, though the descriptor is closed."""
+    with suppress(OSError):
+        os.close(fd)
+
+
+def mount_of(fd: int) -> int:
+    with open(f"/proc/self/fdinfo/{fd}", "rb", buffering=0) as file:
+        return int(file.read().partition(b"mnt_id:")[2].split()[0])
+
+
+def generation_of(fd: int) -> int:
+    """It tells the files apart that have had an inode number in turn. 0 if it is not known."""
+    try:
+        return int.from_bytes(fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))[:4], "little")
+    except OSError:
+        return 0
+
+
+def _reopen(handle: int, inode: int | None) -> int | None:
     """Looks first: merely opening a device or a pipe can block, or set something off."""
     try:
-        if not stat.S_ISREG(os.fstat(handle).st_mode):
+        status = os.fstat(handle)
+        if not stat.S_ISREG(status.st_mode) or inode not in (None, status.st_ino):
             return None
         # Without the flag, a lease on the file would make us wait for its holder.
         return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)

@@ -2,7 +2,7 @@
 
 from ebpfprof.aggregate.locations import locate
 from ebpfprof.aggregate.methods import MethodUse
-from ebpfprof.process.images import Image
+from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
 from ebpfprof.unwind.sites import Site
 from ebpfprof.unwind.walk import Unwinder
@@ -11,19 +11,21 @@ _UNNAMED = Location(Function("", ""), None, 0)
 
 
 class SiteNames:
-    def __init__(self, unwinder: Unwinder, with_lines: bool) -> None:
+    def __init__(self, images: Images, unwinder: Unwinder, with_lines: bool) -> None:
         self.by_site_number: list[Location] = []
         self.mappings: dict[Mapping, None] = {}  # a set that keeps its order
         self.method_use = MethodUse()
+        self._images = images
         self._unwinder = unwinder
         self._with_lines = with_lines
 
     def name(self, image: Image) -> None:
         """The unwinder forgets it, and needs its file no more."""
+        self._images.mend(image)
         self._name(image, self._unwinder.forget(image))
 
-    def name_all(self, images: list[Image]) -> None:
-        for image in images:
+    def name_all(self) -> None:
+        for image in self._images.least_lately_used():
             self.name(image)
         self._name(None, list(self._unwinder.table.outside_images.values()))
 

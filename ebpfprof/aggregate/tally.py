@@ -26,7 +26,7 @@ class Tally:
         self, images: Images, unwinder: Unwinder, steering: Steering | None, with_lines: bool = True
     ) -> None:
         self.ledger = Ledger()
-        self.names = SiteNames(unwinder, with_lines)
+        self.names = SiteNames(images, unwinder, with_lines)
         self._images = images
         self._unwinder = unwinder
         self._steering = steering
@@ -50,7 +50,7 @@ class Tally:
     def finish(self) -> None:
         """Leaves every stack in the ledger, and every site named."""
         self._enter(list(self._running))
-        self.names.name_all(self._images.least_lately_used())
+        self.names.name_all()
 
     def _add(self, sample: Sample) -> None:
         images = self._images

@@ -4,12 +4,12 @@ import errno
 import mmap
 import os
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from ebpfprof.capture import perf
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import Programs
-from ebpfprof.capture.ring import order_reads, wrapped_slice
+from ebpfprof.capture.ring import order_reads, read_position, wrapped_slice
 from ebpfprof.capture.sentry import Sentry
 from ebpfprof.errors import ProfilerError
 
@@ -58,7 +58,8 @@ class Cpus:
                     if cpu := self._cpus.pop(number, None):
                         cpu.close()
                     if number in online:
-                        self._open(number)
+                        with suppress(OSError, ProfilerError):  # half way; another step follows
+                            self._open(number)
 
     def take_records(self) -> tuple[bytes, bool]:
         """All since the last call, and whether some may be missing."""
@@ -85,13 +86,7 @@ class Cpus:
             self._has_gap |= len(records) > cpu.ring_bytes - _MAX_RECORD_BYTES
 
     def _open(self, number: int) -> None:
-        try:
-            cpu = _Cpu(number, self._options)
-        except OSError as error:
-            if error.errno == errno.ENODEV:  # half way on or off line; its next step will show
-                return
-            raise
-        self._cpus[number] = cpu
+        cpu = self._cpus[number] = _Cpu(number, self._options)
         self._sentry.on(cpu.side_band, self._make_room)
         perf.set_program(cpu.trigger, self._programs.sampler)
         perf.set_enabled(cpu.trigger, self._is_sampling)
@@ -110,7 +105,7 @@ class _Cpu:
             self.close = cleanup.pop_all().close
 
     def take_records(self) -> bytes:
-        head, tail = self._words[_HEAD_WORD], self._words[_TAIL_WORD]
+        head, tail = read_position(self._words, _HEAD_WORD), self._words[_TAIL_WORD]
         if head == tail:
             return b""
         order_reads()

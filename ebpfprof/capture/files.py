@@ -5,16 +5,23 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import NamedTuple
 
+from ebpfprof import fs
 from ebpfprof.capture import procfs, vdso
 from ebpfprof.capture.kernel_code import KernelCode
 from ebpfprof.capture.syscalls import buffer, libc
 from ebpfprof.capture.views import Views
 from ebpfprof.events import Mapped, OpenFile
-from ebpfprof.fs import Origin, Root, open_regular
+from ebpfprof.fs import Origin
 
 # On overlayfs and btrfs, stat can give another device than the kernel's records of mappings do.
 _SEVERAL_DEVICES = (0x794C7630, 0x9123683E)
+
+
+class _Opened(NamedTuple):
+    fd: int
+    status: os.stat_result
 
 
 class HostFiles:
@@ -31,7 +38,8 @@ class HostFiles:
             return self._open_vdso(mapped) if mapped.path == "[vdso]" else None
         return (
             self._through_process(mapped, pid)
-            or self._through_others(mapped, pid)
+            or self._through_relatives(mapped, pid)
+            or self._without_process(mapped)
             or (self._without_process(mapped) if self.views.survey() else None)
         )
 
@@ -42,67 +50,75 @@ class HostFiles:
         return self.kernel.build_id()
 
     def close(self) -> None:
-        self.views.expire(0)
+        self.views.close()
         self.kernel.close()
         while self._vdsos:
             os.close(self._vdsos.popitem()[1])
 
-    def _through_others(self, mapped: Mapped, pid: int) -> OpenFile | None:
-        # Once a main thread has exited, only the other threads have a view.
-        for tid in procfs.thread_ids(pid)[1:2]:
-            if file := self._through_process(mapped, tid):
+    def _through_relatives(self, mapped: Mapped, pid: int) -> OpenFile | None:
+        # Once a main thread has exited, only the other threads have a view. And the mapping
+        # may be inherited, from a process that lives on.
+        for other in {*procfs.thread_ids(pid)[1:2], mapped.pid} - {pid}:
+            if file := self._through_process(mapped, other):
                 return file
-        return self._without_process(mapped)
+        return None
 
     def _through_process(self, mapped: Mapped, pid: int) -> OpenFile | None:
         root = self.views.root_of(pid)
         if root is None:
             return None
-        # These two reach deleted files as well. Either fails for want of a capability.
-        for link in (f"map_files/{mapped.start:x}-{mapped.end:x}", "exe"):
-            fd = open_regular(f"/proc/{pid}/{link}")
-            if fd is not None and self._is_the_file(fd, mapped, is_still_mapped=link != "exe"):
-                return OpenFile(fd, _origin(mapped.path, root, pid))
-        fd = root.open(mapped.path)
-        if fd is not None and self._is_the_file(fd, mapped):
-            return OpenFile(fd, Origin(root, mapped.path))
-        return None
+        # The first two reach deleted files as well, but take more capabilities.
+        in_place = f"/proc/{pid}/map_files/{mapped.start:x}-{mapped.end:x}"
+        opened = (
+            self._checked(fs.open_regular(in_place, mapped.inode), mapped, is_in_place=True)
+            or self._checked(fs.open_regular(f"/proc/{pid}/exe", mapped.inode), mapped)
+            or self._checked(root.open(mapped.path, mapped.inode), mapped)
+        )
+        return OpenFile(opened.fd, Origin(root, mapped.path)) if opened else None
 
     def _without_process(self, mapped: Mapped) -> OpenFile | None:
         """Where the device does not tell, only a file that no other contests is taken."""
-        likely: list[OpenFile] = []
+        likely: dict[tuple[int, int], OpenFile] = {}
         with ExitStack() as others:
-            for fd, root in self.views.candidates(mapped.path, mapped.inode):
-                if self._is_the_file(fd, mapped):
-                    file = OpenFile(fd, Origin(root, mapped.path) if root else None)
-                    if os.fstat(fd).st_dev == mapped.device:
+            for candidate, root in self.views.candidates(mapped.path, mapped.inode):
+                if opened := self._checked(candidate, mapped):
+                    file = OpenFile(opened.fd, Origin(root, mapped.path) if root else None)
+                    if opened.status.st_dev == mapped.device:
                         return file
-                    others.callback(os.close, fd)
-                    likely.append(file)
-            if len({_version(file.fd) for file in likely}) == 1:
-                return likely[0]._replace(fd=os.dup(likely[0].fd))
+                    others.callback(fs.close, file.fd)
+                    likely.setdefault((opened.status.st_size, opened.status.st_ctime_ns), file)
+            if len(likely) == 1:
+                [file] = likely.values()
+                return file._replace(fd=os.dup(file.fd))
         return None
 
-    def _is_the_file(self, fd: int, mapped: Mapped, is_still_mapped: bool = False) -> bool:
-        """Closes it if not."""
-        status = os.fstat(fd)
-        is_it = status.st_ino == mapped.inode and (
-            is_still_mapped
-            or (
-                (status.st_dev == mapped.device or _file_system(fd) in _SEVERAL_DEVICES)
-                and not self._has_changed(status, mapped)
-            )
-        )
-        if not is_it:
-            os.close(fd)
-        return is_it
+    def _checked(self, fd: int | None, mapped: Mapped, is_in_place: bool = False) -> _Opened | None:
+        """Takes a file with the right inode number, and closes it if it is another all the same."""
+        if fd is None:
+            return None
+        status = fs.status_of(fd)
+        if status and self._is_the_file(fd, status, mapped, is_in_place):
+            return _Opened(fd, status)
+        fs.close(fd)
+        return None
 
-    def _has_changed(self, status: os.stat_result, mapped: Mapped) -> bool:
+    def _is_the_file(
+        self, fd: int, status: os.stat_result, mapped: Mapped, is_in_place: bool
+    ) -> bool:
         """A program that is built anew often gets the inode number of the one before."""
+        if status.st_dev != mapped.device and not is_in_place and not _has_several_devices(fd):
+            return False
+        if mapped.generation and (generation := fs.generation_of(fd)):
+            if generation != mapped.generation:
+                return False
+            if is_in_place:
+                return True
         now = time.time_ns()
         mapped_at = max(now - time.monotonic_ns() + mapped.time, self._made_at)
-        changed_at = status.st_ctime_ns if status.st_nlink else status.st_mtime_ns
-        return mapped_at < changed_at <= now  # a later time is some other clock's
+        # Copies can keep an old mtime, but ctime moves with chmod and unlink too.
+        is_known = is_in_place or not status.st_nlink
+        changed_at = status.st_mtime_ns if is_known else status.st_ctime_ns
+        return not mapped_at < changed_at <= now  # a later time is some other clock's
 
     def _open_vdso(self, mapped: Mapped) -> OpenFile | None:
         """All processes of one word size share it."""
@@ -115,21 +131,7 @@ class HostFiles:
         return OpenFile(os.dup(fd)) if os.fstat(fd).st_size else None
 
 
-def _origin(path: str, root: Root, pid: int) -> Origin:
-    """/proc gives the paths of a process in a chroot as we see them, and perf as it does."""
-    try:
-        jail = os.readlink(f"/proc/{pid}/root")
-    except OSError:
-        jail = "/"
-    return Origin(root, path[len(jail) :] if path.startswith(f"{jail}/") else path)
-
-
-def _version(fd: int) -> tuple[int, int]:
-    status = os.fstat(fd)
-    return status.st_size, status.st_ctime_ns
-
-
-def _file_system(fd: int) -> int:
+def _has_several_devices(fd: int) -> bool:
     answer = buffer(bytes(256))  # struct statfs begins with the type
     libc.fstatfs(fd, answer)
-    return int.from_bytes(answer.raw[:4], "little")
+    return int.from_bytes(answer.raw[:4], "little") in _SEVERAL_DEVICES

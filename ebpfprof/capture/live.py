@@ -49,7 +49,7 @@ class LiveCapture:
         self.follow_children = options.follow_children
         self.admit_cgroup = programs.admit_cgroup
         self._places = Places()
-        self._roster = Roster(self.marks, self._places)
+        self._roster = Roster(self.marks, target.scope, self._places)
         self._side_band = SideBand(self.marks, files.kernel)
         self._timeline = Timeline(programs.ring, self._roster)
         self._has_started = False
@@ -62,6 +62,7 @@ class LiveCapture:
 
     def add(self, pid: int) -> None:
         self.marks.set(pid, marks.FAMILY if self.follow_children else marks.SAMPLE)
+        self._files.views.root_of(pid)
         now = time.monotonic_ns() if self._has_started else 0
         self._timeline.arrivals += procfs.snapshot(pid, now)
 

@@ -67,26 +67,32 @@ def thread_ids(pid: int) -> list[int]:
 def _mappings(pid: int, tid: int, time: int) -> list[Mapped]:
     with open(f"/proc/{tid}/maps", "rb") as file:
         rows = _EXECUTABLE_MAPPING.findall(file.read())
+    # /proc gives the paths of a process in a chroot as we see them, and perf as it does.
+    jail = _link(f"/proc/{tid}/root")
     mappings = [
         make_mapped(
             time,
             pid,
             (int(start, 16), int(end, 16), int(offset, 16)),
             (os.makedev(int(major, 16), int(minor, 16)), int(inode), None),
-            _unescape(path),
+            _within(jail, path.replace(rb"\012", b"\n")),
         )
         for start, end, offset, major, minor, inode, path in rows
         if int(start, 16) < _KERNEL_HALF
     ]
-    try:
-        program = os.readlink(f"/proc/{tid}/exe").removesuffix(_DELETED.decode())
-    except OSError:
-        return mappings
+    program = os.fsdecode(_within(jail, _link(f"/proc/{tid}/exe")).removesuffix(_DELETED))
     return sorted(mappings, key=lambda mapped: mapped.path != program)
 
 
-def _unescape(path: bytes) -> bytes:
-    return path.replace(rb"\012", b"\n")
+def _link(path: str) -> bytes:
+    try:
+        return os.readlink(path.encode())
+    except OSError:
+        return b""
+
+
+def _within(jail: bytes, path: bytes) -> bytes:
+    return path[len(jail) :] if path.startswith(jail + b"/") else path
 
 
 def descendants(roots: Iterable[int]) -> set[int]:

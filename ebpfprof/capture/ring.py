@@ -24,6 +24,13 @@ def order_reads() -> None:
     lock.acquire()
 
 
+def read_position(words: memoryview, index: int) -> int:
+    """Where unaligned loads are slow, as on riscv64, Python reads a word a byte at a time."""
+    while (position := words[index]) != words[index]:
+        pass
+    return position
+
+
 def wrapped_slice(memory: mmap.mmap, base: i64, size: i64, position: i64, length: i64) -> bytes:
     """From a ring of `size` bytes, a power of two, that starts at `base`."""
     start = position & size - 1
@@ -45,7 +52,6 @@ class Ring:
         self._kernels = mmap.mmap(
             fd, mmap.PAGESIZE + size, prot=mmap.PROT_READ, offset=mmap.PAGESIZE
         )
-        # Typed views read and write a position in one access.
         self._consumer = memoryview(self._ours).cast("L")
         self._producer = memoryview(self._kernels).cast("L")
         self._headers = memoryview(self._kernels).cast("I")
@@ -57,7 +63,7 @@ class Ring:
 
         Returns False if it stops short, at a record that another CPU is still writing.
         """
-        reserved: i64 = self._producer[0]
+        reserved: i64 = read_position(self._producer, 0)
         order_reads()
         while self._end != reserved and not (header := self._header_at(self._end)) & _BUSY:
             self._end = _after(self._end, header)

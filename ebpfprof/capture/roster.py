@@ -36,9 +36,10 @@ class _Process:
 class Roster:
     """It sees the events in time order, as the later stages do."""
 
-    def __init__(self, targets: marks.Marks, places: Places) -> None:
+    def __init__(self, targets: marks.Marks, scope: int, places: Places) -> None:
         self.gap_end: i64 = 0  # before this time, records may have been missed
         self._targets = targets
+        self._scope = scope
         self._places = places
         self._living: dict[int, _Process] = {}
         self._departed: dict[int, _Process] = {}  # exit goes on for a while after its record
@@ -113,6 +114,8 @@ class Roster:
         """A stranger: it has moved into the target's cgroup, or its records were lost."""
         pid, time = sample.thread.pid, sample.time
         if not self._targets.of(pid):
+            if self._scope == marks.SCOPE_MARKED:
+                return []  # its pid has passed to a process that is no target
             self._targets.set(pid, marks.FAMILY)
         try:
             events = procfs.snapshot(pid, time)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 
 _MAX_WAIT_FOR_GIL_S = 0.0005  # the sentry waits again after each system call
+_PATIENCE_S = 2  # a file system that has stalled may be holding it
 
 
 class Sentry:
@@ -35,7 +36,7 @@ class Sentry:
     def stop(self) -> None:
         if self._thread.is_alive():
             os.eventfd_write(self._stop, 1)
-            self._thread.join()
+            self._thread.join(_PATIENCE_S)
 
     def close(self) -> None:
         self.stop()

@@ -1,15 +1,18 @@
 """What processes see of the file system, kept for a little while in case they are gone."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ebpfprof.fs import Root, open_regular
+from ebpfprof import fs
+from ebpfprof.fs import Root
 
 _KEPT_S = 3  # all that we hold keeps a file system busy
-_MAX_ROOTS = 128
+_RENEWED_AFTER_S = 2
+_MAX_ROOTS = 256
 _MAX_PROGRAMS = 256
 _SURVEY_SHARE = 0.01  # of a CPU
 
@@ -20,6 +23,12 @@ class _Program(NamedTuple):
     root: Root | None
 
 
+class _SeenRoot(NamedTuple):
+    seen_at: float
+    root: Root
+    witness: int  # a process that has it
+
+
 class Views:
     def __init__(self) -> None:
         self.ours = Root("/")
@@ -28,17 +37,17 @@ class Views:
         self._survey_due = 0.0
         self._lock = threading.Lock()  # `meet` is the sentry's
         # Both are in the order in which they were last seen.
-        self._roots: dict[tuple[int, int], tuple[float, Root]] = {}
+        self._roots: dict[tuple[int, int], _SeenRoot] = {}
         self._programs: dict[tuple[int, int], _Program] = {}
 
     def meet(self, pid: int) -> None:
         """Holds on to the program that a process has just started, and to its root."""
-        fd = open_regular(f"/proc/{pid}/exe")
+        fd = fs.open_regular(f"/proc/{pid}/exe")
         root = self.root_of(pid)
         if fd is None:
             return
-        status = os.fstat(fd)
-        key = (status.st_dev, status.st_ino)
+        status = fs.status_of(fd)
+        key = (status.st_dev, status.st_ino) if status else (0, 0)
         with self._lock:
             if key in self._programs or len(self._programs) >= _within_limit(_MAX_PROGRAMS):
                 self._let_go(key if key in self._programs else next(iter(self._programs)))
@@ -54,19 +63,22 @@ class Views:
         if identity == self._our_identity:
             return self.ours
         with self._lock:
-            _, root = self._roots.pop(identity, (0.0, root))
+            known = self._roots.pop(identity, None)
             if len(self._roots) >= _within_limit(_MAX_ROOTS):
                 del self._roots[next(iter(self._roots))]
-            self._roots[identity] = (time.monotonic(), root)
+            if known:
+                root = known.root
+                pid = known.witness if os.path.exists(f"/proc/{known.witness}") else pid
+            self._roots[identity] = _SeenRoot(time.monotonic(), root, pid)
         return root
 
     def candidates(self, path: str, inode: int) -> Iterator[tuple[int, Root | None]]:
         """New descriptors of what a process that is gone may have mapped, each with its root."""
         with self._lock:
-            roots = [self.ours, *(root for _, root in reversed(self._roots.values()))]
+            roots = [self.ours, *(seen.root for seen in reversed(self._roots.values()))]
             keys = [key for key in self._programs if key[1] == inode]
         for root in roots:
-            if (fd := root.open(path)) is not None:
+            if (fd := root.open(path, inode)) is not None:
                 yield fd, root
         for key in keys:
             with self._lock:
@@ -85,15 +97,26 @@ class Views:
         self._survey_due = time.monotonic() + (time.thread_time() - started) / _SURVEY_SHARE
         return True
 
-    def expire(self, kept_s: float = _KEPT_S) -> None:
+    def expire(self) -> None:
+        """A root is kept for as long as its witness has it."""
+        now = time.monotonic()
         with self._lock:
-            oldest = time.monotonic() - kept_s
-            self._roots = {key: kept for key, kept in self._roots.items() if kept[0] > oldest}
-            for key in [key for key, held in self._programs.items() if held.met_at <= oldest]:
+            due = [seen for seen in self._roots.values() if seen.seen_at < now - _RENEWED_AFTER_S]
+        for seen in due:
+            self.root_of(seen.witness)
+        self._let_go_of_all_before(now - _KEPT_S)
+
+    def close(self) -> None:
+        self._let_go_of_all_before(math.inf)
+
+    def _let_go_of_all_before(self, moment: float) -> None:
+        with self._lock:
+            self._roots = {key: seen for key, seen in self._roots.items() if seen.seen_at > moment}
+            for key in [key for key, held in self._programs.items() if held.met_at <= moment]:
                 self._let_go(key)
 
     def _let_go(self, key: tuple[int, int]) -> None:
-        os.close(self._programs.pop(key).fd)
+        fs.close(self._programs.pop(key).fd)
 
 
 def _within_limit(descriptors: int) -> int:

@@ -1,9 +1,9 @@
 """The code behind mappings, opened once however many processes map it."""
 
-import os
 import resource
 from typing import Final
 
+from ebpfprof import fs
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
@@ -12,6 +12,8 @@ from ebpfprof.native import i64
 from ebpfprof.process.held_files import HeldFile
 
 MAX_IMAGES: Final = 1024
+
+_MAX_COMPARISONS: Final = 4
 
 
 class Image:
@@ -54,7 +56,7 @@ class Images:
     def __init__(self, files: FileSource, search: DebugSearch | None = None) -> None:
         self.now: i64 = 0
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.limit: int = min(MAX_IMAGES, descriptors // 4)
+        self.limit: int = min(MAX_IMAGES, descriptors // 8)
         self._files = files
         self._search = search or DebugSearch()
         self._held: dict[Image, HeldFile | None] = {}
@@ -69,12 +71,16 @@ class Images:
     def behind(self, mapped: Mapped, pid: int) -> Image:
         key = (mapped.device, mapped.inode, mapped.generation or 0, mapped.path)
         image = self._by_record.get(key) if mapped.generation is not None else None
-        if image is not None and (known := self._held[image]) and not known.is_rewritten():
+        if image is not None and (known := self._held[image]) and known.is_as_opened():
             return image
         file = self._files.open_mapped(mapped, pid)
         if file is None:
             return self._stand_in(mapped)
-        held = HeldFile(file.fd)
+        status = fs.status_of(file.fd)
+        if status is None:
+            fs.close(file.fd)
+            return self._stand_in(mapped)
+        held = HeldFile(file.fd, status)
         image = self._equal_to(held, mapped.path) or self._add(mapped, file, held)
         # An inode keeps its number only while someone has it open.
         if mapped.inode and mapped.generation is not None and held.is_same(self._held[image]):
@@ -104,23 +110,28 @@ class Images:
     def close(self) -> None:
         self.retire(list(self._held))
 
+    def mend(self, image: Image) -> None:
+        """Before it is read at length. One who rewrites a shared file must not cost the others."""
+        if held := self._held[image]:
+            held.mend()
+
     def _equal_to(self, held: HeldFile, path: str) -> Image | None:
-        """Closes `held` if there is one."""
-        for image in self._by_content.get((os.path.basename(path), held.size), []):
+        """Takes over `held` if there is one."""
+        for image in self._by_content.get((path, held.size), [])[-_MAX_COMPARISONS:]:
             known = self._held[image]
             if known is not None and known.can_stand_for(held):
-                held.close()
+                known.absorb(held)
                 return image
         return None
 
     def _add(self, mapped: Mapped, file: OpenFile, held: HeldFile) -> Image:
         try:
             tables: Tables | None = Tables(Elf(file.fd), self._search, file.origin)
-        except BadFileError:
+        except (BadFileError, OSError):
             tables = None
         image = Image(mapped, tables, is_unreadable=False)
         self._held[image] = held
-        self._by_content.setdefault((os.path.basename(mapped.path), held.size), []).append(image)
+        self._by_content.setdefault((mapped.path, held.size), []).append(image)
         return image
 
     def _stand_in(self, mapped: Mapped) -> Image:

@@ -29,6 +29,7 @@ class AddressSpace:
         self.has_run = False  # whether a sample has shown a PC in it
         self._images = images
         self._mappings: list[Mapping] = []  # sorted, and never overlapping
+        self._unreadable: dict[Mapping, Image] = {}
 
     def forked(self, pid: int) -> "AddressSpace":
         child = AddressSpace(pid, self._images)
@@ -58,6 +59,7 @@ class AddressSpace:
         """The process has ended."""
         self.program = None
         self._mappings = []
+        self._unreadable.clear()
 
     def images(self) -> list[Image]:
         return [mapping.image for mapping in self._mappings if mapping.image is not None]
@@ -72,8 +74,19 @@ class AddressSpace:
         """Most mapped files never show in a stack, so each is opened on first need."""
         image = mapping.image
         if image is None or image.is_retired:
-            image = mapping.image = self._images.behind(mapping.origin, self.pid)
+            image = self._open(mapping)
         image.used_at = self._images.now
+        return image
+
+    def _open(self, mapping: Mapping) -> Image:
+        """Relatives share mappings, and a file out of one's reach may be within another's."""
+        image = self._unreadable.get(mapping)
+        if image is None or image.is_retired:
+            image = self._images.behind(mapping.origin, self.pid)
+            if image.is_unreadable:
+                self._unreadable[mapping] = image
+            else:
+                mapping.image = image
         return image
 
     def _first_ending_after(self, address: i64) -> i64:
@@ -93,4 +106,8 @@ def _is_started_by(executable: str, path: str) -> bool:
     if "/ld" not in executable:
         return False
     loader = os.path.basename(executable)
-    return loader.startswith(("ld-", "ld.so")) and ".so" in loader and ".so" not in path
+    return (
+        loader.startswith(("ld-", "ld.so"))
+        and ".so" in loader
+        and ".so" not in os.path.basename(path)
+    )

@@ -27,7 +27,7 @@ def program_weights(profile: Profile) -> Counter[Program]:
 
 
 def _program_of(labels: dict[str, str]) -> Program:
-    name = os.path.basename(labels.get("executable", "")) or f"[{labels.get('comm', '')}]"
+    name = os.path.basename(labels.get("executable", "")) or labels.get("comm", "")
     if container := labels.get("container_id"):
         return Program(name, f"container {container[:_SHORT_ID]}")
     return Program(name, labels.get("systemd_unit", ""))

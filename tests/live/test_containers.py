@@ -79,9 +79,10 @@ def test_a_hundred_containers_share_their_tables(profiler, build, tmp_path):
     recorded = profiler.record("--", "sh", "start")
     # Now and then we may be kept from running for all of a container's life.
     assert len(labels_of(recorded.assert_chain(*CHAIN), "pid")) >= 95
-    files = [recorded.strings[m.filename] for m in recorded.message.mapping if m.build_id]
-    assert files.count("/app") == 1
-    assert sum(file.endswith("/libc.so.6") for file in files) == 1
+    # Each set of tables gives its own locations.
+    places = [(recorded.file_of(at), at.address) for at in recorded.message.location]
+    in_main = recorded.through("leaf")[0].locations[-4]
+    assert places.count(("/app", in_main.address)) == 1
 
 
 @one_loader
@@ -94,23 +95,30 @@ def test_a_forged_build_id_costs_only_its_own_frames(profiler, build, tmp_path):
 
 
 @one_loader
-@pytest.mark.parametrize("bait", ["link", "pipe"])
-def test_a_path_leads_only_to_a_file_within_the_root(profiler, build, tmp_path, bait):
-    """The library's own inode is moved out of the root, and something else takes its place."""
+@pytest.mark.parametrize("way", ["inside", "link", "pipe"])
+def test_a_path_leads_only_to_a_file_within_the_root(profiler, build, tmp_path, way):
+    """Once the process is gone, its library's folder is moved, and something takes its place."""
     root = make_root(tmp_path / "root", build("family.c"))
-    shutil.copy(build("plugin.c", "-shared", "-fPIC", "-DNAME=secret"), root / "plugin.so")
-    target = profiler.spawn_ready("chroot", root, "/app", "late-plugin", "/plugin.so")
+    (root / "plugins").mkdir()
+    shutil.copy(build("plugin.c", "-shared", "-fPIC", "-DNAME=secret"), root / "plugins/a.so")
+    target = profiler.spawn_ready("chroot", root, "/app", "late-plugin", "/plugins/a.so")
     process = profiler.start_recording("--pid", target.pid)
     process.send_signal(signal.SIGSTOP)
     target.communicate(b"!")
-    (root / "plugin.so").rename(tmp_path / "outside.so")
-    if bait == "link":
-        (root / "plugin.so").symlink_to(tmp_path / "outside.so")
+    moved = (root / "plugins").rename((root if way == "inside" else tmp_path) / "moved")
+    if way == "pipe":
+        (root / "plugins").mkdir()
+        os.mkfifo(root / "plugins/a.so")
     else:
-        os.mkfifo(root / "plugin.so")
+        (root / "plugins").symlink_to("/moved" if way == "inside" else moved)
+    process.terminate()
     process.send_signal(signal.SIGCONT)
     recorded = profiler.finish(process)
-    recorded.assert_chain("[incomplete: file-unreadable]", "plugin.so", outcome="file-unreadable")
+    if way == "inside":
+        stacks = recorded.assert_chain(*MAIN, "runs_plugin", "run", "secret")
+        assert labels_of(stacks, "executable") == {("/app",)}
+    else:
+        recorded.assert_chain("[incomplete: file-unreadable]", "a.so", outcome="file-unreadable")
 
 
 def test_pid_from_outside_nested_namespaces(profiler, build, tmp_path):

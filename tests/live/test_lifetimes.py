@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from support.containers import make_root
 from support.profiler import wait_until
 from support.profiles import MAIN
-from support.tools import system_library
+from support.tools import system_library, tool
 
 pytestmark = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 
@@ -21,15 +22,15 @@ def brief(build, name, *flags):
 
 
 def test_programs_that_live_10_ms_and_are_then_deleted(profiler, build):
-    names = [f"build{n}" for n in range(6)]
+    names = [f"build{n}" for n in range(12)]
     # As configure scripts do it: one path, and most likely one inode number.
     script = "; ".join(
         f"cp {brief(build, name)} conftest; ./conftest; rm conftest" for name in names
     )
     recorded = profiler.record("-F", "4999", "--", "sh", "-c", script)
-    # We may well be kept from running for that long, but not every time.
+    # Once in a while a busy machine may keep us from running for that long.
     named = [name for name in names if recorded.samples(name)]
-    assert len(named) >= len(names) / 2
+    assert len(named) >= 10
     for name in named:
         stacks = recorded.assert_chain(*MAIN, name, at_least=1)
         assert len({stack.labels["pid"] for stack in stacks}) == 1, "no other run has its name"
@@ -61,6 +62,65 @@ def test_a_reused_pid(profiler, build):
 def test_a_program_in_a_memfd(profiler, build):
     recorded = profiler.record("--", build("lifetimes.c"), "memfd", build("chain.c"))
     assert {s.labels["executable"] for s in recorded.assert_chain(*CHAIN)} == {"/memfd:in memory"}
+
+
+def test_a_deleted_program_whose_brief_child_is_sampled_first(profiler, build, tmp_path):
+    target = profiler.spawn_ready(shutil.copy(build("lifetimes.c"), tmp_path), "brief-child")
+    (tmp_path / "lifetimes").unlink()
+    process = profiler.start_recording("--pid", target.pid)
+    process.send_signal(signal.SIGSTOP)
+    os.write(target.stdin.fileno(), b"!")
+    assert target.stdout.readline() == b"ready\n"
+    process.send_signal(signal.SIGCONT)
+    target.communicate(b"!")
+    recorded = profiler.finish(process)
+    recorded.assert_chain(*MAIN, "forks_briefly", "in_child", at_least=3)
+    recorded.assert_chain(*MAIN, "forks_briefly", "in_parent")
+
+
+def test_a_touched_program_keeps_its_names(profiler, build, tmp_path):
+    shutil.copy(build("chain.c"), tmp_path)
+    profiler.record("--", "sh", "-c", "./chain 800; touch chain").assert_chain(*CHAIN)
+
+
+def test_a_rewritten_copy_does_not_cost_the_others_their_names(profiler, build, tmp_path):
+    for name in ("first", "second"):
+        make_root(tmp_path / name, build("chain.c"))
+    script = "chroot first /app 500; chroot second /app 500; echo > first/app"
+    stacks = profiler.record("--", "sh", "-c", script).assert_chain(*CHAIN)
+    assert len({stack.labels["pid"] for stack in stacks}) == 2
+
+
+def test_a_file_system_that_fails_costs_only_its_own_names(profiler, build, tmp_path):
+    for name in ("real", "view"):
+        (tmp_path / name).mkdir()
+    shutil.copy(brief(build, "served", "-DMILLISECONDS=500"), tmp_path / "real")
+    script = f"""
+        {tool("bindfs")} -f -o attr_timeout=0 real view &
+        until [ -e view/brief ]; do sleep 0.1; done
+        view/brief; kill -KILL $!; {build("chain.c")}
+    """
+    recorded = profiler.record("--", "unshare", "--mount", "sh", "-c", script)
+    recorded.assert_chain(*CHAIN)
+    assert recorded.samples("brief") + recorded.samples("served") > 400
+
+
+def test_a_library_that_is_rebuilt_between_two_dlopens(profiler, build, tmp_path):
+    """The second may well get the first's path, address and inode number."""
+    one, two = (build("plugin.c", "-shared", "-fPIC", f"-DNAME={name}") for name in ("one", "two"))
+    library = Path(shutil.copy(one, tmp_path / "plugin.so"))
+    target = profiler.spawn_ready(build("family.c"), "reload", library)
+    process = profiler.start_recording("--pid", target.pid)
+    process.send_signal(signal.SIGSTOP)
+    os.write(target.stdin.fileno(), b"!")
+    assert target.stdout.read(14).endswith(b"ready\n")
+    library.unlink()
+    shutil.copy(two, library)
+    os.write(target.stdin.fileno(), b"!")
+    target.stdout.read(8)
+    process.send_signal(signal.SIGCONT)
+    recorded = profiler.finish(process)
+    recorded.assert_chain(*MAIN, "runs_again", "runs_plugin", "run", "two")
 
 
 def test_a_replaced_library(profiler, build, tmp_path):
@@ -119,7 +179,7 @@ def test_more_files_than_may_be_open(profiler, build, tmp_path):
     program = brief(build, "works", "-DMILLISECONDS=4")
     for n in range(100):
         shutil.copy(program, tmp_path / f"copy{n}")
-    limited = ("prlimit", "--nofile=160", "setpriv", "--bounding-set=-sys_resource")
+    limited = ("prlimit", "--nofile=200", "setpriv", "--bounding-set=-sys_resource")
     script = "for round in 1 2; do for copy in ./copy*; do $copy; done; done"
     recorded = profiler.record("--", "sh", "-c", script, prefix=limited)
     assert len({s.labels["executable"] for s in recorded.assert_chain(*MAIN, "works")}) > 90

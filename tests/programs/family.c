@@ -75,6 +75,13 @@ FRAME void runs_plugin(const char *path)
 	dlclose(library);
 }
 
+FRAME void runs_again(const char *path)
+{
+	say_ready();
+	wait_for_go();
+	runs_plugin(path);
+}
+
 int main(int argc, char **argv)
 {
 	pthread_t thread;
@@ -101,6 +108,12 @@ int main(int argc, char **argv)
 		say_ready();
 		wait_for_go();
 		runs_plugin(argv[2]);
+	}
+	CASE("reload") {
+		say_ready();
+		wait_for_go();
+		runs_plugin(argv[2]);
+		runs_again(argv[2]);
 	}
 	CASE("coroutine") runs_coroutine();
 	CASE("plugins") for (int i = 2; i < argc; i++) runs_plugin(argv[i]);

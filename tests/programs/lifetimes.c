@@ -77,10 +77,28 @@ FRAME void maps_often(void)
 		munmap(mmap(NULL, 4096, PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
 }
 
+FRAME void in_child(void) { SPIN(30000000); }
+FRAME void in_parent(void) { SPIN(400000000); }
+
+FRAME void forks_briefly(void)
+{
+	say_ready();
+	wait_for_go();
+	if (!fork()) {
+		in_child();
+		_exit(0);
+	}
+	wait(NULL);
+	say_ready();
+	wait_for_go();
+	in_parent();
+}
+
 int main(int argc, char **argv)
 {
 	CASE("reuse-pid") reuse_pid(argv + 2);
 	CASE("memfd") run_from_memory(argv + 2);
+	CASE("brief-child") forks_briefly();
 	CASE("odd-name") oddly_named();
 	CASE("bpf") runs_bpf(argv[2]);
 	CASE("flood") {

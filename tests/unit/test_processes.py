@@ -60,17 +60,14 @@ def test_a_file_is_opened_once_until_it_is_rewritten(tmp_path):
     images.close()
 
 
-def test_copies_share_an_image_unless_others_can_rewrite_the_first(tmp_path):
-    def image_of(folder, content, mode=0o644):
-        path = tmp_path / folder / "file"
-        path.parent.mkdir()
-        path.write_text(content)
-        path.chmod(mode)
-        return images.behind(mapped(0, 10, path), 1)
+def test_copies_at_one_path_share_an_image(tmp_path):
+    def image_of(content):
+        (tmp_path / "new").write_text(content)
+        (tmp_path / "new").replace(tmp_path / "file")
+        return images.behind(mapped(0, 10, tmp_path / "file"), 1)
 
     images = Images(FilesByPath())
-    assert image_of("a", "one") is image_of("b", "one") is not image_of("c", "two")
-    assert image_of("d", "six", 0o666) is not image_of("e", "six")
+    assert image_of("one") is image_of("one") is not image_of("two")
     images.close()
 
 

@@ -69,7 +69,10 @@ class Cgroup(Target):
 
     def _members(self) -> set[int]:
         members: set[int] = set()
-        for folder, _, _ in os.walk(self._folder):
+        folders = [self._folder]
+        for folder in folders:  # os.walk recurses, and any user may nest cgroups without end
+            with suppress(OSError), os.scandir(folder) as entries:
+                folders += [entry.path for entry in entries if entry.is_dir()]
             with suppress(OSError), open(f"{folder}/cgroup.procs", "rb") as file:
                 members.update(map(int, file.read().split()))
         return members - {0}  # which stands for those beyond our PID namespace

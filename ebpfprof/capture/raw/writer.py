@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable
 from typing import BinaryIO
 
+from ebpfprof import fs
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.facts import Facts
 from ebpfprof.capture.raw import layout
@@ -72,7 +73,7 @@ class RawWriter:
         if file := self._files.open_mapped(mapped, mapped.pid):
             fd, size = file.fd, mapped.end - mapped.start
             content = self._fingerprint(fd) if mapped.inode else os.pread(fd, size, 0)
-            os.close(fd)
+            fs.close(fd)
         elif not mapped.inode:
             return 0
         if content not in self._file_numbers:
@@ -85,7 +86,9 @@ class RawWriter:
 
     def _fingerprint(self, fd: int) -> Fingerprint:
         """Every process maps the same few files."""
-        status = os.fstat(fd)
+        status = fs.status_of(fd)
+        if status is None:
+            return Fingerprint()
         version = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
         if version not in self._fingerprints:
             if len(self._fingerprints) == _MAX_FINGERPRINTS:
