@@ -1,6 +1,7 @@
 """Runs native code on crafted input in a child, with limits on its time and its memory."""
 
 import ctypes
+import faulthandler
 import marshal
 import os
 import resource
@@ -49,6 +50,7 @@ def _serve(function: Callable[[str], str], inputs: list[str], writing: int) -> N
 def _confine() -> None:
     """It dies without a word or a core file: our memory holds other programs' stacks."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    faulthandler.disable()
     signal.set_wakeup_fd(-1)
     for timer in (signal.SIGPROF, signal.SIGVTALRM):
         signal.signal(timer, signal.SIG_DFL)

@@ -6,6 +6,7 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, strategies
 
 from ebpfprof.binary.elf import Elf
+from ebpfprof.events import OpenFile
 from ebpfprof.process.images import Images
 from ebpfprof.symbols import kernel
 from ebpfprof.symbols.demangle import demangle
@@ -15,8 +16,15 @@ from support.synthetic import FilesByPath, mapped
 from support.tools import CROSS_GCC, assemble, run, symbols_of, system_library
 
 
+class FilesWithoutRoot(FilesByPath):
+    """So that no debug file is found, whatever is installed."""
+
+    def open_mapped(self, mapped, pid):
+        return OpenFile(super().open_mapped(mapped, pid).fd)
+
+
 def names_in(path, addresses):
-    images = Images(FilesByPath())
+    images = Images(FilesWithoutRoot())
     functions = name_addresses(images.behind(mapped(0, 1, path), 1), list(addresses))
     images.close()
     return [functions[address].name for address in addresses]
