@@ -114,7 +114,10 @@ def compiled_modules() -> list[Extension]:
     ]
     # The run-time dependencies are not installed here, so their types are unknown.
     lenient = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
-    extensions = mypycify([*lenient, *paths], debug_level="0", group_name="ebpfprof.hot")
+    level = os.environ.get("MYPYC_OPT_LEVEL", "2")
+    extensions = mypycify(
+        [*lenient, *paths], opt_level=level, debug_level="0", group_name="ebpfprof.hot"
+    )
     for extension in extensions:
         # Lets the compiler inline one compiled function into another.
         extension.extra_compile_args = [*extension.extra_compile_args, "-fvisibility=hidden"]

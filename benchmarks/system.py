@@ -114,6 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=BENCHMARKS)
     arguments = parser.parse_args()
+    os.environ.pop("DEBUGINFOD_URLS", None)
     if os.getpid() != 1:
         os.execvp(IN_NAMESPACE[0], [*IN_NAMESPACE, sys.executable, *sys.argv])
     for name in arguments.only or BENCHMARKS:

@@ -41,7 +41,9 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
     with WORKLOADS[name](folder) as pid:
         time.sleep(WARM_UP_S)
         outputs = ("-o", folder / "profile.pb.gz", "--stats", stats_path)
-        ours = measure(EBPFPROF, "--pid", str(pid), "-F", hertz, "-d", seconds, *outputs)
+        ours = measure(
+            EBPFPROF, "--pid", str(pid), "-F", hertz, "-d", seconds, "--no-inline", *outputs
+        )
 
     perf = ("perf", "--buildid-dir", folder / "build-ids")
     with WORKLOADS[name](folder) as pid:
@@ -65,6 +67,7 @@ def main() -> None:
     parser.add_argument("--seconds", default="60")
     parser.add_argument("--hertz", default="999")
     arguments = parser.parse_args()
+    os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
     print("| program | samples | lost | complete | our CPU, s | perf record + script, s ", end="")
     print("| ratio | our MB | perf's MB |\n|---|" + "--:|" * 8)
     for name in arguments.only or WORKLOADS:

@@ -6,6 +6,8 @@ from vagrant.settings import Guest
 
 # The guest ends by rebooting, as does a panic. QEMU exits on either.
 FLAGS = "-accel tcg -smp 2 -nodefaults -nic none -display none -no-reboot -serial stdio"
+# Page table isolation and its like make each emulated system call several times slower.
+KERNEL_FLAGS = "quiet panic=-1 oops=panic mitigations=off"
 
 
 def qemu_command(
@@ -18,7 +20,7 @@ def qemu_command(
     """The folders go by the tags under which `init` mounts them. The console is QEMU's output."""
     command = [guest.qemu, *FLAGS.split(), *guest.qemu_flags.split()]
     command += ["-kernel", str(kernel), "-initrd", str(initramfs)]
-    command += ["-append", f"console={guest.console} quiet panic=-1 oops=panic"]
+    command += ["-append", f"console={guest.console} {KERNEL_FLAGS}"]
     for tag, folder in (read_only | writable).items():
         path = str(folder).replace(",", ",,")
         access = (

@@ -9,6 +9,8 @@ import os
 from struct import Struct
 from typing import Final
 
+from ebpfprof.fs import status_of
+
 PT_LOAD: Final = 1
 PT_NOTE: Final = 4
 PT_GNU_EH_FRAME: Final = 0x6474E550
@@ -94,8 +96,13 @@ class Elf:
         self.build_id = self._find_build_id()
 
     def is_rewritten(self) -> bool:
-        status = os.fstat(self.fd)
-        return (status.st_size, status.st_mtime_ns) != (self.size, self._written_at)
+        """A file that was only touched still has its build id."""
+        status = status_of(self.fd)
+        if status is None or status.st_size != self.size:
+            return True
+        if status.st_mtime_ns == self._written_at:
+            return False
+        return not self.build_id or self._find_build_id() != self.build_id
 
     def read(self, offset: int, size: int) -> bytes:
         """As much of the range as the file holds."""

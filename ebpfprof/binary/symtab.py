@@ -58,7 +58,7 @@ class SymbolTable:
         in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
         is_64_bit = self._elf.word_size == 8
         arch = BY_ELF_MACHINE.get(self._elf.machine)
-        thumb_bit = 1 if arch and arch.instruction_set_flag else 0
+        thumb_bit = arch.instruction_set_mask if arch else 0
         for row in self._rows(allowance):
             if is_64_bit:
                 name, info, section, value, size = row

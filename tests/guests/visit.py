@@ -39,7 +39,7 @@ def _script(guest):
             "cp -r opt /",  # each read from the share is a trip to the host
             *(f"ln -s /opt/{BUILDS[guest]['libbpf'][0].name} /tmp/{alias}" for alias in _ALIASES),
             *(_recorder(guest, name) for name in BUILDS[guest]),
-            "sh confined.sh" if guest in CONFINED_GUESTS else "",
+            "sh confined.sh 2>confined.err" if guest in CONFINED_GUESTS else "",
             'exec python3 report.py "$@"',
         ]
     )

@@ -42,7 +42,7 @@ def clone(tmp_path_factory):
 def dist(clone, tmp_path_factory):
     """An sdist, and a wheel built from it with gcc."""
     folder = tmp_path_factory.mktemp("dist")
-    environment = only_tools(folder / "bin", "gcc", "as", "ld")
+    environment = only_tools(folder / "bin", "gcc", "as", "ld") | {"MYPYC_OPT_LEVEL": "0"}
     run(sys.executable, "-m", "build", "--outdir", folder, clone, env=environment)
     return folder
 

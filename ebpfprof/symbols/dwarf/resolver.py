@@ -45,7 +45,7 @@ class Resolver:
         code = [section.address for section in elf.sections if section.is_code]
         self._code_start: i64 = min(max(min(code) if code else 0, 1), NO_ADDRESS)
         arch = BY_ELF_MACHINE.get(elf.machine)
-        self._address_mask: i64 = -2 if arch and arch.instruction_set_flag else -1
+        self._address_mask: i64 = ~arch.instruction_set_mask if arch else -1
 
     def resolve(self, addresses: list[int], nameless: set[int]) -> None:
         """The outermost function's name is read only for the addresses that have none yet."""
