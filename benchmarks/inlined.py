@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from versus_perf import EBPFPROF, WARM_UP_S, measure
+from workloads import WORKLOADS as STOCK
 from workloads import python3, running
 
 PROGRAMS = Path(__file__).parents[1] / "tests" / "programs"
@@ -41,6 +42,8 @@ WORKLOADS: dict[str, Workload] = {
     "python3": python3,  # with python3-dbg installed
     "c++": built_by("g++", "-O2", "-std=c++17", PROGRAMS / "library.cc"),
     "rust": built_by("rustc", "-O", PROGRAMS / "library.rs"),
+    "xz": STOCK["xz"],  # these two have debug info only in libc
+    "redis": STOCK["redis"],
 }
 
 
