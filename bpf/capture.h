@@ -9,10 +9,13 @@ MAP(stack_tops);
 /* x86_64's red zone. On any CPU, epilogues name slots there as the homes of popped registers. */
 #define BYTES_BELOW_SP 128
 
+/* Of an alternate stack with untouched pages in it, no more are copied. */
+#define MAX_HANDLER_PAGES 32
+
 /* All of a record but the stack bytes themselves. */
 #define MAX_FRAMING                                                                      \
 	(sizeof(struct sample) + MAX_KERNEL_FRAMES * 8 +                                 \
-	 (MAX_STACK_LIMIT / PAGE_BYTES + 2) * sizeof(struct window))
+	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_HANDLER_PAGES + 2) * sizeof(struct window))
 
 _Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES <= SLOT_OVERHEAD, "slot too small");
 
@@ -39,16 +42,15 @@ INLINE int copy_window(struct slot *slot, u64 address, u64 size, u64 max_size, u
 	return 1;
 }
 
-INLINE void copy_stack(struct slot *slot, u64 start)
+/* Up to copy_end. A read fails whole, and a large frame has pages that nobody has touched yet. */
+INLINE void copy_stack(struct slot *slot, u64 start, u64 max_pages)
 {
 	u64 limit = settings.stack_limit;
 	volatile u64 *end = &slot->sample.copy_end;
 
 	if (copy_window(slot, start, *end - start, limit, MAX_FRAMING))
 		return;
-
-	/* A read fails whole, and a large frame has pages that nobody has touched yet. */
-	for (u64 pages = limit / PAGE_BYTES + 1; pages && start < *end; pages--) {
+	for (u64 pages = max_pages; pages && start < *end; pages--) {
 		u64 size = PAGE_BYTES - start % PAGE_BYTES;
 
 		if (size > *end - start)
@@ -113,12 +115,8 @@ INLINE u64 copy_alternate_stack(struct slot *slot, u64 start, u64 top, u64 threa
 
 	if (size > limit)
 		size = limit;
-	if (!copy_window(slot, start, size, limit, MAX_FRAMING)) {
-		/* The page just below SP may be untouched yet. */
-		u64 skipped = PAGE_BYTES - start % PAGE_BYTES;
-
-		copy_window(slot, start + skipped, size - skipped, limit, MAX_FRAMING);
-	}
+	sample->copy_end = start + size;
+	copy_stack(slot, start, MAX_HANDLER_PAGES);
 	sample->copy_end = (sample->tid == sample->pid ? sample->initial_sp : thread_top) & ~7ULL;
 	return sample->copy_end - (limit - size);
 }
@@ -144,7 +142,7 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 		start = copy_alternate_stack(slot, start, alternate_top, thread_top);
 	else
 		choose_copy_end(sample, &saved, thread_top, start);
-	copy_stack(slot, start);
+	copy_stack(slot, start, settings.stack_limit / PAGE_BYTES + 1);
 }
 
 INLINE void fill_slot(void *ctx, const struct state *state, struct slot *slot, u32 pid, u64 weight)

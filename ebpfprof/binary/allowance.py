@@ -1,5 +1,6 @@
 """What the naming of one file may cost. Any user can craft a file and run it."""
 
+import os
 from time import process_time
 from typing import Final
 
@@ -17,7 +18,7 @@ class Allowance:
     do not show it. So the limits are on the result and on the clock."""
 
     def __init__(self) -> None:
-        self._deadline = process_time() + MAX_CPU_SECONDS
+        self._deadline = _cpu_seconds() + MAX_CPU_SECONDS
         self._ticks: i64 = 0
         self._room: i64 = MAX_KEPT_BYTES
 
@@ -25,7 +26,7 @@ class Allowance:
         """To be called after every bounded piece of work."""
         self._ticks += 1
         if self._ticks >= _TICKS_PER_LOOK:
-            if process_time() > self._deadline:
+            if _cpu_seconds() > self._deadline:
                 raise BadFileError(f"reading it takes over {MAX_CPU_SECONDS:g} s")
             self._ticks = 0
 
@@ -34,3 +35,9 @@ class Allowance:
         self._room -= size
         if self._room < 0:
             raise BadFileError(f"its names take over {MAX_KEPT_BYTES >> 20} MiB")
+
+
+def _cpu_seconds() -> float:
+    """With those of the children that demangle."""
+    times = os.times()
+    return process_time() + times.children_user + times.children_system

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from os.path import basename, dirname, join
 
+from ebpfprof import fs
 from ebpfprof.binary import links
 from ebpfprof.binary.compression import debug_section, inflate_xz
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch, Place, build_id_path
@@ -28,7 +29,7 @@ class Companions:
 
     def close(self) -> None:
         while self._descriptors:
-            os.close(self._descriptors.pop())
+            fs.close(self._descriptors.pop())
 
     def note(self, fault: str) -> None:
         if self._path:
@@ -150,10 +151,10 @@ class Companions:
                 continue
             try:
                 yield place, Elf(fd)
-            except BadFileError:
+            except (BadFileError, OSError):
                 pass
             finally:
-                os.close(fd)
+                fs.close(fd)
 
 
 def has_dwarf(elf: Elf) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 
 from ebpfprof.binary.elf import BadFileError, Elf, Section
@@ -56,8 +56,8 @@ def inflate(elf: Elf, section: Section) -> tuple[int, Iterator[bytes]]:
     stored_size = min(section.size, elf.size - section.offset)
     if size > min(max(ANY_RATIO_BYTES, MAX_RATIO * stored_size), MAX_INFLATED_BYTES):
         raise BadFileError(f"{section.name} is too large")
-    stored = _stored(elf, section, header_size)
-    return size, _at_most(size, _zlib(stored) if method == _ZLIB else _zstd(stored))
+    inflater = _zlib if method == _ZLIB else _zstd
+    return size, _at_most(size, _within_ratio(inflater, _stored(elf, section, header_size)))
 
 
 def inflate_xz(elf: Elf, section: Section) -> Iterator[bytes]:
@@ -68,6 +68,25 @@ def _stored(elf: Elf, section: Section, skipped: int) -> Iterator[bytes]:
     end = min(section.offset + min(section.size, MAX_INFLATED_BYTES), elf.size)
     for offset in range(section.offset + skipped, end, _INPUT_BYTES):
         yield elf.read(offset, min(_INPUT_BYTES, end - offset))
+
+
+def _within_ratio(
+    inflater: Callable[[Iterable[bytes]], Iterator[bytes]], stored: Iterable[bytes]
+) -> Iterator[bytes]:
+    """Goes by what has been used up: a section's size may be mostly a hole in the file."""
+    used = given = 0
+
+    def counted() -> Iterator[bytes]:
+        nonlocal used
+        for data in stored:
+            used += len(data)
+            yield data
+
+    for piece in inflater(counted()):
+        given += len(piece)
+        if given > max(ANY_RATIO_BYTES, MAX_RATIO * used):
+            raise BadFileError("a section inflates to more than it may")
+        yield piece
 
 
 def _at_most(room: int, pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -7,16 +7,19 @@ then. So a thread does the transfer, and the caller watches the clock.
 import os
 import signal
 import time
+from base64 import b64encode
 from collections.abc import Callable
 from http import HTTPStatus
 from http.client import HTTPException
 from threading import Thread
 from typing import NamedTuple
 from urllib.error import HTTPError, URLError
+from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import Request, urlopen
 
 from ebpfprof import __version__
 
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}  # a recording blocks them
 _STRIDE_BYTES = 100_000  # what a server has to send within each timeout, as for elfutils
 _READ_BYTES = 256 << 10
 _LOOK_EVERY_S = 0.05
@@ -93,7 +96,7 @@ class _Transfer(Thread):
             os.close(self._fd)
 
     def _copy(self) -> None:
-        request = Request(self._url, headers={"User-Agent": f"ebpfprof/{__version__}"})
+        request = _request_for(self._url)
         timeout = min(self._limits.stride_s + 1, _MAX_SOCKET_TIMEOUT_S)
         with urlopen(request, timeout=timeout) as response:
             self.size = int(response.headers.get("Content-Length") or 0)
@@ -117,6 +120,17 @@ class _Transfer(Thread):
             raise
 
 
+def _request_for(url: str) -> Request:
+    parts = urlsplit(url)
+    credentials, _, host = parts.netloc.rpartition("@")
+    request = Request(parts._replace(netloc=host).geturl() if credentials else url)
+    request.add_header("User-Agent", f"ebpfprof/{__version__}")
+    if credentials:
+        encoded = b64encode(unquote_to_bytes(credentials)).decode()
+        request.add_unredirected_header("Authorization", f"Basic {encoded}")
+    return request
+
+
 def _watch(transfer: _Transfer, limits: Limits, progress: Callable[[str], None]) -> None:
     began = time.monotonic()
     goal, deadline, next_news = _STRIDE_BYTES, began + limits.first_stride_s, began + _FIRST_NEWS_S
@@ -124,7 +138,7 @@ def _watch(transfer: _Transfer, limits: Limits, progress: Callable[[str], None])
         transfer.join(_LOOK_EVERY_S)
         if not transfer.is_alive():
             return
-        if signal.sigpending() & {signal.SIGINT, signal.SIGTERM}:  # a recording blocks them
+        if signal.sigpending() & _STOP_SIGNALS:
             raise StoppedError
         now, received = time.monotonic(), transfer.received
         if received >= goal:

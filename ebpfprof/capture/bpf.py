@@ -2,6 +2,9 @@
 
 import errno
 import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
 from ctypes import addressof
 from struct import pack, unpack_from
 
@@ -21,10 +24,14 @@ _MAP_UPDATE_ELEM = 2
 _MAP_DELETE_ELEM = 3
 _PROG_LOAD = 5
 _PROG_TEST_RUN = 10
+_PROG_GET_NEXT_ID = 11
+_PROG_GET_FD_BY_ID = 13
+_OBJ_GET_INFO_BY_FD = 15
 _RAW_TRACEPOINT_OPEN = 17
 
 _INSTRUCTION_BYTES = 8
 _RUN_ATTRIBUTES_BYTES = 80  # as calibrate() in bpf/profiler.c expects
+_MAX_FUNCTIONS = 256  # in one program
 _LICENSE = b"Dual MIT/GPL"
 
 
@@ -67,6 +74,35 @@ def load_program(name: str, kind: int, instructions: bytes) -> int:
         _PROG_LOAD,
         pack(layout, kind, count, addressof(code), addressof(license_text), name.encode()),
     )
+
+
+def loaded_programs() -> Iterator[int]:
+    """A descriptor for each in turn. There are none without CAP_SYS_ADMIN."""
+    number = 0
+    with suppress(OSError):
+        while True:
+            attributes = buffer(pack("=I8x", number))  # the kernel answers in it
+            syscall(host_arch().kernel.bpf_syscall, _PROG_GET_NEXT_ID, attributes, 12)
+            number = unpack_from("=4xI", attributes)[0]
+            with suppress(FileNotFoundError):  # unloaded meanwhile
+                program = _bpf(_PROG_GET_FD_BY_ID, pack("=I8x", number))
+                yield program
+                os.close(program)
+
+
+def code_ends(program: int) -> list[int]:
+    """Where each of its functions ends in the kernel's memory, as far as we may know."""
+    starts, sizes = buffer(bytes(8 * _MAX_FUNCTIONS)), buffer(bytes(4 * _MAX_FUNCTIONS))
+    fields = (_MAX_FUNCTIONS, _MAX_FUNCTIONS, addressof(starts), addressof(sizes))
+    info = buffer(pack("=104xIIQQ", *fields))  # the start of struct bpf_prog_info
+    with suppress(OSError):
+        _bpf(_OBJ_GET_INFO_BY_FD, pack("=IIQ", program, len(info) - 1, addressof(info)))
+    pairs = zip(
+        unpack_from(f"={_MAX_FUNCTIONS}Q", starts),
+        unpack_from(f"={_MAX_FUNCTIONS}I", sizes),
+        strict=True,
+    )
+    return [start + size for start, size in pairs if start]
 
 
 def attach_raw_tracepoint(name: str, program: int) -> int:

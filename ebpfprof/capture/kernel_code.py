@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from ebpfprof.binary.elf import build_id_in
+from ebpfprof.capture import bpf
 
 _BLOCK_BYTES = 256 << 10
 _MAX_PASSING = 1 << 16
@@ -37,9 +39,16 @@ class KernelCode:
             while lines := file.readlines(_BLOCK_BYTES):
                 first = first or lines[-1].partition(b" ")[0]
                 yield lines
-        if self._passing and first.strip(b"0"):  # else the addresses are hidden from us
-            # As "w" sorts after "t", these prevail over a later program at the same address.
-            yield [b"%0*x w %s\t[bpf]\n" % (len(first), *symbol) for symbol in self.passing_names()]
+        if not first.strip(b"0"):  # the addresses are hidden from us
+            return
+        # Code with no symbol, such as a seccomp filter, lies among the programs.
+        ends = {end for p in chain(self._kept, bpf.loaded_programs()) for end in bpf.code_ends(p)}
+        ends.update(end for _, end, _ in self._passing)
+        # At one address, the line that sorts last prevails: "w" over "t", and that over "A".
+        lines = [b"%0*x A end\n" % (len(first), end) for end in ends]
+        lines += [b"%0*x w %s\t[bpf]\n" % (len(first), *symbol) for symbol in self.passing_names()]
+        if lines:
+            yield lines
 
     def build_id(self) -> str:
         with suppress(OSError), open("/sys/kernel/notes", "rb") as file:

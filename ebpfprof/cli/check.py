@@ -70,7 +70,7 @@ def _report(path: str, tables: Tables, arch: Arch, audit: Audit) -> Iterator[str
     yield f"{path}: {arch.name}, {total:,} bytes of code, build id {tables.elf.build_id or 'none'}"
     yield ""
     if not audit.tables:
-        yield "It has no unwind tables: its frames are found by reading its instructions."
+        yield "It has no unwind tables: its instructions and frame pointers have to tell."
         return
     yield f"{'table':14}{'entries':>9}{'covers':>9}{'compared':>10}{'disagree':>10}"
     for table in audit.tables:

@@ -29,7 +29,13 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
         yield f"No samples in {seconds:.2f} s: {_why_no_samples(facts)}."
     if samples and endings:
         yield from _busiest(endings.profile)
-        yield from ("", *_hottest(endings.profile), "", *_completeness(endings), *_methods(endings))
+        yield from (
+            "",
+            *_hottest(endings.profile, facts),
+            "",
+            *_completeness(endings),
+            *_methods(endings),
+        )
     yield from _losses(counts)
 
 
@@ -50,7 +56,7 @@ def _busiest(profile: Profile) -> Iterator[str]:
             yield f"  {weight / weights.total():6.1%}  {name[:width]:{width}}  {owner}".rstrip()
 
 
-def _hottest(profile: Profile) -> Iterator[str]:
+def _hottest(profile: Profile, facts: Facts) -> Iterator[str]:
     weights = self_weights(profile)
     hottest = weights.most_common(_HOTTEST)
     width = min(max((len(place.function) for place, _ in hottest), default=0), _NAME_WIDTH)
@@ -63,7 +69,10 @@ def _hottest(profile: Profile) -> Iterator[str]:
     if weights[Place(UNNAMED_KERNEL.name, KERNEL_PATH)] * 2 > sum(
         weight for place, weight in weights.items() if place.file == KERNEL_PATH
     ):
-        yield "Naming kernel functions takes CAP_SYSLOG, and kernel.kptr_restrict below 2."
+        if facts.stopped_by is Stop.CUT:
+            yield "A capture that is cut short lacks the names of kernel functions."
+        else:
+            yield "Naming kernel functions takes CAP_SYSLOG, and kernel.kptr_restrict below 2."
 
 
 def _file(place: Place) -> str:
@@ -91,8 +100,8 @@ def _methods(endings: Endings) -> Iterator[str]:
     for place, _ in endings.disagreements.most_common(1):
         yield f"The unwind table disagrees with the code of {_where(place)}; the code was followed."
     has_failed_guess = any("code" in said for said in endings.refusals.values())
-    if has_failed_guess and not find_spec("capstone"):
-        yield "Code without unwind tables cannot be read: pip install capstone."
+    if (has_failed_guess or endings.frames["ehabi"]) and not find_spec("capstone"):
+        yield "Instructions cannot be read, so callers may be missing: pip install capstone."
 
 
 def _where(place: Place) -> str:

@@ -4,7 +4,7 @@ import os
 
 from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.companions import Companions, has_dwarf
-from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
@@ -46,7 +46,11 @@ def _with_lines(path: str, tables: Tables, addresses: list[int]) -> dict[int, li
         if not has_dwarf(source):
             return _without_lines(outer)
         found = _source_frames(source, companions, outer, allowance)
-    functions = _Functions(found)
+        try:
+            functions = _Functions(found, allowance)
+        except BadFileError as error:
+            companions.note(f"its source lines were not used: {error}")
+            return _without_lines(outer)
     return {a: functions.lines(outer[a], found.pop(a, None)) for a in addresses}
 
 
@@ -66,10 +70,17 @@ def _source_frames(
 class _Functions:
     """Makes each function once for each file that it has lines in."""
 
-    def __init__(self, found: dict[int, list[SourceFrame]]) -> None:
+    def __init__(self, found: dict[int, list[SourceFrame]], allowance: Allowance) -> None:
         declared = {frame.function for frames in found.values() for frame in frames}
         demangled = demangle_all({function.symbol for function in declared})
-        self._named = {d: _named(d, demangled[d.symbol]) for d in declared if d.symbol or d.path}
+        self._named: dict[Declaration, Function] = {}
+        for declaration in declared:
+            if declaration.symbol or declaration.path:
+                named = self._named[declaration] = _named(
+                    declaration, demangled[declaration.symbol]
+                )
+                if declaration.path:  # each has its own copy of its scope's name
+                    allowance.keep(len(named.name))
         self._known: dict[tuple[Function, str, int], Function] = {}
 
     def lines(self, by_symbol: Function, frames: list[SourceFrame] | None) -> list[Line]:

@@ -20,6 +20,9 @@ class CodeMethod:
         self._may_ask_dwarf = may_ask_dwarf
         self._arch = arch
         self._tables = tables
+        # Go's code is vast and slow to read, and all but its leaves keep a frame record.
+        is_go = tables.elf.section(".go.buildinfo") is not None
+        self._keeps_frame_records = is_go and arch.go_keeps_frame_pointers
 
     def stub_layout(self, pc: int) -> FrameLayout | None:
         """Stubs follow no calling convention, so reading on from them would mislead."""
@@ -29,6 +32,8 @@ class CodeMethod:
         return self._arch.in_sigreturn(elf.read_at, pc)
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
+        if self._keeps_frame_records and not is_interrupted:
+            return None
         return self._analyzer.layout_at(address, is_interrupted) if self._analyzer else None
 
     def layout_if_called(self, pc: int) -> FrameLayout | None:
@@ -38,7 +43,8 @@ class CodeMethod:
         return self._analyzer is not None and self._analyzer.may_be_in_prologue(pc)
 
     def can_read(self) -> bool:
-        return self._analyzer is not None
+        """Whether it is a better judge of an interrupted PC than `fp`, even when it is unsure."""
+        return self._analyzer is not None and not self._keeps_frame_records
 
     def is_padding(self, address: int) -> bool:
         instruction = (
@@ -70,16 +76,12 @@ class CodeMethod:
 
     @cached_property
     def _analyzer(self) -> "FrameAnalyzer | None":
-        # Go's code is vast and slow to read, and all but its leaves keep a frame record.
-        elf = self._tables.elf
-        if (
-            self._arch.go_keeps_frame_pointers and elf.section(".go.buildinfo")
-        ) or not self._decoder:
+        if not self._decoder:
             return None
         from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415
 
         function_start = partial(_function_start, self._arch, self._tables, self._may_ask_dwarf)
-        return FrameAnalyzer(self._decoder, elf.read_at, function_start)
+        return FrameAnalyzer(self._decoder, self._tables.elf.read_at, function_start)
 
 
 def _function_start(arch: Arch, tables: Tables, may_ask_dwarf: bool, address: int) -> int | None:

@@ -124,7 +124,9 @@ class Methods:
         if by_table and not is_interrupted:
             by_code = self._check(by_table, address | flag)
             if by_code and ehabi.agree(by_table, by_code):
-                return layout_rule("ehabi", by_table, self._arch)
+                is_checked_here = by_code is not by_table
+                make_rule = layout_rule if is_checked_here else guessed_rule
+                return make_rule("ehabi", by_table, self._arch)
             if by_code:
                 refusals["ehabi"] = Outcome.TABLE_DISAGREES
         elif self._code:  # in a prologue or an epilogue, only the code is right

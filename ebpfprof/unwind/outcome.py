@@ -33,7 +33,7 @@ class Outcome(StrEnum):
 
 
 ADVICE = {
-    Outcome.NO_TABLE: "the code has no unwind table; its debug file may have one",
+    Outcome.NO_TABLE: "no table that --unwind allows covers the code; its debug file may have one",
     Outcome.NO_ENTRY: "the unwind table leaves this function out; its debug file may not",
     Outcome.CANNOT_UNWIND: "the function was built without -funwind-tables; install its debug file",
     Outcome.CORRUPT_TABLE: "the file's unwind table is damaged; reinstall the file",
@@ -41,7 +41,7 @@ ADVICE = {
     Outcome.UNSUPPORTED_PERSONALITY: "the unwind table uses a model that EHABI does not define",
     Outcome.TABLE_DISAGREES: "the unwind table does not describe the code; install the debug file",
     Outcome.CODE_UNCLEAR: "the instructions do not tell where the caller is; allow more --unwind",
-    Outcome.FILE_UNREADABLE: "the mapped file is closed to us, or was replaced before we read it",
+    Outcome.FILE_UNREADABLE: "the mapped file is gone or closed to us; a replay takes --sysroot",
     Outcome.UNKNOWN_REGISTER: "the unwind table needs a register that a callee did not save",
     Outcome.BAD_SP: "the unwind table leads to an impossible stack pointer",
     Outcome.BAD_FP: "the frame pointer register holds something else; allow more --unwind",

@@ -161,7 +161,8 @@ class _Walker:
         """What it means that `site` leads to no caller."""
         # Entry code has no return address. Where one would be, the kernel has put argc.
         cfa = self._stepper.cfa
-        if self._is_entry_frame(site, sample) or 0 < sample.initial_sp == cfa - self._word_size:
+        is_at_argc = 0 < sample.initial_sp == cfa - self._word_size
+        if self._is_entry_frame(site, sample) or (is_at_argc and not site.rule.is_frame_record):
             return Outcome.COMPLETE
         if outcome is Outcome.COPY_LIMIT and self._sp > sample.cut_at:
             outcome = Outcome.STACK_UNREADABLE  # a signal frame has led to another stack

@@ -111,7 +111,9 @@ def test_a_library_that_is_cut_short_loses_only_its_own_names(profiler, build, t
     recorded = profiler.record(
         "--", "sh", "-c", script, build("family.c"), plugin, build("inlined.c", "-g")
     )
-    assert recorded.samples("a.so") > 30
+    # It goes by its name alone if we had opened it before the cut, and else with an address.
+    leaves = [stack for stack in recorded.stacks if "".join(stack.user[-1:]).startswith("a.so")]
+    assert sum(stack.samples for stack in leaves) > 30
     assert "hidden" not in recorded.strings
     assert TRUTH in {recorded.source(stack)[len(MAIN) - 1 :] for stack in recorded.stacks}
 

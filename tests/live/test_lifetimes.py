@@ -102,7 +102,7 @@ def test_a_file_system_that_fails_costs_only_its_own_names(profiler, build, tmp_
     """
     recorded = profiler.record("--", "unshare", "--mount", "sh", "-c", script)
     recorded.assert_chain(*CHAIN)
-    assert recorded.samples("brief") + recorded.samples("served") > 400
+    assert recorded.samples("brief") > 300
 
 
 def test_a_library_that_is_rebuilt_between_two_dlopens(profiler, build, tmp_path):
@@ -158,6 +158,13 @@ def test_a_bpf_program_that_has_been_unloaded(profiler, build):
     in_it = [s for s in recorded.through("runs_bpf") if s.kernel and "bpf_prog" in s.kernel[-1]]
     assert sum(s.samples for s in in_it) > recorded.samples("runs_bpf") / 2, hottest
     assert any(s.kernel[-1].endswith("_multiplies") for s in in_it)
+
+
+def test_kernel_code_with_no_symbol_takes_no_neighbours_name(profiler, build):
+    stacks = profiler.record("--", build("lifetimes.c"), "seccomp").through("is_filtered")
+    leaves = {name for stack in stacks for name in stack.kernel[-1:]}
+    assert "[kernel]" in leaves
+    assert not any(name.startswith("bpf_prog_") and "on_" in name for name in leaves)
 
 
 def test_after_lost_records_a_process_is_described_anew(profiler, build):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support.profiles import MAIN
-from support.tools import CROSS_GCC, PROGRAMS, run
+from support.tools import CROSS_GCC, PROGRAMS, run, symbols_of
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
 NO_TABLES = ("-fno-asynchronous-unwind-tables",)
@@ -83,7 +83,12 @@ def test_go(profiler, go_program):
 
 def test_stripped_go(profiler, go_program, tmp_path):
     run("strip", go_program, "-o", tmp_path / "chain")
-    stats = profiler.record("--", tmp_path / "chain").stats
+    recorded = profiler.record("--", tmp_path / "chain")
+    stats, symbols = recorded.stats, symbols_of(go_program)
+    hottest = max(recorded.stacks, key=lambda stack: stack.samples)
+    innermost = hottest.locations[len(hottest.kernel) :]
+    for location, name in zip(innermost, ("main.leaf", "main.middle", "main.main"), strict=False):
+        assert 0 <= location.address - symbols[name][0] < symbols[name][1], name
     assert stats["complete_share"] > 0.9
     assert stats["stack_bytes"] / stats["samples"] < 16384, "the goroutine's bounds were known"
 

@@ -7,7 +7,7 @@ import subprocess
 
 from support.profiler import EBPFPROF, wait_until
 from support.profiles import MAIN, Recorded
-from support.tools import CROSS_GCC
+from support.tools import CROSS_GCC, run
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
 WITHOUT_PRIVILEGES = ("setpriv", "--securebits=+noroot", "--inh-caps=-all")
@@ -66,6 +66,8 @@ def test_files_are_found_under_the_sysroot_by_build_id(profiler, build, tmp_path
 
     inside = tmp_path / "root" / tmp_path.relative_to("/")
     inside.mkdir(parents=True)
+    run("objcopy", "--only-keep-debug", build("chain.c"), inside / "chain")
+    assert "--sysroot a folder" in replay(profiler, "--sysroot", tmp_path / "root").stderr
     shutil.copy(build("chain.c"), inside)
     replay(profiler, "--sysroot", tmp_path / "root").assert_chain(*CHAIN)
 

@@ -2,7 +2,9 @@
 #include "spin.h"
 #include <fcntl.h>
 #include <linux/bpf.h>
+#include <linux/filter.h>
 #include <linux/sched.h>
+#include <linux/seccomp.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -70,6 +72,22 @@ FRAME void runs_bpf(const char *name)
 	close(run.test.prog_fd);
 }
 
+/* The kernel compiles the filter into code that has no symbol. */
+FRAME void is_filtered(void)
+{
+	static struct sock_filter code[2001];
+	struct sock_fprog filter = {2001, code};
+
+	for (int i = 0; i < 2000; i++)
+		code[i] = (struct sock_filter)BPF_STMT(i ? BPF_ALU | BPF_MUL : BPF_LD | BPF_ABS, 16);
+	code[2000] = (struct sock_filter)BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW);
+	if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter))
+		abort();
+	exit_after_ms(200);
+	for (;;)
+		getppid();
+}
+
 /* Far more records of mappings than a ring holds. */
 FRAME void maps_often(void)
 {
@@ -99,6 +117,7 @@ int main(int argc, char **argv)
 	CASE("reuse-pid") reuse_pid(argv + 2);
 	CASE("memfd") run_from_memory(argv + 2);
 	CASE("brief-child") forks_briefly();
+	CASE("seccomp") is_filtered();
 	CASE("odd-name") oddly_named();
 	CASE("bpf") runs_bpf(argv[2]);
 	CASE("flood") {

@@ -6,7 +6,13 @@
 #define SA_RESTORER 0x04000000
 
 FRAME void leaf(void) { SPIN_FOREVER; }
-FRAME void handler(int number) { leaf(); }
+FRAME void handler(int number)
+{
+	volatile char untouched[16 << 10];
+
+	untouched[0] = number;
+	leaf();
+}
 
 /* Both follow a function whose last row would be wrong for them. */
 #define DECOY "sub $72, %rsp\n .cfi_def_cfa_offset 80\n nop"

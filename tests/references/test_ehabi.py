@@ -31,16 +31,26 @@ def layout_by_readelf(steps):
     return base, offset, {register: at - offset for register, at in popped.items()}
 
 
+def with_named_routines(path, copy):
+    """readelf decodes a generic entry only if it knows the personality routine by name."""
+    routines = set(re.findall(r"Personality routine: (0x\w+)", run("readelf", "--unwind", path)))
+    symbols = [
+        f"--add-symbol=__gxx_personality_v0={address},function,global" for address in routines
+    ]
+    run("arm-linux-gnueabihf-objcopy", *symbols, path, copy)
+    return copy
+
+
 @pytest.mark.parametrize("library", ["libc.so.6", "libstdc++.so.6"])
-def test_every_entry_agrees_with_readelf(library):
+def test_every_entry_agrees_with_readelf(library, tmp_path):
     path = system_library(library, CROSS_GCC["arm"])
-    theirs = re.split(r"^(?=0x)", run("readelf", "--unwind", path), flags=re.MULTILINE)[1:]
+    listing = run("readelf", "--unwind", with_named_routines(path, tmp_path / library))
+    theirs = re.split(r"^(?=0x)", listing, flags=re.MULTILINE)[1:]
     with path.open("rb") as file:
         table = exidx(Elf(file.fileno()))
         ours = [table.entry(row) for row in range(len(table.starts))]
     assert len(ours) > 500
 
-    generic = 0
     for entry, text in zip(ours, theirs, strict=True):
         assert entry.start == int(re.match(r"\w+", text)[0], 16) & ~1
         model = re.search(r"Compact model index: (\d)", text)
@@ -48,30 +58,12 @@ def test_every_entry_agrees_with_readelf(library):
             None if "cantunwind" in text else int(model[1]) if model else GENERIC
         )
         rows = re.findall(r"^  ((?:0x\w\w +)+)(.*)", text, re.MULTILINE)
-        if entry.personality == GENERIC and not rows:
-            # readelf decodes these only for a routine that it knows by name.
-            generic += 1
-            assert LR in dict(ehabi.layout_of(entry).saved) or not ehabi.layout_of(entry).size
-        elif entry.personality is not None:
+        if entry.personality is not None:
             assert entry.opcodes == bytes(int(b, 16) for row, _ in rows for b in row.split())
             layout = ehabi.layout_of(entry)
             expected = layout_by_readelf(step.strip() for _, step in rows)
             assert (layout.base, layout.size, dict(layout.saved)) == expected, text
-    assert generic < len(ours) / 2
-
-
-def test_generic_personality_agrees_with_readelf(build):
-    """Linked statically, the routine has its name, and readelf decodes what follows it."""
-    path = build("chain.c", "-static", compiler=CROSS_GCC["arm"])
-    texts = re.findall(
-        r"Personality routine: .*\n((?:  0x.*\n)+)", run("readelf", "--unwind", path)
-    )
-    with path.open("rb") as file:
-        table = exidx(Elf(file.fileno()))
-        ours = [table.entry(row) for row in range(len(table.starts))]
-    expected = [bytes(int(byte, 16) for byte in re.findall(r"0x\w\w\b", text)) for text in texts]
-    assert len(expected) > 5
-    assert [entry.opcodes for entry in ours if entry.personality == GENERIC] == expected
+    assert any(entry.personality == GENERIC for entry in ours)
 
 
 def layout(text):

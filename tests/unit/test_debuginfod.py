@@ -199,3 +199,14 @@ def test_unwinding_uses_the_cache_and_never_the_network(client):
     assert server.asked == []
     assert client.gets_names()
     assert not outcome().startswith("no-")
+
+
+def test_a_password_in_the_url_is_sent_and_not_shown(client):
+    def if_authorised(request):
+        is_known = request.headers["Authorization"] == "Basic bWU6czNjcjN0"
+        request.reply(client.debug_file if is_known else b"", 200 if is_known else 401)
+
+    [server] = client.serve(if_authorised)
+    client.set("DEBUGINFOD_URLS", server.url.replace("://", "://me:s3cr3t@"))
+    assert client.gets_names()
+    assert "s3cr3t" not in " ".join(client.notes)

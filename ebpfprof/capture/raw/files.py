@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from ebpfprof.binary.elf import Elf
 from ebpfprof.capture.raw.layout import Fingerprint, fingerprint
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs import Origin, Root, open_regular
@@ -60,9 +61,12 @@ class SavedFiles:
                 continue
             try:
                 with open(candidate, "rb") as file:
-                    if fingerprint(file.fileno()) == wanted:
+                    if fingerprint(file.fileno()) != wanted:
+                        problem = "is there only in another build"
+                    elif _holds_its_code(Elf(file.fileno())):
                         return candidate, origin
-                problem = "is there only in another build"
+                    else:
+                        problem = "is there only cut short, or as a debug file"
             except OSError as error:
                 problem = f"cannot be opened ({error.strerror})"
         self.missing[path] = problem + (f" (build id {wanted.build_id})" if wanted.build_id else "")
@@ -74,3 +78,7 @@ class SavedFiles:
         for folder, root in self._roots.items():
             for place in (path, plain, f"/usr{plain}", f"/lib/{name}", f"/{name}"):
                 yield folder.rstrip("/") + place, Origin(root, place)
+
+
+def _holds_its_code(elf: Elf) -> bool:
+    return all(0 < part.size <= elf.size - part.offset for part in elf.code_segments())
