@@ -3,19 +3,17 @@
 CPU is counted as in versus_perf.py, with the addr2line processes that perf starts.
 """
 
-import argparse
 import ctypes
 import json
 import os
 import resource
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from versus_perf import EBPFPROF, WARM_UP_S, measure
+from versus_perf import EBPFPROF, WARM_UP_S, measure, print_table
 from workloads import WORKLOADS as STOCK
 from workloads import python3, running
 
@@ -84,19 +82,6 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=WORKLOADS)
-    parser.add_argument("--seconds", default="60")
-    parser.add_argument("--hertz", default="999")
-    arguments = parser.parse_args()
-    os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
-    print("| program | samples | our CPU with --no-inline, s | our CPU, s | our MB ", end="")
-    print("| perf record + script, s | perf's over ours |\n|---|" + "--:|" * 6)
-    for name in arguments.only or WORKLOADS:
-        with tempfile.TemporaryDirectory() as folder:
-            print(compare(name, arguments.seconds, arguments.hertz, Path(folder)), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    ours = ["samples", "our CPU with --no-inline, s", "our CPU, s", "our MB"]
+    print_table(__doc__, [*ours, "perf record + script, s", "perf's over ours"], WORKLOADS, compare)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,19 +62,25 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=WORKLOADS)
+def print_table(
+    description: str,
+    columns: list[str],
+    names: Iterable[str],
+    row: Callable[[str, str, str, Path], str],
+) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", action="append", choices=list(names))
     parser.add_argument("--seconds", default="60")
     parser.add_argument("--hertz", default="999")
     arguments = parser.parse_args()
     os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
-    print("| program | samples | lost | complete | our CPU, s | perf record + script, s ", end="")
-    print("| ratio | our MB | perf's MB |\n|---|" + "--:|" * 8)
-    for name in arguments.only or WORKLOADS:
+    print(f"| program | {' | '.join(columns)} |\n|---|" + "--:|" * len(columns))
+    for name in arguments.only or names:
         with tempfile.TemporaryDirectory() as folder:
-            print(compare(name, arguments.seconds, arguments.hertz, Path(folder)), flush=True)
+            print(row(name, arguments.seconds, arguments.hertz, Path(folder)), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    ours = ["samples", "lost", "complete", "our CPU, s"]
+    both = ["perf record + script, s", "ratio", "our MB", "perf's MB"]
+    print_table(__doc__, [*ours, *both], WORKLOADS, compare)

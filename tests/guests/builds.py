@@ -77,7 +77,6 @@ BUILDS = {
     "x86_64": _usual("x86_64") | {"libbpf": [_static("x86_64"), _static("i386")]},
     "x86_64-5.10": {
         "libbpf": [_static("x86_64")],
-        "bcc": [_static("x86_64")],
         "raw": [_static("i386"), _pie("x86_64"), _plt("x86_64")],
     },
     "i386": _usual("i386"),
