@@ -8,7 +8,8 @@
 #include <sys/wait.h>
 #include <time.h>
 
-#define SPIN_MS 150
+#define SPIN_MS 200
+#define STEP_MS 20
 
 /* Hides from clang that nothing returns, or it would not save return addresses. */
 static volatile int forever = 1;
@@ -94,8 +95,6 @@ FRAME void calls_stub(void)
 
 FRAME void *run(void *name)
 {
-	/* Only a part of a clock reading's time is spent in the vDSO. */
-	exit_after_ms(strstr(name, "vdso") ? 8 * SPIN_MS : SPIN_MS);
 	if (strstr(name, "chain"))
 		outer();
 	if (strstr(name, "qsort"))
@@ -117,13 +116,32 @@ FRAME void *run(void *name)
 	return NULL;
 }
 
+/* When the host holds up an emulated CPU, much time passes with one sample. That counts little. */
+static void end_after_ms(int child, long ms)
+{
+	clockid_t its_clock;
+	struct timespec used;
+
+	clock_getcpuclockid(child, &its_clock);
+	for (long before = 0, now; ms > 0 && !waitpid(child, NULL, WNOHANG); before = now) {
+		usleep(1000 * STEP_MS);
+		clock_gettime(its_clock, &used);
+		now = 1000 * used.tv_sec + used.tv_nsec / 1000000;
+		ms -= now - before < STEP_MS ? now - before : STEP_MS;
+	}
+	kill(child, SIGPROF);
+}
+
 int main(int argc, char **argv)
 {
+	signal(SIGPROF, leave);
 	for (char **name = argv + 1; *name; name++) {
 		pthread_t thread;
-		int status, child = fork();
+		int status = -1, child = fork();
 
 		if (child) {
+			/* Only a part of a clock reading's time is spent in the vDSO. */
+			end_after_ms(child, strstr(*name, "vdso") ? 8 * SPIN_MS : SPIN_MS);
 			waitpid(child, &status, 0);
 			printf("%s/%s %d %d\n", basename(argv[0]), *name, child, status);
 			continue;
