@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -6,6 +7,10 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support")
 
 from support.tools import compile_program  # noqa: E402
+
+# Under nohup, or behind an &, these start out ignored, and would be so for all that we start.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

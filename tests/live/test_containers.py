@@ -138,7 +138,7 @@ def test_pid_from_inside_a_namespace(profiler, build):
 
 def test_cgroup_with_its_descendants(profiler, build, cgroup):
     (cgroup / POD).mkdir(parents=True)
-    profiler.spawn(app(build, "bystander", 60_000))
+    profiler.spawn("nice", "-n5", app(build, "bystander", 60_000))
     profiler.spawn_ready(*in_cgroup(cgroup / POD, build("chain.c"), 60_000))
     mover = profiler.spawn_ready(build("family.c"), "born-later")
     process = profiler.start_recording("--cgroup", cgroup)

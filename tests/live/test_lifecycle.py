@@ -138,7 +138,9 @@ def test_defaults_and_plain_output_in_a_pipe(profiler, build):
 
 
 def test_folded_output_holds_the_same_stacks(profiler, build):
-    recorded = profiler.record("-o", "out.folded", "--", build("frames.c"), "unknown-opcode")
+    recorded = profiler.record(
+        "--no-inline", "-o", "out.folded", "--", build("frames.c"), "unknown-opcode"
+    )
     lines = [
         line.rpartition(" ") for line in (profiler.folder / "out.folded").read_text().splitlines()
     ]

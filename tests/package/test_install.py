@@ -18,7 +18,7 @@ def only_tools(folder, *names):
     folder.mkdir()
     for name in names:
         (folder / name).symlink_to(tool(name))
-    return os.environ | {"PATH": str(folder)}
+    return os.environ | {"PATH": str(folder), "PIP_COMPILE": "no"}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,10 @@ def clone(tmp_path_factory):
 def dist(clone, tmp_path_factory):
     """An sdist, and a wheel built from it with gcc."""
     folder = tmp_path_factory.mktemp("dist")
-    environment = only_tools(folder / "bin", "gcc", "as", "ld") | {"MYPYC_OPT_LEVEL": "0"}
+    environment = only_tools(folder / "bin", "gcc", "as", "ld") | {
+        "CC": "gcc",
+        "MYPYC_OPT_LEVEL": "0",
+    }
     run(sys.executable, "-m", "build", "--outdir", folder, clone, env=environment)
     return folder
 
