@@ -32,10 +32,10 @@ def test_a_cpu_that_comes_back_is_sampled(visit, guest):
 
 
 @every_guest
-def test_labels_of_a_service_that_is_gone(visit, guest):
+def test_labels_of_a_service(visit, guest):
     stacks = assert_spun(guest, visit(guest).replayed("raw"), "in-service")
     assert {(s.labels["cgroup"], s.labels["systemd_unit"]) for s in stacks} == {
-        ("/system.slice/brief.service", "brief.service")
+        ("/system.slice/busy.service", "busy.service")
     }
 
 

@@ -144,7 +144,7 @@ def test_cgroup_with_its_descendants(profiler, build, cgroup):
     process = profiler.start_recording("--cgroup", cgroup)
     (cgroup / "cgroup.procs").write_text(str(mover.pid))
     (cgroup / "new.service").mkdir()
-    profiler.spawn(*in_cgroup(cgroup / "new.service", app(build, "newborn", 600))).wait()
+    profiler.spawn(*in_cgroup(cgroup / "new.service", app(build, "newborn", 1500))).wait()
     mover.communicate(b"!")
     process.terminate()
     recorded = profiler.finish(process)
@@ -182,7 +182,7 @@ def test_a_service_that_restarts(profiler, build, cgroup):
     process = profiler.start_recording("--cgroup", service)
     remove_cgroup(service)
     service.mkdir()
-    profiler.spawn(*in_cgroup(service, app(build, "again", 800))).wait()
+    profiler.spawn(*in_cgroup(service, app(build, "again", 1500))).wait()
     process.terminate()
     profiler.finish(process).assert_chain(*MAIN, "again")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from support.profiler import EBPFPROF, process_state, wait_until
+from support.profiler import EBPFPROF, of_each_descriptor, process_state, wait_until
 from support.profiles import MAIN, Recorded
 from support.tools import run
 
@@ -70,7 +70,7 @@ def test_command_starts_as_it_would_without_us(profiler):
 
 
 def bpf_objects_of(pid):
-    info = "".join(path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir())
+    info = "".join(of_each_descriptor(pid, "fdinfo"))
     return set(re.findall(r"^(prog|map|link)_id:\s*(\d+)", info, re.MULTILINE))
 
 

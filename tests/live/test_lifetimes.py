@@ -1,6 +1,7 @@
 """Processes and files that are gone, or are others, by the time that their samples are read."""
 
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.containers import make_root
-from support.profiler import wait_until
+from support.profiler import of_each_descriptor, wait_until
 from support.profiles import MAIN
 from support.tools import system_library, tool
 
@@ -27,13 +28,15 @@ def test_programs_that_live_10_ms_and_are_then_deleted(profiler, build):
     script = "; ".join(
         f"cp {brief(build, name)} conftest; ./conftest; rm conftest" for name in names
     )
-    recorded = profiler.record("-F", "4999", "--", "sh", "-c", script)
-    # Once in a while a busy machine may keep us from running for that long.
-    named = [name for name in names if recorded.samples(name)]
-    assert len(named) >= 10
-    for name in named:
-        stacks = recorded.assert_chain(*MAIN, name, at_least=1)
-        assert len({stack.labels["pid"] for stack in stacks}) == 1, "no other run has its name"
+    for _ in range(5):  # a busy machine may keep us from running for all of such a life
+        recorded = profiler.record("-F", "4999", "--", "sh", "-c", script)
+        named = [name for name in names if recorded.samples(name)]
+        for name in named:
+            stacks = recorded.assert_chain(*MAIN, name, at_least=1)
+            assert len({stack.labels["pid"] for stack in stacks}) == 1, "no other run has its name"
+        if len(named) >= len(names) - 1:
+            return
+    pytest.fail(f"only {named} were named")
 
 
 def test_programs_that_are_long_gone(profiler, build):
@@ -151,7 +154,14 @@ def test_odd_bytes_in_a_threads_name(profiler, build):
     assert "\x1b" not in recorded.stderr
 
 
+def wait_for_the_last_tests_programs_to_go():
+    """Else the code under test may get their addresses while we record."""
+    ours = re.compile(rb"bpf_prog_\w+_(on_sample|on_fork|on_exec|on_hotplug|calibrate|peek)\b")
+    wait_until(lambda: not ours.search(Path("/proc/kallsyms").read_bytes()))
+
+
 def test_a_bpf_program_that_has_been_unloaded(profiler, build):
+    wait_for_the_last_tests_programs_to_go()
     script = f"{build('lifetimes.c')} bpf multiplies; sleep 0.3"
     recorded = profiler.record("--", "sh", "-c", script)
     hottest = max(recorded.through("runs_bpf"), key=lambda stack: stack.samples, default=None)
@@ -161,6 +171,7 @@ def test_a_bpf_program_that_has_been_unloaded(profiler, build):
 
 
 def test_kernel_code_with_no_symbol_takes_no_neighbours_name(profiler, build):
+    wait_for_the_last_tests_programs_to_go()
     stacks = profiler.record("--", build("lifetimes.c"), "seccomp").through("is_filtered")
     leaves = {name for stack in stacks for name in stack.kernel[-1:]}
     assert "[kernel]" in leaves
@@ -195,8 +206,7 @@ def test_more_files_than_may_be_open(profiler, build, tmp_path):
 
 def test_a_deleted_program_is_let_go(profiler, build, tmp_path):
     def is_held():
-        links = Path(f"/proc/{process.pid}/fd").iterdir()
-        return any("passing (deleted)" in os.path.realpath(link) for link in links)
+        return any("passing (deleted)" in link for link in of_each_descriptor(process.pid, "fd"))
 
     shutil.copy(build("chain.c"), tmp_path / "passing")
     script = f"./passing; rm passing; while :; do {brief(build, 'ticks')}; sleep 0.5; done"

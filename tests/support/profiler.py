@@ -22,10 +22,19 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
+def of_each_descriptor(pid, folder):
+    """The links in "fd", or the texts in "fdinfo". Descriptors come and go meanwhile."""
+    found = []
+    for path in Path(f"/proc/{pid}/{folder}").iterdir():
+        with suppress(FileNotFoundError):
+            found.append(os.readlink(path) if folder == "fd" else path.read_text())
+    return found
+
+
 def is_recording(pid):
     """The profiler waits in poll once sampling is on, and under bcc once before, on its child."""
     with suppress(FileNotFoundError):
-        links = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()]
+        links = of_each_descriptor(pid, "fd")
         is_polling = "poll" in Path(f"/proc/{pid}/wchan").read_text()
         return is_polling and "anon_inode:[perf_event]" in links
     return False

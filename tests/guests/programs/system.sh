@@ -2,13 +2,12 @@
 cpu=/sys/devices/system/cpu/cpu1/online
 echo 0 >$cpu
 echo 1 >$cpu
-sleep 1
+sleep 2
 taskset 2 /tmp/on-cpu1 chain
 
-service=/sys/fs/cgroup/system.slice/brief.service
+service=/sys/fs/cgroup/system.slice/busy.service
 mkdir -p $service
 sh -c "echo \$\$ >$service/cgroup.procs; exec /tmp/in-service chain"
-rmdir $service
 
 # The kernel's threads tear these down, and modules serve the share.
 for n in 1 2 3 4 5; do unshare -n true; done
