@@ -113,6 +113,8 @@ class HostFiles:
                 return False
             if is_in_place:
                 return True
+        if is_in_place and not status.st_nlink:  # such as a JIT's memfd, which is for ever changing
+            return True
         now = time.time_ns()
         mapped_at = max(now - time.monotonic_ns() + mapped.time, self._made_at)
         # Copies can keep an old mtime, but ctime moves with chmod and unlink too.

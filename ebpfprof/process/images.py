@@ -60,7 +60,7 @@ class Images:
         self._files = files
         self._search = search or DebugSearch()
         self._held: dict[Image, HeldFile | None] = {}
-        # Three ways to know an image again: with no system call, by its content, and by name alone.
+        # Three ways to know an image again: by perf's record, by its content, and by name alone.
         self._by_record: dict[tuple[int, int, int, str], Image] = {}
         self._by_content: dict[tuple[str, int], list[Image]] = {}
         self._without_file: dict[tuple[str, int], Image] = {}
