@@ -121,6 +121,9 @@ int main(int argc, char **argv)
 	CASE("bare_leaf") needs_rbp(calls_bare_leaf, argc);
 	CASE("vfork") vforks();
 	CASE("huge-frame") huge_frame();
-	CASE("recursion") recurse(atoi(argv[2]), atoi(argv[3]));
+	CASE("recursion") {
+		exit_after_ms(1000); /* few such samples fit in the ring while the profiler warms up */
+		recurse(atoi(argv[2]), atoi(argv[3]));
+	}
 	leaf();
 }
