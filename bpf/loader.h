@@ -33,7 +33,6 @@ static void *(*const map_lookup)(void *map, const void *key) = (void *)1;
 static long (*const map_update)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
 static u64 (*const monotonic_ns)(void) = (void *)5;
 static u32 (*const random_u32)(void) = (void *)7;
-static u32 (*const current_cpu)(void) = (void *)8;
 static u64 (*const current_pid_and_tgid)(void) = (void *)14;
 static long (*const current_comm)(void *to, u32 size) = (void *)16;
 static u64 (*const current_task)(void) = (void *)35;

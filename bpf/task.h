@@ -8,6 +8,17 @@
 /* A struct upid is a number and a pointer to its namespace. */
 #define UPID_BYTES (2 * sizeof(kernel_word))
 
+MAP(cpu_numbers);
+
+/* The helper for this says 0 on every CPU under riscv64's Linux 6.12. */
+INLINE u32 current_cpu(void)
+{
+	u32 only = 0;
+	u32 *number = map_lookup(MAP_REF(cpu_numbers), &only);
+
+	return number ? *number : 0;
+}
+
 INLINE u64 word_at(u64 address)
 {
 	kernel_word value;

@@ -11,6 +11,7 @@ from struct import pack, unpack_from
 from ebpfprof.capture.syscalls import buffer, host_arch, syscall
 
 ARRAY = 2
+PERCPU_ARRAY = 6
 CGROUP_ARRAY = 8
 LRU_HASH = 9
 RINGBUF = 27

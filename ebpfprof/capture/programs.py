@@ -37,6 +37,8 @@ class Programs:
         lift_limit(resource.RLIMIT_NOFILE)
         ring_bytes = _ring_bytes(options)
         self._maps = self._create_maps(options, scope, ring_bytes)
+        numbers = b"".join(pack("=Q", cpu) for cpu in perf.cpus("possible"))
+        bpf.update_element(self._maps["cpu_numbers"], bytes(4), numbers)
         layout = layout_from_btf() or self._calibrated_layout(options.loader)
         pace_ns = options.interval_ns if options.trigger.is_paced else 0
         has_cgroups = os.path.exists("/proc/self/cgroup")
@@ -95,6 +97,7 @@ class Programs:
         shapes = {
             "samples": (bpf.RINGBUF, 0, 0, ring_bytes),
             "targets": (bpf.ARRAY, 4, marks.PIDS_PER_BLOCK, blocks, bpf.MMAPABLE),
+            "cpu_numbers": (bpf.PERCPU_ARRAY, 4, 4, 1),
             "target_cgroup": (cgroup_array, 4, 4, 1),
             "newcomers": (bpf.RINGBUF, 0, 0, _NEWCOMERS_BYTES),
             "recent_programs": (bpf.LRU_HASH, PROGRAM_KEY_BYTES, 8, _RECENT_PROGRAMS),

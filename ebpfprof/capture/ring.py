@@ -25,7 +25,7 @@ def order_reads() -> None:
 
 
 def read_position(words: memoryview, index: int) -> int:
-    """Where unaligned loads are slow, as on riscv64, Python reads a word a byte at a time."""
+    """Python copies the word with memcpy, which on some CPUs may go a byte at a time."""
     while (position := words[index]) != words[index]:
         pass
     return position

@@ -23,8 +23,9 @@ def test_guest_is_the_machine_it_is_named_for(visit, guest):
 def test_arguments_output_and_status_pass_through(visit, guest):
     done, report = visit(guest).done, visit(guest).report()
     assert report["arguments"] == AWKWARD_ARGUMENTS
-    assert done.stdout == EVERY_BYTE
-    assert done.stderr == EVERY_BYTE[::-1]
+    # pytest would take many minutes to show how so many bytes differ.
+    are_whole = (done.stdout, done.stderr) == (EVERY_BYTE, EVERY_BYTE[::-1])
+    assert are_whole, (done.stdout[:200], done.stderr[:200])
     assert done.returncode == 42
 
 
