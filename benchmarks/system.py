@@ -74,19 +74,14 @@ def crowd(folder: Path) -> str:
     return f"start-up {result.start_up_s:.2f} s; {result.describe()}"
 
 
-def churn(folder: Path, hertz: int = 99) -> str:
+def churn(folder: Path) -> str:
     """100,000 processes, one after the other."""
-    with recording(folder, hertz) as result:
+    with recording(folder, 99) as result:
         sizes = []
         for _ in range(10):
             run_briefly(10_000)
             sizes.append(f"{result.resident_mb():.1f}")
     return f"MB after each 10,000: {', '.join(sizes)}; {result.describe()}"
-
-
-def rare_churn(folder: Path) -> str:
-    """The same with so few samples that the profile's own growth does not show."""
-    return churn(folder, hertz=1)
 
 
 def build(folder: Path) -> str:
@@ -105,9 +100,7 @@ def loop(folder: Path) -> str:
     return result.describe()
 
 
-BENCHMARKS = {
-    benchmark.__name__: benchmark for benchmark in (crowd, churn, rare_churn, build, loop)
-}
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (crowd, churn, build, loop)}
 
 
 def main() -> None:
