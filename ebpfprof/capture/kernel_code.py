@@ -1,6 +1,7 @@
 """The names of the running kernel's code."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -10,6 +11,7 @@ from ebpfprof.capture import bpf
 
 _BLOCK_BYTES = 256 << 10
 _MAX_PASSING = 1 << 16
+_LABEL = re.compile(rb" [.$]")
 _CONTESTED = b"bpf_prog"
 
 
@@ -38,7 +40,10 @@ class KernelCode:
         with suppress(OSError), open("/proc/kallsyms", "rb", _BLOCK_BYTES) as file:
             while lines := file.readlines(_BLOCK_BYTES):
                 first = first or lines[-1].partition(b" ")[0]
-                yield lines
+                if lines[-1].endswith(b"]\n"):  # modules come last, and riscv64's keep their labels
+                    lines = [line for line in lines if not _LABEL.search(line)]
+                if lines:
+                    yield lines
         if not first.strip(b"0"):  # the addresses are hidden from us
             return
         # Code with no symbol, such as a seccomp filter, lies among the programs.

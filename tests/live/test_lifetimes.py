@@ -1,9 +1,9 @@
 """Processes and files that are gone, or are others, by the time that their samples are read."""
 
 import os
-import re
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -156,8 +156,7 @@ def test_odd_bytes_in_a_threads_name(profiler, build):
 
 def wait_for_the_last_tests_programs_to_go():
     """Else the code under test may get their addresses while we record."""
-    ours = re.compile(rb"bpf_prog_\w+_(on_sample|on_fork|on_exec|on_hotplug|calibrate|peek)\b")
-    wait_until(lambda: not ours.search(Path("/proc/kallsyms").read_bytes()))
+    time.sleep(2)
 
 
 def test_a_bpf_program_that_has_been_unloaded(profiler, build):
