@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from versus_perf import EBPFPROF, WARM_UP_S, measure, print_table
+from versus_perf import EBPFPROF, WARM_UP_S, measure, print_table, record_with_perf
 from workloads import WORKLOADS as STOCK
 from workloads import python3, running
 
@@ -58,7 +58,7 @@ def cpu_with_orphans(*command: str | Path) -> float:
 
 
 def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
-    stats_path, data = folder / "stats.json", folder / "perf.data"
+    stats_path = folder / "stats.json"
     outputs = ("-o", folder / "profile.pb.gz", "--stats", stats_path)
     costs = []
     for options in (("--no-inline",), ()):
@@ -68,12 +68,8 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
             costs.append(measure(EBPFPROF, *target, *options, *outputs))
     plain, ours = costs
 
-    perf = ("perf", "--buildid-dir", folder / "build-ids")
-    with WORKLOADS[name](folder) as pid:
-        time.sleep(WARM_UP_S)
-        sampling = ("-e", "cpu-clock", "-F", hertz, "--call-graph", "dwarf", "-p", str(pid))
-        record = measure(*perf, "record", *sampling, "-o", data, "--", "sleep", seconds)
-    script_s = cpu_with_orphans(*perf, "script", "--inline", "-i", data)
+    record, perf_script = record_with_perf(WORKLOADS[name](folder), seconds, hertz, folder)
+    script_s = cpu_with_orphans(*perf_script, "--inline")
 
     samples = json.loads(stats_path.read_text())["samples"]
     return (

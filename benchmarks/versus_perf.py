@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,8 +38,20 @@ def measure(*command: str | Path) -> Cost:
     return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 
 
+def record_with_perf(
+    workload: AbstractContextManager[int], seconds: str, hertz: str, folder: Path
+) -> tuple[Cost, tuple[str | Path, ...]]:
+    """What recording cost, and the `perf script` command that reads the result."""
+    perf, data = ("perf", "--buildid-dir", folder / "build-ids"), folder / "perf.data"
+    with workload as pid:
+        time.sleep(WARM_UP_S)
+        sampling = ("-e", "cpu-clock", "-F", hertz, "--call-graph", "dwarf", "-p", str(pid))
+        cost = measure(*perf, "record", *sampling, "-o", data, "--", "sleep", seconds)
+    return cost, (*perf, "script", "-i", data)
+
+
 def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
-    stats_path, data = folder / "stats.json", folder / "perf.data"
+    stats_path = folder / "stats.json"
     with WORKLOADS[name](folder) as pid:
         time.sleep(WARM_UP_S)
         outputs = ("-o", folder / "profile.pb.gz", "--stats", stats_path)
@@ -46,12 +59,8 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
             EBPFPROF, "--pid", str(pid), "-F", hertz, "-d", seconds, "--no-inline", *outputs
         )
 
-    perf = ("perf", "--buildid-dir", folder / "build-ids")
-    with WORKLOADS[name](folder) as pid:
-        time.sleep(WARM_UP_S)
-        sampling = ("-e", "cpu-clock", "-F", hertz, "--call-graph", "dwarf", "-p", str(pid))
-        record = measure(*perf, "record", *sampling, "-o", data, "--", "sleep", seconds)
-    script = measure(*perf, "script", "--no-inline", "-i", data)
+    record, perf_script = record_with_perf(WORKLOADS[name](folder), seconds, hertz, folder)
+    script = measure(*perf_script, "--no-inline")
 
     stats = json.loads(stats_path.read_text())
     return (
