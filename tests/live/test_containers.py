@@ -81,7 +81,7 @@ def test_a_hundred_containers_share_their_tables(profiler, build, tmp_path):
     assert len(labels_of(recorded.assert_chain(*CHAIN), "pid")) >= 95
     # Each set of tables gives its own locations.
     places = [(recorded.file_of(at), at.address) for at in recorded.message.location]
-    in_main = recorded.through("leaf")[0].locations[-4]
+    in_main = recorded.ending_in("leaf")[0].locations[-4]
     assert places.count(("/app", in_main.address)) == 1
 
 

@@ -115,7 +115,7 @@ def test_signal_handler(profiler, build, case, chain):
 )
 def test_every_instruction_of_a_lazy_call(profiler, build, flags):
     recorded = profiler.record("-F", "4999", "--", build("stepper.c", "-Wl,-z,lazy", *flags))
-    stacks = [stack for stack in recorded.through("dwell") if stack.user[-1] == "dwell"]
+    stacks = recorded.ending_in("dwell")
     assert {stack.labels["unwind"] for stack in stacks} == {"complete"}
     assert {stack.user[:5] for stack in stacks} == {(*MAIN, "calls_abs")}
 
@@ -144,7 +144,7 @@ def test_recursion_1000_deep(profiler, build):
 def test_stack_beyond_the_limit(profiler, build):
     command = ("-F", "499", "--", build("frames.c"), "recursion", 1000, 1000)
     recorded = profiler.record(*command)
-    [chain] = {stack.user for stack in recorded.through("leaf")}
+    [chain] = {stack.user for stack in recorded.ending_in("leaf")}
     assert (chain[0], set(chain[1:-1])) == ("[incomplete: copy-limit]", {"recurse"})
     assert 490 < len(chain) < 515
     assert "raise --stack-limit" in recorded.stderr

@@ -56,9 +56,7 @@ def test_each_methods_reason_is_kept(profiler, build):
 @pytest.mark.parametrize("flags", [(), ("-static",), NO_TABLES], ids=str)
 def test_musl(profiler, build, flags):
     recorded = profiler.record("--", build("chain.c", *flags, compiler="musl-gcc"))
-    [(chain, outcome)] = {
-        (s.user, s.labels["unwind"]) for s in recorded.through("leaf") if s.user[-1] == "leaf"
-    }
+    [(chain, outcome)] = {(s.user, s.labels["unwind"]) for s in recorded.ending_in("leaf")}
     assert (chain[-4:], outcome) == (CHAIN[-4:], "complete")
     assert chain[0] == "_start"
 

@@ -78,6 +78,10 @@ class Recorded:
     def through(self, function):
         return [stack for stack in self.stacks if function in stack.user]
 
+    def ending_in(self, function):
+        """Unlike `through`, this leaves out the signal handler that ends a spinning program."""
+        return [stack for stack in self.stacks if stack.user[-1:] == (function,)]
+
     def samples(self, function=None):
         return sum(stack.samples for stack in (self.through(function) if function else self.stacks))
 
@@ -92,7 +96,7 @@ class Recorded:
 
     def assert_chain(self, *chain, outcome="complete", at_least=30):
         """Every sample whose leaf is the chain's has that very chain, and there are enough."""
-        stacks = [stack for stack in self.stacks if stack.user[-1:] == chain[-1:]]
+        stacks = self.ending_in(chain[-1])
         found = {(stack.user, stack.labels["unwind"]) for stack in stacks}
         assert found == {(chain, outcome)}, self.chains().most_common(5)
         assert sum(stack.samples for stack in stacks) >= at_least
