@@ -16,10 +16,11 @@ from setuptools.command.build import build
 # What runs per sample, per frame or per distinct address.
 HOT_MODULES = {
     ".": "events",
-    "aggregate": "builder kernel_locations ledger locations methods site_names steer tally",
+    "aggregate": "book builder kernel_locations ledger locations methods site_names steer tally",
     "arch/instructions": "disassembler effects thumb_branches",
     "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab",
     "capture": "btf marks records ring roster sideband timeline",
+    "modes": "cpu",
     "process": "held_files images space table",
     "profile": "folded model pprof",
     "report": "endings programs top",
@@ -65,18 +66,13 @@ def build_bpf(output: Path) -> None:
         shutil.copy(header, folder)
         with tempfile.TemporaryDirectory() as cache:
             compiler = [sys.executable, "-m", "ziglang", "cc", *BPF_FLAGS.split()]
-            subprocess.run(
-                [
-                    *compiler,
-                    f"-I{header.parent}",
-                    "-c",
-                    "bpf/profiler.c",
-                    "-o",
-                    folder / "profiler.o",
-                ],
-                env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
-                check=True,
-            )
+            for source in Path("bpf").glob("*.c"):
+                target = folder / f"{source.stem}.o"
+                subprocess.run(
+                    [*compiler, f"-I{header.parent}", "-c", source, "-o", target],
+                    env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
+                    check=True,
+                )
 
 
 def build_descriptor(output: Path) -> None:

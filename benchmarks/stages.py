@@ -24,6 +24,7 @@ from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.events import Event, Sample
+from ebpfprof.modes.cpu import Cpu
 from ebpfprof.process.images import Images
 from ebpfprof.profile import folded, pprof
 from ebpfprof.profile.model import Profile, ValueType
@@ -53,6 +54,7 @@ def tallied(cleanup: ExitStack) -> Tally:
         cleanup.enter_context(closing(Images(HostFiles(), DebugSearch(["/usr/lib/debug"])))),
         Unwinder(),
         None,
+        Cpu(CaptureOptions()),
     )
     tally.add_all(captured())
     return tally

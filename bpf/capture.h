@@ -168,28 +168,57 @@ INLINE void fill_slot(void *ctx, const struct state *state, struct slot *slot, u
 		capture_user(state, slot, task);
 }
 
-INLINE void capture(void *ctx, const struct state *state, struct slot *slot, u32 pid, u64 weight)
+INLINE struct counts *own_counts(void)
 {
 	u32 cpu = current_cpu();
-	struct counts *counted = map_lookup(MAP_REF(counts), &cpu);
+
+	return map_lookup(MAP_REF(counts), &cpu);
+}
+
+INLINE u64 unread_bytes(void)
+{
+	return ring_query(MAP_REF(samples), RING_UNREAD_BYTES);
+}
+
+/* Python reads on a timer; waking it for each record would cost more than the walk. */
+INLINE int send(void *record, u64 size)
+{
+	int is_filling = unread_bytes() >= settings.ring_bytes / 4;
+
+	return !ring_output(MAP_REF(samples), record, size, is_filling ? RING_FORCE_WAKEUP : RING_NO_WAKEUP);
+}
+
+/* Returns whether the sample was sent. */
+INLINE int capture(void *ctx, const struct state *state, struct slot *slot, u32 pid, u64 weight)
+{
+	struct counts *counted = own_counts();
 	u64 largest = settings.stack_limit + MAX_FRAMING;
-	u64 unread = ring_query(MAP_REF(samples), RING_UNREAD_BYTES);
 
 	if (!counted)
-		return;
+		return 0;
 	counted->taken++;
-	/* Asking first spares the target a copy that would be thrown away. */
-	if (unread + largest > settings.ring_bytes) {
-		counted->lost++;
-		return;
+	/* Asking first spares the target a copy that would be thrown away, and leaves notes room. */
+	if (unread_bytes() + largest <= settings.ring_bytes) {
+		fill_slot(ctx, state, slot, pid, weight);
+
+		u64 size = *(volatile u64 *)&slot->used;
+
+		if (size <= largest && send(&slot->sample, size))
+			return 1;
 	}
-	fill_slot(ctx, state, slot, pid, weight);
+	counted->lost++;
+	return 0;
+}
 
-	/* Python reads on a timer; waking it for each sample would cost more than the walk. */
-	u64 size = *(volatile u64 *)&slot->used;
-	u64 is_filling = ring_query(MAP_REF(samples), RING_UNREAD_BYTES) >= settings.ring_bytes / 4;
+/* `size` includes the bytes that follow it. Returns whether it was sent. */
+INLINE int send_note(struct note *note, u64 size)
+{
+	if (send(note, size))
+		return 1;
 
-	if (size > largest ||
-	    ring_output(MAP_REF(samples), &slot->sample, size, is_filling ? RING_FORCE_WAKEUP : RING_NO_WAKEUP))
-		counted->lost++;
+	struct counts *counted = own_counts();
+
+	if (counted)
+		counted->lost_notes++;
+	return 0;
 }

@@ -31,6 +31,7 @@ char program_license[] SECTION("license") = "Dual MIT/GPL";
 /* Helpers by number. bcc rewrites calls whose names start with "bpf_". */
 static void *(*const map_lookup)(void *map, const void *key) = (void *)1;
 static long (*const map_update)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
+static long (*const map_delete)(void *map, const void *key) = (void *)3;
 static u64 (*const monotonic_ns)(void) = (void *)5;
 static u32 (*const random_u32)(void) = (void *)7;
 static u64 (*const current_pid_and_tgid)(void) = (void *)14;

@@ -1,29 +1,9 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* The programs that ebpfprof runs in the kernel. */
-#include "loader.h"
-#include "records.h"
-#include "registers.h"
-
-SETTINGS(struct settings, settings);
-
-#include "task.h"
-#include "targets.h"
+/* The sampler, and the programs that every mode needs. */
+#include "common.h"
 #include "newcomers.h"
-#include "capture.h"
 
-MAP(shared_state);
 MAP(sampler_slots);
-
-struct tracepoint_context {
-	u64 args[3];
-};
-
-INLINE struct state *get_state(void)
-{
-	u32 only = 0;
-
-	return map_lookup(MAP_REF(shared_state), &only);
-}
 
 /*
  * Page faults come in bursts that no fixed period suits. Keep one event in

@@ -42,6 +42,20 @@ struct window {
 	u64 size;
 };
 
+/*
+ * Any record that is shorter than a sample is a note, which bytes may follow. Its fields mean
+ * what its mode makes of them. A sample of no weight waits for its thread's notes to give it one.
+ */
+struct note {
+	u64 time;
+	u64 value;
+	u32 pid;
+	u32 tid;
+	u32 kind;
+	u32 detail;
+	u64 token;
+};
+
 /* The key of stack_tops. */
 struct stack_page {
 	u64 pid;
@@ -76,7 +90,8 @@ struct counts {
 	u64 taken;
 	u64 lost;
 	u64 hotplug_steps;
-	u64 unused[5];
+	u64 lost_notes;
+	u64 unused[4];
 };
 
 struct state {
@@ -106,6 +121,7 @@ struct settings {
 	u32 pace_ns; /* 0 when the trigger keeps its own rate */
 	u32 scope;
 	u32 has_cgroups;
+	u32 own[8]; /* for each source to name */
 	/* Where the running kernel keeps things. */
 	u32 task_flags;
 	u32 task_stack;

@@ -1,6 +1,7 @@
 """What a capture yields, as plain values, and what may be asked of it in return."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Final, NamedTuple, Protocol
 
 from ebpfprof.fs import Origin
@@ -43,7 +44,7 @@ class Sample:
         cgroup_id: i64 = 0,
     ) -> None:
         self.time = time
-        self.weight = weight
+        self.weight = weight  # 0 if notes are to give it one
         self.thread = thread
         self.kernel_stack = kernel_stack  # 64-bit addresses, leaf first
         self.machine = machine  # as in ELF headers, or NO_USER_STACK
@@ -53,6 +54,30 @@ class Sample:
         self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0
         self.top_was_learned = top_was_learned
         self.cgroup_id = cgroup_id  # for the capture, which tells the path in a `Placed`
+
+
+class Note:
+    """Something that a thread did. The fields mean what the recording's mode makes of them."""
+
+    def __init__(
+        self,
+        time: i64,
+        pid: i64,
+        tid: i64,
+        kind: i64,
+        detail: i64 = 0,
+        value: i64 = 0,
+        token: i64 = 0,
+        data: bytes = b"",
+    ) -> None:
+        self.time = time
+        self.pid = pid
+        self.tid = tid
+        self.kind = kind
+        self.detail = detail
+        self.value = value
+        self.token = token
+        self.data = data
 
 
 class Mapped(NamedTuple):
@@ -100,7 +125,14 @@ class Placed(NamedTuple):
 
 
 ProcessEvent = Mapped | Forked | Executed | Exited | Placed
-Event = Sample | ProcessEvent
+Event = Sample | Note | ProcessEvent
+
+
+class Account(NamedTuple):
+    """What a part of the pipeline has to tell when the recording ends."""
+
+    lines: Sequence[str] = ()  # for the summary
+    figures: Mapping[str, object] = MappingProxyType({})  # for --stats
 
 
 class Steering(Protocol):

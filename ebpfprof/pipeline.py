@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.builder import Builder
 from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.aggregate.tally import Tally
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.capture.facts import Facts
-from ebpfprof.events import Event, FileSource, Steering
+from ebpfprof.events import Account, Event, FileSource, Steering
 from ebpfprof.process.images import Images
-from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.model import Profile
 from ebpfprof.unwind.outcome import METHODS
 from ebpfprof.unwind.walk import Unwinder
 
@@ -25,38 +26,34 @@ class UnwindOptions(NamedTuple):
 class Result(NamedTuple):
     profile: Profile
     method_use: MethodUse
+    account: Account  # the mode's
 
 
 class Pipeline:
     def __init__(
-        self, files: FileSource, steering: Steering | None, options: UnwindOptions
+        self, files: FileSource, steering: Steering | None, options: UnwindOptions, mode: Mode
     ) -> None:
         self._files = files
         search = DebugSearch([*options.debug_dirs, SYSTEM_DEBUG_DIR], options.tell)
         self._images = Images(files, search)
-        self._tally = Tally(self._images, Unwinder(options.methods), steering, options.with_lines)
+        unwinder = Unwinder(options.methods)
+        self._tally = Tally(self._images, unwinder, steering, mode, options.with_lines)
 
     def feed(self, events: Iterable[Event]) -> None:
         self._tally.add_all(events)
 
     def finish(self, facts: Facts) -> Result:
-        trigger = facts.options.trigger
-        if trigger.is_clock:
-            measure, period = ValueType("cpu", "nanoseconds"), facts.options.interval_ns
-        else:
-            measure, period = ValueType(trigger.name.replace("-", "_"), "count"), 1
+        mode = self._tally.mode
+        account = mode.finish(facts.clock_start, facts.clock_start + facts.duration_ns)
         builder = Builder(self._tally, self._files)
         profile = Profile(
-            sample_types=(ValueType("samples", "count"), measure),
-            default_type=1,
-            period_type=measure,
-            period=period,
+            *mode.units,
             time_ns=facts.started_at_ns,
             duration_ns=facts.duration_ns,
             mappings=builder.mappings(),
             samples=builder.samples,
         )
-        return Result(profile, self._tally.names.method_use)
+        return Result(profile, self._tally.names.method_use, account)
 
     def close(self) -> None:
         self._images.close()

@@ -12,6 +12,7 @@ from ebpfprof.capture.limits import lift_limit
 from ebpfprof.capture.raw.files import SavedFiles
 from ebpfprof.capture.raw.reader import RawReader
 from ebpfprof.errors import ProfilerError
+from ebpfprof.modes import mode_for
 from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
 
 
@@ -35,8 +36,10 @@ def replay(path: str, sysroots: Sequence[str], options: UnwindOptions) -> Replay
         raise ProfilerError(f"cannot read {path}: {str(error.strerror).lower()}; {cure}") from None
     lift_limit(resource.RLIMIT_NOFILE)
     files = SavedFiles(sysroots)
-    with file, closing(Pipeline(files, None, options)) as pipeline:
+    with file:
         reader = RawReader(file, path, files)
-        pipeline.feed(reader.events())
-        facts = reader.facts()
-        return Replay(facts, pipeline.finish(facts), files.missing)
+        mode = mode_for(reader.facts().options)
+        with closing(Pipeline(files, None, options, mode)) as pipeline:
+            pipeline.feed(reader.events())
+            facts = reader.facts()
+            return Replay(facts, pipeline.finish(facts), files.missing)

@@ -8,12 +8,14 @@ from contextlib import ExitStack, closing
 from itertools import chain, islice
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self
 
+from ebpfprof.aggregate.book import Mode
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target
 from ebpfprof.events import Event, Sample
+from ebpfprof.modes import mode_for
 from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
 
 if TYPE_CHECKING:
@@ -45,7 +47,11 @@ class Session:
     """Once it is made, all that could be refused has been granted; nothing is sampled yet."""
 
     def __init__(
-        self, target: Target, options: CaptureOptions, unwind: UnwindOptions | None
+        self,
+        target: Target,
+        options: CaptureOptions,
+        unwind: UnwindOptions | None,
+        mode: Mode | None = None,
     ) -> None:
         self._target = target
         self._files = HostFiles()
@@ -53,7 +59,10 @@ class Session:
             self._capture = LiveCapture(target, options, self._files, cleanup)
             self._kernel_side = cleanup.pop_all()
         self.options = options._replace(loader=self._capture.loader)
-        self._pipeline = Pipeline(self._files, self._capture.steering, unwind) if unwind else None
+        self._pipeline: Pipeline | None = None
+        if unwind:
+            steering = self._capture.steering
+            self._pipeline = Pipeline(self._files, steering, unwind, mode or mode_for(options))
         self._raw: RawWriter | None = None
         self._batch: Iterator[Event] | None = None  # one that has been begun
         self._started_at_ns = self._start_ns = 0
@@ -91,6 +100,7 @@ class Session:
         facts = self._facts()
         counts = facts.counts._replace(lost=facts.counts.lost + given_up)
         facts = facts._replace(duration_ns=duration_ns, counts=counts, stopped_by=stopped_by)
+        facts = facts._replace(account=self._capture.instrument.account())
         self._kernel_side.close()
         if self._raw:
             self._raw.finish(facts)
@@ -157,4 +167,5 @@ class Session:
         return time.monotonic_ns() - self._start_ns
 
     def _facts(self) -> Facts:
-        return Facts(self.options, self._started_at_ns, self._elapsed_ns(), self._capture.counts())
+        times = (self._started_at_ns, self._elapsed_ns())
+        return Facts(self.options, *times, self._capture.counts(), clock_start=self._start_ns)

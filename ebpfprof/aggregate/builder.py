@@ -1,7 +1,7 @@
 """From a tally to a profile's samples and mappings."""
 
 from ebpfprof.aggregate.kernel_locations import KernelLocations
-from ebpfprof.aggregate.ledger import Role, StackKey
+from ebpfprof.aggregate.ledger import Count, Role, StackKey
 from ebpfprof.aggregate.tally import Tally
 from ebpfprof.events import FileSource
 from ebpfprof.native import i64, read_i32_le
@@ -15,7 +15,7 @@ class Builder:
 
     def __init__(self, tally: Tally, files: FileSource) -> None:
         tally.finish()
-        ledger = tally.ledger
+        mode, ledger = tally.mode, tally.mode.book.ledger
         self._names = tally.names
         self._kernel = KernelLocations({key[0] for key in ledger.stacks}, files)
         self._roots = {
@@ -24,6 +24,7 @@ class Builder:
             if outcome.is_failure
         }
         outcomes = [key[2] for key in ledger.stacks]
+        states = [key[3] for key in ledger.stacks]
         stacks = [self._stack(ledger.stacks.popitem()[0]) for _ in outcomes][::-1]
 
         roles = list(ledger.roles)
@@ -32,14 +33,18 @@ class Builder:
         self.samples: list[Sample] = []
         thread = (-1, -1, -1)
         labels: dict[Outcome, Labels] = {}
-        for pid, tid, role, stack, samples, weight in ledger.rows():
+        count = Count()
+        for pid, tid, role, stack, samples, weight, items in ledger.rows():
             if thread != (pid, tid, role):
                 thread, labels = (pid, tid, role), {}
             outcome = outcomes[stack]
             if outcome not in labels:
                 ids: Labels = (("pid", pid), ("tid", tid))
                 labels[outcome] = (*ids, *role_labels[role], _UNWIND_LABELS[outcome])
-            self.samples.append(Sample(stacks[stack], (samples, weight), labels[outcome]))
+            count.samples, count.weight, count.items = samples, weight, items
+            entry = mode.entry(stacks[stack], states[stack], count, labels[outcome])
+            entry.taken = samples
+            self.samples.append(entry)
             totals, executable = self._samples_by_executable, roles[role][2]
             totals[executable] = totals.get(executable, 0) + samples
 
@@ -50,7 +55,7 @@ class Builder:
         return user + self._kernel.mappings
 
     def _stack(self, key: StackKey) -> list[Location]:
-        kernel_stack, sites, outcome = key
+        kernel_stack, sites, outcome, _ = key
         locations = self._names.by_site_number
         user = [locations[i64(read_i32_le(sites, offset))] for offset in range(0, len(sites), 4)]
         root = [self._roots[outcome]] if outcome in self._roots else []

@@ -8,17 +8,19 @@ from ebpfprof.events import Thread
 from ebpfprof.native import i64
 from ebpfprof.unwind.outcome import Outcome
 
-StackKey = tuple[bytes, bytes, Outcome]  # kernel addresses, user sites, how the walk ended
+# Kernel addresses, user sites, how the walk ended, and what the mode tells apart besides.
+StackKey = tuple[bytes, bytes, Outcome, str]
 Identity = tuple[Thread, str, str]  # with its executable and its cgroup
 Role = tuple[str, str, str, str]  # the names of process and thread, executable, cgroup
 
-_ROW: Final = Struct("=IIIIqq")
+_ROW: Final = Struct("=IIIIqqq")
 
 
 class Count:
     def __init__(self) -> None:
         self.samples: i64 = 0
         self.weight: i64 = 0
+        self.items: i64 = 0  # such as calls or objects
 
 
 class Ledger:
@@ -35,11 +37,9 @@ class Ledger:
         while stacks:
             key, count = stacks.popitem()
             number = self.stacks.setdefault(key, len(self.stacks))
-            row = _ROW.pack(
-                thread.pid, thread.tid, role_number, number, count.samples, count.weight
-            )
-            self._rows.extend(row)
+            counted = (count.samples, count.weight, count.items)
+            self._rows.extend(_ROW.pack(thread.pid, thread.tid, role_number, number, *counted))
 
-    def rows(self) -> Iterator[tuple[int, int, int, int, int, int]]:
-        """pid, tid, the numbers of role and stack, samples and weight; each thread's together."""
+    def rows(self) -> Iterator[tuple[int, int, int, int, int, int, int]]:
+        """pid, tid, the numbers of role and stack, and a count; each thread's together."""
         return _ROW.iter_unpack(self._rows)

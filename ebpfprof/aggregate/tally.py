@@ -1,12 +1,12 @@
-"""The per-sample path: follow the address spaces, walk, count."""
+"""The per-sample path: follow the address spaces, walk, weigh."""
 
 from collections.abc import Iterable
 from typing import Final
 
-from ebpfprof.aggregate.ledger import Count, Identity, Ledger, StackKey
+from ebpfprof.aggregate.book import Mode, Stack
 from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.steer import steer
-from ebpfprof.events import Event, Exited, Sample, Steering
+from ebpfprof.events import Event, Exited, Note, Sample, Steering
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.table import ProcessTable
@@ -20,18 +20,20 @@ _LATEST_NS: Final = 1 << 62  # a damaged capture may hold any time
 
 
 class Tally:
-    """Its memory follows the number of distinct stacks, not that of samples."""
-
     def __init__(
-        self, images: Images, unwinder: Unwinder, steering: Steering | None, with_lines: bool = True
+        self,
+        images: Images,
+        unwinder: Unwinder,
+        steering: Steering | None,
+        mode: Mode,
+        with_lines: bool = True,
     ) -> None:
-        self.ledger = Ledger()
+        self.mode = mode
         self.names = SiteNames(images, unwinder, with_lines)
         self._images = images
         self._unwinder = unwinder
         self._steering = steering
         self._processes = ProcessTable(images)
-        self._running: dict[Identity, dict[StackKey, Count]] = {}
         self._exited: set[int] = set()  # threads, since the last sweep
         self._sweep_due: i64 = 0
         self._retirement_due: i64 = 0
@@ -40,8 +42,11 @@ class Tally:
         for event in events:
             if isinstance(event, Sample):
                 self._add(event)
+            elif isinstance(event, Note):
+                self.mode.note(event)
             else:
                 self._processes.apply(event)
+                self.mode.follow(event)
                 if isinstance(event, Exited):
                     self._exited.add(event.tid)
                     if len(self._exited) >= _MAX_EXITED:
@@ -49,7 +54,7 @@ class Tally:
 
     def finish(self) -> None:
         """Leaves every stack in the ledger, and every site named."""
-        self._enter(list(self._running))
+        self.mode.book.pack_all()
         self.names.name_all()
 
     def _add(self, sample: Sample) -> None:
@@ -60,16 +65,9 @@ class Tally:
         if walk.sites and self._steering is not None:
             steer(self._steering, sample, walk)
 
-        identity = (sample.thread, space.executable, space.cgroup)
-        stacks = self._running.get(identity)
-        if stacks is None:
-            stacks = self._running[identity] = {}
-        key = (sample.kernel_stack, walk.sites, walk.outcome)
-        count = stacks.get(key)
-        if count is None:
-            count = stacks[key] = Count()
-        count.samples += 1
-        count.weight += sample.weight
+        owner = (sample.thread, space.executable, space.cgroup)
+        stack = Stack(owner, sample.kernel_stack, walk.sites, walk.outcome, walk.last_sp)
+        self.mode.take(sample, stack)
 
         if len(images) > images.limit:
             self._retire_the_least_used()
@@ -98,10 +96,5 @@ class Tally:
             self._images.retire(images)
 
     def _enter_the_ended(self) -> None:
-        exited, processes = self._exited, self._processes
-        self._enter([w for w in self._running if w[0].tid in exited or not processes.has(w[0].pid)])
-        exited.clear()
-
-    def _enter(self, identities: list[Identity]) -> None:
-        for identity in identities:
-            self.ledger.enter(identity, self._running.pop(identity))
+        self.mode.book.pack_the_ended(self._exited, self._processes)
+        self._exited.clear()

@@ -10,6 +10,7 @@ from struct import pack, unpack_from
 
 from ebpfprof.capture.syscalls import buffer, host_arch, syscall
 
+HASH = 1
 ARRAY = 2
 PERCPU_ARRAY = 6
 CGROUP_ARRAY = 8
@@ -67,14 +68,11 @@ def delete_element(fd: int, key: bytes) -> None:
             raise
 
 
-def load_program(name: str, kind: int, instructions: bytes) -> int:
+def load_program(name: str, kind: int, instructions: bytes, attach_type: int = 0) -> int:
     code, license_text = buffer(instructions), buffer(_LICENSE)
     count = len(instructions) // _INSTRUCTION_BYTES
-    layout = "=IIQQ24x16s"
-    return _bpf(
-        _PROG_LOAD,
-        pack(layout, kind, count, addressof(code), addressof(license_text), name.encode()),
-    )
+    fields = (kind, count, addressof(code), addressof(license_text), name.encode(), attach_type)
+    return _bpf(_PROG_LOAD, pack("=IIQQ24x16s4xI", *fields))
 
 
 def loaded_programs() -> Iterator[int]:

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.events import Account
 
 
 class Stop(StrEnum):
@@ -19,6 +20,7 @@ class Counts(NamedTuple):
     lost_records: int = 0  # of the side-band, whichever process they were about
     throttled: int = 0  # times that the kernel held the trigger back until its next tick
     stack_bytes: int = 0  # that the samples read so far have brought
+    lost_events: int = 0  # notes that the ring had no room for
 
 
 class Facts(NamedTuple):
@@ -27,3 +29,5 @@ class Facts(NamedTuple):
     duration_ns: int = 0
     counts: Counts = Counts()
     stopped_by: Stop = Stop.CUT
+    clock_start: int = 0  # `started_at_ns` on the clock of the events
+    account: Account = Account()  # the instrument's

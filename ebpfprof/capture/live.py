@@ -10,6 +10,7 @@ from ebpfprof.capture.cgroups.places import Places
 from ebpfprof.capture.cpus import Cpus
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.instruments import Rig, instrument_for
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import NEWCOMER, Programs
 from ebpfprof.capture.roster import Roster
@@ -32,6 +33,7 @@ class LiveCapture:
         preflight.check_host(options)
         self._target = target
         self._files = files
+        self._has_sampler = options.has_sampler
         try:
             self._sentry = cleanup.enter_context(closing(Sentry()))
             self._programs = programs = Programs(options, target.scope, cleanup)
@@ -58,22 +60,31 @@ class LiveCapture:
         self._sentry.on(programs.newcomers.fd, self._meet_newcomers)
         self._sentry.start()
         cleanup.callback(self._sentry.stop)
+        rig = Rig(target, options, programs, self._cpus, self._timeline, files, cleanup)
+        try:
+            self.instrument = instrument_for(rig)
+        except OSError as error:
+            raise preflight.explain_refusal(error) from None
         target.select(self)
+        self.instrument.prepare()
 
     def add(self, pid: int) -> None:
         self.marks.set(pid, marks.FAMILY if self.follow_children else marks.SAMPLE)
         self._files.views.root_of(pid)
         now = time.monotonic_ns() if self._has_started else 0
         self._timeline.arrivals += procfs.snapshot(pid, now)
+        self.instrument.add(pid)
 
     def start(self) -> None:
         self._has_started = True
-        self._cpus.set_sampling(True)
+        self._cpus.set_sampling(self._has_sampler)
+        self.instrument.start()
         self._target.start()
 
     def stop(self) -> None:
         """What has been taken can still be read."""
         self._cpus.set_sampling(False)
+        self.instrument.stop()
 
     def refresh(self) -> bool:
         """Follows what changes around the target. False if it is found to have ended."""
@@ -83,6 +94,7 @@ class LiveCapture:
             self._roll_call_due = time.monotonic() + _ROLL_CALL_INTERVAL_S
             self._timeline.arrivals += self._roster.farewells(time.monotonic_ns())
         self._files.views.expire()
+        self.instrument.refresh()
         return self._target.refresh(self)
 
     def read(self) -> Iterator[Event]:
@@ -90,9 +102,11 @@ class LiveCapture:
         return self._timeline.read(self._read_side_band)
 
     def counts(self) -> Counts:
-        taken, lost = self._programs.counts()
-        side_band, stack_bytes = self._side_band, self._timeline.decoder.stack_bytes
-        return Counts(taken, lost, side_band.lost, side_band.throttled, stack_bytes)
+        return self._programs.counts()._replace(
+            lost_records=self._side_band.lost,
+            throttled=self._side_band.throttled,
+            stack_bytes=self._timeline.decoder.stack_bytes,
+        )
 
     def _meet_newcomers(self) -> None:
         ring = self._programs.newcomers

@@ -7,6 +7,7 @@ from ebpfprof.capture.triggers import NANOSECONDS, TRIGGERS, Trigger
 MAX_FREQUENCY = 100_000  # the kernel's timers go no faster
 MIN_STACK_LIMIT = 4 << 10
 MAX_STACK_LIMIT = 2 << 20  # copying runs with interrupts off
+MODES = ("cpu", "offcpu", "wall", "heap")  # and "trace", which has a command of its own
 LOADERS = ("libbpf", "bcc")  # in the order that "auto" tries them
 
 
@@ -16,6 +17,15 @@ class CaptureOptions(NamedTuple):
     stack_limit: int = 512 << 10
     follow_children: bool = True
     loader: str = "auto"
+    mode: str = "cpu"
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.mode in ("cpu", "wall")
+
+    @property
+    def has_probes(self) -> bool:
+        return self.mode in ("heap", "trace")
 
     @property
     def interval_ns(self) -> int:

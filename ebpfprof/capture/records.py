@@ -1,9 +1,9 @@
-"""Decodes `struct sample` of bpf/records.h."""
+"""Decodes `struct sample` and `struct note` of bpf/records.h."""
 
 from struct import Struct
 from typing import Final
 
-from ebpfprof.events import Sample, Thread, Window
+from ebpfprof.events import Note, Sample, Thread, Window
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 TIME: Final = 0
@@ -18,6 +18,7 @@ CGROUP: Final = 80
 REGISTERS: Final = 88
 SAMPLE_BYTES: Final = 352
 WINDOW_BYTES: Final = 16
+NOTE_BYTES: Final = 40
 
 SAMPLE_CUT: Final = 1
 SAMPLE_HINTED: Final = 2
@@ -64,6 +65,19 @@ class SampleDecoder:
             pid, tid, process_name, name = _THREAD.unpack(identity)
             thread = self._threads[identity] = Thread(pid, tid, _text(process_name), _text(name))
         return thread
+
+
+def decode_note(record: bytes) -> Note:
+    return Note(
+        time=read_i64_le(record, 0),
+        value=read_i64_le(record, 8),
+        pid=i64(read_i32_le(record, 16)),
+        tid=i64(read_i32_le(record, 20)),
+        kind=i64(read_i32_le(record, 24)),
+        detail=i64(read_i32_le(record, 28)),
+        token=read_i64_le(record, 32),
+        data=record[NOTE_BYTES:],
+    )
 
 
 def _text(name: bytes) -> str:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from ebpfprof.capture.layout import KernelLayout
 
+OWN_SETTINGS = 8
+
 
 class Settings(NamedTuple):
     stack_limit: int
@@ -11,7 +13,9 @@ class Settings(NamedTuple):
     pace_ns: int = 0
     scope: int = 0
     has_cgroups: bool = False
+    own: tuple[int, ...] = ()  # for each source to name
     layout: KernelLayout = KernelLayout()
 
     def values(self) -> list[int]:
-        return [*map(int, self[:-1]), *self.layout]
+        unused = [0] * (OWN_SETTINGS - len(self.own))
+        return [*map(int, self[:-2]), *self.own, *unused, *self.layout]

@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 
-from ebpfprof.capture.records import SampleDecoder
+from ebpfprof.capture.records import SAMPLE_BYTES, TIME, SampleDecoder, decode_note
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.roster import Roster
 from ebpfprof.events import Event, ProcessEvent
+from ebpfprof.native import read_i64_le
 
 
 class Timeline:
@@ -34,9 +35,12 @@ class Timeline:
             self.arrivals.clear()
         waiting, roster = self._waiting, self._roster
         while (record := self._ring.next_record()) is not None:
-            sample = self.decoder.decode(record)
-            while waiting and waiting[0].time <= sample.time:
+            while waiting and waiting[0].time <= read_i64_le(record, TIME):
                 yield roster.note(waiting.popleft())
+            if len(record) < SAMPLE_BYTES:
+                yield decode_note(record)
+                continue
+            sample = self.decoder.decode(record)
             if not roster.has_introduced(sample):
                 yield from roster.introduce(sample)
             yield sample

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ebpfprof import __version__
-from ebpfprof.capture.options import LOADERS, CaptureOptions
+from ebpfprof.capture.options import LOADERS, MODES, CaptureOptions
 from ebpfprof.capture.triggers import TRIGGERS
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Outputs, Parser, outputs_of
@@ -45,12 +45,15 @@ def parse(arguments: list[str]) -> Request:
     if strays:
         raise UsageError(_explain_stray(strays[0]))
     _check_target(parsed, command)
+    if parsed.mode != "cpu" and not TRIGGERS[parsed.event].is_clock:
+        raise UsageError(f"--event has no meaning with --mode {parsed.mode}: leave one out")
     options = CaptureOptions(
         trigger=TRIGGERS[parsed.event],
         frequency=parsed.frequency,
         stack_limit=parsed.stack_limit,
         follow_children=not parsed.no_children,
         loader=parsed.loader,
+        mode=parsed.mode,
     )
     return Request(
         pids=parsed.pid,
@@ -138,6 +141,12 @@ def _parser() -> Parser:
     )
     parser.add_profile_options()
     add("--raw", metavar="FILE", help="save the capture; without -o, unwind nothing here")
+    add(
+        "--mode",
+        choices=MODES,
+        default=defaults.mode,
+        help="time on the CPU, off it or both, or allocated memory (default %(default)s)",
+    )
     add(
         "-e",
         "--event",

@@ -8,6 +8,7 @@ from ebpfprof.cli.arguments import Outputs
 from ebpfprof.cli.summary import how_to_open, summary
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Account
 from ebpfprof.output import check_writable, write_whole
 from ebpfprof.pipeline import Result
 from ebpfprof.profile.formats import encoder_for
@@ -25,7 +26,8 @@ def check(outputs: Outputs) -> None:
 def deliver(facts: Facts, result: Result | None, outputs: Outputs) -> int:
     """Returns the exit status."""
     endings = Endings(result.profile, result.method_use) if result else None
-    say(*summary(facts, endings))
+    account = result.account if result else Account()
+    say(*summary(facts, endings), *account.lines, *facts.account.lines)
     failures = 0
     for path in outputs.profiles:
         if result and _write(path, encoder_for(path)(result.profile)):
@@ -33,7 +35,7 @@ def deliver(facts: Facts, result: Result | None, outputs: Outputs) -> int:
         else:
             failures += 1
     if outputs.stats is not None:
-        failures += not _write(outputs.stats, [stats.encode(facts, endings)])
+        failures += not _write(outputs.stats, [stats.encode(facts, endings, account)])
     return ProfilerError.exit_status if failures else 0
 
 

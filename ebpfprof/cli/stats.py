@@ -4,6 +4,7 @@ import json
 import resource
 
 from ebpfprof.capture.facts import Facts
+from ebpfprof.events import Account
 from ebpfprof.report.endings import Endings
 from ebpfprof.unwind import walk
 from ebpfprof.unwind.outcome import ADVICE, Outcome
@@ -17,12 +18,13 @@ def is_compiled() -> bool:
     return not walk.__file__.endswith(".py")
 
 
-def encode(facts: Facts, endings: Endings | None) -> bytes:
+def encode(facts: Facts, endings: Endings | None, account: Account) -> bytes:
     usage, options, counts = resource.getrusage(resource.RUSAGE_SELF), facts.options, facts.counts
     document = {
         "version": FORMAT_VERSION,
         "loader": options.loader,
         "compiled": is_compiled(),
+        "mode": options.mode,
         "event": options.trigger.name,
         "frequency": options.frequency,
         "stack_limit": options.stack_limit,
@@ -32,9 +34,12 @@ def encode(facts: Facts, endings: Endings | None) -> bytes:
         "samples": endings.outcomes.total() if endings else counts.taken - counts.lost,
         "lost": counts.lost,
         "lost_records": counts.lost_records,
+        "lost_events": counts.lost_events,
         "throttled": counts.throttled,
         "stack_bytes": counts.stack_bytes,
         **(_unwinding(endings) if endings else {}),
+        **facts.account.figures,
+        **account.figures,
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 3),
         "peak_memory_bytes": usage.ru_maxrss * 1024,
     }

@@ -130,6 +130,8 @@ def _why_no_samples(facts: Facts) -> str:
 def _losses(counts: Counts) -> Iterator[str]:
     if counts.lost:
         yield f"{counts.lost:,} samples came faster than they were read: lower -F, or use --raw."
+    if counts.lost_events:
+        yield f"{counts.lost_events:,} events came faster than they were read, so totals are low."
     if counts.lost_records:
         yield f"{counts.lost_records:,} records of mappings were lost: some frames may be misnamed."
     if counts.throttled:

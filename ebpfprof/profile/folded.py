@@ -8,8 +8,7 @@ from ebpfprof.text import printable
 
 def encode(profile: Profile) -> Iterator[bytes]:
     # By custom the number is a count of samples. That serves where all weigh the same.
-    is_timed = profile.period_type.unit == "nanoseconds"
-    column = 0 if is_timed else profile.default_type
+    column = 0 if profile.period_type.name == "cpu" else profile.default_type
     totals: dict[tuple[str, ...], int] = {}
     for sample in profile.samples:
         names = _names(sample.stack)

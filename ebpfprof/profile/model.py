@@ -56,6 +56,7 @@ class Sample:
         self.stack = stack  # leaf first
         self.values = values  # one for each sample type
         self.labels = labels
+        self.taken = 1  # how many captured stacks it stands for
 
 
 class Profile(NamedTuple):

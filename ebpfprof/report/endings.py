@@ -8,6 +8,8 @@ from ebpfprof.report.top import Place, place_of
 from ebpfprof.unwind.methods import Refusals
 from ebpfprof.unwind.outcome import Outcome
 
+_WITHOUT_CULPRIT = (Outcome.UNSUPPORTED_CPU, Outcome.NOT_CAPTURED)
+
 
 class Endings:
     """Figures count samples, but for `frames` and `disagreements`, which count frames."""
@@ -27,12 +29,12 @@ class Endings:
                 labelled = Outcome(str(dict(sample.labels)["unwind"]))
                 known[sample.labels] = (labelled, labelled.is_failure)
             outcome, is_failure = known[sample.labels]
-            self.outcomes[outcome] += sample.values[0]
+            self.outcomes[outcome] += sample.taken
             # The root of a failed walk is the frame that says so.
-            if is_failure and outcome is not Outcome.UNSUPPORTED_CPU:
+            if is_failure and len(sample.stack) > 1 and outcome not in _WITHOUT_CULPRIT:
                 places = self.culprits.setdefault(outcome, Counter())
                 last = sample.stack[-2]
-                places[place_of(last)] += sample.values[0]
+                places[place_of(last)] += sample.taken
                 self.refusals[place_of(last)] = method_use.refusals.get(last, {})
 
     def user_stacks(self) -> int:

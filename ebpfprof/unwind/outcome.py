@@ -26,6 +26,7 @@ class Outcome(StrEnum):
     COPY_LIMIT = "copy-limit"
     TOO_DEEP = "too-deep"
     UNSUPPORTED_CPU = "unsupported-cpu"
+    NOT_CAPTURED = "not-captured"
 
     @property
     def is_failure(self) -> bool:
@@ -50,6 +51,7 @@ ADVICE = {
     Outcome.COPY_LIMIT: "the stack is larger than the copy; raise --stack-limit",
     Outcome.TOO_DEEP: "the stack has more frames than a profile holds",
     Outcome.UNSUPPORTED_CPU: "the process runs code for a CPU that ebpfprof cannot unwind",
+    Outcome.NOT_CAPTURED: "the event was counted, but its stack could not be copied in time",
 }
 
 

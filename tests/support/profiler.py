@@ -87,7 +87,8 @@ class Profiler(ExitStack):
         assert process.returncode == status, stderr
         recorded = Recorded(self.output, json.loads(self.stats.read_text()), stdout, stderr)
         stats = recorded.stats
-        assert recorded.samples() == stats["samples"] == stats["samples_taken"] - stats["lost"]
+        if stats["mode"] == "cpu":
+            assert recorded.samples() == stats["samples"] == stats["samples_taken"] - stats["lost"]
         assert self.loader in ("auto", stats["loader"])
         return recorded
 

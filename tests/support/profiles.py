@@ -27,6 +27,7 @@ class Stack:
     samples: int
     weight: int
     labels: dict
+    values: dict  # by sample type
 
 
 class Recorded:
@@ -47,12 +48,17 @@ class Recorded:
             for at in reversed(locations)
         ]
         assert frames == sorted(frames, key=lambda frame: frame[1]), "kernel frames come last"
+        values = {
+            strings[t.type]: v for t, v in zip(message.sample_type, sample.value, strict=True)
+        }
         return Stack(
             tuple(name for name, in_kernel in frames if not in_kernel),
             tuple(name for name, in_kernel in frames if in_kernel),
             locations,
-            *sample.value,
+            values.get("samples", 1),  # only the CPU's profile tells
+            values[strings[message.default_sample_type]],
             {strings[label.key]: strings[label.str] or label.num for label in sample.label},
+            values,
         )
 
     def source(self, stack):

@@ -13,7 +13,7 @@ from ebpfprof.capture import calibration, marks, options, programs, records
 from ebpfprof.capture.btf import Btf
 from ebpfprof.capture.layout import KERNEL_BTF, KernelLayout
 from ebpfprof.capture.ring import Ring
-from ebpfprof.capture.settings import Settings
+from ebpfprof.capture.settings import OWN_SETTINGS, Settings
 
 from support.tools import REPOSITORY, run
 
@@ -31,12 +31,14 @@ def test_python_agrees_with_records_h():
         "cgroup",
         "registers",
     ]
-    settings = [*Settings._fields[:-1], *KernelLayout._fields]
+    own = [f"own[{n}]" for n in range(OWN_SETTINGS)]
+    settings = [*Settings._fields[:-2], *own, *KernelLayout._fields]
     claims = {
         **{f"offsetof(struct sample, {f})": getattr(records, f.upper()) for f in fields},
         **{f"offsetof(struct settings, {f})": 4 * n for n, f in enumerate(settings)},
         "sizeof(struct settings)": 4 * len(settings),
         "sizeof(struct sample)": records.SAMPLE_BYTES,
+        "sizeof(struct note)": records.NOTE_BYTES,
         "sizeof(struct window)": records.WINDOW_BYTES,
         "sizeof(struct state)": calibration.STATE.size,
         "sizeof(struct counts)": programs.COUNTS.size,

@@ -73,7 +73,7 @@ def replayed(folder, content):
 
 
 def test_version_1(tmp_path, records):
-    facts, (profile, _), missing = replayed(tmp_path, HEAD + zlib.compress(records))
+    facts, (profile, *_), missing = replayed(tmp_path, HEAD + zlib.compress(records))
     assert list(folded.encode(profile)) == [b"root;leaf;schedule %d\n" % SAMPLES]
     [sample] = profile.samples
     assert sample.values == (SAMPLES, SAMPLES * 10**7)
@@ -89,7 +89,7 @@ def test_a_cut_file_gives_what_it_holds(tmp_path, records):
     content = HEAD + zlib.compress(records, level=0)
     counts = []
     for size in range(500, len(content), 97):
-        facts, (profile, _), _ = replayed(tmp_path, content[:size])
+        facts, (profile, *_), _ = replayed(tmp_path, content[:size])
         assert facts.stopped_by is Stop.CUT
         counts.append(sum(sample.values[0] for sample in profile.samples))
     assert counts == sorted(counts)
@@ -98,7 +98,7 @@ def test_a_cut_file_gives_what_it_holds(tmp_path, records):
 
 def test_damage_at_the_end_spares_what_lies_before(tmp_path, records):
     content = HEAD + zlib.compress(records)
-    facts, (profile, _), _ = replayed(tmp_path, content[:-1] + bytes([content[-1] ^ 1]))
+    facts, (profile, *_), _ = replayed(tmp_path, content[:-1] + bytes([content[-1] ^ 1]))
     assert (facts.stopped_by, profile.samples[0].values[0]) == (Stop.CUT, SAMPLES)
 
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 from ebpfprof.capture import bpf
-from ebpfprof.capture.loaders import BPF_DIR, PROGRAM_TYPES, LoaderError
+from ebpfprof.capture.loaders import BPF_DIR, LoaderError, Source
 from ebpfprof.capture.settings import Settings
 from ebpfprof.capture.syscalls import host_arch
 
@@ -20,12 +20,12 @@ _COMPILER = os.path.join(BPF_DIR, "bcc", "compile.py")
 _NO_BCC = 3  # the compiler's exit status
 
 
-def load(maps: dict[str, int], settings: Settings) -> dict[str, int]:
+def load(source: Source, maps: dict[str, int], settings: Settings) -> dict[str, int]:
     programs: dict[str, int] = {}
     try:
-        for name, instructions in _compile(maps, settings).items():
+        for name, instructions in _compile(source, maps, settings).items():
             programs[name] = bpf.load_program(
-                name, PROGRAM_TYPES[name], bytes.fromhex(instructions)
+                name, source.programs[name], bytes.fromhex(instructions), source.attach_type
             )
     except OSError as error:
         for fd in programs.values():
@@ -34,11 +34,11 @@ def load(maps: dict[str, int], settings: Settings) -> dict[str, int]:
     return programs
 
 
-def _compile(maps: dict[str, int], settings: Settings) -> dict[str, str]:
+def _compile(source: Source, maps: dict[str, int], settings: Settings) -> dict[str, str]:
     arguments = [
         _COMPILER,
-        os.path.join(BPF_DIR, "profiler.c"),
-        ",".join(PROGRAM_TYPES),
+        os.path.join(BPF_DIR, f"{source.name}.c"),
+        ",".join(source.programs),
         f"-I{BPF_DIR}",
         f"-I{os.path.join(BPF_DIR, host_arch().name)}",
         "-DLOADER_BCC",

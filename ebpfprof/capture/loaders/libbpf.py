@@ -5,7 +5,7 @@ import os
 from array import array
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 
-from ebpfprof.capture.loaders import BPF_DIR, PROGRAM_TYPES, LoaderError
+from ebpfprof.capture.loaders import BPF_DIR, LoaderError, Source
 from ebpfprof.capture.settings import Settings
 from ebpfprof.capture.syscalls import host_arch
 
@@ -20,27 +20,30 @@ _SIGNATURES = {
     "bpf_object__close": (None, [c_void_p]),
     "bpf_map__reuse_fd": (c_int, [c_void_p, c_int]),
     "bpf_map__set_initial_value": (c_int, [c_void_p, c_char_p, c_size_t]),
+    "bpf_program__set_expected_attach_type": (c_int, [c_void_p, c_int]),
     "bpf_program__fd": (c_int, [c_void_p]),
 }
 
 
-def load(maps: dict[str, int], settings: Settings) -> dict[str, int]:
+def load(source: Source, maps: dict[str, int], settings: Settings) -> dict[str, int]:
     libbpf = _open_library()
-    path = os.path.join(BPF_DIR, host_arch().name, "profiler.o")
+    path = os.path.join(BPF_DIR, host_arch().name, f"{source.name}.o")
     handle = libbpf.bpf_object__open_file(os.fsencode(path), None)
     if not handle:
         raise LoaderError(f"{path} is missing or damaged; reinstall ebpfprof")
     try:
         for name, fd in maps.items():
-            placeholder = libbpf.bpf_object__find_map_by_name(handle, name.encode())
-            _check(libbpf.bpf_map__reuse_fd(placeholder, fd))
+            if placeholder := libbpf.bpf_object__find_map_by_name(handle, name.encode()):
+                _check(libbpf.bpf_map__reuse_fd(placeholder, fd))
         constants = libbpf.bpf_object__find_map_by_name(handle, b".rodata")
         values = array("I", settings.values()).tobytes()
         _check(libbpf.bpf_map__set_initial_value(constants, values, len(values)))
-        _check(libbpf.bpf_object__load(handle))
         programs = {
-            n: libbpf.bpf_object__find_program_by_name(handle, n.encode()) for n in PROGRAM_TYPES
+            n: libbpf.bpf_object__find_program_by_name(handle, n.encode()) for n in source.programs
         }
+        for program in programs.values() if source.attach_type else ():
+            _check(libbpf.bpf_program__set_expected_attach_type(program, source.attach_type))
+        _check(libbpf.bpf_object__load(handle))
         return {name: os.dup(libbpf.bpf_program__fd(program)) for name, program in programs.items()}
     finally:
         libbpf.bpf_object__close(handle)

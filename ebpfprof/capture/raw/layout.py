@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.capture.facts import Counts, Facts, Stop
-from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.options import MODES, CaptureOptions
 from ebpfprof.capture.triggers import TRIGGERS
+from ebpfprof.events import Account
 
 MAGIC = b"ebpfprof raw\n"
 VERSION = 1
@@ -24,6 +25,7 @@ WINDOW = Struct("<qI")  # address, size
 MAPPED = Struct("<qIQQQI")  # time, pid, start, end, file offset, file number; then the path
 TASK = Struct("<qIII")  # time, pid, tid, parent
 PLACED = Struct("<qI")  # time, pid; then the path
+NOTE = Struct("<qiiiiqq")  # time, pid, tid, kind, detail, value, token; then the data
 
 _CHECKED_BYTES = 64 << 10
 
@@ -40,6 +42,7 @@ class Kind(IntEnum):
     KERNEL_SYMBOLS = 9
     KERNEL_BUILD_ID = 10
     PLACED = 11
+    NOTE = 12
 
 
 class Fingerprint(NamedTuple):
@@ -62,14 +65,15 @@ def fingerprint(fd: int) -> Fingerprint:
 
 def encode_facts(facts: Facts) -> bytes:
     options = facts.options._asdict() | {"trigger": facts.options.trigger.name}
-    return json.dumps(
-        facts._asdict() | {"options": options, "counts": facts.counts._asdict()}
-    ).encode()
+    account = {"lines": facts.account.lines, "figures": dict(facts.account.figures)}
+    parts = {"options": options, "counts": facts.counts._asdict(), "account": account}
+    return json.dumps(facts._asdict() | parts).encode()
 
 
 def decode_facts(payload: bytes) -> Facts:
     facts = json.loads(payload)
-    options = facts["options"]
+    options, account = facts["options"], facts.get("account", {"lines": [], "figures": {}})
+    counts = {"lost_events": 0} | facts["counts"]
     return Facts(
         CaptureOptions(
             trigger=TRIGGERS[options["trigger"]],
@@ -77,11 +81,14 @@ def decode_facts(payload: bytes) -> Facts:
             stack_limit=int(options["stack_limit"]),
             follow_children=bool(options["follow_children"]),
             loader=str(options["loader"]),
+            mode=MODES[MODES.index(options.get("mode", "cpu"))],
         ),
         _nanoseconds(facts["started_at_ns"]),
         _nanoseconds(facts["duration_ns"]),
-        Counts(*(int(facts["counts"][name]) for name in Counts._fields)),
+        Counts(*(int(counts[name]) for name in Counts._fields)),
         Stop(facts["stopped_by"]),
+        _nanoseconds(facts.get("clock_start", 0)),
+        Account([str(line) for line in account["lines"]], dict(account["figures"])),
     )
 
 

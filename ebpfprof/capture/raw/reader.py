@@ -5,6 +5,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 from ebpfprof.arch import BY_ELF_MACHINE
@@ -13,7 +14,18 @@ from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.files import SavedFiles
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Event, Executed, Exited, Forked, Mapped, Placed, Sample, Thread, Window
+from ebpfprof.events import (
+    Event,
+    Executed,
+    Exited,
+    Forked,
+    Mapped,
+    Note,
+    Placed,
+    Sample,
+    Thread,
+    Window,
+)
 
 _READ_BYTES = 1 << 18
 _ADDRESS_LIMIT = 1 << 60
@@ -30,11 +42,17 @@ class RawReader:
         self._is_whole = False
         self._samples = 0
         self._check_head()
+        self._unread = self._records()
+        # The first record tells the mode, and so what to make of the others.
+        with suppress(*_DAMAGE):
+            kind, payload = next(self._unread, (0, b""))
+            if kind == Kind.FACTS:
+                self._decode(kind, payload)
 
     def events(self) -> Iterator[Event]:
         """They end where the file is cut or damaged; `facts` then says so."""
         try:
-            for kind, payload in self._records():
+            for kind, payload in self._unread:
                 if (event := self._decode(kind, payload)) is not None:
                     yield event
             self._is_whole = True
@@ -42,7 +60,7 @@ class RawReader:
             pass
 
     def facts(self) -> Facts:
-        """Once the events have been read."""
+        """Only the options hold until the events have been read."""
         facts = self._facts
         if facts is None:
             raise ProfilerError(
@@ -105,6 +123,10 @@ class RawReader:
                 sample = _decode_sample(payload)
                 self._samples += 1
                 return sample
+            case Kind.NOTE:
+                time, pid, tid, meaning, detail, value, token = layout.NOTE.unpack_from(payload)
+                data = payload[layout.NOTE.size :]
+                return Note(time, pid, tid, meaning, detail, value, token, data)
             case Kind.MAPPED:
                 return self._decode_mapped(payload)
             case Kind.FORKED:

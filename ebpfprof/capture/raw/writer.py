@@ -11,7 +11,7 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.facts import Facts
 from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
-from ebpfprof.events import Event, Executed, FileSource, Forked, Mapped, Placed, Sample
+from ebpfprof.events import Event, Executed, FileSource, Forked, Mapped, Note, Placed, Sample
 from ebpfprof.symbols import kernel
 
 _FASTEST = 1
@@ -53,6 +53,10 @@ class RawWriter:
         if isinstance(event, Sample):
             self._kernel_stacks.add(event.kernel_stack)
             self._record(Kind.SAMPLE, _encode_sample(event))
+        elif isinstance(event, Note):
+            meaning = (event.kind, event.detail, event.value, event.token)
+            head = layout.NOTE.pack(event.time, event.pid, event.tid, *meaning)
+            self._record(Kind.NOTE, head + event.data)
         elif isinstance(event, Mapped):
             fields = (event.start, event.end, event.file_offset, self._file_number(event))
             head = layout.MAPPED.pack(event.time, event.pid, *fields)

@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* The start of every source. Each is loaded by itself, and they share the maps named here. */
+#pragma once
+
+#include "loader.h"
+#include "records.h"
+#include "registers.h"
+
+SETTINGS(struct settings, settings);
+
+#include "task.h"
+#include "targets.h"
+#include "capture.h"
+
+MAP(shared_state);
+
+struct tracepoint_context {
+	u64 args[4];
+};
+
+INLINE struct state *get_state(void)
+{
+	u32 only = 0;
+
+	return map_lookup(MAP_REF(shared_state), &only);
+}

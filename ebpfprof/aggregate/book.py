@@ -1,0 +1,82 @@
+"""Where weight is credited to stacks, and the protocol of those who decide how much."""
+
+from typing import NamedTuple, Protocol
+
+from ebpfprof.aggregate.ledger import Count, Identity, Ledger, StackKey
+from ebpfprof.events import Account, Note, ProcessEvent, Sample
+from ebpfprof.native import i64
+from ebpfprof.process.table import ProcessTable
+from ebpfprof.profile import model
+from ebpfprof.unwind.outcome import Outcome
+
+
+class Stack:
+    """A sample, unwound. It is small, and can be kept until its weight is known."""
+
+    def __init__(
+        self, owner: Identity, kernel: bytes, sites: bytes, outcome: Outcome, root_sp: i64
+    ) -> None:
+        self.owner = owner
+        self.kernel = kernel
+        self.sites = sites  # four bytes for each user frame, leaf first
+        self.outcome = outcome
+        self.root_sp = root_sp  # of the last frame found
+
+
+class Book:
+    """Its memory follows the number of distinct stacks, not that of samples."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self._running: dict[Identity, dict[StackKey, Count]] = {}
+
+    def count_of(self, stack: Stack, state: str = "") -> Count:
+        """To be added to at once: it may be packed away after the next event."""
+        counts = self._running.get(stack.owner)
+        if counts is None:
+            counts = self._running[stack.owner] = {}
+        key = (stack.kernel, stack.sites, stack.outcome, state)
+        count = counts.get(key)
+        if count is None:
+            count = counts[key] = Count()
+        return count
+
+    def pack_the_ended(self, exited_threads: set[int], processes: ProcessTable) -> None:
+        self._pack(
+            [w for w in self._running if w[0].tid in exited_threads or not processes.has(w[0].pid)]
+        )
+
+    def pack_all(self) -> None:
+        self._pack(list(self._running))
+
+    def _pack(self, owners: list[Identity]) -> None:
+        for owner in owners:
+            self.ledger.enter(owner, self._running.pop(owner))
+
+
+class Units(NamedTuple):
+    sample_types: tuple[model.ValueType, ...]
+    default_type: int
+    period_type: model.ValueType
+    period: int
+
+
+class Mode(Protocol):
+    """What a sample weighs. It sees every event, and credits stacks in its book."""
+
+    book: Book
+    units: Units
+
+    def take(self, sample: Sample, stack: Stack) -> None: ...
+
+    def note(self, note: Note) -> None: ...
+
+    def follow(self, event: ProcessEvent) -> None: ...
+
+    def finish(self, start: int, end: int) -> Account:
+        """Credits what is still open. The recording's bounds are on the events' clock."""
+
+    def entry(
+        self, stack: list[model.Location], state: str, count: Count, labels: model.Labels
+    ) -> model.Sample:
+        """What the profile has for one count of the book."""
