@@ -26,6 +26,7 @@ class Cie:
         self.pointer_encoding = 0
         self.has_augmentation_data = False
         self.is_signal_frame = False
+        self.has_landing_pads = False
         self.instructions = b""
 
 
@@ -195,6 +196,7 @@ def _parse_cie(entry: Cursor) -> Cie:
         elif letter == "S":
             cie.is_signal_frame = True
         elif letter == "L":  # exceptions are not our business: skip their tables and routine
+            cie.has_landing_pads = True
             data.byte()
         elif letter == "P":
             data.pointer(data.byte() & POINTER_FORMAT)

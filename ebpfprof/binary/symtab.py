@@ -26,6 +26,7 @@ _SHN_UNDEF: Final = 0
 _MAX_ALIASES: Final = 256
 _BOUNDS_BYTES: Final = 64
 _MAX_SYMBOLS_BYTES: Final = 256 << 20
+_MAX_NAME_BYTES: Final = 1 << 16
 _MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
 _ADDRESS_LIMIT: Final = (1 << 64) - 1
 
@@ -40,6 +41,8 @@ class Symbol:
         self.is_local = is_local
         self.name_offset = name_offset
         self.is_thumb = False
+        self.is_typed = True  # else it may as well label data among the code
+        self.is_ifunc = False  # then `start` is its resolver's
         self.name = ""  # read once the symbol is wanted
 
 
@@ -71,7 +74,28 @@ class SymbolTable:
             if is_code and (is_function or kind == _STT_NOTYPE):
                 symbol = Symbol(self, value & ~thumb_bit, size, info >> 4 == _STB_LOCAL, name)
                 symbol.is_thumb = value & thumb_bit != 0
+                symbol.is_typed = is_function
+                symbol.is_ifunc = kind == _STT_GNU_IFUNC
                 yield symbol
+
+    def named_symbols(self, allowance: Allowance, names: list[str] | None = None) -> list[Symbol]:
+        """With the strings read in one go. Given `names`, only those and their aliases."""
+        strings = self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
+        if names is not None and not any(name.encode() in strings for name in names):
+            return []
+        symbols = []
+        for symbol in self.code_symbols(allowance):
+            end = strings.find(b"\0", symbol.name_offset, symbol.name_offset + _MAX_NAME_BYTES)
+            name = strings[symbol.name_offset : max(end, 0)]
+            symbol.name = _without_marks(name.decode(errors="backslashreplace"))
+            if symbol.name:
+                allowance.keep(_BOUNDS_BYTES + len(name))
+                symbols.append(symbol)
+        if names is None:
+            return symbols
+        wanted = set(names)
+        starts = {symbol.start for symbol in symbols if symbol.name in wanted}
+        return [symbol for symbol in symbols if symbol.start in starts]
 
     def _rows(self, allowance: Allowance) -> Iterator[tuple[int, ...]]:
         step = _SYMBOLS_PER_READ * self._layout.size
@@ -82,10 +106,13 @@ class SymbolTable:
             yield from self._layout.iter_unpack(rows[: len(rows) - len(rows) % self._layout.size])
 
     def name_at(self, offset: int) -> str:
-        name = self._elf.read_string(self._strings, offset)
-        # Assemblers mark code and data with $a, $t, $x and $d, and RISC-V's keeps local labels.
-        is_mark = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
-        return "" if is_mark else name.partition("@")[0]
+        return _without_marks(self._elf.read_string(self._strings, offset))
+
+
+def _without_marks(name: str) -> str:
+    # Assemblers mark code and data with $a, $t, $x and $d, and RISC-V's keeps local labels.
+    is_mark = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
+    return "" if is_mark else name.partition("@")[0]
 
 
 class Symbols:
@@ -138,6 +165,9 @@ class Symbols:
                 bounds.append((symbol.start | symbol.is_thumb, end))
         return bounds
 
+    def named(self) -> list[Symbol]:
+        return [each for table in self._tables for each in table.named_symbols(self._allowance)]
+
     def _code_symbols(self) -> Iterator[Symbol]:
         for table in self._tables:
             yield from table.code_symbols(self._allowance)
@@ -148,7 +178,7 @@ class Symbols:
             if not symbol.name:
                 symbol.name = symbol.table.name_at(symbol.name_offset)
                 self._allowance.keep(len(symbol.name))
-        best = min(aliases, key=_rank) if len(aliases) > 1 else aliases[0]
+        best = min(aliases, key=alias_rank) if len(aliases) > 1 else aliases[0]
         return best if best.name else None
 
 
@@ -160,7 +190,7 @@ def _nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:
     return aliases
 
 
-def _rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
+def alias_rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
     """Puts first the name that people write: `read`, not `__read` or `__GI___libc_read`."""
     name = symbol.name
     return not name, symbol.is_local, len(name) - len(name.lstrip("_")), len(name), name
@@ -171,6 +201,11 @@ def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
     if section.kind not in (SHT_SYMTAB, SHT_DYNSYM) or section.size > _MAX_SYMBOLS_BYTES:
         return None
     return SymbolTable(elf, section, strings) if strings else None
+
+
+def own_symbols(elf: Elf) -> SymbolTable | None:
+    """The best table that takes no other file."""
+    return _first_table(elf, SHT_SYMTAB) or _exported(elf)
 
 
 def _first_table(elf: Elf | None, kind: int) -> SymbolTable | None:

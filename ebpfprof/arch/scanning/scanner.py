@@ -1,0 +1,82 @@
+"""What placing probes needs to know of instructions, in terms that fit every CPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ebpfprof.arch.descriptor import PltStub, ReadCode
+from ebpfprof.arch.instructions.effects import Flow
+
+Instructions = dict[int, bytes]
+"""By link address, in order. A gap is data, or bytes that are no instruction."""
+
+
+class Operand(NamedTuple):
+    """base + index * scale + displacement, or the word there. -1 is no register."""
+
+    base: int
+    index: int = -1  # type: ignore[assignment]
+    scale: int = 1
+    displacement: int = 0
+    is_memory: bool = False
+
+
+class Transfer(NamedTuple):
+    """An instruction after which another than the next may run."""
+
+    address: int
+    end: int
+    flow: Flow
+    target: int | None = None  # of a direct call or jump
+    is_conditional: bool = False
+    condition: int = -1  # where a probe has to test it against the flags
+    sp_offset: int = 0  # how much it takes off the stack, apart from what the call put there
+    operand: Operand | None = None  # None for a computed jump that is surely a switch
+    slot: PltStub | None = None  # of a jump through the GOT
+
+    @property
+    def may_go_on(self) -> bool:
+        return self.is_conditional or self.flow is Flow.CALL
+
+
+class Scanner(ABC):
+    longest_instruction = 4
+    pushed_by_call = 0
+    alignment = 4
+    has_literal_pools = True
+    go_has_goroutine_register = True
+
+    @abstractmethod
+    def split(self, code: bytes, start: int) -> Instructions:
+        """Straight through, leaving out the constants that the code itself loads."""
+
+    @abstractmethod
+    def transfers(self, instructions: Instructions) -> list[Transfer]: ...
+
+    @abstractmethod
+    def addresses(self, instructions: Instructions, read: ReadCode, got: int) -> Iterator[int]:
+        """Those that the code computes or reads from. It may yield some that are none."""
+
+    @abstractmethod
+    def is_padding(self, instruction: bytes) -> bool:
+        """Whether it does nothing, or only marks where a jump may land."""
+
+    @abstractmethod
+    def can_probe(self, instruction: bytes) -> bool:
+        """Whether the kernel takes a probe on it, and then runs it rightly."""
+
+    def spares_arguments(self, instruction: bytes) -> bool:
+        """Of one that takes no probe: whether a call looks the same from the next one."""
+        return False
+
+    def can_tell_if_taken(self, jump: Transfer) -> bool:
+        """Whether a probe on a conditional jump learns which way it goes."""
+        return False
+
+    def through_helper(self, jump: Transfer, read: ReadCode) -> Transfer | None:
+        """What a direct jump amounts to, if it leads to a compiler's stand-in for a transfer."""
+        return None
+
+    def is_stub(self, address: int, read: ReadCode) -> bool:
+        """Whether a PLT stub starts here, for files that have no section to say so."""
+        return False

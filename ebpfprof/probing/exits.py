@@ -1,0 +1,90 @@
+"""The instructions by which control leaves a function, or comes back to its entry probe."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ebpfprof.arch.descriptor import PltStub
+from ebpfprof.arch.instructions.effects import Flow
+from ebpfprof.arch.scanning.scanner import Operand, Transfer
+from ebpfprof.probing.body import Body, DoubtError
+from ebpfprof.probing.catalog import Catalog
+from ebpfprof.probing.code import Code
+
+
+class ExitKind(Enum):
+    RETURN = auto()
+    TAIL_CALL = auto()  # direct, or through the PLT or the GOT
+    COMPUTED = auto()  # a tail call, unless its target lies in the function's parts
+    LOOP = auto()  # the entry probe will fire again, and that is no new call
+
+
+class Exit(NamedTuple):
+    address: int
+    kind: ExitKind
+    sp_offset: int = 0  # added to SP before the instruction, it gives SP at the entry
+    condition: int = -1  # of an x86 jump; the kernel skips an ARM instruction whose condition fails
+    target: int = 0  # of a direct tail call within the file
+    target_name: str = ""  # the symbol behind the PLT or the GOT
+    operand: Operand | None = None
+
+
+class ExitFinder:
+    """`loop_heads` are the places from which the entry probe fires without a new call."""
+
+    def __init__(self, body: Body, loop_heads: range, catalog: Catalog, code: Code) -> None:
+        self._body = body
+        self._loop_heads = loop_heads
+        self._catalog = catalog
+        self._code = code
+
+    def exits(self) -> list[Exit]:
+        found = []
+        for transfer in self._body.transfers:
+            if transfer.flow in (Flow.CALL, Flow.TRAP) or not (way_out := self._exit(transfer)):
+                continue
+            if transfer.is_conditional and not self._code.scanner.can_tell_if_taken(transfer):
+                is_loop = way_out.kind is ExitKind.LOOP
+                action = "loops back to its entry" if is_loop else "leaves"
+                raise DoubtError(f"it {action} on a condition that a probe cannot test")
+            if not self._code.scanner.can_probe(self._body.instructions[transfer.address]):
+                raise DoubtError("the kernel cannot probe one of its exits")
+            found.append(way_out)
+        return found
+
+    def _exit(self, transfer: Transfer) -> Exit | None:
+        target = transfer.target
+        if target in self._body.instructions and target not in self._loop_heads:
+            return None
+        plain = Exit(transfer.address, ExitKind.RETURN, transfer.sp_offset, transfer.condition)
+        if transfer.flow is Flow.RETURN:
+            return plain
+        if transfer.slot:
+            return self._through(transfer.slot, plain)
+        if target is None:
+            if transfer.operand is None or self._code.has_frame(transfer.address):
+                return None
+            return plain._replace(kind=ExitKind.COMPUTED, operand=transfer.operand)
+        if target in self._loop_heads:
+            return plain._replace(kind=ExitKind.LOOP)
+        if meant := self._code.scanner.through_helper(transfer, self._code.read):
+            return self._exit(meant)
+        return self._tail_call(target, plain)
+
+    def _tail_call(self, target: int, plain: Exit) -> Exit:
+        if self._code.has_frame_by_tables(plain.address):
+            raise DoubtError("it jumps away with its frame still up")
+        if stub := self._code.stub_at(target):
+            return self._through(stub, plain)
+        callee = self._catalog.covering(target)
+        if callee and callee.start != target:
+            raise DoubtError("it jumps into the middle of another function")
+        if not self._code.is_executable(target):
+            raise DoubtError("it jumps out of the file's code")
+        return plain._replace(kind=ExitKind.TAIL_CALL, target=target)
+
+    def _through(self, stub: PltStub, plain: Exit) -> Exit:
+        target = self._code.behind(stub)
+        name = target.name if target else ""
+        if target and not name and (resolver := self._catalog.starting_at(target.resolver)):
+            name = next((alias.name for alias in resolver.aliases if alias.is_ifunc), "")
+        return plain._replace(kind=ExitKind.TAIL_CALL, target_name=name)

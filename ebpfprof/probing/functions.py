@@ -1,0 +1,158 @@
+"""The functions of one file, by name or by address. Raises only BadFileError."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from functools import cached_property
+from os.path import basename
+from typing import NamedTuple
+
+from ebpfprof.binary.allowance import Allowance
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.pclntab import GoTable, go_table, is_go_program
+from ebpfprof.binary.symtab import Symbols, own_symbols
+from ebpfprof.binary.tables import Tables
+from ebpfprof.probing.catalog import Alias, Catalog, Extent, from_go_table, from_symbols, is_cold
+from ebpfprof.probing.code import Code
+from ebpfprof.probing.globs import Globs, most_alike
+from ebpfprof.probing.ifuncs import implementations
+from ebpfprof.symbols.demangle import demangle_all
+
+_MAX_COMPARED_NAMES = 200
+
+
+class Function(NamedTuple):
+    name: str  # as profiles show it; for an ifunc's implementation, the ifunc's
+    aliases: tuple[str, ...]  # mangled and demangled
+    start: int
+    end: int  # equal to the start if the size is unknown
+    is_global: bool
+    is_thumb: bool
+    is_go: bool
+    is_typed: bool = True  # else nothing says that it is code, or of which instruction set
+    is_unresolved: bool = False  # an ifunc whose implementations were not found
+
+
+class _Choice(NamedTuple):
+    extent: Extent
+    alias: Alias | None  # to go by
+    ifunc_aliases: tuple[Alias, ...] = ()
+
+
+class Functions:
+    def __init__(self, tables: Tables, path: str) -> None:
+        self.tables = tables
+        self.path = path
+        self._demangled: dict[str, str] = {}
+
+    def matching(self, globs: Sequence[str]) -> list[Function]:
+        """In order of address."""
+        wanted, aliases = Globs(globs), self.catalog.aliases
+        self._demangle([alias.name for alias in aliases if wanted.may_match_demangled(alias.name)])
+
+        def is_wanted(alias: Alias) -> bool:
+            plain = self._demangled.get(alias.name)
+            return wanted.match(alias.name) or (plain is not None and wanted.match(plain))
+
+        choices = self._choose(self.catalog, is_wanted)
+        self._demangle([alias.name for choice in choices for alias in choice.extent.aliases])
+        return [self._function(choice) for choice in choices]
+
+    def named(self, symbols: Collection[str]) -> dict[str, list[Function]]:
+        """Global symbols of the file itself. A name that it lacks is left out."""
+        table = own_symbols(self.tables.elf)
+        found = table.named_symbols(Allowance(), list(symbols)) if table else []
+        catalog = Catalog(self.tables, from_symbols(found))
+        present = {alias.name for alias in catalog.aliases if alias.is_global}
+        return {name: self._global(catalog, name) for name in symbols if name in present}
+
+    def near(self, glob: str, count: int) -> list[str]:
+        symbols = [alias.name for alias in self.catalog.aliases if not is_cold(alias.name)]
+        alike = most_alike(glob, symbols, _MAX_COMPARED_NAMES)
+        names = sorted(set(demangle_all(alike).values()))
+        word = glob.strip("*").lower()
+        holding = sorted((name for name in names if word in name.lower()), key=len)
+        close = get_close_matches(glob.replace("*", ""), names, max(count, 1))
+        return list(dict.fromkeys([*close[:1], *holding, *close]))[:count]
+
+    def covering(self, address: int) -> Function | None:
+        extent = self.catalog.covering(address)
+        if extent is None:
+            return None
+        self._demangle([alias.name for alias in extent.aliases])
+        # A resolver does not go by the name of its ifunc.
+        alias = next((alias for alias in extent.aliases if not alias.is_ifunc), None)
+        return self._function(_Choice(extent, alias))
+
+    @cached_property
+    def code(self) -> Code:
+        return Code(self.tables)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        allowance = Allowance()
+        with self.tables.companions(self.path) as companions:
+            debug = companions.debug_file(may_download=self.tables.elf.section(".symtab") is None)
+            symbols = Symbols(self.tables.elf, debug, companions, allowance)
+            aliases = from_symbols(symbols.named())
+        if self._go_table and not symbols.is_complete:
+            aliases += from_go_table(self._go_table, allowance)
+        return Catalog(self.tables, aliases)
+
+    @cached_property
+    def _go_table(self) -> GoTable | None:
+        with suppress(BadFileError):
+            return go_table(self.tables.elf)
+        return None
+
+    def _global(self, catalog: Catalog, name: str) -> list[Function]:
+        choices = self._choose(catalog, lambda alias: alias.is_global and alias.name == name)
+        return [self._function(choice) for choice in choices]
+
+    def _choose(self, catalog: Catalog, is_wanted: Callable[[Alias], bool]) -> list[_Choice]:
+        """The catalog has the usual names first, and so the first choice for a start stands."""
+        allowance = Allowance()
+        chosen: dict[int, _Choice] = {}
+        seen = set()
+        for alias in sorted(filter(is_wanted, catalog.aliases), key=lambda each: not each.is_ifunc):
+            allowance.tick()
+            if (alias.start, alias.is_ifunc) in seen:
+                continue
+            seen.add((alias.start, alias.is_ifunc))
+            extent = catalog.starting_at(alias.start)
+            if extent is None or (extent.is_cold and not self._is_go(extent)):
+                continue
+            found = implementations(extent, self.catalog, self.code) if alias.is_ifunc else []
+            names = tuple(each for each in extent.aliases if each.is_ifunc)
+            for choice in [_Choice(each, alias, names) for each in found] or [
+                _Choice(extent, alias)
+            ]:
+                chosen.setdefault(choice.extent.start, choice)
+        return [chosen[start] for start in sorted(chosen)]
+
+    def _function(self, choice: _Choice) -> Function:
+        extent, alias, ifunc_aliases = choice
+        symbols = [each.name for each in (*ifunc_aliases, *extent.aliases)]
+        plain = [self._demangled.get(symbol, symbol) for symbol in symbols]
+        return Function(
+            name=self._demangled.get(alias.name, alias.name)
+            if alias
+            else f"{basename(self.path)}+{extent.start:#x}",
+            aliases=tuple(dict.fromkeys(symbols + plain)),
+            start=extent.start,
+            end=extent.end,
+            is_global=any(each.is_global for each in (*ifunc_aliases, *extent.aliases)),
+            is_thumb=any(each.is_thumb for each in extent.aliases),
+            is_go=self._is_go(extent),
+            is_typed=any(each.is_typed for each in extent.aliases),
+            is_unresolved=bool(alias and alias.is_ifunc and not ifunc_aliases),
+        )
+
+    def _is_go(self, extent: Extent) -> bool:
+        if self._go_table:
+            return extent.start in self._go_table.starts
+        return is_go_program(self.tables.elf) and any("." in each.name for each in extent.aliases)
+
+    def _demangle(self, symbols: list[str]) -> None:
+        mangled = (symbol for symbol in symbols if symbol.startswith(("_Z", "_R")))
+        self._demangled |= demangle_all(each for each in mangled if each not in self._demangled)

@@ -1,0 +1,58 @@
+"""Globs over function names."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import translate
+from heapq import nlargest
+
+# What a demangled name may hold although its symbol does not spell it out.
+_DEMANGLERS_WORDS = """
+    std allocator basic_string basic_istream basic_ostream basic_iostream char_traits operator new
+    delete co_await anonymous namespace lambda unnamed abi non-virtual covariant return thunk
+    transaction clone thread-local initialization wrapper routine function for block invocation
+    void bool signed unsigned char short int long float double wchar_t nullptr_t decltype auto
+    __int128 __float128 _Float decimal half complex imaginary vector const volatile restrict true
+    false noexcept throw sizeof alignof typeid typename template requires static_cast dynamic_cast
+    const_cast reinterpret_cast literal this closure shim vtable dyn mut str usize isize
+    unsafe extern
+"""
+_WORD = re.compile(r"[A-Za-z_]{3,}")
+_CHARACTER_CLASS = re.compile(r"\[.*\]")
+_COST_OF_A_LETTER = 0.03  # a long name holds many pairs by chance
+
+
+class Globs:
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._literals = frozenset(globs)
+        self._pattern = re.compile("|".join(map(_expression, globs)) or "(?!)")
+        self._clues = re.compile("|".join(re.escape(_clue(glob)) for glob in globs))
+
+    def match(self, name: str) -> bool:
+        return name in self._literals or self._pattern.match(name) is not None
+
+    def may_match_demangled(self, symbol: str) -> bool:
+        """Spares demangling nearly all of a large program."""
+        return symbol.startswith(("_Z", "_R")) and self._clues.search(symbol) is not None
+
+
+def _expression(glob: str) -> str:
+    """Go's `(*T)` and C++'s `[]` and `[abi:tag]` mean themselves, also next to a wildcard."""
+    literal = re.sub(r"\[(?=\]|abi:|\.\.\.\])|(?<=\.\()\*(?=\w)", r"[\g<0>]", glob)
+    return translate(literal)
+
+
+def _clue(glob: str) -> str:
+    """A word that the symbol of every match must hold; perhaps the empty one."""
+    words = _WORD.findall(_CHARACTER_CLASS.sub("?", glob))
+    return max((word for word in words if word not in _DEMANGLERS_WORDS), key=len, default="")
+
+
+def most_alike(glob: str, symbols: list[str], count: int) -> list[str]:
+    """Those that share the most pairs of letters with it. That works on mangled names too."""
+    words = re.findall(r"\w+", glob.lower())
+    pairs = {word[at : at + 2] for word in words for at in range(len(word) - 1)}
+
+    def likeness(symbol: str) -> float:
+        return sum(map(symbol.lower().__contains__, pairs)) - len(symbol) * _COST_OF_A_LETTER
+
+    return nlargest(count, symbols, key=likeness)

@@ -1,0 +1,97 @@
+"""Where the probes of one function go. docs/probe-sites.md has the rules and their reasons.
+
+A probe in the middle of an instruction, or on data, corrupts the target. So whatever is not
+understood costs the function its exit probes.
+"""
+
+from itertools import islice
+from typing import NamedTuple
+
+from ebpfprof.arch.instructions.effects import Flow
+from ebpfprof.arch.scanning.scanner import Operand
+from ebpfprof.arch.scanning.x86_kernel import is_taken
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.probing.body import Body, DoubtError
+from ebpfprof.probing.code import Code
+from ebpfprof.probing.entry import after_stack_check, entry_from
+from ebpfprof.probing.exits import Exit, ExitFinder, ExitKind
+from ebpfprof.probing.functions import Function, Functions
+from ebpfprof.probing.parts import add_cold_parts
+
+__all__ = ["Exit", "ExitKind", "Operand", "Sites", "is_taken", "sites_of"]
+
+
+class Sites(NamedTuple):
+    entry: int
+    exits: tuple[Exit, ...]
+    parts: tuple[tuple[int, int], ...]  # its code, with the cold parts last
+    doubt: str = ""  # why it gets its entry probe only
+    refusal: str = ""  # why it gets no probe at all
+
+
+def sites_of(function: Function, functions: Functions) -> Sites:
+    code, start = functions.code, function.start
+    parts = ((start, function.end),)
+    if refusal := _refusal(function, code):
+        return Sites(start, (), parts, refusal=refusal)
+
+    body, doubt = Body(code, start), ""
+    try:
+        _read_body(body, function, functions)
+    except (DoubtError, BadFileError) as error:
+        doubt = str(error)
+    opening = after_stack_check(body) if function.is_go else start
+    entry = entry_from(opening, body, code.scanner)
+    if entry is None:
+        return Sites(start, (), parts, refusal="the kernel cannot probe its first instruction")
+    if doubt:
+        return Sites(entry, (), parts, doubt)
+    try:
+        exits = ExitFinder(body, range(opening, entry + 1), functions.catalog, code).exits()
+        if not function.is_go:  # its compiler puts no data in code but pools, and recovers panics
+            body.check_for_data()
+            _check_reached(exits, body, code)
+    except (DoubtError, BadFileError) as error:
+        return Sites(entry, (), parts, str(error))
+    return Sites(entry, tuple(exits), tuple(body.parts))
+
+
+def _refusal(function: Function, code: Code) -> str:
+    if function.is_unresolved:
+        return "it is an ifunc whose implementations were not found"
+    if function.is_thumb:
+        return "it is Thumb code, which a probe would corrupt"
+    is_sure_of_mode = function.is_typed and function.start < function.end
+    if code.arch.instruction_set_mask and not is_sure_of_mode:
+        return "it may be Thumb code, which a probe would corrupt"
+    is_code = function.is_typed or code.has_unwind_entry_at(function.start)
+    if not is_code or function.start % code.scanner.alignment:
+        return "its symbol may label data"
+    return "" if code.is_executable(function.start) else "it lies outside the file's code"
+
+
+def _read_body(body: Body, function: Function, functions: Functions) -> None:
+    code = functions.code
+    if function.start == function.end:
+        # Not a step further than the first instruction is known to be its own.
+        opening = code.instructions(body.start, body.start + code.scanner.longest_instruction)
+        body.instructions = dict(islice(opening.items(), 1))
+        raise DoubtError("its size is unknown")
+    body.add(function.start, function.end)
+    if function.is_go and not code.scanner.go_has_goroutine_register:
+        raise DoubtError("Go keeps no register for the goroutine on this CPU")
+    if not function.is_go:
+        add_cold_parts(body, functions.catalog, code)
+    body.check_flow()
+
+
+def _check_reached(exits: list[Exit], body: Body, code: Code) -> None:
+    """What no direct jump leads to is code only if a switch or an exception can lead there."""
+    if any(code.has_landing_pads(start) for start, _ in body.parts):
+        return
+    reached = body.reached()
+    has_switch = any(
+        each.flow is Flow.COMPUTED_JUMP and each.address in reached for each in body.transfers
+    )
+    if not has_switch and any(each.address not in reached for each in exits):
+        raise DoubtError("nothing leads to some of its code, which may be data")
