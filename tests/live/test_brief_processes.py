@@ -17,7 +17,7 @@ SCRIPTS = {
 def test_stacks_are_complete_and_cover_the_cpu_time(profiler, work):
     for number in range(8):
         (profiler.folder / f"{number}.cc").write_text(SOURCE)
-    recorded = profiler.record("-F", "499", "--", "sh", "-c", f"{SCRIPTS[work]}; times")
+    recorded = profiler.record("--", "sh", "-c", f"{SCRIPTS[work]}; times")
     spent = re.findall(rb"(\d+)m([\d.]+)s", recorded.stdout)
     cpu_seconds = sum(60 * int(minutes) + float(seconds) for minutes, seconds in spent)
     covered = sum(stack.weight for stack in recorded.stacks) / 1e9 / cpu_seconds

@@ -123,14 +123,16 @@ def test_a_path_leads_only_to_a_file_within_the_root(profiler, build, tmp_path, 
 
 def test_pid_from_outside_nested_namespaces(profiler, build, tmp_path):
     image = make_root(tmp_path / "image", build("chain.c"))
-    runtime = profiler.spawn_ready(*NEW_NAMESPACES, *container(image, tmp_path / "s", "/app", 9000))
+    runtime = profiler.spawn_ready(
+        *NEW_NAMESPACES, *container(image, tmp_path / "s", "/app", 60_000)
+    )
     pid = youngest(runtime.pid)
-    recorded = profiler.record("--pid", pid, "-d", "0.5")
+    recorded = profiler.record_spinning(pid)
     assert labels_of(recorded.assert_chain(*CHAIN), "pid", "tid") == {(pid, pid)}
 
 
 def test_pid_from_inside_a_namespace(profiler, build):
-    script = f'{build("chain.c")} 9000 >/dev/null & exec "$@" --pid $!'
+    script = f'{build("chain.c")} 60000 >/dev/null & exec "$@" --pid $!'
     prefix = (*NEW_NAMESPACES, "--mount-proc", "sh", "-c", script, "sh")
     recorded = profiler.record("-d", "0.5", prefix=prefix)
     assert labels_of(recorded.assert_chain(*CHAIN), "pid", "tid") == {(2, 2)}

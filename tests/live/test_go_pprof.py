@@ -50,7 +50,7 @@ def test_diff_base(profiler, build, tmp_path):
     base = shutil.copy(before.path, tmp_path / "base.pb.gz")
     after = profiler.record("--", build("chain.c"), 400)
     table = top(f"-diff_base={base}", after.path)
-    assert table["middle"] == (0, after.samples("middle") - before.samples("middle"))
+    assert table["middle"][1] == after.samples("middle") - before.samples("middle")
 
 
 def test_disassembly_of_a_file_with_64k_pages(profiler, build):

@@ -115,7 +115,8 @@ def test_signal_handler(profiler, build, case, chain):
 )
 def test_every_instruction_of_a_lazy_call(profiler, build, flags):
     recorded = profiler.record("-F", "4999", "--", build("stepper.c", "-Wl,-z,lazy", *flags))
-    stacks = recorded.ending_in("dwell")
+    # On its way to a handler, the kernel has for a moment set the PC and not yet the SP.
+    stacks = [stack for stack in recorded.ending_in("dwell") if not stack.kernel]
     assert {stack.labels["unwind"] for stack in stacks} == {"complete"}
     assert {stack.user[:5] for stack in stacks} == {(*MAIN, "calls_abs")}
 

@@ -41,7 +41,7 @@ def test_the_documented_capabilities_stand_in_for_root(profiler, build):
     prefix = with_only("bpf", "perfmon", "syslog", "sys_ptrace", "dac_read_search", user=NOBODY)
     with tempfile.TemporaryDirectory() as folder, Profiler(Path(folder), profiler.loader) as nobody:
         os.chmod(folder, 0o777)
-        nobody.record("--pid", target.pid, "-d", "0.3", prefix=prefix).assert_chain(*CHAIN)
+        nobody.record_spinning(target.pid, prefix=prefix).assert_chain(*CHAIN)
         assert nobody.output.stat().st_uid == 65534
 
         program = shutil.copy(build("frames.c"), folder)

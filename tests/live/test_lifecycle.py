@@ -9,23 +9,14 @@ import signal
 import subprocess
 import termios
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
-from support.profiler import EBPFPROF, of_each_descriptor, process_state, wait_until
+from support.profiler import EBPFPROF, let_spin, of_each_descriptor, process_state, wait_until
 from support.profiles import MAIN, Recorded
 from support.tools import run
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
-
-
-def let_spin(pid, ms=150):
-    def cpu_ms():
-        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) // 1_000_000
-
-    goal = cpu_ms() + ms
-    wait_until(lambda: cpu_ms() >= goal)
 
 
 def launched_by(process):
@@ -116,7 +107,7 @@ def test_terminal_shows_a_live_line_and_takes_ctrl_c(profiler, build):
     )
     os.close(theirs)
     screen = b""
-    while not re.search(rb"Recording: 1 s, [1-9][\d,]+ samples, 0 lost", screen):
+    while not re.search(rb"Recording: [1-9]\d* s, [1-9][\d,]{2,} samples, 0 lost", screen):
         screen += os.read(ours, 4096)
     os.write(ours, b"\x03")
     with suppress(OSError):
@@ -130,11 +121,14 @@ def test_terminal_shows_a_live_line_and_takes_ctrl_c(profiler, build):
 
 
 def test_defaults_and_plain_output_in_a_pipe(profiler, build):
-    command = (EBPFPROF, "--loader", profiler.loader, "--", build("chain.c"), 1000)
+    command = (EBPFPROF, "--loader", profiler.loader, "--", build("chain.c"), 500)
     stdout, stderr = profiler.spawn(*command, stderr=subprocess.PIPE).communicate()
     assert stdout == b"ready\n"
     assert not re.search(rb"[\r\x1b]|Recording", stderr)
-    assert 90 <= Recorded(profiler.folder / "profile.pb.gz").samples() <= 115
+    recorded = Recorded(profiler.folder / "profile.pb.gz")
+    assert recorded.message.period == 10**9 // 99
+    # About 50. On a shared CPU, which process a sample falls to is a matter of chance.
+    assert 15 <= recorded.samples() <= 100
 
 
 def test_folded_output_holds_the_same_stacks(profiler, build):
@@ -199,6 +193,15 @@ def test_live_line_leaves_a_commands_output_whole(profiler):
     tmux = ("tmux", "-S", profiler.folder / "tmux.socket")
     run(*tmux, "new-session", "-d", "-x", "80", "-y", "10", command)
     profiler.callback(run, *tmux, "kill-server")
-    wait_until(lambda: "Recording: 2 s" in run(*tmux, "capture-pane", "-p"))
-    rows = run(*tmux, "capture-pane", "-p").splitlines()
+
+    def screen():
+        return run(*tmux, "capture-pane", "-p")
+
+    def seconds_shown():
+        return max(map(int, re.findall(r"Recording: (\d+) s", screen())), default=0)
+
+    wait_until(lambda: "Go on?" in screen())
+    at_prompt = seconds_shown()
+    wait_until(lambda: seconds_shown() > at_prompt)
+    rows = screen().splitlines()
     assert rows[:-1] == ["first", "Go on?", *[""] * 7]

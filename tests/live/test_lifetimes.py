@@ -75,7 +75,9 @@ def test_a_deleted_program_whose_brief_child_is_sampled_first(profiler, build, t
     os.write(target.stdin.fileno(), b"!")
     assert target.stdout.readline() == b"ready\n"
     process.send_signal(signal.SIGCONT)
-    target.communicate(b"!")
+    os.write(target.stdin.fileno(), b"!")
+    assert target.stdout.readline() == b"ready\n"
+    process.terminate()  # while the parent lives: it is the only way to the file
     recorded = profiler.finish(process)
     recorded.assert_chain(*MAIN, "forks_briefly", "in_child", at_least=3)
     recorded.assert_chain(*MAIN, "forks_briefly", "in_parent")
@@ -129,18 +131,22 @@ def test_a_library_that_is_rebuilt_between_two_dlopens(profiler, build, tmp_path
 def test_a_replaced_library(profiler, build, tmp_path):
     one, two = (build("plugin.c", "-shared", "-fPIC", f"-DNAME={name}") for name in ("one", "two"))
     library = Path(shutil.copy(one, tmp_path / "plugin.so"))
-    preloading = ("env", f"LD_PRELOAD={library}", build("family.c"), "late-plugin", library)
+    preloading = ("env", f"LD_PRELOAD={library}", build("family.c"), "reload", library)
     target = profiler.spawn_ready(*preloading)
     library.unlink()
     shutil.copy(two, library)
-    profiler.record_after_go(target).assert_chain(*MAIN, "runs_plugin", "run", "one")
+    process = profiler.start_recording("--pid", target.pid)
+    os.write(target.stdin.fileno(), b"!")
+    assert target.stdout.read(14).endswith(b"ready\n")
+    process.terminate()  # while the target lives: it is the only way to the file
+    profiler.finish(process).assert_chain(*MAIN, "runs_plugin", "run", "one")
 
 
 @pytest.mark.parametrize("is_running", [False, True])
 def test_started_through_the_loader(profiler, build, is_running):
     command = (system_library("ld-linux-x86-64.so.2"), build("chain.c"))
     if is_running:
-        recorded = profiler.record("-d", "0.5", "--pid", profiler.spawn_ready(*command, 9000).pid)
+        recorded = profiler.record_spinning(profiler.spawn_ready(*command, 60_000).pid)
     else:
         recorded = profiler.record("--", *command)
     assert {s.labels["executable"] for s in recorded.assert_chain(*CHAIN)} == {str(command[1])}

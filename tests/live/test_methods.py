@@ -28,7 +28,11 @@ def test_program_without_eh_frame(profiler, build, flags, unwind, method):
     recorded = profiler.record("--unwind", unwind, "--", build("chain.c", *flags))
     recorded.assert_chain(*CHAIN)
     frames = recorded.stats["frames"]
-    assert set(frames) - {"trampoline"} == {"dwarf", method}  # a signal ends the program
+    # A sample at the program's start or end may take another method, if that is allowed.
+    usual = {name for name, count in frames.items() if count > recorded.samples("leaf") / 2}
+    assert usual == {"dwarf", method}
+    forbidden = {"dwarf,fp": {"code"}, "no-fp": {"fp"}, "dwarf": {"code", "fp"}, "all": set()}
+    assert not forbidden[unwind] & set(frames)
     assert frames[method] >= 4 * recorded.samples("leaf")
     assert f"{method} " in recorded.stderr.partition("Frames unwound by")[2]
 

@@ -99,7 +99,7 @@ def test_deleted_program(profiler, build, tmp_path):
     target = profiler.spawn_ready(program, 60_000)
     program.unlink()
     shutil.copy(build("frames.c"), program)
-    recorded = profiler.record("--pid", target.pid, "-d", "0.3")
+    recorded = profiler.record_spinning(target.pid)
     recorded.assert_chain(*CHAIN)
     assert f"{tmp_path}/a name\nwith \\xff odd bytes" in recorded.strings
     assert "a name\\nwith \\xff odd bytes" in recorded.stderr

@@ -1,5 +1,8 @@
 """Distribution binaries: stripped, optimised, and without frame pointers."""
 
+import os
+import signal
+
 import pytest
 from workloads import WORKLOADS
 
@@ -16,7 +19,11 @@ from workloads import WORKLOADS
 )
 def test_stacks_are_complete(profiler, tmp_path, name, seconds, function):
     with WORKLOADS[name](tmp_path) as pid:
-        recorded = profiler.record("--pid", pid, "-d", seconds)
+        # It must not get through its work while the profiler starts, nor then outrun it.
+        os.killpg(pid, signal.SIGSTOP)
+        process = profiler.start_recording("--pid", pid, "-d", seconds, prefix=("nice", "-n-10"))
+        os.killpg(pid, signal.SIGCONT)
+        recorded = profiler.finish(process)
     assert recorded.samples(function) > 200
     assert recorded.stats["complete_share"] >= 0.995, recorded.stats["ended_in"]
     assert recorded.stats["lost"] == 0

@@ -45,7 +45,9 @@ def test_context_switches(profiler, build):
     recorded = profiler.record("--event", "context-switches", "--", build("weights.c"), "naps", 100)
     stacks = recorded.assert_chain(*MAIN, "naps", "usleep", "nanosleep", "clock_nanosleep")
     asleep = [stack for stack in stacks if "do_nanosleep" in stack.kernel]
-    assert 98 <= sum(stack.weight for stack in asleep) <= 100  # a timer may beat the sleep
+    preemptions = int(recorded.stdout.split()[0])
+    # It may also have slept in a page fault.
+    assert 98 <= sum(stack.weight for stack in asleep) <= 100 + preemptions
 
 
 def test_hardware_counter_works_or_is_refused(profiler, build):

@@ -6,11 +6,17 @@
 #define MILLISECONDS 10
 #endif
 
+#define MOST_PER_TURN_US 500
+
 FRAME void NAME(void) { SPIN(200000); }
 
 int main(void)
 {
-	while (clock() < MILLISECONDS * (CLOCKS_PER_SEC / 1000))
+	/* Neither a slow start nor a stall of the host, which gives no samples, uses up its time. */
+	for (clock_t to_go = MILLISECONDS * 1000L, before = clock(), now; to_go > 0; before = now) {
 		NAME();
+		now = clock();
+		to_go -= now - before < MOST_PER_TURN_US ? now - before : MOST_PER_TURN_US;
+	}
 	return 0;
 }

@@ -95,7 +95,7 @@ FRAME void maps_often(void)
 		munmap(mmap(NULL, 4096, PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
 }
 
-FRAME void in_child(void) { SPIN(30000000); }
+FRAME void in_child(void) { SPIN(100000000); }
 FRAME void in_parent(void) { SPIN(400000000); }
 
 FRAME void forks_briefly(void)
@@ -110,6 +110,8 @@ FRAME void forks_briefly(void)
 	say_ready();
 	wait_for_go();
 	in_parent();
+	say_ready();
+	wait_for_go();
 }
 
 int main(int argc, char **argv)

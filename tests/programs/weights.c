@@ -2,6 +2,7 @@
 #include "spin.h"
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <time.h>
 
 static double cpu_seconds(void)
@@ -32,10 +33,17 @@ FRAME void touch(long pages)
 	munmap((void *)memory, pages * 4096);
 }
 
+/* Goes by the kernel's count, since a timer may beat its sleep. Prints how often it was preempted. */
 FRAME void naps(int count)
 {
-	while (count--)
+	struct rusage before, now;
+
+	getrusage(RUSAGE_SELF, &before);
+	do {
 		usleep(1000);
+		getrusage(RUSAGE_SELF, &now);
+	} while (now.ru_nvcsw - before.ru_nvcsw < count);
+	printf("%ld\n", now.ru_nivcsw - before.ru_nivcsw);
 }
 
 int main(int argc, char **argv)

@@ -44,6 +44,14 @@ def process_state(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
+def let_spin(pid, ms=150):
+    def cpu_ms():
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) // 1_000_000
+
+    goal = cpu_ms() + ms
+    wait_until(lambda: cpu_ms() >= goal)
+
+
 class Profiler(ExitStack):
     def __init__(self, folder, loader="auto", program=EBPFPROF):
         super().__init__()
@@ -94,6 +102,13 @@ class Profiler(ExitStack):
 
     def record(self, *arguments, status=0, **options):
         return self.finish(self.start(*arguments, **options), status)
+
+    def record_spinning(self, pid, **options):
+        """Goes by the target's CPU time: `-d` would give few samples on a busy machine."""
+        process = self.start_recording("--pid", pid, **options)
+        let_spin(pid)
+        process.terminate()
+        return self.finish(process)
 
     def record_after_go(self, target, *arguments):
         """Attaches, and then lets a target that is waiting on its standard input go on."""
