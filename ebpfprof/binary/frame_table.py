@@ -93,6 +93,13 @@ class FrameTable:
             raise BadFileError("the entry may lie beyond the damage")
         return None
 
+    def after(self, fde: Fde) -> Fde:
+        """The next in the table's own order, which is the compiler's and not that of addresses."""
+        position = fde.instructions_address + len(fde.instructions)
+        if self._cie_position(entry := self._entry(position)) is None:
+            position += len(entry.data)
+        return self._fde(position)
+
     def entries(self) -> Iterator[Fde | None]:
         """None for each that is damaged, and once for a rest that cannot be found."""
         try:

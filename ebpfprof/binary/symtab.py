@@ -4,8 +4,9 @@ A profile names a few thousand addresses out of up to millions of symbols, so th
 addresses are sorted and the table streams past them.
 """
 
+import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from struct import Struct
 from typing import Final
 
@@ -81,21 +82,21 @@ class SymbolTable:
     def named_symbols(self, allowance: Allowance, names: list[str] | None = None) -> list[Symbol]:
         """With the strings read in one go. Given `names`, only those and their aliases."""
         strings = self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
-        if names is not None and not any(name.encode() in strings for name in names):
-            return []
-        symbols = []
-        for symbol in self.code_symbols(allowance):
+        symbols: Iterable[Symbol] = self.code_symbols(allowance)
+        if names is not None:
+            offsets = {offset for name in names for offset in _places_of(name, strings)}
+            symbols = list(symbols) if offsets else []
+            starts = {symbol.start for symbol in symbols if symbol.name_offset in offsets}
+            symbols = [symbol for symbol in symbols if symbol.start in starts]
+        named = []
+        for symbol in symbols:
             end = strings.find(b"\0", symbol.name_offset, symbol.name_offset + _MAX_NAME_BYTES)
             name = strings[symbol.name_offset : max(end, 0)]
             symbol.name = _without_marks(name.decode(errors="backslashreplace"))
+            allowance.keep(_BOUNDS_BYTES + len(name))
             if symbol.name:
-                allowance.keep(_BOUNDS_BYTES + len(name))
-                symbols.append(symbol)
-        if names is None:
-            return symbols
-        wanted = set(names)
-        starts = {symbol.start for symbol in symbols if symbol.name in wanted}
-        return [symbol for symbol in symbols if symbol.start in starts]
+                named.append(symbol)
+        return named
 
     def _rows(self, allowance: Allowance) -> Iterator[tuple[int, ...]]:
         step = _SYMBOLS_PER_READ * self._layout.size
@@ -107,6 +108,11 @@ class SymbolTable:
 
     def name_at(self, offset: int) -> str:
         return _without_marks(self._elf.read_string(self._strings, offset))
+
+
+def _places_of(name: str, strings: bytes) -> list[int]:
+    """Strings share their tails, so a name may start anywhere."""
+    return [match.start() for match in re.finditer(re.escape(name.encode()) + b"[\0@]", strings)]
 
 
 def _without_marks(name: str) -> str:

@@ -1,9 +1,11 @@
 """All of a function's code, and the checks that it is code and has been split rightly."""
 
 from bisect import bisect_left
+from itertools import islice
 
 from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.arch.scanning.scanner import Instructions, Transfer
+from ebpfprof.binary.allowance import Allowance
 from ebpfprof.probing.code import MAX_FUNCTION_BYTES, Code
 
 _MAX_PARTS = 64
@@ -20,6 +22,8 @@ class Body:
         self.parts: list[tuple[int, int]] = []
         self.instructions: Instructions = {}
         self.transfers: list[Transfer] = []
+        self.jump_targets: set[int] = set()
+        self.allowance = Allowance()
         self._run_ends: list[int] = []  # where instructions give way to data or to other code
 
     def __contains__(self, address: int) -> bool:
@@ -37,6 +41,9 @@ class Body:
         self.parts.append((start, end))
         self.instructions |= instructions
         self.transfers = sorted(self.transfers + transfers) if self.transfers else transfers
+        self.jump_targets |= {
+            jump.target for jump in transfers if jump.flow is Flow.JUMP and jump.target is not None
+        }
         if sum(map(len, instructions.values())) == end - start:
             self._run_ends.append(end)
         elif self._code.scanner.has_literal_pools and self._code.read(end - 1, 1):
@@ -46,25 +53,28 @@ class Body:
             raise DoubtError("it holds bytes that are no known instruction")
         return transfers
 
+    def add_opening(self) -> None:
+        """For a function of unknown extent: only its first instruction is surely its own."""
+        end = self.start + self._code.scanner.longest_instruction
+        self.instructions = dict(islice(self._code.instructions(self.start, end).items(), 1))
+
     def next_transfer(self, address: int) -> Transfer | None:
         index = bisect_left(self.transfers, (address,))
         return self.transfers[index] if index < len(self.transfers) else None
 
-    def jump_targets(self) -> set[int]:
-        return {each.target for each in self.transfers if each.flow is Flow.JUMP and each.target}
-
     def check_flow(self) -> None:
         """Raises DoubtError unless control stays on the instructions as they were split."""
-        targets = self.jump_targets()
-        if any(target in self for target in targets - self.instructions.keys()):
+        if any(target in self for target in self.jump_targets - self.instructions.keys()):
             raise DoubtError("it jumps into the middle of an instruction, or into data")
         for call in self.transfers:
             # i386 calls the next instruction to learn its address.
             is_inner = call.flow is Flow.CALL and call.target not in (None, self.start, call.end)
             if is_inner and (call.target or 0) in self:
                 raise DoubtError("it calls into its own body")
+
+    def check_ends(self) -> None:
         for end in self._run_ends:
-            if end not in self.instructions and self._runs_on_to(end, targets):
+            if end not in self.instructions and self._runs_on_to(end):
                 raise DoubtError("it may run into data" if end in self else "it runs off its end")
 
     def check_for_data(self) -> None:
@@ -78,15 +88,28 @@ class Body:
             if not is_known_data and not self._is_label(address):
                 raise DoubtError("it may hold data among its instructions")
 
-    def reached(self) -> set[int]:
-        """The addresses of the transfers to which direct jumps lead from the entry."""
-        reached, pending = set(), [self.start]
+    def check_reached(self, exits: list[int]) -> None:
+        """What no direct jump leads to is code only if a switch or an exception can lead there."""
+        if any(self._code.has_landing_pads(start) for start, _ in self.parts):
+            return
+        reached = self._reached()
+        if any(transfer.flow is Flow.COMPUTED_JUMP for transfer in reached.values()):
+            return
+        # glibc's system calls end in a dead return. One of a single byte could well be data.
+        spare = {each.end for each in reached.values()} if self._code.scanner.alignment > 1 else ()
+        returns = {each.address for each in self.transfers if each.flow is Flow.RETURN}
+        if set(exits) - reached.keys() - returns.intersection(spare):
+            raise DoubtError("nothing leads to some of its code, which may be data")
+
+    def _reached(self) -> dict[int, Transfer]:
+        reached: dict[int, Transfer] = {}
+        pending = [self.start]
         while pending:
             address = pending.pop()
             transfer = self.next_transfer(address) if address in self.instructions else None
             if transfer is None or transfer.address in reached:
                 continue
-            reached.add(transfer.address)
+            reached[transfer.address] = transfer
             if transfer.may_go_on:
                 pending.append(transfer.end)
             if transfer.flow is Flow.JUMP and transfer.target is not None:
@@ -94,18 +117,18 @@ class Body:
         return reached
 
     def _is_label(self, address: int) -> bool:
-        targets = self.jump_targets()
         return address in self.instructions and (
-            address in targets or self._runs_on_to(address, targets)
+            address in self.jump_targets or self._runs_on_to(address)
         )
 
-    def _runs_on_to(self, address: int, targets: set[int]) -> bool:
+    def _runs_on_to(self, address: int) -> bool:
         """A call before it is taken not to return."""
         while (previous := self._before(address)) is not None:
+            self.allowance.tick()
             if not self._code.scanner.is_padding(self.instructions[previous]):
                 last = self.next_transfer(previous)
                 return last is None or last.address != previous or last.is_conditional
-            if previous in targets or previous == self.start:
+            if previous in self.jump_targets or previous == self.start:
                 return True
             address = previous
         return False

@@ -81,6 +81,19 @@ class Catalog:
         fde = self._tables.sound_dwarf_entry(address)
         return Extent(fde.start, fde.end, tuple(self._by_start.get(fde.start, ()))) if fde else None
 
+    def cold_starts(self, start: int) -> list[int]:
+        """Of the parts named after a function, unless static functions share its name."""
+        found = (self._cold_starts.get(alias.name, []) for alias in self._by_start.get(start, []))
+        return [starts[0] for starts in found if len(starts) == 1]
+
+    @cached_property
+    def _cold_starts(self) -> dict[str, list[int]]:
+        starts: dict[str, list[int]] = {}
+        for alias in self.aliases:
+            if is_cold(alias.name):
+                starts.setdefault(alias.name.rpartition(".cold")[0], []).append(alias.start)
+        return starts
+
     @cached_property
     def _starts(self) -> list[int]:
         return sorted(self._by_start)

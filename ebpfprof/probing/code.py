@@ -1,19 +1,18 @@
 """A file's code, as far as its bytes and its unwind tables tell of it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.scanning import scanner_for
-from ebpfprof.arch.scanning.scanner import Instructions
+from ebpfprof.arch.scanning.scanner import Instructions, Linked
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.exidx import GENERIC
 from ebpfprof.binary.plt import PltTarget, plt_section_at, plt_target
 from ebpfprof.binary.tables import Tables
-from ebpfprof.unwind.cfi import row_at
-from ebpfprof.unwind.code import CodeMethod
-from ebpfprof.unwind.outcome import UnwindError
+from ebpfprof.probing.frames import Frames
 
 MAX_FUNCTION_BYTES = 4 << 20
 
@@ -24,10 +23,12 @@ class Code:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._elf = tables.elf
-        if self._elf.machine not in BY_ELF_MACHINE:
+        arch = BY_ELF_MACHINE.get(self._elf.machine)
+        if arch is None or arch.word_size != self._elf.word_size:
             raise BadFileError("it is for a CPU that is not supported")
-        self.arch = BY_ELF_MACHINE[self._elf.machine]
-        self.scanner = scanner_for(self.arch)
+        self.arch = arch
+        self.scanner = scanner_for(arch)
+        self.frames = Frames(arch, tables)
         self.read = self._elf.read_at
         self._slots: dict[PltStub, PltTarget | None] = {}
 
@@ -39,15 +40,24 @@ class Code:
         return self.scanner.split(self.read(start, min(end - start, MAX_FUNCTION_BYTES)), start)
 
     def addresses(self, instructions: Instructions) -> Iterator[int]:
-        return self.scanner.addresses(instructions, self.read, self._got)
+        return self.scanner.addresses(instructions, self._linked)
+
+    def word_at(self, address: int) -> int:
+        return int.from_bytes(self.read(address, self.arch.word_size), "little")
+
+    def is_in_got(self, slot: int) -> bool:
+        """Any other pointer is a variable, whose first value says little."""
+        tables = filter(None, map(self._elf.section, (".got", ".got.plt")))
+        return any(got.address <= slot < got.address + got.size for got in tables)
 
     def pointer_at(self, slot: int) -> int:
         """What a slot of the GOT holds, if that is an address in this file."""
-        got = self._elf.section(".got")
-        if got is None or not got.address <= slot < got.address + got.size:
+        if not self.is_in_got(slot):
             return 0
         target = self.behind(PltStub(0, got_slot=slot))
-        return target.resolver if target and not target.name else 0
+        if target is None:  # the linker has filled it in, or packed its relocation
+            return self.word_at(slot)
+        return 0 if target.name else target.resolver
 
     def has_unwind_entry_at(self, start: int) -> bool:
         fde = self._tables.sound_dwarf_entry(start)
@@ -58,33 +68,19 @@ class Code:
         fde = self._tables.sound_dwarf_entry(address)
         return bool((entry and entry.personality == GENERIC) or (fde and fde.cie.has_landing_pads))
 
-    def has_frame_by_tables(self, address: int) -> bool:
-        """Whether they say that SP is not as it was at the function's entry."""
-        fde = self._tables.sound_dwarf_entry(address)
-        try:
-            row = row_at(fde, address) if fde else None
-        except (BadFileError, UnwindError):
-            return False
-        return row is not None and (
-            row.cfa_expression is not None or self._is_frame(row.cfa_register, row.cfa_offset)
-        )
-
-    def has_frame(self, address: int) -> bool:
-        """False when in doubt: a probe on a switch only costs time."""
-        if self._tables.sound_dwarf_entry(address):
-            return self.has_frame_by_tables(address)
-        layout = self._analysis.layout_at(address, is_interrupted=True)
-        return layout is not None and layout.base == self.arch.sp and self._is_frame(*layout[:2])
-
-    def _is_frame(self, base: int, size: int) -> bool:
-        return (base, size) != (self.arch.sp, self.scanner.pushed_by_call)
+    def next_in_unwind_table(self, start: int) -> int | None:
+        """Compilers describe a cold part right after its function, wherever the linker puts it."""
+        table = self._tables.eh_frame
+        with suppress(BadFileError):
+            fde = table.find(start) if table else None
+            return table.after(fde).start if table and fde else None
+        return None
 
     def stub_at(self, address: int) -> PltStub | None:
-        if section := plt_section_at(self._elf, address):
-            return self.arch.plt_stub(self.read, section.address, address) or PltStub(address)
-        if not self._elf.sections and self.scanner.is_stub(address, self.read):
-            return PltStub(address)
-        return None
+        section = plt_section_at(self._elf, address)
+        if section is None:
+            return None
+        return self.arch.plt_stub(self.read, section.address, address) or PltStub(address)
 
     def behind(self, stub: PltStub) -> PltTarget | None:
         if stub not in self._slots:
@@ -92,11 +88,6 @@ class Code:
         return self._slots[stub]
 
     @cached_property
-    def _analysis(self) -> CodeMethod:
-        return CodeMethod(self.arch, self._tables)
-
-    @cached_property
-    def _got(self) -> int:
-        """0 where the code is not position-independent, and so has addresses as constants."""
+    def _linked(self) -> Linked:
         got = self._elf.section(".got.plt") or self._elf.section(".got")
-        return 0 if self._elf.read(16, 2) == _ET_EXEC else got.address if got else 1
+        return Linked(self.read, got.address if got else 0, self._elf.read(16, 2) == _ET_EXEC)

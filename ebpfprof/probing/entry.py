@@ -13,12 +13,13 @@ def entry_from(start: int, body: Body, scanner: Scanner) -> int | None:
 
     It stays ahead of a loop's head, which would fire it on each round.
     """
-    targets, address, fallback = body.jump_targets(), start, None
+    address, fallback = start, None
     for _ in range(_MAX_STEPS):
         instruction = body.instructions.get(address)
-        if instruction is None or (address != start and address in targets):
+        if instruction is None or (address != start and address in body.jump_targets):
             break
-        is_padding, can_probe = scanner.is_padding(instruction), scanner.can_probe(instruction)
+        is_padding = scanner.is_padding(instruction)
+        can_probe = scanner.can_probe(instruction) and scanner.always_fires(instruction)
         if can_probe and not is_padding:
             return address
         if can_probe and fallback is None:

@@ -36,6 +36,7 @@ class ExitFinder:
         self._loop_heads = loop_heads
         self._catalog = catalog
         self._code = code
+        self._returns = [each.address for each in body.transfers if each.flow is Flow.RETURN]
 
     def exits(self) -> list[Exit]:
         found = []
@@ -53,38 +54,57 @@ class ExitFinder:
 
     def _exit(self, transfer: Transfer) -> Exit | None:
         target = transfer.target
-        if target in self._body.instructions and target not in self._loop_heads:
+        is_past_entry = not self._body.start <= transfer.address < self._loop_heads.start
+        is_loop = is_past_entry and target is not None and target in self._loop_heads
+        if target in self._body.instructions and not is_loop:
             return None
+        self._body.allowance.tick()
         plain = Exit(transfer.address, ExitKind.RETURN, transfer.sp_offset, transfer.condition)
         if transfer.flow is Flow.RETURN:
             return plain
         if transfer.slot:
             return self._through(transfer.slot, plain)
         if target is None:
-            if transfer.operand is None or self._code.has_frame(transfer.address):
+            if self._is_switch(transfer):
                 return None
             return plain._replace(kind=ExitKind.COMPUTED, operand=transfer.operand)
-        if target in self._loop_heads:
+        if is_loop:
             return plain._replace(kind=ExitKind.LOOP)
         if meant := self._code.scanner.through_helper(transfer, self._code.read):
             return self._exit(meant)
         return self._tail_call(target, plain)
 
+    def _is_switch(self, jump: Transfer) -> bool:
+        """False when in doubt: a probe on a switch only costs time."""
+        if jump.operand is None:
+            return True
+        is_table = jump.operand.is_memory and jump.operand.base < 0
+        first_case = self._code.word_at(jump.operand.displacement) if is_table else None
+        if first_case in self._body.instructions and first_case != self._body.start:
+            return True
+        return self._code.frames.is_up(jump.address, self._returns) is True
+
     def _tail_call(self, target: int, plain: Exit) -> Exit:
-        if self._code.has_frame_by_tables(plain.address):
-            raise DoubtError("it jumps away with its frame still up")
-        if stub := self._code.stub_at(target):
-            return self._through(stub, plain)
-        callee = self._catalog.covering(target)
+        stub = self._code.stub_at(target)
+        callee = None if stub else self._catalog.covering(target)
         if callee and callee.start != target:
             raise DoubtError("it jumps into the middle of another function")
+        frames, address = self._code.frames, plain.address
+        if frames.is_up_by_tables(address) and frames.is_up(address, self._returns) is not False:
+            raise DoubtError("it jumps away with its frame still up")
+        if stub:
+            return self._through(stub, plain)
         if not self._code.is_executable(target):
             raise DoubtError("it jumps out of the file's code")
         return plain._replace(kind=ExitKind.TAIL_CALL, target=target)
 
     def _through(self, stub: PltStub, plain: Exit) -> Exit:
-        target = self._code.behind(stub)
-        name = target.name if target else ""
-        if target and not name and (resolver := self._catalog.starting_at(target.resolver)):
-            name = next((alias.name for alias in resolver.aliases if alias.is_ifunc), "")
-        return plain._replace(kind=ExitKind.TAIL_CALL, target_name=name)
+        plain = plain._replace(kind=ExitKind.TAIL_CALL)
+        is_variable = stub.start == plain.address and not self._code.is_in_got(stub.got_slot or 0)
+        behind = None if is_variable else self._code.behind(stub)
+        if behind is None or behind.name:
+            return plain._replace(target_name=behind.name if behind else "")
+        callee = self._catalog.starting_at(behind.resolver & ~self._code.arch.instruction_set_mask)
+        aliases = callee.aliases if callee else ()
+        ifuncs = [alias for alias in aliases if alias.is_ifunc]
+        return plain._replace(target_name=(ifuncs or aliases)[0].name) if aliases else plain

@@ -40,7 +40,9 @@ class _Choice(NamedTuple):
 
 
 class Functions:
-    def __init__(self, tables: Tables, path: str) -> None:
+    def __init__(self, tables: Tables, path: str, may_download: bool = False) -> None:
+        """A debug file that debuginfod has fetched before is used in any case."""
+        self._may_download = may_download and tables.elf.section(".symtab") is None
         self.tables = tables
         self.path = path
         self._demangled: dict[str, str] = {}
@@ -77,7 +79,7 @@ class Functions:
 
     def covering(self, address: int) -> Function | None:
         extent = self.catalog.covering(address)
-        if extent is None:
+        if extent is None or self.code.stub_at(address):
             return None
         self._demangle([alias.name for alias in extent.aliases])
         # A resolver does not go by the name of its ifunc.
@@ -92,7 +94,7 @@ class Functions:
     def catalog(self) -> Catalog:
         allowance = Allowance()
         with self.tables.companions(self.path) as companions:
-            debug = companions.debug_file(may_download=self.tables.elf.section(".symtab") is None)
+            debug = companions.debug_file(self._may_download)
             symbols = Symbols(self.tables.elf, debug, companions, allowance)
             aliases = from_symbols(symbols.named())
         if self._go_table and not symbols.is_complete:

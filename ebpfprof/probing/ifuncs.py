@@ -27,6 +27,7 @@ def _functions_named_in(extent: Extent, catalog: Catalog, code: Code) -> list[Ex
     for address in code.addresses(code.instructions(extent.start, _end(extent))):
         # An address outside the code may be a slot of the GOT, which holds the function's.
         start = address if code.is_executable(address) else code.pointer_at(address)
+        start &= ~code.arch.instruction_set_mask
         function = catalog.starting_at(start) if code.is_executable(start) else None
         if function and start != extent.start and not code.stub_at(start):
             found[start] = function

@@ -1,4 +1,4 @@
-"""Tells a jump to another function from a jump to a part that the compiler has moved away."""
+"""Finds the parts of a function that the compiler has moved away, as being seldom run."""
 
 from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.arch.scanning.scanner import Transfer
@@ -9,39 +9,71 @@ from ebpfprof.probing.code import Code
 _MAX_PEEKED_BYTES = 4096
 
 
-def add_cold_parts(body: Body, catalog: Catalog, code: Code) -> None:
-    pending = _outward(body.transfers, body)
-    while pending:
-        jump, target = pending.pop()
-        if target in body or code.stub_at(target) or code.scanner.through_helper(jump, code.read):
-            continue
-        extent = catalog.covering(target)
-        if extent and extent.start < extent.end and _is_part(extent, jump, body, code):
-            pending += _outward(body.add(extent.start, extent.end), body)
+class PartFinder:
+    def __init__(self, body: Body, catalog: Catalog, code: Code) -> None:
+        self._body = body
+        self._catalog = catalog
+        self._code = code
 
+    def add_parts(self) -> None:
+        pending, asked = self._outward(self._body.transfers) + self._unseen(), set()
+        while pending:
+            self._body.allowance.tick()
+            address = pending.pop()
+            if address in asked or address in self._body or self._code.stub_at(address):
+                continue
+            asked.add(address)
+            extent = self._catalog.covering(address)
+            if self._is_veneer(address):
+                self._body.add(address, address + self._code.scanner.veneer_bytes)
+            elif extent and extent.start < extent.end and self._is_part(extent, address):
+                pending += self._outward(self._body.add(extent.start, extent.end))
 
-def _outward(transfers: list[Transfer], body: Body) -> list[tuple[Transfer, int]]:
-    return [
-        (jump, jump.target)
-        for jump in transfers
-        if jump.flow is Flow.JUMP
-        and jump.target is not None
-        and jump.target not in body.instructions
-    ]
+    def _outward(self, transfers: list[Transfer]) -> list[int]:
+        """Leaves out millicode, which has a frame at its start as a part does."""
+        return [
+            jump.target
+            for jump in transfers
+            if jump.flow is Flow.JUMP
+            and jump.target is not None
+            and jump.target not in self._body.instructions
+            and not self._code.scanner.through_helper(jump, self._code.read)
+        ]
 
+    def _unseen(self) -> list[int]:
+        """Where a part may be to which only a switch or an exception leads."""
+        start = self._body.start
+        has_switch = any(each.flow is Flow.COMPUTED_JUMP for each in self._body.transfers)
+        if not has_switch and not self._code.has_landing_pads(start):
+            return []
+        following = self._code.next_in_unwind_table(start)
+        return self._catalog.cold_starts(start) if following is None else [following]
 
-def _is_part(extent: Extent, jump: Transfer, body: Body, code: Code) -> bool:
-    if extent.aliases:
-        return extent.is_cold
-    # No function starts with a frame, is entered with one, or jumps into the middle of another.
-    if code.has_frame_by_tables(extent.start) or code.has_frame_by_tables(jump.address):
-        return True
-    if jump.target != extent.start and extent.start in body.jump_targets():
-        return True
-    instructions = code.instructions(
-        extent.start, min(extent.end, extent.start + _MAX_PEEKED_BYTES)
-    )
-    return any(
-        back.flow is Flow.JUMP and back.target != body.start and back.target in body.instructions
-        for back in code.scanner.transfers(instructions)
-    )
+    def _is_veneer(self, address: int) -> bool:
+        """It runs an instruction that the linker has taken out, and jumps back behind the gap."""
+        size = self._code.scanner.veneer_bytes
+        return size > 0 and any(
+            back.flow is Flow.JUMP and back.end == address + size and self._is_inner(back.target)
+            for back in self._transfers(address, address + size)
+        )
+
+    def _is_part(self, extent: Extent, entered_at: int) -> bool:
+        if extent.aliases:
+            return extent.is_cold
+        # No function starts with a frame, or jumps into the middle of the one that jumps to it.
+        if self._code.frames.is_up_by_tables(extent.start):
+            return True
+        is_described_next = extent.start == self._code.next_in_unwind_table(self._body.start)
+        if is_described_next and entered_at != extent.start:
+            return extent.start < self._body.start
+        # A part lies below its function; a neighbour above may just share its tail.
+        if entered_at not in self._body.jump_targets and extent.start > self._body.start:
+            return False
+        peeked = self._transfers(extent.start, min(extent.end, extent.start + _MAX_PEEKED_BYTES))
+        return any(back.flow is Flow.JUMP and self._is_inner(back.target) for back in peeked)
+
+    def _is_inner(self, address: int | None) -> bool:
+        return address != self._body.start and address in self._body.instructions
+
+    def _transfers(self, start: int, end: int) -> list[Transfer]:
+        return self._code.scanner.transfers(self._code.instructions(start, end))

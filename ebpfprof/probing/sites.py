@@ -4,10 +4,8 @@ A probe in the middle of an instruction, or on data, corrupts the target. So wha
 understood costs the function its exit probes.
 """
 
-from itertools import islice
 from typing import NamedTuple
 
-from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.arch.scanning.scanner import Operand
 from ebpfprof.arch.scanning.x86_kernel import is_taken
 from ebpfprof.binary.elf import BadFileError
@@ -16,9 +14,9 @@ from ebpfprof.probing.code import Code
 from ebpfprof.probing.entry import after_stack_check, entry_from
 from ebpfprof.probing.exits import Exit, ExitFinder, ExitKind
 from ebpfprof.probing.functions import Function, Functions
-from ebpfprof.probing.parts import add_cold_parts
+from ebpfprof.probing.parts import PartFinder
 
-__all__ = ["Exit", "ExitKind", "Operand", "Sites", "is_taken", "sites_of"]
+__all__ = ["Exit", "ExitKind", "Operand", "Sites", "is_taken", "oldest_kernel", "sites_of"]
 
 
 class Sites(NamedTuple):
@@ -40,6 +38,8 @@ def sites_of(function: Function, functions: Functions) -> Sites:
         _read_body(body, function, functions)
     except (DoubtError, BadFileError) as error:
         doubt = str(error)
+    if not body.instructions:
+        body.add_opening()
     opening = after_stack_check(body) if function.is_go else start
     entry = entry_from(opening, body, code.scanner)
     if entry is None:
@@ -48,12 +48,19 @@ def sites_of(function: Function, functions: Functions) -> Sites:
         return Sites(entry, (), parts, doubt)
     try:
         exits = ExitFinder(body, range(opening, entry + 1), functions.catalog, code).exits()
-        if not function.is_go:  # its compiler puts no data in code but pools, and recovers panics
+        # Go's code has no data but its pools, some unused, and nothing jumps to where panics end.
+        if not function.is_go:
+            body.check_ends()
             body.check_for_data()
-            _check_reached(exits, body, code)
+            body.check_reached([each.address for each in exits])
     except (DoubtError, BadFileError) as error:
         return Sites(entry, (), parts, str(error))
     return Sites(entry, tuple(exits), tuple(body.parts))
+
+
+def oldest_kernel(functions: Functions) -> tuple[int, int]:
+    """An older one turns down some of this file's sites, and may not say so."""
+    return functions.code.scanner.oldest_kernel
 
 
 def _refusal(function: Function, code: Code) -> str:
@@ -73,25 +80,10 @@ def _refusal(function: Function, code: Code) -> str:
 def _read_body(body: Body, function: Function, functions: Functions) -> None:
     code = functions.code
     if function.start == function.end:
-        # Not a step further than the first instruction is known to be its own.
-        opening = code.instructions(body.start, body.start + code.scanner.longest_instruction)
-        body.instructions = dict(islice(opening.items(), 1))
         raise DoubtError("its size is unknown")
     body.add(function.start, function.end)
     if function.is_go and not code.scanner.go_has_goroutine_register:
         raise DoubtError("Go keeps no register for the goroutine on this CPU")
     if not function.is_go:
-        add_cold_parts(body, functions.catalog, code)
+        PartFinder(body, functions.catalog, code).add_parts()
     body.check_flow()
-
-
-def _check_reached(exits: list[Exit], body: Body, code: Code) -> None:
-    """What no direct jump leads to is code only if a switch or an exception can lead there."""
-    if any(code.has_landing_pads(start) for start, _ in body.parts):
-        return
-    reached = body.reached()
-    has_switch = any(
-        each.flow is Flow.COMPUTED_JUMP and each.address in reached for each in body.transfers
-    )
-    if not has_switch and any(each.address not in reached for each in exits):
-        raise DoubtError("nothing leads to some of its code, which may be data")

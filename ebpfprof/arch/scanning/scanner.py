@@ -39,12 +39,22 @@ class Transfer(NamedTuple):
         return self.is_conditional or self.flow is Flow.CALL
 
 
+class Linked(NamedTuple):
+    """What it takes to tell which addresses a file's code means."""
+
+    read: ReadCode
+    got: int
+    is_absolute: bool  # it always runs at its link addresses, so constants can be addresses
+
+
 class Scanner(ABC):
     longest_instruction = 4
     pushed_by_call = 0
     alignment = 4
     has_literal_pools = True
     go_has_goroutine_register = True
+    veneer_bytes = 0  # of a linker's detour for one instruction
+    oldest_kernel = (5, 10)  # for which `can_probe` holds
 
     @abstractmethod
     def split(self, code: bytes, start: int) -> Instructions:
@@ -54,7 +64,7 @@ class Scanner(ABC):
     def transfers(self, instructions: Instructions) -> list[Transfer]: ...
 
     @abstractmethod
-    def addresses(self, instructions: Instructions, read: ReadCode, got: int) -> Iterator[int]:
+    def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
         """Those that the code computes or reads from. It may yield some that are none."""
 
     @abstractmethod
@@ -64,6 +74,10 @@ class Scanner(ABC):
     @abstractmethod
     def can_probe(self, instruction: bytes) -> bool:
         """Whether the kernel takes a probe on it, and then runs it rightly."""
+
+    def always_fires(self, instruction: bytes) -> bool:
+        """Whether a probe on it fires whatever the flags are."""
+        return True
 
     def spares_arguments(self, instruction: bytes) -> bool:
         """Of one that takes no probe: whether a call looks the same from the next one."""
@@ -76,7 +90,3 @@ class Scanner(ABC):
     def through_helper(self, jump: Transfer, read: ReadCode) -> Transfer | None:
         """What a direct jump amounts to, if it leads to a compiler's stand-in for a transfer."""
         return None
-
-    def is_stub(self, address: int, read: ReadCode) -> bool:
-        """Whether a PLT stub starts here, for files that have no section to say so."""
-        return False

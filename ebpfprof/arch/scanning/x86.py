@@ -7,7 +7,7 @@ from itertools import accumulate
 from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.arch.scanning import x86_kernel
-from ebpfprof.arch.scanning.scanner import Instructions, Operand, Scanner, Transfer
+from ebpfprof.arch.scanning.scanner import Instructions, Linked, Operand, Scanner, Transfer
 from ebpfprof.arch.scanning.x86_lengths import extension, instruction_pattern
 
 _DWARF_NUMBERS = {4: tuple(range(8)), 8: (0, 2, 1, 3, 7, 6, 4, 5, *range(8, 16))}
@@ -19,7 +19,7 @@ _RELATIVE_MODRM = rb"[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]"
 _TRANSFER = (
     rb"[\x26\x2e\x36\x3e\x64-\x67\xf2\xf3]*+%s(?:(?P<call>\xe8)|(?P<if>[\x70-\x7f]|\x0f[\x80-\x8f])"
     rb"|(?P<jump>[\xe9\xeb])|(?P<return>[\xc2\xc3])|(?P<computed_call>\xff%s)|(?P<computed>\xff%s)"
-    rb"|(?P<trap>[\xcc\xf4]|\x0f[\x0b\xb9])|(?P<other_if>[\xe0-\xe3]|\xc7\xf8))"
+    rb"|(?P<trap>[\xcc\xf4]|\xcd\x03|\x0f[\x0b\xb9])|(?P<other_if>[\xe0-\xe3]|\xc7\xf8))"
 )
 _FLOWS = {"return": Flow.RETURN, "trap": Flow.TRAP, "computed_call": Flow.CALL}
 _NOPS = rb"[\x66\x2e]*(\x90|\x0f\x1f.*)|\xf3\x0f\x1e[\xfa\xfb]"
@@ -43,7 +43,6 @@ _RETPOLINE = re.compile(rb"\xe8(.)\0\0\0\xf3\x90\x0f\xae\xe8", re.DOTALL)
 _RETPOLINE_END = re.compile(
     rb"(?:([\x48\x4c]?)\x89(.)\x24|\x48\x8d\x64\x24\x08|\x8d\x64\x24\x04)\xc3", re.DOTALL
 )
-_STUB = re.compile(rb"(\xf3\x0f\x1e[\xfa\xfb])?\xf2?\xff[\x25\xa3]")
 
 
 def _number(code: bytes) -> int:
@@ -119,14 +118,14 @@ class _X86(Scanner):
             is_memory=True,
         )
 
-    def addresses(self, instructions: Instructions, read: ReadCode, got: int) -> Iterator[int]:
+    def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
         relative = _RELATIVE if self._is_64_bit else _FROM_GOT
         for address, code in instructions.items():
             if len(code) < 5:
                 continue
             if match := relative.fullmatch(code):
-                yield _number(match[1]) + (address + len(code) if self._is_64_bit else got)
-            elif not got and (match := _ABSOLUTE.fullmatch(code)):
+                yield _number(match[1]) + (address + len(code) if self._is_64_bit else file.got)
+            elif file.is_absolute and (match := _ABSOLUTE.fullmatch(code)):
                 yield _number(match[1])
 
     def is_padding(self, instruction: bytes) -> bool:
@@ -150,9 +149,6 @@ class _X86(Scanner):
             return jump._replace(flow=Flow.RETURN, target=None)
         register = self._registers[ending[2][0] >> 3 & 7 | 8 * (ending[1] == b"\x4c")]
         return jump._replace(flow=Flow.COMPUTED_JUMP, target=None, operand=Operand(register))
-
-    def is_stub(self, address: int, read: ReadCode) -> bool:
-        return _STUB.match(read(address, 8)) is not None
 
 
 def scanner(word_size: int) -> Scanner:
