@@ -40,7 +40,7 @@ def captured() -> list[Event]:
         pid = cleanup.enter_context(gxx(Path(cleanup.enter_context(tempfile.TemporaryDirectory()))))
         target = cleanup.enter_context(closing(RunningProcesses([pid])))
         files = cleanup.enter_context(closing(HostFiles()))
-        capture = LiveCapture(target, CaptureOptions(frequency=999), files, cleanup)
+        capture = LiveCapture(target, CaptureOptions(frequency=999), files, DebugSearch(), cleanup)
         capture.start()
         while capture.counts().taken < SAMPLES:
             time.sleep(0.1)

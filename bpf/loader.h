@@ -40,10 +40,14 @@ static u64 (*const current_task)(void) = (void *)35;
 static long (*const is_under_cgroup)(void *map, u32 index) = (void *)37;
 static long (*const kernel_stack)(void *ctx, void *to, u32 size, u64 flags) = (void *)67;
 static u64 (*const current_cgroup)(void) = (void *)80;
+static long (*const map_push)(void *map, const void *value, u64 flags) = (void *)87;
+static long (*const map_pop)(void *map, void *value) = (void *)88;
 static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const read_kernel)(void *to, u32 size, u64 from) = (void *)113;
+static long (*const read_user_string)(void *to, u32 size, u64 from) = (void *)114;
 static long (*const ring_output)(void *ring, void *data, u64 size, u64 flags) = (void *)130;
 static u64 (*const ring_query)(void *ring, u64 what) = (void *)134;
+static u64 (*const attach_cookie)(void *ctx) = (void *)174;
 
 #define RING_UNREAD_BYTES 0
 #define RING_NO_WAKEUP 1

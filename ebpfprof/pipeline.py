@@ -22,6 +22,9 @@ class UnwindOptions(NamedTuple):
     with_lines: bool = True  # and with inlined frames
     tell: Callable[[str], None] = lambda line: None  # says a line to the user
 
+    def debug_search(self) -> DebugSearch:
+        return DebugSearch([*self.debug_dirs, SYSTEM_DEBUG_DIR], self.tell)
+
 
 class Result(NamedTuple):
     profile: Profile
@@ -34,8 +37,7 @@ class Pipeline:
         self, files: FileSource, steering: Steering | None, options: UnwindOptions, mode: Mode
     ) -> None:
         self._files = files
-        search = DebugSearch([*options.debug_dirs, SYSTEM_DEBUG_DIR], options.tell)
-        self._images = Images(files, search)
+        self._images = Images(files, options.debug_search())
         unwinder = Unwinder(options.methods)
         self._tally = Tally(self._images, unwinder, steering, mode, options.with_lines)
 

@@ -20,6 +20,7 @@ from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
 
 if TYPE_CHECKING:
     from ebpfprof.capture.raw.writer import RawWriter
+    from ebpfprof.probing.calls import CallPlanner
 
 # Each waking costs as much as dozens of samples. A ring that fills up wakes us sooner.
 _READ_INTERVAL_S = 0.2
@@ -52,11 +53,13 @@ class Session:
         options: CaptureOptions,
         unwind: UnwindOptions | None,
         mode: Mode | None = None,
+        planner: "CallPlanner | None" = None,
     ) -> None:
         self._target = target
         self._files = HostFiles()
         with ExitStack() as cleanup:
-            self._capture = LiveCapture(target, options, self._files, cleanup)
+            search = (unwind or UnwindOptions()).debug_search()
+            self._capture = LiveCapture(target, options, self._files, search, cleanup, planner)
             self._kernel_side = cleanup.pop_all()
         self.options = options._replace(loader=self._capture.loader)
         self._pipeline: Pipeline | None = None

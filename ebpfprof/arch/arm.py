@@ -1,6 +1,6 @@
 """32-bit ARM, with its two instruction sets: an odd address is Thumb code."""
 
-from ebpfprof.arch.descriptor import Arch, FrameLayout, KernelAbi, PltStub, ReadCode
+from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi, PltStub, ReadCode
 from ebpfprof.arch.idioms import ROOT, Idioms, holds, signal_frame, word_at
 
 R0, R7, R11, SP, LR, PC = 0, 7, 11, 13, 14, 15
@@ -71,13 +71,14 @@ ARM = Arch(
     unames=("armv6l", "armv7l", "armv8l"),
     elf_machine=40,
     word_size=4,
-    kernel=KernelAbi(386, 364, "thread_info.tp_value"),
+    kernel=KernelAbi(386, 364, "thread_info.tp_value", ((40, tuple(range(17))),)),
     decoder_module="arm",
     register_count=17,
     sp=SP,
     pc=PC,
     return_register=LR,
     syscall_result=R0,
+    calling=Calling(arguments=(0, 1, 2, 3), result=R0),
     frame_records=(
         # In ARM code, gcc's r11 points at the saved lr, and clang's at the saved r11.
         (FrameLayout(R11, 4, ((R11, -8), (LR, -4))), FrameLayout(R11, 8, ((R11, -8), (LR, -4)))),

@@ -1,6 +1,14 @@
 """arm64."""
 
-from ebpfprof.arch.descriptor import Arch, FrameLayout, IdleProgram, KernelAbi, PltStub, ReadCode
+from ebpfprof.arch.descriptor import (
+    Arch,
+    Calling,
+    FrameLayout,
+    IdleProgram,
+    KernelAbi,
+    PltStub,
+    ReadCode,
+)
 from ebpfprof.arch.idioms import Idioms, holds, signal_frame, word_at
 
 X0, X16, FP, LR, SP, PC = 0, 16, 29, 30, 31, 32
@@ -57,13 +65,14 @@ ARM64 = Arch(
     unames=("aarch64",),
     elf_machine=183,
     word_size=8,
-    kernel=KernelAbi(280, 241, "thread.uw.tp_value", _IDLE_ARM),
+    kernel=KernelAbi(280, 241, "thread.uw.tp_value", ((183, tuple(range(33))),), _IDLE_ARM),
     decoder_module="arm64",
     register_count=33,
     sp=SP,
     pc=PC,
     return_register=LR,
     syscall_result=X0,
+    calling=Calling(tuple(range(8)), X0, go_arguments=tuple(range(16)), goroutine=28),
     frame_records=((FrameLayout(FP, 16, ((FP, -16), (LR, -8))),),),
     trampoline=_TRAMPOLINES.starting_at,
     in_sigreturn=_TRAMPOLINES.signal_frame_around,

@@ -39,7 +39,20 @@ class KernelAbi(NamedTuple):
     bpf_syscall: int
     perf_event_open_syscall: int
     thread_pointer_member: str | None  # of task_struct, where one word holds it
+    saved_registers: tuple[tuple[int, tuple[int, ...]], ...]
+    """By the ELF machines whose code it can probe: the registers in pt_regs, -1 for others."""
     idle_32_bit_program: IdleProgram | None = None  # where the kernel runs 32-bit code too
+
+
+class Calling(NamedTuple):
+    """Where integers and pointers are when a function is entered, and when it returns."""
+
+    arguments: tuple[int, ...]
+    result: int
+    stack_arguments_at: int = 0  # from SP: those that the registers have no room for
+    go_arguments: tuple[int, ...] = ()  # and Go's results; none where Go uses the stack
+    goroutine: int = -1
+    flags: int = -1  # where a jump to another function can have a condition
 
 
 class Arch(NamedTuple):
@@ -57,6 +70,7 @@ class Arch(NamedTuple):
     pc: int
     return_register: int  # the link register, or the PC where calls push it
     syscall_result: int
+    calling: Calling
 
     frame_records: tuple[tuple[FrameLayout, ...], ...]
     """For each instruction set, the layouts that compilers use."""

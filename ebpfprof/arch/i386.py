@@ -1,10 +1,11 @@
 """i386."""
 
 from ebpfprof.arch import x86
-from ebpfprof.arch.descriptor import Arch, FrameLayout, KernelAbi
+from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi
 from ebpfprof.arch.idioms import Idioms, holds, signal_frame
 
-EAX, ECX, EDX, EBX, ESP, EBP, ESI, EDI, EIP = range(9)
+EAX, ECX, EDX, EBX, ESP, EBP, ESI, EDI, EIP, EFLAGS = range(10)
+SAVED_BY_TRAP = (-1, EIP, -1, EFLAGS, ESP)  # how pt_regs ends, on x86_64 too
 
 _SIGCONTEXT = (*[-1] * 4, EDI, ESI, EBP, ESP, EBX, EDX, ECX, EAX, -1, -1, EIP)
 _SIGRETURN = rb"\xb8\x77\0\0\0\xcd\x80"  # mov $119, %eax; int $0x80
@@ -24,13 +25,16 @@ I386 = Arch(
     unames=("i386", "i486", "i586", "i686"),
     elf_machine=3,
     word_size=4,
-    kernel=KernelAbi(357, 336, None),
+    kernel=KernelAbi(
+        357, 336, None, ((3, (EBX, ECX, EDX, ESI, EDI, EBP, EAX, *[-1] * 4, *SAVED_BY_TRAP)),)
+    ),
     decoder_module="x86",
     register_count=9,
     sp=ESP,
     pc=EIP,
     return_register=EIP,
     syscall_result=EAX,
+    calling=Calling(arguments=(), result=EAX, stack_arguments_at=4, flags=EFLAGS),
     frame_records=((FrameLayout(EBP, 8, ((EBP, -8), (EIP, -4))),),),
     trampoline=_TRAMPOLINES.starting_at,
     in_sigreturn=_TRAMPOLINES.signal_frame_around,

@@ -1,6 +1,6 @@
 """riscv64."""
 
-from ebpfprof.arch.descriptor import Arch, FrameLayout, KernelAbi, PltStub, ReadCode
+from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi, PltStub, ReadCode
 from ebpfprof.arch.idioms import Idioms, holds, signal_frame, word_at
 
 RA, SP, S0, A0 = 1, 2, 8, 10
@@ -42,13 +42,16 @@ RISCV64 = Arch(
     unames=("riscv64",),
     elf_machine=243,
     word_size=8,
-    kernel=KernelAbi(280, 241, None),
+    kernel=KernelAbi(280, 241, None, ((243, (PC, *range(1, 32))),)),
     decoder_module="riscv64",
     register_count=33,
     sp=SP,
     pc=PC,
     return_register=RA,
     syscall_result=A0,
+    calling=Calling(
+        tuple(range(A0, A0 + 8)), A0, go_arguments=(*range(A0, A0 + 8), 8, 9), goroutine=27
+    ),
     # The frame pointer is the CFA itself, and the record lies below it.
     frame_records=((FrameLayout(S0, 0, ((S0, -16), (RA, -8))),),),
     trampoline=_TRAMPOLINES.starting_at,

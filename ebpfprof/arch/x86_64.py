@@ -1,11 +1,11 @@
 """x86_64."""
 
-from ebpfprof.arch import x86
-from ebpfprof.arch.descriptor import Arch, FrameLayout, IdleProgram, KernelAbi
+from ebpfprof.arch import i386, x86
+from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, IdleProgram, KernelAbi
 from ebpfprof.arch.idioms import ROOT, Idioms, holds, signal_frame
 
 RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP = range(8)
-RIP = 16
+RIP, RFLAGS = 16, 49
 
 # Once the handler has returned, SP points at a ucontext_t.
 _SIGNAL_FRAME = signal_frame(
@@ -24,19 +24,61 @@ _CLONE = rb"\xb8(\x38\0|\xb3\x01)\0\0\x0f\x05(?P<here>\x48\x85\xc0\x7c.)\x74"
 # mov $29, %eax; int $0x80; jmp back
 _IDLE_I386 = IdleProgram(3, 0, bytes.fromhex("b81d000000 cd80 ebf7"))
 _PLT = x86.Plt(8, RSP, RIP)
+_SAVED_64 = (
+    15,
+    14,
+    13,
+    12,
+    RBP,
+    RBX,
+    11,
+    10,
+    9,
+    8,
+    RAX,
+    RCX,
+    RDX,
+    RSI,
+    RDI,
+    -1,
+    RIP,
+    -1,
+    RFLAGS,
+    RSP,
+)
+_SAVED_32 = (
+    *[-1] * 4,
+    i386.EBP,
+    i386.EBX,
+    *[-1] * 4,
+    i386.EAX,
+    i386.ECX,
+    i386.EDX,
+    i386.ESI,
+    i386.EDI,
+)
+_SAVED = ((62, _SAVED_64), (3, _SAVED_32 + i386.SAVED_BY_TRAP))
 
 X86_64 = Arch(
     name="x86_64",
     unames=("x86_64",),
     elf_machine=62,
     word_size=8,
-    kernel=KernelAbi(321, 298, "thread.fsbase", _IDLE_I386),
+    kernel=KernelAbi(321, 298, "thread.fsbase", _SAVED, _IDLE_I386),
     decoder_module="x86",
     register_count=17,
     sp=RSP,
     pc=RIP,
     return_register=RIP,
     syscall_result=RAX,
+    calling=Calling(
+        arguments=(RDI, RSI, RDX, RCX, 8, 9),
+        result=RAX,
+        stack_arguments_at=8,
+        go_arguments=(RAX, RBX, RCX, RDI, RSI, 8, 9, 10, 11),
+        goroutine=14,
+        flags=RFLAGS,
+    ),
     frame_records=((FrameLayout(RBP, 16, ((RBP, -16), (RIP, -8))),),),
     trampoline=_TRAMPOLINES.starting_at,
     in_sigreturn=_TRAMPOLINES.signal_frame_around,

@@ -1,20 +1,52 @@
-"""The exported symbols as the dynamic loader finds them, for files with no section headers."""
+"""What the dynamic loader reads of a file, which needs no section headers."""
 
+import os
 from struct import iter_unpack
+from typing import NamedTuple
 
 from ebpfprof.binary.elf import SHT_DYNSYM, Elf, Section
 
-_PT_DYNAMIC = 2
+_PT_DYNAMIC, _PT_INTERP = 2, 3
+_DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
 _DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 0, 4, 5, 6, 10
 _DT_GNU_HASH = 0x6FFFFEF5
 _MAX_DYNAMIC_BYTES = 1 << 16
+_MAX_PATH_BYTES = 1 << 12
 _MAX_BUCKETS = 1 << 22
 _MAX_CHAIN = 1 << 12
 
 
+class Needs(NamedTuple):
+    machine: int
+    interpreter: str
+    libraries: list[str]
+    rpath: str
+    runpath: str
+
+
+def needs_of(elf: Elf) -> Needs:
+    entries = _entries(elf)
+    strings = dict(entries).get(_DT_STRTAB, 0)
+
+    def texts(wanted: int) -> list[str]:
+        offsets = [value for tag, value in entries if tag == wanted]
+        return [_text(elf.read_at(strings + offset, _MAX_PATH_BYTES)) for offset in offsets]
+
+    segment = elf.segment(_PT_INTERP)
+    interpreter = _text(elf.read(segment.offset, _MAX_PATH_BYTES)) if segment else ""
+    paths = (":".join(texts(tag)) for tag in (_DT_RPATH, _DT_RUNPATH))
+    return Needs(elf.machine, interpreter, texts(_DT_NEEDED), *paths)
+
+
+def dynamic_strings(elf: Elf) -> bytes:
+    """The names of all that it imports are among them."""
+    tags = dict(_entries(elf))
+    return elf.read_at(tags.get(_DT_STRTAB, 0), tags.get(_DT_STRSZ, 0))
+
+
 def dynamic_symbols(elf: Elf, symbol_size: int) -> tuple[Section, Section] | None:
     """Stand-ins for the headers of .dynsym and .dynstr."""
-    tags = _tags(elf)
+    tags = dict(_entries(elf))
     if _DT_SYMTAB not in tags or _DT_STRTAB not in tags:
         return None
     symbols = _section(elf, SHT_DYNSYM, tags[_DT_SYMTAB], _count(elf, tags) * symbol_size)
@@ -22,16 +54,20 @@ def dynamic_symbols(elf: Elf, symbol_size: int) -> tuple[Section, Section] | Non
     return (symbols, strings) if symbols and strings else None
 
 
-def _tags(elf: Elf) -> dict[int, int]:
+def _text(data: bytes) -> str:
+    return os.fsdecode(data.partition(b"\0")[0])
+
+
+def _entries(elf: Elf) -> list[tuple[int, int]]:
     segment = elf.segment(_PT_DYNAMIC)
     data = elf.read(segment.offset, min(segment.size, _MAX_DYNAMIC_BYTES)) if segment else b""
     whole = data[: len(data) - len(data) % (2 * elf.word_size)]
-    tags = {}
+    entries = []
     for tag, value in iter_unpack("<QQ" if elf.word_size == 8 else "<II", whole):
         if tag == _DT_NULL:
             break
-        tags[tag] = value
-    return tags
+        entries.append((tag, value))
+    return entries
 
 
 def _count(elf: Elf, tags: dict[int, int]) -> int:

@@ -12,24 +12,31 @@ from ebpfprof.capture.syscalls import buffer, host_arch, syscall
 
 HASH = 1
 ARRAY = 2
+PROGRAM_ARRAY = 3
 PERCPU_ARRAY = 6
 CGROUP_ARRAY = 8
 LRU_HASH = 9
+STACK = 23
 RINGBUF = 27
 MMAPABLE = 1 << 10
 
+PROBE_PROGRAM = 2
 PERF_EVENT_PROGRAM = 7
 RAW_TRACEPOINT_PROGRAM = 17
+
+MULTI_UPROBE = 48  # a type of attachment
 
 _MAP_CREATE = 0
 _MAP_UPDATE_ELEM = 2
 _MAP_DELETE_ELEM = 3
+_MAP_GET_NEXT_KEY = 4
 _PROG_LOAD = 5
 _PROG_TEST_RUN = 10
 _PROG_GET_NEXT_ID = 11
 _PROG_GET_FD_BY_ID = 13
 _OBJ_GET_INFO_BY_FD = 15
 _RAW_TRACEPOINT_OPEN = 17
+_LINK_CREATE = 28
 
 _INSTRUCTION_BYTES = 8
 _RUN_ATTRIBUTES_BYTES = 80  # as calibrate() in bpf/profiler.c expects
@@ -56,7 +63,8 @@ def map_memory(fd: int, size: int) -> mmap.mmap:
 
 def update_element(fd: int, key: bytes, value: bytes) -> None:
     key_memory, value_memory = buffer(key), buffer(value)
-    _bpf(_MAP_UPDATE_ELEM, pack("=I4xQQ", fd, addressof(key_memory), addressof(value_memory)))
+    key_address = addressof(key_memory) if key else 0  # a stack has no keys
+    _bpf(_MAP_UPDATE_ELEM, pack("=I4xQQ", fd, key_address, addressof(value_memory)))
 
 
 def delete_element(fd: int, key: bytes) -> None:
@@ -66,6 +74,16 @@ def delete_element(fd: int, key: bytes) -> None:
     except OSError as error:
         if error.errno != errno.ENOENT:
             raise
+
+
+def keys_of(fd: int, key_size: int) -> Iterator[bytes]:
+    """One that is deleted meanwhile makes the kernel start over, so some may come twice."""
+    key, previous = buffer(bytes(key_size)), 0
+    with suppress(FileNotFoundError):
+        while True:
+            _bpf(_MAP_GET_NEXT_KEY, pack("=I4xQQ", fd, previous, addressof(key)))
+            yield key.raw[:key_size]
+            previous = addressof(key)
 
 
 def load_program(name: str, kind: int, instructions: bytes, attach_type: int = 0) -> int:
@@ -108,6 +126,15 @@ def attach_raw_tracepoint(name: str, program: int) -> int:
     """The program stays attached as long as the returned descriptor is open."""
     name_memory = buffer(name.encode())
     return _bpf(_RAW_TRACEPOINT_OPEN, pack("=QI4x", addressof(name_memory), program))
+
+
+def attach_uprobes(program: int, path: str, pid: int, cookies: dict[int, int]) -> int:
+    """One link for many offsets in a file, which takes Linux 6.6. It is all or none."""
+    layout = f"={len(cookies)}Q"
+    name = buffer(os.fsencode(path))
+    offsets, values = buffer(pack(layout, *cookies)), buffer(pack(layout, *cookies.values()))
+    arrays = (addressof(name), addressof(offsets), addressof(values), len(cookies))
+    return _bpf(_LINK_CREATE, pack("=I4xI4xQQ8xQI4xi4x", program, MULTI_UPROBE, *arrays, pid))
 
 
 def run_program(program: int, arguments: tuple[int, ...], marker: int = 0) -> int:

@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from ebpfprof.capture import perf
@@ -35,6 +36,7 @@ class Cpus:
         self._cpus: dict[int, _Cpu] = {}
         self._backlog = bytearray()
         self._has_gap = False
+        self.listener: Callable[[bytes, bool], None] | None = None  # gets what `take_records` will
 
     def open(self) -> None:
         for number in perf.cpus("online"):
@@ -79,11 +81,15 @@ class Cpus:
                 self._drain()
 
     def _drain(self) -> None:
+        start, has_gap = len(self._backlog), False
         for cpu in self._cpus.values():
             records = cpu.take_records()
             self._backlog += records
             # The kernel tells of a loss only with the next record, which may be long in coming.
-            self._has_gap |= len(records) > cpu.ring_bytes - _MAX_RECORD_BYTES
+            has_gap |= len(records) > cpu.ring_bytes - _MAX_RECORD_BYTES
+        self._has_gap |= has_gap
+        if self.listener and len(self._backlog) > start:
+            self.listener(bytes(self._backlog[start:]), has_gap)
 
     def _open(self, number: int) -> None:
         cpu = self._cpus[number] = _Cpu(number, self._options)
@@ -95,7 +101,7 @@ class Cpus:
 class _Cpu:
     def __init__(self, number: int, options: CaptureOptions) -> None:
         with ExitStack() as cleanup:
-            self.side_band, self._memory = _open_side_band(number, _RING_BYTES)
+            self.side_band, self._memory = _open_side_band(number, _RING_BYTES, options.has_probes)
             cleanup.callback(os.close, self.side_band)
             self.ring_bytes = len(cleanup.enter_context(self._memory)) - mmap.PAGESIZE
             self._words = cleanup.enter_context(memoryview(self._memory).cast("Q"))
@@ -114,18 +120,21 @@ class _Cpu:
         return records
 
 
-def _open_side_band(cpu: int, size: int) -> tuple[int, mmap.mmap]:
+def _open_side_band(cpu: int, size: int, is_urgent: bool) -> tuple[int, mmap.mmap]:
+    """New code has no probes until we hear of it, so then each record wakes us."""
     flag = perf.Flag
     wanted = flag.MMAP | flag.MMAP2 | flag.COMM | flag.COMM_EXEC | flag.TASK | flag.WATERMARK
     wanted |= flag.KSYMBOL
-    fd = perf.open_event(perf.SOFTWARE, _DUMMY_EVENT, cpu, wanted, wakeup_bytes=size // 4)
+    fd = perf.open_event(
+        perf.SOFTWARE, _DUMMY_EVENT, cpu, wanted, wakeup_bytes=1 if is_urgent else size // 4
+    )
     try:
         return fd, mmap.mmap(fd, mmap.PAGESIZE + size)
     except OSError as error:
         os.close(fd)
         if error.errno != errno.EPERM or size <= _MIN_RING_BYTES:
             raise
-    return _open_side_band(cpu, size // 2)  # there is only so much locked memory
+    return _open_side_band(cpu, size // 2, is_urgent)  # there is only so much locked memory
 
 
 def _open_trigger(cpu: int, options: CaptureOptions) -> int:

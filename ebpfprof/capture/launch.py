@@ -19,7 +19,8 @@ class Command(Target):
 
     def __init__(self, arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> None:
         self._name = arguments[0]
-        path = _find_program(self._name)
+        self.arguments = [path := find_program(self._name), *arguments[1:]]
+        self.environment = environment
         wait_for_go, self._go = os.pipe()
         self._errors, report_error = os.pipe()
         # While it is ignored, as some parents leave it, the kernel throws exit statuses away.
@@ -65,7 +66,17 @@ class Command(Target):
             self.wait()
 
 
-def _find_program(name: str) -> str:
+def original_environment() -> dict[bytes, bytes]:
+    """Python adds LC_CTYPE to its own in the C locale; the command must not see that."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+    except OSError:
+        return dict(os.environb)
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+def find_program(name: str) -> str:
     folders = [""] if "/" in name else os.get_exec_path()
     existing = [path for folder in folders if os.path.exists(path := os.path.join(folder, name))]
     for path in existing:

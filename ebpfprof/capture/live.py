@@ -4,7 +4,9 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
 
+from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import marks, preflight, procfs
 from ebpfprof.capture.cgroups.places import Places
 from ebpfprof.capture.cpus import Cpus
@@ -21,6 +23,9 @@ from ebpfprof.capture.targets import Target
 from ebpfprof.capture.timeline import Timeline
 from ebpfprof.events import Event
 
+if TYPE_CHECKING:
+    from ebpfprof.probing.calls import CallPlanner
+
 _ROLL_CALL_INTERVAL_S = 30
 
 
@@ -28,7 +33,13 @@ class LiveCapture:
     """One trigger per CPU, whatever the target: BPF tells whose turn it is."""
 
     def __init__(
-        self, target: Target, options: CaptureOptions, files: HostFiles, cleanup: ExitStack
+        self,
+        target: Target,
+        options: CaptureOptions,
+        files: HostFiles,
+        search: DebugSearch,
+        cleanup: ExitStack,
+        planner: "CallPlanner | None" = None,
     ) -> None:
         preflight.check_host(options)
         self._target = target
@@ -60,7 +71,9 @@ class LiveCapture:
         self._sentry.on(programs.newcomers.fd, self._meet_newcomers)
         self._sentry.start()
         cleanup.callback(self._sentry.stop)
-        rig = Rig(target, options, programs, self._cpus, self._timeline, files, cleanup)
+        rig = Rig(
+            target, options, programs, self._cpus, self._timeline, files, search, cleanup, planner
+        )
         try:
             self.instrument = instrument_for(rig)
         except OSError as error:

@@ -7,6 +7,7 @@ from ebpfprof.capture.triggers import NANOSECONDS, TRIGGERS, Trigger
 MAX_FREQUENCY = 100_000  # the kernel's timers go no faster
 MIN_STACK_LIMIT = 4 << 10
 MAX_STACK_LIMIT = 2 << 20  # copying runs with interrupts off
+MAX_SAMPLE_BYTES = 1 << 30
 MODES = ("cpu", "offcpu", "wall", "heap")  # and "trace", which has a command of its own
 LOADERS = ("libbpf", "bcc")  # in the order that "auto" tries them
 
@@ -18,6 +19,7 @@ class CaptureOptions(NamedTuple):
     follow_children: bool = True
     loader: str = "auto"
     mode: str = "cpu"
+    sample_bytes: int = 512 << 10  # the heap's mean; 1 takes every allocation
 
     @property
     def has_sampler(self) -> bool:

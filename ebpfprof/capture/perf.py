@@ -1,7 +1,9 @@
 """The perf_event_open system call."""
 
 import fcntl
+import os
 import time
+from ctypes import addressof
 from enum import IntFlag
 from struct import pack
 
@@ -11,9 +13,11 @@ HARDWARE = 0
 SOFTWARE = 1
 
 _ATTRIBUTES = "=IIQQQQQI40xi16x"  # struct perf_event_attr, as of Linux 4.1
+_UPROBE_ATTRIBUTES = "=II8xQ32xQQ40x"
 _ATTRIBUTES_BYTES = 112
 _SAMPLE_TIME = 1 << 2
 _ALL_PROCESSES = -1
+_ANY_CPU = -1
 _NO_GROUP = -1
 _CLOSE_ON_EXEC = 8
 
@@ -50,6 +54,16 @@ def open_event(
     attributes = buffer(pack(_ATTRIBUTES, *fields, time.CLOCK_MONOTONIC))
     number = host_arch().kernel.perf_event_open_syscall
     return syscall(number, attributes, _ALL_PROCESSES, cpu, _NO_GROUP, _CLOSE_ON_EXEC)
+
+
+def open_uprobe(kind: int, path: str, offset: int, pid: int) -> int:
+    """Without `inherit`, which would make the target's forks fail. Its threads hit it even so."""
+    name = buffer(os.fsencode(path))
+    attributes = buffer(
+        pack(_UPROBE_ATTRIBUTES, kind, _ATTRIBUTES_BYTES, 1, addressof(name), offset)
+    )
+    number = host_arch().kernel.perf_event_open_syscall
+    return syscall(number, attributes, pid, _ANY_CPU, _NO_GROUP, _CLOSE_ON_EXEC)
 
 
 def set_enabled(event: int, enabled: bool) -> None:

@@ -30,7 +30,7 @@ _KSYMBOL_RECORD: Final = Struct("<8xQI4x")  # start, size
 class SideBand:
     """The kernel reports on every process. All but the targets' records are skipped unread."""
 
-    def __init__(self, targets: marks.Marks, kernel_code: KernelCode) -> None:
+    def __init__(self, targets: marks.Marks, kernel_code: KernelCode | None) -> None:
         self.lost = 0
         self.throttled = 0
         self._targets = targets
@@ -56,7 +56,7 @@ class SideBand:
             self.lost += read_i64_le(record, 16)
         elif kind == _THROTTLE:
             self.throttled += 1
-        elif kind == _KSYMBOL:
+        elif kind == _KSYMBOL and self._kernel_code:
             start, size = _KSYMBOL_RECORD.unpack_from(record)
             self._kernel_code.add(start, size, _name_behind(_KSYMBOL_RECORD, record))
 

@@ -2,8 +2,10 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from ebpfprof.capture.options import LOADERS, CaptureOptions
 from ebpfprof.cli import values
 from ebpfprof.errors import UsageError
 from ebpfprof.profile.formats import FORMATS
@@ -36,14 +38,15 @@ class Parser(argparse.ArgumentParser):
             help="look for debug files in DIR, before /usr/lib/debug",
         )
 
-    def add_profile_options(self) -> None:
+    def add_profile_options(self, more_endings: Sequence[str] = ()) -> None:
+        endings = ", ".join([*FORMATS, *more_endings])
         self.add_argument(
             "-o",
             "--output",
             action="append",
             default=[],
             metavar="FILE",
-            help=f"ends in {', '.join(FORMATS)}; may be repeated (default {DEFAULT_OUTPUT})",
+            help=f"ends in {endings}; may be repeated (default {DEFAULT_OUTPUT})",
         )
         self.add_argument(
             "--stats", metavar="FILE", help="write counts, losses and reasons as JSON"
@@ -62,16 +65,33 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_debug_dirs()
 
+    def add_capture_options(self) -> None:
+        defaults, add = CaptureOptions(), self.add_argument
+        add(
+            "--stack-limit",
+            type=values.stack_limit,
+            default=defaults.stack_limit,
+            metavar="SIZE",
+            help=f"the most stack that a sample copies (default {defaults.stack_limit >> 10}K)",
+        )
+        add(
+            "--loader",
+            choices=("auto", *LOADERS),
+            default=defaults.loader,
+            help="how BPF gets into the kernel (default %(default)s)",
+        )
+        add("-v", "--verbose", action="store_true", help="say which loader is in use, and more")
+
 
 class Outputs(NamedTuple):
     profiles: list[str]
     stats: str | None
 
 
-def outputs_of(parsed: argparse.Namespace, raw: str | None, needs_profile: bool) -> Outputs:
-    """`raw` is the capture that is read or written, which no output may replace."""
+def outputs_of(parsed: argparse.Namespace, other: str | None, needs_profile: bool) -> Outputs:
+    """`other` is a capture or a log of this run, which no output may replace."""
     profiles = list(dict.fromkeys(parsed.output)) or [DEFAULT_OUTPUT] * needs_profile
-    named = [path for path in (raw, *profiles, parsed.stats) if path]
+    named = [path for path in (other, *profiles, parsed.stats) if path]
     real = [os.path.realpath(path) for path in named]
     for index, path in enumerate(named):
         if real[index] in real[:index]:

@@ -1,13 +1,15 @@
 """`ebpfprof record`: profile a target and write the files."""
 
-import os
 import select
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
 
+from ebpfprof.aggregate.book import Mode
 from ebpfprof.capture.cgroups.target import Cgroup
 from ebpfprof.capture.facts import Facts, Stop
-from ebpfprof.capture.launch import Command
+from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import AllProcesses, RunningProcesses, Target
 from ebpfprof.cli import results, stats
 from ebpfprof.cli.record_arguments import Request
@@ -18,8 +20,21 @@ from ebpfprof.output import check_private, private_file
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.session import Recording, Session
 
+if TYPE_CHECKING:
+    from ebpfprof.probing.calls import CallPlanner
+
 
 def run(request: Request) -> int:
+    return drive(request, lambda recording: _report(recording, request))
+
+
+def drive(
+    request: Request,
+    report: Callable[[Recording], int],
+    mode: Mode | None = None,
+    planner: "CallPlanner | None" = None,
+) -> int:
+    """Sees a recording through, from its checks to its command's end."""
     results.check(request.outputs)
     if request.raw is not None:
         check_private(request.raw)
@@ -27,13 +42,13 @@ def run(request: Request) -> int:
 
     if not request.command:
         with closing(_running_target(request)) as target:
-            recording = _record(target, request, signals)
-        return _report(recording, request)
+            recording = _record(target, request, signals, mode, planner)
+        return report(recording)
 
-    with closing(Command(request.command, _original_environment())) as command:
-        recording = _record(command, request, signals)
+    with closing(Command(request.command, original_environment())) as command:
+        recording = _record(command, request, signals, mode, planner)
         signals.pass_on(command.pid)
-        our_status = _report(recording, request)
+        our_status = report(recording)
         if recording.facts.stopped_by in (Stop.DURATION, Stop.CUT):
             say(f"Waiting for {request.command[0]}, which runs on unprofiled.")
         return _wait_for(command, signals) or our_status
@@ -45,25 +60,21 @@ def _running_target(request: Request) -> Target:
     return RunningProcesses(request.pids) if request.pids else AllProcesses()
 
 
-def _original_environment() -> dict[bytes, bytes]:
-    """Python adds LC_CTYPE to its own in the C locale; the command must not see that."""
-    try:
-        with open("/proc/self/environ", "rb") as file:
-            entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
-    except OSError:
-        return dict(os.environb)
-    return {name: value for name, equals, value in entries if name and equals}
-
-
-def _record(target: Target, request: Request, signals: StopSignals) -> Recording:
+def _record(
+    target: Target,
+    request: Request,
+    signals: StopSignals,
+    mode: Mode | None,
+    planner: "CallPlanner | None",
+) -> Recording:
     line = BottomLine() if request.command else LiveLine()
     unwind = (
         UnwindOptions(request.methods, request.debug_dirs, request.with_lines, say)
-        if request.outputs.profiles
+        if request.outputs.profiles or mode
         else None
     )
     with ExitStack() as cleanup:
-        session = cleanup.enter_context(Session(target, request.options, unwind))
+        session = cleanup.enter_context(Session(target, request.options, unwind, mode, planner))
         signals.refuse_if_pending()
         if request.is_verbose:
             unwinder = "compiled" if stats.is_compiled() else "not compiled"

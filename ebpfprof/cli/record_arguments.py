@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ebpfprof import __version__
-from ebpfprof.capture.options import LOADERS, MODES, CaptureOptions
+from ebpfprof.capture.options import MODES, CaptureOptions
 from ebpfprof.capture.triggers import TRIGGERS
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Outputs, Parser, outputs_of
@@ -17,8 +17,11 @@ examples:
   ebpfprof -F 999 -- make -j8            a command and all that it starts
   ebpfprof --all -d 10                   the whole system
   ebpfprof --pid 1234 -o stacks.folded   until Ctrl-C, as folded stacks
+  ebpfprof --pid 1234 --mode heap        who allocates, and what is still held
+  ebpfprof --pid 1234 --mode offcpu      where its threads wait
 
 other commands, each with its own --help:
+  ebpfprof trace --func PATTERN          count and time every call of some functions
   ebpfprof replay RAW                    unwind a capture that --raw saved
   ebpfprof check BINARY                  how well a file can be unwound
 """
@@ -39,30 +42,42 @@ class Request(NamedTuple):
 
 
 def parse(arguments: list[str]) -> Request:
+    parsed, command = parse_with_command(_parser(), arguments)
+    if parsed.mode != "cpu" and not TRIGGERS[parsed.event].is_clock:
+        raise UsageError(f"--event has no meaning with --mode {parsed.mode}: leave one out")
+    if parsed.mode != "heap" and parsed.sample_bytes:
+        raise UsageError("--sample-bytes is for heap profiles: add --mode heap")
+    options = CaptureOptions(TRIGGERS[parsed.event], parsed.frequency, mode=parsed.mode)
+    options = options._replace(sample_bytes=parsed.sample_bytes or options.sample_bytes)
+    outputs = outputs_of(parsed, parsed.raw, needs_profile=parsed.raw is None)
+    return request_of(parsed, command, options, outputs)._replace(raw=parsed.raw)
+
+
+def parse_with_command(parser: Parser, arguments: list[str]) -> tuple[Namespace, list[str]]:
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    parsed, strays = _parser().parse_known_args(arguments[:split])
+    parsed, strays = parser.parse_known_args(arguments[:split])
     command = arguments[split + 1 :]
     if strays:
         raise UsageError(_explain_stray(strays[0]))
     _check_target(parsed, command)
-    if parsed.mode != "cpu" and not TRIGGERS[parsed.event].is_clock:
-        raise UsageError(f"--event has no meaning with --mode {parsed.mode}: leave one out")
-    options = CaptureOptions(
-        trigger=TRIGGERS[parsed.event],
-        frequency=parsed.frequency,
-        stack_limit=parsed.stack_limit,
-        follow_children=not parsed.no_children,
-        loader=parsed.loader,
-        mode=parsed.mode,
-    )
+    return parsed, command
+
+
+def request_of(
+    parsed: Namespace, command: list[str], options: CaptureOptions, outputs: Outputs
+) -> Request:
     return Request(
         pids=parsed.pid,
         cgroup=parsed.cgroup,
         command=command,
-        options=options,
+        options=options._replace(
+            stack_limit=parsed.stack_limit,
+            follow_children=not parsed.no_children,
+            loader=parsed.loader,
+        ),
         duration=parsed.duration,
-        outputs=outputs_of(parsed, parsed.raw, needs_profile=parsed.raw is None),
-        raw=parsed.raw,
+        outputs=outputs,
+        raw=None,
         methods=parsed.unwind,
         debug_dirs=parsed.debug_dir,
         with_lines=not parsed.no_inline,
@@ -98,13 +113,7 @@ def _explain_stray(word: str) -> str:
     return f"unexpected {word}; to record a command, put -- before it"
 
 
-def _parser() -> Parser:
-    defaults = CaptureOptions()
-    parser = Parser(
-        usage="ebpfprof [record] [OPTION]... (--pid N[,N] | --cgroup PATH | --all | -- COMMAND...)",
-        description="Records whole stacks of running programs, as they are, and writes a profile.",
-        epilog=_EXAMPLES,
-    )
+def add_targets(parser: Parser) -> None:
     add = parser.add_argument
     add(
         "-p",
@@ -124,20 +133,31 @@ def _parser() -> Parser:
     add("-a", "--all", action="store_true", help="record every process, and the kernel's threads")
     add("--no-children", action="store_true", help="leave out child processes")
     add(
-        "-F",
-        "--frequency",
-        type=values.frequency,
-        default=defaults.frequency,
-        metavar="HZ",
-        help="samples a second on each busy CPU (default %(default)s)",
-    )
-    add(
         "-d",
         "--duration",
         type=values.duration,
         default=math.inf,
         metavar="TIME",
         help="such as 5, 200ms or 2m (default: until Ctrl-C or the target's exit)",
+    )
+
+
+def _parser() -> Parser:
+    defaults = CaptureOptions()
+    parser = Parser(
+        usage="ebpfprof [record] [OPTION]... (--pid N[,N] | --cgroup PATH | --all | -- COMMAND...)",
+        description="Records whole stacks of running programs, as they are, and writes a profile.",
+        epilog=_EXAMPLES,
+    )
+    add_targets(parser)
+    add = parser.add_argument
+    add(
+        "-F",
+        "--frequency",
+        type=values.frequency,
+        default=defaults.frequency,
+        metavar="HZ",
+        help="samples a second on each busy CPU (default %(default)s)",
     )
     parser.add_profile_options()
     add("--raw", metavar="FILE", help="save the capture; without -o, unwind nothing here")
@@ -148,6 +168,13 @@ def _parser() -> Parser:
         help="time on the CPU, off it or both, or allocated memory (default %(default)s)",
     )
     add(
+        "--sample-bytes",
+        type=values.sample_bytes,
+        metavar="SIZE",
+        help="for the heap, the mean bytes between samples; 1 takes every allocation "
+        f"(default {defaults.sample_bytes >> 10}K)",
+    )
+    add(
         "-e",
         "--event",
         choices=TRIGGERS,
@@ -155,19 +182,6 @@ def _parser() -> Parser:
         metavar="NAME",
         help=f"what to sample: {', '.join(TRIGGERS)} (default %(default)s)",
     )
-    add(
-        "--stack-limit",
-        type=values.stack_limit,
-        default=defaults.stack_limit,
-        metavar="SIZE",
-        help=f"the most stack that a sample copies (default {defaults.stack_limit >> 10}K)",
-    )
-    add(
-        "--loader",
-        choices=("auto", *LOADERS),
-        default=defaults.loader,
-        help="how BPF gets into the kernel (default %(default)s)",
-    )
-    add("-v", "--verbose", action="store_true", help="say which loader is in use, and more")
+    parser.add_capture_options()
     add("--version", action="version", version=f"ebpfprof {__version__}")
     return parser

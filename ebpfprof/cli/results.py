@@ -1,6 +1,7 @@
 """Ends a recording or a replay: says the summary and writes the files."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from ebpfprof.capture.facts import Facts
 from ebpfprof.cli import stats
@@ -23,23 +24,33 @@ def check(outputs: Outputs) -> None:
         check_writable(outputs.stats)
 
 
-def deliver(facts: Facts, result: Result | None, outputs: Outputs) -> int:
+def deliver(
+    facts: Facts,
+    result: Result | None,
+    outputs: Outputs,
+    summarise: Callable[[Endings], Iterable[str]] | None = None,
+) -> int:
     """Returns the exit status."""
     endings = Endings(result.profile, result.method_use) if result else None
     account = result.account if result else Account()
-    say(*summary(facts, endings), *account.lines, *facts.account.lines)
+    if endings and facts.options.mode == "heap":
+        from ebpfprof.cli.probe_summary import heap_summary  # noqa: PLC0415
+
+        summarise = partial(heap_summary, facts)
+    lines = summarise(endings) if summarise and endings else summary(facts, endings)
+    say(*lines, *account.lines, *facts.account.lines)
     failures = 0
     for path in outputs.profiles:
-        if result and _write(path, encoder_for(path)(result.profile)):
+        if result and write(path, encoder_for(path)(result.profile)):
             say(how_to_open(path))
         else:
             failures += 1
     if outputs.stats is not None:
-        failures += not _write(outputs.stats, [stats.encode(facts, endings, account)])
+        failures += not write(outputs.stats, [stats.encode(facts, endings, account)])
     return ProfilerError.exit_status if failures else 0
 
 
-def _write(path: str, chunks: Iterable[bytes]) -> bool:
+def write(path: str, chunks: Iterable[bytes]) -> bool:
     """One full disk must not cost the other outputs."""
     try:
         write_whole(path, chunks)

@@ -5,22 +5,27 @@ import re
 from argparse import ArgumentTypeError
 
 from ebpfprof.capture.marks import PID_LIMIT
-from ebpfprof.capture.options import MAX_FREQUENCY, MAX_STACK_LIMIT, MIN_STACK_LIMIT
+from ebpfprof.capture.options import (
+    MAX_FREQUENCY,
+    MAX_SAMPLE_BYTES,
+    MAX_STACK_LIMIT,
+    MIN_STACK_LIMIT,
+)
 from ebpfprof.unwind.outcome import METHODS
 
 _QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) ?([a-z]*)")
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS = {"": 1, "ns": 1e-9, "us": 1e-6, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 _HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000}
 _BYTES = {"": 1, "b": 1} | {
     letter + ending: 1 << shift
-    for letter, shift in (("k", 10), ("m", 20))
+    for letter, shift in (("k", 10), ("m", 20), ("g", 30))
     for ending in ("", "b", "ib")
 }
 
 
 def _quantity(text: str, units: dict[str, float] | dict[str, int]) -> float:
     """0 for what is none."""
-    match = _QUANTITY.fullmatch(text.strip().lower())
+    match = _QUANTITY.fullmatch(text.strip().lower().replace("\u00b5", "u"))
     return float(match[1]) * units.get(match[2], 0) if match else 0
 
 
@@ -29,6 +34,10 @@ def duration(text: str) -> float:
     if not seconds:
         raise ArgumentTypeError(f"{text!r} is no duration: write it as 5, 1.5s, 200ms, 2m or 1h")
     return seconds
+
+
+def least_duration(text: str) -> float:
+    return 0 if re.fullmatch(r"0+ ?[a-z]{0,3}", text.strip()) else duration(text)
 
 
 def frequency(text: str) -> int:
@@ -48,6 +57,22 @@ def stack_limit(text: str) -> int:
             f"to {MAX_STACK_LIMIT >> 20}M"
         )
     return size + -size % MIN_STACK_LIMIT
+
+
+def sample_bytes(text: str) -> int:
+    size = 1 if text.strip() in ("0", "all") else int(_quantity(text, _BYTES))
+    if not 1 <= size <= MAX_SAMPLE_BYTES:
+        raise ArgumentTypeError(
+            f"{text!r} is no size: give one such as 64K, up to {MAX_SAMPLE_BYTES >> 30}G, "
+            "or 1 for every allocation"
+        )
+    return size
+
+
+def depth(text: str) -> int:
+    if not re.fullmatch("0*[1-9][0-9]{0,8}", text.strip()):
+        raise ArgumentTypeError(f"{text!r} is no depth: give a whole number from 1")
+    return int(text)
 
 
 def pids(text: str) -> list[int]:

@@ -15,7 +15,7 @@ def encode(profile: Profile) -> Iterator[bytes]:
         totals[names] = totals.get(names, 0) + sample.values[column]
 
     safe: dict[str, str] = {}
-    for names in sorted(totals):
+    for names in sorted([names for names in totals if totals[names]]):
         for name in names:
             if name not in safe:
                 safe[name] = printable(name).replace(";", ":")

@@ -2,8 +2,9 @@
 
 from contextlib import ExitStack
 from importlib import import_module
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture.cpus import Cpus
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.options import CaptureOptions
@@ -11,6 +12,9 @@ from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.targets import Target
 from ebpfprof.capture.timeline import Timeline
 from ebpfprof.events import Account
+
+if TYPE_CHECKING:
+    from ebpfprof.probing.calls import CallPlanner
 
 _MODULES = {"offcpu": "switches", "wall": "switches", "heap": "allocators", "trace": "calls"}
 
@@ -24,7 +28,9 @@ class Rig(NamedTuple):
     cpus: Cpus
     timeline: Timeline
     files: HostFiles
+    search: DebugSearch
     cleanup: ExitStack
+    planner: "CallPlanner | None"  # of the functions to trace
 
 
 class Instrument(Protocol):

@@ -82,6 +82,7 @@ def decode_facts(payload: bytes) -> Facts:
             follow_children=bool(options["follow_children"]),
             loader=str(options["loader"]),
             mode=MODES[MODES.index(options.get("mode", "cpu"))],
+            sample_bytes=max(int(options.get("sample_bytes", 1)), 1),
         ),
         _nanoseconds(facts["started_at_ns"]),
         _nanoseconds(facts["duration_ns"]),

@@ -1,0 +1,131 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* What the programs on uprobes share: which probe was hit, what it reads, and its stack. */
+#pragma once
+
+#include "common.h"
+#include "recipes.h"
+
+MAP(probing);
+MAP(recipes);
+MAP(cookies);
+MAP(probe_slots);
+MAP(free_slots);
+
+#define HAS_COOKIES settings.own[0]
+
+#define MAX_WAIT_NS 50000
+#define MAX_WAIT_STEPS 2048
+
+struct hit {
+	void *ctx;
+	const struct state *state;
+	const struct recipe *recipe;
+	u32 number; /* of the probe, for Python */
+	u32 pid;
+};
+
+/* Where probes cannot be attached with a cookie, a stub has left it in a map. */
+INLINE u64 cookie_of(void *ctx)
+{
+	if (HAS_COOKIES)
+		return attach_cookie(ctx);
+
+	u64 thread = current_pid_and_tgid();
+	u64 *left = map_lookup(MAP_REF(cookies), &thread);
+
+	return left ? *left : -1;
+}
+
+/* False unless a target has hit it, during the recording. */
+INLINE int identify(struct hit *hit, void *ctx)
+{
+	u32 only = 0;
+	u32 *is_on = map_lookup(MAP_REF(probing), &only);
+	const struct state *state = get_state();
+
+	if (!is_on || !*is_on || !state)
+		return 0;
+	hit->pid = process_id(state, current_task());
+	if (!is_target(hit->pid))
+		return 0;
+
+	u64 cookie = cookie_of(ctx);
+	u32 index = cookie;
+	const struct recipe *recipe = map_lookup(MAP_REF(recipes), &index);
+
+	if (!recipe)
+		return 0;
+	hit->ctx = ctx;
+	hit->state = state;
+	hit->recipe = recipe;
+	hit->number = cookie >> 32;
+	return 1;
+}
+
+INLINE u64 word_mask(const struct hit *hit)
+{
+	return -1ULL >> (64 - 8 * hit->recipe->word_size);
+}
+
+INLINE u64 user_word(const struct hit *hit, u64 address)
+{
+	u64 word = 0;
+
+	read_user(&word, ((hit->recipe->word_size - 1) & 7) + 1, address);
+	return word;
+}
+
+INLINE u64 evaluate(const struct hit *hit, const struct operand *operand)
+{
+	u64 value = (long long)operand->displacement;
+
+	if (operand->base != NO_REGISTER)
+		value += word_at((u64)hit->ctx + operand->base);
+	if (operand->index != NO_REGISTER)
+		value += word_at((u64)hit->ctx + operand->index) * operand->scale;
+	value &= word_mask(hit);
+	return operand->is_memory ? user_word(hit, value) : value;
+}
+
+INLINE void begin_note(struct note *note, const struct hit *hit, u32 kind)
+{
+	note->time = monotonic_ns();
+	note->value = note->token = note->detail = 0;
+	note->pid = hit->pid;
+	note->tid = thread_id(hit->state, current_task());
+	note->kind = kind;
+}
+
+/* A target can hit probes faster than Python unwinds. Slowing it beats losing its events. */
+INLINE void let_python_catch_up(void)
+{
+	if (unread_bytes() < settings.ring_bytes / 2)
+		return;
+
+	u64 deadline = monotonic_ns() + MAX_WAIT_NS;
+
+#pragma nounroll
+	for (u32 steps = 0; steps < MAX_WAIT_STEPS && monotonic_ns() < deadline; steps++)
+		;
+}
+
+/*
+ * Returns whether a sample was sent. The last quarter of the ring is for notes. A probe's
+ * program can be preempted by another on the same CPU, so slots are borrowed.
+ */
+INLINE int capture_caller(const struct hit *hit)
+{
+	u32 index = 0;
+	int is_sent = 0;
+
+	let_python_catch_up();
+	if (unread_bytes() > settings.ring_bytes / 4 * 3 || map_pop(MAP_REF(free_slots), &index))
+		return 0;
+
+	struct slot *slot = map_lookup(MAP_REF(probe_slots), &index);
+
+	if (slot)
+		is_sent = capture(hit->ctx, hit->state, slot, hit->pid, 0);
+	map_push(MAP_REF(free_slots), &index, 0);
+	return is_sent;
+}

@@ -1,0 +1,78 @@
+"""Probes on the functions that allocate and free memory: bpf/heap.c."""
+
+import time
+from struct import Struct
+
+from ebpfprof.capture import bpf, procfs
+from ebpfprof.capture.instruments import Instrument, Rig
+from ebpfprof.capture.instruments.probes import Probes
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Account
+from ebpfprof.probing.allocators import AllocatorPlanner
+
+_BLOCK = Struct("=QQ")  # pid, address
+_CALL_BYTES = 40
+_THREADS = 1 << 15
+_STRATA = 1 << 10
+_TRACKED_BYTES = 64 << 30
+_MIN_TRACKED, _MAX_TRACKED = 1 << 17, 1 << 20
+_SWEEP_SHARE = 0.005  # of a CPU
+_MIN_SWEEP_INTERVAL_S = 10
+_MAX_NAMED = 5
+
+
+class Allocators(Probes):
+    def __init__(self, rig: Rig) -> None:
+        mean = rig.options.sample_bytes
+        # When every allocation is taken, so is every free, and BPF need not know the blocks.
+        tracked = 1 if mean == 1 else min(max(_TRACKED_BYTES // mean, _MIN_TRACKED), _MAX_TRACKED)
+        rig.programs.add_maps(
+            {
+                "open_calls": (bpf.LRU_HASH, 8, _CALL_BYTES, _THREADS),
+                "strata": (bpf.PERCPU_ARRAY, 4, 8, _STRATA),
+                "sampled_blocks": (bpf.HASH, _BLOCK.size, 1, tracked),
+            }
+        )
+        self._planner = AllocatorPlanner()
+        self._sweep_due = time.monotonic() + _MIN_SWEEP_INTERVAL_S
+        super().__init__(rig, self._planner, "heap", mean)
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self._planner.refusal and not self._planner.probed:
+            raise ProfilerError(
+                f"cannot probe {self._planner.refusal}; "
+                "--event page-faults shows where memory grows"
+            )
+
+    def refresh(self) -> None:
+        super().refresh()
+        if time.monotonic() > self._sweep_due:
+            started = time.thread_time()
+            self._forget_blocks_of_the_dead()
+            cost = time.thread_time() - started
+            self._sweep_due = time.monotonic() + max(cost / _SWEEP_SHARE, _MIN_SWEEP_INTERVAL_S)
+
+    def account(self) -> Account:
+        lines, figures = super().account()
+        planner = self._planner
+        shortfalls = [f"Not all probes fit {f}: {why}." for f, why in planner.shortfalls.items()]
+        if not planner.probed:
+            shortfalls.append(
+                "No allocator was found. A stripped static program needs its debug file, and Go "
+                "has a heap profile of its own."
+            )
+        ours = {"allocators": planner.probed, "shortfalls": planner.shortfalls}
+        return Account([*shortfalls[:_MAX_NAMED], *lines], {**figures, **ours})
+
+    def _forget_blocks_of_the_dead(self) -> None:
+        blocks = self._rig.programs.maps["sampled_blocks"]
+        keys = list(bpf.keys_of(blocks, _BLOCK.size))
+        living = set(procfs.process_ids())
+        for key in keys:
+            if _BLOCK.unpack(key)[0] not in living:
+                bpf.delete_element(blocks, key)
+
+
+def make(rig: Rig) -> Instrument:
+    return Allocators(rig)

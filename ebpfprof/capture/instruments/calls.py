@@ -1,0 +1,63 @@
+"""Probes on the functions that are traced: bpf/trace.c."""
+
+from struct import Struct
+
+from ebpfprof.capture import bpf
+from ebpfprof.capture.instruments import Instrument, Rig
+from ebpfprof.capture.instruments.probes import Probes
+from ebpfprof.capture.launch import Command
+from ebpfprof.capture.probes.misses import Misses
+from ebpfprof.capture.probes.trap_cost import trap_cost
+from ebpfprof.events import Account
+from ebpfprof.probing.calls import CallPlanner
+
+_COST = Struct("=QQ48x")  # hits, nanoseconds
+_LOSS_COUNTERS = 4096
+
+
+class Calls(Probes):
+    def __init__(self, rig: Rig, planner: CallPlanner) -> None:
+        programs = rig.programs
+        programs.add_maps(
+            {
+                "losses": (bpf.ARRAY, 4, 4, _LOSS_COUNTERS),
+                "costs": (bpf.ARRAY, 4, _COST.size, programs.cpu_count, bpf.MMAPABLE),
+            }
+        )
+        self._costs = programs.shared("costs", programs.cpu_count * _COST.size)
+        self._misses = Misses(planner, rig.files)
+        self._trap_ns: int | None = None
+        super().__init__(rig, self._misses, "trace")
+
+    def add(self, pid: int) -> None:
+        self._misses.add(pid)
+        super().add(pid)
+
+    def prepare(self) -> None:
+        super().prepare()
+        target = self._rig.target
+        if isinstance(target, Command):
+            self._misses.add(target.pid)
+        self._misses.check_start(may_be_joined=not target.pidfds)
+        self._trap_ns = trap_cost(self._links, self._recipes)
+
+    def account(self) -> Account:
+        lines, figures = super().account()
+        by_cpu = list(_COST.iter_unpack(self._costs[: self._rig.programs.cpu_count * _COST.size]))
+        hits, in_bpf = map(sum, zip(*by_cpu, strict=True))
+        total = in_bpf + hits * (self._trap_ns or 0)
+        cost = {"hits": hits, "bpf_ns": in_bpf, "trap_ns": self._trap_ns, "total_ns": total}
+        if hits:
+            said = (
+                f"The probes cost the target {'about' if self._trap_ns else 'over'} "
+                f"{total / 1e6:,.1f} ms, which the times include: "
+                f"{total / hits / 1e3:.1f} us for each of {hits:,} hits."
+            )
+            lines = [said, *lines]
+        misses = [f"Warning: {miss}." for miss in self._misses.explanations()]
+        return Account([*lines, *misses], {**figures, "probe_cost": cost})
+
+
+def make(rig: Rig) -> Instrument:
+    assert rig.planner is not None
+    return Calls(rig, rig.planner)

@@ -1,0 +1,88 @@
+"""What the instruments that work by uprobes share."""
+
+import os
+from contextlib import closing
+from struct import pack
+
+from ebpfprof.capture import bpf
+from ebpfprof.capture.instruments import Instrument, Rig
+from ebpfprof.capture.launch import Command
+from ebpfprof.capture.probes.expected import expected_files
+from ebpfprof.capture.probes.files import MAX_RECIPES, ProbedFiles, RecipeBook
+from ebpfprof.capture.probes.links import Links
+from ebpfprof.capture.probes.placer import Placer
+from ebpfprof.events import Account
+from ebpfprof.probing.plans import Planner
+from ebpfprof.probing.recipes import RECIPE_BYTES
+
+_SPARE_SLOTS = 32  # for the threads that are preempted in the middle of a copy
+_SLOW_DETACH_PROBES = 50
+
+
+class Probes(Instrument):
+    """The source's own maps have to be there first."""
+
+    def __init__(self, rig: Rig, planner: Planner, source: str, *own_settings: int) -> None:
+        programs, cleanup = rig.programs, rig.cleanup
+        slots = programs.cpu_count + _SPARE_SLOTS
+        programs.add_maps(
+            {
+                "probing": (bpf.ARRAY, 4, 4, 1, bpf.MMAPABLE),
+                "recipes": (bpf.ARRAY, 4, RECIPE_BYTES, MAX_RECIPES, bpf.MMAPABLE),
+                "probe_slots": (bpf.ARRAY, 4, programs.slot_bytes, slots),
+                "free_slots": (bpf.STACK, 0, 4, slots),
+            }
+        )
+        for slot in range(slots):
+            bpf.update_element(programs.maps["free_slots"], b"", pack("=I", slot))
+        self._rig = rig
+        self._switch = programs.shared("probing", 4)
+        self._recipes = RecipeBook(
+            programs.shared("recipes", MAX_RECIPES * (RECIPE_BYTES + 7 & ~7))
+        )
+        self._links = cleanup.enter_context(closing(Links(programs, source, *own_settings)))
+        self._files = cleanup.enter_context(
+            closing(ProbedFiles(planner, self._recipes, rig.search))
+        )
+        placer = Placer(self._files, self._links, rig.files, programs.marks)
+        self._placer = cleanup.enter_context(closing(placer))
+        rig.cpus.listener = placer.hear
+
+    def add(self, pid: int) -> None:
+        if pid != os.getpid():  # or we would observe ourselves observing
+            self._placer.add(pid)
+
+    def prepare(self) -> None:
+        if isinstance(command := self._rig.target, Command):
+            expected = expected_files(command.arguments, command.environment)
+            files = [self._files.take(file, path) for file, path in expected]
+            self._placer.expect(command.pid, filter(None, files))
+
+    def start(self) -> None:
+        self._placer.start()
+        self._switch[0] = True
+
+    def refresh(self) -> None:
+        self._placer.refresh()
+
+    def stop(self) -> None:
+        self._switch[0] = False
+        if (count := self._links.single_probes) > _SLOW_DETACH_PROBES:
+            self._rig.search.tell(
+                f"Removing {count:,} probes one by one. Linux 6.10 and later do it at once."
+            )
+
+    def account(self) -> Account:
+        self._placer.close()
+        lines, figures = self._placer.gaps.account()
+        files = [file for file in self._files.known.values() if not file.is_auxiliary]
+        refused = [
+            f"The kernel refused {file.planned - len(file.cookies):,} probes in {file.path}."
+            for file in files
+            if len(file.cookies) < file.planned
+        ]
+        probes = {
+            "probes": sum(len(file.cookies) for file in files),
+            "multi_uprobes": self._links.are_multiple,
+        }
+        return Account([*refused, *lines], {**probes, **figures})

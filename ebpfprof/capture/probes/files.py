@@ -1,0 +1,120 @@
+"""Each file's probes, planned once however many processes map it."""
+
+import os
+from mmap import mmap
+
+from ebpfprof import fs
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.tables import Tables
+from ebpfprof.capture.probes.links import Cookies
+from ebpfprof.capture.syscalls import host_arch
+from ebpfprof.events import OpenFile
+from ebpfprof.probing.functions import Functions
+from ebpfprof.probing.plans import Plan, Planner
+from ebpfprof.probing.recipes import RECIPE_BYTES, Recipe
+
+MAX_RECIPES = 4096
+
+_MAX_FILES_WITHOUT_PROBES = 4096
+
+_Version = tuple[int, int, int, int]
+
+
+class ProbedFile:
+    def __init__(self, fd: int, path: str, cookies: Cookies, is_auxiliary: bool) -> None:
+        self.fd = fd
+        self.path = path
+        self.cookies = cookies
+        self.planned = len(cookies)  # the kernel may refuse some
+        self.is_auxiliary = is_auxiliary
+
+
+class RecipeBook:
+    """The map from which the programs read them. Most probes share a few."""
+
+    def __init__(self, memory: mmap) -> None:
+        self._memory = memory
+        self._indexes: dict[tuple[Recipe, int], int] = {}
+
+    def cookies(self, plan: Plan, elf: Elf) -> Cookies:
+        cookies = {}
+        for address, (number, recipe) in plan.probes.items():
+            if segment := elf.segment_at(address):
+                offset = segment.offset + address - segment.address
+                cookies[offset] = number << 32 | self._index(recipe, elf.machine)
+        return cookies
+
+    def _index(self, recipe: Recipe, machine: int) -> int:
+        if (index := self._indexes.get((recipe, machine))) is None:
+            if len(self._indexes) == MAX_RECIPES:
+                raise BadFileError(f"its probes would be of more than {MAX_RECIPES:,} kinds")
+            index = self._indexes[recipe, machine] = len(self._indexes)
+            start = index * (RECIPE_BYTES + 7 & ~7)
+            encoded = recipe.encode(BY_ELF_MACHINE[machine], host_arch())
+            self._memory[start : start + RECIPE_BYTES] = encoded
+        return index
+
+
+class ProbedFiles:
+    def __init__(self, planner: Planner, recipes: RecipeBook, search: DebugSearch) -> None:
+        self.known: dict[_Version, ProbedFile] = {}
+        self._planner = planner
+        self._recipes = recipes
+        self._search = search
+        self._without_probes: set[_Version] = set()
+
+    def take(self, file: OpenFile, path: str) -> ProbedFile | None:
+        """Closes the file. None if it is to get no probes."""
+        try:
+            version = _version_of(file.fd)
+            if version not in self.known and version not in self._without_probes:
+                self._plan(file, path, version)
+            return self.known.get(version)
+        finally:
+            fs.close(file.fd)
+
+    def take_rewritten(self) -> list[ProbedFile]:
+        """Their offsets mean something else now: a probe would corrupt whoever loads one next."""
+        stale = [version for version, file in self.known.items() if _version_of(file.fd) != version]
+        files = [self.known.pop(version) for version in stale]
+        for file in files:
+            fs.close(file.fd)
+        return files
+
+    def close(self) -> None:
+        while self.known:
+            fs.close(self.known.popitem()[1].fd)
+
+    def _plan(self, file: OpenFile, path: str, version: _Version) -> None:
+        if len(self._without_probes) == _MAX_FILES_WITHOUT_PROBES:
+            self._without_probes.clear()
+        try:
+            plan, elf = plan_file(self._planner, file, path, self._search)
+            cookies = self._recipes.cookies(plan, elf)
+        except BadFileError as error:
+            self._search.note(f"{path} gets no probes: {error}.")
+            cookies = {}
+        if cookies:
+            self.known[version] = ProbedFile(os.dup(file.fd), path, cookies, plan.is_auxiliary)
+        else:
+            self._without_probes.add(version)
+
+
+def plan_file(planner: Planner, file: OpenFile, path: str, search: DebugSearch) -> tuple[Plan, Elf]:
+    elf, host = Elf(file.fd), host_arch()
+    if elf.machine not in BY_ELF_MACHINE:
+        raise BadFileError("it is for a CPU that ebpfprof does not know")
+    refusal = ""
+    if elf.machine not in dict(host.kernel.saved_registers):
+        arch = BY_ELF_MACHINE[elf.machine]
+        refusal = f"Linux on {host.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
+    return planner.plan(Functions(Tables(elf, search, file.origin), path), refusal), elf
+
+
+def _version_of(fd: int) -> _Version:
+    status = fs.status_of(fd)
+    return (
+        (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns) if status else (0,) * 4
+    )

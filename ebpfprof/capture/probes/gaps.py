@@ -1,0 +1,53 @@
+"""The times for which a target had code that should have had probes, and had none."""
+
+import os
+from collections import Counter
+from typing import NamedTuple
+
+from ebpfprof.events import Account
+
+_MAX_LISTED = 100
+
+
+class Gap(NamedTuple):
+    pid: int
+    file: str
+    after: str  # a "fork", a "load", or a "move" into the target
+    nanoseconds: int
+    failure: str  # why the probes never came; empty if they did
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self._first: list[Gap] = []
+        self._closed: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()
+        self._longest: Gap | None = None
+
+    def add(self, gap: Gap) -> None:
+        if len(self._first) < _MAX_LISTED:
+            self._first.append(gap)
+        if gap.failure:
+            self._failures[gap.failure] += 1
+            return
+        self._closed[gap.after] += 1
+        if self._longest is None or gap.nanoseconds > self._longest.nanoseconds:
+            self._longest = gap
+
+    def account(self) -> Account:
+        lines = []
+        if longest := self._longest:
+            causes = ", ".join(
+                f"{count:,} after a {cause}" for cause, count in self._closed.items()
+            )
+            lines.append(
+                f"Gaps until probes were in place, in which events were missed: {causes}. The "
+                f"longest was {longest.nanoseconds / 1e6:.1f} ms, for "
+                f"{os.path.basename(longest.file)} in process {longest.pid}."
+            )
+        lines += [
+            f"Gaps that never closed, because {failure}: {count:,}."
+            for failure, count in self._failures.items()
+        ]
+        count = self._closed.total() + self._failures.total()
+        return Account(lines, {"gap_count": count, "gaps": [gap._asdict() for gap in self._first]})

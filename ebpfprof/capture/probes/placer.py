@@ -1,0 +1,177 @@
+"""Gives each target the probes of the files that it maps, as soon as we hear of them."""
+
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from operator import itemgetter
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from ebpfprof.capture import marks, procfs
+from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.probes.files import ProbedFile, ProbedFiles
+from ebpfprof.capture.probes.gaps import Gap, Gaps
+from ebpfprof.capture.probes.links import Links, TooManyProbesError
+from ebpfprof.capture.sideband import SideBand
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Executed, Forked, Mapped, ProcessEvent
+from ebpfprof.process.lives import Lives
+
+MAX_PROCESSES = 1024  # each hit asks every process's link on that instruction whether it is meant
+
+_GONE = "the process ended first"
+
+
+class _Attachment(NamedTuple):
+    descriptors: list[int]
+    since: int
+    failure: str = ""
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.attached: dict[ProbedFile, _Attachment] = {}  # they outlast an exec
+        self.mapped: dict[ProbedFile, None] = {}
+
+
+class Placer:
+    """It has a thread of its own, since a target runs unobserved for as long as we take."""
+
+    def __init__(
+        self, files: ProbedFiles, links: Links, host_files: HostFiles, targets: marks.Marks
+    ) -> None:
+        self.gaps = Gaps()
+        self._files = files
+        self._links = links
+        self._host_files = host_files
+        self._targets = targets
+        self._side_band = SideBand(targets, None)
+        self._lives = Lives()
+        self._processes: dict[int, _Process] = {}
+        self._news: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="placer", daemon=True)
+        self._failure: Exception | None = None
+        self._started_at = 0
+
+    def hear(self, records: bytes, has_gap: bool) -> None:
+        self._news.put((records, has_gap))
+
+    def expect(self, pid: int, files: Iterable[ProbedFile]) -> None:
+        """Before the start: probes that are to be there when the process comes to map these."""
+        self._attach_all(pid, self._processes.setdefault(pid, _Process()), list(files))
+
+    def add(self, pid: int) -> None:
+        with self._lock:
+            self._describe(pid)
+
+    def start(self) -> None:
+        self._started_at = time.monotonic_ns()
+        self._thread.start()
+
+    def refresh(self) -> None:
+        """Raises what has ended the thread."""
+        if self._failure:
+            raise self._failure
+        if self._lock.acquire(blocking=False):
+            try:
+                self._drop_rewritten()
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        """What has been heard is still gone through, to tell its gaps."""
+        if self._thread.is_alive():
+            self._news.put(None)
+            self._thread.join()
+        for pid in list(self._processes):
+            self._forget(pid)
+
+    def _run(self) -> None:
+        try:
+            while news := self._news.get():
+                records, has_gap = news
+                with self._lock:
+                    for event in sorted(self._side_band.decode(records), key=itemgetter(0)):
+                        self._follow(event, "load")
+                    if has_gap:
+                        self._describe_all()
+        except Exception as error:
+            self._failure = error
+
+    def _describe(self, pid: int) -> None:
+        for event in procfs.snapshot(pid, time.monotonic_ns()):
+            self._follow(event, "move")
+
+    def _describe_all(self) -> None:
+        living = set(filter(self._targets.of, procfs.process_ids()))
+        for pid in self._processes.keys() - living:
+            self._forget(pid)
+        for pid in living:
+            with suppress(PermissionError):
+                self._describe(pid)
+
+    def _follow(self, event: ProcessEvent, cause: str) -> None:
+        pid = event.pid
+        if self._lives.ends_a_run(event):
+            if isinstance(event, Executed):
+                self._processes.get(pid, _Process()).mapped.clear()
+            else:
+                self._forget(pid)
+        if isinstance(event, Mapped) and event.inode:
+            opened = self._host_files.open_mapped(event, pid)
+            if opened and (file := self._files.take(opened, event.path)):
+                self._drop_rewritten()
+                self._cover(pid, [file], event.time, cause)
+        elif isinstance(event, Forked) and event.parent != pid and event.parent in self._processes:
+            parent = self._processes[event.parent]
+            self._cover(pid, list(parent.mapped), event.time, "fork")
+            # A child of a shell or a wrapper is about to run what was expected of its parent.
+            self._attach_all(pid, self._processes[pid], list(parent.attached))
+
+    def _cover(self, pid: int, files: list[ProbedFile], since: int, cause: str) -> None:
+        process = self._processes.setdefault(pid, _Process())
+        fresh = [file for file in files if file not in process.mapped and not file.is_auxiliary]
+        process.mapped |= dict.fromkeys(files)
+        self._attach_all(pid, process, list(process.mapped))
+        for file in fresh:
+            _, attached_at, failure = process.attached[file]
+            late_by = attached_at - max(since, self._started_at)
+            if failure or (self._started_at and late_by > 0):
+                self.gaps.add(Gap(pid, file.path, cause, 0 if failure else late_by, failure))
+
+    def _attach_all(self, pid: int, process: _Process, files: list[ProbedFile]) -> None:
+        if not all(file.is_auxiliary for file in files):
+            for file in sorted(files, key=lambda file: file.is_auxiliary):
+                if file not in process.attached:
+                    process.attached[file] = self._attach(pid, file)
+
+    def _attach(self, pid: int, file: ProbedFile) -> _Attachment:
+        cure = "choose fewer functions or processes"
+        try:
+            if sum(bool(each.attached) for each in self._processes.values()) > MAX_PROCESSES:
+                raise TooManyProbesError(f"at most {MAX_PROCESSES:,} processes can have probes")
+            return _Attachment(self._links.attach(file.fd, pid, file.cookies), time.monotonic_ns())
+        except ProcessLookupError:
+            return _Attachment([], 0, _GONE)
+        except TooManyProbesError as error:
+            failure = str(error)
+        except OSError as error:
+            failure = f"the kernel refused to probe {file.path} ({error.strerror})"
+            is_denied = isinstance(error, PermissionError)
+            cure = "run with sudo" if is_denied else "try a copy on a local file system"
+        if not self._started_at and not file.is_auxiliary:
+            raise ProfilerError(f"{failure}: {cure}")
+        return _Attachment([], 0, failure)
+
+    def _drop_rewritten(self) -> None:
+        for file in self._files.take_rewritten():
+            for process in self._processes.values():
+                process.mapped.pop(file, None)
+                if attachment := process.attached.pop(file, None):
+                    self._links.detach(attachment.descriptors)
+
+    def _forget(self, pid: int) -> None:
+        for attachment in self._processes.pop(pid, _Process()).attached.values():
+            self._links.detach(attachment.descriptors)

@@ -1,0 +1,64 @@
+"""`ebpfprof trace`: count and time the calls of chosen functions."""
+
+from ebpfprof.cli import record, results
+from ebpfprof.cli.probe_summary import trace_summary
+from ebpfprof.cli.terminal import say
+from ebpfprof.cli.trace_arguments import TraceRequest, parse
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Account
+from ebpfprof.modes.trace.mode import Trace
+from ebpfprof.modes.trace.results import MAX_LOGGED_CALLS, CallLog, Filters
+from ebpfprof.output import check_writable
+from ebpfprof.probing.calls import CallPlanner, Selection
+from ebpfprof.report import call_log, calls
+from ebpfprof.session import Recording
+
+
+def main(arguments: list[str]) -> int:
+    request = parse(arguments)
+    planner = CallPlanner(Selection(request.patterns, request.arguments, request.results), say)
+    if request.only_lists:
+        from ebpfprof.cli.trace_list import show_matches  # noqa: PLC0415
+
+        return show_matches(request.recording, planner)
+    logs = [path for path in (request.log, *request.timelines) if path is not None]
+    for path in logs:
+        check_writable(path)
+    filters = Filters(request.depth, request.least_ns)
+    trace = Trace(planner.traced, planner.points, filters, CallLog() if logs else None)
+    return record.drive(
+        request.recording, lambda done: _report(done, request, planner, trace), trace, planner
+    )
+
+
+def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, trace: Trace) -> int:
+    facts, result, traced = recording.facts, recording.result, planner.traced
+    assert result is not None
+    if not planner.has_probes():
+        say(*facts.account.lines, "ebpfprof: nothing was traced, so nothing is written")
+        return ProfilerError.exit_status
+    times, log = trace.results.times, trace.results.log
+    are_all_written, lines = True, []
+    if log is not None:
+        if request.log is not None:
+            are_all_written = results.write(
+                request.log, call_log.text(log, traced, facts.clock_start)
+            )
+        if log.left_out:
+            lines.append(
+                f"A log holds the first {MAX_LOGGED_CALLS:,} calls, and lacks {log.left_out:,}: "
+                "raise --min-duration, or lower --depth."
+            )
+    result = result._replace(account=Account(lines, {"functions": calls.figures(traced, times)}))
+    status = results.deliver(
+        facts,
+        result,
+        request.recording.outputs,
+        lambda endings: trace_summary(facts, endings, traced, times),
+    )
+    for path in request.timelines if log else ():
+        if log and results.write(path, call_log.timeline(log, traced, facts.clock_start)):
+            say(f"Wrote {path}. Open it in Perfetto, at https://ui.perfetto.dev")
+        else:
+            are_all_written = False
+    return status if are_all_written else ProfilerError.exit_status

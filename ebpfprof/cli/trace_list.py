@@ -1,0 +1,62 @@
+"""`ebpfprof trace --list`: the functions that would be traced. It needs no BPF."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from ebpfprof import fs
+from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.capture import procfs
+from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.launch import find_program, original_environment
+from ebpfprof.capture.probes.expected import expected_files
+from ebpfprof.capture.probes.files import plan_file
+from ebpfprof.capture.probes.misses import Misses
+from ebpfprof.capture.targets import RunningProcesses
+from ebpfprof.cli.record_arguments import Request
+from ebpfprof.cli.terminal import say, show
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Mapped, OpenFile
+from ebpfprof.probing.calls import CallPlanner
+from ebpfprof.report.calls import coverage
+
+_NAME_WIDTH = 48
+
+
+def show_matches(request: Request, planner: CallPlanner) -> int:
+    search = DebugSearch([*request.debug_dirs, SYSTEM_DEBUG_DIR], say)
+    with closing(HostFiles()) as files:
+        misses = Misses(planner, files)
+        for pid in request.pids:
+            misses.add(pid)
+        for file, path in _files_of(request, files):
+            with suppress(BadFileError):
+                plan_file(misses, file, path, search)
+            fs.close(file.fd)
+        explanations = misses.explanations()
+    if not planner.traced:
+        raise ProfilerError(explanations[0])
+    width = min(max(len(function.name) for function in planner.traced), _NAME_WIDTH)
+    rows = [f"{f.name:{width}}  {f.path}  {coverage(f)}".rstrip() for f in planner.traced]
+    show(*sorted(rows))
+    say(*(f"Warning: {explanation}." for explanation in explanations))
+    return 0
+
+
+def _files_of(request: Request, files: HostFiles) -> Iterator[tuple[OpenFile, str]]:
+    if command := request.command:
+        yield from expected_files([find_program(command[0]), *command[1:]], original_environment())
+    RunningProcesses(request.pids).close()  # it says what is wrong with a pid
+    seen = set()
+    for pid in request.pids:
+        try:
+            events = procfs.snapshot(pid, 0)
+        except PermissionError:
+            raise ProfilerError(
+                f"may not read the mappings of process {pid}: run with sudo"
+            ) from None
+        for mapped in (each for each in events if isinstance(each, Mapped) and each.inode):
+            if (key := (mapped.device, mapped.inode)) not in seen:
+                seen.add(key)
+                if file := files.open_mapped(mapped, pid):
+                    yield file, mapped.path

@@ -1,0 +1,1 @@
+"""Calls: their counts, their times and how they nest."""

@@ -1,0 +1,156 @@
+"""Turns the hits of probes into calls."""
+
+from typing import Final
+
+from ebpfprof.aggregate.book import Book, Stack, Units
+from ebpfprof.aggregate.ledger import Count
+from ebpfprof.events import Account, Exited, Note, ProcessEvent, Sample
+from ebpfprof.modes.stacks import LatestStacks
+from ebpfprof.modes.trace.calls import Call, Ending, Lane
+from ebpfprof.modes.trace.pairing import Pairing
+from ebpfprof.modes.trace.results import CallLog, Filters, Results
+from ebpfprof.modes.trace.values import Hit
+from ebpfprof.native import i64, read_i64_le
+from ebpfprof.probing.points import GOROUTINE, GOROUTINE_STACK_TOP, PC, Point, Traced
+from ebpfprof.probing.recipes import NOTE_HIT_WITH_STACK, NOTE_STRING
+from ebpfprof.probing.sites import Exit, ExitKind, is_taken
+from ebpfprof.process.lives import Lives
+from ebpfprof.profile.model import Function, Labels, Location, ValueType
+from ebpfprof.profile.model import Sample as Entry
+
+_MAX_GOROUTINE_STACK: Final = 1 << 30
+_TIME: Final = ValueType("time", "nanoseconds")
+
+
+class Trace:
+    def __init__(
+        self, traced: list[Traced], points: list[Point], filters: Filters, log: CallLog | None
+    ) -> None:
+        self.book = Book()
+        self.units = Units((ValueType("calls", "count"), _TIME), 1, _TIME, 1)
+        self.results = Results(self.book, filters, log)
+        self._traced = traced
+        self._points = points
+        self._stacks = LatestStacks()
+        self._lives = Lives()
+        self._pairings: dict[int, Pairing] = {}
+        self._strings: dict[int, dict[int, bytes]] = {}  # by thread, for its next hit
+        self._leaves: dict[tuple[str, Location | None], Location] = {}
+        self._entered: i64 = 0
+
+    def take(self, sample: Sample, stack: Stack) -> None:
+        self._stacks.put(sample.thread.tid, stack)
+
+    def note(self, note: Note) -> None:
+        if note.kind == NOTE_STRING:
+            self._strings.setdefault(note.tid, {})[note.detail] = note.data
+            return
+        point, pairing = self._points[note.detail], self._pairing_of(note)
+        sp, goroutine = note.value, i64(0)
+        if point.has_goroutine:
+            depth = _word(note, GOROUTINE_STACK_TOP) - sp
+            if 0 < depth < _MAX_GOROUTINE_STACK:  # assembly may keep something else there
+                sp, goroutine = -depth, _word(note, GOROUTINE)
+        if point.is_entry:
+            self._enter(pairing, point, note, goroutine, sp)
+        if point.is_unwinder:
+            pairing.begin_unwinding(note.tid, goroutine, note.time)
+        exit_ = point.exit
+        if exit_ is not None and _is_taken(exit_, point, note):
+            lane = pairing.open_at(note.tid, goroutine, sp)
+            if lane is not None:
+                self._leave(pairing, lane, point, exit_, note)
+        if self._strings:
+            self._strings.pop(note.tid, None)
+
+    def follow(self, event: ProcessEvent) -> None:
+        pairing = self._pairings.get(event.pid)
+        if isinstance(event, Exited):
+            self._stacks.forget(event.tid)
+            if pairing is not None:
+                pairing.end_thread(event.tid, event.time)
+        if self._lives.ends_a_run(event) and pairing is not None:
+            self._pairings.pop(event.pid).end(event.time)
+
+    def finish(self, start: int, end: int) -> Account:
+        while self._pairings:
+            self._pairings.popitem()[1].end(end)
+        return Account()
+
+    def entry(self, stack: list[Location], state: str, count: Count, labels: Labels) -> Entry:
+        found = stack[0] if stack[0].address else None  # else it only says that there is no stack
+        leaf = self._leaves.get((state, found))
+        if leaf is None:
+            leaf = self._leaves[state, found] = _leaf(self._traced[int(state)], found)
+        return Entry([leaf, *stack[found is not None :]], (count.samples, count.weight), labels)
+
+    def _pairing_of(self, note: Note) -> Pairing:
+        pairing = self._pairings.get(note.pid)
+        if pairing is None:
+            pairing = self._pairings[note.pid] = Pairing(self.results, note.token)
+        elif pairing.losses != note.token:
+            pairing.losses = note.token
+            pairing.give_up()
+            self._strings.pop(note.tid, None)
+        return pairing
+
+    def _enter(self, pairing: Pairing, point: Point, note: Note, goroutine: i64, sp: i64) -> None:
+        function, stack = point.function, self._stacks.of(note, note.kind == NOTE_HIT_WITH_STACK)
+        call = Call(function, sp, note.time, stack)
+        call.ordinal = self._entered
+        self._entered += 1
+        if types := function.argument_types:
+            hit = Hit(point, note.data, self._strings.get(note.tid, {}))
+            call.arguments = hit.text(function, types, point.argument_values, len(note.data))
+        address = _word(note, PC) - point.address + function.start
+        pairing.enter(pairing.lane_to_enter(note.tid, goroutine, stack), call, address)
+
+    def _leave(self, pairing: Pairing, lane: Lane, point: Point, exit_: Exit, note: Note) -> None:
+        call = lane.calls[-1]
+        if call.left_at or not (call.function is point.function or call.has_tail_called):
+            return  # the call at that SP is long gone, and this exit is another's
+        lane.last_seen, lane.is_unwinding = note.time, False
+        if exit_.kind is ExitKind.RETURN:
+            if point.exit_values < point.argument_values:
+                self._tell_result(lane, point, note)
+            pairing.close_innermost(lane, note.time, Ending.RETURNED)
+        elif exit_.kind is ExitKind.LOOP:
+            call.is_looping = True
+        elif point.is_followed:
+            call.has_tail_called = True
+        else:
+            call.left_at, call.callee_name = note.time, exit_.target_name
+            call.callee_address = _word(note, point.exit_values) if exit_.operand else 0
+
+    def _tell_result(self, lane: Lane, point: Point, note: Note) -> None:
+        hit, sp = Hit(point, note.data, self._strings.get(note.tid, {})), lane.calls[-1].sp
+        for call in reversed(lane.calls):
+            if call.sp != sp:
+                return
+            if name := call.function.result_type:
+                bounds = (point.exit_values, point.argument_values)
+                call.result = hit.text(call.function, (name,), *bounds)
+
+
+def _word(note: Note, position: i64) -> i64:
+    return read_i64_le(note.data, 8 * position)
+
+
+def _is_taken(exit_: Exit, point: Point, note: Note) -> bool:
+    if exit_.condition >= 0:
+        return is_taken(exit_.condition, _word(note, point.exit_values))
+    if exit_.operand:
+        target = _word(note, point.exit_values) - _word(note, PC) + point.address
+        is_inside = any(start <= target < end for start, end in point.function.parts)
+        return not is_inside or target == point.function.start
+    return True
+
+
+def _leaf(function: Traced, found: Location | None) -> Location:
+    """By the name that was asked for, whatever has been inlined at its first instruction."""
+    if found is None:
+        return Location(Function(function.name, ""), None, 0)
+    named = found.function
+    if named.name != function.name:
+        named = named._replace(name=function.name, system_name="")
+    return Location(named, found.mapping, found.address, found.line)

@@ -1,0 +1,57 @@
+"""Which of the user's patterns have matched so far, and what the others may have meant."""
+
+import os
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+
+from ebpfprof.probing.functions import Function, Functions
+from ebpfprof.probing.globs import Globs
+from ebpfprof.probing.patterns import Pattern
+
+_NEAR_NAMES = 5
+_MAX_FILES_KEPT = 64
+
+
+class Matches:
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        self.unmatched = list(patterns)
+        self._patterns = patterns
+        self._paths: dict[str, None] = {}
+        self._searched: list[Functions] = []  # for their names alone; the files may be closed
+
+    def among(self, functions: Functions) -> list[Function]:
+        if self.unmatched:
+            self._paths[functions.path] = None
+        patterns = [pattern for pattern in self._patterns if pattern.admits(functions.path)]
+        if not patterns:
+            return []
+        found = functions.matching([pattern.glob for pattern in patterns])
+        names = [name for function in found for name in (function.name, *function.aliases)]
+        self.unmatched = [
+            pattern
+            for pattern in self.unmatched
+            if pattern not in patterns or not any(map(Globs([pattern.glob]).match, names))
+        ]
+        self._searched = [*self._searched, functions][:_MAX_FILES_KEPT] if self.unmatched else []
+        return found
+
+    def awaits_library(self, pattern: Pattern) -> bool:
+        return bool(pattern.library) and not any(map(pattern.admits, list(self._paths)))
+
+    def explain(self, pattern: Pattern) -> str:
+        if self.awaits_library(pattern):
+            files = [os.path.basename(path) for path in list(self._paths)]
+            near = _nearest(pattern.library, files)
+            return f"no loaded file is called {pattern.library}; the nearest are {near}"
+        searched = [each for each in self._searched if pattern.admits(each.path)]
+        names = [name for each in searched for name in each.near(pattern.glob, _NEAR_NAMES)]
+        near = _nearest(pattern.glob, names)
+        cure = f"near names: {near}" if near else "try --list --func '*', or install its debug file"
+        return f"no function matches {pattern.text}; {cure}"
+
+
+def _nearest(wanted: str, names: list[str]) -> str:
+    def unlikeness(name: str) -> float:
+        return -SequenceMatcher(None, wanted.replace("*", ""), name).ratio()
+
+    return ", ".join(sorted(dict.fromkeys(names), key=unlikeness)[:_NEAR_NAMES])

@@ -1,0 +1,85 @@
+"""A trace's table of functions."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+
+from ebpfprof.modes.trace.calls import Ending
+from ebpfprof.modes.trace.results import Times
+from ebpfprof.probing.points import Traced
+
+_ROWS = 40
+_NAMED = 5
+_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+_UNITS = ((1e9, "s"), (1e6, "ms"), (1e3, "us"))
+_MEANINGS = {
+    Ending.TAIL_CALL: "left by a jump that cannot be followed, and timed until then",
+    Ending.UNWOUND: "left without a return, and timed until last seen",
+    Ending.OPEN: "still running at the end, and timed until then",
+    Ending.LOST: "open when events were lost, and not timed",
+}
+
+
+def duration_text(nanoseconds: int | None) -> str:
+    if nanoseconds is None:
+        return "-"
+    scale, unit = next((each for each in _UNITS if nanoseconds >= each[0]), _UNITS[-1])
+    return f"{nanoseconds / scale:.3f} {unit}"
+
+
+def table(times: dict[Traced, Times]) -> Iterator[str]:
+    yield (
+        "".join(f"{title:>12}" for title in ("calls", "total", "self", *_PERCENTILES))
+        + "  function"
+    )
+    for function, each in _longest_first(times)[:_ROWS]:
+        sums = [None, None] if function.doubt else [each.total_ns, each.self_ns]
+        cells = map(duration_text, [*sums, *map(each.percentile, _PERCENTILES.values())])
+        name = f"{function.name}  {os.path.basename(function.path)}"
+        yield f"{each.calls:12,}{''.join(f'{cell:>12}' for cell in cells)}  {name}"
+    if len(times) > _ROWS:
+        yield f"--stats has these, and the other {len(times) - _ROWS:,}."
+
+
+def remarks(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[str]:
+    endings: Counter[Ending] = Counter()
+    for each in times.values():
+        endings.update(each.endings)
+    for ending, meaning in _MEANINGS.items():
+        if endings[ending]:
+            yield f"Calls {meaning}: {endings[ending]:,}."
+    # Those that were called come first.
+    lacking = sorted((f for f in traced if f.doubt or f.refusal), key=lambda f: f not in times)
+    for function in lacking[:_NAMED]:
+        yield f"{function.name} has {coverage(function)}."
+    if len(lacking) > _NAMED:
+        yield f"{len(lacking) - _NAMED:,} more functions lack some probes; --list tells why."
+
+
+def coverage(function: Traced) -> str:
+    if function.refusal:
+        return f"no probe: {function.refusal}"
+    return f"its entry probe only: {function.doubt}" if function.doubt else ""
+
+
+def figures(traced: list[Traced], times: dict[Traced, Times]) -> list[dict[str, object]]:
+    uncalled = [(function, Times()) for function in traced if function not in times]
+    return [
+        {
+            "name": function.name,
+            "file": function.path,
+            "calls": each.calls,
+            "total_ns": each.total_ns,
+            "self_ns": each.self_ns,
+            **{f"{name}_ns": each.percentile(percent) for name, percent in _PERCENTILES.items()},
+            "tail_calls": each.tail_calls,
+            "endings": each.endings,
+            "entry_only": function.doubt or None,
+            "refused": function.refusal or None,
+        }
+        for function, each in (*_longest_first(times), *uncalled)
+    ]
+
+
+def _longest_first(times: dict[Traced, Times]) -> list[tuple[Traced, Times]]:
+    return sorted(times.items(), key=lambda item: (-item[1].total_ns, -item[1].calls))

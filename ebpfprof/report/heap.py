@@ -1,0 +1,42 @@
+"""Who allocates, in a heap profile."""
+
+from collections.abc import Iterator
+
+from ebpfprof.profile.model import Profile
+from ebpfprof.report.top import Place, place_of
+
+_ALLOCATED_OBJECTS, _ALLOCATED, _HELD_OBJECTS, _HELD = range(4)
+_ROWS = 5  # of each kind
+_UNITS = ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"))
+
+
+def size_text(size: int) -> str:
+    scale, unit = next((each for each in _UNITS if size >= each[0]), (1, "B"))
+    return f"{size / scale:.{int(scale > 1)}f} {unit}"
+
+
+def totals(profile: Profile) -> str:
+    sums = [sum(sample.values[column] for sample in profile.samples) for column in range(4)]
+    about = "" if profile.period == 1 else "about "
+    return (
+        f"Allocated {about}{size_text(sums[_ALLOCATED])} in {sums[_ALLOCATED_OBJECTS]:,} objects; "
+        f"{size_text(sums[_HELD])} in {sums[_HELD_OBJECTS]:,} were still held."
+    )
+
+
+def callers(profile: Profile) -> Iterator[tuple[Place, int, int]]:
+    """Those that have allocated the most or hold the most, with both sizes."""
+    sizes: dict[Place, list[int]] = {}
+    for sample in profile.samples:
+        outside = (at for at in sample.stack[1:] if not at.function.name.startswith("operator new"))
+        caller = next(outside, sample.stack[0])
+        place = place_of(caller)._replace(function=caller.innermost().name)
+        both = sizes.setdefault(place, [0, 0])
+        both[0] += sample.values[_ALLOCATED]
+        both[1] += sample.values[_HELD]
+    by_allocated = sorted(sizes, key=lambda place: -sizes[place][0])
+    by_held = [
+        place for place in sorted(sizes, key=lambda place: -sizes[place][1]) if sizes[place][1]
+    ]
+    for place in dict.fromkeys([*by_held[:_ROWS], *by_allocated[:_ROWS]]):
+        yield place, sizes[place][0], sizes[place][1]
