@@ -15,7 +15,8 @@ MAP(stack_tops);
 /* All of a record but the stack bytes themselves. */
 #define MAX_FRAMING                                                                      \
 	(sizeof(struct sample) + MAX_KERNEL_FRAMES * 8 +                                 \
-	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_HANDLER_PAGES + 2) * sizeof(struct window))
+	 MAX_HIDDEN_RETURNS * sizeof(struct hidden_return) +                             \
+	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_HANDLER_PAGES + 3) * sizeof(struct window))
 
 _Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES <= SLOT_OVERHEAD, "slot too small");
 
@@ -121,6 +122,31 @@ INLINE u64 copy_alternate_stack(struct slot *slot, u64 start, u64 top, u64 threa
 	return sample->copy_end - (limit - size);
 }
 
+/* Another tool's uretprobes keep the true return addresses in a list. */
+INLINE void copy_hidden_returns(struct slot *slot, u64 task)
+{
+	u64 uprobes = settings.task_uprobes ? word_at(task + settings.task_uprobes) : 0;
+	u64 pending = uprobes ? word_at(uprobes + settings.uprobes_returns) : 0;
+	u64 used = *(volatile u64 *)&slot->used & ~7ULL;
+
+	if (!pending || used > sizeof(struct sample) + MAX_KERNEL_FRAMES * 8)
+		return;
+
+	struct window *window = (void *)&slot->sample + used;
+	struct hidden_return *hidden = (void *)(window + 1);
+	volatile u64 *size = &window->size;
+
+	window->address = 0;
+#pragma nounroll
+	for (u32 n = 0; n < MAX_HIDDEN_RETURNS && pending; n++) {
+		hidden[n].sp = word_at(pending + settings.return_sp);
+		hidden[n].address = word_at(pending + settings.return_address);
+		*size = (n + 1) * sizeof(*hidden);
+		pending = word_at(pending + settings.return_next);
+	}
+	slot->used = used + sizeof(*window) + *size;
+}
+
 INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 {
 	struct sample *sample = &slot->sample;
@@ -133,6 +159,8 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 		return;
 	sample->arch = store_registers(sample->registers, &saved);
 	sample->initial_sp = word_at(word_at(task + settings.task_mm) + settings.mm_start_stack);
+
+	copy_hidden_returns(slot, task);
 
 	u64 thread_top = thread_data(task, &saved);
 	u64 alternate_top = alternate_stack_top(task, sp);

@@ -42,6 +42,14 @@ struct window {
 	u64 size;
 };
 
+/* A window at address 0 holds these instead: the return addresses that uretprobes have replaced. */
+struct hidden_return {
+	u64 sp; /* at the function's entry */
+	u64 address;
+};
+
+#define MAX_HIDDEN_RETURNS 64 /* the kernel's own limit */
+
 /*
  * Any record that is shorter than a sample is a note, which bytes may follow. Its fields mean
  * what its mode makes of them. A sample of no weight waits for its thread's notes to give it one.
@@ -140,4 +148,9 @@ struct settings {
 	u32 file_inode;
 	u32 pid_level;
 	u32 pid_numbers;
+	u32 task_uprobes; /* or 0 */
+	u32 uprobes_returns;
+	u32 return_sp;
+	u32 return_address;
+	u32 return_next;
 };

@@ -8,6 +8,7 @@ from ebpfprof.fs import Origin
 from ebpfprof.native import i64
 
 NO_USER_STACK: Final = 0
+UPROBES_PAGE: Final = "[uprobes]"  # where the kernel runs probed instructions and traps returns
 
 
 class Thread(NamedTuple):
@@ -49,6 +50,8 @@ class Sample:
         self.kernel_stack = kernel_stack  # 64-bit addresses, leaf first
         self.machine = machine  # as in ELF headers, or NO_USER_STACK
         self.registers = registers  # 64 bits each, in DWARF order
+        # Pairs of 64 bits, SP at a function's entry and the return address that a uretprobe hides.
+        self.hidden_returns = windows.pop(0).data if windows and not windows[0].address else b""
         self.windows = windows
         self.initial_sp = initial_sp  # the SP with which the program started
         self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0

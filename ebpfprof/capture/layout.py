@@ -29,6 +29,11 @@ class KernelLayout(NamedTuple):
     file_inode: int = 0
     pid_level: int = 0
     pid_numbers: int = 0
+    task_uprobes: int = 0  # stays 0 if it is not known
+    uprobes_returns: int = 0
+    return_sp: int = 0
+    return_address: int = 0
+    return_next: int = 0
 
 
 def layout_from_btf() -> KernelLayout | None:
@@ -54,6 +59,7 @@ def layout_from_btf() -> KernelLayout | None:
             file_inode=btf.offset("file.f_inode"),
             pid_level=btf.offset("pid.level"),
             pid_numbers=btf.offset("pid.numbers"),
+            **_pending_returns(btf),
         )
     except (OSError, LookupError):
         return None
@@ -64,3 +70,16 @@ def _thread_pointer(btf: Btf) -> int:
         with suppress(LookupError):
             return btf.offset(f"task_struct.{member}")
     return 0
+
+
+def _pending_returns(btf: Btf) -> dict[str, int]:
+    try:
+        return {
+            "task_uprobes": btf.offset("task_struct.utask"),
+            "uprobes_returns": btf.offset("uprobe_task.return_instances"),
+            "return_sp": btf.offset("return_instance.stack"),
+            "return_address": btf.offset("return_instance.orig_ret_vaddr"),
+            "return_next": btf.offset("return_instance.next"),
+        }
+    except LookupError:  # a kernel without uprobes
+        return {}

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable
 
-from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
+from ebpfprof.events import UPROBES_PAGE, Executed, Exited, Forked, Mapped, ProcessEvent
 
 _DELETED = b" (deleted)"
 _KERNEL_HALF = 1 << 63  # holds [vsyscall], whose calls the kernel emulates
@@ -34,7 +34,8 @@ def make_mapped(
     if inode or path == b"[vdso]":
         name = sys.intern(os.fsdecode(path.removesuffix(_DELETED)))
         return Mapped(time, pid, start, end, offset, inode, name, device, generation)
-    return Mapped(time, pid, start, end, start, 0, "[anonymous]")
+    name = UPROBES_PAGE if path == UPROBES_PAGE.encode() else "[anonymous]"
+    return Mapped(time, pid, start, end, start, 0, name)
 
 
 def snapshot(pid: int, time: int) -> list[ProcessEvent]:

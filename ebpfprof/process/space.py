@@ -2,7 +2,7 @@
 
 import os
 
-from ebpfprof.events import Mapped
+from ebpfprof.events import UPROBES_PAGE, Mapped
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image, Images
 
@@ -27,6 +27,7 @@ class AddressSpace:
         self.executable = ""  # the path of `program`
         self.cgroup = ""
         self.has_run = False  # whether a sample has shown a PC in it
+        self.return_trap: i64 = -1  # where functions with a uretprobe return to
         self._images = images
         self._mappings: list[Mapping] = []  # sorted, and never overlapping
         self._unreadable: dict[Mapping, Image] = {}
@@ -36,6 +37,7 @@ class AddressSpace:
         child.program = self.program
         child.executable = self.executable
         child.has_run = True
+        child.return_trap = self.return_trap
         child._mappings = self._mappings.copy()
         return child
 
@@ -52,6 +54,8 @@ class AddressSpace:
             if high.end > new.end:
                 pieces.append(Mapping(high.origin, new.end, high.end, high.image))
         self._mappings[first:last] = pieces
+        if not mapped.inode and mapped.path == UPROBES_PAGE:
+            self.return_trap = new.start
         if mapped.inode and (self.program is None or _is_started_by(self.executable, mapped.path)):
             self.program, self.executable = new, mapped.path
 

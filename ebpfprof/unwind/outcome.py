@@ -25,6 +25,7 @@ class Outcome(StrEnum):
     STACK_UNREADABLE = "stack-unreadable"
     COPY_LIMIT = "copy-limit"
     TOO_DEEP = "too-deep"
+    PROBED = "probed"
     UNSUPPORTED_CPU = "unsupported-cpu"
     NOT_CAPTURED = "not-captured"
 
@@ -50,6 +51,7 @@ ADVICE = {
     Outcome.STACK_UNREADABLE: "the callers are swapped out or lie on another stack",
     Outcome.COPY_LIMIT: "the stack is larger than the copy; raise --stack-limit",
     Outcome.TOO_DEEP: "the stack has more frames than a profile holds",
+    Outcome.PROBED: "another tool's uprobe hides the caller; record while that tool is not running",
     Outcome.UNSUPPORTED_CPU: "the process runs code for a CPU that ebpfprof cannot unwind",
     Outcome.NOT_CAPTURED: "the event was counted, but its stack could not be copied in time",
 }

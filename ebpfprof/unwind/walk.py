@@ -5,7 +5,7 @@ from typing import Final
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.events import NO_USER_STACK, Sample
-from ebpfprof.native import BytesWriter, i64, write_i32_le
+from ebpfprof.native import BytesWriter, i64, read_i64_le, write_i32_le
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.unwind.frame import Stack
@@ -117,6 +117,9 @@ class _Walker:
         sites = self._sites_in(space, mapping)
         site = sites.interrupted_at(pc + mapping.to_offset)
         is_interrupted = True
+        if mapping.start == space.return_trap:
+            write_i32_le(frames, site.number)
+            return Outcome.PROBED
         if site.may_be_newborn and values[self._arch.syscall_result] == 0:
             write_i32_le(frames, site.number)
             return Outcome.COMPLETE
@@ -137,6 +140,10 @@ class _Walker:
             if sp < self._sp + (0 if may_be_empty else 1) and not rule.is_signal_frame:
                 return self._explain(Outcome.BAD_SP, site, sample)
             is_interrupted = rule.is_signal_frame
+            if pc == space.return_trap:
+                pc = values[stepper.pc_register] = self._hidden_return(sample, sp)
+                if not pc:
+                    return Outcome.PROBED
 
             instruction = pc if is_interrupted else pc - 1
             if not mapping.start <= instruction < mapping.end:
@@ -153,6 +160,14 @@ class _Walker:
             site.steps += 1
             site, self._sp = caller, sp
         return Outcome.TOO_DEEP
+
+    def _hidden_return(self, sample: Sample, callers_sp: i64) -> i64:
+        """The true one, of the function that has just been unwound. 0 if it is not known."""
+        pairs = sample.hidden_returns
+        for position in range(0, len(pairs) - 15, 16):
+            if 0 <= callers_sp - read_i64_le(pairs, position) <= self._word_size:
+                return read_i64_le(pairs, position + 8)
+        return 0
 
     def _is_entry_frame(self, site: Site, sample: Sample) -> bool:
         return site.is_entry_code and -8 <= sample.initial_sp - self._sp <= _ENTRY_FRAME_BYTES

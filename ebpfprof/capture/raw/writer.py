@@ -11,7 +11,17 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.facts import Facts
 from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
-from ebpfprof.events import Event, Executed, FileSource, Forked, Mapped, Note, Placed, Sample
+from ebpfprof.events import (
+    Event,
+    Executed,
+    FileSource,
+    Forked,
+    Mapped,
+    Note,
+    Placed,
+    Sample,
+    Window,
+)
 from ebpfprof.symbols import kernel
 
 _FASTEST = 1
@@ -121,6 +131,7 @@ def _encode_sample(sample: Sample) -> bytes:
         *(sample.time, sample.weight, thread.pid, thread.tid),
         *(sample.initial_sp, sample.cut_at, sample.machine, *map(len, parts)),
     )
-    for window in sample.windows:
+    hidden = [Window(0, sample.hidden_returns)] if sample.hidden_returns else []
+    for window in (*hidden, *sample.windows):
         parts += [layout.WINDOW.pack(window.address, len(window.data)), window.data]
     return b"".join([head, *parts])
