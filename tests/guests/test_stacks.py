@@ -72,7 +72,9 @@ def test_kernel_frames_stand_above_a_system_call(visit, guest, name, build, case
     found = {(found_chain(stack), stack.labels["unwind"]) for stack in stacks}
     assert found == {(chain, "complete")}, [stack.kernel for stack in recorded.stacks]
     assert samples_in(stacks) >= ENOUGH_SAMPLES
-    assert all("ksys_read" in s.kernel[: s.kernel.index("vfs_read")] for s in stacks)
+    # A kernel that goes by frame pointers skips the caller of a function that is in its prologue.
+    in_callees = [stack.kernel for stack in stacks if "vfs_read" in stack.kernel[:-1]]
+    assert {"ksys_read" in kernel[: kernel.index("vfs_read")] for kernel in in_callees} == {True}
 
 
 @each_case(lambda case: case == "vdso")
