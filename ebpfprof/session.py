@@ -97,8 +97,8 @@ class Session:
     ) -> Recording:
         """Until the time is up, the target exits, or a request comes. Works once."""
         stopped_by = self._read_until_stopped(duration, requests, progress)
-        self._capture.stop()
         duration_ns = self._elapsed_ns()
+        self._capture.stop()
         given_up = self._read_the_rest(requests)
         facts = self._facts()
         counts = facts.counts._replace(lost=facts.counts.lost + given_up)

@@ -5,7 +5,7 @@ import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from ctypes import addressof
+from ctypes import addressof, c_char
 from struct import pack, unpack_from
 
 from ebpfprof.capture.syscalls import buffer, host_arch, syscall
@@ -13,6 +13,7 @@ from ebpfprof.capture.syscalls import buffer, host_arch, syscall
 HASH = 1
 ARRAY = 2
 PROGRAM_ARRAY = 3
+PERF_EVENT_ARRAY = 4
 PERCPU_ARRAY = 6
 CGROUP_ARRAY = 8
 LRU_HASH = 9
@@ -36,10 +37,12 @@ _PROG_GET_NEXT_ID = 11
 _PROG_GET_FD_BY_ID = 13
 _OBJ_GET_INFO_BY_FD = 15
 _RAW_TRACEPOINT_OPEN = 17
+_MAP_LOOKUP_BATCH = 24
 _LINK_CREATE = 28
 
 _INSTRUCTION_BYTES = 8
 _RUN_ATTRIBUTES_BYTES = 80  # as calibrate() in bpf/profiler.c expects
+_RUN_ON_CPU = 1
 _MAX_FUNCTIONS = 256  # in one program
 _LICENSE = b"Dual MIT/GPL"
 
@@ -147,3 +150,20 @@ def run_program(program: int, arguments: tuple[int, ...], marker: int = 0) -> in
     )
     result: int = unpack_from("=4xI", attributes)[0]
     return result
+
+
+def run_program_on(cpu: int, program: int) -> None:
+    """Runs a raw tracepoint program now, in whichever task that CPU is running."""
+    _bpf(_PROG_TEST_RUN, pack("=I60xII8x", program, _RUN_ON_CPU, cpu))
+
+
+def all_values(fd: int, key_size: int, value_size: int, entries: int) -> bytes:
+    """Those of a hash map, side by side."""
+    # Unlike a buffer, these cost only the pages that the kernel fills.
+    with mmap.mmap(-1, entries * key_size) as keys, mmap.mmap(-1, entries * value_size) as values:
+        cursor = buffer(bytes(8))
+        arrays = [addressof(c_char.from_buffer(memory)) for memory in (keys, values)]
+        attributes = buffer(pack("=8xQQQII16x", addressof(cursor), *arrays, entries, fd))
+        with suppress(FileNotFoundError):  # which is how the kernel says that there are no more
+            syscall(host_arch().kernel.bpf_syscall, _MAP_LOOKUP_BATCH, attributes, 56)
+        return values[: unpack_from("=32xI", attributes)[0] * value_size]

@@ -25,6 +25,8 @@ _WORD = calcsize("P")
 _TASK_BYTES = 16 << 10
 _MM_BYTES = 2 << 10
 _PID_BYTES = 1 << 10
+_PID_HEAD_BYTES = 256
+_NAMESPACE_BYTES = 256
 _PID_LEVEL = 4  # behind the reference count, ever since there were namespaces
 _KERNEL_STACK_SIZES = (16 << 10, 8 << 10, 32 << 10, 64 << 10)
 _MARKER = 0x5EB9F9F5
@@ -41,6 +43,17 @@ def locate_registers(calibrate: int, stack_offsets: Iterable[int]) -> int:
                 if bpf.run_program(calibrate, (offset, distance, _MARKER), _MARKER):
                     return offset
     raise _not_found("saved registers")
+
+
+def route_to_tasks(finder: int) -> tuple[int, int]:
+    """The two offsets by which find_task() of bpf/sleepers.h gets from our id to our task."""
+    for root in range(0, _NAMESPACE_BYTES, _WORD):
+        for link in range(0, _PID_HEAD_BYTES, _WORD):
+            if bpf.run_program(finder, (threading.get_native_id(), root, link)):
+                return root, link
+    raise ProfilerError(
+        f"cannot find threads by their ids in Linux {os.uname().release}: it needs a newer ebpfprof"
+    )
 
 
 class Calibration:

@@ -14,7 +14,7 @@ _EXECUTABLE_MAPPING = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\w+):(\w+) (\d+) *(
 _PF_EXITING = 4
 
 # Fields of /proc/PID/stat, counted from the one after the name.
-PARENT, FLAGS, START_CODE, END_CODE, START_STACK, ARG_START = 1, 6, 23, 24, 25, 45
+STATE, PARENT, FLAGS, START_CODE, END_CODE, START_STACK, ARG_START = 0, 1, 6, 23, 24, 25, 45
 
 GONE = (FileNotFoundError, ProcessLookupError)
 
@@ -117,6 +117,18 @@ def stat_fields(pid: int | str) -> list[bytes]:
             return file.read(4096).rpartition(b")")[2].split()
     except OSError:
         return []
+
+
+def is_runnable(tid: int) -> bool:
+    # The process's own file would add up all its threads' times.
+    fields = stat_fields(f"{tid}/task/{tid}")
+    return bool(fields) and fields[STATE] == b"R"
+
+
+def thread_count() -> int:
+    """On the whole host."""
+    with open("/proc/loadavg") as file:
+        return int(file.read().split()[3].partition("/")[2])
 
 
 def initial_sp(tid: int) -> int:

@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from ebpfprof.capture.records import SAMPLE_BYTES, TIME, SampleDecoder, decode_note
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.roster import Roster
-from ebpfprof.events import Event, ProcessEvent
+from ebpfprof.events import Event, Note, ProcessEvent, Sample
 from ebpfprof.native import read_i64_le
 
 
@@ -22,6 +22,7 @@ class Timeline:
     def __init__(self, ring: Ring, roster: Roster) -> None:
         self.decoder = SampleDecoder()
         self.arrivals: list[ProcessEvent] = []  # for the next batch, in any order
+        self.last_words: list[Sample | Note] = []  # later than all that the ring will hold
         self._ring = ring
         self._roster = roster
         self._waiting: deque[ProcessEvent] = deque()
@@ -46,3 +47,16 @@ class Timeline:
             yield sample
         while is_whole and waiting and waiting[0].time <= settled_until:
             yield roster.note(waiting.popleft())
+        if self.last_words:
+            yield from self._read_last_words()
+
+    def _read_last_words(self) -> Iterator[Event]:
+        words, self.last_words = self.last_words, []
+        waiting, roster = self._waiting, self._roster
+        # Each sample must meet the address space of its moment, and come before its notes.
+        for event in sorted(words, key=attrgetter("time")):
+            while waiting and waiting[0].time <= event.time:
+                yield roster.note(waiting.popleft())
+            if isinstance(event, Sample) and not roster.has_introduced(event):
+                yield from roster.introduce(event)
+            yield event

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -12,12 +13,15 @@ from ebpfprof.profile.model import Profile
 from ebpfprof.report.endings import Endings
 from ebpfprof.report.programs import program_weights
 from ebpfprof.report.top import Place, self_weights
-from ebpfprof.unwind.outcome import ADVICE
+from ebpfprof.report.waits import wait_weights
+from ebpfprof.unwind.outcome import ADVICE, Outcome
 
 _BUSIEST = 5
 _HOTTEST = 10
 _COMMONEST = 3
 _NAME_WIDTH = 56
+_WAITING_MODES = ("offcpu", "wall")
+_NOT_CAPTURED = f"[incomplete: {Outcome.NOT_CAPTURED}]"
 
 
 def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
@@ -27,16 +31,17 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
         yield f"{samples:,} {noun} in {seconds:.1f} s, {counts.lost or 'none'} lost."
     else:
         yield f"No samples in {seconds:.2f} s: {_why_no_samples(facts)}."
-    if samples and endings:
+    if endings and endings.profile.samples:
+        has_waits = facts.options.mode in _WAITING_MODES
         yield from _busiest(endings.profile)
         yield from (
             "",
-            *_hottest(endings.profile, facts),
+            *(_longest_waits(endings.profile) if has_waits else _hottest(endings.profile, facts)),
             "",
             *_completeness(endings),
             *_methods(endings),
         )
-    yield from _losses(counts)
+    yield from _losses(counts, facts.options.mode)
 
 
 def how_to_open(path: str) -> str:
@@ -62,10 +67,8 @@ def _hottest(profile: Profile, facts: Facts) -> Iterator[str]:
     width = min(max((len(place.function) for place, _ in hottest), default=0), _NAME_WIDTH)
     yield "    self  function"
     for place, weight in hottest:
-        name = (
-            place.function if len(place.function) <= width else place.function[: width - 3] + "..."
-        )
-        yield f"  {weight / weights.total():6.1%}  {name:{width}}  {_file(place)}".rstrip()
+        name = _fitted(place.function, width)
+        yield f"  {weight / weights.total():6.1%}  {name}  {_file(place)}".rstrip()
     if weights[Place(UNNAMED_KERNEL.name, KERNEL_PATH)] * 2 > sum(
         weight for place, weight in weights.items() if place.file == KERNEL_PATH
     ):
@@ -75,6 +78,29 @@ def _hottest(profile: Profile, facts: Facts) -> Iterator[str]:
             yield "Naming kernel functions takes CAP_SYSLOG, and kernel.kptr_restrict below 2."
 
 
+def _longest_waits(profile: Profile) -> Iterator[str]:
+    weights = +wait_weights(profile)
+    total, longest = weights.total(), weights.most_common(_HOTTEST)
+    names = [" > ".join(filter(None, (wait.place.function, wait.call))) for wait, _ in longest]
+    width = min(max(map(len, names), default=0), _NAME_WIDTH)
+    yield "   share    seconds  state     function"
+    for name, (wait, time) in zip(names, longest, strict=True):
+        figures = f"{time / total:6.1%}  {time / 1e9:9.3f}  {wait.state:8}"
+        yield f"  {figures}  {_fitted(name, width)}  {_file(wait.place)}".rstrip()
+    states: Counter[str] = Counter()
+    for wait, time in weights.items():
+        states[wait.state] += time
+    shares = [f"{state} {_percent(time / total)}" for state, time in states.most_common()]
+    yield f"The threads' times add up to {total / 1e9:,.3f} s: {', '.join(shares)}."
+    unseen = sum(time for wait, time in weights.items() if wait.place.function == _NOT_CAPTURED)
+    if unseen > total / 100:
+        yield f"{_percent(unseen / total)} of that time has no stack: raise -F."
+
+
+def _fitted(name: str, width: int) -> str:
+    return name.ljust(width) if len(name) <= width else name[: width - 3] + "..."
+
+
 def _file(place: Place) -> str:
     return "[kernel]" if place.file == KERNEL_PATH else os.path.basename(place.file)
 
@@ -82,10 +108,13 @@ def _file(place: Place) -> str:
 def _completeness(endings: Endings) -> Iterator[str]:
     share = endings.complete_share()
     if share is None:
-        yield "No sample had a user stack: all fell into kernel threads, exec or exit."
+        if endings.outcomes.total():
+            yield "No sample had a user stack: all fell into kernel threads, exec or exit."
         return
     yield f"{_percent(share)} of stacks are complete."
-    failures = [(outcome, n) for outcome, n in endings.outcomes.most_common() if outcome.is_failure]
+    failures = [
+        (outcome, n) for outcome, n in (+endings.outcomes).most_common() if outcome.is_failure
+    ]
     for outcome, count in failures[:_COMMONEST]:
         yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
         if outcome in endings.culprits:
@@ -119,6 +148,10 @@ def _why_no_samples(facts: Facts) -> str:
     options = facts.options
     if facts.stopped_by is Stop.CUT:
         return "the capture ends before the first"
+    if options.mode == "offcpu":
+        return "the target never left the CPU; --mode wall shows running time too"
+    if options.mode == "wall":
+        return "the target had no threads, or hardly ran; raise -F, or record longer"
     if not options.trigger.is_clock:
         return f"the target caused too few {options.trigger.name}; record longer, or under load"
     interval = f"a sample is taken every {options.interval_ns / 1e6:.3g} ms of CPU time"
@@ -127,12 +160,17 @@ def _why_no_samples(facts: Facts) -> str:
     return f"the target was idle or blocked, and {interval}; record longer, or under load"
 
 
-def _losses(counts: Counts) -> Iterator[str]:
+def _losses(counts: Counts, mode: str) -> Iterator[str]:
     if counts.lost:
         yield f"{counts.lost:,} samples came faster than they were read: lower -F, or use --raw."
-    if counts.lost_events:
+    if counts.lost and mode in _WAITING_MODES:
+        yield f"Their time is still counted, and long waits among them go under {_NOT_CAPTURED}."
+    if counts.lost_events and mode in _WAITING_MODES:
+        yield f"{counts.lost_events:,} events were lost, so time may lack its stack or be missing."
+    elif counts.lost_events:
         yield f"{counts.lost_events:,} events came faster than they were read, so totals are low."
     if counts.lost_records:
         yield f"{counts.lost_records:,} records of mappings were lost: some frames may be misnamed."
     if counts.throttled:
-        yield f"The kernel paused sampling {counts.throttled:,} times, so totals are low: lower -F."
+        harm = "shares may be skewed" if mode in _WAITING_MODES else "totals are low"
+        yield f"The kernel paused sampling {counts.throttled:,} times, so {harm}: lower -F."

@@ -1,0 +1,77 @@
+"""What following the switches costs two threads that pass a byte to and fro on one CPU.
+
+One pair of threads is timed with and without a recording, in turns, so that both figures
+meet the same machine.
+"""
+
+import argparse
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from versus_perf import EBPFPROF
+
+SOURCE = Path(__file__).parents[1] / "tests" / "programs" / "waits.c"
+TRIPS = 200  # so few that most batches run undisturbed
+BATCHES = 300
+SETTLING_S = 0.3
+
+
+def trip_ns(pair: subprocess.Popen) -> float:
+    times = []
+    for _ in range(BATCHES):
+        pair.stdin.write(b"!")
+        times.append(int(pair.stdout.readline().split()[1]) / TRIPS)
+    return statistics.median(times)
+
+
+def trip_ns_while_recording(pair: subprocess.Popen, pid: int, folder: Path, *options: str) -> float:
+    capture = folder / "capture"
+    capture.unlink(missing_ok=True)
+    outputs = ("-o", folder / "profile.pb.gz", "--raw", capture)
+    command = [EBPFPROF, "--pid", str(pid), *options, *outputs]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as profiler:
+        while not capture.exists() and profiler.poll() is None:  # it appears at the start
+            time.sleep(0.01)
+        time.sleep(SETTLING_S)
+        result = trip_ns(pair)
+        profiler.send_signal(signal.SIGTERM)
+    if profiler.returncode:
+        raise subprocess.CalledProcessError(profiler.returncode, command)
+    return result
+
+
+def compare(program: Path, mode: str, is_target: bool, rounds: int, hertz: str) -> str:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    command = [program, "ping-pong", str(TRIPS)]
+    with subprocess.Popen(command, **pipes) as pair, subprocess.Popen(command, **pipes) as idle:
+        pair.stdout.readline()
+        pid, options = (pair if is_target else idle).pid, ("--mode", mode, "-F", hertz)
+        times = [
+            (trip_ns(pair), trip_ns_while_recording(pair, pid, program.parent, *options))
+            for _ in range(rounds)
+        ]
+    alone, recorded = map(statistics.median, zip(*times, strict=True))
+    ratios = [after / before for before, after in times]
+    return (
+        f"| {mode} | {'the target' if is_target else 'a bystander'} | {alone:,.0f} "
+        f"| {recorded:,.0f} | {statistics.median(ratios):.2f} "
+        f"| {min(ratios):.2f} to {max(ratios):.2f} |"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("-F", dest="hertz", default="99")
+    arguments = parser.parse_args()
+    print("| mode | the pair is | round trip alone, ns | recorded, ns | median ratio | range |")
+    print("|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch, "waits")
+        subprocess.run(["gcc", "-O2", "-pthread", SOURCE, "-o", built], check=True)
+        for case in (("offcpu", True), ("wall", True), ("offcpu", False)):
+            print(compare(built, *case, arguments.rounds, arguments.hertz), flush=True)

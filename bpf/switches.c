@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/* Follows the targets' threads on and off the CPUs. docs/offcpu.md gives the method. */
+#include "common.h"
+#include "waits.h"
+#include "timesheets.h"
+#include "wait_stacks.h"
+#include "sleepers.h"
+
+/* 32-bit kernels extend a task's address with its sign in one place, and with zeros in another. */
+#define TASK(address) ((u64)(kernel_word)(address))
+
+INLINE void switch_in(void *ctx, const struct state *state, struct desk *desk,
+		      struct timesheet *sheet, u64 task, u64 now)
+{
+	add_wait(sheet->totals.spent, &desk->wait);
+	desk->wait.stands_for = 0;
+	if (sheet->sampled)
+		send_wait(&desk->wait, sheet, sheet->sampled);
+	else if (is_picked(desk, sheet, now))
+		ring_doorbell(ctx, state, desk, task);
+	sheet->sampled = 0;
+}
+
+PROGRAM("raw_tp")
+int on_switch(struct tracepoint_context *ctx)
+{
+	struct state *state = get_state();
+	struct period *period = only_entry(MAP_REF(shared_period));
+	struct desk *desk = only_entry(MAP_REF(desks));
+	u64 previous = TASK(ctx->args[1]), next = TASK(ctx->args[2]);
+
+	if (!state || !period || !desk)
+		return 0;
+	desk->owed_to = 0;
+
+	struct timesheet *leaving = timesheet_of(previous), *coming = timesheet_of(next);
+
+	if (!leaving && is_target(process_id(state, previous)))
+		leaving = open_timesheet(state, period, previous, RUNNING);
+	if (!leaving && !coming)
+		return 0;
+
+	u64 now = time_in(period);
+
+	if (coming) {
+		end_wait(coming, period, now, &desk->wait);
+		switch_in(ctx, state, desk, coming, next, now);
+	}
+	if (!leaving)
+		return 0;
+	end_run(leaving, period, now);
+	leaving->state = (u8)ctx->args[0] ? RUNNABLE : blocked_state(previous);
+	if (!is_target(leaving->totals.note.pid))
+		close_timesheet(leaving, previous);
+	else if (now < period->end && desk->paced_until < now + BURST_NS)
+		leaving->sampled = take_stack(ctx, state, desk, leaving);
+	return 0;
+}
+
+PROGRAM("raw_tp")
+int on_interrupt(struct tracepoint_context *ctx)
+{
+	struct desk *desk = only_entry(MAP_REF(desks));
+
+	if (!desk || !desk->owed_to)
+		return 0;
+
+	u64 task = desk->owed_to;
+	struct state *state = get_state();
+	struct timesheet *sheet = timesheet_of(task);
+
+	desk->owed_to = 0;
+	if (!state || !sheet || task != TASK(current_task()) || !is_target(sheet->totals.note.pid) ||
+	    registers_digest(state, task) != desk->registers_digest)
+		return 0;
+
+	u64 sampled = take_stack(ctx, state, desk, sheet);
+
+	if (sampled)
+		send_wait(&desk->wait, sheet, sampled);
+	return 0;
+}
+
+PROGRAM("raw_tp")
+int on_wakeup(struct tracepoint_context *ctx)
+{
+	struct timesheet *sheet = timesheet_of(TASK(ctx->args[0]));
+	struct period *period = only_entry(MAP_REF(shared_period));
+
+	if (sheet && period)
+		sheet->woken = time_in(period);
+	return 0;
+}
+
+PROGRAM("raw_tp")
+int on_birth(struct tracepoint_context *ctx)
+{
+	struct state *state = get_state();
+	struct period *period = only_entry(MAP_REF(shared_period));
+	u64 task = TASK(ctx->args[0]);
+	struct timesheet *stale = timesheet_of(task);
+
+	if (stale) /* the task that had this address was not seen to exit */
+		close_timesheet(stale, task);
+	if (state && period && is_target(process_id(state, task)))
+		open_timesheet(state, period, task, RUNNABLE);
+	return 0;
+}
+
+/* At an exec, which starts a launched command; and Python runs it on every CPU at the start. */
+PROGRAM("raw_tp")
+int on_running(struct tracepoint_context *ctx)
+{
+	struct state *state = get_state();
+	struct period *period = only_entry(MAP_REF(shared_period));
+	u64 task = TASK(current_task());
+
+	if (!state || !period || !is_target(process_id(state, task)))
+		return 0;
+
+	struct timesheet *sheet = timesheet_of(task);
+
+	if (sheet && sheet->totals.note.tid != thread_id(state, task)) { /* it took the leader's */
+		end_run(sheet, period, time_in(period));
+		close_timesheet(sheet, task);
+	}
+	sheet = open_timesheet(state, period, task, RUNNING);
+	if (sheet)
+		sheet->state = RUNNING;
+	return 0;
+}
+
+PROGRAM("raw_tp")
+int on_exit(struct tracepoint_context *ctx)
+{
+	struct state *state = get_state();
+	struct period *period = only_entry(MAP_REF(shared_period));
+	u64 task = TASK(ctx->args[0]);
+	struct timesheet *sheet = timesheet_of(task);
+
+	if (!state || !period || !sheet)
+		return 0;
+
+	struct sample identity = {.cgroup = cgroup_id()};
+
+	identify(&identity, state, task);
+	send(&identity, sizeof(identity));
+	end_run(sheet, period, time_in(period));
+	close_timesheet(sheet, task);
+	return 0;
+}
+
+/* The two below are never attached. They take what find_task() does, and return 1 if it finds. */
+
+PROGRAM("raw_tp")
+int adopt(struct tracepoint_context *ctx)
+{
+	struct state *state = get_state();
+	struct period *period = only_entry(MAP_REF(shared_period));
+	u64 task = state ? find_task(state, ctx) : 0;
+
+	if (!state || !period || !task)
+		return 0;
+	open_timesheet(state, period, task, blocked_state(task));
+	return 1;
+}
+
+PROGRAM("raw_tp")
+int inspect(struct tracepoint_context *ctx)
+{
+	struct state *state = get_state();
+	struct sleeper *sleeper = only_entry(MAP_REF(shared_sleeper));
+	u64 task = state ? find_task(state, ctx) : 0;
+
+	if (!state || !sleeper || !task)
+		return 0;
+	describe_sleeper(sleeper, state, task);
+	return 1;
+}

@@ -1,0 +1,115 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Each thread's time by state. It is exact, whichever of its waits get stacks. */
+#pragma once
+
+MAP(timesheets);
+MAP(shared_period);
+
+#define IOWAIT_OFFSET settings.own[0] /* of the word that holds the task's in_iowait */
+#define IOWAIT_MASK settings.own[1] /* 0 without BTF */
+
+#define ONLY_IF_ABSENT 1
+
+INLINE void *only_entry(void *map)
+{
+	u32 only = 0;
+
+	return map_lookup(map, &only);
+}
+
+INLINE struct timesheet *timesheet_of(u64 task)
+{
+	return map_lookup(MAP_REF(timesheets), &task);
+}
+
+/* The clock stands still outside the period. */
+INLINE u64 time_in(const struct period *period)
+{
+	u64 now = monotonic_ns();
+
+	return now < period->end ? now : period->end;
+}
+
+INLINE u64 time_between(const struct period *period, u64 from, u64 to)
+{
+	if (from < period->start)
+		from = period->start;
+	return to > from ? to - from : 0;
+}
+
+INLINE u32 blocked_state(u64 task)
+{
+	return IOWAIT_MASK && u32_at(task + IOWAIT_OFFSET) & IOWAIT_MASK ? IO : SLEEPING;
+}
+
+/* Keeps the one that the task has, if it has one. */
+INLINE struct timesheet *open_timesheet(const struct state *state, struct period *period, u64 task,
+					u32 doing)
+{
+	u64 now = time_in(period);
+
+	if (u32_at(task + settings.task_flags) & PF_EXITING || (now && now == period->end))
+		return timesheet_of(task);
+
+	struct timesheet fresh = {.since = now, .state = doing, .progress = random_u32()};
+
+	fresh.totals.note.pid = process_id(state, task);
+	fresh.totals.note.tid = thread_id(state, task);
+	fresh.totals.note.kind = NOTE_TOTALS;
+	fresh.totals.note.token = monotonic_ns();
+	map_update(MAP_REF(timesheets), &task, &fresh, ONLY_IF_ABSENT);
+
+	struct timesheet *sheet = timesheet_of(task);
+
+	if (!sheet)
+		period->refused = 1;
+	return sheet;
+}
+
+INLINE void close_timesheet(struct timesheet *sheet, u64 task)
+{
+	sheet->totals.note.time = monotonic_ns();
+	send_note(&sheet->totals.note, sizeof(sheet->totals));
+	map_delete(MAP_REF(timesheets), &task);
+}
+
+INLINE void end_run(struct timesheet *sheet, const struct period *period, u64 now)
+{
+	sheet->totals.spent[RUNNING] += time_between(period, sheet->since, now);
+	sheet->since = now;
+	sheet->woken = 0;
+}
+
+/* No wake-up comes for a thread that never left the run queue, so its state need not be read. */
+INLINE void end_wait(struct timesheet *sheet, const struct period *period, u64 now,
+		     struct wait *wait)
+{
+	u64 ready = sheet->woken && sheet->state != RUNNABLE ? sheet->woken : sheet->since;
+
+	wait->note.detail = sheet->state == IO ? IO : SLEEPING;
+	wait->blocked = time_between(period, sheet->since, ready);
+	wait->runnable = time_between(period, ready, now);
+	sheet->since = now;
+	sheet->state = RUNNING;
+}
+
+INLINE void add_wait(u64 *by_state, const struct wait *wait)
+{
+	int is_io = wait->note.detail == IO;
+
+	by_state[IO] += is_io ? wait->blocked : 0;
+	by_state[SLEEPING] += is_io ? 0 : wait->blocked;
+	by_state[RUNNABLE] += wait->runnable;
+}
+
+/* Makes a sample without stacks, which says whose time it is. */
+INLINE void identify(struct sample *sample, const struct state *state, u64 task)
+{
+	u64 leader = word_at(task + settings.task_leader);
+
+	sample->time = monotonic_ns();
+	sample->pid = process_id(state, task);
+	sample->tid = thread_id(state, task);
+	read_kernel(sample->process_name, sizeof(sample->process_name), leader + settings.task_comm);
+	read_kernel(sample->thread_name, sizeof(sample->thread_name), task + settings.task_comm);
+}

@@ -1,0 +1,96 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * Which waits get stacks. While a CPU is within its rate, all do, as they begin. Beyond it they
+ * are picked as they end, by their length: all that reach a threshold, and one in each
+ * threshold's worth of the briefer ones. The threshold doubles as the CPU runs further ahead.
+ *
+ * The switch that ends a wait still runs in the thread before, where the stack cannot be read.
+ * So we ring a doorbell: a perf event's wake-up, for which the CPU sends itself an interrupt.
+ * That arrives when the scheduler lets interrupts in again, on the resumed thread's stack.
+ */
+#pragma once
+
+MAP(desks);
+MAP(doorbells);
+MAP(switch_slots); /* both of its users run with interrupts off */
+
+#define INTERVAL_NS settings.own[2]
+#define DOUBLING_SHIFT settings.own[3] /* 32-bit JITs cannot divide */
+
+#define BURST_NS 500000000
+/* Thresholds, as powers of two. A thread's first stack is worth more, and is not paced. */
+#define LEAST_THRESHOLD 10
+#define FIRST_STACK_THRESHOLD 27
+#define GREATEST_THRESHOLD 39
+#define TURN_BITS 24
+
+#define THIS_CPU 0xffffffffULL
+
+static long (*const perf_output)(void *ctx, void *map, u64 cpu, void *data, u64 size) = (void *)25;
+
+INLINE u64 threshold_shift(const struct desk *desk, u64 now)
+{
+	u64 excess = desk->paced_until > now + BURST_NS ? desk->paced_until - now - BURST_NS : 0;
+	u64 shift = LEAST_THRESHOLD + (excess >> DOUBLING_SHIFT);
+
+	return shift < GREATEST_THRESHOLD ? shift : GREATEST_THRESHOLD;
+}
+
+/* Returns the sample's time, or 0 if it was lost. */
+INLINE u64 take_stack(void *ctx, const struct state *state, struct desk *desk,
+		      struct timesheet *sheet)
+{
+	u32 cpu = current_cpu();
+	struct slot *slot = map_lookup(MAP_REF(switch_slots), &cpu);
+	u64 now = monotonic_ns();
+
+	if (sheet->has_stack || threshold_shift(desk, now) <= FIRST_STACK_THRESHOLD)
+		desk->paced_until = (desk->paced_until > now ? desk->paced_until : now) + INTERVAL_NS;
+	sheet->has_stack = 1;
+	return slot && capture(ctx, state, slot, sheet->totals.note.pid, 0) ? slot->sample.time : 0;
+}
+
+INLINE void send_wait(struct wait *wait, const struct timesheet *sheet, u64 sampled)
+{
+	wait->note.time = monotonic_ns();
+	wait->note.pid = sheet->totals.note.pid;
+	wait->note.tid = sheet->totals.note.tid;
+	wait->note.kind = NOTE_WAIT;
+	wait->note.token = sampled;
+	send_note(&wait->note, sizeof(*wait));
+}
+
+INLINE int is_picked(struct desk *desk, struct timesheet *sheet, u64 now)
+{
+	u64 length = desk->wait.blocked + desk->wait.runnable;
+	u64 shift = threshold_shift(desk, now);
+
+	if (!sheet->has_stack && shift > FIRST_STACK_THRESHOLD)
+		shift = FIRST_STACK_THRESHOLD;
+	if (length >> shift)
+		return 1;
+	add_wait(sheet->totals.brief, &desk->wait);
+	desk->wait.stands_for = 1ULL << shift;
+	sheet->progress = sheet->progress % (1 << TURN_BITS) + (length << TURN_BITS >> shift);
+	return sheet->progress >> TURN_BITS;
+}
+
+/* It changes once the thread has been back in its own code. */
+INLINE u64 registers_digest(const struct state *state, u64 task)
+{
+	u32 words[sizeof(struct user_registers) / 4];
+	u32 digest = 0;
+
+	read_kernel(words, sizeof(words), word_at(task + settings.task_stack) + state->registers_distance);
+#pragma unroll
+	for (int n = 0; n < sizeof(words) / 4; n++)
+		digest = digest * 33 + words[n];
+	return digest;
+}
+
+INLINE void ring_doorbell(void *ctx, const struct state *state, struct desk *desk, u64 task)
+{
+	desk->owed_to = task;
+	desk->registers_digest = registers_digest(state, task);
+	perf_output(ctx, MAP_REF(doorbells), THIS_CPU, &desk->owed_to, 4);
+}

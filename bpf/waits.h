@@ -1,0 +1,60 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* What switches.c shares with Python. A test holds ebpfprof/capture/waits.py to it. */
+#pragma once
+
+#define RUNNING 0
+#define RUNNABLE 1
+#define SLEEPING 2
+#define IO 3
+#define STATES 4
+
+#define NOTE_WAIT 1
+#define NOTE_TOTALS 2
+
+/* A wait has ended. `token` is the time of its sample, and `detail` how it was blocked. */
+struct wait {
+	struct note note;
+	u64 blocked;
+	u64 runnable;
+	u64 stands_for; /* so much time in brief waits; 0 if it stands for itself alone */
+};
+
+/* A thread is followed no further. `token` is when that began. */
+struct totals {
+	struct note note;
+	u64 spent[STATES];
+	u64 brief[STATES]; /* the part that was left to sampling */
+};
+
+/* One for each thread that is followed, by the address of its task. */
+struct timesheet {
+	struct totals totals;
+	u64 since; /* its last switch, in or out */
+	u64 woken; /* or 0 */
+	u64 sampled; /* the time of the sample that was taken as it left the CPU, or 0 */
+	u32 state; /* as of `since` */
+	u32 progress; /* towards its next turn to be sampled */
+	u64 has_stack;
+};
+
+/* Time counts only between these two, which are 0 before the start. */
+struct period {
+	u64 start;
+	u64 end;
+	u64 refused; /* nonzero once a thread has found no room for its timesheet */
+};
+
+/* One for each CPU. */
+struct desk {
+	u64 paced_until;
+	u64 owed_to; /* the task that is resuming, if its stack is wanted */
+	u64 registers_digest;
+	struct wait wait;
+};
+
+/* What can be learned of a blocked thread without being in it. */
+struct sleeper {
+	u64 stack_pointer;
+	u64 thread_top;
+	struct sample sample;
+};

@@ -1,0 +1,129 @@
+"""Follows the targets' threads on and off the CPUs, for the modes `offcpu` and `wall`."""
+
+import os
+import time
+from contextlib import ExitStack, closing, suppress
+
+from ebpfprof.capture import bpf, calibration, perf, procfs, records, waits
+from ebpfprof.capture.instruments import Instrument, Rig
+from ebpfprof.capture.instruments.switches.doorbells import Doorbells
+from ebpfprof.capture.instruments.switches.sleepers import Sleepers
+from ebpfprof.capture.instruments.switches.timesheets import Timesheet, read_timesheets
+from ebpfprof.capture.layout import iowait_flag
+from ebpfprof.capture.loaders import Source
+from ebpfprof.events import Account, Note, Sample
+
+_TRACEPOINTS = {
+    "sched_process_exit": "on_exit",  # first, so that no timesheet outlives its thread
+    "sched_wakeup_new": "on_birth",
+    "sched_wakeup": "on_wakeup",
+    "sched_switch": "on_switch",
+    "sched_process_exec": "on_running",
+}
+_SOURCE = Source(
+    "switches",
+    dict.fromkeys(
+        (*_TRACEPOINTS.values(), "on_interrupt", "adopt", "inspect"), bpf.RAW_TRACEPOINT_PROGRAM
+    ),
+)
+_SPARE_TIMESHEETS = 16384
+_SAMPLES_PER_DOUBLING = 8
+_NEVER = (1 << 63) - 1
+_START, _END, _REFUSED = range(3)
+
+
+class Switches(Instrument):
+    def __init__(self, rig: Rig) -> None:
+        self._timeline = rig.timeline
+        self._capacity = 2 * procfs.thread_count() + _SPARE_TIMESHEETS
+        programs, interval = rig.programs, rig.options.interval_ns
+        sleeper_bytes = waits.SLEEPER.size + records.SAMPLE_BYTES
+        programs.add_maps(
+            {
+                "timesheets": (bpf.HASH, 8, waits.TIMESHEET.size, self._capacity),
+                "shared_period": (bpf.ARRAY, 4, waits.PERIOD.size, 1, bpf.MMAPABLE),
+                "shared_sleeper": (bpf.ARRAY, 4, sleeper_bytes, 1, bpf.MMAPABLE),
+                "desks": (bpf.PERCPU_ARRAY, 4, waits.DESK_BYTES, 1),
+                "doorbells": (bpf.PERF_EVENT_ARRAY, 4, 4, programs.cpu_count),
+                "switch_slots": (bpf.ARRAY, 4, programs.slot_bytes, programs.cpu_count),
+            }
+        )
+        doubling_shift = (_SAMPLES_PER_DOUBLING * interval).bit_length()
+        self._programs = programs.load(_SOURCE, *iowait_flag(), interval, doubling_shift)
+        self._timesheets_fd = programs.maps["timesheets"]
+        period = memoryview(programs.shared("shared_period", waits.PERIOD.size))
+        self._period = rig.cleanup.enter_context(rig.cleanup.enter_context(period).cast("Q"))
+        self._doorbells = rig.cleanup.enter_context(closing(Doorbells(programs)))
+        self._route = calibration.route_to_tasks(self._programs["inspect"])
+        self._sleepers = Sleepers(
+            lambda tid: self._run_on_thread("inspect", tid),
+            programs.shared("shared_sleeper", sleeper_bytes),
+            rig,
+        )
+        self._has_adopted = False
+        self._links = rig.cleanup.enter_context(ExitStack())
+        try:
+            self._attach("irq_work_entry", "on_interrupt")
+        except FileNotFoundError:  # only x86 has it; elsewhere these are interrupts like any
+            self._attach("irq_handler_entry", "on_interrupt")
+        for tracepoint, program in _TRACEPOINTS.items():
+            self._attach(tracepoint, program)
+
+    def add(self, pid: int) -> None:
+        for tid in procfs.thread_ids(pid):
+            self._has_adopted |= self._run_on_thread("adopt", tid)
+
+    def prepare(self) -> None:
+        self._find_the_running()
+
+    def start(self) -> None:
+        self._period[_START] = time.monotonic_ns()
+        self._period[_END] = _NEVER
+
+    def refresh(self) -> None:
+        self._doorbells.follow_hotplug()
+        self._find_the_running()
+
+    def stop(self) -> None:
+        """BPF watches on while we read the blocked threads, to show any that stirs meanwhile."""
+        self._period[_END] = end = time.monotonic_ns()
+        start = self._period[_START]
+        seen = {
+            sheet.place(): self._sleepers.look_at(sheet.tid, sheet.lacks_a_stack(end))
+            for sheet in self._read_timesheets()
+        }
+        self._links.close()
+        self._sleepers.add_kernel_stacks(look for look in seen.values() if look)
+        last_words: list[Sample | Note] = []
+        for sheet in self._read_timesheets():
+            look = seen.get(sheet.place()) or self._sleepers.look_at(sheet.tid, with_stack=False)
+            last_words += sheet.close(start, end, look)
+        self._timeline.last_words += last_words
+
+    def account(self) -> Account:
+        figures = {"threads_left_out": bool(self._period[_REFUSED])}
+        if not self._period[_REFUSED]:
+            return Account((), figures)
+        line = f"Only {self._capacity:,} threads could be followed at once, so totals are low."
+        return Account([line], figures)
+
+    def _find_the_running(self) -> None:
+        """An adopted thread passes for blocked until then, and may never be switched out."""
+        for cpu in perf.cpus("online") if self._has_adopted else ():
+            with suppress(OSError):  # it has just gone off line
+                bpf.run_program_on(cpu, self._programs["on_running"])
+        self._has_adopted = False
+
+    def _run_on_thread(self, program: str, tid: int) -> bool:
+        return bool(bpf.run_program(self._programs[program], (tid, *self._route)))
+
+    def _read_timesheets(self) -> list[Timesheet]:
+        return read_timesheets(self._timesheets_fd, self._capacity)
+
+    def _attach(self, tracepoint: str, program: str) -> None:
+        link = bpf.attach_raw_tracepoint(tracepoint, self._programs[program])
+        self._links.callback(os.close, link)
+
+
+def make(rig: Rig) -> Instrument:
+    return Switches(rig)

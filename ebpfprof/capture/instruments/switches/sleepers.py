@@ -1,0 +1,90 @@
+"""Samples of blocked threads, taken from outside. The threads notice nothing."""
+
+import mmap
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from struct import pack
+from typing import NamedTuple
+
+from ebpfprof.capture import procfs, waits
+from ebpfprof.capture.instruments import Rig
+from ebpfprof.capture.records import SAMPLE_BYTES
+from ebpfprof.events import NO_USER_STACK, Sample, Window
+
+_BYTES_BELOW_SP = 128  # as in bpf/capture.h
+_KERNEL_FRAME = re.compile(rb"\] (\S+)\+0x(\w+)/")
+
+
+class Look(NamedTuple):
+    sample: Sample
+    has_stack: bool  # or else it only says whose time it is
+    is_runnable: bool
+    kernel_frames: list[tuple[bytes, bytes]]  # names and offsets: /proc hides the addresses
+
+
+class Sleepers:
+    def __init__(self, inspect: Callable[[int], bool], findings: mmap.mmap, rig: Rig) -> None:
+        self._inspect = inspect
+        self._findings = findings
+        self._decoder = rig.timeline.decoder
+        self._files = rig.files
+        self._stack_limit = rig.options.stack_limit
+
+    def look_at(self, tid: int, with_stack: bool) -> Look | None:
+        """None if the thread is gone."""
+        if not self._inspect(tid):
+            return None
+        sample = self._decoder.decode(self._findings[waits.SLEEPER.size :][:SAMPLE_BYTES])
+        is_runnable = procfs.is_runnable(tid)
+        if not with_stack:
+            sample.machine = NO_USER_STACK
+            return Look(sample, False, is_runnable, [])
+        if sample.machine != NO_USER_STACK:
+            self._copy_stack(sample, *waits.SLEEPER.unpack_from(self._findings))
+        return Look(sample, True, is_runnable, _kernel_frames(tid))
+
+    def add_kernel_stacks(self, looks: Iterable[Look]) -> None:
+        looks = [look for look in looks if look.kernel_frames]
+        starts = self._starts_of({name for look in looks for name, _ in look.kernel_frames})
+        for look in looks:
+            # Where functions share a name, the offset may lead out of the one that we take.
+            addresses = [
+                starts[name][0] + (int(offset, 16) if len(starts[name]) == 1 else 1)
+                for name, offset in look.kernel_frames
+                if name in starts
+            ]
+            if addresses:
+                addresses[0] -= 1  # it too is a return address, but will be read as a PC
+                look.sample.kernel_stack = pack(f"<{len(addresses)}Q", *addresses)
+
+    def _copy_stack(self, sample: Sample, sp: int, thread_top: int) -> None:
+        start = max(sp - _BYTES_BELOW_SP, 0) & ~7
+        limit = start + self._stack_limit
+        end = min(top for top in (sample.initial_sp, thread_top, limit) if top >= sp)
+        sample.cut_at = limit if end == limit else 0
+        sample.windows = _read_memory(sample.thread.tid, start, end)
+        self._decoder.stack_bytes += sum(len(window.data) for window in sample.windows)
+
+    def _starts_of(self, names: set[bytes]) -> dict[bytes, list[int]]:
+        starts: dict[bytes, list[int]] = {}
+        for lines in self._files.kernel_symbols() if names else ():
+            for start, _, name, *_ in map(bytes.split, lines):
+                if name in names and int(start, 16):
+                    starts.setdefault(name, []).append(int(start, 16))
+        return starts
+
+
+def _kernel_frames(tid: int) -> list[tuple[bytes, bytes]]:
+    """There are none without CAP_SYS_ADMIN."""
+    with suppress(OSError), open(f"/proc/{tid}/stack", "rb", buffering=0) as file:
+        return _KERNEL_FRAME.findall(file.readall())
+    return []
+
+
+def _read_memory(tid: int, start: int, end: int) -> list[Window]:
+    """As far as it is mapped, and open to us."""
+    with suppress(OSError, OverflowError), open(f"/proc/{tid}/mem", "rb", buffering=0) as file:
+        return [Window(start, os.pread(file.fileno(), end - start, start))]
+    return []

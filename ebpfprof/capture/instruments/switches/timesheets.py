@@ -1,0 +1,59 @@
+"""Closes the timesheets that are open when the recording ends, as BPF does at an exit."""
+
+import time
+from typing import NamedTuple
+
+from ebpfprof.capture import bpf, waits
+from ebpfprof.capture.instruments.switches.sleepers import Look
+from ebpfprof.events import Note, Sample
+
+
+class Timesheet(NamedTuple):
+    """`struct timesheet` of bpf/waits.h."""
+
+    pid: int
+    tid: int
+    opened: int
+    totals: bytes
+    since: int
+    woken: int
+    sampled: int
+    state: int
+
+    def place(self) -> tuple[int, int, int]:
+        """It stays the same for as long as the thread stays off the CPU."""
+        return self.tid, self.since, self.state
+
+    def lacks_a_stack(self, end: int) -> bool:
+        return self.state != waits.RUNNING and self.since < end and not self.sampled
+
+    def close(self, start: int, end: int, look: Look | None) -> list[Sample | Note]:
+        """Without a look the thread is gone, and nothing is known of its last moments."""
+        totals = list(waits.TOTALS.unpack(self.totals))
+        since = min(max(self.since, start), end)
+        events: list[Sample | Note] = [look.sample] if look and not self.sampled else []
+        if look and self.state == waits.RUNNING:
+            totals[waits.RUNNING] += end - since
+        elif look and since < end:
+            ready = self._ready_at(since, end, look)
+            blocked_as = max(self.state, waits.SLEEPING)
+            totals[blocked_as] += ready - since
+            totals[waits.RUNNABLE] += end - ready
+            if self.sampled or look.has_stack:
+                wait = waits.WAIT.pack(ready - since, end - ready, 0)
+                sampled = self.sampled or look.sample.time
+                events.append(self._note(waits.NOTE_WAIT, blocked_as, sampled, wait))
+        return [*events, self._note(waits.NOTE_TOTALS, 0, self.opened, waits.TOTALS.pack(*totals))]
+
+    def _ready_at(self, since: int, end: int, look: Look) -> int:
+        if self.state == waits.RUNNABLE or (look.is_runnable and not self.woken):
+            return since
+        return min(max(self.woken or end, since), end)
+
+    def _note(self, kind: int, detail: int, token: int, data: bytes) -> Note:
+        return Note(time.monotonic_ns(), self.pid, self.tid, kind, detail, 0, token, data)
+
+
+def read_timesheets(map_fd: int, capacity: int) -> list[Timesheet]:
+    values = bpf.all_values(map_fd, 8, waits.TIMESHEET.size, capacity)
+    return [Timesheet(*fields) for fields in waits.TIMESHEET.iter_unpack(values)]

@@ -1,0 +1,22 @@
+"""The notes by which waits are told, and the structures behind them: bpf/waits.h."""
+
+from struct import Struct
+from typing import Final
+
+RUNNING: Final = 0
+RUNNABLE: Final = 1
+SLEEPING: Final = 2
+IO: Final = 3
+STATE_NAMES: Final = ("running", "runnable", "sleeping", "io")
+
+NOTE_WAIT: Final = 1
+NOTE_TOTALS: Final = 2
+
+# What follows each kind of note.
+WAIT: Final = Struct("<QQQ")  # blocked, runnable, the time in brief waits that it stands for
+TOTALS: Final = Struct("<8Q")  # by state: all the time, and then that in brief waits
+
+TIMESHEET: Final = Struct(f"<16xII8xq{TOTALS.size}sQQQI12x")
+PERIOD: Final = Struct("<QQQ")  # start, end, whether a thread was refused
+SLEEPER: Final = Struct("<QQ")  # SP, and where the thread's own data lies; a sample follows
+DESK_BYTES: Final = 88

@@ -1,0 +1,124 @@
+"""Each stack weighs the time for which threads have waited in it."""
+
+from typing import Final
+
+from ebpfprof.aggregate.book import Book, Mode, Stack, Units
+from ebpfprof.aggregate.ledger import Count
+from ebpfprof.capture import waits
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.waits import IO, RUNNABLE, RUNNING, SLEEPING, STATE_NAMES
+from ebpfprof.events import Account, Executed, Exited, Forked, Note, ProcessEvent, Sample, Thread
+from ebpfprof.modes.timesheet import Timesheet
+from ebpfprof.profile import model
+
+_MAX_DEPARTED: Final = 1024
+_LONGEST_NS: Final = 1 << 56  # over two years; a damaged capture may hold any time
+_SWITCHES: Final = ("__schedule", "schedule_tail")  # a newborn starts in the second
+_IO_SCHEDULER: Final = ("io_schedule", "io_schedule_timeout")
+
+
+class Waits:
+    """Counts the states from `first_state` on. The notes are those of capture/waits.py."""
+
+    def __init__(self, sample_type: str, first_state: int, options: CaptureOptions) -> None:
+        measure = model.ValueType(sample_type, "nanoseconds")
+        self.book = Book()
+        self.units = Units((measure,), 0, measure, options.interval_ns)
+        self._first_state = first_state
+        self._sheets: dict[int, Timesheet] = {}
+        # Threads that have ended lately, with the tokens of their totals once those have come.
+        self._departed: dict[int, int] = {}
+        self._time = 0
+        self._time_without_stack = 0
+
+    def take(self, sample: Sample, stack: Stack) -> None:
+        sheet = self._sheets.get(sample.thread.tid)
+        if sheet is None:
+            sheet = self._sheets[sample.thread.tid] = Timesheet(self.book, stack.owner)
+        sheet.owner = stack.owner
+        if not sample.weight:
+            sheet.waiting_in, sheet.sampled_at = stack, sample.time
+        elif self._first_state == RUNNING:
+            sheet.estimate(stack, RUNNING, sample.weight, 1)
+
+    def note(self, note: Note) -> None:
+        if note.kind == waits.NOTE_WAIT and len(note.data) == waits.WAIT.size:
+            self._end_wait(note)
+        elif note.kind == waits.NOTE_TOTALS and len(note.data) == waits.TOTALS.size:
+            self._settle(note)
+
+    def follow(self, event: ProcessEvent) -> None:
+        """A thread's totals may come before or after its exit, or be lost."""
+        if isinstance(event, Exited):
+            self._see_off(event.tid, self._departed.get(event.tid, 0))
+        elif isinstance(event, Forked) and event.tid in self._departed:
+            self._forget(event.tid)
+        elif isinstance(event, Executed):  # another thread may have taken over the leader's id
+            self._departed.pop(event.pid, None)
+
+    def finish(self, start: int, end: int) -> Account:
+        for tid in list(self._sheets):
+            self._forget(tid)
+        figures = {
+            "thread_seconds": self._time / 1e9,
+            "not_captured_seconds": self._time_without_stack / 1e9,
+        }
+        return Account((), figures)
+
+    def entry(
+        self, stack: list[model.Location], state: str, count: Count, labels: model.Labels
+    ) -> model.Sample:
+        names = [location.function.name for location in stack]
+        if state != STATE_NAMES[RUNNING]:  # the frames above the switch are our own doing
+            stack = stack[next((n for n, name in enumerate(names) if name in _SWITCHES), 0) :]
+        # Without BTF, only the stack tells.
+        if state == STATE_NAMES[SLEEPING] and any(name in names for name in _IO_SCHEDULER):
+            state = STATE_NAMES[IO]
+        return model.Sample(stack, (count.weight,), (*labels, ("state", state)))
+
+    def _end_wait(self, note: Note) -> None:
+        sheet = self._sheets.get(note.tid)
+        if sheet is None or sheet.waiting_in is None or sheet.sampled_at != note.token:
+            return
+        stack, sheet.waiting_in = sheet.waiting_in, None
+        blocked, runnable, stands_for = waits.WAIT.unpack(note.data)
+        length, state = blocked + runnable, IO if note.detail == IO else SLEEPING
+        if not 0 < length < _LONGEST_NS or stands_for >= _LONGEST_NS:
+            return
+        counted = int(blocked > 0)  # one sample, though it may serve two states
+        if stands_for:
+            part = stands_for * blocked // length
+            sheet.estimate(stack, state, part, counted)
+            sheet.estimate(stack, RUNNABLE, stands_for - part, 1 - counted)
+        else:
+            sheet.credit(stack, state, blocked, counted)
+            sheet.credit(stack, RUNNABLE, runnable, 1 - counted)
+
+    def _settle(self, note: Note) -> None:
+        """A thread that exits just as the recording ends may be told of twice."""
+        times = waits.TOTALS.unpack(note.data)
+        if self._departed.get(note.tid) == note.token or max(times) >= _LONGEST_NS:
+            return
+        spent, brief = list(times[: len(STATE_NAMES)]), times[len(STATE_NAMES) :]
+        spent[: self._first_state] = [0] * self._first_state
+        sheet = self._sheets.pop(note.tid, None)
+        if sheet is None:
+            sheet = Timesheet(self.book, (Thread(note.pid, note.tid, "", ""), "", ""))
+        self._time += sum(spent)
+        self._time_without_stack += sum(sheet.settle(spent, brief))
+        self._see_off(note.tid, note.token)
+
+    def _see_off(self, tid: int, token: int) -> None:
+        self._departed[tid] = token
+        if len(self._departed) > _MAX_DEPARTED:
+            self._forget(next(iter(self._departed)))
+
+    def _forget(self, tid: int) -> None:
+        self._departed.pop(tid, None)
+        sheet = self._sheets.pop(tid, None)
+        if sheet is not None:
+            self._time += sum(sheet.settle_by_estimates())
+
+
+def make(options: CaptureOptions) -> Mode:
+    return Waits("off_cpu", RUNNABLE, options)

@@ -1,0 +1,45 @@
+"""Where threads wait. The leaf would always say "in the scheduler"."""
+
+import os
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from ebpfprof.aggregate.kernel_locations import KERNEL_PATH
+from ebpfprof.profile.model import Location, Profile
+from ebpfprof.report.top import Place, place_of
+
+_C_LIBRARY = re.compile(r"(libc|libpthread|librt|ld-musl-\w+)[.-]|\[vdso\]")
+
+
+class Wait(NamedTuple):
+    state: str
+    place: Place  # the innermost function outside the kernel and the C library
+    call: str  # the function of that library which it called, if any
+
+
+def wait_weights(profile: Profile) -> Counter[Wait]:
+    weights: Counter[Wait] = Counter()
+    for sample in profile.samples:
+        if sample.stack:
+            state = str(dict(sample.labels)["state"])
+            weights[Wait(state, *_where(sample.stack))] += sample.values[profile.default_type]
+    return weights
+
+
+def _where(stack: list[Location]) -> tuple[Place, str]:
+    code = [location for location in stack if location.mapping] or stack
+    user = [location for location in code if place_of(location).file != KERNEL_PATH]
+    if not user:
+        callers = (location for location in code if "schedule" not in location.function.name)
+        return _innermost(next(callers, code[0])), ""
+    call = ""
+    for location in user:
+        if not _C_LIBRARY.match(os.path.basename(place_of(location).file)):
+            return _innermost(location), call
+        call = location.function.name
+    return _innermost(user[0]), ""
+
+
+def _innermost(location: Location) -> Place:
+    return Place(location.innermost().name, place_of(location).file)
