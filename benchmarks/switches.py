@@ -16,8 +16,8 @@ from versus_perf import EBPFPROF
 
 SOURCE = Path(__file__).parents[1] / "tests" / "programs" / "waits.c"
 TRIPS = 200  # so few that most batches run undisturbed
-BATCHES = 300
-SETTLING_S = 0.3
+BATCHES = 50
+WARM_UPS = 2
 
 
 def trip_ns(pair: subprocess.Popen) -> float:
@@ -36,7 +36,8 @@ def trip_ns_while_recording(pair: subprocess.Popen, pid: int, folder: Path, *opt
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as profiler:
         while not capture.exists() and profiler.poll() is None:  # it appears at the start
             time.sleep(0.01)
-        time.sleep(SETTLING_S)
+        for _ in range(WARM_UPS):  # past the burst in which every stack is taken
+            trip_ns(pair)
         result = trip_ns(pair)
         profiler.send_signal(signal.SIGTERM)
     if profiler.returncode:
@@ -51,24 +52,23 @@ def compare(program: Path, mode: str, is_target: bool, rounds: int, hertz: str) 
         pair.stdout.readline()
         pid, options = (pair if is_target else idle).pid, ("--mode", mode, "-F", hertz)
         times = [
-            (trip_ns(pair), trip_ns_while_recording(pair, pid, program.parent, *options))
+            (trip_ns_while_recording(pair, pid, program.parent, *options), trip_ns(pair))
             for _ in range(rounds)
         ]
-    alone, recorded = map(statistics.median, zip(*times, strict=True))
-    ratios = [after / before for before, after in times]
+    recorded, alone = map(statistics.median, zip(*times, strict=True))
+    low, ratio, high = statistics.quantiles(slower / faster for slower, faster in times)
     return (
         f"| {mode} | {'the target' if is_target else 'a bystander'} | {alone:,.0f} "
-        f"| {recorded:,.0f} | {statistics.median(ratios):.2f} "
-        f"| {min(ratios):.2f} to {max(ratios):.2f} |"
+        f"| {recorded:,.0f} | {ratio:.2f} | {low:.2f} to {high:.2f} |"
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("-F", dest="hertz", default="99")
     arguments = parser.parse_args()
-    print("| mode | the pair is | round trip alone, ns | recorded, ns | median ratio | range |")
+    print("| mode | the pair is | round trip alone, ns | recorded, ns | median ratio | quartiles |")
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, "waits")
