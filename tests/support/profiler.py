@@ -32,10 +32,10 @@ def of_each_descriptor(pid, folder):
 
 
 def is_recording(pid):
-    """The profiler waits in poll once sampling is on, and under bcc once before, on its child."""
+    """The profiler waits in epoll once sampling is on. For bcc's compiler it waits in poll."""
     with suppress(FileNotFoundError):
         links = of_each_descriptor(pid, "fd")
-        is_polling = "poll" in Path(f"/proc/{pid}/wchan").read_text()
+        is_polling = "epoll" in Path(f"/proc/{pid}/wchan").read_text().replace("ep_", "e")
         return is_polling and "anon_inode:[perf_event]" in links
     return False
 

@@ -1,0 +1,42 @@
+"""`--mode wall` on every kernel, with BTF and without."""
+
+from collections import Counter
+
+import pytest
+from guests.machines import MACHINES
+from guests.visit import labelled
+
+pytestmark = pytest.mark.parametrize("guest", MACHINES)
+
+
+def test_naps_weigh_what_the_program_measured(visit, guest):
+    recorded = labelled(visit(guest).replayed("waits"), "comm", "naps")
+    measured = {name: int(ns) for name, ns in map(str.split, visit(guest).read("waits.out").splitlines())}
+    in_naps = recorded.weight("short_nap") + recorded.weight("long_nap")
+    assert in_naps == pytest.approx(measured["short_nap"] + measured["long_nap"], 0.15)
+    assert recorded.weight("long_nap") == pytest.approx(measured["long_nap"], 0.3)
+
+
+def test_a_rare_long_wait_gets_its_stack_as_it_ends(visit, guest):
+    recorded = labelled(visit(guest).replayed("waits"), "comm", "naps")
+    [asleep] = [s for s in recorded.through("rare_nap") if s.labels["state"] == "sleeping"]
+    assert asleep.weight > 0.1e9
+    assert (asleep.labels["unwind"], asleep.kernel[-1]) == ("complete", "__schedule")
+    assert "do_nanosleep" in asleep.kernel
+
+
+def test_threads_that_never_wake_are_read_from_outside(visit, guest):
+    recorded = labelled(visit(guest).replayed("waits"), "comm", "waits")
+    for function in ("never_wake", "await_input"):
+        [stack] = recorded.through(function)
+        assert (stack.labels["unwind"], stack.labels["state"]) == ("complete", "sleeping")
+        assert stack.weight == pytest.approx(recorded.message.duration_nanos, 0.05)
+        assert stack.kernel
+
+
+def test_no_thread_has_more_time_than_has_passed(visit, guest):
+    recorded, times = visit(guest).replayed("waits"), Counter()
+    for stack in recorded.stacks:
+        times[stack.labels["tid"]] += stack.weight
+    assert max(times.values()) == pytest.approx(recorded.message.duration_nanos, 0.05)
+    assert times[1] == pytest.approx(recorded.message.duration_nanos, 0.05)
