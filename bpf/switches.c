@@ -9,16 +9,25 @@
 /* 32-bit kernels extend a task's address with its sign in one place, and with zeros in another. */
 #define TASK(address) ((u64)(kernel_word)(address))
 
-INLINE void switch_in(void *ctx, const struct state *state, struct desk *desk,
-		      struct timesheet *sheet, u64 task, u64 now)
+/* Returns the time, if it had to ask for it. */
+INLINE u64 switch_in(void *ctx, const struct state *state, const struct period *period,
+		     struct desk *desk, u64 task)
 {
-	add_wait(sheet->totals.spent, &desk->wait);
-	desk->wait.stands_for = 0;
+	struct timesheet *sheet = timesheet_of(task);
+
+	desk->owed_to = 0;
+	if (!sheet)
+		return 0;
+
+	u64 now = time_in(period);
+
+	end_wait(sheet, period, now, &desk->wait);
 	if (sheet->sampled)
 		send_wait(&desk->wait, sheet, sheet->sampled);
 	else if (is_picked(desk, sheet, now))
 		ring_doorbell(ctx, state, desk, task);
 	sheet->sampled = 0;
+	return now;
 }
 
 PROGRAM("raw_tp")
@@ -27,33 +36,25 @@ int on_switch(struct tracepoint_context *ctx)
 	struct state *state = get_state();
 	struct period *period = only_entry(MAP_REF(shared_period));
 	struct desk *desk = only_entry(MAP_REF(desks));
-	u64 previous = TASK(ctx->args[1]), next = TASK(ctx->args[2]);
 
 	if (!state || !period || !desk)
 		return 0;
-	desk->owed_to = 0;
 
-	struct timesheet *leaving = timesheet_of(previous), *coming = timesheet_of(next);
+	u64 now = switch_in(ctx, state, period, desk, TASK(ctx->args[2]));
+	u64 task = TASK(ctx->args[1]);
+	struct timesheet *sheet = timesheet_of(task);
 
-	if (!leaving && is_target(process_id(state, previous)))
-		leaving = open_timesheet(state, period, previous, RUNNING);
-	if (!leaving && !coming)
+	if (!sheet && is_target(process_id(state, task)))
+		sheet = open_timesheet(state, period, task, RUNNING);
+	if (!sheet)
 		return 0;
-
-	u64 now = time_in(period);
-
-	if (coming) {
-		end_wait(coming, period, now, &desk->wait);
-		switch_in(ctx, state, desk, coming, next, now);
-	}
-	if (!leaving)
-		return 0;
-	end_run(leaving, period, now);
-	leaving->state = (u8)ctx->args[0] ? RUNNABLE : blocked_state(previous);
-	if (!is_target(leaving->totals.note.pid))
-		close_timesheet(leaving, previous);
+	now = now ?: time_in(period);
+	end_run(sheet, period, now);
+	sheet->state = (u8)ctx->args[0] ? RUNNABLE : blocked_state(task);
+	if (!is_target(sheet->totals.note.pid))
+		close_timesheet(sheet, task);
 	else if (now < period->end && desk->paced_until < now + BURST_NS)
-		leaving->sampled = take_stack(ctx, state, desk, leaving);
+		sheet->sampled = take_stack(ctx, state, desk, sheet);
 	return 0;
 }
 

@@ -80,6 +80,15 @@ INLINE void end_run(struct timesheet *sheet, const struct period *period, u64 no
 	sheet->woken = 0;
 }
 
+INLINE void add_wait(u64 *by_state, const struct wait *wait)
+{
+	int is_io = wait->note.detail == IO;
+
+	by_state[IO] += is_io ? wait->blocked : 0;
+	by_state[SLEEPING] += is_io ? 0 : wait->blocked;
+	by_state[RUNNABLE] += wait->runnable;
+}
+
 /* No wake-up comes for a thread that never left the run queue, so its state need not be read. */
 INLINE void end_wait(struct timesheet *sheet, const struct period *period, u64 now,
 		     struct wait *wait)
@@ -89,17 +98,10 @@ INLINE void end_wait(struct timesheet *sheet, const struct period *period, u64 n
 	wait->note.detail = sheet->state == IO ? IO : SLEEPING;
 	wait->blocked = time_between(period, sheet->since, ready);
 	wait->runnable = time_between(period, ready, now);
+	wait->stands_for = 0;
+	add_wait(sheet->totals.spent, wait);
 	sheet->since = now;
 	sheet->state = RUNNING;
-}
-
-INLINE void add_wait(u64 *by_state, const struct wait *wait)
-{
-	int is_io = wait->note.detail == IO;
-
-	by_state[IO] += is_io ? wait->blocked : 0;
-	by_state[SLEEPING] += is_io ? 0 : wait->blocked;
-	by_state[RUNNABLE] += wait->runnable;
 }
 
 /* Makes a sample without stacks, which says whose time it is. */

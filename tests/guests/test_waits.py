@@ -11,7 +11,9 @@ pytestmark = pytest.mark.parametrize("guest", MACHINES)
 
 def test_naps_weigh_what_the_program_measured(visit, guest):
     recorded = labelled(visit(guest).replayed("waits"), "comm", "naps")
-    measured = {name: int(ns) for name, ns in map(str.split, visit(guest).read("waits.out").splitlines())}
+    measured = {
+        name: int(ns) for name, ns in map(str.split, visit(guest).read("waits.out").splitlines())
+    }
     in_naps = recorded.weight("short_nap") + recorded.weight("long_nap")
     assert in_naps == pytest.approx(measured["short_nap"] + measured["long_nap"], 0.15)
     assert recorded.weight("long_nap") == pytest.approx(measured["long_nap"], 0.3)
