@@ -26,13 +26,13 @@ _NOT_CAPTURED = f"[incomplete: {Outcome.NOT_CAPTURED}]"
 
 def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
     seconds, counts = facts.duration_ns / 1e9, facts.counts
+    has_waits = facts.options.mode in _WAITING_MODES
     if samples := endings.outcomes.total() if endings else counts.taken - counts.lost:
         noun = "sample" if samples == 1 else "samples"
         yield f"{samples:,} {noun} in {seconds:.1f} s, {counts.lost or 'none'} lost."
     else:
         yield f"No samples in {seconds:.2f} s: {_why_no_samples(facts)}."
     if endings and endings.profile.samples:
-        has_waits = facts.options.mode in _WAITING_MODES
         yield from _busiest(endings.profile)
         yield from (
             "",
@@ -41,7 +41,7 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
             *_completeness(endings),
             *_methods(endings),
         )
-    yield from _losses(counts, facts.options.mode)
+    yield from _losses(counts, has_waits)
 
 
 def how_to_open(path: str) -> str:
@@ -160,17 +160,17 @@ def _why_no_samples(facts: Facts) -> str:
     return f"the target was idle or blocked, and {interval}; record longer, or under load"
 
 
-def _losses(counts: Counts, mode: str) -> Iterator[str]:
+def _losses(counts: Counts, has_waits: bool = False) -> Iterator[str]:
     if counts.lost:
         yield f"{counts.lost:,} samples came faster than they were read: lower -F, or use --raw."
-    if counts.lost and mode in _WAITING_MODES:
+    if counts.lost and has_waits:
         yield f"Their time is still counted, and long waits among them go under {_NOT_CAPTURED}."
-    if counts.lost_events and mode in _WAITING_MODES:
+    if counts.lost_events and has_waits:
         yield f"{counts.lost_events:,} events were lost, so time may lack its stack or be missing."
     elif counts.lost_events:
         yield f"{counts.lost_events:,} events came faster than they were read, so totals are low."
     if counts.lost_records:
         yield f"{counts.lost_records:,} records of mappings were lost: some frames may be misnamed."
     if counts.throttled:
-        harm = "shares may be skewed" if mode in _WAITING_MODES else "totals are low"
+        harm = "shares may be skewed" if has_waits else "totals are low"
         yield f"The kernel paused sampling {counts.throttled:,} times, so {harm}: lower -F."

@@ -174,9 +174,8 @@ def test_a_stopped_process_is_sleeping(any_loader, waits):
     assert "do_signal_stop" in stack.kernel
 
 
-def test_a_high_rate_is_sampled_without_bias(profiler, waits):
-    rounds = 5000
-    recorded = profiler.record("--mode", "wall", "--", waits, "naps", rounds, 30_000)
+def test_a_high_rate_is_sampled_without_bias(any_loader, waits):
+    recorded = any_loader.record("--mode", "wall", "--", waits, "naps", 5000, 30_000)
     truth = measured(recorded.stdout)
     assert recorded.weight("rare_nap") == pytest.approx(truth["rare_nap"], 0.05)
     in_naps = truth["short_nap"] + truth["long_nap"]
@@ -207,8 +206,8 @@ def test_replay_gives_the_same_profile(any_loader, waits, tmp_path):
 
 def test_losses_invent_no_time(any_loader, waits):
     """The profiler is stopped, so its ring fills, and the rare nap comes after that."""
-    target = any_loader.spawn("sh", "-c", f"read go; {waits} naps 5000 20000; exec cat")
-    options = ("--mode", "offcpu", "--pid", target.pid, "-F", "10000")
+    target = any_loader.spawn("sh", "-c", f"read go; {waits} large-naps; exec cat")
+    options = ("--mode", "offcpu", "--pid", target.pid)
     process = any_loader.start_recording(*options)
     process.send_signal(signal.SIGSTOP)
     target.stdin.write(b"\n")

@@ -63,6 +63,15 @@ static void naps(int rounds, long long ns)
 	REPORT(short_nap), REPORT(long_nap), REPORT(rare_nap);
 }
 
+FRAME void naps_on_a_large_stack(void)
+{
+	volatile char ballast[128 << 10];
+
+	memset((char *)ballast, 1, sizeof(ballast));
+	naps(200, MS / 10);
+	spins += ballast[0];
+}
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static long long take_lock_ns;
 
@@ -186,6 +195,7 @@ FRAME void *brief_work(void *unused)
 int main(int argc, char **argv)
 {
 	CASE("naps") naps(atoi(argv[2]), atoi(argv[3]));
+	CASE("large-naps") naps_on_a_large_stack();
 	CASE("locks") locks();
 	CASE("disk") disk(argv[2]);
 	CASE("contention") contention();
