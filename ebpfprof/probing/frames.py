@@ -20,9 +20,8 @@ class Frames:
         self._cfa_at_entry = arch.sp, scanner_for(arch).pushed_by_call
 
     def is_up(self, address: int, returns: list[int]) -> bool | None:
-        """Tables that are made for exceptions alone leave out epilogues, as a return will show."""
         by_tables = self.is_up_by_tables(address)
-        if by_tables is False or (by_tables and returns and not self.is_up_by_tables(returns[0])):
+        if by_tables is False or (by_tables and self._describe_epilogues(returns)):
             return by_tables
         layout = self._analysis.layout_at(address, is_interrupted=True)
         return (layout.base, layout.size) != self._cfa_at_entry if layout else None
@@ -37,6 +36,10 @@ class Frames:
             return None
         cfa = row.cfa_register, row.cfa_offset
         return row.cfa_expression is not None or cfa != self._cfa_at_entry
+
+    def _describe_epilogues(self, returns: list[int]) -> bool:
+        """Tables made for exceptions alone do not. On x86 such tables are long out of use."""
+        return not self.is_up_by_tables(returns[0]) if returns else self._cfa_at_entry[1] > 0
 
     @cached_property
     def _analysis(self) -> CodeMethod:

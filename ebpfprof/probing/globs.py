@@ -7,16 +7,17 @@ from heapq import nlargest
 
 # What a demangled name may hold although its symbol does not spell it out.
 _DEMANGLERS_WORDS = """
-    std allocator basic_string basic_istream basic_ostream basic_iostream char_traits operator new
-    delete co_await anonymous namespace lambda unnamed abi non-virtual covariant return thunk
-    transaction clone thread-local initialization wrapper routine function for block invocation
-    void bool signed unsigned char short int long float double wchar_t nullptr_t decltype auto
-    __int128 __float128 _Float decimal half complex imaginary vector const volatile restrict true
-    false noexcept throw sizeof alignof typeid typename template requires static_cast dynamic_cast
-    const_cast reinterpret_cast literal this closure shim vtable dyn mut str usize isize
-    unsafe extern
-"""
-_WORD = re.compile(r"[A-Za-z_]{3,}")
+    std allocator basic_string basic_istream basic_ostream basic_iostream char_traits string
+    istream ostream iostream operator new delete co_await anonymous namespace lambda unnamed abi
+    non virtual covariant return thunk transaction clone thread local initialization wrapper
+    routine function for block invocation void bool signed unsigned char short int long float
+    double wchar_t nullptr_t decltype auto __int __float _Float decimal half complex imaginary
+    vector const volatile restrict true false ull noexcept throw sizeof alignof typeid typename
+    template requires static_cast dynamic_cast const_cast reinterpret_cast literal this closure
+    shim vtable dyn mut str usize isize unsafe extern
+""".replace("\n", " ")
+# With the wildcards next to it, by which it may be part of a longer one.
+_WORD = re.compile(r"(?:(?<=([*?]))|)([A-Za-z_]{3,})(?=([*?])|)")
 _CHARACTER_CLASS = re.compile(r"\[.*\]")
 _COST_OF_A_LETTER = 0.03  # a long name holds many pairs by chance
 
@@ -43,8 +44,12 @@ def _expression(glob: str) -> str:
 
 def _clue(glob: str) -> str:
     """A word that the symbol of every match must hold; perhaps the empty one."""
-    words = _WORD.findall(_CHARACTER_CLASS.sub("?", glob))
-    return max((word for word in words if word not in _DEMANGLERS_WORDS), key=len, default="")
+    clues = [
+        word
+        for left, word, right in _WORD.findall(_CHARACTER_CLASS.sub("?", glob))
+        if f"{'' if left else ' '}{word}{'' if right else ' '}" not in _DEMANGLERS_WORDS
+    ]
+    return max(clues, key=len, default="")
 
 
 def most_alike(glob: str, symbols: list[str], count: int) -> list[str]:

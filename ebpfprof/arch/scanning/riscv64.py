@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import accumulate
 
-from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow, signed
 from ebpfprof.arch.scanning.scanner import Instructions, Linked, Operand, Scanner, Transfer
 from ebpfprof.arch.scanning.words import word_of, words_of
@@ -12,6 +12,7 @@ from ebpfprof.arch.scanning.words import word_of, words_of
 _RA = 1
 _LOAD, _FENCE, _ADDI, _AUIPC, _ATOMIC, _LUI = 0x03, 0x0F, 0x13, 0x17, 0x2F, 0x37
 _BRANCH, _JALR, _JAL, _SYSTEM = 0x63, 0x67, 0x6F, 0x73
+_LD = 0x3003
 _NOPS = (0x0001, 0x00000013)
 _TRAPS = (0x0000, 0x9002, 0x00100073, 0xC0001073)  # unimp and ebreak, in both sizes
 _RETURNS = (0x8082, 0x00008067)
@@ -48,6 +49,10 @@ def _by_register(plain: Transfer, link: int, base: int, offset: int, before: lis
         return plain._replace(flow=Flow.CALL if link else Flow.JUMP, target=target)
     if link or (base, offset) == (_RA, 0):
         return plain._replace(flow=Flow.CALL if link else Flow.RETURN)
+    upper, load = before[-2:]
+    if upper & 0xFFF == base << 7 | _AUIPC and load & 0xFFFFF == base << 15 | base << 7 | _LD:
+        slot = plain.address - 8 + signed(upper & ~0xFFF, 32) + signed(load >> 20, 12)
+        return plain._replace(flow=Flow.TAIL_CALL, slot=PltStub(plain.address, got_slot=slot))
     operand = None if _is_table_jump(base, before) else Operand(base, displacement=offset)
     return plain._replace(flow=Flow.COMPUTED_JUMP, operand=operand)
 

@@ -1,0 +1,26 @@
+"""Files to look for probe sites in."""
+
+import os
+from contextlib import contextmanager
+
+from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.tables import Tables
+from ebpfprof.probing.functions import Functions
+
+from support.tools import CROSS_GCC
+
+COMPILERS = {"x86_64": "gcc", **CROSS_GCC}
+
+
+@contextmanager
+def functions_of(path, *debug_dirs):
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        yield Functions(Tables(Elf(fd), DebugSearch([*map(str, debug_dirs)]), None), str(path))
+    finally:
+        os.close(fd)
+
+
+def binutil(cpu, name):
+    return COMPILERS[cpu].replace("gcc", name)
