@@ -79,9 +79,12 @@ class SymbolTable:
                 symbol.is_ifunc = kind == _STT_GNU_IFUNC
                 yield symbol
 
+    def strings(self) -> bytes:
+        return self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
+
     def named_symbols(self, allowance: Allowance, names: list[str] | None = None) -> list[Symbol]:
         """With the strings read in one go. Given `names`, only those and their aliases."""
-        strings = self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
+        strings = self.strings()
         symbols: Iterable[Symbol] = self.code_symbols(allowance)
         if names is not None:
             offsets = {offset for name in names for offset in _places_of(name, strings)}
@@ -170,6 +173,11 @@ class Symbols:
                 end = min(symbol.start + symbol.size, _ADDRESS_LIMIT)
                 bounds.append((symbol.start | symbol.is_thumb, end))
         return bounds
+
+    def mention_any(self, words: list[str]) -> bool:
+        """Whether a name may hold one, which is much cheaper to learn than which name does."""
+        texts = (table.strings() for table in self._tables)
+        return any(word.encode() in text for text in texts for word in words)
 
     def named(self) -> list[Symbol]:
         return [each for table in self._tables for each in table.named_symbols(self._allowance)]

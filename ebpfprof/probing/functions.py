@@ -1,7 +1,7 @@
 """The functions of one file, by name or by address. Raises only BadFileError."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import cached_property
 from os.path import basename
@@ -49,7 +49,11 @@ class Functions:
 
     def matching(self, globs: Sequence[str]) -> list[Function]:
         """In order of address."""
-        wanted, aliases = Globs(globs), self.catalog.aliases
+        wanted = Globs(globs)
+        with self._symbols(Allowance()) as symbols:
+            if not (self._go_table or symbols.mention_any(wanted.clues)):
+                return []
+        aliases = self.catalog.aliases
         self._demangle([alias.name for alias in aliases if wanted.may_match_demangled(alias.name)])
 
         def is_wanted(alias: Alias) -> bool:
@@ -93,13 +97,17 @@ class Functions:
     @cached_property
     def catalog(self) -> Catalog:
         allowance = Allowance()
-        with self.tables.companions(self.path) as companions:
-            debug = companions.debug_file(self._may_download)
-            symbols = Symbols(self.tables.elf, debug, companions, allowance)
+        with self._symbols(allowance) as symbols:
             aliases = from_symbols(symbols.named())
         if self._go_table and not symbols.is_complete:
             aliases += from_go_table(self._go_table, allowance)
         return Catalog(self.tables, aliases)
+
+    @contextmanager
+    def _symbols(self, allowance: Allowance) -> Iterator[Symbols]:
+        with self.tables.companions(self.path) as companions:
+            debug = companions.debug_file(self._may_download)
+            yield Symbols(self.tables.elf, debug, companions, allowance)
 
     @cached_property
     def _go_table(self) -> GoTable | None:

@@ -26,14 +26,15 @@ class Globs:
     def __init__(self, globs: Sequence[str]) -> None:
         self._literals = frozenset(globs)
         self._pattern = re.compile("|".join(map(_expression, globs)) or "(?!)")
-        self._clues = re.compile("|".join(re.escape(_clue(glob)) for glob in globs))
+        self.clues = [_clue(glob) for glob in globs]
+        self._any_clue = re.compile("|".join(self.clues))
 
     def match(self, name: str) -> bool:
         return name in self._literals or self._pattern.match(name) is not None
 
     def may_match_demangled(self, symbol: str) -> bool:
         """Spares demangling nearly all of a large program."""
-        return symbol.startswith(("_Z", "_R")) and self._clues.search(symbol) is not None
+        return symbol.startswith(("_Z", "_R")) and self._any_clue.search(symbol) is not None
 
 
 def _expression(glob: str) -> str:

@@ -46,7 +46,7 @@ class PartFinder:
         has_switch = any(each.flow is Flow.COMPUTED_JUMP for each in self._body.transfers)
         if not has_switch and not self._code.has_landing_pads(start):
             return []
-        following = self._code.next_in_unwind_table(start)
+        following = self._next_described()
         return self._catalog.cold_starts(start) if following is None else [following]
 
     def _is_veneer(self, address: int) -> bool:
@@ -63,14 +63,18 @@ class PartFinder:
         # No function starts with a frame, or jumps into the middle of the one that jumps to it.
         if self._code.frames.is_up_by_tables(extent.start):
             return True
-        is_described_next = extent.start == self._code.next_in_unwind_table(self._body.start)
-        if is_described_next and entered_at != extent.start:
-            return extent.start < self._body.start
         # A part lies below its function; a neighbour above may just share its tail.
-        if entered_at not in self._body.jump_targets and extent.start > self._body.start:
+        is_below = extent.start < self._body.start
+        is_jumped_to = entered_at in self._body.jump_targets
+        if is_below and is_jumped_to and extent.start == self._next_described():
+            return True
+        if not is_below and not is_jumped_to:
             return False
         peeked = self._transfers(extent.start, min(extent.end, extent.start + _MAX_PEEKED_BYTES))
         return any(back.flow is Flow.JUMP and self._is_inner(back.target) for back in peeked)
+
+    def _next_described(self) -> int | None:
+        return self._code.next_in_unwind_table(self._body.start)
 
     def _is_inner(self, address: int | None) -> bool:
         return address != self._body.start and address in self._body.instructions

@@ -13,7 +13,7 @@ from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.probing.sites import ExitKind, sites_of
 
 from support.probing import COMPILERS, binutil, functions_of
-from support.tools import compile_program, run, system_library, tool
+from support.tools import REPOSITORY, run, system_library, tool
 
 WINDOWS, FUNCTIONS_PER_WINDOW, LARGEST_GAP = 4, 100, 16384
 LINE = re.compile(r"^ *([0-9a-f]+):\t(?!\.(?:word|short|byte))(.*)", re.MULTILINE)
@@ -49,7 +49,8 @@ def listing(cpu, path, parts):
     return lines
 
 
-def check(cpu, path, least, most_doubted=0.1):
+def check(cpu, path, least, most_doubted=0.2):
+    """A window may fall on the string functions, which share their code."""
     with functions_of(path) as functions:
         chosen = sample([each for each in functions.matching(["*"]) if not each.is_thumb])
         found = [(function, sites_of(function, functions)) for function in chosen]
@@ -103,9 +104,9 @@ def test_system_library(cpu, name):
 @pytest.mark.parametrize("flags", [["-O2"], ["-Os", "-fno-pie", "-no-pie"]], ids=" ".join)
 def test_arm_code_among_its_literal_pools(flags, tmp_path):
     """Debian's libraries for this CPU are Thumb code."""
-    flags = ["-marm", "-foptimize-sibling-calls", *flags]
-    program = compile_program("frames.c", tmp_path / "arm", *flags, compiler=COMPILERS["arm"])
-    check("arm", program, least=8, most_doubted=0)
+    sources = sorted((REPOSITORY / "tests" / "oracle" / "programs").glob("*.c"))
+    run(COMPILERS["arm"], "-marm", *flags, *sources, "-lm", "-o", tmp_path / "arm")
+    check("arm", tmp_path / "arm", least=30, most_doubted=0.1)
 
 
 def test_go_program():

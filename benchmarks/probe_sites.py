@@ -1,0 +1,33 @@
+"""How many of a file's functions get all their probes, and how fast: probe_sites.py FILE..."""
+
+import sys
+from collections import Counter
+from time import process_time
+
+from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.tables import Tables
+from ebpfprof.probing.functions import Functions
+from ebpfprof.probing.sites import sites_of
+
+
+def measure(path):
+    with open(path, "rb") as file:
+        functions = Functions(Tables(Elf(file.fileno()), DebugSearch(), None), path)
+        every = functions.matching(["*"])
+        start = process_time()
+        found = [sites_of(function, functions) for function in every]
+        rate = len(found) / (process_time() - start)
+    doubted = sum(bool(sites.doubt) for sites in found) / len(found)
+    refused = sum(bool(sites.refusal) for sites in found) / len(found)
+    shares = f"{doubted:.1%} doubted, {refused:.1%} refused"
+    print(f"{path}: {len(found)} functions, {shares}, {rate:.0f} a second")
+    reasons = Counter(sites.doubt or sites.refusal for sites in found)
+    for reason, count in reasons.most_common():
+        if reason:
+            print(f"{count:8} {reason}")
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        measure(argument)
