@@ -67,11 +67,13 @@ class Calibration:
         with _alternate_stack() as alternate_stack:
             task = self._peek(address, _TASK_BYTES)
         known = procfs.stat_fields(threading.get_native_id())
-        words = _words(task)
 
-        task_pid = _find(task, pack("II", tid, pid), "pid")
-        aligned = (at for at, word in words.items() if word and word % mmap.PAGESIZE == 0)
+        aligned = (at for at, word in _words(task).items() if word and word % mmap.PAGESIZE == 0)
         task_stack = locate_registers(self._programs["calibrate"], aligned)
+        # Before that, arm saves our registers, which may hold copies of the values that we seek.
+        task = bytes(task_stack) + task[task_stack:]
+        words = _words(task)
+        task_pid = _find(task, pack("II", tid, pid), "pid")
         task_mm, mm = self._find_mm(words, pack("LL", *_numbers(known, START_STACK, ARG_START)))
         later = {at: word for at, word in words.items() if at > task_pid and word}
         task_pid_struct, pid_numbers = self._find_pid_struct(later, tid)
