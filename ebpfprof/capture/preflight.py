@@ -23,9 +23,13 @@ def check_host(options: CaptureOptions) -> None:
     _check_frequency(options)
 
 
+def kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
 def _check_kernel() -> None:
     release = os.uname().release
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
+    if kernel_version() < OLDEST_KERNEL:
         major, minor = OLDEST_KERNEL
         raise ProfilerError(f"Linux {release} is too old: ebpfprof needs {major}.{minor} or later")
 

@@ -18,4 +18,4 @@ class Settings(NamedTuple):
 
     def values(self) -> list[int]:
         unused = [0] * (OWN_SETTINGS - len(self.own))
-        return [*map(int, self[:-2]), *self.own, *unused, *self.layout]
+        return [*map(int, (*self[:-2], *self.own)), *unused, *self.layout]

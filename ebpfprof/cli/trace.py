@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
     for path in logs:
         check_writable(path)
     filters = Filters(request.depth, request.least_ns)
-    trace = Trace(planner.traced, planner.points, filters, CallLog() if logs else None)
+    trace = Trace(planner.tables, filters, CallLog() if logs else None)
     return record.drive(
         request.recording, lambda done: _report(done, request, planner, trace), trace, planner
     )

@@ -31,7 +31,7 @@ def show_matches(request: Request, planner: CallPlanner) -> int:
             misses.add(pid)
         for file, path in _files_of(request, files):
             with suppress(BadFileError):
-                plan_file(misses, file, path, search)
+                plan_file(misses, file, path, search, may_download=True)
             fs.close(file.fd)
         explanations = misses.explanations()
     if not planner.traced:

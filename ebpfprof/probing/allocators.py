@@ -1,16 +1,18 @@
 """Where the heap's probes go."""
 
 import os
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import Arch
+from ebpfprof.probing.flow import exits_by_flow
 from ebpfprof.probing.functions import Function, Functions
-from ebpfprof.probing.plans import Continuations, Plan, Probe, unwinders
+from ebpfprof.probing.plans import Plan, Probe, unwinders
 from ebpfprof.probing.recipes import Action, Recipe, Value, argument, constant, return_address
-from ebpfprof.probing.sites import Exit, ExitKind
+from ebpfprof.probing.sites import Exit, ExitKind, Sites, sites_of
 
-_MAX_TAIL_CALLEES = 32
+_MAX_EXITS = 256
 # Their new and delete only call malloc and free, and a hit less is a third of the cost.
 _WRAPPING_LIBRARIES = ("libstdc++.so", "libc++.so", "libc++abi.so")
 _RETURNING_THEIR_ARGUMENT = ("memset", "memcpy", "memmove")
@@ -60,9 +62,8 @@ class AllocatorPlanner:
         file = _FilePlan(functions, self._numbers)
         for symbol, versions in found.items():
             for function in versions:
-                file.add(symbol, function)
-                sites = file.continuations.sites_of(function)
-                if reason := sites.refusal or (sites.doubt if symbol in _ALLOCATORS else ""):
+                sites = sites_of(function, functions)
+                if reason := sites.refusal or file.add(symbol, sites):
                     self.shortfalls[f"{function.name} ({name})"] = reason
                 if sites.refusal:
                     self.refusal = f"{function.name} in {name}: {sites.refusal}"
@@ -75,57 +76,67 @@ class AllocatorPlanner:
 
 class _FilePlan:
     def __init__(self, functions: Functions, numbers: "count[int]") -> None:
-        self.continuations = Continuations(functions, _MAX_TAIL_CALLEES)
         self.entries: dict[int, Probe] = {}
         self.exits: dict[int, Probe] = {}
         self._functions = functions
         self._arch = functions.code.arch
         self._numbers = numbers
 
-    def add(self, symbol: str, function: Function) -> None:
-        sites, arch = self.continuations.sites_of(function), self._arch
-        if sites.refusal or sites.entry in self.entries:
-            return
+    def add(self, symbol: str, sites: Sites) -> str:
+        """Returns why its results cannot be seen, if they matter and cannot."""
+        arch, doubt = self._arch, ""
+        if sites.entry in self.entries:
+            return doubt
         if symbol == "munmap":
             recipe = Recipe(Action.UNMAP, (argument(arch, 0), argument(arch, 1)))
         elif symbol in _RELEASERS:
             recipe = Recipe(Action.FREE, (argument(arch, 0),))
         else:
-            exits = None if sites.doubt else self._exits_of(function, set())
-            is_seen = exits is not None and sites.entry not in exits
-            if symbol in _MAPPERS and not is_seen:
-                return  # without its result, it could never be told from a failure
-            self.exits |= exits if exits and is_seen else {}
-            recipe = _entry_recipe(arch, symbol, is_seen)
+            exits = None if sites.doubt else self._exits_of(sites)
+            if exits is None or sites.entry in exits:
+                doubt = sites.doubt or "it jumps to where it cannot be followed"
+            else:
+                self.exits |= exits
+            if doubt and symbol in _MAPPERS:
+                return doubt  # its failures would count, and they are large
+            recipe = _entry_recipe(arch, symbol, is_seen=not doubt)
         self.entries[sites.entry] = Probe(next(self._numbers), recipe)
+        return doubt
 
-    def _exits_of(self, function: Function, seen: set[int]) -> dict[int, Probe] | None:
-        """Wherever a call of it ends. None if some such place can have no probe."""
+    def _exits_of(self, sites: Sites) -> dict[int, Probe] | None:
+        """Wherever a call ends, tail calls followed. None if some such place can have no probe."""
         probes: dict[int, Probe] = {}
-        reached = self.continuations.reached_from(function)
-        unseen = [each for start, each in reached.items() if start not in seen]
-        seen.update(reached)
-        for exit_ in (e for each in unseen for e in self.continuations.sites_of(each).exits):
-            goes_on = exit_.target in reached or exit_.target_name in _ALLOCATORS
-            if exit_.kind is ExitKind.LOOP or goes_on:
+        waiting, seen = list(sites.exits), set()
+        while waiting:
+            exit_ = waiting.pop()
+            if exit_ in seen or exit_.kind is ExitKind.LOOP or exit_.target_name in _ALLOCATORS:
                 continue
-            if callee := self._behind_plt(exit_, seen):
-                if (further := self._exits_of(callee, seen)) is None:
-                    return None
-                probes |= further
+            seen.add(exit_)
+            callee = self._callee(exit_)
+            names = {exit_.target_name, *(callee.aliases if callee else ())}
+            is_filling = not names.isdisjoint(_RETURNING_THEIR_ARGUMENT)  # as calloc ends
+            further = None if is_filling or len(seen) > _MAX_EXITS else self._beyond(exit_, callee)
+            if further is not None:
+                waiting += further
             elif exit_.condition >= 0:
                 return None
             else:
-                probes[exit_.address] = Probe(0, _exit_recipe(self._arch, exit_))
+                probes[exit_.address] = Probe(0, _exit_recipe(self._arch, exit_, is_filling))
         return probes
 
-    def _behind_plt(self, exit_: Exit, seen: set[int]) -> Function | None:
-        """A library calls its own exported functions that way."""
+    def _callee(self, exit_: Exit) -> Function | None:
+        if exit_.target:
+            return self._functions.covering(exit_.target)
+        # A library calls its own exported functions through its PLT.
         name = exit_.target_name
-        if not name or name in _RETURNING_THEIR_ARGUMENT or len(seen) > _MAX_TAIL_CALLEES:
-            return None
-        own = self._functions.named([name]).get(name, [])
-        return own[0] if len(own) == 1 and self.continuations.is_certain(own[0]) else None
+        own = self._functions.named([name]).get(name, []) if name else []
+        return own[0] if len(own) == 1 else None
+
+    def _beyond(self, exit_: Exit, callee: Function | None) -> Sequence[Exit] | None:
+        if callee is None:
+            return exits_by_flow(exit_.target, self._functions) if exit_.target else None
+        sites = sites_of(callee, self._functions)
+        return None if sites.doubt or sites.refusal else sites.exits
 
 
 def _entry_recipe(arch: Arch, symbol: str, is_seen: bool) -> Recipe:
@@ -148,9 +159,9 @@ def _entry_recipe(arch: Arch, symbol: str, is_seen: bool) -> Recipe:
     )
 
 
-def _exit_recipe(arch: Arch, exit_: Exit) -> Recipe:
+def _exit_recipe(arch: Arch, exit_: Exit, returns_its_argument: bool) -> Recipe:
     if exit_.kind is ExitKind.RETURN:
         return Recipe(Action.RETURN, (Value(arch.calling.result),), exit_.sp_offset)
-    if exit_.target_name in _RETURNING_THEIR_ARGUMENT:  # as calloc ends
+    if returns_its_argument:
         return Recipe(Action.RETURN, (argument(arch, 0),), exit_.sp_offset)
     return Recipe(Action.DETOUR, (), exit_.sp_offset)

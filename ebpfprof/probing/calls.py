@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ebpfprof.binary.elf import Elf
+from ebpfprof.probing.continuations import Continuations
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.matches import Matches
 from ebpfprof.probing.patterns import Pattern
-from ebpfprof.probing.plans import Continuations, Plan, Probe, unwinders
-from ebpfprof.probing.points import Point, Traced
+from ebpfprof.probing.plans import Plan, Probe, unwinders
+from ebpfprof.probing.points import Point, Traced, TraceTables
 from ebpfprof.probing.recipes import Action, Recipe, Value
 from ebpfprof.probing.signatures import Signature, argument_values, result_values, types_of
 from ebpfprof.probing.sites import ExitKind, Sites
-
-_MAX_TAIL_CALLEES = 8  # their other callers pay for these probes too
 
 
 class Selection(NamedTuple):
@@ -25,14 +24,12 @@ class Selection(NamedTuple):
 
 
 class CallPlanner:
-    """Its lists only grow, so one thread may read them while another plans."""
-
     def __init__(self, selection: Selection, tell: Callable[[str], None]) -> None:
         self.selection = selection
         self.tell = tell
         self.matches = Matches(selection.patterns)
-        self.traced: list[Traced] = []
-        self.points: list[Point] = []
+        self.tables = TraceTables()
+        self.traced = self.tables.traced
 
     def plan(self, functions: Functions, refusal: str) -> Plan:
         matched = self.matches.among(functions)
@@ -58,7 +55,7 @@ class _FilePlan:
         self._planner = planner
         self._functions = functions
         self._arch = functions.code.arch
-        self._continuations = Continuations(functions, _MAX_TAIL_CALLEES)
+        self._continuations = Continuations(functions)
         self._points: dict[int, Point] = {}
         self._with_exits: dict[int, tuple[Function, Traced]] = {}
         self._returning_strings: set[int] = set()
@@ -84,7 +81,7 @@ class _FilePlan:
             self._points.setdefault(entry, Point(self._silent(function), entry)).is_unwinder = True
 
     def probes(self) -> dict[int, Probe]:
-        probes, points = {}, self._planner.points
+        probes, points = {}, self._planner.tables.points
         for point in sorted(self._points.values(), key=lambda point: point.is_entry):
             probes[point.address] = Probe(len(points), self._recipe(point))
             points.append(point)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.recipes import Recipe
-from ebpfprof.probing.sites import ExitKind, Sites, sites_of
+from ebpfprof.probing.sites import sites_of
 
 # Frames are left through these without a return.
 UNWINDERS = (
@@ -39,35 +39,3 @@ def unwinders(functions: Functions) -> Iterator[tuple[Function, int]]:
     for function in found.values():
         if not (sites := sites_of(function, functions)).refusal:
             yield function, sites.entry
-
-
-class Continuations:
-    """The functions in which calls end, when they go on by tail calls within the file."""
-
-    def __init__(self, functions: Functions, limit: int) -> None:
-        self._functions = functions
-        self._limit = limit
-        self._sites: dict[int, Sites] = {}
-
-    def sites_of(self, function: Function) -> Sites:
-        if function.start not in self._sites:
-            self._sites[function.start] = sites_of(function, self._functions)
-        return self._sites[function.start]
-
-    def reached_from(self, function: Function) -> dict[int, Function]:
-        """By their starts: the function, and up to a limit those whose exits are certain."""
-        reached = {function.start: function}
-        waiting = [function]
-        while waiting:
-            for exit_ in self.sites_of(waiting.pop()).exits:
-                is_direct = exit_.kind is ExitKind.TAIL_CALL and exit_.target
-                if is_direct and exit_.target not in reached and len(reached) < self._limit:
-                    callee = self._functions.covering(exit_.target)
-                    if callee and callee.start == exit_.target and self.is_certain(callee):
-                        reached[callee.start] = callee
-                        waiting.append(callee)
-        return reached
-
-    def is_certain(self, function: Function) -> bool:
-        sites = self.sites_of(function)
-        return not (sites.doubt or sites.refusal)

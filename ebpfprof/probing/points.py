@@ -1,11 +1,18 @@
 """What each of a trace's probes stands for. A hit names its point by number."""
 
+from mmap import mmap
+from typing import Final
+
 from ebpfprof.binary.elf import Elf
 from ebpfprof.probing.functions import Function
 from ebpfprof.probing.sites import Exit, Sites
 
 # Every hit's first values. Those of its exit and its arguments follow.
-PC, GOROUTINE, GOROUTINE_STACK_TOP = range(3)
+PC: Final = 0
+GOROUTINE: Final = 1
+GOROUTINE_STACK_TOP: Final = 2
+
+LOSS_COUNTERS: Final = 4096
 
 
 class Traced:
@@ -40,3 +47,17 @@ class Point:
         # Where among a hit's values these start.
         self.exit_values = 0
         self.argument_values = 0
+
+
+class TraceTables:
+    """What the capture and the pairing share. The lists only grow, so they need no lock."""
+
+    def __init__(self) -> None:
+        self.traced: list[Traced] = []
+        self.points: list[Point] = []
+        self.loss_counters: bytes | mmap = bytes(4 * LOSS_COUNTERS)
+
+    def losses_of(self, pid: int) -> int:
+        """By now, as its next hit would tell them."""
+        start = pid % LOSS_COUNTERS * 4
+        return int.from_bytes(self.loss_counters[start : start + 4], "little")

@@ -10,9 +10,9 @@ from ebpfprof.capture.probes.misses import Misses
 from ebpfprof.capture.probes.trap_cost import trap_cost
 from ebpfprof.events import Account
 from ebpfprof.probing.calls import CallPlanner
+from ebpfprof.probing.points import LOSS_COUNTERS
 
 _COST = Struct("=QQ48x")  # hits, nanoseconds
-_LOSS_COUNTERS = 4096
 
 
 class Calls(Probes):
@@ -20,11 +20,13 @@ class Calls(Probes):
         programs = rig.programs
         programs.add_maps(
             {
-                "losses": (bpf.ARRAY, 4, 4, _LOSS_COUNTERS),
+                "losses": (bpf.ARRAY, 4, 4, LOSS_COUNTERS, bpf.MMAPABLE),
                 "costs": (bpf.ARRAY, 4, _COST.size, programs.cpu_count, bpf.MMAPABLE),
             }
         )
         self._costs = programs.shared("costs", programs.cpu_count * _COST.size)
+        self._tables = planner.tables
+        self._tables.loss_counters = programs.shared("losses", 4 * LOSS_COUNTERS)
         self._misses = Misses(planner, rig.files)
         self._trap_ns: int | None = None
         super().__init__(rig, self._misses, "trace")
@@ -43,6 +45,7 @@ class Calls(Probes):
 
     def account(self) -> Account:
         lines, figures = super().account()
+        self._tables.loss_counters = self._tables.loss_counters[:]  # the map is about to go
         by_cpu = list(_COST.iter_unpack(self._costs[: self._rig.programs.cpu_count * _COST.size]))
         hits, in_bpf = map(sum, zip(*by_cpu, strict=True))
         total = in_bpf + hits * (self._trap_ns or 0)

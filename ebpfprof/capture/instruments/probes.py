@@ -59,6 +59,7 @@ class Probes(Instrument):
             self._placer.expect(command.pid, filter(None, files))
 
     def start(self) -> None:
+        self._files.may_download = False
         self._placer.start()
         self._switch[0] = True
 

@@ -8,12 +8,14 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
+from ebpfprof.capture.preflight import kernel_version
 from ebpfprof.capture.probes.links import Cookies
 from ebpfprof.capture.syscalls import host_arch
 from ebpfprof.events import OpenFile
 from ebpfprof.probing.functions import Functions
 from ebpfprof.probing.plans import Plan, Planner
 from ebpfprof.probing.recipes import RECIPE_BYTES, Recipe
+from ebpfprof.probing.sites import oldest_kernel
 
 MAX_RECIPES = 4096
 
@@ -60,6 +62,7 @@ class RecipeBook:
 class ProbedFiles:
     def __init__(self, planner: Planner, recipes: RecipeBook, search: DebugSearch) -> None:
         self.known: dict[_Version, ProbedFile] = {}
+        self.may_download = True  # debug files; not once a target runs unobserved meanwhile
         self._planner = planner
         self._recipes = recipes
         self._search = search
@@ -91,7 +94,7 @@ class ProbedFiles:
         if len(self._without_probes) == _MAX_FILES_WITHOUT_PROBES:
             self._without_probes.clear()
         try:
-            plan, elf = plan_file(self._planner, file, path, self._search)
+            plan, elf = plan_file(self._planner, file, path, self._search, self.may_download)
             cookies = self._recipes.cookies(plan, elf)
         except BadFileError as error:
             self._search.note(f"{path} gets no probes: {error}.")
@@ -102,15 +105,17 @@ class ProbedFiles:
             self._without_probes.add(version)
 
 
-def plan_file(planner: Planner, file: OpenFile, path: str, search: DebugSearch) -> tuple[Plan, Elf]:
+def plan_file(
+    planner: Planner, file: OpenFile, path: str, search: DebugSearch, may_download: bool
+) -> tuple[Plan, Elf]:
     elf, host = Elf(file.fd), host_arch()
-    if elf.machine not in BY_ELF_MACHINE:
-        raise BadFileError("it is for a CPU that ebpfprof does not know")
-    refusal = ""
+    functions = Functions(Tables(elf, search, file.origin), path, may_download)
+    arch, refusal = functions.code.arch, ""
     if elf.machine not in dict(host.kernel.saved_registers):
-        arch = BY_ELF_MACHINE[elf.machine]
         refusal = f"Linux on {host.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
-    return planner.plan(Functions(Tables(elf, search, file.origin), path), refusal), elf
+    elif kernel_version() < (oldest := oldest_kernel(functions)):
+        refusal = f"probes in {arch.name} code take Linux {oldest[0]}.{oldest[1]} or later"
+    return planner.plan(functions, refusal), elf
 
 
 def _version_of(fd: int) -> _Version:

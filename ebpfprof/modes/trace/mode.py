@@ -11,7 +11,7 @@ from ebpfprof.modes.trace.pairing import Pairing
 from ebpfprof.modes.trace.results import CallLog, Filters, Results
 from ebpfprof.modes.trace.values import Hit
 from ebpfprof.native import i64, read_i64_le
-from ebpfprof.probing.points import GOROUTINE, GOROUTINE_STACK_TOP, PC, Point, Traced
+from ebpfprof.probing.points import GOROUTINE, GOROUTINE_STACK_TOP, PC, Point, Traced, TraceTables
 from ebpfprof.probing.recipes import NOTE_HIT_WITH_STACK, NOTE_STRING
 from ebpfprof.probing.sites import Exit, ExitKind, is_taken
 from ebpfprof.process.lives import Lives
@@ -23,14 +23,12 @@ _TIME: Final = ValueType("time", "nanoseconds")
 
 
 class Trace:
-    def __init__(
-        self, traced: list[Traced], points: list[Point], filters: Filters, log: CallLog | None
-    ) -> None:
+    def __init__(self, tables: TraceTables, filters: Filters, log: CallLog | None) -> None:
         self.book = Book()
         self.units = Units((ValueType("calls", "count"), _TIME), 1, _TIME, 1)
         self.results = Results(self.book, filters, log)
-        self._traced = traced
-        self._points = points
+        self._tables = tables
+        self._points = tables.points
         self._stacks = LatestStacks()
         self._lives = Lives()
         self._pairings: dict[int, Pairing] = {}
@@ -64,24 +62,25 @@ class Trace:
             self._strings.pop(note.tid, None)
 
     def follow(self, event: ProcessEvent) -> None:
-        pairing = self._pairings.get(event.pid)
+        ends_run, pairing = self._lives.ends_a_run(event), self._pairings.get(event.pid)
         if isinstance(event, Exited):
             self._stacks.forget(event.tid)
             if pairing is not None:
-                pairing.end_thread(event.tid, event.time)
-        if self._lives.ends_a_run(event) and pairing is not None:
-            self._pairings.pop(event.pid).end(event.time)
+                pairing.end_thread(event.tid, event.time, self._tables.losses_of(event.pid))
+        if ends_run and pairing is not None:
+            self._pairings.pop(event.pid).end(event.time, self._tables.losses_of(event.pid))
 
     def finish(self, start: int, end: int) -> Account:
         while self._pairings:
-            self._pairings.popitem()[1].end(end)
+            pid, pairing = self._pairings.popitem()
+            pairing.end(end, self._tables.losses_of(pid))
         return Account()
 
     def entry(self, stack: list[Location], state: str, count: Count, labels: Labels) -> Entry:
         found = stack[0] if stack[0].address else None  # else it only says that there is no stack
         leaf = self._leaves.get((state, found))
         if leaf is None:
-            leaf = self._leaves[state, found] = _leaf(self._traced[int(state)], found)
+            leaf = self._leaves[state, found] = _leaf(self._tables.traced[int(state)], found)
         return Entry([leaf, *stack[found is not None :]], (count.samples, count.weight), labels)
 
     def _pairing_of(self, note: Note) -> Pairing:
@@ -89,8 +88,7 @@ class Trace:
         if pairing is None:
             pairing = self._pairings[note.pid] = Pairing(self.results, note.token)
         elif pairing.losses != note.token:
-            pairing.losses = note.token
-            pairing.give_up()
+            pairing.give_up(note.token)
             self._strings.pop(note.tid, None)
         return pairing
 

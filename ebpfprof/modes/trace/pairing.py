@@ -74,20 +74,19 @@ class Pairing:
         if lane is not None and not lane.is_unwinding:
             lane.last_seen, lane.is_unwinding = time, True
 
-    def end_thread(self, tid: int, time: i64) -> None:
+    def end_thread(self, tid: int, time: i64, losses: i64) -> None:
         self._latest.pop(tid, None)
         if lane := self._on_own_track.pop(tid, None):
-            self._end_lane(lane, time)
+            self._end_lane(lane, time, losses)
 
-    def end(self, time: i64) -> None:
+    def end(self, time: i64, losses: i64) -> None:
         for lane in list(self._lanes.values()):
-            self._end_lane(lane, time)
+            self._end_lane(lane, time, losses)
 
-    def give_up(self) -> None:
+    def give_up(self, losses: i64) -> None:
         """Events were lost. An exit that follows may belong to another call than it seems to."""
-        for lane in list(self._lanes.values()):
-            while lane.calls:
-                self._close(lane, lane.calls[-1].start, Ending.LOST)
+        self.end(0, losses)
+        self.losses = losses
 
     def _new_lane(self, tid: int, goroutine: int, stack: Stack) -> Lane:
         key, thread = goroutine or stack.root_sp or -tid, stack.owner[0]
@@ -111,9 +110,11 @@ class Pairing:
         if function.doubt:
             self._close(lane, call.start, Ending.UNTIMED)
 
-    def _end_lane(self, lane: Lane, time: i64) -> None:
+    def _end_lane(self, lane: Lane, time: i64, losses: i64) -> None:
         while lane.calls:
-            if lane.calls[-1].left_at or lane.is_unwinding:
+            if losses != self.losses:
+                self._close(lane, lane.calls[-1].start, Ending.LOST)
+            elif lane.calls[-1].left_at or lane.is_unwinding:
                 self._close_the_left(lane)
             else:
                 self._close(lane, max(time, lane.last_seen), Ending.OPEN)
