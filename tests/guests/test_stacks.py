@@ -5,7 +5,7 @@ from elftools.elf.elffile import ELFFile
 from guests.builds import BUILDS
 from guests.chains import found_chain, true_chain
 
-# A case gives about 35.
+# A case gives about 30.
 ENOUGH_SAMPLES = 8
 
 RUNS = [

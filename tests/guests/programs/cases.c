@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <time.h>
 
-#define SPIN_MS 200
+#define SPIN_MS 160
 #define STEP_MS 20
 
 /* Hides from clang that nothing returns, or it would not save return addresses. */
@@ -132,6 +132,15 @@ static void end_after_ms(int child, long ms)
 	kill(child, SIGPROF);
 }
 
+static long ms_for(const char *name)
+{
+	if (strstr(name, "vdso")) /* only a part of a clock reading's time is spent there */
+		return 10 * SPIN_MS;
+	if (strstr(name, "altstack")) /* under emulation, such a sample can outlast its period */
+		return 2 * SPIN_MS;
+	return SPIN_MS;
+}
+
 int main(int argc, char **argv)
 {
 	signal(SIGPROF, leave);
@@ -140,8 +149,7 @@ int main(int argc, char **argv)
 		int status = -1, child = fork();
 
 		if (child) {
-			/* Only a part of a clock reading's time is spent in the vDSO. */
-			end_after_ms(child, strstr(*name, "vdso") ? 8 * SPIN_MS : SPIN_MS);
+			end_after_ms(child, ms_for(*name));
 			waitpid(child, &status, 0);
 			printf("%s/%s %d %d\n", basename(argv[0]), *name, child, status);
 			continue;
