@@ -3,6 +3,7 @@
 #include "common.h"
 #include "waits.h"
 #include "timesheets.h"
+#include "iowait.h"
 #include "wait_stacks.h"
 #include "sleepers.h"
 

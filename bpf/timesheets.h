@@ -5,9 +5,6 @@
 MAP(timesheets);
 MAP(shared_period);
 
-#define IOWAIT_OFFSET settings.own[0] /* of the word that holds the task's in_iowait */
-#define IOWAIT_MASK settings.own[1] /* 0 without BTF */
-
 #define ONLY_IF_ABSENT 1
 
 INLINE void *only_entry(void *map)
@@ -35,11 +32,6 @@ INLINE u64 time_between(const struct period *period, u64 from, u64 to)
 	if (from < period->start)
 		from = period->start;
 	return to > from ? to - from : 0;
-}
-
-INLINE u32 blocked_state(u64 task)
-{
-	return IOWAIT_MASK && u32_at(task + IOWAIT_OFFSET) & IOWAIT_MASK ? IO : SLEEPING;
 }
 
 /* Keeps the one that the task has, if it has one. */

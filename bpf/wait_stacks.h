@@ -14,8 +14,8 @@ MAP(desks);
 MAP(doorbells);
 MAP(switch_slots); /* both of its users run with interrupts off */
 
-#define INTERVAL_NS settings.own[2]
-#define DOUBLING_SHIFT settings.own[3] /* 32-bit JITs cannot divide */
+#define INTERVAL_NS settings.own[0]
+#define DOUBLING_SHIFT settings.own[1] /* 32-bit JITs cannot divide */
 
 #define BURST_NS 500000000
 /* Thresholds, as powers of two. A thread's first stack is worth more, and is not paced. */

@@ -44,6 +44,13 @@ struct period {
 	u64 refused; /* nonzero once a thread has found no room for its timesheet */
 };
 
+struct iowait_flag {
+	u32 offset;
+	u32 mask; /* 0 if it is not known */
+};
+
+#define PERSONALITY_MARKER 0x5001a500
+
 /* One for each CPU. */
 struct desk {
 	u64 paced_until;

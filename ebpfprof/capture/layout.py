@@ -65,14 +65,6 @@ def layout_from_btf() -> KernelLayout | None:
         return None
 
 
-def iowait_flag() -> tuple[int, int]:
-    """The offset of a task's word with `in_iowait`, and the mask. Zeros without BTF."""
-    with suppress(OSError, LookupError), open(KERNEL_BTF, "rb") as file:
-        word, bit = divmod(Btf(file.read()).bit_offset("task_struct.in_iowait"), 32)
-        return 4 * word, 1 << bit
-    return 0, 0
-
-
 def _thread_pointer(btf: Btf) -> int:
     if member := host_arch().kernel.thread_pointer_member:
         with suppress(LookupError):

@@ -29,6 +29,7 @@ class Timeline:
 
     def read(self, read_side_band: Callable[[], None]) -> Iterator[Event]:
         settled_until = self._waiting[-1].time if self._waiting else -1
+        last_words, self.last_words = self.last_words, []
         is_whole = self._ring.begin_batch()
         read_side_band()
         if self.arrivals:
@@ -47,11 +48,10 @@ class Timeline:
             yield sample
         while is_whole and waiting and waiting[0].time <= settled_until:
             yield roster.note(waiting.popleft())
-        if self.last_words:
-            yield from self._read_last_words()
+        if last_words:
+            yield from self._read_last_words(last_words)
 
-    def _read_last_words(self) -> Iterator[Event]:
-        words, self.last_words = self.last_words, []
+    def _read_last_words(self, words: list[Sample | Note]) -> Iterator[Event]:
         waiting, roster = self._waiting, self._roster
         # Each sample must meet the address space of its moment, and come before its notes.
         for event in sorted(words, key=attrgetter("time")):

@@ -19,4 +19,6 @@ TOTALS: Final = Struct("<8Q")  # by state: all the time, and then that in brief 
 TIMESHEET: Final = Struct(f"<16xII8xq{TOTALS.size}sQQQI12x")
 PERIOD: Final = Struct("<QQQ")  # start, end, whether a thread was refused
 SLEEPER: Final = Struct("<QQ")  # SP, and where the thread's own data lies; a sample follows
+IOWAIT_FLAG: Final = Struct("<II")  # offset, mask
+PERSONALITY_MARKER: Final = 0x5001A500
 DESK_BYTES: Final = 88

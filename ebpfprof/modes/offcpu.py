@@ -3,6 +3,7 @@
 from typing import Final
 
 from ebpfprof.aggregate.book import Book, Mode, Stack, Units
+from ebpfprof.aggregate.kernel_locations import KERNEL_PATH, UNNAMED_KERNEL
 from ebpfprof.aggregate.ledger import Count
 from ebpfprof.capture import waits
 from ebpfprof.capture.options import CaptureOptions
@@ -14,7 +15,7 @@ from ebpfprof.profile import model
 _MAX_DEPARTED: Final = 1024
 _LONGEST_NS: Final = 1 << 56  # over two years; a damaged capture may hold any time
 _SWITCHES: Final = ("__schedule", "schedule_tail")  # a newborn starts in the second
-_IO_SCHEDULER: Final = ("io_schedule", "io_schedule_timeout")
+_SOMEWHERE_IN_KERNEL: Final = model.Location(UNNAMED_KERNEL, None, 0)
 
 
 class Waits:
@@ -68,13 +69,11 @@ class Waits:
     def entry(
         self, stack: list[model.Location], state: str, count: Count, labels: model.Labels
     ) -> model.Sample:
-        names = [location.function.name for location in stack]
-        if state != STATE_NAMES[RUNNING]:  # the frames above the switch are our own doing
-            stack = stack[next((n for n, name in enumerate(names) if name in _SWITCHES), 0) :]
-        # Without BTF, only the stack tells.
-        if state == STATE_NAMES[SLEEPING] and any(name in names for name in _IO_SCHEDULER):
-            state = STATE_NAMES[IO]
-        return model.Sample(stack, (count.weight,), (*labels, ("state", state)))
+        if state != STATE_NAMES[RUNNING]:
+            stack = _without_our_frames(stack)
+        return model.Sample(
+            stack or [_SOMEWHERE_IN_KERNEL], (count.weight,), (*labels, ("state", state))
+        )
 
     def _end_wait(self, note: Note) -> None:
         sheet = self._sheets.get(note.tid)
@@ -118,6 +117,16 @@ class Waits:
         sheet = self._sheets.pop(tid, None)
         if sheet is not None:
             self._time += sum(sheet.settle_by_estimates())
+
+
+def _without_our_frames(stack: list[model.Location]) -> list[model.Location]:
+    """All that lies above the switch is our own doing. On arm, the kernel gets no further."""
+    names = [location.function.name for location in stack]
+    for depth, name in enumerate(names):
+        if name in _SWITCHES:
+            return stack[depth:]
+    in_kernel = [at for at in stack if at.mapping and at.mapping.path == KERNEL_PATH]
+    return stack[1:] if len(in_kernel) == 1 and "bpf_" in names[0] else stack
 
 
 def make(options: CaptureOptions) -> Mode:

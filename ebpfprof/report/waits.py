@@ -21,9 +21,8 @@ class Wait(NamedTuple):
 def wait_weights(profile: Profile) -> Counter[Wait]:
     weights: Counter[Wait] = Counter()
     for sample in profile.samples:
-        if sample.stack:
-            state = str(dict(sample.labels)["state"])
-            weights[Wait(state, *_where(sample.stack))] += sample.values[profile.default_type]
+        state = str(dict(sample.labels)["state"])
+        weights[Wait(state, *_where(sample.stack))] += sample.values[profile.default_type]
     return weights
 
 

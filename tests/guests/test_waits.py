@@ -8,6 +8,8 @@ from guests.visit import labelled
 
 pytestmark = pytest.mark.parametrize("guest", MACHINES)
 
+WITHOUT_KERNEL_STACKS = "arm"  # of threads that wait
+
 
 def test_naps_weigh_what_the_program_measured(visit, guest):
     recorded = labelled(visit(guest).replayed("waits"), "comm", "naps")
@@ -23,8 +25,9 @@ def test_a_rare_long_wait_gets_its_stack_as_it_ends(visit, guest):
     recorded = labelled(visit(guest).replayed("waits"), "comm", "naps")
     [asleep] = [s for s in recorded.through("rare_nap") if s.labels["state"] == "sleeping"]
     assert asleep.weight > 0.1e9
-    assert (asleep.labels["unwind"], asleep.kernel[-1]) == ("complete", "__schedule")
-    assert "do_nanosleep" in asleep.kernel
+    assert asleep.labels["unwind"] == "complete"
+    if guest != WITHOUT_KERNEL_STACKS:
+        assert asleep.kernel[-3:] == ("do_nanosleep", "schedule", "__schedule")
 
 
 def test_threads_that_never_wake_are_read_from_outside(visit, guest):
@@ -33,7 +36,7 @@ def test_threads_that_never_wake_are_read_from_outside(visit, guest):
         [stack] = recorded.through(function)
         assert (stack.labels["unwind"], stack.labels["state"]) == ("complete", "sleeping")
         assert stack.weight == pytest.approx(recorded.message.duration_nanos, 0.05)
-        assert stack.kernel
+        assert stack.kernel or guest == WITHOUT_KERNEL_STACKS
 
 
 def test_no_thread_has_more_time_than_has_passed(visit, guest):
@@ -42,3 +45,12 @@ def test_no_thread_has_more_time_than_has_passed(visit, guest):
         times[stack.labels["tid"]] += stack.weight
     assert max(times.values()) == pytest.approx(recorded.message.duration_nanos, 0.05)
     assert times[1] == pytest.approx(recorded.message.duration_nanos, 0.05)
+
+
+def test_the_flag_for_io_is_found(visit, guest):
+    """A guest has no disk, but threads that want the same page of a file wait as if it had."""
+    recorded = visit(guest).replayed("waits")
+    assert recorded.stats["knows_io"]
+    assert "io" not in {stack.labels["state"] for stack in recorded.through("doze")}
+    in_io = [stack for stack in recorded.stacks if "io_schedule" in stack.kernel]
+    assert "sleeping" not in {stack.labels["state"] for stack in in_io}

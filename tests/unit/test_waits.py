@@ -71,6 +71,8 @@ def test_python_agrees_with_waits_h():
             f"offsetof(struct timesheet, {f})": totals_end + 8 * n
             for n, f in enumerate(later_fields)
         },
+        "PERSONALITY_MARKER": waits.PERSONALITY_MARKER,
+        "sizeof(struct iowait_flag)": waits.IOWAIT_FLAG.size,
         "STATES": len(waits.STATE_NAMES),
         "sizeof(struct wait)": records.NOTE_BYTES + waits.WAIT.size,
         "sizeof(struct totals)": totals_end,
@@ -214,10 +216,12 @@ def in_kernel(*names):
     return frames("[kernel.kallsyms]_stext", *names)
 
 
-def test_our_own_frames_are_dropped_and_the_stack_tells_of_io():
+def test_our_own_frames_are_dropped():
     stack = in_kernel("bpf_prog", "finish_task_switch", "__schedule", "io_schedule", "vfs_read")
-    entry = Story().mode.entry(stack, "sleeping", Count(), ())
+    entry = Story().mode.entry(stack, "io", Count(), ())
     assert (entry.stack, entry.labels) == (stack[2:], (("state", "io"),))
+    user = frames("/app", "main")
+    assert Story().mode.entry(in_kernel("___bpf_prog_run") + user, "io", Count(), ()).stack == user
     assert Story().mode.entry(stack, "running", Count(), ()).stack == stack
 
 

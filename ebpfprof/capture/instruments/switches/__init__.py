@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.capture import bpf, calibration, perf, procfs, records, waits
 from ebpfprof.capture.instruments import Instrument, Rig
+from ebpfprof.capture.instruments.switches import iowait
 from ebpfprof.capture.instruments.switches.doorbells import Doorbells
 from ebpfprof.capture.instruments.switches.sleepers import Sleepers
 from ebpfprof.capture.instruments.switches.timesheets import Timesheet, read_timesheets
-from ebpfprof.capture.layout import iowait_flag
 from ebpfprof.capture.loaders import Source
 from ebpfprof.events import Account, Note, Sample
 
@@ -20,12 +20,15 @@ _TRACEPOINTS = {
     "sched_switch": "on_switch",
     "sched_process_exec": "on_running",
 }
-_SOURCE = Source(
-    "switches",
-    dict.fromkeys(
-        (*_TRACEPOINTS.values(), "on_interrupt", "adopt", "inspect"), bpf.RAW_TRACEPOINT_PROGRAM
-    ),
+_PROGRAMS = (
+    *_TRACEPOINTS.values(),
+    "on_interrupt",
+    "adopt",
+    "inspect",
+    "find_flags",
+    "find_iowait",
 )
+_SOURCE = Source("switches", dict.fromkeys(_PROGRAMS, bpf.RAW_TRACEPOINT_PROGRAM))
 _SPARE_TIMESHEETS = 16384
 _SAMPLES_PER_DOUBLING = 8
 _NEVER = (1 << 63) - 1
@@ -43,17 +46,20 @@ class Switches(Instrument):
                 "timesheets": (bpf.HASH, 8, waits.TIMESHEET.size, self._capacity),
                 "shared_period": (bpf.ARRAY, 4, waits.PERIOD.size, 1, bpf.MMAPABLE),
                 "shared_sleeper": (bpf.ARRAY, 4, sleeper_bytes, 1, bpf.MMAPABLE),
+                "iowait_flag": (bpf.ARRAY, 4, waits.IOWAIT_FLAG.size, 1, bpf.MMAPABLE),
                 "desks": (bpf.PERCPU_ARRAY, 4, waits.DESK_BYTES, 1),
                 "doorbells": (bpf.PERF_EVENT_ARRAY, 4, 4, programs.cpu_count),
                 "switch_slots": (bpf.ARRAY, 4, programs.slot_bytes, programs.cpu_count),
             }
         )
         doubling_shift = (_SAMPLES_PER_DOUBLING * interval).bit_length()
-        self._programs = programs.load(_SOURCE, *iowait_flag(), interval, doubling_shift)
+        self._programs = programs.load(_SOURCE, interval, doubling_shift)
         self._timesheets_fd = programs.maps["timesheets"]
         period = memoryview(programs.shared("shared_period", waits.PERIOD.size))
         self._period = rig.cleanup.enter_context(rig.cleanup.enter_context(period).cast("Q"))
         self._doorbells = rig.cleanup.enter_context(closing(Doorbells(programs)))
+        flag = programs.shared("iowait_flag", waits.IOWAIT_FLAG.size)
+        self._knows_io = iowait.locate(flag, self._programs)
         self._route = calibration.route_to_tasks(self._programs["inspect"])
         self._sleepers = Sleepers(
             lambda tid: self._run_on_thread("inspect", tid),
@@ -101,11 +107,16 @@ class Switches(Instrument):
         self._timeline.last_words += last_words
 
     def account(self) -> Account:
-        figures = {"threads_left_out": bool(self._period[_REFUSED])}
-        if not self._period[_REFUSED]:
-            return Account((), figures)
-        line = f"Only {self._capacity:,} threads could be followed at once, so totals are low."
-        return Account([line], figures)
+        lines, has_refused = [], bool(self._period[_REFUSED])
+        if has_refused:
+            lines.append(
+                f"Only {self._capacity:,} threads are followed at once, so totals are low."
+            )
+        if not self._knows_io:
+            lines.append(
+                "Waits for I/O count as sleeping: this kernel needs BTF to tell them apart."
+            )
+        return Account(lines, {"threads_left_out": has_refused, "knows_io": self._knows_io})
 
     def _find_the_running(self) -> None:
         """An adopted thread passes for blocked until then, and may never be switched out."""

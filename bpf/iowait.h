@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * A task's in_iowait flag, and how to find it without BTF. It cannot be set at will, but its
+ * neighbours can. In the mainline kernel they are:
+ *
+ *   personality | a word of flags | sched_remote_wakeup:1, some that stay 0, in_execve:1, in_iowait:1
+ */
+#pragma once
+
+MAP(iowait_flag);
+
+#define MAX_PERSONALITY_OFFSET 8192
+#define UNUSED_PERSONALITY_BITS 0xf001ff00 /* an exec leaves these alone */
+
+INLINE u32 blocked_state(u64 task)
+{
+	struct iowait_flag *flag = only_entry(MAP_REF(iowait_flag));
+
+	return flag && u32_at(task + flag->offset) & flag->mask ? IO : SLEEPING;
+}
+
+/* Python runs this in a thread that has the marker for its personality. */
+PROGRAM("raw_tp")
+int find_flags(struct tracepoint_context *ctx)
+{
+	struct iowait_flag *flag = only_entry(MAP_REF(iowait_flag));
+	u64 task = current_task();
+
+	for (u32 offset = 0; flag && offset < MAX_PERSONALITY_OFFSET; offset += 4) {
+		if (u32_at(task + offset) == PERSONALITY_MARKER) {
+			flag->offset = offset + 8;
+			return 1;
+		}
+	}
+	return 0;
+}
+
+/* And this at the exec of a child of that thread. */
+PROGRAM("raw_tp")
+int find_iowait(struct tracepoint_context *ctx)
+{
+	struct iowait_flag *flag = only_entry(MAP_REF(iowait_flag));
+	u64 task = current_task();
+
+	if (flag && (u32_at(task + flag->offset - 8) & UNUSED_PERSONALITY_BITS) == PERSONALITY_MARKER) {
+		u32 flags = u32_at(task + flag->offset) & ~1;
+
+		flag->mask = (flags & -flags) << 1;
+	}
+	return 0;
+}
