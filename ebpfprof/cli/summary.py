@@ -27,7 +27,7 @@ _NOT_CAPTURED = f"[incomplete: {Outcome.NOT_CAPTURED}]"
 def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
     seconds, counts = facts.duration_ns / 1e9, facts.counts
     has_waits = facts.options.mode in _WAITING_MODES
-    if samples := endings.outcomes.total() if endings else counts.taken - counts.lost:
+    if samples := endings.outcomes.total() if endings else _samples_captured(facts):
         noun = "sample" if samples == 1 else "samples"
         yield f"{samples:,} {noun} in {seconds:.1f} s, {counts.lost or 'none'} lost."
     else:
@@ -49,6 +49,12 @@ def how_to_open(path: str) -> str:
     if format_of(path) == "pprof":
         return f"Wrote {path}. Open it with: go tool pprof -http=: {argument}"
     return f"Wrote {path}. Draw it with: flamegraph.pl {argument} > flame.svg"
+
+
+def _samples_captured(facts: Facts) -> int:
+    from_outside = facts.account.figures.get("stacks_from_outside")
+    by_bpf = facts.counts.taken - facts.counts.lost
+    return by_bpf + (from_outside if isinstance(from_outside, int) else 0)
 
 
 def _busiest(profile: Profile) -> Iterator[str]:

@@ -10,6 +10,7 @@ from ebpfprof.unwind.outcome import Outcome
 
 # Samples that fall further short of the truth have missed something. They are not to stand for it.
 _MAX_STRETCH: Final = 2
+_MAX_WEIGHT: Final = 1 << 62  # a damaged capture may add up to anything
 
 
 class _Share:
@@ -35,7 +36,7 @@ class Timesheet:
         if time or samples:
             count = self._book.count_of(stack, STATE_NAMES[state])
             count.samples += samples
-            count.weight += time
+            count.weight = min(int(count.weight) + time, _MAX_WEIGHT)
             self._credited[state] += time
 
     def estimate(self, stack: Stack, state: int, time: int, samples: int) -> None:

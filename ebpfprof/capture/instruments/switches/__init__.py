@@ -116,7 +116,8 @@ class Switches(Instrument):
             lines.append(
                 "Waits for I/O count as sleeping: this kernel needs BTF to tell them apart."
             )
-        return Account(lines, {"threads_left_out": has_refused, "knows_io": self._knows_io})
+        figures = {"threads_left_out": has_refused, "knows_io": self._knows_io}
+        return Account(lines, {"stacks_from_outside": self._sleepers.stacks_read, **figures})
 
     def _find_the_running(self) -> None:
         """An adopted thread passes for blocked until then, and may never be switched out."""

@@ -26,6 +26,7 @@ class Look(NamedTuple):
 
 class Sleepers:
     def __init__(self, inspect: Callable[[int], bool], findings: mmap.mmap, rig: Rig) -> None:
+        self.stacks_read = 0
         self._inspect = inspect
         self._findings = findings
         self._decoder = rig.timeline.decoder
@@ -41,6 +42,7 @@ class Sleepers:
         if not with_stack:
             sample.machine = NO_USER_STACK
             return Look(sample, False, is_runnable, [])
+        self.stacks_read += 1
         if sample.machine != NO_USER_STACK:
             self._copy_stack(sample, *waits.SLEEPER.unpack_from(self._findings))
         return Look(sample, True, is_runnable, _kernel_frames(tid))
