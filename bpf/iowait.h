@@ -19,14 +19,10 @@ INLINE u32 blocked_state(u64 task)
 	return flag && u32_at(task + flag->offset) & flag->mask ? IO : SLEEPING;
 }
 
-/* Python runs this in a thread that has the marker for its personality. */
-PROGRAM("raw_tp")
-int find_flags(struct tracepoint_context *ctx)
+/* In a thread that has the marker for its personality. */
+INLINE int locate_flags(struct iowait_flag *flag, u64 task)
 {
-	struct iowait_flag *flag = only_entry(MAP_REF(iowait_flag));
-	u64 task = current_task();
-
-	for (u32 offset = 0; flag && offset < MAX_PERSONALITY_OFFSET; offset += 4) {
+	for (u32 offset = 0; offset < MAX_PERSONALITY_OFFSET; offset += 4) {
 		if (u32_at(task + offset) == PERSONALITY_MARKER) {
 			flag->offset = offset + 8;
 			return 1;
@@ -35,17 +31,12 @@ int find_flags(struct tracepoint_context *ctx)
 	return 0;
 }
 
-/* And this at the exec of a child of that thread. */
-PROGRAM("raw_tp")
-int find_iowait(struct tracepoint_context *ctx)
+/* Inside an exec, which has to be that of a child of such a thread. */
+INLINE void locate_iowait(struct iowait_flag *flag, u64 task)
 {
-	struct iowait_flag *flag = only_entry(MAP_REF(iowait_flag));
-	u64 task = current_task();
+	u32 personality = u32_at(task + flag->offset - 8);
+	u32 flags = u32_at(task + flag->offset) & ~1;
 
-	if (flag && (u32_at(task + flag->offset - 8) & UNUSED_PERSONALITY_BITS) == PERSONALITY_MARKER) {
-		u32 flags = u32_at(task + flag->offset) & ~1;
-
+	if ((personality & UNUSED_PERSONALITY_BITS) == PERSONALITY_MARKER)
 		flag->mask = (flags & -flags) << 1;
-	}
-	return 0;
 }

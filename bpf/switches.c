@@ -179,3 +179,23 @@ int inspect(struct tracepoint_context *ctx)
 	describe_sleeper(sleeper, state, task);
 	return 1;
 }
+
+/* And these two stand in for BTF, at the start. */
+
+PROGRAM("raw_tp")
+int find_flags(struct tracepoint_context *ctx)
+{
+	struct iowait_flag *flag = only_entry(MAP_REF(iowait_flag));
+
+	return flag && locate_flags(flag, current_task());
+}
+
+PROGRAM("raw_tp")
+int find_iowait(struct tracepoint_context *ctx)
+{
+	struct iowait_flag *flag = only_entry(MAP_REF(iowait_flag));
+
+	if (flag)
+		locate_iowait(flag, current_task());
+	return 0;
+}

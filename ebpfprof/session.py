@@ -87,7 +87,7 @@ class Session:
     def start(self) -> None:
         """The last step that can be refused, by a command that will not run."""
         self._started_at_ns, self._start_ns = time.time_ns(), time.monotonic_ns()
-        self._capture.start()
+        self._capture.start(self._start_ns)
 
     def run(
         self,
@@ -98,7 +98,7 @@ class Session:
         """Until the time is up, the target exits, or a request comes. Works once."""
         stopped_by = self._read_until_stopped(duration, requests, progress)
         duration_ns = self._elapsed_ns()
-        self._capture.stop()
+        self._capture.stop(self._start_ns + duration_ns)
         given_up = self._read_the_rest(requests)
         facts = self._facts()
         counts = facts.counts._replace(lost=facts.counts.lost + given_up)

@@ -88,14 +88,16 @@ class LiveCapture:
         self._timeline.arrivals += procfs.snapshot(pid, now)
         self.instrument.add(pid)
 
-    def start(self) -> None:
+    def start(self, now: int) -> None:
+        self._timeline.start = now
         self._has_started = True
         self._cpus.set_sampling(self._has_sampler)
         self.instrument.start()
         self._target.start()
 
-    def stop(self) -> None:
+    def stop(self, now: int) -> None:
         """What has been taken can still be read."""
+        self._timeline.end = now
         self._cpus.set_sampling(False)
         self.instrument.stop()
 

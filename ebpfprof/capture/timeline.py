@@ -21,6 +21,7 @@ class Timeline:
 
     def __init__(self, ring: Ring, roster: Roster) -> None:
         self.decoder = SampleDecoder()
+        self.start = self.end = 0  # of the recording, once they have come
         self.arrivals: list[ProcessEvent] = []  # for the next batch, in any order
         self.last_words: list[Sample | Note] = []  # later than all that the ring will hold
         self._ring = ring

@@ -21,7 +21,7 @@ def test_naps_weigh_what_the_program_measured(visit, guest):
     assert recorded.weight("long_nap") == pytest.approx(measured["long_nap"], 0.3)
 
 
-def test_a_rare_long_wait_gets_its_stack_as_it_ends(visit, guest):
+def test_a_rare_long_wait_gets_its_stack(visit, guest):
     recorded = labelled(visit(guest).replayed("waits"), "comm", "naps")
     [asleep] = [s for s in recorded.through("rare_nap") if s.labels["state"] == "sleeping"]
     assert asleep.weight > 0.1e9
@@ -35,7 +35,7 @@ def test_threads_that_never_wake_are_read_from_outside(visit, guest):
     for function in ("never_wake", "await_input"):
         [stack] = recorded.through(function)
         assert (stack.labels["unwind"], stack.labels["state"]) == ("complete", "sleeping")
-        assert stack.weight == pytest.approx(recorded.message.duration_nanos, 0.05)
+        assert stack.weight == recorded.message.duration_nanos
         assert stack.kernel or guest == WITHOUT_KERNEL_STACKS
 
 

@@ -82,11 +82,11 @@ def spawn_blocked(profiler, waits, *prefix):
 def test_sleeps(profiler, waits):
     recorded = profiler.record("--mode", "offcpu", "--", waits, "naps", 10, 10 * MS)
     assert sample_types(recorded) == ["off_cpu/nanoseconds"]
-    assert set(by_label(recorded.stacks, "state")) == {"sleeping", "runnable"}
+    assert set(by_label(recorded.stacks, "state")) - {"io"} == {"sleeping", "runnable"}
     for function, asked in {"short_nap": 100 * MS, "long_nap": 300 * MS}.items():
         assert recorded.weight(function) == pytest.approx(measured(recorded.stdout)[function], 0.05)
         [stack] = [s for s in asleep_in(recorded, function) if "do_nanosleep" in s.kernel]
-        assert stack.user == (*MAIN, function, *NAP)
+        assert stack.user == (*MAIN, "naps", function, *NAP)
         assert stack.kernel[-1] == "__schedule"
         assert stack.weight > 0.7 * asked
     assert "sleeping  doze > nanosleep" in recorded.stderr
@@ -163,13 +163,12 @@ def test_running_time_that_the_sampler_misses(any_loader, waits):
 def test_threads_that_never_wake(any_loader, waits, mode):
     target = spawn_blocked(any_loader, waits)
     switches = Path(f"/proc/{target.pid}/status").read_text().partition("voluntary")[2]
-    recorded = any_loader.record("--mode", mode, "--pid", target.pid, "-d", "1")
+    recorded = any_loader.record("--mode", mode, "--pid", target.pid, "-d", "200ms")
     assert {(s.user, s.labels["state"], s.labels["unwind"]) for s in recorded.stacks} == {
         ((*MAIN, "await_input", "read"), "sleeping", "complete"),
         ((*THREAD, "never_wake", "hang_on_frame_pointer", "pause"), "sleeping", "complete"),
     }
-    for stack in recorded.stacks:
-        assert stack.weight == pytest.approx(recorded.message.duration_nanos, 0.05)
+    assert [stack.weight for stack in recorded.stacks] == [recorded.message.duration_nanos] * 2
     assert "vfs_read" in recorded.through("await_input")[0].kernel
     assert Path(f"/proc/{target.pid}/status").read_text().endswith(switches), "it never stirred"
 
@@ -209,7 +208,9 @@ def test_a_high_rate_is_sampled_without_bias(any_loader, waits):
 
 def test_the_frequency_bounds_the_stacks_copied(any_loader, waits):
     target = any_loader.spawn_ready(waits, "ping-pong", 10**9)
-    recorded = any_loader.record_after_go(target, "--mode", "wall", "-F", "99", "-d", "1")
+    target.stdin.write(b"!")
+    target.stdin.flush()
+    recorded = any_loader.record("--mode", "wall", "--pid", target.pid, "-F", "99", "-d", "1")
     elapsed = recorded.message.duration_nanos
     burst = 400
     assert 50 < recorded.stats["samples_taken"] < 2 * 99 * elapsed / 1e9 + burst
@@ -260,4 +261,4 @@ def test_a_cgroup(any_loader, waits, cgroup):
     recorded = any_loader.finish(process)
     assert set(by_label(recorded.stacks, "pid")) == {member.pid, newcomer.pid}
     assert recorded.weight("long_nap") == pytest.approx(truth["long_nap"], 0.05)
-    assert recorded.weight("never_wake") == pytest.approx(recorded.message.duration_nanos, abs=1e8)
+    assert recorded.weight("never_wake") == recorded.message.duration_nanos

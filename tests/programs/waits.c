@@ -50,7 +50,7 @@ FRAME void short_nap(long long ns) { doze(ns); }
 FRAME void long_nap(long long ns) { doze(ns); }
 FRAME void rare_nap(long long ns) { doze(ns); }
 
-static void naps(int rounds, long long ns)
+FRAME void naps(int rounds, long long ns)
 {
 	long long short_nap_ns = 0, long_nap_ns = 0, rare_nap_ns = 0;
 

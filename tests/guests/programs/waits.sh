@@ -5,5 +5,5 @@ mkfifo /tmp/silence
 blocked=$!
 until [ -s blocked.out ]; do sleep 0.2; done
 ln -s /opt/waits /tmp/naps
-echo '/tmp/naps naps 400 1000000' | sh capture.sh waits --all --mode wall -F 49
+echo '/tmp/naps naps 500 1000000' | sh capture.sh waits --all --mode wall -F 99
 kill $blocked

@@ -1,7 +1,6 @@
 """Follows the targets' threads on and off the CPUs, for the modes `offcpu` and `wall`."""
 
 import os
-import time
 from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.capture import bpf, calibration, perf, procfs, records, waits
@@ -83,7 +82,7 @@ class Switches(Instrument):
         self._find_the_running()
 
     def start(self) -> None:
-        self._period[_START] = time.monotonic_ns()
+        self._period[_START] = self._timeline.start
         self._period[_END] = _NEVER
 
     def refresh(self) -> None:
@@ -92,8 +91,8 @@ class Switches(Instrument):
 
     def stop(self) -> None:
         """BPF watches on while we read the blocked threads, to show any that stirs meanwhile."""
-        self._period[_END] = end = time.monotonic_ns()
-        start = self._period[_START]
+        start, end = self._timeline.start, self._timeline.end
+        self._period[_END] = end
         seen = {
             sheet.place(): self._sleepers.look_at(sheet.tid, sheet.lacks_a_stack(end))
             for sheet in self._read_timesheets()
