@@ -127,9 +127,10 @@ INLINE void copy_hidden_returns(struct slot *slot, u64 task)
 {
 	u64 uprobes = settings.task_uprobes ? word_at(task + settings.task_uprobes) : 0;
 	u64 pending = uprobes ? word_at(uprobes + settings.uprobes_returns) : 0;
-	u64 used = *(volatile u64 *)&slot->used & ~7ULL;
+	/* The mask changes nothing. Unlike a test, it holds for the verifier through any spill. */
+	u64 used = *(volatile u64 *)&slot->used & (PAGE_BYTES - 8);
 
-	if (!pending || used > sizeof(struct sample) + MAX_KERNEL_FRAMES * 8)
+	if (!pending)
 		return;
 
 	struct window *window = (void *)&slot->sample + used;

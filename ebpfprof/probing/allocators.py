@@ -13,6 +13,7 @@ from ebpfprof.probing.recipes import Action, Recipe, Value, argument, constant, 
 from ebpfprof.probing.sites import Exit, ExitKind, Sites, sites_of
 
 _MAX_EXITS = 256
+_ALLOCATING = (Action.ALLOCATE, Action.ALLOCATE_UNSEEN, Action.MAP_MEMORY)
 # Their new and delete only call malloc and free, and a hit less is a third of the cost.
 _WRAPPING_LIBRARIES = ("libstdc++.so", "libc++.so", "libc++abi.so")
 _RETURNING_THEIR_ARGUMENT = ("memset", "memcpy", "memmove")
@@ -50,14 +51,14 @@ class AllocatorPlanner:
     def __init__(self) -> None:
         self.probed: list[str] = []  # the files that have allocators
         self.shortfalls: dict[str, str] = {}  # by function, why it lacks some probes or all
-        self.refusal = ""  # the latest reason for an allocator to have no probe at all
+        self.refusal = ""  # the first reason for an allocator to have no probe at all
         self._numbers = count()
 
     def plan(self, functions: Functions, refusal: str) -> Plan:
         name = os.path.basename(functions.path)
         found = {} if name.startswith(_WRAPPING_LIBRARIES) else functions.named(_NAMES)
         if refusal:
-            self.refusal = f"{name}: {refusal}" if found else self.refusal
+            self.refusal = self.refusal or (f"{name}: {refusal}" if found else "")
             return Plan({})
         file = _FilePlan(functions, self._numbers)
         for symbol, versions in found.items():
@@ -65,9 +66,9 @@ class AllocatorPlanner:
                 sites = sites_of(function, functions)
                 if reason := sites.refusal or file.add(symbol, sites):
                     self.shortfalls[f"{function.name} ({name})"] = reason
-                if sites.refusal:
+                if sites.refusal and not self.refusal:
                     self.refusal = f"{function.name} in {name}: {sites.refusal}"
-        if file.entries:
+        if any(probe.recipe.action in _ALLOCATING for probe in file.entries.values()):
             self.probed.append(functions.path)
         abandon = Probe(0, Recipe(Action.ABANDON))
         others = {entry: abandon for _, entry in unwinders(functions)}
