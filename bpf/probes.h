@@ -45,7 +45,7 @@ INLINE int identify(struct hit *hit, void *ctx)
 
 	if (!is_on || !*is_on || !state)
 		return 0;
-	hit->pid = process_id(state, current_task());
+	hit->pid = state->pid_level ? process_id(state, current_task()) : current_pid_and_tgid() >> 32;
 	if (!is_target(hit->pid))
 		return 0;
 

@@ -16,6 +16,8 @@ _MAX_EXITS = 256
 _ALLOCATING = (Action.ALLOCATE, Action.ALLOCATE_UNSEEN, Action.MAP_MEMORY)
 # Their new and delete only call malloc and free, and a hit less is a third of the cost.
 _WRAPPING_LIBRARIES = ("libstdc++.so", "libc++.so", "libc++abi.so")
+_LOADERS = ("ld-linux", "ld-2.", "ld.so")  # glibc's, whose allocator only serves its own start
+_PREFIXES = ("je_", "_rjem_")  # of a jemalloc that is built into a program
 _RETURNING_THEIR_ARGUMENT = ("memset", "memcpy", "memmove")
 
 
@@ -44,7 +46,11 @@ _ALLOCATORS = {
 }
 _MAPPERS = ("mmap", "mmap64", "mremap")
 _RELEASERS = ("free", "cfree", "free_sized", "free_aligned_sized", "dallocx", "sdallocx", *_DELETE)
-_NAMES = (*_ALLOCATORS, *_MAPPERS, *_RELEASERS, "munmap")
+_NAMES = {name: name for name in (*_MAPPERS, "munmap")} | {
+    prefix + name: name
+    for name in (*_ALLOCATORS, *_RELEASERS)
+    for prefix in ("", *(() if name.startswith("_Z") else _PREFIXES))
+}
 
 
 class AllocatorPlanner:
@@ -56,7 +62,7 @@ class AllocatorPlanner:
 
     def plan(self, functions: Functions, refusal: str) -> Plan:
         name = os.path.basename(functions.path)
-        found = {} if name.startswith(_WRAPPING_LIBRARIES) else functions.named(_NAMES)
+        found = {} if name.startswith(_WRAPPING_LIBRARIES + _LOADERS) else functions.named(_NAMES)
         if refusal:
             self.refusal = self.refusal or (f"{name}: {refusal}" if found else "")
             return Plan({})
@@ -64,7 +70,7 @@ class AllocatorPlanner:
         for symbol, versions in found.items():
             for function in versions:
                 sites = sites_of(function, functions)
-                if reason := sites.refusal or file.add(symbol, sites):
+                if reason := sites.refusal or file.add(_NAMES[symbol], sites):
                     self.shortfalls[f"{function.name} ({name})"] = reason
                 if sites.refusal and not self.refusal:
                     self.refusal = f"{function.name} in {name}: {sites.refusal}"

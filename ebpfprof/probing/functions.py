@@ -8,6 +8,7 @@ from os.path import basename
 from typing import NamedTuple
 
 from ebpfprof.binary.allowance import Allowance
+from ebpfprof.binary.dynamic import needs_of
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.pclntab import GoTable, go_table, is_go_program
 from ebpfprof.binary.symtab import Symbols, own_symbols
@@ -65,12 +66,19 @@ class Functions:
         return [self._function(choice) for choice in choices]
 
     def named(self, symbols: Collection[str]) -> dict[str, list[Function]]:
-        """Global symbols of the file itself. A name that it lacks is left out."""
-        table = own_symbols(self.tables.elf)
-        found = table.named_symbols(Allowance(), list(symbols)) if table else []
-        catalog = Catalog(self.tables, from_symbols(found))
-        present = {alias.name for alias in catalog.aliases if alias.is_global}
-        return {name: self._global(catalog, name) for name in symbols if name in present}
+        """Cheaply, so without the debug file, unless a static program has only that.
+
+        Linkers make hidden symbols local, so those count. A name that it lacks is left out.
+        """
+        elf = self.tables.elf
+        table = own_symbols(elf)
+        if table and (elf.section(".symtab") or needs_of(elf).libraries):
+            found = table.named_symbols(Allowance(), list(symbols))
+            catalog = Catalog(self.tables, from_symbols(found))
+        else:
+            catalog = self.catalog
+        present = {alias.name for alias in catalog.aliases}
+        return {name: self._called(catalog, name) for name in symbols if name in present}
 
     def near(self, glob: str, count: int) -> list[str]:
         symbols = [alias.name for alias in self.catalog.aliases if not is_cold(alias.name)]
@@ -115,8 +123,8 @@ class Functions:
             return go_table(self.tables.elf)
         return None
 
-    def _global(self, catalog: Catalog, name: str) -> list[Function]:
-        choices = self._choose(catalog, lambda alias: alias.is_global and alias.name == name)
+    def _called(self, catalog: Catalog, name: str) -> list[Function]:
+        choices = self._choose(catalog, lambda alias: alias.name == name)
         return [self._function(choice) for choice in choices]
 
     def _choose(self, catalog: Catalog, is_wanted: Callable[[Alias], bool]) -> list[_Choice]:

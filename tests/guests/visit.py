@@ -9,6 +9,7 @@ from itertools import chain
 
 from guests.builds import BUILDS, PROGRAMS
 from guests.machines import settings_of, vagrant_run
+from guests.probing import jobs_of
 
 from support.profiler import EBPFPROF
 from support.profiles import Recorded
@@ -39,6 +40,7 @@ def _script(guest):
             "cp -r opt /",  # each read from the share is a trip to the host
             *(f"ln -s /opt/{BUILDS[guest]['libbpf'][0].name} /tmp/{alias}" for alias in _ALIASES),
             *(_recorder(guest, name) for name in BUILDS[guest]),
+            *(job.command() for job in jobs_of(guest)),
             "sh confined.sh 2>confined.err" if guest in CONFINED_GUESTS else "",
             'exec python3 report.py "$@"',
         ]
@@ -52,6 +54,8 @@ class Visit:
         (share / "opt").mkdir()
         for build in chain(*BUILDS[guest].values()):
             build.compile(share / "opt")
+        for job in jobs_of(guest):
+            job.compile(share, share / "opt")
         (share / "input").write_bytes(EVERY_BYTE)
         (share / "visit.sh").write_text(_script(guest))
         self.done = vagrant_run(guest, "--share", share, "--", "sh", "visit.sh", *AWKWARD_ARGUMENTS)

@@ -55,7 +55,7 @@ def assert_ten_of_each(recorded, kinds):
 
 def linked_with(allocator):
     library = [system_library(PRELOADED[allocator])] if allocator in PRELOADED else []
-    return ("-Wl,--no-as-needed", *library, *(["-static"] if "static" in allocator else []))
+    return ("-Wl,--no-as-needed", *library, *([f"-{allocator}"] if "static" in allocator else []))
 
 
 def test_every_allocation(profiler, build):
@@ -78,6 +78,7 @@ def test_every_allocation(profiler, build):
         ("jemalloc", None),
         ("tcmalloc", None),
         ("static", None),
+        ("static-pie", None),
         ("static", "i686-linux-gnu-gcc"),
         ("musl", "musl-gcc"),
         ("static", "musl-gcc"),
