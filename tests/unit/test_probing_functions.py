@@ -117,11 +117,13 @@ def test_a_plain_name_demangles_nothing(library, monkeypatch):
     assert asked == []
 
 
-def test_named_takes_whole_global_names(library):
+def test_named_takes_whole_names(library):
     with functions_of(library) as functions:
         found = functions.named(["read", "_read", "hidden", "malloc", "_ZN4shop4CartnwEm"])
     starts = {name: [each.start for each in found[name]] for name in found}
-    assert starts == {n: [symbols_of(library)[n][0]] for n in ("read", "_ZN4shop4CartnwEm")}
+    assert starts == {
+        n: [symbols_of(library)[n][0]] for n in ("read", "hidden", "_ZN4shop4CartnwEm")
+    }
 
 
 @pytest.mark.parametrize(("glob", "name"), [("hiden", "hidden"), ("total", "shop::Cart::total")])

@@ -1,0 +1,1 @@
+"""Where an agent's windows go, and how they are found again."""

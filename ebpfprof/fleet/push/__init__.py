@@ -1,0 +1,1 @@
+"""Sending windows to servers."""
