@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from ebpfprof.capture.facts import Facts
-from ebpfprof.cli.summary import _completeness, _losses
+from ebpfprof.cli.summary import completeness, losses
 from ebpfprof.modes.trace.results import Times
 from ebpfprof.probing.points import Traced
 from ebpfprof.report import calls, heap
@@ -19,7 +19,7 @@ def heap_summary(facts: Facts, endings: Endings) -> Iterator[str]:
         for place, *sizes in heap.callers(endings.profile):
             cells = "".join(f"{heap.size_text(size):>12}" for size in sizes)
             yield f"{cells}  {place.function}  {os.path.basename(place.file)}".rstrip()
-        yield from ("", *_completeness(endings))
+        yield from ("", *completeness(endings))
         yield "pprof shows what is held; -sample_index=alloc_space shows what was allocated."
     elif (mean := facts.options.sample_bytes) > 1:
         yield (
@@ -28,7 +28,7 @@ def heap_summary(facts: Facts, endings: Endings) -> Iterator[str]:
         )
     else:
         yield f"No allocations in {seconds:.2f} s."
-    yield from _losses(facts.counts)
+    yield from losses(facts.counts)
 
 
 def trace_summary(
@@ -40,6 +40,6 @@ def trace_summary(
         f"{facts.duration_ns / 1e9:.1f} s, to {len(times):,} of {probed:,} traced functions."
     )
     if count:
-        yield from ("", *calls.table(times), "", *_completeness(endings))
+        yield from ("", *calls.table(times), "", *completeness(endings))
     yield from calls.remarks(traced, times)
-    yield from _losses(facts.counts)
+    yield from losses(facts.counts)

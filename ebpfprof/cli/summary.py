@@ -38,10 +38,10 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
             "",
             *(_longest_waits(endings.profile) if has_waits else _hottest(endings.profile, facts)),
             "",
-            *_completeness(endings),
+            *completeness(endings),
             *_methods(endings),
         )
-    yield from _losses(counts, has_waits)
+    yield from losses(counts, has_waits)
 
 
 def how_to_open(path: str) -> str:
@@ -111,7 +111,7 @@ def _file(place: Place) -> str:
     return "[kernel]" if place.file == KERNEL_PATH else os.path.basename(place.file)
 
 
-def _completeness(endings: Endings) -> Iterator[str]:
+def completeness(endings: Endings) -> Iterator[str]:
     share = endings.complete_share()
     if share is None:
         if endings.outcomes.total():
@@ -166,7 +166,7 @@ def _why_no_samples(facts: Facts) -> str:
     return f"the target was idle or blocked, and {interval}; record longer, or under load"
 
 
-def _losses(counts: Counts, has_waits: bool = False) -> Iterator[str]:
+def losses(counts: Counts, has_waits: bool = False) -> Iterator[str]:
     if counts.lost:
         yield f"{counts.lost:,} samples came faster than they were read: lower -F, or use --raw."
     if counts.lost and has_waits:

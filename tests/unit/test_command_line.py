@@ -9,6 +9,7 @@ from ebpfprof import __version__
 from ebpfprof.cli import values
 
 from support.profiler import EBPFPROF, Profiler, process_state, wait_until
+from support.tracer import Tracer
 
 MARK = ("--", "touch", "ran")
 
@@ -42,6 +43,9 @@ def profiler(tmp_path):
         *[(("--unwind", m, *MARK), 2, "dwarf,ehabi") for m in ("orc", "", "fp,no-fp", "no-orc")],
         (("--raw", "nowhere/a.raw", *MARK), 1, "folder does not exist"),
         (("--event", "cycle", *MARK), 2, "cpu-clock"),
+        (("--mode", "heap", "--event", "cycles", *MARK), 2, "no meaning with --mode heap"),
+        (("--sample-bytes", "1", *MARK), 2, "add --mode heap"),
+        *[(("--mode", "heap", "--sample-bytes", n, *MARK), 2, "up to 1G") for n in ("2G", "x")],
         (("--debug-dir", "nowhere", *MARK), 2, "nowhere is no folder"),
         (("-o", "a.pprof", "--stats", "./a.pprof", *MARK), 2, "would overwrite"),
         (("--pid", "4194303"), 1, "no process has the pid 4194303"),
@@ -57,6 +61,27 @@ def profiler(tmp_path):
 )
 def test_refusal(profiler, arguments, status, message):
     assert message in profiler.refusal(*arguments, status=status)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (MARK, 2, "say what to trace"),
+        (("-f", "main"), 2, "say what to record"),
+        (("-f", "libc:", *MARK), 2, "names no function"),
+        (("-f", "main", "--list", "--all"), 2, "--list needs --pid"),
+        (("-f", "main", "--args", "float", *MARK), 2, "int, uint"),
+        (("-f", "main", "--result", "int,int", *MARK), 2, "at most 1"),
+        (("-f", "main", "--depth", "0", *MARK), 2, "is no depth"),
+        (("-f", "main", "--min-duration", "soon", *MARK), 2, "is no duration"),
+        (("-f", "main", "-o", "nowhere/a.trace.json", *MARK), 1, "folder does not exist"),
+        (("-f", "no_such_thing", "--list", *MARK), 1, "no function matches no_such_thing"),
+        (("-f", "libx:read", "--list", *MARK), 1, "no loaded file is called libx"),
+    ],
+)
+def test_refusal_to_trace(tmp_path, arguments, status, message):
+    with Tracer(tmp_path) as tracer:
+        assert message in tracer.refusal(*arguments, status=status)
 
 
 def test_thread_id_is_not_a_pid(profiler):

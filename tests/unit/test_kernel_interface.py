@@ -14,6 +14,7 @@ from ebpfprof.capture.btf import Btf
 from ebpfprof.capture.layout import KERNEL_BTF, KernelLayout
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import OWN_SETTINGS, Settings
+from ebpfprof.probing import recipes
 
 from support.tools import REPOSITORY, run
 
@@ -54,8 +55,12 @@ def test_python_agrees_with_records_h():
         "TARGET_SAMPLE": marks.SAMPLE,
         "TARGET_CHILDREN": marks.CHILDREN,
         "TARGET_AFTER_EXEC": marks.AFTER_EXEC,
+        "sizeof(struct recipe)": recipes.RECIPE_BYTES,
+        **{action.name: action.value for action in recipes.Action},
+        **{n: v for n, v in vars(recipes).items() if n.startswith(("NOTE_", "ASKED_", "MAX_"))},
     }
-    source = '#include <stddef.h>\n#include "loader.h"\n#include "records.h"\n' + "".join(
+    headers = ("stddef.h", "loader.h", "records.h", "recipes.h")
+    source = "".join(f'#include "{name}"\n' for name in headers) + "".join(
         f'_Static_assert({claim} == {value}, "{claim}");\n' for claim, value in claims.items()
     )
     assert run("gcc", "-fsyntax-only", f"-I{REPOSITORY}/bpf", "-xc", "-", input=source) == ""

@@ -1,0 +1,48 @@
+"""The heap's bookkeeping, on notes in any order, as losses and damaged captures give them."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.events import Note
+from ebpfprof.modes.heap import Heap
+from ebpfprof.probing import recipes
+
+PAGE = 4096
+
+
+def allocated_and_held(notes):
+    heap = Heap(CaptureOptions(mode="heap", sample_bytes=1))
+    for kind, detail, value, token in notes:
+        heap.note(Note(0, 1, 1, kind, detail, value, token))
+    heap.finish(0, 1)
+    heap.book.pack_all()
+    states = [key[3] for key in heap.book.ledger.stacks]
+    rows = [(states[stack], size) for _, _, _, stack, _, size, _ in heap.book.ledger.rows()]
+    assert all(size >= 0 for _, size in rows)
+    return sum(size for _, size in rows), sum(size for state, size in rows if state == "held")
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(1, 20), st.integers(1, 8)), max_size=30))
+def test_mappings_against_a_set_of_pages(steps):
+    notes, pages, total = [], set(), 0
+    for maps, first, count in steps:
+        start, size, span = first * PAGE, count * PAGE, set(range(first, first + count))
+        if maps:
+            notes.append((recipes.NOTE_ASKED, recipes.ASKED_FOR_MAPPING, size, size))
+            notes.append((recipes.NOTE_RETURNED, 1, start, 0))
+            pages, total = pages | span, total + size
+        else:
+            notes.append((recipes.NOTE_UNMAPPED, 0, start, size - 1))
+            pages -= span
+    assert allocated_and_held(notes) == (total, len(pages) * PAGE)
+
+
+NUMBERS = st.sampled_from([0, 1, 100, PAGE, 3 * PAGE, -1, 1 << 43, (1 << 63) - 1, -1 << 63])
+
+
+@given(st.lists(st.tuples(st.integers(3, 10), st.integers(0, 3), NUMBERS, NUMBERS), max_size=40))
+def test_any_notes_hold_no_more_than_was_asked_for(notes):
+    allocated, held = allocated_and_held(notes)
+    asked = sum(max(token, 0) for kind, _, _, token in notes if kind == recipes.NOTE_ASKED)
+    assert 0 <= held <= allocated <= asked
