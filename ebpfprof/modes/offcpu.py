@@ -1,5 +1,6 @@
 """Each stack weighs the time for which threads have waited in it."""
 
+import re
 from typing import Final
 
 from ebpfprof.aggregate.book import Book, Mode, Stack, Units
@@ -15,6 +16,7 @@ from ebpfprof.profile import model
 _MAX_DEPARTED: Final = 1024
 _LONGEST_NS: Final = 1 << 56  # over two years; a damaged capture may hold any time
 _SWITCHES: Final = ("__schedule", "schedule_tail")  # a newborn starts in the second
+_OUR_PROGRAM: Final = re.compile(r"_*bpf_prog")  # compiled, or interpreted
 _SOMEWHERE_IN_KERNEL: Final = model.Location(UNNAMED_KERNEL, None, 0)
 
 
@@ -120,13 +122,12 @@ class Waits:
 
 
 def _without_our_frames(stack: list[model.Location]) -> list[model.Location]:
-    """All that lies above the switch is our own doing. On arm, the kernel gets no further."""
-    names = [location.function.name for location in stack]
+    """All that lies above the switch is our own doing. Some kernels' walks get no further."""
+    names = [at.function.name for at in stack if at.mapping and at.mapping.path == KERNEL_PATH]
     for depth, name in enumerate(names):
         if name in _SWITCHES:
             return stack[depth:]
-    in_kernel = [at for at in stack if at.mapping and at.mapping.path == KERNEL_PATH]
-    return stack[1:] if len(in_kernel) == 1 and "bpf_" in names[0] else stack
+    return stack[len(names) :] if any(map(_OUR_PROGRAM.match, names)) else stack
 
 
 def make(options: CaptureOptions) -> Mode:

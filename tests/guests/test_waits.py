@@ -8,7 +8,8 @@ from guests.visit import labelled
 
 pytestmark = pytest.mark.parametrize("guest", MACHINES)
 
-WITHOUT_KERNEL_STACKS = "arm"  # of threads that wait
+# Their kernels cannot unwind themselves from a tracepoint, or from one in an interrupt.
+CUT_SHORT = ("arm", "riscv64")
 
 
 def test_naps_weigh_what_the_program_measured(visit, guest):
@@ -16,9 +17,15 @@ def test_naps_weigh_what_the_program_measured(visit, guest):
     measured = {
         name: int(ns) for name, ns in map(str.split, visit(guest).read("waits.out").splitlines())
     }
-    in_naps = recorded.weight("short_nap") + recorded.weight("long_nap")
-    assert in_naps == pytest.approx(measured["short_nap"] + measured["long_nap"], 0.15)
-    assert recorded.weight("long_nap") == pytest.approx(measured["long_nap"], 0.3)
+    # Under emulation the sampler misses ticks, which leaves running time without stacks.
+    unplaced = sum(
+        stack.weight
+        for stack in labelled(recorded, "state", "running").stacks
+        if stack.labels["unwind"] == "not-captured"
+    )
+    leeway = 0.15 * (measured["short_nap"] + measured["long_nap"])
+    for function in ("short_nap", "long_nap"):
+        assert -leeway < measured[function] - recorded.weight(function) < leeway + unplaced
 
 
 def test_a_rare_long_wait_gets_its_stack(visit, guest):
@@ -26,7 +33,7 @@ def test_a_rare_long_wait_gets_its_stack(visit, guest):
     [asleep] = [s for s in recorded.through("rare_nap") if s.labels["state"] == "sleeping"]
     assert asleep.weight > 0.1e9
     assert asleep.labels["unwind"] == "complete"
-    if guest != WITHOUT_KERNEL_STACKS:
+    if asleep.kernel or guest not in CUT_SHORT:
         assert asleep.kernel[-3:] == ("do_nanosleep", "schedule", "__schedule")
 
 
@@ -36,7 +43,7 @@ def test_threads_that_never_wake_are_read_from_outside(visit, guest):
         [stack] = recorded.through(function)
         assert (stack.labels["unwind"], stack.labels["state"]) == ("complete", "sleeping")
         assert stack.weight == recorded.message.duration_nanos
-        assert stack.kernel or guest == WITHOUT_KERNEL_STACKS
+        assert stack.kernel or guest == "arm"
 
 
 def test_no_thread_has_more_time_than_has_passed(visit, guest):

@@ -221,7 +221,8 @@ def test_our_own_frames_are_dropped():
     entry = Story().mode.entry(stack, "io", Count(), ())
     assert (entry.stack, entry.labels) == (stack[2:], (("state", "io"),))
     user = frames("/app", "main")
-    assert Story().mode.entry(in_kernel("___bpf_prog_run") + user, "io", Count(), ()).stack == user
+    cut_short = in_kernel("___bpf_prog_run", "handle_irq_desc", "call_on_irq_stack")
+    assert Story().mode.entry(cut_short + user, "io", Count(), ()).stack == user
     assert Story().mode.entry(stack, "running", Count(), ()).stack == stack
 
 
