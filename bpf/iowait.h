@@ -14,6 +14,11 @@ MAP(iowait_flag);
 
 INLINE u32 blocked_state(u64 task)
 {
+	u32 bit = settings.task_iowait_bit;
+
+	if (bit)
+		return u32_at(task + bit / 32 * 4) >> bit % 32 & 1 ? IO : SLEEPING;
+
 	struct iowait_flag *flag = only_entry(MAP_REF(iowait_flag));
 
 	return flag && u32_at(task + flag->offset) & flag->mask ? IO : SLEEPING;

@@ -142,6 +142,7 @@ struct settings {
 	u32 task_thread_pointer; /* or 0 */
 	u32 task_tid_address; /* or 0 */
 	u32 task_alternate_stack; /* its size follows it */
+	u32 task_iowait_bit; /* in bits, or 0 */
 	u32 mm_end_code;
 	u32 mm_start_stack;
 	u32 mm_exe_file; /* or 0 */

@@ -23,6 +23,7 @@ class KernelLayout(NamedTuple):
     task_thread_pointer: int = 0  # stays 0 if it is not known
     task_tid_address: int = 0
     task_alternate_stack: int = 0
+    task_iowait_bit: int = 0  # in bits; stays 0 if it is not known
     mm_end_code: int = 0
     mm_start_stack: int = 0
     mm_exe_file: int = 0  # stays 0 if it is not known
@@ -53,6 +54,7 @@ def layout_from_btf() -> KernelLayout | None:
             task_thread_pointer=_thread_pointer(btf),
             task_tid_address=btf.offset("task_struct.clear_child_tid"),
             task_alternate_stack=btf.offset("task_struct.sas_ss_sp"),
+            task_iowait_bit=btf.bit_offset("task_struct.in_iowait"),
             mm_end_code=btf.offset("mm_struct.end_code"),
             mm_start_stack=btf.offset("mm_struct.start_stack"),
             mm_exe_file=btf.offset("mm_struct.exe_file"),

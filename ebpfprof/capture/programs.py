@@ -53,7 +53,7 @@ class Programs:
         self.add_maps(self._shapes(scope, ring_bytes))
         numbers = b"".join(pack("=Q", cpu) for cpu in perf.cpus("possible"))
         bpf.update_element(self.maps["cpu_numbers"], bytes(4), numbers)
-        layout = layout_from_btf() or self._calibrated_layout(options.loader)
+        self.layout = layout = layout_from_btf() or self._calibrated_layout(options.loader)
         pace_ns = options.interval_ns if options.trigger.is_paced else 0
         has_cgroups = os.path.exists("/proc/self/cgroup")
         self._settings = Settings(

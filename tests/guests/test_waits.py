@@ -54,10 +54,8 @@ def test_no_thread_has_more_time_than_has_passed(visit, guest):
     assert times[1] == pytest.approx(recorded.message.duration_nanos, 0.05)
 
 
-def test_the_flag_for_io_is_found(visit, guest):
-    """A guest has no disk, but threads that want the same page of a file wait as if it had."""
+def test_waits_for_io_are_told_apart(visit, guest):
     recorded = visit(guest).replayed("waits")
     assert recorded.stats["knows_io"]
+    assert "io" in {stack.labels["state"] for stack in labelled(recorded, "comm", "cat").stacks}
     assert "io" not in {stack.labels["state"] for stack in recorded.through("doze")}
-    in_io = [stack for stack in recorded.stacks if "io_schedule" in stack.kernel]
-    assert "sleeping" not in {stack.labels["state"] for stack in in_io}

@@ -1,9 +1,12 @@
-# Wall time of two processes of tests/programs/waits.c: one that was blocked before the start,
-# and one whose naps are far more than -F allows stacks for.
+# Wall time of tests/programs/waits.c: blocked since before the start, and in more naps than -F
+# allows stacks for. A guest has no disk, but readers of one uncached page wait as if it had.
 mkfifo /tmp/silence
 /opt/waits blocked <>/tmp/silence >blocked.out &
 blocked=$!
 until [ -s blocked.out ]; do sleep 0.2; done
 ln -s /opt/waits /tmp/naps
-echo '/tmp/naps naps 500 1000000' | sh capture.sh waits --all --mode wall -F 99
+sh capture.sh waits --all --mode wall -F 99 <<END
+/tmp/naps naps 500 1000000
+for n in 1 2 3; do cat /usr/bin/[a-d]* >/dev/null & done; wait
+END
 kill $blocked

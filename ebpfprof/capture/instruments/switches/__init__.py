@@ -57,8 +57,11 @@ class Switches(Instrument):
         period = memoryview(programs.shared("shared_period", waits.PERIOD.size))
         self._period = rig.cleanup.enter_context(rig.cleanup.enter_context(period).cast("Q"))
         self._doorbells = rig.cleanup.enter_context(closing(Doorbells(programs)))
-        flag = programs.shared("iowait_flag", waits.IOWAIT_FLAG.size)
-        self._knows_io = iowait.locate(flag, self._programs)
+        self._knows_io = bool(programs.layout.task_iowait_bit)
+        if not self._knows_io:
+            iowait.calibrate(self._programs)
+            flag = programs.shared("iowait_flag", waits.IOWAIT_FLAG.size)
+            self._knows_io = bool(waits.IOWAIT_FLAG.unpack_from(flag)[1])
         self._route = calibration.route_to_tasks(self._programs["inspect"])
         self._sleepers = Sleepers(
             lambda tid: self._run_on_thread("inspect", tid),

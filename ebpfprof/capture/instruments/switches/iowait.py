@@ -1,31 +1,12 @@
-"""Tells BPF where a task says that it waits for I/O (bpf/iowait.h)."""
+"""Finds where a task says that it waits for I/O, on a kernel without BTF (bpf/iowait.h)."""
 
-import mmap
 import os
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
 
 from ebpfprof.capture import bpf, waits
-from ebpfprof.capture.btf import Btf
-from ebpfprof.capture.layout import KERNEL_BTF
 from ebpfprof.capture.syscalls import libc
-
-
-def locate(flag: mmap.mmap, programs: dict[str, int]) -> bool:
-    """False if it cannot be found."""
-    try:
-        waits.IOWAIT_FLAG.pack_into(flag, 0, *_by_btf())
-    except (OSError, LookupError):
-        calibrate(programs)
-    _, mask = waits.IOWAIT_FLAG.unpack_from(flag)
-    return bool(mask)
-
-
-def _by_btf() -> tuple[int, int]:
-    with open(KERNEL_BTF, "rb") as file:
-        word, bit = divmod(Btf(file.read()).bit_offset("task_struct.in_iowait"), 32)
-    return 4 * word, 1 << bit
 
 
 def calibrate(programs: dict[str, int]) -> None:
