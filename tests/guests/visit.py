@@ -7,6 +7,7 @@ import shutil
 from functools import cache
 from itertools import chain
 
+from guests import waiting
 from guests.builds import BUILDS, PROGRAMS
 from guests.machines import settings_of, vagrant_run
 from guests.probing import jobs_of
@@ -41,6 +42,7 @@ def _script(guest):
             *(f"ln -s /opt/{BUILDS[guest]['libbpf'][0].name} /tmp/{alias}" for alias in _ALIASES),
             *(_recorder(guest, name) for name in BUILDS[guest]),
             *(job.command() for job in jobs_of(guest)),
+            waiting.COMMAND,
             "sh confined.sh 2>confined.err" if guest in CONFINED_GUESTS else "",
             'exec python3 report.py "$@"',
         ]
@@ -56,6 +58,7 @@ class Visit:
             build.compile(share / "opt")
         for job in jobs_of(guest):
             job.compile(share, share / "opt")
+        waiting.compile_for(guest, share / "opt")
         (share / "input").write_bytes(EVERY_BYTE)
         (share / "visit.sh").write_text(_script(guest))
         self.done = vagrant_run(guest, "--share", share, "--", "sh", "visit.sh", *AWKWARD_ARGUMENTS)
