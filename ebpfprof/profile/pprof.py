@@ -43,7 +43,7 @@ class _Encoder:
             yield self._locations(locations[start : start + _ENTRIES_PER_PIECE])
         yield self._functions()
         yield self._header()
-        yield ProfileMessage(string_table=[_valid_utf8(text) for text in self._strings])
+        yield ProfileMessage(string_table=[valid_utf8(text) for text in self._strings])
 
     def _samples(self, samples: list[Sample]) -> Any:
         piece = ProfileMessage()
@@ -157,6 +157,6 @@ def _shifts(mappings: list[Mapping]) -> list[int]:
     return shifts
 
 
-def _valid_utf8(text: str) -> bytes:
+def valid_utf8(text: str) -> bytes:
     """Paths hold their stray bytes as surrogates; protobuf takes none."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace").encode()

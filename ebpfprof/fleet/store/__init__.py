@@ -1,0 +1,1 @@
+"""An agent's windows on its own disk. docs/query.md describes the format."""

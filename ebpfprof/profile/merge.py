@@ -1,0 +1,65 @@
+"""Several profiles as one."""
+
+from collections.abc import Sequence
+from operator import add
+
+from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.model import Labels, Location, Profile, Sample
+
+
+def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
+    """Samples with equal stacks and labels are summed, and so are the durations.
+
+    Without `by_address`, locations are equal when their files, functions and lines are.
+    """
+    first = profiles[0]
+    locations = _Locations(by_address)
+    samples: dict[tuple[tuple[Location, ...], Labels], Sample] = {}
+    for profile in profiles:
+        check_same_types(first, profile)
+        for sample in profile.samples:
+            stack = list(map(locations.__getitem__, sample.stack))
+            copy = Sample(stack, sample.values, sample.labels)
+            kept = samples.setdefault((tuple(stack), sample.labels), copy)
+            if kept is copy:
+                kept.taken = sample.taken
+            else:
+                kept.values = tuple(map(add, kept.values, sample.values))
+                kept.taken += sample.taken
+    return first._replace(
+        period=max(profile.period for profile in profiles),
+        time_ns=min((profile.time_ns for profile in profiles if profile.time_ns), default=0),
+        duration_ns=sum(profile.duration_ns for profile in profiles),
+        mappings=list(dict.fromkeys(each for profile in profiles for each in profile.mappings)),
+        samples=list(samples.values()),
+    )
+
+
+def check_same_types(one: Profile, other: Profile) -> None:
+    if one.sample_types != other.sample_types:
+        names = [", ".join(map("/".join, profile.sample_types)) for profile in (one, other)]
+        raise ProfilerError(
+            f"cannot combine a profile of {names[0]} with one of {names[1]}: choose one kind"
+        )
+
+
+class _Locations(dict[Location, Location]):
+    """Leads from each location to the first of its equals."""
+
+    def __init__(self, by_address: bool) -> None:
+        self._by_address = by_address
+        self._by_content: dict[object, Location] = {}
+
+    def __missing__(self, location: Location) -> Location:
+        mapping = location.mapping
+        # A file is loaded at another address in each process.
+        offset = location.address - (mapping.start - mapping.file_offset if mapping else 0)
+        content = (
+            mapping and (mapping.build_id or mapping.path),
+            offset if self._by_address else None,
+            location.function,
+            location.line,
+            *[(line.function, line.number) for line in location.inlined],
+        )
+        first = self[location] = self._by_content.setdefault(content, location)
+        return first
