@@ -41,7 +41,7 @@ def drive(
     signals = StopSignals()
 
     if not request.command:
-        with closing(_running_target(request)) as target:
+        with closing(running_target(request.pids, request.cgroup)) as target:
             recording = _record(target, request, signals, mode, planner)
         return report(recording)
 
@@ -51,13 +51,13 @@ def drive(
         our_status = report(recording)
         if recording.facts.stopped_by in (Stop.DURATION, Stop.CUT):
             say(f"Waiting for {request.command[0]}, which runs on unprofiled.")
-        return _wait_for(command, signals) or our_status
+        return wait_for(command, signals) or our_status
 
 
-def _running_target(request: Request) -> Target:
-    if request.cgroup is not None:
-        return Cgroup(request.cgroup)
-    return RunningProcesses(request.pids) if request.pids else AllProcesses()
+def running_target(pids: list[int], cgroup: str | None) -> Target:
+    if cgroup is not None:
+        return Cgroup(cgroup)
+    return RunningProcesses(pids) if pids else AllProcesses()
 
 
 def _record(
@@ -103,7 +103,7 @@ def _report(recording: Recording, request: Request) -> int:
     return status
 
 
-def _wait_for(command: Command, signals: StopSignals) -> int:
+def wait_for(command: Command, signals: StopSignals) -> int:
     poller = select.poll()
     for fd in (signals.fd, *command.pidfds):
         poller.register(fd, select.POLLIN)

@@ -15,9 +15,11 @@ _SENT_BY_KERNEL = 0x80
 
 
 class StopSignals:
-    def __init__(self) -> None:
+    def __init__(self, always_heeds_hangup: bool = False) -> None:
         numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        if (
+            always_heeds_hangup or signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
+        ):  # as under nohup
             numbers.append(signal.SIGHUP)
         self._numbers = set(numbers)
         self._to_pass_on: list[int] = []
@@ -35,17 +37,35 @@ class StopSignals:
             raise error
 
     def take(self) -> bool:
+        return bool(self._read())
+
+    def _read(self) -> set[int]:
         try:
-            pending = os.read(self.fd, 8 * _SIGNAL_INFO.size)
+            pending = list(_SIGNAL_INFO.iter_unpack(os.read(self.fd, 8 * _SIGNAL_INFO.size)))
         except BlockingIOError:
-            return False
-        for number, code in _SIGNAL_INFO.iter_unpack(pending):
+            return set()
+        for number, code in pending:
             # The terminal sends Ctrl-C to a launched command itself.
             if not (number == signal.SIGINT and code == _SENT_BY_KERNEL):
                 self._to_pass_on.append(number)
-        return True
+        return {number for number, _ in pending}
 
     def pass_on(self, pid: int) -> None:
         self.take()
         while self._to_pass_on:
             os.kill(pid, self._to_pass_on.pop(0))
+
+
+class AgentSignals(StopSignals):
+    """To an agent, SIGHUP means to reload."""
+
+    def __init__(self) -> None:
+        super().__init__(always_heeds_hangup=True)
+
+    def take_orders(self) -> set[str]:
+        return {"reload" if number == signal.SIGHUP else "stop" for number in self._read()}
+
+    def pass_on(self, pid: int) -> None:
+        self.take()
+        self._to_pass_on = [number for number in self._to_pass_on if number != signal.SIGHUP]
+        super().pass_on(pid)

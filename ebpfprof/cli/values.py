@@ -14,11 +14,22 @@ from ebpfprof.capture.options import (
 from ebpfprof.unwind.outcome import METHODS
 
 _QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) ?([a-z]*)")
-_SECONDS = {"": 1, "ns": 1e-9, "us": 1e-6, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS = {
+    "": 1,
+    "ns": 1e-9,
+    "us": 1e-6,
+    "ms": 0.001,
+    "s": 1,
+    "m": 60,
+    "min": 60,
+    "h": 3600,
+    "d": 86400,
+}
+_MIN_SIZE = 1 << 20
 _HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000}
 _BYTES = {"": 1, "b": 1} | {
     letter + ending: 1 << shift
-    for letter, shift in (("k", 10), ("m", 20), ("g", 30))
+    for letter, shift in (("k", 10), ("m", 20), ("g", 30), ("t", 40))
     for ending in ("", "b", "ib")
 }
 
@@ -67,6 +78,12 @@ def sample_bytes(text: str) -> int:
             "or 1 for every allocation"
         )
     return size
+
+
+def size(text: str) -> int:
+    if (number := int(_quantity(text, _BYTES))) < _MIN_SIZE:
+        raise ArgumentTypeError(f"{text!r} is no size: give 1M or more, such as 500M or 2G")
+    return number
 
 
 def depth(text: str) -> int:
