@@ -16,7 +16,8 @@ from setuptools.command.build import build
 # What runs per sample, per frame or per distinct address.
 HOT_MODULES = {
     ".": "events",
-    "aggregate": "book builder kernel_locations ledger locations methods site_names steer tally",
+    "aggregate": "book builder kernel_locations ledger locations methods site_names steer tally"
+    " windows",
     "arch/instructions": "disassembler effects thumb_branches",
     "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab",
     "capture": "btf marks records ring roster sideband timeline",

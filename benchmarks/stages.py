@@ -15,20 +15,18 @@ from struct import pack
 import pyperf
 from workloads import gxx
 
-from ebpfprof.aggregate.builder import Builder
-from ebpfprof.aggregate.tally import Tally
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import records
+from ebpfprof.capture.facts import Facts
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.events import Event, Sample
 from ebpfprof.modes.cpu import Cpu
-from ebpfprof.process.images import Images
+from ebpfprof.pipeline import Pipeline, UnwindOptions
 from ebpfprof.profile import folded, pprof
-from ebpfprof.profile.model import Profile, ValueType
-from ebpfprof.unwind.walk import Unwinder
+from ebpfprof.profile.model import Profile
 
 SAMPLES = 2000
 
@@ -41,7 +39,7 @@ def captured() -> list[Event]:
         target = cleanup.enter_context(closing(RunningProcesses([pid])))
         files = cleanup.enter_context(closing(HostFiles()))
         capture = LiveCapture(target, CaptureOptions(frequency=999), files, DebugSearch(), cleanup)
-        capture.start()
+        capture.start(time.monotonic_ns())
         while capture.counts().taken < SAMPLES:
             time.sleep(0.1)
             events += capture.read()
@@ -49,15 +47,11 @@ def captured() -> list[Event]:
     return events[: positions[:SAMPLES][-1] + 1]
 
 
-def tallied(cleanup: ExitStack) -> Tally:
-    tally = Tally(
-        cleanup.enter_context(closing(Images(HostFiles(), DebugSearch(["/usr/lib/debug"])))),
-        Unwinder(),
-        None,
-        Cpu(CaptureOptions()),
-    )
-    tally.add_all(captured())
-    return tally
+def tallied(cleanup: ExitStack) -> Pipeline:
+    pipeline = Pipeline(HostFiles(), None, UnwindOptions(), Cpu(CaptureOptions()))
+    cleanup.callback(pipeline.close)
+    pipeline.feed(captured())
+    return pipeline
 
 
 def decode(_cleanup: ExitStack) -> Callable[[], object]:
@@ -77,19 +71,17 @@ def walk_cold(cleanup: ExitStack) -> Callable[[], object]:
 
 
 def walk_warm(cleanup: ExitStack) -> Callable[[], object]:
-    tally = tallied(cleanup)
-    return lambda: tally.add_all(captured())
+    pipeline = tallied(cleanup)
+    return lambda: pipeline.feed(captured())
 
 
-def name(cleanup: ExitStack) -> Callable[[], Builder]:
-    tally = tallied(cleanup)
-    return lambda: Builder(tally, HostFiles())
+def name(cleanup: ExitStack) -> Callable[[], Profile]:
+    pipeline = tallied(cleanup)
+    return lambda: pipeline.finish(Facts(CaptureOptions(), 1, 1)).profile
 
 
 def profile(cleanup: ExitStack) -> Profile:
-    builder, cpu = name(cleanup)(), ValueType("cpu", "nanoseconds")
-    types = (ValueType("samples", "count"), cpu)
-    return Profile(types, 1, cpu, 1, 1, 1, builder.mappings(), builder.samples)
+    return name(cleanup)()
 
 
 def write_pprof(cleanup: ExitStack) -> Callable[[], object]:

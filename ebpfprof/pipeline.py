@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.builder import Builder
 from ebpfprof.aggregate.methods import MethodUse
+from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.tally import Tally
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.capture.facts import Facts
@@ -39,15 +40,18 @@ class Pipeline:
         self._files = files
         self._images = Images(files, options.debug_search())
         unwinder = Unwinder(options.methods)
-        self._tally = Tally(self._images, unwinder, steering, mode, options.with_lines)
+        names = SiteNames(self._images, unwinder, options.with_lines)
+        self._tally = Tally(self._images, unwinder, steering, mode, names)
 
     def feed(self, events: Iterable[Event]) -> None:
         self._tally.add_all(events)
 
     def finish(self, facts: Facts) -> Result:
-        mode = self._tally.mode
+        mode, names = self._tally.mode, self._tally.names
         account = mode.finish(facts.clock_start, facts.clock_start + facts.duration_ns)
-        builder = Builder(self._tally, self._files)
+        ledger = mode.book.take_ledger()
+        names.name_all()
+        builder = Builder(ledger, mode, names.by_site_number, list(names.mappings), self._files)
         profile = Profile(
             *mode.units,
             time_ns=facts.started_at_ns,
@@ -55,7 +59,7 @@ class Pipeline:
             mappings=builder.mappings(),
             samples=builder.samples,
         )
-        return Result(profile, self._tally.names.method_use, account)
+        return Result(profile, names.method_use, account)
 
     def close(self) -> None:
         self._images.close()

@@ -46,8 +46,11 @@ class Book:
             [w for w in self._running if w[0].tid in exited_threads or not processes.has(w[0].pid)]
         )
 
-    def pack_all(self) -> None:
+    def take_ledger(self) -> Ledger:
+        """All that has been credited. The book is empty afterwards."""
         self._pack(list(self._running))
+        ledger, self.ledger = self.ledger, Ledger()
+        return ledger
 
     def _pack(self, owners: list[Identity]) -> None:
         for owner in owners:
@@ -80,3 +83,13 @@ class Mode(Protocol):
         self, stack: list[model.Location], state: str, count: Count, labels: model.Labels
     ) -> model.Sample:
         """What the profile has for one count of the book."""
+
+
+class WindowedMode(Mode, Protocol):
+    """One whose book can be emptied while it goes on."""
+
+    def cut(self, at: int) -> None:
+        """Credits what is open, up to a moment that has just passed."""
+
+    def open_stacks(self) -> list[Stack]:
+        """Those that it may yet credit. Their sites have to keep their numbers."""

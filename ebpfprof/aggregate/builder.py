@@ -1,8 +1,8 @@
-"""From a tally to a profile's samples and mappings."""
+"""From a ledger to a profile's samples and mappings."""
 
+from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.kernel_locations import KernelLocations
-from ebpfprof.aggregate.ledger import Count, Role, StackKey
-from ebpfprof.aggregate.tally import Tally
+from ebpfprof.aggregate.ledger import Count, Ledger, Role, StackKey
 from ebpfprof.events import FileSource
 from ebpfprof.native import i64, read_i32_le
 from ebpfprof.process.containers import owners
@@ -11,12 +11,18 @@ from ebpfprof.unwind.outcome import Outcome
 
 
 class Builder:
-    """Empties the tally as it goes, so that no stack is held twice."""
+    """Empties the ledger as it goes, so that no stack is held twice."""
 
-    def __init__(self, tally: Tally, files: FileSource) -> None:
-        tally.finish()
-        mode, ledger = tally.mode, tally.mode.book.ledger
-        self._names = tally.names
+    def __init__(
+        self,
+        ledger: Ledger,
+        mode: Mode,
+        by_site_number: list[Location],
+        mappings: list[Mapping],
+        files: FileSource,
+    ) -> None:
+        self._by_site_number = by_site_number
+        self._mappings = mappings
         self._kernel = KernelLocations({key[0] for key in ledger.stacks}, files)
         self._roots = {
             outcome: Location(Function(f"[incomplete: {outcome}]", ""), None, 0)
@@ -31,6 +37,7 @@ class Builder:
         role_labels = [_labels_of(role) for role in roles]
         self._samples_by_executable: dict[str, int] = {}
         self.samples: list[Sample] = []
+        self.outcomes: dict[str, int] = {}
         thread = (-1, -1, -1)
         labels: dict[Outcome, Labels] = {}
         count = Count()
@@ -45,18 +52,19 @@ class Builder:
             entry = mode.entry(stacks[stack], states[stack], count, labels[outcome])
             entry.taken = samples
             self.samples.append(entry)
+            self.outcomes[outcome.value] = self.outcomes.get(outcome, 0) + samples
             totals, executable = self._samples_by_executable, roles[role][2]
             totals[executable] = totals.get(executable, 0) + samples
 
     def mappings(self) -> list[Mapping]:
         """pprof takes the first for the main program. Of several, that is the busiest."""
         weights = self._samples_by_executable
-        user = sorted(self._names.mappings, key=lambda mapping: -weights.get(mapping.path, 0))
+        user = sorted(self._mappings, key=lambda mapping: -weights.get(mapping.path, 0))
         return user + self._kernel.mappings
 
     def _stack(self, key: StackKey) -> list[Location]:
         kernel_stack, sites, outcome, _ = key
-        locations = self._names.by_site_number
+        locations = self._by_site_number
         user = [locations[i64(read_i32_le(sites, offset))] for offset in range(0, len(sites), 4)]
         root = [self._roots[outcome]] if outcome in self._roots else []
         return self._kernel.by_stack[kernel_stack] + user + root

@@ -11,6 +11,8 @@ _UNNAMED = Location(Function("", ""), None, 0)
 
 
 class SiteNames:
+    """For a recording, which names each image once."""
+
     def __init__(self, images: Images, unwinder: Unwinder, with_lines: bool) -> None:
         self.by_site_number: list[Location] = []
         self.mappings: dict[Mapping, None] = {}  # a set that keeps its order
@@ -21,7 +23,6 @@ class SiteNames:
 
     def name(self, image: Image) -> None:
         """The unwinder forgets it, and needs its file no more."""
-        self._images.mend(image)
         self._name(image, self._unwinder.forget(image))
 
     def name_all(self) -> None:
@@ -30,13 +31,50 @@ class SiteNames:
         self._name(None, list(self._unwinder.table.outside_images.values()))
 
     def _name(self, image: Image | None, sites: list[Site]) -> None:
-        if not sites:
-            return
-        missing = len(self._unwinder.table.sites) - len(self.by_site_number)
-        self.by_site_number += [_UNNAMED] * missing
-        locations = locate(image, [site.address for site in sites], self._with_lines)
+        locations = self._locate(image, sites)
         for site, location in zip(sites, locations, strict=True):
-            self.by_site_number[site.number] = location
             self.method_use.add(site, location)
         mappings = {location.mapping for location in locations if location.mapping}
         self.mappings |= dict.fromkeys(sorted(mappings))
+
+    def _locate(self, image: Image | None, sites: list[Site]) -> list[Location]:
+        if image:
+            self._images.mend(image)
+        self._make_room()
+        locations = locate(image, [site.address for site in sites], self._with_lines)
+        for site, location in zip(sites, locations, strict=True):
+            self.by_site_number[site.number] = location
+        return locations
+
+    def _make_room(self) -> None:
+        missing = len(self._unwinder.table.sites) - len(self.by_site_number)
+        self.by_site_number += [_UNNAMED] * missing
+
+
+class LastingNames(SiteNames):
+    """For windows, each of which names only the sites that are new."""
+
+    def name(self, image: Image) -> None:
+        self._make_room()
+        sites = self._unwinder.forget(image)
+        self._locate(image, [s for s in sites if self.by_site_number[s.number] is _UNNAMED])
+
+    def name_sites(self, numbers: set[int]) -> None:
+        self._make_room()
+        new: dict[Image | None, list[Site]] = {}
+        for number in numbers:
+            if self.by_site_number[number] is _UNNAMED:
+                site = self._unwinder.table.sites[number]
+                new.setdefault(site.image, []).append(site)
+        for image, sites in new.items():
+            self._locate(image, sites)
+
+    def mappings_of(self, numbers: set[int]) -> list[Mapping]:
+        mappings = {self.by_site_number[number].mapping for number in numbers}
+        return sorted(mapping for mapping in mappings if mapping)
+
+    def keep_only(self, numbers: set[int]) -> None:
+        kept = [_UNNAMED] * len(self._unwinder.table.sites)
+        for number in numbers:
+            kept[number] = self.by_site_number[number]
+        self.by_site_number = kept

@@ -26,14 +26,14 @@ class Tally:
         unwinder: Unwinder,
         steering: Steering | None,
         mode: Mode,
-        with_lines: bool = True,
+        names: SiteNames,
     ) -> None:
         self.mode = mode
-        self.names = SiteNames(images, unwinder, with_lines)
+        self.names = names
         self._images = images
         self._unwinder = unwinder
         self._steering = steering
-        self._processes = ProcessTable(images)
+        self.processes = ProcessTable(images)
         self._exited: set[int] = set()  # threads, since the last sweep
         self._sweep_due: i64 = 0
         self._retirement_due: i64 = 0
@@ -45,22 +45,17 @@ class Tally:
             elif isinstance(event, Note):
                 self.mode.note(event)
             else:
-                self._processes.apply(event)
+                self.processes.apply(event)
                 self.mode.follow(event)
                 if isinstance(event, Exited):
                     self._exited.add(event.tid)
                     if len(self._exited) >= _MAX_EXITED:
                         self._enter_the_ended()
 
-    def finish(self) -> None:
-        """Leaves every stack in the ledger, and every site named."""
-        self.mode.book.pack_all()
-        self.names.name_all()
-
     def _add(self, sample: Sample) -> None:
         images = self._images
         images.now = sample.time
-        space = self._processes.space_of(sample.thread.pid)
+        space = self.processes.space_of(sample.thread.pid)
         walk = self._unwinder.walk(sample, space)
         if walk.sites and self._steering is not None:
             steer(self._steering, sample, walk)
@@ -72,9 +67,9 @@ class Tally:
         if len(images) > images.limit:
             self._retire_the_least_used()
         if sample.time >= self._sweep_due:
-            self._sweep(sample.time)
+            self.sweep(sample.time)
 
-    def _sweep(self, now: i64) -> None:
+    def sweep(self, now: i64) -> None:
         self._sweep_due = min(now, _LATEST_NS) + _SWEEP_INTERVAL_NS
         self._enter_the_ended()
         if now >= self._retirement_due:
@@ -82,19 +77,19 @@ class Tally:
             self._retire_burdens(max(now, 0) - _BURDEN_BORNE_NS)
 
     def _retire_burdens(self, idle_since: i64) -> None:
-        in_use = self._processes.images_in_use()
+        in_use = self.processes.images_in_use()
         idle = [image for image in self._images.least_lately_used() if image.used_at < idle_since]
-        self._retire([i for i in idle if i not in in_use and self._images.is_a_burden(i)])
+        self.retire([i for i in idle if i not in in_use and self._images.is_a_burden(i)])
 
     def _retire_the_least_used(self) -> None:
-        self._retire(self._images.least_lately_used()[: len(self._images) // 8 + 1])
+        self.retire(self._images.least_lately_used()[: len(self._images) // 8 + 1])
 
-    def _retire(self, images: list[Image]) -> None:
+    def retire(self, images: list[Image]) -> None:
         if images:
             for image in images:
                 self.names.name(image)
             self._images.retire(images)
 
     def _enter_the_ended(self) -> None:
-        self.mode.book.pack_the_ended(self._exited, self._processes)
+        self.mode.book.pack_the_ended(self._exited, self.processes)
         self._exited.clear()

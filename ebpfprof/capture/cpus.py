@@ -47,6 +47,14 @@ class Cpus:
         for cpu in self._cpus.values():
             perf.set_enabled(cpu.trigger, is_on)
 
+    def set_rate(self, options: CaptureOptions) -> None:
+        """By new triggers: a timer whose period is changed goes on reporting the old one."""
+        self._options = options
+        for number, cpu in self._cpus.items():
+            with suppress(OSError):  # it has gone off line, and will be opened anew
+                cpu.replace_trigger(_open_trigger(number, options))
+                self._arm(cpu)
+
     def follow_hotplug(self) -> None:
         before, self._hotplug_steps = self._hotplug_steps, self._programs.hotplug_steps()
         if before == self._hotplug_steps:
@@ -94,6 +102,10 @@ class Cpus:
     def _open(self, number: int) -> None:
         cpu = self._cpus[number] = _Cpu(number, self._options)
         self._sentry.on(cpu.side_band, self._make_room)
+        self._arm(cpu)
+
+    def _arm(self, cpu: "_Cpu") -> None:
+        perf.share_ring(cpu.trigger, cpu.side_band)  # to hear of throttling
         perf.set_program(cpu.trigger, self._programs.sampler)
         perf.set_enabled(cpu.trigger, self._is_sampling)
 
@@ -107,8 +119,11 @@ class _Cpu:
             self._words = cleanup.enter_context(memoryview(self._memory).cast("Q"))
             self.trigger = _open_trigger(number, options)
             cleanup.callback(os.close, self.trigger)
-            perf.share_ring(self.trigger, self.side_band)  # to hear of throttling
             self.close = cleanup.pop_all().close
+
+    def replace_trigger(self, trigger: int) -> None:
+        os.dup2(trigger, self.trigger, inheritable=False)
+        os.close(trigger)
 
     def take_records(self) -> bytes:
         head, tail = read_position(self._words, _HEAD_WORD), self._words[_TAIL_WORD]

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
 from ebpfprof.binary.debug_file import DebugSearch
@@ -21,12 +21,13 @@ from ebpfprof.capture.sideband import SideBand
 from ebpfprof.capture.steering import StackTops
 from ebpfprof.capture.targets import Target
 from ebpfprof.capture.timeline import Timeline
-from ebpfprof.events import Event
+from ebpfprof.events import Event, Executed, Exited
 
 if TYPE_CHECKING:
     from ebpfprof.probing.calls import CallPlanner
 
 _ROLL_CALL_INTERVAL_S = 30
+_MAX_UNREVIEWED = 1024  # mappings and threads of one process
 
 
 class LiveCapture:
@@ -40,6 +41,8 @@ class LiveCapture:
         search: DebugSearch,
         cleanup: ExitStack,
         planner: "CallPlanner | None" = None,
+        *,
+        is_continuous: bool = False,
     ) -> None:
         preflight.check_host(options)
         self._target = target
@@ -47,7 +50,7 @@ class LiveCapture:
         self._has_sampler = options.has_sampler
         try:
             self._sentry = cleanup.enter_context(closing(Sentry()))
-            self._programs = programs = Programs(options, target.scope, cleanup)
+            self._programs = programs = Programs(options, target.scope, cleanup, is_continuous)
             self._cpus = cleanup.enter_context(closing(Cpus(options, programs, self._sentry)))
             self._cpus.open()
         except OSError as error:
@@ -100,6 +103,23 @@ class LiveCapture:
         self._timeline.end = now
         self._cpus.set_sampling(False)
         self.instrument.stop()
+
+    def stop_sampling(self) -> None:
+        self._cpus.set_sampling(False)
+
+    def set_rate(self, options: CaptureOptions) -> None:
+        self._cpus.set_rate(options)
+
+    def review(self, sizes: dict[int, int]) -> None:
+        """Takes how much is on record of each process. Unmappings go untold, and exits may."""
+        living = set(procfs.process_ids() if sizes else ())
+        now, arrivals = time.monotonic_ns(), self._timeline.arrivals
+        for pid, size in sizes.items():
+            if pid not in living:
+                arrivals += [Executed(now, pid), Exited(now, pid, pid)]
+            elif size > _MAX_UNREVIEWED:
+                with suppress(PermissionError):
+                    arrivals += procfs.snapshot(pid, time.monotonic_ns())
 
     def refresh(self) -> bool:
         """Follows what changes around the target. False if it is found to have ended."""

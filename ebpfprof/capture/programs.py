@@ -42,12 +42,14 @@ Shape = tuple[int, ...]  # of a map: its kind, the sizes of key and value, entri
 class Programs:
     """All of it hangs on descriptors in `cleanup`, so nothing outlives this process."""
 
-    def __init__(self, options: CaptureOptions, scope: int, cleanup: ExitStack) -> None:
+    def __init__(
+        self, options: CaptureOptions, scope: int, cleanup: ExitStack, is_continuous: bool = False
+    ) -> None:
         self._cleanup = cleanup
         self.cpu_count = perf.cpus("possible")[-1] + 1
         lift_limit(resource.RLIMIT_MEMLOCK)  # Linux 5.10 counts maps against it
         lift_limit(resource.RLIMIT_NOFILE)
-        ring_bytes = _ring_bytes(options)
+        ring_bytes = _ring_bytes(options, is_continuous)
         self.slot_bytes = options.stack_limit + SLOT_OVERHEAD
         self.maps: dict[str, int] = {}
         self.add_maps(self._shapes(scope, ring_bytes))
@@ -136,10 +138,12 @@ class Programs:
         return fd
 
 
-def _ring_bytes(options: CaptureOptions) -> int:
+def _ring_bytes(options: CaptureOptions, is_continuous: bool) -> int:
     """Room for half a second of samples from every CPU, and for a run of the largest."""
     if options.has_probes:  # their rate is the target's choice
         return _MAX_RING_BYTES
     steady = len(perf.cpus("online")) * options.frequency * _USUAL_RECORD_BYTES // 2
     wanted = max(_MIN_RING_BYTES, steady, 16 * options.stack_limit)
+    if is_continuous:  # it is read less often, and its memory is held for good
+        wanted = max(wanted // 2, 8 * steady)
     return min(1 << (wanted - 1).bit_length(), _MAX_RING_BYTES)

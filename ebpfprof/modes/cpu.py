@@ -1,10 +1,16 @@
 """Each sample weighs what its trigger has counted since the last."""
 
-from ebpfprof.aggregate.book import Book, Mode, Stack, Units
+from collections import deque
+from typing import Final
+
+from ebpfprof.aggregate.book import Book, Mode, Stack, Units, WindowedMode
 from ebpfprof.aggregate.ledger import Count
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Account, Note, ProcessEvent, Sample
+from ebpfprof.native import i64
 from ebpfprof.profile import model
+
+_LATEST_CUT_NS: Final = 2_000_000_000  # how long after its moment a cut may come
 
 
 class Cpu:
@@ -18,9 +24,7 @@ class Cpu:
         self.units = Units((model.ValueType("samples", "count"), measure), 1, measure, period)
 
     def take(self, sample: Sample, stack: Stack) -> None:
-        count = self.book.count_of(stack)
-        count.samples += 1
-        count.weight += sample.weight
+        self._credit(stack, sample.weight)
 
     def note(self, note: Note) -> None:
         """The sampler sends none."""
@@ -36,6 +40,38 @@ class Cpu:
     ) -> model.Sample:
         return model.Sample(stack, (count.samples, count.weight), labels)
 
+    def _credit(self, stack: Stack, weight: i64) -> None:
+        count = self.book.count_of(stack)
+        count.samples += 1
+        count.weight += weight
+
+
+class CpuInWindows(Cpu):
+    """The latest samples wait, since a cut may yet fall before them."""
+
+    def __init__(self, options: CaptureOptions) -> None:
+        super().__init__(options)
+        self._latest: deque[tuple[int, Stack, int]] = deque()  # with their times and weights
+
+    def take(self, sample: Sample, stack: Stack) -> None:
+        self._latest.append((sample.time, stack, sample.weight))
+        while self._latest[0][0] < sample.time - _LATEST_CUT_NS:
+            _, earlier, weight = self._latest.popleft()
+            self._credit(earlier, weight)
+
+    def cut(self, at: int) -> None:
+        for time, stack, weight in self._latest:
+            if time < at:
+                self._credit(stack, weight)
+        self._latest = deque(entry for entry in self._latest if entry[0] >= at)
+
+    def open_stacks(self) -> list[Stack]:
+        return [stack for _, stack, _ in self._latest]
+
 
 def make(options: CaptureOptions) -> Mode:
     return Cpu(options)
+
+
+def make_windowed(options: CaptureOptions) -> WindowedMode:
+    return CpuInWindows(options)

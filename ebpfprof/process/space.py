@@ -65,6 +65,9 @@ class AddressSpace:
         self._mappings = []
         self._unreadable.clear()
 
+    def size(self) -> int:
+        return len(self._mappings)
+
     def images(self) -> list[Image]:
         return [mapping.image for mapping in self._mappings if mapping.image is not None]
 

@@ -28,6 +28,10 @@ class ProcessTable:
     def has(self, pid: int) -> bool:
         return pid in self._spaces
 
+    def sizes(self) -> dict[int, int]:
+        """How many mappings and threads are on record, by pid."""
+        return {pid: space.size() + len(self._threads[pid]) for pid, space in self._spaces.items()}
+
     def images_in_use(self) -> set[Image]:
         return {image for space in self._spaces.values() for image in space.images()}
 

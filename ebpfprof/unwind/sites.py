@@ -44,10 +44,28 @@ class SiteTable:
     def __init__(self) -> None:
         self.sites: list[Site] = []
         self.outside_images: dict[int, Site] = {}
+        self._free: list[int] = []  # numbers, the lowest last
 
     def add(self, image: Image | None, address: int, rule: Rule) -> Site:
-        self.sites.append(Site(len(self.sites), image, address, rule))
-        return self.sites[-1]
+        if not self._free:
+            self._free.append(len(self.sites))
+            self.sites.append(_RETIRED)
+        number = self._free.pop()
+        site = self.sites[number] = Site(number, image, address, rule)
+        return site
+
+    def images(self) -> set[Image]:
+        return {site.image for site in self.sites if site.image is not None}
+
+    def keep_only(self, numbers: set[int]) -> None:
+        """No stack may hold any other number, since those are given out again."""
+        self.outside_images = _only(numbers, self.outside_images)
+        del self.sites[max(numbers, default=-1) + 1 :]
+        self._free = [n for n in range(len(self.sites) - 1, -1, -1) if n not in numbers]
+        for number in self._free:
+            self.sites[number] = _RETIRED
+        for site in self.sites:
+            site.last_caller = None
 
     def retire(self, sites: list[Site]) -> None:
         """Their numbers stay taken, since counted stacks hold them."""
@@ -76,6 +94,11 @@ class ImageSites:
 
     def all(self) -> list[Site]:
         return [*self._interrupted.values(), *self._returns.values()]
+
+    def keep_only(self, numbers: set[int]) -> None:
+        self._interrupted = _only(numbers, self._interrupted)
+        self._returns = _only(numbers, self._returns)
+        self._second_opinions.clear()
 
     def interrupted_at(self, offset: i64) -> Site:
         site = self._interrupted.get(offset)
@@ -136,3 +159,7 @@ class ImageSites:
             entry = elf.entry & ~int(self._flag_mask)
             site.is_entry_code = 0 <= address - entry < _ENTRY_CODE_BYTES
         return site
+
+
+def _only(numbers: set[int], sites: dict[int, Site]) -> dict[int, Site]:
+    return {key: site for key, site in sites.items() if int(site.number) in numbers}

@@ -52,6 +52,12 @@ class Unwinder:
         self.table.retire(sites)
         return sites
 
+    def keep_only(self, numbers: set[int]) -> None:
+        """Drops all other sites."""
+        for walker in self._walkers.values():
+            walker.keep_only(numbers)
+        self.table.keep_only(numbers)
+
 
 class _Walker:
     def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
@@ -73,6 +79,10 @@ class _Walker:
     def forget(self, image: Image) -> list[Site]:
         sites = self._sites_by_image.pop(image, None)
         return sites.all() if sites else []
+
+    def keep_only(self, numbers: set[int]) -> None:
+        for sites in self._sites_by_image.values():
+            sites.keep_only(numbers)
 
     def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
         stepper = self._stepper

@@ -16,9 +16,9 @@ def allocated_and_held(notes):
     for kind, detail, value, token in notes:
         heap.note(Note(0, 1, 1, kind, detail, value, token))
     heap.finish(0, 1)
-    heap.book.pack_all()
-    states = [key[3] for key in heap.book.ledger.stacks]
-    rows = [(states[stack], size) for _, _, _, stack, _, size, _ in heap.book.ledger.rows()]
+    ledger = heap.book.take_ledger()
+    states = [key[3] for key in ledger.stacks]
+    rows = [(states[stack], size) for _, _, _, stack, _, size, _ in ledger.rows()]
     assert all(size >= 0 for _, size in rows)
     return sum(size for _, size in rows), sum(size for state, size in rows if state == "held")
 

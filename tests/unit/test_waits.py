@@ -53,8 +53,7 @@ class Story:
 
     def result(self):
         self.figures = self.mode.finish(0, self.time).figures
-        self.mode.book.pack_all()
-        ledger, times = self.mode.book.ledger, Counter()
+        ledger, times = self.mode.book.take_ledger(), Counter()
         keys = list(ledger.stacks)
         for _, _, _, stack, _, weight, _ in ledger.rows():
             times[keys[stack][1].decode(), keys[stack][3]] += weight

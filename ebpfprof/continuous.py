@@ -1,0 +1,117 @@
+"""A live recording without an end, which is cut into windows."""
+
+import gc
+import select
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple, Self
+
+from ebpfprof.aggregate.windows import Windows
+from ebpfprof.capture.facts import Counts
+from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.live import LiveCapture
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.syscalls import libc
+from ebpfprof.capture.targets import Target
+from ebpfprof.modes import windowed_mode_for
+from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.process.images import Images
+from ebpfprof.profile.model import Profile
+from ebpfprof.unwind.walk import Unwinder
+
+_END_OF_TIME = 1 << 62
+
+
+class Cut(NamedTuple):
+    profile: Profile  # nothing in it changes afterwards
+    counts: Counts  # of this window alone
+    outcomes: dict[str, int]  # stacks, by how their walks ended
+
+
+class ContinuousSession:
+    """Once it is made, all that could be refused has been granted. Times are monotonic."""
+
+    def __init__(self, target: Target, options: CaptureOptions, unwind: UnwindOptions) -> None:
+        self._mode = windowed_mode_for(options)
+        self._search = search = unwind.debug_search()
+        with ExitStack() as cleanup:
+            self._files = files = cleanup.enter_context(closing(HostFiles()))
+            self._capture = LiveCapture(target, options, files, search, cleanup, is_continuous=True)
+            images = cleanup.enter_context(closing(Images(files, search)))
+            unwinder, steering = Unwinder(unwind.methods), self._capture.steering
+            self._windows = Windows(images, unwinder, steering, self._mode, unwind.with_lines)
+            self._cleanup = cleanup.pop_all()
+        self.options = options._replace(loader=self._capture.loader)
+        self.fd = self._capture.ring_fd  # edge-triggered: readable when the ring is filling
+        self._pidfds = target.pidfds
+        self._exits = select.poll()
+        for pidfd in target.pidfds:
+            self._exits.register(pidfd, select.POLLIN)
+        self._window_start = 0
+        self._counted = Counts()  # in earlier windows
+        self._failures = 0  # in this window
+        self._is_stopped = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def start(self, at_ns: int) -> None:
+        """Begins the first window, and releases a launched command."""
+        self._window_start = at_ns
+        self._capture.start(at_ns)
+
+    def pump(self) -> bool:
+        """Reads what has come. False if the target has ended."""
+        have_exited = self._pidfds and len(self._exits.poll(0)) == len(self._pidfds)
+        is_running = not have_exited and self._capture.refresh()
+        self._read()
+        return is_running
+
+    def cut(self, at_ns: int) -> Cut:
+        """Ends the window at a moment that has just passed, and begins the next there."""
+        self._read()
+        self._mode.cut(_END_OF_TIME if self._is_stopped else at_ns)
+        builder = self._windows.cut(self._files, at_ns)
+        self._capture.review(self._windows.processes_to_review())
+        duration_ns, self._window_start = at_ns - self._window_start, at_ns
+        units = self._mode.units
+        if self.options.trigger.is_clock:
+            units = units._replace(period=self.options.interval_ns)
+        profile = Profile(*units, 0, duration_ns, builder.mappings(), builder.samples)
+        return Cut(profile, self._take_counts(sum(builder.outcomes.values())), builder.outcomes)
+
+    def stop(self) -> None:
+        """The next cut is the last, and takes all the samples that are left."""
+        self._is_stopped = True
+        self._capture.stop_sampling()
+
+    def set_frequency(self, hertz: int) -> None:
+        """Each sample carries its own weight, so a window may hold several rates."""
+        if hertz != self.options.frequency:
+            self.options = self.options._replace(frequency=hertz)
+            self._capture.set_rate(self.options)
+
+    def shed_caches(self) -> None:
+        """Right after a cut. What is needed again is found again."""
+        self._windows.shed()
+        gc.collect()
+        with suppress(AttributeError):  # musl gives memory back unasked
+            libc.malloc_trim(0)
+
+    def _read(self) -> None:
+        for event in self._capture.read():
+            try:
+                self._windows.tally.add_all((event,))
+            except Exception as error:  # whatever one file sets off, it costs only its samples
+                self._failures += 1
+                self._search.note(f"A sample was lost to an internal error: {error!r}.")
+
+    def _take_counts(self, stacks: int) -> Counts:
+        before, self._counted = self._counted, self._capture.counts()
+        counts = Counts(*(new - old for new, old in zip(self._counted, before, strict=True)))
+        lost, self._failures = counts.lost + self._failures, 0
+        # BPF's count has run on past the cut.
+        taken = stacks + lost if self.options.has_sampler else counts.taken
+        return counts._replace(taken=taken, lost=lost)
