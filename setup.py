@@ -19,7 +19,8 @@ HOT_MODULES = {
     "aggregate": "book builder kernel_locations ledger locations methods site_names steer tally"
     " windows",
     "arch/instructions": "disassembler effects thumb_branches",
-    "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab",
+    "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab"
+    " symbol_index symbols",
     "capture": "btf marks records ring roster sideband timeline",
     "modes": "cpu heap stacks",
     "modes/trace": "calls mode pairing results",

@@ -5,6 +5,7 @@ import select
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple, Self
 
+from ebpfprof.aggregate.kernel_locations import KernelSource
 from ebpfprof.aggregate.windows import Windows
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
@@ -34,12 +35,15 @@ class ContinuousSession:
         self._mode = windowed_mode_for(options)
         self._search = search = unwind.debug_search()
         with ExitStack() as cleanup:
-            self._files = files = cleanup.enter_context(closing(HostFiles()))
+            files = cleanup.enter_context(closing(HostFiles()))
             self._capture = LiveCapture(target, options, files, search, cleanup, is_continuous=True)
             images = cleanup.enter_context(closing(Images(files, search)))
             unwinder, steering = Unwinder(unwind.methods), self._capture.steering
             self._windows = Windows(images, unwinder, steering, self._mode, unwind.with_lines)
+            cleanup.callback(self._windows.close)
             self._cleanup = cleanup.pop_all()
+        self._kernel_index = files.kernel_index
+        self._kernel = KernelSource(files.kernel_index.lines_for, files.kernel_build_id)
         self.options = options._replace(loader=self._capture.loader)
         self.fd = self._capture.ring_fd  # edge-triggered: readable when the ring is filling
         self._pidfds = target.pidfds
@@ -73,7 +77,8 @@ class ContinuousSession:
         """Ends the window at a moment that has just passed, and begins the next there."""
         self._read()
         self._mode.cut(_END_OF_TIME if self._is_stopped else at_ns)
-        builder = self._windows.cut(self._files, at_ns)
+        builder = self._windows.cut(self._kernel, at_ns)
+        self._kernel_index.end_window()
         self._capture.review(self._windows.processes_to_review())
         duration_ns, self._window_start = at_ns - self._window_start, at_ns
         units = self._mode.units
@@ -96,6 +101,7 @@ class ContinuousSession:
     def shed_caches(self) -> None:
         """Right after a cut. What is needed again is found again."""
         self._windows.shed()
+        self._kernel_index.clear()
         gc.collect()
         with suppress(AttributeError):  # musl gives memory back unasked
             libc.malloc_trim(0)

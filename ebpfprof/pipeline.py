@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.builder import Builder
+from ebpfprof.aggregate.kernel_locations import KernelSource
 from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.tally import Tally
@@ -13,6 +14,7 @@ from ebpfprof.capture.facts import Facts
 from ebpfprof.events import Account, Event, FileSource, Steering
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
+from ebpfprof.symbols.kernel import lines_for
 from ebpfprof.unwind.outcome import METHODS
 from ebpfprof.unwind.walk import Unwinder
 
@@ -51,7 +53,8 @@ class Pipeline:
         account = mode.finish(facts.clock_start, facts.clock_start + facts.duration_ns)
         ledger = mode.book.take_ledger()
         names.name_all()
-        builder = Builder(ledger, mode, names.by_site_number, list(names.mappings), self._files)
+        kernel = KernelSource(self._kernel_lines_for, self._files.kernel_build_id)
+        builder = Builder(ledger, mode, names.by_site_number, list(names.mappings), kernel)
         profile = Profile(
             *mode.units,
             time_ns=facts.started_at_ns,
@@ -63,3 +66,6 @@ class Pipeline:
 
     def close(self) -> None:
         self._images.close()
+
+    def _kernel_lines_for(self, addresses: list[int]) -> list[bytes]:
+        return lines_for(self._files.kernel_symbols(), addresses)

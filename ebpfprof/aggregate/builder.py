@@ -1,9 +1,8 @@
 """From a ledger to a profile's samples and mappings."""
 
 from ebpfprof.aggregate.book import Mode
-from ebpfprof.aggregate.kernel_locations import KernelLocations
+from ebpfprof.aggregate.kernel_locations import KernelLocations, KernelSource
 from ebpfprof.aggregate.ledger import Count, Ledger, Role, StackKey
-from ebpfprof.events import FileSource
 from ebpfprof.native import i64, read_i32_le
 from ebpfprof.process.containers import owners
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Sample
@@ -19,11 +18,11 @@ class Builder:
         mode: Mode,
         by_site_number: list[Location],
         mappings: list[Mapping],
-        files: FileSource,
+        kernel: KernelSource,
     ) -> None:
         self._by_site_number = by_site_number
         self._mappings = mappings
-        self._kernel = KernelLocations({key[0] for key in ledger.stacks}, files)
+        self._kernel = KernelLocations({key[0] for key in ledger.stacks}, kernel)
         self._roots = {
             outcome: Location(Function(f"[incomplete: {outcome}]", ""), None, 0)
             for outcome in Outcome

@@ -1,6 +1,8 @@
 """Turns kernel addresses into a profile's named locations and mappings."""
 
-from ebpfprof.events import FileSource
+from collections.abc import Callable
+from typing import NamedTuple
+
 from ebpfprof.profile.model import Function, Location, Mapping
 from ebpfprof.symbols import kernel
 
@@ -10,19 +12,24 @@ UNNAMED_KERNEL = Function("[kernel]", "")
 _ADDRESS_MASK = (1 << 64) - 1
 
 
+class KernelSource(NamedTuple):
+    lines_for: Callable[[list[int]], list[bytes]]  # of /proc/kallsyms: those that name addresses
+    build_id: Callable[[], str]
+
+
 class KernelLocations:
-    def __init__(self, stacks: set[bytes], files: FileSource) -> None:
+    def __init__(self, stacks: set[bytes], source: KernelSource) -> None:
         self.mappings: list[Mapping] = []
         self.by_stack: dict[bytes, list[Location]] = {b"": []}
         instructions = {stack: kernel.instructions(stack) for stack in stacks}
         addresses = list({address for stack in instructions.values() for address in stack})
         if not addresses:
             return
-        lines = kernel.lines_for(files.kernel_symbols(), addresses)
+        lines = source.lines_for(addresses)
         names, text_start = kernel.name_addresses(lines, addresses), kernel.text_start(lines)
         start = min(text_start, *addresses) if text_start else min(addresses)
         mapping = Mapping(
-            KERNEL_PATH, start, min(max(addresses) + 1, _ADDRESS_MASK), 0, files.kernel_build_id()
+            KERNEL_PATH, start, min(max(addresses) + 1, _ADDRESS_MASK), 0, source.build_id()
         )
         self.mappings.append(mapping)
         modules = kernel.modules(lines)

@@ -1,11 +1,12 @@
 """Turns addresses in an image into a profile's named locations and mappings."""
 
 from bisect import bisect_right
+from contextlib import closing
 
 from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
 from ebpfprof.process.images import Image
-from ebpfprof.profile.model import Function, Location, Mapping
-from ebpfprof.symbols.frames import frames_at
+from ebpfprof.profile.model import Function, Line, Location, Mapping
+from ebpfprof.symbols.frames import FrameFinder
 
 UNMAPPED = Function("[unknown]", "")
 
@@ -14,12 +15,18 @@ _ADDRESS_MASK = (1 << 64) - 1
 
 
 def locate(image: Image | None, addresses: list[int], with_lines: bool) -> list[Location]:
-    """An ELF file's locations have link addresses, which are the same in every process."""
     if image is None:
         return [Location(UNMAPPED, None, address & _ADDRESS_MASK) for address in addresses]
     if not addresses:
         return []
-    frames = frames_at(image, addresses, with_lines)
+    with closing(FrameFinder(image, with_lines)) as finder:
+        return locations_of(image, addresses, finder.frames_at(addresses))
+
+
+def locations_of(
+    image: Image, addresses: list[int], frames: dict[int, list[Line]]
+) -> list[Location]:
+    """An ELF file's locations have link addresses, which are the same in every process."""
     bias = 0 if image.elf else image.first_load_bias()
     segments = _segments_of(image, addresses)
     starts = [segment.address for segment in segments]

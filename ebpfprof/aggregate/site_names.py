@@ -1,9 +1,10 @@
 """The location of every site, found an image at a time."""
 
-from ebpfprof.aggregate.locations import locate
+from ebpfprof.aggregate.locations import locate, locations_of
 from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
+from ebpfprof.symbols.shelf import Shelf
 from ebpfprof.unwind.sites import Site
 from ebpfprof.unwind.walk import Unwinder
 
@@ -38,13 +39,18 @@ class SiteNames:
         self.mappings |= dict.fromkeys(sorted(mappings))
 
     def _locate(self, image: Image | None, sites: list[Site]) -> list[Location]:
+        if not sites:
+            return []
         if image:
             self._images.mend(image)
         self._make_room()
-        locations = locate(image, [site.address for site in sites], self._with_lines)
+        locations = self._look_up(image, [site.address for site in sites])
         for site, location in zip(sites, locations, strict=True):
             self.by_site_number[site.number] = location
         return locations
+
+    def _look_up(self, image: Image | None, addresses: list[int]) -> list[Location]:
+        return locate(image, addresses, self._with_lines)
 
     def _make_room(self) -> None:
         missing = len(self._unwinder.table.sites) - len(self.by_site_number)
@@ -54,10 +60,15 @@ class SiteNames:
 class LastingNames(SiteNames):
     """For windows, each of which names only the sites that are new."""
 
+    def __init__(self, images: Images, unwinder: Unwinder, with_lines: bool) -> None:
+        super().__init__(images, unwinder, with_lines)
+        self.shelf = Shelf(with_lines)
+
     def name(self, image: Image) -> None:
         self._make_room()
         sites = self._unwinder.forget(image)
         self._locate(image, [s for s in sites if self.by_site_number[s.number] is _UNNAMED])
+        self.shelf.remove(image)
 
     def name_sites(self, numbers: set[int]) -> None:
         self._make_room()
@@ -78,3 +89,8 @@ class LastingNames(SiteNames):
         for number in numbers:
             kept[number] = self.by_site_number[number]
         self.by_site_number = kept
+
+    def _look_up(self, image: Image | None, addresses: list[int]) -> list[Location]:
+        if image is None:
+            return super()._look_up(image, addresses)
+        return locations_of(image, addresses, self.shelf.frames_at(image, addresses))

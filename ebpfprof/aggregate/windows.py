@@ -4,9 +4,10 @@ from typing import Final
 
 from ebpfprof.aggregate.book import WindowedMode
 from ebpfprof.aggregate.builder import Builder
+from ebpfprof.aggregate.kernel_locations import KernelSource
 from ebpfprof.aggregate.site_names import LastingNames
 from ebpfprof.aggregate.tally import Tally
-from ebpfprof.events import FileSource, Steering
+from ebpfprof.events import Steering
 from ebpfprof.process.images import Image, Images
 from ebpfprof.unwind.walk import Unwinder
 
@@ -32,13 +33,13 @@ class Windows:
         self._age = 0  # of the generation, in windows
         self._in_use: set[int] = set()  # the numbers of its sites
 
-    def cut(self, files: FileSource, now: int) -> Builder:
+    def cut(self, kernel: KernelSource, now: int) -> Builder:
         ledger = self._mode.book.take_ledger()
         counted = _numbers_in([key[1] for key in ledger.stacks])
         in_use = counted | self._held_by_the_mode()
         self._names.name_sites(in_use)
         builder = Builder(
-            ledger, self._mode, self._names.by_site_number, self._names.mappings_of(counted), files
+            ledger, self._mode, self._names.by_site_number, self._names.mappings_of(counted), kernel
         )
         self._in_use |= in_use
         self._age += 1
@@ -54,6 +55,10 @@ class Windows:
     def shed(self) -> None:
         self._forget_all_but(self._held_by_the_mode())
         self._retire_images_but(set())
+        self._names.shelf.clear()
+
+    def close(self) -> None:
+        self._names.shelf.clear()
 
     def _held_by_the_mode(self) -> set[int]:
         return _numbers_in([stack.sites for stack in self._mode.open_stacks()])

@@ -22,6 +22,11 @@ class Allowance:
         self._ticks: i64 = 0
         self._room: i64 = MAX_KEPT_BYTES
 
+    def renew(self) -> None:
+        """For another round of naming. A file that has used one up gets no more."""
+        if self._ticks < _TICKS_PER_LOOK and self._room >= 0:
+            self._deadline, self._room = _cpu_seconds() + MAX_CPU_SECONDS, MAX_KEPT_BYTES
+
     def tick(self) -> None:
         """To be called after every bounded piece of work."""
         self._ticks += 1

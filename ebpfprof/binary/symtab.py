@@ -1,20 +1,16 @@
-"""Symbol tables, searched for many addresses in one pass.
-
-A profile names a few thousand addresses out of up to millions of symbols, so the
-addresses are sorted and the table streams past them.
-"""
+"""ELF symbol tables, read a piece at a time."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from struct import Struct
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.allowance import Allowance
-from ebpfprof.binary.companions import Companions
 from ebpfprof.binary.dynamic import dynamic_symbols
 from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
+
+BOUNDS_BYTES: Final = 64
 
 _SYMBOL_32: Final = Struct("<IIIBxH")
 _SYMBOL_64: Final = Struct("<IBxHQQ")
@@ -24,12 +20,9 @@ _STT_FUNC: Final = 2
 _STT_GNU_IFUNC: Final = 10
 _STB_LOCAL: Final = 0
 _SHN_UNDEF: Final = 0
-_MAX_ALIASES: Final = 256
-_BOUNDS_BYTES: Final = 64
 _MAX_SYMBOLS_BYTES: Final = 256 << 20
 _MAX_NAME_BYTES: Final = 1 << 16
 _MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
-_ADDRESS_LIMIT: Final = (1 << 64) - 1
 
 
 class Symbol:
@@ -96,7 +89,7 @@ class SymbolTable:
             end = strings.find(b"\0", symbol.name_offset, symbol.name_offset + _MAX_NAME_BYTES)
             name = strings[symbol.name_offset : max(end, 0)]
             symbol.name = _without_marks(name.decode(errors="backslashreplace"))
-            allowance.keep(_BOUNDS_BYTES + len(name))
+            allowance.keep(BOUNDS_BYTES + len(name))
             if symbol.name:
                 named.append(symbol)
         return named
@@ -124,92 +117,6 @@ def _without_marks(name: str) -> str:
     return "" if is_mark else name.partition("@")[0]
 
 
-class Symbols:
-    """The best that a file and its companions have."""
-
-    def __init__(
-        self, elf: Elf, debug: Elf | None, companions: Companions, allowance: Allowance
-    ) -> None:
-        self._allowance = allowance
-        # A .symtab holds all that the others do.
-        whole = _first_table(debug, SHT_SYMTAB) or _first_table(elf, SHT_SYMTAB)
-        self.is_complete = whole is not None
-        tables = (
-            [whole]
-            if whole
-            else [_exported(elf), _first_table(companions.mini_debug_info(), SHT_SYMTAB)]
-        )
-        self._tables = [table for table in tables if table]
-
-    def lookup(self, addresses: list[int]) -> list[Symbol | None]:
-        """For each sorted address: the symbol that covers it, else a label right below it."""
-        count = len(addresses)
-        covering: list[list[Symbol] | None] = [None] * count
-        below: list[list[Symbol] | None] = [None] * count
-        for symbol in self._code_symbols():
-            index = bisect_left(addresses, symbol.start)
-            if index < count:
-                below[index] = _nearest(below[index], symbol)
-            while index < count and addresses[index] < symbol.start + symbol.size:
-                self._allowance.tick()
-                covering[index] = _nearest(covering[index], symbol)
-                index += 1
-
-        found: list[Symbol | None] = []
-        labels: list[Symbol] | None = None
-        for index in range(count):
-            if nearest := below[index]:
-                labels = None if any(symbol.size for symbol in nearest) else nearest
-            aliases = covering[index] or labels
-            found.append(self._best_alias(aliases) if aliases else None)
-        return found
-
-    def function_bounds(self) -> list[tuple[int, int]]:
-        """Starts, with their Thumb bit, and ends."""
-        bounds = []
-        for symbol in self._code_symbols():
-            if symbol.size:
-                self._allowance.keep(_BOUNDS_BYTES)
-                end = min(symbol.start + symbol.size, _ADDRESS_LIMIT)
-                bounds.append((symbol.start | symbol.is_thumb, end))
-        return bounds
-
-    def mention_any(self, words: list[str]) -> bool:
-        """Whether a name may hold one, which is much cheaper to learn than which name does."""
-        texts = (table.strings() for table in self._tables)
-        return any(word.encode() in text for text in texts for word in words)
-
-    def named(self) -> list[Symbol]:
-        return [each for table in self._tables for each in table.named_symbols(self._allowance)]
-
-    def _code_symbols(self) -> Iterator[Symbol]:
-        for table in self._tables:
-            yield from table.code_symbols(self._allowance)
-
-    def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
-        for symbol in aliases:
-            self._allowance.tick()
-            if not symbol.name:
-                symbol.name = symbol.table.name_at(symbol.name_offset)
-                self._allowance.keep(len(symbol.name))
-        best = min(aliases, key=alias_rank) if len(aliases) > 1 else aliases[0]
-        return best if best.name else None
-
-
-def _nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:
-    if aliases is None or symbol.start > aliases[0].start:
-        return [symbol]
-    if symbol.start == aliases[0].start and len(aliases) < _MAX_ALIASES:
-        aliases.append(symbol)
-    return aliases
-
-
-def alias_rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
-    """Puts first the name that people write: `read`, not `__read` or `__GI___libc_read`."""
-    name = symbol.name
-    return not name, symbol.is_local, len(name) - len(name.lstrip("_")), len(name), name
-
-
 def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
     strings = elf.linked_section(section)
     if section.kind not in (SHT_SYMTAB, SHT_DYNSYM) or section.size > _MAX_SYMBOLS_BYTES:
@@ -219,18 +126,18 @@ def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
 
 def own_symbols(elf: Elf) -> SymbolTable | None:
     """The best table that takes no other file."""
-    return _first_table(elf, SHT_SYMTAB) or _exported(elf)
+    return first_table(elf, SHT_SYMTAB) or exported_symbols(elf)
 
 
-def _first_table(elf: Elf | None, kind: int) -> SymbolTable | None:
+def first_table(elf: Elf | None, kind: int) -> SymbolTable | None:
     for section in elf.sections if elf else []:
         if elf and section.kind == kind:
             return symbol_table(elf, section)
     return None
 
 
-def _exported(elf: Elf) -> SymbolTable | None:
-    if table := _first_table(elf, SHT_DYNSYM):
+def exported_symbols(elf: Elf) -> SymbolTable | None:
+    if table := first_table(elf, SHT_DYNSYM):
         return table
     found = dynamic_symbols(elf, (_SYMBOL_64 if elf.word_size == 8 else _SYMBOL_32).size)
     if found is None or found[0].size > _MAX_SYMBOLS_BYTES:

@@ -13,7 +13,7 @@ from ebpfprof.binary.eh_frame import eh_frame
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.exidx import Exidx, exidx
 from ebpfprof.binary.frame_table import Fde
-from ebpfprof.binary.symtab import Symbols
+from ebpfprof.binary.symbols import Symbols
 from ebpfprof.fs import Origin
 
 

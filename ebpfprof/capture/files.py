@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ebpfprof import fs
 from ebpfprof.capture import procfs, vdso
 from ebpfprof.capture.kernel_code import KernelCode
+from ebpfprof.capture.kernel_index import KernelIndex
 from ebpfprof.capture.syscalls import buffer, libc
 from ebpfprof.capture.views import Views
 from ebpfprof.events import Mapped, OpenFile
@@ -30,6 +31,7 @@ class HostFiles:
     def __init__(self) -> None:
         self.views = Views()
         self.kernel = KernelCode()
+        self.kernel_index = KernelIndex(self.kernel)  # empty until it is asked
         self._made_at = time.time_ns()
         self._vdsos: dict[bool, int] = {}  # by whether it is a 32-bit one
 

@@ -9,6 +9,8 @@ from itertools import chain
 from ebpfprof.binary.elf import build_id_in
 from ebpfprof.capture import bpf
 
+END_MARK = b" A end\n"  # a line of our own making, where a program ends
+
 _BLOCK_BYTES = 256 << 10
 _MAX_PASSING = 1 << 16
 _LABEL = re.compile(rb" [.$]")
@@ -19,7 +21,8 @@ class KernelCode:
     """/proc/kallsyms tells what is there at the end. BPF programs come and go before that."""
 
     def __init__(self) -> None:
-        self._passing: set[tuple[int, int, bytes]] = set()
+        # With the time of the latest news of each, and whether that was of its going.
+        self._passing: dict[tuple[int, int, bytes], tuple[int, bool]] = {}
         self._kept: list[int] = []
 
     def keep_loaded(self, program: int) -> None:
@@ -30,10 +33,21 @@ class KernelCode:
         while self._kept:
             os.close(self._kept.pop())
 
-    def add(self, start: int, size: int, name: bytes) -> None:
+    def add(self, start: int, size: int, name: bytes, time: int = 0, is_gone: bool = False) -> None:
         """Code that was loaded or unloaded during the recording."""
         if len(self._passing) < _MAX_PASSING:
-            self._passing.add((start, start + size, name))
+            code = (start, start + size, name)
+            self._passing[code] = max((time, is_gone), self._passing.get(code, (0, False)))
+
+    def forget_the_gone(self) -> list[tuple[int, int]]:
+        """Returns where they were."""
+        gone = [code for code, (_, is_gone) in self._passing.items() if is_gone]
+        for code in gone:
+            del self._passing[code]
+        return [(start, end) for start, end, _ in gone]
+
+    def forget_passing(self) -> None:
+        self._passing.clear()
 
     def symbols(self) -> Iterator[list[bytes]]:
         first = b""
@@ -48,17 +62,22 @@ class KernelCode:
             return
         # Code with no symbol, such as a seccomp filter, lies among the programs.
         ends = {end for p in chain(self._kept, bpf.loaded_programs()) for end in bpf.code_ends(p)}
-        ends.update(end for _, end, _ in self._passing)
-        # At one address, the line that sorts last prevails: "w" over "t", and that over "A".
-        lines = [b"%0*x A end\n" % (len(first), end) for end in ends]
-        lines += [b"%0*x w %s\t[bpf]\n" % (len(first), *symbol) for symbol in self.passing_names()]
-        if lines:
+        lines = [b"%0*x%s" % (len(first), end, END_MARK) for end in ends]
+        if lines := lines + self.passing_lines(len(first)):
             yield lines
 
     def build_id(self) -> str:
         with suppress(OSError), open("/sys/kernel/notes", "rb") as file:
             return build_id_in(file.read())
         return ""
+
+    def passing_ranges(self) -> list[tuple[int, int]]:
+        return [(start, end) for start, end, _ in self._passing]
+
+    def passing_lines(self, digits: int) -> list[bytes]:
+        # At one address, the line that sorts last prevails: "w" over "t", and that over "A".
+        lines = {b"%0*x%s" % (digits, end, END_MARK) for _, end, _ in self._passing}
+        return [*lines, *{b"%0*x w %s\t[bpf]\n" % (digits, *each) for each in self.passing_names()}]
 
     def passing_names(self) -> Iterator[tuple[int, bytes]]:
         """Where several programs have had an address in turn, none lends its name."""

@@ -2,8 +2,8 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterable
+from functools import lru_cache
 
 from ebpfprof.events import UPROBES_PAGE, Executed, Exited, Forked, Mapped, ProcessEvent
 
@@ -32,10 +32,16 @@ def make_mapped(
     """
     (start, end, offset), (device, inode, generation) = span, file
     if inode or path == b"[vdso]":
-        name = sys.intern(os.fsdecode(path.removesuffix(_DELETED)))
+        name = _shared_path(path)
         return Mapped(time, pid, start, end, offset, inode, name, device, generation)
     name = UPROBES_PAGE if path == UPROBES_PAGE.encode() else "[anonymous]"
     return Mapped(time, pid, start, end, start, 0, name)
+
+
+@lru_cache(maxsize=1024)
+def _shared_path(path: bytes) -> str:
+    """Python 3.12 would keep an interned one for ever."""
+    return os.fsdecode(path.removesuffix(_DELETED))
 
 
 def snapshot(pid: int, time: int) -> list[ProcessEvent]:

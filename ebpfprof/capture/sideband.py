@@ -18,13 +18,14 @@ _FORK: Final = 7
 _MMAP2: Final = 10
 _KSYMBOL: Final = 17
 _COMM_IS_EXEC: Final = 1 << 13
+_KSYMBOL_IS_GONE: Final = 1
 
 _TASK_RECORD: Final = Struct("<12xii")  # parent, tid
 # Each of these is followed by a name.
 _MMAP2_RECORD: Final = Struct(
     "<16xQQQIIQQ8x"
 )  # start, size, offset, major, minor, inode, generation
-_KSYMBOL_RECORD: Final = Struct("<8xQI4x")  # start, size
+_KSYMBOL_RECORD: Final = Struct("<8xQI2xH")  # start, size, flags
 
 
 class SideBand:
@@ -57,8 +58,9 @@ class SideBand:
         elif kind == _THROTTLE:
             self.throttled += 1
         elif kind == _KSYMBOL and self._kernel_code:
-            start, size = _KSYMBOL_RECORD.unpack_from(record)
-            self._kernel_code.add(start, size, _name_behind(_KSYMBOL_RECORD, record))
+            start, size, flags = _KSYMBOL_RECORD.unpack_from(record)
+            name, time = _name_behind(_KSYMBOL_RECORD, record), read_i64_le(record, len(record) - 8)
+            self._kernel_code.add(start, size, name, time, flags & _KSYMBOL_IS_GONE != 0)
 
     def _concerns_target(self, records: bytes, position: i64) -> bool:
         if self._targets.of(read_i32_le(records, position + 8)):

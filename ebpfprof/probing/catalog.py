@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.pclntab import GoTable
-from ebpfprof.binary.symtab import Symbol, alias_rank
+from ebpfprof.binary.symbols import alias_rank
+from ebpfprof.binary.symtab import Symbol
 from ebpfprof.binary.tables import Tables
 
 _COLD = re.compile(r"(.+)\.cold(\.\d+)?")

@@ -11,7 +11,8 @@ from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.dynamic import needs_of
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.pclntab import GoTable, go_table, is_go_program
-from ebpfprof.binary.symtab import Symbols, own_symbols
+from ebpfprof.binary.symbols import Symbols
+from ebpfprof.binary.symtab import own_symbols
 from ebpfprof.binary.tables import Tables
 from ebpfprof.probing.catalog import Alias, Catalog, Extent, from_go_table, from_symbols, is_cold
 from ebpfprof.probing.code import Code

@@ -1,66 +1,114 @@
 """The frames at addresses in an image: symbols name the outer one, and DWARF adds the rest."""
 
 import os
+from contextlib import ExitStack
+from typing import Final
 
 from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.companions import Companions, has_dwarf
-from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.symbol_index import IndexedSymbols
+from ebpfprof.binary.symbols import Symbols
 from ebpfprof.binary.tables import Tables
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.symbols.demangle import demangle_all, spell_as_demangled
 from ebpfprof.symbols.dwarf.declarations import Declaration
 from ebpfprof.symbols.dwarf.resolver import Resolver, SourceFrame
-from ebpfprof.symbols.native import name_addresses, name_by_symbols
+from ebpfprof.symbols.dwarf.sections import Sections
+from ebpfprof.symbols.native import Namer, name_addresses
+
+_DWARF_FOOTPRINT: Final = 4 << 20  # about what the blocks and spools of open sections take
 
 
-def frames_at(image: Image, addresses: list[int], with_lines: bool) -> dict[int, list[Line]]:
-    """Takes link addresses, and gives each at least one frame, innermost first."""
-    tables = image.tables
-    if tables is None:
-        return _without_lines(name_addresses(image, addresses))
-    try:
-        if with_lines and not tables.elf.is_rewritten():
-            frames = _with_lines(image.path, tables, sorted(set(addresses)))
-        else:
-            frames = _without_lines(name_addresses(image, addresses))
-    except Exception as error:  # whatever one file sets off, the others keep their profile
-        with tables.companions(image.path) as companions:
-            companions.note(f"internal error in naming it, please report: {error!r}")
-        name = os.path.basename(image.path)
-        return _without_lines({a: Function(f"{name}+{a:#x}", "") for a in addresses})
-    # What was read while the file was being replaced cannot be trusted.
-    return _without_lines(name_addresses(image, addresses)) if tables.elf.is_rewritten() else frames
+class FrameFinder:
+    """For one image. What it opens stays open until it is closed."""
+
+    def __init__(self, image: Image, with_lines: bool, is_lasting: bool = False) -> None:
+        self._image = image
+        self._with_lines = with_lines
+        self._is_lasting = is_lasting  # so an index is worth making
+        self._cleanup = ExitStack()
+        self._sources: _Sources | None = None
+
+    def frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
+        """Takes link addresses, and gives each at least one frame, innermost first."""
+        image, tables = self._image, self._image.tables
+        if tables is None or tables.elf.is_rewritten():
+            return _without_lines(name_addresses(image, addresses))
+        try:
+            if self._sources is None:
+                self._sources = _Sources(
+                    image.path, tables, self._with_lines, self._is_lasting, self._cleanup
+                )
+            frames = self._sources.frames_at(sorted(set(addresses)))
+        except Exception as error:  # whatever one file sets off, the others keep their profile
+            self.close()
+            with tables.companions(image.path) as companions:
+                companions.note(f"internal error in naming it, please report: {error!r}")
+            name = os.path.basename(image.path)
+            return _without_lines({a: Function(f"{name}+{a:#x}", "") for a in addresses})
+        # What was read while the file was being replaced cannot be trusted.
+        return self.frames_at(addresses) if tables.elf.is_rewritten() else frames
+
+    def footprint(self) -> int:
+        """Roughly, in bytes."""
+        return self._sources.footprint() if self._sources else 0
+
+    def close(self) -> None:
+        self._sources = None
+        self._cleanup.close()
+
+
+class _Sources:
+    def __init__(
+        self, path: str, tables: Tables, with_lines: bool, is_lasting: bool, cleanup: ExitStack
+    ) -> None:
+        elf = tables.elf
+        self._allowance = allowance = Allowance()
+        self._companions = companions = cleanup.enter_context(tables.companions(path))
+        is_complete = has_dwarf(elf) if with_lines else elf.section(".symtab") is not None
+        debug = companions.debug_file(may_download=not is_complete)
+        self._symbols = (
+            IndexedSymbols(elf, debug, companions, allowance)
+            if is_lasting
+            else Symbols(elf, debug, companions, allowance)
+        )
+        self._namer = Namer(path, tables, self._symbols, companions, allowance)
+        self._dwarf: Sections | None = None
+        source = debug if debug and has_dwarf(debug) else elf
+        if with_lines and has_dwarf(source):
+            self._dwarf = Sections(source, allowance, find_supplement=companions.supplement)
+            cleanup.callback(self._dwarf.close)
+
+    def footprint(self) -> int:
+        return self._symbols.footprint() + (_DWARF_FOOTPRINT if self._dwarf else 0)
+
+    def frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
+        self._allowance.renew()
+        outer = self._namer.name(addresses)
+        if self._dwarf is None:
+            return _without_lines(outer)
+        found = _source_frames(self._dwarf, self._companions, outer)
+        try:
+            functions = _Functions(found, self._allowance)
+        except BadFileError as error:
+            self._companions.note(f"its source lines were not used: {error}")
+            return _without_lines(outer)
+        return {a: functions.lines(outer[a], found.pop(a, None)) for a in addresses}
 
 
 def _without_lines(functions: dict[int, Function]) -> dict[int, list[Line]]:
     return {address: [Line(function, 0)] for address, function in functions.items()}
 
 
-def _with_lines(path: str, tables: Tables, addresses: list[int]) -> dict[int, list[Line]]:
-    allowance = Allowance()
-    with tables.companions(path) as companions:
-        debug = companions.debug_file(may_download=not has_dwarf(tables.elf))
-        outer = name_by_symbols(path, tables, debug, companions, addresses, allowance)
-        source = debug if debug and has_dwarf(debug) else tables.elf
-        if not has_dwarf(source):
-            return _without_lines(outer)
-        found = _source_frames(source, companions, outer, allowance)
-        try:
-            functions = _Functions(found, allowance)
-        except BadFileError as error:
-            companions.note(f"its source lines were not used: {error}")
-            return _without_lines(outer)
-    return {a: functions.lines(outer[a], found.pop(a, None)) for a in addresses}
-
-
 def _source_frames(
-    source: Elf, companions: Companions, outer: dict[int, Function], allowance: Allowance
+    dwarf: Sections, companions: Companions, outer: dict[int, Function]
 ) -> dict[int, list[SourceFrame]]:
     # No unit covers a stub, and to learn that we would have to ask them all.
     addresses = [address for address in outer if not outer[address].name.endswith("@plt")]
     nameless = {address for address in addresses if not outer[address].system_name}
-    resolver = Resolver(source, companions, allowance)
+    resolver = Resolver(dwarf, companions)
     resolver.resolve(addresses, nameless)
     if resolver.fault:
         companions.note(f"some source lines are missing: {resolver.fault}")

@@ -1,18 +1,22 @@
 """Function names for addresses in an image, by its symbols."""
 
 import os
+from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.companions import Companions
-from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Fde
 from ebpfprof.binary.plt import plt_section_at, plt_target
-from ebpfprof.binary.symtab import Symbol, Symbols
+from ebpfprof.binary.symbols import Symbols
+from ebpfprof.binary.symtab import Symbol
 from ebpfprof.binary.tables import Tables
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function
 from ebpfprof.symbols.demangle import demangle, demangle_all
+
+_MAX_REMEMBERED: Final = 2048  # functions, from one call to the next
 
 
 def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
@@ -27,28 +31,21 @@ def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
 def name_in_file(path: str, tables: Tables, addresses: list[int]) -> dict[int, Function]:
     with tables.companions(path) as companions:
         debug = companions.debug_file(may_download=tables.elf.section(".symtab") is None)
-        return name_by_symbols(path, tables, debug, companions, sorted(set(addresses)), Allowance())
+        allowance = Allowance()
+        symbols = Symbols(tables.elf, debug, companions, allowance)
+        return Namer(path, tables, symbols, companions, allowance).name(sorted(set(addresses)))
 
 
-def name_by_symbols(
-    path: str,
-    tables: Tables,
-    debug: Elf | None,
-    companions: Companions,
-    addresses: list[int],
-    allowance: Allowance,
-) -> dict[int, Function]:
-    """`addresses` are in order."""
-    namer = _Namer(path, tables, Symbols(tables.elf, debug, companions, allowance), allowance)
-    try:
-        return namer.name(addresses)
-    except BadFileError as error:
-        companions.note(f"its symbols were not used: {error}")
-        return {address: namer.unnamed(address) for address in addresses}
-
-
-class _Namer:
-    def __init__(self, path: str, tables: Tables, symbols: Symbols, allowance: Allowance) -> None:
+class Namer:
+    def __init__(
+        self,
+        path: str,
+        tables: Tables,
+        symbols: Symbols,
+        companions: Companions,
+        allowance: Allowance,
+    ) -> None:
+        self._companions = companions
         self._tables = tables
         self._elf = tables.elf
         self._symbols = symbols
@@ -59,8 +56,20 @@ class _Namer:
         self._unnamed_at: dict[int, Function] = {}
 
     def name(self, addresses: list[int]) -> dict[int, Function]:
+        """`addresses` are in order."""
+        if len(self._functions) + len(self._unnamed_at) > _MAX_REMEMBERED:
+            self._functions, self._unnamed_at = {}, {}
+        try:
+            return self._name(addresses)
+        except BadFileError as error:
+            self._companions.note(f"its symbols were not used: {error}")
+            return {address: self._unnamed(address) for address in addresses}
+
+    def _name(self, addresses: list[int]) -> dict[int, Function]:
         symbols = self._symbols.lookup(addresses)
-        self._demangled = demangle_all({symbol.name for symbol in symbols if symbol})
+        self._demangled = demangle_all(
+            {symbol.name for symbol in symbols if symbol and symbol.name not in self._functions}
+        )
         return {
             address: self._function_at(address, symbol)
             for address, symbol in zip(addresses, symbols, strict=True)
@@ -75,7 +84,7 @@ class _Namer:
         fde = self._tables.sound_dwarf_entry(address)
         if symbol and self._label_covers(symbol, address, fde):
             return self._function(symbol.name)
-        return self.unnamed(fde.start if fde else address)
+        return self._unnamed(fde.start if fde else address)
 
     def _label_covers(self, label: Symbol, address: int, fde: Fde | None) -> bool:
         """A label has no size, and may be all that stripping has left for some way around."""
@@ -90,14 +99,14 @@ class _Namer:
         arch = BY_ELF_MACHINE.get(self._elf.machine)
         stub = arch.plt_stub(self._elf.read_at, section, address) if arch else None
         if stub is None:
-            return self.unnamed(section)
+            return self._unnamed(section)
         target = plt_target(self._elf, stub)
         name = target.name if target else ""
         if target and not name:
             resolver = self._symbols.lookup([target.resolver])[0]
             is_exact = resolver and resolver.start | resolver.is_thumb == target.resolver
             name = resolver.name if resolver and is_exact else ""
-        return self._function(name, "@plt") if name else self.unnamed(stub.start)
+        return self._function(name, "@plt") if name else self._unnamed(stub.start)
 
     def _function(self, symbol: str, suffix: str = "") -> Function:
         system_name = symbol + suffix
@@ -106,7 +115,7 @@ class _Namer:
             self._functions[system_name] = Function(name + suffix, system_name)
         return self._functions[system_name]
 
-    def unnamed(self, start: int) -> Function:
+    def _unnamed(self, start: int) -> Function:
         if start not in self._unnamed_at:
             self._unnamed_at[start] = Function(f"{self._file_name}+{start:#x}", "")
         return self._unnamed_at[start]

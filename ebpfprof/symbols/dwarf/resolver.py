@@ -3,9 +3,8 @@
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.companions import Companions
-from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.elf import BadFileError
 from ebpfprof.native import i64
 from ebpfprof.symbols.dwarf import codes
 from ebpfprof.symbols.dwarf.calls import Call, innermost_calls
@@ -33,11 +32,12 @@ class SourceFrame:
 class Resolver:
     """A damaged unit costs only its own addresses."""
 
-    def __init__(self, elf: Elf, companions: Companions, allowance: Allowance) -> None:
+    def __init__(self, sections: Sections, companions: Companions) -> None:
+        elf, allowance = sections.elf, sections.allowance
         self.frames: dict[int, list[SourceFrame]] = {}  # innermost first
         self.fault = ""  # the first thing that was wrong
         self._allowance = allowance
-        self._sections = Sections(elf, allowance, find_supplement=companions.supplement)
+        self._sections = sections
         self._units = Units()
         self._declarations = Declarations(self._units)
         self._split = SplitUnits(companions, self._units, allowance)
@@ -62,7 +62,6 @@ class Resolver:
             self.fault = self.fault or str(error)
         finally:
             self._split.close()
-            self._sections.close()
 
     def _wanted(self, addresses: list[int]) -> Wanted:
         ordered = sorted([address for address in addresses if 0 <= address < NO_ADDRESS])

@@ -1,0 +1,93 @@
+"""Symbols for those who come back with a few more addresses, again and again."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import Final
+
+from ebpfprof.binary.allowance import Allowance
+from ebpfprof.binary.companions import Companions
+from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.symbols import Symbols
+from ebpfprof.binary.symtab import Symbol, SymbolTable
+
+_ROW_BYTES: Final = 17
+_MAX_SIZE: Final = (1 << 32) - 1
+_LOCAL: Final = 1
+_THUMB: Final = 2
+
+
+class IndexedSymbols(Symbols):
+    """The tables are read once, at the first look-up. Names stay in the file."""
+
+    def __init__(
+        self, elf: Elf, debug: Elf | None, companions: Companions, allowance: Allowance
+    ) -> None:
+        super().__init__(elf, debug, companions, allowance)
+        self._indexes: list[_Index] = []
+
+    def footprint(self) -> int:
+        return sum(len(index) for index in self._indexes) * _ROW_BYTES
+
+    def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
+        if not self._indexes:
+            self._indexes = [_Index(table, self._allowance) for table in self._tables]
+        for index in self._indexes:
+            yield from index.around(addresses)
+
+
+class _Index:
+    """A table's code symbols in the order of their starts, a column to each array."""
+
+    def __init__(self, table: SymbolTable, allowance: Allowance) -> None:
+        self._table = table
+        self._allowance = allowance
+        starts, sizes, names, flags = array("Q"), array("I"), array("I"), array("B")
+        for symbol in table.code_symbols(allowance):
+            allowance.keep(_ROW_BYTES)
+            starts.append(symbol.start)
+            sizes.append(min(symbol.size, _MAX_SIZE))
+            names.append(symbol.name_offset)
+            flags.append(_LOCAL * symbol.is_local | _THUMB * symbol.is_thumb)
+        order = sorted(range(len(starts)), key=starts.__getitem__)
+        self._starts = _in_order(starts, order)
+        self._sizes = _in_order(sizes, order)
+        self._names = _in_order(names, order)
+        self._flags = _in_order(flags, order)
+        self._longest = max(sizes, default=0)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def around(self, addresses: list[int]) -> list[Symbol]:
+        """For each address the nearest below it and the nearest that cover it, with aliases."""
+        rows: set[int] = set()
+        for address in addresses:
+            nearest = bisect_right(self._starts, address) - 1
+            if nearest >= 0:
+                rows.update(self._aliases(nearest), self._aliases(self._cover(address, nearest)))
+        return [self._symbol(row) for row in sorted(rows)]
+
+    def _cover(self, address: int, nearest: int) -> int:
+        """The last row that covers the address, or else `nearest`."""
+        out_of_reach = bisect_right(self._starts, address - self._longest) - 1
+        for row in range(nearest, out_of_reach, -1):
+            self._allowance.tick()
+            if address < self._starts[row] + self._sizes[row]:
+                return row
+        return nearest
+
+    def _aliases(self, row: int) -> range:
+        self._allowance.tick()
+        start = self._starts[row]
+        return range(bisect_left(self._starts, start), bisect_right(self._starts, start))
+
+    def _symbol(self, row: int) -> Symbol:
+        flags, size = self._flags[row], self._sizes[row]
+        symbol = Symbol(self._table, self._starts[row], size, flags & _LOCAL != 0, self._names[row])
+        symbol.is_thumb = flags & _THUMB != 0
+        return symbol
+
+
+def _in_order(column: "array[int]", order: list[int]) -> "array[int]":
+    return array(column.typecode, map(column.__getitem__, order))
