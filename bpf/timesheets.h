@@ -43,7 +43,7 @@ INLINE struct timesheet *open_timesheet(const struct state *state, struct period
 	if (u32_at(task + settings.task_flags) & PF_EXITING || (now && now == period->end))
 		return timesheet_of(task);
 
-	struct timesheet fresh = {.since = now, .state = doing, .progress = random_u32()};
+	struct timesheet fresh = {.since = now, .state = doing, .mark = random_u32() % TURN};
 
 	fresh.totals.note.pid = process_id(state, task);
 	fresh.totals.note.tid = thread_id(state, task);

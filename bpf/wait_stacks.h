@@ -22,7 +22,6 @@ MAP(switch_slots); /* both of its users run with interrupts off */
 #define LEAST_THRESHOLD 10
 #define FIRST_STACK_THRESHOLD 27
 #define GREATEST_THRESHOLD 39
-#define TURN_BITS 24
 
 #define THIS_CPU 0xffffffffULL
 
@@ -60,6 +59,19 @@ INLINE void send_wait(struct wait *wait, const struct timesheet *sheet, u64 samp
 	send_note(&wait->note, sizeof(*wait));
 }
 
+/* Each turn has its mark at a random point: a fixed one would fall in step with a loop. */
+INLINE u64 marks_passed(struct timesheet *sheet, u32 steps)
+{
+	u64 passed = sheet->progress <= sheet->mark && sheet->mark < sheet->progress + steps;
+
+	sheet->progress += steps;
+	if (sheet->progress < TURN)
+		return passed;
+	sheet->progress -= TURN;
+	sheet->mark = random_u32() % TURN;
+	return passed + (sheet->mark < sheet->progress);
+}
+
 INLINE int is_picked(struct desk *desk, struct timesheet *sheet, u64 now)
 {
 	u64 length = desk->wait.blocked + desk->wait.runnable;
@@ -70,9 +82,8 @@ INLINE int is_picked(struct desk *desk, struct timesheet *sheet, u64 now)
 	if (length >> shift)
 		return 1;
 	add_wait(sheet->totals.brief, &desk->wait);
-	desk->wait.stands_for = 1ULL << shift;
-	sheet->progress = sheet->progress % (1 << TURN_BITS) + (length << TURN_BITS >> shift);
-	return sheet->progress >> TURN_BITS;
+	desk->wait.stands_for = marks_passed(sheet, length * TURN >> shift) << shift;
+	return desk->wait.stands_for != 0;
 }
 
 /* It changes once the thread has been back in its own code. */

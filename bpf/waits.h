@@ -26,6 +26,9 @@ struct totals {
 	u64 brief[STATES]; /* the part that was left to sampling */
 };
 
+/* A turn is a threshold's worth of a thread's brief waits, in this many steps. */
+#define TURN (1 << 24)
+
 /* One for each thread that is followed, by the address of its task. */
 struct timesheet {
 	struct totals totals;
@@ -33,8 +36,9 @@ struct timesheet {
 	u64 woken; /* or 0 */
 	u64 sampled; /* the time of the sample that was taken as it left the CPU, or 0 */
 	u32 state; /* as of `since` */
-	u32 progress; /* towards its next turn to be sampled */
-	u64 has_stack;
+	u32 progress; /* through the current turn */
+	u32 mark; /* the point of that turn that is sampled */
+	u32 has_stack;
 };
 
 /* Time counts only between these two, which are 0 before the start. */

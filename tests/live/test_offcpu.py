@@ -174,7 +174,7 @@ def test_a_stopped_process_is_sleeping(any_loader, waits):
 
 
 def test_a_high_rate_is_sampled_without_bias(any_loader, waits):
-    recorded = any_loader.record("--mode", "wall", "--", waits, "naps", 5000, 30_000)
+    recorded = any_loader.record("--mode", "wall", "-F", "1999", "--", waits, "naps", 8000, 30_000)
     truth = measured(recorded.stdout)
     assert recorded.weight("rare_nap") == pytest.approx(truth["rare_nap"], 0.05)
     in_naps = truth["short_nap"] + truth["long_nap"]
