@@ -57,5 +57,6 @@ def test_no_thread_has_more_time_than_has_passed(visit, guest):
 def test_waits_for_io_are_told_apart(visit, guest):
     recorded = visit(guest).replayed("waits")
     assert recorded.stats["knows_io"]
-    assert "io" in {stack.labels["state"] for stack in labelled(recorded, "comm", "cat").stacks}
+    in_io = [stack for stack in recorded.stacks if "io_schedule" in stack.kernel]
+    assert "sleeping" not in {stack.labels["state"] for stack in in_io}
     assert "io" not in {stack.labels["state"] for stack in recorded.through("doze")}

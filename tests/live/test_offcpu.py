@@ -8,9 +8,18 @@ import os
 import signal
 import tempfile
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+
+from ebpfprof.capture import programs
+from ebpfprof.capture.btf import Btf
+from ebpfprof.capture.layout import KERNEL_BTF
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.targets import RunningProcesses
+from ebpfprof.capture.waits import IOWAIT_FLAG
+from ebpfprof.session import Session
 
 from support.containers import in_cgroup, new_cgroup
 from support.profiler import EBPFPROF, Profiler, process_state, wait_until
@@ -104,6 +113,22 @@ def test_waits_for_a_disk(any_loader, waits):
     assert times["io"] > 0
     in_io = [s for s in recorded.through("read_disk") if any("io_schedule" in f for f in s.kernel)]
     assert set(by_label(in_io, "state")) <= {"io", "runnable"}
+
+
+def test_calibration_finds_the_flag_behind_in_execve(monkeypatch, waits, any_loader):
+    """That is `in_iowait`, unless a vendor has put something between them."""
+    layout, memories = programs.layout_from_btf()._replace(task_iowait_bit=0), {}
+    share = programs.Programs.shared
+    monkeypatch.setattr(programs, "layout_from_btf", lambda: layout)
+    monkeypatch.setattr(
+        programs.Programs,
+        "shared",
+        lambda self, name, size: memories.setdefault(name, share(self, name, size)),
+    )
+    word, bit = divmod(Btf(Path(KERNEL_BTF).read_bytes()).bit_offset("task_struct.in_execve"), 32)
+    target = RunningProcesses([spawn_blocked(any_loader, waits).pid])
+    with closing(target), Session(target, CaptureOptions(mode="offcpu"), None):
+        assert IOWAIT_FLAG.unpack_from(memories["iowait_flag"]) == (4 * word, 2 << bit)
 
 
 def test_threads_that_compete_for_a_cpu(any_loader, waits):
