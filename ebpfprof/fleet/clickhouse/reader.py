@@ -1,0 +1,159 @@
+"""Answers queries. The server sums the samples, and sends each stack and frame once."""
+
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from ebpfprof.errors import ProfilerError, UsageError
+from ebpfprof.fleet.clickhouse import labels, rowbinary, schema
+from ebpfprof.fleet.clickhouse.condition import Condition
+from ebpfprof.fleet.clickhouse.database import database_of
+from ebpfprof.fleet.clickhouse.definitions import frame_hashes, location_of
+from ebpfprof.fleet.clickhouse.server import External, Server, ServerError
+from ebpfprof.fleet.push.client import HttpClient
+from ebpfprof.fleet.push.dialect import RetryError
+from ebpfprof.fleet.push.endpoint import Endpoint
+from ebpfprof.fleet.source import Selection
+from ebpfprof.profile.model import Function, Location, Profile, Sample, ValueType
+
+MISSING = Location(Function("[missing from the database]", ""), None, 0)
+LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
+
+_SAMPLE_TYPES = {
+    "cpu": (ValueType("samples", "count"), ValueType("cpu", "nanoseconds")),
+    "offcpu": (ValueType("off_cpu", "nanoseconds"),),
+}
+_LEAST_PATIENCE_S = 300
+_MOST_REPLY_BYTES = 1 << 30
+_UNREACHABLE = {209, 210, 279}  # a timeout, a network error, all tries failed
+
+_Sum = tuple[int, int, int]  # a stack's hash, count and weight
+
+
+class ClickHouseSource:
+    def __init__(self, endpoint: Endpoint, most_stacks: int = 500_000) -> None:
+        try:
+            self._database = database_of(endpoint)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        self._name = endpoint.name
+        self._most_stacks = most_stacks
+        patient = endpoint._replace(timeout_s=max(endpoint.timeout_s, _LEAST_PATIENCE_S))
+        self._client = HttpClient(patient, max_reply_bytes=_MOST_REPLY_BYTES)
+        self._server = Server(self._client)
+
+    def merged(self, selection: Selection) -> Profile:
+        types, condition = _SAMPLE_TYPES[selection.kind], Condition(selection)
+        with self._explained():
+            tables = self._tables()
+            sums = self._sums(tables, condition)
+            stacks, frames = self._stacks(tables, condition, [key for key, _, _ in sums])
+            samples = [
+                Sample(stacks.get(key, [MISSING]), (count, weight)[-len(types) :], ())
+                for key, count, weight in sums
+            ]
+            if len(sums) == self._most_stacks and any(rest := self._rest(tables, condition, sums)):
+                samples.append(Sample([LIGHTER], rest[-len(types) :], ()))
+            start_ns, end_ns, period = self._span(tables, condition)
+        mappings = list(dict.fromkeys(frame.mapping for frame in frames if frame.mapping))
+        weight = len(types) - 1
+        duration_ns = end_ns - start_ns
+        return Profile(
+            types, weight, types[weight], period, start_ns, duration_ns, mappings, samples
+        )
+
+    def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
+        condition = Condition(selection)
+        weights: dict[str, dict[str, int]] = {}
+        with self._explained():
+            rows = self._server.select(
+                "SELECT sum(total), line FROM ("
+                f"SELECT labels, sum(weight) AS total FROM {self._tables().samples} FINAL "
+                f"WHERE {condition.samples} GROUP BY labels"
+                r") ARRAY JOIN splitByChar('\n', labels) AS line WHERE line != '' GROUP BY line",
+                given=condition.values,
+            )
+            for weight, line in rowbinary.numbered_strings(rows):
+                name, value = labels.parse_line(line)
+                weights.setdefault(name, {})[value] = weight
+        return weights
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _tables(self) -> schema.Tables:
+        """Whether the URL says so or not: one shard's totals must not pass for the fleet's."""
+        whole = schema.Tables(self._database.name, is_sharded=True)
+        is_sharded = self._server.select(f"EXISTS TABLE {whole.version}") == b"\1"
+        tables = schema.Tables(self._database.name, is_sharded or bool(self._database.cluster))
+        schema.check_version(self._server, tables)
+        return tables
+
+    def _sums(self, tables: schema.Tables, condition: Condition) -> list[_Sum]:
+        rows = self._server.select(
+            f"SELECT stack, sum(n), sum(ns) AS total FROM {tables.samples} FINAL "
+            "ARRAY JOIN stacks AS stack, counts AS n, weights AS ns "
+            f"WHERE {condition.samples} GROUP BY stack "
+            f"ORDER BY total DESC LIMIT {self._most_stacks}",
+            given=condition.values,
+        )
+        return list(struct.iter_unpack("<QQQ", rows))
+
+    def _rest(
+        self, tables: schema.Tables, condition: Condition, sums: list[_Sum]
+    ) -> tuple[int, int]:
+        row = self._server.select(
+            f"SELECT sum(arraySum(counts)), sum(weight) FROM {tables.samples} FINAL "
+            f"WHERE {condition.samples}",
+            given=condition.values,
+        )
+        count, weight = struct.unpack("<QQ", row)
+        return max(count - sum(s[1] for s in sums), 0), max(weight - sum(s[2] for s in sums), 0)
+
+    def _span(self, tables: schema.Tables, condition: Condition) -> tuple[int, ...]:
+        row = self._server.select(
+            "SELECT min(start_ns), max(start_ns + duration_ns), max(period) "
+            f"FROM {tables.samples} WHERE {condition.samples}",
+            given=condition.values,
+        )
+        return struct.unpack("<qqq", row) if row else (0, 0, 0)
+
+    def _stacks(
+        self, tables: schema.Tables, condition: Condition, hashes: list[int]
+    ) -> tuple[dict[int, list[Location]], Collection[Location]]:
+        bodies = self._bodies(tables, condition, hashes)
+        stacks = {key: frame_hashes(body) for key, body in bodies}
+        frames = dict.fromkeys(set[int]().union(*stacks.values()), MISSING)
+        bodies = self._bodies(tables, condition, frames)
+        frames.update((key, location_of(body)) for key, body in bodies)
+        named = {key: list(map(frames.__getitem__, stack)) for key, stack in stacks.items()}
+        return named, frames.values()
+
+    def _bodies(
+        self, tables: schema.Tables, condition: Condition, hashes: Collection[int]
+    ) -> Iterator[tuple[int, bytes]]:
+        if not hashes:
+            return iter(())
+        rows = self._server.select(
+            f"SELECT hash, any(body) FROM {tables.definitions} "
+            f"WHERE {condition.days} AND hash IN wanted GROUP BY hash",
+            given=condition.values,
+            wanted=External("number UInt64", struct.pack(f"<{len(hashes)}Q", *hashes)),
+        )
+        return rowbinary.numbered_strings(rows)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            cause = str(error)
+            if error.lacks_schema:
+                cause = f"tables are missing; check the URL, or let an agent create them ({cause})"
+            elif error.code in _UNREACHABLE:
+                cause = f"a shard is down, and totals without it would be too low ({cause})"
+            raise ProfilerError(f"{self._name}: {cause}") from None
+        except (RetryError, schema.SchemaError) as error:
+            raise ProfilerError(f"{self._name}: {error}") from None
+        except (ValueError, TypeError, IndexError, struct.error) as error:
+            raise ProfilerError(f"{self._name}: the answer makes no sense: {error}") from None

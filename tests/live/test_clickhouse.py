@@ -1,0 +1,279 @@
+"""The writer and the reader against Debian's ClickHouse, and against today's engine."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ebpfprof.errors import ProfilerError
+from ebpfprof.fleet.clickhouse.schema import DAY_NS
+from ebpfprof.fleet.push.dialect import RetryError
+from ebpfprof.fleet.source import Matcher, Selection
+from ebpfprof.profile.model import Function, Line, Location, Mapping, Sample, ValueType
+
+from support.chdb_server import chdb_node
+from support.clickhouse import cluster
+from support.fleet_store import (
+    CPU,
+    EVER,
+    NOON,
+    SECOND,
+    Sender,
+    label_weights,
+    merged,
+    sample,
+    stack_weights,
+    window,
+)
+from support.profiler import wait_until
+
+HOSTILE = [
+    "'); DROP TABLE samples; --",
+    'a"b`c\\',
+    "\\n",
+    "\nhost=a\n",
+    "nul\0after",
+    "stray \udcff\udc80",
+    "ends in \r",
+    "żółw 🐢",
+    "long" * 20_000,
+]
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("clickhouse")) as nodes:
+        yield nodes
+
+
+@pytest.fixture(scope="module")
+def chdb(tmp_path_factory):
+    with chdb_node(tmp_path_factory.mktemp("chdb")) as node:
+        yield node
+
+
+@pytest.fixture
+def name():
+    return f"test_{os.urandom(4).hex()}"
+
+
+class Store:
+    def __init__(self, nodes, name):
+        self.nodes, self.name = nodes, name
+        self.url = nodes[0].url(name) + ("?cluster=pair" if len(nodes) > 1 else "")
+        self.send = Sender(self.url).send
+
+    def on_each(self, statement):
+        return [node.sql(statement.format(db=self.name)) for node in self.nodes]
+
+    def rows(self, table):
+        return [int(count) for count in self.on_each(f"SELECT count() FROM {{db}}.{table}")]
+
+
+@pytest.fixture(params=["one node", "two shards", "chdb"])
+def store(request, name):
+    if request.param == "chdb":
+        return Store([request.getfixturevalue("chdb")], name)
+    return Store(request.getfixturevalue("shards")[: 1 if request.param == "one node" else 2], name)
+
+
+@pytest.fixture
+def sharded(shards, name):
+    return Store(shards, name)
+
+
+def of_many_hosts():
+    return [window(sample("work main", 5), host=f"host{n}") for n in range(6)]
+
+
+def test_a_stack_comes_back_whole_and_is_the_same_on_every_host(store):
+    outer, inner = Function("f<int>", "_Z1fIiEv", "f.cc", 3), Function("g", "", "g.h", 8)
+    for host, base in (("a", 0x1000), ("b", 0x9000)):
+        mapping = Mapping("/bin/shop", base, base + 99, 0, "c0ffee")
+        leaf = Location(outer, mapping, base + 1, 12, (Line(inner, 9),))
+        store.send(window(sample([leaf, Location(inner, None, 0)], 5), host=host))
+    profile = merged(store.url)
+    assert profile[:6] == (CPU, 1, CPU[1], 7, NOON, 10 * SECOND)
+    [one] = profile.samples
+    leaf, root = one.stack
+    assert (one.values, one.labels, root.function, root.mapping) == ((2, 10), (), inner, None)
+    assert (leaf.function, leaf.line) == (outer, 12)
+    assert [(line.function, line.number) for line in leaf.inlined] == [(inner, 9)]
+    assert profile.mappings == [leaf.mapping] == [Mapping("/bin/shop", 0, 0, 0, "c0ffee")]
+
+
+def test_selection_by_time_kind_and_labels(store):
+    midnight = NOON + DAY_NS // 2
+    waits, off_cpu = window(), (ValueType("off_cpu", "nanoseconds"),)
+    waits.profile.samples.append(Sample(sample("w", 0).stack, (16,), (("service", "shop"),)))
+    store.send(
+        window(sample("a", 1, pod="p"), sample("b", 2, service="db"), start_ns=midnight - 1),
+        window(sample("c", 4, pod="pp"), sample("", 8), start_ns=midnight, host="b"),
+        waits._replace(
+            kind="offcpu", profile=waits.profile._replace(sample_types=off_cpu, default_type=0)
+        ),
+    )
+    for selection, expected in [
+        (EVER._replace(until_ns=midnight), {"a": 1, "b": 2}),
+        (EVER._replace(since_ns=midnight), {"c": 4, "": 8}),
+        (EVER._replace(until_ns=NOON), {}),
+        (EVER._replace(matchers=(Matcher("service", "db"),)), {"b": 2}),
+        (EVER._replace(matchers=(Matcher("service", "db", True), Matcher("host", "a"))), {"a": 1}),
+        (EVER._replace(matchers=(Matcher("pod", "p"),)), {"a": 1}),
+        (EVER._replace(matchers=(Matcher("pod", "p", True),)), {"b": 2, "c": 4, "": 8}),
+        (EVER._replace(matchers=(Matcher("pod", ""),)), {"b": 2, "": 8}),
+        (EVER._replace(matchers=(Matcher("pod", "", True),)), {"a": 1, "c": 4}),
+    ]:
+        assert stack_weights(store.url, selection) == expected, selection
+    profile = merged(store.url, Selection("offcpu", 0, midnight))
+    assert (profile.sample_types, [s.values for s in profile.samples]) == (off_cpu, [(16,)])
+    assert label_weights(store.url) == {
+        "host": {"a": 3, "b": 12},
+        "service": {"shop": 13, "db": 2},
+        "pod": {"p": 1, "pp": 4},
+    }
+    assert stack_weights(store.url, most_stacks=2) == {"": 8, "c": 4, "[lighter stacks]": 3}
+
+
+def test_a_repeated_parcel_counts_once_before_any_merge(store):
+    windows = of_many_hosts()
+    store.send(windows[0])
+    store.on_each("SYSTEM STOP MERGES")
+    try:
+        store.send(*windows)
+        Sender(store.url).send(*windows)
+        assert sum(store.rows("samples")) == 13
+        assert stack_weights(store.url) == {"work main": 30}
+        assert label_weights(store.url)["service"] == {"shop": 30}
+    finally:
+        store.on_each("SYSTEM START MERGES")
+
+
+def test_hostile_text_survives(store):
+    frames = {text: [Location(Function(text, text, text), None, 0)] for text in HOSTILE}
+    store.send(window(*[sample(frames[text], 1, service=text, pod=text) for text in HOSTILE]))
+    each = dict.fromkeys(HOSTILE, 1)
+    assert label_weights(store.url) == {"host": {"a": len(each)}, "service": each, "pod": each}
+    for text in HOSTILE:
+        matchers = (Matcher("service", text), Matcher("pod", text), Matcher(text, ""))
+        assert stack_weights(store.url, EVER._replace(matchers=matchers)) == {text: 1}
+
+
+def test_definitions_are_sent_once_and_again_when_the_server_has_lost_them(store):
+    store.send(window(sample("old main", 1)))
+    store.on_each("CREATE TABLE {db}.backup ENGINE = Memory AS SELECT * FROM {db}.definitions")
+    before = sum(store.rows("definitions"))
+    store.send(window(sample("old main", 1)))
+    assert sum(store.rows("definitions")) == before
+
+    store.send(window(sample("new main", 1)))
+    store.on_each("TRUNCATE TABLE {db}.definitions")
+    store.on_each("INSERT INTO {db}.definitions SELECT * FROM {db}.backup")
+    assert stack_weights(store.url) == {"old main": 2, "[missing from the database]": 1}
+    store.send(window(sample("new main", 1)))
+    assert stack_weights(store.url) == {"old main": 2, "new main": 2}
+
+    store.on_each("DROP DATABASE {db}")
+    store.send(window(sample("new main", 1)))
+    assert stack_weights(store.url) == {"new main": 1}
+
+
+def test_dropping_a_day_leaves_the_next_whole(store):
+    store.send(window(sample("f main", 1)), window(sample("f main", 2), start_ns=NOON + DAY_NS))
+    for table in ("samples", "definitions"):
+        store.on_each(f"ALTER TABLE {{db}}.{table} DROP PARTITION '2023-11-15'")
+    assert stack_weights(store.url) == {"f main": 2}
+
+
+def test_a_new_server_expires_days_by_itself(chdb, name):
+    store, today = Store([chdb], name), int(chdb.sql("SELECT toUnixTimestamp(now())")) * SECOND
+    store.send(window(sample("f main", 1)), window(sample("f main", 2), start_ns=today))
+    for table, days in (("samples", 30), ("definitions", 31)):
+        store.on_each(f"ALTER TABLE {{db}}.{table} MODIFY TTL day + INTERVAL {days} DAY")
+    wait_until(lambda: stack_weights(store.url) == {"f main": 2})
+
+
+def test_another_format_is_neither_read_nor_written(store):
+    store.send(window(sample("f", 1)))
+    store.on_each("DROP TABLE {db}.version")
+    store.on_each("CREATE VIEW {db}.version AS SELECT toUInt32(2) AS version")
+    for send in (store.send, Sender(store.url).send):
+        with pytest.raises(RetryError, match="have format 2, and this ebpfprof knows format 1"):
+            send(window(sample("f", 1)))
+    with pytest.raises(ProfilerError, match="have format 2"):
+        merged(store.url)
+    assert sum(store.rows("samples")) == 1
+
+
+def test_a_database_that_nobody_has_written_to(store):
+    with pytest.raises(ProfilerError, match="tables are missing"):
+        merged(store.url)
+
+
+def test_agents_that_start_together_create_one_schema(sharded):
+    def insist(one):
+        def is_delivered():
+            try:
+                Sender(sharded.url).send(one)
+            except RetryError:
+                return False
+            return True
+
+        wait_until(is_delivered)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(insist, of_many_hosts()))
+    assert all(sharded.rows("samples"))
+    for node in sharded.nodes:  # without being told of the cluster
+        assert stack_weights(node.url(sharded.name)) == {"work main": 30}
+
+
+def test_a_shard_is_killed_and_restarted(sharded, shards):
+    before, during, unborn = of_many_hosts(), of_many_hosts(), Store(shards, f"{sharded.name}_b")
+    sharded.send(*before)
+    assert all(sharded.rows("samples"))
+    with shards[1].down():
+        for one in during:
+            with pytest.raises(RetryError):
+                sharded.send(one)
+        for query in (merged, label_weights):
+            with pytest.raises(ProfilerError, match="a shard is down"):
+                query(sharded.url)
+        with pytest.raises(RetryError, match=f"tables on the shard at http://{shards[1].address}"):
+            unborn.send(before[0])
+    assert stack_weights(sharded.url) == {"work main": 30}
+    sharded.send(*during, *before)
+    assert stack_weights(sharded.url) == {"work main": 60}
+    unborn.send(*before)
+    assert stack_weights(unborn.url) == {"work main": 30}
+
+
+def test_a_shard_that_comes_back_empty_gets_its_tables_again(sharded, shards):
+    windows = of_many_hosts()
+    sharded.send(*windows)
+    shards[1].sql(f"DROP DATABASE {sharded.name}")
+    with pytest.raises(ProfilerError, match="tables are missing"):
+        merged(sharded.url)
+    sharded.send(*reversed(windows))
+    assert stack_weights(sharded.url) == {"work main": 30}
+
+
+def test_agents_may_write_straight_to_their_shards(shards, name):
+    listed = ",".join(node.address for node in shards)
+    Sender(f"{shards[0].url(name)}?cluster=pair&shards={listed}").send(window(sample("f", 1)))
+    for node in shards:
+        Sender(node.url(name)).send(window(sample("f", 2)))
+    assert stack_weights(shards[0].url(name)) == {"f": 5}
+
+
+@pytest.mark.parametrize(
+    ("query", "complaint"),
+    [
+        ("cluster=other", "no cluster other"),
+        ("cluster=mirrored", "has replicas"),
+        ("cluster=pair&shards=127.0.0.1", "has 2 shards, and 1 addresses"),
+    ],
+)
+def test_an_unfit_cluster_keeps_the_parcel(shards, name, query, complaint):
+    with pytest.raises(RetryError, match=complaint):
+        Sender(f"{shards[0].url(name)}?{query}").send(window(sample("f", 1)))

@@ -1,0 +1,60 @@
+"""Hand-made windows, and both ends of ClickHouse as an agent and a query use them."""
+
+import os
+from collections import Counter
+from contextlib import closing
+
+from ebpfprof.fleet.clickhouse.reader import ClickHouseSource
+from ebpfprof.fleet.clickhouse.writer import dialect
+from ebpfprof.fleet.push.client import HttpClient
+from ebpfprof.fleet.push.endpoint import parse
+from ebpfprof.fleet.source import Selection
+from ebpfprof.fleet.window import Window
+from ebpfprof.profile.model import Function, Location, Profile, Sample, ValueType
+
+from support.profiler import PATIENCE_S
+
+SECOND = 10**9
+NOON = 1_700_049_600 * SECOND  # of 2023-11-15
+CPU = (ValueType("samples", "count"), ValueType("cpu", "nanoseconds"))
+EVER = Selection("cpu", 0, 2**63)
+
+
+def sample(stack, weight, **labels):
+    """`stack` is a list of locations, or names with the leaf first."""
+    if isinstance(stack, str):
+        stack = [Location(Function(name, name), None, 0) for name in stack.split()]
+    return Sample(stack, (1, weight), tuple(({"service": "shop"} | labels).items()))
+
+
+def window(*samples, start_ns=NOON, host="a"):
+    profile = Profile(CPU, 1, CPU[1], 7, start_ns, 10 * SECOND, [], list(samples))
+    return Window(os.urandom(16).hex(), "cpu", {"host": host}, profile)
+
+
+class Sender:
+    def __init__(self, url):
+        endpoint = parse(url)._replace(timeout_s=PATIENCE_S)
+        self.dialect, self.client = dialect(endpoint), HttpClient(endpoint)
+
+    def send(self, *windows):
+        for one in windows:
+            for parcel in self.dialect.pack(one):
+                self.dialect.deliver(parcel, self.client)
+
+
+def merged(url, selection=EVER, **options):
+    with closing(ClickHouseSource(parse(url), **options)) as source:
+        return source.merged(selection)
+
+
+def label_weights(url, selection=EVER):
+    with closing(ClickHouseSource(parse(url))) as source:
+        return source.label_weights(selection)
+
+
+def stack_weights(url, selection=EVER, **options):
+    weights = Counter()
+    for one in merged(url, selection, **options).samples:
+        weights[" ".join(location.function.name for location in one.stack)] += one.values[-1]
+    return weights
