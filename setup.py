@@ -1,4 +1,4 @@
-"""Builds what is not in git: the BPF objects, the protobuf descriptor and the compiled modules."""
+"""Builds what is not in git: the BPF objects, the protobuf descriptors and the compiled modules."""
 
 import os
 import platform
@@ -53,7 +53,8 @@ class BuildGeneratedFiles(Command):
     def run(self) -> None:
         package = Path("." if self.editable_mode else self.build_lib, "ebpfprof")
         build_bpf(package / "capture" / "bpf_files")
-        build_descriptor(package / "profile" / "profile.descriptor")
+        build_descriptor(package, Path("profile"))
+        build_descriptor(package, Path("fleet", "push"))
 
 
 class Build(build):
@@ -79,9 +80,12 @@ def build_bpf(output: Path) -> None:
                 )
 
 
-def build_descriptor(output: Path) -> None:
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Iebpfprof/profile"]
-    subprocess.run([*protoc, f"--descriptor_set_out={output}", "profile.proto"], check=True)
+def build_descriptor(package: Path, folder: Path) -> None:
+    """One for all of a folder's .proto files, named after the folder."""
+    sources = sorted(path.name for path in Path("ebpfprof", folder).glob("*.proto"))
+    output = package / folder / f"{folder.name}.descriptor"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-Iebpfprof/{folder}"]
+    subprocess.run([*protoc, f"--descriptor_set_out={output}", *sources], check=True)
 
 
 def can_build_extensions() -> bool:

@@ -19,7 +19,7 @@ from vagrant.host import CHECKOUT, call
 
 BUILD_INPUTS = ["setup.py", "pyproject.toml", "MANIFEST.in", "arch/**/*", "bpf/**/*"]
 # An editable install leaves these in the checkout, where they go stale.
-GENERATED = {"bpf_files", "profile.descriptor"}
+GENERATED = {"bpf_files", "profile.descriptor", "push.descriptor"}
 PIP = ["-m", "pip", "--disable-pip-version-check"]
 
 Files = dict[str, bytes]

@@ -5,23 +5,22 @@ it to the version of protobuf that built it.
 """
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 
-def _message_class(pool: descriptor_pool.DescriptorPool, name: str) -> Any:
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"ebpfprof.pprof.{name}"))
-
-
-def _load_pool() -> descriptor_pool.DescriptorPool:
+def message_classes(descriptor_path: str) -> Callable[[str], Any]:
+    """Finds them by their names within the package `ebpfprof`."""
     pool = descriptor_pool.DescriptorPool()
-    with open(os.path.join(os.path.dirname(__file__), "profile.descriptor"), "rb") as file:
+    with open(descriptor_path, "rb") as file:
         for proto in descriptor_pb2.FileDescriptorSet.FromString(file.read()).file:
             pool.Add(proto)
-    return pool
+    find = pool.FindMessageTypeByName
+    return lambda name: message_factory.GetMessageClass(find(f"ebpfprof.{name}"))
 
 
-_POOL = _load_pool()
-ProfileMessage = _message_class(_POOL, "Profile")
-SampleMessage = _message_class(_POOL, "Sample")
+_message_class = message_classes(os.path.join(os.path.dirname(__file__), "profile.descriptor"))
+ProfileMessage = _message_class("pprof.Profile")
+SampleMessage = _message_class("pprof.Sample")

@@ -62,6 +62,8 @@ def parse(text: str) -> Endpoint:
             f"the URL holds a {min(secret)}, which `ps` would show to everyone: "
             "give it in a file or the environment"
         )
+    if parameters and kind != "clickhouse":
+        raise ValueError(f"a {kind} URL takes no parameters: remove the ? and what follows it")
     return Endpoint(kind, url, parts.path.strip("/"), parameters)
 
 

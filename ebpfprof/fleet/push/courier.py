@@ -1,0 +1,129 @@
+"""Takes parcels from a spool to a server, in order, and decides when to try again."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+
+from ebpfprof.fleet.push.client import HttpClient
+from ebpfprof.fleet.push.dialect import Dialect, RejectedError, RetryError
+from ebpfprof.fleet.push.notices import Notices
+from ebpfprof.fleet.push.spool import Parcel, Spool
+
+Backoff = Callable[[int], float]  # seconds to wait after so many failures in a row
+
+_LONGEST_BACKOFF_S = 60
+_LONGEST_PAUSE_S = 900  # whatever the server asks for
+_ATTEMPTS_AFTER_A_BUG = 3
+
+
+def jittered_backoff(failures: int) -> float:
+    """The jitter keeps a fleet from returning to a restarted server all at once."""
+    return min(1 << min(failures, 16), _LONGEST_BACKOFF_S) * random.uniform(0.5, 1)
+
+
+class Courier:
+    def __init__(
+        self, spool: Spool, dialect: Dialect, client: HttpClient, notices: Notices, backoff: Backoff
+    ) -> None:
+        self._spool = spool
+        self._dialect = dialect
+        self._client = client
+        self._notices = notices
+        self._backoff = backoff
+        self._news = threading.Event()
+        self._finishing = threading.Event()
+        self._deadline = float("inf")
+        self._failures = 0
+        self._suspect = ""  # the parcel whose failures may be refusals in disguise
+        self._strikes = 0
+        self.sent = self.retried = self.rejected = 0
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def finish(self, deadline: float) -> None:
+        """`run` returns once the spool is empty, an attempt fails, or the deadline has passed."""
+        self._deadline = deadline
+        self._finishing.set()
+        self._news.set()
+
+    def run(self) -> None:
+        while time.monotonic() < self._deadline:
+            self._news.clear()
+            is_last_round = self._finishing.is_set()
+            if not self._spool:
+                if is_last_round:
+                    return
+                self._news.wait()
+            elif (failure := self._attempt()) and (is_last_round or not self._pause(failure)):
+                return
+
+    def _attempt(self) -> RetryError | None:
+        try:
+            with self._spool.oldest() as parcel:
+                if parcel:
+                    self._settle(parcel)
+            return None
+        except RetryError as error:
+            failure = error
+        except OSError as error:
+            failure = RetryError(f"cannot read the spool: {error.strerror}")
+        self._failures += 1
+        self.retried += 1
+        if time.monotonic() < self._deadline:  # else it was we who hung up
+            reason = self._client.quote(str(failure))
+            text = f"cannot deliver, and will keep trying: {reason}"
+            self._notices.trouble("server", _gist(reason), text)
+        return failure
+
+    def _settle(self, parcel: Parcel) -> None:
+        try:
+            self._deliver(parcel.content)
+        except RejectedError as error:
+            self._reject(str(error))
+        except RetryError as error:
+            if not self._is_hopeless(parcel, error):
+                raise
+            self._reject(f"{error} (attempt {self._strikes})")
+        else:
+            self._failures = 0
+            self._notices.recovery("server", "delivering again")
+            self.sent += 1
+        self._spool.remove(parcel.name)
+
+    def _deliver(self, content: bytes) -> None:
+        try:
+            self._dialect.deliver(content, self._client)
+        except (RetryError, RejectedError):
+            raise
+        except Exception as error:  # one strange reply must not end all delivery
+            reason = f"a bug in ebpfprof: {error!r}"
+            raise RetryError(reason, most_attempts=_ATTEMPTS_AFTER_A_BUG) from error
+
+    def _is_hopeless(self, parcel: Parcel, error: RetryError) -> bool:
+        if error.most_attempts is None:
+            return False
+        self._strikes = self._strikes + 1 if parcel.name == self._suspect else 1
+        self._suspect = parcel.name
+        return self._strikes >= error.most_attempts
+
+    def _reject(self, reason: str) -> None:
+        reason = self._client.quote(reason)
+        self._notices.warn_rarely(_gist(reason), f"dropping a parcel that was refused: {reason}")
+        self.rejected += 1
+
+    def _pause(self, failure: RetryError) -> bool:
+        """Finishing cuts our own backoff short, but not the server's. False if time is up."""
+        asked_s = min(failure.after_s, _LONGEST_PAUSE_S)
+        allowed_at = time.monotonic() + asked_s
+        if self._finishing.wait(asked_s + self._backoff(self._failures)):
+            if allowed_at >= self._deadline:
+                return False
+            time.sleep(max(0, allowed_at - time.monotonic()))
+        return True
+
+
+def _gist(reason: str) -> str:
+    """What follows the colon has ids, sizes and times, which differ with each attempt."""
+    return reason.partition(":")[0]
