@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.push import parcel_file, pusher
 from ebpfprof.fleet.push.courier import jittered_backoff
 from ebpfprof.fleet.push.pusher import Pusher, folder_name
@@ -88,6 +89,13 @@ def test_a_restart_with_new_credentials_sends_what_was_spooled(server, push, cap
     assert "(check the credentials and the tenant): who is [secret]?" in caplog.text
     push(server.endpoint(token="new-token"), "c").close(LONG_S)
     assert leaves(server) == ["a", "b", "c"]
+
+
+def test_settings_can_be_checked_without_a_request(server):
+    pusher.check(server.endpoint(token="good"))
+    with pytest.raises(ProfilerError, match="one line"):
+        pusher.check(server.endpoint(token="bad\n"))
+    assert not server.requests
 
 
 def test_each_destination_and_tenant_has_its_own_folder(server):

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.push.client import HttpClient
 from ebpfprof.fleet.push.courier import Backoff, Courier, jittered_backoff
 from ebpfprof.fleet.push.dialect import Dialect
@@ -51,7 +52,7 @@ class Pusher:
         backoff: Backoff = jittered_backoff,
     ) -> None:
         self._notices = Notices(endpoint.name)
-        self._dialect: Dialect = importlib.import_module(_DIALECTS[endpoint.kind]).dialect(endpoint)
+        self._dialect = _dialect(endpoint)
         self._client = HttpClient(endpoint)
         folder = os.path.join(os.path.abspath(spool_root), folder_name(endpoint))
         self._spool = Spool(folder, spool_bytes, self._notices)
@@ -126,6 +127,20 @@ class Pusher:
             )
         self._courier.wake()
         return True
+
+
+def check(endpoint: Endpoint) -> None:
+    """Raises the ProfilerError that a Pusher would, and touches neither spool nor server."""
+    _dialect(endpoint)
+    HttpClient(endpoint).close()
+
+
+def _dialect(endpoint: Endpoint) -> Dialect:
+    try:
+        dialect: Dialect = importlib.import_module(_DIALECTS[endpoint.kind]).dialect(endpoint)
+    except ValueError as error:
+        raise ProfilerError(f"{endpoint.name}: {error}") from None
+    return dialect
 
 
 def folder_name(endpoint: Endpoint) -> str:
