@@ -63,6 +63,7 @@ class LiveCapture:
         self.steering = StackTops(programs.stack_tops_fd)
         self.marks = programs.marks
         self.follow_children = options.follow_children
+        self.needs_every_pid = options.has_probes
         self.admit_cgroup = programs.admit_cgroup
         self._places = Places()
         self._roster = Roster(self.marks, target.scope, self._places)

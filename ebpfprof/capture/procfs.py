@@ -137,6 +137,11 @@ def thread_count() -> int:
         return int(file.read().split()[3].partition("/")[2])
 
 
+def is_leaderless(pid: int) -> bool:
+    """Whether other threads run on after the main one."""
+    return stat_fields(pid)[:1] == [b"Z"] and len(thread_ids(pid)) > 1
+
+
 def initial_sp(tid: int) -> int:
     """It tells one run of a program from the next. 0 if the thread is gone."""
     fields = stat_fields(tid)

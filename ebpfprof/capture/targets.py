@@ -15,6 +15,7 @@ class Selection(Protocol):
 
     marks: marks.Marks
     follow_children: bool
+    needs_every_pid: bool  # as probes do, which are tied to one
 
     def add(self, pid: int) -> None:
         """Marks a running process, and describes it. May raise PermissionError."""

@@ -37,7 +37,9 @@ def show_matches(request: Request, planner: CallPlanner) -> int:
     if not planner.traced:
         raise ProfilerError(explanations[0])
     width = min(max(len(function.name) for function in planner.traced), _NAME_WIDTH)
-    rows = [f"{f.name:{width}}  {f.path}  {coverage(f)}".rstrip() for f in planner.traced]
+    rows = [
+        f"{f.name:{width}}  {f.path}+{f.start:#x}  {coverage(f)}".rstrip() for f in planner.traced
+    ]
     show(*sorted(rows))
     say(*(f"Warning: {explanation}." for explanation in explanations))
     return 0

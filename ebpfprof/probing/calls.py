@@ -96,7 +96,7 @@ class _FilePlan:
         traced.argument_types = types_of(function, selection.arguments)
         traced.result_type = "".join(types_of(function, selection.results))
         if "str" in (*traced.argument_types, traced.result_type):
-            traced.constants = self._constants = self._constants or _own_copy(self._functions)
+            traced.constants = self._constants = self._constants or self._own_copy()
         if not sites.refusal:
             self._points[sites.entry] = point = Point(traced, sites.entry)
             point.is_entry = True
@@ -149,9 +149,8 @@ class _FilePlan:
             return result_values(self._arch, is_string, function.is_go)
         return []
 
-
-def _own_copy(functions: Functions) -> Elf:
-    """Hits are still being read when the file has been let go of."""
-    elf = Elf(os.dup(functions.tables.elf.fd))
-    weakref.finalize(elf, os.close, elf.fd)
-    return elf
+    def _own_copy(self) -> Elf:
+        """Hits are still being read when the file has been let go of."""
+        elf = Elf(os.dup(self._functions.tables.elf.fd))
+        weakref.finalize(self._planner, os.close, elf.fd)
+        return elf

@@ -100,7 +100,7 @@ def test_new_and_delete(profiler, build, allocator):
 
 
 def test_estimates(profiler, build):
-    """Under the wrapper, the smaller share has about 1,200 samples, give or take 25."""
+    """The smaller share under the wrapper has 1,250 samples, give or take 25. All fit the ring."""
     count = 40_000
     options = ("--mode", "heap", "--sample-bytes", "128K")
     recorded = profiler.record(*options, "--", build("heap.c"), "steady", count)

@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
-from support.profiler import EBPFPROF, wait_until
+from support.containers import new_cgroup
+from support.profiler import EBPFPROF, process_state, wait_until
 from support.profiles import MAIN, THREAD
 from support.tools import assemble, go_pprof, run
 from support.tracer import both_loaders
@@ -174,6 +177,32 @@ def test_forked_child(tracer, build):
     assert [(gap["after"], gap["pid"]) for gap in traced.stats["gaps"]] == [("fork", int(child))]
 
 
+def test_exec_by_another_thread(tracer, build):
+    traced = tracer.record("--func", "t_outer", "--", build("calls.c"), "thread-execs")
+    assert (traced.counts, traced.stats["gap_count"]) == ({"t_outer": 5}, 1)
+
+
+def test_process_whose_main_thread_has_exited(tracer, build):
+    target = tracer.spawn_ready(build("calls.c"), "main-exits")
+    wait_until(lambda: process_state(target.pid) == "Z")
+    assert "to a main thread" in tracer.refusal("--func", "t_leaf", "--pid", target.pid)
+
+
+def test_process_that_moves_into_the_cgroup_from_a_file_that_is_touched(tracer, build, tmp_path):
+    program = Path(shutil.copy(build("calls.c"), tmp_path))
+    with new_cgroup(2, tmp_path) as cgroup:
+        process = tracer.start_recording("--func", "t_*", "--cgroup", cgroup)
+        target = tracer.spawn_ready(program, "attached", 5)
+        (cgroup / "cgroup.procs").write_text(str(target.pid))
+        wait_until(lambda: f"pid:\t{target.pid}\n" in links_of(process.pid))
+        program.touch()
+        time.sleep(0.5)  # for the tracer to notice; the test holds if it has not
+        target.communicate(b"!")
+    traced = tracer.finish(process)
+    assert traced.counts == rounds(5)
+    assert [gap["after"] for gap in traced.stats["gaps"]] == ["move"]
+
+
 def test_thousands_of_functions(tracer, build, tmp_path):
     names = [f"many_{n}" for n in range(5000)]
     bodies = dict.fromkeys(names, "nop") | {"start": ";".join(f"call {name}" for name in names)}
@@ -212,7 +241,7 @@ def test_list(build):
     rows = {row[0]: row[1:] for row in (line.split(maxsplit=2) for line in listed.splitlines())}
     assert rows.keys() == {"t_has_data", "labs"}
     assert rows["t_has_data"][1].startswith("its entry probe only: ")
-    assert [os.path.basename(path) for path in rows["labs"]] == ["libc.so.6"]
+    assert [os.path.basename(path).partition("+")[0] for path in rows["labs"]] == ["libc.so.6"]
 
 
 def test_pattern_that_matches_nothing(tracer, build):

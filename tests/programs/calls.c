@@ -155,12 +155,25 @@ static void await_probe(volatile unsigned char *function)
 		usleep(1000);
 }
 
+static void *runs_again(void *program)
+{
+	return (void *)(long)execl(program, program, "awaiting", "5", NULL);
+}
+
+static void *outlives_main(void *unused)
+{
+	return say_ready(), wait_for_go(), NULL;
+}
+
 int main(int argc, char **argv)
 {
 	long count = argc > 2 ? atol(argv[2]) : 1;
 	pthread_t threads[4];
 
 	CASE("attached") say_ready(), wait_for_go(), repeat((void *)count);
+	CASE("awaiting") await_probe((void *)t_outer), repeat((void *)count);
+	CASE("thread-execs") pthread_create(threads, NULL, runs_again, argv[0]), pause();
+	CASE("main-exits") pthread_create(threads, NULL, outlives_main, NULL), pthread_exit(NULL);
 	CASE("nested") repeat((void *)count);
 	CASE("recursion") total = t_fib(count);
 	CASE("waits") return t_waits(), 0;

@@ -39,7 +39,8 @@ class Cgroup(Target):
         try:
             if self.scope == marks.SCOPE_CGROUP:
                 self._admit(folder, selection)
-            elif now >= self._next_poll:
+            is_polled = self.scope == marks.SCOPE_MARKED or selection.needs_every_pid
+            if is_polled and now >= self._next_poll:
                 self._poll(selection)
         finally:
             os.close(folder)

@@ -21,6 +21,7 @@ _MAX_FILES = 1024
 _MAX_WORDS = 32
 _MAX_LIST_BYTES = 16 << 20
 _LAST_RESORTS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64", "/usr/local/lib")
+_ASSIGNMENT = re.compile(r"\b(LD_\w+)=(\S*)")  # as given to env
 _CACHED_PATH = re.compile(rb"/[^\0]*\.so[^\0/]*(?=\0)")
 
 
@@ -29,7 +30,8 @@ def expected_files(
 ) -> Iterator[tuple[OpenFile, str]]:
     """Each with its path, the program first. The caller closes them."""
     root = fs.Root("/")
-    search = _Search({os.fsdecode(k): os.fsdecode(v) for k, v in environment.items()})
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+    search = _Search(variables | dict(_ASSIGNMENT.findall(" ".join(arguments))))
     for program in _programs(arguments):
         search.add_program(program)
     for path in search.found:

@@ -25,8 +25,9 @@ _Version = tuple[int, int, int, int]
 
 
 class ProbedFile:
-    def __init__(self, fd: int, path: str, cookies: Cookies, is_auxiliary: bool) -> None:
-        self.fd = fd
+    def __init__(self, elf: Elf, path: str, cookies: Cookies, is_auxiliary: bool) -> None:
+        self.elf = elf
+        self.fd = elf.fd
         self.path = path
         self.cookies = cookies
         self.planned = len(cookies)  # the kernel may refuse some
@@ -80,11 +81,16 @@ class ProbedFiles:
 
     def take_rewritten(self) -> list[ProbedFile]:
         """Their offsets mean something else now: a probe would corrupt whoever loads one next."""
-        stale = [version for version, file in self.known.items() if _version_of(file.fd) != version]
-        files = [self.known.pop(version) for version in stale]
-        for file in files:
-            fs.close(file.fd)
-        return files
+        rewritten = []
+        for version, file in list(self.known.items()):
+            if (now := _version_of(file.fd)) != version:
+                del self.known[version]
+                if file.elf.is_rewritten():
+                    fs.close(file.fd)
+                    rewritten.append(file)
+                else:  # only touched
+                    self.known[now] = file
+        return rewritten
 
     def close(self) -> None:
         while self.known:
@@ -100,7 +106,7 @@ class ProbedFiles:
             self._search.note(f"{path} gets no probes: {error}.")
             cookies = {}
         if cookies:
-            self.known[version] = ProbedFile(os.dup(file.fd), path, cookies, plan.is_auxiliary)
+            self.known[version] = ProbedFile(Elf(os.dup(file.fd)), path, cookies, plan.is_auxiliary)
         else:
             self._without_probes.add(version)
 

@@ -15,12 +15,13 @@ from ebpfprof.capture.probes.gaps import Gap, Gaps
 from ebpfprof.capture.probes.links import Links, TooManyProbesError
 from ebpfprof.capture.sideband import SideBand
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Executed, Forked, Mapped, ProcessEvent
+from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
 from ebpfprof.process.lives import Lives
 
 MAX_PROCESSES = 1024  # each hit asks every process's link on that instruction whether it is meant
 
 _GONE = "the process ended first"
+_LEADERLESS = "the kernel ties probes to a main thread, and that has exited"
 
 
 class _Attachment(NamedTuple):
@@ -31,7 +32,8 @@ class _Attachment(NamedTuple):
 
 class _Process:
     def __init__(self) -> None:
-        self.attached: dict[ProbedFile, _Attachment] = {}  # they outlast an exec
+        self.attached: dict[ProbedFile, _Attachment] = {}
+        self.has_leader = True  # as long as it has, they outlast an exec
         self.mapped: dict[ProbedFile, None] = {}
 
 
@@ -114,15 +116,18 @@ class Placer:
 
     def _follow(self, event: ProcessEvent, cause: str) -> None:
         pid = event.pid
+        process = self._processes.get(pid, _Process())
         if self._lives.ends_a_run(event):
-            if isinstance(event, Executed):
-                self._processes.get(pid, _Process()).mapped.clear()
+            if isinstance(event, Executed) and process.has_leader:
+                process.mapped.clear()
             else:
                 self._forget(pid)
+        elif isinstance(event, Exited) and event.tid == pid:
+            process.has_leader = False
         if isinstance(event, Mapped) and event.inode:
             opened = self._host_files.open_mapped(event, pid)
+            self._drop_rewritten()
             if opened and (file := self._files.take(opened, event.path)):
-                self._drop_rewritten()
                 self._cover(pid, [file], event.time, cause)
         elif isinstance(event, Forked) and event.parent != pid and event.parent in self._processes:
             parent = self._processes[event.parent]
@@ -152,9 +157,16 @@ class Placer:
         try:
             if sum(bool(each.attached) for each in self._processes.values()) > MAX_PROCESSES:
                 raise TooManyProbesError(f"at most {MAX_PROCESSES:,} processes can have probes")
-            return _Attachment(self._links.attach(file.fd, pid, file.cookies), time.monotonic_ns())
+            descriptors = self._links.attach(file.fd, pid, file.cookies)
+            now = time.monotonic_ns()
+            if not procfs.is_leaderless(pid):
+                return _Attachment(descriptors, now)
+            self._links.detach(descriptors)
+            failure, cure = _LEADERLESS, "start the program under ebpfprof"
         except ProcessLookupError:
-            return _Attachment([], 0, _GONE)
+            if not procfs.is_leaderless(pid):
+                return _Attachment([], 0, _GONE)
+            failure, cure = _LEADERLESS, "start the program under ebpfprof"
         except TooManyProbesError as error:
             failure = str(error)
         except OSError as error:
@@ -167,7 +179,9 @@ class Placer:
 
     def _drop_rewritten(self) -> None:
         for file in self._files.take_rewritten():
-            for process in self._processes.values():
+            for pid, process in self._processes.items():
+                if file in process.mapped and not file.is_auxiliary:
+                    self.gaps.add(Gap(pid, file.path, "load", 0, "the file was overwritten"))
                 process.mapped.pop(file, None)
                 if attachment := process.attached.pop(file, None):
                     self._links.detach(attachment.descriptors)

@@ -51,7 +51,8 @@ class Call:
 
     def encloses(self, sp: i64, stack: Stack) -> bool:
         """Whether it is still open at the entry of another. Its callers tell better than SP."""
-        if self.stack.outcome is not Outcome.COMPLETE or stack.outcome is not Outcome.COMPLETE:
+        are_whole = self.stack.outcome is Outcome.COMPLETE and stack.outcome is Outcome.COMPLETE
+        if not are_whole or self.function.is_go:  # its runtime switches stacks under the walk
             return sp < self.sp
         ours = self.stack.sites
         return len(stack.sites) > len(ours) and stack.sites.endswith(ours[_SITE_BYTES:])

@@ -42,7 +42,7 @@ class Times:
         self.longest_ns = max(self.longest_ns, duration)
 
     def percentile(self, percent: int) -> int | None:
-        """Of the calls that were seen to end."""
+        """Of the calls that were seen to return."""
         rank = -(-sum(self._latencies.values()) * percent // 100)
         for latency in sorted(self._latencies):
             rank -= self._latencies[latency]
@@ -128,7 +128,7 @@ class Results:
             times.total_ns += duration
         if call.has_tail_called or ending is Ending.TAIL_CALL:
             times.tail_calls += 1
-        if ending is Ending.RETURNED or ending is Ending.TAIL_CALL:
+        if ending is Ending.RETURNED:
             times.add_latency(duration)
         times.endings[ending] = times.endings.get(ending, 0) + 1
 
