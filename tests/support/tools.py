@@ -74,5 +74,5 @@ def symbols_of(path):
     return {row[-1]: (int(row[0], 16), int(row[1], 16) if len(row) == 4 else 0) for row in rows}
 
 
-def go_pprof(*arguments):
-    return run("go", "tool", "pprof", *arguments)
+def go_pprof(*arguments, **options):
+    return run("go", "tool", "pprof", *arguments, **options)

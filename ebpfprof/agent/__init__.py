@@ -1,0 +1,1 @@
+"""Profiling for months: windows, their labels, their outlets, and the agent's own health."""

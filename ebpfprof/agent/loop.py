@@ -1,0 +1,190 @@
+"""The agent's main thread: read samples, cut windows, keep the budgets, heed signals."""
+
+import logging
+import os
+import select
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Protocol
+
+from ebpfprof.agent.budgets import CpuBudget, MemoryBudget, resident_bytes
+from ebpfprof.agent.clock import WallClock
+from ebpfprof.agent.gathering import Gathering, relabelled
+from ebpfprof.agent.labels import Labeller
+from ebpfprof.agent.outlets import Outlets
+from ebpfprof.agent.pods import Pods
+from ebpfprof.agent.settings import Settings
+from ebpfprof.agent.status import Status
+from ebpfprof.continuous import ContinuousSession
+from ebpfprof.errors import ProfilerError
+from ebpfprof.fleet.window import Window
+
+_PUMP_INTERVAL_S = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class Orders(Protocol):
+    fd: int
+    """Readable while there is one that has not been taken."""
+
+    def take_orders(self) -> set[str]:
+        """Of "stop" and "reload"."""
+
+
+class Agent:
+    def __init__(
+        self,
+        settings: Settings,
+        sessions: Mapping[str, ContinuousSession],
+        outlets: Outlets,
+        status: Status,
+    ) -> None:
+        self._sessions = sessions
+        self._outlets = outlets
+        self._status = status
+        self._pods = Pods(settings.fixed.pods)
+        self._clock = WallClock()
+        self._windows = {kind: Gathering() for kind in sessions}
+        self._window_start = self._cut_at = 0
+        self._cpu_time = 0.0
+        self._is_target_there = True
+        status.hertz = settings.frequency
+        self._adopt(settings)
+
+    def run(self, orders: Orders, read_settings: Callable[[], Settings], pidfds: list[int]) -> None:
+        """Until it is told to stop, or the processes behind `pidfds` have all ended."""
+        with select.epoll() as poller:
+            for session in self._sessions.values():
+                poller.register(session.fd, select.EPOLLIN | select.EPOLLET)
+            for fd in (orders.fd, self._status.wakeup):
+                poller.register(fd, select.EPOLLIN)
+            for fd in pidfds:
+                poller.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
+            running = set(pidfds)
+            self._start()
+            while running or not pidfds:
+                left = (self._next_cut() - time.monotonic_ns()) / 1e9
+                ready = {fd for fd, _ in poller.poll(min(max(left, 0), _PUMP_INTERVAL_S))}
+                running -= ready
+                taken = orders.take_orders() if orders.fd in ready else set()
+                if "stop" in taken:
+                    break
+                self._turn()
+                if "reload" in taken:
+                    self._reload(read_settings)
+        self._finish()
+
+    def _start(self) -> None:
+        self._window_start = self._cut_at = time.monotonic_ns()
+        self._cpu_time = time.process_time()
+        for session in self._sessions.values():
+            session.start(self._cut_at)
+        self._status.beat()
+        kinds, (hertz, interval) = " and ".join(self._sessions), self._settings[1:3]
+        _log.info("Sampling %s at %d Hz, in windows of %g s.", kinds, hertz, interval)
+
+    def _turn(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._status.wakeup)
+        if (now := time.monotonic_ns()) >= self._next_cut():
+            self._cut(now)
+            if now >= self._window_end():
+                self._keep_budgets(self._end_window())
+        is_there = all([session.pump() for session in self._sessions.values()])  # noqa: C419
+        if is_there != self._is_target_there and self._settings.fixed.cgroup:
+            _log.warning("The cgroup is %s.", "back" if is_there else "gone; waiting for it")
+        self._is_target_there = is_there
+        self._status.beat("" if is_there else "the target is gone")
+
+    def _finish(self) -> None:
+        self._status.beat("the agent is stopping")
+        for session in self._sessions.values():
+            session.stop()
+        self._cut(time.monotonic_ns())
+        self._end_window()
+        for pull in self._status.open_pulls():
+            pull.is_over.set()
+
+    def _window_end(self) -> int:
+        return self._window_start + int(self._settings.interval_s * 1e9)
+
+    def _next_cut(self) -> int:
+        """A pull begins and ends with a cut of its own, which no window notices."""
+        return min([self._window_end(), *(pull.ends_at or 0 for pull in self._status.open_pulls())])
+
+    def _cut(self, now: int) -> None:
+        pulls, date = self._status.open_pulls(), self._clock.date(self._cut_at)
+        for kind, session in self._sessions.items():
+            cut = session.cut(now)
+            self._status.tallies[kind].add(cut)
+            profile = relabelled(cut.profile._replace(time_ns=date), self._labeller.relabel)
+            self._windows[kind].add(profile)
+            for pull in pulls:
+                if pull.kind == kind and pull.ends_at is not None:
+                    pull.gathering.add(profile)
+        self._cut_at = now
+        for pull in pulls:
+            if pull.ends_at is None:
+                pull.ends_at = now + int(pull.seconds * 1e9)
+            elif now >= pull.ends_at:
+                pull.is_over.set()
+
+    def _end_window(self) -> float:
+        """At the last cut. Returns its length in seconds."""
+        for kind, gathering in self._windows.items():
+            labels = self._labeller.window_labels
+            self._outlets.submit(Window(os.urandom(16).hex(), kind, labels, gathering.profile()))
+            self._status.tallies[kind].windows += 1
+        self._windows = {kind: Gathering() for kind in self._sessions}
+        self._clock.follow_steps()
+        start, self._window_start = self._window_start, self._cut_at
+        return (self._cut_at - start) / 1e9
+
+    def _keep_budgets(self, elapsed_s: float) -> None:
+        before, self._cpu_time = self._cpu_time, time.process_time()
+        self._cpu_budget.spend(self._cpu_time - before, elapsed_s)
+        self._set_frequency(self._cpu_budget.hertz)
+        if self._memory_budget.calls_for_shedding(resident := resident_bytes(), time.monotonic()):
+            for session in self._sessions.values():
+                session.shed_caches()
+            self._status.sheddings += 1
+            self._memory_budget.have_shed(resident, resident_bytes(), time.monotonic())
+
+    def _set_frequency(self, hertz: int) -> None:
+        if hertz != self._status.hertz:
+            for session in self._sessions.values():
+                session.set_frequency(hertz)
+            self._status.hertz = hertz
+
+    def _reload(self, read_settings: Callable[[], Settings]) -> None:
+        old = self._settings.fixed
+        try:
+            settings = read_settings()
+            if old.listen and not old.listen.is_loopback and not settings.listen_token:
+                raise ProfilerError(f"listening on {old.listen} still takes a token")
+            self._set_frequency(settings.frequency)
+            self._outlets.update(settings)
+        except ProfilerError as error:
+            self._set_frequency(self._cpu_budget.hertz)
+            self._status.failed_reloads += 1
+            _log.error("The settings stay as they were: %s", error)
+            return
+        # The open window keeps the labels under which it was taken.
+        self._cut(time.monotonic_ns())
+        self._end_window()
+        self._adopt(settings._replace(fixed=old))
+        _log.info("Reloaded the settings.")
+        if changed := [
+            n for n, a, b in zip(old._fields, old, settings.fixed, strict=True) if a != b
+        ]:
+            _log.warning("These changes take a restart: %s.", ", ".join(changed))
+
+    def _adopt(self, settings: Settings) -> None:
+        self._settings = settings
+        self._labeller = Labeller(settings, self._pods)
+        self._cpu_budget = CpuBudget(settings.cpu_budget, settings.frequency)
+        self._memory_budget = MemoryBudget(settings.memory_budget)
+        self._status.listen_token = settings.listen_token
+        self._status.window_labels = self._labeller.window_labels

@@ -1,0 +1,168 @@
+"""Reads the options from flags, from the environment and from a TOML file."""
+
+import argparse
+import codecs
+import tomllib
+from argparse import ArgumentTypeError
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from ebpfprof.cli.agent.options import OF_DESTINATIONS, OPTIONS, Option
+from ebpfprof.cli.arguments import Parser
+from ebpfprof.errors import UsageError
+
+Layer = dict[str, Any]  # by the options' names
+
+SECRET_VARIABLES = ("EBPFPROF_PASSWORD", "EBPFPROF_TOKEN", "EBPFPROF_LISTEN_TOKEN")
+MAX_FILE_BYTES = 1 << 20
+
+_OTHER_VARIABLES = ("EBPFPROF_CONFIG", "EBPFPROF_DEBUG", "EBPFPROF_PURE", *SECRET_VARIABLES)
+_SECRET_KEYS = ("password", "token", "listen-token")
+_PLURALS = {"labels": "label", "headers": "header", "pids": "pid"}
+_EXAMPLES = """\
+examples:
+  ebpfprof agent --all                       keep two weeks in /var/lib/ebpfprof
+  ebpfprof agent --all --push clickhouse://db:8123 --label env=prod --listen 7070
+  ebpfprof agent --config /etc/ebpfprof.toml
+
+Each option is also a key in the TOML file, and a variable such as EBPFPROF_CPU_BUDGET.
+SIGHUP reloads; SIGTERM flushes and stops.
+"""
+
+
+def defaults() -> Layer:
+    return {o.name: o.read(o.default) if o.default else [] if o.is_list else None for o in OPTIONS}
+
+
+def from_flags(arguments: list[str]) -> tuple[Layer, str | None]:
+    """And the path of the TOML file."""
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    parsed, strays = _parser().parse_known_args(arguments[:split])
+    if strays:  # its value may be a secret
+        flag = strays[0].partition("=")[0]
+        if flag.removeprefix("--") in _SECRET_KEYS:
+            raise UsageError(f"anyone can read a command line: use {flag}-file instead of {flag}")
+        raise UsageError(_unknown("option", flag, [f"--{option.name}" for option in OPTIONS]))
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    path = given.pop("config", None)
+    layer = _read(given, OPTIONS, "--{}")
+    return layer | ({"command": command} if (command := arguments[split + 1 :]) else {}), path
+
+
+def from_environment(environment: Mapping[str, str]) -> Layer:
+    """A list's items are parted by spaces."""
+    given = {
+        option.name: text.split() if option.is_list else text
+        for option in OPTIONS
+        if (text := environment.get(option.variable, "").strip())
+    }
+    return _read(given, OPTIONS, "{variable}")
+
+
+def unknown_variables(environment: Mapping[str, str]) -> list[str]:
+    """No mistake for certain: Kubernetes sets such names for a service that is called ebpfprof."""
+    known = [*_OTHER_VARIABLES, *(option.variable for option in OPTIONS)]
+    ours = (name for name in environment if name.startswith("EBPFPROF_"))
+    return [_unknown("variable", name, known) for name in ours if name not in known]
+
+
+def from_file(path: str) -> Layer:
+    try:
+        table = _by_option(tomllib.loads(read_text(path)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    pushes = table.pop("push", [])
+    layer = _read(table, OPTIONS, f"{_braced(path)}: {{}}")
+    destinations = [_destination(each, path) for each in _listed(pushes)]
+    return layer | ({"push": destinations} if destinations else {})
+
+
+def read_text(path: str) -> str:
+    """As editors on any system save it."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {str(error.strerror).lower()}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} has over {MAX_FILE_BYTES >> 20} MiB: is it the right file?")
+    is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf_16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8: save it in that encoding") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _destination(given: object, path: str) -> Layer:
+    table = _by_option(given) if isinstance(given, dict) else {"url": given}
+    if not isinstance(url := table.pop("url", None), str):
+        raise UsageError(f'{path}: each push needs a url, as in url = "clickhouse://db:8123"')
+    return {"url": url, **_read(table, OF_DESTINATIONS, f"{_braced(path)}: push.{{}}")}
+
+
+def _by_option(table: Mapping[str, object]) -> Layer:
+    names = {key: key.lower().replace("_", "-") for key in table}
+    return {_PLURALS.get(name, name): table[key] for key, name in names.items()}
+
+
+def _read(given: Layer, options: Iterable[Option], place: str) -> Layer:
+    """`place` is a format for an option's name in messages."""
+    known, layer = {option.name: option for option in options}, {}
+    for name, value in given.items():
+        if name in _SECRET_KEYS:
+            raise UsageError(f"{place.format(name)} is a secret: put it in a {name}-file")
+        if name not in known:
+            raise UsageError(place.format(_unknown("key", name, list(known))))
+        option = known[name]
+        try:
+            items = [option.read(_as_text(item)) for item in _listed(value)]
+            if len(items) != 1 and not option.is_list:
+                raise ArgumentTypeError("give one value")
+        except ArgumentTypeError as error:
+            raise UsageError(f"{place.format(name, variable=option.variable)}: {error}") from None
+        layer[name] = items if option.is_list else items[0]
+    return layer
+
+
+def _listed(value: object) -> list[Any]:
+    if isinstance(value, dict) and "url" not in value:  # as in [label]
+        return [f"{key}={_as_text(each)}" for key, many in value.items() for each in _listed(many)]
+    return value if isinstance(value, list) else [value]
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, dict | list):
+        raise ArgumentTypeError("give text or a number here")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _braced(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _unknown(what: str, name: str, known: list[str]) -> str:
+    near = get_close_matches(name, known, 1, 0.75)
+    return f"unknown {what} {name}; " + (f"is it {near[0]}?" if near else "--help lists them")
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        usage="ebpfprof agent [OPTION]... (--all | --cgroup PATH | --pid N[,N] | -- COMMAND...)",
+        description="Profiles continuously, into a local store or to servers.",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument("--config", metavar="FILE", help="TOML; or set EBPFPROF_CONFIG")
+    for option in OPTIONS:
+        flags = [*([f"-{option.letter}"] if option.letter else []), f"--{option.name}"]
+        text = option.help + (f" (default {option.default})" if option.default else "")
+        how: dict[str, Any] = {"action": "store_const", "const": True}
+        if option.metavar:
+            how = {"action": "append" if option.is_list else "store", "metavar": option.metavar}
+        parser.add_argument(*flags, dest=option.name, help=text.replace("%", "%%"), **how)
+    # It means the same as when recording.
+    parser.add_argument(
+        "--no-inline", dest="inline", action="store_const", const=False, help=argparse.SUPPRESS
+    )
+    return parser

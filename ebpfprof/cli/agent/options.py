@@ -1,0 +1,144 @@
+"""The agent's options. Each is a flag, a variable in the environment, and a key in TOML."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ebpfprof.agent.settings import Address, Rule
+from ebpfprof.capture.options import LOADERS
+from ebpfprof.cli import values
+from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
+
+MAX_LABELS = 16  # Pyroscope takes 30, ours included
+
+_NAME = re.compile(r"(?!__)[A-Za-z_][A-Za-z0-9_]{0,127}")
+_HEADER = re.compile(r"([A-Za-z0-9-]+) *[:=] *([ -~]*)")
+_ADDRESS = re.compile(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?([0-9]{1,5})")
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_INTERVALS_S = (0.1, 3600)
+_MAX_VALUE_CHARACTERS = 1024
+
+
+class Option(NamedTuple):
+    name: str
+    read: Callable[[str], object]
+    metavar: str  # empty for a switch
+    help: str
+    default: str = ""
+    is_list: bool = False
+    letter: str = ""
+
+    @property
+    def variable(self) -> str:
+        return f"EBPFPROF_{self.name.upper().replace('-', '_')}"
+
+
+def _switch(text: str) -> bool:
+    if (answer := _SWITCHES.get(text.strip().lower())) is None:
+        raise ArgumentTypeError(f"{text!r} is no switch: give true or false")
+    return answer
+
+
+def _interval(text: str) -> float:
+    if not _INTERVALS_S[0] <= (seconds := values.duration(text)) <= _INTERVALS_S[1]:
+        raise ArgumentTypeError(f"{text!r} is no window's length: give from 100ms to 1h")
+    return seconds
+
+
+def _pair(text: str) -> Rule:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not _NAME.fullmatch(name) or len(value) > _MAX_VALUE_CHARACTERS:
+        raise ArgumentTypeError(
+            f"{text[:80]!r} is no NAME=VALUE: a name has letters, digits and _, "
+            f"and a value up to {_MAX_VALUE_CHARACTERS} characters"
+        )
+    return Rule(name, value)
+
+
+def _header(text: str) -> tuple[str, str]:
+    if not (match := _HEADER.fullmatch(text.strip())):  # it may be a secret, so it is not shown
+        raise ArgumentTypeError("a header has to be NAME=VALUE, in ASCII")
+    return match[1], match[2]
+
+
+def _share(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+) ?%", text.strip())
+    if not match or not float(match[1]):
+        raise ArgumentTypeError(f"{text!r} is no share of a core: write it as 5% or 0.5%")
+    return float(match[1]) / 100
+
+
+def _address(text: str) -> Address:
+    match = _ADDRESS.fullmatch(text.strip().removeprefix("http://").removesuffix("/"))
+    if not match or int(match[3]) > 0xFFFF:
+        raise ArgumentTypeError(f"{text!r} is no address: write it as 7070 or 0.0.0.0:7070")
+    return Address(match[1] or match[2] or "127.0.0.1", int(match[3]))
+
+
+def _loader(text: str) -> str:
+    if text.strip() not in ("auto", *LOADERS):
+        raise ArgumentTypeError(f"{text!r} is no loader: choose auto, {', '.join(LOADERS)}")
+    return text.strip()
+
+
+def _api(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s@?#]+", text.strip()):
+        raise ArgumentTypeError("give a URL with no password, such as https://10.0.0.1:443")
+    return text.strip().rstrip("/")
+
+
+def _text(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ArgumentTypeError("it is empty: give a value, or leave it out")
+    return text.strip()
+
+
+TARGETS = (
+    Option("pid", values.pids, "N[,N]", "these processes and their children", "", True, "p"),
+    Option("cgroup", values.cgroup, "PATH", "a cgroup and those below it"),
+    Option("all", _switch, "", "every process, and the kernel's threads", letter="a"),
+)
+# In TOML, each destination can have its own of these.
+OF_DESTINATIONS = (
+    Option("ca-file", _text, "FILE", "the CA that destinations' certificates must come from"),
+    Option("cert-file", _text, "FILE", "our own certificate, for them"),
+    Option("key-file", _text, "FILE", "its key"),
+    Option("tenant", _text, "NAME", "sent as X-Scope-OrgID"),
+    Option("user", _text, "NAME", "for basic authentication"),
+    Option("password-file", _text, "FILE", "holds its password; or set EBPFPROF_PASSWORD"),
+    Option("token-file", _text, "FILE", "holds a bearer token; or set EBPFPROF_TOKEN"),
+    Option("header", _header, "NAME=VALUE", "a further header", is_list=True),
+)
+OPTIONS = (
+    *TARGETS,
+    Option("no-children", _switch, "", "leave out child processes"),
+    Option("frequency", values.frequency, "HZ", "samples a second on each CPU", "19", letter="F"),
+    Option("interval", _interval, "TIME", "the length of a window", "10s"),
+    Option("offcpu", _switch, "", "also profile where threads wait"),
+    Option("inline", _switch, "", "add source lines and inlined frames, at more cost"),
+    Option("debug-dir", values.folder, "DIR", "look for debug files there", is_list=True),
+    Option("stack-limit", values.stack_limit, "SIZE", "the most that a sample copies", "512K"),
+    Option("loader", _loader, "NAME", "how BPF gets into the kernel", "auto"),
+    Option("label", _pair, "NAME=VALUE", "a label for all samples", is_list=True),
+    Option("keep", _pair, "LABEL=GLOB", "keep only samples that such a rule fits", is_list=True),
+    Option("drop", _pair, "LABEL=GLOB", "drop the samples that it fits", is_list=True),
+    Option("cpu-budget", _share, "PERCENT", "of one core; above it the rate falls", "10%"),
+    Option("memory-budget", values.size, "SIZE", "above it caches are shed", "250M"),
+    Option("store", _text, "DIR", f"keep windows here (without --push, {DEFAULT_FOLDER})"),
+    Option("retention", values.duration, "TIME", "how long the store keeps them", "14d"),
+    Option("store-size", values.size, "SIZE", "the most that it holds", "2G"),
+    Option("push", _text, "URL", "send them to a server; may be repeated", is_list=True),
+    Option("spool", _text, "DIR", "where they wait to be sent (default: in the store)"),
+    Option("spool-size", values.size, "SIZE", "the most that waits, for each server", "256M"),
+    *OF_DESTINATIONS,
+    Option("listen", _address, "[HOST:]PORT", "serve /metrics, /healthz and /debug/pprof/profile"),
+    Option("listen-token-file", _text, "FILE", "needed beyond loopback; or EBPFPROF_LISTEN_TOKEN"),
+    Option("pod-logs", _text, "DIR", "has the kubelet's pods and containers folders", "/var/log"),
+    Option("pod-api", _api, "URL", "also ask this API server for pods' names"),
+    Option("pod-api-token-file", _text, "FILE", "holds the token for it"),
+    Option("pod-api-ca-file", _text, "FILE", "its CA"),
+    Option("node", _text, "NAME", "the label `host`, and our node's name (default: the host name)"),
+)

@@ -1,0 +1,109 @@
+"""Puts an agent together, and runs it."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from ebpfprof.agent.loop import Agent
+from ebpfprof.agent.outlets import Outlets
+from ebpfprof.agent.settings import Settings
+from ebpfprof.agent.status import Status
+from ebpfprof.capture.launch import Command, original_environment
+from ebpfprof.capture.targets import Selection, Target
+from ebpfprof.cli.agent.layers import SECRET_VARIABLES, unknown_variables
+from ebpfprof.cli.record import running_target, wait_for
+from ebpfprof.cli.signals import AgentSignals
+from ebpfprof.cli.terminal import say
+from ebpfprof.continuous import ContinuousSession
+from ebpfprof.pipeline import UnwindOptions
+
+_GC_THRESHOLD = 50_000  # few cycles are made, but over months they would add up
+
+_log = logging.getLogger("ebpfprof")
+
+
+class _Lines(logging.Handler):
+    """One line for each record, whatever it quotes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
+
+
+class _Passenger(Target):
+    """A command, for the session that is not to release it."""
+
+    def __init__(self, command: Command) -> None:
+        self.scope, self.pidfds = command.scope, command.pidfds
+        self._command = command
+
+    def select(self, selection: Selection) -> None:
+        self._command.select(selection)
+
+    def close(self) -> None:
+        """The command is another's."""
+
+
+def run(settings: Settings, read_settings: Callable[[], Settings]) -> int:
+    _start_logging()
+    gc.set_threshold(_GC_THRESHOLD)
+    signals, fixed = AgentSignals(), settings.fixed
+    kinds = ["offcpu", "cpu"] if fixed.with_offcpu else ["cpu"]
+    with ExitStack() as outer:
+        # First, so that the child has none of our threads, locks and sockets.
+        command = outer.enter_context(closing(_launch(fixed.command))) if fixed.command else None
+        with ExitStack() as cleanup:
+            outlets, status = cleanup.enter_context(closing(Outlets(settings))), Status(kinds)
+            unwind = UnwindOptions(
+                debug_dirs=fixed.debug_dirs, with_lines=fixed.with_lines, tell=_log.info
+            )
+            sessions = {}
+            for kind in kinds:
+                if command:
+                    target: Target = command if kind == "cpu" else _Passenger(command)
+                else:
+                    target = cleanup.enter_context(
+                        closing(running_target(fixed.pids, fixed.cgroup))
+                    )
+                options = fixed.options._replace(mode=kind, frequency=settings.frequency)
+                sessions[kind] = cleanup.enter_context(ContinuousSession(target, options, unwind))
+            agent = Agent(settings, sessions, outlets, status)
+            _listen(settings, status, outlets)
+            agent.run(signals, read_settings, target.pidfds)
+        _log.info("Stopped.")
+        if command:
+            signals.pass_on(command.pid)
+        return wait_for(command, signals) if command else 0
+
+
+def _start_logging() -> None:
+    handler = _Lines()
+    date = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "  # the journal has its own
+    handler.setFormatter(
+        logging.Formatter(f"{date}%(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
+    )
+    _log.addHandler(handler)
+    _log.setLevel(logging.DEBUG if os.environ.get("EBPFPROF_DEBUG") else logging.INFO)
+    for remark in unknown_variables(os.environ):
+        _log.warning("%s", remark)
+
+
+def _launch(arguments: list[str]) -> Command:
+    environment = original_environment()
+    return Command(
+        arguments,
+        {
+            k: v
+            for k, v in environment.items()
+            if k.decode(errors="replace") not in SECRET_VARIABLES
+        },
+    )
+
+
+def _listen(settings: Settings, status: Status, outlets: Outlets) -> None:
+    if address := settings.fixed.listen:
+        from ebpfprof.agent.listener import Listener  # noqa: PLC0415 - most agents serve nothing
+        from ebpfprof.agent.metrics import Metrics  # noqa: PLC0415
+
+        Listener(address, status, Metrics(status, outlets))

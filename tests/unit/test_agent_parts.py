@@ -1,0 +1,114 @@
+"""The agent's labels, its pods and its budgets."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from ebpfprof.agent.budgets import CpuBudget, MemoryBudget
+from ebpfprof.agent.labels import Labeller
+from ebpfprof.agent.pods import Pods
+from ebpfprof.cli.agent.settings import read_settings
+
+from support.profiler import wait_until
+
+
+def relabel(labels, *options):
+    settings = read_settings(["--all", "--node", "n1", *map(str, options)], {})
+    found = Labeller(settings, Pods(settings.fixed.pods)).relabel(tuple(labels.items()))
+    return None if found is None else dict(found)
+
+
+@pytest.mark.parametrize(
+    ("labels", "service"),
+    [
+        ({"systemd_unit": "nginx.service", "executable": "/bin/sh"}, "nginx"),
+        ({"systemd_unit": "session-4.scope", "executable": "/bin/sh"}, "sh"),
+        ({"systemd_unit": "user@1000.service", "executable": "/bin/sh"}, "sh"),
+        ({"systemd_unit": "containerd.service", "container_id": "c", "executable": "/app"}, "app"),
+        ({"comm": "kworker/0:1", "unwind": "kernel-only"}, "kernel"),
+        *[
+            ({"pod": pod}, "web-front")
+            for pod in (
+                "web-front-7d4b9c8f6d-x2x7q",
+                "web-front-x2x7q",
+                "web-front-12",
+                "web-front",
+            )
+        ],
+    ],
+)
+def test_service(labels, service):
+    assert relabel(labels)["service"] == service
+    assert relabel(labels, "--label", "service=given")["service"] == "given"
+
+
+def test_rules():
+    labels = {"pid": 12, "comm": "redis-server"}
+    assert relabel(labels, "--keep", "comm=nginx", "--keep", "pid=12") == {
+        "comm": "redis-server",
+        "service": "redis-server",
+    }
+    assert relabel(labels, "--keep", "comm=nginx") is None
+    assert relabel(labels, "--keep", "pid=12", "--drop", "service=redis*") is None
+    assert relabel(labels, "--drop", "pod=") is None
+
+
+def test_pods_from_an_api(tmp_path):
+    asked = []
+    mirror = {"annotations": {"kubernetes.io/config.mirror": "hash"}}
+    items = [
+        {"metadata": {"uid": "u1", "name": "web-0", "namespace": "shop"}},
+        {"metadata": {"uid": "u2", "name": "etcd-n1", "namespace": "kube-system", **mirror}},
+    ]
+
+    class Api(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append((self.path, self.headers["Authorization"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"items": items}).encode())
+
+    (tmp_path / "token").write_text("s3cret\n")
+    with HTTPServer(("127.0.0.1", 0), Api) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        options = {
+            "EBPFPROF_POD_API": f"http://127.0.0.1:{server.server_port}",
+            "EBPFPROF_POD_API_TOKEN_FILE": str(tmp_path / "token"),
+            "EBPFPROF_POD_LOGS": str(tmp_path),
+        }
+        pods = Pods(read_settings(["--all", "--node", "n1"], options).fixed.pods)
+        wait_until(lambda: pods.labels_of("u1", ""))
+    assert pods.labels_of("u1", "") == {"namespace": "shop", "pod": "web-0"}
+    assert pods.labels_of("hash", "")["pod"] == "etcd-n1"
+    path = "/api/v1/pods?fieldSelector=spec.nodeName%3Dn1&resourceVersion=0"
+    assert asked == [(path, "Bearer s3cret")]
+
+
+def test_cpu_budget_holds_and_lets_go():
+    budget, spent = CpuBudget(0.01, 99), 0
+    for _ in range(360):
+        spent += (cost := 0.02 + budget.hertz * 0.01)
+        budget.spend(cost, 10)
+    assert 1 < budget.hertz < 99
+    assert spent < 1.1 * 0.01 * 3600
+    for _ in range(20):
+        budget.spend(0.02, 10)
+    assert budget.hertz == 99
+
+
+def test_a_burst_does_not_lower_the_rate():
+    budget = CpuBudget(0.1, 19)
+    budget.spend(3, 10)
+    assert budget.hertz == 19
+
+
+def test_shedding_that_does_not_help_becomes_rare():
+    budget, sheddings = MemoryBudget(100), 0
+    for now in range(0, 3600, 10):
+        if budget.calls_for_shedding(200, now):
+            budget.have_shed(200, 150, now)
+            sheddings += 1
+    assert 5 < sheddings < 12
+    assert not budget.calls_for_shedding(100, 10_000)
