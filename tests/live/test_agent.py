@@ -2,6 +2,7 @@
 
 import base64
 import configparser
+import gzip
 import os
 import signal
 import socket
@@ -19,7 +20,9 @@ from support.agents import RunningAgent
 from support.containers import in_cgroup, new_cgroup, remove_cgroup
 from support.profiler import EBPFPROF, wait_until
 from support.profiles import Recorded
+from support.push_servers import Pyroscope
 from support.tools import REPOSITORY, go_pprof
+from support.wire import Message, Pprof
 
 BRISK = ("--interval", "200ms", "--listen", "0", "--cpu-budget", "200%")
 FOR_EVER_MS = 600_000
@@ -51,7 +54,8 @@ def cpu_ns(process):
 def test_windows_adjoin_and_add_up(profiler, build, store):
     command = ("--", build("weights.c"), "split")
     options = ("-F", 999, "--store", store, "--offcpu", "--label", "env=test", "--node", "n1")
-    agent = RunningAgent(profiler, *BRISK, *options, *command)
+    server = profiler.enter_context(Pyroscope())
+    agent = RunningAgent(profiler, *BRISK, *options, "--push", server.url, *command)
     agent.finish()
     truth = float(agent.process.stdout.read()) * 1e9
     found = weights(store)
@@ -60,10 +64,13 @@ def test_windows_adjoin_and_add_up(profiler, build, store):
     assert found.keys().isdisjoint({"pid", "tid"})
     assert weights(store, "offcpu").get("state", {}).keys() <= {"runnable", "sleeping", "io"}
 
-    windows = [Recorded(path).message for path in (store / "cpu").rglob("*.pb.gz")]
-    spans = sorted((each.time_nanos, each.time_nanos + each.duration_nanos) for each in windows)
-    assert len(spans) > 1
-    assert all(first[1] == second[0] for first, second in pairwise(spans))
+    assert server.total("cpu", env="test") == found["env"]["test"]
+    parcels = [Message(each.body).messages(1)[0].messages(2)[0] for each in server.requests]
+    windows = [Pprof(gzip.decompress(parcel.bytes(1))) for parcel in parcels]
+    spans = sorted({(each.time_ns, each.time_ns + each.duration_ns) for each in windows})
+    gaps = [second[0] - first[1] for first, second in pairwise(spans)]
+    assert 0 in gaps
+    assert all(gap == 0 or gap >= 0.2e9 for gap in gaps)  # a window without samples is not sent
 
 
 def test_sigterm_delivers_the_open_window(profiler, spinner, store):
