@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ebpfprof.agent.settings import Settings
 from ebpfprof.errors import ProfilerError
+from ebpfprof.fleet.push.endpoint import Endpoint
 from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
 from ebpfprof.fleet.store.writer import Retention, StoreWriter
 from ebpfprof.fleet.window import Window
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from ebpfprof.fleet.push.pusher import Pusher
 
 _FLUSH_S = 5
+_RELOAD_S = 1
 _SHARED_SPOOLS = 64
 
 
@@ -25,6 +27,7 @@ class Outlets:
         self.pushers: dict[str, Pusher] = {}  # replaced whole, for the listener reads it
         self._fixed = settings.fixed
         self._spool = ""
+        self._in_use: list[tuple[Endpoint, int]] = []
         self._cleanup = ExitStack()
         with self._cleanup:
             if folder := settings.fixed.store:
@@ -47,24 +50,28 @@ class Outlets:
 
     def close(self) -> None:
         with self._cleanup:
-            self._close_pushers(_FLUSH_S)
+            _close(list(self.pushers.values()), _FLUSH_S)
 
     def _replace_pushers(self, settings: Settings) -> None:
-        """All of them, since a certificate may have changed behind its path."""
         from ebpfprof.fleet.push.pusher import Pusher, check  # noqa: PLC0415 - it brings in HTTP
 
         for endpoint in settings.endpoints:
             check(endpoint)
         self._spool = self._spool or self._lock_spool()
-        self._close_pushers(0)
-        self.pushers = {
-            e.name: Pusher(e, self._spool, settings.spool_bytes) for e in settings.endpoints
+        size = settings.spool_bytes
+        # A request that is cut off may count twice, so a pusher goes on if it can. A certificate
+        # may have changed behind its path.
+        kept = {
+            each.name: self.pushers[each.name]
+            for each in settings.endpoints
+            if (each, size) in self._in_use and not (each.ca_file or each.cert_file)
         }
-
-    def _close_pushers(self, patience_s: float) -> None:
-        deadline = time.monotonic() + patience_s  # they all deliver meanwhile
-        for pusher in self.pushers.values():
-            pusher.close(max(deadline - time.monotonic(), 0))
+        _close([p for name, p in self.pushers.items() if name not in kept], _RELOAD_S)
+        self.pushers = {
+            each.name: kept.get(each.name) or Pusher(each, self._spool, size)
+            for each in settings.endpoints
+        }
+        self._in_use = [(each, size) for each in settings.endpoints]
 
     def _lock_spool(self) -> str:
         """Agents that were given no folder take the first of the shared ones that is free."""
@@ -83,6 +90,12 @@ class Outlets:
                 raise ProfilerError(f"cannot spool in {folder}: {reason}; give --spool") from None
             return folder
         raise ProfilerError(f"another agent spools in {folders[0]}: give this one its own --spool")
+
+
+def _close(pushers: list["Pusher"], patience_s: float) -> None:
+    deadline = time.monotonic() + patience_s  # they all deliver meanwhile
+    for pusher in pushers:
+        pusher.close(max(deadline - time.monotonic(), 0))
 
 
 def _retention(settings: Settings) -> Retention:
