@@ -9,6 +9,8 @@ apart stacks that read the same.
 """
 
 import json
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from hashlib import blake2b
 from struct import unpack
@@ -18,6 +20,10 @@ from ebpfprof.profile.model import Function, Line, Location, Mapping
 HASH_BYTES = 8
 _MOST_CACHED_FRAMES = 8192
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
+_from_json = json.JSONDecoder().raw_decode
+_MISSING = Function("[missing from the database]", "")
+
+Fetch = Callable[[Collection[int]], Iterable[tuple[int, bytes]]]  # bodies, by their hashes
 
 
 def hash_of(body: bytes) -> bytes:
@@ -55,12 +61,23 @@ def _frame(*fields: object) -> tuple[bytes, bytes]:
     return hash_of(body), body
 
 
-def frame_hashes(stack_body: bytes) -> tuple[int, ...]:
-    return unpack(f"<{len(stack_body) // HASH_BYTES}Q", stack_body)
-
-
-def location_of(frame_body: bytes) -> Location:
-    path, build_id, *calls = json.loads(frame_body.decode())
-    *inlined, outer = [Line(Function(*call[:4]), call[4]) for call in calls]
-    mapping = Mapping(path, 0, 0, 0, build_id) if path or build_id else None
-    return Location(outer.function, mapping, 0, outer.number, tuple(inlined))
+def stacks_of(hashes: list[int], fetch: Fetch) -> tuple[dict[int, list[Location]], list[Mapping]]:
+    # There are millions of frames to look up, so one pass both finds and links them.
+    frames: dict[int, Location] = defaultdict(lambda: Location(_MISSING, None, 0))
+    stacks = {
+        key: list(map(frames.__getitem__, unpack(f"<{len(body) // HASH_BYTES}Q", body)))
+        for key, body in fetch(hashes)
+    }
+    mappings: dict[tuple[str, str], Mapping] = {}
+    for key, body in fetch(frames):
+        frame = frames[key]
+        path, build_id, *inlined, outer = _from_json(body.decode())[0]
+        frame.function, frame.line = Function(*outer[:4]), outer[4]
+        if inlined:
+            frame.inlined = tuple(Line(Function(*call[:4]), call[4]) for call in inlined)
+        if path or build_id:
+            if (path, build_id) not in mappings:
+                mappings[path, build_id] = Mapping(path, 0, 0, 0, build_id)
+            frame.mapping = mappings[path, build_id]
+    missing = [Location(_MISSING, None, 0)]
+    return {key: stacks.get(key, missing) for key in hashes}, list(mappings.values())

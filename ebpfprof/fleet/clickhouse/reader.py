@@ -3,12 +3,13 @@
 import struct
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from ebpfprof.errors import ProfilerError, UsageError
 from ebpfprof.fleet.clickhouse import labels, rowbinary, schema
 from ebpfprof.fleet.clickhouse.condition import Condition
 from ebpfprof.fleet.clickhouse.database import database_of
-from ebpfprof.fleet.clickhouse.definitions import frame_hashes, location_of
+from ebpfprof.fleet.clickhouse.definitions import stacks_of
 from ebpfprof.fleet.clickhouse.server import External, Server, ServerError
 from ebpfprof.fleet.push.client import HttpClient
 from ebpfprof.fleet.push.dialect import RetryError
@@ -16,8 +17,7 @@ from ebpfprof.fleet.push.endpoint import Endpoint
 from ebpfprof.fleet.source import Selection
 from ebpfprof.profile.model import Function, Location, Profile, Sample, ValueType
 
-MISSING = Location(Function("[missing from the database]", ""), None, 0)
-LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
+_LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
 
 _SAMPLE_TYPES = {
     "cpu": (ValueType("samples", "count"), ValueType("cpu", "nanoseconds")),
@@ -26,6 +26,8 @@ _SAMPLE_TYPES = {
 _LEAST_PATIENCE_S = 300
 _MOST_REPLY_BYTES = 1 << 30
 _UNREACHABLE = {209, 210, 279}  # a timeout, a network error, all tries failed
+# Rows are wide. Blocks that fit the CPU's cache halve the time.
+_SMALL_BLOCKS = "SETTINGS max_block_size = 1024"
 
 _Sum = tuple[int, int, int]  # a stack's hash, count and weight
 
@@ -47,15 +49,16 @@ class ClickHouseSource:
         with self._explained():
             tables = self._tables()
             sums = self._sums(tables, condition)
-            stacks, frames = self._stacks(tables, condition, [key for key, _, _ in sums])
+            stacks, mappings = stacks_of(
+                [key for key, _, _ in sums], partial(self._bodies, tables, condition)
+            )
             samples = [
-                Sample(stacks.get(key, [MISSING]), (count, weight)[-len(types) :], ())
+                Sample(stacks[key], (count, weight)[-len(types) :], ())
                 for key, count, weight in sums
             ]
             if len(sums) == self._most_stacks and any(rest := self._rest(tables, condition, sums)):
-                samples.append(Sample([LIGHTER], rest[-len(types) :], ()))
+                samples.append(Sample([_LIGHTER], rest[-len(types) :], ()))
             start_ns, end_ns, period = self._span(tables, condition)
-        mappings = list(dict.fromkeys(frame.mapping for frame in frames if frame.mapping))
         weight = len(types) - 1
         duration_ns = end_ns - start_ns
         return Profile(
@@ -93,8 +96,8 @@ class ClickHouseSource:
         rows = self._server.select(
             f"SELECT stack, sum(n), sum(ns) AS total FROM {tables.samples} FINAL "
             "ARRAY JOIN stacks AS stack, counts AS n, weights AS ns "
-            f"WHERE {condition.samples} GROUP BY stack "
-            f"ORDER BY total DESC LIMIT {self._most_stacks}",
+            f"PREWHERE {condition.samples} GROUP BY stack "  # old servers join before WHERE
+            f"ORDER BY total DESC LIMIT {self._most_stacks} {_SMALL_BLOCKS}",
             given=condition.values,
         )
         return list(struct.iter_unpack("<QQQ", rows))
@@ -104,7 +107,7 @@ class ClickHouseSource:
     ) -> tuple[int, int]:
         row = self._server.select(
             f"SELECT sum(arraySum(counts)), sum(weight) FROM {tables.samples} FINAL "
-            f"WHERE {condition.samples}",
+            f"WHERE {condition.samples} {_SMALL_BLOCKS}",
             given=condition.values,
         )
         count, weight = struct.unpack("<QQ", row)
@@ -117,17 +120,6 @@ class ClickHouseSource:
             given=condition.values,
         )
         return struct.unpack("<qqq", row) if row else (0, 0, 0)
-
-    def _stacks(
-        self, tables: schema.Tables, condition: Condition, hashes: list[int]
-    ) -> tuple[dict[int, list[Location]], Collection[Location]]:
-        bodies = self._bodies(tables, condition, hashes)
-        stacks = {key: frame_hashes(body) for key, body in bodies}
-        frames = dict.fromkeys(set[int]().union(*stacks.values()), MISSING)
-        bodies = self._bodies(tables, condition, frames)
-        frames.update((key, location_of(body)) for key, body in bodies)
-        named = {key: list(map(frames.__getitem__, stack)) for key, stack in stacks.items()}
-        return named, frames.values()
 
     def _bodies(
         self, tables: schema.Tables, condition: Condition, hashes: Collection[int]
