@@ -75,6 +75,8 @@ def sample_types(recorded):
 def spawn_blocked(profiler, waits, *prefix):
     target = profiler.spawn_ready(*prefix, waits, "blocked")
     tids = os.listdir(f"/proc/{target.pid}/task")
+    # The state is set before the switch, but wchan is 0 until after it.
+    wait_until(lambda: "0" not in {Path(f"/proc/{tid}/wchan").read_text() for tid in tids})
     wait_until(lambda: {process_state(tid) for tid in tids} == {"S"})
     return target
 
