@@ -25,7 +25,7 @@ INLINE u64 switch_in(void *ctx, const struct state *state, const struct period *
 	end_wait(sheet, period, now, &desk->wait);
 	if (sheet->sampled)
 		send_wait(&desk->wait, sheet, sheet->sampled);
-	else if (is_picked(desk, sheet, now))
+	else if (is_picked(period, desk, sheet, now))
 		ring_doorbell(ctx, state, desk, task);
 	sheet->sampled = 0;
 	return now;
@@ -55,7 +55,7 @@ int on_switch(struct tracepoint_context *ctx)
 	if (!is_target(sheet->totals.note.pid))
 		close_timesheet(sheet, task);
 	else if (now < period->end && desk->paced_until < now + BURST_NS)
-		sheet->sampled = take_stack(ctx, state, desk, sheet);
+		sheet->sampled = take_stack(ctx, state, period, desk, sheet);
 	return 0;
 }
 
@@ -69,14 +69,16 @@ int on_interrupt(struct tracepoint_context *ctx)
 
 	u64 task = desk->owed_to;
 	struct state *state = get_state();
+	struct period *period = only_entry(MAP_REF(shared_period));
 	struct timesheet *sheet = timesheet_of(task);
 
 	desk->owed_to = 0;
-	if (!state || !sheet || task != TASK(current_task()) || !is_target(sheet->totals.note.pid) ||
+	if (!state || !period || !sheet || task != TASK(current_task()) ||
+	    !is_target(sheet->totals.note.pid) ||
 	    registers_digest(state, task) != desk->registers_digest)
 		return 0;
 
-	u64 sampled = take_stack(ctx, state, desk, sheet);
+	u64 sampled = take_stack(ctx, state, period, desk, sheet);
 
 	if (sampled)
 		send_wait(&desk->wait, sheet, sampled);

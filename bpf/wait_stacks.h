@@ -14,9 +14,6 @@ MAP(desks);
 MAP(doorbells);
 MAP(switch_slots); /* both of its users run with interrupts off */
 
-#define INTERVAL_NS settings.own[0]
-#define DOUBLING_SHIFT settings.own[1] /* 32-bit JITs cannot divide */
-
 #define BURST_NS 500000000
 /* Thresholds, as powers of two. A thread's first stack is worth more, and is not paced. */
 #define LEAST_THRESHOLD 10
@@ -27,24 +24,25 @@ MAP(switch_slots); /* both of its users run with interrupts off */
 
 static long (*const perf_output)(void *ctx, void *map, u64 cpu, void *data, u64 size) = (void *)25;
 
-INLINE u64 threshold_shift(const struct desk *desk, u64 now)
+INLINE u64 threshold_shift(const struct period *period, const struct desk *desk, u64 now)
 {
 	u64 excess = desk->paced_until > now + BURST_NS ? desk->paced_until - now - BURST_NS : 0;
-	u64 shift = LEAST_THRESHOLD + (excess >> DOUBLING_SHIFT);
+	u64 shift = LEAST_THRESHOLD + (excess >> (period->doubling_shift & 63));
 
 	return shift < GREATEST_THRESHOLD ? shift : GREATEST_THRESHOLD;
 }
 
 /* Returns the sample's time, or 0 if it was lost. */
-INLINE u64 take_stack(void *ctx, const struct state *state, struct desk *desk,
-		      struct timesheet *sheet)
+INLINE u64 take_stack(void *ctx, const struct state *state, const struct period *period,
+		      struct desk *desk, struct timesheet *sheet)
 {
 	u32 cpu = current_cpu();
 	struct slot *slot = map_lookup(MAP_REF(switch_slots), &cpu);
 	u64 now = monotonic_ns();
 
-	if (sheet->has_stack || threshold_shift(desk, now) <= FIRST_STACK_THRESHOLD)
-		desk->paced_until = (desk->paced_until > now ? desk->paced_until : now) + INTERVAL_NS;
+	if (sheet->has_stack || threshold_shift(period, desk, now) <= FIRST_STACK_THRESHOLD)
+		desk->paced_until =
+			(desk->paced_until > now ? desk->paced_until : now) + period->interval;
 	sheet->has_stack = 1;
 	return slot && capture(ctx, state, slot, sheet->totals.note.pid, 0) ? slot->sample.time : 0;
 }
@@ -72,10 +70,11 @@ INLINE u64 marks_passed(struct timesheet *sheet, u32 steps)
 	return passed + (sheet->mark < sheet->progress);
 }
 
-INLINE int is_picked(struct desk *desk, struct timesheet *sheet, u64 now)
+INLINE int is_picked(const struct period *period, struct desk *desk, struct timesheet *sheet,
+		     u64 now)
 {
 	u64 length = desk->wait.blocked + desk->wait.runnable;
-	u64 shift = threshold_shift(desk, now);
+	u64 shift = threshold_shift(period, desk, now);
 
 	if (!sheet->has_stack && shift > FIRST_STACK_THRESHOLD)
 		shift = FIRST_STACK_THRESHOLD;

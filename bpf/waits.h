@@ -46,6 +46,8 @@ struct period {
 	u64 start;
 	u64 end;
 	u64 refused; /* nonzero once a thread has found no room for its timesheet */
+	u64 interval; /* between one CPU's stacks; Python may change it at any time */
+	u64 doubling_shift; /* 32-bit JITs cannot divide */
 };
 
 struct iowait_flag {

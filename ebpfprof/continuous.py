@@ -5,6 +5,7 @@ import select
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple, Self
 
+from ebpfprof.aggregate.book import WindowedMode
 from ebpfprof.aggregate.kernel_locations import KernelSource
 from ebpfprof.aggregate.windows import Windows
 from ebpfprof.capture.facts import Counts
@@ -13,7 +14,9 @@ from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.syscalls import libc
 from ebpfprof.capture.targets import Target
-from ebpfprof.modes import windowed_mode_for
+from ebpfprof.errors import ProfilerError
+from ebpfprof.modes.cpu import CpuInWindows
+from ebpfprof.modes.offcpu_windows import WaitsInWindows
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
@@ -32,7 +35,7 @@ class ContinuousSession:
     """Once it is made, all that could be refused has been granted. Times are monotonic."""
 
     def __init__(self, target: Target, options: CaptureOptions, unwind: UnwindOptions) -> None:
-        self._mode = windowed_mode_for(options)
+        self._mode = _mode_for(options)
         self._search = search = unwind.debug_search()
         with ExitStack() as cleanup:
             files = cleanup.enter_context(closing(HostFiles()))
@@ -75,6 +78,7 @@ class ContinuousSession:
 
     def cut(self, at_ns: int) -> Cut:
         """Ends the window at a moment that has just passed, and begins the next there."""
+        self._capture.instrument.end_window(at_ns)
         self._read()
         self._mode.cut(_END_OF_TIME if self._is_stopped else at_ns)
         builder = self._windows.cut(self._kernel, at_ns)
@@ -121,3 +125,11 @@ class ContinuousSession:
         # BPF's count has run on past the cut.
         taken = stacks + lost if self.options.has_sampler else counts.taken
         return counts._replace(taken=taken, lost=lost)
+
+
+def _mode_for(options: CaptureOptions) -> WindowedMode:
+    if options.mode == "cpu":
+        return CpuInWindows(options)
+    if options.mode == "offcpu":
+        return WaitsInWindows(options)
+    raise ProfilerError(f"the mode {options.mode} cannot be cut into windows: use cpu or offcpu")

@@ -11,7 +11,7 @@ from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.binary.symtab import Symbol, SymbolTable
 
-_ROW_BYTES: Final = 17
+_ROW_BYTES: Final = 21
 _MAX_SIZE: Final = (1 << 32) - 1
 _LOCAL: Final = 1
 _THUMB: Final = 2
@@ -54,7 +54,12 @@ class _Index:
         self._sizes = _in_order(sizes, order)
         self._names = _in_order(names, order)
         self._flags = _in_order(flags, order)
-        self._longest = max(sizes, default=0)
+        # How far beyond each start that symbol reaches, or any that lies before it.
+        self._reaches = array("I")
+        end = 0
+        for start, size in zip(self._starts, self._sizes, strict=True):
+            end = max(end, start + size)
+            self._reaches.append(end - start)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -70,12 +75,13 @@ class _Index:
 
     def _cover(self, address: int, nearest: int) -> int:
         """The last row that covers the address, or else `nearest`."""
-        out_of_reach = bisect_right(self._starts, address - self._longest) - 1
-        for row in range(nearest, out_of_reach, -1):
+        if address >= self._starts[nearest] + self._reaches[nearest]:
+            return nearest
+        row = nearest
+        while address >= self._starts[row] + self._sizes[row]:
             self._allowance.tick()
-            if address < self._starts[row] + self._sizes[row]:
-                return row
-        return nearest
+            row -= 1
+        return row
 
     def _aliases(self, row: int) -> range:
         self._allowance.tick()

@@ -66,6 +66,14 @@ class KernelCode:
         if lines := lines + self.passing_lines(len(first)):
             yield lines
 
+    def starts_of(self, names: set[bytes]) -> dict[bytes, list[int]]:
+        starts: dict[bytes, list[int]] = {}
+        for lines in self.symbols():
+            for start, _, name, *_ in map(bytes.split, lines):
+                if name in names and int(start, 16):
+                    starts.setdefault(name, []).append(int(start, 16))
+        return starts
+
     def build_id(self) -> str:
         with suppress(OSError), open("/sys/kernel/notes", "rb") as file:
             return build_id_in(file.read())

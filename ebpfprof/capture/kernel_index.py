@@ -27,6 +27,7 @@ class KernelIndex:
         self._own_pages: list[bytes] = []
         self._module_pages: list[bytes] = []
         self._programs: list[bytes] = []  # the lines of BPF's, in order
+        self._starts: dict[bytes, list[int]] = {}  # of the names that have been asked for
 
     def lines_for(self, addresses: list[int]) -> list[bytes]:
         """The few, in order, that say all there is to say of these addresses."""
@@ -40,15 +41,15 @@ class KernelIndex:
             found.add(max(_last_before(key, lines) for lines in lists))
         return sorted(found - {b""})
 
-    def lines_named(self, names: set[bytes]) -> Iterator[bytes]:
-        """Of the kernel and its modules. Each name takes a search through them all."""
+    def starts_of(self, names: set[bytes]) -> dict[bytes, list[int]]:
+        """In the kernel and its modules. Leaves out the names that have none."""
         self._read_if_stale()
-        text = b"".join(self._own_pages + self._module_pages)
-        for ending in [b" " + name + blank for name in names for blank in (b"\n", b"\t")]:
-            end = 0
-            while (at := text.find(ending, end)) >= 0:
-                end = text.index(b"\n", at) + 1
-                yield text[text.rfind(b"\n", 0, at) + 1 : end]
+        if new := names - self._starts.keys():
+            own, of_modules = b"".join(self._own_pages), b"".join(self._module_pages)
+            for name in new:
+                found = *_starts_in(own, b" %s\n" % name), *_starts_in(of_modules, b" %s\t" % name)
+                self._starts[name] = [start for start in found if start]
+        return {name: self._starts[name] for name in names if self._starts[name]}
 
     def end_window(self) -> None:
         """From now on, a program that has gone lends its name no more."""
@@ -99,6 +100,12 @@ class KernelIndex:
 def _last_before(key: bytes, lines: list[bytes]) -> bytes:
     index = bisect_right(lines, key)
     return lines[index - 1] if index else b""
+
+
+def _starts_in(text: bytes, ending: bytes) -> Iterator[int]:
+    at = -1
+    while (at := text.find(ending, at + 1)) >= 0:
+        yield int(text[text.rfind(b"\n", 0, at) + 1 : at].split()[0], 16)
 
 
 def _paged(lines: list[bytes]) -> list[bytes]:

@@ -110,6 +110,7 @@ class LiveCapture:
 
     def set_rate(self, options: CaptureOptions) -> None:
         self._cpus.set_rate(options)
+        self.instrument.set_rate(options)
 
     def review(self, sizes: dict[int, int]) -> None:
         """Takes how much is on record of each process. Unmappings go untold, and exits may."""

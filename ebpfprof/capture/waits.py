@@ -11,13 +11,15 @@ STATE_NAMES: Final = ("running", "runnable", "sleeping", "io")
 
 NOTE_WAIT: Final = 1
 NOTE_TOTALS: Final = 2
+NOTE_STANDING: Final = 3  # Python's own, at the end of a window: totals, and then an open wait
 
 # What follows each kind of note.
 WAIT: Final = Struct("<QQQ")  # blocked, runnable, the time in brief waits that it stands for
 TOTALS: Final = Struct("<8Q")  # by state: all the time, and then that in brief waits
+OPEN_WAIT: Final = Struct("<QQQ")  # since when; blocked, runnable
 
 TIMESHEET: Final = Struct(f"<16xII8xq{TOTALS.size}sQQQI12x")
-PERIOD: Final = Struct("<QQQ")  # start, end, whether a thread was refused
+PERIOD: Final = Struct("<5Q")  # start, end, whether a thread was refused, two for the rate
 SLEEPER: Final = Struct("<QQ")  # SP, and where the thread's own data lies; a sample follows
 IOWAIT_FLAG: Final = Struct("<II")  # offset, mask
 PERSONALITY_MARKER: Final = 0x5001A500

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Final
 
-from ebpfprof.aggregate.book import Book, Mode, Stack, Units, WindowedMode
+from ebpfprof.aggregate.book import Book, Mode, Stack, Units
 from ebpfprof.aggregate.ledger import Count
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Account, Note, ProcessEvent, Sample
@@ -71,7 +71,3 @@ class CpuInWindows(Cpu):
 
 def make(options: CaptureOptions) -> Mode:
     return Cpu(options)
-
-
-def make_windowed(options: CaptureOptions) -> WindowedMode:
-    return CpuInWindows(options)

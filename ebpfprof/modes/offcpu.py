@@ -86,14 +86,13 @@ class Waits:
         length, state = blocked + runnable, IO if note.detail == IO else SLEEPING
         if not 0 < length < _LONGEST_NS or stands_for >= _LONGEST_NS:
             return
-        counted = int(blocked > 0)  # one sample, though it may serve two states
         if stands_for:
+            counted = int(blocked > 0)  # one sample, though it may serve two states
             part = stands_for * blocked // length
             sheet.estimate(stack, state, part, counted)
             sheet.estimate(stack, RUNNABLE, stands_for - part, 1 - counted)
         else:
-            sheet.credit(stack, state, blocked, counted)
-            sheet.credit(stack, RUNNABLE, runnable, 1 - counted)
+            sheet.credit_wait(stack, state, blocked, runnable)
 
     def _settle(self, note: Note) -> None:
         """A thread that exits just as the recording ends may be told of twice."""

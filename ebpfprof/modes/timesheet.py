@@ -5,7 +5,7 @@ from typing import Final
 
 from ebpfprof.aggregate.book import Book, Stack
 from ebpfprof.aggregate.ledger import Identity, StackKey
-from ebpfprof.capture.waits import RUNNING, STATE_NAMES
+from ebpfprof.capture.waits import RUNNABLE, RUNNING, STATE_NAMES
 from ebpfprof.unwind.outcome import Outcome
 
 # Samples that fall further short of the truth have missed something. They are not to stand for it.
@@ -29,6 +29,7 @@ class Timesheet:
         self.sampled_at = 0
         self._book = book
         self._credited = [0] * len(STATE_NAMES)
+        self._brief_settled: Sequence[int] = [0] * len(STATE_NAMES)
         self._shares: list[dict[tuple[Identity, StackKey], _Share]] = [{} for _ in STATE_NAMES]
 
     def credit(self, stack: Stack, state: int, time: int, samples: int) -> None:
@@ -38,6 +39,11 @@ class Timesheet:
             count.samples += samples
             count.weight = min(int(count.weight) + time, _MAX_WEIGHT)
             self._credited[state] += time
+
+    def credit_wait(self, stack: Stack, state: int, blocked: int, runnable: int) -> None:
+        """It is one sample, though it may serve two states."""
+        self.credit(stack, state, blocked, int(blocked > 0))
+        self.credit(stack, RUNNABLE, runnable, int(blocked == 0))
 
     def estimate(self, stack: Stack, state: int, time: int, samples: int) -> None:
         """Time for which a sample stands."""
@@ -55,9 +61,11 @@ class Timesheet:
         rests = []
         for state, total in enumerate(spent):
             open_time = max(total - self._credited[state], 0)
-            self._share_out(state, open_time if state == RUNNING else min(brief[state], open_time))
+            brief_time = min(max(brief[state] - self._brief_settled[state], 0), open_time)
+            self._share_out(state, open_time if state == RUNNING else brief_time)
             rests.append(max(total - self._credited[state], 0))
             self.credit(nowhere, state, rests[-1], 0)
+        self._brief_settled = brief
         return rests
 
     def settle_by_estimates(self) -> list[int]:
@@ -65,6 +73,10 @@ class Timesheet:
         for state in range(len(STATE_NAMES)):
             self._share_out(state, self._estimated(state))
         return self._credited
+
+    def open_stacks(self) -> list[Stack]:
+        shared = [share.stack for shares in self._shares for share in shares.values()]
+        return [*shared, self.waiting_in] if self.waiting_in else shared
 
     def _estimated(self, state: int) -> int:
         return sum(share.estimate for share in self._shares[state].values())

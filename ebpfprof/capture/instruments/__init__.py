@@ -50,6 +50,14 @@ class Instrument(Protocol):
         """Called a few times a second."""
         return
 
+    def set_rate(self, options: CaptureOptions) -> None:
+        """The frequency has changed."""
+        return
+
+    def end_window(self, end: int) -> None:
+        """Has the next batch tell what was open at that moment, which has just passed."""
+        return
+
     def stop(self) -> None:
         """Nothing may enter the ring after this."""
         return

@@ -7,9 +7,11 @@ from ebpfprof.capture import bpf, calibration, perf, procfs, records, waits
 from ebpfprof.capture.instruments import Instrument, Rig
 from ebpfprof.capture.instruments.switches import iowait
 from ebpfprof.capture.instruments.switches.doorbells import Doorbells
-from ebpfprof.capture.instruments.switches.sleepers import Sleepers
+from ebpfprof.capture.instruments.switches.sleepers import Sleepers, add_kernel_stacks
+from ebpfprof.capture.instruments.switches.standings import Standings
 from ebpfprof.capture.instruments.switches.timesheets import Timesheet, read_timesheets
 from ebpfprof.capture.loaders import Source
+from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Account, Note, Sample
 
 _TRACEPOINTS = {
@@ -31,14 +33,14 @@ _SOURCE = Source("switches", dict.fromkeys(_PROGRAMS, bpf.RAW_TRACEPOINT_PROGRAM
 _SPARE_TIMESHEETS = 16384
 _SAMPLES_PER_DOUBLING = 8
 _NEVER = (1 << 63) - 1
-_START, _END, _REFUSED = range(3)
+_START, _END, _REFUSED, _INTERVAL, _DOUBLING_SHIFT = range(5)
 
 
 class Switches(Instrument):
     def __init__(self, rig: Rig) -> None:
         self._timeline = rig.timeline
         self._capacity = 2 * procfs.thread_count() + _SPARE_TIMESHEETS
-        programs, interval = rig.programs, rig.options.interval_ns
+        programs = rig.programs
         sleeper_bytes = waits.SLEEPER.size + records.SAMPLE_BYTES
         programs.add_maps(
             {
@@ -51,11 +53,11 @@ class Switches(Instrument):
                 "switch_slots": (bpf.ARRAY, 4, programs.slot_bytes, programs.cpu_count),
             }
         )
-        doubling_shift = (_SAMPLES_PER_DOUBLING * interval).bit_length()
-        self._programs = programs.load(_SOURCE, interval, doubling_shift)
+        self._programs = programs.load(_SOURCE)
         self._timesheets_fd = programs.maps["timesheets"]
         period = memoryview(programs.shared("shared_period", waits.PERIOD.size))
         self._period = rig.cleanup.enter_context(rig.cleanup.enter_context(period).cast("Q"))
+        self.set_rate(rig.options)
         self._doorbells = rig.cleanup.enter_context(closing(Doorbells(programs)))
         self._knows_io = bool(programs.layout.task_iowait_bit)
         if not self._knows_io:
@@ -68,6 +70,8 @@ class Switches(Instrument):
             programs.shared("shared_sleeper", sleeper_bytes),
             rig,
         )
+        self._kernel = rig.files.kernel
+        self._standings = Standings(self._read_timesheets, self._sleepers, rig.files.kernel_index)
         self._has_adopted = False
         self._links = rig.cleanup.enter_context(ExitStack())
         try:
@@ -92,6 +96,13 @@ class Switches(Instrument):
         self._doorbells.follow_hotplug()
         self._find_the_running()
 
+    def set_rate(self, options: CaptureOptions) -> None:
+        self._period[_INTERVAL] = options.interval_ns
+        self._period[_DOUBLING_SHIFT] = (_SAMPLES_PER_DOUBLING * options.interval_ns).bit_length()
+
+    def end_window(self, end: int) -> None:
+        self._timeline.last_words += self._standings.at(self._timeline.start, end)
+
     def stop(self) -> None:
         """BPF watches on while we read the blocked threads, to show any that stirs meanwhile."""
         start, end = self._timeline.start, self._timeline.end
@@ -101,7 +112,7 @@ class Switches(Instrument):
             for sheet in self._read_timesheets()
         }
         self._links.close()
-        self._sleepers.add_kernel_stacks(look for look in seen.values() if look)
+        add_kernel_stacks(filter(None, seen.values()), self._kernel.starts_of)
         last_words: list[Sample | Note] = []
         for sheet in self._read_timesheets():
             look = seen.get(sheet.place()) or self._sleepers.look_at(sheet.tid, with_stack=False)

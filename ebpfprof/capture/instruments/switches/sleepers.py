@@ -30,7 +30,6 @@ class Sleepers:
         self._inspect = inspect
         self._findings = findings
         self._decoder = rig.timeline.decoder
-        self._files = rig.files
         self._stack_limit = rig.options.stack_limit
 
     def look_at(self, tid: int, with_stack: bool) -> Look | None:
@@ -47,20 +46,6 @@ class Sleepers:
             self._copy_stack(sample, *waits.SLEEPER.unpack_from(self._findings))
         return Look(sample, True, is_runnable, _kernel_frames(tid))
 
-    def add_kernel_stacks(self, looks: Iterable[Look]) -> None:
-        looks = [look for look in looks if look.kernel_frames]
-        starts = self._starts_of({name for look in looks for name, _ in look.kernel_frames})
-        for look in looks:
-            # Where functions share a name, the offset may lead out of the one that we take.
-            addresses = [
-                starts[name][0] + (int(offset, 16) if len(starts[name]) == 1 else 1)
-                for name, offset in look.kernel_frames
-                if name in starts
-            ]
-            if addresses:
-                addresses[0] -= 1  # it too is a return address, but will be read as a PC
-                look.sample.kernel_stack = pack(f"<{len(addresses)}Q", *addresses)
-
     def _copy_stack(self, sample: Sample, sp: int, thread_top: int) -> None:
         start = max(sp - _BYTES_BELOW_SP, 0) & ~7
         limit = start + self._stack_limit
@@ -69,13 +54,24 @@ class Sleepers:
         sample.windows = _read_memory(sample.thread.tid, start, end)
         self._decoder.stack_bytes += sum(len(window.data) for window in sample.windows)
 
-    def _starts_of(self, names: set[bytes]) -> dict[bytes, list[int]]:
-        starts: dict[bytes, list[int]] = {}
-        for lines in self._files.kernel_symbols() if names else ():
-            for start, _, name, *_ in map(bytes.split, lines):
-                if name in names and int(start, 16):
-                    starts.setdefault(name, []).append(int(start, 16))
-        return starts
+
+def add_kernel_stacks(
+    looks: Iterable[Look], starts_of: Callable[[set[bytes]], dict[bytes, list[int]]]
+) -> None:
+    looks = [look for look in looks if look.kernel_frames]
+    if not looks:
+        return
+    starts = starts_of({name for look in looks for name, _ in look.kernel_frames})
+    for look in looks:
+        # Where functions share a name, the offset may lead out of the one that we take.
+        addresses = [
+            starts[name][0] + (int(offset, 16) if len(starts[name]) == 1 else 1)
+            for name, offset in look.kernel_frames
+            if name in starts
+        ]
+        if addresses:
+            addresses[0] -= 1  # it too is a return address, but will be read as a PC
+            look.sample.kernel_stack = pack(f"<{len(addresses)}Q", *addresses)
 
 
 def _kernel_frames(tid: int) -> list[tuple[bytes, bytes]]:

@@ -35,20 +35,23 @@ class Timesheet(NamedTuple):
         if look and self.state == waits.RUNNING:
             totals[waits.RUNNING] += end - since
         elif look and since < end:
-            ready = self._ready_at(since, end, look)
+            blocked, runnable = self.open_wait(start, end, look.is_runnable)
             blocked_as = max(self.state, waits.SLEEPING)
-            totals[blocked_as] += ready - since
-            totals[waits.RUNNABLE] += end - ready
+            totals[blocked_as] += blocked
+            totals[waits.RUNNABLE] += runnable
             if self.sampled or look.has_stack:
-                wait = waits.WAIT.pack(ready - since, end - ready, 0)
+                wait = waits.WAIT.pack(blocked, runnable, 0)
                 sampled = self.sampled or look.sample.time
                 events.append(self._note(waits.NOTE_WAIT, blocked_as, sampled, wait))
         return [*events, self._note(waits.NOTE_TOTALS, 0, self.opened, waits.TOTALS.pack(*totals))]
 
-    def _ready_at(self, since: int, end: int, look: Look) -> int:
-        if self.state == waits.RUNNABLE or (look.is_runnable and not self.woken):
-            return since
-        return min(max(self.woken or end, since), end)
+    def open_wait(self, start: int, end: int, is_runnable: bool) -> tuple[int, int]:
+        """For how long a thread that is off the CPU has been blocked, and then runnable."""
+        since = min(max(self.since, start), end)
+        if self.state == waits.RUNNABLE or (is_runnable and not self.woken):
+            return 0, end - since
+        ready = min(max(self.woken or end, since), end)
+        return ready - since, end - ready
 
     def _note(self, kind: int, detail: int, token: int, data: bytes) -> Note:
         return Note(time.monotonic_ns(), self.pid, self.tid, kind, detail, 0, token, data)
