@@ -1,0 +1,168 @@
+"""What the local store costs: the writer's CPU and memory, and queries over a simulated day."""
+
+import argparse
+import gc
+import os
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from itertools import accumulate
+from pathlib import Path
+
+from ebpfprof.fleet.store.writer import Retention, StoreWriter
+from ebpfprof.fleet.window import Window
+from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile, Sample, ValueType
+
+MIDNIGHT_S = 1_767_225_600  # 2026-01-01T00:00:00Z
+WINDOW_NS = 10 * 10**9
+PERIOD_NS = 10**9 // 19
+SAMPLES_PER_WINDOW = 400
+PROGRAMS, PODS_PER_PROGRAM, FUNCTIONS_PER_PROGRAM, LINES_PER_FUNCTION = 10, 4, 800, 3
+TYPES = (ValueType("samples", "count"), ValueType("cpu", "nanoseconds"))
+DAY = ("--since", "2026-01-01T00:00Z", "--until", "2026-01-02T00:00Z")
+RAGGED = ("--since", "2026-01-01T00:07:10Z", "--until", "2026-01-01T23:52:30Z")
+HALVES = ("--since", "2026-01-01T12:00Z", *DAY[2:], "--diff-since", DAY[1])
+QUERIES = {
+    "a day's hottest functions": DAY,
+    "the same, with both ends inside an hour": RAGGED,
+    "a day, by service": (*DAY, "--by", "service"),
+    "a day of one service, with `-o`": (*DAY, "--label", "service=app3", "-o", "one.pb.gz"),
+    "a day of everything, with `-o`": (*DAY, "-o", "all.pb.gz"),
+    "one half of the day against the other": HALVES,
+    "an hour": ("--since", "2026-01-01T12:00Z", "--until", "2026-01-01T13:00Z"),
+}
+
+
+class Host:
+    """Its stacks follow Zipf's law: a few are hot, and most are rare."""
+
+    def __init__(self, stack_count):
+        self._random = random.Random(1)
+        self._mappings = [
+            Mapping(f"/usr/bin/app{n}", 0, 1 << 24, 0, f"{n:040x}", True) for n in range(PROGRAMS)
+        ]
+        trees = [self._stacks(mapping, stack_count // PROGRAMS) for mapping in self._mappings]
+        pods = [
+            [_labels(program, pod) for pod in range(PODS_PER_PROGRAM)]
+            for program in range(PROGRAMS)
+        ]
+        self._stacks_by_rank = [
+            (stack, pods[program])
+            for stacks in zip(*trees, strict=True)
+            for program, stack in enumerate(stacks)
+        ]
+        self._ranks = range(len(self._stacks_by_rank))
+        self._odds = list(accumulate(1 / (rank + 10) for rank in self._ranks))
+
+    def window(self, number):
+        ranks = self._random.choices(self._ranks, cum_weights=self._odds, k=SAMPLES_PER_WINDOW)
+        pods = self._random.choices(range(PODS_PER_PROGRAM), k=SAMPLES_PER_WINDOW)
+        samples = []
+        for (rank, pod), count in Counter(zip(ranks, pods, strict=True)).items():
+            stack, labels = self._stacks_by_rank[rank]
+            samples.append(Sample(stack, (count, count * PERIOD_NS), labels[pod]))
+        start_ns = MIDNIGHT_S * 10**9 + number * WINDOW_NS
+        profile = Profile(
+            TYPES, 1, TYPES[1], PERIOD_NS, start_ns, WINDOW_NS, self._mappings, samples
+        )
+        return Window(f"{number:032x}", "cpu", {"host": "web-17", "zone": "north"}, profile)
+
+    def _stacks(self, mapping, count):
+        """Each branches off an earlier one, so that they form a call tree."""
+        pick, between = self._random.choices, self._random.randint
+        locations = self._locations(mapping)
+        stacks = [pick(locations, k=30)]
+        while len(stacks) < count:
+            parent = stacks[int(len(stacks) * self._random.random() ** 2)]
+            callers = parent[between(0, min(8, len(parent) - 6)) :][-100:]
+            stacks.append(pick(locations, k=between(1, 7)) + callers)
+        return stacks
+
+    def _locations(self, mapping):
+        program = os.path.basename(mapping.path)
+        functions = []
+        for n in range(FUNCTIONS_PER_PROGRAM):
+            name = f"{program}::module{n % 40}::Handler{self._random.getrandbits(32):x}::run"
+            functions.append(Function(name, f"_ZN{name}Ev", f"/src/{program}/{n % 40}.cc", n))
+        return [
+            Location(function, mapping, 256 * n + line, n + line, self._inlined(functions))
+            for n, function in enumerate(functions)
+            for line in range(LINES_PER_FUNCTION)
+        ]
+
+    def _inlined(self, functions):
+        return (Line(self._random.choice(functions), 9),) if self._random.random() < 0.2 else ()
+
+
+def _labels(program, pod):
+    name = f"app{program}"
+    container = f"{hash((program, pod)) % (1 << 48):012x}"
+    return (("service", name), ("comm", name), ("pod", f"{name}-{pod}"), ("container", container))
+
+
+def write(folder, host, window_count):
+    gc.freeze()  # the simulated host is no part of an agent's heap
+    before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    writer = StoreWriter(folder, Retention(7 * 86400, 1 << 32))
+    others_s = time.process_time() - time.thread_time()
+    rows = frames = 0
+    for number in range(window_count):
+        window = host.window(number)
+        rows += len(window.profile.samples)
+        frames += sum(len(sample.stack) for sample in window.profile.samples)
+        writer.submit(window)
+        if number % 8 == 0:
+            writer.flush()
+    writer.close()
+    cpu_s = time.process_time() - time.thread_time() - others_s
+    grown_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kib
+    counts = writer.counts()
+    assert counts.written == window_count, counts
+    print(
+        f"{window_count:,} windows of {rows / window_count:.0f} distinct samples, "
+        f"{frames / rows:.0f} frames deep: {cpu_s / window_count * 1e3:.1f} ms of CPU each, "
+        f"{grown_kib / 1024:.0f} MB more memory at the peak, "
+        f"{counts.stored_bytes / 1e6:.0f} MB on disk"
+    )
+
+
+def query(folder, scratch):
+    print("| query | wall, s | CPU, s | MB |\n|---|--:|--:|--:|")
+    command = [Path(sys.executable).with_name("ebpfprof"), "query", "--store", folder]
+    for title, arguments in QUERIES.items():
+        start = time.monotonic()
+        with open(os.path.join(scratch, "answer"), "w+") as answer:
+            child = subprocess.Popen(
+                [*command, *arguments], cwd=scratch, stdout=answer, stderr=answer
+            )
+            _, status, usage = os.wait4(child.pid, 0)
+            assert status == 0, Path(answer.name).read_text()
+        wall_s, cpu_s = time.monotonic() - start, usage.ru_utime + usage.ru_stime
+        print(
+            f"| {title} | {wall_s:.1f} | {cpu_s:.1f} | {usage.ru_maxrss / 1024:.0f} |", flush=True
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stacks", type=int, default=100_000, help="distinct ones on the host")
+    parser.add_argument("--store", help="keep the day here, or use the one that is here")
+    parsed = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = os.path.abspath(parsed.store or os.path.join(scratch, "store"))
+        # In a child, or each query would inherit this process's peak of memory.
+        if not os.path.exists(folder):
+            if not (child := os.fork()):
+                write(folder, Host(parsed.stacks), 8640)
+                sys.stdout.flush()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        query(folder, scratch)
+
+
+if __name__ == "__main__":
+    main()

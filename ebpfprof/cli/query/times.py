@@ -1,0 +1,79 @@
+"""Moments as people type and read them, in nanoseconds since 1970."""
+
+import re
+from argparse import ArgumentTypeError
+from datetime import datetime, time, timedelta
+
+from ebpfprof.cli import values
+
+_LATEST_NS = (1 << 63) - 1
+_SECOND_NS = 10**9
+_AMOUNT = r"([0-9]{1,7}(?:\.[0-9]+)?|\.[0-9]+) ?([a-z]+)"
+_DAY_S = 86400
+_SECONDS = {
+    word + ending: seconds
+    for words, seconds in (
+        ("sec second", 1),
+        ("min minute", 60),
+        ("hr hour", 3600),
+        ("day", _DAY_S),
+        ("week", 7 * _DAY_S),
+    )
+    for word in words.split()
+    for ending in ("", "s")
+} | {"d": _DAY_S, "w": 7 * _DAY_S}
+
+
+def moment(text: str, now_ns: int) -> int:
+    words = " ".join(text.lower().split())
+    try:
+        if (seconds := _seconds_ago(words)) is not None:
+            nanoseconds = now_ns - round(seconds * _SECOND_NS)
+        else:
+            nanoseconds = round(_date_and_time(words, now_ns).timestamp() * 1e6) * 1000
+    except (ArgumentTypeError, ValueError, OverflowError, OSError):
+        raise ArgumentTypeError(
+            f"{text!r} is no time: give one ago, such as 30m, 2h or 7d, or one such as "
+            "2026-03-01T22:00 (local) or 2026-03-01T22:00Z"
+        ) from None
+    return clamped(nanoseconds)
+
+
+def clamped(nanoseconds: int) -> int:
+    return min(max(nanoseconds, 0), _LATEST_NS)
+
+
+def range_text(since_ns: int, until_ns: int) -> str:
+    """Either end can be given back to --since or --until."""
+    return f"from {_text(since_ns)} to {_text(until_ns)}"
+
+
+def _text(nanoseconds: int) -> str:
+    return datetime.fromtimestamp(nanoseconds // _SECOND_NS).astimezone().isoformat()
+
+
+def _seconds_ago(words: str) -> float | None:
+    amounts = words.removeprefix("-").removesuffix(" ago")
+    if words == "now":
+        return 0
+    if re.fullmatch(r"[0-9]{1,7}(\.[0-9]+)?", amounts):  # eight digits are a date
+        return float(amounts)
+    if not re.fullmatch(f"({_AMOUNT} ?)+", amounts):
+        return None
+    return sum(
+        float(number) * (_SECONDS.get(unit) or values.duration(f"1{unit}"))
+        for number, unit in re.findall(_AMOUNT, amounts)
+    )
+
+
+def _date_and_time(words: str, now_ns: int) -> datetime:
+    """A time of day alone is the last that has passed."""
+    text = re.sub(" ?UTC$", "Z", words.upper())
+    if re.fullmatch("[0-9]{9,}", text):  # Python would find a date and an hour in a Unix time
+        raise ValueError(text)
+    if not re.match("[0-9]{1,2}:", text):
+        return datetime.fromisoformat(text)
+    time_of_day = time.fromisoformat(text if text[2:3] == ":" else f"0{text}")
+    now = datetime.fromtimestamp(now_ns / _SECOND_NS, time_of_day.tzinfo)
+    today = datetime.combine(now, time_of_day)
+    return today if today <= now else today - timedelta(days=1)
