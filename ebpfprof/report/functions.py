@@ -1,9 +1,8 @@
 """Each function's self and total weight. As in pprof, a name is a function, inlined or not."""
 
-import os
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Set
 from itertools import chain
-from typing import NamedTuple
 
 from ebpfprof.aggregate.kernel_locations import KERNEL_PATH
 from ebpfprof.profile.model import Location, Profile
@@ -11,48 +10,46 @@ from ebpfprof.profile.model import Location, Profile
 Files = dict[str, set[str]]  # the programs and libraries that have a function of each name
 
 
-class FunctionWeights(NamedTuple):
-    own: Counter[str]
-    total: Counter[str]  # with all that it calls; recursion counts once
-    files: Files
-
-
 def total_weight(profile: Profile) -> int:
     return sum(sample.values[profile.default_type] for sample in profile.samples)
 
 
-def function_weights(profile: Profile) -> FunctionWeights:
-    # Few weights are distinct, and stacks that weigh the same can be counted in C.
-    stacks_by_weight: dict[int, list[list[Location]]] = defaultdict(list)
-    for sample in profile.samples:
-        if sample.stack:
-            stacks_by_weight[sample.values[profile.default_type]].append(sample.stack)
-
-    names = _Names()
-    flat, names_at = chain.from_iterable, names.__getitem__
-    own: Counter[str] = Counter()
-    total: Counter[str] = Counter()
-    for weight, stacks in stacks_by_weight.items():
-        for stack in stacks:
-            own[names[stack[0]][0]] += weight
-        counts = Counter(flat(set(flat(map(names_at, stack))) for stack in stacks))
-        for name, count in counts.items():
-            total[name] += count * weight
-    return FunctionWeights(own, total, names.files)
-
-
-class _Names(dict[Location, tuple[str, ...]]):
-    """Innermost first."""
-
-    def __init__(self) -> None:
+class FunctionWeights:
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        locations = set(chain.from_iterable(sample.stack for sample in profile.samples))
+        self._names_at = {location: _names_of(location) for location in locations}
         self.files: Files = {}
-
-    def __missing__(self, location: Location) -> tuple[str, ...]:
-        names = (*[line.function.name for line in location.inlined], location.function.name)
-        if location.mapping:
-            path = location.mapping.path
-            file = "[kernel]" if path == KERNEL_PATH else os.path.basename(path)
+        for location, names in self._names_at.items():
             for name in names:
-                self.files.setdefault(name, set()).add(file)
-        self[location] = names
-        return names
+                self.files.setdefault(name, set()).update(_file_of(location))
+        self.own: Counter[str] = Counter()
+        for sample in profile.samples:
+            if sample.stack:
+                self.own[self._names_at[sample.stack[0]][0]] += sample.values[profile.default_type]
+
+    def totals(self, wanted: Set[str] | None = None) -> Counter[str]:
+        """With all that each calls; recursion counts once. A few cost much less than all."""
+        names_at = {
+            location: frozenset(names if wanted is None else wanted & set(names))
+            for location, names in self._names_at.items()
+        }
+        relevant = {location for location, names in names_at.items() if names}
+        union, totals = frozenset[str]().union, dict.fromkeys(wanted or self.files, 0)
+        for sample in self._profile.samples:
+            weight = sample.values[self._profile.default_type]
+            for name in union(*map(names_at.__getitem__, relevant.intersection(sample.stack))):
+                totals[name] += weight
+        return Counter(totals)
+
+
+def _names_of(location: Location) -> tuple[str, ...]:
+    """Innermost first."""
+    return (*[line.function.name for line in location.inlined], location.function.name)
+
+
+def _file_of(location: Location) -> list[str]:
+    if location.mapping is None:
+        return []
+    path = location.mapping.path
+    return ["[kernel]" if path == KERNEL_PATH else path.rpartition("/")[2]]

@@ -20,11 +20,12 @@ def time_text(nanoseconds: float) -> str:
 
 
 def hottest(weights: FunctionWeights, whole: int, by_total: bool, limit: int) -> Iterator[str]:
-    order = weights.total if by_total else weights.own
-    names = sorted(weights.total, key=lambda name: (-order[name], -weights.total[name], name))
+    order = weights.totals() if by_total else weights.own
+    names = sorted(weights.files, key=lambda name: (-order[name], name))
+    totals = order if by_total else weights.totals(set(names[:limit]))
     yield f"{'self':>19}  {'total':>19}  function"
     for name, text in _with_files(names[:limit], weights.files):
-        own, total = _figures(weights.own[name], whole), _figures(weights.total[name], whole)
+        own, total = _figures(weights.own[name], whole), _figures(totals[name], whole)
         yield f"{own}  {total}  {text}"
     yield from _more(len(names) - limit)
 

@@ -12,7 +12,7 @@ from ebpfprof.profile import pprof, pprof_reader
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.schema import ProfileMessage
 from ebpfprof.report.diff import difference
-from ebpfprof.report.functions import function_weights
+from ebpfprof.report.functions import FunctionWeights
 
 from support.tools import go_pprof
 from support.windows import NOON, SECOND, TYPES, sample, seconds_by_stack, window
@@ -51,10 +51,10 @@ def test_merging_equals_go_s(tmp_path):
     assert seconds_by_stack(theirs) == seconds_by_stack(ours) == {"main;a;b;a": 3, "main;b": 7}
     assert ONE.samples[1].values == (1, 2 * SECOND)
 
-    weights = function_weights(theirs)
+    weights = FunctionWeights(theirs)
     rows = re.findall(r"(\d+)s? +\S+% +\S+% +(\d+)s +\S+% +(\w+)", go_pprof("-top", files[2]))
     assert {name: (int(own) * SECOND, int(total) * SECOND) for own, total, name in rows} == {
-        name: (weights.own[name], total) for name, total in weights.total.items()
+        name: (weights.own[name], total) for name, total in weights.totals().items()
     }
 
 

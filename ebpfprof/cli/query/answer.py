@@ -14,7 +14,7 @@ from ebpfprof.output import check_writable
 from ebpfprof.profile.formats import encoder_for, format_of
 from ebpfprof.profile.model import Profile
 from ebpfprof.report import diff, tables
-from ebpfprof.report.functions import Files, function_weights
+from ebpfprof.report.functions import Files, FunctionWeights
 
 
 def check_outputs(request: Request) -> None:
@@ -57,7 +57,7 @@ def _view(request: Request, found: Found) -> Iterator[str]:
             yield ""
             yield from tables.ranking(found.weights_by(name), found.weight, name, request.limit)
     else:
-        weights = function_weights(found.profile)
+        weights = FunctionWeights(found.profile)
         yield ""
         yield from tables.hottest(weights, found.weight, request.by_total, request.limit)
 
@@ -71,8 +71,8 @@ def _comparison(request: Request, found: Found, base: Found, scale: float) -> It
     if title := request.by_label:
         changes = diff.changes(base.weights_by(title), found.weights_by(title), scale)
     else:
-        old, new = function_weights(base.profile), function_weights(found.profile)
-        pair = (old.total, new.total) if request.by_total else (old.own, new.own)
+        old, new = FunctionWeights(base.profile), FunctionWeights(found.profile)
+        pair = (old.totals(), new.totals()) if request.by_total else (old.own, new.own)
         changes = diff.changes(*pair, scale)
         title = f"function, by {'total' if request.by_total else 'self'} time"
         files = old.files | new.files

@@ -44,7 +44,7 @@ def _server(remote: Remote) -> Source:
 
 def password_from(path: str | None) -> str:
     if path is None:
-        return os.environ.get("EBPFPROF_PASSWORD", "")
+        return os.environ.get("EBPFPROF_PASSWORD", "").strip()
     try:
         with open(path, encoding="utf-8-sig") as file:
             password = file.read(_MAX_PASSWORD_LENGTH).strip()

@@ -11,6 +11,7 @@ from ebpfprof.fleet.store.layout import SECOND_NS, Segment
 from ebpfprof.fleet.store.open_segment import OpenSegment
 from ebpfprof.fleet.store.retention import Odometer, Retention, expired
 from ebpfprof.fleet.store.rollup import roll_up
+from ebpfprof.fleet.store.rows import FOREIGN_ROW_ERRORS
 from ebpfprof.fleet.window import KINDS, Window
 
 _log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Archive:
         segment = self._to_roll_up.pop()
         try:
             roll_up(segment, self._folder)
-        except DamagedError:
+        except (DamagedError, *FOREIGN_ROW_ERRORS):
             path = segment.path(self._folder)
             _log.warning("%s is damaged; queries read it as far as it is whole", path)
         except OSError as error:  # the next start tries again

@@ -1,6 +1,7 @@
 """Numbers a window's frames and labels, and remembers them for the windows that follow."""
 
 from collections.abc import Callable, Sized
+from functools import cache
 
 from ebpfprof.fleet.store import rows
 from ebpfprof.fleet.window import Window
@@ -9,6 +10,8 @@ from ebpfprof.profile.pprof import valid_utf8
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
 
 _ENTRY_BYTES = 150  # what Python spends on a key and its number
+
+_Key = tuple[object, ...]
 
 
 class Dictionary:
@@ -22,7 +25,8 @@ class Dictionary:
         self._strings: dict[str, int] = {}
         self._functions: dict[Function, int] = {}
         self._mappings: dict[Mapping, int] = {}
-        self._locations: dict[tuple[object, ...], bytes] = {}
+        self._locations: dict[_Key, bytes] = {}
+        self._key_parts: dict[object, object] = {}
         self._new = ProfileMessage()
         self._string("")
         for value_type in profile.sample_types:
@@ -47,30 +51,18 @@ class Dictionary:
 
     def rows_of(self, window: Window) -> bytes:
         """Adds what they need to the definitions."""
-        location_id = _Memo(self._location).__getitem__
+        location_id = _LocationIds(self._locations, self._define_location).__getitem__
         common = self._labels(tuple(window.labels.items()))
-        labels = _Memo(lambda own: common + self._labels(own))
-        joined = rows.join(
-            rows.row_of(each.values, b"".join(map(location_id, each.stack)), labels[each.labels])
+        labels = cache(lambda own: common + self._labels(own))
+        encoded = b"".join(
+            rows.row_of(each.values, b"".join(map(location_id, each.stack)), labels(each.labels))
             for each in window.profile.samples
         )
         self.definitions += self._new.SerializeToString()
         self._new = ProfileMessage()
-        return joined
+        return encoded
 
-    def _location(self, location: Location) -> bytes:
-        # The bounds are left out, because the kernel's differ from window to window.
-        mapping = location.mapping
-        file = mapping and self._string(mapping.build_id or mapping.path)
-        key: tuple[object, ...] = (file, self._function(location.function), location.line)
-        for line in location.inlined:
-            key += (self._function(line.function), line.number)
-        encoded_id = self._locations.get(key)
-        if encoded_id is None:
-            encoded_id = self._locations[key] = rows.varint(self._define_location(location))
-        return encoded_id
-
-    def _define_location(self, location: Location) -> int:
+    def _define_location(self, location: Location, key: _Key) -> bytes:
         number = len(self._locations) + 1
         message = self._new.location.add(
             id=number, mapping_id=self._mapping_of(location), address=location.address
@@ -78,7 +70,10 @@ class Dictionary:
         for line in location.inlined:
             message.line.add(function_id=self._function(line.function), line=line.number)
         message.line.add(function_id=self._function(location.function), line=location.line)
-        return number
+        # Each location may bring copies of the same names, of which one is enough to keep.
+        key = tuple(self._key_parts.setdefault(part, part) for part in key)
+        encoded_id = self._locations[key] = rows.varint(number)
+        return encoded_id
 
     def _function(self, function: Function) -> int:
         number = self._functions.get(function)
@@ -134,15 +129,25 @@ class Dictionary:
         return number
 
 
-class _Memo(dict[object, bytes]):
-    """Unlike with functools.cache, a hit costs no more than a look-up."""
+class _LocationIds(dict[Location, bytes]):
+    """For one window, whose stacks share their locations. A hit runs no Python."""
 
-    def __init__(self, compute: Callable[..., bytes]) -> None:
-        self._compute = compute
+    def __init__(self, known: dict[_Key, bytes], define: Callable[[Location, _Key], bytes]) -> None:
+        self._known = known
+        self._define = define
 
-    def __missing__(self, key: object) -> bytes:
-        value = self[key] = self._compute(key)
-        return value
+    def __missing__(self, location: Location) -> bytes:
+        # The mapping's bounds are left out, because the kernel's differ from window to window.
+        mapping = location.mapping
+        key: _Key = (
+            mapping and (mapping.build_id or mapping.path),
+            location.function,
+            location.line,
+        )
+        for line in location.inlined:
+            key += (line.function, line.number)
+        encoded_id = self[location] = self._known.get(key) or self._define(location, key)
+        return encoded_id
 
 
 def _types_of(profile: Profile) -> object:

@@ -11,6 +11,7 @@ from ebpfprof.fleet.source import Selection
 from ebpfprof.fleet.store import batches, layout
 from ebpfprof.fleet.store.batches import Batch, DamagedError, Times
 from ebpfprof.fleet.store.layout import HOUR_NS, SECOND_NS, Segment
+from ebpfprof.fleet.store.rows import FOREIGN_ROW_ERRORS
 from ebpfprof.fleet.store.run import Run
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.model import Profile, ValueType
@@ -35,7 +36,7 @@ class StoreSource:
     def merged(self, selection: Selection) -> Profile:
         """Its duration is the time that the range's windows cover."""
         with self._explained():
-            profiles = [run.profile(selection.matchers) for run in self._runs(selection)]
+            profiles = [run.profile() for run in self._runs(selection, by_stack=True)]
         if not profiles:
             types = _USUAL_TYPES[selection.kind]
             return Profile(types, len(types) - 1, types[-1], 0, selection.since_ns, 0, [], [])
@@ -44,8 +45,8 @@ class StoreSource:
     def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
         weights: dict[str, dict[str, int]] = {}
         with self._explained():
-            for run in self._runs(selection):
-                for labels, weight in run.label_sets(selection.matchers):
+            for run in self._runs(selection, by_stack=False):
+                for labels, weight in run.label_sets():
                     for name, value in labels.items():
                         by_value = weights.setdefault(name, {})
                         by_value[value] = by_value.get(value, 0) + weight
@@ -72,8 +73,8 @@ class StoreSource:
     def _segments(self, kind: str) -> list[Segment]:
         return [segment for segment in layout.segments_in(self._folder) if segment.kind == kind]
 
-    def _runs(self, selection: Selection) -> Iterator[Run]:
-        run = Run()
+    def _runs(self, selection: Selection, by_stack: bool) -> Iterator[Run]:
+        run = Run(selection.matchers, by_stack)
         for segment in self._segments(selection.kind):
             if not segment.may_overlap(selection.since_ns, selection.until_ns):
                 continue
@@ -82,7 +83,7 @@ class StoreSource:
                 definitions = b"".join(batch.definitions for batch in its_batches)
                 if not run.continues_with(definitions):
                     yield run
-                    run = Run()
+                    run = Run(selection.matchers, by_stack)
                 run.add(definitions, chosen)
         if run.times:
             yield run
@@ -132,7 +133,7 @@ class StoreSource:
             raise ProfilerError(
                 f"cannot read the store {self._folder}: {layout.reason_of(error)}; {cure}"
             ) from None
-        except (DamagedError, MalformedError):  # in spite of its checksums
+        except (MalformedError, *FOREIGN_ROW_ERRORS):  # in spite of its checksums
             raise ProfilerError(
                 f"the store {self._folder} has a file that no agent wrote: query another range"
             ) from None

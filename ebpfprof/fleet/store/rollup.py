@@ -6,7 +6,7 @@ from ebpfprof.fleet.store import atomic, batches, rows
 from ebpfprof.fleet.store.batches import Batch, Times
 from ebpfprof.fleet.store.layout import Segment
 
-_MAX_ROWS_IN_MEMORY = 30_000
+_MAX_ROWS_IN_MEMORY = 40_000
 
 
 def roll_up(segment: Segment, folder: str) -> None:
@@ -21,10 +21,10 @@ def _summed(windows: Iterable[Batch]) -> Iterator[Batch]:
         definitions += window.definitions
         times = window.times.joined(times)
         if len(sums) >= _MAX_ROWS_IN_MEMORY:
-            yield Batch(times, bytes(definitions), rows.join(sums.rows()))
-            sums, definitions, times = rows.Sums(), bytearray(), None
+            yield Batch(times, bytes(definitions), sums.take())
+            definitions, times = bytearray(), None
     if times:
-        yield Batch(times, bytes(definitions), rows.join(sums.rows()))
+        yield Batch(times, bytes(definitions), sums.take())
 
 
 def _packed(summed: Iterable[Batch]) -> Iterator[bytes]:
@@ -32,3 +32,4 @@ def _packed(summed: Iterable[Batch]) -> Iterator[bytes]:
     for batch in summed:
         yield batches.pack(batch, earlier)
         earlier = batch.times.joined(earlier)
+        del batch  # or it would be held while the next is summed

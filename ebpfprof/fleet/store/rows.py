@@ -3,17 +3,20 @@
 Rows under the same definitions can therefore be summed as bytes, without a look at their frames.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import io
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from ebpfprof.fleet.store.batches import DamagedError
 from ebpfprof.profile.schema import SampleMessage
 
+# What rows raise that have the right checksum, but that we did not write.
+FOREIGN_ROW_ERRORS = (DecodeError, IndexError)
+
+_ROW_TAG = b"\x12"
 _STACK_TAG = b"\x0a"
 _LANE_BITS = 96  # a row's values lie side by side in one integer, with room for their carries
 _VALUE_MASK = (1 << 64) - 1
@@ -49,65 +52,71 @@ _length = lru_cache(1024)(varint)
 
 
 def row_of(values: tuple[int, ...], location_ids: bytes, labels: bytes) -> bytes:
-    return b"".join(
-        (_values_field(values), _STACK_TAG, _length(len(location_ids)), location_ids, labels)
-    )
-
-
-def join(rows: Iterable[bytes]) -> bytes:
-    joined: bytes = _Rows(row=rows).SerializeToString()
-    return joined
+    stack = _STACK_TAG + _length(len(location_ids)) + location_ids
+    return _framed(_values_field(values) + stack + labels)
 
 
 class Sums:
+    """Each way of adding says which part of a row tells it from the others."""
+
     def __init__(self) -> None:
-        self._by_stack_and_labels: dict[bytes, int] = {}
+        self._sums: dict[bytes, int] = {}
         self._width = 0
 
     def __len__(self) -> int:
-        return len(self._by_stack_and_labels)
+        return len(self._sums)
 
-    def add(self, joined_rows: bytes) -> None:
-        sums = self._by_stack_and_labels
-        try:
-            rows = _Rows.FromString(joined_rows).row
-            for row in rows:
-                end = 2 + row[1]
-                key = row[end:]
-                sums[key] = sums.get(key, 0) + _lanes(row[:end])
-            if rows:
-                self._width = len(SampleMessage.FromString(rows[0]).value)
-        except (DecodeError, IndexError):
-            raise DamagedError from None
+    def add(self, rows: bytes) -> None:
+        sums = self._sums
+        for row in self._split(rows):
+            stack_start = 2 + row[1]
+            key = row[stack_start:]
+            sums[key] = sums.get(key, 0) + _lanes(row[:stack_start])
 
-    def rows(self) -> Iterator[bytes]:
-        return self._rows_of(self._by_stack_and_labels)
+    def add_by_labels(self, rows: bytes) -> None:
+        sums = self._sums
+        for row in self._split(rows):
+            stack_start = 2 + row[1]
+            key = row[_field_end(row, stack_start) :]
+            sums[key] = sums.get(key, 0) + _lanes(row[:stack_start])
 
-    def rows_by_labels(self) -> Iterator[bytes]:
-        """Without their stacks."""
-        sums: Counter[bytes] = Counter()
-        for key, lanes in self._by_stack_and_labels.items():
-            sums[key[_labels_start(key) :]] += lanes
-        return self._rows_of(sums)
+    def add_by_stack(self, rows: bytes, is_wanted: Callable[[bytes], bool] | None) -> None:
+        """`is_wanted` judges a row's labels."""
+        sums = self._sums
+        for row in self._split(rows):
+            stack_start = 2 + row[1]
+            labels_start = _field_end(row, stack_start)
+            if is_wanted is None or is_wanted(row[labels_start:]):
+                key = row[stack_start:labels_start]
+                sums[key] = sums.get(key, 0) + _lanes(row[:stack_start])
 
-    def rows_by_stack(self, is_wanted: Callable[[bytes], bool]) -> Iterator[bytes]:
-        """Those whose labels are wanted, without them."""
-        sums: dict[bytes, int] = {}
-        for key, lanes in self._by_stack_and_labels.items():
-            start = _labels_start(key)
-            if is_wanted(key[start:]):
-                stack = key[:start]
-                sums[stack] = sums.get(stack, 0) + lanes
-        return self._rows_of(sums)
+    def take(self) -> bytes:
+        """The sums as rows. They are forgotten one by one, so that none is held twice."""
+        rows = io.BytesIO()
+        while self._sums:
+            key, lanes = self._sums.popitem()
+            rows.write(_framed(_field_of_lanes(lanes, self._width) + key))
+        self._sums = {}
+        return rows.getvalue()
 
-    def _rows_of(self, sums: dict[bytes, int]) -> Iterator[bytes]:
-        return (_field_of_lanes(lanes, self._width) + key for key, lanes in sums.items())
+    def _split(self, rows: bytes) -> list[bytes]:
+        split: list[bytes] = _Rows.FromString(rows).row[:]
+        if split:
+            self._width = len(SampleMessage.FromString(split[0]).value)
+        return split
 
 
-def _labels_start(key: bytes) -> int:
-    length, at = key[1] & 0x7F, 1
-    while key[at] > 0x7F:
-        length |= (key[at + 1] & 0x7F) << 7 * at
+def _framed(row: bytes) -> bytes:
+    return _ROW_TAG + _length(len(row)) + row
+
+
+def _field_end(row: bytes, start: int) -> int:
+    length = row[start + 1]
+    if length <= 0x7F:
+        return start + 2 + length
+    length, at = length & 0x7F, start + 1
+    while row[at] > 0x7F:
+        length |= (row[at + 1] & 0x7F) << 7 * (at - start)
         at += 1
     return at + 1 + length
 

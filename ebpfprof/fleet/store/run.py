@@ -1,7 +1,7 @@
 """Sums segments that one dictionary has numbered, and decodes only the sums."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache
 
 from ebpfprof.fleet.source import Matcher
 from ebpfprof.fleet.store import rows
@@ -12,52 +12,52 @@ from ebpfprof.profile.schema import ProfileMessage, SampleMessage
 
 
 class Run:
-    def __init__(self) -> None:
+    """Gives a `profile` if it sums by stack, and otherwise `label_sets`."""
+
+    def __init__(self, matchers: tuple[Matcher, ...], by_stack: bool) -> None:
         self.times: Times | None = None
+        self._matchers = matchers
+        self._by_stack = by_stack
         self._definitions = b""
+        self._tables = ProfileMessage()
         self._sums = rows.Sums()
 
     def continues_with(self, definitions: bytes) -> bool:
         return definitions.startswith(self._definitions)
 
     def add(self, definitions: bytes, batches: Iterable[Batch]) -> None:
+        self._tables.MergeFromString(definitions[len(self._definitions) :])
         self._definitions = definitions
+        is_wanted = cache(self._is_wanted) if self._matchers else None
         for batch in batches:
-            self._sums.add(batch.rows)
+            if self._by_stack:
+                self._sums.add_by_stack(batch.rows, is_wanted)
+            else:
+                self._sums.add_by_labels(batch.rows)
             self.times = batch.times.joined(self.times)
 
-    def profile(self, matchers: tuple[Matcher, ...]) -> Profile:
+    def profile(self) -> Profile:
         assert self.times
-        is_wanted = cache(lambda encoded: _matches(self._labels(encoded), matchers))
-        profile = pprof_reader.decode(
-            self._definitions + rows.join(self._sums.rows_by_stack(is_wanted))
-        )
-        return profile._replace(
+        return pprof_reader.decode(self._definitions + self._sums.take())._replace(
             period=self.times.period,
             time_ns=self.times.first_start_ns,
             duration_ns=self.times.covered_ns,
         )
 
-    def label_sets(self, matchers: tuple[Matcher, ...]) -> Iterator[tuple[dict[str, str], int]]:
+    def label_sets(self) -> Iterator[tuple[dict[str, str], int]]:
         """Each with its weight."""
-        tables = ProfileMessage.FromString(self._definitions)
-        tables.ClearField("location")
-        tables.ClearField("function")
-        profile = pprof_reader.decode(
-            tables.SerializeToString() + rows.join(self._sums.rows_by_labels())
-        )
+        self._tables.ClearField("location")
+        self._tables.ClearField("function")
+        profile = pprof_reader.decode(self._tables.SerializeToString() + self._sums.take())
         for sample in profile.samples:
             labels = {name: str(value) for name, value in sample.labels}
-            if _matches(labels, matchers):
+            if _matches(labels, self._matchers):
                 yield labels, sample.values[profile.default_type]
 
-    def _labels(self, encoded: bytes) -> dict[str, str]:
-        labels = SampleMessage.FromString(encoded).label
-        return {self._strings[label.key]: self._strings[label.str] for label in labels}
-
-    @cached_property
-    def _strings(self) -> list[str]:
-        return list(ProfileMessage.FromString(self._definitions).string_table)
+    def _is_wanted(self, encoded_labels: bytes) -> bool:
+        strings, entries = self._tables.string_table, SampleMessage.FromString(encoded_labels).label
+        labels = {strings[entry.key]: strings[entry.str] for entry in entries}
+        return _matches(labels, self._matchers)
 
 
 def _matches(labels: dict[str, str], matchers: tuple[Matcher, ...]) -> bool:
