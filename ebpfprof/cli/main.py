@@ -10,7 +10,7 @@ from ebpfprof.cli import record_arguments
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
 
-_OTHER_COMMANDS = ("trace", "agent", "replay", "check")
+_OTHER_COMMANDS = ("trace", "agent", "query", "replay", "check")
 _INTERRUPTED = 130
 
 

@@ -23,6 +23,7 @@ examples:
 other commands, each with its own --help:
   ebpfprof trace --func PATTERN          count and time every call of some functions
   ebpfprof agent TARGET                  profile continuously, into a store or to servers
+  ebpfprof query                         sum and compare what agents have recorded
   ebpfprof replay RAW                    unwind a capture that --raw saved
   ebpfprof check BINARY                  how well a file can be unwound
 """
