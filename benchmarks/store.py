@@ -105,7 +105,7 @@ def _labels(program, pod):
 
 
 def write(folder, host, window_count):
-    gc.freeze()  # the simulated host is no part of an agent's heap
+    gc.set_threshold(1_000_000)  # as in the command
     before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     writer = StoreWriter(folder, Retention(7 * 86400, 1 << 32))
     others_s = time.process_time() - time.thread_time()
@@ -115,7 +115,7 @@ def write(folder, host, window_count):
         rows += len(window.profile.samples)
         frames += sum(len(sample.stack) for sample in window.profile.samples)
         writer.submit(window)
-        if number % 8 == 0:
+        if number % 2 == 0:
             writer.flush()
     writer.close()
     cpu_s = time.process_time() - time.thread_time() - others_s

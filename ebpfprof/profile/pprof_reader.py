@@ -21,9 +21,9 @@ from ebpfprof.profile.model import (
 from ebpfprof.profile.schema import ProfileMessage
 
 MAX_BYTES = 256 << 20  # unpacked; in memory a profile takes ten times as much, or more
-MAX_EXPANSION = 200  # real profiles stay under 30
+MAX_EXPANSION = 200  # so that a decompression bomb is refused early
 
-_ALWAYS_ALLOWED_BYTES = 4 << 20
+_ALWAYS_ALLOWED_BYTES = 16 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 
 

@@ -89,7 +89,7 @@ REFUSALS = {
     "is cut short or damaged": PACKED[:-20],
     "in another format": b"main;work 12\n",
     "is cut short, or": PLAIN[:-3],
-    "past the limit": gzip.compress(bytes(5 << 20)),
+    "past the limit": gzip.compress(bytes(17 << 20)),
     "entries that it lacks": extended(sample=[{"location_id": [99], "value": [1, 1]}]),
     "refers to entries": extended(function=[{"id": 99, "name": -1}]),
     "do not fit its types": extended(sample=[{"value": [1]}]),

@@ -137,8 +137,8 @@ def test_clock_steps_neither_wipe_nor_overwrite(tmp_path, caplog, step, restarts
     [line] = caplog.messages
     assert "the clock" in line
 
-    store(tmp_path, numbered([NOON + hours * HOUR + step for hours in (20, 40)], 4), retention)
-    assert stored(tmp_path) == once_each([4, 5])
+    store(tmp_path, numbered([NOON + hours * HOUR + step for hours in (13, 23, 33)], 4), retention)
+    assert stored(tmp_path) == once_each([4, 5, 6])
 
 
 @pytest.mark.parametrize(
@@ -165,12 +165,13 @@ def test_a_damaged_file_costs_only_itself(tmp_path, caplog, damage, readable):
     assert [line.partition(";")[0] for line in caplog.messages] == [f"{segment} is damaged"] * 2
 
 
-@pytest.mark.parametrize("pattern", ["cpu/2*", "cpu/.draft*"])
+@pytest.mark.parametrize("pattern", ["cpu/2*", "cpu/.draft*", "**/*[Nz]"])
 def test_files_removed_under_a_writer(tmp_path, pattern):
     writer = StoreWriter(str(tmp_path), AMPLE)
     for n, each in enumerate(numbered(range(NOON, NOON + 40, 10))):
         if n == 2:
-            next(tmp_path.glob(pattern)).unlink()
+            for path in list(tmp_path.glob(pattern)):
+                path.unlink()
         writer.submit(each)
         writer.flush()
     writer.close()

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ebpfprof.fleet.store import atomic, layout
 from ebpfprof.fleet.store.batches import DamagedError
+from ebpfprof.fleet.store.claim import mark_as_store
 from ebpfprof.fleet.store.dictionary import Dictionary
 from ebpfprof.fleet.store.layout import SECOND_NS, Segment
 from ebpfprof.fleet.store.open_segment import OpenSegment
@@ -76,6 +77,7 @@ class Archive:
                 return current
             dictionary = current.dictionary_for(window, retention)
             self._finish(window.kind)
+        mark_as_store(self._folder)  # somebody may have emptied it, to make room
         start_s = window.profile.time_ns // SECOND_NS
         segment = Segment(self._odometer.reading_ms, window.kind, start_s)
         current = OpenSegment(segment, self._folder, dictionary or Dictionary(window.profile))

@@ -1,4 +1,4 @@
-"""Files that are whole under their names at every moment, through a kill or a power cut."""
+"""Files that are whole under their names at every moment, whenever we are killed."""
 
 import os
 import shutil

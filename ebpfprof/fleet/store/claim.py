@@ -6,12 +6,13 @@ import os
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.store import atomic, layout
 
+_FOLDER_MODE = 0o750  # names and labels tell what the host runs
 _MAY_BE_THERE = {"lost+found", "spool", atomic.DRAFT_PREFIX + layout.VERSION_FILE}
 
 
 def claim(folder: str) -> int:
     """A descriptor that holds the lock until it is closed, or its process dies."""
-    os.makedirs(folder, mode=0o750, exist_ok=True)
+    os.makedirs(folder, mode=_FOLDER_MODE, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         _lock(lock, folder)
@@ -23,6 +24,13 @@ def claim(folder: str) -> int:
         os.close(lock)
         raise
     return lock
+
+
+def mark_as_store(folder: str) -> None:
+    path = os.path.join(folder, layout.VERSION_FILE)
+    if not os.path.exists(path):
+        os.makedirs(folder, mode=_FOLDER_MODE, exist_ok=True)
+        atomic.write(path, [layout.VERSION_TEXT])
 
 
 def _lock(fd: int, folder: str) -> None:
@@ -40,4 +48,4 @@ def _create(folder: str) -> None:
             f"{folder} is no store, and holds other files such as {min(foreign)}: "
             "give --store a new or empty folder"
         )
-    atomic.write(os.path.join(folder, layout.VERSION_FILE), [layout.VERSION_TEXT])
+    mark_as_store(folder)

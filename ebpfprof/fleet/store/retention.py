@@ -25,7 +25,7 @@ class Retention(NamedTuple):
 
 class Odometer:
     """The clock by which segments age. It follows the windows' times, but never backwards,
-    and not through a leap that would expire everything at once.
+    and not through a leap that would expire most of them at once.
     """
 
     def __init__(self, newest: Segment | None) -> None:
@@ -38,9 +38,9 @@ class Odometer:
 
     def advance(self, time_ns: int, duration_ns: int, retention: Retention) -> None:
         step_ns = 0 if self._time_ns is None else time_ns - self._time_ns
-        if step_ns > max(retention.max_age_s * SECOND_NS, 2 * duration_ns):
+        if step_ns > max(retention.max_age_s * SECOND_NS / 2, 2 * duration_ns):
             _log.warning(
-                "the clock is %.0f s past the store's last window, which is more than the "
+                "the clock is %.0f s past the store's last window, which is over half the "
                 "retention; in case it is wrong, the old windows age from here on",
                 step_ns / SECOND_NS,
             )
