@@ -26,6 +26,7 @@ from support.fleet_store import (
     window,
 )
 from support.profiler import wait_until
+from support.tools import PROGRAMS
 
 HOSTILE = [
     "'); DROP TABLE samples; --",
@@ -193,6 +194,19 @@ def test_a_new_server_expires_days_by_itself(chdb, name):
     wait_until(lambda: stack_weights(store.url) == {"f main": 2})
 
 
+@pytest.mark.parametrize("store", ["one node", "chdb"], indirect=True)
+def test_tables_of_format_1_stay_readable(store):
+    for statement in (PROGRAMS / "clickhouse_format_1.sql").read_text().split(";\n")[:-1]:
+        store.on_each(statement)
+    assert label_weights(store.url) == {"host": {"a\nb": 14}, "service": {"shop": 14}}
+    profile = merged(store.url)
+    [one] = profile.samples
+    [leaf] = one.stack
+    assert (profile[3:6], one.values) == ((7, NOON, 10), (2, 14))
+    assert (leaf.function, leaf.line, leaf.innermost().name) == (("f", "_f", "f.c", 3), 12, "g")
+    assert (leaf.mapping.path, leaf.mapping.build_id) == ("/bin/x", "c0")
+
+
 def test_another_format_is_neither_read_nor_written(store):
     store.send(window(sample("f", 1)))
     store.on_each("DROP TABLE {db}.version")
@@ -208,6 +222,13 @@ def test_another_format_is_neither_read_nor_written(store):
 def test_a_database_that_nobody_has_written_to(store):
     with pytest.raises(ProfilerError, match="tables are missing"):
         merged(store.url)
+
+
+def test_a_user_who_may_only_read(sharded):
+    sharded.send(*of_many_hosts())
+    assert label_weights(sharded.url, user="reader", password="sesame")["service"] == {"shop": 30}
+    with pytest.raises(ProfilerError, match="Wrong password"):
+        label_weights(sharded.url, user="reader", password="barley")
 
 
 def test_agents_that_start_together_create_one_schema(sharded):

@@ -33,11 +33,14 @@ CONFIG = """<yandex>
     <connect_timeout_with_failover_ms>30000</connect_timeout_with_failover_ms>
     <!-- The worst that a user could have chosen. -->
     <skip_unavailable_shards>1</skip_unavailable_shards>
-  </default></profiles>
+  </default><reader><readonly>2</readonly></reader></profiles>
   <users><default>
     <password/> <networks><ip>127.0.0.0/8</ip></networks>
     <profile>default</profile> <quota>default</quota>
-  </default></users>
+  </default><reader>
+    <password>sesame</password> <networks><ip>127.0.0.0/8</ip></networks>
+    <profile>reader</profile> <quota>default</quota>
+  </reader></users>
   <quotas><default/></quotas>
 </yandex>"""
 

@@ -48,8 +48,8 @@ def merged(url, selection=EVER, **options):
         return source.merged(selection)
 
 
-def label_weights(url, selection=EVER):
-    with closing(ClickHouseSource(parse(url))) as source:
+def label_weights(url, selection=EVER, **credentials):
+    with closing(ClickHouseSource(parse(url)._replace(**credentials))) as source:
         return source.label_weights(selection)
 
 

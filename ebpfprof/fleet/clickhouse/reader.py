@@ -25,7 +25,7 @@ _SAMPLE_TYPES = {
 }
 _LEAST_PATIENCE_S = 300
 _MOST_REPLY_BYTES = 1 << 30
-_UNREACHABLE = {209, 210, 279}  # a timeout, a network error, all tries failed
+_UNREACHABLE = {32, 209, 210, 279}  # a hang-up, a timeout, a network error, all tries failed
 # Rows are wide. Blocks that fit the CPU's cache halve the time.
 _SMALL_BLOCKS = "SETTINGS max_block_size = 1024"
 

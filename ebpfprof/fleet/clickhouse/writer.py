@@ -16,7 +16,7 @@ _MOST_REMEMBERED = 65_000
 
 _HTTP_TOO_LARGE = 413
 _BAD_ROWS = {117, 128, 131, 469}  # incorrect data, array or string too large, a constraint
-_ROWS_CUT_SHORT = {32, 33}  # by the network, or because the table has other columns
+_ROWS_CUT_SHORT = 33  # by the network, or because the table has other columns
 _OVERLOADED = {202, 241, 252}  # too many queries, too little memory, too many parts
 
 
@@ -104,6 +104,6 @@ def _verdict(error: ServerError) -> Exception:
     """Repeating does no harm, so a parcel is kept unless the fault is its own."""
     if error.code in _BAD_ROWS or (error.status == _HTTP_TOO_LARGE and not error.code):
         return RejectedError(str(error))
-    if error.code in _ROWS_CUT_SHORT:
+    if error.code == _ROWS_CUT_SHORT:
         return RetryError(str(error), most_attempts=10)
     return RetryError(str(error), after_s=10 if error.code in _OVERLOADED else 0)
