@@ -6,7 +6,7 @@ from ebpfprof.fleet.store import atomic, batches, rows
 from ebpfprof.fleet.store.batches import Batch, Times
 from ebpfprof.fleet.store.layout import Segment
 
-_MAX_ROWS_IN_MEMORY = 40_000
+_MAX_ROWS_IN_MEMORY = 34_000
 
 
 def roll_up(segment: Segment, folder: str) -> None:
