@@ -23,6 +23,7 @@ class Tables:
         self._search = search
         self.origin = origin
         self.eh_frame = eh_frame(elf)
+        self._last_entry: tuple[int | None, Fde | None] = None, None
 
     def close(self) -> None:
         """Debug files are open only while they are read, so this just lets go of the root."""
@@ -46,8 +47,11 @@ class Tables:
 
     def dwarf_entry(self, address: int) -> Fde | None:
         """Raises BadFileError if the entry is damaged."""
-        fde = self.eh_frame.find(address) if self.eh_frame else None
-        return fde or (self.debug_frame.find(address) if self.debug_frame else None)
+        if address != self._last_entry[0]:  # making one rule asks for it two or three times
+            fde = self.eh_frame.find(address) if self.eh_frame else None
+            fde = fde or (self.debug_frame.find(address) if self.debug_frame else None)
+            self._last_entry = address, fde
+        return self._last_entry[1]
 
     def sound_dwarf_entry(self, address: int) -> Fde | None:
         """For those who want only the function's bounds."""

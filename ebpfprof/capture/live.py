@@ -67,6 +67,8 @@ class LiveCapture:
         self.admit_cgroup = programs.admit_cgroup
         self._places = Places()
         self._roster = Roster(self.marks, target.scope, self._places)
+        if is_continuous:  # at its low rate, every few samples would take a look into /proc
+            self._roster.v1_place_lasts_ns *= 10
         self._side_band = SideBand(self.marks, files.kernel)
         self._timeline = Timeline(programs.ring, self._roster)
         self._has_started = False

@@ -18,7 +18,6 @@ from ebpfprof.native import i64
 
 _MAX_DEPARTED: Final = 1024
 _MAX_ANCESTORS: Final = 8
-_V1_PLACE_LASTS_NS: Final = 1_000_000_000
 _FOR_EVER: Final = 1 << 62
 _ALL_ADDRESSES: Final = 1 << 57
 
@@ -38,6 +37,7 @@ class Roster:
 
     def __init__(self, targets: marks.Marks, scope: int, places: Places) -> None:
         self.gap_end: i64 = 0  # before this time, records may have been missed
+        self.v1_place_lasts_ns: i64 = 1_000_000_000  # or until an exec
         self._targets = targets
         self._scope = scope
         self._places = places
@@ -90,7 +90,7 @@ class Roster:
                 events.append(Placed(sample.time, pid, cgroup))
             process.cgroup, process.cgroup_id = cgroup, sample.cgroup_id
             has_v1 = self._places.has_v1
-            process.placed_until = sample.time + _V1_PLACE_LASTS_NS if has_v1 else _FOR_EVER
+            process.placed_until = sample.time + self.v1_place_lasts_ns if has_v1 else _FOR_EVER
         return events
 
     def farewells(self, time: int) -> list[ProcessEvent]:
