@@ -80,6 +80,7 @@ class ContinuousSession:
         """Ends the window at a moment that has just passed, and begins the next there."""
         self._capture.instrument.end_window(at_ns)
         self._read()
+        counts = self._take_counts()  # before the naming, which may take a while
         self._mode.cut(_END_OF_TIME if self._is_stopped else at_ns)
         builder = self._windows.cut(self._kernel, at_ns)
         self._kernel_index.end_window()
@@ -89,7 +90,9 @@ class ContinuousSession:
         if self.options.trigger.is_clock:
             units = units._replace(period=self.options.interval_ns)
         profile = Profile(*units, 0, duration_ns, builder.mappings(), builder.samples)
-        return Cut(profile, self._take_counts(sum(builder.outcomes.values())), builder.outcomes)
+        if self.options.has_sampler:  # BPF's count has run on past the cut
+            counts = counts._replace(taken=sum(builder.outcomes.values()) + counts.lost)
+        return Cut(profile, counts, builder.outcomes)
 
     def stop(self) -> None:
         """The next cut is the last, and takes all the samples that are left."""
@@ -118,13 +121,11 @@ class ContinuousSession:
                 self._failures += 1
                 self._search.note(f"A sample was lost to an internal error: {error!r}.")
 
-    def _take_counts(self, stacks: int) -> Counts:
+    def _take_counts(self) -> Counts:
         before, self._counted = self._counted, self._capture.counts()
         counts = Counts(*(new - old for new, old in zip(self._counted, before, strict=True)))
         lost, self._failures = counts.lost + self._failures, 0
-        # BPF's count has run on past the cut.
-        taken = stacks + lost if self.options.has_sampler else counts.taken
-        return counts._replace(taken=taken, lost=lost)
+        return counts._replace(lost=lost)
 
 
 def _mode_for(options: CaptureOptions) -> WindowedMode:
