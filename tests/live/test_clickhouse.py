@@ -1,8 +1,5 @@
 """The writer and the reader against Debian's ClickHouse, and against today's engine."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from ebpfprof.errors import ProfilerError
@@ -19,8 +16,10 @@ from support.fleet_store import (
     NOON,
     SECOND,
     Sender,
+    Store,
     label_weights,
     merged,
+    of_many_hosts,
     sample,
     stack_weights,
     window,
@@ -53,38 +52,11 @@ def chdb(tmp_path_factory):
         yield node
 
 
-@pytest.fixture
-def name():
-    return f"test_{os.urandom(4).hex()}"
-
-
-class Store:
-    def __init__(self, nodes, name):
-        self.nodes, self.name = nodes, name
-        self.url = nodes[0].url(name) + ("?cluster=pair" if len(nodes) > 1 else "")
-        self.send = Sender(self.url).send
-
-    def on_each(self, statement):
-        return [node.sql(statement.format(db=self.name)) for node in self.nodes]
-
-    def rows(self, table):
-        return [int(count) for count in self.on_each(f"SELECT count() FROM {{db}}.{table}")]
-
-
 @pytest.fixture(params=["one node", "two shards", "chdb"])
-def store(request, name):
+def store(request):
     if request.param == "chdb":
-        return Store([request.getfixturevalue("chdb")], name)
-    return Store(request.getfixturevalue("shards")[: 1 if request.param == "one node" else 2], name)
-
-
-@pytest.fixture
-def sharded(shards, name):
-    return Store(shards, name)
-
-
-def of_many_hosts():
-    return [window(sample("work main", 5), host=f"host{n}") for n in range(6)]
+        return Store([request.getfixturevalue("chdb")])
+    return Store(request.getfixturevalue("shards")[: 1 if request.param == "one node" else 2])
 
 
 def test_a_stack_comes_back_whole_and_is_the_same_on_every_host(store):
@@ -186,8 +158,8 @@ def test_dropping_a_day_leaves_the_next_whole(store):
     assert stack_weights(store.url) == {"f main": 2}
 
 
-def test_a_new_server_expires_days_by_itself(chdb, name):
-    store, today = Store([chdb], name), int(chdb.sql("SELECT toUnixTimestamp(now())")) * SECOND
+def test_a_new_server_expires_days_by_itself(chdb):
+    store, today = Store([chdb]), int(chdb.sql("SELECT toUnixTimestamp(now())")) * SECOND
     store.send(window(sample("f main", 1)), window(sample("f main", 2), start_ns=today))
     for table, days in (("samples", 30), ("definitions", 31)):
         store.on_each(f"ALTER TABLE {{db}}.{table} MODIFY TTL day + INTERVAL {days} DAY")
@@ -222,79 +194,3 @@ def test_another_format_is_neither_read_nor_written(store):
 def test_a_database_that_nobody_has_written_to(store):
     with pytest.raises(ProfilerError, match="tables are missing"):
         merged(store.url)
-
-
-def test_a_user_who_may_only_read(sharded):
-    sharded.send(*of_many_hosts())
-    assert label_weights(sharded.url, user="reader", password="sesame")["service"] == {"shop": 30}
-    with pytest.raises(ProfilerError, match="Wrong password"):
-        label_weights(sharded.url, user="reader", password="barley")
-
-
-def test_agents_that_start_together_create_one_schema(sharded):
-    def insist(one):
-        def is_delivered():
-            try:
-                Sender(sharded.url).send(one)
-            except RetryError:
-                return False
-            return True
-
-        wait_until(is_delivered)
-
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(insist, of_many_hosts()))
-    assert all(sharded.rows("samples"))
-    for node in sharded.nodes:  # without being told of the cluster
-        assert stack_weights(node.url(sharded.name)) == {"work main": 30}
-
-
-def test_a_shard_is_killed_and_restarted(sharded, shards):
-    before, during, unborn = of_many_hosts(), of_many_hosts(), Store(shards, f"{sharded.name}_b")
-    sharded.send(*before)
-    assert all(sharded.rows("samples"))
-    with shards[1].down():
-        for one in during:
-            with pytest.raises(RetryError):
-                sharded.send(one)
-        for query in (merged, label_weights):
-            with pytest.raises(ProfilerError, match="a shard is down"):
-                query(sharded.url)
-        with pytest.raises(RetryError, match=f"tables on the shard at http://{shards[1].address}"):
-            unborn.send(before[0])
-    assert stack_weights(sharded.url) == {"work main": 30}
-    sharded.send(*during, *before)
-    assert stack_weights(sharded.url) == {"work main": 60}
-    unborn.send(*before)
-    assert stack_weights(unborn.url) == {"work main": 30}
-
-
-def test_a_shard_that_comes_back_empty_gets_its_tables_again(sharded, shards):
-    windows = of_many_hosts()
-    sharded.send(*windows)
-    shards[1].sql(f"DROP DATABASE {sharded.name}")
-    with pytest.raises(ProfilerError, match="tables are missing"):
-        merged(sharded.url)
-    sharded.send(*reversed(windows))
-    assert stack_weights(sharded.url) == {"work main": 30}
-
-
-def test_agents_may_write_straight_to_their_shards(shards, name):
-    listed = ",".join(node.address for node in shards)
-    Sender(f"{shards[0].url(name)}?cluster=pair&shards={listed}").send(window(sample("f", 1)))
-    for node in shards:
-        Sender(node.url(name)).send(window(sample("f", 2)))
-    assert stack_weights(shards[0].url(name)) == {"f": 5}
-
-
-@pytest.mark.parametrize(
-    ("query", "complaint"),
-    [
-        ("cluster=other", "no cluster other"),
-        ("cluster=mirrored", "has replicas"),
-        ("cluster=pair&shards=127.0.0.1", "has 2 shards, and 1 addresses"),
-    ],
-)
-def test_an_unfit_cluster_keeps_the_parcel(shards, name, query, complaint):
-    with pytest.raises(RetryError, match=complaint):
-        Sender(f"{shards[0].url(name)}?{query}").send(window(sample("f", 1)))

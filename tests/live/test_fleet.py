@@ -87,18 +87,23 @@ def query(url, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
 
 
+def stored_ns(url, host):
+    return label_weights(url).get("host", {}).get(host.name, 0)
+
+
 def assert_totals(url, folder, hosts, least_ns):
     """Of each host: no less than `least_ns`, and no more than it has used."""
     for host in hosts:
-        wait_until(lambda: not host.queued())  # noqa: B023
+        wait_until(lambda: not host.queued(), pause_s=0.1)  # noqa: B023
         enough = least_ns[host] * (1 - TOLERANCE)
-        wait_until(lambda: label_weights(url)["host"].get(host.name, 0) >= enough)  # noqa: B023
+        wait_until(lambda: stored_ns(url, host) >= enough, pause_s=0.1)  # noqa: B023
         done = query(url, "--label", f"host={host.name}", "-o", folder / "merged.pb.gz")
         assert done.returncode == 0, done.stderr
         recorded = Recorded(folder / "merged.pb.gz", {}, done.stdout, done.stderr)
         total = sum(stack.weight for stack in recorded.stacks)
         assert enough <= total <= host.used_ns() * (1 + TOLERANCE)
         assert recorded.chains().most_common(1)[0][0] == (*MAIN, "outer", "middle", "leaf")
+        assert recorded.strings[recorded.message.mapping[0].filename].endswith("/chain")
 
 
 def test_totals_outlast_a_killed_shard_and_a_killed_agent(tmp_path, shards, url, hosts):

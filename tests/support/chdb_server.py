@@ -1,12 +1,15 @@
 """Today's ClickHouse is on PyPI as a library. This puts the HTTP that we use in front of it."""
 
-import threading
+import subprocess
+import sys
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from support.clickhouse import Node
-from support.tools import lacking
+from support.tools import REPOSITORY, lacking
 
 
 class Engine:
@@ -44,22 +47,18 @@ def form_files(content_type, body):
             yield headers.split(b'"')[1].decode(), content.removesuffix(b"\r\n")
 
 
-@contextmanager
-def chdb_node(folder):
-    try:
-        from chdb.session import Session  # noqa: PLC0415
-    except ImportError:
-        lacking("chdb")
+def serve(folder):
+    from chdb.session import Session  # noqa: PLC0415
+
+    engine = Engine(Session(str(folder / "data")), folder)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             parameters = dict(parse_qsl(urlsplit(self.path).query))
+            content_type = self.headers.get("Content-Type", "")
             try:
-                status, reply = (
-                    200,
-                    engine.answer(parameters, self.headers["Content-Type"] or "", body),
-                )
+                status, reply = 200, engine.answer(parameters, content_type, body)
             except RuntimeError as error:
                 status, reply = 500, str(error).encode()
             self.send_response(status)
@@ -70,10 +69,23 @@ def chdb_node(folder):
         def log_message(self, *arguments):
             pass
 
-    with Session(str(folder / "data")) as session, HTTPServer(("127.0.0.1", 0), Handler) as server:
-        engine = Engine(session, folder)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    print(server.server_port, flush=True)
+    server.serve_forever()
+
+
+@contextmanager
+def chdb_node(folder):
+    """In a process of its own, for the engine's threads and signal handlers never go away."""
+    if not find_spec("chdb"):
+        lacking("chdb")
+    command = [sys.executable, "-m", __name__, folder]
+    with subprocess.Popen(command, cwd=REPOSITORY / "tests", stdout=subprocess.PIPE) as process:
         try:
-            yield Node(folder, "127.0.0.1", server.server_port, None)
+            yield Node(folder, "127.0.0.1", int(process.stdout.readline()), None)
         finally:
-            server.shutdown()
+            process.kill()
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]))

@@ -58,3 +58,22 @@ def stack_weights(url, selection=EVER, **options):
     for one in merged(url, selection, **options).samples:
         weights[" ".join(location.function.name for location in one.stack)] += one.values[-1]
     return weights
+
+
+def of_many_hosts():
+    return [window(sample("work main", 5), host=f"host{n}") for n in range(6)]
+
+
+class Store:
+    """A new database, on one node or across several."""
+
+    def __init__(self, nodes):
+        self.nodes, self.name = nodes, f"test_{os.urandom(4).hex()}"
+        self.url = nodes[0].url(self.name) + ("?cluster=pair" if len(nodes) > 1 else "")
+        self.send = Sender(self.url).send
+
+    def on_each(self, statement):
+        return [node.sql(statement.format(db=self.name)) for node in self.nodes]
+
+    def rows(self, table):
+        return [int(count) for count in self.on_each(f"SELECT count() FROM {{db}}.{table}")]

@@ -15,11 +15,11 @@ EBPFPROF = str(Path(sys.executable).with_name("ebpfprof"))
 PATIENCE_S = 60
 
 
-def wait_until(condition):
+def wait_until(condition, pause_s=0.01):
     deadline = time.monotonic() + PATIENCE_S
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(pause_s)
 
 
 def of_each_descriptor(pid, folder):

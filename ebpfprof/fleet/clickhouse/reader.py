@@ -15,7 +15,7 @@ from ebpfprof.fleet.push.client import HttpClient
 from ebpfprof.fleet.push.dialect import RetryError
 from ebpfprof.fleet.push.endpoint import Endpoint
 from ebpfprof.fleet.source import Selection
-from ebpfprof.profile.model import Function, Location, Profile, Sample, ValueType
+from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
 
 _LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
 
@@ -59,6 +59,7 @@ class ClickHouseSource:
             if len(sums) == self._most_stacks and any(rest := self._rest(tables, condition, sums)):
                 samples.append(Sample([_LIGHTER], rest[-len(types) :], ()))
             start_ns, end_ns, period = self._span(tables, condition)
+        _put_main_program_first(mappings, samples)
         weight = len(types) - 1
         duration_ns = end_ns - start_ns
         return Profile(
@@ -149,3 +150,9 @@ class ClickHouseSource:
             raise ProfilerError(f"{self._name}: {error}") from None
         except (ValueError, TypeError, IndexError, struct.error) as error:
             raise ProfilerError(f"{self._name}: the answer makes no sense: {error}") from None
+
+
+def _put_main_program_first(mappings: list[Mapping], samples: list[Sample]) -> None:
+    """pprof names a profile after it. Of several, it is the one with the heaviest stack."""
+    heaviest = {frame.mapping for sample in samples[:1] for frame in sample.stack}
+    mappings.sort(key=lambda m: (m.path.startswith("["), ".so" in m.path, m not in heaviest))
