@@ -4,9 +4,11 @@ import base64
 import hmac
 import logging
 import re
+import select
 import socket
 import socketserver
 import threading
+import time
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -56,7 +58,7 @@ class Listener(socketserver.ThreadingTCPServer):
                 self.process_request(*self.get_request())
             except (OSError, RuntimeError):  # no descriptor or thread to be had just now
                 self._places.release()
-                threading.Event().wait(1)
+                time.sleep(1)
 
     def shutdown_request(self, request: Any) -> None:
         super().shutdown_request(request)
@@ -101,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         status, pull = self.server.status, Pull(kind, float(seconds))
         if not status.request(pull):
             return self._say(HTTPStatus.TOO_MANY_REQUESTS, f"{MAX_PULLS} pulls are running; wait")
-        if not pull.is_over.wait(pull.seconds + _PATIENCE_S) or pull.ends_at is None:
+        if not self._sees_the_end_of(pull) or pull.ends_at is None:
             pull.is_over.set()
             return self._say(HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {status.trouble()}")
         profile, shared = pull.gathering.profile(), tuple(status.window_labels.items())
@@ -110,6 +112,16 @@ class _Handler(BaseHTTPRequestHandler):
         ]
         body = b"".join(pprof.encode(profile._replace(samples=samples)))
         return self._answer(HTTPStatus.OK, body, "application/octet-stream")
+
+    def _sees_the_end_of(self, pull: Pull) -> bool:
+        """A client that has hung up gives its place back."""
+        hangup = select.poll()
+        hangup.register(self.connection, select.POLLRDHUP)
+        deadline = time.monotonic() + pull.seconds + _PATIENCE_S
+        while not pull.is_over.wait(1):
+            if hangup.poll(0) or time.monotonic() > deadline:
+                return False
+        return True
 
     def _has_token(self, token: str) -> bool:
         """`go tool pprof` sends no header but the one for a password in its URL."""

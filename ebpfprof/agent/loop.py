@@ -50,6 +50,7 @@ class Agent:
         self._window_start = self._cut_at = 0
         self._cpu_time = 0.0
         self._is_target_there = True
+        self._last_error = ""
         status.hertz = settings.frequency
         self._adopt(settings)
 
@@ -71,9 +72,12 @@ class Agent:
                 taken = orders.take_orders() if orders.fd in ready else set()
                 if "stop" in taken:
                     break
-                self._turn()
-                if "reload" in taken:
-                    self._reload(read_settings)
+                try:
+                    self._turn()
+                    if "reload" in taken:
+                        self._reload(read_settings)
+                except (OSError, ProfilerError) as error:  # such as running out of descriptors
+                    self._bear(error)
         self._finish()
 
     def _start(self) -> None:
@@ -97,6 +101,13 @@ class Agent:
             _log.warning("The cgroup is %s.", "back" if is_there else "gone; waiting for it")
         self._is_target_there = is_there
         self._status.beat("" if is_there else "the target is gone")
+
+    def _bear(self, error: Exception) -> None:
+        if str(error) != self._last_error:
+            _log.error("Going on after a failure: %s", error)
+        self._last_error = str(error)
+        self._status.beat(self._last_error)
+        time.sleep(_PUMP_INTERVAL_S)
 
     def _finish(self) -> None:
         self._status.beat("the agent is stopping")
@@ -164,21 +175,19 @@ class Agent:
             settings = read_settings()
             if old.listen and not old.listen.is_loopback and not settings.listen_token:
                 raise ProfilerError(f"listening on {old.listen} still takes a token")
+            self._outlets.check(settings)
             self._set_frequency(settings.frequency)
-            self._outlets.update(settings)
         except ProfilerError as error:
-            self._set_frequency(self._cpu_budget.hertz)
             self._status.failed_reloads += 1
             _log.error("The settings stay as they were: %s", error)
             return
-        # The open window keeps the labels under which it was taken.
+        # The open window keeps the labels and the destinations under which it was taken.
         self._cut(time.monotonic_ns())
         self._end_window()
         self._adopt(settings._replace(fixed=old))
+        self._outlets.update(settings)
         _log.info("Reloaded the settings.")
-        if changed := [
-            n for n, a, b in zip(old._fields, old, settings.fixed, strict=True) if a != b
-        ]:
+        if changed := old.differences(settings.fixed):
             _log.warning("These changes take a restart: %s.", ", ".join(changed))
 
     def _adopt(self, settings: Settings) -> None:

@@ -3,8 +3,9 @@
 import fcntl
 import os
 import time
-from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof.agent.settings import Settings
 from ebpfprof.errors import ProfilerError
@@ -21,27 +22,66 @@ _RELOAD_S = 1
 _SHARED_SPOOLS = 64
 
 
+class _Setup(NamedTuple):
+    endpoint: Endpoint
+    spool_bytes: int
+    certificates: list[bytes]  # they may change behind their paths
+
+    @classmethod
+    def of(cls, endpoint: Endpoint, settings: Settings) -> "_Setup":
+        certificates = []
+        for path in filter(None, (endpoint.ca_file, endpoint.cert_file)):
+            with suppress(OSError), open(path, "rb") as file:
+                certificates.append(file.read())
+        return cls(endpoint, settings.spool_bytes, certificates)
+
+
 class Outlets:
     def __init__(self, settings: Settings) -> None:
         self.store: StoreWriter | None = None
         self.pushers: dict[str, Pusher] = {}  # replaced whole, for the listener reads it
         self._fixed = settings.fixed
         self._spool = ""
-        self._in_use: list[tuple[Endpoint, int]] = []
+        self._setups: dict[str, _Setup] = {}
         self._cleanup = ExitStack()
         with self._cleanup:
             if folder := settings.fixed.store:
                 writer = StoreWriter(folder, _retention(settings))
                 self.store = self._cleanup.enter_context(closing(writer))
+            self.check(settings)
             self.update(settings)
             self._cleanup = self._cleanup.pop_all()
 
+    def check(self, settings: Settings) -> None:
+        """Raises the ProfilerError that `update` would, and disturbs no outlet."""
+        if not settings.endpoints:
+            if not self.store:
+                raise ProfilerError("windows would go nowhere: keep a push, or restart for a store")
+            return
+        from ebpfprof.fleet.push import pusher  # noqa: PLC0415 - it brings in HTTP
+
+        for endpoint in settings.endpoints:
+            pusher.check(endpoint)
+        self._spool = self._spool or self._lock_spool()
+        for endpoint in settings.endpoints:
+            with _explained(folder := os.path.join(self._spool, pusher.folder_name(endpoint))):
+                os.makedirs(folder, 0o700, exist_ok=True)
+
     def update(self, settings: Settings) -> None:
-        """Raises ProfilerError before it has changed anything."""
-        if settings.endpoints or self.pushers:
-            self._replace_pushers(settings)
+        """After `check`."""
         if self.store:
             self.store.retention = _retention(settings)
+        wanted = {each.name: _Setup.of(each, settings) for each in settings.endpoints}
+        # A request that is cut off may count twice, so a pusher goes on if it can.
+        before = self.pushers
+        self.pushers = {n: p for n, p in before.items() if self._setups[n] == wanted.get(n)}
+        _close([pusher for name, pusher in before.items() if name not in self.pushers], _RELOAD_S)
+        self._setups = wanted
+        for name in [name for name in wanted if name not in self.pushers]:
+            from ebpfprof.fleet.push.pusher import Pusher  # noqa: PLC0415
+
+            endpoint, size, _ = wanted[name]
+            self.pushers = self.pushers | {name: Pusher(endpoint, self._spool, size)}
 
     def submit(self, window: Window) -> None:
         for outlet in (self.store, *self.pushers.values()):
@@ -52,44 +92,27 @@ class Outlets:
         with self._cleanup:
             _close(list(self.pushers.values()), _FLUSH_S)
 
-    def _replace_pushers(self, settings: Settings) -> None:
-        from ebpfprof.fleet.push.pusher import Pusher, check  # noqa: PLC0415 - it brings in HTTP
-
-        for endpoint in settings.endpoints:
-            check(endpoint)
-        self._spool = self._spool or self._lock_spool()
-        size = settings.spool_bytes
-        # A request that is cut off may count twice, so a pusher goes on if it can. A certificate
-        # may have changed behind its path.
-        kept = {
-            each.name: self.pushers[each.name]
-            for each in settings.endpoints
-            if (each, size) in self._in_use and not (each.ca_file or each.cert_file)
-        }
-        _close([p for name, p in self.pushers.items() if name not in kept], _RELOAD_S)
-        self.pushers = {
-            each.name: kept.get(each.name) or Pusher(each, self._spool, size)
-            for each in settings.endpoints
-        }
-        self._in_use = [(each, size) for each in settings.endpoints]
-
     def _lock_spool(self) -> str:
         """Agents that were given no folder take the first of the shared ones that is free."""
         own = self._fixed.spool or (self._fixed.store and f"{self._fixed.store}/spool")
         folders = [own] if own else [f"{DEFAULT_FOLDER}/spool/{n}" for n in range(_SHARED_SPOOLS)]
         for folder in folders:
-            try:
+            with _explained(folder), suppress(BlockingIOError):
                 os.makedirs(folder, 0o700, exist_ok=True)
                 fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
                 self._cleanup.callback(os.close, fd)
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            except OSError as error:
-                reason = str(error.strerror).lower()
-                raise ProfilerError(f"cannot spool in {folder}: {reason}; give --spool") from None
-            return folder
+                return folder
         raise ProfilerError(f"another agent spools in {folders[0]}: give this one its own --spool")
+
+
+@contextmanager
+def _explained(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = str(error.strerror).lower()
+        raise ProfilerError(f"cannot spool in {folder}: {reason}; give another --spool") from None
 
 
 def _close(pushers: list["Pusher"], patience_s: float) -> None:

@@ -55,6 +55,21 @@ class Fixed(NamedTuple):
     listen: Address | None
     pods: PodSources
 
+    def differences(self, other: "Fixed") -> list[str]:
+        """In the user's terms."""
+        names = [name for name in self._fields if getattr(self, name) != getattr(other, name)]
+        return [_OPTIONS.get(name, name) for name in names]
+
+
+_OPTIONS = {
+    "pids": "pid",
+    "options": "stack-limit, loader or no-children",
+    "with_offcpu": "offcpu",
+    "with_lines": "inline",
+    "debug_dirs": "debug-dir",
+    "pods": "where pods' names come from",
+}
+
 
 class Settings(NamedTuple):
     fixed: Fixed

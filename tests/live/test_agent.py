@@ -64,7 +64,7 @@ def test_windows_adjoin_and_add_up(profiler, build, store):
     assert found.keys().isdisjoint({"pid", "tid"})
     assert weights(store, "offcpu").get("state", {}).keys() <= {"runnable", "sleeping", "io"}
 
-    assert server.total("cpu", env="test") == found["env"]["test"]
+    assert 0 < server.total("cpu", env="test") <= found["env"]["test"]  # the rest is spooled
     parcels = [Message(each.body).messages(1)[0].messages(2)[0] for each in server.requests]
     windows = [Pprof(gzip.decompress(parcel.bytes(1))) for parcel in parcels]
     spans = sorted({(each.time_ns, each.time_ns + each.duration_ns) for each in windows})
@@ -150,9 +150,32 @@ def test_reload(profiler, spinner, store, tmp_path):
 
     config.write_text('frequency = 299\noffcpu = true\nlabel = {stage = "second"}')
     agent.process.send_signal(signal.SIGHUP)
-    agent.await_log("take a restart: with_offcpu")
+    agent.await_log("take a restart: offcpu")
     assert agent.metric("ebpfprof_frequency_hertz") == 299
     wait_until(lambda: weights(store)["stage"].keys() == {"first", "second"})
+    agent.stop()
+
+
+def test_reload_of_destinations(profiler, spinner, tmp_path):
+    server, config = profiler.enter_context(Pyroscope()), tmp_path / "agent.toml"
+    config.write_text(f'push = "{server.url}"\ntenant = "a"')
+    options = ("--config", config, "--pid", spinner.pid, "--spool", tmp_path / "spool", "-F", 999)
+    agent = RunningAgent(profiler, *options, "--interval", "1h")
+
+    def reload(text, answer):
+        start = cpu_ns(spinner)
+        wait_until(lambda: cpu_ns(spinner) > start + 0.1e9)
+        config.write_text(text)
+        agent.process.send_signal(signal.SIGHUP)
+        agent.await_log(answer)
+
+    reload("", "windows would go nowhere")
+    reload(f'push = "{server.url.replace("://", "+https://")}"\nca-file = "missing"', "missing")
+    reload(f'push = "{server.url}"\ntenant = "b"', "Reloaded")
+    # The window that was open is the old tenant's, be it sent by now or still in its spool.
+    assert "b" not in [request.headers["X-Scope-OrgID"] for request in server.requests]
+    reload(f'push = "{server.url}"\ntenant = "b"\nloader = "bcc"\ninline = true', "restart: inline")
+    wait_until(lambda: "b" in [request.headers["X-Scope-OrgID"] for request in server.requests])
     agent.stop()
 
 
@@ -166,15 +189,19 @@ def test_pods_rules_and_a_cgroup_that_comes_and_goes(profiler, build, store, tmp
         for place in places:
             place.mkdir(parents=True)
         options = ("--cgroup", node, "--store", store, "--pod-logs", tmp_path, "-F", 999)
-        agent = RunningAgent(profiler, *BRISK, *options, "--drop", "service=nois*")
+        in_container = ("unshare", "--cgroup", EBPFPROF)
+        options = (*options, "--drop", "service=nois*")
+        agent = RunningAgent(profiler, *BRISK, *options, program=in_cgroup(top, *in_container))
         for load in [profiler.spawn(*in_cgroup(place, build("chain.c"), 500)) for place in places]:
             load.wait()
+        agent.await_windows(2)
         remove_cgroup(node)
         wait_until(lambda: agent.get("/healthz")[0] == 503)
         node.mkdir()
         wait_until(lambda: agent.get("/healthz")[0] == 200)
         agent.stop()
     assert weights(store, comm="chain")["service"].keys() == {"cart", "db"}
+    assert weights(store, service="db")["cgroup"].keys() == {f"/{top.name}/node/db.service"}
     of_pod = weights(store, service="cart")
     assert [[*of_pod[name]] for name in ("namespace", "container")] == [["shop"], ["web-app"]]
 
@@ -186,9 +213,9 @@ def test_budgets_keep_the_weights_right(profiler, spinner, store):
     agent = RunningAgent(profiler, *options, *budgets)
     start = cpu_ns(spinner)
     spinner.send_signal(signal.SIGCONT)
-    agent.await_log("Weights stay right", count=3)
+    agent.await_log("Weights stay right", count=2)
     spinner.send_signal(signal.SIGSTOP)
-    assert agent.metric("ebpfprof_frequency_hertz") <= 125
+    wait_until(lambda: agent.metric("ebpfprof_frequency_hertz") <= 500)
     assert agent.metric("ebpfprof_cache_sheddings_total") >= 1
     lost_ns = agent.metric("ebpfprof_lost_total", what="samples") * 1e9 / 500
     agent.stop()

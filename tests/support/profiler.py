@@ -15,8 +15,8 @@ EBPFPROF = str(Path(sys.executable).with_name("ebpfprof"))
 PATIENCE_S = 60
 
 
-def wait_until(condition, pause_s=0.01):
-    deadline = time.monotonic() + PATIENCE_S
+def wait_until(condition, pause_s=0.01, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(pause_s)

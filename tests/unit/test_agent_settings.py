@@ -67,7 +67,8 @@ def test_flags_over_the_environment_over_the_file(read):
 
 
 def test_a_destination_with_its_own_credentials_gets_no_others(read):
-    settings = read(toml=CONFIG, TOKEN="s3cret")
+    settings = read(toml=CONFIG, TOKEN="s3cret", HEADER="X-Key=s3cret")
+    assert [len(each.headers) for each in settings.endpoints] == [1, 0]
     found = [(each.tenant, each.user, each.token) for each in settings.endpoints]
     assert found == [("all", "", "s3cret"), ("own", "agent", "")]
     assert "s3cret" not in repr(settings) + repr(settings.endpoints)

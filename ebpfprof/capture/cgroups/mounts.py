@@ -26,10 +26,15 @@ def cgroup_mounts() -> list[Mount]:
     with open("/proc/self/mountinfo", "rb") as file:
         rows = _MOUNT.findall(file.read())
     mounts = [
-        Mount(os.makedev(int(major), int(minor)), _unescape(cgroup), _unescape(folder), bool(v2))
+        Mount(os.makedev(int(major), int(minor)), _top(cgroup), _unescape(folder), bool(v2))
         for major, minor, cgroup, folder, v2 in rows
     ]
     return sorted(mounts, key=lambda mount: not mount.is_unified)
+
+
+def _top(cgroup: bytes) -> str:
+    """In a container, the host's mount shows as /../.. Paths below it are then the host's own."""
+    return "/" if re.fullmatch(rb"(/\.\.)+", cgroup) else _unescape(cgroup)
 
 
 def _rebased(path: str, old: str, new: str) -> str | None:

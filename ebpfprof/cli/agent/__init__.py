@@ -3,10 +3,12 @@
 import os
 
 from ebpfprof.cli.agent.settings import read_settings
+from ebpfprof.cli.signals import AgentSignals
 
 
 def main(arguments: list[str]) -> int:
+    signals = AgentSignals()  # first, so that an early SIGHUP does not kill us
     settings = read_settings(arguments, os.environ)
     from ebpfprof.cli.agent.run import run  # noqa: PLC0415 - --help needs no pipeline
 
-    return run(settings, lambda: read_settings(arguments, os.environ))
+    return run(settings, signals, lambda: read_settings(arguments, os.environ))

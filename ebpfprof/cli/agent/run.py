@@ -45,10 +45,10 @@ class _Passenger(Target):
         """The command is another's."""
 
 
-def run(settings: Settings, read_settings: Callable[[], Settings]) -> int:
+def run(settings: Settings, signals: AgentSignals, read_settings: Callable[[], Settings]) -> int:
     _start_logging()
     gc.set_threshold(_GC_THRESHOLD)
-    signals, fixed = AgentSignals(), settings.fixed
+    fixed = settings.fixed
     kinds = ["offcpu", "cpu"] if fixed.with_offcpu else ["cpu"]
     with ExitStack() as outer:
         # First, so that the child has none of our threads, locks and sockets.

@@ -13,6 +13,10 @@ from ebpfprof.fleet.push import endpoint
 from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
 
 _TARGETS = {"pid": "--pid", "cgroup": "--cgroup", "all": "--all", "command": "a command"}
+_CREDENTIALS: Layer = {
+    **dict.fromkeys(("user", "password-file", "token-file", "cert-file", "key-file")),
+    "header": [],
+}
 
 
 def read_settings(arguments: list[str], environment: Mapping[str, str]) -> Settings:
@@ -101,8 +105,8 @@ def _endpoint(shared: Layer, own: Layer, environment: Mapping[str, str]) -> endp
         parsed = endpoint.parse(own["url"])
     except ValueError as error:
         raise UsageError(f"--push: {error}") from None
-    if own.keys() & {"user", "password-file", "token-file"}:  # it is not to see another's secrets
-        shared, environment = shared | dict.fromkeys(("user", "password-file", "token-file")), {}
+    if own.keys() & _CREDENTIALS.keys():  # it is not to see another's secrets
+        shared, environment = shared | _CREDENTIALS, {}
     given = shared | own
     return parsed._replace(
         ca_file=given["ca-file"] or "",

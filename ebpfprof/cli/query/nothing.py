@@ -38,7 +38,7 @@ def _about_labels(selection: Selection, labels: dict[str, dict[str, int]]) -> st
 def _about_store(source: StoreSource, selection: Selection) -> str:
     if held := source.held_range(selection.kind):
         has_overlap = selection.since_ns < held[1] and held[0] < selection.until_ns
-        cause = "the agent or its target was idle then; " if has_overlap else ""
+        cause = "the target was idle then, or no sample was kept; " if has_overlap else ""
         return f"{cause}the store holds windows {range_text(*held)}; choose --since and --until"
     for kind, name in KIND_NAMES.items():
         if source.held_range(kind):

@@ -23,6 +23,7 @@ _SAMPLE_TYPES = {
     "cpu": (ValueType("samples", "count"), ValueType("cpu", "nanoseconds")),
     "offcpu": (ValueType("off_cpu", "nanoseconds"),),
 }
+_COVERAGE_STEP_NS = 10**10
 _LEAST_PATIENCE_S = 300
 _MOST_REPLY_BYTES = 1 << 30
 _UNREACHABLE = {32, 209, 210, 279}  # a hang-up, a timeout, a network error, all tries failed
@@ -58,10 +59,9 @@ class ClickHouseSource:
             ]
             if len(sums) == self._most_stacks and any(rest := self._rest(tables, condition, sums)):
                 samples.append(Sample([_LIGHTER], rest[-len(types) :], ()))
-            start_ns, end_ns, period = self._span(tables, condition)
+            start_ns, duration_ns, period = self._coverage(tables, condition)
         _put_main_program_first(mappings, samples)
         weight = len(types) - 1
-        duration_ns = end_ns - start_ns
         return Profile(
             types, weight, types[weight], period, start_ns, duration_ns, mappings, samples
         )
@@ -114,13 +114,20 @@ class ClickHouseSource:
         count, weight = struct.unpack("<QQ", row)
         return max(count - sum(s[1] for s in sums), 0), max(weight - sum(s[2] for s in sums), 0)
 
-    def _span(self, tables: schema.Tables, condition: Condition) -> tuple[int, ...]:
-        row = self._server.select(
+    def _coverage(self, tables: schema.Tables, condition: Condition) -> tuple[int, int, int]:
+        """The first start, the time that any host's windows cover, and the period."""
+        rows = self._server.select(
             "SELECT min(start_ns), max(start_ns + duration_ns), max(period) "
-            f"FROM {tables.samples} WHERE {condition.samples}",
+            f"FROM {tables.samples} WHERE {condition.samples} "
+            f"GROUP BY intDiv(start_ns, {_COVERAGE_STEP_NS})",
             given=condition.values,
         )
-        return struct.unpack("<qqq", row) if row else (0, 0, 0)
+        spans = sorted(struct.iter_unpack("<qqq", rows)) or [(0, 0, 0)]
+        covered, reached = 0, spans[0][0]
+        for start, end, _ in spans:
+            covered += max(end - max(start, reached), 0)
+            reached = max(reached, end)
+        return spans[0][0], covered, max(period for _, _, period in spans)
 
     def _bodies(
         self, tables: schema.Tables, condition: Condition, hashes: Collection[int]
