@@ -1,14 +1,12 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /* Samples allocations by their bytes, and tells when the sampled blocks are freed. */
 #include "probes.h"
+#include "heap_sampling.h"
 
 MAP(open_calls);
-MAP(strata);
 MAP(sampled_blocks);
 
-#define MEAN_BYTES settings.own[1] /* 1 takes every allocation */
 #define ANONYMOUS 0x20
-#define STRATUM_BITS 10
 #define MAX_ALLOCATOR_STACK (64 << 10)
 
 /* A thread's outermost call of an allocator. */
@@ -26,46 +24,6 @@ struct block {
 	u64 pid;
 	u64 address;
 };
-
-struct stratum {
-	u32 used;
-	u32 chosen; /* from 1; 0 until the first choice */
-};
-
-INLINE u32 choose_byte(void)
-{
-	return ((u64)random_u32() * MEAN_BYTES >> 32) + 1;
-}
-
-/*
- * The bytes that an allocation stands for, or 0. What a call site allocates is cut into runs
- * of MEAN_BYTES, and one byte of each run is chosen at random. So all bytes have the same
- * chance, and yet a site's total is right to within a run.
- */
-INLINE u64 sampled_bytes(u64 size, u64 site)
-{
-	if (size >= MEAN_BYTES)
-		return size;
-
-	u32 index = site * 0x9e3779b97f4a7c15 >> (64 - STRATUM_BITS);
-	struct stratum *stratum = map_lookup(MAP_REF(strata), &index);
-
-	if (!stratum)
-		return 0;
-
-	u64 chosen = stratum->chosen ?: choose_byte();
-	u64 used = stratum->used + size;
-	u64 hits = stratum->used < chosen && chosen <= used;
-
-	if (used >= MEAN_BYTES) {
-		used -= MEAN_BYTES;
-		chosen = choose_byte();
-		hits += chosen <= used;
-	}
-	stratum->used = used;
-	stratum->chosen = chosen;
-	return hits * MEAN_BYTES;
-}
 
 INLINE void tell(const struct hit *hit, u32 kind, u64 value, u64 token, u32 detail)
 {

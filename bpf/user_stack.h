@@ -1,0 +1,173 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Copies the current task's user registers, and as much of its stack as is in use. */
+#pragma once
+
+MAP(stack_tops);
+
+/* x86_64's red zone. On any CPU, epilogues name slots there as the homes of popped registers. */
+#define BYTES_BELOW_SP 128
+
+/* Of an alternate stack with untouched pages in it, no more are copied. */
+#define MAX_HANDLER_PAGES 32
+
+/* All of a record but the stack bytes themselves. */
+#define MAX_FRAMING                                                                      \
+	(sizeof(struct sample) + MAX_KERNEL_FRAMES * 8 +                                 \
+	 MAX_HIDDEN_RETURNS * sizeof(struct hidden_return) +                             \
+	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_HANDLER_PAGES + 3) * sizeof(struct window))
+
+_Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES <= SLOT_OVERHEAD, "slot too small");
+
+/* The two bounds always hold; they tell the verifier that the window fits the slot. */
+INLINE int copy_window(struct slot *slot, u64 address, u64 size, u64 max_size, u64 max_used)
+{
+	/*
+	 * Kept in memory, so that both outcomes of a read look alike to the verifier,
+	 * which on riscv64 also wants proof of its alignment.
+	 */
+	u64 used = *(volatile u64 *)&slot->used & ~7ULL;
+
+	PIN(size);
+	if (size > max_size || used > max_used)
+		return 0;
+
+	struct window *window = (void *)&slot->sample + used;
+
+	window->address = address;
+	window->size = size;
+	if (read_user(window + 1, size, address))
+		return 0;
+	slot->used = used + sizeof(*window) + size;
+	return 1;
+}
+
+/* Up to copy_end. A read fails whole, and a large frame has pages that nobody has touched yet. */
+INLINE void copy_stack(struct slot *slot, u64 start, u64 max_pages)
+{
+	u64 limit = settings.stack_limit;
+	volatile u64 *end = &slot->sample.copy_end;
+
+	if (copy_window(slot, start, *end - start, limit, MAX_FRAMING))
+		return;
+	for (u64 pages = max_pages; pages && start < *end; pages--) {
+		u64 size = PAGE_BYTES - start % PAGE_BYTES;
+
+		if (size > *end - start)
+			size = *end - start;
+		copy_window(slot, start, size, PAGE_BYTES, limit + MAX_FRAMING);
+		start += size;
+	}
+}
+
+/*
+ * Go keeps in a register a structure that begins with the bounds of the running
+ * goroutine's stack, whose size is a power of two. 0 if that is not what we find.
+ */
+INLINE u64 goroutine_stack_top(const struct user_registers *saved, u64 sp)
+{
+	kernel_word bounds[2];
+
+	read_user(bounds, sizeof(bounds), goroutine_register(saved));
+	u64 size = bounds[1] - bounds[0];
+
+	return sp - bounds[0] < size && !(size & (size - 1)) && bounds[0] % 2048 == 0 ? bounds[1] : 0;
+}
+
+/*
+ * A main thread's stack ends at the initial SP, and any other's just under its
+ * own data. Coroutines and the like have neither near them: Python learns their
+ * tops from its walks.
+ */
+INLINE void choose_copy_end(struct sample *sample, const struct user_registers *saved,
+			    u64 thread_top, u64 start)
+{
+	u64 sp = stack_pointer(saved);
+	struct stack_page key = {.pid = sample->pid, .page = sp / PAGE_BYTES};
+	u64 *learned = map_lookup(MAP_REF(stack_tops), &key);
+	u64 end = sample->initial_sp >= sp ? sample->initial_sp : (kernel_word)-1;
+
+	if (thread_top > sp && thread_top < end)
+		end = thread_top;
+	if (end - start > settings.stack_limit)
+		end = goroutine_stack_top(saved, sp) ?: end;
+	if (learned && *learned < end) {
+		end = *learned;
+		sample->flags = SAMPLE_CUT | SAMPLE_HINTED;
+	}
+	if (end - start > settings.stack_limit) {
+		end = start + settings.stack_limit;
+		sample->flags = SAMPLE_CUT;
+	}
+	sample->copy_end = end & ~7ULL;
+}
+
+/*
+ * A handler's callers lie on the thread's own stack, and only its signal frame
+ * says how deep. Returns where to start on that stack to use up the limit; the
+ * pages that the thread has never reached are unreadable and take no room.
+ */
+INLINE u64 copy_alternate_stack(struct slot *slot, u64 start, u64 top, u64 thread_top)
+{
+	struct sample *sample = &slot->sample;
+	u64 limit = settings.stack_limit;
+	u64 size = (top & ~7ULL) - start;
+
+	if (size > limit)
+		size = limit;
+	sample->copy_end = start + size;
+	copy_stack(slot, start, MAX_HANDLER_PAGES);
+	sample->copy_end = (sample->tid == sample->pid ? sample->initial_sp : thread_top) & ~7ULL;
+	return sample->copy_end - (limit - size);
+}
+
+/* Another tool's uretprobes keep the true return addresses in a list. */
+INLINE void copy_hidden_returns(struct slot *slot, u64 task)
+{
+	u64 uprobes = settings.task_uprobes ? word_at(task + settings.task_uprobes) : 0;
+	u64 pending = uprobes ? word_at(uprobes + settings.uprobes_returns) : 0;
+	/* The mask changes nothing. Unlike a test, it holds for the verifier through any spill. */
+	u64 used = *(volatile u64 *)&slot->used & (PAGE_BYTES - 8);
+
+	if (!pending)
+		return;
+
+	struct window *window = (void *)&slot->sample + used;
+	struct hidden_return *hidden = (void *)(window + 1);
+	volatile u64 *size = &window->size;
+
+	window->address = 0;
+#pragma nounroll
+	for (u32 n = 0; n < MAX_HIDDEN_RETURNS && pending; n++) {
+		hidden[n].sp = word_at(pending + settings.return_sp);
+		hidden[n].address = word_at(pending + settings.return_address);
+		*size = (n + 1) * sizeof(*hidden);
+		pending = word_at(pending + settings.return_next);
+	}
+	slot->used = used + sizeof(*window) + *size;
+}
+
+INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
+{
+	struct sample *sample = &slot->sample;
+	struct user_registers saved;
+
+	read_kernel(&saved, sizeof(saved), word_at(task + settings.task_stack) + state->registers_distance);
+	u64 sp = stack_pointer(&saved);
+
+	if (!sp) /* io_uring's and vhost's workers never run user code */
+		return;
+	sample->arch = store_registers(sample->registers, &saved);
+	sample->initial_sp = word_at(word_at(task + settings.task_mm) + settings.mm_start_stack);
+
+	copy_hidden_returns(slot, task);
+
+	u64 thread_top = thread_data(task, &saved);
+	u64 alternate_top = alternate_stack_top(task, sp);
+	u64 start = (sp - BYTES_BELOW_SP) & ~7ULL;
+
+	if (alternate_top)
+		start = copy_alternate_stack(slot, start, alternate_top, thread_top);
+	else
+		choose_copy_end(sample, &saved, thread_top, start);
+	copy_stack(slot, start, settings.stack_limit / PAGE_BYTES + 1);
+}
