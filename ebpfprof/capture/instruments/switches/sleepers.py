@@ -13,7 +13,7 @@ from ebpfprof.capture.instruments import Rig
 from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.events import NO_USER_STACK, Sample, Window
 
-_BYTES_BELOW_SP = 128  # as in bpf/capture.h
+_BYTES_BELOW_SP = 128  # as in bpf/user_stack.h
 _KERNEL_FRAME = re.compile(rb"\] (\S+)\+0x(\w+)/")
 
 
