@@ -143,6 +143,11 @@ def test_go(tracer, tmp_path, linking):
     ]
     assert 'main.fails("on purpose", 7); /* unwound */' in traced.log
 
+    # These run on the thread's own stack, some with the goroutine still in its register.
+    traced = trace(tracer, program, patterns=("main.main", "main.descend", "runtime.*stack*"))
+    assert endings(traced)["main.descend"] == {"returned": 8 * 51}
+    assert endings(traced)["main.main"] == {"returned": 1}
+
 
 @pytest.mark.parametrize(
     "arguments", [("nested", 20), ("recursion", 8), ("longjmp",), ("cold",), ("signal",), ("tail",)]

@@ -140,6 +140,6 @@ class Pairing:
 
 def _may_lie_on(stack: Stack, lane: Lane) -> bool:
     """Of a walk that ended early, or was never made."""
-    if not lane.calls:
+    if not lane.calls or lane.calls[0].sp < 0:  # a goroutine's calls go by their depths
         return False
     return not stack.sites or 0 <= lane.calls[0].sp - stack.root_sp < _MAX_STACK_BYTES
