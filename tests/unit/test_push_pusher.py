@@ -132,7 +132,7 @@ def test_sigkill_loses_no_submitted_window(server, push, tmp_path):
         sys.stdin.read()
     """
     server.script.append(server.hang)
-    command = [sys.executable, "-c", script, server.url, tmp_path]
+    command = [sys.executable, "-P", "-c", script, server.url, tmp_path]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as agent:
         eventually(lambda: server.requests and len(spooled(tmp_path)) == 3)
