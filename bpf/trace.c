@@ -34,7 +34,7 @@ INLINE void send_hit(const struct hit *hit, u32 kind)
 {
 	const struct recipe *recipe = hit->recipe;
 	u32 counter = hit->pid % LOSS_COUNTERS;
-	u32 *lost = map_lookup(MAP_REF(losses), &counter);
+	u64 *lost = map_lookup(MAP_REF(losses), &counter);
 	u64 count = recipe->operand_count;
 	struct {
 		struct note note;

@@ -76,7 +76,7 @@ class Calibration:
         task_pid = _find(task, pack("II", tid, pid), "pid")
         task_mm, mm = self._find_mm(words, pack("LL", *_numbers(known, START_STACK, ARG_START)))
         later = {at: word for at, word in words.items() if at > task_pid and word}
-        task_pid_struct, pid_numbers = self._find_pid_struct(later, tid)
+        task_pid_struct, pid_numbers = self._find_pid_struct(later, address, tid)
         return KernelLayout(
             task_flags=_find(task, pack("I", *_numbers(known, FLAGS)), "flags", task_stack),
             task_stack=task_stack,
@@ -110,15 +110,21 @@ class Calibration:
                 return offset
         raise _not_found("main thread")
 
-    def _find_pid_struct(self, words: dict[int, int], global_tid: int) -> tuple[int, int]:
-        """It has our id once for each namespace, from the host's down to ours."""
+    def _find_pid_struct(
+        self, words: dict[int, int], task: int, global_tid: int
+    ) -> tuple[int, int]:
+        """It links back to the word behind our pointer to it, which a small id's chance look-alike
+        does not. It ends with our id in each namespace, from the host's down to ours.
+        """
         ours = pack("I", threading.get_native_id())
         for offset, word in words.items():
             content = self._peek(word, _PID_BYTES)
+            link = content.find(pack("L", task + offset + _WORD), 0, _PID_HEAD_BYTES)
             level = int.from_bytes(content[_PID_LEVEL : _PID_LEVEL + 4], "little")
-            numbers = content.find(pack("I", global_tid), 2 * _WORD, 256)
-            if numbers > 0 and content.startswith(ours, numbers + level * 2 * _WORD):
-                return offset, numbers
+            for numbers in range(link, _PID_HEAD_BYTES, _WORD) if link > 0 else ():
+                is_first = content.startswith(pack("I", global_tid), numbers)
+                if is_first and content.startswith(ours, numbers + level * 2 * _WORD):
+                    return offset, numbers
         raise _not_found("pid namespaces")
 
     def _peek(self, address: int, size: int) -> bytes:

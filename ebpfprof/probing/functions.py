@@ -1,5 +1,7 @@
 """The functions of one file, by name or by address. Raises only BadFileError."""
 
+import os
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
@@ -48,6 +50,12 @@ class Functions:
         self.tables = tables
         self.path = path
         self._demangled: dict[str, str] = {}
+
+    def keep_open(self) -> None:
+        """For as long as it lives, whatever becomes of the descriptor that it was lent."""
+        elf = self.tables.elf
+        elf.fd = os.dup(elf.fd)
+        weakref.finalize(self, os.close, elf.fd)
 
     def matching(self, globs: Sequence[str]) -> list[Function]:
         """In order of address."""

@@ -17,7 +17,7 @@ class Matches:
         self.unmatched = list(patterns)
         self._patterns = patterns
         self._paths: dict[str, None] = {}
-        self._searched: list[Functions] = []  # for their names alone; the files may be closed
+        self._searched: list[Functions] = []  # while any pattern may need near names
 
     def among(self, functions: Functions) -> list[Function]:
         if self.unmatched:
@@ -32,7 +32,11 @@ class Matches:
             for pattern in self.unmatched
             if pattern not in patterns or not any(map(Globs([pattern.glob]).match, names))
         ]
-        self._searched = [*self._searched, functions][:_MAX_FILES_KEPT] if self.unmatched else []
+        if not self.unmatched:
+            self._searched = []
+        elif len(self._searched) < _MAX_FILES_KEPT:
+            functions.keep_open()
+            self._searched.append(functions)
         return found
 
     def awaits_library(self, pattern: Pattern) -> bool:

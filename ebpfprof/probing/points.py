@@ -13,6 +13,7 @@ GOROUTINE: Final = 1
 GOROUTINE_STACK_TOP: Final = 2
 
 LOSS_COUNTERS: Final = 4096
+LOSS_COUNTER_BYTES: Final = 8
 
 
 class Traced:
@@ -55,9 +56,9 @@ class TraceTables:
     def __init__(self) -> None:
         self.traced: list[Traced] = []
         self.points: list[Point] = []
-        self.loss_counters: bytes | mmap = bytes(4 * LOSS_COUNTERS)
+        self.loss_counters: bytes | mmap = bytes(LOSS_COUNTERS * LOSS_COUNTER_BYTES)
 
     def losses_of(self, pid: int) -> int:
         """By now, as its next hit would tell them."""
-        start = pid % LOSS_COUNTERS * 4
-        return int.from_bytes(self.loss_counters[start : start + 4], "little")
+        start = pid % LOSS_COUNTERS * LOSS_COUNTER_BYTES
+        return int.from_bytes(self.loss_counters[start : start + LOSS_COUNTER_BYTES], "little")

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from ebpfprof.aggregate import windows
+from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.launch import Command
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.continuous import ContinuousSession
 from ebpfprof.pipeline import UnwindOptions
-from ebpfprof.unwind.dwarf import DwarfMethod
 
 from support.profiler import PATIENCE_S, Profiler, let_spin, wait_until
 
@@ -30,7 +30,6 @@ del code
 print(flush=True)
 input()
 """
-IS_COMPILED = not sys.modules[DwarfMethod.__module__].__file__.endswith(".py")
 
 
 class Stage(Profiler):
@@ -161,7 +160,6 @@ def test_shedding_costs_no_name_and_changes_no_earlier_window(stage, build, with
         assert {at.line for at in located} == {5 if with_lines else 0}
 
 
-@pytest.mark.skipif(IS_COMPILED, reason="compiled classes cannot be patched")
 def test_a_failure_in_one_file_costs_only_its_samples(stage, build, monkeypatch):
     def fail(*_):
         raise RuntimeError("out of the blue")
@@ -170,7 +168,7 @@ def test_a_failure_in_one_file_costs_only_its_samples(stage, build, monkeypatch)
     said = []
     session = stage.follow(process, tell=said.append)
     with monkeypatch.context() as patch:
-        patch.setattr(DwarfMethod, "rule_at", fail)
+        patch.setattr(HostFiles, "open_mapped", fail)
         let_spin(process.pid, 30)
         assert cut_now(session).counts.lost > 0
     let_spin(process.pid, 30)

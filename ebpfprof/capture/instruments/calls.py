@@ -10,7 +10,7 @@ from ebpfprof.capture.probes.misses import Misses
 from ebpfprof.capture.probes.trap_cost import trap_cost
 from ebpfprof.events import Account
 from ebpfprof.probing.calls import CallPlanner
-from ebpfprof.probing.points import LOSS_COUNTERS
+from ebpfprof.probing.points import LOSS_COUNTER_BYTES, LOSS_COUNTERS
 
 _COST = Struct("=QQ48x")  # hits, nanoseconds
 
@@ -20,13 +20,13 @@ class Calls(Probes):
         programs = rig.programs
         programs.add_maps(
             {
-                "losses": (bpf.ARRAY, 4, 4, LOSS_COUNTERS, bpf.MMAPABLE),
+                "losses": (bpf.ARRAY, 4, LOSS_COUNTER_BYTES, LOSS_COUNTERS, bpf.MMAPABLE),
                 "costs": (bpf.ARRAY, 4, _COST.size, programs.cpu_count, bpf.MMAPABLE),
             }
         )
         self._costs = programs.shared("costs", programs.cpu_count * _COST.size)
         self._tables = planner.tables
-        self._tables.loss_counters = programs.shared("losses", 4 * LOSS_COUNTERS)
+        self._tables.loss_counters = programs.shared("losses", LOSS_COUNTERS * LOSS_COUNTER_BYTES)
         self._misses = Misses(planner, rig.files)
         self._trap_ns: int | None = None
         super().__init__(rig, self._misses, "trace")
