@@ -86,8 +86,8 @@ class Agent:
         for session in self._sessions.values():
             session.start(self._cut_at)
         self._status.beat()
-        kinds, (hertz, interval) = " and ".join(self._sessions), self._settings[1:3]
-        _log.info("Sampling %s at %d Hz, in windows of %g s.", kinds, hertz, interval)
+        pace = (self._settings.frequency, self._settings.interval_s)
+        _log.info("Sampling %s at %d Hz, in windows of %g s.", " and ".join(self._sessions), *pace)
 
     def _turn(self) -> None:
         with suppress(BlockingIOError):

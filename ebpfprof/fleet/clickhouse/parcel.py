@@ -9,6 +9,7 @@ from ebpfprof.fleet.clickhouse import labels, rowbinary
 from ebpfprof.fleet.clickhouse.definitions import Definer, hash_of
 from ebpfprof.fleet.clickhouse.schema import DAY_NS, VERSION
 from ebpfprof.fleet.push.dialect import RejectedError
+from ebpfprof.fleet.varint import varint
 from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Labels, Sample
 
@@ -58,7 +59,7 @@ def _row(window: Window, number: int, samples: list[Sample], definer: Definer) -
             _SPAN.pack(profile.duration_ns, profile.period),
             rowbinary.string(labels.encode(its_labels)),
             rowbinary.UINT64.pack(sum(weights.values())),
-            rowbinary.length(len(weights)) + b"".join(weights),
+            varint(len(weights)) + b"".join(weights),
             rowbinary.array("I", list(counts.values())),
             rowbinary.array("Q", list(weights.values())),
         )

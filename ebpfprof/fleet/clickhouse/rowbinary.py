@@ -3,25 +3,18 @@
 from collections.abc import Iterator, Sequence
 from struct import Struct, pack
 
+from ebpfprof.fleet.varint import varint
+
 UINT16, UINT32, UINT64, INT64 = Struct("<H"), Struct("<I"), Struct("<Q"), Struct("<q")
 
 
-def length(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
-
-
 def string(content: bytes) -> bytes:
-    return length(len(content)) + content
+    return varint(len(content)) + content
 
 
 def array(code: str, numbers: Sequence[int]) -> bytes:
     """`code` is the struct module's, for one element."""
-    return length(len(numbers)) + pack(f"<{len(numbers)}{code}", *numbers)
+    return varint(len(numbers)) + pack(f"<{len(numbers)}{code}", *numbers)
 
 
 def numbered_strings(rows: bytes) -> Iterator[tuple[int, bytes]]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sized
 from functools import cache
 
 from ebpfprof.fleet.store import rows
+from ebpfprof.fleet.varint import varint
 from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, ValueType
 from ebpfprof.profile.pprof import valid_utf8
@@ -72,7 +73,7 @@ class Dictionary:
         message.line.add(function_id=self._function(location.function), line=location.line)
         # Each location may bring copies of the same names, of which one is enough to keep.
         key = tuple(self._key_parts.setdefault(part, part) for part in key)
-        encoded_id = self._locations[key] = rows.varint(number)
+        encoded_id = self._locations[key] = varint(number)
         return encoded_id
 
     def _function(self, function: Function) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from ebpfprof.fleet.varint import varint
 from ebpfprof.profile.schema import SampleMessage
 
 # What rows raise that have the right checksum, but that we did not write.
@@ -37,15 +38,6 @@ def _rows_message() -> Any:
 
 
 _Rows = _rows_message()
-
-
-def varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
 
 
 _length = lru_cache(1024)(varint)
