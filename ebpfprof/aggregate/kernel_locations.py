@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ebpfprof.profile.model import Function, Location, Mapping
+from ebpfprof.profile.model import KERNEL_PATH, Function, Location, Mapping
 from ebpfprof.symbols import kernel
 
-KERNEL_PATH = "[kernel.kallsyms]_stext"
 UNNAMED_KERNEL = Function("[kernel]", "")
 
 _ADDRESS_MASK = (1 << 64) - 1

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from ebpfprof.aggregate.kernel_locations import KERNEL_PATH, UNNAMED_KERNEL
+from ebpfprof.aggregate.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.capture.facts import Counts, Facts, Stop
 from ebpfprof.profile.formats import format_of
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.model import KERNEL_PATH, Profile
 from ebpfprof.report.endings import Endings
 from ebpfprof.report.programs import program_weights
 from ebpfprof.report.top import Place, self_weights

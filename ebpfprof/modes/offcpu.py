@@ -4,7 +4,7 @@ import re
 from typing import Final
 
 from ebpfprof.aggregate.book import Book, Mode, Stack, Units
-from ebpfprof.aggregate.kernel_locations import KERNEL_PATH, UNNAMED_KERNEL
+from ebpfprof.aggregate.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.aggregate.ledger import Count
 from ebpfprof.capture import waits
 from ebpfprof.capture.options import CaptureOptions
@@ -12,6 +12,7 @@ from ebpfprof.capture.waits import IO, RUNNABLE, RUNNING, SLEEPING, STATE_NAMES
 from ebpfprof.events import Account, Executed, Exited, Forked, Note, ProcessEvent, Sample, Thread
 from ebpfprof.modes.timesheet import Timesheet
 from ebpfprof.profile import model
+from ebpfprof.profile.model import KERNEL_PATH
 
 _MAX_DEPARTED: Final = 1024
 _LONGEST_NS: Final = 1 << 56  # over two years; a damaged capture may hold any time

@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 Labels = tuple[tuple[str, str | int], ...]
 
+# The paths of mappings that stand for no file, by which any reader can tell kinds of frames.
+KERNEL_PATH = "[kernel.kallsyms]_stext"
+MANAGED_PATHS = ("[python]", "[java]", "[dotnet]", "[node]", "[jit]")
+
 
 class ValueType(NamedTuple):
     name: str

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Set
 from itertools import chain
 
-from ebpfprof.aggregate.kernel_locations import KERNEL_PATH
-from ebpfprof.profile.model import Location, Profile
+from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
 
 Files = dict[str, set[str]]  # the programs and libraries that have a function of each name
 

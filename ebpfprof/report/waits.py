@@ -5,8 +5,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ebpfprof.aggregate.kernel_locations import KERNEL_PATH
-from ebpfprof.profile.model import Location, Profile
+from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
 from ebpfprof.report.top import Place, place_of
 
 _C_LIBRARY = re.compile(r"(libc|libpthread|librt|ld-musl-\w+)[.-]|\[vdso\]")
