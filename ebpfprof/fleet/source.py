@@ -3,14 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from ebpfprof.profile.model import Profile
-
-
-class Matcher(NamedTuple):
-    """A label that a sample lacks has the empty value."""
-
-    name: str
-    value: str
-    is_negated: bool = False
+from ebpfprof.report.labels import Matcher as Matcher  # noqa: PLC0414 - part of this interface
 
 
 class Selection(NamedTuple):

@@ -1,13 +1,10 @@
-"""Reads pprof's format from any producer, gzipped or not."""
+"""Reads pprof's format from any producer."""
 
-import gzip
-import io
-import zlib
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.malformed import CUT_OR_FOREIGN, MalformedError
 from ebpfprof.profile.model import (
     Function,
     Labels,
@@ -20,27 +17,6 @@ from ebpfprof.profile.model import (
 )
 from ebpfprof.profile.schema import ProfileMessage
 
-MAX_BYTES = 256 << 20  # unpacked; in memory a profile takes ten times as much, or more
-MAX_EXPANSION = 200  # so that a decompression bomb is refused early
-
-_ALWAYS_ALLOWED_BYTES = 16 << 20
-_GZIP_MAGIC = b"\x1f\x8b"
-
-
-class MalformedError(Exception):
-    """Says what is wrong, in words that can follow a file's name."""
-
-
-def read(path: str) -> Profile:
-    try:
-        with open(path, "rb") as file:
-            return decode(_unpacked(file.read(MAX_BYTES + 1)))
-    except OSError as error:
-        reason = (error.strerror or str(error)).lower()
-        raise ProfilerError(f"cannot read {path}: {reason}; check the path") from None
-    except MalformedError as error:
-        raise ProfilerError(f"{path} {error}: give a whole pprof profile") from None
-
 
 def decode(message: bytes) -> Profile:
     """Of an unpacked message, whose size the caller has bounded."""
@@ -49,22 +25,9 @@ def decode(message: bytes) -> Profile:
     try:
         return _Decoder(ProfileMessage.FromString(message)).profile()
     except (DecodeError, UnicodeDecodeError):
-        raise MalformedError("is cut short, or in another format") from None
+        raise MalformedError(CUT_OR_FOREIGN) from None
     except KeyError:
         raise MalformedError("refers to entries that it lacks") from None
-
-
-def _unpacked(data: bytes) -> bytes:
-    limit = MAX_BYTES
-    if len(data) <= limit and data.startswith(_GZIP_MAGIC):
-        limit = min(limit, max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * len(data)))
-        try:
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
-        except (EOFError, gzip.BadGzipFile, zlib.error):
-            raise MalformedError("is cut short or damaged") from None
-    if len(data) > limit:
-        raise MalformedError(f"unpacks to over {limit >> 20} MiB, which is past the limit")
-    return data
 
 
 class _Decoder:
@@ -72,7 +35,7 @@ class _Decoder:
 
     def __init__(self, message: Any) -> None:
         if not message.sample_type or message.string_table[:1] != [""]:
-            raise MalformedError("is cut short, or in another format")
+            raise MalformedError(CUT_OR_FOREIGN)
         self._message = message
         self._strings: dict[int, str] = dict(enumerate(message.string_table))
         self._mappings = {entry.id: self._mapping(entry) for entry in message.mapping}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile import pprof, pprof_reader
+from ebpfprof.profile.load import load
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.schema import ProfileMessage
 from ebpfprof.report.diff import difference
@@ -27,7 +28,7 @@ PLAIN = gzip.decompress(PACKED)
 def read(tmp_path):
     def from_bytes(data):
         (tmp_path / "in.pb.gz").write_bytes(data)
-        return pprof_reader.read(str(tmp_path / "in.pb.gz"))
+        return load(str(tmp_path / "in.pb.gz"))
 
     return from_bytes
 
@@ -45,7 +46,7 @@ def test_merging_equals_go_s(tmp_path):
     files[0].write_bytes(PACKED)
     files[1].write_bytes(b"".join(pprof.encode(TWO)))
     go_pprof("-proto", "-output", files[2], *files[:2])
-    ours, theirs = merge([ONE, TWO]), pprof_reader.read(str(files[2]))
+    ours, theirs = merge([ONE, TWO]), load(str(files[2]))
     assert ours[:6] == theirs[:6]
     assert sorted(s.values for s in ours.samples) == sorted(s.values for s in theirs.samples)
     assert seconds_by_stack(theirs) == seconds_by_stack(ours) == {"main;a;b;a": 3, "main;b": 7}
@@ -87,7 +88,7 @@ def extended(**fields):
 REFUSALS = {
     "is empty": b"",
     "is cut short or damaged": PACKED[:-20],
-    "in another format": b"main;work 12\n",
+    "in another format": b"some prose\n",
     "is cut short, or": PLAIN[:-3],
     "past the limit": gzip.compress(bytes(17 << 20)),
     "entries that it lacks": extended(sample=[{"location_id": [99], "value": [1, 1]}]),

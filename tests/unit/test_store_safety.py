@@ -13,7 +13,7 @@ import pytest
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.store.reader import StoreSource
 from ebpfprof.fleet.store.writer import MAX_WAITING_WINDOWS, Retention, StoreWriter
-from ebpfprof.profile import pprof_reader
+from ebpfprof.profile.load import load
 
 from support.windows import (
     AMPLE,
@@ -87,7 +87,7 @@ def test_a_kill_at_any_step_neither_loses_nor_doubles_a_window(tmp_path):
         folder, confirmed = tmp_path / str(n), run.count("+")
         assert run.endswith(f" {signal.SIGKILL}")
         for path in folder.rglob("*.pb.gz"):
-            assert pprof_reader.read(str(path)).samples
+            assert load(str(path)).samples
         store(folder, [window(NOON + 2 * HOUR, sample("later", 1))])
         assert stored(folder) in [
             once_each(range(count)) | {"later": 1} for count in (confirmed, confirmed + 1)

@@ -1,0 +1,84 @@
+"""Reads a profile in any format that we know. Its content tells which, never its name."""
+
+import codecs
+import gzip
+import io
+import zlib
+
+from ebpfprof.errors import ProfilerError
+from ebpfprof.profile import folded_reader
+from ebpfprof.profile.malformed import MalformedError
+from ebpfprof.profile.model import Profile
+
+STANDARD_INPUT = "-"
+MAX_BYTES = 512 << 20  # unpacked; in memory pprof takes ten times as much, or more
+MAX_EXPANSION = 200  # so that a decompression bomb is refused early
+
+_ALWAYS_ALLOWED_BYTES = 16 << 20
+_HEAD_BYTES = 64
+_GZIP_MAGIC = b"\x1f\x8b"
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's `>` writes text
+_FOREIGN = {
+    (b"ebpfprof raw\n",): ("is a raw capture", "make a profile of it with `ebpfprof replay`"),
+    (b"PERFILE2",): ("is perf's own file", "convert it to folded stacks or pprof"),
+    (b"FLR\0",): ("is a Java flight recording", "convert it to folded stacks or pprof"),
+    (b"\x7fELF",): ("is a program", "give profiles only, and its folder to --debug-dir"),
+    (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml", b"<svg"): ("is a page or a picture",),
+    (b'{"', b"{\n", b"{\r\n", b'[{"'): ("is JSON",),
+    (b"PK\3\4", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0", b"BZh91AY"): ("is packed", "unpack it first"),
+}  # fmt: skip
+
+
+def load(path: str) -> Profile:
+    """pprof or folded stacks, gzipped or not. `-` is standard input."""
+    try:
+        return _decode(_unpacked(_bytes_of(path)))
+    except OSError as error:
+        reason = (error.strerror or str(error)).lower()
+        raise ProfilerError(f"cannot read {title_of(path)}: {reason}; check the path") from None
+    except MalformedError as error:
+        raise ProfilerError(f"{title_of(path)} {error}: {error.cure}") from None
+
+
+def title_of(path: str) -> str:
+    return "standard input" if path == STANDARD_INPUT else path
+
+
+def _bytes_of(path: str) -> bytes:
+    is_file = path != STANDARD_INPUT
+    with open(path if is_file else 0, "rb", closefd=is_file) as file:
+        if file.isatty():
+            raise MalformedError("is a terminal", "pipe a profile into it, or name a file")
+        _refuse_foreign(file.peek(_HEAD_BYTES))
+        return file.read(MAX_BYTES + 1)
+
+
+def _unpacked(data: bytes) -> bytes:
+    limit = MAX_BYTES
+    if len(data) <= limit and data.startswith(_GZIP_MAGIC):
+        limit = min(limit, max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * len(data)))
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            raise MalformedError("is cut short or damaged") from None
+    if len(data) > limit:
+        cure = "split it" if limit == MAX_BYTES else "if you trust it, gunzip it first"
+        raise MalformedError(f"comes to over {limit >> 20} MiB, which is past the limit", cure)
+    _refuse_foreign(data)
+    return data
+
+
+def _refuse_foreign(head: bytes) -> None:
+    for beginnings, words in _FOREIGN.items():
+        if head.startswith(beginnings):
+            raise MalformedError(*words)
+
+
+def _decode(data: bytes) -> Profile:
+    if data.startswith(_UTF16_MARKS):
+        return folded_reader.decode(data.decode("utf-16", "replace"))
+    if b"\0" in data:  # in pprof, the length of the first string
+        from ebpfprof.profile import pprof_reader  # noqa: PLC0415 - only it needs protobuf
+
+        return pprof_reader.decode(data)
+    return folded_reader.decode(data.decode("utf-8-sig", "surrogateescape"))

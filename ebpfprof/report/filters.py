@@ -1,0 +1,84 @@
+"""The part of a profile that a question is about."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+
+from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.model import Labels, Location, Profile
+from ebpfprof.report.labels import Matcher, parse_matcher
+from ebpfprof.report.stacks import lines_of, locations_of
+
+Pattern = str | re.Pattern[str]
+Conditions = Mapping[str, str | int] | Iterable[str | Matcher]
+
+
+def filtered(
+    profile: Profile,
+    *,
+    focus: Pattern | None = None,
+    ignore: Pattern | None = None,
+    labels: Conditions = (),
+    sample_type: str | None = None,
+) -> Profile:
+    """Keeps the samples with a frame that matches `focus`, none that matches `ignore`, and
+    every one of `labels`: a dictionary, or texts such as `comm=nginx` and `pod!=`.
+
+    `sample_type` becomes the default, by which all views weigh. The samples are not copied.
+    """
+    if sample_type is not None:
+        profile = profile._replace(default_type=column_of(profile, sample_type))
+    if matchers := _matchers(labels):
+
+        @cache
+        def fits(its_labels: Labels) -> bool:
+            return all(matcher.holds_for(its_labels) for matcher in matchers)
+
+        profile = profile._replace(samples=[each for each in profile.samples if fits(each.labels)])
+    for pattern, is_unwanted in ((focus, False), (ignore, True)):
+        if pattern:
+            misses = matching(profile, pattern).isdisjoint
+            kept = [each for each in profile.samples if misses(each.stack) == is_unwanted]
+            profile = profile._replace(samples=kept)
+    return profile
+
+
+def column_of(profile: Profile, sample_type: str) -> int:
+    names = [value_type.name for value_type in profile.sample_types]
+    if sample_type not in names:
+        raise ProfilerError(f"there is no sample type {sample_type}: choose {' or '.join(names)}")
+    return names.index(sample_type)
+
+
+def matching(profile: Profile, pattern: Pattern) -> set[Location]:
+    """As in pprof, a frame matches by its function, its source file or its program."""
+    matches = cache(searcher(pattern))
+    return {
+        location
+        for location in locations_of(profile)
+        if (location.mapping and matches(location.mapping.path))
+        or any(matches(at.function.name) or matches(at.function.file) for at in lines_of(location))
+    }
+
+
+def searcher(pattern: Pattern) -> Callable[[str], bool]:
+    """Text is a regular expression, and also stands for itself: `(*T).Run` can be pasted."""
+    if not isinstance(pattern, str):
+        return lambda text: bool(pattern.search(text))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of what `[[` may come to mean
+            search = re.compile(pattern).search
+    except (re.error, RecursionError, OverflowError):
+        return lambda text: pattern in text
+    return lambda text: pattern in text or bool(search(text))
+
+
+def _matchers(labels: Conditions) -> list[Matcher]:
+    if isinstance(labels, Mapping):
+        return [Matcher(name, str(value)) for name, value in labels.items()]
+    try:
+        every = [labels] if isinstance(labels, str) else labels
+        return [parse_matcher(each) if isinstance(each, str) else Matcher(*each) for each in every]
+    except ValueError as error:
+        raise ProfilerError(str(error)) from None

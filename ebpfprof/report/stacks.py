@@ -1,0 +1,30 @@
+"""Stacks as the names of their functions. As in pprof, a name is a function, inlined or not."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from ebpfprof.profile.model import Line, Location, Profile
+
+
+def locations_of(profile: Profile) -> set[Location]:
+    return set(chain.from_iterable(sample.stack for sample in profile.samples))
+
+
+def lines_of(location: Location) -> tuple[Line, ...]:
+    """Innermost first."""
+    return (*location.inlined, Line(location.function, location.line))
+
+
+def names_of(location: Location) -> tuple[str, ...]:
+    """Innermost first."""
+    return (*[line.function.name for line in location.inlined], location.function.name)
+
+
+def named_stacks(profile: Profile, through: str | None = None) -> Iterator[tuple[list[str], int]]:
+    """Each sample's names, leaf first, and its weight."""
+    names_at = {location: names_of(location) for location in locations_of(profile)}
+    wanted = {location for location, names in names_at.items() if through in names}
+    for sample in profile.samples:
+        weight = sample.values[profile.default_type]
+        if weight and (through is None or not wanted.isdisjoint(sample.stack)):
+            yield list(chain.from_iterable(map(names_at.__getitem__, sample.stack))), weight
