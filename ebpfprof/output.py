@@ -1,20 +1,47 @@
 """Files that appear whole or not at all."""
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from contextlib import ExitStack, contextmanager, suppress
+from typing import BinaryIO, Self
 
+from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError
+
+
+class StandardOutput(str):
+    """Stands for `-`. It ends as a file of its format would, so it passes wherever a path does.
+
+    Making it takes the stream: all else that we or a launched command print goes to standard error.
+    """
+
+    fd: int
+
+    def __new__(cls, ending: str = "") -> Self:
+        self = super().__new__(cls, f"-{ending}")
+        with _explained(self):
+            self.fd = fcntl.fcntl(1, fcntl.F_DUPFD_CLOEXEC, 3)
+            os.dup2(2, 1)
+        return self
+
+    def __str__(self) -> str:
+        return "standard output"
+
+
+def leads_to_standard_output(path: str) -> bool:
+    return _standard_stream(path) == 1
 
 
 def check_writable(path: str) -> None:
     """Fails now if writing would fail later, and changes nothing."""
+    if isinstance(path, StandardOutput):
+        return
     with _explained(path):
         if not _is_stream(path):
-            with _draft_of(os.path.realpath(path)):
+            with _Draft(path):
                 pass
         elif not os.access(path, os.W_OK):
             raise ProfilerError(f"cannot write {path}: permission denied; choose another path")
@@ -22,23 +49,24 @@ def check_writable(path: str) -> None:
 
 def check_private(path: str) -> None:
     check_writable(path)
-    if (fd := _standard_stream(path)) is not None and os.isatty(fd):
-        raise ProfilerError(f"will not write stack bytes to the terminal {path}: name a file")
+    fd = path.fd if isinstance(path, StandardOutput) else _standard_stream(path)
+    if fd is not None and os.isatty(fd):
+        raise ProfilerError(f"will not write stack bytes to the terminal ({path}): name a file")
 
 
 def write_whole(path: str, chunks: Iterable[bytes]) -> None:
     with _explained(path):
         if _is_stream(path):
-            with _open_stream(path) as stream:
+            # As for any filter, a reader that has had enough, like head, is no failure.
+            harmless = [BrokenPipeError] if isinstance(path, StandardOutput) else []
+            with suppress(*harmless), _open_stream(path) as stream:
                 stream.writelines(chunks)
             return
-        final = os.path.realpath(path)
-        with _draft_of(final) as draft:
-            if os.path.exists(final):
-                os.fchmod(draft.fileno(), os.stat(final).st_mode & 0o777)
-            draft.writelines(chunks)
-            draft.flush()
-            os.replace(draft.name, final)
+        with _Draft(path) as draft:
+            if draft.replaced:
+                os.fchmod(draft.file.fileno(), draft.replaced.st_mode & 0o777)
+            draft.file.writelines(chunks)
+            draft.publish()
 
 
 @contextmanager
@@ -50,10 +78,9 @@ def private_file(path: str) -> Iterator[BinaryIO]:
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # one that the shell has made for us
                 os.fchmod(file.fileno(), 0o600)
         else:
-            final = os.path.realpath(path)
-            with _draft_of(final, mode=0o600) as draft:
-                os.replace(draft.name, final)
-                file = open(os.dup(draft.fileno()), "wb")  # noqa: SIM115
+            with _Draft(path, mode=0o600) as draft:
+                draft.publish()
+                file = open(os.dup(draft.file.fileno()), "wb")  # noqa: SIM115
     try:
         yield file
     finally:
@@ -63,6 +90,8 @@ def private_file(path: str) -> Iterator[BinaryIO]:
 
 def _is_stream(path: str) -> bool:
     """Pipes, devices and what our standard streams lead to are written to, never replaced."""
+    if isinstance(path, StandardOutput):
+        return True
     try:
         # Following links here lets the kernel refuse those that others plant in /tmp.
         mode = os.stat(path).st_mode
@@ -82,6 +111,8 @@ def _standard_stream(path: str) -> int | None:
 
 
 def _open_stream(path: str) -> BinaryIO:
+    if isinstance(path, StandardOutput):
+        return open(path.fd, "wb")  # closing it lets the reader finish while a command runs on
     if (fd := _standard_stream(path)) is not None:
         return open(os.dup(fd), "wb")
     try:
@@ -96,15 +127,33 @@ def _open_stream(path: str) -> BinaryIO:
     return open(fd, "wb")
 
 
-@contextmanager
-def _draft_of(final: str, mode: int = 0o666) -> Iterator[BinaryIO]:
-    name = os.path.join(os.path.dirname(final), f".ebpfprof-{os.urandom(6).hex()}")
-    with open(name, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as draft:
-        try:
-            yield draft
-        finally:
+class _Draft(ExitStack):
+    """A new file beside `path`. The folder is held open, so nobody can swap it meanwhile."""
+
+    def __init__(self, path: str, mode: int = 0o666) -> None:
+        super().__init__()
+        folder, self._final = os.path.split(os.path.realpath(path))
+        self._name = f".ebpfprof-{os.urandom(6).hex()}"
+        with ExitStack() as cleanup:
+            self._folder = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+            cleanup.callback(os.close, self._folder)
+            self.replaced: os.stat_result | None = None
             with suppress(FileNotFoundError):
-                os.unlink(name)
+                self.replaced = os.lstat(self._final, dir_fd=self._folder)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            fd = os.open(self._name, flags, mode, dir_fd=self._folder)
+            cleanup.callback(self._discard)
+            self.file: BinaryIO = cleanup.enter_context(open(fd, "wb"))
+            self.push(cleanup.pop_all())
+
+    def publish(self) -> None:
+        self.file.flush()
+        os.replace(self._name, self._final, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        sudo.hand_over(self.file.fileno(), self._folder, self.replaced)
+
+    def _discard(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._name, dir_fd=self._folder)
 
 
 @contextmanager

@@ -3,10 +3,11 @@
 import argparse
 import os
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from ebpfprof import __version__
 from ebpfprof.capture.options import LOADERS, CaptureOptions
-from ebpfprof.cli import values
+from ebpfprof.cli import streams, terminal, values
 from ebpfprof.errors import UsageError
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.unwind.outcome import METHODS
@@ -14,7 +15,14 @@ from ebpfprof.unwind.outcome import METHODS
 DEFAULT_OUTPUT = "profile.pb.gz"
 
 
+class _Quiet(argparse.Action):
+    def __call__(self, *_: object) -> None:
+        terminal.set_quiet(True)
+
+
 class Parser(argparse.ArgumentParser):
+    """Gives every command the same habits."""
+
     def __init__(self, usage: str, description: str, epilog: str) -> None:
         super().__init__(
             prog="ebpfprof",
@@ -24,6 +32,22 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        self._formats: dict[str, str] = {}
+        self.add_argument("--version", action="version", version=f"ebpfprof {__version__}")
+        self.add_argument(
+            "-q",
+            "--quiet",
+            action=_Quiet,
+            nargs=0,
+            default=argparse.SUPPRESS,
+            help="say nothing on standard error but warnings and errors",
+        )
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        parsed, strays = super().parse_known_args(args, namespace)
+        if self._formats and not strays:
+            streams.claim_standard_output(parsed, self._formats)
+        return parsed, strays
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message.removeprefix("argument "))
@@ -38,16 +62,32 @@ class Parser(argparse.ArgumentParser):
             help="look for debug files in DIR, before /usr/lib/debug",
         )
 
-    def add_profile_options(self, more_endings: Sequence[str] = ()) -> None:
-        endings = ", ".join([*FORMATS, *more_endings])
-        self.add_argument(
+    def add_outputs(
+        self,
+        purpose: str,
+        more_endings: Sequence[str] = (),
+        group: argparse._ArgumentGroup | None = None,
+    ) -> None:
+        """-o and --format. What they yield, `-` included, is for `results.write`."""
+        endings, add = [*FORMATS, *more_endings], (group or self).add_argument
+        self._formats = streams.format_names(endings)
+        add(
             "-o",
             "--output",
             action="append",
             default=[],
             metavar="FILE",
-            help=f"ends in {endings}; may be repeated (default {DEFAULT_OUTPUT})",
+            help=f"{purpose}; ends in {', '.join(endings)}; - is standard output; may be repeated",
         )
+        add(
+            "--format",
+            choices=self._formats,
+            metavar="NAME",
+            help=f"for -o -: {', '.join(self._formats)} (default pprof)",
+        )
+
+    def add_profile_options(self, more_endings: Sequence[str] = ()) -> None:
+        self.add_outputs(f"the profile (default {DEFAULT_OUTPUT})", more_endings)
         self.add_argument(
             "--stats", metavar="FILE", help="write counts, losses and reasons as JSON"
         )

@@ -4,13 +4,11 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
-from ebpfprof.cli import record_arguments
-from ebpfprof.cli.terminal import say
+from ebpfprof.cli import commands
+from ebpfprof.cli.terminal import say, set_quiet
 from ebpfprof.errors import ProfilerError
 
-_OTHER_COMMANDS = ("trace", "agent", "query", "replay", "check")
 _INTERRUPTED = 130
 
 
@@ -30,16 +28,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"ebpfprof: internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report")
         return ProfilerError.exit_status
     finally:
+        set_quiet(False)
         gc.freeze()  # spares the collection at exit
 
 
 def _run(arguments: list[str]) -> int:
-    """Each command imports only what it needs, and --help no pipeline at all."""
-    name = arguments[0] if arguments else ""
-    if name in _OTHER_COMMANDS:
-        status: int = import_module(f"ebpfprof.cli.{name}").main(arguments[1:])
-        return status
-    request = record_arguments.parse(arguments[name == "record" :])
-    from ebpfprof.cli import record  # noqa: PLC0415
-
-    return record.run(request)
+    match arguments:
+        case ["help", *topic]:
+            return _run([*topic[:1], "--help"])
+        case [name, *rest] if name in commands.COMMANDS:
+            return commands.load(name).main(rest)
+    return commands.load("record").main(arguments)

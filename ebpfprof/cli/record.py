@@ -16,7 +16,7 @@ from ebpfprof.cli.record_arguments import Request
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError
-from ebpfprof.output import check_private, private_file
+from ebpfprof.output import StandardOutput, check_private, private_file
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.session import Recording, Session
 
@@ -98,7 +98,7 @@ def _report(recording: Recording, request: Request) -> int:
         reason = str(recording.raw_failure.strerror).lower()
         say(f"ebpfprof: {request.raw} is cut short: {reason}; choose another path, or lower -F")
         return ProfilerError.exit_status
-    if request.raw is not None:
+    if request.raw is not None and not isinstance(request.raw, StandardOutput):
         say(f"Wrote {request.raw}. Unwind it with: ebpfprof replay {shlex.quote(request.raw)}")
     return status
 

@@ -4,11 +4,11 @@ import math
 from argparse import Namespace
 from typing import NamedTuple
 
-from ebpfprof import __version__
 from ebpfprof.capture.options import MODES, CaptureOptions
 from ebpfprof.capture.triggers import TRIGGERS
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Outputs, Parser, outputs_of
+from ebpfprof.cli.commands import COMMANDS
 from ebpfprof.errors import UsageError
 
 _EXAMPLES = """\
@@ -19,13 +19,6 @@ examples:
   ebpfprof --pid 1234 -o stacks.folded   until Ctrl-C, as folded stacks
   ebpfprof --pid 1234 --mode heap        who allocates, and what is still held
   ebpfprof --pid 1234 --mode offcpu      where its threads wait
-
-other commands, each with its own --help:
-  ebpfprof trace --func PATTERN          count and time every call of some functions
-  ebpfprof agent TARGET                  profile continuously, into a store or to servers
-  ebpfprof query                         sum and compare what agents have recorded
-  ebpfprof replay RAW                    unwind a capture that --raw saved
-  ebpfprof check BINARY                  how well a file can be unwound
 """
 
 
@@ -43,8 +36,15 @@ class Request(NamedTuple):
     is_verbose: bool
 
 
+def main(arguments: list[str]) -> int:
+    request = parse(arguments)
+    from ebpfprof.cli.record import run  # noqa: PLC0415 - --help needs no pipeline
+
+    return run(request)
+
+
 def parse(arguments: list[str]) -> Request:
-    parsed, command = parse_with_command(_parser(), arguments)
+    parsed, command = parse_with_command(parser(), arguments)
     if parsed.mode != "cpu" and not TRIGGERS[parsed.event].is_clock:
         raise UsageError(f"--event has no meaning with --mode {parsed.mode}: leave one out")
     if parsed.mode != "heap" and parsed.sample_bytes:
@@ -112,6 +112,10 @@ def _explain_stray(word: str) -> str:
         return f"unknown option {word}; --help lists them"
     if word.isdigit():
         return f"unexpected {word}; for a process write --pid {word}, and for several --pid N,N"
+    from difflib import get_close_matches  # noqa: PLC0415 - rarely needed
+
+    for near in get_close_matches(word, COMMANDS, 1, 0.8):
+        return f"unexpected {word}; is it `ebpfprof {near}`? To record a command, put -- before it"
     return f"unexpected {word}; to record a command, put -- before it"
 
 
@@ -144,11 +148,13 @@ def add_targets(parser: Parser) -> None:
     )
 
 
-def _parser() -> Parser:
+def parser() -> Parser:
     defaults = CaptureOptions()
     parser = Parser(
         usage="ebpfprof [record] [OPTION]... (--pid N[,N] | --cgroup PATH | --all | -- COMMAND...)",
-        description="Records whole stacks of running programs, as they are, and writes a profile.",
+        description="Records whole stacks of running programs, as they are, and writes a profile."
+        "\n\ncommands, each with its own --help:"
+        + "".join(f"\n  {name:12}{job}" for name, job in COMMANDS.items()),
         epilog=_EXAMPLES,
     )
     add_targets(parser)
@@ -185,5 +191,4 @@ def _parser() -> Parser:
         help=f"what to sample: {', '.join(TRIGGERS)} (default %(default)s)",
     )
     parser.add_capture_options()
-    add("--version", action="version", version=f"ebpfprof {__version__}")
     return parser

@@ -1,20 +1,19 @@
 """`ebpfprof replay`: unwind a saved capture."""
 
 from ebpfprof.capture.facts import Stop
-from ebpfprof.cli import results, values
+from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.cli.terminal import say
-from ebpfprof.pipeline import UnwindOptions
-from ebpfprof.replay import replay
 
 _MAX_NAMED_FILES = 10
 
 
-def main(arguments: list[str]) -> int:
+def parser() -> Parser:
     parser = Parser(
         usage="ebpfprof replay RAW [OPTION]...",
         description="Unwinds a capture that --raw saved, on any host and without root.",
-        epilog="example:\n  ebpfprof replay board.raw --sysroot /srv/board -o board.pb.gz",
+        epilog="examples:\n  ebpfprof replay capture.raw\n"
+        "  ebpfprof replay board.raw --sysroot /srv/board -o board.pb.gz",
     )
     parser.add_argument("raw", metavar="RAW", help="the saved capture")
     parser.add_argument(
@@ -26,8 +25,16 @@ def main(arguments: list[str]) -> int:
         help="holds the recorded host's programs and libraries; may be repeated",
     )
     parser.add_profile_options()
-    parsed = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parsed = parser().parse_args(arguments)
     outputs = outputs_of(parsed, parsed.raw, needs_profile=True)
+    from ebpfprof.cli import results  # noqa: PLC0415 - --help needs none of these
+    from ebpfprof.pipeline import UnwindOptions  # noqa: PLC0415
+    from ebpfprof.replay import replay  # noqa: PLC0415
+
     results.check(outputs)
 
     options = UnwindOptions(parsed.unwind, parsed.debug_dir, not parsed.no_inline, say)

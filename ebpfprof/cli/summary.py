@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 from ebpfprof.aggregate.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.capture.facts import Counts, Facts, Stop
+from ebpfprof.output import StandardOutput
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.model import KERNEL_PATH, Profile
 from ebpfprof.report.endings import Endings
@@ -45,6 +46,8 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
 
 
 def how_to_open(path: str) -> str:
+    if isinstance(path, StandardOutput):
+        return "Wrote the profile to standard output."
     argument = shlex.quote(f"./{path}" if path.startswith("-") else path)
     if format_of(path) == "pprof":
         return f"Wrote {path}. Open it with: go tool pprof -http=: {argument}"

@@ -12,10 +12,32 @@ _STDERR = 2
 _ERASE_LINE = "\x1b[K"
 _MAKE_ROOM = "\x1bD\x1b[A"  # down, which scrolls if need be, and up again
 _SCROLL_ALL_ROWS = "\x1b[r"
+_TROUBLE = ("ebpfprof: ", "Warning: ")
+
+_is_quiet = False
+
+
+def set_quiet(is_quiet: bool) -> None:
+    global _is_quiet  # noqa: PLW0603 - there is one standard error
+    _is_quiet = is_quiet
+
+
+def is_quiet() -> bool:
+    return _is_quiet
 
 
 def say(*lines: str) -> None:
+    """Under --quiet, only lines that begin as errors and warnings do."""
+    warn(*(line for line in lines if not is_quiet() or line.startswith(_TROUBLE)))
+
+
+def warn(*lines: str) -> None:
+    """Even under --quiet."""
     _write(_as_text(lines))
+
+
+def has_colour(fd: int = _STDOUT) -> bool:
+    return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def show(*lines: str) -> None:
@@ -53,7 +75,7 @@ def _screen() -> os.terminal_size | None:
         if os.tcgetpgrp(_STDERR) != os.getpgrp():
             return None
     is_dumb = os.environ.get("TERM") == "dumb"
-    return None if is_dumb else os.terminal_size((columns or 80, rows or 24))
+    return None if is_dumb or is_quiet() else os.terminal_size((columns or 80, rows or 24))
 
 
 class LiveLine:

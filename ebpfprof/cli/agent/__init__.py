@@ -2,8 +2,11 @@
 
 import os
 
+from ebpfprof.cli.agent.layers import parser
 from ebpfprof.cli.agent.settings import read_settings
 from ebpfprof.cli.signals import AgentSignals
+
+__all__ = ["main", "parser"]
 
 
 def main(arguments: list[str]) -> int:

@@ -38,7 +38,7 @@ def defaults() -> Layer:
 def from_flags(arguments: list[str]) -> tuple[Layer, str | None]:
     """And the path of the TOML file."""
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    parsed, strays = _parser().parse_known_args(arguments[:split])
+    parsed, strays = parser().parse_known_args(arguments[:split])
     if strays:  # its value may be a secret
         flag = strays[0].partition("=")[0]
         if flag.removeprefix("--") in _SECRET_KEYS:
@@ -147,7 +147,7 @@ def _unknown(what: str, name: str, known: list[str]) -> str:
     return f"unknown {what} {name}; " + (f"is it {near[0]}?" if near else "--help lists them")
 
 
-def _parser() -> Parser:
+def parser() -> Parser:
     parser = Parser(
         usage="ebpfprof agent [OPTION]... (--all | --cgroup PATH | --pid N[,N] | -- COMMAND...)",
         description="Profiles continuously, into a local store or to servers.",

@@ -15,7 +15,7 @@ from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.cli.agent.layers import SECRET_VARIABLES, unknown_variables
 from ebpfprof.cli.record import running_target, wait_for
 from ebpfprof.cli.signals import AgentSignals
-from ebpfprof.cli.terminal import say
+from ebpfprof.cli.terminal import is_quiet, warn
 from ebpfprof.continuous import ContinuousSession
 from ebpfprof.pipeline import UnwindOptions
 
@@ -28,7 +28,7 @@ class _Lines(logging.Handler):
     """One line for each record, whatever it quotes."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(self.format(record))
+        warn(self.format(record))
 
 
 class _Passenger(Target):
@@ -84,7 +84,8 @@ def _start_logging() -> None:
         logging.Formatter(f"{date}%(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
     )
     _log.addHandler(handler)
-    _log.setLevel(logging.DEBUG if os.environ.get("EBPFPROF_DEBUG") else logging.INFO)
+    level = logging.WARNING if is_quiet() else logging.INFO
+    _log.setLevel(logging.DEBUG if os.environ.get("EBPFPROF_DEBUG") else level)
     for remark in unknown_variables(os.environ):
         _log.warning("%s", remark)
 

@@ -1,9 +1,9 @@
-"""`ebpfprof trace`: count and time the calls of chosen functions."""
+"""Sees a trace through, and writes its logs."""
 
 from ebpfprof.cli import record, results
 from ebpfprof.cli.probe_summary import trace_summary
-from ebpfprof.cli.terminal import say
-from ebpfprof.cli.trace_arguments import TraceRequest, parse
+from ebpfprof.cli.terminal import say, warn
+from ebpfprof.cli.trace.arguments import TraceRequest
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account
 from ebpfprof.modes.trace.mode import Trace
@@ -14,11 +14,10 @@ from ebpfprof.report import call_log, calls
 from ebpfprof.session import Recording
 
 
-def main(arguments: list[str]) -> int:
-    request = parse(arguments)
+def run(request: TraceRequest) -> int:
     planner = CallPlanner(Selection(request.patterns, request.arguments, request.results), say)
     if request.only_lists:
-        from ebpfprof.cli.trace_list import show_matches  # noqa: PLC0415
+        from ebpfprof.cli.trace.listing import show_matches  # noqa: PLC0415
 
         return show_matches(request.recording, planner)
     logs = [path for path in (request.log, *request.timelines) if path is not None]
@@ -35,7 +34,7 @@ def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, t
     facts, result, traced = recording.facts, recording.result, planner.traced
     assert result is not None
     if not planner.has_probes():
-        say(*facts.account.lines, "ebpfprof: nothing was traced, so nothing is written")
+        warn(*facts.account.lines, "ebpfprof: nothing was traced, so nothing is written")
         return ProfilerError.exit_status
     times, log = trace.results.times, trace.results.log
     are_all_written, lines = True, []

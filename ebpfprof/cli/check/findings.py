@@ -1,4 +1,4 @@
-"""`ebpfprof check`: how well a file can be unwound."""
+"""What `ebpfprof check` says about a file."""
 
 import os
 from collections.abc import Iterator
@@ -9,8 +9,6 @@ from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
-from ebpfprof.cli import values
-from ebpfprof.cli.arguments import Parser
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fs import Origin, Root
@@ -20,32 +18,14 @@ from ebpfprof.unwind.audit import Audit, TableAudit
 _MAX_LISTED = 20
 
 
-def main(arguments: list[str]) -> int:
-    parser = Parser(
-        usage="ebpfprof check BINARY [OPTION]...",
-        description="Says which unwind tables a file has, how much code each covers, and where\n"
-        "one disagrees with the code. The file may be for any supported CPU.",
-        epilog="example:\n  ebpfprof check /usr/bin/xz",
-    )
-    parser.add_argument("binary", metavar="BINARY", help="a program or a shared library")
-    parser.add_argument(
-        "--limit",
-        type=values.count,
-        default=2000,
-        metavar="N",
-        help="compare at most N entries of each table with the code (default %(default)s)",
-    )
-    parser.add_debug_dirs()
-    parsed = parser.parse_args(arguments)
-    path = parsed.binary
+def show_findings(path: str, debug_dirs: list[str], limit: int) -> None:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         raise ProfilerError(f"{path} is no file that can be read: check the path")
     with open(path, "rb") as file:
         elf, arch = _open(path, file.fileno())
         origin = Origin(Root("/"), os.path.realpath(path))
-        tables = Tables(elf, DebugSearch([*parsed.debug_dir, SYSTEM_DEBUG_DIR], say), origin)
-        show(*_report(path, tables, arch, Audit(tables, arch, parsed.limit)))
-    return 0
+        tables = Tables(elf, DebugSearch([*debug_dirs, SYSTEM_DEBUG_DIR], say), origin)
+        show(*_report(path, tables, arch, Audit(tables, arch, limit)))
 
 
 def _open(path: str, fd: int) -> tuple[Elf, Arch]:

@@ -38,7 +38,7 @@ class TraceRequest(NamedTuple):
 
 
 def parse(arguments: list[str]) -> TraceRequest:
-    parsed, command = parse_with_command(_parser(), arguments)
+    parsed, command = parse_with_command(parser(), arguments)
     if not parsed.func:
         raise UsageError("say what to trace: --func NAME, or a glob such as --func 'parse_*'")
     if parsed.list and not (parsed.pid or command):
@@ -74,7 +74,7 @@ def _checked(read: Callable[[str], _T]) -> Callable[[str], _T]:
     return checked
 
 
-def _parser() -> Parser:
+def parser() -> Parser:
     parser = Parser(
         usage="ebpfprof trace --func PATTERN... [OPTION]... (--pid N[,N] | -- COMMAND...)",
         description="Counts and times every call of chosen functions, in programs as they are.",

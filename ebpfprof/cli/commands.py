@@ -1,0 +1,28 @@
+"""The commands. Each is a module of this package, with `main(arguments)` and `parser()`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Protocol, cast
+
+if TYPE_CHECKING:
+    from ebpfprof.cli.arguments import Parser
+
+COMMANDS = {
+    "record": "sample stacks and write a profile; this is the default",
+    "trace": "count and time every call of some functions",
+    "replay": "unwind a capture that --raw saved",
+    "agent": "profile continuously, into a store or to servers",
+    "query": "sum and compare what agents have recorded",
+    "check": "say how well a file can be unwound",
+}
+
+
+class Command(Protocol):
+    def main(self, arguments: list[str]) -> int: ...
+
+    def parser(self) -> "Parser": ...
+
+
+def load(name: str) -> Command:
+    """This has to be cheap, for --help and completion: `main` imports what does the work."""
+    module = "record_arguments" if name == "record" else name
+    return cast(Command, import_module(f"ebpfprof.cli.{module}"))
