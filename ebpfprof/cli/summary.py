@@ -23,6 +23,13 @@ _COMMONEST = 3
 _NAME_WIDTH = 56
 _WAITING_MODES = ("offcpu", "wall")
 _NOT_CAPTURED = f"[incomplete: {Outcome.NOT_CAPTURED}]"
+_NEXT_STEPS = {
+    "pprof": "Open it with: go tool pprof -http=: {}",
+    "folded": "Draw it with: flamegraph.pl {} > flame.svg",
+    "html": "Open it in any browser, here or elsewhere: xdg-open {}",
+    "svg": "Open it in a browser, or put it in a document: xdg-open {}",
+    "speedscope": "Open it at https://www.speedscope.app, or with: npx speedscope {}",
+}
 
 
 def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
@@ -49,9 +56,7 @@ def how_to_open(path: str) -> str:
     if isinstance(path, StandardOutput):
         return "Wrote the profile to standard output."
     argument = shlex.quote(f"./{path}" if path.startswith("-") else path)
-    if format_of(path) == "pprof":
-        return f"Wrote {path}. Open it with: go tool pprof -http=: {argument}"
-    return f"Wrote {path}. Draw it with: flamegraph.pl {argument} > flame.svg"
+    return f"Wrote {path}. {_NEXT_STEPS[format_of(path)].format(argument)}"
 
 
 def _samples_captured(facts: Facts) -> int:

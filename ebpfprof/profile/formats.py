@@ -8,7 +8,14 @@ from ebpfprof.profile.model import Profile
 
 Encoder = Callable[[Profile], Iterator[bytes]]
 
-FORMATS = {".pb.gz": "pprof", ".pprof": "pprof", ".folded": "folded"}
+FORMATS = {
+    ".pb.gz": "pprof",
+    ".pprof": "pprof",
+    ".folded": "folded",
+    ".html": "html",
+    ".svg": "svg",
+    ".speedscope.json": "speedscope",
+}
 
 
 def format_of(path: str) -> str:

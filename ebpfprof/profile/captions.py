@@ -1,0 +1,59 @@
+"""The words and figures around a picture of a profile."""
+
+import time
+from collections import Counter
+
+from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.text import printable
+
+_TIME = ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns"))
+_BYTES = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
+_NANOSECONDS = {"nanoseconds": 1, "microseconds": 1e3, "milliseconds": 1e6, "seconds": 1e9}
+_PROGRAMS_NAMED = 3
+_LAST_DATE_NS = 2**63
+
+
+def title(profile: Profile) -> str:
+    """The busiest programs."""
+    weights: Counter[str] = Counter()
+    for sample in profile.samples:
+        for key, value in sample.labels:
+            if key == "comm":
+                weights[str(value)] += abs(sample.values[profile.default_type])
+    names = ", ".join(name for name, _ in weights.most_common(_PROGRAMS_NAMED))
+    if len(weights) > _PROGRAMS_NAMED:
+        names += f" and {len(weights) - _PROGRAMS_NAMED:,} more"
+    program = profile.mappings[0].path.rpartition("/")[2] if profile.mappings else ""
+    return printable(names or program) or "Profile"
+
+
+def when(profile: Profile) -> list[str]:
+    """As much as the profile knows."""
+    parts = []
+    if profile.duration_ns > 0:
+        parts.append(f"over {amount(profile.duration_ns, ValueType('', 'nanoseconds'))}")
+    if 10**9 < profile.time_ns < _LAST_DATE_NS:
+        parts.append(time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(profile.time_ns // 10**9)))
+    return parts
+
+
+def is_difference(profile: Profile) -> bool:
+    """The base's samples are the negative ones, whether or not the producer has labelled them."""
+    return any(min(sample.values) < 0 for sample in profile.samples)
+
+
+def scales(measure: ValueType) -> list[tuple[float, str]]:
+    """From the largest unit to the smallest, each with its size. A count has no symbol."""
+    if measure.unit in _NANOSECONDS:
+        return [(size / _NANOSECONDS[measure.unit], symbol) for size, symbol in _TIME]
+    if measure.unit == "bytes":
+        return list(_BYTES)
+    return [(1, "" if measure.unit == "count" else printable(measure.unit))]
+
+
+def amount(value: int, measure: ValueType) -> str:
+    units = scales(measure)
+    size, symbol = next((unit for unit in units if abs(value) >= unit[0]), units[-1])
+    scaled = value / size
+    digits = f"{scaled:.3g}" if abs(scaled) < 100 else f"{scaled:,.0f}"
+    return f"{digits} {symbol}".rstrip()

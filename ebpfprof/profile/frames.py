@@ -1,0 +1,83 @@
+"""Stacks as pictures show them: root first, with each inlined call as a frame of its own."""
+
+from collections.abc import Callable, Hashable
+from enum import StrEnum
+from typing import Generic, NamedTuple, TypeVar
+
+from ebpfprof.profile.model import KERNEL_PATH, MANAGED_PATHS, Function, Location, Sample
+from ebpfprof.profile.reasons import reason_in
+
+NUMBER_BYTES = 4
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Kind(StrEnum):
+    NATIVE = "native"
+    MANAGED = "managed"
+    KERNEL = "kernel"
+    INCOMPLETE = "incomplete"
+    GROUP = "group"  # no code, but the whole profile, a process or a thread
+
+
+class Identity(NamedTuple):
+    """Frames that have the same one are drawn as one, even if two builds put them elsewhere."""
+
+    name: str
+    kind: Kind
+    script: str  # the names of managed functions are unique only within their files
+
+
+class Frame(NamedTuple):
+    function: Function
+    line: int
+    kind: Kind
+    is_inlined: bool
+    binary: str
+
+    def identity(self) -> Identity:
+        script = self.function.file.rpartition("/")[2] if self.kind is Kind.MANAGED else ""
+        return Identity(self.function.name, self.kind, script)
+
+
+class Numbering(dict[_Key, int], Generic[_Key]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: _Key) -> int:
+        number = self[key] = len(self)
+        return number
+
+
+class Speller(dict[Location, bytes]):
+    """Turns stacks into bytes, which hash and sort fast. Python runs only for a new location."""
+
+    def __init__(self, spell: Callable[[Frame], bytes]) -> None:
+        self._spell = spell
+
+    def __missing__(self, location: Location) -> bytes:
+        spelled = self[location] = b"".join(map(self._spell, _frames_at(location)))
+        return spelled
+
+    def stack(self, sample: Sample) -> bytes:
+        return b"".join(map(self.__getitem__, reversed(sample.stack)))
+
+
+def packed(number: int) -> bytes:
+    return number.to_bytes(NUMBER_BYTES, "little")
+
+
+def _frames_at(location: Location) -> list[Frame]:
+    binary = location.mapping.path if location.mapping else ""
+    kind = _kind(location.function.name, binary)
+    return [
+        Frame(location.function, location.line, kind, False, binary),
+        *(Frame(at.function, at.number, kind, True, binary) for at in reversed(location.inlined)),
+    ]
+
+
+def _kind(name: str, binary: str) -> Kind:
+    if binary == KERNEL_PATH or name == "[kernel]":
+        return Kind.KERNEL
+    if binary in MANAGED_PATHS:
+        return Kind.MANAGED
+    return Kind.INCOMPLETE if reason_in(name) else Kind.NATIVE

@@ -1,0 +1,29 @@
+"""What the REASON in a root frame `[incomplete: REASON]` means, and what can be done."""
+
+MEANINGS = {
+    "no-table": "no table that --unwind allows covers the code; its debug file may have one",
+    "no-entry": "the unwind table leaves this function out; its debug file may not",
+    "cannot-unwind": "the function was built without -funwind-tables; install its debug file",
+    "corrupt-table": "the file's unwind table is damaged; reinstall the file",
+    "unsupported-opcode": "the unwind table uses an instruction that no standard defines",
+    "unsupported-personality": "the unwind table uses a model that EHABI does not define",
+    "table-disagrees": "the unwind table does not describe the code; install the debug file",
+    "code-unclear": "the instructions do not tell where the caller is; allow more --unwind",
+    "file-unreadable": "the mapped file is gone or closed to us; a replay takes --sysroot",
+    "unknown-register": "the unwind table needs a register that a callee did not save",
+    "bad-sp": "the unwind table leads to an impossible stack pointer",
+    "bad-fp": "the frame pointer register holds something else; allow more --unwind",
+    "bad-pc": "a return address lies outside all code; the unwind table may be wrong",
+    "stack-unreadable": "the callers are swapped out or lie on another stack",
+    "copy-limit": "the stack is larger than the copy; raise --stack-limit",
+    "too-deep": "the stack has more frames than a profile holds",
+    "probed": "another tool's uprobe hides the caller; record while that tool is not running",
+    "unsupported-cpu": "the process runs code for a CPU that ebpfprof cannot unwind",
+    "not-captured": "the event was counted, but its stack could not be copied in time",
+}
+
+
+def reason_in(name: str) -> str:
+    """Empty for the name of any other frame."""
+    reason = name.removeprefix("[incomplete: ")
+    return reason[:-1] if reason != name and reason.endswith("]") else ""

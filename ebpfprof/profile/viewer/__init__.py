@@ -1,0 +1,1 @@
+"""The page, styles and scripts that html.py joins into one file."""

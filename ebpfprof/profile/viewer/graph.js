@@ -1,0 +1,155 @@
+// Draws the tree. The canvas is the size of the window onto it, however deep the stacks are.
+
+const ROW = 20;
+const MARGIN = 14;
+const NARROWEST = 0.4; // pixels
+const FADED = 0.38;
+
+class Graph {
+  rows = []; // by depth: boxes of { node, x, width }, where a run of slivers has no node
+  #letterWidths = new Map();
+
+  constructor(view, paint) {
+    this.view = view;
+    this.paint = paint;
+    this.port = byId("graph");
+    this.canvas = this.port.querySelector("canvas");
+    this.context = this.canvas.getContext("2d");
+    this.font = `12px ${getComputedStyle(document.body).fontFamily}`;
+  }
+
+  layOut() {
+    const { tree, zoom } = this.view;
+    const fromRoot = this.#scrolledFromRoot();
+    this.width = this.port.clientWidth;
+    this.height = this.port.clientHeight;
+    this.scale = (this.width - 2 * MARGIN) / zoom.size;
+    const whole = (node) => [{ node, x: MARGIN, width: this.width - 2 * MARGIN }];
+    this.rows = zoom.size ? [tree.root, ...zoom.path()].map(whole) : [];
+    for (let row = this.rows.at(-1); row && (row = this.#rowAfter(row)).length; ) this.rows.push(row);
+
+    this.isUpright = !tree.isInverted;
+    this.extent = Math.max(this.rows.length * ROW + 2 * MARGIN, this.height);
+    byId("extent").style.height = `${this.extent}px`;
+    this.canvas.style.width = `${this.width}px`;
+    this.canvas.style.height = `${this.height}px`;
+    this.port.scrollTop = this.isUpright ? this.extent - this.height - fromRoot : fromRoot;
+  }
+
+  #scrolledFromRoot() {
+    return this.isUpright ? this.extent - this.height - this.port.scrollTop : this.port.scrollTop;
+  }
+
+  #rowAfter(row) {
+    const next = [];
+    for (const { node } of row) {
+      const children = node ? this.view.tree.childrenOf(node) : [];
+      for (const child of children) {
+        const x = MARGIN + (child.start - this.view.zoom.start) * this.scale;
+        if (this.widthOf(child) >= NARROWEST) {
+          next.push({ node: child, x, width: this.widthOf(child) });
+          continue;
+        }
+        // The rest are narrower still. Left blank, they would pass for the caller's own time.
+        const last = children.at(-1);
+        const width = (last.start + last.size - child.start) * this.scale;
+        if (width >= NARROWEST) next.push({ node: null, x, width });
+        break;
+      }
+    }
+    return next;
+  }
+
+  widthOf(node) {
+    return node.size * this.scale;
+  }
+
+  // From the top of the canvas.
+  #top(depth) {
+    const fromRoot = MARGIN + depth * ROW;
+    return (this.isUpright ? this.extent - fromRoot - ROW : fromRoot) - this.port.scrollTop;
+  }
+
+  nodeAt({ offsetX: x, offsetY: y }) {
+    const steps = Math.floor((y - this.#top(0)) / ROW);
+    const row = this.rows[this.isUpright ? -steps : steps];
+    return row?.find((box) => x >= box.x && x < box.x + box.width)?.node ?? null;
+  }
+
+  scrollTo(node, rowsBeyond = 1) {
+    const ends = [node.depth + rowsBeyond, node.depth - 1];
+    for (const depth of ends) {
+      const top = this.#top(depth);
+      this.port.scrollTop += Math.min(top, 0) + Math.max(top + ROW - this.height, 0);
+    }
+  }
+
+  draw() {
+    const { canvas, context } = this;
+    const ratio = devicePixelRatio;
+    canvas.width = Math.round(this.width * ratio);
+    canvas.height = Math.round(this.height * ratio);
+    context.scale(ratio, ratio);
+    context.textBaseline = "middle";
+    const style = getComputedStyle(this.port);
+    this.rows.forEach((row, depth) => {
+      const top = Math.round(this.#top(depth) * ratio) / ratio;
+      if (top < -ROW || top > this.height) return;
+      for (const box of row) {
+        if (box.node) this.#drawFrame(box, top, style.color);
+        else this.#drawSlivers(box, top, style.color);
+      }
+    });
+  }
+
+  #drawSlivers({ x, width }, top, colour) {
+    this.context.globalAlpha = 0.12;
+    this.context.fillStyle = colour;
+    this.context.fillRect(x, top, width, ROW - 1);
+  }
+
+  #drawFrame({ node, x, width }, top, textColour) {
+    const { context, paint, view } = this;
+    const isMatch = view.search?.matches[node.fn];
+    const isFaded = !isMatch && (view.search || node.depth < view.zoom.depth);
+    const colour = paint.ofNode(node, isMatch);
+    const inner = width - Math.min(1, width / 4);
+    context.globalAlpha = isFaded ? FADED : 1;
+    context.fillStyle = paint.fill(colour);
+    if (width < 6) {
+      context.fillRect(x, top, inner, ROW - 1);
+    } else {
+      context.beginPath();
+      context.roundRect(x, top, inner, ROW - 1, 2.5);
+      context.fill();
+    }
+    context.globalAlpha = 1;
+    if (node === view.cursor && node !== view.zoom) {
+      context.strokeStyle = textColour;
+      context.lineWidth = 2;
+      context.strokeRect(x + 1, top + 1, inner - 2, ROW - 3);
+    }
+    if (inner < 28) return;
+    context.globalAlpha = isFaded ? 0.8 : 1;
+    context.font = node.isInlined ? `italic ${this.font}` : this.font;
+    context.fillStyle = isFaded ? textColour : paint.ink(colour);
+    context.fillText(this.#fitted(view.tree.profile.names[node.fn], inner - 8), x + 5, top + ROW / 2);
+  }
+
+  #fitted(name, room) {
+    let [used, length, cut] = [0, 0, 0];
+    for (const letter of name) {
+      used += this.#letterWidth(letter);
+      length += letter.length;
+      if (used > room) return `${name.slice(0, cut)}…`;
+      if (used + this.#letterWidth("…") <= room) cut = length;
+    }
+    return name;
+  }
+
+  #letterWidth(letter) {
+    const widths = this.#letterWidths;
+    if (!widths.has(letter)) widths.set(letter, this.context.measureText(letter).width);
+    return widths.get(letter);
+  }
+}

@@ -1,0 +1,66 @@
+// The profile, as page_data.py packed it, and the part of it that the user has chosen.
+//
+// A sample is a row of the columns. Its stack is sites[bounds[n]] up to sites[bounds[n + 1]],
+// root first. A site is a line in a function, and a function is an index into names and kinds.
+
+const FLOAT_COLUMNS = ["values", "siteLines"];
+
+async function loadProfile() {
+  const { columns, owners, meanings, ...profile } = JSON.parse(byId("data").textContent);
+  const unpacking = Object.entries(columns).map(async ([name, text]) => {
+    const Column = FLOAT_COLUMNS.includes(name) ? Float64Array : Uint32Array;
+    profile[name] = new Column(await inflate(text));
+  });
+  await Promise.all(unpacking);
+  profile.meanings = new Map(meanings);
+  profile.threads = owners.map(([comm, pid, thread, tid]) => ({ comm, pid, thread, tid }));
+
+  // The root, and the names of processes and threads, are drawn as if they were functions.
+  const groups = new Map();
+  const group = (name) => {
+    if (!groups.has(name)) {
+      groups.set(name, profile.names.push(name) - 1);
+      profile.kinds.push("group");
+      profile.shades.push(0);
+    }
+    return groups.get(name);
+  };
+  profile.root = group("all");
+  profile.groups = {
+    process: profile.threads.map(({ comm, pid }) => group(comm || pid || "[no process]")),
+    thread: profile.threads.map(({ thread, tid }) => group(thread || tid || "[no thread]")),
+  };
+  return profile;
+}
+
+function inflate(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let n = 0; n < text.length; n++) bytes[n] = text.charCodeAt(n);
+  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
+  return new Response(stream).arrayBuffer();
+}
+
+function weightsOf(profile, measure) {
+  const width = profile.measures.length;
+  return Float64Array.from(profile.owners, (_, sample) => profile.values[sample * width + measure]);
+}
+
+// In a difference, the base's samples are negative. Elsewhere `before` stays 0.
+class Weight {
+  before = 0;
+  after = 0;
+
+  add(value) {
+    if (value < 0) this.before -= value;
+    else this.after += value;
+  }
+
+  get size() {
+    return this.before + this.after;
+  }
+
+  get net() {
+    return this.after - this.before;
+  }
+}

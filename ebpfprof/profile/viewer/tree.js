@@ -1,0 +1,120 @@
+// The call tree, grown only where somebody looks. A node owns a range of `samples`, and
+// finding its children sorts that range by callee. So opening costs no more than what is drawn.
+
+class Node extends Weight {
+  first = 0;
+  end = 0;
+  start = 0; // the weight to its left
+  inlined = 0; // the weight of the calls that were inlined
+  children = null;
+
+  constructor(parent, fn) {
+    super();
+    this.parent = parent;
+    this.fn = fn;
+    this.depth = parent ? parent.depth + 1 : 0;
+  }
+
+  get isInlined() {
+    return this.inlined * 2 > this.size;
+  }
+
+  // From the root's child to this node.
+  path() {
+    const nodes = [];
+    for (let node = this; node.parent; node = node.parent) nodes.push(node);
+    return nodes.reverse();
+  }
+
+  holds(other) {
+    return other.depth >= this.depth && other.first >= this.first && other.end <= this.end;
+  }
+}
+
+class Tree {
+  // `groups` gives each of the profile's threads a frame to stand on, or is undefined.
+  constructor(profile, weights, isChosen, groups, isInverted) {
+    Object.assign(this, { profile, weights, groups, isInverted });
+    this.firstCall = groups ? 2 : 1; // the depth at which stacks begin
+    this.root = new Node(null, profile.root);
+    const { owners } = profile;
+    const samples = new Uint32Array(owners.length);
+    for (let sample = 0; sample < owners.length; sample++) {
+      if (!weights[sample] || !isChosen[owners[sample]]) continue;
+      samples[this.root.end++] = sample;
+      this.root.add(weights[sample]);
+    }
+    this.samples = samples.subarray(0, this.root.end);
+    this.scratch = new Uint32Array(this.root.end);
+    this.callees = new Int32Array(this.root.end);
+    this.childFor = new Array(profile.names.length).fill(null);
+  }
+
+  // -1 where the stack has no frame.
+  siteAt(sample, depth) {
+    const { bounds, sites } = this.profile;
+    const steps = depth - this.firstCall;
+    if (steps < 0 || steps >= bounds[sample + 1] - bounds[sample]) return -1;
+    return sites[this.isInverted ? bounds[sample + 1] - 1 - steps : bounds[sample] + steps];
+  }
+
+  samplesOf(node) {
+    return this.samples.subarray(node.first, node.end);
+  }
+
+  // The heaviest first.
+  childrenOf(node) {
+    return (node.children ??= this.#arrange(node, this.#weighChildren(node)));
+  }
+
+  #weighChildren(node) {
+    const { samples, weights, callees, childFor } = this;
+    const { siteFunctions, siteInlined, owners } = this.profile;
+    const isGroup = node.depth + 1 < this.firstCall;
+    const children = [];
+    for (let n = node.first; n < node.end; n++) {
+      const sample = samples[n];
+      const site = this.siteAt(sample, node.depth + 1);
+      const fn = isGroup ? this.groups[owners[sample]] : site < 0 ? -1 : siteFunctions[site];
+      callees[n] = fn;
+      if (fn < 0) continue;
+      if (!childFor[fn]) children.push((childFor[fn] = new Node(node, fn)));
+      const child = childFor[fn];
+      child.add(weights[sample]);
+      child.end++; // a count, until its place is known
+      if (site >= 0 && siteInlined[site]) child.inlined += Math.abs(weights[sample]);
+    }
+    return children;
+  }
+
+  #arrange(node, children) {
+    const { samples, scratch, callees, childFor } = this;
+    const { names } = this.profile;
+    children.sort((a, b) => b.size - a.size || (names[a.fn] < names[b.fn] ? -1 : 1));
+    let { first: next, start } = node;
+    for (const child of children) {
+      const count = child.end;
+      child.first = child.end = next;
+      child.start = start;
+      next += count;
+      start += child.size;
+    }
+    for (let n = node.first; n < node.end; n++) {
+      scratch[callees[n] < 0 ? next++ : childFor[callees[n]].end++] = samples[n];
+    }
+    for (let n = node.first; n < node.end; n++) samples[n] = scratch[n];
+    for (const child of children) childFor[child.fn] = null;
+    return children;
+  }
+
+  // As far along another tree's node as this tree goes.
+  follow(other) {
+    let node = this.root;
+    for (const { fn } of other.path()) {
+      const next = this.childrenOf(node).find((child) => child.fn === fn);
+      if (!next) break;
+      node = next;
+    }
+    return node;
+  }
+}
