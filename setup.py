@@ -28,10 +28,11 @@ HOT_MODULES = {
     "process": "held_files images space table",
     "profile": "folded model pprof",
     "report": "endings programs top",
+    "runtimes": "residents",
     "symbols": "frames native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
-    "unwind": "cfi dwarf expression frame methods rule sites step walk",
+    "unwind": "cfi dwarf expression frame methods rule runtime sites step walk walker",
     "unwind/analysis": "budget code machine paths",
 }
 

@@ -11,6 +11,7 @@ from ebpfprof.aggregate.windows import Windows
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
+from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.syscalls import libc
 from ebpfprof.capture.targets import Target
@@ -20,6 +21,7 @@ from ebpfprof.modes.offcpu_windows import WaitsInWindows
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
+from ebpfprof.runtimes.host import Host
 from ebpfprof.unwind.walk import Unwinder
 
 _END_OF_TIME = 1 << 62
@@ -41,8 +43,8 @@ class ContinuousSession:
             files = cleanup.enter_context(closing(HostFiles()))
             self._capture = LiveCapture(target, options, files, search, cleanup, is_continuous=True)
             images = cleanup.enter_context(closing(Images(files, search)))
-            unwinder, steering = Unwinder(unwind.methods), self._capture.steering
-            self._windows = Windows(images, unwinder, steering, self._mode, unwind.with_lines)
+            self._host = Host(LiveMemory(search.note), self._capture.steering, unwind.with_lines)
+            self._windows = Windows(images, Unwinder(unwind.methods), self._host, self._mode)
             cleanup.callback(self._windows.close)
             self._cleanup = cleanup.pop_all()
         self._kernel_index = files.kernel_index
@@ -84,6 +86,8 @@ class ContinuousSession:
         self._mode.cut(_END_OF_TIME if self._is_stopped else at_ns)
         builder = self._windows.cut(self._kernel, at_ns)
         self._kernel_index.end_window()
+        for note in self._host.notes:
+            self._search.note(note)
         self._capture.review(self._windows.processes_to_review())
         duration_ns, self._window_start = at_ns - self._window_start, at_ns
         units = self._mode.units

@@ -10,6 +10,10 @@ from ebpfprof.native import i64
 NO_USER_STACK: Final = 0
 UPROBES_PAGE: Final = "[uprobes]"  # where the kernel runs probed instructions and traps returns
 
+# The addresses of windows that hold no memory. With either of them a sample's asides begin.
+INTERPRETER_FRAMES: Final = 1  # those that BPF has found; the memory that names them follows
+SLEEPER: Final = 2  # the thread pointer of a blocked thread, which was sampled from outside
+
 
 class Thread(NamedTuple):
     pid: int
@@ -24,6 +28,9 @@ class Window:
     def __init__(self, address: i64, data: bytes) -> None:
         self.address = address
         self.data = data
+
+
+_NO_WINDOWS: Final[list[Window]] = []
 
 
 class Sample:
@@ -53,6 +60,11 @@ class Sample:
         # Pairs of 64 bits, SP at a function's entry and the return address that a uretprobe hides.
         self.hidden_returns = windows.pop(0).data if windows and not windows[0].address else b""
         self.windows = windows
+        self.asides = _NO_WINDOWS  # for runtimes
+        for index, window in enumerate(windows):
+            if 0 < window.address <= SLEEPER:
+                self.windows, self.asides = windows[:index], windows[index:]
+                break
         self.initial_sp = initial_sp  # the SP with which the program started
         self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0
         self.top_was_learned = top_was_learned
@@ -146,6 +158,11 @@ class Steering(Protocol):
 
     def forget_stack_top(self, pid: int, sp: int) -> None:
         """A learned top proved too low."""
+
+
+class ProcessMemory(Protocol):
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        """All of it, or nothing."""
 
 
 class OpenFile(NamedTuple):

@@ -11,9 +11,10 @@ from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.tally import Tally
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.capture.facts import Facts
-from ebpfprof.events import Account, Event, FileSource, Steering
+from ebpfprof.events import Account, Event, FileSource, ProcessMemory, Steering
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
+from ebpfprof.runtimes.host import Host
 from ebpfprof.symbols.kernel import lines_for
 from ebpfprof.unwind.outcome import METHODS
 from ebpfprof.unwind.walk import Unwinder
@@ -37,13 +38,19 @@ class Result(NamedTuple):
 
 class Pipeline:
     def __init__(
-        self, files: FileSource, steering: Steering | None, options: UnwindOptions, mode: Mode
+        self,
+        files: FileSource,
+        steering: Steering | None,
+        options: UnwindOptions,
+        mode: Mode,
+        memory: ProcessMemory | None = None,
     ) -> None:
+        self.host = Host(memory, steering, options.with_lines)
         self._files = files
         self._images = Images(files, options.debug_search())
         unwinder = Unwinder(options.methods)
         names = SiteNames(self._images, unwinder, options.with_lines)
-        self._tally = Tally(self._images, unwinder, steering, mode, names)
+        self._tally = Tally(self._images, unwinder, self.host, mode, names)
 
     def feed(self, events: Iterable[Event]) -> None:
         self._tally.add_all(events)
@@ -51,6 +58,7 @@ class Pipeline:
     def finish(self, facts: Facts) -> Result:
         mode, names = self._tally.mode, self._tally.names
         account = mode.finish(facts.clock_start, facts.clock_start + facts.duration_ns)
+        account = account._replace(lines=[*account.lines, *self.host.notes])
         ledger = mode.book.take_ledger()
         names.name_all()
         kernel = KernelSource(self._kernel_lines_for, self._files.kernel_build_id)
@@ -65,6 +73,7 @@ class Pipeline:
         return Result(profile, names.method_use, account)
 
     def close(self) -> None:
+        self._tally.residents.close()
         self._images.close()
 
     def _kernel_lines_for(self, addresses: list[int]) -> list[bytes]:

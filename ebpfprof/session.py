@@ -9,14 +9,19 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self
 
 from ebpfprof.aggregate.book import Mode
+from ebpfprof.aggregate.rehearsal import Rehearsal
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
+from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.raw.memory import WitnessedMemory
 from ebpfprof.capture.targets import Target
 from ebpfprof.events import Event, Sample
 from ebpfprof.modes import mode_for
 from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
+from ebpfprof.process.images import Images
+from ebpfprof.runtimes.host import Host
 
 if TYPE_CHECKING:
     from ebpfprof.capture.raw.writer import RawWriter
@@ -26,6 +31,7 @@ if TYPE_CHECKING:
 _READ_INTERVAL_S = 0.2
 # The first reads come sooner, so that even a brief command is met while its files are there.
 _FIRST_READ_S = 0.01
+_LEARNING_READ_S = 0.025  # what a runtime keeps in memory is lost with its process
 _EVENTS_AT_ONCE = 16
 _ECHO_S = 1.0  # timeout(1) and the like send their signal twice
 
@@ -62,10 +68,17 @@ class Session:
             self._capture = LiveCapture(target, options, self._files, search, cleanup, planner)
             self._kernel_side = cleanup.pop_all()
         self.options = options._replace(loader=self._capture.loader)
+        self._memory = WitnessedMemory(LiveMemory(search.note))
+        self._stages: Pipeline | Rehearsal
         self._pipeline: Pipeline | None = None
+        steering = self._capture.steering
         if unwind:
-            steering = self._capture.steering
-            self._pipeline = Pipeline(self._files, steering, unwind, mode or mode_for(options))
+            mode = mode or mode_for(options)
+            self._stages = self._pipeline = Pipeline(
+                self._files, steering, unwind, mode, self._memory
+            )
+        else:
+            self._stages = Rehearsal(Images(self._files), Host(self._memory, steering, True))
         self._raw: RawWriter | None = None
         self._batch: Iterator[Event] | None = None  # one that has been begun
         self._started_at_ns = self._start_ns = 0
@@ -75,14 +88,14 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         with closing(self._files), self._kernel_side:
-            if self._pipeline:
-                self._pipeline.close()
+            self._stages.close()
 
     def save_to(self, file: BinaryIO) -> None:
         """Before `run`."""
         from ebpfprof.capture.raw.writer import RawWriter  # noqa: PLC0415 - most runs need none
 
         self._raw = RawWriter(file, self._files)
+        self._memory.witness = self._raw.save_memory
 
     def start(self) -> None:
         """The last step that can be refused, by a command that will not run."""
@@ -140,6 +153,8 @@ class Session:
                 return Stop.TARGET_EXITED
             running -= ready
             self._read_for_a_while()
+            if self._stages.host.is_learning:
+                interval, self._stages.host.is_learning = min(interval, _LEARNING_READ_S), False
         return Stop.DURATION
 
     def _read_the_rest(self, requests: StopRequests | None) -> int:
@@ -159,9 +174,11 @@ class Session:
         while time.monotonic() < deadline:
             events = list(islice(batch, _EVENTS_AT_ONCE))
             if self._raw:
-                self._raw.save(events)
-            if self._pipeline:
-                self._pipeline.feed(events)
+                for event in events:  # a replay needs the memory that one has read before it
+                    self._stages.feed((event,))
+                    self._raw.save((event,))
+            else:
+                self._stages.feed(events)
             if len(events) < _EVENTS_AT_ONCE:
                 self._batch = None
                 return

@@ -14,9 +14,11 @@ _PAGE_BYTES = 4096
 _ADDRESS_MASK = (1 << 64) - 1
 
 
-def locate(image: Image | None, addresses: list[int], with_lines: bool) -> list[Location]:
-    if image is None:
-        return [Location(UNMAPPED, None, address & _ADDRESS_MASK) for address in addresses]
+def unmapped(address: int) -> Location:
+    return Location(UNMAPPED, None, address & _ADDRESS_MASK)
+
+
+def locate(image: Image, addresses: list[int], with_lines: bool) -> list[Location]:
     if not addresses:
         return []
     with closing(FrameFinder(image, with_lines)) as finder:

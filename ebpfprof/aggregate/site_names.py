@@ -1,6 +1,6 @@
 """The location of every site, found an image at a time."""
 
-from ebpfprof.aggregate.locations import locate, locations_of
+from ebpfprof.aggregate.locations import locate, locations_of, unmapped
 from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
@@ -29,7 +29,7 @@ class SiteNames:
     def name_all(self) -> None:
         for image in self._images.least_lately_used():
             self.name(image)
-        self._name(None, list(self._unwinder.table.outside_images.values()))
+        self._name(None, self._unwinder.table.without_image())
 
     def _name(self, image: Image | None, sites: list[Site]) -> None:
         locations = self._locate(image, sites)
@@ -43,13 +43,15 @@ class SiteNames:
             return []
         if image:
             self._images.mend(image)
+            locations = self._look_up(image, [site.address for site in sites])
+        else:
+            locations = [site.location or unmapped(site.address) for site in sites]
         self._make_room()
-        locations = self._look_up(image, [site.address for site in sites])
         for site, location in zip(sites, locations, strict=True):
             self.by_site_number[site.number] = location
         return locations
 
-    def _look_up(self, image: Image | None, addresses: list[int]) -> list[Location]:
+    def _look_up(self, image: Image, addresses: list[int]) -> list[Location]:
         return locate(image, addresses, self._with_lines)
 
     def _make_room(self) -> None:
@@ -90,7 +92,5 @@ class LastingNames(SiteNames):
             kept[number] = self.by_site_number[number]
         self.by_site_number = kept
 
-    def _look_up(self, image: Image | None, addresses: list[int]) -> list[Location]:
-        if image is None:
-            return super()._look_up(image, addresses)
+    def _look_up(self, image: Image, addresses: list[int]) -> list[Location]:
         return locations_of(image, addresses, self.shelf.frames_at(image, addresses))

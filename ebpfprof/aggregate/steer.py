@@ -4,7 +4,7 @@ from typing import Final
 
 from ebpfprof.events import Sample, Steering
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.walk import Walk
+from ebpfprof.unwind.walker import Walk
 
 _SLACK_ABOVE_ROOT: Final = 4 << 10
 _SLACK_ABOVE_FAILURE: Final = 32 << 10  # other walks on that stack may get further

@@ -6,10 +6,12 @@ from typing import Final
 from ebpfprof.aggregate.book import Mode, Stack
 from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.steer import steer
-from ebpfprof.events import Event, Exited, Note, Sample, Steering
+from ebpfprof.events import Event, Exited, Note, Sample
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.table import ProcessTable
+from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.residents import Residents
 from ebpfprof.unwind.walk import Unwinder
 
 # These go by the events' own clock, so that a replay does just what the recording did.
@@ -24,7 +26,7 @@ class Tally:
         self,
         images: Images,
         unwinder: Unwinder,
-        steering: Steering | None,
+        host: Host,
         mode: Mode,
         names: SiteNames,
     ) -> None:
@@ -32,8 +34,9 @@ class Tally:
         self.names = names
         self._images = images
         self._unwinder = unwinder
-        self._steering = steering
+        self._steering = host.steering
         self.processes = ProcessTable(images)
+        self.residents = Residents(self.processes, host)
         self._exited: set[int] = set()  # threads, since the last sweep
         self._sweep_due: i64 = 0
         self._retirement_due: i64 = 0
@@ -46,6 +49,7 @@ class Tally:
                 self.mode.note(event)
             else:
                 self.processes.apply(event)
+                self.residents.follow(event)
                 self.mode.follow(event)
                 if isinstance(event, Exited):
                     self._exited.add(event.tid)
@@ -56,7 +60,9 @@ class Tally:
         images = self._images
         images.now = sample.time
         space = self.processes.space_of(sample.thread.pid)
-        walk = self._unwinder.walk(sample, space)
+        walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
+        if space.unmet and self.residents.meet(space):
+            walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
         if walk.sites and self._steering is not None:
             steer(self._steering, sample, walk)
 

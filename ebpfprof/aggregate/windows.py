@@ -7,8 +7,8 @@ from ebpfprof.aggregate.builder import Builder
 from ebpfprof.aggregate.kernel_locations import KernelSource
 from ebpfprof.aggregate.site_names import LastingNames
 from ebpfprof.aggregate.tally import Tally
-from ebpfprof.events import Steering
 from ebpfprof.process.images import Image, Images
+from ebpfprof.runtimes.host import Host
 from ebpfprof.unwind.walk import Unwinder
 
 # A generation ends with either. Sites and images that none of its stacks has held end with it.
@@ -21,15 +21,14 @@ class Windows:
         self,
         images: Images,
         unwinder: Unwinder,
-        steering: Steering,
+        host: Host,
         mode: WindowedMode,
-        with_lines: bool,
     ) -> None:
         self._images = images
         self._unwinder = unwinder
         self._mode = mode
-        self._names = LastingNames(images, unwinder, with_lines)
-        self.tally = Tally(images, unwinder, steering, mode, self._names)
+        self._names = LastingNames(images, unwinder, host.with_lines)
+        self.tally = Tally(images, unwinder, host, mode, self._names)
         self._age = 0  # of the generation, in windows
         self._in_use: set[int] = set()  # the numbers of its sites
 
@@ -58,6 +57,7 @@ class Windows:
         self._names.shelf.clear()
 
     def close(self) -> None:
+        self.tally.residents.close()
         self._names.shelf.clear()
 
     def _held_by_the_mode(self) -> set[int]:

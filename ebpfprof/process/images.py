@@ -27,6 +27,7 @@ class Image:
         self.is_unreadable = is_unreadable
         self.used_at: i64 = 0
         self.is_retired = False
+        self.is_plain = False  # known to hold no language runtime
 
     def retire(self) -> None:
         if self.tables:
@@ -41,7 +42,9 @@ class Image:
 
     def first_load_bias(self) -> int:
         """Run-time minus link address, in the first process in which the image was seen."""
-        mapped = self._first_mapping
+        return self.load_bias(self._first_mapping)
+
+    def load_bias(self, mapped: Mapped) -> int:
         mapped_end = mapped.file_offset + mapped.end - mapped.start
         bias = mapped.start - mapped.file_offset
         for segment in self.elf.code_segments() if self.elf else []:

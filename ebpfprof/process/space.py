@@ -28,6 +28,8 @@ class AddressSpace:
         self.cgroup = ""
         self.has_run = False  # whether a sample has shown a PC in it
         self.return_trap: i64 = -1  # where functions with a uretprobe return to
+        self.unmet: list[tuple[Mapping, Image]] = []  # to be searched for language runtimes
+        self._met: set[Image] = set()
         self._images = images
         self._mappings: list[Mapping] = []  # sorted, and never overlapping
         self._unreadable: dict[Mapping, Image] = {}
@@ -64,6 +66,7 @@ class AddressSpace:
         self.program = None
         self._mappings = []
         self._unreadable.clear()
+        self._met.clear()
 
     def size(self) -> int:
         return len(self._mappings)
@@ -83,6 +86,9 @@ class AddressSpace:
         if image is None or image.is_retired:
             image = self._open(mapping)
         image.used_at = self._images.now
+        if not image.is_plain and image not in self._met:
+            self._met.add(image)
+            self.unmet.append((mapping, image))
         return image
 
     def _open(self, mapping: Mapping) -> Image:

@@ -20,6 +20,7 @@ MEANINGS = {
     "probed": "another tool's uprobe hides the caller; record while that tool is not running",
     "unsupported-cpu": "the process runs code for a CPU that ebpfprof cannot unwind",
     "not-captured": "the event was counted, but its stack could not be copied in time",
+    "runtime-unreadable": "the language runtime's records were changing, or already gone",
 }
 
 

@@ -30,6 +30,7 @@ class Outcome(StrEnum):
     PROBED = "probed"
     UNSUPPORTED_CPU = "unsupported-cpu"
     NOT_CAPTURED = "not-captured"
+    RUNTIME_UNREADABLE = "runtime-unreadable"
 
     @property
     def is_failure(self) -> bool:

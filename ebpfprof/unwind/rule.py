@@ -28,6 +28,7 @@ class Rule:
         self.row: Row | None = None
         self.return_register: i64 = 0
         self.is_signal_frame = False  # so the caller was interrupted, maybe on another stack
+        self.switches_stacks = False  # so the caller's SP may be lower
         self.is_guess = False  # so the return address counts only if a call precedes it
         self.is_frame_record = False  # which does not say what else the function saved
         self.alternative: Rule | None = None  # another compiler's frame record

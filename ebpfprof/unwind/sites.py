@@ -5,6 +5,7 @@ from typing import Final
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.native import i32, i64
 from ebpfprof.process.images import Image
+from ebpfprof.profile.model import Location
 from ebpfprof.unwind.methods import Methods, Refusals
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
@@ -33,6 +34,9 @@ class Site:
         self.offset: i64 = -1  # in the file
         self.is_believable: bool | None = None  # found out on need
         self.last_caller: Site | None = None
+        # For those that a runtime has made and named, and which are numbered when they are used:
+        self.location: Location | None = None
+        self.generation: i64 = -1  # in which the number holds
 
 
 _RETIRED: Final = Site(-1, None, 0, ending_rule(Outcome.BAD_PC))
@@ -43,7 +47,9 @@ class SiteTable:
 
     def __init__(self) -> None:
         self.sites: list[Site] = []
-        self.outside_images: dict[int, Site] = {}
+        self._unmapped: dict[int, Site] = {}
+        self._named: dict[tuple[object, ...], Site] = {}
+        self._generation: i64 = 0
         self._free: list[int] = []  # numbers, the lowest last
 
     def add(self, image: Image | None, address: int, rule: Rule) -> Site:
@@ -54,12 +60,32 @@ class SiteTable:
         site = self.sites[number] = Site(number, image, address, rule)
         return site
 
+    def enter(self, site: Site) -> None:
+        """Numbers a runtime's site. Those that read alike share a number, in whichever process."""
+        location = site.location
+        if location is None:
+            return
+        if site.generation != self._generation:
+            inlined = [(line.function, line.number) for line in location.inlined]
+            key = (location.mapping, location.function, location.line, *inlined)
+            shared = self._named.get(key)
+            if shared is None:
+                shared = self._named[key] = self.add(None, 0, site.rule)
+                shared.location = location
+            site.number, site.generation = shared.number, self._generation
+        self.sites[site.number].steps += 1
+
+    def without_image(self) -> list[Site]:
+        return [*self._unmapped.values(), *self._named.values()]
+
     def images(self) -> set[Image]:
         return {site.image for site in self.sites if site.image is not None}
 
     def keep_only(self, numbers: set[int]) -> None:
         """No stack may hold any other number, since those are given out again."""
-        self.outside_images = _only(numbers, self.outside_images)
+        self._unmapped = _only(numbers, self._unmapped)
+        self._named = {k: site for k, site in self._named.items() if int(site.number) in numbers}
+        self._generation += 1
         del self.sites[max(numbers, default=-1) + 1 :]
         self._free = [n for n in range(len(self.sites) - 1, -1, -1) if n not in numbers]
         for number in self._free:
@@ -74,16 +100,16 @@ class SiteTable:
             site.last_caller = None
 
     def unmapped(self, pc: int) -> Site:
-        if pc not in self.outside_images:
-            self.outside_images[pc] = self.add(None, pc, ending_rule(Outcome.BAD_PC))
-        return self.outside_images[pc]
+        if pc not in self._unmapped:
+            self._unmapped[pc] = self.add(None, pc, ending_rule(Outcome.BAD_PC))
+        return self._unmapped[pc]
 
 
 class ImageSites:
     """One image's sites by file offset, which may carry the Thumb bit."""
 
     def __init__(self, image: Image, arch: Arch, methods: Methods, table: SiteTable) -> None:
-        self._image = image
+        self.image = image
         self._arch = arch
         self._flag_mask: i64 = arch.instruction_set_mask
         self._methods = methods
@@ -109,7 +135,7 @@ class ImageSites:
     def caller_of(self, callee: Site, offset: i64) -> Site:
         """The site of a return address. Most are the same as the last time."""
         site = callee.last_caller
-        if site is not None and site.offset == offset and site.image is self._image:
+        if site is not None and site.offset == offset and site.image is self.image:
             return site
         site = self._returns.get(offset)
         if site is None:
@@ -129,14 +155,14 @@ class ImageSites:
     def is_believable(self, site: Site) -> bool:
         """Whether a guess may lead here: only behind a call, where we can read the code."""
         if site.is_believable is None:
-            elf, address = self._image.elf, site.address + 1 | int(site.offset & self._flag_mask)
+            elf, address = self.image.elf, site.address + 1 | int(site.offset & self._flag_mask)
             site.is_believable = elf is None or self._arch.follows_call(elf.read_at, address)
         return site.is_believable
 
     def _at_pc(self, offset: i64) -> Site:
         flag = offset & self._flag_mask
         refusals: Refusals = {}
-        pc = self._image.address_of(offset - flag)
+        pc = self.image.address_of(offset - flag)
         site = self._add(pc, self._methods.at_pc(pc, flag, refusals), refusals)
         site.may_be_newborn = self._methods.may_be_newborn(pc)
         return site
@@ -144,7 +170,7 @@ class ImageSites:
     def _at_return_address(self, offset: i64) -> Site:
         flag = offset & self._flag_mask
         refusals: Refusals = {}
-        address = self._image.address_of(offset - flag - 1) + 1  # it may end its segment
+        address = self.image.address_of(offset - flag - 1) + 1  # it may end its segment
         rule, is_trampoline = self._methods.at_return_address(address, flag, refusals)
         site = self._add(address if is_trampoline else address - 1, rule, refusals)
         site.offset = offset
@@ -153,7 +179,7 @@ class ImageSites:
         return site
 
     def _add(self, address: int, rule: Rule, refusals: Refusals) -> Site:
-        site, elf = self._table.add(self._image, address, rule), self._image.elf
+        site, elf = self._table.add(self.image, address, rule), self.image.elf
         site.refusals = refusals or None
         if elf is not None and elf.entry:
             entry = elf.entry & ~int(self._flag_mask)

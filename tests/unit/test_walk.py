@@ -13,7 +13,7 @@ from ebpfprof.arch.x86_64 import RBP, RIP, RSP
 from ebpfprof.symbols.native import name_addresses
 from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.walk import MAX_FRAMES
+from ebpfprof.unwind.walker import MAX_FRAMES
 
 from support import synthetic
 from support.synthetic import BASE, SP

@@ -26,6 +26,7 @@ MAPPED = Struct("<qIQQQI")  # time, pid, start, end, file offset, file number; t
 TASK = Struct("<qIII")  # time, pid, tid, parent
 PLACED = Struct("<qI")  # time, pid; then the path
 NOTE = Struct("<qiiiiqq")  # time, pid, tid, kind, detail, value, token; then the data
+MEMORY = Struct("<IQI")  # pid, address, size; then the bytes, unless they could not be read
 
 _CHECKED_BYTES = 64 << 10
 
@@ -43,6 +44,7 @@ class Kind(IntEnum):
     KERNEL_BUILD_ID = 10
     PLACED = 11
     NOTE = 12
+    MEMORY = 13
 
 
 class Fingerprint(NamedTuple):

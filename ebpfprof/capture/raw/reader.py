@@ -13,6 +13,7 @@ from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.files import SavedFiles
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
+from ebpfprof.capture.raw.memory import SavedMemory
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import (
     Event,
@@ -35,6 +36,7 @@ _DAMAGE = (zlib.error, struct.error, EOFError, ValueError, LookupError, TypeErro
 
 class RawReader:
     def __init__(self, file: BinaryIO, name: str, files: SavedFiles) -> None:
+        self.memory = SavedMemory()  # as it was read for the latest event
         self._file = file
         self._name = name
         self._files = files
@@ -55,6 +57,8 @@ class RawReader:
             for kind, payload in self._unread:
                 if (event := self._decode(kind, payload)) is not None:
                     yield event
+                    if isinstance(event, Exited) and event.tid == event.pid:
+                        self.memory.forget(event.pid)
             self._is_whole = True
         except _DAMAGE:
             pass
@@ -138,6 +142,9 @@ class RawReader:
             case Kind.PLACED:
                 time, pid = layout.PLACED.unpack_from(payload)
                 return Placed(time, pid, os.fsdecode(payload[layout.PLACED.size :]))
+            case Kind.MEMORY:
+                pid, address, size = layout.MEMORY.unpack_from(payload)
+                self.memory.add(pid, address, size, payload[layout.MEMORY.size :])
             case Kind.FACTS:
                 self._facts = layout.decode_facts(payload)
             case Kind.FILE:

@@ -45,6 +45,10 @@ class RawWriter:
         for event in events:
             self._save(event)
 
+    def save_memory(self, pid: int, address: int, size: int, data: bytes) -> None:
+        """Before the event for whose sake it was read."""
+        self._record(Kind.MEMORY, layout.MEMORY.pack(pid, address, size) + data)
+
     def checkpoint(self, facts: Facts) -> None:
         """A file that is cut later still holds all up to here."""
         self._record(Kind.FACTS, layout.encode_facts(facts))
@@ -132,6 +136,6 @@ def _encode_sample(sample: Sample) -> bytes:
         *(sample.initial_sp, sample.cut_at, sample.machine, *map(len, parts)),
     )
     hidden = [Window(0, sample.hidden_returns)] if sample.hidden_returns else []
-    for window in (*hidden, *sample.windows):
+    for window in (*hidden, *sample.windows, *sample.asides):
         parts += [layout.WINDOW.pack(window.address, len(window.data)), window.data]
     return b"".join([head, *parts])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ebpfprof.capture import procfs, waits
 from ebpfprof.capture.instruments import Rig
 from ebpfprof.capture.records import SAMPLE_BYTES
-from ebpfprof.events import NO_USER_STACK, Sample, Window
+from ebpfprof.events import NO_USER_STACK, SLEEPER, Sample, Window
 
 _BYTES_BELOW_SP = 128  # as in bpf/user_stack.h
 _KERNEL_FRAME = re.compile(rb"\] (\S+)\+0x(\w+)/")
@@ -52,6 +52,7 @@ class Sleepers:
         end = min(top for top in (sample.initial_sp, thread_top, limit) if top >= sp)
         sample.cut_at = limit if end == limit else 0
         sample.windows = _read_memory(sample.thread.tid, start, end)
+        sample.asides = [Window(SLEEPER, pack("<Q", thread_top))]
         self._decoder.stack_bytes += sum(len(window.data) for window in sample.windows)
 
 

@@ -1,0 +1,56 @@
+"""Stands in for the tally when only a raw capture is wanted.
+
+A runtime's frames take the process's memory, which a replay will not have. So the stacks of
+such processes are walked all the same, and the capture keeps what that reads.
+"""
+
+from collections.abc import Iterable
+
+from ebpfprof.events import Event, Note, Sample
+from ebpfprof.process.images import Images
+from ebpfprof.process.table import ProcessTable
+from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.residents import Residents
+from ebpfprof.unwind.walk import Unwinder
+
+_MAX_SITES = 100_000
+
+
+class Rehearsal:
+    def __init__(self, images: Images, host: Host) -> None:
+        self.host = host
+        self._images = images
+        self._unwinder = Unwinder()
+        self._processes = ProcessTable(images)
+        self._residents = Residents(self._processes, host)
+
+    def feed(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if isinstance(event, Sample):
+                self._walk(event)
+            elif not isinstance(event, Note):
+                self._processes.apply(event)
+                self._residents.follow(event)
+            self._stay_within_bounds()
+
+    def close(self) -> None:
+        self._residents.close()
+        self._images.close()
+
+    def _walk(self, sample: Sample) -> None:
+        self._images.now = sample.time
+        residents, space = self._residents, self._processes.space_of(sample.thread.pid)
+        residents.look_into(space, space.program)
+        if residents.of(space.pid):
+            self._unwinder.walk(sample, space, residents.of(space.pid))
+            if residents.meet(space):
+                self._unwinder.walk(sample, space, residents.of(space.pid))
+
+    def _stay_within_bounds(self) -> None:
+        if len(self._images) > self._images.limit:
+            images = self._images.least_lately_used()[: len(self._images) // 2]
+            for image in images:
+                self._unwinder.forget(image)
+            self._images.retire(images)
+        if len(self._unwinder.table.sites) > _MAX_SITES:
+            self._unwinder.keep_only(set())

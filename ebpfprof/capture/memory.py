@@ -1,0 +1,31 @@
+"""Reads the memory of running processes, which notice nothing."""
+
+import ctypes
+import errno
+from collections.abc import Callable
+from struct import Struct
+
+from ebpfprof.capture import procfs
+from ebpfprof.capture.syscalls import libc
+
+_IOVEC = Struct("@PN")
+_ONE, _NO_FLAGS = ctypes.c_ulong(1), ctypes.c_ulong(0)
+_ADDRESS_LIMIT = 1 << 8 * ctypes.sizeof(ctypes.c_void_p)
+
+
+class LiveMemory:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        if address + size > _ADDRESS_LIMIT:
+            return b""
+        data = ctypes.create_string_buffer(size)
+        ours, theirs = _IOVEC.pack(ctypes.addressof(data), size), _IOVEC.pack(address, size)
+        count = libc.process_vm_readv(pid, ours, _ONE, theirs, _ONE, _NO_FLAGS)
+        if count < 0 and ctypes.get_errno() == errno.ESRCH:
+            for tid in procfs.thread_ids(pid)[1:2]:  # the main thread may have gone first
+                count = libc.process_vm_readv(tid, ours, _ONE, theirs, _ONE, _NO_FLAGS)
+        if count < 0 and ctypes.get_errno() == errno.EPERM:
+            self._note("Some managed frames lack names: reading them takes CAP_SYS_PTRACE.")
+        return data.raw if count == size else b""

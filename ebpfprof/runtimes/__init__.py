@@ -1,0 +1,1 @@
+"""Language runtimes. Each is a module or a package with a function `recognise`; see `signs`."""

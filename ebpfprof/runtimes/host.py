@@ -1,0 +1,58 @@
+"""All that a runtime may ask about the process that it runs in."""
+
+from collections.abc import Callable, Sequence
+
+from ebpfprof.events import ProcessMemory, Steering
+from ebpfprof.process.space import Mapping
+from ebpfprof.profile import model
+from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.runtime import Runtime
+from ebpfprof.unwind.sites import Site
+
+_MAX_READ_BYTES = 16 << 20
+_MAX_NOTES = 20
+_MAPPINGS = {path: model.Mapping(path, 0, 0, 0, "") for path in model.MANAGED_PATHS}
+
+
+class Host:
+    """The machine on which the processes run, or the raw capture that stands for it."""
+
+    def __init__(
+        self, memory: ProcessMemory | None, steering: Steering | None, with_lines: bool
+    ) -> None:
+        self.steering = steering
+        self.with_lines = with_lines
+        self.notes: dict[str, None] = {}  # a set that keeps its order
+        # Set while there is much to learn that will be gone with the process.
+        self.is_learning = False
+        self._memory = memory
+
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        """All of it or nothing. It is read now, which is later than the sample at hand."""
+        if self._memory is None or not (0 < size <= _MAX_READ_BYTES and 0 < address < 1 << 60):
+            return b""
+        self.is_learning = True
+        return self._memory.read(pid, address, size)
+
+    def word(self, pid: int, address: int) -> int:
+        """64 bits, or 0 if they cannot be read."""
+        return int.from_bytes(self.read(pid, address, 8), "little")
+
+    def note(self, line: str) -> None:
+        """Tells the user, once."""
+        if len(self.notes) < _MAX_NOTES:
+            self.notes[line] = None
+
+    def site(self, path: str, lines: Sequence[model.Line], rule: Rule) -> Site:
+        """For code that no file names. `path` is one of MANAGED_PATHS; `lines` run outward."""
+        outer, site = lines[-1], Site(-1, None, 0, rule)
+        if self.with_lines:
+            function, number, inlined = outer.function, outer.number, tuple(lines[:-1])
+        else:
+            function, number, inlined = outer.function._replace(file="", start_line=0), 0, ()
+        site.location = model.Location(function, _MAPPINGS[path], 0, number, inlined)
+        return site
+
+
+# Starts a runtime for a pid, given the mapping of the file in which it was recognised.
+Attach = Callable[[Host, int, Mapping], Runtime | None]

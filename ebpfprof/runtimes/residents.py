@@ -1,0 +1,109 @@
+"""The runtimes of every process, found by their files and followed through fork and exec."""
+
+from importlib import import_module
+from typing import Final
+
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.events import Forked, Mapped, ProcessEvent
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.table import ProcessTable
+from ebpfprof.runtimes.host import Attach, Host
+from ebpfprof.runtimes.signs import SIGNS
+from ebpfprof.unwind.runtime import Runtime
+
+_NONE: Final[list[Runtime]] = []
+
+
+class _Household:
+    def __init__(self, space: AddressSpace) -> None:
+        self.space = space
+        self.by_rank: dict[int, Runtime] = {}  # which is the place of its sign
+        self.runtimes: list[Runtime] = []
+
+    def add(self, rank: int, runtime: Runtime) -> None:
+        self.by_rank[rank] = runtime
+        self.runtimes = [self.by_rank[each] for each in sorted(self.by_rank)]
+
+
+class Residents:
+    def __init__(self, processes: ProcessTable, host: Host) -> None:
+        self._processes = processes
+        self._host = host
+        self._households: dict[int, _Household] = {}
+        self._recognised: dict[Image, dict[int, Attach]] = {}
+
+    def of(self, pid: int) -> list[Runtime]:
+        household = self._households.get(pid)
+        return household.runtimes if household else _NONE
+
+    def follow(self, event: ProcessEvent) -> None:
+        """Right after the process table."""
+        space, household = self._processes.space_of(event.pid), self._households.get(event.pid)
+        if household and not (household.space is space and self._processes.has(event.pid)):
+            self._end(event.pid)
+        if isinstance(event, Mapped):
+            for runtime in self.of(event.pid):
+                runtime.follow(event)
+            if any(sign.fits_path(event.path) for sign in SIGNS):
+                self.look_into(space, space.find(event.start))
+        elif isinstance(event, Forked) and event.parent != event.pid:
+            self._inherit(space, self._households.get(event.parent))
+
+    def look_into(self, space: AddressSpace, mapping: Mapping | None) -> None:
+        if mapping is not None:
+            space.image_of(mapping)
+            self.meet(space)
+
+    def meet(self, space: AddressSpace) -> bool:
+        """Looks at the files that are new to a process. True if one held a new runtime."""
+        before = len(self.of(space.pid))
+        while space.unmet:
+            mapping, image = space.unmet.pop()
+            for rank, attach in self._recognise(image).items():
+                household = self._households.get(space.pid)
+                if household is None or rank not in household.by_rank:
+                    self._add(space, rank, attach(self._host, space.pid, mapping))
+        return len(self.of(space.pid)) > before
+
+    def close(self) -> None:
+        for pid in list(self._households):
+            self._end(pid)
+
+    def _recognise(self, image: Image) -> dict[int, Attach]:
+        if image in self._recognised:
+            return self._recognised[image]
+        found: dict[int, Attach] = {}
+        for rank, sign in enumerate(SIGNS):
+            try:
+                if sign.fits(image):
+                    module = import_module(f"ebpfprof.runtimes.{sign.module}")
+                    if attach := module.recognise(image, self._host.note):
+                        found[rank] = attach
+            except BadFileError as error:
+                self._host.note(f"{image.path} shows native frames only: {error}.")
+        if found:
+            self._recognised = {k: v for k, v in self._recognised.items() if not k.is_retired}
+            self._recognised[image] = found
+        image.is_plain = not found
+        return found
+
+    def _inherit(self, child: AddressSpace, parent: _Household | None) -> None:
+        if parent is not None:
+            for rank, runtime in parent.by_rank.items():
+                self._add(child, rank, runtime.forked(child.pid))
+
+    def _add(self, space: AddressSpace, rank: int, runtime: Runtime | None) -> None:
+        if runtime is None:
+            return
+        if not self._processes.has(space.pid):  # so no event would ever end it
+            runtime.close()
+            return
+        if space.pid not in self._households:
+            self._households[space.pid] = _Household(space)
+        self._households[space.pid].add(rank, runtime)
+        self._host.is_learning = True
+
+    def _end(self, pid: int) -> None:
+        for runtime in self._households.pop(pid).runtimes:
+            runtime.close()

@@ -1,0 +1,27 @@
+"""What betrays each runtime. These tests are cheap, and a runtime is imported only if one holds."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ebpfprof.process.images import Image
+
+
+class Sign(NamedTuple):
+    """The module's `recognise(image, note)` looks closer, and returns a `host.Attach` or None."""
+
+    module: str
+    # Matches the paths of files that are met as soon as they are mapped. Any other file is met
+    # when it first shows in a stack.
+    paths: re.Pattern[str] | None = None
+    is_in: Callable[[Image], bool] | None = None
+
+    def fits_path(self, path: str) -> bool:
+        return self.paths is not None and self.paths.search(path) is not None
+
+    def fits(self, image: Image) -> bool:
+        return self.fits_path(image.path) or (self.is_in is not None and self.is_in(image))
+
+
+# A process's runtimes are asked about a frame in this order.
+SIGNS: tuple[Sign, ...] = ()

@@ -1,0 +1,69 @@
+"""The protocol by which a language runtime supplies a walk with rules and named frames."""
+
+from mypy_extensions import mypyc_attr
+
+from ebpfprof.events import Mapped, Sample
+from ebpfprof.native import i64
+from ebpfprof.unwind.frame import Registers, Stack
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.sites import ImageSites, Site
+
+
+class Cursor:
+    """The frame at which a walk stands."""
+
+    def __init__(
+        self, sample: Sample, registers: Registers, stack: Stack, sites: ImageSites
+    ) -> None:
+        self.sample = sample
+        self.registers = registers
+        self.stack = stack
+        self.pc: i64 = 0
+        self.sp: i64 = 0
+        self.is_interrupted = True  # or else the PC is a return address
+        self.sites = sites  # of the image that the PC lies in
+        self.offset: i64 = 0  # of the PC in that image
+        self.callee: Site | None = None
+
+    def native_site(self) -> Site:
+        """What the file's own tables make of the frame."""
+        if self.is_interrupted or self.callee is None:
+            return self.sites.interrupted_at(self.offset)
+        return self.sites.caller_of(self.callee, self.offset)
+
+
+class Trail:
+    """A finished walk, leaf first."""
+
+    def __init__(self, sites: list[Site], sps: list[int], outcome: Outcome) -> None:
+        self.sites = sites
+        self.sps = sps  # one for each site
+        self.outcome = outcome
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Runtime:
+    """One process's. A compiler answers `site_at`, and an interpreter `weave`."""
+
+    def site_at(self, cursor: Cursor) -> Site | None:
+        """None for a frame that is not this runtime's."""
+        return None
+
+    def rule_for(self, site: Site, cursor: Cursor) -> Rule:
+        """Asked right after `site_at`, since the way out of a frame may depend on its content."""
+        return site.rule
+
+    def weave(self, sample: Sample, trail: Trail) -> Trail | None:
+        """Adds the frames that have no place of their own on the machine's stack."""
+        return None
+
+    def follow(self, mapped: Mapped) -> None:
+        """The process has made more memory executable."""
+
+    def forked(self, pid: int) -> "Runtime | None":
+        """None if it is to be found anew in the child."""
+        return None
+
+    def close(self) -> None:
+        """The process has ended or started another program, or the recording is over."""

@@ -1,0 +1,242 @@
+"""The walk from a sample's leaf to its root. It knows rules, and not where they come from."""
+
+from typing import Final
+
+from ebpfprof.arch.descriptor import Arch
+from ebpfprof.events import Sample
+from ebpfprof.native import BytesWriter, i64, read_i64_le, write_i32_le
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.unwind.frame import Stack
+from ebpfprof.unwind.methods import Methods, root_cause
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.runtime import Cursor, Runtime, Trail
+from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
+from ebpfprof.unwind.step import Stepper
+
+MAX_FRAMES: Final = 16384
+
+_SITE_BYTES: Final = 4
+_ENTRY_FRAME_BYTES: Final = 32  # what _start may push
+_MAX_FRAME_BYTES: Final = 1 << 23  # a frame pointer further off than a whole stack is none
+_DOUBTFUL_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
+
+
+class Walk:
+    def __init__(self, sites: bytes, outcome: Outcome, first_sp: i64, last_sp: i64) -> None:
+        self.sites = sites  # their numbers, leaf first
+        self.outcome = outcome
+        self.first_sp = first_sp
+        self.last_sp = last_sp
+
+
+class Walker:
+    def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
+        self._arch = arch
+        self._word_size: i64 = arch.word_size
+        self._return_register: i64 = arch.return_register
+        self._methods = methods
+        self._table = table
+        self._stepper = Stepper(arch)
+        self._sites_by_image: dict[Image, ImageSites] = {}
+        self._sp: i64 = 0  # of the last frame recorded
+        self._runtimes: list[Runtime] = []
+        self._owner: Runtime | None = None  # of the frame at hand
+        self._trail: Trail | None = None  # kept only for runtimes
+
+    def walk(self, sample: Sample, space: AddressSpace, runtimes: list[Runtime]) -> Walk:
+        self._runtimes = runtimes
+        walk = self._walk(sample, space)
+        is_lone_native = len(walk.sites) == _SITE_BYTES and self._owner is None
+        if is_lone_native and walk.outcome in _DOUBTFUL_AT_A_LEAF:
+            trail = self._trail
+            if overruled := self._overrule_leaf(sample, space):
+                walk = overruled
+            else:
+                self._trail = trail
+        if self._trail is not None and walk.sites:
+            self._weave(sample, walk, self._trail)
+        return walk
+
+    def forget(self, image: Image) -> list[Site]:
+        sites = self._sites_by_image.pop(image, None)
+        return sites.all() if sites else []
+
+    def keep_only(self, numbers: set[int]) -> None:
+        for sites in self._sites_by_image.values():
+            sites.keep_only(numbers)
+
+    def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
+        stepper = self._stepper
+        stepper.start(sample)
+        first_sp = self._sp = stepper.registers.values[stepper.sp_register]
+        frames = BytesWriter()
+        self._owner = None
+        self._trail = Trail([], [], Outcome.COMPLETE) if self._runtimes else None
+        outcome = self._record_frames(sample, space, frames)
+        return Walk(frames.getvalue(), outcome, first_sp, self._sp)
+
+    def _weave(self, sample: Sample, walk: Walk, native: Trail) -> None:
+        trail, native.outcome = native, walk.outcome
+        for runtime in self._runtimes:
+            trail = runtime.weave(sample, trail) or trail
+        if trail is not native:
+            frames = BytesWriter()
+            for site in trail.sites:
+                self._table.enter(site)
+                write_i32_le(frames, site.number)
+            walk.sites, walk.outcome = frames.getvalue(), trail.outcome
+
+    def _overrule_leaf(self, sample: Sample, space: AddressSpace) -> Walk | None:
+        """Assembly can have a wrong table. The code replaces it only by reaching the root."""
+        stepper = self._stepper
+        stepper.start(sample)
+        pc = stepper.registers.values[stepper.pc_register]
+        mapping = space.find(pc)
+        if mapping is None:
+            return None
+        sites, offset = self._sites_in(space, mapping), pc + mapping.to_offset
+        site = sites.interrupted_at(offset)
+        by_table, by_code = site.rule, sites.second_opinion(site, offset)
+        if by_code is None:
+            return None
+        site.rule = by_code
+        walk = self._walk(sample, space)
+        if walk.outcome is not Outcome.COMPLETE or len(walk.sites) == _SITE_BYTES:
+            site.rule, site.failure = by_table, None
+            return None
+        site.refusals = {"dwarf": Outcome.TABLE_DISAGREES}
+        return walk
+
+    def _record_frames(self, sample: Sample, space: AddressSpace, frames: BytesWriter) -> Outcome:
+        stepper, stack = self._stepper, Stack(sample, self._word_size)
+        values = stepper.registers.values
+        pc = values[stepper.pc_register]
+        mapping = space.find(pc)
+        if mapping is None:
+            if sample.kernel_stack and not space.has_run:
+                return Outcome.KERNEL_ONLY  # the end of exec, with the old program's registers
+            self._record(frames, self._table.unmapped(pc))
+            return Outcome.BAD_PC
+        space.has_run = True
+        sites = self._sites_in(space, mapping)
+        offset = pc + mapping.to_offset
+        cursor = Cursor(sample, stepper.registers, stack, sites) if self._runtimes else None
+        site = self._site_at(cursor, sites, offset, None, True)
+        is_interrupted = True
+        if mapping.start == space.return_trap:
+            self._record(frames, site)
+            return Outcome.PROBED
+        if site.may_be_newborn and values[self._arch.syscall_result] == 0:
+            self._record(frames, site)
+            return Outcome.COMPLETE
+
+        for _ in range(MAX_FRAMES):
+            self._record(frames, site)
+            if not is_interrupted and self._is_entry_frame(site, sample):
+                return Outcome.COMPLETE
+            owner = self._owner
+            rule = owner.rule_for(site, cursor) if owner and cursor else site.rule
+            outcome = stepper.step(rule, stack, site.address)
+            if outcome is not None:
+                return self._explain(outcome, site, sample)
+
+            # A leaf may keep nothing on the stack, nor need a function that keeps its return
+            # address in a spare register. A signal may change stacks.
+            may_be_empty = is_interrupted or rule.return_register != self._return_register
+            pc, sp = values[stepper.pc_register], values[stepper.sp_register]
+            if sp < self._sp + (0 if may_be_empty else 1) and not (
+                rule.is_signal_frame or rule.switches_stacks
+            ):
+                return self._explain(Outcome.BAD_SP, site, sample)
+            is_interrupted = rule.is_signal_frame
+            if pc == space.return_trap:
+                pc = values[stepper.pc_register] = self._hidden_return(sample, sp)
+                if not pc:
+                    return Outcome.PROBED
+
+            instruction = pc if is_interrupted else pc - 1
+            if not mapping.start <= instruction < mapping.end:
+                mapping = space.find(instruction)
+                if mapping is None:
+                    return self._explain(Outcome.BAD_PC, site, sample)
+                sites = self._sites_in(space, mapping)
+            caller = self._site_at(cursor, sites, pc + mapping.to_offset, site, is_interrupted)
+            if stepper.has_guessed and caller.location is None and not sites.is_believable(caller):
+                return self._explain(Outcome.BAD_PC, site, sample)
+            site.steps += 1
+            site, self._sp = caller, sp
+        return Outcome.TOO_DEEP
+
+    def _site_at(
+        self,
+        cursor: Cursor | None,
+        sites: ImageSites,
+        offset: i64,
+        callee: Site | None,
+        is_interrupted: bool,
+    ) -> Site:
+        if cursor is not None:
+            values = self._stepper.registers.values
+            cursor.pc = values[self._stepper.pc_register]
+            cursor.sp = values[self._stepper.sp_register]
+            cursor.sites, cursor.offset = sites, offset
+            cursor.callee, cursor.is_interrupted = callee, is_interrupted
+            for runtime in self._runtimes:
+                if site := runtime.site_at(cursor):
+                    self._owner = runtime
+                    self._table.enter(site)
+                    return site
+            self._owner = None
+        if is_interrupted or callee is None:
+            return sites.interrupted_at(offset)
+        return sites.caller_of(callee, offset)
+
+    def _record(self, frames: BytesWriter, site: Site) -> None:
+        write_i32_le(frames, site.number)
+        if self._trail is not None:
+            self._trail.sites.append(site)
+            self._trail.sps.append(self._sp)
+
+    def _hidden_return(self, sample: Sample, callers_sp: i64) -> i64:
+        """The true one, of the function that has just been unwound. 0 if it is not known."""
+        pairs = sample.hidden_returns
+        for position in range(0, len(pairs) - 15, 16):
+            if 0 <= callers_sp - read_i64_le(pairs, position) <= self._word_size:
+                return read_i64_le(pairs, position + 8)
+        return 0
+
+    def _is_entry_frame(self, site: Site, sample: Sample) -> bool:
+        return site.is_entry_code and -8 <= sample.initial_sp - self._sp <= _ENTRY_FRAME_BYTES
+
+    def _explain(self, outcome: Outcome, site: Site, sample: Sample) -> Outcome:
+        """What it means that `site` leads to no caller."""
+        # Entry code has no return address. Where one would be, the kernel has put argc.
+        cfa = self._stepper.cfa
+        is_at_argc = 0 < sample.initial_sp == cfa - self._word_size
+        if self._is_entry_frame(site, sample) or (is_at_argc and not site.rule.is_frame_record):
+            return Outcome.COMPLETE
+        if outcome is Outcome.COPY_LIMIT and self._sp > sample.cut_at:
+            outcome = Outcome.STACK_UNREADABLE  # a signal frame has led to another stack
+        # If a guess fails, the cause is whatever made us guess, unless the copy just ran out.
+        is_cut = outcome is Outcome.COPY_LIMIT and cfa - self._sp < _MAX_FRAME_BYTES
+        # Or has a hole: what was read off the code and counts from SP seldom misses the stack.
+        is_hole = (
+            outcome is Outcome.STACK_UNREADABLE
+            and site.rule.base == self._arch.sp
+            and cfa <= sample.initial_sp
+        )
+        if is_cut or is_hole or not site.rule.is_guess:
+            return outcome
+        site.failure = Outcome.BAD_FP if site.rule.is_frame_record else outcome
+        return root_cause(site.refusals or {}) or site.failure
+
+    def _sites_in(self, space: AddressSpace, mapping: Mapping) -> ImageSites:
+        image = space.image_of(mapping)
+        sites = self._sites_by_image.get(image)
+        if sites is None:
+            methods = Methods(image, self._arch, self._methods)
+            sites = self._sites_by_image[image] = ImageSites(
+                image, self._arch, methods, self._table
+            )
+        return sites
