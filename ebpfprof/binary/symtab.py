@@ -94,6 +94,17 @@ class SymbolTable:
                 named.append(symbol)
         return named
 
+    def find(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+        strings, found = self.strings(), {}
+        wanted = {offset: name for name in names for offset in _places_of(name, strings)}
+        for row in self._rows(Allowance()) if wanted else ():
+            if row[0] in wanted:
+                is_64_bit = self._elf.word_size == 8
+                section, value, size = row[2:] if is_64_bit else (row[4], row[1], row[2])
+                if section != _SHN_UNDEF:
+                    found[wanted[row[0]]] = value, size
+        return found
+
     def _rows(self, allowance: Allowance) -> Iterator[tuple[int, ...]]:
         step = _SYMBOLS_PER_READ * self._layout.size
         end = min(self._table.offset + self._table.size, self._elf.size)
@@ -122,6 +133,12 @@ def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
     if section.kind not in (SHT_SYMTAB, SHT_DYNSYM) or section.size > _MAX_SYMBOLS_BYTES:
         return None
     return SymbolTable(elf, section, strings) if strings else None
+
+
+def find_symbols(elf: Elf, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+    """The addresses and sizes of those that the file exports, be they code or data."""
+    table = exported_symbols(elf) or first_table(elf, SHT_SYMTAB)
+    return table.find(names) if table else {}
 
 
 def own_symbols(elf: Elf) -> SymbolTable | None:
