@@ -3,46 +3,67 @@
 import errno
 import os
 import re
+from contextlib import suppress
+from struct import pack
 
-from ebpfprof.capture import procfs
+from ebpfprof.capture import bpf, procfs
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.syscalls import host_arch
 from ebpfprof.errors import ProfilerError
 
 OLDEST_KERNEL = (5, 10)
 
-_CAP_SYS_ADMIN = 21
-_NEEDED = {"CAP_BPF": 39, "CAP_PERFMON": 38}
+_LOCKDOWN = "/sys/kernel/security/lockdown"
+_CAPABILITIES = {
+    "CAP_DAC_OVERRIDE": 1,
+    "CAP_DAC_READ_SEARCH": 2,
+    "CAP_SYS_PTRACE": 19,
+    "CAP_SYS_ADMIN": 21,
+    "CAP_PERFMON": 38,
+    "CAP_BPF": 39,
+}
+_READ_KERNEL = [
+    (0xBF, 0xA1, 0, 0),  # probe_read_kernel(the stack - 8, 8, NULL)
+    (0x07, 0x01, 0, -8),
+    (0xB7, 0x02, 0, 8),
+    (0xB7, 0x03, 0, 0),
+    (0x85, 0x00, 0, 113),
+]
+_RETURN_0 = [(0xB7, 0x00, 0, 0), (0x95, 0x00, 0, 0)]
 
 
 def check_host(options: CaptureOptions) -> None:
     host_arch()
-    _check_kernel()
-    _check_proc()
-    _check_capabilities()
-    _check_frequency(options)
+    check_kernel()
+    check_proc()
+    check_capabilities()
+    check_frequency(options)
+    check_lockdown()
 
 
 def kernel_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
-def _check_kernel() -> None:
+def check_kernel() -> None:
     release = os.uname().release
     if kernel_version() < OLDEST_KERNEL:
         major, minor = OLDEST_KERNEL
         raise ProfilerError(f"Linux {release} is too old: ebpfprof needs {major}.{minor} or later")
 
 
-def _check_proc() -> None:
+def check_proc() -> None:
     if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
         raise ProfilerError("/proc does not show this PID namespace: run mount -t proc proc /proc")
 
 
-def _check_capabilities() -> None:
-    held = int(procfs.status_field("self", "CapEff"), 16)
-    missing = [name for name, bit in _NEEDED.items() if not held >> bit & 1]
-    if missing and not held >> _CAP_SYS_ADMIN & 1:
+def holds(capability: str) -> bool:
+    return bool(int(procfs.status_field("self", "CapEff"), 16) >> _CAPABILITIES[capability] & 1)
+
+
+def check_capabilities() -> None:
+    missing = [name for name in ("CAP_BPF", "CAP_PERFMON") if not holds(name)]
+    if missing and not holds("CAP_SYS_ADMIN"):
         raise ProfilerError(
             f"recording needs {' and '.join(missing)}: run with sudo, or grant CAP_BPF and "
             "CAP_PERFMON (and CAP_SYSLOG for kernel names, CAP_SYS_PTRACE and "
@@ -50,7 +71,7 @@ def _check_capabilities() -> None:
         )
 
 
-def _check_frequency(options: CaptureOptions) -> None:
+def check_frequency(options: CaptureOptions) -> None:
     try:
         limit = procfs.kernel_setting("perf_event_max_sample_rate")
     except FileNotFoundError:
@@ -60,6 +81,37 @@ def _check_frequency(options: CaptureOptions) -> None:
             f"this kernel allows at most {limit} samples a second: "
             "lower -F, or raise the sysctl kernel.perf_event_max_sample_rate"
         )
+
+
+def lockdown_mode() -> str:
+    """Empty where securityfs does not tell, as in most containers."""
+    with suppress(OSError), open(_LOCKDOWN) as file:
+        return file.read().partition("[")[2].partition("]")[0]
+    return ""
+
+
+def check_lockdown() -> None:
+    if lockdown_mode() == "confidentiality" or _verifier_forbids_kernel_reads():
+        raise ProfilerError(
+            "the kernel's lockdown keeps BPF from reading its memory: "
+            "boot with lockdown=integrity in place of lockdown=confidentiality"
+        )
+
+
+def load_trial_program(reads_kernel: bool = False) -> None:
+    """It is never run. Raises OSError if the kernel will not have it."""
+    code = b"".join(pack("<BBhi", *each) for each in _READ_KERNEL * reads_kernel + _RETURN_0)
+    os.close(bpf.load_program("trial", bpf.RAW_TRACEPOINT_PROGRAM, code))
+
+
+def _verifier_forbids_kernel_reads() -> bool:
+    try:
+        load_trial_program(reads_kernel=True)
+    except OSError as error:
+        with suppress(OSError):  # if it takes no program at all, the cause is another
+            load_trial_program()
+            return error.errno == errno.EINVAL
+    return False
 
 
 def explain_refusal(error: OSError) -> ProfilerError:

@@ -1,0 +1,159 @@
+"""The kernel, and what it lets this user do."""
+
+import errno
+import os
+import resource
+from contextlib import suppress
+
+from ebpfprof.capture import perf, preflight, procfs
+from ebpfprof.capture.cgroups.mounts import cgroup_mounts
+from ebpfprof.capture.layout import KERNEL_BTF, layout_from_btf
+from ebpfprof.capture.limits import lift_limit
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.syscalls import host_arch
+from ebpfprof.cli.doctor.checks import TroubleError, UntriedError
+from ebpfprof.errors import ProfilerError
+
+# The kernel gives the first namespaces fixed inode numbers.
+_FIRST_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
+_SECCOMP_FILTER = "2"
+
+
+def kernel() -> str:
+    arch = host_arch()
+    preflight.check_kernel()
+    return f"Linux {os.uname().release} on {arch.name}"
+
+
+def proc() -> str:
+    preflight.check_proc()
+    if _is_in_first_namespace("pid"):
+        return "shows the host's PID namespace"
+    return "shows a nested PID namespace, so --all and --pid reach only that"
+
+
+def privileges() -> str:
+    preflight.check_capabilities()
+    if not _is_in_first_namespace("user"):
+        raise TroubleError(
+            "capabilities count for nothing inside a user namespace",
+            "run on the host, or in a container that is not rootless and has --userns=host",
+        )
+    held = filter(preflight.holds, ("CAP_BPF", "CAP_PERFMON", "CAP_SYS_ADMIN"))
+    return f"user {os.geteuid()} with {', '.join(held)}"
+
+
+def bpf() -> str:
+    try:
+        load_a_program()
+    except OSError as error:
+        raise _refusal("bpf", error) from None
+    return "the kernel loaded a program"
+
+
+def load_a_program() -> None:
+    lift_limit(resource.RLIMIT_MEMLOCK)  # as a recording does
+    preflight.load_trial_program()
+
+
+def perf_events() -> str:
+    preflight.check_frequency(CaptureOptions(frequency=1))
+    paranoid = f"perf_event_paranoid is {procfs.kernel_setting('perf_event_paranoid')}"
+    try:
+        online = perf.cpus("online")
+    except OSError:
+        raise TroubleError("/sys does not list the CPUs", "mount -t sysfs sysfs /sys") from None
+    clock = CaptureOptions().trigger.config
+    try:
+        for cpu in online:
+            os.close(perf.open_event(perf.SOFTWARE, clock, cpu, perf.Flag.DISABLED))
+    except OSError as error:
+        if error.errno == errno.EACCES and procfs.kernel_setting("perf_event_paranoid") > 2:
+            cure = "grant CAP_SYS_ADMIN, or run sysctl kernel.perf_event_paranoid=2"
+            raise TroubleError(f"refused, since {paranoid}", cure) from None
+        raise _refusal("perf_event_open", error) from None
+    limit, usual = procfs.kernel_setting("perf_event_max_sample_rate"), CaptureOptions().frequency
+    if limit < usual:
+        cure = "raise the sysctl kernel.perf_event_max_sample_rate"
+        raise TroubleError(f"at most {limit} samples a second", cure, f"-F {usual} is refused")
+    return f"opened on every CPU; {paranoid}; up to {limit:,} Hz"
+
+
+def lockdown() -> str:
+    mode = preflight.lockdown_mode()
+    try:
+        load_a_program()
+    except (OSError, ProfilerError):
+        if not mode:
+            raise UntriedError("securityfs does not tell, and trying needs bpf") from None
+    preflight.check_lockdown()
+    return f"{mode or 'tried'}: BPF may read the kernel's memory"
+
+
+def btf() -> str:
+    if layout_from_btf():
+        return f"{KERNEL_BTF} has all that is needed"
+    state = "cannot be followed" if os.path.exists(KERNEL_BTF) else "is missing"
+    raise TroubleError(
+        f"{KERNEL_BTF} {state}, so offsets are found by trial",
+        "use a kernel with CONFIG_DEBUG_INFO_BTF, and have /sys mounted",
+    )
+
+
+def kernel_symbols() -> str:
+    try:
+        with open("/proc/kallsyms", "rb") as file:
+            # Those of per-CPU data come first, and one of them is truly 0.
+            is_named = any(int(line.split()[0], 16) for line in file.readlines(64 << 10))
+    except OSError:
+        cure = "use a kernel with CONFIG_KALLSYMS, and have /proc mounted"
+        raise TroubleError("/proc/kallsyms cannot be read", cure) from None
+    if is_named:
+        return "/proc/kallsyms gives addresses"
+    if procfs.kernel_setting("kptr_restrict") > 1:
+        cure = "run sysctl kernel.kptr_restrict=1"
+    else:
+        cure = "run with sudo, or grant CAP_SYSLOG"
+    raise TroubleError("/proc/kallsyms hides its addresses", cure)
+
+
+def other_users() -> str:
+    """Goes by the capabilities, since no other user's process is ours to try."""
+    missing = [] if preflight.holds("CAP_SYS_PTRACE") else ["CAP_SYS_PTRACE"]
+    if not any(map(preflight.holds, ("CAP_DAC_READ_SEARCH", "CAP_DAC_OVERRIDE"))):
+        missing.append("CAP_DAC_READ_SEARCH")
+    if names := " and ".join(missing):
+        raise TroubleError(f"no {names}", f"run with sudo, or grant {names}")
+    return "their mappings and files may be read"
+
+
+def deleted_files() -> str:
+    folder = "/proc/self/map_files"
+    try:
+        os.stat(f"{folder}/{os.listdir(folder)[0]}")
+    except OSError:
+        cure = "run with sudo, or grant CAP_CHECKPOINT_RESTORE"
+        raise TroubleError(f"{folder} is closed to us", cure) from None
+    return f"{folder} leads to mapped files"
+
+
+def cgroups() -> str:
+    if mounts := cgroup_mounts():
+        return f"v{2 if mounts[0].is_unified else 1} at {mounts[0].folder}"
+    raise TroubleError("no hierarchy is mounted", "mount -t cgroup2 none /sys/fs/cgroup")
+
+
+def _is_in_first_namespace(kind: str) -> bool:
+    with suppress(FileNotFoundError):  # a kernel that has none of this kind
+        return os.stat(f"/proc/self/ns/{kind}").st_ino == _FIRST_NAMESPACES[kind]
+    return True
+
+
+def _refusal(call: str, error: OSError) -> TroubleError:
+    is_filtered = procfs.status_field("self", "Seccomp") == _SECCOMP_FILTER
+    if is_filtered and error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+        return TroubleError(
+            f"{call} is refused ({error.strerror}), and a seccomp filter is in force",
+            f"allow {call} in the container's seccomp profile, or the unit's SystemCallFilter",
+        )
+    return TroubleError.of(preflight.explain_refusal(error))

@@ -1,0 +1,57 @@
+"""The parts of ebpfprof that an install can lack."""
+
+import os
+from importlib import import_module
+
+from ebpfprof.cli.doctor.checks import TroubleError
+
+_CPUS_WITH_WHEELS = ("x86_64", "aarch64")
+
+
+def compiled() -> str:
+    from ebpfprof.cli.stats import is_compiled  # noqa: PLC0415 - it may be what is damaged
+
+    if is_compiled():
+        return "the hot modules are compiled"
+    if os.uname().machine in _CPUS_WITH_WHEELS:
+        cure = "install gcc and python3-dev, then reinstall ebpfprof without -e or EBPFPROF_PURE"
+    else:
+        cure = "none on this CPU; record with --raw, and replay on x86_64 or arm64"
+    raise TroubleError("the hot modules run as plain Python", cure)
+
+
+def capstone() -> str:
+    try:
+        library = import_module("capstone")
+        decoder = library.Cs(library.CS_ARCH_X86, library.CS_MODE_64)
+    except (ImportError, OSError):
+        raise TroubleError("it cannot be imported", "pip install 'capstone>=5,<6'") from None
+    major, minor, _ = library.cs_version()
+    if major != 5 or [each.mnemonic for each in decoder.disasm(b"\xc3", 0)] != ["ret"]:
+        raise TroubleError(f"version {major}.{minor} does not suit", "pip install 'capstone>=5,<6'")
+    return f"version {major}.{minor} decoded an instruction"
+
+
+def demangler() -> str:
+    if import_module("ebpfprof.symbols.demangle").demangle("_ZN3one3twoEv") != "one::two":
+        raise TroubleError("pycxxfilt cannot be imported", "pip install pycxxfilt")
+    return "demangled a name"
+
+
+def zstd() -> str:
+    name = import_module("ebpfprof.binary.compression").ZSTD_MODULE
+    try:
+        library = import_module(name)
+    except ImportError:
+        cure = "pip install backports.zstd; from Python 3.14 on, use a build that has zstd"
+        raise TroubleError(f"{name} cannot be imported", cure) from None
+    library.decompress(library.compress(b"trial"))
+    return f"{name} inflated a frame"
+
+
+def pprof() -> str:
+    model = import_module("ebpfprof.profile.model")
+    kind = model.ValueType("samples", "count")
+    empty = model.Profile((kind,), 0, kind, 1, 0, 0, [], [])
+    b"".join(import_module("ebpfprof.profile.pprof").encode(empty))
+    return f"protobuf {import_module('google.protobuf').__version__} encoded a profile"

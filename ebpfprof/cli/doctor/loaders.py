@@ -1,0 +1,62 @@
+"""Each loader puts the real programs into the kernel. With no target, they take no sample."""
+
+import ctypes
+import os
+import subprocess
+from contextlib import ExitStack
+
+from ebpfprof.capture import marks, preflight
+from ebpfprof.capture.loaders.bcc import INTERPRETERS
+from ebpfprof.capture.loaders.libbpf import LIBRARY
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.programs import Programs
+from ebpfprof.cli.doctor.checks import TroubleError, UntriedError
+from ebpfprof.cli.doctor.host import load_a_program
+from ebpfprof.errors import ProfilerError
+
+
+def libbpf() -> str:
+    try:
+        library = ctypes.CDLL(LIBRARY)
+    except OSError:
+        raise TroubleError(f"{LIBRARY} is missing", "install libbpf1 (or libbpf)") from None
+    version = f"{library.libbpf_major_version()}.{library.libbpf_minor_version()}"
+    _load_with("libbpf")
+    return f"version {version} loaded the programs"
+
+
+def bcc() -> str:
+    if not _takes_programs() and not any(map(_has_bcc, filter(os.path.exists, INTERPRETERS))):
+        cure = "install the distribution's python3-bpfcc (or python3-bcc)"
+        raise TroubleError("it is missing", cure)
+    _load_with("bcc")
+    return "compiled and loaded the programs"
+
+
+def _load_with(loader: str) -> None:
+    if not _takes_programs():
+        raise UntriedError("it is installed; loading needs bpf")
+    try:
+        with ExitStack() as cleanup:
+            Programs(CaptureOptions(loader=loader), marks.SCOPE_MARKED, cleanup)
+    except OSError as error:
+        raise preflight.explain_refusal(error) from None
+    except ProfilerError as error:
+        cause, has_cure, cure = str(error).split(f" {loader}: ", 1)[-1].rpartition("; ")
+        raise (TroubleError(cause, cure) if has_cure else TroubleError.of(cure)) from None
+
+
+def _takes_programs() -> bool:
+    """If not, the loader is not to blame."""
+    try:
+        preflight.check_host(CaptureOptions(frequency=1))
+        load_a_program()
+    except (OSError, ProfilerError):
+        return False
+    return True
+
+
+def _has_bcc(interpreter: str) -> bool:
+    command = [interpreter, "-I", "-c", "from bcc import BPF"]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    return child.returncode == 0
