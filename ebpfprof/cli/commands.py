@@ -13,6 +13,7 @@ COMMANDS = {
     "agent": "profile continuously, into a store or to servers",
     "query": "sum and compare what agents have recorded",
     "check": "say how well a file can be unwound",
+    "doctor": "try all that ebpfprof needs of this host, and give the cures",
 }
 
 

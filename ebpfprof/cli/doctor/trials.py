@@ -31,7 +31,9 @@ def sample() -> str:
     profile = _record(CaptureOptions(), Patient.spin)
     inside = [each for each in profile.samples if INNER in _names(each)]
     if not profile.samples:
-        raise TroubleError("a busy child gave no sample", "use a kernel with high-resolution timers")
+        raise TroubleError(
+            "a busy child gave no sample", "use a kernel with high-resolution timers"
+        )
     if not inside:
         raise TroubleError(f"no stack of the child holds {INNER}, where it spun", _REINSTALL)
     outcomes = Counter(_outcome(each) for each in inside for _ in range(each.taken))
