@@ -1,0 +1,93 @@
+"""Runs the session, and cuts a window for the history at each interval."""
+
+import select
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from ebpfprof.capture.facts import Stop
+from ebpfprof.capture.targets import Target
+from ebpfprof.cli.top.arguments import Request
+from ebpfprof.cli.top.history import History, Window
+from ebpfprof.cli.top.sums import sums_of
+from ebpfprof.continuous import ContinuousSession
+from ebpfprof.errors import ProfilerError
+from ebpfprof.pipeline import UnwindOptions
+
+_LONGEST_NAP_S = 1.0
+_FIRST_NAP_S = 0.01  # so that even a brief command is met while its files are there
+
+
+class Feed(ExitStack):
+    def __init__(
+        self, target: Target, request: Request, unwind: UnwindOptions, history: History
+    ) -> None:
+        super().__init__()
+        self._session = self.enter_context(
+            ContinuousSession(target, request.recording.options, unwind)
+        )
+        self._kernel_events = self.enter_context(select.epoll())
+        self._kernel_events.register(self._session.fd, select.EPOLLIN | select.EPOLLET)
+        for fd in target.pidfds:
+            self._kernel_events.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
+        self._request = request
+        self._history = history
+        self._nap_s = _FIRST_NAP_S
+        self._wakes_at = self._cuts_at = self._ends_at = 0.0
+        self.loader = self._session.options.loader
+        self.windows = 0
+        self.stopped_by: Stop | None = None
+        self.failure = ""
+
+    def start(self, first_window_s: float) -> None:
+        now = time.monotonic()
+        self._cuts_at, self._ends_at = now + first_window_s, now + self._request.recording.duration
+        self._session.start(time.monotonic_ns())
+
+    def wait(self, fds: Iterable[int]) -> set[int]:
+        """Does what is due, and returns those of `fds` that call for attention."""
+        poller = select.poll()
+        for fd in fds:
+            poller.register(fd, select.POLLIN)
+        if self.stopped_by:
+            return {fd for fd, _ in poller.poll(_LONGEST_NAP_S * 1000)}
+        poller.register(self._kernel_events, select.POLLIN)
+        due_at = min(self._wakes_at, self._cuts_at, self._ends_at)
+        ready = {fd for fd, _ in poller.poll(max(due_at - time.monotonic(), 0) * 1000)}
+        ours = self._kernel_events.fileno()
+        if (ours in ready and self._kernel_events.poll(0)) or time.monotonic() >= due_at:
+            try:
+                self._turn()
+            except (OSError, ProfilerError) as error:  # what has been seen can still be saved
+                self.stopped_by, self.failure = Stop.CUT, str(error)
+                self.close()
+        return ready - {ours}
+
+    def stop(self, cause: Stop = Stop.REQUESTED) -> None:
+        """Takes the last window, and leaves nothing in the kernel."""
+        if not self.stopped_by:
+            self.stopped_by = cause
+            self._session.stop()
+            self._cut()
+            self.close()
+
+    def _turn(self) -> None:
+        is_running, now = self._session.pump(), time.monotonic()
+        self._wakes_at, self._nap_s = now + self._nap_s, min(2 * self._nap_s, _LONGEST_NAP_S)
+        if not is_running:
+            self.stop(Stop.TARGET_EXITED)
+        elif now >= self._ends_at:
+            self.stop(Stop.DURATION)
+        elif now >= self._cuts_at:
+            self._cut()
+            interval_s = self._request.interval_s
+            self._cuts_at = max(self._cuts_at + interval_s, time.monotonic() + interval_s / 2)
+            if abs(self._ends_at - self._cuts_at) < interval_s / 4:  # or a sliver would be left
+                self._cuts_at = self._ends_at
+
+    def _cut(self) -> None:
+        date_ns = time.time_ns()
+        profile, counts, outcomes = self._session.cut(time.monotonic_ns())
+        profile = profile._replace(time_ns=date_ns - profile.duration_ns)
+        self._history.add(Window(profile, sums_of(profile, counts, outcomes)))
+        self.windows += 1
