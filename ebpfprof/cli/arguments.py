@@ -91,6 +91,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--stats", metavar="FILE", help="write counts, losses and reasons as JSON"
         )
+        self.add_unwind_options()
+
+    def add_unwind_options(self) -> None:
         self.add_argument(
             "--unwind",
             type=values.methods,

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 COMMANDS = {
     "record": "sample stacks and write a profile; this is the default",
+    "top": "show the hottest functions and processes, live",
     "trace": "count and time every call of some functions",
     "replay": "unwind a capture that --raw saved",
     "agent": "profile continuously, into a store or to servers",

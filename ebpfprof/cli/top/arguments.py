@@ -62,7 +62,7 @@ def _recent_windows(parsed: Namespace) -> int | None:
         raise UsageError(
             f"--recent may span {_MAX_RECENT_WINDOWS} intervals: raise -i, or use --cumulative"
         )
-    return max(int(round(parsed.recent / parsed.interval)), 1)  # noqa: RUF046
+    return max(round(float(parsed.recent / parsed.interval)), 1)
 
 
 def parser() -> Parser:

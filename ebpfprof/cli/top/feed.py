@@ -72,12 +72,12 @@ class Feed(ExitStack):
             self.close()
 
     def _turn(self) -> None:
-        is_running, now = self._session.pump(), time.monotonic()
+        now = time.monotonic()
         self._wakes_at, self._nap_s = now + self._nap_s, min(2 * self._nap_s, _LONGEST_NAP_S)
-        if not is_running:
-            self.stop(Stop.TARGET_EXITED)
-        elif now >= self._ends_at:
+        if now >= self._ends_at:
             self.stop(Stop.DURATION)
+        elif not self._session.pump():
+            self.stop(Stop.TARGET_EXITED)
         elif now >= self._cuts_at:
             self._cut()
             interval_s = self._request.interval_s

@@ -70,7 +70,7 @@ def watch(
                 if _has_hung_up():
                     state.wants_to_quit = True
                     return
-                for key in screen.keys():
+                for key in screen.typed():
                     press(state, key)
                 drawn = None
             if signals.fd in ready:

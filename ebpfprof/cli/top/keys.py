@@ -149,7 +149,9 @@ BINDINGS = (
         | _for("home,g", _move, lines=-sys.maxsize)
         | _for("end,G", _move, lines=sys.maxsize),
     ),
-    Binding("Enter c", "a function's callers and callees; only this process", _for("enter,c", _open)),
+    Binding(
+        "Enter c", "a function's callers and callees; only this process", _for("enter,c", _open)
+    ),
     Binding("Tab", "processes, or functions", _for("tab", _switch_tables)),
     Binding("Esc", "back: from a filter, a page or a process", _for("escape,backspace", _go_back)),
     Binding(

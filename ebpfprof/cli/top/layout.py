@@ -84,7 +84,7 @@ class Layout:
         return heading + [table.line(row, row is selected) for row in rows[first : first + height]]
 
     def _subject(self, function: str, most_lines: int) -> list[Line]:
-        name, lines = self._alphabet.text(function), []
+        name, lines = self._alphabet.text(function), list[str]()
         while len(lines) < most_lines - 1 and (part := head(name, self._width)) not in ("", name):
             lines.append(part)
             name = name[len(part) :]

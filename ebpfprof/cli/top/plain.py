@@ -52,7 +52,10 @@ def print_table(state: State, stops: StopSignals, limit: int) -> bool:
 
 
 def _lines(state: State, alphabet: Alphabet, limit: int) -> Iterator[Line]:
-    yield [Span(f"{time.strftime('%H:%M:%S')}  {wording.span_text(state)}: "), *wording.health(state)]
+    yield [
+        Span(f"{time.strftime('%H:%M:%S')}  {wording.span_text(state)}: "),
+        *wording.health(state),
+    ]
     for view, most in ((state.processes, _BUSIEST), (state.functions, limit or None)):
         if rows := rows_of(state, view)[:most]:
             table = Table(state, view, rows, alphabet, None)

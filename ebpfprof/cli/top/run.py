@@ -41,7 +41,9 @@ def run(request: Request) -> int:
             launched = Launched(recording.command, has_screen=keyboard is not None)
             target: Target = cleanup.enter_context(closing(launched.command))
         else:
-            target = cleanup.enter_context(closing(running_target(recording.pids, recording.cgroup)))
+            target = cleanup.enter_context(
+                closing(running_target(recording.pids, recording.cgroup))
+            )
         # A command has its own copies by now, so these two are free to mean our terminal.
         os.dup2(display, _STDOUT)
         if keyboard is not None:

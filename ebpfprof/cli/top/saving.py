@@ -22,7 +22,9 @@ def ask_where_to_save(state: State, scope: Scope) -> None:
 
 def _ask(state: State, profile: Profile, name: str) -> None:
     label = f"Save {profile.duration_ns / 1e9:,.1f} s as (Tab: format)"
-    state.prompt = Prompt(label, name, on_enter=partial(_check, state, profile), on_tab=_next_format)
+    state.prompt = Prompt(
+        label, name, on_enter=partial(_check, state, profile), on_tab=_next_format
+    )
 
 
 def _check(state: State, profile: Profile, name: str) -> None:

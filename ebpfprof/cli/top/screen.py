@@ -86,7 +86,7 @@ class Screen:
         assert self._window is not None
         return self._window.getmaxyx()[::-1]
 
-    def keys(self) -> Iterator[str]:
+    def typed(self) -> Iterator[str]:
         while self._window:
             try:
                 key = self._window.get_wch()

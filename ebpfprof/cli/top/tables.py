@@ -66,7 +66,7 @@ class Table:
 
     def _all_columns(self, state: State) -> list[_Column]:
         def time(weight: Callable[[Row], int], shown_from: int) -> _Column:
-            return _Column("TIME", 10, lambda row: time_text(weight(row)), "", shown_from)
+            return _Column("TIME", 10, lambda row: _time_text(weight(row)), "", shown_from)
 
         def bar(own: Callable[[Row], int]) -> _Column:
             return _Column("", _BAR_WIDTH, lambda r: self._bar(own(r), r.total), "", 72, Style.BAR)
@@ -114,6 +114,11 @@ class Table:
 def load_text(state: State, load: float) -> str:
     """The share of one CPU, or the mean number of threads that wait."""
     return f"{load:.{1 if load < 1000 else 0}f}" if state.is_of_waits else f"{load:.0%}"
+
+
+def _time_text(nanoseconds: int) -> str:
+    """In one unit as far as possible, so that a column reads at a glance."""
+    return f"{nanoseconds / 1e9:,.2f} s" if 5e6 < nanoseconds < 1e12 else time_text(nanoseconds)
 
 
 def _style_of(row: Row) -> Style:
