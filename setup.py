@@ -23,7 +23,7 @@ HOT_MODULES = {
     " symbol_index symbols",
     "capture": "btf marks records ring roster sideband timeline",
     "modes": "cpu heap stacks",
-    "modes/trace": "calls mode pairing results",
+    "modes/trace": "calls clock mode pairing results",
     "probing": "points",
     "process": "held_files images space table",
     "profile": "folded model pprof",

@@ -119,6 +119,17 @@ INLINE void enter(const struct hit *hit, struct call *call, u64 sp)
 	}
 }
 
+/* In a pause, calls are not followed to their ends: a block that is resized is taken to be gone. */
+INLINE void release_old_block(const struct hit *hit)
+{
+	u64 old_block = operand(hit, OLD_BLOCK);
+
+	if (old_block && hit->recipe->action == MAP_MEMORY)
+		tell(hit, NOTE_UNMAPPED, old_block, operand(hit, OLD_SIZE), 0);
+	else if (untrack(hit, old_block))
+		tell(hit, NOTE_FREED, old_block, 0, 0);
+}
+
 INLINE void finish(const struct hit *hit, const struct call *call, u64 result)
 {
 	int is_tracked = 1;
@@ -171,6 +182,10 @@ int on_probe(void *ctx)
 			tell(&hit, NOTE_UNMAPPED, address, operand(&hit, 1), 0);
 		else if (untrack(&hit, address))
 			tell(&hit, NOTE_FREED, address, 0, 0);
+		return 0;
+	}
+	if (hit.is_paused && action <= MAP_MEMORY) {
+		release_old_block(&hit);
 		return 0;
 	}
 

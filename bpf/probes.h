@@ -13,6 +13,8 @@ MAP(free_slots);
 
 #define HAS_COOKIES settings.own[0]
 
+#define PAUSED 2 /* in `probing`, which is 0 for off and 1 for on */
+
 #define MAX_WAIT_NS 50000
 #define MAX_WAIT_STEPS 2048
 
@@ -22,6 +24,7 @@ struct hit {
 	const struct recipe *recipe;
 	u32 number; /* of the probe, for Python */
 	u32 pid;
+	u32 is_paused;
 };
 
 /* Where probes cannot be attached with a cookie, a stub has left it in a map. */
@@ -56,6 +59,7 @@ INLINE int identify(struct hit *hit, void *ctx)
 	if (!recipe)
 		return 0;
 	hit->ctx = ctx;
+	hit->is_paused = *is_on == PAUSED;
 	hit->state = state;
 	hit->recipe = recipe;
 	hit->number = cookie >> 32;

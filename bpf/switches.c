@@ -54,7 +54,7 @@ int on_switch(struct tracepoint_context *ctx)
 	sheet->state = (u8)ctx->args[0] ? RUNNABLE : blocked_state(task);
 	if (!is_target(sheet->totals.note.pid))
 		close_timesheet(sheet, task);
-	else if (now < period->end && desk->paced_until < now + BURST_NS)
+	else if (now < period->end && !period->paused_at && desk->paced_until < now + BURST_NS)
 		sheet->sampled = take_stack(ctx, state, period, desk, sheet);
 	return 0;
 }

@@ -19,10 +19,10 @@ INLINE struct timesheet *timesheet_of(u64 task)
 	return map_lookup(MAP_REF(timesheets), &task);
 }
 
-/* The clock stands still outside the period. */
-INLINE u64 time_in(const struct period *period)
+/* The clock stands still outside the period, and in a pause. Python ends that after skipping it. */
+INLINE u64 time_in(const volatile struct period *period)
 {
-	u64 now = monotonic_ns();
+	u64 now = period->paused_at ?: monotonic_ns() - period->skipped;
 
 	return now < period->end ? now : period->end;
 }

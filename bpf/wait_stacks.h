@@ -38,7 +38,7 @@ INLINE u64 take_stack(void *ctx, const struct state *state, const struct period 
 {
 	u32 cpu = current_cpu();
 	struct slot *slot = map_lookup(MAP_REF(switch_slots), &cpu);
-	u64 now = monotonic_ns();
+	u64 now = time_in(period);
 
 	if (sheet->has_stack || threshold_shift(period, desk, now) <= FIRST_STACK_THRESHOLD)
 		desk->paced_until =

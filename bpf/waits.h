@@ -41,13 +41,15 @@ struct timesheet {
 	u32 has_stack;
 };
 
-/* Time counts only between these two, which are 0 before the start. */
+/* Time counts only between the first two, which are 0 before the start. */
 struct period {
 	u64 start;
 	u64 end;
 	u64 refused; /* nonzero once a thread has found no room for its timesheet */
 	u64 interval; /* between one CPU's stacks; Python may change it at any time */
 	u64 doubling_shift; /* 32-bit JITs cannot divide */
+	u64 skipped; /* the length of all pauses, by which our clock is behind */
+	u64 paused_at; /* on our clock, or 0 */
 };
 
 struct iowait_flag {

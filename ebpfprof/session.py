@@ -32,6 +32,7 @@ _READ_INTERVAL_S = 0.2
 # The first reads come sooner, so that even a brief command is met while its files are there.
 _FIRST_READ_S = 0.01
 _LEARNING_READ_S = 0.025  # what a runtime keeps in memory is lost with its process
+_LOOK_INTERVAL_S = 0.005  # for requests, while we unwind
 _EVENTS_AT_ONCE = 16
 _ECHO_S = 1.0  # timeout(1) and the like send their signal twice
 
@@ -41,7 +42,7 @@ class StopRequests(Protocol):
     """Readable while there is a request that has not been taken."""
 
     def take(self) -> bool:
-        """Whether there was one."""
+        """Whether there was one to stop."""
 
 
 class Recording(NamedTuple):
@@ -82,6 +83,7 @@ class Session:
         self._raw: RawWriter | None = None
         self._batch: Iterator[Event] | None = None  # one that has been begun
         self._started_at_ns = self._start_ns = 0
+        self._has_stopped = False
 
     def __enter__(self) -> Self:
         return self
@@ -97,10 +99,24 @@ class Session:
         self._raw = RawWriter(file, self._files)
         self._memory.witness = self._raw.save_memory
 
-    def start(self) -> None:
+    def start(self, is_paused: bool = False) -> None:
         """The last step that can be refused, by a command that will not run."""
         self._started_at_ns, self._start_ns = time.time_ns(), time.monotonic_ns()
-        self._capture.start(self._start_ns)
+        self._capture.start(self._start_ns, is_paused)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._capture.pauses.is_open
+
+    def set_paused(self, is_paused: bool) -> bool:
+        """For `requests.take` to call. Returns whether that has changed anything."""
+        if self._has_stopped or is_paused == self.is_paused:
+            return False
+        if is_paused:
+            self._capture.pause(time.monotonic_ns())
+        else:
+            self._capture.resume()
+        return True
 
     def run(
         self,
@@ -108,14 +124,14 @@ class Session:
         requests: StopRequests | None = None,
         progress: Callable[[Facts], None] | None = None,
     ) -> Recording:
-        """Until the time is up, the target exits, or a request comes. Works once."""
+        """Until the time is up, pauses included, the target exits, or a request comes."""
         stopped_by = self._read_until_stopped(duration, requests, progress)
-        duration_ns = self._elapsed_ns()
-        self._capture.stop(self._start_ns + duration_ns)
+        end, self._has_stopped = time.monotonic_ns(), True
+        self._capture.stop(end)
         given_up = self._read_the_rest(requests)
-        facts = self._facts()
+        facts = self._facts(end)
         counts = facts.counts._replace(lost=facts.counts.lost + given_up)
-        facts = facts._replace(duration_ns=duration_ns, counts=counts, stopped_by=stopped_by)
+        facts = facts._replace(counts=counts, stopped_by=stopped_by)
         facts = facts._replace(account=self._capture.instrument.account())
         self._kernel_side.close()
         if self._raw:
@@ -138,7 +154,7 @@ class Session:
             poller.register(requests.fd, select.EPOLLIN)
         interval = _FIRST_READ_S
         while (left := duration - self._elapsed_ns() / 1e9) > 0:
-            facts = self._facts()
+            facts = self._facts(time.monotonic_ns())
             if self._raw:
                 self._raw.checkpoint(facts)
                 if self._raw.failure and not self._pipeline:
@@ -152,7 +168,7 @@ class Session:
             if (running and running <= ready) or not self._capture.refresh():
                 return Stop.TARGET_EXITED
             running -= ready
-            self._read_for_a_while()
+            self._read_for_a_while(requests)
             if self._stages.host.is_learning:
                 interval, self._stages.host.is_learning = min(interval, _LEARNING_READ_S), False
         return Stop.DURATION
@@ -167,11 +183,16 @@ class Session:
             self._read_for_a_while()
         return 0
 
-    def _read_for_a_while(self) -> None:
+    def _read_for_a_while(self, requests: StopRequests | None = None) -> None:
         """Code without tables can make a batch take long, and a stop must not wait for that."""
         batch = self._batch = self._batch or self._capture.read()
         deadline = time.monotonic() + _READ_INTERVAL_S
-        while time.monotonic() < deadline:
+        look_due = time.monotonic() + _LOOK_INTERVAL_S
+        while (now := time.monotonic()) < deadline:
+            if requests and now > look_due:
+                look_due = now + _LOOK_INTERVAL_S
+                if _is_readable(requests.fd):
+                    return
             events = list(islice(batch, _EVENTS_AT_ONCE))
             if self._raw:
                 for event in events:  # a replay needs the memory that one has read before it
@@ -186,6 +207,20 @@ class Session:
     def _elapsed_ns(self) -> int:
         return time.monotonic_ns() - self._start_ns
 
-    def _facts(self) -> Facts:
-        times = (self._started_at_ns, self._elapsed_ns())
-        return Facts(self.options, *times, self._capture.counts(), clock_start=self._start_ns)
+    def _facts(self, now: int) -> Facts:
+        pauses = self._capture.pauses
+        return Facts(
+            self.options,
+            self._started_at_ns,
+            now - self._start_ns - pauses.total_ns(now),
+            self._capture.counts(),
+            clock_start=self._start_ns,
+            pauses=pauses.count,
+            paused_ns=pauses.total_ns(now),
+        )
+
+
+def _is_readable(fd: int) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(0))

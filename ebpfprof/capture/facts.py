@@ -26,8 +26,10 @@ class Counts(NamedTuple):
 class Facts(NamedTuple):
     options: CaptureOptions  # with the loader that was used
     started_at_ns: int
-    duration_ns: int = 0
+    duration_ns: int = 0  # without the pauses
     counts: Counts = Counts()
     stopped_by: Stop = Stop.CUT
     clock_start: int = 0  # `started_at_ns` on the clock of the events
     account: Account = Account()  # the instrument's
+    pauses: int = 0
+    paused_ns: int = 0

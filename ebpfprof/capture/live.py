@@ -14,6 +14,7 @@ from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.instruments import Rig, instrument_for
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.pauses import Pauses
 from ebpfprof.capture.programs import NEWCOMER, Programs
 from ebpfprof.capture.roster import Roster
 from ebpfprof.capture.sentry import Sentry
@@ -72,6 +73,7 @@ class LiveCapture:
         self._side_band = SideBand(self.marks, files.kernel)
         self._timeline = Timeline(programs.ring, self._roster)
         self._has_started = False
+        self.pauses = Pauses()
         self._roll_call_due = time.monotonic() + _ROLL_CALL_INTERVAL_S
         files.views.targets = self._roster.pids
         self._sentry.on(programs.newcomers.fd, self._meet_newcomers)
@@ -94,12 +96,24 @@ class LiveCapture:
         self._timeline.arrivals += procfs.snapshot(pid, now)
         self.instrument.add(pid)
 
-    def start(self, now: int) -> None:
+    def start(self, now: int, is_paused: bool = False) -> None:
         self._timeline.start = now
         self._has_started = True
-        self._cpus.set_sampling(self._has_sampler)
+        if is_paused:
+            self.pause(now)
+        self._cpus.set_sampling(self._has_sampler and not is_paused)
         self.instrument.start()
         self._target.start()
+
+    def pause(self, now: int) -> None:
+        """Processes and their mappings are still followed."""
+        self._cpus.set_sampling(False)
+        self.pauses.begin(now)
+        self.instrument.pause(now)
+
+    def resume(self) -> None:
+        self.pauses.end(self.instrument.resume())
+        self._cpus.set_sampling(self._has_sampler)
 
     def stop(self, now: int) -> None:
         """What has been taken can still be read."""

@@ -19,7 +19,7 @@ TOTALS: Final = Struct("<8Q")  # by state: all the time, and then that in brief 
 OPEN_WAIT: Final = Struct("<QQQ")  # since when; blocked, runnable
 
 TIMESHEET: Final = Struct(f"<16xII8xq{TOTALS.size}sQQQI12x")
-PERIOD: Final = Struct("<5Q")  # start, end, whether a thread was refused, two for the rate
+PERIOD: Final = Struct("<7Q")  # start, end, whether a thread was refused; the rate; the pauses
 SLEEPER: Final = Struct("<QQ")  # SP, and where the thread's own data lies; a sample follows
 IOWAIT_FLAG: Final = Struct("<II")  # offset, mask
 PERSONALITY_MARKER: Final = 0x5001A500

@@ -1,9 +1,11 @@
 """`ebpfprof record`: profile a target and write the files."""
 
+import os
 import select
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ebpfprof.aggregate.book import Mode
@@ -13,7 +15,7 @@ from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import AllProcesses, RunningProcesses, Target
 from ebpfprof.cli import results, stats
 from ebpfprof.cli.record_arguments import Request
-from ebpfprof.cli.signals import StopSignals
+from ebpfprof.cli.signals import RecordingSignals, StopSignals
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import StandardOutput, check_private, private_file
@@ -22,6 +24,8 @@ from ebpfprof.session import Recording, Session
 
 if TYPE_CHECKING:
     from ebpfprof.probing.calls import CallPlanner
+
+_PAUSED = "Paused. Resume with: kill -USR2 {}"
 
 
 def run(request: Request) -> int:
@@ -38,7 +42,7 @@ def drive(
     results.check(request.outputs)
     if request.raw is not None:
         check_private(request.raw)
-    signals = StopSignals()
+    signals = RecordingSignals()
 
     if not request.command:
         with closing(running_target(request.pids, request.cgroup)) as target:
@@ -63,7 +67,7 @@ def running_target(pids: list[int], cgroup: str | None) -> Target:
 def _record(
     target: Target,
     request: Request,
-    signals: StopSignals,
+    signals: RecordingSignals,
     mode: Mode | None,
     planner: "CallPlanner | None",
 ) -> Recording:
@@ -79,17 +83,31 @@ def _record(
         if request.is_verbose:
             unwinder = "compiled" if stats.is_compiled() else "not compiled"
             say(f"Loader: {session.options.loader}. Unwinder: {unwinder}.")
-        session.start()
+        if request.starts_paused:  # before a command can say anything
+            say(_PAUSED.format(os.getpid()))
+        session.start(request.starts_paused)
+        signals.set_paused = partial(_set_paused, session, line)
         if request.raw is not None:
             session.save_to(cleanup.enter_context(private_file(request.raw)))
         cleanup.callback(line.clear)
-        return session.run(request.duration, signals, lambda facts: line.show(_progress(facts)))
+        return session.run(
+            request.duration, signals, lambda facts: line.show(_progress(facts, session.is_paused))
+        )
 
 
-def _progress(facts: Facts) -> str:
+def _set_paused(session: Session, line: LiveLine | BottomLine, is_paused: bool) -> bool:
+    if has_changed := session.set_paused(is_paused):
+        if isinstance(line, LiveLine):
+            line.clear()
+        say(_PAUSED.format(os.getpid()) if is_paused else "Resumed.")
+    return has_changed
+
+
+def _progress(facts: Facts, is_paused: bool) -> str:
     seconds, lost = facts.duration_ns / 1e9, facts.counts.lost
     samples = facts.counts.taken - lost
-    return f"Recording: {seconds:.0f} s, {samples:,} samples, {lost:,} lost. Ctrl-C stops."
+    state = "Paused" if is_paused else "Recording"
+    return f"{state}: {seconds:.0f} s, {samples:,} samples, {lost:,} lost. Ctrl-C stops."
 
 
 def _report(recording: Recording, request: Request) -> int:

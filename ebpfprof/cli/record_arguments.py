@@ -9,6 +9,7 @@ from ebpfprof.capture.triggers import TRIGGERS
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Outputs, Parser, outputs_of
 from ebpfprof.cli.commands import COMMANDS
+from ebpfprof.cli.signals import hold_pause_signals
 from ebpfprof.errors import UsageError
 
 _EXAMPLES = """\
@@ -34,9 +35,11 @@ class Request(NamedTuple):
     debug_dirs: list[str]
     with_lines: bool
     is_verbose: bool
+    starts_paused: bool
 
 
 def main(arguments: list[str]) -> int:
+    hold_pause_signals()
     request = parse(arguments)
     from ebpfprof.cli.record import run  # noqa: PLC0415 - --help needs no pipeline
 
@@ -84,6 +87,7 @@ def request_of(
         debug_dirs=parsed.debug_dir,
         with_lines=not parsed.no_inline,
         is_verbose=parsed.verbose,
+        starts_paused=getattr(parsed, "paused", False),
     )
 
 
@@ -148,6 +152,14 @@ def add_targets(parser: Parser) -> None:
     )
 
 
+def add_pausing(parser: Parser) -> None:
+    parser.add_argument(
+        "--paused",
+        action="store_true",
+        help="start paused; at any time SIGUSR2 resumes, and SIGUSR1 pauses",
+    )
+
+
 def parser() -> Parser:
     defaults = CaptureOptions()
     parser = Parser(
@@ -158,6 +170,7 @@ def parser() -> Parser:
         epilog=_EXAMPLES,
     )
     add_targets(parser)
+    add_pausing(parser)
     add = parser.add_argument
     add(
         "-F",

@@ -6,7 +6,7 @@ from functools import partial
 from ebpfprof.capture.facts import Facts
 from ebpfprof.cli import stats
 from ebpfprof.cli.arguments import Outputs
-from ebpfprof.cli.summary import how_to_open, losses, summary
+from ebpfprof.cli.summary import how_to_open, losses, pauses, summary
 from ebpfprof.cli.terminal import is_quiet, say, warn
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account
@@ -38,7 +38,7 @@ def deliver(
 
         summarise = partial(heap_summary, facts)
     lines = summarise(endings) if summarise and endings else summary(facts, endings)
-    say(*lines, *account.lines, *facts.account.lines)
+    say(*lines, *pauses(facts), *account.lines, *facts.account.lines)
     if is_quiet():
         warn(*(f"Warning: {loss}" for loss in losses(facts.counts)))
     failures = 0

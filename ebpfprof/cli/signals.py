@@ -1,21 +1,30 @@
-"""Requests to stop, as a descriptor to poll.
+"""Requests to stop or to pause, as a descriptor to poll.
 
 The signals stay blocked, so none can cut a walk or a write in half.
 """
 
 import os
 import signal
+from collections.abc import Callable, Sequence
 from struct import Struct
 
-from ebpfprof.capture.syscalls import libc
 from ebpfprof.errors import ProfilerError
+
+PAUSE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 _SIGNAL_INFO = Struct("=I4xi116x")  # struct signalfd_siginfo: number, code
 _SENT_BY_KERNEL = 0x80
 
 
+def hold_pause_signals() -> None:
+    """One that comes while we start has to wait, and not kill us."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
+
+
 class StopSignals:
-    def __init__(self, always_heeds_hangup: bool = False) -> None:
+    def __init__(self, always_heeds_hangup: bool = False, others: Sequence[int] = ()) -> None:
+        from ebpfprof.capture.syscalls import libc  # noqa: PLC0415 - not for --help
+
         numbers = [signal.SIGINT, signal.SIGTERM]
         if (
             always_heeds_hangup or signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
@@ -23,8 +32,8 @@ class StopSignals:
             numbers.append(signal.SIGHUP)
         self._numbers = set(numbers)
         self._to_pass_on: list[int] = []
-        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        mask = sum(1 << number - 1 for number in numbers).to_bytes(128, "little")
+        signal.pthread_sigmask(signal.SIG_BLOCK, [*numbers, *others])
+        mask = sum(1 << n - 1 for n in (*numbers, *others)).to_bytes(128, "little")
         self.fd: int = libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
 
     def refuse_if_pending(self) -> None:
@@ -46,7 +55,8 @@ class StopSignals:
             return set()
         for number, code in pending:
             # The terminal sends Ctrl-C to a launched command itself.
-            if not (number == signal.SIGINT and code == _SENT_BY_KERNEL):
+            is_from_terminal = number == signal.SIGINT and code == _SENT_BY_KERNEL
+            if number in self._numbers and not is_from_terminal:
                 self._to_pass_on.append(number)
         return {number for number, _ in pending}
 
@@ -54,6 +64,24 @@ class StopSignals:
         self.take()
         while self._to_pass_on:
             os.kill(pid, self._to_pass_on.pop(0))
+
+
+class RecordingSignals(StopSignals):
+    """SIGUSR1 pauses, and SIGUSR2 resumes. Neither is passed on."""
+
+    def __init__(self) -> None:
+        super().__init__(others=PAUSE_SIGNALS)
+        self.set_paused: Callable[[bool], bool] = lambda is_paused: False
+
+    def take(self) -> bool:
+        numbers = self._read()
+        orders = [number == signal.SIGUSR1 for number in PAUSE_SIGNALS if number in numbers]
+        # Pending signals have no order. Of two, the one that changes something was surely first.
+        if orders and not self.set_paused(orders[0]):
+            orders.reverse()
+        for is_paused in orders:
+            self.set_paused(is_paused)
+        return bool(numbers & self._numbers)
 
 
 class AgentSignals(StopSignals):

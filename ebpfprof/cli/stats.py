@@ -29,6 +29,8 @@ def encode(facts: Facts, endings: Endings | None, account: Account) -> bytes:
         "frequency": options.frequency,
         "stack_limit": options.stack_limit,
         "duration_seconds": facts.duration_ns / 1e9,
+        "pauses": facts.pauses,
+        "paused_seconds": facts.paused_ns / 1e9,
         "stopped_by": facts.stopped_by,
         "samples_taken": counts.taken,
         "samples": endings.outcomes.total() if endings else counts.taken - counts.lost,

@@ -52,6 +52,12 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
     yield from losses(counts, has_waits)
 
 
+def pauses(facts: Facts) -> Iterator[str]:
+    if facts.pauses:
+        times = "once" if facts.pauses == 1 else f"{facts.pauses:,} times"
+        yield f"Paused {times}, for {facts.paused_ns / 1e9:.1f} s, which no figure includes."
+
+
 def how_to_open(path: str) -> str:
     if isinstance(path, StandardOutput):
         return "Wrote the profile to standard output."
@@ -162,6 +168,8 @@ def _why_no_samples(facts: Facts) -> str:
     options = facts.options
     if facts.stopped_by is Stop.CUT:
         return "the capture ends before the first"
+    if facts.pauses and not facts.duration_ns:
+        return "the recording was never resumed; SIGUSR2 does that"
     if options.mode == "offcpu":
         return "the target never left the CPU; --mode wall shows running time too"
     if options.mode == "wall":

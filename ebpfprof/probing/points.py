@@ -56,6 +56,8 @@ class TraceTables:
     def __init__(self) -> None:
         self.traced: list[Traced] = []
         self.points: list[Point] = []
+        self.pauses: list[int] = []  # their times
+        self.resumptions: list[int] = []
         self.loss_counters: bytes | mmap = bytes(LOSS_COUNTERS * LOSS_COUNTER_BYTES)
 
     def losses_of(self, pid: int) -> int:

@@ -25,6 +25,7 @@ ASKED_FOR_MAPPING: Final = 2
 _HEAD: Final = Struct("=BBBx")
 _OPERAND: Final = Struct("=HHBBBxi")
 _NO_REGISTER: Final = 0xFFFF
+_OLD_BLOCK: Final = 3
 
 RECIPE_BYTES: Final = _HEAD.size + (1 + MAX_OPERANDS) * _OPERAND.size
 
@@ -76,6 +77,11 @@ class Recipe(NamedTuple):
     action: Action
     operands: tuple[Value, ...] = ()
     sp_offset: int = 0  # from SP at the probe to SP at the function's entry
+
+    def may_release_memory(self) -> bool:
+        if self.action in (Action.ALLOCATE, Action.ALLOCATE_UNSEEN, Action.MAP_MEMORY):
+            return self.operands[_OLD_BLOCK] != constant(0)
+        return self.action in (Action.FREE, Action.UNMAP)
 
     def encode(self, arch: Arch, host: Arch) -> bytes:
         saved = dict(host.kernel.saved_registers)[arch.elf_machine]

@@ -17,6 +17,7 @@ _MEANINGS = {
     Ending.UNWOUND: "left without a return, and timed until last seen",
     Ending.OPEN: "still running at the end, and timed until then",
     Ending.LOST: "open when events were lost, and not timed",
+    Ending.PAUSED: "open at a pause, and timed outside it for as long as they were seen",
 }
 
 

@@ -1,5 +1,6 @@
 """What triggers samples and notes in the modes that the sampler alone does not serve."""
 
+import time
 from contextlib import ExitStack
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -45,6 +46,14 @@ class Instrument(Protocol):
     def start(self) -> None:
         """A launched command runs only after this."""
         return
+
+    def pause(self, now: int) -> None:
+        """Nothing counts from now on. It may come just before `start`."""
+        return
+
+    def resume(self) -> int:
+        """Returns the time from which all counts again."""
+        return time.monotonic_ns()
 
     def refresh(self) -> None:
         """Called a few times a second."""

@@ -5,7 +5,7 @@ from struct import Struct
 
 from ebpfprof.capture import bpf, procfs
 from ebpfprof.capture.instruments import Instrument, Rig
-from ebpfprof.capture.instruments.probes import Probes
+from ebpfprof.capture.instruments.probes import PAUSED, Probes
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account
 from ebpfprof.probing.allocators import AllocatorPlanner
@@ -64,6 +64,17 @@ class Allocators(Probes):
             )
         ours = {"allocators": planner.probed, "shortfalls": planner.shortfalls}
         return Account([*shortfalls[:_MAX_NAMED], *lines], {**figures, **ours})
+
+    def _go_idle(self) -> None:
+        """Frees still have to be seen, or their blocks would pass for leaks."""
+        self._switch[0] = PAUSED
+        self._place_only(lambda cookie: self._recipes.behind(cookie).may_release_memory())
+
+    def _wake(self, now: int) -> None:
+        """A call whose return went unseen would hide all that are deeper."""
+        calls = self._rig.programs.maps["open_calls"]
+        for thread in list(bpf.keys_of(calls, 8)):
+            bpf.delete_element(calls, thread)
 
     def _forget_blocks_of_the_dead(self) -> None:
         blocks = self._rig.programs.maps["sampled_blocks"]

@@ -43,6 +43,13 @@ class Calls(Probes):
         self._misses.check_start(may_be_joined=not target.pidfds)
         self._trap_ns = trap_cost(self._links, self._recipes)
 
+    def pause(self, now: int) -> None:
+        self._tables.pauses.append(now)
+        super().pause(now)
+
+    def _wake(self, now: int) -> None:
+        self._tables.resumptions.append(now)
+
     def account(self) -> Account:
         lines, figures = super().account()
         self._tables.loss_counters = self._tables.loss_counters[:]  # the map is about to go

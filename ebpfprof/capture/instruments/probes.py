@@ -1,6 +1,8 @@
 """What the instruments that work by uprobes share."""
 
 import os
+import time
+from collections.abc import Callable
 from contextlib import closing
 from struct import pack
 
@@ -17,6 +19,7 @@ from ebpfprof.probing.recipes import RECIPE_BYTES
 
 _SPARE_SLOTS = 32  # for the threads that are preempted in the middle of a copy
 _SLOW_DETACH_PROBES = 50
+_OFF, _ON, PAUSED = range(3)  # as in bpf/probes.h
 
 
 class Probes(Instrument):
@@ -36,6 +39,7 @@ class Probes(Instrument):
         for slot in range(slots):
             bpf.update_element(programs.maps["free_slots"], b"", pack("=I", slot))
         self._rig = rig
+        self._starts_paused = False
         self._switch = programs.shared("probing", 4)
         self._recipes = RecipeBook(
             programs.shared("recipes", MAX_RECIPES * (RECIPE_BYTES + 7 & ~7))
@@ -61,13 +65,30 @@ class Probes(Instrument):
     def start(self) -> None:
         self._files.may_download = False
         self._placer.start()
-        self._switch[0] = True
+        if self._starts_paused:
+            self._place_only(lambda cookie: False)
+        else:
+            self._switch[0] = _ON
+
+    def pause(self, now: int) -> None:
+        if self._switch[0] == _ON:
+            self._go_idle()
+        else:
+            self._starts_paused = True
+
+    def resume(self) -> int:
+        self._place_only(None)
+        self._links.finish_detaching()  # or a hit would count twice
+        now = time.monotonic_ns()
+        self._wake(now)
+        self._switch[0] = _ON
+        return now
 
     def refresh(self) -> None:
         self._placer.refresh()
 
     def stop(self) -> None:
-        self._switch[0] = False
+        self._switch[0] = _OFF
         if (count := self._links.single_probes) > _SLOW_DETACH_PROBES:
             self._rig.search.tell(
                 f"Removing {count:,} probes one by one. Linux 6.10 and later do it at once."
@@ -87,3 +108,15 @@ class Probes(Instrument):
             "multi_uprobes": self._links.are_multiple,
         }
         return Account([*refused, *lines], {**probes, **figures})
+
+    def _go_idle(self) -> None:
+        self._switch[0] = _OFF
+        self._place_only(lambda cookie: False)
+
+    def _wake(self, now: int) -> None:
+        """A pause ends. All probes are in place, and none has reported yet."""
+
+    def _place_only(self, is_wanted: Callable[[int], bool] | None) -> None:
+        """Where removing probes takes seconds, they stay, and BPF returns at once."""
+        if self._links.are_multiple:
+            self._placer.place_only(is_wanted)

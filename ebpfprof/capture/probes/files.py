@@ -40,6 +40,10 @@ class RecipeBook:
     def __init__(self, memory: mmap) -> None:
         self._memory = memory
         self._indexes: dict[tuple[Recipe, int], int] = {}
+        self._recipes: list[Recipe] = []
+
+    def behind(self, cookie: int) -> Recipe:
+        return self._recipes[cookie & 0xFFFFFFFF]
 
     def cookies(self, plan: Plan, elf: Elf) -> Cookies:
         cookies = {}
@@ -54,6 +58,7 @@ class RecipeBook:
             if len(self._indexes) == MAX_RECIPES:
                 raise BadFileError(f"its probes would be of more than {MAX_RECIPES:,} kinds")
             index = self._indexes[recipe, machine] = len(self._indexes)
+            self._recipes.append(recipe)
             start = index * (RECIPE_BYTES + 7 & ~7)
             encoded = recipe.encode(BY_ELF_MACHINE[machine], host_arch())
             self._memory[start : start + RECIPE_BYTES] = encoded

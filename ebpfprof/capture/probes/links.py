@@ -2,7 +2,7 @@
 
 import errno
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from struct import Struct, pack
 
@@ -55,6 +55,7 @@ class Links:
         if not self.are_multiple:
             bpf.update_element(programs.maps["behind_stubs"], bytes(4), pack("=I", self._program))
         self._closers = ThreadPoolExecutor(_CLOSERS, "detach")
+        self._closing: set[Future[None]] = set()
 
     def attach(self, fd: int, pid: int, cookies: Cookies) -> list[int]:
         """Descriptors, for `detach`. What the kernel refuses is taken out of `cookies`."""
@@ -87,7 +88,12 @@ class Links:
         if not self.are_multiple:
             self.single_probes -= len(descriptors)
         for fd in descriptors:
-            self._closers.submit(os.close, fd)
+            future = self._closers.submit(os.close, fd)
+            self._closing.add(future)
+            future.add_done_callback(self._closing.discard)
+
+    def finish_detaching(self) -> None:
+        wait(self._closing.copy())
 
     def close(self) -> None:
         self._closers.shutdown()

@@ -2,17 +2,17 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import itemgetter
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from ebpfprof.capture import marks, procfs
 from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.probes.attachment import GONE, TOO_MANY_CURE, Attachment, attach
 from ebpfprof.capture.probes.files import ProbedFile, ProbedFiles
 from ebpfprof.capture.probes.gaps import Gap, Gaps
-from ebpfprof.capture.probes.links import Links, TooManyProbesError
+from ebpfprof.capture.probes.links import Links
 from ebpfprof.capture.sideband import SideBand
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
@@ -20,19 +20,10 @@ from ebpfprof.process.lives import Lives
 
 MAX_PROCESSES = 1024  # each hit asks every process's link on that instruction whether it is meant
 
-_GONE = "the process ended first"
-_LEADERLESS = "the kernel ties probes to a main thread, and that has exited"
-
-
-class _Attachment(NamedTuple):
-    descriptors: list[int]
-    since: int
-    failure: str = ""
-
 
 class _Process:
     def __init__(self) -> None:
-        self.attached: dict[ProbedFile, _Attachment] = {}
+        self.attached: dict[ProbedFile, Attachment] = {}
         self.has_leader = True  # as long as it has, they outlast an exec
         self.mapped: dict[ProbedFile, None] = {}
 
@@ -56,6 +47,7 @@ class Placer:
         self._thread = threading.Thread(target=self._run, name="placer", daemon=True)
         self._failure: Exception | None = None
         self._started_at = 0
+        self._is_wanted: Callable[[int], bool] | None = None
 
     def hear(self, records: bytes, has_gap: bool) -> None:
         self._news.put((records, has_gap))
@@ -71,6 +63,16 @@ class Placer:
     def start(self) -> None:
         self._started_at = time.monotonic_ns()
         self._thread.start()
+
+    def place_only(self, is_wanted: Callable[[int], bool] | None) -> None:
+        """Goes by the probes' cookies. None brings them all back."""
+        with self._lock:
+            self._is_wanted = is_wanted
+            self._drop_rewritten()
+            for pid, process in self._processes.items():
+                for file, old in list(process.attached.items()):
+                    if not old.failure and old.is_partial == (is_wanted is None):
+                        self._replace(pid, process, file)
 
     def refresh(self) -> None:
         """Raises what has ended the thread."""
@@ -141,9 +143,9 @@ class Placer:
         process.mapped |= dict.fromkeys(files)
         self._attach_all(pid, process, list(process.mapped))
         for file in fresh:
-            _, attached_at, failure = process.attached[file]
+            _, attached_at, failure, _, is_partial = process.attached[file]
             late_by = attached_at - max(since, self._started_at)
-            if failure or (self._started_at and late_by > 0):
+            if failure or (self._started_at and late_by > 0 and not is_partial):
                 self.gaps.add(Gap(pid, file.path, cause, 0 if failure else late_by, failure))
 
     def _attach_all(self, pid: int, process: _Process, files: list[ProbedFile]) -> None:
@@ -152,30 +154,27 @@ class Placer:
                 if file not in process.attached:
                     process.attached[file] = self._attach(pid, file)
 
-    def _attach(self, pid: int, file: ProbedFile) -> _Attachment:
-        cure = "choose fewer functions or processes"
-        try:
-            if sum(bool(each.attached) for each in self._processes.values()) > MAX_PROCESSES:
-                raise TooManyProbesError(f"at most {MAX_PROCESSES:,} processes can have probes")
-            descriptors = self._links.attach(file.fd, pid, file.cookies)
-            now = time.monotonic_ns()
-            if not procfs.is_leaderless(pid):
-                return _Attachment(descriptors, now)
-            self._links.detach(descriptors)
-            failure, cure = _LEADERLESS, "start the program under ebpfprof"
-        except ProcessLookupError:
-            if not procfs.is_leaderless(pid):
-                return _Attachment([], 0, _GONE)
-            failure, cure = _LEADERLESS, "start the program under ebpfprof"
-        except TooManyProbesError as error:
-            failure = str(error)
-        except OSError as error:
-            failure = f"the kernel refused to probe {file.path} ({error.strerror})"
-            is_denied = isinstance(error, PermissionError)
-            cure = "run with sudo" if is_denied else "try a copy on a local file system"
-        if not self._started_at and not file.is_auxiliary:
-            raise ProfilerError(f"{failure}: {cure}")
-        return _Attachment([], 0, failure)
+    def _attach(self, pid: int, file: ProbedFile) -> Attachment:
+        cookies, is_wanted = file.cookies, self._is_wanted
+        if is_wanted:
+            cookies = {offset: cookie for offset, cookie in cookies.items() if is_wanted(cookie)}
+        if sum(bool(each.attached) for each in self._processes.values()) > MAX_PROCESSES:
+            failure = f"at most {MAX_PROCESSES:,} processes can have probes"
+            attachment = Attachment([], 0, failure, TOO_MANY_CURE)
+        else:
+            attachment = attach(self._links, pid, file, cookies)
+        if attachment.cure and not self._started_at and not file.is_auxiliary:
+            raise ProfilerError(f"{attachment.failure}: {attachment.cure}")
+        return attachment
+
+    def _replace(self, pid: int, process: _Process, file: ProbedFile) -> None:
+        """The new probes come first, so that no hit falls in between."""
+        old, new = process.attached[file], self._attach(pid, file)
+        if not new.failure:
+            process.attached[file] = new
+            self._links.detach(old.descriptors)
+        elif old.is_partial and new.failure != GONE and not file.is_auxiliary:
+            self.gaps.add(Gap(pid, file.path, "pause", 0, new.failure))
 
     def _drop_rewritten(self) -> None:
         for file in self._files.take_rewritten():

@@ -92,6 +92,8 @@ def decode_facts(payload: bytes) -> Facts:
         Stop(facts["stopped_by"]),
         _nanoseconds(facts.get("clock_start", 0)),
         Account([str(line) for line in account["lines"]], dict(account["figures"])),
+        int(facts.get("pauses", 0)),
+        _nanoseconds(facts.get("paused_ns", 0)),
     )
 
 

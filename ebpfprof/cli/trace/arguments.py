@@ -8,7 +8,13 @@ from typing import NamedTuple, TypeVar
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser, outputs_of
-from ebpfprof.cli.record_arguments import Request, add_targets, parse_with_command, request_of
+from ebpfprof.cli.record_arguments import (
+    Request,
+    add_pausing,
+    add_targets,
+    parse_with_command,
+    request_of,
+)
 from ebpfprof.errors import UsageError
 from ebpfprof.probing import patterns, signatures
 
@@ -93,6 +99,7 @@ def parser() -> Parser:
     )
     add("--list", action="store_true", help="show the matches, and trace nothing")
     add_targets(parser)
+    add_pausing(parser)
     add("--log", metavar="FILE", help="write each thread's calls, nested; - is standard output")
     add(
         "--args",

@@ -18,6 +18,7 @@ class Ending(StrEnum):
     OPEN = "open"  # it ends with its thread, or with the recording
     UNTIMED = "untimed"  # its function has only an entry probe
     LOST = "lost"  # its end may be among the lost events
+    PAUSED = "paused"  # it was open at a pause, and ends there unless it is seen again
 
 
 class Track(NamedTuple):
@@ -42,6 +43,7 @@ class Call:
         self.inner_ns: i64 = 0
         self.arguments = ""
         self.result = ""
+        self.spans_pause = False
         self.is_looping = False  # it has jumped back to its entry probe
         self.has_tail_called = False  # and will end with its callee
         # Of a tail call whose end we shall see only if it leads to a traced function.

@@ -7,6 +7,7 @@ from ebpfprof.aggregate.ledger import Count
 from ebpfprof.events import Account, Exited, Note, ProcessEvent, Sample
 from ebpfprof.modes.stacks import LatestStacks
 from ebpfprof.modes.trace.calls import Call, Ending, Lane
+from ebpfprof.modes.trace.clock import Clock
 from ebpfprof.modes.trace.pairing import Pairing
 from ebpfprof.modes.trace.results import CallLog, Filters, Results
 from ebpfprof.modes.trace.values import Hit
@@ -19,6 +20,7 @@ from ebpfprof.profile.model import Function, Labels, Location, ValueType
 from ebpfprof.profile.model import Sample as Entry
 
 _MAX_GOROUTINE_STACK: Final = 1 << 30
+_NEVER: Final = 1 << 62
 _TIME: Final = ValueType("time", "nanoseconds")
 
 
@@ -34,6 +36,7 @@ class Trace:
         self._pairings: dict[int, Pairing] = {}
         self._strings: dict[int, dict[int, bytes]] = {}  # by thread, for its next hit
         self._leaves: dict[tuple[str, Location | None], Location] = {}
+        self._clock = Clock(tables)
         self._entered: i64 = 0
 
     def take(self, sample: Sample, stack: Stack) -> None:
@@ -43,6 +46,7 @@ class Trace:
         if note.kind == NOTE_STRING:
             self._strings.setdefault(note.tid, {})[note.detail] = note.data
             return
+        note.time = self._time_of(note.time)
         point, pairing = self._points[note.detail], self._pairing_of(note)
         sp, goroutine = note.value, i64(0)
         if point.has_goroutine:
@@ -63,14 +67,16 @@ class Trace:
 
     def follow(self, event: ProcessEvent) -> None:
         ends_run, pairing = self._lives.ends_a_run(event), self._pairings.get(event.pid)
+        time = self._time_of(event.time)
         if isinstance(event, Exited):
             self._stacks.forget(event.tid)
             if pairing is not None:
-                pairing.end_thread(event.tid, event.time, self._tables.losses_of(event.pid))
+                pairing.end_thread(event.tid, time, self._tables.losses_of(event.pid))
         if ends_run and pairing is not None:
-            self._pairings.pop(event.pid).end(event.time, self._tables.losses_of(event.pid))
+            self._pairings.pop(event.pid).end(time, self._tables.losses_of(event.pid))
 
     def finish(self, start: int, end: int) -> Account:
+        self._time_of(_NEVER)  # `end` is without the pauses already
         while self._pairings:
             pid, pairing = self._pairings.popitem()
             pairing.end(end, self._tables.losses_of(pid))
@@ -82,6 +88,12 @@ class Trace:
         if leaf is None:
             leaf = self._leaves[state, found] = _leaf(self._tables.traced[int(state)], found)
         return Entry([leaf, *stack[found is not None :]], (count.samples, count.weight), labels)
+
+    def _time_of(self, time: i64) -> i64:
+        while self._clock.pass_pause(time):
+            for pairing in self._pairings.values():
+                pairing.resume(self._clock.resumed_at)
+        return self._clock.read(time)
 
     def _pairing_of(self, note: Note) -> Pairing:
         pairing = self._pairings.get(note.pid)

@@ -74,6 +74,14 @@ class Pairing:
         if lane is not None and not lane.is_unwinding:
             lane.last_seen, lane.is_unwinding = time, True
 
+    def resume(self, time: i64) -> None:
+        """Any open call may have returned in the pause. As after an exception, later hits tell."""
+        for lane in self._lanes.values():
+            if not lane.is_unwinding:
+                lane.last_seen, lane.is_unwinding = time, True
+            for call in lane.calls:
+                call.spans_pause = True
+
     def end_thread(self, tid: int, time: i64, losses: i64) -> None:
         self._latest.pop(tid, None)
         if lane := self._on_own_track.pop(tid, None):
@@ -133,6 +141,8 @@ class Pairing:
             del self._by_sp[call.sp]
         if not calls:
             self._lanes.pop(lane.key, None)
+        if call.spans_pause and ending is not Ending.LOST:
+            ending, call.result = Ending.PAUSED, ""  # a return may be that of a later call
         duration = max(end - call.start, 0)
         if self._results.add(call, lane.track, duration, ending) and calls:
             calls[-1].inner_ns += duration

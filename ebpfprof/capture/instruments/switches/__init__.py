@@ -1,6 +1,7 @@
 """Follows the targets' threads on and off the CPUs, for the modes `offcpu` and `wall`."""
 
 import os
+import time
 from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.capture import bpf, calibration, perf, procfs, records, waits
@@ -33,7 +34,7 @@ _SOURCE = Source("switches", dict.fromkeys(_PROGRAMS, bpf.RAW_TRACEPOINT_PROGRAM
 _SPARE_TIMESHEETS = 16384
 _SAMPLES_PER_DOUBLING = 8
 _NEVER = (1 << 63) - 1
-_START, _END, _REFUSED, _INTERVAL, _DOUBLING_SHIFT = range(5)
+_START, _END, _REFUSED, _INTERVAL, _DOUBLING_SHIFT, _SKIPPED, _PAUSED_AT = range(7)
 
 
 class Switches(Instrument):
@@ -92,6 +93,16 @@ class Switches(Instrument):
         self._period[_START] = self._timeline.start
         self._period[_END] = _NEVER
 
+    def pause(self, now: int) -> None:
+        """BPF goes on following each thread's state, by a clock that stands still."""
+        self._period[_PAUSED_AT] = now - self._period[_SKIPPED]
+
+    def resume(self) -> int:
+        now = time.monotonic_ns()
+        self._period[_SKIPPED] = now - self._period[_PAUSED_AT]
+        self._period[_PAUSED_AT] = 0
+        return now
+
     def refresh(self) -> None:
         self._doorbells.follow_hotplug()
         self._find_the_running()
@@ -105,7 +116,8 @@ class Switches(Instrument):
 
     def stop(self) -> None:
         """BPF watches on while we read the blocked threads, to show any that stirs meanwhile."""
-        start, end = self._timeline.start, self._timeline.end
+        start = self._timeline.start
+        end = self._period[_PAUSED_AT] or self._timeline.end - self._period[_SKIPPED]
         self._period[_END] = end
         seen = {
             sheet.place(): self._sleepers.look_at(sheet.tid, sheet.lacks_a_stack(end))
