@@ -10,6 +10,7 @@ COMMANDS = {
     "record": "sample stacks and write a profile; this is the default",
     "top": "show the hottest functions and processes, live",
     "trace": "count and time every call of some functions",
+    "report": "rank, compare, merge and convert saved profiles",
     "replay": "unwind a capture that --raw saved",
     "agent": "profile continuously, into a store or to servers",
     "query": "sum and compare what agents have recorded",

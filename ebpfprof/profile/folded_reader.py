@@ -65,6 +65,6 @@ class _Locations(dict[str, Location | None]):
             location = self[name]
         else:
             mapping = _KERNEL if name.endswith(_KERNEL_MARK) else None
-            location = Location(Function(name, name), mapping, 0) if name else None
+            location = Location(Function(name, ""), mapping, 0) if name else None
         self[written] = location
         return location

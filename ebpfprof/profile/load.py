@@ -3,12 +3,15 @@
 import codecs
 import gzip
 import io
+import os
 import zlib
+from collections.abc import Callable
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile import folded_reader
+from ebpfprof.profile import folded_reader, gperftools
 from ebpfprof.profile.malformed import MalformedError
 from ebpfprof.profile.model import Profile
+from ebpfprof.profile.pruning import IsDropped, pruned
 
 STANDARD_INPUT = "-"
 MAX_BYTES = 512 << 20  # unpacked; in memory pprof takes ten times as much, or more
@@ -29,28 +32,33 @@ _FOREIGN = {
 }  # fmt: skip
 
 
-def load(path: str) -> Profile:
-    """pprof or folded stacks, gzipped or not. `-` is standard input."""
+def load(path: str, name: Callable[[Profile], Profile] = lambda profile: profile) -> Profile:
+    """pprof, folded stacks or gperftools' formats, gzipped or not. `-` is standard input.
+
+    `name` may name its addresses, before the frames are dropped that its producer disowns.
+    """
     try:
-        return _decode(_unpacked(_bytes_of(path)))
+        data, written_at_ns = _content_of(path)
+        profile, is_dropped = _decode(_unpacked(data), written_at_ns)
     except OSError as error:
         reason = (error.strerror or str(error)).lower()
         raise ProfilerError(f"cannot read {title_of(path)}: {reason}; check the path") from None
     except MalformedError as error:
         raise ProfilerError(f"{title_of(path)} {error}: {error.cure}") from None
+    return pruned(name(profile), is_dropped)
 
 
 def title_of(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
-def _bytes_of(path: str) -> bytes:
+def _content_of(path: str) -> tuple[bytes, int]:
     is_file = path != STANDARD_INPUT
     with open(path if is_file else 0, "rb", closefd=is_file) as file:
         if file.isatty():
             raise MalformedError("is a terminal", "pipe a profile into it, or name a file")
         _refuse_foreign(file.peek(_HEAD_BYTES))
-        return file.read(MAX_BYTES + 1)
+        return file.read(MAX_BYTES + 1), max(os.fstat(file.fileno()).st_mtime_ns, 0)
 
 
 def _unpacked(data: bytes) -> bytes:
@@ -74,11 +82,17 @@ def _refuse_foreign(head: bytes) -> None:
             raise MalformedError(*words)
 
 
-def _decode(data: bytes) -> Profile:
+def _decode(data: bytes, written_at_ns: int) -> tuple[Profile, IsDropped | None]:
+    if data.startswith(tuple(gperftools.CPU_MAGICS)):
+        return gperftools.decode_cpu(data, written_at_ns), gperftools.CPU_FRAMES.fullmatch
     if data.startswith(_UTF16_MARKS):
-        return folded_reader.decode(data.decode("utf-16", "replace"))
-    if b"\0" in data:  # in pprof, the length of the first string
+        text = data.decode("utf-16", "replace")
+    elif b"\0" in data:  # in pprof, the length of the first string
         from ebpfprof.profile import pprof_reader  # noqa: PLC0415 - only it needs protobuf
 
-        return pprof_reader.decode(data)
-    return folded_reader.decode(data.decode("utf-8-sig", "surrogateescape"))
+        return pprof_reader.decode_with_rule(data)
+    else:
+        text = data.decode("utf-8-sig", "surrogateescape")
+    if text.startswith(gperftools.HEAP_MAGIC):
+        return gperftools.decode_heap(text, written_at_ns), gperftools.HEAP_FRAMES.fullmatch
+    return folded_reader.decode(text), None

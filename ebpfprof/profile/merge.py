@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import add
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.model import Labels, Location, Profile, Sample
+from ebpfprof.profile.model import Labels, Location, Profile, Sample, ValueType
 
 
 def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
@@ -33,6 +33,33 @@ def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
         mappings=list(dict.fromkeys(each for profile in profiles for each in profile.mappings)),
         samples=list(samples.values()),
     )
+
+
+def with_shared_types(profiles: Sequence[Profile]) -> list[Profile]:
+    """Cut down to the sample types that all have, which must include some profile's default.
+
+    So folded stacks go with a CPU profile, but page faults do not, though both count samples.
+    """
+    shared = [
+        each for each in profiles[0].sample_types if all(each in p.sample_types for p in profiles)
+    ]
+    defaults = (profile.sample_types[profile.default_type] for profile in profiles)
+    default = next((each for each in defaults if each in shared), None)
+    if default is None:
+        for profile in profiles:
+            check_same_types(profiles[0], profile)
+    return [with_types(profile, shared, default or shared[0]) for profile in profiles]
+
+
+def with_types(profile: Profile, types: Sequence[ValueType], default: ValueType) -> Profile:
+    if tuple(types) != profile.sample_types:
+        columns = [profile.sample_types.index(each) for each in types]
+        samples = [
+            Sample(sample.stack, tuple(sample.values[n] for n in columns), sample.labels)
+            for sample in profile.samples
+        ]
+        profile = profile._replace(sample_types=tuple(types), samples=samples)
+    return profile._replace(default_type=types.index(default))
 
 
 def check_same_types(one: Profile, other: Profile) -> None:

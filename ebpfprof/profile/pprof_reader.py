@@ -3,6 +3,7 @@
 from typing import Any
 
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from ebpfprof.profile.malformed import CUT_OR_FOREIGN, MalformedError
 from ebpfprof.profile.model import (
@@ -15,15 +16,27 @@ from ebpfprof.profile.model import (
     Sample,
     ValueType,
 )
+from ebpfprof.profile.nameless import nameless
+from ebpfprof.profile.pruning import IsDropped, rule_of
 from ebpfprof.profile.schema import ProfileMessage
+
+MAX_INLINED = 1024  # in one location
+MAX_FRAMES = 200_000_000  # with the inlined ones, which cost a file next to nothing
+
+_DROP_FRAMES, _KEEP_FRAMES = 7, 8  # fields that we never write, so that our schema lacks them
 
 
 def decode(message: bytes) -> Profile:
     """Of an unpacked message, whose size the caller has bounded."""
+    return decode_with_rule(message)[0]
+
+
+def decode_with_rule(message: bytes) -> tuple[Profile, IsDropped | None]:
     if not message:
         raise MalformedError("is empty")
     try:
-        return _Decoder(ProfileMessage.FromString(message)).profile()
+        decoder = _Decoder(ProfileMessage.FromString(message))
+        return decoder.profile(), decoder.rule()
     except (DecodeError, UnicodeDecodeError):
         raise MalformedError(CUT_OR_FOREIGN) from None
     except KeyError:
@@ -58,8 +71,14 @@ class _Decoder:
             samples=self._samples(len(types)),
         )
 
+    def rule(self) -> IsDropped | None:
+        unknown: Any = UnknownFieldSet(self._message)
+        numbers = {each.field_number: each.data for each in unknown if isinstance(each.data, int)}
+        return rule_of(*[self._strings[numbers.get(n, 0)] for n in (_DROP_FRAMES, _KEEP_FRAMES)])
+
     def _samples(self, width: int) -> list[Sample]:
-        location = {entry.id: self._location(entry) for entry in self._message.location}.__getitem__
+        locations = {entry.id: self._location(entry) for entry in self._message.location}
+        location = locations.__getitem__
         samples = []
         for entry in self._message.sample:
             # A slice is made in one go, which is twice as fast as iterating.
@@ -68,6 +87,7 @@ class _Decoder:
                 raise MalformedError("has a sample whose values do not fit its types")
             labels = self._labels(entry.label) if entry.label else ()
             samples.append(Sample(list(map(location, entry.location_id[:])), values, labels))
+        _check_frames(samples, {at: 1 + len(at.inlined) for at in locations.values()})
         return samples
 
     def _labels(self, entries: Any) -> Labels:
@@ -80,9 +100,11 @@ class _Decoder:
         return self._label_sets.setdefault(labels, labels)
 
     def _location(self, entry: Any) -> Location:
+        if len(entry.line) > MAX_INLINED:
+            raise MalformedError(f"inlines over {MAX_INLINED:,} calls, which is past the limit")
         mapping = self._mappings.get(entry.mapping_id)
         lines = [Line(self._functions[line.function_id], line.line) for line in entry.line]
-        outer = lines.pop() if lines else Line(_unnamed(mapping, entry.address), 0)
+        outer = lines.pop() if lines else Line(nameless(mapping), 0)
         return Location(outer.function, mapping, entry.address, outer.number, tuple(lines))
 
     def _function(self, entry: Any) -> Function:
@@ -99,8 +121,9 @@ class _Decoder:
         return ValueType(self._strings[entry.type], self._strings[entry.unit])
 
 
-def _unnamed(mapping: Mapping | None, address: int) -> Function:
-    if mapping is None or not mapping.path:
-        return Function(f"{address:#x}", "")
-    offset = address - mapping.start + mapping.file_offset
-    return Function(f"{mapping.path.rpartition('/')[2]}+{offset:#x}", "")
+def _check_frames(samples: list[Sample], frames_at: dict[Location, int]) -> None:
+    at_most = sum(len(sample.stack) for sample in samples) * max(frames_at.values(), default=0)
+    if at_most <= MAX_FRAMES:
+        return
+    if sum(sum(map(frames_at.__getitem__, sample.stack)) for sample in samples) > MAX_FRAMES:
+        raise MalformedError(f"has over {MAX_FRAMES:,} frames, which is past the limit", "split it")

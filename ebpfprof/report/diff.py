@@ -1,6 +1,7 @@
 """What grew and what shrank against a base, once that is scaled to compare."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import NamedTuple
 
 from ebpfprof.profile.merge import check_same_types
@@ -43,3 +44,25 @@ def difference(base: Profile, profile: Profile, scale: float) -> Profile:
     return profile._replace(
         mappings=profile.mappings + base.mappings, samples=profile.samples + negated
     )
+
+
+def exact_difference(base: Profile, profile: Profile, scale: Fraction) -> Profile:
+    """Of the default type alone, and times the scale's denominator, so that nothing is rounded."""
+    samples = [
+        Sample(sample.stack, (sample.values[side.default_type] * factor,), sample.labels)
+        for side, factor in ((profile, scale.denominator), (base, -scale.numerator))
+        for sample in side.samples
+    ]
+    types = (profile.sample_types[profile.default_type],)
+    return profile._replace(sample_types=types, default_type=0, samples=samples)
+
+
+def is_difference(profile: Profile) -> bool:
+    return any(_BASE_LABEL in sample.labels for sample in profile.samples)
+
+
+def whole_weight(profile: Profile) -> int:
+    """What shares are of. As in pprof, signs are dropped, and a difference goes by its base."""
+    column = profile.default_type
+    of_base = sum(abs(s.values[column]) for s in profile.samples if _BASE_LABEL in s.labels)
+    return of_base or sum(abs(sample.values[column]) for sample in profile.samples)

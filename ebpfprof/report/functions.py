@@ -1,10 +1,10 @@
-"""Each function's self and total weight. As in pprof, a name is a function, inlined or not."""
+"""Each function's self and total weight."""
 
 from collections import Counter
 from collections.abc import Set
-from itertools import chain
 
 from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
+from ebpfprof.report.stacks import locations_of, names_of
 
 Files = dict[str, set[str]]  # the programs and libraries that have a function of each name
 
@@ -15,9 +15,9 @@ def total_weight(profile: Profile) -> int:
 
 class FunctionWeights:
     def __init__(self, profile: Profile) -> None:
-        self._profile = profile
-        locations = set(chain.from_iterable(sample.stack for sample in profile.samples))
-        self._names_at = {location: _names_of(location) for location in locations}
+        weighty = [sample for sample in profile.samples if sample.values[profile.default_type]]
+        self._profile = profile = profile._replace(samples=weighty)
+        self._names_at = {location: names_of(location) for location in locations_of(profile)}
         self.files: Files = {}
         for location, names in self._names_at.items():
             for name in names:
@@ -40,11 +40,6 @@ class FunctionWeights:
             for name in union(*map(names_at.__getitem__, relevant.intersection(sample.stack))):
                 totals[name] += weight
         return Counter(totals)
-
-
-def _names_of(location: Location) -> tuple[str, ...]:
-    """Innermost first."""
-    return (*[line.function.name for line in location.inlined], location.function.name)
 
 
 def _file_of(location: Location) -> list[str]:

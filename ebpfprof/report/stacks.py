@@ -1,9 +1,9 @@
 """Stacks as the names of their functions. As in pprof, a name is a function, inlined or not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
-from ebpfprof.profile.model import Line, Location, Profile
+from ebpfprof.profile.model import Line, Location, Profile, Sample
 
 
 def locations_of(profile: Profile) -> set[Location]:
@@ -28,3 +28,23 @@ def named_stacks(profile: Profile, through: str | None = None) -> Iterator[tuple
         weight = sample.values[profile.default_type]
         if weight and (through is None or not wanted.isdisjoint(sample.stack)):
             yield list(chain.from_iterable(map(names_at.__getitem__, sample.stack))), weight
+
+
+def with_locations(profile: Profile, replacements: Mapping[Location, Location]) -> Profile:
+    if not replacements:
+        return profile
+    samples = [
+        Sample(list(map(replacements.get, each.stack, each.stack)), each.values, each.labels)
+        for each in profile.samples
+    ]
+    return profile._replace(samples=samples)
+
+
+def without_inlined(profile: Profile) -> Profile:
+    """Their weight goes to the function that has the frame."""
+    outer = {
+        at: Location(at.function, at.mapping, at.address, at.line)
+        for at in locations_of(profile)
+        if at.inlined
+    }
+    return with_locations(profile, outer)

@@ -1,61 +1,70 @@
-"""Weights in nanoseconds, as lines of text."""
+"""Rankings, as lines of text."""
 
 from collections.abc import Iterator, Mapping
 
+from ebpfprof.report.amounts import Gauge, nanoseconds_in
+from ebpfprof.report.amounts import time_text as time_text  # noqa: PLC0414
 from ebpfprof.report.diff import Change
 from ebpfprof.report.functions import Files, FunctionWeights
+from ebpfprof.report.neighbours import Neighbours
 from ebpfprof.text import printable
 
 _NAME_WIDTH = 56  # a longer name stays whole, and pushes its file aside
-_UNITS = (("h", 3600e9), ("min", 60e9), ("s", 1e9))
 
 
-def time_text(nanoseconds: float) -> str:
-    if not nanoseconds:
-        return "0"
-    for unit, size in _UNITS:
-        if abs(nanoseconds) >= size * (1 if unit == "s" else 2):
-            return f"{nanoseconds / size:,.2f} {unit}"
-    return f"{nanoseconds / 1e6:.2f} ms"
+def heaviest_first(weights: Mapping[str, int]) -> list[str]:
+    return sorted(weights, key=lambda name: (-abs(weights[name]), name))
 
 
-def hottest(weights: FunctionWeights, whole: int, by_total: bool, limit: int) -> Iterator[str]:
+def hottest(weights: FunctionWeights, gauge: Gauge, by_total: bool, limit: int) -> Iterator[str]:
     order = weights.totals() if by_total else weights.own
-    names = sorted(weights.files, key=lambda name: (-order[name], name))
+    names = heaviest_first({name: order[name] for name in weights.files})
     totals = order if by_total else weights.totals(set(names[:limit]))
-    yield f"{'self':>19}  {'total':>19}  function"
+    yield f"{gauge.heading('self')}  {gauge.heading('total')}  function"
     for name, text in _with_files(names[:limit], weights.files):
-        own, total = _figures(weights.own[name], whole), _figures(totals[name], whole)
-        yield f"{own}  {total}  {text}"
-    yield from _more(len(names) - limit)
+        yield f"{gauge.cells(weights.own[name])}  {gauge.cells(totals[name])}  {text}"
+    yield from more(len(names) - limit)
 
 
-def ranking(weights: Mapping[str, int], whole: int, title: str, limit: int) -> Iterator[str]:
-    names = sorted(weights, key=lambda name: (-weights[name], name))
-    yield f"{'time':>11} {'share':>7}  {title}"
+def ranking(weights: Mapping[str, int], gauge: Gauge, title: str, limit: int) -> Iterator[str]:
+    names = heaviest_first({name: weight for name, weight in weights.items() if weight})
+    measure = "time" if nanoseconds_in(gauge.unit) else gauge.unit
+    yield f"{measure:>{gauge.width}} {'share':>7}  {title}"
     for name in names[:limit]:
-        yield f"{_figures(weights[name], whole)}  {name}"
-    yield from _more(len(names) - limit)
+        yield f"{gauge.cells(weights[name])}  {name}"
+    yield from more(len(names) - limit)
+
+
+def calls(name: str, around: Neighbours, gauge: Gauge, limit: int) -> Iterator[str]:
+    yield name
+    yield f"{gauge.cells(around.total)}  total"
+    yield f"{gauge.cells(around.own)}  self"
+    for title, weights in (("callers", around.callers), ("callees", around.callees)):
+        yield ""
+        yield from ranking(weights, gauge, title, limit) if weights else [f"It has no {title}."]
 
 
 def grown_and_shrunk(
-    changes: list[Change], whole: int, title: str, files: Files, limit: int
+    changes: list[Change], gauge: Gauge, title: str, files: Files, limit: int
 ) -> Iterator[str]:
-    """A change's percentage is of `whole`, the scaled base's total."""
+    """A change's percentage is of the gauge's whole, the scaled base's total."""
     grown = {change.name: change for change in changes if change.growth > 0}
     shrunk = {change.name: change for change in reversed(changes) if change.growth < 0}
+    width = gauge.width
     for verb, group in (("grew", grown), ("shrank", shrunk)):
         yield ""
-        yield f"{verb:>8} {'base':>11} {'now':>11}  {title}" if group else f"Nothing {verb}."
+        heading = f"{verb:>8} {'base':>{width}} {'now':>{width}}  {title}"
+        yield heading if group else f"Nothing {verb}."
         for name, text in _with_files(list(group)[:limit], files):
             change = group[name]
-            times = f"{time_text(change.before):>11} {time_text(change.after):>11}"
-            yield f"{change.growth / whole:+8.1%} {times}  {text}"
-        yield from _more(len(group) - limit)
+            both = f"{gauge.amount(change.before):>{width}} {gauge.amount(change.after):>{width}}"
+            yield f"{change.growth / gauge.whole:+8.1%} {both}  {text}"
+        yield from more(len(group) - limit)
 
 
-def _figures(weight: int, whole: int) -> str:
-    return f"{time_text(weight):>11} {weight / whole:7.1%}"
+def more(count: int) -> Iterator[str]:
+    if count > 0:
+        yield f"and {count:,} more"
 
 
 def _with_files(names: list[str], files: Files) -> Iterator[tuple[str, str]]:
@@ -64,8 +73,3 @@ def _with_files(names: list[str], files: Files) -> Iterator[tuple[str, str]]:
         its_files = files.get(name, set())
         origin = f"({len(its_files)} files)" if len(its_files) > 1 else "".join(its_files)
         yield name, f"{printable(name):{width}}  {origin}".rstrip()
-
-
-def _more(count: int) -> Iterator[str]:
-    if count > 0:
-        yield f"and {count:,} more"

@@ -78,7 +78,7 @@ def test_sparse_ids_and_bare_addresses(read):
         location=[{"id": 1 << 60, "mapping_id": 77, "address": 0x7010}, {"id": 5, "address": 16}],
         sample=[{"location_id": [1 << 60, 5], "value": [1, SECOND]}],
     )
-    assert seconds_by_stack(read(message.SerializeToString())) == {"0x10;libc.so+0x110": 1}
+    assert seconds_by_stack(read(message.SerializeToString())) == {"<unknown>;[libc.so]": 1}
 
 
 def extended(**fields):

@@ -2,13 +2,16 @@
 
 from contextlib import closing
 
-from ebpfprof.cli.query import arguments as query_arguments
+from ebpfprof.cli.query.arguments import parse, parser
+
+__all__ = ["main", "parser"]
 
 
 def main(arguments: list[str]) -> int:
-    request = query_arguments.parse(arguments)
-    from ebpfprof.cli.query import answer, sources  # noqa: PLC0415 - --help needs neither
+    request = parse(arguments)
+    from ebpfprof.cli.query import found, sources  # noqa: PLC0415 - --help needs none of them
+    from ebpfprof.cli.report import answer  # noqa: PLC0415
 
-    answer.check_outputs(request)
+    answer.check_outputs(request.question, is_difference=request.base is not None)
     with closing(sources.source_of(request)) as source:
-        return answer.deliver(request, source)
+        return answer.deliver(request.question, *found.subjects(request, source))

@@ -2,29 +2,37 @@
 
 from functools import cached_property
 
-from ebpfprof.cli.query.times import range_text
+from ebpfprof.cli.query import nothing
+from ebpfprof.cli.query.arguments import Request
+from ebpfprof.cli.report.question import Question
+from ebpfprof.cli.report.subject import LabelWeights, Subject
+from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.source import Matcher, Selection, Source
 from ebpfprof.profile.model import Profile
+from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import total_weight
-from ebpfprof.report.tables import time_text
 
-KIND_NAMES = {"cpu": "CPU", "offcpu": "off-CPU"}
-_NO_VALUE = "(none)"
+MAX_LABEL_VALUES = 200  # that are read one by one
 
 
-class Found:
-    def __init__(self, source: Source, selection: Selection, needs_stacks: bool) -> None:
-        self.selection = selection
+class Found(Subject):
+    """A source gives stacks without labels, or time by label without stacks, which is cheaper."""
+
+    def __init__(self, question: Question, source: Source, selection: Selection) -> None:
+        super().__init__(question)
         self._source = source
-        self._needs_stacks = needs_stacks
+        self._selection = selection
+        self._is_sifted = bool(question.filter_text() or question.sample_type)
+        self._needs_stacks = (
+            self._is_sifted or question.scale == "time" or not question.is_about_labels
+        )
+
+    def fetch(self) -> Profile:
+        return self._source.merged(self._selection)
 
     @cached_property
-    def profile(self) -> Profile:
-        return self._source.merged(self.selection)
-
-    @cached_property
-    def labels(self) -> dict[str, dict[str, int]]:
-        return self._source.label_weights(self.selection)
+    def labels(self) -> LabelWeights:
+        return self._source.label_weights(self._selection)
 
     @cached_property
     def weight(self) -> int:
@@ -32,27 +40,48 @@ class Found:
             return total_weight(self.profile)
         return sum(self.labels.get("service", {}).values())  # every sample has one
 
-    def weights_by(self, label: str) -> dict[str, int]:
-        weights = self.labels.get(label, {})
-        rest = self.weight - sum(weights.values())
-        return weights | {_NO_VALUE: rest} if rest > 0 else weights
+    @cached_property
+    def kept_weight(self) -> int:
+        return total_weight(self.kept) if self._is_sifted else self.weight
+
+    @cached_property
+    def kept_labels(self) -> LabelWeights:
+        if not self._is_sifted:
+            return self.labels
+        wanted = {k: v for k, v in self.labels.items() if self.question.topic in ("", k)}
+        if (count := sum(map(len, wanted.values()))) > MAX_LABEL_VALUES:
+            raise ProfilerError(
+                f"to filter {count:,} label values is past the limit of {MAX_LABEL_VALUES}: "
+                "give --by one label, and narrow the query with --label"
+            )
+        return {
+            name: {value: self._kept_weight_of(Matcher(name, value)) for value in values}
+            for name, values in wanted.items()
+        }
+
+    def unit(self) -> str:
+        return super().unit() if self._needs_stacks else "nanoseconds"
 
     def headline(self) -> str:
-        kind = self.selection.kind
-        amount = f"{time_text(self.weight)} of {KIND_NAMES[kind]} time"
-        if self._needs_stacks and (duration_ns := self.profile.duration_ns):
-            rate = self.weight / duration_ns
-            figure = f"{rate:,.2f}" if rate >= 0.1 else f"{rate:.2g}"
-            unit = "cores" if kind == "cpu" else "threads waiting"
-            amount += f" in {time_text(duration_ns)} recorded, or {figure} {unit},"
-        return f"{amount} {selection_text(self.selection)}"
+        kind = nothing.KIND_NAMES[self._selection.kind]
+        measure = f"of {kind} time" if self.unit() == "nanoseconds" else f"{kind} samples"
+        recorded = self.recorded_text() if self._needs_stacks else ""
+        where = nothing.selection_text(self._selection)
+        return f"{self.gauge().amount(self.weight)} {measure}{recorded} {where}"
+
+    def _kept_weight_of(self, matcher: Matcher) -> int:
+        selection = self._selection._replace(matchers=(*self._selection.matchers, matcher))
+        profile = filtered(self._source.merged(selection), sample_type=self.question.sample_type)
+        return total_weight(self.narrowed(profile))
 
 
-def selection_text(selection: Selection) -> str:
-    text = range_text(selection.since_ns, selection.until_ns)
-    matchers = " and ".join(map(matcher_text, selection.matchers))
-    return f"{text} with {matchers}" if matchers else text
+def subjects(request: Request, source: Source) -> tuple[Found, Found | None]:
+    """The selection, and its base."""
 
+    def find(selection: Selection, whose: str) -> Found:
+        found = Found(request.question, source, selection)
+        if not found.weight:
+            raise ProfilerError(whose + nothing.explain(source, selection))
+        return found
 
-def matcher_text(matcher: Matcher) -> str:
-    return f"{matcher.name}{'!=' if matcher.is_negated else '='}{matcher.value}"
+    return find(request.selection, ""), request.base and find(request.base, "the base has ")

@@ -1,0 +1,112 @@
+"""The samples that a question is put to."""
+
+from abc import ABC, abstractmethod
+from difflib import get_close_matches
+from functools import cached_property
+
+from ebpfprof.cli.report.question import Question
+from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.model import Profile
+from ebpfprof.report.amounts import Gauge, nanoseconds_in, time_text
+from ebpfprof.report.diff import whole_weight
+from ebpfprof.report.filters import filtered
+from ebpfprof.report.functions import FunctionWeights, total_weight
+from ebpfprof.report.labels import Matcher, label_weights
+from ebpfprof.report.stacks import without_inlined
+
+LabelWeights = dict[str, dict[str, int]]
+
+_NO_VALUE = "(none)"
+_MOST_NAMED = 8
+_RATES = {"cpu": "cores", "off_cpu": "threads waiting"}
+
+
+class Subject(ABC):
+    """Labels choose it, and shares are of all of it. `--focus` and `--ignore` look inside."""
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+
+    @abstractmethod
+    def fetch(self) -> Profile: ...
+
+    @abstractmethod
+    def headline(self) -> str: ...
+
+    @cached_property
+    def profile(self) -> Profile:
+        return filtered(self.fetch(), sample_type=self.question.sample_type)
+
+    @cached_property
+    def kept(self) -> Profile:
+        kept = self.narrowed(self.profile)
+        return kept if self.question.with_inlined else without_inlined(kept)
+
+    @cached_property
+    def functions(self) -> FunctionWeights:
+        return FunctionWeights(self.kept)
+
+    @cached_property
+    def weight(self) -> int:
+        return whole_weight(self.profile)
+
+    @cached_property
+    def kept_weight(self) -> int:
+        return total_weight(self.kept)
+
+    @cached_property
+    def labels(self) -> LabelWeights:
+        return label_weights(self.profile)
+
+    @cached_property
+    def kept_labels(self) -> LabelWeights:
+        return label_weights(self.kept)
+
+    def unit(self) -> str:
+        return self.profile.sample_types[self.profile.default_type].unit
+
+    def gauge(self) -> Gauge:
+        return Gauge(self.unit(), self.weight, self.question.is_exact)
+
+    def narrowed(self, profile: Profile) -> Profile:
+        return filtered(profile, focus=self.question.focus, ignore=self.question.ignore)
+
+    def weights_by(self, label: str) -> dict[str, int]:
+        weights = self.kept_labels.get(label, {})
+        rest = self.kept_weight - sum(weights.values())
+        return weights | {_NO_VALUE: rest} if rest > 0 else weights
+
+    def recorded_text(self) -> str:
+        """To follow the amount in a headline."""
+        if not (duration_ns := self.profile.duration_ns):
+            return ""
+        name, unit = self.profile.sample_types[self.profile.default_type]
+        text = f" in {time_text(duration_ns)} recorded,"
+        if name not in _RATES or not (rate := self.weight * nanoseconds_in(unit) / duration_ns):
+            return text
+        return f"{text} or {f'{rate:,.2f}' if rate >= 0.1 else f'{rate:.2g}'} {_RATES[name]},"
+
+
+def check_label(name: str, labels: LabelWeights) -> None:
+    if name not in labels:
+        raise ProfilerError(_no_such_label(name, labels))
+
+
+def why_no_labels_fit(matchers: tuple[Matcher, ...], labels: LabelWeights) -> str:
+    for name, value, is_negated in matchers:
+        if name not in labels and bool(value) != is_negated:
+            return _no_such_label(name, labels)
+        if value and not is_negated and value not in (weights := labels[name]):
+            heaviest = sorted(weights, key=lambda each: -weights[each])
+            return f"{name} is one of {likeliest(heaviest, value)}"
+    return "there are samples, but none that fits every label; --labels lists them"
+
+
+def likeliest(names: list[str], wanted: str) -> str:
+    ordered = list(dict.fromkeys([*get_close_matches(wanted, names), *names]))
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(ordered[:_MOST_NAMED]) + more
+
+
+def _no_such_label(name: str, labels: LabelWeights) -> str:
+    return f"no sample has a label {name}; there are {likeliest(sorted(labels), name) or 'none'}"

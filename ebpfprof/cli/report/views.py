@@ -1,0 +1,68 @@
+"""Each view, as lines of text."""
+
+from collections.abc import Iterator
+
+from ebpfprof.cli.report.question import Question
+from ebpfprof.cli.report.subject import Subject, check_label, likeliest
+from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.model import Profile
+from ebpfprof.report import source, tables
+from ebpfprof.report.amounts import Gauge
+from ebpfprof.report.filters import searcher
+from ebpfprof.report.functions import FunctionWeights
+from ebpfprof.report.neighbours import neighbours
+from ebpfprof.report.tree import call_tree
+
+_MOST_FUNCTIONS = 5  # of those that a pattern matches
+
+
+def of_subject(question: Question, subject: Subject) -> Iterator[str]:
+    if not question.is_about_labels:
+        yield from of_stacks(question, subject.kept, subject.gauge())
+        return
+    if question.topic:
+        check_label(question.topic, subject.labels)
+    elif not subject.labels:
+        yield "The samples have no labels."
+    for name in [question.topic] if question.topic else sorted(subject.labels):
+        yield ""
+        yield from tables.ranking(subject.weights_by(name), subject.gauge(), name, question.limit)
+
+
+def of_stacks(question: Question, profile: Profile, gauge: Gauge) -> Iterator[str]:
+    by_total, limit = question.by_total, question.limit
+    if question.topic:
+        yield from _of_functions(question, profile, gauge)
+        return
+    yield ""
+    if question.view == "tree":
+        shape = (question.min_share, question.max_depth, question.is_inverted)
+        yield from call_tree(profile, gauge, *shape)
+    elif question.view == "lines":
+        yield from source.hottest_lines(source.LineWeights(profile), gauge, by_total, limit)
+    else:
+        yield from tables.hottest(FunctionWeights(profile), gauge, by_total, limit)
+
+
+def _of_functions(question: Question, profile: Profile, gauge: Gauge) -> Iterator[str]:
+    names = _meant_by(question.topic, FunctionWeights(profile))
+    for name in names[:_MOST_FUNCTIONS]:
+        yield ""
+        if question.view == "source":
+            yield from source.annotated(profile, name, gauge, question.source_dirs)
+        else:
+            yield from tables.calls(name, neighbours(profile, name), gauge, question.limit)
+    if others := names[_MOST_FUNCTIONS:]:
+        yield ""
+        yield f"These match too: {likeliest(others, '')}."
+
+
+def _meant_by(text: str, weights: FunctionWeights) -> list[str]:
+    if text in weights.files:
+        return [text]
+    if matches := set(filter(searcher(text), weights.files)):
+        return tables.heaviest_first(weights.totals(matches))
+    hottest = tables.heaviest_first({name: weights.own[name] for name in weights.files})
+    raise ProfilerError(
+        f"no function matches {text}; there are {likeliest(hottest, text) or 'none'}"
+    )

@@ -1,0 +1,65 @@
+"""Frames that a profile's producer asks readers to drop, such as those inside its allocator."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from itertools import chain
+
+from ebpfprof.profile.model import Location, Profile, Sample
+
+IsDropped = Callable[[str], object]
+
+_MAX_PATTERN_LENGTH = 8192
+_MAX_CHOICES = 8
+_PARAMETERS = re.compile(r"(?<!operator)\((?!anonymous namespace\)).*", re.DOTALL)
+_TOKEN = re.compile(r"\\.|\[[^]]*\]|\)[*+{]|.", re.DOTALL)
+_CHOICES = {"*": 4, "+": 4, "{": 4, "?": 1, "|": 1} | dict.fromkeys((")*", ")+", "){"), 99)
+
+
+def rule_of(drop: str, keep: str) -> IsDropped | None:
+    """From pprof's two patterns. None unless they are sure to run quickly."""
+    if drop and _is_tame(drop) and _is_tame(keep):
+        with suppress(re.error, RecursionError, OverflowError):
+            drops, keeps = re.compile(drop).fullmatch, re.compile(keep).fullmatch
+            return lambda name: drops(name) and not keeps(name)
+    return None
+
+
+def _is_tame(pattern: str) -> bool:
+    """They are written for an engine that never backtracks, and Python's does."""
+    if len(pattern) > _MAX_PATTERN_LENGTH:
+        return False
+    depth = choices = 0
+    for token in _TOKEN.findall(pattern):
+        depth += (token == "(") - (token == ")")
+        choices = 0 if token == "|" and not depth else choices + _CHOICES.get(token, 0)
+        if choices > _MAX_CHOICES:
+            return False
+    return True
+
+
+def pruned(profile: Profile, is_dropped: IsDropped | None) -> Profile:
+    """Cuts each stack at its outermost dropped frame, but for any that it starts with."""
+    if is_dropped is None:
+        return profile
+    drops = cache(lambda name: bool(is_dropped(_PARAMETERS.sub("", name[:1024]))))
+    remains: dict[Location, list[Location]] = {}
+    for at in set(chain.from_iterable(sample.stack for sample in profile.samples)):
+        dropped = [n for n, line in enumerate(at.inlined, 1) if drops(line.function.name)]
+        if drops(at.function.name):
+            remains[at] = []
+        elif dropped:
+            callers = at.inlined[dropped[-1] :]
+            remains[at] = [Location(at.function, at.mapping, at.address, at.line, callers)]
+    if not remains:
+        return profile
+    return profile._replace(samples=[_cut(sample, remains) for sample in profile.samples])
+
+
+def _cut(sample: Sample, remains: dict[Location, list[Location]]) -> Sample:
+    stack = sample.stack
+    for index in reversed(range(len(stack) - 1)):
+        if stack[index] in remains and stack[index + 1] not in remains:
+            return Sample(remains[stack[index]] + stack[index + 1 :], sample.values, sample.labels)
+    return sample

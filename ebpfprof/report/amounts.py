@@ -1,0 +1,77 @@
+"""Weights as text, in whatever unit a profile has."""
+
+from typing import NamedTuple
+
+_TIME_UNITS = (("h", 3600e9), ("min", 60e9), ("s", 1e9))
+_SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+_COUNT_UNITS = (("T", 10**12), ("G", 10**9))
+_NANOSECONDS = {
+    word: size
+    for words, size in (
+        ("nanoseconds nanosecond ns", 1),
+        ("microseconds microsecond us", 10**3),
+        ("milliseconds millisecond ms", 10**6),
+        ("seconds second s", 10**9),
+    )
+    for word in words.split()
+}
+_WIDTH = 11
+_EXACT_WIDTH = 15
+
+
+def time_text(nanoseconds: float) -> str:
+    if not nanoseconds:
+        return "0"
+    for unit, size in _TIME_UNITS:
+        if abs(nanoseconds) >= size * (1 if unit == "s" else 2):
+            return f"{nanoseconds / size:,.2f} {unit}"
+    return (
+        f"{nanoseconds / 1e6:.2f} ms" if abs(nanoseconds) >= 1e5 else f"{nanoseconds / 1e3:.2f} us"
+    )
+
+
+def nanoseconds_in(unit: str) -> int:
+    """0 if it is no unit of time."""
+    return _NANOSECONDS.get(unit.lower(), 0)
+
+
+def amount_text(amount: float, unit: str) -> str:
+    if each := nanoseconds_in(unit):
+        return time_text(amount * each)
+    is_size = unit.lower() in ("bytes", "byte")
+    for name, size in _SIZE_UNITS if is_size else _COUNT_UNITS:
+        if abs(amount) >= size:
+            return f"{amount / size:,.2f} {name}"
+    return f"{round(amount):,}{' B' * (is_size and bool(amount))}"
+
+
+class Gauge(NamedTuple):
+    """Shows weights, and their shares of a whole."""
+
+    unit: str
+    whole: int
+    is_exact: bool = False  # whole numbers in the unit, for scripts
+    is_change: bool = False  # so a gain has its sign too
+    divisor: int = 1  # by which the weights, and the whole, are too large
+
+    @property
+    def width(self) -> int:
+        return _EXACT_WIDTH if self.is_exact else _WIDTH
+
+    def amount(self, weight: int) -> str:
+        value = weight if self.divisor == 1 else weight / self.divisor
+        text = str(round(value)) if self.is_exact else amount_text(value, self.unit)
+        return f"+{text}" if self.is_change and weight > 0 else text
+
+    def share(self, weight: int) -> str:
+        return format(weight / (self.whole or 1), "+.1%" if self.is_change and weight else ".1%")
+
+    def cells(self, weight: int) -> str:
+        return f"{self.amount(weight):>{self.width}} {self.share(weight):>7}"
+
+    def cells_or_blank(self, weight: int) -> str:
+        return self.cells(weight) if weight else self.heading("")
+
+    def heading(self, title: str) -> str:
+        """As wide as the cells."""
+        return title.rjust(self.width + 8)

@@ -1,0 +1,127 @@
+"""The weight of source lines, and a function's source with it in the margin."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ebpfprof.fs import open_regular
+from ebpfprof.profile.model import Profile
+from ebpfprof.report.amounts import Gauge
+from ebpfprof.report.stacks import lines_of, locations_of
+from ebpfprof.report.tables import more
+
+MAX_SOURCE_BYTES = 64 << 20
+
+_CONTEXT = 4  # lines around each that has weight
+_MAX_LINE_LENGTH = 300
+
+
+class SourceLine(NamedTuple):
+    function: str
+    file: str
+    number: int  # 0 if unknown
+
+
+class LineWeights:
+    """Of one function's lines, or of all. A stack counts once for a line that it repeats."""
+
+    def __init__(self, profile: Profile, function: str | None = None) -> None:
+        self.own: Counter[SourceLine] = Counter()
+        self.totals: Counter[SourceLine] = Counter()
+        self.starts: dict[str, int] = {}  # the function's first line, by file
+        lines_at, leaves = {}, {}
+        for location in locations_of(profile):
+            lines = [at for at in lines_of(location) if function in (None, at.function.name)]
+            if lines:
+                keys = [SourceLine(at.function.name, at.function.file, at.number) for at in lines]
+                lines_at[location] = keys
+                self.starts |= {at.function.file: at.function.start_line for at in lines}
+                if lines[0].function is location.innermost():
+                    leaves[location] = keys[0]
+        relevant, union = set(lines_at), set[SourceLine]().union
+        for sample in profile.samples:
+            weight = sample.values[profile.default_type]
+            if weight and (found := relevant.intersection(sample.stack)):
+                for line in union(*map(lines_at.__getitem__, found)):
+                    self.totals[line] += weight
+                if sample.stack[0] in leaves:
+                    self.own[leaves[sample.stack[0]]] += weight
+
+
+def hottest_lines(weights: LineWeights, gauge: Gauge, by_total: bool, limit: int) -> Iterator[str]:
+    order = weights.totals if by_total else weights.own
+    lines = sorted((at for at in order if order[at]), key=lambda at: (-abs(order[at]), at))
+    yield f"{gauge.heading('self')}  {gauge.heading('total')}  line"
+    for at in lines[:limit]:
+        place = f"{at.file}:{at.number}" if at.number else at.file
+        cells = f"{gauge.cells(weights.own[at])}  {gauge.cells(weights.totals[at])}"
+        yield f"{cells}  {at.function}  {place}".rstrip()
+    yield from more(len(lines) - limit)
+
+
+def annotated(
+    profile: Profile, function: str, gauge: Gauge, folders: Sequence[str]
+) -> Iterator[str]:
+    weights = LineWeights(profile, function)
+    if not any(at.number for at in weights.totals):
+        yield f"{function} has no source lines: build with -g, or name it later with --debug-dir."
+        return
+    for index, file in enumerate(sorted({at.file for at in weights.totals})):
+        numbers = {at.number for at in weights.totals if at.file == file}
+        source = _find(file, folders)
+        yield from [""] * bool(index)
+        yield f"{function}  {source.path if source else file}".rstrip()
+        if doubt := file and _doubt(source, max(numbers), profile):
+            yield doubt
+        yield f"{gauge.heading('self')}  {gauge.heading('total')}  {'line':>6}"
+        for number, text in _excerpt(source.lines if source else [], numbers, weights.starts[file]):
+            at = SourceLine(function, file, -1 if number is None else number)
+            own, total = map(gauge.cells_or_blank, (weights.own[at], weights.totals[at]))
+            label = "..." if number is None else number or "?"
+            yield f"{own}  {total}  {label:>6}  {text}".rstrip()
+
+
+class _Source(NamedTuple):
+    path: str
+    lines: list[str]
+    written_at_ns: int
+
+
+def _find(file: str, folders: Sequence[str]) -> _Source | None:
+    """In the folders, by the longest tail of its path that is there; else at the path itself."""
+    parts = [part for part in os.path.normpath(file).split("/") if part not in ("", "..")]
+    tails = ["/".join(parts[start:]) for start in range(len(parts))]
+    for path in [*(os.path.join(folder, tail) for tail in tails for folder in folders), file]:
+        if (fd := open_regular(path)) is not None:
+            with suppress(OSError), open(fd, encoding="utf-8-sig", errors="replace") as text:
+                status = os.fstat(fd)
+                if 0 < status.st_size <= MAX_SOURCE_BYTES:  # those of /proc claim to be empty
+                    return _Source(path, text.readlines(), status.st_mtime_ns)
+    return None
+
+
+def _doubt(source: _Source | None, last_line: int, profile: Profile) -> str:
+    if source is None:
+        return "The file was not found: give --source-dir the folder that has it."
+    if last_line > len(source.lines):
+        return "The file is too short to be the one that was profiled."
+    if profile.time_ns and source.written_at_ns > profile.time_ns + profile.duration_ns:
+        return "The file is newer than the profile, so its lines may have moved."
+    return ""
+
+
+def _excerpt(lines: list[str], numbers: set[int], start: int) -> Iterator[tuple[int | None, str]]:
+    """None stands for a gap."""
+    near = {n + step for n in {*numbers, start} if n for step in range(-_CONTEXT, _CONTEXT + 1)}
+    first = start if 0 < start <= min(numbers - {0}, default=0) else 1
+    previous, last = 0, max(numbers)
+    for number in sorted(numbers | {n for n in near if first <= n <= len(lines)}):
+        if lines and previous and number > previous + 1:
+            yield None, ""
+        text = lines[number - 1] if 0 < number <= len(lines) else ""
+        yield number, text.rstrip().expandtabs(4)[:_MAX_LINE_LENGTH]
+        if number >= last and text.startswith("}"):  # most likely the function's end
+            return
+        previous = number
