@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ebpfprof.profile.frames import NUMBER_BYTES, Identity, Kind, Numbering, Speller, packed
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.model import Labels, Profile
 
 ROOT = Identity("all", Kind.GROUP, "")
 
@@ -30,15 +30,22 @@ class Layout:
 
     def __init__(self, profile: Profile) -> None:
         numbers: Numbering[tuple[Identity, bool]] = Numbering()
-        # A difference has other uses for colour, and must pair a call with its inlined self.
         values = [sample.values[profile.default_type] for sample in profile.samples]
         self.is_difference = min(values, default=0) < 0
+        # A difference has other uses for colour, and must pair a call with its inlined self.
         speller = Speller(
             lambda frame: packed(
                 numbers[frame.identity(), frame.is_inlined and not self.is_difference]
             )
         )
-        rows = sorted(zip(map(speller.stack, profile.samples), values, strict=True))
+        bases = {
+            labels: packed(numbers[program, False])
+            for labels, program in _programs(profile).items()
+        }
+        stacks = [
+            bases.get(sample.labels, b"") + speller.stack(sample) for sample in profile.samples
+        ]
+        rows = sorted(zip(stacks, values, strict=True))
         self._frames = list(numbers)
         self._stacks = [stack for stack, _ in rows]
         self._before = [0, *accumulate(max(-value, 0) for _, value in rows)]
@@ -71,3 +78,12 @@ class Layout:
                 identity, is_inlined = self._frames[int.from_bytes(callee, "little")]
                 yield Box(identity, is_inlined, depth + 1, 0, before, after), first, past
             first = past
+
+
+def _programs(profile: Profile) -> dict[Labels, Identity]:
+    """Where several programs ran, each one's stacks start from a frame with its name."""
+    programs = {
+        labels: Identity(str(dict(labels).get("comm", "[no process]")), Kind.GROUP, "")
+        for labels in {sample.labels for sample in profile.samples}
+    }
+    return programs if len(set(programs.values())) > 1 else {}

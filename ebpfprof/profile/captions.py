@@ -10,6 +10,7 @@ _TIME = ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns"))
 _BYTES = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
 _NANOSECONDS = {"nanoseconds": 1, "microseconds": 1e3, "milliseconds": 1e6, "seconds": 1e9}
 _PROGRAMS_NAMED = 3
+_WORTH_NAMING = 0.05  # of the busiest one's weight
 _LAST_DATE_NS = 2**63
 
 
@@ -20,9 +21,11 @@ def title(profile: Profile) -> str:
         for key, value in sample.labels:
             if key == "comm":
                 weights[str(value)] += abs(sample.values[profile.default_type])
-    names = ", ".join(name for name, _ in weights.most_common(_PROGRAMS_NAMED))
-    if len(weights) > _PROGRAMS_NAMED:
-        names += f" and {len(weights) - _PROGRAMS_NAMED:,} more"
+    busiest = weights.most_common(_PROGRAMS_NAMED)
+    named = [name for name, weight in busiest if weight >= busiest[0][1] * _WORTH_NAMING]
+    names = ", ".join(named)
+    if len(weights) > len(named):
+        names += f" and {len(weights) - len(named):,} more"
     program = profile.mappings[0].path.rpartition("/")[2] if profile.mappings else ""
     return printable(names or program) or "Profile"
 
@@ -53,7 +56,7 @@ def scales(measure: ValueType) -> list[tuple[float, str]]:
 
 def amount(value: int, measure: ValueType) -> str:
     units = scales(measure)
-    size, symbol = next((unit for unit in units if abs(value) >= unit[0]), units[-1])
+    size, symbol = next((unit for unit in units if value >= unit[0]), units[-1])
     scaled = value / size
-    digits = f"{scaled:.3g}" if abs(scaled) < 100 else f"{scaled:,.0f}"
+    digits = f"{scaled:,.0f}" if scaled >= 99.95 or scaled.is_integer() else f"{scaled:#.3g}"
     return f"{digits} {symbol}".rstrip()

@@ -13,7 +13,9 @@ from ebpfprof.profile.page_data import page_data
 
 _VIEWER = Path(__file__).with_name("viewer")
 # They become one script, in this order.
-_SCRIPTS = "dom profile figures tree search paint graph details table choices keys main"
+_SCRIPTS = (
+    "dom profile figures tree search paint graph details table choices viewer controls keys main"
+)
 _STYLES = "theme layout panels"
 
 

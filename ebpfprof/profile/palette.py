@@ -13,10 +13,10 @@ STEPS = 6  # of a difference, in each direction
 
 # The hues of the first and last shade, the saturation, and the lightness on a light page.
 _TONES = {
-    Kind.NATIVE: (17, 40, 0.95, 0.66),
+    Kind.NATIVE: (21, 42, 0.95, 0.66),
     Kind.MANAGED: (140, 170, 0.52, 0.57),
     Kind.KERNEL: (212, 236, 0.82, 0.75),
-    Kind.INCOMPLETE: (352, 352, 0.88, 0.69),
+    Kind.INCOMPLETE: (344, 344, 0.80, 0.66),
     Kind.GROUP: (220, 220, 0.14, 0.84),
 }
 _RED, _BLUE = 4, 214
@@ -32,7 +32,7 @@ def frame_colour(kind: Kind, is_inlined: bool, shade_number: int) -> Pair:
     first, last, saturation, lightness = _TONES[kind]
     hue = first + (last - first) * shade_number / (SHADES - 1)
     if is_inlined:
-        return _rgb(hue, saturation, 0.87), _rgb(hue, saturation * 0.42, 0.23)
+        return _rgb(hue, saturation, 0.87), _rgb(hue, saturation * 0.45, 0.29)
     if kind is Kind.GROUP:
         return _rgb(hue, saturation, lightness), _rgb(hue, saturation, 0.28)
     return _rgb(hue, saturation, lightness), _rgb(hue, saturation * 0.82, lightness - 0.06)

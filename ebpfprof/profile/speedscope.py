@@ -39,7 +39,9 @@ def encode(profile: Profile) -> Iterator[bytes]:
 def _parts(profile: Profile, rows: _Rows) -> Iterator[_Part]:
     types, default = profile.sample_types, profile.default_type
     is_difference = captions.is_difference(profile)
-    for column in sorted(range(len(types)), key=lambda column: column != default):
+    # A count of samples beside their weight would draw the same picture again.
+    others = [n for n, measure in enumerate(types) if n != default and measure.name != "samples"]
+    for column in (default, *others):
         name = printable(types[column].name)
         if is_difference:  # speedscope refuses negative weights
             yield f"{name}, after", types[column], _weights(rows, column)

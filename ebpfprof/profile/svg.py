@@ -1,4 +1,7 @@
-"""Writes a flame graph as a picture: no script, and a tooltip on each frame."""
+"""Writes a flame graph as a picture: no script, and a tooltip on each frame.
+
+The root is at the top, since a picture cannot scroll itself past the tips of deep stacks.
+"""
 
 from collections.abc import Iterator
 from html import escape
@@ -13,7 +16,7 @@ from ebpfprof.text import printable
 
 _WIDTH, _MARGIN, _HEADER, _ROW = 1200, 16, 68, 18
 _SPAN = _WIDTH - 2 * _MARGIN
-_NARROWEST = 0.25  # pixels
+_NARROWEST, _VISIBLE = 0.25, 2  # pixels
 _LETTER = 6.7  # the font is monospaced, since nothing here can measure text
 _FONTS = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 _PAGE, _TEXT, _FAINT = ("#ffffff", "#14161b"), ("#1c2028", "#e7e9ee"), ("#626b7a", "#98a1b1")
@@ -29,12 +32,13 @@ class _Picture:
         self._measure = profile.sample_types[profile.default_type]
         layout = Layout(profile)
         self._root, self._is_difference = layout.root, layout.is_difference
-        self._boxes = list(layout.boxes(_NARROWEST / _SPAN))
-        self._floor = _HEADER + _ROW * (max((box.depth for box in self._boxes), default=0) + 1)
+        # Hairlines fill the picture in, but do not make it longer.
+        self._depth = max((box.depth for box in layout.boxes(_VISIBLE / _SPAN)), default=0)
+        self._boxes = [box for box in layout.boxes(_NARROWEST / _SPAN) if box.depth <= self._depth]
         self._colours: Numbering[Pair] = Numbering()
 
     def elements(self) -> Iterator[str]:
-        title, height = captions.title(self._profile), self._floor + _MARGIN
+        title, height = captions.title(self._profile), _HEADER + _ROW * (self._depth + 1) + _MARGIN
         yield (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
             f'viewBox="0 0 {_WIDTH} {height}" font-family="{_FONTS}" font-size="11">'
@@ -77,7 +81,7 @@ class _Picture:
 
     def _frame(self, box: Box) -> str:
         scale = _SPAN / self._root.weight
-        x, y = _MARGIN + box.start * scale, self._floor - (box.depth + 1) * _ROW
+        x, y = _MARGIN + box.start * scale, _HEADER + box.depth * _ROW
         width = box.weight * scale
         width -= min(0.7, width / 4)  # the gap to its neighbour
         name = printable(box.identity.name)

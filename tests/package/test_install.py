@@ -70,6 +70,7 @@ def test_install(source, clone, dist, build, tmp_path):
         run(scripts / "pip", "uninstall", "--yes", "librt", "pycxxfilt")
     for loader in ("libbpf", "bcc"):
         with Profiler(tmp_path, loader, scripts / "ebpfprof") as profiler:
-            recorded = profiler.record("--", build("chain.c"))
+            recorded = profiler.record("-o", tmp_path / "page.html", "--", build("chain.c"))
+        assert "class Viewer" in (tmp_path / "page.html").read_text()
         recorded.assert_chain(*CHAIN)
         assert recorded.stats["compiled"] == (source == "wheel")

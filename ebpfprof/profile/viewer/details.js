@@ -45,7 +45,7 @@ const fact = (label, value, aside) =>
   element("span", "fact", label && `${label} `, element("b", "", value), aside && ` ${aside}`);
 
 function weightFact(label, weight, figures) {
-  if (!figures.isDifference) return fact(label, figures.share(weight), figures.amount(weight));
+  if (!figures.isDifference) return fact(label, figures.share(weight), weight.size && figures.amount(weight));
   return fact(label, figures.sides(weight), figures.growth(weight));
 }
 
@@ -54,7 +54,7 @@ function inlining({ inlined, size }) {
   return inlined === size ? "inlined" : `${percent(inlined / size)} inlined`;
 }
 
-// The heaviest lines. Only the first of a file gives its whole path.
+// The heaviest lines, with the whole path said once.
 function lineFacts(lines, figures) {
   const heaviest = [...lines.values()].sort((a, b) => b.weight.size - a.weight.size);
   const facts = heaviest.slice(0, LINES_SHOWN).map(({ file, line, weight }, n) => {

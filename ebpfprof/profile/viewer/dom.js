@@ -1,6 +1,7 @@
 // Making elements. Strings become text nodes, so a name is never read as markup.
 
 const byId = (id) => document.getElementById(id);
+const isPressed = (id) => byId(id).getAttribute("aria-pressed") === "true";
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);

@@ -20,7 +20,8 @@ class Figures {
     if (!fitting) return "0";
     const [size, symbol] = fitting;
     const scaled = value / size;
-    return `${scaled < 100 ? Number(scaled.toPrecision(3)) : WHOLE.format(scaled)} ${symbol}`.trim();
+    const isRound = scaled >= 100 || Number.isInteger(scaled);
+    return `${isRound ? WHOLE.format(scaled) : scaled.toPrecision(3)} ${symbol}`.trim();
   }
 
   amount(weight) {

@@ -1,8 +1,10 @@
 // Draws the tree. The canvas is the size of the window onto it, however deep the stacks are.
 
-const ROW = 20;
+const ROW = 19;
 const MARGIN = 14;
 const NARROWEST = 0.4; // pixels
+const NAMED = 28; // pixels that a frame needs to show some of its name
+const TRUNK = 0.85; // of the width
 const FADED = 0.38;
 
 class Graph {
@@ -76,9 +78,19 @@ class Graph {
     return row?.find((box) => x >= box.x && x < box.x + box.width)?.node ?? null;
   }
 
-  scrollTo(node, rowsBeyond = 1) {
-    const ends = [node.depth + rowsBeyond, node.depth - 1];
-    for (const depth of ends) {
+  scrollTo(node) {
+    this.#reveal(node.depth + 1, node.depth - 1);
+  }
+
+  // Where not all that has a name fits, gives up the trunk that nearly every stack shares.
+  scrollToBranches() {
+    const deepest = (least) => this.rows.findLastIndex((row) => row.some(({ width }) => width >= least));
+    this.#reveal(-1, deepest(NAMED) + 2, deepest(TRUNK * this.width) - 3);
+  }
+
+  // The last has the last word.
+  #reveal(...depths) {
+    for (const depth of depths) {
       const top = this.#top(depth);
       this.port.scrollTop += Math.min(top, 0) + Math.max(top + ROW - this.height, 0);
     }
@@ -110,9 +122,8 @@ class Graph {
 
   #drawFrame({ node, x, width }, top, textColour) {
     const { context, paint, view } = this;
-    const isMatch = view.search?.matches[node.fn];
-    const isFaded = !isMatch && (view.search || node.depth < view.zoom.depth);
-    const colour = paint.ofNode(node, isMatch);
+    const isFaded = !view.search && node.depth < view.zoom.depth;
+    const colour = paint.ofNode(node, view.search);
     const inner = width - Math.min(1, width / 4);
     context.globalAlpha = isFaded ? FADED : 1;
     context.fillStyle = paint.fill(colour);
@@ -124,13 +135,14 @@ class Graph {
       context.fill();
     }
     context.globalAlpha = 1;
-    if (node === view.cursor && node !== view.zoom) {
+    const isCursor = node === view.cursor && node !== view.zoom;
+    // In a difference, a match that has not changed is as grey as all the rest.
+    if (isCursor || (view.figures.isDifference && view.search?.matches[node.fn])) {
       context.strokeStyle = textColour;
-      context.lineWidth = 2;
+      context.lineWidth = isCursor ? 2 : 0.5;
       context.strokeRect(x + 1, top + 1, inner - 2, ROW - 3);
     }
-    if (inner < 28) return;
-    context.globalAlpha = isFaded ? 0.8 : 1;
+    if (inner < NAMED) return;
     context.font = node.isInlined ? `italic ${this.font}` : this.font;
     context.fillStyle = isFaded ? textColour : paint.ink(colour);
     context.fillText(this.#fitted(view.tree.profile.names[node.fn], inner - 8), x + 5, top + ROW / 2);

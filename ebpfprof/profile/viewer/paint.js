@@ -1,6 +1,6 @@
 // Which colour a frame has, and the legend that says why. The colours are palette.py's.
 
-const MATCH = { fill: ["#c935c0", "#e879e0"], ink: ["#ffffff", "#1b1510"] };
+const UNMATCHED = { fill: ["#eceef2", "#262a33"], ink: ["#626b7a", "#98a1b1"] };
 const MIDDLE_SHADE = 2;
 
 class Paint {
@@ -29,9 +29,11 @@ class Paint {
     return this.profile.colours.changes[this.steps + Math.sign(net) * Math.floor(strength * this.steps)];
   }
 
-  ofNode(node, isMatch = false) {
+  // A search leaves only its matches in colour, and at full strength even if they are inlined.
+  ofNode(node, search = null) {
+    if (search && !search.matches[node.fn]) return UNMATCHED;
     if (this.profile.isDifference) return this.ofChange(node);
-    return isMatch ? MATCH : this.ofFunction(node.fn, node.isInlined);
+    return this.ofFunction(node.fn, node.isInlined && !search);
   }
 
   // `onIncomplete` is called when the user asks to see the incomplete stacks.

@@ -33,23 +33,28 @@ async function loadProfile() {
   return profile;
 }
 
-function inflate(base64) {
+function fromBase64(base64) {
+  if (Uint8Array.fromBase64) return Uint8Array.fromBase64(base64);
   const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let n = 0; n < text.length; n++) bytes[n] = text.charCodeAt(n);
-  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
+  return new Uint8Array(text.length).map((_, n) => text.charCodeAt(n));
+}
+
+function inflate(base64) {
+  const stream = new Response(fromBase64(base64)).body.pipeThrough(new DecompressionStream("deflate"));
   return new Response(stream).arrayBuffer();
 }
 
 function weightsOf(profile, measure) {
   const width = profile.measures.length;
-  return Float64Array.from(profile.owners, (_, sample) => profile.values[sample * width + measure]);
+  return new Float64Array(profile.owners.length).map((_, sample) => profile.values[sample * width + measure]);
 }
 
 // In a difference, the base's samples are negative. Elsewhere `before` stays 0.
 class Weight {
-  before = 0;
-  after = 0;
+  constructor(before = 0, after = 0) {
+    this.before = before;
+    this.after = after;
+  }
 
   add(value) {
     if (value < 0) this.before -= value;

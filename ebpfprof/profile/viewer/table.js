@@ -48,8 +48,8 @@ class Table {
     const rows = this.#rows.filter((row) => !search || picked || search.matches[row.fn]);
     const column = this.#column;
     const byName = (a, b) => (a.name < b.name ? -1 : +(a.name > b.name));
-    const byWeight = (a, b) => b[column].net - a[column].net || b.total.net - a.total.net;
-    rows.sort(column === "name" ? byName : (a, b) => byWeight(a, b) || byName(a, b));
+    const by = (weight, a, b) => Math.abs(b[weight].net) - Math.abs(a[weight].net);
+    rows.sort(column === "name" ? byName : (a, b) => by(column, a, b) || by("total", a, b) || byName(a, b));
     if (this.#isReversed) rows.reverse();
 
     const order = (column === "name") === this.#isReversed ? "descending" : "ascending";
@@ -85,19 +85,26 @@ class Table {
   }
 }
 
+// This visits every frame of every stack, hence the flat arrays: [before, after] for each function.
 function weighFunctions(tree, node) {
   const { names, bounds, sites, siteFunctions } = tree.profile;
-  const rows = new Array(names.length).fill(null);
+  const selves = new Float64Array(2 * names.length);
+  const totals = new Float64Array(2 * names.length);
   const lastSeenIn = new Int32Array(names.length).fill(-1); // so that recursion counts once
-  for (const sample of tree.samplesOf(node)) {
-    const weight = tree.weights[sample];
+  for (let n = node.first; n < node.end; n++) {
+    const sample = tree.samples[n];
+    const size = Math.abs(tree.weights[sample]);
+    const side = tree.weights[sample] < 0 ? 0 : 1;
+    let fn = -1;
     for (let at = bounds[sample], end = bounds[sample + 1]; at < end; at++) {
-      const fn = siteFunctions[sites[at]];
-      const row = (rows[fn] ??= { fn, name: names[fn], self: new Weight(), total: new Weight() });
-      if (lastSeenIn[fn] !== sample) row.total.add(weight);
+      fn = siteFunctions[sites[at]];
+      if (lastSeenIn[fn] !== sample) totals[2 * fn + side] += size;
       lastSeenIn[fn] = sample;
-      if (at === end - 1) row.self.add(weight);
     }
+    if (fn >= 0) selves[2 * fn + side] += size;
   }
-  return rows.filter(Boolean);
+  const weight = (sums, fn) => new Weight(sums[2 * fn], sums[2 * fn + 1]);
+  return names
+    .map((name, fn) => lastSeenIn[fn] >= 0 && { fn, name, self: weight(selves, fn), total: weight(totals, fn) })
+    .filter(Boolean);
 }

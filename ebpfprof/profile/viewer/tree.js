@@ -1,7 +1,7 @@
 // The call tree, grown only where somebody looks. A node owns a range of `samples`, and
 // finding its children sorts that range by callee. So opening costs no more than what is drawn.
 
-class Node extends Weight {
+class Call extends Weight {
   first = 0;
   end = 0;
   start = 0; // the weight to its left
@@ -36,7 +36,7 @@ class Tree {
   constructor(profile, weights, isChosen, groups, isInverted) {
     Object.assign(this, { profile, weights, groups, isInverted });
     this.firstCall = groups ? 2 : 1; // the depth at which stacks begin
-    this.root = new Node(null, profile.root);
+    this.root = new Call(null, profile.root);
     const { owners } = profile;
     const samples = new Uint32Array(owners.length);
     for (let sample = 0; sample < owners.length; sample++) {
@@ -78,7 +78,7 @@ class Tree {
       const fn = isGroup ? this.groups[owners[sample]] : site < 0 ? -1 : siteFunctions[site];
       callees[n] = fn;
       if (fn < 0) continue;
-      if (!childFor[fn]) children.push((childFor[fn] = new Node(node, fn)));
+      if (!childFor[fn]) children.push((childFor[fn] = new Call(node, fn)));
       const child = childFor[fn];
       child.add(weights[sample]);
       child.end++; // a count, until its place is known
