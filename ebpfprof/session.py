@@ -83,7 +83,7 @@ class Session:
         self._raw: RawWriter | None = None
         self._batch: Iterator[Event] | None = None  # one that has been begun
         self._started_at_ns = self._start_ns = 0
-        self._has_stopped = False
+        self.has_stopped = False
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +110,7 @@ class Session:
 
     def set_paused(self, is_paused: bool) -> bool:
         """For `requests.take` to call. Returns whether that has changed anything."""
-        if self._has_stopped or is_paused == self.is_paused:
+        if self.has_stopped or is_paused == self.is_paused:
             return False
         if is_paused:
             self._capture.pause(time.monotonic_ns())
@@ -126,7 +126,7 @@ class Session:
     ) -> Recording:
         """Until the time is up, pauses included, the target exits, or a request comes."""
         stopped_by = self._read_until_stopped(duration, requests, progress)
-        end, self._has_stopped = time.monotonic_ns(), True
+        end, self.has_stopped = time.monotonic_ns(), True
         self._capture.stop(end)
         given_up = self._read_the_rest(requests)
         facts = self._facts(end)

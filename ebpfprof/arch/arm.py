@@ -6,6 +6,7 @@ from ebpfprof.arch.idioms import ROOT, Idioms, holds, signal_frame, word_at
 R0, R7, R11, SP, LR, PC = 0, 7, 11, 13, 14, 15
 CPSR = 16  # our own number; DWARF has none for it
 _THUMB_FLAG = 5
+_LAST_NAMES = ("r11 fp", "r12 ip", "sp r13", "lr r14", "pc r15", "cpsr")
 
 
 def _system_call(number: int) -> bytes:
@@ -74,6 +75,7 @@ ARM = Arch(
     kernel=KernelAbi(386, 364, "thread_info.tp_value", ((40, tuple(range(17))),)),
     decoder_module="arm",
     register_count=17,
+    register_names=(*(f"r{n}" for n in range(11)), *_LAST_NAMES),
     sp=SP,
     pc=PC,
     return_register=LR,

@@ -68,6 +68,7 @@ ARM64 = Arch(
     kernel=KernelAbi(280, 241, "thread.uw.tp_value", ((183, tuple(range(33))),), _IDLE_ARM),
     decoder_module="arm64",
     register_count=33,
+    register_names=(*(f"x{n}" for n in range(29)), "x29 fp", "lr x30", "sp", "pc"),
     sp=SP,
     pc=PC,
     return_register=LR,

@@ -66,6 +66,7 @@ class Arch(NamedTuple):
     decoder_module: str  # in arch.instructions; it imports capstone, so it waits until needed
 
     register_count: int
+    register_names: tuple[str, ...]  # each with its other names, if it has any
     sp: int
     pc: int
     return_register: int  # the link register, or the PC where calls push it

@@ -30,6 +30,7 @@ I386 = Arch(
     ),
     decoder_module="x86",
     register_count=9,
+    register_names=("eax", "ecx", "edx", "ebx", "esp", "ebp", "esi", "edi", "eip"),
     sp=ESP,
     pc=EIP,
     return_register=EIP,

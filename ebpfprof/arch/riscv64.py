@@ -37,6 +37,13 @@ def follows_call(read: ReadCode, address: int) -> bool:
     return call & 0xDFF in (0x0EF, 0x0E7) or call >> 16 & 0xF07F == 0x9002
 
 
+_ABI_NAMES = (
+    *("zero", "ra", "sp", "gp", "tp", "t0", "t1", "t2", "s0 fp", "s1"),
+    *(f"a{n}" for n in range(8)),
+    *(f"s{n}" for n in range(2, 12)),
+    *(f"t{n}" for n in range(3, 7)),
+)
+
 RISCV64 = Arch(
     name="riscv64",
     unames=("riscv64",),
@@ -45,6 +52,7 @@ RISCV64 = Arch(
     kernel=KernelAbi(280, 241, None, ((243, (PC, *range(1, 32))),)),
     decoder_module="riscv64",
     register_count=33,
+    register_names=(*(f"{name} x{n}" for n, name in enumerate(_ABI_NAMES)), "pc"),
     sp=SP,
     pc=PC,
     return_register=RA,

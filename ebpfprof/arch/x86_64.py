@@ -6,6 +6,7 @@ from ebpfprof.arch.idioms import ROOT, Idioms, holds, signal_frame
 
 RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP = range(8)
 RIP, RFLAGS = 16, 49
+_FIRST_NAMES = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp")
 
 # Once the handler has returned, SP points at a ucontext_t.
 _SIGNAL_FRAME = signal_frame(
@@ -67,6 +68,7 @@ X86_64 = Arch(
     kernel=KernelAbi(321, 298, "thread.fsbase", _SAVED, _IDLE_I386),
     decoder_module="x86",
     register_count=17,
+    register_names=(*_FIRST_NAMES, *(f"r{n}" for n in range(8, 16)), "rip"),
     sp=RSP,
     pc=RIP,
     return_register=RIP,

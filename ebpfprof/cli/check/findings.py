@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from ebpfprof.arch import ARCHES, BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
-from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.programs import open_program
 from ebpfprof.binary.tables import Tables
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
@@ -22,27 +21,10 @@ def show_findings(path: str, debug_dirs: list[str], limit: int) -> None:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         raise ProfilerError(f"{path} is no file that can be read: check the path")
     with open(path, "rb") as file:
-        elf, arch = _open(path, file.fileno())
+        elf, arch = open_program(path, file.fileno())
         origin = Origin(Root("/"), os.path.realpath(path))
         tables = Tables(elf, DebugSearch([*debug_dirs, SYSTEM_DEBUG_DIR], say), origin)
         show(*_report(path, tables, arch, Audit(tables, arch, limit)))
-
-
-def _open(path: str, fd: int) -> tuple[Elf, Arch]:
-    try:
-        elf = Elf(fd)
-    except BadFileError as error:
-        raise ProfilerError(f"{path} is {error}: give a program or a shared library") from None
-    arch = BY_ELF_MACHINE.get(elf.machine)
-    if arch is None or arch.word_size != elf.word_size:
-        known = ", ".join(arch.name for arch in ARCHES)
-        raise ProfilerError(f"{path} is for another CPU: ebpfprof knows {known}")
-    segments = elf.code_segments()
-    if not any(segment.size for segment in segments):
-        raise ProfilerError(f"{path} holds no code to load: give the linked program or library")
-    if any(segment.offset + segment.size > elf.size for segment in segments):
-        raise ProfilerError(f"{path} is cut short: copy it again")
-    return elf, arch
 
 
 def _report(path: str, tables: Tables, arch: Arch, audit: Audit) -> Iterator[str]:

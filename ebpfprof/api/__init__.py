@@ -1,0 +1,1 @@
+"""What `import ebpfprof` offers. It changes nothing in the process that calls it."""

@@ -1,0 +1,120 @@
+"""Loading, reading and saving profiles."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from itertools import chain
+from typing import Literal
+
+from ebpfprof.api.values import Frame, Hotspot, Stack, frames_of
+from ebpfprof.errors import ProfilerError
+from ebpfprof.output import write_whole
+from ebpfprof.profile import load as loading
+from ebpfprof.profile import merge as merging
+from ebpfprof.profile import model
+from ebpfprof.profile.formats import encoder_for
+from ebpfprof.report.filters import filtered
+from ebpfprof.report.functions import FunctionWeights, total_weight
+from ebpfprof.report.stacks import lines_of
+
+
+class Profile:
+    """Weighed stacks. `load`, `merge` and `record` make one, and it never changes."""
+
+    def __init__(self, data: model.Profile) -> None:
+        self._data = data
+
+    def __repr__(self) -> str:
+        return f"<Profile of {self.sample_type}: {self.total:,} {self.unit}>"
+
+    @property
+    def sample_types(self) -> tuple[str, ...]:
+        """All that it measures, such as `("samples", "cpu")`."""
+        return tuple(each.name for each in self._data.sample_types)
+
+    @property
+    def sample_type(self) -> str:
+        """The one that all weights are in. `filter` chooses another."""
+        return self.sample_types[self._data.default_type]
+
+    @property
+    def unit(self) -> str:
+        """Of the weights, such as `nanoseconds` or `bytes`."""
+        return self._data.sample_types[self._data.default_type].unit
+
+    @property
+    def total(self) -> int:
+        """The weight of all stacks."""
+        return total_weight(self._data)
+
+    @property
+    def duration(self) -> float:
+        """The seconds that were recorded, without pauses; 0 if the file did not say."""
+        return self._data.duration_ns / 1e9
+
+    def filter(
+        self,
+        *,
+        focus: str | re.Pattern[str] | None = None,
+        ignore: str | re.Pattern[str] | None = None,
+        labels: Mapping[str, str | int] | None = None,
+        sample_type: str | None = None,
+    ) -> "Profile":
+        """The stacks with a frame that matches `focus`, none that matches `ignore`, and `labels`.
+
+        A pattern is a regular expression, searched for in each frame's function, file and binary.
+        """
+        return Profile(
+            filtered(
+                self._data, focus=focus, ignore=ignore, labels=labels or {}, sample_type=sample_type
+            )
+        )
+
+    def top(
+        self, limit: int | None = 10, *, by: Literal["self", "total"] = "self"
+    ) -> list[Hotspot]:
+        """The heaviest functions, heaviest first; all with `limit=None`."""
+        if by not in ("self", "total"):
+            raise ProfilerError(f"cannot rank by {by!r}: choose self or total")
+        if limit is not None and limit < 0:
+            raise ProfilerError(f"{limit} is no limit: give 0 or more, or None for all")
+        weights = FunctionWeights(self._data)
+        own, totals = weights.own, weights.totals()
+        first, second = (own, totals) if by == "self" else (totals, own)
+        names = [name for name in totals if totals[name] or own[name]]
+        names.sort(key=lambda name: (-abs(first[name]), -abs(second[name]), name))
+        return [
+            Hotspot(function=name, self_weight=own[name], total_weight=totals[name])
+            for name in names[:limit]
+        ]
+
+    def stacks(self) -> Iterator[Stack]:
+        """Each that has weight, in no order. Equal frames come again under other labels."""
+        frames_at = cache(_frames_at)
+        for sample in self._data.samples:
+            if weight := sample.values[self._data.default_type]:
+                frames = tuple(chain.from_iterable(map(frames_at, sample.stack)))
+                yield Stack(frames=frames, weight=weight, labels=dict(sample.labels))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The ending picks the format, as with `-o`. The file appears whole or not at all."""
+        path = os.fspath(path)
+        write_whole(path, encoder_for(path)(self._data))
+
+
+def load(path: str | os.PathLike[str]) -> Profile:
+    """Reads pprof or folded stacks, gzipped or not, from any producer."""
+    return Profile(loading.load(os.fspath(path)))
+
+
+def merge(profiles: Iterable[Profile]) -> Profile:
+    """Their sum. They must have the same sample types."""
+    if not (parts := [profile._data for profile in profiles]):
+        raise ProfilerError("there is nothing to merge: give at least one profile")
+    return Profile(merging.merge(parts))
+
+
+def _frames_at(location: model.Location) -> tuple[Frame, ...]:
+    binary = location.mapping.path if location.mapping else ""
+    return frames_of(lines_of(location), binary, location.address)

@@ -1,0 +1,38 @@
+"""`ebpfprof.Unwinder` on each CPU, with registers by the emulator's names for them."""
+
+import pytest
+from unicorn import arm64_const, arm_const, riscv_const, x86_const
+
+import ebpfprof
+from oracle.builds import Build, compile_build
+from oracle.trace import trace
+
+CONSTANTS = {"arm64": arm64_const, "arm": arm_const, "riscv64": riscv_const}
+STRIDE = 97
+
+
+@pytest.mark.parametrize("target", ["x86_64", "i386", "arm64-pac", "thumb", "riscv64"])
+def test_named_frames_are_the_true_ones(target, tmp_path):
+    program = compile_build(Build(target, "gcc", "Os", keeps_frame_pointers=False), tmp_path)
+    cpu = program.cpu
+    constants = vars(CONSTANTS.get(cpu.name, x86_const)).items()
+    # The last of a number's names is the ABI's, where it has one.
+    known = {number: name.partition("_REG_")[2] for name, number in constants if "_REG_" in name}
+    names = [known[number] for number in cpu.registers]
+    names = [{"SB": "r9", "SL": "r10", "IP0": "x16", "IP1": "x17"}.get(n, n) for n in names]
+    steps = [step for step in trace(program, ["0"]).steps[::STRIDE] if program.is_own(step.pc)]
+    assert len(steps) > 20
+
+    with ebpfprof.Unwinder({program.path: 0}) as unwinder:
+        assert unwinder.cpu == cpu.name
+        for step in steps:
+            registers = dict(zip(names, memoryview(step.registers).cast("Q"), strict=False))
+            found = unwinder.unwind(registers, step.stack, step.stack_address)
+            frames = [frame for frame in found.frames if not frame.is_inlined]
+            truth = [step.pc, *(address - 1 for address in step.callers)]
+            assert ([frame.address for frame in frames], found.ending) == (truth, "complete")
+            assert (
+                frames[0].function.partition(".")[0] == program.name_at(step.pc).partition(".")[0]
+            )
+            assert frames[-4].file.endswith(".c")
+            assert (frames[-4].function, frames[-1].function) == ("main", "_start")

@@ -1,0 +1,112 @@
+"""The API's parts that need no kernel."""
+
+import os
+import subprocess
+import sys
+from struct import pack
+
+import pytest
+
+import ebpfprof
+
+from support.tools import assemble, symbols_of
+
+FOLDED = "main;parse;read 5\nmain;parse 3\nmain;draw;draw 2\n"
+
+
+@pytest.fixture
+def profile(tmp_path):
+    (tmp_path / "a.folded").write_text(FOLDED)
+    return ebpfprof.load(tmp_path / "a.folded")
+
+
+def rows(hotspots):
+    return [(each.function, each.self_weight, each.total_weight) for each in hotspots]
+
+
+def test_importing_imports_nothing_more():
+    script = "import sys, ebpfprof; print([m for m in sys.modules if 'ebpfprof.' in m])"
+    assert subprocess.check_output([sys.executable, "-P", "-c", script]) == b"[]\n"
+
+
+def test_every_name_is_there_and_documented():
+    assert all(getattr(ebpfprof, name).__doc__ for name in ebpfprof.__all__)
+    assert not hasattr(ebpfprof, "Session")
+
+
+def test_reading(profile):
+    assert profile.total == 10
+    assert rows(profile.top()) == [("read", 5, 5), ("parse", 3, 8), ("draw", 2, 2), ("main", 0, 10)]
+    assert rows(profile.top(2, by="total")) == [("main", 0, 10), ("parse", 3, 8)]
+    stacks = {" ".join(f.function for f in s.frames): s.weight for s in profile.stacks()}
+    assert stacks == {"read parse main": 5, "parse main": 3, "draw draw main": 2}
+
+
+def test_filter_merge_and_save(profile, tmp_path):
+    part = profile.filter(focus="^pa", ignore="read")
+    ebpfprof.merge(each for each in (profile, part, part)).save(tmp_path / "sum.pb.gz")
+    assert rows(ebpfprof.load(tmp_path / "sum.pb.gz").top(1)) == [("parse", 9, 14)]
+    assert (profile.total, part.total) == (10, 3)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda p: ebpfprof.load("nowhere.pb.gz"), "cannot read nowhere.pb.gz"),
+        (lambda p: ebpfprof.merge([]), "nothing to merge"),
+        (lambda p: p.save("a.txt"), "end its name in .pb.gz"),
+        (lambda p: p.save("nowhere/a.folded"), "folder does not exist"),
+        (lambda p: p.filter(sample_type="heap"), "no sample type heap"),
+        (lambda p: p.top(by="flat"), "self or total"),
+        (lambda p: ebpfprof.record(pid=os.getpid(), command=["true"]), "several targets"),
+        (lambda p: ebpfprof.record(command="make -j8"), "give a list"),
+        (lambda p: ebpfprof.record(frequency=0), "^frequency: '0' is no rate"),
+        (lambda p: ebpfprof.record(pid=[]), "^pid: '' is no pid"),
+        (lambda p: ebpfprof.record(command=["no-such-program"]), "command not found"),
+        (lambda p: ebpfprof.Unwinder({}), "no files"),
+        (lambda p: ebpfprof.Unwinder({"nowhere": 0}), "no file that can be read"),
+        (lambda p: ebpfprof.Unwinder({__file__: 0}), "not a little-endian ELF file"),
+    ],
+)
+def test_mistakes(profile, mistake, message):
+    before = os.listdir("/proc/self/fd")
+    with pytest.raises(ebpfprof.ProfilerError, match=message):
+        mistake(profile)
+    assert set(os.listdir("/proc/self/fd")) <= set(before)
+
+
+def test_helper_that_cannot_run(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    with pytest.raises(ebpfprof.ProfilerError, match="ended early, with status 1"):
+        ebpfprof.record()
+
+
+def test_how_walks_end(tmp_path):
+    source = """
+        .type leaf, @function; leaf: .cfi_startproc; ret; .cfi_endproc; .size leaf, . - leaf
+        .type root, @function; root: .cfi_startproc; .cfi_undefined rip
+        call leaf; back: ud2; .cfi_endproc; .size root, . - root"""
+    path, base, sp = assemble(source, tmp_path / "library.so"), 0x7F00_0000_0000, 0x7FFF_0000
+    at = {name: base + address for name, (address, _) in symbols_of(path).items()}
+    registers = {"RIP": at["leaf"], "sp": sp}
+    with ebpfprof.Unwinder({path: base}) as unwinder:
+
+        def walk(*arguments):
+            found = unwinder.unwind(registers, *arguments)
+            assert bool(found.explanation) != found.is_complete
+            return [(f.function, f.address + base) for f in found.frames], found.ending
+
+        leaf, root = ("leaf", at["leaf"]), ("root", at["back"] - 1)
+        assert walk(pack("<Q", at["back"])) == ([leaf, root], "complete")
+        assert walk(pack("<QQ", 0, at["back"]), sp - 8) == ([leaf, root], "complete")
+        assert walk(b"") == ([leaf], "copy-limit")
+        assert walk(pack("<Q", 0x1234)) == ([leaf], "bad-pc")
+        [unknown] = unwinder.unwind({"pc": -1, "sp": sp}, b"").frames
+        assert unknown.function == "[unknown]"
+        for wrong, message in [({"pc": 1}, "without rsp"), ({"x0": 1}, "no register")]:
+            with pytest.raises(ebpfprof.ProfilerError, match=message):
+                unwinder.unwind(wrong, b"")
+    with pytest.raises(ebpfprof.ProfilerError, match="closed"):
+        unwinder.unwind(registers, b"")
+    with pytest.raises(ebpfprof.ProfilerError, match="overlaps"):
+        ebpfprof.Unwinder({path: base, str(path): base})
