@@ -91,7 +91,8 @@ def test_block_is_profiled_and_the_process_is_left_as_it_was(script):
 def test_heap_of_a_block_that_forks_is_interrupted_and_fails(script):
     text = """
         try:
-            with ebpfprof.record(mode="heap", sample_bytes=1, children=False, inline=False) as recording:
+            options = {"children": False, "inline": False}
+            with ebpfprof.record(mode="heap", sample_bytes=1, **options) as recording:
                 if (child := os.fork()) == 0:
                     sys.exit()  # through __exit__, and the finalizers
                 os.waitpid(child, 0)

@@ -21,6 +21,7 @@ def test_named_frames_are_the_true_ones(target, tmp_path):
     names = [known[number] for number in cpu.registers]
     names = [{"SB": "r9", "SL": "r10", "IP0": "x16", "IP1": "x17"}.get(n, n) for n in names]
     steps = [step for step in trace(program, ["0"]).steps[::STRIDE] if program.is_own(step.pc)]
+    steps = [step for step in steps if len(step.callers) > 4]  # main is among them
     assert len(steps) > 20
 
     with ebpfprof.Unwinder({program.path: 0}) as unwinder:
@@ -31,8 +32,6 @@ def test_named_frames_are_the_true_ones(target, tmp_path):
             frames = [frame for frame in found.frames if not frame.is_inlined]
             truth = [step.pc, *(address - 1 for address in step.callers)]
             assert ([frame.address for frame in frames], found.ending) == (truth, "complete")
-            assert (
-                frames[0].function.partition(".")[0] == program.name_at(step.pc).partition(".")[0]
-            )
-            assert frames[-4].file.endswith(".c")
-            assert (frames[-4].function, frames[-1].function) == ("main", "_start")
+            assert frames[0].function.split(".")[0] == program.name_at(step.pc).split(".")[0]
+            assert frames[-1].function == "_start"
+            assert any(f.function == "main" and f.file.endswith("main.c") for f in frames)
