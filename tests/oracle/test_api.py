@@ -8,7 +8,7 @@ from oracle.builds import Build, compile_build
 from oracle.trace import trace
 
 CONSTANTS = {"arm64": arm64_const, "arm": arm_const, "riscv64": riscv_const}
-STRIDE = 97
+STRIDE = 47
 
 
 @pytest.mark.parametrize("target", ["x86_64", "i386", "arm64-pac", "thumb", "riscv64"])
@@ -21,9 +21,9 @@ def test_named_frames_are_the_true_ones(target, tmp_path):
     names = [known[number] for number in cpu.registers]
     names = [{"SB": "r9", "SL": "r10", "IP0": "x16", "IP1": "x17"}.get(n, n) for n in names]
     steps = [step for step in trace(program, ["0"]).steps[::STRIDE] if program.is_own(step.pc)]
-    steps = [step for step in steps if len(step.callers) > 4]  # main is among them
     assert len(steps) > 20
 
+    places = set()
     with ebpfprof.Unwinder({program.path: 0}) as unwinder:
         assert unwinder.cpu == cpu.name
         for step in steps:
@@ -34,4 +34,5 @@ def test_named_frames_are_the_true_ones(target, tmp_path):
             assert ([frame.address for frame in frames], found.ending) == (truth, "complete")
             assert frames[0].function.split(".")[0] == program.name_at(step.pc).split(".")[0]
             assert frames[-1].function == "_start"
-            assert any(f.function == "main" and f.file.endswith("main.c") for f in frames)
+            places |= {(frame.function, frame.file.rpartition("/")[2]) for frame in frames}
+    assert ("main", "main.c") in places
