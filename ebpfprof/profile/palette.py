@@ -52,7 +52,7 @@ def change_colour(step: int) -> Pair:
     hue, strength = _RED if step > 0 else _BLUE, abs(step) / STEPS
     return (
         _rgb(hue, 0.50 + 0.40 * strength, 0.95 - 0.31 * strength),
-        _rgb(hue, 0.12 + 0.58 * strength, 0.21 + 0.25 * strength),
+        _rgb(hue, 0.20 + 0.60 * strength, 0.22 + 0.32 * strength),
     )
 
 

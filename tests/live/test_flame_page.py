@@ -185,6 +185,8 @@ def test_the_keyboard_alone(show):
         ("/ p e Enter", "peek"),
         ("n", "escape"),
         ("N", "peek"),
+        ("Escape / w Enter", "write"),
+        ("n", "view"),
         ("Escape i j j", "peek"),
     ]
     for keys, name in steps:

@@ -7,7 +7,7 @@ function showDetails(view, paint, node) {
   const { names, kinds, meanings } = tree.profile;
   const { self, lines, binaries } = survey(tree, node);
   const [name, kind] = [names[node.fn], kinds[node.fn]];
-  const tags = kind === "group" ? [] : [kind, inlining(node), ...binaries].filter(Boolean);
+  const tags = ["group", "incomplete"].includes(kind) ? [] : [kind, inlining(node), ...binaries].filter(Boolean);
   const heading = element(
     "p",
     "heading",
@@ -15,14 +15,16 @@ function showDetails(view, paint, node) {
     element("strong", "", name),
     ...tags.slice(0, 4).map((tag) => element("span", "tag", tag)),
   );
+  const isInZoom = view.zoom.parent && view.zoom.holds(node);
   const facts = element(
     "p",
     "facts",
     weightFact("Total", node, figures),
-    kind !== "group" && weightFact("Self", self, figures),
-    view.zoom.parent && view.zoom.holds(node) && fact("Of the zoom", figures.share(node, view.zoom)),
+    self.size && weightFact("Self", self, figures),
+    isInZoom && !figures.isDifference && fact("Of the zoom", figures.share(node, view.zoom)),
   );
-  const source = element("p", "source", meanings.get(name));
+  const source = element("p", "source");
+  if (meanings.get(name)) source.append(`The callers are unknown: ${meanings.get(name)}.`);
   source.append(...lineFacts(lines, figures));
   if (!node.parent) source.append("Click a frame to zoom, or use the arrow keys. Press ? for help.");
   byId("details").replaceChildren(heading, facts, source);
@@ -45,7 +47,7 @@ const fact = (label, value, aside) =>
   element("span", "fact", label && `${label} `, element("b", "", value), aside && ` ${aside}`);
 
 function weightFact(label, weight, figures) {
-  if (!figures.isDifference) return fact(label, figures.share(weight), weight.size && figures.amount(weight));
+  if (!figures.isDifference) return fact(label, figures.share(weight), figures.amount(weight));
   return fact(label, figures.sides(weight), figures.growth(weight));
 }
 

@@ -12,7 +12,7 @@ function bindKeys(viewer) {
     [["Backspace"], "zoom out a step", () => viewer.zoomOut()],
     [["Escape"], "clear the search, then the zoom", () => viewer.backOut()],
     [["/"], "search", () => byId("search").select()],
-    [["n"], "the next match", () => viewer.moveTo(viewer.view.search?.next())],
+    [["n"], "the next match, from the heaviest", () => viewer.moveTo(viewer.view.search?.next())],
     [["N"], "the previous match", () => viewer.moveTo(viewer.view.search?.previous())],
     [["f"], "find this function everywhere", () => viewer.pickCursor()],
     [["i"], "invert", () => byId("invert").click()],

@@ -17,6 +17,7 @@ function matcher(text) {
 class Search {
   #found = [];
   #position = -1;
+  #unvisited;
 
   constructor(tree, text) {
     const { names, kinds, bounds, sites, siteFunctions } = tree.profile;
@@ -29,7 +30,7 @@ class Search {
       while (at < bounds[sample + 1] && !this.matches[siteFunctions[sites[at]]]) at++;
       this.isHit[sample] = at < bounds[sample + 1];
     }
-    this.outermost = this.#outermost();
+    this.#unvisited = this.#outermost();
   }
 
   // A stack counts once, however many of its frames match.
@@ -43,7 +44,7 @@ class Search {
 
   next() {
     if (this.#position + 1 === this.#found.length) {
-      const { value } = this.outermost.next();
+      const { value } = this.#unvisited.next();
       if (value) this.#found.push(value);
     }
     this.#position = this.#position + 1 < this.#found.length ? this.#position + 1 : 0;
@@ -55,16 +56,19 @@ class Search {
     return this.#found[this.#position] ?? this.next();
   }
 
-  // From left to right.
+  // The heaviest first. Each round halves the weight below which nodes have to wait.
   *#outermost() {
-    const pending = [this.tree.root];
-    while (pending.length) {
-      const node = pending.pop();
-      if (this.matches[node.fn]) {
-        yield node;
-      } else if (this.tree.samplesOf(node).some((sample) => this.isHit[sample])) {
-        for (const child of this.tree.childrenOf(node).toReversed()) pending.push(child);
+    const { tree } = this;
+    let waiting = [tree.root];
+    for (let least = tree.root.size; waiting.length; least /= 2) {
+      const [pending, found] = [waiting, []];
+      waiting = [];
+      for (const node of pending) {
+        if (node.size < least) waiting.push(node);
+        else if (this.matches[node.fn]) found.push(node);
+        else if (this.weightIn(node).size) tree.childrenOf(node).forEach((child) => pending.push(child));
       }
+      yield* found.sort((a, b) => b.size - a.size);
     }
   }
 }

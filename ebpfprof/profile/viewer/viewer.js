@@ -42,7 +42,9 @@ class Viewer {
     byId("reset").hidden = !zoom.parent;
     const matched = search?.weightIn(tree.root);
     let said = !search ? "" : matched.size ? `${figures.share(matched)} matched` : "no match";
-    if (matched?.size && zoom.parent) said += `, ${figures.share(search.weightIn(zoom), zoom)} of zoom`;
+    if (matched?.size && zoom.parent && !figures.isDifference) {
+      said += `, ${figures.share(search.weightIn(zoom), zoom)} of zoom`;
+    }
     byId("matched").value = said;
     this.graph.draw();
     this.table.show();
@@ -98,6 +100,7 @@ class Viewer {
   moveTo(node) {
     if (!node) return;
     const { view, graph } = this;
+    graph.port.focus(); // or Enter would press the button that was last clicked
     const isInView = view.zoom.holds(node) ? graph.widthOf(node) >= LEGIBLE : node.holds(view.zoom);
     if (!isInView) {
       const isLegibleIn = (outer) => node.size * graph.width >= outer.size * LEGIBLE * 2;
