@@ -28,11 +28,11 @@ def shade(name: str) -> int:
 
 
 def frame_colour(kind: Kind, is_inlined: bool, shade_number: int) -> Pair:
-    """An inlined frame keeps the hue of its kind, and fades towards the page."""
+    """An inlined frame keeps the hue of its kind, but is pale."""
     first, last, saturation, lightness = _TONES[kind]
     hue = first + (last - first) * shade_number / (SHADES - 1)
     if is_inlined:
-        return _rgb(hue, saturation, 0.87), _rgb(hue, saturation * 0.45, 0.29)
+        return _rgb(hue, saturation, 0.87), _rgb(hue, saturation * 0.62, 0.81)
     if kind is Kind.GROUP:
         return _rgb(hue, saturation, lightness), _rgb(hue, saturation, 0.28)
     return _rgb(hue, saturation, lightness), _rgb(hue, saturation * 0.82, lightness - 0.06)

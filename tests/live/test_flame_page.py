@@ -209,7 +209,7 @@ def test_light_and_dark(show, page):
     looks = []
     for _ in ("dark", "light"):
         background = page.tab.evaluate("getComputedStyle(document.body).backgroundColor")
-        looks.append((int(re.search(r"\d+", background)[0]) > 128, min(page.colour(0.25, 6)) > 128))
+        looks.append((int(re.search(r"\d+", background)[0]) > 128, min(page.colour(0.25, 0)) > 128))
         page.press("d")
     assert looks == [(False, False), (True, True)]
 

@@ -82,10 +82,10 @@ class Graph {
     this.#reveal(node.depth + 1, node.depth - 1);
   }
 
-  // Where not all that has a name fits, gives up the trunk that nearly every stack shares.
+  // Where the graph does not fit, gives up the trunk that nearly every stack shares.
   scrollToBranches() {
     const deepest = (least) => this.rows.findLastIndex((row) => row.some(({ width }) => width >= least));
-    this.#reveal(-1, deepest(NAMED) + 2, deepest(TRUNK * this.width) - 3);
+    this.#reveal(-1, deepest(NAMED / 3) + 2, deepest(TRUNK * this.width) - 3);
   }
 
   // The last has the last word.
