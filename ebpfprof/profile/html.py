@@ -16,7 +16,7 @@ _VIEWER = Path(__file__).with_name("viewer")
 _SCRIPTS = (
     "dom profile figures tree search paint graph details table choices viewer controls keys main"
 )
-_STYLES = "theme layout panels"
+_STYLES = "theme layout table panels"
 
 
 def encode(profile: Profile) -> Iterator[bytes]:

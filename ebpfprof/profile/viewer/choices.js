@@ -11,7 +11,9 @@ class Choices {
     offer(byId("measure"), measures, measures.length > 1);
     byId("measure").value = profile.defaultMeasure;
 
-    const groupings = Object.keys(profile.groups).filter((by) => new Set(profile.groups[by]).size > 1);
+    const groupings = Object.keys(profile.groups).filter(
+      (by) => new Set(profile.groups[by]).size > 1,
+    );
     const options = [new Option("none", ""), ...groupings.map((by) => new Option(`by ${by}`, by))];
     offer(byId("group"), options, groupings.length > 0);
     byId("group").value = groupings.includes("process") ? "process" : "";
@@ -52,7 +54,9 @@ class OwnerMenu {
     const chosen = entries.find(({ key }) => key === menu.value);
     const whole = threads.reduce((sum, { size }) => sum + size, 0) || 1;
     const listed = entries.filter((entry, n) => n < MAX_OPTIONS || entry === chosen);
-    const options = listed.map(({ key, text, size }) => new Option(`${text} · ${percent(size / whole)}`, key));
+    const options = listed.map(
+      ({ key, text, size }) => new Option(`${text} · ${percent(size / whole)}`, key),
+    );
     if (listed.length < entries.length) {
       options.push(new Option(`and ${WHOLE.format(entries.length - listed.length)} lighter ones`));
       options.at(-1).disabled = true;
@@ -69,7 +73,8 @@ class OwnerMenu {
       const name = named.value || "[no name]";
       const members = heaviestBy(named.threads, this.idLabel);
       const withId = ({ value }) => (value ? `${name} ${value}` : name);
-      const text = members.length > 1 ? `${name}, ${members.length} ${this.plural}` : withId(members[0]);
+      const text =
+        members.length > 1 ? `${name}, ${members.length} ${this.plural}` : withId(members[0]);
       names.push({ ...named, key: JSON.stringify([name]), text });
       for (const member of members.length > 1 ? members : []) {
         ids.push({ ...member, key: JSON.stringify([name, member.value]), text: withId(member) });

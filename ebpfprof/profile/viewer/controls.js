@@ -51,6 +51,7 @@ function bindPointer(viewer) {
     if (node) viewer.zoomTo(node);
   };
   graph.port.onscroll = () => graph.draw();
-  const isResized = () => graph.width !== graph.port.clientWidth || graph.height !== graph.port.clientHeight;
+  const isResized = () =>
+    graph.width !== graph.port.clientWidth || graph.height !== graph.port.clientHeight;
   new ResizeObserver(() => isResized() && viewer.fit()).observe(graph.port);
 }

@@ -7,7 +7,9 @@ function showDetails(view, paint, node) {
   const { names, kinds, meanings } = tree.profile;
   const { self, lines, binaries } = survey(tree, node);
   const [name, kind] = [names[node.fn], kinds[node.fn]];
-  const tags = ["group", "incomplete"].includes(kind) ? [] : [kind, inlining(node), ...binaries].filter(Boolean);
+  const tags = ["group", "incomplete"].includes(kind)
+    ? []
+    : [kind, inlining(node), ...binaries].filter(Boolean);
   const heading = element(
     "p",
     "heading",
@@ -26,7 +28,8 @@ function showDetails(view, paint, node) {
   const source = element("p", "source");
   if (meanings.get(name)) source.append(`The callers are unknown: ${meanings.get(name)}.`);
   source.append(...lineFacts(lines, figures));
-  if (!node.parent) source.append("Click a frame to zoom, or use the arrow keys. Press ? for help.");
+  if (!node.parent)
+    source.append("Click a frame to zoom, or use the arrow keys. Press ? for help.");
   byId("details").replaceChildren(heading, facts, source);
 }
 
@@ -38,7 +41,10 @@ function showTip(view, node, { clientX, clientY }) {
   const weight = figures.isDifference
     ? `${figures.sides(node)} · ${figures.growth(node)}`
     : `${figures.share(node)} · ${figures.amount(node)}`;
-  tip.replaceChildren(element("strong", "", tree.profile.names[node.fn]), element("span", "", weight));
+  tip.replaceChildren(
+    element("strong", "", tree.profile.names[node.fn]),
+    element("span", "", weight),
+  );
   const left = Math.min(clientX + 14, innerWidth - tip.offsetWidth - 8);
   tip.style.transform = `translate(${Math.max(left, 0)}px, ${clientY + 18}px)`;
 }
@@ -81,7 +87,11 @@ function survey(tree, node) {
   }
   const [lines, binaries] = [new Map(), new Set()];
   for (const [site, { before, after }] of bySite) {
-    const [file, line, binary] = [paths[siteFiles[site]], siteLines[site], paths[siteBinaries[site]]];
+    const [file, line, binary] = [
+      paths[siteFiles[site]],
+      siteLines[site],
+      paths[siteBinaries[site]],
+    ];
     if (!binary.startsWith("[kernel")) binaries.add(baseName(binary));
     if (!file) continue;
     const key = `${line} ${file}`;

@@ -28,7 +28,8 @@ class Graph {
     this.scale = (this.width - 2 * MARGIN) / zoom.size;
     const whole = (node) => [{ node, x: MARGIN, width: this.width - 2 * MARGIN }];
     this.rows = zoom.size ? [tree.root, ...zoom.path()].map(whole) : [];
-    for (let row = this.rows.at(-1); row && (row = this.#rowAfter(row)).length; ) this.rows.push(row);
+    for (let row = this.rows.at(-1); row && (row = this.#rowAfter(row)).length;)
+      this.rows.push(row);
 
     this.isUpright = !tree.isInverted;
     this.extent = Math.max(this.rows.length * ROW + 2 * MARGIN, this.height);
@@ -84,7 +85,8 @@ class Graph {
 
   // Where the graph does not fit, gives up the trunk that nearly every stack shares.
   scrollToBranches() {
-    const deepest = (least) => this.rows.findLastIndex((row) => row.some(({ width }) => width >= least));
+    const deepest = (least) =>
+      this.rows.findLastIndex((row) => row.some(({ width }) => width >= least));
     this.#reveal(-1, deepest(NAMED / 3) + 2, deepest(TRUNK * this.width) - 3);
   }
 
@@ -145,7 +147,11 @@ class Graph {
     if (inner < NAMED) return;
     context.font = node.isInlined ? `italic ${this.font}` : this.font;
     context.fillStyle = isFaded ? textColour : paint.ink(colour);
-    context.fillText(this.#fitted(view.tree.profile.names[node.fn], inner - 8), x + 5, top + ROW / 2);
+    context.fillText(
+      this.#fitted(view.tree.profile.names[node.fn], inner - 8),
+      x + 5,
+      top + ROW / 2,
+    );
   }
 
   #fitted(name, room) {

@@ -26,7 +26,9 @@ class Paint {
 
   ofChange({ before, after, net }) {
     const strength = Math.sqrt(Math.abs(net) / (Math.max(before, after) || 1));
-    return this.profile.colours.changes[this.steps + Math.sign(net) * Math.floor(strength * this.steps)];
+    return this.profile.colours.changes[
+      this.steps + Math.sign(net) * Math.floor(strength * this.steps)
+    ];
   }
 
   // A search leaves only its matches in colour, and at full strength even if they are inlined.

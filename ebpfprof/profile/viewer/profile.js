@@ -40,13 +40,17 @@ function fromBase64(base64) {
 }
 
 function inflate(base64) {
-  const stream = new Response(fromBase64(base64)).body.pipeThrough(new DecompressionStream("deflate"));
+  const stream = new Response(fromBase64(base64)).body.pipeThrough(
+    new DecompressionStream("deflate"),
+  );
   return new Response(stream).arrayBuffer();
 }
 
 function weightsOf(profile, measure) {
   const width = profile.measures.length;
-  return new Float64Array(profile.owners.length).map((_, sample) => profile.values[sample * width + measure]);
+  return new Float64Array(profile.owners.length).map(
+    (_, sample) => profile.values[sample * width + measure],
+  );
 }
 
 // In a difference, the base's samples are negative. Elsewhere `before` stays 0.

@@ -66,7 +66,8 @@ class Search {
       for (const node of pending) {
         if (node.size < least) waiting.push(node);
         else if (this.matches[node.fn]) found.push(node);
-        else if (this.weightIn(node).size) tree.childrenOf(node).forEach((child) => pending.push(child));
+        else if (this.weightIn(node).size)
+          tree.childrenOf(node).forEach((child) => pending.push(child));
       }
       yield* found.sort((a, b) => b.size - a.size);
     }

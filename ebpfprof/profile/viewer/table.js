@@ -49,7 +49,9 @@ class Table {
     const column = this.#column;
     const byName = (a, b) => (a.name < b.name ? -1 : +(a.name > b.name));
     const by = (weight, a, b) => Math.abs(b[weight].net) - Math.abs(a[weight].net);
-    rows.sort(column === "name" ? byName : (a, b) => by(column, a, b) || by("total", a, b) || byName(a, b));
+    rows.sort(
+      column === "name" ? byName : (a, b) => by(column, a, b) || by("total", a, b) || byName(a, b),
+    );
     if (this.#isReversed) rows.reverse();
 
     const order = (column === "name") === this.#isReversed ? "descending" : "ascending";
@@ -77,7 +79,10 @@ class Table {
   #cell(weight) {
     const { figures, tree } = this.view;
     if (!weight.size) return element("td", "weight");
-    const parts = [element("span", "", figures.amount(weight)), element("b", "", figures.share(weight))];
+    const parts = [
+      element("span", "", figures.amount(weight)),
+      element("b", "", figures.share(weight)),
+    ];
     const cell = element("td", "weight", ...parts);
     if (figures.isDifference && weight.net) cell.classList.add(weight.net > 0 ? "grew" : "shrank");
     cell.style.setProperty("--share", Math.abs(weight.net) / (tree.root.before || tree.root.after));
@@ -105,6 +110,9 @@ function weighFunctions(tree, node) {
   }
   const weight = (sums, fn) => new Weight(sums[2 * fn], sums[2 * fn + 1]);
   return names
-    .map((name, fn) => lastSeenIn[fn] >= 0 && { fn, name, self: weight(selves, fn), total: weight(totals, fn) })
+    .map(
+      (name, fn) =>
+        lastSeenIn[fn] >= 0 && { fn, name, self: weight(selves, fn), total: weight(totals, fn) },
+    )
     .filter(Boolean);
 }

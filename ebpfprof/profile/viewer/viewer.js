@@ -18,14 +18,24 @@ class Viewer {
     const { view, choices } = this;
     const old = view.tree;
     const tree = (view.tree = choices.tree(isPressed("invert")));
-    const figures = (view.figures = new Figures(choices.measure, tree.root, this.profile.isDifference));
+    const figures = (view.figures = new Figures(
+      choices.measure,
+      tree.root,
+      this.profile.isDifference,
+    ));
     const isAlike = old?.isInverted === tree.isInverted;
     view.zoom = view.cursor = isAlike ? tree.follow(view.zoom) : tree.root;
 
     const { root } = tree;
-    const total = figures.isDifference ? `${figures.sides(root)}, ${figures.growth(root)}` : figures.amount(root);
-    byId("summary").textContent = [`${choices.measure.name}: ${total}`, ...this.profile.when].join(" · ");
-    byId("notice").textContent = this.profile.owners.length ? "No samples weigh anything here." : "This profile has no samples.";
+    const total = figures.isDifference
+      ? `${figures.sides(root)}, ${figures.growth(root)}`
+      : figures.amount(root);
+    byId("summary").textContent = [`${choices.measure.name}: ${total}`, ...this.profile.when].join(
+      " · ",
+    );
+    byId("notice").textContent = this.profile.owners.length
+      ? "Nothing has any weight here. Try another measure, process or thread."
+      : "This profile has no samples.";
     byId("notice").hidden = root.size > 0;
     this.graph.layOut();
     this.graph.scrollToBranches();
@@ -34,7 +44,9 @@ class Viewer {
   }
 
   showLegend() {
-    byId("legend").replaceChildren(...this.paint.legend(this.view.tree, () => this.find("[incomplete: ")));
+    byId("legend").replaceChildren(
+      ...this.paint.legend(this.view.tree, () => this.find("[incomplete: ")),
+    );
   }
 
   show() {
