@@ -13,7 +13,7 @@ from ebpfprof.profile.formats import encoder_for, format_of
 from ebpfprof.profile.merge import with_types
 from ebpfprof.profile.model import Profile
 
-_SIGNED_FORMATS = ("pprof", "html", "svg")
+_SIGNED_FORMATS = ("pprof", "html", "svg", "speedscope")
 
 
 class ExceededError(ProfilerError):
