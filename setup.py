@@ -29,6 +29,7 @@ HOT_MODULES = {
     "profile": "folded model pprof",
     "report": "endings programs top",
     "runtimes": "residents",
+    "runtimes/cpython": "interpreter lines placing",
     "symbols": "frames native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",

@@ -4,6 +4,13 @@
 
 #include "user_stack.h"
 
+#define LARGEST_RECORD (settings.stack_limit + MAX_FRAMING + PYTHON_BYTES)
+
+/* Each source has slots of its own. */
+INLINE struct slot *slot_at(u32 number);
+
+#include "cpython.h"
+
 MAP(samples);
 MAP(counts);
 
@@ -51,17 +58,20 @@ INLINE int send(void *record, u64 size)
 }
 
 /* Returns whether the sample was sent. */
-INLINE int capture(void *ctx, const struct state *state, struct slot *slot, u32 pid, u64 weight)
+INLINE int capture(void *ctx, const struct state *state, u32 slot_number, u32 pid, u64 weight)
 {
+	struct slot *slot = slot_at(slot_number);
 	struct counts *counted = own_counts();
-	u64 largest = settings.stack_limit + MAX_FRAMING;
+	u64 largest = LARGEST_RECORD;
 
-	if (!counted)
+	if (!slot || !counted)
 		return 0;
 	counted->taken++;
 	/* Asking first spares the target a copy that would be thrown away, and leaves notes room. */
 	if (unread_bytes() + largest <= settings.ring_bytes) {
 		fill_slot(ctx, state, slot, pid, weight);
+		if (sizeof(kernel_word) == 8 && slot->sample.arch)
+			capture_python(slot, slot_number);
 
 		u64 size = *(volatile u64 *)&slot->used;
 

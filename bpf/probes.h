@@ -11,6 +11,11 @@ MAP(cookies);
 MAP(probe_slots);
 MAP(free_slots);
 
+INLINE struct slot *slot_at(u32 number)
+{
+	return map_lookup(MAP_REF(probe_slots), &number);
+}
+
 #define HAS_COOKIES settings.own[0]
 
 #define PAUSED 2 /* in `probing`, which is 0 for off and 1 for on */
@@ -120,16 +125,13 @@ INLINE void let_python_catch_up(void)
 INLINE int capture_caller(const struct hit *hit)
 {
 	u32 index = 0;
-	int is_sent = 0;
 
 	let_python_catch_up();
 	if (unread_bytes() > settings.ring_bytes / 4 * 3 || map_pop(MAP_REF(free_slots), &index))
 		return 0;
 
-	struct slot *slot = map_lookup(MAP_REF(probe_slots), &index);
+	int is_sent = capture(hit->ctx, hit->state, index, hit->pid, 0);
 
-	if (slot)
-		is_sent = capture(hit->ctx, hit->state, slot, hit->pid, 0);
 	map_push(MAP_REF(free_slots), &index, 0);
 	return is_sent;
 }

@@ -5,6 +5,11 @@
 
 MAP(sampler_slots);
 
+INLINE struct slot *slot_at(u32 number)
+{
+	return map_lookup(MAP_REF(sampler_slots), &number);
+}
+
 /*
  * Page faults come in bursts that no fixed period suits. Keep one event in
  * `stride`, at random, and double the stride for each second by which the
@@ -38,7 +43,7 @@ int on_sample(void *ctx)
 		return 0;
 
 	u32 cpu = current_cpu();
-	struct slot *slot = map_lookup(MAP_REF(sampler_slots), &cpu);
+	struct slot *slot = slot_at(cpu);
 
 	if (!slot)
 		return 0;
@@ -46,7 +51,7 @@ int on_sample(void *ctx)
 	u64 weight = settings.pace_ns ? paced_weight(slot) : *(u64 *)(ctx + PERF_CONTEXT_PERIOD);
 
 	if (weight)
-		capture(ctx, state, slot, pid, weight);
+		capture(ctx, state, cpu, pid, weight);
 	return 0;
 }
 
@@ -55,8 +60,14 @@ int on_fork(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
 
-	if (state)
-		follow_fork(process_id(state, ctx->args[0]), process_id(state, ctx->args[1]));
+	if (!state)
+		return 0;
+
+	u32 parent = process_id(state, ctx->args[0]), child = process_id(state, ctx->args[1]);
+
+	follow_fork(parent, child);
+	if (child != parent)
+		inherit_interpreter(parent, child);
 	return 0;
 }
 
@@ -71,6 +82,7 @@ int on_exec(struct tracepoint_context *ctx)
 	u32 pid = process_id(state, ctx->args[0]);
 
 	follow_exec(pid);
+	inherit_interpreter(0, pid);
 	if (is_target(pid))
 		announce_program(pid, ctx->args[0]);
 	return 0;

@@ -113,15 +113,18 @@ struct state {
 	u8 peeked[512];
 };
 
+#include "cpython_records.h"
+
 /* Each CPU builds its records in a slot of stack_limit + SLOT_OVERHEAD bytes. */
 struct slot {
 	u64 paced_until;
 	u64 used;
+	struct python_walk python;
 	struct sample sample;
 };
 
 #define MAX_STACK_LIMIT (2 << 20)
-#define SLOT_OVERHEAD (4 * PAGE_BYTES)
+#define SLOT_OVERHEAD (4 * PAGE_BYTES + PYTHON_BYTES)
 
 struct settings {
 	u32 stack_limit;

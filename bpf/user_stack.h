@@ -16,7 +16,7 @@ MAP(stack_tops);
 	 MAX_HIDDEN_RETURNS * sizeof(struct hidden_return) +                             \
 	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_HANDLER_PAGES + 3) * sizeof(struct window))
 
-_Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES <= SLOT_OVERHEAD, "slot too small");
+_Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES + PYTHON_BYTES <= SLOT_OVERHEAD, "slot too small");
 
 /* The two bounds always hold; they tell the verifier that the window fits the slot. */
 INLINE int copy_window(struct slot *slot, u64 address, u64 size, u64 max_size, u64 max_used)
@@ -162,6 +162,7 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 	copy_hidden_returns(slot, task);
 
 	u64 thread_top = thread_data(task, &saved);
+	slot->python.thread_pointer = thread_top;
 	u64 alternate_top = alternate_stack_top(task, sp);
 	u64 start = (sp - BYTES_BELOW_SP) & ~7ULL;
 

@@ -14,6 +14,11 @@ MAP(desks);
 MAP(doorbells);
 MAP(switch_slots); /* both of its users run with interrupts off */
 
+INLINE struct slot *slot_at(u32 number)
+{
+	return map_lookup(MAP_REF(switch_slots), &number);
+}
+
 #define BURST_NS 500000000
 /* Thresholds, as powers of two. A thread's first stack is worth more, and is not paced. */
 #define LEAST_THRESHOLD 10
@@ -37,14 +42,14 @@ INLINE u64 take_stack(void *ctx, const struct state *state, const struct period 
 		      struct desk *desk, struct timesheet *sheet)
 {
 	u32 cpu = current_cpu();
-	struct slot *slot = map_lookup(MAP_REF(switch_slots), &cpu);
+	struct slot *slot = slot_at(cpu);
 	u64 now = time_in(period);
 
 	if (sheet->has_stack || threshold_shift(period, desk, now) <= FIRST_STACK_THRESHOLD)
 		desk->paced_until =
 			(desk->paced_until > now ? desk->paced_until : now) + period->interval;
 	sheet->has_stack = 1;
-	return slot && capture(ctx, state, slot, sheet->totals.note.pid, 0) ? slot->sample.time : 0;
+	return slot && capture(ctx, state, cpu, sheet->totals.note.pid, 0) ? slot->sample.time : 0;
 }
 
 INLINE void send_wait(struct wait *wait, const struct timesheet *sheet, u64 sampled)

@@ -159,6 +159,9 @@ class Steering(Protocol):
     def forget_stack_top(self, pid: int, sp: int) -> None:
         """A learned top proved too low."""
 
+    def watch_interpreter(self, pid: int, layout: bytes) -> None:
+        """List this process's Python frames in its samples."""
+
 
 class ProcessMemory(Protocol):
     def read(self, pid: int, address: int, size: int) -> bytes:

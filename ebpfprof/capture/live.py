@@ -19,7 +19,7 @@ from ebpfprof.capture.programs import NEWCOMER, Programs
 from ebpfprof.capture.roster import Roster
 from ebpfprof.capture.sentry import Sentry
 from ebpfprof.capture.sideband import SideBand
-from ebpfprof.capture.steering import StackTops
+from ebpfprof.capture.steering import LiveSteering
 from ebpfprof.capture.targets import Target
 from ebpfprof.capture.timeline import Timeline
 from ebpfprof.events import Event, Executed, Exited
@@ -61,7 +61,7 @@ class LiveCapture:
 
         self.loader = programs.loader
         self.ring_fd = programs.ring.fd  # wakes those who poll it when it is filling up
-        self.steering = StackTops(programs.stack_tops_fd)
+        self.steering = LiveSteering(programs.maps)
         self.marks = programs.marks
         self.follow_children = options.follow_children
         self.needs_every_pid = options.has_probes

@@ -15,14 +15,19 @@ from ebpfprof.capture.options import MIN_STACK_LIMIT, CaptureOptions
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import Settings
 
-SLOT_OVERHEAD = 4 * 4096
+SLOT_OVERHEAD = 28 * 4096
 COUNTS = Struct("=QQQQ32x")  # samples taken and lost, steps in going on and off line, notes lost
 NEWCOMER = Struct("=Qq")  # pid, cgroup id
 PROGRAM_KEY_BYTES = 32
 STACK_PAGE = Struct("=QQ")
+INTERPRETER_BYTES = 64
+KNOWN_THREAD_BYTES = 16
+TOLD_STAMPS = 32768
 
 _STACK_TOPS = 8192
 _RECENT_PROGRAMS = 1024
+_INTERPRETERS = 4096
+_THREAD_STATES = 8192
 _NEWCOMERS_BYTES = 64 << 10  # a ring takes at least a page
 _USUAL_RECORD_BYTES = 4 << 10
 _MIN_RING_BYTES = 8 << 20
@@ -65,7 +70,6 @@ class Programs:
 
         self.sampler = programs["on_sample"]
         self.followers = [programs["on_fork"], programs["on_exec"]]
-        self.stack_tops_fd = self.maps["stack_tops"]
         self.ring = self._ring("samples", ring_bytes)
         self.newcomers = self._ring("newcomers", _NEWCOMERS_BYTES)
         self.marks = marks.Marks(self.shared("targets", marks.PID_LIMIT))
@@ -129,6 +133,9 @@ class Programs:
             "shared_state": (bpf.ARRAY, 4, calibration.STATE.size, 1, bpf.MMAPABLE),
             "counts": (bpf.ARRAY, 4, COUNTS.size, self.cpu_count, bpf.MMAPABLE),
             "stack_tops": (bpf.LRU_HASH, STACK_PAGE.size, 8, _STACK_TOPS),
+            "interpreters": (bpf.LRU_HASH, 4, INTERPRETER_BYTES, _INTERPRETERS),
+            "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, _THREAD_STATES),
+            "told_stamps": (bpf.ARRAY, 4, 8, TOLD_STAMPS),
             # Indexed by CPU, since a per-CPU array refuses values this large.
             "sampler_slots": (bpf.ARRAY, 4, self.slot_bytes, self.cpu_count),
         }

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ebpfprof.binary.dynamic import dynamic_strings
 from ebpfprof.process.images import Image
 
 
@@ -23,5 +24,16 @@ class Sign(NamedTuple):
         return self.fits_path(image.path) or (self.is_in is not None and self.is_in(image))
 
 
+def _embeds_cpython(image: Image) -> bool:
+    """The section came with 3.10. Before, a program that loads extensions exports this name."""
+    elf = image.elf
+    return elf is not None and (
+        elf.section(".PyRuntime") is not None
+        or (elf.section(".interp") is not None and b"Py_GetVersion\0" in dynamic_strings(elf))
+    )
+
+
 # A process's runtimes are asked about a frame in this order.
-SIGNS: tuple[Sign, ...] = ()
+SIGNS: tuple[Sign, ...] = (
+    Sign("cpython", re.compile(r"/(lib)?python[\d.]*[dmt]*(\.so[\d.]*)?$"), _embeds_cpython),
+)

@@ -41,6 +41,10 @@ class Trail:
         self.sps = sps  # one for each site
         self.outcome = outcome
 
+    def add(self, site: Site, sp: int) -> None:
+        self.sites.append(site)
+        self.sps.append(sp)
+
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Runtime:

@@ -195,8 +195,7 @@ class Walker:
     def _record(self, frames: BytesWriter, site: Site) -> None:
         write_i32_le(frames, site.number)
         if self._trail is not None:
-            self._trail.sites.append(site)
-            self._trail.sps.append(self._sp)
+            self._trail.add(site, self._sp)
 
     def _hidden_return(self, sample: Sample, callers_sp: i64) -> i64:
         """The true one, of the function that has just been unwound. 0 if it is not known."""

@@ -15,9 +15,7 @@ def complete_share(recorded):
 
 
 @pytest.mark.parametrize("guest", MACHINES)
-@pytest.mark.parametrize(
-    ("program", "function"), [("python3", "_PyEval_EvalFrameDefault"), ("xz", "lzma_code")]
-)
+@pytest.mark.parametrize(("program", "function"), [("python3", "Py_RunMain"), ("xz", "lzma_code")])
 def test_stacks_are_complete(visit, guest, program, function):
     whole = visit(guest).replayed("raw")
     assert complete_share(whole) == pytest.approx(whole.stats["complete_share"])

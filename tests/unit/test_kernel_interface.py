@@ -9,12 +9,15 @@ from struct import pack
 
 import pytest
 
+from ebpfprof import events
 from ebpfprof.capture import calibration, marks, options, programs, records
 from ebpfprof.capture.btf import Btf
 from ebpfprof.capture.layout import KERNEL_BTF, KernelLayout
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import OWN_SETTINGS, Settings
 from ebpfprof.probing import recipes
+from ebpfprof.runtimes.cpython import remote
+from ebpfprof.runtimes.cpython.layouts import Offsets
 
 from support.tools import REPOSITORY, run
 
@@ -50,6 +53,13 @@ def test_python_agrees_with_records_h():
         "SAMPLE_CUT": records.SAMPLE_CUT,
         "SAMPLE_HINTED": records.SAMPLE_HINTED,
         "SLOT_OVERHEAD": programs.SLOT_OVERHEAD,
+        "INTERPRETER_FRAMES": events.INTERPRETER_FRAMES,
+        "MAX_PYTHON_FRAMES": remote.MAX_FRAMES,
+        "TOLD_STAMPS": programs.TOLD_STAMPS,
+        "sizeof(struct known_thread)": programs.KNOWN_THREAD_BYTES,
+        "sizeof(struct interpreter)": programs.INTERPRETER_BYTES,
+        "sizeof(struct python_frame)": remote.FRAME.size,
+        **{f"offsetof(struct interpreter, {f})": 16 + 2 * n for n, f in enumerate(Offsets._fields)},
         "MAX_STACK_LIMIT": options.MAX_STACK_LIMIT,
         "PIDS_PER_BLOCK": marks.PIDS_PER_BLOCK,
         "TARGET_SAMPLE": marks.SAMPLE,

@@ -1,0 +1,27 @@
+"""CPython 3.8 to 3.14. BPF lists its frames (bpf/cpython.h), and they are named and placed here."""
+
+from collections.abc import Callable
+
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import Mapping
+from ebpfprof.runtimes.cpython.builds import UnknownBuildError, build_in
+from ebpfprof.runtimes.cpython.interpreter import Interpreter
+from ebpfprof.runtimes.cpython.names import Names
+from ebpfprof.runtimes.host import Attach, Host
+
+
+def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
+    try:
+        build = build_in(image.elf, image.path) if image.elf else None
+    except UnknownBuildError as error:
+        note(f"{image.path} shows native frames only: {error}.")
+        return None
+    if build is None:
+        return None
+    names = Names(build.layout)
+
+    def attach(host: Host, pid: int, mapping: Mapping) -> Interpreter:
+        runtime = build.runtime + image.load_bias(mapping.origin)
+        return Interpreter(host, pid, build, names, runtime, salt=mapping.origin.time << 22 | pid)
+
+    return attach

@@ -1,0 +1,141 @@
+"""One process's interpreter: turns BPF's list of frames into runs of named ones."""
+
+from typing import Final
+
+from ebpfprof.events import SLEEPER, Sample
+from ebpfprof.native import i64, read_i64_le
+from ebpfprof.runtimes.cpython.builds import Build
+from ebpfprof.runtimes.cpython.names import Names
+from ebpfprof.runtimes.cpython.placing import Run, pair, place
+from ebpfprof.runtimes.cpython.remote import Remote, word_in
+from ebpfprof.runtimes.host import Host
+from ebpfprof.unwind.frame import Stack
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.runtime import Runtime, Trail
+from ebpfprof.unwind.sites import Site
+
+# The fields of `struct python_frames` and `struct python_frame` in bpf/cpython_records.h.
+_CFRAME: Final = 0
+_FIRST_UNLISTED: Final = 8
+_LIST_HEAD_BYTES: Final = 16
+_ADDRESS: Final = 0
+_CODE: Final = 8
+_INSTRUCTION: Final = 16
+_STAMP: Final = 24
+_FRAME_BYTES: Final = 32
+
+_CFRAME_FRAME: Final = 8  # in 3.11
+_CFRAME_PREVIOUS: Final = 16
+_LOW_60_BITS: Final = (1 << 60) - 1
+_REMINDER_NS: Final = 1_000_000_000
+_INIT_SHIM: Final = "__init__"  # the file of a frame that 3.13 puts under a call of __init__
+
+
+class Interpreter(Runtime):
+    def __init__(
+        self, host: Host, pid: int, build: Build, names: Names, runtime: int, salt: int
+    ) -> None:
+        self._build = build
+        self._minor: i64 = build.layout.minor
+        self._names = names
+        self._runtime = runtime
+        self._salt = salt % (1 << 64)
+        self._remote = Remote(host, pid, build.layout, runtime, self._salt)
+        # Up to 3.10 the instruction is an int, which has another beside it.
+        self._instruction_mask: i64 = _LOW_60_BITS if self._minor >= 11 else 0xFFFFFFFF
+        self._told_at: i64 = 0
+        self._tell_bpf()
+
+    def forked(self, pid: int) -> Runtime:
+        host = self._remote.host
+        return Interpreter(host, pid, self._build, self._names, self._runtime, self._salt)
+
+    def weave(self, sample: Sample, trail: Trail) -> Trail | None:
+        listed = self._list_in(sample)
+        if len(listed) < _LIST_HEAD_BYTES:
+            return None
+        unlisted = read_i64_le(listed, _FIRST_UNLISTED)
+        runs = self._runs(sample, listed)
+        if self._minor <= 10:
+            frames = runs[0].sites if runs else []
+            runs = pair(frames, self._evaluators(trail, len(frames)), trail, not unlisted)
+        woven = place(runs, trail, not unlisted)
+        if unlisted and woven.outcome is not trail.outcome and len(listed) > 100 * _FRAME_BYTES:
+            woven.outcome = Outcome.TOO_DEEP
+        return woven
+
+    def _list_in(self, sample: Sample) -> bytes:
+        if not sample.asides:  # BPF has not heard of this process yet, or has forgotten it
+            if sample.time - _REMINDER_NS > self._told_at:
+                self._told_at = sample.time
+                self._tell_bpf()
+            return b""
+        first = sample.asides[0]
+        if first.address == SLEEPER:
+            return self._remote.frames_of(word_in(first.data, 0), sample.time)
+        return first.data
+
+    def _tell_bpf(self) -> None:
+        if steering := self._remote.host.steering:
+            described = self._build.layout.for_bpf(self._runtime % (1 << 60), self._salt)
+            steering.watch_interpreter(self._remote.pid, described)
+
+    def _runs(self, sample: Sample, listed: bytes) -> list[Run]:
+        """From 3.12 an entry frame ends each. In 3.11 a cframe points at the start of each."""
+        runs: list[Run] = []
+        run, stack = Run(), Stack(sample, 8)
+        next_start: i64 = 0
+        if self._minor == 11:
+            run.anchor = read_i64_le(listed, _CFRAME) & _LOW_60_BITS
+            next_start = _word(stack, _word(stack, run.anchor + _CFRAME_PREVIOUS) + _CFRAME_FRAME)
+        for position in range(_LIST_HEAD_BYTES, len(listed) - _FRAME_BYTES + 1, _FRAME_BYTES):
+            address = read_i64_le(listed, position + _ADDRESS)
+            if address == next_start:
+                runs.append(run)
+                cframe, run = _word(stack, run.anchor + _CFRAME_PREVIOUS), Run()
+                run.anchor = cframe
+                next_start = _word(stack, _word(stack, cframe + _CFRAME_PREVIOUS) + _CFRAME_FRAME)
+            if read_i64_le(listed, position + _CODE):
+                site = self._site(sample, listed, position)
+                if self._minor < 13 or not _is_shim(site):
+                    run.sites.append(site)
+            else:
+                run.anchor = address
+                runs.append(run)
+                run = Run()
+        if run.sites:
+            runs.append(run)
+        return runs
+
+    def _site(self, sample: Sample, listed: bytes, position: i64) -> Site:
+        stamp = read_i64_le(listed, position + _STAMP) & _LOW_60_BITS
+        instruction = read_i64_le(listed, position + _INSTRUCTION) & self._instruction_mask
+        site = self._names.by_place.get(stamp + instruction)
+        if site is None:
+            code = read_i64_le(listed, position + _CODE)
+            self._names.learn(stamp, code, sample.asides[1:], self._remote)
+            site = self._names.site_at(stamp, code, instruction, self._remote)
+        return site
+
+    def _evaluators(self, trail: Trail, wanted: int) -> list[int]:
+        """Their places in the trail. Its cold part has no symbol, but a frame as large."""
+        bounds, path, sites, sps = self._build.evaluator, self._build.path, trail.sites, trail.sps
+        own = [n for n in range(len(sites) - 1) if _lies_in(sites[n], path)]
+        found = [n for n in own if bounds.start <= sites[n].address < bounds.stop]
+        if 0 < len(found) < wanted and trail.outcome is Outcome.COMPLETE:
+            size = sps[found[-1] + 1] - sps[found[-1]]
+            alike = [n for n in own if n in found or sps[n + 1] - sps[n] == size]
+            return alike if len(alike) == wanted else found
+        return found
+
+
+def _word(stack: Stack, address: i64) -> i64:
+    return stack.word(address) & _LOW_60_BITS if stack.holds(address) else 0
+
+
+def _is_shim(site: Site) -> bool:
+    return site.location is not None and site.location.function.file == _INIT_SHIM
+
+
+def _lies_in(site: Site, path: str) -> bool:
+    return site.image is not None and site.image.path == path

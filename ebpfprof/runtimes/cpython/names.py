@@ -1,0 +1,66 @@
+"""Sites for Python frames, shared by all the processes that run one build."""
+
+from typing import Final
+
+from ebpfprof.events import Window
+from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.cpython.layouts import Layout
+from ebpfprof.runtimes.cpython.objects import Code, read_code
+from ebpfprof.runtimes.cpython.remote import Remote
+from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.sites import Site
+
+UNNAMED: Final = Function("[unknown]", "")
+
+# Past either, we start afresh, and read again what is still running.
+_MAX_PLACES: Final = 1 << 17
+_MAX_CODE_BYTES: Final = 16 << 20
+_BYTES_PER_CODE: Final = 400  # besides its line table
+
+_RULE: Final = Rule("cpython")
+
+
+class Names:
+    def __init__(self, layout: Layout) -> None:
+        self.by_place: dict[int, Site] = {}  # by the sum of stamp and instruction
+        self._layout = layout
+        self._codes: dict[int, Code] = {}  # by stamp
+        self._code_bytes = 0
+        self._by_line: dict[tuple[Function, int], Site] = {}
+
+    def learn(self, stamp: int, address: int, copies: list[Window], remote: Remote) -> None:
+        """From the copies that BPF has made, or else from the process, if it still has it."""
+        if stamp in self._codes:
+            return
+
+        def read_copy(start: int, size: int) -> bytes:
+            for copy in copies:
+                offset = start - int(copy.address)
+                if 0 <= offset <= len(copy.data) - size:
+                    return copy.data[offset : offset + size]
+            missed.append(start)
+            return remote.host.read(remote.pid, start, size)
+
+        missed: list[int] = []
+        code = read_code(self._layout, read_copy, address)
+        if code is not None and (not missed or remote.stamp_of(address) == stamp):
+            self._keep(stamp, code)
+        elif missed:  # it is gone for good
+            self._keep(stamp, Code(UNNAMED, b""))
+
+    def site_at(self, stamp: int, address: int, instruction: int, remote: Remote) -> Site:
+        if len(self.by_place) >= _MAX_PLACES:
+            self.by_place.clear()
+            self._by_line.clear()
+        code = self._codes.get(stamp) or Code(UNNAMED, b"")
+        key = (code.function, code.line_at(self._layout, address, instruction))
+        if key not in self._by_line:
+            self._by_line[key] = remote.host.site("[python]", [Line(*key)], _RULE)
+        site = self.by_place[stamp + instruction] = self._by_line[key]
+        return site
+
+    def _keep(self, stamp: int, code: Code) -> None:
+        if self._code_bytes > _MAX_CODE_BYTES:
+            self._codes, self._code_bytes = {}, 0
+        self._codes[stamp] = code
+        self._code_bytes += _BYTES_PER_CODE + len(code.line_table)

@@ -1,0 +1,58 @@
+"""Puts runs of Python frames in the place of the native frames that evaluate them."""
+
+from ebpfprof.native import i64
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.runtime import Trail
+from ebpfprof.unwind.sites import Site
+
+
+class Run:
+    """The Python frames of one call of the evaluator, innermost first."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self.anchor: i64 = 0  # an address within the evaluator's native frame, if one is known
+
+
+def place(runs: list[Run], native: Trail, is_whole: bool) -> Trail:
+    sites, sps, count = native.sites, native.sps, len(native.sites)
+    woven = Trail([], [], native.outcome)
+    copied: i64 = 0
+    for run in runs:
+        index = copied
+        while index < count - 1 and not sps[index] <= run.anchor < sps[index + 1]:
+            index += 1
+        is_found = index < count - 1
+        if not is_found and native.outcome is Outcome.COMPLETE:
+            is_whole = False  # the list and the stack are of different moments
+            break
+        # Where the native walk has ended early, Python's callers are known all the same.
+        end = index if is_found else count
+        for position in range(copied, end):
+            woven.add(sites[position], sps[position])
+        for site in run.sites:
+            woven.add(site, sps[min(index, count - 1)])
+        copied = end + 1 if is_found and run.sites else end
+    for position in range(copied, count):
+        woven.add(sites[position], sps[position])
+    if not is_whole and native.outcome is Outcome.COMPLETE:
+        woven.outcome = Outcome.RUNTIME_UNREADABLE
+    return woven
+
+
+def pair(frames: list[Site], evaluators: list[int], native: Trail, is_whole: bool) -> list[Run]:
+    """Up to 3.10, each frame has a call of the evaluator to itself, and nothing tells which."""
+    surplus = len(evaluators) - len(frames)
+    if is_whole and native.outcome is Outcome.COMPLETE:
+        if surplus == 1:  # the innermost has yet to link its frame, or has unlinked it
+            evaluators = evaluators[1:]
+        elif surplus < 0 and evaluators:  # C code has linked frames of its own
+            evaluators = evaluators[:1] * -surplus + evaluators
+    runs: list[Run] = []
+    for index, site in enumerate(frames):
+        anchor = native.sps[evaluators[index]] if index < len(evaluators) else 0
+        if not runs or runs[-1].anchor != anchor:
+            runs.append(Run())
+            runs[-1].anchor = anchor
+        runs[-1].sites.append(site)
+    return runs
