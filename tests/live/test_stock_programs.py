@@ -12,7 +12,7 @@ from workloads import WORKLOADS
     [
         ("xz", 2, "lzma_code"),
         ("redis", 2, "aeMain"),
-        ("python3", 2, "_PyEval_EvalFrameDefault"),
+        ("python3", 2, "Py_RunMain"),
         ("openssl", 8, "EVP_Digest"),
         ("g++", 5, "toplev::main"),
     ],
