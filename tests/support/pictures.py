@@ -40,7 +40,8 @@ def thread(comm, pid, name, tid):
 def profile_of(*rows, types=TYPES):
     """Each row is a stack, root first, its values and its labels."""
     samples = [Sample(stack[::-1], values, labels) for stack, values, labels in rows]
-    return Profile(types, len(types) - 1, types[-1], 1, 0, 0, [], samples)
+    mappings = dict.fromkeys(place.mapping for row in rows for place in row[0] if place.mapping)
+    return Profile(types, len(types) - 1, types[-1], 1, 0, 0, list(mappings), samples)
 
 
 def shop():
