@@ -18,6 +18,7 @@ class StandardOutput(str):
     Making it takes the stream: all else that we or a launched command print goes to standard error.
     """
 
+    is_taken = False
     fd: int
 
     def __new__(cls, ending: str = "") -> Self:
@@ -25,6 +26,7 @@ class StandardOutput(str):
         with _explained(self):
             self.fd = fcntl.fcntl(1, fcntl.F_DUPFD_CLOEXEC, 3)
             os.dup2(2, 1)
+        cls.is_taken = True
         return self
 
     def __str__(self) -> str:

@@ -3,7 +3,7 @@
 import os
 import pwd
 import stat
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 
@@ -44,3 +44,35 @@ def hand_over(made: int, folder: int, replaced: os.stat_result | None = None) ->
     if replaced is not None or user.may_create_in(place):
         with suppress(OSError, OverflowError):  # FAT has no owners, and NFS may not trust root
             os.fchown(made, user.uid, -1 if place.st_mode & stat.S_ISGID else user.gid)
+
+
+def hand_over_empty(path: str) -> None:
+    """For a file or a folder that we have just made. Whatever else lies there by now is left."""
+    if invoking_user() is None:
+        return
+    parent, name = os.path.split(os.path.abspath(path))
+    with suppress(OSError), ExitStack() as cleanup:
+        folder = os.open(parent, os.O_PATH | os.O_DIRECTORY)
+        cleanup.callback(os.close, folder)
+        made = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        cleanup.callback(os.close, made)
+        status = os.fstat(made)
+        if stat.S_ISDIR(status.st_mode):
+            is_new = not os.listdir(made)
+        else:
+            is_new = stat.S_ISREG(status.st_mode) and (status.st_size, status.st_nlink) == (0, 1)
+        if is_new and status.st_uid == 0:
+            hand_over(made, folder)
+
+
+def make_folders(path: str, mode: int = 0o777) -> None:
+    """As `os.makedirs`. Those that were there already keep their owners."""
+    missing, folder = [], os.path.abspath(path)
+    while invoking_user() and not os.path.lexists(folder):
+        missing.append(folder)
+        folder = os.path.dirname(folder)
+    for folder in reversed(missing):
+        with suppress(FileExistsError):
+            os.mkdir(folder, mode if folder == missing[0] else 0o777)
+            hand_over_empty(folder)
+    os.makedirs(path, mode, exist_ok=True)

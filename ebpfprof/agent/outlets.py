@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from ebpfprof import sudo
 from ebpfprof.agent.settings import Settings
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.push.endpoint import Endpoint
@@ -65,7 +66,7 @@ class Outlets:
         self._spool = self._spool or self._lock_spool()
         for endpoint in settings.endpoints:
             with _explained(folder := os.path.join(self._spool, pusher.folder_name(endpoint))):
-                os.makedirs(folder, 0o700, exist_ok=True)
+                sudo.make_folders(folder, 0o700)
 
     def update(self, settings: Settings) -> None:
         """After `check`."""
@@ -98,7 +99,7 @@ class Outlets:
         folders = [own] if own else [f"{DEFAULT_FOLDER}/spool/{n}" for n in range(_SHARED_SPOOLS)]
         for folder in folders:
             with _explained(folder), suppress(BlockingIOError):
-                os.makedirs(folder, 0o700, exist_ok=True)
+                sudo.make_folders(folder, 0o700)
                 fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
                 self._cleanup.callback(os.close, fd)
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from os.path import basename, dirname, expanduser, isdir, join
 
+from ebpfprof import sudo
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.links import supplement_identity
 from ebpfprof.text import printable
@@ -61,8 +62,8 @@ class Debuginfod:
 
     def _download(self, build_id: str, owner: str) -> None:
         path = self._path(build_id)
-        os.makedirs(self._cache, 0o700, exist_ok=True)
-        os.makedirs(dirname(path), 0o700, exist_ok=True)
+        sudo.make_folders(self._cache, 0o700)
+        sudo.make_folders(dirname(path), 0o700)
         partial = f"{path}.{os.urandom(6).hex()}"
         misses = 0
         try:
@@ -70,6 +71,7 @@ class Debuginfod:
                 with suppress(FileNotFoundError):
                     os.unlink(partial)  # a transfer that we gave up on may still write to it
                 with open(partial, "x+b", buffering=0) as file:
+                    sudo.hand_over_empty(partial)
                     has_it = self._ask(server, build_id, owner, file.fileno())
                 misses += has_it is False
                 if has_it or misses == len(self._servers):  # an empty file records the miss

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from ebpfprof import __version__
@@ -32,6 +32,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        self.suggestions: dict[str, Iterable[str]] = {}  # by dest: for completion, without choices
         self._formats: dict[str, str] = {}
         self.add_argument("--version", action="version", version=f"ebpfprof {__version__}")
         self.add_argument(

@@ -16,6 +16,7 @@ COMMANDS = {
     "query": "sum and compare what agents have recorded",
     "check": "say how well a file can be unwound",
     "doctor": "try all that ebpfprof needs of this host, and give the cures",
+    "completion": "print a script for bash, zsh or fish",
 }
 
 

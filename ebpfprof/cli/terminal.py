@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 
 from ebpfprof.errors import ProfilerError
+from ebpfprof.output import StandardOutput
 from ebpfprof.text import printable
 
 _STDOUT = 1
@@ -42,6 +43,8 @@ def has_colour(fd: int = _STDOUT) -> bool:
 
 def show(*lines: str) -> None:
     """For a command whose result is text, and which launches nothing."""
+    if _is_quiet and StandardOutput.is_taken:  # the text would land on standard error
+        return
     try:
         _send(_as_text(lines), _STDOUT)
     except BrokenPipeError:

@@ -1,12 +1,14 @@
 """The types of a traced function's arguments or result, as the user gives them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.probing.functions import Function
 from ebpfprof.probing.globs import Globs
 from ebpfprof.probing.recipes import Value, argument
+
+if TYPE_CHECKING:  # --help has no time for it
+    from ebpfprof.probing.functions import Function
 
 TYPES = ("int", "uint", "long", "ulong", "hex", "str", "_")
 MAX_ARGUMENTS = 6
@@ -31,7 +33,7 @@ def parse(text: str, most: int) -> Signature:
     return Signature(glob.strip() or "*", types)
 
 
-def types_of(function: Function, signatures: Sequence[Signature]) -> tuple[str, ...]:
+def types_of(function: "Function", signatures: Sequence[Signature]) -> tuple[str, ...]:
     """The last that fits holds."""
     for glob, types in reversed(signatures):
         if any(map(Globs([glob]).match, (function.name, *function.aliases))):

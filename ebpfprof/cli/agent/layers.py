@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from ebpfprof.capture.options import LOADERS
 from ebpfprof.cli.agent.options import OF_DESTINATIONS, OPTIONS, Option
 from ebpfprof.cli.arguments import Parser
 from ebpfprof.errors import UsageError
@@ -165,4 +166,5 @@ def parser() -> Parser:
     parser.add_argument(
         "--no-inline", dest="inline", action="store_const", const=False, help=argparse.SUPPRESS
     )
+    parser.suggestions["loader"] = ("auto", *LOADERS)
     return parser

@@ -31,6 +31,7 @@ def parser() -> Parser:
         help=f"only these, and what they need: {', '.join(CHECKS)}",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.suggestions["checks"] = CHECKS
     return parser
 
 

@@ -5,6 +5,8 @@ import os
 import struct
 import zlib
 
+from ebpfprof import sudo
+
 VERSION = 1  # of this header, and of what the dialects put in parcels
 DRAFT_ENDING = ".draft"
 
@@ -22,6 +24,7 @@ def write(path: str, parcel: bytes) -> None:
     draft = path + DRAFT_ENDING
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            sudo.hand_over_empty(draft)
             file.write(_HEADER.pack(_MAGIC, VERSION, zlib.crc32(parcel), len(parcel)))
             file.write(parcel)
         os.rename(draft, path)

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.push import parcel_file
 from ebpfprof.fleet.push.notices import Notices
@@ -128,7 +129,7 @@ class Spool:
         except FileNotFoundError:
             # makedirs gives its mode to the last folder alone.
             for folder in (os.path.dirname(self._folder), self._folder):
-                os.makedirs(folder, 0o700, exist_ok=True)
+                sudo.make_folders(folder, 0o700)
             parcel_file.write(self._path(name), content)
 
     def _read(self, name: str) -> bytes | None:

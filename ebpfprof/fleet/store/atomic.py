@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 
+from ebpfprof import sudo
 from ebpfprof.fleet.store.layout import names_in
 
 DRAFT_PREFIX = ".draft-"
@@ -12,9 +13,10 @@ DRAFT_PREFIX = ".draft-"
 
 def write(path: str, chunks: Iterable[bytes]) -> None:
     draft = _draft_of(path)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    sudo.make_folders(os.path.dirname(path))
     try:
         with open(draft, "wb") as file:
+            sudo.hand_over_empty(draft)
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
@@ -72,8 +74,9 @@ class GrowingFile:
             remove(f"{self._twin}.old")
 
     def _fill_twin(self, data: bytes) -> None:
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        sudo.make_folders(os.path.dirname(self._path))
         with open(self._twin, "ab") as twin:
+            sudo.hand_over_empty(self._twin)
             twin.truncate(self._shared_size())  # what a failed append has left
             twin.write(self._twin_lacks + data)
             twin.flush()

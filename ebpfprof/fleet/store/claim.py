@@ -3,6 +3,7 @@
 import fcntl
 import os
 
+from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.store import atomic, layout
 
@@ -12,7 +13,7 @@ _MAY_BE_THERE = {"lost+found", "spool", atomic.DRAFT_PREFIX + layout.VERSION_FIL
 
 def claim(folder: str) -> int:
     """A descriptor that holds the lock until it is closed, or its process dies."""
-    os.makedirs(folder, mode=_FOLDER_MODE, exist_ok=True)
+    sudo.make_folders(folder, mode=_FOLDER_MODE)
     lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         _lock(lock, folder)
@@ -29,7 +30,7 @@ def claim(folder: str) -> int:
 def mark_as_store(folder: str) -> None:
     path = os.path.join(folder, layout.VERSION_FILE)
     if not os.path.exists(path):
-        os.makedirs(folder, mode=_FOLDER_MODE, exist_ok=True)
+        sudo.make_folders(folder, mode=_FOLDER_MODE)
         atomic.write(path, [layout.VERSION_TEXT])
 
 
