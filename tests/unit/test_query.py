@@ -98,6 +98,28 @@ def test_diff_of_label_sets(query):
     assert " main" not in ours
 
 
+def test_the_views_of_report(query):
+    assert " 22.00 s 73.3% 14.00 s 46.7% ├─ serve\n" in query(*BOTH, "--tree")
+    assert " callees\n 8.00 s 26.7% peek\n" in query(*BOTH, "--callers", "parse")
+    assert " 14.00 s 46.7% 22.00 s 73.3% 7\n" in query(*BOTH, "--source", "serve")
+    assert " 14.00 s 46.7% 22.00 s 73.3% serve program.c:7\n" in query(*BOTH, "--lines")
+
+
+def test_the_filters_of_report(query):
+    assert "serve" not in query(*BOTH, "--ignore", "serve").partition("function")[2]
+    assert query(*BOTH, "--focus", "parse", "--by", "service").endswith("\n 8.00 s 26.7% web\n")
+    assert " pod\n 8.00 s 26.7% db-0\n" in query(*BOTH, "--focus", "scan", "--labels")
+    counted = query(*BOTH, "--sample-type", "samples", "--by", "service")
+    assert counted.startswith("6 CPU samples in 20.00 s recorded, from")
+    assert counted.endswith(" 4 66.7% web\n 2 33.3% db\n")
+
+
+def test_threshold_and_drawn_differences(query, tmp_path):
+    query(*AGAINST_FIRST, "--fail-above", "50", "-o", "diff.html", "-o", "diff.svg")
+    assert "serve" in (tmp_path / "diff.svg").read_text()
+    assert "serve grew by 40.00%" in query(*AGAINST_FIRST, "--fail-above", "5%", status=3)
+
+
 def test_names_stay_text(query):
     later = ("--since", "2026-01-02T00:00Z", "--until", "2026-01-03T00:00Z")
     assert r"\x1b[2Jname" in query(*later)
