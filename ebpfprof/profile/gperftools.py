@@ -36,7 +36,7 @@ _HEAP_HEADER = re.compile(rf"heap profile:{_AMOUNTS} *(\w+)/?(\d{{0,18}})\s*")
 _HEAP_ROW = re.compile(rf"{_AMOUNTS}((?: +(?:0x[0-9a-f]{{1,16}}|\(nil\)))*+)\s*")
 _MAPS_TITLE = re.compile(r"^(?:MAPPED_LIBRARIES:|--- Memory map: ---)", re.MULTILINE)
 _HEX = "([0-9a-f]{1,16})"
-_CODE_MAPPING = re.compile(rf"^{_HEX}-{_HEX} ..x. {_HEX} \S+ \d+ *([^\r\n]*)", re.MULTILINE)
+_CODE_MAPPING = re.compile(rf"^{_HEX}-{_HEX} ..x. {_HEX} \S+ \d+ *(.*)", re.MULTILINE)
 _LIBRARY = re.compile(r"^$|^\[|\.so($|\.)")
 
 
@@ -73,7 +73,7 @@ def _cpu_stacks(words: "array[int]") -> tuple[dict[tuple[int, ...], int], int]:
 
 
 def decode_heap(text: str, time_ns: int) -> Profile:
-    first_line, _, body = text.partition("\n")
+    first_line, _, body = re.sub("\r\n?", "\n", text).partition("\n")
     header, title = _HEAP_HEADER.fullmatch(first_line), _MAPS_TITLE.search(body)
     if header and header[5] == "heap" and not title:
         raise MalformedError("is the text of a Go heap profile", "fetch it without debug=1")
@@ -112,12 +112,12 @@ class _Code(dict[int, Location]):
     def __init__(self, maps: str) -> None:
         self._mappings = sorted(
             (
-                Mapping(path, int(start, 16), int(end, 16), int(offset, 16), "")
+                Mapping(path.rstrip(), int(start, 16), int(end, 16), int(offset, 16), "")
                 for start, end, offset, path in _CODE_MAPPING.findall(maps)
             ),
             key=lambda mapping: mapping.start,
         )
-        if not self._mappings or not maps.endswith("\n"):
+        if not self._mappings or not maps.endswith(("\n", "]")):  # as in [stack], which comes last
             raise MalformedError("is cut short in its memory map", "give the whole file")
         self._starts = [mapping.start for mapping in self._mappings]
 

@@ -17,7 +17,8 @@ STANDARD_INPUT = "-"
 MAX_BYTES = 512 << 20  # unpacked; in memory pprof takes ten times as much, or more
 MAX_EXPANSION = 200  # so that a decompression bomb is refused early
 
-_ALWAYS_ALLOWED_BYTES = 16 << 20
+_ALWAYS_ALLOWED_BYTES = 4 << 20
+_PIECE_BYTES = 1 << 20
 _HEAD_BYTES = 64
 _GZIP_MAGIC = b"\x1f\x8b"
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's `>` writes text
@@ -62,18 +63,25 @@ def _content_of(path: str) -> tuple[bytes, int]:
 
 
 def _unpacked(data: bytes) -> bytes:
-    limit = MAX_BYTES
-    if len(data) <= limit and data.startswith(_GZIP_MAGIC):
-        limit = min(limit, max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * len(data)))
+    if len(data) <= MAX_BYTES and data.startswith(_GZIP_MAGIC):
         try:
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+            data = _gunzipped(io.BytesIO(data))
         except (EOFError, gzip.BadGzipFile, zlib.error):
             raise MalformedError("is cut short or damaged") from None
-    if len(data) > limit:
-        cure = "split it" if limit == MAX_BYTES else "if you trust it, gunzip it first"
-        raise MalformedError(f"comes to over {limit >> 20} MiB, which is past the limit", cure)
+    if len(data) > MAX_BYTES:
+        raise MalformedError(f"comes to over {MAX_BYTES >> 20} MiB, past the limit", "split it")
     _refuse_foreign(data)
     return data
+
+
+def _gunzipped(packed: io.BytesIO) -> bytes:
+    """Judges the expansion as it goes, so that a larger bomb takes no longer to refuse."""
+    stream, plain = gzip.GzipFile(fileobj=packed), io.BytesIO()
+    while plain.tell() <= MAX_BYTES and plain.write(stream.read(_PIECE_BYTES)):
+        if plain.tell() > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed.tell()):
+            fault = f"unpacks to over {MAX_EXPANSION} times its size, which is past the limit"
+            raise MalformedError(fault, "if it is no decompression bomb, gunzip it first")
+    return plain.getvalue()
 
 
 def _refuse_foreign(head: bytes) -> None:

@@ -1,16 +1,17 @@
 """The weight of source lines, and a function's source with it in the margin."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from ebpfprof.fs import open_regular
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.model import Location, Profile
 from ebpfprof.report.amounts import Gauge
-from ebpfprof.report.stacks import lines_of, locations_of
+from ebpfprof.report.stacks import lines_of
 from ebpfprof.report.tables import more
+from ebpfprof.report.weights import Weights
 
 MAX_SOURCE_BYTES = 64 << 20
 
@@ -24,39 +25,15 @@ class SourceLine(NamedTuple):
     number: int  # 0 if unknown
 
 
-class LineWeights:
-    """Of one function's lines, or of all. A stack counts once for a line that it repeats."""
-
-    def __init__(self, profile: Profile, function: str | None = None) -> None:
-        self.own: Counter[SourceLine] = Counter()
-        self.totals: Counter[SourceLine] = Counter()
-        self.starts: dict[str, int] = {}  # the function's first line, by file
-        lines_at, leaves = {}, {}
-        for location in locations_of(profile):
-            lines = [at for at in lines_of(location) if function in (None, at.function.name)]
-            if lines:
-                keys = [SourceLine(at.function.name, at.function.file, at.number) for at in lines]
-                lines_at[location] = keys
-                self.starts |= {at.function.file: at.function.start_line for at in lines}
-                if lines[0].function is location.innermost():
-                    leaves[location] = keys[0]
-        relevant, union = set(lines_at), set[SourceLine]().union
-        for sample in profile.samples:
-            weight = sample.values[profile.default_type]
-            if weight and (found := relevant.intersection(sample.stack)):
-                for line in union(*map(lines_at.__getitem__, found)):
-                    self.totals[line] += weight
-                if sample.stack[0] in leaves:
-                    self.own[leaves[sample.stack[0]]] += weight
-
-
-def hottest_lines(weights: LineWeights, gauge: Gauge, by_total: bool, limit: int) -> Iterator[str]:
-    order = weights.totals if by_total else weights.own
+def hottest_lines(profile: Profile, gauge: Gauge, by_total: bool, limit: int) -> Iterator[str]:
+    weights = Weights(profile, _source_lines)
+    order = weights.totals() if by_total else weights.own
     lines = sorted((at for at in order if order[at]), key=lambda at: (-abs(order[at]), at))
+    totals = order if by_total else weights.totals(set(lines[:limit]))
     yield f"{gauge.heading('self')}  {gauge.heading('total')}  line"
     for at in lines[:limit]:
         place = f"{at.file}:{at.number}" if at.number else at.file
-        cells = f"{gauge.cells(weights.own[at])}  {gauge.cells(weights.totals[at])}"
+        cells = f"{gauge.cells(weights.own[at])}  {gauge.cells(totals[at])}"
         yield f"{cells}  {at.function}  {place}".rstrip()
     yield from more(len(lines) - limit)
 
@@ -64,23 +41,34 @@ def hottest_lines(weights: LineWeights, gauge: Gauge, by_total: bool, limit: int
 def annotated(
     profile: Profile, function: str, gauge: Gauge, folders: Sequence[str]
 ) -> Iterator[str]:
-    weights = LineWeights(profile, function)
-    if not any(at.number for at in weights.totals):
+    weights = Weights(profile, _source_lines)
+    frames = [at for location in weights.keys_at for at in lines_of(location)]
+    starts = {
+        at.function.file: at.function.start_line for at in frames if at.function.name == function
+    }
+    every = chain.from_iterable(weights.keys_at.values())
+    totals = weights.totals({at for at in every if at.function == function})
+    if not any(at.number for at in totals):
         yield f"{function} has no source lines: build with -g, or name it later with --debug-dir."
         return
-    for index, file in enumerate(sorted({at.file for at in weights.totals})):
-        numbers = {at.number for at in weights.totals if at.file == file}
+    for index, file in enumerate(sorted({at.file for at in totals})):
+        numbers = {at.number for at in totals if at.file == file}
         source = _find(file, folders)
         yield from [""] * bool(index)
         yield f"{function}  {source.path if source else file}".rstrip()
         if doubt := file and _doubt(source, max(numbers), profile):
             yield doubt
         yield f"{gauge.heading('self')}  {gauge.heading('total')}  {'line':>6}"
-        for number, text in _excerpt(source.lines if source else [], numbers, weights.starts[file]):
+        for number, text in _excerpt(source.lines if source else [], numbers, starts[file]):
             at = SourceLine(function, file, -1 if number is None else number)
-            own, total = map(gauge.cells_or_blank, (weights.own[at], weights.totals[at]))
+            own, total = map(gauge.cells_or_blank, (weights.own[at], totals[at]))
             label = "..." if number is None else number or "?"
             yield f"{own}  {total}  {label:>6}  {text}".rstrip()
+
+
+def _source_lines(location: Location) -> tuple[SourceLine, ...]:
+    lines = lines_of(location)
+    return tuple(SourceLine(at.function.name, at.function.file, at.number) for at in lines)
 
 
 class _Source(NamedTuple):

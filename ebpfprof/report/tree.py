@@ -1,5 +1,6 @@
 """The call tree. A node is split into its children only if it is heavy enough to be shown."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,6 +10,12 @@ from ebpfprof.report.amounts import Gauge
 from ebpfprof.report.stacks import named_stacks
 
 _Stacks = list[tuple[tuple[str, ...], int]]
+# What leads to a child, and what stands below that: for the last child, and for the others.
+_FORKS = (
+    (("└─ ", "   "), ("├─ ", "│  "))
+    if sys.getfilesystemencoding() == "utf-8"
+    else (("`- ", "   "), ("|- ", "|  "))
+)
 _MAX_INDENT = 300  # characters; beyond it a deep tree would be all margin
 
 
@@ -44,8 +51,7 @@ def call_tree(
         has_hidden |= len(shown) < len(children)
         margin = margin[-_MAX_INDENT:]
         for child in reversed(shown):
-            fork = ("└─ ", "   ") if child is shown[-1] else ("├─ ", "│  ")
-            branch, below = fork if len(shown) > 1 else ("", "")
+            branch, below = _FORKS[child is not shown[-1]] if len(shown) > 1 else ("", "")
             pending.append((child, margin + branch, margin + below))
     if has_hidden:
         yield "Lighter or deeper calls are left out: see --min-share and --depth."

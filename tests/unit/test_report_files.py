@@ -52,7 +52,7 @@ REFUSALS = {
     "is perf's own file": b"PERFILE2h\0\0\0",
     "ebpfprof replay": b"ebpfprof raw\n\1",
     "without debug=1": b"heap profile: 1: 8 [1: 8] @ heap/1048576\n1: 8 [1: 8] @ 0x10\n",
-    "over 16 MiB, which is past the limit": gzip.compress(b"a 1\n" * (1 << 18)) * 20,
+    "over 200 times its size": gzip.compress(b"a 1\n" * (1 << 18)) * 20,
     "frames, which is past the limit": inlining_bomb(),
     "more than 63 bits": b"a 999999999999999999\n" * 10,
 }

@@ -39,7 +39,7 @@ def of_stacks(question: Question, profile: Profile, gauge: Gauge) -> Iterator[st
         shape = (question.min_share, question.max_depth, question.is_inverted)
         yield from call_tree(profile, gauge, *shape)
     elif question.view == "lines":
-        yield from source.hottest_lines(source.LineWeights(profile), gauge, by_total, limit)
+        yield from source.hottest_lines(profile, gauge, by_total, limit)
     else:
         yield from tables.hottest(FunctionWeights(profile), gauge, by_total, limit)
 
