@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Literal
 
 from ebpfprof.api.values import Frame, Hotspot, Stack, frames_of
+from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile import load as loading
@@ -16,6 +17,7 @@ from ebpfprof.profile import model
 from ebpfprof.profile.formats import encoder_for
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import FunctionWeights, total_weight
+from ebpfprof.report.naming import named
 from ebpfprof.report.stacks import lines_of
 
 
@@ -104,8 +106,9 @@ class Profile:
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
-    """Reads pprof or folded stacks, gzipped or not, from any producer."""
-    return Profile(loading.load(os.fspath(path)))
+    """Reads what `ebpfprof report` does, and names bare addresses as it does."""
+    search = DebugSearch([SYSTEM_DEBUG_DIR])
+    return Profile(loading.load(os.fspath(path), lambda profile: named(profile, search)))
 
 
 def merge(profiles: Iterable[Profile]) -> Profile:

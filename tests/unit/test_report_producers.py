@@ -8,6 +8,8 @@ from array import array
 
 import pytest
 
+import ebpfprof
+
 from support.reports import go_top
 from support.tools import PROGRAMS, compile_program, go_pprof, run, system_library
 
@@ -99,6 +101,8 @@ def test_gperftools_cpu_profile(report, gperftools):
     assert ours == of_program(go_top(gperftools / "program", gperftools / "cpu.prof"))
     assert {name for name, *_ in ours[1]} == {"spin", "churn", "keep", "main"}
     assert "sink += i;" in report(gperftools / "cpu.prof", "--source", "spin")
+    ebpfprof.load(gperftools / "cpu.prof").save("named.pb.gz")
+    assert of_program(report.top("named.pb.gz")) == ours
 
 
 def test_gperftools_heap_profile(report, gperftools):
