@@ -121,6 +121,12 @@ def parser() -> Parser:
     )
     parser.add_outputs("write the whole profile at the end")
     parser.add_unwind_options()
+    add(
+        "--inline",
+        dest="no_inline",
+        action="store_false",
+        help="read inlined frames and lines; off by default, since updates wait for it",
+    )
     parser.add_capture_options()
-    parser.set_defaults(stats=None)
+    parser.set_defaults(stats=None, no_inline=True)
     return parser
