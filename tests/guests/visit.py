@@ -19,6 +19,7 @@ from support.tools import run, tool
 AWKWARD_ARGUMENTS = ["", "two words", "'\"$HOME`\\", "line\nbreak", "--", "é"]
 EVERY_BYTE = bytes(range(256)) * 1024
 REPLAYED_GUEST = "arm"
+DOCTORED_GUEST = "x86_64"
 CONFINED_GUESTS = ("x86_64-5.10", "i386")  # the oldest kernel, and one without BTF
 _ALIASES = ("on-cpu1", "in-service", "outsider", "insider", "nested")
 
@@ -44,6 +45,7 @@ def _script(guest):
             *(job.command() for job in jobs_of(guest)),
             waiting.COMMAND,
             "sh confined.sh 2>confined.err" if guest in CONFINED_GUESTS else "",
+            "sh doctor.sh 2>doctor.err" if guest == DOCTORED_GUEST else "",
             'exec python3 report.py "$@"',
         ]
     )

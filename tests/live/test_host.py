@@ -9,23 +9,12 @@ import pytest
 
 import ebpfprof
 
+from support.confinement import NOBODY, after_mounting, with_only
 from support.profiler import Profiler
 from support.profiles import MAIN, THREAD
 from support.tools import system_library
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
-NOBODY = ("--reuid=65534", "--regid=65534", "--clear-groups")
-
-
-def with_only(*capabilities, user=("--securebits=+noroot",)):
-    listed = ",".join(["-all", *(f"+{name}" for name in capabilities)])
-    return ("setpriv", *user, f"--inh-caps={listed}", f"--ambient-caps={listed}")
-
-
-def after_mounting(*mounts):
-    """In a mount namespace that the profiler has to itself."""
-    script = " && ".join([*(f"mount {mount}" for mount in mounts), 'exec "$@"'])
-    return ("unshare", "--mount", "sh", "-c", script, "sh")
 
 
 def test_two_capabilities_suffice_for_ones_own_command(profiler, build):

@@ -37,12 +37,19 @@ class Examination:
     def run(self) -> Iterator[Finding]:
         """Yields each finding as soon as it is certain."""
         wanted = _with_needs(self.named or list(CHECKS))
+        failed_loaders: list[str] = []
         for name in filter(wanted.__contains__, CHECKS):
-            self.findings[name] = self._examine(name)
-            if name not in LOADERS or not wanted >= set(LOADERS):
-                yield self.findings[name]
-            elif name == LOADERS[-1]:
-                yield from self._judge_the_loaders()
+            if self._is_needless(name):
+                continue
+            finding = self.findings[name] = self._examine(name)
+            if name in LOADERS and finding.verdict is Verdict.LIMITED and wanted >= set(LOADERS):
+                failed_loaders.append(name)  # how bad that is depends on the next
+                if failed_loaders == list(LOADERS):
+                    self._make_fatal(failed_loaders)
+                if name != LOADERS[-1]:
+                    continue
+            yield from map(self.findings.__getitem__, dict.fromkeys([*failed_loaders, name]))
+            failed_loaders.clear()
 
     def having(self, verdict: Verdict) -> list[str]:
         return [name for name, finding in self.findings.items() if finding.verdict is verdict]
@@ -54,7 +61,7 @@ class Examination:
 
     def _examine(self, name: str) -> Finding:
         check = CHECKS[name]
-        obstacles = set[str]().union(*(self._obstacles[need] for need in check.needs))
+        obstacles = set[str]().union(*(self._obstacles.get(need, ()) for need in check.needs))
         self._obstacles[name] = obstacles
         if obstacles:
             listed = " and ".join(filter(obstacles.__contains__, CHECKS))
@@ -69,14 +76,15 @@ class Examination:
             obstacles.add(name)
             return Finding(name, Verdict.FATAL, trouble.cause, cure=trouble.cure)
 
-    def _judge_the_loaders(self) -> Iterator[Finding]:
-        """Either one is enough."""
-        have_all_failed = set(LOADERS) <= set(self.having(Verdict.LIMITED))
-        for name in LOADERS:
-            if have_all_failed:
-                self.findings[name] = self.findings[name]._replace(verdict=Verdict.FATAL, cost="")
-                self._obstacles[name].add("libbpf")
-            yield self.findings[name]
+    def _is_needless(self, name: str) -> bool:
+        """Either loader is enough, and the second is slow to try."""
+        is_asked_for = not self.named or name in self.named
+        return name == "bcc" and not is_asked_for and "libbpf" not in self.having(Verdict.LIMITED)
+
+    def _make_fatal(self, names: list[str]) -> None:
+        for name in names:
+            self.findings[name] = self.findings[name]._replace(verdict=Verdict.FATAL, cost="")
+            self._obstacles[name].add(names[0])
 
 
 def _with_needs(names: Sequence[str]) -> set[str]:

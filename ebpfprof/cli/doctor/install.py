@@ -24,7 +24,7 @@ def capstone() -> str:
     try:
         library = import_module("capstone")
         decoder = library.Cs(library.CS_ARCH_X86, library.CS_MODE_64)
-    except (ImportError, OSError):
+    except (ImportError, OSError, AttributeError):
         raise TroubleError("it cannot be imported", "pip install 'capstone>=5,<6'") from None
     major, minor, _ = library.cs_version()
     if major != 5 or [each.mnemonic for each in decoder.disasm(b"\xc3", 0)] != ["ret"]:

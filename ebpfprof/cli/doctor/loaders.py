@@ -35,7 +35,7 @@ def bcc() -> str:
 
 def _load_with(loader: str) -> None:
     if not _takes_programs():
-        raise UntriedError("it is installed; loading needs bpf")
+        raise UntriedError("it is installed; loading waits for the cure of what is fatal")
     try:
         with ExitStack() as cleanup:
             Programs(CaptureOptions(loader=loader), marks.SCOPE_MARKED, cleanup)

@@ -68,7 +68,13 @@ def uprobes() -> str:
 
     planner = calls.CallPlanner(calls.Selection([patterns.parse(f"c:{COUNTED}")]), lambda _: None)
     trace = Trace(planner.tables, Filters(), None)
-    profile = _record(CaptureOptions(mode="trace"), Patient.call, mode=trace, planner=planner)
+    try:
+        profile = _record(CaptureOptions(mode="trace"), Patient.call, mode=trace, planner=planner)
+    except ProfilerError as error:
+        trouble = TroubleError.of(error)
+        if "sudo" in trouble.cure:
+            trouble.cure += ", or grant CAP_SYS_ADMIN"
+        raise trouble from None
     for traced in planner.traced:
         if traced.refusal:
             raise TroubleError(
@@ -77,10 +83,7 @@ def uprobes() -> str:
                 cost="--mode heap, and tracing that library, may not work",
             )
     if (counted := sum(each.values[0] for each in profile.samples)) != CALLS:
-        raise TroubleError(
-            f"probes counted {counted} of a child's {CALLS} calls",
-            "grant CAP_SYS_ADMIN, which many kernels ask for a uprobe",
-        )
+        raise TroubleError(f"probes counted {counted} of a child's {CALLS} calls", _REINSTALL)
     return f"probes counted a child's {CALLS} calls of {COUNTED}"
 
 

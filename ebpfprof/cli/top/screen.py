@@ -71,6 +71,7 @@ class Screen:
             self._window = self._window or self._open()
             curses.reset_prog_mode()
         assert self._window is not None
+        self._window.keypad(True)  # curses does not put this back by itself
         columns, lines = os.get_terminal_size(DISPLAY)
         curses.resize_term(lines or 24, columns or 80)
         self._window.clear()
@@ -116,7 +117,6 @@ class Screen:
         curses.noecho()
         curses.cbreak()
         curses.set_escdelay(_ESCAPE_DELAY_MS)
-        window.keypad(True)
         window.nodelay(True)
         with suppress(curses.error):
             curses.curs_set(0)

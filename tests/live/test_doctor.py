@@ -1,0 +1,122 @@
+"""`ebpfprof doctor`, on this host as it is, and with things taken away."""
+
+import json
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import ebpfprof
+from ebpfprof.cli.doctor.checks import CHECKS
+from ebpfprof.cli.stats import is_compiled
+
+from support.confinement import NOBODY, after_mounting, with_only
+from support.profiler import EBPFPROF, PATIENCE_S
+from support.tools import system_library
+
+OBJECT = Path(ebpfprof.__file__).parent / "capture/bpf_files/x86_64/profiler.o"
+
+# Answers bpf() with EPERM, as a container's default profile does.
+FORBID_BPF = """
+import ctypes, os, struct, sys
+rules = [(0x20, 0, 0, 0), (0x15, 0, 1, 321), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+assert not ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code)))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+def doctor(*arguments, prefix=(), status=0):
+    command = [*prefix, EBPFPROF, "doctor", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    assert (done.returncode, done.stderr) == (status, ""), done.stdout
+    return done.stdout
+
+
+def findings(*checks, **options):
+    found = json.loads(doctor("--json", *checks, **options))["findings"]
+    for finding in found:
+        assert bool(finding["cure"]) == (finding["verdict"] in ("limited", "fatal")), finding
+        assert bool(finding["cost"]) == (finding["verdict"] == "limited"), finding
+    return {finding["check"]: finding for finding in found}
+
+
+def having(verdict, found):
+    return {name for name, finding in found.items() if finding["verdict"] == verdict}
+
+
+def test_a_healthy_host():
+    text = doctor()
+    verdicts = {name: verdict for verdict, name in re.findall(r"(?m)^(ok|limited) +(\S+)", text)}
+    assert list(verdicts) == list(CHECKS)
+    assert {name for name in verdicts if verdicts[name] != "ok"} <= {"counters", "compiled"}, text
+    assert (verdicts["compiled"] == "ok") == is_compiled()
+    if not list(Path("/sys/bus/event_source/devices").glob("cpu*")):
+        assert verdicts["counters"] == "limited"
+    assert "whole stacks of a child run through bsearch to lfind" in text
+    assert text.splitlines()[-1].startswith("ebpfprof can record here")
+
+
+def test_a_user_without_privileges_learns_all_that_can_be_learned():
+    found = findings(prefix=with_only("dac_read_search", user=NOBODY), status=1)
+    assert having("fatal", found) == {"privileges"}
+    assert "sudo" in found["privileges"]["cure"]
+    assert {"kernel", "btf", "capstone", "pprof"} <= having("ok", found)
+    assert {"kernel-symbols", "other-users", "deleted-files"} <= having("limited", found)
+    assert found["sample"]["found"] == "needs privileges"
+    assert found["libbpf"]["found"].startswith("it is installed")
+
+
+def test_two_capabilities_record_but_cost_features():
+    found = findings("sample", "kernel-symbols", prefix=with_only("bpf", "perfmon"), status=3)
+    assert having("limited", found) == {"kernel-symbols"}
+    assert found["sample"]["verdict"] == "ok"
+    assert "CAP_SYSLOG" in found["kernel-symbols"]["cure"]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "culprit", "words"),
+    [
+        (("setarch", "--uname-2.6"), "kernel", "5.10"),
+        (("unshare", "--pid", "--fork"), "proc", "mount -t proc"),
+        (("unshare", "--user", "--map-root-user"), "privileges", "rootless"),
+        ((sys.executable, "-P", "-c", FORBID_BPF), "bpf", "seccomp"),
+    ],
+    ids=["kernel", "proc", "user-namespace", "seccomp"],
+)
+def test_only_the_cause_is_blamed(prefix, culprit, words):
+    found = findings("sample", prefix=prefix, status=1)
+    assert (having("fatal", found), having("limited", found)) == ({culprit}, set())
+    assert words in found[culprit]["cure"]
+    assert found["sample"]["found"] == f"needs {culprit}"
+
+
+def test_what_is_hidden_costs_only_its_feature():
+    folders = ["/sys/kernel/btf", "/sys/bus/event_source/devices"]
+    files = [OBJECT.with_name("switches.o")]
+    files += [find_spec(name).origin for name in ("capstone", "pycxxfilt")]
+    mounts = [f"-t tmpfs none {each}" for each in folders] + [
+        f"--bind /dev/null {f}" for f in files
+    ]
+    found = findings(prefix=after_mounting(*mounts))
+    lacking = having("limited", found) - {"counters", "compiled"}
+    assert lacking == {"btf", "uprobes", "waits", "capstone", "demangler"}
+    assert "CONFIG_UPROBE_EVENTS" in found["uprobes"]["cure"]
+    assert "pip install" in found["capstone"]["cure"]
+    assert found["sample"]["verdict"] == "ok"
+
+
+def test_one_loader_is_enough_and_none_is_fatal():
+    found = findings("sample", prefix=after_mounting(f"--bind /dev/null {OBJECT}"))
+    assert having("limited", found) == {"libbpf"}
+    assert found["libbpf"]["cure"] == "reinstall ebpfprof"
+
+    # Debian's bcc is linked against libbpf, so this takes away both.
+    prefix = after_mounting(f"--bind /dev/null {system_library('libbpf.so.1')}")
+    text = doctor("sample", prefix=prefix, status=1)
+    assert re.search(r"FATAL +libbpf .*\n +cure: install libbpf1", text)
+    assert re.search(r"FATAL +bcc .*\n +cure: install .* python3-bpfcc", text)
+    assert "cannot record here" in text
