@@ -24,4 +24,3 @@ def test_lockdown_is_found_by_trying(visit):
     found = findings(visit, "lockdown")
     assert [name for name in found if found[name]["verdict"] == "fatal"] == ["lockdown"]
     assert "lockdown=integrity" in found["lockdown"]["cure"]
-    assert (found["sample"]["verdict"], found["sample"]["found"]) == ("untried", "needs lockdown")

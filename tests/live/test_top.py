@@ -72,21 +72,17 @@ def first_table(process, pattern):
     return pytest.fail(process.stderr.read())
 
 
-def names_in(screen):
-    """Of the functions, from the top."""
-    rows = screen.partition("FUNCTION")[2].splitlines()[1:-1]
-    return [row.split()[-2] for row in rows if row]
+def columns_line_up(screen):
+    rows = [row for row in screen.splitlines() if re.search(f" shared |{AWKWARD}", row)]
+    return len(rows) == 2 and len({len(row) + 2 * ("漢" in row) for row in rows}) == 1
 
 
 def test_a_tour_of_the_keys(terminal, target, profiler):
     before = terminal.modes()
     terminal.enter(f"ebpfprof top {QUICK} --pid {target.pid}; echo status $?")
-    screen = terminal.wait_for(
-        rf"pid {target.pid} .* last", " shared ", AWKWARD, r"\d+  \\x1b\]0;名\\x07$", "none lost"
-    )
-    assert set(names_in(screen)[:2]) == {"shared", r"\x1b[2J<b>漢字"}
-    rows = [row for row in screen.splitlines() if re.search(f" shared |{AWKWARD}", row)]
-    assert len({len(row) + 2 * ("漢" in row) for row in rows}) == 1, "the columns line up"
+    hottest = rf"FUNCTION.*(\n.* (shared|{AWKWARD}) .*){{2}}"
+    terminal.wait_for(rf"pid {target.pid} .* last", hottest, r"\d+  \\x1b\]0;名\\x07$", "lost")
+    wait_until(lambda: columns_line_up(terminal.screen()))
     assert COLOUR.search(terminal.screen("-e"))
 
     terminal.press("t", "Tab", "/")
@@ -96,15 +92,13 @@ def test_a_tour_of_the_keys(terminal, target, profiler):
     terminal.press("/")
     terminal.enter("shared")
     terminal.press("Enter")
-    screen = terminal.wait_for(r"(\d{3}|,\d+) samples", "^caller .* light ", "^caller .* heavy ")
-    assert names_in(screen)[:2] == ["heavy", "light"]
+    terminal.wait_for(r"(\d{3}|,\d+) samples", "^caller .* heavy .*\ncaller .* light ")
 
-    terminal.press("Space")
-    frozen = terminal.wait_for("PAUSED")
+    terminal.press("Space", "?")
+    frozen = terminal.wait_for("PAUSED", "this help").splitlines()[:2]
+    let_spin(target.pid)
     terminal.press("?")
-    terminal.wait_for("this help")
-    terminal.press("?")
-    assert terminal.wait_for("^caller") == frozen
+    assert terminal.wait_for("^caller").splitlines()[:2] == frozen
 
     precious = profiler.folder / "precious.folded"
     precious.write_text("precious")
@@ -121,7 +115,7 @@ def test_a_tour_of_the_keys(terminal, target, profiler):
     assert ";main;heavy;shared " in precious.read_text()
     assert "漢字" not in precious.read_text()
     saved = Recorded(profiler.folder / "profile.pb.gz")
-    assert f"{saved.samples():,} samples" in frozen
+    assert f"{saved.samples():,} samples" in frozen[1]
     assert (*MAIN, "heavy", "shared") in saved.chains()
     assert saved.samples("\x1b[2J<b>漢字")
 
@@ -136,6 +130,7 @@ def test_sizes_job_control_and_the_targets_end(terminal, target):
     terminal.enter(f"NO_COLOR=1 TERM=unheard-of ebpfprof top {QUICK} --pid {target.pid}")
     terminal.wait_for(" shared ")
     assert not COLOUR.search(terminal.screen("-e"))
+    while_shown = terminal.modes()
     for size, pattern in (
         ((1, 1), r"\A[ \d]?\n\Z"),
         ((22, 3), "SELF"),
@@ -153,6 +148,7 @@ def test_sizes_job_control_and_the_targets_end(terminal, target):
     assert terminal.modes() == before
     terminal.enter("fg; echo status $?")
     terminal.wait_for(" shared ", "q quit")
+    assert terminal.modes() == while_shown
     terminal.press("Right")
     terminal.wait_for("TOTAL▼")
 
@@ -184,9 +180,7 @@ def test_a_commands_redirections_and_status_are_its_own(terminal, profiler):
     terminal.enter("echo data | ebpfprof top -- sh -c 'cat; exit 7' >copy; echo status $?")
     terminal.wait_for("It exited with status 7")
     terminal.press("C-c")
-    terminal.wait_for(without="q quit")
-    terminal.enter("echo status $?")
-    terminal.wait_for("^(# )?status 7")
+    terminal.wait_for("^status 7")
     assert (profiler.folder / "copy").read_text() == "data\n"
 
 

@@ -1,11 +1,11 @@
 """The state, keys and layout of `ebpfprof top`, on hand-made windows and with no terminal."""
 
 import ctypes
+import gc
 import locale
 import random
 import subprocess
 import sys
-import tracemalloc
 from collections import Counter
 
 import pytest
@@ -196,19 +196,28 @@ def test_rows_fill_the_width_exactly(wcswidth, width):
     assert {wcswidth(row[: len(row) - 2 * (width < 60)]) for row in rows} == {width}
 
 
+def bytes_held_by(root):
+    found, waiting = {}, [root]
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in found and not isinstance(each, type):
+            found[id(each)] = each
+            waiting += gc.get_referents(each)
+    return sum(map(sys.getsizeof, found.values()))
+
+
 def test_memory_is_bounded_and_no_weight_is_lost(monkeypatch):
     """Every window brings new processes, files, functions and stacks."""
     monkeypatch.setattr(history, "MAX_STACK_WORDS", 6000)
     for name, bound in (("MAX_FUNCTIONS", 200), ("MAX_PROCESSES", 20), ("MAX_ENTRIES", 400)):
         monkeypatch.setattr(sums, name, bound)
     chance, seen, sizes = random.Random(1), History(2), []
-    tracemalloc.start()
-    for _ in range(120):
+    for number in range(120):
         noise = {f"main {'deep ' * 20}f{chance.random()}": 1 for _ in range(8)}
         seen.add(window({"web": WEB, f"brief{chance.random()}": noise}))
-        sizes.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    assert max(sizes[80:]) < 1.25 * max(sizes[20:60])
+        if number % 3 == 0:
+            sizes.append(bytes_held_by(seen))
+    assert max(sizes[-13:]) < 1.25 * max(sizes[:13]), sizes
 
     whole, profile = seen.sums(is_cumulative=True), seen.profile(Scope())
     weights = [sample.values[0] for sample in profile.samples]

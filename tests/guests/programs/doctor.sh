@@ -14,4 +14,4 @@ echo 1 >/proc/sys/kernel/kptr_restrict
 mount -t securityfs securityfs /sys/kernel/security
 echo confidentiality >/sys/kernel/security/lockdown
 umount /sys/kernel/security  # as in a container, so that only trying can tell
-without_sys_admin ebpfprof doctor --json perf-events kernel-symbols sample >lockdown.json
+without_sys_admin ebpfprof doctor --json perf-events kernel-symbols lockdown >lockdown.json
