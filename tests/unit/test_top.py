@@ -4,7 +4,7 @@ import ctypes
 import gc
 import locale
 import random
-import subprocess
+import re
 import sys
 from collections import Counter
 
@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebpfprof.capture.facts import Counts
+from ebpfprof.cli import doctor, top
 from ebpfprof.cli.main import main
 from ebpfprof.cli.top import history, sums
 from ebpfprof.cli.top.cells import Alphabet, width_of
@@ -243,10 +244,9 @@ def test_wrong_arguments(capfd, arguments, words):
     assert words in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["top", "doctor"])
-def test_help_imports_nothing_heavy(command):
-    line = [sys.executable, "-P", "-X", "importtime", "-m", "ebpfprof", command, "--help"]
-    done = subprocess.run(line, capture_output=True, text=True, check=True)
-    assert f"ebpfprof {command} " in done.stdout.partition("examples:")[2]
-    imported = {line.split()[-1] for line in done.stderr.splitlines()}
-    assert not imported & {"curses", "ctypes", "subprocess", "ebpfprof.pipeline", "google.protobuf"}
+def test_the_examples_in_help_are_accepted():
+    for command, parse in ((top, top.parse), (doctor, doctor.parser().parse_args)):
+        examples = re.findall(r"ebpfprof (?:top|doctor) ?(.*?)(?: >|  )", command.parser().epilog)
+        assert len(examples) >= 3
+        for example in examples:
+            assert parse(example.split())

@@ -99,11 +99,11 @@ class Launched:
         return _ready(self.command.pidfds, 0)
 
     def _show(self, size: int) -> None:
-        if self._dropped:
-            say(f"Warning: {self._dropped:,} bytes of output were not kept: redirect it to a file.")
         if lines := _as_lines(self._kept[:size]):
             with suppress(ProfilerError):  # the terminal may be gone
                 show(*lines)
+        if self._dropped:
+            say(f"Warning: {self._dropped:,} earlier bytes were not kept: redirect the output.")
         del self._kept[:size]
         self._dropped = 0
 
