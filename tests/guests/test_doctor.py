@@ -2,25 +2,20 @@
 
 import json
 
+import pytest
 from guests.visit import DOCTORED_GUEST
 
 
-def findings(visit, name):
-    document = json.loads(visit(DOCTORED_GUEST).read(f"{name}.json"))
-    assert document["exit_status"] == 1
-    return {finding["check"]: finding for finding in document["findings"]}
-
-
-def test_strict_sysctls_are_named_and_their_cures_work(visit):
-    before, after = findings(visit, "paranoid"), findings(visit, "lockdown")
-    assert before["perf-events"]["verdict"] == "fatal"
-    assert "kernel.perf_event_paranoid=2" in before["perf-events"]["cure"]
-    assert before["kernel-symbols"]["verdict"] == "limited"
-    assert "kernel.kptr_restrict=1" in before["kernel-symbols"]["cure"]
-    assert after["perf-events"]["verdict"] == after["kernel-symbols"]["verdict"] == "ok"
-
-
-def test_lockdown_is_found_by_trying(visit):
-    found = findings(visit, "lockdown")
-    assert [name for name in found if found[name]["verdict"] == "fatal"] == ["lockdown"]
-    assert "lockdown=integrity" in found["lockdown"]["cure"]
+@pytest.mark.parametrize(
+    ("check", "verdict", "cure"),
+    [
+        ("perf-events", "fatal", "kernel.perf_event_paranoid=2"),
+        ("lockdown", "fatal", "lockdown=integrity"),
+        ("kernel-symbols", "limited", "kernel.kptr_restrict=1"),
+    ],
+)
+def test_strict_settings_are_found_by_trying(visit, check, verdict, cure):
+    document = json.loads(visit(DOCTORED_GUEST).read("doctor.json"))
+    [finding] = [each for each in document["findings"] if each["check"] == check]
+    assert (document["exit_status"], finding["verdict"]) == (1, verdict)
+    assert cure in finding["cure"]

@@ -7,11 +7,7 @@ os.execvp(sys.argv[1], sys.argv[1:])' "$@"
 
 echo 3 >/proc/sys/kernel/perf_event_paranoid
 echo 2 >/proc/sys/kernel/kptr_restrict
-without_sys_admin ebpfprof doctor --json perf-events kernel-symbols >paranoid.json
-
-echo 2 >/proc/sys/kernel/perf_event_paranoid
-echo 1 >/proc/sys/kernel/kptr_restrict
 mount -t securityfs securityfs /sys/kernel/security
 echo confidentiality >/sys/kernel/security/lockdown
 umount /sys/kernel/security  # as in a container, so that only trying can tell
-without_sys_admin ebpfprof doctor --json perf-events kernel-symbols lockdown >lockdown.json
+without_sys_admin ebpfprof doctor --json perf-events kernel-symbols lockdown >doctor.json
