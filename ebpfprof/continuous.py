@@ -69,6 +69,7 @@ class ContinuousSession:
     def start(self, at_ns: int) -> None:
         """Begins the first window, and releases a launched command."""
         self._window_start = at_ns
+        self._windows.tally.residents.foresee(self._capture.first_events())
         self._capture.start(at_ns)
 
     def pump(self) -> bool:

@@ -51,6 +51,7 @@ class Pipeline:
         unwinder = Unwinder(options.methods)
         names = SiteNames(self._images, unwinder, options.with_lines)
         self._tally = Tally(self._images, unwinder, self.host, mode, names)
+        self.residents = self._tally.residents
 
     def feed(self, events: Iterable[Event]) -> None:
         self._tally.add_all(events)
@@ -73,7 +74,7 @@ class Pipeline:
         return Result(profile, names.method_use, account)
 
     def close(self) -> None:
-        self._tally.residents.close()
+        self.residents.close()
         self._images.close()
 
     def _kernel_lines_for(self, addresses: list[int]) -> list[bytes]:

@@ -22,7 +22,7 @@ class Rehearsal:
         self._images = images
         self._unwinder = Unwinder()
         self._processes = ProcessTable(images)
-        self._residents = Residents(self._processes, host)
+        self.residents = Residents(self._processes, images, host)
 
     def feed(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -30,16 +30,16 @@ class Rehearsal:
                 self._walk(event)
             elif not isinstance(event, Note):
                 self._processes.apply(event)
-                self._residents.follow(event)
+                self.residents.follow(event)
             self._stay_within_bounds()
 
     def close(self) -> None:
-        self._residents.close()
+        self.residents.close()
         self._images.close()
 
     def _walk(self, sample: Sample) -> None:
         self._images.now = sample.time
-        residents, space = self._residents, self._processes.space_of(sample.thread.pid)
+        residents, space = self.residents, self._processes.space_of(sample.thread.pid)
         residents.look_into(space, space.program)
         if residents.of(space.pid):
             self._unwinder.walk(sample, space, residents.of(space.pid))

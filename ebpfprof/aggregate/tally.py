@@ -36,7 +36,7 @@ class Tally:
         self._unwinder = unwinder
         self._steering = host.steering
         self.processes = ProcessTable(images)
-        self.residents = Residents(self.processes, host)
+        self.residents = Residents(self.processes, images, host)
         self._exited: set[int] = set()  # threads, since the last sweep
         self._sweep_due: i64 = 0
         self._retirement_due: i64 = 0

@@ -22,7 +22,7 @@ from ebpfprof.capture.sideband import SideBand
 from ebpfprof.capture.steering import LiveSteering
 from ebpfprof.capture.targets import Target
 from ebpfprof.capture.timeline import Timeline
-from ebpfprof.events import Event, Executed, Exited
+from ebpfprof.events import Event, Executed, Exited, ProcessEvent
 
 if TYPE_CHECKING:
     from ebpfprof.probing.calls import CallPlanner
@@ -95,6 +95,10 @@ class LiveCapture:
         now = time.monotonic_ns() if self._has_started else 0
         self._timeline.arrivals += procfs.snapshot(pid, now)
         self.instrument.add(pid)
+
+    def first_events(self) -> list[ProcessEvent]:
+        """What the first batch will tell of processes that were running already."""
+        return self._timeline.arrivals
 
     def start(self, now: int, is_paused: bool = False) -> None:
         self._timeline.start = now

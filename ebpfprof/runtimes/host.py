@@ -46,11 +46,8 @@ class Host:
     def site(self, path: str, lines: Sequence[model.Line], rule: Rule) -> Site:
         """For code that no file names. `path` is one of MANAGED_PATHS; `lines` run outward."""
         outer, site = lines[-1], Site(-1, None, 0, rule)
-        if self.with_lines:
-            function, number, inlined = outer.function, outer.number, tuple(lines[:-1])
-        else:
-            function, number, inlined = outer.function._replace(file="", start_line=0), 0, ()
-        site.location = model.Location(function, _MAPPINGS[path], 0, number, inlined)
+        number, inlined = (outer.number, tuple(lines[:-1])) if self.with_lines else (0, ())
+        site.location = model.Location(outer.function, _MAPPINGS[path], 0, number, inlined)
         return site
 
 

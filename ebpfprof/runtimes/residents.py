@@ -5,7 +5,7 @@ from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.events import Forked, Mapped, ProcessEvent
-from ebpfprof.process.images import Image
+from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.process.table import ProcessTable
 from ebpfprof.runtimes.host import Attach, Host
@@ -27,7 +27,8 @@ class _Household:
 
 
 class Residents:
-    def __init__(self, processes: ProcessTable, host: Host) -> None:
+    def __init__(self, processes: ProcessTable, images: Images, host: Host) -> None:
+        self._images = images
         self._processes = processes
         self._host = host
         self._households: dict[int, _Household] = {}
@@ -49,6 +50,15 @@ class Residents:
                 self.look_into(space, space.find(event.start))
         elif isinstance(event, Forked) and event.parent != event.pid:
             self._inherit(space, self._households.get(event.parent))
+
+    def foresee(self, events: list[ProcessEvent]) -> None:
+        """Before sampling starts. The events will come again in their turn."""
+        for rank, sign in enumerate(SIGNS):
+            for event in events if sign.steers_bpf else ():
+                if isinstance(event, Mapped) and sign.fits_path(event.path):
+                    image = self._images.behind(event, event.pid)
+                    if attach := self._recognise(image).get(rank):
+                        attach(self._host, event.pid, Mapping(event, event.start, event.end))
 
     def look_into(self, space: AddressSpace, mapping: Mapping | None) -> None:
         if mapping is not None:

@@ -16,6 +16,7 @@ class Sign(NamedTuple):
     # when it first shows in a stack.
     paths: re.Pattern[str] | None = None
     is_in: Callable[[Image], bool] | None = None
+    steers_bpf: bool = False  # so that samples lack its frames until it has been met
 
     def fits_path(self, path: str) -> bool:
         return self.paths is not None and self.paths.search(path) is not None
@@ -35,5 +36,10 @@ def _embeds_cpython(image: Image) -> bool:
 
 # A process's runtimes are asked about a frame in this order.
 SIGNS: tuple[Sign, ...] = (
-    Sign("cpython", re.compile(r"/(lib)?python[\d.]*[dmt]*(\.so[\d.]*)?$"), _embeds_cpython),
+    Sign(
+        "cpython",
+        re.compile(r"/(lib)?python[\d.]*[dmt]*(\.so[\d.]*)?$"),
+        _embeds_cpython,
+        steers_bpf=True,
+    ),
 )

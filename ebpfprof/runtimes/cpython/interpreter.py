@@ -24,6 +24,7 @@ _INSTRUCTION: Final = 16
 _STAMP: Final = 24
 _FRAME_BYTES: Final = 32
 
+_SHORTEST_LIMIT: Final = 128  # in frames, which is that under bcc
 _CFRAME_FRAME: Final = 8  # in 3.11
 _CFRAME_PREVIOUS: Final = 16
 _LOW_60_BITS: Final = (1 << 60) - 1
@@ -59,10 +60,14 @@ class Interpreter(Runtime):
         if self._minor <= 10:
             frames = runs[0].sites if runs else []
             runs = pair(frames, self._evaluators(trail, len(frames)), trail, not unlisted)
-        woven = place(runs, trail, not unlisted)
-        if unlisted and woven.outcome is not trail.outcome and len(listed) > 100 * _FRAME_BYTES:
-            woven.outcome = Outcome.TOO_DEEP
-        return woven
+        if not unlisted:
+            return place(runs, trail, None)
+        if runs and not runs[-1].anchor:  # its entry frame is among the missing
+            above = runs[-2].anchor if len(runs) > 1 else 0
+            sps = [trail.sps[index] for index in self._evaluators(trail, 0)]
+            runs[-1].anchor = min([sp for sp in sps if sp > above], default=0)
+        is_long = len(listed) >= _SHORTEST_LIMIT * _FRAME_BYTES
+        return place(runs, trail, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE)
 
     def _list_in(self, sample: Sample) -> bytes:
         if not sample.asides:  # BPF has not heard of this process yet, or has forgotten it

@@ -14,7 +14,8 @@ class Run:
         self.anchor: i64 = 0  # an address within the evaluator's native frame, if one is known
 
 
-def place(runs: list[Run], native: Trail, is_whole: bool) -> Trail:
+def place(runs: list[Run], native: Trail, why_cut: Outcome | None) -> Trail:
+    """`why_cut` is given if there are more Python frames than the runs hold."""
     sites, sps, count = native.sites, native.sps, len(native.sites)
     woven = Trail([], [], native.outcome)
     copied: i64 = 0
@@ -24,7 +25,7 @@ def place(runs: list[Run], native: Trail, is_whole: bool) -> Trail:
             index += 1
         is_found = index < count - 1
         if not is_found and native.outcome is Outcome.COMPLETE:
-            is_whole = False  # the list and the stack are of different moments
+            why_cut = Outcome.RUNTIME_UNREADABLE  # the list and the stack are of different moments
             break
         # Where the native walk has ended early, Python's callers are known all the same.
         end = index if is_found else count
@@ -33,10 +34,11 @@ def place(runs: list[Run], native: Trail, is_whole: bool) -> Trail:
         for site in run.sites:
             woven.add(site, sps[min(index, count - 1)])
         copied = end + 1 if is_found and run.sites else end
-    for position in range(copied, count):
+    # The native callers of frames that are missing would seem to have called those that are not.
+    for position in range(copied, copied if why_cut and woven.sites else count):
         woven.add(sites[position], sps[position])
-    if not is_whole and native.outcome is Outcome.COMPLETE:
-        woven.outcome = Outcome.RUNTIME_UNREADABLE
+    if why_cut and native.outcome is Outcome.COMPLETE:
+        woven.outcome = why_cut
     return woven
 
 

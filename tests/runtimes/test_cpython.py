@@ -1,0 +1,276 @@
+"""Real interpreters, on chains of Python and C that are known by construction."""
+
+import json
+import re
+import shutil
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from ebpfprof.runtimes.cpython import layouts
+
+from support.agents import RunningAgent
+from support.containers import container
+from support.profiler import EBPFPROF, Profiler, process_state, wait_until
+from support.profiles import Recorded
+from support.runtimes import conda, matrix
+from support.tools import PROGRAMS, run
+
+SCRIPT = PROGRAMS / "pychain.py"
+DEBIANS = "/usr/bin/python3.11"  # stripped, with the interpreter linked into the program
+PACKAGES = [
+    f"python={version}" for version in matrix("3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14")
+] + [f"python-freethreading={version}" for version in matrix(None, "3.13", "3.14", None) if version]
+CASES = ["calls", "generators", "coroutines", "threads", "forked", "deep", "idle_threads"]
+
+
+def python_of(package):
+    return DEBIANS if package == "debian" else conda(package) / "bin" / "python3"
+
+
+def minor_of(package):
+    return 11 if package == "debian" else int(package.rpartition(".")[2])
+
+
+@pytest.fixture(scope="session")
+def library(build):
+    return build("pychain.c", "-shared", "-fPIC")
+
+
+@pytest.fixture(scope="session")
+def recording(tmp_path_factory, library):
+    """One for each interpreter, with all the cases in it."""
+
+    @cache
+    def record(package):
+        with Profiler(tmp_path_factory.mktemp("python"), "libbpf") as profiler:
+            target = waiting(profiler, python_of(package), library, *CASES, "fleeting", "too_deep")
+            return profiler.record_after_go(target, "--raw", "raw")
+
+    return record
+
+
+def waiting(profiler, python, library, *cases):
+    return profiler.spawn_ready(python, SCRIPT, library, 0.15, "block", *cases)
+
+
+def chain_of(recorded, stack):
+    """The program's own frames, root first."""
+    frames = recorded.source(stack)
+    return [f.name for f in frames if f.file == str(SCRIPT) or f.name.startswith("native_")]
+
+
+def chains(recorded, through, leaf="native_spin"):
+    counts = Counter()
+    for stack in recorded.ending_in(leaf):
+        if through in (chain := chain_of(recorded, stack)):
+            counts[stack.labels["unwind"], *chain] += stack.samples
+    return counts
+
+
+def assert_only(recorded, *chain, at_least=50):
+    found = chains(recorded, chain[1], chain[-1])
+    assert set(found) == {("complete", *chain)}
+    assert found.total() >= at_least
+
+
+def line_with(text):
+    [number] = [n for n, line in enumerate(SCRIPT.read_text().splitlines(), 1) if text in line]
+    return number
+
+
+@pytest.mark.parametrize("package", [*PACKAGES, "debian"])
+class TestEachVersion:
+    def test_chains_are_exact(self, recording, package):
+        recorded, end = recording(package), ("spin", "native_spin")
+        named = ["calls.<locals>.called_back", "Shape.__init__", "Shape.größe"]
+        if minor_of(package) < 11:
+            named = [name.rpartition(".")[2] for name in named]
+        assert_only(recorded, "<module>", "calls", "native_relay", *named, *end)
+        assert_only(recorded, "<module>", "generators", "delegate", "produce", *end)
+        assert_only(recorded, "<module>", "coroutines", "task", "leaf", *end)
+        assert_only(recorded, "<module>", "forked", *end)
+        assert_only(recorded, "<module>", "idle_threads", *end)
+        for thread in ("first_thread", "second_thread"):
+            assert set(chains(recorded, thread)) == {("complete", thread, *end)}
+        assert ("complete", "<module>", *["deep"] * 151, *end) in chains(recorded, "<module>")
+
+    def test_hardly_a_sample_lacks_its_python_frames(self, recording, package):
+        recorded = recording(package)
+        spinning = recorded.ending_in("native_spin")
+        lacking = [s for s in spinning if "_PyEval_EvalFrameDefault" in s.user]
+        wrong = sum(s.samples for s in lacking if s.labels["unwind"] == "complete")
+        assert wrong <= 0.01 * sum(stack.samples for stack in spinning)
+
+    def test_lines_are_those_of_the_calls(self, recording, package):
+        recorded = recording(package)
+        stack = next(s for s in recorded.ending_in("native_spin") if "produce" in s.user)
+        found = [(f.line, f.start_line) for f in recorded.source(stack) if f.file == str(SCRIPT)]
+        assert found == [
+            (line_with("globals()[case]"), 1),
+            (line_with("list(delegate())"), line_with("def generators")),
+            (line_with("yield from produce"), line_with("def delegate")),
+            (line_with("yield spin()"), line_with("def produce")),
+            (line_with("native.native_spin()"), line_with("def spin")),
+        ]
+
+    def test_freed_code_keeps_its_own_name(self, recording, package):
+        recorded, seen = recording(package), set()
+        for stack in recorded.through("fleeting"):
+            if stack.user[-1] == "native_spin":
+                module, made = [f for f in recorded.source(stack) if f.file.startswith("made")]
+                number = int(made.name.removeprefix("f"))
+                assert (module.name, module.file, made.file) == (
+                    "<module>",
+                    *[f"made{number}.py"] * 2,
+                )
+                assert ("native_relay" in stack.user) == (number % 2 == 1)
+                seen.add(number)
+        assert len(seen) >= 5
+
+    def test_a_replay_is_the_same(self, recording, package):
+        recorded = recording(package)
+        folder = recorded.path.parent
+        run(EBPFPROF, "replay", folder / "raw", "-o", folder / "replayed.pb.gz")
+        assert Recorded(folder / "replayed.pb.gz").chains() == recorded.chains()
+
+    def test_threads_that_were_blocked_all_along(self, profiler, library, package):
+        target = profiler.spawn_ready(python_of(package), SCRIPT, library, 0, "waits")
+        tasks = Path(f"/proc/{target.pid}/task")
+        wait_until(lambda: all("pipe" in (t / "wchan").read_text() for t in tasks.iterdir()))
+        recorded = profiler.record("--mode", "offcpu", "--pid", target.pid, "-d", "0.2")
+        assert {tuple(chain_of(recorded, stack)) for stack in recorded.stacks} == {
+            ("<module>", "waits", "block", "native_block"),
+            ("blocked_thread", "native_block"),
+        }
+
+
+@pytest.mark.parametrize("package", [p for p in [*PACKAGES, "debian"] if minor_of(p) >= 11])
+def test_a_stack_past_the_limit_keeps_its_inner_frames_and_says_so(recording, package):
+    deepest = [s for s in recording(package).ending_in("native_spin") if s.user.count("deep") > 999]
+    assert {stack.user[:2] for stack in deepest} == {("[incomplete: too-deep]", "deep")}
+
+
+@pytest.mark.parametrize("package", [p for p in [*PACKAGES, "debian"] if minor_of(p) < 13])
+def test_fixed_layouts_are_those_of_the_headers(package, tmp_path):
+    include = run(python_of(package), "-c", "import sysconfig as s; print(s.get_path('include'))")
+    folders = [f"-I{include.strip()}", f"-I{include.strip()}/internal"]
+    run("gcc", *folders, PROGRAMS / "pylayout.c", "-o", tmp_path / "layout")
+    told = {name: int(n) for name, n in map(str.split, run(tmp_path / "layout").splitlines())}
+    layout = layouts.FIXED[minor_of(package)]
+    ours = layout._asdict() | layout.offsets._asdict()
+    assert told == {name: ours[name] for name in told}
+
+
+def test_a_shared_library_under_another_name_and_bcc(tmp_path, library):
+    (tmp_path / "main.c").write_text(
+        "int Py_BytesMain(int, char **); int main(int n, char **v) { return Py_BytesMain(n, v); }"
+    )
+    run("gcc", tmp_path / "main.c", "-o", tmp_path / "server", "-l:libpython3.11.so.1.0")
+    with Profiler(tmp_path, "bcc") as profiler:
+        target = waiting(profiler, tmp_path / "server", library, "generators", "generators")
+        recorded = profiler.record_after_go(target)
+    assert_only(recorded, "<module>", "generators", "delegate", "produce", "spin", "native_spin")
+
+
+def test_allocations_and_traced_calls(profiler, tracer, library):
+    chain = ["<module>", "allocate", "native_allocate"]
+    command = ["--", DEBIANS, SCRIPT, library, 0.3, "calls", "allocate"]
+    for recorded in (
+        profiler.record("--mode", "heap", *command),
+        tracer.record("--func", "pychain:native_allocate", *command),
+    ):
+        stacks = recorded.through("native_allocate")
+        assert stacks
+        assert all(chain_of(recorded, stack) == chain for stack in stacks)
+
+
+def test_in_a_container_from_a_capture_alone(profiler, library, tmp_path):
+    home = python_of(PACKAGES[-1]).parents[1]
+    root = tmp_path / "image"
+    shutil.copytree(home, root / "opt", symlinks=True, copy_function=shutil.copy, ignore=_bulk)
+    for name in run("ldd", home / "bin" / "python3").split():
+        if name.startswith("/lib"):
+            (root / name[1:]).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(name, root / name[1:])
+    shutil.copy("/lib/x86_64-linux-gnu/librt.so.1", root / "lib/x86_64-linux-gnu")
+    (root / SCRIPT.relative_to("/")).parent.mkdir(parents=True)
+    shutil.copy(SCRIPT, root / SCRIPT.relative_to("/"))
+    shutil.copy(library, root / "pychain.so")
+    inside = ["/opt/bin/python3", SCRIPT, "/pychain.so", 0.4, "calls", "generators"]
+    run(EBPFPROF, "-F", 999, "--raw", tmp_path / "raw", "--", *container(root, tmp_path, *inside))
+    run(EBPFPROF, "replay", tmp_path / "raw", "--sysroot", root, "-o", tmp_path / "out.pb.gz")
+    recorded = Recorded(tmp_path / "out.pb.gz")
+    assert_only(recorded, "<module>", "generators", "delegate", "produce", "spin", "native_spin")
+
+
+def _bulk(folder, names):
+    large = ("include", "share", "site-packages", "__pycache__", "idlelib", "ensurepip")
+    return [name for name in names if name in large or re.match("lib(icu|python|tc?l|tk)", name)]
+
+
+def test_the_agent_stores_python_frames(profiler, library, tmp_path):
+    target = profiler.spawn(DEBIANS, SCRIPT, library, 600, "generators")
+    options = ["--interval", "1s", "-F", "99", "--store", "store", "--listen", "127.0.0.1:0"]
+    agent = RunningAgent(profiler, "--pid", target.pid, *options)
+    agent.await_windows(3)
+    agent.stop()
+    assert process_state(target.pid) == "R"
+    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", tmp_path / "stored.pb.gz")
+    recorded = Recorded(tmp_path / "stored.pb.gz")
+    chain = ("<module>", "generators", "delegate", "produce", "spin", "native_spin")
+    assert_only(recorded, *chain, at_least=3)
+    assert "[python]" in {recorded.strings[each.filename] for each in recorded.message.mapping}
+
+
+def test_an_unknown_version_gives_native_frames_and_one_note(profiler, library, tmp_path):
+    content = Path(DEBIANS).read_bytes()
+    version = int(run(DEBIANS, "-c", "import sys; print(sys.hexversion)")).to_bytes(8, "little")
+    assert version in content
+    future = tmp_path / "python3"
+    future.write_bytes(content.replace(version, (0x036300F0).to_bytes(8, "little")))
+    future.chmod(0o755)
+    recorded = profiler.record("--", future, SCRIPT, library, 0.2, "generators", "forked")
+    assert recorded.stderr.count("shows native frames only: it is Python 3.99") == 1
+    assert all("_PyEval_EvalFrameDefault" in s.user for s in recorded.ending_in("native_spin"))
+    assert recorded.samples("native_spin") > 100
+    assert not recorded.through("generators")
+
+
+def test_a_real_workload_agrees_with_py_spy(profiler, tmp_path):
+    """Both watch one process. py-spy knows no native frames, so ours count for their callers."""
+    target = profiler.spawn_ready(DEBIANS, PROGRAMS / "pywork.py")
+    spy = [
+        Path(EBPFPROF).with_name("py-spy"),
+        "record",
+        "--pid",
+        target.pid,
+        "--nonblocking",
+        "--rate",
+        "250",
+    ]
+    spying = profiler.spawn(*spy, "--format", "raw", "--nolineno", "-o", tmp_path / "spy.txt")
+    assert b"Sampling process" in spying.stdout.readline()
+    recorded = profiler.record_after_go(target)
+    spying.wait()
+
+    ours, theirs, frames = Counter(), Counter(), Counter()
+    for stack in recorded.stacks:
+        python = [at for at in stack.locations if recorded.file_of(at) == "[python]"]
+        names = [recorded.message.function[at.line[0].function_id - 1].name for at in python]
+        names = [recorded.strings[name].rpartition(".")[2] for name in names]
+        ours.update(dict.fromkeys(names[:1], stack.samples))
+        frames.update({"[unknown]": names.count("[unknown]") * stack.samples})
+        frames.update({"all": len(names) * stack.samples})
+    for line in (tmp_path / "spy.txt").read_text().splitlines():
+        stack, _, count = line.rpartition(" ")
+        theirs[stack.rpartition(";")[2].partition(" ")[0]] += int(count)
+
+    assert recorded.stats["complete_share"] >= 0.98, json.dumps(recorded.stats["ended_in"])
+    assert frames["[unknown]"] <= 0.02 * frames["all"]
+    for name, _ in ours.most_common(10) + theirs.most_common(10):
+        share = ours[name] / ours.total()
+        error = (share * (1 - share) / theirs.total()) ** 0.5
+        assert theirs[name] / theirs.total() == pytest.approx(share, abs=5 * error + 0.02), theirs
