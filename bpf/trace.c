@@ -14,20 +14,29 @@ struct cost {
 	u64 unused[6];
 };
 
+struct string_note {
+	struct note note;
+	char text[MAX_STRING_BYTES];
+};
+
+/* It is built in a slot: a program and the functions that it calls have 512 bytes of stack in all. */
 INLINE void send_string(const struct hit *hit, u32 operand, u64 address)
 {
-	struct {
-		struct note note;
-		char text[MAX_STRING_BYTES];
-	} record;
-	u64 size = read_user_string(record.text, sizeof(record.text), address);
+	u32 index = 0;
+
+	if (map_pop(MAP_REF(free_slots), &index))
+		return;
+
+	struct string_note *record = (void *)slot_at(index);
+	u64 size = record ? read_user_string(record->text, sizeof(record->text), address) : -1;
 
 	PIN(size);
-	if (size > sizeof(record.text))
-		return;
-	begin_note(&record.note, hit, NOTE_STRING);
-	record.note.detail = operand;
-	send_note(&record.note, sizeof(record.note) + size);
+	if (record && size <= sizeof(record->text)) {
+		begin_note(&record->note, hit, NOTE_STRING);
+		record->note.detail = operand;
+		send_note(&record->note, sizeof(record->note) + size);
+	}
+	map_push(MAP_REF(free_slots), &index, 0);
 }
 
 INLINE void send_hit(const struct hit *hit, u32 kind)

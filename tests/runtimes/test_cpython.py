@@ -66,7 +66,7 @@ def chains(recorded, through, leaf="native_spin"):
     counts = Counter()
     for stack in recorded.ending_in(leaf):
         if through in (chain := chain_of(recorded, stack)):
-            counts[stack.labels["unwind"], *chain] += stack.samples
+            counts[stack.labels.get("unwind", "complete"), *chain] += stack.samples
     return counts
 
 
@@ -266,7 +266,7 @@ def test_a_real_workload_agrees_with_py_spy(profiler, tmp_path):
         frames.update({"all": len(names) * stack.samples})
     for line in (tmp_path / "spy.txt").read_text().splitlines():
         stack, _, count = line.rpartition(" ")
-        theirs[stack.rpartition(";")[2].partition(" ")[0]] += int(count)
+        theirs[stack.rpartition(";")[2].partition(" ")[0].rpartition(".")[2]] += int(count)
 
     assert recorded.stats["complete_share"] >= 0.98, json.dumps(recorded.stats["ended_in"])
     assert frames["[unknown]"] <= 0.02 * frames["all"]
