@@ -24,8 +24,8 @@ _NAME_WIDTH = 56
 _WAITING_MODES = ("offcpu", "wall")
 _NOT_CAPTURED = f"[incomplete: {Outcome.NOT_CAPTURED}]"
 _NEXT_STEPS = {
-    "pprof": "Open it with: go tool pprof -http=: {}",
-    "folded": "Draw it with: flamegraph.pl {} > flame.svg",
+    "pprof": "Read it with: ebpfprof report {0} (or go tool pprof -http=: {0})",
+    "folded": "Read it with: ebpfprof report {} (add -o flame.html to draw it)",
     "html": "Open it in any browser, here or elsewhere: xdg-open {}",
     "svg": "Open it in a browser, or put it in a document: xdg-open {}",
     "speedscope": "Open it at https://www.speedscope.app, or with: npx speedscope {}",

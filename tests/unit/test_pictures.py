@@ -190,6 +190,7 @@ def test_amounts(value, unit, text):
 def test_every_ending_says_how_to_open_it():
     said = {ending: how_to_open(f"-a {{b}}{ending}") for ending in FORMATS}
     assert all(f"'./-a {{b}}{ending}'" in text for ending, text in said.items())
+    assert all(" with: ebpfprof report " in said[ending] for ending in (".pb.gz", ".folded"))
     assert "browser" in said[".html"]
     assert "browser" in said[".svg"]
     assert "npx speedscope" in said[".speedscope.json"]
