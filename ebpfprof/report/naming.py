@@ -14,7 +14,7 @@ from ebpfprof.symbols.demangle import demangle_all
 from ebpfprof.symbols.frames import FrameFinder
 
 
-def named(profile: Profile, search: DebugSearch) -> Profile:
+def named(profile: Profile, search: DebugSearch, with_lines: bool = True) -> Profile:
     """Bare addresses are always looked up; frames without lines, if debug files are on offer."""
     builds = Builds(search, profile.time_ns and profile.time_ns + profile.duration_ns)
     locations = locations_of(profile)
@@ -27,15 +27,21 @@ def named(profile: Profile, search: DebugSearch) -> Profile:
         wanted = [at for at in its_locations if is_nameless(at)]
         if mapping.build_id and builds.is_eager():
             lineless = [at for at in its_locations if not at.function.file]
-            if len(lineless) == len(its_locations) or any(map(_is_made_up, lineless)):
+            if not with_lines:
+                wanted = list(filter(_is_made_up, lineless))
+            elif len(lineless) == len(its_locations) or any(map(_is_made_up, lineless)):
                 wanted = lineless
         if wanted:
-            replacements |= _looked_up(mapping, wanted, builds, search)
+            replacements |= _looked_up(mapping, wanted, builds, search, with_lines)
     return with_locations(profile, replacements)
 
 
 def _looked_up(
-    mapping: Mapping, locations: list[Location], builds: Builds, search: DebugSearch
+    mapping: Mapping,
+    locations: list[Location],
+    builds: Builds,
+    search: DebugSearch,
+    with_lines: bool,
 ) -> dict[Location, Location]:
     with builds.open(mapping, lacks_names=any(map(_is_made_up, locations))) as found:
         if found is None:
@@ -49,7 +55,7 @@ def _looked_up(
             return {}
         mapped = Mapped(0, 0, mapping.start, mapping.end, mapping.file_offset, 0, mapping.path)
         image = Image(mapped, Tables(elf, search, origin_of(place)), is_unreadable=False)
-        with closing(FrameFinder(image, with_lines=True)) as finder:
+        with closing(FrameFinder(image, with_lines)) as finder:
             frames = finder.frames_at(list(links.values()))
     renamed = {
         at: _with_lines(at, frames[links[at.address]]) for at in locations if at.address in links

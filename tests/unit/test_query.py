@@ -150,6 +150,7 @@ def test_names_stay_text(query):
         (("--store", "nowhere"), 1, "no such file"),
         (("--store", "."), 1, "is no store"),
         (("--store", ".", "--from", "clickhouse://127.0.0.1"), 2, "not both"),
+        (("--from", "clickhouse://127.0.0.1", "--debug-dir", "."), 2, "keeps no addresses"),
         (("--user", "me"), 2, "add --from"),
         (("--password=hunter2",), 2, "unknown argument --password:"),
         (("--from", "clickhouse://me:hunter2@127.0.0.1"), 2, "holds a user or a password"),

@@ -1,5 +1,6 @@
 """Naming a stripped host's profile afterwards."""
 
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from elftools.elf.elffile import ELFFile
 
 from ebpfprof.aggregate.locations import locate
 from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.cli import query
 from ebpfprof.process.images import Images
 from ebpfprof.profile.load import load
 from ebpfprof.profile.model import Function, Location, Mapping, Sample
@@ -19,7 +21,7 @@ from support.reports import save
 from support.servers import mock_server
 from support.synthetic import FilesByPath, mapped
 from support.tools import symbols_of
-from support.windows import NOON, SECOND, window
+from support.windows import NOON, SECOND, store, window
 
 LAYOUTS = {
     "pie": (),
@@ -85,6 +87,17 @@ def test_names_lines_and_inlined_frames(report, tmp_path, layout):
         for folder in (host.debug, host.copies):
             report(profile, "--debug-dir", folder, "-o", "named.pb.gz")
             assert frames_of("named.pb.gz") == host.truth
+
+
+def test_a_query_names_functions_but_no_lines(stripped, tmp_path, capfd):
+    labels = (("service", "web"),)
+    samples = [Sample(each.stack, each.values, labels) for each in load(stripped.ours).samples]
+    store(tmp_path / "store", [window(NOON, *samples)])
+    words = ["--store", "store", "--since", "2026-01-01T12:00Z", "--debug-dir", str(stripped.debug)]
+    assert query.main([*words, "-o", "named.pb.gz"]) == 0
+    assert frames_of("named.pb.gz") == [[("leaf", "", 0, 0)]]
+    assert query.main([*words, "--by", "service", "--focus", "^leaf$"]) == 0
+    assert re.search(r"100.0%.* web", capfd.readouterr().out)
 
 
 def test_debuginfod(report, stripped, tmp_path, monkeypatch):

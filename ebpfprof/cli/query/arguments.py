@@ -41,6 +41,7 @@ class Request(NamedTuple):
     source: str | Remote  # a store's folder, or a server
     selection: Selection
     base: Selection | None
+    debug_dirs: list[str]
     question: Question
 
 
@@ -56,7 +57,7 @@ def parse(arguments: list[str]) -> Request:
     base = _base_of(parsed, selection)
     _check_label_names(parsed)
     question = question_of(parsed, base is not None, "--diff-since or --diff-label")
-    return Request(_source_of(parsed), selection, base, question)
+    return Request(_source_of(parsed), selection, base, parsed.debug_dir, question)
 
 
 def _source_of(parsed: Namespace) -> str | Remote:
@@ -64,6 +65,10 @@ def _source_of(parsed: Namespace) -> str | Remote:
     if parsed.url is not None:
         if parsed.store is not None:
             raise UsageError("give either --store or --from, not both")
+        if parsed.debug_dir:
+            raise UsageError(
+                "ClickHouse keeps no addresses to name: give --debug-dir to the agents"
+            )
         return remote
     for field, value in remote._asdict().items():
         if value is not None:
@@ -141,5 +146,6 @@ def parser(now_ns: int | None = None) -> Parser:
         metavar="K=V",
         help="in place of any --label for K",
     )
+    parser.add_debug_dirs()
     add_question(parser)
     return parser

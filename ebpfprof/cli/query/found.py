@@ -1,11 +1,13 @@
 """What a source has for one selection, fetched when it is first needed."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 from ebpfprof.cli.query import nothing
 from ebpfprof.cli.query.arguments import Request
 from ebpfprof.cli.report.question import Question
 from ebpfprof.cli.report.subject import LabelWeights, Subject
+from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.source import Matcher, Selection, Source
 from ebpfprof.profile.model import Profile
@@ -14,21 +16,26 @@ from ebpfprof.report.functions import total_weight
 
 MAX_LABEL_VALUES = 200  # that are read one by one
 
+Namer = Callable[[Profile], Profile]
+
 
 class Found(Subject):
     """A source gives stacks without labels, or time by label without stacks, which is cheaper."""
 
-    def __init__(self, question: Question, source: Source, selection: Selection) -> None:
+    def __init__(
+        self, question: Question, source: Source, selection: Selection, name: Namer
+    ) -> None:
         super().__init__(question)
         self._source = source
         self._selection = selection
+        self._name = name
         self._is_sifted = bool(question.filter_text() or question.sample_type)
         self._needs_stacks = (
             self._is_sifted or question.scale == "time" or not question.is_about_labels
         )
 
     def fetch(self) -> Profile:
-        return self._source.merged(self._selection)
+        return self._name(self._source.merged(self._selection))
 
     @cached_property
     def labels(self) -> LabelWeights:
@@ -71,17 +78,30 @@ class Found(Subject):
 
     def _kept_weight_of(self, matcher: Matcher) -> int:
         selection = self._selection._replace(matchers=(*self._selection.matchers, matcher))
-        profile = filtered(self._source.merged(selection), sample_type=self.question.sample_type)
-        return total_weight(self.narrowed(profile))
+        profile = self._name(self._source.merged(selection))
+        return total_weight(self.narrowed(filtered(profile, sample_type=self.question.sample_type)))
 
 
 def subjects(request: Request, source: Source) -> tuple[Found, Found | None]:
     """The selection, and its base."""
+    name = _namer(request.debug_dirs)
 
     def find(selection: Selection, whose: str) -> Found:
-        found = Found(request.question, source, selection)
+        found = Found(request.question, source, selection, name)
         if not found.weight:
             raise ProfilerError(whose + nothing.explain(source, selection))
         return found
 
     return find(request.selection, ""), request.base and find(request.base, "the base has ")
+
+
+def _namer(debug_dirs: list[str]) -> Namer:
+    """Without lines: a store keeps just one address of a function that has none."""
+    if not debug_dirs:
+        return lambda profile: profile
+    from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch  # noqa: PLC0415
+    from ebpfprof.report.naming import named  # noqa: PLC0415
+
+    return partial(
+        named, search=DebugSearch([*debug_dirs, SYSTEM_DEBUG_DIR], say), with_lines=False
+    )
