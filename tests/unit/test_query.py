@@ -191,6 +191,15 @@ def test_times(spellings, utc):
     assert {times.moment(text, NOON * SECOND) for text in spellings} == {expected}
 
 
+@pytest.mark.parametrize(("hour", "ending"), [(3, -18), (12, 6), (23, 6)])
+def test_a_night_is_the_last_whole_one_whenever_it_is_asked_for(monkeypatch, hour, ending):
+    midnight = NOON - 12 * HOUR
+    monkeypatch.setattr(time, "time_ns", lambda: (midnight + hour * HOUR) * SECOND)
+    night = arguments.parse(["--since", "22:00Z", "--until", "06:00Z"]).selection
+    assert night.until_ns == (midnight + ending * HOUR) * SECOND
+    assert night.until_ns - night.since_ns == 8 * HOUR * SECOND
+
+
 def test_defaults():
     request = arguments.parse([])
     assert request.source == "/var/lib/ebpfprof"

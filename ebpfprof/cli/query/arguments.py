@@ -52,7 +52,7 @@ def parse(arguments: list[str]) -> Request:
         # What follows an unknown option may be a secret.
         raise UsageError(f"unknown argument {strays[0].partition('=')[0]}: see query --help")
     until_ns = now_ns if parsed.until is None else parsed.until
-    since_ns = times.clamped(until_ns - HOUR_NS) if parsed.since is None else parsed.since
+    since_ns = parsed.since(until_ns) if parsed.since else times.clamped(until_ns - HOUR_NS)
     selection = _checked(Selection(parsed.mode, since_ns, until_ns, tuple(parsed.label)), "--")
     base = _base_of(parsed, selection)
     _check_label_names(parsed)
@@ -80,7 +80,8 @@ def _source_of(parsed: Namespace) -> str | Remote:
 
 def _base_of(parsed: Namespace, selection: Selection) -> Selection | None:
     """What the options leave open is as in the selection: the length, and the other labels."""
-    since_ns, until_ns = parsed.diff_since, parsed.diff_until
+    until_ns = parsed.diff_until
+    since_ns = parsed.diff_since and parsed.diff_since(until_ns)
     if since_ns is None and until_ns is None:
         if not parsed.diff_label:
             return None
@@ -119,7 +120,8 @@ def parser(now_ns: int | None = None) -> Parser:
         description="Sums, ranks and compares what `ebpfprof agent` has recorded.",
         epilog=_EXAMPLES,
     )
-    moment = partial(times.moment, now_ns=now_ns or time.time_ns())
+    now_ns = now_ns or time.time_ns()
+    start, moment = partial(times.start, now_ns=now_ns), partial(times.moment, now_ns=now_ns)
 
     add = parser.add_argument_group("where from").add_argument
     add("--store", metavar="DIR", help=f"an agent's store (default {DEFAULT_FOLDER})")
@@ -131,12 +133,12 @@ def parser(now_ns: int | None = None) -> Parser:
     add("--key-file", metavar="FILE", help="its key, if that is in another file")
 
     add = parser.add_argument_group("which samples").add_argument
-    add("--since", type=moment, metavar="T", help="default: an hour before --until")
+    add("--since", type=start, metavar="T", help="default: an hour before --until")
     add("--until", type=moment, metavar="T", help="default: now")
     add("--mode", choices=KINDS, default=KINDS[0], help="default: %(default)s")
 
     add = parser.add_argument_group("compared with which, the base").add_argument
-    add("--diff-since", type=moment, metavar="T", help="alone, starts a range of the same length")
+    add("--diff-since", type=start, metavar="T", help="alone, starts a range of the same length")
     add("--diff-until", type=moment, metavar="T", help="alone, ends one")
     add(
         "--diff-label",

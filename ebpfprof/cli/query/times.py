@@ -2,7 +2,9 @@
 
 import re
 from argparse import ArgumentTypeError
+from collections.abc import Callable
 from datetime import datetime, time, timedelta
+from functools import partial
 
 from ebpfprof.cli import values
 
@@ -24,19 +26,26 @@ _SECONDS = {
 } | {"d": _DAY_S, "w": 7 * _DAY_S}
 
 
-def moment(text: str, now_ns: int) -> int:
+def moment(text: str, now_ns: int, latest_ns: int | None = None) -> int:
+    """A time of day alone is the last up to `latest_ns`, or else up to now."""
     words = " ".join(text.lower().split())
     try:
         if (seconds := _seconds_ago(words)) is not None:
             nanoseconds = now_ns - round(seconds * _SECOND_NS)
         else:
-            nanoseconds = round(_date_and_time(words, now_ns).timestamp() * 1e6) * 1000
+            nanoseconds = round(_date_and_time(words, latest_ns or now_ns).timestamp() * 1e6) * 1000
     except (ArgumentTypeError, ValueError, OverflowError, OSError):
         raise ArgumentTypeError(
             f"{text!r} is no time: give one ago, such as 30m, 2h or 7d, or one such as "
             "2026-03-01T22:00 (local) or 2026-03-01T22:00Z"
         ) from None
     return clamped(nanoseconds)
+
+
+def start(text: str, now_ns: int) -> Callable[[int | None], int]:
+    """Of a range whose end is yet to be told: 22:00 to 06:00 is a night, whenever it is asked."""
+    moment(text, now_ns)
+    return partial(moment, text, now_ns)
 
 
 def clamped(nanoseconds: int) -> int:
@@ -66,14 +75,13 @@ def _seconds_ago(words: str) -> float | None:
     )
 
 
-def _date_and_time(words: str, now_ns: int) -> datetime:
-    """A time of day alone is the last that has passed."""
+def _date_and_time(words: str, latest_ns: int) -> datetime:
     text = re.sub(" ?UTC$", "Z", words.upper())
     if re.fullmatch("[0-9]{9,}", text):  # Python would find a date and an hour in a Unix time
         raise ValueError(text)
     if not re.match("[0-9]{1,2}:", text):
         return datetime.fromisoformat(text)
     time_of_day = time.fromisoformat(text if text[2:3] == ":" else f"0{text}")
-    now = datetime.fromtimestamp(now_ns / _SECOND_NS, time_of_day.tzinfo)
-    today = datetime.combine(now, time_of_day)
-    return today if today <= now else today - timedelta(days=1)
+    latest = datetime.fromtimestamp(latest_ns / _SECOND_NS, time_of_day.tzinfo)
+    that_day = datetime.combine(latest, time_of_day)
+    return that_day if that_day <= latest else that_day - timedelta(days=1)
