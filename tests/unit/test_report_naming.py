@@ -89,7 +89,8 @@ def test_names_lines_and_inlined_frames(report, tmp_path, layout):
             assert frames_of("named.pb.gz") == host.truth
 
 
-def test_a_query_names_functions_but_no_lines(stripped, tmp_path, capfd):
+def test_a_query_names_functions_but_no_lines(stripped, tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     labels = (("service", "web"),)
     samples = [Sample(each.stack, each.values, labels) for each in load(stripped.ours).samples]
     store(tmp_path / "store", [window(NOON, *samples)])
