@@ -32,6 +32,7 @@ install_packages() {
 }
 
 # install_ebpfprof VENV [EXTRAS]: built from a copy, so that no stale build/ is left or reused.
+# The wheel stays in VENV, for the tests of installing.
 install_ebpfprof() {
     python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || fail "python3 must be 3.11 or later"
     [ -x "$1/bin/pip" ] || python3 -m venv "$1"
@@ -42,7 +43,11 @@ install_ebpfprof() {
     copy=$(mktemp -d)
     cp -r "${SOURCES[@]}" "$copy"
     echo "Building ebpfprof into $1" >&2
-    "$1/bin/pip" install --quiet --disable-pip-version-check "$copy${2:+[$2]}" || status=$?
+    local pip=("$1/bin/pip" --quiet --disable-pip-version-check)
+    rm -f "$1"/*.whl
+    "${pip[@]}" wheel --no-deps --wheel-dir "$1" "$copy" &&
+        "${pip[@]}" install --force-reinstall --no-deps "$1"/*.whl &&
+        "${pip[@]}" install "$(echo "$1"/*.whl)${2:+[$2]}" || status=$?
     rm -rf "$copy"
     [ $status != 0 ] || echo "$state" >"$1/built-from"
     return $status

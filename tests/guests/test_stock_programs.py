@@ -25,3 +25,16 @@ def test_stacks_are_complete(visit, guest, program, function):
     assert recorded.samples(function) > 200
     complete = [s for s in recorded.through(function) if s.labels["unwind"] == "complete"]
     assert {stack.user[1] for stack in complete} == {"__libc_start_main"}
+
+
+@pytest.mark.parametrize("guest", MACHINES)
+def test_python_frames_lie_among_the_native_ones(visit, guest):
+    recorded = labelled(visit(guest).replayed("raw"), "comm", "python3")
+    chains = Counter()
+    for stack in recorded.through("deflate"):
+        names = ("Py_RunMain", "deflate")
+        frames = [f for f in recorded.source(stack) if f.file.endswith(".py") or f.name in names]
+        if stack.labels["unwind"] == "complete":
+            chains[tuple(frame.name for frame in frames)] += stack.samples
+    python = () if guest in ("arm", "i386") else ("<module>", "squeezed", "squeeze")
+    assert chains["Py_RunMain", *python, "deflate"] >= max(10, 0.99 * chains.total()), chains

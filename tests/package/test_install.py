@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -38,16 +39,20 @@ def clone(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def dist(clone, tmp_path_factory):
-    """An sdist, and a wheel built from it with gcc."""
-    folder = tmp_path_factory.mktemp("dist")
-    environment = only_tools(folder / "bin", "gcc", "as", "ld") | {
-        "CC": "gcc",
-        "MYPYC_OPT_LEVEL": "0",
-    }
-    run(sys.executable, "-m", "build", "--outdir", folder, clone, env=environment)
-    return folder
+def built(kind, clone, folder):
+    environment = only_tools(folder / "compiler", "gcc", "as", "ld")
+    environment |= {"CC": "gcc", "MYPYC_OPT_LEVEL": "0"}
+    dist = folder / "dist"
+    run(sys.executable, "-m", "build", f"--{kind}", "--outdir", dist, clone, env=environment)
+    return next(dist.iterdir())
+
+
+def source_of(kind, clone, folder):
+    if kind == "wheel":  # scripts/test leaves its own, which spares minutes of compiling
+        return next(Path(sys.prefix).glob("*.whl"), None) or built(kind, clone, folder)
+    if kind == "sdist":
+        return built(kind, clone, folder)
+    return f"git+file://{clone}" if kind == "git" else clone
 
 
 def install(source, folder):
@@ -58,14 +63,8 @@ def install(source, folder):
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "clone", "git"])
-def test_install(source, clone, dist, build, tmp_path):
-    sources = {
-        "wheel": next(dist.glob("*.whl")),
-        "sdist": next(dist.glob("*.tar.gz")),
-        "clone": clone,
-        "git": f"git+file://{clone}",
-    }
-    scripts = install(sources[source], tmp_path)
+def test_install(source, clone, build, tmp_path):
+    scripts = install(source_of(source, clone, tmp_path), tmp_path)
     if source == "sdist":  # as on a CPU for which these two have no wheels
         run(scripts / "pip", "uninstall", "--yes", "librt", "pycxxfilt")
     for loader in ("libbpf", "bcc"):

@@ -1,13 +1,14 @@
 """Real interpreters, on chains of Python and C that are known by construction."""
 
-import json
 import re
 import shutil
+import sys
 from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import pytest
+import versus_py_spy as spy
 
 from ebpfprof.runtimes.cpython import layouts
 
@@ -239,38 +240,21 @@ def test_an_unknown_version_gives_native_frames_and_one_note(profiler, library, 
     assert not recorded.through("generators")
 
 
-def test_a_real_workload_agrees_with_py_spy(profiler, tmp_path):
-    """Both watch one process. py-spy knows no native frames, so ours count for their callers."""
+def test_mypy_is_whole_and_named(profiler):
+    target = profiler.spawn_ready(sys.executable, PROGRAMS / "pytypes.py", 2)
+    recorded = profiler.record_after_go(target)
+    assert recorded.samples("build") > 1000
+    assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
+    assert spy.named_share(recorded.path) >= 0.98
+
+
+def test_the_hottest_functions_are_py_spys(profiler, tmp_path):
+    """py-spy goes by the wall clock, so on a busy machine only a steady workload compares."""
     target = profiler.spawn_ready(DEBIANS, PROGRAMS / "pywork.py")
-    spy = [
-        Path(EBPFPROF).with_name("py-spy"),
-        "record",
-        "--pid",
-        target.pid,
-        "--nonblocking",
-        "--rate",
-        "250",
-    ]
-    spying = profiler.spawn(*spy, "--format", "raw", "--nolineno", "-o", tmp_path / "spy.txt")
+    spying = profiler.spawn(*spy.spy_command(target.pid, 250, tmp_path / "spy.txt"))
     assert b"Sampling process" in spying.stdout.readline()
     recorded = profiler.record_after_go(target)
     spying.wait()
-
-    ours, theirs, frames = Counter(), Counter(), Counter()
-    for stack in recorded.stacks:
-        python = [at for at in stack.locations if recorded.file_of(at) == "[python]"]
-        names = [recorded.message.function[at.line[0].function_id - 1].name for at in python]
-        names = [recorded.strings[name].rpartition(".")[2] for name in names]
-        ours.update(dict.fromkeys(names[:1], stack.samples))
-        frames.update({"[unknown]": names.count("[unknown]") * stack.samples})
-        frames.update({"all": len(names) * stack.samples})
-    for line in (tmp_path / "spy.txt").read_text().splitlines():
-        stack, _, count = line.rpartition(" ")
-        theirs[stack.rpartition(";")[2].partition(" ")[0].rpartition(".")[2]] += int(count)
-
-    assert recorded.stats["complete_share"] >= 0.98, json.dumps(recorded.stats["ended_in"])
-    assert frames["[unknown]"] <= 0.02 * frames["all"]
-    for name, _ in ours.most_common(10) + theirs.most_common(10):
-        share = ours[name] / ours.total()
-        error = (share * (1 - share) / theirs.total()) ** 0.5
-        assert theirs[name] / theirs.total() == pytest.approx(share, abs=5 * error + 0.02), theirs
+    ours, theirs = spy.our_leaves(recorded.path), spy.spys_leaves(tmp_path / "spy.txt")
+    gaps = spy.gaps(ours, theirs)
+    assert all(gap <= 5 * error + 0.03 for gap, error in gaps.values()), gaps

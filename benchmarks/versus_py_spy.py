@@ -1,0 +1,93 @@
+"""Has ebpfprof and py-spy watch one Python process together, and compares costs and findings.
+
+py-spy runs with --nonblocking, its cheapest way, and gives Python's frames alone.
+"""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from versus_perf import EBPFPROF, measure, print_table
+from workloads import PYTHON_WORK, running
+
+import ebpfprof
+
+PY_SPY = EBPFPROF.with_name("py-spy")
+MYPY = Path(__file__).parents[1] / "tests" / "programs" / "pytypes.py"
+WORKLOADS = {
+    "python3": ("/usr/bin/python3", "-I", "-c", f"print(flush=True)\n{PYTHON_WORK}"),
+    "mypy": (sys.executable, MYPY, "1e6"),
+}
+
+
+def spy_command(pid: int, hertz: object, output: Path) -> list[str | Path]:
+    options = f"--pid {pid} --rate {hertz} --nonblocking --nolineno --format raw"
+    return [PY_SPY, "record", *options.split(), "--output", output]
+
+
+def our_leaves(path: Path) -> Counter[str]:
+    """Native frames count for the Python function that has called them."""
+    leaves = Counter[str]()
+    for stack in ebpfprof.load(path).filter(sample_type="samples").stacks():
+        if frame := next((frame for frame in stack.frames if frame.binary == "[python]"), None):
+            leaves[frame.function.rpartition(".")[2]] += stack.weight
+    return leaves
+
+
+def spys_leaves(path: Path) -> Counter[str]:
+    leaves = Counter[str]()
+    for line in path.read_text().splitlines():
+        stack, _, count = line.rpartition(" ")
+        if stack:
+            leaves[stack.rpartition(";")[2].partition(" ")[0].rpartition(".")[2]] += int(count)
+    return leaves
+
+
+def gaps(ours: Counter[str], theirs: Counter[str]) -> dict[str, tuple[float, float]]:
+    """For either side's ten hottest, how far the shares lie apart, and the standard error."""
+    found = {}
+    for name, _ in ours.most_common(10) + theirs.most_common(10):
+        pooled = (ours[name] + theirs[name]) / (ours.total() + theirs.total())
+        error = (pooled * (1 - pooled) * (1 / ours.total() + 1 / theirs.total())) ** 0.5
+        found[name] = (abs(ours[name] / ours.total() - theirs[name] / theirs.total()), error)
+    return found
+
+
+def named_share(path: Path) -> float:
+    frames = Counter[bool]()
+    for stack in ebpfprof.load(path).stacks():
+        for frame in stack.frames:
+            if frame.binary == "[python]":
+                frames[frame.function != "[unknown]"] += stack.weight
+    return frames[True] / frames.total()
+
+
+def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
+    profile, stats_path, folded = folder / "our.pb.gz", folder / "stats.json", folder / "spy.txt"
+    with running(*WORKLOADS[name], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as target:
+        target.stdout.readline()
+        options = ("-F", hertz, "-d", seconds, "--no-inline", "-o", profile, "--stats", stats_path)
+        commands = [
+            (EBPFPROF, "--pid", str(target.pid), *options),
+            (*spy_command(target.pid, hertz, folded), "--duration", seconds),
+        ]
+        with ThreadPoolExecutor() as pool:
+            ours, spy = pool.map(lambda command: measure(*command), commands)
+
+    stats = json.loads(stats_path.read_text())
+    apart = gaps(our_leaves(profile), spys_leaves(folded)).values()
+    return (
+        f"| {name} | {stats['samples']:,} | {stats['complete_share']:.2%} "
+        f"| {named_share(profile):.2%} | {ours.cpu_s:.2f} | {spy.cpu_s:.2f} "
+        f"| {ours.cpu_s / spy.cpu_s:.2f} | {100 * max(gap for gap, _ in apart):.2f} "
+        f"| {max(gap / error for gap, error in apart):.1f} |"
+    )
+
+
+if __name__ == "__main__":
+    found = ["samples", "complete", "named"]
+    costs = ["our CPU, s", "py-spy's", "ratio"]
+    print_table(__doc__, [*found, *costs, "widest gap, points", "in errors"], WORKLOADS, compare)
