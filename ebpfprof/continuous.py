@@ -43,7 +43,12 @@ class ContinuousSession:
             files = cleanup.enter_context(closing(HostFiles()))
             self._capture = LiveCapture(target, options, files, search, cleanup, is_continuous=True)
             images = cleanup.enter_context(closing(Images(files, search)))
-            self._host = Host(LiveMemory(search.note), self._capture.steering, unwind.with_lines)
+            self._host = Host(
+                LiveMemory(search.note),
+                self._capture.steering,
+                unwind.with_lines,
+                self._capture.jit_files,
+            )
             self._windows = Windows(images, Unwinder(unwind.methods), self._host, self._mode)
             cleanup.callback(self._windows.close)
             self._cleanup = cleanup.pop_all()

@@ -8,6 +8,7 @@ from ebpfprof.fs import Origin
 from ebpfprof.native import i64
 
 NO_USER_STACK: Final = 0
+NO_FILE: Final = -1
 UPROBES_PAGE: Final = "[uprobes]"  # where the kernel runs probed instructions and traps returns
 
 # The addresses of windows that hold no memory. With either of them a sample's asides begin.
@@ -166,6 +167,25 @@ class Steering(Protocol):
 class ProcessMemory(Protocol):
     def read(self, pid: int, address: int, size: int) -> bytes:
         """All of it, or nothing."""
+
+
+class FilePiece(NamedTuple):
+    time: int  # on the samples' clock; all that was written before it is in the file
+    size: int  # of the whole file, or NO_FILE
+    data: bytes
+
+
+class JitFiles(Protocol):
+    """The files in which processes name the code that they make."""
+
+    def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
+        """The path is as the process sees it, with "{pid}" for the pid that it knows as its own."""
+
+    def ask_dotnet(self, pid: int) -> None:
+        """Has a running .NET begin its files, if the user has allowed that."""
+
+    def release(self, pid: int) -> None:
+        """None of its files is needed any more."""
 
 
 class OpenFile(NamedTuple):

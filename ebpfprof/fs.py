@@ -22,8 +22,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class Root:
     """A folder that no path and no link leads out of. It stays open while anyone holds it."""
 
-    def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_PATH | os.O_DIRECTORY)
+    def __init__(self, path: str, within: int | None = None) -> None:
+        self._fd = os.open(path, os.O_PATH | os.O_DIRECTORY, dir_fd=within)
         weakref.finalize(self, os.close, self._fd)
 
     def open(self, path: str, inode: int | None = None) -> int | None:
@@ -31,6 +31,36 @@ class Root:
         with suppress(OSError):
             return None if "\0" in path else _reopen(self._handle(os.fsencode(path)), inode)
         return None
+
+    def folder(self, path: str) -> "Root | None":
+        with suppress(OSError):
+            handle = self._handle(os.fsencode(path))
+            try:
+                return Root(".", handle)
+            finally:
+                os.close(handle)
+        return None
+
+    def names(self) -> list[str]:
+        with suppress(OSError):
+            return os.listdir(f"/proc/self/fd/{self._fd}")
+        return []
+
+    def handle_of(self, name: str) -> int | None:
+        """Of an entry of this very folder, be it a link. It is for the caller to close."""
+        with suppress(OSError, ValueError):
+            return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._fd)
+        return None
+
+    def open_entry(self, name: str) -> int | None:
+        """As `open`, but it follows no link."""
+        handle = self.handle_of(name)
+        with suppress(OSError):
+            return None if handle is None else _reopen(handle, None)
+        return None
+
+    def remove(self, name: str) -> None:
+        os.unlink(name, dir_fd=self._fd)
 
     def identity(self) -> tuple[int, int]:
         """Its mount and its inode. No other root has them while this one is open."""

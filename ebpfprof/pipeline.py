@@ -11,7 +11,7 @@ from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.tally import Tally
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.capture.facts import Facts
-from ebpfprof.events import Account, Event, FileSource, ProcessMemory, Steering
+from ebpfprof.events import Account, Event, FileSource, JitFiles, ProcessMemory, Steering
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
 from ebpfprof.runtimes.host import Host
@@ -44,8 +44,9 @@ class Pipeline:
         options: UnwindOptions,
         mode: Mode,
         memory: ProcessMemory | None = None,
+        jit_files: JitFiles | None = None,
     ) -> None:
-        self.host = Host(memory, steering, options.with_lines)
+        self.host = Host(memory, steering, options.with_lines, jit_files)
         self._files = files
         self._images = Images(files, options.debug_search())
         unwinder = Unwinder(options.methods)

@@ -39,7 +39,8 @@ def replay(path: str, sysroots: Sequence[str], options: UnwindOptions) -> Replay
     with file:
         reader = RawReader(file, path, files)
         mode = mode_for(reader.facts().options)
-        with closing(Pipeline(files, None, options, mode, reader.memory)) as pipeline:
+        pipeline = Pipeline(files, None, options, mode, reader.memory, reader.jit_files)
+        with closing(pipeline):
             pipeline.feed(reader.events())
             facts = reader.facts()
             return Replay(facts, pipeline.finish(facts), files.missing)

@@ -15,6 +15,7 @@ from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.raw.jit_files import WitnessedJitFiles
 from ebpfprof.capture.raw.memory import WitnessedMemory
 from ebpfprof.capture.targets import Target
 from ebpfprof.events import Event, Sample
@@ -70,16 +71,18 @@ class Session:
             self._kernel_side = cleanup.pop_all()
         self.options = options._replace(loader=self._capture.loader)
         self._memory = WitnessedMemory(LiveMemory(search.note))
+        self._jit_files = WitnessedJitFiles(self._capture.jit_files)
         self._stages: Pipeline | Rehearsal
         self._pipeline: Pipeline | None = None
         steering = self._capture.steering
         if unwind:
             mode = mode or mode_for(options)
             self._stages = self._pipeline = Pipeline(
-                self._files, steering, unwind, mode, self._memory
+                self._files, steering, unwind, mode, self._memory, self._jit_files
             )
         else:
-            self._stages = Rehearsal(Images(self._files), Host(self._memory, steering, True))
+            host = Host(self._memory, steering, True, self._jit_files)
+            self._stages = Rehearsal(Images(self._files), host)
         self._raw: RawWriter | None = None
         self._batch: Iterator[Event] | None = None  # one that has been begun
         self._started_at_ns = self._start_ns = 0
@@ -98,6 +101,7 @@ class Session:
 
         self._raw = RawWriter(file, self._files)
         self._memory.witness = self._raw.save_memory
+        self._jit_files.witness = self._raw.save_jit_file
 
     def start(self, is_paused: bool = False) -> None:
         """The last step that can be refused, by a command that will not run."""

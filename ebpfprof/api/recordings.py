@@ -38,6 +38,8 @@ def record(
     inline: bool = True,
     debug_dirs: Sequence[str | os.PathLike[str]] = (),
     loader: Literal["auto", "libbpf", "bcc"] = "auto",
+    jit_maps: Literal["auto", "on", "off"] = "auto",
+    ask_dotnet: bool = False,
     raw: str | os.PathLike[str] | None = None,
 ) -> "Recording":
     """Starts to record one of the first four, or else this process. Returns once sampling is on.
@@ -61,6 +63,7 @@ def record(
         "sample-bytes": sample_bytes,
         "stack-limit": stack_limit,
         "loader": loader,
+        "jit-maps": jit_maps,
         "raw": None if raw is None else os.path.abspath(raw),
     }
     switches = {
@@ -68,6 +71,7 @@ def record(
         "no-children": not children,
         "no-inline": not inline,
         "paused": paused,
+        "ask-dotnet": ask_dotnet,
     }
     arguments = [
         *(f"--{name}={value}" for name, value in values.items() if value is not None),

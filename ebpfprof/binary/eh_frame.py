@@ -26,8 +26,7 @@ class EhFrame(FrameTable):
         return self._elf.read_at(position, min(size, self._end - position))
 
     def _cie_position(self, entry: Cursor) -> int | None:
-        here, distance = entry.address + entry.position, entry.unsigned(4)
-        return here - distance if distance else None
+        return _cie_position(entry)
 
     def _read_index(self) -> Index:
         start = self._start
@@ -45,6 +44,30 @@ class EhFrame(FrameTable):
                     self._is_cut = len(rows) < size
                     return Index(rows, base, base)
         return self._scan(start, self._end, start)  # as in static programs
+
+
+class LooseEhFrame(FrameTable):
+    """One that lies in no ELF file, as a JIT compiler's does."""
+
+    def __init__(self, data: bytes, address: int, word_size: int) -> None:
+        super().__init__(word_size)
+        self._data = data
+        self._start = address
+
+    def _read(self, position: int, size: int) -> bytes:
+        offset = position - self._start
+        return self._data[offset : offset + size] if offset >= 0 else b""
+
+    def _cie_position(self, entry: Cursor) -> int | None:
+        return _cie_position(entry)
+
+    def _read_index(self) -> Index:
+        return self._scan(self._start, self._start + len(self._data), self._start)
+
+
+def _cie_position(entry: Cursor) -> int | None:
+    here, distance = entry.address + entry.position, entry.unsigned(4)
+    return here - distance if distance else None
 
 
 def eh_frame(elf: Elf) -> EhFrame | None:

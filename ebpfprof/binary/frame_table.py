@@ -81,7 +81,7 @@ class FrameTable:
         self._is_cut = False
 
     def find(self, address: int) -> Fde | None:
-        index = self._get_index()
+        index = self.index()
         row = index.last_row_up_to(address)
         if row >= 0:
             fde = self._fdes.get(row)
@@ -103,7 +103,7 @@ class FrameTable:
     def entries(self) -> Iterator[Fde | None]:
         """None for each that is damaged, and once for a rest that cannot be found."""
         try:
-            index = self._get_index()
+            index = self.index()
         except BadFileError:
             yield None
             return
@@ -126,7 +126,7 @@ class FrameTable:
         """Reads the field behind an entry's length. None if the entry is itself a CIE."""
         raise NotImplementedError
 
-    def _get_index(self) -> Index:
+    def index(self) -> Index:
         if self._index is None:
             self._index = self._read_index()
         return self._index

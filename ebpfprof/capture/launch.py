@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ebpfprof.capture import marks
+from ebpfprof.capture.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
 from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.errors import CommandNotFoundError, CommandNotRunnableError, ProfilerError
 
@@ -38,15 +39,19 @@ class Command(Target):
         self.scope = marks.SCOPE_MARKED
         self.pidfds = []
         self._is_running = False
+        self._jits = Jit(0)
 
     def select(self, selection: Selection) -> None:
         self.pidfds.append(os.pidfd_open(self.pid))
         children = marks.CHILDREN if selection.follow_children else 0
         selection.marks.set(self.pid, marks.AFTER_EXEC | children)
+        self._jits = jits_in(self.arguments, selection.jit_maps)
+        ours = not_asked_by_user(self._jits, self.arguments, self.environment)
+        selection.jit_files.clear_away_after(ours)
 
     def start(self) -> None:
         with suppress(BrokenPipeError):  # killed while it waited
-            os.write(self._go, b"!")
+            os.write(self._go, bytes([self._jits]))
         if reason := os.read(self._errors, 256).decode():
             raise CommandNotRunnableError(
                 f"cannot run {self._name} ({reason}): check its #! line, or that it suits this host"
@@ -94,14 +99,14 @@ def _become(
     path: str, arguments: Sequence[str], environment: Mapping[bytes, bytes], go: int, errors: int
 ) -> NoReturn:
     try:
-        if os.read(go, 1):
+        if jits := os.read(go, 1):
             # Undo what Python and the command line did to our signals.
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            os.execve(path, list(arguments), environment)
+            os.execve(path, list(arguments), with_maps(Jit(jits[0]), environment))
     except OSError as error:
         os.write(errors, str(error.strerror).encode())
     finally:

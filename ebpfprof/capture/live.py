@@ -13,6 +13,7 @@ from ebpfprof.capture.cpus import Cpus
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.instruments import Rig, instrument_for
+from ebpfprof.capture.jit.files import LiveJitFiles
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.pauses import Pauses
 from ebpfprof.capture.programs import NEWCOMER, Programs
@@ -49,6 +50,9 @@ class LiveCapture:
         self._target = target
         self._files = files
         self._has_sampler = options.has_sampler
+        self.jit_maps = options.jit_maps
+        self.jit_files = LiveJitFiles(files.views, search.note, options.ask_dotnet)
+        cleanup.callback(self.jit_files.close)
         try:
             self._sentry = cleanup.enter_context(closing(Sentry()))
             self._programs = programs = Programs(options, target.scope, cleanup, is_continuous)
@@ -151,6 +155,7 @@ class LiveCapture:
             self._roll_call_due = time.monotonic() + _ROLL_CALL_INTERVAL_S
             self._timeline.arrivals += self._roster.farewells(time.monotonic_ns())
         self._files.views.expire()
+        self.jit_files.expire()
         self.instrument.refresh()
         return self._target.refresh(self)
 
@@ -171,6 +176,7 @@ class LiveCapture:
         while (record := ring.next_record()) is not None:
             pid, cgroup_id = NEWCOMER.unpack(record)
             self._files.views.meet(pid)
+            self.jit_files.meet(pid)
             self._places.meet(pid, cgroup_id)
 
     def _read_side_band(self) -> None:

@@ -10,6 +10,7 @@ MAX_STACK_LIMIT = 2 << 20  # copying runs with interrupts off
 MAX_SAMPLE_BYTES = 1 << 30
 MODES = ("cpu", "offcpu", "wall", "heap")  # and "trace", which has a command of its own
 LOADERS = ("libbpf", "bcc")  # in the order that "auto" tries them
+JIT_MAPS = ("auto", "on", "off")
 
 
 class CaptureOptions(NamedTuple):
@@ -20,6 +21,8 @@ class CaptureOptions(NamedTuple):
     loader: str = "auto"
     mode: str = "cpu"
     sample_bytes: int = 512 << 10  # the heap's mean; 1 takes every allocation
+    jit_maps: str = "auto"  # whether a launched Node or .NET is made to name its code
+    ask_dotnet: bool = False  # and a running .NET
 
     @property
     def has_sampler(self) -> bool:

@@ -15,6 +15,7 @@ _PF_EXITING = 4
 
 # Fields of /proc/PID/stat, counted from the one after the name.
 STATE, PARENT, FLAGS, START_CODE, END_CODE, START_STACK, ARG_START = 0, 1, 6, 23, 24, 25, 45
+START_TIME = 19
 
 GONE = (FileNotFoundError, ProcessLookupError)
 

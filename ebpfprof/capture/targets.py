@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from ebpfprof.capture import marks, procfs
+from ebpfprof.capture.jit.files import LiveJitFiles
 from ebpfprof.errors import ProfilerError
 
 
@@ -16,6 +17,8 @@ class Selection(Protocol):
     marks: marks.Marks
     follow_children: bool
     needs_every_pid: bool  # as probes do, which are tied to one
+    jit_maps: str
+    jit_files: LiveJitFiles
 
     def add(self, pid: int) -> None:
         """Marks a running process, and describes it. May raise PermissionError."""

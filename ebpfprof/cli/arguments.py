@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from ebpfprof import __version__
-from ebpfprof.capture.options import LOADERS, CaptureOptions
+from ebpfprof.capture.options import JIT_MAPS, LOADERS, CaptureOptions
 from ebpfprof.cli import streams, terminal, values
 from ebpfprof.errors import UsageError
 from ebpfprof.profile.formats import FORMATS
@@ -123,6 +123,17 @@ class Parser(argparse.ArgumentParser):
             choices=("auto", *LOADERS),
             default=defaults.loader,
             help="how BPF gets into the kernel (default %(default)s)",
+        )
+        add(
+            "--jit-maps",
+            choices=JIT_MAPS,
+            default=defaults.jit_maps,
+            help="have a command's Node and .NET name their code (auto: if it looks like one)",
+        )
+        add(
+            "--ask-dotnet",
+            action="store_true",
+            help="have running .NET processes name their code; this has crashed some",
         )
         add("-v", "--verbose", action="store_true", help="say which loader is in use, and more")
 

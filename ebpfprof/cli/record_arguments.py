@@ -79,6 +79,8 @@ def request_of(
             stack_limit=parsed.stack_limit,
             follow_children=not parsed.no_children,
             loader=parsed.loader,
+            jit_maps=parsed.jit_maps,
+            ask_dotnet=parsed.ask_dotnet,
         ),
         duration=parsed.duration,
         outputs=outputs,

@@ -71,6 +71,9 @@ class AddressSpace:
     def size(self) -> int:
         return len(self._mappings)
 
+    def origins(self) -> list[Mapped]:
+        return [mapping.origin for mapping in self._mappings]
+
     def images(self) -> list[Image]:
         return [mapping.image for mapping in self._mappings if mapping.image is not None]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ebpfprof.events import ProcessMemory, Steering
+from ebpfprof.events import JitFiles, Mapped, ProcessMemory, Steering
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile import model
 from ebpfprof.unwind.rule import Rule
@@ -18,13 +18,20 @@ class Host:
     """The machine on which the processes run, or the raw capture that stands for it."""
 
     def __init__(
-        self, memory: ProcessMemory | None, steering: Steering | None, with_lines: bool
+        self,
+        memory: ProcessMemory | None,
+        steering: Steering | None,
+        with_lines: bool,
+        jit_files: JitFiles | None = None,
     ) -> None:
         self.steering = steering
         self.with_lines = with_lines
         self.notes: dict[str, None] = {}  # a set that keeps its order
         # Set while there is much to learn that will be gone with the process.
         self.is_learning = False
+        self.jit_files = jit_files
+        # What a process has mapped so far, also before its runtime was found.
+        self.mappings_of: Callable[[int], list[Mapped]] = lambda pid: []
         self._memory = memory
 
     def read(self, pid: int, address: int, size: int) -> bytes:

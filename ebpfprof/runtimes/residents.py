@@ -31,6 +31,7 @@ class Residents:
         self._images = images
         self._processes = processes
         self._host = host
+        host.mappings_of = self._mappings_of
         self._households: dict[int, _Household] = {}
         self._recognised: dict[Image, dict[int, Attach]] = {}
 
@@ -113,6 +114,9 @@ class Residents:
             self._households[space.pid] = _Household(space)
         self._households[space.pid].add(rank, runtime)
         self._host.is_learning = True
+
+    def _mappings_of(self, pid: int) -> list[Mapped]:
+        return self._processes.space_of(pid).origins()
 
     def _end(self, pid: int) -> None:
         for runtime in self._households.pop(pid).runtimes:

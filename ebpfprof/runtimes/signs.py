@@ -36,10 +36,13 @@ def _embeds_cpython(image: Image) -> bool:
 
 # A process's runtimes are asked about a frame in this order.
 SIGNS: tuple[Sign, ...] = (
+    Sign("dotnet", re.compile(r"/libcoreclr\.so$")),
+    Sign("node", re.compile(r"/(node(js)?(-?\d+)?|libnode\.so[\d.]*)$")),
     Sign(
         "cpython",
         re.compile(r"/(lib)?python[\d.]*[dmt]*(\.so[\d.]*)?$"),
         _embeds_cpython,
         steers_bpf=True,
     ),
+    Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$")),
 )

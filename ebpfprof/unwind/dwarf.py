@@ -37,13 +37,13 @@ class DwarfMethod:
         """
         try:
             fde = tables.dwarf_entry(address)
-            return None if fde is None else self._rule_in(fde, address)
+            return None if fde is None else self.rule_in(fde, address)
         except BadFileError:
             return ending_rule(Outcome.CORRUPT_TABLE)
         except UnwindError as error:
             return ending_rule(error.outcome)
 
-    def _rule_in(self, fde: Fde, address: int) -> Rule:
+    def rule_in(self, fde: Fde, address: int) -> Rule:
         spans = self._spans.setdefault(fde, [])
         for span in spans:
             if span.start <= address < span.end:

@@ -1,5 +1,6 @@
 """Places in code that stacks pass through, each with its rule, made on first use."""
 
+from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
@@ -37,6 +38,7 @@ class Site:
         # For those that a runtime has made and named, and which are numbered when they are used:
         self.location: Location | None = None
         self.generation: i64 = -1  # in which the number holds
+        self.is_provisional = False  # so its location may yet be replaced, and is its own
 
 
 _RETIRED: Final = Site(-1, None, 0, ending_rule(Outcome.BAD_PC))
@@ -67,11 +69,15 @@ class SiteTable:
             return
         if site.generation != self._generation:
             inlined = [(line.function, line.number) for line in location.inlined]
-            key = (location.mapping, location.function, location.line, *inlined)
+            key: tuple[object, ...] = (location.mapping, location.function, location.line, *inlined)
+            if site.is_provisional:
+                key = (site,)
             shared = self._named.get(key)
             if shared is None:
                 shared = self._named[key] = self.add(None, 0, site.rule)
                 shared.location = location
+                if site.is_provisional:
+                    self._named[key] = self.sites[shared.number] = site
             site.number, site.generation = shared.number, self._generation
         self.sites[site.number].steps += 1
 
@@ -141,6 +147,20 @@ class ImageSites:
         if site is None:
             site = self._returns[offset] = self._at_return_address(offset)
         callee.last_caller = site
+        return site
+
+    def ruled_by(
+        self, rule_at: Callable[[int, bool], Rule], offset: i64, is_interrupted: bool
+    ) -> Site:
+        """For a runtime's code in a file. `rule_at` takes the link address of the PC."""
+        sites = self._interrupted if is_interrupted else self._returns
+        site = sites.get(offset)
+        if site is None or site.refusals:  # which was made before the runtime was known
+            pc = self.image.address_of(offset)
+            rule = rule_at(pc, is_interrupted)
+            site = sites[offset] = site or self._add(pc if is_interrupted else pc - 1, rule, {})
+            site.rule, site.refusals = rule, None
+            site.offset = -1 if is_interrupted else offset
         return site
 
     def second_opinion(self, site: Site, offset: i64) -> Rule | None:

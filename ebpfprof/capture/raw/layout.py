@@ -27,6 +27,8 @@ TASK = Struct("<qIII")  # time, pid, tid, parent
 PLACED = Struct("<qI")  # time, pid; then the path
 NOTE = Struct("<qiiiiqq")  # time, pid, tid, kind, detail, value, token; then the data
 MEMORY = Struct("<IQI")  # pid, address, size; then the bytes, unless they could not be read
+# pid, time, offset, the file's size or -1, the path's size; then the path and the bytes
+JIT_FILE = Struct("<IqQqH")
 
 _CHECKED_BYTES = 64 << 10
 
@@ -45,6 +47,7 @@ class Kind(IntEnum):
     PLACED = 11
     NOTE = 12
     MEMORY = 13
+    JIT_FILE = 14
 
 
 class Fingerprint(NamedTuple):

@@ -12,6 +12,7 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.files import SavedFiles
+from ebpfprof.capture.raw.jit_files import SavedJitFiles
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
 from ebpfprof.capture.raw.memory import SavedMemory
 from ebpfprof.errors import ProfilerError
@@ -19,6 +20,7 @@ from ebpfprof.events import (
     Event,
     Executed,
     Exited,
+    FilePiece,
     Forked,
     Mapped,
     Note,
@@ -37,6 +39,7 @@ _DAMAGE = (zlib.error, struct.error, EOFError, ValueError, LookupError, TypeErro
 class RawReader:
     def __init__(self, file: BinaryIO, name: str, files: SavedFiles) -> None:
         self.memory = SavedMemory()  # as it was read for the latest event
+        self.jit_files = SavedJitFiles()
         self._file = file
         self._name = name
         self._files = files
@@ -145,6 +148,11 @@ class RawReader:
             case Kind.MEMORY:
                 pid, address, size = layout.MEMORY.unpack_from(payload)
                 self.memory.add(pid, address, size, payload[layout.MEMORY.size :])
+            case Kind.JIT_FILE:
+                pid, time, offset, size, length = layout.JIT_FILE.unpack_from(payload)
+                rest = payload[layout.JIT_FILE.size :]
+                piece = FilePiece(time, size, rest[length:])
+                self.jit_files.add(pid, os.fsdecode(rest[:length]), offset, piece)
             case Kind.FACTS:
                 self._facts = layout.decode_facts(payload)
             case Kind.FILE:

@@ -14,6 +14,7 @@ from ebpfprof.capture.raw.layout import Fingerprint, Kind
 from ebpfprof.events import (
     Event,
     Executed,
+    FilePiece,
     FileSource,
     Forked,
     Mapped,
@@ -48,6 +49,11 @@ class RawWriter:
     def save_memory(self, pid: int, address: int, size: int, data: bytes) -> None:
         """Before the event for whose sake it was read."""
         self._record(Kind.MEMORY, layout.MEMORY.pack(pid, address, size) + data)
+
+    def save_jit_file(self, pid: int, path: str, offset: int, piece: FilePiece) -> None:
+        name = os.fsencode(path)
+        head = layout.JIT_FILE.pack(pid, piece.time, offset, piece.size, len(name))
+        self._record(Kind.JIT_FILE, head + name + piece.data)
 
     def checkpoint(self, facts: Facts) -> None:
         """A file that is cut later still holds all up to here."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ebpfprof.agent.settings import Address, Rule
-from ebpfprof.capture.options import LOADERS
+from ebpfprof.capture.options import JIT_MAPS, LOADERS
 from ebpfprof.cli import values
 from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
 
@@ -84,6 +84,12 @@ def _loader(text: str) -> str:
     return text.strip()
 
 
+def _jit_maps(text: str) -> str:
+    if text.strip() not in JIT_MAPS:
+        raise ArgumentTypeError(f"{text!r} is none of {', '.join(JIT_MAPS)}: choose one")
+    return text.strip()
+
+
 def _api(text: str) -> str:
     if not re.fullmatch(r"https?://[^\s@?#]+", text.strip()):
         raise ArgumentTypeError("give a URL with no password, such as https://10.0.0.1:443")
@@ -122,6 +128,8 @@ OPTIONS = (
     Option("debug-dir", values.folder, "DIR", "look for debug files there", is_list=True),
     Option("stack-limit", values.stack_limit, "SIZE", "the most that a sample copies", "512K"),
     Option("loader", _loader, "NAME", "how BPF gets into the kernel", "auto"),
+    Option("jit-maps", _jit_maps, "WHEN", "have a command's Node and .NET name their code", "auto"),
+    Option("ask-dotnet", _switch, "", "have running .NET processes do so; this has crashed some"),
     Option("label", _pair, "NAME=VALUE", "a label for all samples", is_list=True),
     Option("keep", _pair, "LABEL=GLOB", "keep only samples that such a rule fits", is_list=True),
     Option("drop", _pair, "LABEL=GLOB", "drop the samples that it fits", is_list=True),

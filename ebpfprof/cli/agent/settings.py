@@ -72,6 +72,8 @@ def _fixed(given: Layer, node: str) -> Fixed:
         stack_limit=given["stack-limit"],
         follow_children=not given["no-children"],
         loader=given["loader"],
+        jit_maps=given["jit-maps"],
+        ask_dotnet=bool(given["ask-dotnet"]),
     )
     token_file, ca_file = given["pod-api-token-file"] or "", given["pod-api-ca-file"] or ""
     return Fixed(

@@ -1,0 +1,97 @@
+"""Removes the files that a launched command's processes wrote only because we asked them to."""
+
+import math
+import os
+import re
+import time
+from contextlib import suppress
+
+from ebpfprof import fs
+from ebpfprof.capture.jit.authors import Author, Authors
+from ebpfprof.capture.jit.environment import Jit
+from ebpfprof.fs import Root
+
+_GRACE_S = 2  # after an exec, the next program's files have the same names
+_MAX_WAITING = 32
+_MAX_FOLDERS = 8
+_LOG_HEAD_BYTES = 1 << 16
+# With a perf map V8 also opens a log, which NODE_OPTIONS cannot send elsewhere.
+_IDLE_LOG = re.compile(rb"((v8-version|v8-platform|new|delete|heap-\w+),.*\n)*.*")
+_OWN_PROFILING = re.compile(rb"\0--(prof|log|perf)")
+
+
+class Litter:
+    def __init__(self, authors: Authors) -> None:
+        self.jits = Jit(0)
+        self._authors = authors
+        self._waiting: dict[int, tuple[float, Author]] = {}
+        self._folders: dict[tuple[int, int], Root] = {}  # in which its processes have worked
+
+    def add(self, pid: int, author: Author) -> None:
+        if self.jits:
+            self._waiting[pid] = time.monotonic() + _GRACE_S, author
+            if len(self._waiting) > _MAX_WAITING:
+                self._clear(next(iter(self._waiting)))
+
+    def spare(self, pid: int) -> None:
+        self._waiting.pop(pid, None)
+
+    def clear_what_is_due(self, now: float | None = None) -> None:
+        now = now or time.monotonic()
+        for pid in [pid for pid, (due, _) in self._waiting.items() if due <= now]:
+            self._clear(pid)
+
+    def clear_all(self) -> None:
+        self.clear_what_is_due(math.inf)
+        self._folders.clear()
+
+    def clear_logs(self, pid: int, author: Author) -> None:
+        """At once, before the command's own tools come across them."""
+        if Jit.NODE not in self.jits or _profiles_itself(pid):
+            return
+        pattern = re.compile(rf"isolate-(0x)?[0-9a-f]+-{author.inner_pid}-v8\.log")
+        for folder in self._likely_folders(author):
+            for name in filter(pattern.fullmatch, folder.names()):
+                _remove(folder, name, author, _IDLE_LOG)
+
+    def _clear(self, pid: int) -> None:
+        author = self._waiting.pop(pid)[1]
+        now = self._authors.living(pid)
+        if (now and now.start_ticks > author.start_ticks) or _profiles_itself(pid):
+            return
+        self.clear_logs(pid, author)
+        names = ["perf-{}.map"]
+        if Jit.DOTNET in self.jits:
+            names += ["jit-{}.dump", "perfinfo-{}.map"]
+        for name in names if author.tmp else ():
+            _remove(author.tmp, name.format(author.inner_pid), author)
+
+    def _likely_folders(self, author: Author) -> list[Root]:
+        """One that we never saw alive has most likely worked where we or its relatives do."""
+        if folder := author.working_folder:
+            with suppress(OSError):
+                self._folders[folder.identity()] = folder
+            if len(self._folders) > _MAX_FOLDERS:
+                del self._folders[next(iter(self._folders))]
+        with suppress(OSError):
+            return [*self._folders.values(), Root(".")]
+        return list(self._folders.values())
+
+
+def _profiles_itself(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return _OWN_PROFILING.search(file.read()) is not None
+    return False
+
+
+def _remove(
+    folder: Root | None, name: str, author: Author, content: re.Pattern[bytes] | None = None
+) -> None:
+    if folder is None or (fd := folder.open_entry(name)) is None:
+        return
+    with suppress(OSError):
+        status = os.fstat(fd)
+        is_theirs = author.may_own(status) and author.is_older_than(status)
+        if is_theirs and (content is None or content.fullmatch(os.read(fd, _LOG_HEAD_BYTES))):
+            folder.remove(name)
+    fs.close(fd)

@@ -1,0 +1,67 @@
+"""What was read of the files that JIT compilers write: saved as it is read, and given back."""
+
+from collections.abc import Callable
+
+from ebpfprof.events import NO_FILE, FilePiece, JitFiles
+
+_MAX_RUNS = 64
+
+
+class WitnessedJitFiles:
+    def __init__(self, files: JitFiles) -> None:
+        self.witness: Callable[[int, str, int, FilePiece], None] | None = None
+        self._files = files
+
+    def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
+        piece = self._files.read(pid, path, offset, size)
+        if self.witness:
+            self.witness(pid, path, offset, piece)
+        return piece
+
+    def ask_dotnet(self, pid: int) -> None:
+        self._files.ask_dotnet(pid)
+
+    def release(self, pid: int) -> None:
+        self._files.release(pid)
+
+
+class _SavedFile:
+    def __init__(self) -> None:
+        self.time = 0
+        self.size = NO_FILE
+        self.runs: list[tuple[int, bytearray]] = []  # by their offsets; the latest is first
+
+    def add(self, offset: int, piece: FilePiece) -> None:
+        self.time, self.size = piece.time, piece.size
+        for start, content in self.runs:
+            if start <= offset <= start + len(content):
+                content[offset - start : offset - start + len(piece.data)] = piece.data
+                return
+        self.runs = [(offset, bytearray(piece.data)), *self.runs[:_MAX_RUNS]]
+
+    def read(self, offset: int, size: int) -> FilePiece:
+        end = min(offset + size, self.size)
+        for start, content in self.runs:
+            if start <= offset < min(start + len(content), end):
+                return FilePiece(self.time, self.size, bytes(content[offset - start : end - start]))
+        return FilePiece(self.time, self.size, b"")
+
+
+class SavedJitFiles:
+    """The latest that is known of each file, so a later release may ask in other pieces."""
+
+    def __init__(self) -> None:
+        self._files: dict[int, dict[str, _SavedFile]] = {}
+
+    def add(self, pid: int, path: str, offset: int, piece: FilePiece) -> None:
+        self._files.setdefault(pid, {}).setdefault(path, _SavedFile()).add(offset, piece)
+
+    def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
+        file = self._files.get(pid, {}).get(path)
+        return file.read(offset, size) if file else FilePiece(0, NO_FILE, b"")
+
+    def ask_dotnet(self, pid: int) -> None:
+        """What came of it is in the capture."""
+
+    def release(self, pid: int) -> None:
+        self._files.pop(pid, None)

@@ -1,0 +1,61 @@
+""".NET: compiled and precompiled methods and stubs, from the runtime's own jitdump or perf map."""
+
+from collections.abc import Callable
+from typing import Final
+
+from ebpfprof.arch.descriptor import Arch, ReadCode
+from ebpfprof.arch.x86_64 import X86_64
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import Mapping
+from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.dotnet.frames import layout_at
+from ebpfprof.runtimes.dotnet.names import plain_name
+from ebpfprof.runtimes.host import Attach, Host
+from ebpfprof.runtimes.jit.dialect import Dialect
+from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_of
+from ebpfprof.runtimes.jit.runtime import JitRuntime
+from ebpfprof.runtimes.jit.table import Code
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.rule import Rule, ending_rule
+
+_METHOD: Final = "dotnet"
+
+
+def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
+    return _attach if image.elf and image.elf.machine == X86_64.elf_machine else None
+
+
+def _attach(host: Host, pid: int, mapping: Mapping) -> JitRuntime:
+    runtime = JitRuntime(host, pid, _CoreClr())
+    runtime.open_files(mapping.origin.time)
+    return runtime
+
+
+class _CoreClr(Dialect):
+    path = "[dotnet]"
+    advice = (
+        ".NET frames lack names and may hide callers: start it with DOTNET_PerfMapEnabled=1 and "
+        "DOTNET_PerfMapStubGranularity=2, or add --ask-dotnet, which has crashed some processes."
+    )
+    is_dotnet = True
+
+    def function(self, name: str) -> Function:
+        plain = plain_name(name)
+        return Function(plain, plain)
+
+    def line(self, function: Function, code: Code, offset: int) -> Line:
+        return Line(function, 0)
+
+    def rule(self, arch: Arch, code: Code, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+        if code.name.startswith(b"stub") and b"::" not in code.name:
+            return self.nameless_rule(arch, pc, is_interrupted, read)
+        if not read(code.start, 1):  # a map has no copy, and the process is gone
+            return rule_of(_METHOD, None)
+        layout = layout_at(read, code.start, code.end, pc, is_interrupted)
+        return rule_of(_METHOD, layout) if layout else ending_rule(Outcome.CODE_UNCLEAR)
+
+    def nameless_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+        return rule_of(_METHOD, Lookahead(read).layout_at(pc) if is_interrupted else None)
+
+    def has_code_in(self, image: Image) -> bool:
+        return super().has_code_in(image) or image.path.endswith(".dll")

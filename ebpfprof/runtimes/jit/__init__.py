@@ -1,0 +1,17 @@
+"""Any JIT compiler that writes a perf map or a jitdump. Node and .NET are dialects of this."""
+
+from collections.abc import Callable
+
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import Mapping
+from ebpfprof.runtimes.host import Attach, Host
+from ebpfprof.runtimes.jit.dialect import Dialect
+from ebpfprof.runtimes.jit.runtime import JitRuntime
+
+
+def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
+    return None if image.elf else _attach
+
+
+def _attach(host: Host, pid: int, mapping: Mapping) -> JitRuntime | None:
+    return JitRuntime(host, pid, Dialect()) if host.jit_files else None

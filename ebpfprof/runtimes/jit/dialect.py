@@ -1,0 +1,97 @@
+"""What one compiler's names mean, and how its frames are laid out. This one assumes the least."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+
+from ebpfprof.arch.descriptor import Arch, ReadCode
+from ebpfprof.arch.instructions.effects import Decoder
+from ebpfprof.binary.eh_frame import LooseEhFrame
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.process.images import Image
+from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.jit.jitdump import source_of
+from ebpfprof.runtimes.jit.table import Code
+from ebpfprof.unwind.dwarf import DwarfMethod
+from ebpfprof.unwind.fp import frame_pointer_rule
+from ebpfprof.unwind.outcome import UnwindError
+from ebpfprof.unwind.rule import Rule, guessed_rule
+from ebpfprof.unwind.runtime import Cursor
+from ebpfprof.unwind.sites import Site
+
+
+class Dialect:
+    path = "[jit]"
+    advice = ""  # for when there is no file; with it, all code outside ELF files is this one's
+    dump_is_late = False  # so that the map is believed first
+    is_dotnet = False
+
+    def function(self, name: str) -> Function:
+        return Function(name, name)
+
+    def line(self, function: Function, code: Code, offset: int) -> Line:
+        file, number = source_of(code, offset)
+        return Line(function._replace(file=text(file)), number)
+
+    def rule(self, arch: Arch, code: Code, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+        return (
+            _by_table(arch, code, pc if is_interrupted else pc - 1)
+            or _by_instructions(arch, code, pc, is_interrupted, read)
+            or self.nameless_rule(arch, pc, False, read)
+        )
+
+    def nameless_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+        return frame_pointer_rule(arch, pc & arch.instruction_set_mask)
+
+    def has_code_in(self, image: Image) -> bool:
+        """Of an image that is no ELF file."""
+        return not image.is_unreadable or image.path.startswith("/memfd:")
+
+    def site_in_elf(self, cursor: Cursor, look_up: Callable[[Cursor], Site | None]) -> Site | None:
+        return None
+
+
+def text(name: bytes) -> str:
+    return name.decode(errors="backslashreplace")
+
+
+@cache
+def decoder_for(arch: Arch) -> Decoder | None:
+    try:
+        instructions = import_module(f"ebpfprof.arch.instructions.{arch.decoder_module}")
+    except ImportError:  # capstone has no build for every CPU
+        return None
+    decoder: Decoder = instructions.decoder(arch.word_size)
+    return decoder
+
+
+def _by_table(arch: Arch, code: Code, address: int) -> Rule | None:
+    """The table is written as if it lay behind the code, but few get that distance right."""
+    if not code.unwinding:
+        return None
+    table = LooseEhFrame(code.unwinding, code.end + (code.start - code.end) % 8, arch.word_size)
+    try:
+        entries = list(table.entries())
+        if len(entries) == 1 and (fde := entries[0]):
+            address += fde.start - code.start
+        fde = table.find(address)
+        return DwarfMethod(arch).rule_in(fde, address) if fde else None
+    except (BadFileError, UnwindError):
+        return None
+
+
+def _by_instructions(
+    arch: Arch, code: Code, pc: int, is_interrupted: bool, read: ReadCode
+) -> Rule | None:
+    if (decoder := decoder_for(arch)) is None:
+        return None
+    from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415 - Node and .NET need none
+
+    start = code.start | pc & arch.instruction_set_mask
+
+    def read_within(address: int, size: int) -> bytes:
+        return read(address, min(size, code.end - address)) if code.start <= address else b""
+
+    analyzer = FrameAnalyzer(decoder, read_within, lambda at: start if at < code.end else None)
+    layout = analyzer.layout_at(pc, is_interrupted)
+    return guessed_rule("jit", layout, arch) if layout and not layout.is_root else None

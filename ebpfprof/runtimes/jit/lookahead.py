@@ -1,0 +1,141 @@
+"""Finds an interrupted function's return address on x86_64, by following its instructions.
+
+It serves code that keeps RBP for frame records and follows no other convention: a leaf may have
+no frame, or hold its return address in a register while it moves arguments about.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Final
+
+from ebpfprof.arch.descriptor import FrameLayout, ReadCode
+from ebpfprof.arch.instructions.effects import (
+    CALLS,
+    EXITS,
+    OTHER,
+    ZERO,
+    Assign,
+    Effect,
+    Flow,
+    Instruction,
+    Load,
+    Store,
+)
+from ebpfprof.arch.x86_64 import RBP, RIP, RSP, X86_64
+from ebpfprof.runtimes.jit.dialect import decoder_for
+from ebpfprof.unwind.rule import Rule, guessed_rule
+
+FRAME_RECORD: Final = X86_64.frame_records[0][0]
+
+_MAX_STEPS: Final = 300
+_BLOCK_BYTES: Final = 256
+_JUMP_BY_RCX: Final = b"\xff\xe1"  # V8's way on to the next handler or builtin, and never a switch
+
+# An origin and an offset. The origin is a register as it was at the PC, the address of the word
+# that was loaded, or None.
+Value = tuple[object, int]
+Decode = Callable[[int], Instruction | None]
+
+
+class _Path:
+    def __init__(self, registers: dict[int, Value], memory: dict[Value, Value]) -> None:
+        self.registers = registers
+        self.memory = memory
+
+    def value(self, register: int, offset: int = 0) -> Value:
+        is_followed = register not in (OTHER, ZERO)
+        origin, known = self.registers.get(register) or (register if is_followed else None, 0)
+        return origin, known + offset
+
+    def load(self, register: int, offset: int) -> Value:
+        address = self.value(register, offset)
+        return self.memory.get(address) or (address, 0)
+
+    def apply(self, effect: Effect) -> None:
+        if isinstance(effect, Store):
+            self.memory[self.value(effect.base, effect.offset)] = self.value(effect.source)
+        elif isinstance(effect, Load):
+            self.registers[effect.target] = self.load(effect.base, effect.offset)
+        elif isinstance(effect, Assign):
+            self.registers[effect.target] = self.value(effect.source, effect.offset)
+        else:
+            self.registers[effect.target] = None, 0
+
+    def without_frame(self) -> FrameLayout | None:
+        return _layout(self.load(RSP, 0), self.value(RBP))
+
+    def with_frame(self) -> FrameLayout | None:
+        return _layout(self.load(RBP, 8), self.load(RBP, 0))
+
+
+class Lookahead:
+    """It remembers what it has read, so it is for code that does not change meanwhile."""
+
+    def __init__(self, read: ReadCode) -> None:
+        self._read_block = lru_cache(64)(read)
+        self._decode: Decode = lambda address: None
+        if decoder := decoder_for(X86_64):
+            self._decode = lru_cache(8192)(partial(decoder.decode, self._read))
+
+    def layout_at(self, pc: int) -> FrameLayout | None:
+        waiting, seen = [(pc, _Path({}, {}))], set[int]()
+        doubtful: FrameLayout | None = None
+        while waiting and len(seen) < _MAX_STEPS:
+            address, path = waiting.pop()
+            instruction = None if address in seen else self._decode(address)
+            seen.add(address)
+            if instruction is None or instruction.flow is Flow.TRAP:
+                continue
+            if instruction.flow in CALLS:
+                return path.with_frame()
+            if instruction.flow in EXITS:
+                return path.without_frame()
+            if instruction.flow is Flow.COMPUTED_JUMP:
+                if self._read(address, 2) == _JUMP_BY_RCX:
+                    return path.without_frame()
+                doubtful = doubtful or path.without_frame()
+                continue
+            frame_pointer = path.value(RBP)
+            for effect in instruction.effects:
+                path.apply(effect)
+            if path.value(RBP) != frame_pointer:
+                is_made = path.value(RBP)[0] == path.value(RSP)[0]
+                return path.with_frame() if is_made else path.without_frame()
+            if instruction.flow is not Flow.JUMP:
+                waiting.append((instruction.end, path))
+                continue
+            waiting.append((instruction.targets[0], path))
+            if instruction.bypass is not None:
+                waiting.append((instruction.bypass, _Path({**path.registers}, {**path.memory})))
+        return None if waiting else doubtful
+
+    def _read(self, address: int, size: int) -> bytes:
+        skipped = address % _BLOCK_BYTES
+        code = self._read_block(address - skipped, _BLOCK_BYTES)[skipped:]
+        if len(code) < size:
+            code += self._read_block(address - skipped + _BLOCK_BYTES, _BLOCK_BYTES)
+        return code[:size]
+
+
+@lru_cache(1024)
+def rule_of(method: str, layout: FrameLayout | None) -> Rule:
+    """Where nothing is known, the frame record is the best guess."""
+    rule = guessed_rule(method, layout or FRAME_RECORD, X86_64)
+    rule.is_frame_record = layout in (None, FRAME_RECORD)
+    return rule
+
+
+def _layout(return_address: Value, frame_pointer: Value) -> FrameLayout | None:
+    origin, is_kept = return_address[0], frame_pointer == (RBP, 0)
+    if return_address[1] or frame_pointer[1]:
+        return None
+    if isinstance(origin, int):
+        return FrameLayout(RSP, 0, (), return_register=origin) if is_kept else None
+    if not isinstance(origin, tuple) or origin[0] not in (RSP, RBP):
+        return None
+    base, size, slot = origin[0], origin[1] + 8, frame_pointer[0]
+    if is_kept:
+        return FrameLayout(base, size, ((RIP, -8),))
+    if isinstance(slot, tuple) and slot[0] == base:
+        return FrameLayout(base, size, ((RBP, slot[1] - size), (RIP, -8)))
+    return None

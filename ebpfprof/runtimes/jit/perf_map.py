@@ -1,0 +1,43 @@
+"""perf-PID.map: a line of start, size and name for each function, and no times."""
+
+import re
+from typing import Final
+
+from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.jit.listing import Listing
+from ebpfprof.runtimes.jit.table import Code
+
+MAX_BACKLOG_BYTES: Final = 64 << 20
+MAX_NAME_BYTES: Final = 4096
+
+_MAX_LINE_BYTES: Final = 1 << 20
+_NUMBER: Final = rb"(?:0[xX])?([0-9a-fA-F]{1,16})[ \t]+"
+_LINE: Final = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*" + _NUMBER * 2 + rb"(.+)", re.MULTILINE)
+
+
+class PerfMap(Listing):
+    def __init__(self, host: Host, pid: int, path: str) -> None:
+        super().__init__(host, pid, path)
+        self._is_within_line = False
+
+    def finish(self) -> None:
+        super().finish()
+        self._parse(self._unparsed + b"\n", self._offset)
+        self.growths += 1
+
+    def _can_reach(self, end: int) -> bool:
+        if end - self._offset <= MAX_BACKLOG_BYTES + _MAX_LINE_BYTES:
+            return True
+        self._host.note(f"Only the last {MAX_BACKLOG_BYTES >> 20} MiB of a perf map were read.")
+        self._go_to(end - MAX_BACKLOG_BYTES)
+        self._is_within_line = True
+        return False
+
+    def _parse(self, data: bytes, position: int) -> int:
+        first = data.find(b"\n") + 1 if self._is_within_line and position else 0
+        end = data.rfind(b"\n") + 1
+        for start, size, name in _LINE.findall(data, first, end):
+            self.table.add(Code(int(start, 16), int(size, 16), name[:MAX_NAME_BYTES].rstrip()))
+        is_endless = len(data) - end > _MAX_LINE_BYTES
+        self._is_within_line = is_endless or (self._is_within_line and not end and position > 0)
+        return len(data) if is_endless else end

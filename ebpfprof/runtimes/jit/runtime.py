@@ -1,0 +1,155 @@
+"""Frames in one process's JIT code."""
+
+import os
+from functools import partial
+from typing import Final
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.events import Mapped
+from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.jit.dialect import Dialect, text
+from ebpfprof.runtimes.jit.sources import Sources
+from ebpfprof.runtimes.jit.table import Code
+from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.runtime import Cursor, Runtime
+from ebpfprof.unwind.sites import Site
+
+_MAX_AWAITED: Final = 16384
+_MAX_SITES: Final = 100_000
+_RENAMING_INTERVAL_NS: Final = 100_000_000
+_ASKING_INTERVAL_NS: Final = 100_000_000
+
+
+class JitRuntime(Runtime):
+    def __init__(
+        self, host: Host, pid: int, dialect: Dialect, parent: "JitRuntime | None" = None
+    ) -> None:
+        self._host = host
+        self._pid = pid
+        self._dialect = dialect
+        self._claims_all: bool = bool(dialect.advice)
+        legacy = parent._sources.legacy() if parent else []
+        self._sources: Sources = Sources(host, pid, dialect.dump_is_late, legacy)
+        for mapped in [] if parent else host.mappings_of(pid):
+            self._sources.follow(mapped)
+        self._rule: Rule | None = None  # for the site at hand, if not its own
+        self._sampled: list[dict[int, Site]] = []
+        self._site_count = 0
+        # Many compilers buffer what they write. These wait for their names, by address.
+        self._awaited: dict[int, tuple[Site, int]] = {}
+        self._growths = 0
+        self._renaming_due = 0
+        self._asking_due = 0
+
+    def open_files(self, time: int) -> None:
+        """While the process is there."""
+        self._sources.find(0, time)
+        self._ask_for_files(time)
+
+    def site_at(self, cursor: Cursor) -> Site | None:
+        self._rule = None
+        if cursor.sites.image.elf is None:
+            return self._named_site(cursor) or self._nameless_site(cursor)
+        return self._dialect.site_in_elf(cursor, self._named_site) if self._claims_all else None
+
+    def rule_for(self, site: Site, cursor: Cursor) -> Rule:
+        return self._rule or site.rule
+
+    def follow(self, mapped: Mapped) -> None:
+        self._sources.follow(mapped)
+
+    def forked(self, pid: int) -> Runtime | None:
+        return JitRuntime(self._host, pid, self._dialect, self)
+
+    def close(self) -> None:
+        if self._awaited:
+            self._sources.finish()
+            self._name_the_awaited()
+        self._sources.close()
+
+    def _named_site(self, cursor: Cursor) -> Site | None:
+        time = cursor.sample.time
+        address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
+        code = self._sources.find(address, time)
+        if self._awaited and time >= self._renaming_due:
+            self._renaming_due = time + _RENAMING_INTERVAL_NS
+            self._name_the_awaited()
+        if code is None:
+            return None
+        if code.sites is None:
+            code.sites = {}
+        key = address if cursor.is_interrupted else -address
+        site = code.sites.get(key)
+        if site is None:
+            site = self._make_site(code, address, cursor)
+            self._keep(code.sites, key, site)
+        return site
+
+    def _make_site(self, code: Code, address: int, cursor: Cursor) -> Site:
+        arch, read = BY_ELF_MACHINE[cursor.sample.machine], partial(self._instructions, code)
+        rule = self._dialect.rule(arch, code, cursor.pc, cursor.is_interrupted, read)
+        described = self._sources.with_lines(code, cursor.sample.time)
+        return self._host.site(self._dialect.path, [self._line(described, address)], rule)
+
+    def _keep(self, sites: dict[int, Site], key: int, site: Site) -> None:
+        if self._site_count == _MAX_SITES:
+            while self._sampled:
+                self._sampled.pop().clear()
+            self._site_count = 0
+        if not sites:
+            self._sampled.append(sites)
+        sites[key] = site
+        self._site_count += 1
+
+    def _line(self, code: Code, address: int) -> Line:
+        function = code.function = code.function or self._dialect.function(text(code.name))
+        return self._dialect.line(function, code, address - code.start)
+
+    def _instructions(self, code: Code, address: int, size: int) -> bytes:
+        """A dump's copy is of the right moment, and outlives the process."""
+        copy = self._sources.instructions(code, address - code.start, size)
+        return copy or self._memory(address, size)
+
+    def _memory(self, address: int, size: int) -> bytes:
+        return self._host.read(self._pid, address, size)
+
+    def _nameless_site(self, cursor: Cursor) -> Site | None:
+        has_files, image = self._sources.exist(), cursor.sites.image
+        if not ((has_files or self._claims_all) and self._dialect.has_code_in(image)):
+            return None
+        arch, pc = BY_ELF_MACHINE[cursor.sample.machine], cursor.pc
+        rule = self._rule = self._dialect.nameless_rule(
+            arch, pc, cursor.is_interrupted, self._memory
+        )
+        if not has_files:
+            self._ask_for_files(cursor.sample.time)
+            self._host.note(self._dialect.advice)
+            return cursor.native_site()
+        address = pc if cursor.is_interrupted else pc - 1
+        if address not in self._awaited:
+            if len(self._awaited) == _MAX_AWAITED:
+                self._awaited.clear()
+            line = Line(Function(os.path.basename(image.path), ""), 0)
+            site = self._host.site(self._dialect.path, [line], rule)
+            site.is_provisional = True
+            self._awaited[address] = site, cursor.sample.time
+        return self._awaited[address][0]
+
+    def _name_the_awaited(self) -> None:
+        growths = self._sources.growths()
+        if growths == self._growths:
+            return
+        self._growths = growths
+        for address, (site, time) in list(self._awaited.items()):
+            if code := self._sources.find_known(address, time):
+                lines = [self._line(code, address)]
+                site.location = self._host.site(self._dialect.path, lines, site.rule).location
+                del self._awaited[address]
+
+    def _ask_for_files(self, time: int) -> None:
+        files = self._host.jit_files
+        if files and self._dialect.is_dotnet and time >= self._asking_due:
+            self._asking_due = time + _ASKING_INTERVAL_NS
+            if not self._sources.exist():
+                files.ask_dotnet(self._pid)

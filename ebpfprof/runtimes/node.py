@@ -1,0 +1,149 @@
+"""Node: V8's names, its frames, and its builtins, which lie in the ELF file without any table."""
+
+import os
+import re
+from array import array
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Final
+
+from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
+from ebpfprof.arch.x86_64 import RIP, RSP, X86_64
+from ebpfprof.binary.eh_frame import EhFrame
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import Mapping
+from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.host import Attach, Host
+from ebpfprof.runtimes.jit.dialect import Dialect, text
+from ebpfprof.runtimes.jit.jitdump import source_of
+from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_of
+from ebpfprof.runtimes.jit.runtime import JitRuntime
+from ebpfprof.runtimes.jit.table import Code
+from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.runtime import Cursor
+from ebpfprof.unwind.sites import Site
+
+_METHOD: Final = "node"
+_LEAST_BUILTINS_BYTES: Final = 512 << 10
+_LINE_TABLE_BIAS: Final = 0x40  # V8 counts from the head of the ELF file that perf would make
+_NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
+
+# A kind, the tier's mark, and a name. The name may hold spaces, as in `get size`, and so may the path.
+_SCRIPTED: Final = re.compile(
+    r"(?:JS|Eval|Script|Function|LazyCompile|InterpretedFunction):(?:[~^]|[*+]'?)?"
+    r"(?:(.*?) (/.*|[a-z][\w+.-]*:.*)|(.*) (.*)):(\d{1,9}):\d+",
+    re.DOTALL,
+)
+_WASM: Final = re.compile(r"(?:JS|Function):(.*?)(?:-\d+)?-(?:liftoff|turbofan)")
+_REGEXP: Final = re.compile(r"RegExp(?::|\.[<>] src: ')(.*?)(?:' flags: '\w*')?", re.DOTALL)
+
+# A function that the compilers make has its frame, except near these.
+_EDGE_BYTES: Final = 48
+_ENTERS: Final = b"\x55\x48\x89\xe5"  # push rbp; mov rbp, rsp
+_LEAVES: Final = b"\x48\x8b\xe5\x5d"  # mov rsp, rbp; pop rbp
+# Baseline code has a builtin make its frame: mov ebx, SIZE; mov r12, BYTECODE; call
+_BASELINE_PROLOGUE: Final = re.compile(rb"\xbb....\x49\xbc.{8}", re.DOTALL)
+
+
+def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
+    tables = image.tables
+    if tables is None or tables.elf.machine != X86_64.elf_machine or tables.eh_frame is None:
+        return None
+    builtins = _widest_gap(tables.eh_frame)
+    if len(builtins) < _LEAST_BUILTINS_BYTES:
+        return None
+    return partial(_attach, _V8(image, builtins))
+
+
+def _attach(dialect: "_V8", host: Host, pid: int, mapping: Mapping) -> JitRuntime:
+    runtime = JitRuntime(host, pid, dialect)
+    runtime.open_files(mapping.origin.time)
+    return runtime
+
+
+def _widest_gap(table: EhFrame) -> range:
+    """The link addresses of the builtins. Distributions strip the symbols that would tell."""
+    index = table.index()
+    starts = array("i", index.rows)[::2]
+    if len(starts) < 2:
+        return range(0)
+    width, start = max(zip(map(int.__sub__, starts[1:], starts), starts, strict=False))
+    before = table.find(index.function_base + start)
+    return range(before.end, index.function_base + start + width) if before else range(0)
+
+
+class _V8(Dialect):
+    path = "[node]"
+    advice = (
+        "JavaScript frames lack names: start Node with "
+        "NODE_OPTIONS='--perf-basic-prof --interpreted-frames-native-stack'."
+    )
+    dump_is_late = True  # by up to 2 MiB
+
+    def __init__(self, image: Image, builtins: range) -> None:
+        self._image = image
+        self._builtins = builtins
+        self._has_symbols = image.elf is not None and image.elf.section(".symtab") is not None
+
+    def function(self, name: str) -> Function:
+        if match := _SCRIPTED.fullmatch(name):
+            plain, file = match[1] or match[3] or "(anonymous)", match[2] or match[4]
+            if file.startswith("file:///"):
+                from urllib.parse import unquote  # noqa: PLC0415 - only for ES modules
+
+                file = unquote(file.removeprefix("file://"))
+            return Function(plain, plain, file, int(match[5]))
+        kind, _, rest = name.partition(":")
+        if match := _WASM.fullmatch(name):
+            name = match[1]
+        elif match := _REGEXP.fullmatch(name):
+            name = f"RegExp: {match[1]}"
+        elif kind == "Builtin":  # as its symbol reads
+            name = f"Builtins_{rest}"
+        elif kind == "BytecodeHandler":
+            name = f"Builtins_{rest.replace('.', '')}Handler"
+        return Function(name, name)
+
+    def line(self, function: Function, code: Code, offset: int) -> Line:
+        file, number = source_of(code, offset + _LINE_TABLE_BIAS)
+        is_own = number and os.path.basename(text(file)) == os.path.basename(function.file)
+        return Line(function, number if is_own else function.start_line)
+
+    def rule(self, arch: Arch, code: Code, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+        if not is_interrupted:
+            return rule_of(_METHOD, None)
+        if pc - code.start < _EDGE_BYTES:
+            prologue = _BASELINE_PROLOGUE.match(read(code.start, _EDGE_BYTES))
+            if prologue and pc - code.start <= prologue.end():
+                return rule_of(_METHOD, _NO_FRAME)
+        elif not code.name.startswith((b"Builtin:", b"BytecodeHandler:")):
+            return self.nameless_rule(arch, pc, True, read)
+        return rule_of(_METHOD, Lookahead(read).layout_at(pc))
+
+    def nameless_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+        around = read(pc - _EDGE_BYTES, 2 * _EDGE_BYTES) if is_interrupted else b""
+        if _LEAVES in around[:_EDGE_BYTES] or _ENTERS in around[_EDGE_BYTES - 1 :]:
+            return rule_of(_METHOD, Lookahead(read).layout_at(pc))
+        return rule_of(_METHOD, None)
+
+    def site_in_elf(self, cursor: Cursor, look_up: Callable[[Cursor], Site | None]) -> Site | None:
+        image = cursor.sites.image
+        if image.path != self._image.path:
+            return None
+        if image is not self._image:  # it has been closed, and opened again
+            self._image = image
+            vars(self).pop("_lookahead", None)
+        if image.address_of(cursor.offset) not in self._builtins:
+            return None
+        named = None if self._has_symbols else look_up(cursor)
+        return named or cursor.sites.ruled_by(
+            self._builtin_rule, cursor.offset, cursor.is_interrupted
+        )
+
+    def _builtin_rule(self, address: int, is_interrupted: bool) -> Rule:
+        return rule_of(_METHOD, self._lookahead.layout_at(address) if is_interrupted else None)
+
+    @cached_property
+    def _lookahead(self) -> Lookahead:
+        elf = self._image.elf
+        return Lookahead(elf.read_at if elf else lambda address, size: b"")

@@ -1,0 +1,66 @@
+// Chain ACTION AMOUNT MILLISECONDS: a known chain, through native code and back.
+using System;
+using System.Diagnostics;
+using System.Runtime.CompilerServices;
+using System.Runtime.InteropServices;
+
+namespace Known;
+
+unsafe static class Native
+{
+    [DllImport("native")] public static extern long native_spin(long count);
+    [DllImport("native")] public static extern long native_nap(long microseconds);
+    [DllImport("native")] public static extern long native_allocate(long size);
+    [DllImport("native")] public static extern long native_call(delegate* unmanaged<long, long> callback, long count);
+}
+
+static class Box<T>
+{
+    [MethodImpl(MethodImplOptions.NoInlining | MethodImplOptions.AggressiveOptimization)]
+    public static long Pass(long amount) => Chain.Middle(amount) + 1;
+}
+
+unsafe static class Chain
+{
+    const MethodImplOptions Optimized = MethodImplOptions.NoInlining | MethodImplOptions.AggressiveOptimization;
+    static string action;
+
+    [MethodImpl(Optimized)]
+    static long Leaf(long a) => a * a / (a % 7 + 1);
+
+    [MethodImpl(Optimized)]
+    static long Frameless(long a) => Leaf(a) + 1;
+
+    [MethodImpl(Optimized)]
+    static long Compute(long count)
+    {
+        long sum = 0;
+        while (count-- > 0) sum += Frameless(count);
+        return sum;
+    }
+
+    [UnmanagedCallersOnly]
+    static long Inner(long amount) => 1 + action switch
+    {
+        "spin" => Native.native_spin(amount),
+        "nap" => Native.native_nap(amount),
+        "allocate" => Native.native_allocate(amount),
+        _ => Compute(amount),
+    };
+
+    [MethodImpl(Optimized)]
+    public static long Middle(long amount) => Native.native_call(&Inner, amount) + 1;
+
+    static void Main(string[] arguments)
+    {
+        action = arguments[0];
+        TimeSpan Used() => Process.GetCurrentProcess().TotalProcessorTime;
+        var end = Used() + TimeSpan.FromMilliseconds(long.Parse(arguments[2]));
+        Console.WriteLine("ready");
+        // ForEach is precompiled.
+        while (Used() < end) Array.ForEach(new[] { arguments[1] }, Outer);
+    }
+
+    [MethodImpl(Optimized)]
+    static void Outer(string amount) => GC.KeepAlive(Box<int>.Pass(long.Parse(amount)));
+}
