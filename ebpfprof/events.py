@@ -173,6 +173,7 @@ class FilePiece(NamedTuple):
     time: int  # on the samples' clock; all that was written before it is in the file
     size: int  # of the whole file, or NO_FILE
     data: bytes
+    written_at: int = 0  # when the file last changed
 
 
 class JitFiles(Protocol):

@@ -1,5 +1,6 @@
 import signal
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -22,7 +23,7 @@ def build(tmp_path_factory):
 
     @cache
     def compiled(source, *flags, compiler=None):
-        output = tmp_path_factory.mktemp("program") / source.partition(".")[0]
+        output = tmp_path_factory.mktemp("program") / Path(source).stem
         return compile_program(source, output, *flags, compiler=compiler)
 
     return compiled

@@ -10,11 +10,13 @@ from typing import Final
 from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
 from ebpfprof.arch.x86_64 import RIP, RSP, X86_64
 from ebpfprof.binary.eh_frame import EhFrame
+from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.symtab import find_symbols
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.host import Attach, Host
-from ebpfprof.runtimes.jit.dialect import Dialect, text
+from ebpfprof.runtimes.jit.dialect import Dialect, note_on_version, text
 from ebpfprof.runtimes.jit.jitdump import source_of
 from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_of
 from ebpfprof.runtimes.jit.runtime import JitRuntime
@@ -24,11 +26,13 @@ from ebpfprof.unwind.runtime import Cursor
 from ebpfprof.unwind.sites import Site
 
 _METHOD: Final = "node"
+_KNOWN_VERSIONS: Final = range(10, 15)  # of V8, in Node 18 to 26
+_VERSION_SYMBOL: Final = "_ZN2v88internal7Version6major_E"
 _LEAST_BUILTINS_BYTES: Final = 512 << 10
 _LINE_TABLE_BIAS: Final = 0x40  # V8 counts from the head of the ELF file that perf would make
 _NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
 
-# A kind, the tier's mark, and a name. The name may hold spaces, as in `get size`, and so may the path.
+# A kind, the mark of the tier, a name and a path. Both may hold spaces, as `get size` does.
 _SCRIPTED: Final = re.compile(
     r"(?:JS|Eval|Script|Function|LazyCompile|InterpretedFunction):(?:[~^]|[*+]'?)?"
     r"(?:(.*?) (/.*|[a-z][\w+.-]*:.*)|(.*) (.*)):(\d{1,9}):\d+",
@@ -50,7 +54,11 @@ def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
     if tables is None or tables.elf.machine != X86_64.elf_machine or tables.eh_frame is None:
         return None
     builtins = _widest_gap(tables.eh_frame)
-    if len(builtins) < _LEAST_BUILTINS_BYTES:
+    if len(builtins) < _LEAST_BUILTINS_BYTES:  # as in a program that only loads libnode
+        return None
+    version = _version_of(tables.elf)
+    if version not in _KNOWN_VERSIONS:
+        note(note_on_version(image.path, f"Node with V8 {version or 'of no stated version'}"))
         return None
     return partial(_attach, _V8(image, builtins))
 
@@ -59,6 +67,11 @@ def _attach(dialect: "_V8", host: Host, pid: int, mapping: Mapping) -> JitRuntim
     runtime = JitRuntime(host, pid, dialect)
     runtime.open_files(mapping.origin.time)
     return runtime
+
+
+def _version_of(elf: Elf) -> int:
+    found = find_symbols(elf, [_VERSION_SYMBOL]).get(_VERSION_SYMBOL)
+    return int.from_bytes(elf.read_at(found[0], 4), "little") if found else 0
 
 
 def _widest_gap(table: EhFrame) -> range:

@@ -34,10 +34,26 @@ def _embeds_cpython(image: Image) -> bool:
     )
 
 
+def _exports(name: bytes) -> Callable[[Image], bool]:
+    """For a program that has its runtime built in, under a name of its own."""
+
+    def is_in(image: Image) -> bool:
+        elf = image.elf
+        if elf is None or elf.section(".interp") is None:
+            return False
+        return name + b"\0" in dynamic_strings(elf)
+
+    return is_in
+
+
 # A process's runtimes are asked about a frame in this order.
 SIGNS: tuple[Sign, ...] = (
-    Sign("dotnet", re.compile(r"/libcoreclr\.so$")),
-    Sign("node", re.compile(r"/(node(js)?(-?\d+)?|libnode\.so[\d.]*)$")),
+    Sign("dotnet", re.compile(r"/libcoreclr\.so$"), _exports(b"DotNetRuntimeInfo")),
+    Sign(
+        "node",
+        re.compile(r"/(node(js)?(-?\d+)?|libnode\.so[\d.]*)$"),
+        _exports(b"node_module_register"),
+    ),
     Sign(
         "cpython",
         re.compile(r"/(lib)?python[\d.]*[dmt]*(\.so[\d.]*)?$"),

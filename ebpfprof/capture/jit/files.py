@@ -46,7 +46,9 @@ class LiveJitFiles:
         with suppress(OSError):
             if fd is not None:
                 data = os.pread(fd, size, offset)
-                return FilePiece(now, os.fstat(fd).st_size, data)
+                status = os.fstat(fd)
+                written_at = status.st_mtime_ns - time.time_ns() + time.monotonic_ns()
+                return FilePiece(now, status.st_size, data, max(0, min(written_at, now)))
         return FilePiece(now, NO_FILE, b"")
 
     def ask_dotnet(self, pid: int) -> None:
@@ -79,7 +81,7 @@ class LiveJitFiles:
         if pid not in self._desks:
             author = self._authors.living(pid) or self._authors.departed(pid)
             self._desks[pid] = _Desk(author)
-            self._litter.spare(pid)
+            self._litter.meet(pid)
         return self._desks[pid]
 
     def _open(self, pid: int, path: str) -> int | None:

@@ -14,9 +14,11 @@ from ebpfprof.fs import Root
 _GRACE_S = 2  # after an exec, the next program's files have the same names
 _MAX_WAITING = 32
 _MAX_FOLDERS = 8
-_LOG_HEAD_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 16
 # With a perf map V8 also opens a log, which NODE_OPTIONS cannot send elsewhere.
 _IDLE_LOG = re.compile(rb"((v8-version|v8-platform|new|delete|heap-\w+),.*\n)*.*")
+# Any other JIT among the command's processes has its own reasons to write a map.
+_OUR_MAP = re.compile(rb"|.*? (Builtin:|stub<|\[System\.Private\.CoreLib\] ).*", re.DOTALL)
 _OWN_PROFILING = re.compile(rb"\0--(prof|log|perf)")
 
 
@@ -25,6 +27,7 @@ class Litter:
         self.jits = Jit(0)
         self._authors = authors
         self._waiting: dict[int, tuple[float, Author]] = {}
+        self._profiling: set[int] = set()  # by their own options, so the files are theirs to keep
         self._folders: dict[tuple[int, int], Root] = {}  # in which its processes have worked
 
     def add(self, pid: int, author: Author) -> None:
@@ -33,8 +36,10 @@ class Litter:
             if len(self._waiting) > _MAX_WAITING:
                 self._clear(next(iter(self._waiting)))
 
-    def spare(self, pid: int) -> None:
+    def meet(self, pid: int) -> None:
         self._waiting.pop(pid, None)
+        if self.jits and _profiles_itself(pid):
+            self._profiling.add(pid)
 
     def clear_what_is_due(self, now: float | None = None) -> None:
         now = now or time.monotonic()
@@ -47,7 +52,7 @@ class Litter:
 
     def clear_logs(self, pid: int, author: Author) -> None:
         """At once, before the command's own tools come across them."""
-        if Jit.NODE not in self.jits or _profiles_itself(pid):
+        if Jit.NODE not in self.jits or pid in self._profiling:
             return
         pattern = re.compile(rf"isolate-(0x)?[0-9a-f]+-{author.inner_pid}-v8\.log")
         for folder in self._likely_folders(author):
@@ -57,14 +62,14 @@ class Litter:
     def _clear(self, pid: int) -> None:
         author = self._waiting.pop(pid)[1]
         now = self._authors.living(pid)
-        if (now and now.start_ticks > author.start_ticks) or _profiles_itself(pid):
+        if (now and now.start_ticks > author.start_ticks) or pid in self._profiling:
+            self._profiling.discard(pid)
             return
         self.clear_logs(pid, author)
-        names = ["perf-{}.map"]
-        if Jit.DOTNET in self.jits:
-            names += ["jit-{}.dump", "perfinfo-{}.map"]
-        for name in names if author.tmp else ():
-            _remove(author.tmp, name.format(author.inner_pid), author)
+        was_ours = _remove(author.tmp, f"perf-{author.inner_pid}.map", author, _OUR_MAP)
+        if was_ours and Jit.DOTNET in self.jits:
+            for name in ("jit-{}.dump", "perfinfo-{}.map"):
+                _remove(author.tmp, name.format(author.inner_pid), author)
 
     def _likely_folders(self, author: Author) -> list[Root]:
         """One that we never saw alive has most likely worked where we or its relatives do."""
@@ -86,12 +91,15 @@ def _profiles_itself(pid: int) -> bool:
 
 def _remove(
     folder: Root | None, name: str, author: Author, content: re.Pattern[bytes] | None = None
-) -> None:
+) -> bool:
     if folder is None or (fd := folder.open_entry(name)) is None:
-        return
+        return False
+    is_removed = False
     with suppress(OSError):
         status = os.fstat(fd)
         is_theirs = author.may_own(status) and author.is_older_than(status)
-        if is_theirs and (content is None or content.fullmatch(os.read(fd, _LOG_HEAD_BYTES))):
+        if is_theirs and (content is None or content.fullmatch(os.read(fd, _HEAD_BYTES))):
             folder.remove(name)
+            is_removed = True
     fs.close(fd)
+    return is_removed

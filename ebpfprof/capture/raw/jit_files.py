@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ebpfprof.events import NO_FILE, FilePiece, JitFiles
 
 _MAX_RUNS = 64
+_NOTHING = FilePiece(0, NO_FILE, b"")
 
 
 class WitnessedJitFiles:
@@ -27,12 +28,11 @@ class WitnessedJitFiles:
 
 class _SavedFile:
     def __init__(self) -> None:
-        self.time = 0
-        self.size = NO_FILE
+        self.state = _NOTHING
         self.runs: list[tuple[int, bytearray]] = []  # by their offsets; the latest is first
 
     def add(self, offset: int, piece: FilePiece) -> None:
-        self.time, self.size = piece.time, piece.size
+        self.state = piece._replace(data=b"")
         for start, content in self.runs:
             if start <= offset <= start + len(content):
                 content[offset - start : offset - start + len(piece.data)] = piece.data
@@ -40,11 +40,11 @@ class _SavedFile:
         self.runs = [(offset, bytearray(piece.data)), *self.runs[:_MAX_RUNS]]
 
     def read(self, offset: int, size: int) -> FilePiece:
-        end = min(offset + size, self.size)
+        end = min(offset + size, self.state.size)
         for start, content in self.runs:
             if start <= offset < min(start + len(content), end):
-                return FilePiece(self.time, self.size, bytes(content[offset - start : end - start]))
-        return FilePiece(self.time, self.size, b"")
+                return self.state._replace(data=bytes(content[offset - start : end - start]))
+        return self.state
 
 
 class SavedJitFiles:
@@ -58,7 +58,7 @@ class SavedJitFiles:
 
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
         file = self._files.get(pid, {}).get(path)
-        return file.read(offset, size) if file else FilePiece(0, NO_FILE, b"")
+        return file.read(offset, size) if file else _NOTHING
 
     def ask_dotnet(self, pid: int) -> None:
         """What came of it is in the capture."""

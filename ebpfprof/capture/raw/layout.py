@@ -27,8 +27,8 @@ TASK = Struct("<qIII")  # time, pid, tid, parent
 PLACED = Struct("<qI")  # time, pid; then the path
 NOTE = Struct("<qiiiiqq")  # time, pid, tid, kind, detail, value, token; then the data
 MEMORY = Struct("<IQI")  # pid, address, size; then the bytes, unless they could not be read
-# pid, time, offset, the file's size or -1, the path's size; then the path and the bytes
-JIT_FILE = Struct("<IqQqH")
+# pid, time, last change, offset, the file's size or -1, the path's size; then path and bytes
+JIT_FILE = Struct("<IqqQqH")
 
 _CHECKED_BYTES = 64 << 10
 

@@ -149,9 +149,9 @@ class RawReader:
                 pid, address, size = layout.MEMORY.unpack_from(payload)
                 self.memory.add(pid, address, size, payload[layout.MEMORY.size :])
             case Kind.JIT_FILE:
-                pid, time, offset, size, length = layout.JIT_FILE.unpack_from(payload)
+                pid, time, changed, offset, size, length = layout.JIT_FILE.unpack_from(payload)
                 rest = payload[layout.JIT_FILE.size :]
-                piece = FilePiece(time, size, rest[length:])
+                piece = FilePiece(time, size, rest[length:], changed)
                 self.jit_files.add(pid, os.fsdecode(rest[:length]), offset, piece)
             case Kind.FACTS:
                 self._facts = layout.decode_facts(payload)

@@ -52,7 +52,9 @@ class RawWriter:
 
     def save_jit_file(self, pid: int, path: str, offset: int, piece: FilePiece) -> None:
         name = os.fsencode(path)
-        head = layout.JIT_FILE.pack(pid, piece.time, offset, piece.size, len(name))
+        head = layout.JIT_FILE.pack(
+            pid, piece.time, piece.written_at, offset, piece.size, len(name)
+        )
         self._record(Kind.JIT_FILE, head + name + piece.data)
 
     def checkpoint(self, facts: Facts) -> None:

@@ -1,17 +1,19 @@
 """.NET: compiled and precompiled methods and stubs, from the runtime's own jitdump or perf map."""
 
+import re
 from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, ReadCode
 from ebpfprof.arch.x86_64 import X86_64
+from ebpfprof.binary.elf import Elf
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.dotnet.frames import layout_at
 from ebpfprof.runtimes.dotnet.names import plain_name
 from ebpfprof.runtimes.host import Attach, Host
-from ebpfprof.runtimes.jit.dialect import Dialect
+from ebpfprof.runtimes.jit.dialect import Dialect, note_on_version
 from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_of
 from ebpfprof.runtimes.jit.runtime import JitRuntime
 from ebpfprof.runtimes.jit.table import Code
@@ -19,10 +21,25 @@ from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
 
 _METHOD: Final = "dotnet"
+_KNOWN_VERSIONS: Final = range(8, 11)
+_VERSION: Final = re.compile(rb"@\(#\)Version (\d{1,4})\.")
+_MAX_DATA_BYTES: Final = 1 << 20
 
 
 def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
-    return _attach if image.elf and image.elf.machine == X86_64.elf_machine else None
+    if image.elf is None or image.elf.machine != X86_64.elf_machine:
+        return None
+    version = _version_of(image.elf)
+    if version not in _KNOWN_VERSIONS:
+        note(note_on_version(image.path, f".NET {version or 'of no stated version'}"))
+        return None
+    return _attach
+
+
+def _version_of(elf: Elf) -> int:
+    data = elf.section(".data")
+    match = _VERSION.search(elf.read(data.offset, min(data.size, _MAX_DATA_BYTES)) if data else b"")
+    return int(match[1]) if match else 0
 
 
 def _attach(host: Host, pid: int, mapping: Mapping) -> JitRuntime:

@@ -51,6 +51,13 @@ class Dialect:
         return None
 
 
+def note_on_version(path: str, version: str) -> str:
+    return (
+        f"{path} is {version}, which this ebpfprof does not know. It shows native frames, "
+        "and compiled code only as its perf map spells it."
+    )
+
+
 def text(name: bytes) -> str:
     return name.decode(errors="backslashreplace")
 

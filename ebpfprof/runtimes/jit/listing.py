@@ -21,6 +21,7 @@ class Listing:
         self.is_closed = False
         self.growths = 0
         self.read_at = -1
+        self._written_at = 0
         self._host = host
         self._pid = pid
         self._offset = 0
@@ -30,7 +31,10 @@ class Listing:
     def find(self, address: int, time: int) -> Code | None:
         if time > self.read_at:
             self.catch_up(time)
-        return self.table.find(address, time)
+        code = self.table.find(address, time)
+        if code is not None:
+            code.sampled_at = time
+        return code
 
     def catch_up(self, time: int) -> None:
         self.table.now = self.read_at = time
@@ -58,7 +62,7 @@ class Listing:
         self.read_at = max(self.read_at, piece.time)
         if piece.size == NO_FILE:
             return False
-        self.exists = True
+        self.exists, self._written_at = True, piece.written_at
         if not piece.data.startswith(self._overlap):
             self._go_to(0)
             return True

@@ -11,6 +11,7 @@ MAX_BACKLOG_BYTES: Final = 64 << 20
 MAX_NAME_BYTES: Final = 4096
 
 _MAX_LINE_BYTES: Final = 1 << 20
+_DEAD_AFTER_NS: Final = 100_000_000
 _NUMBER: Final = rb"(?:0[xX])?([0-9a-fA-F]{1,16})[ \t]+"
 _LINE: Final = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*" + _NUMBER * 2 + rb"(.+)", re.MULTILINE)
 
@@ -37,7 +38,14 @@ class PerfMap(Listing):
         first = data.find(b"\n") + 1 if self._is_within_line and position else 0
         end = data.rfind(b"\n") + 1
         for start, size, name in _LINE.findall(data, first, end):
-            self.table.add(Code(int(start, 16), int(size, 16), name[:MAX_NAME_BYTES].rstrip()))
+            self._add(Code(int(start, 16), int(size, 16), name[:MAX_NAME_BYTES].rstrip()))
         is_endless = len(data) - end > _MAX_LINE_BYTES
         self._is_within_line = is_endless or (self._is_within_line and not end and position > 0)
         return len(data) if is_endless else end
+
+    def _add(self, code: Code) -> None:
+        """Most code is long dead when its place is taken. If not, the file's time parts the two."""
+        sampled_at = self.table.last_sampled(code.start, code.end)
+        if sampled_at and sampled_at > self.table.now - _DEAD_AFTER_NS:
+            code.born = self._written_at
+        self.table.add(code)

@@ -130,7 +130,9 @@ class JitRuntime(Runtime):
         if address not in self._awaited:
             if len(self._awaited) == _MAX_AWAITED:
                 self._awaited.clear()
-            line = Line(Function(os.path.basename(image.path), ""), 0)
+            is_assembly = image.path.endswith(".dll")
+            name = f"[unknown in {os.path.basename(image.path)}]" if is_assembly else "[unknown]"
+            line = Line(Function(name, ""), 0)
             site = self._host.site(self._dialect.path, [line], rule)
             site.is_provisional = True
             self._awaited[address] = site, cursor.sample.time

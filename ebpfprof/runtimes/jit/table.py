@@ -22,6 +22,7 @@ class Code:
         self.name = name
         self.born = born  # 0 if it is not known
         self.serial = 0
+        self.sampled_at = 0
         self.replaced: list[Code] | None = None
         # What a jitdump adds:
         self.position = -1  # of the instructions, in the file
@@ -53,6 +54,11 @@ class CodeTable:
                 break
             code = earlier
         return code if code.name else None
+
+    def last_sampled(self, start: int, end: int) -> int:
+        """Of all that lies between the two. 0 for never."""
+        first, last = bisect_right(self._ends, start), bisect_left(self._starts, end)
+        return max([code.sampled_at for code in self._codes[first:last]]) if first < last else 0
 
     def add(self, code: Code) -> None:
         start, end = code.start, code.end

@@ -1,6 +1,5 @@
 // Chain ACTION AMOUNT MILLISECONDS: a known chain, through native code and back.
 using System;
-using System.Diagnostics;
 using System.Runtime.CompilerServices;
 using System.Runtime.InteropServices;
 
@@ -8,6 +7,7 @@ namespace Known;
 
 unsafe static class Native
 {
+    [DllImport("native")] public static extern long native_cpu_ms();
     [DllImport("native")] public static extern long native_spin(long count);
     [DllImport("native")] public static extern long native_nap(long microseconds);
     [DllImport("native")] public static extern long native_allocate(long size);
@@ -54,11 +54,10 @@ unsafe static class Chain
     static void Main(string[] arguments)
     {
         action = arguments[0];
-        TimeSpan Used() => Process.GetCurrentProcess().TotalProcessorTime;
-        var end = Used() + TimeSpan.FromMilliseconds(long.Parse(arguments[2]));
+        var end = Native.native_cpu_ms() + long.Parse(arguments[2]);
         Console.WriteLine("ready");
         // ForEach is precompiled.
-        while (Used() < end) Array.ForEach(new[] { arguments[1] }, Outer);
+        while (Native.native_cpu_ms() < end) Array.ForEach(new[] { arguments[1] }, Outer);
     }
 
     [MethodImpl(Optimized)]

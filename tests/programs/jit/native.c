@@ -1,5 +1,8 @@
 /* What managed programs call: through P/Invoke, or as an addon of Node's. */
 #include "../spin.h"
+#include <time.h>
+
+long native_cpu_ms(void) { return clock() / (CLOCKS_PER_SEC / 1000); }
 
 FRAME void native_leaf(long count) { SPIN(count); }
 

@@ -1,0 +1,140 @@
+"""Real .NETs, on a chain of C# and C that is known by construction."""
+
+import re
+import shutil
+from functools import cache
+
+import pytest
+
+from support.jits import (
+    SOURCES,
+    Dotnet,
+    assert_chain,
+    assert_whole_and_named,
+    files_of,
+    in_container,
+    replayed,
+    spawn_jit,
+)
+from support.profiler import EBPFPROF, Profiler, let_spin, process_state, wait_until
+from support.runtimes import matrix
+from support.tools import run
+
+VERSIONS = matrix("8", "9", "10")
+CALLERS = (
+    "Known.Chain.Main",
+    "System.Array.ForEach",
+    "Known.Chain.Outer",
+    "Known.Box`1.Pass",
+    "Known.Chain.Middle",
+    "native_call",
+    "Known.Chain.Inner",
+)
+SPINNING = (*CALLERS, "native_spin", "native_leaf")
+COMPUTING = (*CALLERS, "Known.Chain.Compute", "Known.Chain.Frameless", "Known.Chain.Leaf")
+
+each_version = pytest.mark.parametrize("version", VERSIONS)
+
+
+def is_own(name):
+    return name.startswith(("Known.", "native_", "System."))
+
+
+@pytest.fixture(scope="session")
+def compilation(tmp_path_factory):
+    """The test program's, which is the real workload as well."""
+
+    @cache
+    def record(version):
+        dotnet, folder = Dotnet(version), tmp_path_factory.mktemp("dotnet")
+        dotnet.configure(folder / "Chain.dll")
+        with Profiler(folder, "libbpf") as profiler:
+            command = dotnet.compiler(folder / "Chain.dll", SOURCES / "Chain.cs")
+            return profiler.record("-F", 299, "--", *command)
+
+    return record
+
+
+@pytest.fixture(scope="session")
+def chain(compilation, build):
+    def command(version=VERSIONS[-1], action="spin", amount=1_000_000, ms=400):
+        folder = compilation(version).path.parent
+        if not (folder / "libnative.so").exists():
+            shutil.copy(build("jit/native.c", "-shared", "-fPIC"), folder / "libnative.so")
+        return Dotnet(version).program, folder / "Chain.dll", action, amount, ms
+
+    return command
+
+
+@each_version
+class TestEachVersion:
+    def test_the_csharp_compiler(self, compilation, version):
+        assert_whole_and_named(compilation(version))
+        assert compilation(version).through("Microsoft.CodeAnalysis.CommonCompiler.Run")
+
+    def test_the_chain_is_exact_also_in_a_replay(self, profiler, chain, version):
+        recorded = profiler.record("--raw", "raw", "--", *chain(version))
+        assert_chain(recorded, SPINNING, is_own)
+        assert not [path for path in files_of(recorded.stacks[0].labels["pid"]) if path.exists()]
+        assert replayed(profiler.folder).chains() == recorded.chains()
+
+    def test_frameless_methods_keep_their_callers(self, profiler, chain, version):
+        recorded = profiler.record("--", *chain(version, "compute"))
+        assert_chain(recorded, COMPUTING, is_own, 30)
+        assert_chain(recorded, COMPUTING[:-1], is_own, 1)
+
+    def test_a_running_one_is_asked_only_with_the_flag(self, profiler, chain, version):
+        target = spawn_jit(profiler, *chain(version, ms=600_000))
+        recorded = profiler.record_spinning(target.pid)
+        assert recorded.stderr.count("DOTNET_PerfMapEnabled=1") == 1
+        assert "--ask-dotnet" in recorded.stderr
+        assert recorded.samples("native_leaf") > 50
+        assert not [path for path in files_of(target.pid) if path.exists()]
+
+        recorded = record_asking(profiler, target)
+        assert f"Turned on the perf map of .NET process {target.pid}." in recorded.stderr
+        assert "DOTNET_PerfMapEnabled" not in recorded.stderr
+        assert_chain(recorded, SPINNING, is_own, 50)
+        assert process_state(target.pid) in "RS"
+
+
+def record_asking(profiler, target):
+    process = profiler.start_recording("--pid", target.pid, "--ask-dotnet")
+    wait_until(files_of(target.pid)[0].exists)
+    let_spin(target.pid, 300)
+    process.terminate()
+    return profiler.finish(process)
+
+
+def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
+    waits = profiler.record("--mode", "offcpu", "--", *chain(action="nap", amount=5000, ms=30))
+    allocating = ["--", *chain(action="allocate", amount=1 << 20, ms=30)]
+    heap = profiler.record("--mode", "heap", *allocating)
+    calls = tracer.record("--func", "libnative:native_allocate", *allocating)
+    for recorded, leaf in (
+        (waits, "native_nap"),
+        (heap, "native_allocate"),
+        (calls, "native_allocate"),
+    ):
+        found = {tuple(filter(is_own, stack.user)) for stack in recorded.through(leaf)}
+        assert found == {(*CALLERS, leaf)}
+
+
+def test_in_a_container_from_a_capture_alone(chain, tmp_path):
+    command = chain()
+    inside = in_container(command[1].parent, *command)
+    run(EBPFPROF, "-F", 999, "--raw", tmp_path / "raw", "--", *inside)
+    assert_chain(replayed(tmp_path), SPINNING, is_own)
+
+
+def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):
+    dotnet, (_, *arguments) = Dotnet(VERSIONS[-1]), chain()
+    shutil.copy(dotnet.program, tmp_path)
+    for part in ("host", "shared/Microsoft.NETCore.App"):
+        shutil.copytree(dotnet.home / part, tmp_path / part)
+    [library] = tmp_path.glob("shared/*/*/libcoreclr.so")
+    library.write_bytes(re.sub(rb"(?<=@\(#\)Version )\d\d", b"99", library.read_bytes()))
+    recorded = profiler.record("--jit-maps", "off", "--", tmp_path / "dotnet", *arguments)
+    assert recorded.stderr.count("is .NET 99, which this ebpfprof does not know") == 1
+    assert recorded.samples("native_spin") > 100
+    assert not recorded.through("Known.Chain.Inner")

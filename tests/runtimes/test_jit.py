@@ -1,0 +1,83 @@
+"""A JIT compiler of which nothing is known but its perf map or its jitdump."""
+
+import os
+import shutil
+
+import pytest
+
+from support.jits import assert_chain, chains, files_of, in_container, replayed, spawn_jit
+
+NOBODY = 65534
+NAMES = {"main", "first one", "second", "written in halves"}
+each_format = pytest.mark.parametrize("form", ["map", "dump"])
+
+
+@pytest.fixture(scope="session")
+def compiler(build):
+    return build("jit/compiler.c")
+
+
+def is_own(name):
+    return name in NAMES or name.startswith("in_")
+
+
+def assert_all_named(recorded, form):
+    # A map has no times but the file's own, which goes by the kernel's ticks.
+    share = 0.95 if form == "map" else 1
+    assert_chain(recorded, ("main", "first one", "in_first"), is_own, 50, share)
+    assert_chain(recorded, ("main", "second", "in_second"), is_own, 50, 1)
+    assert_chain(recorded, ("main", "second", "in_child"), is_own, 30, 1)
+    halved = chains(recorded, "in_halved", is_own)
+    assert halved["complete", "main", "written in halves", "in_halved"] >= 50
+    assert not [name for stack in recorded.stacks for name in stack.user if name == "written in"]
+
+
+@each_format
+def test_reused_addresses_half_written_records_and_a_fork(profiler, compiler, form):
+    recorded = profiler.record_after_go(spawn_jit(profiler, compiler, form), "--raw", "raw")
+    assert_all_named(recorded, form)
+    assert replayed(profiler.folder).chains() == recorded.chains()
+
+
+@each_format
+def test_in_a_container_from_a_capture_alone(profiler, compiler, form, tmp_path):
+    shutil.copy(compiler, tmp_path)
+    command = in_container(tmp_path, "./compiler", form)
+    process = profiler.spawn(profiler.program, "-F", 999, "--raw", "raw", "--", *command)
+    process.communicate(b"!")
+    for dump in tmp_path.glob("jit-1.dump"):
+        dump.unlink()
+    assert_all_named(replayed(tmp_path), form)
+
+
+def test_a_file_of_the_processs_own_user_is_read(profiler, compiler):
+    user = [
+        "setpriv",
+        "--reuid",
+        NOBODY,
+        "--inh-caps=+dac_override",
+        "--ambient-caps=+dac_override",
+    ]
+    target = spawn_jit(profiler, *user, compiler, "map")
+    assert files_of(target.pid)[0].stat().st_uid == NOBODY
+    assert_all_named(profiler.record_after_go(target), "map")
+
+
+@each_format
+def test_a_file_of_another_user_is_not(profiler, compiler, form, tmp_path):
+    target = spawn_jit(profiler, compiler, form)
+    file = files_of(target.pid)[0] if form == "map" else tmp_path / f"jit-{target.pid}.dump"
+    os.chown(file, NOBODY, NOBODY)
+    recorded = profiler.record_after_go(target)
+    assert recorded.stderr.count(f"{file.name} is not read: it belongs to neither") == 1
+    assert recorded.samples("in_first") > 50
+    assert not recorded.through("first one")
+
+
+def test_a_map_that_was_not_asked_for_by_us_stays(profiler, compiler):
+    process = profiler.start("--jit-maps", "on", "--", compiler, "map")
+    process.stdin.write(b"!")
+    recorded = profiler.finish(process)
+    files = [files_of(stack.labels["pid"])[0] for stack in recorded.through("in_first")]
+    assert b"first one" in files[0].read_bytes()
+    files[0].unlink()

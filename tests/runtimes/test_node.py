@@ -1,0 +1,166 @@
+"""Real Nodes, on a chain of JavaScript and C that is known by construction."""
+
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from support.agents import RunningAgent
+from support.jits import (
+    SOURCES,
+    assert_chain,
+    assert_whole_and_named,
+    files_of,
+    in_container,
+    replayed,
+    spawn_jit,
+)
+from support.profiler import EBPFPROF, Profiler
+from support.profiles import Recorded
+from support.runtimes import conda, matrix
+from support.tools import run, symbols_of, tool
+
+SCRIPT = SOURCES / "chain.js"
+VERSIONS = [version for version in matrix(None, "18", "22", "24", None) if version] + ["20", "26"]
+CALLERS = ("main", "outer", "each", "middle", "addon_call", "inner", "addon_forward")
+SPINNING = (*CALLERS, "native_spin", "native_leaf")
+# A function that V8 has inlined has no frame.
+NO_INLINING = "--max-inlined-bytecode-size=0"
+FLAGS = ("--perf-basic-prof", "--interpreted-frames-native-stack")
+
+each_version = pytest.mark.parametrize("version", VERSIONS)
+
+
+def node(version="26"):
+    return conda(f"nodejs={version}") / "bin" / "node"
+
+
+def is_own(name):
+    return name in CALLERS or name.startswith("native_")
+
+
+@pytest.fixture(scope="session")
+def addon(build):
+    library = build("jit/native.c", "-shared", "-fPIC")
+    return shutil.copy(library, library.with_suffix(".node"))
+
+
+@pytest.fixture(scope="session")
+def chain(addon):
+    def arguments(action="spin", amount=1_000_000, ms=400):
+        return NO_INLINING, SCRIPT, addon, action, amount, ms
+
+    return arguments
+
+
+@pytest.fixture(scope="session")
+def recording(tmp_path_factory, chain):
+    @cache
+    def record(version):
+        with Profiler(tmp_path_factory.mktemp("node"), "libbpf") as profiler:
+            return profiler.record("--raw", "raw", "--", node(version), *chain(amount=30_000))
+
+    return record
+
+
+@each_version
+class TestALaunchedNode:
+    def test_the_chain_is_exact_in_every_tier(self, recording, version):
+        assert_chain(recording(version), SPINNING, is_own)
+
+    def test_functions_have_their_files_and_first_lines(self, recording, version):
+        recorded = recording(version)
+        frames = recorded.source(recorded.ending_in("native_leaf")[0])
+        [inner] = [frame for frame in frames if frame.name == "inner"]
+        assert inner.file == str(SCRIPT)
+        assert SCRIPT.read_text().splitlines()[inner.start_line - 1] == "function inner() {"
+
+    def test_a_replay_is_the_same(self, recording, version):
+        recorded = recording(version)
+        assert replayed(recorded.path.parent).chains() == recorded.chains()
+
+    def test_it_leaves_no_files(self, recording, version):
+        recorded = recording(version)
+        assert not list(recorded.path.parent.glob("*.log"))
+        assert not files_of(recorded.stacks[0].labels["pid"])[0].exists()
+
+    def test_the_typescript_compiler(self, profiler, version, tmp_path):
+        (tmp_path / "empty.ts").write_text("export const length = [1].map(String).length;")
+        tsc = [node(version), tool("tsc"), "--lib", "es5", "--typeRoots", ".", "empty.ts"]
+        recorded = profiler.record("-F", 499, "--", *tsc)
+        assert_whole_and_named(recorded)
+        assert recorded.through("checkSourceFile")
+
+
+def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
+    waits = profiler.record("--mode", "offcpu", "--", node(), *chain("nap", 5000, 3))
+    allocating = ["--", node(), *chain("allocate", 1 << 20, 3)]
+    heap = profiler.record("--mode", "heap", *allocating)
+    calls = tracer.record("--func", "native.node:native_allocate", *allocating)
+    for recorded, leaf in (
+        (waits, "native_nap"),
+        (heap, "native_allocate"),
+        (calls, "native_allocate"),
+    ):
+        found = {tuple(filter(is_own, stack.user)) for stack in recorded.through(leaf)}
+        assert found == {(*CALLERS, leaf)}
+
+
+def test_in_a_container_from_a_capture_alone(chain, tmp_path):
+    flag, script, addon, *rest = chain()
+    copies = [shutil.copy(path, tmp_path) for path in (script, addon)]
+    command = in_container(tmp_path, node(), flag, *copies, *rest)
+    run(EBPFPROF, "-F", 999, "--raw", tmp_path / "raw", "--", *command)
+    assert_chain(replayed(tmp_path), SPINNING, is_own)
+
+
+@each_version
+def test_a_running_one_with_a_jitdump_has_lines(profiler, chain, version):
+    options = ["--perf-prof", *FLAGS]
+    recorded = profiler.record_spinning(
+        (target := spawn_jit(profiler, node(version), *options, *chain(ms=600_000))).pid
+    )
+    assert_chain(recorded, SPINNING, is_own, 50)
+    assert files_of(target.pid)[0].exists()
+
+
+def test_a_running_one_without_a_map_has_whole_stacks_and_advice(profiler, chain):
+    recorded = profiler.record_spinning(spawn_jit(profiler, node(), *chain(ms=600_000)).pid)
+    assert_chain(recorded, ("addon_call", *SPINNING[-3:]), is_own, 50)
+    assert recorded.stderr.count(f"NODE_OPTIONS='{' '.join(FLAGS)}'") == 1
+
+
+def test_the_agent_stores_its_frames(profiler, chain, tmp_path):
+    target = spawn_jit(profiler, node(), *FLAGS, *chain(ms=600_000))
+    options = ["--interval", "500ms", "-F", "99", "--store", "store", "--listen", "127.0.0.1:0"]
+    agent = RunningAgent(profiler, "--pid", target.pid, *options)
+    agent.await_windows(3)
+    agent.stop()
+    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", tmp_path / "stored.pb.gz")
+    assert_chain(Recorded(tmp_path / "stored.pb.gz"), SPINNING, is_own, 3, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("choice", "seen"), [("auto", f"--no-warnings {' '.join(FLAGS)}"), ("off", "--no-warnings")]
+)
+def test_the_users_own_options_stand(profiler, choice, seen):
+    command = ["--jit-maps", choice, "--", node(), "-p", "process.env.NODE_OPTIONS"]
+    recorded = profiler.record(*command, env=os.environ | {"NODE_OPTIONS": "--no-warnings"})
+    assert recorded.stdout.decode().strip() == seen
+
+
+def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):
+    [library] = node().parents[1].glob("lib/libnode.so.*")
+    future = Path(shutil.copy(library, tmp_path))
+    address = symbols_of(library)["_ZN2v88internal7Version6major_E"][0]
+    [data] = [row.split() for row in run("objdump", "-h", library).splitlines() if " .data " in row]
+    with future.open("r+b") as file:
+        file.seek(address - int(data[3], 16) + int(data[5], 16))
+        file.write(bytes([99]))
+    loading = ["env", f"LD_PRELOAD={future}", node(), *chain()]
+    recorded = profiler.record("--jit-maps", "off", "--", *loading)
+    assert recorded.stderr.count("is Node with V8 99, which this ebpfprof does not know") == 1
+    assert recorded.samples("addon_forward") > 100
+    assert not recorded.through("inner")

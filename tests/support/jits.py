@@ -1,0 +1,105 @@
+"""What the tests of JIT compilers share: .NET's tools, and the measures of a profile."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+from support.containers import NEW_NAMESPACES
+from support.profiler import EBPFPROF
+from support.profiles import Recorded
+from support.runtimes import conda
+from support.tools import PROGRAMS, run
+
+SOURCES = PROGRAMS / "jit"
+
+_MANAGED = re.compile(r"^\[(node|dotnet|jit|anonymous)\]|^/memfd:|\.dll$")
+_NAMELESS = re.compile(r"^\[(unknown|anonymous)|\+0x|^memfd:|\.dll$")
+
+
+class Dotnet:
+    """The compiler is run by itself: `dotnet build` takes ten times as long."""
+
+    def __init__(self, version):
+        self.version = version
+        self.home = conda(f"dotnet-sdk={version}") / "lib" / "dotnet"
+        self.program = self.home / "dotnet"
+        [self.runtime] = self.home.glob("shared/Microsoft.NETCore.App/*")
+
+    def compiler(self, output, *sources):
+        [csc] = self.home.glob("sdk/*/Roslyn/bincore/csc.dll")
+        libraries = self.home.glob("packs/Microsoft.NETCore.App.Ref/*/ref/*/*.dll")
+        flags = ["-nologo", "-optimize", "-unsafe", *(f"-r:{path}" for path in libraries)]
+        return [self.program, csc, *flags, f"-out:{output}", *sources]
+
+    def configure(self, assembly):
+        options = {
+            "framework": {"name": "Microsoft.NETCore.App", "version": self.runtime.name},
+            "configProperties": {"System.Globalization.Invariant": True},
+        }
+        text = json.dumps({"runtimeOptions": options})
+        assembly.with_suffix(".runtimeconfig.json").write_text(text)
+
+
+def chains(recorded, leaf, is_own):
+    """Of the samples that end in `leaf`: how each walk ended, and the program's own frames."""
+    counts = Counter()
+    for stack in recorded.ending_in(leaf):
+        outcome = stack.labels.get("unwind", "complete")
+        counts[outcome, *filter(is_own, stack.user)] += stack.samples
+    return counts
+
+
+def assert_chain(recorded, chain, is_own, at_least=100, share=0.99):
+    counts = chains(recorded, chain[-1], is_own)
+    assert counts["complete", *chain] >= max(at_least, share * counts.total()), counts
+
+
+def managed_frames(recorded):
+    """The names of all frames outside ELF files, each as often as it was sampled."""
+    counts = Counter()
+    for stack in recorded.stacks:
+        for name, location in zip(stack.user, reversed(stack.locations), strict=False):
+            if _MANAGED.search(recorded.file_of(location) or ""):
+                counts[name] += stack.samples
+    return counts
+
+
+def assert_whole_and_named(recorded):
+    frames = managed_frames(recorded)
+    nameless = sum(count for name, count in frames.items() if _NAMELESS.search(name))
+    assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
+    assert frames.total() > 1000
+    assert nameless <= 0.02 * frames.total()
+
+
+def replayed(folder, *options):
+    run(EBPFPROF, "replay", folder / "raw", *options, "-o", folder / "replayed.pb.gz")
+    return Recorded(folder / "replayed.pb.gz")
+
+
+def files_of(pid):
+    names = (f"perf-{pid}.map", f"jit-{pid}.dump", f"perfinfo-{pid}.map")
+    return [Path("/tmp", name) for name in names]
+
+
+def spawn_jit(profiler, *command):
+    """As `spawn_ready`, and what it leaves in /tmp goes with the test."""
+    process = profiler.spawn_ready(*command)
+    profiler.callback(_clear_away, process.pid)
+    return process
+
+
+def _clear_away(pid):
+    sockets = Path("/tmp").glob(f"dotnet-diagnostic-{pid}-*")
+    for path in [*files_of(pid), *sockets, *Path("/tmp").glob(f"clr-debug-pipe-{pid}-*")]:
+        path.unlink(missing_ok=True)
+
+
+def in_container(folder, *command):
+    """It has its own pids, and its own /tmp, in which of all that is ours only `folder` is."""
+    script = """
+        cd "$0"; mount -t tmpfs none /tmp; mkdir -p "$0"; mount --no-canonicalize --bind . "$0"
+        cd "$0"; exec "$@"
+    """
+    return (*NEW_NAMESPACES, "--mount-proc", "sh", "-ec", script, folder, *command)
