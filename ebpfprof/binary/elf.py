@@ -47,6 +47,10 @@ class BadFileError(Exception):
     """The file is not what it claims to be."""
 
 
+class NotElfError(BadFileError):
+    """It is of another kind, rather than damaged."""
+
+
 class Segment:
     def __init__(
         self, kind: int, flags: int, offset: int, address: int, size: int, alignment: int
@@ -83,7 +87,7 @@ class Elf:
         self._written_at = status.st_mtime_ns
         header = self.read(0, _HEADER_64.size)
         if len(header) < _HEADER_64.size or header[:6] not in (b"\x7fELF\1\1", b"\x7fELF\2\1"):
-            raise BadFileError("not a little-endian ELF file")
+            raise NotElfError("not a little-endian ELF file")
         self.word_size = 4 * header[4]
         fields = (_HEADER_64 if self.word_size == 8 else _HEADER_32).unpack_from(header)
         self.machine: int = fields[0]

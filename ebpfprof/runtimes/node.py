@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
-from ebpfprof.arch.x86_64 import RIP, RSP, X86_64
+from ebpfprof.arch.x86_64 import RBP, RIP, RSP, X86_64
 from ebpfprof.binary.eh_frame import EhFrame
 from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.symtab import find_symbols
@@ -16,7 +16,7 @@ from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.host import Attach, Host
-from ebpfprof.runtimes.jit.dialect import Dialect, note_on_version, text
+from ebpfprof.runtimes.jit.dialect import Dialect, Listed, note_on_version, text
 from ebpfprof.runtimes.jit.jitdump import source_of
 from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_of
 from ebpfprof.runtimes.jit.runtime import JitRuntime
@@ -26,16 +26,19 @@ from ebpfprof.unwind.runtime import Cursor
 from ebpfprof.unwind.sites import Site
 
 _METHOD: Final = "node"
-_KNOWN_VERSIONS: Final = range(10, 15)  # of V8, in Node 18 to 26
+# For each V8 of Node 18 to 26: from a pointer to a BytecodeArray to where the map says it starts.
+_BYTECODE_HEADERS: Final = {10: 0x37, 11: 0x35, 12: 0x3F, 13: 0x3F, 14: 0x3F}
+_BYTECODE_SLOT: Final = -32  # in an interpreted frame, from RBP
 _VERSION_SYMBOL: Final = "_ZN2v88internal7Version6major_E"
+_TRAMPOLINE: Final = b"Builtin:InterpreterEntryTrampoline"
 _LEAST_BUILTINS_BYTES: Final = 512 << 10
 _LINE_TABLE_BIAS: Final = 0x40  # V8 counts from the head of the ELF file that perf would make
 _NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
 
 # A kind, the mark of the tier, a name and a path. Both may hold spaces, as `get size` does.
 _SCRIPTED: Final = re.compile(
-    r"(?:JS|Eval|Script|Function|LazyCompile|InterpretedFunction):(?:[~^]|[*+]'?)?"
-    r"(?:(.*?) (/.*|[a-z][\w+.-]*:.*)|(.*) (.*)):(\d{1,9}):\d+",
+    r"(?:JS|Eval|Script|Function|LazyCompile|InterpretedFunction):(?:[~^]|o?[*+]'?)?"
+    r"(?:(.*?) (/.*?|[a-z][\w+.-]*:.*?)|(.*) ([^ ]*?)):(\d{1,9})(?::\d+)?",
     re.DOTALL,
 )
 _WASM: Final = re.compile(r"(?:JS|Function):(.*?)(?:-\d+)?-(?:liftoff|turbofan)")
@@ -57,10 +60,10 @@ def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
     if len(builtins) < _LEAST_BUILTINS_BYTES:  # as in a program that only loads libnode
         return None
     version = _version_of(tables.elf)
-    if version not in _KNOWN_VERSIONS:
+    if version not in _BYTECODE_HEADERS:
         note(note_on_version(image.path, f"Node with V8 {version or 'of no stated version'}"))
         return None
-    return partial(_attach, _V8(image, builtins))
+    return partial(_attach, _V8(image, builtins, _BYTECODE_HEADERS[version]))
 
 
 def _attach(dialect: "_V8", host: Host, pid: int, mapping: Mapping) -> JitRuntime:
@@ -93,7 +96,8 @@ class _V8(Dialect):
     )
     dump_is_late = True  # by up to 2 MiB
 
-    def __init__(self, image: Image, builtins: range) -> None:
+    def __init__(self, image: Image, builtins: range, bytecode_header: int) -> None:
+        self._bytecode_header = bytecode_header
         self._image = image
         self._builtins = builtins
         self._has_symbols = image.elf is not None and image.elf.section(".symtab") is not None
@@ -139,7 +143,7 @@ class _V8(Dialect):
             return rule_of(_METHOD, Lookahead(read).layout_at(pc))
         return rule_of(_METHOD, None)
 
-    def site_in_elf(self, cursor: Cursor, look_up: Callable[[Cursor], Site | None]) -> Site | None:
+    def site_in_elf(self, cursor: Cursor, listed: Listed) -> Site | None:
         image = cursor.sites.image
         if image.path != self._image.path:
             return None
@@ -148,10 +152,24 @@ class _V8(Dialect):
             vars(self).pop("_lookahead", None)
         if image.address_of(cursor.offset) not in self._builtins:
             return None
-        named = None if self._has_symbols else look_up(cursor)
-        return named or cursor.sites.ruled_by(
-            self._builtin_rule, cursor.offset, cursor.is_interrupted
-        )
+        address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
+        if builtin := listed.code_at(address, cursor):
+            if bytecode := self._bytecode_run_by(builtin, cursor, listed):
+                return listed.site_in(bytecode, bytecode.start, cursor)
+            if not self._has_symbols:
+                return listed.site_in(builtin, address, cursor)
+        return cursor.sites.ruled_by(self._builtin_rule, cursor.offset, cursor.is_interrupted)
+
+    def _bytecode_run_by(self, builtin: Code, cursor: Cursor, listed: Listed) -> Code | None:
+        """A function that has been deoptimised runs in the shared trampoline, not its own copy."""
+        if cursor.is_interrupted or not builtin.name.startswith(_TRAMPOLINE):
+            return None
+        registers, stack = cursor.registers, cursor.stack
+        if not (registers.has(RBP) and stack.holds(slot := registers.get(RBP) + _BYTECODE_SLOT)):
+            return None
+        start = stack.word(slot) + self._bytecode_header
+        bytecode = listed.code_at(start, cursor)
+        return bytecode if bytecode and bytecode.start == start else None
 
     def _builtin_rule(self, address: int, is_interrupted: bool) -> Rule:
         return rule_of(_METHOD, self._lookahead.layout_at(address) if is_interrupted else None)

@@ -107,8 +107,8 @@ def record_asking(profiler, target):
 
 
 def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
-    waits = profiler.record("--mode", "offcpu", "--", *chain(action="nap", amount=5000, ms=30))
-    allocating = ["--", *chain(action="allocate", amount=1 << 20, ms=30)]
+    waits = profiler.record("--mode", "offcpu", "--", *chain(action="nap", amount=5000, ms=5))
+    allocating = ["--", *chain(action="allocate", amount=64 << 20, ms=5)]
     heap = profiler.record("--mode", "heap", *allocating)
     calls = tracer.record("--func", "libnative:native_allocate", *allocating)
     for recorded, leaf in (
@@ -118,6 +118,7 @@ def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
     ):
         found = {tuple(filter(is_own, stack.user)) for stack in recorded.through(leaf)}
         assert found == {(*CALLERS, leaf)}
+        assert "no probes" not in recorded.stderr
 
 
 def test_in_a_container_from_a_capture_alone(chain, tmp_path):

@@ -3,7 +3,6 @@
 import os
 import shutil
 from functools import cache
-from pathlib import Path
 
 import pytest
 
@@ -20,7 +19,7 @@ from support.jits import (
 from support.profiler import EBPFPROF, Profiler
 from support.profiles import Recorded
 from support.runtimes import conda, matrix
-from support.tools import run, symbols_of, tool
+from support.tools import run, tool
 
 SCRIPT = SOURCES / "chain.js"
 VERSIONS = [version for version in matrix(None, "18", "22", "24", None) if version] + ["20", "26"]
@@ -96,7 +95,7 @@ class TestALaunchedNode:
 
 def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
     waits = profiler.record("--mode", "offcpu", "--", node(), *chain("nap", 5000, 3))
-    allocating = ["--", node(), *chain("allocate", 1 << 20, 3)]
+    allocating = ["--", node(), *chain("allocate", 64 << 20, 1)]
     heap = profiler.record("--mode", "heap", *allocating)
     calls = tracer.record("--func", "native.node:native_allocate", *allocating)
     for recorded, leaf in (
@@ -117,13 +116,16 @@ def test_in_a_container_from_a_capture_alone(chain, tmp_path):
 
 
 @each_version
-def test_a_running_one_with_a_jitdump_has_lines(profiler, chain, version):
-    options = ["--perf-prof", *FLAGS]
-    recorded = profiler.record_spinning(
-        (target := spawn_jit(profiler, node(version), *options, *chain(ms=600_000))).pid
-    )
-    assert_chain(recorded, SPINNING, is_own, 50)
+def test_a_running_one_whose_interpreted_functions_share_a_trampoline(profiler, chain, version):
+    interpreting = ["--perf-basic-prof", "--no-sparkplug", "--no-opt", *chain(ms=600_000)]
+    target = spawn_jit(profiler, node(version), *interpreting)
+    assert_chain(profiler.record_spinning(target.pid), SPINNING, is_own, 50)
     assert files_of(target.pid)[0].exists()
+
+
+def test_one_with_a_jitdump_alone(profiler, chain):
+    dumping = [node(), "--perf-prof", FLAGS[1], *chain()]
+    assert_chain(profiler.record("--jit-maps", "off", "--", *dumping), SPINNING, is_own)
 
 
 def test_a_running_one_without_a_map_has_whole_stacks_and_advice(profiler, chain):
@@ -152,15 +154,12 @@ def test_the_users_own_options_stand(profiler, choice, seen):
 
 
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):
+    """V8 refuses to start under another number, so the number is taken away."""
     [library] = node().parents[1].glob("lib/libnode.so.*")
-    future = Path(shutil.copy(library, tmp_path))
-    address = symbols_of(library)["_ZN2v88internal7Version6major_E"][0]
-    [data] = [row.split() for row in run("objdump", "-h", library).splitlines() if " .data " in row]
-    with future.open("r+b") as file:
-        file.seek(address - int(data[3], 16) + int(data[5], 16))
-        file.write(bytes([99]))
-    loading = ["env", f"LD_PRELOAD={future}", node(), *chain()]
+    future = tmp_path / library.name
+    future.write_bytes(library.read_bytes().replace(b"7Version6major_E", b"7Version6MAJOR_E"))
+    loading = ["env", f"LD_PRELOAD={future}", node(), *chain(ms=200)]
     recorded = profiler.record("--jit-maps", "off", "--", *loading)
-    assert recorded.stderr.count("is Node with V8 99, which this ebpfprof does not know") == 1
-    assert recorded.samples("addon_forward") > 100
+    assert recorded.stderr.count("which this ebpfprof does not know") == 1
+    assert recorded.samples("addon_forward") > 50
     assert not recorded.through("inner")

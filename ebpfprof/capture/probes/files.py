@@ -6,7 +6,7 @@ from mmap import mmap
 from ebpfprof import fs
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.debug_file import DebugSearch
-from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.elf import BadFileError, Elf, NotElfError
 from ebpfprof.binary.tables import Tables
 from ebpfprof.capture.preflight import kernel_version
 from ebpfprof.capture.probes.links import Cookies
@@ -108,7 +108,8 @@ class ProbedFiles:
             plan, elf = plan_file(self._planner, file, path, self._search, self.may_download)
             cookies = self._recipes.cookies(plan, elf)
         except BadFileError as error:
-            self._search.note(f"{path} gets no probes: {error}.")
+            if not isinstance(error, NotElfError):  # as a JIT's code and .NET's assemblies are
+                self._search.note(f"{path} gets no probes: {error}.")
             cookies = {}
         if cookies:
             self.known[version] = ProbedFile(Elf(os.dup(file.fd)), path, cookies, plan.is_auxiliary)

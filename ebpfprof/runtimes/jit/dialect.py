@@ -1,8 +1,8 @@
 """What one compiler's names mean, and how its frames are laid out. This one assumes the least."""
 
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from typing import Protocol
 
 from ebpfprof.arch.descriptor import Arch, ReadCode
 from ebpfprof.arch.instructions.effects import Decoder
@@ -18,6 +18,14 @@ from ebpfprof.unwind.outcome import UnwindError
 from ebpfprof.unwind.rule import Rule, guessed_rule
 from ebpfprof.unwind.runtime import Cursor
 from ebpfprof.unwind.sites import Site
+
+
+class Listed(Protocol):
+    """What a process's files list, as of the sample at hand."""
+
+    def code_at(self, address: int, cursor: Cursor) -> Code | None: ...
+
+    def site_in(self, code: Code, address: int, cursor: Cursor) -> Site: ...
 
 
 class Dialect:
@@ -47,7 +55,7 @@ class Dialect:
         """Of an image that is no ELF file."""
         return not image.is_unreadable or image.path.startswith("/memfd:")
 
-    def site_in_elf(self, cursor: Cursor, look_up: Callable[[Cursor], Site | None]) -> Site | None:
+    def site_in_elf(self, cursor: Cursor, listed: Listed) -> Site | None:
         return None
 
 

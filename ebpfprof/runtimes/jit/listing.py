@@ -37,7 +37,7 @@ class Listing:
         return code
 
     def catch_up(self, time: int) -> None:
-        self.table.now = self.read_at = time
+        self.table.now, self.read_at = time, max(time, self.read_at)
         for _ in range(_MAX_PIECES_AT_ONCE):
             if self.is_closed or not self._read_on():
                 return

@@ -44,14 +44,16 @@ class JitRuntime(Runtime):
 
     def open_files(self, time: int) -> None:
         """While the process is there."""
-        self._sources.find(0, time)
+        self._sources.catch_up(time)
         self._ask_for_files(time)
 
     def site_at(self, cursor: Cursor) -> Site | None:
         self._rule = None
-        if cursor.sites.image.elf is None:
-            return self._named_site(cursor) or self._nameless_site(cursor)
-        return self._dialect.site_in_elf(cursor, self._named_site) if self._claims_all else None
+        if cursor.sites.image.elf is not None:
+            return self._dialect.site_in_elf(cursor, self) if self._claims_all else None
+        address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
+        code = self.code_at(address, cursor)
+        return self.site_in(code, address, cursor) if code else self._nameless_site(cursor)
 
     def rule_for(self, site: Site, cursor: Cursor) -> Rule:
         return self._rule or site.rule
@@ -68,15 +70,15 @@ class JitRuntime(Runtime):
             self._name_the_awaited()
         self._sources.close()
 
-    def _named_site(self, cursor: Cursor) -> Site | None:
+    def code_at(self, address: int, cursor: Cursor) -> Code | None:
         time = cursor.sample.time
-        address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
         code = self._sources.find(address, time)
         if self._awaited and time >= self._renaming_due:
             self._renaming_due = time + _RENAMING_INTERVAL_NS
             self._name_the_awaited()
-        if code is None:
-            return None
+        return code
+
+    def site_in(self, code: Code, address: int, cursor: Cursor) -> Site:
         if code.sites is None:
             code.sites = {}
         key = address if cursor.is_interrupted else -address
@@ -124,6 +126,7 @@ class JitRuntime(Runtime):
         )
         if not has_files:
             self._ask_for_files(cursor.sample.time)
+        if not self._sources.exist():
             self._host.note(self._dialect.advice)
             return cursor.native_site()
         address = pc if cursor.is_interrupted else pc - 1
@@ -155,3 +158,4 @@ class JitRuntime(Runtime):
             self._asking_due = time + _ASKING_INTERVAL_NS
             if not self._sources.exist():
                 files.ask_dotnet(self._pid)
+                self._sources.catch_up(time)

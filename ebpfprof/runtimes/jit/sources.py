@@ -44,6 +44,10 @@ class Sources:
                 return code
         return None
 
+    def catch_up(self, time: int) -> None:
+        for listing in self._own:
+            listing.catch_up(time)
+
     def find_known(self, address: int, time: int) -> Code | None:
         """Without reading."""
         for listing in self._listings:

@@ -57,7 +57,8 @@ unsafe static class Chain
         var end = Native.native_cpu_ms() + long.Parse(arguments[2]);
         Console.WriteLine("ready");
         // ForEach is precompiled.
-        while (Native.native_cpu_ms() < end) Array.ForEach(new[] { arguments[1] }, Outer);
+        do Array.ForEach(new[] { arguments[1] }, Outer);
+        while (Native.native_cpu_ms() < end);
     }
 
     [MethodImpl(Optimized)]

@@ -22,7 +22,9 @@ function main() {
   const worker = new Worker();
   const used = () => (process.cpuUsage().user + process.cpuUsage().system) / 1000;
   require("fs").writeSync(1, "ready\n");
-  for (const end = used() + +milliseconds; used() < end; ) outer(worker);
+  const end = used() + +milliseconds;
+  do outer(worker);
+  while (used() < end);
 }
 
 main();
