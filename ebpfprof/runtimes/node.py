@@ -88,6 +88,26 @@ def _widest_gap(table: EhFrame) -> range:
     return range(before.end, index.function_base + start + width) if before else range(0)
 
 
+def function_named(name: str) -> Function:
+    if match := _SCRIPTED.fullmatch(name):
+        plain, file = match[1] or match[3] or "(anonymous)", match[2] or match[4]
+        if file.startswith("file:///"):
+            from urllib.parse import unquote  # noqa: PLC0415 - only for ES modules
+
+            file = unquote(file.removeprefix("file://"))
+        return Function(plain, plain, file, int(match[5]))
+    kind, _, rest = name.partition(":")
+    if match := _WASM.fullmatch(name):
+        name = match[1]
+    elif match := _REGEXP.fullmatch(name):
+        name = f"RegExp: {match[1]}"
+    elif kind == "Builtin":  # as its symbol reads
+        name = f"Builtins_{rest}"
+    elif kind == "BytecodeHandler":
+        name = f"Builtins_{rest.replace('.', '')}Handler"
+    return Function(name, name)
+
+
 class _V8(Dialect):
     path = "[node]"
     advice = (
@@ -103,23 +123,7 @@ class _V8(Dialect):
         self._has_symbols = image.elf is not None and image.elf.section(".symtab") is not None
 
     def function(self, name: str) -> Function:
-        if match := _SCRIPTED.fullmatch(name):
-            plain, file = match[1] or match[3] or "(anonymous)", match[2] or match[4]
-            if file.startswith("file:///"):
-                from urllib.parse import unquote  # noqa: PLC0415 - only for ES modules
-
-                file = unquote(file.removeprefix("file://"))
-            return Function(plain, plain, file, int(match[5]))
-        kind, _, rest = name.partition(":")
-        if match := _WASM.fullmatch(name):
-            name = match[1]
-        elif match := _REGEXP.fullmatch(name):
-            name = f"RegExp: {match[1]}"
-        elif kind == "Builtin":  # as its symbol reads
-            name = f"Builtins_{rest}"
-        elif kind == "BytecodeHandler":
-            name = f"Builtins_{rest.replace('.', '')}Handler"
-        return Function(name, name)
+        return function_named(name)
 
     def line(self, function: Function, code: Code, offset: int) -> Line:
         file, number = source_of(code, offset + _LINE_TABLE_BIAS)

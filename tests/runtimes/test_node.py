@@ -3,6 +3,7 @@
 import os
 import shutil
 from functools import cache
+from struct import pack
 
 import pytest
 
@@ -154,12 +155,14 @@ def test_the_users_own_options_stand(profiler, choice, seen):
 
 
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):
-    """V8 refuses to start under another number, so the number is taken away."""
     [library] = node().parents[1].glob("lib/libnode.so.*")
+    version = run(node(), "-p", "process.versions.v8").partition("-")[0]
+    numbers = [*map(int, reversed(version.split(".")))]
+    content = library.read_bytes().replace(version.encode(), b"99" + version[2:].encode())
     future = tmp_path / library.name
-    future.write_bytes(library.read_bytes().replace(b"7Version6major_E", b"7Version6MAJOR_E"))
+    future.write_bytes(content.replace(pack("<4I", *numbers), pack("<4I", *numbers[:3], 99)))
     loading = ["env", f"LD_PRELOAD={future}", node(), *chain(ms=200)]
     recorded = profiler.record("--jit-maps", "off", "--", *loading)
-    assert recorded.stderr.count("which this ebpfprof does not know") == 1
+    assert recorded.stderr.count("V8 99, which this ebpfprof does not know") == 1
     assert recorded.samples("addon_forward") > 50
     assert not recorded.through("inner")
