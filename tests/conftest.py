@@ -1,4 +1,5 @@
 import signal
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
+from support.manual.page import following  # noqa: E402
 from support.tools import compile_program  # noqa: E402
 
 # Under nohup, or behind an &, these start out ignored, and would be so for all that we start.
@@ -27,3 +29,10 @@ def build(tmp_path_factory):
         return compile_program(source, output, *flags, compiler=compiler)
 
     return compiled
+
+
+@pytest.fixture
+def follow(tmp_path, build):
+    """follow(PAGE) gives a host on which to run that page's examples. All have to be run."""
+    with ExitStack() as stack:
+        yield lambda name: stack.enter_context(following(name, tmp_path / "host", build))

@@ -1,7 +1,6 @@
 """`ebpfprof.record`. What records its own process runs as a script, away from pytest's children."""
 
 import os
-import re
 import select
 import signal
 import subprocess
@@ -16,7 +15,7 @@ import ebpfprof
 
 from support.profiler import PATIENCE_S, Profiler, process_state, wait_until
 from support.profiles import MAIN
-from support.tools import REPOSITORY, compile_program
+from support.tools import compile_program
 
 PRELUDE = """
 import ctypes, gc, os, resource, signal, sys, threading, time
@@ -147,14 +146,3 @@ def test_command_outlives_the_duration(capfd):
     os.kill(recording.command_pid, signal.SIGINT)
     assert 0 < recording.wait().duration < PATIENCE_S
     assert (recording.exit_status, *capfd.readouterr()) == (130, "hello\n", "")
-
-
-def test_examples_of_the_manual(processes):
-    blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/api.md").read_text(), re.DOTALL)
-    process = processes.spawn(sys.executable, "-P", "-c", "".join(blocks))
-    lines = process.communicate(timeout=3 * PATIENCE_S)[0].decode().splitlines()
-    assert process.returncode == 0
-    [held] = [int(line.split()[0]) for line in lines if line.endswith("bytes are held")]
-    assert 45e6 < held < 65e6
-    assert re.fullmatch(r"\['\w*read', .*'__libc_start_main', .*\] complete", lines[-1])
-    assert (processes.folder / "block.html").stat().st_size

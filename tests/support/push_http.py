@@ -31,14 +31,14 @@ class Server:
 
     kind = "pyroscope"
 
-    def __init__(self, tls=None):
+    def __init__(self, tls=None, port=0):
         self.script, self.requests, self.crashes = deque(), [], []
         self.released = threading.Event()
         self._tls, self._started = tls, False
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
         self._http.owner = self
         self._http.handle_error = lambda *_: self.crashes.append(traceback.format_exc())
-        self._http.socket.bind(("127.0.0.1", 0))
+        self._http.socket.bind(("127.0.0.1", port))
         self.port = self._http.socket.getsockname()[1]
         self.url = f"{self.kind}{'+https' if tls else ''}://127.0.0.1:{self.port}"
 

@@ -11,7 +11,6 @@ from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import Function, Line
 
 from support.reports import go_top, save
-from support.tools import REPOSITORY
 from support.windows import NOON, TYPES, sample, window
 
 SOURCE = "".join(f"line\t{number}\r\n" for number in range(1, 41))
@@ -191,12 +190,12 @@ def test_refusals(report, tmp_path, words, status, message):
     assert message in report(*words.split(), status=status)
 
 
-def examples():
-    text = parser().format_help() + (REPOSITORY / "docs" / "report.md").read_text()
+def examples_in_help():
+    text = parser().format_help()
     return sorted(set(re.findall(r"(?m)^ *ebpfprof report (.*?)(?:  .*)?$", text)))
 
 
-@pytest.mark.parametrize("example", examples())
-def test_examples(report, example):
+@pytest.mark.parametrize("example", examples_in_help())
+def test_examples_in_help(report, example):
     report(*shlex.split(example), status=3 * ("--fail-above" in example))
     assert " s of cpu " in report.shown

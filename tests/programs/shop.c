@@ -1,0 +1,57 @@
+/* shop [input|slow|disk]: the program that the manual's examples speak of. Alone, it never ends. */
+#include "spin.h"
+#include <fcntl.h>
+#include <pthread.h>
+
+const char *SSL_alert_type_string(int value);
+
+static void *volatile baskets[16];
+static int is_slow;
+
+FRAME void parse(void) { SPIN(3000000); }
+FRAME void validate(void) { SPIN(9000000); }
+FRAME void await_request(void) { usleep(100); }
+
+FRAME void parse_request(unsigned number)
+{
+	free(baskets[number % 16]);
+	baskets[number % 16] = malloc(1 << 20);
+	SSL_alert_type_string(0);
+	parse();
+	if (is_slow)
+		validate();
+}
+
+FRAME void *serve(void *unused)
+{
+	pthread_setname_np(pthread_self(), "worker");
+	say_ready();
+	for (unsigned number = 0;; number++) {
+		await_request();
+		parse_request(number);
+	}
+}
+
+FRAME int write_disk(void)
+{
+	static char block[1 << 16] __attribute__((aligned(4096)));
+	int file = open("orders", O_WRONLY | O_CREAT | O_DIRECT | O_SYNC, 0600);
+
+	for (int round = 0; round < 20; round++)
+		if (write(file, block, sizeof(block)) < 0)
+			return 1;
+	return 0;
+}
+
+int main(int argc, char **argv)
+{
+	pthread_t worker;
+
+	if (argc > 1) {
+		CASE("disk") return write_disk();
+		CASE("slow") is_slow = 1;
+		exit_after_ms(150);
+	}
+	pthread_create(&worker, NULL, serve, NULL);
+	pthread_join(worker, NULL);
+}
