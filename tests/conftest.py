@@ -8,7 +8,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
-from support.manual.page import following  # noqa: E402
+from support.manual.page import Page  # noqa: E402
 from support.tools import compile_program  # noqa: E402
 
 # Under nohup, or behind an &, these start out ignored, and would be so for all that we start.
@@ -32,7 +32,16 @@ def build(tmp_path_factory):
 
 
 @pytest.fixture
-def follow(tmp_path, build):
+def follow(request, tmp_path, build):
     """follow(PAGE) gives a host on which to run that page's examples. All have to be run."""
+    pages, failures = [], request.session.testsfailed
     with ExitStack() as stack:
-        yield lambda name: stack.enter_context(following(name, tmp_path / "host", build))
+
+        def opened(name):
+            pages.append(stack.enter_context(Page(name, tmp_path / "host", build)))
+            pages[-1].open()
+            return pages[-1]
+
+        yield opened
+    if request.session.testsfailed == failures:
+        assert not [example for page in pages for example in page.left], "these were not run"

@@ -78,7 +78,7 @@ def test_readme(follow):
     for script in ("demo", "common.sh"):
         page.put(f"scripts/{script}", REPOSITORY / "scripts" / script)
     page.put("scripts/setup", "#!/bin/sh\n").chmod(0o755)  # scripts/test has done its work
-    page.run("scripts/demo", "_PyEval_EvalFrameDefault")
+    page.run("scripts/demo", "%.* python3", "of stacks are complete")
     page.run("--pid 1234 -d", PARSE)
     page.run("-- make", PARSE)
     page.run("--all -d", PARSE)
@@ -106,7 +106,7 @@ def test_agent(follow):
     authority = PrivateCa(page.home)
     with page.network():
         tls = authority.server_context("DNS:profiles.example.org")
-        server = page.enter_context(Pyroscope(tls=tls, port=443))
+        server = page.enter_context(Pyroscope(tls=tls, port=4040))
     page.do("sudo ebpfprof agent --config agent.toml --ca-file ca.pem", work_ms=AGENT_MS)
     assert server.total("cpu", env="prod", comm="redis") > server.total("cpu", comm="sshd") == 0
     headers = server.requests[0].headers

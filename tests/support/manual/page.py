@@ -5,7 +5,7 @@ import re
 import select
 import shutil
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from support.manual.blocks import examples_of
@@ -15,6 +15,7 @@ from support.profiler import PATIENCE_S, is_recording, wait_until
 from support.tools import run
 
 _ATTACHES = re.compile(r"ebpfprof .*--(pid|all|cgroup|config)\b")
+_NAMES_A_LOAD = re.compile(r"\b(1234|7070)\b")  # by its pid, or by its agent's port
 _FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
 
 
@@ -42,7 +43,8 @@ class Page(Stage):
     def do(self, command, *patterns, status=0, work_ms=250):
         """Any command. One that attaches gets Ctrl-C when each load has worked for `work_ms`."""
         log = self.home / f".{os.urandom(4).hex()}.log"
-        self._signal_loads(signal.SIGCONT if re.search("1234|--all|--c|7070", command) else 0)
+        if _ATTACHES.search(command) or _NAMES_A_LOAD.search(command):
+            self._signal_loads(signal.SIGCONT)
         earlier = self.pids()
         self.shell.stdin.write(
             f"{{ {command}\n}} </dev/null &>{HOME}/{log.name}; echo $?\n".encode()
@@ -134,11 +136,3 @@ def _inner_pid(pid):
 def _cpu_ms(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) * 1000 // os.sysconf("SC_CLK_TCK")
-
-
-@contextmanager
-def following(name, folder, build):
-    with Page(name, folder, build) as page:
-        page.open()
-        yield page
-        assert not page.left, f"{name} has examples that its test did not run"
