@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
@@ -18,11 +19,11 @@ from support.profiler import wait_until
 from support.push_http import PrivateCa
 from support.push_servers import Pyroscope
 from support.servers import mock_server
-from support.tools import PROGRAMS, REPOSITORY, run
+from support.tools import PROGRAMS, REPOSITORY, run, tool
 
 PARSE = r"%.* parse\b"  # a row of a table
-SERVED_PARSE = '"Name":"parse"'  # one of pprof's web page
 AGENT_MS = 700  # of work, for a dozen samples at the agent's rate
+HURRY = "export EBPFPROF_INTERVAL=200ms"  # so that a delivery can be awaited before Ctrl-C
 SERVER = "struct Server { int accept(); }; int Server::accept() { return 0; } int main() {}"
 
 
@@ -35,6 +36,8 @@ def shop(build):
 @pytest.fixture
 def follow(follow, shop):
     """With a program, its source, and a Makefile that runs it."""
+
+    tool("make")
 
     def furnished(name):
         page = follow(name)
@@ -72,6 +75,13 @@ def clickhouse(page):
         yield node
 
 
+def count_of(node, table, *labels):
+    if node.sql(f"EXISTS TABLE ebpfprof.{table}") != "1":
+        return 0
+    condition = " AND ".join(f"labels LIKE '%{label}%'" for label in labels)
+    return int(node.sql(f"SELECT count() FROM ebpfprof.{table} WHERE {condition}"))
+
+
 def test_readme(follow):
     page = follow("README.md")
     page.start("./program")
@@ -93,10 +103,10 @@ def test_agent(follow):
     page = follow("docs/agent.md")
     page.start("./redis")
     page.run("agent --all", work_ms=AGENT_MS)
-    with clickhouse(page):
-        page.run("--push clickhouse", "127.0.0.1:7070", work_ms=AGENT_MS)
-        labels = fleet_store.label_weights("clickhouse://127.0.0.1")
-    assert (list(labels["env"]), "redis" in labels["service"]) == (["prod"], True)
+    page.do(HURRY)
+    with clickhouse(page) as node:
+        has_arrived = partial(count_of, node, "samples", "env=prod", "service=redis")
+        page.run("--push clickhouse", "127.0.0.1:7070", until=has_arrived)
     page.run("query --since", PARSE)
 
     page.put("sshd", page.home / "program")
@@ -107,15 +117,18 @@ def test_agent(follow):
     with page.network():
         tls = authority.server_context("DNS:profiles.example.org")
         server = page.enter_context(Pyroscope(tls=tls, port=4040))
-    page.do("sudo ebpfprof agent --config agent.toml --ca-file ca.pem", work_ms=AGENT_MS)
-    assert server.total("cpu", env="prod", comm="redis") > server.total("cpu", comm="sshd") == 0
+    has_arrived = partial(server.total, "cpu", env="prod", comm="redis")
+    page.do("sudo ebpfprof agent --config agent.toml --ca-file ca.pem", until=has_arrived)
+    assert has_arrived() > server.total("cpu", comm="sshd") == 0
     headers = server.requests[0].headers
     assert (headers["X-Scope-OrgID"], headers["Authorization"]) == ("team-a", "Bearer sesame")
 
     page.do("sudo ebpfprof agent --pid 1234 -F 999 --listen 7070 &>agent.log &")
     log = page.home / "agent.log"
     wait_until(lambda: log.exists() and "Sampling " in log.read_text())
-    page.do(page.take("go tool pprof").replace("seconds=10", "seconds=2"), SERVED_PARSE)
+    # pprof's patience would shrink with the seconds.
+    command = page.take("go tool pprof").replace("seconds=10", "seconds=1")
+    page.do(command.replace(" -http", " -timeout=60 -http"), '"Name":"parse"')
 
 
 def test_api(follow):
@@ -131,10 +144,10 @@ def test_clickhouse(follow, tmp_path):
     page = follow("docs/clickhouse.md")
     page.start("./redis")
     with clickhouse(page) as node:
-        page.run("--push clickhouse://db1", work_ms=AGENT_MS)
-        before = int(node.sql("SELECT count() FROM ebpfprof.samples"))
-        page.run("cluster=main", work_ms=AGENT_MS)
-        assert int(node.sql("SELECT count() FROM ebpfprof.all_samples")) > before > 0
+        page.do(HURRY)
+        page.run("--push clickhouse://db1", until=partial(count_of, node, "samples", "=redis"))
+        page.do("export EBPFPROF_NODE=second")
+        page.run("cluster=main", until=partial(count_of, node, "all_samples", "host=second"))
     page.run("query --from", "%.* redis")
 
     statements = re.findall(r"(?m)^([^-].*);$", page.take("ALTER TABLE", "sql"))

@@ -35,8 +35,10 @@ FRAME void *serve(void *unused)
 FRAME int write_disk(void)
 {
 	static char block[1 << 16] __attribute__((aligned(4096)));
-	int file = open("orders", O_WRONLY | O_CREAT | O_DIRECT | O_SYNC, 0600);
+	char path[] = "/var/tmp/shop-XXXXXX"; /* /tmp may be memory */
+	int file = mkostemp(path, O_DIRECT | O_SYNC);
 
+	unlink(path);
 	for (int round = 0; round < 20; round++)
 		if (write(file, block, sizeof(block)) < 0)
 			return 1;

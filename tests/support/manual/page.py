@@ -40,8 +40,8 @@ class Page(Stage):
         """Runs the next command that holds `part`. Its output has to match all the patterns."""
         return self.do(self.take(part), *patterns, **options)
 
-    def do(self, command, *patterns, status=0, work_ms=250):
-        """Any command. One that attaches gets Ctrl-C when each load has worked for `work_ms`."""
+    def do(self, command, *patterns, status=0, work_ms=250, until=lambda: True):
+        """Any command. One that attaches goes on until `until`, and each load's `work_ms`."""
         log = self.home / f".{os.urandom(4).hex()}.log"
         if _ATTACHES.search(command) or _NAMES_A_LOAD.search(command):
             self._signal_loads(signal.SIGCONT)
@@ -53,13 +53,14 @@ class Page(Stage):
         if " -http=" in command:
             served = self._browse(log, earlier)
         elif _ATTACHES.search(command) and not command.endswith("&"):
-            self._record(earlier, work_ms)
+            self._record(earlier, work_ms, until)
         wait_until(self._is_done, patience_s=3 * PATIENCE_S)
         self._signal_loads(signal.SIGSTOP)
         output = log.read_text(errors="replace") + served
         ending = int(self.shell.stdout.readline())
         assert served or ending == status, f"{command}\n{output}"  # Ctrl-C kills pprof
         assert "Traceback" not in output
+        assert until(), f"{command}\n{output}"
         for pattern in patterns:
             assert re.search(pattern, output, re.MULTILINE), f"{command}\n{output[:5000]}"
         return output
@@ -92,7 +93,7 @@ class Page(Stage):
     def _is_done(self):
         return select.select([self.shell.stdout], [], [], 0)[0]
 
-    def _record(self, earlier, work_ms):
+    def _record(self, earlier, work_ms, until):
         recorders = []
 
         def has_begun():
@@ -104,6 +105,7 @@ class Page(Stage):
         for pid in recorders:
             goals = {load: _cpu_ms(load) + work_ms for load in self._loads}
             wait_until(lambda: all(_cpu_ms(load) >= ms for load, ms in goals.items()))  # noqa: B023
+            wait_until(lambda: self._is_done() or until(), pause_s=0.1)
             with suppress(ProcessLookupError):  # its -d may be over
                 os.kill(pid, signal.SIGINT)
 

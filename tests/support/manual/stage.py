@@ -28,11 +28,12 @@ HOME = "/srv/home"
 HOSTS = ("localhost", "db", "db1", "profiles.example.org")
 USER = pwd.getpwnam("nobody")
 _PATH = f"{HOME}/bin:{Path(sys.executable).parent}:{DEBIAN_GO}:/usr/sbin:/usr/bin:/sbin:/bin"
+_OWN_FOLDERS = ("/root", "/srv", "/tmp", "/var/lib")
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 class Stage(Profiler):
-    """What is in `folder` as etc, srv and var/lib is there as /etc, /srv and /var/lib."""
+    """Its /etc, /root, /srv, /tmp and /var/lib lie in `folder`, under those names."""
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -40,13 +41,15 @@ class Stage(Profiler):
 
     def open(self):
         tool("sudo")
-        for name in ("etc", "etc-work", "var/lib", f"{HOME[1:]}/bin"):
-            (self.folder / name).mkdir(parents=True)
+        for path in (*_OWN_FOLDERS, "/etc", "/etc-work", f"{HOME}/bin"):
+            (self.folder / f".{path}").mkdir(parents=True)
+        (self.folder / "tmp").chmod(0o1777)
         os.chown(self.home, USER.pw_uid, USER.pw_gid)
         (self.home / ".venv").symlink_to(sys.prefix)
         (self.folder / "etc/hosts").write_text(f"127.0.0.1 {' '.join(HOSTS)}\n")
         (self.folder / "etc/sudoers").write_text(
             f'Defaults !fqdn, !syslog, !use_pty, secure_path="{_PATH}"\n'
+            'Defaults env_keep += "EBPFPROF_*"\n'
             "ALL ALL=(ALL) NOPASSWD: ALL\n"
         )
         self.cgroup = self.enter_context(new_cgroup(2, self.folder))
@@ -64,42 +67,36 @@ class Stage(Profiler):
 
     def _boot(self):
         yield "mount -t overlay -o lowerdir=/etc,upperdir=etc,workdir=etc-work overlay /etc"
-        yield "mount --bind var/lib /var/lib"
         yield "umount --lazy /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup"
-        yield from self._reveal(sys.prefix, sys.base_prefix, *sys.path, *ebpfprof.__path__, CACHE)
-        yield f"mount --no-canonicalize --bind srv /srv; cd {HOME}; echo ready"
+        yield from self._cover(sys.prefix, sys.base_prefix, *sys.path, *ebpfprof.__path__, CACHE)
+        yield f"cd {HOME}; echo ready"
         user = f"--reuid {USER.pw_uid} --regid {USER.pw_gid} --clear-groups"
         yield f"exec setpriv {user} --pdeathsig keep bash -o pipefail"
 
-    def _reveal(self, *paths):
-        """Covers /tmp, /root and what is closed to the user with folders that hold only these."""
-        covers = {Path("/tmp"), Path("/root")}
-        for cover in covers:
-            (self.folder / f"covers{cover}").mkdir(parents=True)
-        (self.folder / "covers/tmp").chmod(0o1777)
-        for path in sorted({Path(path).resolve() for path in paths if os.path.isdir(path)}):
+    def _cover(self, *needed):
+        """Also what is closed to the user. Of all that was below, only `needed` shows through."""
+        covered = set(map(Path, _OWN_FOLDERS))
+        for path in sorted({Path(path).resolve() for path in needed if os.path.isdir(path)}):
             for above in reversed(path.parents):
-                if above in covers or not above.stat().st_mode & stat.S_IXOTH:
-                    covers.add(above)
-                    (self.folder / f"covers{path}").mkdir(parents=True, exist_ok=True)
-                    yield shlex.join(["mount", "--rbind", str(path), f"covers{path}"])
+                if above in covered or not above.stat().st_mode & stat.S_IXOTH:
+                    covered.add(above)
+                    (self.folder / f".{path}").mkdir(parents=True, exist_ok=True)
+                    yield shlex.join(["mount", "--rbind", str(path), f".{path}"])
                     break
-        for cover in map(str, covers):
-            yield shlex.join(["mount", "--no-canonicalize", "--rbind", f"covers{cover}", cover])
+        for path in sorted(covered):
+            yield shlex.join(["mount", "--no-canonicalize", "--rbind", f".{path}", str(path)])
 
     @contextmanager
     def network(self):
         """The sockets, threads and processes that are made meanwhile are on the stage's."""
         setns = ctypes.CDLL(None).setns
-        with open("/proc/thread-self/ns/net") as ours, open(self._network_path()) as its:
+        path = f"/proc/{self.shell.pid}/ns/net"
+        with open("/proc/thread-self/ns/net") as ours, open(path) as its:
             assert setns(its.fileno(), 0) == 0
             try:
                 yield
             finally:
                 assert setns(ours.fileno(), 0) == 0
-
-    def _network_path(self):
-        return f"/proc/{self.shell.pid}/ns/net"
 
     def pids(self):
         """As the test sees them."""
