@@ -61,4 +61,5 @@ SIGNS: tuple[Sign, ...] = (
         steers_bpf=True,
     ),
     Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$")),
+    Sign("hotspot", re.compile(r"/libjvm\.so( \(deleted\))?$")),
 )

@@ -1,0 +1,119 @@
+"""What the code cache holds: compiled methods, and stubs of every other kind."""
+
+from typing import Final
+
+from ebpfprof.profile.model import Line
+from ebpfprof.runtimes.hotspot.freshness import Evidence, Learned
+from ebpfprof.runtimes.hotspot.layout import Layout
+from ebpfprof.runtimes.hotspot.memory import Memory, signed, unsigned
+from ebpfprof.runtimes.hotspot.methods import Methods
+from ebpfprof.runtimes.hotspot.streams import Stream, scope_chain
+from ebpfprof.unwind.sites import Site
+
+NO_SCOPE: Final = 0
+_MAX_FRAME_BYTES: Final = 1 << 23
+
+
+class Blob(Learned):
+    def __init__(self, start: int, header: bytes, name: str, layout: Layout) -> None:
+        fields = (layout.blob_name, layout.blob_size)
+        super().__init__([Evidence(start + at, header[at : at + 4]) for at in fields])
+        self.start = start
+        self.end = start + signed(header, layout.blob_size, 4)
+        self.name = name
+        # With the return address. 0 where there is no frame, or none of a fixed size.
+        self.frame_bytes = min(max(signed(header, layout.frame_words, 4), 0) * 8, _MAX_FRAME_BYTES)
+        self.sites: dict[int, Site] = {}  # by scope, or by the start of a stub
+        self.kept_bytes = 0
+
+    def is_sound(self) -> bool:
+        return bool(self.name)
+
+    def expects_return_to(self, pc: int) -> bool:
+        return False
+
+
+class Compiled(Blob):
+    """An nmethod. Descriptors (PcDesc) lead from PCs to scopes, and those to Methods.
+
+    Its records are read at once, since they may be freed, and are decoded on need.
+    """
+
+    def __init__(
+        self, start: int, header: bytes, name: str, layout: Layout, memory: Memory
+    ) -> None:
+        super().__init__(start, header, name, layout)
+        at = layout.compile_id  # which the VM never gives out twice
+        self.evidence = [Evidence(start + at, header[at : at + 4])]
+        self.is_wrapper = name != "nmethod"  # of a native method, or a method handle's intrinsic
+        self.method = unsigned(header, layout.method, 8)
+        self.osr_entry = unsigned(header, layout.osr_entry, 8)
+        self.original_pc = signed(header, layout.original_pc, 4)  # from SP, once deoptimised
+        self.call_stubs = start + signed(header, layout.stubs, 4)
+        self.handlers = start + signed(header, layout.exception_handler, 4)
+        self.prologues: dict[int, bytes] = {}  # by entry
+        self._layout = layout
+        handlers = (layout.deopt_handler, layout.handle_deopt_handler)
+        descriptors = signed(header, layout.descriptors, 4)
+        if layout.is_compact:
+            self.code = start + signed(header, layout.code, 4)
+            self.entry = self.code + unsigned(header, layout.entry, 2)
+            self.deopt_handlers = [start + signed(header, each, 4) for each in handlers]
+            scopes = signed(header, layout.scopes, 4)
+            size = signed(header, layout.records_size, 4) - descriptors
+            records = memory.read(unsigned(header, layout.records, 8) + descriptors, size)
+            self._descriptors = records[: scopes - descriptors]
+            self._scopes = records[scopes - descriptors :]
+            skipped = signed(header, layout.relocation_size, 4)
+            size = signed(header, layout.metadata_size, 4) - skipped
+            self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
+        else:
+            self.code = unsigned(header, layout.code, 8)
+            self.entry = unsigned(header, layout.entry, 8)
+            self.deopt_handlers = [unsigned(header, each, 8) for each in handlers]
+            first = signed(header, layout.metadata, 4)
+            scopes = unsigned(header, layout.scopes, 8) - start
+            records = memory.read(start + first, signed(header, layout.descriptors_end, 4) - first)
+            self._metadata = records[: scopes - first]
+            self._scopes = records[scopes - first : descriptors - first]
+            self._descriptors = records[descriptors - first :]
+        self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._descriptors)
+
+    def is_sound(self) -> bool:
+        has_records = self.is_wrapper or bool(self._descriptors)
+        return has_records and self.start < self.code <= self.entry < self.end
+
+    def expects_return_to(self, pc: int) -> bool:
+        return pc in self.deopt_handlers or self.scope_from(pc)[1]
+
+    def scope_from(self, pc: int) -> tuple[int, bool]:
+        """The scope of the first descriptor at or after `pc`, and whether it is at `pc`."""
+        layout, descriptors = self._layout, self._descriptors
+        size, offset = layout.descriptor_bytes, pc - self.code
+        count = len(descriptors) // max(size, 1)
+        low, high = 0, count
+        while low < high:
+            middle = (low + high) >> 1
+            if signed(descriptors, middle * size + layout.descriptor_pc, 4) < offset:
+                low = middle + 1
+            else:
+                high = middle
+        for index in range(low, min(low + 4, count)):
+            scope = signed(descriptors, index * size + layout.descriptor_scope, 4)
+            if scope > 0:
+                return scope, signed(descriptors, index * size + layout.descriptor_pc, 4) == offset
+        return NO_SCOPE, False
+
+    def lines_in(self, scope: int, methods: Methods) -> list[Line]:
+        """Innermost first. Empty if any of the methods cannot be read."""
+        if scope == NO_SCOPE:
+            method = methods.at(self.method)
+            return [] if method is None else [method.line_at(-1)]
+        lines, address = [], 0
+        for number, index in scope_chain(Stream(self._scopes, scope, self._layout.lowest_byte)):
+            address = unsigned(self._metadata, 8 * number, 8) if number >= 0 else 0
+            method = methods.at(address)
+            if method is None:
+                return []
+            lines.append(method.line_at(index))
+        return lines if address == self.method else []

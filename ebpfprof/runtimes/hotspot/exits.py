@@ -1,0 +1,85 @@
+"""Ways out of a frame, and their rules."""
+
+from typing import Final
+
+from ebpfprof.native import i64, vec
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.rule import Rule, ending_rule
+from ebpfprof.unwind.runtime import Cursor
+
+# As DWARF numbers them.
+RAX: Final = 0
+RDX: Final = 1
+RBX: Final = 3
+RBP: Final = 6
+RSP: Final = 7
+R13: Final = 13
+RIP: Final = 16
+
+_ADDRESS_LIMIT: Final = 1 << 60
+
+
+def word(cursor: Cursor, address: int) -> int:
+    """Of the copied stack. 0 if it is not there."""
+    stack = cursor.stack
+    return int(stack.word(address)) if 0 < address < _ADDRESS_LIMIT and stack.holds(address) else 0
+
+
+def register(cursor: Cursor, number: int) -> int:
+    """0 if it is not known."""
+    registers = cursor.registers
+    return int(registers.values[number]) if registers.has(number) else 0
+
+
+def make_rule(base: int, size: int, saved: list[int]) -> Rule:
+    rule = Rule("hotspot")
+    rule.base, rule.size, rule.return_register = base, size, RIP
+    rule.saved = vec[i64]([i64(each) for each in saved])
+    return rule
+
+
+def sized_rule(frame_bytes: int, has_saved_rbp: bool) -> Rule:
+    return make_rule(RSP, frame_bytes, [RIP, -8, RBP, -16] if has_saved_rbp else [RIP, -8])
+
+
+UNREADABLE: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
+UNREADABLE.method = "hotspot"
+BY_RBP: Final = make_rule(RBP, 16, [RIP, -8, RBP, -16])
+# Native code expects to get RBX and R12 to R15 back.
+OUT_OF_CALL_STUB: Final = make_rule(
+    RBP, 16, [RIP, -8, RBP, -16, RBX, -72, 12, -80, R13, -88, 14, -96, 15, -104]
+)
+
+
+class Exit:
+    """One that is yet to be checked. The return address is in a slot, or else in a register."""
+
+    def __init__(self, callers_sp: int, return_slot: int, return_register: int = RIP) -> None:
+        self.callers_sp = callers_sp
+        self.return_slot = return_slot
+        self.return_register = return_register
+        self.rbp_slot = 0  # if the caller's is no longer in the register
+
+    def return_address(self, cursor: Cursor) -> int:
+        if self.return_slot:
+            return word(cursor, self.return_slot)
+        return register(cursor, self.return_register)
+
+    def rule(self, cursor: Cursor) -> Rule:
+        saved = [RIP, self.return_slot - self.callers_sp] if self.return_slot else []
+        if self.rbp_slot:
+            saved += [RBP, self.rbp_slot - self.callers_sp]
+        rule = make_rule(RSP, self.callers_sp - int(cursor.sp), saved)
+        rule.return_register = self.return_register
+        return rule
+
+
+def returning_from(slot: int) -> Exit:
+    return Exit(slot + 8, slot)
+
+
+def leaving(frame: int) -> Exit:
+    """By a frame pointer."""
+    way = returning_from(frame + 8)
+    way.rbp_slot = frame
+    return way

@@ -1,0 +1,97 @@
+"""Where one build of the VM keeps what we read. All that differs by version is settled here."""
+
+from typing import Final
+
+from ebpfprof.runtimes.hotspot.tables import Tables
+
+VERSIONS: Final = (17, 21, 25)
+
+
+class Layout:
+    """Offsets, but for the names that end in `_at`, which are link addresses."""
+
+    def __init__(self, tables: Tables, version: int) -> None:
+        offset, static, size = tables.offsets, tables.statics, tables.sizes
+        # From 25 on a blob holds offsets for addresses, and its debug records lie elsewhere.
+        self.is_compact = version >= 25
+        # From 21 on compressed numbers avoid the zero byte.
+        self.lowest_byte = 1 if version >= 21 else 0
+
+        self.code_low_at = static["CodeCache::_low_bound"]
+        self.code_high_at = static["CodeCache::_high_bound"]
+        self.code_heaps_at = static["CodeCache::_heaps"]
+        self.interpreter_at = static["AbstractInterpreter::_code"]
+        self.call_stub_return_at = static["StubRoutines::_call_stub_return_address"]
+        self.newest_loader_at = static["ClassLoaderDataGraph::_head"]
+        self.object_heap_at = static["Universe::_collectedHeap"]
+        self.collections = offset["CollectedHeap::_total_collections"]
+
+        self.array_length = offset["GrowableArrayBase::_len"]
+        self.array_data = offset["GrowableArray<int>::_data"]
+        self.heap_low = offset["CodeHeap::_memory"] + offset["VirtualSpace::_low_boundary"]
+        self.heap_high = offset["CodeHeap::_memory"] + offset["VirtualSpace::_high_boundary"]
+        self.heap_map = offset["CodeHeap::_segmap"] + offset["VirtualSpace::_low_boundary"]
+        self.heap_shift = offset["CodeHeap::_log2_segment_size"]
+        self.heap_free_list = self.heap_shift + 16  # not exported; we only see whether it changes
+        self.block_bytes = size["HeapBlock"]
+        self.block_is_used = offset["HeapBlock::Header::_used"]
+
+        self.queue_buffer = offset["StubQueue::_stub_buffer"]
+        self.queue_end = offset["StubQueue::_queue_end"]
+        self.queue_limit = offset[
+            "StubQueue::_buffer_limit"
+        ]  # drawn in to the end when all is done
+        self.codelet_size = offset["InterpreterCodelet::_size"]
+        self.codelet_description = offset["InterpreterCodelet::_description"]
+        self.codelet_bytecode = offset["InterpreterCodelet::_bytecode"]
+
+        self.blob_name = offset["CodeBlob::_name"]
+        self.blob_size = offset["CodeBlob::_size"]
+        self.frame_words = offset["CodeBlob::_frame_size"]
+        self.nmethod_bytes = size["nmethod"]
+        self.compile_id = offset["nmethod::_compile_id"]
+        self.stubs = offset["nmethod::_stub_offset"]
+        self.exception_handler = offset["nmethod::_exception_offset"]
+        self.original_pc = offset["nmethod::_orig_pc_offset"]
+        self.osr_entry = offset["nmethod::_osr_entry_point"]
+        self.descriptors = offset["nmethod::_scopes_pcs_offset"]
+        self.descriptor_bytes = size["PcDesc"]
+        self.descriptor_pc = offset["PcDesc::_pc_offset"]
+        self.descriptor_scope = offset["PcDesc::_scope_decode_offset"]
+        self.metadata_size = self.relocation_size = self.records = self.records_size = 0
+        self.descriptors_end = 0
+        if self.is_compact:
+            self.method = offset["nmethod::_method"]
+            self.code = offset["CodeBlob::_code_offset"]
+            self.entry = offset["nmethod::_verified_entry_offset"]
+            self.deopt_handler = offset["nmethod::_deopt_handler_offset"]
+            self.handle_deopt_handler = offset["nmethod::_deopt_mh_handler_offset"]
+            self.scopes = offset["nmethod::_scopes_data_offset"]
+            self.metadata = offset["CodeBlob::_mutable_data"]
+            self.metadata_size = offset["CodeBlob::_mutable_data_size"]
+            self.relocation_size = offset["CodeBlob::_relocation_size"]
+            self.records = offset["nmethod::_immutable_data"]
+            self.records_size = offset["nmethod::_immutable_data_size"]
+        else:
+            self.method = offset["CompiledMethod::_method"]
+            self.code = offset["CodeBlob::_code_begin"]
+            self.entry = offset["nmethod::_verified_entry_point"]
+            self.deopt_handler = offset["CompiledMethod::_deopt_handler_begin"]
+            self.handle_deopt_handler = offset["CompiledMethod::_deopt_mh_handler_begin"]
+            self.scopes = offset["CompiledMethod::_scopes_data_begin"]
+            self.metadata = offset["nmethod::_metadata_offset"]
+            self.descriptors_end = offset["nmethod::_dependencies_offset"]
+
+        self.method_body = offset["Method::_constMethod"]
+        self.body_bytes = size["ConstMethod"]
+        self.body_words = offset["ConstMethod::_constMethod_size"]
+        self.body_pool = offset["ConstMethod::_constants"]
+        self.body_flags = offset["ConstMethod::_flags" + ("._flags" if version >= 21 else "")]
+        self.body_code_size = offset["ConstMethod::_code_size"]
+        self.body_name = offset["ConstMethod::_name_index"]
+        self.pool_bytes = size["ConstantPool"]
+        self.pool_class = offset["ConstantPool::_pool_holder"]
+        self.pool_file = offset["ConstantPool::_source_file_name_index"]
+        self.class_name = offset["Klass::_name"]
+        self.symbol_length = offset["Symbol::_length"]
+        self.symbol_text = offset["Symbol::_body"]

@@ -1,0 +1,158 @@
+"""Names and lines. A Method points to its body (ConstMethod), and that to its class's pool."""
+
+import re
+from typing import Final
+
+from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.hotspot.freshness import FORGOTTEN_AFTER_NS, Evidence, Learned, Watch
+from ebpfprof.runtimes.hotspot.layout import Layout
+from ebpfprof.runtimes.hotspot.memory import Memory, unsigned
+from ebpfprof.runtimes.hotspot.streams import Stream, line_table
+from ebpfprof.unwind.sites import Site
+
+_HAS_LINES: Final = 1
+_USUAL_BODY_BYTES: Final = 384
+_MAX_BODY_BYTES: Final = 1 << 18
+_USUAL_SYMBOL_BYTES: Final = 128
+_MAX_NAME_BYTES: Final = 2048
+# The address that makes a hidden class's name unique would keep profiles from adding up.
+_HIDDEN_SUFFIX: Final = re.compile(r"\+0x[0-9a-f]+\Z")
+
+
+class Class(Learned):
+    def __init__(self, evidence: list[Evidence], name: str, file: str) -> None:
+        super().__init__(evidence)
+        self.name = name
+        self.file = file
+
+
+class Method(Learned):
+    def __init__(
+        self, evidence: list[Evidence], holder: Class, name: str, lines: list[tuple[int, int]]
+    ) -> None:
+        super().__init__(evidence)
+        first_line = min([line for _, line in lines]) if lines else 0
+        qualified = f"{holder.name}.{name}"
+        self.function = Function(qualified, qualified, holder.file, first_line)
+        self.holder = holder
+        self.code_start = self.code_end = 0  # of its bytecodes
+        self.sites: dict[int, Site] = {}  # of its interpreted frames, by bytecode index
+        self._lines = lines
+
+    def line_at(self, index: int) -> Line:
+        """As the VM has it: the first line that starts there, or else the last before."""
+        best, number = -1, self.function.start_line
+        for start, line in self._lines:
+            if start == index:
+                return Line(self.function, line)
+            if best <= start < index:
+                best, number = start, line
+        return Line(self.function, number)
+
+
+class Methods:
+    def __init__(self, memory: Memory, layout: Layout, watch: Watch) -> None:
+        self._memory = memory
+        self._layout = layout
+        self._watch = watch
+        self._methods: dict[int, Method] = {}
+        self._classes: dict[int, Class] = {}  # by pool
+
+    def __len__(self) -> int:
+        return len(self._methods)
+
+    def at(self, address: int) -> Method | None:
+        watch, method = self._watch, self._methods.get(address)
+        if method is not None:
+            if watch.holds(method) and watch.holds(method.holder):
+                return method
+            if watch.is_in_doubt(method) or watch.is_in_doubt(method.holder):
+                return None
+        method = self._read_method(address) if address % 8 == 0 else None
+        if method is not None:
+            watch.confirm(method)
+            self._methods[address] = method
+        return method
+
+    def forget(self, everything: bool) -> None:
+        since = self._watch.now + (1 if everything else -FORGOTTEN_AFTER_NS)
+        self._methods = {k: v for k, v in self._methods.items() if v.confirmed_at >= since}
+        self._classes = {k: v for k, v in self._classes.items() if v.confirmed_at >= since}
+
+    def _read_method(self, address: int) -> Method | None:
+        layout = self._layout
+        evidence: list[Evidence] = []
+        start = self._pointer(address + layout.method_body, evidence)
+        body = self._memory.read_some(start, _USUAL_BODY_BYTES)
+        size = unsigned(body, layout.body_words, 4) * 8
+        code_end = layout.body_bytes + unsigned(body, layout.body_code_size, 2)
+        pool = unsigned(body, layout.body_pool, 8)
+        if not code_end <= size or (holder := self._class_of(pool)) is None:
+            return None
+        name = self._constant(pool, unsigned(body, layout.body_name, 2), evidence)
+        if not name:
+            return None
+        evidence.append(
+            Evidence(start + layout.body_pool, body[layout.body_pool : layout.body_name + 2])
+        )
+        lines: list[tuple[int, int]] = []
+        if unsigned(body, layout.body_flags, 1) & _HAS_LINES:
+            table = body[code_end:size]
+            if size > len(body):
+                table = self._memory.read(start + code_end, min(size - code_end, _MAX_BODY_BYTES))
+            lines = line_table(Stream(table, 0, layout.lowest_byte))
+        method = Method(evidence, holder, name, lines)
+        method.code_start, method.code_end = start + layout.body_bytes, start + code_end
+        return method
+
+    def _class_of(self, pool: int) -> Class | None:
+        layout, watch, known = self._layout, self._watch, self._classes.get(pool)
+        if known is not None:
+            if watch.holds(known):
+                return known
+            if watch.is_in_doubt(known):
+                return None
+        header = self._memory.read(pool, layout.pool_bytes)
+        at = layout.pool_class
+        evidence = [Evidence(pool + at, header[at : at + 8])]
+        symbol = self._pointer(unsigned(header, at, 8) + layout.class_name, evidence)
+        name = _HIDDEN_SUFFIX.sub("", self._symbol(symbol, evidence)).replace("/", ".")
+        if not name:
+            return None
+        file = self._constant(pool, unsigned(header, layout.pool_file, 2), [])
+        known = self._classes[pool] = Class(evidence, name, file)
+        watch.confirm(known)
+        return known
+
+    def _constant(self, pool: int, index: int, evidence: list[Evidence]) -> str:
+        if not index:
+            return ""
+        slot = pool + self._layout.pool_bytes + 8 * index
+        return self._symbol(self._pointer(slot, evidence), evidence)
+
+    def _pointer(self, address: int, evidence: list[Evidence]) -> int:
+        data = self._memory.read(address, 8)
+        evidence.append(Evidence(address, data))
+        return unsigned(data, 0, 8)
+
+    def _symbol(self, address: int, evidence: list[Evidence]) -> str:
+        layout = self._layout
+        data = self._memory.read_some(address, _USUAL_SYMBOL_BYTES)
+        end = layout.symbol_text + min(unsigned(data, layout.symbol_length, 2), _MAX_NAME_BYTES)
+        if data and end > len(data):
+            data = self._memory.read(address, end)
+        evidence.append(Evidence(address + layout.symbol_length, data[layout.symbol_length : end]))
+        return _decode(data[layout.symbol_text : end])
+
+
+def _decode(text: bytes) -> str:
+    """Java's UTF-8 spells the halves of a surrogate pair apart. Empty if it is not a name."""
+    try:
+        halves = text.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        return ""
+    if "\0" in halves:
+        return ""
+    if halves.isascii():
+        return halves
+    return halves.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

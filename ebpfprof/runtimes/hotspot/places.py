@@ -1,0 +1,151 @@
+"""Addresses in the code cache, each with its site and rule, made on first use."""
+
+from typing import Final
+
+from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.hotspot import machine_code
+from ebpfprof.runtimes.hotspot.blobs import NO_SCOPE, Blob, Compiled
+from ebpfprof.runtimes.hotspot.exits import UNREADABLE, sized_rule
+from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth
+from ebpfprof.runtimes.hotspot.methods import Method
+from ebpfprof.runtimes.hotspot.vm import Vm
+from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.sites import Site
+
+UNKNOWN: Final = "[unknown Java method]"
+
+_PATH: Final = "[java]"
+_SWEEP_INTERVAL_NS: Final = 20_000_000_000
+_MAX_ENTRIES: Final = 200_000
+_MAX_KEPT_BYTES: Final = 64 << 20
+_NOT_READ: Final = -2
+
+
+class Place:
+    def __init__(self, blob: Blob, pc: int) -> None:
+        self.blob = blob
+        self.pc = pc
+        self.scope = NO_SCOPE
+        self.is_described = False  # by a record for this very PC, as is every call of a method
+        self.is_deoptimised = False  # it has taken the place of the true return address
+        self.depth = 0  # in compiled code: from SP to the return address
+        self.rule: Rule | None = None  # in compiled code
+        self.site: Site | None = None  # a search passes places that it never names
+        self.call_target = _NOT_READ
+
+
+class Places:
+    def __init__(self, vm: Vm) -> None:
+        self._vm = vm
+        self._returns: dict[int, Place] = {}
+        self._interrupted: dict[int, Place] = {}
+        self._rules: dict[int, Rule] = {}
+        self._plain_sites: dict[tuple[str, ...], Site] = {}
+        self._interpreted_sites = 0
+        self._sweep_due = 0
+
+    def turn_to(self, now: int) -> None:
+        """Before each sample."""
+        vm = self._vm
+        vm.code_watch.now = vm.class_watch.now = now
+        entries = len(self._returns) + len(self._interrupted) + len(vm.methods)
+        is_full = (
+            entries + self._interpreted_sites > _MAX_ENTRIES
+            or vm.code_cache.kept_bytes > _MAX_KEPT_BYTES
+        )
+        if is_full or now >= self._sweep_due:
+            self._sweep_due = now + _SWEEP_INTERVAL_NS
+            vm.code_cache.forget(is_full)
+            vm.methods.forget(is_full)
+            self._returns = {k: v for k, v in self._returns.items() if not v.blob.is_gone}
+            self._interrupted = {k: v for k, v in self._interrupted.items() if not v.blob.is_gone}
+            self._rules, self._plain_sites, self._interpreted_sites = {}, {}, 0
+
+    def at(self, pc: int, is_interrupted: bool) -> Place | None:
+        places = self._interrupted if is_interrupted else self._returns
+        place = places.get(pc)
+        if place is not None and self._vm.code_watch.holds(place.blob):
+            return place
+        blob = self._vm.code_cache.blob_at(pc, is_interrupted)
+        if blob is None:
+            return None
+        place = places[pc] = Place(blob, pc)
+        if isinstance(blob, Compiled):
+            self._describe(place, blob, is_interrupted)
+        return place
+
+    def call_target(self, place: Place) -> int:
+        if place.call_target == _NOT_READ:
+            before = self._vm.memory.read(place.pc - LONGEST_CALL, LONGEST_CALL)
+            place.call_target = machine_code.call_target(before, place.pc)
+        return place.call_target
+
+    def site_of(self, place: Place) -> Site:
+        site, blob = place.site, place.blob
+        if site is not None:
+            return site
+        if isinstance(blob, Compiled):
+            site = blob.sites.get(place.scope)
+            if site is None:
+                lines = blob.lines_in(place.scope, self._vm.methods)
+                if not lines:
+                    return self.plain_site(UNKNOWN)
+                site = blob.sites[place.scope] = self._site(lines)
+        else:
+            start, name = self._vm.stub_names.around(place.pc)
+            site = blob.sites.get(start)
+            if site is None:
+                site = blob.sites[start] = self.plain_site(self._vm.memory.text(name) or blob.name)
+        place.site = site
+        return site
+
+    def interpreted_site(self, method: Method, index: int) -> Site:
+        site = method.sites.get(index)
+        if site is None:
+            site = method.sites[index] = self._site([method.line_at(index)])
+            self._interpreted_sites += 1
+        return site
+
+    def plain_site(self, *names: str) -> Site:
+        """For what has no source. Innermost first."""
+        site = self._plain_sites.get(names)
+        if site is None:
+            lines = [Line(Function(name, name), 0) for name in names]
+            site = self._plain_sites[names] = self._site(lines)
+        return site
+
+    def _site(self, lines: list[Line]) -> Site:
+        return self._vm.memory.host.site(_PATH, lines, UNREADABLE)
+
+    def _describe(self, place: Place, blob: Compiled, is_interrupted: bool) -> None:
+        pc = place.pc
+        if not is_interrupted and not blob.is_wrapper and pc in blob.deopt_handlers:
+            place.is_deoptimised = True
+            return
+        place.scope, is_exact = blob.scope_from(pc + 1 if is_interrupted else pc)
+        place.is_described = is_exact and not is_interrupted
+        depth = self._depth_on_entry(blob, pc) if is_interrupted else None
+        if depth is not None:
+            place.scope = NO_SCOPE
+        elif place.is_described:
+            depth = Depth(blob.frame_bytes - 8, True)
+        else:
+            ahead = self._vm.memory.read(pc, min(machine_code.AHEAD_BYTES, blob.end - pc))
+            depth = machine_code.depth_by_way_out(ahead, blob.frame_bytes)
+        if is_interrupted and not blob.is_wrapper and blob.call_stubs <= pc < blob.handlers:
+            depth, place.site = Depth(0, False), self.plain_site("static call stub")
+        place.depth = max(depth.size, 0)
+        key = 2 * place.depth + int(depth.has_saved_rbp)
+        if key not in self._rules:
+            self._rules[key] = sized_rule(place.depth + 8, depth.has_saved_rbp)
+        place.rule = self._rules[key]
+
+    def _depth_on_entry(self, blob: Compiled, pc: int) -> Depth | None:
+        if pc < blob.entry or not blob.frame_bytes:
+            return Depth(0, False)
+        entry = blob.osr_entry if blob.entry < blob.osr_entry <= pc else blob.entry
+        if pc - entry >= machine_code.PROLOGUE_BYTES:
+            return None
+        if entry not in blob.prologues:
+            blob.prologues[entry] = self._vm.memory.read_some(entry, machine_code.PROLOGUE_BYTES)
+        return machine_code.depth_in_prologue(blob.prologues[entry], pc - entry, blob.frame_bytes)

@@ -1,0 +1,93 @@
+"""Waits for a process's VM to be up, and then hands it the frames in its code cache."""
+
+from typing import Final
+
+from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.hotspot.frames import Frames
+from ebpfprof.runtimes.hotspot.layout import VERSIONS, Layout
+from ebpfprof.runtimes.hotspot.memory import Memory, signed
+from ebpfprof.runtimes.hotspot.tables import Tables
+from ebpfprof.runtimes.hotspot.vm import Vm, has_started
+from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.runtime import Cursor, Runtime
+from ebpfprof.unwind.sites import Site
+
+_FIRST_PAUSE_NS: Final = 1_000_000
+_LONGEST_PAUSE_NS: Final = 10_000_000_000
+_VERSION: Final = "Abstract_VM_Version::_vm_major_version"
+
+
+class Library:
+    """A libjvm.so. Its tables are filled in as it is loaded, so they are read from a process."""
+
+    def __init__(self, path: str, symbols: dict[str, int], stub_list_at: int) -> None:
+        self.stub_list_at = stub_list_at
+        self.layout: Layout | None = None
+        self.is_unknown = False
+        self._path = path
+        self._symbols = symbols
+
+    def study(self, memory: Memory, load_bias: int) -> None:
+        if self.layout is not None or self.is_unknown:
+            return
+        tables = Tables(memory, self._symbols, load_bias)
+        version_at = tables.statics.get(_VERSION)
+        data = memory.read(load_bias + version_at, 4) if version_at else b""
+        if not tables.is_whole or (version_at and not data):
+            return
+        version = signed(data, 0, 4)
+        if version not in VERSIONS:
+            known = ", ".join([str(each) for each in VERSIONS])
+            self._refuse(memory.host, f"it is HotSpot {version}, and we know JDK {known}")
+            return
+        try:
+            self.layout = Layout(tables, version)
+        except KeyError as error:
+            self._refuse(memory.host, f"this build of HotSpot {version} does not export {error}")
+
+    def _refuse(self, host: Host, reason: str) -> None:
+        self.is_unknown = True
+        host.note(f"{self._path} shows native frames only: {reason}.")
+
+
+class HotSpot(Runtime):
+    def __init__(
+        self, host: Host, pid: int, library: Library, load_bias: int, start: int, end: int
+    ) -> None:
+        self._memory = Memory(host, pid)
+        self._library = library
+        self._load_bias = load_bias
+        self._library_start = start
+        self._library_end = end
+        self._frames: Frames | None = None
+        self._code_low = self._code_high = 0
+        self._attempt_due = 0
+        self._pause = _FIRST_PAUSE_NS
+
+    def site_at(self, cursor: Cursor) -> Site | None:
+        if self._frames is None and cursor.sites.image.elf is None:
+            self._try_to_start(int(cursor.sample.time))
+        frames = self._frames
+        if frames is not None and self._code_low <= int(cursor.pc) < self._code_high:
+            return frames.site_at(cursor)
+        return None
+
+    def rule_for(self, site: Site, cursor: Cursor) -> Rule:
+        return site.rule if self._frames is None else self._frames.rule
+
+    def forked(self, pid: int) -> Runtime | None:
+        """A JVM forks only to start a program, and the child is gone before it can be read."""
+        return self
+
+    def _try_to_start(self, now: int) -> None:
+        library, memory, load_bias = self._library, self._memory, self._load_bias
+        if library.is_unknown or now < self._attempt_due:
+            return
+        self._attempt_due = now + self._pause
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE_NS)
+        library.study(memory, load_bias)
+        layout = library.layout
+        if layout is not None and has_started(memory, layout, load_bias):
+            vm = Vm(memory, layout, load_bias, library.stub_list_at)
+            self._code_low, self._code_high = vm.code_low, vm.code_high
+            self._frames = Frames(vm, self._library_start, self._library_end)
