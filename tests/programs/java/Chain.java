@@ -10,7 +10,7 @@ import java.util.function.IntConsumer;
  * Once warm it prints the VM's own account of that chain, and "ready".
  */
 public class Chain {
-    static final int WARM_UP = 30_000, TELL = -1, SLEEP = -2, STEPS = 3_000_000;
+    static final int WARM_UP = 30_000, TELL = -1, SLEEP = -2, ALLOCATE = -3, STEPS = 3_000_000;
     static final MethodHandle HANDLE = handle();
 
     static native void spin(int steps);
@@ -22,7 +22,7 @@ public class Chain {
     public static void main(String[] arguments) throws Throwable {
         System.load(System.getProperty("natives"));
         if (Integer.getInteger("version") != null) claimVersion(Integer.getInteger("version"));
-        int last = arguments[0].equals("sleep") ? SLEEP : STEPS;
+        int last = switch (arguments[0]) { case "sleep" -> SLEEP; case "allocate" -> ALLOCATE; default -> STEPS; };
         int rounds = arguments.length > 1 ? Integer.parseInt(arguments[1]) : 1 << 30;
         IntConsumer lambda = steps -> outer(steps);
         for (int round = -WARM_UP; round < rounds; round++)

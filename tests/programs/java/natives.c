@@ -6,12 +6,20 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { TELL = -1, SLEEP = -2 };
+enum { TELL = -1, SLEEP = -2, ALLOCATE = -3 };
 
 __attribute__((noinline)) void burn(int steps)
 {
 	for (volatile int step = 0; step < steps; step++)
 		;
+}
+
+__attribute__((noinline)) void allocate(void)
+{
+	void *volatile block = malloc(1 << 20);
+
+	burn(1000000);
+	free(block);
 }
 
 JNIEXPORT void Java_demo_Chain_spin(JNIEnv *env, jclass chain, jint steps)
@@ -20,6 +28,8 @@ JNIEXPORT void Java_demo_Chain_spin(JNIEnv *env, jclass chain, jint steps)
 		(*env)->CallStaticVoidMethod(env, chain, (*env)->GetStaticMethodID(env, chain, "tell", "()V"));
 	else if (steps == SLEEP)
 		pause();
+	else if (steps == ALLOCATE)
+		allocate();
 	else
 		burn(steps);
 }

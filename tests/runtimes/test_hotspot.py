@@ -1,0 +1,321 @@
+"""Real JVMs, on chains of Java and C that are known by construction or from the VM itself."""
+
+import re
+import shutil
+import zipfile
+from collections import Counter
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from support.agents import RunningAgent
+from support.containers import container
+from support.profiler import EBPFPROF, Profiler, let_spin, wait_until
+from support.profiles import Recorded
+from support.runtimes import conda, matrix
+from support.tools import PROGRAMS, run
+
+VERSIONS = matrix(17, 21, 25)
+NEWEST = VERSIONS[-1]
+UNNAMED = ("[unknown Java method]", "Interpreter")
+# With -Xbatch a program waits for the compiler, so it is warm when it says "ready".
+TIERS = {
+    "default": [],
+    "interpreter": ["-Xint"],
+    "c1": ["-Xbatch", "-XX:TieredStopAtLevel=1"],
+    "c2": ["-Xbatch", "-XX:-TieredCompilation"],
+}
+AS_NAMED = [
+    "-XX:CompileCommand=quiet",
+    "-XX:CompileCommand=dontinline,*::apart*",
+    "-XX:CompileCommand=exclude,*::interpreted*",
+]
+CHAIN = (
+    "demo.Chain.main",
+    "demo.Chain.lambda$main$0",
+    "demo.Chain.outer",
+    "demo.Chain.handled",
+    "demo.Chain.callBack",
+    "Java_demo_Chain_callBack",
+    "demo.Chain.calledBack",
+    "demo.Chain$Größe.middle",
+    "demo.Chain.inner",
+    "demo.Chain.spin",
+    "Java_demo_Chain_spin",
+)
+
+each_version = pytest.mark.parametrize("version", VERSIONS)
+
+
+def home(version):
+    return conda(f"openjdk={version}") / "lib" / "jvm"
+
+
+@pytest.fixture(scope="session")
+def classes(tmp_path_factory):
+    folder, oldest = tmp_path_factory.mktemp("classes"), home(VERSIONS[0])
+    sources = (PROGRAMS / "java").glob("*.java")
+    run(oldest / "bin" / "javac", "-encoding", "utf8", "-d", folder, *sources)
+    headers = [f"-I{oldest}/include", f"-I{oldest}/include/linux"]
+    run(
+        "gcc",
+        "-O1",
+        "-shared",
+        "-fPIC",
+        *headers,
+        PROGRAMS / "java/natives.c",
+        "-o",
+        folder / "natives.so",
+    )
+    return folder
+
+
+def java(jdk, classes, *arguments):
+    quiet = ["-XX:+PerfDisableSharedMem", "--enable-native-access=ALL-UNNAMED"]
+    spelling = ["-Dfile.encoding=UTF-8", "-Dstdout.encoding=UTF-8"]
+    ours = [f"-Dnatives={classes}/natives.so", "-cp", classes]
+    return [jdk / "bin" / "java", *quiet, *spelling, *ours, *arguments]
+
+
+def start(profiler, command):
+    """The process once it is ready, and what it has said until then."""
+    target, said = profiler.spawn(*command), []
+    while (line := target.stdout.readline().decode()) != "ready\n":
+        assert line, said
+        said.append(line)
+    return target, said
+
+
+def main_thread(pid):
+    """Java's, which is the first that the launcher starts."""
+    tasks = [task for task in Path(f"/proc/{pid}/task").iterdir() if task.name != str(pid)]
+    return next(int(task.name) for task in tasks if (task / "comm").read_text() == "java\n")
+
+
+def record(profiler, target, ms, *arguments, tid=None):
+    """For so much of one thread's CPU time."""
+    process = profiler.start_recording("--pid", target.pid, *arguments)
+    let_spin(tid or main_thread(target.pid), ms)
+    process.terminate()
+    return profiler.finish(process)
+
+
+def chain_of(recorded, stack):
+    """The program's own frames, root first, without the classes that the VM makes for lambdas."""
+    names = [frame.name for frame in recorded.source(stack)]
+    return tuple(name for name in names if re.match(r"(Java_)?demo(?!.*\$\$Lambda)", name))
+
+
+def share(stacks, is_right):
+    return sum(s.samples for s in stacks if is_right(s)) / sum(s.samples for s in stacks)
+
+
+def is_complete(stack):
+    return stack.labels["unwind"] == "complete"
+
+
+def assert_exact(recorded, stacks, chain=CHAIN, at_least=100):
+    assert sum(stack.samples for stack in stacks) >= at_least
+    exact = share(stacks, lambda s: is_complete(s) and chain_of(recorded, s) == chain)
+    assert exact >= 0.99, recorded.chains().most_common(5)
+
+
+@pytest.fixture(scope="session")
+def chain_recording(tmp_path_factory, classes):
+    """With the VM's own account of the chain. The process is gone afterwards."""
+
+    @cache
+    def made(version, tier):
+        with Profiler(tmp_path_factory.mktemp("java"), "libbpf") as profiler:
+            command = java(home(version), classes, *TIERS[tier], "demo.Chain", "spin")
+            target, said = start(profiler, command)
+            return record(profiler, target, 300, "--raw", "raw"), said
+
+    return made
+
+
+@each_version
+@pytest.mark.parametrize("tier", TIERS)
+def test_the_chain_and_its_lines_are_those_that_the_vm_tells(chain_recording, version, tier):
+    recorded, said = chain_recording(version, tier)
+    stacks = recorded.ending_in("burn")
+    assert_exact(recorded, stacks)
+    told = [(name, file, max(int(line), 0)) for name, file, line in map(str.split, said)]
+
+    def has_told_lines(stack):
+        return [f[:3] for f in recorded.source(stack) if f.name in CHAIN and "." in f.name] == told
+
+    assert share(stacks, has_told_lines) >= 0.99
+    if tier != "default":
+        inlined = share(stacks, lambda stack: "demo.Chain.inner" not in stack.user)
+        assert inlined == (tier != "interpreter")
+
+
+@each_version
+def test_a_replay_is_the_same(chain_recording, version):
+    recorded, _ = chain_recording(version, "default")
+    folder = recorded.path.parent
+    run(EBPFPROF, "replay", folder / "raw", "-o", folder / "replayed.pb.gz")
+    replayed = Recorded(folder / "replayed.pb.gz")
+    assert replayed.chains() == recorded.chains()
+    assert_exact(replayed, replayed.ending_in("burn"))
+
+
+@each_version
+@pytest.mark.parametrize("tier", ["interpreter", "c2"])
+def test_threads_that_were_blocked_all_along(profiler, classes, version, tier):
+    target, _ = start(profiler, java(home(version), classes, *TIERS[tier], "demo.Chain", "sleep"))
+    call = Path(f"/proc/{main_thread(target.pid)}/syscall")
+    wait_until(lambda: call.read_text().startswith("34 "))  # pause
+    mode = "wall" if tier == "c2" else "offcpu"
+    recorded = profiler.record("--mode", mode, "--pid", target.pid, "-d", "0.2")
+    assert_exact(recorded, recorded.through("Java_demo_Chain_spin"), at_least=1)
+    waiting = [s for s in recorded.stacks if s.labels["thread"] == "Finalizer"]
+    assert {(is_complete(s), "java.lang.Object.wait" in s.user) for s in waiting} == {(True, True)}
+
+
+def test_allocations_and_traced_calls(profiler, tracer, classes):
+    command = java(home(NEWEST), classes, "demo.Chain", "allocate")
+    target, _ = start(profiler, command)
+    for tool, options in (
+        (profiler, ["--mode", "heap"]),
+        (tracer, ["--func", "natives.so:allocate"]),
+    ):
+        recorded = record(tool, target, 150, *options)
+        assert_exact(recorded, recorded.through("allocate"), at_least=1)
+
+
+@each_version
+def test_between_frames(profiler, classes, version):
+    exercises = ["polls", "calls", "adapters", "handles", "intrinsics", "exceptions", "garbage"]
+    options = [*AS_NAMED, "-XX:+UseG1GC", "-Xmx128m", "demo.Workout", *exercises]
+    target, _ = start(profiler, java(home(version), classes, *options))
+    tid = main_thread(target.pid)
+    recorded = record(profiler, target, 1500, tid=tid)
+    stacks = [stack for stack in recorded.stacks if stack.labels["tid"] == tid]
+    chain = tuple(
+        f"demo.Workout.{name}" for name in ("main", "apartFirst", "apartSecond", "apartThird")
+    )
+    assert share(stacks, is_complete) >= 0.98, recorded.stats["ended_in"]
+    for stack in filter(is_complete, stacks):
+        assert chain_of(recorded, stack)[:4] == chain[: len(chain_of(recorded, stack))]
+    leaves = {stack.user[-1] for stack in stacks}
+    for stub in ("vtable chunks", "adapters", "arraycopy"):
+        assert any(stub in leaf for leaf in leaves), leaves
+
+
+@pytest.mark.parametrize("version", [version for version in VERSIONS if version >= 21])
+def test_a_virtual_thread_stands_on_its_carrier(profiler, classes, version):
+    target, _ = start(profiler, java(home(version), classes, *AS_NAMED, "demo.Workout", "virtual"))
+    process = profiler.start_recording("--pid", target.pid)
+    let_all_spin(target.pid, 1000)
+    process.terminate()
+    stacks = profiler.finish(process).through("demo.Workout.apartCalls")
+    carrier = "java.util.concurrent.ForkJoinWorkerThread.run"
+    assert share(stacks, lambda stack: is_complete(stack) and carrier in stack.user) >= 0.98
+
+
+def let_all_spin(pid, ms):
+    def cpu_ms():
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return 10 * (int(fields[11]) + int(fields[12]))
+
+    goal = cpu_ms() + ms
+    wait_until(lambda: cpu_ms() >= goal)
+
+
+@each_version
+def test_a_deoptimised_frame_keeps_what_was_inlined_in_it(profiler, classes, version):
+    options = [*TIERS["c2"], *AS_NAMED, "-XX:+PrintCompilation", "demo.Churn", "deoptimised"]
+    target, said = start(profiler, java(home(version), classes, *options))
+    assert any("::assuming" in line and "made not entrant" in line for line in said)
+    recorded = record(profiler, target, 200)
+    chain = ("main", "assuming", "Only.inlined", "apartOverturn")
+    chain = tuple(f"demo.Churn{'$' if '.' in name else '.'}{name}" for name in chain)
+    stacks = recorded.ending_in(chain[-1])
+    assert_exact(recorded, stacks, chain)
+    assert not recorded.through(chain[2])
+
+
+@each_version
+def test_unloaded_code_never_lends_its_name(profiler, classes, version):
+    options = ["-Xbatch", "-XX:+UseSerialGC", "-Xmx16m", "-XX:ReservedCodeCacheSize=4m"]
+    target, _ = start(profiler, java(home(version), classes, *options, "demo.Churn", "unloaded"))
+    recorded, seen = record(profiler, target, 2000), Counter()
+    for stack in filter(is_complete, recorded.stacks):
+        chain = chain_of(recorded, stack)
+        if "demo.Churn.descend" in chain:
+            numbers = {int(number) for number in re.findall(r"\d{4}", " ".join(chain))}
+            assert len(numbers) <= 1, chain
+            for number in numbers:
+                assert chain.count("demo.Churn.descend") == number % 13 + 1, chain
+                seen[number] += stack.samples
+    assert len(seen) >= 5
+
+
+def test_in_a_container_from_a_capture_alone(profiler, classes, tmp_path):
+    root, jdk = tmp_path / "image", home(NEWEST)
+    libraries = run("ldd", jdk / "bin/java", *(jdk / "lib").glob("**/libj[aiv][vm]*.so")).split()
+    for name in {name for name in libraries if name.startswith("/lib")}:
+        (root / name[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(name, root / name[1:])
+    shutil.copytree(classes, root / "app")
+    inside = java(Path("/lib/jvm"), "/app", "demo.Chain", "spin", 150)
+    layers = f"{root}:{jdk.parents[1]}"
+    found = ["env", "LD_LIBRARY_PATH=/lib/jvm/lib/server:/lib/jvm/lib:/lib"]  # there is no /proc
+    recorded = profiler.record("--raw", "raw", "--", *found, *container(layers, tmp_path, *inside))
+    assert_exact(recorded, recorded.ending_in("burn"), at_least=50)
+
+
+def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
+    target, _ = start(profiler, java(home(NEWEST), classes, "demo.Chain", "spin"))
+    options = ["--interval", "1s", "-F", "99", "--store", "store", "--listen", "127.0.0.1:0"]
+    agent = RunningAgent(profiler, "--pid", target.pid, *options)
+    agent.await_windows(2)
+    agent.stop()
+    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", tmp_path / "stored.pb.gz")
+    recorded = Recorded(tmp_path / "stored.pb.gz")
+    assert_exact(recorded, recorded.ending_in("burn"), at_least=3)
+
+
+def test_an_unknown_version_gives_native_frames_and_one_note(profiler, classes):
+    target, _ = start(profiler, java(home(NEWEST), classes, "-Dversion=99", "demo.Chain", "spin"))
+    recorded = record(profiler, target, 200)
+    assert recorded.stderr.count("shows native frames only: it is HotSpot 99") == 1
+    assert {s.user[-2] for s in recorded.ending_in("burn")} == {"Java_demo_Chain_spin"}
+    assert "[java]" not in recorded.strings
+
+
+def child_of(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children")
+
+    def found():
+        pids = children.read_text().split()
+        return [each for each in pids if Path(f"/proc/{each}/comm").read_text() == "javac\n"]
+
+    wait_until(found)
+    return found()[0]
+
+
+@each_version
+def test_javac_launched_and_attached(profiler, version, tmp_path):
+    with closing(zipfile.ZipFile(home(version) / "lib" / "src.zip")) as archive:
+        names = [
+            n for n in archive.namelist() if re.match(r"java.base/java/util/(regex|zip)/.*java", n)
+        ]
+        archive.extractall(tmp_path, names)
+    options = ["-J-XX:+PerfDisableSharedMem", "--patch-module", "java.base=java.base", "-d", "out"]
+    launching = profiler.start("-F", "299", "--", home(version) / "bin" / "javac", *options, *names)
+    (tmp_path / "attached").mkdir()
+    with Profiler(tmp_path / "attached", "libbpf") as second:
+        attached = second.record("-F", "299", "--pid", child_of(launching.pid))
+    for recorded in (profiler.finish(launching), attached):
+        frames = Counter()
+        for stack in recorded.stacks:
+            for at, name in zip(stack.locations[::-1], stack.user, strict=False):
+                frames[name in UNNAMED] += stack.samples * (recorded.file_of(at) == "[java]")
+        assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
+        assert frames[True] <= 0.02 * frames.total()
+        assert recorded.samples("com.sun.tools.javac.main.JavaCompiler.compile") >= 50
