@@ -164,6 +164,10 @@ class Steering(Protocol):
         """List this process's Python frames in its samples."""
 
 
+# Reading 8 bytes of this pid gives the time, which a raw capture thus keeps like any other read.
+CLOCK_PID: Final = 0
+
+
 class ProcessMemory(Protocol):
     def read(self, pid: int, address: int, size: int) -> bytes:
         """All of it, or nothing."""

@@ -2,11 +2,13 @@
 
 import ctypes
 import errno
+import time
 from collections.abc import Callable
 from struct import Struct
 
 from ebpfprof.capture import procfs
 from ebpfprof.capture.syscalls import libc
+from ebpfprof.events import CLOCK_PID
 
 _IOVEC = Struct("@PN")
 _ONE, _NO_FLAGS = ctypes.c_ulong(1), ctypes.c_ulong(0)
@@ -18,6 +20,8 @@ class LiveMemory:
         self._note = note
 
     def read(self, pid: int, address: int, size: int) -> bytes:
+        if pid == CLOCK_PID:
+            return time.monotonic_ns().to_bytes(size, "little")
         if address + size > _ADDRESS_LIMIT:
             return b""
         data = ctypes.create_string_buffer(size)

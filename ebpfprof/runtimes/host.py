@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ebpfprof.events import JitFiles, Mapped, ProcessMemory, Steering
+from ebpfprof.events import CLOCK_PID, JitFiles, Mapped, ProcessMemory, Steering
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile import model
 from ebpfprof.unwind.rule import Rule
@@ -44,6 +44,10 @@ class Host:
     def word(self, pid: int, address: int) -> int:
         """64 bits, or 0 if they cannot be read."""
         return int.from_bytes(self.read(pid, address, 8), "little")
+
+    def clock(self) -> int:
+        """When what is read now is read, by the samples' clock. 0 if that is not known."""
+        return int.from_bytes(self._memory.read(CLOCK_PID, 0, 8), "little") if self._memory else 0
 
     def note(self, line: str) -> None:
         """Tells the user, once."""

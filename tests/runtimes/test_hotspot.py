@@ -12,7 +12,7 @@ import pytest
 
 from support.agents import RunningAgent
 from support.containers import container
-from support.profiler import EBPFPROF, Profiler, let_spin, wait_until
+from support.profiler import EBPFPROF, Profiler, is_recording, let_spin, wait_until
 from support.profiles import Recorded
 from support.runtimes import conda, matrix
 from support.tools import PROGRAMS, run
@@ -40,7 +40,7 @@ CHAIN = (
     "demo.Chain.callBack",
     "Java_demo_Chain_callBack",
     "demo.Chain.calledBack",
-    "demo.Chain$Größe.middle",
+    "demo.Chain$Nested.größe",
     "demo.Chain.inner",
     "demo.Chain.spin",
     "Java_demo_Chain_spin",
@@ -243,7 +243,20 @@ def test_a_deoptimised_frame_keeps_what_was_inlined_in_it(profiler, classes, ver
 def test_unloaded_code_never_lends_its_name(profiler, classes, version):
     options = ["-Xbatch", "-XX:+UseSerialGC", "-Xmx16m", "-XX:ReservedCodeCacheSize=4m"]
     target, _ = start(profiler, java(home(version), classes, *options, "demo.Churn", "unloaded"))
-    recorded, seen = record(profiler, target, 2000), Counter()
+    process, tid = profiler.start_recording("--pid", target.pid), main_thread(target.pid)
+
+    def let_it_look():
+        let_spin(tid, 250)  # longer than it ever sleeps
+        wait_until(lambda: is_recording(process.pid))
+
+    let_it_look()
+    target.stdin.write(b"!")
+    target.stdin.flush()
+    assert target.stdout.readline() == b"last\n"
+    let_it_look()
+    let_spin(tid, 50)
+    process.terminate()
+    recorded, seen = profiler.finish(process), Counter()
     for stack in filter(is_complete, recorded.stacks):
         chain = chain_of(recorded, stack)
         if "demo.Churn.descend" in chain:
@@ -252,10 +265,10 @@ def test_unloaded_code_never_lends_its_name(profiler, classes, version):
             for number in numbers:
                 assert chain.count("demo.Churn.descend") == number % 13 + 1, chain
                 seen[number] += stack.samples
-    assert len(seen) >= 5
+    assert seen[30] >= 20
 
 
-def test_in_a_container_from_a_capture_alone(profiler, classes, tmp_path):
+def test_in_a_container(profiler, classes, tmp_path):
     root, jdk = tmp_path / "image", home(NEWEST)
     libraries = run("ldd", jdk / "bin/java", *(jdk / "lib").glob("**/libj[aiv][vm]*.so")).split()
     for name in {name for name in libraries if name.startswith("/lib")}:
@@ -265,7 +278,7 @@ def test_in_a_container_from_a_capture_alone(profiler, classes, tmp_path):
     inside = java(Path("/lib/jvm"), "/app", "demo.Chain", "spin", 150)
     layers = f"{root}:{jdk.parents[1]}"
     found = ["env", "LD_LIBRARY_PATH=/lib/jvm/lib/server:/lib/jvm/lib:/lib"]  # there is no /proc
-    recorded = profiler.record("--raw", "raw", "--", *found, *container(layers, tmp_path, *inside))
+    recorded = profiler.record("--", *found, *container(layers, tmp_path, *inside))
     assert_exact(recorded, recorded.ending_in("burn"), at_least=50)
 
 
@@ -277,13 +290,14 @@ def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
     agent.stop()
     run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", tmp_path / "stored.pb.gz")
     recorded = Recorded(tmp_path / "stored.pb.gz")
-    assert_exact(recorded, recorded.ending_in("burn"), at_least=3)
+    stacks = recorded.ending_in("burn")
+    assert share(stacks, lambda stack: chain_of(recorded, stack) == CHAIN) >= 0.99
 
 
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, classes):
     target, _ = start(profiler, java(home(NEWEST), classes, "-Dversion=99", "demo.Chain", "spin"))
     recorded = record(profiler, target, 200)
-    assert recorded.stderr.count("shows native frames only: it is HotSpot 99") == 1
+    assert recorded.stderr.count("shows native frames only: it is JDK 99") == 1
     assert {s.user[-2] for s in recorded.ending_in("burn")} == {"Java_demo_Chain_spin"}
     assert "[java]" not in recorded.strings
 

@@ -29,9 +29,6 @@ class Blob(Learned):
     def is_sound(self) -> bool:
         return bool(self.name)
 
-    def expects_return_to(self, pc: int) -> bool:
-        return False
-
 
 class Compiled(Blob):
     """An nmethod. Descriptors (PcDesc) lead from PCs to scopes, and those to Methods.
@@ -82,9 +79,6 @@ class Compiled(Blob):
     def is_sound(self) -> bool:
         has_records = self.is_wrapper or bool(self._descriptors)
         return has_records and self.start < self.code <= self.entry < self.end
-
-    def expects_return_to(self, pc: int) -> bool:
-        return pc in self.deopt_handlers or self.scope_from(pc)[1]
 
     def scope_from(self, pc: int) -> tuple[int, bool]:
         """The scope of the first descriptor at or after `pc`, and whether it is at `pc`."""

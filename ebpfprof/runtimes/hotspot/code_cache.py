@@ -63,27 +63,22 @@ class CodeCache:
         self._starts: list[int] = []
         self._names: dict[int, str] = {}
 
-    def blob_at(self, pc: int, is_interrupted: bool) -> Blob | None:
-        watch, index = self._watch, bisect_right(self._starts, pc) - 1
-        known = self._blobs[index] if index >= 0 and pc < self._blobs[index].end else None
-        if known is not None and watch.holds(known):
-            return known
-        is_in_doubt = known is not None and watch.is_in_doubt(known)
-        if known is not None and is_in_doubt and (is_interrupted or known.expects_return_to(pc)):
-            return None
+    def blob_at(self, pc: int) -> Blob | None:
+        """It may have come after the sample, if that was taken before its `since`."""
+        index = bisect_right(self._starts, pc) - 1
+        if index >= 0 and pc < self._blobs[index].end and self._watch.holds(self._blobs[index]):
+            return self._blobs[index]
         blob = self._read(pc)
-        # A return address that fits only the new blob shows that the old one had gone by then.
-        if blob is None or (is_in_doubt and not blob.expects_return_to(pc)):
-            return None
-        watch.confirm(blob)
-        self._insert(blob)
+        if blob is not None:
+            self._insert(blob)
+            self._watch.adopt(blob)
         return blob
 
     def forget(self, everything: bool) -> None:
-        since = self._watch.now + (1 if everything else -FORGOTTEN_AFTER_NS)
+        oldest = self._watch.now - FORGOTTEN_AFTER_NS
         for blob in self._blobs:
-            blob.is_gone = blob.is_gone or blob.confirmed_at < since
-        self._blobs = [blob for blob in self._blobs if blob.confirmed_at >= since]
+            blob.is_gone = blob.is_gone or everything or blob.until < oldest
+        self._blobs = [blob for blob in self._blobs if not blob.is_gone]
         self._starts = [blob.start for blob in self._blobs]
         self.kept_bytes = sum([blob.kept_bytes for blob in self._blobs])
 

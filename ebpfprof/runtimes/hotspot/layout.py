@@ -25,6 +25,14 @@ class Layout:
         self.newest_loader_at = static["ClassLoaderDataGraph::_head"]
         self.object_heap_at = static["Universe::_collectedHeap"]
         self.collections = offset["CollectedHeap::_total_collections"]
+        self.full_collections = self.collections + 4  # not exported
+
+        self.counters_at = static["PerfMemory::_start"]
+        self.counters_end_at = static["PerfMemory::_top"]
+        self.first_counter = offset["PerfDataPrologue::entry_offset"]
+        self.counter_length = offset["PerfDataEntry::entry_length"]
+        self.counter_name = offset["PerfDataEntry::name_offset"]
+        self.counter_value = offset["PerfDataEntry::data_offset"]
 
         self.array_length = offset["GrowableArrayBase::_len"]
         self.array_data = offset["GrowableArray<int>::_data"]
@@ -32,15 +40,15 @@ class Layout:
         self.heap_high = offset["CodeHeap::_memory"] + offset["VirtualSpace::_high_boundary"]
         self.heap_map = offset["CodeHeap::_segmap"] + offset["VirtualSpace::_low_boundary"]
         self.heap_shift = offset["CodeHeap::_log2_segment_size"]
-        self.heap_free_list = self.heap_shift + 16  # not exported; we only see whether it changes
+        # These two are not exported, and we only see how they change.
+        self.heap_free_list = self.heap_shift + 16
+        self.heap_method_count = self.heap_shift + 72
         self.block_bytes = size["HeapBlock"]
         self.block_is_used = offset["HeapBlock::Header::_used"]
 
         self.queue_buffer = offset["StubQueue::_stub_buffer"]
         self.queue_end = offset["StubQueue::_queue_end"]
-        self.queue_limit = offset[
-            "StubQueue::_buffer_limit"
-        ]  # drawn in to the end when all is done
+        self.queue_limit = offset["StubQueue::_buffer_limit"]  # drawn in when all is generated
         self.codelet_size = offset["InterpreterCodelet::_size"]
         self.codelet_description = offset["InterpreterCodelet::_description"]
         self.codelet_bytecode = offset["InterpreterCodelet::_bytecode"]

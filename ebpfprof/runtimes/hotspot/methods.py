@@ -62,22 +62,22 @@ class Methods:
         return len(self._methods)
 
     def at(self, address: int) -> Method | None:
+        """None also if its class may have come after the sample was taken."""
         watch, method = self._watch, self._methods.get(address)
-        if method is not None:
-            if watch.holds(method) and watch.holds(method.holder):
-                return method
-            if watch.is_in_doubt(method) or watch.is_in_doubt(method.holder):
+        if method is None or not (watch.holds(method.holder) and watch.holds(method)):
+            method = self._read_method(address) if address % 8 == 0 else None
+            if method is None:
                 return None
-        method = self._read_method(address) if address % 8 == 0 else None
-        if method is not None:
             watch.confirm(method)
             self._methods[address] = method
-        return method
+        return method if watch.now >= method.holder.since else None
 
     def forget(self, everything: bool) -> None:
-        since = self._watch.now + (1 if everything else -FORGOTTEN_AFTER_NS)
-        self._methods = {k: v for k, v in self._methods.items() if v.confirmed_at >= since}
-        self._classes = {k: v for k, v in self._classes.items() if v.confirmed_at >= since}
+        oldest = self._watch.now - FORGOTTEN_AFTER_NS
+        self._methods = {k: v for k, v in self._methods.items() if v.until >= oldest}
+        self._classes = {k: v for k, v in self._classes.items() if v.until >= oldest}
+        if everything:
+            self._methods, self._classes = {}, {}
 
     def _read_method(self, address: int) -> Method | None:
         layout = self._layout
@@ -107,11 +107,8 @@ class Methods:
 
     def _class_of(self, pool: int) -> Class | None:
         layout, watch, known = self._layout, self._watch, self._classes.get(pool)
-        if known is not None:
-            if watch.holds(known):
-                return known
-            if watch.is_in_doubt(known):
-                return None
+        if known is not None and watch.holds(known):
+            return known
         header = self._memory.read(pool, layout.pool_bytes)
         at = layout.pool_class
         evidence = [Evidence(pool + at, header[at : at + 8])]
@@ -121,7 +118,7 @@ class Methods:
             return None
         file = self._constant(pool, unsigned(header, layout.pool_file, 2), [])
         known = self._classes[pool] = Class(evidence, name, file)
-        watch.confirm(known)
+        watch.adopt(known)
         return known
 
     def _constant(self, pool: int, index: int, evidence: list[Evidence]) -> str:

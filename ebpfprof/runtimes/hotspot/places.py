@@ -47,7 +47,8 @@ class Places:
     def turn_to(self, now: int) -> None:
         """Before each sample."""
         vm = self._vm
-        vm.code_watch.now = vm.class_watch.now = now
+        vm.code_watch.turn_to(now)
+        vm.class_watch.turn_to(now)
         entries = len(self._returns) + len(self._interrupted) + len(vm.methods)
         is_full = (
             entries + self._interpreted_sites > _MAX_ENTRIES
@@ -63,16 +64,17 @@ class Places:
 
     def at(self, pc: int, is_interrupted: bool) -> Place | None:
         places = self._interrupted if is_interrupted else self._returns
-        place = places.get(pc)
-        if place is not None and self._vm.code_watch.holds(place.blob):
-            return place
-        blob = self._vm.code_cache.blob_at(pc, is_interrupted)
-        if blob is None:
-            return None
-        place = places[pc] = Place(blob, pc)
-        if isinstance(blob, Compiled):
-            self._describe(place, blob, is_interrupted)
-        return place
+        place, watch = places.get(pc), self._vm.code_watch
+        if place is None or not watch.holds(place.blob):
+            blob = self._vm.code_cache.blob_at(pc)
+            if blob is None:
+                return None
+            place = places[pc] = Place(blob, pc)
+            if isinstance(blob, Compiled):
+                self._describe(place, blob, is_interrupted)
+        # A return address vouches for its blob by fitting it, but any PC fits any blob.
+        is_in_doubt = is_interrupted and watch.now < place.blob.since and place.rule is not None
+        return None if is_in_doubt else place
 
     def call_target(self, place: Place) -> int:
         if place.call_target == _NOT_READ:

@@ -15,6 +15,7 @@ from ebpfprof.unwind.sites import Site
 _FIRST_PAUSE_NS: Final = 1_000_000
 _LONGEST_PAUSE_NS: Final = 10_000_000_000
 _VERSION: Final = "Abstract_VM_Version::_vm_major_version"
+_SINCE_JDK_9: Final = "Abstract_VM_Version::_vm_security_version"
 
 
 class Library:
@@ -35,15 +36,17 @@ class Library:
         data = memory.read(load_bias + version_at, 4) if version_at else b""
         if not tables.is_whole or (version_at and not data):
             return
-        version = signed(data, 0, 4)
+        # Up to JDK 8 the VM had numbers of its own, the last being 25.
+        version = signed(data, 0, 4) if _SINCE_JDK_9 in tables.statics else 0
         if version not in VERSIONS:
             known = ", ".join([str(each) for each in VERSIONS])
-            self._refuse(memory.host, f"it is HotSpot {version}, and we know JDK {known}")
+            found = f"JDK {version}" if version else "older than JDK 9"
+            self._refuse(memory.host, f"it is {found}, and we know JDK {known}")
             return
         try:
             self.layout = Layout(tables, version)
         except KeyError as error:
-            self._refuse(memory.host, f"this build of HotSpot {version} does not export {error}")
+            self._refuse(memory.host, f"this build of JDK {version} does not export {error}")
 
     def _refuse(self, host: Host, reason: str) -> None:
         self.is_unknown = True

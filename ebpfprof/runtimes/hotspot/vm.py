@@ -3,7 +3,8 @@
 from typing import Final
 
 from ebpfprof.runtimes.hotspot.code_cache import CodeCache, read_heaps
-from ebpfprof.runtimes.hotspot.freshness import Watch
+from ebpfprof.runtimes.hotspot.counters import find_counter
+from ebpfprof.runtimes.hotspot.freshness import Signals, Watch
 from ebpfprof.runtimes.hotspot.interpreter import Interpreter
 from ebpfprof.runtimes.hotspot.layout import Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, signed
@@ -26,14 +27,23 @@ class Vm:
         self.stub_names = StubNames(memory, stub_list_at and load_bias + stub_list_at)
         heaps = read_heaps(memory, layout, memory.word(load_bias + layout.code_heaps_at))
 
-        # Classes go only in a collection, and the list of loaders shows it when they do.
-        collections = (memory.word(load_bias + layout.object_heap_at) + layout.collections, 4)
-        self.class_watch = Watch(memory, [collections, (load_bias + layout.newest_loader_at, 8)])
+        object_heap = memory.word(load_bias + layout.object_heap_at)
+        collections = (object_heap + layout.collections, 4)
+        full_collections = object_heap + layout.full_collections
+        unloadings = find_counter(memory, layout, load_bias, b"java.cls.unloadedClasses")
+        # The old methods of a redefined class go in a collection, and are not counted.
+        hints = [(full_collections, 4)]
+        if not unloadings:
+            unloadings, hints = full_collections, [(load_bias + layout.newest_loader_at, 8)]
+        self.class_watch = Watch(memory, Signals(unloadings, [], hints))
+
         # The heap that has the interpreter churns with the compilers' scratch buffers. Where
         # there are others, it holds no methods.
         busy = [heap for heap in heaps if not heap.low <= self.interpreter.start < heap.high]
         free_lists = [(h.address + layout.heap_free_list, _FREE_LIST_BYTES) for h in busy or heaps]
-        self.code_watch = Watch(memory, [collections, *free_lists])
+        populations = [heap.address + layout.heap_method_count for heap in busy or heaps]
+        signals = Signals(unloadings, populations, [collections, *free_lists])
+        self.code_watch = Watch(memory, signals)
         self.methods = Methods(memory, layout, self.class_watch)
         self.code_cache = CodeCache(memory, layout, heaps, self.code_watch)
 

@@ -42,11 +42,11 @@ public class Chain {
     }
 
     static void calledBack(int steps) {
-        Größe.middle(steps);
+        Nested.größe(steps);
     }
 
-    static class Größe {
-        static void middle(int steps) {
+    static class Nested {
+        static void größe(int steps) {
             inner(steps);
         }
     }

@@ -5,7 +5,7 @@ import java.util.function.LongUnaryOperator;
 
 /** Takes code away from under a profiler. */
 public class Churn {
-    static final int DEPTHS = 13;
+    static final int DEPTHS = 13, CLASSES = 30;
     static volatile long sum;
 
     public static void main(String[] arguments) throws Exception {
@@ -15,8 +15,12 @@ public class Churn {
         }
         byte[] pattern = Churn.class.getResourceAsStream("Made0000.class").readAllBytes();
         System.out.println("ready");
-        for (int number = 1; number < 10_000; number++) {
-            descend(number % DEPTHS, new Loader().copy(pattern, String.format("%04d", number)));
+        while (System.in.available() == 0) sum++;
+        for (int number = 1; ; number++) {
+            LongUnaryOperator made = new Loader().copy(pattern, String.format("%04d", number));
+            if (number == CLASSES) System.out.println("last");
+            do descend(number % DEPTHS, made); while (number == CLASSES);
+            made = null;
             System.gc();
         }
     }
