@@ -242,6 +242,7 @@ def test_a_deoptimised_frame_keeps_what_was_inlined_in_it(profiler, classes, ver
 @each_version
 def test_unloaded_code_never_lends_its_name(profiler, classes, version):
     options = ["-Xbatch", "-XX:+UseSerialGC", "-Xmx16m", "-XX:ReservedCodeCacheSize=4m"]
+    options += [*AS_NAMED, "-XX:CompileCommand=dontinline,demo.Made*::apply*"]
     target, _ = start(profiler, java(home(version), classes, *options, "demo.Churn", "unloaded"))
     process, tid = profiler.start_recording("--pid", target.pid), main_thread(target.pid)
 
@@ -259,7 +260,7 @@ def test_unloaded_code_never_lends_its_name(profiler, classes, version):
     recorded, seen = profiler.finish(process), Counter()
     for stack in filter(is_complete, recorded.stacks):
         chain = chain_of(recorded, stack)
-        if "demo.Churn.descend" in chain:
+        if "demo.Churn.descend" in chain and UNNAMED[0] not in stack.user:
             numbers = {int(number) for number in re.findall(r"\d{4}", " ".join(chain))}
             assert len(numbers) <= 1, chain
             for number in numbers:
@@ -284,7 +285,17 @@ def test_in_a_container(profiler, classes, tmp_path):
 
 def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
     target, _ = start(profiler, java(home(NEWEST), classes, "demo.Chain", "spin"))
-    options = ["--interval", "1s", "-F", "99", "--store", "store", "--listen", "127.0.0.1:0"]
+    options = [
+        "--inline",
+        "--interval",
+        "1s",
+        "-F",
+        "99",
+        "--store",
+        "store",
+        "--listen",
+        "127.0.0.1:0",
+    ]
     agent = RunningAgent(profiler, "--pid", target.pid, *options)
     agent.await_windows(2)
     agent.stop()

@@ -110,4 +110,4 @@ class Compiled(Blob):
             if method is None:
                 return []
             lines.append(method.line_at(index))
-        return lines if address == self.method else []
+        return lines if self.method in (address, 0) else []  # JDK 17 clears it in discarded code

@@ -76,7 +76,9 @@ class Watch:
         self.confirm(learned)
 
     def confirm(self, learned: Learned) -> None:
-        learned.era, learned.until = self._era, self._looked_at
+        """What was freed after the sample may look unchanged, until it is reused without a sign."""
+        learned.era = self._era if self.now >= self._freed_by else -1
+        learned.until = self._looked_at
         learned.lease_end = self._looked_at + _LEASE_NS
 
     def holds(self, learned: Learned) -> bool:
@@ -107,7 +109,7 @@ class Watch:
         counts, before = [signed(data, 0, 4) for data in found], self._counts
         counts[0] = -counts[0]
         self._counts = counts
-        if any([new < old for new, old in zip(counts, before, strict=False)]):
+        if any(new < old for new, old in zip(counts, before, strict=False)):
             self._note_free()
 
     def _note_free(self) -> None:

@@ -62,15 +62,15 @@ class Methods:
         return len(self._methods)
 
     def at(self, address: int) -> Method | None:
-        """None also if its class may have come after the sample was taken."""
+        """None also if it may have come after the sample was taken."""
         watch, method = self._watch, self._methods.get(address)
         if method is None or not (watch.holds(method.holder) and watch.holds(method)):
             method = self._read_method(address) if address % 8 == 0 else None
             if method is None:
                 return None
-            watch.confirm(method)
+            watch.adopt(method)
             self._methods[address] = method
-        return method if watch.now >= method.holder.since else None
+        return method if watch.now >= method.since else None
 
     def forget(self, everything: bool) -> None:
         oldest = self._watch.now - FORGOTTEN_AFTER_NS
@@ -118,7 +118,7 @@ class Methods:
             return None
         file = self._constant(pool, unsigned(header, layout.pool_file, 2), [])
         known = self._classes[pool] = Class(evidence, name, file)
-        watch.adopt(known)
+        watch.confirm(known)
         return known
 
     def _constant(self, pool: int, index: int, evidence: list[Evidence]) -> str:
