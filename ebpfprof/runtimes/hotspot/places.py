@@ -72,9 +72,7 @@ class Places:
             place = places[pc] = Place(blob, pc)
             if isinstance(blob, Compiled):
                 self._describe(place, blob, is_interrupted)
-        # A return address vouches for its blob by fitting it, but any PC fits any blob.
-        is_in_doubt = is_interrupted and watch.now < place.blob.since and place.rule is not None
-        return None if is_in_doubt else place
+        return place if watch.now >= place.blob.since else None
 
     def call_target(self, place: Place) -> int:
         if place.call_target == _NOT_READ:
