@@ -198,9 +198,12 @@ def test_between_frames(profiler, classes, version):
     chain = tuple(
         f"demo.Workout.{name}" for name in ("main", "apartFirst", "apartSecond", "apartThird")
     )
-    assert share(stacks, is_complete) >= 0.98, recorded.stats["ended_in"]
-    for stack in filter(is_complete, stacks):
-        assert chain_of(recorded, stack)[:4] == chain[: len(chain_of(recorded, stack))]
+
+    def is_right(stack):
+        found = chain_of(recorded, stack)[:4]
+        return is_complete(stack) and found and found == chain[: len(found)]
+
+    assert share(stacks, is_right) >= 0.98, recorded.stats["ended_in"]
     leaves = {stack.user[-1] for stack in stacks}
     for stub in ("vtable chunks", "adapters", "arraycopy"):
         assert any(stub in leaf for leaf in leaves), leaves

@@ -7,11 +7,9 @@ address whose own frame is in order.
 from collections.abc import Iterable, Iterator
 from typing import Final
 
-from ebpfprof.runtimes.hotspot import machine_code
+from ebpfprof.runtimes.hotspot import adapters, machine_code
 from ebpfprof.runtimes.hotspot.blobs import Blob, Compiled
 from ebpfprof.runtimes.hotspot.exits import (
-    R13,
-    RAX,
     RBP,
     RDX,
     UNREADABLE,
@@ -47,11 +45,12 @@ class Callers:
                 return way.rule(cursor)
         return UNREADABLE
 
-    def of_stub(self, cursor: Cursor, blob: Blob) -> Rule:
+    def of_stub(self, cursor: Cursor, place: Place) -> Rule:
+        blob = place.blob
         sp, frame = int(cursor.sp), register(cursor, RBP)
         on_top, by_size = returning_from(sp), leaving(sp + blob.frame_bytes - 16)
         if "adapters" in blob.name:
-            return self.first_sound(cursor, _out_of_adapter(cursor))
+            return self.first_sound(cursor, [adapters.way_out(self._places.ahead(place), cursor)])
         if blob.name.startswith("jni_fast_Get"):  # any native code may call these leaves
             return on_top.rule(cursor)
         if blob.frame_bytes and not cursor.is_interrupted:
@@ -135,18 +134,6 @@ class Callers:
 
     def _is_in_library(self, pc: int) -> bool:
         return self._library_start <= pc < self._library_end
-
-
-def _out_of_adapter(cursor: Cursor) -> list[Exit]:
-    """Adapters move the return address by way of RAX, and keep the caller's SP in R13."""
-    sp, kept = int(cursor.sp), register(cursor, R13)
-    return [
-        Exit(kept, sp),
-        returning_from(sp),
-        Exit(kept, 0, RAX),
-        Exit(sp, 0, RAX),
-        returning_from(kept),  # while it calls the VM to patch its caller
-    ]
 
 
 def _finds_interpreted_frame(cursor: Cursor, way: Exit) -> bool:

@@ -146,7 +146,7 @@ class Frames:
         elif has_called_method:
             return self._lost()
         else:
-            self.rule = self._callers.of_stub(cursor, place.blob)
+            self.rule = self._callers.of_stub(cursor, place)
         return site
 
     def _lost(self) -> Site:

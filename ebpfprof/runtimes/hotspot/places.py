@@ -32,6 +32,7 @@ class Place:
         self.rule: Rule | None = None  # in compiled code
         self.site: Site | None = None  # a search passes places that it never names
         self.call_target = _NOT_READ
+        self.ahead = b""  # in stubs: the code from here on
 
 
 class Places:
@@ -79,6 +80,10 @@ class Places:
             before = self._vm.memory.read(place.pc - LONGEST_CALL, LONGEST_CALL)
             place.call_target = machine_code.call_target(before, place.pc)
         return place.call_target
+
+    def ahead(self, place: Place) -> bytes:
+        place.ahead = place.ahead or self._code_from(place.pc, place.blob)
+        return place.ahead
 
     def site_of(self, place: Place) -> Site:
         site, blob = place.site, place.blob
@@ -130,8 +135,7 @@ class Places:
         elif place.is_described:
             depth = Depth(blob.frame_bytes - 8, True)
         else:
-            ahead = self._vm.memory.read(pc, min(machine_code.AHEAD_BYTES, blob.end - pc))
-            depth = machine_code.depth_by_way_out(ahead, blob.frame_bytes)
+            depth = machine_code.depth_by_way_out(self._code_from(pc, blob), blob.frame_bytes)
         if is_interrupted and not blob.is_wrapper and blob.call_stubs <= pc < blob.handlers:
             depth, place.site = Depth(0, False), self.plain_site("static call stub")
         place.depth = max(depth.size, 0)
@@ -139,6 +143,9 @@ class Places:
         if key not in self._rules:
             self._rules[key] = sized_rule(place.depth + 8, depth.has_saved_rbp)
         place.rule = self._rules[key]
+
+    def _code_from(self, pc: int, blob: Blob) -> bytes:
+        return self._vm.memory.read(pc, min(machine_code.AHEAD_BYTES, blob.end - pc))
 
     def _depth_on_entry(self, blob: Compiled, pc: int) -> Depth | None:
         if pc < blob.entry or not blob.frame_bytes:
