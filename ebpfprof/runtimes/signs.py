@@ -60,6 +60,6 @@ SIGNS: tuple[Sign, ...] = (
         _embeds_cpython,
         steers_bpf=True,
     ),
-    Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$")),
     Sign("hotspot", re.compile(r"/libjvm\.so( \(deleted\))?$")),
+    Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$")),
 )
