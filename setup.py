@@ -26,7 +26,7 @@ HOT_MODULES = {
     "modes/trace": "calls clock mode pairing results",
     "probing": "points",
     "process": "held_files images space table",
-    "profile": "folded model pprof",
+    "profile": "folded model pprof wire",
     "report": "endings programs top",
     "runtimes": "residents",
     "runtimes/cpython": "interpreter lines placing",

@@ -36,6 +36,11 @@ except ImportError:
         read_i64_le = _reader(Struct("<q"))
 
         class BytesWriter(bytearray):
+            write = bytearray.extend
+
+            def truncate(self, size):
+                del self[size:]
+
             def getvalue(self):
                 return bytes(self)
 

@@ -29,11 +29,12 @@ class Btf:
         self._next: i64 = header_size + types
         self._positions = [0]  # by type id; 0 is void
         self._structs: dict[int, int] = {}  # type ids by where their names are
+        self._name_offsets: dict[bytes, int] = {}
 
     def bit_offset(self, path: str) -> int:
         """Of a path such as "task_struct.thread.fsbase". Raises LookupError if there is none."""
         struct, *members = path.encode().split(b".")
-        name_offset = self._data.find(b"\0%s\0" % struct, self._strings) + 1 - self._strings
+        name_offset = self._name_offset(struct)
         while name_offset not in self._structs:
             if not self._read_next_type():
                 raise LookupError(path)
@@ -48,6 +49,13 @@ class Btf:
 
     def offset(self, path: str) -> int:
         return self.bit_offset(path) // 8
+
+    def _name_offset(self, name: bytes) -> int:
+        """Each text is there once. Finding it means searching megabytes."""
+        if name not in self._name_offsets:
+            position = self._data.find(b"\0%s\0" % name, self._strings)
+            self._name_offsets[name] = position + 1 - self._strings
+        return self._name_offsets[name]
 
     def _read_next_type(self) -> bool:
         position = self._next

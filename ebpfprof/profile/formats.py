@@ -26,6 +26,6 @@ def format_of(path: str) -> str:
 
 
 def encoder_for(path: str) -> Encoder:
-    """Imports it too, so that only pprof pays for protobuf."""
+    """Imports it too, so that no run pays for another format."""
     encoder: Encoder = import_module(f"ebpfprof.profile.{format_of(path)}").encode
     return encoder

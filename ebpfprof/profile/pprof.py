@@ -2,21 +2,36 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Final
 
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, Sample, ValueType
-from ebpfprof.profile.schema import ProfileMessage, SampleMessage
+from ebpfprof.profile.wire import Message, of_numbers
 
 _GZIP_FRAMING: Final = 31
 _FASTEST: Final = 1
 _ENTRIES_PER_PIECE: Final = 2000
 _SHIFT_STEP: Final = 1 << 36
 
+# As in profile.proto. The smaller messages are written in the order of their fields.
+_SAMPLE_TYPE: Final = 1
+_SAMPLE: Final = 2
+_MAPPING: Final = 3
+_LOCATION: Final = 4
+_FUNCTION: Final = 5
+_STRING: Final = 6
+_TIME: Final = 9
+_DURATION: Final = 10
+_PERIOD_TYPE: Final = 11
+_PERIOD: Final = 12
+_DEFAULT_SAMPLE_TYPE: Final = 14
+_LABEL_OF_SAMPLE: Final = 3
+_LINE_OF_LOCATION: Final = 4
+
 
 def encode(profile: Profile) -> Iterator[bytes]:
     compressor = zlib.compressobj(_FASTEST, wbits=_GZIP_FRAMING)
     for piece in _Encoder(profile).pieces():
-        yield compressor.compress(piece.SerializeToString())
+        yield compressor.compress(piece)
     yield compressor.flush()
 
 
@@ -30,11 +45,11 @@ class _Encoder:
         self._mapping_ids = {mapping: n for n, mapping in enumerate(mappings, 1)}
         self._shifts = [0, *_shifts(mappings)]  # by mapping id
         self._with_source: set[int] = set()
-        self._location_ids: dict[Location, object] = {}  # boxed once, handed to protobuf often
+        self._location_ids: dict[Location, int] = {}
         self._function_ids: dict[Function, int] = {}
         self._encoded_labels: dict[Labels, bytes] = {}
 
-    def pieces(self) -> Iterator[Any]:
+    def pieces(self) -> Iterator[bytes]:
         samples = self._profile.samples
         for start in range(0, len(samples), _ENTRIES_PER_PIECE):
             yield self._samples(samples[start : start + _ENTRIES_PER_PIECE])
@@ -43,18 +58,26 @@ class _Encoder:
             yield self._locations(locations[start : start + _ENTRIES_PER_PIECE])
         yield self._functions()
         yield self._header()
-        yield ProfileMessage(string_table=[valid_utf8(text) for text in self._strings])
+        yield self._string_table()
 
-    def _samples(self, samples: list[Sample]) -> Any:
-        piece = ProfileMessage()
-        add_sample = piece.sample.add
+    def _samples(self, samples: list[Sample]) -> bytes:
+        piece, message, packed = Message(), Message(), Message()
+        labels: Labels = ()
+        encoded_labels = b""
         for sample in samples:
-            ids = [self._location_id(location) for location in sample.stack]
-            message = add_sample(location_id=ids, value=sample.values)
-            message.MergeFromString(self._labels(sample.labels))
-        return piece
+            for location in sample.stack:
+                packed.varint(self._location_id(location))
+            message.part(1, packed.take())
+            for value in sample.values:
+                packed.varint(value)
+            message.part(2, packed.take())
+            if sample.labels is not labels:  # a thread's samples come together, and share them
+                labels, encoded_labels = sample.labels, self._labels(sample.labels)
+            message.fields(encoded_labels)
+            piece.part(_SAMPLE, message.take())
+        return piece.take()
 
-    def _location_id(self, location: Location) -> object:
+    def _location_id(self, location: Location) -> int:
         number = self._location_ids.get(location)
         if number is None:
             number = self._location_ids[location] = len(self._location_ids) + 1
@@ -63,78 +86,71 @@ class _Encoder:
     def _labels(self, labels: Labels) -> bytes:
         encoded = self._encoded_labels.get(labels)
         if encoded is None:
-            message = SampleMessage()
-            for key, value in labels:
-                label = message.label.add(key=self._string(key))
+            message = Message()
+            for name, value in labels:
+                key = self._string(name)
                 if isinstance(value, str):
-                    label.str = self._string(value)
-                elif value:
-                    label.num = value
+                    label = of_numbers(key, self._string(value))
                 else:  # a zero vanishes unless it has a unit, and pprof's default one is the key
-                    label.num_unit = label.key
-            encoded = self._encoded_labels[labels] = message.SerializeToString()
+                    label = of_numbers(key, 0, value, 0 if value else key)
+                message.part(_LABEL_OF_SAMPLE, label)
+            encoded = self._encoded_labels[labels] = message.take()
         return encoded
 
-    def _locations(self, locations: list[Location]) -> Any:
-        piece = ProfileMessage()
-        add_location = piece.location.add
+    def _locations(self, locations: list[Location]) -> bytes:
+        piece, message = Message(), Message()
         for location in locations:
             mapping_id = self._mapping_ids[location.mapping] if location.mapping else 0
-            message = add_location(
-                id=self._location_ids[location],
-                mapping_id=mapping_id,
-                address=location.address + self._shifts[mapping_id],
-            )
-            add_line = message.line.add
+            address = location.address + self._shifts[mapping_id]
+            message.fields(of_numbers(self._location_ids[location], mapping_id, address))
             for line in location.inlined:
-                add_line(function_id=self._function_id(line.function), line=line.number)
-            add_line(function_id=self._function_id(location.function), line=location.line)
+                message.part(_LINE_OF_LOCATION, self._line(line.function, line.number))
+            message.part(_LINE_OF_LOCATION, self._line(location.function, location.line))
+            piece.part(_LOCATION, message.take())
             if location.function.file:
                 self._with_source.add(mapping_id)
-        return piece
+        return piece.take()
 
-    def _function_id(self, function: Function) -> int:
-        return self._function_ids.setdefault(function, len(self._function_ids) + 1)
+    def _line(self, function: Function, number: int) -> bytes:
+        ids = self._function_ids
+        return of_numbers(ids.setdefault(function, len(ids) + 1), number)
 
-    def _functions(self) -> Any:
-        piece = ProfileMessage()
+    def _functions(self) -> bytes:
+        piece, string = Message(), self._string
         for function, number in self._function_ids.items():
-            piece.function.add(
-                id=number,
-                name=self._string(function.name),
-                system_name=self._string(function.system_name),
-                filename=self._string(function.file),
-                start_line=function.start_line,
-            )
-        return piece
+            texts = string(function.name), string(function.system_name), string(function.file)
+            piece.part(_FUNCTION, of_numbers(number, *texts, function.start_line))
+        return piece.take()
 
-    def _header(self) -> Any:
-        profile = self._profile
-        piece = ProfileMessage(
-            sample_type=[self._value_type(value_type) for value_type in profile.sample_types],
-            default_sample_type=self._string(profile.sample_types[profile.default_type].name),
-            period_type=self._value_type(profile.period_type),
-            period=profile.period,
-            time_nanos=profile.time_ns,
-            duration_nanos=profile.duration_ns,
-        )
+    def _header(self) -> bytes:
+        profile, piece = self._profile, Message()
+        for value_type in profile.sample_types:
+            piece.part(_SAMPLE_TYPE, self._value_type(value_type))
+        default = profile.sample_types[profile.default_type]
+        piece.number(_DEFAULT_SAMPLE_TYPE, self._string(default.name))
+        piece.part(_PERIOD_TYPE, self._value_type(profile.period_type))
+        piece.number(_PERIOD, profile.period)
+        piece.number(_TIME, profile.time_ns)
+        piece.number(_DURATION, profile.duration_ns)
         for mapping, number in self._mapping_ids.items():
-            piece.mapping.add(
-                id=number,
-                memory_start=mapping.start + self._shifts[number],
-                memory_limit=mapping.end + self._shifts[number],
-                file_offset=mapping.file_offset,
-                filename=self._string(mapping.path),
-                build_id=self._string(mapping.build_id),
-                has_functions=True,
-                has_filenames=number in self._with_source,
-                has_line_numbers=number in self._with_source,
-                has_inline_frames=number in self._with_source,
-            )
-        return piece
+            piece.part(_MAPPING, self._mapping(mapping, number))
+        return piece.take()
 
-    def _value_type(self, value_type: ValueType) -> dict[str, int]:
-        return {"type": self._string(value_type.name), "unit": self._string(value_type.unit)}
+    def _mapping(self, mapping: Mapping, number: int) -> bytes:
+        shift, has_source = self._shifts[number], int(number in self._with_source)
+        place = mapping.start + shift, mapping.end + shift, mapping.file_offset
+        texts = self._string(mapping.path), self._string(mapping.build_id)
+        # It has functions. File names, lines and inlined frames go together.
+        return of_numbers(number, *place, *texts, 1, has_source, has_source, has_source)
+
+    def _string_table(self) -> bytes:
+        piece = Message()
+        for text in self._strings:
+            piece.part(_STRING, valid_utf8(text))
+        return piece.take()
+
+    def _value_type(self, value_type: ValueType) -> bytes:
+        return of_numbers(self._string(value_type.name), self._string(value_type.unit))
 
     def _string(self, text: str) -> int:
         return self._strings.setdefault(text, len(self._strings))

@@ -102,6 +102,12 @@ def fleeting():
         exec(compile(source, f"made{number}.py", "exec"), {"native": native, **scope})
 
 
+def fleeting_giant():
+    """Its line table is more than BPF copies, and is freed before it can be read."""
+    source = "native.native_spin()\n" * 10 + "if not native: native = [native, 1]\n" * 3000
+    exec(compile(source, "giant.py", "exec"), {"native": native})
+
+
 def allocate():
     for _ in range(20):
         native.native_allocate()

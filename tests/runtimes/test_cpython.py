@@ -25,6 +25,7 @@ PACKAGES = [
     f"python={version}" for version in matrix("3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14")
 ] + [f"python-freethreading={version}" for version in matrix(None, "3.13", "3.14", None) if version]
 CASES = ["calls", "generators", "coroutines", "threads", "forked", "deep", "idle_threads"]
+CASES += ["fleeting", "too_deep", "fleeting_giant"]
 
 
 def python_of(package):
@@ -47,7 +48,7 @@ def recording(tmp_path_factory, library):
     @cache
     def record(package):
         with Profiler(tmp_path_factory.mktemp("python"), "libbpf") as profiler:
-            target = waiting(profiler, python_of(package), library, *CASES, "fleeting", "too_deep")
+            target = waiting(profiler, python_of(package), library, *CASES)
             return profiler.record_after_go(target, "--raw", "raw")
 
     return record
@@ -130,6 +131,12 @@ class TestEachVersion:
                 assert ("native_relay" in stack.user) == (number % 2 == 1)
                 seen.add(number)
         assert len(seen) >= 5
+
+    def test_freed_code_with_a_long_line_table_keeps_its_name(self, recording, package):
+        recorded = recording(package)
+        stacks = [s for s in recorded.through("fleeting_giant") if s.user[-1] == "native_spin"]
+        assert stacks
+        assert all("giant.py" in {frame.file for frame in recorded.source(s)} for s in stacks)
 
     def test_a_replay_is_the_same(self, recording, package):
         recorded = recording(package)

@@ -2,11 +2,14 @@ import os
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import check_writable, write_whole
-from ebpfprof.profile import folded, pprof
+from ebpfprof.profile import folded, pprof, wire
 from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile, Sample, ValueType
+from ebpfprof.profile.schema import ProfileMessage
 
 from support.profiles import Recorded
 from support.tools import go_pprof
@@ -39,6 +42,13 @@ def test_pprof_written_in_many_pieces_reads_as_one(tmp_path):
     assert "samples/count cpu/nanoseconds[dflt]" in raw
     assert raw.count("tid:[0 tid]") == raw.count("comm:[é]") == 5000
     assert "0x1000/0x9000/0x0 /bin/caf\\xe9 abcd [FN]" in raw
+
+
+@given(st.integers(0, 64), st.integers(-2, 2), st.integers(-(1 << 63), (1 << 63) - 1))
+def test_numbers_are_written_as_protobuf_writes_them(bits, step, signed):
+    unsigned = ((1 << bits) + step) % (1 << 64)
+    function = ProfileMessage().function.add(id=unsigned, name=signed)
+    assert wire.of_numbers(unsigned, signed) == function.SerializeToString()
 
 
 def test_inlined_frames_and_overlapping_files(tmp_path):

@@ -38,7 +38,7 @@ CHECKS = {
     "capstone": Check("install", "stacks end in code that has no unwind table"),
     "demangler": Check("install", "C++ and Rust names stay mangled"),
     "zstd": Check("install", "debug information that is compressed with zstd is not read"),
-    "pprof": Check("install", "profiles cannot be written as pprof, the default"),
+    "pprof": Check("install", "report, the store and pushing do not work"),
 }
 
 

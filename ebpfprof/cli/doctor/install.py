@@ -1,5 +1,6 @@
 """The parts of ebpfprof that an install can lack."""
 
+import gzip
 import os
 from importlib import import_module
 
@@ -53,5 +54,6 @@ def pprof() -> str:
     model = import_module("ebpfprof.profile.model")
     kind = model.ValueType("samples", "count")
     empty = model.Profile((kind,), 0, kind, 1, 0, 0, [], [])
-    b"".join(import_module("ebpfprof.profile.pprof").encode(empty))
-    return f"protobuf {import_module('google.protobuf').__version__} encoded a profile"
+    packed = b"".join(import_module("ebpfprof.profile.pprof").encode(empty))
+    import_module("ebpfprof.profile.pprof_reader").decode(gzip.decompress(packed))
+    return f"protobuf {import_module('google.protobuf').__version__} read a profile"

@@ -5,7 +5,7 @@ from typing import Final
 from ebpfprof.events import Window
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.cpython.layouts import Layout
-from ebpfprof.runtimes.cpython.objects import Code, read_code
+from ebpfprof.runtimes.cpython.objects import Code, read_function, read_line_table
 from ebpfprof.runtimes.cpython.remote import Remote
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import Site
@@ -42,11 +42,13 @@ class Names:
             return remote.host.read(remote.pid, start, size)
 
         missed: list[int] = []
-        code = read_code(self._layout, read_copy, address)
-        if code is not None and (not missed or remote.stamp_of(address) == stamp):
-            self._keep(stamp, code)
-        elif missed:  # it is gone for good
-            self._keep(stamp, Code(UNNAMED, b""))
+        function = read_function(self._layout, read_copy, address)
+        was_copied = not missed
+        table = read_line_table(self._layout, read_copy, address)
+        if missed and remote.stamp_of(address) != stamp:  # it is gone for good
+            function, table = function if was_copied else None, b""
+        if function or missed:
+            self._keep(stamp, Code(function, table) if function else Code(UNNAMED, b""))
 
     def site_at(self, stamp: int, address: int, instruction: int, remote: Remote) -> Site:
         if len(self.by_place) >= _MAX_PLACES:

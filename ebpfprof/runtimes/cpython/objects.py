@@ -38,18 +38,22 @@ class Code:
         return first if offset < 0 else max(int(find(table, first, offset)), 0)
 
 
-def read_code(layout: Layout, read: Read, address: int) -> Code | None:
+def read_function(layout: Layout, read: Read, address: int) -> Function | None:
     at = layout.offsets
     head = read(address, at.code_bytes)
     name = _text(layout, read, word_in(head, at.code_full_name))
     file = _text(layout, read, word_in(head, at.code_file))
     if name is None or file is None:
         return None
-    table = word_in(head, at.code_lines)
-    size = word_in(read(table + at.bytes_length, 8), 0)
     # Without a system name, pprof leaves the brackets of <module> and <lambda> alone.
-    function = Function(name, "", file, word_in(head, at.code_first_line) & 0x7FFFFFFF)
-    return Code(function, read(table + at.bytes_bytes, size) if size < _MAX_TABLE_BYTES else b"")
+    return Function(name, "", file, word_in(head, at.code_first_line) & 0x7FFFFFFF)
+
+
+def read_line_table(layout: Layout, read: Read, address: int) -> bytes:
+    at = layout.offsets
+    table = word_in(read(address, at.code_bytes), at.code_lines)
+    size = word_in(read(table + at.bytes_length, 8), 0)
+    return read(table + at.bytes_bytes, size) if size < _MAX_TABLE_BYTES else b""
 
 
 def _text(layout: Layout, read: Read, address: int) -> str | None:

@@ -1,0 +1,58 @@
+"""Protobuf's wire format, for writing pprof: importing the library costs more than that job."""
+
+from typing import Final
+
+from ebpfprof.native import BytesWriter, i64
+
+_MORE: Final = 0x80
+_LENGTH_FOLLOWS: Final = 2
+_SMALL_LIMIT: Final = 1 << 60
+
+
+class Message:
+    """Fields are numbered up to 15, so each key is one byte."""
+
+    def __init__(self) -> None:
+        self._written = BytesWriter()
+
+    def number(self, field: i64, value: int) -> None:
+        if value:
+            self._written.append(field << 3)
+            self.varint(value)
+
+    def part(self, field: i64, content: bytes) -> None:
+        """A string, a message, or packed numbers."""
+        self._written.append(field << 3 | _LENGTH_FOLLOWS)
+        self.varint(len(content))
+        self._written.write(content)
+
+    def varint(self, value: int) -> None:
+        if not 0 <= value < _SMALL_LIMIT:
+            if not -(1 << 63) <= value < 1 << 64:
+                raise ValueError(f"{value} does not fit in 64 bits")
+            value %= 1 << 64
+            while value >= _SMALL_LIMIT:
+                self._written.append(value % _MORE + _MORE)
+                value >>= 7
+        rest: i64 = value
+        while rest >= _MORE:
+            self._written.append(rest & 0xFF | _MORE)
+            rest >>= 7
+        self._written.append(rest)
+
+    def fields(self, encoded: bytes) -> None:
+        self._written.write(encoded)
+
+    def take(self) -> bytes:
+        """The message is empty afterwards."""
+        content = self._written.getvalue()
+        self._written.truncate(0)
+        return content
+
+
+def of_numbers(*values: int) -> bytes:
+    """A message whose fields are numbered from 1 in this order."""
+    message = Message()
+    for field, value in enumerate(values, 1):
+        message.number(field, value)
+    return message.take()
