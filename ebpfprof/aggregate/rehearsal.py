@@ -1,7 +1,7 @@
 """Stands in for the tally when only a raw capture is wanted.
 
 A runtime's frames take the process's memory, which a replay will not have. So the stacks of
-such processes are walked all the same, and the capture keeps what that reads.
+such processes are walked all the same, where it takes that, and the capture keeps what is read.
 """
 
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ class Rehearsal:
         self._images.now = sample.time
         residents, space = self.residents, self._processes.space_of(sample.thread.pid)
         residents.look_into(space, space.program)
-        if residents.of(space.pid):
+        if not all(runtime.rehearse(sample) for runtime in residents.of(space.pid)):
             self._unwinder.walk(sample, space, residents.of(space.pid))
             if residents.meet(space):
                 self._unwinder.walk(sample, space, residents.of(space.pid))

@@ -62,6 +62,10 @@ class Runtime:
         """Adds the frames that have no place of their own on the machine's stack."""
         return None
 
+    def rehearse(self, sample: Sample) -> bool:
+        """Reads the memory that a replay will ask for. False if only a walk can tell which."""
+        return False
+
     def follow(self, mapped: Mapped) -> None:
         """The process has made more memory executable."""
 

@@ -21,6 +21,9 @@ EVERY_BYTE = bytes(range(256)) * 1024
 REPLAYED_GUEST = "arm"
 DOCTORED_GUEST = "x86_64"
 CONFINED_GUESTS = ("x86_64-5.10", "i386")  # the oldest kernel, and one without BTF
+# The host's would add names, but only while it has the very libc that a guest has.
+_HIDE = '[ ! -d /usr/lib/debug ] || mount -t tmpfs none /usr/lib/debug; exec "$@"'
+_WITHOUT_DEBUG_FILES = ("unshare", "--map-root-user", "--mount", "sh", "-ec", _HIDE, "-")
 _ALIASES = ("on-cpu1", "in-service", "outsider", "insider", "nested")
 
 
@@ -85,7 +88,7 @@ class Visit:
         root = vagrant_run(self.guest, "--print-root", text=True).stdout.removesuffix("\n")
         output, stats = self.share / f"{name}.host.pb.gz", self.share / f"{name}.host.json"
         options = ["--sysroot", root, "--sysroot", self.share, "-o", output, "--stats", stats]
-        run(EBPFPROF, "replay", self.share / f"{name}.capture", *options)
+        run(*_WITHOUT_DEBUG_FILES, EBPFPROF, "replay", self.share / f"{name}.capture", *options)
         return Recorded(output, json.loads(stats.read_text()))
 
     def case(self, name, build, case):

@@ -69,6 +69,13 @@ class Interpreter(Runtime):
         is_long = len(listed) >= _SHORTEST_LIMIT * _FRAME_BYTES
         return place(runs, trail, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE)
 
+    def rehearse(self, sample: Sample) -> bool:
+        listed = self._list_in(sample)
+        words = memoryview(listed)[_LIST_HEAD_BYTES : len(listed) // 8 * 8].cast("Q")
+        if not self._names.knows(set(words[_STAMP // 8 :: _FRAME_BYTES // 8]) - {0}):
+            self._runs(sample, listed)
+        return True
+
     def _list_in(self, sample: Sample) -> bytes:
         if not sample.asides:  # BPF has not heard of this process yet, or has forgotten it
             if sample.time - _REMINDER_NS > self._told_at:

@@ -28,6 +28,9 @@ class Names:
         self._code_bytes = 0
         self._by_line: dict[tuple[Function, int], Site] = {}
 
+    def knows(self, stamps: set[int]) -> bool:
+        return stamps <= self._codes.keys()
+
     def learn(self, stamp: int, address: int, copies: list[Window], remote: Remote) -> None:
         """From the copies that BPF has made, or else from the process, if it still has it."""
         if stamp in self._codes:
