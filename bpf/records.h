@@ -50,6 +50,17 @@ struct hidden_return {
 
 #define MAX_HIDDEN_RETURNS 64 /* the kernel's own limit */
 
+/* In a thread of Go's, a window at this address comes next, and holds the following. */
+#define GOROUTINE_WINDOW 3
+
+/* All but the last are 0 while the thread has none. */
+struct goroutine {
+	u64 address;
+	u64 low, high; /* of its stack */
+	u64 sp, pc, link; /* as it last saved them */
+	u64 system_sp; /* where the thread goes on when it next leaves the goroutine's stack */
+};
+
 /*
  * Any record that is shorter than a sample is a note, which bytes may follow. Its fields mean
  * what its mode makes of them. A sample of no weight waits for its thread's notes to give it one.
@@ -69,6 +80,9 @@ struct stack_page {
 	u64 pid;
 	u64 page;
 };
+
+/* Under this, stack_tops has the offset from the thread pointer at which Go keeps its g. */
+#define GO_THREAD_LOCAL_PAGE 0
 
 /* One byte per pid, rewritten whenever that pid is born, so none goes stale. */
 #define PIDS_PER_BLOCK 4096
@@ -119,6 +133,7 @@ struct state {
 struct slot {
 	u64 paced_until;
 	u64 used;
+	u64 plan[27]; /* room for a struct plan, which BPF's own stack lacks */
 	struct python_walk python;
 	struct sample sample;
 };

@@ -7,14 +7,22 @@ MAP(stack_tops);
 /* x86_64's red zone. On any CPU, epilogues name slots there as the homes of popped registers. */
 #define BYTES_BELOW_SP 128
 
-/* Of an alternate stack with untouched pages in it, no more are copied. */
-#define MAX_HANDLER_PAGES 32
+#include "go_stacks.h"
+
+/* Of the first of two stacks, if it has untouched pages in it, no more are copied. */
+#define MAX_FIRST_PAGES 32
+#define SYSTEM_STACK_PAGES 4
+
+/* Read from memory, a value looks the same to the verifier whichever path has led here. */
+#define FRESH(value) (*(volatile u64 *)&(value))
 
 /* All of a record but the stack bytes themselves. */
 #define MAX_FRAMING                                                                      \
 	(sizeof(struct sample) + MAX_KERNEL_FRAMES * 8 +                                 \
 	 MAX_HIDDEN_RETURNS * sizeof(struct hidden_return) +                             \
-	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_HANDLER_PAGES + 3) * sizeof(struct window))
+	 sizeof(struct goroutine) +                                                      \
+	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_FIRST_PAGES + SYSTEM_STACK_PAGES + 4) *     \
+		 sizeof(struct window))
 
 _Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES + PYTHON_BYTES <= SLOT_OVERHEAD, "slot too small");
 
@@ -25,7 +33,7 @@ INLINE int copy_window(struct slot *slot, u64 address, u64 size, u64 max_size, u
 	 * Kept in memory, so that both outcomes of a read look alike to the verifier,
 	 * which on riscv64 also wants proof of its alignment.
 	 */
-	u64 used = *(volatile u64 *)&slot->used & ~7ULL;
+	u64 used = FRESH(slot->used) & ~7ULL;
 
 	PIN(size);
 	if (size > max_size || used > max_used)
@@ -60,20 +68,6 @@ INLINE void copy_stack(struct slot *slot, u64 start, u64 max_pages)
 }
 
 /*
- * Go keeps in a register a structure that begins with the bounds of the running
- * goroutine's stack, whose size is a power of two. 0 if that is not what we find.
- */
-INLINE u64 goroutine_stack_top(const struct user_registers *saved, u64 sp)
-{
-	kernel_word bounds[2];
-
-	read_user(bounds, sizeof(bounds), goroutine_register(saved));
-	u64 size = bounds[1] - bounds[0];
-
-	return sp - bounds[0] < size && !(size & (size - 1)) && bounds[0] % 2048 == 0 ? bounds[1] : 0;
-}
-
-/*
  * A main thread's stack ends at the initial SP, and any other's just under its
  * own data. Coroutines and the like have neither near them: Python learns their
  * tops from its walks.
@@ -94,30 +88,7 @@ INLINE void choose_copy_end(struct sample *sample, const struct user_registers *
 		end = *learned;
 		sample->flags = SAMPLE_CUT | SAMPLE_HINTED;
 	}
-	if (end - start > settings.stack_limit) {
-		end = start + settings.stack_limit;
-		sample->flags = SAMPLE_CUT;
-	}
 	sample->copy_end = end & ~7ULL;
-}
-
-/*
- * A handler's callers lie on the thread's own stack, and only its signal frame
- * says how deep. Returns where to start on that stack to use up the limit; the
- * pages that the thread has never reached are unreadable and take no room.
- */
-INLINE u64 copy_alternate_stack(struct slot *slot, u64 start, u64 top, u64 thread_top)
-{
-	struct sample *sample = &slot->sample;
-	u64 limit = settings.stack_limit;
-	u64 size = (top & ~7ULL) - start;
-
-	if (size > limit)
-		size = limit;
-	sample->copy_end = start + size;
-	copy_stack(slot, start, MAX_HANDLER_PAGES);
-	sample->copy_end = (sample->tid == sample->pid ? sample->initial_sp : thread_top) & ~7ULL;
-	return sample->copy_end - (limit - size);
 }
 
 /* Another tool's uretprobes keep the true return addresses in a list. */
@@ -126,7 +97,7 @@ INLINE void copy_hidden_returns(struct slot *slot, u64 task)
 	u64 uprobes = settings.task_uprobes ? word_at(task + settings.task_uprobes) : 0;
 	u64 pending = uprobes ? word_at(uprobes + settings.uprobes_returns) : 0;
 	/* The mask changes nothing. Unlike a test, it holds for the verifier through any spill. */
-	u64 used = *(volatile u64 *)&slot->used & (PAGE_BYTES - 8);
+	u64 used = FRESH(slot->used) & (PAGE_BYTES - 8);
 
 	if (!pending)
 		return;
@@ -146,6 +117,35 @@ INLINE void copy_hidden_returns(struct slot *slot, u64 task)
 	slot->used = used + sizeof(*window) + *size;
 }
 
+/* Copies the stack that SP is on, up to copy_end, and aims at the other. Returns its start. */
+INLINE u64 copy_first_stack(struct slot *slot, u64 start, const struct second_stack *second)
+{
+	struct sample *sample = &slot->sample;
+	volatile u64 *used = &slot->used;
+	u64 limit = settings.stack_limit, before = *used;
+
+	copy_stack(slot, start, MAX_FIRST_PAGES);
+	/* Pages that the thread has never reached are unreadable, and take no room. */
+#pragma unroll
+	for (u64 n = SYSTEM_STACK_PAGES; n; n--)
+		if (second->system_top && *used - before + PAGE_BYTES <= limit)
+			copy_window(slot, (second->system_top + PAGE_BYTES - 1 & -PAGE_BYTES) - n * PAGE_BYTES,
+				    PAGE_BYTES, PAGE_BYTES, limit + MAX_FRAMING);
+
+	u64 room = *used - before < limit ? limit - (*used - before) : 0;
+	u64 low = second->low & ~7ULL, high = second->high & ~7ULL;
+
+	sample->flags = 0;
+	if (high - low > room && second->is_sp_known) {
+		high = low + room;
+		sample->flags = SAMPLE_CUT;
+	} else if (high - low > room) {
+		low = high - room;
+	}
+	sample->copy_end = high;
+	return low;
+}
+
 INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 {
 	struct sample *sample = &slot->sample;
@@ -161,14 +161,25 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 
 	copy_hidden_returns(slot, task);
 
+	struct second_stack *second = &((struct plan *)slot->plan)->second;
 	u64 thread_top = thread_data(task, &saved);
 	slot->python.thread_pointer = thread_top;
 	u64 alternate_top = alternate_stack_top(task, sp);
 	u64 start = (sp - BYTES_BELOW_SP) & ~7ULL;
 
+	/* A handler's callers lie on the thread's own stack, and only its signal frame says how deep. */
+	*second = (struct second_stack){0};
+	sample->copy_end = alternate_top & ~7ULL;
 	if (alternate_top)
-		start = copy_alternate_stack(slot, start, alternate_top, thread_top);
-	else
+		second->high = sample->tid == sample->pid ? sample->initial_sp : thread_top;
+	plan_go_stacks(slot, &saved, thread_top);
+	if (!FRESH(sample->copy_end))
 		choose_copy_end(sample, &saved, thread_top, start);
+	if (FRESH(sample->copy_end) - start > settings.stack_limit) {
+		sample->copy_end = (start + settings.stack_limit) & ~7ULL;
+		sample->flags = SAMPLE_CUT;
+	} else if (FRESH(second->high)) {
+		start = copy_first_stack(slot, start, second);
+	}
 	copy_stack(slot, start, settings.stack_limit / PAGE_BYTES + 1);
 }

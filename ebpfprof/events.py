@@ -14,6 +14,7 @@ UPROBES_PAGE: Final = "[uprobes]"  # where the kernel runs probed instructions a
 # The addresses of windows that hold no memory. With either of them a sample's asides begin.
 INTERPRETER_FRAMES: Final = 1  # those that BPF has found; the memory that names them follows
 SLEEPER: Final = 2  # the thread pointer of a blocked thread, which was sampled from outside
+GOROUTINE: Final = 3  # this one comes before the stack's windows, and is no aside
 
 
 class Thread(NamedTuple):
@@ -60,6 +61,8 @@ class Sample:
         self.registers = registers  # 64 bits each, in DWARF order
         # Pairs of 64 bits, SP at a function's entry and the return address that a uretprobe hides.
         self.hidden_returns = windows.pop(0).data if windows and not windows[0].address else b""
+        is_go = bool(windows) and windows[0].address == GOROUTINE
+        self.goroutine = windows.pop(0).data if is_go else b""  # as in bpf/records.h
         self.windows = windows
         self.asides = _NO_WINDOWS  # for runtimes
         for index, window in enumerate(windows):
@@ -159,6 +162,9 @@ class Steering(Protocol):
 
     def forget_stack_top(self, pid: int, sp: int) -> None:
         """A learned top proved too low."""
+
+    def learn_goroutine_place(self, pid: int, offset: int) -> None:
+        """A Go process keeps each thread's goroutine this far from the thread pointer."""
 
     def watch_interpreter(self, pid: int, layout: bytes) -> None:
         """List this process's Python frames in its samples."""

@@ -27,6 +27,14 @@ INLINE u64 goroutine_register(const struct user_registers *saved)
 	return saved->x[28];
 }
 
+/* From the thread pointer, in a program whose only thread-local data is Go's. */
+#define GO_THREAD_LOCAL 16
+
+INLINE u64 go_kept_sp(const struct user_registers *saved)
+{
+	return saved->x[20];
+}
+
 INLINE int has_syscall_arguments(const struct user_registers *saved, u64 third, u64 fourth)
 {
 	return saved->x[2] == third && saved->x[3] == fourth;

@@ -28,6 +28,14 @@ INLINE u64 goroutine_register(const struct user_registers *saved)
 	return saved->r14;
 }
 
+/* From the thread pointer, in a program whose only thread-local data is Go's. */
+#define GO_THREAD_LOCAL -8
+
+INLINE u64 go_kept_sp(const struct user_registers *saved)
+{
+	return saved->r12;
+}
+
 INLINE int has_syscall_arguments(const struct user_registers *saved, u64 third, u64 fourth)
 {
 	return saved->dx == third && saved->r10 == fourth;

@@ -16,7 +16,7 @@ def steer(steering: Steering, sample: Sample, walk: Walk) -> None:
         if walk.outcome is Outcome.COPY_LIMIT:
             steering.forget_stack_top(sample.thread.pid, walk.first_sp)
         return
-    if not sample.windows:
+    if not sample.windows or sample.goroutine:  # Go has told where its stacks end
         return
     last = sample.windows[-1]
     waste = (sample.cut_at or last.address + len(last.data)) - walk.last_sp

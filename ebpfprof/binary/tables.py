@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from contextlib import closing, suppress
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.companions import Companions
@@ -16,6 +17,9 @@ from ebpfprof.binary.frame_table import Fde
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.fs import Origin
 
+if TYPE_CHECKING:
+    from ebpfprof.binary.pclntab_records import GoCode
+
 
 class Tables:
     def __init__(self, elf: Elf, search: DebugSearch, origin: Origin | None) -> None:
@@ -23,6 +27,8 @@ class Tables:
         self._search = search
         self.origin = origin
         self.eh_frame = eh_frame(elf)
+        self.has_go = any(elf.section(name) for name in (".go.buildinfo", ".gopclntab"))
+        self.go_fault = ""  # why `go` is None all the same
         self._last_entry: tuple[int | None, Fde | None] = None, None
 
     def close(self) -> None:
@@ -44,6 +50,18 @@ class Tables:
     @cached_property
     def exidx(self) -> Exidx | None:
         return exidx(self.elf)
+
+    @cached_property
+    def go(self) -> "GoCode | None":
+        if not self.has_go:
+            return None
+        from ebpfprof.binary.pclntab_records import go_code  # noqa: PLC0415
+
+        try:
+            return go_code(self.elf)
+        except BadFileError as error:
+            self.go_fault = str(error)
+            return None
 
     def dwarf_entry(self, address: int) -> Fde | None:
         """Raises BadFileError if the entry is damaged."""

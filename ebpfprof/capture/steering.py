@@ -6,6 +6,7 @@ from ebpfprof.capture import bpf
 from ebpfprof.capture.programs import STACK_PAGE
 
 _PAGE_BYTES = 4096
+_GO_THREAD_LOCAL_PAGE = 0
 _NO_TOP = 1 << 64
 _MAX_REMEMBERED = 1 << 14
 
@@ -31,6 +32,10 @@ class LiveSteering:
 
     def watch_interpreter(self, pid: int, layout: bytes) -> None:
         bpf.update_element(self._interpreters, pack("=I", pid), layout)
+
+    def learn_goroutine_place(self, pid: int, offset: int) -> None:
+        key = STACK_PAGE.pack(pid, _GO_THREAD_LOCAL_PAGE)
+        bpf.update_element(self._map_fd, key, pack("=Q", offset % _NO_TOP))
 
     def _remember(self, key: bytes, top: int) -> None:
         if len(self._told) >= _MAX_REMEMBERED:

@@ -48,6 +48,7 @@ def _exports(name: bytes) -> Callable[[Image], bool]:
 
 # A process's runtimes are asked about a frame in this order.
 SIGNS: tuple[Sign, ...] = (
+    Sign("go", is_in=lambda image: image.tables is not None and image.tables.has_go),
     Sign("dotnet", re.compile(r"/libcoreclr\.so$"), _exports(b"DotNetRuntimeInfo")),
     Sign(
         "node",

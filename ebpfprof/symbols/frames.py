@@ -30,6 +30,7 @@ class FrameFinder:
         self._is_lasting = is_lasting  # so an index is worth making
         self._cleanup = ExitStack()
         self._sources: _Sources | None = None
+        self._go_allowance = Allowance()
 
     def frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
         """Takes link addresses, and gives each at least one frame, innermost first."""
@@ -37,11 +38,7 @@ class FrameFinder:
         if tables is None or tables.elf.is_rewritten():
             return _without_lines(name_addresses(image, addresses))
         try:
-            if self._sources is None:
-                self._sources = _Sources(
-                    image.path, tables, self._with_lines, self._is_lasting, self._cleanup
-                )
-            frames = self._sources.frames_at(sorted(set(addresses)))
+            frames = self._look_up(tables, sorted(set(addresses)))
         except Exception as error:  # whatever one file sets off, the others keep their profile
             self.close()
             with tables.companions(image.path) as companions:
@@ -58,6 +55,30 @@ class FrameFinder:
     def close(self) -> None:
         self._sources = None
         self._cleanup.close()
+
+    def _look_up(self, tables: Tables, addresses: list[int]) -> dict[int, list[Line]]:
+        """Go's table comes first: it is quicker than DWARF, and names as Go's own tools do."""
+        frames = self._go_frames(tables, addresses)
+        if others := [address for address in addresses if address not in frames]:
+            if self._sources is None:
+                self._sources = _Sources(
+                    self._image.path, tables, self._with_lines, self._is_lasting, self._cleanup
+                )
+            frames.update(self._sources.frames_at(others))
+        return frames
+
+    def _go_frames(self, tables: Tables, addresses: list[int]) -> dict[int, list[Line]]:
+        if tables.go is None:
+            return {}
+        from ebpfprof.symbols.go import GoNamer  # noqa: PLC0415
+
+        self._go_allowance.renew()
+        try:
+            return GoNamer(tables.go, self._with_lines, self._go_allowance).frames_at(addresses)
+        except BadFileError as error:
+            with tables.companions(self._image.path) as companions:
+                companions.note(f"Go's names were not used: {error}")
+            return {}
 
 
 class _Sources:

@@ -1,6 +1,7 @@
 """Asks the methods about an address, in the order of their trustworthiness."""
 
-from typing import Final
+from contextlib import suppress
+from typing import TYPE_CHECKING, Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.binary.elf import BadFileError
@@ -13,6 +14,9 @@ from ebpfprof.unwind.dwarf import DwarfMethod
 from ebpfprof.unwind.fp import frame_pointer_rule
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule, ending_rule, guessed_rule, layout_rule
+
+if TYPE_CHECKING:
+    from ebpfprof.unwind.go import GoMethod
 
 Refusals = dict[str, Outcome]  # why each method that was asked had no answer
 
@@ -30,6 +34,7 @@ class Methods:
         self._arch = arch
         self._enabled = enabled
         self._borne_out: dict[int, FrameLayout] = {}  # EHABI's frames, by their functions' starts
+        self.go = _go_method(image.tables, arch) if "go" in enabled else None
         self._dwarf = DwarfMethod(arch) if "dwarf" in enabled else None
         self._code = (
             CodeMethod(arch, image.tables, "dwarf" in enabled)
@@ -38,6 +43,9 @@ class Methods:
         )
 
     def at_pc(self, pc: int, flag: int, refusals: Refusals) -> Rule:
+        rule = self._from_go(pc, True, refusals)
+        if rule is not None:
+            return rule
         rule = self._from_dwarf(pc, refusals)
         if rule is None and self._code and (stub := self._code.stub_layout(pc | flag)):
             return layout_rule("code", stub, self._arch)
@@ -60,6 +68,8 @@ class Methods:
 
     def at_return_address(self, address: int, flag: int, refusals: Refusals) -> tuple[Rule, bool]:
         """The rule, and whether the address is a trampoline's, which no call precedes."""
+        if rule := self._from_go(address, False, refusals):
+            return rule, False
         # A call can be a function's last instruction, so what counts is the byte before.
         rule, tables = self._from_dwarf(address - 1, refusals), self._image.tables
         # Before a trampoline, though, that byte may well be another function's.
@@ -79,6 +89,9 @@ class Methods:
         tables = self._image.tables
         if tables is None:
             return False
+        with suppress(BadFileError):
+            if self.go and self.go.covers(pc):
+                return self.go.follows_clone(pc)
         fde = tables.sound_dwarf_entry(pc) if self._dwarf else None
         is_short = fde is None or fde.end - fde.start <= _LONGEST_CLONE_BYTES
         return is_short and self._arch.after_clone(tables.elf.read_at, pc)
@@ -103,6 +116,13 @@ class Methods:
             return fde is not None and pc != fde.start and not describes_epilogues(fde)
         except (BadFileError, UnwindError):
             return False
+
+    def _from_go(self, address: int, is_interrupted: bool, refusals: Refusals) -> Rule | None:
+        try:
+            return self.go.rule_at(address, is_interrupted) if self.go else None
+        except BadFileError:
+            refusals["go"] = Outcome.CORRUPT_TABLE
+            return None
 
     def _from_dwarf(self, address: int, refusals: Refusals) -> Rule | None:
         if self._dwarf is None:
@@ -170,6 +190,14 @@ class Methods:
             return None
 
 
+def _go_method(tables: Tables | None, arch: Arch) -> "GoMethod | None":
+    if tables is None or tables.go is None or tables.elf.machine != arch.elf_machine:
+        return None
+    from ebpfprof.unwind.go import go_method  # noqa: PLC0415
+
+    return go_method(tables.elf, tables.go, arch)
+
+
 def _is_at_edge(tables: Tables, return_address: int) -> bool:
     fde = tables.sound_dwarf_entry(return_address - 1)
     return fde is None or return_address in (fde.start + 1, fde.end)
@@ -177,4 +205,5 @@ def _is_at_edge(tables: Tables, return_address: int) -> bool:
 
 def root_cause(refusals: Refusals) -> Outcome | None:
     """What a table said tells the user more than that the guesses after it failed too."""
-    return refusals.get("ehabi") or refusals.get("dwarf") or refusals.get("code")
+    by_table = refusals.get("go") or refusals.get("ehabi") or refusals.get("dwarf")
+    return by_table or refusals.get("code")

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from ebpfprof.profile.reasons import MEANINGS
 
-METHODS = ("dwarf", "ehabi", "code", "fp")  # in the order in which they are asked
+METHODS = ("go", "dwarf", "ehabi", "code", "fp")  # in the order in which they are asked
 
 
 class Outcome(StrEnum):

@@ -119,6 +119,7 @@ class ImageSites:
         self._arch = arch
         self._flag_mask: i64 = arch.instruction_set_mask
         self._methods = methods
+        self.has_go = methods.go is not None
         self._table = table
         self._interrupted: dict[int, Site] = {}
         self._returns: dict[int, Site] = {}
@@ -165,6 +166,8 @@ class ImageSites:
 
     def second_opinion(self, site: Site, offset: i64) -> Rule | None:
         """What the code says of a leaf whose table has led to no caller."""
+        if site.rule.method == "go":
+            return None
         if site.rule.method != "dwarf" and site.rule.ending is not Outcome.COMPLETE:
             return None
         if site not in self._second_opinions:

@@ -107,7 +107,9 @@ def test_ways_to_write_a_value():
         1 << 16,
         1 << 20,
     ]
-    assert values.methods("dwarf, FP") == values.methods("no-code,no-ehabi") == {"dwarf", "fp"}
+    assert (
+        values.methods("dwarf, FP") == values.methods("no-code,no-ehabi,no-go") == {"dwarf", "fp"}
+    )
     assert values.pids("12,34, 56\n78 ") == [12, 34, 56, 78]
 
 

@@ -12,6 +12,7 @@ from ebpfprof.capture.facts import Facts
 from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
 from ebpfprof.events import (
+    GOROUTINE,
     Event,
     Executed,
     FilePiece,
@@ -144,6 +145,7 @@ def _encode_sample(sample: Sample) -> bytes:
         *(sample.initial_sp, sample.cut_at, sample.machine, *map(len, parts)),
     )
     hidden = [Window(0, sample.hidden_returns)] if sample.hidden_returns else []
-    for window in (*hidden, *sample.windows, *sample.asides):
+    goroutine = [Window(GOROUTINE, sample.goroutine)] if sample.goroutine else []
+    for window in (*hidden, *goroutine, *sample.windows, *sample.asides):
         parts += [layout.WINDOW.pack(window.address, len(window.data)), window.data]
     return b"".join([head, *parts])

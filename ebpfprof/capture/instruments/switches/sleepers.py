@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from struct import pack
 from typing import NamedTuple
 
 from ebpfprof.capture import procfs, waits
+from ebpfprof.capture.goroutines import find_go_thread
 from ebpfprof.capture.instruments import Rig
 from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.events import NO_USER_STACK, SLEEPER, Sample, Window
@@ -47,12 +49,21 @@ class Sleepers:
         return Look(sample, True, is_runnable, _kernel_frames(tid))
 
     def _copy_stack(self, sample: Sample, sp: int, thread_top: int) -> None:
-        start = max(sp - _BYTES_BELOW_SP, 0) & ~7
-        limit = start + self._stack_limit
-        end = min(top for top in (sample.initial_sp, thread_top, limit) if top >= sp)
-        sample.cut_at = limit if end == limit else 0
-        sample.windows = _read_memory(sample.thread.tid, start, end)
         sample.asides = [Window(SLEEPER, pack("<Q", thread_top))]
+        with suppress(OSError), open(f"/proc/{sample.thread.tid}/mem", "rb", buffering=0) as file:
+            read = partial(_read_memory, file.fileno())
+            stacks = [(sp, _native_top(sample, thread_top, sp))]
+            if go := find_go_thread(read, sample, sp, thread_top):
+                sample.goroutine = go.record()
+                stacks = go.stacks(sp, partial(_native_top, sample, thread_top))
+            room = self._stack_limit
+            for low, high in stacks:
+                start = max(low - _BYTES_BELOW_SP, 0) & ~7
+                sample.windows.append(Window(start, read(start, min(high - start, room))))
+                if high - start > room:
+                    sample.cut_at = start + room
+                    break
+                room -= len(sample.windows[-1].data)
         self._decoder.stack_bytes += sum(len(window.data) for window in sample.windows)
 
 
@@ -82,8 +93,12 @@ def _kernel_frames(tid: int) -> list[tuple[bytes, bytes]]:
     return []
 
 
-def _read_memory(tid: int, start: int, end: int) -> list[Window]:
+def _native_top(sample: Sample, thread_top: int, sp: int) -> int:
+    return min((top for top in (sample.initial_sp, thread_top) if top >= sp), default=1 << 64)
+
+
+def _read_memory(fd: int, address: int, size: int) -> bytes:
     """As far as it is mapped, and open to us."""
-    with suppress(OSError, OverflowError), open(f"/proc/{tid}/mem", "rb", buffering=0) as file:
-        return [Window(start, os.pread(file.fileno(), end - start, start))]
-    return []
+    with suppress(OSError, OverflowError):
+        return os.pread(fd, max(size, 0), address)
+    return b""

@@ -1,0 +1,115 @@
+"""What the assembly of Go's runtime does, on the CPUs whose Go stacks we follow."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ebpfprof.arch import arm64, x86_64
+from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.idioms import word_at
+
+Slots = tuple[tuple[int, int], ...]  # registers, and their offsets from the CFA
+
+
+class ThreadLocal(NamedTuple):
+    """Where a thread keeps the address of its running goroutine."""
+
+    offset: int = 0  # from the thread pointer
+    got_slot: int = 0  # or the link address at which the loader puts that offset
+
+
+class GoAbi(NamedTuple):
+    pushed_bytes: int  # by a call
+    system_call: bytes
+    # Before it moves SP for C's sake, a function saves it with one of these, in that register.
+    sp_keepers: tuple[tuple[bytes, int], ...]
+    # In the stub that calls morestack, what puts the return address aside, and where.
+    link_keeper: tuple[bytes, int] | None
+    popped_return: int  # the register that has it during vfork
+    usual_thread_local: int
+    thread_local: Callable[[ReadCode, int, int], ThreadLocal | None]  # by asmcgocall's bounds
+    saved_by_crosscall: Callable[[int], Slots]  # by Go's version
+    # Above asmcgocall's SP: the goroutine, and how deep in its stack it was. By the code.
+    cgo_call_slots: Callable[[bytes], tuple[int, int]]
+    callback_slot: int  # above cgocallback's SP: what the system stack's was before
+
+
+_MAX_FUNCTION_BYTES = 1024
+
+# mov %fs:OFFSET, REG; or mov $OFFSET or SLOT(%rip), REG and then mov %fs:(REG), REG
+_X86_64_LOADS = re.compile(
+    rb"\x64[\x48\x4c]\x8b.\x25(....)|\x48\xc7.(....)\x64[\x48\x4c]\x8b|\x48\x8b.(....)\x64[\x48\x4c]\x8b",
+    re.DOTALL,
+)
+
+
+def _x86_64_thread_local(read: ReadCode, start: int, end: int) -> ThreadLocal | None:
+    found = _X86_64_LOADS.search(read(start, min(end - start, _MAX_FUNCTION_BYTES)))
+    if found is None:
+        return None
+    number = int.from_bytes(found[found.lastindex or 0], "little", signed=True)
+    return ThreadLocal(got_slot=start + found.end(3) + number) if found[3] else ThreadLocal(number)
+
+
+def _arm64_thread_local(read: ReadCode, start: int, end: int) -> ThreadLocal | None:
+    """It calls save_g, which has `mrs x0, tpidr_el0` and then loads the offset into x27."""
+    for address in range(start, min(end, start + _MAX_FUNCTION_BYTES), 4):
+        call = word_at(read, address)
+        if call >> 26 == 0x25:
+            callee = address + 4 * _signed(call, 26)
+            if (position := read(callee, 32).find(b"\x40\xd0\x3b\xd5")) >= 0:
+                return _arm64_offset(read, callee + position + 4)
+    return None
+
+
+def _arm64_offset(read: ReadCode, address: int) -> ThreadLocal:
+    first, second = word_at(read, address), word_at(read, address + 4)
+    if first & 0x9F000000 == 0x90000000:  # adrp, ldr
+        page = (address & ~0xFFF) + (_signed(first >> 3 & 0x1FFFFC | first >> 29 & 3, 21) << 12)
+        return ThreadLocal(got_slot=page + (second >> 10 & 0xFFF) * 8)
+    moves = [word for word in (first, second) if word & 0xDF80001F == 0xD280001B]  # movz, movk
+    return ThreadLocal(sum((word >> 5 & 0xFFFF) << 16 * (word >> 21 & 3) for word in moves))
+
+
+def _signed(word: int, bits: int) -> int:
+    return (word & (1 << bits) - 1) - (word & 1 << bits - 1) * 2
+
+
+def _arm64_crosscall(version: int) -> Slots:
+    record = -16 if version >= 19 else -80
+    callee_saved = ((19 + n, -160 + 8 * n) for n in range(10))
+    return (*callee_saved, (arm64.FP, record), (arm64.LR, record + 8))
+
+
+_X86_64_PUSHED = (x86_64.RIP, x86_64.RBP, 15, 14, 13, 12, x86_64.RBX)
+
+GO_ABIS = {
+    x86_64.X86_64.elf_machine: GoAbi(
+        pushed_bytes=8,
+        system_call=b"\x0f\x05",
+        sp_keepers=(
+            (b"\x49\x89\xe4", 12),
+            (b"\x48\x89\xe3", x86_64.RBX),
+            (b"\x48\x89\xe5", x86_64.RBP),
+        ),
+        link_keeper=None,
+        popped_return=12,
+        usual_thread_local=-8,
+        thread_local=_x86_64_thread_local,
+        saved_by_crosscall=lambda _: tuple((r, -8 - 8 * n) for n, r in enumerate(_X86_64_PUSHED)),
+        cgo_call_slots=lambda code: (48, 40) if b"\x48\x83\xec\x40" in code else (8, 0),
+        callback_slot=0,
+    ),
+    arm64.ARM64.elf_machine: GoAbi(
+        pushed_bytes=0,
+        system_call=b"\x01\0\0\xd4",
+        sp_keepers=((b"\xf4\x03\x00\x91", 20),),
+        link_keeper=(b"\xe3\x03\x1e\xaa", 3),
+        popped_return=-1,
+        usual_thread_local=16,
+        thread_local=_arm64_thread_local,
+        saved_by_crosscall=_arm64_crosscall,
+        cgo_call_slots=lambda _: (0, 8),
+        callback_slot=16,
+    ),
+}

@@ -1,0 +1,196 @@
+"""Go: the ways between a goroutine's stack and its thread's own, the system stack.
+
+The `go` method has made each frame's rule. Where one switches stacks, the registers are put
+where they were before the switch, and the rule then holds as for any other frame.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.arch.descriptor import Arch
+from ebpfprof.arch.go import GO_ABIS
+from ebpfprof.events import Sample
+from ebpfprof.native import i64, read_i64_le
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import Mapping
+from ebpfprof.runtimes.host import Attach, Host
+from ebpfprof.unwind import go
+from ebpfprof.unwind.go import GoRule
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.rule import Rule, ending_rule
+from ebpfprof.unwind.runtime import Cursor, Runtime, Trail
+from ebpfprof.unwind.sites import Site
+
+# `struct goroutine` of bpf/records.h.
+ADDRESS: Final = 0
+STACK_LOW: Final = 8
+STACK_HIGH: Final = 16
+SAVED_SP: Final = 24
+SAVED_PC: Final = 32
+SAVED_LINK: Final = 40
+SYSTEM_SP: Final = 48
+RECORD_BYTES: Final = 56
+
+_CGO_CALL_BYTES: Final = 80  # the most that asmcgocall takes of the system stack
+_MAX_DISTANCE: Final = 1 << 40
+_ROOT: Final = ending_rule(Outcome.COMPLETE)
+_UNREADABLE: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
+
+
+def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
+    tables = image.tables
+    if tables is not None and tables.go is None:
+        note(f"{image.path} shows native frames only: {tables.go_fault}.")
+    elif tables is not None and tables.elf.machine in GO_ABIS:
+        return partial(_attach, BY_ELF_MACHINE[tables.elf.machine])
+    return None
+
+
+def _attach(arch: Arch, host: Host, pid: int, mapping: Mapping) -> Runtime:
+    return Go(arch, host, pid)
+
+
+class Go(Runtime):
+    def __init__(self, arch: Arch, host: Host, pid: int) -> None:
+        self._arch = arch
+        self._abi = GO_ABIS[arch.elf_machine]
+        self._host = host
+        self._pid = pid
+        self._has_steered = False
+        self._to_saved_pc = Rule("go")
+        self._to_saved_pc.base, self._to_saved_pc.return_register = arch.sp, arch.pc
+        self._to_saved_pc.switches_stacks = True
+        # Of the walk at hand:
+        self._record = b""
+        self._system_sp: i64 = 0
+        self._has_passed_scheduler = False
+        self._has_wrappers = False
+
+    def site_at(self, cursor: Cursor) -> Site | None:
+        if cursor.callee is None:
+            record = cursor.sample.goroutine
+            self._record = record if len(record) == RECORD_BYTES else b""
+            self._system_sp = self._field(SYSTEM_SP)
+            self._has_passed_scheduler = self._has_wrappers = False
+        if not cursor.sites.has_go:
+            return None
+        site = cursor.native_site()
+        rule = site.rule
+        if not isinstance(rule, GoRule):
+            return None
+        self._has_wrappers = self._has_wrappers or rule.is_wrapper
+        return site
+
+    def rule_for(self, site: Site, cursor: Cursor) -> Rule:
+        rule = site.rule
+        if not isinstance(rule, GoRule) or rule.role < go.SCHEDULER:
+            return rule
+        if rule.role == go.SCHEDULER:
+            self._has_passed_scheduler = True
+            return rule
+        if rule.role == go.CGO_CALL and not self._has_steered:
+            self._steer(site, rule, cursor)
+        if self._field(STACK_LOW) <= cursor.sp < self._field(STACK_HIGH):
+            return self._from_goroutine(site, rule, cursor)
+        return self._from_system_stack(rule, cursor)
+
+    def weave(self, sample: Sample, trail: Trail) -> Trail | None:
+        """Leaves out wrappers, as Go does. A probed one stays, whose sample has no weight."""
+        if not self._has_wrappers:
+            return None
+        kept, is_shown = Trail([], [], trail.outcome), sample.weight == 0
+        for index, site in enumerate(trail.sites):
+            rule = site.rule
+            if is_shown or not (isinstance(rule, GoRule) and rule.is_wrapper):
+                kept.add(site, trail.sps[index])
+            is_shown = isinstance(rule, GoRule) and rule.role == go.PANIC
+        return kept if kept.sites else None
+
+    def _from_goroutine(self, site: Site, rule: GoRule, cursor: Cursor) -> Rule:
+        if rule.role == go.CGO_CALLBACK:
+            return self._to_c_caller(rule, cursor)
+        if rule.role == go.GOGO:
+            return self._resume(cursor, cursor.sp)
+        if not rule.size and self._has_lost_link(site, rule, cursor):
+            return self._resume(cursor, cursor.sp)
+        return rule
+
+    def _from_system_stack(self, rule: GoRule, cursor: Cursor) -> Rule:
+        role, has_goroutine = rule.role, self._field(ADDRESS) != 0
+        if role == go.CGO_CALL and not cursor.is_interrupted:
+            return self._to_go_caller(rule, cursor)
+        if role == go.MCALL and (self._record or not cursor.is_interrupted):
+            return _ROOT  # the goroutine may by now be running elsewhere
+        if not self._record:
+            return _UNREADABLE
+        if role == go.MORESTACK:
+            is_alone = self._has_passed_scheduler or not has_goroutine
+            return _ROOT if is_alone else self._resume(cursor, self._field(SAVED_SP))
+        if role in (go.GOGO, go.CGO_CALLBACK):
+            return rule
+        # The other two are also called on the system stack, and then stay there.
+        taken = _CGO_CALL_BYTES if role == go.CGO_CALL else 0
+        if cursor.is_interrupted and not self._system_sp - taken <= cursor.sp <= self._system_sp:
+            return rule if role == go.SYSTEMSTACK else _UNREADABLE
+        return self._moved(rule, cursor, self._field(SAVED_SP))
+
+    def _to_go_caller(self, rule: GoRule, cursor: Cursor) -> Rule:
+        """Callbacks can move the goroutine's stack, so asmcgocall saves a depth, not an SP."""
+        stack = cursor.stack
+        if not stack.holds(cursor.sp + rule.goroutine_slot):
+            return _UNREADABLE
+        goroutine = stack.word(cursor.sp + rule.goroutine_slot)
+        if not stack.holds(cursor.sp + rule.depth_slot):
+            return _UNREADABLE
+        saved = stack.word(cursor.sp + rule.depth_slot)
+        if not goroutine:  # it was on the system stack already
+            return self._moved(rule, cursor, saved)
+        if goroutine != self._field(ADDRESS) or not 0 < saved < _MAX_DISTANCE:
+            return _UNREADABLE
+        return self._moved(rule, cursor, self._field(STACK_HIGH) - saved)
+
+    def _to_c_caller(self, rule: GoRule, cursor: Cursor) -> Rule:
+        """cgocallback has a frame on either stack. Its first says where an outer callback's is."""
+        sp, stack = self._system_sp, cursor.stack
+        slot = sp + self._abi.callback_slot
+        self._system_sp = stack.word(slot) if stack.holds(slot) else 0
+        return self._moved(rule, cursor, sp)
+
+    def _has_lost_link(self, site: Site, rule: GoRule, cursor: Cursor) -> bool:
+        """Without a frame to save it in, a call has overwritten the link register."""
+        if not cursor.is_interrupted:
+            return True
+        link = int(cursor.registers.values[self._arch.return_register])
+        return rule.function_start <= link - int(cursor.pc) + site.address < rule.function_end
+
+    def _moved(self, rule: Rule, cursor: Cursor, sp: i64) -> Rule:
+        if sp <= 0:
+            return _UNREADABLE
+        cursor.registers.set(self._arch.sp, sp)
+        return rule
+
+    def _resume(self, cursor: Cursor, sp: i64) -> Rule:
+        """At the place that the goroutine has saved."""
+        cursor.registers.set(self._arch.pc, self._field(SAVED_PC))
+        if keeper := self._abi.link_keeper:
+            cursor.registers.set(keeper[1], self._field(SAVED_LINK))
+        return self._moved(self._to_saved_pc, cursor, sp)
+
+    def _field(self, offset: i64) -> i64:
+        return read_i64_le(self._record, offset) if self._record else 0
+
+    def _steer(self, site: Site, rule: GoRule, cursor: Cursor) -> None:
+        """C code has no register for the goroutine. BPF tries the usual place, unless told."""
+        self._has_steered = True
+        elf = cursor.sites.image.elf
+        place = elf and self._abi.thread_local(elf.read_at, rule.function_start, rule.function_end)
+        if not place:
+            return
+        offset = place.offset
+        if place.got_slot:
+            load_bias = int(cursor.pc) - site.address & -4096
+            offset = self._host.word(self._pid, place.got_slot + load_bias)
+        if self._host.steering and offset not in (0, self._abi.usual_thread_local):
+            self._host.steering.learn_goroutine_place(self._pid, offset)
