@@ -28,7 +28,9 @@ INLINE u64 system_stack_top(const struct sample *sample, const struct go_thread 
 	u64 sp = thread->goroutine.system_sp;
 	u64 top = sample->tid == sample->pid ? sample->initial_sp : thread_top;
 
-	return top > sp ? top : thread->system_high;
+	if (top <= sp || is_on_go_stack(sp, thread->system_low, thread->system_high))
+		return thread->system_high;
+	return top;
 }
 
 /* Sets copy_end where Go knows it, and the second stack. On a signal stack, copy_end is set. */

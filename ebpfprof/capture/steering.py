@@ -35,7 +35,7 @@ class LiveSteering:
 
     def learn_goroutine_place(self, pid: int, offset: int) -> None:
         key = STACK_PAGE.pack(pid, _GO_THREAD_LOCAL_PAGE)
-        bpf.update_element(self._map_fd, key, pack("=Q", offset % _NO_TOP))
+        bpf.update_element(self._stack_tops, key, pack("=Q", offset % _NO_TOP))
 
     def _remember(self, key: bytes, top: int) -> None:
         if len(self._told) >= _MAX_REMEMBERED:

@@ -7,7 +7,7 @@ import shutil
 from functools import cache
 from itertools import chain
 
-from guests import waiting
+from guests import golang, waiting
 from guests.builds import BUILDS, PROGRAMS
 from guests.machines import settings_of, vagrant_run
 from guests.probing import jobs_of
@@ -30,7 +30,7 @@ _ALIASES = ("on-cpu1", "in-service", "outsider", "insider", "nested")
 def _recorder(guest, name):
     commands = [f"/opt/{build.name} {shlex.join(build.cases)}" for build in BUILDS[guest][name]]
     if name == "raw":
-        script = "; ".join([*commands, "sh stock.sh", "sh system.sh"])
+        script = "; ".join([*commands, *golang.commands(guest), "sh stock.sh", "sh system.sh"])
         return f"echo {shlex.quote(script)} | sh capture.sh raw --all"
     options = ["--raw", f"{name}.capture"] if guest == REPLAYED_GUEST else []
     options += ["--loader", name, "-o", f"{name}.pb.gz", "--stats", f"{name}.json"]
@@ -64,6 +64,7 @@ class Visit:
         for job in jobs_of(guest):
             job.compile(share, share / "opt")
         waiting.compile_for(guest, share / "opt")
+        golang.compile_for(guest, share / "opt")
         (share / "input").write_bytes(EVERY_BYTE)
         (share / "visit.sh").write_text(_script(guest))
         self.done = vagrant_run(guest, "--share", share, "--", "sh", "visit.sh", *AWKWARD_ARGUMENTS)

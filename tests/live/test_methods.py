@@ -79,13 +79,13 @@ def go_program(tmp_path_factory):
 
 
 def test_go(profiler, go_program):
-    chain = ("runtime.goexit.abi0", "runtime.main", "main.main", "main.middle", "main.leaf")
+    chain = ("runtime.goexit", "runtime.main", "main.main", "main.middle", "main.leaf")
     profiler.record("--", go_program).assert_chain(*chain)
 
 
-def test_stripped_go(profiler, go_program, tmp_path):
+def test_stripped_go_without_its_table(profiler, go_program, tmp_path):
     run("strip", go_program, "-o", tmp_path / "chain")
-    recorded = profiler.record("--", tmp_path / "chain")
+    recorded = profiler.record("--unwind", "no-go", "--", tmp_path / "chain")
     stats, symbols = recorded.stats, symbols_of(go_program)
     hottest = max(recorded.stacks, key=lambda stack: stack.samples)
     innermost = hottest.locations[len(hottest.kernel) :]

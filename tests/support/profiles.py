@@ -56,7 +56,7 @@ class Recorded:
             tuple(name for name, in_kernel in frames if in_kernel),
             locations,
             values.get("samples", 1),  # only the CPU's profile tells
-            values[strings[message.default_sample_type]],
+            values[strings[message.default_sample_type or message.sample_type[-1].type]],
             {strings[label.key]: strings[label.str] or label.num for label in sample.label},
             values,
         )

@@ -1,4 +1,5 @@
-// Spins for ever in the chain that its argument names. The tests read the marks at line ends.
+// chains CASE [MS]: spins in that chain, for so much CPU time or for ever.
+// The tests read the marks at the ends of lines.
 package main
 
 import (
@@ -6,6 +7,7 @@ import (
 	"os/signal"
 	"runtime"
 	"runtime/debug"
+	"strconv"
 	"syscall"
 	"time"
 )
@@ -45,7 +47,6 @@ var object interface{ method() } = &value{turns: -1}
 func plain() { object.method() }
 
 func calls() {
-	os.Stdin.Read(make([]byte, 1))
 	for n := 0; n < 100; n++ {
 		value{turns: 1000}.method()
 	}
@@ -117,7 +118,19 @@ func naps() {
 
 func blocked() { syscall.Read(0, make([]byte, 1)) }
 
+func exitAfter(ms int) {
+	for used := new(syscall.Rusage); used.Utime.Nano()+used.Stime.Nano() < int64(ms)*1e6; {
+		time.Sleep(20 * time.Millisecond)
+		syscall.Getrusage(syscall.RUSAGE_SELF, used)
+	}
+	os.Exit(0)
+}
+
 func main() {
+	if len(os.Args) > 2 {
+		ms, _ := strconv.Atoi(os.Args[2])
+		go exitAfter(ms)
+	}
 	debug.SetGCPercent(-1)
 	os.Stdout.WriteString("ready\n")
 	cases[os.Args[1]]()

@@ -1,0 +1,13 @@
+"""Go on arm64, which has a link register, and its own ways between stacks."""
+
+import pytest
+from guests.golang import GUEST
+from guests.visit import labelled
+
+from support.golang import CHAINS, assert_chain
+
+
+@pytest.mark.parametrize("case", CHAINS)
+def test_chain(visit, case):
+    recorded = labelled(visit(GUEST).replayed("raw"), "comm", f"go-{case}")
+    assert_chain(recorded, case, at_least=3)

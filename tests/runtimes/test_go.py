@@ -1,0 +1,209 @@
+"""Go programs whose chains are known by construction."""
+
+import os
+import shutil
+from functools import cache
+
+import pytest
+
+from support.agents import RunningAgent
+from support.containers import container
+from support.golang import CHAINS, SOURCES, VERSIONS, assert_chain, go_build, names_of
+from support.profiler import EBPFPROF, Profiler, wait_until
+from support.profiles import Recorded
+from support.runtimes import matrix
+from support.tools import compile_program, run
+
+NEWEST = VERSIONS[-1]
+STRIP = "-ldflags=-s -w"
+MS = 250
+MAIN = ["runtime.goexit", "runtime.main", "main.main"]
+TO_C = ["main._Cfunc_c_outer", "runtime.cgocall", "runtime.asmcgocall", "c_outer", "c_inner"]
+
+each_version = pytest.mark.parametrize("version", matrix(*VERSIONS))
+
+
+@pytest.fixture(scope="module")
+def chains(tmp_path_factory):
+    @cache
+    def build(version, *flags, **variables):
+        return go_build(version, tmp_path_factory.mktemp("go") / "chains", *flags, **variables)
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def all_cases(chains, tmp_path_factory):
+    """One recording for each version, in which each case goes by its own name."""
+
+    @cache
+    def record(version):
+        folder = tmp_path_factory.mktemp("cases")
+        for case in CHAINS:
+            (folder / case).symlink_to(chains(version))
+        with Profiler(folder, "libbpf") as profiler:
+            script = "; ".join(f"./{case} {case} {MS}" for case in CHAINS)
+            return profiler.record("--", "sh", "-ec", script)
+
+    return record
+
+
+def only(recorded, name):
+    part = Recorded(recorded.path)
+    part.stacks = [stack for stack in part.stacks if stack.labels["comm"] == name]
+    return part
+
+
+def marked_line(mark):
+    lines = (SOURCES / "chains" / "main.go").read_text().splitlines()
+    return 1 + next(n for n, line in enumerate(lines) if line.endswith(f"// {mark}"))
+
+
+@each_version
+@pytest.mark.parametrize("case", CHAINS)
+def test_chain(all_cases, version, case):
+    assert_chain(only(all_cases(version), case), case, at_least=10)
+
+
+@each_version
+def test_stripped_program_has_names_files_lines_and_inlined_calls(profiler, chains, version):
+    recorded = profiler.record("--", chains(version, STRIP, CGO_ENABLED="0"), "plain", MS)
+    assert_chain(recorded, "plain")
+    hottest = max(recorded.ending_in("main.spin"), key=lambda stack: stack.samples)
+    *_, generic, inlined, spin = recorded.source(hottest)
+    assert "main.inlined" not in hottest.user, "it has no frame of its own"
+    assert {generic.file, inlined.file, spin.file} == {str(SOURCES / "chains" / "main.go")}
+    assert (generic.line, inlined.line) == (
+        marked_line("generic calls"),
+        marked_line("inlined calls"),
+    )
+    assert 0 < spin.line - marked_line("spin") < 4
+    minor = int(version[2:])
+    assert generic.name == f"main.generic[{'go.shape.string' if minor >= 21 else '...'}]"
+    starts = [marked_line(mark) * (minor >= 20) for mark in ("generic", "inlined", "spin")]
+    assert [generic.start_line, inlined.start_line, spin.start_line] == starts
+    assert recorded.file_of(hottest.locations[-1]).endswith("/chains")
+    assert recorded.stats["stack_bytes"] / recorded.stats["samples"] < 4096
+
+
+def test_no_inline(profiler, chains):
+    recorded = profiler.record("--no-inline", "--", chains(NEWEST), "plain", MS)
+    assert_chain(recorded, "plain", CHAINS["plain"][1].replace(" main.inlined", ""))
+
+
+@pytest.mark.parametrize(("version", "linker"), [(VERSIONS[0], "bfd"), (NEWEST, "lld")])
+def test_position_independent_and_stripped_of_gos_symbols(profiler, chains, version, linker):
+    """lld leaves Go's structures to relocations. The C code's thread-locals displace Go's."""
+    flags = ("-buildmode=pie", f"-ldflags=-w -extldflags=-fuse-ld={linker}")
+    program = shutil.copy(
+        chains(version, *flags, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS"), profiler.folder
+    )
+    run("strip", "--wildcard", "--strip-symbol=*[.:]*", program)
+    assert_chain(in_steady_state(profiler, profiler.spawn_ready(program, "c")), "c")
+
+
+def in_steady_state(profiler, target):
+    """A program's first samples show where it keeps its goroutine."""
+    agent = RunningAgent(
+        profiler,
+        "--pid",
+        target.pid,
+        "-F",
+        999,
+        "--listen",
+        "0",
+        "--interval",
+        "200ms",
+        "--cpu-budget",
+        "200%",
+    )
+    wait_until(lambda: agent.metric("ebpfprof_stacks_total", kind="cpu", unwind="complete") > 50)
+    profiler.output.write_bytes(agent.get("/debug/pprof/profile?seconds=1")[1])
+    agent.stop()
+    return Recorded(profiler.output)
+
+
+def test_shared_library(profiler, chains):
+    flags = ("-buildmode=c-shared", "-ldflags=-w")
+    library = chains(NEWEST, *flags, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS")
+    host = compile_program("go/host.c", profiler.folder / "host")
+    target = profiler.spawn_ready("env", f"LIBRARY={library}", host, "c")
+    entry = (
+        r"_start .* main goMain crosscall2 runtime.cgocallback .* main.main main.toC "
+    )
+    assert_chain(in_steady_state(profiler, target), "c", entry + " ".join(TO_C))
+
+
+def test_container_and_replay(profiler, chains, tmp_path):
+    (tmp_path / "image").mkdir()
+    shutil.copy(chains(NEWEST, STRIP, CGO_ENABLED="0"), tmp_path / "image" / "app")
+    command = container(tmp_path / "image", tmp_path / "state", "/app", "system", MS)
+    assert_chain(profiler.record("--raw", "capture", "--", *command), "system")
+    replayed = tmp_path / "replayed.pb.gz"
+    run(EBPFPROF, "replay", tmp_path / "capture", "--sysroot", tmp_path / "image", "-o", replayed)
+    assert_chain(Recorded(replayed), "system")
+
+
+def test_unknown_version(profiler, chains, tmp_path):
+    program = tmp_path / "future"
+    program.write_bytes(
+        chains(NEWEST, STRIP, CGO_ENABLED="0").read_bytes().replace(b"go1.26", b"go1.99")
+    )
+    program.chmod(0o755)
+    recorded = profiler.record("--", program, "plain", MS)
+    assert recorded.stderr.count("and not Go 1.99") == 1
+    hottest = max(recorded.stacks, key=lambda stack: stack.samples)
+    assert len(hottest.user) > 3
+    assert all(name.startswith("future+0x") for name in hottest.user)
+
+
+def chains_through(recorded, function):
+    return {tuple(names_of(recorded, stack)) for stack in recorded.through(function)}
+
+
+def is_reading(pid):
+    return any(
+        open(f"/proc/{pid}/task/{tid}/syscall").read().startswith("0 0x0 ")
+        for tid in os.listdir(f"/proc/{pid}/task")
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "callers"),
+    [("blocked", ["main.blocked", "syscall.Read"]), ("c-blocked", ["main.blockedInC", *TO_C])],
+)
+def test_thread_that_is_blocked_already(profiler, chains, case, callers):
+    flags = ("-buildmode=pie", "-ldflags=-w -extldflags=-fuse-ld=lld")
+    target = profiler.spawn_ready(
+        chains(NEWEST, *flags, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS"), case
+    )
+    wait_until(lambda: is_reading(target.pid))
+    recorded = profiler.record("--mode", "wall", "--pid", target.pid, "-d", "100ms")
+    [chain] = chains_through(recorded, callers[0])
+    assert list(chain[: len(MAIN + callers)]) == MAIN + callers
+
+
+@pytest.mark.parametrize("mode", ["offcpu", "heap"])
+def test_other_modes_through_c(profiler, chains, mode):
+    recorded = profiler.record("--mode", mode, "--", chains(NEWEST), "c-heap", 30)
+    found = {chain[:9] for chain in chains_through(recorded, "c_inner")}
+    assert found == {(*MAIN, "main.allocating", *TO_C)}
+
+
+def test_trace(tracer, chains):
+    program = chains(NEWEST, STRIP, CGO_ENABLED="0")
+    recorded = tracer.record("--func", "main.spin", "--", program, "calls")
+    assert recorded.counts == {"main.spin": 100}
+    callers = ["main.calls", "main.value.method", "main.generic[go.shape.string]", "main.inlined"]
+    assert chains_through(recorded, "main.spin") == {(*MAIN, *callers, "main.spin")}
+
+
+def test_agents_store(profiler, chains, tmp_path):
+    store = tmp_path / "store"
+    options = ("-F", 999, "--interval", "200ms", "--cpu-budget", "200%", "--store", store)
+    RunningAgent(profiler, *options, "--", chains(NEWEST), "c", 3 * MS).finish()
+    run(EBPFPROF, "query", "--store", store, "-o", profiler.output)
+    stored = Recorded(profiler.output)
+    assert {chain[:9] for chain in chains_through(stored, "c_inner")} == {
+        (*MAIN, "main.toC", *TO_C)
+    }

@@ -1,0 +1,93 @@
+"""Builds tests/programs/go, and knows the chains in it."""
+
+import os
+import re
+from collections import Counter
+
+from support.runtimes import conda
+from support.tools import PROGRAMS, run
+
+SOURCES = PROGRAMS / "go"
+VERSIONS = [f"1.{minor}" for minor in range(18, 27)]
+
+_MAIN = "runtime.goexit runtime.main main.main "
+_TO_C = r" main._Cfunc_c_outer runtime.cgocall runtime.asmcgocall c_outer c_inner"
+_BACK = (
+    r" goCallback crosscall2 runtime.cgocallback runtime.cgocallbackg runtime.cgocallbackg1"
+    r" _cgoexp_\w+_goCallback main.goCallback"
+)
+_CALLBACKS = f"{_BACK}{_TO_C}{_BACK} main.spin"
+_PLAIN = r"main.plain main.value.method main.generic\[\S+\] main.inlined main.spin"
+
+# By case: a frame that shows that a sample is in the chain, and the chain, as a pattern.
+CHAINS = {
+    "plain": ("main.spin", _MAIN + _PLAIN),
+    "c": ("c_inner", _MAIN + "main.toC" + _TO_C),
+    "callback": ("main.spin", _MAIN + "main.withCallbacks" + _TO_C + _CALLBACKS),
+    "c-thread": (
+        "main.spin",
+        r"(clone3?|thread_start) start_thread c_thread c_outer c_inner" + _CALLBACKS,
+    ),
+    "clock": (r"runtime.(nanotime1|walltime)|time.now", _MAIN + r"main.clock time.(Now|Since) .*"),
+    "system": (
+        "runtime.callers.func1",
+        _MAIN + r"main.system runtime.Callers runtime.callers runtime.systemstack .*",
+    ),
+    "growth": (
+        "runtime.copystack",
+        r"runtime.goexit main.grow( main.descend)+ runtime.morestack runtime.newstack .*",
+    ),
+    "fault": (
+        "main.spin",
+        _MAIN + "main.fault main.load runtime.sigpanic runtime.panicmem runtime.gopanic main.spin",
+    ),
+    "signals": (
+        "runtime.sigtrampgo",
+        _MAIN + r"main.signals syscall.Tgkill .* runtime.sigtramp runtime.sigtrampgo.*",
+    ),
+    "yield": ("runtime.goschedImpl", r"runtime.mcall runtime.gosched_m runtime.goschedImpl.*"),
+}
+_INTERRUPTION = re.compile(r" (runtime.asyncPreempt|__restore_rt|\S+sigreturn\S*)( .*)?$")
+
+
+def environment(version, **variables):
+    root = conda(f"go-nocgo={version}")
+    fixed = {"GOROOT": root / "go", "GOCACHE": root / "cache", "GOPATH": root / "path"}
+    usual = {"CGO_ENABLED": "1", "CC": "gcc", "GOFLAGS": "-buildvcs=false", "GOTOOLCHAIN": "local"}
+    return (
+        os.environ | {"GOPROXY": "off"} | usual | {k: str(v) for k, v in fixed.items()} | variables
+    )
+
+
+def go_command(version):
+    return conda(f"go-nocgo={version}") / "bin" / "go"
+
+
+def go_build(version, output, *flags, package="chains", **variables):
+    options = {"cwd": SOURCES / package, "env": environment(version, **variables)}
+    run(go_command(version), "build", "-o", output, *flags, **options)
+    return output
+
+
+def names_of(recorded, stack):
+    return [frame.name for frame in recorded.source(stack)]
+
+
+def assert_chain(recorded, case, chain=None, at_least=20):
+    """Nearly all stacks are complete, and 99% of those in the case are the chain and no other."""
+    mark, pattern = re.compile(CHAINS[case][0]), re.compile(chain or CHAINS[case][1])
+    right, wrong = 0, Counter()
+    for stack in recorded.stacks:
+        names = names_of(recorded, stack)
+        if any(map(mark.fullmatch, names)):
+            # Go interrupts a goroutine that runs for long.
+            line = " ".join(names)
+            if pattern.fullmatch(line) or pattern.fullmatch(_INTERRUPTION.sub("", line)):
+                right += stack.samples
+            else:
+                wrong[line] += stack.samples
+    assert right >= at_least, wrong.most_common(3) or recorded.chains().most_common(3)
+    assert wrong.total() <= 2 + right / 100, wrong.most_common(3)
+    broken = [s for s in recorded.stacks if s.user and s.user[0].startswith("[incomplete")]
+    allowed = 2 + recorded.samples() / 50
+    assert sum(stack.samples for stack in broken) <= allowed, [s.user for s in broken[:5]]
