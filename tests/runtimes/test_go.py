@@ -128,9 +128,7 @@ def test_shared_library(profiler, chains):
     library = chains(NEWEST, *flags, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS")
     host = compile_program("go/host.c", profiler.folder / "host")
     target = profiler.spawn_ready("env", f"LIBRARY={library}", host, "c")
-    entry = (
-        r"_start .* main goMain crosscall2 runtime.cgocallback .* main.main main.toC "
-    )
+    entry = r"_start .* main goMain crosscall2 runtime.cgocallback .* main.main main.toC "
     assert_chain(in_steady_state(profiler, target), "c", entry + " ".join(TO_C))
 
 
