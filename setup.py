@@ -20,7 +20,7 @@ HOT_MODULES = {
     " windows",
     "arch/instructions": "disassembler effects thumb_branches",
     "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab"
-    " symbol_index symbols",
+    " pclntab_records symbol_index symbols",
     "capture": "btf marks records ring roster sideband timeline",
     "modes": "cpu heap stacks",
     "modes/trace": "calls clock mode pairing results",
@@ -28,12 +28,12 @@ HOT_MODULES = {
     "process": "held_files images space table",
     "profile": "folded model pprof wire",
     "report": "endings programs top",
-    "runtimes": "residents",
+    "runtimes": "go residents",
     "runtimes/cpython": "interpreter lines placing",
-    "symbols": "frames native",
+    "symbols": "frames go native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
-    "unwind": "cfi dwarf expression frame methods rule runtime sites step walk walker",
+    "unwind": "cfi dwarf expression frame go methods rule runtime sites step walk walker",
     "unwind/analysis": "budget code machine paths",
 }
 

@@ -43,7 +43,7 @@ CHAINS = {
     ),
     "signals": (
         "runtime.sigtrampgo",
-        _MAIN + r"main.signals syscall.Tgkill .* runtime.sigtramp runtime.sigtrampgo.*",
+        _MAIN + r"main.signals( main.raise){61} syscall.Tgkill .* runtime.sigtramp runtime.sigtrampgo.*",
     ),
     "yield": ("runtime.goschedImpl", r"runtime.mcall runtime.gosched_m runtime.goschedImpl.*"),
 }

@@ -4,7 +4,6 @@ package main
 
 import (
 	"os"
-	"os/signal"
 	"runtime"
 	"runtime/debug"
 	"strconv"
@@ -89,11 +88,20 @@ func fault() {
 	load(nil)
 }
 
+// Most of the time goes to the handler, in which Go's profiler walks this deep stack.
 func signals() {
-	signal.Notify(make(chan os.Signal), syscall.SIGUSR1)
+	runtime.SetCPUProfileRate(1)
 	runtime.LockOSThread()
+	raise(60)
+}
+
+//go:noinline
+func raise(depth int) {
+	if depth > 0 {
+		raise(depth - 1)
+	}
 	for pid, tid := os.Getpid(), syscall.Gettid(); ; {
-		syscall.Tgkill(pid, tid, syscall.SIGUSR1)
+		syscall.Tgkill(pid, tid, syscall.SIGPROF)
 	}
 }
 
