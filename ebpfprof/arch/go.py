@@ -26,7 +26,6 @@ class GoAbi(NamedTuple):
     # In the stub that calls morestack, what puts the return address aside, and where.
     link_keeper: tuple[bytes, int] | None
     popped_return: int  # the register that has it during vfork
-    usual_thread_local: int
     thread_local: Callable[[ReadCode, int, int], ThreadLocal | None]  # by asmcgocall's bounds
     saved_by_crosscall: Callable[[int], Slots]  # by Go's version
     # Above asmcgocall's SP: the goroutine, and how deep in its stack it was. By the code.
@@ -94,7 +93,6 @@ GO_ABIS = {
         ),
         link_keeper=None,
         popped_return=12,
-        usual_thread_local=-8,
         thread_local=_x86_64_thread_local,
         saved_by_crosscall=lambda _: tuple((r, -8 - 8 * n) for n, r in enumerate(_X86_64_PUSHED)),
         cgo_call_slots=lambda code: (48, 40) if b"\x48\x83\xec\x40" in code else (8, 0),
@@ -106,7 +104,6 @@ GO_ABIS = {
         sp_keepers=((b"\xf4\x03\x00\x91", 20),),
         link_keeper=(b"\xe3\x03\x1e\xaa", 3),
         popped_return=-1,
-        usual_thread_local=16,
         thread_local=_arm64_thread_local,
         saved_by_crosscall=_arm64_crosscall,
         cgo_call_slots=lambda _: (0, 8),

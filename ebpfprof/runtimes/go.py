@@ -192,5 +192,6 @@ class Go(Runtime):
         if place.got_slot:
             load_bias = int(cursor.pc) - site.address & -4096
             offset = self._host.word(self._pid, place.got_slot + load_bias)
-        if self._host.steering and offset not in (0, self._abi.usual_thread_local):
+        # Even the usual one: the last program with this pid may have had another.
+        if self._host.steering and offset:
             self._host.steering.learn_goroutine_place(self._pid, offset)

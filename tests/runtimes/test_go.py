@@ -1,14 +1,22 @@
 """Go programs whose chains are known by construction."""
 
-import os
 import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from support.agents import RunningAgent
 from support.containers import container
-from support.golang import CHAINS, SOURCES, VERSIONS, assert_chain, go_build, names_of
+from support.golang import (
+    CHAINS,
+    SOURCES,
+    VERSIONS,
+    assert_agrees_with_dwarf,
+    assert_chain,
+    go_build,
+    names_of,
+)
 from support.profiler import EBPFPROF, Profiler, wait_until
 from support.profiles import Recorded
 from support.runtimes import matrix
@@ -17,6 +25,7 @@ from support.tools import compile_program, run
 NEWEST = VERSIONS[-1]
 STRIP = "-ldflags=-s -w"
 MS = 250
+AGENT = ("-F", 999, "--interval", "200ms", "--cpu-budget", "200%")
 MAIN = ["runtime.goexit", "runtime.main", "main.main"]
 TO_C = ["main._Cfunc_c_outer", "runtime.cgocall", "runtime.asmcgocall", "c_outer", "c_inner"]
 
@@ -86,6 +95,11 @@ def test_stripped_program_has_names_files_lines_and_inlined_calls(profiler, chai
     assert recorded.stats["stack_bytes"] / recorded.stats["samples"] < 4096
 
 
+@each_version
+def test_table_agrees_with_dwarf(chains, version, tmp_path):
+    assert_agrees_with_dwarf(chains(version), tmp_path / "stripped")
+
+
 def test_no_inline(profiler, chains):
     recorded = profiler.record("--no-inline", "--", chains(NEWEST), "plain", MS)
     assert_chain(recorded, "plain", CHAINS["plain"][1].replace(" main.inlined", ""))
@@ -104,19 +118,7 @@ def test_position_independent_and_stripped_of_gos_symbols(profiler, chains, vers
 
 def in_steady_state(profiler, target):
     """A program's first samples show where it keeps its goroutine."""
-    agent = RunningAgent(
-        profiler,
-        "--pid",
-        target.pid,
-        "-F",
-        999,
-        "--listen",
-        "0",
-        "--interval",
-        "200ms",
-        "--cpu-budget",
-        "200%",
-    )
+    agent = RunningAgent(profiler, *AGENT, "--pid", target.pid, "--listen", "0")
     wait_until(lambda: agent.metric("ebpfprof_stacks_total", kind="cpu", unwind="complete") > 50)
     profiler.output.write_bytes(agent.get("/debug/pprof/profile?seconds=1")[1])
     agent.stop()
@@ -161,8 +163,8 @@ def chains_through(recorded, function):
 
 def is_reading(pid):
     return any(
-        open(f"/proc/{pid}/task/{tid}/syscall").read().startswith("0 0x0 ")
-        for tid in os.listdir(f"/proc/{pid}/task")
+        path.read_text().startswith("0 0x0 ")
+        for path in Path(f"/proc/{pid}").glob("task/*/syscall")
     )
 
 
@@ -179,6 +181,11 @@ def test_thread_that_is_blocked_already(profiler, chains, case, callers):
     recorded = profiler.record("--mode", "wall", "--pid", target.pid, "-d", "100ms")
     [chain] = chains_through(recorded, callers[0])
     assert list(chain[: len(MAIN + callers)]) == MAIN + callers
+
+
+def test_bcc(chains, tmp_path):
+    with Profiler(tmp_path, "bcc") as profiler:
+        assert_chain(profiler.record("--", chains(NEWEST), "callback", MS), "callback")
 
 
 @pytest.mark.parametrize("mode", ["offcpu", "heap"])
@@ -198,8 +205,7 @@ def test_trace(tracer, chains):
 
 def test_agents_store(profiler, chains, tmp_path):
     store = tmp_path / "store"
-    options = ("-F", 999, "--interval", "200ms", "--cpu-budget", "200%", "--store", store)
-    RunningAgent(profiler, *options, "--", chains(NEWEST), "c", 3 * MS).finish()
+    RunningAgent(profiler, *AGENT, "--store", store, "--", chains(NEWEST), "c", 3 * MS).finish()
     run(EBPFPROF, "query", "--store", store, "-o", profiler.output)
     stored = Recorded(profiler.output)
     assert {chain[:9] for chain in chains_through(stored, "c_inner")} == {

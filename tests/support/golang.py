@@ -1,9 +1,11 @@
 """Builds tests/programs/go, and knows the chains in it."""
 
+import json
 import os
 import re
 from collections import Counter
 
+from support.naming import frames_in, text_addresses
 from support.runtimes import conda
 from support.tools import PROGRAMS, run
 
@@ -43,7 +45,8 @@ CHAINS = {
     ),
     "signals": (
         "runtime.sigtrampgo",
-        _MAIN + r"main.signals( main.raise){61} syscall.Tgkill .* runtime.sigtramp runtime.sigtrampgo.*",
+        _MAIN
+        + r"main.signals( main.raise){61} syscall.Tgkill .* runtime.sigtramp runtime.sigtrampgo.*",
     ),
     "yield": ("runtime.goschedImpl", r"runtime.mcall runtime.gosched_m runtime.goschedImpl.*"),
 }
@@ -91,3 +94,23 @@ def assert_chain(recorded, case, chain=None, at_least=20):
     broken = [s for s in recorded.stacks if s.user and s.user[0].startswith("[incomplete")]
     allowed = 2 + recorded.samples() / 50
     assert sum(stack.samples for stack in broken) <= allowed, [s.user for s in broken[:5]]
+
+
+def assert_agrees_with_dwarf(program, stripped):
+    """What we read in a stripped copy, and LLVM in the program. Only DWARF shows wrappers."""
+    run("strip", program, "-o", stripped)
+    addresses = text_addresses(program, 1000)
+    answers = run("llvm-symbolizer", "--output-style=JSON", "-e", program, *map(hex, addresses))
+    equal, different = [], []
+    for answer, ours in zip(json.loads(answers), frames_in(stripped, addresses), strict=True):
+        theirs = [(at["FunctionName"], at["FileName"], at["Line"]) for at in answer["Symbol"]]
+        if ours[0][2] and all(file.endswith(".go") for _, file, _ in theirs):
+            is_equal = [_plain(*at[:3]) for at in ours] == [_plain(*at) for at in theirs]
+            (equal if is_equal else different).append((ours, theirs))
+    assert len(equal) > 700
+    assert sum(len(ours) > 2 for ours, _ in equal) > 10
+    assert len(different) < 10, different[:3]
+
+
+def _plain(name, file, line):
+    return re.sub(r"\[.*\]", "", name), file, line
