@@ -30,6 +30,11 @@ CHAINS = {
         "main.spin",
         r"(clone3?|thread_start) start_thread c_thread c_outer c_inner" + _CALLBACKS,
     ),
+    "crossing": (
+        "crosscall2|runtime.cgocallback",
+        _MAIN + "main.crossing main._Cfunc_c_echo runtime.cgocall runtime.asmcgocall c_echo"
+        " goEcho crosscall2( runtime.cgocallback.*)?",
+    ),
     "clock": (r"runtime.(nanotime1|walltime)|time.now", _MAIN + r"main.clock time.(Now|Since) .*"),
     "system": (
         "runtime.callers.func1",

@@ -9,6 +9,7 @@ func init() {
 	cases["c-thread"] = onThread
 	cases["c-blocked"] = blockedInC
 	cases["c-heap"] = allocating
+	cases["crossing"] = crossing
 }
 
 func toC()           { C.c_outer(C.SPIN) }
@@ -16,6 +17,16 @@ func withCallbacks() { C.c_outer(C.CALL_BACK) }
 func onThread()      { C.c_start_thread() }
 func blockedInC()    { C.c_outer(C.READ) }
 func allocating()    { C.c_outer(C.ALLOCATE) }
+
+// Most of its time goes to changing stacks.
+func crossing() {
+	for {
+		C.c_echo()
+	}
+}
+
+//export goEcho
+func goEcho() {}
 
 var callbacks int
 

@@ -60,3 +60,10 @@ void c_start_thread(void)
 	pthread_create(&thread, NULL, c_thread, NULL);
 	pthread_join(thread, NULL);
 }
+
+void c_echo(void)
+{
+	CLOBBER();
+	goEcho();
+	sink++;
+}
