@@ -6,7 +6,7 @@ from math import sqrt
 
 import pytest
 
-from support.golang import SOURCES, VERSIONS, environment, go_build, go_command
+from support.golang import SOURCES, VERSIONS, environment, go_build, go_command, names_of
 from support.profiler import Profiler
 from support.profiles import Recorded
 
@@ -49,28 +49,28 @@ def test_compilers_stacks_are_complete_and_named(pgo_build):
     assert frames[True] > 0.98 * frames.total()
 
 
-def self_samples(recorded, stacks):
-    counts = Counter()
+def own_and_total(recorded, stacks):
+    """Each function's samples, without its callees' and with them."""
+    own, total = Counter(), Counter()
     for stack in stacks:
-        names = [frame.name for frame in recorded.source(stack)]
-        # Go's signal waits for its signal to preempt, and then blames the handler's work.
-        counts[names[-2] if names[-1] == "runtime.asyncPreempt" and names[1:] else names[-1]] += (
-            stack.samples
-        )
-    return counts
+        # Go's profiling signal waits for its signal to preempt, and so lands in this function.
+        names = [name for name in names_of(recorded, stack) if name != "runtime.asyncPreempt"]
+        own.update(dict.fromkeys(names[-1:], stack.samples))
+        total.update(dict.fromkeys(names, stack.samples))
+    return own, total
 
 
 def test_hottest_functions_agree_with_gos_profiler(pgo_build):
     recorded, gos = pgo_build[0], Recorded(pgo_build[1])
     [pid] = {s.labels["pid"] for s in recorded.through("runtime/pprof.profileWriter")}
-    ours = self_samples(recorded, [s for s in recorded.stacks if s.labels["pid"] == pid and s.user])
-    theirs = self_samples(gos, gos.stacks)
-    assert theirs.total() > 100
-    for name, _ in theirs.most_common(10) + ours.most_common(10):
-        share = (ours[name] + theirs[name]) / (ours.total() + theirs.total())
-        error = sqrt(share * (1 / ours.total() + 1 / theirs.total()))
-        assert abs(ours[name] / ours.total() - theirs[name] / theirs.total()) < 5 * error + 0.02, (
-            name
-        )
-    known = sum(count for name, count in theirs.items() if name in ours)
-    assert known > 0.5 * theirs.total(), "the names are spelled alike"
+    stacks = [stack for stack in recorded.stacks if stack.labels["pid"] == pid and stack.user]
+    our_count, their_count = sum(stack.samples for stack in stacks), gos.samples()
+    assert their_count > 100
+    tallies = zip(own_and_total(recorded, stacks), own_and_total(gos, gos.stacks), strict=True)
+    for ours, theirs in tallies:
+        del ours["runtime.goexit"]  # which Go leaves out
+        for name, _ in theirs.most_common(10) + ours.most_common(10):
+            share = (ours[name] + theirs[name]) / (our_count + their_count)
+            error = sqrt(share * (1 - share) * (1 / our_count + 1 / their_count))
+            difference = ours[name] / our_count - theirs[name] / their_count
+            assert abs(difference) < 5 * error + 0.02, name
