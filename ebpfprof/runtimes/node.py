@@ -30,6 +30,9 @@ _METHOD: Final = "node"
 _BYTECODE_HEADERS: Final = {10: 0x37, 11: 0x35, 12: 0x3F, 13: 0x3F, 14: 0x3F}
 _BYTECODE_SLOT: Final = -32  # in an interpreted frame, from RBP
 _VERSION_SYMBOL: Final = "_ZN2v88internal7Version6major_E"
+_HANDWRITTEN: Final = (b"Builtin:", b"BytecodeHandler:", b"RegExp")
+_INTERPRETED: Final = re.compile(rb"\w+:~")
+_MAX_TRAMPOLINE_BYTES: Final = 4096
 _TRAMPOLINE: Final = b"Builtin:InterpreterEntryTrampoline"
 _LEAST_BUILTINS_BYTES: Final = 512 << 10
 _LINE_TABLE_BIAS: Final = 0x40  # V8 counts from the head of the ELF file that perf would make
@@ -120,6 +123,7 @@ class _V8(Dialect):
         self._bytecode_header = bytecode_header
         self._image = image
         self._builtins = builtins
+        self._trampolines: dict[int, Lookahead] = {}  # by size
         self._has_symbols = image.elf is not None and image.elf.section(".symtab") is not None
 
     def function(self, name: str) -> Function:
@@ -133,13 +137,23 @@ class _V8(Dialect):
     def rule(self, arch: Arch, code: Code, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
         if not is_interrupted:
             return rule_of(_METHOD, None)
+        if _INTERPRETED.match(code.name) and (copy := self._trampoline_like(code, read)):
+            return rule_of(_METHOD, copy.layout_at(pc - code.start))
         if pc - code.start < _EDGE_BYTES:
             prologue = _BASELINE_PROLOGUE.match(read(code.start, _EDGE_BYTES))
             if prologue and pc - code.start <= prologue.end():
                 return rule_of(_METHOD, _NO_FRAME)
-        elif not code.name.startswith((b"Builtin:", b"BytecodeHandler:")):
+        elif not code.name.startswith(_HANDWRITTEN):
             return self.nameless_rule(arch, pc, True, read)
         return rule_of(_METHOD, Lookahead(read).layout_at(pc))
+
+    def _trampoline_like(self, code: Code, read: ReadCode) -> Lookahead | None:
+        """Every interpreted function has a copy of the same one, so one reading serves all."""
+        size = code.end - code.start
+        is_new = size not in self._trampolines and size <= _MAX_TRAMPOLINE_BYTES
+        if is_new and (body := read(code.start, size)):
+            self._trampolines = {size: Lookahead(lambda at, count: body[max(at, 0) :][:count])}
+        return self._trampolines.get(size)
 
     def nameless_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
         around = read(pc - _EDGE_BYTES, 2 * _EDGE_BYTES) if is_interrupted else b""

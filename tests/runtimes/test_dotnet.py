@@ -1,5 +1,7 @@
 """Real .NETs, on a chain of C# and C that is known by construction."""
 
+import hashlib
+import os
 import re
 import shutil
 from functools import cache
@@ -13,6 +15,7 @@ from support.jits import (
     assert_whole_and_named,
     files_of,
     in_container,
+    misplaced,
     replayed,
     spawn_jit,
 )
@@ -40,6 +43,10 @@ def is_own(name):
     return name.startswith(("Known.", "native_", "System."))
 
 
+def method_of_shapes(name):
+    return re.match(r"(Shapes|Square|Cube)\.[A-Z]", name) and name.partition(".")[2]
+
+
 @pytest.fixture(scope="session")
 def compilation(tmp_path_factory):
     """The test program's, which is the real workload as well."""
@@ -49,7 +56,7 @@ def compilation(tmp_path_factory):
         dotnet, folder = Dotnet(version), tmp_path_factory.mktemp("dotnet")
         dotnet.configure(folder / "Chain.dll")
         with Profiler(folder, "libbpf") as profiler:
-            command = dotnet.compiler(folder / "Chain.dll", SOURCES / "Chain.cs")
+            command = dotnet.compiler(folder / "Chain.dll", *SOURCES.glob("*.cs"))
             return profiler.record("-F", 299, "--", *command)
 
     return record
@@ -82,6 +89,13 @@ class TestEachVersion:
         recorded = profiler.record("--", *chain(version, "compute"))
         assert_chain(recorded, COMPUTING, is_own, 30)
         assert_chain(recorded, COMPUTING[:-1], is_own, 1)
+
+    def test_frames_of_every_shape_keep_their_callers(self, profiler, chain, version):
+        recorded = profiler.record("--", *chain(version, "shapes", ms=500))
+        wrong, total = misplaced(recorded, "Run", method_of_shapes)
+        assert total > 300
+        assert wrong.total() <= 0.01 * total, wrong
+        assert recorded.through("Shapes.Replaced_Leaf")
 
     def test_a_running_one_is_asked_only_with_the_flag(self, profiler, chain, version):
         target = spawn_jit(profiler, *chain(version, ms=600_000))
@@ -126,6 +140,20 @@ def test_in_a_container_from_a_capture_alone(chain, tmp_path):
     inside = in_container(command[1].parent, *command)
     run(EBPFPROF, "-F", 999, "--raw", tmp_path / "raw", "--", *inside)
     assert_chain(replayed(tmp_path), SPINNING, is_own)
+
+
+def test_a_program_with_the_runtime_built_in(profiler, chain, tmp_path):
+    """This is how `dotnet publish` makes a single file, but that it also packs the assemblies."""
+    dotnet, (_, assembly, *arguments) = Dotnet(VERSIONS[-1]), chain()
+    [host] = dotnet.home.glob("packs/*.Host.*/*/runtimes/*/native/singlefilehost")
+    placeholder = hashlib.sha256(b"foobar").hexdigest().encode()
+    program = tmp_path / "server"
+    program.write_bytes(host.read_bytes().replace(placeholder, b"Chain.dll".ljust(64, b"\0")))
+    program.chmod(0o755)
+    for path in [assembly, assembly.with_name("libnative.so"), *dotnet.runtime.glob("*.dll")]:
+        shutil.copy(path, tmp_path)
+    invariant = os.environ | {"DOTNET_SYSTEM_GLOBALIZATION_INVARIANT": "1"}
+    assert_chain(profiler.record("--", program, *arguments, env=invariant), SPINNING, is_own)
 
 
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):

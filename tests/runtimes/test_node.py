@@ -1,6 +1,7 @@
 """Real Nodes, on a chain of JavaScript and C that is known by construction."""
 
 import os
+import re
 import shutil
 from functools import cache
 from struct import pack
@@ -14,6 +15,7 @@ from support.jits import (
     assert_whole_and_named,
     files_of,
     in_container,
+    misplaced,
     replayed,
     spawn_jit,
 )
@@ -85,6 +87,15 @@ class TestALaunchedNode:
         recorded = recording(version)
         assert not list(recorded.path.parent.glob("*.log"))
         assert not files_of(recorded.stacks[0].labels["pid"])[0].exists()
+
+    def test_frames_of_every_shape_keep_their_callers(self, profiler, version):
+        """V8 shifts return addresses about, and so loses one sample in some hundreds."""
+        flags = [NO_INLINING, *["--no-maglev-inlining"] * (int(version) > 20)]
+        recorded = profiler.record("--", node(version), *flags, SOURCES / "shapes.js", 600)
+        own = re.findall(r"function\*? (\w+)", (SOURCES / "shapes.js").read_text())
+        wrong, total = misplaced(recorded, "main", lambda name: name in own and name)
+        assert total > 300
+        assert wrong.total() <= 0.03 * total, wrong
 
     def test_the_typescript_compiler(self, profiler, version, tmp_path):
         (tmp_path / "empty.ts").write_text("export const length = [1].map(String).length;")

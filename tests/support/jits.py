@@ -103,3 +103,18 @@ def in_container(folder, *command):
         cd "$0"; exec "$@"
     """
     return (*NEW_NAMESPACES, "--mount-proc", "sh", "-ec", script, folder, *command)
+
+
+def misplaced(recorded, root, own_name):
+    """The chains below `root` that break the rule that `a_b` is called by `a`, and all samples."""
+    wrong, total = Counter(), 0
+    for stack in recorded.stacks:
+        chain = [name for name in map(own_name, stack.user) if name]
+        is_whole = stack.labels["unwind"] in ("complete", "kernel-only")
+        if chain or not is_whole:
+            total += stack.samples
+            callers = [root, *chain[1:]]
+            due = [name.rpartition("_")[0] or root for name in chain[1:]]
+            if not is_whole or chain[0] != root or due != callers[:-1]:
+                wrong[stack.labels["unwind"], *chain[:-1], "|", *stack.user[-3:]] += stack.samples
+    return wrong, total

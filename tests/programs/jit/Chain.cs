@@ -54,6 +54,11 @@ unsafe static class Chain
     static void Main(string[] arguments)
     {
         action = arguments[0];
+        if (action == "shapes")
+        {
+            Shapes.Run(long.Parse(arguments[2]));
+            return;
+        }
         var end = Native.native_cpu_ms() + long.Parse(arguments[2]);
         Console.WriteLine("ready");
         // ForEach is precompiled.
