@@ -103,6 +103,7 @@ class TestEachVersion:
         assert recorded.stderr.count("DOTNET_PerfMapEnabled=1") == 1
         assert "--ask-dotnet" in recorded.stderr
         assert recorded.samples("native_leaf") > 50
+        assert recorded.stats["complete_share"] >= 0.98
         assert not [path for path in files_of(target.pid) if path.exists()]
 
         recorded = record_asking(profiler, target)
@@ -150,10 +151,17 @@ def test_a_program_with_the_runtime_built_in(profiler, chain, tmp_path):
     program = tmp_path / "server"
     program.write_bytes(host.read_bytes().replace(placeholder, b"Chain.dll".ljust(64, b"\0")))
     program.chmod(0o755)
-    for path in [assembly, assembly.with_name("libnative.so"), *dotnet.runtime.glob("*.dll")]:
+    for path in [
+        assembly,
+        assembly.with_name("libnative.so"),
+        *dotnet.runtime.glob("*.dll"),
+        *dotnet.runtime.glob("*.so"),
+    ]:
         shutil.copy(path, tmp_path)
     invariant = os.environ | {"DOTNET_SYSTEM_GLOBALIZATION_INVARIANT": "1"}
-    assert_chain(profiler.record("--", program, *arguments, env=invariant), SPINNING, is_own)
+    recorded = profiler.record("--", program, *arguments, env=invariant)
+    assert_chain(recorded, SPINNING, is_own)
+    assert not [name for name in recorded.strings if "libcoreclr" in name]
 
 
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):

@@ -6,12 +6,21 @@ from collections.abc import Mapping, Sequence
 from enum import IntFlag
 
 from ebpfprof import fs
+from ebpfprof.binary.dynamic import dynamic_strings
+from ebpfprof.binary.elf import BadFileError, Elf
+
+
+class Jit(IntFlag):
+    NODE = 1
+    DOTNET = 2
+
 
 _NODE_WORDS = re.compile(r"node(js)?(-?\d+)?|p?np[mx]|yarn(pkg)?|corepack|ts-node|tsx")
 _BETWEEN_WORDS = re.compile(r"""[\s;&|()`'"]+""")
 _HEAD_BYTES = 256  # as much of a #! line as the kernel reads
 _APPHOST_BYTES = 256 << 10
 _APPHOST_MARK = b"hostfxr_main_startupinfo"  # what it asks of the runtime's loader
+_BUILT_IN = {Jit.NODE: b"node_module_register\0", Jit.DOTNET: b"DotNetRuntimeInfo\0"}  # exports
 _MAX_PROGRAMS = 16
 
 _NODE_MAP = b"--perf-basic-prof"
@@ -20,11 +29,6 @@ _DOTNET_VARIABLES = {
     b"PerfMapEnabled": b"1",
     b"PerfMapStubGranularity": b"2",  # by default, .NET 10 gives up its jitdump at once
 }
-
-
-class Jit(IntFlag):
-    NODE = 1
-    DOTNET = 2
 
 
 def jits_in(arguments: Sequence[str], choice: str) -> Jit:
@@ -92,10 +96,13 @@ def _by_content(path: str) -> Jit:
         return Jit(0)
     try:
         head = os.read(fd, _APPHOST_BYTES)
-    except OSError:
+        if head.startswith(b"#!"):
+            return _by_names(os.fsdecode(head[2:_HEAD_BYTES].partition(b"\n")[0]).split())
+        names = dynamic_strings(Elf(fd))
+    except (OSError, BadFileError):
         return Jit(0)
     finally:
         fs.close(fd)
-    if head.startswith(b"#!"):
-        return _by_names(os.fsdecode(head[2:_HEAD_BYTES].partition(b"\n")[0]).split())
-    return Jit.DOTNET if head.startswith(b"\x7fELF") and _APPHOST_MARK in head else Jit(0)
+    if _APPHOST_MARK in head:
+        return Jit.DOTNET
+    return next((jit for jit, name in _BUILT_IN.items() if name in names), Jit(0))

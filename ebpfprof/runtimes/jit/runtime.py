@@ -128,7 +128,10 @@ class JitRuntime(Runtime):
             self._ask_for_files(cursor.sample.time)
         if not self._sources.exist():
             self._host.note(self._dialect.advice)
-            return cursor.native_site()
+            site = cursor.native_site()
+            if not site.rule.method:  # an assembly, in which no native method finds its way
+                site.rule = self._dialect.nameless_rule(arch, pc, False, self._memory)
+            return site
         address = pc if cursor.is_interrupted else pc - 1
         if address not in self._awaited:
             if len(self._awaited) == _MAX_AWAITED:
