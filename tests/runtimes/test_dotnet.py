@@ -77,6 +77,7 @@ def chain(compilation, build):
 class TestEachVersion:
     def test_the_csharp_compiler(self, compilation, version):
         assert_whole_and_named(compilation(version))
+        assert "lack names" not in compilation(version).stderr
         assert compilation(version).through("Microsoft.CodeAnalysis.CommonCompiler.Run")
 
     def test_the_chain_is_exact_also_in_a_replay(self, profiler, chain, version):
@@ -141,6 +142,15 @@ def test_in_a_container_from_a_capture_alone(chain, tmp_path):
     inside = in_container(command[1].parent, *command)
     run(EBPFPROF, "-F", 999, "--raw", tmp_path / "raw", "--", *inside)
     assert_chain(replayed(tmp_path), SPINNING, is_own)
+
+
+def test_a_map_alone_lacks_precompiled_methods_and_is_the_users_to_keep(profiler, chain):
+    recorded = profiler.record(
+        "--", *chain(ms=200), env=os.environ | {"DOTNET_PerfMapEnabled": "3"}
+    )
+    files_of(recorded.stacks[0].labels["pid"])[0].unlink()
+    assert_chain(recorded, (SPINNING[0], *SPINNING[2:]), is_own, 50, 0.9)
+    assert recorded.stderr.count("Precompiled .NET methods lack names") == 1
 
 
 def test_a_program_with_the_runtime_built_in(profiler, chain, tmp_path):

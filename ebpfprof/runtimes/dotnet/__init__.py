@@ -54,6 +54,10 @@ class _CoreClr(Dialect):
         ".NET frames lack names and may hide callers: start it with DOTNET_PerfMapEnabled=1 and "
         "DOTNET_PerfMapStubGranularity=2, or add --ask-dotnet, which has crashed some processes."
     )
+    advice_on_precompiled = (
+        "Precompiled .NET methods lack names, which only a whole jitdump has: start it with "
+        "DOTNET_PerfMapEnabled=1 and DOTNET_PerfMapStubGranularity=2."
+    )
     is_dotnet = True
 
     def function(self, name: str) -> Function:

@@ -31,6 +31,7 @@ class Listed(Protocol):
 class Dialect:
     path = "[jit]"
     advice = ""  # for when there is no file; with it, all code outside ELF files is this one's
+    advice_on_precompiled = ""  # for when the files leave out over a fiftieth of the frames
     dump_is_late = False  # so that the map is believed first
     is_dotnet = False
 

@@ -16,9 +16,20 @@ from ebpfprof.unwind.runtime import Cursor, Runtime
 from ebpfprof.unwind.sites import Site
 
 _MAX_AWAITED: Final = 16384
+_FEW_FRAMES: Final = 500  # so that a stray one in a short recording brings no advice
 _MAX_SITES: Final = 100_000
 _RENAMING_INTERVAL_NS: Final = 100_000_000
 _ASKING_INTERVAL_NS: Final = 100_000_000
+
+
+class _Awaited:
+    """Code that has run before it was announced, as it does where a compiler buffers its file."""
+
+    def __init__(self, site: Site, time: int, is_precompiled: bool) -> None:
+        self.site = site
+        self.time = time
+        self.is_precompiled = is_precompiled
+        self.frames = 0
 
 
 class JitRuntime(Runtime):
@@ -36,8 +47,8 @@ class JitRuntime(Runtime):
         self._rule: Rule | None = None  # for the site at hand, if not its own
         self._sampled: list[dict[int, Site]] = []
         self._site_count = 0
-        # Many compilers buffer what they write. These wait for their names, by address.
-        self._awaited: dict[int, tuple[Site, int]] = {}
+        self._awaited: dict[int, _Awaited] = {}  # by address
+        self._named_frames = 0
         self._growths = 0
         self._renaming_due = 0
         self._asking_due = 0
@@ -68,6 +79,9 @@ class JitRuntime(Runtime):
         if self._awaited:
             self._sources.finish()
             self._name_the_awaited()
+        missed = sum(each.frames for each in self._awaited.values() if each.is_precompiled)
+        if missed * 50 > self._named_frames + _FEW_FRAMES:
+            self._host.note(self._dialect.advice_on_precompiled)
         self._sources.close()
 
     def code_at(self, address: int, cursor: Cursor) -> Code | None:
@@ -79,6 +93,7 @@ class JitRuntime(Runtime):
         return code
 
     def site_in(self, code: Code, address: int, cursor: Cursor) -> Site:
+        self._named_frames += 1
         if code.sites is None:
             code.sites = {}
         key = address if cursor.is_interrupted else -address
@@ -136,22 +151,24 @@ class JitRuntime(Runtime):
         if address not in self._awaited:
             if len(self._awaited) == _MAX_AWAITED:
                 self._awaited.clear()
-            is_assembly = image.path.endswith(".dll")
+            is_assembly = self._dialect.is_dotnet and image.path.endswith(".dll")
             name = f"[unknown in {os.path.basename(image.path)}]" if is_assembly else "[unknown]"
             line = Line(Function(name, ""), 0)
             site = self._host.site(self._dialect.path, [line], rule)
             site.is_provisional = True
-            self._awaited[address] = site, cursor.sample.time
-        return self._awaited[address][0]
+            self._awaited[address] = _Awaited(site, cursor.sample.time, is_assembly)
+        awaited = self._awaited[address]
+        awaited.frames += 1
+        return awaited.site
 
     def _name_the_awaited(self) -> None:
         growths = self._sources.growths()
         if growths == self._growths:
             return
         self._growths = growths
-        for address, (site, time) in list(self._awaited.items()):
-            if code := self._sources.find_known(address, time):
-                lines = [self._line(code, address)]
+        for address, awaited in list(self._awaited.items()):
+            if code := self._sources.find_known(address, awaited.time):
+                site, lines = awaited.site, [self._line(code, address)]
                 site.location = self._host.site(self._dialect.path, lines, site.rule).location
                 del self._awaited[address]
 
