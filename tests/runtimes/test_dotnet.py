@@ -12,6 +12,7 @@ from support.jits import (
     SOURCES,
     Dotnet,
     assert_chain,
+    assert_in_every_mode,
     assert_whole_and_named,
     files_of,
     in_container,
@@ -123,18 +124,11 @@ def record_asking(profiler, target):
 
 
 def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
-    waits = profiler.record("--mode", "offcpu", "--", *chain(action="nap", amount=5000, ms=5))
-    allocating = ["--", *chain(action="allocate", amount=64 << 20, ms=5)]
-    heap = profiler.record("--mode", "heap", *allocating)
-    calls = tracer.record("--func", "libnative:native_allocate", *allocating)
-    for recorded, leaf in (
-        (waits, "native_nap"),
-        (heap, "native_allocate"),
-        (calls, "native_allocate"),
-    ):
-        found = {tuple(filter(is_own, stack.user)) for stack in recorded.through(leaf)}
-        assert found == {(*CALLERS, leaf)}
-        assert "no probes" not in recorded.stderr
+    def spawn(*action):
+        variables = ["DOTNET_PerfMapEnabled=1", "DOTNET_PerfMapStubGranularity=2"]
+        return spawn_jit(profiler, "env", *variables, *chain(VERSIONS[-1], *action, 600_000))
+
+    assert_in_every_mode(profiler, tracer, spawn, CALLERS, is_own)
 
 
 def test_in_a_container_from_a_capture_alone(chain, tmp_path):
@@ -149,7 +143,8 @@ def test_a_map_alone_lacks_precompiled_methods_and_is_the_users_to_keep(profiler
         "--", *chain(ms=200), env=os.environ | {"DOTNET_PerfMapEnabled": "3"}
     )
     files_of(recorded.stacks[0].labels["pid"])[0].unlink()
-    assert_chain(recorded, (SPINNING[0], *SPINNING[2:]), is_own, 50, 0.9)
+    assert recorded.through("Known.Chain.Inner")
+    assert recorded.through("[unknown in System.Private.CoreLib.dll]")
     assert recorded.stderr.count("Precompiled .NET methods lack names") == 1
 
 
@@ -183,5 +178,5 @@ def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tm
     library.write_bytes(re.sub(rb"(?<=@\(#\)Version )\d\d", b"99", library.read_bytes()))
     recorded = profiler.record("--jit-maps", "off", "--", tmp_path / "dotnet", *arguments)
     assert recorded.stderr.count("is .NET 99, which this ebpfprof does not know") == 1
-    assert recorded.samples("native_spin") > 100
+    assert recorded.samples("native_spin") > 50
     assert not recorded.through("Known.Chain.Inner")

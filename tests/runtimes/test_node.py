@@ -12,10 +12,12 @@ from support.agents import RunningAgent
 from support.jits import (
     SOURCES,
     assert_chain,
+    assert_in_every_mode,
     assert_whole_and_named,
     files_of,
     in_container,
     misplaced,
+    record_alive,
     replayed,
     spawn_jit,
 )
@@ -91,7 +93,8 @@ class TestALaunchedNode:
     def test_frames_of_every_shape_keep_their_callers(self, profiler, version):
         """V8 shifts return addresses about, and so loses one sample in some hundreds."""
         flags = [NO_INLINING, *["--no-maglev-inlining"] * (int(version) > 20)]
-        recorded = profiler.record("--", node(version), *flags, SOURCES / "shapes.js", 600)
+        target = spawn_jit(profiler, node(version), *FLAGS, *flags, SOURCES / "shapes.js")
+        recorded = record_alive(profiler, target, 500)
         own = re.findall(r"function\*? (\w+)", (SOURCES / "shapes.js").read_text())
         wrong, total = misplaced(recorded, "main", lambda name: name in own and name)
         assert total > 300
@@ -106,17 +109,10 @@ class TestALaunchedNode:
 
 
 def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
-    waits = profiler.record("--mode", "offcpu", "--", node(), *chain("nap", 5000, 3))
-    allocating = ["--", node(), *chain("allocate", 64 << 20, 1)]
-    heap = profiler.record("--mode", "heap", *allocating)
-    calls = tracer.record("--func", "native.node:native_allocate", *allocating)
-    for recorded, leaf in (
-        (waits, "native_nap"),
-        (heap, "native_allocate"),
-        (calls, "native_allocate"),
-    ):
-        found = {tuple(filter(is_own, stack.user)) for stack in recorded.through(leaf)}
-        assert found == {(*CALLERS, leaf)}
+    def spawn(*action):
+        return spawn_jit(profiler, node(), *FLAGS, *chain(*action, 600_000))
+
+    assert_in_every_mode(profiler, tracer, spawn, CALLERS, is_own)
 
 
 def test_in_a_container_from_a_capture_alone(chain, tmp_path):

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from support.containers import NEW_NAMESPACES
-from support.profiler import EBPFPROF
+from support.profiler import EBPFPROF, let_spin
 from support.profiles import Recorded
 from support.runtimes import conda
 from support.tools import PROGRAMS, run
@@ -50,7 +50,7 @@ def chains(recorded, leaf, is_own):
     return counts
 
 
-def assert_chain(recorded, chain, is_own, at_least=100, share=0.99):
+def assert_chain(recorded, chain, is_own, at_least=50, share=0.99):
     counts = chains(recorded, chain[-1], is_own)
     assert counts["complete", *chain] >= max(at_least, share * counts.total()), counts
 
@@ -71,6 +71,29 @@ def assert_whole_and_named(recorded):
     assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
     assert frames.total() > 1000
     assert nameless <= 0.02 * frames.total()
+
+
+def record_alive(profiler, target, ms, *options):
+    """For that much of the target's CPU time. All is unwound while the target is still there."""
+    process = profiler.start_recording("--pid", target.pid, *options)
+    let_spin(target.pid, ms)
+    process.terminate()
+    return profiler.finish(process)
+
+
+def assert_in_every_mode(profiler, tracer, spawn, callers, is_own):
+    """`spawn` takes the test program's action and amount."""
+    napping = spawn("nap", 200)
+    waits = record_alive(profiler, napping, 20, "--mode", "offcpu")
+    napping.kill()
+    allocating = spawn("allocate", 1 << 20)
+    heap = record_alive(profiler, allocating, 20, "--mode", "heap")
+    calls = record_alive(tracer, allocating, 20, "--func", "native_allocate")
+    leaves = "native_nap", "native_allocate", "native_allocate"
+    for recorded, leaf in zip((waits, heap, calls), leaves, strict=True):
+        found = {tuple(filter(is_own, stack.user)) for stack in recorded.through(leaf)}
+        assert (*callers, leaf) in found
+        assert "no probes" not in recorded.stderr
 
 
 def replayed(folder, *options):

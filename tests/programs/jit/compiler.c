@@ -1,8 +1,9 @@
-/* compiler map|dump: the least that is a JIT compiler. It waits for a go before it spins. */
+/* compiler map|dump [unread]: the least that is a JIT compiler. It waits for a go. */
 #include "../spin.h"
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <sys/inotify.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -12,7 +13,7 @@
 /* Calls its second argument, and keeps no frame pointer: sub rsp, 24; call rsi; add rsp, 24; ret */
 static const char body[] = "\x48\x83\xec\x18\xff\xd6\x48\x83\xc4\x18\xc3";
 static char *code;
-static int file, is_dump;
+static int file, is_dump, readings = -1;
 
 static uint64_t now(clockid_t clock)
 {
@@ -28,7 +29,7 @@ static void put(const void *data, size_t size)
 		abort();
 }
 
-static void open_file(void)
+static void open_file(int is_read)
 {
 	uint32_t header[10] = {0x4a695444, 1, sizeof header, 62, 0, getpid()};
 	char path[64];
@@ -38,6 +39,9 @@ static void open_file(void)
 	if (is_dump) {
 		put(header, sizeof header);
 		mmap(NULL, 4096, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0);
+	} else if (is_read) {
+		readings = inotify_init1(IN_NONBLOCK);
+		inotify_add_watch(readings, path, IN_ACCESS);
 	}
 }
 
@@ -73,6 +77,15 @@ LEAF(in_child)
 
 #define RUN(slot, leaf, ms) ((void (*)(long, void (*)(long)))(code + SLOT * slot))(ms, leaf)
 
+/* A map has no times, so the code goes on running until its reader has caught up. */
+#define RUN_UNTIL_READ(slot, leaf) \
+	do { \
+		char events[4096]; \
+		RUN(slot, leaf, 150); \
+		for (int left = 3; readings >= 0 && left; left -= read(readings, events, 4096) > 0) \
+			RUN(slot, leaf, 5); \
+	} while (0)
+
 int main(int argc, char **argv)
 {
 	char record[256];
@@ -80,20 +93,20 @@ int main(int argc, char **argv)
 
 	is_dump = !strcmp(argv[1], "dump");
 	code = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	open_file();
+	open_file(argc == 2);
 	put(record, compile(0, "first one", record));
 	say_ready();
 	wait_for_go();
-	RUN(0, in_first, 300);
+	RUN_UNTIL_READ(0, in_first);
 
 	put(record, compile(0, "second", record));
-	RUN(0, in_second, 300);
+	RUN_UNTIL_READ(0, in_second);
 
 	size = compile(1, "written in halves", record);
 	put(record, size - 8);
 	RUN(1, in_halved, 150);
 	put(record + size - 8, 8);
-	RUN(1, in_halved, 150);
+	RUN_UNTIL_READ(1, in_halved);
 
 	if (!fork()) {
 		RUN(0, in_child, 150);

@@ -1,4 +1,4 @@
-// node shapes.js MILLISECONDS: frames of every shape. `a_b` is called by `a` alone, and `a` by `main`.
+// node shapes.js: frames of every shape. `a_b` is called by `a` alone, and `a` by `main`.
 let sum = 0;
 
 function small_leaf(n) { return n + 1; }
@@ -25,9 +25,8 @@ function catching_thrower() { throw 1; }
 function catching() { try { catching_thrower(); } catch (thrown) { sum = thrown; } }
 
 function main() {
-  const end = process.cpuUsage().user + 1000 * process.argv[2];
-  while (process.cpuUsage().user < end)
-    for (let i = 0; i < 20; i++) small(), uneven(), spread(), sorting(), yielding(), making(), matching(), catching();
+  require("fs").writeSync(1, "ready\n");
+  for (;;) small(), uneven(), spread(), sorting(), yielding(), making(), matching(), catching();
 }
 
 main();
