@@ -30,9 +30,8 @@ HOT_MODULES = {
     "report": "endings programs top",
     "runtimes": "go residents",
     "runtimes/cpython": "interpreter lines placing",
-    "symbols": "frames go native",
     "runtimes/jit": "jitdump listing perf_map runtime sources table",
-    "symbols": "frames native",
+    "symbols": "frames go native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
     "unwind": "cfi dwarf expression frame go methods rule runtime sites step walk walker",

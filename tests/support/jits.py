@@ -83,12 +83,12 @@ def record_alive(profiler, target, ms, *options):
 
 def assert_in_every_mode(profiler, tracer, spawn, callers, is_own):
     """`spawn` takes the test program's action and amount."""
-    napping = spawn("nap", 200)
-    waits = record_alive(profiler, napping, 20, "--mode", "offcpu")
+    napping = spawn("nap", 2000)
+    waits = record_alive(profiler, napping, 10, "--mode", "offcpu")
     napping.kill()
     allocating = spawn("allocate", 1 << 20)
-    heap = record_alive(profiler, allocating, 20, "--mode", "heap")
-    calls = record_alive(tracer, allocating, 20, "--func", "native_allocate")
+    heap = record_alive(profiler, allocating, 10, "--mode", "heap")
+    calls = record_alive(tracer, allocating, 10, "--func", "native_allocate")
     leaves = "native_nap", "native_allocate", "native_allocate"
     for recorded, leaf in zip((waits, heap, calls), leaves, strict=True):
         found = {tuple(filter(is_own, stack.user)) for stack in recorded.through(leaf)}

@@ -21,6 +21,7 @@ FRAME long native_allocate(long size)
 	void *volatile block = malloc(size);
 
 	free(block);
+	usleep(2000);
 	return size;
 }
 
