@@ -11,7 +11,7 @@ PAGES = [
     str(path.relative_to(REPOSITORY))
     for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 ]
-_DRAWN = re.compile("[─│►]")
+_DRAWN = re.compile("[─│►\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}]")
 _SYNOPSIS = re.compile(r"(ebpfprof|vagrant/run) .*(\[[A-Z]+\]\.\.\.|\b(BINARY|GUEST)\b)")
 
 

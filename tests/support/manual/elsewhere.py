@@ -12,6 +12,8 @@ ELSEWHERE = {
     r"vagrant/run \S+ -- uname": "test_guest_is_the_machine_it_is_named_for",
     r"vagrant/run \S+ --share ": "test_arguments_output_and_status_pass_through",
     r"ebpfprof replay .*\$\(vagrant/run ": "test_guests_capture_replays_on_the_host",
+    # It compiles all of Go's runtime anew.
+    r"go build -pgo=": "test_profile_leads_to_decisions",
     r"cd vagrant && vagrant up": None,
 }
 

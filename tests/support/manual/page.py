@@ -5,7 +5,7 @@ import re
 import select
 import shutil
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from support.manual.blocks import examples_of
@@ -15,14 +15,13 @@ from support.profiler import PATIENCE_S, is_recording, wait_until
 from support.tools import run
 
 _ATTACHES = re.compile(r"ebpfprof .*--(pid|all|cgroup|config)\b")
-_NAMES_A_LOAD = re.compile(r"\b(1234|7070)\b")  # by its pid, or by its agent's port
 _FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
 
 
 class Page(Stage):
     def __init__(self, name, folder, build):
         super().__init__(folder)
-        self._build, self._loads = build, []
+        self._build, self._loads, self._paused = build, [], []
         self.left = [
             example
             for example in examples_of(name)
@@ -43,8 +42,6 @@ class Page(Stage):
     def do(self, command, *patterns, status=0, work_ms=250, until=lambda: True):
         """Any command. One that attaches goes on until `until`, and each load's `work_ms`."""
         log = self.home / f".{os.urandom(4).hex()}.log"
-        if _ATTACHES.search(command) or _NAMES_A_LOAD.search(command):
-            self._signal_loads(signal.SIGCONT)
         earlier = self.pids()
         self.shell.stdin.write(
             f"{{ {command}\n}} </dev/null &>{HOME}/{log.name}; echo $?\n".encode()
@@ -55,7 +52,6 @@ class Page(Stage):
         elif _ATTACHES.search(command) and not command.endswith("&"):
             self._record(earlier, work_ms, until)
         wait_until(self._is_done, patience_s=3 * PATIENCE_S)
-        self._signal_loads(signal.SIGSTOP)
         output = log.read_text(errors="replace") + served
         ending = int(self.shell.stdout.readline())
         assert served or ending == status, f"{command}\n{output}"  # Ctrl-C kills pprof
@@ -75,8 +71,8 @@ class Page(Stage):
             shutil.copy(content, path)
         return path
 
-    def start(self, command, pid=1234, cgroup=""):
-        """A load that prints "ready" and works for ever. It is stopped while nobody looks."""
+    def start(self, command, pid=1234, cgroup="", may_pause=True):
+        """A load that prints "ready" and works for ever, or only while it is being sampled."""
         self.put("bin/as-pid", self._build("as_pid.c"))
         self.do(f"sudo as-pid {pid} {command} >{pid}.out")
         [load] = [each for each in self.pids() if _inner_pid(each) == pid]
@@ -84,7 +80,9 @@ class Page(Stage):
         (self.cgroup / cgroup).mkdir(parents=True, exist_ok=True)
         (self.cgroup / cgroup / "cgroup.procs").write_text(str(load))
         self._loads.append(load)
-        self._signal_loads(signal.SIGSTOP)
+        if may_pause:
+            self._paused.append(load)
+            os.kill(load, signal.SIGSTOP)
 
     def fetch(self, url):
         with self.network():
@@ -104,8 +102,9 @@ class Page(Stage):
         wait_until(has_begun, pause_s=0.03)
         for pid in recorders:
             goals = {load: _cpu_ms(load) + work_ms for load in self._loads}
-            wait_until(lambda: all(_cpu_ms(load) >= ms for load, ms in goals.items()))  # noqa: B023
-            wait_until(lambda: self._is_done() or until(), pause_s=0.1)
+            with self._working():
+                wait_until(lambda: all(_cpu_ms(load) >= ms for load, ms in goals.items()))  # noqa: B023
+                wait_until(lambda: self._is_done() or until(), pause_s=0.1)
             with suppress(ProcessLookupError):  # its -d may be over
                 os.kill(pid, signal.SIGINT)
 
@@ -115,7 +114,8 @@ class Page(Stage):
         def address():
             return log.exists() and re.search(r"Serving web UI on (\S+)\n", log.read_text())
 
-        wait_until(lambda: address() or self._is_done())
+        with self._working():  # it may be fetching from an agent
+            wait_until(lambda: address() or self._is_done())
         assert address(), log.read_text()
         port = int(address()[1].rpartition(":")[2])
         sockets = Path(f"/proc/{self.shell.pid}/net/tcp")
@@ -126,9 +126,13 @@ class Page(Stage):
                 os.kill(pid, signal.SIGINT)
         return re.search(r"makeTopTable\( *\d.*", page)[0]
 
-    def _signal_loads(self, number):
-        for load in self._loads:
-            os.kill(load, number)
+    @contextmanager
+    def _working(self):
+        for load in self._paused:
+            os.kill(load, signal.SIGCONT)
+        yield
+        for load in self._paused:
+            os.kill(load, signal.SIGSTOP)
 
 
 def _inner_pid(pid):

@@ -1,0 +1,34 @@
+"""The examples of docs/runtimes, each on the newest version of its runtime."""
+
+from support import golang
+from support.tools import run
+
+# Each server says "ready", and then spins in `handle`: for ever if $FOREVER is set.
+GO_SERVER = """package main
+import "os"
+//go:noinline
+func handle() (sum int) { for n := 0; n < 1e6; n++ { sum ^= n }; return }
+func main() {
+    os.Stdout.WriteString("ready\\n")
+    for n := 0; n < 800 || os.Getenv("FOREVER") != ""; n++ { handle() }
+}"""
+
+
+def test_go(follow):
+    newest = golang.VERSIONS[-1]
+    go = golang.go_command(newest)
+    page = follow("docs/runtimes/go.md")
+    page.put("server.go", GO_SERVER)
+    run(go, "build", "server.go", cwd=page.home, env=golang.environment(newest))
+    page.start("env FOREVER=1 ./server", may_pause=False)
+    page.do('ebpfprof() { sudo ebpfprof "$@"; }')
+    page.run("default.pgo", r"%.* main\.handle")
+    page.do("go tool pprof -top default.pgo", r"%.* main\.handle")
+    page.run("./server", r"%.* main\.handle")
+
+
+def test_python(follow):
+    page = follow("docs/runtimes/python.md")
+    page.run("timeit", "per loop")
+    page.run("report", r"\d%")
+    page.do("ebpfprof report python.pb.gz --callers JSONEncoder.iterencode", r"JSONEncoder\.encode")
