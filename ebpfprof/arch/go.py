@@ -25,7 +25,10 @@ class GoAbi(NamedTuple):
     sp_keepers: tuple[tuple[bytes, int], ...]
     # In the stub that calls morestack, what puts the return address aside, and where.
     link_keeper: tuple[bytes, int] | None
+    # How much of the frame is below the saved link register, by the next instruction's address.
+    bytes_below_link: Callable[[ReadCode, int], int]
     popped_return: int  # the register that has it during vfork
+    thread_local_bytes: int  # that Go takes
     thread_local: Callable[[ReadCode, int, int], ThreadLocal | None]  # by asmcgocall's bounds
     saved_by_crosscall: Callable[[int], Slots]  # by Go's version
     # Above asmcgocall's SP: the goroutine, and how deep in its stack it was. By the code.
@@ -70,6 +73,15 @@ def _arm64_offset(read: ReadCode, address: int) -> ThreadLocal:
     return ThreadLocal(sum((word >> 5 & 0xFFFF) << 16 * (word >> 21 & 3) for word in moves))
 
 
+# sub sp, sp, #16; blr REG; add sp, sp, #16
+_ARM64_C_CALL = re.compile(rb"\xff\x43\x00\xd1..\x3f\xd6\xff\x43\x00\x91", re.DOTALL)
+
+
+def _arm64_bytes_below_link(read: ReadCode, address: int) -> int:
+    """Assembly that calls C steps over the frame pointer, which Go saves below SP."""
+    return 16 if _ARM64_C_CALL.search(read(address - 8, 16)) else 0
+
+
 def _signed(word: int, bits: int) -> int:
     return (word & (1 << bits) - 1) - (word & 1 << bits - 1) * 2
 
@@ -92,7 +104,9 @@ GO_ABIS = {
             (b"\x48\x89\xe5", x86_64.RBP),
         ),
         link_keeper=None,
+        bytes_below_link=lambda read, address: 0,
         popped_return=12,
+        thread_local_bytes=8,
         thread_local=_x86_64_thread_local,
         saved_by_crosscall=lambda _: tuple((r, -8 - 8 * n) for n, r in enumerate(_X86_64_PUSHED)),
         cgo_call_slots=lambda code: (48, 40) if b"\x48\x83\xec\x40" in code else (8, 0),
@@ -103,7 +117,9 @@ GO_ABIS = {
         system_call=b"\x01\0\0\xd4",
         sp_keepers=((b"\xf4\x03\x00\x91", 20),),
         link_keeper=(b"\xe3\x03\x1e\xaa", 3),
+        bytes_below_link=_arm64_bytes_below_link,
         popped_return=-1,
+        thread_local_bytes=16,
         thread_local=_arm64_thread_local,
         saved_by_crosscall=_arm64_crosscall,
         cgo_call_slots=lambda _: (0, 8),

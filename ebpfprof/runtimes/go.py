@@ -11,6 +11,7 @@ from typing import Final
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.arch.go import GO_ABIS
+from ebpfprof.binary.elf import Elf
 from ebpfprof.events import Sample
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
@@ -44,17 +45,25 @@ def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
     if tables is not None and tables.go is None:
         note(f"{image.path} shows native frames only: {tables.go_fault}.")
     elif tables is not None and tables.elf.machine in GO_ABIS:
-        return partial(_attach, BY_ELF_MACHINE[tables.elf.machine])
+        arch = BY_ELF_MACHINE[tables.elf.machine]
+        return partial(_attach, arch, _has_other_thread_locals(tables.elf))
     return None
 
 
-def _attach(arch: Arch, host: Host, pid: int, mapping: Mapping) -> Runtime:
-    return Go(arch, host, pid)
+def _has_other_thread_locals(elf: Elf) -> bool:
+    """They move Go's from where BPF expects it. A library has those of the whole process."""
+    size = sum(section.size for section in elf.sections if section.name in (".tdata", ".tbss"))
+    return size > GO_ABIS[elf.machine].thread_local_bytes or not elf.entry
+
+
+def _attach(arch: Arch, is_displaced: bool, host: Host, pid: int, mapping: Mapping) -> Runtime:
+    return Go(arch, is_displaced, host, pid)
 
 
 class Go(Runtime):
-    def __init__(self, arch: Arch, host: Host, pid: int) -> None:
+    def __init__(self, arch: Arch, is_displaced: bool, host: Host, pid: int) -> None:
         self._arch = arch
+        self._is_displaced = is_displaced
         self._abi = GO_ABIS[arch.elf_machine]
         self._host = host
         self._pid = pid
@@ -107,6 +116,10 @@ class Go(Runtime):
                 kept.add(site, trail.sps[index])
             is_shown = isinstance(rule, GoRule) and rule.role == go.PANIC
         return kept if kept.sites else None
+
+    def rehearse(self, sample: Sample) -> bool:
+        """A replay needs no memory. A walk is of use only to tell BPF where the goroutine is."""
+        return self._has_steered or not self._is_displaced
 
     def _from_goroutine(self, site: Site, rule: GoRule, cursor: Cursor) -> Rule:
         if rule.role == go.CGO_CALLBACK:

@@ -128,6 +128,8 @@ class GoMethod:
             self._use_kept_sp(rule, function, address, is_interrupted)
         elif not rule.size and not is_interrupted:
             self._use_kept_link(rule, address)
+        elif below := self._abi.bytes_below_link(self._elf.read_at, address):
+            _save(rule, ((self._arch.return_register, below - rule.size),))
 
     def _inject(self, rule: GoRule) -> None:
         rule.is_signal_frame = True

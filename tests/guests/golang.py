@@ -16,5 +16,5 @@ def commands(guest):
     if guest != GUEST:
         return []
     return [
-        f"ln -s /opt/go /tmp/go-{case}; /tmp/go-{case} {case} 900 >/dev/null" for case in CHAINS
+        f"ln -s /opt/go /tmp/go-{case}; /tmp/go-{case} {case} 700 >/dev/null" for case in CHAINS
     ]

@@ -1,6 +1,7 @@
 """Go programs whose chains are known by construction."""
 
 import shutil
+import subprocess
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from support.golang import (
     go_build,
     names_of,
 )
-from support.profiler import EBPFPROF, Profiler, wait_until
+from support.profiler import EBPFPROF, Profiler, is_recording, wait_until
 from support.profiles import Recorded
 from support.runtimes import matrix
 from support.tools import compile_program, run
@@ -142,6 +143,23 @@ def test_container_and_replay(profiler, chains, tmp_path):
     replayed = tmp_path / "replayed.pb.gz"
     run(EBPFPROF, "replay", tmp_path / "capture", "--sysroot", tmp_path / "image", "-o", replayed)
     assert_chain(Recorded(replayed), "system")
+
+
+def test_capture_alone_learns_where_the_goroutine_is(profiler, chains, tmp_path):
+    target = profiler.spawn_ready(chains(NEWEST, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS"), "c")
+    capture = tmp_path / "capture"
+    recorder = profiler.spawn(EBPFPROF, "-F", 999, "--raw", capture, "--pid", target.pid)
+
+    def has_whole_stacks():
+        replay = (EBPFPROF, "replay", capture, "-o", profiler.output)
+        if subprocess.run(replay, capture_output=True, check=False).returncode:
+            return False
+        return any(
+            "main.toC" in chain for chain in chains_through(Recorded(profiler.output), "c_inner")
+        )
+
+    wait_until(lambda: is_recording(recorder.pid))
+    wait_until(has_whole_stacks, pause_s=0.5)
 
 
 def test_unknown_version(profiler, chains, tmp_path):

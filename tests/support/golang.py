@@ -28,7 +28,7 @@ CHAINS = {
     "callback": ("main.spin", _MAIN + "main.withCallbacks" + _TO_C + _CALLBACKS),
     "c-thread": (
         "main.spin",
-        r"(clone3?|thread_start) start_thread c_thread c_outer c_inner" + _CALLBACKS,
+        r"(clone3? start_thread|libc\S+ libc\S+) c_thread c_outer c_inner" + _CALLBACKS,
     ),
     "crossing": (
         "crosscall2|runtime.cgocallback",

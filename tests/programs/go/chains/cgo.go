@@ -1,5 +1,6 @@
 package main
 
+// #cgo LDFLAGS: -Wl,-z,now
 // #include "native.h"
 import "C"
 

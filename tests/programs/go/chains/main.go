@@ -126,10 +126,16 @@ func naps() {
 
 func blocked() { syscall.Read(0, make([]byte, 1)) }
 
+func cpuTime() time.Duration {
+	var used syscall.Rusage
+	syscall.Getrusage(syscall.RUSAGE_SELF, &used)
+	return time.Duration(used.Utime.Nano() + used.Stime.Nano())
+}
+
+// From now on: in an emulator, starting up can take as long.
 func exitAfter(ms int) {
-	for used := new(syscall.Rusage); used.Utime.Nano()+used.Stime.Nano() < int64(ms)*1e6; {
+	for end := cpuTime() + time.Duration(ms)*time.Millisecond; cpuTime() < end; {
 		time.Sleep(20 * time.Millisecond)
-		syscall.Getrusage(syscall.RUSAGE_SELF, used)
 	}
 	os.Exit(0)
 }
