@@ -12,9 +12,10 @@ def compile_for(guest, folder):
 
 
 def commands(guest):
-    """Each goes by the name of its case."""
+    """Each goes by the name of its case. Lazy binding is slow here, and has wrong tables."""
     if guest != GUEST:
         return []
     return [
-        f"ln -s /opt/go /tmp/go-{case}; /tmp/go-{case} {case} 700 >/dev/null" for case in CHAINS
+        f"ln -s /opt/go /tmp/go-{case}; LD_BIND_NOW=1 /tmp/go-{case} {case} 700 >/dev/null"
+        for case in CHAINS
     ]

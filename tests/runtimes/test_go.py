@@ -23,7 +23,8 @@ from support.profiles import Recorded
 from support.runtimes import matrix
 from support.tools import compile_program, run
 
-NEWEST = VERSIONS[-1]
+OLDEST, NEWEST = VERSIONS[0], VERSIONS[-1]
+DISPLACED = "-tags=displaced"  # the C code has thread-locals, which move Go's
 STRIP = "-ldflags=-s -w"
 MS = 250
 AGENT = ("-F", 999, "--interval", "200ms", "--cpu-budget", "200%")
@@ -106,13 +107,17 @@ def test_no_inline(profiler, chains):
     assert_chain(recorded, "plain", CHAINS["plain"][1].replace(" main.inlined", ""))
 
 
-@pytest.mark.parametrize(("version", "linker"), [(VERSIONS[0], "bfd"), (NEWEST, "lld")])
-def test_position_independent_and_stripped_of_gos_symbols(profiler, chains, version, linker):
-    """lld leaves Go's structures to relocations. The C code's thread-locals displace Go's."""
-    flags = ("-buildmode=pie", f"-ldflags=-w -extldflags=-fuse-ld={linker}")
-    program = shutil.copy(
-        chains(version, *flags, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS"), profiler.folder
+def displaced_pie(chains, version, linker):
+    return chains(
+        version, DISPLACED, "-buildmode=pie", f"-ldflags=-w -extldflags=-fuse-ld={linker}"
     )
+
+
+@pytest.mark.parametrize("version", VERSIONS if len(matrix(*VERSIONS)) > 2 else [NEWEST])
+@pytest.mark.parametrize("linker", ["bfd", "lld"])
+def test_position_independent_and_stripped_of_gos_symbols(profiler, chains, version, linker):
+    """lld leaves Go's structures to relocations."""
+    program = shutil.copy(displaced_pie(chains, version, linker), profiler.folder)
     run("strip", "--wildcard", "--strip-symbol=*[.:]*", program)
     assert_chain(in_steady_state(profiler, profiler.spawn_ready(program, "c")), "c")
 
@@ -127,8 +132,7 @@ def in_steady_state(profiler, target):
 
 
 def test_shared_library(profiler, chains):
-    flags = ("-buildmode=c-shared", "-ldflags=-w")
-    library = chains(NEWEST, *flags, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS")
+    library = chains(NEWEST, DISPLACED, "-buildmode=c-shared", "-ldflags=-w")
     host = compile_program("go/host.c", profiler.folder / "host")
     target = profiler.spawn_ready("env", f"LIBRARY={library}", host, "c")
     entry = r"_start .* main goMain crosscall2 runtime.cgocallback .* main.main main.toC "
@@ -137,7 +141,7 @@ def test_shared_library(profiler, chains):
 
 def test_container_and_replay(profiler, chains, tmp_path):
     (tmp_path / "image").mkdir()
-    shutil.copy(chains(NEWEST, STRIP, CGO_ENABLED="0"), tmp_path / "image" / "app")
+    shutil.copy(chains(OLDEST, STRIP, CGO_ENABLED="0"), tmp_path / "image" / "app")
     command = container(tmp_path / "image", tmp_path / "state", "/app", "system", MS)
     assert_chain(profiler.record("--raw", "capture", "--", *command), "system")
     replayed = tmp_path / "replayed.pb.gz"
@@ -146,7 +150,7 @@ def test_container_and_replay(profiler, chains, tmp_path):
 
 
 def test_capture_alone_learns_where_the_goroutine_is(profiler, chains, tmp_path):
-    target = profiler.spawn_ready(chains(NEWEST, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS"), "c")
+    target = profiler.spawn_ready(displaced_pie(chains, NEWEST, "lld"), "c")
     capture = tmp_path / "capture"
     recorder = profiler.spawn(EBPFPROF, "-F", 999, "--raw", capture, "--pid", target.pid)
 
@@ -165,7 +169,9 @@ def test_capture_alone_learns_where_the_goroutine_is(profiler, chains, tmp_path)
 def test_unknown_version(profiler, chains, tmp_path):
     program = tmp_path / "future"
     program.write_bytes(
-        chains(NEWEST, STRIP, CGO_ENABLED="0").read_bytes().replace(b"go1.26", b"go1.99")
+        chains(NEWEST, STRIP, CGO_ENABLED="0")
+        .read_bytes()
+        .replace(f"go{NEWEST}".encode(), b"go1.99")
     )
     program.chmod(0o755)
     recorded = profiler.record("--", program, "plain", MS)
@@ -191,10 +197,7 @@ def is_reading(pid):
     [("blocked", ["main.blocked", "syscall.Read"]), ("c-blocked", ["main.blockedInC", *TO_C])],
 )
 def test_thread_that_is_blocked_already(profiler, chains, case, callers):
-    flags = ("-buildmode=pie", "-ldflags=-w -extldflags=-fuse-ld=lld")
-    target = profiler.spawn_ready(
-        chains(NEWEST, *flags, CGO_CFLAGS="-O2 -DOWN_THREAD_LOCALS"), case
-    )
+    target = profiler.spawn_ready(displaced_pie(chains, NEWEST, "lld"), case)
     wait_until(lambda: is_reading(target.pid))
     recorded = profiler.record("--mode", "wall", "--pid", target.pid, "-d", "100ms")
     [chain] = chains_through(recorded, callers[0])

@@ -59,12 +59,13 @@ _INTERRUPTION = re.compile(r" (runtime.asyncPreempt|__restore_rt|\S+sigreturn\S*
 
 
 def environment(version, **variables):
+    """Each build mode compiles the runtime anew, so the newest Go keeps to one: that of PIE."""
     root = conda(f"go-nocgo={version}")
-    fixed = {"GOROOT": root / "go", "GOCACHE": root / "cache", "GOPATH": root / "path"}
-    usual = {"CGO_ENABLED": "1", "CC": "gcc", "GOFLAGS": "-buildvcs=false", "GOTOOLCHAIN": "local"}
-    return (
-        os.environ | {"GOPROXY": "off"} | usual | {k: str(v) for k, v in fixed.items()} | variables
-    )
+    mode = "pie" if version == VERSIONS[-1] else "exe"
+    folders = {"GOROOT": f"{root}/go", "GOCACHE": f"{root}/cache", "GOPATH": f"{root}/path"}
+    offline = {"GOPROXY": "off", "GOTOOLCHAIN": "local"}
+    usual = {"CGO_ENABLED": "1", "CC": "gcc", "GOFLAGS": f"-buildvcs=false -buildmode={mode}"}
+    return os.environ | folders | offline | usual | variables
 
 
 def go_command(version):
@@ -72,7 +73,7 @@ def go_command(version):
 
 
 def go_build(version, output, *flags, package="chains", **variables):
-    options = {"cwd": SOURCES / package, "env": environment(version, **variables)}
+    options = {"cwd": SOURCES / package, "env": environment(version, GOGC="400", **variables)}
     run(go_command(version), "build", "-o", output, *flags, **options)
     return output
 

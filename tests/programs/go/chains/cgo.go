@@ -1,6 +1,6 @@
 package main
 
-// #cgo LDFLAGS: -Wl,-z,now
+// #cgo displaced CFLAGS: -DOWN_THREAD_LOCALS
 // #include "native.h"
 import "C"
 
