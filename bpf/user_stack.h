@@ -45,7 +45,8 @@ INLINE int copy_window(struct slot *slot, u64 address, u64 size, u64 max_size, u
 	window->size = size;
 	if (read_user(window + 1, size, address))
 		return 0;
-	slot->used = used + sizeof(*window) + size;
+	/* Kept across the call, they could be spilled before their test, which 5.10 then forgets. */
+	slot->used = FRESH(slot->used) + sizeof(*window) + FRESH(window->size);
 	return 1;
 }
 

@@ -33,7 +33,7 @@ CHAINS = {
     "crossing": (
         "crosscall2|runtime.cgocallback",
         _MAIN + "main.crossing main._Cfunc_c_echo runtime.cgocall runtime.asmcgocall c_echo"
-        " goEcho crosscall2( runtime.cgocallback.*)?",
+        " goEcho crosscall2( runtime.load_g| runtime.cgocallback.*)?",
     ),
     "clock": (r"runtime.(nanotime1|walltime)|time.now", _MAIN + r"main.clock time.(Now|Since) .*"),
     "system": (
