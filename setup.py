@@ -30,6 +30,8 @@ HOT_MODULES = {
     "report": "endings programs top",
     "runtimes": "go residents",
     "runtimes/cpython": "interpreter lines placing",
+    "runtimes/hotspot": "blobs callers code_cache exits frames freshness interpreter machine_code"
+    " memory methods places runtime streams",
     "runtimes/jit": "jitdump listing perf_map runtime sources table",
     "symbols": "frames go native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "

@@ -3,7 +3,7 @@
 from typing import Final
 
 from ebpfprof.profile.model import Line
-from ebpfprof.runtimes.hotspot.freshness import Evidence, Learned
+from ebpfprof.runtimes.hotspot.freshness import Learned
 from ebpfprof.runtimes.hotspot.layout import Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, signed, unsigned
 from ebpfprof.runtimes.hotspot.methods import Methods
@@ -16,8 +16,8 @@ _MAX_FRAME_BYTES: Final = 1 << 23
 
 class Blob(Learned):
     def __init__(self, start: int, header: bytes, name: str, layout: Layout) -> None:
-        fields = (layout.blob_name, layout.blob_size)
-        super().__init__([Evidence(start + at, header[at : at + 4]) for at in fields])
+        super().__init__([])
+        self.identity = layout.blob_name  # the offset of four bytes that tell it from others
         self.start = start
         self.end = start + signed(header, layout.blob_size, 4)
         self.name = name
@@ -40,8 +40,7 @@ class Compiled(Blob):
         self, start: int, header: bytes, name: str, layout: Layout, memory: Memory
     ) -> None:
         super().__init__(start, header, name, layout)
-        at = layout.compile_id  # which the VM never gives out twice
-        self.evidence = [Evidence(start + at, header[at : at + 4])]
+        self.identity = layout.compile_id  # which the VM never gives out twice
         self.is_wrapper = name != "nmethod"  # of a native method, or a method handle's intrinsic
         self.method = unsigned(header, layout.method, 8)
         self.osr_entry = unsigned(header, layout.osr_entry, 8)

@@ -108,7 +108,8 @@ class CodeCache:
         else:
             blob = Blob(start, header, name, layout)
         # A freed block is given out from its end, so the blob's own header may long stay as it was.
-        blob.evidence.append(Evidence(block, data[: layout.block_is_used + 1]))
+        in_use, at = data[: layout.block_is_used + 1], layout.block_bytes + blob.identity
+        blob.evidence.append(Evidence(block, in_use, at - len(in_use), data[at : at + 4]))
         return blob if blob.is_sound() and start <= address < blob.end else None
 
     def _name_at(self, address: int) -> str:

@@ -21,9 +21,16 @@ _LEASE_NS: Final = 5_000_000_000
 
 
 class Evidence:
-    def __init__(self, address: int, data: bytes) -> None:
+    """Two runs of bytes, near enough for one read."""
+
+    def __init__(self, address: int, head: bytes, gap: int = 0, tail: bytes = b"") -> None:
         self.address = address
-        self.data = data
+        self.size = len(head) + gap + len(tail)
+        self._head = head
+        self._tail = tail
+
+    def fits(self, data: bytes) -> bool:
+        return data.startswith(self._head) and data.endswith(self._tail)
 
 
 class Learned:
@@ -91,9 +98,9 @@ class Watch:
             learned.until = self._looked_at
             return True
         for each in learned.evidence:
-            data = self._memory.reread(each.address, len(each.data))
+            data = self._memory.reread(each.address, each.size)
             # What cannot be read has ended with its process, and nothing has taken its place.
-            if data and data != each.data:
+            if data and not each.fits(data):
                 learned.is_gone = True
                 if learned.until > self._freed_by:  # so the counts have missed it
                     self._note_free()

@@ -24,8 +24,7 @@ class Layout:
         self.call_stub_return_at = static["StubRoutines::_call_stub_return_address"]
         self.newest_loader_at = static["ClassLoaderDataGraph::_head"]
         self.object_heap_at = static["Universe::_collectedHeap"]
-        self.collections = offset["CollectedHeap::_total_collections"]
-        self.full_collections = self.collections + 4  # not exported
+        self.full_collections = offset["CollectedHeap::_total_collections"] + 4  # not exported
 
         self.counters_at = static["PerfMemory::_start"]
         self.counters_end_at = static["PerfMemory::_top"]

@@ -28,7 +28,6 @@ class Vm:
         heaps = read_heaps(memory, layout, memory.word(load_bias + layout.code_heaps_at))
 
         object_heap = memory.word(load_bias + layout.object_heap_at)
-        collections = (object_heap + layout.collections, 4)
         full_collections = object_heap + layout.full_collections
         unloadings = find_counter(memory, layout, load_bias, b"java.cls.unloadedClasses")
         # The old methods of a redefined class go in a collection, and are not counted.
@@ -42,8 +41,7 @@ class Vm:
         busy = [heap for heap in heaps if not heap.low <= self.interpreter.start < heap.high]
         free_lists = [(h.address + layout.heap_free_list, _FREE_LIST_BYTES) for h in busy or heaps]
         populations = [heap.address + layout.heap_method_count for heap in busy or heaps]
-        signals = Signals(unloadings, populations, [collections, *free_lists])
-        self.code_watch = Watch(memory, signals)
+        self.code_watch = Watch(memory, Signals(unloadings, populations, free_lists))
         self.methods = Methods(memory, layout, self.class_watch)
         self.code_cache = CodeCache(memory, layout, heaps, self.code_watch)
 
