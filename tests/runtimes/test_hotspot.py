@@ -234,11 +234,12 @@ def test_a_deoptimised_frame_keeps_what_was_inlined_in_it(profiler, classes, ver
     options = [*TIERS["c2"], *AS_NAMED, "-XX:+PrintCompilation", "demo.Churn", "deoptimised"]
     target, said = start(profiler, java(home(version), classes, *options))
     assert any("::assuming" in line and "made not entrant" in line for line in said)
+    # "%" marks a loop that is compiled to be entered as it runs.
+    assert any(b"%" in line and b"::apartOverturn" in line for line in target.stdout)
     recorded = record(profiler, target, 200)
     chain = ("main", "assuming", "Only.inlined", "apartOverturn")
     chain = tuple(f"demo.Churn{'$' if '.' in name else '.'}{name}" for name in chain)
-    stacks = recorded.ending_in(chain[-1])
-    assert_exact(recorded, stacks, chain)
+    assert_exact(recorded, recorded.ending_in(chain[-1]), chain)
     assert not recorded.through(chain[2])
 
 

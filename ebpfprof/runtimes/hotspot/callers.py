@@ -61,7 +61,8 @@ class Callers:
         rule = self.first_sound(cursor, [leaving(frame), on_top, leaving(sp)], blob)
         if rule is UNREADABLE:  # it was jumped to, or its call has been patched since
             ways = [by_size, on_top] if blob.frame_bytes else [on_top, returning_from(sp + 8)]
-            if frame + 16 <= sp + blob.frame_bytes:
+            # Until the stub has set RBP, that may be left from an interpreted frame far up.
+            if frame + 16 <= sp + blob.frame_bytes and not is_frame(cursor, frame, sp):
                 ways.insert(0, leaving(frame))
             if blob.name == "ExceptionBlob":
                 ways.append(Exit(sp, 0, RDX))  # where the exception is to go on
