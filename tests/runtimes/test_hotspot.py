@@ -220,6 +220,21 @@ def test_a_virtual_thread_stands_on_its_carrier(profiler, classes, version):
     assert share(stacks, lambda stack: is_complete(stack) and carrier in stack.user) >= 0.98
 
 
+def test_foreign_functions_in_both_directions(profiler, classes):
+    source = PROGRAMS / "java/foreign/Sorter.java"
+    target, _ = start(profiler, java(home(NEWEST), classes, source))
+    recorded = record(profiler, target, 400)
+    stacks = recorded.through("upcall_stub")
+
+    def is_right(stack):
+        calls = [frame.name for frame in recorded.source(stack)]
+        in_order = r"demo.Sorter.main .*nep_invoker_blob .*qsort.* upcall_stub"
+        return is_complete(stack) and re.search(in_order, " ".join(calls))
+
+    assert sum(stack.samples for stack in stacks) >= 100
+    assert share(stacks, is_right) >= 0.98, recorded.chains().most_common(3)
+
+
 def let_all_spin(pid, ms):
     def cpu_ms():
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()

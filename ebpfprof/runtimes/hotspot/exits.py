@@ -44,11 +44,18 @@ def sized_rule(frame_bytes: int, has_saved_rbp: bool) -> Rule:
 
 UNREADABLE: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
 UNREADABLE.method = "hotspot"
-BY_RBP: Final = make_rule(RBP, 16, [RIP, -8, RBP, -16])
+_BY_RBP: Final = make_rule(RBP, 16, [RIP, -8, RBP, -16])
 # Native code expects to get RBX and R12 to R15 back.
 OUT_OF_CALL_STUB: Final = make_rule(
     RBP, 16, [RIP, -8, RBP, -16, RBX, -72, 12, -80, R13, -88, 14, -96, 15, -104]
 )
+
+
+def by_frame_pointer(ahead: bytes) -> Rule:
+    """For a stub that keeps one, given the code that it is about to run."""
+    if ahead.startswith((b"\x55\x48\x8b\xec", b"\xc3")):  # push %rbp; mov %rsp, %rbp. Or ret
+        return sized_rule(8, False)
+    return sized_rule(16, True) if ahead.startswith(b"\x48\x8b\xec") else _BY_RBP
 
 
 class Exit:

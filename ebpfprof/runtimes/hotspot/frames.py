@@ -6,12 +6,12 @@ from ebpfprof.runtimes.hotspot import interpreter
 from ebpfprof.runtimes.hotspot.blobs import Compiled
 from ebpfprof.runtimes.hotspot.callers import Callers
 from ebpfprof.runtimes.hotspot.exits import (
-    BY_RBP,
     OUT_OF_CALL_STUB,
     R13,
     RBP,
     RBX,
     UNREADABLE,
+    by_frame_pointer,
     leaving,
     register,
     returning_from,
@@ -141,8 +141,8 @@ class Frames:
             self.rule = self._callers.of_continuation(cursor)
             inner = _FROZEN if has_called_method else site.location.function.name
             return self._places.plain_site(inner, _MOUNT)
-        if name.startswith("upcall_stub") and not cursor.is_interrupted:
-            self.rule = BY_RBP
+        if name.startswith("upcall_stub"):  # which any native code may call
+            self.rule = by_frame_pointer(self._places.ahead(place))
         elif has_called_method:
             return self._lost()
         else:

@@ -50,10 +50,11 @@ _MAX_CODELETS: Final = 1024
 _MAX_EXTENSION_BYTES: Final = 1 << 19  # a method has at most 65,535 locals
 _BY_ENCODING: Final = (0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15)  # DWARF's numbers
 # pop %rax; lea -8(%rsp,%rcx,8), %r14 ... push %rax; push %rbp; mov %rsp, %rbp; push %r13 ...
-# And last: push $0; mov %rsp, (%rsp), or from JDK 22 on push $-9.
+# Then come, among others, a collector's barriers. Last is
+# push $0; mov %rsp, (%rsp), or from JDK 22 on push $-9.
 _ENTRY: Final = re.compile(
     rb"\x58(?P<locals>\x4c\x8d\x74\xcc\xf8.{,96}?\x50)\x55(?P<link>\x48\x8b\xec)\x41\x55"
-    rb".{,256}?(?:\x48\x89\x24\x24|\x6a\xf7|\x68\xf7\xff\xff\xff)",
+    rb".{,2048}?(?:\x48\x89\x24\x24|\x6a\xf7|\x68\xf7\xff\xff\xff)",
     re.DOTALL,
 )
 # leave; maybe clear a flag; pop the return address; mov the caller's SP to %rsp ... jmp *
