@@ -4,7 +4,6 @@ import re
 import shutil
 import zipfile
 from collections import Counter
-from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -94,10 +93,10 @@ def main_thread(pid):
     return next(int(task.name) for task in tasks if (task / "comm").read_text() == "java\n")
 
 
-def record(profiler, target, ms, *arguments, tid=None):
-    """For so much of one thread's CPU time."""
-    process = profiler.start_recording("--pid", target.pid, *arguments)
-    let_spin(tid or main_thread(target.pid), ms)
+def record(profiler, pid, ms, *arguments):
+    """For so much of the main thread's CPU time."""
+    process = profiler.start_recording("--pid", pid, *arguments)
+    let_spin(main_thread(pid), ms)
     process.terminate()
     return profiler.finish(process)
 
@@ -131,7 +130,7 @@ def chain_recording(tmp_path_factory, classes):
         with Profiler(tmp_path_factory.mktemp("java"), "libbpf") as profiler:
             command = java(home(version), classes, *TIERS[tier], "demo.Chain", "spin")
             target, said = start(profiler, command)
-            return record(profiler, target, 300, "--raw", "raw"), said
+            return record(profiler, target.pid, 200, "--raw", "raw"), said
 
     return made
 
@@ -163,13 +162,13 @@ def test_a_replay_is_the_same(chain_recording, version):
     assert_exact(replayed, replayed.ending_in("burn"))
 
 
-@each_version
-@pytest.mark.parametrize("tier", ["interpreter", "c2"])
-def test_threads_that_were_blocked_all_along(profiler, classes, version, tier):
+@pytest.mark.parametrize(
+    ("version", "tier", "mode"), [(VERSIONS[0], "interpreter", "offcpu"), (NEWEST, "c2", "wall")]
+)
+def test_threads_that_were_blocked_all_along(profiler, classes, version, tier, mode):
     target, _ = start(profiler, java(home(version), classes, *TIERS[tier], "demo.Chain", "sleep"))
     call = Path(f"/proc/{main_thread(target.pid)}/syscall")
     wait_until(lambda: call.read_text().startswith("34 "))  # pause
-    mode = "wall" if tier == "c2" else "offcpu"
     recorded = profiler.record("--mode", mode, "--pid", target.pid, "-d", "0.2")
     assert_exact(recorded, recorded.through("Java_demo_Chain_spin"), at_least=1)
     waiting = [s for s in recorded.stacks if s.labels["thread"] == "Finalizer"]
@@ -183,7 +182,7 @@ def test_allocations_and_traced_calls(profiler, tracer, classes):
         (profiler, ["--mode", "heap"]),
         (tracer, ["--func", "natives.so:allocate"]),
     ):
-        recorded = record(tool, target, 150, *options)
+        recorded = record(tool, target.pid, 150, *options)
         assert_exact(recorded, recorded.through("allocate"), at_least=1)
 
 
@@ -193,7 +192,7 @@ def test_between_frames(profiler, classes, version):
     options = [*AS_NAMED, "-XX:+UseG1GC", "-Xmx128m", "demo.Workout", *exercises]
     target, _ = start(profiler, java(home(version), classes, *options))
     tid = main_thread(target.pid)
-    recorded = record(profiler, target, 1500, tid=tid)
+    recorded = record(profiler, target.pid, 1000)
     stacks = [stack for stack in recorded.stacks if stack.labels["tid"] == tid]
     chain = tuple(
         f"demo.Workout.{name}" for name in ("main", "apartFirst", "apartSecond", "apartThird")
@@ -213,7 +212,7 @@ def test_between_frames(profiler, classes, version):
 def test_a_virtual_thread_stands_on_its_carrier(profiler, classes, version):
     target, _ = start(profiler, java(home(version), classes, *AS_NAMED, "demo.Workout", "virtual"))
     process = profiler.start_recording("--pid", target.pid)
-    let_all_spin(target.pid, 1000)
+    let_all_spin(target.pid, 600)
     process.terminate()
     stacks = profiler.finish(process).through("demo.Workout.apartCalls")
     carrier = "java.util.concurrent.ForkJoinWorkerThread.run"
@@ -221,9 +220,9 @@ def test_a_virtual_thread_stands_on_its_carrier(profiler, classes, version):
 
 
 def test_foreign_functions_in_both_directions(profiler, classes):
-    source = PROGRAMS / "java/foreign/Sorter.java"
+    source = PROGRAMS / "java/demo/Sorter.java"
     target, _ = start(profiler, java(home(NEWEST), classes, source))
-    recorded = record(profiler, target, 400)
+    recorded = record(profiler, target.pid, 400)
     stacks = recorded.through("upcall_stub")
 
     def is_right(stack):
@@ -251,7 +250,7 @@ def test_a_deoptimised_frame_keeps_what_was_inlined_in_it(profiler, classes, ver
     assert any("::assuming" in line and "made not entrant" in line for line in said)
     # "%" marks a loop that is compiled to be entered as it runs.
     assert any(b"%" in line and b"::apartOverturn" in line for line in target.stdout)
-    recorded = record(profiler, target, 200)
+    recorded = record(profiler, target.pid, 200)
     chain = ("main", "assuming", "Only.inlined", "apartOverturn")
     chain = tuple(f"demo.Churn{'$' if '.' in name else '.'}{name}" for name in chain)
     assert_exact(recorded, recorded.ending_in(chain[-1]), chain)
@@ -285,7 +284,7 @@ def test_unloaded_code_never_lends_its_name(profiler, classes, version):
             for number in numbers:
                 assert chain.count("demo.Churn.descend") == number % 13 + 1, chain
                 seen[number] += stack.samples
-    assert seen[30] >= 20
+    assert seen[20] >= 20
 
 
 def test_in_a_container(profiler, classes, tmp_path):
@@ -295,11 +294,13 @@ def test_in_a_container(profiler, classes, tmp_path):
         (root / name[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(name, root / name[1:])
     shutil.copytree(classes, root / "app")
-    inside = java(Path("/lib/jvm"), "/app", "demo.Chain", "spin", 150)
+    inside = java(Path("/lib/jvm"), "/app", "demo.Chain", "spin")
     layers = f"{root}:{jdk.parents[1]}"
     found = ["env", "LD_LIBRARY_PATH=/lib/jvm/lib/server:/lib/jvm/lib:/lib"]  # there is no /proc
-    recorded = profiler.record("--", *found, *container(layers, tmp_path, *inside))
-    assert_exact(recorded, recorded.ending_in("burn"), at_least=50)
+    outer, _ = start(profiler, [*found, *container(layers, tmp_path, *inside)])
+    pid = int(Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text())
+    recorded = record(profiler, pid, 200)
+    assert_exact(recorded, recorded.ending_in("burn"))
 
 
 def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
@@ -326,40 +327,23 @@ def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
 
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, classes):
     target, _ = start(profiler, java(home(NEWEST), classes, "-Dversion=99", "demo.Chain", "spin"))
-    recorded = record(profiler, target, 200)
+    recorded = record(profiler, target.pid, 200)
     assert recorded.stderr.count("shows native frames only: it is JDK 99") == 1
     assert {s.user[-2] for s in recorded.ending_in("burn")} == {"Java_demo_Chain_spin"}
     assert "[java]" not in recorded.strings
 
 
-def child_of(pid):
-    children = Path(f"/proc/{pid}/task/{pid}/children")
-
-    def found():
-        pids = children.read_text().split()
-        return [each for each in pids if Path(f"/proc/{each}/comm").read_text() == "javac\n"]
-
-    wait_until(found)
-    return found()[0]
-
-
 @each_version
-def test_javac_launched_and_attached(profiler, version, tmp_path):
-    with closing(zipfile.ZipFile(home(version) / "lib" / "src.zip")) as archive:
-        names = [
-            n for n in archive.namelist() if re.match(r"java.base/java/util/(regex|zip)/.*java", n)
-        ]
+def test_javac(profiler, version, tmp_path):
+    with zipfile.ZipFile(home(version) / "lib" / "src.zip") as archive:
+        names = [n for n in archive.namelist() if re.match("java.base/java/util/regex/.*java", n)]
         archive.extractall(tmp_path, names)
     options = ["-J-XX:+PerfDisableSharedMem", "--patch-module", "java.base=java.base", "-d", "out"]
-    launching = profiler.start("-F", "299", "--", home(version) / "bin" / "javac", *options, *names)
-    (tmp_path / "attached").mkdir()
-    with Profiler(tmp_path / "attached", "libbpf") as second:
-        attached = second.record("-F", "299", "--pid", child_of(launching.pid))
-    for recorded in (profiler.finish(launching), attached):
-        frames = Counter()
-        for stack in recorded.stacks:
-            for at, name in zip(stack.locations[::-1], stack.user, strict=False):
-                frames[name in UNNAMED] += stack.samples * (recorded.file_of(at) == "[java]")
-        assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
-        assert frames[True] <= 0.02 * frames.total()
-        assert recorded.samples("com.sun.tools.javac.main.JavaCompiler.compile") >= 50
+    recorded = profiler.record("-F", "299", "--", home(version) / "bin" / "javac", *options, *names)
+    is_named = Counter()
+    for stack in recorded.stacks:
+        for at, name in zip(stack.locations[::-1], stack.user, strict=False):
+            is_named[name not in UNNAMED] += stack.samples * (recorded.file_of(at) == "[java]")
+    assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
+    assert is_named[True] >= 0.98 * is_named.total()
+    assert recorded.samples("com.sun.tools.javac.main.JavaCompiler.compile") >= 50

@@ -23,9 +23,8 @@ public class Chain {
         System.load(System.getProperty("natives"));
         if (Integer.getInteger("version") != null) claimVersion(Integer.getInteger("version"));
         int last = switch (arguments[0]) { case "sleep" -> SLEEP; case "allocate" -> ALLOCATE; default -> STEPS; };
-        int rounds = arguments.length > 1 ? Integer.parseInt(arguments[1]) : 1 << 30;
         IntConsumer lambda = steps -> outer(steps);
-        for (int round = -WARM_UP; round < rounds; round++)
+        for (int round = -WARM_UP; ; round++)
             lambda.accept(round < -1 ? 0 : round < 0 ? TELL : last);
     }
 

@@ -5,7 +5,7 @@ import java.util.function.LongUnaryOperator;
 
 /** Takes code away from under a profiler. */
 public class Churn {
-    static final int DEPTHS = 13, CLASSES = 30;
+    static final int DEPTHS = 13, CLASSES = 20;
     static volatile long sum;
 
     public static void main(String[] arguments) throws Exception {

@@ -84,7 +84,7 @@ public class Workout {
     static int apartLeaf(int n) { return n ^ 5; }
 
     static void apartAdapters() {
-        for (int n = 0; n < 4000; n++) sum = interpretedHop(n, 1, 2, 3, 4, 5, 6, 7);
+        for (int n = 0; n < 20_000; n++) sum = interpretedHop(n, 1, 2, 3, 4, 5, 6, 7);
     }
 
     static long interpretedHop(int n, long a, long b, long c, long d, long e, long f, long g) {
