@@ -103,6 +103,8 @@ class Go(Runtime):
             self._steer(site, rule, cursor)
         if self._field(STACK_LOW) <= cursor.sp < self._field(STACK_HIGH):
             return self._from_goroutine(site, rule, cursor)
+        if rule.role == go.GOGO and self._has_lost_link(site, rule, cursor):
+            return self._resume(cursor, self._field(SAVED_SP))
         return self._from_system_stack(rule, cursor)
 
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
@@ -126,7 +128,7 @@ class Go(Runtime):
             return self._to_c_caller(rule, cursor)
         if rule.role == go.GOGO:
             return self._resume(cursor, cursor.sp)
-        if not rule.size and self._has_lost_link(site, rule, cursor):
+        if self._has_lost_link(site, rule, cursor):
             return self._resume(cursor, cursor.sp)
         return rule
 
@@ -173,8 +175,8 @@ class Go(Runtime):
 
     def _has_lost_link(self, site: Site, rule: GoRule, cursor: Cursor) -> bool:
         """Without a frame to save it in, a call has overwritten the link register."""
-        if not cursor.is_interrupted:
-            return True
+        if rule.size or not cursor.is_interrupted:
+            return not rule.size
         link = int(cursor.registers.values[self._arch.return_register])
         return rule.function_start <= link - int(cursor.pc) + site.address < rule.function_end
 

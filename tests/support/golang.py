@@ -82,7 +82,7 @@ def names_of(recorded, stack):
     return [frame.name for frame in recorded.source(stack)]
 
 
-def assert_chain(recorded, case, chain=None, at_least=20):
+def assert_chain(recorded, case, chain=None, at_least=20, strays=2):
     """Nearly all stacks are complete, and 99% of those in the case are the chain and no other."""
     mark, pattern = re.compile(CHAINS[case][0]), re.compile(chain or CHAINS[case][1])
     right, wrong = 0, Counter()
@@ -96,9 +96,9 @@ def assert_chain(recorded, case, chain=None, at_least=20):
             else:
                 wrong[line] += stack.samples
     assert right >= at_least, wrong.most_common(3) or recorded.chains().most_common(3)
-    assert wrong.total() <= 2 + right / 100, wrong.most_common(3)
+    assert wrong.total() <= strays + right / 100, wrong.most_common(3)
     broken = [s for s in recorded.stacks if s.user and s.user[0].startswith("[incomplete")]
-    allowed = 2 + recorded.samples() / 50
+    allowed = strays + recorded.samples() / 50
     assert sum(stack.samples for stack in broken) <= allowed, [s.user for s in broken[:5]]
 
 
