@@ -33,7 +33,7 @@ _VERSION_SYMBOL: Final = "_ZN2v88internal7Version6major_E"
 _HANDWRITTEN: Final = (b"Builtin:", b"BytecodeHandler:", b"RegExp")
 _INTERPRETED: Final = re.compile(rb"\w+:~")
 _MAX_TRAMPOLINE_BYTES: Final = 4096
-_TRAMPOLINE: Final = b"Builtin:InterpreterEntryTrampoline"
+_INTERPRETER: Final = (b"Builtin:InterpreterEntryTrampoline", b"Builtin:InterpreterEnterAt")
 _LEAST_BUILTINS_BYTES: Final = 512 << 10
 _LINE_TABLE_BIAS: Final = 0x40  # V8 counts from the head of the ELF file that perf would make
 _NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
@@ -170,17 +170,17 @@ class _V8(Dialect):
             vars(self).pop("_lookahead", None)
         if image.address_of(cursor.offset) not in self._builtins:
             return None
-        address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
-        if builtin := listed.code_at(address, cursor):
+        if builtin := listed.code_at(cursor.pc, cursor):
             if bytecode := self._bytecode_run_by(builtin, cursor, listed):
                 return listed.site_in(bytecode, bytecode.start, cursor)
-            if not self._has_symbols:
-                return listed.site_in(builtin, address, cursor)
+            # The deoptimiser makes frames that return to a builtin's start, where no call is.
+            if not self._has_symbols or (builtin.start == cursor.pc and not cursor.is_interrupted):
+                return listed.site_in(builtin, cursor.pc, cursor)
         return cursor.sites.ruled_by(self._builtin_rule, cursor.offset, cursor.is_interrupted)
 
     def _bytecode_run_by(self, builtin: Code, cursor: Cursor, listed: Listed) -> Code | None:
         """A function that has been deoptimised runs in the shared trampoline, not its own copy."""
-        if cursor.is_interrupted or not builtin.name.startswith(_TRAMPOLINE):
+        if cursor.is_interrupted or not builtin.name.startswith(_INTERPRETER):
             return None
         registers, stack = cursor.registers, cursor.stack
         if not (registers.has(RBP) and stack.holds(slot := registers.get(RBP) + _BYTECODE_SLOT)):

@@ -91,14 +91,14 @@ class TestALaunchedNode:
         assert not files_of(recorded.stacks[0].labels["pid"])[0].exists()
 
     def test_frames_of_every_shape_keep_their_callers(self, profiler, version):
-        """V8 shifts return addresses about, and so loses one sample in some hundreds."""
+        """V8 shifts return addresses about, and so loses about one sample in a thousand."""
         flags = [NO_INLINING, *["--no-maglev-inlining"] * (int(version) > 20)]
         target = spawn_jit(profiler, node(version), *FLAGS, *flags, SOURCES / "shapes.js")
         recorded = record_alive(profiler, target, 500)
         own = re.findall(r"function\*? (\w+)", (SOURCES / "shapes.js").read_text())
         wrong, total = misplaced(recorded, "main", lambda name: name in own and name)
         assert total > 300
-        assert wrong.total() <= 0.03 * total, wrong
+        assert wrong.total() <= 0.02 * total, wrong
 
     def test_the_typescript_compiler(self, profiler, version, tmp_path):
         (tmp_path / "empty.ts").write_text("export const length = [1].map(String).length;")

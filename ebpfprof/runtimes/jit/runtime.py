@@ -56,7 +56,6 @@ class JitRuntime(Runtime):
     def open_files(self, time: int) -> None:
         """While the process is there."""
         self._sources.catch_up(time)
-        self._ask_for_files(time)
 
     def site_at(self, cursor: Cursor) -> Site | None:
         self._rule = None
@@ -173,9 +172,9 @@ class JitRuntime(Runtime):
                 del self._awaited[address]
 
     def _ask_for_files(self, time: int) -> None:
+        """Only once its code has been seen to run: a .NET that is asked as it starts crashes."""
         files = self._host.jit_files
         if files and self._dialect.is_dotnet and time >= self._asking_due:
             self._asking_due = time + _ASKING_INTERVAL_NS
-            if not self._sources.exist():
-                files.ask_dotnet(self._pid)
-                self._sources.catch_up(time)
+            files.ask_dotnet(self._pid)
+            self._sources.catch_up(time)
