@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -65,7 +66,7 @@ def compilation(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chain(compilation, build):
-    def command(version=VERSIONS[-1], action="spin", amount=1_000_000, ms=400):
+    def command(version=VERSIONS[-1], action="spin", amount=1_000_000, ms=300):
         folder = compilation(version).path.parent
         if not (folder / "libnative.so").exists():
             shutil.copy(build("jit/native.c", "-shared", "-fPIC"), folder / "libnative.so")
@@ -108,17 +109,17 @@ class TestEachVersion:
         assert recorded.stats["complete_share"] >= 0.98
         assert not [path for path in files_of(target.pid) if path.exists()]
 
-        recorded = record_asking(profiler, target)
+        recorded = record_asking(profiler, target.pid, files_of(target.pid)[0])
         assert f"Turned on the perf map of .NET process {target.pid}." in recorded.stderr
         assert "DOTNET_PerfMapEnabled" not in recorded.stderr
         assert_chain(recorded, SPINNING, is_own, 50)
         assert process_state(target.pid) in "RS"
 
 
-def record_asking(profiler, target):
-    process = profiler.start_recording("--pid", target.pid, "--ask-dotnet")
-    wait_until(files_of(target.pid)[0].exists)
-    let_spin(target.pid, 300)
+def record_asking(profiler, pid, perf_map):
+    process = profiler.start_recording("--pid", pid, "--ask-dotnet")
+    wait_until(perf_map.exists)
+    let_spin(pid, 200)
     process.terminate()
     return profiler.finish(process)
 
@@ -136,6 +137,14 @@ def test_in_a_container_from_a_capture_alone(chain, tmp_path):
     inside = in_container(command[1].parent, *command)
     run(EBPFPROF, "-F", 999, "--raw", tmp_path / "raw", "--", *inside)
     assert_chain(replayed(tmp_path), SPINNING, is_own)
+
+
+def test_one_in_a_container_is_asked_there(profiler, chain):
+    command = chain(ms=600_000)
+    container = profiler.spawn_ready(*in_container(command[1].parent, *command))
+    pid = int(Path(f"/proc/{container.pid}/task/{container.pid}/children").read_text())
+    recorded = record_asking(profiler, pid, Path(f"/proc/{pid}/root/tmp/perf-1.map"))
+    assert_chain(recorded, SPINNING, is_own)
 
 
 def test_a_map_alone_lacks_precompiled_methods_and_is_the_users_to_keep(profiler, chain):

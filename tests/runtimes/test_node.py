@@ -53,7 +53,7 @@ def addon(build):
 
 @pytest.fixture(scope="session")
 def chain(addon):
-    def arguments(action="spin", amount=1_000_000, ms=400):
+    def arguments(action="spin", amount=1_000_000, ms=300):
         return NO_INLINING, SCRIPT, addon, action, amount, ms
 
     return arguments

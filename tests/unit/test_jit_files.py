@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.capture.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
 from ebpfprof.capture.jit.files import LiveJitFiles
 from ebpfprof.capture.views import Views
@@ -14,6 +15,7 @@ from ebpfprof.events import NO_FILE, FilePiece
 from ebpfprof.runtimes.dotnet.names import plain_name
 from ebpfprof.runtimes.host import Host
 from ebpfprof.runtimes.jit import perf_map
+from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.jitdump import JitDump, source_of
 from ebpfprof.runtimes.jit.perf_map import PerfMap
 from ebpfprof.runtimes.node import function_named
@@ -275,3 +277,16 @@ def test_nodes_names(listed, name, file, line):
 )
 def test_dotnets_names(listed, name):
     assert plain_name(listed) == name
+
+
+def test_a_dumps_unwind_table_rules_its_code():
+    """The code is all nops, of which nothing could be learned."""
+    cie = pack("<IB3sBBBBB", 0, 1, b"zR", 1, 0x78, 16, 1, 0x1B) + bytes([0x0C, 7, 8, 0x90, 1, 0, 0])
+    fde = pack("<IiIB", 8 + len(cie), -48, 16, 0) + bytes(
+        [0x44, 0x0E, 40]
+    )  # after 4 bytes, SP + 40
+    table = b"".join(pack("<I", len(entry)) + entry for entry in (cie, fde, b""))
+    unwinding = record(4, 1, pack("<QQQ", len(table) + 20, 20, 0) + table + bytes(20))
+    code = Followed(JitDump, HEADER + unwinding + load(0x1000, 16, b"f")).code_at(0x1000)
+    rules = [Dialect().rule(X86_64, code, pc, True, lambda *_: b"") for pc in (0x1003, 0x1004)]
+    assert [(rule.method, rule.size) for rule in rules] == [("dwarf", 8), ("dwarf", 40)]
