@@ -18,6 +18,7 @@ from support.jits import (
     files_of,
     in_container,
     misplaced,
+    newest_or_all,
     replayed,
     spawn_jit,
 )
@@ -93,13 +94,6 @@ class TestEachVersion:
         assert_chain(recorded, COMPUTING, is_own, 30)
         assert_chain(recorded, COMPUTING[:-1], is_own, 1)
 
-    def test_frames_of_every_shape_keep_their_callers(self, profiler, chain, version):
-        recorded = profiler.record("--", *chain(version, "shapes", ms=500))
-        wrong, total = misplaced(recorded, "Run", method_of_shapes)
-        assert total > 300
-        assert wrong.total() <= 0.01 * total, wrong
-        assert recorded.through("Shapes.Replaced_Leaf")
-
     def test_a_running_one_is_asked_only_with_the_flag(self, profiler, chain, version):
         target = spawn_jit(profiler, *chain(version, ms=600_000))
         recorded = profiler.record_spinning(target.pid)
@@ -122,6 +116,15 @@ def record_asking(profiler, pid, perf_map):
     let_spin(pid, 200)
     process.terminate()
     return profiler.finish(process)
+
+
+@pytest.mark.parametrize("version", newest_or_all(VERSIONS))
+def test_frames_of_every_shape_keep_their_callers(profiler, chain, version):
+    recorded = profiler.record("--", *chain(version, "shapes", ms=500))
+    wrong, total = misplaced(recorded, "Run", method_of_shapes)
+    assert total > 300
+    assert wrong.total() <= 0.01 * total, wrong
+    assert recorded.through("Shapes.Replaced_Leaf")
 
 
 def test_waits_allocations_and_traced_calls(profiler, tracer, chain):

@@ -17,6 +17,7 @@ from support.jits import (
     files_of,
     in_container,
     misplaced,
+    newest_or_all,
     record_alive,
     replayed,
     spawn_jit,
@@ -90,22 +91,24 @@ class TestALaunchedNode:
         assert not list(recorded.path.parent.glob("*.log"))
         assert not files_of(recorded.stacks[0].labels["pid"])[0].exists()
 
-    def test_frames_of_every_shape_keep_their_callers(self, profiler, version):
-        """V8 shifts return addresses about, and so loses about one sample in a thousand."""
-        flags = [NO_INLINING, *["--no-maglev-inlining"] * (int(version) > 20)]
-        target = spawn_jit(profiler, node(version), *FLAGS, *flags, SOURCES / "shapes.js")
-        recorded = record_alive(profiler, target, 500)
-        own = re.findall(r"function\*? (\w+)", (SOURCES / "shapes.js").read_text())
-        wrong, total = misplaced(recorded, "main", lambda name: name in own and name)
-        assert total > 300
-        assert wrong.total() <= 0.02 * total, wrong
-
     def test_the_typescript_compiler(self, profiler, version, tmp_path):
         (tmp_path / "empty.ts").write_text("export const length = [1].map(String).length;")
         tsc = [node(version), tool("tsc"), "--lib", "es5", "--typeRoots", ".", "empty.ts"]
         recorded = profiler.record("-F", 499, "--", *tsc)
         assert_whole_and_named(recorded)
         assert recorded.through("checkSourceFile")
+
+
+@pytest.mark.parametrize("version", newest_or_all(VERSIONS))
+def test_frames_of_every_shape_keep_their_callers(profiler, version):
+    """V8 shifts return addresses about, and so loses about one sample in a thousand."""
+    flags = [NO_INLINING, *["--no-maglev-inlining"] * (int(version) > 20)]
+    target = spawn_jit(profiler, node(version), *FLAGS, *flags, SOURCES / "shapes.js")
+    recorded = record_alive(profiler, target, 500)
+    own = re.findall(r"function\*? (\w+)", (SOURCES / "shapes.js").read_text())
+    wrong, total = misplaced(recorded, "main", lambda name: name in own and name)
+    assert total > 300
+    assert wrong.total() <= 0.02 * total, wrong
 
 
 def test_waits_allocations_and_traced_calls(profiler, tracer, chain):

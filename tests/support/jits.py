@@ -8,7 +8,7 @@ from pathlib import Path
 from support.containers import NEW_NAMESPACES
 from support.profiler import EBPFPROF, let_spin
 from support.profiles import Recorded
-from support.runtimes import conda
+from support.runtimes import conda, matrix
 from support.tools import PROGRAMS, run
 
 SOURCES = PROGRAMS / "jit"
@@ -39,6 +39,10 @@ class Dotnet:
         }
         text = json.dumps({"runtimeOptions": options})
         assembly.with_suffix(".runtimeconfig.json").write_text(text)
+
+
+def newest_or_all(versions):
+    return list(dict.fromkeys(matrix(versions[-1], *versions)))
 
 
 def chains(recorded, leaf, is_own):
