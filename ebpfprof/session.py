@@ -3,13 +3,13 @@
 import math
 import select
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing
-from itertools import chain, islice
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.rehearsal import Rehearsal
+from ebpfprof.capture.backlog import Backlog, StopRequests
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
@@ -18,7 +18,7 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.raw.jit_files import WitnessedJitFiles
 from ebpfprof.capture.raw.memory import WitnessedMemory
 from ebpfprof.capture.targets import Target
-from ebpfprof.events import Event, Sample
+from ebpfprof.events import Event
 from ebpfprof.modes import mode_for
 from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
 from ebpfprof.process.images import Images
@@ -33,17 +33,6 @@ _READ_INTERVAL_S = 0.2
 # The first reads come sooner, so that even a brief command is met while its files are there.
 _FIRST_READ_S = 0.01
 _LEARNING_READ_S = 0.025  # what a runtime keeps in memory is lost with its process
-_LOOK_INTERVAL_S = 0.005  # for requests, while we unwind
-_EVENTS_AT_ONCE = 16
-_ECHO_S = 1.0  # timeout(1) and the like send their signal twice
-
-
-class StopRequests(Protocol):
-    fd: int
-    """Readable while there is a request that has not been taken."""
-
-    def take(self) -> bool:
-        """Whether there was one to stop."""
 
 
 class Recording(NamedTuple):
@@ -84,7 +73,7 @@ class Session:
             host = Host(self._memory, steering, True, self._jit_files)
             self._stages = Rehearsal(Images(self._files), host)
         self._raw: RawWriter | None = None
-        self._batch: Iterator[Event] | None = None  # one that has been begun
+        self._backlog = Backlog(self._capture.read, self._feed)
         self._started_at_ns = self._start_ns = 0
         self.has_stopped = False
 
@@ -133,7 +122,7 @@ class Session:
         stopped_by = self._read_until_stopped(duration, requests, progress)
         end, self.has_stopped = time.monotonic_ns(), True
         self._capture.stop(end)
-        given_up = self._read_the_rest(requests)
+        given_up = self._backlog.finish(requests)
         facts = self._facts(end)
         counts = facts.counts._replace(lost=facts.counts.lost + given_up)
         facts = facts._replace(counts=counts, stopped_by=stopped_by)
@@ -166,48 +155,25 @@ class Session:
                     return Stop.CUT
             if progress:
                 progress(facts)
-            ready = {fd for fd, _ in poller.poll(0 if self._batch else min(left, interval))}
+            ready = {fd for fd, _ in poller.poll(0 if self._backlog else min(left, interval))}
             interval = min(2 * interval, _READ_INTERVAL_S)
             if requests and requests.fd in ready and requests.take():
                 return Stop.REQUESTED
             if (running and running <= ready) or not self._capture.refresh():
                 return Stop.TARGET_EXITED
             running -= ready
-            self._read_for_a_while(requests)
+            self._backlog.work(requests)
             if self._stages.host.is_learning:
                 interval, self._stages.host.is_learning = min(interval, _LEARNING_READ_S), False
         return Stop.DURATION
 
-    def _read_the_rest(self, requests: StopRequests | None) -> int:
-        """Where that is slow, a further request gives it up. Returns the samples given up."""
-        patient_until = time.monotonic() + _ECHO_S
-        self._batch = chain(self._batch or (), self._capture.read())
-        while self._batch:
-            if requests and requests.take() and time.monotonic() > patient_until:
-                return sum(isinstance(event, Sample) for event in self._batch)
-            self._read_for_a_while()
-        return 0
-
-    def _read_for_a_while(self, requests: StopRequests | None = None) -> None:
-        """Code without tables can make a batch take long, and a stop must not wait for that."""
-        batch = self._batch = self._batch or self._capture.read()
-        deadline = time.monotonic() + _READ_INTERVAL_S
-        look_due = time.monotonic() + _LOOK_INTERVAL_S
-        while (now := time.monotonic()) < deadline:
-            if requests and now > look_due:
-                look_due = now + _LOOK_INTERVAL_S
-                if _is_readable(requests.fd):
-                    return
-            events = list(islice(batch, _EVENTS_AT_ONCE))
-            if self._raw:
-                for event in events:  # a replay needs the memory that one has read before it
-                    self._stages.feed((event,))
-                    self._raw.save((event,))
-            else:
-                self._stages.feed(events)
-            if len(events) < _EVENTS_AT_ONCE:
-                self._batch = None
-                return
+    def _feed(self, events: list[Event]) -> None:
+        if self._raw:
+            for event in events:  # a replay needs the memory that one has read before it
+                self._stages.feed((event,))
+                self._raw.save((event,))
+        else:
+            self._stages.feed(events)
 
     def _elapsed_ns(self) -> int:
         return time.monotonic_ns() - self._start_ns
@@ -223,9 +189,3 @@ class Session:
             pauses=pauses.count,
             paused_ns=pauses.total_ns(now),
         )
-
-
-def _is_readable(fd: int) -> bool:
-    poller = select.poll()
-    poller.register(fd, select.POLLIN)
-    return bool(poller.poll(0))
