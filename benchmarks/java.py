@@ -28,7 +28,7 @@ class Again {
 
 
 def javac(folder: Path) -> list[str | Path]:
-    home = Path(os.environ["JAVA_HOME"])
+    home = Path(os.environ.get("JAVA_HOME", "/usr/lib/jvm/default-java"))
     with zipfile.ZipFile(home / "lib" / "src.zip") as archive:
         names = [name for name in archive.namelist() if name.startswith("java.base/java/util/")]
         sources = [archive.extract(name, folder) for name in names if name.endswith(".java")]
@@ -69,6 +69,10 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     ours = ["samples", "complete", "named", "our CPU, s", "our MB"]
     print_table(__doc__, [*ours, "perf record + script, s"], ["javac"], compare)
+
+
+if __name__ == "__main__":
+    main()

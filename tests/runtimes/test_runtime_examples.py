@@ -1,6 +1,7 @@
 """The examples of docs/runtimes, each on the newest version of its runtime."""
 
 from support import golang
+from support.runtimes import conda
 from support.tools import run
 
 # Each server says "ready", and then spins in `handle`: for ever if $FOREVER is set.
@@ -11,6 +12,10 @@ func handle() (sum int) { for n := 0; n < 1e6; n++ { sum ^= n }; return }
 func main() {
     os.Stdout.WriteString("ready\\n")
     for n := 0; n < 800 || os.Getenv("FOREVER") != ""; n++ { handle() }
+}"""
+JAVA_APP = """class App {
+    static volatile int steps;
+    public static void main(String[] arguments) { while (steps < 200_000_000) steps++; }
 }"""
 
 
@@ -25,6 +30,16 @@ def test_go(follow):
     page.run("default.pgo", r"%.* main\.handle")
     page.do("go tool pprof -top default.pgo", r"%.* main\.handle")
     page.run("./server", r"%.* main\.handle")
+
+
+def test_java(follow):
+    tools = conda("openjdk=25") / "lib" / "jvm" / "bin"
+    page = follow("docs/runtimes/java.md")
+    page.put("bin/java", f'#!/bin/sh\nexec {tools}/java "$@"\n').chmod(0o755)
+    run(tools / "javac", page.put("App.java", JAVA_APP))
+    run(tools / "jar", "cfe", "app.jar", "App", "App.class", cwd=page.home)
+    page.run("app.jar", r"%.* App\.main")
+    page.run("report", r"%.* App\.main")
 
 
 def test_python(follow):
