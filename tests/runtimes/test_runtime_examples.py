@@ -4,7 +4,7 @@ from support import golang
 from support.runtimes import conda
 from support.tools import run
 
-# Each server says "ready", and then spins in `handle`: for ever if $FOREVER is set.
+# It says "ready", and then spins in `handle`: for ever if $FOREVER is set.
 GO_SERVER = """package main
 import "os"
 //go:noinline
@@ -13,9 +13,13 @@ func main() {
     os.Stdout.WriteString("ready\\n")
     for n := 0; n < 800 || os.Getenv("FOREVER") != ""; n++ { handle() }
 }"""
+# Methods get their names only while the VM lives, so it outlasts many reads.
 JAVA_APP = """class App {
     static volatile int steps;
-    public static void main(String[] arguments) { while (steps < 200_000_000) steps++; }
+    public static void main(String[] arguments) {
+        var threads = java.lang.management.ManagementFactory.getThreadMXBean();
+        while (threads.getCurrentThreadCpuTime() < 2e9) for (steps = 0; steps < 100_000;) steps++;
+    }
 }"""
 
 

@@ -79,9 +79,9 @@ def test_benchmarks_take_their_arguments(command, monkeypatch):
     """Each is loaded, and one that has options is run until it has read them."""
     words = shlex.split(command.partition("python ")[2], comments=True)
     path, parse = REPOSITORY / words[0], argparse.ArgumentParser.parse_known_args
-    script = runpy.run_path(str(path))
     if len(words) == 1:
         assert '\nif __name__ == "__main__":' in path.read_text()
+        runpy.run_path(str(path))
         return
 
     def parse_and_leave(*arguments):
@@ -90,4 +90,4 @@ def test_benchmarks_take_their_arguments(command, monkeypatch):
     monkeypatch.setattr(sys, "argv", words)
     monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", parse_and_leave)
     with pytest.raises(SystemExit, match=r"left over: \[\]"):
-        script["main"]()
+        runpy.run_path(str(path), run_name="__main__")

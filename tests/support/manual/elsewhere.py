@@ -7,7 +7,7 @@ ELSEWHERE = {
     # These are what runs the tests.
     r"(sudo )?scripts/test\b": "test_the_test_script_takes_its_options",
     # Each takes minutes, on a quiet machine.
-    r"(sudo )?\S*python benchmarks/": "test_benchmarks_take_their_arguments",
+    r"(\S+ )*\S*python benchmarks/": "test_benchmarks_take_their_arguments",
     # A boot takes too long to spend on one command: the same options serve one boot for all.
     r"vagrant/run \S+ -- uname": "test_guest_is_the_machine_it_is_named_for",
     r"vagrant/run \S+ --share ": "test_arguments_output_and_status_pass_through",
