@@ -94,7 +94,7 @@ def test_readme(follow):
     page.run("--all -d", PARSE)
     page.run("--mode offcpu", "await_request")
     page.run("trace --func", r"\d .*parse_request")
-    page.run("flame.html", PARSE)
+    page.run("flame.html", "%.* parse_request")
     assert "parse_request" in (page.home / "flame.html").read_text()
     page.run("go tool pprof", '"Name":"parse_request"')
     page.run("agent --all", work_ms=AGENT_MS)
