@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from threading import RLock
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from ebpfprof.api.link import PAUSE, RESUME, STOP, Link
 from ebpfprof.api.paths import paths_of
@@ -52,6 +52,8 @@ def record(
         raise ProfilerError("there are several targets: give pid, command, cgroup or all_processes")
     if command is not None and (isinstance(command, str | os.PathLike) or not command):
         raise ProfilerError(f"{command!r} is no command: give a list, such as ['make', '-j8']")
+    if duration is not None and not (isinstance(duration, SupportsFloat) and duration > 0):
+        raise ProfilerError(f"duration: {duration!r} is no duration: give seconds, such as 1.5")
     pids = [pid] if isinstance(pid, int) else pid if any(targets) else [os.getpid()]
     values = {
         "pid": None if pids is None else ",".join(map(str, pids)),
@@ -79,14 +81,15 @@ def record(
         *(f"--debug-dir={folder}" for folder in paths_of(debug_dirs)),
         *(["--", *paths_of(command)] if command else []),
     ]
-    return Recording(Link(arguments, shares_streams=bool(command)), is_of_caller=not any(targets))
+    ends_with_caller = not any(targets) and duration is None
+    return Recording(Link(arguments, shares_streams=bool(command)), ends_with_caller)
 
 
 class Recording:
     """One that `record` has started. Leaving its `with` block stops it. Any thread may use it."""
 
-    def __init__(self, link: Link, is_of_caller: bool) -> None:
-        self._link, self._is_of_caller = link, is_of_caller
+    def __init__(self, link: Link, ends_with_caller: bool) -> None:
+        self._link, self._ends_with_caller = link, ends_with_caller
         self._profile: Profile | None = None
         self._outcome: dict[str, Any] = {}
         self._lock = RLock()
@@ -129,7 +132,7 @@ class Recording:
     def wait(self) -> "Profile":
         """Waits for the duration to pass or the target to exit, and for a command to exit."""
         link = self._own_link()
-        if self._is_of_caller and self._profile is None:
+        if self._ends_with_caller and self._profile is None:
             raise ProfilerError("a process cannot wait for its own end: call stop()")
         profile = self._collect()
         link.process.wait()

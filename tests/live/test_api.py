@@ -136,6 +136,10 @@ def test_pid(processes, built):
     assert (recording.command_pid, recording.exit_status) == (None, None)
 
 
+def test_the_caller_can_wait_for_a_duration(script):
+    assert_passes(script("assert ebpfprof.record(duration=0.1, inline=False).wait().duration > 0"))
+
+
 def test_command_outlives_the_duration(capfd):
     command = ["sh", "-c", "echo hello; exec sleep 60"]
     recording = ebpfprof.record(command=command, mode="offcpu", duration=0.3)

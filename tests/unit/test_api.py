@@ -65,6 +65,7 @@ def test_filter_merge_and_save(profile, tmp_path):
         (lambda p: ebpfprof.record(command=["no-such-program"]), "command not found"),
         (lambda p: ebpfprof.Unwinder({}), "no files"),
         (lambda p: ebpfprof.Unwinder({"nowhere": 0}), "no file that can be read"),
+        (lambda p: ebpfprof.record(duration="1.5s"), "duration: .* give seconds"),
         (lambda p: ebpfprof.Unwinder({__file__: 0}), "not a little-endian ELF file"),
     ],
 )
