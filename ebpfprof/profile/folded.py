@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.model import Location, Profile
 from ebpfprof.text import printable
 
@@ -13,6 +14,8 @@ def encode(profile: Profile) -> Iterator[bytes]:
     for sample in profile.samples:
         names = _names(sample.stack)
         totals[names] = totals.get(names, 0) + sample.values[column]
+    if min(totals.values(), default=0) < 0:
+        raise ProfilerError("folded stacks cannot hold a difference: write .pb.gz, .html or .svg")
 
     safe: dict[str, str] = {}
     for names in sorted([names for names in totals if totals[names]]):

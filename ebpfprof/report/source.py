@@ -49,7 +49,8 @@ def annotated(
     every = chain.from_iterable(weights.keys_at.values())
     totals = weights.totals({at for at in every if at.function == function})
     if not any(at.number for at in totals):
-        yield f"{function} has no source lines: build with -g, or name it later with --debug-dir."
+        yield f"{function} has no source lines. They take a build with -g, or its --debug-dir."
+        yield "An agent records them only with --inline."
         return
     for index, file in enumerate(sorted({at.file for at in totals})):
         numbers = {at.number for at in totals if at.file == file}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 
 from ebpfprof.report.amounts import Gauge, nanoseconds_in
-from ebpfprof.report.amounts import time_text as time_text  # noqa: PLC0414
 from ebpfprof.report.diff import Change
 from ebpfprof.report.functions import Files, FunctionWeights
 from ebpfprof.report.neighbours import Neighbours

@@ -124,6 +124,19 @@ def test_every_view_shows_a_difference(report):
     assert " +20.0% 12.00 s 16.00 s web\n" in report(*AGAINST_BEFORE, "--by", "service")
 
 
+def test_a_saved_difference_is_not_folded(report, tmp_path):
+    report(*AGAINST_BEFORE, "-o", "change.pb.gz")
+    report("change.pb.gz", "-o", "change.folded", status=1)
+    assert "cannot hold a difference" in report.said
+    assert not (tmp_path / "change.folded").exists()
+
+
+def test_source_without_lines_names_every_cure(report, tmp_path):
+    (tmp_path / "plain").write_text("main;serve 1\n")
+    shown = report("plain", "--source", "serve")
+    assert all(cure in shown for cure in ("-g", "--debug-dir", "--inline"))
+
+
 def test_threshold(report, tmp_path):
     report(*AGAINST_BEFORE, "--fail-above", "40%")
     failure = report(*AGAINST_BEFORE, "--fail-above", "39.9", "-o", "diff.html", status=3)
@@ -177,6 +190,8 @@ def test_names_stay_text(report, tmp_path, view):
         ("-o ./profile.pb.gz", 2, "would overwrite"),
         ("- --diff -", 2, "only once"),
         ("--tree --lines", 2, "two views"),
+        ("--callers parse --callees serve", 2, "give --callers or --callees once"),
+        ("--focus parse --focus serve", 2, "give --focus once"),
         ("--inverted", 2, "add --tree"),
         ("--fail-above 5", 2, "needs a base"),
         ("--diff before.pb.gz --fail-above much", 2, "no percentage"),

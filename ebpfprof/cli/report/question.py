@@ -1,8 +1,8 @@
 """The options that `report` and `query` share: filters, views, the threshold and outputs."""
 
 import re
-from argparse import ArgumentTypeError, Namespace
-from typing import NamedTuple
+from argparse import Action, ArgumentTypeError, Namespace
+from typing import Any, NamedTuple
 
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser
@@ -59,8 +59,8 @@ def question_of(parsed: Namespace, has_base: bool, base_options: str) -> Questio
     return Question(
         view=views[0] if views else "top",
         topic=parsed.callers or parsed.source or parsed.by or "",
-        focus=_single(parsed.focus, "--focus"),
-        ignore=_single(parsed.ignore, "--ignore"),
+        focus=parsed.focus,
+        ignore=parsed.ignore,
         sample_type=parsed.sample_type,
         with_inlined=not parsed.no_inline,
         by_total=parsed.sort == "total",
@@ -80,12 +80,12 @@ def add_question(parser: Parser) -> None:
     add = parser.add_argument_group("filters").add_argument
     add(
         "--focus",
-        action="append",
+        action=_OnePattern,
         type=_text,
         metavar="PATTERN",
         help="keep stacks with a function, source file or library that matches",
     )
-    add("--ignore", action="append", type=_text, metavar="PATTERN", help="drop such stacks")
+    add("--ignore", action=_OnePattern, type=_text, metavar="PATTERN", help="drop such stacks")
     add(
         "--label",
         action="append",
@@ -103,11 +103,18 @@ def add_question(parser: Parser) -> None:
     add(
         "--callers",
         "--callees",
+        action=_OnePattern,
         type=_text,
         metavar="FUNCTION",
         help="who calls it, and whom it calls",
     )
-    add("--source", type=_text, metavar="FUNCTION", help="its source, with each line's weight")
+    add(
+        "--source",
+        action=_OnePattern,
+        type=_text,
+        metavar="FUNCTION",
+        help="its source, with each line's weight",
+    )
     add("--by", type=_text, metavar="LABEL", help="rank its values")
     add("--labels", action="store_true", help="list the labels and their values")
 
@@ -149,10 +156,13 @@ def matcher(text: str) -> Matcher:
         raise ArgumentTypeError(str(error)) from None
 
 
-def _single(patterns: list[str] | None, option: str) -> str | None:
-    if patterns and len(patterns) > 1:
-        raise UsageError(f"give {option} once: 'a|b' matches either")
-    return patterns[0] if patterns else None
+class _OnePattern(Action):
+    """A second one would silently replace the first."""
+
+    def __call__(self, _: object, parsed: Namespace, pattern: Any, option: Any = None) -> None:
+        if getattr(parsed, self.dest):
+            raise UsageError(f"give {' or '.join(self.option_strings)} once: 'a|b' matches either")
+        setattr(parsed, self.dest, pattern)
 
 
 def _text(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ebpfprof.cli.top.cells import Alphabet, Line, Span, Style, padded, width_of
 from ebpfprof.cli.top.rows import Row
 from ebpfprof.cli.top.state import Page, State, View
-from ebpfprof.report.tables import time_text
+from ebpfprof.report.amounts import time_text
 
 _GAP = 2
 _BAR_WIDTH = 10
