@@ -11,6 +11,7 @@ from support.profiler import Profiler
 from support.profiles import Recorded
 
 NEWEST = VERSIONS[-1]
+GOS_DEPTH = 60  # its profiler keeps only a few more frames
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def own_and_total(recorded, stacks):
         # Go's profiling signal waits for its signal to preempt, and so lands in this function.
         names = [name for name in names_of(recorded, stack) if name != "runtime.asyncPreempt"]
         own.update(dict.fromkeys(names[-1:], stack.samples))
-        total.update(dict.fromkeys(names, stack.samples))
+        total.update(dict.fromkeys(names[-GOS_DEPTH:], stack.samples))
     return own, total
 
 
