@@ -10,6 +10,8 @@ MAP(told_stamps);
 
 #define STAMP_FACTOR 0x9e3779b97f4a7c15ULL
 #define MAX_OBJECT_BYTES (16 << 10) /* Python reads larger ones by itself */
+#define STRING_IS_ASCII 16
+#define MORE_STRING_FIELDS 24 /* at most, in one that is not */
 
 INLINE u64 word_of(u64 address)
 {
@@ -82,6 +84,17 @@ INLINE void copy_object(struct slot *slot, u64 address, u64 size)
 		copy_window(slot, address, (size + 7) & ~7ULL, MAX_OBJECT_BYTES, LARGEST_RECORD - room);
 }
 
+/* Without a branch: the verifier would follow both, for each string of each frame. */
+INLINE void copy_string(struct slot *slot, const struct interpreter *python, u64 address)
+{
+	u64 state = word_of(address + python->string_hash + 8) >> python->string_kind_bit % 64;
+	u64 more_fields = ~state / STRING_IS_ASCII % 2;
+	u64 text_bytes = word_of(address + python->string_length) * (state & 7);
+
+	PIN(more_fields);
+	copy_object(slot, address, python->string_bytes + more_fields * MORE_STRING_FIELDS + text_bytes);
+}
+
 STEP(describe_code)
 {
 	struct slot *slot = slot_at(number);
@@ -113,8 +126,8 @@ STEP(describe_code)
 	u64 lines = head_word(walk, python->code_lines);
 
 	copy_object(slot, frame->code, python->code_bytes);
-	copy_object(slot, name, python->string_bytes + word_of(name + python->string_length));
-	copy_object(slot, file, python->string_bytes + word_of(file + python->string_length));
+	copy_string(slot, python, name);
+	copy_string(slot, python, file);
 	copy_object(slot, lines, python->bytes_bytes + word_of(lines + python->bytes_length));
 	return 1;
 }

@@ -18,7 +18,7 @@ struct interpreter {
 	u16 code_bytes, code_name, code_full_name, code_file, code_lines, code_first_line;
 	u16 string_bytes, string_length, string_hash;
 	u16 bytes_bytes, bytes_length;
-	u16 unused;
+	u16 string_kind_bit; /* of the word after the hash */
 };
 
 /* Frames follow, innermost first. */

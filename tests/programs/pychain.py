@@ -99,7 +99,7 @@ def fleeting():
         scope = {"even": native.native_spin, "odd": Callback(native.native_spin)}
         call = "native.native_relay(odd)" if number % 2 else "even()"
         source = f"def f{number}():\n    {call}\nf{number}()"
-        exec(compile(source, f"made{number}.py", "exec"), {"native": native, **scope})
+        exec(compile(source, f"made{number}€.py", "exec"), {"native": native, **scope})
 
 
 def fleeting_giant():

@@ -126,7 +126,7 @@ class TestEachVersion:
                 number = int(made.name.removeprefix("f"))
                 assert (module.name, module.file, made.file) == (
                     "<module>",
-                    *[f"made{number}.py"] * 2,
+                    *[f"made{number}€.py"] * 2,
                 )
                 assert ("native_relay" in stack.user) == (number % 2 == 1)
                 seen.add(number)

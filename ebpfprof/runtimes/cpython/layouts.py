@@ -43,10 +43,11 @@ class Layout(NamedTuple):
     string_kind_bit: int = 2  # of the word after the hash
 
     def for_bpf(self, runtime: int, salt: int) -> bytes:
-        return _INTERPRETER.pack(runtime + self.first_interpreter, salt, *self.offsets)
+        first = runtime + self.first_interpreter
+        return _INTERPRETER.pack(first, salt, *self.offsets, self.string_kind_bit)
 
 
-_INTERPRETER = Struct(f"=QQ{len(Offsets._fields)}H2x")
+_INTERPRETER = Struct(f"=QQ{len(Offsets._fields)}HH")
 
 _V3_11 = Offsets(
     interpreter_threads=16,
