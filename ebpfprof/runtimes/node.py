@@ -115,7 +115,8 @@ class _V8(Dialect):
     path = "[node]"
     advice = (
         "JavaScript frames lack names: start Node with "
-        "NODE_OPTIONS='--perf-basic-prof --interpreted-frames-native-stack'."
+        "NODE_OPTIONS='--perf-basic-prof --interpreted-frames-native-stack', "
+        "or launch it with --jit-maps on."
     )
     dump_is_late = True  # by up to 2 MiB
 

@@ -164,6 +164,14 @@ def test_the_users_own_options_stand(profiler, choice, seen):
     assert recorded.stdout.decode().strip() == seen
 
 
+@pytest.mark.parametrize(("options", "logs"), [(["--prof", "--"], 1), (["--", "--log-level"], 0)])
+def test_only_the_files_that_its_own_options_ask_for_are_left(profiler, tmp_path, options, logs):
+    script = "while (process.cpuUsage().user < 300e3); process.pid"
+    recorded = profiler.record("--", node(), "-p", script, *options)
+    assert len(list(tmp_path.glob("*.log"))) == logs
+    assert not files_of(int(recorded.stdout))[0].exists()
+
+
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):
     [library] = node().parents[1].glob("lib/libnode.so.*")
     version = run(node(), "-p", "process.versions.v8").partition("-")[0]

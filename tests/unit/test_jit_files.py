@@ -243,6 +243,7 @@ def test_the_users_settings_stand_and_the_files_are_then_theirs():
     in_favour = {b"NODE_OPTIONS": b"--perf-basic-prof", b"DOTNET_PerfMapEnabled": b"3"}
     assert with_maps(both, in_favour)[b"DOTNET_PerfMapEnabled"] == b"3"
     assert not not_asked_by_user(both, ["x"], in_favour)
+    assert not_asked_by_user(both, ["env", "DOTNET_PerfMapEnabled=1", "x"], {}) == Jit.NODE
 
 
 @pytest.mark.parametrize(

@@ -46,10 +46,10 @@ def not_asked_by_user(
     jits: Jit, arguments: Sequence[str], environment: Mapping[bytes, bytes]
 ) -> Jit:
     """Those whose files would not be written but for us."""
-    options = b" ".join([*map(os.fsencode, arguments), environment.get(b"NODE_OPTIONS", b"")])
-    if _NODE_MAP[2:] in options.replace(b"_", b"-"):
+    words = b" ".join([*map(os.fsencode, arguments), environment.get(b"NODE_OPTIONS", b"")])
+    if _NODE_MAP[2:] in words.replace(b"_", b"-"):
         jits &= ~Jit.NODE
-    if _dotnet_setting(environment, b"PerfMapEnabled") is not None:
+    if _dotnet_setting(environment, b"PerfMapEnabled") is not None or b"_PerfMapEnabled=" in words:
         jits &= ~Jit.DOTNET
     return jits
 

@@ -19,7 +19,9 @@ _HEAD_BYTES = 1 << 16
 _IDLE_LOG = re.compile(rb"((v8-version|v8-platform|new|delete|heap-\w+),.*\n)*.*")
 # Any other JIT among the command's processes has its own reasons to write a map.
 _OUR_MAP = re.compile(rb"|.*? (Builtin:|stub<|\[System\.Private\.CoreLib\] ).*", re.DOTALL)
-_OWN_PROFILING = re.compile(rb"\0--(prof|log|perf)")
+# V8's options, and not a program's own --log-level, --logger or --profile.
+_ASKS_FOR_LOG = re.compile(rb"\0--(prof|log|logfile)(?![a-z]|[-_]level)")
+_ASKS_FOR_MAP = re.compile(rb"\0--perf[-_](basic|prof)")
 
 
 class Litter:
@@ -27,7 +29,7 @@ class Litter:
         self.jits = Jit(0)
         self._authors = authors
         self._waiting: dict[int, tuple[float, Author]] = {}
-        self._profiling: set[int] = set()  # by their own options, so the files are theirs to keep
+        self._commands: dict[int, bytes] = {}  # what their own options ask for is theirs to keep
         self._folders: dict[tuple[int, int], Root] = {}  # in which its processes have worked
 
     def add(self, pid: int, author: Author) -> None:
@@ -38,8 +40,8 @@ class Litter:
 
     def meet(self, pid: int) -> None:
         self._waiting.pop(pid, None)
-        if self.jits and _profiles_itself(pid):
-            self._profiling.add(pid)
+        if self.jits:
+            self._commands[pid] = _command_of(pid) or self._commands.get(pid, b"")
 
     def clear_what_is_due(self, now: float | None = None) -> None:
         now = now or time.monotonic()
@@ -52,7 +54,7 @@ class Litter:
 
     def clear_logs(self, pid: int, author: Author) -> None:
         """At once, before the command's own tools come across them."""
-        if Jit.NODE not in self.jits or pid in self._profiling:
+        if Jit.NODE not in self.jits or _ASKS_FOR_LOG.search(self._commands.get(pid, b"")):
             return
         pattern = re.compile(rf"isolate-(0x)?[0-9a-f]+-{author.inner_pid}-v8\.log")
         for folder in self._likely_folders(author):
@@ -62,10 +64,11 @@ class Litter:
     def _clear(self, pid: int) -> None:
         author = self._waiting.pop(pid)[1]
         now = self._authors.living(pid)
-        if (now and now.start_ticks > author.start_ticks) or pid in self._profiling:
-            self._profiling.discard(pid)
+        is_reused = now is not None and now.start_ticks > author.start_ticks
+        if not is_reused:
+            self.clear_logs(pid, author)
+        if _ASKS_FOR_MAP.search(self._commands.pop(pid, b"")) or is_reused:
             return
-        self.clear_logs(pid, author)
         was_ours = _remove(author.tmp, f"perf-{author.inner_pid}.map", author, _OUR_MAP)
         if was_ours and Jit.DOTNET in self.jits:
             for name in ("jit-{}.dump", "perfinfo-{}.map"):
@@ -83,10 +86,10 @@ class Litter:
         return list(self._folders.values())
 
 
-def _profiles_itself(pid: int) -> bool:
+def _command_of(pid: int) -> bytes:
     with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        return _OWN_PROFILING.search(file.read()) is not None
-    return False
+        return file.read(_HEAD_BYTES)
+    return b""
 
 
 def _remove(

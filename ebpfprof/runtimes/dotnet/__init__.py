@@ -52,7 +52,8 @@ class _CoreClr(Dialect):
     path = "[dotnet]"
     advice = (
         ".NET frames lack names and may hide callers: start it with DOTNET_PerfMapEnabled=1 and "
-        "DOTNET_PerfMapStubGranularity=2, or add --ask-dotnet, which has crashed some processes."
+        "DOTNET_PerfMapStubGranularity=2, launch it with --jit-maps on, "
+        "or add --ask-dotnet, which has crashed some processes."
     )
     advice_on_precompiled = (
         "Precompiled .NET methods lack names, which only a whole jitdump has: start it with "
