@@ -116,7 +116,8 @@ class _V8(Dialect):
     advice = (
         "JavaScript frames lack names: start Node with "
         "NODE_OPTIONS='--perf-basic-prof --interpreted-frames-native-stack', "
-        "or launch it with --jit-maps on."
+        "or launch it with --jit-maps on. "
+        "It must be able to write in /tmp and in its working folder."
     )
     dump_is_late = True  # by up to 2 MiB
 

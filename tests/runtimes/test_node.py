@@ -172,6 +172,16 @@ def test_only_the_files_that_its_own_options_ask_for_are_left(profiler, tmp_path
     assert not files_of(int(recorded.stdout))[0].exists()
 
 
+@pytest.mark.parametrize("folder", ["/tmp", "/usr"])
+def test_one_that_could_not_write_its_files_runs_as_it_would(folder):
+    script = """
+        mount -t tmpfs none /mnt; cd /mnt; mount --bind "$0" "$0"; mount -o remount,bind,ro "$0"
+        [ "$0" = /tmp ] || cd "$0"; exec "$@"
+    """
+    command = [EBPFPROF, "-o", "/mnt/profile.pb.gz", "--", node(), "-p", "6 * 7"]
+    assert run("unshare", "--mount", "sh", "-ec", script, folder, *command).split() == ["42"]
+
+
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):
     [library] = node().parents[1].glob("lib/libnode.so.*")
     version = run(node(), "-p", "process.versions.v8").partition("-")[0]

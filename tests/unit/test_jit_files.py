@@ -236,6 +236,13 @@ def test_commands_are_known_by_their_files(tmp_path):
     assert jits_in([str(tmp_path / "app")], "auto") == Jit.DOTNET
 
 
+@pytest.mark.parametrize(("mode", "jits"), [(0o755, Jit(0)), (0o777, Jit.NODE)])
+def test_another_users_node_is_asked_only_where_it_can_write(tmp_path, monkeypatch, mode, jits):
+    tmp_path.chmod(mode)
+    monkeypatch.chdir(tmp_path)
+    assert jits_in(["/sbin/runuser", "-u", "nobody", "node"], "auto") == jits
+
+
 def test_the_users_settings_stand_and_the_files_are_then_theirs():
     both = Jit.NODE | Jit.DOTNET
     against = {b"NODE_OPTIONS": b"--no-perf_basic_prof", b"COMPlus_PerfMapEnabled": b"0"}

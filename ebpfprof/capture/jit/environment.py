@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Mapping, Sequence
 from enum import IntFlag
 
@@ -16,6 +17,7 @@ class Jit(IntFlag):
 
 
 _NODE_WORDS = re.compile(r"node(js)?(-?\d+)?|p?np[mx]|yarn(pkg)?|corepack|ts-node|tsx")
+_USER_CHANGERS = {"sudo", "doas", "su", "runuser", "setpriv", "gosu", "su-exec", "chpst"}
 _BETWEEN_WORDS = re.compile(r"""[\s;&|()`'"]+""")
 _HEAD_BYTES = 256  # as much of a #! line as the kernel reads
 _APPHOST_BYTES = 256 << 10
@@ -39,7 +41,7 @@ def jits_in(arguments: Sequence[str], choice: str) -> Jit:
     found = _by_names(words)
     for path in [arguments[0], *filter(_is_program, words)][:_MAX_PROGRAMS]:
         found |= _by_names([path, os.path.realpath(path)]) | _by_content(path)
-    return found
+    return found if _node_could_write([arguments[0], *words]) else found & ~Jit.NODE
 
 
 def not_asked_by_user(
@@ -68,6 +70,15 @@ def with_maps(jits: Jit, environment: Mapping[bytes, bytes]) -> dict[bytes, byte
             if _dotnet_setting(environment, name) is None:
                 result[b"DOTNET_" + name] = value
     return result
+
+
+def _node_could_write(words: Sequence[str]) -> bool:
+    """V8 aborts if it cannot create its map. If not its log, it prints that on standard output."""
+    changes_user = not _USER_CHANGERS.isdisjoint(map(os.path.basename, words))
+    return all(
+        os.access(folder, os.W_OK) and (not changes_user or os.stat(folder).st_mode & stat.S_IWOTH)
+        for folder in ("/tmp", ".")
+    )
 
 
 def _dotnet_setting(environment: Mapping[bytes, bytes], name: bytes) -> bytes | None:
