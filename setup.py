@@ -27,7 +27,7 @@ HOT_MODULES = {
     "probing": "points",
     "process": "held_files images space table",
     "profile": "folded model pprof wire",
-    "report": "endings programs top",
+    "report": "endings places programs",
     "runtimes": "go residents",
     "runtimes/cpython": "interpreter lines placing",
     "runtimes/hotspot": "blobs callers code_cache exits frames freshness interpreter machine_code"

@@ -112,10 +112,10 @@ def load(path: str | os.PathLike[str]) -> Profile:
 
 
 def merge(profiles: Iterable[Profile]) -> Profile:
-    """Their sum. They must have the same sample types."""
+    """Their sum. It has the sample types that they share."""
     if not (parts := [profile._data for profile in profiles]):
         raise ProfilerError("there is nothing to merge: give at least one profile")
-    return Profile(merging.merge(parts))
+    return Profile(merging.merge(merging.with_shared_types(parts)))
 
 
 def _frames_at(location: model.Location) -> tuple[Frame, ...]:

@@ -12,8 +12,8 @@ from ebpfprof.output import StandardOutput
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.model import KERNEL_PATH, Profile
 from ebpfprof.report.endings import Endings
+from ebpfprof.report.places import Place, self_weights
 from ebpfprof.report.programs import program_weights
-from ebpfprof.report.top import Place, self_weights
 from ebpfprof.report.waits import wait_weights
 from ebpfprof.unwind.outcome import ADVICE, Outcome
 

@@ -4,11 +4,11 @@ import time
 from collections import Counter
 
 from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.units import is_bytes, nanoseconds_in
 from ebpfprof.text import printable
 
 _TIME = ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns"))
 _BYTES = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
-_NANOSECONDS = {"nanoseconds": 1, "microseconds": 1e3, "milliseconds": 1e6, "seconds": 1e9}
 _PROGRAMS_NAMED = 3
 _WORTH_NAMING = 0.05  # of the busiest one's weight
 _LAST_DATE_NS = 2**63
@@ -40,16 +40,16 @@ def when(profile: Profile) -> list[str]:
     return parts
 
 
-def is_difference(profile: Profile) -> bool:
-    """The base's samples are the negative ones, whether or not the producer has labelled them."""
+def has_two_sides(profile: Profile) -> bool:
+    """In a picture the negative samples are a base, whether or not they are labelled as one."""
     return any(min(sample.values) < 0 for sample in profile.samples)
 
 
 def scales(measure: ValueType) -> list[tuple[float, str]]:
     """From the largest unit to the smallest, each with its size. A count has no symbol."""
-    if measure.unit in _NANOSECONDS:
-        return [(size / _NANOSECONDS[measure.unit], symbol) for size, symbol in _TIME]
-    if measure.unit == "bytes":
+    if each := nanoseconds_in(measure.unit):
+        return [(size / each, symbol) for size, symbol in _TIME]
+    if is_bytes(measure.unit):
         return list(_BYTES)
     return [(1, "" if measure.unit == "count" else printable(measure.unit))]
 

@@ -16,7 +16,7 @@ _Owner = tuple[str, ...]  # comm, pid, thread and tid; each is empty if unknown
 
 
 def page_data(profile: Profile) -> dict[str, Any]:
-    is_difference = captions.is_difference(profile)
+    is_difference = captions.has_two_sides(profile)
     sites: Numbering[Frame] = Numbering()
     speller = Speller(lambda frame: packed(sites[frame]))
     stacks = list(map(speller.stack, profile.samples))

@@ -38,7 +38,7 @@ def encode(profile: Profile) -> Iterator[bytes]:
 
 def _parts(profile: Profile, rows: _Rows) -> Iterator[_Part]:
     types, default = profile.sample_types, profile.default_type
-    is_difference = captions.is_difference(profile)
+    is_difference = captions.has_two_sides(profile)
     # A count of samples beside their weight would draw the same picture again.
     others = [n for n, measure in enumerate(types) if n != default and measure.name != "samples"]
     for column in (default, *others):

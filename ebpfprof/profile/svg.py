@@ -57,9 +57,12 @@ class _Picture:
         name = printable(self._measure.name)
         if not self._root.weight:
             return f"{name}: no samples"
-        if self._is_difference:
-            return f"{name}: {_change(self._root, self._measure)}"
-        return f"{name}: {captions.amount(self._root.after, self._measure)}"
+        total = f"{name}: {captions.amount(self._root.after, self._measure)}"
+        if not self._is_difference:
+            return total
+        if self._root.before == self._root.after:  # it was scaled, so "+0.0%" would mislead
+            return f"{total}, against a base scaled to match"
+        return f"{name}: {_change(self._root, self._measure)}"
 
     def _legend(self) -> Iterator[str]:
         if self._is_difference:

@@ -2,19 +2,11 @@
 
 from typing import NamedTuple
 
+from ebpfprof.profile.units import is_bytes, nanoseconds_in
+
 _TIME_UNITS = (("h", 3600e9), ("min", 60e9), ("s", 1e9))
 _SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
 _COUNT_UNITS = (("T", 10**12), ("G", 10**9))
-_NANOSECONDS = {
-    word: size
-    for words, size in (
-        ("nanoseconds nanosecond ns", 1),
-        ("microseconds microsecond us", 10**3),
-        ("milliseconds millisecond ms", 10**6),
-        ("seconds second s", 10**9),
-    )
-    for word in words.split()
-}
 _WIDTH = 11
 _EXACT_WIDTH = 15
 
@@ -30,15 +22,10 @@ def time_text(nanoseconds: float) -> str:
     )
 
 
-def nanoseconds_in(unit: str) -> int:
-    """0 if it is no unit of time."""
-    return _NANOSECONDS.get(unit.lower(), 0)
-
-
 def amount_text(amount: float, unit: str) -> str:
     if each := nanoseconds_in(unit):
         return time_text(amount * each)
-    is_size = unit.lower() in ("bytes", "byte")
+    is_size = is_bytes(unit)
     for name, size in _SIZE_UNITS if is_size else _COUNT_UNITS:
         if abs(amount) >= size:
             return f"{amount / size:,.2f} {name}"

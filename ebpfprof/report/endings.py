@@ -4,7 +4,7 @@ from collections import Counter
 
 from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.profile.model import Labels, Profile
-from ebpfprof.report.top import Place, place_of
+from ebpfprof.report.places import Place, place_of
 from ebpfprof.unwind.methods import Refusals
 from ebpfprof.unwind.outcome import Outcome
 

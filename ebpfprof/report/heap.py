@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ebpfprof.profile.model import Profile
-from ebpfprof.report.top import Place, place_of
+from ebpfprof.report.places import Place, place_of
 
 _ALLOCATED_OBJECTS, _ALLOCATED, _HELD_OBJECTS, _HELD = range(4)
 _ROWS = 5  # of each kind

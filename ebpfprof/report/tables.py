@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from ebpfprof.report.amounts import Gauge, nanoseconds_in
+from ebpfprof.profile.units import nanoseconds_in
+from ebpfprof.report.amounts import Gauge
 from ebpfprof.report.diff import Change
 from ebpfprof.report.functions import Files, FunctionWeights
 from ebpfprof.report.neighbours import Neighbours

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
-from ebpfprof.report.top import Place, place_of
+from ebpfprof.report.places import Place, place_of
 
 _C_LIBRARY = re.compile(r"(libc|libpthread|librt|ld-musl-\w+)[.-]|\[vdso\]")
 

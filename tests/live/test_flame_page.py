@@ -18,7 +18,8 @@ from xml.etree import ElementTree
 import pytest
 from flame_graph import large_profile
 
-from ebpfprof.profile.model import ValueType
+from ebpfprof.profile import svg
+from ebpfprof.profile.model import Sample, ValueType
 
 from support.flame_page import FlamePage, chromium
 from support.pictures import HOSTILE_AS_SHOWN, at, changed, encoded, hostile, profile_of, shop
@@ -212,6 +213,14 @@ def test_light_and_dark(show, page):
         looks.append((int(re.search(r"\d+", background)[0]) > 128, min(page.colour(0.25, 0)) > 128))
         page.press("d")
     assert looks == [(False, False), (True, True)]
+
+
+def test_a_scaled_base_is_no_sign_of_no_change(show):
+    profile = changed()
+    profile.samples.append(Sample(profile.samples[0].stack, (0, -2 * 10**9), ()))
+    heading = "cpu: 12 s, against a base scaled to match"
+    assert show(profile).text("#summary") == heading
+    assert heading in b"".join(svg.encode(profile)).decode()
 
 
 def test_a_difference(show):

@@ -30,9 +30,8 @@ def test_go(follow):
     page.put("server.go", GO_SERVER)
     run(go, "build", "server.go", cwd=page.home, env=golang.environment(newest))
     page.start("env FOREVER=1 ./server", may_pause=False)
-    page.do('ebpfprof() { sudo ebpfprof "$@"; }')
-    page.run("default.pgo", r"%.* main\.handle")
-    page.do("go tool pprof -top default.pgo", r"%.* main\.handle")
+    page.run("--pid", r"%.* main\.handle")
+    page.do("go tool pprof -top profile.pb.gz", r"%.* main\.handle")
     page.run("./server", r"%.* main\.handle")
 
 
@@ -49,5 +48,4 @@ def test_java(follow):
 def test_python(follow):
     page = follow("docs/runtimes/python.md")
     page.run("timeit", "per loop")
-    page.run("report", r"\d%")
-    page.do("ebpfprof report python.pb.gz --callers JSONEncoder.iterencode", r"JSONEncoder\.encode")
+    page.run("report", r"JSONEncoder\.encode(.*\n)+.*JSONEncoder\.iterencode")

@@ -8,7 +8,9 @@ from struct import pack
 import pytest
 
 import ebpfprof
+from ebpfprof.profile import pprof
 
+from support.pictures import changed
 from support.tools import assemble, symbols_of
 
 FOLDED = "main;parse;read 5\nmain;parse 3\nmain;draw;draw 2\n"
@@ -47,6 +49,13 @@ def test_filter_merge_and_save(profile, tmp_path):
     ebpfprof.merge(each for each in (profile, part, part)).save(tmp_path / "sum.pb.gz")
     assert rows(ebpfprof.load(tmp_path / "sum.pb.gz").top(1)) == [("parse", 9, 14)]
     assert (profile.total, part.total) == (10, 3)
+
+
+def test_folded_stacks_merge_with_a_cpu_profile(profile, tmp_path):
+    (tmp_path / "cpu.pb.gz").write_bytes(b"".join(pprof.encode(changed())))
+    both = ebpfprof.merge([profile, ebpfprof.load(tmp_path / "cpu.pb.gz")])
+    assert both.sample_type == "samples"
+    assert {"parse", "grew"} <= {each.function for each in both.top(None)}
 
 
 @pytest.mark.parametrize(

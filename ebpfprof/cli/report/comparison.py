@@ -9,8 +9,8 @@ from ebpfprof.cli.report.question import Question
 from ebpfprof.cli.report.subject import Subject, check_label
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.model import Profile
+from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report import diff, tables
-from ebpfprof.report.amounts import nanoseconds_in
 
 _MEASURES = {"total": "total", "time": "recorded time"}
 

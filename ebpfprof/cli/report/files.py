@@ -10,7 +10,7 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.load import load, title_of
 from ebpfprof.profile.merge import merge, with_shared_types
 from ebpfprof.profile.model import Profile
-from ebpfprof.report.amounts import nanoseconds_in
+from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report.diff import is_difference
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.labels import label_weights

@@ -7,7 +7,8 @@ from functools import cached_property
 from ebpfprof.cli.report.question import Question
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.model import Profile
-from ebpfprof.report.amounts import Gauge, nanoseconds_in, time_text
+from ebpfprof.profile.units import nanoseconds_in
+from ebpfprof.report.amounts import Gauge, time_text
 from ebpfprof.report.diff import whole_weight
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import FunctionWeights, total_weight

@@ -35,6 +35,12 @@ class Figures {
     return text.startsWith("<") ? "≈0%" : sign(weight.net) + text;
   }
 
+  total(root) {
+    if (!this.isDifference) return this.amount(root);
+    if (root.after && !root.net) return `${this.plain(root.after)}, against a base scaled to match`;
+    return `${this.sides(root)}, ${this.growth(root)}`;
+  }
+
   sides({ before, after }) {
     return `${this.plain(before)} → ${this.plain(after)}`;
   }

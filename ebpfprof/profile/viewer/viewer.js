@@ -27,9 +27,7 @@ class Viewer {
     view.zoom = view.cursor = isAlike ? tree.follow(view.zoom) : tree.root;
 
     const { root } = tree;
-    const total = figures.isDifference
-      ? `${figures.sides(root)}, ${figures.growth(root)}`
-      : figures.amount(root);
+    const total = figures.total(root);
     byId("summary").textContent = [`${choices.measure.name}: ${total}`, ...this.profile.when].join(
       " · ",
     );
