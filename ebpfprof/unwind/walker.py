@@ -150,7 +150,7 @@ class Walker:
             ):
                 return self._explain(Outcome.BAD_SP, site, sample)
             is_interrupted = rule.is_signal_frame
-            if pc == space.return_trap:
+            if pc == space.return_trap and pc > 0:  # -1 stands for none, and is on many stacks
                 pc = values[stepper.pc_register] = self._hidden_return(sample, sp)
                 if not pc:
                     return Outcome.PROBED
