@@ -115,7 +115,7 @@ class TestEachVersion:
             (line_with("list(delegate())"), line_with("def generators")),
             (line_with("yield from produce"), line_with("def delegate")),
             (line_with("yield spin()"), line_with("def produce")),
-            (line_with("native.native_spin()"), line_with("def spin")),
+            (line_with("  native.native_spin()"), line_with("def spin")),
         ]
 
     def test_freed_code_keeps_its_own_name(self, recording, package):
