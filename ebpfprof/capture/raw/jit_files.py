@@ -32,7 +32,10 @@ class _SavedFile:
         self.runs: list[tuple[int, bytearray]] = []  # by their offsets; the latest is first
 
     def add(self, offset: int, piece: FilePiece) -> None:
-        self.state = piece._replace(data=b"")
+        if offset + len(piece.data) >= piece.size:
+            self.state = piece._replace(data=b"")
+        else:  # its later time would make what came since the last reading seem to have been read
+            self.state = self.state._replace(size=piece.size)
         for start, content in self.runs:
             if start <= offset <= start + len(content):
                 content[offset - start : offset - start + len(piece.data)] = piece.data

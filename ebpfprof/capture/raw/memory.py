@@ -1,5 +1,6 @@
 """What was read of processes' memory: saved as it is read, and given back by address."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from ebpfprof.events import ProcessMemory
@@ -26,9 +27,12 @@ class SavedMemory:
         # By pid and block: the bytes, and a 1 for each that is known.
         self._blocks: dict[int, dict[int, tuple[bytearray, bytearray]]] = {}
         self._failed: dict[int, set[tuple[int, int]]] = {}
+        # Those of the event at hand, in order: a place that was read twice may have changed.
+        self._answers: dict[tuple[int, int, int], deque[bytes]] = {}
 
     def add(self, pid: int, address: int, size: int, data: bytes) -> None:
         """No data means that the read failed."""
+        self._answers.setdefault((pid, address, size), deque()).append(data)
         failed = self._failed.setdefault(pid, set())
         if not data:
             failed.add((address, size))
@@ -43,11 +47,16 @@ class SavedMemory:
             known[start:end] = b"\1" * (end - start)
             position += end - start
 
+    def end_event(self) -> None:
+        self._answers.clear()
+
     def forget(self, pid: int) -> None:
         self._blocks.pop(pid, None)
         self._failed.pop(pid, None)
 
     def read(self, pid: int, address: int, size: int) -> bytes:
+        if answers := self._answers.get((pid, address, size)):
+            return answers.popleft()
         if (address, size) in self._failed.get(pid, ()):
             return b""
         blocks, parts = self._blocks.get(pid, {}), []

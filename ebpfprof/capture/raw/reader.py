@@ -60,6 +60,7 @@ class RawReader:
             for kind, payload in self._unread:
                 if (event := self._decode(kind, payload)) is not None:
                     yield event
+                    self.memory.end_event()
                     if isinstance(event, Exited) and event.tid == event.pid:
                         self.memory.forget(event.pid)
             self._is_whole = True
@@ -147,7 +148,9 @@ class RawReader:
                 return Placed(time, pid, os.fsdecode(payload[layout.PLACED.size :]))
             case Kind.MEMORY:
                 pid, address, size = layout.MEMORY.unpack_from(payload)
-                self.memory.add(pid, address, size, payload[layout.MEMORY.size :])
+                if len(data := payload[layout.MEMORY.size :]) not in (0, size):
+                    raise ValueError("a read gives all or nothing")
+                self.memory.add(pid, address, size, data)
             case Kind.JIT_FILE:
                 pid, time, changed, offset, size, length = layout.JIT_FILE.unpack_from(payload)
                 rest = payload[layout.JIT_FILE.size :]
