@@ -17,6 +17,7 @@ struct second_stack {
 struct plan {
 	struct second_stack second;
 	struct go_thread go;
+	struct user_registers saved;
 };
 
 _Static_assert(sizeof(struct plan) <= sizeof(((struct slot *)0)->plan), "no room for the plan");

@@ -133,13 +133,13 @@ struct state {
 struct slot {
 	u64 paced_until;
 	u64 used;
-	u64 plan[27]; /* room for a struct plan, which BPF's own stack lacks */
+	u64 plan[61]; /* room for a struct plan, which BPF's own stack lacks */
 	struct python_walk python;
 	struct sample sample;
 };
 
 #define MAX_STACK_LIMIT (2 << 20)
-#define SLOT_OVERHEAD (4 * PAGE_BYTES + PYTHON_BYTES)
+#define SLOT_OVERHEAD (5 * PAGE_BYTES + PYTHON_BYTES)
 
 struct settings {
 	u32 stack_limit;

@@ -150,20 +150,21 @@ INLINE u64 copy_first_stack(struct slot *slot, u64 start, const struct second_st
 INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 {
 	struct sample *sample = &slot->sample;
-	struct user_registers saved;
+	struct plan *plan = (void *)slot->plan;
+	struct user_registers *saved = &plan->saved;
 
-	read_kernel(&saved, sizeof(saved), word_at(task + settings.task_stack) + state->registers_distance);
-	u64 sp = stack_pointer(&saved);
+	read_kernel(saved, sizeof(*saved), word_at(task + settings.task_stack) + state->registers_distance);
+	u64 sp = stack_pointer(saved);
 
 	if (!sp) /* io_uring's and vhost's workers never run user code */
 		return;
-	sample->arch = store_registers(sample->registers, &saved);
+	sample->arch = store_registers(sample->registers, saved);
 	sample->initial_sp = word_at(word_at(task + settings.task_mm) + settings.mm_start_stack);
 
 	copy_hidden_returns(slot, task);
 
-	struct second_stack *second = &((struct plan *)slot->plan)->second;
-	u64 thread_top = thread_data(task, &saved);
+	struct second_stack *second = &plan->second;
+	u64 thread_top = thread_data(task, saved);
 	slot->python.thread_pointer = thread_top;
 	u64 alternate_top = alternate_stack_top(task, sp);
 	u64 start = (sp - BYTES_BELOW_SP) & ~7ULL;
@@ -173,9 +174,9 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 	sample->copy_end = alternate_top & ~7ULL;
 	if (alternate_top)
 		second->high = sample->tid == sample->pid ? sample->initial_sp : thread_top;
-	plan_go_stacks(slot, &saved, thread_top);
+	plan_go_stacks(slot, saved, thread_top);
 	if (!FRESH(sample->copy_end))
-		choose_copy_end(sample, &saved, thread_top, start);
+		choose_copy_end(sample, saved, thread_top, start);
 	if (FRESH(sample->copy_end) - start > settings.stack_limit) {
 		sample->copy_end = (start + settings.stack_limit) & ~7ULL;
 		sample->flags = SAMPLE_CUT;

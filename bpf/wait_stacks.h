@@ -93,13 +93,17 @@ INLINE int is_picked(const struct period *period, struct desk *desk, struct time
 /* It changes once the thread has been back in its own code. */
 INLINE u64 registers_digest(const struct state *state, u64 task)
 {
-	u32 words[sizeof(struct user_registers) / 4];
+	u32 words[(sizeof(struct user_registers) + 4) / 8]; /* half: BPF's stack is small */
+	u64 saved = word_at(task + settings.task_stack) + state->registers_distance;
 	u32 digest = 0;
 
-	read_kernel(words, sizeof(words), word_at(task + settings.task_stack) + state->registers_distance);
 #pragma unroll
-	for (int n = 0; n < sizeof(words) / 4; n++)
-		digest = digest * 33 + words[n];
+	for (int half = 0; half < 2; half++) {
+		read_kernel(words, sizeof(words), saved + half * (sizeof(struct user_registers) - sizeof(words)));
+#pragma unroll
+		for (int n = 0; n < sizeof(words) / 4; n++)
+			digest = digest * 33 + words[n];
+	}
 	return digest;
 }
 

@@ -15,7 +15,7 @@ from ebpfprof.capture.options import MIN_STACK_LIMIT, CaptureOptions
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import Settings
 
-SLOT_OVERHEAD = 28 * 4096
+SLOT_OVERHEAD = 29 * 4096
 COUNTS = Struct("=QQQQ32x")  # samples taken and lost, steps in going on and off line, notes lost
 NEWCOMER = Struct("=Qq")  # pid, cgroup id
 PROGRAM_KEY_BYTES = 32
