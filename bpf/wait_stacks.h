@@ -95,14 +95,16 @@ INLINE u64 registers_digest(const struct state *state, u64 task)
 {
 	u32 words[(sizeof(struct user_registers) + 4) / 8]; /* half: BPF's stack is small */
 	u64 saved = word_at(task + settings.task_stack) + state->registers_distance;
-	u32 digest = 0;
+	u64 digest = 0;
 
 #pragma unroll
 	for (int half = 0; half < 2; half++) {
 		read_kernel(words, sizeof(words), saved + half * (sizeof(struct user_registers) - sizeof(words)));
 #pragma unroll
-		for (int n = 0; n < sizeof(words) / 4; n++)
+		for (int n = 0; n < sizeof(words) / 4; n++) {
 			digest = digest * 33 + words[n];
+			PIN(digest); /* or the compiler saves all the words up, on the stack */
+		}
 	}
 	return digest;
 }

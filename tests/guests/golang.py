@@ -1,4 +1,6 @@
-"""The Go programs that run during the arm64 guest's capture."""
+"""The Go programs that the arm64 guest captures."""
+
+import shlex
 
 from support.golang import CHAINS, VERSIONS, go_build
 from support.tools import CROSS_GCC
@@ -11,11 +13,11 @@ def compile_for(guest, folder):
         go_build(VERSIONS[-1], folder / "go", GOARCH="arm64", CC=CROSS_GCC["arm64"])
 
 
-def commands(guest):
+def command(guest):
     """Each goes by the name of its case. Lazy binding is slow here, and has wrong tables."""
     if guest != GUEST:
-        return []
-    return [
-        f"ln -s /opt/go /tmp/go-{case}; LD_BIND_NOW=1 /tmp/go-{case} {case} 700 >/dev/null"
-        for case in CHAINS
-    ]
+        return ""
+    links = "; ".join(f"ln -s /opt/go /tmp/go-{case}" for case in CHAINS)
+    script = "; ".join(f"LD_BIND_NOW=1 /tmp/go-{case} {case} 700" for case in CHAINS)
+    recorder = f"ebpfprof -F 199 --raw go.capture -- sh -c {shlex.quote(script)}"
+    return f"{links}; {recorder} >go.out 2>go.err; echo $? >go.status"

@@ -30,7 +30,7 @@ _ALIASES = ("on-cpu1", "in-service", "outsider", "insider", "nested")
 def _recorder(guest, name):
     commands = [f"/opt/{build.name} {shlex.join(build.cases)}" for build in BUILDS[guest][name]]
     if name == "raw":
-        script = "; ".join([*commands, *golang.commands(guest), "sh stock.sh", "sh system.sh"])
+        script = "; ".join([*commands, "sh stock.sh", "sh system.sh"])
         return f"echo {shlex.quote(script)} | sh capture.sh raw --all"
     options = ["--raw", f"{name}.capture"] if guest == REPLAYED_GUEST else []
     options += ["--loader", name, "-o", f"{name}.pb.gz", "--stats", f"{name}.json"]
@@ -47,6 +47,7 @@ def _script(guest):
             *(_recorder(guest, name) for name in BUILDS[guest]),
             *(job.command() for job in jobs_of(guest)),
             waiting.COMMAND,
+            golang.command(guest),
             "sh confined.sh 2>confined.err" if guest in CONFINED_GUESTS else "",
             "sh doctor.sh 2>doctor.err" if guest == DOCTORED_GUEST else "",
             'exec python3 report.py "$@"',
