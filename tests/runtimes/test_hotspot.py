@@ -325,6 +325,13 @@ def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
     assert share(stacks, lambda stack: chain_of(recorded, stack) == CHAIN) >= 0.99
 
 
+def test_a_vm_that_is_gone_before_it_is_read_gets_a_note(profiler):
+    unseen = 'kill -STOP $PPID; "$0" --list-modules; kill -CONT $PPID'
+    recorded = profiler.record("-F", 999, "--", "sh", "-c", unseen, home(NEWEST) / "bin" / "java")
+    assert recorded.stderr.count("A JVM could not be read while it ran") == 1
+    assert "[java]" not in recorded.strings
+
+
 def test_an_unknown_version_gives_native_frames_and_one_note(profiler, classes):
     target, _ = start(profiler, java(home(NEWEST), classes, "-Dversion=99", "demo.Chain", "spin"))
     recorded = record(profiler, target.pid, 200)

@@ -82,6 +82,13 @@ class HotSpot(Runtime):
         """A JVM forks only to start a program, and the child is gone before it can be read."""
         return self
 
+    def close(self) -> None:
+        if self._attempt_due and self._frames is None and not self._library.is_unknown:
+            self._memory.host.note(
+                "A JVM could not be read while it ran, so its Java frames are [anonymous]: "
+                "record a longer run."
+            )
+
     def _try_to_start(self, now: int) -> None:
         library, memory, load_bias = self._library, self._memory, self._load_bias
         if library.is_unknown or now < self._attempt_due:
