@@ -5,7 +5,7 @@ from functools import partial
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.events import Mapped
+from ebpfprof.events import Mapped, Sample
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.host import Host
 from ebpfprof.runtimes.jit.dialect import Dialect, text
@@ -67,6 +67,10 @@ class JitRuntime(Runtime):
 
     def rule_for(self, site: Site, cursor: Cursor) -> Rule:
         return self._rule or site.rule
+
+    def rehearse(self, sample: Sample) -> bool:
+        """Most processes that make memory executable list no code."""
+        return not (self._claims_all or self._sources.exist_at(sample.time))
 
     def follow(self, mapped: Mapped) -> None:
         self._sources.follow(mapped)

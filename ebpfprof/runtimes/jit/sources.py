@@ -70,6 +70,12 @@ class Sources:
     def exist(self) -> bool:
         return any(listing.exists for listing in self._listings)
 
+    def exist_at(self, time: int) -> bool:
+        for listing in self._own:
+            if not listing.exists and time > listing.read_at:
+                listing.catch_up(time)
+        return self.exist()
+
     def growths(self) -> int:
         return sum(listing.growths for listing in self._listings)
 
