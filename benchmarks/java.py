@@ -7,14 +7,12 @@ import json
 import os
 import subprocess
 import zipfile
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from versus_perf import EBPFPROF, measure, print_table
+from versus_py_spy import named_share
 from workloads import running
-
-import ebpfprof
 
 UNNAMED = ("[unknown Java method]", "Interpreter")
 AGAIN = """
@@ -37,15 +35,6 @@ def javac(folder: Path) -> list[str | Path]:
     return [home / "bin" / "java", folder / "Again.java", *options, *sources]
 
 
-def named_share(path: Path) -> float:
-    frames = Counter[bool]()
-    for stack in ebpfprof.load(path).stacks():
-        for frame in stack.frames:
-            if frame.binary == "[java]":
-                frames[frame.function not in UNNAMED] += stack.weight
-    return frames[True] / frames.total()
-
-
 def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
     profile, stats_path, data = folder / "our.pb.gz", folder / "stats.json", folder / "perf.data"
     perf = ("perf", "--buildid-dir", folder / "build-ids")
@@ -64,7 +53,7 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
     stats = json.loads(stats_path.read_text())
     return (
         f"| {name} | {stats['samples']:,} | {stats['complete_share']:.2%} "
-        f"| {named_share(profile):.2%} | {ours.cpu_s:.2f} | {ours.peak_mb:.0f} "
+        f"| {named_share(profile, '[java]', UNNAMED):.2%} | {ours.cpu_s:.2f} | {ours.peak_mb:.0f} "
         f"| {record.cpu_s:.2f} + {script.cpu_s:.2f} |"
     )
 

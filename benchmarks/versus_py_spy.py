@@ -56,12 +56,14 @@ def gaps(ours: Counter[str], theirs: Counter[str]) -> dict[str, tuple[float, flo
     return found
 
 
-def named_share(path: Path) -> float:
+def named_share(
+    path: Path, binary: str = "[python]", unnamed: tuple[str, ...] = ("[unknown]",)
+) -> float:
     frames = Counter[bool]()
     for stack in ebpfprof.load(path).stacks():
         for frame in stack.frames:
-            if frame.binary == "[python]":
-                frames[frame.function != "[unknown]"] += stack.weight
+            if frame.binary == binary:
+                frames[frame.function not in unnamed] += stack.weight
     return frames[True] / frames.total()
 
 
