@@ -58,6 +58,7 @@ class Pipeline:
         self._tally.add_all(events)
 
     def finish(self, facts: Facts) -> Result:
+        self.residents.close()  # they may have names and notes to add
         mode, names = self._tally.mode, self._tally.names
         account = mode.finish(facts.clock_start, facts.clock_start + facts.duration_ns)
         account = account._replace(lines=[*account.lines, *self.host.notes])

@@ -123,6 +123,7 @@ class Session:
         end, self.has_stopped = time.monotonic_ns(), True
         self._capture.stop(end)
         given_up = self._backlog.finish(requests)
+        self._stages.residents.close()  # their last readings belong in the capture
         facts = self._facts(end)
         counts = facts.counts._replace(lost=facts.counts.lost + given_up)
         facts = facts._replace(counts=counts, stopped_by=stopped_by)

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import sys
 from collections import Counter
 from functools import cache
@@ -245,6 +246,25 @@ def test_an_unknown_version_gives_native_frames_and_one_note(profiler, library, 
     assert all("_PyEval_EvalFrameDefault" in s.user for s in recorded.ending_in("native_spin"))
     assert recorded.samples("native_spin") > 100
     assert not recorded.through("generators")
+
+
+def test_the_summary_tells_of_interpreters_that_were_met_too_late(profiler):
+    """While the recorder is stopped it meets none, and the ring keeps their samples."""
+    script = (
+        f"echo ready; read -r -n1; {DEBIANS} -c 'for n in range(9**7 * 2): pass'; echo done; read"
+    )
+    shell = profiler.spawn_ready("bash", "-c", script)
+    recorder = profiler.start_recording("--pid", shell.pid)
+    recorder.send_signal(signal.SIGSTOP)
+    wait_until(lambda: process_state(recorder.pid) == "T")
+    shell.stdin.write(b"!")
+    shell.stdin.flush()
+    assert shell.stdout.readline() == b"done\n"
+    recorder.send_signal(signal.SIGCONT)
+    recorder.terminate()
+    recorded = profiler.finish(recorder)
+    assert recorded.samples("_PyEval_EvalFrameDefault") > 20
+    assert "in place of Python's frames" in recorded.stderr
 
 
 def test_mypy_is_whole_and_named(profiler):

@@ -39,6 +39,19 @@ def test_reused_addresses_half_written_records_and_a_fork(profiler, compiler, fo
     assert replayed(profiler.folder).chains() == recorded.chains()
 
 
+def test_code_that_is_listed_after_its_last_sample_in_a_process_that_lives_on(profiler, compiler):
+    target = spawn_jit(profiler, compiler, "dump", "late")
+    process = profiler.start_recording("--pid", target.pid, "--raw", "raw")
+    target.stdin.write(b"!")
+    target.stdin.flush()
+    assert target.stdout.readline() == b"ready\n"
+    process.terminate()
+    recorded = profiler.finish(process)
+    assert all("second" in stack.user for stack in recorded.ending_in("in_second"))
+    assert recorded.samples("second") > 30
+    assert replayed(profiler.folder).chains() == recorded.chains()
+
+
 @each_format
 def test_in_a_container_from_a_capture_alone(profiler, compiler, form, tmp_path):
     shutil.copy(compiler, tmp_path)

@@ -29,6 +29,11 @@ _CFRAME_FRAME: Final = 8  # in 3.11
 _CFRAME_PREVIOUS: Final = 16
 _LOW_60_BITS: Final = (1 << 60) - 1
 _REMINDER_NS: Final = 1_000_000_000
+_FEW_SAMPLES: Final = 400  # so that one program's start brings no note
+_MISSED: Final = (
+    "Some stacks show _PyEval_EvalFrameDefault in place of Python's frames: "
+    "they come from the first moments of a process, before BPF knew it for an interpreter."
+)
 _INIT_SHIM: Final = "__init__"  # the file of a frame that 3.13 puts under a call of __init__
 
 
@@ -54,7 +59,9 @@ class Interpreter(Runtime):
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
         listed = self._list_in(sample)
         if len(listed) < _LIST_HEAD_BYTES:
+            self._names.missed_samples += bool(self._evaluators(trail, 0))
             return None
+        self._names.listed_samples += 1
         unlisted = read_i64_le(listed, _FIRST_UNLISTED)
         runs = self._runs(sample, listed)
         if self._minor <= 10:
@@ -75,6 +82,10 @@ class Interpreter(Runtime):
         if not self._names.knows(set(words[_STAMP // 8 :: _FRAME_BYTES // 8]) - {0}):
             self._runs(sample, listed)
         return True
+
+    def close(self) -> None:
+        if self._names.missed_samples * 20 > self._names.listed_samples + _FEW_SAMPLES:
+            self._remote.host.note(_MISSED)
 
     def _list_in(self, sample: Sample) -> bytes:
         if not sample.asides:  # BPF has not heard of this process yet, or has forgotten it

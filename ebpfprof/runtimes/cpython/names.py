@@ -23,6 +23,7 @@ _RULE: Final = Rule("cpython")
 class Names:
     def __init__(self, layout: Layout) -> None:
         self.by_place: dict[int, Site] = {}  # by the sum of stamp and instruction
+        self.listed_samples = self.missed_samples = 0  # with and without BPF's list of frames
         self._layout = layout
         self._codes: dict[int, Code] = {}  # by stamp
         self._code_bytes = 0

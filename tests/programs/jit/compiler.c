@@ -1,4 +1,4 @@
-/* compiler map|dump [unread]: the least that is a JIT compiler. It waits for a go. */
+/* compiler map|dump [unread|late]: the least that is a JIT compiler. It waits for a go. */
 #include "../spin.h"
 #include <fcntl.h>
 #include <stdint.h>
@@ -97,6 +97,14 @@ int main(int argc, char **argv)
 	put(record, compile(0, "first one", record));
 	say_ready();
 	wait_for_go();
+	if (argc > 2 && !strcmp(argv[2], "late")) {
+		size = compile(1, "second", record);
+		RUN(1, in_second, 100);
+		usleep(300000); /* so that its samples are read first, most likely */
+		put(record, size);
+		say_ready();
+		pause();
+	}
 	RUN_UNTIL_READ(0, in_first);
 
 	put(record, compile(0, "second", record));
