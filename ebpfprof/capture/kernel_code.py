@@ -26,7 +26,7 @@ class KernelCode:
         self._kept: list[int] = []
 
     def keep_loaded(self, program: int) -> None:
-        """Takes over the descriptor of one of our own, whose name has to outlast the capture."""
+        """Takes over one of our own. Once closed, its name lingers, but nothing tells its end."""
         self._kept.append(program)
 
     def close(self) -> None:

@@ -60,8 +60,6 @@ class LiveCapture:
             self._cpus.open()
         except OSError as error:
             raise preflight.explain_refusal(error) from None
-        for program in programs.followers:
-            files.kernel.keep_loaded(os.dup(program))
 
         self.loader = programs.loader
         self.ring_fd = programs.ring.fd  # wakes those who poll it when it is filling up
@@ -90,6 +88,8 @@ class LiveCapture:
             self.instrument = instrument_for(rig)
         except OSError as error:
             raise preflight.explain_refusal(error) from None
+        for program in programs.loaded:
+            files.kernel.keep_loaded(os.dup(program))
         target.select(self)
         self.instrument.prepare()
 

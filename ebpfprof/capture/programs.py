@@ -57,6 +57,7 @@ class Programs:
         ring_bytes = _ring_bytes(options, is_continuous)
         self.slot_bytes = options.stack_limit + SLOT_OVERHEAD
         self.maps: dict[str, int] = {}
+        self.loaded: list[int] = []
         self.add_maps(self._shapes(scope, ring_bytes))
         numbers = b"".join(pack("=Q", cpu) for cpu in perf.cpus("possible"))
         bpf.update_element(self.maps["cpu_numbers"], bytes(4), numbers)
@@ -69,7 +70,6 @@ class Programs:
         self.loader, programs = self._load(options.loader, _PROFILER, self._settings)
 
         self.sampler = programs["on_sample"]
-        self.followers = [programs["on_fork"], programs["on_exec"]]
         self.ring = self._ring("samples", ring_bytes)
         self.newcomers = self._ring("newcomers", _NEWCOMERS_BYTES)
         self.marks = marks.Marks(self.shared("targets", marks.PID_LIMIT))
@@ -111,6 +111,7 @@ class Programs:
 
     def _load(self, loader: str, source: Source, settings: Settings) -> tuple[str, dict[str, int]]:
         used, programs = loaders.load(loader, source, self.maps, settings)
+        self.loaded += programs.values()
         return used, {name: self.own(fd) for name, fd in programs.items()}
 
     def shared(self, name: str, size: int) -> mmap.mmap:

@@ -45,6 +45,10 @@ class Trail:
         self.sites.append(site)
         self.sps.append(sp)
 
+    def extend(self, sites: list[Site], sps: list[int]) -> None:
+        self.sites.extend(sites)
+        self.sps.extend(sps)
+
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Runtime:

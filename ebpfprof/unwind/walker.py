@@ -215,6 +215,9 @@ class Walker:
         is_at_argc = 0 < sample.initial_sp == cfa - self._word_size
         if self._is_entry_frame(site, sample) or (is_at_argc and not site.rule.is_frame_record):
             return Outcome.COMPLETE
+        elf = site.image.elf if site.image and sample.kernel_stack else None
+        if elf and site.address == elf.entry:  # exec has set the PC, and not yet SP
+            return Outcome.COMPLETE
         if outcome is Outcome.COPY_LIMIT and self._sp > sample.cut_at:
             outcome = Outcome.STACK_UNREADABLE  # a signal frame has led to another stack
         # If a guess fails, the cause is whatever made us guess, unless the copy just ran out.

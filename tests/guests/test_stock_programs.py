@@ -15,7 +15,9 @@ def complete_share(recorded):
 
 
 @pytest.mark.parametrize("guest", MACHINES)
-@pytest.mark.parametrize(("program", "function"), [("python3", "Py_RunMain"), ("xz", "lzma_code")])
+@pytest.mark.parametrize(
+    ("program", "function"), [("python3", "PyEval_EvalCode"), ("xz", "lzma_code")]
+)
 def test_stacks_are_complete(visit, guest, program, function):
     whole = visit(guest).replayed("raw")
     assert complete_share(whole) == pytest.approx(whole.stats["complete_share"])
@@ -32,9 +34,9 @@ def test_python_frames_lie_among_the_native_ones(visit, guest):
     recorded = labelled(visit(guest).replayed("raw"), "comm", "python3")
     chains = Counter()
     for stack in recorded.through("deflate"):
-        names = ("Py_RunMain", "deflate")
+        names = ("PyEval_EvalCode", "deflate")
         frames = [f for f in recorded.source(stack) if f.file.endswith(".py") or f.name in names]
         if stack.labels["unwind"] == "complete":
             chains[tuple(frame.name for frame in frames)] += stack.samples
     python = () if guest in ("arm", "i386") else ("<module>", "squeezed", "squeeze")
-    assert chains["Py_RunMain", *python, "deflate"] >= max(10, 0.99 * chains.total()), chains
+    assert chains["PyEval_EvalCode", *python, "deflate"] >= max(10, 0.99 * chains.total()), chains

@@ -31,7 +31,9 @@ def _recorder(guest, name):
     commands = [f"/opt/{build.name} {shlex.join(build.cases)}" for build in BUILDS[guest][name]]
     if name == "raw":
         script = "; ".join([*commands, "sh stock.sh", "sh system.sh"])
-        return f"echo {shlex.quote(script)} | sh capture.sh raw --all"
+        # A recorder under emulation lags, and would hear of a new interpreter too late.
+        python = "mkfifo /tmp/busy; python3 busy.py /tmp/busy </dev/null &"
+        return f"{python} echo {shlex.quote(script)} | sh capture.sh raw --all"
     options = ["--raw", f"{name}.capture"] if guest == REPLAYED_GUEST else []
     options += ["--loader", name, "-o", f"{name}.pb.gz", "--stats", f"{name}.json"]
     command = shlex.join(["ebpfprof", "-F", "199", *options, "--", "sh", "-c", "; ".join(commands)])

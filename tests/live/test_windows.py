@@ -256,7 +256,8 @@ def test_state_stays_bounded_while_programs_come_and_go(stage, build, mode):
         session.pump()
         cut = cut_now(session)
         programs |= {dict(s.labels).get("executable") for s in cut.profile.samples}
-        session._capture._files.views.close()  # which would take seconds to let go
+        session._capture._files.views.close()  # these would take seconds to let go
+        session._capture.jit_files._authors.close()
         history.append(sizes(session))
     assert len(programs) > 30
     early, late = history[4:16], history[-4:]

@@ -8,7 +8,7 @@ from pathlib import Path
 from support.containers import NEW_NAMESPACES
 from support.profiler import EBPFPROF, let_spin
 from support.profiles import Recorded
-from support.runtimes import conda, matrix
+from support.runtimes import CACHE, conda, matrix
 from support.tools import PROGRAMS, run
 
 SOURCES = PROGRAMS / "jit"
@@ -124,12 +124,17 @@ def _clear_away(pid):
 
 
 def in_container(folder, *command):
-    """It has its own pids, and its own /tmp, in which of all that is ours only `folder` is."""
-    script = """
-        cd "$0"; mount -t tmpfs none /tmp; mkdir -p "$0"; mount --no-canonicalize --bind . "$0"
-        cd "$0"; exec "$@"
+    """It has its own pids, and its own /tmp, in which of all that is ours only `folder` is.
+
+    So are the runtimes, if they lie there.
     """
-    return (*NEW_NAMESPACES, "--mount-proc", "sh", "-ec", script, folder, *command)
+    script = """
+        mkdir -p "$1"; exec 3<"$0" 4<"$1"; mount -t tmpfs none /tmp; mkdir -p "$0" "$1"
+        mount --no-canonicalize --bind /proc/self/fd/3 "$0"
+        mount --no-canonicalize --bind /proc/self/fd/4 "$1"
+        cd "$0"; shift; exec "$@" 3<&- 4<&-
+    """
+    return (*NEW_NAMESPACES, "--mount-proc", "sh", "-ec", script, folder, CACHE, *command)
 
 
 def misplaced(recorded, root, own_name):

@@ -42,7 +42,7 @@ def sample(registers, stack_at=0, stack=b"", arch=X86_64, **fields):
         time=0,
         weight=1,
         thread=Thread(1, 1, "process", "thread"),
-        kernel_stack=b"",
+        kernel_stack=fields.pop("kernel_stack", b""),
         machine=arch.elf_machine,
         registers=words(*(registers.get(number, 0) for number in range(33))),
         windows=[Window(stack_at, stack)],

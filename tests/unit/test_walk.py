@@ -123,6 +123,14 @@ def test_a_failed_guess_is_blamed_on_the_missing_entry(library, at):
     assert walk(at["at_call"], 0, at["after_nop"], rbp=SP) == failure, "no call precedes it"
 
 
+def test_a_pc_at_the_entry_point_is_the_root_before_exec_has_set_sp():
+    loader = system_library("ld-linux-x86-64.so.2")
+    with open(loader, "rb") as file:
+        entry = BASE + ELFFile(file)["e_entry"]
+    walk = Process(loader).walk
+    assert walk(entry, 7, initial_sp=SP << 1, kernel_stack=bytes(8))[1] is Outcome.COMPLETE
+
+
 def test_a_hole_in_the_copy_is_not_blamed_on_the_missing_entry(walk, at):
     assert walk(at["at_mov"], initial_sp=SP + 4096)[1] is Outcome.STACK_UNREADABLE
 

@@ -29,14 +29,12 @@ def place(runs: list[Run], native: Trail, why_cut: Outcome | None) -> Trail:
             break
         # Where the native walk has ended early, Python's callers are known all the same.
         end = index if is_found else count
-        for position in range(copied, end):
-            woven.add(sites[position], sps[position])
-        for site in run.sites:
-            woven.add(site, sps[min(index, count - 1)])
+        woven.extend(sites[copied:end], sps[copied:end])
+        woven.extend(run.sites, [sps[min(index, count - 1)]] * len(run.sites))
         copied = end + 1 if is_found and run.sites else end
     # The native callers of frames that are missing would seem to have called those that are not.
-    for position in range(copied, copied if why_cut and woven.sites else count):
-        woven.add(sites[position], sps[position])
+    if not (why_cut and woven.sites):
+        woven.extend(sites[copied:], sps[copied:])
     if why_cut and native.outcome is Outcome.COMPLETE:
         woven.outcome = why_cut
     return woven

@@ -1,7 +1,10 @@
-"""Keeps many parts of the interpreter busy, until it is killed."""
+"""busy.py FIFO: keeps many parts of the interpreter busy for a while, once FIFO has a reader."""
 
 import json
+import os
 import re
+import signal
+import sys
 import zlib
 
 
@@ -17,6 +20,9 @@ def squeezed(text):
     yield squeeze(text)
 
 
+os.open(sys.argv[1], os.O_WRONLY)
+signal.signal(signal.SIGPROF, lambda *_: os._exit(0))
+signal.setitimer(signal.ITIMER_PROF, 2.5)
 while True:
     rows = [{"name": f"row {n}", "value": n**9 / 7, "tags": [n, str(n)]} for n in range(200)]
     text = json.dumps(rows)
