@@ -1,6 +1,7 @@
 """Has ebpfprof and py-spy watch one Python process together, and compares costs and findings.
 
-py-spy runs with --nonblocking, its cheapest way, and gives Python's frames alone.
+For the cost, py-spy runs with --nonblocking, its cheapest way. That drops the samples that meet a
+changing stack, so the findings come from another run, in which it stops the process each time.
 """
 
 import json
@@ -10,13 +11,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from versus_perf import EBPFPROF, measure, print_table
+from versus_perf import EBPFPROF, Cost, measure, print_table
 from workloads import PYTHON_WORK, running
 
 import ebpfprof
 
 PY_SPY = EBPFPROF.with_name("py-spy")
 MYPY = Path(__file__).parents[1] / "tests" / "programs" / "pytypes.py"
+STOPPING_HERTZ = 200  # at which it keeps up
 WORKLOADS = {
     "python3": ("/usr/bin/python3", "-I", "-c", f"print(flush=True)\n{PYTHON_WORK}"),
     "mypy": (sys.executable, MYPY, "1e6"),
@@ -24,7 +26,7 @@ WORKLOADS = {
 
 
 def spy_command(pid: int, hertz: object, output: Path) -> list[str | Path]:
-    options = f"--pid {pid} --rate {hertz} --nonblocking --nolineno --format raw"
+    options = f"--pid {pid} --rate {hertz} --nolineno --format raw"
     return [PY_SPY, "record", *options.split(), "--output", output]
 
 
@@ -67,20 +69,23 @@ def named_share(
     return frames[True] / frames.total()
 
 
-def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
-    profile, stats_path, folded = folder / "our.pb.gz", folder / "stats.json", folder / "spy.txt"
+def watch(name: str, seconds: str, hertz: str, folder: Path, *, is_stopping: bool) -> list[Cost]:
     with running(*WORKLOADS[name], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as target:
         target.stdout.readline()
-        options = ("-F", hertz, "-d", seconds, "--no-inline", "-o", profile, "--stats", stats_path)
-        commands = [
-            (EBPFPROF, "--pid", str(target.pid), *options),
-            (*spy_command(target.pid, hertz, folded), "--duration", seconds),
-        ]
+        ours = (EBPFPROF, "--pid", str(target.pid), "-F", hertz, "--no-inline")
+        ours += ("-o", folder / "our.pb.gz", "--stats", folder / "stats.json")
+        spy = spy_command(target.pid, STOPPING_HERTZ if is_stopping else hertz, folder / "spy.txt")
+        spy += [] if is_stopping else ["--nonblocking"]
         with ThreadPoolExecutor() as pool:
-            ours, spy = pool.map(lambda command: measure(*command), commands)
+            return list(pool.map(lambda each: measure(*each, "--duration", seconds), (ours, spy)))
 
+
+def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
+    profile, stats_path = folder / "our.pb.gz", folder / "stats.json"
+    watch(name, seconds, hertz, folder, is_stopping=True)
+    apart = gaps(our_leaves(profile), spys_leaves(folder / "spy.txt")).values()
+    ours, spy = watch(name, seconds, hertz, folder, is_stopping=False)
     stats = json.loads(stats_path.read_text())
-    apart = gaps(our_leaves(profile), spys_leaves(folded)).values()
     return (
         f"| {name} | {stats['samples']:,} | {stats['complete_share']:.2%} "
         f"| {named_share(profile):.2%} | {ours.cpu_s:.2f} | {spy.cpu_s:.2f} "
