@@ -24,7 +24,7 @@ CHECKS = {
     "perf-events": Check("host", needs=("kernel", "privileges")),
     "lockdown": Check("host"),
     "btf": Check("host", "stacks may end at another tool's uretprobe", ("kernel",)),
-    "libbpf": Check("loaders", "bcc compiles at each start, which costs four times as much"),
+    "libbpf": Check("loaders", "bcc compiles at each start, which costs five times as much"),
     "bcc": Check("loaders", "--loader bcc, the fallback for libbpf, does not work"),
     "sample": Check("trials", needs=(*_ACCESS, "libbpf", "bcc")),
     "waits": Check("trials", "--mode offcpu and wall do not work fully", ("sample",)),
