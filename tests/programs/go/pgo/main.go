@@ -6,8 +6,16 @@ type shape interface{ area() int }
 type square struct{ side int }
 type circle struct{ radius int }
 
-func (s *square) area() int { return mix(s.side) }
 func (c *circle) area() int { return 3 * c.radius * c.radius }
+
+// The compiler counts only a sample's innermost call, so this needs samples of its own.
+func (s *square) area() int {
+	n := s.side
+	for turn := 0; turn < 100; turn++ {
+		n = n*31 + n>>3
+	}
+	return mix(n)
+}
 
 func mix(n int) int {
 	for turn := 0; turn < 20; turn++ {
