@@ -1,3 +1,4 @@
+import os
 import signal
 from contextlib import ExitStack
 from functools import cache
@@ -14,6 +15,9 @@ from support.tools import compile_program  # noqa: E402
 # Under nohup, or behind an &, these start out ignored, and would be so for all that we start.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# An agent that is given no folder has to fail, and not write to the host's /var/lib/ebpfprof.
+os.environ["EBPFPROF_STORE"] = "/dev/null/store"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

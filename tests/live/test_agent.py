@@ -16,7 +16,7 @@ import pytest
 from ebpfprof.fleet.source import Matcher, Selection
 from ebpfprof.fleet.store.reader import StoreSource
 
-from support.agents import RunningAgent
+from support.agents import RunningAgent, with_store
 from support.containers import in_cgroup, new_cgroup, remove_cgroup
 from support.profiler import EBPFPROF, wait_until
 from support.profiles import Recorded
@@ -265,7 +265,8 @@ def test_what_another_has_taken_is_refused(profiler, spinner, store, tmp_path):
         (push, "give this one its own --spool"),
         (("--store", tmp_path / "other", "--listen", agent.url), "address already in use"),
     ):
-        second = profiler.spawn(EBPFPROF, "agent", *target, *options, stderr=subprocess.PIPE)
+        command = (EBPFPROF, "agent", *target, *options)
+        second = profiler.spawn(*command, stderr=subprocess.PIPE, env=with_store(""))
         [line] = second.communicate()[1].decode().splitlines()
         assert (second.returncode, message in line) == (1, True), line
     # A dead destination holds up neither sampling nor the store.

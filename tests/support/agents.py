@@ -14,18 +14,24 @@ from support.profiler import EBPFPROF, PATIENCE_S, wait_until
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def with_store(folder):
+    """An environment. The tests' own names a store that cannot be made."""
+    return os.environ | {"EBPFPROF_STORE": str(folder)}
+
+
 class RunningAgent:
-    """`profiler` ends it with the test."""
+    """`profiler` ends it with the test. Without `--store` or `--spool`, it stores in its folder."""
 
     def __init__(self, profiler, *arguments, program=(EBPFPROF,), environment=None):
         self._path = profiler.folder / f"agent-{os.urandom(4).hex()}.log"
+        store = "" if "--spool" in arguments else profiler.folder / "store"
         with self._path.open("wb") as log:
             self.process = profiler.spawn(
                 *program,
                 *("agent", "--loader", profiler.loader, *arguments),
                 stderr=log,
                 stdin=subprocess.DEVNULL,
-                env=os.environ | (environment or {}),
+                env=with_store(store) | (environment or {}),
             )
         self.await_log("Sampling ")
         port = re.search(r"Listening on http://\S+:(\d+)", self.log())
