@@ -1,12 +1,20 @@
-"""Stock programs under steady load. Each runs until its `with` block ends, and gives its pid."""
+"""Real programs under steady load. Each runs until its `with` block ends, and gives its pid."""
 
 import os
 import signal
 import subprocess
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+
+import conda
+
+PROGRAMS = Path(__file__).parent / "programs"
+TEST_PROGRAMS = Path(__file__).parents[1] / "tests" / "programs"
+JAVA_WARM_UP_ROUNDS = 3
 
 PYTHON_WORK = """
 import ast, difflib, json, pathlib, re, zlib
@@ -95,10 +103,55 @@ def gxx(folder: Path) -> Iterator[int]:
         yield process.pid
 
 
+def await_lines(process: subprocess.Popen[bytes], count: int) -> None:
+    assert process.stdout
+    if not all(process.stdout.readline() for _ in range(count)):
+        raise RuntimeError(f"{process.args[0]} ended early, with status {process.wait()}")
+
+
+@contextmanager
+def go(folder: Path) -> Iterator[int]:
+    """Go's type checker on Go's library, after a first round."""
+    root, program = conda.installed(conda.GO), folder / "typecheck"
+    settings = (f"GOROOT={root}/go", f"GOCACHE={root}/cache", "CGO_ENABLED=0", "GOTOOLCHAIN=local")
+    build = (root / "bin" / "go", "build", "-o", program, PROGRAMS / "typecheck.go")
+    subprocess.run(["env", *settings, *build], check=True)
+    with running("env", *settings, program, stdout=subprocess.PIPE) as process:
+        await_lines(process, 1)
+        yield process.pid
+
+
+@contextmanager
+def java(folder: Path, warm_up_rounds: int = JAVA_WARM_UP_ROUNDS) -> Iterator[int]:
+    """javac on java.util, in a VM with no flags. Its compilers go on working long after that."""
+    home = conda.installed(conda.JDK) / "lib" / "jvm"
+    with zipfile.ZipFile(home / "lib" / "src.zip") as archive:
+        names = [name for name in archive.namelist() if name.startswith("java.base/java/util/")]
+        sources = [archive.extract(name, folder) for name in names if name.endswith(".java")]
+    options = ("--patch-module", f"java.base={folder}/java.base", "-d", folder / "classes")
+    command = (home / "bin" / "java", PROGRAMS / "Again.java", *options, *sources)
+    with running(*command, stdout=subprocess.PIPE) as process:
+        await_lines(process, warm_up_rounds + 1)
+        yield process.pid
+
+
+@contextmanager
+def built_by(compiler: tuple[str | Path, ...], folder: Path) -> Iterator[int]:
+    """A small program with debug info, much of whose library is inlined."""
+    subprocess.run([*compiler, "-g", "-o", folder / "program"], check=True)
+    with running(folder / "program", str(10**9)) as process:
+        yield process.pid
+
+
 WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "xz": xz,
     "redis": redis,
     "python3": python3,
-    "openssl": openssl,
     "g++": gxx,
+    "go": go,
+    "java": java,
+    "java-cold": partial(java, warm_up_rounds=0),
+    "openssl": openssl,
+    "c++": partial(built_by, ("g++", "-O2", "-std=c++17", TEST_PROGRAMS / "library.cc")),
+    "rust": partial(built_by, ("rustc", "-O", TEST_PROGRAMS / "library.rs")),
 }
