@@ -40,6 +40,7 @@ def replay(path: str, sysroots: Sequence[str], options: UnwindOptions) -> Replay
         reader = RawReader(file, path, files)
         mode = mode_for(reader.facts().options)
         pipeline = Pipeline(files, None, options, mode, reader.memory, reader.jit_files)
+        pipeline.host.has_runtimes = reader.facts().has_runtimes
         with closing(pipeline):
             pipeline.feed(reader.events())
             facts = reader.facts()

@@ -33,3 +33,4 @@ class Facts(NamedTuple):
     account: Account = Account()  # the instrument's
     pauses: int = 0
     paused_ns: int = 0
+    has_runtimes: bool = True  # the first releases captured nothing for a runtime's sake

@@ -26,6 +26,7 @@ class Host:
     ) -> None:
         self.steering = steering
         self.with_lines = with_lines
+        self.has_runtimes = True  # or else none is looked for, and all stacks are native
         self.notes: dict[str, None] = {}  # a set that keeps its order
         # Set while there is much to learn that will be gone with the process.
         self.is_learning = False

@@ -85,7 +85,7 @@ class Residents:
         if image in self._recognised:
             return self._recognised[image]
         found: dict[int, Attach] = {}
-        for rank, sign in enumerate(SIGNS):
+        for rank, sign in enumerate(SIGNS if self._host.has_runtimes else ()):
             try:
                 if sign.fits(image):
                     module = import_module(f"ebpfprof.runtimes.{sign.module}")

@@ -97,6 +97,7 @@ def decode_facts(payload: bytes) -> Facts:
         Account([str(line) for line in account["lines"]], dict(account["figures"])),
         int(facts.get("pauses", 0)),
         _nanoseconds(facts.get("paused_ns", 0)),
+        has_runtimes="jit_maps" in options,
     )
 
 
