@@ -196,6 +196,13 @@ def test_heap(follow):
     page.run("-top", "Type: alloc_space", "MB .* parse_request")
 
 
+def test_limits(follow):
+    page = follow("docs/limits.md")
+    page.start("./program")
+    page.run("caps=")
+    page.run("setpriv", PARSE)
+
+
 def test_names(follow):
     page = follow("docs/names.md")
     page.do("objcopy --only-keep-debug program debug; strip -o stripped program")
