@@ -16,8 +16,9 @@ from struct import pack
 from versus_perf import EBPFPROF
 
 from ebpfprof.binary.debug_file import DebugSearch
-from ebpfprof.capture import bpf, procfs
+from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.probes.files import plan_file
 from ebpfprof.events import Mapped
 from ebpfprof.probing.allocators import AllocatorPlanner

@@ -102,7 +102,7 @@ int on_hotplug(struct tracepoint_context *ctx)
 
 /*
  * The two below are never attached. The profiler runs them on itself, to learn
- * what ebpfprof/capture/calibration.py says.
+ * what ebpfprof/capture/kernel/calibration.py says.
  */
 
 /* The size of the attributes, which is bpf()'s third argument. */

@@ -10,10 +10,10 @@ from ebpfprof.aggregate.kernel_locations import KernelSource
 from ebpfprof.aggregate.windows import Windows
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.kernel.syscalls import libc
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.syscalls import libc
 from ebpfprof.capture.targets import Target
 from ebpfprof.errors import ProfilerError
 from ebpfprof.modes.cpu import CpuInWindows

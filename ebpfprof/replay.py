@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR
 from ebpfprof.capture.facts import Facts
-from ebpfprof.capture.limits import lift_limit
+from ebpfprof.capture.kernel.limits import lift_limit
 from ebpfprof.capture.raw.files import SavedFiles
 from ebpfprof.capture.raw.reader import RawReader
 from ebpfprof.errors import ProfilerError

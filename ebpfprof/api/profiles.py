@@ -11,10 +11,10 @@ from ebpfprof.api.values import Frame, Hotspot, Stack, frames_of
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
-from ebpfprof.profile import load as loading
 from ebpfprof.profile import merge as merging
 from ebpfprof.profile import model
 from ebpfprof.profile.formats import encoder_for
+from ebpfprof.profile.readers import load as loading
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import FunctionWeights, total_weight
 from ebpfprof.report.naming import named

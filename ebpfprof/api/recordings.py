@@ -180,7 +180,7 @@ class Recording:
                 self._outcome, message = self._link.await_outcome()
                 # Only now, or the imports would be in the caller's own profile.
                 from ebpfprof.api.profiles import Profile  # noqa: PLC0415
-                from ebpfprof.profile.pprof_reader import decode  # noqa: PLC0415
+                from ebpfprof.profile.readers.pprof_reader import decode  # noqa: PLC0415
                 from ebpfprof.report.filters import filtered  # noqa: PLC0415
 
                 strangers = [f"pid!={pid}" for pid in tuple(self._helpers)]

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from ebpfprof.capture import perf
+from ebpfprof.capture.kernel import perf
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.ring import order_reads, read_position, wrapped_slice

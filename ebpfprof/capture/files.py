@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from ebpfprof import fs
-from ebpfprof.capture import procfs, vdso
-from ebpfprof.capture.kernel_code import KernelCode
-from ebpfprof.capture.kernel_index import KernelIndex
-from ebpfprof.capture.syscalls import buffer, libc
+from ebpfprof.capture import procfs
+from ebpfprof.capture.kernel import vdso
+from ebpfprof.capture.kernel.code import KernelCode
+from ebpfprof.capture.kernel.index import KernelIndex
+from ebpfprof.capture.kernel.syscalls import buffer, libc
 from ebpfprof.capture.views import Views
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs import Origin

@@ -7,13 +7,14 @@ from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
 from ebpfprof.binary.debug_file import DebugSearch
-from ebpfprof.capture import marks, preflight, procfs
+from ebpfprof.capture import marks, procfs
 from ebpfprof.capture.cgroups.places import Places
 from ebpfprof.capture.cpus import Cpus
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.instruments import Rig, instrument_for
 from ebpfprof.capture.jit.files import LiveJitFiles
+from ebpfprof.capture.kernel import preflight
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.pauses import Pauses
 from ebpfprof.capture.programs import NEWCOMER, Programs

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from struct import Struct
 
 from ebpfprof.capture import procfs
-from ebpfprof.capture.syscalls import libc
+from ebpfprof.capture.kernel.syscalls import libc
 from ebpfprof.events import CLOCK_PID
 
 _IOVEC = Struct("@PN")

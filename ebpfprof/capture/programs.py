@@ -6,10 +6,11 @@ import resource
 from contextlib import ExitStack, closing, suppress
 from struct import Struct, pack
 
-from ebpfprof.capture import bpf, calibration, loaders, marks, perf
+from ebpfprof.capture import loaders, marks
 from ebpfprof.capture.facts import Counts
-from ebpfprof.capture.layout import KernelLayout, layout_from_btf
-from ebpfprof.capture.limits import lift_limit
+from ebpfprof.capture.kernel import bpf, calibration, perf
+from ebpfprof.capture.kernel.layout import KernelLayout, layout_from_btf
+from ebpfprof.capture.kernel.limits import lift_limit
 from ebpfprof.capture.loaders import Source
 from ebpfprof.capture.options import MIN_STACK_LIMIT, CaptureOptions
 from ebpfprof.capture.ring import Ring

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ebpfprof.capture.layout import KernelLayout
+from ebpfprof.capture.kernel.layout import KernelLayout
 
 OWN_SETTINGS = 8
 

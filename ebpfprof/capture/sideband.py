@@ -5,7 +5,7 @@ from struct import Struct
 from typing import Final
 
 from ebpfprof.capture import marks
-from ebpfprof.capture.kernel_code import KernelCode
+from ebpfprof.capture.kernel.code import KernelCode
 from ebpfprof.capture.procfs import make_mapped
 from ebpfprof.events import Executed, Exited, Forked, ProcessEvent
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le

@@ -2,7 +2,7 @@
 
 from struct import pack
 
-from ebpfprof.capture import bpf
+from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.programs import STACK_PAGE
 
 _PAGE_BYTES = 4096

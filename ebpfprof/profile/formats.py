@@ -16,6 +16,7 @@ FORMATS = {
     ".svg": "svg",
     ".speedscope.json": "speedscope",
 }
+_PICTURES = ("html", "svg", "speedscope")
 
 
 def format_of(path: str) -> str:
@@ -27,5 +28,7 @@ def format_of(path: str) -> str:
 
 def encoder_for(path: str) -> Encoder:
     """Imports it too, so that no run pays for another format."""
-    encoder: Encoder = import_module(f"ebpfprof.profile.{format_of(path)}").encode
+    name = format_of(path)
+    package = "ebpfprof.profile.pictures" if name in _PICTURES else "ebpfprof.profile"
+    encoder: Encoder = import_module(f"{package}.{name}").encode
     return encoder

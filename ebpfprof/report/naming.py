@@ -7,7 +7,7 @@ from ebpfprof.binary.tables import Tables
 from ebpfprof.events import Mapped
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile
-from ebpfprof.profile.nameless import is_nameless
+from ebpfprof.profile.readers.nameless import is_nameless
 from ebpfprof.report.builds import Builds, link_addresses, origin_of
 from ebpfprof.report.stacks import lines_of, locations_of, with_locations
 from ebpfprof.symbols.demangle import demangle_all

@@ -18,8 +18,8 @@ from xml.etree import ElementTree
 import pytest
 from flame_graph import large_profile
 
-from ebpfprof.profile import svg
 from ebpfprof.profile.model import Sample, ValueType
+from ebpfprof.profile.pictures import svg
 
 from support.flame_page import FlamePage, chromium
 from support.pictures import HOSTILE_AS_SHOWN, at, changed, encoded, hostile, profile_of, shop

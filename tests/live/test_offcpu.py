@@ -15,7 +15,7 @@ import pytest
 
 from ebpfprof.capture import programs
 from ebpfprof.capture.btf import Btf
-from ebpfprof.capture.layout import KERNEL_BTF
+from ebpfprof.capture.kernel.layout import KERNEL_BTF
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.capture.waits import IOWAIT_FLAG

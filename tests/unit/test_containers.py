@@ -6,7 +6,7 @@ import pytest
 
 from ebpfprof.capture.cgroups.mounts import Mount
 from ebpfprof.capture.cgroups.places import most_telling
-from ebpfprof.capture.kernel_code import KernelCode
+from ebpfprof.capture.kernel.code import KernelCode
 from ebpfprof.fs import Root, open_regular
 from ebpfprof.process.containers import owners
 

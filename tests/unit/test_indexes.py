@@ -5,9 +5,9 @@ from contextlib import closing
 import pytest
 
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
-from ebpfprof.capture import kernel_index
-from ebpfprof.capture.kernel_code import END_MARK, KernelCode
-from ebpfprof.capture.kernel_index import KernelIndex
+from ebpfprof.capture.kernel import index as kernel_index
+from ebpfprof.capture.kernel.code import END_MARK, KernelCode
+from ebpfprof.capture.kernel.index import KernelIndex
 from ebpfprof.process.images import Images
 from ebpfprof.symbols import kernel
 from ebpfprof.symbols.frames import FrameFinder

@@ -10,9 +10,10 @@ from struct import pack
 import pytest
 
 from ebpfprof import events
-from ebpfprof.capture import calibration, marks, options, programs, records
+from ebpfprof.capture import marks, options, programs, records
 from ebpfprof.capture.btf import Btf
-from ebpfprof.capture.layout import KERNEL_BTF, KernelLayout
+from ebpfprof.capture.kernel import calibration
+from ebpfprof.capture.kernel.layout import KERNEL_BTF, KernelLayout
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import OWN_SETTINGS, Settings
 from ebpfprof.probing import recipes

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebpfprof.cli.summary import how_to_open
-from ebpfprof.profile import speedscope
-from ebpfprof.profile.boxes import Layout
-from ebpfprof.profile.captions import amount
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import ValueType
+from ebpfprof.profile.pictures import speedscope
+from ebpfprof.profile.pictures.boxes import Layout
+from ebpfprof.profile.pictures.captions import amount
 
 from support.pictures import (
     HOSTILE_AS_SHOWN,

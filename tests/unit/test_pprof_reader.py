@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile import pprof, pprof_reader
-from ebpfprof.profile.load import load
+from ebpfprof.profile import pprof
 from ebpfprof.profile.merge import merge
+from ebpfprof.profile.readers import pprof_reader
+from ebpfprof.profile.readers.load import load
 from ebpfprof.profile.schema import ProfileMessage
 from ebpfprof.report.diff import difference
 from ebpfprof.report.functions import FunctionWeights

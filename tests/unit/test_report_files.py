@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ebpfprof.profile import folded, folded_reader, gperftools, pprof, pruning
-from ebpfprof.profile.malformed import MalformedError
+from ebpfprof.profile import folded, pprof
+from ebpfprof.profile.readers import folded_reader, gperftools, pruning
+from ebpfprof.profile.readers.malformed import MalformedError
 from ebpfprof.profile.schema import ProfileMessage
 
 from support.reports import go_top

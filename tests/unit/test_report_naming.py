@@ -10,9 +10,9 @@ from ebpfprof.aggregate.locations import locate
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.cli import query
 from ebpfprof.process.images import Images
-from ebpfprof.profile.load import load
 from ebpfprof.profile.model import Function, Location, Mapping, Sample
-from ebpfprof.profile.nameless import nameless
+from ebpfprof.profile.readers.load import load
+from ebpfprof.profile.readers.nameless import nameless
 from ebpfprof.report.stacks import lines_of
 
 from support.debug_forms import BUILD_ID, ID_PATH, compiled, separate

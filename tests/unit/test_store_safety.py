@@ -13,7 +13,7 @@ import pytest
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.store.reader import StoreSource
 from ebpfprof.fleet.store.writer import MAX_WAITING_WINDOWS, Retention, StoreWriter
-from ebpfprof.profile.load import load
+from ebpfprof.profile.readers.load import load
 
 from support.windows import (
     AMPLE,

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ebpfprof.capture import procfs
 from ebpfprof.capture.cgroups.mounts import cgroup_mounts
-from ebpfprof.capture.syscalls import libc
+from ebpfprof.capture.kernel.syscalls import libc
 from ebpfprof.process.containers import container_id
 
 _FILEID_KERNFS = 0xFE

@@ -3,9 +3,10 @@
 import time
 from struct import Struct
 
-from ebpfprof.capture import bpf, procfs
+from ebpfprof.capture import procfs
 from ebpfprof.capture.instruments import Instrument, Rig
 from ebpfprof.capture.instruments.probes import PAUSED, Probes
+from ebpfprof.capture.kernel import bpf
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account
 from ebpfprof.probing.allocators import AllocatorPlanner

@@ -2,9 +2,9 @@
 
 from struct import Struct
 
-from ebpfprof.capture import bpf
 from ebpfprof.capture.instruments import Instrument, Rig
 from ebpfprof.capture.instruments.probes import Probes
+from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.launch import Command
 from ebpfprof.capture.probes.misses import Misses
 from ebpfprof.capture.probes.trap_cost import trap_cost

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import closing
 from struct import pack
 
-from ebpfprof.capture import bpf
 from ebpfprof.capture.instruments import Instrument, Rig
+from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.launch import Command
 from ebpfprof.capture.probes.expected import expected_files
 from ebpfprof.capture.probes.files import MAX_RECIPES, ProbedFiles, RecipeBook

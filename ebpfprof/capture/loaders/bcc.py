@@ -9,10 +9,10 @@ import os
 import subprocess
 import sys
 
-from ebpfprof.capture import bpf
+from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.capture.loaders import BPF_DIR, LoaderError, Source
 from ebpfprof.capture.settings import Settings
-from ebpfprof.capture.syscalls import host_arch
 
 INTERPRETERS = ("/usr/bin/python3", sys.executable)
 

@@ -5,9 +5,9 @@ import os
 from array import array
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 
+from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.capture.loaders import BPF_DIR, LoaderError, Source
 from ebpfprof.capture.settings import Settings
-from ebpfprof.capture.syscalls import host_arch
 
 LIBRARY = "libbpf.so.1"
 

@@ -8,9 +8,9 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf, NotElfError
 from ebpfprof.binary.tables import Tables
-from ebpfprof.capture.preflight import kernel_version
+from ebpfprof.capture.kernel.preflight import kernel_version
+from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.capture.probes.links import Cookies
-from ebpfprof.capture.syscalls import host_arch
 from ebpfprof.events import OpenFile
 from ebpfprof.probing.functions import Functions
 from ebpfprof.probing.plans import Plan, Planner

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from struct import Struct, pack
 
-from ebpfprof.capture import bpf, perf
+from ebpfprof.capture.kernel import bpf, perf
 from ebpfprof.capture.loaders import Source
 from ebpfprof.capture.programs import Programs
 from ebpfprof.errors import ProfilerError

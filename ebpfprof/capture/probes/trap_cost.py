@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.kernel.syscalls import libc
 from ebpfprof.capture.probes.files import ProbedFiles, RecipeBook
 from ebpfprof.capture.probes.links import Links, TooManyProbesError
-from ebpfprof.capture.syscalls import libc
 from ebpfprof.events import Mapped
 from ebpfprof.probing.functions import Functions
 from ebpfprof.probing.plans import Plan, Probe

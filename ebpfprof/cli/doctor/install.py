@@ -55,5 +55,5 @@ def pprof() -> str:
     kind = model.ValueType("samples", "count")
     empty = model.Profile((kind,), 0, kind, 1, 0, 0, [], [])
     packed = b"".join(import_module("ebpfprof.profile.pprof").encode(empty))
-    import_module("ebpfprof.profile.pprof_reader").decode(gzip.decompress(packed))
+    import_module("ebpfprof.profile.readers.pprof_reader").decode(gzip.decompress(packed))
     return f"protobuf {import_module('google.protobuf').__version__} read a profile"

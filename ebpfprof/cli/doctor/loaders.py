@@ -5,7 +5,8 @@ import os
 import subprocess
 from contextlib import ExitStack
 
-from ebpfprof.capture import marks, preflight
+from ebpfprof.capture import marks
+from ebpfprof.capture.kernel import preflight
 from ebpfprof.capture.loaders.bcc import INTERPRETERS
 from ebpfprof.capture.loaders.libbpf import LIBRARY
 from ebpfprof.capture.options import CaptureOptions

@@ -7,9 +7,9 @@ from ebpfprof.cli.report.arguments import Request
 from ebpfprof.cli.report.subject import Subject, why_no_labels_fit
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.load import load, title_of
 from ebpfprof.profile.merge import merge, with_shared_types
 from ebpfprof.profile.model import Profile
+from ebpfprof.profile.readers.load import load, title_of
 from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report.diff import is_difference
 from ebpfprof.report.filters import filtered

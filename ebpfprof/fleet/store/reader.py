@@ -13,9 +13,9 @@ from ebpfprof.fleet.store.batches import Batch, DamagedError, Times
 from ebpfprof.fleet.store.layout import HOUR_NS, SECOND_NS, Segment
 from ebpfprof.fleet.store.rows import FOREIGN_ROW_ERRORS
 from ebpfprof.fleet.store.run import Run
-from ebpfprof.profile.malformed import MalformedError
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.readers.malformed import MalformedError
 
 _CPU, _OFF_CPU = ValueType("cpu", "nanoseconds"), ValueType("off_cpu", "nanoseconds")
 _USUAL_TYPES = {"cpu": (ValueType("samples", "count"), _CPU), "offcpu": (_OFF_CPU,)}

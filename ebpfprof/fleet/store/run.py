@@ -6,8 +6,8 @@ from functools import cache
 from ebpfprof.fleet.source import Matcher
 from ebpfprof.fleet.store import rows
 from ebpfprof.fleet.store.batches import Batch, Times
-from ebpfprof.profile import pprof_reader
 from ebpfprof.profile.model import Profile
+from ebpfprof.profile.readers import pprof_reader
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
 
 

@@ -4,13 +4,14 @@ import os
 import time
 from contextlib import ExitStack, closing, suppress
 
-from ebpfprof.capture import bpf, calibration, perf, procfs, records, waits
+from ebpfprof.capture import procfs, records, waits
 from ebpfprof.capture.instruments import Instrument, Rig
 from ebpfprof.capture.instruments.switches import iowait
 from ebpfprof.capture.instruments.switches.doorbells import Doorbells
 from ebpfprof.capture.instruments.switches.sleepers import Sleepers, add_kernel_stacks
 from ebpfprof.capture.instruments.switches.standings import Standings
 from ebpfprof.capture.instruments.switches.timesheets import Timesheet, read_timesheets
+from ebpfprof.capture.kernel import bpf, calibration, perf
 from ebpfprof.capture.loaders import Source
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Account, Note, Sample

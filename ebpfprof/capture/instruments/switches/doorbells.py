@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, suppress
 from struct import pack
 
-from ebpfprof.capture import bpf, perf
+from ebpfprof.capture.kernel import bpf, perf
 from ebpfprof.capture.programs import Programs
 
 _BPF_OUTPUT = 10

@@ -5,8 +5,9 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 
-from ebpfprof.capture import bpf, waits
-from ebpfprof.capture.syscalls import libc
+from ebpfprof.capture import waits
+from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.kernel.syscalls import libc
 
 
 def calibrate(programs: dict[str, int]) -> None:

@@ -10,8 +10,8 @@ from struct import pack
 from typing import NamedTuple
 
 from ebpfprof.capture import procfs, waits
-from ebpfprof.capture.goroutines import find_go_thread
 from ebpfprof.capture.instruments import Rig
+from ebpfprof.capture.instruments.switches.goroutines import find_go_thread
 from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.events import NO_USER_STACK, SLEEPER, Sample, Window
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ebpfprof.capture import waits
 from ebpfprof.capture.instruments.switches.sleepers import Look, Sleepers, add_kernel_stacks
 from ebpfprof.capture.instruments.switches.timesheets import Timesheet
-from ebpfprof.capture.kernel_index import KernelIndex
+from ebpfprof.capture.kernel.index import KernelIndex
 from ebpfprof.events import Note, Sample
 
 _Place = tuple[int, int, int]

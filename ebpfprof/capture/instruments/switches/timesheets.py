@@ -3,8 +3,9 @@
 import time
 from typing import NamedTuple
 
-from ebpfprof.capture import bpf, waits
+from ebpfprof.capture import waits
 from ebpfprof.capture.instruments.switches.sleepers import Look
+from ebpfprof.capture.kernel import bpf
 from ebpfprof.events import Note, Sample
 
 

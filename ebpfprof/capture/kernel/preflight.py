@@ -6,9 +6,10 @@ import re
 from contextlib import suppress
 from struct import pack
 
-from ebpfprof.capture import bpf, procfs
+from ebpfprof.capture import procfs
+from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.syscalls import host_arch
 from ebpfprof.errors import ProfilerError
 
 OLDEST_KERNEL = (5, 10)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from ebpfprof.profile.malformed import CUT_OR_FOREIGN, MalformedError
 from ebpfprof.profile.model import (
     KERNEL_PATH,
     Function,
@@ -13,6 +12,7 @@ from ebpfprof.profile.model import (
     Sample,
     ValueType,
 )
+from ebpfprof.profile.readers.malformed import CUT_OR_FOREIGN, MalformedError
 
 SAMPLES = ValueType("samples", "count")
 

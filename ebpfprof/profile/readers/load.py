@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Callable
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile import folded_reader, gperftools
-from ebpfprof.profile.malformed import MalformedError
 from ebpfprof.profile.model import Profile
-from ebpfprof.profile.pruning import IsDropped, pruned
+from ebpfprof.profile.readers import folded_reader, gperftools
+from ebpfprof.profile.readers.malformed import MalformedError
+from ebpfprof.profile.readers.pruning import IsDropped, pruned
 
 STANDARD_INPUT = "-"
 MAX_BYTES = 512 << 20  # unpacked; in memory pprof takes ten times as much, or more
@@ -96,7 +96,7 @@ def _decode(data: bytes, written_at_ns: int) -> tuple[Profile, IsDropped | None]
     if data.startswith(_UTF16_MARKS):
         text = data.decode("utf-16", "replace")
     elif b"\0" in data:  # in pprof, the length of the first string
-        from ebpfprof.profile import pprof_reader  # noqa: PLC0415 - only it needs protobuf
+        from ebpfprof.profile.readers import pprof_reader  # noqa: PLC0415 - only it needs protobuf
 
         return pprof_reader.decode_with_rule(data)
     else:

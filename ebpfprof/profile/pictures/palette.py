@@ -4,7 +4,7 @@ import colorsys
 import math
 import zlib
 
-from ebpfprof.profile.frames import Kind
+from ebpfprof.profile.pictures.frames import Kind
 
 Pair = tuple[str, str]
 

@@ -6,9 +6,17 @@ from base64 import b64encode
 from itertools import accumulate
 from typing import Any
 
-from ebpfprof.profile import captions, palette
-from ebpfprof.profile.frames import NUMBER_BYTES, Frame, Identity, Kind, Numbering, Speller, packed
 from ebpfprof.profile.model import Labels, Profile
+from ebpfprof.profile.pictures import captions, palette
+from ebpfprof.profile.pictures.frames import (
+    NUMBER_BYTES,
+    Frame,
+    Identity,
+    Kind,
+    Numbering,
+    Speller,
+    packed,
+)
 from ebpfprof.profile.reasons import MEANINGS, reason_in
 from ebpfprof.text import printable
 

@@ -9,7 +9,7 @@ from struct import pack
 
 from ebpfprof.arch.descriptor import IdleProgram
 from ebpfprof.capture import procfs
-from ebpfprof.capture.syscalls import host_arch
+from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.events import Mapped
 
 _LOAD_ADDRESS = 0x100000

@@ -7,7 +7,7 @@ from ctypes import addressof
 from enum import IntFlag
 from struct import pack
 
-from ebpfprof.capture.syscalls import buffer, host_arch, syscall
+from ebpfprof.capture.kernel.syscalls import buffer, host_arch, syscall
 
 HARDWARE = 0
 SOFTWARE = 1

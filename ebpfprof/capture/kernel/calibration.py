@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from struct import Struct, calcsize, pack
 
-from ebpfprof.capture import bpf, procfs
-from ebpfprof.capture.layout import KernelLayout
+from ebpfprof.capture import procfs
+from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.kernel.layout import KernelLayout
+from ebpfprof.capture.kernel.syscalls import buffer, libc
 from ebpfprof.capture.procfs import ARG_START, END_CODE, FLAGS, START_CODE, START_STACK
-from ebpfprof.capture.syscalls import buffer, libc
 from ebpfprof.errors import ProfilerError
 
 PEEK_BYTES = 512

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ebpfprof.capture.btf import Btf
-from ebpfprof.capture.syscalls import host_arch
+from ebpfprof.capture.kernel.syscalls import host_arch
 
 KERNEL_BTF = "/sys/kernel/btf/vmlinux"
 

@@ -6,8 +6,15 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
-from ebpfprof.profile.frames import NUMBER_BYTES, Identity, Kind, Numbering, Speller, packed
 from ebpfprof.profile.model import Labels, Profile
+from ebpfprof.profile.pictures.frames import (
+    NUMBER_BYTES,
+    Identity,
+    Kind,
+    Numbering,
+    Speller,
+    packed,
+)
 
 ROOT = Identity("all", Kind.GROUP, "")
 

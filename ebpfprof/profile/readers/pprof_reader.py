@@ -5,7 +5,6 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from ebpfprof.profile.malformed import CUT_OR_FOREIGN, MalformedError
 from ebpfprof.profile.model import (
     Function,
     Labels,
@@ -16,8 +15,9 @@ from ebpfprof.profile.model import (
     Sample,
     ValueType,
 )
-from ebpfprof.profile.nameless import nameless
-from ebpfprof.profile.pruning import IsDropped, rule_of
+from ebpfprof.profile.readers.malformed import CUT_OR_FOREIGN, MalformedError
+from ebpfprof.profile.readers.nameless import nameless
+from ebpfprof.profile.readers.pruning import IsDropped, rule_of
 from ebpfprof.profile.schema import ProfileMessage
 
 MAX_INLINED = 1024  # in one location

@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from ebpfprof.profile.model import Profile
-from ebpfprof.profile.page_data import page_data
+from ebpfprof.profile.pictures.page_data import page_data
 
 _VIEWER = Path(__file__).with_name("viewer")
 # They become one script, in this order.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 
 from ebpfprof.binary.elf import build_id_in
-from ebpfprof.capture import bpf
+from ebpfprof.capture.kernel import bpf
 
 END_MARK = b" A end\n"  # a line of our own making, where a program ends
 

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ebpfprof import __version__
-from ebpfprof.profile import captions
-from ebpfprof.profile.frames import Numbering, Speller
 from ebpfprof.profile.model import Function, Labels, Profile, Sample, ValueType
+from ebpfprof.profile.pictures import captions
+from ebpfprof.profile.pictures.frames import Numbering, Speller
 from ebpfprof.text import printable
 
 MAX_THREADS = 100  # speedscope builds every profile on opening, and lists them all in one menu

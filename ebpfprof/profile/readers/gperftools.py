@@ -6,9 +6,9 @@ import sys
 from array import array
 from bisect import bisect_right
 
-from ebpfprof.profile.malformed import MalformedError
 from ebpfprof.profile.model import Location, Mapping, Profile, Sample, ValueType
-from ebpfprof.profile.nameless import nameless
+from ebpfprof.profile.readers.malformed import MalformedError
+from ebpfprof.profile.readers.nameless import nameless
 
 HEAP_MAGIC = "heap profile:"
 # An empty count, three words more, and version 0. Each leads to the type of its words.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ctypes import addressof, c_char
 from struct import pack, unpack_from
 
-from ebpfprof.capture.syscalls import buffer, host_arch, syscall
+from ebpfprof.capture.kernel.syscalls import buffer, host_arch, syscall
 
 HASH = 1
 ARRAY = 2

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ebpfprof.capture.kernel_code import END_MARK, KernelCode
+from ebpfprof.capture.kernel.code import END_MARK, KernelCode
 
 _LINES_PER_PAGE = 32
 _TEXT_START = b" _stext\n"

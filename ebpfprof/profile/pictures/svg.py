@@ -6,11 +6,11 @@ The root is at the top, since a picture cannot scroll itself past the tips of de
 from collections.abc import Iterator
 from html import escape
 
-from ebpfprof.profile import captions, palette
-from ebpfprof.profile.boxes import Box, Layout
-from ebpfprof.profile.frames import Kind, Numbering
 from ebpfprof.profile.model import Profile, ValueType
-from ebpfprof.profile.palette import Pair
+from ebpfprof.profile.pictures import captions, palette
+from ebpfprof.profile.pictures.boxes import Box, Layout
+from ebpfprof.profile.pictures.frames import Kind, Numbering
+from ebpfprof.profile.pictures.palette import Pair
 from ebpfprof.profile.reasons import MEANINGS, reason_in
 from ebpfprof.text import printable
 

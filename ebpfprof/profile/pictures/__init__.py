@@ -1,0 +1,1 @@
+"""Profiles to look at: the flame graphs, and speedscope's format."""

@@ -1,0 +1,1 @@
+"""Reads profiles, whoever made them."""
