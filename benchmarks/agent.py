@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from costs import EBPFPROF
 from workloads import WORKLOADS, running
 
 from ebpfprof.capture import procfs
 from ebpfprof.capture.cgroups.mounts import cgroup_mounts
 
-EBPFPROF = Path(sys.executable).with_name("ebpfprof")
 MIXED = ("xz", "python3", "g++", "redis")
 
 # Each round builds a program that no other has, runs it, and deletes it.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 GO = "go-nocgo=1.26"
 JDK = "openjdk=25"
+OLD_JDK = "openjdk=17"
 SAMPLY = "samply"
 
 

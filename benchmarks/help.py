@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from versus_perf import EBPFPROF
+from costs import EBPFPROF
 
 from ebpfprof.cli.commands import COMMANDS
 

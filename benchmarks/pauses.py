@@ -10,7 +10,7 @@ from pathlib import Path
 
 import probes
 import switches
-from versus_perf import EBPFPROF
+from costs import EBPFPROF
 
 ROUNDS = 7
 DETACHING_S = 0.3

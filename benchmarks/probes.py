@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from struct import pack
 
-from versus_perf import EBPFPROF
+from costs import EBPFPROF
 
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import procfs

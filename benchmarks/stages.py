@@ -1,7 +1,7 @@
 """pyperf benchmarks of each stage, on events captured from the C++ compiler. Needs root.
 
 The stages run again and again on the same events, so their caches are warmer than in
-a recording: use these figures to compare revisions, and versus_perf.py for the whole cost.
+a recording: use these figures to compare revisions, and speed.py for the whole cost.
 """
 
 import tempfile

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from versus_perf import EBPFPROF
+from costs import EBPFPROF
 
 SOURCE = Path(__file__).parents[1] / "tests" / "programs" / "waits.c"
 TRIPS = 200  # so few that most batches run undisturbed

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from costs import EBPFPROF
 from workloads import CXX_SOURCE, running
 
-EBPFPROF = Path(sys.executable).with_name("ebpfprof")
 IN_NAMESPACE = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 NAPS = 'select(undef, undef, undef, rand 4), $x = join "", sort 1 .. 2000 while 1'
 

@@ -4,14 +4,17 @@ For the cost, py-spy runs with --nonblocking, its cheapest way. That drops the s
 changing stack, so the findings come from another run, in which it stops the process each time.
 """
 
+import argparse
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from versus_perf import EBPFPROF, Cost, measure, print_table
+from costs import EBPFPROF, Cost, measure_together
+from names import named_shares
 from workloads import PYTHON_WORK, running
 
 import ebpfprof
@@ -58,17 +61,6 @@ def gaps(ours: Counter[str], theirs: Counter[str]) -> dict[str, tuple[float, flo
     return found
 
 
-def named_share(
-    path: Path, binary: str = "[python]", unnamed: tuple[str, ...] = ("[unknown]",)
-) -> float:
-    frames = Counter[bool]()
-    for stack in ebpfprof.load(path).stacks():
-        for frame in stack.frames:
-            if frame.binary == binary:
-                frames[frame.function not in unnamed] += stack.weight
-    return frames[True] / frames.total()
-
-
 def watch(name: str, seconds: str, hertz: str, folder: Path, *, is_stopping: bool) -> list[Cost]:
     with running(*WORKLOADS[name], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as target:
         target.stdout.readline()
@@ -76,8 +68,7 @@ def watch(name: str, seconds: str, hertz: str, folder: Path, *, is_stopping: boo
         ours += ("-o", folder / "our.pb.gz", "--stats", folder / "stats.json")
         spy = spy_command(target.pid, STOPPING_HERTZ if is_stopping else hertz, folder / "spy.txt")
         spy += [] if is_stopping else ["--nonblocking"]
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda each: measure(*each, "--duration", seconds), (ours, spy)))
+        return measure_together(*((*each, "--duration", seconds) for each in (ours, spy)))
 
 
 def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
@@ -88,13 +79,26 @@ def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
     stats = json.loads(stats_path.read_text())
     return (
         f"| {name} | {stats['samples']:,} | {stats['complete_share']:.2%} "
-        f"| {named_share(profile):.2%} | {ours.cpu_s:.2f} | {spy.cpu_s:.2f} "
+        f"| {named_shares(profile)['[python]']:.2%} | {ours.cpu_s:.2f} | {spy.cpu_s:.2f} "
         f"| {ours.cpu_s / spy.cpu_s:.2f} | {100 * max(gap for gap, _ in apart):.2f} "
         f"| {max(gap / error for gap, error in apart):.1f} |"
     )
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=WORKLOADS)
+    parser.add_argument("--seconds", default="60")
+    parser.add_argument("--hertz", default="999")
+    arguments = parser.parse_args()
+    os.environ.pop("DEBUGINFOD_URLS", None)
+    columns = ["samples", "complete", "named", "our CPU, s", "py-spy's", "ratio"]
+    columns += ["widest gap, points", "in errors"]
+    print(f"| program | {' | '.join(columns)} |\n|---|" + "--:|" * len(columns))
+    for name in arguments.only or WORKLOADS:
+        with tempfile.TemporaryDirectory() as folder:
+            print(compare(name, arguments.seconds, arguments.hertz, Path(folder)), flush=True)
+
+
 if __name__ == "__main__":
-    found = ["samples", "complete", "named"]
-    costs = ["our CPU, s", "py-spy's", "ratio"]
-    print_table(__doc__, [*found, *costs, "widest gap, points", "in errors"], WORKLOADS, compare)
+    main()

@@ -122,9 +122,11 @@ def go(folder: Path) -> Iterator[int]:
 
 
 @contextmanager
-def java(folder: Path, warm_up_rounds: int = JAVA_WARM_UP_ROUNDS) -> Iterator[int]:
+def java(
+    folder: Path, warm_up_rounds: int = JAVA_WARM_UP_ROUNDS, jdk: str = conda.JDK
+) -> Iterator[int]:
     """javac on java.util, in a VM with no flags. Its compilers go on working long after that."""
-    home = conda.installed(conda.JDK) / "lib" / "jvm"
+    home = conda.installed(jdk) / "lib" / "jvm"
     with zipfile.ZipFile(home / "lib" / "src.zip") as archive:
         names = [name for name in archive.namelist() if name.startswith("java.base/java/util/")]
         sources = [archive.extract(name, folder) for name in names if name.endswith(".java")]
@@ -151,6 +153,7 @@ WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "go": go,
     "java": java,
     "java-cold": partial(java, warm_up_rounds=0),
+    "java17-cold": partial(java, warm_up_rounds=0, jdk=conda.OLD_JDK),
     "openssl": openssl,
     "c++": partial(built_by, ("g++", "-O2", "-std=c++17", TEST_PROGRAMS / "library.cc")),
     "rust": partial(built_by, ("rustc", "-O", TEST_PROGRAMS / "library.rs")),

@@ -1,0 +1,62 @@
+"""What a command costs: the user and system time of all its processes, and the largest's memory.
+
+Time in sampling interrupts falls to the target, whichever the profiler.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+EBPFPROF = Path(sys.executable).with_name("ebpfprof")
+_METER = (sys.executable, "-IS", Path(__file__).with_name("meter.py"))
+
+Command = Sequence[object]
+
+
+class Cost(NamedTuple):
+    cpu_s: float
+    peak_mb: float
+    was_cut: bool  # it would have cost more
+    said: str  # on standard error
+
+
+class Metered:
+    """A command that has been started."""
+
+    def __init__(self, *command: object, limit_s: float = 0) -> None:
+        self._command = " ".join(map(str, command))
+        self._report, theirs = os.pipe()
+        self._meter = subprocess.Popen(
+            map(str, (*_METER, theirs, limit_s, *command)),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            pass_fds=[theirs],
+        )
+        os.close(theirs)
+
+    def await_line(self) -> str:
+        return self._meter.stderr.readline().decode()
+
+    def cost(self) -> Cost:
+        """Waits for its end."""
+        with self._meter as meter, open(self._report) as report:
+            said, figures = meter.stderr.read().decode(errors="replace"), report.read()
+        if meter.returncode:
+            sys.exit(f"{self._command} failed:\n{said}")
+        cpu_s, peak_kib, was_cut = map(float, figures.split())
+        return Cost(cpu_s, peak_kib * 1024 / 1e6, bool(was_cut), said)
+
+
+def measure(*command: object, limit_s: float = 0) -> Cost:
+    return Metered(*command, limit_s=limit_s).cost()
+
+
+def measure_together(*commands: Command) -> list[Cost]:
+    """They meet the same load and the same speed of the machine."""
+    with ThreadPoolExecutor(len(commands)) as pool:
+        return list(pool.map(lambda command: measure(*command), commands))

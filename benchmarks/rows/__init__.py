@@ -1,0 +1,13 @@
+"""The rows of speed.py's table. Each module's `figures` measures some, in a folder of its own."""
+
+import os
+from typing import NamedTuple
+
+HERTZ = 999
+CORES = sorted(os.sched_getaffinity(0))
+
+
+class Plan(NamedTuple):
+    programs: list[str]
+    seconds: float  # of the long rows; the others take a share of it
+    has_warm_caches: bool

@@ -1,0 +1,126 @@
+"""Turns a raw capture from a few cores into one from many.
+
+Every sample is kept, once. They are dealt out to copies of their processes and threads, and time is
+compressed until they come at the wanted rate. Each copy gets all the forks, mappings and exits.
+"""
+
+import zlib
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from struct import Struct
+from typing import NamedTuple
+
+from ebpfprof.capture.raw import layout
+from ebpfprof.capture.raw.layout import Kind
+from ebpfprof.events import CLOCK_PID
+
+_HEAD = layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION)
+_ID_STEP = 1 << 22  # from a pid to its copy's; the kernel's stay below
+_TIME = Struct("<q")
+_SAMPLE_START = Struct("<qqII")  # time, weight, pid, tid
+
+_Record = tuple[int, bytes]
+
+
+class Spread(NamedTuple):
+    processes: int  # copies of each, for programs that are not in `threads`
+    threads: dict[int, int]  # by pid: the process stays one, with so many copies of each thread
+    speed_up: float
+    hertz: int
+
+
+class Census(NamedTuple):
+    processes: int
+    threads: int
+
+
+def spread(source: Path, target: Path, how: Spread) -> Census:
+    """The result is not compressed: a live recording has nothing to inflate."""
+    dealer, packer = _Dealer(how), zlib.compressobj(0)
+    with open(target, "wb") as file:
+        file.write(_HEAD)
+        for record in _records(source):
+            for kind, payload in dealer.deal(*record):
+                file.write(packer.compress(layout.RECORD.pack(kind, len(payload)) + payload))
+        file.write(packer.flush())
+    return Census(len({pid for pid, _ in dealer.sampled}), len(dealer.sampled))
+
+
+def _records(path: Path) -> Iterator[_Record]:
+    inflater, pending = zlib.decompressobj(), b""
+    with open(path, "rb") as file:
+        file.seek(len(_HEAD))
+        while block := file.read(1 << 16):
+            pending, start = pending + inflater.decompress(block), 0
+            while (body := start + layout.RECORD.size) <= len(pending):
+                kind, size = layout.RECORD.unpack_from(pending, start)
+                if body + size > len(pending):
+                    break
+                yield kind, pending[body : body + size]
+                start = body + size
+            pending = pending[start:]
+
+
+class _Dealer:
+    def __init__(self, how: Spread) -> None:
+        self.sampled: set[tuple[int, int]] = set()
+        self._how = how
+        self._start = 0
+        self._turns: dict[int, Iterator[int]] = {}
+
+    def deal(self, kind: int, payload: bytes) -> list[_Record]:
+        match kind:
+            case Kind.SAMPLE:
+                payloads = [self._sample(payload)]
+            case Kind.FORKED | Kind.EXECUTED | Kind.EXITED:
+                payloads = self._tasks(payload)
+            case Kind.MAPPED | Kind.PLACED:
+                time, pid = layout.PLACED.unpack_from(payload)  # a mapping starts alike
+                rest = payload[layout.PLACED.size :]
+                payloads = [layout.PLACED.pack(self._at(time), p) + rest for p in self._pids(pid)]
+            case Kind.MEMORY:
+                payloads = self._memories(payload)
+            case Kind.FACTS:
+                payloads = [self._facts(payload)]
+            case _:
+                payloads = [payload]
+        return [(kind, each) for each in payloads]
+
+    def _at(self, time: int) -> int:
+        """What was there before the start has time 0."""
+        return time and self._start + int((time - self._start) / self._how.speed_up)
+
+    def _pids(self, pid: int) -> range:
+        copies = 1 if pid in self._how.threads else self._how.processes
+        return range(pid, pid + copies * _ID_STEP, _ID_STEP)
+
+    def _sample(self, payload: bytes) -> bytes:
+        time, _, pid, tid = _SAMPLE_START.unpack_from(payload)
+        turn = next(self._turns.setdefault(tid, count()))
+        shift = turn % self._how.threads.get(pid, self._how.processes) * _ID_STEP
+        ids = (pid if pid in self._how.threads else pid + shift, tid + shift)
+        self.sampled.add(ids)
+        start = _SAMPLE_START.pack(self._at(time), 10**9 // self._how.hertz, *ids)
+        return start + payload[_SAMPLE_START.size :]
+
+    def _tasks(self, payload: bytes) -> list[bytes]:
+        time, *ids = layout.TASK.unpack(payload)
+        shifts = [pid - ids[0] for pid in self._pids(ids[0])]
+        return [layout.TASK.pack(self._at(time), *(n and n + s for n in ids)) for s in shifts]
+
+    def _memories(self, payload: bytes) -> list[bytes]:
+        (pid, address, size), data = (
+            layout.MEMORY.unpack_from(payload),
+            payload[layout.MEMORY.size :],
+        )
+        if pid == CLOCK_PID:
+            return [payload[: layout.MEMORY.size] + _TIME.pack(self._at(*_TIME.unpack(data)))]
+        return [layout.MEMORY.pack(each, address, size) + data for each in self._pids(pid)]
+
+    def _facts(self, payload: bytes) -> bytes:
+        facts = layout.decode_facts(payload)
+        self._start = facts.clock_start
+        options = facts.options._replace(frequency=self._how.hertz)
+        duration_ns = int(facts.duration_ns / self._how.speed_up)
+        return layout.encode_facts(facts._replace(options=options, duration_ns=duration_ns))

@@ -1,0 +1,86 @@
+"""Measures ebpfprof against perf and samply, and prints each figure beside its target.
+
+Needs root, and an idle machine for a quarter of an hour. Only processes that it starts are sampled.
+"""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from rows import CORES, Plan, attached, flood, further, host, scaling, slowdown, start, table
+from workloads import WORKLOADS
+
+from ebpfprof.cli.stats import is_compiled
+
+PROGRAMS = ["xz", "redis", "python3", "g++", "go", "java"]
+ROWS = {
+    module.__name__.removeprefix("rows."): module
+    for module in (attached, further, slowdown, start, flood, scaling, host)
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="rows:\n"
+        + "\n".join(f"  {name:10}{row.__doc__.splitlines()[0]}" for name, row in ROWS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--rows", nargs="+", action="extend", choices=ROWS, metavar="ROW", help="default: all")
+    add(
+        "--only",
+        nargs="+",
+        action="extend",
+        choices=WORKLOADS,
+        metavar="PROGRAM",
+        help=f"for attached and host, of {', '.join(WORKLOADS)}; default: {' '.join(PROGRAMS)}",
+    )
+    add("--seconds", type=float, default=60, help="of the long recordings; default: 60")
+    add(
+        "--warm-caches",
+        action="store_true",
+        help="let a short recording fill both sides' caches on disk; by default they are empty",
+    )
+    arguments = parser.parse_args()
+    if not arguments.seconds >= 1:
+        parser.error("--seconds has to be at least 1")
+    return arguments
+
+
+def conditions(plan: Plan) -> str:
+    perf = subprocess.check_output(["perf", "--version"], text=True).strip()
+    return (
+        f"{len(CORES)} {platform.machine()} cores, Linux {platform.release()}, {perf}, "
+        f"Python {platform.python_version()}, {'compiled' if is_compiled() else 'NOT compiled'}; "
+        f"{plan.seconds:g} s, {'warm' if plan.has_warm_caches else 'empty'} caches on disk."
+    )
+
+
+def main() -> None:
+    arguments = parse()
+    if os.geteuid():
+        sys.exit("the profilers need root: run this with sudo")
+    os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
+    programs = list(dict.fromkeys(arguments.only or PROGRAMS))
+    plan = Plan(programs, arguments.seconds, arguments.warm_caches)
+    print(conditions(plan), end="\n\n", flush=True)
+    figures, began = [], time.monotonic()
+    try:
+        for name in arguments.rows or ROWS:
+            with tempfile.TemporaryDirectory() as folder:
+                for figure in ROWS[name].figures(plan, Path(folder)):
+                    figures.append(figure)
+                    progress = f"{figure.row}, {figure.on}: {figure.figure}"
+                    print(f"[{time.monotonic() - began:4.0f} s] {progress}", file=sys.stderr)
+    finally:  # a failure late in the run must not cost the earlier figures
+        print(*table.lines(figures), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
