@@ -60,6 +60,7 @@ spec:
             capabilities:
               drop: [ALL]
               # Where kernel.perf_event_paranoid is above 2, as on Debian and Ubuntu, add SYS_ADMIN.
+              # On Linux 5.10, which counts BPF's maps as locked memory, add SYS_RESOURCE.
               add: [BPF, PERFMON, SYSLOG, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, IPC_LOCK]
           volumeMounts:
             - {name: state, mountPath: /var/lib/ebpfprof}

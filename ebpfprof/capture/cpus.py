@@ -130,7 +130,9 @@ class _Cpu:
         if head == tail:
             return b""
         order_reads()
-        records = wrapped_slice(self._memory, mmap.PAGESIZE, self.ring_bytes, tail, head - tail)
+        length = (head - tail) % self.ring_bytes  # on a 32-bit kernel the head wraps at 4 GiB
+        records = wrapped_slice(self._memory, mmap.PAGESIZE, self.ring_bytes, tail, length)
+        order_reads()  # before the kernel may write over them
         self._words[_TAIL_WORD] = head
         return records
 

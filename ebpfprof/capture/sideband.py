@@ -1,6 +1,7 @@
 """Decodes perf's records of mappings, forks, execs and exits, and of what the kernel loads."""
 
 import os
+from operator import itemgetter
 from struct import Struct
 from typing import Final
 
@@ -36,8 +37,10 @@ class SideBand:
         self.throttled = 0
         self._targets = targets
         self._kernel_code = kernel_code
+        self._inside_exec: set[int] = set()  # pids that have yet to map their new program
 
     def decode(self, records: bytes) -> list[ProcessEvent]:
+        """In time order."""
         events: list[ProcessEvent] = []
         position: i64 = 0
         while position < len(records):
@@ -49,7 +52,17 @@ class SideBand:
                 if event is not None:
                     events.append(event)
             position += size
-        return events
+        events.sort(key=itemgetter(0))
+        return [each for each in events if not self._is_false_exit(each)]
+
+    def _is_false_exit(self, event: ProcessEvent) -> bool:
+        """An exec that gains privileges is reported as an exit too, before its first mapping."""
+        if isinstance(event, Executed):
+            self._inside_exec.add(event.pid)
+        elif event.pid in self._inside_exec:
+            self._inside_exec.remove(event.pid)
+            return isinstance(event, Exited)
+        return False
 
     def _note(self, record: bytes) -> None:
         kind = read_i32_le(record, 0)

@@ -71,6 +71,11 @@ def test_another_namespaces_proc(profiler):
     assert "mount -t proc" in profiler.refusal("--", "touch", "ran", prefix=prefix)
 
 
+def test_a_time_namespace_that_shifts_the_clock(profiler):
+    prefix = ("unshare", "--time", "--fork", "--monotonic", "1000")
+    assert "time namespace" in profiler.refusal("--", "touch", "ran", prefix=prefix)
+
+
 def test_command_that_the_kernel_will_not_run(profiler):
     script = profiler.folder / "script"
     script.write_text("#!/no/such/interpreter\n")

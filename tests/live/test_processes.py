@@ -2,6 +2,10 @@
 
 import shutil
 
+from ebpfprof.capture.raw.files import SavedFiles
+from ebpfprof.capture.raw.reader import RawReader
+from ebpfprof.events import Exited, Mapped
+
 from support.profiler import process_state, wait_until
 from support.profiles import MAIN, THREAD
 from support.tools import symbols_of
@@ -20,6 +24,15 @@ def test_attaches_to_its_targets_and_no_others(profiler, build):
     assert pids_in(recorded) == {first.pid, second.pid}
     assert recorded.stats["stopped_by"] == "duration"
     assert first.poll() is None
+
+
+def test_a_program_that_runs_as_if_set_uid_has_not_exited(profiler, build):
+    """Or it would get neither a runtime's frames nor its probes removed."""
+    profiler.record("--raw", "raw", "--", "setpriv", "--ruid=1", build("chain.c"))
+    with open(profiler.folder / "raw", "rb") as file:
+        kinds = [type(event) for event in RawReader(file, "raw", SavedFiles([])).events()]
+    assert Mapped in kinds
+    assert Mapped not in kinds[[*kinds, Exited].index(Exited) :]
 
 
 def test_forked_children_inherit_mappings(profiler, build):

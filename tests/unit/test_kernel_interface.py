@@ -1,5 +1,6 @@
 """Python's idea of the C header, the kernel's structures and the ring, against the real ones."""
 
+import errno
 import json
 import mmap
 import os
@@ -10,12 +11,13 @@ from struct import pack
 import pytest
 
 from ebpfprof import events
-from ebpfprof.capture import marks, options, programs, records
+from ebpfprof.capture import cpus, marks, options, programs, records
 from ebpfprof.capture.btf import Btf
-from ebpfprof.capture.kernel import calibration
+from ebpfprof.capture.kernel import calibration, preflight
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, KernelLayout
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import OWN_SETTINGS, Settings
+from ebpfprof.capture.sideband import SideBand
 from ebpfprof.probing import recipes
 from ebpfprof.runtimes.cpython import remote
 from ebpfprof.runtimes.cpython.layouts import Offsets
@@ -126,3 +128,39 @@ def test_ring_records_wrap_around_and_wait_while_busy():
     writer.write(b"half", busy=True)
     assert (ring.begin_batch(), ring.next_record()) == (False, None)
     ring.close()
+
+
+def test_perfs_head_wraps_on_a_32_bit_kernel(monkeypatch):
+    memory = mmap.mmap(-1, 2 * mmap.PAGESIZE)
+    memory[1024:1040] = pack("<QQ", 8, 2**32 - 8)  # data_head, data_tail
+    memory[-8:], memory[mmap.PAGESIZE : mmap.PAGESIZE + 8] = b"up to 4G", b" and on."
+    monkeypatch.setattr(cpus, "_open_side_band", lambda *_: (os.memfd_create("ring"), memory))
+    monkeypatch.setattr(cpus, "_open_trigger", lambda *_: os.memfd_create("trigger"))
+    cpu = cpus._Cpu(0, options.CaptureOptions())
+    assert [cpu.take_records(), cpu.take_records()] == [b"up to 4G and on.", b""]
+    cpu.close()
+
+
+def test_only_the_exit_inside_an_exec_is_dropped():
+    def executed(time):
+        return pack("<IHHII8sQ", 3, 1 << 13, 32, 7, 7, b"su", time)
+
+    def exited(time):
+        return pack("<IHHIIIIQQ", 4, 0, 40, 7, 1, 7, 1, time, time)
+
+    def mapped(time):
+        return pack("<IHHIIQQ40x8sQ", 10, 0, 88, 7, 7, 4096, 4096, b"//anon", time)
+
+    targets = marks.Marks(mmap.mmap(-1, 8))
+    targets.set(7, marks.FAMILY)
+    side_band = SideBand(targets, None)
+    # Each CPU's records come together, and a reading may fall anywhere.
+    readings = [mapped(3) + executed(1) + exited(2) + executed(4), exited(5), mapped(6) + exited(7)]
+    assert [event.time for each in readings for event in side_band.decode(each)] == [1, 3, 4, 6, 7]
+
+
+@pytest.mark.parametrize(("version", "cure"), [((5, 10), "SYS_RESOURCE"), ((5, 11), "IPC_LOCK")])
+def test_what_lifts_the_limit_on_locked_memory(monkeypatch, version, cure):
+    monkeypatch.setattr(preflight, "kernel_version", lambda: version)
+    monkeypatch.setattr(preflight.resource, "getrlimit", lambda _: (65536, 65536))
+    assert cure in str(preflight.explain_refusal(OSError(errno.EPERM, "not permitted")))

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import resource
 from contextlib import suppress
 from struct import pack
 
@@ -37,6 +38,7 @@ def check_host(options: CaptureOptions) -> None:
     host_arch()
     check_kernel()
     check_proc()
+    check_clock()
     check_capabilities()
     check_frequency(options)
     check_lockdown()
@@ -56,6 +58,15 @@ def check_kernel() -> None:
 def check_proc() -> None:
     if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
         raise ProfilerError("/proc does not show this PID namespace: run mount -t proc proc /proc")
+
+
+def check_clock() -> None:
+    """BPF and perf tell the host's time, whatever our time namespace adds to it."""
+    with suppress(FileNotFoundError), open("/proc/self/timens_offsets") as file:
+        if any(map(int, file.readline().split()[1:])):
+            raise ProfilerError(
+                "this time namespace shifts the monotonic clock: run ebpfprof outside it"
+            )
 
 
 def holds(capability: str) -> bool:
@@ -115,10 +126,18 @@ def _verifier_forbids_kernel_reads() -> bool:
     return False
 
 
+def _maps_are_rationed() -> bool:
+    """Before Linux 5.11 they count as locked memory, also for a holder of CAP_IPC_LOCK."""
+    is_limited = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY
+    return is_limited and kernel_version() < (5, 11)
+
+
 def explain_refusal(error: OSError) -> ProfilerError:
     """For what the kernel says to a user who has passed the checks above."""
     if error.errno == errno.EACCES and procfs.kernel_setting("perf_event_paranoid") > 2:
         cure = "with the sysctl kernel.perf_event_paranoid above 2, it takes CAP_SYS_ADMIN"
+    elif error.errno == errno.EPERM and _maps_are_rationed():
+        cure = "Linux 5.10 needs ulimit -l unlimited, or CAP_SYS_RESOURCE in the host's namespace"
     elif error.errno in (errno.EPERM, errno.EACCES):
         cure = (
             "CAP_BPF and CAP_PERFMON count only outside user namespaces, seccomp and lockdown must "

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from operator import itemgetter
 from queue import SimpleQueue
 
 from ebpfprof.capture import marks, procfs
@@ -97,7 +96,7 @@ class Placer:
             while news := self._news.get():
                 records, has_gap = news
                 with self._lock:
-                    for event in sorted(self._side_band.decode(records), key=itemgetter(0)):
+                    for event in self._side_band.decode(records):
                         self._follow(event, "load")
                     if has_gap:
                         self._describe_all()

@@ -28,6 +28,7 @@ def kernel() -> str:
 
 def proc() -> str:
     preflight.check_proc()
+    preflight.check_clock()
     if _is_in_first_namespace("pid"):
         return "shows the host's PID namespace"
     return "shows a nested PID namespace, so --all and --pid reach only that"
