@@ -95,3 +95,10 @@ def test_a_parcel_is_kept_unless_it_is_at_fault(status, body, verdict):
     error = raised.value
     is_kept = isinstance(error, RetryError)
     assert ((error.after_s, error.most_attempts) if is_kept else "rejected") == verdict
+
+
+def test_a_login_page_that_takes_the_servers_place_acknowledges_nothing():
+    writer, packed = dialect(ENDPOINT), parcel.pack(window(sample("f", 1)))
+    writer.deliver(packed, Refusing(200, (1).to_bytes(4, "little")))  # the tables' version
+    with pytest.raises(RetryError):
+        writer.deliver(packed, Refusing(200, b"<html>Please log in</html>"))

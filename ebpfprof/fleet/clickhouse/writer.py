@@ -89,7 +89,7 @@ class _Writer:
             f"AND (SELECT max(version) FROM {self._own.version}) = {schema.VERSION}",
             receipt=External("day_number UInt16, shard UInt32, number UInt64", self._receipt),
         )
-        return any(found)
+        return len(found) == rowbinary.UINT64.size and any(found)  # a proxy's page is no count
 
     def _start_afresh(self, server: Server) -> None:
         self._sent, self._receipt = set(), b""
