@@ -7,10 +7,10 @@ RA, SP, S0, A0 = 1, 2, 8, 10
 PC = 32  # our own number: DWARF's 32 is f0, which no function saves
 
 _ECALL = rb"\x73\0\0\0"
-# li a7, 139; ecall. The registers lie behind a siginfo_t and the head of a ucontext_t.
-_TRAMPOLINES = Idioms(
-    (rb"\x93\x08\xb0\x08" + _ECALL, signal_frame(SP, PC, 304, (PC, *range(1, 32)), word_size=8))
-)
+# Perhaps lpad 0; li a7, 139; ecall
+_SIGRETURN = rb"(\x17\0\0\0)?\x93\x08\xb0\x08" + _ECALL
+# The registers lie behind a siginfo_t and the head of a ucontext_t.
+_TRAMPOLINES = Idioms((_SIGRETURN, signal_frame(SP, PC, 304, (PC, *range(1, 32)), word_size=8)))
 # li a7, 220 or 435; ecall; bltz a0, error
 _CLONE = rb"\x93\x08(\xc0\x0d|\x30\x1b)" + _ECALL + rb"(?P<here>[\x63\xe3][\x40-\x4f]\x05.)"
 

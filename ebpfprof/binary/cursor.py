@@ -77,7 +77,8 @@ class Cursor:
         value = self._number(encoding & POINTER_FORMAT)
         base = encoding & _POINTER_BASE
         if base == _RELATIVE_TO_ITSELF:
-            return here + value
+            # An unsigned distance leads backwards by wrapping around.
+            return here + value if encoding & 8 else (here + value) % (1 << 8 * self.word_size)
         if base == _RELATIVE_TO_DATA:
             return data_base + value
         if base:

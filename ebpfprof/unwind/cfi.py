@@ -40,6 +40,8 @@ _DEF_CFA_OFFSET_SF: Final = 0x13
 _VAL_OFFSET: Final = 0x14
 _VAL_OFFSET_SF: Final = 0x15
 _VAL_EXPRESSION: Final = 0x16
+_AARCH64_SET_RA_STATE: Final = 0x2B
+_AARCH64_NEGATE_RA_STATE_WITH_PC: Final = 0x2C
 _AARCH64_NEGATE_RA_STATE: Final = 0x2D
 _GNU_ARGS_SIZE: Final = 0x2E
 _GNU_NEGATIVE_OFFSET_EXTENDED: Final = 0x2F
@@ -200,7 +202,10 @@ class _Program:
             self.row = self.remembered.pop()
         elif opcode == _GNU_ARGS_SIZE:  # matters to exception handlers alone
             code.uleb128()
+        # A signature is cleared from every return address, whether it has one or not.
+        elif opcode == _AARCH64_SET_RA_STATE:
+            code.uleb128()
+            code.sleb128()
         else:
-            # A signature is cleared from every return address, whether it has one or not.
-            return opcode in (_NOP, _AARCH64_NEGATE_RA_STATE)
+            return opcode in (_NOP, _AARCH64_NEGATE_RA_STATE, _AARCH64_NEGATE_RA_STATE_WITH_PC)
         return True

@@ -21,7 +21,9 @@ _OVER: Final = 0x14
 _PICK: Final = 0x15
 _SWAP: Final = 0x16
 _ROT: Final = 0x17
+_MOD: Final = 0x1D
 _PLUS_UCONST: Final = 0x23
+_SHR: Final = 0x25
 _BRA: Final = 0x28
 _SKIP: Final = 0x2F
 _LIT0: Final = 0x30
@@ -32,16 +34,19 @@ _BREGX: Final = 0x92
 _DEREF_SIZE: Final = 0x94
 _NOP: Final = 0x96
 
-_BITS: Final = 64
-_MASK: Final = (1 << _BITS) - 1
+_MAX_SHIFT: Final = 64
 _MAX_STEPS: Final = 1000  # branches allow loops
 
 
-def _signed(value: int) -> int:
-    if -(1 << 62) < value < 1 << 62:  # spares compiled code the big integers below
+def _unsigned(value: int, bits: int) -> int:
+    return value if value >= 0 else value + (1 << bits)
+
+
+def _signed(value: int, bits: int) -> int:
+    if value >> bits - 1 in (0, -1):  # spares compiled code the big integers below
         return value
-    value &= _MASK
-    return value - (1 << _BITS) if value >> _BITS - 1 else value
+    sign = 1 << bits - 1
+    return (value + sign) % (2 * sign) - sign
 
 
 def _divide(dividend: int, divisor: int) -> int:
@@ -50,7 +55,7 @@ def _divide(dividend: int, divisor: int) -> int:
 
 
 def _shift_count(count: int) -> int:
-    return count if 0 <= count < _BITS else _BITS
+    return count if 0 <= count < _MAX_SHIFT else _MAX_SHIFT
 
 
 _UNARY: Final[dict[int, Callable[[int], int]]] = {
@@ -62,12 +67,12 @@ _BINARY: Final[dict[int, Callable[[int, int], int]]] = {
     0x1A: operator.and_,
     0x1B: _divide,
     0x1C: operator.sub,
-    0x1D: lambda a, b: (a & _MASK) % (b & _MASK),
+    _MOD: operator.mod,
     0x1E: operator.mul,
     0x21: operator.or_,
     0x22: operator.add,
     0x24: lambda a, b: a << _shift_count(b),
-    0x25: lambda a, b: (a & _MASK) >> _shift_count(b),
+    _SHR: lambda a, b: a >> _shift_count(b),
     0x26: lambda a, b: a >> _shift_count(b),
     0x27: operator.xor,
     0x29: operator.eq,
@@ -82,15 +87,14 @@ _BINARY: Final[dict[int, Callable[[int, int], int]]] = {
 def evaluate(
     expression: bytes, registers: Registers, stack: Stack, load_bias: int, cfa: int | None = None
 ) -> int:
-    """The result, as a signed word. A register's expression starts with the CFA pushed."""
+    """A result of 64 bits is signed. A register's expression starts with the CFA pushed."""
     machine = _Machine(expression, registers, stack, load_bias)
     if cfa is not None:
-        machine.values.append(cfa)
+        machine.values.append(_signed(cfa, machine.bits))
     try:
         for _ in range(_MAX_STEPS):
             if machine.code.at_end():
-                result = machine.values.pop()
-                return result if stack.word_size == 8 else result & 0xFFFFFFFF
+                return machine.pop_address()
             machine.execute(machine.code.byte())
     except (BadFileError, IndexError, ZeroDivisionError):
         pass
@@ -105,7 +109,12 @@ class _Machine:
         self.registers = registers
         self.stack = stack
         self.load_bias = load_bias
-        self.values: list[int] = []
+        self.bits = 8 * int(stack.word_size)
+        self.values: list[int] = []  # signed, and as wide as an address
+
+    def pop_address(self) -> int:
+        value = self.values.pop()
+        return value if self.bits == 64 else _unsigned(value, self.bits)
 
     def execute(self, opcode: int) -> None:
         values = self.values
@@ -122,7 +131,7 @@ class _Machine:
         elif opcode == _ROT:
             values[-3], values[-2], values[-1] = values[-1], values[-3], values[-2]
         elif opcode != _NOP:
-            values.append(_signed(self._compute(opcode)))
+            values.append(_signed(self._compute(opcode), self.bits))
 
     def _compute(self, opcode: int) -> int:
         """The value that an operation pushes, after popping its operands."""
@@ -133,10 +142,12 @@ class _Machine:
             return opcode - _LIT0
         if opcode in (_DEREF, _DEREF_SIZE):
             size = code.word_size if opcode == _DEREF else min(code.byte(), code.word_size)
-            return int.from_bytes(self.stack.read(values.pop(), size), "little")
+            return int.from_bytes(self.stack.read(self.pop_address(), size), "little")
         if opcode in _BINARY:
-            right = values.pop()
-            return int(_BINARY[opcode](values.pop(), right))
+            right, left = values.pop(), values.pop()
+            if opcode in (_MOD, _SHR):
+                left, right = _unsigned(left, self.bits), _unsigned(right, self.bits)
+            return int(_BINARY[opcode](left, right))
         if opcode in _UNARY:
             return _UNARY[opcode](values.pop())
         if opcode == _PLUS_UCONST:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.unwind import cfi
 from ebpfprof.unwind.outcome import Outcome, UnwindError
@@ -31,6 +32,8 @@ CFA_OFFSET_16 = (0x0E, 16)
         pytest.param([0x90, 5, 0x06, 16], RIP, (cfi.AT_OFFSET, -8), id="restore_extended"),
         pytest.param([0x83, 2, 0x0A, 0xC3, 0x0B], RBX, (cfi.AT_OFFSET, -16), id="restore_state"),
         pytest.param([0x2E, 0x83, 2, 0x00], RBX, None, id="args_size and nop"),
+        pytest.param([0x2C, 0x2D, 0x83, 2], RBX, (cfi.AT_OFFSET, -16), id="negate_ra_state"),
+        pytest.param([0x2B, 2, 0x7F, 0x83, 2], RBX, (cfi.AT_OFFSET, -16), id="set_ra_state"),
     ],
 )
 def test_register_instruction(instructions, register, expected):
@@ -69,6 +72,12 @@ def test_cfa_instruction(instructions, expected):
 def test_a_row_starts_at_its_address(advance, boundary):
     entry = fde([*advance, *CFA_OFFSET_16], code_alignment=4)
     assert [cfi.row_at(entry, pc).cfa_offset for pc in (boundary - 1, boundary)] == [8, 16]
+
+
+@pytest.mark.parametrize(("word_size", "encoding"), [(4, 0x10), (4, 0x13), (4, 0x1B), (8, 0x10)])
+def test_a_relative_pointer_leads_backwards_signed_or_not(word_size, encoding):
+    distance = (-0x100).to_bytes(word_size, "little", signed=True)
+    assert Cursor(distance, 0x2000, word_size).pointer(encoding) == 0x1F00
 
 
 def test_unknown_opcode_spares_the_rows_before_it():

@@ -8,13 +8,13 @@ from ebpfprof.unwind.outcome import Outcome, UnwindError
 from support.synthetic import sample, words
 
 
-def value_of(text, cfa=None, rip=0):
+def value_of(text, cfa=None, rip=0, sp=0x7000, word_size=8):
     """Opcodes by their names in pyelftools, operand bytes in decimal."""
     code = bytes(int(w) if w.isdigit() else DW_OP_name2opcode[f"DW_OP_{w}"] for w in text.split())
-    captured = sample({7: 0x7000, 3: 33, 16: rip}, 0x7000, words(0x1122334455667788, -2))
+    captured = sample({7: sp, 3: 33, 16: rip}, sp, words(0x1122334455667788, -2))
     registers = Registers(17)
     registers.load(captured.registers)
-    return evaluate(code, registers, Stack(captured, 8), 0x550000, cfa)
+    return evaluate(code, registers, Stack(captured, word_size), 0x550000, cfa)
 
 
 MINUS_7 = "const1s 249"
@@ -74,6 +74,21 @@ MINUS_7 = "const1s 249"
 )
 def test_operation(text, expected):
     assert value_of(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("breg7 8 const4u 248 255 255 255 plus deref", 0x55667788),
+        ("breg7 8 deref lit0 lt", 1),
+        ("breg7 0 lit4 shra", 0xFF000700),
+        (f"{MINUS_7} lit28 shr", 15),
+        (f"{MINUS_7} lit10 mod", (2**32 - 7) % 10),
+        ("lit1 lit31 shl dup plus lit0 eq", 1),
+    ],
+)
+def test_operation_on_32_bits(text, expected):
+    assert value_of(text, sp=0xF0007000, word_size=4) == expected
 
 
 def test_a_registers_expression_starts_from_the_cfa():

@@ -283,3 +283,18 @@ def test_riscv64_keeps_its_record_below_the_frame_pointer(tmp_path_factory, gues
         registers, 0, 0, 0, at["in_root"]
     )
     assert result == ([at["leaf"], at["in_bare"] - 1, at["in_root"] - 1], Outcome.COMPLETE)
+
+
+@pytest.mark.parametrize("landing_pad", ["", "auipc zero, 0"])
+def test_riscv64_returns_from_a_signal_with_or_without_a_landing_pad(tmp_path_factory, landing_pad):
+    source = (
+        function("root", ".cfi_startproc; .cfi_undefined ra; c.jalr a0; in_root: nop; .cfi_endproc")
+        + function("leaf", ".cfi_startproc; ret; .cfi_endproc")
+        + function("handler", ".cfi_startproc; ret; .cfi_endproc")
+        + function("sigreturn", f"{landing_pad}; li a7, 139; ecall")
+    )
+    path, at = library(tmp_path_factory, "riscv64", source)
+    registers = {riscv64.PC: at["handler"], riscv64.RA: at["sigreturn"], riscv64.SP: SP}
+    frame = [0] * 38 + [at["leaf"], at["in_root"], SP + 1024] + [0] * 29
+    frames, outcome = Process(path, riscv64.RISCV64).unwind(registers, *frame)
+    assert (frames[-2:], outcome) == ([at["leaf"], at["in_root"] - 1], Outcome.COMPLETE)
