@@ -10,7 +10,6 @@ from ebpfprof.aggregate.kernel_locations import KernelSource
 from ebpfprof.aggregate.windows import Windows
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.kernel.syscalls import libc
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
@@ -22,6 +21,7 @@ from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
 from ebpfprof.runtimes.host import Host
+from ebpfprof.syscalls import libc
 from ebpfprof.unwind.walk import Unwinder
 
 _END_OF_TIME = 1 << 62

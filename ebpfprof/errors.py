@@ -17,3 +17,8 @@ class CommandNotFoundError(ProfilerError):
 
 class CommandNotRunnableError(ProfilerError):
     exit_status = 126
+
+
+def reason_of(error: OSError) -> str:
+    """To follow a colon in a message."""
+    return (error.strerror or str(error)).lower()

@@ -10,13 +10,13 @@ import weakref
 from contextlib import suppress
 from typing import NamedTuple
 
+from ebpfprof.syscalls import libc
+
 _OPENAT2 = 437  # on every CPU
 _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_IN_ROOT = 0x10
 _FS_IOC_GETVERSION = 0x80007601 | struct.calcsize("l") << 16
 _ATTEMPTS = 4  # the kernel gives up on ".." when anything is renamed or mounted meanwhile
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Root:
@@ -70,7 +70,7 @@ class Root:
         resolve = _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS
         how = struct.pack("=QQQ", os.O_PATH | os.O_CLOEXEC, 0, resolve)
         for _ in range(_ATTEMPTS):
-            handle: int = _libc.syscall(_OPENAT2, self._fd, path, how, ctypes.c_size_t(len(how)))
+            handle: int = libc.syscall(_OPENAT2, self._fd, path, how, ctypes.c_size_t(len(how)))
             if handle >= 0:
                 return handle
             if ctypes.get_errno() != errno.EAGAIN:
@@ -104,6 +104,13 @@ def close(fd: int) -> None:
     """Such a file system fails this too, though the descriptor is closed."""
     with suppress(OSError):
         os.close(fd)
+
+
+def copy_for(owner: object, fd: int) -> int:
+    """A descriptor that stays open as long as its owner lives, whatever becomes of `fd`."""
+    copy = os.dup(fd)
+    weakref.finalize(owner, close, copy)
+    return copy
 
 
 def mount_of(fd: int) -> int:

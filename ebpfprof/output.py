@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Self
 
 from ebpfprof import sudo
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 
 
 class StandardOutput(str):
@@ -167,5 +167,5 @@ def _explained(path: str) -> Iterator[None]:
             f"cannot write {path}: its folder does not exist; create it or choose another path"
         ) from None
     except OSError as error:
-        reason = (error.strerror or str(error)).lower()
+        reason = reason_of(error)
         raise ProfilerError(f"cannot write {path}: {reason}; choose another path") from None

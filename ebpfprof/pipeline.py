@@ -9,7 +9,7 @@ from ebpfprof.aggregate.kernel_locations import KernelSource
 from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.tally import Tally
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_file import DebugSearch, usual_search
 from ebpfprof.capture.facts import Facts
 from ebpfprof.events import Account, Event, FileSource, JitFiles, ProcessMemory, Steering
 from ebpfprof.process.images import Images
@@ -27,7 +27,7 @@ class UnwindOptions(NamedTuple):
     tell: Callable[[str], None] = lambda line: None  # says a line to the user
 
     def debug_search(self) -> DebugSearch:
-        return DebugSearch([*self.debug_dirs, SYSTEM_DEBUG_DIR], self.tell)
+        return usual_search(self.debug_dirs, self.tell)
 
 
 class Result(NamedTuple):

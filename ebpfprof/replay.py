@@ -11,7 +11,7 @@ from ebpfprof.capture.facts import Facts
 from ebpfprof.capture.kernel.limits import lift_limit
 from ebpfprof.capture.raw.files import SavedFiles
 from ebpfprof.capture.raw.reader import RawReader
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.modes import mode_for
 from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
 
@@ -33,7 +33,7 @@ def replay(path: str, sysroots: Sequence[str], options: UnwindOptions) -> Replay
             if isinstance(error, PermissionError)
             else "check the path"
         )
-        raise ProfilerError(f"cannot read {path}: {str(error.strerror).lower()}; {cure}") from None
+        raise ProfilerError(f"cannot read {path}: {reason_of(error)}; {cure}") from None
     lift_limit(resource.RLIMIT_NOFILE)
     files = SavedFiles(sysroots)
     with file:

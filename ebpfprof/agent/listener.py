@@ -18,7 +18,7 @@ from urllib.parse import parse_qs, urlsplit
 from ebpfprof.agent.metrics import Metrics
 from ebpfprof.agent.settings import Address, is_loopback
 from ebpfprof.agent.status import MAX_PULLS, Pull, Status
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.profile import pprof
 from ebpfprof.profile.model import Sample
 
@@ -46,7 +46,7 @@ class Listener(socketserver.ThreadingTCPServer):
         try:
             super().__init__(address, _Handler)
         except OSError as error:
-            reason = str(error.strerror).lower()
+            reason = reason_of(error)
             raise ProfilerError(f"cannot listen on {address}: {reason}; choose another") from None
         _log.info("Listening on http://%s", Address(address.host, self.server_address[1]))
         # It never polls: it ends with the process.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof import sudo
 from ebpfprof.agent.settings import Settings
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.fleet.push.endpoint import Endpoint
 from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
 from ebpfprof.fleet.store.writer import Retention, StoreWriter
@@ -112,7 +112,7 @@ def _explained(folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = str(error.strerror).lower()
+        reason = reason_of(error)
         raise ProfilerError(f"cannot spool in {folder}: {reason}; give another --spool") from None
 
 

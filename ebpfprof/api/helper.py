@@ -15,7 +15,7 @@ from ebpfprof.capture.targets import Target
 from ebpfprof.cli import record_arguments, stats
 from ebpfprof.cli.record import running_target
 from ebpfprof.cli.summary import losses
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.output import check_private, private_file
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.profile import pprof
@@ -118,7 +118,7 @@ def _record(
     assert result is not None
     notes += [*losses(facts.counts), *result.account.lines, *facts.account.lines]
     if raw_failure:
-        notes.append(f"{request.raw} is cut short: {str(raw_failure.strerror).lower()}.")
+        notes.append(f"{request.raw} is cut short: {reason_of(raw_failure)}.")
     figures = stats.encode(facts, Endings(result.profile, result.method_use), result.account)
     profile = gzip.decompress(b"".join(pprof.encode(result.profile)))
     return {"stats": json.loads(figures), "notes": notes}, profile

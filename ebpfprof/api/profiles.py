@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Literal
 
 from ebpfprof.api.values import Frame, Hotspot, Stack, frames_of
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_file import usual_search
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile import merge as merging
@@ -107,7 +107,7 @@ class Profile:
 
 def load(path: str | os.PathLike[str]) -> Profile:
     """Reads what `ebpfprof report` does, and names bare addresses as it does."""
-    search = DebugSearch([SYSTEM_DEBUG_DIR])
+    search = usual_search()
     return Profile(loading.load(os.fspath(path), lambda profile: named(profile, search)))
 
 

@@ -12,7 +12,7 @@ from ebpfprof.api.given_files import ADDRESS_LIMIT, GivenFiles
 from ebpfprof.api.paths import paths_of
 from ebpfprof.api.registers import pack_registers
 from ebpfprof.api.values import Backtrace, Frame, frames_of
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_file import usual_search
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Sample, Thread, Window
 from ebpfprof.process.images import Image, Images
@@ -53,7 +53,7 @@ class Unwinder:
             for path, address in zip(paths_of(list(files)), files.values(), strict=True):
                 given.add(path, address)
             self._arch = given.arch()
-            search = DebugSearch([*paths_of(debug_dirs), SYSTEM_DEBUG_DIR])
+            search = usual_search(paths_of(debug_dirs))
             images = cleanup.enter_context(closing(Images(given, search)))
             self._cleanup = cleanup.pop_all()
         self._finalizer = weakref.finalize(self, self._cleanup.close)

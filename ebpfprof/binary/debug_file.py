@@ -86,6 +86,13 @@ class DebugSearch:
         return found
 
 
+def usual_search(
+    dirs: Sequence[str] = (), tell: Callable[[str], None] = lambda line: None
+) -> DebugSearch:
+    """In the user's folders, and then in the system's."""
+    return DebugSearch([*dirs, SYSTEM_DEBUG_DIR], tell)
+
+
 def build_id_path(build_id: str) -> str:
     return f".build-id/{build_id[:2]}/{build_id[2:]}.debug"
 

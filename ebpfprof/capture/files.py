@@ -12,10 +12,10 @@ from ebpfprof.capture import procfs
 from ebpfprof.capture.kernel import vdso
 from ebpfprof.capture.kernel.code import KernelCode
 from ebpfprof.capture.kernel.index import KernelIndex
-from ebpfprof.capture.kernel.syscalls import buffer, libc
 from ebpfprof.capture.views import Views
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs import Origin
+from ebpfprof.syscalls import buffer, libc
 
 # On overlayfs and btrfs, stat can give another device than the kernel's records of mappings do.
 _SEVERAL_DEVICES = (0x794C7630, 0x9123683E)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from struct import Struct
 
 from ebpfprof.capture import procfs
-from ebpfprof.capture.kernel.syscalls import libc
 from ebpfprof.events import CLOCK_PID
+from ebpfprof.syscalls import libc
 
 _IOVEC = Struct("@PN")
 _ONE, _NO_FLAGS = ctypes.c_ulong(1), ctypes.c_ulong(0)

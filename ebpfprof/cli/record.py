@@ -17,7 +17,7 @@ from ebpfprof.cli import results, stats
 from ebpfprof.cli.record_arguments import Request
 from ebpfprof.cli.signals import RecordingSignals, StopSignals
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.output import StandardOutput, check_private, private_file
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.session import Recording, Session
@@ -113,7 +113,7 @@ def _progress(facts: Facts, is_paused: bool) -> str:
 def _report(recording: Recording, request: Request) -> int:
     status = results.deliver(recording.facts, recording.result, request.outputs)
     if recording.raw_failure:
-        reason = str(recording.raw_failure.strerror).lower()
+        reason = reason_of(recording.raw_failure)
         say(f"ebpfprof: {request.raw} is cut short: {reason}; choose another path, or lower -F")
         return ProfilerError.exit_status
     if request.raw is not None and not isinstance(request.raw, StandardOutput):

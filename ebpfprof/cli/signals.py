@@ -23,7 +23,7 @@ def hold_pause_signals() -> None:
 
 class StopSignals:
     def __init__(self, always_heeds_hangup: bool = False, others: Sequence[int] = ()) -> None:
-        from ebpfprof.capture.kernel.syscalls import libc  # noqa: PLC0415 - not for --help
+        from ebpfprof.syscalls import libc  # noqa: PLC0415 - not for --help
 
         numbers = [signal.SIGINT, signal.SIGTERM]
         if (

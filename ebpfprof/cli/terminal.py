@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.output import StandardOutput
 from ebpfprof.text import printable
 
@@ -50,7 +50,7 @@ def show(*lines: str) -> None:
     except BrokenPipeError:
         pass
     except OSError as error:
-        raise ProfilerError(f"cannot write the result: {str(error.strerror).lower()}") from None
+        raise ProfilerError(f"cannot write the result: {reason_of(error)}") from None
 
 
 def _as_text(lines: tuple[str, ...]) -> str:

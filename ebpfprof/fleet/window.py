@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.model import Profile, ValueType
 
-KINDS = ("cpu", "offcpu")
+SAMPLE_TYPES = {  # of each kind of window
+    "cpu": (ValueType("samples", "count"), ValueType("cpu", "nanoseconds")),
+    "offcpu": (ValueType("off_cpu", "nanoseconds"),),
+}
+KINDS = tuple(SAMPLE_TYPES)
 
 
 class Window(NamedTuple):

@@ -1,10 +1,9 @@
 """Where a trace's probes go."""
 
-import os
-import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ebpfprof import fs
 from ebpfprof.binary.elf import Elf
 from ebpfprof.probing.continuations import Continuations
 from ebpfprof.probing.functions import Function, Functions
@@ -96,7 +95,9 @@ class _FilePlan:
         traced.argument_types = types_of(function, selection.arguments)
         traced.result_type = "".join(types_of(function, selection.results))
         if "str" in (*traced.argument_types, traced.result_type):
-            traced.constants = self._constants = self._constants or self._own_copy()
+            if self._constants is None:  # hits are still read when the file has been let go of
+                self._constants = Elf(fs.copy_for(self._planner, self._functions.tables.elf.fd))
+            traced.constants = self._constants
         if not sites.refusal:
             self._points[sites.entry] = point = Point(traced, sites.entry)
             point.is_entry = True
@@ -148,9 +149,3 @@ class _FilePlan:
             is_string = function.start in self._returning_strings
             return result_values(self._arch, is_string, function.is_go)
         return []
-
-    def _own_copy(self) -> Elf:
-        """Hits are still being read when the file has been let go of."""
-        elf = Elf(os.dup(self._functions.tables.elf.fd))
-        weakref.finalize(self._planner, os.close, elf.fd)
-        return elf

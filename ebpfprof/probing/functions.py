@@ -1,7 +1,5 @@
 """The functions of one file, by name or by address. Raises only BadFileError."""
 
-import os
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
@@ -9,6 +7,7 @@ from functools import cached_property
 from os.path import basename
 from typing import NamedTuple
 
+from ebpfprof import fs
 from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.dynamic import needs_of
 from ebpfprof.binary.elf import BadFileError
@@ -52,10 +51,8 @@ class Functions:
         self._demangled: dict[str, str] = {}
 
     def keep_open(self) -> None:
-        """For as long as it lives, whatever becomes of the descriptor that it was lent."""
-        elf = self.tables.elf
-        elf.fd = os.dup(elf.fd)
-        weakref.finalize(self, os.close, elf.fd)
+        """Its descriptor was only lent."""
+        self.tables.elf.fd = fs.copy_for(self, self.tables.elf.fd)
 
     def matching(self, globs: Sequence[str]) -> list[Function]:
         """In order of address."""

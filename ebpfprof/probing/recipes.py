@@ -28,6 +28,7 @@ _NO_REGISTER: Final = 0xFFFF
 _OLD_BLOCK: Final = 3
 
 RECIPE_BYTES: Final = _HEAD.size + (1 + MAX_OPERANDS) * _OPERAND.size
+RECIPE_STRIDE: Final = RECIPE_BYTES + 7 & ~7  # the kernel aligns the values of an array
 
 
 class Action(IntEnum):

@@ -1,6 +1,5 @@
 """Runs native code on crafted input in a child, with limits on its time and its memory."""
 
-import ctypes
 import faulthandler
 import marshal
 import os
@@ -8,6 +7,8 @@ import resource
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+
+from ebpfprof.syscalls import libc
 
 MAX_SECONDS_EACH = 0.5
 MAX_SECONDS = 10.0
@@ -55,7 +56,7 @@ def _confine() -> None:
     for timer in (signal.SIGPROF, signal.SIGVTALRM):
         signal.signal(timer, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGPROF, signal.SIGVTALRM))
-    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     with open("/proc/self/statm", "rb") as sizes:
         limit = int(sizes.read().split()[0]) * resource.getpagesize() + MAX_EXTRA_MEMORY
     with suppress(ValueError):  # there is a lower one already

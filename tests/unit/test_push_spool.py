@@ -142,7 +142,7 @@ def test_what_the_disk_refuses_waits_in_bounded_memory(folder, monkeypatch, capl
     caplog.set_level(logging.INFO)
     spool = opened(folder, b"a")
     with monkeypatch.context() as patch:
-        patch.setattr(os, "rename", failing(errno.ENOSPC))
+        patch.setattr(os, "replace", failing(errno.ENOSPC))
         patch.setattr(spool_module, "MOST_HELD_BYTES", 2)
         for content in (b"b", b"c", b"d"):
             spool.put(content)

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from ebpfprof.capture import procfs
 from ebpfprof.capture.cgroups.mounts import cgroup_mounts
-from ebpfprof.capture.kernel.syscalls import libc
 from ebpfprof.process.containers import container_id
+from ebpfprof.syscalls import libc
 
 _FILEID_KERNFS = 0xFE
 _MAX_IDS = 4096

@@ -15,7 +15,7 @@ from ebpfprof.capture.probes.links import Links
 from ebpfprof.capture.probes.placer import Placer
 from ebpfprof.events import Account
 from ebpfprof.probing.plans import Planner
-from ebpfprof.probing.recipes import RECIPE_BYTES
+from ebpfprof.probing.recipes import RECIPE_BYTES, RECIPE_STRIDE
 
 _SPARE_SLOTS = 32  # for the threads that are preempted in the middle of a copy
 _SLOW_DETACH_PROBES = 50
@@ -41,9 +41,7 @@ class Probes(Instrument):
         self._rig = rig
         self._starts_paused = False
         self._switch = programs.shared("probing", 4)
-        self._recipes = RecipeBook(
-            programs.shared("recipes", MAX_RECIPES * (RECIPE_BYTES + 7 & ~7))
-        )
+        self._recipes = RecipeBook(programs.shared("recipes", MAX_RECIPES * RECIPE_STRIDE))
         self._links = cleanup.enter_context(closing(Links(programs, source, *own_settings)))
         self._files = cleanup.enter_context(
             closing(ProbedFiles(planner, self._recipes, rig.search))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from struct import Struct
 
 from ebpfprof.capture.jit.authors import Author
+from ebpfprof.errors import reason_of
 
 _PATIENCE_S = 3
 _MAGIC = b"DOTNET_IPC_V1\0"
@@ -30,7 +31,7 @@ def enable_map(pid: int, author: Author) -> str:
             raise OSError(f"{name} is not its socket")
         _request(f"/proc/self/fd/{handle}", pid)
     except OSError as error:
-        reason = str(error.strerror or error).lower()
+        reason = reason_of(error)
         return (
             f"Could not turn on the perf map of .NET process {pid} ({reason}): "
             "start it with DOTNET_PerfMapEnabled=1."

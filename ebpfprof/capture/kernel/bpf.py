@@ -8,7 +8,8 @@ from contextlib import suppress
 from ctypes import addressof, c_char
 from struct import pack, unpack_from
 
-from ebpfprof.capture.kernel.syscalls import buffer, host_arch, syscall
+from ebpfprof.arch import host_arch
+from ebpfprof.syscalls import buffer, syscall
 
 HASH = 1
 ARRAY = 2

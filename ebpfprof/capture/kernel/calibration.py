@@ -15,9 +15,9 @@ from struct import Struct, calcsize, pack
 from ebpfprof.capture import procfs
 from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.kernel.layout import KernelLayout
-from ebpfprof.capture.kernel.syscalls import buffer, libc
 from ebpfprof.capture.procfs import ARG_START, END_CODE, FLAGS, START_CODE, START_STACK
 from ebpfprof.errors import ProfilerError
+from ebpfprof.syscalls import buffer, libc
 
 PEEK_BYTES = 512
 STATE = Struct(f"=24xQII{PEEK_BYTES}s")  # struct state; it ends with what peek() found

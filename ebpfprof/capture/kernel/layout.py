@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import NamedTuple
 
+from ebpfprof.arch import host_arch
 from ebpfprof.capture.btf import Btf
-from ebpfprof.capture.kernel.syscalls import host_arch
 
 KERNEL_BTF = "/sys/kernel/btf/vmlinux"
 

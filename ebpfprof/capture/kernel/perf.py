@@ -7,7 +7,8 @@ from ctypes import addressof
 from enum import IntFlag
 from struct import pack
 
-from ebpfprof.capture.kernel.syscalls import buffer, host_arch, syscall
+from ebpfprof.arch import host_arch
+from ebpfprof.syscalls import buffer, syscall
 
 HARDWARE = 0
 SOFTWARE = 1

@@ -7,9 +7,9 @@ import resource
 from contextlib import suppress
 from struct import pack
 
+from ebpfprof.arch import host_arch
 from ebpfprof.capture import procfs
 from ebpfprof.capture.kernel import bpf
-from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.errors import ProfilerError
 

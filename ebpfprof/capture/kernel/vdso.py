@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 from struct import pack
 
+from ebpfprof.arch import host_arch
 from ebpfprof.arch.descriptor import IdleProgram
 from ebpfprof.capture import procfs
-from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.events import Mapped
 
 _LOAD_ADDRESS = 0x100000

@@ -9,8 +9,8 @@ import os
 import subprocess
 import sys
 
+from ebpfprof.arch import host_arch
 from ebpfprof.capture.kernel import bpf
-from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.capture.loaders import BPF_DIR, LoaderError, Source
 from ebpfprof.capture.settings import Settings
 

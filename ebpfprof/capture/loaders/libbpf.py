@@ -5,7 +5,7 @@ import os
 from array import array
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 
-from ebpfprof.capture.kernel.syscalls import host_arch
+from ebpfprof.arch import host_arch
 from ebpfprof.capture.loaders import BPF_DIR, LoaderError, Source
 from ebpfprof.capture.settings import Settings
 

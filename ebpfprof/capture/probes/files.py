@@ -4,17 +4,16 @@ import os
 from mmap import mmap
 
 from ebpfprof import fs
-from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.arch import BY_ELF_MACHINE, host_arch
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf, NotElfError
 from ebpfprof.binary.tables import Tables
 from ebpfprof.capture.kernel.preflight import kernel_version
-from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.capture.probes.links import Cookies
 from ebpfprof.events import OpenFile
 from ebpfprof.probing.functions import Functions
 from ebpfprof.probing.plans import Plan, Planner
-from ebpfprof.probing.recipes import RECIPE_BYTES, Recipe
+from ebpfprof.probing.recipes import RECIPE_BYTES, RECIPE_STRIDE, Recipe
 from ebpfprof.probing.sites import oldest_kernel
 
 MAX_RECIPES = 4096
@@ -59,7 +58,7 @@ class RecipeBook:
                 raise BadFileError(f"its probes would be of more than {MAX_RECIPES:,} kinds")
             index = self._indexes[recipe, machine] = len(self._indexes)
             self._recipes.append(recipe)
-            start = index * (RECIPE_BYTES + 7 & ~7)
+            start = index * RECIPE_STRIDE
             encoded = recipe.encode(BY_ELF_MACHINE[machine], host_arch())
             self._memory[start : start + RECIPE_BYTES] = encoded
         return index

@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.kernel.syscalls import libc
 from ebpfprof.capture.probes.files import ProbedFiles, RecipeBook
 from ebpfprof.capture.probes.links import Links, TooManyProbesError
 from ebpfprof.events import Mapped
@@ -16,6 +15,7 @@ from ebpfprof.probing.functions import Functions
 from ebpfprof.probing.plans import Plan, Probe
 from ebpfprof.probing.recipes import Action, Recipe
 from ebpfprof.probing.sites import sites_of
+from ebpfprof.syscalls import libc
 
 _FUNCTION = "labs"  # it runs straight from its entry to one return
 _ROUNDS, _CALLS = 5, 20

@@ -11,7 +11,7 @@ from typing import Any
 from ebpfprof.capture.options import LOADERS
 from ebpfprof.cli.agent.options import OF_DESTINATIONS, OPTIONS, Option
 from ebpfprof.cli.arguments import Parser
-from ebpfprof.errors import UsageError
+from ebpfprof.errors import UsageError, reason_of
 
 Layer = dict[str, Any]  # by the options' names
 
@@ -85,7 +85,7 @@ def read_text(path: str) -> str:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {str(error.strerror).lower()}") from None
+        raise UsageError(f"cannot read {path}: {reason_of(error)}") from None
     if len(content) > MAX_FILE_BYTES:
         raise UsageError(f"{path} has over {MAX_FILE_BYTES >> 20} MiB: is it the right file?")
     is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_file import usual_search
 from ebpfprof.binary.programs import open_program
 from ebpfprof.binary.tables import Tables
 from ebpfprof.cli.terminal import say, show
@@ -23,7 +23,7 @@ def show_findings(path: str, debug_dirs: list[str], limit: int) -> None:
     with open(path, "rb") as file:
         elf, arch = open_program(path, file.fileno())
         origin = Origin(Root("/"), os.path.realpath(path))
-        tables = Tables(elf, DebugSearch([*debug_dirs, SYSTEM_DEBUG_DIR], say), origin)
+        tables = Tables(elf, usual_search(debug_dirs, say), origin)
         show(*_report(path, tables, arch, Audit(tables, arch, limit)))
 
 

@@ -5,12 +5,12 @@ import os
 import resource
 from contextlib import suppress
 
+from ebpfprof.arch import host_arch
 from ebpfprof.capture import procfs
 from ebpfprof.capture.cgroups.mounts import cgroup_mounts
 from ebpfprof.capture.kernel import perf, preflight
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, layout_from_btf
 from ebpfprof.capture.kernel.limits import lift_limit
-from ebpfprof.capture.kernel.syscalls import host_arch
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli.doctor.checks import TroubleError, UntriedError
 from ebpfprof.errors import ProfilerError

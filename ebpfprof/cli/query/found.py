@@ -99,9 +99,7 @@ def _namer(debug_dirs: list[str]) -> Namer:
     """Without lines: a store keeps just one address of a function that has none."""
     if not debug_dirs:
         return lambda profile: profile
-    from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch  # noqa: PLC0415
+    from ebpfprof.binary.debug_file import usual_search  # noqa: PLC0415
     from ebpfprof.report.naming import named  # noqa: PLC0415
 
-    return partial(
-        named, search=DebugSearch([*debug_dirs, SYSTEM_DEBUG_DIR], say), with_lines=False
-    )
+    return partial(named, search=usual_search(debug_dirs, say), with_lines=False)

@@ -4,10 +4,10 @@ import os
 
 from ebpfprof.cli.query.arguments import Remote, Request
 from ebpfprof.cli.terminal import say
-from ebpfprof.errors import ProfilerError, UsageError
+from ebpfprof.errors import ProfilerError, UsageError, reason_of
 from ebpfprof.fleet.push import endpoint
 from ebpfprof.fleet.source import Source
-from ebpfprof.fleet.store.layout import DEFAULT_FOLDER, reason_of
+from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
 from ebpfprof.fleet.store.reader import StoreSource
 
 _MAX_PASSWORD_LENGTH = 4096

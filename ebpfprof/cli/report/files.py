@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_file import usual_search
 from ebpfprof.cli.report.arguments import Request
 from ebpfprof.cli.report.subject import Subject, why_no_labels_fit
 from ebpfprof.cli.terminal import say
@@ -48,7 +48,7 @@ class Saved(Subject):
 
 def subjects(request: Request) -> tuple[Saved, Saved | None]:
     """The profile, and its base."""
-    search = DebugSearch([*request.debug_dirs, SYSTEM_DEBUG_DIR], say)
+    search = usual_search(request.debug_dirs, say)
     paths, count = [*request.paths, *request.base_paths], len(request.paths)
     profiles: list[Profile] = []
     for path in paths:

@@ -13,7 +13,7 @@ from ebpfprof.cli.top.feed import Feed
 from ebpfprof.cli.top.rows import rows_of
 from ebpfprof.cli.top.state import State
 from ebpfprof.cli.top.tables import Table
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 
 _STDOUT = 1
 _BUSIEST = 5
@@ -47,7 +47,7 @@ def print_table(state: State, stops: StopSignals, limit: int) -> bool:
         except BrokenPipeError:
             return False
         except OSError as error:
-            raise ProfilerError(f"cannot write the table: {str(error.strerror).lower()}") from None
+            raise ProfilerError(f"cannot write the table: {reason_of(error)}") from None
     return True
 
 

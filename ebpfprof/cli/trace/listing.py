@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_file import usual_search
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
@@ -24,7 +24,7 @@ _NAME_WIDTH = 48
 
 
 def show_matches(request: Request, planner: CallPlanner) -> int:
-    search = DebugSearch([*request.debug_dirs, SYSTEM_DEBUG_DIR], say)
+    search = usual_search(request.debug_dirs, say)
     with closing(HostFiles()) as files:
         misses = Misses(planner, files)
         for pid in request.pids:

@@ -15,14 +15,11 @@ from ebpfprof.fleet.push.client import HttpClient
 from ebpfprof.fleet.push.dialect import RetryError
 from ebpfprof.fleet.push.endpoint import Endpoint
 from ebpfprof.fleet.source import Selection
-from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
+from ebpfprof.fleet.window import SAMPLE_TYPES
+from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
 
 _LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
 
-_SAMPLE_TYPES = {
-    "cpu": (ValueType("samples", "count"), ValueType("cpu", "nanoseconds")),
-    "offcpu": (ValueType("off_cpu", "nanoseconds"),),
-}
 _COVERAGE_STEP_NS = 10**10
 _LEAST_PATIENCE_S = 300
 _MOST_REPLY_BYTES = 1 << 30
@@ -46,7 +43,7 @@ class ClickHouseSource:
         self._server = Server(self._client)
 
     def merged(self, selection: Selection) -> Profile:
-        types, condition = _SAMPLE_TYPES[selection.kind], Condition(selection)
+        types, condition = SAMPLE_TYPES[selection.kind], Condition(selection)
         with self._explained():
             tables = self._tables()
             sums = self._sums(tables, condition)

@@ -1,11 +1,9 @@
 """One parcel on disk: a header that vouches for it, then its bytes."""
 
-import contextlib
-import os
 import struct
 import zlib
 
-from ebpfprof import sudo
+from ebpfprof.fleet import drafts
 
 VERSION = 1  # of this header, and of what the dialects put in parcels
 DRAFT_ENDING = ".draft"
@@ -21,17 +19,8 @@ class DamagedError(Exception):
 
 def write(path: str, parcel: bytes) -> None:
     """Whole or not at all. It is not synced: what a power cut tears, the checksum finds."""
-    draft = path + DRAFT_ENDING
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            sudo.hand_over_empty(draft)
-            file.write(_HEADER.pack(_MAGIC, VERSION, zlib.crc32(parcel), len(parcel)))
-            file.write(parcel)
-        os.rename(draft, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise
+    header = _HEADER.pack(_MAGIC, VERSION, zlib.crc32(parcel), len(parcel))
+    drafts.write(path, path + DRAFT_ENDING, (header, parcel), 0o600, is_synced=False)
 
 
 def read(path: str) -> bytes:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ebpfprof import sudo
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.fleet.push import parcel_file
 from ebpfprof.fleet.push.notices import Notices
 
@@ -77,10 +77,10 @@ class Spool:
                 self._write(name, content)
             except OSError as error:
                 text = (
-                    f"cannot write to the spool {self._folder}: {_cause(error)}; until that is "
+                    f"cannot write to the spool {self._folder}: {reason_of(error)}; until that is "
                     "mended, new parcels wait in memory and will not survive a restart"
                 )
-                self._notices.trouble("disk", _cause(error), text)
+                self._notices.trouble("disk", reason_of(error), text)
                 self._trim_held()
                 return
             with self._lock:
@@ -120,7 +120,7 @@ class Spool:
                             found.append((entry.name, entry.stat().st_size))
         except OSError as error:
             cure = "mend that, or choose another folder"
-            raise ProfilerError(f"cannot read {self._folder}: {_cause(error)}; {cure}") from None
+            raise ProfilerError(f"cannot read {self._folder}: {reason_of(error)}; {cure}") from None
         return sorted(found)
 
     def _write(self, name: str, content: bytes) -> None:
@@ -140,7 +140,7 @@ class Spool:
         except OSError as error:
             if error.errno in _PASSING_ERRORS:
                 raise
-            cause = _cause(error)
+            cause = reason_of(error)
         self._notices.warn(f"dropping the spool file {self._path(name)}: {cause}")
         with self._lock:
             self.dropped += 1
@@ -179,13 +179,11 @@ class Spool:
         except FileNotFoundError:
             pass
         except OSError as error:
-            text = f"cannot delete {self._path(name)}: {_cause(error)}; a restart may send it again"
+            text = (
+                f"cannot delete {self._path(name)}: {reason_of(error)}; a restart may send it again"
+            )
             if os.path.lexists(self._path(name)):
                 self._notices.warn_rarely("delete", text)
 
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
-
-
-def _cause(error: OSError) -> str:
-    return (error.strerror or str(error)).lower()

@@ -6,23 +6,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ebpfprof import sudo
+from ebpfprof.fleet import drafts
 from ebpfprof.fleet.store.layout import names_in
 
 DRAFT_PREFIX = ".draft-"
 
 
 def write(path: str, chunks: Iterable[bytes]) -> None:
-    draft = _draft_of(path)
     sudo.make_folders(os.path.dirname(path))
-    try:
-        with open(draft, "wb") as file:
-            sudo.hand_over_empty(draft)
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        remove(draft)
+    drafts.write(path, _draft_of(path), chunks, 0o666, is_synced=True)
 
 
 def remove(path: str) -> None:

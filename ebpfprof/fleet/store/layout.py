@@ -76,10 +76,6 @@ def is_store(folder: str) -> bool:
     return True
 
 
-def reason_of(error: OSError) -> str:
-    return (error.strerror or str(error)).lower()
-
-
 def _segment_named(name: str, kind: str) -> Segment | None:
     match = _NAME.fullmatch(name)
     try:

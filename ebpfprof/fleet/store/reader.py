@@ -6,19 +6,17 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.fleet.source import Selection
 from ebpfprof.fleet.store import batches, layout
 from ebpfprof.fleet.store.batches import Batch, DamagedError, Times
 from ebpfprof.fleet.store.layout import HOUR_NS, SECOND_NS, Segment
 from ebpfprof.fleet.store.rows import FOREIGN_ROW_ERRORS
 from ebpfprof.fleet.store.run import Run
+from ebpfprof.fleet.window import SAMPLE_TYPES
 from ebpfprof.profile.merge import merge
-from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers.malformed import MalformedError
-
-_CPU, _OFF_CPU = ValueType("cpu", "nanoseconds"), ValueType("off_cpu", "nanoseconds")
-_USUAL_TYPES = {"cpu": (ValueType("samples", "count"), _CPU), "offcpu": (_OFF_CPU,)}
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +36,7 @@ class StoreSource:
         with self._explained():
             profiles = [run.profile() for run in self._runs(selection, by_stack=True)]
         if not profiles:
-            types = _USUAL_TYPES[selection.kind]
+            types = SAMPLE_TYPES[selection.kind]
             return Profile(types, len(types) - 1, types[-1], 0, selection.since_ns, 0, [], [])
         return merge(profiles, by_address=False) if profiles[1:] else profiles[0]
 
@@ -131,7 +129,7 @@ class StoreSource:
                 else "give --store an agent's folder"
             )
             raise ProfilerError(
-                f"cannot read the store {self._folder}: {layout.reason_of(error)}; {cure}"
+                f"cannot read the store {self._folder}: {reason_of(error)}; {cure}"
             ) from None
         except (MalformedError, *FOREIGN_ROW_ERRORS):  # in spite of its checksums
             raise ProfilerError(

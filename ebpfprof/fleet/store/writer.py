@@ -6,10 +6,9 @@ import queue
 import threading
 from typing import NamedTuple
 
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.fleet.store.archive import Archive
 from ebpfprof.fleet.store.claim import claim
-from ebpfprof.fleet.store.layout import reason_of
 from ebpfprof.fleet.store.retention import Retention
 from ebpfprof.fleet.window import Window
 

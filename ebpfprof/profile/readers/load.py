@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Callable
 
-from ebpfprof.errors import ProfilerError
+from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers import folded_reader, gperftools
 from ebpfprof.profile.readers.malformed import MalformedError
@@ -42,7 +42,7 @@ def load(path: str, name: Callable[[Profile], Profile] = lambda profile: profile
         data, written_at_ns = _content_of(path)
         profile, is_dropped = _decode(_unpacked(data), written_at_ns)
     except OSError as error:
-        reason = (error.strerror or str(error)).lower()
+        reason = reason_of(error)
         raise ProfilerError(f"cannot read {title_of(path)}: {reason}; check the path") from None
     except MalformedError as error:
         raise ProfilerError(f"{title_of(path)} {error}: {error.cure}") from None

@@ -7,6 +7,7 @@ from typing import Final
 from ebpfprof.arch.descriptor import Arch, ReadCode
 from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.binary.elf import Elf
+from ebpfprof.events import JitFiles
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile.model import Function, Line
@@ -59,7 +60,6 @@ class _CoreClr(Dialect):
         "Precompiled .NET methods lack names, which only a whole jitdump has: start it with "
         "DOTNET_PerfMapEnabled=1 and DOTNET_PerfMapStubGranularity=2."
     )
-    is_dotnet = True
 
     def function(self, name: str) -> Function:
         plain = plain_name(name)
@@ -80,4 +80,11 @@ class _CoreClr(Dialect):
         return rule_of(_METHOD, Lookahead(read).layout_at(pc) if is_interrupted else None)
 
     def has_code_in(self, image: Image) -> bool:
-        return super().has_code_in(image) or image.path.endswith(".dll")
+        return super().has_code_in(image) or self.is_precompiled(image)
+
+    def is_precompiled(self, image: Image) -> bool:
+        return image.path.endswith(".dll")
+
+    def ask_for_files(self, files: JitFiles, pid: int) -> bool:
+        files.ask_dotnet(pid)
+        return True

@@ -8,6 +8,7 @@ from ebpfprof.arch.descriptor import Arch, ReadCode
 from ebpfprof.arch.instructions.effects import Decoder
 from ebpfprof.binary.eh_frame import LooseEhFrame
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.events import JitFiles
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.jit.jitdump import source_of
@@ -33,7 +34,6 @@ class Dialect:
     advice = ""  # for when there is no file; with it, all code outside ELF files is this one's
     advice_on_precompiled = ""  # for when the files leave out over a fiftieth of the frames
     dump_is_late = False  # so that the map is believed first
-    is_dotnet = False
 
     def function(self, name: str) -> Function:
         return Function(name, name)
@@ -55,6 +55,13 @@ class Dialect:
     def has_code_in(self, image: Image) -> bool:
         """Of an image that is no ELF file."""
         return not image.is_unreadable or image.path.startswith("/memfd:")
+
+    def is_precompiled(self, image: Image) -> bool:
+        return False
+
+    def ask_for_files(self, files: JitFiles, pid: int) -> bool:
+        """False if a running process cannot be asked to begin them."""
+        return False
 
     def site_in_elf(self, cursor: Cursor, listed: Listed) -> Site | None:
         return None

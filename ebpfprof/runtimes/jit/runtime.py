@@ -154,7 +154,7 @@ class JitRuntime(Runtime):
         if address not in self._awaited:
             if len(self._awaited) == _MAX_AWAITED:
                 self._awaited.clear()
-            is_assembly = self._dialect.is_dotnet and image.path.endswith(".dll")
+            is_assembly = self._dialect.is_precompiled(image)
             name = f"[unknown in {os.path.basename(image.path)}]" if is_assembly else "[unknown]"
             line = Line(Function(name, ""), 0)
             site = self._host.site(self._dialect.path, [line], rule)
@@ -178,7 +178,6 @@ class JitRuntime(Runtime):
     def _ask_for_files(self, time: int) -> None:
         """Only once its code has been seen to run: a .NET that is asked as it starts crashes."""
         files = self._host.jit_files
-        if files and self._dialect.is_dotnet and time >= self._asking_due:
+        if files and time >= self._asking_due and self._dialect.ask_for_files(files, self._pid):
             self._asking_due = time + _ASKING_INTERVAL_NS
-            files.ask_dotnet(self._pid)
             self._sources.catch_up(time)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from ebpfprof.capture import waits
 from ebpfprof.capture.kernel import bpf
-from ebpfprof.capture.kernel.syscalls import libc
+from ebpfprof.syscalls import libc
 
 
 def calibrate(programs: dict[str, int]) -> None:
