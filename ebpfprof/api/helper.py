@@ -14,6 +14,7 @@ from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import Target
 from ebpfprof.cli import record_arguments, stats
 from ebpfprof.cli.record import running_target
+from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.summary import losses
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.output import check_private, private_file
@@ -103,9 +104,7 @@ def main(caller: int, control_fd: int, outcome_fd: int) -> int:
         return peer.wait_for(target) if isinstance(target, Command) else 0
 
 
-def _record(
-    target: Target, request: record_arguments.Request, peer: _Caller
-) -> tuple[dict[str, object], bytes]:
+def _record(target: Target, request: Request, peer: _Caller) -> tuple[dict[str, object], bytes]:
     notes: list[str] = []
     unwind = UnwindOptions(request.methods, request.debug_dirs, request.with_lines, notes.append)
     with ExitStack() as cleanup:

@@ -14,7 +14,7 @@ from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import AllProcesses, RunningProcesses, Target
 from ebpfprof.cli import results, stats
-from ebpfprof.cli.record_arguments import Request
+from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.signals import RecordingSignals, StopSignals
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError, reason_of

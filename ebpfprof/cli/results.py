@@ -34,7 +34,7 @@ def deliver(
     endings = Endings(result.profile, result.method_use) if result else None
     account = result.account if result else Account()
     if endings and facts.options.mode == "heap":
-        from ebpfprof.cli.probe_summary import heap_summary  # noqa: PLC0415
+        from ebpfprof.cli.heap_summary import heap_summary  # noqa: PLC0415
 
         summarise = partial(heap_summary, facts)
     lines = summarise(endings) if summarise and endings else summary(facts, endings)

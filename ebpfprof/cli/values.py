@@ -3,6 +3,8 @@
 import os
 import re
 from argparse import ArgumentTypeError
+from collections.abc import Callable
+from typing import TypeVar
 
 from ebpfprof.capture.marks import PID_LIMIT
 from ebpfprof.capture.options import (
@@ -12,6 +14,8 @@ from ebpfprof.capture.options import (
     MIN_STACK_LIMIT,
 )
 from ebpfprof.unwind.outcome import METHODS
+
+_T = TypeVar("_T")
 
 _QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) ?([a-z]*)")
 _SECONDS = {
@@ -128,3 +132,15 @@ def folder(text: str) -> str:
     if not os.path.isdir(text):
         raise ArgumentTypeError(f"{text} is no folder: check the path")
     return text
+
+
+def checked_by(read: Callable[[str], _T]) -> Callable[[str], _T]:
+    """argparse keeps the message of its own error only."""
+
+    def checked(text: str) -> _T:
+        try:
+            return read(text.strip())
+        except ValueError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return checked

@@ -1,4 +1,8 @@
-"""The units of sample types, as their producers spell them."""
+"""The units of sample types, as their producers spell them and as we show them."""
+
+from collections.abc import Sequence
+
+SIZES = ((1 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B"))
 
 _NANOSECONDS = {
     word: size
@@ -19,3 +23,8 @@ def nanoseconds_in(unit: str) -> int:
 
 def is_bytes(unit: str) -> bool:
     return unit.lower() in ("bytes", "byte")
+
+
+def fitting(amount: float, scales: Sequence[tuple[float, str]]) -> tuple[float, str]:
+    """The first of these sizes and symbols that the amount reaches, or else the last."""
+    return next((scale for scale in scales if abs(amount) >= scale[0]), scales[-1])

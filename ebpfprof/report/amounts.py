@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from ebpfprof.profile.units import is_bytes, nanoseconds_in
+from ebpfprof.profile.units import SIZES, fitting, is_bytes, nanoseconds_in
 
 _TIME_UNITS = (("h", 3600e9), ("min", 60e9), ("s", 1e9))
-_SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
-_COUNT_UNITS = (("T", 10**12), ("G", 10**9))
+_LATENCIES = ((1e9, "s"), (1e6, "ms"), (1e3, "us"))
+_COUNTS = ((10**12, "T"), (10**9, "G"), (1, ""))
 _WIDTH = 11
 _EXACT_WIDTH = 15
 
@@ -22,14 +22,27 @@ def time_text(nanoseconds: float) -> str:
     )
 
 
+def latency_text(nanoseconds: int | None) -> str:
+    """Finer, for single calls."""
+    if nanoseconds is None:
+        return "-"
+    size, symbol = fitting(nanoseconds, _LATENCIES)
+    return f"{nanoseconds / size:.3f} {symbol}"
+
+
+def size_text(count: int) -> str:
+    """Coarser, for bytes that are estimates."""
+    size, symbol = fitting(count, SIZES[1:])
+    return f"{count / size:.{int(size > 1)}f} {symbol}"
+
+
 def amount_text(amount: float, unit: str) -> str:
     if each := nanoseconds_in(unit):
         return time_text(amount * each)
-    is_size = is_bytes(unit)
-    for name, size in _SIZE_UNITS if is_size else _COUNT_UNITS:
-        if abs(amount) >= size:
-            return f"{amount / size:,.2f} {name}"
-    return f"{round(amount):,}{' B' * (is_size and bool(amount))}"
+    size, symbol = fitting(amount, SIZES if is_bytes(unit) else _COUNTS)
+    if size > 1:
+        return f"{amount / size:,.2f} {symbol}"
+    return f"{round(amount):,} {symbol if amount else ''}".rstrip()
 
 
 class Gauge(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ebpfprof.modes.trace.calls import Ending, Track
 from ebpfprof.modes.trace.results import CallLog, LoggedCall
 from ebpfprof.probing.points import Traced
-from ebpfprof.report.calls import duration_text
+from ebpfprof.report.amounts import latency_text
 from ebpfprof.text import printable
 
 _MAX_INDENT = 200  # levels; beyond it a deep recursion's log would be all spaces
@@ -26,7 +26,7 @@ def text(log: CallLog, traced: list[Traced], start: int) -> Iterator[bytes]:
 def _lines(calls: Iterator[LoggedCall], names: list[str], origin: int) -> Iterator[str]:
     def line(time: int, call: LoggedCall, code: str, ends: bool) -> str:
         is_timed = ends and call.ending not in (Ending.UNTIMED, Ending.LOST)
-        duration = duration_text(call.duration) if is_timed else ""
+        duration = latency_text(call.duration) if is_timed else ""
         indent = "  " * min(call.depth, _MAX_INDENT)
         tail = _end_of(call, names[call.function] if code == "}" else "") if ends else ""
         return f"{(time - origin) / 1e9:12.6f} {duration:>11} | {indent}{code}{tail}\n"

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from ebpfprof.modes.trace.calls import Ending
 from ebpfprof.modes.trace.results import Times
 from ebpfprof.probing.points import Traced
+from ebpfprof.report.amounts import latency_text
 
 _ROWS = 40
 _NAMED = 5
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
-_UNITS = ((1e9, "s"), (1e6, "ms"), (1e3, "us"))
 _MEANINGS = {
     Ending.TAIL_CALL: "left by a jump that cannot be followed, and timed until then",
     Ending.UNWOUND: "left without a return, and timed until last seen",
@@ -21,13 +21,6 @@ _MEANINGS = {
 }
 
 
-def duration_text(nanoseconds: int | None) -> str:
-    if nanoseconds is None:
-        return "-"
-    scale, unit = next((each for each in _UNITS if nanoseconds >= each[0]), _UNITS[-1])
-    return f"{nanoseconds / scale:.3f} {unit}"
-
-
 def table(times: dict[Traced, Times]) -> Iterator[str]:
     yield (
         "".join(f"{title:>12}" for title in ("calls", "total", "self", *_PERCENTILES))
@@ -35,7 +28,7 @@ def table(times: dict[Traced, Times]) -> Iterator[str]:
     )
     for function, each in _longest_first(times)[:_ROWS]:
         sums = [None, None] if function.doubt else [each.total_ns, each.self_ns]
-        cells = map(duration_text, [*sums, *map(each.percentile, _PERCENTILES.values())])
+        cells = map(latency_text, [*sums, *map(each.percentile, _PERCENTILES.values())])
         name = f"{function.name}  {os.path.basename(function.path)}"
         yield f"{each.calls:12,}{''.join(f'{cell:>12}' for cell in cells)}  {name}"
     if len(times) > _ROWS:

@@ -3,16 +3,11 @@
 from collections.abc import Iterator
 
 from ebpfprof.profile.model import Profile
-from ebpfprof.report.places import Place, place_of
+from ebpfprof.report.amounts import size_text
+from ebpfprof.report.places import Place, innermost_place
 
 _ALLOCATED_OBJECTS, _ALLOCATED, _HELD_OBJECTS, _HELD = range(4)
 _ROWS = 5  # of each kind
-_UNITS = ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"))
-
-
-def size_text(size: int) -> str:
-    scale, unit = next((each for each in _UNITS if size >= each[0]), (1, "B"))
-    return f"{size / scale:.{int(scale > 1)}f} {unit}"
 
 
 def totals(profile: Profile) -> str:
@@ -30,7 +25,7 @@ def callers(profile: Profile) -> Iterator[tuple[Place, int, int]]:
     for sample in profile.samples:
         outside = (at for at in sample.stack[1:] if not at.function.name.startswith("operator new"))
         caller = next(outside, sample.stack[0])
-        place = place_of(caller)._replace(function=caller.innermost().name)
+        place = innermost_place(caller)
         both = sizes.setdefault(place, [0, 0])
         both[0] += sample.values[_ALLOCATED]
         both[1] += sample.values[_HELD]

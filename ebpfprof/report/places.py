@@ -16,6 +16,10 @@ def place_of(location: Location) -> Place:
     return Place(location.function.name, location.mapping.path if location.mapping else "")
 
 
+def innermost_place(location: Location) -> Place:
+    return Place(location.innermost().name, place_of(location).file)
+
+
 def self_weights(profile: Profile) -> Counter[Place]:
     """An inlined function keeps its own weight, as in pprof."""
     by_leaf: dict[Location, int] = {}
@@ -26,5 +30,5 @@ def self_weights(profile: Profile) -> Counter[Place]:
             by_leaf[leaf] = by_leaf.get(leaf, 0) + sample.values[column]
     weights: Counter[Place] = Counter()
     for leaf, weight in by_leaf.items():
-        weights[Place(leaf.innermost().name, place_of(leaf).file)] += weight
+        weights[innermost_place(leaf)] += weight
     return weights

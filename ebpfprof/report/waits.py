@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
-from ebpfprof.report.places import Place, place_of
+from ebpfprof.report.places import Place, innermost_place, place_of
 
 _C_LIBRARY = re.compile(r"(libc|libpthread|librt|ld-musl-\w+)[.-]|\[vdso\]")
 
@@ -30,14 +30,10 @@ def _where(stack: list[Location]) -> tuple[Place, str]:
     user = [location for location in code if place_of(location).file != KERNEL_PATH]
     if not user:
         callers = (location for location in code if "schedule" not in location.function.name)
-        return _innermost(next(callers, code[0])), ""
+        return innermost_place(next(callers, code[0])), ""
     call = ""
     for location in user:
         if not _C_LIBRARY.match(os.path.basename(place_of(location).file)):
-            return _innermost(location), call
+            return innermost_place(location), call
         call = location.function.name
-    return _innermost(user[0]), ""
-
-
-def _innermost(location: Location) -> Place:
-    return Place(location.innermost().name, place_of(location).file)
+    return innermost_place(user[0]), ""

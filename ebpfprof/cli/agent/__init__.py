@@ -2,7 +2,7 @@
 
 import os
 
-from ebpfprof.cli.agent.layers import parser
+from ebpfprof.cli.agent.arguments import parser
 from ebpfprof.cli.agent.settings import read_settings
 from ebpfprof.cli.signals import AgentSignals
 

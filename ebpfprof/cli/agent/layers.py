@@ -1,6 +1,5 @@
 """Reads the options from flags, from the environment and from a TOML file."""
 
-import argparse
 import codecs
 import tomllib
 from argparse import ArgumentTypeError
@@ -8,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from ebpfprof.capture.options import LOADERS
+from ebpfprof.cli.agent.arguments import parser
 from ebpfprof.cli.agent.options import OF_DESTINATIONS, OPTIONS, Option
-from ebpfprof.cli.arguments import Parser
+from ebpfprof.cli.sampling import split_off_command
 from ebpfprof.errors import UsageError, reason_of
 
 Layer = dict[str, Any]  # by the options' names
@@ -21,15 +20,6 @@ MAX_FILE_BYTES = 1 << 20
 _OTHER_VARIABLES = ("EBPFPROF_CONFIG", "EBPFPROF_DEBUG", "EBPFPROF_PURE", *SECRET_VARIABLES)
 _SECRET_KEYS = ("password", "token", "listen-token")
 _PLURALS = {"labels": "label", "headers": "header", "pids": "pid"}
-_EXAMPLES = """\
-examples:
-  ebpfprof agent --all                       keep two weeks in /var/lib/ebpfprof
-  ebpfprof agent --all --push clickhouse://db:8123 --label env=prod --listen 7070
-  ebpfprof agent --config /etc/ebpfprof.toml
-
-Each option is also a key in the TOML file, and a variable such as EBPFPROF_CPU_BUDGET.
-SIGHUP reloads; SIGTERM flushes and stops.
-"""
 
 
 def defaults() -> Layer:
@@ -38,8 +28,8 @@ def defaults() -> Layer:
 
 def from_flags(arguments: list[str]) -> tuple[Layer, str | None]:
     """And the path of the TOML file."""
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    parsed, strays = parser().parse_known_args(arguments[:split])
+    flags, command = split_off_command(arguments)
+    parsed, strays = parser().parse_known_args(flags)
     if strays:  # its value may be a secret
         flag = strays[0].partition("=")[0]
         if flag.removeprefix("--") in _SECRET_KEYS:
@@ -48,7 +38,7 @@ def from_flags(arguments: list[str]) -> tuple[Layer, str | None]:
     given = {name: value for name, value in vars(parsed).items() if value is not None}
     path = given.pop("config", None)
     layer = _read(given, OPTIONS, "--{}")
-    return layer | ({"command": command} if (command := arguments[split + 1 :]) else {}), path
+    return layer | ({"command": command} if command else {}), path
 
 
 def from_environment(environment: Mapping[str, str]) -> Layer:
@@ -146,25 +136,3 @@ def _braced(text: str) -> str:
 def _unknown(what: str, name: str, known: list[str]) -> str:
     near = get_close_matches(name, known, 1, 0.75)
     return f"unknown {what} {name}; " + (f"is it {near[0]}?" if near else "--help lists them")
-
-
-def parser() -> Parser:
-    parser = Parser(
-        usage="ebpfprof agent [OPTION]... (--all | --cgroup PATH | --pid N[,N] | -- COMMAND...)",
-        description="Profiles continuously, into a local store or to servers.",
-        epilog=_EXAMPLES,
-    )
-    parser.add_argument("--config", metavar="FILE", help="TOML; or set EBPFPROF_CONFIG")
-    for option in OPTIONS:
-        flags = [*([f"-{option.letter}"] if option.letter else []), f"--{option.name}"]
-        text = option.help + (f" (default {option.default})" if option.default else "")
-        how: dict[str, Any] = {"action": "store_const", "const": True}
-        if option.metavar:
-            how = {"action": "append" if option.is_list else "store", "metavar": option.metavar}
-        parser.add_argument(*flags, dest=option.name, help=text.replace("%", "%%"), **how)
-    # It means the same as when recording.
-    parser.add_argument(
-        "--no-inline", dest="inline", action="store_const", const=False, help=argparse.SUPPRESS
-    )
-    parser.suggestions["loader"] = ("auto", *LOADERS)
-    return parser

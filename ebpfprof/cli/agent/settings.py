@@ -8,6 +8,7 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli.agent import layers
 from ebpfprof.cli.agent.layers import Layer
 from ebpfprof.cli.agent.options import MAX_LABELS
+from ebpfprof.cli.sampling import refuse_conflicts
 from ebpfprof.errors import UsageError
 from ebpfprof.fleet.push import endpoint
 from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
@@ -56,13 +57,9 @@ def read_settings(arguments: list[str], environment: Mapping[str, str]) -> Setti
 
 
 def _check(given: Layer) -> None:
-    match [shown for name, shown in _TARGETS.items() if given.get(name)]:
-        case []:
-            raise UsageError("say what to profile: --all, --cgroup PATH, --pid N or -- COMMAND")
-        case [first, second, *_]:
-            raise UsageError(f"give either {first} or {second}, not both")
-        case ["--cgroup" | "--all" as name] if given["no-children"]:
-            raise UsageError(f"--no-children has no meaning with {name}: leave it out")
+    if not (targets := [shown for name, shown in _TARGETS.items() if given.get(name)]):
+        raise UsageError("say what to profile: --all, --cgroup PATH, --pid N or -- COMMAND")
+    refuse_conflicts(targets, given["no-children"])
     if len(dict(given["label"])) > MAX_LABELS:
         raise UsageError(f"there are too many labels: give at most {MAX_LABELS}")
 

@@ -6,13 +6,15 @@ from argparse import Namespace
 from functools import partial
 from typing import NamedTuple
 
+from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser
 from ebpfprof.cli.query import times
-from ebpfprof.cli.report.question import Question, add_question, matcher, question_of
+from ebpfprof.cli.report.question import Question, add_question, question_of
 from ebpfprof.errors import UsageError
 from ebpfprof.fleet.source import Selection
 from ebpfprof.fleet.store.layout import DEFAULT_FOLDER, HOUR_NS
 from ebpfprof.fleet.window import KINDS
+from ebpfprof.report.labels import parse_matcher
 
 _LABEL_NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _EXAMPLES = """\
@@ -143,7 +145,7 @@ def parser(now_ns: int | None = None) -> Parser:
     add(
         "--diff-label",
         action="append",
-        type=matcher,
+        type=values.checked_by(parse_matcher),
         default=[],
         metavar="K=V",
         help="in place of any --label for K",

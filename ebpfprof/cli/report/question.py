@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser
 from ebpfprof.errors import UsageError
-from ebpfprof.report.labels import Matcher, parse_matcher
+from ebpfprof.report.labels import parse_matcher
 
 EXCEEDED_STATUS = 3
 
@@ -89,7 +89,7 @@ def add_question(parser: Parser) -> None:
     add(
         "--label",
         action="append",
-        type=matcher,
+        type=values.checked_by(parse_matcher),
         default=[],
         metavar="K=V",
         help="or K!=V; may be repeated, and all must hold",
@@ -147,13 +147,6 @@ def add_question(parser: Parser) -> None:
         metavar="PERCENT",
         help=f"exit with {EXCEEDED_STATUS} if anything grew by more than this share of the base",
     )
-
-
-def matcher(text: str) -> Matcher:
-    try:
-        return parse_matcher(text)
-    except ValueError as error:
-        raise ArgumentTypeError(str(error)) from None
 
 
 class _OnePattern(Action):

@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.cli import record_arguments, values
+from ebpfprof.cli import sampling, values
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.errors import UsageError
 
@@ -24,7 +24,7 @@ examples:
 
 
 class Request(NamedTuple):
-    recording: record_arguments.Request
+    recording: sampling.Request
     interval_s: float
     recent_windows: int | None  # None leaves it to the display
     order: str
@@ -38,13 +38,13 @@ class Request(NamedTuple):
 
 
 def parse(arguments: list[str]) -> Request:
-    parsed, command = record_arguments.parse_with_command(parser(), arguments)
+    parsed, command = sampling.parse_with_command(parser(), arguments)
     if parsed.interval < _SHORTEST_INTERVAL_S:
         raise UsageError(f"-i is too short: give {_SHORTEST_INTERVAL_S * 1000:.0f}ms or more")
     options = CaptureOptions(frequency=parsed.frequency, mode=parsed.mode)
     outputs = outputs_of(parsed, None, needs_profile=False)
     return Request(
-        record_arguments.request_of(parsed, command, options, outputs),
+        sampling.request_of(parsed, command, options, outputs),
         parsed.interval,
         _recent_windows(parsed),
         parsed.sort,
@@ -72,16 +72,9 @@ def parser() -> Parser:
         description="Shows the hottest functions and processes, live. In a pipe it prints tables.",
         epilog=_EXAMPLES,
     )
-    record_arguments.add_targets(parser)
+    sampling.add_targets(parser)
+    sampling.add_frequency(parser)
     add = parser.add_argument
-    add(
-        "-F",
-        "--frequency",
-        type=values.frequency,
-        default=defaults.frequency,
-        metavar="HZ",
-        help="samples a second on each busy CPU (default %(default)s)",
-    )
     add(
         "--mode",
         choices=("cpu", "offcpu"),

@@ -7,7 +7,7 @@ import stat
 from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.capture.targets import Target
-from ebpfprof.cli import record_arguments, results
+from ebpfprof.cli import results, sampling
 from ebpfprof.cli.record import running_target
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.summary import how_to_open
@@ -113,7 +113,7 @@ def _first_state(request: Request, has_screen: bool) -> State:
     return state
 
 
-def _describe(recording: record_arguments.Request) -> str:
+def _describe(recording: sampling.Request) -> str:
     if recording.cgroup is not None:
         return f"cgroup {recording.cgroup}"
     if recording.pids:

@@ -1,14 +1,12 @@
 """The arguments of `ebpfprof trace`."""
 
-from argparse import ArgumentTypeError
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser, outputs_of
-from ebpfprof.cli.record_arguments import (
+from ebpfprof.cli.sampling import (
     Request,
     add_pausing,
     add_targets,
@@ -27,8 +25,6 @@ examples:
   ebpfprof trace --func libc:open --args str,hex --result int --log - -- ls
   ebpfprof trace --func 'Server::*' --list --pid 1234
 """
-
-_T = TypeVar("_T")
 
 
 class TraceRequest(NamedTuple):
@@ -68,18 +64,6 @@ def parse(arguments: list[str]) -> TraceRequest:
     )
 
 
-def _checked(read: Callable[[str], _T]) -> Callable[[str], _T]:
-    """argparse keeps the message of its own error only."""
-
-    def checked(text: str) -> _T:
-        try:
-            return read(text.strip())
-        except ValueError as error:
-            raise ArgumentTypeError(str(error)) from None
-
-    return checked
-
-
 def parser() -> Parser:
     parser = Parser(
         usage="ebpfprof trace --func PATTERN... [OPTION]... (--pid N[,N] | -- COMMAND...)",
@@ -90,7 +74,7 @@ def parser() -> Parser:
     add(
         "-f",
         "--func",
-        type=_checked(patterns.parse),
+        type=values.checked_by(patterns.parse),
         nargs="+",
         action="extend",
         default=[],
@@ -103,7 +87,7 @@ def parser() -> Parser:
     add("--log", metavar="FILE", help="write each thread's calls, nested; - is standard output")
     add(
         "--args",
-        type=_checked(partial(signatures.parse, most=signatures.MAX_ARGUMENTS)),
+        type=values.checked_by(partial(signatures.parse, most=signatures.MAX_ARGUMENTS)),
         action="append",
         default=[],
         metavar="[GLOB=]TYPE,...",
@@ -111,7 +95,7 @@ def parser() -> Parser:
     )
     add(
         "--result",
-        type=_checked(partial(signatures.parse, most=1)),
+        type=values.checked_by(partial(signatures.parse, most=1)),
         action="append",
         default=[],
         metavar="[GLOB=]TYPE",

@@ -13,7 +13,7 @@ from ebpfprof.capture.probes.expected import expected_files
 from ebpfprof.capture.probes.files import plan_file
 from ebpfprof.capture.probes.misses import Misses
 from ebpfprof.capture.targets import RunningProcesses
-from ebpfprof.cli.record_arguments import Request
+from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile

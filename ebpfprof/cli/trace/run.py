@@ -1,9 +1,9 @@
 """Sees a trace through, and writes its logs."""
 
 from ebpfprof.cli import record, results
-from ebpfprof.cli.probe_summary import trace_summary
 from ebpfprof.cli.terminal import say, warn
 from ebpfprof.cli.trace.arguments import TraceRequest
+from ebpfprof.cli.trace.summary import trace_summary
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account
 from ebpfprof.modes.trace.mode import Trace

@@ -6,7 +6,7 @@ from functools import cache
 from ebpfprof.fleet.source import Matcher
 from ebpfprof.fleet.store import rows
 from ebpfprof.fleet.store.batches import Batch, Times
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.model import Labels, Profile
 from ebpfprof.profile.readers import pprof_reader
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
 
@@ -50,15 +50,13 @@ class Run:
         self._tables.ClearField("function")
         profile = pprof_reader.decode(self._tables.SerializeToString() + self._sums.take())
         for sample in profile.samples:
-            labels = {name: str(value) for name, value in sample.labels}
-            if _matches(labels, self._matchers):
+            if self._matches(sample.labels):
+                labels = {name: str(value) for name, value in sample.labels}
                 yield labels, sample.values[profile.default_type]
 
     def _is_wanted(self, encoded_labels: bytes) -> bool:
         strings, entries = self._tables.string_table, SampleMessage.FromString(encoded_labels).label
-        labels = {strings[entry.key]: strings[entry.str] for entry in entries}
-        return _matches(labels, self._matchers)
+        return self._matches(tuple((strings[entry.key], strings[entry.str]) for entry in entries))
 
-
-def _matches(labels: dict[str, str], matchers: tuple[Matcher, ...]) -> bool:
-    return all((labels.get(name, "") == value) != negated for name, value, negated in matchers)
+    def _matches(self, labels: Labels) -> bool:
+        return all(matcher.holds_for(labels) for matcher in self._matchers)

@@ -4,11 +4,10 @@ import time
 from collections import Counter
 
 from ebpfprof.profile.model import Profile, ValueType
-from ebpfprof.profile.units import is_bytes, nanoseconds_in
+from ebpfprof.profile.units import SIZES, fitting, is_bytes, nanoseconds_in
 from ebpfprof.text import printable
 
 _TIME = ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns"))
-_BYTES = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
 _PROGRAMS_NAMED = 3
 _WORTH_NAMING = 0.05  # of the busiest one's weight
 _LAST_DATE_NS = 2**63
@@ -50,13 +49,12 @@ def scales(measure: ValueType) -> list[tuple[float, str]]:
     if each := nanoseconds_in(measure.unit):
         return [(size / each, symbol) for size, symbol in _TIME]
     if is_bytes(measure.unit):
-        return list(_BYTES)
+        return list(SIZES)
     return [(1, "" if measure.unit == "count" else printable(measure.unit))]
 
 
 def amount(value: int, measure: ValueType) -> str:
-    units = scales(measure)
-    size, symbol = next((unit for unit in units if value >= unit[0]), units[-1])
+    size, symbol = fitting(value, scales(measure))
     scaled = value / size
     digits = f"{scaled:,.0f}" if scaled >= 99.95 or scaled.is_integer() else f"{scaled:#.3g}"
     return f"{digits} {symbol}".rstrip()

@@ -1,13 +1,12 @@
-"""What is said when a heap profile or a trace ends."""
+"""What is said when a heap profile ends."""
 
 import os
 from collections.abc import Iterator
 
 from ebpfprof.capture.facts import Facts
 from ebpfprof.cli.summary import completeness, losses
-from ebpfprof.modes.trace.results import Times
-from ebpfprof.probing.points import Traced
-from ebpfprof.report import calls, heap
+from ebpfprof.report import heap
+from ebpfprof.report.amounts import size_text
 from ebpfprof.report.endings import Endings
 
 
@@ -17,29 +16,15 @@ def heap_summary(facts: Facts, endings: Endings) -> Iterator[str]:
         yield f"{samples:,} {'sample' if samples == 1 else 'samples'} in {seconds:.1f} s."
         yield from (heap.totals(endings.profile), "", "   allocated        held  caller")
         for place, *sizes in heap.callers(endings.profile):
-            cells = "".join(f"{heap.size_text(size):>12}" for size in sizes)
+            cells = "".join(f"{size_text(size):>12}" for size in sizes)
             yield f"{cells}  {place.function}  {os.path.basename(place.file)}".rstrip()
         yield from ("", *completeness(endings))
         yield "pprof shows what is held; -sample_index=alloc_space shows what was allocated."
     elif (mean := facts.options.sample_bytes) > 1:
         yield (
-            f"No samples in {seconds:.2f} s: one is taken for each {heap.size_text(mean)} "
+            f"No samples in {seconds:.2f} s: one is taken for each {size_text(mean)} "
             "allocated; record longer, or lower --sample-bytes."
         )
     else:
         yield f"No allocations in {seconds:.2f} s."
-    yield from losses(facts.counts)
-
-
-def trace_summary(
-    facts: Facts, endings: Endings, traced: list[Traced], times: dict[Traced, Times]
-) -> Iterator[str]:
-    count, probed = endings.outcomes.total(), sum(not function.refusal for function in traced)
-    yield (
-        f"{f'{count:,}' if count else 'No'} {'call' if count == 1 else 'calls'} in "
-        f"{facts.duration_ns / 1e9:.1f} s, to {len(times):,} of {probed:,} traced functions."
-    )
-    if count:
-        yield from ("", *calls.table(times), "", *completeness(endings))
-    yield from calls.remarks(traced, times)
     yield from losses(facts.counts)
