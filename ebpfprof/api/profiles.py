@@ -19,6 +19,7 @@ from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import FunctionWeights, total_weight
 from ebpfprof.report.naming import named
 from ebpfprof.report.stacks import lines_of
+from ebpfprof.report.tables import heaviest_first
 
 
 class Profile:
@@ -76,16 +77,15 @@ class Profile:
     def top(
         self, limit: int | None = 10, *, by: Literal["self", "total"] = "self"
     ) -> list[Hotspot]:
-        """The heaviest functions, heaviest first; all with `limit=None`."""
+        """The heaviest functions, in the order of `ebpfprof report`; all with `limit=None`."""
         if by not in ("self", "total"):
             raise ProfilerError(f"cannot rank by {by!r}: choose self or total")
         if limit is not None and limit < 0:
             raise ProfilerError(f"{limit} is no limit: give 0 or more, or None for all")
         weights = FunctionWeights(self._data)
         own, totals = weights.own, weights.totals()
-        first, second = (own, totals) if by == "self" else (totals, own)
-        names = [name for name in totals if totals[name] or own[name]]
-        names.sort(key=lambda name: (-abs(first[name]), -abs(second[name]), name))
+        order = own if by == "self" else totals
+        names = heaviest_first({name: order[name] for name in totals if totals[name] or own[name]})
         return [
             Hotspot(function=name, self_weight=own[name], total_weight=totals[name])
             for name in names[:limit]

@@ -1,6 +1,5 @@
 """The arguments of `ebpfprof record`."""
 
-
 from ebpfprof.capture.options import MODES, CaptureOptions
 from ebpfprof.capture.triggers import TRIGGERS
 from ebpfprof.cli import sampling, values

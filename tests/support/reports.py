@@ -29,7 +29,7 @@ class Report:
     def top(self, *words):
         """The total, and rows of name, self and total."""
         self(*words, "--exact", "-n", "0")
-        rows = re.findall(r"(?m)^ *(-?\d+) +\S+% +(-?\d+) +\S+%  (.+?)(?:  .*)?$", self.shown)
+        rows = re.findall(r"(?m)^ *([-+]?\d+) +\S+% +([-+]?\d+) +\S+%  (.+?)(?:  .*)?$", self.shown)
         whole = re.search(r"\d+", self.shown)[0]
         return int(whole), [(name, int(own), int(total)) for own, total, name in rows]
 

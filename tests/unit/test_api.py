@@ -44,6 +44,12 @@ def test_reading(profile):
     assert stacks == {"read parse main": 5, "parse main": 3, "draw draw main": 2}
 
 
+def test_ties_go_by_name_as_in_a_report(report, tmp_path):
+    (tmp_path / "ties.folded").write_text("z 1\nz;a 1\nb 1\n")
+    ranked = rows(ebpfprof.load(tmp_path / "ties.folded").top())
+    assert ranked == report.top("ties.folded")[1] == [("a", 1, 1), ("b", 1, 1), ("z", 1, 2)]
+
+
 def test_filter_merge_and_save(profile, tmp_path):
     part = profile.filter(focus="^pa", ignore="read")
     ebpfprof.merge(each for each in (profile, part, part)).save(tmp_path / "sum.pb.gz")

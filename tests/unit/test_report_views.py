@@ -113,6 +113,9 @@ def test_what_grew_and_shrank(report):
     assert unscaled.endswith(" +100.0% 2000000000 12000000000 serve program\n\nNothing shrank.\n")
     whole, rows = report.top("diff.pb.gz")
     assert (whole, [row for row in rows if row[1] or row[2]]) == go_top("diff.pb.gz")
+    saved = report("diff.pb.gz")
+    assert saved.startswith("Changes against a base of 20.00 s")
+    assert " +8.00 s +40.0% +4.00 s +20.0% serve" in saved
 
 
 def test_every_view_shows_a_difference(report):

@@ -1,6 +1,6 @@
 """Profiles in files, as the subjects of a question."""
 
-from functools import partial
+from functools import cached_property, partial
 
 from ebpfprof.binary.debug_file import usual_search
 from ebpfprof.cli.report.arguments import Request
@@ -11,6 +11,7 @@ from ebpfprof.profile.merge import merge, with_shared_types
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers.load import load, title_of
 from ebpfprof.profile.units import nanoseconds_in
+from ebpfprof.report.amounts import Gauge
 from ebpfprof.report.diff import is_difference
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.labels import label_weights
@@ -34,14 +35,21 @@ class Saved(Subject):
     def fetch(self) -> Profile:
         return self._chosen
 
+    def gauge(self) -> Gauge:
+        return super().gauge()._replace(is_change=self._is_difference)
+
+    @cached_property
+    def _is_difference(self) -> bool:
+        return is_difference(self.profile)
+
     def headline(self) -> str:
         name, unit = self.profile.sample_types[self.profile.default_type]
-        amount = self.gauge().amount(self.weight)
+        amount = super().gauge().amount(self.weight)
         has_unit = nanoseconds_in(unit) or unit == "bytes"
         if self.question.is_exact and has_unit:
             amount += f" {unit}"
         amount += f" of {name}" if has_unit else f" {name}"
-        if is_difference(self.profile):
+        if self._is_difference:
             return f"Changes against a base of {amount}, from {self._title}"
         return f"{amount}{self.recorded_text()} from {self._title}"
 
