@@ -23,9 +23,8 @@
 
 typedef void spinner(long rounds);
 
-/* Tasks wait in a read of these, until main closes the other end. */
-static int may_work[2], may_end[2];
-static int has_worked[2];
+/* Tasks work in turn: all at once, they would leave a profiler no CPU. */
+static int may_work[2], has_worked[2], may_end[2];
 static spinner **copies;
 
 /* It refers to nothing, so it runs wherever it is mapped. */
@@ -119,12 +118,13 @@ int main(int argc, char **argv)
 		}
 		add(number);
 	}
-	close(may_work[1]);
 	for (int number = 0; number < count; number++) {
-		if (copies[number])
+		if (copies[number]) {
 			work(copies[number], MAPPING_NS);
-		else
+		} else {
+			dprintf(may_work[1], ".");
 			await_byte(has_worked[0]);
+		}
 	}
 	close(may_end[1]);
 	while (wait(NULL) > 0)

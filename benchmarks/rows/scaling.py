@@ -20,6 +20,7 @@ _CROWDS = {"threads": 500, "processes": 500, "mappings": 5000}  # the smaller of
 class _Run(NamedTuple):
     cost: Cost
     samples: int
+    lost: int
     complete_share: float
 
 
@@ -44,7 +45,6 @@ def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
 
 
 def _watch(pid: int, seconds: float, folder: Path) -> _Run:
-    """At a rate at which even the short run goes all round the ring, whose pages count as ours."""
     ours = Ours(folder)
     return _run(ours, measure(*ours.attach([pid], 10 * HERTZ, "-d", seconds)))
 
@@ -64,7 +64,7 @@ def _among(crowd: Path, kind: str, count: int, folder: Path) -> _Run:
 
 def _run(ours: Ours, cost: Cost) -> _Run:
     stats = ours.stats()
-    return _Run(cost, stats["samples"], stats["complete_share"])
+    return _Run(cost, stats["samples"], stats["lost"], stats["complete_share"])
 
 
 def _time(on: str, few: _Run, many: _Run) -> Figure:
@@ -72,8 +72,9 @@ def _time(on: str, few: _Run, many: _Run) -> Figure:
     basis = (
         f"{few.cost.cpu_s:.2f} and {many.cost.cpu_s:.2f} s, "
         f"{few.cost.peak_mb:.0f} and {many.cost.peak_mb:.0f} MB, "
-        f"{few.samples:,} and {many.samples:,} samples, "
+        f"{few.samples:,} and {many.samples:,} samples, {few.lost + many.lost:,} lost, "
         f"{min(few.complete_share, many.complete_share):.1%} complete"
     )
     row = "CPU for ten times as many"
-    return Figure(row, on, f"{growth:.1f} times", "at most 10", verdict(growth <= 10), basis)
+    result = verdict(growth <= 10 and not many.lost)
+    return Figure(row, on, f"{growth:.1f} times", "at most 10", result, basis)
