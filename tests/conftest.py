@@ -10,7 +10,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support")
 
 from support.manual.page import Page  # noqa: E402
-from support.tools import compile_program  # noqa: E402
+from support.tools import PROGRAMS, compile_program, run  # noqa: E402
 
 # Under nohup, or behind an &, these start out ignored, and would be so for all that we start.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -49,3 +49,11 @@ def follow(request, tmp_path, build):
         yield opened
     if request.session.testsfailed == failures:
         assert not [example for page in pages for example in page.left], "these were not run"
+
+
+@pytest.fixture(scope="session")
+def go_program(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("go")
+    environment = {"GOCACHE": str(folder / "cache"), "GOPATH": str(folder), "CGO_ENABLED": "0"}
+    run("go", "build", "-o", folder / "chain", PROGRAMS / "chain.go", env=environment)
+    return folder / "chain"

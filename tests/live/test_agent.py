@@ -18,7 +18,7 @@ from ebpfprof.fleet.store.reader import StoreSource
 
 from support.agents import RunningAgent, with_store
 from support.containers import in_cgroup, new_cgroup, remove_cgroup
-from support.profiler import EBPFPROF, wait_until
+from support.profiler import EBPFPROF, cpu_ns, wait_until
 from support.profiles import Recorded
 from support.push_servers import Pyroscope
 from support.tools import REPOSITORY, go_pprof
@@ -47,10 +47,6 @@ def weights(store, kind="cpu", **labels):
     return StoreSource(str(store)).label_weights(Selection(kind, 0, 1 << 62, matchers))
 
 
-def cpu_ns(process):
-    return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0])
-
-
 def test_windows_adjoin_and_add_up(profiler, build, store):
     command = ("--", build("weights.c"), "split")
     options = ("-F", 999, "--store", store, "--offcpu", "--label", "env=test", "--node", "n1")
@@ -75,8 +71,8 @@ def test_windows_adjoin_and_add_up(profiler, build, store):
 
 def test_sigterm_delivers_the_open_window(profiler, spinner, store):
     agent = RunningAgent(profiler, "--pid", spinner.pid, "--store", store, "--interval", "1h")
-    start = cpu_ns(spinner)
-    wait_until(lambda: cpu_ns(spinner) > start + 0.7e9)
+    start = cpu_ns(spinner.pid)
+    wait_until(lambda: cpu_ns(spinner.pid) > start + 0.7e9)
     agent.stop()
     assert weights(store)["service"].keys() == {"chain"}
 
@@ -163,8 +159,8 @@ def test_reload_of_destinations(profiler, spinner, tmp_path):
     agent = RunningAgent(profiler, *options, "--interval", "1h")
 
     def reload(text, answer):
-        start = cpu_ns(spinner)
-        wait_until(lambda: cpu_ns(spinner) > start + 0.1e9)
+        start = cpu_ns(spinner.pid)
+        wait_until(lambda: cpu_ns(spinner.pid) > start + 0.1e9)
         config.write_text(text)
         agent.process.send_signal(signal.SIGHUP)
         agent.await_log(answer)
@@ -211,7 +207,7 @@ def test_budgets_keep_the_weights_right(profiler, spinner, store):
     options = ("--pid", spinner.pid, "--store", store, "--interval", "1s", "--listen", "0")
     budgets = ("--cpu-budget", "0.001%", "--memory-budget", "1M", "-F", 8000)
     agent = RunningAgent(profiler, *options, *budgets)
-    start = cpu_ns(spinner)
+    start = cpu_ns(spinner.pid)
     spinner.send_signal(signal.SIGCONT)
     agent.await_log("Weights stay right", count=2)
     spinner.send_signal(signal.SIGSTOP)
@@ -220,7 +216,7 @@ def test_budgets_keep_the_weights_right(profiler, spinner, store):
     lost_ns = agent.metric("ebpfprof_lost_total", what="samples") * 1e9 / 500
     agent.stop()
     assert "shed the caches" in agent.log()
-    truth = cpu_ns(spinner) - start
+    truth = cpu_ns(spinner.pid) - start
     assert 0.85 * truth - lost_ns < weights(store)["service"]["chain"] < 1.15 * truth
 
 

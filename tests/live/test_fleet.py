@@ -3,7 +3,6 @@
 import signal
 import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,7 @@ from support.agents import RunningAgent
 from support.clickhouse import cluster
 from support.containers import in_cgroup, new_cgroup
 from support.fleet_store import label_weights
-from support.profiler import EBPFPROF, PATIENCE_S, Profiler, process_state, wait_until
+from support.profiler import EBPFPROF, PATIENCE_S, Profiler, cpu_ns, process_state, wait_until
 from support.profiles import MAIN, Recorded
 
 TOLERANCE = 0.03
@@ -27,7 +26,7 @@ class Host:
         self.name, self._profiler = name, profiler
         self._load = profiler.spawn_ready(*in_cgroup(cgroup, program, FOR_EVER_MS))
         self.pause()
-        self._unseen_ns = self._clock_ns()
+        self._unseen_ns = cpu_ns(self._load.pid)
         spool = profiler.folder / name
         self._options = ("--cgroup", cgroup, "--node", name, "--push", url, "--spool", spool)
         self.start_agent()
@@ -43,13 +42,10 @@ class Host:
         wait_until(lambda: process_state(self._load.pid) == "T")
 
     def used_ns(self):
-        return self._clock_ns() - self._unseen_ns
+        return cpu_ns(self._load.pid) - self._unseen_ns
 
     def queued(self):
         return self.agent.metric("ebpfprof_push_queue_parcels")
-
-    def _clock_ns(self):
-        return int(Path(f"/proc/{self._load.pid}/schedstat").read_text().split()[0])
 
 
 @pytest.fixture

@@ -42,14 +42,9 @@ CPP_KINDS = {
 PRELOADED = {"jemalloc": "libjemalloc.so.2", "tcmalloc": "libtcmalloc_minimal.so.4"}
 
 
-def sums(recorded, function):
-    rows = [stack.values.values() for stack in recorded.through(function)]
-    return tuple(map(sum, zip(*rows, strict=True))) or (0, 0, 0, 0)
-
-
 def assert_ten_of_each(recorded, kinds):
     expected = {name: tuple(10 * value for value in values) for name, values in kinds.items()}
-    assert {name: sums(recorded, name) for name in kinds} == expected
+    assert {name: recorded.sums(name) for name in kinds} == expected
     assert (recorded.stats["gap_count"], recorded.stats["untracked_bytes"]) == (0, 0)
 
 
@@ -96,7 +91,7 @@ def test_other_allocators(profiler, build, allocator, compiler):
 def test_new_and_delete(profiler, build, allocator):
     recorded = profiler.record(*EVERY, "--", build("heap.cc", *linked_with(allocator)))
     assert_ten_of_each(recorded, CPP_KINDS)
-    assert sums(recorded, "is_refused")[1] < 100_000  # the exceptions, and not what was asked for
+    assert recorded.sums("is_refused")[1] < 100_000  # the exceptions, and not what was asked for
 
 
 def test_estimates(profiler, build):
@@ -110,7 +105,7 @@ def test_estimates(profiler, build):
         ("leaks_20000", 20000, 1),
     ):
         truth = (count, count * size, kept * count, kept * count * size)
-        assert sums(recorded, name) == pytest.approx(truth, rel=0.1)
+        assert recorded.sums(name) == pytest.approx(truth, rel=0.1)
 
 
 @only_libbpf

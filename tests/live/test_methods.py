@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support.profiles import MAIN
-from support.tools import CROSS_GCC, PROGRAMS, run, symbols_of
+from support.tools import CROSS_GCC, run, symbols_of
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
 NO_TABLES = ("-fno-asynchronous-unwind-tables",)
@@ -68,14 +68,6 @@ def test_musl(profiler, build, flags):
 def test_32_bit_process(profiler, build):
     program = build("chain.c", "-static", compiler=CROSS_GCC["i386"])
     profiler.record("--", program).assert_chain(*CHAIN)
-
-
-@pytest.fixture(scope="module")
-def go_program(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("go")
-    environment = {"GOCACHE": str(folder / "cache"), "GOPATH": str(folder), "CGO_ENABLED": "0"}
-    run("go", "build", "-o", folder / "chain", PROGRAMS / "chain.go", env=environment)
-    return folder / "chain"
 
 
 def test_go(profiler, go_program):

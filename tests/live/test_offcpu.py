@@ -67,11 +67,6 @@ def asleep_in(recorded, function):
     return [stack for stack in recorded.through(function) if stack.labels["state"] == "sleeping"]
 
 
-def sample_types(recorded):
-    strings = recorded.strings
-    return [f"{strings[kind.type]}/{strings[kind.unit]}" for kind in recorded.message.sample_type]
-
-
 def spawn_blocked(profiler, waits, *prefix):
     target = profiler.spawn_ready(*prefix, waits, "blocked")
     tids = os.listdir(f"/proc/{target.pid}/task")
@@ -83,7 +78,7 @@ def spawn_blocked(profiler, waits, *prefix):
 
 def test_sleeps(profiler, waits):
     recorded = profiler.record("--mode", "offcpu", "--", waits, "naps", 10, 10 * MS)
-    assert sample_types(recorded) == ["off_cpu/nanoseconds"]
+    assert recorded.sample_types() == ["off_cpu/nanoseconds"]
     assert set(by_label(recorded.stacks, "state")) - {"io"} == {"sleeping", "runnable"}
     for function, asked in {"short_nap": 100 * MS, "long_nap": 300 * MS}.items():
         assert recorded.weight(function) == pytest.approx(measured(recorded.stdout)[function], 0.05)
@@ -135,7 +130,7 @@ def test_calibration_finds_the_flag_behind_in_execve(monkeypatch, waits, any_loa
 
 def test_threads_that_compete_for_a_cpu(any_loader, waits):
     recorded = any_loader.record("--mode", "wall", "--", waits, "contention")
-    assert sample_types(recorded) == ["wall/nanoseconds"]
+    assert recorded.sample_types() == ["wall/nanoseconds"]
     truth, tids = measured(recorded.stdout), by_label(recorded.through("compete"), "tid")
     assert len(tids) == 3
     for tid in tids:

@@ -71,11 +71,6 @@ def assert_replays_alike(recorded, folder):
     assert Recorded(output).message == recorded.message
 
 
-def heap_of(recorded, function):
-    rows = [stack.values.values() for stack in recorded.through(function)]
-    return tuple(map(sum, zip(*rows, strict=True)))
-
-
 @only_libbpf
 def test_cpu(profiler, program, tmp_path):
     recorded = Scene(profiler, program, "--raw", "a.raw").play("b", "d", "a")
@@ -127,9 +122,9 @@ def test_heap_sees_frees_in_a_pause(profiler, program, tmp_path, mean):
     scene.resume()
     scene.do("a")
     recorded = scene.finish()
-    assert heap_of(recorded, "before") == (4, 3000 + PAGE, 1, 1000)
-    assert heap_of(recorded, "during") == heap_of(recorded, "releases") == ()
-    assert heap_of(recorded, "after") == (4, 3000 + PAGE, 4, 3000 + PAGE)
+    assert recorded.sums("before") == (4, 3000 + PAGE, 1, 1000)
+    assert recorded.through("during") == recorded.through("releases") == []
+    assert recorded.sums("after") == (4, 3000 + PAGE, 4, 3000 + PAGE)
     assert_replays_alike(recorded, tmp_path)
 
 

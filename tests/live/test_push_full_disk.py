@@ -4,7 +4,7 @@ import pytest
 
 from ebpfprof.fleet.push.pusher import Pusher
 
-from support.push_http import LONG_S, eventually
+from support.profiler import PATIENCE_S, wait_until
 from support.push_servers import Pyroscope
 from support.push_windows import PERIOD_NS, named
 from support.tools import run
@@ -30,7 +30,7 @@ def test_delivery_goes_on_from_memory(disk, caplog):
         pusher = Pusher(server.endpoint(), str(disk), 1 << 20)
         for name in "abc":
             pusher.submit(named(name))
-        pusher.close(LONG_S)
+        pusher.close(PATIENCE_S)
     assert server.total("cpu") == 3 * PERIOD_NS
     (line,) = caplog.messages
     assert "no space left on device" in line
@@ -43,15 +43,15 @@ def test_what_survives_a_restart(disk, caplog, mended, survivors):
     server = Pyroscope()
     pusher = Pusher(server.endpoint(), str(disk), 1 << 20)
     pusher.submit(named("a"))
-    eventually(lambda: list(disk.glob("*/*.parcel")))
+    wait_until(lambda: list(disk.glob("*/*.parcel")))
     fill(disk)
     pusher.submit(named("b"))
     pusher.submit(named("c"))
-    eventually(lambda: pusher.counts().queued == 3 and "no space" in caplog.text)
+    wait_until(lambda: pusher.counts().queued == 3 and "no space" in caplog.text)
     if mended:
         (disk / "filler").unlink()
-    pusher.close(LONG_S)
+    pusher.close(PATIENCE_S)
     assert ("neither spooled nor delivered: 2" in caplog.text) != mended
     with server:
-        Pusher(server.endpoint(), str(disk), 1 << 20).close(LONG_S)
+        Pusher(server.endpoint(), str(disk), 1 << 20).close(PATIENCE_S)
     assert "".join(row.stack[0] for row in server.rows[::2]) == survivors

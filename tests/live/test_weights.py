@@ -9,11 +9,6 @@ import pytest
 from support.profiles import MAIN
 
 
-def sample_types(recorded):
-    strings = recorded.strings
-    return [f"{strings[kind.type]}/{strings[kind.unit]}" for kind in recorded.message.sample_type]
-
-
 def test_time_split_three_to_one(profiler, build):
     recorded = profiler.record("--", build("weights.c"), "split")
     assert recorded.weight("three_parts") / recorded.weight("one_part") == pytest.approx(3, 0.07)
@@ -21,7 +16,7 @@ def test_time_split_three_to_one(profiler, build):
     cpu_seconds = float(recorded.stdout)
     assert recorded.samples() == pytest.approx(999 * cpu_seconds, 0.05)
     assert recorded.weight("main") == pytest.approx(1e9 * cpu_seconds, 0.05)
-    assert sample_types(recorded) == ["samples/count", "cpu/nanoseconds"]
+    assert recorded.sample_types() == ["samples/count", "cpu/nanoseconds"]
     assert recorded.message.period == 1_001_001
     assert recorded.message.time_nanos == pytest.approx(time.time_ns(), abs=60e9)
     assert recorded.message.duration_nanos > 0.95e9 * cpu_seconds
@@ -31,7 +26,7 @@ def test_rare_page_faults_are_all_counted(profiler, build):
     recorded = profiler.record("--event", "page-faults", "--", build("weights.c"), "faults", 500)
     stacks = recorded.assert_chain(*MAIN, "touch", at_least=500)
     assert 500 <= sum(stack.weight for stack in stacks) <= 502  # its own code may fault too
-    assert sample_types(recorded) == ["samples/count", "page_faults/count"]
+    assert recorded.sample_types() == ["samples/count", "page_faults/count"]
 
 
 def test_a_burst_of_page_faults_is_estimated(profiler, build):

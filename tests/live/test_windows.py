@@ -18,7 +18,7 @@ from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.continuous import ContinuousSession
 from ebpfprof.pipeline import UnwindOptions
 
-from support.profiler import PATIENCE_S, Profiler, let_spin, wait_until
+from support.profiler import PATIENCE_S, Profiler, cpu_ns, let_spin, wait_until
 
 CHAIN = ["leaf", "middle", "outer", "main"]
 FOR_EVER_MS = 600_000
@@ -86,10 +86,6 @@ def assert_chain(cut):
         assert names(sample)[names(sample).index("leaf") :][:4] == CHAIN
         assert ("unwind", "complete") in sample.labels
         assert {at.mapping for at in sample.stack} <= set(cut.profile.mappings)
-
-
-def cpu_ns(pid):
-    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0])
 
 
 def test_windows_add_up_to_the_whole(stage, build, capfd):

@@ -10,8 +10,7 @@ import urllib.request
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.profiler import EBPFPROF, PATIENCE_S, wait_until
-
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from support.servers import WITHOUT_PROXY
 
 
 def with_store(folder):
@@ -47,7 +46,7 @@ class RunningAgent:
     def get(self, path, **headers):
         try:
             request = urllib.request.Request(self.url + path, headers=headers)
-            with _DIRECT.open(request, timeout=PATIENCE_S) as reply:
+            with WITHOUT_PROXY.open(request, timeout=PATIENCE_S) as reply:
                 return reply.status, reply.read()
         except urllib.error.HTTPError as error:
             with error:

@@ -7,11 +7,11 @@ import socket
 import subprocess
 import tempfile
 import urllib.error
-import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from support.profiler import wait_until
+from support.servers import WITHOUT_PROXY
 from support.tools import lacking, tool
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ebpfprof-tests"
@@ -118,9 +118,8 @@ class Node:
         return f"clickhouse://{self.address}/{database}"
 
     def sql(self, statement):
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with direct.open(f"http://{self.address}/", statement.encode()) as reply:
+            with WITHOUT_PROXY.open(f"http://{self.address}/", statement.encode()) as reply:
                 return reply.read().decode().strip()
         except urllib.error.HTTPError as error:
             raise AssertionError(error.read().decode()) from None

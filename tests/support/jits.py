@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from support.containers import NEW_NAMESPACES
-from support.profiler import EBPFPROF, let_spin
+from support.profiler import EBPFPROF
 from support.profiles import Recorded
 from support.runtimes import CACHE, conda, matrix
 from support.tools import PROGRAMS, run
@@ -79,10 +79,7 @@ def assert_whole_and_named(recorded):
 
 def record_alive(profiler, target, ms, *options):
     """For that much of the target's CPU time. All is unwound while the target is still there."""
-    process = profiler.start_recording("--pid", target.pid, *options)
-    let_spin(target.pid, ms)
-    process.terminate()
-    return profiler.finish(process)
+    return profiler.record_spinning(target.pid, *options, ms=ms)
 
 
 def assert_in_every_mode(profiler, tracer, spawn, callers, is_own):

@@ -40,16 +40,27 @@ def is_recording(pid):
     return False
 
 
+def _stat_after_name(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
 def process_state(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    return _stat_after_name(pid)[0]
+
+
+def process_cpu_ms(pid):
+    """Of all its threads, in whole ticks."""
+    return sum(map(int, _stat_after_name(pid)[11:13])) * 1000 // os.sysconf("SC_CLK_TCK")
+
+
+def cpu_ns(tid):
+    """Of that thread alone."""
+    return int(Path(f"/proc/{tid}/schedstat").read_text().split()[0])
 
 
 def let_spin(pid, ms=150):
-    def cpu_ms():
-        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) // 1_000_000
-
-    goal = cpu_ms() + ms
-    wait_until(lambda: cpu_ms() >= goal)
+    goal = cpu_ns(pid) + ms * 1_000_000
+    wait_until(lambda: cpu_ns(pid) >= goal)
 
 
 class Profiler(ExitStack):
@@ -103,10 +114,10 @@ class Profiler(ExitStack):
     def record(self, *arguments, status=0, **options):
         return self.finish(self.start(*arguments, **options), status)
 
-    def record_spinning(self, pid, **options):
+    def record_spinning(self, pid, *arguments, ms=150, **options):
         """Goes by the target's CPU time: `-d` would give few samples on a busy machine."""
-        process = self.start_recording("--pid", pid, **options)
-        let_spin(pid)
+        process = self.start_recording("--pid", pid, *arguments, **options)
+        let_spin(pid, ms)
         process.terminate()
         return self.finish(process)
 

@@ -94,6 +94,15 @@ class Recorded:
     def weight(self, function):
         return sum(stack.weight for stack in self.through(function))
 
+    def sums(self, function):
+        """Of each sample type."""
+        stacks = self.through(function)
+        types = [self.strings[kind.type] for kind in self.message.sample_type]
+        return tuple(sum(stack.values[name] for stack in stacks) for name in types)
+
+    def sample_types(self):
+        return [f"{self.strings[t.type]}/{self.strings[t.unit]}" for t in self.message.sample_type]
+
     def chains(self):
         counts = Counter()
         for stack in self.stacks:

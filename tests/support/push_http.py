@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from ebpfprof.fleet.push.endpoint import parse
 
+from support.profiler import PATIENCE_S
 from support.tools import run
-
-LONG_S = 60  # for waits that end at once unless something is broken
 
 
 class Answer(NamedTuple):
@@ -43,7 +42,7 @@ class Server:
         self.url = f"{self.kind}{'+https' if tls else ''}://127.0.0.1:{self.port}"
 
     def endpoint(self, path="", **settings):
-        return parse(self.url + path)._replace(**{"timeout_s": LONG_S} | settings)
+        return parse(self.url + path)._replace(**{"timeout_s": PATIENCE_S} | settings)
 
     def serve(self, request):
         return Answer(200)
@@ -140,10 +139,3 @@ class PrivateCa:
         subject = ["-subj", f"/CN={name}", "-addext", extension]
         run("openssl", "req", "-x509", *key, *subject, *options, "-out", files[0])
         return files
-
-
-def eventually(condition):
-    deadline = time.monotonic() + LONG_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)

@@ -14,19 +14,11 @@ from ebpfprof.unwind.methods import Methods
 from support.golang import assert_agrees_with_dwarf
 from support.naming import frames_in, text_addresses
 from support.synthetic import FilesByPath, mapped
-from support.tools import PROGRAMS, run
+from support.tools import run
 
 
-@pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("go")
-    environment = {"GOCACHE": str(folder / "cache"), "GOPATH": str(folder), "CGO_ENABLED": "0"}
-    run("go", "build", "-o", folder / "chain", PROGRAMS / "chain.go", env=environment)
-    return folder / "chain"
-
-
-def test_names_lines_and_inlined_calls(program, tmp_path):
-    assert_agrees_with_dwarf(program, tmp_path / "stripped")
+def test_names_lines_and_inlined_calls(go_program, tmp_path):
+    assert_agrees_with_dwarf(go_program, tmp_path / "stripped")
 
 
 def methods_asked(path, addresses):
@@ -38,9 +30,9 @@ def methods_asked(path, addresses):
     return {rule.method for rule in at_pcs + at_returns}
 
 
-def test_damage_costs_no_more_than_the_table(program, tmp_path):
+def test_damage_costs_no_more_than_the_table(go_program, tmp_path):
     damaged = tmp_path / "damaged"
-    run("strip", program, "-o", damaged)
+    run("strip", go_program, "-o", damaged)
     whole, addresses = damaged.read_bytes(), text_addresses(damaged, 60)
     with open(damaged, "rb") as file:
         table = ELFFile(file).get_section_by_name(".gopclntab").header

@@ -11,7 +11,8 @@ from ebpfprof.fleet.push.client import HttpClient, excerpt
 from ebpfprof.fleet.push.dialect import RetryError
 from ebpfprof.fleet.push.endpoint import parse
 
-from support.push_http import LONG_S, Answer, PrivateCa, Server, eventually
+from support.profiler import PATIENCE_S, wait_until
+from support.push_http import Answer, PrivateCa, Server
 from support.tools import run
 
 
@@ -123,15 +124,15 @@ def test_a_refusal_is_heard_though_the_body_was_not_read():
 
 def test_closing_ends_a_request_under_way(server):
     server.script.append(server.hang)
-    client = HttpClient(server.endpoint(timeout_s=2 * LONG_S))
+    client = HttpClient(server.endpoint(timeout_s=2 * PATIENCE_S))
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(client.post, "/", b"")
-        eventually(lambda: server.requests)
+        wait_until(lambda: server.requests)
         client.close()
-        assert isinstance(reply.exception(LONG_S), RetryError)
+        assert isinstance(reply.exception(PATIENCE_S), RetryError)
 
 
-@pytest.mark.parametrize(("idle_s", "connections"), [(LONG_S, 1), (0, 3)])
+@pytest.mark.parametrize(("idle_s", "connections"), [(PATIENCE_S, 1), (0, 3)])
 def test_a_connection_serves_one_burst(server, monkeypatch, idle_s, connections):
     monkeypatch.setattr(client_module, "_LONGEST_IDLE_S", idle_s)
     with closing(HttpClient(server.endpoint())) as client:

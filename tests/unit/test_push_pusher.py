@@ -14,11 +14,12 @@ from ebpfprof.fleet.push import parcel_file, pusher
 from ebpfprof.fleet.push.courier import jittered_backoff
 from ebpfprof.fleet.push.pusher import Pusher, folder_name
 
-from support.push_http import LONG_S, Answer, eventually
+from support.profiler import PATIENCE_S, wait_until
+from support.push_http import Answer
 from support.push_servers import Otlp, Parca, Pyroscope
 from support.push_windows import named
 
-NEVER_S = 10 * LONG_S
+NEVER_S = 10 * PATIENCE_S
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def spooled(root):
 def test_closing_delivers_all_in_order(kind, push, tmp_path, caplog):
     with kind() as server:
         pushing = push(server.endpoint(), "a", "b", "c")
-        pushing.close(LONG_S)
+        pushing.close(PATIENCE_S)
     assert leaves(server) == ["a", "b", "c"]
     assert pushing.counts() == (3, 0, 0, 0, 0, 0)
     assert not spooled(tmp_path)
@@ -70,9 +71,9 @@ def test_closing_delivers_all_in_order(kind, push, tmp_path, caplog):
 
 def test_an_outage_costs_two_log_lines_and_no_window(dead_server, push, caplog):
     pushing = push(dead_server.endpoint(), "a", "b")
-    eventually(lambda: pushing.counts().retried >= 5)
+    wait_until(lambda: pushing.counts().retried >= 5)
     dead_server.start()
-    eventually(lambda: pushing.counts().sent == 2)
+    wait_until(lambda: pushing.counts().sent == 2)
     assert leaves(dead_server) == ["a", "b"]
     assert caplog.messages == [
         f"{dead_server.url}: cannot deliver, and will keep trying: Connection refused",
@@ -83,11 +84,11 @@ def test_an_outage_costs_two_log_lines_and_no_window(dead_server, push, caplog):
 def test_a_restart_with_new_credentials_sends_what_was_spooled(server, push, caplog):
     server.script.extend([Answer(401, b"who is old-token?")] * 2)
     first = push(server.endpoint(token="old-token"), "a", "b", backoff_s=NEVER_S)
-    eventually(lambda: first.counts().retried)
-    first.close(LONG_S)  # tries once more, and does not sit out its patience
+    wait_until(lambda: first.counts().retried)
+    first.close(PATIENCE_S)  # tries once more, and does not sit out its patience
     assert first.counts()[:5] == (0, 2, 0, 0, 2)
     assert "(check the credentials and the tenant): who is [secret]?" in caplog.text
-    push(server.endpoint(token="new-token"), "c").close(LONG_S)
+    push(server.endpoint(token="new-token"), "c").close(PATIENCE_S)
     assert leaves(server) == ["a", "b", "c"]
 
 
@@ -106,16 +107,16 @@ def test_each_destination_and_tenant_has_its_own_folder(server):
 def test_a_hung_server_holds_up_neither_the_spool_nor_closing(server, push, tmp_path, caplog):
     server.script.append(server.hang)
     hung = push(server.endpoint(timeout_s=NEVER_S), "a")
-    eventually(lambda: server.requests)
+    wait_until(lambda: server.requests)
     hung.submit(named("b"))
-    eventually(lambda: len(spooled(tmp_path)) == 2)
+    wait_until(lambda: len(spooled(tmp_path)) == 2)
     with Parca() as other:
-        push(other.endpoint(), "x").close(LONG_S)
+        push(other.endpoint(), "x").close(PATIENCE_S)
     assert leaves(other) == ["x"]
     hung.submit(named("c"))
     began = time.monotonic()
     hung.close(0.2)
-    assert time.monotonic() - began < LONG_S
+    assert time.monotonic() - began < PATIENCE_S
     assert len(spooled(tmp_path)) == 3
     assert not caplog.messages
 
@@ -135,10 +136,10 @@ def test_sigkill_loses_no_submitted_window(server, push, tmp_path):
     command = [sys.executable, "-P", "-c", script, server.url, tmp_path]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as agent:
-        eventually(lambda: server.requests and len(spooled(tmp_path)) == 3)
+        wait_until(lambda: server.requests and len(spooled(tmp_path)) == 3)
         agent.kill()
     assert agent.returncode == -signal.SIGKILL
-    push(server.endpoint()).close(LONG_S)
+    push(server.endpoint()).close(PATIENCE_S)
     assert leaves(server) == ["a", "b", "c"]
 
 
@@ -147,18 +148,18 @@ def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkey
 
     def slow_write(*arguments):
         stuck.set()
-        freed.wait(LONG_S)
+        freed.wait(PATIENCE_S)
         write(*arguments)
 
     monkeypatch.setattr(parcel_file, "write", slow_write)
     monkeypatch.setattr(pusher, "MOST_WAITING_WINDOWS", 2)
     pushing = push(server.endpoint(), "a")
-    assert stuck.wait(LONG_S)
+    assert stuck.wait(PATIENCE_S)
     for name in "bcde":
         pushing.submit(named(name))
     assert pushing.counts().dropped == 2
     freed.set()
-    pushing.close(LONG_S)
+    pushing.close(PATIENCE_S)
     assert leaves(server) == ["a", "d", "e"]
     assert len(caplog.messages) == 1
 
@@ -166,7 +167,7 @@ def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkey
 def test_refusals_cost_only_their_parcels_and_one_line(server, push, caplog):
     server.script.extend([server.failure(400, "bad 1"), server.serve, server.failure(400, "bad 2")])
     pushing = push(server.endpoint(), "a", "b", "c", "d")
-    pushing.close(LONG_S)
+    pushing.close(PATIENCE_S)
     assert leaves(server) == ["b", "d"]
     assert pushing.counts() == (2, 0, 2, 0, 0, 0)
     (line,) = caplog.messages
@@ -178,7 +179,7 @@ def test_only_doubtful_answers_use_up_a_parcels_attempts(push):
         error = server.failure(500, "invalid profile type")
         server.script.extend([error, Answer(503)] * 4 + [error] + [error] * 4)
         pushing = push(server.endpoint(), "a", "b")
-        eventually(lambda: pushing.counts().sent)
+        wait_until(lambda: pushing.counts().sent)
     assert leaves(server) == ["b"]
     assert pushing.counts()[:3] == (1, 12, 1)
 
@@ -186,8 +187,8 @@ def test_only_doubtful_answers_use_up_a_parcels_attempts(push):
 def test_retry_after_is_kept_even_while_closing(server, push):
     server.script.append(Answer(429, b"", {"Retry-After": 1}))
     pushing = push(server.endpoint(), "a", backoff_s=NEVER_S)
-    eventually(lambda: pushing.counts().retried)
-    pushing.close(LONG_S)
+    wait_until(lambda: pushing.counts().retried)
+    pushing.close(PATIENCE_S)
     first, second = server.requests
     assert second.arrived_at - first.arrived_at >= 1
     assert leaves(server) == ["a"]
@@ -196,8 +197,8 @@ def test_retry_after_is_kept_even_while_closing(server, push):
 def test_a_retry_after_beyond_the_patience_leaves_the_parcel_spooled(server, push, tmp_path):
     server.script.append(Answer(503, b"", {"Retry-After": "9" * 400}))
     pushing = push(server.endpoint(), "a")
-    eventually(lambda: pushing.counts().retried)
-    pushing.close(LONG_S)
+    wait_until(lambda: pushing.counts().retried)
+    pushing.close(PATIENCE_S)
     assert len(server.requests) == len(spooled(tmp_path)) == 1
 
 
@@ -205,7 +206,7 @@ def test_a_window_that_cannot_be_packed_costs_only_itself(server, push, caplog):
     pushing = push(server.endpoint())
     pushing.submit(named("a")._replace(kind="unheard of"))
     pushing.submit(named("b"))
-    pushing.close(LONG_S)
+    pushing.close(PATIENCE_S)
     assert leaves(server) == ["b"]
     assert pushing.counts().dropped == len(caplog.messages) == 1
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from support.manual.blocks import examples_of
 from support.manual.elsewhere import is_elsewhere
 from support.manual.stage import HOME, Stage
-from support.profiler import PATIENCE_S, is_recording, wait_until
+from support.profiler import PATIENCE_S, is_recording, process_cpu_ms, wait_until
 from support.tools import run
 
 _ATTACHES = re.compile(r"ebpfprof .*--(pid|all|cgroup|config)\b")
@@ -101,9 +101,10 @@ class Page(Stage):
 
         wait_until(has_begun, pause_s=0.03)
         for pid in recorders:
-            goals = {load: _cpu_ms(load) + work_ms for load in self._loads}
+            goals = {load: process_cpu_ms(load) + work_ms for load in self._loads}
             with self._working():
-                wait_until(lambda: all(_cpu_ms(load) >= ms for load, ms in goals.items()))  # noqa: B023
+                for load, goal in goals.items():
+                    wait_until(lambda: process_cpu_ms(load) >= goal)  # noqa: B023
                 wait_until(lambda: self._is_done() or until(), pause_s=0.1)
             with suppress(ProcessLookupError):  # its -d may be over
                 os.kill(pid, signal.SIGINT)
@@ -137,8 +138,3 @@ class Page(Stage):
 
 def _inner_pid(pid):
     return int(re.search(r"NSpid:.*\t(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-
-
-def _cpu_ms(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) * 1000 // os.sysconf("SC_CLK_TCK")
