@@ -24,8 +24,10 @@ class Ours(Tool):
         self.profile = self.folder / "profile.pb.gz"
         self._options = (*options, "-o", self.profile, "--stats", self.folder / "stats.json")
 
-    def command(self, subcommand: str, *arguments: object) -> Command:
-        return (*self._at_home, EBPFPROF, subcommand, *self._options, *arguments)
+    def command(
+        self, subcommand: str, *arguments: object, program: Command = (EBPFPROF,)
+    ) -> Command:
+        return (*self._at_home, *program, subcommand, *self._options, *arguments)
 
     def attach(self, pids: list[int], hertz: int, *options: object) -> Command:
         return self.command("record", "--pid", ",".join(map(str, pids)), "-F", hertz, *options)
