@@ -3,7 +3,7 @@
  * A thread of Go's runs on its goroutine's stack, or on its own, the system stack, and one
  * chain of calls can cross between them. We find both by the runtime's structures, whose
  * pointers to each other also tell us that it is Go: a short process is gone before Python
- * could say so. ebpfprof/capture/instruments/switches/goroutines.py does the same for threads that are blocked.
+ * could say so. instruments/switches/goroutines.py does the same for threads that are blocked.
  */
 #pragma once
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* Follows the targets' threads on and off the CPUs. docs/offcpu.md gives the method. */
+/* Follows the targets' threads on and off the CPUs. docs/methods.md gives the method. */
 #include "common.h"
 #include "waits.h"
 #include "timesheets.h"

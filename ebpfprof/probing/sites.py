@@ -1,4 +1,4 @@
-"""Where the probes of one function go. docs/probe-sites.md has the rules and their reasons.
+"""Where the probes of one function go. docs/methods.md has the rules and their reasons.
 
 A probe in the middle of an instruction, or on data, corrupts the target. So whatever is not
 understood costs the function its exit probes.

@@ -75,6 +75,17 @@ def clickhouse(page):
         yield node
 
 
+def store_a_history(page):
+    """Returns the time at which it ends."""
+    now, hour = int(time.time()), windows.HOUR
+    usual = windows.sample("main;serve;malloc", 1, "redis"), windows.sample("main;render", 2)
+    past = [windows.NOON, *(now - hours * hour - hour // 2 for hours in range(36, 0, -4))]
+    history = [windows.window(start, *usual) for start in past]
+    history.append(windows.window(now - 60, *usual, windows.sample("main;leak", 3)))
+    windows.store(page.folder / "var/lib/ebpfprof", history, Retention(1 << 32, 1 << 30))
+    return now
+
+
 def count_of(node, table, *labels):
     if node.sql(f"EXISTS TABLE ebpfprof.{table}") != "1":
         return 0
@@ -89,13 +100,15 @@ def test_readme(follow):
         page.put(f"scripts/{script}", REPOSITORY / "scripts" / script)
     page.put("scripts/setup", "#!/bin/sh\n").chmod(0o755)  # scripts/test has done its work
     page.run("scripts/demo", "%.* python3", "of stacks are complete")
-    page.run("--pid 1234 -d", PARSE)
-    page.run("-- make", PARSE)
+    assert "unparse" in (page.home / "flame.html").read_text()
+    for part in ("-- make", "--pid 1234 -d"):
+        (page.home / "flame.html").unlink()
+        page.run(part, PARSE)
+        assert "parse_request" in (page.home / "flame.html").read_text()
     page.run("--all -d", PARSE)
     page.run("--mode offcpu", "await_request")
     page.run("trace --func", r"\d .*parse_request")
-    page.run("flame.html", "%.* parse_request")
-    assert "parse_request" in (page.home / "flame.html").read_text()
+    page.run("ebpfprof report", "%.* parse_request")
     page.run("go tool pprof", '"Name":"parse_request"')
     page.run("agent --all", work_ms=AGENT_MS)
     page.run("query --since", PARSE)
@@ -142,8 +155,8 @@ def test_api(follow):
     assert (page.home / "block.html").read_text().endswith("</html>\n")
 
 
-def test_clickhouse(follow, tmp_path):
-    page = follow("docs/clickhouse.md")
+def test_push(follow, tmp_path):
+    page = follow("docs/push.md")
     page.start("./redis")
     with clickhouse(page) as node:
         page.do(HURRY)
@@ -165,13 +178,6 @@ def test_clickhouse(follow, tmp_path):
         wait_until(lambda: fleet_store.stack_weights(url) == {"kept": 1})
 
 
-def test_command_line(follow):
-    page = follow("docs/command-line.md")
-    record(page, "profile")
-    page.run("| ebpfprof report -", "%.* sha512sum")
-    page.run("| wc -l", r"\A[1-9]\d*\n\Z")
-
-
 def test_flame_graph(follow):
     page = follow("docs/flame-graph.md")
     page.start("./program")
@@ -188,12 +194,10 @@ def test_flame_graph(follow):
             path.unlink()
 
 
-def test_heap(follow):
-    page = follow("docs/heap.md")
-    page.start("./program")
-    page.run("--mode heap", "parse_request")
-    page.run("-http", '"Name":"parse_request"')
-    page.run("-top", "Type: alloc_space", "MB .* parse_request")
+def test_formats(follow):
+    page = follow("docs/formats.md")
+    store_a_history(page)
+    assert "render" not in page.run("go tool pprof", "%.* malloc")
 
 
 def test_limits(follow):
@@ -227,54 +231,38 @@ def test_offcpu(follow):
     page.run("-tagfocus=state=io", '"Name":"write_disk"')
 
 
-def test_output(follow):
-    page = follow("docs/output.md")
-    record(page, "before", "./program input")
-    record(page, "after", "./program slow")
-    page.do("cp before.pb.gz profile.pb.gz")
-    page.run("-top profile", PARSE)
-    page.run("-traces", r"thread: +worker\n(.*\n)*.* parse\n +parse_request\n +serve$")
-    page.run("-list", r"\dms .*void parse\(void\)")
-    page.run("-disasm", r"\dms +[0-9a-f]+: \w+")
-    page.run("-diff_base", r"^ +[\d.]+ms .* validate$", r"^ +-[\d.]+ms .* parse$")
+def test_probes(follow):
+    page = follow("docs/probes.md")
+    page.start("./program")
+    run("g++", "-x", "c++", "-", "-o", page.home / "server", input=SERVER)
+    page.run("parse_*", r"\d .*parse_request")
+    page.run("libssl", r"\d .*SSL_alert_type_string")
+    events = json.loads((page.home / "calls.trace.json").read_text())["traceEvents"]
+    assert "SSL_alert_type_string" in {event.get("name") for event in events}
+    page.run("libc:open", r'open\w*\("/.*", 0x\w+\) = -?\d+')
+    page.run("--list", r"Server::accept")
 
-
-def test_query(follow):
-    page = follow("docs/query.md")
-    now, hour = int(time.time()), windows.HOUR
-    usual = windows.sample("main;serve;malloc", 1, "redis"), windows.sample("main;render", 2)
-    past = [windows.NOON, *(now - hours * hour - hour // 2 for hours in range(36, 0, -4))]
-    history = [windows.window(start, *usual) for start in past]
-    history.append(windows.window(now - 60, *usual, windows.sample("main;leak", 3)))
-    windows.store(page.folder / "var/lib/ebpfprof", history, Retention(1 << 32, 1 << 30))
-    page.run("ebpfprof query", r"50.0%.* leak")
-    page.run("--by service", r"%.* web\n.*%.* redis")
-    page.run("night.pb.gz", r"100.0%.* malloc")
-    page.do("ebpfprof report night.pb.gz", r"100.0%.* malloc")
-    page.run("--tree", r" main\n.* serve\n.* malloc$")
-    page.run("--diff-since", r"\+.* leak")
-    with clickhouse(page):
-        for host, stack in {"canary": "leak main", "web1": "render main"}.items():
-            sample = fleet_store.sample(stack, 10**9)
-            window = fleet_store.window(sample, start_ns=(now - 60) * 10**9, host=host)
-            fleet_store.Sender("clickhouse://127.0.0.1").send(window)
-    page.run("--diff-label", r"\+.* leak", "-.* render")
-    assert "render" not in page.run("go tool pprof", "%.* malloc")
+    page.run("--mode heap", "parse_request")
+    page.run("-http", '"Name":"parse_request"')
+    page.run("-top", "Type: alloc_space", "MB .* parse_request")
 
 
 def test_recording(follow):
     page = follow("docs/recording.md")
-    page.start("./program")
-    page.run("caps=")
-    page.run("setpriv", PARSE)
+    page.start("./nginx", cgroup="system.slice/nginx.service")
+    page.start("./redis", pid=2000, cgroup=f"system.slice/docker-{'3f9a1c':0<64}.scope")
+    page.run("--all", PARSE)
+    page.run("-tags", "nginx.service", "3f9a1c0+$")
+    page.run("container_id", PARSE)
+    page.run("--cgroup", PARSE)
+    assert "redis" not in page.do("ebpfprof report profile.pb.gz --by comm", "%.* nginx")
 
+    page.run("| ebpfprof report -", "%.* sha512sum")
+    page.run("| wc -l", r"\A[1-9]\d*\n\Z")
 
-def test_replay(follow):
-    page = follow("docs/replay.md")
-    page.start("./program")
     page.run("--raw")
     (page.folder / f"srv/board{HOME}").mkdir(parents=True)
-    (page.home / "program").rename(page.folder / f"srv/board{HOME}/program")
+    (page.home / "nginx").rename(page.folder / f"srv/board{HOME}/nginx")
     page.run("replay", PARSE)
 
 
@@ -289,31 +277,28 @@ def test_report(follow):
     assert "validate" in (page.home / "both.html").read_text()
     page.run("--fail-above", r"\+.* validate", status=3)
 
+    page.run("-top profile", PARSE)
+    page.run("-traces", r"thread: +worker\n(.*\n)*.* parse\n +parse_request\n +serve$")
+    page.run("-list", r"\dms .*void parse\(void\)")
+    page.run("-disasm", r"\dms +[0-9a-f]+: \w+")
+    page.run("-diff_base", r"^ +[\d.]+ms .* validate$", r"^ +-[\d.]+ms .* parse$")
+
     page.do("strip -o /tmp/program program")
     record(page, "profile", "/tmp/program input")
     assert not re.search(PARSE, page.do("ebpfprof report profile.pb.gz"))
     page.run("--debug-dir")
     page.do("ebpfprof report named.pb.gz", PARSE)
 
-
-def test_system(follow):
-    page = follow("docs/system.md")
-    page.start("./nginx", cgroup="system.slice/nginx.service")
-    page.start("./redis", pid=2000, cgroup=f"system.slice/docker-{'3f9a1c':0<64}.scope")
-    page.run("--all", PARSE)
-    page.run("-tags", "nginx.service", "3f9a1c0+$")
-    page.run("container_id", PARSE)
-    page.run("--cgroup", PARSE)
-    assert "redis" not in page.do("ebpfprof report profile.pb.gz --by comm", "%.* nginx")
-
-
-def test_trace(follow):
-    page = follow("docs/trace.md")
-    page.start("./program")
-    run("g++", "-x", "c++", "-", "-o", page.home / "server", input=SERVER)
-    page.run("parse_*", r"\d .*parse_request")
-    page.run("libssl", r"\d .*SSL_alert_type_string")
-    events = json.loads((page.home / "calls.trace.json").read_text())["traceEvents"]
-    assert "SSL_alert_type_string" in {event.get("name") for event in events}
-    page.run("libc:open", r'open\w*\("/.*", 0x\w+\) = -?\d+')
-    page.run("--list", r"Server::accept")
+    now = store_a_history(page)
+    page.run("ebpfprof query", r"50.0%.* leak")
+    page.run("--by service", r"%.* web\n.*%.* redis")
+    page.run("night.pb.gz", r"100.0%.* malloc")
+    page.do("ebpfprof report night.pb.gz", r"100.0%.* malloc")
+    page.run("--tree", r" main\n.* serve\n.* malloc$")
+    page.run("--diff-since", r"\+.* leak")
+    with clickhouse(page):
+        for host, stack in {"canary": "leak main", "web1": "render main"}.items():
+            sample = fleet_store.sample(stack, 10**9)
+            window = fleet_store.window(sample, start_ns=(now - 60) * 10**9, host=host)
+            fleet_store.Sender("clickhouse://127.0.0.1").send(window)
+    page.run("--diff-label", r"\+.* leak", "-.* render")

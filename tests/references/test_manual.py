@@ -1,12 +1,14 @@
-"""No example in the README or docs/ goes without a test."""
+"""No example in the README or docs/ goes without a test, and no link leads nowhere."""
 
 import argparse
 import re
 import runpy
 import shlex
 import sys
+from itertools import pairwise
 
 import pytest
+from markdown_it import MarkdownIt
 
 from support.manual.blocks import PAGES, examples_in, examples_of
 from support.manual.elsewhere import ELSEWHERE, is_elsewhere
@@ -20,6 +22,33 @@ TESTS = REPOSITORY / "tests"
 def commands(part, language="sh"):
     everything = (example for examples in EXAMPLES.values() for example in examples)
     return sorted({e.text for e in everything if e.language == language and part in e.text})
+
+
+def anchors_in(path):
+    """As GitHub makes them."""
+    tokens = MarkdownIt().parse(path.read_text())
+    titles = (title.content for tag, title in pairwise(tokens) if tag.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def leads_somewhere(link, page):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    return target.exists() and (not anchor or anchor in anchors_in(target))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)(.*?)\)", (REPOSITORY / page).read_text())
+    assert [link for link in links if not leads_somewhere(link, REPOSITORY / page)] == []
+
+
+def test_the_readme_lists_every_page_and_the_source_names_no_other():
+    readme = (REPOSITORY / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"({page})" not in readme] == []
+    folders = ("ebpfprof", "bpf", "arch", "benchmarks", "deploy", "scripts", "vagrant")
+    named = run("grep", "-rIoh", r"docs/[a-z/-]*\.md", *folders, cwd=REPOSITORY)
+    assert set(named.split()) <= set(PAGES)
 
 
 def test_blocks_of_every_form_are_found():

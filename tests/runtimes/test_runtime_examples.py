@@ -1,4 +1,4 @@
-"""The examples of docs/runtimes, each on the newest version of its runtime."""
+"""The examples of the runtimes' pages, each on the newest version of its runtime."""
 
 from support import golang
 from support.runtimes import conda
@@ -23,12 +23,16 @@ JAVA_APP = """class App {
 }"""
 
 
-def test_go(follow):
+def test_go_and_python(follow):
     newest = golang.VERSIONS[-1]
     go = golang.go_command(newest)
-    page = follow("docs/runtimes/go.md")
+    page = follow("docs/runtimes.md")
     page.put("server.go", GO_SERVER)
     run(go, "build", "server.go", cwd=page.home, env=golang.environment(newest))
+
+    page.run("timeit", "per loop")
+    page.run("report", r"JSONEncoder\.encode(.*\n)+.*JSONEncoder\.iterencode")
+
     page.start("env FOREVER=1 ./server", may_pause=False)
     page.run("--pid", r"%.* main\.handle")
     page.do("go tool pprof -top profile.pb.gz", r"%.* main\.handle")
@@ -43,9 +47,3 @@ def test_java(follow):
     run(tools / "jar", "cfe", "app.jar", "App", "App.class", cwd=page.home)
     page.run("app.jar", r"%.* App\.main")
     page.run("report", r"%.* App\.main")
-
-
-def test_python(follow):
-    page = follow("docs/runtimes/python.md")
-    page.run("timeit", "per loop")
-    page.run("report", r"JSONEncoder\.encode(.*\n)+.*JSONEncoder\.iterencode")

@@ -1,4 +1,4 @@
-"""The layout of a raw capture, which docs/replay.md describes. Every later release reads it."""
+"""The layout of a raw capture, which docs/formats.md describes. Every later release reads it."""
 
 import json
 import zlib

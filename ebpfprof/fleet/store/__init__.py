@@ -1,1 +1,1 @@
-"""An agent's windows on its own disk. docs/query.md describes the format."""
+"""An agent's windows on its own disk. docs/formats.md describes the format."""
