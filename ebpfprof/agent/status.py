@@ -52,7 +52,7 @@ class Status:
         self._trouble = "it has not started"
         self._beat_at = time.monotonic()
         self._pulls: list[Pull] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def beat(self, trouble: str = "") -> None:
         self._beat_at, self._trouble = time.monotonic(), trouble
@@ -66,8 +66,7 @@ class Status:
 
     def request(self, pull: Pull) -> bool:
         with self._lock:
-            self._pulls = [each for each in self._pulls if not each.is_over.is_set()]
-            if len(self._pulls) == MAX_PULLS:
+            if len(self.open_pulls()) == MAX_PULLS:
                 return False
             self._pulls.append(pull)
         os.eventfd_write(self.wakeup, 1)

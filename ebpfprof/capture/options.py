@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ebpfprof.capture.triggers import NANOSECONDS, TRIGGERS, Trigger
-
+NANOSECONDS = 1_000_000_000
 MAX_FREQUENCY = 100_000  # the kernel's timers go no faster
 MIN_STACK_LIMIT = 4 << 10
 MAX_STACK_LIMIT = 2 << 20  # copying runs with interrupts off
@@ -11,6 +10,39 @@ MAX_SAMPLE_BYTES = 1 << 30
 MODES = ("cpu", "offcpu", "wall", "heap")  # and "trace", which has a command of its own
 LOADERS = ("libbpf", "bcc")  # in the order that "auto" tries them
 JIT_MAPS = ("auto", "on", "off")
+
+
+class Trigger(NamedTuple):
+    name: str
+    config: int  # perf's number for it
+    is_hardware: bool = False
+
+    @property
+    def is_clock(self) -> bool:
+        return self.name == "cpu-clock"
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether BPF sees every event and picks the samples itself."""
+        return not (self.is_hardware or self.is_clock)
+
+
+TRIGGERS = {
+    trigger.name: trigger
+    for trigger in (
+        Trigger("cpu-clock", 0),
+        Trigger("page-faults", 2),
+        Trigger("context-switches", 3),
+        Trigger("minor-faults", 5),
+        Trigger("major-faults", 6),
+        Trigger("cycles", 0, is_hardware=True),
+        Trigger("instructions", 1, is_hardware=True),
+        Trigger("cache-references", 2, is_hardware=True),
+        Trigger("cache-misses", 3, is_hardware=True),
+        Trigger("branches", 4, is_hardware=True),
+        Trigger("branch-misses", 5, is_hardware=True),
+    )
+}
 
 
 class CaptureOptions(NamedTuple):

@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ebpfprof.aggregate.book import Mode
-from ebpfprof.capture.cgroups.target import Cgroup
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import AllProcesses, RunningProcesses, Target
@@ -60,6 +59,8 @@ def drive(
 
 def running_target(pids: list[int], cgroup: str | None) -> Target:
     if cgroup is not None:
+        from ebpfprof.capture.cgroups.target import Cgroup  # noqa: PLC0415 - few runs need it
+
         return Cgroup(cgroup)
     return RunningProcesses(pids) if pids else AllProcesses()
 

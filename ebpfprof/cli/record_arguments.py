@@ -1,7 +1,6 @@
 """The arguments of `ebpfprof record`."""
 
-from ebpfprof.capture.options import MODES, CaptureOptions
-from ebpfprof.capture.triggers import TRIGGERS
+from ebpfprof.capture.options import MODES, TRIGGERS, CaptureOptions
 from ebpfprof.cli import sampling, values
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.cli.commands import COMMANDS

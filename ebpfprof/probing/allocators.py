@@ -9,11 +9,18 @@ from ebpfprof.arch.descriptor import Arch
 from ebpfprof.probing.flow import exits_by_flow
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.plans import Plan, Probe, unwinders
-from ebpfprof.probing.recipes import Action, Recipe, Value, argument, constant, return_address
+from ebpfprof.probing.recipes import (
+    ALLOCATING,
+    Action,
+    Recipe,
+    Value,
+    argument,
+    constant,
+    return_address,
+)
 from ebpfprof.probing.sites import Exit, ExitKind, Sites, sites_of
 
 _MAX_EXITS = 256
-_ALLOCATING = (Action.ALLOCATE, Action.ALLOCATE_UNSEEN, Action.MAP_MEMORY)
 # Their new and delete only call malloc and free, and a hit less is a third of the cost.
 _WRAPPING_LIBRARIES = ("libstdc++.so", "libc++.so", "libc++abi.so")
 _LOADERS = ("ld-linux", "ld-2.", "ld.so")  # glibc's, whose allocator only serves its own start
@@ -74,7 +81,7 @@ class AllocatorPlanner:
                     self.shortfalls[f"{function.name} ({name})"] = reason
                 if sites.refusal and not self.refusal:
                     self.refusal = f"{function.name} in {name}: {sites.refusal}"
-        if any(probe.recipe.action in _ALLOCATING for probe in file.entries.values()):
+        if any(probe.recipe.action in ALLOCATING for probe in file.entries.values()):
             self.probed.append(functions.path)
         abandon = Probe(0, Recipe(Action.ABANDON))
         others = {entry: abandon for _, entry in unwinders(functions)}
@@ -143,7 +150,7 @@ class _FilePlan:
         if callee is None:
             return exits_by_flow(exit_.target, self._functions) if exit_.target else None
         sites = sites_of(callee, self._functions)
-        return None if sites.doubt or sites.refusal else sites.exits
+        return sites.exits if sites.is_certain else None
 
 
 def _entry_recipe(arch: Arch, symbol: str, is_seen: bool) -> Recipe:

@@ -25,11 +25,7 @@ class Continuations:
                 is_direct = exit_.kind is ExitKind.TAIL_CALL and exit_.target
                 if is_direct and exit_.target not in reached and len(reached) <= _MAX_CALLEES:
                     callee = self._functions.covering(exit_.target)
-                    if callee and callee.start == exit_.target and self._is_certain(callee):
+                    if callee and callee.start == exit_.target and self.sites_of(callee).is_certain:
                         reached[callee.start] = callee
                         waiting.append(callee)
         return reached
-
-    def _is_certain(self, function: Function) -> bool:
-        sites = self.sites_of(function)
-        return not (sites.doubt or sites.refusal)

@@ -44,6 +44,9 @@ class Action(IntEnum):
     UNMAP = 9
 
 
+ALLOCATING: Final = (Action.ALLOCATE, Action.ALLOCATE_UNSEEN, Action.MAP_MEMORY)
+
+
 class Value(NamedTuple):
     """base + scaled * scale + displacement, or the word there. Registers go by DWARF numbers."""
 
@@ -80,7 +83,7 @@ class Recipe(NamedTuple):
     sp_offset: int = 0  # from SP at the probe to SP at the function's entry
 
     def may_release_memory(self) -> bool:
-        if self.action in (Action.ALLOCATE, Action.ALLOCATE_UNSEEN, Action.MAP_MEMORY):
+        if self.action in ALLOCATING:
             return self.operands[_OLD_BLOCK] != constant(0)
         return self.action in (Action.FREE, Action.UNMAP)
 

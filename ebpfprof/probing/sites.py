@@ -26,6 +26,10 @@ class Sites(NamedTuple):
     doubt: str = ""  # why it gets its entry probe only
     refusal: str = ""  # why it gets no probe at all
 
+    @property
+    def is_certain(self) -> bool:
+        return not (self.doubt or self.refusal)
+
 
 def sites_of(function: Function, functions: Functions) -> Sites:
     code, start = functions.code, function.start

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.capture.facts import Counts, Facts, Stop
-from ebpfprof.capture.options import MODES, CaptureOptions
-from ebpfprof.capture.triggers import TRIGGERS
+from ebpfprof.capture.options import MODES, TRIGGERS, CaptureOptions
 from ebpfprof.events import Account
 
 MAGIC = b"ebpfprof raw\n"

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.capture import procfs
-from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.options import TRIGGERS, CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
-from ebpfprof.capture.triggers import TRIGGERS
 from ebpfprof.cli.doctor.checks import TroubleError
 from ebpfprof.cli.doctor.patient import CALLS, COUNTED, INNER, OUTER, Patient, new_patient
 from ebpfprof.errors import ProfilerError
