@@ -17,6 +17,7 @@ from ebpfprof.errors import ProfilerError
 _DUMMY_EVENT = 9
 _RING_BYTES = 512 << 10  # what perf_event_mlock_kb grants by default
 _MIN_RING_BYTES = 64 << 10
+_ALL_RINGS_BYTES = 32 << 20  # they count as our memory, so many CPUs get smaller ones
 _MAX_RECORD_BYTES = 8 << 10
 _MAX_BACKLOG_BYTES = 16 << 20  # beyond that, the kernel has to drop records, and counts them
 _HEAD_WORD = 128  # of struct perf_event_mmap_page
@@ -30,6 +31,7 @@ class Cpus:
         self._options = options
         self._programs = programs
         self._sentry = sentry
+        self._ring_bytes = _ring_bytes(len(perf.cpus("online")))
         self._hotplug_steps = programs.hotplug_steps()
         self._is_sampling = False
         self._lock = threading.Lock()  # for all that follows
@@ -100,7 +102,7 @@ class Cpus:
             self.listener(bytes(self._backlog[start:]), has_gap)
 
     def _open(self, number: int) -> None:
-        cpu = self._cpus[number] = _Cpu(number, self._options)
+        cpu = self._cpus[number] = _Cpu(number, self._options, self._ring_bytes)
         self._sentry.on(cpu.side_band, self._make_room)
         self._arm(cpu)
 
@@ -111,9 +113,9 @@ class Cpus:
 
 
 class _Cpu:
-    def __init__(self, number: int, options: CaptureOptions) -> None:
+    def __init__(self, number: int, options: CaptureOptions, size: int = _RING_BYTES) -> None:
         with ExitStack() as cleanup:
-            self.side_band, self._memory = _open_side_band(number, _RING_BYTES, options.has_probes)
+            self.side_band, self._memory = _open_side_band(number, size, options.has_probes)
             cleanup.callback(os.close, self.side_band)
             self.ring_bytes = len(cleanup.enter_context(self._memory)) - mmap.PAGESIZE
             self._words = cleanup.enter_context(memoryview(self._memory).cast("Q"))
@@ -135,6 +137,11 @@ class _Cpu:
         order_reads()  # before the kernel may write over them
         self._words[_TAIL_WORD] = head
         return records
+
+
+def _ring_bytes(cpus: int) -> int:
+    share = _ALL_RINGS_BYTES >> (cpus - 1).bit_length()
+    return min(max(share, 2 * _MIN_RING_BYTES), _RING_BYTES)
 
 
 def _open_side_band(cpu: int, size: int, is_urgent: bool) -> tuple[int, mmap.mmap]:

@@ -33,6 +33,7 @@ _NEWCOMERS_BYTES = 64 << 10  # a ring takes at least a page
 _USUAL_RECORD_BYTES = 4 << 10
 _MIN_RING_BYTES = 8 << 20
 _MAX_RING_BYTES = 32 << 20  # it counts as our memory; past this, we wake up more often instead
+_MAX_RING_BYTES_A_CPU = 256 << 10  # where that is more: a large host fills 32 MiB in 0.2 s
 
 _PROFILER = Source(
     "profiler",
@@ -151,8 +152,10 @@ def _ring_bytes(options: CaptureOptions, is_continuous: bool) -> int:
     """Room for half a second of samples from every CPU, and for a run of the largest."""
     if options.has_probes:  # their rate is the target's choice
         return _MAX_RING_BYTES
-    steady = len(perf.cpus("online")) * options.frequency * _USUAL_RECORD_BYTES // 2
+    cpus = len(perf.cpus("online"))
+    steady = cpus * options.frequency * _USUAL_RECORD_BYTES // 2
     wanted = max(_MIN_RING_BYTES, steady, 16 * options.stack_limit)
     if is_continuous:  # it is read less often, and its memory is held for good
         wanted = max(wanted // 2, 8 * steady)
-    return min(1 << (wanted - 1).bit_length(), _MAX_RING_BYTES)
+    most = max(_MAX_RING_BYTES, cpus * _MAX_RING_BYTES_A_CPU)
+    return 1 << (min(wanted, most) - 1).bit_length()

@@ -46,7 +46,8 @@ class Sentry:
     def _run(self) -> None:
         try:
             while self._stop not in (ready := dict(self._wakeups.poll())):
-                for fd in ready:
-                    self._duties[fd]()
+                # Every CPU's ring has the same duty, which empties them all.
+                for duty in dict.fromkeys(self._duties[fd] for fd in ready):
+                    duty()
         except Exception as error:
             self._failure = error

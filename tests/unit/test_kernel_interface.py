@@ -141,6 +141,16 @@ def test_perfs_head_wraps_on_a_32_bit_kernel(monkeypatch):
     cpu.close()
 
 
+@pytest.mark.parametrize(
+    ("count", "samples_mib", "side_band_kib"),
+    [(1, 8, 512), (64, 16, 512), (96, 32, 256), (192, 64, 128), (256, 64, 128), (384, 128, 128)],
+)
+def test_rings_suit_the_number_of_cpus(monkeypatch, count, samples_mib, side_band_kib):
+    monkeypatch.setattr(programs.perf, "cpus", lambda _: range(count))
+    assert programs._ring_bytes(options.CaptureOptions(), False) == samples_mib << 20
+    assert cpus._ring_bytes(count) == side_band_kib << 10
+
+
 def test_only_the_exit_inside_an_exec_is_dropped():
     def executed(time):
         return pack("<IHHII8sQ", 3, 1 << 13, 32, 7, 7, b"su", time)

@@ -30,7 +30,7 @@ from ebpfprof.events import (
     Window,
 )
 
-_READ_BYTES = 1 << 18
+_READ_BYTES = 64 << 10  # larger pieces inflate more slowly
 _ADDRESS_LIMIT = 1 << 60
 _WEIGHT_LIMIT = 1 << 40
 _DAMAGE = (zlib.error, struct.error, EOFError, ValueError, LookupError, TypeError, OverflowError)
