@@ -47,7 +47,7 @@ class Metered:
         with self._meter as meter, open(self._report) as report:
             said, figures = meter.stderr.read().decode(errors="replace"), report.read()
         if meter.returncode:
-            sys.exit(f"{self._command} failed:\n{said}")
+            raise RuntimeError(f"{self._command} failed:\n{said}")
         cpu_s, peak_kib, was_cut = map(float, figures.split())
         return Cost(cpu_s, peak_kib * 1024 / 1e6, bool(was_cut), said)
 

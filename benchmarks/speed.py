@@ -6,10 +6,13 @@ Needs root, and an idle machine for a quarter of an hour. Only processes that it
 import argparse
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from rows import CORES, Plan, attached, flood, further, host, scaling, slowdown, start, table
@@ -62,24 +65,35 @@ def conditions(plan: Plan) -> str:
     )
 
 
+def measured(row: str, plan: Plan) -> Iterator[table.Figure]:
+    """A row that fails says so in the table, and the others go on."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from ROWS[row].figures(plan, Path(folder))
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        print(error, file=sys.stderr)
+        yield table.Figure(row, "", "", "", table.FAILED, "see standard error")
+
+
 def main() -> None:
     arguments = parse()
     if os.geteuid():
         sys.exit("the profilers need root: run this with sudo")
+    if missing := [tool for tool in ("perf", "gcc") if not shutil.which(tool)]:
+        sys.exit(f"this needs {' and '.join(missing)}: scripts/test installs all that it takes")
     os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
     programs = list(dict.fromkeys(arguments.only or PROGRAMS))
     plan = Plan(programs, arguments.seconds, arguments.warm_caches)
     print(conditions(plan), end="\n\n", flush=True)
     figures, began = [], time.monotonic()
-    try:
-        for name in arguments.rows or ROWS:
-            with tempfile.TemporaryDirectory() as folder:
-                for figure in ROWS[name].figures(plan, Path(folder)):
-                    figures.append(figure)
-                    progress = f"{figure.row}, {figure.on}: {figure.figure}"
-                    print(f"[{time.monotonic() - began:4.0f} s] {progress}", file=sys.stderr)
-    finally:  # a failure late in the run must not cost the earlier figures
-        print(*table.lines(figures), sep="\n")
+    with suppress(KeyboardInterrupt):
+        for row in arguments.rows or ROWS:
+            for figure in measured(row, plan):
+                figures.append(figure)
+                progress = f"{figure.row}, {figure.on}: {figure.figure} {figure.verdict}"
+                print(f"[{time.monotonic() - began:4.0f} s] {progress}", file=sys.stderr)
+    print(*table.lines(figures), sep="\n")
+    sys.exit(any(figure.verdict == table.FAILED for figure in figures))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """Two ebpfprofs and one perf record watch the same process at the same time."""
 
+import os
 import shutil
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +12,7 @@ from costs import Cost, measure, measure_together
 from names import named_shares
 from workloads import WORKLOADS
 
+from ebpfprof.capture.procfs import descendants
 from rows import HERTZ, Plan
 from rows.table import Figure, share, verdict
 from rows.tools import Ours, Perf
@@ -16,6 +20,7 @@ from rows.tools import Ours, Perf
 MAX_MB = 80
 MIN_COMPLETE = 0.995
 _SETTLING_S = 0.5
+_ATTACHING_S = 0.5
 _REHEARSAL_S = 2
 _INLINING_PART = 10
 
@@ -35,7 +40,7 @@ def _compare(name: str, plan: Plan, folder: Path) -> Iterator[Figure]:
             names, lines, record = measure_together(
                 plain.attach([pid], HERTZ, "-d", seconds),
                 usual.attach([pid], HERTZ, "-d", seconds),
-                perf.attach(pid, HERTZ, seconds),
+                perf.attach(_family(pid), HERTZ, seconds),
             )
     script, samply = measure(*perf.script("--no-inline")), measure(*perf.samply())
     # It can take hours. Once it has taken long enough to settle the matter, a bound will do.
@@ -61,6 +66,15 @@ def _compare(name: str, plan: Plan, folder: Path) -> Iterator[Figure]:
     )
     yield against("CPU over perf's, both with inlined frames", lines, inlining, _INLINING_PART)
     yield _completeness(name, plain, perf.samples(record))
+
+
+def _family(pid: int) -> list[int]:
+    """perf has to be told of the children that exist, and fails if one is gone when it looks."""
+    if not descendants([pid]):
+        return [pid]
+    os.killpg(pid, signal.SIGSTOP)
+    threading.Timer(_ATTACHING_S, os.killpg, (pid, signal.SIGCONT)).start()
+    return [pid, *descendants([pid])]
 
 
 def _completeness(name: str, ours: Ours, perfs_samples: int) -> Figure:

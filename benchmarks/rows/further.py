@@ -1,7 +1,6 @@
 """What each further sample costs: the slope between two rates, in recordings of one length."""
 
 import statistics
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +27,7 @@ def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
 
     def points(pid: int, hertz: int) -> tuple[_Point, _Point]:
         our_cost, record = measure_together(
-            ours.attach([pid], hertz, "-d", seconds), perf.attach(pid, hertz, seconds)
+            ours.attach([pid], hertz, "-d", seconds), perf.attach([pid], hertz, seconds)
         )
         script = measure(*perf.script("--no-inline"))
         return (
@@ -38,7 +37,7 @@ def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
 
     with twenty(folder) as target:
         measure_together(
-            ours.attach([target.pid], HERTZ, "-d", 0.2), perf.attach(target.pid, HERTZ, 0.2)
+            ours.attach([target.pid], HERTZ, "-d", 0.2), perf.attach([target.pid], HERTZ, 0.2)
         )  # filling a cache must not count for the lower rate alone
         for _ in range(_ROUNDS):
             few, many = points(target.pid, HERTZ), points(target.pid, 10 * HERTZ)
@@ -63,4 +62,4 @@ def _check_depth(profile: Path) -> None:
     stacks = list(ebpfprof.load(profile).stacks())
     right = sum(stack.weight for stack in stacks if len(stack.frames) == FRAMES)
     if right < 0.9 * sum(stack.weight for stack in stacks):
-        sys.exit(f"twenty.c has not got {FRAMES} frames here: adjust its levels to this libc")
+        raise RuntimeError(f"twenty.c has not got {FRAMES} frames: adjust its levels to this libc")

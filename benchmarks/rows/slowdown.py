@@ -11,7 +11,6 @@ import random
 import signal
 import statistics
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -47,9 +46,7 @@ def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
         rounds = [_round(target, switches) for _ in range(count)]
 
     def excess(of: str, over: str) -> tuple[float, float]:
-        """The mean, and twice its standard error."""
-        differences = [shares[of] - shares[over] for shares in rounds]
-        return statistics.mean(differences), 2 * statistics.stdev(differences) / count**0.5
+        return _median([shares[of] - shares[over] for shares in rounds])
 
     def percent(of: str, over: str) -> str:
         return "{:.3%} ± {:.3%}".format(*excess(of, over))
@@ -75,6 +72,13 @@ def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
         verdict_within(*excess("ours", "perf"), 0),
         f"under perf {percent('perf', 'alone')}",
     )
+
+
+def _median(values: list[float]) -> tuple[float, float]:
+    """With the longer arm of its 95% interval. Bursts of other interrupts would sway a mean."""
+    ordered, median = sorted(values), statistics.median(values)
+    rank = max(int(len(values) / 2 - len(values) ** 0.5), 0)
+    return median, max(median - ordered[rank], ordered[-1 - rank] - median)
 
 
 def _round(target: subprocess.Popen[bytes], switches: dict[str, _Switch]) -> dict[str, float]:
@@ -126,4 +130,4 @@ def _expect(process: subprocess.Popen[bytes], start: str) -> None:
         if line.startswith(start):
             return
         said += line
-    sys.exit(f'a profiler has ended without saying "{start}":\n{said}')
+    raise RuntimeError(f'a profiler has ended without saying "{start}":\n{said}')

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-MET, MISSED, UNDECIDED = "met", "MISSED", "undecided"
+MET, MISSED, UNDECIDED, FAILED = "met", "MISSED", "undecided", "FAILED"
 
 
 class Figure(NamedTuple):

@@ -49,8 +49,8 @@ class Perf(Tool):
         sampling = ("-e", "cpu-clock", "-F", hertz, "--call-graph", "dwarf")
         return (*self._perf, "record", *sampling, "-o", self._data, *arguments)
 
-    def attach(self, pid: int, hertz: int, seconds: float) -> Command:
-        return self.record(hertz, "-p", pid, "--", "sleep", seconds)
+    def attach(self, pids: list[int], hertz: int, seconds: float) -> Command:
+        return self.record(hertz, "-p", ",".join(map(str, pids)), "--", "sleep", seconds)
 
     def script(self, inlining: str) -> Command:
         return (*self._perf, "script", "-i", self._data, inlining)
