@@ -21,7 +21,7 @@ from rows.tools import Ours
 
 HOST_CORES = 256
 HOST_HERTZ = 99
-_RECORDED_PER_SECOND = 8000  # which a raw recording compresses with ease
+_RECORDED_PER_SECOND = 8000  # about all that a raw recording can compress
 # Their frames are named from memory that was read just once, so a copy would find none.
 _UNCOPIED = ("python3", "java")
 _TIMED_REPLAY = Path(__file__).parents[1] / "timed_replay.py"
