@@ -21,17 +21,18 @@ HOT_MODULES = {
     "arch/instructions": "disassembler effects thumb_branches",
     "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab"
     " pclntab_records symbol_index symbols",
-    "capture": "btf marks records ring roster sideband timeline",
+    "capture": "btf marks memory records ring roster sideband timeline",
+    "capture/raw": "memory",
     "modes": "cpu heap stacks",
     "modes/trace": "calls clock mode pairing results",
     "probing": "points",
     "process": "held_files images space table",
     "profile": "folded model pprof wire",
     "report": "endings places programs",
-    "runtimes": "go residents",
+    "runtimes": "go host residents",
     "runtimes/cpython": "interpreter lines placing",
-    "runtimes/hotspot": "blobs callers code_cache exits frames freshness interpreter machine_code"
-    " memory methods places runtime streams",
+    "runtimes/hotspot": "blobs callers code_cache exits frames freshness instructions interpreter"
+    " layout machine_code memory methods places runtime streams vm",
     "runtimes/jit": "jitdump listing perf_map runtime sources table",
     "symbols": "frames go native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "

@@ -1,6 +1,7 @@
 """What a capture yields, as plain values, and what may be asked of it in return."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from struct import Struct
 from types import MappingProxyType
 from typing import Final, NamedTuple, Protocol
 
@@ -172,11 +173,20 @@ class Steering(Protocol):
 
 # Reading 8 bytes of this pid gives the time, which a raw capture thus keeps like any other read.
 CLOCK_PID: Final = 0
+SPAN: Final = Struct("=QQ")  # an address and a size
 
 
 class ProcessMemory(Protocol):
     def read(self, pid: int, address: int, size: int) -> bytes:
         """All of it, or nothing."""
+
+    def gather(self, pid: int, spans: bytes) -> bytes:
+        """The bytes of each SPAN in turn, or nothing. Cheaper than a read for each."""
+
+
+def gather_singly(memory: ProcessMemory, pid: int, spans: bytes) -> bytes:
+    parts = [memory.read(pid, address, size) for address, size in SPAN.iter_unpack(spans)]
+    return b"".join(parts) if all(parts) else b""
 
 
 class FilePiece(NamedTuple):

@@ -89,6 +89,7 @@ class Session:
         from ebpfprof.capture.raw.writer import RawWriter  # noqa: PLC0415 - most runs need none
 
         self._raw = RawWriter(file, self._files)
+        self._stages.host.reads_lines = True
         self._memory.witness = self._raw.save_memory
         self._jit_files.witness = self._raw.save_jit_file
 

@@ -1,19 +1,29 @@
-"""Reads the memory of running processes, which notice nothing."""
+"""Reads the memory of running processes, which notice nothing.
+
+/proc/PID/mem would be quicker, but a wild pointer could lead it into a device's memory.
+"""
 
 import ctypes
 import errno
 import time
 from collections.abc import Callable
 from struct import Struct
+from typing import Final
 
 from ebpfprof.capture import procfs
-from ebpfprof.events import CLOCK_PID
+from ebpfprof.events import CLOCK_PID, SPAN, gather_singly
+from ebpfprof.native import i64, read_i64_le
 from ebpfprof.syscalls import libc
 
-_IOVEC = Struct("@PN")
-_ONE, _NO_FLAGS = ctypes.c_ulong(1), ctypes.c_ulong(0)
-_ADDRESS_LIMIT = 1 << 8 * ctypes.sizeof(ctypes.c_void_p)
-_USUAL_BYTES = 1 << 14
+_IOVEC: Final = Struct("@PN")
+_SPAN_BYTES: Final = SPAN.size
+_SPANS_ARE_IOVECS: Final = _IOVEC.size == _SPAN_BYTES
+_LAST_ADDRESS: Final = (1 << 60 if _SPANS_ARE_IOVECS else 1 << 32) - 1
+_USUAL_BYTES: Final = 1 << 14
+_MAX_SPANS: Final = 16
+# ctypes would convert these anew for every call.
+_NUMBERS: Final = [ctypes.c_ulong.from_param(number) for number in range(_MAX_SPANS + 1)]
+_READV: Final = libc.process_vm_readv
 
 
 class LiveMemory:
@@ -21,19 +31,44 @@ class LiveMemory:
 
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
-        self._buffer = ctypes.create_string_buffer(_USUAL_BYTES)  # making one costs half a read
+        self._usual = _Buffer(_USUAL_BYTES)  # making one costs half a read
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         if pid == CLOCK_PID:
             return time.monotonic_ns().to_bytes(size, "little")
-        if address + size > _ADDRESS_LIMIT:
+        if address + size - 1 > _LAST_ADDRESS:
             return b""
-        data = self._buffer if size <= _USUAL_BYTES else ctypes.create_string_buffer(size)
-        ours, theirs = _IOVEC.pack(ctypes.addressof(data), size), _IOVEC.pack(address, size)
-        count = libc.process_vm_readv(pid, ours, _ONE, theirs, _ONE, _NO_FLAGS)
-        if count < 0 and ctypes.get_errno() == errno.ESRCH:
+        return self._copy(pid, _IOVEC.pack(address, size), 1, size)
+
+    def gather(self, pid: int, spans: bytes) -> bytes:
+        count = len(spans) // _SPAN_BYTES
+        if not _SPANS_ARE_IOVECS or count > _MAX_SPANS:
+            return gather_singly(self, pid, spans)
+        size: i64 = 0
+        for index in range(count):
+            size += read_i64_le(spans, _SPAN_BYTES * index + 8)
+        return self._copy(pid, spans, count, size)
+
+    def _copy(self, pid: int, iovecs: bytes, count: int, size: int) -> bytes:
+        buffer = self._usual if size <= _USUAL_BYTES else _Buffer(size)
+        copied = buffer.fill(pid, iovecs, count)
+        if copied < 0 and ctypes.get_errno() == errno.ESRCH:
             for tid in procfs.thread_ids(pid)[1:2]:  # the main thread may have gone first
-                count = libc.process_vm_readv(tid, ours, _ONE, theirs, _ONE, _NO_FLAGS)
-        if count < 0 and ctypes.get_errno() == errno.EPERM:
+                copied = buffer.fill(tid, iovecs, count)
+        if copied < 0 and ctypes.get_errno() == errno.EPERM:
             self._note("Some managed frames lack names: reading them takes CAP_SYS_PTRACE.")
-        return memoryview(data)[:size].tobytes() if count == size else b""
+        return buffer.first(size) if copied == size else b""
+
+
+class _Buffer:
+    def __init__(self, size: int) -> None:
+        data = ctypes.create_string_buffer(size)
+        self._view = memoryview(data)
+        self._iovec = _IOVEC.pack(ctypes.addressof(data), size)
+
+    def fill(self, pid: int, iovecs: bytes, count: int) -> int:
+        copied: int = _READV(pid, self._iovec, _NUMBERS[1], iovecs, _NUMBERS[count], _NUMBERS[0])
+        return copied
+
+    def first(self, size: int) -> bytes:
+        return self._view[:size].tobytes()

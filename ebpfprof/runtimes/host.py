@@ -1,6 +1,7 @@
 """All that a runtime may ask about the process that it runs in."""
 
 from collections.abc import Callable, Sequence
+from typing import Final
 
 from ebpfprof.events import CLOCK_PID, JitFiles, Mapped, ProcessMemory, Steering
 from ebpfprof.process.space import Mapping
@@ -9,9 +10,9 @@ from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
 
-_MAX_READ_BYTES = 16 << 20
-_MAX_NOTES = 20
-_MAPPINGS = {path: model.Mapping(path, 0, 0, 0, "") for path in model.MANAGED_PATHS}
+_MAX_READ_BYTES: Final = 16 << 20
+_MAX_NOTES: Final = 20
+_MAPPINGS: Final = {path: model.Mapping(path, 0, 0, 0, "") for path in model.MANAGED_PATHS}
 
 
 class Host:
@@ -26,6 +27,7 @@ class Host:
     ) -> None:
         self.steering = steering
         self.with_lines = with_lines
+        self.reads_lines = with_lines  # or else for a raw capture, whose replay may want them
         self.has_runtimes = True  # or else none is looked for, and all stacks are native
         self.notes: dict[str, None] = {}  # a set that keeps its order
         # Set while there is much to learn that will be gone with the process.
@@ -41,6 +43,10 @@ class Host:
             return b""
         self.is_learning = True
         return self._memory.read(pid, address, size)
+
+    def reread(self, pid: int, spans: bytes) -> bytes:
+        """To check what is known, which is no reason for the recording to hurry."""
+        return self._memory.gather(pid, spans) if self._memory else b""
 
     def word(self, pid: int, address: int) -> int:
         """64 bits, or 0 if they cannot be read."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebpfprof.events import CLOCK_PID
+from ebpfprof.events import CLOCK_PID, gather_singly
 from ebpfprof.runtimes.host import Host
 from ebpfprof.runtimes.hotspot.freshness import Evidence, Learned, Signals, Watch
 from ebpfprof.runtimes.hotspot.memory import Memory
@@ -22,8 +22,12 @@ class Vm:
         self.reads += 1
         return (self.time if pid == CLOCK_PID else self.words[address]).to_bytes(size, "little")
 
+    def gather(self, pid, spans):
+        return gather_singly(self, pid, spans)
+
     def learn(self):
-        learned = Learned([Evidence(THING, self.words[THING].to_bytes(4, "little"))])
+        learned = Learned(Evidence())
+        learned.evidence.add(THING, self.words[THING].to_bytes(4, "little"))
         self.watch.adopt(learned)
         return learned
 

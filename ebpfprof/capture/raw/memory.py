@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from ebpfprof.events import ProcessMemory
+from ebpfprof.events import ProcessMemory, gather_singly
 
 _BLOCK_BYTES = 1024
 
@@ -18,6 +18,9 @@ class WitnessedMemory:
         if self.witness:
             self.witness(pid, address, size, data)
         return data
+
+    def gather(self, pid: int, spans: bytes) -> bytes:
+        return gather_singly(self, pid, spans) if self.witness else self._memory.gather(pid, spans)
 
 
 class SavedMemory:
@@ -65,6 +68,9 @@ class SavedMemory:
                 return b""
             parts.append(blocks[number][0][start:end])
         return b"".join(parts)
+
+    def gather(self, pid: int, spans: bytes) -> bytes:
+        return gather_singly(self, pid, spans)
 
 
 def _pieces(address: int, size: int) -> Iterator[tuple[int, int, int]]:

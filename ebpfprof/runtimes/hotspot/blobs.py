@@ -2,9 +2,11 @@
 
 from typing import Final
 
+from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
 from ebpfprof.profile.model import Line
-from ebpfprof.runtimes.hotspot.freshness import Learned
+from ebpfprof.runtimes.hotspot.freshness import Evidence, Learned
 from ebpfprof.runtimes.hotspot.layout import Layout
+from ebpfprof.runtimes.hotspot.machine_code import Prologue
 from ebpfprof.runtimes.hotspot.memory import Memory, signed, unsigned
 from ebpfprof.runtimes.hotspot.methods import Methods
 from ebpfprof.runtimes.hotspot.streams import Stream, scope_chain
@@ -16,7 +18,7 @@ _MAX_FRAME_BYTES: Final = 1 << 23
 
 class Blob(Learned):
     def __init__(self, start: int, header: bytes, name: str, layout: Layout) -> None:
-        super().__init__([])
+        super().__init__(Evidence())
         self.identity = layout.blob_name  # the offset of four bytes that tell it from others
         self.start = start
         self.end = start + signed(header, layout.blob_size, 4)
@@ -34,6 +36,7 @@ class Compiled(Blob):
     """An nmethod. Descriptors (PcDesc) lead from PCs to scopes, and those to Methods.
 
     Its records are read at once, since they may be freed, and are decoded on need.
+    Scopes are most of them, and are left out where no lines are wanted.
     """
 
     def __init__(
@@ -47,32 +50,24 @@ class Compiled(Blob):
         self.original_pc = signed(header, layout.original_pc, 4)  # from SP, once deoptimised
         self.call_stubs = start + signed(header, layout.stubs, 4)
         self.handlers = start + signed(header, layout.exception_handler, 4)
-        self.prologues: dict[int, bytes] = {}  # by entry
+        self.prologue: Prologue | None = None  # these two are read on need
+        self.osr_prologue: Prologue | None = None
         self._layout = layout
-        handlers = (layout.deopt_handler, layout.handle_deopt_handler)
-        descriptors = signed(header, layout.descriptors, 4)
+        # JDK 17 clears the method in discarded code, and then only the scopes tell it.
+        self.has_scopes = memory.host.reads_lines or not self.method
+        self._descriptors = self._scopes = self._metadata = b""
         if layout.is_compact:
             self.code = start + signed(header, layout.code, 4)
             self.entry = self.code + unsigned(header, layout.entry, 2)
-            self.deopt_handlers = [start + signed(header, each, 4) for each in handlers]
-            scopes = signed(header, layout.scopes, 4)
-            size = signed(header, layout.records_size, 4) - descriptors
-            records = memory.read(unsigned(header, layout.records, 8) + descriptors, size)
-            self._descriptors = records[: scopes - descriptors]
-            self._scopes = records[scopes - descriptors :]
-            skipped = signed(header, layout.relocation_size, 4)
-            size = signed(header, layout.metadata_size, 4) - skipped
-            self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
+            self.deopt_handler = start + signed(header, layout.deopt_handler, 4)
+            self.handle_deopt_handler = start + signed(header, layout.handle_deopt_handler, 4)
+            self._read_records_elsewhere(header, memory)
         else:
             self.code = unsigned(header, layout.code, 8)
             self.entry = unsigned(header, layout.entry, 8)
-            self.deopt_handlers = [unsigned(header, each, 8) for each in handlers]
-            first = signed(header, layout.metadata, 4)
-            scopes = unsigned(header, layout.scopes, 8) - start
-            records = memory.read(start + first, signed(header, layout.descriptors_end, 4) - first)
-            self._metadata = records[: scopes - first]
-            self._scopes = records[scopes - first : descriptors - first]
-            self._descriptors = records[descriptors - first :]
+            self.deopt_handler = unsigned(header, layout.deopt_handler, 8)
+            self.handle_deopt_handler = unsigned(header, layout.handle_deopt_handler, 8)
+            self._read_records_within(header, memory)
         self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._descriptors)
 
     def is_sound(self) -> bool:
@@ -81,27 +76,23 @@ class Compiled(Blob):
 
     def scope_from(self, pc: int) -> tuple[int, bool]:
         """The scope of the first descriptor at or after `pc`, and whether it is at `pc`."""
-        layout, descriptors = self._layout, self._descriptors
-        size, offset = layout.descriptor_bytes, pc - self.code
-        count = len(descriptors) // max(size, 1)
-        low, high = 0, count
+        descriptors, offset = self._descriptors, pc - self.code
+        count: i64 = len(descriptors) // 8
+        low, high = i64(0), count
         while low < high:
             middle = (low + high) >> 1
-            if signed(descriptors, middle * size + layout.descriptor_pc, 4) < offset:
+            if int(read_i32_le(descriptors, 8 * middle)) < offset:
                 low = middle + 1
             else:
                 high = middle
         for index in range(low, min(low + 4, count)):
-            scope = signed(descriptors, index * size + layout.descriptor_scope, 4)
+            scope = int(read_i32_le(descriptors, 8 * index + 4))
             if scope > 0:
-                return scope, signed(descriptors, index * size + layout.descriptor_pc, 4) == offset
+                return scope, int(read_i32_le(descriptors, 8 * index)) == offset
         return NO_SCOPE, False
 
     def lines_in(self, scope: int, methods: Methods) -> list[Line]:
         """Innermost first. Empty if any of the methods cannot be read."""
-        if scope == NO_SCOPE:
-            method = methods.at(self.method)
-            return [] if method is None else [method.line_at(-1)]
         lines, address = [], 0
         for number, index in scope_chain(Stream(self._scopes, scope, self._layout.lowest_byte)):
             address = unsigned(self._metadata, 8 * number, 8) if number >= 0 else 0
@@ -109,4 +100,38 @@ class Compiled(Blob):
             if method is None:
                 return []
             lines.append(method.line_at(index))
-        return lines if self.method in (address, 0) else []  # JDK 17 clears it in discarded code
+        return lines if self.method in (address, 0) else []
+
+    def _read_records_elsewhere(self, header: bytes, memory: Memory) -> None:
+        """Descriptors and then scopes. The metadata lie in a third place."""
+        layout = self._layout
+        first, scopes = signed(header, layout.descriptors, 4), signed(header, layout.scopes, 4)
+        end = signed(header, layout.records_size, 4) if self.has_scopes else scopes
+        records = memory.read(unsigned(header, layout.records, 8) + first, end - first)
+        self._descriptors = _packed(records[: scopes - first], layout)
+        if self.has_scopes:
+            self._scopes = records[scopes - first :]
+            skipped = signed(header, layout.relocation_size, 4)
+            size = signed(header, layout.metadata_size, 4) - skipped
+            self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
+
+    def _read_records_within(self, header: bytes, memory: Memory) -> None:
+        """Metadata, scopes and descriptors, in this order."""
+        layout = self._layout
+        descriptors = signed(header, layout.descriptors, 4)
+        first = signed(header, layout.metadata, 4) if self.has_scopes else descriptors
+        records = memory.read(self.start + first, signed(header, layout.descriptors_end, 4) - first)
+        self._descriptors = _packed(records[descriptors - first :], layout)
+        if self.has_scopes:
+            scopes = unsigned(header, layout.scopes, 8) - self.start
+            self._metadata = records[: scopes - first]
+            self._scopes = records[scopes - first : descriptors - first]
+
+
+def _packed(descriptors: bytes, layout: Layout) -> bytes:
+    """Pairs of i32: a PC's offset, and its scope."""
+    pairs, size = BytesWriter(), max(layout.descriptor_bytes, 1)
+    for index in range(len(descriptors) // size):
+        write_i32_le(pairs, signed(descriptors, index * size + layout.descriptor_pc, 4))
+        write_i32_le(pairs, signed(descriptors, index * size + layout.descriptor_scope, 4))
+    return pairs.getvalue()

@@ -1,10 +1,11 @@
 """From an address to its blob."""
 
+from array import array
 from bisect import bisect_left, bisect_right
 from typing import Final
 
 from ebpfprof.runtimes.hotspot.blobs import Blob, Compiled
-from ebpfprof.runtimes.hotspot.freshness import FORGOTTEN_AFTER_NS, Evidence, Watch
+from ebpfprof.runtimes.hotspot.freshness import FORGOTTEN_AFTER_NS, Watch
 from ebpfprof.runtimes.hotspot.layout import Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, unsigned
 
@@ -60,7 +61,7 @@ class CodeCache:
         self._heaps = heaps
         self._watch = watch
         self._blobs: list[Blob] = []  # sorted, and never overlapping
-        self._starts: list[int] = []
+        self._starts = array("q")  # a search through a list would miss the cache at every step
         self._names: dict[int, str] = {}
 
     def blob_at(self, pc: int) -> Blob | None:
@@ -79,17 +80,18 @@ class CodeCache:
         for blob in self._blobs:
             blob.is_gone = blob.is_gone or everything or blob.until < oldest
         self._blobs = [blob for blob in self._blobs if not blob.is_gone]
-        self._starts = [blob.start for blob in self._blobs]
+        self._starts = array("q", [blob.start for blob in self._blobs])
         self.kept_bytes = sum([blob.kept_bytes for blob in self._blobs])
 
     def _insert(self, blob: Blob) -> None:
         first, last = bisect_left(self._starts, blob.start), bisect_left(self._starts, blob.end)
         if first and self._blobs[first - 1].end > blob.start:
             first -= 1
-        for replaced in self._blobs[first:last]:
-            replaced.is_gone = True
-        self._blobs[first:last] = [blob]
-        self._starts[first:last] = [blob.start]
+        for _ in range(first, last):
+            self._blobs.pop(first).is_gone = True
+            self._starts.pop(first)
+        self._blobs.insert(first, blob)
+        self._starts.insert(first, blob.start)
         self.kept_bytes += blob.kept_bytes
 
     def _read(self, address: int) -> Blob | None:
@@ -108,8 +110,8 @@ class CodeCache:
         else:
             blob = Blob(start, header, name, layout)
         # A freed block is given out from its end, so the blob's own header may long stay as it was.
-        in_use, at = data[: layout.block_is_used + 1], layout.block_bytes + blob.identity
-        blob.evidence.append(Evidence(block, in_use, at - len(in_use), data[at : at + 4]))
+        blob.evidence.add(block, data[: layout.block_is_used + 1])
+        blob.evidence.add(start + blob.identity, header[blob.identity : blob.identity + 4])
         return blob if blob.is_sound() and start <= address < blob.end else None
 
     def _name_at(self, address: int) -> str:

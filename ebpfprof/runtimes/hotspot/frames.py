@@ -96,7 +96,7 @@ class Frames:
         method = self._vm.methods.at(register(cursor, RBX)) if is_entering else None
         if method is None:
             return self._places.plain_site(_INTERPRETER)
-        return self._places.interpreted_site(method, 0)
+        return self._places.method_site(method, 0)
 
     def _interpreted(self, cursor: Cursor) -> Site:
         if not cursor.registers.has(RBP):
@@ -118,7 +118,7 @@ class Frames:
             running = register(cursor, R13)
             if start <= running < end:
                 bytecode = running
-        site = self._places.interpreted_site(method, bytecode - start if start < end else 0)
+        site = self._places.method_site(method, bytecode - start if start < end else 0)
         self._last_method = site
         return site
 

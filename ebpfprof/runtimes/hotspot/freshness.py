@@ -12,7 +12,8 @@ that may free it. Until then a frame costs no read at all.
 
 from typing import Final
 
-from ebpfprof.runtimes.hotspot.memory import Memory, signed
+from ebpfprof.events import SPAN
+from ebpfprof.runtimes.hotspot.memory import Memory, signed, span
 
 FORGOTTEN_AFTER_NS: Final = 60_000_000_000
 
@@ -21,20 +22,31 @@ _LEASE_NS: Final = 5_000_000_000
 
 
 class Evidence:
-    """Two runs of bytes, near enough for one read."""
+    """Runs of bytes, and where they were found."""
 
-    def __init__(self, address: int, head: bytes, gap: int = 0, tail: bytes = b"") -> None:
-        self.address = address
-        self.size = len(head) + gap + len(tail)
-        self._head = head
-        self._tail = tail
+    def __init__(self) -> None:
+        self._spans = b""
+        self._content = b""
 
-    def fits(self, data: bytes) -> bool:
-        return data.startswith(self._head) and data.endswith(self._tail)
+    def add(self, address: int, data: bytes) -> None:
+        if data:
+            self._spans += span(address, len(data))
+            self._content += data
+
+    def has_changed(self, memory: Memory) -> bool:
+        if found := memory.reread(self._spans):
+            return found != self._content
+        # What cannot be read has ended with its process, and nothing has taken its place.
+        position = 0
+        for address, size in SPAN.iter_unpack(self._spans):
+            if not self._content.startswith(memory.reread(span(address, size)), position):
+                return True
+            position += size
+        return False
 
 
 class Learned:
-    def __init__(self, evidence: list[Evidence]) -> None:
+    def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.since = 0  # an earlier sample may have met something else at its address
         self.until = 0
@@ -47,9 +59,13 @@ class Signals:
     """The addresses of what changes when the VM frees one kind of thing."""
 
     def __init__(self, frees: int, populations: list[int], hints: list[tuple[int, int]]) -> None:
-        self.frees = frees  # of a count that rises
-        self.populations = populations  # of counts that fall
-        self.hints = hints  # with sizes; these change on other occasions too
+        """`frees` is a count that rises, and `populations` are counts that fall.
+
+        Hints have sizes, and change on other occasions too.
+        """
+        self.counts = b"".join([span(address, 4) for address in [frees, *populations]])
+        self.hints = b"".join([span(address, size) for address, size in hints])
+        self.hint_bytes = sum([size for _, size in hints])
 
 
 class Watch:
@@ -59,8 +75,8 @@ class Watch:
         self.now = 0  # the time of the sample at hand
         self._memory = memory
         self._signals = signals
-        self._counts: list[int] = []
-        self._hints: list[bytes] = []
+        self._counts = b""
+        self._hints = b""
         self._looked_at = 0
         self._freed_by = 0
         self._era = 0
@@ -70,15 +86,17 @@ class Watch:
         self.now = now
         if now > self._looked_at:
             self._looked_at = max(self._memory.host.clock(), now)
-            hints = [self._memory.reread(address, size) for address, size in self._signals.hints]
+            signals = self._signals
+            found = self._memory.reread(signals.hints + signals.counts)
+            hints = found[: signals.hint_bytes]
             if hints != self._hints:
                 self._hints = hints
                 self._era += 1
-            self._count()
+            self._compare(found[signals.hint_bytes :])
 
     def adopt(self, learned: Learned) -> None:
         """It has just been read, and may be newer than the last look."""
-        self._count()
+        self._compare(self._memory.reread(self._signals.counts))
         learned.since = self._freed_by
         self.confirm(learned)
 
@@ -97,28 +115,27 @@ class Watch:
         if learned.era == self._era and self.now < learned.lease_end:
             learned.until = self._looked_at
             return True
-        for each in learned.evidence:
-            data = self._memory.reread(each.address, each.size)
-            # What cannot be read has ended with its process, and nothing has taken its place.
-            if data and not each.fits(data):
-                learned.is_gone = True
-                if learned.until > self._freed_by:  # so the counts have missed it
-                    self._note_free()
-                return False
+        if learned.evidence.has_changed(self._memory):
+            learned.is_gone = True
+            if learned.until > self._freed_by:  # so the counts have missed it
+                self._note_free()
+            return False
         self.confirm(learned)
         return True
 
-    def _count(self) -> None:
-        signals = self._signals
-        found = [self._memory.reread(at, 4) for at in [signals.frees, *signals.populations]]
-        if not all(found):
-            return
-        counts, before = [signed(data, 0, 4) for data in found], self._counts
-        counts[0] = -counts[0]
-        self._counts = counts
-        if any(new < old for new, old in zip(counts, before, strict=False)):
+    def _compare(self, counts: bytes) -> None:
+        before = self._counts
+        self._counts = counts or before
+        if counts and before and _shows_a_free(counts, before):
             self._note_free()
 
     def _note_free(self) -> None:
         self._freed_by = max(self._memory.host.clock(), self.now + 1)
         self._era += 1
+
+
+def _shows_a_free(counts: bytes, before: bytes) -> bool:
+    for at in range(4, len(counts), 4):
+        if signed(counts, at, 4) < signed(before, at, 4):
+            return True
+    return signed(counts, 0, 4) > signed(before, 0, 4)

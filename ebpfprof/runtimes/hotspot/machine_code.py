@@ -1,10 +1,10 @@
 """What generated code has done to the stack at a PC, where the VM's records do not say."""
 
 import re
-from functools import cache
 from typing import Final
 
-from ebpfprof.arch.scanning.x86_lengths import instruction_pattern
+from ebpfprof.native import i64
+from ebpfprof.runtimes.hotspot.instructions import end_of
 from ebpfprof.runtimes.hotspot.memory import signed, unsigned
 
 PROLOGUE_BYTES: Final = 160
@@ -20,17 +20,6 @@ _PROLOGUE: Final = re.compile(
     re.DOTALL,
 )
 
-# jmp, leave, int3, hlt; jmp *REG; mov to %rsp
-_ENDS_THE_WAY: Final = re.compile(
-    rb"[\xe9\xeb\xc9\xcc\xf4]|\x41?\xff[\xe0-\xe7]"
-    rb"|[\x48\x49]\x8b[\x20-\x27\x60-\x67\xa0-\xa7\xe0-\xe7]"
-)
-_MOVES_SP: Final = re.compile(
-    rb"(?P<add>\x48[\x81\x83]\xc4)|(?P<sub>\x48[\x81\x83]\xec)"
-    rb"|[\x40-\x4f]?(?:(?P<pop>[\x58-\x5f\x8f\x9d])"
-    rb"|(?P<push>[\x50-\x57\x68\x6a\x9c]|\xff[\x30-\x37\x70-\x77\xb0-\xb7]))"
-)
-
 
 class Depth:
     """The bytes between SP and the return address, and whether the caller's RBP is among them."""
@@ -40,44 +29,65 @@ class Depth:
         self.has_saved_rbp = has_saved_rbp
 
 
-def depth_in_prologue(code: bytes, offset: int, frame_bytes: int) -> Depth | None:
-    """`code` starts at an entry. None once the frame is built."""
-    match = _PROLOGUE.search(code)
-    if match is None:
-        return None
-    if match["all"]:
-        if offset < match.end("all"):
+class Prologue:
+    """Where the code at an entry begins to build the frame, and where it has done so."""
+
+    def __init__(self, code: bytes) -> None:
+        self._start = self._end = 0
+        self._saves_rbp_last = False
+        if match := _PROLOGUE.search(code):
+            self._saves_rbp_last = match["all"] is not None
+            self._start = match.end("all") if self._saves_rbp_last else match.start() + 1
+            self._end = match.end()
+
+    def depth_at(self, offset: int, frame_bytes: int) -> Depth | None:
+        """None once the frame is built."""
+        if offset < self._start:
             return Depth(0, False)
-        return Depth(frame_bytes - 8, False) if offset < match.end() else None
-    if offset <= match.start():
-        return Depth(0, False)
-    return Depth(8, True) if offset < match.end() else None
+        if offset >= self._end:
+            return None
+        return Depth(frame_bytes - 8, False) if self._saves_rbp_last else Depth(8, True)
 
 
 def depth_by_way_out(code: bytes, frame_bytes: int) -> Depth:
     """Follows `code` straight on: an epilogue, or the undoing of what was added to the frame."""
-    popped = position = 0
-    pattern = _instruction()
-    while match := pattern.match(code, position):
-        instruction: bytes = match[0]
-        position += len(instruction)
-        if instruction == b"\x5d":  # pop %rbp
+    popped: i64 = 0
+    at: i64 = 0
+    while end := end_of(code, at):
+        if code[at] == 0x5D:  # pop %rbp
             return Depth(popped + 8, True)
-        if instruction == b"\xc3":  # ret
+        if code[at] == 0xC3:  # ret
             return Depth(popped, False)
-        if _ENDS_THE_WAY.match(instruction):
+        rex: i64 = 0
+        if code[at] & 0xF0 == 0x40:
+            rex, at = code[at], at + 1
+        opcode, modrm = code[at], code[at + 1] if at + 1 < end else 0
+        if _ends_the_way(rex, opcode, modrm):
             break
-        popped += _bytes_popped(instruction)
+        if rex == 0x48 and opcode in (0x81, 0x83) and modrm in (0xC4, 0xEC):  # add, sub $N, %rsp
+            size = signed(code, at + 2, end - at - 2)
+            popped += size if modrm == 0xC4 else -size
+        else:
+            popped += 8 * _words_popped(opcode, modrm)
+        at = end
     # Less than nothing is left by the arguments of a call that does not come back here.
     return Depth(frame_bytes - 8 + max(popped, 0), True)
 
 
-def _bytes_popped(instruction: bytes) -> int:
-    match = _MOVES_SP.match(instruction)
-    if match is None:
-        return 0
-    size = signed(instruction, 3, 4) if match.lastgroup in ("add", "sub") else 8
-    return size if match.lastgroup in ("add", "pop") else -size
+def _ends_the_way(rex: i64, opcode: i64, modrm: i64) -> bool:
+    if opcode == 0xFF:
+        return rex in (0, 0x41) and modrm & 0xF8 == 0xE0  # jmp *REG
+    if opcode == 0x8B:
+        return rex in (0x48, 0x49) and modrm & 0x38 == 0x20  # mov to %rsp
+    return not rex and opcode in (0xE9, 0xEB, 0xC9, 0xCC, 0xF4)  # jmp, leave, int3, hlt
+
+
+def _words_popped(opcode: i64, modrm: i64) -> i64:
+    if opcode & 0xF8 == 0x58 or opcode in (0x8F, 0x9D):
+        return 1
+    if opcode == 0xFF:
+        return -1 if modrm & 0x38 == 0x30 and modrm < 0xC0 else 0
+    return -1 if opcode & 0xF8 == 0x50 or opcode in (0x68, 0x6A, 0x9C) else 0
 
 
 def call_target(before: bytes, return_address: int) -> int:
@@ -94,8 +104,3 @@ def call_target(before: bytes, return_address: int) -> int:
         or (before[-6] == 0xFF and before[-5] >> 3 == 0x12)
     )
     return 0 if is_indirect else -1
-
-
-@cache
-def _instruction() -> re.Pattern[bytes]:
-    return instruction_pattern(8)

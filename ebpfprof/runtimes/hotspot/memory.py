@@ -2,19 +2,34 @@
 
 from typing import Final
 
+from ebpfprof.events import SPAN
+from ebpfprof.native import i64, read_i32_le, read_i64_le
 from ebpfprof.runtimes.host import Host
 
 PAGE_BYTES: Final = 4096
 _MAX_TEXT_BYTES: Final = 128
+_ADDRESS_MASK: Final = (1 << 60) - 1
 
 
 def unsigned(data: bytes, offset: int, size: int) -> int:
     """Bytes past the end count as zeros, so a failed read gives null pointers."""
+    if 0 <= offset <= len(data) - 8:
+        word = read_i64_le(data, offset)
+        if size < 8:
+            return int(word & (i64(1) << 8 * size) - 1)
+        if word >= 0:
+            return int(word)
     return int.from_bytes(data[offset : offset + size], "little")
 
 
 def signed(data: bytes, offset: int, size: int) -> int:
+    if size == 4 and 0 <= offset <= len(data) - 4:
+        return int(read_i32_le(data, offset))
     return int.from_bytes(data[offset : offset + size], "little", signed=True)
+
+
+def span(address: int, size: int) -> bytes:
+    return SPAN.pack(address & _ADDRESS_MASK, size)
 
 
 class Memory:
@@ -25,13 +40,8 @@ class Memory:
     def read(self, address: int, size: int) -> bytes:
         return self.host.read(self._pid, address, size)
 
-    def reread(self, address: int, size: int) -> bytes:
-        """To check what is known, which is no reason for the recording to hurry."""
-        host = self.host
-        was_learning = host.is_learning
-        data = host.read(self._pid, address, size)
-        host.is_learning = was_learning
-        return data
+    def reread(self, spans: bytes) -> bytes:
+        return self.host.reread(self._pid, spans)
 
     def read_some(self, address: int, size: int) -> bytes:
         """For what has no known size: less, if the next page is not there."""

@@ -3,12 +3,15 @@
 import re
 from typing import Final
 
+from ebpfprof.native import i64, read_i32_le
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.hotspot.freshness import FORGOTTEN_AFTER_NS, Evidence, Learned, Watch
 from ebpfprof.runtimes.hotspot.layout import Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, unsigned
 from ebpfprof.runtimes.hotspot.streams import Stream, line_table
 from ebpfprof.unwind.sites import Site
+
+NO_INDEX: Final = -1  # stands for a method as a whole
 
 _HAS_LINES: Final = 1
 _USUAL_BODY_BYTES: Final = 384
@@ -20,29 +23,28 @@ _HIDDEN_SUFFIX: Final = re.compile(r"\+0x[0-9a-f]+\Z")
 
 
 class Class(Learned):
-    def __init__(self, evidence: list[Evidence], name: str, file: str) -> None:
+    def __init__(self, evidence: Evidence, name: str, file: str) -> None:
         super().__init__(evidence)
         self.name = name
         self.file = file
 
 
 class Method(Learned):
-    def __init__(
-        self, evidence: list[Evidence], holder: Class, name: str, lines: list[tuple[int, int]]
-    ) -> None:
+    def __init__(self, evidence: Evidence, holder: Class, name: str, lines: bytes) -> None:
         super().__init__(evidence)
-        first_line = min([line for _, line in lines]) if lines else 0
         qualified = f"{holder.name}.{name}"
-        self.function = Function(qualified, qualified, holder.file, first_line)
+        self.function = Function(qualified, qualified, holder.file, _lowest_line(lines))
         self.holder = holder
         self.code_start = self.code_end = 0  # of its bytecodes
+        self.site: Site | None = None  # for NO_INDEX
         self.sites: dict[int, Site] = {}  # of its interpreted frames, by bytecode index
         self._lines = lines
 
     def line_at(self, index: int) -> Line:
         """As the VM has it: the first line that starts there, or else the last before."""
         best, number = -1, self.function.start_line
-        for start, line in self._lines:
+        for at in range(0, len(self._lines), 8):
+            start, line = int(read_i32_le(self._lines, at)), int(read_i32_le(self._lines, at + 4))
             if start == index:
                 return Line(self.function, line)
             if best <= start < index:
@@ -81,7 +83,7 @@ class Methods:
 
     def _read_method(self, address: int) -> Method | None:
         layout = self._layout
-        evidence: list[Evidence] = []
+        evidence = Evidence()
         start = self._pointer(address + layout.method_body, evidence)
         body = self._memory.read_some(start, _USUAL_BODY_BYTES)
         size = unsigned(body, layout.body_words, 4) * 8
@@ -92,10 +94,8 @@ class Methods:
         name = self._constant(pool, unsigned(body, layout.body_name, 2), evidence)
         if not name:
             return None
-        evidence.append(
-            Evidence(start + layout.body_pool, body[layout.body_pool : layout.body_name + 2])
-        )
-        lines: list[tuple[int, int]] = []
+        evidence.add(start + layout.body_pool, body[layout.body_pool : layout.body_name + 2])
+        lines = b""
         if unsigned(body, layout.body_flags, 1) & _HAS_LINES:
             table = body[code_end:size]
             if size > len(body):
@@ -110,36 +110,43 @@ class Methods:
         if known is not None and watch.holds(known):
             return known
         header = self._memory.read(pool, layout.pool_bytes)
-        at = layout.pool_class
-        evidence = [Evidence(pool + at, header[at : at + 8])]
+        at, evidence = layout.pool_class, Evidence()
+        evidence.add(pool + at, header[at : at + 8])
         symbol = self._pointer(unsigned(header, at, 8) + layout.class_name, evidence)
         name = _HIDDEN_SUFFIX.sub("", self._symbol(symbol, evidence)).replace("/", ".")
         if not name:
             return None
-        file = self._constant(pool, unsigned(header, layout.pool_file, 2), [])
+        file = self._constant(pool, unsigned(header, layout.pool_file, 2), Evidence())
         known = self._classes[pool] = Class(evidence, name, file)
         watch.confirm(known)
         return known
 
-    def _constant(self, pool: int, index: int, evidence: list[Evidence]) -> str:
+    def _constant(self, pool: int, index: int, evidence: Evidence) -> str:
         if not index:
             return ""
         slot = pool + self._layout.pool_bytes + 8 * index
         return self._symbol(self._pointer(slot, evidence), evidence)
 
-    def _pointer(self, address: int, evidence: list[Evidence]) -> int:
+    def _pointer(self, address: int, evidence: Evidence) -> int:
         data = self._memory.read(address, 8)
-        evidence.append(Evidence(address, data))
+        evidence.add(address, data)
         return unsigned(data, 0, 8)
 
-    def _symbol(self, address: int, evidence: list[Evidence]) -> str:
+    def _symbol(self, address: int, evidence: Evidence) -> str:
         layout = self._layout
         data = self._memory.read_some(address, _USUAL_SYMBOL_BYTES)
         end = layout.symbol_text + min(unsigned(data, layout.symbol_length, 2), _MAX_NAME_BYTES)
         if data and end > len(data):
             data = self._memory.read(address, end)
-        evidence.append(Evidence(address + layout.symbol_length, data[layout.symbol_length : end]))
+        evidence.add(address + layout.symbol_length, data[layout.symbol_length : end])
         return _decode(data[layout.symbol_text : end])
+
+
+def _lowest_line(lines: bytes) -> int:
+    lowest = i64(read_i32_le(lines, 4)) if lines else i64(0)
+    for at in range(12, len(lines), 8):
+        lowest = min(lowest, i64(read_i32_le(lines, at)))
+    return lowest
 
 
 def _decode(text: bytes) -> str:

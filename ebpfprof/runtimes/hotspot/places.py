@@ -6,8 +6,8 @@ from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.hotspot import machine_code
 from ebpfprof.runtimes.hotspot.blobs import NO_SCOPE, Blob, Compiled
 from ebpfprof.runtimes.hotspot.exits import UNREADABLE, sized_rule
-from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth
-from ebpfprof.runtimes.hotspot.methods import Method
+from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth, Prologue
+from ebpfprof.runtimes.hotspot.methods import NO_INDEX, Method
 from ebpfprof.runtimes.hotspot.vm import Vm
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import Site
@@ -33,6 +33,7 @@ class Place:
         self.site: Site | None = None  # a search passes places that it never names
         self.call_target = _NOT_READ
         self.ahead = b""  # in stubs: the code from here on
+        self.next: Place | None = None  # the return address that was last asked for after it
 
 
 class Places:
@@ -44,6 +45,8 @@ class Places:
         self._plain_sites: dict[tuple[str, ...], Site] = {}
         self._interpreted_sites = 0
         self._sweep_due = 0
+        self._last: Place | None = None
+        self._reads_lines = vm.memory.host.reads_lines
 
     def turn_to(self, now: int) -> None:
         """Before each sample."""
@@ -59,21 +62,22 @@ class Places:
             self._sweep_due = now + _SWEEP_INTERVAL_NS
             vm.code_cache.forget(is_full)
             vm.methods.forget(is_full)
+            for place in [*self._returns.values(), *self._interrupted.values()]:
+                place.next = None
             self._returns = {k: v for k, v in self._returns.items() if not v.blob.is_gone}
             self._interrupted = {k: v for k, v in self._interrupted.items() if not v.blob.is_gone}
             self._rules, self._plain_sites, self._interpreted_sites = {}, {}, 0
 
     def at(self, pc: int, is_interrupted: bool) -> Place | None:
-        places = self._interrupted if is_interrupted else self._returns
-        place, watch = places.get(pc), self._vm.code_watch
-        if place is None or not watch.holds(place.blob):
-            blob = self._vm.code_cache.blob_at(pc)
-            if blob is None:
-                return None
-            place = places[pc] = Place(blob, pc)
-            if isinstance(blob, Compiled):
-                self._describe(place, blob, is_interrupted)
-        return place if watch.now >= place.blob.since else None
+        """Most frames have the same caller as the last time, which spares a look-up."""
+        watch, last = self._vm.code_watch, None if is_interrupted else self._last
+        place = None if last is None else last.next
+        if place is None or place.pc != pc or not watch.holds(place.blob):
+            place = self._look_up(pc, is_interrupted)
+            if last is not None:
+                last.next = place
+        self._last = place
+        return place if place is not None and watch.now >= place.blob.since else None
 
     def call_target(self, place: Place) -> int:
         if place.call_target == _NOT_READ:
@@ -90,12 +94,9 @@ class Places:
         if site is not None:
             return site
         if isinstance(blob, Compiled):
-            site = blob.sites.get(place.scope)
+            site = self._compiled_site(blob, place.scope)
             if site is None:
-                lines = blob.lines_in(place.scope, self._vm.methods)
-                if not lines:
-                    return self.plain_site(UNKNOWN)
-                site = blob.sites[place.scope] = self._site(lines)
+                return self.plain_site(UNKNOWN)
         else:
             start, name = self._vm.stub_names.around(place.pc)
             site = blob.sites.get(start)
@@ -104,7 +105,11 @@ class Places:
         place.site = site
         return site
 
-    def interpreted_site(self, method: Method, index: int) -> Site:
+    def method_site(self, method: Method, index: int) -> Site:
+        if index == NO_INDEX or not self._reads_lines:
+            if method.site is None:
+                method.site = self._site([method.line_at(NO_INDEX)])
+            return method.site
         site = method.sites.get(index)
         if site is None:
             site = method.sites[index] = self._site([method.line_at(index)])
@@ -119,12 +124,40 @@ class Places:
             site = self._plain_sites[names] = self._site(lines)
         return site
 
+    def _look_up(self, pc: int, is_interrupted: bool) -> Place | None:
+        places = self._interrupted if is_interrupted else self._returns
+        place = places.get(pc)
+        if place is None or not self._vm.code_watch.holds(place.blob):
+            blob = self._vm.code_cache.blob_at(pc)
+            if blob is None:
+                return None
+            place = places[pc] = Place(blob, pc)
+            if isinstance(blob, Compiled):
+                self._describe(place, blob, is_interrupted)
+        return place
+
+    def _compiled_site(self, blob: Compiled, scope: int) -> Site | None:
+        if not blob.has_scopes:
+            scope = NO_SCOPE
+        site = blob.sites.get(scope)
+        if site is not None:
+            return site
+        if scope == NO_SCOPE:
+            method = self._vm.methods.at(blob.method)
+            site = None if method is None else self.method_site(method, NO_INDEX)
+        elif lines := blob.lines_in(scope, self._vm.methods):
+            site = self._site(lines)
+        if site is not None:
+            blob.sites[scope] = site
+        return site
+
     def _site(self, lines: list[Line]) -> Site:
         return self._vm.memory.host.site(_PATH, lines, UNREADABLE)
 
     def _describe(self, place: Place, blob: Compiled, is_interrupted: bool) -> None:
         pc = place.pc
-        if not is_interrupted and not blob.is_wrapper and pc in blob.deopt_handlers:
+        is_handler = pc in (blob.deopt_handler, blob.handle_deopt_handler)
+        if is_handler and not (is_interrupted or blob.is_wrapper):
             place.is_deoptimised = True
             return
         place.scope, is_exact = blob.scope_from(pc + 1 if is_interrupted else pc)
@@ -140,9 +173,9 @@ class Places:
             depth, place.site = Depth(0, False), self.plain_site("static call stub")
         place.depth = max(depth.size, 0)
         key = 2 * place.depth + int(depth.has_saved_rbp)
-        if key not in self._rules:
-            self._rules[key] = sized_rule(place.depth + 8, depth.has_saved_rbp)
-        place.rule = self._rules[key]
+        place.rule = self._rules.get(key)
+        if place.rule is None:
+            place.rule = self._rules[key] = sized_rule(place.depth + 8, depth.has_saved_rbp)
 
     def _code_from(self, pc: int, blob: Blob) -> bytes:
         return self._vm.memory.read(pc, min(machine_code.AHEAD_BYTES, blob.end - pc))
@@ -150,9 +183,15 @@ class Places:
     def _depth_on_entry(self, blob: Compiled, pc: int) -> Depth | None:
         if pc < blob.entry or not blob.frame_bytes:
             return Depth(0, False)
-        entry = blob.osr_entry if blob.entry < blob.osr_entry <= pc else blob.entry
-        if pc - entry >= machine_code.PROLOGUE_BYTES:
+        is_osr = blob.entry < blob.osr_entry <= pc
+        offset = pc - (blob.osr_entry if is_osr else blob.entry)
+        if offset >= machine_code.PROLOGUE_BYTES:
             return None
-        if entry not in blob.prologues:
-            blob.prologues[entry] = self._vm.memory.read_some(entry, machine_code.PROLOGUE_BYTES)
-        return machine_code.depth_in_prologue(blob.prologues[entry], pc - entry, blob.frame_bytes)
+        if is_osr:
+            prologue = blob.osr_prologue = blob.osr_prologue or self._prologue_at(blob.osr_entry)
+        else:
+            prologue = blob.prologue = blob.prologue or self._prologue_at(blob.entry)
+        return prologue.depth_at(offset, blob.frame_bytes)
+
+    def _prologue_at(self, entry: int) -> Prologue:
+        return Prologue(self._vm.memory.read_some(entry, machine_code.PROLOGUE_BYTES))

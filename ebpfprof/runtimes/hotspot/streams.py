@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from ebpfprof.native import BytesWriter, write_i32_le
+
 _MAX_NUMBER_BYTES: Final = 5
 _FIRST_HIGH_BYTE: Final = 192  # from here on, another byte follows
 _ESCAPE: Final = 0xFF
@@ -34,9 +36,9 @@ class Stream:
         return number >> 1 ^ -(number & 1)
 
 
-def line_table(stream: Stream) -> list[tuple[int, int]]:
-    """Pairs of a bytecode index and the line that starts there, in the class file's order."""
-    pairs: list[tuple[int, int]] = []
+def line_table(stream: Stream) -> bytes:
+    """Pairs of i32: a bytecode index and the line that starts there, in the class file's order."""
+    pairs = BytesWriter()
     index = line = 0
     try:
         while byte := stream.byte():
@@ -46,10 +48,11 @@ def line_table(stream: Stream) -> list[tuple[int, int]]:
             else:
                 index += byte >> 3
                 line += byte & 7
-            pairs.append((index, line & 0xFFFF))
+            write_i32_le(pairs, index & 0xFFFF)
+            write_i32_le(pairs, line & 0xFFFF)
     except IndexError:
-        return []
-    return pairs
+        return b""
+    return pairs.getvalue()
 
 
 def scope_chain(stream: Stream) -> list[tuple[int, int]]:
