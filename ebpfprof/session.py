@@ -32,7 +32,10 @@ if TYPE_CHECKING:
 _READ_INTERVAL_S = 0.2
 # The first reads come sooner, so that even a brief command is met while its files are there.
 _FIRST_READ_S = 0.01
-_LEARNING_READ_S = 0.025  # what a runtime keeps in memory is lost with its process
+# What a runtime keeps in memory is lost with its process, so the last samples may lack names.
+# We hurry only as much as it takes to keep those a small share of that runtime's.
+_LEARNING_READ_S = 0.025
+_SHARE_AT_RISK = 0.005
 
 
 class Recording(NamedTuple):
@@ -75,6 +78,7 @@ class Session:
         self._raw: RawWriter | None = None
         self._backlog = Backlog(self._capture.read, self._feed)
         self._started_at_ns = self._start_ns = 0
+        self._runtime_met_at = time.monotonic()
         self.has_stopped = False
 
     def __enter__(self) -> Self:
@@ -165,9 +169,16 @@ class Session:
                 return Stop.TARGET_EXITED
             running -= ready
             self._backlog.work(requests)
-            if self._stages.host.is_learning:
-                interval, self._stages.host.is_learning = min(interval, _LEARNING_READ_S), False
+            interval = min(interval, self._patience_of_runtimes())
         return Stop.DURATION
+
+    def _patience_of_runtimes(self) -> float:
+        host, now = self._stages.host, time.monotonic()
+        if host.has_newcomer:
+            self._runtime_met_at = now
+        was_learning, host.is_learning, host.has_newcomer = host.is_learning, False, False
+        watched = now - self._runtime_met_at
+        return max(_LEARNING_READ_S, _SHARE_AT_RISK * watched) if was_learning else math.inf
 
     def _feed(self, events: list[Event]) -> None:
         if self._raw:
