@@ -162,6 +162,22 @@ def test_a_replay_is_the_same(chain_recording, version):
     assert_exact(replayed, replayed.ending_in("burn"))
 
 
+@each_version
+def test_no_inline_leaves_the_same_real_frames(chain_recording, version):
+    recorded, _ = chain_recording(version, "c2")
+    folder = recorded.path.parent
+    run(EBPFPROF, "replay", folder / "raw", "--no-inline", "-o", folder / "plain.pb.gz")
+    assert Recorded(folder / "plain.pb.gz").chains() == recorded.chains()
+
+
+def test_a_capture_keeps_the_lines_that_its_recording_left_out(profiler, classes, tmp_path):
+    target, _ = start(profiler, java(home(NEWEST), classes, *TIERS["c2"], "demo.Chain", "spin"))
+    record(profiler, target.pid, 200, "--no-inline", "--raw", tmp_path / "raw")
+    run(EBPFPROF, "replay", tmp_path / "raw", "-o", tmp_path / "replayed.pb.gz")
+    replayed = Recorded(tmp_path / "replayed.pb.gz")
+    assert_exact(replayed, replayed.ending_in("burn"))
+
+
 @pytest.mark.parametrize(
     ("version", "tier", "mode"), [(VERSIONS[0], "interpreter", "offcpu"), (NEWEST, "c2", "wall")]
 )
