@@ -1,0 +1,1 @@
+"""Damaged and crafted input for every parser, and for the walk."""

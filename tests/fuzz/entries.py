@@ -1,0 +1,67 @@
+"""The doors by which input reaches the product. Each lets through only its refusals."""
+
+import os
+import sys
+from contextlib import closing
+
+from ebpfprof.capture.facts import Facts
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.cli import commands
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Executed, Sample
+from ebpfprof.modes import mode_for
+from ebpfprof.pipeline import Pipeline, UnwindOptions
+from ebpfprof.profile import pprof
+from ebpfprof.report.endings import Endings
+from ebpfprof.unwind.outcome import METHODS
+
+from support.synthetic import BASE, FilesByPath, mapped
+
+MAPPED_BYTES = 1 << 24
+
+
+class _Steering:
+    def __getattr__(self, name):
+        return lambda *learned: None
+
+
+def started(path):
+    return [Executed(0, 1), mapped(BASE, BASE + MAPPED_BYTES, path)]
+
+
+def recording(events, methods=METHODS, memory=None, jit_files=None, debug_dirs=()):
+    """Every stage after the capture. Gives names, methods, and what the user was told."""
+    said, options = [], CaptureOptions()
+    unwinding = UnwindOptions(frozenset(methods), debug_dirs, tell=said.append)
+    pipeline = Pipeline(FilesByPath(), _Steering(), unwinding, mode_for(options), memory, jit_files)
+    with closing(pipeline):
+        pipeline.feed(events)
+        profile, method_use, account = pipeline.finish(Facts(options, 0))
+    assert b"".join(pprof.encode(profile))
+    assert sum(each.values[0] for each in profile.samples) == sum(
+        isinstance(event, Sample) for event in events
+    )
+    _check_words([*said, *account.lines])
+    frames = {at for each in profile.samples for at in each.stack}
+    names = {(at.function.name, at.mapping and at.mapping.path) for at in frames}
+    return names, [f"by {method}" for method in Endings(profile, method_use).frames], said
+
+
+def command(name, *words):
+    """Gives what was printed, or the refusal."""
+    os.ftruncate(1, 0)
+    os.lseek(1, 0, os.SEEK_SET)
+    try:
+        commands.load(name).main(list(map(str, words)))
+    except ProfilerError as error:
+        return str(error)
+    sys.stdout.flush()
+    said = os.pread(1, 1 << 20, 0)
+    assert b"\x1b" not in said, f"an escape reaches the terminal: {said[said.find(27) - 60 :][:99]}"
+    _check_words(said.decode(errors="replace").splitlines())
+    return said
+
+
+def _check_words(lines):
+    for line in lines:
+        assert "internal error" not in line, line

@@ -1,0 +1,162 @@
+"""Raw captures, damaged a record at a time and compressed anew, as `replay` reads them."""
+
+import io
+import json
+import random
+import struct
+import zlib
+from contextlib import suppress
+
+from ebpfprof.capture import waits
+from ebpfprof.capture.facts import Counts, Facts, Stop
+from ebpfprof.capture.options import MODES, CaptureOptions
+from ebpfprof.capture.raw import layout
+from ebpfprof.capture.raw.layout import MAGIC, RECORD, VERSION_FIELD, Kind
+from ebpfprof.capture.raw.writer import RawWriter
+from ebpfprof.events import Account, Exited, FilePiece, Forked, Note, OpenFile, Placed
+from ebpfprof.fs import open_regular
+from ebpfprof.probing import recipes
+from fuzz.damage import (
+    how_many,
+    mangled,
+    number,
+    overwritten,
+    rearranged,
+    reworded,
+    with_other_values,
+    word,
+)
+from fuzz.entries import command, started
+from fuzz.programs import shapes
+from fuzz.samples import TIME, addresses_in, sample
+
+from support.synthetic import mapped
+
+_HEAD_BYTES = len(MAGIC) + VERSION_FIELD.size
+_FIELDS = {
+    Kind.SAMPLE: layout.SAMPLE,
+    Kind.MAPPED: layout.MAPPED,
+    Kind.NOTE: layout.NOTE,
+    Kind.JIT_FILE: layout.JIT_FILE,
+}
+_KERNEL = 0xFFFFFFFF81000000
+_JIT_CODE = 0x6000_0000
+_OUTPUTS = ("out.pb.gz", "out.pb.gz", "out.folded", "out.html", "out.svg", "out.speedscope.json")
+
+
+class _Files:
+    def __init__(self, sysroot):
+        self._sysroot = sysroot
+
+    def open_mapped(self, mapped, pid):
+        fd = open_regular(f"{self._sysroot}{mapped.path}")
+        return None if fd is None else OpenFile(fd)
+
+    def kernel_symbols(self):
+        names = (b"_stext", b"__schedule", b"read\t[ext4]")
+        return [[b"%x T %s\n" % (_KERNEL + 64 * n, name) for n, name in enumerate(names)]]
+
+    def kernel_build_id(self):
+        return "feed"
+
+
+def raw(scratch):
+    return _replayed(scratch, [_capture(scratch, mode) for mode in MODES], "--sysroot", scratch)
+
+
+def recorded(path, scratch):
+    """A real one brings a runtime's memory with it."""
+    return _replayed(scratch, [path.read_bytes()], "--no-inline")
+
+
+def _replayed(scratch, captures, *options):
+    head, sound = captures[0][:_HEAD_BYTES], [_records(capture) for capture in captures]
+
+    def attempt(dice):
+        records, path = list(dice.choice(sound)), scratch / "damaged.raw"
+        kinds = [kind for kind, _ in records]
+        # Sums go wrong only if all records of a kind are damaged in the same way.
+        for kind in dice.choices(
+            [*sorted(set(kinds)), *kinds[:: len(kinds) // 8]], k=min(how_many(dice), 3)
+        ):
+            places = [index for index, each in enumerate(kinds) if each == kind]
+            count, seed = dice.choice((1, 1 + len(places) // 16, len(places))), dice.random()
+            for index in dice.sample(places, count):
+                alike = random.Random(seed) if count == len(places) else dice
+                records[index] = kind, _damaged(alike, *records[index])
+        framed = [RECORD.pack(kind, len(data)) + data for kind, data in rearranged(dice, records)]
+        content = head + zlib.compress(b"".join(framed), 1)
+        path.write_bytes(mangled(dice, content) if dice.random() < 0.05 else content)
+        outputs = ("-o", scratch / dice.choice(_OUTPUTS), "--stats", scratch / "stats.json")
+        return command("replay", path, *outputs, *options, "--unwind", "go,dwarf,fp")
+
+    return attempt
+
+
+def _damaged(dice, kind, payload):
+    if kind in (Kind.FACTS, Kind.FILE) and payload.endswith(b"}") and dice.random() < 0.8:
+        try:
+            return json.dumps(with_other_values(dice, json.loads(payload))).encode()
+        except (ValueError, RecursionError):  # it has been damaged before
+            return payload
+    if kind in (Kind.FACTS, Kind.FILE, Kind.KERNEL_SYMBOLS, Kind.KERNEL_BUILD_ID):
+        return reworded(dice, payload)
+    if kind in _FIELDS and len(payload) >= _FIELDS[kind].size and dice.random() < 0.5:
+        return _with_other_field(dice, _FIELDS[kind], payload)
+    return dice.choice((overwritten, overwritten, mangled))(dice, payload)
+
+
+def _with_other_field(dice, fields, payload):
+    values = list(fields.unpack_from(payload))
+    while True:
+        index = dice.randrange(len(values))
+        with suppress(struct.error):  # the number does not fit
+            head = fields.pack(*values[:index], number(dice), *values[index + 1 :])
+            return head + payload[fields.size :]
+
+
+def _records(capture):
+    content, records, at = zlib.decompress(capture[_HEAD_BYTES:]), [], 0
+    while at < len(content):
+        kind, size = RECORD.unpack_from(content, at)
+        at += RECORD.size + size
+        records.append((kind, content[at - size : at]))
+    return records
+
+
+def _capture(scratch, mode):
+    program, dice, file = shapes(scratch, "x86_64"), random.Random(0), io.BytesIO()
+    addresses = [*addresses_in(dice, program, 4), _JIT_CODE + 5]
+    account = Account(["A line."], {"stacks_from_outside": 1})
+    counts = Counts(taken=9, lost=1)
+    facts = Facts(CaptureOptions(mode=mode), 10**18, 10**9, counts, Stop.DURATION, TIME, account)
+    writer, listing = RawWriter(file, _Files(scratch)), b"%x 20 compiled\n" % _JIT_CODE
+    writer.checkpoint(facts)
+    writer.save([*started(f"/{program.path.name}"), mapped(_JIT_CODE, _JIT_CODE + 4096)])
+    writer.save([Forked(0, 2, 2, 1), Placed(0, 1, "/system.slice/shop.service")])
+    writer.save_jit_file(1, "/tmp/perf-{pid}.map", 0, FilePiece(TIME, len(listing), listing))
+    writer.save_memory(1, _JIT_CODE, 32, b"\x90" * 32)
+    for turn in range(3):
+        taken = sample(dice, program.arch, addresses)
+        taken.kernel_stack = word(_KERNEL + 70) + word(_KERNEL + 130)
+        taken.weight *= mode == "cpu" or (mode == "wall" and turn == 0)
+        writer.save([taken, *_notes(mode, taken.time, turn)])
+    writer.save([Exited(2 * TIME, 1, 1)])
+    writer.finish(facts)
+    return file.getvalue()
+
+
+def _notes(mode, time, turn):
+    if mode == "heap":
+        detail = recipes.ASKED_WITH_STACK | recipes.ASKED_FOR_MAPPING * (turn == 1)
+        return [
+            Note(time, 1, 1, recipes.NOTE_ASKED, detail, 8192, 8192),
+            Note(time, 1, 1, recipes.NOTE_RETURNED, 1, turn + 1 << 20),
+            Note(time, 1, 1, recipes.NOTE_UNMAPPED, 0, 2 << 20, 4096),
+            Note(time, 1, 1, recipes.NOTE_FREED, 0, 1 << 20),
+        ]
+    wait = Note(time, 1, 1, waits.NOTE_WAIT, 0, 0, time, waits.WAIT.pack(900, 100, 5000 * turn))
+    totals = Note(
+        time, 1, 1, waits.NOTE_TOTALS, 0, 0, 1, waits.TOTALS.pack(*[10**5] * 4, *[9000] * 4)
+    )
+    return [] if mode == "cpu" else [wait, totals][: 1 + (turn == 2)]

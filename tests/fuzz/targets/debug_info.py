@@ -1,0 +1,101 @@
+"""DWARF in its several files, compressed sections, and mangled names."""
+
+import lzma
+import shutil
+import zlib
+from importlib import import_module
+
+from ebpfprof.binary.compression import ZSTD_MODULE
+from ebpfprof.symbols.demangle import demangle_all
+from fuzz.damage import mangled, overwritten, reworded, word
+from fuzz.entries import recording, started
+from fuzz.programs import Program, compile_in, shapes
+from fuzz.samples import samples_in
+
+from support.debug_forms import pack, share
+from support.tools import PROGRAMS, run
+
+_C = (PROGRAMS / "neighbour.c", PROGRAMS / "inlined.c")
+# By name: the compiler, its arguments, and the files that are damaged.
+_FORMS = {
+    "5": ("gcc", _C, ["program"]),
+    "3": ("i686-linux-gnu-gcc", ("-gdwarf-3", *_C), ["program"]),
+    "64-bit": ("gcc", ("-gdwarf-4", "-gdwarf64", *_C), ["program"]),
+    "c++": ("clang", (PROGRAMS / "inlined.cc",), ["program"]),
+    "dwo": ("gcc", ("-gsplit-dwarf", "-gdwarf-4", *_C), ["program", "program-inlined.dwo"]),
+    "dwp": ("clang", ("-gsplit-dwarf", "-ffunction-sections", *_C), ["program", "program.dwp"]),
+    "dwz": ("gcc", _C, ["program", "all.sup"]),
+}
+_MANGLED = (
+    b"_ZN4shop4CartIiE5totalERKSt6vectorIS1_SaIS1_EE.cold",
+    b"_ZZ4mainENKUlT_E_clIJidEEEDaDpS_",
+    b"_ZThn8_N1AlsEi",
+    b"_ZN4core3ptr28drop_in_place$LT$$u5b$T..U$GT$17h0123456789abcdefE",
+    b"_RINvCs1234_5crate3fooNtB2_3BarEB2_",
+)
+
+
+def dwarf(scratch):
+    victims = []
+    for name, (compiler, arguments, files) in _FORMS.items():
+        folder = scratch / f"dwarf-{name}"
+        compile_in(folder, compiler, *arguments, "-o", "program")
+        if name == "dwp":
+            pack(folder / "program", "llvm-dwp")
+        if name == "dwz":
+            share(folder / "program", folder / "all.sup", "--dwarf-5", "--relative")
+        victims += [(Program(folder / "program"), Program(folder / file)) for file in files]
+
+    def attempt(dice):
+        program, victim = dice.choice(victims)
+        names = [name for name in victim.sections if name.startswith(".debug")]
+        name = dice.choice(names + [n for n in names if n[7:11] in ("info", "line", "abbr")])
+        if dice.random() < 0.7:
+            data = victim.with_section(name, mangled(dice, victim.content(name)))
+        else:
+            data = overwritten(dice, victim.data, victim.spans(".debug"))
+        try:
+            victim.path.write_bytes(data)
+            events = [*started(program.path), *samples_in(dice, program)]
+            return recording(events, ["dwarf"], debug_dirs=[str(program.path.parent)])
+        finally:
+            victim.path.write_bytes(victim.data)
+
+    return attempt
+
+
+def compression(scratch):
+    """What is inside is damaged too, since a checksum does not stop one who crafts a file."""
+    zstd, plain = import_module(ZSTD_MODULE), [shapes(scratch, cpu) for cpu in ("x86_64", "arm")]
+    path = shutil.copy(plain[0].path, scratch / "mini")
+    run("objcopy", "--strip-all", "--add-section=.gnu_debugdata=/dev/null", path)
+    stripped = Program(path)
+
+    def compressed(dice, program, name):
+        content, size = program.content(name), program.arch.word_size
+        content = dice.choice((content, mangled(dice, content)))
+        method, compress = dice.choice(((1, zlib.compress), (2, zstd.compress)))
+        return word(method, size) + word(len(content), size) + word(1, size) + compress(content)
+
+    def attempt(dice):
+        program, path = dice.choice([*plain, stripped]), scratch / "damaged"
+        if program is stripped:
+            name = ".gnu_debugdata"
+            content = lzma.compress(overwritten(dice, plain[0].data), preset=0)
+        else:
+            name = dice.choice([name for name in program.sections if name.startswith(".debug")])
+            content = compressed(dice, program, name)
+        content = mangled(dice, content) if dice.random() < 0.7 else content
+        path.write_bytes(program.with_section(name, content, program is not stripped))
+        return recording([*started(path), *samples_in(dice, program, 3)], ["dwarf"])
+
+    return attempt
+
+
+def demangling(scratch):
+    def attempt(dice):
+        symbol = dice.choice(_MANGLED)
+        symbol = symbol[:2] + dice.choice((mangled, reworded))(dice, symbol[2:])
+        return demangle_all([symbol.partition(b"\0")[0].decode(errors="backslashreplace")])
+
+    return attempt

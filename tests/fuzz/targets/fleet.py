@@ -1,0 +1,72 @@
+"""The agent's files. Most damage gets a right checksum, so that it reaches what lies behind."""
+
+import io
+import shutil
+import zlib
+from contextlib import closing, suppress
+
+from ebpfprof.fleet.clickhouse import parcel
+from ebpfprof.fleet.push import parcel_file
+from ebpfprof.fleet.push.dialect import RejectedError
+from ebpfprof.fleet.store import batches
+from ebpfprof.fleet.store.archive import Archive
+from ebpfprof.fleet.store.writer import Retention, StoreWriter
+from ebpfprof.fleet.window import Window
+from fuzz.damage import mangled, number, rearranged
+from fuzz.entries import command
+from fuzz.targets.profiles import damaged_message, sound_profile
+
+_QUESTIONS = ([], ["--labels"], ["--label", "service=web"], ["--by", "pid"], ["--tree"])
+
+
+def _window(later_s=0):
+    profile = sound_profile()
+    profile = profile._replace(time_ns=profile.time_ns + later_s * 10**9)
+    return Window("0" * 32, "cpu", {"host": "a"}, profile)
+
+
+def store(scratch):
+    folder = scratch / "store"
+    with closing(StoreWriter(str(folder), Retention(10**9, 10**9))) as writer:
+        writer.submit(_window())
+        writer.submit(_window(10))
+    [path] = folder.glob("cpu/*.pb.gz")
+    sound = list(batches.read(io.BytesIO(path.read_bytes())))
+
+    def damaged(dice, batch):
+        part = dice.choice(batch._fields)
+        if part == "times":
+            wild = {dice.choice(batch.times._fields): (number(dice) + 2**63) % 2**64 - 2**63}
+            return batch._replace(times=batch.times._replace(**wild))
+        damage = dice.choice((mangled, damaged_message, damaged_message))
+        return batch._replace(**{part: damage(dice, getattr(batch, part))})
+
+    def attempt(dice):
+        found = [damaged(dice, batch) if dice.random() < 0.7 else batch for batch in sound]
+        content = b"".join(batches.pack(batch, None) for batch in rearranged(dice, found))
+        path.write_bytes(mangled(dice, content) if dice.random() < 0.1 else content)
+        shutil.rmtree(folder / "rollups", ignore_errors=True)
+        if dice.random() < 0.3:
+            Archive(str(folder)).roll_up_one()
+        since = dice.choice(["2001-01-01"] * 9 + ["2002-01-01"])
+        question = ("--since", since, "--until", "2003-01-01", *dice.choice(_QUESTIONS))
+        return command("query", "--store", folder, *question, "-o", scratch / "out.pb.gz")
+
+    return attempt
+
+
+def spool(scratch):
+    """Of all destinations, only ClickHouse's parcels are opened again."""
+    sound, path = parcel.pack(_window()), scratch / "parcel"
+    head = sound[: parcel._HEADER.size]
+    rows = zlib.decompress(sound[len(head) :])
+
+    def attempt(dice):
+        content = dice.choice((mangled(dice, sound), head + zlib.compress(mangled(dice, rows))))
+        parcel_file.write(str(path), content)
+        if dice.random() < 0.3:
+            path.write_bytes(mangled(dice, path.read_bytes()))
+        with suppress(parcel_file.DamagedError, RejectedError):
+            return parcel.unpack(parcel_file.read(str(path)))
+
+    return attempt

@@ -1,0 +1,36 @@
+"""The kernel's description of its own types."""
+
+from unittest.mock import patch
+
+from ebpfprof.capture.kernel import layout
+from fuzz.damage import mangled
+from fuzz.programs import Program
+
+from support.tools import run
+
+_TYPES = """
+typedef int pid_t;
+enum state { RUNNING };
+struct pid { int level; long numbers[1]; };
+struct file { void *f_inode; };
+struct mm_struct { const struct { long end_code, start_stack; struct file *exe_file; }; };
+struct task_struct {
+    int flags; enum state state; void *stack; struct mm_struct *mm; pid_t pid, tgid; char comm[16];
+    struct task_struct *group_leader; struct pid *thread_pid; unsigned other: 1, in_iowait: 1;
+    union { int *clear_child_tid; struct { long sas_ss_sp; }; }; struct { long fsbase; } thread;
+} task;
+struct pid pid; struct file file; struct mm_struct mm;
+"""
+
+
+def btf(scratch):
+    built, path = scratch / "types.o", scratch / "btf"
+    run("gcc", "-gbtf", "-xc", "-c", "-", "-o", built, input=_TYPES)
+    sound = Program(built).content(".BTF")
+
+    def attempt(dice):
+        path.write_bytes(mangled(dice, sound))
+        with patch.object(layout, "KERNEL_BTF", str(path)):
+            return layout.layout_from_btf()
+
+    return attempt

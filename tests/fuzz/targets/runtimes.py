@@ -1,0 +1,109 @@
+"""What is read out of an interpreter's memory, which its program can write at will."""
+
+from ebpfprof.events import INTERPRETER_FRAMES, SLEEPER, Window
+from ebpfprof.runtimes.cpython import layouts
+from ebpfprof.runtimes.cpython.remote import FRAME, LIST_HEAD
+from ebpfprof.runtimes.hotspot.streams import Stream, line_table, scope_chain
+from fuzz.damage import mangled, number, overwritten, word
+from fuzz.entries import recording, started
+from fuzz.programs import assembled
+from fuzz.samples import Memory, addresses_in, sample
+
+from support.synthetic import BASE, SP
+
+_VERSION = b"VERS"
+_LIBPYTHON = f"""
+    .globl Py_GetVersion, Py_Version, _PyEval_EvalFrameDefault
+    Py_GetVersion: _PyEval_EvalFrameDefault: .cfi_startproc; .fill 64, 1, 0x90; .cfi_endproc
+    .size _PyEval_EvalFrameDefault, 64
+    .section .PyRuntime, "a"; .fill {layouts.DEBUG_OFFSETS_BYTES}, 1, 0
+    Py_Version: .ascii "{_VERSION.decode()}"
+"""
+_OBJECT_BYTES = 256
+_THREAD_POINTER = 0x4000_0000
+
+
+def cpython(scratch):
+    program = assembled(scratch, "libpython", _LIBPYTHON)
+    runtime = program.sections[".PyRuntime"][0]
+
+    def attempt(dice):
+        minor, path = dice.randrange(8, 15), scratch / "libpython3.so"
+        version = bytes([0xF0, 0, minor, 3])
+        data = bytearray(program.data.replace(_VERSION, version))
+        layout = layouts.FIXED.get(minor) or layouts.FIXED[12]
+        if minor in layouts.SELF_DESCRIBING:
+            described = _debug_offsets(dice, minor, version, layout)
+            data[runtime : runtime + len(described)] = described
+        path.write_bytes(data)
+        start = BASE + runtime
+        heap, frames = _interpreter(dice, layout, start)
+        heap = overwritten(dice, heap, times=dice.choice((1, 10, 100)))
+        addresses = addresses_in(dice, program, 4)
+
+        def asides():
+            if dice.random() < 0.3:
+                return [Window(SLEEPER, word(_THREAD_POINTER))]
+            listed = LIST_HEAD.pack(SP + 64, dice.choice((0, 0, start))) + frames
+            return [Window(INTERPRETER_FRAMES, overwritten(dice, listed)), Window(start, heap)]
+
+        samples = [sample(dice, program.arch, addresses, after=asides()) for _ in range(4)]
+        return recording([*started(path), *samples], ["dwarf"], Memory(start, heap))
+
+    return attempt
+
+
+def hotspot(scratch):
+    """Its compressed records. For its other structures, give `raw` a capture of a JVM."""
+    sound = (b"\x09\x12\xff\xc5\x03\x07\x21\0", b"\1\1\2\3\2\3\xc9\2")
+
+    def attempt(dice):
+        data, lowest = mangled(dice, dice.choice(sound)), dice.randrange(2)
+        position = dice.choice((0, 1, 4, number(dice) % 2**32))
+        return [read(Stream(data, position, lowest)) for read in (line_table, scope_chain)]
+
+    return attempt
+
+
+def _debug_offsets(dice, minor, version, layout):
+    """From 3.13 on, the file says where the fields are."""
+    data = bytearray((layouts.DEBUG_COOKIE + version).ljust(layouts.DEBUG_OFFSETS_BYTES, b"\0"))
+    known = layout._asdict() | layout.offsets._asdict()
+    for name, places in layouts._DESCRIBED_AT.items():
+        at = places[layouts.SELF_DESCRIBING.index(minor)]
+        data[at : at + 8] = word(number(dice) if dice.random() < 0.04 else known[name])
+    return data
+
+
+def _interpreter(dice, layout, start):
+    """One thread, in three frames of one function. Also gives them as BPF would list them."""
+    at, heap = layout.offsets, bytearray(11 * _OBJECT_BYTES)
+    places = range(start + _OBJECT_BYTES, start + len(heap), _OBJECT_BYTES)
+    interpreter, thread, cframe, code, name, file, lines, *frames = places
+
+    def put(address, value):
+        data = value if isinstance(value, bytes) else word(value)
+        heap[address - start : address - start + len(data)] = data
+
+    put(start + layout.first_interpreter, interpreter)
+    put(interpreter + at.interpreter_threads, thread)
+    put(thread + at.thread_id, _THREAD_POINTER)
+    put(thread + at.thread_frame, cframe if at.has_cframe and layout.minor < 13 else frames[0])
+    put(cframe + at.cframe_frame, frames[0])
+    put(code + at.code_first_line, word(dice.choice((7, number(dice))), 4))
+    for field, value in ((at.code_full_name, name), (at.code_file, file), (at.code_lines, lines)):
+        put(code + field, value)
+    for text in (name, file):
+        put(text + at.string_length, 4)
+        put(text + at.string_hash + 8, (dice.choice((1, 2, 4)) | 0x18) << layout.string_kind_bit)
+        put(text + at.string_bytes, b"n\xe4\x00\xd8")
+    put(lines + at.bytes_length, 64)
+    put(lines + at.bytes_bytes, dice.randbytes(64))
+    listed = []
+    for frame, caller in zip(frames, [*frames[1:], dice.choice((0, 0, 0, frames[0]))], strict=True):
+        instruction = dice.randrange(99) + (code + layout.code_instructions) * (layout.minor > 10)
+        put(frame + at.frame_previous, caller)
+        put(frame + at.frame_code, code)
+        put(frame + at.frame_instruction, instruction)
+        listed.append(FRAME.pack(frame, code, instruction, dice.getrandbits(60)))
+    return heap, b"".join([*listed, FRAME.pack(SP + 80, 0, 0, 0)])
