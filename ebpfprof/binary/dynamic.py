@@ -11,6 +11,7 @@ _DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
 _DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 0, 4, 5, 6, 10
 _DT_GNU_HASH = 0x6FFFFEF5
 _MAX_DYNAMIC_BYTES = 1 << 16
+_MAX_STRINGS_BYTES = 32 << 20
 _MAX_PATH_BYTES = 1 << 12
 _MAX_BUCKETS = 1 << 22
 _MAX_CHAIN = 1 << 12
@@ -41,7 +42,7 @@ def needs_of(elf: Elf) -> Needs:
 def dynamic_strings(elf: Elf) -> bytes:
     """The names of all that it imports are among them."""
     tags = dict(_entries(elf))
-    return elf.read_at(tags.get(_DT_STRTAB, 0), tags.get(_DT_STRSZ, 0))
+    return elf.read_at(tags.get(_DT_STRTAB, 0), min(tags.get(_DT_STRSZ, 0), _MAX_STRINGS_BYTES))
 
 
 def dynamic_symbols(elf: Elf, symbol_size: int) -> tuple[Section, Section] | None:

@@ -8,6 +8,7 @@ from ebpfprof.binary.frame_table import INDEX_ROW_BYTES, FrameTable, Index
 
 _SORTED_TABLE_ENCODING: Final = 0x3B  # what all linkers write
 _MAX_HEADER_BYTES: Final = 32
+_MAX_INDEX_BYTES: Final = 32 << 20
 _NO_END: Final = 1 << 62  # without section headers, a zero length ends the table
 
 
@@ -40,7 +41,7 @@ class EhFrame(FrameTable):
             if count_encoding != POINTER_OMITTED and table_encoding == _SORTED_TABLE_ENCODING:
                 size = header.pointer(count_encoding, base) * INDEX_ROW_BYTES
                 if size <= self._header.size - header.position:
-                    rows = self._elf.read_at(base + header.position, size)
+                    rows = self._elf.read_at(base + header.position, min(size, _MAX_INDEX_BYTES))
                     self._is_cut = len(rows) < size
                     return Index(rows, base, base)
         return self._scan(start, self._end, start)  # as in static programs

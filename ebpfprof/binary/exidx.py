@@ -1,7 +1,7 @@
 """ARM's exception tables, .ARM.exidx and .ARM.extab (EHABI, sections 6 and 7)."""
 
+from array import array
 from bisect import bisect_right
-from struct import iter_unpack
 from typing import NamedTuple
 
 from ebpfprof.binary.cursor import Cursor
@@ -10,6 +10,7 @@ from ebpfprof.binary.elf import BadFileError, Elf, Segment
 _EM_ARM = 40
 _PT_ARM_EXIDX = 0x70000001
 _ROW_BYTES = 8
+_MAX_ROWS = 1 << 20
 _CANNOT_UNWIND = 1
 _COMPACT = 1 << 31
 _LONGEST_ENTRY_BYTES = 4 * (2 + 255)
@@ -30,11 +31,11 @@ class Exidx:
         self._elf = elf
         self._address = segment.address
         table = elf.read_at(segment.address, segment.size)
-        rows = list(iter_unpack("<II", table[: len(table) - len(table) % _ROW_BYTES]))
-        self._words = [word for _, word in rows]
+        words = array("I", table[: len(table) - len(table) % _ROW_BYTES])
+        self._words = words[1::2]
         self.starts = [
             _prel31(function, segment.address + _ROW_BYTES * row) & ~1
-            for row, (function, _) in enumerate(rows)
+            for row, function in enumerate(words[::2])
         ]
 
     def find(self, address: int) -> ExidxEntry | None:
@@ -74,4 +75,4 @@ def _prel31(word: int, place: int) -> int:
 
 def exidx(elf: Elf) -> Exidx | None:
     segment = elf.segment(_PT_ARM_EXIDX) if elf.machine == _EM_ARM else None
-    return Exidx(elf, segment) if segment else None
+    return Exidx(elf, segment) if segment and segment.size <= _MAX_ROWS * _ROW_BYTES else None

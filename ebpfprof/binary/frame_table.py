@@ -13,6 +13,12 @@ INDEX_ROW_BYTES: Final = 8
 _EXTENDED_LENGTH: Final = 0xFFFFFFFF
 _USUAL_ENTRY_BYTES: Final = 256
 _MAX_ENTRY_BYTES: Final = 1 << 20
+# Entries can overlap, lie in a hole or be compressed, so a file's size bounds none of these.
+_MAX_CIE_BYTES: Final = 1024
+_MAX_CIES: Final = 1024  # that are remembered
+_MAX_KEPT_BYTES: Final = 64 << 20
+_MAX_SCANNED_BYTES: Final = 256 << 20
+MAX_SCANNED_ENTRIES = 1 << 20
 
 
 class Cie:
@@ -47,7 +53,7 @@ class Index:
     """Sorted pairs of 32-bit distances: a function's from one base, its entry's from another."""
 
     def __init__(self, rows: bytes, function_base: int, entry_base: int) -> None:
-        self.rows = rows
+        self.rows = rows[: len(rows) - len(rows) % INDEX_ROW_BYTES]
         self.function_base = function_base
         self.entry_base = entry_base
 
@@ -79,6 +85,7 @@ class FrameTable:
         self._fdes: dict[int, Fde] = {}
         self._index: Index | None = None
         self._is_cut = False
+        self._room = _MAX_KEPT_BYTES
 
     def find(self, address: int) -> Fde | None:
         index = self.index()
@@ -86,7 +93,10 @@ class FrameTable:
         if row >= 0:
             fde = self._fdes.get(row)
             if fde is None:
+                if self._room < 0:
+                    raise BadFileError("its entries take too much memory")
                 fde = self._fdes[row] = self._fde(index.entry(row))
+                self._room -= len(fde.instructions)
             if fde.start <= address < fde.end:
                 return fde
         if self._is_cut:
@@ -134,9 +144,12 @@ class FrameTable:
     def _scan(self, start: int, end: int, function_base: int) -> Index:
         """Makes the index that the file lacks."""
         rows: list[tuple[int, int]] = []
-        position = start
+        position, count = start, 0
         try:
             while position < end and not (entry := self._entry(position)).at_end():
+                count += 1
+                if count > MAX_SCANNED_ENTRIES or position - start > _MAX_SCANNED_BYTES:
+                    raise BadFileError("it is too large to do without an index")
                 if self._cie_position(entry) is not None:
                     fde = self._fde(position)
                     # Linkers leave the entries of discarded functions at address zero.
@@ -177,8 +190,10 @@ class FrameTable:
             raise BadFileError("the index points at a CIE")
         if position not in self._cies:
             entry = self._entry(position)
-            if self._cie_position(entry) is not None:
+            if self._cie_position(entry) is not None or len(entry.data) > _MAX_CIE_BYTES:
                 raise BadFileError("an entry points at something that is no CIE")
+            if len(self._cies) == _MAX_CIES:
+                self._cies.clear()
             self._cies[position] = _parse_cie(entry)
         return self._cies[position]
 

@@ -47,6 +47,7 @@ _GNU_ARGS_SIZE: Final = 0x2E
 _GNU_NEGATIVE_OFFSET_EXTENDED: Final = 0x2F
 
 _MAX_REMEMBERED_STATES: Final = 256
+_MAX_REGISTERS: Final = 256
 
 
 class Recovery:
@@ -188,6 +189,8 @@ class _Program:
             self.row.recoveries.pop(register, None)
         else:
             self.row.recoveries[register] = recovery
+            if len(self.row.recoveries) > _MAX_REGISTERS:  # each remembered state copies them
+                raise BadFileError("too many registers")
 
     def _keep_state(self, opcode: int, code: Cursor) -> bool:
         # The standard speaks of registers alone; compilers count on the CFA being kept too.

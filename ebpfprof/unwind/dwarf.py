@@ -12,6 +12,9 @@ from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule, ending_rule
 
 _MAX_OFFSET: Final = 1 << 40  # keeps sums of addresses and offsets within a machine word
+# An entry is run anew for each of its rows. Compilers write few long ones, of up to 20 KiB.
+_LONG_ENTRY_BYTES: Final = 4096
+MAX_LONG_ENTRY_WORK = 256 << 20
 
 
 class _Span:
@@ -25,6 +28,7 @@ class DwarfMethod:
     def __init__(self, arch: Arch) -> None:
         self._register_count = arch.register_count
         self._pc_register = arch.pc
+        self._allowance = MAX_LONG_ENTRY_WORK
         # Most addresses in a function share a row, and most functions share a shape of frame.
         self._spans: dict[Fde, list[_Span]] = {}
         self._shapes: dict[tuple[int, ...], Rule] = {}
@@ -48,6 +52,10 @@ class DwarfMethod:
         for span in spans:
             if span.start <= address < span.end:
                 return span.rule
+        if len(fde.instructions) > _LONG_ENTRY_BYTES:
+            self._allowance -= len(fde.instructions)
+            if self._allowance < 0:
+                raise BadFileError("its long entries take too long")
         row = row_at(fde, address)
         spans.append(_Span(row.start, row.end, self._reduce(row, fde.cie)))
         return spans[-1].rule

@@ -95,6 +95,9 @@ def evaluate(
         for _ in range(_MAX_STEPS):
             if machine.code.at_end():
                 return machine.pop_address()
+            stack.operations_left -= 1
+            if stack.operations_left < 0:
+                raise UnwindError(Outcome.TOO_DEEP)
             machine.execute(machine.code.byte())
     except (BadFileError, IndexError, ZeroDivisionError):
         pass

@@ -44,6 +44,7 @@ class Stack:
         self._data = b""
         self._first: i64 = 0
         self._last_word: i64 = -1
+        self.operations_left: i64 = 1 << 17  # for all the DWARF expressions of one walk
 
     def holds(self, address: i64) -> bool:
         """Whether `word` may read there next."""

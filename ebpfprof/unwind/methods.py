@@ -180,7 +180,8 @@ class Methods:
         return by_code
 
     def _from_ehabi(self, address: int, refusals: Refusals) -> FrameLayout | None:
-        table = self._image.tables.exidx if self._image.tables else None
+        tables = self._image.tables
+        table = tables.exidx if tables and tables.elf.machine == self._arch.elf_machine else None
         if "ehabi" not in self._enabled or table is None:
             return None
         try:

@@ -1,5 +1,6 @@
 """Where the running kernel keeps what BPF reads, according to its BTF."""
 
+import struct
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ def layout_from_btf() -> KernelLayout | None:
             pid_numbers=btf.offset("pid.numbers"),
             **_pending_returns(btf),
         )
-    except (OSError, LookupError):
+    except (OSError, LookupError, struct.error, RecursionError):
         return None
 
 

@@ -33,7 +33,7 @@ from ebpfprof.events import (
 _READ_BYTES = 64 << 10  # larger pieces inflate more slowly
 _ADDRESS_LIMIT = 1 << 60
 _WEIGHT_LIMIT = 1 << 40
-_DAMAGE = (zlib.error, struct.error, EOFError, ValueError, LookupError, TypeError, OverflowError)
+_DAMAGE = (zlib.error, struct.error, EOFError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
 
 class RawReader:
@@ -134,6 +134,8 @@ class RawReader:
             case Kind.NOTE:
                 time, pid, tid, meaning, detail, value, token = layout.NOTE.unpack_from(payload)
                 data = payload[layout.NOTE.size :]
+                if min(pid, tid) < 0:
+                    raise ValueError("no thread has such an id")
                 return Note(time, pid, tid, meaning, detail, value, token, data)
             case Kind.MAPPED:
                 return self._decode_mapped(payload)
