@@ -82,7 +82,7 @@ def _busiest(profile: Profile) -> Iterator[str]:
 
 
 def _hottest(profile: Profile, facts: Facts) -> Iterator[str]:
-    weights = self_weights(profile)
+    weights = +self_weights(profile)
     hottest = weights.most_common(_HOTTEST)
     width = min(max((len(place.function) for place, _ in hottest), default=0), _NAME_WIDTH)
     yield "    self  function"

@@ -17,6 +17,7 @@ _FREED: Final = ""
 _OBJECT: Final = 1 << 16  # a sample stands for a fraction of one, too
 _PAGE_BYTES: Final = 4096
 _MAX_BYTES: Final = 1 << 44  # no allocation of more succeeds
+_MAX_SUM: Final = 1 << 62  # which a loop around a vast mmap can reach
 
 SAMPLE_TYPES: Final = (
     model.ValueType("alloc_objects", "count"),
@@ -162,13 +163,14 @@ class Heap:
             held = block.bytes * block.left // max(block.size, 1)
             self._credit(block, _HELD, held)
             if held < block.bytes:
-                self.book.count_of(block.stack, _FREED).weight += block.bytes - held
+                count = self.book.count_of(block.stack, _FREED)
+                count.weight = min(int(count.weight) + block.bytes - held, _MAX_SUM)
 
     def _credit(self, block: _Block, state: str, size: int) -> None:
         count = self.book.count_of(block.stack, state)
         count.samples += 1
-        count.items += block.objects
-        count.weight += size
+        count.items = min(int(count.items) + block.objects, _MAX_SUM)
+        count.weight = min(int(count.weight) + size, _MAX_SUM)
 
 
 def make(options: CaptureOptions) -> Mode:

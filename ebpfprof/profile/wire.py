@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from ebpfprof.errors import ProfilerError
 from ebpfprof.native import BytesWriter, i64
 
 _MORE: Final = 0x80
@@ -29,7 +30,7 @@ class Message:
     def varint(self, value: int) -> None:
         if not 0 <= value < _SMALL_LIMIT:
             if not -(1 << 63) <= value < 1 << 64:
-                raise ValueError(f"{value} does not fit in 64 bits")
+                raise ProfilerError("a figure is too large for pprof: write another format")
             value %= 1 << 64
             while value >= _SMALL_LIMIT:
                 self._written.append(value % _MORE + _MORE)

@@ -44,6 +44,7 @@ _SCRIPTED: Final = re.compile(
     r"(?:(.*?) (/.*?|[a-z][\w+.-]*:.*?)|(.*) ([^ ]*?)):(\d{1,9})(?::\d+)?",
     re.DOTALL,
 )
+_POSITION: Final = re.compile(r":\d{1,9}(?::\d+)?\Z")  # without it, the above fails only slowly
 _WASM: Final = re.compile(r"(?:JS|Function):(.*?)(?:-\d+)?-(?:liftoff|turbofan)")
 _REGEXP: Final = re.compile(r"RegExp(?::|\.[<>] src: ')(.*?)(?:' flags: '\w*')?", re.DOTALL)
 
@@ -92,7 +93,7 @@ def _widest_gap(table: EhFrame) -> range:
 
 
 def function_named(name: str) -> Function:
-    if match := _SCRIPTED.fullmatch(name):
+    if _POSITION.search(name) and (match := _SCRIPTED.fullmatch(name)):
         plain, file = match[1] or match[3] or "(anonymous)", match[2] or match[4]
         if file.startswith("file:///"):
             from urllib.parse import unquote  # noqa: PLC0415 - only for ES modules

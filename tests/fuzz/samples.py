@@ -62,5 +62,5 @@ def addresses_in(dice, program, count=12):
 def samples_in(dice, program, count=8):
     """A process can map a file for any CPU, and run it."""
     arch = program.arch if dice.random() < 0.85 else dice.choice(ARCHES)
-    addresses = addresses_in(dice, program)
+    addresses = addresses_in(dice, program, dice.choice((2, 12, 12)))
     return [sample(dice, arch, addresses) for _ in range(count)]

@@ -2,7 +2,6 @@
 
 import lzma
 import os
-import random
 import struct
 import zlib
 from importlib import import_module
@@ -18,8 +17,6 @@ from support.debug_forms import FORMS, TRUTH, compiled, embed_symbols
 from support.naming import frames_in
 from support.tools import assemble, symbols_of
 
-MUTANTS = 100
-
 
 def named(path, addresses):
     """The frames, and what the user was told."""
@@ -34,49 +31,6 @@ def named(path, addresses):
 def code_of(program, *functions):
     symbols = symbols_of(program)
     return [symbols[f][0] + n for f in functions for n in range(0, symbols[f][1], 3)]
-
-
-def spans_of(path):
-    """Of the headers, and of each section that naming reads."""
-    with path.open("rb") as file:
-        elf = ELFFile(file)
-        kinds = (".debug", ".sym", ".dyn", ".gnu", ".note", ".rela", ".plt", ".eh")
-        spans = [
-            (s["sh_offset"], s["sh_size"]) for s in elf.iter_sections() if s.name.startswith(kinds)
-        ]
-        return [span for span in spans if span[1]] + [
-            (16, 400),
-            (elf["e_shoff"], 64 * elf["e_shnum"]),
-        ]
-
-
-@pytest.mark.parametrize(
-    ("form", "victim"),
-    [
-        ("plain", "program"),
-        ("zstd", "program"),
-        ("dwz_5", "shared/all.sup"),
-        ("dwo_4", "inlined.dwo"),
-        ("dwp", "program.dwp"),
-    ],
-)
-def test_mutants(tmp_path, form, victim):
-    FORMS[form](tmp_path, None)
-    program, victim = tmp_path / "program", tmp_path / victim
-    addresses = [*code_of(program, "leaf", "outer", "main"), *range(0x1000, 0x1080, 16)]
-    sound, spans, dice = victim.read_bytes(), spans_of(victim), random.Random(form)
-    descriptors = os.listdir("/proc/self/fd")
-    outcomes = set()
-    for _ in range(MUTANTS):
-        mutant = bytearray(sound)
-        for start, size in dice.choices(spans, k=dice.choice([1, 2, 8])):
-            junk = dice.choice([b"\0", b"\xff" * 4, b"\xff" * 9, b"\x80" * 12, dice.randbytes(1)])
-            at = start + dice.randrange(size)
-            mutant[at : at + len(junk)] = junk
-        victim.write_bytes(mutant)
-        outcomes.add(str(named(program, addresses)))
-    assert len(outcomes) > 5  # the damage did reach the reader
-    assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
 
 
 def test_a_damaged_unit_spares_the_others(tmp_path):

@@ -46,3 +46,8 @@ def test_any_notes_hold_no_more_than_was_asked_for(notes):
     allocated, held = allocated_and_held(notes)
     asked = sum(max(token, 0) for kind, _, _, token in notes if kind == recipes.NOTE_ASKED)
     assert 0 <= held <= allocated <= asked
+
+
+def test_sums_stay_within_a_machine_word():
+    block = [(recipes.NOTE_ASKED, 0, 1, (1 << 44) - 1), (recipes.NOTE_RETURNED, 1, PAGE, 0)]
+    assert allocated_and_held(block * 20) == (20 * ((1 << 44) - 1), (1 << 44) - 1)

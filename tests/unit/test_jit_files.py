@@ -14,7 +14,7 @@ from ebpfprof.capture.views import Views
 from ebpfprof.events import NO_FILE, FilePiece
 from ebpfprof.runtimes.dotnet.names import plain_name
 from ebpfprof.runtimes.host import Host
-from ebpfprof.runtimes.jit import perf_map
+from ebpfprof.runtimes.jit import perf_map, table
 from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.jitdump import JitDump, source_of
 from ebpfprof.runtimes.jit.perf_map import PerfMap
@@ -298,3 +298,12 @@ def test_a_dumps_unwind_table_rules_its_code():
     code = Followed(JitDump, HEADER + unwinding + load(0x1000, 16, b"f")).code_at(0x1000)
     rules = [Dialect().rule(X86_64, code, pc, True, lambda *_: b"") for pc in (0x1003, 0x1004)]
     assert [(rule.method, rule.size) for rule in rules] == [("dwarf", 8), ("dwarf", 40)]
+
+
+def test_long_names_cannot_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(table, "MAX_KEPT_BYTES", 100_000)
+    starts = range(0x1000, 0x2000, 16)
+    file = Followed(PerfMap, b"".join(b"%x 10 %s\n" % (start, b"n" * 1000) for start in starts))
+    kept = [start for start in starts if file.name_at(start)]
+    assert 50 <= len(kept) <= 100
+    assert kept == list(starts[-len(kept) :])

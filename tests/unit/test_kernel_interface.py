@@ -13,7 +13,7 @@ import pytest
 from ebpfprof import events
 from ebpfprof.capture import cpus, marks, options, programs, records
 from ebpfprof.capture.btf import Btf
-from ebpfprof.capture.kernel import calibration, preflight
+from ebpfprof.capture.kernel import calibration, layout, preflight
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, KernelLayout
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import OWN_SETTINGS, Settings
@@ -174,3 +174,12 @@ def test_what_lifts_the_limit_on_locked_memory(monkeypatch, version, cure):
     monkeypatch.setattr(preflight, "kernel_version", lambda: version)
     monkeypatch.setattr(preflight.resource, "getrlimit", lambda _: (65536, 65536))
     assert cure in str(preflight.explain_refusal(OSError(errno.EPERM, "not permitted")))
+
+
+@pytest.mark.parametrize("size", [3, 99], ids=["cut", "a structure that holds itself"])
+def test_btf_that_cannot_be_followed(tmp_path, monkeypatch, size):
+    types = pack("<6I", 1, 4 << 24 | 1, 8, 0, 1, 0)
+    content = pack("<4x5I", 24, 0, len(types), len(types), 13) + types + b"\0task_struct\0"
+    (tmp_path / "btf").write_bytes(content[:size])
+    monkeypatch.setattr(layout, "KERNEL_BTF", tmp_path / "btf")
+    assert layout.layout_from_btf() is None

@@ -1,12 +1,9 @@
 """Choosing files and functions by name."""
 
 import os
-import random
-from contextlib import suppress
 
 import pytest
 
-from ebpfprof.binary.elf import BadFileError
 from ebpfprof.probing import functions as functions_module
 from ebpfprof.probing.patterns import parse
 from ebpfprof.probing.sites import ExitKind, sites_of
@@ -183,20 +180,3 @@ def test_stripped_go_program(tmp_path):
     assert opening.startswith(b"\x49\x3b\x66\x10")  # cmp 0x10(%r14), %rsp
     assert len(opening) in (6, 10)  # and jbe
     assert {each.kind for each in sites.exits} == {ExitKind.RETURN}
-
-
-@pytest.mark.parametrize("cpu", COMPILERS)
-def test_damaged_file_raises_nothing_else(cpu, tmp_path):
-    flags = ["-marm"] * (cpu == "arm") + ["-Wl,-z,max-page-size=16,-z,noseparate-code", "-xc"]
-    source = IFUNC + "int g(int); int f(int x) { return x > 2 ? g(x) : work(g(x) + 1); }"
-    intact = build(source, tmp_path / "intact.so", *flags, compiler=COMPILERS[cpu]).read_bytes()
-    chance, path, probed = random.Random(cpu), tmp_path / "damaged.so", 0
-    for _ in range(150):
-        damaged = bytearray(intact)
-        for _ in range(20):
-            damaged[chance.randrange(len(damaged))] = chance.randrange(256)
-        path.write_bytes(damaged)
-        with suppress(BadFileError), functions_of(path) as functions:
-            for function in [*functions.matching(["*"]), *functions.named(["f"]).get("f", [])]:
-                probed += len(sites_of(function, functions).exits)
-    assert probed

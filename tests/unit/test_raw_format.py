@@ -6,13 +6,15 @@ import zlib
 from struct import pack
 
 import pytest
-from hypothesis import given, strategies
 
 from ebpfprof.capture.facts import Stop
+from ebpfprof.capture.raw import reader
+from ebpfprof.cli.summary import summary
 from ebpfprof.errors import ProfilerError
 from ebpfprof.pipeline import UnwindOptions
-from ebpfprof.profile import folded, pprof
+from ebpfprof.profile import folded
 from ebpfprof.replay import replay
+from ebpfprof.report.endings import Endings
 
 from support.synthetic import BASE, SP, words
 from support.tools import assemble, symbols_of
@@ -120,10 +122,25 @@ def test_refusal(tmp_path, content, message):
         replayed(tmp_path, content)
 
 
-@given(strategies.randoms())
-def test_any_damage_behind_the_facts_leaves_a_profile(tmp_path_factory, records, chance):
-    damaged = bytearray(records)
-    for _ in range(4):
-        damaged[chance.randrange(len(facts("cut")), len(damaged))] = chance.choice([0, 1, 127, 255])
-    result = replayed(tmp_path_factory.getbasetemp(), HEAD + zlib.compress(damaged)).result
-    assert gzip.decompress(b"".join(pprof.encode(result.profile)))
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        record(12, pack("<qiiiiqq", 0, -1, 1, 2, 0, 0, 0)),
+        record(1, b"[" * 100_000),
+        record(8, bytes(1 << 20)) * 3,
+        b"".join(record(13, pack("<IQIx", 1, n << 10, 1)) for n in range(25_000)),
+        b"".join(record(14, pack("<IqqQqH", n, 0, 0, 0, 0, 0) + bytes(1 << 20)) for n in range(3)),
+    ],
+    ids=["negative pid", "nested facts", "vDSOs", "scattered memory", "JIT files"],
+)
+def test_records_that_end_a_capture(tmp_path, monkeypatch, records, damaged):
+    monkeypatch.setattr(reader, "MAX_HELD_BYTES", 1 << 20)
+    facts, (profile, *_), _ = replayed(tmp_path, HEAD + zlib.compress(records + damaged + records))
+    assert (facts.stopped_by, profile.samples[0].values[0]) == (Stop.CUT, SAMPLES)
+
+
+def test_a_summary_of_samples_that_weigh_nothing(tmp_path, records):
+    weightless = records.replace(pack("<q", 10**7), bytes(8))
+    facts, result, _ = replayed(tmp_path, HEAD + zlib.compress(weightless))
+    lines = list(summary(facts, Endings(result.profile, result.method_use)))
+    assert lines[0].startswith(f"{SAMPLES} samples")

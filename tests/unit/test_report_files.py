@@ -3,11 +3,13 @@
 import gzip
 import subprocess
 import sys
+from array import array
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ebpfprof.errors import ProfilerError
 from ebpfprof.profile import folded, pprof
 from ebpfprof.profile.readers import folded_reader, gperftools, pruning
 from ebpfprof.profile.readers.malformed import MalformedError
@@ -137,3 +139,11 @@ def test_any_words_give_a_cpu_profile_or_a_refusal(words):
     except MalformedError:
         return
     assert all(each.stack and each.values[1] == each.values[0] * 10**6 for each in profile.samples)
+
+
+def test_figures_beyond_64_bits():
+    words = array("Q", [0, 3, 0, 10_000, 0, 1 << 62, 1, 0x1000, 0, 1, 0])
+    with pytest.raises(MalformedError, match="63 bits"):
+        gperftools.decode_cpu(bytes(words) + b"1000-2000 r-xp 0 0:0 1 /a\n", 0)
+    with pytest.raises(ProfilerError, match="too large for pprof"):
+        list(pprof.encode(folded_reader.decode("main 1")._replace(duration_ns=1 << 64)))

@@ -1,6 +1,7 @@
 """A store through kills, damage, clock steps, expiry and the company of others."""
 
 import gzip
+import io
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from ebpfprof.errors import ProfilerError
+from ebpfprof.fleet.store import batches
 from ebpfprof.fleet.store.reader import StoreSource
 from ebpfprof.fleet.store.writer import MAX_WAITING_WINDOWS, Retention, StoreWriter
 from ebpfprof.profile.readers.load import load
@@ -224,3 +226,9 @@ def test_what_is_not_ours_stays(tmp_path):
     store(tmp_path, numbered([NOON, NOON + HOUR]), Retention(DAY, 1))
     assert stored(tmp_path) == once_each([1])
     assert [path.read_text() for path in others] == ["mine"] * 3
+
+
+def test_durations_that_add_up_to_more_than_64_bits():
+    times = batches.Times(0, 0, 0, (1 << 63) - 1, 1)
+    packed = batches.pack(batches.Batch(times.joined(times), b"", b""), times)
+    assert [batch.times for batch in batches.read(io.BytesIO(packed))] == [times]

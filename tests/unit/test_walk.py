@@ -10,7 +10,6 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, strategies
 
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
-from ebpfprof.symbols.native import name_addresses
 from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.walker import MAX_FRAMES
@@ -211,30 +210,4 @@ def test_any_walk_through_libc_ends(seed):
         frames, outcome = process.walk(value(), *(value() for _ in range(64)), rbp=value())
         assert frames
         assert outcome is not Outcome.TOO_DEEP
-    process.images.close()
-
-
-@given(strategies.integers(0, 2**32))
-def test_a_damaged_file_costs_only_its_own_frames(build, tmp_path_factory, seed):
-    chance = random.Random(seed)
-    program = build("frames.c")
-    data = bytearray(program.read_bytes())
-    with program.open("rb") as file:
-        elf = ELFFile(file)
-        spans = [(s["sh_offset"], s["sh_size"]) for s in elf.iter_sections() if s["sh_size"]]
-        spans += [(0, 64 + 56 * elf["e_phnum"]), (elf["e_shoff"], 64 * elf["e_shnum"])] * 4
-    for start, size in chance.choices(spans, k=30):
-        data[min(start + chance.randrange(size), len(data) - 1)] = chance.choice(
-            [0, 255, seed % 256]
-        )
-    damaged = tmp_path_factory.getbasetemp() / "damaged"
-    damaged.write_bytes(data)
-
-    process = Process(damaged)
-    code = range(BASE + 0x1000, BASE + 0x1900, 7)
-    for pc in code:
-        assert process.walk(pc, *chance.choices(code, k=8), rbp=SP + 16)[0]
-    sites = process.sites
-    names = name_addresses(sites[0].image, [site.address for site in sites])
-    assert all(names[site.address].name for site in sites)
     process.images.close()

@@ -17,6 +17,7 @@ class SavedFiles:
 
     def __init__(self, sysroots: Sequence[str]) -> None:
         self.missing: dict[str, str] = {}  # by path, what is wrong
+        self.vdso_bytes = 0
         self._roots = {folder: Root(folder) for folder in (*sysroots, "/")}
         self._contents: dict[int, Fingerprint | bytes] = {}
         self._found: dict[tuple[int, str], tuple[str, Origin] | None] = {}
@@ -25,6 +26,7 @@ class SavedFiles:
 
     def add(self, content: Fingerprint | bytes) -> None:
         self._contents[len(self._contents) + 1] = content
+        self.vdso_bytes += len(content) if isinstance(content, bytes) else 0
 
     def set_kernel_symbols(self, text: bytes) -> None:
         self._kernel_symbols = _KERNEL_SYMBOL.findall(text)

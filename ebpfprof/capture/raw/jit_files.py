@@ -42,6 +42,9 @@ class _SavedFile:
                 return
         self.runs = [(offset, bytearray(piece.data)), *self.runs[:_MAX_RUNS]]
 
+    def footprint(self) -> int:
+        return sum(len(content) for _, content in self.runs)
+
     def read(self, offset: int, size: int) -> FilePiece:
         end = min(offset + size, self.state.size)
         for start, content in self.runs:
@@ -55,6 +58,9 @@ class SavedJitFiles:
 
     def __init__(self) -> None:
         self._files: dict[int, dict[str, _SavedFile]] = {}
+
+    def footprint(self) -> int:
+        return sum(file.footprint() for files in self._files.values() for file in files.values())
 
     def add(self, pid: int, path: str, offset: int, piece: FilePiece) -> None:
         self._files.setdefault(pid, {}).setdefault(path, _SavedFile()).add(offset, piece)

@@ -32,10 +32,15 @@ class SavedMemory:
         self._failed: dict[int, set[tuple[int, int]]] = {}
         # Those of the event at hand, in order: a place that was read twice may have changed.
         self._answers: dict[tuple[int, int, int], deque[bytes]] = {}
+        self._answered_bytes = self._block_count = 0
+
+    def footprint(self) -> int:
+        return self._answered_bytes + 2 * _BLOCK_BYTES * self._block_count
 
     def add(self, pid: int, address: int, size: int, data: bytes) -> None:
         """No data means that the read failed."""
         self._answers.setdefault((pid, address, size), deque()).append(data)
+        self._answered_bytes += len(data)
         failed = self._failed.setdefault(pid, set())
         if not data:
             failed.add((address, size))
@@ -45,6 +50,7 @@ class SavedMemory:
         for number, start, end in _pieces(address, len(data)):
             if number not in blocks:
                 blocks[number] = bytearray(_BLOCK_BYTES), bytearray(_BLOCK_BYTES)
+                self._block_count += 1
             content, known = blocks[number]
             content[start:end] = data[position : position + end - start]
             known[start:end] = b"\1" * (end - start)
@@ -52,9 +58,10 @@ class SavedMemory:
 
     def end_event(self) -> None:
         self._answers.clear()
+        self._answered_bytes = 0
 
     def forget(self, pid: int) -> None:
-        self._blocks.pop(pid, None)
+        self._block_count -= len(self._blocks.pop(pid, ()))
         self._failed.pop(pid, None)
 
     def read(self, pid: int, address: int, size: int) -> bytes:

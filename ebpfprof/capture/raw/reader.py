@@ -30,10 +30,21 @@ from ebpfprof.events import (
     Window,
 )
 
+MAX_HELD_BYTES = 2 << 30  # of memory, JIT files and vDSOs, which may inflate a thousandfold
+
 _READ_BYTES = 64 << 10  # larger pieces inflate more slowly
 _ADDRESS_LIMIT = 1 << 60
 _WEIGHT_LIMIT = 1 << 40
-_DAMAGE = (zlib.error, struct.error, EOFError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
+_DAMAGE = (
+    zlib.error,
+    struct.error,
+    EOFError,
+    ValueError,
+    LookupError,
+    TypeError,
+    OverflowError,
+    RecursionError,
+)
 
 
 class RawReader:
@@ -115,6 +126,8 @@ class RawReader:
         pending = bytearray()
         for piece in self._pieces():
             pending += piece
+            if len(piece) == _READ_BYTES and self._held_bytes() > MAX_HELD_BYTES:
+                raise ValueError("no recording holds this much")
             while len(pending) >= layout.RECORD.size:
                 kind, size = layout.RECORD.unpack_from(pending)
                 end = layout.RECORD.size + size
@@ -124,6 +137,9 @@ class RawReader:
                     break
                 yield Kind(kind), bytes(pending[layout.RECORD.size : end])
                 del pending[:end]
+
+    def _held_bytes(self) -> int:
+        return self.memory.footprint() + self.jit_files.footprint() + self._files.vdso_bytes
 
     def _decode(self, kind: int, payload: bytes) -> Event | None:
         match kind:

@@ -18,6 +18,7 @@ _GZIP_FRAMING = 31
 _FASTEST = 1
 _CHUNK_BYTES = 1 << 15
 _MAX_BATCH_BYTES = 256 << 20
+_LONGEST_NS = (1 << 63) - 1
 
 
 class DamagedError(Exception):
@@ -40,7 +41,7 @@ class Times(NamedTuple):
             min(self.first_start_ns, earlier.first_start_ns),
             max(self.last_start_ns, earlier.last_start_ns),
             max(self.end_ns, earlier.end_ns),
-            self.covered_ns + earlier.covered_ns,
+            min(max(self.covered_ns + earlier.covered_ns, 0), _LONGEST_NS),
             self.period,
         )
 

@@ -48,6 +48,8 @@ def decode_cpu(data: bytes, time_ns: int) -> Profile:
         words.byteswap()
     counts, end = _cpu_stacks(words)
     period = words[3] * 1000
+    if max(sum(counts.values()), 1) * max(period, 1) >> 63:
+        raise MalformedError("has counts that add up to more than 63 bits", "give a sound profile")
     code_at = _Code(data[end * words.itemsize :].decode(errors="surrogateescape"))
     samples = []
     for (leaf, *callers), count in counts.items():

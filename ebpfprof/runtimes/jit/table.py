@@ -7,6 +7,7 @@ from ebpfprof.profile.model import Function
 from ebpfprof.unwind.sites import Site
 
 MAX_PIECES: Final = 400_000
+MAX_KEPT_BYTES = 256 << 20  # of names and tables, which cost a sparse file nothing
 MAX_CODE_BYTES: Final = 1 << 30
 
 _ADDRESS_LIMIT: Final = 1 << 60
@@ -32,6 +33,9 @@ class Code:
         self.function: Function | None = None
         self.sites: dict[int, Site] | None = None
 
+    def kept_bytes(self) -> int:
+        return len(self.name) + len(self.lines) + len(self.unwinding)
+
 
 class CodeTable:
     """New code covers the old. Of the past it keeps what samples yet to come may ask for."""
@@ -42,6 +46,7 @@ class CodeTable:
         self._ends: list[int] = []
         self._codes: list[Code] = []
         self._serial = 0
+        self._kept_bytes = 0  # or fewer, since some code has been covered
 
     def find(self, address: int, time: int) -> Code | None:
         """Code that is announced only after it has run counts, if none was there before."""
@@ -85,6 +90,14 @@ class CodeTable:
         self._codes[first:last] = codes
         if len(self._codes) > MAX_PIECES:
             self._drop_the_oldest()
+        self._kept_bytes += code.kept_bytes()
+        if self._kept_bytes > MAX_KEPT_BYTES:
+            while self._recount() > MAX_KEPT_BYTES * 3 // 4:
+                self._drop_the_oldest()
+
+    def _recount(self) -> int:
+        self._kept_bytes = sum([code.kept_bytes() for code in set(self._codes)])
+        return self._kept_bytes
 
     def _drop_the_oldest(self) -> None:
         """What has been sampled stays the longest."""

@@ -52,7 +52,7 @@ class _Files:
         fd = open_regular(f"{self._sysroot}{mapped.path}")
         return None if fd is None else OpenFile(fd)
 
-    def kernel_symbols(self):
+    def kernel_symbols(self, addresses=()):
         names = (b"_stext", b"__schedule", b"read\t[ext4]")
         return [[b"%x T %s\n" % (_KERNEL + 64 * n, name) for n, name in enumerate(names)]]
 

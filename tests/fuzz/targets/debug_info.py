@@ -12,7 +12,7 @@ from fuzz.entries import recording, started
 from fuzz.programs import Program, compile_in, shapes
 from fuzz.samples import samples_in
 
-from support.debug_forms import pack, share
+from support.debug_forms import link, pack, share
 from support.tools import PROGRAMS, run
 
 _C = (PROGRAMS / "neighbour.c", PROGRAMS / "inlined.c")
@@ -24,8 +24,10 @@ _FORMS = {
     "c++": ("clang", (PROGRAMS / "inlined.cc",), ["program"]),
     "dwo": ("gcc", ("-gsplit-dwarf", "-gdwarf-4", *_C), ["program", "program-inlined.dwo"]),
     "dwp": ("clang", ("-gsplit-dwarf", "-ffunction-sections", *_C), ["program", "program.dwp"]),
+    "link": ("gcc", _C, ["program", "program.debug"]),
     "dwz": ("gcc", _C, ["program", "all.sup"]),
 }
+_SECTIONS = (".debug", ".gnu_debug")
 _MANGLED = (
     b"_ZN4shop4CartIiE5totalERKSt6vectorIS1_SaIS1_EE.cold",
     b"_ZZ4mainENKUlT_E_clIJidEEEDaDpS_",
@@ -42,18 +44,20 @@ def dwarf(scratch):
         compile_in(folder, compiler, *arguments, "-o", "program")
         if name == "dwp":
             pack(folder / "program", "llvm-dwp")
+        if name == "link":
+            link(folder / "program", folder / "program.debug")
         if name == "dwz":
             share(folder / "program", folder / "all.sup", "--dwarf-5", "--relative")
         victims += [(Program(folder / "program"), Program(folder / file)) for file in files]
 
     def attempt(dice):
         program, victim = dice.choice(victims)
-        names = [name for name in victim.sections if name.startswith(".debug")]
+        names = [name for name in victim.sections if name.startswith(_SECTIONS)]
         name = dice.choice(names + [n for n in names if n[7:11] in ("info", "line", "abbr")])
         if dice.random() < 0.7:
             data = victim.with_section(name, mangled(dice, victim.content(name)))
         else:
-            data = overwritten(dice, victim.data, victim.spans(".debug"))
+            data = overwritten(dice, victim.data, victim.spans(*_SECTIONS))
         try:
             victim.path.write_bytes(data)
             events = [*started(program.path), *samples_in(dice, program)]

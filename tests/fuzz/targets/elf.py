@@ -1,10 +1,11 @@
-"""The parts of an ELF file, as a recording, `check` and the placing of probes read them."""
+"""The parts of an ELF file, as a recording, `check`, the API and probing read them."""
 
 import os
 import random
 from contextlib import suppress
 from unittest.mock import patch
 
+from ebpfprof import ProfilerError, Unwinder
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.events import GOROUTINE, Window
 from ebpfprof.probing.sites import sites_of
@@ -102,14 +103,28 @@ def pclntab(scratch):
 
 def check(scratch):
     damage = _anywhere(scratch)
-    return lambda dice: command("check", damage(dice), "--limit", 4)
+    return lambda dice: command("check", damage(dice)[1], "--limit", 4)
+
+
+def api(scratch):
+    """It names by an index of the symbols, as the agent does."""
+    damage = _anywhere(scratch)
+
+    def attempt(dice):
+        program, path = damage(dice)
+        [taken], arch = samples_in(dice, program, 1), program.arch
+        registers = dict(enumerate(memoryview(taken.registers).cast("q")[: arch.register_count]))
+        with suppress(ProfilerError), Unwinder({path: BASE}) as unwinder:
+            return unwinder.unwind(registers, taken.windows[-1].data)
+
+    return attempt
 
 
 def probe_sites(scratch):
     damage = _anywhere(scratch)
 
     def attempt(dice):
-        with suppress(BadFileError), functions_of(damage(dice)) as functions:
+        with suppress(BadFileError), functions_of(damage(dice)[1]) as functions:
             found = functions.matching(["*"])
             found += functions.named(["main"]).get("main", [])
             return [sites_of(each, functions) for each in dice.sample(found, min(len(found), 12))]
@@ -140,6 +155,6 @@ def _anywhere(scratch):
         parts = [program.spans(*names) for names in (_FRAME_TABLES, _SYMBOLS, [".text"])]
         spans = dice.choice([_headers(program), *parts])
         path.write_bytes(overwritten(dice, program.data, spans, dice.choice((2, 10, 100))))
-        return path
+        return program, path
 
     return damage

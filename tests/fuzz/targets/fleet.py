@@ -1,4 +1,4 @@
-"""The agent's files. Most damage gets a right checksum, so that it reaches what lies behind."""
+"""The agent's files, mostly with right checksums over their damage, and its servers' replies."""
 
 import io
 import shutil
@@ -7,12 +7,13 @@ from contextlib import closing, suppress
 
 from ebpfprof.fleet.clickhouse import parcel
 from ebpfprof.fleet.push import parcel_file
-from ebpfprof.fleet.push.dialect import RejectedError
+from ebpfprof.fleet.push.dialect import RejectedError, Reply, RetryError
+from ebpfprof.fleet.push.replies import OUTAGES, judge
 from ebpfprof.fleet.store import batches
 from ebpfprof.fleet.store.archive import Archive
 from ebpfprof.fleet.store.writer import Retention, StoreWriter
 from ebpfprof.fleet.window import Window
-from fuzz.damage import mangled, number, rearranged
+from fuzz.damage import mangled, number, rearranged, reworded
 from fuzz.entries import command
 from fuzz.targets.profiles import damaged_message, sound_profile
 
@@ -51,6 +52,20 @@ def store(scratch):
         since = dice.choice(["2001-01-01"] * 9 + ["2002-01-01"])
         question = ("--since", since, "--until", "2003-01-01", *dice.choice(_QUESTIONS))
         return command("query", "--store", folder, *question, "-o", scratch / "out.pb.gz")
+
+    return attempt
+
+
+def replies(scratch):
+    sound = (b"120", b"Wed, 21 Oct 2015 07:28:00 GMT", b"Sunday, 06-Nov-94 08:49:37 +0100")
+
+    def attempt(dice):
+        texts = [reworded(dice, text).decode("latin-1") for text in dice.choices(sound, k=2)]
+        headers = dict(zip(("Retry-After", "Date"), texts, strict=True))
+        try:
+            judge(Reply(dice.choice((200, 302, 429, 503)), headers, dice.randbytes(9)), OUTAGES)
+        except (RetryError, RejectedError) as refusal:
+            return refusal
 
     return attempt
 

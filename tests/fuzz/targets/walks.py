@@ -14,6 +14,7 @@ from support.tools import system_library
 
 _ROOM = 96  # for each function's call frame instructions
 _FILLER = 0xEE
+_SITE_BYTES = 4
 _BLANK_FUNCTIONS = f"""
     .text; .rept 4
     .cfi_startproc; .cfi_escape {",".join([str(_FILLER)] * _ROOM)}; .fill 16, 1, 0; .cfi_endproc
@@ -21,10 +22,36 @@ _BLANK_FUNCTIONS = f"""
 """
 # The operands of each opcode: a register, a number, a block, or so many bytes.
 _CFI = {
-    0x00: "", 0x01: "4", 0x02: "1", 0x03: "2", 0x04: "4", 0x05: "rn", 0x06: "r", 0x07: "r",
-    0x08: "r", 0x09: "rr", 0x0A: "", 0x0B: "", 0x0C: "rn", 0x0D: "r", 0x0E: "n", 0x0F: "b",
-    0x10: "rb", 0x11: "rn", 0x12: "rn", 0x13: "n", 0x14: "rn", 0x15: "rn", 0x16: "rb",
-    0x2D: "", 0x2E: "n", 0x2F: "rn", 0x41: "", 0x44: "", 0x86: "n", 0xC6: "",
+    0x00: "",
+    0x01: "4",
+    0x02: "1",
+    0x03: "2",
+    0x04: "4",
+    0x05: "rn",
+    0x06: "r",
+    0x07: "r",
+    0x08: "r",
+    0x09: "rr",
+    0x0A: "",
+    0x0B: "",
+    0x0C: "rn",
+    0x0D: "r",
+    0x0E: "n",
+    0x0F: "b",
+    0x10: "rb",
+    0x11: "rn",
+    0x12: "rn",
+    0x13: "n",
+    0x14: "rn",
+    0x15: "rn",
+    0x16: "rb",
+    0x2D: "",
+    0x2E: "n",
+    0x2F: "rn",
+    0x41: "",
+    0x44: "",
+    0x86: "n",
+    0xC6: "",
 }
 _PUSHES = {0x03: "w", 0x08: "1", 0x0B: "2", 0x0D: "4", 0x0E: "8", 0x0F: "8", 0x10: "n", 0x11: "n"}
 _PUSHES |= {0x30: "", 0x38: "", 0x55: "", 0x77: "n", 0x90: "r", 0x92: "rn"}
@@ -45,7 +72,7 @@ def walk(scratch):
         samples = samples_in(dice, program, 20)
         walks = [process.unwinder.walk(sample, process.space) for sample in samples]
         process.images.close()
-        return [(len(each.sites), each.outcome) for each in walks]
+        return "a chain" * any(len(each.sites) >= 3 * _SITE_BYTES for each in walks)
 
     return attempt
 
