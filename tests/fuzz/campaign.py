@@ -17,7 +17,7 @@ from ebpfprof.binary import allowance
 
 MAX_CPU_SECONDS = 10  # for one input
 MAX_BYTES = 1 << 30  # of address space
-_NAMING_SECONDS = 1  # in place of the product's own limit, which is above ours
+_NAMING_SECONDS = 0.3  # in place of the product's own limit, which is above ours
 _SPARE_DESCRIPTORS = 8  # that a library may open once
 
 

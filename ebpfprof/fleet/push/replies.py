@@ -49,6 +49,6 @@ def _retry_after_s(reply: Reply) -> float:
 
 def _date(text: str) -> float:
     try:
-        return mktime_tz(fields) if (fields := parsedate_tz(text)) else 0
+        return float(mktime_tz(fields)) if (fields := parsedate_tz(text)) else 0
     except (ValueError, OverflowError):
         return 0
