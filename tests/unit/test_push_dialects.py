@@ -193,6 +193,8 @@ def test_parcas_read_timeout_is_no_refusal(server):
 
 @only(Otlp)
 def test_retry_after_goes_by_the_servers_clock(server):
-    for text, after_s in [("7", 7), ("Mon, 01 Jan 2001 00:02:00 GMT", 120), ("-1", 0), ("²", 0)]:
+    senseless = ["-1", "²", f"Mon, {'9' * 400} Jan 2001 00:02:00 GMT"]
+    waits = {"7": 7, "Mon, 01 Jan 2001 00:02:00 GMT": 120} | dict.fromkeys(senseless, 0)
+    for text, after_s in waits.items():
         headers = {"Retry-After": text, "Date": "Mon, 01 Jan 2001 00:00:00 GMT"}
         assert failure(server, Answer(429, b"", headers)).after_s == after_s
