@@ -1,7 +1,6 @@
 """A live recording without an end, which is cut into windows."""
 
 import gc
-import select
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple, Self
 
@@ -13,7 +12,7 @@ from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.targets import Target
+from ebpfprof.capture.targets import Target, have_exited
 from ebpfprof.errors import ProfilerError
 from ebpfprof.modes.cpu import CpuInWindows
 from ebpfprof.modes.offcpu_windows import WaitsInWindows
@@ -57,9 +56,6 @@ class ContinuousSession:
         self.options = options._replace(loader=self._capture.loader)
         self.fd = self._capture.ring_fd  # edge-triggered: readable when the ring is filling
         self._pidfds = target.pidfds
-        self._exits = select.poll()
-        for pidfd in target.pidfds:
-            self._exits.register(pidfd, select.POLLIN)
         self._window_start = 0
         self._counted = Counts()  # in earlier windows
         self._failures = 0  # in this window
@@ -79,8 +75,7 @@ class ContinuousSession:
 
     def pump(self) -> bool:
         """Reads what has come. False if the target has ended."""
-        have_exited = self._pidfds and len(self._exits.poll(0)) == len(self._pidfds)
-        is_running = not have_exited and self._capture.refresh()
+        is_running = not have_exited(self._pidfds) and self._capture.refresh()
         self._read()
         return is_running
 

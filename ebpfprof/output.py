@@ -11,6 +11,8 @@ from typing import BinaryIO, Self
 from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError, reason_of
 
+_KEPT_BYTES = 4 << 20
+
 
 class StandardOutput(str):
     """Stands for `-`. It ends as a file of its format would, so it passes wherever a path does.
@@ -88,6 +90,20 @@ def private_file(path: str) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):  # whoever wrote to it has met the error already
             file.close()
+
+
+@contextmanager
+def room_kept_for(paths: Iterable[str]) -> Iterator[None]:
+    """While another file grows that could fill their disk."""
+    folders = {os.path.dirname(os.path.realpath(path)) for path in paths if not _is_stream(path)}
+    with ExitStack() as cleanup:
+        for folder in folders:
+            with suppress(OSError):
+                ballast = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
+                cleanup.callback(os.close, ballast)
+                disk = os.fstatvfs(ballast)
+                os.posix_fallocate(ballast, 0, min(_KEPT_BYTES, disk.f_bavail // 2 * disk.f_frsize))
+        yield
 
 
 def _is_stream(path: str) -> bool:

@@ -47,7 +47,7 @@ class DebugSearch:
         if line not in self._notes and len(self._notes) <= _MAX_NOTES:
             self._notes.add(line)
             is_last = len(self._notes) > _MAX_NOTES
-            self.tell("More debug files have faults." if is_last else printable(line))
+            self.tell("More files have faults." if is_last else printable(line))
 
     def by_build_id(self, build_id: str) -> Iterator[Place]:
         for folder in self.dirs:

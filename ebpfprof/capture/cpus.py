@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from ebpfprof.capture.kernel import perf
+from ebpfprof.capture.kernel.preflight import kernel_version
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.ring import order_reads, read_position, wrapped_slice
@@ -38,6 +39,7 @@ class Cpus:
         self._cpus: dict[int, _Cpu] = {}
         self._backlog = bytearray()
         self._has_gap = False
+        self.lost_records = 0  # it stays 0 before Linux 6.0
         self.listener: Callable[[bytes, bool], None] | None = None  # gets what `take_records` will
 
     def open(self) -> None:
@@ -95,8 +97,10 @@ class Cpus:
         for cpu in self._cpus.values():
             records = cpu.take_records()
             self._backlog += records
-            # The kernel tells of a loss only with the next record, which may be long in coming.
-            has_gap |= len(records) > cpu.ring_bytes - _MAX_RECORD_BYTES
+            # The ring tells of a loss only with the next record, which may never come.
+            if len(records) > cpu.ring_bytes - _MAX_RECORD_BYTES:
+                has_gap = True
+                self.lost_records += cpu.take_losses()
         self._has_gap |= has_gap
         if self.listener and len(self._backlog) > start:
             self.listener(bytes(self._backlog[start:]), has_gap)
@@ -122,10 +126,15 @@ class _Cpu:
             self.trigger = _open_trigger(number, options)
             cleanup.callback(os.close, self.trigger)
             self.close = cleanup.pop_all().close
+        self._lost = 0
 
     def replace_trigger(self, trigger: int) -> None:
         os.dup2(trigger, self.trigger, inheritable=False)
         os.close(trigger)
+
+    def take_losses(self) -> int:
+        before, self._lost = self._lost, max(self._lost, perf.lost_records(self.side_band))
+        return self._lost - before
 
     def take_records(self) -> bytes:
         head, tail = read_position(self._words, _HEAD_WORD), self._words[_TAIL_WORD]
@@ -150,7 +159,12 @@ def _open_side_band(cpu: int, size: int, is_urgent: bool) -> tuple[int, mmap.mma
     wanted = flag.MMAP | flag.MMAP2 | flag.COMM | flag.COMM_EXEC | flag.TASK | flag.WATERMARK
     wanted |= flag.KSYMBOL
     fd = perf.open_event(
-        perf.SOFTWARE, _DUMMY_EVENT, cpu, wanted, wakeup_bytes=1 if is_urgent else size // 4
+        perf.SOFTWARE,
+        _DUMMY_EVENT,
+        cpu,
+        wanted,
+        wakeup_bytes=1 if is_urgent else size // 4,
+        read_format=perf.READ_LOST if kernel_version() >= (6, 0) else 0,
     )
     try:
         return fd, mmap.mmap(fd, mmap.PAGESIZE + size)

@@ -166,7 +166,7 @@ class LiveCapture:
 
     def counts(self) -> Counts:
         return self._programs.counts()._replace(
-            lost_records=self._side_band.lost,
+            lost_records=max(self._side_band.lost, self._cpus.lost_records),
             throttled=self._side_band.throttled,
             stack_bytes=self._timeline.decoder.stack_bytes,
         )

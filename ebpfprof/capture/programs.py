@@ -55,7 +55,6 @@ class Programs:
         self._cleanup = cleanup
         self.cpu_count = perf.cpus("possible")[-1] + 1
         lift_limit(resource.RLIMIT_MEMLOCK)  # Linux 5.10 counts maps against it
-        lift_limit(resource.RLIMIT_NOFILE)
         ring_bytes = _ring_bytes(options, is_continuous)
         self.slot_bytes = options.stack_limit + SLOT_OVERHEAD
         self.maps: dict[str, int] = {}

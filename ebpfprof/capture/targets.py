@@ -58,6 +58,13 @@ class AllProcesses(Target):
         """It holds nothing."""
 
 
+def have_exited(pidfds: list[int]) -> bool:
+    poller = select.poll()
+    for pidfd in pidfds:
+        poller.register(pidfd, select.POLLIN)
+    return 0 < len(pidfds) == len(poller.poll(0))
+
+
 def add_those_open_to_us(selection: Selection, pids: Iterable[int]) -> None:
     for pid in pids:
         with suppress(PermissionError):
@@ -102,9 +109,7 @@ def _open_process(pid: int) -> int:
         pidfd = os.pidfd_open(pid)
     except procfs.GONE:
         raise ProfilerError(f"no process has the pid {pid}: look it up with ps or pgrep") from None
-    poller = select.poll()
-    poller.register(pidfd, select.POLLIN)
-    if poller.poll(0):
+    if have_exited([pidfd]):
         os.close(pidfd)
         raise ProfilerError(f"process {pid} has already exited: give the pid of a running one")
     return pidfd

@@ -1,5 +1,6 @@
 """Picks the command, and turns its errors into messages."""
 
+import errno
 import gc
 import os
 import sys
@@ -23,6 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            say("ebpfprof: too many open files: raise ulimit -n, or the sysctl fs.file-max")
+            return ProfilerError.exit_status
         if os.environ.get("EBPFPROF_DEBUG"):
             raise
         say(f"ebpfprof: internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report")

@@ -17,7 +17,7 @@ from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.signals import RecordingSignals, StopSignals
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.output import StandardOutput, check_private, private_file
+from ebpfprof.output import StandardOutput, check_private, private_file, room_kept_for
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.session import Recording, Session
 
@@ -89,6 +89,8 @@ def _record(
         session.start(request.starts_paused)
         signals.set_paused = partial(_set_paused, session, line)
         if request.raw is not None:
+            profiles, stats_path = request.outputs
+            cleanup.enter_context(room_kept_for(filter(None, (*profiles, stats_path))))
             session.save_to(cleanup.enter_context(private_file(request.raw)))
         cleanup.callback(line.clear)
         return session.run(

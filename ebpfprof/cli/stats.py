@@ -2,7 +2,9 @@
 
 import json
 import resource
+from contextlib import suppress
 
+from ebpfprof.capture import procfs
 from ebpfprof.capture.facts import Facts
 from ebpfprof.events import Account
 from ebpfprof.report.endings import Endings
@@ -43,9 +45,16 @@ def encode(facts: Facts, endings: Endings | None, account: Account) -> bytes:
         **facts.account.figures,
         **account.figures,
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 3),
-        "peak_memory_bytes": usage.ru_maxrss * 1024,
+        "peak_memory_bytes": _peak_memory_bytes(),
     }
     return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def _peak_memory_bytes() -> int:
+    """getrusage would give that of whoever started us, if it is higher: exec does not reset it."""
+    with suppress(OSError, IndexError):
+        return int(procfs.status_field("self", "VmHWM").split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def _unwinding(endings: Endings) -> dict[str, object]:

@@ -122,6 +122,8 @@ class GoMethod:
             rule.goroutine_slot, rule.depth_slot = slots
         elif name in _INJECTED:
             self._inject(rule)
+        elif name == "runtime.clone" and self._is_in_child(function, address):
+            rule.ending = Outcome.COMPLETE
         elif name == "crosscall2":
             self._return_to_c(rule, function, address)
         elif function.writes_sp:
@@ -130,6 +132,10 @@ class GoMethod:
             self._use_kept_link(rule, address)
         elif below := self._abi.bytes_below_link(self._elf.read_at, address):
             _save(rule, ((self._arch.return_register, below - rule.size),))
+
+    def _is_in_child(self, clone: GoFunction, address: int) -> bool:
+        """Only the new thread gets past a second system call, which asks for its id."""
+        return self._code_of(clone, address).count(self._abi.system_call) > 1
 
     def _inject(self, rule: GoRule) -> None:
         rule.is_signal_frame = True

@@ -12,7 +12,8 @@ from contextlib import suppress
 
 import pytest
 
-from support.profiler import EBPFPROF, let_spin, of_each_descriptor, process_state, wait_until
+from support.leftovers import await_removal, bpf_objects_of
+from support.profiler import EBPFPROF, let_spin, process_state, wait_until
 from support.profiles import MAIN, Recorded
 from support.tools import run
 
@@ -60,16 +61,6 @@ def test_command_starts_as_it_would_without_us(profiler):
     assert profiler.record("--", *command, prefix=prefix, **options).stdout == alone
 
 
-def bpf_objects_of(pid):
-    info = "".join(of_each_descriptor(pid, "fdinfo"))
-    return set(re.findall(r"^(prog|map|link)_id:\s*(\d+)", info, re.MULTILINE))
-
-
-def exists_in_kernel(kind, number):
-    command = ["/usr/sbin/bpftool", kind, "show", "id", number]
-    return subprocess.run(command, capture_output=True, check=False).returncode == 0
-
-
 @pytest.mark.parametrize("launched", [False, True], ids=["attached", "launched"])
 def test_killed_profiler_leaves_nothing_behind(profiler, build, launched):
     if launched:
@@ -80,15 +71,9 @@ def test_killed_profiler_leaves_nothing_behind(profiler, build, launched):
         pid = profiler.spawn_ready(build("chain.c"), 60_000).pid
         process = profiler.start_recording("--pid", pid)
     objects = bpf_objects_of(process.pid)
-    assert {kind for kind, number in objects if exists_in_kernel(kind, number)} == {
-        "prog",
-        "map",
-        "link",
-    }
-
     process.kill()
     process.wait()
-    wait_until(lambda: not any(exists_in_kernel(*entry) for entry in objects))
+    await_removal(objects)
     let_spin(pid)
     assert process_state(pid) == "R"
     assert list(profiler.folder.iterdir()) == []

@@ -12,3 +12,7 @@ def after_mounting(*mounts):
     """In a mount namespace that the profiler has to itself."""
     script = " && ".join([*(f"mount {mount}" for mount in mounts), 'exec "$@"'])
     return ("unshare", "--mount", "sh", "-c", script, "sh")
+
+
+def with_file_limit(count):
+    return ("prlimit", f"--nofile={count}", "setpriv", "--bounding-set=-sys_resource")

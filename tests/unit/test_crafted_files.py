@@ -185,4 +185,4 @@ def test_notes_are_few_and_printable():
     search = DebugSearch([], notes.append)
     for number in range(100):
         search.note(f"\x1b[2J{number // 2}")
-    assert notes == [*(f"\\x1b[2J{n}" for n in range(10)), "More debug files have faults."]
+    assert notes == [*(f"\\x1b[2J{n}" for n in range(10)), "More files have faults."]

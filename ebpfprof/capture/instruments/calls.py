@@ -8,6 +8,8 @@ from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.launch import Command
 from ebpfprof.capture.probes.misses import Misses
 from ebpfprof.capture.probes.trap_cost import trap_cost
+from ebpfprof.capture.targets import have_exited
+from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account
 from ebpfprof.probing.calls import CallPlanner
 from ebpfprof.probing.points import LOSS_COUNTER_BYTES, LOSS_COUNTERS
@@ -40,6 +42,8 @@ class Calls(Probes):
         target = self._rig.target
         if isinstance(target, Command):
             self._misses.add(target.pid)
+        elif have_exited(target.pidfds):  # or its functions would seem not to exist
+            raise ProfilerError("the target has already exited: give the pid of a running one")
         self._misses.check_start(may_be_joined=not target.pidfds)
         self._trap_ns = trap_cost(self._links, self._recipes)
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import sys
 import time
 from ctypes import addressof
 from enum import IntFlag
@@ -12,6 +13,7 @@ from ebpfprof.syscalls import buffer, syscall
 
 HARDWARE = 0
 SOFTWARE = 1
+READ_LOST = 1 << 4  # from Linux 6.0
 
 _ATTRIBUTES = "=IIQQQQQI40xi16x"  # struct perf_event_attr, as of Linux 4.1
 _UPROBE_ATTRIBUTES = "=II8xQ32xQQ40x"
@@ -44,14 +46,21 @@ class Flag(IntFlag):
 
 
 def open_event(
-    kind: int, config: int, cpu: int, flags: Flag, *, rate: int = 0, wakeup_bytes: int = 0
+    kind: int,
+    config: int,
+    cpu: int,
+    flags: Flag,
+    *,
+    rate: int = 0,
+    wakeup_bytes: int = 0,
+    read_format: int = 0,
 ) -> int:
     """`rate` is a period, or with Flag.FREQUENCY a frequency.
 
     Every record ends with its time, on the clock that BPF reads.
     """
     flags |= Flag.SAMPLE_ID_ALL | Flag.USE_CLOCKID
-    fields = (kind, _ATTRIBUTES_BYTES, config, rate, _SAMPLE_TIME, 0, flags, wakeup_bytes)
+    fields = (kind, _ATTRIBUTES_BYTES, config, rate, _SAMPLE_TIME, read_format, flags, wakeup_bytes)
     attributes = buffer(pack(_ATTRIBUTES, *fields, time.CLOCK_MONOTONIC))
     number = host_arch().kernel.perf_event_open_syscall
     return syscall(number, attributes, _ALL_PROCESSES, cpu, _NO_GROUP, _CLOSE_ON_EXEC)
@@ -65,6 +74,11 @@ def open_uprobe(kind: int, path: str, offset: int, pid: int) -> int:
     )
     number = host_arch().kernel.perf_event_open_syscall
     return syscall(number, attributes, pid, _ANY_CPU, _NO_GROUP, _CLOSE_ON_EXEC)
+
+
+def lost_records(event: int) -> int:
+    """0 without READ_LOST."""
+    return int.from_bytes(os.read(event, 16)[8:], sys.byteorder)
 
 
 def set_enabled(event: int, enabled: bool) -> None:

@@ -10,6 +10,7 @@ from struct import pack
 from ebpfprof.arch import host_arch
 from ebpfprof.capture import procfs
 from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.kernel.limits import claim_descriptors
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.errors import ProfilerError
 
@@ -41,6 +42,7 @@ def check_host(options: CaptureOptions) -> None:
     check_clock()
     check_capabilities()
     check_frequency(options)
+    claim_descriptors()
     check_lockdown()
 
 

@@ -8,6 +8,7 @@ from ebpfprof.arch import BY_ELF_MACHINE, host_arch
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf, NotElfError
 from ebpfprof.binary.tables import Tables
+from ebpfprof.capture.kernel.limits import has_room_for_probes
 from ebpfprof.capture.kernel.preflight import kernel_version
 from ebpfprof.capture.probes.links import Cookies
 from ebpfprof.events import OpenFile
@@ -109,6 +110,9 @@ class ProbedFiles:
         except BadFileError as error:
             if not isinstance(error, NotElfError):  # as a JIT's code and .NET's assemblies are
                 self._search.note(f"{path} gets no probes: {error}.")
+            cookies = {}
+        if cookies and not has_room_for_probes(file.fd):
+            self._search.note(f"{path} gets no probes: ulimit -n allows no more.")
             cookies = {}
         if cookies:
             self.known[version] = ProbedFile(Elf(os.dup(file.fd)), path, cookies, plan.is_auxiliary)

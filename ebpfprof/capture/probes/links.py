@@ -7,6 +7,7 @@ from contextlib import closing
 from struct import Struct, pack
 
 from ebpfprof.capture.kernel import bpf, perf
+from ebpfprof.capture.kernel.limits import has_room_for_probes
 from ebpfprof.capture.loaders import Source
 from ebpfprof.capture.programs import Programs
 from ebpfprof.errors import ProfilerError
@@ -68,6 +69,8 @@ class Links:
         try:
             while groups:
                 group = groups.pop()
+                if not has_room_for_probes(fd):
+                    raise TooManyProbesError("ulimit -n allows no more probes")
                 try:
                     attached.append(self._link(fd, pid, {each: cookies[each] for each in group}))
                 except OSError as error:
@@ -78,7 +81,7 @@ class Links:
                     else:
                         refusals += 1
                         del cookies[group[0]]
-        except OSError:
+        except (OSError, TooManyProbesError):
             self.detach(attached)
             raise
         return attached
