@@ -20,6 +20,9 @@ _INLINING_INDEX: Final = 2  # among a function's series
 _INLINING_TREE: Final = 3  # among its data
 _RECORD_BYTES: Final = 128  # as much as we need of one
 _MAX_SERIES_BYTES: Final = 4 << 20
+# A series is decoded anew whenever its function comes round again, and few are long.
+LONG_SERIES_BYTES = 32 << 10
+MAX_LONG_SERIES_WORK = 256 << 20
 _MAX_STRING_BYTES: Final = 1 << 16
 _MAX_INLINING_DEPTH: Final = 256
 
@@ -111,6 +114,7 @@ class GoCode:
         self._elf = elf
         self._function_data = table.module.function_data
         self._last: GoFunction | None = None
+        self._allowance = MAX_LONG_SERIES_WORK
         if table.module.code_end != table.end:
             raise BadFileError("the linker has moved Go's code apart")
 
@@ -147,6 +151,10 @@ class GoCode:
         """Nothing says how long one is, but it is seldom longer than its function."""
         size = min(end - start + 16, 4096)
         while offset > 0:
+            if size > LONG_SERIES_BYTES:
+                self._allowance -= size
+                if self._allowance < 0:
+                    raise BadFileError("the long entries of Go's function table take too long")
             data = self._elf.read_at(self.table.values + offset, size)
             if series := _decode(data, start, self.table.quantum):
                 return series

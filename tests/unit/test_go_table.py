@@ -7,6 +7,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.binary import pclntab_records
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.process.images import Images
 from ebpfprof.unwind.methods import Methods
@@ -49,3 +50,11 @@ def test_damage_costs_no_more_than_the_table(go_program, tmp_path):
     assert "go" in methods
     assert any("Go's names were not used" in note for note in notes)
     assert not [note for note in notes if "internal error" in note]
+
+
+def test_long_entries_share_one_limit(go_program, monkeypatch):
+    monkeypatch.setattr(pclntab_records, "LONG_SERIES_BYTES", 100)
+    monkeypatch.setattr(pclntab_records, "MAX_LONG_SERIES_WORK", 1000)
+    notes = []
+    assert all(frames_in(go_program, text_addresses(go_program, 9), DebugSearch([], notes.append)))
+    assert "take too long" in notes[0]
