@@ -5,10 +5,10 @@ import struct
 import threading
 from typing import Final
 
-from ebpfprof.native import i64
+from ebpfprof.native import i64, read_i32_le
 
 _HEADER_BYTES: Final = 8
-_BUSY: Final = 1 << 31
+_PIECE_BYTES: Final = 48 << 10
 # Positions are the kernel's unsigned longs, which wrap within days on a 32-bit one.
 _POSITION_MASK: Final = (1 << min(8 * struct.calcsize("L"), 63)) - 1
 
@@ -54,41 +54,54 @@ class Ring:
         )
         self._consumer = memoryview(self._ours).cast("L")
         self._producer = memoryview(self._kernels).cast("L")
-        self._headers = memoryview(self._kernels).cast("I")
         self._position: i64 = 0
-        self._end: i64 = 0
+        self._end: i64 = 0  # of the batch
+        self._piece = b""  # whole records, taken out of the ring
+        self._offset: i64 = 0  # of the next one in it
 
-    def begin_batch(self) -> bool:
-        """The batch is what has been written by now.
-
-        Returns False if it stops short, at a record that another CPU is still writing.
-        """
-        reserved: i64 = read_position(self._producer, 0)
+    def begin_batch(self) -> None:
+        """The batch is what has been reserved by now."""
+        self._end = read_position(self._producer, 0)
         order_reads()
-        while self._end != reserved and not (header := self._header_at(self._end)) & _BUSY:
-            self._end = _after(self._end, header)
-        order_reads()
-        return self._end == reserved
 
     def next_record(self) -> bytes | None:
-        """None at the batch's end."""
-        if self._position == self._end:
-            return None
-        length, start = self._header_at(self._position), self._position + _HEADER_BYTES
-        record = wrapped_slice(self._kernels, self._data_start, self._size, start, length)
-        self._consumer[0] = self._position = _after(self._position, length)
-        return record
+        """None at the batch's end, or at a record that another CPU is still writing."""
+        if self._offset == len(self._piece):
+            self._piece, self._offset = self._take_piece(), 0
+            if not self._piece:
+                return None
+        start, length = self._offset + _HEADER_BYTES, i64(read_i32_le(self._piece, self._offset))
+        self._offset += _span(length)
+        return self._piece[start : start + length]
 
-    def _header_at(self, position: i64) -> i64:
-        """The record's length, once it is no longer busy: we never discard one."""
-        return self._headers[self._data_start + (position & self._size - 1) >> 2]
+    def has_ended_batch(self) -> bool:
+        return self._position == self._end
+
+    def _take_piece(self) -> bytes:
+        """A first copy shows which records are finished; only a later one can be trusted for
+        their content. Two copies in one go cost less than a cache miss for each header.
+        """
+        headers = self._copy(min(self._end - self._position & i64(_POSITION_MASK), _PIECE_BYTES))
+        size: i64 = 0
+        # A busy record has the sign bit. We never discard one.
+        while size < len(headers) and (length := i64(read_i32_le(headers, size))) >= 0:
+            size += _span(length)
+        if not size:
+            return b""
+        order_reads()
+        piece = self._copy(size)
+        self._consumer[0] = self._position = self._position + size & i64(_POSITION_MASK)
+        return piece
+
+    def _copy(self, length: i64) -> bytes:
+        return wrapped_slice(self._kernels, self._data_start, self._size, self._position, length)
 
     def close(self) -> None:
-        for view in (self._consumer, self._producer, self._headers):
+        for view in (self._consumer, self._producer):
             view.release()
         self._ours.close()
         self._kernels.close()
 
 
-def _after(position: i64, length: i64) -> i64:
-    return position + _HEADER_BYTES + length + 7 & ~7 & i64(_POSITION_MASK)
+def _span(length: i64) -> i64:
+    return _HEADER_BYTES + length + 7 & ~7

@@ -31,7 +31,7 @@ class Timeline:
     def read(self, read_side_band: Callable[[], None]) -> Iterator[Event]:
         settled_until = self._waiting[-1].time if self._waiting else -1
         last_words, self.last_words = self.last_words, []
-        is_whole = self._ring.begin_batch()
+        self._ring.begin_batch()
         read_side_band()
         if self.arrivals:
             self._waiting = deque(sorted([*self._waiting, *self.arrivals], key=itemgetter(0)))
@@ -47,7 +47,7 @@ class Timeline:
             if not roster.has_introduced(sample):
                 yield from roster.introduce(sample)
             yield sample
-        while is_whole and waiting and waiting[0].time <= settled_until:
+        while self._ring.has_ended_batch() and waiting and waiting[0].time <= settled_until:
             yield roster.note(waiting.popleft())
         if last_words:
             yield from self._read_last_words(last_words)

@@ -60,6 +60,11 @@ def _attach(arch: Arch, is_displaced: bool, host: Host, pid: int, mapping: Mappi
     return Go(arch, is_displaced, host, pid)
 
 
+def _is_wrapper(site: Site) -> bool:
+    rule = site.rule
+    return isinstance(rule, GoRule) and rule.is_wrapper
+
+
 class Go(Runtime):
     def __init__(self, arch: Arch, is_displaced: bool, host: Host, pid: int) -> None:
         self._arch = arch
@@ -75,22 +80,17 @@ class Go(Runtime):
         self._record = b""
         self._system_sp: i64 = 0
         self._has_passed_scheduler = False
-        self._has_wrappers = False
 
     def site_at(self, cursor: Cursor) -> Site | None:
         if cursor.callee is None:
             record = cursor.sample.goroutine
             self._record = record if len(record) == RECORD_BYTES else b""
             self._system_sp = self._field(SYSTEM_SP)
-            self._has_passed_scheduler = self._has_wrappers = False
+            self._has_passed_scheduler = False
         if not cursor.sites.has_go:
             return None
         site = cursor.native_site()
-        rule = site.rule
-        if not isinstance(rule, GoRule):
-            return None
-        self._has_wrappers = self._has_wrappers or rule.is_wrapper
-        return site
+        return site if isinstance(site.rule, GoRule) else None
 
     def rule_for(self, site: Site, cursor: Cursor) -> Rule:
         rule = site.rule
@@ -109,12 +109,12 @@ class Go(Runtime):
 
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
         """Leaves out wrappers, as Go does. A probed one stays, whose sample has no weight."""
-        if not self._has_wrappers:
+        if not any(_is_wrapper(site) for site in trail.sites):
             return None
         kept, is_shown = Trail([], [], trail.outcome), sample.weight == 0
         for index, site in enumerate(trail.sites):
             rule = site.rule
-            if is_shown or not (isinstance(rule, GoRule) and rule.is_wrapper):
+            if is_shown or not _is_wrapper(site):
                 kept.add(site, trail.sps[index])
             is_shown = isinstance(rule, GoRule) and rule.role == go.PANIC
         return kept if kept.sites else None

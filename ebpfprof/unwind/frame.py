@@ -40,6 +40,7 @@ class Stack:
     def __init__(self, sample: Sample, word_size: i64) -> None:
         self.word_size = word_size
         self._windows = sample.windows
+        self.initial_sp = sample.initial_sp
         self._cut_at = sample.cut_at
         self._data = b""
         self._first: i64 = 0
@@ -56,7 +57,7 @@ class Stack:
         return i64(read_i32_le(self._data, address - self._first)) & 0xFFFFFFFF
 
     def read(self, address: i64, size: i64) -> bytes:
-        window = self._window_with(address, size)
+        window = self.window_with(address, size)
         if window is None:
             raise UnwindError(self.why_missing(address))
         start = address - window.address
@@ -68,7 +69,7 @@ class Stack:
         return Outcome.STACK_UNREADABLE
 
     def _turn_to(self, address: i64) -> bool:
-        window = self._window_with(address, self.word_size)
+        window = self.window_with(address, self.word_size)
         if window is None:
             return False
         self._data = window.data
@@ -76,7 +77,7 @@ class Stack:
         self._last_word = window.address + len(window.data) - self.word_size
         return True
 
-    def _window_with(self, address: i64, size: i64) -> Window | None:
+    def window_with(self, address: i64, size: i64) -> Window | None:
         for window in self._windows:
             if window.address <= address <= window.address + len(window.data) - size:
                 return window

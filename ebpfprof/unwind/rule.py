@@ -32,6 +32,19 @@ class Rule:
         self.is_guess = False  # so the return address counts only if a call precedes it
         self.is_frame_record = False  # which does not say what else the function saved
         self.alternative: Rule | None = None  # another compiler's frame record
+        # For a plain rule, the two offsets that matter. 0 for a register that is not saved.
+        self.return_slot: i64 = 0
+        self.frame_pointer_slot: i64 = 0
+
+    def mark_if_plain(self, sp: i64, frame_pointer: i64) -> None:
+        """A plain rule is sure, counts from one of the two, and has a return address to read."""
+        is_special = self.is_signal_frame or self.switches_stacks or self.is_frame_record
+        if self.return_slot or is_special or self.is_guess or self.ending or self.row:
+            return
+        slots = self._slots()
+        if self.base in (sp, frame_pointer) and sp not in slots and slots.get(frame_pointer) != 0:
+            self.return_slot = slots.get(self.return_register, 0)
+            self.frame_pointer_slot = slots.get(frame_pointer, 0)
 
     def finds_the_same_as(self, other: "Rule") -> bool:
         """The other may also restore registers that this one knows to be unchanged."""

@@ -54,6 +54,10 @@ class Trail:
 class Runtime:
     """One process's. A compiler answers `site_at`, and an interpreter `weave`."""
 
+    def minds(self, sites: ImageSites) -> bool:
+        """False if it need not be asked about those of an image's frames that have plain rules."""
+        return False
+
     def site_at(self, cursor: Cursor) -> Site | None:
         """None for a frame that is not this runtime's."""
         return None

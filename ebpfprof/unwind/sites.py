@@ -13,6 +13,7 @@ from ebpfprof.unwind.rule import Rule, ending_rule
 
 # _start is a few instructions, and often has no table entry to tell where it ends.
 _ENTRY_CODE_BYTES: Final = 128
+_ENTRY_FRAME_BYTES: Final = 32  # what it may push
 
 
 class Site:
@@ -21,24 +22,27 @@ class Site:
     """
 
     def __init__(self, number: i32, image: Image | None, address: int, rule: Rule) -> None:
+        # What each sample touches comes first, to share a cache line.
         self.number = number
-        self.image = image
-        self.address = address
+        self.is_entry_code = False
         self.rule = rule
+        self.image = image
+        self.steps: i64 = 0  # how often the rule has led to a caller
+        self.last_caller: Site | None = None
+        self.offset: i64 = -1  # of a return address, in the file
+        self.address = address
         self.refusals: Refusals | None = None
         self.failure: Outcome | None = None  # why the rule, a guess, last led nowhere
-        self.steps: i64 = 0  # how often the rule has led to a caller
-        self.is_entry_code = False
-        # For interrupted PCs:
-        self.may_be_newborn = False
-        # For return addresses:
-        self.offset: i64 = -1  # in the file
-        self.is_believable: bool | None = None  # found out on need
-        self.last_caller: Site | None = None
+        # Found out on need, for an interrupted PC and for a return address:
+        self.may_be_newborn: bool | None = None
+        self.is_believable: bool | None = None
         # For those that a runtime has made and named, and which are numbered when they are used:
         self.location: Location | None = None
         self.generation: i64 = -1  # in which the number holds
         self.is_provisional = False  # so its location may yet be replaced, and is its own
+
+    def is_entry_frame(self, initial_sp: i64, sp: i64) -> bool:
+        return self.is_entry_code and -8 <= initial_sp - sp <= _ENTRY_FRAME_BYTES
 
 
 _RETIRED: Final = Site(-1, None, 0, ending_rule(Outcome.BAD_PC))
@@ -118,6 +122,9 @@ class ImageSites:
         self.image = image
         self._arch = arch
         self._flag_mask: i64 = arch.instruction_set_mask
+        self._sp: i64 = arch.sp
+        self._return_register: i64 = arch.return_register
+        self._frame_pointer: i64 = arch.frame_records[0][0].base
         self._methods = methods
         self.has_go = methods.go is not None
         self._table = table
@@ -175,6 +182,13 @@ class ImageSites:
             self._second_opinions[site] = self._methods.second_opinion(site.rule, pc)
         return self._second_opinions[site]
 
+    def may_be_newborn(self, site: Site) -> bool:
+        """Whether a thread can be interrupted there before it has any caller."""
+        if site.may_be_newborn is None:
+            is_native = site.image is self.image
+            site.may_be_newborn = is_native and self._methods.may_be_newborn(site.address)
+        return site.may_be_newborn
+
     def is_believable(self, site: Site) -> bool:
         """Whether a guess may lead here: only behind a call, where we can read the code."""
         if site.is_believable is None:
@@ -186,9 +200,7 @@ class ImageSites:
         flag = offset & self._flag_mask
         refusals: Refusals = {}
         pc = self.image.address_of(offset - flag)
-        site = self._add(pc, self._methods.at_pc(pc, flag, refusals), refusals)
-        site.may_be_newborn = self._methods.may_be_newborn(pc)
-        return site
+        return self._add(pc, self._methods.at_pc(pc, flag, refusals), refusals)
 
     def _at_return_address(self, offset: i64) -> Site:
         flag = offset & self._flag_mask
@@ -204,6 +216,8 @@ class ImageSites:
     def _add(self, address: int, rule: Rule, refusals: Refusals) -> Site:
         site, elf = self._table.add(self.image, address, rule), self.image.elf
         site.refusals = refusals or None
+        if rule.return_register == self._return_register:
+            rule.mark_if_plain(self._sp, self._frame_pointer)
         if elf is not None and elf.entry:
             entry = elf.entry & ~int(self._flag_mask)
             site.is_entry_code = 0 <= address - entry < _ENTRY_CODE_BYTES

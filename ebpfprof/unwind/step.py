@@ -28,7 +28,7 @@ class Stepper:
         self._flag_register: i64 = arch.instruction_set_flag[0] if arch.instruction_set_flag else -1
         self._flag_bit: i64 = arch.instruction_set_flag[1] if arch.instruction_set_flag else 0
         self._has_signatures = arch.signs_return_addresses
-        self._address_mask: i64 = -1
+        self.address_mask: i64 = -1
         self._sp_is_exact = True
         self._has_passed_record = False
         self.has_guessed = False  # in the last step
@@ -42,7 +42,19 @@ class Stepper:
         if self._has_signatures:
             # A signature takes the bits above the address space, at whose top the stack starts.
             bits = int(sample.initial_sp).bit_length()
-            self._address_mask = (1 << (bits if bits in _ADDRESS_BITS else max(_ADDRESS_BITS))) - 1
+            self.address_mask = (1 << (bits if bits in _ADDRESS_BITS else max(_ADDRESS_BITS))) - 1
+
+    def sp(self) -> i64:
+        return self.registers.values[self.sp_register]
+
+    def frame_pointer(self) -> i64:
+        """0 if it is not known."""
+        registers = self.registers
+        return registers.values[self._frame_pointer] if registers.has(self._frame_pointer) else 0
+
+    def is_certain(self) -> bool:
+        """Whether what follows from the registers is no guess."""
+        return not self._has_passed_record
 
     def step(self, rule: Rule, stack: Stack, link_address: int) -> Outcome | None:
         """Returns None when the registers are the caller's, and else why they are not."""
@@ -70,7 +82,7 @@ class Stepper:
             return Outcome.UNKNOWN_REGISTER
 
         self._sp_is_exact = self._record_is_at_top or not rule.is_frame_record
-        pc = registers.values[rule.return_register] & self._address_mask
+        pc = registers.values[rule.return_register] & self.address_mask
         if not rule.is_signal_frame:  # the call has overwritten what the caller had there
             registers.forget(rule.return_register)
         registers.set(self.pc_register, pc)

@@ -32,12 +32,12 @@ class Unwinder:
 
     def forget(self, image: Image) -> list[Site]:
         """Drops all that is known of an image, and returns its sites."""
-        sites = [site for walker in self._walkers.values() for site in walker.forget(image)]
+        sites = [site for walker in self._walkers.values() for site in walker.atlas.forget(image)]
         self.table.retire(sites)
         return sites
 
     def keep_only(self, numbers: set[int]) -> None:
         """Drops all other sites."""
         for walker in self._walkers.values():
-            walker.keep_only(numbers)
+            walker.atlas.keep_only(numbers)
         self.table.keep_only(numbers)

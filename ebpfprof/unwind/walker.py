@@ -5,19 +5,19 @@ from typing import Final
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.events import Sample
 from ebpfprof.native import BytesWriter, i64, read_i64_le, write_i32_le
-from ebpfprof.process.images import Image
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace
+from ebpfprof.unwind.atlas import Atlas
 from ebpfprof.unwind.frame import Stack
-from ebpfprof.unwind.methods import Methods, root_cause
+from ebpfprof.unwind.methods import root_cause
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Cursor, Runtime, Trail
 from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
+from ebpfprof.unwind.sprint import Sprinter
 from ebpfprof.unwind.step import Stepper
 
 MAX_FRAMES: Final = 16384
 
 _SITE_BYTES: Final = 4
-_ENTRY_FRAME_BYTES: Final = 32  # what _start may push
 _MAX_FRAME_BYTES: Final = 1 << 23  # a frame pointer further off than a whole stack is none
 _DOUBTFUL_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
 
@@ -34,11 +34,12 @@ class Walker:
     def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
         self._arch = arch
         self._word_size: i64 = arch.word_size
+        self._syscall_result: i64 = arch.syscall_result
         self._return_register: i64 = arch.return_register
-        self._methods = methods
         self._table = table
         self._stepper = Stepper(arch)
-        self._sites_by_image: dict[Image, ImageSites] = {}
+        self.atlas = Atlas(arch, methods, table)
+        self._sprinter = Sprinter(arch, self.atlas)
         self._sp: i64 = 0  # of the last frame recorded
         self._runtimes: list[Runtime] = []
         self._owner: Runtime | None = None  # of the frame at hand
@@ -57,14 +58,6 @@ class Walker:
         if self._trail is not None and walk.sites:
             self._weave(sample, walk, self._trail)
         return walk
-
-    def forget(self, image: Image) -> list[Site]:
-        sites = self._sites_by_image.pop(image, None)
-        return sites.all() if sites else []
-
-    def keep_only(self, numbers: set[int]) -> None:
-        for sites in self._sites_by_image.values():
-            sites.keep_only(numbers)
 
     def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
         stepper = self._stepper
@@ -95,7 +88,7 @@ class Walker:
         mapping = space.find(pc)
         if mapping is None:
             return None
-        sites, offset = self._sites_in(space, mapping), pc + mapping.to_offset
+        sites, offset = self.atlas.sites_in(space, mapping), pc + mapping.to_offset
         site = sites.interrupted_at(offset)
         by_table, by_code = site.rule, sites.second_opinion(site, offset)
         if by_code is None:
@@ -119,7 +112,7 @@ class Walker:
             self._record(frames, self._table.unmapped(pc))
             return Outcome.BAD_PC
         space.has_run = True
-        sites = self._sites_in(space, mapping)
+        sites = self.atlas.sites_in(space, mapping)
         offset = pc + mapping.to_offset
         cursor = Cursor(sample, stepper.registers, stack, sites) if self._runtimes else None
         site = self._site_at(cursor, sites, offset, None, True)
@@ -127,14 +120,27 @@ class Walker:
         if mapping.start == space.return_trap:
             self._record(frames, site)
             return Outcome.PROBED
-        if site.may_be_newborn and values[self._arch.syscall_result] == 0:
+        if values[self._syscall_result] == 0 and sites.may_be_newborn(site):
             self._record(frames, site)
             return Outcome.COMPLETE
 
-        for _ in range(MAX_FRAMES):
+        has_sprinted = False  # over the frame at hand, and in vain
+        for depth in range(MAX_FRAMES):
             self._record(frames, site)
-            if not is_interrupted and self._is_entry_frame(site, sample):
+            if not is_interrupted and site.is_entry_frame(sample.initial_sp, self._sp):
                 return Outcome.COMPLETE
+            if not site.rule.return_slot:
+                has_sprinted = False
+            elif not has_sprinted:
+                has_sprinted, sprinter = True, self._sprinter
+                if (
+                    sprinter.reaches_root(
+                        site, stepper, stack, space, mapping, sites, self._runtimes
+                    )
+                    and depth + len(sprinter.sites) < MAX_FRAMES
+                ):
+                    self._record_sprint(frames, site)
+                    return Outcome.COMPLETE
             owner = self._owner
             rule = owner.rule_for(site, cursor) if owner and cursor else site.rule
             outcome = stepper.step(rule, stack, site.address)
@@ -160,7 +166,7 @@ class Walker:
                 mapping = space.find(instruction)
                 if mapping is None:
                     return self._explain(Outcome.BAD_PC, site, sample)
-                sites = self._sites_in(space, mapping)
+                sites = self.atlas.sites_in(space, mapping)
             caller = self._site_at(cursor, sites, pc + mapping.to_offset, site, is_interrupted)
             if stepper.has_guessed and caller.location is None and not sites.is_believable(caller):
                 return self._explain(Outcome.BAD_PC, site, sample)
@@ -197,6 +203,17 @@ class Walker:
         if self._trail is not None:
             self._trail.add(site, self._sp)
 
+    def _record_sprint(self, frames: BytesWriter, callee: Site) -> None:
+        sprinter = self._sprinter
+        for site in sprinter.sites:
+            write_i32_le(frames, site.number)
+            callee.steps += 1
+            callee = site
+        self._sp = sprinter.root_sp
+        if self._trail is not None:
+            self._trail.extend(sprinter.sites, sprinter.sps)
+        sprinter.sites.clear()  # they must not outlive their images
+
     def _hidden_return(self, sample: Sample, callers_sp: i64) -> i64:
         """The true one, of the function that has just been unwound. 0 if it is not known."""
         pairs = sample.hidden_returns
@@ -205,15 +222,14 @@ class Walker:
                 return read_i64_le(pairs, position + 8)
         return 0
 
-    def _is_entry_frame(self, site: Site, sample: Sample) -> bool:
-        return site.is_entry_code and -8 <= sample.initial_sp - self._sp <= _ENTRY_FRAME_BYTES
-
     def _explain(self, outcome: Outcome, site: Site, sample: Sample) -> Outcome:
         """What it means that `site` leads to no caller."""
         # Entry code has no return address. Where one would be, the kernel has put argc.
         cfa = self._stepper.cfa
         is_at_argc = 0 < sample.initial_sp == cfa - self._word_size
-        if self._is_entry_frame(site, sample) or (is_at_argc and not site.rule.is_frame_record):
+        if site.is_entry_frame(sample.initial_sp, self._sp) or (
+            is_at_argc and not site.rule.is_frame_record
+        ):
             return Outcome.COMPLETE
         elf = site.image.elf if site.image and sample.kernel_stack else None
         if elf and site.address == elf.entry:  # exec has set the PC, and not yet SP
@@ -232,13 +248,3 @@ class Walker:
             return outcome
         site.failure = Outcome.BAD_FP if site.rule.is_frame_record else outcome
         return root_cause(site.refusals or {}) or site.failure
-
-    def _sites_in(self, space: AddressSpace, mapping: Mapping) -> ImageSites:
-        image = space.image_of(mapping)
-        sites = self._sites_by_image.get(image)
-        if sites is None:
-            methods = Methods(image, self._arch, self._methods)
-            sites = self._sites_by_image[image] = ImageSites(
-                image, self._arch, methods, self._table
-            )
-        return sites

@@ -122,11 +122,12 @@ def test_ring_records_wrap_around_and_wait_while_busy():
         record = bytes(n % 251 for n in range(size))
         writer.write(record)
         assert ring.next_record() is None, "not in this batch"
-        assert ring.begin_batch()
+        ring.begin_batch()
         assert ring.next_record() == record
         assert writer.memory[:8] == pack("<Q", writer.position)
     writer.write(b"half", busy=True)
-    assert (ring.begin_batch(), ring.next_record()) == (False, None)
+    ring.begin_batch()
+    assert (ring.next_record(), ring.has_ended_batch()) == (None, False)
     ring.close()
 
 

@@ -10,7 +10,7 @@ from ebpfprof.runtimes.hotspot.tables import Tables
 from ebpfprof.runtimes.hotspot.vm import Vm, has_started
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor, Runtime
-from ebpfprof.unwind.sites import Site
+from ebpfprof.unwind.sites import ImageSites, Site
 
 _FIRST_PAUSE_NS: Final = 1_000_000
 _LONGEST_PAUSE_NS: Final = 10_000_000_000
@@ -66,6 +66,9 @@ class HotSpot(Runtime):
         self._code_low = self._code_high = 0
         self._attempt_due = 0
         self._pause = _FIRST_PAUSE_NS
+
+    def minds(self, sites: ImageSites) -> bool:
+        return sites.image.elf is None
 
     def site_at(self, cursor: Cursor) -> Site | None:
         if self._frames is None and cursor.sites.image.elf is None:

@@ -13,7 +13,7 @@ from ebpfprof.runtimes.jit.sources import Sources
 from ebpfprof.runtimes.jit.table import Code
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor, Runtime
-from ebpfprof.unwind.sites import Site
+from ebpfprof.unwind.sites import ImageSites, Site
 
 _MAX_AWAITED: Final = 16384
 _FEW_FRAMES: Final = 500  # so that a stray one in a short recording brings no advice
@@ -56,6 +56,9 @@ class JitRuntime(Runtime):
     def open_files(self, time: int) -> None:
         """While the process is there."""
         self._sources.catch_up(time)
+
+    def minds(self, sites: ImageSites) -> bool:
+        return self._claims_all or sites.image.elf is None
 
     def site_at(self, cursor: Cursor) -> Site | None:
         self._rule = None
