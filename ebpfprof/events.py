@@ -220,7 +220,7 @@ class FileSource(Protocol):
     def open_mapped(self, mapped: Mapped, pid: int) -> OpenFile | None:
         """The very file that process `pid` maps."""
 
-    def kernel_symbols(self) -> Iterable[list[bytes]]:
-        """Lines as in /proc/kallsyms, a block at a time."""
+    def kernel_symbols(self, addresses: list[int]) -> Iterable[list[bytes]]:
+        """Lines as in /proc/kallsyms, a block at a time: at least those for these addresses."""
 
     def kernel_build_id(self) -> str: ...

@@ -80,4 +80,4 @@ class Pipeline:
         self._images.close()
 
     def _kernel_lines_for(self, addresses: list[int]) -> list[bytes]:
-        return lines_for(self._files.kernel_symbols(), addresses)
+        return lines_for(self._files.kernel_symbols(addresses), addresses)

@@ -51,7 +51,7 @@ class Builder:
             entry = mode.entry(stacks[stack], states[stack], count, labels[outcome])
             entry.taken = samples
             self.samples.append(entry)
-            self.outcomes[outcome.value] = self.outcomes.get(outcome, 0) + samples
+            self.outcomes[outcome] = self.outcomes.get(outcome, 0) + samples
             totals, executable = self._samples_by_executable, roles[role][2]
             totals[executable] = totals.get(executable, 0) + samples
 
@@ -64,9 +64,9 @@ class Builder:
     def _stack(self, key: StackKey) -> list[Location]:
         kernel_stack, sites, outcome, _ = key
         locations = self._by_site_number
-        user = [locations[i64(read_i32_le(sites, offset))] for offset in range(0, len(sites), 4)]
-        root = [self._roots[outcome]] if outcome in self._roots else []
-        return self._kernel.by_stack[kernel_stack] + user + root
+        kernel, root = self._kernel.by_stack[kernel_stack], self._roots.get(outcome)
+        user = [locations[i64(read_i32_le(sites, at))] for at in range(0, i64(len(sites)), 4)]
+        return kernel + user if root is None else [*kernel, *user, root]
 
 
 _UNWIND_LABELS = {outcome: ("unwind", outcome.value) for outcome in Outcome}

@@ -1,7 +1,7 @@
 """Turns addresses in an image into a profile's named locations and mappings."""
 
-from bisect import bisect_right
 from contextlib import closing
+from typing import Final
 
 from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
 from ebpfprof.process.images import Image
@@ -12,6 +12,8 @@ UNMAPPED = Function("[unknown]", "")
 
 _PAGE_BYTES = 4096
 _ADDRESS_MASK = (1 << 64) - 1
+_SMALL_LIMIT: Final = 1 << 60  # masking takes long integers
+_NONE: Final[tuple[Line, ...]] = ()
 
 
 def unmapped(address: int) -> Location:
@@ -31,20 +33,24 @@ def locations_of(
     """An ELF file's locations have link addresses, which are the same in every process."""
     bias = 0 if image.elf else image.first_load_bias()
     segments = _segments_of(image, addresses)
-    starts = [segment.address for segment in segments]
     mappings = [_mapping_of(image, segment, bias) for segment in segments]
+    # The last to start at or before an address has it, if any has.
+    reaches = [(s.address, m.start, m.end, m) for s, m in zip(segments, mappings, strict=True)][
+        ::-1
+    ]
     locations = []
     for address in addresses:
-        shown = address + bias & _ADDRESS_MASK
-        index = bisect_right(starts, address) - 1
-        mapping = (
-            mappings[index]
-            if index >= 0 and mappings[index].start <= shown < mappings[index].end
-            else None
-        )
+        shown = address + bias
+        if not 0 <= shown < _SMALL_LIMIT:
+            shown &= _ADDRESS_MASK
+        found: Mapping | None = None
+        for link_start, start, end, mapping in reaches:
+            if link_start <= address:
+                found = mapping if start <= shown < end else None
+                break
         lines = frames[address]
-        outer = lines[-1]
-        locations.append(Location(outer.function, mapping, shown, outer.number, tuple(lines[:-1])))
+        outer, inlined = lines[-1], tuple(lines[:-1]) if len(lines) > 1 else _NONE
+        locations.append(Location(outer.function, found, shown, outer.number, inlined))
     return locations
 
 

@@ -51,7 +51,7 @@ class GivenFiles:
         file = self._files[mapped.inode - 1]
         return file._replace(fd=os.dup(file.fd))
 
-    def kernel_symbols(self) -> list[list[bytes]]:
+    def kernel_symbols(self, addresses: list[int]) -> list[list[bytes]]:
         return []
 
     def kernel_build_id(self) -> str:

@@ -12,9 +12,11 @@ from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.companions import Companions
 from ebpfprof.binary.elf import SHT_SYMTAB, Elf
 from ebpfprof.binary.symtab import BOUNDS_BYTES, Symbol, exported_symbols, first_table
+from ebpfprof.native import i64, vec
 
 _MAX_ALIASES: Final = 256
 _ADDRESS_LIMIT: Final = (1 << 64) - 1
+_SMALL_LIMIT: Final = 1 << 60
 
 
 class Symbols:
@@ -39,8 +41,12 @@ class Symbols:
         count = len(addresses)
         covering: list[list[Symbol] | None] = [None] * count
         below: list[list[Symbol] | None] = [None] * count
+        packed = vec[i64]([min(address, _SMALL_LIMIT) for address in addresses])
         for symbol in self._candidates(addresses):
-            index = bisect_left(addresses, symbol.start)
+            is_small = symbol.start < _SMALL_LIMIT
+            index = (
+                _rank(packed, symbol.start) if is_small else bisect_left(addresses, symbol.start)
+            )
             if index < count:
                 below[index] = _nearest(below[index], symbol)
             while index < count and addresses[index] < symbol.start + symbol.size:
@@ -94,6 +100,19 @@ class Symbols:
                 self._allowance.keep(len(symbol.name))
         best = min(aliases, key=alias_rank) if len(aliases) > 1 else aliases[0]
         return best if best.name else None
+
+
+def _rank(ordered: vec[i64], value: i64) -> int:
+    """bisect_left, on machine integers."""
+    low: i64 = 0
+    high: i64 = len(ordered)
+    while low < high:
+        middle = (low + high) >> 1
+        if ordered[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 def _nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:

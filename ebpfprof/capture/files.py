@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -46,8 +46,8 @@ class HostFiles:
             or (self._without_process(mapped) if self.views.survey() else None)
         )
 
-    def kernel_symbols(self) -> Iterator[list[bytes]]:
-        return self.kernel.symbols()
+    def kernel_symbols(self, addresses: list[int]) -> Iterable[list[bytes]]:
+        return self.kernel.symbols_for(addresses)
 
     def kernel_build_id(self) -> str:
         return self.kernel.build_id()

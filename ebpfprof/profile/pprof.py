@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Final
 
+from ebpfprof.native import i64
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, Sample, ValueType
 from ebpfprof.profile.wire import Message, of_numbers
 
@@ -66,18 +67,18 @@ class _Encoder:
         encoded_labels = b""
         for sample in samples:
             for location in sample.stack:
-                packed.varint(self._location_id(location))
-            message.part(1, packed.take())
+                packed.small(self._location_id(location))
+            message.nest(1, packed)
             for value in sample.values:
                 packed.varint(value)
-            message.part(2, packed.take())
+            message.nest(2, packed)
             if sample.labels is not labels:  # a thread's samples come together, and share them
                 labels, encoded_labels = sample.labels, self._labels(sample.labels)
             message.fields(encoded_labels)
-            piece.part(_SAMPLE, message.take())
+            piece.nest(_SAMPLE, message)
         return piece.take()
 
-    def _location_id(self, location: Location) -> int:
+    def _location_id(self, location: Location) -> i64:
         number = self._location_ids.get(location)
         if number is None:
             number = self._location_ids[location] = len(self._location_ids) + 1
@@ -98,22 +99,31 @@ class _Encoder:
         return encoded
 
     def _locations(self, locations: list[Location]) -> bytes:
-        piece, message = Message(), Message()
+        piece, message, scratch = Message(), Message(), Message()
+        mapping: Mapping | None = None
+        mapping_id = 0
         for location in locations:
-            mapping_id = self._mapping_ids[location.mapping] if location.mapping else 0
-            address = location.address + self._shifts[mapping_id]
-            message.fields(of_numbers(self._location_ids[location], mapping_id, address))
+            if location.mapping is not mapping:
+                mapping = location.mapping
+                mapping_id = self._mapping_ids[mapping] if mapping else 0
+            message.number(1, self._location_ids[location])
+            message.number(2, mapping_id)
+            message.number(3, location.address + self._shifts[mapping_id])
             for line in location.inlined:
-                message.part(_LINE_OF_LOCATION, self._line(line.function, line.number))
-            message.part(_LINE_OF_LOCATION, self._line(location.function, location.line))
-            piece.part(_LOCATION, message.take())
+                message.nest(_LINE_OF_LOCATION, self._line(scratch, line.function, line.number))
+            message.nest(_LINE_OF_LOCATION, self._line(scratch, location.function, location.line))
+            piece.nest(_LOCATION, message)
             if location.function.file:
                 self._with_source.add(mapping_id)
         return piece.take()
 
-    def _line(self, function: Function, number: int) -> bytes:
-        ids = self._function_ids
-        return of_numbers(ids.setdefault(function, len(ids) + 1), number)
+    def _line(self, message: Message, function: Function, number: int) -> Message:
+        function_id = self._function_ids.get(function)
+        if function_id is None:
+            function_id = self._function_ids[function] = len(self._function_ids) + 1
+        message.number(1, function_id)
+        message.number(2, number)
+        return message
 
     def _functions(self) -> bytes:
         piece, string = Message(), self._string

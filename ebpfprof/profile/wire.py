@@ -24,8 +24,12 @@ class Message:
     def part(self, field: i64, content: bytes) -> None:
         """A string, a message, or packed numbers."""
         self._written.append(field << 3 | _LENGTH_FOLLOWS)
-        self.varint(len(content))
+        self.small(len(content))
         self._written.write(content)
+
+    def nest(self, field: i64, inner: "Message") -> None:
+        """That one is empty afterwards."""
+        self.part(field, inner.take())
 
     def varint(self, value: int) -> None:
         if not 0 <= value < _SMALL_LIMIT:
@@ -35,11 +39,15 @@ class Message:
             while value >= _SMALL_LIMIT:
                 self._written.append(value % _MORE + _MORE)
                 value >>= 7
-        rest: i64 = value
-        while rest >= _MORE:
-            self._written.append(rest & 0xFF | _MORE)
-            rest >>= 7
-        self._written.append(rest)
+        self.small(value)
+
+    def small(self, value: i64) -> None:
+        """A varint that is known not to be negative."""
+        written = self._written
+        while value >= _MORE:
+            written.append(value & 0xFF | _MORE)
+            value >>= 7
+        written.append(value)
 
     def fields(self, encoded: bytes) -> None:
         self._written.write(encoded)

@@ -28,7 +28,8 @@ def self_weights(profile: Profile) -> Counter[Place]:
         if sample.stack:
             leaf = sample.stack[0]
             by_leaf[leaf] = by_leaf.get(leaf, 0) + sample.values[column]
-    weights: Counter[Place] = Counter()
+    weights: dict[tuple[str, str], int] = {}
     for leaf, weight in by_leaf.items():
-        weights[innermost_place(leaf)] += weight
-    return weights
+        place = leaf.innermost().name, leaf.mapping.path if leaf.mapping else ""
+        weights[place] = weights.get(place, 0) + weight
+    return Counter({Place(*place): weight for place, weight in weights.items()})

@@ -17,6 +17,7 @@ from ebpfprof.profile.model import Function
 from ebpfprof.symbols.demangle import demangle, demangle_all
 
 _MAX_REMEMBERED: Final = 2048  # functions, from one call to the next
+_NOTHING: Final = Function("", "")
 
 
 def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
@@ -34,6 +35,10 @@ def name_in_file(path: str, tables: Tables, addresses: list[int]) -> dict[int, F
         allowance = Allowance()
         symbols = Symbols(tables.elf, debug, companions, allowance)
         return Namer(path, tables, symbols, companions, allowance).name(sorted(set(addresses)))
+
+
+def _is_stub(symbol: Symbol) -> bool:
+    return symbol.name.endswith(("$plt", "$pltgot"))
 
 
 class Namer:
@@ -70,14 +75,18 @@ class Namer:
         self._demangled = demangle_all(
             {symbol.name for symbol in symbols if symbol and symbol.name not in self._functions}
         )
-        return {
-            address: self._function_at(address, symbol)
-            for address, symbol in zip(addresses, symbols, strict=True)
-        }
+        functions: dict[int, Function] = {}
+        last: Symbol | None = None  # the last that had bounds, and so names all its addresses
+        named = _NOTHING
+        for index, address in enumerate(addresses):
+            symbol = symbols[index]
+            if symbol and symbol is not last and symbol.size and not _is_stub(symbol):
+                last, named = symbol, self._function(symbol.name)
+            is_named = symbol is not None and symbol is last
+            functions[address] = named if is_named else self._without_bounds(address, symbol)
+        return functions
 
-    def _function_at(self, address: int, symbol: Symbol | None) -> Function:
-        if symbol and symbol.size and not symbol.name.endswith(("$plt", "$pltgot")):
-            return self._function(symbol.name)
+    def _without_bounds(self, address: int, symbol: Symbol | None) -> Function:
         self._allowance.tick()
         if plt := plt_section_at(self._elf, address):
             return self._plt_function(plt.address, address)

@@ -97,7 +97,8 @@ def test_only_the_cause_is_blamed(prefix, culprit, words):
 def test_what_is_hidden_costs_only_its_feature():
     folders = ["/sys/kernel/btf", "/sys/bus/event_source/devices"]
     files = [OBJECT.with_name("switches.o")]
-    files += [find_spec(name).origin for name in ("capstone", "pycxxfilt")]
+    files += [find_spec("pycxxfilt").origin]
+    files += [Path(find_spec("capstone").origin).parent / "lib" / "libcapstone.so"]
     mounts = [f"-t tmpfs none {each}" for each in folders] + [
         f"--bind /dev/null {f}" for f in files
     ]

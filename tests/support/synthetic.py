@@ -21,7 +21,7 @@ class FilesByPath:
         fd = open_regular(mapped.path)
         return None if fd is None else OpenFile(fd, Origin(Root("/"), mapped.path))
 
-    def kernel_symbols(self):
+    def kernel_symbols(self, addresses):
         return []
 
     def kernel_build_id(self):

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 
-import capstone
-
 from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.arm_data import is_literal, starts_instruction, table_targets
 from ebpfprof.arch.instructions.arm_operands import LR, PC, SP, effects_of
 from ebpfprof.arch.instructions.disassembler import Disassembler, branch_target
@@ -27,8 +26,8 @@ _BRANCHES = ("b", "cbz", "cbnz")
 _TRAPS = ("udf", "bkpt", "trap")
 _NOTABLE = frozenset((*_BRANCHES, *_TRAPS, "bl", "blx", "bx", "tbb", "tbh", "nop"))
 
-_ARM = Disassembler(capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM, sizes=(4,))
-_THUMB = Disassembler(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB, sizes=(2, 4))
+_ARM = Disassembler(libcapstone.ARM, libcapstone.MODE_ARM, sizes=(4,))
+_THUMB = Disassembler(libcapstone.ARM, libcapstone.MODE_THUMB, sizes=(2, 4))
 
 # push {...}; sub sp, #N; push.w {...}; str REG, [sp, #-N]!
 _THUMB_PROLOGUE = re.compile(

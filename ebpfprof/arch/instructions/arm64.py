@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-import capstone
-
 from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
 from ebpfprof.arch.instructions.effects import (
     OTHER,
@@ -28,7 +27,7 @@ _FP, _LR, _SP = 29, 30, 31
 _WHOLE = {f"x{number}": number for number in range(31)} | {"fp": _FP, "lr": _LR, "sp": _SP}
 _PARTS = _WHOLE | {f"w{number}": number for number in range(31)}
 
-_DISASSEMBLER = Disassembler(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM, sizes=(4,))
+_DISASSEMBLER = Disassembler(libcapstone.ARM64, libcapstone.MODE_ARM, sizes=(4,))
 
 _CONDITIONAL_JUMP = re.compile(r"b\.\w+|[ct]bn?z")
 _READS_ONLY = re.compile(r"c?cm[pn]|tst|(pac|aut|xpac)\w+")  # signed or not, it is the same pointer

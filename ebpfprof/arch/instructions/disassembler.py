@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-import capstone
+from ebpfprof.arch.instructions.libcapstone import Engine
 
 KNOWN_ENCODINGS = 16384
 
@@ -17,7 +17,7 @@ class Disassembler:
     """`sizes` are those worth remembering. No encoding is the beginning of another."""
 
     def __init__(self, arch: int, mode: int, sizes: Iterable[int]) -> None:
-        self._capstone = capstone.Cs(arch, mode)
+        self._engine = Engine(arch, mode)
         self._sizes = tuple(sizes)
         self._known: dict[bytes, Text] = {}
 
@@ -25,13 +25,12 @@ class Disassembler:
         for size in self._sizes:
             if text := self._known.get(code[:size]):
                 return text
-        for _, size, name, operands in self._capstone.disasm_lite(code, _ORIGIN, 1):
+        text = self._engine.first_in(code, _ORIGIN)
+        if text and text[0] in self._sizes:
             if len(self._known) == KNOWN_ENCODINGS:
                 self._known.clear()
-            if size in self._sizes:
-                self._known[code[:size]] = size, name, operands
-            return size, name, operands
-        return None
+            self._known[code[: text[0]]] = text
+        return text
 
 
 def branch_target(operands: str, address: int) -> int:

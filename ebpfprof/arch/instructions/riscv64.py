@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-import capstone
-
 from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler
 from ebpfprof.arch.instructions.effects import (
     OTHER,
@@ -32,8 +31,8 @@ _NAMES = (
 )
 _REGISTERS = {name: number for number, name in enumerate(_NAMES.split())} | {"zero": ZERO}
 
-_MODE = capstone.CS_MODE_RISCV64 | capstone.CS_MODE_RISCVC
-_DISASSEMBLER = Disassembler(capstone.CS_ARCH_RISCV, _MODE, sizes=(2, 4))
+_MODE = libcapstone.MODE_RISCV64 | libcapstone.MODE_RISCVC
+_DISASSEMBLER = Disassembler(libcapstone.RISCV, _MODE, sizes=(2, 4))
 
 _BRANCH = re.compile(r"b(eq|ne|lt|ge|gt|le)[uz]?")
 _NARROW_STORE = re.compile(r"s[bhw](sp)?")

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
-import capstone
-
 from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
 from ebpfprof.arch.instructions.effects import (
     OTHER,
@@ -88,7 +87,7 @@ def _parts_of(name: str) -> list[str]:
 class _X86:
     def __init__(self, convention: Convention, names: list[str], mode: int) -> None:
         self.convention = convention
-        self._disassembler = Disassembler(capstone.CS_ARCH_X86, mode, _COMMON_SIZES)
+        self._disassembler = Disassembler(libcapstone.X86, mode, _COMMON_SIZES)
         self._effects_of = lru_cache(KNOWN_ENCODINGS)(self._effects)
         self._whole = {name: number for number, name in enumerate(names)}
         self._parts = {part: self._whole[name] for name in names for part in _parts_of(name)}
@@ -198,5 +197,5 @@ class _X86:
 @cache
 def decoder(word_size: int) -> Decoder:
     if word_size == 4:
-        return _X86(_I386, _NAMES_32.split(), capstone.CS_MODE_32)
-    return _X86(_X86_64, _NAMES_64.split(), capstone.CS_MODE_64)
+        return _X86(_I386, _NAMES_32.split(), libcapstone.MODE_32)
+    return _X86(_X86_64, _NAMES_64.split(), libcapstone.MODE_64)

@@ -2,18 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, pairwise
 
 from ebpfprof.binary.elf import build_id_in
 from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.kernel.asking import symbols_at
+from ebpfprof.capture.loaders import LoaderError
 
 END_MARK = b" A end\n"  # a line of our own making, where a program ends
 
-_BLOCK_BYTES = 256 << 10
+_BLOCK_BYTES = 32 << 10
 _MAX_PASSING = 1 << 16
 _LABEL = re.compile(rb" [.$]")
+_TEXT_START = b" _stext\n"
 _CONTESTED = b"bpf_prog"
 
 
@@ -49,14 +52,29 @@ class KernelCode:
     def forget_passing(self) -> None:
         self._passing.clear()
 
+    def symbols_for(self, addresses: list[int]) -> Iterable[list[bytes]]:
+        """Those of `symbols` that matter to these addresses, and perhaps all the others."""
+        start = next((line for lines in self.symbols() for line in lines if _is_start(line)), b"")
+        digits = start.find(b" ")
+        if start and int(start[:digits], 16):  # or else we may not know them
+            with suppress(LoaderError, OSError):
+                lines = [
+                    b"%0*x%s" % (digits, address, b" t %s\n" % name if name else END_MARK)
+                    for address, name in symbols_at(addresses)
+                ]
+                if not any(map(_LABEL.search, lines)):
+                    return [[start, *lines, *self.passing_lines(digits)]]
+        return self.symbols()
+
     def symbols(self) -> Iterator[list[bytes]]:
-        first = b""
+        first = last = b""
         with suppress(OSError), open("/proc/kallsyms", "rb", _BLOCK_BYTES) as file:
             while lines := file.readlines(_BLOCK_BYTES):
                 first = first or lines[-1].partition(b" ")[0]
                 if lines[-1].endswith(b"]\n"):  # modules come last, and riscv64's keep their labels
                     lines = [line for line in lines if not _LABEL.search(line)]
-                if lines:
+                if lines := _without_aliases(last, lines, len(first)):
+                    last = lines[-1]
                     yield lines
         if not first.strip(b"0"):  # the addresses are hidden from us
             return
@@ -95,3 +113,13 @@ class KernelCode:
             overlaps = start < reach or (index + 1 < len(ranges) and ranges[index + 1][0] < end)
             yield start, _CONTESTED if overlaps else name
             reach = max(reach, end)
+
+
+def _is_start(line: bytes) -> bool:
+    return line.endswith(_TEXT_START)
+
+
+def _without_aliases(previous: bytes, lines: list[bytes], digits: int) -> list[bytes]:
+    """At one address the kernel lists first the name that it goes by."""
+    pairs = pairwise([previous, *lines])
+    return [line for before, line in pairs if line[:digits] != before[:digits] or _is_start(line)]

@@ -50,7 +50,7 @@ class SavedFiles:
             return OpenFile(opened, found[1])
         return None
 
-    def kernel_symbols(self) -> list[list[bytes]]:
+    def kernel_symbols(self, addresses: list[int]) -> list[list[bytes]]:
         return [self._kernel_symbols] if self._kernel_symbols else []
 
     def kernel_build_id(self) -> str:

@@ -66,7 +66,7 @@ class RawWriter:
     def finish(self, facts: Facts) -> None:
         addresses = [a for stack in self._kernel_stacks for a in kernel.instructions(stack)]
         if addresses:
-            lines = kernel.lines_for(self._files.kernel_symbols(), addresses)
+            lines = kernel.lines_for(self._files.kernel_symbols(addresses), addresses)
             self._record(Kind.KERNEL_SYMBOLS, b"".join(lines))
         self._record(Kind.KERNEL_BUILD_ID, self._files.kernel_build_id().encode())
         self._record(Kind.FACTS, layout.encode_facts(facts))

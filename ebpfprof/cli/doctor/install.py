@@ -23,14 +23,13 @@ def compiled() -> str:
 
 def capstone() -> str:
     try:
-        library = import_module("capstone")
-        decoder = library.Cs(library.CS_ARCH_X86, library.CS_MODE_64)
-    except (ImportError, OSError, AttributeError):
-        raise TroubleError("it cannot be imported", "pip install 'capstone>=5,<6'") from None
-    major, minor, _ = library.cs_version()
-    if major != 5 or [each.mnemonic for each in decoder.disasm(b"\xc3", 0)] != ["ret"]:
-        raise TroubleError(f"version {major}.{minor} does not suit", "pip install 'capstone>=5,<6'")
-    return f"version {major}.{minor} decoded an instruction"
+        library = import_module("ebpfprof.arch.instructions.libcapstone")
+        decoded = library.Engine(library.X86, library.MODE_64).first_in(b"\xc3", 0)
+    except ImportError as error:
+        raise TroubleError(str(error), "pip install 'capstone>=5,<6'") from None
+    if decoded != (1, "ret", ""):
+        raise TroubleError("it misreads an instruction", "pip install 'capstone>=5,<6'")
+    return "it decoded an instruction"
 
 
 def demangler() -> str:

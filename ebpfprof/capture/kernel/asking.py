@@ -1,0 +1,42 @@
+"""Asks the kernel for the names of some addresses: listing them all takes about 80 ms."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.loaders import Source, libbpf
+from ebpfprof.capture.settings import Settings
+
+_SOURCE = Source("names", {"name_address": bpf.RAW_TRACEPOINT_PROGRAM})
+_SETTINGS = Settings(0, own=(int.from_bytes(b"%pS\0", "little"),))
+_ANSWER_BYTES = 1024
+_ANSWER = re.compile(rb"(\S+)\+0x(\w+)/0x(\w+)(?: (\[\S+\]))?\0")
+_MADE_BY_BPF = re.compile(rb"bpf_(prog_[0-9a-f]{16}|trampoline_\d)")
+
+
+def symbols_at(addresses: list[int]) -> Iterator[tuple[int, bytes]]:
+    """The start of each one's symbol, with the name and module as /proc/kallsyms has them.
+
+    An address without one comes itself, with no name. Raises LoaderError or OSError.
+    """
+    with ExitStack() as cleanup:
+        fd = bpf.create_map("answer", bpf.ARRAY, 4, _ANSWER_BYTES, 1, bpf.MMAPABLE)
+        cleanup.callback(os.close, fd)
+        [program] = libbpf.load(_SOURCE, {"answer": fd}, _SETTINGS).values()
+        cleanup.callback(os.close, program)
+        answer = cleanup.enter_context(bpf.map_memory(fd, _ANSWER_BYTES))
+        end = 0
+        for address in sorted(addresses):
+            if address < end:
+                continue
+            length = bpf.run_program(program, (address,))
+            if found := _ANSWER.fullmatch(answer[:length]):
+                name, offset, size, module = found.groups()
+                module = module or (b"[bpf]" if _MADE_BY_BPF.match(name) else b"")
+                start = address - int(offset, 16)
+                end = start + int(size, 16)
+                yield start, name + b"\t" + module if module else name
+            else:
+                yield address, b""
