@@ -37,8 +37,8 @@ HOT_MODULES = {
     "symbols": "frames go native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
-    "unwind": "atlas cfi dwarf expression frame go methods rule runtime sites sprint step walk"
-    " walker",
+    "unwind": "atlas cfi dwarf expression frame frames_found go methods rule runtime sites sprint"
+    " step walk walker",
     "unwind/analysis": "budget code machine paths",
 }
 

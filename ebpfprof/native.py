@@ -7,26 +7,32 @@ where librt has no build for the CPU the standard library stands in for it.
 from struct import Struct
 from typing import TYPE_CHECKING
 
-from mypy_extensions import i32, i64
+from mypy_extensions import i32, i64, u8
 
 __all__ = [
     "BytesWriter",
+    "append",
     "i32",
     "i64",
     "read_i32_le",
     "read_i64_le",
     "read_u16_le",
+    "u8",
     "vec",
     "write_i32_le",
 ]
 
 try:
     from librt.strings import BytesWriter, read_i32_le, read_i64_le, read_u16_le, write_i32_le
-    from librt.vecs import vec
+    from librt.vecs import append, vec
 except ImportError:
     if not TYPE_CHECKING:
         vec = list
         _I32 = Struct("<i")
+
+        def append(items, item):
+            items.append(item)
+            return items
 
         def _reader(layout):
             return lambda data, offset: layout.unpack_from(data, offset)[0]

@@ -15,6 +15,7 @@ from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.pace import Pace
 from ebpfprof.capture.raw.jit_files import WitnessedJitFiles
 from ebpfprof.capture.raw.memory import WitnessedMemory
 from ebpfprof.capture.targets import Target
@@ -27,15 +28,6 @@ from ebpfprof.runtimes.host import Host
 if TYPE_CHECKING:
     from ebpfprof.capture.raw.writer import RawWriter
     from ebpfprof.probing.calls import CallPlanner
-
-# Each waking costs as much as dozens of samples. A ring that fills up wakes us sooner.
-_READ_INTERVAL_S = 0.2
-# The first reads come sooner, so that even a brief command is met while its files are there.
-_FIRST_READ_S = 0.01
-# What a runtime keeps in memory is lost with its process, so the last samples may lack names.
-# We hurry only as much as it takes to keep those a small share of that runtime's.
-_LEARNING_READ_S = 0.025
-_SHARE_AT_RISK = 0.005
 
 
 class Recording(NamedTuple):
@@ -152,7 +144,9 @@ class Session:
             poller.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
         if requests:
             poller.register(requests.fd, select.EPOLLIN)
-        interval = _FIRST_READ_S
+        poller.register(self._capture.alarm_fd, select.EPOLLIN | select.EPOLLET)
+        # Other targets and modes have more to watch than the rings.
+        pace = Pace(may_doze=bool(running) and self.options.mode == "cpu")
         while (left := duration - self._elapsed_ns() / 1e9) > 0:
             facts = self._facts(time.monotonic_ns())
             if self._raw:
@@ -161,24 +155,23 @@ class Session:
                     return Stop.CUT
             if progress:
                 progress(facts)
-            ready = {fd for fd, _ in poller.poll(0 if self._backlog else min(left, interval))}
-            interval = min(2 * interval, _READ_INTERVAL_S)
+            ready = {fd for fd, _ in poller.poll(0 if self._backlog else min(left, pace.sleep_s))}
             if requests and requests.fd in ready and requests.take():
                 return Stop.REQUESTED
             if (running and running <= ready) or not self._capture.refresh():
                 return Stop.TARGET_EXITED
             running -= ready
             self._backlog.work(requests)
-            interval = min(interval, self._patience_of_runtimes())
+            self._adjust(pace)
         return Stop.DURATION
 
-    def _patience_of_runtimes(self) -> float:
-        host, now = self._stages.host, time.monotonic()
+    def _adjust(self, pace: Pace) -> None:
+        host = self._stages.host
         if host.has_newcomer:
-            self._runtime_met_at = now
-        was_learning, host.is_learning, host.has_newcomer = host.is_learning, False, False
-        watched = now - self._runtime_met_at
-        return max(_LEARNING_READ_S, _SHARE_AT_RISK * watched) if was_learning else math.inf
+            pace.meet_runtime()
+        pace.after_read(self._capture.take_news(), host.is_learning)
+        host.is_learning = host.has_newcomer = False
+        self._capture.wants_alarm = pace.is_dozing
 
     def _feed(self, events: list[Event]) -> None:
         if self._raw:

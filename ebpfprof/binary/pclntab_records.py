@@ -20,11 +20,13 @@ _INLINING_INDEX: Final = 2  # among a function's series
 _INLINING_TREE: Final = 3  # among its data
 _RECORD_BYTES: Final = 128  # as much as we need of one
 _MAX_SERIES_BYTES: Final = 4 << 20
-# A series is decoded anew whenever its function comes round again, and few are long.
+# A series that was forgotten is decoded anew, and few are long.
 LONG_SERIES_BYTES = 32 << 10
 MAX_LONG_SERIES_WORK = 256 << 20
 _MAX_STRING_BYTES: Final = 1 << 16
 _MAX_INLINING_DEPTH: Final = 256
+_MAX_REMEMBERED_VALUES: Final = 1 << 17  # of about 50 bytes each
+_VALUES_PER_FUNCTION: Final = 20  # what it takes by itself, in those
 
 
 class Series:
@@ -48,6 +50,7 @@ class GoSymbol:
         self.name_offset = name_offset
         self.start_line = start_line  # 0 before Go 1.20
         self.is_wrapper = is_wrapper  # which the compiler has made up
+        self.name = ""  # read once it is wanted
 
 
 class GoFunction:
@@ -115,6 +118,8 @@ class GoCode:
         self._function_data = table.module.function_data
         self._last: GoFunction | None = None
         self._allowance = MAX_LONG_SERIES_WORK
+        self._functions: dict[int, GoFunction] = {}  # by their starts
+        self._values = 0  # in their series
         if table.module.code_end != table.end:
             raise BadFileError("the linker has moved Go's code apart")
 
@@ -124,15 +129,13 @@ class GoCode:
             found = self.table.find(address)
             if found is None:
                 return None
-            start, end, at = found
-            record = self._elf.read_at(at, _RECORD_BYTES).ljust(_RECORD_BYTES, b"\0")
-            if self.table.module.text + read_i32_le(record, 0) != start:
-                raise BadFileError("Go's function table contradicts itself")
-            function = self._last = GoFunction(self, start, end, record)
+            function = self._last = self._functions.get(found[0]) or self._read_function(*found)
         return function if function.frame_sizes().covers(address) else None
 
     def name_of(self, symbol: GoSymbol) -> str:
-        return self._string(self.table.names + symbol.name_offset)
+        if not symbol.name:
+            symbol.name = self._string(self.table.names + symbol.name_offset)
+        return symbol.name
 
     def file_name(self, number: int) -> str:
         offset = read_i32_le(self._read(self.table.units + 4 * number, 4), 0) if number >= 0 else -1
@@ -157,11 +160,22 @@ class GoCode:
                     raise BadFileError("the long entries of Go's function table take too long")
             data = self._elf.read_at(self.table.values + offset, size)
             if series := _decode(data, start, self.table.quantum):
+                self._values += len(series.values)
                 return series
             if len(data) < size or size > min(_MAX_SERIES_BYTES, 16 * (end - start)):
                 raise BadFileError("Go's function table has an entry without an end")
             size *= 8
         return Series()
+
+    def _read_function(self, start: int, end: int, at: int) -> GoFunction:
+        record = self._elf.read_at(at, _RECORD_BYTES).ljust(_RECORD_BYTES, b"\0")
+        if self.table.module.text + read_i32_le(record, 0) != start:
+            raise BadFileError("Go's function table contradicts itself")
+        self._values += _VALUES_PER_FUNCTION
+        if self._values > _MAX_REMEMBERED_VALUES:
+            self._functions, self._values = {}, 0
+        function = self._functions[start] = GoFunction(self, start, end, record)
+        return function
 
     def _read(self, address: int, size: int) -> bytes:
         data = self._elf.read_at(address, size)

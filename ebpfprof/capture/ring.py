@@ -14,7 +14,7 @@ _POSITION_MASK: Final = (1 << min(8 * struct.calcsize("L"), 63)) - 1
 
 
 def order_reads() -> None:
-    """Keeps later reads behind earlier ones on CPUs that reorder them.
+    """Keeps what follows behind earlier reads, on CPUs that reorder them.
 
     Python has no fence, but releasing a lock and then taking it amounts to one.
     """
@@ -68,7 +68,7 @@ class Ring:
         """None at the batch's end, or at a record that another CPU is still writing."""
         if self._offset == len(self._piece):
             self._piece, self._offset = self._take_piece(), 0
-            if not self._piece:
+            if len(self._piece) == 0:
                 return None
         start, length = self._offset + _HEADER_BYTES, i64(read_i32_le(self._piece, self._offset))
         self._offset += _span(length)
@@ -90,6 +90,7 @@ class Ring:
             return b""
         order_reads()
         piece = self._copy(size)
+        order_reads()
         self._consumer[0] = self._position = self._position + size & i64(_POSITION_MASK)
         return piece
 

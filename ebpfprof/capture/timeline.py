@@ -3,12 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from operator import attrgetter, itemgetter
+from typing import Final
 
 from ebpfprof.capture.records import SAMPLE_BYTES, TIME, SampleDecoder, decode_note
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.roster import Roster
 from ebpfprof.events import Event, Note, ProcessEvent, Sample
-from ebpfprof.native import read_i64_le
+from ebpfprof.native import i64, read_i64_le
+
+_NEVER: Final = 1 << 61
 
 
 class Timeline:
@@ -37,9 +40,11 @@ class Timeline:
             self._waiting = deque(sorted([*self._waiting, *self.arrivals], key=itemgetter(0)))
             self.arrivals.clear()
         waiting, roster = self._waiting, self._roster
+        due = self._next_due()
         while (record := self._ring.next_record()) is not None:
-            while waiting and waiting[0].time <= read_i64_le(record, TIME):
+            while due <= read_i64_le(record, TIME) and waiting:
                 yield roster.note(waiting.popleft())
+                due = self._next_due()
             if len(record) < SAMPLE_BYTES:
                 yield decode_note(record)
                 continue
@@ -51,6 +56,9 @@ class Timeline:
             yield roster.note(waiting.popleft())
         if last_words:
             yield from self._read_last_words(last_words)
+
+    def _next_due(self) -> i64:
+        return self._waiting[0].time if self._waiting else _NEVER
 
     def _read_last_words(self, words: list[Sample | Note]) -> Iterator[Event]:
         waiting, roster = self._waiting, self._roster

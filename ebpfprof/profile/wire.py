@@ -3,7 +3,7 @@
 from typing import Final
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.native import BytesWriter, i64
+from ebpfprof.native import BytesWriter, i64, u8
 
 _MORE: Final = 0x80
 _LENGTH_FOLLOWS: Final = 2
@@ -18,12 +18,12 @@ class Message:
 
     def number(self, field: i64, value: int) -> None:
         if value:
-            self._written.append(field << 3)
+            self._written.append(u8(field << 3))
             self.varint(value)
 
     def part(self, field: i64, content: bytes) -> None:
         """A string, a message, or packed numbers."""
-        self._written.append(field << 3 | _LENGTH_FOLLOWS)
+        self._written.append(u8(field << 3 | _LENGTH_FOLLOWS))
         self.small(len(content))
         self._written.write(content)
 
@@ -45,9 +45,9 @@ class Message:
         """A varint that is known not to be negative."""
         written = self._written
         while value >= _MORE:
-            written.append(value & 0xFF | _MORE)
+            written.append(u8(value & 0xFF | _MORE))
             value >>= 7
-        written.append(value)
+        written.append(u8(value))
 
     def fields(self, encoded: bytes) -> None:
         self._written.write(encoded)

@@ -111,7 +111,7 @@ class Go(Runtime):
         """Leaves out wrappers, as Go does. A probed one stays, whose sample has no weight."""
         if not any(_is_wrapper(site) for site in trail.sites):
             return None
-        kept, is_shown = Trail([], [], trail.outcome), sample.weight == 0
+        kept, is_shown = Trail(trail.outcome), sample.weight == 0
         for index, site in enumerate(trail.sites):
             rule = site.rule
             if is_shown or not _is_wrapper(site):

@@ -61,22 +61,23 @@ class DwarfMethod:
         return spans[-1].rule
 
     def _reduce(self, row: Row, cie: Cie) -> Rule:
+        saved: list[int] = []
+        is_simple = row.cfa_expression is None
+        for register, recovery in row.recoveries.items():
+            if register < self._register_count:
+                is_simple = is_simple and recovery.kind == AT_OFFSET
+                saved.append(register)
+                saved.append(recovery.operand)
+        shape = (row.cfa_register, row.cfa_offset, cie.return_register, cie.is_signal_frame, *saved)
+        if is_simple and (known := self._shapes.get(shape)):
+            return known
+
         return_address = row.recoveries.get(cie.return_register)
         if return_address is not None and return_address.kind == UNDEFINED:
             return ending_rule(Outcome.COMPLETE)
         if return_address is None and cie.return_register == self._pc_register:
             raise BadFileError("a frame is its own caller")
         self._check_bounds(row, cie)
-
-        saved: list[int] = []
-        is_simple = row.cfa_expression is None
-        for register, recovery in row.recoveries.items():
-            is_simple = is_simple and recovery.kind == AT_OFFSET
-            saved += [register, recovery.operand]
-        shape = (row.cfa_register, row.cfa_offset, cie.return_register, cie.is_signal_frame, *saved)
-        if is_simple and shape in self._shapes:
-            return self._shapes[shape]
-
         rule = Rule("dwarf")
         rule.return_register = cie.return_register
         rule.is_signal_frame = cie.is_signal_frame

@@ -34,6 +34,12 @@ class Registers:
         self.known &= ~(1 << register)
 
 
+def word_at(data: bytes, position: i64, size: i64) -> i64:
+    if size == 8:
+        return read_i64_le(data, position)
+    return i64(read_i32_le(data, position)) & 0xFFFFFFFF
+
+
 class Stack:
     """Reads go upward, so the last window used is nearly always the next one too."""
 
@@ -52,9 +58,7 @@ class Stack:
         return self._first <= address <= self._last_word or self._turn_to(address)
 
     def word(self, address: i64) -> i64:
-        if self.word_size == 8:
-            return read_i64_le(self._data, address - self._first)
-        return i64(read_i32_le(self._data, address - self._first)) & 0xFFFFFFFF
+        return word_at(self._data, address - self._first, self.word_size)
 
     def read(self, address: i64, size: i64) -> bytes:
         window = self.window_with(address, size)

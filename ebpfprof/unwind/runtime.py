@@ -3,7 +3,7 @@
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.events import Mapped, Sample
-from ebpfprof.native import i64
+from ebpfprof.native import append, i64, vec
 from ebpfprof.unwind.frame import Registers, Stack
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
@@ -36,18 +36,21 @@ class Cursor:
 class Trail:
     """A finished walk, leaf first."""
 
-    def __init__(self, sites: list[Site], sps: list[int], outcome: Outcome) -> None:
-        self.sites = sites
-        self.sps = sps  # one for each site
+    def __init__(self, outcome: Outcome) -> None:
+        self.sites: list[Site] = []
+        self.sps = vec[i64]()  # one for each site
         self.outcome = outcome
 
-    def add(self, site: Site, sp: int) -> None:
+    def add(self, site: Site, sp: i64) -> None:
         self.sites.append(site)
-        self.sps.append(sp)
+        self.sps = append(self.sps, sp)
 
-    def extend(self, sites: list[Site], sps: list[int]) -> None:
-        self.sites.extend(sites)
-        self.sps.extend(sps)
+    def copy_from(self, other: "Trail", start: i64, end: i64) -> None:
+        for index in range(start, end):
+            self.add(other.sites[index], other.sps[index])
+
+    def cut(self, length: i64) -> None:
+        self.sites, self.sps = self.sites[:length], self.sps[:length]
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

@@ -8,10 +8,11 @@ step, and it alone explains failures.
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.native import i64, read_i32_le, read_i64_le
+from ebpfprof.native import i64
 from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.unwind.atlas import Atlas
-from ebpfprof.unwind.frame import Stack
+from ebpfprof.unwind.frame import Stack, word_at
+from ebpfprof.unwind.frames_found import MAX_FRAMES, FramesFound
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
@@ -21,70 +22,62 @@ _COMPLETE: Final = Outcome.COMPLETE
 
 
 class Sprinter:
-    def __init__(self, arch: Arch, atlas: Atlas) -> None:
-        self._word_size: i64 = arch.word_size
+    def __init__(self, arch: Arch, atlas: Atlas, stepper: Stepper, found: FramesFound) -> None:
         self._sp_register: i64 = arch.sp
         self._atlas = atlas
-        # The callers that the last sprint has found, the root last:
-        self.sites: list[Site] = []
-        self.sps: list[int] = []  # only where there are runtimes
-        self.root_sp: i64 = 0
+        self._stepper = stepper
+        self._found = found
 
     def reaches_root(
         self,
         site: Site,
-        stepper: Stepper,
         stack: Stack,
         space: AddressSpace,
         mapping: Mapping,
         sites: ImageSites,
         runtimes: list[Runtime],
     ) -> bool:
-        """From `site`, in whose frame the stepper stands."""
+        """From `site`, the last that was found, in whose frame the stepper stands."""
+        stepper, found = self._stepper, self._found
+        first_count, first_sp = found.count, found.sp
         sp, frame_pointer = stepper.sp(), stepper.frame_pointer()
         window = stack.window_with(sp, 0)
         if window is None or not stepper.is_certain() or _is_minded(sites, runtimes):
             return False
-        data, first = window.data, window.address
-        last_word: i64 = first + len(data) - self._word_size
-        address_mask, has_runtimes = stepper.address_mask, bool(runtimes)
-        callers: list[Site] = []
-        sps: list[int] = []
+        data, start, word_size = window.data, window.address, stack.word_size
+        last_word: i64 = start + len(data) - word_size
         rule = site.rule
-        while rule.return_slot:
+        while rule.return_slot and found.count < MAX_FRAMES:
             base = sp if rule.base == self._sp_register else frame_pointer
-            if not first <= base <= last_word:
-                return False
+            if not start <= base <= last_word:
+                break
             cfa = base + rule.size
-            return_at, frame_pointer_at = cfa + rule.return_slot, cfa + rule.frame_pointer_slot
-            if cfa <= sp or not first <= return_at <= last_word:
-                return False
-            pc = self._word(data, return_at - first) & address_mask
+            slot = cfa + rule.return_slot
+            if cfa <= sp or not start <= slot <= last_word:
+                break
+            pc = word_at(data, slot - start, word_size) & stepper.address_mask
             if rule.frame_pointer_slot:
-                if not first <= frame_pointer_at <= last_word:
-                    return False
-                frame_pointer = self._word(data, frame_pointer_at - first)
-            if not mapping.start < pc <= mapping.end or pc == space.return_trap:
-                found = space.find(pc - 1) if pc > 0 and pc != space.return_trap else None
-                if found is None:
-                    return False
-                mapping, sites = found, self._atlas.sites_in(space, found)
-                if has_runtimes and _is_minded(sites, runtimes):
-                    return False
+                slot = cfa + rule.frame_pointer_slot
+                if not start <= slot <= last_word:
+                    break
+                frame_pointer = word_at(data, slot - start, word_size)
+            if pc <= 0 or pc == space.return_trap:
+                break
+            if not mapping.start < pc <= mapping.end:
+                other = space.find(pc - 1)
+                if other is None:
+                    break
+                mapping, sites = other, self._atlas.sites_in(space, other)
+                if _is_minded(sites, runtimes):
+                    break
+            site.steps += 1
             site, sp = sites.caller_of(site, pc + mapping.to_offset), cfa
-            callers.append(site)
-            if has_runtimes:
-                sps.append(sp)
+            found.add(site, sp)
             rule = site.rule
             if rule.ending is _COMPLETE or site.is_entry_frame(stack.initial_sp, sp):
-                self.sites, self.sps, self.root_sp = callers, sps, sp
                 return True
+        found.go_back(first_count, first_sp)
         return False
-
-    def _word(self, data: bytes, position: i64) -> i64:
-        if self._word_size == 8:
-            return read_i64_le(data, position)
-        return i64(read_i32_le(data, position)) & 0xFFFFFFFF
 
 
 def _is_minded(sites: ImageSites, runtimes: list[Runtime]) -> bool:

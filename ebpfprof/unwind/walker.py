@@ -8,6 +8,7 @@ from ebpfprof.native import BytesWriter, i64, read_i64_le, write_i32_le
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.unwind.atlas import Atlas
 from ebpfprof.unwind.frame import Stack
+from ebpfprof.unwind.frames_found import MAX_FRAMES, SITE_BYTES, FramesFound
 from ebpfprof.unwind.methods import root_cause
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Cursor, Runtime, Trail
@@ -15,9 +16,7 @@ from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
 from ebpfprof.unwind.sprint import Sprinter
 from ebpfprof.unwind.step import Stepper
 
-MAX_FRAMES: Final = 16384
-
-_SITE_BYTES: Final = 4
+_COMPLETE: Final = Outcome.COMPLETE  # compiled code would look a member up each time
 _MAX_FRAME_BYTES: Final = 1 << 23  # a frame pointer further off than a whole stack is none
 _DOUBTFUL_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
 
@@ -38,36 +37,34 @@ class Walker:
         self._return_register: i64 = arch.return_register
         self._table = table
         self._stepper = Stepper(arch)
+        self._found = FramesFound(table)
         self.atlas = Atlas(arch, methods, table)
-        self._sprinter = Sprinter(arch, self.atlas)
-        self._sp: i64 = 0  # of the last frame recorded
+        self._sprinter = Sprinter(arch, self.atlas, self._stepper, self._found)
         self._runtimes: list[Runtime] = []
         self._owner: Runtime | None = None  # of the frame at hand
-        self._trail: Trail | None = None  # kept only for runtimes
 
     def walk(self, sample: Sample, space: AddressSpace, runtimes: list[Runtime]) -> Walk:
         self._runtimes = runtimes
         walk = self._walk(sample, space)
-        is_lone_native = len(walk.sites) == _SITE_BYTES and self._owner is None
+        is_lone_native = len(walk.sites) == SITE_BYTES and self._owner is None
         if is_lone_native and walk.outcome in _DOUBTFUL_AT_A_LEAF:
-            trail = self._trail
+            trail = self._found.trail
             if overruled := self._overrule_leaf(sample, space):
                 walk = overruled
             else:
-                self._trail = trail
-        if self._trail is not None and walk.sites:
-            self._weave(sample, walk, self._trail)
+                self._found.trail = trail
+        if self._found.trail is not None and walk.sites:
+            self._weave(sample, walk, self._found.trail)
         return walk
 
     def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
         stepper = self._stepper
         stepper.start(sample)
-        first_sp = self._sp = stepper.registers.values[stepper.sp_register]
-        frames = BytesWriter()
+        first_sp, found = stepper.sp(), self._found
+        found.start(first_sp, Trail(_COMPLETE) if self._runtimes else None)
         self._owner = None
-        self._trail = Trail([], [], Outcome.COMPLETE) if self._runtimes else None
-        outcome = self._record_frames(sample, space, frames)
-        return Walk(frames.getvalue(), outcome, first_sp, self._sp)
+        outcome = self._find_frames(sample, space)
+        return Walk(found.numbers(), outcome, first_sp, found.sp)
 
     def _weave(self, sample: Sample, walk: Walk, native: Trail) -> None:
         trail, native.outcome = native, walk.outcome
@@ -95,21 +92,21 @@ class Walker:
             return None
         site.rule = by_code
         walk = self._walk(sample, space)
-        if walk.outcome is not Outcome.COMPLETE or len(walk.sites) == _SITE_BYTES:
+        if walk.outcome is not Outcome.COMPLETE or len(walk.sites) == SITE_BYTES:
             site.rule, site.failure = by_table, None
             return None
         site.refusals = {"dwarf": Outcome.TABLE_DISAGREES}
         return walk
 
-    def _record_frames(self, sample: Sample, space: AddressSpace, frames: BytesWriter) -> Outcome:
-        stepper, stack = self._stepper, Stack(sample, self._word_size)
+    def _find_frames(self, sample: Sample, space: AddressSpace) -> Outcome:
+        stepper, found, stack = self._stepper, self._found, Stack(sample, self._word_size)
         values = stepper.registers.values
-        pc = values[stepper.pc_register]
+        pc, sp = values[stepper.pc_register], found.sp
         mapping = space.find(pc)
         if mapping is None:
             if sample.kernel_stack and not space.has_run:
                 return Outcome.KERNEL_ONLY  # the end of exec, with the old program's registers
-            self._record(frames, self._table.unmapped(pc))
+            found.add(self._table.unmapped(pc), sp)
             return Outcome.BAD_PC
         space.has_run = True
         sites = self.atlas.sites_in(space, mapping)
@@ -118,29 +115,23 @@ class Walker:
         site = self._site_at(cursor, sites, offset, None, True)
         is_interrupted = True
         if mapping.start == space.return_trap:
-            self._record(frames, site)
+            found.add(site, sp)
             return Outcome.PROBED
         if values[self._syscall_result] == 0 and sites.may_be_newborn(site):
-            self._record(frames, site)
-            return Outcome.COMPLETE
+            found.add(site, sp)
+            return _COMPLETE
 
         has_sprinted = False  # over the frame at hand, and in vain
-        for depth in range(MAX_FRAMES):
-            self._record(frames, site)
-            if not is_interrupted and site.is_entry_frame(sample.initial_sp, self._sp):
-                return Outcome.COMPLETE
+        while found.count < MAX_FRAMES:
+            found.add(site, sp)
+            if not is_interrupted and site.is_entry_frame(sample.initial_sp, found.sp):
+                return _COMPLETE
             if not site.rule.return_slot:
                 has_sprinted = False
             elif not has_sprinted:
-                has_sprinted, sprinter = True, self._sprinter
-                if (
-                    sprinter.reaches_root(
-                        site, stepper, stack, space, mapping, sites, self._runtimes
-                    )
-                    and depth + len(sprinter.sites) < MAX_FRAMES
-                ):
-                    self._record_sprint(frames, site)
-                    return Outcome.COMPLETE
+                has_sprinted = True
+                if self._sprinter.reaches_root(site, stack, space, mapping, sites, self._runtimes):
+                    return _COMPLETE
             owner = self._owner
             rule = owner.rule_for(site, cursor) if owner and cursor else site.rule
             outcome = stepper.step(rule, stack, site.address)
@@ -151,7 +142,7 @@ class Walker:
             # address in a spare register. A signal may change stacks.
             may_be_empty = is_interrupted or rule.return_register != self._return_register
             pc, sp = values[stepper.pc_register], values[stepper.sp_register]
-            if sp < self._sp + (0 if may_be_empty else 1) and not (
+            if sp < found.sp + (0 if may_be_empty else 1) and not (
                 rule.is_signal_frame or rule.switches_stacks
             ):
                 return self._explain(Outcome.BAD_SP, site, sample)
@@ -171,7 +162,7 @@ class Walker:
             if stepper.has_guessed and caller.location is None and not sites.is_believable(caller):
                 return self._explain(Outcome.BAD_PC, site, sample)
             site.steps += 1
-            site, self._sp = caller, sp
+            site = caller
         return Outcome.TOO_DEEP
 
     def _site_at(
@@ -198,22 +189,6 @@ class Walker:
             return sites.interrupted_at(offset)
         return sites.caller_of(callee, offset)
 
-    def _record(self, frames: BytesWriter, site: Site) -> None:
-        write_i32_le(frames, site.number)
-        if self._trail is not None:
-            self._trail.add(site, self._sp)
-
-    def _record_sprint(self, frames: BytesWriter, callee: Site) -> None:
-        sprinter = self._sprinter
-        for site in sprinter.sites:
-            write_i32_le(frames, site.number)
-            callee.steps += 1
-            callee = site
-        self._sp = sprinter.root_sp
-        if self._trail is not None:
-            self._trail.extend(sprinter.sites, sprinter.sps)
-        sprinter.sites.clear()  # they must not outlive their images
-
     def _hidden_return(self, sample: Sample, callers_sp: i64) -> i64:
         """The true one, of the function that has just been unwound. 0 if it is not known."""
         pairs = sample.hidden_returns
@@ -227,17 +202,17 @@ class Walker:
         # Entry code has no return address. Where one would be, the kernel has put argc.
         cfa = self._stepper.cfa
         is_at_argc = 0 < sample.initial_sp == cfa - self._word_size
-        if site.is_entry_frame(sample.initial_sp, self._sp) or (
+        if site.is_entry_frame(sample.initial_sp, self._found.sp) or (
             is_at_argc and not site.rule.is_frame_record
         ):
-            return Outcome.COMPLETE
+            return _COMPLETE
         elf = site.image.elf if site.image and sample.kernel_stack else None
         if elf and site.address == elf.entry:  # exec has set the PC, and not yet SP
-            return Outcome.COMPLETE
-        if outcome is Outcome.COPY_LIMIT and self._sp > sample.cut_at:
+            return _COMPLETE
+        if outcome is Outcome.COPY_LIMIT and self._found.sp > sample.cut_at:
             outcome = Outcome.STACK_UNREADABLE  # a signal frame has led to another stack
         # If a guess fails, the cause is whatever made us guess, unless the copy just ran out.
-        is_cut = outcome is Outcome.COPY_LIMIT and cfa - self._sp < _MAX_FRAME_BYTES
+        is_cut = outcome is Outcome.COPY_LIMIT and cfa - self._found.sp < _MAX_FRAME_BYTES
         # Or has a hole: what was read off the code and counts from SP seldom misses the stack.
         is_hole = (
             outcome is Outcome.STACK_UNREADABLE

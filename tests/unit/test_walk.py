@@ -11,8 +11,8 @@ from hypothesis import given, strategies
 
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
 from ebpfprof.unwind.analysis.code import Code
+from ebpfprof.unwind.frames_found import MAX_FRAMES
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.walker import MAX_FRAMES
 
 from support import synthetic
 from support.synthetic import BASE, SP

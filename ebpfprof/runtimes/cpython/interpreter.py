@@ -44,6 +44,7 @@ class Interpreter(Runtime):
         self._build = build
         self._minor: i64 = build.layout.minor
         self._names = names
+        self._by_place = names.by_place
         self._runtime = runtime
         self._salt = salt % (1 << 64)
         self._remote = Remote(host, pid, build.layout, runtime, self._salt)
@@ -71,7 +72,7 @@ class Interpreter(Runtime):
             return place(runs, trail, None)
         if runs and not runs[-1].anchor:  # its entry frame is among the missing
             above = runs[-2].anchor if len(runs) > 1 else 0
-            sps = [trail.sps[index] for index in self._evaluators(trail, 0)]
+            sps = [int(trail.sps[index]) for index in self._evaluators(trail, 0)]
             runs[-1].anchor = min([sp for sp in sps if sp > above], default=0)
         is_long = len(listed) >= _SHORTEST_LIMIT * _FRAME_BYTES
         return place(runs, trail, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE)
@@ -133,7 +134,7 @@ class Interpreter(Runtime):
     def _site(self, sample: Sample, listed: bytes, position: i64) -> Site:
         stamp = read_i64_le(listed, position + _STAMP) & _LOW_60_BITS
         instruction = read_i64_le(listed, position + _INSTRUCTION) & self._instruction_mask
-        site = self._names.by_place.get(stamp + instruction)
+        site = self._by_place.get(stamp + instruction)
         if site is None:
             code = read_i64_le(listed, position + _CODE)
             self._names.learn(stamp, code, sample.asides[1:], self._remote)

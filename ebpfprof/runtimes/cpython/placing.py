@@ -16,8 +16,8 @@ class Run:
 
 def place(runs: list[Run], native: Trail, why_cut: Outcome | None) -> Trail:
     """`why_cut` is given if there are more Python frames than the runs hold."""
-    sites, sps, count = native.sites, native.sps, len(native.sites)
-    woven = Trail([], [], native.outcome)
+    sps, count = native.sps, i64(len(native.sites))
+    woven = Trail(native.outcome)
     copied: i64 = 0
     for run in runs:
         index = copied
@@ -29,12 +29,13 @@ def place(runs: list[Run], native: Trail, why_cut: Outcome | None) -> Trail:
             break
         # Where the native walk has ended early, Python's callers are known all the same.
         end = index if is_found else count
-        woven.extend(sites[copied:end], sps[copied:end])
-        woven.extend(run.sites, [sps[min(index, count - 1)]] * len(run.sites))
+        woven.copy_from(native, copied, end)
+        for site in run.sites:
+            woven.add(site, sps[min(index, count - 1)])
         copied = end + 1 if is_found and run.sites else end
     # The native callers of frames that are missing would seem to have called those that are not.
     if not (why_cut and woven.sites):
-        woven.extend(sites[copied:], sps[copied:])
+        woven.copy_from(native, copied, count)
     if why_cut and native.outcome is Outcome.COMPLETE:
         woven.outcome = why_cut
     return woven

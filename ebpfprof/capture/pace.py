@@ -1,0 +1,40 @@
+"""How long a recording sleeps between reads.
+
+Each waking finds the caches cold, and costs as much as a hundred samples. A ring that fills up
+ends the sleep.
+"""
+
+import time
+
+_FIRST_S = 0.01  # so that even a brief command is met while its files are there
+# What a runtime keeps in memory is lost with its process, so the last samples may lack names.
+# We hurry only as much as it takes to keep those a small share of that runtime's.
+_LEARNING_S = 0.025
+_SHARE_AT_RISK = 0.005
+_USUAL_S = 0.2
+_LONGEST_S = 1.0
+_CALMING = 1.15  # from the usual to the longest in about five seconds
+
+
+class Pace:
+    def __init__(self, may_doze: bool) -> None:
+        self.sleep_s = _FIRST_S
+        self._longest_s = _LONGEST_S if may_doze else _USUAL_S
+        self._runtime_met_at = time.monotonic()
+
+    @property
+    def is_dozing(self) -> bool:
+        return self.sleep_s > _USUAL_S
+
+    def meet_runtime(self) -> None:
+        self._runtime_met_at = time.monotonic()
+
+    def after_read(self, has_news: bool, is_learning: bool) -> None:
+        """News is of the target's processes, and learning is from their memory."""
+        if is_learning:
+            bearable = _SHARE_AT_RISK * (time.monotonic() - self._runtime_met_at)
+            self.sleep_s = min(2 * self.sleep_s, max(_LEARNING_S, bearable), _USUAL_S)
+        elif has_news or self.sleep_s < _USUAL_S:
+            self.sleep_s = min(2 * self.sleep_s, _USUAL_S)
+        else:
+            self.sleep_s = min(_CALMING * self.sleep_s, self._longest_s)
