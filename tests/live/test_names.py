@@ -2,8 +2,26 @@ import shutil
 
 import pytest
 
+from ebpfprof.capture.kernel.code import KernelCode
+from ebpfprof.symbols import kernel
+
 from support.profiles import MAIN
 from support.tools import PROGRAMS, run, symbols_of
+
+
+def test_the_kernel_names_its_addresses_as_its_list_does():
+    code = KernelCode()
+    own = [line for lines in code.symbols() for line in lines if line.split()[1] in b"tT"]
+    starts = [int(line.split()[0], 16) for line in own if not line.endswith(b"[bpf]\n")]
+    addresses = [1, *(start + offset for start in starts[1::97] for offset in (-1, 0, 5))]
+    asked = code.symbols_for(addresses)
+    assert sum(map(len, asked)) <= len(addresses)
+    by_asking, by_list = (
+        kernel.name_addresses(kernel.lines_for(blocks, addresses), addresses)
+        for blocks in (asked, code.symbols())
+    )
+    assert by_asking == by_list
+    assert len(by_list) > len(addresses) * 0.9
 
 
 def test_cxx(profiler, build):

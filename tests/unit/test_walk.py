@@ -13,6 +13,7 @@ from ebpfprof.arch.x86_64 import RBP, RIP, RSP
 from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.frames_found import MAX_FRAMES
 from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.runtime import Runtime
 
 from support import synthetic
 from support.synthetic import BASE, SP
@@ -86,6 +87,34 @@ def test_running_out_of_stack(walk, at):
 def test_sp_has_to_rise(walk, at):
     frames, outcome = walk(at["leaf"], at["in_sinks"], rbp=SP - 8)
     assert (len(frames), outcome) == (2, Outcome.BAD_SP)
+
+
+class Meddler(Runtime):
+    """Claims no frame, but has every walk go step by step."""
+
+    def minds(self, sites):
+        return True
+
+
+@given(strategies.integers())
+def test_a_sprint_finds_what_single_steps_find(library, at, seed):
+    dice = random.Random(seed)
+    returns = [at[name] for name in ("in_plain", "in_sinks", "in_uses_rbx", "in_bare", "in_root")]
+
+    def slot():
+        return SP + 8 * dice.randrange(-1, 14)
+
+    words = [dice.choices([*returns, slot(), 0], [12, 3, 1, 1, 3, 2, 1])[0] for _ in range(12)]
+    registers = {RIP: at["leaf"], RSP: SP, RBP: slot(), 3: slot()}
+    sample = synthetic.sample(registers, SP, synthetic.words(*words))
+    found = []
+    for runtimes in ([], [Runtime()], [Meddler()]):
+        process = Process(library)
+        walk = process.unwinder.walk(sample, process.space, runtimes)
+        sites = [(site.address, site.steps) for site in process.sites]
+        found.append((walk.sites, walk.outcome, walk.last_sp, sites))
+        process.images.close()
+    assert found[0] == found[1] == found[2]
 
 
 def test_too_deep(walk, at):

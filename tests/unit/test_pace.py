@@ -1,0 +1,18 @@
+from ebpfprof.capture.pace import Pace
+
+
+def sleeps(pace, reads, has_news=False, is_learning=False):
+    for _ in range(reads):
+        pace.after_read(has_news, is_learning)
+        yield pace.sleep_s
+
+
+def test_only_a_calm_target_is_read_seldom():
+    pace = Pace(may_doze=True)
+    assert max(sleeps(pace, 50, has_news=True)) == 0.2
+    assert not pace.is_dozing
+    assert max(sleeps(pace, 50)) == 1
+    assert pace.is_dozing
+    assert list(sleeps(pace, 1, has_news=True)) == [0.2]
+    assert list(sleeps(pace, 1, is_learning=True)) == [0.025]
+    assert max(sleeps(Pace(may_doze=False), 50)) == 0.2
