@@ -70,7 +70,6 @@ class Session:
         self._raw: RawWriter | None = None
         self._backlog = Backlog(self._capture.read, self._feed)
         self._started_at_ns = self._start_ns = 0
-        self._runtime_met_at = time.monotonic()
         self.has_stopped = False
 
     def __enter__(self) -> Self:

@@ -1,3 +1,5 @@
+import time
+
 from ebpfprof.capture.pace import Pace
 
 
@@ -7,12 +9,17 @@ def sleeps(pace, reads, has_news=False, is_learning=False):
         yield pace.sleep_s
 
 
-def test_only_a_calm_target_is_read_seldom():
+def test_only_a_calm_target_is_read_seldom(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 0)
     pace = Pace(may_doze=True)
     assert max(sleeps(pace, 50, has_news=True)) == 0.2
     assert not pace.is_dozing
     assert max(sleeps(pace, 50)) == 1
     assert pace.is_dozing
     assert list(sleeps(pace, 1, has_news=True)) == [0.2]
+    assert list(sleeps(pace, 1, is_learning=True)) == [0.025]
+    monkeypatch.setattr(time, "monotonic", lambda: 20)
+    assert max(sleeps(pace, 50, is_learning=True)) == 0.1
+    pace.meet_runtime()
     assert list(sleeps(pace, 1, is_learning=True)) == [0.025]
     assert max(sleeps(Pace(may_doze=False), 50)) == 0.2
