@@ -272,7 +272,7 @@ def test_mypy_is_whole_and_named(profiler):
     recorded = profiler.record_after_go(target)
     assert recorded.samples("build") > 1000
     assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
-    assert spy.named_share(recorded.path) >= 0.98
+    assert spy.named_shares(recorded.path)["[python]"] >= 0.98
 
 
 def test_the_hottest_functions_are_py_spys(profiler, tmp_path):
