@@ -38,6 +38,8 @@ def sample(dice, arch, code_addresses, before=(), after=()):
     if dice.random() >= wildness:
         registers[arch.pc] = dice.choice(code_addresses) & ~arch.instruction_set_mask
     stack = b"".join([word(value(), size) for _ in range(STACK_WORDS)])
+    if dice.random() < 0.005:  # a recursion, to about the most frames that a walk takes
+        stack = word(dice.choice(code_addresses), size) * dice.choice((16_000, 40_000)) + stack
     hole = dice.choice((len(stack), len(stack), dice.randrange(len(stack))))
     windows = [Window(SP, stack[:hole]), Window(SP + hole + 16, stack[hole + 16 :])]
     hidden_returns = [Window(0, word(value()) + word(value()))] * (dice.random() < 0.1)
