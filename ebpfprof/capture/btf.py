@@ -69,23 +69,33 @@ class Btf:
         return True
 
     def _find_member(self, type_id: int, name: bytes) -> tuple[int, int] | None:
+        """Its type and offset, through aliases and nameless members, which may go in a circle."""
+        waiting, seen = [(type_id, 0)], {0}
+        while waiting:
+            type_id, start = waiting.pop()
+            if type_id in seen or not self._has_type(type_id):
+                continue
+            seen.add(type_id)
+            position = self._positions[type_id]
+            if self._kind(position) in _ALIASES:
+                waiting.append((int(read_i32_le(self._data, position + 8)), start))
+            if self._kind(position) not in (_STRUCT, _UNION):
+                continue
+            offset_mask = 0xFFFFFF if self._data[position + 7] & _BITFIELD_FLAG else 0xFFFFFFFF
+            for index in range(self._item_count(position)):
+                member = position + _TYPE_BYTES + index * _MEMBER.size
+                is_named, member_type, offset = _MEMBER.unpack_from(self._data, member)
+                if self._name(member) == name:
+                    return member_type, start + (offset & offset_mask)
+                if not is_named:
+                    waiting.append((member_type, start + (offset & offset_mask)))
+        return None
+
+    def _has_type(self, type_id: int) -> bool:
         while type_id >= len(self._positions):
             if not self._read_next_type():
-                return None
-        position = self._positions[type_id]
-        if self._kind(position) in _ALIASES:
-            return self._find_member(int(read_i32_le(self._data, position + 8)), name)
-        if self._kind(position) not in (_STRUCT, _UNION):
-            return None
-        offset_mask = 0xFFFFFF if self._data[position + 7] & _BITFIELD_FLAG else 0xFFFFFFFF
-        for index in range(self._item_count(position)):
-            member = position + _TYPE_BYTES + index * _MEMBER.size
-            is_named, member_type, offset = _MEMBER.unpack_from(self._data, member)
-            if self._name(member) == name:
-                return member_type, offset & offset_mask
-            if not is_named and (inner := self._find_member(member_type, name)):
-                return inner[0], (offset & offset_mask) + inner[1]
-        return None
+                return False
+        return True
 
     def _kind(self, position: int) -> int:
         return self._data[position + 7] & 0x1F

@@ -64,7 +64,7 @@ def layout_from_btf() -> KernelLayout | None:
             pid_numbers=btf.offset("pid.numbers"),
             **_pending_returns(btf),
         )
-    except (OSError, LookupError, struct.error, RecursionError):
+    except (OSError, LookupError, struct.error):
         return None
 
 
