@@ -21,7 +21,8 @@ HOT_MODULES = {
     "arch/instructions": "disassembler effects thumb_branches",
     "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab"
     " pclntab_records symbol_index symbols",
-    "capture": "btf marks memory records ring roster sideband timeline",
+    "capture": "marks memory records ring roster sideband timeline",
+    "capture/kernel": "btf",
     "capture/raw": "memory",
     "modes": "cpu heap stacks",
     "modes/trace": "calls clock mode pairing results",

@@ -168,7 +168,8 @@ class Session:
         host = self._stages.host
         if host.has_newcomer:
             pace.meet_runtime()
-        pace.after_read(self._capture.take_news(), host.is_learning)
+        is_calm = not self._capture.take_news() and self._stages.residents.can_wait()
+        pace.after_read(is_calm, host.is_learning)
         host.is_learning = host.has_newcomer = False
         self._capture.wants_alarm = pace.is_dozing
 

@@ -1,7 +1,9 @@
-"""System calls that Python does not wrap."""
+"""System calls that Python does not wrap, or not handily."""
 
 import ctypes
 import os
+import select
+from collections.abc import Iterable
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
@@ -21,3 +23,11 @@ def syscall(number: int, *arguments: int | Buffer) -> int:
         error = ctypes.get_errno()
         raise OSError(error, os.strerror(error))
     return result
+
+
+def readable(fds: Iterable[int], timeout_ms: float | None = 0) -> set[int]:
+    """Unlike select, this takes descriptors of any number. None waits for ever."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return {fd for fd, _ in poller.poll(timeout_ms)}

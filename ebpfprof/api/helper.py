@@ -12,8 +12,9 @@ from contextlib import ExitStack, closing, suppress
 from ebpfprof.api.link import GREETING, PAUSE, STOP
 from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import Target
-from ebpfprof.cli import record_arguments, stats
-from ebpfprof.cli.record import running_target
+from ebpfprof.cli import stats
+from ebpfprof.cli.record.arguments import parse
+from ebpfprof.cli.record.run import running_target
 from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.summary import losses
 from ebpfprof.errors import ProfilerError, reason_of
@@ -80,7 +81,7 @@ def main(caller: int, control_fd: int, outcome_fd: int) -> int:
     target: Target | None = None
     with ExitStack() as cleanup:
         try:
-            request = record_arguments.parse(sys.argv[2:])
+            request = parse(sys.argv[2:])
             if request.raw is not None:
                 check_private(request.raw)
             if request.command:

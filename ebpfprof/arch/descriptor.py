@@ -63,7 +63,7 @@ class Arch(NamedTuple):
     elf_machine: int
     word_size: int
     kernel: KernelAbi
-    decoder_module: str  # in arch.instructions; it imports capstone, so it waits until needed
+    decoder_module: str  # in arch.instructions; it loads capstone, so it waits until needed
 
     register_count: int
     register_names: tuple[str, ...]  # each with its other names, if it has any

@@ -1,12 +1,12 @@
 """Hands on events in slices: code without tables makes a batch slow, and a stop must not wait."""
 
-import select
 import time
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Protocol
 
 from ebpfprof.events import Event, Sample
+from ebpfprof.syscalls import readable
 
 _SLICE_S = 0.2
 _LOOK_INTERVAL_S = 0.005  # for requests
@@ -41,7 +41,7 @@ class Backlog:
         while (now := time.monotonic()) < deadline:
             if requests and now > look_due:
                 look_due = now + _LOOK_INTERVAL_S
-                if _is_readable(requests.fd):
+                if readable([requests.fd]):
                     return
             events = list(islice(batch, _EVENTS_AT_ONCE))
             self._feed(events)
@@ -58,9 +58,3 @@ class Backlog:
                 return sum(isinstance(event, Sample) for event in self._batch)
             self.work()
         return 0
-
-
-def _is_readable(fd: int) -> bool:
-    poller = select.poll()
-    poller.register(fd, select.POLLIN)
-    return bool(poller.poll(0))

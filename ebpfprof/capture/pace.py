@@ -29,12 +29,12 @@ class Pace:
     def meet_runtime(self) -> None:
         self._runtime_met_at = time.monotonic()
 
-    def after_read(self, has_news: bool, is_learning: bool) -> None:
-        """News is of the target's processes, and learning is from their memory."""
+    def after_read(self, is_calm: bool, is_learning: bool) -> None:
+        """Calm is a target whose processes have not changed. Learning is from their memory."""
         if is_learning:
             bearable = _SHARE_AT_RISK * (time.monotonic() - self._runtime_met_at)
             self.sleep_s = min(2 * self.sleep_s, max(_LEARNING_S, bearable), _USUAL_S)
-        elif has_news or self.sleep_s < _USUAL_S:
+        elif not is_calm or self.sleep_s < _USUAL_S:
             self.sleep_s = min(2 * self.sleep_s, _USUAL_S)
         else:
             self.sleep_s = min(_CALMING * self.sleep_s, self._longest_s)

@@ -1,7 +1,6 @@
 """What is recorded: a protocol, and running processes, be it some or all."""
 
 import os
-import select
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol
@@ -9,6 +8,7 @@ from typing import Protocol
 from ebpfprof.capture import marks, procfs
 from ebpfprof.capture.jit.files import LiveJitFiles
 from ebpfprof.errors import ProfilerError
+from ebpfprof.syscalls import readable
 
 
 class Selection(Protocol):
@@ -59,10 +59,7 @@ class AllProcesses(Target):
 
 
 def have_exited(pidfds: list[int]) -> bool:
-    poller = select.poll()
-    for pidfd in pidfds:
-        poller.register(pidfd, select.POLLIN)
-    return 0 < len(pidfds) == len(poller.poll(0))
+    return 0 < len(pidfds) == len(readable(pidfds))
 
 
 def add_those_open_to_us(selection: Selection, pids: Iterable[int]) -> None:

@@ -28,5 +28,4 @@ class Command(Protocol):
 
 def load(name: str) -> Command:
     """This has to be cheap, for --help and completion: `main` imports what does the work."""
-    module = "record_arguments" if name == "record" else name
-    return cast(Command, import_module(f"ebpfprof.cli.{module}"))
+    return cast(Command, import_module(f"ebpfprof.cli.{name}"))

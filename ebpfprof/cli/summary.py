@@ -4,9 +4,9 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 from ebpfprof.aggregate.kernel_locations import UNNAMED_KERNEL
+from ebpfprof.arch.instructions import has_capstone
 from ebpfprof.capture.facts import Counts, Facts, Stop
 from ebpfprof.output import StandardOutput
 from ebpfprof.profile.formats import format_of
@@ -149,7 +149,7 @@ def _methods(endings: Endings) -> Iterator[str]:
     for place, _ in endings.disagreements.most_common(1):
         yield f"The unwind table disagrees with the code of {_where(place)}; the code was followed."
     has_failed_guess = any("code" in said for said in endings.refusals.values())
-    if (has_failed_guess or endings.frames["ehabi"]) and not find_spec("capstone"):
+    if (has_failed_guess or endings.frames["ehabi"]) and not has_capstone():
         yield "Instructions cannot be read, so callers may be missing: pip install capstone."
 
 

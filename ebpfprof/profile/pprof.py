@@ -7,6 +7,7 @@ from typing import Final
 from ebpfprof.native import i64
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, Sample, ValueType
 from ebpfprof.profile.wire import Message, of_numbers
+from ebpfprof.text import valid_text
 
 _GZIP_FRAMING: Final = 31
 _FASTEST: Final = 1
@@ -156,7 +157,7 @@ class _Encoder:
     def _string_table(self) -> bytes:
         piece = Message()
         for text in self._strings:
-            piece.part(_STRING, valid_utf8(text))
+            piece.part(_STRING, valid_text(text).encode())
         return piece.take()
 
     def _value_type(self, value_type: ValueType) -> bytes:
@@ -181,8 +182,3 @@ def _shifts(mappings: list[Mapping]) -> list[int]:
         if may_move and not moves:
             kept.append(mapping)
     return shifts
-
-
-def valid_utf8(text: str) -> bytes:
-    """Paths hold their stray bytes as surrogates; protobuf takes none."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace").encode()

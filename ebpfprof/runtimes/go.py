@@ -121,6 +121,9 @@ class Go(Runtime):
 
     def rehearse(self, sample: Sample) -> bool:
         """A replay needs no memory. A walk is of use only to tell BPF where the goroutine is."""
+        return self.can_wait()
+
+    def can_wait(self) -> bool:
         return self._has_steered or not self._is_displaced
 
     def _from_goroutine(self, site: Site, rule: GoRule, cursor: Cursor) -> Rule:

@@ -39,6 +39,9 @@ class Residents:
         household = self._households.get(pid)
         return household.runtimes if household else _NONE
 
+    def can_wait(self) -> bool:
+        return all(each.can_wait() for home in self._households.values() for each in home.runtimes)
+
     def follow(self, event: ProcessEvent) -> None:
         """Right after the process table."""
         space, household = self._processes.space_of(event.pid), self._households.get(event.pid)

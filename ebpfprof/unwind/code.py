@@ -1,10 +1,10 @@
 """The `code` method: frames from the instructions themselves."""
 
 from functools import cached_property, partial
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
+from ebpfprof.arch.instructions import decoder_for
 from ebpfprof.arch.instructions.effects import Decoder, Flow
 from ebpfprof.binary.plt import plt_section_at
 from ebpfprof.binary.tables import Tables
@@ -66,13 +66,7 @@ class CodeMethod:
 
     @cached_property
     def _decoder(self) -> Decoder | None:
-        """Most recordings never need it, and are spared importing capstone."""
-        try:
-            instructions = import_module(f"ebpfprof.arch.instructions.{self._arch.decoder_module}")
-        except ImportError:  # capstone has no build for every CPU
-            return None
-        decoder: Decoder = instructions.decoder(self._arch.word_size)
-        return decoder
+        return decoder_for(self._arch)
 
     @cached_property
     def _analyzer(self) -> "FrameAnalyzer | None":

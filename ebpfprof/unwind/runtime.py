@@ -77,6 +77,10 @@ class Runtime:
         """Reads the memory that a replay will ask for. False if only a walk can tell which."""
         return False
 
+    def can_wait(self) -> bool:
+        """Whether a sample that is read a second late comes out the same."""
+        return False
+
     def follow(self, mapped: Mapped) -> None:
         """The process has made more memory executable."""
 

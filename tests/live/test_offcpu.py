@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from ebpfprof.capture import programs
-from ebpfprof.capture.btf import Btf
+from ebpfprof.capture.kernel.btf import Btf
 from ebpfprof.capture.kernel.layout import KERNEL_BTF
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses

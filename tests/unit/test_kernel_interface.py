@@ -12,8 +12,8 @@ import pytest
 
 from ebpfprof import events
 from ebpfprof.capture import cpus, marks, options, programs, records
-from ebpfprof.capture.btf import Btf
 from ebpfprof.capture.kernel import calibration, layout, preflight
+from ebpfprof.capture.kernel.btf import Btf
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, KernelLayout
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import OWN_SETTINGS, Settings

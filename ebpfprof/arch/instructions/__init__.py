@@ -1,1 +1,24 @@
-"""What each CPU's instructions do to a frame. Importing a classifier imports capstone."""
+"""What each CPU's instructions do to a frame."""
+
+from importlib import import_module
+
+from ebpfprof.arch.descriptor import Arch
+from ebpfprof.arch.instructions.effects import Decoder
+
+
+def has_capstone() -> bool:
+    """It has no build for every CPU. Most recordings never ask, and are spared loading it."""
+    try:
+        import_module(f"{__name__}.libcapstone")
+    except ImportError:
+        return False
+    return True
+
+
+def decoder_for(arch: Arch) -> Decoder | None:
+    try:
+        classifier = import_module(f"{__name__}.{arch.decoder_module}")
+        decoder: Decoder = classifier.decoder(arch.word_size)
+    except ImportError:
+        return None
+    return decoder

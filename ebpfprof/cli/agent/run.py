@@ -13,7 +13,7 @@ from ebpfprof.agent.status import Status
 from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.cli.agent.layers import SECRET_VARIABLES, unknown_variables
-from ebpfprof.cli.record import running_target, wait_for
+from ebpfprof.cli.record.run import running_target, wait_for
 from ebpfprof.cli.signals import AgentSignals
 from ebpfprof.cli.terminal import is_quiet, warn
 from ebpfprof.continuous import ContinuousSession

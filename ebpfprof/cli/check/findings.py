@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
+from ebpfprof.arch.instructions import has_capstone
 from ebpfprof.binary.debug_file import usual_search
 from ebpfprof.binary.programs import open_program
 from ebpfprof.binary.tables import Tables
@@ -47,7 +47,7 @@ def _report(path: str, tables: Tables, arch: Arch, audit: Audit) -> Iterator[str
         for outcome, count in table.unusable.most_common():
             yield f"{table.name}: {outcome} in {count:,} of its entries."
         yield from _disagreements(path, tables, arch, table)
-    if not find_spec("capstone"):
+    if not has_capstone():
         yield "Nothing was compared with the code: pip install capstone."
 
 

@@ -15,6 +15,7 @@ from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
+from ebpfprof.syscalls import readable
 
 MAX_KEPT_BYTES = 1 << 20
 
@@ -85,7 +86,7 @@ class Launched:
         while not self._has_exited():
             stops.pass_on(self.command.pid)
             self._show(self._kept.rfind(b"\n") + 1)
-            if not _ready([stops.fd, *self.command.pidfds, *self.fds()], patience):
+            if not readable([stops.fd, *self.command.pidfds, *self.fds()], patience):
                 say(f"Waiting for {self._name}, which runs on unprofiled.")
                 patience = None
             self.read()
@@ -96,7 +97,7 @@ class Launched:
         return 0 if ends_it and self.status() == 128 + signal.SIGTERM else self.status()
 
     def _has_exited(self) -> bool:
-        return _ready(self.command.pidfds, 0)
+        return bool(readable(self.command.pidfds))
 
     def _show(self, size: int) -> None:
         if lines := _as_lines(self._kept[:size]):
@@ -130,13 +131,6 @@ def _replaced(fd: int, stand_in: int) -> Iterator[None]:
     finally:
         os.dup2(original, fd)
         os.close(original)
-
-
-def _ready(fds: list[int], timeout_ms: int | None) -> bool:
-    poller = select.poll()
-    for fd in fds:
-        poller.register(fd, select.POLLIN)
-    return bool(poller.poll(timeout_ms))
 
 
 def _as_lines(data: bytearray) -> list[str]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.capture.targets import Target
 from ebpfprof.cli import results, sampling
-from ebpfprof.cli.record import running_target
+from ebpfprof.cli.record.run import running_target
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.summary import how_to_open
 from ebpfprof.cli.terminal import say

@@ -1,6 +1,7 @@
 """Sees a trace through, and writes its logs."""
 
-from ebpfprof.cli import record, results
+from ebpfprof.cli import results
+from ebpfprof.cli.record.run import drive
 from ebpfprof.cli.terminal import say, warn
 from ebpfprof.cli.trace.arguments import TraceRequest
 from ebpfprof.cli.trace.summary import trace_summary
@@ -25,7 +26,7 @@ def run(request: TraceRequest) -> int:
         check_writable(path)
     filters = Filters(request.depth, request.least_ns)
     trace = Trace(planner.tables, filters, CallLog() if logs else None)
-    return record.drive(
+    return drive(
         request.recording, lambda done: _report(done, request, planner, trace), trace, planner
     )
 

@@ -17,6 +17,7 @@ from ebpfprof.fleet.push.otlp_dictionary import Dictionary
 from ebpfprof.fleet.push.schema import OtlpRequest, OtlpResponse, OtlpStatus
 from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Sample
+from ebpfprof.text import valid_text
 
 _ROUTE = "/v1development/profiles"
 _PROTOBUF = "application/x-protobuf"
@@ -62,7 +63,7 @@ def _request(window: Window, samples: list[Sample]) -> bytes:
     for service, group in parts.grouped(samples, parts.service_of).items():
         of_service = request.resource_profiles.add()
         for name, value in (common | {"service.name": service}).items():
-            of_service.resource.attributes.add(key=name).value.text = parts.valid_text(value)
+            of_service.resource.attributes.add(key=name).value.text = valid_text(value)
         ours = of_service.scope_profiles.add(scope={"name": "ebpfprof", "version": __version__})
         _fill(ours.profiles.add(), window, group, dictionary)
     dictionary.close()

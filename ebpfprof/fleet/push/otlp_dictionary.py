@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
-from ebpfprof.fleet.push.parts import valid_text
 from ebpfprof.profile.model import Function, Labels, Location, Mapping
+from ebpfprof.text import valid_text
 
 _BUILD_ID = "process.executable.build_id.gnu"
 

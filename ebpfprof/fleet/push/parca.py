@@ -14,6 +14,7 @@ from ebpfprof.fleet.push.dialect import Client, Dialect
 from ebpfprof.fleet.push.endpoint import Endpoint
 from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Labels, Sample
+from ebpfprof.text import valid_text
 
 _ROUTE = "/api/profiles/writeraw"
 _HEADERS = {"Content-Type": "application/json"}
@@ -47,9 +48,7 @@ def _request(window: Window, samples: list[Sample]) -> bytes:
 
 def _series(window: Window, own_labels: Labels, samples: list[Sample]) -> object:
     labels = {**window.labels, **dict(own_labels), "__name__": parts.PROFILE_NAMES[window.kind]}
-    pairs = [
-        {"name": name, "value": parts.valid_text(str(labels[name]))} for name in sorted(labels)
-    ]
+    pairs = [{"name": name, "value": valid_text(str(labels[name]))} for name in sorted(labels)]
     profile = parts.as_pprof(window.profile, [Sample(s.stack, s.values, ()) for s in samples])
     return {
         "labels": {"labels": pairs},

@@ -54,10 +54,3 @@ def as_pprof(profile: Profile, samples: list[Sample]) -> bytes:
 
 def unzipped_size(gzipped: bytes) -> int:
     return int.from_bytes(gzipped[-4:], "little")
-
-
-def valid_text(text: str) -> str:
-    """Names hold their stray bytes as surrogates, which no server takes."""
-    if text.isascii():
-        return text
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -16,6 +16,7 @@ from ebpfprof.fleet.push.notices import Notices
 from ebpfprof.fleet.push.schema import PyroscopeRequest
 from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Function, Location, Sample
+from ebpfprof.text import valid_text
 
 _ROUTE = "/push.v1.PusherService/Push"
 _HEADERS = {"Content-Type": "application/proto", "Connect-Protocol-Version": "1"}
@@ -74,7 +75,7 @@ def _is_allowed(name: str) -> bool:
 
 
 def _value(text: str) -> str:
-    return parts.valid_text(text).encode()[:_LONGEST_VALUE_BYTES].decode(errors="ignore")
+    return valid_text(text).encode()[:_LONGEST_VALUE_BYTES].decode(errors="ignore")
 
 
 def _shallow(stack: list[Location]) -> list[Location]:

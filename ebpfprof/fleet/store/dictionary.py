@@ -7,8 +7,8 @@ from ebpfprof.fleet.store import rows
 from ebpfprof.fleet.varint import varint
 from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, ValueType
-from ebpfprof.profile.pprof import valid_utf8
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
+from ebpfprof.text import valid_text
 
 _ENTRY_BYTES = 150  # what Python spends on a key and its number
 
@@ -125,7 +125,7 @@ class Dictionary:
     def _string(self, text: str) -> int:
         number = self._strings.get(text)
         if number is None:
-            self._new.string_table.append(valid_utf8(text))
+            self._new.string_table.append(valid_text(text).encode())
             number = self._strings[text] = len(self._strings)
         return number
 

@@ -84,6 +84,10 @@ class Interpreter(Runtime):
             self._runs(sample, listed)
         return True
 
+    def can_wait(self) -> bool:
+        """BPF copies what names a frame."""
+        return True
+
     def close(self) -> None:
         if self._names.missed_samples * 20 > self._names.listed_samples + _FEW_SAMPLES:
             self._remote.host.note(_MISSED)

@@ -1,11 +1,10 @@
 """What one compiler's names mean, and how its frames are laid out. This one assumes the least."""
 
 from functools import cache
-from importlib import import_module
 from typing import Protocol
 
 from ebpfprof.arch.descriptor import Arch, ReadCode
-from ebpfprof.arch.instructions.effects import Decoder
+from ebpfprof.arch.instructions import decoder_for
 from ebpfprof.binary.eh_frame import LooseEhFrame
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.events import JitFiles
@@ -79,15 +78,6 @@ def text(name: bytes) -> str:
 
 
 @cache
-def decoder_for(arch: Arch) -> Decoder | None:
-    try:
-        instructions = import_module(f"ebpfprof.arch.instructions.{arch.decoder_module}")
-    except ImportError:  # capstone has no build for every CPU
-        return None
-    decoder: Decoder = instructions.decoder(arch.word_size)
-    return decoder
-
-
 def _by_table(arch: Arch, code: Code, address: int) -> Rule | None:
     """The table is written as if it lay behind the code, but few get that distance right."""
     if not code.unwinding:

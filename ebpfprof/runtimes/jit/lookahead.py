@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from typing import Final
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
+from ebpfprof.arch.instructions import decoder_for
 from ebpfprof.arch.instructions.effects import (
     CALLS,
     EXITS,
@@ -22,7 +23,6 @@ from ebpfprof.arch.instructions.effects import (
     Store,
 )
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP, X86_64
-from ebpfprof.runtimes.jit.dialect import decoder_for
 from ebpfprof.unwind.rule import Rule, guessed_rule
 
 FRAME_RECORD: Final = X86_64.frame_records[0][0]

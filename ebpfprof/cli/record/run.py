@@ -1,7 +1,6 @@
-"""`ebpfprof record`: profile a target and write the files."""
+"""Sees a recording through, for every command that makes one."""
 
 import os
-import select
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -20,6 +19,7 @@ from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.output import StandardOutput, check_private, private_file, room_kept_for
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.session import Recording, Session
+from ebpfprof.syscalls import readable
 
 if TYPE_CHECKING:
     from ebpfprof.probing.calls import CallPlanner
@@ -125,9 +125,6 @@ def _report(recording: Recording, request: Request) -> int:
 
 
 def wait_for(command: Command, signals: StopSignals) -> int:
-    poller = select.poll()
-    for fd in (signals.fd, *command.pidfds):
-        poller.register(fd, select.POLLIN)
-    while all(fd == signals.fd for fd, _ in poller.poll()):
+    while readable([signals.fd, *command.pidfds], None) == {signals.fd}:
         signals.pass_on(command.pid)
     return command.wait()

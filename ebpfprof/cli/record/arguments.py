@@ -4,7 +4,6 @@ from ebpfprof.capture.options import MODES, TRIGGERS, CaptureOptions
 from ebpfprof.cli import sampling, values
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.cli.commands import COMMANDS
-from ebpfprof.cli.signals import hold_pause_signals
 from ebpfprof.errors import UsageError
 
 _EXAMPLES = """\
@@ -16,14 +15,6 @@ examples:
   ebpfprof --pid 1234 --mode heap        who allocates, and what is still held
   ebpfprof --pid 1234 --mode offcpu      where its threads wait
 """
-
-
-def main(arguments: list[str]) -> int:
-    hold_pause_signals()
-    request = parse(arguments)
-    from ebpfprof.cli.record import run  # noqa: PLC0415 - --help needs no pipeline
-
-    return run(request)
 
 
 def parse(arguments: list[str]) -> sampling.Request:
