@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from costs import Cost, measure, measure_together
@@ -37,10 +38,11 @@ def _compare(name: str, plan: Plan, folder: Path) -> Iterator[Figure]:
     with WORKLOADS[name](folder) as pid:
         time.sleep(_SETTLING_S)
         for seconds in [_REHEARSAL_S] * plan.has_warm_caches + [plan.seconds]:
+            _hold_without_children(pid)
             names, lines, record = measure_together(
                 plain.attach([pid], HERTZ, "-d", seconds),
                 usual.attach([pid], HERTZ, "-d", seconds),
-                perf.attach(_family(pid), HERTZ, seconds),
+                perf.attach([pid], HERTZ, seconds),
             )
     script, samply = measure(*perf.script("--no-inline")), measure(*perf.samply())
     # It can take hours. Once it has taken long enough to settle the matter, a bound will do.
@@ -68,13 +70,19 @@ def _compare(name: str, plan: Plan, folder: Path) -> Iterator[Figure]:
     yield _completeness(name, plain, perf.samples(record))
 
 
-def _family(pid: int) -> list[int]:
-    """perf has to be told of the children that exist, and fails if one is gone when it looks."""
-    if not descendants([pid]):
-        return [pid]
-    os.killpg(pid, signal.SIGSTOP)
-    threading.Timer(_ATTACHING_S, os.killpg, (pid, signal.SIGCONT)).start()
-    return [pid, *descendants([pid])]
+def _hold_without_children(pid: int) -> None:
+    """perf misses the children that exist, and spins once one that it was told of has exited."""
+    if descendants([pid]):
+        os.kill(pid, signal.SIGSTOP)
+        while any(_is_running(child) for child in descendants([pid])):
+            time.sleep(0.05)
+        threading.Timer(_ATTACHING_S, os.kill, (pid, signal.SIGCONT)).start()
+
+
+def _is_running(pid: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
 
 
 def _completeness(name: str, ours: Ours, perfs_samples: int) -> Figure:
