@@ -107,6 +107,9 @@ class Go(Runtime):
             return self._resume(cursor, self._field(SAVED_SP))
         return self._from_system_stack(rule, cursor)
 
+    def weaves(self) -> bool:
+        return True
+
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
         """Leaves out wrappers, as Go does. A probed one stays, whose sample has no weight."""
         if not any(_is_wrapper(site) for site in trail.sites):

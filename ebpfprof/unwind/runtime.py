@@ -69,6 +69,10 @@ class Runtime:
         """Asked right after `site_at`, since the way out of a frame may depend on its content."""
         return site.rule
 
+    def weaves(self) -> bool:
+        """A walk keeps its trail only if one of the process's runtimes does."""
+        return False
+
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
         """Adds the frames that have no place of their own on the machine's stack."""
         return None

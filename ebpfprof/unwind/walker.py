@@ -61,7 +61,8 @@ class Walker:
         stepper = self._stepper
         stepper.start(sample)
         first_sp, found = stepper.sp(), self._found
-        found.start(first_sp, Trail(_COMPLETE) if self._runtimes else None)
+        is_woven = any(runtime.weaves() for runtime in self._runtimes)
+        found.start(first_sp, Trail(_COMPLETE) if is_woven else None)
         self._owner = None
         outcome = self._find_frames(sample, space)
         return Walk(found.numbers(), outcome, first_sp, found.sp)

@@ -57,6 +57,9 @@ class Interpreter(Runtime):
         host = self._remote.host
         return Interpreter(host, pid, self._build, self._names, self._runtime, self._salt)
 
+    def weaves(self) -> bool:
+        return True
+
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
         listed = self._list_in(sample)
         if len(listed) < _LIST_HEAD_BYTES:

@@ -50,6 +50,7 @@ class Compiled(Blob):
         self.original_pc = signed(header, layout.original_pc, 4)  # from SP, once deoptimised
         self.call_stubs = start + signed(header, layout.stubs, 4)
         self.handlers = start + signed(header, layout.exception_handler, 4)
+        self.site: Site | None = None  # for NO_SCOPE
         self.prologue: Prologue | None = None  # these two are read on need
         self.osr_prologue: Prologue | None = None
         self._layout = layout

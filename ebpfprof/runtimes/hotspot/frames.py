@@ -66,6 +66,9 @@ class Frames:
             return self._stub(cursor, place, has_called_method)
         return self._compiled(cursor, place, place.rule, has_called_method)
 
+    def close(self) -> None:
+        self._places.unlink()
+
     def _compiled(self, cursor: Cursor, place: Place, rule: Rule, has_called_method: bool) -> Site:
         """If the frame does not fit the blob, that has come since the sample was taken."""
         vm, blob, sp = self._vm, place.blob, int(cursor.sp)

@@ -62,11 +62,15 @@ class Places:
             self._sweep_due = now + _SWEEP_INTERVAL_NS
             vm.code_cache.forget(is_full)
             vm.methods.forget(is_full)
-            for place in [*self._returns.values(), *self._interrupted.values()]:
-                place.next = None
+            self.unlink()
             self._returns = {k: v for k, v in self._returns.items() if not v.blob.is_gone}
             self._interrupted = {k: v for k, v in self._interrupted.items() if not v.blob.is_gone}
             self._rules, self._plain_sites, self._interpreted_sites = {}, {}, 0
+
+    def unlink(self) -> None:
+        """Recursion links places in rings, which would outlive their code."""
+        for place in [*self._returns.values(), *self._interrupted.values()]:
+            place.next = None
 
     def at(self, pc: int, is_interrupted: bool) -> Place | None:
         """Most frames have the same caller as the last time, which spares a look-up."""
@@ -137,18 +141,14 @@ class Places:
         return place
 
     def _compiled_site(self, blob: Compiled, scope: int) -> Site | None:
-        if not blob.has_scopes:
-            scope = NO_SCOPE
+        methods = self._vm.methods
+        if scope == NO_SCOPE or not blob.has_scopes:
+            if blob.site is None and (method := methods.at(blob.method)):
+                blob.site = self.method_site(method, NO_INDEX)
+            return blob.site
         site = blob.sites.get(scope)
-        if site is not None:
-            return site
-        if scope == NO_SCOPE:
-            method = self._vm.methods.at(blob.method)
-            site = None if method is None else self.method_site(method, NO_INDEX)
-        elif lines := blob.lines_in(scope, self._vm.methods):
-            site = self._site(lines)
-        if site is not None:
-            blob.sites[scope] = site
+        if site is None and (lines := blob.lines_in(scope, methods)):
+            site = blob.sites[scope] = self._site(lines)
         return site
 
     def _site(self, lines: list[Line]) -> Site:

@@ -66,6 +66,7 @@ class HotSpot(Runtime):
         self._code_low = self._code_high = 0
         self._attempt_due = 0
         self._pause = _FIRST_PAUSE_NS
+        self._processes = 1
 
     def minds(self, sites: ImageSites) -> bool:
         return sites.image.elf is None
@@ -83,10 +84,17 @@ class HotSpot(Runtime):
 
     def forked(self, pid: int) -> Runtime | None:
         """A JVM forks only to start a program, and the child is gone before it can be read."""
+        self._processes += 1
         return self
 
     def close(self) -> None:
-        if self._attempt_due and self._frames is None and not self._library.is_unknown:
+        self._processes -= 1
+        if self._processes:
+            return
+        if self._frames is not None:
+            self._frames.close()
+            self._frames = None  # which makes room for the profile
+        elif self._attempt_due and not self._library.is_unknown:
             self._memory.host.note(
                 "A JVM could not be read while it ran, so its Java frames are [anonymous]: "
                 "record a longer run."
