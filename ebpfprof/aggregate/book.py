@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from ebpfprof.aggregate.ledger import Count, Identity, Ledger, StackKey
+from ebpfprof.aggregate.ledger import Count, Identity, Ledger, StackKey, key_of
 from ebpfprof.events import Account, Note, ProcessEvent, Sample
 from ebpfprof.native import i64
 from ebpfprof.process.table import ProcessTable
@@ -35,7 +35,7 @@ class Book:
         counts = self._running.get(stack.owner)
         if counts is None:
             counts = self._running[stack.owner] = {}
-        key = (stack.kernel, stack.sites, stack.outcome, state)
+        key = key_of(stack.kernel, stack.sites, stack.outcome, state)
         count = counts.get(key)
         if count is None:
             count = counts[key] = Count()

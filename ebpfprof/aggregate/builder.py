@@ -2,7 +2,7 @@
 
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.kernel_locations import KernelLocations, KernelSource
-from ebpfprof.aggregate.ledger import Count, Ledger, Role, StackKey
+from ebpfprof.aggregate.ledger import Count, Ledger, Role, StackKey, parts_of
 from ebpfprof.native import i64, read_i32_le
 from ebpfprof.process.containers import owners
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Sample
@@ -22,14 +22,14 @@ class Builder:
     ) -> None:
         self._by_site_number = by_site_number
         self._mappings = mappings
-        self._kernel = KernelLocations({key[0] for key in ledger.stacks}, kernel)
+        self._kernel = KernelLocations({parts_of(key)[0] for key in ledger.stacks}, kernel)
         self._roots = {
             outcome: Location(Function(f"[incomplete: {outcome}]", ""), None, 0)
             for outcome in Outcome
             if outcome.is_failure
         }
-        outcomes = [key[2] for key in ledger.stacks]
-        states = [key[3] for key in ledger.stacks]
+        outcomes = [parts_of(key)[2] for key in ledger.stacks]
+        states = [parts_of(key)[3] for key in ledger.stacks]
         stacks = [self._stack(ledger.stacks.popitem()[0]) for _ in outcomes][::-1]
 
         roles = list(ledger.roles)
@@ -62,7 +62,7 @@ class Builder:
         return user + self._kernel.mappings
 
     def _stack(self, key: StackKey) -> list[Location]:
-        kernel_stack, sites, outcome, _ = key
+        kernel_stack, sites, outcome, _ = parts_of(key)
         locations = self._by_site_number
         kernel, root = self._kernel.by_stack[kernel_stack], self._roots.get(outcome)
         user = [locations[i64(read_i32_le(sites, at))] for at in range(0, i64(len(sites)), 4)]

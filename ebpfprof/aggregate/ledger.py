@@ -9,11 +9,23 @@ from ebpfprof.native import i64
 from ebpfprof.unwind.outcome import Outcome
 
 # Kernel addresses, user sites, how the walk ended, and what the mode tells apart besides.
-StackKey = tuple[bytes, bytes, Outcome, str]
+StackParts = tuple[bytes, bytes, Outcome, str]
+# Most stacks have nothing but their sites, which by themselves hash and compare twice as fast.
+StackKey = StackParts | bytes
 Identity = tuple[Thread, str, str]  # with its executable and its cgroup
 Role = tuple[str, str, str, str]  # the names of process and thread, executable, cgroup
 
 _ROW: Final = Struct("=IIIIqqq")
+_COMPLETE: Final = Outcome.COMPLETE
+
+
+def key_of(kernel: bytes, sites: bytes, outcome: Outcome, state: str) -> StackKey:
+    is_plain = outcome is _COMPLETE and len(kernel) == 0 and not state
+    return sites if is_plain else (kernel, sites, outcome, state)
+
+
+def parts_of(key: StackKey) -> StackParts:
+    return (b"", key, _COMPLETE, "") if isinstance(key, bytes) else key
 
 
 class Count:

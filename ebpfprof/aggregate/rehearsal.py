@@ -47,8 +47,8 @@ class Rehearsal:
                 self._unwinder.walk(sample, space, residents.of(space.pid))
 
     def _stay_within_bounds(self) -> None:
-        if len(self._images) > self._images.limit:
-            images = self._images.least_lately_used()[: len(self._images) // 2]
+        if self._images.is_overfull():
+            images = self._images.least_lately_used()[: len(self._images) // 2 + 1]
             for image in images:
                 self._unwinder.forget(image)
             self._images.retire(images)

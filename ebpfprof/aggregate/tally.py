@@ -70,7 +70,7 @@ class Tally:
         stack = Stack(owner, sample.kernel_stack, walk.sites, walk.outcome, walk.last_sp)
         self.mode.take(sample, stack)
 
-        if len(images) > images.limit:
+        if images.is_overfull():
             self._retire_the_least_used()
         if sample.time >= self._sweep_due:
             self.sweep(sample.time)
@@ -80,6 +80,7 @@ class Tally:
         self._enter_the_ended()
         if now >= self._retirement_due:
             self._retirement_due = min(now, _LATEST_NS) + _BURDEN_BORNE_NS
+            self._images.weigh_anew()
             self._retire_burdens(max(now, 0) - _BURDEN_BORNE_NS)
 
     def _retire_burdens(self, idle_since: i64) -> None:

@@ -5,6 +5,7 @@ from typing import Final
 from ebpfprof.aggregate.book import WindowedMode
 from ebpfprof.aggregate.builder import Builder
 from ebpfprof.aggregate.kernel_locations import KernelSource
+from ebpfprof.aggregate.ledger import parts_of
 from ebpfprof.aggregate.site_names import LastingNames
 from ebpfprof.aggregate.tally import Tally
 from ebpfprof.process.images import Image, Images
@@ -34,7 +35,7 @@ class Windows:
 
     def cut(self, kernel: KernelSource, now: int) -> Builder:
         ledger = self._mode.book.take_ledger()
-        counted = _numbers_in([key[1] for key in ledger.stacks])
+        counted = _numbers_in([parts_of(key)[1] for key in ledger.stacks])
         in_use = counted | self._held_by_the_mode()
         self._names.name_sites(in_use)
         builder = Builder(

@@ -15,6 +15,9 @@ class DebugFrame(FrameTable):
         self._code_start = code_start
         self._is_cut = content is None
 
+    def footprint(self) -> int:
+        return super().footprint() + len(self._content)
+
     def _read(self, position: int, size: int) -> bytes:
         return self._content[position : position + size]
 

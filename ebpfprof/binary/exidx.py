@@ -10,6 +10,7 @@ from ebpfprof.binary.elf import BadFileError, Elf, Segment
 _EM_ARM = 40
 _PT_ARM_EXIDX = 0x70000001
 _ROW_BYTES = 8
+_KEPT_BYTES_PER_ROW = 44
 _MAX_ROWS = 1 << 20
 _CANNOT_UNWIND = 1
 _COMPACT = 1 << 31
@@ -37,6 +38,9 @@ class Exidx:
             _prel31(function, segment.address + _ROW_BYTES * row) & ~1
             for row, function in enumerate(words[::2])
         ]
+
+    def footprint(self) -> int:
+        return _KEPT_BYTES_PER_ROW * len(self.starts)
 
     def find(self, address: int) -> ExidxEntry | None:
         row = bisect_right(self.starts, address) - 1

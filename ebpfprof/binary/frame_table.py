@@ -103,6 +103,10 @@ class FrameTable:
             raise BadFileError("the entry may lie beyond the damage")
         return None
 
+    def footprint(self) -> int:
+        """Roughly, in bytes."""
+        return (len(self._index.rows) if self._index else 0) + _MAX_KEPT_BYTES - self._room
+
     def after(self, fde: Fde) -> Fde:
         """The next in the table's own order, which is the compiler's and not that of addresses."""
         position = fde.instructions_address + len(fde.instructions)

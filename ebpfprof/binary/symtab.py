@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from struct import Struct
 from typing import Final
 
@@ -22,6 +23,7 @@ _STB_LOCAL: Final = 0
 _SHN_UNDEF: Final = 0
 _MAX_SYMBOLS_BYTES: Final = 256 << 20
 _MAX_NAME_BYTES: Final = 1 << 16
+_MAX_PLACES: Final = 1 << 16  # of one name
 _MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
 
 
@@ -119,7 +121,8 @@ class SymbolTable:
 
 def _places_of(name: str, strings: bytes) -> list[int]:
     """Strings share their tails, so a name may start anywhere."""
-    return [match.start() for match in re.finditer(re.escape(name.encode()) + b"[\0@]", strings)]
+    matches = re.finditer(re.escape(name.encode()) + b"[\0@]", strings)
+    return [match.start() for match in islice(matches, _MAX_PLACES)]
 
 
 def _without_marks(name: str) -> str:

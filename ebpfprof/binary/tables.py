@@ -35,6 +35,11 @@ class Tables:
         """Debug files are open only while they are read, so this just lets go of the root."""
         self.origin = None
 
+    def footprint(self) -> int:
+        """Roughly, in bytes, of the unwind tables that have been read."""
+        tables = [vars(self).get(name) for name in ("eh_frame", "debug_frame", "exidx")]
+        return sum(table.footprint() for table in tables if table)
+
     def companions(self, path: str = "") -> "closing[Companions]":
         """Given the file's path, they tell the user of their faults."""
         return closing(Companions(self.elf, self._search, self.origin, path))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from ebpfprof.aggregate.book import Book, Stack
-from ebpfprof.aggregate.ledger import Identity, StackKey
+from ebpfprof.aggregate.ledger import Identity, StackParts
 from ebpfprof.capture.waits import RUNNABLE, RUNNING, STATE_NAMES
 from ebpfprof.unwind.outcome import Outcome
 
@@ -30,7 +30,7 @@ class Timesheet:
         self._book = book
         self._credited = [0] * len(STATE_NAMES)
         self._brief_settled: Sequence[int] = [0] * len(STATE_NAMES)
-        self._shares: list[dict[tuple[Identity, StackKey], _Share]] = [{} for _ in STATE_NAMES]
+        self._shares: list[dict[tuple[Identity, StackParts], _Share]] = [{} for _ in STATE_NAMES]
 
     def credit(self, stack: Stack, state: int, time: int, samples: int) -> None:
         """Time that is known to have been spent in this stack."""

@@ -12,6 +12,7 @@ from ebpfprof.native import i64
 from ebpfprof.process.held_files import HeldFile
 
 MAX_IMAGES: Final = 1024
+MAX_TABLE_BYTES = 512 << 20  # of them all; any user can run files whose tables are huge
 
 _MAX_COMPARISONS: Final = 4
 
@@ -63,6 +64,9 @@ class Images:
         self._files = files
         self._search = search or DebugSearch()
         self._held: dict[Image, HeldFile | None] = {}
+        self._unweighed: list[Image] = []
+        self._weights: dict[Image, int] = {}
+        self._is_too_heavy = False
         # Three ways to know an image again: by perf's record, by its content, and by name alone.
         self._by_record: dict[tuple[int, int, int, str], Image] = {}
         self._by_content: dict[tuple[str, int], list[Image]] = {}
@@ -70,6 +74,20 @@ class Images:
 
     def __len__(self) -> int:
         return len(self._held)
+
+    def is_overfull(self) -> bool:
+        """A new image is weighed here, after the walk that has read its tables."""
+        if self._unweighed:
+            while self._unweighed:
+                image = self._unweighed.pop()
+                if image.tables:
+                    self._weights[image] = image.tables.footprint()
+            self._sum_weights()
+        return self._is_too_heavy or len(self._held) > self.limit
+
+    def weigh_anew(self) -> None:
+        """Tables grow with use."""
+        self._unweighed = list(self._held)
 
     def behind(self, mapped: Mapped, pid: int) -> Image:
         key = (mapped.device, mapped.inode, mapped.generation or 0, mapped.path)
@@ -102,6 +120,8 @@ class Images:
             image.retire()
             if held := self._held.pop(image):
                 held.close()
+            self._weights.pop(image, None)
+        self._sum_weights()
         self._by_record = {k: v for k, v in self._by_record.items() if not v.is_retired}
         self._without_file = {k: v for k, v in self._without_file.items() if not v.is_retired}
         self._by_content = {
@@ -117,6 +137,9 @@ class Images:
         """Before it is read at length. One who rewrites a shared file must not cost the others."""
         if held := self._held[image]:
             held.mend()
+
+    def _sum_weights(self) -> None:
+        self._is_too_heavy = sum(self._weights.values()) > MAX_TABLE_BYTES
 
     def _equal_to(self, held: HeldFile, path: str) -> Image | None:
         """Takes over `held` if there is one."""
@@ -134,6 +157,7 @@ class Images:
             tables = None
         image = Image(mapped, tables, is_unreadable=False)
         self._held[image] = held
+        self._unweighed.append(image)
         self._by_content.setdefault((mapped.path, held.size), []).append(image)
         return image
 

@@ -3,6 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ebpfprof.aggregate.ledger import parts_of
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Note
 from ebpfprof.modes.heap import Heap
@@ -17,7 +18,7 @@ def allocated_and_held(notes):
         heap.note(Note(0, 1, 1, kind, detail, value, token))
     heap.finish(0, 1)
     ledger = heap.book.take_ledger()
-    states = [key[3] for key in ledger.stacks]
+    states = [parts_of(key)[3] for key in ledger.stacks]
     rows = [(states[stack], size) for _, _, _, stack, _, size, _ in ledger.rows()]
     assert all(size >= 0 for _, size in rows)
     return sum(size for _, size in rows), sum(size for state, size in rows if state == "held")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ebpfprof.aggregate.book import Stack
-from ebpfprof.aggregate.ledger import Count
+from ebpfprof.aggregate.ledger import Count, parts_of
 from ebpfprof.capture import records, waits
 from ebpfprof.capture.instruments.switches.sleepers import Look
 from ebpfprof.capture.instruments.switches.timesheets import Timesheet
@@ -54,7 +54,7 @@ class Story:
     def result(self):
         self.figures = self.mode.finish(0, self.time).figures
         ledger, times = self.mode.book.take_ledger(), Counter()
-        keys = list(ledger.stacks)
+        keys = list(map(parts_of, ledger.stacks))
         for _, _, _, stack, _, weight, _ in ledger.rows():
             times[keys[stack][1].decode(), keys[stack][3]] += weight
         return dict(times)

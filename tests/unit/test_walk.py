@@ -10,6 +10,7 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, strategies
 
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
+from ebpfprof.process import images
 from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.frames_found import MAX_FRAMES
 from ebpfprof.unwind.outcome import Outcome
@@ -211,6 +212,16 @@ def test_decoded_code_goes_with_its_image_without_a_collection(library, at):
         assert decoded_files() == before
     finally:
         gc.enable()
+
+
+def test_tables_count_towards_a_limit_for_all_files(library, at, monkeypatch):
+    for limit, is_overfull in ((1 << 20, False), (8, True)):
+        monkeypatch.setattr(images, "MAX_TABLE_BYTES", limit)
+        process = Process(library)
+        process.walk(at["leaf"], at["in_root"])
+        assert process.images.is_overfull() == is_overfull
+        process.images.close()
+        assert not process.images.is_overfull()
 
 
 def test_missing_and_foreign_files(tmp_path):

@@ -1,6 +1,5 @@
 """What one compiler's names mean, and how its frames are laid out. This one assumes the least."""
 
-from functools import cache
 from typing import Protocol
 
 from ebpfprof.arch.descriptor import Arch, ReadCode
@@ -77,7 +76,6 @@ def text(name: bytes) -> str:
     return name.decode(errors="backslashreplace")
 
 
-@cache
 def _by_table(arch: Arch, code: Code, address: int) -> Rule | None:
     """The table is written as if it lay behind the code, but few get that distance right."""
     if not code.unwinding:
