@@ -166,11 +166,11 @@ class Session:
 
     def _adjust(self, pace: Pace) -> None:
         host = self._stages.host
-        if host.has_newcomer:
-            pace.meet_runtime()
+        if host.is_unsettled:
+            pace.unsettle()
         is_calm = not self._capture.take_news() and self._stages.residents.can_wait()
         pace.after_read(is_calm, host.is_learning)
-        host.is_learning = host.has_newcomer = False
+        host.is_learning = host.is_unsettled = False
         self._capture.wants_alarm = pace.is_dozing
 
     def _feed(self, events: list[Event]) -> None:

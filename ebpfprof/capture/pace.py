@@ -20,19 +20,19 @@ class Pace:
     def __init__(self, may_doze: bool) -> None:
         self.sleep_s = _FIRST_S
         self._longest_s = _LONGEST_S if may_doze else _USUAL_S
-        self._runtime_met_at = time.monotonic()
+        self._settled_since = time.monotonic()
 
     @property
     def is_dozing(self) -> bool:
         return self.sleep_s > _USUAL_S
 
-    def meet_runtime(self) -> None:
-        self._runtime_met_at = time.monotonic()
+    def unsettle(self) -> None:
+        self._settled_since = time.monotonic()
 
     def after_read(self, is_calm: bool, is_learning: bool) -> None:
         """Calm is a target whose processes have not changed. Learning is from their memory."""
         if is_learning:
-            bearable = _SHARE_AT_RISK * (time.monotonic() - self._runtime_met_at)
+            bearable = _SHARE_AT_RISK * (time.monotonic() - self._settled_since)
             self.sleep_s = min(2 * self.sleep_s, max(_LEARNING_S, bearable), _USUAL_S)
         elif not is_calm or self.sleep_s < _USUAL_S:
             self.sleep_s = min(2 * self.sleep_s, _USUAL_S)

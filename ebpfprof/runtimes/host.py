@@ -32,7 +32,7 @@ class Host:
         self.notes: dict[str, None] = {}  # a set that keeps its order
         # Set while there is much to learn that will be gone with the process.
         self.is_learning = False
-        self.has_newcomer = False  # set when a runtime is met
+        self.is_unsettled = False  # set when a runtime is met, or has freed what names frames
         self.jit_files = jit_files
         # What a process has mapped so far, also before its runtime was found.
         self.mappings_of: Callable[[int], list[Mapped]] = lambda pid: []

@@ -116,7 +116,7 @@ class Residents:
         if space.pid not in self._households:
             self._households[space.pid] = _Household(space)
         self._households[space.pid].add(rank, runtime)
-        self._host.is_learning = self._host.has_newcomer = True
+        self._host.is_learning = self._host.is_unsettled = True
 
     def _mappings_of(self, pid: int) -> list[Mapped]:
         return self._processes.space_of(pid).origins()

@@ -14,7 +14,8 @@ class Vm:
     def __init__(self):
         self.time, self.reads = 100, 0
         self.words = {FREES: 0, POPULATION: 9, THING: 1}
-        memory = Memory(Host(self, None, with_lines=True), 1)
+        self.host = Host(self, None, with_lines=True)
+        memory = Memory(self.host, 1)
         self.watch = Watch(memory, Signals(FREES, [POPULATION], []))
         self.watch.turn_to(90)
 
@@ -41,14 +42,14 @@ def test_a_quiet_vm_is_looked_at_once_for_a_batch():
     vm = Vm()
     learned, vm.reads = vm.learn(), 0
     assert all(vm.holds(learned, time, read_at=200) for time in range(101, 200))
-    assert (learned.since, vm.reads) == (0, 3)
+    assert (learned.since, vm.reads, vm.host.is_unsettled) == (0, 3, False)
 
 
 @pytest.mark.parametrize("change", [{FREES: 1}, {POPULATION: 8}])
 def test_what_is_first_read_after_a_free_holds_only_from_then_on(change):
     vm = Vm()
     vm.time, vm.words = 110, vm.words | change
-    assert vm.learn().since == 110
+    assert (vm.learn().since, vm.host.is_unsettled) == (110, True)
 
 
 def test_a_replaced_thing_still_holds_for_earlier_samples():

@@ -20,6 +20,6 @@ def test_only_a_calm_target_is_read_seldom(monkeypatch):
     assert list(sleeps(pace, 1, is_learning=True)) == [0.025]
     monkeypatch.setattr(time, "monotonic", lambda: 20)
     assert max(sleeps(pace, 50, is_learning=True)) == 0.1
-    pace.meet_runtime()
+    pace.unsettle()
     assert list(sleeps(pace, 1, is_learning=True)) == [0.025]
     assert max(sleeps(Pace(may_doze=False), 50)) == 0.2

@@ -132,6 +132,7 @@ class Watch:
     def _note_free(self) -> None:
         self._freed_by = max(self._memory.host.clock(), self.now + 1)
         self._era += 1
+        self._memory.host.is_unsettled = True  # the sooner we read, the less the next one hides
 
 
 def _shows_a_free(counts: bytes, before: bytes) -> bool:
