@@ -62,7 +62,7 @@ def decode(_cleanup: ExitStack) -> Callable[[], object]:
         if isinstance(event, Sample)
     ]
     decoder = records.SampleDecoder()
-    return lambda: all(map(decoder.decode, ring))
+    return lambda: all(decoder.decode(record, 0, len(record)) for record in ring)
 
 
 def walk_cold(cleanup: ExitStack) -> Callable[[], object]:

@@ -1,6 +1,7 @@
 """timed_replay.py TIMES ARGUMENT...: `ebpfprof ARGUMENT...`, with a stopwatch on what it replays.
 
-It writes two CPU times to the file TIMES: that of reading events, and that of all else meanwhile.
+It writes three CPU times to the file TIMES: of inflating the file, of decoding its records, and of
+all else meanwhile.
 """
 
 import sys
@@ -14,22 +15,25 @@ from ebpfprof.cli.main import main
 from ebpfprof.events import Event
 
 
-class TimedReader:
+class TimedReader(RawReader):
     times: Path
+    inflating_s = 0.0
 
-    def __init__(self, *arguments: object) -> None:
-        self._reader = RawReader(*arguments)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._reader, name)
+    def _pieces(self) -> Iterator[bytes]:
+        before = process_time()
+        for piece in super()._pieces():
+            self.inflating_s += process_time() - before
+            yield piece
+            before = process_time()
 
     def events(self) -> Iterator[Event]:
         start, unwinding_s = process_time(), 0.0
-        for event in self._reader.events():
+        for event in super().events():
             before = process_time()
             yield event
             unwinding_s += process_time() - before
-        self.times.write_text(f"{process_time() - start - unwinding_s} {unwinding_s}")
+        decoding_s = process_time() - start - unwinding_s - self.inflating_s
+        self.times.write_text(f"{self.inflating_s} {decoding_s} {unwinding_s}")
 
 
 if __name__ == "__main__":

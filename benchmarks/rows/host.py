@@ -2,7 +2,7 @@
 
 All the programs run at once under one raw recording, whose samples `spread` then deals out. To keep
 up, a profiler has to read and unwind a second's samples in a second; naming and output come later.
-Reading the file stands in for reading the ring, and costs more.
+Decoding the file's records stands in for reading the ring. Inflating it has no part in a recording.
 """
 
 import json
@@ -16,7 +16,7 @@ from workloads import WORKLOADS
 
 from rows import CORES, Plan
 from rows.spread import Census, Spread, spread
-from rows.table import UNDECIDED, Figure, verdict
+from rows.table import Figure, verdict
 from rows.tools import Ours
 
 HOST_CORES = 256
@@ -43,8 +43,8 @@ def _replay(raw: Path, census: Census, ours: Ours) -> Iterator[Figure]:
     cost = measure(*ours.command("replay", raw, program=(sys.executable, _TIMED_REPLAY, times)))
     stats = ours.stats()
     seconds = stats["duration_seconds"]
-    reading, unwinding = (float(each) / seconds for each in times.read_text().split())
-    load, whole_load = reading + unwinding, cost.cpu_s / seconds
+    inflating, reading, unwinding = (float(each) / seconds for each in times.read_text().split())
+    load, whole_load = reading + unwinding, cost.cpu_s / seconds - inflating
 
     row = f"CPU a second, {HOST_CORES} cores at {HOST_HERTZ} Hz"
     yield Figure(
@@ -52,8 +52,9 @@ def _replay(raw: Path, census: Census, ours: Ours) -> Iterator[Figure]:
         "keeping up",
         f"{load:.2f} s",
         "under 1",
-        UNDECIDED if unwinding < 1 <= load else verdict(load < 1),
-        f"{reading:.2f} to read the file, {unwinding:.2f} to unwind and count; "
+        verdict(load < 1),
+        f"{reading:.2f} to decode, {unwinding:.2f} to unwind and count, "
+        f"without {inflating:.2f} to inflate the file; "
         f"{stats['samples']:,} samples in {seconds:.1f} s, {stats['complete_share']:.2%} complete",
     )
     basis = f"{cost.peak_mb:.0f} MB; {census.threads:,} threads in {census.processes:,} processes"

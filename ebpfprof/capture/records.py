@@ -32,29 +32,30 @@ class SampleDecoder:
         self.stack_bytes: i64 = 0
         self._threads: dict[bytes, Thread] = {}
 
-    def decode(self, record: bytes) -> Sample:
-        position = SAMPLE_BYTES + 8 * i64(read_i32_le(record, KERNEL_FRAMES))
-        kernel_stack = record[SAMPLE_BYTES:position]
+    def decode(self, data: bytes, at: i64, limit: i64) -> Sample:
+        """The record that lies in `data` from `at` up to `limit`."""
+        position = at + SAMPLE_BYTES + 8 * i64(read_i32_le(data, at + KERNEL_FRAMES))
+        kernel_stack = data[at + SAMPLE_BYTES : position]
         windows = []
-        while position < len(record):
+        while position < limit:
             start = position + WINDOW_BYTES
-            end = start + read_i64_le(record, position + 8)
-            windows.append(Window(read_i64_le(record, position), record[start:end]))
+            end = start + read_i64_le(data, position + 8)
+            windows.append(Window(read_i64_le(data, position), data[start:end]))
             self.stack_bytes += end - start
             position = end
-        flags = i64(read_u16_le(record, FLAGS))
+        flags = i64(read_u16_le(data, at + FLAGS))
         return Sample(
-            time=read_i64_le(record, TIME),
-            weight=read_i64_le(record, WEIGHT),
-            thread=self._thread(record[PID:ARCH]),
+            time=read_i64_le(data, at + TIME),
+            weight=read_i64_le(data, at + WEIGHT),
+            thread=self._thread(data[at + PID : at + ARCH]),
             kernel_stack=kernel_stack,
-            machine=i64(read_u16_le(record, ARCH)),
-            registers=record[REGISTERS:SAMPLE_BYTES],
+            machine=i64(read_u16_le(data, at + ARCH)),
+            registers=data[at + REGISTERS : at + SAMPLE_BYTES],
             windows=windows,
-            initial_sp=read_i64_le(record, INITIAL_SP),
-            cut_at=read_i64_le(record, COPY_END) if flags & SAMPLE_CUT else 0,
+            initial_sp=read_i64_le(data, at + INITIAL_SP),
+            cut_at=read_i64_le(data, at + COPY_END) if flags & SAMPLE_CUT else 0,
             top_was_learned=flags & SAMPLE_HINTED != 0,
-            cgroup_id=read_i64_le(record, CGROUP),
+            cgroup_id=read_i64_le(data, at + CGROUP),
         )
 
     def _thread(self, identity: bytes) -> Thread:

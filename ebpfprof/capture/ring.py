@@ -55,33 +55,41 @@ class Ring:
         self._consumer = memoryview(self._ours).cast("L")
         self._producer = memoryview(self._kernels).cast("L")
         self._position: i64 = 0
-        self._end: i64 = 0  # of the batch
-        self._piece = b""  # whole records, taken out of the ring
-        self._offset: i64 = 0  # of the next one in it
+        self._batch_end: i64 = 0
+        self.piece = b""  # whole records, taken out of the ring
+        # Of the record at hand, in the piece:
+        self.start: i64 = 0
+        self.end: i64 = 0
 
     def begin_batch(self) -> None:
         """The batch is what has been reserved by now."""
-        self._end = read_position(self._producer, 0)
+        self._batch_end = read_position(self._producer, 0)
         order_reads()
 
+    def advance(self) -> bool:
+        """False at the batch's end, or at a record that another CPU is still writing."""
+        header = self.end + 7 & ~7
+        if header == len(self.piece):
+            self.piece, self.end, header = self._take_piece(), 0, 0
+            if len(self.piece) == 0:
+                return False
+        self.start = header + _HEADER_BYTES
+        self.end = self.start + i64(read_i32_le(self.piece, header))
+        return True
+
     def next_record(self) -> bytes | None:
-        """None at the batch's end, or at a record that another CPU is still writing."""
-        if self._offset == len(self._piece):
-            self._piece, self._offset = self._take_piece(), 0
-            if len(self._piece) == 0:
-                return None
-        start, length = self._offset + _HEADER_BYTES, i64(read_i32_le(self._piece, self._offset))
-        self._offset += _span(length)
-        return self._piece[start : start + length]
+        return self.piece[self.start : self.end] if self.advance() else None
 
     def has_ended_batch(self) -> bool:
-        return self._position == self._end
+        return self._position == self._batch_end
 
     def _take_piece(self) -> bytes:
         """A first copy shows which records are finished; only a later one can be trusted for
         their content. Two copies in one go cost less than a cache miss for each header.
         """
-        headers = self._copy(min(self._end - self._position & i64(_POSITION_MASK), _PIECE_BYTES))
+        headers = self._copy(
+            min(self._batch_end - self._position & i64(_POSITION_MASK), _PIECE_BYTES)
+        )
         size: i64 = 0
         # A busy record has the sign bit. We never discard one.
         while size < len(headers) and (length := i64(read_i32_le(headers, size))) >= 0:

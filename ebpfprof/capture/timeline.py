@@ -39,20 +39,20 @@ class Timeline:
         if self.arrivals:
             self._waiting = deque(sorted([*self._waiting, *self.arrivals], key=itemgetter(0)))
             self.arrivals.clear()
-        waiting, roster = self._waiting, self._roster
+        ring, waiting, roster = self._ring, self._waiting, self._roster
         due = self._next_due()
-        while (record := self._ring.next_record()) is not None:
-            while due <= read_i64_le(record, TIME) and waiting:
+        while ring.advance():
+            while due <= read_i64_le(ring.piece, ring.start + TIME) and waiting:
                 yield roster.note(waiting.popleft())
                 due = self._next_due()
-            if len(record) < SAMPLE_BYTES:
-                yield decode_note(record)
+            if ring.end - ring.start < SAMPLE_BYTES:
+                yield decode_note(ring.piece[ring.start : ring.end])
                 continue
-            sample = self.decoder.decode(record)
+            sample = self.decoder.decode(ring.piece, ring.start, ring.end)
             if not roster.has_introduced(sample):
                 yield from roster.introduce(sample)
             yield sample
-        while self._ring.has_ended_batch() and waiting and waiting[0].time <= settled_until:
+        while ring.has_ended_batch() and waiting and waiting[0].time <= settled_until:
             yield roster.note(waiting.popleft())
         if last_words:
             yield from self._read_last_words(last_words)
