@@ -143,7 +143,6 @@ class Session:
             poller.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
         if requests:
             poller.register(requests.fd, select.EPOLLIN)
-        poller.register(self._capture.alarm_fd, select.EPOLLIN | select.EPOLLET)
         # Other targets and modes have more to watch than the rings.
         pace = Pace(may_doze=bool(running) and self.options.mode == "cpu")
         while (left := duration - self._elapsed_ns() / 1e9) > 0:
@@ -154,7 +153,7 @@ class Session:
                     return Stop.CUT
             if progress:
                 progress(facts)
-            ready = {fd for fd, _ in poller.poll(0 if self._backlog else min(left, pace.sleep_s))}
+            ready = pace.sleep(0 if self._backlog else left, poller.poll, self._capture.has_news)
             if requests and requests.fd in ready and requests.take():
                 return Stop.REQUESTED
             if (running and running <= ready) or not self._capture.refresh():
@@ -171,7 +170,6 @@ class Session:
         is_calm = not self._capture.take_news() and self._stages.residents.can_wait()
         pace.after_read(is_calm, host.is_learning)
         host.is_learning = host.is_unsettled = False
-        self._capture.wants_alarm = pace.is_dozing
 
     def _feed(self, events: list[Event]) -> None:
         if self._raw:

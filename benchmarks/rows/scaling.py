@@ -14,6 +14,7 @@ from rows.tools import Ours, build
 from rows.twenty import twenty
 
 MAX_MEMORY_GROWTH = 1.1
+_MOMENT_S = 0.01
 _CROWDS = {"threads": 500, "processes": 500, "mappings": 5000}  # the smaller of each pair
 
 
@@ -27,11 +28,12 @@ class _Run(NamedTuple):
 def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
     with twenty(folder) as target:
         few, many = (_watch(target.pid, plan.seconds / part, folder) for part in (20, 2))
-    yield _time("samples", few, many)
+        fixed_s = min(_watch(target.pid, _MOMENT_S, folder).cost.cpu_s for _ in range(3))
+    yield _time("samples", few, many, fixed_s)
     crowd = build("crowd", folder)
     for kind, count in _CROWDS.items():
         runs = (_among(crowd, kind, each, folder) for each in (count, 10 * count))
-        yield _time(f"{count:,} {kind}", *runs)
+        yield _time(f"{count:,} {kind}", *runs, fixed_s)
 
     growth = many.cost.peak_mb / few.cost.peak_mb
     yield Figure(
@@ -67,10 +69,10 @@ def _run(ours: Ours, cost: Cost) -> _Run:
     return _Run(cost, stats["samples"], stats["lost"], stats["complete_share"])
 
 
-def _time(on: str, few: _Run, many: _Run) -> Figure:
+def _time(on: str, few: _Run, many: _Run, fixed_s: float) -> Figure:
     growth = many.cost.cpu_s / few.cost.cpu_s
     basis = (
-        f"{few.cost.cpu_s:.2f} and {many.cost.cpu_s:.2f} s, "
+        f"{few.cost.cpu_s:.2f} and {many.cost.cpu_s:.2f} s with {fixed_s:.2f} to start, "
         f"{few.cost.peak_mb:.0f} and {many.cost.peak_mb:.0f} MB, "
         f"{few.samples:,} and {many.samples:,} samples, {few.lost + many.lost:,} lost, "
         f"{min(few.complete_share, many.complete_share):.1%} complete"

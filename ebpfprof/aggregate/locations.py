@@ -35,9 +35,8 @@ def locations_of(
     segments = _segments_of(image, addresses)
     mappings = [_mapping_of(image, segment, bias) for segment in segments]
     # The last to start at or before an address has it, if any has.
-    reaches = [(s.address, m.start, m.end, m) for s, m in zip(segments, mappings, strict=True)][
-        ::-1
-    ]
+    pairs = zip(segments[::-1], mappings[::-1], strict=True)
+    reaches = [(segment.address, mapping.start, mapping.end, mapping) for segment, mapping in pairs]
     locations = []
     for address in addresses:
         shown = address + bias

@@ -55,8 +55,6 @@ class LiveCapture:
         self.jit_files = LiveJitFiles(files.views, search.note, options.ask_dotnet)
         cleanup.callback(self.jit_files.close)
         try:
-            self.alarm_fd = os.eventfd(0)  # rings for a new program, if that is wanted
-            cleanup.callback(os.close, self.alarm_fd)
             self._sentry = cleanup.enter_context(closing(Sentry()))
             self._programs = programs = Programs(options, target.scope, cleanup, is_continuous)
             self._cpus = cleanup.enter_context(closing(Cpus(options, programs, self._sentry)))
@@ -77,7 +75,7 @@ class LiveCapture:
             self._roster.v1_place_lasts_ns *= 10
         self._side_band = SideBand(self.marks, files.kernel)
         self._timeline = Timeline(programs.ring, self._roster)
-        self._has_started = self._has_news = self.wants_alarm = False
+        self._has_started = self._has_news = False
         self.pauses = Pauses()
         self._roll_call_due = time.monotonic() + _ROLL_CALL_INTERVAL_S
         files.views.targets = self._roster.pids
@@ -166,6 +164,11 @@ class LiveCapture:
         """The events since the last batch, which has to be read to its end before this one."""
         return self._timeline.read(self._read_side_band)
 
+    def has_news(self) -> bool:
+        """Reads the side-band alone, between batches."""
+        self._read_side_band()
+        return self._has_news
+
     def take_news(self) -> bool:
         """Whether a process of the target has come, gone or changed since the last call."""
         has_news, self._has_news = self._has_news, False
@@ -186,12 +189,10 @@ class LiveCapture:
             self._files.views.meet(pid)
             self.jit_files.meet(pid)
             self._places.meet(pid, cgroup_id)
-        if self.wants_alarm:
-            os.eventfd_write(self.alarm_fd, 1)
 
     def _read_side_band(self) -> None:
         records, has_gap = self._cpus.take_records()
         self._timeline.arrivals += self._side_band.decode(records)
-        self._has_news |= bool(self._timeline.arrivals)
+        self._has_news |= has_gap or bool(self._timeline.arrivals)
         if has_gap:
             self._roster.gap_end = time.monotonic_ns()

@@ -5,6 +5,7 @@ ends the sleep.
 """
 
 import time
+from collections.abc import Callable
 
 _FIRST_S = 0.01  # so that even a brief command is met while its files are there
 # What a runtime keeps in memory is lost with its process, so the last samples may lack names.
@@ -22,9 +23,19 @@ class Pace:
         self._longest_s = _LONGEST_S if may_doze else _USUAL_S
         self._settled_since = time.monotonic()
 
-    @property
-    def is_dozing(self) -> bool:
-        return self.sleep_s > _USUAL_S
+    def sleep(
+        self,
+        at_most_s: float,
+        poll: Callable[[float], list[tuple[int, int]]],
+        has_news: Callable[[], bool],
+    ) -> set[int]:
+        """Returns the descriptors that have ended it. Samples can wait, but a new mapping's file
+        may soon be gone, so a long sleep is broken to look for news.
+        """
+        left = min(at_most_s, self.sleep_s)
+        while not (ready := poll(min(left, _USUAL_S))) and left > _USUAL_S and not has_news():
+            left -= _USUAL_S
+        return {fd for fd, _ in ready}
 
     def unsettle(self) -> None:
         self._settled_since = time.monotonic()

@@ -118,10 +118,9 @@ def _plain_name(signature: str) -> str:
 def _without_parameters(signature: str) -> str:
     if "::" in signature.rpartition(")")[2]:  # a variable inside a function
         return signature
-    if signature.count("(") == 1 and signature.find("(") < signature.find(")") == signature.rfind(
-        ")"
-    ):
-        return signature.partition("(")[0]
+    name, _, rest = signature.partition("(")
+    if rest.count(")") == 1 and "(" not in rest:
+        return name
     depth = 0
     for parenthesis in reversed(list(_PARENTHESIS.finditer(signature))):
         depth += 1 if parenthesis[0] == ")" else -1

@@ -1,6 +1,7 @@
 """Processes and files that are gone, or are others, by the time that their samples are read."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -181,7 +182,7 @@ def test_kernel_code_with_no_symbol_takes_no_neighbours_name(profiler, build):
     stacks = profiler.record("--", build("lifetimes.c"), "seccomp").through("is_filtered")
     leaves = {name for stack in stacks for name in stack.kernel[-1:]}
     assert "[kernel]" in leaves
-    assert not any(name.startswith("bpf_prog_") and "on_" in name for name in leaves)
+    assert not any(re.match(r"bpf_prog_.*(on_|name_address)", name) for name in leaves)
 
 
 def test_after_lost_records_a_process_is_described_anew(profiler, build):

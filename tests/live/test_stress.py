@@ -145,7 +145,7 @@ def test_gos_newborn_threads_have_complete_stacks(storm):
 
 
 @pytest.mark.parametrize("case", ["forks", "execs"])
-def test_each_child_gets_probes_or_a_counted_gap(storm, case):
+def test_children_that_outrun_their_probes_are_counted(storm, case):
     traced = storm("trace", "c", case, 300).attach().record()
     assert traced.stats["gap_count"] >= 300 or traced.stats["lost_records"]
 

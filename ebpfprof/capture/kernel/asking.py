@@ -14,6 +14,8 @@ _SETTINGS = Settings(0, own=(int.from_bytes(b"%pS\0", "little"),))
 _ANSWER_BYTES = 1024
 _ANSWER = re.compile(rb"(\S+)\+0x(\w+)/0x(\w+)(?: (\[\S+\]))?\0")
 _MADE_BY_BPF = re.compile(rb"bpf_(prog_[0-9a-f]{16}|trampoline_\d)")
+# It is loaded last, perhaps where sampled code has been.
+_OURSELVES = re.compile(rb"bpf_prog_\w{16}_name_address")
 
 
 def symbols_at(addresses: list[int]) -> Iterator[tuple[int, bytes]]:
@@ -32,7 +34,10 @@ def symbols_at(addresses: list[int]) -> Iterator[tuple[int, bytes]]:
             if address < end:
                 continue
             length = bpf.run_program(program, (address,))
-            if found := _ANSWER.fullmatch(answer[:length]):
+            if not 0 < length <= _ANSWER_BYTES:
+                raise OSError("the kernel gives no answer")
+            found = _ANSWER.fullmatch(answer[:length])
+            if found and not _OURSELVES.fullmatch(found[1]):
                 name, offset, size, module = found.groups()
                 module = module or (b"[bpf]" if _MADE_BY_BPF.match(name) else b"")
                 start = address - int(offset, 16)

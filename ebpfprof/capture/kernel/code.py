@@ -2,6 +2,7 @@
 
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, pairwise
@@ -60,7 +61,7 @@ class KernelCode:
             with suppress(LoaderError, OSError):
                 lines = [
                     b"%0*x%s" % (digits, address, b" t %s\n" % name if name else END_MARK)
-                    for address, name in symbols_at(addresses)
+                    for address, name in symbols_at(self._outside_the_passing(addresses))
                 ]
                 if not any(map(_LABEL.search, lines)):
                     return [[start, *lines, *self.passing_lines(digits)]]
@@ -96,6 +97,13 @@ class KernelCode:
         with suppress(OSError), open("/sys/kernel/notes", "rb") as file:
             return build_id_in(file.read())
         return ""
+
+    def _outside_the_passing(self, addresses: list[int]) -> list[int]:
+        """The kernel knows only what is there now."""
+        ordered = sorted(set(addresses))
+        for start, end in self.passing_ranges():
+            del ordered[bisect_left(ordered, start) : bisect_left(ordered, end)]
+        return ordered
 
     def passing_ranges(self) -> list[tuple[int, int]]:
         return [(start, end) for start, end, _ in self._passing]

@@ -38,7 +38,8 @@ class Sleepers:
         """None if the thread is gone."""
         if not self._inspect(tid):
             return None
-        sample = self._decoder.decode(self._findings[waits.SLEEPER.size :][:SAMPLE_BYTES])
+        record = self._findings[waits.SLEEPER.size :][:SAMPLE_BYTES]
+        sample = self._decoder.decode(record, 0, SAMPLE_BYTES)
         is_runnable = procfs.is_runnable(tid)
         if not with_stack:
             sample.machine = NO_USER_STACK
