@@ -23,7 +23,7 @@ HOT_MODULES = {
     " pclntab_records symbol_index symbols",
     "capture": "marks memory records ring roster sideband timeline",
     "capture/kernel": "btf",
-    "capture/raw": "memory",
+    "capture/raw": "memory records",
     "modes": "cpu heap stacks",
     "modes/trace": "calls clock mode pairing results",
     "probing": "points",

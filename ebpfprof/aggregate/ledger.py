@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from struct import Struct
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.events import Thread
 from ebpfprof.native import i64
 from ebpfprof.unwind.outcome import Outcome
@@ -28,6 +30,7 @@ def parts_of(key: StackKey) -> StackParts:
     return (b"", key, _COMPLETE, "") if isinstance(key, bytes) else key
 
 
+@mypyc_attr(acyclic=True)
 class Count:
     def __init__(self) -> None:
         self.samples: i64 = 0

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from struct import pack
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.binary.cursor import POINTER_FORMAT, Cursor
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.native import i64, read_i32_le
@@ -36,6 +38,7 @@ class Cie:
         self.instructions = b""
 
 
+@mypyc_attr(acyclic=True)
 class Fde:
     """One function's entry, which covers the link addresses from `start` up to `end`."""
 

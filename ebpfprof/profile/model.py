@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from mypy_extensions import mypyc_attr
+
 Labels = tuple[tuple[str, str | int], ...]
 
 # The paths of mappings that stand for no file, by which any reader can tell kinds of frames.
@@ -30,12 +32,14 @@ class Function(NamedTuple):
     start_line: int = 0
 
 
+@mypyc_attr(acyclic=True)
 class Line:
     def __init__(self, function: Function, number: int) -> None:
         self.function = function
         self.number = number  # 0 if unknown
 
 
+@mypyc_attr(acyclic=True)
 class Location:
     def __init__(
         self,
@@ -55,6 +59,7 @@ class Location:
         return self.inlined[0].function if self.inlined else self.function
 
 
+@mypyc_attr(acyclic=True)
 class Sample:
     def __init__(self, stack: list[Location], values: tuple[int, ...], labels: Labels) -> None:
         self.stack = stack  # leaf first

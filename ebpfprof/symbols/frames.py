@@ -120,7 +120,14 @@ class _Sources:
 
 
 def _without_lines(functions: dict[int, Function]) -> dict[int, list[Line]]:
-    return {address: [Line(function, 0)] for address, function in functions.items()}
+    """Neighbours in one function share their list."""
+    frames: dict[int, list[Line]] = {}
+    lines: list[Line] = []
+    for address, function in functions.items():
+        if not lines or lines[0].function is not function:
+            lines = [Line(function, 0)]
+        frames[address] = lines
+    return frames
 
 
 def _source_frames(

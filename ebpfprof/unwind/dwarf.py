@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Cie, Fde
@@ -17,6 +19,7 @@ _LONG_ENTRY_BYTES: Final = 4096
 MAX_LONG_ENTRY_WORK = 256 << 20
 
 
+@mypyc_attr(acyclic=True)
 class _Span:
     def __init__(self, start: int, end: int, rule: Rule) -> None:
         self.start = start

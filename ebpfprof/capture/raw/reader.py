@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
-from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.files import SavedFiles
 from ebpfprof.capture.raw.jit_files import SavedJitFiles
 from ebpfprof.capture.raw.layout import Fingerprint, Kind
 from ebpfprof.capture.raw.memory import SavedMemory
+from ebpfprof.capture.raw.records import SavedSamples, split
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import (
     Event,
@@ -25,16 +25,12 @@ from ebpfprof.events import (
     Mapped,
     Note,
     Placed,
-    Sample,
-    Thread,
-    Window,
 )
 
 MAX_HELD_BYTES = 2 << 30  # of memory, JIT files and vDSOs, which may inflate a thousandfold
 
 _READ_BYTES = 64 << 10  # larger pieces inflate more slowly
 _ADDRESS_LIMIT = 1 << 60
-_WEIGHT_LIMIT = 1 << 40
 _DAMAGE = (
     zlib.error,
     struct.error,
@@ -56,9 +52,9 @@ class RawReader:
         self._files = files
         self._facts: Facts | None = None
         self._is_whole = False
-        self._samples = 0
+        self._samples = SavedSamples()
         self._check_head()
-        self._unread = self._records()
+        self._unread = split(self._bounded_pieces())
         # The first record tells the mode, and so what to make of the others.
         with suppress(*_DAMAGE):
             kind, payload = next(self._unread, (0, b""))
@@ -87,7 +83,7 @@ class RawReader:
             )
         if self._is_whole:
             return facts
-        counts = facts.counts._replace(taken=self._samples + facts.counts.lost)
+        counts = facts.counts._replace(taken=self._samples.count + facts.counts.lost)
         return facts._replace(counts=counts, stopped_by=Stop.CUT)
 
     def _check_head(self) -> None:
@@ -122,21 +118,11 @@ class RawReader:
                 raise EOFError
             yield piece
 
-    def _records(self) -> Iterator[tuple[int, bytes]]:
-        pending = bytearray()
+    def _bounded_pieces(self) -> Iterator[bytes]:
         for piece in self._pieces():
-            pending += piece
             if len(piece) == _READ_BYTES and self._held_bytes() > MAX_HELD_BYTES:
                 raise ValueError("no recording holds this much")
-            while len(pending) >= layout.RECORD.size:
-                kind, size = layout.RECORD.unpack_from(pending)
-                end = layout.RECORD.size + size
-                if size > layout.MAX_RECORD_BYTES:
-                    raise ValueError("no record is this large")
-                if end > len(pending):
-                    break
-                yield Kind(kind), bytes(pending[layout.RECORD.size : end])
-                del pending[:end]
+            yield piece
 
     def _held_bytes(self) -> int:
         return self.memory.footprint() + self.jit_files.footprint() + self._files.vdso_bytes
@@ -144,9 +130,7 @@ class RawReader:
     def _decode(self, kind: int, payload: bytes) -> Event | None:
         match kind:
             case Kind.SAMPLE:
-                sample = _decode_sample(payload)
-                self._samples += 1
-                return sample
+                return self._samples.decode(payload)
             case Kind.NOTE:
                 time, pid, tid, meaning, detail, value, token = layout.NOTE.unpack_from(payload)
                 data = payload[layout.NOTE.size :]
@@ -186,6 +170,8 @@ class RawReader:
                 self._files.set_kernel_symbols(payload)
             case Kind.KERNEL_BUILD_ID:
                 self._files.set_kernel_build_id(payload.decode())
+            case _:
+                raise ValueError("no record is of this kind")
         return None
 
     def _decode_mapped(self, payload: bytes) -> Mapped:
@@ -194,34 +180,3 @@ class RawReader:
         if not start < end < _ADDRESS_LIMIT or offset >= _ADDRESS_LIMIT or 0 in path:
             raise ValueError("no mapping looks like this")
         return Mapped(time, pid, start, end, offset, number, os.fsdecode(path))
-
-
-def _decode_sample(payload: bytes) -> Sample:
-    time, weight, pid, tid, initial_sp, cut_at, machine, *sizes = layout.SAMPLE.unpack_from(payload)
-    position, parts = layout.SAMPLE.size, []
-    for size in sizes:
-        parts.append(payload[position : position + size])
-        position += size
-    process_name, name, registers, kernel_stack = parts
-    windows = []
-    while position < len(payload):
-        address, size = layout.WINDOW.unpack_from(payload, position)
-        position += layout.WINDOW.size + size
-        windows.append(Window(address % _ADDRESS_LIMIT, payload[position - size : position]))
-
-    arch = BY_ELF_MACHINE.get(machine)
-    has_registers = arch is None or len(registers) >= 8 * arch.register_count
-    is_sound = has_registers and len(kernel_stack) % 8 == 0 and 0 <= weight < _WEIGHT_LIMIT
-    if position != len(payload) or not is_sound:
-        raise ValueError("no sample looks like this")
-    return Sample(
-        time=time,
-        weight=weight,
-        thread=Thread(pid, tid, process_name.decode(), name.decode()),
-        kernel_stack=kernel_stack,
-        machine=machine,
-        registers=registers,
-        windows=windows,
-        initial_sp=initial_sp % _ADDRESS_LIMIT,
-        cut_at=cut_at % _ADDRESS_LIMIT,
-    )
