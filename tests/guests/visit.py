@@ -36,7 +36,8 @@ def _recorder(guest, name):
         return f"{python} echo {shlex.quote(script)} | sh capture.sh raw --all"
     options = ["--raw", f"{name}.capture"] if guest == REPLAYED_GUEST else []
     options += ["--loader", name, "-o", f"{name}.pb.gz", "--stats", f"{name}.json"]
-    command = shlex.join(["ebpfprof", "-F", "199", *options, "--", "sh", "-c", "; ".join(commands)])
+    recorder = ["python3", "roomy.py", "-F", "199", *options]
+    command = shlex.join([*recorder, "--", "sh", "-c", "; ".join(commands)])
     return f"{command} >{name}.out 2>{name}.err; echo $? >{name}.status"
 
 
