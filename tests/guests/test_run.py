@@ -30,6 +30,11 @@ def test_arguments_output_and_status_pass_through(visit, guest):
 
 
 @each_guest
+def test_a_file_that_is_watched_while_it_grows_reaches_the_host_whole(visit, guest):
+    assert (visit(guest).share / "watched").read_bytes() == bytes(range(256))
+
+
+@each_guest
 def test_guest_has_capstone_and_bytecode(visit, guest):
     report = visit(guest).report()
     assert report["capstone"] == 5

@@ -1,16 +1,23 @@
-"""report.py ARGUMENT...: describes the guest, and tries out its streams and exit status."""
+"""report.py ARGUMENT...: describes the guest, and tries out its share, streams and exit status."""
 
 import importlib.util
 import json
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import capstone
 
-subprocess.Popen(["sleep", "9999"])  # holds the streams open, and must not be waited for
+with open("watched", "wb", buffering=0) as watched:
+    watcher = Popen(["sh", "-c", "echo; while [ -e watched ]; do :; done"], stdout=PIPE)
+    watcher.stdout.readline()
+    for byte in range(256):
+        watched.write(bytes([byte]))
+    watcher.kill()
+
+Popen(["sleep", "9999"])  # holds the streams open, and must not be waited for
 report = {
     "machine": os.uname().machine,
     "release": os.uname().release,
