@@ -15,12 +15,12 @@ from setuptools.command.build import build
 
 # What runs per sample, per frame or per distinct address.
 HOT_MODULES = {
-    ".": "events",
+    ".": "events int_map",
     "aggregate": "book builder kernel_locations ledger locations methods site_names steer tally"
     " windows",
     "arch/instructions": "disassembler effects thumb_branches",
     "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab"
-    " pclntab_records symbol_index symbols",
+    " pclntab_records symbol_index symbols tables",
     "capture": "marks memory records ring roster sideband timeline",
     "capture/kernel": "btf",
     "capture/raw": "memory records",
@@ -31,11 +31,11 @@ HOT_MODULES = {
     "profile": "folded model pprof wire",
     "report": "endings places programs",
     "runtimes": "go host residents",
-    "runtimes/cpython": "interpreter lines placing",
+    "runtimes/cpython": "interpreter lines names placing",
     "runtimes/hotspot": "blobs callers code_cache exits frames freshness instructions interpreter"
     " layout machine_code memory methods places runtime streams vm",
     "runtimes/jit": "jitdump listing perf_map runtime sources table",
-    "symbols": "frames go native",
+    "symbols": "demangle frames go kernel native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
     "unwind": "atlas cfi dwarf expression frame frames_found go methods rule runtime sites sprint"

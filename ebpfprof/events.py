@@ -5,6 +5,8 @@ from struct import Struct
 from types import MappingProxyType
 from typing import Final, NamedTuple, Protocol
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.fs import Origin
 from ebpfprof.native import i64
 
@@ -25,6 +27,7 @@ class Thread(NamedTuple):
     name: str
 
 
+@mypyc_attr(acyclic=True)
 class Window:
     """A run of a thread's memory."""
 
@@ -36,6 +39,7 @@ class Window:
 _NO_WINDOWS: Final[list[Window]] = []
 
 
+@mypyc_attr(acyclic=True)
 class Sample:
     """One thread at one moment."""
 

@@ -20,15 +20,23 @@ __all__ = [
     "u8",
     "vec",
     "write_i32_le",
+    "write_i64_le",
 ]
 
 try:
-    from librt.strings import BytesWriter, read_i32_le, read_i64_le, read_u16_le, write_i32_le
+    from librt.strings import (
+        BytesWriter,
+        read_i32_le,
+        read_i64_le,
+        read_u16_le,
+        write_i32_le,
+        write_i64_le,
+    )
     from librt.vecs import append, vec
 except ImportError:
     if not TYPE_CHECKING:
         vec = list
-        _I32 = Struct("<i")
+        _I32, _I64 = Struct("<i"), Struct("<q")
 
         def append(items, item):
             items.append(item)
@@ -39,7 +47,7 @@ except ImportError:
 
         read_u16_le = _reader(Struct("<H"))
         read_i32_le = _reader(_I32)
-        read_i64_le = _reader(Struct("<q"))
+        read_i64_le = _reader(_I64)
 
         class BytesWriter(bytearray):
             write = bytearray.extend
@@ -52,3 +60,6 @@ except ImportError:
 
         def write_i32_le(writer, value):
             writer.extend(_I32.pack(value))
+
+        def write_i64_le(writer, value):
+            writer.extend(_I64.pack(value))

@@ -1,15 +1,20 @@
 """Where weight is credited to stacks, and the protocol of those who decide how much."""
 
-from typing import NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
+
+from mypy_extensions import mypyc_attr
 
 from ebpfprof.aggregate.ledger import Count, Identity, Ledger, StackKey, key_of
-from ebpfprof.events import Account, Note, ProcessEvent, Sample
+from ebpfprof.events import Account, Note, ProcessEvent, Sample, Thread
 from ebpfprof.native import i64
 from ebpfprof.process.table import ProcessTable
 from ebpfprof.profile import model
 from ebpfprof.unwind.outcome import Outcome
 
+_NOBODY: Final[Identity] = (Thread(-1, -1, "", ""), "", "")
 
+
+@mypyc_attr(acyclic=True)
 class Stack:
     """A sample, unwound. It is small, and can be kept until its weight is known."""
 
@@ -29,12 +34,12 @@ class Book:
     def __init__(self) -> None:
         self.ledger = Ledger()
         self._running: dict[Identity, dict[StackKey, Count]] = {}
+        self._latest_owner = _NOBODY
+        self._latest_counts: dict[StackKey, Count] = {}
 
     def count_of(self, stack: Stack, state: str = "") -> Count:
         """To be added to at once: it may be packed away after the next event."""
-        counts = self._running.get(stack.owner)
-        if counts is None:
-            counts = self._running[stack.owner] = {}
+        counts = self._counts_of(stack.owner)
         key = key_of(stack.kernel, stack.sites, stack.outcome, state)
         count = counts.get(key)
         if count is None:
@@ -42,19 +47,29 @@ class Book:
         return count
 
     def pack_the_ended(self, exited_threads: set[int], processes: ProcessTable) -> None:
-        self._pack(
-            [w for w in self._running if w[0].tid in exited_threads or not processes.has(w[0].pid)]
-        )
+        ended = [
+            w for w in self._running if w[0].tid in exited_threads or not processes.has(w[0].pid)
+        ]
+        self._pack(ended, False)
 
     def take_ledger(self) -> Ledger:
         """All that has been credited. The book is empty afterwards."""
-        self._pack(list(self._running))
+        self._pack(list(self._running), True)
         ledger, self.ledger = self.ledger, Ledger()
         return ledger
 
-    def _pack(self, owners: list[Identity]) -> None:
+    def _counts_of(self, owner: Identity) -> dict[StackKey, Count]:
+        """Most samples are of the same thread as the last, and an identity is slow to hash."""
+        latest = self._latest_owner
+        if not (owner[0] is latest[0] and owner[1] is latest[1] and owner[2] is latest[2]):
+            self._latest_owner = owner
+            self._latest_counts = self._running.setdefault(owner, {})
+        return self._latest_counts
+
+    def _pack(self, owners: list[Identity], is_last: bool) -> None:
+        self._latest_owner = _NOBODY
         for owner in owners:
-            self.ledger.enter(owner, self._running.pop(owner))
+            self.ledger.enter(owner, self._running.pop(owner), is_last)
 
 
 class Units(NamedTuple):
@@ -80,7 +95,7 @@ class Mode(Protocol):
         """Credits what is still open. The recording's bounds are on the events' clock."""
 
     def entry(
-        self, stack: list[model.Location], state: str, count: Count, labels: model.Labels
+        self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
     ) -> model.Sample:
         """What the profile has for one count of the book."""
 

@@ -1,16 +1,20 @@
 """From a ledger to a profile's samples and mappings."""
 
+from typing import Final
+
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.kernel_locations import KernelLocations, KernelSource
 from ebpfprof.aggregate.ledger import Count, Ledger, Role, StackKey, parts_of
-from ebpfprof.native import i64, read_i32_le
 from ebpfprof.process.containers import owners
-from ebpfprof.profile.model import Function, Labels, Location, Mapping, Sample
+from ebpfprof.profile.model import Function, Labels, Location, Mapping, PackedStack, Sample, pack
 from ebpfprof.unwind.outcome import Outcome
+
+_FAILURES: Final = [outcome for outcome in Outcome if outcome.is_failure]
+_UNWIND_LABELS: Final = {outcome: ("unwind", outcome.value) for outcome in Outcome}
 
 
 class Builder:
-    """Empties the ledger as it goes, so that no stack is held twice."""
+    """The stacks stay packed. Kernel frames and the roots of failures are numbered after sites."""
 
     def __init__(
         self,
@@ -20,40 +24,15 @@ class Builder:
         mappings: list[Mapping],
         kernel: KernelSource,
     ) -> None:
-        self._by_site_number = by_site_number
-        self._mappings = mappings
-        self._kernel = KernelLocations({parts_of(key)[0] for key in ledger.stacks}, kernel)
-        self._roots = {
-            outcome: Location(Function(f"[incomplete: {outcome}]", ""), None, 0)
-            for outcome in Outcome
-            if outcome.is_failure
-        }
-        outcomes = [parts_of(key)[2] for key in ledger.stacks]
-        states = [parts_of(key)[3] for key in ledger.stacks]
-        stacks = [self._stack(ledger.stacks.popitem()[0]) for _ in outcomes][::-1]
-
-        roles = list(ledger.roles)
-        role_labels = [_labels_of(role) for role in roles]
-        self._samples_by_executable: dict[str, int] = {}
         self.samples: list[Sample] = []
         self.outcomes: dict[str, int] = {}
-        thread = (-1, -1, -1)
-        labels: dict[Outcome, Labels] = {}
-        count = Count()
-        for pid, tid, role, stack, samples, weight, items in ledger.rows():
-            if thread != (pid, tid, role):
-                thread, labels = (pid, tid, role), {}
-            outcome = outcomes[stack]
-            if outcome not in labels:
-                ids: Labels = (("pid", pid), ("tid", tid))
-                labels[outcome] = (*ids, *role_labels[role], _UNWIND_LABELS[outcome])
-            count.samples, count.weight, count.items = samples, weight, items
-            entry = mode.entry(stacks[stack], states[stack], count, labels[outcome])
-            entry.taken = samples
-            self.samples.append(entry)
-            self.outcomes[outcome] = self.outcomes.get(outcome, 0) + samples
-            totals, executable = self._samples_by_executable, roles[role][2]
-            totals[executable] = totals.get(executable, 0) + samples
+        self._mappings = mappings
+        self._samples_by_executable: dict[str, int] = {}
+        self._locations = by_site_number.copy()
+        self._roots = {outcome: self._number(_root_of(outcome)) for outcome in _FAILURES}
+        kernel_stacks = {key[0] for key in ledger.stacks if not isinstance(key, bytes)}
+        self._kernel = KernelLocations(kernel_stacks, kernel, self._locations)
+        self._add_rows(ledger, mode)
 
     def mappings(self) -> list[Mapping]:
         """pprof takes the first for the main program. Of several, that is the busiest."""
@@ -61,15 +40,60 @@ class Builder:
         user = sorted(self._mappings, key=lambda mapping: -weights.get(mapping.path, 0))
         return user + self._kernel.mappings
 
-    def _stack(self, key: StackKey) -> list[Location]:
-        kernel_stack, sites, outcome, _ = parts_of(key)
-        locations = self._by_site_number
-        kernel, root = self._kernel.by_stack[kernel_stack], self._roots.get(outcome)
-        user = [locations[i64(read_i32_le(sites, at))] for at in range(0, i64(len(sites)), 4)]
-        return kernel + user if root is None else [*kernel, *user, root]
+    def _add_rows(self, ledger: Ledger, mode: Mode) -> None:
+        keys, roles = ledger.stacks, list(ledger.roles)
+        stacks = [self._stack(key) for key in keys]
+        role_labels = [_labels_of(role) for role in roles]
+        thread = (-1, -1, -1)
+        groups: list[_Group] = []
+        by_outcome: dict[Outcome, _Group] = {}
+        count = Count()
+        for pid, tid, role, stack, samples, weight, items in ledger.rows():
+            if thread != (pid, tid, role):
+                thread, by_outcome = (pid, tid, role), {}
+            _, _, outcome, state = parts_of(keys[stack])
+            group = by_outcome.get(outcome)
+            if group is None:
+                labels = (("pid", pid), ("tid", tid), *role_labels[role], _UNWIND_LABELS[outcome])
+                group = by_outcome[outcome] = _Group(labels, outcome, roles[role][2])
+                groups.append(group)
+            count.samples, count.weight, count.items = samples, weight, items
+            entry = mode.entry(stacks[stack], state, count, group.labels)
+            entry.taken = samples
+            group.samples += samples
+            self.samples.append(entry)
+        for group in groups:
+            _add(self.outcomes, group.outcome, group.samples)
+            _add(self._samples_by_executable, group.executable, group.samples)
+
+    def _stack(self, key: StackKey) -> PackedStack:
+        if isinstance(key, bytes):
+            return PackedStack(key, self._locations)
+        kernel_stack, sites, outcome, _ = key
+        numbers = self._kernel.by_stack[kernel_stack] + sites + self._roots.get(outcome, b"")
+        return PackedStack(numbers, self._locations)
+
+    def _number(self, location: Location) -> bytes:
+        self._locations.append(location)
+        return pack([len(self._locations) - 1])
 
 
-_UNWIND_LABELS = {outcome: ("unwind", outcome.value) for outcome in Outcome}
+class _Group:
+    """A thread's samples that have ended alike."""
+
+    def __init__(self, labels: Labels, outcome: Outcome, executable: str) -> None:
+        self.labels = labels
+        self.outcome = outcome
+        self.executable = executable
+        self.samples = 0
+
+
+def _add(totals: dict[str, int], key: str, samples: int) -> None:
+    totals[key] = totals.get(key, 0) + samples
+
+
+def _root_of(failure: Outcome) -> Location:
+    return Location(Function(f"[incomplete: {failure}]", ""), None, 0)
 
 
 def _labels_of(role: Role) -> Labels:

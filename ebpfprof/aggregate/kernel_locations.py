@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ebpfprof.profile.model import KERNEL_PATH, Function, Location, Mapping
+from ebpfprof.profile.model import KERNEL_PATH, Function, Location, Mapping, pack
 from ebpfprof.symbols import kernel
 
 UNNAMED_KERNEL = Function("[kernel]", "")
@@ -17,9 +17,11 @@ class KernelSource(NamedTuple):
 
 
 class KernelLocations:
-    def __init__(self, stacks: set[bytes], source: KernelSource) -> None:
+    """They are added to `numbered`, and stacks are packed with their places there."""
+
+    def __init__(self, stacks: set[bytes], source: KernelSource, numbered: list[Location]) -> None:
         self.mappings: list[Mapping] = []
-        self.by_stack: dict[bytes, list[Location]] = {b"": []}
+        self.by_stack: dict[bytes, bytes] = dict.fromkeys(stacks, b"")
         instructions = {stack: kernel.instructions(stack) for stack in stacks}
         addresses = list({address for stack in instructions.values() for address in stack})
         if not addresses:
@@ -33,6 +35,7 @@ class KernelLocations:
         self.mappings.append(mapping)
         modules = kernel.modules(lines)
         functions = {a: Function(name, name, modules.get(name, "")) for a, name in names.items()}
-        locations = {a: Location(functions.get(a, UNNAMED_KERNEL), mapping, a) for a in addresses}
+        numbers = {address: number for number, address in enumerate(addresses, len(numbered))}
+        numbered += [Location(functions.get(a, UNNAMED_KERNEL), mapping, a) for a in addresses]
         for stack, its_addresses in instructions.items():
-            self.by_stack[stack] = [locations[address] for address in its_addresses]
+            self.by_stack[stack] = pack([numbers[address] for address in its_addresses])

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.binary.elf import BadFileError
 
 POINTER_OMITTED: Final = 0xFF
@@ -13,6 +15,7 @@ _MAX_LEB128_BITS: Final = 70
 _CUT: Final = "a table ends in the middle of an entry"
 
 
+@mypyc_attr(acyclic=True)
 class Cursor:
     """A position in `data`, whose first byte has the link address `address`."""
 

@@ -8,6 +8,7 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.binary.cursor import POINTER_FORMAT, Cursor
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64, read_i32_le
 
 INDEX_ROW_BYTES: Final = 8
@@ -85,7 +86,7 @@ class FrameTable:
     def __init__(self, word_size: int) -> None:
         self._word_size = word_size
         self._cies: dict[int, Cie] = {}
-        self._fdes: dict[int, Fde] = {}
+        self._fdes: IntMap[Fde] = IntMap()  # by row
         self._index: Index | None = None
         self._is_cut = False
         self._room = _MAX_KEPT_BYTES
@@ -98,7 +99,8 @@ class FrameTable:
             if fde is None:
                 if self._room < 0:
                     raise BadFileError("its entries take too much memory")
-                fde = self._fdes[row] = self._fde(index.entry(row))
+                fde = self._fde(index.entry(row))
+                self._fdes.put(row, fde)
                 self._room -= len(fde.instructions)
             if fde.start <= address < fde.end:
                 return fde

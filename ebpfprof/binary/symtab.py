@@ -3,18 +3,21 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from struct import Struct
 from typing import Final
+
+from mypy_extensions import mypyc_attr
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.dynamic import dynamic_symbols
 from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
+from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 BOUNDS_BYTES: Final = 64
 
-_SYMBOL_32: Final = Struct("<IIIBxH")
-_SYMBOL_64: Final = Struct("<IBxHQQ")
+# By word size. The section's index follows two bytes after the info.
+_ROW_BYTES: Final = {4: 16, 8: 24}
+_INFO_AT: Final = {4: 12, 8: 4}
 _SYMBOLS_PER_READ: Final = 8192
 _STT_NOTYPE: Final = 0
 _STT_FUNC: Final = 2
@@ -27,6 +30,7 @@ _MAX_PLACES: Final = 1 << 16  # of one name
 _MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
 
 
+@mypyc_attr(acyclic=True)
 class Symbol:
     def __init__(
         self, table: "SymbolTable", start: int, size: int, is_local: bool, name_offset: int
@@ -47,32 +51,32 @@ class SymbolTable:
         self._elf = elf
         self._table = table
         self._strings = strings
-        self._layout = _SYMBOL_64 if elf.word_size == 8 else _SYMBOL_32
+        self._row_bytes: i64 = _ROW_BYTES[elf.word_size]
+        self._info_at: i64 = _INFO_AT[elf.word_size]
 
     def name_by_index(self, index: int) -> str:
-        row = self._elf.read(self._table.offset + index * self._layout.size, 4)
+        row = self._elf.read(self._table.offset + index * int(self._row_bytes), 4)
         return self.name_at(int.from_bytes(row, "little"))
 
     def code_symbols(self, allowance: Allowance) -> Iterator[Symbol]:
         in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
-        is_64_bit = self._elf.word_size == 8
         arch = BY_ELF_MACHINE.get(self._elf.machine)
         thumb_bit = arch.instruction_set_mask if arch else 0
-        for row in self._rows(allowance):
-            if is_64_bit:
-                name, info, section, value, size = row
-            else:
-                name, value, size, info, section = row
-            kind = info & 0xF
-            is_function = kind in (_STT_FUNC, _STT_GNU_IFUNC)
-            # With no section headers, only its type tells that a symbol is code.
-            is_code = section in in_code if in_code else is_function and section != _SHN_UNDEF
-            if is_code and (is_function or kind == _STT_NOTYPE):
-                symbol = Symbol(self, value & ~thumb_bit, size, info >> 4 == _STB_LOCAL, name)
-                symbol.is_thumb = value & thumb_bit != 0
-                symbol.is_typed = is_function
-                symbol.is_ifunc = kind == _STT_GNU_IFUNC
-                yield symbol
+        for rows in self._pieces(allowance):
+            for at in range(0, i64(len(rows)), self._row_bytes):
+                info, section = rows[at + self._info_at], self._section(rows, at)
+                kind = info & 0xF
+                is_function = kind in (_STT_FUNC, _STT_GNU_IFUNC)
+                # With no section headers, only its type tells that a symbol is code.
+                is_code = section in in_code if in_code else is_function and section != _SHN_UNDEF
+                if is_code and (is_function or kind == _STT_NOTYPE):
+                    value, size = self._extent(rows, at)
+                    is_local = info >> 4 == _STB_LOCAL
+                    symbol = Symbol(self, value & ~thumb_bit, size, is_local, _word(rows, at, 4))
+                    symbol.is_thumb = value & thumb_bit != 0
+                    symbol.is_typed = is_function
+                    symbol.is_ifunc = kind == _STT_GNU_IFUNC
+                    yield symbol
 
     def strings(self) -> bytes:
         return self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
@@ -99,24 +103,37 @@ class SymbolTable:
     def find(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
         strings, found = self.strings(), {}
         wanted = {offset: name for name in names for offset in _places_of(name, strings)}
-        for row in self._rows(Allowance()) if wanted else ():
-            if row[0] in wanted:
-                is_64_bit = self._elf.word_size == 8
-                section, value, size = row[2:] if is_64_bit else (row[4], row[1], row[2])
-                if section != _SHN_UNDEF:
-                    found[wanted[row[0]]] = value, size
+        for rows in self._pieces(Allowance()) if wanted else ():
+            for at in range(0, i64(len(rows)), self._row_bytes):
+                name = wanted.get(_word(rows, at, 4))
+                if name is not None and self._section(rows, at) != _SHN_UNDEF:
+                    found[name] = self._extent(rows, at)
         return found
 
-    def _rows(self, allowance: Allowance) -> Iterator[tuple[int, ...]]:
-        step = _SYMBOLS_PER_READ * self._layout.size
+    def _pieces(self, allowance: Allowance) -> Iterator[bytes]:
+        row_bytes = int(self._row_bytes)
+        step = _SYMBOLS_PER_READ * row_bytes
         end = min(self._table.offset + self._table.size, self._elf.size)
         for offset in range(self._table.offset, end, step):
             allowance.tick()
             rows = self._elf.read(offset, min(step, end - offset))
-            yield from self._layout.iter_unpack(rows[: len(rows) - len(rows) % self._layout.size])
+            yield rows[: len(rows) - len(rows) % row_bytes]
+
+    def _section(self, rows: bytes, at: i64) -> int:
+        return int(read_u16_le(rows, at + self._info_at + 2))
+
+    def _extent(self, rows: bytes, at: i64) -> tuple[int, int]:
+        """The value and the size, which are the second word and the third."""
+        size: i64 = self._elf.word_size
+        return _word(rows, at + size, size), _word(rows, at + 2 * size, size)
 
     def name_at(self, offset: int) -> str:
         return _without_marks(self._elf.read_string(self._strings, offset))
+
+
+def _word(rows: bytes, at: i64, size: i64) -> int:
+    value = int(read_i64_le(rows, at) if size == 8 else i64(read_i32_le(rows, at)))
+    return value if value >= 0 else value + (1 << 8 * int(size))
 
 
 def _places_of(name: str, strings: bytes) -> list[int]:
@@ -159,7 +176,7 @@ def first_table(elf: Elf | None, kind: int) -> SymbolTable | None:
 def exported_symbols(elf: Elf) -> SymbolTable | None:
     if table := first_table(elf, SHT_DYNSYM):
         return table
-    found = dynamic_symbols(elf, (_SYMBOL_64 if elf.word_size == 8 else _SYMBOL_32).size)
+    found = dynamic_symbols(elf, _ROW_BYTES[elf.word_size])
     if found is None or found[0].size > _MAX_SYMBOLS_BYTES:
         return None
     return SymbolTable(elf, found[0], found[1])

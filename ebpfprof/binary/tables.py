@@ -3,7 +3,6 @@
 from array import array
 from bisect import bisect_right
 from contextlib import closing, suppress
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ebpfprof.binary.allowance import Allowance
@@ -29,7 +28,13 @@ class Tables:
         self.eh_frame = eh_frame(elf)
         self.has_go = any(elf.section(name) for name in (".go.buildinfo", ".gopclntab"))
         self.go_fault = ""  # why `go` is None all the same
-        self._last_entry: tuple[int | None, Fde | None] = None, None
+        self._last_address: int | None = None
+        self._last_entry: Fde | None = None
+        self._unread = {"debug_frame", "exidx", "go"}
+        self._debug_frame: DebugFrame | None = None
+        self._exidx: Exidx | None = None
+        self._go: GoCode | None = None
+        self._function_bounds: tuple[array[int], array[int]] | None = None
 
     def close(self) -> None:
         """Debug files are open only while they are read, so this just lets go of the root."""
@@ -37,44 +42,47 @@ class Tables:
 
     def footprint(self) -> int:
         """Roughly, in bytes, of the unwind tables that have been read."""
-        tables = [vars(self).get(name) for name in ("eh_frame", "debug_frame", "exidx")]
+        tables = (self.eh_frame, self._debug_frame, self._exidx)
         return sum(table.footprint() for table in tables if table)
 
     def companions(self, path: str = "") -> "closing[Companions]":
         """Given the file's path, they tell the user of their faults."""
         return closing(Companions(self.elf, self._search, self.origin, path))
 
-    @cached_property
+    @property
     def debug_frame(self) -> DebugFrame | None:
-        if own := debug_frame(self.elf):
-            return own
-        with self.companions() as companions:
-            debug = companions.debug_file()
-            return debug_frame(debug) if debug else None
+        if "debug_frame" in self._unread:
+            self._debug_frame = debug_frame(self.elf) or self._separate_debug_frame()
+            self._unread.remove("debug_frame")
+        return self._debug_frame
 
-    @cached_property
+    @property
     def exidx(self) -> Exidx | None:
-        return exidx(self.elf)
+        if "exidx" in self._unread:
+            self._exidx = exidx(self.elf)
+            self._unread.remove("exidx")
+        return self._exidx
 
-    @cached_property
+    @property
     def go(self) -> "GoCode | None":
-        if not self.has_go:
-            return None
-        from ebpfprof.binary.pclntab_records import go_code  # noqa: PLC0415
+        if self.has_go and "go" in self._unread:
+            from ebpfprof.binary.pclntab_records import go_code  # noqa: PLC0415
 
-        try:
-            return go_code(self.elf)
-        except BadFileError as error:
-            self.go_fault = str(error)
-            return None
+            try:
+                self._go = go_code(self.elf)
+            except BadFileError as error:
+                self.go_fault = str(error)
+            self._unread.remove("go")
+        return self._go
 
     def dwarf_entry(self, address: int) -> Fde | None:
         """Raises BadFileError if the entry is damaged."""
-        if address != self._last_entry[0]:  # making one rule asks for it two or three times
+        if address != self._last_address:  # making one rule asks for it two or three times
             fde = self.eh_frame.find(address) if self.eh_frame else None
-            fde = fde or (self.debug_frame.find(address) if self.debug_frame else None)
-            self._last_entry = address, fde
-        return self._last_entry[1]
+            if fde is None and (second := self.debug_frame):
+                fde = second.find(address)
+            self._last_address, self._last_entry = address, fde
+        return self._last_entry
 
     def sound_dwarf_entry(self, address: int) -> Fde | None:
         """For those who want only the function's bounds."""
@@ -89,11 +97,19 @@ class Tables:
         index = bisect_right(starts, address) - 1
         return starts[index] if index >= 0 and address < ends[index] else None
 
-    @cached_property
+    @property
     def function_bounds(self) -> tuple["array[int]", "array[int]"]:
         """The starts in order, and their ends."""
-        bounds = []
-        with self.companions() as companions, suppress(BadFileError):
-            symbols = Symbols(self.elf, companions.debug_file(), companions, Allowance())
-            bounds = sorted(symbols.function_bounds())
-        return array("Q", [start for start, _ in bounds]), array("Q", [end for _, end in bounds])
+        if self._function_bounds is None:
+            bounds = []
+            with self.companions() as companions, suppress(BadFileError):
+                symbols = Symbols(self.elf, companions.debug_file(), companions, Allowance())
+                bounds = sorted(symbols.function_bounds())
+            starts, ends = [start for start, _ in bounds], [end for _, end in bounds]
+            self._function_bounds = array("Q", starts), array("Q", ends)
+        return self._function_bounds
+
+    def _separate_debug_frame(self) -> DebugFrame | None:
+        with self.companions() as companions:
+            debug = companions.debug_file()
+            return debug_frame(debug) if debug else None

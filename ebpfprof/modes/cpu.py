@@ -36,7 +36,7 @@ class Cpu:
         return Account()
 
     def entry(
-        self, stack: list[model.Location], state: str, count: Count, labels: model.Labels
+        self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
     ) -> model.Sample:
         return model.Sample(stack, (count.samples, count.weight), labels)
 

@@ -100,7 +100,7 @@ class Heap:
         return Account([line] if untracked else [], figures)
 
     def entry(
-        self, stack: list[model.Location], state: str, count: Count, labels: model.Labels
+        self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
     ) -> model.Sample:
         objects, size = (count.items + _OBJECT // 2) // _OBJECT, count.weight
         values = (objects, size, objects, size) if state == _HELD else (objects, size, 0, 0)

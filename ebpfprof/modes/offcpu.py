@@ -70,12 +70,13 @@ class Waits:
         return Account((), figures)
 
     def entry(
-        self, stack: list[model.Location], state: str, count: Count, labels: model.Labels
+        self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
     ) -> model.Sample:
+        frames = stack.unpacked()
         if state != STATE_NAMES[RUNNING]:
-            stack = _without_our_frames(stack)
+            frames = _without_our_frames(frames)
         return model.Sample(
-            stack or [_SOMEWHERE_IN_KERNEL], (count.weight,), (*labels, ("state", state))
+            frames or [_SOMEWHERE_IN_KERNEL], (count.weight,), (*labels, ("state", state))
         )
 
     def _end_wait(self, note: Note) -> None:

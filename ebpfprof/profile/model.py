@@ -1,14 +1,19 @@
 """A profile as plain data. Stacks share their locations, which compare by identity."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Final, NamedTuple
 
 from mypy_extensions import mypyc_attr
+
+from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
 
 Labels = tuple[tuple[str, str | int], ...]
 
 # The paths of mappings that stand for no file, by which any reader can tell kinds of frames.
 KERNEL_PATH = "[kernel.kallsyms]_stext"
 MANAGED_PATHS = ("[python]", "[java]", "[dotnet]", "[node]", "[jit]")
+
+_NUMBER_BYTES: Final = 4
 
 
 class ValueType(NamedTuple):
@@ -60,12 +65,70 @@ class Location:
 
 
 @mypyc_attr(acyclic=True)
+class PackedStack:
+    """A stack as it was counted: for each frame, leaf first, a place in `locations`.
+
+    On the way to pprof it is never unpacked, which would touch every frame's location.
+    """
+
+    def __init__(self, numbers: bytes, locations: list[Location]) -> None:
+        self.numbers = numbers
+        self.locations = locations
+        self._unpacked: list[Location] | None = None
+
+    def depth(self) -> i64:
+        return len(self.numbers) // _NUMBER_BYTES
+
+    def number(self, index: i64) -> i64:
+        return i64(read_i32_le(self.numbers, _NUMBER_BYTES * index))
+
+    def unpacked(self) -> list[Location]:
+        if self._unpacked is None:
+            self._unpacked = [self.locations[self.number(n)] for n in range(self.depth())]
+        return self._unpacked
+
+
+def pack(numbers: list[int]) -> bytes:
+    packed = BytesWriter()
+    for number in numbers:
+        write_i32_le(packed, number)
+    return packed.getvalue()
+
+
+@mypyc_attr(acyclic=True)
 class Sample:
-    def __init__(self, stack: list[Location], values: tuple[int, ...], labels: Labels) -> None:
-        self.stack = stack  # leaf first
+    def __init__(
+        self, stack: list[Location] | PackedStack, values: tuple[int, ...], labels: Labels
+    ) -> None:
+        self.frames = stack
         self.values = values  # one for each sample type
         self.labels = labels
         self.taken = 1  # how many captured stacks it stands for
+
+    @property
+    def stack(self) -> list[Location]:
+        """Leaf first."""
+        frames = self.frames
+        return frames.unpacked() if isinstance(frames, PackedStack) else frames
+
+    @stack.setter
+    def stack(self, stack: list[Location]) -> None:
+        self.frames = stack
+
+    def leaf(self) -> Location | None:
+        frames = self.frames
+        if isinstance(frames, PackedStack):
+            return frames.locations[frames.number(0)] if frames.depth() else None
+        return frames[0] if frames else None
+
+
+def alike_runs(samples: list[Sample]) -> Iterator[list[Sample]]:
+    """Neighbours that share their labels, as a thread's samples do. Labels are slow to hash."""
+    start = 0
+    for end in range(1, len(samples) + 1):
+        if end == len(samples) or samples[end].labels is not samples[start].labels:
+            yield samples[start:end]
+            start = end
 
 
 class Profile(NamedTuple):

@@ -4,8 +4,17 @@ import zlib
 from collections.abc import Iterator
 from typing import Final
 
-from ebpfprof.native import i64
-from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, Sample, ValueType
+from ebpfprof.native import i32, i64, vec
+from ebpfprof.profile.model import (
+    Function,
+    Labels,
+    Location,
+    Mapping,
+    PackedStack,
+    Profile,
+    Sample,
+    ValueType,
+)
 from ebpfprof.profile.wire import Message, of_numbers
 from ebpfprof.text import valid_text
 
@@ -48,6 +57,8 @@ class _Encoder:
         self._shifts = [0, *_shifts(mappings)]  # by mapping id
         self._with_source: set[int] = set()
         self._location_ids: dict[Location, int] = {}
+        self._numbered: list[Location] | None = None  # that packed stacks refer to
+        self._ids_by_number = vec[i32]()
         self._function_ids: dict[Function, int] = {}
         self._encoded_labels: dict[Labels, bytes] = {}
 
@@ -67,8 +78,7 @@ class _Encoder:
         labels: Labels = ()
         encoded_labels = b""
         for sample in samples:
-            for location in sample.stack:
-                packed.small(self._location_id(location))
+            self._write_stack(sample, packed)
             message.nest(1, packed)
             for value in sample.values:
                 packed.varint(value)
@@ -78,6 +88,25 @@ class _Encoder:
             message.fields(encoded_labels)
             piece.nest(_SAMPLE, message)
         return piece.take()
+
+    def _write_stack(self, sample: Sample, ids: Message) -> None:
+        stack = sample.frames
+        if isinstance(stack, PackedStack) and self._has_ids_for(stack.locations):
+            by_number = self._ids_by_number
+            for index in range(stack.depth()):
+                number = stack.number(index)
+                if not by_number[number]:
+                    by_number[number] = i32(self._location_id(stack.locations[number]))
+                ids.small(i64(by_number[number]))
+        else:
+            for location in sample.stack:
+                ids.small(self._location_id(location))
+
+    def _has_ids_for(self, locations: list[Location]) -> bool:
+        """Only a merged profile has a second list."""
+        if self._numbered is None:
+            self._numbered, self._ids_by_number = locations, vec[i32]([0] * len(locations))
+        return locations is self._numbered
 
     def _location_id(self, location: Location) -> i64:
         number = self._location_ids.get(location)

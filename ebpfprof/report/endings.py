@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ebpfprof.aggregate.methods import MethodUse
-from ebpfprof.profile.model import Labels, Profile
+from ebpfprof.profile.model import Profile, Sample, alike_runs
 from ebpfprof.report.places import Place, place_of
 from ebpfprof.unwind.methods import Refusals
 from ebpfprof.unwind.outcome import Outcome
@@ -23,22 +23,22 @@ class Endings:
         self.refusals: dict[Place, Refusals] = {}  # what each method said of a culprit
         self.outcomes: Counter[Outcome] = Counter()
         self.culprits: dict[Outcome, Counter[Place]] = {}  # the last frames of failed walks
-        known: dict[Labels, tuple[Outcome, bool]] = {}
-        for sample in profile.samples:
-            if sample.labels not in known:
-                labelled = Outcome(str(dict(sample.labels)["unwind"]))
-                known[sample.labels] = (labelled, labelled.is_failure)
-            outcome, is_failure = known[sample.labels]
-            self.outcomes[outcome] += sample.taken
-            # The root of a failed walk is the frame that says so.
-            if is_failure and len(sample.stack) > 1 and outcome not in _WITHOUT_CULPRIT:
-                places = self.culprits.setdefault(outcome, Counter())
-                last = sample.stack[-2]
-                places[place_of(last)] += sample.taken
-                self.refusals[place_of(last)] = method_use.refusals.get(last, {})
+        for samples in alike_runs(profile.samples):
+            outcome = Outcome(str(dict(samples[0].labels)["unwind"]))
+            self.outcomes[outcome] += sum(sample.taken for sample in samples)
+            if outcome.is_failure and outcome not in _WITHOUT_CULPRIT:
+                for sample in samples:
+                    self._blame(sample, outcome, method_use)
 
     def user_stacks(self) -> int:
         return self.outcomes.total() - self.outcomes[Outcome.KERNEL_ONLY]
 
     def complete_share(self) -> float | None:
         return self.outcomes[Outcome.COMPLETE] / self.user_stacks() if self.user_stacks() else None
+
+    def _blame(self, sample: Sample, outcome: Outcome, method_use: MethodUse) -> None:
+        """The root of a failed walk is the frame that says so."""
+        if len(sample.stack) > 1:
+            last = sample.stack[-2]
+            self.culprits.setdefault(outcome, Counter())[place_of(last)] += sample.taken
+            self.refusals[place_of(last)] = method_use.refusals.get(last, {})

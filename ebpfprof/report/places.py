@@ -25,8 +25,7 @@ def self_weights(profile: Profile) -> Counter[Place]:
     by_leaf: dict[Location, int] = {}
     column = profile.default_type
     for sample in profile.samples:
-        if sample.stack:
-            leaf = sample.stack[0]
+        if leaf := sample.leaf():
             by_leaf[leaf] = by_leaf.get(leaf, 0) + sample.values[column]
     weights: dict[tuple[str, str], int] = {}
     for leaf, weight in by_leaf.items():

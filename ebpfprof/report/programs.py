@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
-from ebpfprof.profile.model import Labels, Profile
+from ebpfprof.profile.model import Profile, alike_runs
 
 _SHORT_ID = 12  # as `docker ps` shows it
 
@@ -16,13 +16,10 @@ class Program(NamedTuple):
 
 def program_weights(profile: Profile) -> Counter[Program]:
     weights: Counter[Program] = Counter()
-    labels: Labels = ()
-    program = Program("", "")
-    for sample in profile.samples:
-        if sample.labels is not labels:  # a thread's samples lie together, and share them
-            labels = sample.labels
-            program = _program_of({key: str(value) for key, value in labels})
-        weights[program] += sample.values[profile.default_type]
+    column = profile.default_type
+    for samples in alike_runs(profile.samples):
+        program = _program_of({key: str(value) for key, value in samples[0].labels})
+        weights[program] += sum(sample.values[column] for sample in samples)
     return weights
 
 

@@ -18,10 +18,11 @@ from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
 from ebpfprof.runtimes.host import Attach, Host
 from ebpfprof.unwind import go
+from ebpfprof.unwind.frames_found import Trail
 from ebpfprof.unwind.go import GoRule
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
-from ebpfprof.unwind.runtime import Cursor, Runtime, Trail
+from ebpfprof.unwind.runtime import Cursor, Runtime
 from ebpfprof.unwind.sites import Site
 
 # `struct goroutine` of bpf/records.h.
@@ -58,11 +59,6 @@ def _has_other_thread_locals(elf: Elf) -> bool:
 
 def _attach(arch: Arch, is_displaced: bool, host: Host, pid: int, mapping: Mapping) -> Runtime:
     return Go(arch, is_displaced, host, pid)
-
-
-def _is_wrapper(site: Site) -> bool:
-    rule = site.rule
-    return isinstance(rule, GoRule) and rule.is_wrapper
 
 
 class Go(Runtime):
@@ -112,15 +108,14 @@ class Go(Runtime):
 
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
         """Leaves out wrappers, as Go does. A probed one stays, whose sample has no weight."""
-        if not any(_is_wrapper(site) for site in trail.sites):
-            return None
-        kept, is_shown = Trail(trail.outcome), sample.weight == 0
-        for index, site in enumerate(trail.sites):
-            rule = site.rule
-            if is_shown or not _is_wrapper(site):
-                kept.add(site, trail.sps[index])
+        kept, is_shown = trail.redraft(), sample.weight == 0
+        for index in range(trail.count):
+            rule = trail.site(index).rule
+            is_wrapper = isinstance(rule, GoRule) and rule.is_wrapper
+            if is_shown or not is_wrapper:
+                kept.copy_from(trail, index, index + 1)
             is_shown = isinstance(rule, GoRule) and rule.role == go.PANIC
-        return kept if kept.sites else None
+        return kept.trail(trail.outcome) if 0 < kept.count < trail.count else None
 
     def rehearse(self, sample: Sample) -> bool:
         """A replay needs no memory. A walk is of use only to tell BPF where the goroutine is."""

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Fde
@@ -50,6 +52,7 @@ _MAX_REMEMBERED_STATES: Final = 256
 _MAX_REGISTERS: Final = 256
 
 
+@mypyc_attr(acyclic=True)
 class Recovery:
     def __init__(self, kind: int, operand: int = 0, expression: bytes = b"") -> None:
         self.kind = kind
@@ -57,6 +60,7 @@ class Recovery:
         self.expression = expression
 
 
+@mypyc_attr(acyclic=True)
 class Row:
     """How to find the CFA, and from it the caller's registers."""
 
@@ -99,6 +103,7 @@ def _run(fde: Fde, address: int) -> "_Program":
     return program
 
 
+@mypyc_attr(acyclic=True)
 class _Program:
     def __init__(self, fde: Fde) -> None:
         self.code_alignment = fde.cie.code_alignment

@@ -1,5 +1,7 @@
 """What a walk reads: one frame's registers, and the copied stack."""
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.events import Sample, Window
 from ebpfprof.native import i64, read_i32_le, read_i64_le, vec
 from ebpfprof.unwind.outcome import Outcome, UnwindError
@@ -40,6 +42,7 @@ def word_at(data: bytes, position: i64, size: i64) -> i64:
     return i64(read_i32_le(data, position)) & 0xFFFFFFFF
 
 
+@mypyc_attr(acyclic=True)
 class Stack:
     """Reads go upward, so the last window used is nearly always the next one too."""
 

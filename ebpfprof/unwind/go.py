@@ -49,10 +49,24 @@ class GoRule(Rule):
         super().__init__("go")
         self.role = role
         self.is_wrapper = False  # and nothing else is inlined here
+        # For those that switch stacks:
         self.function_start = 0
         self.function_end = 0
         self.goroutine_slot: i64 = 0  # for CGO_CALL
         self.depth_slot: i64 = 0
+
+    def shape(self) -> tuple[object, ...]:
+        """All there is to one whose role switches no stacks."""
+        flags = self.is_wrapper + 2 * self.is_signal_frame + 4 * self.switches_stacks
+        return (
+            self.role,
+            flags,
+            self.ending,
+            self.base,
+            self.size,
+            self.return_register,
+            *self.saved,
+        )
 
 
 class GoMethod:
@@ -63,6 +77,7 @@ class GoMethod:
         self._code = code
         self._arch = arch
         self._abi = abi
+        self._shapes: dict[tuple[object, ...], GoRule] = {}  # a few hundred serve all sites
 
     def rule_at(self, address: int, is_interrupted: bool) -> Rule | None:
         """None outside Go code, and in the signal trampoline, which other methods know."""
@@ -75,7 +90,8 @@ class GoMethod:
         if name.startswith("runtime.sigreturn") or (is_at_end and self._is_trampoline(address)):
             return None
         rule = GoRule(_ROLES.get(name, PLAIN))
-        rule.function_start, rule.function_end = function.start, function.end
+        if rule.role >= SYSTEMSTACK:
+            rule.function_start, rule.function_end = function.start, function.end
         rule.base, rule.return_register = self._arch.sp, self._arch.return_register
         if function.symbol.is_wrapper:
             rule.role = PLAIN  # between the calling conventions, one has its callee's name
@@ -89,7 +105,7 @@ class GoMethod:
             self._set_frame(rule, size)
             if not function.symbol.is_wrapper:
                 self._amend(rule, function, name, address, is_interrupted)
-        return rule
+        return rule if rule.role >= SYSTEMSTACK else self._shapes.setdefault(rule.shape(), rule)
 
     def covers(self, pc: int) -> bool:
         return self._code.function_at(pc) is not None

@@ -1,6 +1,5 @@
 """Asks the methods about an address, in the order of their trustworthiness."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
@@ -89,9 +88,11 @@ class Methods:
         tables = self._image.tables
         if tables is None:
             return False
-        with suppress(BadFileError):
+        try:
             if self.go and self.go.covers(pc):
                 return self.go.follows_clone(pc)
+        except BadFileError:
+            pass
         fde = tables.sound_dwarf_entry(pc) if self._dwarf else None
         is_short = fde is None or fde.end - fde.start <= _LONGEST_CLONE_BYTES
         return is_short and self._arch.after_clone(tables.elf.read_at, pc)

@@ -35,11 +35,15 @@ class Rule:
         # For a plain rule, the two offsets that matter. 0 for a register that is not saved.
         self.return_slot: i64 = 0
         self.frame_pointer_slot: i64 = 0
+        self._is_marked = False  # many sites share a rule
 
     def mark_if_plain(self, sp: i64, frame_pointer: i64) -> None:
         """A plain rule is sure, counts from one of the two, and has a return address to read."""
+        if self._is_marked:
+            return
+        self._is_marked = True
         is_special = self.is_signal_frame or self.switches_stacks or self.is_frame_record
-        if self.return_slot or is_special or self.is_guess or self.ending or self.row:
+        if is_special or self.is_guess or self.ending or self.row:
             return
         slots = self._slots()
         if self.base in (sp, frame_pointer) and sp not in slots and slots.get(frame_pointer) != 0:

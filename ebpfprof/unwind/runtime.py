@@ -3,13 +3,14 @@
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.events import Mapped, Sample
-from ebpfprof.native import append, i64, vec
+from ebpfprof.native import i64
 from ebpfprof.unwind.frame import Registers, Stack
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.frames_found import Trail
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import ImageSites, Site
 
 
+@mypyc_attr(acyclic=True)
 class Cursor:
     """The frame at which a walk stands."""
 
@@ -31,26 +32,6 @@ class Cursor:
         if self.is_interrupted or self.callee is None:
             return self.sites.interrupted_at(self.offset)
         return self.sites.caller_of(self.callee, self.offset)
-
-
-class Trail:
-    """A finished walk, leaf first."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        self.sites: list[Site] = []
-        self.sps = vec[i64]()  # one for each site
-        self.outcome = outcome
-
-    def add(self, site: Site, sp: i64) -> None:
-        self.sites.append(site)
-        self.sps = append(self.sps, sp)
-
-    def copy_from(self, other: "Trail", start: i64, end: i64) -> None:
-        for index in range(start, end):
-            self.add(other.sites[index], other.sps[index])
-
-    def cut(self, length: i64) -> None:
-        self.sites, self.sps = self.sites[:length], self.sps[:length]
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

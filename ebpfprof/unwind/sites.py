@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
+from ebpfprof.int_map import IntMap
 from ebpfprof.native import i32, i64
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Location
@@ -59,11 +60,12 @@ class SiteTable:
         self._free: list[int] = []  # numbers, the lowest last
 
     def add(self, image: Image | None, address: int, rule: Rule) -> Site:
-        if not self._free:
-            self._free.append(len(self.sites))
-            self.sites.append(_RETIRED)
-        number = self._free.pop()
-        site = self.sites[number] = Site(number, image, address, rule)
+        if self._free:
+            number = self._free.pop()
+            site = self.sites[number] = Site(number, image, address, rule)
+        else:
+            site = Site(len(self.sites), image, address, rule)
+            self.sites.append(site)
         return site
 
     def enter(self, site: Site) -> None:
@@ -93,7 +95,7 @@ class SiteTable:
 
     def keep_only(self, numbers: set[int]) -> None:
         """No stack may hold any other number, since those are given out again."""
-        self._unmapped = _only(numbers, self._unmapped)
+        self._unmapped = {k: s for k, s in self._unmapped.items() if int(s.number) in numbers}
         self._named = {k: site for k, site in self._named.items() if int(site.number) in numbers}
         self._generation += 1
         del self.sites[max(numbers, default=-1) + 1 :]
@@ -128,22 +130,23 @@ class ImageSites:
         self._methods = methods
         self.has_go = methods.go is not None
         self._table = table
-        self._interrupted: dict[int, Site] = {}
-        self._returns: dict[int, Site] = {}
+        self._interrupted: IntMap[Site] = IntMap()
+        self._returns: IntMap[Site] = IntMap()
         self._second_opinions: dict[Site, Rule | None] = {}
 
     def all(self) -> list[Site]:
         return [*self._interrupted.values(), *self._returns.values()]
 
     def keep_only(self, numbers: set[int]) -> None:
-        self._interrupted = _only(numbers, self._interrupted)
-        self._returns = _only(numbers, self._returns)
+        self._interrupted = self._interrupted.only(lambda site: int(site.number) in numbers)
+        self._returns = self._returns.only(lambda site: int(site.number) in numbers)
         self._second_opinions.clear()
 
     def interrupted_at(self, offset: i64) -> Site:
         site = self._interrupted.get(offset)
         if site is None:
-            site = self._interrupted[offset] = self._at_pc(offset)
+            site = self._at_pc(offset)
+            self._interrupted.put(offset, site)
         return site
 
     def caller_of(self, callee: Site, offset: i64) -> Site:
@@ -153,7 +156,8 @@ class ImageSites:
             return site
         site = self._returns.get(offset)
         if site is None:
-            site = self._returns[offset] = self._at_return_address(offset)
+            site = self._at_return_address(offset)
+            self._returns.put(offset, site)
         callee.last_caller = site
         return site
 
@@ -166,7 +170,8 @@ class ImageSites:
         if site is None or site.refusals:  # which was made before the runtime was known
             pc = self.image.address_of(offset)
             rule = rule_at(pc, is_interrupted)
-            site = sites[offset] = site or self._add(pc if is_interrupted else pc - 1, rule, {})
+            site = site or self._add(pc if is_interrupted else pc - 1, rule, {})
+            sites.put(offset, site)
             site.rule, site.refusals = rule, None
             site.offset = -1 if is_interrupted else offset
         return site
@@ -222,7 +227,3 @@ class ImageSites:
             entry = elf.entry & ~int(self._flag_mask)
             site.is_entry_code = 0 <= address - entry < _ENTRY_CODE_BYTES
         return site
-
-
-def _only(numbers: set[int], sites: dict[int, Site]) -> dict[int, Site]:
-    return {key: site for key, site in sites.items() if int(site.number) in numbers}

@@ -2,16 +2,18 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.events import Sample
-from ebpfprof.native import BytesWriter, i64, read_i64_le, write_i32_le
+from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.unwind.atlas import Atlas
 from ebpfprof.unwind.frame import Stack
-from ebpfprof.unwind.frames_found import MAX_FRAMES, SITE_BYTES, FramesFound
+from ebpfprof.unwind.frames_found import MAX_FRAMES, SITE_BYTES, FramesFound, Trail
 from ebpfprof.unwind.methods import root_cause
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.runtime import Cursor, Runtime, Trail
+from ebpfprof.unwind.runtime import Cursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
 from ebpfprof.unwind.sprint import Sprinter
 from ebpfprof.unwind.step import Stepper
@@ -21,12 +23,14 @@ _MAX_FRAME_BYTES: Final = 1 << 23  # a frame pointer further off than a whole st
 _DOUBTFUL_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
 
 
+@mypyc_attr(acyclic=True)
 class Walk:
     def __init__(self, sites: bytes, outcome: Outcome, first_sp: i64, last_sp: i64) -> None:
         self.sites = sites  # their numbers, leaf first
         self.outcome = outcome
         self.first_sp = first_sp
         self.last_sp = last_sp
+        self.trail: Trail | None = None  # only for runtimes that weave
 
 
 class Walker:
@@ -48,13 +52,12 @@ class Walker:
         walk = self._walk(sample, space)
         is_lone_native = len(walk.sites) == SITE_BYTES and self._owner is None
         if is_lone_native and walk.outcome in _DOUBTFUL_AT_A_LEAF:
-            trail = self._found.trail
-            if overruled := self._overrule_leaf(sample, space):
-                walk = overruled
-            else:
-                self._found.trail = trail
-        if self._found.trail is not None and walk.sites:
-            self._weave(sample, walk, self._found.trail)
+            walk = self._overrule_leaf(sample, space) or walk
+        trail = walk.trail
+        if trail is not None and trail.count:
+            for runtime in runtimes:
+                trail = runtime.weave(sample, trail) or trail
+            walk.sites, walk.outcome = trail.numbers, trail.outcome
         return walk
 
     def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
@@ -62,21 +65,13 @@ class Walker:
         stepper.start(sample)
         first_sp, found = stepper.sp(), self._found
         is_woven = any(runtime.weaves() for runtime in self._runtimes)
-        found.start(first_sp, Trail(_COMPLETE) if is_woven else None)
+        found.start(first_sp, is_woven)
         self._owner = None
         outcome = self._find_frames(sample, space)
-        return Walk(found.numbers(), outcome, first_sp, found.sp)
-
-    def _weave(self, sample: Sample, walk: Walk, native: Trail) -> None:
-        trail, native.outcome = native, walk.outcome
-        for runtime in self._runtimes:
-            trail = runtime.weave(sample, trail) or trail
-        if trail is not native:
-            frames = BytesWriter()
-            for site in trail.sites:
-                self._table.enter(site)
-                write_i32_le(frames, site.number)
-            walk.sites, walk.outcome = frames.getvalue(), trail.outcome
+        trail = found.trail(outcome) if is_woven else None
+        walk = Walk(trail.numbers if trail else found.numbers(), outcome, first_sp, found.sp)
+        walk.trail = trail
+        return walk
 
     def _overrule_leaf(self, sample: Sample, space: AddressSpace) -> Walk | None:
         """Assembly can have a wrong table. The code replaces it only by reaching the root."""

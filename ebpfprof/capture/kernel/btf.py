@@ -3,7 +3,7 @@
 from struct import Struct
 from typing import Final
 
-from ebpfprof.native import i64, read_i32_le, read_u16_le
+from ebpfprof.native import append, i32, i64, read_i32_le, read_u16_le, vec
 
 _HEADER: Final = Struct("<4xIIIII")
 _MEMBER: Final = Struct("<III")
@@ -19,26 +19,20 @@ _ITEM_BYTES: Final = bytes([0, 0, 0, 0, 12, 12, 8, 0, 0, 0, 0, 0, 0, 8, 0, 12, 0
 
 
 class Btf:
-    """Reads only as far as the types asked for, and the core ones come first."""
+    """Types have no index, and newer kernels sort them by name, so all are passed once."""
 
     def __init__(self, data: bytes) -> None:
         header_size, types, types_size, strings, _ = _HEADER.unpack_from(data)
         self._data = data
         self._strings: int = header_size + strings
-        self._end: i64 = header_size + types + types_size
-        self._next: i64 = header_size + types
-        self._positions = [0]  # by type id; 0 is void
         self._structs: dict[int, int] = {}  # type ids by where their names are
         self._name_offsets: dict[bytes, int] = {}
+        self._positions = self._find_types(header_size + types, header_size + types + types_size)
 
     def bit_offset(self, path: str) -> int:
         """Of a path such as "task_struct.thread.fsbase". Raises LookupError if there is none."""
         struct, *members = path.encode().split(b".")
-        name_offset = self._name_offset(struct)
-        while name_offset not in self._structs:
-            if not self._read_next_type():
-                raise LookupError(path)
-        type_id, total = self._structs[name_offset], 0
+        type_id, total = self._structs[self._name_offset(struct)], 0
         for name in members:
             found = self._find_member(type_id, name)
             if found is None:
@@ -57,26 +51,29 @@ class Btf:
             self._name_offsets[name] = position + 1 - self._strings
         return self._name_offsets[name]
 
-    def _read_next_type(self) -> bool:
-        position = self._next
-        if position >= self._end:
-            return False
-        kind, items = self._kind(position), self._item_count(position)
-        if kind == _STRUCT:
-            self._structs.setdefault(int(read_i32_le(self._data, position)), len(self._positions))
-        self._positions.append(position)
-        self._next += _TYPE_BYTES + _FIXED_BYTES[kind] + _ITEM_BYTES[kind] * items
-        return True
+    def _find_types(self, position: i64, end: i64) -> vec[i32]:
+        """Their positions by their ids, of which 0 is void. A kind that we do not know ends them."""
+        positions = vec[i32]([0])
+        while position + _TYPE_BYTES <= min(end, len(self._data)):
+            kind = self._kind(position)
+            if kind >= len(_FIXED_BYTES):
+                break
+            if kind == _STRUCT:
+                self._structs.setdefault(int(read_i32_le(self._data, position)), len(positions))
+            positions = append(positions, i32(position))
+            items = i64(_ITEM_BYTES[kind]) * self._item_count(position)
+            position += _TYPE_BYTES + i64(_FIXED_BYTES[kind]) + items
+        return positions
 
     def _find_member(self, type_id: int, name: bytes) -> tuple[int, int] | None:
         """Its type and offset, through aliases and nameless members, which may go in a circle."""
         waiting, seen = [(type_id, 0)], {0}
         while waiting:
             type_id, start = waiting.pop()
-            if type_id in seen or not self._has_type(type_id):
+            if type_id in seen or not 0 < type_id < len(self._positions):
                 continue
             seen.add(type_id)
-            position = self._positions[type_id]
+            position = i64(self._positions[type_id])
             if self._kind(position) in _ALIASES:
                 waiting.append((int(read_i32_le(self._data, position + 8)), start))
             if self._kind(position) not in (_STRUCT, _UNION):
@@ -91,17 +88,11 @@ class Btf:
                     waiting.append((member_type, start + (offset & offset_mask)))
         return None
 
-    def _has_type(self, type_id: int) -> bool:
-        while type_id >= len(self._positions):
-            if not self._read_next_type():
-                return False
-        return True
+    def _kind(self, position: i64) -> i64:
+        return i64(self._data[position + 7]) & 0x1F
 
-    def _kind(self, position: int) -> int:
-        return self._data[position + 7] & 0x1F
-
-    def _item_count(self, position: int) -> int:
-        return int(read_u16_le(self._data, position + 4))
+    def _item_count(self, position: i64) -> i64:
+        return i64(read_u16_le(self._data, position + 4))
 
     def _name(self, position: int) -> bytes:
         start = self._strings + int(read_i32_le(self._data, position))

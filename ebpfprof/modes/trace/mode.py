@@ -16,7 +16,7 @@ from ebpfprof.probing.points import GOROUTINE, GOROUTINE_STACK_TOP, PC, Point, T
 from ebpfprof.probing.recipes import NOTE_HIT_WITH_STACK, NOTE_STRING
 from ebpfprof.probing.sites import Exit, ExitKind, is_taken
 from ebpfprof.process.lives import Lives
-from ebpfprof.profile.model import Function, Labels, Location, ValueType
+from ebpfprof.profile.model import Function, Labels, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as Entry
 
 _MAX_GOROUTINE_STACK: Final = 1 << 30
@@ -82,12 +82,13 @@ class Trace:
             pairing.end(end, self._tables.losses_of(pid))
         return Account()
 
-    def entry(self, stack: list[Location], state: str, count: Count, labels: Labels) -> Entry:
-        found = stack[0] if stack[0].address else None  # else it only says that there is no stack
+    def entry(self, stack: PackedStack, state: str, count: Count, labels: Labels) -> Entry:
+        frames = stack.unpacked()
+        found = frames[0] if frames[0].address else None  # else it only says that there is no stack
         leaf = self._leaves.get((state, found))
         if leaf is None:
             leaf = self._leaves[state, found] = _leaf(self._tables.traced[int(state)], found)
-        return Entry([leaf, *stack[found is not None :]], (count.samples, count.weight), labels)
+        return Entry([leaf, *frames[found is not None :]], (count.samples, count.weight), labels)
 
     def _time_of(self, time: i64) -> i64:
         while self._clock.pass_pause(time):

@@ -10,8 +10,9 @@ from ebpfprof.runtimes.cpython.placing import Run, pair, place
 from ebpfprof.runtimes.cpython.remote import Remote, word_in
 from ebpfprof.runtimes.host import Host
 from ebpfprof.unwind.frame import Stack
+from ebpfprof.unwind.frames_found import Trail
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.runtime import Runtime, Trail
+from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
 
 # The fields of `struct python_frames` and `struct python_frame` in bpf/cpython_records.h.
@@ -44,7 +45,6 @@ class Interpreter(Runtime):
         self._build = build
         self._minor: i64 = build.layout.minor
         self._names = names
-        self._by_place = names.by_place
         self._runtime = runtime
         self._salt = salt % (1 << 64)
         self._remote = Remote(host, pid, build.layout, runtime, self._salt)
@@ -75,7 +75,7 @@ class Interpreter(Runtime):
             return place(runs, trail, None)
         if runs and not runs[-1].anchor:  # its entry frame is among the missing
             above = runs[-2].anchor if len(runs) > 1 else 0
-            sps = [int(trail.sps[index]) for index in self._evaluators(trail, 0)]
+            sps = [int(trail.sp(index)) for index in self._evaluators(trail, 0)]
             runs[-1].anchor = min([sp for sp in sps if sp > above], default=0)
         is_long = len(listed) >= _SHORTEST_LIMIT * _FRAME_BYTES
         return place(runs, trail, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE)
@@ -141,7 +141,7 @@ class Interpreter(Runtime):
     def _site(self, sample: Sample, listed: bytes, position: i64) -> Site:
         stamp = read_i64_le(listed, position + _STAMP) & _LOW_60_BITS
         instruction = read_i64_le(listed, position + _INSTRUCTION) & self._instruction_mask
-        site = self._by_place.get(stamp + instruction)
+        site = self._names.by_place.get(stamp + instruction)
         if site is None:
             code = read_i64_le(listed, position + _CODE)
             self._names.learn(stamp, code, sample.asides[1:], self._remote)
@@ -150,12 +150,12 @@ class Interpreter(Runtime):
 
     def _evaluators(self, trail: Trail, wanted: int) -> list[int]:
         """Their places in the trail. Its cold part has no symbol, but a frame as large."""
-        bounds, path, sites, sps = self._build.evaluator, self._build.path, trail.sites, trail.sps
-        own = [n for n in range(len(sites) - 1) if _lies_in(sites[n], path)]
-        found = [n for n in own if bounds.start <= sites[n].address < bounds.stop]
+        bounds, path = self._build.evaluator, self._build.path
+        own = [n for n in range(int(trail.count) - 1) if _lies_in(trail.site(n), path)]
+        found = [n for n in own if bounds.start <= trail.site(n).address < bounds.stop]
         if 0 < len(found) < wanted and trail.outcome is Outcome.COMPLETE:
-            size = sps[found[-1] + 1] - sps[found[-1]]
-            alike = [n for n in own if n in found or sps[n + 1] - sps[n] == size]
+            size = trail.sp(found[-1] + 1) - trail.sp(found[-1])
+            alike = [n for n in own if n in found or trail.sp(n + 1) - trail.sp(n) == size]
             return alike if len(alike) == wanted else found
         return found
 

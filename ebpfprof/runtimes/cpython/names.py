@@ -3,6 +3,7 @@
 from typing import Final
 
 from ebpfprof.events import Window
+from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.cpython.layouts import Layout
 from ebpfprof.runtimes.cpython.objects import Code, read_function, read_line_table
@@ -22,7 +23,7 @@ _RULE: Final = Rule("cpython")
 
 class Names:
     def __init__(self, layout: Layout) -> None:
-        self.by_place: dict[int, Site] = {}  # by the sum of stamp and instruction
+        self.by_place: IntMap[Site] = IntMap()  # by the sum of stamp and instruction
         self.listed_samples = self.missed_samples = 0  # with and without BPF's list of frames
         self._layout = layout
         self._codes: dict[int, Code] = {}  # by stamp
@@ -55,15 +56,15 @@ class Names:
             self._keep(stamp, Code(function, table) if function else Code(UNNAMED, b""))
 
     def site_at(self, stamp: int, address: int, instruction: int, remote: Remote) -> Site:
-        if len(self.by_place) >= _MAX_PLACES:
-            self.by_place.clear()
+        if self.by_place.count >= _MAX_PLACES:
+            self.by_place = IntMap()
             self._by_line.clear()
         code = self._codes.get(stamp) or Code(UNNAMED, b"")
         key = (code.function, code.line_at(self._layout, address, instruction))
         if key not in self._by_line:
             self._by_line[key] = remote.host.site("[python]", [Line(*key)], _RULE)
-        site = self.by_place[stamp + instruction] = self._by_line[key]
-        return site
+        self.by_place.put(stamp + instruction, self._by_line[key])
+        return self._by_line[key]
 
     def _keep(self, stamp: int, code: Code) -> None:
         if self._code_bytes > _MAX_CODE_BYTES:

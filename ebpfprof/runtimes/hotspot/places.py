@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.hotspot import machine_code
 from ebpfprof.runtimes.hotspot.blobs import NO_SCOPE, Blob, Compiled
@@ -39,8 +40,8 @@ class Place:
 class Places:
     def __init__(self, vm: Vm) -> None:
         self._vm = vm
-        self._returns: dict[int, Place] = {}
-        self._interrupted: dict[int, Place] = {}
+        self._returns: IntMap[Place] = IntMap()
+        self._interrupted: IntMap[Place] = IntMap()
         self._rules: dict[int, Rule] = {}
         self._plain_sites: dict[tuple[str, ...], Site] = {}
         self._interpreted_sites = 0
@@ -53,7 +54,7 @@ class Places:
         vm = self._vm
         vm.code_watch.turn_to(now)
         vm.class_watch.turn_to(now)
-        entries = len(self._returns) + len(self._interrupted) + len(vm.methods)
+        entries = int(self._returns.count + self._interrupted.count) + len(vm.methods)
         is_full = (
             entries + self._interpreted_sites > _MAX_ENTRIES
             or vm.code_cache.kept_bytes > _MAX_KEPT_BYTES
@@ -63,8 +64,8 @@ class Places:
             vm.code_cache.forget(is_full)
             vm.methods.forget(is_full)
             self.unlink()
-            self._returns = {k: v for k, v in self._returns.items() if not v.blob.is_gone}
-            self._interrupted = {k: v for k, v in self._interrupted.items() if not v.blob.is_gone}
+            self._returns = self._returns.only(_is_current)
+            self._interrupted = self._interrupted.only(_is_current)
             self._rules, self._plain_sites, self._interpreted_sites = {}, {}, 0
 
     def unlink(self) -> None:
@@ -135,7 +136,8 @@ class Places:
             blob = self._vm.code_cache.blob_at(pc)
             if blob is None:
                 return None
-            place = places[pc] = Place(blob, pc)
+            place = Place(blob, pc)
+            places.put(pc, place)
             if isinstance(blob, Compiled):
                 self._describe(place, blob, is_interrupted)
         return place
@@ -195,3 +197,7 @@ class Places:
 
     def _prologue_at(self, entry: int) -> Prologue:
         return Prologue(self._vm.memory.read_some(entry, machine_code.PROLOGUE_BYTES))
+
+
+def _is_current(place: Place) -> bool:
+    return not place.blob.is_gone
