@@ -153,7 +153,9 @@ class Session:
                     return Stop.CUT
             if progress:
                 progress(facts)
-            ready = pace.sleep(0 if self._backlog else left, poller.poll, self._capture.has_news)
+            ready = pace.sleep(
+                0 if self._backlog else left, poller.poll, self._capture.look_for_news
+            )
             if requests and requests.fd in ready and requests.take():
                 return Stop.REQUESTED
             if (running and running <= ready) or not self._capture.refresh():

@@ -164,7 +164,7 @@ class LiveCapture:
         """The events since the last batch, which has to be read to its end before this one."""
         return self._timeline.read(self._read_side_band)
 
-    def has_news(self) -> bool:
+    def look_for_news(self) -> bool:
         """Reads the side-band alone, between batches."""
         self._read_side_band()
         return self._has_news

@@ -27,13 +27,13 @@ class Pace:
         self,
         at_most_s: float,
         poll: Callable[[float], list[tuple[int, int]]],
-        has_news: Callable[[], bool],
+        look_for_news: Callable[[], bool],
     ) -> set[int]:
         """Returns the descriptors that have ended it. Samples can wait, but a new mapping's file
         may soon be gone, so a long sleep is broken to look for news.
         """
         left = min(at_most_s, self.sleep_s)
-        while not (ready := poll(min(left, _USUAL_S))) and left > _USUAL_S and not has_news():
+        while not (ready := poll(min(left, _USUAL_S))) and left > _USUAL_S and not look_for_news():
             left -= _USUAL_S
         return {fd for fd, _ in ready}
 

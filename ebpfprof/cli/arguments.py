@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from ebpfprof import __version__
@@ -14,10 +15,28 @@ from ebpfprof.unwind.outcome import METHODS
 
 DEFAULT_OUTPUT = "profile.pb.gz"
 
+_USUAL_COLUMNS = 80
+
 
 class _Quiet(argparse.Action):
     def __call__(self, *_: object) -> None:
         terminal.set_quiet(True)
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    """argparse makes one for each option, and would import shutil to learn the width."""
+
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, width=_columns() - 2)
+
+
+def _columns() -> int:
+    with suppress(KeyError, ValueError):
+        if (columns := int(os.environ["COLUMNS"])) > 0:
+            return columns
+    with suppress(OSError):
+        return os.get_terminal_size(1).columns or _USUAL_COLUMNS
+    return _USUAL_COLUMNS
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,7 +48,7 @@ class Parser(argparse.ArgumentParser):
             usage=usage,
             description=description,
             epilog=epilog,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            formatter_class=_Formatter,
             allow_abbrev=False,
         )
         self.suggestions: dict[str, Iterable[str]] = {}  # by dest: for completion, without choices

@@ -31,6 +31,7 @@ def deliver(
     summarise: Callable[[Endings], Iterable[str]] | None = None,
 ) -> int:
     """Returns the exit status."""
+    _never_free(result)
     endings = Endings(result.profile, result.method_use) if result else None
     account = result.account if result else Account()
     if endings and facts.options.mode == "heap":
@@ -60,3 +61,12 @@ def write(path: str, chunks: Iterable[bytes]) -> bool:
         say(f"ebpfprof: {error}")
         return False
     return True
+
+
+def _never_free(result: Result | None) -> None:
+    """We are about to exit, and freeing a large profile would add a twentieth to our CPU time.
+
+    Nothing frees a cycle but the collector, which `main` keeps from a last round.
+    """
+    cycle: list[object] = [result]
+    cycle.append(cycle)

@@ -21,7 +21,8 @@ _OURSELVES = re.compile(rb"bpf_prog_\w{16}_name_address")
 def symbols_at(addresses: list[int]) -> Iterator[tuple[int, bytes]]:
     """The start of each one's symbol, with the name and module as /proc/kallsyms has them.
 
-    An address without one comes itself, with no name. Raises LoaderError or OSError.
+    The addresses are in order. One without a symbol comes itself, with no name.
+    Raises LoaderError or OSError.
     """
     with ExitStack() as cleanup:
         fd = bpf.create_map("answer", bpf.ARRAY, 4, _ANSWER_BYTES, 1, bpf.MMAPABLE)
@@ -30,7 +31,7 @@ def symbols_at(addresses: list[int]) -> Iterator[tuple[int, bytes]]:
         cleanup.callback(os.close, program)
         answer = cleanup.enter_context(bpf.map_memory(fd, _ANSWER_BYTES))
         end = 0
-        for address in sorted(addresses):
+        for address in addresses:
             if address < end:
                 continue
             length = bpf.run_program(program, (address,))

@@ -32,7 +32,7 @@ class Btf:
     def bit_offset(self, path: str) -> int:
         """Of a path such as "task_struct.thread.fsbase". Raises LookupError if there is none."""
         struct, *members = path.encode().split(b".")
-        type_id, total = self._structs[self._name_offset(struct)], 0
+        type_id, total = self._structs.get(self._name_offset(struct), 0), 0
         for name in members:
             found = self._find_member(type_id, name)
             if found is None:
@@ -52,7 +52,7 @@ class Btf:
         return self._name_offsets[name]
 
     def _find_types(self, position: i64, end: i64) -> vec[i32]:
-        """Their positions by their ids, of which 0 is void. A kind that we do not know ends them."""
+        """Their positions by their ids, of which 0 is void. An unknown kind ends them."""
         positions = vec[i32]([0])
         while position + _TYPE_BYTES <= min(end, len(self._data)):
             kind = self._kind(position)
