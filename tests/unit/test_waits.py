@@ -15,7 +15,7 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.waits import IO, RUNNABLE, RUNNING, SLEEPING
 from ebpfprof.events import Exited, Forked, Note, Thread
 from ebpfprof.modes import mode_for
-from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
+from ebpfprof.profile.model import Function, Location, Mapping, PackedStack, Profile, Sample, pack
 from ebpfprof.report.waits import wait_weights
 from ebpfprof.unwind.outcome import Outcome
 
@@ -215,14 +215,18 @@ def in_kernel(*names):
     return frames("[kernel.kallsyms]_stext", *names)
 
 
+def entry_for(stack, state):
+    return Story().mode.entry(PackedStack(pack([*range(len(stack))]), stack), state, Count(), ())
+
+
 def test_our_own_frames_are_dropped():
     stack = in_kernel("bpf_prog", "finish_task_switch", "__schedule", "io_schedule", "vfs_read")
-    entry = Story().mode.entry(stack, "io", Count(), ())
+    entry = entry_for(stack, "io")
     assert (entry.stack, entry.labels) == (stack[2:], (("state", "io"),))
     user = frames("/app", "main")
     cut_short = in_kernel("___bpf_prog_run", "handle_irq_desc", "call_on_irq_stack")
-    assert Story().mode.entry(cut_short + user, "io", Count(), ()).stack == user
-    assert Story().mode.entry(stack, "running", Count(), ()).stack == stack
+    assert entry_for(cut_short + user, "io").stack == user
+    assert entry_for(stack, "running").stack == stack
 
 
 def test_the_summary_names_the_caller_and_not_the_scheduler():
