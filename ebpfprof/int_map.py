@@ -19,11 +19,13 @@ _GOLDEN_RATIO: Final = 0x9E3779B1
 class IntMap(Generic[Value]):
     """Keys are not negative. They are probed for in turn, and at most two thirds of places held."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: i64 = 0) -> None:
         self.count: i64 = 0
         self._bits: i64 = _FIRST_BITS
-        self._keys = vec[i64]([_FREE] * (1 << _FIRST_BITS))
-        self._values: list[Value | None] = [None] * (1 << _FIRST_BITS)
+        while 3 * room > 2 << self._bits:
+            self._bits += 1
+        self._keys = vec[i64]([_FREE] * (1 << self._bits))
+        self._values: list[Value | None] = [None] * (1 << self._bits)
 
     def get(self, key: i64) -> Value | None:
         return self._values[self._place_of(key)]
@@ -36,10 +38,11 @@ class IntMap(Generic[Value]):
             self._grow()
 
     def only(self, is_kept: Callable[[Value], bool]) -> "IntMap[Value]":
-        kept: IntMap[Value] = IntMap()
-        for place, value in enumerate(self._values):
-            if value is not None and is_kept(value):
-                kept.put(self._keys[place], value)
+        held = [(n, v) for n, v in enumerate(self._values) if v is not None and is_kept(v)]
+        # In a map that had yet to grow, keys that come in the order of their places would pile up.
+        kept: IntMap[Value] = IntMap(len(held))
+        for place, value in held:
+            kept.put(self._keys[place], value)
         return kept
 
     def values(self) -> list[Value]:

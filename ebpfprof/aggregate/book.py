@@ -47,14 +47,13 @@ class Book:
         return count
 
     def pack_the_ended(self, exited_threads: set[int], processes: ProcessTable) -> None:
-        ended = [
-            w for w in self._running if w[0].tid in exited_threads or not processes.has(w[0].pid)
-        ]
-        self._pack(ended, False)
+        self._pack(
+            [w for w in self._running if w[0].tid in exited_threads or not processes.has(w[0].pid)]
+        )
 
     def take_ledger(self) -> Ledger:
         """All that has been credited. The book is empty afterwards."""
-        self._pack(list(self._running), True)
+        self._pack(list(self._running))
         ledger, self.ledger = self.ledger, Ledger()
         return ledger
 
@@ -66,10 +65,10 @@ class Book:
             self._latest_counts = self._running.setdefault(owner, {})
         return self._latest_counts
 
-    def _pack(self, owners: list[Identity], is_last: bool) -> None:
-        self._latest_owner = _NOBODY
+    def _pack(self, owners: list[Identity]) -> None:
+        self._latest_owner, self._latest_counts = _NOBODY, {}
         for owner in owners:
-            self.ledger.enter(owner, self._running.pop(owner), is_last)
+            self.ledger.enter(owner, self._running.pop(owner))
 
 
 class Units(NamedTuple):

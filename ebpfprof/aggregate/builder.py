@@ -41,7 +41,8 @@ class Builder:
         return user + self._kernel.mappings
 
     def _add_rows(self, ledger: Ledger, mode: Mode) -> None:
-        keys, roles = ledger.stacks, list(ledger.roles)
+        keys, roles = list(ledger.stacks), list(ledger.roles)
+        ledger.stacks.clear()  # to make room
         stacks = [self._stack(key) for key in keys]
         role_labels = [_labels_of(role) for role in roles]
         thread = (-1, -1, -1)

@@ -41,25 +41,19 @@ class Count:
 class Ledger:
     def __init__(self) -> None:
         # Each is numbered by its position.
-        self.stacks: list[StackKey] = []
+        self.stacks: dict[StackKey, int] = {}
         self.roles: dict[Role, int] = {}
-        self._numbers: dict[StackKey, int] = {}
         self._rows = bytearray()
 
-    def enter(self, identity: Identity, stacks: dict[StackKey, Count], is_last: bool) -> None:
-        """Threads share their stacks, to save memory. For the last ones that comes too late."""
+    def enter(self, identity: Identity, stacks: dict[StackKey, Count]) -> None:
         thread, executable, cgroup = identity
         role = (thread.process_name, thread.name, executable, cgroup)
         role_number = self.roles.setdefault(role, len(self.roles))
-        for key, count in stacks.items():
-            new = len(self.stacks)
-            number = new if is_last else self._numbers.setdefault(key, new)
-            if number == new:
-                self.stacks.append(key)
+        while stacks:
+            key, count = stacks.popitem()
+            number = self.stacks.setdefault(key, len(self.stacks))
             counted = (count.samples, count.weight, count.items)
             self._rows.extend(_ROW.pack(thread.pid, thread.tid, role_number, number, *counted))
-        if is_last:
-            self._numbers.clear()
 
     def rows(self) -> Iterator[tuple[int, int, int, int, int, int, int]]:
         """pid, tid, the numbers of role and stack, and a count; each thread's together."""

@@ -30,7 +30,7 @@ class Tables:
         self.go_fault = ""  # why `go` is None all the same
         self._last_address: int | None = None
         self._last_entry: Fde | None = None
-        self._unread = {"debug_frame", "exidx", "go"}
+        self._has_read_debug_frame = self._has_read_exidx = self._has_read_go = False
         self._debug_frame: DebugFrame | None = None
         self._exidx: Exidx | None = None
         self._go: GoCode | None = None
@@ -51,28 +51,28 @@ class Tables:
 
     @property
     def debug_frame(self) -> DebugFrame | None:
-        if "debug_frame" in self._unread:
+        if not self._has_read_debug_frame:
             self._debug_frame = debug_frame(self.elf) or self._separate_debug_frame()
-            self._unread.remove("debug_frame")
+            self._has_read_debug_frame = True
         return self._debug_frame
 
     @property
     def exidx(self) -> Exidx | None:
-        if "exidx" in self._unread:
+        if not self._has_read_exidx:
             self._exidx = exidx(self.elf)
-            self._unread.remove("exidx")
+            self._has_read_exidx = True
         return self._exidx
 
     @property
     def go(self) -> "GoCode | None":
-        if self.has_go and "go" in self._unread:
+        if self.has_go and not self._has_read_go:
             from ebpfprof.binary.pclntab_records import go_code  # noqa: PLC0415
 
             try:
                 self._go = go_code(self.elf)
             except BadFileError as error:
                 self.go_fault = str(error)
-            self._unread.remove("go")
+            self._has_read_go = True
         return self._go
 
     def dwarf_entry(self, address: int) -> Fde | None:

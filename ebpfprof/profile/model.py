@@ -88,6 +88,9 @@ class PackedStack:
         return self._unpacked
 
 
+_NO_FRAMES: Final[list[Location]] = []
+
+
 def pack(numbers: list[int]) -> bytes:
     packed = BytesWriter()
     for number in numbers:
@@ -100,7 +103,8 @@ class Sample:
     def __init__(
         self, stack: list[Location] | PackedStack, values: tuple[int, ...], labels: Labels
     ) -> None:
-        self.frames = stack
+        self.packed = stack if isinstance(stack, PackedStack) else None
+        self._stack = _NO_FRAMES if isinstance(stack, PackedStack) else stack
         self.values = values  # one for each sample type
         self.labels = labels
         self.taken = 1  # how many captured stacks it stands for
@@ -108,18 +112,16 @@ class Sample:
     @property
     def stack(self) -> list[Location]:
         """Leaf first."""
-        frames = self.frames
-        return frames.unpacked() if isinstance(frames, PackedStack) else frames
+        return self.packed.unpacked() if self.packed else self._stack
 
     @stack.setter
     def stack(self, stack: list[Location]) -> None:
-        self.frames = stack
+        self.packed, self._stack = None, stack
 
     def leaf(self) -> Location | None:
-        frames = self.frames
-        if isinstance(frames, PackedStack):
-            return frames.locations[frames.number(0)] if frames.depth() else None
-        return frames[0] if frames else None
+        if packed := self.packed:
+            return packed.locations[packed.number(0)] if packed.depth() else None
+        return self._stack[0] if self._stack else None
 
 
 def alike_runs(samples: list[Sample]) -> Iterator[list[Sample]]:

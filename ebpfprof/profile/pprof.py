@@ -10,7 +10,6 @@ from ebpfprof.profile.model import (
     Labels,
     Location,
     Mapping,
-    PackedStack,
     Profile,
     Sample,
     ValueType,
@@ -90,8 +89,8 @@ class _Encoder:
         return piece.take()
 
     def _write_stack(self, sample: Sample, ids: Message) -> None:
-        stack = sample.frames
-        if isinstance(stack, PackedStack) and self._has_ids_for(stack.locations):
+        stack = sample.packed
+        if stack and self._has_ids_for(stack.locations):
             by_number = self._ids_by_number
             for index in range(stack.depth()):
                 number = stack.number(index)

@@ -30,7 +30,7 @@ def demangle_all(symbols: Iterable[str]) -> dict[str, str]:
     mangled = sorted(filter(_may_demangle, names), key=lambda symbol: (len(symbol), symbol))
     if not mangled:
         return names
-    from ebpfprof.symbols.demangler import demangled  # noqa: PLC0415 - C programs need none
+    from ebpfprof.symbols.manglings import demangled  # noqa: PLC0415 - C programs need none
 
     room, deadline = _MAX_TOTAL_LENGTH, time.process_time() + MAX_SECONDS
     with closing(demangled(mangled)) as pairs:

@@ -94,6 +94,6 @@ class Trail:
         return read_i64_le(self._sps, _SP_BYTES * index)
 
     def redraft(self) -> FramesFound:
-        """An empty place in which to make the trail that is to replace this one."""
+        """Empties the walker's buffer, of which this trail is a copy, to make its successor in."""
         self._found.start(0, True)
         return self._found

@@ -56,17 +56,8 @@ class GoRule(Rule):
         self.depth_slot: i64 = 0
 
     def shape(self) -> tuple[object, ...]:
-        """All there is to one whose role switches no stacks."""
-        flags = self.is_wrapper + 2 * self.is_signal_frame + 4 * self.switches_stacks
-        return (
-            self.role,
-            flags,
-            self.ending,
-            self.base,
-            self.size,
-            self.return_register,
-            *self.saved,
-        )
+        """Whole only for one whose role switches no stacks."""
+        return self.role, self.is_wrapper, super().shape()
 
 
 class GoMethod:

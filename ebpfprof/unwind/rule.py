@@ -37,6 +37,12 @@ class Rule:
         self.frame_pointer_slot: i64 = 0
         self._is_marked = False  # many sites share a rule
 
+    def shape(self) -> tuple[object, ...]:
+        """All that its maker has set. Rules of one shape can stand in for each other."""
+        kind = self.is_signal_frame, self.switches_stacks, self.is_guess, self.is_frame_record
+        frame = self.base, self.size, self.return_register, *self.saved
+        return self.method, self.ending, self.row, self.alternative, kind, frame
+
     def mark_if_plain(self, sp: i64, frame_pointer: i64) -> None:
         """A plain rule is sure, counts from one of the two, and has a return address to read."""
         if self._is_marked:

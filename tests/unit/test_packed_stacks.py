@@ -5,8 +5,15 @@ import gzip
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ebpfprof.aggregate.book import Stack
+from ebpfprof.aggregate.builder import Builder
+from ebpfprof.aggregate.kernel_locations import KernelSource
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.events import Thread
+from ebpfprof.modes.cpu import Cpu
 from ebpfprof.profile import pprof
 from ebpfprof.profile.model import Function, Location, PackedStack, Sample, alike_runs, pack
+from ebpfprof.unwind.outcome import Outcome
 
 from support.windows import NOON, sample, window
 
@@ -35,3 +42,15 @@ def test_runs_end_where_the_labels_change():
     samples = [Sample([], (), labels) for labels in (one, one, two, one)]
     assert list(alike_runs(samples)) == [samples[:2], samples[2:3], samples[3:]]
     assert not list(alike_runs([]))
+
+
+def test_threads_share_the_stacks_that_they_have_in_common():
+    mode = Cpu(CaptureOptions())
+    for tid in range(3):
+        for numbers in ([0, 1], [2, 1]):
+            owner = (Thread(1, tid, "pool", "worker"), "/pool", "")
+            mode.book.count_of(Stack(owner, b"", pack(numbers), Outcome.COMPLETE, 0)).samples += 1
+    no_kernel = KernelSource(lambda _: [], str)
+    samples = Builder(mode.book.take_ledger(), mode, NUMBERINGS[0], [], no_kernel).samples
+    assert len(samples) == 6
+    assert len({id(each.stack) for each in samples}) == 2

@@ -1,4 +1,4 @@
-"""Runs LLVM's demangler, and cuts what it says down to a name."""
+"""Decodes the manglings of C++ and Rust, mostly by LLVM's demangler, down to a name."""
 
 import re
 from collections.abc import Callable, Generator
