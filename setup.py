@@ -35,7 +35,7 @@ HOT_MODULES = {
     "runtimes/hotspot": "blobs callers code_cache exits frames freshness instructions interpreter"
     " layout machine_code memory methods places runtime streams vm",
     "runtimes/jit": "jitdump listing perf_map runtime sources table",
-    "symbols": "demangle frames go kernel manglings native",
+    "symbols": "demangle frames go kernel native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
     "unwind": "atlas cfi dwarf expression frame frames_found go methods rule runtime sites sprint"
