@@ -66,6 +66,19 @@ def test_units_that_the_index_leaves_out(tmp_path):
     assert ("neighbour", "exit_after_ms") in names(chains(tmp_path / "a.out", "neighbour"))
 
 
+def test_functions_that_the_linker_has_folded_into_one(tmp_path):
+    twins = [f"int twin{n}(int x) {{ return x * 7 + 1; }}" for n in range(20)]
+    (tmp_path / "twins.c").write_text("\n".join(["int main(void) { return 0; }", *twins]))
+    folding = ("-ffunction-sections", "-fuse-ld=gold", "-Wl,--icf=all")
+    run("gcc", "-g", "-O1", *folding, "twins.c", cwd=tmp_path)
+    symbols = symbols_of(tmp_path / "a.out")
+    assert symbols["twin0"] == symbols["twin15"]
+    [[main], [twin]] = frames_in(tmp_path / "a.out", [symbols["main"][0], symbols["twin0"][0]])
+    assert (main[0], main[2]) == ("main", 1)
+    assert twin[0].startswith("twin")
+    assert 2 <= twin[2] <= 21
+
+
 def test_dwarf_names_a_function_that_has_no_symbol(tmp_path):
     program = compiled(tmp_path)
     run("objcopy", "--strip-symbol=leaf", program, tmp_path / "less")

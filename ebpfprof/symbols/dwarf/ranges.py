@@ -11,6 +11,8 @@ from ebpfprof.symbols.dwarf.unit import Unit
 
 NO_ADDRESS: Final = (1 << 63) - 1
 
+_MAX_REPEATS: Final = 1 << 16  # a linker that folds functions leaves each of them its range
+
 _END_OF_LIST: Final = 0
 _BASE_ADDRESSX: Final = 1
 _STARTX_ENDX: Final = 2
@@ -55,7 +57,7 @@ class Wanted:
         while index < self.count and self._native[index] < end:
             indexes.append(index)
             index += 1
-        if len(indexes) > 4 * self.count:
+        if len(indexes) > 4 * self.count + _MAX_REPEATS:
             raise BadFileError("an entry's ranges overlap")
 
 
