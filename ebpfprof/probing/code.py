@@ -11,6 +11,7 @@ from ebpfprof.arch.scanning.scanner import Instructions, Linked
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.exidx import GENERIC
 from ebpfprof.binary.plt import PltTarget, plt_section_at, plt_target
+from ebpfprof.binary.properties import may_have_shadow_stack
 from ebpfprof.binary.tables import Tables
 from ebpfprof.probing.frames import Frames
 
@@ -29,6 +30,7 @@ class Code:
         self.arch = arch
         self.scanner = scanner_for(arch)
         self.frames = Frames(arch, tables)
+        self.may_have_shadow_stack = may_have_shadow_stack(self._elf)
         self.read = self._elf.read_at
         self._slots: dict[PltStub, PltTarget | None] = {}
 

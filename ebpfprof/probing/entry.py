@@ -1,25 +1,27 @@
 """Where a function's entry probe goes: where SP and the arguments are still as at the call."""
 
-from ebpfprof.arch.instructions.effects import Flow
-from ebpfprof.arch.scanning.scanner import Scanner
+from ebpfprof.arch.instructions.effects import CALLS, Flow
 from ebpfprof.probing.body import Body
+from ebpfprof.probing.code import Code
 
 _MAX_STEPS = 16
 _MAX_STACK_CHECKS = 2  # a huge frame has a second, against wrapping around
 
 
-def entry_from(start: int, body: Body, scanner: Scanner) -> int | None:
+def entry_from(start: int, body: Body, code: Code) -> int | None:
     """Past any padding, since the kernel emulates the usual next instruction and steps that.
 
     It stays ahead of a loop's head, which would fire it on each round.
     """
-    address, fallback = start, None
+    address, fallback, scanner = start, None, code.scanner
     for _ in range(_MAX_STEPS):
         instruction = body.instructions.get(address)
         if instruction is None or (address != start and address in body.jump_targets):
             break
         is_padding = scanner.is_padding(instruction)
         can_probe = scanner.can_probe(instruction) and scanner.always_fires(instruction)
+        if code.may_have_shadow_stack and _is_call(body, address):
+            can_probe = False  # older kernels push nothing there, so the callee's return faults
         if can_probe and not is_padding:
             return address
         if can_probe and fallback is None:
@@ -44,6 +46,11 @@ def after_stack_check(body: Body) -> int:
         else:
             break
     return address
+
+
+def _is_call(body: Body, address: int) -> bool:
+    transfer = body.next_transfer(address)
+    return transfer is not None and transfer.address == address and transfer.flow in CALLS
 
 
 def _grows_stack(body: Body, address: int) -> bool:

@@ -45,7 +45,7 @@ def sites_of(function: Function, functions: Functions) -> Sites:
     if not body.instructions:
         body.add_opening()
     opening = after_stack_check(body) if function.is_go else start
-    entry = entry_from(opening, body, code.scanner)
+    entry = entry_from(opening, body, code)
     if entry is None:
         return Sites(start, (), parts, refusal="the kernel cannot probe its first instruction")
     if doubt:

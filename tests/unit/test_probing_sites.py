@@ -20,6 +20,10 @@ COLD = f".cfi_def_cfa_offset 16; cold: {POP}; return2: ret"
 RETPOLINE = "call 2f; 1: pause; lfence; jmp 1b; 2:"
 
 
+FOR_SHADOW_STACKS = """.section .note.gnu.property, "a", @note; .p2align 3
+.long 4, 16, 5; .asciz "GNU"; .long 0xc0000002, 4, 2, 0"""
+
+
 def function(name, code):
     if ".cfi" in code:
         code = f".cfi_startproc\n{code}\n.cfi_endproc"
@@ -60,6 +64,7 @@ UNDERSTOOD = {
         "mov $0xc3c3c3c3, %eax; movabs $0xc3c3c3c3c3c3c3c3, %rax; movw $0xc3, (%rdi); return1: ret",
         f"endbr64; entry: {PUSH}; {POP}; return1: repz ret",
         "endbr64; 1: dec %edi; jnz 1b; return1: ret",
+        ".byte 0x0f, 0x1f, 0x44, 0, 0; entry: test %edi, %edi; return1: ret",
         "nop; nop; entry: test %edi, %edi; return1: ret",
         "vpxor %xmm0, %xmm0, %xmm0; vpbroadcastb %esi, %zmm16; entry: return1: ret",
         "lock incl (%rdi); entry: return1: ret",
@@ -162,6 +167,9 @@ def test_doubted(probe, cpu, code, doubt):
         ("x86_64", "vmovd %xmm0, %edi"),
         ("x86_64", "lock xadd %esi, (%rdi)"),
         ("x86_64", "xchg %r8, %rax"),
+        ("x86_64", "rep movsb"),
+        ("x86_64", "repnz scasq"),
+        ("x86_64", ".byte 0x0f, 0x1f, 0x44, 0, 0; 1: dec %edi; jnz 1b"),
         ("arm64", "ldaxr w0, [x0]"),
         ("arm64", "ldr x0, ."),
         ("riscv64", "lr.w a0, (a0)"),
@@ -172,6 +180,14 @@ def test_doubted(probe, cpu, code, doubt):
 )
 def test_first_instruction_that_the_kernel_refuses_or_gets_wrong(probe, cpu, first):
     sites, _ = probe(cpu, f"{first}; {RETURN.get(cpu, 'ret')}")
+    assert "first instruction" in sites.refusal
+
+
+@pytest.mark.parametrize("call", ["call other", "call *%rdi"])
+def test_no_call_is_probed_where_there_may_be_a_shadow_stack(probe, call):
+    assert_as_labelled(*probe("x86_64", f"endbr64; entry: {call}; return1: ret"))
+    assert_as_labelled(*probe("x86_64", f"endbr64; {call}; return1: ret", FOR_SHADOW_STACKS))
+    sites, _ = probe("x86_64", f"{call}; ret", FOR_SHADOW_STACKS)
     assert "first instruction" in sites.refusal
 
 

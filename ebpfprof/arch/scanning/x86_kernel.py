@@ -12,6 +12,8 @@ _UNFIT = (
     rb"|[\x64-\x67\xf2\xf3]*\x66[\x64-\x67\xf2\xf3]*%(rex)s([\x70-\x7f\x90\xe8\xe9\xeb]|\x0f[\x80-\x8f])"
     # It takes a jump through thread-local memory, but the probe could not work out the target.
     rb"|[\x64\x65\x67]+%(rex)s\xff[\x20-\x27\x60-\x67\xa0-\xa7]"
+    # A repeated string instruction is stepped a round at a time, and fires the probe on each.
+    rb"|[\x64-\x67]*[\xf2\xf3][\x64-\x67\xf2\xf3]*%(rex)s[\xa4-\xa7\xaa-\xaf]"
     # It goes by the opcode byte alone, and so takes vector instructions for branches and pushes,
     # and an exchange with r8 for a nop. Traps, system calls and the flags do not mix with stepping.
     rb"|[\x64-\x67\xf2\xf3]*(%(r8)s%(rex)s(" + _VECTOR + rb"|[\x8e\x9c\x9d\xcc\xcd\xf4]|\xc7\xf8"
@@ -21,6 +23,8 @@ _UNFIT_BY_WORD_SIZE = {
     4: re.compile(_UNFIT % {b"rex": b"", b"r8": b""}),
     8: re.compile(_UNFIT % {b"rex": rb"[\x40-\x4f]?", b"r8": rb"[\x41\x49]\x90|"}),
 }
+# From 6.18 it turns these into calls of a trampoline, which at first a forked child lacked.
+_NOP_OF_FIVE_BYTES = re.compile(rb"(?=.{5}\Z)[\x40-\x4f\x64-\x67]*\x0f\x1f", re.DOTALL)
 # Those that write to vector registers or to memory, and to no general register.
 _HARMLESS = re.compile(
     rb"(\xc5.|\xc4..|\x62...)[\x10-\x13\x18\x19\x28\x29\x51-\x5f\x6e\x6f\x74-\x7c\x7f\xd6\xdb\xeb\xef]"
@@ -30,6 +34,8 @@ _HARMLESS = re.compile(
 
 
 def can_probe(instruction: bytes, word_size: int) -> bool:
+    if word_size == 8 and _NOP_OF_FIVE_BYTES.match(instruction):
+        return False
     return _UNFIT_BY_WORD_SIZE[word_size].match(instruction) is None
 
 
