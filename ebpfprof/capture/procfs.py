@@ -11,11 +11,12 @@ _DELETED = b" (deleted)"
 _KERNEL_HALF = 1 << 63  # holds [vsyscall], whose calls the kernel emulates
 _EXECUTABLE_MAPPING = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\w+):(\w+) (\d+) *(.*)", re.MULTILINE)
 
-_PF_EXITING = 4
+_PF_EXITING, _PF_SIGNALED = 4, 0x400
+_SIGKILL_BIT = 1 << 8
 
 # Fields of /proc/PID/stat, counted from the one after the name.
 STATE, PARENT, FLAGS, START_CODE, END_CODE, START_STACK, ARG_START = 0, 1, 6, 23, 24, 25, 45
-START_TIME = 19
+START_TIME, PENDING_SIGNALS = 19, 28
 
 GONE = (FileNotFoundError, ProcessLookupError)
 
@@ -141,6 +142,19 @@ def thread_count() -> int:
 def is_leaderless(pid: int) -> bool:
     """Whether other threads run on after the main one."""
     return stat_fields(pid)[:1] == [b"Z"] and len(thread_ids(pid)) > 1
+
+
+def outlives_leader(pid: int) -> bool:
+    """Like the above, but for threads that are on their own way out."""
+    return is_leaderless(pid) and not all(_is_dying(pid, tid) for tid in thread_ids(pid))
+
+
+def _is_dying(pid: int, tid: int) -> bool:
+    fields = stat_fields(f"{pid}/task/{tid}")
+    return not fields or bool(
+        int(fields[FLAGS]) & (_PF_EXITING | _PF_SIGNALED)
+        or int(fields[PENDING_SIGNALS]) & _SIGKILL_BIT
+    )
 
 
 def initial_sp(tid: int) -> int:

@@ -188,6 +188,18 @@ def test_process_whose_main_thread_has_exited(tracer, build):
     assert "to a main thread" in tracer.refusal("--func", "t_leaf", "--pid", target.pid)
 
 
+def test_main_thread_that_exits_under_probes_is_a_gap(tracer, build):
+    target = tracer.spawn_ready(build("calls.c"), "main-exits-later")
+    process = tracer.start_recording("--func", "t_leaf", "--pid", target.pid)
+    os.write(target.stdin.fileno(), b"!")
+    wait_until(lambda: process_state(target.pid) == "Z")
+    time.sleep(0.2)  # or else it might be an exec
+    process.terminate()
+    traced = tracer.finish(process)
+    assert [gap["after"] for gap in traced.stats["gaps"]] == ["exit"]
+    assert "the kernel may drop" in traced.stderr
+
+
 def test_process_that_moves_into_the_cgroup_from_a_file_that_is_touched(tracer, build, tmp_path):
     program = Path(shutil.copy(build("calls.c"), tmp_path))
     with new_cgroup(2, tmp_path) as cgroup:

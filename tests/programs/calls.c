@@ -174,6 +174,10 @@ int main(int argc, char **argv)
 	CASE("awaiting") await_probe((void *)t_outer), repeat((void *)count);
 	CASE("thread-execs") pthread_create(threads, NULL, runs_again, argv[0]), pause();
 	CASE("main-exits") pthread_create(threads, NULL, outlives_main, NULL), pthread_exit(NULL);
+	CASE("main-exits-later") {
+		say_ready(), wait_for_go();
+		pthread_create(threads, NULL, outlives_main, NULL), pthread_exit(NULL);
+	}
 	CASE("nested") repeat((void *)count);
 	CASE("recursion") total = t_fib(count);
 	CASE("waits") return t_waits(), 0;

@@ -12,9 +12,9 @@ _MAX_LISTED = 100
 class Gap(NamedTuple):
     pid: int
     file: str
-    after: str  # a "fork", a "load", or a "move" into the target
+    after: str  # a "fork", a "load", a "pause", a "move" into the target, or an "exit"
     nanoseconds: int
-    failure: str  # why the probes never came; empty if they did
+    failure: str  # why the probes never came, or went; empty if they did
 
 
 class Gaps:

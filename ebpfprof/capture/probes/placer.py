@@ -19,11 +19,15 @@ from ebpfprof.process.lives import Lives
 
 MAX_PROCESSES = 1024  # each hit asks every process's link on that instruction whether it is meant
 
+_EXEC_NS = 100_000_000
+_MAY_BE_DROPPED = "a main thread exited, after which the kernel may drop its process's probes"
+
 
 class _Process:
     def __init__(self) -> None:
         self.attached: dict[ProbedFile, Attachment] = {}
         self.has_leader = True  # as long as it has, they outlast an exec
+        self.leader_exited_at = 0  # until that has been told
         self.mapped: dict[ProbedFile, None] = {}
 
 
@@ -80,6 +84,7 @@ class Placer:
         if self._lock.acquire(blocking=False):
             try:
                 self._drop_rewritten()
+                self._tell_of_leaderless()
             finally:
                 self._lock.release()
 
@@ -88,6 +93,7 @@ class Placer:
         if self._thread.is_alive():
             self._news.put(None)
             self._thread.join()
+        self._tell_of_leaderless()
         for pid in list(self._processes):
             self._forget(pid)
 
@@ -124,7 +130,7 @@ class Placer:
             else:
                 self._forget(pid)
         elif isinstance(event, Exited) and event.tid == pid:
-            process.has_leader = False
+            process.has_leader, process.leader_exited_at = False, event.time
         if isinstance(event, Mapped) and event.inode:
             opened = self._host_files.open_mapped(event, pid)
             self._drop_rewritten()
@@ -183,6 +189,16 @@ class Placer:
                 process.mapped.pop(file, None)
                 if attachment := process.attached.pop(file, None):
                     self._links.detach(attachment.descriptors)
+
+    def _tell_of_leaderless(self) -> None:
+        """A main thread also goes first in the exit of a whole process, and in another's exec."""
+        settled = time.monotonic_ns() - _EXEC_NS
+        for pid, process in self._processes.items():
+            if 0 < process.leader_exited_at < settled:
+                process.leader_exited_at = 0
+                for file in process.mapped if procfs.outlives_leader(pid) else ():
+                    if not file.is_auxiliary and not process.attached[file].failure:
+                        self.gaps.add(Gap(pid, file.path, "exit", 0, _MAY_BE_DROPPED))
 
     def _forget(self, pid: int) -> None:
         for attachment in self._processes.pop(pid, _Process()).attached.values():
