@@ -1,7 +1,7 @@
 """A live recording without an end, which is cut into windows."""
 
 import gc
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import NamedTuple, Self
 
 from ebpfprof.aggregate.book import WindowedMode
@@ -20,7 +20,7 @@ from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
 from ebpfprof.runtimes.host import Host
-from ebpfprof.syscalls import libc
+from ebpfprof.syscalls import give_back_memory
 from ebpfprof.unwind.walk import Unwinder
 
 _END_OF_TIME = 1 << 62
@@ -115,8 +115,7 @@ class ContinuousSession:
         self._windows.shed()
         self._kernel_index.clear()
         gc.collect()
-        with suppress(AttributeError):  # musl gives memory back unasked
-            libc.malloc_trim(0)
+        give_back_memory()
 
     def _read(self) -> None:
         for event in self._capture.read():

@@ -16,6 +16,7 @@ from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
 from ebpfprof.runtimes.host import Host
 from ebpfprof.symbols.kernel import lines_for
+from ebpfprof.syscalls import give_back_memory
 from ebpfprof.unwind.outcome import METHODS
 from ebpfprof.unwind.walk import Unwinder
 
@@ -64,6 +65,7 @@ class Pipeline:
         account = account._replace(lines=[*account.lines, *self.host.notes])
         ledger = mode.book.take_ledger()
         names.name_all()
+        give_back_memory()
         kernel = KernelSource(self._kernel_lines_for, self._files.kernel_build_id)
         builder = Builder(ledger, mode, names.by_site_number, list(names.mappings), kernel)
         profile = Profile(

@@ -4,6 +4,7 @@ import ctypes
 import os
 import select
 from collections.abc import Iterable
+from contextlib import suppress
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
@@ -31,3 +32,9 @@ def readable(fds: Iterable[int], timeout_ms: float | None = 0) -> set[int]:
     for fd in fds:
         poller.register(fd, select.POLLIN)
     return {fd for fd, _ in poller.poll(timeout_ms)}
+
+
+def give_back_memory() -> None:
+    """What malloc holds on to is of no use to Python's small objects, which map their own."""
+    with suppress(AttributeError):  # musl does so unasked
+        libc.malloc_trim(0)

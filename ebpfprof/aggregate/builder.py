@@ -48,6 +48,7 @@ class Builder:
         thread = (-1, -1, -1)
         groups: list[_Group] = []
         by_outcome: dict[Outcome, _Group] = {}
+        shared_values: dict[tuple[int, ...], tuple[int, ...]] = {}  # most stacks are seen once
         count = Count()
         for pid, tid, role, stack, samples, weight, items in ledger.rows():
             if thread != (pid, tid, role):
@@ -60,6 +61,7 @@ class Builder:
                 groups.append(group)
             count.samples, count.weight, count.items = samples, weight, items
             entry = mode.entry(stacks[stack], state, count, group.labels)
+            entry.values = shared_values.setdefault(entry.values, entry.values)
             entry.taken = samples
             group.samples += samples
             self.samples.append(entry)

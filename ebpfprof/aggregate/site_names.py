@@ -33,9 +33,12 @@ class SiteNames:
 
     def _name(self, image: Image | None, sites: list[Site]) -> None:
         locations = self._locate(image, sites)
+        mappings: set[Mapping] = set()
+        last: Mapping | None = None  # nearly all have the same, and it is slow to hash
         for site, location in zip(sites, locations, strict=True):
             self.method_use.add(site, location)
-        mappings = {location.mapping for location in locations if location.mapping}
+            if location.mapping is not None and location.mapping is not last:
+                mappings.add(last := location.mapping)
         self.mappings |= dict.fromkeys(sorted(mappings))
 
     def _locate(self, image: Image | None, sites: list[Site]) -> list[Location]:
