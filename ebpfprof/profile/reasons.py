@@ -21,6 +21,10 @@ MEANINGS = {
     "unsupported-cpu": "the process runs code for a CPU that ebpfprof cannot unwind",
     "not-captured": "the event was counted, but its stack could not be copied in time",
     "runtime-unreadable": "the language runtime's records were changing, or already gone",
+    "lost": "the ring buffer was full; raise --ring-size or lower -F",
+    "mappings-lost": "records of the process's mappings were lost, so its code is not known",
+    "internal-error": "unwinding this sample failed; EBPFPROF_DEBUG=1 shows a traceback to report",
+    "file-stalled": "the file system of a mapped file did not answer in time",
 }
 
 

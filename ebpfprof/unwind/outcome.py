@@ -31,6 +31,10 @@ class Outcome(StrEnum):
     UNSUPPORTED_CPU = "unsupported-cpu"
     NOT_CAPTURED = "not-captured"
     RUNTIME_UNREADABLE = "runtime-unreadable"
+    LOST = "lost"
+    MAPPINGS_LOST = "mappings-lost"
+    INTERNAL_ERROR = "internal-error"
+    FILE_STALLED = "file-stalled"
 
     @property
     def is_failure(self) -> bool:
