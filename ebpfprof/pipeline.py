@@ -10,9 +10,10 @@ from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.tally import Tally
 from ebpfprof.binary.debug_file import DebugSearch, usual_search
-from ebpfprof.capture.facts import Facts
+from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.events import Account, Event, FileSource, JitFiles, ProcessMemory, Steering
 from ebpfprof.process.images import Images
+from ebpfprof.profile.comments import RUN, SPAN
 from ebpfprof.profile.model import Profile
 from ebpfprof.runtimes.host import Host
 from ebpfprof.symbols.kernel import lines_for
@@ -74,6 +75,7 @@ class Pipeline:
             duration_ns=facts.duration_ns,
             mappings=builder.mappings(),
             samples=builder.samples,
+            comments=(RUN if facts.stopped_by is Stop.TARGET_EXITED else SPAN,),
         )
         return Result(profile, names.method_use, account)
 

@@ -32,6 +32,7 @@ def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
         duration_ns=sum(profile.duration_ns for profile in profiles),
         mappings=list(dict.fromkeys(each for profile in profiles for each in profile.mappings)),
         samples=list(samples.values()),
+        comments=tuple(dict.fromkeys(each for profile in profiles for each in profile.comments)),
     )
 
 

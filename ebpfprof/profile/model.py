@@ -142,3 +142,4 @@ class Profile(NamedTuple):
     duration_ns: int
     mappings: list[Mapping]  # the main program's first
     samples: list[Sample]
+    comments: tuple[str, ...] = ()  # see comments.py

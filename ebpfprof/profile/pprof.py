@@ -33,6 +33,7 @@ _TIME: Final = 9
 _DURATION: Final = 10
 _PERIOD_TYPE: Final = 11
 _PERIOD: Final = 12
+_COMMENT: Final = 13
 _DEFAULT_SAMPLE_TYPE: Final = 14
 _LABEL_OF_SAMPLE: Final = 3
 _LINE_OF_LOCATION: Final = 4
@@ -171,6 +172,8 @@ class _Encoder:
         piece.number(_PERIOD, profile.period)
         piece.number(_TIME, profile.time_ns)
         piece.number(_DURATION, profile.duration_ns)
+        for comment in profile.comments:
+            piece.number(_COMMENT, self._string(comment))
         for mapping, number in self._mapping_ids.items():
             piece.part(_MAPPING, self._mapping(mapping, number))
         return piece.take()

@@ -69,6 +69,7 @@ class _Decoder:
             duration_ns=message.duration_nanos,
             mappings=list(self._mappings.values()),
             samples=self._samples(len(types)),
+            comments=tuple(self._strings[index] for index in message.comment),
         )
 
     def rule(self) -> IsDropped | None:
