@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Account
+from ebpfprof.profile.losses import Losses
 
 
 class Stop(StrEnum):
@@ -21,6 +22,9 @@ class Counts(NamedTuple):
     throttled: int = 0  # times that the kernel held the trigger back until its next tick
     stack_bytes: int = 0  # that the samples read so far have brought
     lost_events: int = 0  # notes that the ring had no room for
+
+    def losses(self) -> Losses:
+        return Losses(self.lost, self.lost_events, self.lost_records, self.throttled)
 
 
 class Facts(NamedTuple):

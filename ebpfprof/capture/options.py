@@ -6,6 +6,8 @@ NANOSECONDS = 1_000_000_000
 MAX_FREQUENCY = 100_000  # the kernel's timers go no faster
 MIN_STACK_LIMIT = 4 << 10
 MAX_STACK_LIMIT = 2 << 20  # copying runs with interrupts off
+MIN_RING_SIZE = 64 << 10
+MAX_RING_SIZE = 1 << 30
 MAX_SAMPLE_BYTES = 1 << 30
 MODES = ("cpu", "offcpu", "wall", "heap")  # and "trace", which has a command of its own
 LOADERS = ("libbpf", "bcc")  # in the order that "auto" tries them
@@ -55,6 +57,7 @@ class CaptureOptions(NamedTuple):
     sample_bytes: int = 512 << 10  # the heap's mean; 1 takes every allocation
     jit_maps: str = "auto"  # whether a launched Node or .NET is made to name its code
     ask_dotnet: bool = False  # and a running .NET
+    ring_size: int = 0  # in bytes, which are rounded up; 0 for a size that suits the rest
 
     @property
     def has_sampler(self) -> bool:

@@ -149,6 +149,10 @@ class Programs:
 
 def _ring_bytes(options: CaptureOptions, is_continuous: bool) -> int:
     """Room for half a second of samples from every CPU, and for a run of the largest."""
+    if options.ring_size:
+        # BPF takes a sample only while there is room for the largest.
+        least = 2 * (options.stack_limit + SLOT_OVERHEAD)
+        return _power_of_two(max(options.ring_size, least))
     if options.has_probes:  # their rate is the target's choice
         return _MAX_RING_BYTES
     cpus = len(perf.cpus("online"))
@@ -157,4 +161,8 @@ def _ring_bytes(options: CaptureOptions, is_continuous: bool) -> int:
     if is_continuous:  # it is read less often, and its memory is held for good
         wanted = max(wanted // 2, 8 * steady)
     most = max(_MAX_RING_BYTES, cpus * _MAX_RING_BYTES_A_CPU)
-    return 1 << (min(wanted, most) - 1).bit_length()
+    return _power_of_two(min(wanted, most))
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

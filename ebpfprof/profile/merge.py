@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import add
 
 from ebpfprof.errors import ProfilerError
+from ebpfprof.profile import losses
 from ebpfprof.profile.model import Labels, Location, Profile, Sample, ValueType
 
 
@@ -33,6 +34,7 @@ def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
         mappings=list(dict.fromkeys(each for profile in profiles for each in profile.mappings)),
         samples=list(samples.values()),
         comments=tuple(dict.fromkeys(each for profile in profiles for each in profile.comments)),
+        losses=losses.total(profile.losses for profile in profiles),
     )
 
 

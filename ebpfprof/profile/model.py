@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
+from ebpfprof.profile.losses import Losses
 
 Labels = tuple[tuple[str, str | int], ...]
 
@@ -143,3 +144,4 @@ class Profile(NamedTuple):
     mappings: list[Mapping]  # the main program's first
     samples: list[Sample]
     comments: tuple[str, ...] = ()  # see comments.py
+    losses: Losses = Losses()

@@ -172,7 +172,7 @@ class _Encoder:
         piece.number(_PERIOD, profile.period)
         piece.number(_TIME, profile.time_ns)
         piece.number(_DURATION, profile.duration_ns)
-        for comment in profile.comments:
+        for comment in (*profile.comments, *profile.losses.comments()):
             piece.number(_COMMENT, self._string(comment))
         for mapping, number in self._mapping_ids.items():
             piece.part(_MAPPING, self._mapping(mapping, number))

@@ -5,6 +5,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from ebpfprof.profile.losses import split_comments
 from ebpfprof.profile.model import (
     Function,
     Labels,
@@ -60,6 +61,7 @@ class _Decoder:
         types = tuple(self._value_type(entry) for entry in message.sample_type)
         names = [value_type.name for value_type in types]
         default = self._strings[message.default_sample_type]
+        losses, comments = split_comments(self._strings[index] for index in message.comment)
         return Profile(
             sample_types=types,
             default_type=names.index(default) if default and default in names else len(names) - 1,
@@ -69,7 +71,8 @@ class _Decoder:
             duration_ns=message.duration_nanos,
             mappings=list(self._mappings.values()),
             samples=self._samples(len(types)),
-            comments=tuple(self._strings[index] for index in message.comment),
+            comments=comments,
+            losses=losses,
         )
 
     def rule(self) -> IsDropped | None:

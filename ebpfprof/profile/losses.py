@@ -1,0 +1,48 @@
+"""What a recording has lost. pprof files keep the counts in comments."""
+
+import re
+from collections.abc import Iterable
+from operator import add
+from typing import NamedTuple
+
+_COMMENT = re.compile(r"ebpfprof: lost_(\w+)=(\d{1,19})")  # files keep this text: never reword
+_SENTENCES = {
+    "samples": "{:,} samples were lost, and lack their stacks: raise --ring-size, or lower -F.",
+    "events": "{:,} events were lost, so totals may be too low: raise --ring-size.",
+    "records": "{:,} records of mappings were lost: stacks that needed them end as mappings-lost.",
+    "throttles": "The kernel paused sampling {:,} times, so totals may be too low: lower -F.",
+}
+
+
+class Losses(NamedTuple):
+    """Of a whole recording or host, whichever of its samples are selected."""
+
+    samples: int = 0  # their weight is in the profile, under [incomplete: lost]
+    events: int = 0  # of the modes other than cpu
+    records: int = 0  # of mappings, forks, execs and exits
+    throttles: int = 0
+
+    def plus(self, other: "Losses") -> "Losses":
+        return Losses(*map(add, self, other))
+
+    def sentences(self) -> list[str]:
+        return [_SENTENCES[name].format(n) for name, n in self._asdict().items() if n]
+
+    def comments(self) -> list[str]:
+        return [f"ebpfprof: lost_{name}={n}" for name, n in self._asdict().items() if n]
+
+
+def total(losses: Iterable[Losses]) -> Losses:
+    return Losses(*map(sum, zip(*losses, strict=True)))
+
+
+def split_comments(comments: Iterable[str]) -> tuple[Losses, tuple[str, ...]]:
+    """The losses that they tell of, and the other comments."""
+    counts, others = dict.fromkeys(Losses._fields, 0), []
+    for comment in comments:
+        match = _COMMENT.fullmatch(comment)
+        if match and match[1] in counts:
+            counts[match[1]] += int(match[2])
+        else:
+            others.append(comment)
+    return Losses(**counts), tuple(others)
