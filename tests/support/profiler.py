@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from itertools import chain, takewhile
 from pathlib import Path
 
 from support.profiles import Recorded
@@ -63,6 +64,12 @@ def let_spin(pid, ms=150):
     wait_until(lambda: cpu_ns(pid) >= goal)
 
 
+def with_defaults(defaults, arguments):
+    """Adds the options that the arguments lack: one that is given twice is refused."""
+    given = {str(word).partition("=")[0] for word in takewhile(lambda w: w != "--", arguments)}
+    return [*chain(*(pair for pair in defaults.items() if pair[0] not in given)), *arguments]
+
+
 class Profiler(ExitStack):
     def __init__(self, folder, loader="auto", program=EBPFPROF):
         super().__init__()
@@ -87,8 +94,8 @@ class Profiler(ExitStack):
         return process
 
     def command(self, *arguments):
-        files = ["-o", self.output, "--stats", self.stats]
-        return [self.program, "--loader", self.loader, "-F", "999", *files, *arguments]
+        defaults = {"--loader": self.loader, "-F": "999", "--stats": self.stats}
+        return [self.program, "-o", self.output, *with_defaults(defaults, arguments)]
 
     def start(self, *arguments, prefix=(), **options):
         return self.spawn(
