@@ -27,6 +27,7 @@ class AddressSpace:
         self.executable = ""  # the path of `program`
         self.cgroup = ""
         self.has_run = False  # whether a sample has shown a PC in it
+        self.doubt_until: i64 = 0  # before this time, code may be missing from its mappings
         self.return_trap: i64 = -1  # where functions with a uretprobe return to
         self.unmet: list[tuple[Mapping, Image]] = []  # to be searched for language runtimes
         self._met: set[Image] = set()

@@ -52,7 +52,7 @@ class ProcessTable:
             if pid not in self._spaces and pid not in self._departed:  # as with kernel threads
                 self._start(AddressSpace(pid, self._images))
             self.space_of(pid).cgroup = event.cgroup
-        elif pid in self._threads:
+        elif isinstance(event, Exited) and pid in self._threads:
             self._end_thread(event)
 
     def _start(self, space: AddressSpace) -> None:

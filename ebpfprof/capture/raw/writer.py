@@ -15,6 +15,7 @@ from ebpfprof.events import (
     GOROUTINE,
     Event,
     Executed,
+    Exited,
     FilePiece,
     FileSource,
     Forked,
@@ -91,7 +92,7 @@ class RawWriter:
             self._record(Kind.PLACED, head + os.fsencode(event.cgroup))
         elif isinstance(event, Executed):
             self._record(Kind.EXECUTED, layout.TASK.pack(*event, 0, 0))
-        else:
+        elif isinstance(event, Exited):
             self._record(Kind.EXITED, layout.TASK.pack(*event, 0))
 
     def _file_number(self, mapped: Mapped) -> int:
