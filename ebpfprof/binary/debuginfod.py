@@ -1,9 +1,12 @@
 """Debug files from debuginfod servers, in the cache that elfutils' own client keeps."""
 
 import os
+import re
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import inf
 from os.path import basename, dirname, expanduser, isdir, join
 
 from ebpfprof import sudo
@@ -16,26 +19,34 @@ DEFAULT_MAX_BYTES = 4 << 30
 DEFAULT_MISS_S = 600
 
 _MAX_BUILD_ID_DIGITS = 128
+_MAX_FAILURES = 3  # of one server in a row; else a dead one would cost a timeout for each file
+_MAX_HEADERS_BYTES = 1 << 20
+_HEADER = re.compile(rb"([\w!#$%&'*+.^`|~-]+):[ \t]*([!-~\x80-\xff][\t -~\x80-\xff]*)")
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}  # a recording blocks them
 
 
 class _Server:
-    def __init__(self, url: str, patience_s: float) -> None:
-        self.url = url.rstrip("/")
-        self.name = url.rpartition("@")[2]  # without a password
-        self.patience_s = patience_s  # how much longer it may keep us waiting for nothing
+    def __init__(self, url: str) -> None:
+        self.url = url if "://" in url else f"http://{url}"
+        self.name = self.url.rpartition("@")[2]  # without a password
+        self.failures = 0
+        self.paused_until = 0.0
 
 
 class Debuginfod:
-    def __init__(self, urls: Sequence[str], tell: Callable[[str], None]) -> None:
+    def __init__(self, words: Sequence[str], tell: Callable[[str], None]) -> None:
+        # If set, `fetch` downloads nothing and passes its arguments on to this.
+        self.defer: Callable[[str, str], None] | None = None
+        self.is_stopped: Callable[[], bool] = lambda: bool(signal.sigpending() & _STOP_SIGNALS)
         self._say = tell
         self._cache = _cache_folder()
         self._timeout_s = self._setting("DEBUGINFOD_TIMEOUT", DEFAULT_TIMEOUT_S)
-        self._max_s = self._setting("DEBUGINFOD_MAXTIME", float("inf"))
+        self._max_s = self._setting("DEBUGINFOD_MAXTIME", inf)
         self._max_bytes = self._setting("DEBUGINFOD_MAXSIZE", DEFAULT_MAX_BYTES)
-        # elfutils also keeps settings in the list, such as ima:enforcing.
-        urls = [url for url in dict.fromkeys(urls) if not url.startswith("ima:")]
-        self._servers = [_Server(u if "://" in u else f"http://{u}", self._timeout_s) for u in urls]
-        self._asked: set[str] = set()
+        self._servers, self._signed_only = _servers_in(words)
+        # Our miss would keep elfutils from asking the servers that we have left out.
+        self._records_misses = not self._signed_only
+        self._asked_at: dict[str, float] = {}
 
     def cached(self, build_id: str) -> str | None:
         """Never waits for the network."""
@@ -48,17 +59,49 @@ class Debuginfod:
         """`owner` is the file that it is wanted for."""
         if not 0 < len(build_id) <= _MAX_BUILD_ID_DIGITS:
             return None
-        is_settled = build_id in self._asked or self.cached(build_id) or self._is_miss(build_id)
-        if not is_settled and any(server.patience_s > 0 for server in self._servers):
-            self._asked.add(build_id)
-            try:
-                self._download(build_id, basename(owner))
-            except OSError as error:
-                self._servers = []
-                self._tell(
-                    f"Cannot write to {self._cache} ({error.strerror}): set DEBUGINFOD_CACHE_PATH."
-                )
+        if self.defer is None:
+            self.download(build_id, owner)
+        elif self.would_download(build_id):
+            self.defer(build_id, owner)
         return self.cached(build_id)
+
+    def would_download(self, build_id: str) -> bool:
+        is_recent = time.monotonic() - self._asked_at.get(build_id, -inf) < DEFAULT_MISS_S
+        return (
+            0 < len(build_id) <= _MAX_BUILD_ID_DIGITS
+            and bool(self._usable_servers() or self._signed_only)
+            and not (is_recent or self.cached(build_id) or self._is_miss(build_id))
+        )
+
+    def download(self, build_id: str, owner: str) -> None:
+        """Into the cache, unless it is there or has been asked for lately."""
+        if not self.would_download(build_id):
+            return
+        self._tell_of_signatures()
+        try:
+            if self._usable_servers():
+                self._download(build_id, basename(owner))
+        except OSError as error:
+            self._pause(self._servers, DEFAULT_MISS_S)
+            self._tell(
+                f"Cannot write to {self._cache} ({error.strerror}): set DEBUGINFOD_CACHE_PATH."
+            )
+        self._asked_at[build_id] = time.monotonic()
+
+    def _usable_servers(self) -> list[_Server]:
+        return [server for server in self._servers if server.paused_until <= time.monotonic()]
+
+    def _pause(self, servers: list[_Server], seconds: float) -> None:
+        for server in servers:
+            server.paused_until = time.monotonic() + seconds
+
+    def _tell_of_signatures(self) -> None:
+        while self._signed_only:
+            server = self._signed_only.pop(0)
+            self._tell(
+                f"Not asking {server.name}: ima:enforcing wants signatures, which ebpfprof cannot "
+                "check. Fetch files with `debuginfod-find debuginfo FILE`, or use ima:ignore."
+            )
 
     def _download(self, build_id: str, owner: str) -> None:
         path = self._path(build_id)
@@ -67,14 +110,17 @@ class Debuginfod:
         partial = f"{path}.{os.urandom(6).hex()}"
         misses = 0
         try:
-            for server in (server for server in self._servers if server.patience_s > 0):
+            for server in self._usable_servers():
+                if server.paused_until == inf:
+                    break
                 with suppress(FileNotFoundError):
                     os.unlink(partial)  # a transfer that we gave up on may still write to it
                 with open(partial, "x+b", buffering=0) as file:
                     sudo.hand_over_empty(partial)
                     has_it = self._ask(server, build_id, owner, file.fileno())
                 misses += has_it is False
-                if has_it or misses == len(self._servers):  # an empty file records the miss
+                is_miss = self._records_misses and misses == len(self._servers)
+                if has_it or is_miss:  # an empty file records the miss
                     os.replace(partial, path)
                     return
         finally:
@@ -88,29 +134,51 @@ class Debuginfod:
         def progress(news: str) -> None:
             self._tell(f"Debug info for {owner} from {server.name}: {news}")
 
-        url, began = f"{server.url}/buildid/{build_id}/debuginfo", time.monotonic()
-        limits = download.Limits(server.patience_s, self._timeout_s, self._max_s, self._max_bytes)
+        url = f"{server.url}/buildid/{build_id}/debuginfo"
+        limits = download.Limits(self._timeout_s, self._max_s, self._max_bytes, self.is_stopped)
+        failures, server.failures = server.failures, 0
         try:
-            if not download.download(url, fd, limits, progress):
-                server.patience_s -= time.monotonic() - began
+            if not download.download(url, self._headers(), fd, limits, progress):
                 return False
         except download.TooLargeError:
             progress(f"over {self._max_bytes:,.0f} bytes; raise DEBUGINFOD_MAXSIZE to get it.")
             return None
         except download.StoppedError:
-            for each in self._servers:
-                each.patience_s = 0
+            self._pause(self._servers, inf)
             self._tell("Going on without further downloads.")
             return None
         except download.ServerError as error:
-            server.patience_s = 0
-            self._tell(f"Giving up on {server.name} ({error}): check DEBUGINFOD_URLS.")
+            progress(f"failed ({error}).")
+            server.failures = failures + 1
+            if server.failures >= _MAX_FAILURES:
+                self._pause([server], DEFAULT_MISS_S)
+                self._tell(
+                    f"Not asking {server.name} for {DEFAULT_MISS_S // 60} minutes, after "
+                    f"{server.failures} failures in a row: check DEBUGINFOD_URLS."
+                )
             return None
         with suppress(BadFileError):
             if build_id in (Elf(fd).build_id, supplement_identity(Elf(fd))):
                 return True
         progress("it sent another file, which was not used.")
         return None
+
+    def _headers(self) -> dict[str, str]:
+        """Read for each request, since tokens are renewed. Lines that are no header are skipped."""
+        path = os.environ.get("DEBUGINFOD_HEADERS_FILE")
+        if not path:
+            return {}
+        try:
+            with open(path, "rb") as file:
+                lines = file.read(_MAX_HEADERS_BYTES).splitlines()
+        except OSError as error:
+            self._tell(f"Cannot read {path} ({error.strerror}): check DEBUGINFOD_HEADERS_FILE.")
+            return {}
+        headers: dict[str, str] = {}
+        for found in filter(None, map(_HEADER.fullmatch, lines)):
+            name, value = found[1].decode().capitalize(), found[2].decode("latin-1")
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        return headers
 
     def _is_miss(self, build_id: str) -> bool:
         lifetime = DEFAULT_MISS_S
@@ -133,7 +201,26 @@ class Debuginfod:
         except ValueError:
             self._tell(f"{name} is not a number, and was ignored.")
             return default
-        return value if value > 0 else float("inf")
+        return value if value > 0 else inf
+
+
+def _servers_in(words: Sequence[str]) -> tuple[list[_Server], list[_Server]]:
+    """Those that may be asked, and those whose files need a signature.
+
+    As for elfutils, a policy holds for the URLs after it, an unknown one changes nothing,
+    and a URL counts where it first stands.
+    """
+    is_enforced: dict[str, bool] = {}
+    policy = "ima:ignore"
+    for word in words:
+        if word in ("ima:ignore", "ima:enforcing"):
+            policy = word
+        elif not word.startswith("ima:"):
+            is_enforced.setdefault(word.rstrip("/"), policy == "ima:enforcing")
+    return (
+        [_Server(url) for url in is_enforced if not is_enforced[url]],
+        [_Server(url) for url in is_enforced if is_enforced[url]],
+    )
 
 
 def _cache_folder() -> str:

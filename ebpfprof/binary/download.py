@@ -5,21 +5,20 @@ then. So a thread does the transfer, and the caller watches the clock.
 """
 
 import os
-import signal
 import time
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from http.client import HTTPException
+from http.client import HTTPException, HTTPMessage
 from threading import Thread
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from urllib.error import HTTPError, URLError
 from urllib.parse import unquote_to_bytes, urlsplit
-from urllib.request import Request, urlopen
+from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from ebpfprof import __version__
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}  # a recording blocks them
+_OWN_HEADERS = {"User-Agent": f"ebpfprof/{__version__}"}
 _STRIDE_BYTES = 100_000  # what a server has to send within each timeout, as for elfutils
 _READ_BYTES = 256 << 10
 _LOOK_EVERY_S = 0.05
@@ -41,15 +40,17 @@ class StoppedError(Exception):
 
 
 class Limits(NamedTuple):
-    first_stride_s: float
     stride_s: float
     total_s: float
     size: float
+    is_stopped: Callable[[], bool]
 
 
-def download(url: str, fd: int, limits: Limits, progress: Callable[[str], None]) -> bool:
+def download(
+    url: str, headers: Mapping[str, str], fd: int, limits: Limits, progress: Callable[[str], None]
+) -> bool:
     """False if there is no such file. OSError means that `fd` could not be written."""
-    transfer = _Transfer(url, os.dup(fd), limits)
+    transfer = _Transfer(url, headers, os.dup(fd), limits)
     transfer.start()
     try:
         _watch(transfer, limits, progress)
@@ -65,9 +66,9 @@ def download(url: str, fd: int, limits: Limits, progress: Callable[[str], None])
 class _Transfer(Thread):
     """Owns its descriptor, since it may outlive the caller's interest."""
 
-    def __init__(self, url: str, fd: int, limits: Limits) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str], fd: int, limits: Limits) -> None:
         super().__init__(daemon=True)
-        self._url, self._fd, self._limits = url, fd, limits
+        self._url, self._headers, self._fd, self._limits = url, headers, fd, limits
         self.is_wanted = True
         self.exists = True
         self.size = 0  # if the server says
@@ -96,9 +97,9 @@ class _Transfer(Thread):
             os.close(self._fd)
 
     def _copy(self) -> None:
-        request = _request_for(self._url)
+        request = _request_for(self._url, self._headers)
         timeout = min(self._limits.stride_s + 1, _MAX_SOCKET_TIMEOUT_S)
-        with urlopen(request, timeout=timeout) as response:
+        with build_opener(_Redirects).open(request, timeout=timeout) as response:
             self.size = int(response.headers.get("Content-Length") or 0)
             while self.is_wanted and max(self.size, self.received) <= self._limits.size:
                 data = response.read1(_READ_BYTES)
@@ -120,25 +121,39 @@ class _Transfer(Thread):
             raise
 
 
-def _request_for(url: str) -> Request:
+class _Redirects(HTTPRedirectHandler):
+    """The user's headers and password go only to the scheme, host and port that they were for."""
+
+    def redirect_request(
+        self, req: Request, fp: IO[bytes], code: int, msg: str, headers: HTTPMessage, newurl: str
+    ) -> Request | None:
+        redirected = super().redirect_request(req, fp, code, msg, headers, newurl)
+        if redirected and urlsplit(newurl)[:2] != urlsplit(req.full_url)[:2]:
+            redirected.headers = dict(_OWN_HEADERS)
+        return redirected
+
+
+def _request_for(url: str, headers: Mapping[str, str]) -> Request:
     parts = urlsplit(url)
     credentials, _, host = parts.netloc.rpartition("@")
-    request = Request(parts._replace(netloc=host).geturl() if credentials else url)
-    request.add_header("User-Agent", f"ebpfprof/{__version__}")
+    request = Request(
+        parts._replace(netloc=host).geturl() if credentials else url,
+        headers={**_OWN_HEADERS, **headers},
+    )
     if credentials:
         encoded = b64encode(unquote_to_bytes(credentials)).decode()
-        request.add_unredirected_header("Authorization", f"Basic {encoded}")
+        request.add_header("Authorization", f"Basic {encoded}")
     return request
 
 
 def _watch(transfer: _Transfer, limits: Limits, progress: Callable[[str], None]) -> None:
     began = time.monotonic()
-    goal, deadline, next_news = _STRIDE_BYTES, began + limits.first_stride_s, began + _FIRST_NEWS_S
+    goal, deadline, next_news = _STRIDE_BYTES, began + limits.stride_s, began + _FIRST_NEWS_S
     while True:
         transfer.join(_LOOK_EVERY_S)
         if not transfer.is_alive():
             return
-        if signal.sigpending() & _STOP_SIGNALS:
+        if limits.is_stopped():
             raise StoppedError
         now, received = time.monotonic(), transfer.received
         if received >= goal:

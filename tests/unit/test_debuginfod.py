@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from ebpfprof.binary import download
 from ebpfprof.binary.debug_file import DebugSearch
 
 from support.debug_forms import BUILD_ID, TRUTH, compiled, separate
@@ -114,23 +113,93 @@ def test_a_miss_is_remembered_for_a_while(client):
         (lambda request: request.wfile.write(b"\x1b[2J\n"), "\\x1b[2J"),
     ],
 )
-def test_a_bad_server_is_asked_only_once(client, answer, why):
+def test_a_server_that_keeps_failing_is_left_alone(client, answer, why):
     [server] = client.serve(answer)
-    client.set("DEBUGINFOD_TIMEOUT", "0.3" if why == "timed out" else "60")
+    client.set("DEBUGINFOD_TIMEOUT", "0.2" if why == "timed out" else "60")
     search = client.search()
     assert not client.gets_names(search)
-    assert search.debuginfod.fetch("0123", "another") is None
-    assert len(server.asked) <= 1
-    assert client.notes[-1].startswith(f"Giving up on {server.url} ({why}")
+    assert client.notes[-1].startswith(f"Debug info for program from {server.url}: failed ({why}")
+    assert not any(search.debuginfod.fetch(f"{number:04x}", "file") for number in range(9))
+    assert len(server.asked) <= 3
+    assert client.notes[-1].startswith(f"Not asking {server.url} for 10 minutes")
     assert client.cached() == {}  # and it is no miss
 
 
-def test_slow_misses_add_up_to_one_timeout(client):
-    [server] = client.serve(lambda request: (request.over.wait(0.1), lacks_it(request)))
-    client.set("DEBUGINFOD_TIMEOUT", "0.3")
+def test_a_failure_costs_only_its_file(client):
+    client.serve(lambda r: client.rightly(r) if BUILD_ID in r.path else r.reply(b"", 500))
     search = client.search()
-    assert not any(search.debuginfod.fetch(f"{number:04x}", "file") for number in range(20))
-    assert len(server.asked) <= 3
+    assert search.debuginfod.fetch("0123", "another") is None
+    assert client.gets_names(search)
+
+
+def test_the_timeout_is_for_each_request(client):
+    def slowly_lacks_others(request):
+        if BUILD_ID in request.path:
+            return client.rightly(request)
+        request.over.wait(0.3)
+        return lacks_it(request)
+
+    client.serve(slowly_lacks_others)
+    client.set("DEBUGINFOD_TIMEOUT", "2")
+    search = client.search()
+    assert not any(search.debuginfod.fetch(f"{number:04x}", "file") for number in range(8))
+    assert client.gets_names(search)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "ima:enforcing {}",
+        "ima:enforcing ima:unknown {} ima:ignore",
+        "ima:enforcing {0} ima:ignore {0}/",
+    ],
+)
+def test_a_server_whose_files_need_signatures_is_not_asked(client, words):
+    [server] = client.serve(client.rightly)
+    client.set("DEBUGINFOD_URLS", words.format(server.url))
+    assert not client.gets_names()
+    assert (server.asked, client.cached()) == ([], {})
+    [note] = client.notes
+    assert note.startswith(f"Not asking {server.url}: ima:enforcing")
+
+    client.entry.parent.mkdir(parents=True)
+    client.entry.write_bytes(client.debug_file)  # as debuginfod-find would
+    assert client.gets_names()
+
+
+def test_a_policy_holds_until_the_next(client):
+    before, signed, after = client.serve(lacks_it, client.rightly, lacks_it)
+    client.set("DEBUGINFOD_URLS", f"{before.url} ima:enforcing {signed.url} ima:ignore {after.url}")
+    assert not client.gets_names()
+    assert [len(server.asked) for server in (before, signed, after)] == [1, 0, 1]
+    assert client.cached() == {}, "a miss would keep gdb from asking the server that has it"
+
+
+def test_headers_and_passwords_go_to_their_server_alone(client, tmp_path):
+    seen = []
+
+    def answer(request):
+        seen.append([request.headers[name] for name in ("X-Key", "Authorization", "Cookie")])
+        if request.server is elsewhere:
+            return client.rightly(request)
+        request.send_response(302)
+        request.send_header("Location", elsewhere.url if request.path == "/moved" else "/moved")
+        return request.end_headers()
+
+    elsewhere = client.enter_context(mock_server(answer))
+    [server] = client.serve(answer)
+    (tmp_path / "headers").write_bytes(b"X-Key: a:b\r\n\nno header\n: none\nCookie:c=d")
+    client.set("DEBUGINFOD_HEADERS_FILE", str(tmp_path / "headers"))
+    client.set("DEBUGINFOD_URLS", server.url.replace("://", "://me:s3cr3t@"))
+    assert client.gets_names()
+    assert seen == [["a:b", "Basic bWU6czNjcjN0", "c=d"]] * 2 + [[None] * 3]
+
+
+def test_a_missing_file_of_headers_is_told(client, tmp_path):
+    client.serve(client.rightly)
+    client.set("DEBUGINFOD_HEADERS_FILE", str(tmp_path / "missing"))
+    assert client.gets_names()
+    assert "check DEBUGINFOD_HEADERS_FILE" in client.notes[0]
 
 
 def test_the_next_server_stands_in_for_a_dead_one(client):
@@ -159,15 +228,13 @@ def test_size_limit(client, size):
     assert "raise DEBUGINFOD_MAXSIZE" in client.notes[-1]
 
 
-def test_a_long_download_shows_progress(client, monkeypatch):
+def test_a_long_download_shows_progress(client):
     def halts_until_shown(request):
         request.reply(client.debug_file[:100], size=len(client.debug_file))
         while not any(" of " in note for note in client.notes) and not request.over.wait(0.01):
             pass
         request.wfile.write(client.debug_file[100:])
 
-    monkeypatch.setattr(download, "_FIRST_NEWS_S", 0)
-    monkeypatch.setattr(download, "_NEWS_EVERY_S", 0)
     client.serve(halts_until_shown)
     assert client.gets_names()
     assert any(note.endswith("0.0 MB of 0.0 MB...") for note in client.notes)
