@@ -1,12 +1,20 @@
-"""Turns addresses in an image into a profile's named locations and mappings."""
+"""Turns addresses in an image into a profile's named locations and mappings.
 
+None has a run-time address, which would undo address randomisation. An ELF file's have link
+addresses, another file's have file offsets, and code in no file has its site's number.
+"""
+
+import os
 from contextlib import closing
 from typing import Final
+from zlib import crc32
 
 from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
+from ebpfprof.events import UPROBES_PAGE
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line, Location, Mapping
 from ebpfprof.symbols.frames import FrameFinder
+from ebpfprof.unwind.sites import Site
 
 UNMAPPED = Function("[unknown]", "")
 
@@ -14,10 +22,21 @@ _PAGE_BYTES = 4096
 _ADDRESS_MASK = (1 << 64) - 1
 _SMALL_LIMIT: Final = 1 << 60  # masking takes long integers
 _NONE: Final[tuple[Line, ...]] = ()
+_IN_NO_FILE: Final = ("[anonymous]", UPROBES_PAGE)
+# pprof's -disasm adds up all samples at one address, so these lie far from any link address.
+_NOT_ELF_BASE: Final = 1 << 58
+_UNMAPPED_BASE: Final = 1 << 59
 
 
-def unmapped(address: int) -> Location:
-    return Location(UNMAPPED, None, address & _ADDRESS_MASK)
+def unmapped(site_number: int) -> Location:
+    return Location(UNMAPPED, None, _UNMAPPED_BASE + site_number & _ADDRESS_MASK)
+
+
+def addresses_of(image: Image, sites: list[Site]) -> list[int]:
+    """What to locate them by. In anonymous memory a site's own is a run-time address."""
+    if image.path in _IN_NO_FILE:
+        return [int(site.number) for site in sites]
+    return [site.address for site in sites]
 
 
 def locate(image: Image, addresses: list[int], with_lines: bool) -> list[Location]:
@@ -30,8 +49,7 @@ def locate(image: Image, addresses: list[int], with_lines: bool) -> list[Locatio
 def locations_of(
     image: Image, addresses: list[int], frames: dict[int, list[Line]]
 ) -> list[Location]:
-    """An ELF file's locations have link addresses, which are the same in every process."""
-    bias = 0 if image.elf else image.first_load_bias()
+    bias = 0 if image.elf else _NOT_ELF_BASE + (crc32(os.fsencode(image.path)) >> 12 << 36)
     segments = _segments_of(image, addresses)
     mappings = [_mapping_of(image, segment, bias) for segment in segments]
     # The last to start at or before an address has it, if any has.

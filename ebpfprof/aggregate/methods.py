@@ -19,6 +19,12 @@ class MethodUse:
         """By the method that led to their callers."""
         return Counter(self._frames)
 
+    def replace(self, old: Location, new: Location) -> None:
+        if old in self.refusals:
+            self.refusals[new] = self.refusals.pop(old)
+        if old in self.disagreements:
+            self.disagreements[new] = self.disagreements.pop(old)
+
     def add(self, site: Site, location: Location) -> None:
         if site.steps:
             self._frames[site.rule.method] = self._frames.get(site.rule.method, 0) + site.steps
