@@ -55,11 +55,11 @@ class Cgroup(Target):
             with suppress(FileNotFoundError):  # it is being removed
                 selection.admit_cgroup(folder)
                 self._inode = inode
-                add_those_open_to_us(selection, self._members())
+                add_those_open_to_us(selection, self.members())
 
     def _poll(self, selection: Selection) -> None:
         started = time.thread_time()
-        members = self._members()
+        members = self.members()
         marked = set(filter(selection.marks.of, procfs.process_ids()))
         self._next_poll = time.monotonic() + (time.thread_time() - started) / _POLLING_SHARE
         add_those_open_to_us(selection, members - marked)
@@ -68,7 +68,7 @@ class Cgroup(Target):
             selection.marks.set(pid, 0)
         self._absent = marked - members
 
-    def _members(self) -> set[int]:
+    def members(self) -> set[int]:
         members: set[int] = set()
         folders = [self._folder]
         for folder in folders:  # os.walk recurses, and any user may nest cgroups without end
