@@ -57,6 +57,7 @@ class Sample:
         cut_at: i64 = 0,
         top_was_learned: bool = False,
         cgroup_id: i64 = 0,
+        lost: i64 = 0,
     ) -> None:
         self.time = time
         self.weight = weight  # 0 if notes are to give it one
@@ -78,6 +79,21 @@ class Sample:
         self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0
         self.top_was_learned = top_was_learned
         self.cgroup_id = cgroup_id  # for the capture, which tells the path in a `Placed`
+        self.lost = lost  # if not 0, it stands for so many lost samples, and has their weight
+
+
+def lost_samples(time: i64, thread: Thread, count: i64, weight: i64, cgroup_id: i64 = 0) -> Sample:
+    return Sample(
+        time=time,
+        weight=weight,
+        thread=thread,
+        kernel_stack=b"",
+        machine=NO_USER_STACK,
+        registers=b"",
+        windows=[],
+        cgroup_id=cgroup_id,
+        lost=count,
+    )
 
 
 class Note:
@@ -148,7 +164,18 @@ class Placed(NamedTuple):
     cgroup: str
 
 
-ProcessEvent = Mapped | Forked | Executed | Exited | Placed
+class Doubted(NamedTuple):
+    """Records are missing, so of a process's mappings only those that last for a run are known.
+
+    Others may be told again. Before `until`, an address outside them all may still be code.
+    """
+
+    time: int
+    pid: int
+    until: int
+
+
+ProcessEvent = Mapped | Forked | Executed | Exited | Placed | Doubted
 Event = Sample | Note | ProcessEvent
 
 

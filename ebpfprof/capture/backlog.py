@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Protocol
 
-from ebpfprof.events import Event, Sample
+from ebpfprof.events import Event, Sample, lost_samples
 from ebpfprof.syscalls import readable
 
 _SLICE_S = 0.2
@@ -55,6 +55,17 @@ class Backlog:
         self._batch = chain(self._batch or (), self._read())
         while self._batch:
             if requests and requests.take() and time.monotonic() > patient_until:
-                return sum(isinstance(event, Sample) for event in self._batch)
+                return self._give_up(self._batch)
             self.work()
         return 0
+
+    def _give_up(self, batch: Iterator[Event]) -> int:
+        """Only the stacks are dropped, so the totals stay right."""
+        count = 0
+        for event in batch:
+            if isinstance(event, Sample) and not event.lost:
+                count += 1
+                self._feed([lost_samples(event.time, event.thread, 1, event.weight)])
+            else:
+                self._feed([event])
+        return count
