@@ -3,12 +3,13 @@
 import ctypes
 import errno
 import fcntl
+import io
 import os
 import stat
 import struct
 import weakref
 from contextlib import suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from ebpfprof.syscalls import libc
 
@@ -90,6 +91,14 @@ def open_regular(path: str, inode: int | None = None) -> int | None:
     with suppress(OSError, ValueError):
         return _reopen(os.open(path, os.O_PATH), inode)
     return None
+
+
+def read_at_most(file: BinaryIO, limit: int) -> bytes:
+    """`file.read(limit)` would allocate the limit, however short the file."""
+    data = io.BytesIO()
+    while data.write(file.read(min(limit - data.tell(), 1 << 20))):
+        pass
+    return data.getvalue()
 
 
 def status_of(fd: int) -> os.stat_result | None:
