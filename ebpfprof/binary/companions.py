@@ -73,7 +73,8 @@ class Companions:
             return None
         places = self._supplement_places(holder, link)
         found = self._first(places, lambda elf: links.supplement_identity(elf) == link.identity)
-        if found is None:
+        client = self._search.debuginfod
+        if found is None and not (client and client.would_download(link.identity)):
             self.note(f"some inlined frames are missing: give --debug-dir with its {link.path}")
         return found
 

@@ -21,7 +21,6 @@ class Image:
     """An ELF file, or code that has none: anonymous, foreign, or out of our reach."""
 
     def __init__(self, first_mapping: Mapped, tables: Tables | None, is_unreadable: bool) -> None:
-        self._first_mapping = first_mapping
         self.path = first_mapping.path
         self.tables = tables
         self.elf = tables.elf if tables else None
@@ -41,11 +40,8 @@ class Image:
         address = self.elf.link_address(offset) if self.elf else None
         return offset if address is None else address
 
-    def first_load_bias(self) -> int:
-        """Run-time minus link address, in the first process in which the image was seen."""
-        return self.load_bias(self._first_mapping)
-
     def load_bias(self, mapped: Mapped) -> int:
+        """Run-time minus link address."""
         mapped_end = mapped.file_offset + mapped.end - mapped.start
         bias = mapped.start - mapped.file_offset
         for segment in self.elf.code_segments() if self.elf else []:
@@ -71,6 +67,10 @@ class Images:
         self._by_record: dict[tuple[int, int, int, str], Image] = {}
         self._by_content: dict[tuple[str, int], list[Image]] = {}
         self._without_file: dict[tuple[str, int], Image] = {}
+
+    @property
+    def search(self) -> DebugSearch:
+        return self._search
 
     def __len__(self) -> int:
         return len(self._held)
