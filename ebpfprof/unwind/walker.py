@@ -103,7 +103,7 @@ class Walker:
             if sample.kernel_stack and not space.has_run:
                 return Outcome.KERNEL_ONLY  # the end of exec, with the old program's registers
             found.add(self._table.unmapped(pc), sp)
-            return Outcome.BAD_PC
+            return Outcome.MAPPINGS_LOST if sample.time < space.doubt_until else Outcome.BAD_PC
         space.has_run = True
         sites = self.atlas.sites_in(space, mapping)
         offset = pc + mapping.to_offset
@@ -152,7 +152,9 @@ class Walker:
             if not mapping.start <= instruction < mapping.end:
                 mapping = space.find(instruction)
                 if mapping is None:
-                    return self._explain(Outcome.BAD_PC, site, sample)
+                    ending = self._explain(Outcome.BAD_PC, site, sample)
+                    is_in_doubt = ending is not _COMPLETE and sample.time < space.doubt_until
+                    return Outcome.MAPPINGS_LOST if is_in_doubt else ending
                 sites = self.atlas.sites_in(space, mapping)
             caller = self._site_at(cursor, sites, pc + mapping.to_offset, site, is_interrupted)
             if stepper.has_guessed and caller.location is None and not sites.is_believable(caller):
