@@ -27,6 +27,8 @@ class Unwinder:
         walker = self._walkers.get(sample.machine)
         if walker is not None:
             return walker.walk(sample, space, runtimes)
+        if sample.lost:
+            return Walk(b"", Outcome.LOST, 0, 0)
         has_none = sample.machine == NO_USER_STACK
         return Walk(b"", Outcome.KERNEL_ONLY if has_none else Outcome.UNSUPPORTED_CPU, 0, 0)
 
