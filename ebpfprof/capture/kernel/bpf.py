@@ -38,6 +38,7 @@ _PROG_GET_NEXT_ID = 11
 _PROG_GET_FD_BY_ID = 13
 _OBJ_GET_INFO_BY_FD = 15
 _RAW_TRACEPOINT_OPEN = 17
+_MAP_LOOKUP_AND_DELETE_ELEM = 21
 _MAP_LOOKUP_BATCH = 24
 _LINK_CREATE = 28
 
@@ -78,6 +79,15 @@ def delete_element(fd: int, key: bytes) -> None:
     except OSError as error:
         if error.errno != errno.ENOENT:
             raise
+
+
+def pop_all(fd: int, value_size: int) -> Iterator[bytes]:
+    """Empties a stack, the latest value first."""
+    value = buffer(bytes(value_size))
+    with suppress(FileNotFoundError):
+        while True:
+            _bpf(_MAP_LOOKUP_AND_DELETE_ELEM, pack("=I4xQQ", fd, 0, addressof(value)))
+            yield value.raw[:value_size]
 
 
 def keys_of(fd: int, key_size: int) -> Iterator[bytes]:
