@@ -27,7 +27,7 @@ HOT_MODULES = {
     "modes": "cpu heap stacks",
     "modes/trace": "calls clock mode pairing results",
     "probing": "points",
-    "process": "held_files images space table",
+    "process": "held_files images space table unused_files",
     "profile": "folded model pprof wire",
     "report": "endings places programs",
     "runtimes": "go host residents",

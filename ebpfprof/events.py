@@ -243,6 +243,7 @@ class JitFiles(Protocol):
 class OpenFile(NamedTuple):
     fd: int  # for the receiver to close
     origin: Origin | None = None
+    changed_at: int = 0  # on the samples' clock, if that was during the recording
 
 
 class FileSource(Protocol):

@@ -1,22 +1,29 @@
 """The per-sample path: follow the address spaces, walk, weigh."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Final
 
 from ebpfprof.aggregate.book import Mode, Stack
 from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.aggregate.steer import steer
-from ebpfprof.events import Event, Exited, Note, Sample
+from ebpfprof.errors import describe_internal
+from ebpfprof.events import Event, Exited, Note, ProcessEvent, Sample
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image, Images
+from ebpfprof.process.space import AddressSpace
 from ebpfprof.process.table import ProcessTable
+from ebpfprof.process.unused_files import IsMapped, UnusedFiles
 from ebpfprof.runtimes.host import Host
 from ebpfprof.runtimes.residents import Residents
+from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.walk import Unwinder
+from ebpfprof.unwind.walker import Walk
 
 # These go by the events' own clock, so that a replay does just what the recording did.
 _SWEEP_INTERVAL_NS: Final = 1_000_000_000
-_BURDEN_BORNE_NS: Final = 10_000_000_000
+_WEIGHING_INTERVAL_NS: Final = 10_000_000_000
 _MAX_EXITED: Final = 4096
 _LATEST_NS: Final = 1 << 62  # a damaged capture may hold any time
 
@@ -32,6 +39,7 @@ class Tally:
     ) -> None:
         self.mode = mode
         self.names = names
+        self.failures = 0  # events that are lost to internal errors
         self._images = images
         self._unwinder = unwinder
         self._steering = host.steering
@@ -39,33 +47,59 @@ class Tally:
         self.residents = Residents(self.processes, images, host)
         self._exited: set[int] = set()  # threads, since the last sweep
         self._sweep_due: i64 = 0
-        self._retirement_due: i64 = 0
+        self._weighing_due: i64 = 0
+        self._unused = UnusedFiles(images, self.processes)
 
     def add_all(self, events: Iterable[Event]) -> None:
+        """Whatever one event sets off costs only that event."""
         for event in events:
-            if isinstance(event, Sample):
-                self._add(event)
-            elif isinstance(event, Note):
-                self.mode.note(event)
-            else:
-                self.processes.apply(event)
-                self.residents.follow(event)
-                self.mode.follow(event)
-                if isinstance(event, Exited):
-                    self._exited.add(event.tid)
-                    if len(self._exited) >= _MAX_EXITED:
-                        self._enter_the_ended()
+            try:
+                if isinstance(event, Sample):
+                    self._add(event)
+                elif isinstance(event, Note):
+                    self.mode.note(event)
+                else:
+                    self._follow(event)
+            except Exception as error:
+                self.failures += 1
+                self._images.note(describe_internal(error))
+
+    def close_unused_files(self, is_mapped: IsMapped) -> None:
+        """For a live capture, after each batch."""
+        self.retire(self._unused.find(is_mapped))
+        for image in self._images.take_moved():
+            self.names.close_debug_files(image)
+
+    def _follow(self, event: ProcessEvent) -> None:
+        self.processes.apply(event)
+        self.mode.follow(event)
+        with suppress(StalledError):  # the file is looked into again at its first sample
+            self.residents.follow(event)
+        if isinstance(event, Exited):
+            self._exited.add(event.tid)
+            if len(self._exited) >= _MAX_EXITED:
+                self._enter_the_ended()
+
+    def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
+        """A sample that cannot be walked keeps its weight."""
+        try:
+            walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
+            if space.unmet and self.residents.meet(space):
+                walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
+        except StalledError:
+            return Walk(b"", Outcome.FILE_STALLED, 0, 0)
+        except Exception as error:
+            self._images.note(describe_internal(error))
+            return Walk(b"", Outcome.INTERNAL_ERROR, 0, 0)
+        if walk.sites and self._steering is not None:
+            steer(self._steering, sample, walk)
+        return walk
 
     def _add(self, sample: Sample) -> None:
         images = self._images
         images.now = sample.time
         space = self.processes.space_of(sample.thread.pid)
-        walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
-        if space.unmet and self.residents.meet(space):
-            walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
-        if walk.sites and self._steering is not None:
-            steer(self._steering, sample, walk)
-
+        walk = self._walk(sample, space)
         owner = (sample.thread, space.executable, space.cgroup)
         stack = Stack(owner, sample.kernel_stack, walk.sites, walk.outcome, walk.last_sp)
         self.mode.take(sample, stack)
@@ -78,15 +112,9 @@ class Tally:
     def sweep(self, now: i64) -> None:
         self._sweep_due = min(now, _LATEST_NS) + _SWEEP_INTERVAL_NS
         self._enter_the_ended()
-        if now >= self._retirement_due:
-            self._retirement_due = min(now, _LATEST_NS) + _BURDEN_BORNE_NS
+        if now >= self._weighing_due:
+            self._weighing_due = min(now, _LATEST_NS) + _WEIGHING_INTERVAL_NS
             self._images.weigh_anew()
-            self._retire_burdens(max(now, 0) - _BURDEN_BORNE_NS)
-
-    def _retire_burdens(self, idle_since: i64) -> None:
-        in_use = self.processes.images_in_use()
-        idle = [image for image in self._images.least_lately_used() if image.used_at < idle_since]
-        self.retire([i for i in idle if i not in in_use and self._images.is_a_burden(i)])
 
     def _retire_the_least_used(self) -> None:
         self.retire(self._images.least_lately_used()[: len(self._images) // 8 + 1])

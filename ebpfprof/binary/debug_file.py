@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.fs import Root, open_regular
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.text import printable
 
 if TYPE_CHECKING:
@@ -25,9 +26,9 @@ class Place(NamedTuple):
     path: str
 
     def open(self) -> int | None:
-        if "\0" in self.path:
-            return None
-        return self.root.open(self.path) if self.root else open_regular(self.path)
+        with suppress(StalledError):
+            return self.root.open(self.path) if self.root else open_regular(self.path)
+        return None
 
 
 class DebugSearch:

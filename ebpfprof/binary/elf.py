@@ -5,11 +5,14 @@ short read and not SIGBUS. pyelftools takes longer to import than most recording
 spend in this whole package; the tests hold the two against each other.
 """
 
+import errno
 import os
+import zlib
 from struct import Struct
 from typing import Final
 
-from ebpfprof.fs import status_of
+from ebpfprof import fs
+from ebpfprof.fs.stalls import StalledError
 
 PT_LOAD: Final = 1
 PT_NOTE: Final = 4
@@ -31,6 +34,10 @@ _MAX_NOTES_BYTES: Final = 1 << 16
 _MAX_NOTE_TABLES: Final = 64
 _MAX_STRING_BYTES: Final = 1 << 16
 _MAX_SECTION_NAMES_BYTES: Final = 1 << 22
+_CHECKSUMMED_BYTES: Final = 4 << 20
+_CHECKSUMMED_BESIDE_ID_BYTES: Final = 32 << 10
+_BLOCK_BYTES: Final = 16 << 10
+_MAX_BLOCKS: Final = 8
 _MAX_SEGMENTS: Final = 1200  # the kernel runs no program that has more
 
 # Only the fields in use; the two word sizes also order them differently.
@@ -78,13 +85,14 @@ class Section:
 
 
 class Elf:
-    """Borrows `fd`, which has to stay open."""
+    """Borrows `fd`, which has to stay open. Any read can raise StalledError."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        status = os.fstat(fd)
-        self.size = status.st_size
-        self._written_at = status.st_mtime_ns
+        self._status = fs.stat(fd)
+        self.size = self._status.st_size
+        self._checksum: int | None = None
+        self._blocks: dict[int, bytes] = {}
         header = self.read(0, _HEADER_64.size)
         if len(header) < _HEADER_64.size or header[:6] not in (b"\x7fELF\1\1", b"\x7fELF\2\1"):
             raise NotElfError("not a little-endian ELF file")
@@ -99,23 +107,37 @@ class Elf:
         self._by_name = {s.name: s for s in self.sections if s.kind != SHT_NOBITS}
         self.build_id = self._find_build_id()
 
+    def remember_content(self) -> "Elf":
+        """So that it is still known after touch, chmod, mv or rm."""
+        self._checksum = self._checksum_now()
+        return self
+
     def is_rewritten(self) -> bool:
-        """A file that was only touched still has its build id."""
-        status = status_of(self.fd)
+        status = fs.status_of(self.fd)
         if status is None or status.st_size != self.size:
             return True
-        if status.st_mtime_ns == self._written_at:
+        if fs.version_of(status) == fs.version_of(self._status):
             return False
-        return not self.build_id or self._find_build_id() != self.build_id
+        self._blocks.clear()
+        is_written = os.path.samestat(status, self._status) and (
+            status.st_mtime_ns != self._status.st_mtime_ns
+        )
+        if is_written and not self.build_id and self.size > 2 * _CHECKSUMMED_BYTES:
+            return True
+        if self._find_build_id() != self.build_id or self._checksum_now() != self._checksum:
+            return True
+        self._status = status
+        return False
 
     def read(self, offset: int, size: int) -> bytes:
         """As much of the range as the file holds."""
         if not 0 <= offset < self.size or not 0 < size <= MAX_TABLE_BYTES:
             return b""
+        size = min(size, self.size - offset)
         try:
-            return os.pread(self.fd, min(size, self.size - offset), offset)
-        except OSError:
-            return b""
+            return os.pread(self.fd, size, offset)
+        except OSError as error:
+            return self._read_guarded(offset, size) if error.errno == errno.EBADF else b""
 
     def read_at(self, address: int, size: int) -> bytes:
         """As much of the range, given by link address, as one segment holds."""
@@ -164,6 +186,28 @@ class Elf:
 
     def linked_section(self, section: Section) -> Section | None:
         return self.sections[section.link] if 0 < section.link < len(self.sections) else None
+
+    def _read_guarded(self, offset: int, size: int) -> bytes:
+        """Each read is a round trip to a worker, so small ones share a block."""
+        start = offset & -_BLOCK_BYTES
+        try:
+            if offset + size > start + _BLOCK_BYTES:
+                return fs.read(self.fd, size, offset)
+            if start not in self._blocks:
+                if len(self._blocks) == _MAX_BLOCKS:
+                    del self._blocks[next(iter(self._blocks))]
+                self._blocks[start] = fs.read(self.fd, _BLOCK_BYTES, start)
+        except StalledError:
+            raise
+        except OSError:
+            return b""
+        return self._blocks[start][offset - start : offset - start + size]
+
+    def _checksum_now(self) -> int:
+        """Of both ends, where the headers and the symbols lie. A build id may leave out names."""
+        size = _CHECKSUMMED_BESIDE_ID_BYTES if self.build_id else _CHECKSUMMED_BYTES
+        head = zlib.crc32(self.read(0, size))
+        return zlib.crc32(self.read(max(self.size - size, size), size), head)
 
     def _read_table(self, layout: Struct, offset: int, count: int) -> list[tuple[int, ...]]:
         table = self.read(offset, count * layout.size)

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ebpfprof import fs
@@ -15,10 +15,6 @@ from ebpfprof.capture.kernel.index import KernelIndex
 from ebpfprof.capture.views import Views
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs import Origin
-from ebpfprof.syscalls import buffer, libc
-
-# On overlayfs and btrfs, stat can give another device than the kernel's records of mappings do.
-_SEVERAL_DEVICES = (0x794C7630, 0x9123683E)
 
 
 class _Opened(NamedTuple):
@@ -30,6 +26,7 @@ class HostFiles:
     """A path means something else in each root, and at each moment. What counts is the inode."""
 
     def __init__(self) -> None:
+        fs.check_openat2()
         self.views = Views()
         self.kernel = KernelCode()
         self.kernel_index = KernelIndex(self.kernel)  # empty until it is asked
@@ -37,6 +34,7 @@ class HostFiles:
         self._vdsos: dict[bool, int] = {}  # by whether it is a 32-bit one
 
     def open_mapped(self, mapped: Mapped, pid: int) -> OpenFile | None:
+        """Raises StalledError."""
         if not mapped.inode:
             return self._open_vdso(mapped) if mapped.path == "[vdso]" else None
         return (
@@ -45,6 +43,18 @@ class HostFiles:
             or self._without_process(mapped)
             or (self._without_process(mapped) if self.views.survey() else None)
         )
+
+    def is_mapped(self, mapped: Mapped, pid: int) -> bool:
+        """True also where we may not look."""
+        try:
+            os.lstat(f"/proc/{pid}/{_link_to(mapped)}")
+        except procfs.GONE:  # or mprotect has split it, or the main thread has exited
+            with suppress(PermissionError):
+                now = [event for event in procfs.snapshot(pid, 0) if isinstance(event, Mapped)]
+                return any((m.device, m.inode) == (mapped.device, mapped.inode) for m in now)
+        except PermissionError:
+            pass
+        return True
 
     def kernel_symbols(self, addresses: list[int]) -> Iterable[list[bytes]]:
         return self.kernel.symbols_for(addresses)
@@ -71,13 +81,23 @@ class HostFiles:
         if root is None:
             return None
         # The first two reach deleted files as well, but take more capabilities.
-        in_place = f"/proc/{pid}/map_files/{mapped.start:x}-{mapped.end:x}"
         opened = (
-            self._checked(fs.open_regular(in_place, mapped.inode), mapped, is_in_place=True)
-            or self._checked(fs.open_regular(f"/proc/{pid}/exe", mapped.inode), mapped)
+            self._checked(
+                fs.open_link(pid, _link_to(mapped), mapped.inode), mapped, is_in_place=True
+            )
+            or self._checked(fs.open_link(pid, "exe", mapped.inode), mapped)
             or self._checked(root.open(mapped.path, mapped.inode), mapped)
         )
-        return OpenFile(opened.fd, Origin(root, mapped.path)) if opened else None
+        if opened is None:
+            return None
+        return OpenFile(opened.fd, Origin(root, mapped.path), self._changed_at(opened.status))
+
+    def _changed_at(self, status: os.stat_result) -> int:
+        now, changed_at = (
+            time.time_ns(),
+            status.st_ctime_ns if status.st_nlink else status.st_mtime_ns,
+        )
+        return changed_at - now + time.monotonic_ns() if self._made_at < changed_at <= now else 0
 
     def _without_process(self, mapped: Mapped) -> OpenFile | None:
         """Where the device does not tell, only a file that no other contests is taken."""
@@ -99,17 +119,19 @@ class HostFiles:
         """Takes a file with the right inode number, and closes it if it is another all the same."""
         if fd is None:
             return None
-        status = fs.status_of(fd)
-        if status and self._is_the_file(fd, status, mapped, is_in_place):
-            return _Opened(fd, status)
-        fs.close(fd)
+        with ExitStack() as cleanup:
+            cleanup.callback(fs.close, fd)
+            status = fs.status_of(fd)
+            if status and self._is_the_file(fd, status, mapped, is_in_place):
+                cleanup.pop_all()
+                return _Opened(fd, status)
         return None
 
     def _is_the_file(
         self, fd: int, status: os.stat_result, mapped: Mapped, is_in_place: bool
     ) -> bool:
         """A program that is built anew often gets the inode number of the one before."""
-        if status.st_dev != mapped.device and not is_in_place and not _has_several_devices(fd):
+        if status.st_dev != mapped.device and not is_in_place and not fs.has_several_devices(fd):
             return False
         if mapped.generation and (generation := fs.generation_of(fd)):
             if generation != mapped.generation:
@@ -136,7 +158,5 @@ class HostFiles:
         return OpenFile(os.dup(fd)) if os.fstat(fd).st_size else None
 
 
-def _has_several_devices(fd: int) -> bool:
-    answer = buffer(bytes(256))  # struct statfs begins with the type
-    libc.fstatfs(fd, answer)
-    return int.from_bytes(answer.raw[:4], "little") in _SEVERAL_DEVICES
+def _link_to(mapped: Mapped) -> str:
+    return f"map_files/{mapped.start:x}-{mapped.end:x}"

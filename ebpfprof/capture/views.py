@@ -5,10 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from ebpfprof import fs
-from ebpfprof.fs import Root
+from ebpfprof.fs import Handle, Root
+from ebpfprof.fs.stalls import StalledError
 
 _KEPT_S = 3  # all that we hold keeps a file system busy
 _RENEWED_AFTER_S = 2
@@ -16,10 +17,12 @@ _MAX_ROOTS = 256
 _MAX_PROGRAMS = 256
 _SURVEY_SHARE = 0.01  # of a CPU
 
+_Identity = tuple[int, int, int | str]
+
 
 class _Program(NamedTuple):
     met_at: float
-    fd: int
+    file: Handle
     root: Root | None
 
 
@@ -37,26 +40,27 @@ class Views:
         self._survey_due = 0.0
         self._lock = threading.Lock()  # `meet` is the sentry's
         # Both are in the order in which they were last seen.
-        self._roots: dict[tuple[int, int], _SeenRoot] = {}
-        self._programs: dict[tuple[int, int], _Program] = {}
+        self._roots: dict[_Identity, _SeenRoot] = {}
+        self._programs: dict[_Identity, _Program] = {}
 
     def meet(self, pid: int) -> None:
         """Holds on to the program that a process has just started, and to its root."""
-        fd = fs.open_regular(f"/proc/{pid}/exe")
-        root = self.root_of(pid)
-        if fd is None:
+        try:
+            file = Handle(f"/proc/{pid}/exe", pid)
+            key = file.identity()
+        except OSError:
             return
-        status = fs.status_of(fd)
-        key = (status.st_dev, status.st_ino) if status else (0, 0)
+        root = self.root_of(pid)
         with self._lock:
-            if key in self._programs or len(self._programs) >= _within_limit(_MAX_PROGRAMS):
-                self._let_go(key if key in self._programs else next(iter(self._programs)))
-            self._programs[key] = _Program(time.monotonic(), fd, root)
+            self._programs.pop(key, None)
+            if len(self._programs) >= _within_limit(_MAX_PROGRAMS):
+                del self._programs[next(iter(self._programs))]
+            self._programs[key] = _Program(time.monotonic(), file, root)
 
     def root_of(self, pid: int) -> Root | None:
         """None if the process is gone."""
         try:
-            root = Root(f"/proc/{pid}/root")
+            root = Root(f"/proc/{pid}/root", pid)
             identity = root.identity()
         except OSError:
             return None
@@ -69,6 +73,7 @@ class Views:
             if known:
                 root = known.root
                 pid = known.witness if os.path.exists(f"/proc/{known.witness}") else pid
+                root.pid = pid
             self._roots[identity] = _SeenRoot(time.monotonic(), root, pid)
         return root
 
@@ -76,16 +81,14 @@ class Views:
         """New descriptors of what a process that is gone may have mapped, each with its root."""
         with self._lock:
             roots = [self.ours, *(seen.root for seen in reversed(self._roots.values()))]
-            keys = [key for key in self._programs if key[1] == inode]
+            programs = [held for key, held in self._programs.items() if key[2] in (inode, path)]
         for root in roots:
-            if (fd := root.open(path, inode)) is not None:
-                yield fd, root
-        for key in keys:
-            with self._lock:
-                held = self._programs.get(key)
-                copy = (os.dup(held.fd), held.root) if held else None
-            if copy:
-                yield copy
+            with suppress(StalledError):  # it may be in any of the others
+                if (fd := root.open(path, inode)) is not None:
+                    yield fd, root
+        for held in programs:
+            if (fd := held.file.open_file(inode)) is not None:
+                yield fd, held.root
 
     def survey(self) -> bool:
         """Looks at the roots of all targets, unless that was done too lately."""
@@ -112,11 +115,7 @@ class Views:
     def _let_go_of_all_before(self, moment: float) -> None:
         with self._lock:
             self._roots = {key: seen for key, seen in self._roots.items() if seen.seen_at > moment}
-            for key in [key for key, held in self._programs.items() if held.met_at <= moment]:
-                self._let_go(key)
-
-    def _let_go(self, key: tuple[int, int]) -> None:
-        fs.close(self._programs.pop(key).fd)
+            self._programs = {k: held for k, held in self._programs.items() if held.met_at > moment}
 
 
 def _within_limit(descriptors: int) -> int:

@@ -8,6 +8,7 @@ from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
 from ebpfprof.events import FileSource, Mapped, OpenFile
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64
 from ebpfprof.process.held_files import HeldFile
 
@@ -27,6 +28,7 @@ class Image:
         self.is_unreadable = is_unreadable
         self.used_at: i64 = 0
         self.is_retired = False
+        self.should_reopen = False  # it may then be readable
         self.is_plain = False  # known to hold no language runtime
 
     def retire(self) -> None:
@@ -63,6 +65,7 @@ class Images:
         self._unweighed: list[Image] = []
         self._weights: dict[Image, int] = {}
         self._is_too_heavy = False
+        self._moved: set[Image] = set()
         # Three ways to know an image again: by perf's record, by its content, and by name alone.
         self._by_record: dict[tuple[int, int, int, str], Image] = {}
         self._by_content: dict[tuple[str, int], list[Image]] = {}
@@ -90,30 +93,44 @@ class Images:
         self._unweighed = list(self._held)
 
     def behind(self, mapped: Mapped, pid: int) -> Image:
-        key = (mapped.device, mapped.inode, mapped.generation or 0, mapped.path)
-        image = self._by_record.get(key) if mapped.generation is not None else None
-        if image is not None and (known := self._held[image]) and known.is_as_opened():
-            return image
-        file = self._files.open_mapped(mapped, pid)
-        if file is None:
-            return self._stand_in(mapped)
-        status = fs.status_of(file.fd)
-        if status is None:
-            fs.close(file.fd)
-            return self._stand_in(mapped)
-        held = HeldFile(file.fd, status)
-        image = self._equal_to(held, mapped.path) or self._add(mapped, file, held)
-        # An inode keeps its number only while someone has it open.
-        if mapped.inode and mapped.generation is not None and held.is_same(self._held[image]):
-            self._by_record[key] = image
-        return image
+        """Raises StalledError."""
+        try:
+            return self._behind(mapped, pid)
+        except StalledError:
+            self._search.note(f"{mapped.path}: its file system does not answer.")
+            raise
+
+    def note(self, line: str) -> None:
+        self._search.note(line)
 
     def least_lately_used(self) -> list[Image]:
         return sorted(self._held, key=lambda image: image.used_at)
 
+    def held_files(self) -> dict[Image, HeldFile]:
+        return {image: held for image, held in self._held.items() if held}
+
     def is_a_burden(self, image: Image) -> bool:
+        """It keeps a mount busy, or a deleted file's space."""
         held = self._held[image]
-        return held is not None and not self._search.may_download and held.is_a_burden()
+        return held is not None and (bool(held.busy_mounts()) or held.is_deleted())
+
+    def to_reopen(self, with_overwritten: bool) -> list[Image]:
+        """Processes that still map them have their names again afterwards."""
+        found = []
+        for image, held in self._held.items():
+            if image.should_reopen:
+                if held is None or held.answers():
+                    found.append(image)
+            elif with_overwritten and held and image.elf and not held.is_guarded():
+                self.mend(image)
+                if image.elf.is_rewritten():
+                    found.append(image)
+        return found
+
+    def take_moved(self) -> set[Image]:
+        """Those whose file is now another of the same content, since the last call."""
+        moved, self._moved = self._moved, set()
+        return moved
 
     def retire(self, images: list[Image]) -> None:
         for image in images:
@@ -121,6 +138,8 @@ class Images:
             if held := self._held.pop(image):
                 held.close()
             self._weights.pop(image, None)
+            self._moved.discard(image)
+        self._unweighed = [image for image in self._unweighed if not image.is_retired]
         self._sum_weights()
         self._by_record = {k: v for k, v in self._by_record.items() if not v.is_retired}
         self._without_file = {k: v for k, v in self._without_file.items() if not v.is_retired}
@@ -135,8 +154,47 @@ class Images:
 
     def mend(self, image: Image) -> None:
         """Before it is read at length. One who rewrites a shared file must not cost the others."""
-        if held := self._held[image]:
-            held.mend()
+        held = self._held[image]
+        if held and held.spare and not held.is_as_opened() and held.spare.is_as_opened():
+            self._move(image, held, held.spare)
+
+    def _behind(self, mapped: Mapped, pid: int) -> Image:
+        key = (mapped.device, mapped.inode, mapped.generation or 0, mapped.path)
+        image = self._by_record.get(key) if mapped.generation is not None else None
+        known = self._held[image] if image is not None else None
+        if image is not None and known and known.user and known.is_as_opened():
+            return image
+        file = self._files.open_mapped(mapped, pid)
+        if file is None:
+            return self._stand_in(mapped)
+        try:
+            image, held = self._take(file, mapped, pid)
+        except OSError as error:
+            fs.close(file.fd)
+            if isinstance(error, StalledError):
+                raise
+            return self._stand_in(mapped)
+        # An inode keeps its number only while someone has it open.
+        if mapped.inode and mapped.generation is not None and held.is_same(self._held[image]):
+            self._by_record[key] = image
+        return image
+
+    def _take(self, file: OpenFile, mapped: Mapped, pid: int) -> tuple[Image, HeldFile]:
+        held = HeldFile(file, fs.stat(file.fd), (mapped, pid))
+        if file.changed_at > max(mapped.time, self.now) and fs.read(file.fd, 4, 0) == b"\x7fELF":
+            held.close()  # the sample may be of what the file held before
+            image = self._stand_in(mapped)
+            image.should_reopen = True
+            return image, held
+        return self._equal_to(held, mapped.path) or self._add(mapped, file, held), held
+
+    def _move(self, image: Image, held: HeldFile, other: HeldFile) -> None:
+        if not held.is_same(other):
+            self._by_record = {k: v for k, v in self._by_record.items() if v is not image}
+        held.become(other)
+        if image.tables:
+            image.tables.origin = held.origin
+        self._moved.add(image)
 
     def _sum_weights(self) -> None:
         self._is_too_heavy = sum(self._weights.values()) > MAX_TABLE_BYTES
@@ -146,14 +204,18 @@ class Images:
         for image in self._by_content.get((path, held.size), [])[-_MAX_COMPARISONS:]:
             known = self._held[image]
             if known is not None and known.can_stand_for(held):
-                known.absorb(held)
+                if known.user:
+                    known.absorb(held)
+                else:
+                    self._move(image, known, held)
                 return image
         return None
 
     def _add(self, mapped: Mapped, file: OpenFile, held: HeldFile) -> Image:
         try:
-            tables: Tables | None = Tables(Elf(file.fd), self._search, file.origin)
-        except (BadFileError, OSError):
+            elf = held.elf = Elf(file.fd).remember_content()
+            tables: Tables | None = Tables(elf, self._search, file.origin)
+        except BadFileError:
             tables = None
         image = Image(mapped, tables, is_unreadable=False)
         self._held[image] = held

@@ -1,0 +1,144 @@
+"""Makes calls to file systems that can stall in worker processes, and waits only so long.
+
+A thread would not do. One that waits for FUSE cannot be killed, and until it ends its process
+keeps every lock and cannot be reaped.
+"""
+
+import atexit
+import errno
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+from ebpfprof.fs import worker
+from ebpfprof.fs.stalls import Patience, StalledError
+from ebpfprof.syscalls import readable
+
+_MAX_STUCK = 2  # on one mount, after which all its files count as stalled
+_MAX_STUCK_IN_ALL = 16
+_MAX_IDLE = 8
+_MAX_DEBT_S = 1.0
+_WAITING_SHARE = 0.5  # of the time, that a slow mount may take from those who hurry
+_MAX_RUNNABLE_S = 30
+
+
+class _Worker:
+    def __init__(self, mount: Hashable) -> None:
+        self.mount = mount
+        self.file: Hashable = None  # of its last request
+        self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", "-S", worker.__file__],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,  # so that it outlasts Ctrl-C
+            )
+
+    def answers_within(self, seconds: float) -> bool:
+        """One that waits for a CPU, or is still starting, has not stalled."""
+        deadline = time.monotonic() + _MAX_RUNNABLE_S
+        while not readable([self.channel.fileno()], 1000 * seconds):
+            if self._is_blocked() or time.monotonic() > deadline:
+                return bool(readable([self.channel.fileno()]))
+        return True
+
+    def _is_blocked(self) -> bool:
+        with suppress(OSError), open(f"/proc/{self.process.pid}/stat", "rb") as file:
+            return not file.read().rpartition(b")")[2].startswith(b" R")
+        return True
+
+
+class _Workers:
+    """Each serves one mount, because it keeps files open and even closing one can stall."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[_Worker] = []
+        self._stuck: list[_Worker] = []
+        self._ending: list[subprocess.Popen[bytes]] = []
+        self._debt_paid_at: dict[Hashable, float] = {}
+
+    def call(self, mount: Hashable, file: Hashable, fd: int, *request: object) -> Any:
+        for _ in range(2):  # an idle worker ends by itself
+            chosen = self._take(mount, file)
+            try:
+                result = self._ask(chosen, fd, request)
+            except (ConnectionError, EOFError):
+                with self._lock:
+                    self._end(chosen)
+                continue
+            if isinstance(result, OSError):
+                raise result
+            return result
+        raise OSError(errno.EIO, "the process that reads it has failed")
+
+    def close(self) -> None:
+        with self._lock:
+            for each in (*self._idle, *self._stuck):
+                self._end(each)
+            self._idle, self._stuck = [], []
+
+    def _take(self, mount: Hashable, file: Hashable) -> _Worker:
+        with self._lock:
+            for each in [each for each in self._stuck if readable([each.channel.fileno()])]:
+                self._stuck.remove(each)
+                self._end(each)
+            stuck = [each.file for each in self._stuck if each.mount == mount]
+            debt_s = self._debt_paid_at.get(mount, 0) - time.monotonic()
+            if (
+                file in stuck
+                or len(stuck) >= _MAX_STUCK
+                or len(self._stuck) >= _MAX_STUCK_IN_ALL
+                or (Patience.is_hurried() and debt_s * _WAITING_SHARE > _MAX_DEBT_S)
+            ):
+                raise StalledError
+            chosen = next((each for each in self._idle if each.mount == mount), None)
+            if chosen:
+                self._idle.remove(chosen)
+        chosen = chosen or _Worker(mount)
+        chosen.file = file
+        return chosen
+
+    def _ask(self, chosen: _Worker, fd: int, request: tuple[object, ...]) -> object:
+        socket.send_fds(chosen.channel, [pickle.dumps(request)], [fd], socket.MSG_NOSIGNAL)
+        is_suspect = any(each.mount == chosen.mount for each in self._stuck)
+        if not chosen.answers_within(Patience.seconds(is_suspect)):
+            with self._lock:
+                self._stuck.append(chosen)
+            raise StalledError
+        answer, found, _, _ = socket.recv_fds(chosen.channel, worker.MAX_MESSAGE_BYTES, 1)
+        for each in found:
+            os.set_inheritable(each, False)
+        result, waited_s = pickle.loads(answer)
+        with self._lock:
+            now = time.monotonic()
+            self._debt_paid_at = {k: at for k, at in self._debt_paid_at.items() if at > now}
+            paid_at = self._debt_paid_at.get(chosen.mount, now - waited_s)
+            self._debt_paid_at[chosen.mount] = paid_at + waited_s / _WAITING_SHARE
+            self._idle.append(chosen)
+            if len(self._idle) > _MAX_IDLE:
+                self._end(self._idle.pop(0))
+        return found[0] if found else result
+
+    def _end(self, ended: _Worker) -> None:
+        ended.channel.close()
+        ended.process.kill()
+        self._ending = [each for each in (*self._ending, ended.process) if each.poll() is None]
+
+
+_workers = _Workers()
+atexit.register(_workers.close)
+
+call = _workers.call
+"""call(mount, file, fd, name, *arguments) makes a call of worker.py. `file` tells which others
+have to wait if it stalls."""
