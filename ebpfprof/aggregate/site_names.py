@@ -1,12 +1,17 @@
 """The location of every site, found an image at a time."""
 
-from ebpfprof.aggregate.locations import locate, locations_of, unmapped
+from typing import TYPE_CHECKING
+
+from ebpfprof.aggregate.locations import addresses_of, locate, locations_of, unmapped
 from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
 from ebpfprof.symbols.shelf import Shelf
 from ebpfprof.unwind.sites import Site
 from ebpfprof.unwind.walk import Unwinder
+
+if TYPE_CHECKING:
+    from ebpfprof.aggregate.late_names import LateNames
 
 _UNNAMED = Location(Function("", ""), None, 0)
 
@@ -21,6 +26,11 @@ class SiteNames:
         self._images = images
         self._unwinder = unwinder
         self._with_lines = with_lines
+        self._late: LateNames | None = None
+        if client := images.search.debuginfod:
+            from ebpfprof.aggregate import late_names  # noqa: PLC0415 - seldom on
+
+            self._late = late_names.LateNames(images.search, client, with_lines)
 
     def name(self, image: Image) -> None:
         """The unwinder forgets it, and needs its file no more."""
@@ -30,6 +40,11 @@ class SiteNames:
         for image in self._images.least_lately_used():
             self.name(image)
         self._name(None, self._unwinder.table.without_image())
+        if self._late:
+            self._images.close()  # downloads can take minutes
+            self._late.download_all()
+            for old, new in self._late.rename(self.by_site_number, lambda image: None):
+                self.method_use.replace(old, new)
 
     def _name(self, image: Image | None, sites: list[Site]) -> None:
         locations = self._locate(image, sites)
@@ -46,9 +61,11 @@ class SiteNames:
             return []
         if image:
             self._images.mend(image)
-            locations = self._look_up(image, [site.address for site in sites])
+            locations = self._look_up(image, addresses_of(image, sites))
+            if self._late:
+                self._late.remember(image, sites, locations)
         else:
-            locations = [site.location or unmapped(site.address) for site in sites]
+            locations = [site.location or unmapped(site.number) for site in sites]
         self._make_room()
         for site, location in zip(sites, locations, strict=True):
             self.by_site_number[site.number] = location
@@ -68,6 +85,13 @@ class LastingNames(SiteNames):
     def __init__(self, images: Images, unwinder: Unwinder, with_lines: bool) -> None:
         super().__init__(images, unwinder, with_lines)
         self.shelf = Shelf(with_lines)
+        if self._late:
+            self._late.download_in_background()
+
+    def close(self) -> None:
+        self.shelf.clear()
+        if self._late:
+            self._late.close()
 
     def name(self, image: Image) -> None:
         self._make_room()
@@ -77,6 +101,8 @@ class LastingNames(SiteNames):
 
     def name_sites(self, numbers: set[int]) -> None:
         self._make_room()
+        if self._late:
+            self._late.rename(self.by_site_number, self.shelf.remove)
         new: dict[Image | None, list[Site]] = {}
         for number in numbers:
             if self.by_site_number[number] is _UNNAMED:

@@ -59,7 +59,7 @@ class Windows:
 
     def close(self) -> None:
         self.tally.residents.close()
-        self._names.shelf.clear()
+        self._names.close()
 
     def _held_by_the_mode(self) -> set[int]:
         return _numbers_in([stack.sites for stack in self._mode.open_stacks()])
