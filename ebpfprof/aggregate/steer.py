@@ -13,7 +13,7 @@ _TOLERATED_WASTE: Final = 16 << 10
 
 def steer(steering: Steering, sample: Sample, walk: Walk) -> None:
     if sample.top_was_learned:
-        if walk.outcome is Outcome.COPY_LIMIT:
+        if walk.ending is Outcome.COPY_LIMIT:
             steering.forget_stack_top(sample.thread.pid, walk.first_sp)
         return
     if not sample.windows or sample.goroutine:  # Go has told where its stacks end
@@ -22,9 +22,9 @@ def steer(steering: Steering, sample: Sample, walk: Walk) -> None:
     waste = (sample.cut_at or last.address + len(last.data)) - walk.last_sp
     if waste <= _TOLERATED_WASTE or walk.last_sp < walk.first_sp:
         return
-    if walk.outcome is Outcome.COMPLETE:
+    if walk.ending is Outcome.COMPLETE:
         slack = _SLACK_ABOVE_ROOT
-    elif sample.cut_at and walk.outcome is not Outcome.COPY_LIMIT:
+    elif sample.cut_at and walk.ending is not Outcome.COPY_LIMIT:
         slack = _SLACK_ABOVE_FAILURE
     else:
         return

@@ -11,12 +11,13 @@ from typing import Final
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.arch.go import GO_ABIS
-from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.events import Sample
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
 from ebpfprof.runtimes.host import Attach, Host
+from ebpfprof.runtimes.native_only import native_only
 from ebpfprof.unwind import go
 from ebpfprof.unwind.frames_found import Trail
 from ebpfprof.unwind.go import GoRule
@@ -37,18 +38,46 @@ RECORD_BYTES: Final = 56
 
 _CGO_CALL_BYTES: Final = 80  # the most that asmcgocall takes of the system stack
 _MAX_DISTANCE: Final = 1 << 40
+_SWITCHES: Final = tuple(
+    f"runtime.{name}" for name in ("systemstack", "morestack", "asmcgocall", "cgocallback")
+)
+_REMEDY: Final = "Go's own runtime/pprof shows whole stacks"
 _ROOT: Final = ending_rule(Outcome.COMPLETE)
 _UNREADABLE: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
 
 
 def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
     tables = image.tables
-    if tables is not None and tables.go is None:
-        note(f"{image.path} shows native frames only: {tables.go_fault}.")
-    elif tables is not None and tables.elf.machine in GO_ABIS:
-        arch = BY_ELF_MACHINE[tables.elf.machine]
-        return partial(_attach, arch, _has_other_thread_locals(tables.elf))
-    return None
+    if tables is None:
+        return None
+    if tables.go is None:
+        return native_only(partial(_may_be_go, image.path), tables.go_fault, _REMEDY)
+    if tables.elf.machine not in GO_ABIS:
+        cause = "Go's changes of stacks are followed only on x86_64 and arm64"
+        return native_only(partial(_switches_stacks, image.path), cause, _REMEDY)
+    arch = BY_ELF_MACHINE[tables.elf.machine]
+    return partial(_attach, arch, _has_other_thread_locals(tables.elf))
+
+
+def _may_be_go(path: str, site: Site) -> bool:
+    """A cgo program's C has entries in .eh_frame, and its Go has none."""
+    tables = site.image.tables if site.image and site.image.path == path else None
+    if tables is None:
+        return False
+    try:
+        return tables.eh_frame is None or tables.eh_frame.find(site.address) is None
+    except BadFileError:
+        return True
+
+
+def _switches_stacks(path: str, site: Site) -> bool:
+    tables = site.image.tables if site.image and site.image.path == path else None
+    code = tables.go if tables else None
+    try:
+        function = code.function_at(site.address) if code else None
+        return bool(code and function and code.name_of(function.symbol) in _SWITCHES)
+    except BadFileError:
+        return True
 
 
 def _has_other_thread_locals(elf: Elf) -> bool:

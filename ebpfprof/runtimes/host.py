@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from ebpfprof.events import CLOCK_PID, JitFiles, Mapped, ProcessMemory, Steering
+from ebpfprof.events import CLOCK_PID, JitFiles, Mapped, ProcessMemory, Steering, Thread
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile import model
+from ebpfprof.unwind.gaps import Gap
+from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
 
 _MAX_READ_BYTES: Final = 16 << 20
 _MAX_NOTES: Final = 20
+_MAX_NOTED_PROGRAMS: Final = 64
 _MAPPINGS: Final = {path: model.Mapping(path, 0, 0, 0, "") for path in model.MANAGED_PATHS}
 
 
@@ -37,6 +40,7 @@ class Host:
         # What a process has mapped so far, also before its runtime was found.
         self.mappings_of: Callable[[int], list[Mapped]] = lambda pid: []
         self._memory = memory
+        self._noted: set[tuple[str, str]] = set()  # by process name
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         """All of it or nothing. It is read now, which is later than the sample at hand."""
@@ -59,14 +63,26 @@ class Host:
 
     def note(self, line: str) -> None:
         """Tells the user, once."""
-        if len(self.notes) < _MAX_NOTES:
+        if len(self.notes) - len(self._noted) < _MAX_NOTES:
             self.notes[line] = None
+
+    def note_on(self, thread: Thread, predicate: str) -> None:
+        """Tells the user of a process, once for all processes of its name."""
+        key = (thread.process_name, predicate)
+        if key not in self._noted and len(self._noted) < _MAX_NOTED_PROGRAMS:
+            self._noted.add(key)
+            self.notes[f"{thread.process_name} (pid {thread.pid}) {predicate}"] = None
+
+    def gap(self, outcome: Outcome, predicate: str) -> Gap:
+        """One that brings a note on the process, with the cause and the remedy."""
+        return Gap(outcome, lambda thread: self.note_on(thread, predicate))
 
     def site(self, path: str, lines: Sequence[model.Line], rule: Rule) -> Site:
         """For code that no file names. `path` is one of MANAGED_PATHS; `lines` run outward."""
-        outer, site = lines[-1], Site(-1, None, 0, rule)
-        number, inlined = (outer.number, tuple(lines[:-1])) if self.with_lines else (0, ())
-        site.location = model.Location(outer.function, _MAPPINGS[path], 0, number, inlined)
+        if not self.with_lines:
+            lines = [model.Line(line.function, 0) for line in lines]
+        outer, inlined, site = lines[-1], tuple(lines[:-1]), Site(-1, None, 0, rule)
+        site.location = model.Location(outer.function, _MAPPINGS[path], 0, outer.number, inlined)
         return site
 
 

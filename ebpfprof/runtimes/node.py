@@ -21,6 +21,8 @@ from ebpfprof.runtimes.jit.jitdump import source_of
 from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_of
 from ebpfprof.runtimes.jit.runtime import JitRuntime
 from ebpfprof.runtimes.jit.table import Code
+from ebpfprof.runtimes.native_only import Functions, symbol_bounds
+from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor
 from ebpfprof.unwind.sites import Site
@@ -34,6 +36,7 @@ _HANDWRITTEN: Final = (b"Builtin:", b"BytecodeHandler:", b"RegExp")
 _INTERPRETED: Final = re.compile(rb"\w+:~")
 _MAX_TRAMPOLINE_BYTES: Final = 4096
 _INTERPRETER: Final = (b"Builtin:InterpreterEntryTrampoline", b"Builtin:InterpreterEnterAt")
+_TRAMPOLINE: Final = "Builtins_InterpreterEntryTrampoline"
 _LEAST_BUILTINS_BYTES: Final = 512 << 10
 _LINE_TABLE_BIAS: Final = 0x40  # V8 counts from the head of the ELF file that perf would make
 _NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
@@ -58,19 +61,21 @@ _BASELINE_PROLOGUE: Final = re.compile(rb"\xbb....\x49\xbc.{8}", re.DOTALL)
 
 def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
     tables = image.tables
-    if tables is None or tables.elf.machine != X86_64.elf_machine or tables.eh_frame is None:
+    if tables is None or tables.eh_frame is None:
         return None
     builtins = _widest_gap(tables.eh_frame)
     if len(builtins) < _LEAST_BUILTINS_BYTES:  # as in a program that only loads libnode
         return None
+    if tables.elf.machine != X86_64.elf_machine:
+        return partial(_attach, _AnyV8(image, builtins))
     version = _version_of(tables.elf)
     if version not in _BYTECODE_HEADERS:
         note(note_on_version(image.path, f"Node with V8 {version or 'of no stated version'}"))
-        return None
+        return partial(_attach, _AnyV8(image, builtins))
     return partial(_attach, _V8(image, builtins, _BYTECODE_HEADERS[version]))
 
 
-def _attach(dialect: "_V8", host: Host, pid: int, mapping: Mapping) -> JitRuntime:
+def _attach(dialect: Dialect, host: Host, pid: int, mapping: Mapping) -> JitRuntime:
     runtime = JitRuntime(host, pid, dialect)
     runtime.open_files(mapping.origin.time)
     return runtime
@@ -112,20 +117,39 @@ def function_named(name: str) -> Function:
     return Function(name, name)
 
 
-class _V8(Dialect):
-    path = "[node]"
+class _AnyV8(Dialect):
+    """One of an unknown version, or on another CPU."""
+
+    claims_all = True
     advice = (
-        "JavaScript frames lack names: start Node with "
+        "has JavaScript frames that lack names: start Node with "
         "NODE_OPTIONS='--perf-basic-prof --interpreted-frames-native-stack', "
         "or launch it with --jit-maps on. "
-        "It must be able to write in /tmp and in its working folder."
+        "It must then be able to write in /tmp and in its working folder."
     )
+
+    def __init__(self, image: Image, builtins: range) -> None:
+        self._image = image
+        self._builtins = builtins
+
+    def site_in_elf(self, cursor: Cursor, listed: Listed) -> Site | None:
+        if self._is_in_builtins(cursor):
+            listed.mark_if_no_file(cursor)
+        return None
+
+    def _is_in_builtins(self, cursor: Cursor) -> bool:
+        """They run interpreted functions, so such a stack may have no generated code at all."""
+        image = cursor.sites.image
+        return image.path == self._image.path and image.address_of(cursor.offset) in self._builtins
+
+
+class _V8(_AnyV8):
+    path = "[node]"
     dump_is_late = True  # by up to 2 MiB
 
     def __init__(self, image: Image, builtins: range, bytecode_header: int) -> None:
+        super().__init__(image, builtins)
         self._bytecode_header = bytecode_header
-        self._image = image
-        self._builtins = builtins
         self._trampolines: dict[int, Lookahead] = {}  # by size
         self._has_symbols = image.elf is not None and image.elf.section(".symtab") is not None
 
@@ -165,25 +189,30 @@ class _V8(Dialect):
         return rule_of(_METHOD, None)
 
     def site_in_elf(self, cursor: Cursor, listed: Listed) -> Site | None:
-        image = cursor.sites.image
-        if image.path != self._image.path:
+        if not self._is_in_builtins(cursor):
             return None
-        if image is not self._image:  # it has been closed, and opened again
-            self._image = image
+        if cursor.sites.image is not self._image:  # it has been closed, and opened again
+            self._image = cursor.sites.image
             vars(self).pop("_lookahead", None)
-        if image.address_of(cursor.offset) not in self._builtins:
-            return None
-        if builtin := listed.code_at(cursor.pc, cursor):
-            if bytecode := self._bytecode_run_by(builtin, cursor, listed):
-                return listed.site_in(bytecode, bytecode.start, cursor)
+        builtin = listed.code_at(cursor.pc, cursor)
+        if builtin is None:
+            if not listed.mark_if_no_file(cursor) and self._interpreter.covers(
+                cursor.native_site()
+            ):
+                cursor.mark(UNKNOWN_FUNCTION)
+        else:
+            if builtin.name.startswith(_INTERPRETER):
+                if bytecode := self._bytecode_run_at(cursor, listed):
+                    return listed.site_in(bytecode, bytecode.start, cursor)
+                cursor.mark(UNKNOWN_FUNCTION)
             # The deoptimiser makes frames that return to a builtin's start, where no call is.
             if not self._has_symbols or (builtin.start == cursor.pc and not cursor.is_interrupted):
                 return listed.site_in(builtin, cursor.pc, cursor)
         return cursor.sites.ruled_by(self._builtin_rule, cursor.offset, cursor.is_interrupted)
 
-    def _bytecode_run_by(self, builtin: Code, cursor: Cursor, listed: Listed) -> Code | None:
+    def _bytecode_run_at(self, cursor: Cursor, listed: Listed) -> Code | None:
         """A function that has been deoptimised runs in the shared trampoline, not its own copy."""
-        if cursor.is_interrupted or not builtin.name.startswith(_INTERPRETER):
+        if cursor.is_interrupted:
             return None
         registers, stack = cursor.registers, cursor.stack
         if not (registers.has(RBP) and stack.holds(slot := registers.get(RBP) + _BYTECODE_SLOT)):
@@ -194,6 +223,14 @@ class _V8(Dialect):
 
     def _builtin_rule(self, address: int, is_interrupted: bool) -> Rule:
         return rule_of(_METHOD, self._lookahead.layout_at(address) if is_interrupted else None)
+
+    @cached_property
+    def _interpreter(self) -> Functions:
+        """For a map that lists functions only."""
+        elf = self._image.elf
+        return Functions(
+            self._image.path, symbol_bounds(elf, [_TRAMPOLINE]).values() if elf else []
+        )
 
     @cached_property
     def _lookahead(self) -> Lookahead:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ebpfprof.binary.dynamic import dynamic_strings
+from ebpfprof.events import UPROBES_PAGE
 from ebpfprof.process.images import Image
+from ebpfprof.runtimes.languages import LANGUAGES, pattern_for
 
 
 class Sign(NamedTuple):
@@ -34,26 +36,31 @@ def _embeds_cpython(image: Image) -> bool:
     )
 
 
-def _exports(name: bytes) -> Callable[[Image], bool]:
+def _exports(*names: str) -> Callable[[Image], bool]:
     """For a program that has its runtime built in, under a name of its own."""
 
     def is_in(image: Image) -> bool:
         elf = image.elf
         if elf is None or elf.section(".interp") is None:
             return False
-        return name + b"\0" in dynamic_strings(elf)
+        strings = dynamic_strings(elf)
+        return any(name.encode() + b"\0" in strings for name in names)
 
     return is_in
+
+
+def _is_no_elf(image: Image) -> bool:
+    return image.elf is None and not image.is_unreadable and image.path != UPROBES_PAGE
 
 
 # A process's runtimes are asked about a frame in this order.
 SIGNS: tuple[Sign, ...] = (
     Sign("go", is_in=lambda image: image.tables is not None and image.tables.has_go),
-    Sign("dotnet", re.compile(r"/libcoreclr\.so$"), _exports(b"DotNetRuntimeInfo")),
+    Sign("dotnet", re.compile(r"/libcoreclr\.so$"), _exports("DotNetRuntimeInfo")),
     Sign(
         "node",
         re.compile(r"/(node(js)?(-?\d+)?|libnode\.so[\d.]*)$"),
-        _exports(b"node_module_register"),
+        _exports("node_module_register"),
     ),
     Sign(
         "cpython",
@@ -62,5 +69,10 @@ SIGNS: tuple[Sign, ...] = (
         steers_bpf=True,
     ),
     Sign("hotspot", re.compile(r"/libjvm\.so( \(deleted\))?$")),
-    Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$")),
+    Sign(
+        "interpreters",
+        re.compile(pattern_for("|".join(language.files for language in LANGUAGES))),
+        _exports(*(name for language in LANGUAGES for name in language.entries)),
+    ),
+    Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|/jit-\d+\.dump$"), _is_no_elf),
 )

@@ -23,12 +23,10 @@ class GoNamer:
         return frames
 
     def _lines(self, function: GoFunction, address: int) -> list[Line]:
-        if not self._with_lines and not function.symbol.is_wrapper:
-            return [Line(self._function(function.symbol, -1), 0)]
         calls = function.calls_at(address)
         calls = [call for call in calls if not call[0].is_wrapper] or calls[-1:]
         if not self._with_lines:
-            return [Line(self._function(calls[-1][0], -1), 0)]
+            return [Line(self._function(symbol, -1), 0) for symbol, _ in calls]
         return [
             Line(self._function(symbol, function.file_at(at)), function.line_at(at))
             for symbol, at in calls

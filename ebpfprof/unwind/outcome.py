@@ -31,6 +31,12 @@ class Outcome(StrEnum):
     UNSUPPORTED_CPU = "unsupported-cpu"
     NOT_CAPTURED = "not-captured"
     RUNTIME_UNREADABLE = "runtime-unreadable"
+    RUNTIME_UNSUPPORTED = "runtime-unsupported"
+    RUNTIME_LATE = "runtime-late"
+    NO_JIT_MAP = "no-jit-map"
+    FROZEN_FRAMES = "frozen-frames"
+    UNKNOWN_FUNCTION = "unknown-function"
+    NOT_IN_JIT_MAP = "not-in-jit-map"
     LOST = "lost"
     MAPPINGS_LOST = "mappings-lost"
     INTERNAL_ERROR = "internal-error"
@@ -40,6 +46,17 @@ class Outcome(StrEnum):
     def is_failure(self) -> bool:
         return self not in (Outcome.COMPLETE, Outcome.KERNEL_ONLY)
 
+
+# These say that a runtime's frames or names are missing, though the walk may have reached the root.
+# Of several in one stack, the first holds.
+GAPS = (
+    Outcome.RUNTIME_UNSUPPORTED,
+    Outcome.RUNTIME_LATE,
+    Outcome.NO_JIT_MAP,
+    Outcome.FROZEN_FRAMES,
+    Outcome.UNKNOWN_FUNCTION,
+    Outcome.NOT_IN_JIT_MAP,
+)
 
 ADVICE = {outcome: MEANINGS[outcome] for outcome in Outcome if outcome.is_failure}
 

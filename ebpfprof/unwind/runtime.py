@@ -6,6 +6,7 @@ from ebpfprof.events import Mapped, Sample
 from ebpfprof.native import i64
 from ebpfprof.unwind.frame import Registers, Stack
 from ebpfprof.unwind.frames_found import Trail
+from ebpfprof.unwind.gaps import Gap, first_of
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import ImageSites, Site
 
@@ -26,6 +27,11 @@ class Cursor:
         self.sites = sites  # of the image that the PC lies in
         self.offset: i64 = 0  # of the PC in that image
         self.callee: Site | None = None
+        self.gap: Gap | None = None  # of the walk so far
+
+    def mark(self, gap: Gap) -> None:
+        """This frame lacks its name, or stands for frames that are missing."""
+        self.gap = first_of(self.gap, gap)
 
     def native_site(self) -> Site:
         """What the file's own tables make of the frame."""
@@ -56,6 +62,10 @@ class Runtime:
 
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
         """Adds the frames that have no place of their own on the machine's stack."""
+        return None
+
+    def gap_in(self, sample: Sample, trail: Trail) -> Gap | None:
+        """What the woven trail still lacks. A compiler marks the cursor instead."""
         return None
 
     def rehearse(self, sample: Sample) -> bool:

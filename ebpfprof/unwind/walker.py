@@ -11,6 +11,7 @@ from ebpfprof.process.space import AddressSpace
 from ebpfprof.unwind.atlas import Atlas
 from ebpfprof.unwind.frame import Stack
 from ebpfprof.unwind.frames_found import MAX_FRAMES, SITE_BYTES, FramesFound, Trail
+from ebpfprof.unwind.gaps import Gap, first_of
 from ebpfprof.unwind.methods import root_cause
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Cursor, Runtime
@@ -30,7 +31,9 @@ class Walk:
         self.outcome = outcome
         self.first_sp = first_sp
         self.last_sp = last_sp
+        self.ending = outcome  # of the native walk; a runtime may change `outcome`
         self.trail: Trail | None = None  # only for runtimes that weave
+        self.gap: Gap | None = None
 
 
 class Walker:
@@ -46,6 +49,7 @@ class Walker:
         self._sprinter = Sprinter(arch, self.atlas, self._stepper, self._found)
         self._runtimes: list[Runtime] = []
         self._owner: Runtime | None = None  # of the frame at hand
+        self._cursor: Cursor | None = None  # of the walk at hand, if there are runtimes
 
     def walk(self, sample: Sample, space: AddressSpace, runtimes: list[Runtime]) -> Walk:
         self._runtimes = runtimes
@@ -58,6 +62,13 @@ class Walker:
             for runtime in runtimes:
                 trail = runtime.weave(sample, trail) or trail
             walk.sites, walk.outcome = trail.numbers, trail.outcome
+            for runtime in runtimes:
+                walk.gap = first_of(walk.gap, runtime.gap_in(sample, trail))
+        gap = walk.gap
+        if gap is not None and gap.replaces(walk.outcome):
+            walk.outcome = gap.outcome
+            if gap.on_use is not None:
+                gap.on_use(sample.thread)
         return walk
 
     def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
@@ -66,11 +77,13 @@ class Walker:
         first_sp, found = stepper.sp(), self._found
         is_woven = any(runtime.weaves() for runtime in self._runtimes)
         found.start(first_sp, is_woven)
-        self._owner = None
+        self._owner = self._cursor = None
         outcome = self._find_frames(sample, space)
         trail = found.trail(outcome) if is_woven else None
         walk = Walk(trail.numbers if trail else found.numbers(), outcome, first_sp, found.sp)
         walk.trail = trail
+        if self._cursor is not None:
+            walk.gap, self._cursor = self._cursor.gap, None
         return walk
 
     def _overrule_leaf(self, sample: Sample, space: AddressSpace) -> Walk | None:
@@ -108,6 +121,7 @@ class Walker:
         sites = self.atlas.sites_in(space, mapping)
         offset = pc + mapping.to_offset
         cursor = Cursor(sample, stepper.registers, stack, sites) if self._runtimes else None
+        self._cursor = cursor
         site = self._site_at(cursor, sites, offset, None, True)
         is_interrupted = True
         if mapping.start == space.return_trap:

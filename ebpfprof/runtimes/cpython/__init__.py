@@ -4,18 +4,22 @@ from collections.abc import Callable
 
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
-from ebpfprof.runtimes.cpython.builds import UnknownBuildError, build_in
+from ebpfprof.runtimes.cpython.builds import UnknownBuildError, build_in, evaluators_in
 from ebpfprof.runtimes.cpython.interpreter import Interpreter
 from ebpfprof.runtimes.cpython.names import Names
 from ebpfprof.runtimes.host import Attach, Host
+from ebpfprof.runtimes.native_only import native_only
+
+_REMEDY = "Run it on a Python that ebpfprof knows, or use py-spy"
 
 
 def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
-    try:
-        build = build_in(image.elf, image.path) if image.elf else None
-    except UnknownBuildError as error:
-        note(f"{image.path} shows native frames only: {error}.")
+    if image.elf is None:
         return None
+    try:
+        build = build_in(image.elf, image.path)
+    except UnknownBuildError as error:
+        return native_only(evaluators_in(image.elf, image.path).covers, str(error), _REMEDY)
     if build is None:
         return None
     names = Names(build.layout)

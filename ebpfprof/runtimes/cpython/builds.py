@@ -6,8 +6,18 @@ from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.symtab import find_symbols
 from ebpfprof.runtimes.cpython import layouts
 from ebpfprof.runtimes.cpython.layouts import Layout
+from ebpfprof.runtimes.native_only import WHOLE_FILE, Functions
 
 _EVALUATOR = "_PyEval_EvalFrameDefault"
+# The evaluator up to 3.5, and callers that show it where it is in its cold part, without a symbol.
+_EVALUATING = (
+    _EVALUATOR,
+    "PyEval_EvalFrameEx",
+    "PyEval_EvalCode",
+    "PyEval_EvalCodeEx",
+    "_PyEval_EvalCodeWithName",
+    "_PyFunction_Vectorcall",
+)
 # Before Py_Version, which came with 3.11: a function that each was the first to export.
 _FIRST_EXPORTED = {"PyIter_Send": 10, "PyFrame_GetCode": 9, "PyCode_NewWithPosOnlyArgs": 8}
 _OTHER_SYMBOLS = ("_PyRuntime", "Py_Version", "Py_GetVersion", "_Py_PrintReferences")
@@ -26,11 +36,12 @@ class Build(NamedTuple):
     layout: Layout
     runtime: int
     evaluator: range
+    evaluating: Functions
 
 
 def build_in(elf: Elf, path: str) -> Build | None:
     """None if it only uses an interpreter that lies elsewhere."""
-    symbols = find_symbols(elf, [_EVALUATOR, *_OTHER_SYMBOLS, *_FIRST_EXPORTED])
+    symbols = find_symbols(elf, [*_EVALUATING, *_OTHER_SYMBOLS, *_FIRST_EXPORTED])
     section = elf.section(".PyRuntime")
     if "Py_GetVersion" not in symbols and section is None:
         return None
@@ -58,7 +69,16 @@ def build_in(elf: Elf, path: str) -> Build | None:
             f"it is {f'Python 3.{minor}' if minor else 'older than 3.8'}; {_KNOWN}"
         )
     start, size = symbols.get(_EVALUATOR, (0, 0))
-    return Build(path, layout, runtime, range(start, start + size))
+    return Build(path, layout, runtime, range(start, start + size), _evaluating(path, symbols))
+
+
+def evaluators_in(elf: Elf, path: str) -> Functions:
+    """Those whose frames show that a thread runs Python, in any version."""
+    return _evaluating(path, find_symbols(elf, _EVALUATING))
+
+
+def _evaluating(path: str, symbols: dict[str, tuple[int, int]]) -> Functions:
+    return Functions(path, [symbols[n] for n in _EVALUATING if n in symbols] or WHOLE_FILE)
 
 
 def _minor(version: bytes) -> int:

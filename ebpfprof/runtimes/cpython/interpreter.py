@@ -2,15 +2,16 @@
 
 from typing import Final
 
-from ebpfprof.events import SLEEPER, Sample
+from ebpfprof.events import SLEEPER, Sample, Thread
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.runtimes.cpython.builds import Build
-from ebpfprof.runtimes.cpython.names import Names
+from ebpfprof.runtimes.cpython.names import UNNAMED, Names
 from ebpfprof.runtimes.cpython.placing import Run, pair, place
 from ebpfprof.runtimes.cpython.remote import Remote, word_in
 from ebpfprof.runtimes.host import Host
 from ebpfprof.unwind.frame import Stack
 from ebpfprof.unwind.frames_found import Trail
+from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, Gap
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
@@ -32,9 +33,10 @@ _LOW_60_BITS: Final = (1 << 60) - 1
 _REMINDER_NS: Final = 1_000_000_000
 _FEW_SAMPLES: Final = 400  # so that one program's start brings no note
 _MISSED: Final = (
-    "Some stacks show _PyEval_EvalFrameDefault in place of Python's frames: "
-    "they come from the first moments of a process, before BPF knew it for an interpreter."
+    "shows _PyEval_EvalFrameDefault in place of Python's frames in its first moments, before BPF "
+    "knows it for an interpreter. Give each process more work, or fork them from a running one."
 )
+_LATE: Final = Gap(Outcome.RUNTIME_LATE)
 _INIT_SHIM: Final = "__init__"  # the file of a frame that 3.13 puts under a call of __init__
 
 
@@ -51,6 +53,10 @@ class Interpreter(Runtime):
         # Up to 3.10 the instruction is an int, which has another beside it.
         self._instruction_mask: i64 = _LOW_60_BITS if self._minor >= 11 else 0xFFFFFFFF
         self._told_at: i64 = 0
+        self._is_listed = False  # whether the sample at hand has its list of frames
+        self._missed: Thread | None = None  # one whose sample had none
+        self._evaluator_start: int = build.evaluator.start
+        self._evaluator_end: int = build.evaluator.stop
         self._tell_bpf()
 
     def forked(self, pid: int) -> Runtime:
@@ -62,8 +68,8 @@ class Interpreter(Runtime):
 
     def weave(self, sample: Sample, trail: Trail) -> Trail | None:
         listed = self._list_in(sample)
-        if len(listed) < _LIST_HEAD_BYTES:
-            self._names.missed_samples += bool(self._evaluators(trail, 0))
+        self._is_listed = len(listed) >= _LIST_HEAD_BYTES
+        if not self._is_listed:
             return None
         self._names.listed_samples += 1
         unlisted = read_i64_le(listed, _FIRST_UNLISTED)
@@ -80,6 +86,16 @@ class Interpreter(Runtime):
         is_long = len(listed) >= _SHORTEST_LIMIT * _FRAME_BYTES
         return place(runs, trail, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE)
 
+    def gap_in(self, sample: Sample, trail: Trail) -> Gap | None:
+        if self._is_listed:
+            return None if self._has_all_frames(trail) else UNKNOWN_FUNCTION
+        for index in range(trail.count):
+            if self._build.evaluating.covers(trail.site(index)):
+                self._names.missed_samples += 1
+                self._missed = sample.thread
+                return _LATE
+        return None
+
     def rehearse(self, sample: Sample) -> bool:
         listed = self._list_in(sample)
         words = memoryview(listed)[_LIST_HEAD_BYTES : len(listed) // 8 * 8].cast("Q")
@@ -92,8 +108,27 @@ class Interpreter(Runtime):
         return True
 
     def close(self) -> None:
-        if self._names.missed_samples * 20 > self._names.listed_samples + _FEW_SAMPLES:
-            self._remote.host.note(_MISSED)
+        names = self._names
+        if self._missed and names.missed_samples * 20 > names.listed_samples + _FEW_SAMPLES:
+            self._remote.host.note_on(self._missed, _MISSED)
+
+    def _has_all_frames(self, trail: Trail) -> bool:
+        """Only the innermost evaluator may be without one, as it starts or ends a call."""
+        has_any = has_bare_evaluator = False
+        for index in range(trail.count):
+            site = trail.site(index)
+            location = site.location
+            if location is not None:
+                if location.function is UNNAMED:
+                    return False
+                has_any = True
+            elif self._evaluator_start <= site.address < self._evaluator_end and _lies_in(
+                site, self._build.path
+            ):
+                if has_any or has_bare_evaluator:
+                    return False
+                has_bare_evaluator = True
+        return has_any or not has_bare_evaluator
 
     def _list_in(self, sample: Sample) -> bytes:
         if not sample.asides:  # BPF has not heard of this process yet, or has forgotten it

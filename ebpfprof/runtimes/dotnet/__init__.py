@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, ReadCode
@@ -25,16 +26,22 @@ _METHOD: Final = "dotnet"
 _KNOWN_VERSIONS: Final = range(8, 11)
 _VERSION: Final = re.compile(rb"@\(#\)Version (\d{1,4})\.")
 _MAX_DATA_BYTES: Final = 1 << 20
+_ADVICE: Final = (
+    "has .NET frames that lack names and may hide callers: start it with DOTNET_PerfMapEnabled=1 "
+    "and DOTNET_PerfMapStubGranularity=2, or launch it with --jit-maps on"
+)
 
 
 def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
-    if image.elf is None or image.elf.machine != X86_64.elf_machine:
+    if image.elf is None:
         return None
+    if image.elf.machine != X86_64.elf_machine:
+        return partial(_attach, _AnyClr())
     version = _version_of(image.elf)
     if version not in _KNOWN_VERSIONS:
         note(note_on_version(image.path, f".NET {version or 'of no stated version'}"))
-        return None
-    return _attach
+        return partial(_attach, _AnyClr())
+    return partial(_attach, _CoreClr())
 
 
 def _version_of(elf: Elf) -> int:
@@ -43,19 +50,23 @@ def _version_of(elf: Elf) -> int:
     return int(match[1]) if match else 0
 
 
-def _attach(host: Host, pid: int, mapping: Mapping) -> JitRuntime:
-    runtime = JitRuntime(host, pid, _CoreClr())
+def _attach(dialect: Dialect, host: Host, pid: int, mapping: Mapping) -> JitRuntime:
+    runtime = JitRuntime(host, pid, dialect)
     runtime.open_files(mapping.origin.time)
     return runtime
 
 
+class _AnyClr(Dialect):
+    """One of an unknown version, or on another CPU."""
+
+    claims_all = True
+    advice = _ADVICE + "."
+
+
 class _CoreClr(Dialect):
     path = "[dotnet]"
-    advice = (
-        ".NET frames lack names and may hide callers: start it with DOTNET_PerfMapEnabled=1 and "
-        "DOTNET_PerfMapStubGranularity=2, launch it with --jit-maps on, "
-        "or add --ask-dotnet, which has crashed some processes."
-    )
+    claims_all = True
+    advice = _ADVICE + ", or add --ask-dotnet, which has crashed some processes."
     advice_on_precompiled = (
         "Precompiled .NET methods lack names, which only a whole jitdump has: start it with "
         "DOTNET_PerfMapEnabled=1 and DOTNET_PerfMapStubGranularity=2."

@@ -3,17 +3,19 @@
 from typing import Final
 
 from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
-from ebpfprof.profile.model import Line
 from ebpfprof.runtimes.hotspot.freshness import Evidence, Learned
 from ebpfprof.runtimes.hotspot.layout import Layout
 from ebpfprof.runtimes.hotspot.machine_code import Prologue
 from ebpfprof.runtimes.hotspot.memory import Memory, signed, unsigned
-from ebpfprof.runtimes.hotspot.methods import Methods
-from ebpfprof.runtimes.hotspot.streams import Stream, scope_chain
+from ebpfprof.runtimes.hotspot.methods import NO_INDEX
+from ebpfprof.runtimes.hotspot.streams import Stream, calling_methods, scope_chain
 from ebpfprof.unwind.sites import Site
 
 NO_SCOPE: Final = 0
 _MAX_FRAME_BYTES: Final = 1 << 23
+_MAX_WITHOUT_SCOPE: Final = 4  # descriptors in a row
+
+Call = tuple[int, int]  # the address of a Method, and a bytecode index in it
 
 
 class Blob(Learned):
@@ -36,7 +38,6 @@ class Compiled(Blob):
     """An nmethod. Descriptors (PcDesc) lead from PCs to scopes, and those to Methods.
 
     Its records are read at once, since they may be freed, and are decoded on need.
-    Scopes are most of them, and are left out where no lines are wanted.
     """
 
     def __init__(
@@ -54,8 +55,6 @@ class Compiled(Blob):
         self.prologue: Prologue | None = None  # these two are read on need
         self.osr_prologue: Prologue | None = None
         self._layout = layout
-        # JDK 17 clears the method in discarded code, and then only the scopes tell it.
-        self.has_scopes = memory.host.reads_lines or not self.method
         self._descriptors = self._scopes = self._metadata = b""
         if layout.is_compact:
             self.code = start + signed(header, layout.code, 4)
@@ -69,6 +68,12 @@ class Compiled(Blob):
             self.deopt_handler = unsigned(header, layout.deopt_handler, 8)
             self.handle_deopt_handler = unsigned(header, layout.handle_deopt_handler, 8)
             self._read_records_within(header, memory)
+        # Each safepoint has an oop map. Any other descriptor is there for profilers' sake.
+        maps = unsigned(header, layout.oop_maps, 8)
+        count = memory.read(maps + layout.oop_map_count, 4) if maps else bytes(4)
+        self.describes_all_code = bool(count) and len(self._all_scopes()) > signed(count, 0, 4)
+        self.shared_sites: dict[tuple[int, int], Site] = {}  # by the scopes on either side
+        self._inliners: set[int] | None = None
         self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._descriptors)
 
     def is_sound(self) -> bool:
@@ -77,56 +82,89 @@ class Compiled(Blob):
 
     def scope_from(self, pc: int) -> tuple[int, bool]:
         """The scope of the first descriptor at or after `pc`, and whether it is at `pc`."""
+        descriptors, first = self._descriptors, self._first_from(pc)
+        for index in range(first, min(first + _MAX_WITHOUT_SCOPE, len(descriptors) // 8)):
+            scope = int(read_i32_le(descriptors, 8 * index + 4))
+            if scope > 0:
+                return scope, int(read_i32_le(descriptors, 8 * index)) == pc - self.code
+        return NO_SCOPE, False
+
+    def scope_before(self, pc: int) -> int:
+        """That of the last descriptor before `pc`."""
+        last = self._first_from(pc) - 1
+        for index in range(last, max(last - _MAX_WITHOUT_SCOPE, -1), -1):
+            scope = int(read_i32_le(self._descriptors, 8 * index + 4))
+            if scope > 0:
+                return scope
+        return NO_SCOPE
+
+    def calls_in(self, scope: int) -> list[Call]:
+        """Innermost first. NO_SCOPE stands for the compiled method as a whole."""
+        if scope == NO_SCOPE:
+            return [(self.method, NO_INDEX)]
+        chain = scope_chain(Stream(self._scopes, scope, self._layout.lowest_byte))
+        calls = [(unsigned(self._metadata, 8 * n, 8) if n >= 0 else 0, at) for n, at in chain]
+        # JDK 17 clears the method in discarded code, and then only the scopes tell it.
+        return calls if calls and self.method in (calls[-1][0], 0) else []
+
+    def inlines_into(self, method: int) -> bool:
+        """Whether any record shows a call that is inlined into that method."""
+        if self._inliners is None:
+            stream = Stream(self._scopes, 0, self._layout.lowest_byte)
+            numbers = calling_methods(stream, self._all_scopes())
+            self._inliners = {unsigned(self._metadata, 8 * n, 8) for n in numbers if n >= 0}
+        return method in self._inliners
+
+    def _first_from(self, pc: int) -> int:
         descriptors, offset = self._descriptors, pc - self.code
-        count: i64 = len(descriptors) // 8
-        low, high = i64(0), count
+        low, high = i64(0), i64(len(descriptors) // 8)
         while low < high:
             middle = (low + high) >> 1
             if int(read_i32_le(descriptors, 8 * middle)) < offset:
                 low = middle + 1
             else:
                 high = middle
-        for index in range(low, min(low + 4, count)):
-            scope = int(read_i32_le(descriptors, 8 * index + 4))
-            if scope > 0:
-                return scope, int(read_i32_le(descriptors, 8 * index)) == offset
-        return NO_SCOPE, False
+        return int(low)
 
-    def lines_in(self, scope: int, methods: Methods) -> list[Line]:
-        """Innermost first. Empty if any of the methods cannot be read."""
-        lines, address = [], 0
-        for number, index in scope_chain(Stream(self._scopes, scope, self._layout.lowest_byte)):
-            address = unsigned(self._metadata, 8 * number, 8) if number >= 0 else 0
-            method = methods.at(address)
-            if method is None:
-                return []
-            lines.append(method.line_at(index))
-        return lines if self.method in (address, 0) else []
+    def _all_scopes(self) -> list[int]:
+        descriptors = self._descriptors
+        scopes = [int(read_i32_le(descriptors, at)) for at in range(4, len(descriptors), 8)]
+        return [scope for scope in scopes if scope > 0]
 
     def _read_records_elsewhere(self, header: bytes, memory: Memory) -> None:
         """Descriptors and then scopes. The metadata lie in a third place."""
         layout = self._layout
         first, scopes = signed(header, layout.descriptors, 4), signed(header, layout.scopes, 4)
-        end = signed(header, layout.records_size, 4) if self.has_scopes else scopes
+        end = signed(header, layout.records_size, 4)
         records = memory.read(unsigned(header, layout.records, 8) + first, end - first)
         self._descriptors = _packed(records[: scopes - first], layout)
-        if self.has_scopes:
-            self._scopes = records[scopes - first :]
-            skipped = signed(header, layout.relocation_size, 4)
-            size = signed(header, layout.metadata_size, 4) - skipped
-            self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
+        self._scopes = records[scopes - first :]
+        skipped = signed(header, layout.relocation_size, 4)
+        size = signed(header, layout.metadata_size, 4) - skipped
+        self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
 
     def _read_records_within(self, header: bytes, memory: Memory) -> None:
         """Metadata, scopes and descriptors, in this order."""
         layout = self._layout
         descriptors = signed(header, layout.descriptors, 4)
-        first = signed(header, layout.metadata, 4) if self.has_scopes else descriptors
+        first = signed(header, layout.metadata, 4)
         records = memory.read(self.start + first, signed(header, layout.descriptors_end, 4) - first)
         self._descriptors = _packed(records[descriptors - first :], layout)
-        if self.has_scopes:
-            scopes = unsigned(header, layout.scopes, 8) - self.start
-            self._metadata = records[: scopes - first]
-            self._scopes = records[scopes - first : descriptors - first]
+        scopes = unsigned(header, layout.scopes, 8) - self.start
+        self._metadata = records[: scopes - first]
+        self._scopes = records[scopes - first : descriptors - first]
+
+
+def shared_calls(one: list[Call], other: list[Call]) -> list[Call]:
+    """The frames that two chains have in common, from the root up to where they part."""
+    shared: list[Call] = []
+    for (method, index), (others_method, others_index) in zip(one[::-1], other[::-1], strict=False):
+        if shared and method != others_method:
+            break
+        shared.append((method or others_method, index if index == others_index else NO_INDEX))
+        if index != others_index:
+            break
+    return shared[::-1]
 
 
 def _packed(descriptors: bytes, layout: Layout) -> bytes:

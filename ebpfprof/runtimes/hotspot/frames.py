@@ -18,14 +18,13 @@ from ebpfprof.runtimes.hotspot.exits import (
     word,
 )
 from ebpfprof.runtimes.hotspot.interpreter import BYTECODE_SLOT, METHOD_SLOT, OUT_OF_FRAME, Stretch
-from ebpfprof.runtimes.hotspot.places import UNKNOWN, Place, Places
+from ebpfprof.runtimes.hotspot.places import FROZEN, UNKNOWN, Place, Places
 from ebpfprof.runtimes.hotspot.vm import Vm
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor
 from ebpfprof.unwind.sites import Site
 
 _INTERPRETER: Final = "Interpreter"
-_FROZEN: Final = "[frozen frames]"
 _MOUNT: Final = "jdk.internal.vm.Continuation.enterSpecial"
 _MAX_NATIVE_ARGUMENT_BYTES: Final = 4096
 
@@ -40,6 +39,15 @@ class Frames:
         self._last_method: Site | None = None  # if the last frame was a whole one of a method
 
     def site_at(self, cursor: Cursor) -> Site:
+        site = self._site_at(cursor)
+        if site.gap is not None:
+            cursor.mark(site.gap)
+        return site
+
+    def close(self) -> None:
+        self._places.unlink()
+
+    def _site_at(self, cursor: Cursor) -> Site:
         vm, pc = self._vm, int(cursor.pc)
         if cursor.sample.time != self._now:
             self._now = int(cursor.sample.time)
@@ -65,9 +73,6 @@ class Frames:
         if place.rule is None:
             return self._stub(cursor, place, has_called_method)
         return self._compiled(cursor, place, place.rule, has_called_method)
-
-    def close(self) -> None:
-        self._places.unlink()
 
     def _compiled(self, cursor: Cursor, place: Place, rule: Rule, has_called_method: bool) -> Site:
         """If the frame does not fit the blob, that has come since the sample was taken."""
@@ -142,7 +147,7 @@ class Frames:
         if "continuation" in name and site.location is not None:
             # A virtual thread's older frames stay on the heap until it returns to them.
             self.rule = self._callers.of_continuation(cursor)
-            inner = _FROZEN if has_called_method else site.location.function.name
+            inner = FROZEN if has_called_method else site.location.function.name
             return self._places.plain_site(inner, _MOUNT)
         if name.startswith("upcall_stub"):  # which any native code may call
             self.rule = by_frame_pointer(self._places.ahead(place))

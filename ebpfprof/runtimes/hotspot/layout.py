@@ -55,6 +55,8 @@ class Layout:
         self.blob_name = offset["CodeBlob::_name"]
         self.blob_size = offset["CodeBlob::_size"]
         self.frame_words = offset["CodeBlob::_frame_size"]
+        self.oop_maps = offset["CodeBlob::_oop_maps"]
+        self.oop_map_count = offset["ImmutableOopMapSet::_count"]
         self.nmethod_bytes = size["nmethod"]
         self.compile_id = offset["nmethod::_compile_id"]
         self.stubs = offset["nmethod::_stub_offset"]

@@ -1,10 +1,10 @@
 """Names and lines. A Method points to its body (ConstMethod), and that to its class's pool."""
 
-import re
 from typing import Final
 
 from ebpfprof.native import i64, read_i32_le
 from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.generated_names import stable_class_name
 from ebpfprof.runtimes.hotspot.freshness import FORGOTTEN_AFTER_NS, Evidence, Learned, Watch
 from ebpfprof.runtimes.hotspot.layout import Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, unsigned
@@ -18,8 +18,6 @@ _USUAL_BODY_BYTES: Final = 384
 _MAX_BODY_BYTES: Final = 1 << 18
 _USUAL_SYMBOL_BYTES: Final = 128
 _MAX_NAME_BYTES: Final = 2048
-# The address that makes a hidden class's name unique would keep profiles from adding up.
-_HIDDEN_SUFFIX: Final = re.compile(r"\+0x[0-9a-f]+\Z")
 
 
 class Class(Learned):
@@ -113,11 +111,11 @@ class Methods:
         at, evidence = layout.pool_class, Evidence()
         evidence.add(pool + at, header[at : at + 8])
         symbol = self._pointer(unsigned(header, at, 8) + layout.class_name, evidence)
-        name = _HIDDEN_SUFFIX.sub("", self._symbol(symbol, evidence)).replace("/", ".")
+        name = stable_class_name(self._symbol(symbol, evidence)).replace("/", ".")
         if not name:
             return None
         file = self._constant(pool, unsigned(header, layout.pool_file, 2), Evidence())
-        known = self._classes[pool] = Class(evidence, name, file)
+        known = self._classes[pool] = Class(evidence, name, stable_class_name(file))
         watch.confirm(known)
         return known
 

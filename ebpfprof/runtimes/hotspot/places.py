@@ -5,21 +5,31 @@ from typing import Final
 from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.hotspot import machine_code
-from ebpfprof.runtimes.hotspot.blobs import NO_SCOPE, Blob, Compiled
+from ebpfprof.runtimes.hotspot.blobs import NO_SCOPE, Blob, Call, Compiled, shared_calls
 from ebpfprof.runtimes.hotspot.exits import UNREADABLE, sized_rule
 from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth, Prologue
 from ebpfprof.runtimes.hotspot.methods import NO_INDEX, Method
 from ebpfprof.runtimes.hotspot.vm import Vm
+from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, Gap
+from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import Site
 
 UNKNOWN: Final = "[unknown Java method]"
+FROZEN: Final = "[frozen frames]"
 
 _PATH: Final = "[java]"
 _SWEEP_INTERVAL_NS: Final = 20_000_000_000
 _MAX_ENTRIES: Final = 200_000
 _MAX_KEPT_BYTES: Final = 64 << 20
+_GAPS: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: Gap(Outcome.FROZEN_FRAMES)}
 _NOT_READ: Final = -2
+_NOT_BETWEEN: Final = -1
+_BETWEEN: Final = "[{} or code inlined in it]"
+_ADVICE_ON_BETWEEN: Final = (
+    "Java frames that end in 'or code inlined in it' lie between safepoints, where the JVM keeps "
+    "no record: start it with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints."
+)
 
 
 class Place:
@@ -27,6 +37,8 @@ class Place:
         self.blob = blob
         self.pc = pc
         self.scope = NO_SCOPE
+        # Of a PC between two safepoints, where the VM has no record: the earlier one's scope.
+        self.earlier_scope = _NOT_BETWEEN
         self.is_described = False  # by a record for this very PC, as is every call of a method
         self.is_deoptimised = False  # it has taken the place of the true return address
         self.depth = 0  # in compiled code: from SP to the return address
@@ -99,7 +111,10 @@ class Places:
         if site is not None:
             return site
         if isinstance(blob, Compiled):
-            site = self._compiled_site(blob, place.scope)
+            if place.earlier_scope == _NOT_BETWEEN:
+                site = self._compiled_site(blob, place.scope)
+            else:
+                site = self._site_between(blob, place.earlier_scope, place.scope)
             if site is None:
                 return self.plain_site(UNKNOWN)
         else:
@@ -127,6 +142,7 @@ class Places:
         if site is None:
             lines = [Line(Function(name, name), 0) for name in names]
             site = self._plain_sites[names] = self._site(lines)
+            site.gap = _GAPS.get(names[0])
         return site
 
     def _look_up(self, pc: int, is_interrupted: bool) -> Place | None:
@@ -144,14 +160,44 @@ class Places:
 
     def _compiled_site(self, blob: Compiled, scope: int) -> Site | None:
         methods = self._vm.methods
-        if scope == NO_SCOPE or not blob.has_scopes:
+        if scope == NO_SCOPE:
             if blob.site is None and (method := methods.at(blob.method)):
                 blob.site = self.method_site(method, NO_INDEX)
             return blob.site
         site = blob.sites.get(scope)
-        if site is None and (lines := blob.lines_in(scope, methods)):
+        if site is None and (lines := self._lines_of(blob.calls_in(scope))):
             site = blob.sites[scope] = self._site(lines)
         return site
+
+    def _site_between(self, blob: Compiled, earlier: int, later: int) -> Site | None:
+        """The code between two records may belong to either, or to a method that has none."""
+        site = blob.shared_sites.get((earlier, later))
+        if site is not None:
+            return site
+        before, after = blob.calls_in(earlier), blob.calls_in(later)
+        shared = shared_calls(before, after)
+        lines = self._lines_of(shared)
+        if not lines:
+            return None
+        function = lines[0].function
+        if shared[0][1] == NO_INDEX:
+            lines[0] = Line(function, 0)
+        if len(shared) < max(len(before), len(after)) or blob.inlines_into(shared[0][0]):
+            name = _BETWEEN.format(function.name)
+            lines.insert(0, Line(Function(name, name), 0))
+            self._vm.memory.host.note(_ADVICE_ON_BETWEEN)
+        site = blob.shared_sites[earlier, later] = self._site(lines)
+        return site
+
+    def _lines_of(self, calls: list[Call]) -> list[Line]:
+        """Empty if any of the methods cannot be read."""
+        lines = []
+        for address, index in calls:
+            method = self._vm.methods.at(address)
+            if method is None:
+                return []
+            lines.append(method.line_at(index))
+        return lines
 
     def _site(self, lines: list[Line]) -> Site:
         return self._vm.memory.host.site(_PATH, lines, UNREADABLE)
@@ -171,6 +217,8 @@ class Places:
             depth = Depth(blob.frame_bytes - 8, True)
         else:
             depth = machine_code.depth_by_way_out(self._code_from(pc, blob), blob.frame_bytes)
+            if not (blob.describes_all_code or blob.is_wrapper):
+                place.earlier_scope = blob.scope_before(pc + 1 if is_interrupted else pc)
         if is_interrupted and not blob.is_wrapper and blob.call_stubs <= pc < blob.handlers:
             depth, place.site = Depth(0, False), self.plain_site("static call stub")
         place.depth = max(depth.size, 0)

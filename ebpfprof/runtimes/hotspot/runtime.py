@@ -2,16 +2,24 @@
 
 from typing import Final
 
+from ebpfprof.events import Thread
 from ebpfprof.runtimes.host import Host
 from ebpfprof.runtimes.hotspot.frames import Frames
 from ebpfprof.runtimes.hotspot.layout import VERSIONS, Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, signed
 from ebpfprof.runtimes.hotspot.tables import Tables
 from ebpfprof.runtimes.hotspot.vm import Vm, has_started
+from ebpfprof.runtimes.native_only import unsupported
+from ebpfprof.unwind.gaps import Gap
+from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
 
+REMEDY: Final = "Run it on a JDK that ebpfprof knows, or use async-profiler"
+
+_GONE: Final = "could not be read while it ran, so its Java frames are [anonymous]: record longer."
+_LATE: Final = Gap(Outcome.RUNTIME_LATE)
 _FIRST_PAUSE_NS: Final = 1_000_000
 _LONGEST_PAUSE_NS: Final = 10_000_000_000
 _VERSION: Final = "Abstract_VM_Version::_vm_major_version"
@@ -21,15 +29,14 @@ _SINCE_JDK_9: Final = "Abstract_VM_Version::_vm_security_version"
 class Library:
     """A libjvm.so. Its tables are filled in as it is loaded, so they are read from a process."""
 
-    def __init__(self, path: str, symbols: dict[str, int], stub_list_at: int) -> None:
+    def __init__(self, symbols: dict[str, int], stub_list_at: int) -> None:
         self.stub_list_at = stub_list_at
         self.layout: Layout | None = None
-        self.is_unknown = False
-        self._path = path
+        self.refusal: Gap | None = None
         self._symbols = symbols
 
     def study(self, memory: Memory, load_bias: int) -> None:
-        if self.layout is not None or self.is_unknown:
+        if self.layout is not None or self.refusal is not None:
             return
         tables = Tables(memory, self._symbols, load_bias)
         version_at = tables.statics.get(_VERSION)
@@ -41,7 +48,7 @@ class Library:
         if version not in VERSIONS:
             known = ", ".join([str(each) for each in VERSIONS])
             found = f"JDK {version}" if version else "older than JDK 9"
-            self._refuse(memory.host, f"it is {found}, and we know JDK {known}")
+            self._refuse(memory.host, f"it is {found}, and ebpfprof knows JDK {known}")
             return
         try:
             self.layout = Layout(tables, version)
@@ -49,8 +56,7 @@ class Library:
             self._refuse(memory.host, f"this build of JDK {version} does not export {error}")
 
     def _refuse(self, host: Host, reason: str) -> None:
-        self.is_unknown = True
-        host.note(f"{self._path} shows native frames only: {reason}.")
+        self.refusal = unsupported(host, reason, REMEDY)
 
 
 class HotSpot(Runtime):
@@ -67,6 +73,7 @@ class HotSpot(Runtime):
         self._attempt_due = 0
         self._pause = _FIRST_PAUSE_NS
         self._processes = 1
+        self._unread: Thread | None = None  # one that ran Java before the VM could be read
 
     def minds(self, sites: ImageSites) -> bool:
         return sites.image.elf is None
@@ -77,6 +84,13 @@ class HotSpot(Runtime):
         frames = self._frames
         if frames is not None and self._code_low <= int(cursor.pc) < self._code_high:
             return frames.site_at(cursor)
+        if (
+            frames is None
+            and cursor.sites.image.elf is None
+            and not cursor.sites.image.is_unreadable
+        ):
+            cursor.mark(self._library.refusal or _LATE)
+            self._unread = cursor.sample.thread
         return None
 
     def rule_for(self, site: Site, cursor: Cursor) -> Rule:
@@ -94,15 +108,12 @@ class HotSpot(Runtime):
         if self._frames is not None:
             self._frames.close()
             self._frames = None  # which makes room for the profile
-        elif self._attempt_due and not self._library.is_unknown:
-            self._memory.host.note(
-                "A JVM could not be read while it ran, so its Java frames are [anonymous]: "
-                "record a longer run."
-            )
+        elif self._unread is not None and self._library.refusal is None:
+            self._memory.host.note_on(self._unread, _GONE)
 
     def _try_to_start(self, now: int) -> None:
         library, memory, load_bias = self._library, self._memory, self._load_bias
-        if library.is_unknown or now < self._attempt_due:
+        if library.refusal is not None or now < self._attempt_due:
             return
         self._attempt_due = now + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_NS)

@@ -68,3 +68,21 @@ def scope_chain(stream: Stream) -> list[tuple[int, int]]:
     except IndexError:
         pass
     return []
+
+
+def calling_methods(stream: Stream, scopes: list[int]) -> set[int]:
+    """The numbers of the methods that these scopes are inlined into, however deeply."""
+    numbers: set[int] = set()
+    seen: set[int] = set()
+    try:
+        for scope in scopes:
+            stream.position = scope
+            caller = stream.number()
+            while caller and caller not in seen:
+                seen.add(caller)
+                stream.position = caller
+                caller = stream.number()
+                numbers.add(stream.number() - 1)
+    except IndexError:
+        pass
+    return numbers

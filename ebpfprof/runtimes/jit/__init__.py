@@ -13,5 +13,5 @@ def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
     return None if image.elf else _attach
 
 
-def _attach(host: Host, pid: int, mapping: Mapping) -> JitRuntime | None:
-    return JitRuntime(host, pid, Dialect()) if host.jit_files else None
+def _attach(host: Host, pid: int, mapping: Mapping) -> JitRuntime:
+    return JitRuntime(host, pid, Dialect())

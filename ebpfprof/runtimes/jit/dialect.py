@@ -26,10 +26,15 @@ class Listed(Protocol):
 
     def site_in(self, code: Code, address: int, cursor: Cursor) -> Site: ...
 
+    def mark_if_no_file(self, cursor: Cursor) -> bool: ...
+
 
 class Dialect:
     path = "[jit]"
-    advice = ""  # for when there is no file; with it, all code outside ELF files is this one's
+    claims_all = False  # of the code outside ELF files, even where there is no file
+    advice = (  # follows the name of a process that has no file
+        "runs generated code that has no names: have its runtime write a perf map or a jitdump."
+    )
     advice_on_precompiled = ""  # for when the files leave out over a fiftieth of the frames
     dump_is_late = False  # so that the map is believed first
 
@@ -67,8 +72,8 @@ class Dialect:
 
 def note_on_version(path: str, version: str) -> str:
     return (
-        f"{path} is {version}, which this ebpfprof does not know. It shows native frames, "
-        "and compiled code only as its perf map spells it."
+        f"{path} is {version}, which this ebpfprof does not know. Its compiled code is named "
+        "only as its perf map spells it."
     )
 
 

@@ -5,12 +5,15 @@ from functools import partial
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.events import Mapped, Sample
+from ebpfprof.events import UPROBES_PAGE, Mapped, Sample
 from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.generated_names import stable_name
 from ebpfprof.runtimes.host import Host
 from ebpfprof.runtimes.jit.dialect import Dialect, text
 from ebpfprof.runtimes.jit.sources import Sources
 from ebpfprof.runtimes.jit.table import Code
+from ebpfprof.unwind.gaps import Gap
+from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
@@ -20,6 +23,7 @@ _FEW_FRAMES: Final = 500  # so that a stray one in a short recording brings no a
 _MAX_SITES: Final = 100_000
 _RENAMING_INTERVAL_NS: Final = 100_000_000
 _ASKING_INTERVAL_NS: Final = 100_000_000
+_NOT_LISTED: Final = Gap(Outcome.NOT_IN_JIT_MAP)
 
 
 class _Awaited:
@@ -39,7 +43,8 @@ class JitRuntime(Runtime):
         self._host = host
         self._pid = pid
         self._dialect = dialect
-        self._claims_all: bool = bool(dialect.advice)
+        self._claims_all: bool = dialect.claims_all
+        self._no_map: Gap = host.gap(Outcome.NO_JIT_MAP, dialect.advice)
         legacy = parent._sources.legacy() if parent else []
         self._sources: Sources = Sources(host, pid, dialect.dump_is_late, legacy)
         for mapped in [] if parent else host.mappings_of(pid):
@@ -109,6 +114,12 @@ class JitRuntime(Runtime):
             self._keep(code.sites, key, site)
         return site
 
+    def mark_if_no_file(self, cursor: Cursor) -> bool:
+        if self._sources.exist():
+            return False
+        cursor.mark(self._no_map)
+        return True
+
     def _make_site(self, code: Code, address: int, cursor: Cursor) -> Site:
         arch, read = BY_ELF_MACHINE[cursor.sample.machine], partial(self._instructions, code)
         rule = self._dialect.rule(arch, code, cursor.pc, cursor.is_interrupted, read)
@@ -126,7 +137,11 @@ class JitRuntime(Runtime):
         self._site_count += 1
 
     def _line(self, code: Code, address: int) -> Line:
-        function = code.function = code.function or self._dialect.function(text(code.name))
+        function = code.function
+        if function is None:
+            function = self._dialect.function(text(code.name))
+            name = stable_name(function.name)
+            function = code.function = function._replace(name=name, system_name=name)
         return self._dialect.line(function, code, address - code.start)
 
     def _instructions(self, code: Code, address: int, size: int) -> bytes:
@@ -139,7 +154,11 @@ class JitRuntime(Runtime):
 
     def _nameless_site(self, cursor: Cursor) -> Site | None:
         has_files, image = self._sources.exist(), cursor.sites.image
-        if not ((has_files or self._claims_all) and self._dialect.has_code_in(image)):
+        if not self._dialect.has_code_in(image) or image.path == UPROBES_PAGE:
+            return None
+        if not (has_files or self._claims_all):
+            if not cursor.native_site().rule.is_signal_frame:  # some CPUs' kernels map such code
+                cursor.mark(self._no_map)
             return None
         arch, pc = BY_ELF_MACHINE[cursor.sample.machine], cursor.pc
         rule = self._rule = self._dialect.nameless_rule(
@@ -147,8 +166,7 @@ class JitRuntime(Runtime):
         )
         if not has_files:
             self._ask_for_files(cursor.sample.time)
-        if not self._sources.exist():
-            self._host.note(self._dialect.advice)
+        if self.mark_if_no_file(cursor):
             site = cursor.native_site()
             if not site.rule.method:  # an assembly, in which no native method finds its way
                 site.rule = self._dialect.nameless_rule(arch, pc, False, self._memory)
@@ -165,6 +183,7 @@ class JitRuntime(Runtime):
             self._awaited[address] = _Awaited(site, cursor.sample.time, is_assembly)
         awaited = self._awaited[address]
         awaited.frames += 1
+        cursor.mark(_NOT_LISTED)
         return awaited.site
 
     def _name_the_awaited(self) -> None:

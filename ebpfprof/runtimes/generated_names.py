@@ -1,0 +1,55 @@
+"""Makes the names of generated code the same from run to run.
+
+Runtimes make such names unique by a counter, an address or a random word. With those left in,
+profiles of one program would neither add up nor compare, and would tell of its addresses.
+"""
+
+import re
+from typing import Final
+
+_Rules = list[tuple[re.Pattern[str], str]]
+
+
+def _rules(*pairs: tuple[str, str]) -> _Rules:
+    return [(re.compile(pattern), replacement) for pattern, replacement in pairs]
+
+
+_JAVA: Final = _rules(
+    (r"[+/.]0x[0-9a-f]{8,}\b", ""),  # a hidden class
+    (r"(\$\$Lambda)\$\d+(?:/\d+)?", r"\1"),
+    (r"\b(jdk[./]proxy)\d+\b", r"\1"),
+    (r"((?:^L?|[./])\$Proxy)\d+\b", r"\1"),
+    (r"(reflect[./]Generated[A-Za-z]+Accessor)\d+\b", r"\1"),
+    (r"(LambdaForm\$[A-Za-z]+)\d+\b", r"\1"),  # when the JDK is told to dump them
+    # Libraries that generate subclasses: cglib as Spring and Guice have it, Byte Buddy, Javassist.
+    (r"(\$\$(?:(?:Enhancer|FastClass|KeyFactory)By[A-Za-z]+|SpringCGLIB))\$\$[0-9a-f]+", r"\1"),
+    (r"(\$(?:ByteBuddy|HibernateProxy|MockitoMock|auxiliary))\$[0-9A-Za-z]{6,}", r"\1"),
+    (r"(_\$\$_jvst)[0-9a-f]+_[0-9a-f]+", r"\1"),
+)
+_OTHERS: Final = _rules(
+    (r"[ @_+/-]?0x[0-9a-fA-F]{10,}\b", ""),  # shorter ones are constants, or an emulator's guest's
+    (r"\A(lambda_method)\d+\Z", r"\1"),  # .NET's compiled expressions
+    (r"\A(Regex)\d+(?=_[A-Z])", r"\1"),  # .NET's compiled patterns
+    (r"\A(generatedProxy)_\d+(?=\.)", r"\1"),  # .NET's DispatchProxy
+    (r"\A(TRACE)[_-]\d+(?=::|\$)", r"\1"),  # LuaJIT and PHP
+    (r"\A((?:julia|japi[13]|jfptr)_.+)_\d+\Z", r"\1"),
+)
+_ANY: Final = _JAVA + _OTHERS
+_MAY_BE_GENERATED: Final = re.compile(r"\d|\$")
+
+
+def stable_class_name(name: str) -> str:
+    """Of a Java class, or of its source file."""
+    return _applied(_JAVA, name)
+
+
+def stable_name(name: str) -> str:
+    """Of a function in a perf map or a jitdump, which any runtime may have written."""
+    return _applied(_ANY, name)
+
+
+def _applied(rules: _Rules, name: str) -> str:
+    if _MAY_BE_GENERATED.search(name):
+        for pattern, replacement in rules:
+            name = pattern.sub(replacement, name) or name
+    return name
