@@ -11,6 +11,7 @@ from ebpfprof.process.table import ProcessTable
 from ebpfprof.profile import model
 from ebpfprof.unwind.outcome import Outcome
 
+_COMPLETE: Final = Outcome.COMPLETE
 _NOBODY: Final[Identity] = (Thread(-1, -1, "", ""), "", "")
 
 
@@ -26,6 +27,8 @@ class Stack:
         self.sites = sites  # four bytes for each user frame, leaf first
         self.outcome = outcome
         self.root_sp = root_sp  # of the last frame found
+        # Which a walk may have reached though the stack lacks a runtime's frames.
+        self.has_root: bool = outcome is _COMPLETE
 
 
 class Book:

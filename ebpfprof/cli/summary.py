@@ -10,12 +10,12 @@ from ebpfprof.arch.instructions import has_capstone
 from ebpfprof.capture.facts import Counts, Facts, Stop
 from ebpfprof.output import StandardOutput
 from ebpfprof.profile.formats import format_of
-from ebpfprof.profile.model import KERNEL_PATH, Profile
+from ebpfprof.profile.model import KERNEL_PATH, Profile, alike_runs
 from ebpfprof.report.endings import Endings
 from ebpfprof.report.places import Place, self_weights
 from ebpfprof.report.programs import program_weights
 from ebpfprof.report.waits import wait_weights
-from ebpfprof.unwind.outcome import ADVICE, Outcome
+from ebpfprof.unwind.outcome import ADVICE, GAPS, Outcome
 
 _BUSIEST = 5
 _HOTTEST = 10
@@ -135,11 +135,28 @@ def completeness(endings: Endings) -> Iterator[str]:
     failures = [
         (outcome, n) for outcome, n in (+endings.outcomes).most_common() if outcome.is_failure
     ]
-    for outcome, count in failures[:_COMMONEST]:
+    rarer_gaps = [failure for failure in failures[_COMMONEST:] if failure[0] in GAPS]
+    for outcome, count in failures[:_COMMONEST] + rarer_gaps:
         yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
-        if outcome in endings.culprits:
+        if outcome in GAPS:
+            yield f"          most often in {_commonest_program(endings.profile, outcome, count)}"
+        elif outcome in endings.culprits:
             [(place, ended)] = endings.culprits[outcome].most_common(1)
             yield f"          most often in {_where(place)}: {ended:,} of {count:,}"
+
+
+def _commonest_program(profile: Profile, outcome: Outcome, count: int) -> str:
+    samples: Counter[str] = Counter()
+    pids: dict[str, set[str | int]] = {}
+    for alike in alike_runs(profile.samples):
+        labels = dict(alike[0].labels)
+        if labels["unwind"] == outcome:
+            name = str(labels["comm"])
+            samples[name] += sum(sample.taken for sample in alike)
+            pids.setdefault(name, set()).add(labels["pid"])
+    [(name, most)] = samples.most_common(1)
+    which = f"pid {min(pids[name])}" if len(pids[name]) == 1 else f"{len(pids[name]):,} processes"
+    return f"{name} ({which}): {most:,} of {count:,}"
 
 
 def _methods(endings: Endings) -> Iterator[str]:

@@ -35,6 +35,9 @@ class Walk:
         self.trail: Trail | None = None  # only for runtimes that weave
         self.gap: Gap | None = None
 
+    def has_root(self) -> bool:
+        return self.ending is _COMPLETE
+
 
 class Walker:
     def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
