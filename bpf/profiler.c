@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /* The sampler, and the programs that every mode needs. */
 #include "common.h"
+#include "losses.h"
 #include "newcomers.h"
 
 MAP(sampler_slots);
@@ -28,6 +29,13 @@ INLINE u64 paced_weight(struct slot *slot)
 	return stride;
 }
 
+INLINE u64 weight_of(void *ctx, struct slot *slot, const struct counts *counted)
+{
+	if (settings.is_clock)
+		return counted->tick_weight;
+	return settings.pace_ns ? paced_weight(slot) : *(u64 *)(ctx + PERF_CONTEXT_PERIOD);
+}
+
 /* Returns 0 throughout, so that perf itself records nothing. */
 PROGRAM("perf_event")
 int on_sample(void *ctx)
@@ -44,14 +52,15 @@ int on_sample(void *ctx)
 
 	u32 cpu = current_cpu();
 	struct slot *slot = slot_at(cpu);
+	struct counts *counted = map_lookup(MAP_REF(counts), &cpu);
 
-	if (!slot)
+	if (!slot || !counted)
 		return 0;
 
-	u64 weight = settings.pace_ns ? paced_weight(slot) : *(u64 *)(ctx + PERF_CONTEXT_PERIOD);
+	u64 weight = weight_of(ctx, slot, counted);
 
-	if (weight)
-		capture(ctx, state, cpu, pid, weight);
+	if (weight && !capture(ctx, state, cpu, pid, weight))
+		count_loss(state, counted, pid, weight);
 	return 0;
 }
 

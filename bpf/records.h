@@ -113,7 +113,31 @@ struct counts {
 	u64 lost;
 	u64 hotplug_steps;
 	u64 lost_notes;
-	u64 unused[4];
+	/* Lost samples that the map of losses had no room for. */
+	u64 unowned_samples;
+	u64 unowned_weight;
+	/* Python sets these. */
+	u64 epoch;
+	u64 tick_weight; /* of each sample by the clock; 0 while sampling is off */
+};
+
+/* Only one CPU writes to an entry, and none once Python has begun the next epoch. */
+struct loss_key {
+	u32 pid;
+	u32 tid;
+	char process_name[16];
+	char thread_name[16];
+	u64 cgroup;
+	u32 cpu;
+	u32 epoch;
+};
+
+struct loss {
+	struct loss_key key;
+	u64 samples;
+	u64 weight;
+	u64 first_time;
+	u64 last_time;
 };
 
 struct state {
@@ -147,6 +171,7 @@ struct settings {
 	u32 pace_ns; /* 0 when the trigger keeps its own rate */
 	u32 scope;
 	u32 has_cgroups;
+	u32 is_clock;
 	u32 own[8]; /* for each source to name */
 	/* Where the running kernel keeps things. */
 	u32 task_flags;

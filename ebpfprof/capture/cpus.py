@@ -1,12 +1,14 @@
-"""The perf events of each CPU that is on line: a trigger, and a ring of side-band records."""
+"""The perf events of each CPU that is on line: triggers, and a ring of side-band records."""
 
 import errno
 import mmap
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from ebpfprof.capture import triggers
 from ebpfprof.capture.kernel import perf
 from ebpfprof.capture.kernel.preflight import kernel_version
 from ebpfprof.capture.options import CaptureOptions
@@ -34,7 +36,9 @@ class Cpus:
         self._sentry = sentry
         self._ring_bytes = _ring_bytes(len(perf.cpus("online")))
         self._hotplug_steps = programs.hotplug_steps()
-        self._is_sampling = False
+        # Timers run from the first, so that their phases do not depend on the recording's start.
+        self._is_enabled = options.has_sampler and options.trigger.is_clock
+        self._restarted_at = time.monotonic()
         self._lock = threading.Lock()  # for all that follows
         self._cpus: dict[int, _Cpu] = {}
         self._backlog = bytearray()
@@ -47,17 +51,23 @@ class Cpus:
             self._open(number)
 
     def set_sampling(self, is_on: bool) -> None:
-        self._is_sampling = is_on
+        self._is_enabled = is_on
+        self._set_weight()
         for cpu in self._cpus.values():
-            perf.set_enabled(cpu.trigger, is_on)
+            for trigger in cpu.triggers:
+                perf.set_enabled(trigger, is_on)
 
     def set_rate(self, options: CaptureOptions) -> None:
-        """By new triggers: a timer whose period is changed goes on reporting the old one."""
         self._options = options
-        for number, cpu in self._cpus.items():
-            with suppress(OSError):  # it has gone off line, and will be opened anew
-                cpu.replace_trigger(_open_trigger(number, options))
-                self._arm(cpu)
+        self._set_weight()
+        self._restart_triggers(triggers.split_lasts_s(options))
+
+    def vary_periods(self) -> None:
+        """Call it after work and not before: a period without samples follows."""
+        lasted_s = time.monotonic() - self._restarted_at
+        is_due = lasted_s >= triggers.split_lasts_s(self._options)
+        if is_due and self._is_enabled and self._options.trigger.is_clock:
+            self._restart_triggers(lasted_s)
 
     def follow_hotplug(self) -> None:
         before, self._hotplug_steps = self._hotplug_steps, self._programs.hotplug_steps()
@@ -87,6 +97,15 @@ class Cpus:
         while self._cpus:
             self._cpus.popitem()[1].close()
 
+    def _set_weight(self) -> None:
+        self._programs.counters.set_all("tick_weight", self._options.interval_ns * self._is_enabled)
+
+    def _restart_triggers(self, every_s: float) -> None:
+        self._restarted_at = time.monotonic()
+        for cpu in self._cpus.values():
+            with suppress(OSError):  # it has gone off line, and will be opened anew
+                triggers.restart(cpu.triggers, self._options, every_s)
+
     def _make_room(self) -> None:
         with self._lock:
             if len(self._backlog) < _MAX_BACKLOG_BYTES:
@@ -108,12 +127,10 @@ class Cpus:
     def _open(self, number: int) -> None:
         cpu = self._cpus[number] = _Cpu(number, self._options, self._ring_bytes)
         self._sentry.on(cpu.side_band, self._make_room)
-        self._arm(cpu)
-
-    def _arm(self, cpu: "_Cpu") -> None:
-        perf.share_ring(cpu.trigger, cpu.side_band)  # to hear of throttling
-        perf.set_program(cpu.trigger, self._programs.sampler)
-        perf.set_enabled(cpu.trigger, self._is_sampling)
+        for trigger in cpu.triggers:
+            perf.share_ring(trigger, cpu.side_band)  # to hear of throttling
+            perf.set_program(trigger, self._programs.sampler)
+            perf.set_enabled(trigger, self._is_enabled)
 
 
 class _Cpu:
@@ -123,14 +140,11 @@ class _Cpu:
             cleanup.callback(os.close, self.side_band)
             self.ring_bytes = len(cleanup.enter_context(self._memory)) - mmap.PAGESIZE
             self._words = cleanup.enter_context(memoryview(self._memory).cast("Q"))
-            self.trigger = _open_trigger(number, options)
-            cleanup.callback(os.close, self.trigger)
+            self.triggers = triggers.open_triggers(number, options) if options.has_sampler else []
+            for trigger in self.triggers:
+                cleanup.callback(os.close, trigger)
             self.close = cleanup.pop_all().close
         self._lost = 0
-
-    def replace_trigger(self, trigger: int) -> None:
-        os.dup2(trigger, self.trigger, inheritable=False)
-        os.close(trigger)
 
     def take_losses(self) -> int:
         before, self._lost = self._lost, max(self._lost, perf.lost_records(self.side_band))
@@ -173,21 +187,3 @@ def _open_side_band(cpu: int, size: int, is_urgent: bool) -> tuple[int, mmap.mma
         if error.errno != errno.EPERM or size <= _MIN_RING_BYTES:
             raise
     return _open_side_band(cpu, size // 2, is_urgent)  # there is only so much locked memory
-
-
-def _open_trigger(cpu: int, options: CaptureOptions) -> int:
-    trigger, flags = options.trigger, perf.Flag.DISABLED
-    if not trigger.is_hardware:
-        period = options.interval_ns if trigger.is_clock else 1
-        flags |= perf.Flag.EXCLUDE_IDLE
-        return perf.open_event(perf.SOFTWARE, trigger.config, cpu, flags, rate=period)
-    try:
-        flags |= perf.Flag.FREQUENCY
-        return perf.open_event(perf.HARDWARE, trigger.config, cpu, flags, rate=options.frequency)
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV, errno.EINVAL):
-            raise
-        raise ProfilerError(
-            f"this machine has no counter for {trigger.name} (most virtual machines have none): "
-            "use --event cpu-clock"
-        ) from None

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from ebpfprof.binary.debug_file import DebugSearch
@@ -162,7 +163,8 @@ class LiveCapture:
 
     def read(self) -> Iterator[Event]:
         """The events since the last batch, which has to be read to its end before this one."""
-        return self._timeline.read(self._read_side_band)
+        self._timeline.losses += self._programs.lost_samples.take()
+        return chain(self._timeline.read(self._read_side_band), self._after_batch())
 
     def look_for_news(self) -> bool:
         """Reads the side-band alone, between batches."""
@@ -180,6 +182,10 @@ class LiveCapture:
             throttled=self._side_band.throttled,
             stack_bytes=self._timeline.decoder.stack_bytes,
         )
+
+    def _after_batch(self) -> Iterator[Event]:
+        self._cpus.vary_periods()
+        yield from ()
 
     def _meet_newcomers(self) -> None:
         ring = self._programs.newcomers

@@ -3,10 +3,12 @@
 import mmap
 import os
 import resource
+import time
 from contextlib import ExitStack, closing, suppress
 from struct import Struct, pack
 
-from ebpfprof.capture import loaders, marks
+from ebpfprof.capture import loaders, losses, marks
+from ebpfprof.capture.counters import COUNTS, Counters
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.kernel import bpf, calibration, perf
 from ebpfprof.capture.kernel.layout import KernelLayout, layout_from_btf
@@ -17,7 +19,6 @@ from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import Settings
 
 SLOT_OVERHEAD = 29 * 4096
-COUNTS = Struct("=QQQQ32x")  # samples taken and lost, steps in going on and off line, notes lost
 NEWCOMER = Struct("=Qq")  # pid, cgroup id
 PROGRAM_KEY_BYTES = 32
 STACK_PAGE = Struct("=QQ")
@@ -34,6 +35,7 @@ _USUAL_RECORD_BYTES = 4 << 10
 _MIN_RING_BYTES = 8 << 20
 _MAX_RING_BYTES = 32 << 20  # it counts as our memory; past this, we wake up more often instead
 _MAX_RING_BYTES_A_CPU = 256 << 10  # where that is more: a large host fills 32 MiB in 0.2 s
+_SLOW_START_S = 1.5  # of CPU time: ten times the usual, and a fraction of an emulator's
 
 _PROFILER = Source(
     "profiler",
@@ -55,7 +57,7 @@ class Programs:
         self._cleanup = cleanup
         self.cpu_count = perf.cpus("possible")[-1] + 1
         lift_limit(resource.RLIMIT_MEMLOCK)  # Linux 5.10 counts maps against it
-        ring_bytes = _ring_bytes(options, is_continuous)
+        ring_bytes = _ring_bytes(options, is_continuous, time.process_time() > _SLOW_START_S)
         self.slot_bytes = options.stack_limit + SLOT_OVERHEAD
         self.maps: dict[str, int] = {}
         self.loaded: list[int] = []
@@ -63,10 +65,14 @@ class Programs:
         numbers = b"".join(pack("=Q", cpu) for cpu in perf.cpus("possible"))
         bpf.update_element(self.maps["cpu_numbers"], bytes(4), numbers)
         self.layout = layout = layout_from_btf() or self._calibrated_layout(options.loader)
-        pace_ns = options.interval_ns if options.trigger.is_paced else 0
-        has_cgroups = os.path.exists("/proc/self/cgroup")
         self._settings = Settings(
-            options.stack_limit, ring_bytes, pace_ns, scope, has_cgroups, layout=layout
+            options.stack_limit,
+            ring_bytes,
+            pace_ns=options.interval_ns if options.trigger.is_paced else 0,
+            scope=scope,
+            has_cgroups=os.path.exists("/proc/self/cgroup"),
+            is_clock=options.trigger.is_clock,
+            layout=layout,
         )
         self.loader, programs = self._load(options.loader, _PROFILER, self._settings)
 
@@ -74,7 +80,9 @@ class Programs:
         self.ring = self._ring("samples", ring_bytes)
         self.newcomers = self._ring("newcomers", _NEWCOMERS_BYTES)
         self.marks = marks.Marks(self.shared("targets", marks.PID_LIMIT))
-        self._counts = self.shared("counts", self.cpu_count * COUNTS.size)
+        counts = self.shared("counts", self.cpu_count * COUNTS.size)
+        self.counters = cleanup.enter_context(closing(Counters(counts, self.cpu_count)))
+        self.lost_samples = losses.LostSamples(self.maps["losses"], self.counters)
 
         calibration.locate_registers(programs["calibrate"], [layout.task_stack])
         self.own(bpf.attach_raw_tracepoint("sched_process_fork", programs["on_fork"]))
@@ -94,15 +102,13 @@ class Programs:
         bpf.update_element(self.maps["target_cgroup"], bytes(4), pack("=I", fd))
 
     def counts(self) -> Counts:
-        taken, lost, _, lost_notes = map(sum, zip(*self._counts_by_cpu(), strict=True))
-        return Counts(taken, lost, lost_events=lost_notes)
+        total = self.counters.total
+        lost = total("lost")  # first, since a sample is taken before it is lost
+        return Counts(total("taken"), lost, lost_events=total("lost_notes"))
 
     def hotplug_steps(self) -> list[int]:
         """For each CPU, a number that changes while it goes on or off line."""
-        return [steps for _, _, steps, _ in self._counts_by_cpu()]
-
-    def _counts_by_cpu(self) -> list[tuple[int, int, int, int]]:
-        return list(COUNTS.iter_unpack(self._counts[: self.cpu_count * COUNTS.size]))
+        return self.counters.by_cpu("hotplug_steps")
 
     def _calibrated_layout(self, loader: str) -> KernelLayout:
         """The programs that calibrate need no settings, so a first load without any serves."""
@@ -134,6 +140,7 @@ class Programs:
             "recent_programs": (bpf.LRU_HASH, PROGRAM_KEY_BYTES, 8, _RECENT_PROGRAMS),
             "shared_state": (bpf.ARRAY, 4, calibration.STATE.size, 1, bpf.MMAPABLE),
             "counts": (bpf.ARRAY, 4, COUNTS.size, self.cpu_count, bpf.MMAPABLE),
+            "losses": (bpf.HASH, losses.LOSS_KEY_BYTES, losses.LOSS.size, losses.MAX_LOSSES),
             "stack_tops": (bpf.LRU_HASH, STACK_PAGE.size, 8, _STACK_TOPS),
             "interpreters": (bpf.LRU_HASH, 4, INTERPRETER_BYTES, _INTERPRETERS),
             "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, _THREAD_STATES),
@@ -147,8 +154,11 @@ class Programs:
         return fd
 
 
-def _ring_bytes(options: CaptureOptions, is_continuous: bool) -> int:
-    """Room for half a second of samples from every CPU, and for a run of the largest."""
+def _ring_bytes(options: CaptureOptions, is_continuous: bool, is_slow: bool = False) -> int:
+    """Room for half a second of samples from every CPU, and for a run of the largest.
+
+    On a slow machine, the first walks through a program take many seconds.
+    """
     if options.ring_size:
         # BPF takes a sample only while there is room for the largest.
         least = 2 * (options.stack_limit + SLOT_OVERHEAD)
@@ -157,7 +167,7 @@ def _ring_bytes(options: CaptureOptions, is_continuous: bool) -> int:
         return _MAX_RING_BYTES
     cpus = len(perf.cpus("online"))
     steady = cpus * options.frequency * _USUAL_RECORD_BYTES // 2
-    wanted = max(_MIN_RING_BYTES, steady, 16 * options.stack_limit)
+    wanted = max(_MAX_RING_BYTES if is_slow else _MIN_RING_BYTES, steady, 16 * options.stack_limit)
     if is_continuous:  # it is read less often, and its memory is held for good
         wanted = max(wanted // 2, 8 * steady)
     most = max(_MAX_RING_BYTES, cpus * _MAX_RING_BYTES_A_CPU)

@@ -63,9 +63,13 @@ class SampleDecoder:
         if thread is None:
             if len(self._threads) == _MAX_REMEMBERED_THREADS:
                 self._threads.clear()
-            pid, tid, process_name, name = _THREAD.unpack(identity)
-            thread = self._threads[identity] = Thread(pid, tid, _text(process_name), _text(name))
+            thread = self._threads[identity] = decode_thread(identity)
         return thread
+
+
+def decode_thread(identity: bytes) -> Thread:
+    pid, tid, process_name, name = _THREAD.unpack(identity)
+    return Thread(pid, tid, _text(process_name), _text(name))
 
 
 def decode_note(record: bytes) -> Note:

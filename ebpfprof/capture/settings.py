@@ -13,6 +13,7 @@ class Settings(NamedTuple):
     pace_ns: int = 0
     scope: int = 0
     has_cgroups: bool = False
+    is_clock: bool = False
     own: tuple[int, ...] = ()  # for each source to name
     layout: KernelLayout = KernelLayout()
 

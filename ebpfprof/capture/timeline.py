@@ -27,23 +27,31 @@ class Timeline:
         self.start = self.end = 0  # of the recording, once they have come
         self.arrivals: list[ProcessEvent] = []  # for the next batch, in any order
         self.last_words: list[Sample | Note] = []  # later than all that the ring will hold
+        self.losses: list[Sample] = []  # for the next batch, in any order
         self._ring = ring
         self._roster = roster
         self._waiting: deque[ProcessEvent] = deque()
+        self._lost: deque[Sample] = deque()
 
     def read(self, read_side_band: Callable[[], None]) -> Iterator[Event]:
         settled_until = self._waiting[-1].time if self._waiting else -1
+        if self.losses:  # they were read before the batch is fixed, so it has all earlier samples
+            self._lost = deque(sorted([*self._lost, *self.losses], key=attrgetter("time")))
+            self.losses.clear()
+        if self._lost:
+            settled_until = max(settled_until, self._lost[-1].time)
         last_words, self.last_words = self.last_words, []
         self._ring.begin_batch()
         read_side_band()
         if self.arrivals:
             self._waiting = deque(sorted([*self._waiting, *self.arrivals], key=itemgetter(0)))
             self.arrivals.clear()
-        ring, waiting, roster = self._ring, self._waiting, self._roster
+        ring, roster = self._ring, self._roster
         due = self._next_due()
         while ring.advance():
-            while due <= read_i64_le(ring.piece, ring.start + TIME) and waiting:
-                yield roster.note(waiting.popleft())
+            time = read_i64_le(ring.piece, ring.start + TIME)
+            if due <= time:
+                yield from self._release(time)
                 due = self._next_due()
             if ring.end - ring.start < SAMPLE_BYTES:
                 yield decode_note(ring.piece[ring.start : ring.end])
@@ -52,20 +60,32 @@ class Timeline:
             if not roster.has_introduced(sample):
                 yield from roster.introduce(sample)
             yield sample
-        while ring.has_ended_batch() and waiting and waiting[0].time <= settled_until:
-            yield roster.note(waiting.popleft())
+        if ring.has_ended_batch():
+            yield from self._release(settled_until)
         if last_words:
             yield from self._read_last_words(last_words)
 
     def _next_due(self) -> i64:
-        return self._waiting[0].time if self._waiting else _NEVER
+        due: i64 = self._waiting[0].time if self._waiting else _NEVER
+        return min(due, self._lost[0].time) if self._lost else due
+
+    def _release(self, until: i64) -> Iterator[Event]:
+        """The records and the lost samples up to that time."""
+        waiting, lost, roster = self._waiting, self._lost, self._roster
+        while (waiting or lost) and (due := self._next_due()) <= until:
+            if waiting and waiting[0].time == due:
+                yield roster.note(waiting.popleft())
+            else:
+                sample = lost.popleft()
+                if sample.thread.pid and not roster.has_introduced(sample):
+                    yield from roster.introduce(sample)
+                yield sample
 
     def _read_last_words(self, words: list[Sample | Note]) -> Iterator[Event]:
-        waiting, roster = self._waiting, self._roster
+        roster = self._roster
         # Each sample must meet the address space of its moment, and come before its notes.
         for event in sorted(words, key=attrgetter("time")):
-            while waiting and waiting[0].time <= event.time:
-                yield roster.note(waiting.popleft())
+            yield from self._release(event.time)
             if isinstance(event, Sample) and not roster.has_introduced(event):
                 yield from roster.introduce(event)
             yield event

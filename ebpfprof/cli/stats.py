@@ -58,13 +58,17 @@ def _peak_memory_bytes() -> int:
 
 
 def _unwinding(endings: Endings) -> dict[str, object]:
+    # Lost samples have a key of their own.
+    failures = [outcome for outcome, _ in endings.outcomes.most_common() if outcome.is_failure]
+    if Outcome.LOST in failures and not endings.outcomes[Outcome.LOST]:
+        failures.remove(Outcome.LOST)
     return {
         "complete": endings.outcomes[Outcome.COMPLETE],
         "kernel_only": endings.outcomes[Outcome.KERNEL_ONLY],
         "complete_share": endings.complete_share(),
         "frames": dict(endings.frames.most_common()),
-        "reasons": {o: count for o, count in endings.outcomes.most_common() if o.is_failure},
-        "advice": {outcome: ADVICE[outcome] for outcome in endings.outcomes if outcome.is_failure},
+        "reasons": {outcome: endings.outcomes[outcome] for outcome in failures},
+        "advice": {outcome: ADVICE[outcome] for outcome in failures},
         "ended_in": [
             {
                 "reason": outcome,

@@ -24,7 +24,7 @@ class Cpu:
         self.units = Units((model.ValueType("samples", "count"), measure), 1, measure, period)
 
     def take(self, sample: Sample, stack: Stack) -> None:
-        self._credit(stack, sample.weight)
+        self._credit(stack, sample.weight, sample.lost)
 
     def note(self, note: Note) -> None:
         """The sampler sends none."""
@@ -38,11 +38,15 @@ class Cpu:
     def entry(
         self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
     ) -> model.Sample:
-        return model.Sample(stack, (count.samples, count.weight), labels)
+        return model.Sample(stack, (count.samples + count.items, count.weight), labels)
 
-    def _credit(self, stack: Stack, weight: i64) -> None:
+    def _credit(self, stack: Stack, weight: i64, lost: i64) -> None:
+        """Lost samples count in the profile, but not among the stacks that were captured."""
         count = self.book.count_of(stack)
-        count.samples += 1
+        if lost:
+            count.items += lost
+        else:
+            count.samples += 1
         count.weight += weight
 
 
@@ -51,22 +55,22 @@ class CpuInWindows(Cpu):
 
     def __init__(self, options: CaptureOptions) -> None:
         super().__init__(options)
-        self._latest: deque[tuple[int, Stack, int]] = deque()  # with their times and weights
+        self._latest: deque[tuple[int, Stack, int, int]] = deque()  # time, stack, weight, lost
 
     def take(self, sample: Sample, stack: Stack) -> None:
-        self._latest.append((sample.time, stack, sample.weight))
+        self._latest.append((sample.time, stack, sample.weight, sample.lost))
         while self._latest[0][0] < sample.time - _LATEST_CUT_NS:
-            _, earlier, weight = self._latest.popleft()
-            self._credit(earlier, weight)
+            _, earlier, weight, lost = self._latest.popleft()
+            self._credit(earlier, weight, lost)
 
     def cut(self, at: int) -> None:
-        for time, stack, weight in self._latest:
+        for time, stack, weight, lost in self._latest:
             if time < at:
-                self._credit(stack, weight)
+                self._credit(stack, weight, lost)
         self._latest = deque(entry for entry in self._latest if entry[0] >= at)
 
     def open_stacks(self) -> list[Stack]:
-        return [stack for _, stack, _ in self._latest]
+        return [stack for _, stack, _, _ in self._latest]
 
 
 def make(options: CaptureOptions) -> Mode:

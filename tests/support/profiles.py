@@ -89,7 +89,13 @@ class Recorded:
         return [stack for stack in self.stacks if stack.user[-1:] == (function,)]
 
     def samples(self, function=None):
-        return sum(stack.samples for stack in (self.through(function) if function else self.stacks))
+        """Of those that were not lost, unless `function` is their frame."""
+        if function:
+            return sum(stack.samples for stack in self.through(function))
+        return sum(stack.samples for stack in self.stacks) - self.lost()
+
+    def lost(self):
+        return self.samples("[incomplete: lost]")
 
     def weight(self, function):
         return sum(stack.weight for stack in self.through(function))

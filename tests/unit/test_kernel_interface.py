@@ -11,7 +11,7 @@ from struct import pack
 import pytest
 
 from ebpfprof import events
-from ebpfprof.capture import cpus, marks, options, programs, records
+from ebpfprof.capture import counters, cpus, losses, marks, options, programs, records
 from ebpfprof.capture.kernel import calibration, layout, preflight
 from ebpfprof.capture.kernel.btf import Btf
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, KernelLayout
@@ -48,7 +48,10 @@ def test_python_agrees_with_records_h():
         "sizeof(struct note)": records.NOTE_BYTES,
         "sizeof(struct window)": records.WINDOW_BYTES,
         "sizeof(struct state)": calibration.STATE.size,
-        "sizeof(struct counts)": programs.COUNTS.size,
+        "sizeof(struct counts)": counters.COUNTS.size,
+        **{f"offsetof(struct counts, {f})": 8 * n for n, f in enumerate(counters.FIELDS)},
+        "sizeof(struct loss_key)": losses.LOSS_KEY_BYTES,
+        "sizeof(struct loss)": losses.LOSS.size,
         "sizeof(struct stack_page)": programs.STACK_PAGE.size,
         "sizeof(struct newcomer)": programs.NEWCOMER.size,
         "sizeof(struct program)": programs.PROGRAM_KEY_BYTES,
@@ -136,8 +139,7 @@ def test_perfs_head_wraps_on_a_32_bit_kernel(monkeypatch):
     memory[1024:1040] = pack("<QQ", 8, 2**32 - 8)  # data_head, data_tail
     memory[-8:], memory[mmap.PAGESIZE : mmap.PAGESIZE + 8] = b"up to 4G", b" and on."
     monkeypatch.setattr(cpus, "_open_side_band", lambda *_: (os.memfd_create("ring"), memory))
-    monkeypatch.setattr(cpus, "_open_trigger", lambda *_: os.memfd_create("trigger"))
-    cpu = cpus._Cpu(0, options.CaptureOptions())
+    cpu = cpus._Cpu(0, options.CaptureOptions(mode="heap"))
     assert [cpu.take_records(), cpu.take_records()] == [b"up to 4G and on.", b""]
     cpu.close()
 

@@ -26,6 +26,7 @@ _CLOSE_ON_EXEC = 8
 
 _IOC_ENABLE = 0x2400
 _IOC_DISABLE = 0x2401
+_IOC_PERIOD = 0x40082404
 _IOC_SET_OUTPUT = 0x2405
 _IOC_SET_BPF = 0x40042408
 
@@ -83,6 +84,11 @@ def lost_records(event: int) -> int:
 
 def set_enabled(event: int, enabled: bool) -> None:
     fcntl.ioctl(event, _IOC_ENABLE if enabled else _IOC_DISABLE)
+
+
+def set_rate(event: int, rate: int) -> None:
+    """As in `open_event`. It restarts the period that is running."""
+    fcntl.ioctl(event, _IOC_PERIOD, pack("=Q", rate))
 
 
 def set_program(event: int, program: int) -> None:

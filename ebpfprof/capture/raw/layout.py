@@ -24,6 +24,8 @@ WINDOW = Struct("<qI")  # address, size
 MAPPED = Struct("<qIQQQI")  # time, pid, start, end, file offset, file number; then the path
 TASK = Struct("<qIII")  # time, pid, tid, parent
 PLACED = Struct("<qI")  # time, pid; then the path
+DOUBTED = Struct("<qIq")  # time, pid, until
+LOST = Struct("<q")  # how many; then a sample with their weight
 NOTE = Struct("<qiiiiqq")  # time, pid, tid, kind, detail, value, token; then the data
 MEMORY = Struct("<IQI")  # pid, address, size; then the bytes, unless they could not be read
 # pid, time, last change, offset, the file's size or -1, the path's size; then path and bytes
@@ -47,6 +49,8 @@ class Kind(IntEnum):
     NOTE = 12
     MEMORY = 13
     JIT_FILE = 14
+    LOST = 15
+    DOUBTED = 16
 
 
 class Fingerprint(NamedTuple):

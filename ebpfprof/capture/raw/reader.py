@@ -17,6 +17,7 @@ from ebpfprof.capture.raw.memory import SavedMemory
 from ebpfprof.capture.raw.records import SavedSamples, split
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import (
+    Doubted,
     Event,
     Executed,
     Exited,
@@ -131,6 +132,10 @@ class RawReader:
         match kind:
             case Kind.SAMPLE:
                 return self._samples.decode(payload)
+            case Kind.LOST:
+                return self._samples.decode_lost(payload)
+            case Kind.DOUBTED:
+                return Doubted(*layout.DOUBTED.unpack(payload))
             case Kind.NOTE:
                 time, pid, tid, meaning, detail, value, token = layout.NOTE.unpack_from(payload)
                 data = payload[layout.NOTE.size :]

@@ -5,7 +5,7 @@ from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.raw import layout
-from ebpfprof.events import Sample, Thread, Window
+from ebpfprof.events import Sample, Thread, Window, lost_samples
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 # The fields of layout.RECORD, layout.SAMPLE and layout.WINDOW.
@@ -62,6 +62,17 @@ class SavedSamples:
         self._threads: dict[bytes, Thread] = {}
 
     def decode(self, data: bytes) -> Sample:
+        sample = self._decode(data)
+        self.count += 1
+        return sample
+
+    def decode_lost(self, data: bytes) -> Sample:
+        sample, count = self._decode(data[layout.LOST.size :]), read_i64_le(data, 0)
+        if not 0 < count < _WEIGHT_LIMIT:
+            raise ValueError(_UNSOUND)
+        return lost_samples(sample.time, sample.thread, count, sample.weight)
+
+    def _decode(self, data: bytes) -> Sample:
         if len(data) < _SAMPLE_BYTES:
             raise ValueError(_UNSOUND)
         registers_at = _SAMPLE_BYTES + i64(data[_NAME_SIZES]) + i64(data[_NAME_SIZES + 1])
@@ -72,7 +83,7 @@ class SavedSamples:
         has_whole_frames = (windows_at - kernel_stack_at) % 8 == 0
         if not (has_registers and has_whole_frames and 0 <= weight < _WEIGHT_LIMIT):
             raise ValueError(_UNSOUND)
-        sample = Sample(
+        return Sample(
             time=read_i64_le(data, _TIME),
             weight=weight,
             windows=_windows(data, windows_at),
@@ -83,8 +94,6 @@ class SavedSamples:
             initial_sp=read_i64_le(data, _INITIAL_SP) & _ADDRESS_MASK,
             cut_at=read_i64_le(data, _CUT_AT) & _ADDRESS_MASK,
         )
-        self.count += 1
-        return sample
 
     def _thread(self, data: bytes, names_end: i64) -> Thread:
         identity = data[_PID:_INITIAL_SP] + data[_NAME_SIZES:names_end]

@@ -74,7 +74,9 @@ class RawWriter:
         self._write(self._compressor.flush())
 
     def _save(self, event: Event) -> None:
-        if isinstance(event, Sample):
+        if isinstance(event, Sample) and event.lost:
+            self._record(Kind.LOST, layout.LOST.pack(event.lost) + _encode_sample(event))
+        elif isinstance(event, Sample):
             self._kernel_stacks.add(event.kernel_stack)
             self._record(Kind.SAMPLE, _encode_sample(event))
         elif isinstance(event, Note):
@@ -94,6 +96,8 @@ class RawWriter:
             self._record(Kind.EXECUTED, layout.TASK.pack(*event, 0, 0))
         elif isinstance(event, Exited):
             self._record(Kind.EXITED, layout.TASK.pack(*event, 0))
+        else:
+            self._record(Kind.DOUBTED, layout.DOUBTED.pack(*event))
 
     def _file_number(self, mapped: Mapped) -> int:
         """Files count from 1, in the order of their records. Anonymous memory has 0."""

@@ -1,0 +1,71 @@
+"""Reads the weight of lost samples, which bpf/losses.h keeps by thread."""
+
+import time
+from struct import Struct
+
+from ebpfprof.capture.counters import Counters
+from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.records import decode_thread
+from ebpfprof.events import Sample, Thread, lost_samples
+
+LOSS_KEY_BYTES = 56
+LOSS = Struct("=40sq4xIQQQQ")  # thread, cgroup, epoch; samples, weight, first and last time
+MAX_LOSSES = 2048
+
+_UNKNOWN_THREAD = Thread(0, 0, "[unknown]", "[unknown]")
+_PIECE_NS = 100_000_000
+_MAX_PIECES = 64
+
+
+class LostSamples:
+    def __init__(self, losses_map: int, counters: Counters) -> None:
+        self._map = losses_map
+        self._counters = counters
+        self._epoch = 0
+        self._lost = self._unowned_samples = self._unowned_weight = 0  # at the last call
+        self._has_just_lost = False
+
+    def take(self) -> list[Sample]:
+        """Those since the last call."""
+        before, self._lost = self._lost, self._counters.total("lost")
+        # BPF counts a loss before it enters it, so the last one takes a further look.
+        is_due = self._has_just_lost or self._lost != before
+        self._has_just_lost = self._lost != before
+        return [*self._take_owned(), *self._take_unowned()] if is_due else []
+
+    def _take_owned(self) -> list[Sample]:
+        """BPF adds only to entries of the current epoch, so the others can be deleted."""
+        self._epoch += 1
+        self._counters.set_all("epoch", self._epoch)
+        values = bpf.all_values(self._map, LOSS_KEY_BYTES, LOSS.size, MAX_LOSSES)
+        samples = []
+        for at in range(0, len(values), LOSS.size):
+            thread, cgroup_id, epoch, *loss = LOSS.unpack_from(values, at)
+            if epoch != self._epoch:
+                bpf.delete_element(self._map, values[at : at + LOSS_KEY_BYTES])
+                samples += _spread(decode_thread(thread), cgroup_id, *loss)
+        return samples
+
+    def _take_unowned(self) -> list[Sample]:
+        """Those that the map had no room for."""
+        count = self._counters.total("unowned_samples") - self._unowned_samples
+        if not count:
+            return []
+        weight = self._counters.total("unowned_weight") - self._unowned_weight
+        self._unowned_samples += count
+        self._unowned_weight += weight
+        return [lost_samples(time.monotonic_ns(), _UNKNOWN_THREAD, count, weight)]
+
+
+def _spread(
+    thread: Thread, cgroup_id: int, count: int, weight: int, first: int, last: int
+) -> list[Sample]:
+    """Evenly over their time, so that each of an agent's windows gets its part."""
+    pieces = min(count, 1 + (last - first) // _PIECE_NS, _MAX_PIECES)
+    samples = []
+    for left in range(pieces, 0, -1):
+        at = last - (last - first) * (2 * left - 1) // (2 * pieces)
+        part = count // left
+        samples.append(lost_samples(at, thread, part, weight * part // count, cgroup_id))
+        count, weight = count - part, weight - samples[-1].weight
+    return samples

@@ -1,0 +1,83 @@
+"""What is lost while the profiler is kept from running still shows, and nothing is guessed."""
+
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from support.agents import RunningAgent
+from support.profiler import EBPFPROF, cpu_ns, let_spin, process_state, wait_until
+from support.profiles import Recorded
+from support.tools import run
+
+one_loader = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
+
+LOST = "[incomplete: lost]"
+
+
+@contextmanager
+def stopped(process):
+    process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: process_state(process.pid) == "T")
+    yield
+    process.send_signal(signal.SIGCONT)
+
+
+def deep_spinner(profiler, build):
+    """Its stacks fill the ring within 0.2 s of CPU time."""
+    return profiler.spawn("sh", "-c", f"read go; exec {build('frames.c')} recursion 1000 500")
+
+
+def run_to_the_end(target):
+    """Returns its CPU time."""
+    before = cpu_ns(target.pid)
+    target.stdin.write(b"\n")
+    target.stdin.flush()
+    wait_until(lambda: process_state(target.pid) == "Z")
+    return cpu_ns(target.pid) - before
+
+
+def replayed(folder):
+    run(EBPFPROF, "replay", folder / "a.raw", "-o", folder / "replayed.pb.gz")
+    return Recorded(folder / "replayed.pb.gz")
+
+
+def test_lost_samples_keep_their_weight_and_their_process(profiler, build, tmp_path):
+    targets = [deep_spinner(profiler, build) for _ in range(2)]
+    pids = ",".join(str(target.pid) for target in targets)
+    process = profiler.start_recording("--pid", pids, "--raw", tmp_path / "a.raw")
+    with stopped(process):
+        spent = {target.pid: run_to_the_end(target) for target in targets}
+    recorded = profiler.finish(process)
+    for pid, truth in spent.items():
+        weight = sum(stack.weight for stack in recorded.stacks if stack.labels["pid"] == pid)
+        assert weight == pytest.approx(truth, rel=0.1)
+    assert recorded.lost() == recorded.stats["lost"] > 500
+    heaviest = max(recorded.through(LOST), key=lambda stack: stack.weight)
+    assert heaviest.labels["executable"] == str(build("frames.c"))
+    assert replayed(tmp_path).message == recorded.message
+    folded = run(EBPFPROF, "report", recorded.path, "-q", "-o", "-", "--format", "folded")
+    assert f"{LOST} {recorded.lost()}\n" in folded
+
+
+@one_loader
+def test_lost_running_time_is_not_spread_over_other_stacks(profiler, build):
+    target = deep_spinner(profiler, build)
+    process = profiler.start_recording("--pid", target.pid, "--mode", "wall")
+    with stopped(process):
+        spent = run_to_the_end(target)
+    recorded = profiler.finish(process)
+    assert 0.3 * spent < recorded.weight(LOST) < spent
+
+
+@one_loader
+def test_the_agent_stores_what_it_has_lost(profiler, build, tmp_path):
+    target = deep_spinner(profiler, build)
+    agent = RunningAgent(profiler, "--pid", target.pid, "-F", 999, "--interval", "1h")
+    with stopped(agent.process):
+        spent = run_to_the_end(target)
+    agent.finish()
+    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", tmp_path / "stored.pb.gz")
+    stored = Recorded(tmp_path / "stored.pb.gz")
+    assert sum(stack.weight for stack in stored.stacks) == pytest.approx(spent, rel=0.1)
+    assert stored.lost() > 100
