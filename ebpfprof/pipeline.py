@@ -13,6 +13,7 @@ from ebpfprof.binary.debug_file import DebugSearch, usual_search
 from ebpfprof.capture.facts import Facts, Stop
 from ebpfprof.events import Account, Event, FileSource, JitFiles, ProcessMemory, Steering
 from ebpfprof.process.images import Images
+from ebpfprof.process.unused_files import IsMapped
 from ebpfprof.profile.comments import RUN, SPAN
 from ebpfprof.profile.model import Profile
 from ebpfprof.runtimes.host import Host
@@ -58,6 +59,12 @@ class Pipeline:
 
     def feed(self, events: Iterable[Event]) -> None:
         self._tally.add_all(events)
+
+    def close_unused_files(self, is_mapped: IsMapped) -> None:
+        self._tally.close_unused_files(is_mapped)
+
+    def failures(self) -> int:
+        return self._tally.failures
 
     def finish(self, facts: Facts) -> Result:
         self.residents.close()  # they may have names and notes to add

@@ -4,6 +4,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
 from ebpfprof import fs
@@ -25,6 +26,7 @@ from ebpfprof.events import (
     Sample,
     Window,
 )
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.symbols import kernel
 
 _FASTEST = 1
@@ -102,12 +104,13 @@ class RawWriter:
     def _file_number(self, mapped: Mapped) -> int:
         """Files count from 1, in the order of their records. Anonymous memory has 0."""
         content: Fingerprint | bytes = Fingerprint()
-        if file := self._files.open_mapped(mapped, mapped.pid):
-            fd, size = file.fd, mapped.end - mapped.start
-            content = self._fingerprint(fd) if mapped.inode else os.pread(fd, size, 0)
-            fs.close(fd)
-        elif not mapped.inode:
-            return 0
+        with suppress(StalledError), ExitStack() as cleanup:
+            if file := self._files.open_mapped(mapped, mapped.pid):
+                fd, size = file.fd, mapped.end - mapped.start
+                cleanup.callback(fs.close, fd)
+                content = self._fingerprint(fd) if mapped.inode else os.pread(fd, size, 0)
+            elif not mapped.inode:
+                return 0
         if content not in self._file_numbers:
             self._file_numbers[content] = len(self._file_numbers) + 1
             if isinstance(content, bytes):
