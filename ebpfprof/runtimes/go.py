@@ -66,7 +66,7 @@ def _may_be_go(path: str, site: Site) -> bool:
         return False
     try:
         return tables.eh_frame is None or tables.eh_frame.find(site.address) is None
-    except BadFileError:
+    except (BadFileError, OSError):
         return True
 
 
@@ -76,7 +76,7 @@ def _switches_stacks(path: str, site: Site) -> bool:
     try:
         function = code.function_at(site.address) if code else None
         return bool(code and function and code.name_of(function.symbol) in _SWITCHES)
-    except BadFileError:
+    except (BadFileError, OSError):
         return True
 
 

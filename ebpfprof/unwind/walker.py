@@ -6,6 +6,7 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.events import Sample
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.unwind.atlas import Atlas
@@ -81,7 +82,10 @@ class Walker:
         is_woven = any(runtime.weaves() for runtime in self._runtimes)
         found.start(first_sp, is_woven)
         self._owner = self._cursor = None
-        outcome = self._find_frames(sample, space)
+        try:
+            outcome = self._find_frames(sample, space)
+        except StalledError:
+            outcome = Outcome.FILE_STALLED
         trail = found.trail(outcome) if is_woven else None
         walk = Walk(trail.numbers if trail else found.numbers(), outcome, first_sp, found.sp)
         walk.trail = trail
