@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from operator import add
 
+from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Labels, Location, Mapping, Profile, Sample
 
 
@@ -23,8 +24,10 @@ class Gathering:
         self._samples: dict[tuple[tuple[Location, ...], Labels], Sample] = {}
 
     def add(self, cut: Profile) -> None:
-        whole = self._whole or cut._replace(duration_ns=0, samples=[])
-        self._whole = whole._replace(duration_ns=whole.duration_ns + cut.duration_ns)
+        whole = self._whole or cut._replace(duration_ns=0, samples=[], losses=Losses())
+        self._whole = whole._replace(
+            duration_ns=whole.duration_ns + cut.duration_ns, losses=whole.losses.plus(cut.losses)
+        )
         self._mappings |= dict.fromkeys(cut.mappings)
         for sample in cut.samples:
             key = (tuple(sample.stack), sample.labels)

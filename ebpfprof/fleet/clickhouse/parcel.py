@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ebpfprof.fleet.clickhouse import labels, rowbinary
 from ebpfprof.fleet.clickhouse.definitions import Definer, hash_of
-from ebpfprof.fleet.clickhouse.schema import DAY_NS, VERSION
+from ebpfprof.fleet.clickhouse.schema import DAY_NS, LOSS_SUFFIX, VERSION
 from ebpfprof.fleet.push.dialect import RejectedError
 from ebpfprof.fleet.varint import varint
 from ebpfprof.fleet.window import Window
@@ -36,6 +36,8 @@ def pack(window: Window) -> bytes:
         place + _row(window, number, samples, definer)
         for number, samples in enumerate(by_labels.values())
     )
+    losses = profile.losses._asdict().items()
+    rows += b"".join(place + _loss_row(window, name, count) for name, count in losses if count)
     defined = b"".join(digest + rowbinary.string(body) for digest, body in definer.bodies.items())
     return _HEADER.pack(VERSION, place, len(rows)) + zlib.compress(rows + defined, _FASTEST)
 
@@ -62,6 +64,22 @@ def _row(window: Window, number: int, samples: list[Sample], definer: Definer) -
             varint(len(weights)) + b"".join(weights),
             rowbinary.array("I", list(counts.values())),
             rowbinary.array("Q", list(weights.values())),
+        )
+    )
+
+
+def _loss_row(window: Window, name: str, count: int) -> bytes:
+    profile = window.profile
+    return b"".join(
+        (
+            rowbinary.string((window.kind + LOSS_SUFFIX).encode()),
+            rowbinary.string(name.encode()),
+            rowbinary.INT64.pack(profile.time_ns),
+            hash_of(f"{window.id} {name}".encode()),
+            _SPAN.pack(profile.duration_ns, profile.period),
+            rowbinary.string(labels.encode(window.labels)),
+            rowbinary.UINT64.pack(count),
+            3 * varint(0),  # the arrays
         )
     )
 

@@ -11,6 +11,8 @@ from ebpfprof.fleet.push.endpoint import Endpoint
 
 VERSION = 1
 DAY_NS = 86_400 * 10**9
+# A row whose kind ends in this has no stacks. Its service names a loss, and its weight counts it.
+LOSS_SUFFIX = "-lost"
 
 # A row is one window's samples of one set of labels. With arrays, rather than a row for each
 # stack, there are few enough rows for every query to afford FINAL, which hides repeated ones.

@@ -1,6 +1,6 @@
 """A store's file is a row of gzip members, which pprof's readers take for one message.
 
-    member:  [ header, in a field that pprof skips | definitions | samples, times ]
+    member:  [ header, in a field that pprof skips | definitions | losses, if any | samples, times ]
 
 The definitions are the strings, functions, mappings and locations that the file lacks so far.
 """
@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from struct import Struct
 from typing import BinaryIO, NamedTuple
 
+from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.schema import ProfileMessage
 
 _HEADER = Struct("<3s6q")
 _HEADER_TAG = b"\xc2\x3e\x30"  # field 1000, of 48 bytes
+_LOSSES = Struct("<3s4q")
+_LOSSES_TAG = b"\xca\x3e\x20"  # field 1001, of 32 bytes
 _GZIP_FRAMING = 31
 _FASTEST = 1
 _CHUNK_BYTES = 1 << 15
@@ -33,6 +36,7 @@ class Times(NamedTuple):
     end_ns: int
     covered_ns: int  # the sum of their lengths
     period: int  # the last one's
+    losses: Losses = Losses()
 
     def joined(self, earlier: "Times | None") -> "Times":
         if earlier is None:
@@ -43,6 +47,7 @@ class Times(NamedTuple):
             max(self.end_ns, earlier.end_ns),
             min(max(self.covered_ns + earlier.covered_ns, 0), _LONGEST_NS),
             self.period,
+            Losses(*(min(max(n, 0), _LONGEST_NS) for n in self.losses.plus(earlier.losses))),
         )
 
 
@@ -60,8 +65,9 @@ def pack(batch: Batch, earlier: Times | None) -> bytes:
         duration_nanos=batch.times.joined(earlier).covered_ns,
         period=batch.times.period,
     )
-    header = _HEADER.pack(_HEADER_TAG, *batch.times, len(batch.definitions))
-    parts = (header, batch.definitions, batch.rows, for_pprof.SerializeToString())
+    header = _HEADER.pack(_HEADER_TAG, *batch.times[:-1], len(batch.definitions))
+    losses = _LOSSES.pack(_LOSSES_TAG, *batch.times.losses) if any(batch.times.losses) else b""
+    parts = (header, batch.definitions, losses, batch.rows, for_pprof.SerializeToString())
     compressor = zlib.compressobj(_FASTEST, wbits=_GZIP_FRAMING)
     return b"".join([*map(compressor.compress, parts), compressor.flush()])
 
@@ -75,7 +81,11 @@ def read(file: BinaryIO) -> Iterator[Batch]:
             raise DamagedError
         _, *times, length = _HEADER.unpack_from(member)
         rows_start = _HEADER.size + length
-        yield Batch(Times(*times), member[_HEADER.size : rows_start], member[rows_start:])
+        definitions, rows = member[_HEADER.size : rows_start], member[rows_start:]
+        losses = Losses()
+        if rows.startswith(_LOSSES_TAG) and len(rows) >= _LOSSES.size:
+            losses, rows = Losses(*_LOSSES.unpack_from(rows)[1:]), rows[_LOSSES.size :]
+        yield Batch(Times(*times)._replace(losses=losses), definitions, rows)
         if not (data := data or file.read(_CHUNK_BYTES)):
             return
 

@@ -22,9 +22,10 @@ class OpenSegment:
         self._times: Times | None = None
 
     def append(self, window: Window) -> None:
-        start_ns, duration_ns = window.profile.time_ns, window.profile.duration_ns
+        profile = window.profile
+        start_ns, duration_ns = profile.time_ns, profile.duration_ns
         times = Times(
-            start_ns, start_ns, start_ns + duration_ns, duration_ns, window.profile.period
+            start_ns, start_ns, start_ns + duration_ns, duration_ns, profile.period, profile.losses
         )
         rows = self._dictionary.rows_of(window)
         definitions = bytes(self._dictionary.definitions[self._defined_bytes :])

@@ -42,6 +42,7 @@ class Run:
             period=self.times.period,
             time_ns=self.times.first_start_ns,
             duration_ns=self.times.covered_ns,
+            losses=self.times.losses,
         )
 
     def label_sets(self) -> Iterator[tuple[dict[str, str], int]]:
