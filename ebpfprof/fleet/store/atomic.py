@@ -4,17 +4,21 @@ import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 from ebpfprof import sudo
 from ebpfprof.fleet import drafts
 from ebpfprof.fleet.store.layout import names_in
 
 DRAFT_PREFIX = ".draft-"
+# Names and labels tell what the host runs. The store's own folder may be there with any mode.
+FOLDER_MODE = 0o750
+_FILE_MODE = 0o640
 
 
 def write(path: str, chunks: Iterable[bytes]) -> None:
-    sudo.make_folders(os.path.dirname(path))
-    drafts.write(path, _draft_of(path), chunks, 0o666, is_synced=True)
+    sudo.make_folders(os.path.dirname(path), FOLDER_MODE)
+    drafts.write(path, _draft_of(path), chunks, _FILE_MODE, is_synced=True)
 
 
 def remove(path: str) -> None:
@@ -66,8 +70,8 @@ class GrowingFile:
             remove(f"{self._twin}.old")
 
     def _fill_twin(self, data: bytes) -> None:
-        sudo.make_folders(os.path.dirname(self._path))
-        with open(self._twin, "ab") as twin:
+        sudo.make_folders(os.path.dirname(self._path), FOLDER_MODE)
+        with open(self._twin, "ab", opener=partial(os.open, mode=_FILE_MODE)) as twin:
             sudo.hand_over_empty(self._twin)
             twin.truncate(self._shared_size())  # what a failed append has left
             twin.write(self._twin_lacks + data)

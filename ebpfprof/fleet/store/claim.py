@@ -7,13 +7,12 @@ from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.store import atomic, layout
 
-_FOLDER_MODE = 0o750  # names and labels tell what the host runs
 _MAY_BE_THERE = {"lost+found", "spool", atomic.DRAFT_PREFIX + layout.VERSION_FILE}
 
 
 def claim(folder: str) -> int:
     """A descriptor that holds the lock until it is closed, or its process dies."""
-    sudo.make_folders(folder, mode=_FOLDER_MODE)
+    sudo.make_folders(folder, atomic.FOLDER_MODE)
     lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         _lock(lock, folder)
@@ -30,7 +29,6 @@ def claim(folder: str) -> int:
 def mark_as_store(folder: str) -> None:
     path = os.path.join(folder, layout.VERSION_FILE)
     if not os.path.exists(path):
-        sudo.make_folders(folder, mode=_FOLDER_MODE)
         atomic.write(path, [layout.VERSION_TEXT])
 
 
