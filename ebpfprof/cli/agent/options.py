@@ -124,7 +124,7 @@ OPTIONS = (
     Option("frequency", values.frequency, "HZ", "samples a second on each CPU", "19", letter="F"),
     Option("interval", _interval, "TIME", "the length of a window", "10s"),
     Option("offcpu", _switch, "", "also profile where threads wait"),
-    Option("inline", _switch, "", "add source lines and inlined frames, at more cost"),
+    Option("inline", _switch, "", "add lines, and native code's inlined frames, at more cost"),
     Option("debug-dir", values.folder, "DIR", "look for debug files there", is_list=True),
     Option("stack-limit", values.stack_limit, "SIZE", "the most that a sample copies", "512K"),
     Option("loader", _loader, "NAME", "how BPF gets into the kernel", "auto"),
