@@ -1,6 +1,5 @@
 """Where windows go: the local store, and each destination through its spool."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ebpfprof import sudo
 from ebpfprof.agent.settings import Settings
 from ebpfprof.errors import ProfilerError, reason_of
+from ebpfprof.fleet.folder_lock import FolderLock
 from ebpfprof.fleet.push.endpoint import Endpoint
 from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
 from ebpfprof.fleet.store.writer import Retention, StoreWriter
@@ -100,9 +100,7 @@ class Outlets:
         for folder in folders:
             with _explained(folder), suppress(BlockingIOError):
                 sudo.make_folders(folder, 0o700)
-                fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-                self._cleanup.callback(os.close, fd)
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._cleanup.enter_context(closing(FolderLock(folder)))
                 return folder
         raise ProfilerError(f"another agent spools in {folders[0]}: give this one its own --spool")
 

@@ -1,27 +1,25 @@
 """Makes a folder a store, and one agent's alone."""
 
-import fcntl
 import os
 
 from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError
+from ebpfprof.fleet.folder_lock import FolderLock
 from ebpfprof.fleet.store import atomic, layout
 
 _MAY_BE_THERE = {"lost+found", "spool", atomic.DRAFT_PREFIX + layout.VERSION_FILE}
 
 
-def claim(folder: str) -> int:
-    """A descriptor that holds the lock until it is closed, or its process dies."""
+def claim(folder: str) -> FolderLock:
     sudo.make_folders(folder, atomic.FOLDER_MODE)
-    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    lock = _lock(folder)
     try:
-        _lock(lock, folder)
         if not layout.is_store(folder):
             _create(folder)
         if not os.access(folder, os.W_OK, effective_ids=True):
             raise PermissionError("it is not writable")
     except BaseException:
-        os.close(lock)
+        lock.close()
         raise
     return lock
 
@@ -32,9 +30,9 @@ def mark_as_store(folder: str) -> None:
         atomic.write(path, [layout.VERSION_TEXT])
 
 
-def _lock(fd: int, folder: str) -> None:
+def _lock(folder: str) -> FolderLock:
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return FolderLock(folder)
     except BlockingIOError:
         raise ProfilerError(
             f"another agent is writing to the store {folder}: stop it, or give another --store"

@@ -1,12 +1,12 @@
 """Takes windows from the sampler, and stores them on a thread of its own."""
 
 import logging
-import os
 import queue
 import threading
 from typing import NamedTuple
 
 from ebpfprof.errors import ProfilerError, reason_of
+from ebpfprof.fleet.folder_lock import FolderLock
 from ebpfprof.fleet.store.archive import Archive
 from ebpfprof.fleet.store.claim import claim
 from ebpfprof.fleet.store.retention import Retention
@@ -72,7 +72,7 @@ class StoreWriter:
             self._tidy()
             self._waiting.task_done()
         self._archive.close()
-        os.close(self._lock)
+        self._lock.close()
         self._waiting.task_done()
 
     def _add(self, window: Window) -> None:
@@ -103,13 +103,13 @@ class StoreWriter:
             _log.error("%s the store %s: %s; what it holds is safe", failure, self._folder, reason)
 
 
-def _open(folder: str) -> tuple[int, Archive]:
+def _open(folder: str) -> tuple[FolderLock, Archive]:
     try:
         lock = claim(folder)
         try:
             return lock, Archive(folder)
         except OSError:
-            os.close(lock)
+            lock.close()
             raise
     except OSError as error:
         reason = "it is no folder" if isinstance(error, FileExistsError) else reason_of(error)
