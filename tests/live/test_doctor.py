@@ -1,9 +1,9 @@
 """`ebpfprof doctor`, on this host as it is, and with things taken away."""
 
+import errno
 import json
 import re
 import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,20 +13,11 @@ import ebpfprof
 from ebpfprof.cli.doctor.checks import CHECKS
 from ebpfprof.cli.stats import is_compiled
 
-from support.confinement import NOBODY, after_mounting, with_only
+from support.confinement import NOBODY, after_mounting, with_only, without_call
 from support.profiler import EBPFPROF, PATIENCE_S
 from support.tools import system_library
 
 OBJECT = Path(ebpfprof.__file__).parent / "capture/bpf_files/x86_64/profiler.o"
-
-# Answers bpf() with EPERM, as a container's default profile does.
-FORBID_BPF = """
-import ctypes, os, struct, sys
-rules = [(0x20, 0, 0, 0), (0x15, 0, 1, 321), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-assert not ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code)))
-os.execv(sys.argv[1], sys.argv[1:])
-"""
 
 
 def doctor(*arguments, prefix=(), status=0):
@@ -83,7 +74,7 @@ def test_two_capabilities_record_but_cost_features():
         (("setarch", "--uname-2.6"), "kernel", "5.10"),
         (("unshare", "--pid", "--fork"), "proc", "mount -t proc"),
         (("unshare", "--user", "--map-root-user"), "privileges", "rootless"),
-        ((sys.executable, "-P", "-c", FORBID_BPF), "bpf", "seccomp"),
+        (without_call("bpf"), "bpf", "seccomp"),
     ],
     ids=["kernel", "proc", "user-namespace", "seccomp"],
 )
@@ -121,3 +112,38 @@ def test_one_loader_is_enough_and_none_is_fatal():
     assert re.search(r"FATAL +libbpf .*\n +cure: install libbpf1", text)
     assert re.search(r"FATAL +bcc .*\n +cure: install .* python3-bpfcc", text)
     assert "cannot record here" in text
+
+
+@pytest.mark.parametrize("error", [errno.ENOSYS, errno.EPERM])
+@pytest.mark.parametrize(
+    ("call", "verdict"),
+    [
+        ("openat2", "fatal"),
+        ("pidfd_open", "fatal"),
+        ("memfd_create", "fatal"),
+        ("signalfd4", "fatal"),
+        ("process_vm_readv", "limited"),
+        ("open_by_handle_at", "limited"),
+    ],
+)
+def test_a_call_that_a_sandbox_refuses(call, verdict, error):
+    status = 1 if verdict == "fatal" else 3
+    found = findings("system-calls", prefix=without_call(call, error), status=status)
+    assert having(verdict, found) == {"system-calls"}
+    assert f"allow {call} " in found["system-calls"]["cure"]
+
+
+@pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
+def test_a_recording_tells_of_refused_calls(profiler, build):
+    command = ("--", build("chain.c"), 20)
+    for call in ("openat2", "memfd_create", "signalfd4"):
+        assert call in profiler.refusal(*command, prefix=without_call(call, errno.ENOSYS))
+    for call in ("process_vm_readv", "open_by_handle_at"):
+        recorded = profiler.record(*command, prefix=without_call(call, errno.ENOSYS))
+        assert f"{call} is refused" in recorded.stderr
+
+
+def test_no_temporary_folder():
+    read_only = [f"--bind -o ro {folder} {folder}" for folder in ("/tmp", "/var/tmp")]
+    prefix = ("env", "-u", "TMPDIR", *after_mounting(*read_only))
+    assert "TMPDIR" in findings("temporary", prefix=prefix, status=3)["temporary"]["cure"]

@@ -1,6 +1,31 @@
 """Prefixes for a command line that take something away from it alone."""
 
+import errno
+import sys
+
 NOBODY = ("--reuid=65534", "--regid=65534", "--clear-groups")
+
+_X86_64_CALLS = {
+    "signalfd4": 289,
+    "open_by_handle_at": 304,
+    "process_vm_readv": 310,
+    "memfd_create": 319,
+    "bpf": 321,
+    "pidfd_open": 434,
+    "openat2": 437,
+}
+_SECCOMP = """
+import ctypes, os, struct, sys
+rules = [(0x20, 0, 0, 0), (0x15, 0, 1, {}), (0x06, 0, 0, 0x50000 + {}), (0x06, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+assert not ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code)))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+def without_call(name, error=errno.EPERM):
+    """As a container's seccomp profile refuses it."""
+    return (sys.executable, "-P", "-c", _SECCOMP.format(_X86_64_CALLS[name], error))
 
 
 def with_only(*capabilities, user=("--securebits=+noroot",)):

@@ -9,13 +9,14 @@ from struct import pack
 
 from ebpfprof.arch import host_arch
 from ebpfprof.capture import procfs
-from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.kernel import bpf, system_calls
 from ebpfprof.capture.kernel.limits import claim_descriptors
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.errors import ProfilerError
 
 OLDEST_KERNEL = (5, 10)
 
+_SECCOMP_FILTER = "2"
 _LOCKDOWN = "/sys/kernel/security/lockdown"
 _CAPABILITIES = {
     "CAP_DAC_OVERRIDE": 1,
@@ -35,7 +36,8 @@ _READ_KERNEL = [
 _RETURN_0 = [(0xB7, 0x00, 0, 0), (0x95, 0x00, 0, 0)]
 
 
-def check_host(options: CaptureOptions) -> None:
+def check_host(options: CaptureOptions) -> list[str]:
+    """Returns notes on what the recording will lack."""
     host_arch()
     check_kernel()
     check_proc()
@@ -44,6 +46,17 @@ def check_host(options: CaptureOptions) -> None:
     check_frequency(options)
     claim_descriptors()
     check_lockdown()
+    refusals = refused_calls()
+    for refusal in refusals:
+        if not refusal.cost:
+            raise ProfilerError(f"{refusal.cause}: {refusal.cure}")
+    return [f"{each.cause}, so {each.cost}: {each.cure}." for each in refusals]
+
+
+def refused_calls() -> list[system_calls.Refusal]:
+    """Those without which nothing can be recorded come first."""
+    calls = (call for call in system_calls.CALLS if not call.capability or holds(call.capability))
+    return [refusal for call in calls if (refusal := system_calls.refusal_of(call))]
 
 
 def kernel_version() -> tuple[int, ...]:
@@ -73,6 +86,10 @@ def check_clock() -> None:
 
 def holds(capability: str) -> bool:
     return bool(int(procfs.status_field("self", "CapEff"), 16) >> _CAPABILITIES[capability] & 1)
+
+
+def is_filtered() -> bool:
+    return procfs.status_field("self", "Seccomp") == _SECCOMP_FILTER
 
 
 def check_capabilities() -> None:
@@ -145,6 +162,10 @@ def explain_refusal(error: OSError) -> ProfilerError:
             "CAP_BPF and CAP_PERFMON count only outside user namespaces, seccomp and lockdown must "
             "allow bpf and perf_event_open, and a low ulimit -l takes CAP_IPC_LOCK"
         )
+        if is_filtered() and not holds("CAP_SYS_ADMIN"):
+            cure += "; podman's and CRI-O's seccomp profiles ask for CAP_SYS_ADMIN"
+    elif error.errno == errno.ENOSYS and is_filtered():
+        cure = system_calls.seccomp_cure("bpf and perf_event_open")
     elif error.errno in (errno.EMFILE, errno.ENFILE):
         cure = "raise ulimit -n"
     elif error.errno in (errno.ENOMEM, errno.E2BIG):

@@ -14,7 +14,7 @@ class Check(NamedTuple):
     needs: tuple[str, ...] = ()  # the checks that must have found nothing fatal
 
 
-_ACCESS = ("bpf", "perf-events", "lockdown")
+_ACCESS = ("bpf", "perf-events", "system-calls", "lockdown")
 
 CHECKS = {
     "kernel": Check("host"),
@@ -22,6 +22,7 @@ CHECKS = {
     "privileges": Check("host", needs=("proc",)),
     "bpf": Check("host", needs=("kernel", "privileges")),
     "perf-events": Check("host", needs=("kernel", "privileges")),
+    "system-calls": Check("host", needs=("kernel", "privileges")),
     "lockdown": Check("host"),
     "btf": Check("host", "stacks may end at another tool's uretprobe", ("kernel",)),
     "libbpf": Check("loaders", "bcc compiles at each start, which costs five times as much"),
@@ -34,6 +35,7 @@ CHECKS = {
     "other-users": Check("host", "other users' processes cannot be recorded in full", ("proc",)),
     "deleted-files": Check("host", "stacks end in libraries that were replaced", ("proc",)),
     "cgroups": Check("host", "--cgroup does not work", ("proc",)),
+    "temporary": Check("host", "bcc does not start, and large debug sections are not read"),
     "compiled": Check("install", "unwinding takes more CPU time"),
     "capstone": Check("install", "stacks end in code that has no unwind table"),
     "demangler": Check("install", "C++ and Rust names stay mangled"),

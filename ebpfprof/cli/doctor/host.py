@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import tempfile
 from contextlib import suppress
 
 from ebpfprof.arch import host_arch
@@ -11,13 +12,13 @@ from ebpfprof.capture.cgroups.mounts import cgroup_mounts
 from ebpfprof.capture.kernel import perf, preflight
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, layout_from_btf
 from ebpfprof.capture.kernel.limits import lift_limit
+from ebpfprof.capture.kernel.system_calls import CALLS, seccomp_cure
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli.doctor.checks import TroubleError, UntriedError
 from ebpfprof.errors import ProfilerError
 
 # The kernel gives the first namespaces fixed inode numbers.
 _FIRST_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
-_SECCOMP_FILTER = "2"
 
 
 def kernel() -> str:
@@ -79,6 +80,13 @@ def perf_events() -> str:
         cure = "raise the sysctl kernel.perf_event_max_sample_rate"
         raise TroubleError(f"at most {limit} samples a second", cure, f"-F {usual} is refused")
     return f"opened on every CPU; {paranoid}; up to {limit:,} Hz"
+
+
+def system_calls() -> str:
+    if refusals := preflight.refused_calls():
+        causes, cures, costs = ("; ".join(parts) for parts in zip(*refusals, strict=True))
+        raise TroubleError(causes, cures, costs if refusals[0].cost else None)
+    return f"none is refused of {', '.join(call.name for call in CALLS)}"
 
 
 def lockdown() -> str:
@@ -145,6 +153,13 @@ def cgroups() -> str:
     raise TroubleError("no hierarchy is mounted", "mount -t cgroup2 none /sys/fs/cgroup")
 
 
+def temporary() -> str:
+    for folder in filter(None, (os.environ.get("TMPDIR"), "/var/tmp", "/tmp")):
+        with suppress(OSError), tempfile.TemporaryFile(dir=folder):
+            return f"{folder} takes temporary files"
+    raise TroubleError("no temporary folder can be written to", "set TMPDIR to one that can")
+
+
 def _is_in_first_namespace(kind: str) -> bool:
     with suppress(FileNotFoundError):  # a kernel that has none of this kind
         return os.stat(f"/proc/self/ns/{kind}").st_ino == _FIRST_NAMESPACES[kind]
@@ -152,10 +167,10 @@ def _is_in_first_namespace(kind: str) -> bool:
 
 
 def _refusal(call: str, error: OSError) -> TroubleError:
-    is_filtered = procfs.status_field("self", "Seccomp") == _SECCOMP_FILTER
-    if is_filtered and error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
-        return TroubleError(
-            f"{call} is refused ({error.strerror}), and a seccomp filter is in force",
-            f"allow {call} in the container's seccomp profile, or the unit's SystemCallFilter",
-        )
+    if preflight.is_filtered() and error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+        cure = seccomp_cure(call)
+        if not preflight.holds("CAP_SYS_ADMIN"):
+            cure += "; podman's and CRI-O's default profiles do so for CAP_SYS_ADMIN"
+        cause = f"{call} is refused ({error.strerror}), and a seccomp filter is in force"
+        return TroubleError(cause, cure)
     return TroubleError.of(preflight.explain_refusal(error))
