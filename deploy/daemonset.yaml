@@ -41,6 +41,7 @@ spec:
             - name: EBPFPROF_LISTEN_TOKEN
               valueFrom:
                 secretKeyRef: {name: ebpfprof, key: listen-token}
+            - {name: XDG_CACHE_HOME, value: /tmp}
           ports:
             - {name: http, containerPort: 7070}
           livenessProbe:
@@ -59,17 +60,29 @@ spec:
             appArmorProfile: {type: Unconfined}  # the default hides processes outside the container
             capabilities:
               drop: [ALL]
-              # Where kernel.perf_event_paranoid is above 2, as on Debian and Ubuntu, add SYS_ADMIN.
-              # On Linux 5.10, which counts BPF's maps as locked memory, add SYS_RESOURCE.
-              add: [BPF, PERFMON, SYSLOG, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, IPC_LOCK]
+              add:
+                - BPF
+                - PERFMON
+                - SYSLOG
+                - SYS_PTRACE
+                - DAC_READ_SEARCH
+                - CHECKPOINT_RESTORE
+                - IPC_LOCK
+                - SYS_RESOURCE  # for Linux 5.10, which counts BPF's maps as locked memory
+                # For perf_event_open, under podman's and CRI-O's seccomp profiles and on Debian's and
+                # Ubuntu's kernels. You may remove it with containerd and perf_event_paranoid <= 2.
+                - SYS_ADMIN
           volumeMounts:
             - {name: state, mountPath: /var/lib/ebpfprof}
+            - {name: temporary, mountPath: /tmp}  # for bcc, large debug sections and debuginfod
             - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
             - {name: pods, mountPath: /var/log/pods, readOnly: true}
             - {name: containers, mountPath: /var/log/containers, readOnly: true}
       volumes:
         - name: state
           hostPath: {path: /var/lib/ebpfprof, type: DirectoryOrCreate}
+        - name: temporary
+          emptyDir: {}
         - name: cgroups
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: pods

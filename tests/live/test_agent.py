@@ -274,8 +274,8 @@ def test_with_the_units_capabilities_alone(profiler, spinner, tmp_path):
     unit = configparser.ConfigParser(interpolation=None)
     unit.read(REPOSITORY / "deploy" / "ebpfprof.service")
     names = unit["Service"]["AmbientCapabilities"].lower().replace("cap_", "+").split()
-    if int(Path("/proc/sys/kernel/perf_event_paranoid").read_text()) > 2:
-        names.append("+sys_admin")
+    if int(Path("/proc/sys/kernel/perf_event_paranoid").read_text()) <= 2:
+        names.remove("+sys_admin")
     capabilities = ",".join(["-all", *names])
     program = (
         *("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--no-new-privs"),

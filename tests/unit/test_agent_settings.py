@@ -127,7 +127,8 @@ def test_daemon_set(read):
     for resource in (namespace, daemon_set):
         validate(resource, "1.32", strict=True)
     [container] = daemon_set["spec"]["template"]["spec"]["containers"]
-    environment = {each["name"].removeprefix("EBPFPROF_"): "given" for each in container["env"]}
+    names = [each["name"] for each in container["env"] if "valueFrom" in each]
+    environment = {name.removeprefix("EBPFPROF_"): "given" for name in names}
     settings = read(*container["args"][1:], **environment)
     assert settings.fixed.listen.port == container["ports"][0]["containerPort"]
     assert (settings.labels["host"], settings.listen_token) == ("given", "given")
