@@ -36,6 +36,9 @@ class SiteNames:
         """The unwinder forgets it, and needs its file no more."""
         self._name(image, self._unwinder.forget(image))
 
+    def close_debug_files(self, image: Image) -> None:
+        """None stays open."""
+
     def name_all(self) -> None:
         for image in self._images.least_lately_used():
             self.name(image)
@@ -97,6 +100,9 @@ class LastingNames(SiteNames):
         self._make_room()
         sites = self._unwinder.forget(image)
         self._locate(image, [s for s in sites if self.by_site_number[s.number] is _UNNAMED])
+        self.shelf.remove(image)
+
+    def close_debug_files(self, image: Image) -> None:
         self.shelf.remove(image)
 
     def name_sites(self, numbers: set[int]) -> None:

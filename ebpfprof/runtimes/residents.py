@@ -1,10 +1,12 @@
 """The runtimes of every process, found by their files and followed through fork and exec."""
 
+from contextlib import suppress
 from importlib import import_module
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.events import Forked, Mapped, ProcessEvent
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.process.table import ProcessTable
@@ -60,9 +62,10 @@ class Residents:
         for rank, sign in enumerate(SIGNS):
             for event in events if sign.steers_bpf else ():
                 if isinstance(event, Mapped) and sign.fits_path(event.path):
-                    image = self._images.behind(event, event.pid)
-                    if attach := self._recognise(image).get(rank):
-                        attach(self._host, event.pid, Mapping(event, event.start, event.end))
+                    with suppress(StalledError):
+                        image = self._images.behind(event, event.pid)
+                        if attach := self._recognise(image).get(rank):
+                            attach(self._host, event.pid, Mapping(event, event.start, event.end))
 
     def look_into(self, space: AddressSpace, mapping: Mapping | None) -> None:
         if mapping is not None:
@@ -73,8 +76,10 @@ class Residents:
         """Looks at the files that are new to a process. True if one held a new runtime."""
         before = len(self.of(space.pid))
         while space.unmet:
-            mapping, image = space.unmet.pop()
-            for rank, attach in self._recognise(image).items():
+            mapping, image = space.unmet[-1]
+            found = self._recognise(image)  # if its file stalls, it stays to be met
+            space.unmet.pop()
+            for rank, attach in found.items():
                 household = self._households.get(space.pid)
                 if household is None or rank not in household.by_rank:
                     self._add(space, rank, attach(self._host, space.pid, mapping))

@@ -10,6 +10,7 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.symbol_index import IndexedSymbols
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.binary.tables import Tables
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.symbols.demangle import demangle_all, spell_as_demangled
@@ -34,19 +35,30 @@ class FrameFinder:
 
     def frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
         """Takes link addresses, and gives each at least one frame, innermost first."""
+        try:
+            return self._frames_at(addresses)
+        except StalledError:
+            self._image.should_reopen = True
+            return self._by_address(addresses, "its file system does not answer")
+        except Exception as error:  # whatever one file sets off, the others keep their profile
+            return self._by_address(addresses, f"internal error, please report: {error!r}")
+
+    def _frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
         image, tables = self._image, self._image.tables
         if tables is None or tables.elf.is_rewritten():
             return _without_lines(name_addresses(image, addresses))
-        try:
-            frames = self._look_up(tables, sorted(set(addresses)))
-        except Exception as error:  # whatever one file sets off, the others keep their profile
-            self.close()
-            with tables.companions(image.path) as companions:
-                companions.note(f"internal error in naming it, please report: {error!r}")
-            name = os.path.basename(image.path)
-            return _without_lines({a: Function(f"{name}+{a:#x}", "") for a in addresses})
+        frames = self._look_up(tables, sorted(set(addresses)))
         # What was read while the file was being replaced cannot be trusted.
-        return self.frames_at(addresses) if tables.elf.is_rewritten() else frames
+        return self._frames_at(addresses) if tables.elf.is_rewritten() else frames
+
+    def _by_address(self, addresses: list[int], cause: str) -> dict[int, list[Line]]:
+        self.close()
+        path, tables = self._image.path, self._image.tables
+        if tables:
+            with tables.companions(path) as companions:
+                companions.note(f"some frames have no names: {cause}")
+        name = os.path.basename(path)
+        return _without_lines({a: Function(f"{name}+{a:#x}", "") for a in addresses})
 
     def footprint(self) -> int:
         """Roughly, in bytes."""

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from struct import Struct
 
+from ebpfprof import fs
 from ebpfprof.capture.jit.authors import Author
 from ebpfprof.errors import reason_of
 
@@ -26,7 +27,7 @@ def enable_map(pid: int, author: Author) -> str:
     if handle is None:
         return ""
     try:
-        status = os.fstat(handle)
+        status = fs.stat(handle)
         if not (stat.S_ISSOCK(status.st_mode) and author.may_own(status)):
             raise OSError(f"{name} is not its socket")
         _request(f"/proc/self/fd/{handle}", pid)

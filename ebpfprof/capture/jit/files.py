@@ -42,11 +42,10 @@ class LiveJitFiles:
 
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
         now = time.monotonic_ns()
-        fd = self._open(pid, path)
         with suppress(OSError):
-            if fd is not None:
-                data = os.pread(fd, size, offset)
-                status = os.fstat(fd)
+            if (fd := self._open(pid, path)) is not None:
+                data = fs.read(fd, size, offset)
+                status = fs.stat(fd)
                 written_at = status.st_mtime_ns - time.time_ns() + time.monotonic_ns()
                 return FilePiece(now, status.st_size, data, max(0, min(written_at, now)))
         return FilePiece(now, NO_FILE, b"")
@@ -105,8 +104,11 @@ class LiveJitFiles:
         return fd
 
     def _is_believable(self, pid: int, desk: _Desk, name: str, fd: int) -> bool:
-        status = fs.status_of(fd)
-        if status is None or not desk.author.is_older_than(status):
+        try:
+            status = fs.stat(fd)
+        except OSError:
+            return False
+        if not desk.author.is_older_than(status):
             return False
         if not desk.author.may_own(status):  # the process may have changed its user since
             now = self._authors.living(pid)
@@ -125,6 +127,6 @@ def _open_deleted(pid: int, name: str) -> int | None:
     """Whoever cleans /tmp does not ask if a file is still being written."""
     for number in range(_MAX_DESCRIPTORS):
         with suppress(OSError):
-            if os.readlink(link := f"/proc/{pid}/fd/{number}").endswith(f"/{name} (deleted)"):
-                return fs.open_regular(link)
+            if os.readlink(f"/proc/{pid}/fd/{number}").endswith(f"/{name} (deleted)"):
+                return fs.open_link(pid, f"fd/{number}")
     return None
