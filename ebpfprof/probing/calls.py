@@ -96,7 +96,7 @@ class _FilePlan:
         traced.result_type = "".join(types_of(function, selection.results))
         if "str" in (*traced.argument_types, traced.result_type):
             if self._constants is None:  # hits are still read when the file has been let go of
-                self._constants = Elf(fs.copy_for(self._planner, self._functions.tables.elf.fd))
+                self._constants = Elf(fs.content_for(self._planner, self._functions.tables.elf.fd))
             traced.constants = self._constants
         if not sites.refusal:
             self._points[sites.entry] = point = Point(traced, sites.entry)

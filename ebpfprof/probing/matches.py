@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from itertools import product
 
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.globs import Globs
@@ -18,6 +19,7 @@ class Matches:
         self._patterns = patterns
         self._paths: dict[str, None] = {}
         self._searched: list[Functions] = []  # while any pattern may need near names
+        self._near: dict[Pattern, list[str]] | None = None  # from the first explanation on
 
     def among(self, functions: Functions) -> list[Function]:
         if self.unmatched:
@@ -34,6 +36,8 @@ class Matches:
         ]
         if not self.unmatched:
             self._searched = []
+        elif self._near is not None:
+            self._note_near_names([functions])
         elif len(self._searched) < _MAX_FILES_KEPT:
             functions.keep_open()
             self._searched.append(functions)
@@ -43,15 +47,22 @@ class Matches:
         return bool(pattern.library) and not any(map(pattern.admits, list(self._paths)))
 
     def explain(self, pattern: Pattern) -> str:
+        searched, self._searched = self._searched, []  # open files keep their mounts busy
+        names = self._note_near_names(searched).get(pattern, [])
         if self.awaits_library(pattern):
             files = [os.path.basename(path) for path in list(self._paths)]
             near = _nearest(pattern.library, files)
             return f"no loaded file is called {pattern.library}; the nearest are {near}"
-        searched = [each for each in self._searched if pattern.admits(each.path)]
-        names = [name for each in searched for name in each.near(pattern.glob, _NEAR_NAMES)]
         near = _nearest(pattern.glob, names)
         cure = f"near names: {near}" if near else "try --list --func '*', or install its debug file"
         return f"no function matches {pattern.text}; {cure}"
+
+    def _note_near_names(self, searched: list[Functions]) -> dict[Pattern, list[str]]:
+        near = self._near = self._near or {}
+        for pattern, functions in product(self.unmatched, searched):
+            if pattern.admits(functions.path):
+                near.setdefault(pattern, []).extend(functions.near(pattern.glob, _NEAR_NAMES))
+        return near
 
 
 def _nearest(wanted: str, names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Each file's probes, planned once however many processes map it."""
 
 import os
+from contextlib import suppress
 from mmap import mmap
 
 from ebpfprof import fs
@@ -12,6 +13,7 @@ from ebpfprof.capture.kernel.limits import has_room_for_probes
 from ebpfprof.capture.kernel.preflight import kernel_version
 from ebpfprof.capture.probes.links import Cookies
 from ebpfprof.events import OpenFile
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.probing.functions import Functions
 from ebpfprof.probing.plans import Plan, Planner
 from ebpfprof.probing.recipes import RECIPE_BYTES, RECIPE_STRIDE, Recipe
@@ -21,17 +23,26 @@ MAX_RECIPES = 4096
 
 _MAX_FILES_WITHOUT_PROBES = 4096
 
-_Version = tuple[int, int, int, int]
+_Version = tuple[int, ...]
 
 
 class ProbedFile:
     def __init__(self, elf: Elf, path: str, cookies: Cookies, is_auxiliary: bool) -> None:
         self.elf = elf
-        self.fd = elf.fd
+        self.keeps_a_mount_busy = fs.keeps_a_mount_busy(elf.fd)
         self.path = path
         self.cookies = cookies
         self.planned = len(cookies)  # the kernel may refuse some
         self.is_auxiliary = is_auxiliary
+
+    @property
+    def fd(self) -> int:
+        """-1 while no process needs it."""
+        return self.elf.fd
+
+    def close(self) -> None:
+        fs.close(self.fd)
+        self.elf.fd = -1
 
 
 class RecipeBook:
@@ -75,12 +86,15 @@ class ProbedFiles:
         self._without_probes: set[_Version] = set()
 
     def take(self, file: OpenFile, path: str) -> ProbedFile | None:
-        """Closes the file. None if it is to get no probes."""
+        """Closes the file. None if it is to get no probes. Raises StalledError."""
         try:
             version = _version_of(file.fd)
             if version not in self.known and version not in self._without_probes:
                 self._plan(file, path, version)
-            return self.known.get(version)
+            known = self.known.get(version)
+            if known and known.fd < 0:
+                known.elf.fd = os.dup(file.fd)
+            return known
         finally:
             fs.close(file.fd)
 
@@ -88,18 +102,19 @@ class ProbedFiles:
         """Their offsets mean something else now: a probe would corrupt whoever loads one next."""
         rewritten = []
         for version, file in list(self.known.items()):
-            if (now := _version_of(file.fd)) != version:
-                del self.known[version]
-                if file.elf.is_rewritten():
-                    fs.close(file.fd)
-                    rewritten.append(file)
-                else:  # only touched
-                    self.known[now] = file
+            with suppress(StalledError):
+                if file.fd >= 0 and (now := _version_of(file.fd)) != version:
+                    if file.elf.is_rewritten():
+                        file.close()
+                        rewritten.append(file)
+                    else:  # only touched
+                        self.known[now] = file
+                    del self.known[version]
         return rewritten
 
     def close(self) -> None:
         while self.known:
-            fs.close(self.known.popitem()[1].fd)
+            self.known.popitem()[1].close()
 
     def _plan(self, file: OpenFile, path: str, version: _Version) -> None:
         if len(self._without_probes) == _MAX_FILES_WITHOUT_PROBES:
@@ -115,7 +130,9 @@ class ProbedFiles:
             self._search.note(f"{path} gets no probes: ulimit -n allows no more.")
             cookies = {}
         if cookies:
-            self.known[version] = ProbedFile(Elf(os.dup(file.fd)), path, cookies, plan.is_auxiliary)
+            kept = Elf(file.fd).remember_content()
+            kept.fd = os.dup(file.fd)
+            self.known[version] = ProbedFile(kept, path, cookies, plan.is_auxiliary)
         else:
             self._without_probes.add(version)
 
@@ -135,6 +152,4 @@ def plan_file(
 
 def _version_of(fd: int) -> _Version:
     status = fs.status_of(fd)
-    return (
-        (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns) if status else (0,) * 4
-    )
+    return (status.st_dev, status.st_ino, *fs.version_of(status)) if status else ()

@@ -2,8 +2,9 @@
 
 import os
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+from ebpfprof import fs
 from ebpfprof.binary.dynamic import dynamic_strings
 from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
@@ -73,10 +74,11 @@ class Misses:
         """A JIT decorates its names, as in `JS:*work app.js:1`, so a word of one will do."""
         globs = Globs([pattern.glob, pattern.text])
         for root, path in self._perf_maps:
-            if (fd := root.open(path)) is None:
-                continue
-            with open(fd, errors="replace") as file, suppress(OSError):
-                for line in file.read(_MAX_MAP_BYTES).splitlines():
+            with suppress(OSError), ExitStack() as cleanup:
+                if (fd := root.open(path)) is None:
+                    continue
+                cleanup.callback(fs.close, fd)
+                for line in fs.read(fd, _MAX_MAP_BYTES, 0).decode(errors="replace").splitlines():
                     name = line.split(" ", 2)[-1]
                     if any(map(globs.match, (name, *re.findall(r"\w+", name)))):
                         return name

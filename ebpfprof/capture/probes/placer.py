@@ -15,11 +15,14 @@ from ebpfprof.capture.probes.links import Links
 from ebpfprof.capture.sideband import SideBand
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.process.lives import Lives
 
 MAX_PROCESSES = 1024  # each hit asks every process's link on that instruction whether it is meant
 
 _EXEC_NS = 100_000_000
+_USE_CHECK_S = 0.9
+_UNUSED_KEPT_S = 1.5
 _MAY_BE_DROPPED = "a main thread exited, after which the kernel may drop its process's probes"
 
 
@@ -28,7 +31,7 @@ class _Process:
         self.attached: dict[ProbedFile, Attachment] = {}
         self.has_leader = True  # as long as it has, they outlast an exec
         self.leader_exited_at = 0  # until that has been told
-        self.mapped: dict[ProbedFile, None] = {}
+        self.mapped: dict[ProbedFile, Mapped] = {}
 
 
 class Placer:
@@ -50,6 +53,8 @@ class Placer:
         self._thread = threading.Thread(target=self._run, name="placer", daemon=True)
         self._failure: Exception | None = None
         self._started_at = 0
+        self._used_at: dict[ProbedFile, float] = {}  # of those that keep a mount busy
+        self._use_check_due = 0.0
         self._is_wanted: Callable[[int], bool] | None = None
 
     def hear(self, records: bytes, has_gap: bool) -> None:
@@ -84,6 +89,7 @@ class Placer:
         if self._lock.acquire(blocking=False):
             try:
                 self._drop_rewritten()
+                self._drop_unused()
                 self._tell_of_leaderless()
             finally:
                 self._lock.release()
@@ -132,20 +138,24 @@ class Placer:
         elif isinstance(event, Exited) and event.tid == pid:
             process.has_leader, process.leader_exited_at = False, event.time
         if isinstance(event, Mapped) and event.inode:
-            opened = self._host_files.open_mapped(event, pid)
             self._drop_rewritten()
-            if opened and (file := self._files.take(opened, event.path)):
-                self._cover(pid, [file], event.time, cause)
+            try:
+                opened = self._host_files.open_mapped(event, pid)
+                if opened and (file := self._files.take(opened, event.path)):
+                    self._cover(pid, {file: event}, event.time, cause)
+            except StalledError:
+                self.gaps.add(Gap(pid, event.path, cause, 0, "its file system does not answer"))
         elif isinstance(event, Forked) and event.parent != pid and event.parent in self._processes:
             parent = self._processes[event.parent]
-            self._cover(pid, list(parent.mapped), event.time, "fork")
+            self._cover(pid, parent.mapped, event.time, "fork")
             # A child of a shell or a wrapper is about to run what was expected of its parent.
             self._attach_all(pid, self._processes[pid], list(parent.attached))
 
-    def _cover(self, pid: int, files: list[ProbedFile], since: int, cause: str) -> None:
+    def _cover(self, pid: int, files: dict[ProbedFile, Mapped], since: int, cause: str) -> None:
         process = self._processes.setdefault(pid, _Process())
         fresh = [file for file in files if file not in process.mapped and not file.is_auxiliary]
-        process.mapped |= dict.fromkeys(files)
+        process.mapped |= files
+        self._used_at |= {file: time.monotonic() for file in files if file.keeps_a_mount_busy}
         self._attach_all(pid, process, list(process.mapped))
         for file in fresh:
             _, attached_at, failure, _, is_partial = process.attached[file]
@@ -186,9 +196,30 @@ class Placer:
             for pid, process in self._processes.items():
                 if file in process.mapped and not file.is_auxiliary:
                     self.gaps.add(Gap(pid, file.path, "load", 0, "the file was overwritten"))
-                process.mapped.pop(file, None)
-                if attachment := process.attached.pop(file, None):
-                    self._links.detach(attachment.descriptors)
+            self._remove(file)
+
+    def _drop_unused(self) -> None:
+        """A probe keeps its file's mount busy, and perf reports no munmap."""
+        now = time.monotonic()
+        if now < self._use_check_due:
+            return
+        self._use_check_due = now + _USE_CHECK_S
+        for file, used_at in list(self._used_at.items()):
+            if any(
+                file in process.mapped and self._host_files.is_mapped(process.mapped[file], pid)
+                for pid, process in self._processes.items()
+            ):
+                self._used_at[file] = now
+            elif now > used_at + _UNUSED_KEPT_S:
+                self._remove(file)
+                file.close()
+
+    def _remove(self, file: ProbedFile) -> None:
+        self._used_at.pop(file, None)
+        for process in self._processes.values():
+            process.mapped.pop(file, None)
+            if attachment := process.attached.pop(file, None):
+                self._links.detach(attachment.descriptors)
 
     def _tell_of_leaderless(self) -> None:
         """A main thread also goes first in the exit of a whole process, and in another's exec."""
