@@ -30,7 +30,7 @@ HOT_MODULES = {
     "process": "held_files images space table unused_files",
     "profile": "folded model pprof wire",
     "report": "endings places programs",
-    "runtimes": "go host residents",
+    "runtimes": "go host native_only residents",
     "runtimes/cpython": "interpreter lines names placing",
     "runtimes/hotspot": "blobs callers code_cache exits frames freshness instructions interpreter"
     " layout machine_code memory methods places runtime streams vm",
@@ -38,8 +38,8 @@ HOT_MODULES = {
     "symbols": "demangle frames go kernel native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
     "ranges reader resolver scopes sections unit units",
-    "unwind": "atlas cfi dwarf expression frame frames_found go methods rule runtime sites sprint"
-    " step walk walker",
+    "unwind": "atlas cfi dwarf expression frame frames_found gaps go methods rule runtime sites"
+    " sprint step walk walker",
     "unwind/analysis": "budget code machine paths",
 }
 

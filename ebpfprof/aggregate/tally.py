@@ -102,6 +102,7 @@ class Tally:
         walk = self._walk(sample, space)
         owner = (sample.thread, space.executable, space.cgroup)
         stack = Stack(owner, sample.kernel_stack, walk.sites, walk.outcome, walk.last_sp)
+        stack.has_root = walk.has_root()
         self.mode.take(sample, stack)
 
         if images.is_overfull():

@@ -19,6 +19,10 @@ STATE, PARENT, FLAGS, START_CODE, END_CODE, START_STACK, ARG_START = 0, 1, 6, 23
 START_TIME, PENDING_SIGNALS = 19, 28
 
 GONE = (FileNotFoundError, ProcessLookupError)
+# Anonymous memory that is shared or in huge pages has a file of the kernel's own making.
+_ANONYMOUS_WITH_INODE = re.compile(
+    rb"/dev/zero( \(deleted\))?|/(anon_hugepage|SYSV[0-9a-f]{8}) \(deleted\)|\[anon_shmem:.*\]"
+)
 
 
 def make_mapped(
@@ -33,7 +37,7 @@ def make_mapped(
     `span` is its start, end and file offset; `file` the device, inode and generation.
     """
     (start, end, offset), (device, inode, generation) = span, file
-    if inode or path == b"[vdso]":
+    if (inode and not _ANONYMOUS_WITH_INODE.fullmatch(path)) or path == b"[vdso]":
         name = _shared_path(path)
         return Mapped(time, pid, start, end, offset, inode, name, device, generation)
     name = UPROBES_PAGE if path == UPROBES_PAGE.encode() else "[anonymous]"
