@@ -16,6 +16,7 @@ from ebpfprof.fleet.push.dialect import RetryError
 from ebpfprof.fleet.push.endpoint import Endpoint
 from ebpfprof.fleet.source import Selection
 from ebpfprof.fleet.window import SAMPLE_TYPES
+from ebpfprof.profile.losses import Losses, total
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
 
 _LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
@@ -57,11 +58,12 @@ class ClickHouseSource:
             if len(sums) == self._most_stacks and any(rest := self._rest(tables, condition, sums)):
                 samples.append(Sample([_LIGHTER], rest[-len(types) :], ()))
             start_ns, duration_ns, period = self._coverage(tables, condition)
+            losses = self._losses(tables, selection)
         _put_main_program_first(mappings, samples)
         weight = len(types) - 1
         return Profile(
             types, weight, types[weight], period, start_ns, duration_ns, mappings, samples
-        )
+        )._replace(losses=losses)
 
     def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
         condition = Condition(selection)
@@ -125,6 +127,24 @@ class ClickHouseSource:
             covered += max(end - max(start, reached), 0)
             reached = max(reached, end)
         return spans[0][0], covered, max(period for _, _, period in spans)
+
+    def _losses(self, tables: schema.Tables, selection: Selection) -> Losses:
+        """Of the agents that have selected samples. An agent is told by its route."""
+        lost = Condition(selection._replace(kind=selection.kind + schema.LOSS_SUFFIX, matchers=()))
+        sums = ", ".join(f"sumIf(weight, service = '{name}')" for name in Losses._fields)
+        rows = self._server.select(
+            f"SELECT route, {sums} FROM {tables.samples} FINAL WHERE {lost.samples} GROUP BY route",
+            given=lost.values,
+        )
+        by_route = {route: Losses(*counts) for route, *counts in struct.iter_unpack("<I4Q", rows)}
+        if by_route and selection.matchers:
+            condition = Condition(selection)
+            rows = self._server.select(
+                f"SELECT DISTINCT route FROM {tables.samples} WHERE {condition.samples}",
+                given=condition.values,
+            )
+            by_route = {n: by_route[n] for [n] in struct.iter_unpack("<I", rows) if n in by_route}
+        return total(by_route.values())
 
     def _bodies(
         self, tables: schema.Tables, condition: Condition, hashes: Collection[int]
