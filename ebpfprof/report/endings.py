@@ -6,7 +6,7 @@ from ebpfprof.aggregate.methods import MethodUse
 from ebpfprof.profile.model import Profile, Sample, alike_runs
 from ebpfprof.report.places import Place, place_of
 from ebpfprof.unwind.methods import Refusals
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import GAPS, Outcome
 
 _WITHOUT_CULPRIT = (Outcome.UNSUPPORTED_CPU, Outcome.NOT_CAPTURED)
 
@@ -26,7 +26,7 @@ class Endings:
         for samples in alike_runs(profile.samples):
             outcome = Outcome(str(dict(samples[0].labels)["unwind"]))
             self.outcomes[outcome] += sum(sample.taken for sample in samples)
-            if outcome.is_failure and outcome not in _WITHOUT_CULPRIT:
+            if outcome.is_failure and outcome not in _WITHOUT_CULPRIT + GAPS:
                 for sample in samples:
                     self._blame(sample, outcome, method_use)
 
