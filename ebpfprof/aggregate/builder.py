@@ -30,8 +30,7 @@ class Builder:
         self._samples_by_executable: dict[str, int] = {}
         self._locations = by_site_number.copy()
         self._roots = {outcome: self._number(_root_of(outcome)) for outcome in _FAILURES}
-        kernel_stacks = {key[0] for key in ledger.stacks if not isinstance(key, bytes)}
-        self._kernel = KernelLocations(kernel_stacks, kernel, self._locations)
+        self._kernel = KernelLocations(ledger, kernel, self._locations)
         self._add_rows(ledger, mode)
 
     def mappings(self) -> list[Mapping]:

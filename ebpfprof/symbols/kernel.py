@@ -3,8 +3,11 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from struct import unpack
+from typing import NamedTuple
 
-_TEXT_TYPES = (b"t", b"T", b"w", b"W")
+TEXT_TYPES = (b"t", b"T", b"w", b"W")
+OF_BPF = b"\t[bpf]"
+
 _TEXT_START = b" _stext\n"
 _END_MARKERS = (b"_etext", b"_einittext")
 _PADDING_PREFIX = b"__pfx_"
@@ -29,6 +32,8 @@ def lines_for(blocks: Iterable[list[bytes]], addresses: list[int]) -> list[bytes
         lines.sort()
         start = start or [line for line in lines if line.endswith(_TEXT_START)]
         width = lines[0].index(b" ")
+        if not wanted:
+            continue
         keys = keys or [b"%0*x!" % (width, address) for address in wanted]  # sorts after its line
         last = min(bisect_left(keys, lines[-1]), len(keys) - 1)
         for index in range(bisect_left(keys, lines[0]), last + 1):
@@ -36,26 +41,36 @@ def lines_for(blocks: Iterable[list[bytes]], addresses: list[int]) -> list[bytes
     return sorted({*start, *nearest} - {b""})
 
 
-def name_addresses(lines: list[bytes], addresses: list[int]) -> dict[int, str]:
+class KernelSymbol(NamedTuple):
+    start: int
+    name: str
+    module: str  # "[ext4]" or "[bpf]"; empty in the kernel's own image
+
+
+def symbols_of(lines: list[bytes], addresses: list[int]) -> dict[int, KernelSymbol]:
     """Leaves out the addresses that have no name."""
-    symbols = [line.split()[:3] for line in lines]
-    starts = [int(start, 16) for start, _, _ in symbols]
-    names: dict[int, str] = {}
+    rows = [line.split() for line in lines]
+    starts = [int(row[0], 16) for row in rows]
+    symbols = [_symbol(start, row) for start, row in zip(starts, rows, strict=True)]
+    found: dict[int, KernelSymbol] = {}
     for address in addresses:
         index = bisect_right(starts, address) - 1
-        # Without CAP_SYSLOG every address reads as zero.
-        if index >= 0 and starts[index]:
-            _, kind, name = symbols[index]
-            if kind in _TEXT_TYPES and name not in _END_MARKERS:
-                # One less than a first instruction that an interrupt stopped is in the padding.
-                names[address] = name.removeprefix(_PADDING_PREFIX).decode(errors="replace")
-    return names
+        if index >= 0 and (symbol := symbols[index]) is not None:
+            found[address] = symbol
+    return found
 
 
-def modules(lines: list[bytes]) -> dict[str, str]:
-    """By a function's name, what it was loaded with: "[ext4]", or "[bpf]"."""
-    rows = [line.decode(errors="replace").split() for line in lines]
-    return {row[2]: row[3] for row in rows if len(row) > 3}
+def is_of_bpf(line: bytes) -> bool:
+    return OF_BPF in line
+
+
+def _symbol(start: int, row: list[bytes]) -> KernelSymbol | None:
+    # Without CAP_SYSLOG every address reads as zero.
+    if not start or row[1] not in TEXT_TYPES or row[2] in _END_MARKERS:
+        return None
+    # One less than a first instruction that an interrupt stopped is in the padding.
+    name = row[2].removeprefix(_PADDING_PREFIX).decode(errors="replace")
+    return KernelSymbol(start, name, row[3].decode(errors="replace") if len(row) > 3 else "")
 
 
 def text_start(lines: list[bytes]) -> int:

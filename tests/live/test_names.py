@@ -14,16 +14,13 @@ def test_the_kernel_names_its_addresses_as_its_list_does():
     own = [line for lines in code.symbols() for line in lines if line.split()[1] in b"tT"]
     starts = [int(line.split()[0], 16) for line in own if not line.endswith(b"]\n")]
     addresses = [1, *(start + offset for start in starts[1:-1:97] for offset in (-1, 0, 5))]
-    code.add(0x1000, 0x100, b"bpf_prog_gone", is_gone=True)
-    addresses += [0x1080, 0x1100]
     asked = code.symbols_for(addresses)
     assert sum(map(len, asked)) <= len(addresses)
     by_asking, by_list = (
-        kernel.name_addresses(kernel.lines_for(blocks, addresses), addresses)
+        kernel.symbols_of(kernel.lines_for(blocks, addresses), addresses)
         for blocks in (asked, code.symbols())
     )
     assert by_asking == by_list
-    assert by_list[0x1080] == "bpf_prog_gone"
     assert len(by_list) > len(addresses) * 0.9
 
 

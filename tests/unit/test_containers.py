@@ -6,7 +6,6 @@ import pytest
 
 from ebpfprof.capture.cgroups.mounts import Mount
 from ebpfprof.capture.cgroups.places import most_telling
-from ebpfprof.capture.kernel.code import KernelCode
 from ebpfprof.fs import Root, open_regular
 from ebpfprof.process.containers import owners
 
@@ -94,10 +93,3 @@ def test_only_regular_files_are_opened(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path / "pipe", tmp_path, "/dev/zero"):
         assert open_regular(str(path)) is Root("/").open(str(path)) is None
-
-
-def test_bpf_programs_that_had_one_address_in_turn_lend_no_names():
-    code = KernelCode()
-    for start, size, name in [(100, 50, b"a"), (120, 50, b"b"), (200, 9, b"c"), (200, 9, b"c")]:
-        code.add(start, size, name)
-    assert list(code.passing_names()) == [(100, b"bpf_prog"), (120, b"bpf_prog"), (200, b"c")]

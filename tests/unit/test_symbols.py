@@ -166,8 +166,8 @@ def test_kernel_address_takes_the_nearest_symbol_below(starts, offsets, block):
     lines = [b"%x t f%d\t[module]\n" % (KERNEL + start, start) for start in starts]
     blocks = [lines[n : n + block] for n in range(0, len(lines), block)]
     addresses = [KERNEL + offset for offset in offsets]
-    names = kernel.name_addresses(kernel.lines_for(blocks, addresses), addresses)
-    assert names == {
+    symbols = kernel.symbols_of(kernel.lines_for(blocks, addresses), addresses)
+    assert {address: symbol.name for address, symbol in symbols.items()} == {
         KERNEL + offset: f"f{max(start for start in starts if start <= offset)}"
         for offset in offsets
         if offset >= min(starts)
@@ -180,6 +180,6 @@ def test_kernel_addresses_that_get_no_name():
         for n, s in enumerate([b"T _stext", b"T _etext", b"D data"])
     ]
     addresses = [KERNEL + 1, KERNEL + 17, KERNEL + 33]
-    assert kernel.name_addresses(lines, addresses) == {KERNEL + 1: "_stext"}
+    assert kernel.symbols_of(lines, addresses) == {KERNEL + 1: (KERNEL, "_stext", "")}
     assert kernel.text_start(kernel.lines_for([lines], addresses[2:])) == KERNEL
-    assert kernel.name_addresses([b"0000000000000000 T hidden\n"], addresses) == {}
+    assert kernel.symbols_of([b"0000000000000000 T hidden\n"], addresses) == {}

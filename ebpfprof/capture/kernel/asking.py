@@ -13,7 +13,7 @@ _SOURCE = Source("names", {"name_address": bpf.RAW_TRACEPOINT_PROGRAM})
 _SETTINGS = Settings(0, own=(int.from_bytes(b"%pS\0", "little"),))
 _ANSWER_BYTES = 1024
 _ANSWER = re.compile(rb"(\S+)\+0x(\w+)/0x(\w+)(?: (\[\S+\]))?\0")
-_MADE_BY_BPF = re.compile(rb"bpf_(prog_[0-9a-f]{16}|trampoline_\d)")
+_MADE_BY_BPF = re.compile(rb"bpf_(prog_[0-9a-f]{16}|trampoline_\d|dispatcher_xdp$|_\w+_ops_)")
 # It is loaded last, perhaps where sampled code has been.
 _OURSELVES = re.compile(rb"bpf_prog_\w{16}_name_address")
 

@@ -121,8 +121,8 @@ def loaded_programs() -> Iterator[int]:
                 os.close(program)
 
 
-def code_ends(program: int) -> list[int]:
-    """Where each of its functions ends in the kernel's memory, as far as we may know."""
+def code_ranges(program: int) -> list[tuple[int, int]]:
+    """Where each of its functions lies in the kernel's memory, as far as we may know."""
     starts, sizes = buffer(bytes(8 * _MAX_FUNCTIONS)), buffer(bytes(4 * _MAX_FUNCTIONS))
     fields = (_MAX_FUNCTIONS, _MAX_FUNCTIONS, addressof(starts), addressof(sizes))
     info = buffer(pack("=104xIIQQ", *fields))  # the start of struct bpf_prog_info
@@ -133,7 +133,7 @@ def code_ends(program: int) -> list[int]:
         unpack_from(f"={_MAX_FUNCTIONS}I", sizes),
         strict=True,
     )
-    return [start + size for start, size in pairs if start]
+    return [(start, start + size) for start, size in pairs if start]
 
 
 def attach_raw_tracepoint(name: str, program: int) -> int:
