@@ -4,6 +4,7 @@ from typing import Final
 
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.kernel_locations import KernelLocations, KernelSource
+from ebpfprof.aggregate.settling import settled
 from ebpfprof.aggregate.ledger import Count, Ledger, Role, StackKey, parts_of
 from ebpfprof.process.containers import owners
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, PackedStack, Sample, pack
@@ -40,7 +41,7 @@ class Builder:
         return user + self._kernel.mappings
 
     def _add_rows(self, ledger: Ledger, mode: Mode) -> None:
-        keys, roles = list(ledger.stacks), list(ledger.roles)
+        keys, roles = settled(list(ledger.stacks), self._locations), list(ledger.roles)
         ledger.stacks.clear()  # to make room
         stacks = [self._stack(key) for key in keys]
         role_labels = [_labels_of(role) for role in roles]
