@@ -3,6 +3,7 @@
 import base64
 import hmac
 import logging
+import os
 import re
 import select
 import socket
@@ -15,7 +16,9 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from ebpfprof import sudo
 from ebpfprof.agent.metrics import Metrics
+from ebpfprof.agent.peers import peer_uid
 from ebpfprof.agent.settings import Address, is_loopback
 from ebpfprof.agent.status import MAX_PULLS, Pull, Status
 from ebpfprof.errors import ProfilerError, reason_of
@@ -41,6 +44,9 @@ class Listener(socketserver.ThreadingTCPServer):
     def __init__(self, address: Address, status: Status, metrics: Metrics) -> None:
         self.status = status
         self.metrics = metrics
+        self.trusted_uids = {0, os.geteuid()}  # who may fetch profiles without a token
+        if user := sudo.invoking_user():
+            self.trusted_uids.add(user.uid)
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self._places = threading.BoundedSemaphore(_MAX_CONNECTIONS)
         try:
@@ -85,6 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._say(HTTPStatus.FORBIDDEN, "without a token, ask for localhost or 127.0.0.1")
         elif url.path == "/metrics":
             self._answer(HTTPStatus.OK, self.server.metrics.text(), _TEXT)
+        elif not status.listen_token and (refusal := self._refusal_of_profiles()):
+            self._say(HTTPStatus.FORBIDDEN, refusal)
         elif (kind := _PULLED_KINDS.get(url.path)) in status.tallies:
             self._pull(str(kind), parse_qs(url.query).get("seconds", [_DEFAULT_PULL_S])[-1])
         else:
@@ -131,6 +139,19 @@ class _Handler(BaseHTTPRequestHandler):
             with suppress(ValueError):
                 offered = base64.b64decode(offered).partition(b":")[2]
         return hmac.compare_digest(offered, token.encode())
+
+    def _refusal_of_profiles(self) -> str:
+        """Why this client gets none without a token. Empty if it does."""
+        # A browser runs as a trusted user, but its pages could keep all the pulls busy.
+        site = self.headers.get("Sec-Fetch-Site", "none")
+        if "Origin" in self.headers or site not in ("none", "same-origin"):
+            return "without a token, web pages cannot ask for profiles"
+        if peer_uid(self.connection) not in self.server.trusted_uids:
+            return (
+                "without a token, profiles go only to root, the agent's user and the user who "
+                "ran sudo: ask as one of them, or give the agent --listen-token-file"
+            )
+        return ""
 
     def _names_loopback(self) -> bool:
         """Or a web page could read us, under a name of its own that it points here."""
