@@ -14,6 +14,7 @@ from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target, have_exited
 from ebpfprof.errors import ProfilerError
+from ebpfprof.fs.stalls import Patience
 from ebpfprof.modes.cpu import CpuInWindows
 from ebpfprof.modes.offcpu_windows import WaitsInWindows
 from ebpfprof.pipeline import UnwindOptions
@@ -39,7 +40,8 @@ class ContinuousSession:
         self._mode = _mode_for(options)
         self._search = search = unwind.debug_search()
         with ExitStack() as cleanup:
-            files = cleanup.enter_context(closing(HostFiles()))
+            cleanup.enter_context(Patience.hurried())
+            self._files = files = cleanup.enter_context(closing(HostFiles()))
             self._capture = LiveCapture(target, options, files, search, cleanup, is_continuous=True)
             images = cleanup.enter_context(closing(Images(files, search)))
             self._host = Host(
@@ -58,7 +60,6 @@ class ContinuousSession:
         self._pidfds = target.pidfds
         self._window_start = 0
         self._counted = Counts()  # in earlier windows
-        self._failures = 0  # in this window
         self._is_stopped = False
 
     def __enter__(self) -> Self:
@@ -77,6 +78,7 @@ class ContinuousSession:
         """Reads what has come. False if the target has ended."""
         is_running = not have_exited(self._pidfds) and self._capture.refresh()
         self._read()
+        self._windows.tally.close_unused_files(self._files.is_mapped)
         return is_running
 
     def cut(self, at_ns: int) -> Cut:
@@ -118,18 +120,12 @@ class ContinuousSession:
         give_back_memory()
 
     def _read(self) -> None:
-        for event in self._capture.read():
-            try:
-                self._windows.tally.add_all((event,))
-            except Exception as error:  # whatever one file sets off, it costs only its samples
-                self._failures += 1
-                self._search.note(f"A sample was lost to an internal error: {error!r}.")
+        self._windows.tally.add_all(self._capture.read())
 
     def _take_counts(self) -> Counts:
-        before, self._counted = self._counted, self._capture.counts()
-        counts = Counts(*(new - old for new, old in zip(self._counted, before, strict=True)))
-        lost, self._failures = counts.lost + self._failures, 0
-        return counts._replace(lost=lost)
+        before, now = self._counted, self._capture.counts()
+        self._counted = now._replace(lost=now.lost + self._windows.tally.failures)
+        return Counts(*(new - old for new, old in zip(self._counted, before, strict=True)))
 
 
 def _mode_for(options: CaptureOptions) -> WindowedMode:

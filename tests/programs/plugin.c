@@ -3,4 +3,9 @@
 
 FRAME void exported_neighbour(void) {}
 FRAME static void NAME(void) { SPIN(400000000); }
+#ifdef ALLOCATES
+void *volatile kept;
+FRAME void run(void) { kept = malloc(64 << 20); }
+#else
 FRAME void run(void) { NAME(); }
+#endif

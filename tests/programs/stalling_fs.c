@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <fuse.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 static int folder;
@@ -11,7 +12,10 @@ static const char *stall_switch;
 
 static void wait_while_stalled(void)
 {
-	while (access(stall_switch, F_OK) == 0)
+	struct stat status;
+
+	/* Not for ever: a test that fails has to be able to end what waits for us. */
+	while (stat(stall_switch, &status) == 0 && time(NULL) < status.st_mtime + 90)
 		usleep(10000);
 }
 
