@@ -48,7 +48,8 @@ class LiveCapture:
         *,
         is_continuous: bool = False,
     ) -> None:
-        preflight.check_host(options)
+        for note in preflight.check_host(options):
+            search.note(note)
         self._target = target
         self._files = files
         self._has_sampler = options.has_sampler
