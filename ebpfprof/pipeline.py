@@ -72,9 +72,10 @@ class Pipeline:
         account = mode.finish(facts.clock_start, facts.clock_start + facts.duration_ns)
         account = account._replace(lines=[*account.lines, *self.host.notes])
         ledger = mode.book.take_ledger()
+        kernel = KernelSource(self._kernel_lines_for, self._files.kernel_build_id)
+        kernel.look_up_now(ledger)
         names.name_all()
         give_back_memory()
-        kernel = KernelSource(self._kernel_lines_for, self._files.kernel_build_id)
         builder = Builder(ledger, mode, names.by_site_number, list(names.mappings), kernel)
         profile = Profile(
             *mode.units,

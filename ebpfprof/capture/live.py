@@ -76,7 +76,7 @@ class LiveCapture:
         if is_continuous:  # at its low rate, every few samples would take a look into /proc
             self._roster.v1_place_lasts_ns *= 10
         self._side_band = SideBand(self.marks, files.kernel)
-        self._timeline = Timeline(programs.ring, self._roster)
+        self._timeline = Timeline(programs.ring, self._roster, files.kernel.changes)
         self._has_started = self._has_news = False
         self.pauses = Pauses()
         self._roll_call_due = time.monotonic() + _ROLL_CALL_INTERVAL_S
@@ -200,6 +200,7 @@ class LiveCapture:
     def _read_side_band(self) -> None:
         records, has_gap = self._cpus.take_records()
         self._timeline.arrivals += self._side_band.decode(records)
+        self._files.kernel.follow(has_gap)
         self._has_news |= has_gap or bool(self._timeline.arrivals)
         if has_gap:
             self._roster.gap_end = time.monotonic_ns()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter, itemgetter
 from typing import Final
 
+from ebpfprof.capture.kernel.changes import CodeChanges
 from ebpfprof.capture.records import SAMPLE_BYTES, TIME, SampleDecoder, decode_note
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.roster import Roster
@@ -22,7 +23,7 @@ class Timeline:
     for it, it waits for the next batch, which is fixed after the record was read.
     """
 
-    def __init__(self, ring: Ring, roster: Roster) -> None:
+    def __init__(self, ring: Ring, roster: Roster, kernel: CodeChanges) -> None:
         self.decoder = SampleDecoder()
         self.start = self.end = 0  # of the recording, once they have come
         self.arrivals: list[ProcessEvent] = []  # for the next batch, in any order
@@ -30,6 +31,7 @@ class Timeline:
         self.losses: list[Sample] = []  # for the next batch, in any order
         self._ring = ring
         self._roster = roster
+        self._kernel = kernel
         self._waiting: deque[ProcessEvent] = deque()
         self._lost: deque[Sample] = deque()
 
@@ -57,6 +59,8 @@ class Timeline:
                 yield decode_note(ring.piece[ring.start : ring.end])
                 continue
             sample = self.decoder.decode(ring.piece, ring.start, ring.end)
+            if sample.kernel_stack and self._kernel.has_any:
+                sample.kernel_stack = self._kernel.with_aliases(sample.kernel_stack, sample.time)
             if not roster.has_introduced(sample):
                 yield from roster.introduce(sample)
             yield sample
@@ -86,6 +90,8 @@ class Timeline:
         # Each sample must meet the address space of its moment, and come before its notes.
         for event in sorted(words, key=attrgetter("time")):
             yield from self._release(event.time)
+            if isinstance(event, Sample) and self._kernel.has_any:
+                event.kernel_stack = self._kernel.with_aliases(event.kernel_stack, event.time)
             if isinstance(event, Sample) and not roster.has_introduced(event):
                 yield from roster.introduce(event)
             yield event
