@@ -97,6 +97,7 @@ class ContinuousSession:
         if self.options.trigger.is_clock:
             units = units._replace(period=self.options.interval_ns)
         profile = Profile(*units, 0, duration_ns, builder.mappings(), builder.samples)
+        profile = profile._replace(losses=counts.losses())
         if self.options.has_sampler:  # BPF's count has run on past the cut
             counts = counts._replace(taken=sum(builder.outcomes.values()) + counts.lost)
         return Cut(profile, counts, builder.outcomes)
