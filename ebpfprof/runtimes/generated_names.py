@@ -45,11 +45,11 @@ def stable_class_name(name: str) -> str:
 
 def stable_name(name: str) -> str:
     """Of a function in a perf map or a jitdump, which any runtime may have written."""
-    return _applied(_ANY, name)
+    return _applied(_ANY, name) or "[unknown]"
 
 
 def _applied(rules: _Rules, name: str) -> str:
     if _MAY_BE_GENERATED.search(name):
         for pattern, replacement in rules:
-            name = pattern.sub(replacement, name) or name
+            name = pattern.sub(replacement, name)
     return name

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 import sys
 from collections import Counter
 from functools import cache
@@ -104,8 +103,9 @@ class TestEachVersion:
         recorded = recording(package)
         spinning = recorded.ending_in("native_spin")
         lacking = [s for s in spinning if "_PyEval_EvalFrameDefault" in s.user]
-        wrong = sum(s.samples for s in lacking if s.labels["unwind"] == "complete")
-        assert wrong <= 0.01 * sum(stack.samples for stack in spinning)
+        assert not [stack for stack in lacking if stack.labels["unwind"] == "complete"]
+        late = sum(s.samples for s in lacking if s.labels["unwind"] != "too-deep")
+        assert late <= 0.01 * sum(stack.samples for stack in spinning)
 
     def test_lines_are_those_of_the_calls(self, recording, package):
         recorded = recording(package)
@@ -243,28 +243,11 @@ def test_an_unknown_version_gives_native_frames_and_one_note(profiler, library, 
     future.chmod(0o755)
     recorded = profiler.record("--", future, SCRIPT, library, 0.2, "generators", "forked")
     assert recorded.stderr.count("shows native frames only: it is Python 3.99") == 1
-    assert all("_PyEval_EvalFrameDefault" in s.user for s in recorded.ending_in("native_spin"))
+    for stack in recorded.ending_in("native_spin"):
+        assert stack.user[0] == "[incomplete: runtime-unsupported]"
+        assert "_PyEval_EvalFrameDefault" in stack.user
     assert recorded.samples("native_spin") > 100
     assert not recorded.through("generators")
-
-
-def test_the_summary_tells_of_interpreters_that_were_met_too_late(profiler):
-    """While the recorder is stopped it meets none, and the ring keeps their samples."""
-    script = (
-        f"echo ready; read -r -n1; {DEBIANS} -c 'for n in range(9**7 * 2): pass'; echo done; read"
-    )
-    shell = profiler.spawn_ready("bash", "-c", script)
-    recorder = profiler.start_recording("--pid", shell.pid)
-    recorder.send_signal(signal.SIGSTOP)
-    wait_until(lambda: process_state(recorder.pid) == "T")
-    shell.stdin.write(b"!")
-    shell.stdin.flush()
-    assert shell.stdout.readline() == b"done\n"
-    recorder.send_signal(signal.SIGCONT)
-    recorder.terminate()
-    recorded = profiler.finish(recorder)
-    assert recorded.samples("_PyEval_EvalFrameDefault") > 20
-    assert "in place of Python's frames" in recorded.stderr
 
 
 def test_mypy_is_whole_and_named(profiler):

@@ -100,7 +100,8 @@ class TestEachVersion:
         assert recorded.stderr.count("DOTNET_PerfMapEnabled=1") == 1
         assert "--ask-dotnet" in recorded.stderr
         assert recorded.samples("native_leaf") > 50
-        assert recorded.stats["complete_share"] >= 0.98
+        assert recorded.stats["reasons"]["no-jit-map"] >= 0.98 * recorded.samples("native_leaf")
+        assert all(stack.user[1] == "_start" for stack in recorded.ending_in("native_leaf"))
         assert not [path for path in files_of(target.pid) if path.exists()]
 
         recorded = record_asking(profiler, target.pid, files_of(target.pid)[0])
@@ -156,7 +157,9 @@ def test_a_map_alone_lacks_precompiled_methods_and_is_the_users_to_keep(profiler
     )
     files_of(recorded.stacks[0].labels["pid"])[0].unlink()
     assert recorded.through("Known.Chain.Inner")
-    assert recorded.through("[unknown in System.Private.CoreLib.dll]")
+    nameless = recorded.through("[unknown in System.Private.CoreLib.dll]")
+    assert "not-in-jit-map" in {stack.labels["unwind"] for stack in nameless}
+    assert "complete" not in {stack.labels["unwind"] for stack in nameless}
     assert recorded.stderr.count("Precompiled .NET methods lack names") == 1
 
 

@@ -102,9 +102,9 @@ def test_table_agrees_with_dwarf(chains, version, tmp_path):
     assert_agrees_with_dwarf(chains(version), tmp_path / "stripped")
 
 
-def test_no_inline(profiler, chains):
+def test_no_inline_keeps_gos_inlined_calls(profiler, chains):
     recorded = profiler.record("--no-inline", "--", chains(NEWEST), "plain", MS)
-    assert_chain(recorded, "plain", CHAINS["plain"][1].replace(" main.inlined", ""))
+    assert_chain(recorded, "plain")
 
 
 def displaced_pie(chains, version, linker):
@@ -178,7 +178,8 @@ def test_unknown_version(profiler, chains, tmp_path):
     assert recorded.stderr.count("and not Go 1.99") == 1
     hottest = max(recorded.stacks, key=lambda stack: stack.samples)
     assert len(hottest.user) > 3
-    assert all(name.startswith("future+0x") for name in hottest.user)
+    assert hottest.user[0] == "[incomplete: runtime-unsupported]"
+    assert all(name.startswith("future+0x") for name in hottest.user[1:])
 
 
 def chains_through(recorded, function):
@@ -232,3 +233,10 @@ def test_agents_store(profiler, chains, tmp_path):
     assert {chain[:9] for chain in chains_through(stored, "c_inner")} == {
         (*MAIN, "main.toC", *TO_C)
     }
+
+
+def test_the_agent_keeps_inlined_calls_by_default(profiler, chains, tmp_path):
+    program, store = chains(NEWEST, STRIP, CGO_ENABLED="0"), tmp_path / "store"
+    RunningAgent(profiler, *AGENT, "--store", store, "--", program, "plain", MS).finish()
+    run(EBPFPROF, "query", "--store", store, "-o", profiler.output)
+    assert_chain(Recorded(profiler.output), "plain")

@@ -11,13 +11,11 @@ import pytest
 
 from support.agents import RunningAgent
 from support.containers import container
+from support.java import AS_NAMED, NEWEST, VERSIONS, home, java, main_thread, record, share, start
 from support.profiler import EBPFPROF, Profiler, is_recording, let_spin, wait_until
 from support.profiles import Recorded
-from support.runtimes import conda, matrix
 from support.tools import PROGRAMS, run
 
-VERSIONS = matrix(17, 21, 25)
-NEWEST = VERSIONS[-1]
 UNNAMED = ("[unknown Java method]", "Interpreter")
 # With -Xbatch a program waits for the compiler, so it is warm when it says "ready".
 TIERS = {
@@ -26,11 +24,6 @@ TIERS = {
     "c1": ["-Xbatch", "-XX:TieredStopAtLevel=1"],
     "c2": ["-Xbatch", "-XX:-TieredCompilation"],
 }
-AS_NAMED = [
-    "-XX:CompileCommand=quiet",
-    "-XX:CompileCommand=dontinline,*::apart*",
-    "-XX:CompileCommand=exclude,*::interpreted*",
-]
 CHAIN = (
     "demo.Chain.main",
     "demo.Chain.lambda$main$0",
@@ -48,67 +41,10 @@ CHAIN = (
 each_version = pytest.mark.parametrize("version", VERSIONS)
 
 
-def home(version):
-    return conda(f"openjdk={version}") / "lib" / "jvm"
-
-
-@pytest.fixture(scope="session")
-def classes(tmp_path_factory):
-    folder, oldest = tmp_path_factory.mktemp("classes"), home(VERSIONS[0])
-    sources = (PROGRAMS / "java").glob("*.java")
-    run(oldest / "bin" / "javac", "-encoding", "utf8", "-d", folder, *sources)
-    headers = [f"-I{oldest}/include", f"-I{oldest}/include/linux"]
-    run(
-        "gcc",
-        "-O1",
-        "-shared",
-        "-fPIC",
-        *headers,
-        PROGRAMS / "java/natives.c",
-        "-o",
-        folder / "natives.so",
-    )
-    return folder
-
-
-def java(jdk, classes, *arguments):
-    quiet = ["-XX:+PerfDisableSharedMem", "--enable-native-access=ALL-UNNAMED"]
-    spelling = ["-Dfile.encoding=UTF-8", "-Dstdout.encoding=UTF-8"]
-    ours = [f"-Dnatives={classes}/natives.so", "-cp", classes]
-    return [jdk / "bin" / "java", *quiet, *spelling, *ours, *arguments]
-
-
-def start(profiler, command):
-    """The process once it is ready, and what it has said until then."""
-    target, said = profiler.spawn(*command), []
-    while (line := target.stdout.readline().decode()) != "ready\n":
-        assert line, said
-        said.append(line)
-    return target, said
-
-
-def main_thread(pid):
-    """Java's, which is the first that the launcher starts."""
-    tasks = [task for task in Path(f"/proc/{pid}/task").iterdir() if task.name != str(pid)]
-    return next(int(task.name) for task in tasks if (task / "comm").read_text() == "java\n")
-
-
-def record(profiler, pid, ms, *arguments):
-    """For so much of the main thread's CPU time."""
-    process = profiler.start_recording("--pid", pid, *arguments)
-    let_spin(main_thread(pid), ms)
-    process.terminate()
-    return profiler.finish(process)
-
-
 def chain_of(recorded, stack):
     """The program's own frames, root first, without the classes that the VM makes for lambdas."""
     names = [frame.name for frame in recorded.source(stack)]
     return tuple(name for name in names if re.match(r"(Java_)?demo(?!.*\$\$Lambda)", name))
-
-
-def share(stacks, is_right):
-    return sum(s.samples for s in stacks if is_right(s)) / sum(s.samples for s in stacks)
 
 
 def is_complete(stack):
@@ -163,11 +99,14 @@ def test_a_replay_is_the_same(chain_recording, version):
 
 
 @each_version
-def test_no_inline_leaves_the_same_real_frames(chain_recording, version):
+def test_no_inline_leaves_the_same_frames_without_lines(chain_recording, version):
     recorded, _ = chain_recording(version, "c2")
     folder = recorded.path.parent
     run(EBPFPROF, "replay", folder / "raw", "--no-inline", "-o", folder / "plain.pb.gz")
-    assert Recorded(folder / "plain.pb.gz").chains() == recorded.chains()
+    plain = Recorded(folder / "plain.pb.gz")
+    assert plain.chains() == recorded.chains()
+    assert_exact(plain, plain.ending_in("burn"))
+    assert not any(frame.line for stack in plain.stacks for frame in plain.source(stack))
 
 
 def test_a_capture_keeps_the_lines_that_its_recording_left_out(profiler, classes, tmp_path):
@@ -230,9 +169,16 @@ def test_a_virtual_thread_stands_on_its_carrier(profiler, classes, version):
     process = profiler.start_recording("--pid", target.pid)
     let_all_spin(target.pid, 600)
     process.terminate()
-    stacks = profiler.finish(process).through("demo.Workout.apartCalls")
+    recorded = profiler.finish(process)
+    stacks = recorded.through("demo.Workout.apartCalls")
     carrier = "java.util.concurrent.ForkJoinWorkerThread.run"
-    assert share(stacks, lambda stack: is_complete(stack) and carrier in stack.user) >= 0.98
+
+    def is_right(stack):
+        is_frozen = any(frame.name == "[frozen frames]" for frame in recorded.source(stack))
+        reason = "frozen-frames" if is_frozen else "complete"
+        return stack.labels["unwind"] == reason and carrier in stack.user
+
+    assert share(stacks, is_right) >= 0.98
 
 
 def test_foreign_functions_in_both_directions(profiler, classes):
@@ -294,7 +240,8 @@ def test_unloaded_code_never_lends_its_name(profiler, classes, version):
     recorded, seen = profiler.finish(process), Counter()
     for stack in filter(is_complete, recorded.stacks):
         chain = chain_of(recorded, stack)
-        if "demo.Churn.descend" in chain and UNNAMED[0] not in stack.user:
+        assert UNNAMED[0] not in stack.user
+        if "demo.Churn.descend" in chain:
             numbers = {int(number) for number in re.findall(r"\d{4}", " ".join(chain))}
             assert len(numbers) <= 1, chain
             for number in numbers:
@@ -322,7 +269,6 @@ def test_in_a_container(profiler, classes, tmp_path):
 def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
     target, _ = start(profiler, java(home(NEWEST), classes, "demo.Chain", "spin"))
     options = [
-        "--inline",
         "--interval",
         "1s",
         "-F",
@@ -344,7 +290,8 @@ def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
 def test_a_vm_that_is_gone_before_it_is_read_gets_a_note(profiler):
     unseen = 'kill -STOP $PPID; "$0" --list-modules; kill -CONT $PPID'
     recorded = profiler.record("-F", 999, "--", "sh", "-c", unseen, home(NEWEST) / "bin" / "java")
-    assert recorded.stderr.count("A JVM could not be read while it ran") == 1
+    assert recorded.stderr.count(") could not be read while it ran") == 1
+    assert not [stack for stack in recorded.through("[anonymous]") if is_complete(stack)]
     assert "[java]" not in recorded.strings
 
 

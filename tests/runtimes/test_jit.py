@@ -48,6 +48,7 @@ def test_code_that_is_listed_after_its_last_sample_in_a_process_that_lives_on(pr
     process.terminate()
     recorded = profiler.finish(process)
     assert all("second" in stack.user for stack in recorded.ending_in("in_second"))
+    assert {stack.labels["unwind"] for stack in recorded.ending_in("in_second")} == {"complete"}
     assert recorded.samples("second") > 30
     assert replayed(profiler.folder).chains() == recorded.chains()
 
@@ -85,6 +86,7 @@ def test_a_file_of_another_user_is_not(profiler, compiler, form, tmp_path):
     assert recorded.stderr.count(f"{file.name} is not read: it belongs to neither") == 1
     assert recorded.samples("in_first") > 50
     assert not recorded.through("first one")
+    assert {stack.labels["unwind"] for stack in recorded.through("in_first")} == {"no-jit-map"}
 
 
 def test_a_map_that_was_not_asked_for_by_us_stays(profiler, compiler):

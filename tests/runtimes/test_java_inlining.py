@@ -1,0 +1,81 @@
+"""Where the time of inlined Java goes, and what generated classes are called."""
+
+import re
+
+import pytest
+
+from support.agents import RunningAgent
+from support.java import AS_NAMED, NEWEST, VERSIONS, home, java, record, share, start
+from support.profiler import EBPFPROF
+from support.profiles import Recorded
+from support.tools import run
+
+C2 = ["-Xbatch", "-XX:-TieredCompilation", *AS_NAMED]
+EVERY_PC = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints"]
+BATCH = "demo.Billing.apartBatch"
+
+
+def billing(profiler, classes, version, *flags, arguments=()):
+    command = java(home(version), classes, *C2, *flags, "demo.Billing", *arguments)
+    return start(profiler, command)[0]
+
+
+def below_batch(recorded, stack):
+    names = [frame.name for frame in recorded.source(stack)]
+    return names[names.index(BATCH) + 1 :]
+
+
+def assert_all_in_mix(recorded):
+    chain = [f"demo.Billing.{name}" for name in ("bill", "price", "mix")]
+    assert share(recorded.through(BATCH), lambda s: below_batch(recorded, s) == chain) > 0.8
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_time_between_safepoints_goes_to_the_shared_frames(profiler, classes, version):
+    recorded = record(profiler, billing(profiler, classes, version).pid, 200)
+
+    def is_true_and_marked(stack):
+        *callers, leaf = [BATCH, *below_batch(recorded, stack)]
+        is_true = callers in ([BATCH], [BATCH, "demo.Billing.bill"])
+        return is_true and leaf == f"[{callers[-1]} or code inlined in it]"
+
+    assert share(recorded.through(BATCH), is_true_and_marked) > 0.9, recorded.chains()
+    assert recorded.stderr.count("-XX:+DebugNonSafepoints") == 1
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_vm_that_describes_all_its_code_is_believed(profiler, classes, version):
+    recorded = record(profiler, billing(profiler, classes, version, *EVERY_PC).pid, 200)
+    assert_all_in_mix(recorded)
+
+
+def test_the_agent_keeps_inlined_methods_by_default(profiler, classes, tmp_path):
+    target = billing(profiler, classes, NEWEST, *EVERY_PC)
+    options = ["--interval", "1s", "-F", 199, "--store", "store", "--listen", "127.0.0.1:0"]
+    agent = RunningAgent(profiler, "--pid", target.pid, *options)
+    agent.await_windows(2)
+    agent.stop()
+    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", profiler.output)
+    assert_all_in_mix(Recorded(profiler.output))
+
+
+def test_top_keeps_inlined_methods_by_default(profiler, classes):
+    target = billing(profiler, classes, NEWEST, *EVERY_PC)
+    assert "demo.Billing.mix" in run(EBPFPROF, "top", "--pid", target.pid, "-d", "1s")
+
+
+def test_generated_classes_have_the_same_names_in_every_run(profiler, classes):
+    chains = []
+    for arguments in ([], ["shifted"]):
+        flags = ["-Dsun.reflect.noInflation=true"]
+        target = billing(profiler, classes, VERSIONS[0], *flags, arguments=arguments)
+        recorded = record(profiler, target.pid, 50)
+        target.kill()
+        stack = max(recorded.through(BATCH), key=lambda stack: stack.samples)
+        chains.append([name for name in stack.user if re.search(r"\$[$P]|Generated", name)])
+    expected = [
+        "jdk.proxy.$Proxy.run",
+        "demo.Billing$$Lambda.invoke",
+        "jdk.internal.reflect.GeneratedMethodAccessor.invoke",
+    ]
+    assert chains == [expected, expected]

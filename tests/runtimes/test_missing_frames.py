@@ -1,0 +1,152 @@
+"""A stack that lacks a runtime's frames or names is not complete, and the user is told why."""
+
+import re
+import signal
+from collections import Counter
+
+import pytest
+
+from support.agents import RunningAgent
+from support.java import home, main_thread
+from support.jits import replayed
+from support.profiler import EBPFPROF, let_spin, process_cpu_ms, process_state, wait_until
+from support.runtimes import conda
+from support.tools import PROGRAMS, run, tool
+
+UNSUPPORTED = "runtime-unsupported"
+PYTHON = "import sys\nsys.stdout.write('ready\\n')\nsys.stdout.flush()\nwhile True: pass"
+PHP = 'function work() { for ($n = 0;; $n++) $n %= 1000; } echo "ready\\n"; work();'
+LUA = "print('ready') io.stdout:flush() local n = 0 while true do n = n + 1 end"
+NODE = "require('fs').writeSync(1, 'ready\\n'); for (let n = 0;; n++);"
+ERLANG = 'io:format("ready~n"), (fun Loop() -> lists:seq(1, 999), Loop() end)().'
+
+
+def python(version):
+    return conda(f"python={version}") / "bin" / "python"
+
+
+def node():
+    return conda("nodejs=26") / "bin" / "node"
+
+
+# The program, its arguments, and a word of the remedy.
+SPINNERS = {
+    "python2.7": (lambda: python("2.7"), ["-c", PYTHON], "py-spy"),
+    "python3.15": (lambda: python("3.15"), ["-c", PYTHON], "py-spy"),
+    "ruby": (lambda: tool("ruby"), ["-e", "puts :ready; $stdout.flush; loop {}"], "rbspy"),
+    "php": (lambda: tool("php"), ["-r", PHP], "phpspy"),
+    "perl": (lambda: tool("perl"), ["-e", '$| = 1; print "ready\\n"; $n++ while 1'], "NYTProf"),
+    "lua": (lambda: tool("lua5.4"), ["-e", LUA], "debug.sethook"),
+    "luajit": (lambda: tool("luajit"), ["-e", LUA], "-jp"),
+    "erlang": (lambda: tool("erl"), ["+S1", "-noshell", "-eval", ERLANG], "+JPperf true"),
+    "node": (node, ["-e", NODE], "--perf-basic-prof"),
+    "node-interpreting": (node, ["--jitless", "-e", NODE], "--perf-basic-prof"),
+}
+
+
+def spinning(profiler, name):
+    program, arguments, _ = SPINNERS[name]
+    return profiler.spawn_ready(program(), *arguments)
+
+
+def record(profiler, pid, *options, ms=100):
+    process = profiler.start_recording("--pid", pid, *options)
+    goal = process_cpu_ms(pid) + ms
+    wait_until(lambda: process_cpu_ms(pid) >= goal)
+    process.terminate()
+    return profiler.finish(process)
+
+
+def outcomes(stacks):
+    counts = Counter()
+    for stack in stacks:
+        counts[stack.labels["unwind"]] += stack.samples
+    return counts
+
+
+def note_on(pid, text):
+    [note] = re.findall(rf"\S+ \(pid {pid}\) [a-z].*", text)
+    return note
+
+
+@pytest.mark.parametrize("name", SPINNERS)
+def test_the_stack_has_a_reason_and_the_summary_a_remedy(profiler, name):
+    target = spinning(profiler, name)
+    recorded = record(profiler, target.pid)
+    reason = "no-jit-map" if name.startswith("node") else UNSUPPORTED
+    found = outcomes(recorded.stacks)
+    assert found[reason] >= 0.8 * found.total() > 0, found
+    assert re.search(rf"{reason}: .*\n +most often in \S+ \(pid {target.pid}\)", recorded.stderr)
+    assert SPINNERS[name][2] in note_on(target.pid, recorded.stderr)
+
+
+def test_native_frames_are_kept_also_in_a_replay(profiler, tmp_path):
+    target = spinning(profiler, "perl")
+    process = profiler.spawn(EBPFPROF, "-F", 999, "--raw", "raw", "-d", "0.3", "--pid", target.pid)
+    assert process.wait() == 0
+    start = (f"[incomplete: {UNSUPPORTED}]", "_start")
+    stacks = replayed(tmp_path).through("Perl_runops_standard")
+    assert {stack.user[:2] for stack in stacks} == {start}
+
+
+def test_threads_that_run_no_script_stay_complete(profiler, build):
+    target = profiler.spawn_ready(build("embedder.c", "-rdynamic"))
+    recorded = record(profiler, target.pid, ms=200)
+    assert set(outcomes(recorded.through("lua_pcallk"))) == {UNSUPPORTED}
+    assert set(outcomes(recorded.through("collect_garbage"))) == {"complete"}
+
+
+def test_an_old_jdk(profiler, tmp_path):
+    run(home(11) / "bin" / "javac", "-d", tmp_path, PROGRAMS / "java" / "Billing.java")
+    java = [home(11) / "bin" / "java", "-XX:+PerfDisableSharedMem", "-cp", tmp_path]
+    target = profiler.spawn_ready(*java, "demo.Billing")
+    process = profiler.start_recording("--mode", "wall", "--pid", target.pid)
+    let_spin(main_thread(target.pid), 100)
+    process.terminate()
+    recorded = profiler.finish(process)
+    assert set(outcomes(recorded.through("[anonymous]"))) == {UNSUPPORTED}
+    assert set(outcomes(recorded.through("VMThread::loop"))) == {"complete"}
+    assert "it is JDK 11" in note_on(target.pid, recorded.stderr)
+
+
+def test_phps_compiled_code_has_no_false_name(profiler, tmp_path):
+    (tmp_path / "work.php").write_text(f"<?php {PHP}")
+    settings = ["enable_cli=1", "jit=function", "jit_buffer_size=8M", "file_update_protection=0"]
+    target = profiler.spawn_ready(tool("php"), *(f"-dopcache.{s}" for s in settings), "work.php")
+    recorded = record(profiler, target.pid)
+    assert "zero" not in recorded.strings
+    assert set(outcomes(recorded.through("[anonymous]"))) == {UNSUPPORTED}
+
+
+def test_interpreters_that_were_met_too_late(profiler):
+    """While the recorder is stopped it meets none, and the ring keeps their samples."""
+    job = "/usr/bin/python3 -c 'import time\nwhile time.process_time() < 0.1: pass'"
+    shell = profiler.spawn_ready("bash", "-c", f"echo ready; read -r -n1; {job}; echo done; read")
+    recorder = profiler.start_recording("--pid", shell.pid)
+    recorder.send_signal(signal.SIGSTOP)
+    wait_until(lambda: process_state(recorder.pid) == "T")
+    shell.stdin.write(b"!")
+    shell.stdin.flush()
+    assert shell.stdout.readline() == b"done\n"
+    recorder.send_signal(signal.SIGCONT)
+    recorder.terminate()
+    recorded = profiler.finish(recorder)
+    stacks = recorded.through("_PyEval_EvalFrameDefault")
+    assert set(outcomes(stacks)) == {"runtime-late"}
+    assert "in place of Python's frames" in note_on(stacks[0].labels["pid"], recorded.stderr)
+
+
+def test_the_agent_counts_them_and_names_the_process(profiler):
+    target = spinning(profiler, "perl")
+    options = ["--interval", "1s", "-F", 99, "--listen", "127.0.0.1:0"]
+    agent = RunningAgent(profiler, "--pid", target.pid, *options)
+    agent.await_windows(2)
+    assert agent.metric("ebpfprof_stacks_total", kind="cpu", unwind=UNSUPPORTED) > 0
+    assert agent.metric("ebpfprof_stacks_total", kind="cpu", unwind="complete") == 0
+    agent.stop()
+    assert "NYTProf" in note_on(target.pid, agent.log())
+
+
+def test_top_counts_them(profiler):
+    shown = run(EBPFPROF, "top", "--pid", spinning(profiler, "perl").pid, "-d", "1s")
+    assert "100.0% incomplete" in shown
