@@ -2,12 +2,13 @@
 
 from typing import NamedTuple, Protocol
 
+from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Profile
 from ebpfprof.report.labels import Matcher as Matcher  # noqa: PLC0414 - part of this interface
 
 
 class Selection(NamedTuple):
-    """A window belongs to the range in which it starts, so adjoining ranges share none."""
+    """It takes each window that overlaps the range, whole."""
 
     kind: str
     since_ns: int
@@ -15,11 +16,22 @@ class Selection(NamedTuple):
     matchers: tuple[Matcher, ...] = ()
 
 
+class Coverage(NamedTuple):
+    """Of a selection's windows, with those in which it has no samples."""
+
+    start_ns: int = 0
+    end_ns: int = 0
+    covered_ns: int = 0  # without the gaps
+    losses: Losses = Losses()
+
+
 class Source(Protocol):
     """Its failures are ProfilerErrors."""
 
     def merged(self, selection: Selection) -> Profile:
         """With the sample types that the kind's windows have. Samples keep no labels."""
+
+    def coverage(self, selection: Selection) -> Coverage: ...
 
     def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
         """Nanoseconds, by each label's name and value."""
