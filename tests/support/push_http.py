@@ -35,7 +35,7 @@ class Server:
         self.released = threading.Event()
         self._tls, self._started = tls, False
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
-        self._http.owner = self
+        self._http.owner, self._http.request_queue_size = self, 64
         self._http.handle_error = lambda *_: self.crashes.append(traceback.format_exc())
         self._http.socket.bind(("127.0.0.1", port))
         self.port = self._http.socket.getsockname()[1]

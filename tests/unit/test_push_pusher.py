@@ -17,7 +17,7 @@ from ebpfprof.fleet.push.pusher import Pusher, folder_name
 from support.profiler import PATIENCE_S, wait_until
 from support.push_http import Answer
 from support.push_servers import Otlp, Parca, Pyroscope
-from support.push_windows import named
+from support.push_windows import named, sample, window
 
 NEVER_S = 10 * PATIENCE_S
 
@@ -125,7 +125,7 @@ def test_sigkill_loses_no_submitted_window(server, push, tmp_path):
     script = """if True:
         import sys
         from ebpfprof.fleet.push import endpoint, pusher
-        from support.push_windows import named
+        from support.push_windows import named, sample, window
         address = endpoint.parse(sys.argv[1])._replace(timeout_s=600)
         pushing = pusher.Pusher(address, sys.argv[2], 1 << 20)
         for name in "abc":
@@ -174,14 +174,46 @@ def test_refusals_cost_only_their_parcels_and_one_line(server, push, caplog):
     assert "dropping a parcel that was refused: HTTP 400" in line
 
 
-def test_only_doubtful_answers_use_up_a_parcels_attempts(push):
-    with Parca() as server:
-        error = server.failure(500, "invalid profile type")
-        server.script.extend([error, Answer(503)] * 4 + [error] + [error] * 4)
-        pushing = push(server.endpoint(), "a", "b")
-        wait_until(lambda: pushing.counts().sent)
-    assert leaves(server) == ["b"]
-    assert pushing.counts()[:3] == (1, 12, 1)
+@pytest.mark.parametrize("status", [429, 500])
+def test_an_outage_that_looks_like_refusals_costs_no_parcel(server, push, status):
+    server.script.extend([server.failure(status, "no storage")] * 45)
+    pushing = push(server.endpoint(), "a", "b", "c")
+    wait_until(lambda: pushing.counts().sent + pushing.counts().rejected == 3)
+    assert sorted(leaves(server)) == ["a", "b", "c"]
+
+
+def test_a_parcel_that_always_fails_is_dropped_once_another_gets_through(server, push):
+    serve = server.serve
+
+    def refuse_the_first(request):
+        is_first = request.body == (server.requests or [request])[0].body
+        return server.failure(500, "cannot parse") if is_first else serve(request)
+
+    server.serve = refuse_the_first
+    pushing = push(server.endpoint(), "a")
+    wait_until(lambda: pushing.counts().retried > 12)
+    assert not pushing.counts().rejected
+    pushing.submit(named("b"))
+    wait_until(lambda: not pushing.counts().queued and pushing.counts().rejected)
+    assert (leaves(server), pushing.counts().rejected) == (["b"], 1)
+
+
+def test_many_services_share_a_flush_of_the_server(dead_server, push):
+    """Pyroscope answers at its next flush, of which a window has 20. Each would take one parcel."""
+    pushing = push(dead_server.endpoint())
+    pushing.submit(window(*(sample("main", service=f"s{n}") for n in range(300))))
+    wait_until(lambda: pushing.counts().queued == 300)
+    flush = threading.Barrier(15, timeout=PATIENCE_S)
+
+    def at_the_flush(request):
+        flush.wait()
+        return dead_server.serve(request)
+
+    dead_server.script.extend([dead_server.serve] * 32 + [at_the_flush] * flush.parties)
+    dead_server.start()
+    wait_until(lambda: pushing.counts().sent == 300)
+    assert len({row.labels["service_name"] for row in dead_server.rows}) == 300
+    assert len(leaves(dead_server)) == 300
 
 
 def test_retry_after_is_kept_even_while_closing(server, push):

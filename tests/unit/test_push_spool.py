@@ -33,8 +33,8 @@ def opened(folder, contents=b"", most_bytes=1 << 20):
 def drain(spool):
     taken = b""
     while spool:
-        with spool.oldest() as parcel:
-            if parcel:
+        with spool.oldest() as parcels:
+            for parcel in parcels:
                 taken += parcel.content
                 spool.remove(parcel.name)
     return taken

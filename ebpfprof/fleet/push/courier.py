@@ -1,4 +1,4 @@
-"""Takes parcels from a spool to a server, in order, and decides when to try again."""
+"""Takes parcels from a spool to a server, oldest first, and decides when to try again."""
 
 import random
 import threading
@@ -15,6 +15,7 @@ Backoff = Callable[[int], float]  # seconds to wait after so many failures in a 
 _LONGEST_BACKOFF_S = 60
 _LONGEST_PAUSE_S = 900  # whatever the server asks for
 _ATTEMPTS_AFTER_A_BUG = 3
+_WAITING_PER_REQUEST = 8  # a short queue goes one parcel at a time
 
 
 def jittered_backoff(failures: int) -> float:
@@ -24,7 +25,13 @@ def jittered_backoff(failures: int) -> float:
 
 class Courier:
     def __init__(
-        self, spool: Spool, dialect: Dialect, client: HttpClient, notices: Notices, backoff: Backoff
+        self,
+        spool: Spool,
+        dialect: Dialect,
+        client: HttpClient,
+        notices: Notices,
+        backoff: Backoff,
+        most_at_once: int,
     ) -> None:
         self._spool = spool
         self._dialect = dialect
@@ -34,9 +41,14 @@ class Courier:
         self._news = threading.Event()
         self._finishing = threading.Event()
         self._deadline = float("inf")
+        self._most_at_once = most_at_once
+        self._width = 1  # how many parcels the next attempt sends
+        self._has_delivered = False  # in this attempt
         self._failures = 0
         self._suspect = ""  # the parcel whose failures may be refusals in disguise
         self._strikes = 0
+        self._is_probe_due = self._others_get_through = False
+        self._counting = threading.Lock()
         self.sent = self.retried = self.rejected = 0
 
     def wake(self) -> None:
@@ -60,22 +72,49 @@ class Courier:
                 return
 
     def _attempt(self) -> RetryError | None:
+        is_probe, self._is_probe_due = self._is_probe_due and len(self._spool) > 1, False
         try:
-            with self._spool.oldest() as parcel:
-                if parcel:
-                    self._settle(parcel)
-            return None
-        except RetryError as error:
-            failure = error
+            with self._spool.any_newer() if is_probe else self._spool.oldest(self._width) as lent:
+                failures = self._settle_all(lent)
         except OSError as error:
-            failure = RetryError(f"cannot read the spool: {error.strerror}")
+            failures = [RetryError(f"cannot read the spool: {error.strerror}")]
+        self._others_get_through = is_probe and not failures
+        if not failures:
+            needed = len(self._spool) // _WAITING_PER_REQUEST
+            self._width = max(min(2 * self._width, needed, self._most_at_once), 1)
+            if self._has_delivered:
+                self._failures = 0
+                self._notices.recovery("server", "delivering again")
+            return None
+        failure = max(failures, key=lambda each: each.after_s)
+        self._width = 1
         self._failures += 1
-        self.retried += 1
+        self.retried += len(failures)
         if time.monotonic() < self._deadline:  # else it was we who hung up
             reason = self._client.quote(str(failure))
             text = f"cannot deliver, and will keep trying: {reason}"
             self._notices.trouble("server", _gist(reason), text)
         return failure
+
+    def _settle_all(self, parcels: list[Parcel]) -> list[RetryError]:
+        """At the same time. An executor's threads would be waited for at exit."""
+        failures: list[RetryError] = []
+
+        def settle(parcel: Parcel) -> None:
+            try:
+                self._settle(parcel)
+            except RetryError as error:
+                failures.append(error)
+
+        self._has_delivered = False
+        others = [threading.Thread(target=settle, args=[each], daemon=True) for each in parcels[1:]]
+        for thread in others:
+            thread.start()
+        for parcel in parcels[:1]:
+            settle(parcel)
+        for thread in others:
+            thread.join()
+        return failures
 
     def _settle(self, parcel: Parcel) -> None:
         try:
@@ -85,11 +124,11 @@ class Courier:
         except RetryError as error:
             if not self._is_hopeless(parcel, error):
                 raise
-            self._reject(f"{error} (attempt {self._strikes})")
+            self._reject(str(error))
         else:
-            self._failures = 0
-            self._notices.recovery("server", "delivering again")
-            self.sent += 1
+            self._has_delivered = True
+            with self._counting:
+                self.sent += 1
         self._spool.remove(parcel.name)
 
     def _deliver(self, content: bytes) -> None:
@@ -102,16 +141,23 @@ class Courier:
             raise RetryError(reason, most_attempts=_ATTEMPTS_AFTER_A_BUG) from error
 
     def _is_hopeless(self, parcel: Parcel, error: RetryError) -> bool:
-        if error.most_attempts is None:
+        """An outage can look like a refusal, so another parcel has to get through first."""
+        if error.most_attempts == 1:
+            return True
+        if error.most_attempts is None or self._width > 1 or not self._spool.is_oldest(parcel.name):
             return False
         self._strikes = self._strikes + 1 if parcel.name == self._suspect else 1
         self._suspect = parcel.name
-        return self._strikes >= error.most_attempts
+        is_used_up = self._strikes >= error.most_attempts
+        self._is_probe_due = is_used_up and not self._others_get_through
+        return is_used_up and self._others_get_through
 
     def _reject(self, reason: str) -> None:
         reason = self._client.quote(reason)
-        self._notices.warn_rarely(_gist(reason), f"dropping a parcel that was refused: {reason}")
-        self.rejected += 1
+        with self._counting:
+            text = f"dropping a parcel that was refused: {reason}"
+            self._notices.warn_rarely(_gist(reason), text)
+            self.rejected += 1
 
     def _pause(self, failure: RetryError) -> bool:
         """Finishing cuts our own backoff short, but not the server's. False if time is up."""

@@ -38,7 +38,7 @@ class Client(Protocol):
 
 class Dialect(Protocol):
     def pack(self, window: Window) -> Iterable[bytes]:
-        """Parcels, which are spooled and then delivered in order, perhaps after a restart."""
+        """Parcels, which are spooled and then delivered oldest first, perhaps after a restart."""
 
     def deliver(self, parcel: bytes, client: Client) -> None:
         """Raises RetryError or RejectedError."""

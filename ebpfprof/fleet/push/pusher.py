@@ -28,6 +28,8 @@ _DIALECTS = {
     "otlp": "ebpfprof.fleet.push.otlp",
     "clickhouse": "ebpfprof.fleet.clickhouse.writer",
 }
+# Pyroscope takes a request for each service, and since 2.0 answers only at its next flush.
+_MOST_AT_ONCE = {"pyroscope": 32}
 _LEAST_DISK_PATIENCE_S = 5
 _HANGING_UP_S = 0.1
 
@@ -56,7 +58,10 @@ class Pusher:
         self._client = HttpClient(endpoint)
         folder = os.path.join(os.path.abspath(spool_root), folder_name(endpoint))
         self._spool = Spool(folder, spool_bytes, self._notices)
-        self._courier = Courier(self._spool, self._dialect, self._client, self._notices, backoff)
+        at_once = _MOST_AT_ONCE.get(endpoint.kind, 1)
+        self._courier = Courier(
+            self._spool, self._dialect, self._client, self._notices, backoff, at_once
+        )
         self._inbox: deque[Window] = deque()
         self._inbox_changed = threading.Condition()
         self._closed = False

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import random
 import re
 import threading
 from collections import OrderedDict
@@ -27,7 +28,7 @@ class Parcel(NamedTuple):
 
 
 class Spool:
-    """One thread puts and another takes. The lock is never held while the disk is waited for.
+    """One thread puts and others take. The lock is never held while the disk is waited for.
 
     Files are numbered, since the wall clock may step. Parcels that the disk refuses are held in
     memory, in their place in the queue.
@@ -40,7 +41,7 @@ class Spool:
         self._lock = threading.Lock()
         self._sizes = OrderedDict(self._left_behind())  # by name, oldest first
         self._held: dict[str, bytes] = {}
-        self._lent = ""  # it is on its way to the server, and so is not dropped
+        self._lent: list[str] = []  # on their way to the server, and so not dropped
         self._numbers = itertools.count(int(max(self._sizes, default="0")[:16]) + 1)
         # Keeps us off the names of a predecessor whose last write is still under way.
         self._mark = os.urandom(4).hex()
@@ -90,18 +91,28 @@ class Spool:
             if not self._held:
                 self._notices.recovery("disk", "the spool can be written to again")
 
-    @contextlib.contextmanager
-    def oldest(self) -> Iterator[Parcel | None]:
-        """It stays queued until it is removed. None if there is none, or it proved damaged."""
+    def oldest(self, count: int = 1) -> contextlib.AbstractContextManager[list[Parcel]]:
+        return self._lend(0, count)
+
+    def any_newer(self) -> contextlib.AbstractContextManager[list[Parcel]]:
+        """Than the oldest. A fixed choice might always fall on a parcel that is refused."""
+        return self._lend(random.randrange(1, max(len(self), 2)), 1)
+
+    def is_oldest(self, name: str) -> bool:
         with self._lock:
-            name = self._lent = next(iter(self._sizes), "")
-            content = self._held.get(name)
+            return name == next(iter(self._sizes), "")
+
+    @contextlib.contextmanager
+    def _lend(self, skipped: int, count: int) -> Iterator[list[Parcel]]:
+        """They stay queued until they are removed. Those that prove damaged are left out."""
+        with self._lock:
+            self._lent = list(itertools.islice(self._sizes, skipped, skipped + count))
+            held = {name: self._held.get(name) for name in self._lent}
         try:
-            if name and content is None:
-                content = self._read(name)
-            yield None if content is None else Parcel(name, content)
+            read = {name: self._read(name) if data is None else data for name, data in held.items()}
+            yield [Parcel(name, content) for name, content in read.items() if content is not None]
         finally:
-            self._lent = ""
+            self._lent = []
 
     def remove(self, name: str) -> None:
         with self._lock:
@@ -163,7 +174,7 @@ class Spool:
 
     def _drop_first(self, names: dict[str, int] | dict[str, bytes]) -> str:
         with self._lock:
-            name = next((name for name in names if name != self._lent), "")
+            name = next((name for name in names if name not in self._lent), "")
             if name:
                 self._forget(name)
                 self.dropped += 1
