@@ -13,6 +13,9 @@ _ONLY_FOR_RULES = ("pid", "tid", "thread", "unwind")
 # What controllers add to a pod's name: a template's hash or a run's number, and then five
 # characters without vowels; or a StatefulSet's ordinal.
 _GENERATED = re.compile(r"((-[b-df-hj-np-tv-z0-9]{6,10})?-[b-df-hj-np-tv-z24-9]{5}|-\d+)$")
+# To keep a name within 63 characters, they cut it anywhere before those five, even in the hash.
+_LONGEST_POD_NAME = 63
+_GENERATED_AND_CUT = re.compile(r"(-[b-df-hj-np-tv-z0-9]{1,10})?[b-df-hj-np-tv-z24-9]{5}$")
 
 
 class Labeller:
@@ -26,7 +29,10 @@ class Labeller:
         found = {name: str(value) for name, value in labels}
         if uid := found.get("pod_uid"):
             found |= self._pods.labels_of(uid, found.get("container_id", ""))
-        found |= {"service": _service_of(found), **self._settings.labels}
+        found |= {
+            "service": _service_of(found, self._settings.fixed.pods.node),
+            **self._settings.labels,
+        }
         keep, drop = self._settings.keep, self._settings.drop
         if _any_holds(drop, found) or (keep and not _any_holds(keep, found)):
             return None
@@ -41,9 +47,17 @@ def _any_holds(rules: list[Rule], labels: dict[str, str]) -> bool:
     return any(fnmatchcase(labels.get(label, ""), glob) for label, glob in rules)
 
 
-def _service_of(labels: dict[str, str]) -> str:
+def _service_of_pod(pod: str, uid: str, node: str) -> str:
+    is_static = uid.isalnum()  # its uid is a hash, and the kubelet adds the node's name to its own
+    if is_static:
+        return pod.removesuffix(f"-{node.lower()}")
+    is_cut = len(pod) == _LONGEST_POD_NAME and "-" not in pod[-6:]
+    return (_GENERATED_AND_CUT if is_cut else _GENERATED).sub("", pod)
+
+
+def _service_of(labels: dict[str, str], node: str) -> str:
     if pod := labels.get("pod"):
-        return _GENERATED.sub("", pod) or pod
+        return _service_of_pod(pod, labels.get("pod_uid", ""), node) or pod
     unit = labels.get("systemd_unit", "")
     # A runtime's or a user's own unit says nothing of what runs below it.
     if unit.endswith(".service") and "container_id" not in labels and not unit.startswith("user@"):

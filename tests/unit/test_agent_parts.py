@@ -37,6 +37,12 @@ def relabel(labels, *options):
                 "web-front",
             )
         ],
+        *[
+            ({"pod": f"{name}-7d4b9c8f6d-"[:58] + "x2x7q"}, name[:58])
+            for name in ("a" * length for length in (46, 47, 50, 53, 56, 57, 58, 70))
+        ],
+        ({"pod": "etcd-n1", "pod_uid": "ab" * 16}, "etcd"),
+        ({"pod": "etcd-n1", "pod_uid": "0b5e3f52-1f4c-4c57-9d0e-7a1f6a2b9c11"}, "etcd-n1"),
     ],
 )
 def test_service(labels, service):
