@@ -1,7 +1,10 @@
 """Where windows go: the local store, and each destination through its spool."""
 
+import glob
+import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 _FLUSH_S = 5
 _RELOAD_S = 1
 _SHARED_SPOOLS = 64
+
+_log = logging.getLogger(__name__)
 
 
 class _Setup(NamedTuple):
@@ -83,6 +88,8 @@ class Outlets:
 
             endpoint, size, _ = wanted[name]
             self.pushers = self.pushers | {name: Pusher(endpoint, self._spool, size)}
+        if self._spool:
+            self._warn_of_stranded_parcels(settings)
 
     def submit(self, window: Window) -> None:
         for outlet in (self.store, *self.pushers.values()):
@@ -92,6 +99,19 @@ class Outlets:
     def close(self) -> None:
         with self._cleanup:
             _close(list(self.pushers.values()), _FLUSH_S)
+
+    def _warn_of_stranded_parcels(self, settings: Settings) -> None:
+        """They may be another tenant's, so only the user can say where they belong."""
+        from ebpfprof.fleet.push.pusher import folder_name  # noqa: PLC0415
+
+        in_use = {folder_name(endpoint) for endpoint in settings.endpoints}
+        waiting = Counter(map(os.path.dirname, glob.iglob("*/*.parcel", root_dir=self._spool)))
+        for name in sorted(waiting.keys() - in_use):
+            _log.warning(
+                "%s has parcels for a former destination (%d): delete it, or stop the agent and "
+                "move them into the new destination's folder.",
+                *(os.path.join(self._spool, name), waiting[name]),
+            )
 
     def _lock_spool(self) -> str:
         """Agents that were given no folder take the first of the shared ones that is free."""

@@ -1,4 +1,4 @@
-"""The locks of the store and the spool end with the agent, whatever it has forked."""
+"""What an agent finds of the one before it."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from support.agents import RunningAgent
+from support.profiler import wait_until
 from support.push_servers import Pyroscope
 
 # On SIGPWR the agent forks a child that stays, as one does that reads a stalled file system.
@@ -36,3 +37,17 @@ def test_a_child_that_outlives_the_agent_holds_no_lock(profiler, tmp_path):
     first.process.kill()
     first.process.wait()
     RunningAgent(profiler, *options).stop()
+
+
+@pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
+def test_parcels_for_a_former_destination_are_told_of(profiler, build, tmp_path):
+    target, dead = profiler.spawn_ready(build("chain.c"), 600_000), Pyroscope()
+    profiler.callback(dead.stop)
+    options = ("--pid", target.pid, "--spool", tmp_path / "spool", "--interval", "200ms")
+    first = RunningAgent(profiler, *options, "--push", dead.url)
+    wait_until(lambda: list(tmp_path.glob("spool/*/*.parcel")))
+    first.stop()
+    [folder] = (tmp_path / "spool").iterdir()
+    assert "former destination" not in first.log()
+    second = RunningAgent(profiler, *options, "--push", f"{dead.url}/moved")
+    assert f"{folder} has parcels for a former destination" in second.log()
