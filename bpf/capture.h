@@ -2,6 +2,7 @@
 /* The capture routine: the current task's registers and stacks, into the ring. */
 #pragma once
 
+#include "newcomers.h"
 #include "user_stack.h"
 
 #define LARGEST_RECORD (settings.stack_limit + MAX_FRAMING + PYTHON_BYTES)
@@ -66,6 +67,7 @@ INLINE int capture(void *ctx, const struct state *state, u32 slot_number, u32 pi
 
 	if (!slot || !counted)
 		return 0;
+	mark_if_moved_in(pid);
 	counted->taken++;
 	/* Asking first spares the target a copy that would be thrown away, and leaves notes room. */
 	if (unread_bytes() + largest <= settings.ring_bytes) {

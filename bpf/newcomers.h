@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Wakes Python when a target starts a program that has not run lately in its cgroup.
- * A moment later the process, its file, its root and its cgroup may all be gone.
+ * Wakes Python when a target starts a program that has not run lately in its cgroup, or is first
+ * sampled after a move. A moment later the process, its file, its root and its cgroup may all be
+ * gone.
  */
 #pragma once
 
@@ -14,7 +15,7 @@ MAP(recent_programs);
 INLINE void announce_program(u32 pid, u64 task)
 {
 	struct program program = {.cgroup = cgroup_id()};
-	struct newcomer newcomer = {pid, program.cgroup};
+	struct newcomer newcomer = {pid, 0, program.cgroup};
 	u64 now = monotonic_ns();
 
 	if (settings.mm_exe_file) {
@@ -30,5 +31,22 @@ INLINE void announce_program(u32 pid, u64 task)
 	if (announced && now - *announced < RECENT_NS)
 		return;
 	map_update(MAP_REF(recent_programs), &program, &now, 0);
+	ring_output(MAP_REF(newcomers), &newcomer, sizeof(newcomer), RING_FORCE_WAKEUP);
+}
+
+/* From its first sample on, Python has all the records of a process. */
+INLINE void mark_if_moved_in(u32 pid)
+{
+	if (settings.scope != SCOPE_CGROUP)
+		return;
+
+	u8 *mark = target_mark(pid);
+
+	if (!mark || *mark)
+		return;
+	*mark = TARGET_SAMPLE | TARGET_CHILDREN;
+
+	struct newcomer newcomer = {pid, 1, cgroup_id()};
+
 	ring_output(MAP_REF(newcomers), &newcomer, sizeof(newcomer), RING_FORCE_WAKEUP);
 }

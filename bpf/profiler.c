@@ -2,7 +2,6 @@
 /* The sampler, and the programs that every mode needs. */
 #include "common.h"
 #include "losses.h"
-#include "newcomers.h"
 
 MAP(sampler_slots);
 

@@ -103,7 +103,8 @@ struct program {
 };
 
 struct newcomer {
-	u64 pid;
+	u32 pid;
+	u32 has_moved_in; /* and has not just started a program */
 	u64 cgroup;
 };
 

@@ -15,6 +15,7 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.ring import order_reads, read_position, wrapped_slice
 from ebpfprof.capture.sentry import Sentry
+from ebpfprof.capture.sideband import time_at
 from ebpfprof.errors import ProfilerError
 
 _DUMMY_EVENT = 9
@@ -26,6 +27,8 @@ _MAX_BACKLOG_BYTES = 16 << 20  # beyond that, the kernel has to drop records, an
 _HEAD_WORD = 128  # of struct perf_event_mmap_page
 _TAIL_WORD = 129
 
+Gap = tuple[int, int]  # the times between which records may be missing
+
 
 class Cpus:
     """The sentry empties the rings as they fill. If anything is shed, it should be samples."""
@@ -35,6 +38,7 @@ class Cpus:
         self._programs = programs
         self._sentry = sentry
         self._ring_bytes = _ring_bytes(len(perf.cpus("online")))
+        self._hotplug_seen_at = time.monotonic_ns()
         self._hotplug_steps = programs.hotplug_steps()
         # Timers run from the first, so that their phases do not depend on the recording's start.
         self._is_enabled = options.has_sampler and options.trigger.is_clock
@@ -42,7 +46,7 @@ class Cpus:
         self._lock = threading.Lock()  # for all that follows
         self._cpus: dict[int, _Cpu] = {}
         self._backlog = bytearray()
-        self._has_gap = False
+        self._gaps: list[Gap] = []
         self.lost_records = 0  # it stays 0 before Linux 6.0
         self.listener: Callable[[bytes, bool], None] | None = None  # gets what `take_records` will
 
@@ -70,13 +74,13 @@ class Cpus:
             self._restart_triggers(lasted_s)
 
     def follow_hotplug(self) -> None:
+        since, self._hotplug_seen_at = self._hotplug_seen_at, time.monotonic_ns()
         before, self._hotplug_steps = self._hotplug_steps, self._programs.hotplug_steps()
         if before == self._hotplug_steps:
             return
         online = perf.cpus("online")
         with self._lock:
             self._drain()
-            self._has_gap = True  # a CPU has run unobserved
             for number, steps in enumerate(self._hotplug_steps):
                 if steps != before[number]:
                     if cpu := self._cpus.pop(number, None):
@@ -84,13 +88,14 @@ class Cpus:
                     if number in online:
                         with suppress(OSError, ProfilerError):  # half way; another step follows
                             self._open(number)
+            self._gaps.append((since, time.monotonic_ns()))  # a CPU may have run unobserved
 
-    def take_records(self) -> tuple[bytes, bool]:
-        """All since the last call, and whether some may be missing."""
+    def take_records(self) -> tuple[bytes, list[Gap]]:
+        """All since the last call."""
         with self._lock:
             self._drain()
-            taken = bytes(self._backlog), self._has_gap
-            self._backlog, self._has_gap = bytearray(), False
+            taken = bytes(self._backlog), self._gaps
+            self._backlog, self._gaps = bytearray(), []
         return taken
 
     def close(self) -> None:
@@ -117,10 +122,13 @@ class Cpus:
             records = cpu.take_records()
             self._backlog += records
             # The ring tells of a loss only with the next record, which may never come.
-            if len(records) > cpu.ring_bytes - _MAX_RECORD_BYTES:
-                has_gap = True
-                self.lost_records += cpu.take_losses()
-        self._has_gap |= has_gap
+            if cpu.was_full:
+                lost = cpu.take_losses()
+                self.lost_records += lost
+                if lost or not _counts_losses():
+                    has_gap = True
+                    since = time_at(records, cpu.ring_bytes - _MAX_RECORD_BYTES)
+                    self._gaps.append((since, time.monotonic_ns()))
         if self.listener and len(self._backlog) > start:
             self.listener(bytes(self._backlog[start:]), has_gap)
 
@@ -145,6 +153,7 @@ class _Cpu:
                 cleanup.callback(os.close, trigger)
             self.close = cleanup.pop_all().close
         self._lost = 0
+        self.was_full = False  # or nearly, before the latest records were taken
 
     def take_losses(self) -> int:
         before, self._lost = self._lost, max(self._lost, perf.lost_records(self.side_band))
@@ -152,6 +161,7 @@ class _Cpu:
 
     def take_records(self) -> bytes:
         head, tail = read_position(self._words, _HEAD_WORD), self._words[_TAIL_WORD]
+        self.was_full = False
         if head == tail:
             return b""
         order_reads()
@@ -159,7 +169,15 @@ class _Cpu:
         records = wrapped_slice(self._memory, mmap.PAGESIZE, self.ring_bytes, tail, length)
         order_reads()  # before the kernel may write over them
         self._words[_TAIL_WORD] = head
+        # We may have been kept from running since the head was read.
+        order_reads()
+        written = (read_position(self._words, _HEAD_WORD) - tail) % (1 << 32)
+        self.was_full = written > self.ring_bytes - _MAX_RECORD_BYTES
         return records
+
+
+def _counts_losses() -> bool:
+    return kernel_version() >= (6, 0)
 
 
 def _ring_bytes(cpus: int) -> int:
@@ -178,7 +196,7 @@ def _open_side_band(cpu: int, size: int, is_urgent: bool) -> tuple[int, mmap.mma
         cpu,
         wanted,
         wakeup_bytes=1 if is_urgent else size // 4,
-        read_format=perf.READ_LOST if kernel_version() >= (6, 0) else 0,
+        read_format=perf.READ_LOST if _counts_losses() else 0,
     )
     try:
         return fd, mmap.mmap(fd, mmap.PAGESIZE + size)

@@ -11,8 +11,10 @@ from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import marks, procfs
 from ebpfprof.capture.cgroups.places import Places
 from ebpfprof.capture.cpus import Cpus
+from ebpfprof.capture.descriptions import Descriptions
 from ebpfprof.capture.facts import Counts
 from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.history import History
 from ebpfprof.capture.instruments import Rig, instrument_for
 from ebpfprof.capture.jit.files import LiveJitFiles
 from ebpfprof.capture.kernel import preflight
@@ -35,7 +37,7 @@ _MAX_UNREVIEWED = 1024  # mappings and threads of one process
 
 
 class LiveCapture:
-    """One trigger per CPU, whatever the target: BPF tells whose turn it is."""
+    """Triggers are per CPU, whatever the target: BPF tells whose turn it is."""
 
     def __init__(
         self,
@@ -72,7 +74,9 @@ class LiveCapture:
         self.needs_every_pid = options.has_probes
         self.admit_cgroup = programs.admit_cgroup
         self._places = Places()
-        self._roster = Roster(self.marks, target.scope, self._places)
+        self._history = History()
+        self._descriptions = Descriptions(self.marks, target.scope, self._history, self._upcoming)
+        self._roster = Roster(self._descriptions, self._places)
         if is_continuous:  # at its low rate, every few samples would take a look into /proc
             self._roster.v1_place_lasts_ns *= 10
         self._side_band = SideBand(self.marks, files.kernel)
@@ -185,6 +189,7 @@ class LiveCapture:
         )
 
     def _after_batch(self) -> Iterator[Event]:
+        self._history.trim()
         self._cpus.vary_periods()
         yield from ()
 
@@ -192,15 +197,23 @@ class LiveCapture:
         ring = self._programs.newcomers
         ring.begin_batch()
         while (record := ring.next_record()) is not None:
-            pid, cgroup_id = NEWCOMER.unpack(record)
+            pid, has_moved_in, cgroup_id = NEWCOMER.unpack(record)
+            if has_moved_in:
+                self._descriptions.meet(pid)
             self._files.views.meet(pid)
             self.jit_files.meet(pid)
             self._places.meet(pid, cgroup_id)
 
+    def _upcoming(self, pid: int) -> list[ProcessEvent]:
+        self._read_side_band()
+        return self._timeline.upcoming(pid)
+
     def _read_side_band(self) -> None:
-        records, has_gap = self._cpus.take_records()
+        records, gaps = self._cpus.take_records()
         self._timeline.arrivals += self._side_band.decode(records)
-        self._files.kernel.follow(has_gap)
-        self._has_news |= has_gap or bool(self._timeline.arrivals)
-        if has_gap:
-            self._roster.gap_end = time.monotonic_ns()
+        self._files.kernel.follow(bool(gaps))
+        self._has_news |= bool(gaps or self._timeline.arrivals)
+        for gap in gaps:
+            self._roster.add_gap(*gap)
+        if self._target.scope == marks.SCOPE_CGROUP:
+            self._history.add(records)

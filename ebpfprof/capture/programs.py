@@ -19,7 +19,7 @@ from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import Settings
 
 SLOT_OVERHEAD = 29 * 4096
-NEWCOMER = Struct("=Qq")  # pid, cgroup id
+NEWCOMER = Struct("=IIq")  # pid, whether it has moved in, cgroup id
 PROGRAM_KEY_BYTES = 32
 STACK_PAGE = Struct("=QQ")
 INTERPRETER_BYTES = 64

@@ -1,9 +1,11 @@
 """What the later stages have been told of each process, so that no sample comes unannounced."""
 
+from collections import deque
 from typing import Final
 
-from ebpfprof.capture import marks, procfs
+from ebpfprof.capture import procfs
 from ebpfprof.capture.cgroups.places import Places, most_telling
+from ebpfprof.capture.descriptions import Descriptions
 from ebpfprof.events import (
     NO_USER_STACK,
     Executed,
@@ -19,7 +21,6 @@ from ebpfprof.native import i64
 _MAX_DEPARTED: Final = 1024
 _MAX_ANCESTORS: Final = 8
 _FOR_EVER: Final = 1 << 62
-_ALL_ADDRESSES: Final = 1 << 57
 
 
 class _Process:
@@ -27,6 +28,8 @@ class _Process:
         self.parent = parent
         self.described_at: i64 = -1  # since when all its mappings have been told
         self.initial_sp: i64 = 0  # tells one run of a program from the next; 0 until a sample shows
+        self.name = ""  # as that sample had it
+        self.is_doubted = False  # and has been told no mapping since
         self.cgroup = ""
         self.cgroup_id: i64 = 0
         self.placed_until: i64 = 0
@@ -35,11 +38,12 @@ class _Process:
 class Roster:
     """It sees the events in time order, as the later stages do."""
 
-    def __init__(self, targets: marks.Marks, scope: int, places: Places) -> None:
-        self.gap_end: i64 = 0  # before this time, records may have been missed
+    def __init__(self, descriptions: Descriptions, places: Places) -> None:
         self.v1_place_lasts_ns: i64 = 1_000_000_000  # or until an exec
-        self._targets = targets
-        self._scope = scope
+        self._descriptions = descriptions
+        self._gaps: deque[tuple[int, int]] = deque()  # that the samples have not passed yet
+        self._gap_start: i64 = _FOR_EVER  # of the first of them
+        self._gap_end: i64 = 0  # of the last one passed
         self._places = places
         self._living: dict[int, _Process] = {}
         self._departed: dict[int, _Process] = {}  # exit goes on for a while after its record
@@ -47,17 +51,26 @@ class Roster:
     def pids(self) -> list[int]:
         return list(self._living)
 
+    def add_gap(self, start: int, end: int) -> None:
+        """Between these times, any process may have mapped anything. Gaps come as they end."""
+        while self._gaps and start <= self._gaps[-1][1]:
+            start = min(start, self._gaps.pop()[0])
+        self._gaps.append((start, end))
+        self._gap_start, self._descriptions.last_gap_end = self._gaps[0][0], end
+
     def note(self, event: ProcessEvent) -> ProcessEvent:
-        if isinstance(event, Mapped):
-            return event
         pid = event.pid
-        if isinstance(event, Executed):
+        if isinstance(event, Mapped):
+            if process := self._find(pid):
+                process.is_doubted = False
+        elif isinstance(event, Executed):
             process = self._living.setdefault(pid, _Process(0))
             process.described_at, process.initial_sp, process.placed_until = event.time, 0, 0
         elif isinstance(event, Forked) and event.parent != pid:
             child = self._living[pid] = _Process(event.parent)
             if parent := self._find(event.parent):
                 child.described_at, child.initial_sp = parent.described_at, parent.initial_sp
+                child.name = parent.name
         elif isinstance(event, Exited) and event.tid == pid and pid in self._living:
             if len(self._departed) == _MAX_DEPARTED:
                 del self._departed[next(iter(self._departed))]
@@ -80,10 +93,7 @@ class Roster:
         if process is None:
             process = self._living[pid] = _Process(0)
         if not self._is_described(process, sample):
-            events = self._describe(sample)
-            if not events and self.gap_end and process.initial_sp not in (0, sample.initial_sp):
-                events = [Executed(sample.time, pid)]  # no mappings are better than the last ones
-            process.described_at, process.initial_sp = sample.time, sample.initial_sp
+            events = self._describe(process, sample)
         if process.cgroup_id != sample.cgroup_id or sample.time >= process.placed_until:
             cgroup = self._cgroup_of(sample)
             if cgroup != process.cgroup:
@@ -106,22 +116,32 @@ class Roster:
     def _is_described(self, process: _Process, sample: Sample) -> bool:
         if sample.machine == NO_USER_STACK:
             return True
-        process.initial_sp = process.initial_sp or sample.initial_sp
-        needed = self.gap_end if sample.time >= self.gap_end else 0
-        return process.described_at >= needed and process.initial_sp == sample.initial_sp
+        if sample.time >= self._gap_start and self._is_in_a_gap(sample.time):
+            return process.is_doubted and process.initial_sp == sample.initial_sp
+        if process.described_at < self._gap_end:
+            return False
+        if not process.initial_sp:
+            process.initial_sp, process.name = sample.initial_sp, sample.thread.process_name
+        return process.initial_sp == sample.initial_sp
 
-    def _describe(self, sample: Sample) -> list[ProcessEvent]:
-        """A stranger: it has moved into the target's cgroup, or its records were lost."""
-        pid, time = sample.thread.pid, sample.time
-        if not self._targets.of(pid):
-            if self._scope == marks.SCOPE_MARKED:
-                return []  # its pid has passed to a process that is no target
-            self._targets.set(pid, marks.FAMILY)
-        try:
-            events = procfs.snapshot(pid, time)
-        except PermissionError:
-            return [Executed(time, pid), Mapped(time, pid, 0, _ALL_ADDRESSES, 0, 1, "[closed]")]
-        return events if procfs.initial_sp(sample.thread.tid) == sample.initial_sp else []
+    def _is_in_a_gap(self, time: i64) -> bool:
+        gaps = self._gaps
+        while gaps and gaps[0][1] <= time:
+            self._gap_end = gaps.popleft()[1]
+        self._gap_start = gaps[0][0] if gaps else _FOR_EVER
+        return time >= self._gap_start
+
+    def _describe(self, process: _Process, sample: Sample) -> list[ProcessEvent]:
+        is_in_a_gap, name = sample.time >= self._gap_start, sample.thread.process_name
+        # Without address randomisation, two programs can start with the same SP.
+        if process.initial_sp == sample.initial_sp and process.name == name:
+            events = self._descriptions.after_gap(sample)
+        else:
+            has_missed_records = is_in_a_gap or process.described_at < self._gap_end
+            events = self._descriptions.anew(sample, has_missed_records)
+        process.described_at, process.is_doubted = sample.time, is_in_a_gap
+        process.initial_sp, process.name = sample.initial_sp, name
+        return events
 
     def _cgroup_of(self, sample: Sample) -> str:
         """What its id does not tell comes from /proc: of the thread, or of its nearest ancestor."""

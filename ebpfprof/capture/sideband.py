@@ -42,14 +42,17 @@ class SideBand:
     def decode(self, records: bytes) -> list[ProcessEvent]:
         """In time order."""
         events: list[ProcessEvent] = []
+        # BPF may mark a process meanwhile, and some of its records would pass for all.
+        skipped: set[int] = set()
         position: i64 = 0
         while position < len(records):
             kind, size = read_i32_le(records, position), i64(read_u16_le(records, position + 6))
             if kind not in (_MMAP2, _COMM, _FORK, _EXIT):
                 self._note(records[position : position + size])
-            elif self._concerns_target(records, position):
-                event = _decode(records[position : position + size])
-                if event is not None:
+            elif (pid := int(read_i32_le(records, position + 8))) not in skipped:
+                if not self._concerns_target(records, position):
+                    skipped.add(pid)
+                elif (event := _decode(records[position : position + size])) is not None:
                     events.append(event)
             position += size
         events.sort(key=itemgetter(0))
@@ -83,6 +86,28 @@ class SideBand:
             read_i32_le(records, position) == _FORK
             and self._targets.of(read_i32_le(records, position + 12)) & marks.CHILDREN != 0
         )
+
+
+def events_of(records: bytes, pid: int) -> list[ProcessEvent]:
+    """Of one process, be it a target or not."""
+    events: list[ProcessEvent] = []
+    position: i64 = 0
+    while position < len(records):
+        kind, size = read_i32_le(records, position), i64(read_u16_le(records, position + 6))
+        if kind in (_MMAP2, _COMM, _FORK, _EXIT) and int(read_i32_le(records, position + 8)) == pid:
+            event = _decode(records[position : position + size])
+            if event is not None:
+                events.append(event)
+        position += size
+    return events
+
+
+def time_at(records: bytes, offset: i64) -> int:
+    """That of the last record that ends by this offset, or 0."""
+    end: i64 = 0
+    while end < len(records) and end + i64(read_u16_le(records, end + 6)) <= offset:
+        end += i64(read_u16_le(records, end + 6))
+    return int(read_i64_le(records, end - 8)) if end else 0
 
 
 def _decode(record: bytes) -> ProcessEvent | None:

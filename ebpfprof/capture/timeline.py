@@ -69,6 +69,10 @@ class Timeline:
         if last_words:
             yield from self._read_last_words(last_words)
 
+    def upcoming(self, pid: int) -> list[ProcessEvent]:
+        """A process's events that have been read, and not yet passed on."""
+        return [event for event in (*self._waiting, *self.arrivals) if event.pid == pid]
+
     def _next_due(self) -> i64:
         due: i64 = self._waiting[0].time if self._waiting else _NEVER
         return min(due, self._lost[0].time) if self._lost else due

@@ -1,10 +1,16 @@
 """The executable mappings of one process."""
 
 import os
+import re
+from typing import Final
 
 from ebpfprof.events import UPROBES_PAGE, Mapped
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image, Images
+
+_FOR_EVER: Final = 1 << 62
+# The vDSO, the loader and the C library, which stay where they are until the program ends.
+_LASTING: Final = re.compile(r"\[vdso\]|(.*/)?(ld-[^/]*|ld|libc|libc-[\d.]+)\.so(\.\d+)?")
 
 
 class Mapping:
@@ -35,11 +41,12 @@ class AddressSpace:
         self._mappings: list[Mapping] = []  # sorted, and never overlapping
         self._unreadable: dict[Mapping, Image] = {}
 
-    def forked(self, pid: int) -> "AddressSpace":
+    def forked(self, pid: int, time: i64) -> "AddressSpace":
         child = AddressSpace(pid, self._images)
         child.program = self.program
         child.executable = self.executable
         child.has_run = True
+        child.doubt_until = _FOR_EVER if time < self.doubt_until else 0
         child.return_trap = self.return_trap
         child._mappings = self._mappings.copy()
         return child
@@ -61,6 +68,15 @@ class AddressSpace:
             self.return_trap = new.start
         if mapped.inode and (self.program is None or _is_started_by(self.executable, mapped.path)):
             self.program, self.executable = new, mapped.path
+
+    def doubt(self, until: i64) -> None:
+        """Keeps only the mappings that nothing can have replaced."""
+        self._mappings = [each for each in self._mappings if self._is_lasting(each.origin.path)]
+        self._unreadable.clear()
+        self.doubt_until, self.has_run = until, True
+
+    def _is_lasting(self, path: str) -> bool:
+        return path in (self.executable, UPROBES_PAGE) or _LASTING.fullmatch(path) is not None
 
     def release(self) -> None:
         """The process has ended."""

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ebpfprof.events import Executed, Exited, Forked, Mapped, Placed, ProcessEvent
+from ebpfprof.events import Doubted, Executed, Exited, Forked, Mapped, Placed, ProcessEvent
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace
 
@@ -45,14 +45,16 @@ class ProcessTable:
             self._start(space)
         elif isinstance(event, Forked):
             if event.parent != pid:
-                self._start(self.space_of(event.parent).forked(pid))
+                self._start(self.space_of(event.parent).forked(pid, event.time))
             elif pid in self._threads:
                 self._threads[pid].add(event.tid)
         elif isinstance(event, Placed):
             if pid not in self._spaces and pid not in self._departed:  # as with kernel threads
                 self._start(AddressSpace(pid, self._images))
             self.space_of(pid).cgroup = event.cgroup
-        elif isinstance(event, Exited) and pid in self._threads:
+        elif isinstance(event, Doubted):
+            self.space_of(pid).doubt(event.until)
+        elif pid in self._threads:
             self._end_thread(event)
 
     def _start(self, space: AddressSpace) -> None:

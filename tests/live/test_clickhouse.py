@@ -6,6 +6,7 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.clickhouse.schema import DAY_NS
 from ebpfprof.fleet.push.dialect import RetryError
 from ebpfprof.fleet.source import Matcher, Selection
+from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Function, Line, Location, Mapping, Sample, ValueType
 
 from support.chdb_server import chdb_node
@@ -194,3 +195,17 @@ def test_another_format_is_neither_read_nor_written(store):
 def test_a_database_that_nobody_has_written_to(store):
     with pytest.raises(ProfilerError, match="tables are missing"):
         merged(store.url)
+
+
+def test_losses_are_those_of_the_hosts_with_selected_samples(store):
+    for host, service, losses in [
+        ("a", "shop", Losses(1, 2, 3, 4)),
+        ("b", "bank", Losses(samples=10)),
+    ]:
+        whole = window(sample("work", 5, service=service), host=host)
+        store.send(whole._replace(profile=whole.profile._replace(losses=losses)))
+    assert merged(store.url).losses == Losses(11, 2, 3, 4)
+    of_bank = EVER._replace(matchers=(Matcher("service", "bank", False),))
+    assert merged(store.url, of_bank).losses == Losses(samples=10)
+    assert stack_weights(store.url) == {"work": 10}
+    assert label_weights(store.url)["service"] == {"shop": 5, "bank": 5}

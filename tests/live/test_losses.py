@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from support.agents import RunningAgent
-from support.profiler import EBPFPROF, cpu_ns, let_spin, process_state, wait_until
+from support.profiler import EBPFPROF, cpu_ns, process_state, wait_until
 from support.profiles import Recorded
 from support.tools import run
 

@@ -8,10 +8,8 @@ END
 
 target=/sys/fs/cgroup/target
 mkdir -p $target/below
-# A newcomer's first exec makes it known. Under emulation that is slow enough for its records to be
-# skipped meanwhile, and the program would be gone before /proc was read. So there is a second.
 sh capture.sh cgroup --cgroup $target <<END
-sh -c 'echo \$\$ >$target/cgroup.procs; exec sh -c "exec /tmp/insider chain"'
-sh -c 'echo \$\$ >$target/below/cgroup.procs; exec sh -c "exec /tmp/nested chain"'
+sh -c 'echo \$\$ >$target/cgroup.procs; exec /tmp/insider chain'
+sh -c 'echo \$\$ >$target/below/cgroup.procs; exec /tmp/nested chain'
 END
 kill $!
