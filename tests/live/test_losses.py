@@ -1,5 +1,6 @@
 """What is lost while the profiler is kept from running still shows, and nothing is guessed."""
 
+import os
 import signal
 from contextlib import contextmanager
 
@@ -7,12 +8,13 @@ import pytest
 
 from support.agents import RunningAgent
 from support.profiler import EBPFPROF, cpu_ns, process_state, wait_until
-from support.profiles import Recorded
+from support.profiles import MAIN, Recorded
 from support.tools import run
 
 one_loader = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 
 LOST = "[incomplete: lost]"
+IN_DOUBT = "[incomplete: mappings-lost]"
 
 
 @contextmanager
@@ -81,3 +83,41 @@ def test_the_agent_stores_what_it_has_lost(profiler, build, tmp_path):
     stored = Recorded(tmp_path / "stored.pb.gz")
     assert sum(stack.weight for stack in stored.stacks) == pytest.approx(spent, rel=0.1)
     assert stored.lost() > 100
+    assert f"ebpfprof: lost_samples={stored.lost()}" in stored.strings
+
+
+def swapper(profiler, build):
+    """A turn of its loop overflows the ring of records on its CPU."""
+    libraries = [build("swaps.c", "-shared", "-fPIC", f"-DNAME={n}") for n in ("first", "second")]
+    on_one_cpu = ("taskset", "-c", max(os.sched_getaffinity(0)))
+    return profiler.spawn_ready(*on_one_cpu, build("swaps.c"), 4000, *libraries)
+
+
+def take_a_turn(target):
+    os.write(target.stdin.fileno(), b"!")
+    assert target.stdout.readline() == b"ready\n"
+
+
+@one_loader
+@pytest.mark.parametrize("goes_on", [True, False], ids=["alive", "gone"])
+def test_where_mappings_are_in_doubt_nothing_is_guessed(profiler, build, tmp_path, goes_on):
+    target = swapper(profiler, build)
+    process = profiler.start_recording("--pid", target.pid, "--raw", tmp_path / "a.raw")
+    with stopped(process):
+        take_a_turn(target)
+        if not goes_on:
+            target.communicate()
+    if goes_on:
+        take_a_turn(target)
+        target.communicate()
+    recorded = profiler.finish(process)
+
+    for name in ("first", "second"):
+        recorded.assert_chain(*MAIN, f"calls_{name}", "run", name, at_least=10)
+    recorded.assert_chain(*MAIN, "in_the_program", at_least=10)
+    assert recorded.samples(IN_DOUBT) > 10
+    assert "bad-pc" not in recorded.stats["reasons"]
+    if goes_on:  # the doubt has ended
+        assert recorded.samples(IN_DOUBT) < recorded.samples("run")
+    assert f"ebpfprof: lost_records={recorded.stats['lost_records']}" in recorded.strings
+    assert replayed(tmp_path).message == recorded.message
