@@ -34,6 +34,16 @@ INLINE u64 time_between(const struct period *period, u64 from, u64 to)
 	return to > from ? to - from : 0;
 }
 
+INLINE void count_lost_event(void)
+{
+	struct counts *counted = own_counts();
+
+	if (counted)
+		counted->lost_notes++;
+}
+
+INLINE void read_sched_counts(struct sched_counts *counts, u64 task);
+
 /* Keeps the one that the task has, if it has one. */
 INLINE struct timesheet *open_timesheet(const struct state *state, struct period *period, u64 task,
 					u32 doing)
@@ -45,6 +55,8 @@ INLINE struct timesheet *open_timesheet(const struct state *state, struct period
 
 	struct timesheet fresh = {.since = now, .state = doing, .mark = random_u32() % TURN};
 
+	fresh.is_adopted = doing >= SLEEPING;
+	read_sched_counts(&fresh.counts, task);
 	fresh.totals.note.pid = process_id(state, task);
 	fresh.totals.note.tid = thread_id(state, task);
 	fresh.totals.note.kind = NOTE_TOTALS;
@@ -53,15 +65,27 @@ INLINE struct timesheet *open_timesheet(const struct state *state, struct period
 
 	struct timesheet *sheet = timesheet_of(task);
 
-	if (!sheet)
+	if (!sheet && (doing != RUNNING || !period->refused)) { /* it asks again at every switch */
 		period->refused = 1;
+		count_lost_event();
+	}
 	return sheet;
 }
 
-INLINE void close_timesheet(struct timesheet *sheet, u64 task)
+/* If the ring is full, the totals wait in the map under an odd key, which is no task's address. */
+INLINE void close_timesheet(struct timesheet *sheet, struct period *period, u64 task)
 {
-	sheet->totals.note.time = monotonic_ns();
-	send_note(&sheet->totals.note, sizeof(sheet->totals));
+	struct note *note = &sheet->totals.note;
+
+	note->time = monotonic_ns();
+	if (!send(note, sizeof(sheet->totals))) {
+		u64 key = (u64)note->tid << 32 | (u32)note->token | 1;
+
+		sheet->state = CLOSED;
+		if (map_update(MAP_REF(timesheets), &key, sheet, 0))
+			count_lost_event();
+		period->has_closed = 1;
+	}
 	map_delete(MAP_REF(timesheets), &task);
 }
 
@@ -94,6 +118,7 @@ INLINE void end_wait(struct timesheet *sheet, const struct period *period, u64 n
 	add_wait(sheet->totals.spent, wait);
 	sheet->since = now;
 	sheet->state = RUNNING;
+	sheet->is_adopted = 0;
 }
 
 /* Makes a sample without stacks, which says whose time it is. */

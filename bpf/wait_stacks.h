@@ -76,18 +76,18 @@ INLINE u64 marks_passed(struct timesheet *sheet, u32 steps)
 }
 
 INLINE int is_picked(const struct period *period, struct desk *desk, struct timesheet *sheet,
-		     u64 now)
+		     struct wait *wait, u64 now)
 {
-	u64 length = desk->wait.blocked + desk->wait.runnable;
+	u64 length = wait->blocked + wait->runnable;
 	u64 shift = threshold_shift(period, desk, now);
 
 	if (!sheet->has_stack && shift > FIRST_STACK_THRESHOLD)
 		shift = FIRST_STACK_THRESHOLD;
 	if (length >> shift)
 		return 1;
-	add_wait(sheet->totals.brief, &desk->wait);
-	desk->wait.stands_for = marks_passed(sheet, length * TURN >> shift) << shift;
-	return desk->wait.stands_for != 0;
+	add_wait(sheet->totals.brief, wait);
+	wait->stands_for = marks_passed(sheet, length * TURN >> shift) << shift;
+	return wait->stands_for != 0;
 }
 
 /* It changes once the thread has been back in its own code. */
@@ -111,7 +111,7 @@ INLINE u64 registers_digest(const struct state *state, u64 task)
 
 INLINE void ring_doorbell(void *ctx, const struct state *state, struct desk *desk, u64 task)
 {
-	desk->owed_to = task;
 	desk->registers_digest = registers_digest(state, task);
+	*(volatile u64 *)&desk->owed_to = task;
 	perf_output(ctx, MAP_REF(doorbells), THIS_CPU, &desk->owed_to, 4);
 }

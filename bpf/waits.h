@@ -7,6 +7,7 @@
 #define SLEEPING 2
 #define IO 3
 #define STATES 4
+#define CLOSED 4 /* the state of a timesheet that found the ring full */
 
 #define NOTE_WAIT 1
 #define NOTE_TOTALS 2
@@ -29,6 +30,14 @@ struct totals {
 /* A turn is a threshold's worth of a thread's brief waits, in this many steps. */
 #define TURN (1 << 24)
 
+/* What the scheduler has counted for a thread. */
+struct sched_counts {
+	u64 run_time;
+	u64 run_delay;
+	u32 switches;
+	u32 voluntary;
+};
+
 /* One for each thread that is followed, by the address of its task. */
 struct timesheet {
 	struct totals totals;
@@ -38,7 +47,9 @@ struct timesheet {
 	u32 state; /* as of `since` */
 	u32 progress; /* through the current turn */
 	u32 mark; /* the point of that turn that is sampled */
-	u32 has_stack;
+	u16 has_stack;
+	u16 is_adopted; /* it has not been seen on a CPU yet, so `state` is a guess */
+	struct sched_counts counts; /* as of its last switch-out */
 };
 
 /* Time counts only between the first two, which are 0 before the start. */
@@ -50,6 +61,14 @@ struct period {
 	u64 doubling_shift; /* 32-bit JITs cannot divide */
 	u64 skipped; /* the length of all pauses, by which our clock is behind */
 	u64 paused_at; /* on our clock, or 0 */
+	u64 repaired; /* switches and wake-ups that were not reported */
+	u64 has_closed; /* there are closed timesheets for Python to fetch */
+};
+
+/* A process has changed its cgroup. */
+struct move {
+	u64 time;
+	u64 pid;
 };
 
 struct iowait_flag {
@@ -64,7 +83,9 @@ struct desk {
 	u64 paced_until;
 	u64 owed_to; /* the task that is resuming, if its stack is wanted */
 	u64 registers_digest;
+	u64 switched_to; /* by the last switch that was reported */
 	struct wait wait;
+	struct wait late_wait; /* one whose end was noticed too late to take its stack */
 };
 
 /* What can be learned of a blocked thread without being in it. */

@@ -7,6 +7,7 @@ RUNNING: Final = 0
 RUNNABLE: Final = 1
 SLEEPING: Final = 2
 IO: Final = 3
+CLOSED: Final = 4  # the state of a timesheet that found the ring full
 STATE_NAMES: Final = ("running", "runnable", "sleeping", "io")
 
 NOTE_WAIT: Final = 1
@@ -18,9 +19,10 @@ WAIT: Final = Struct("<QQQ")  # blocked, runnable, the time in brief waits that 
 TOTALS: Final = Struct("<8Q")  # by state: all the time, and then that in brief waits
 OPEN_WAIT: Final = Struct("<QQQ")  # since when; blocked, runnable
 
-TIMESHEET: Final = Struct(f"<16xII8xq{TOTALS.size}sQQQI12x")
-PERIOD: Final = Struct("<7Q")  # start, end, whether a thread was refused; the rate; the pauses
+TIMESHEET: Final = Struct(f"<16xII8xq{TOTALS.size}sQQQI36x")
+PERIOD: Final = Struct("<9Q")
+MOVE: Final = Struct("<QQ")  # time, pid
 SLEEPER: Final = Struct("<QQ")  # SP, and where the thread's own data lies; a sample follows
 IOWAIT_FLAG: Final = Struct("<II")  # offset, mask
 PERSONALITY_MARKER: Final = 0x5001A500
-DESK_BYTES: Final = 88
+DESK_BYTES: Final = 160

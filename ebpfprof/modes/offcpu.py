@@ -15,6 +15,7 @@ from ebpfprof.profile import model
 from ebpfprof.profile.model import KERNEL_PATH
 
 _MAX_DEPARTED: Final = 1024
+_MAX_OVERDUE: Final = 16384  # about as many as BPF keeps while the ring is full
 _LONGEST_NS: Final = 1 << 56  # over two years; a damaged capture may hold any time
 _SWITCHES: Final = ("__schedule", "schedule_tail")  # a newborn starts in the second
 _OUR_PROGRAM: Final = re.compile(r"_*bpf_prog")  # compiled, or interpreted
@@ -32,6 +33,8 @@ class Waits:
         self._sheets: dict[int, Timesheet] = {}
         # Threads that have ended lately, with the tokens of their totals once those have come.
         self._departed: dict[int, int] = {}
+        # Those that ended longer ago and whose totals have not come, as after a full ring.
+        self._overdue: dict[int, None] = {}
         self._time = 0
         self._time_without_stack = 0
 
@@ -55,7 +58,9 @@ class Waits:
         """A thread's totals may come before or after its exit, or be lost."""
         if isinstance(event, Exited):
             self._see_off(event.tid, self._departed.get(event.tid, 0))
-        elif isinstance(event, Forked) and event.tid in self._departed:
+        elif isinstance(event, Forked) and (
+            event.tid in self._departed or event.tid in self._overdue
+        ):
             self._forget(event.tid)
         elif isinstance(event, Executed):  # another thread may have taken over the leader's id
             self._departed.pop(event.pid, None)
@@ -108,15 +113,22 @@ class Waits:
             sheet = Timesheet(self.book, (Thread(note.pid, note.tid, "", ""), "", ""))
         self._time += sum(spent)
         self._time_without_stack += sum(sheet.settle(spent, brief))
+        self._overdue.pop(note.tid, None)
         self._see_off(note.tid, note.token)
 
     def _see_off(self, tid: int, token: int) -> None:
         self._departed[tid] = token
         if len(self._departed) > _MAX_DEPARTED:
-            self._forget(next(iter(self._departed)))
+            oldest = next(iter(self._departed))
+            del self._departed[oldest]
+            if oldest in self._sheets:
+                self._overdue[oldest] = None
+        if len(self._overdue) > _MAX_OVERDUE:
+            self._forget(next(iter(self._overdue)))
 
     def _forget(self, tid: int) -> None:
         self._departed.pop(tid, None)
+        self._overdue.pop(tid, None)
         sheet = self._sheets.pop(tid, None)
         if sheet is not None:
             self._time += sum(sheet.settle_by_estimates())

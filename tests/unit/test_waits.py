@@ -61,7 +61,7 @@ class Story:
 
 
 def test_python_agrees_with_waits_h():
-    names = ("RUNNING", "RUNNABLE", "SLEEPING", "IO", "NOTE_WAIT", "NOTE_TOTALS")
+    names = ("RUNNING", "RUNNABLE", "SLEEPING", "IO", "CLOSED", "NOTE_WAIT", "NOTE_TOTALS")
     totals_end = records.NOTE_BYTES + waits.TOTALS.size
     later_fields = ("since", "woken", "sampled", "state")
     claims = {
@@ -77,6 +77,7 @@ def test_python_agrees_with_waits_h():
         "sizeof(struct totals)": totals_end,
         "sizeof(struct timesheet)": waits.TIMESHEET.size,
         "sizeof(struct period)": waits.PERIOD.size,
+        "sizeof(struct move)": waits.MOVE.size,
         "sizeof(struct desk)": waits.DESK_BYTES,
         "offsetof(struct sleeper, sample)": waits.SLEEPER.size,
     }
@@ -165,11 +166,21 @@ def test_what_is_told_twice_counts_once_and_a_reused_id_counts_anew():
 
 def test_threads_whose_totals_are_lost_are_let_go():
     story = Story()
-    for story.tid in range(1, 5001):
+    for story.tid in range(1, 25_001):
         story.wait("brief", 1, stands_for=2)
         story.mode.follow(Exited(0, 1, story.tid))
-    assert len(story.mode._sheets) + len(story.mode._departed) < 2100
-    assert story.result() == {("brief", "sleeping"): 10_000}
+    assert len(story.mode._sheets) + len(story.mode._departed) < 20_000
+    assert story.result() == {("brief", "sleeping"): 50_000}
+
+
+def test_totals_that_come_long_after_the_exit_count_once():
+    story = Story()
+    for story.tid in range(1, 5001):
+        story.wait("long", 10)
+        story.mode.follow(Exited(0, 1, story.tid))
+    for story.tid in range(1, 5001):
+        story.totals(sleeping=10)
+    assert story.result() == {("long", "sleeping"): 50_000}
 
 
 NUMBERS = st.integers(0, 100) | st.integers(0, 2**64 - 1)

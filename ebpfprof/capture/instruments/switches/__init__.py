@@ -5,8 +5,9 @@ import time
 from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.capture import procfs, records, waits
+from ebpfprof.capture.cgroups.target import Cgroup
 from ebpfprof.capture.instruments import Instrument, Rig
-from ebpfprof.capture.instruments.switches import iowait
+from ebpfprof.capture.instruments.switches import iowait, sched_counts
 from ebpfprof.capture.instruments.switches.doorbells import Doorbells
 from ebpfprof.capture.instruments.switches.sleepers import Sleepers, add_kernel_stacks
 from ebpfprof.capture.instruments.switches.standings import Standings
@@ -14,6 +15,7 @@ from ebpfprof.capture.instruments.switches.timesheets import Timesheet, read_tim
 from ebpfprof.capture.kernel import bpf, calibration, perf
 from ebpfprof.capture.loaders import Source
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.targets import AllProcesses
 from ebpfprof.events import Account, Note, Sample
 
 _TRACEPOINTS = {
@@ -25,8 +27,11 @@ _TRACEPOINTS = {
 }
 _PROGRAMS = (
     *_TRACEPOINTS.values(),
+    "on_resume",
     "on_interrupt",
+    "on_move",
     "adopt",
+    "release",
     "inspect",
     "find_flags",
     "find_iowait",
@@ -35,12 +40,15 @@ _SOURCE = Source("switches", dict.fromkeys(_PROGRAMS, bpf.RAW_TRACEPOINT_PROGRAM
 _SPARE_TIMESHEETS = 16384
 _SAMPLES_PER_DOUBLING = 8
 _NEVER = (1 << 63) - 1
+_MAX_MOVES = 4096  # between two refreshes
+# The fields of `struct period`.
 _START, _END, _REFUSED, _INTERVAL, _DOUBLING_SHIFT, _SKIPPED, _PAUSED_AT = range(7)
+_REPAIRED, _HAS_CLOSED = range(7, 9)
 
 
 class Switches(Instrument):
     def __init__(self, rig: Rig) -> None:
-        self._timeline = rig.timeline
+        self._timeline, self._target = rig.timeline, rig.target
         self._capacity = 2 * procfs.thread_count() + _SPARE_TIMESHEETS
         programs = rig.programs
         sleeper_bytes = waits.SLEEPER.size + records.SAMPLE_BYTES
@@ -50,13 +58,15 @@ class Switches(Instrument):
                 "shared_period": (bpf.ARRAY, 4, waits.PERIOD.size, 1, bpf.MMAPABLE),
                 "shared_sleeper": (bpf.ARRAY, 4, sleeper_bytes, 1, bpf.MMAPABLE),
                 "iowait_flag": (bpf.ARRAY, 4, waits.IOWAIT_FLAG.size, 1, bpf.MMAPABLE),
+                "moves": (bpf.STACK, 0, waits.MOVE.size, _MAX_MOVES),
                 "desks": (bpf.PERCPU_ARRAY, 4, waits.DESK_BYTES, 1),
                 "doorbells": (bpf.PERF_EVENT_ARRAY, 4, 4, programs.cpu_count),
                 "switch_slots": (bpf.ARRAY, 4, programs.slot_bytes, programs.cpu_count),
             }
         )
-        self._programs = programs.load(_SOURCE)
+        self._programs = programs.load(_SOURCE, *sched_counts.offsets())
         self._timesheets_fd = programs.maps["timesheets"]
+        self._moves_fd = programs.maps["moves"]
         period = memoryview(programs.shared("shared_period", waits.PERIOD.size))
         self._period = rig.cleanup.enter_context(rig.cleanup.enter_context(period).cast("Q"))
         self.set_rate(rig.options)
@@ -72,9 +82,10 @@ class Switches(Instrument):
             programs.shared("shared_sleeper", sleeper_bytes),
             rig,
         )
-        self._kernel = rig.files.kernel
-        self._standings = Standings(self._read_timesheets, self._sleepers, rig.files.kernel_index)
+        self._kernel, self._index = rig.files.kernel, rig.files.kernel_index
+        self._standings = Standings(self._read_timesheets, self._sleepers, self._index)
         self._has_adopted = False
+        self._added: set[int] = set()  # before the start
         self._links = rig.cleanup.enter_context(ExitStack())
         try:
             self._attach("irq_work_entry", "on_interrupt")
@@ -82,13 +93,26 @@ class Switches(Instrument):
             self._attach("irq_handler_entry", "on_interrupt")
         for tracepoint, program in _TRACEPOINTS.items():
             self._attach(tracepoint, program)
+        with suppress(FileNotFoundError):  # before Linux 6.16
+            self._attach("sched_exit_tp", "on_resume")
+        if isinstance(self._target, Cgroup):
+            self._attach("cgroup_attach_task", "on_move")
 
     def add(self, pid: int) -> None:
+        if not self._timeline.start:
+            self._added.add(pid)
         for tid in procfs.thread_ids(pid):
-            self._has_adopted |= self._run_on_thread("adopt", tid)
+            self._adopt(tid)
 
     def prepare(self) -> None:
-        self._find_the_running()
+        """A process whose mappings we may not read has not been added, but its time counts."""
+        pids = set(procfs.process_ids() if isinstance(self._target, AllProcesses) else ())
+        if isinstance(self._target, Cgroup):
+            pids = self._target.members()
+        for pid in pids - self._added:
+            self.add(pid)
+        if self._has_adopted:
+            self._find_the_running()
 
     def start(self) -> None:
         self._period[_START] = self._timeline.start
@@ -106,20 +130,30 @@ class Switches(Instrument):
 
     def refresh(self) -> None:
         self._doorbells.follow_hotplug()
-        self._find_the_running()
+        self._follow_moves()
+        if self._period[_HAS_CLOSED]:
+            self._period[_HAS_CLOSED] = 0
+            self._read_timesheets()
+        if self._has_adopted:
+            self._find_the_running()
 
     def set_rate(self, options: CaptureOptions) -> None:
         self._period[_INTERVAL] = options.interval_ns
         self._period[_DOUBLING_SHIFT] = (_SAMPLES_PER_DOUBLING * options.interval_ns).bit_length()
 
     def end_window(self, end: int) -> None:
-        self._timeline.last_words += self._standings.at(self._timeline.start, end)
+        self._follow_moves()
+        self._find_the_running()
+        standings = self._standings.at(self._timeline.start, end)
+        self._timeline.last_words += standings
 
     def stop(self) -> None:
         """BPF watches on while we read the blocked threads, to show any that stirs meanwhile."""
         start = self._timeline.start
         end = self._period[_PAUSED_AT] or self._timeline.end - self._period[_SKIPPED]
+        self._follow_moves()
         self._period[_END] = end
+        self._find_the_running()
         seen = {
             sheet.place(): self._sleepers.look_at(sheet.tid, sheet.lacks_a_stack(end))
             for sheet in self._read_timesheets()
@@ -142,21 +176,57 @@ class Switches(Instrument):
             lines.append(
                 "Waits for I/O count as sleeping: this kernel needs BTF to tell them apart."
             )
-        figures = {"threads_left_out": has_refused, "knows_io": self._knows_io}
+        figures = {
+            "threads_left_out": has_refused,
+            "knows_io": self._knows_io,
+            "switches_repaired": self._period[_REPAIRED],
+        }
         return Account(lines, {"stacks_from_outside": self._sleepers.stacks_read, **figures})
 
     def _find_the_running(self) -> None:
-        """An adopted thread passes for blocked until then, and may never be switched out."""
-        for cpu in perf.cpus("online") if self._has_adopted else ():
+        """A thread that was adopted, or whose switch-in was missed, may never be switched out."""
+        for cpu in perf.cpus("online"):
             with suppress(OSError):  # it has just gone off line
                 bpf.run_program_on(cpu, self._programs["on_running"])
         self._has_adopted = False
 
-    def _run_on_thread(self, program: str, tid: int) -> bool:
-        return bool(bpf.run_program(self._programs[program], (tid, *self._route)))
+    def _follow_moves(self) -> None:
+        """Counts blocked threads from their move into the cgroup, or until their move out."""
+        if not isinstance(self._target, Cgroup):
+            return
+        popped = bpf.pop_all(self._moves_fd, waits.MOVE.size)
+        moved_at = {pid: at for at, pid in reversed([*map(waits.MOVE.unpack, popped)])}
+        if not moved_at:
+            return
+        members = self._target.members()
+        for pid in moved_at.keys() & members:
+            for tid in procfs.thread_ids(pid):
+                self._adopt(tid, 0 if procfs.is_runnable(tid) else moved_at[pid])
+        left = moved_at.keys() - members
+        for sheet in self._read_timesheets() if left else ():
+            if sheet.pid in left and sheet.state != waits.RUNNING:
+                self._release(sheet, max(moved_at[sheet.pid], self._timeline.start))
+
+    def _adopt(self, tid: int, blocked_since: int = 0) -> None:
+        self._has_adopted |= self._run_on_thread("adopt", tid, blocked_since)
+
+    def _release(self, sheet: Timesheet, end: int) -> None:
+        look = self._sleepers.look_at(sheet.tid, sheet.lacks_a_stack(end))
+        if look and self._run_on_thread("release", sheet.tid):
+            add_kernel_stacks([look], self._index.starts_of)
+            self._timeline.last_words += sheet.close(self._timeline.start, end, look)
+
+    def _run_on_thread(self, program: str, tid: int, *more: int) -> bool:
+        return bool(bpf.run_program(self._programs[program], (tid, *self._route, *more)))
 
     def _read_timesheets(self) -> list[Timesheet]:
-        return read_timesheets(self._timesheets_fd, self._capacity)
+        """The open ones. Those that are closed go to the timeline."""
+        sheets = read_timesheets(self._timesheets_fd, self._capacity)
+        for sheet in sheets:
+            if sheet.state == waits.CLOSED:
+                bpf.delete_element(self._timesheets_fd, sheet.closed_key())
+                self._timeline.last_words += sheet.close(0, 0, None)
+        return [sheet for sheet in sheets if sheet.state != waits.CLOSED]
 
     def _attach(self, tracepoint: str, program: str) -> None:
         link = bpf.attach_raw_tracepoint(tracepoint, self._programs[program])

@@ -1,6 +1,7 @@
 """Closes the timesheets that are open when the recording ends, as BPF does at an exit."""
 
 import time
+from struct import pack
 from typing import NamedTuple
 
 from ebpfprof.capture import waits
@@ -24,6 +25,10 @@ class Timesheet(NamedTuple):
     def place(self) -> tuple[int, int, int]:
         """It stays the same for as long as the thread stays off the CPU."""
         return self.tid, self.since, self.state
+
+    def closed_key(self) -> bytes:
+        """Its key in the map, if its state is CLOSED."""
+        return pack("=Q", self.tid << 32 | self.opened & 0xFFFF_FFFF | 1)
 
     def lacks_a_stack(self, end: int) -> bool:
         return self.state != waits.RUNNING and self.since < end and not self.sampled
