@@ -130,6 +130,7 @@ class Session:
         self._kernel_side.close()
         if self._raw:
             self._raw.finish(facts)
+        self._files.views.close()  # naming can wait minutes for debuginfod
         result = self._pipeline.finish(facts) if self._pipeline else None
         return Recording(facts, result, self._raw.failure if self._raw else None)
 
