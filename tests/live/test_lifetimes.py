@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -162,13 +161,7 @@ def test_odd_bytes_in_a_threads_name(profiler, build):
     assert "\x1b" not in recorded.stderr
 
 
-def wait_for_the_last_tests_programs_to_go():
-    """Else the code under test may get their addresses while we record."""
-    time.sleep(2)
-
-
 def test_a_bpf_program_that_has_been_unloaded(profiler, build):
-    wait_for_the_last_tests_programs_to_go()
     script = f"{build('lifetimes.c')} bpf multiplies; sleep 0.3"
     recorded = profiler.record("--", "sh", "-c", script)
     hottest = max(recorded.through("runs_bpf"), key=lambda stack: stack.samples, default=None)
@@ -178,7 +171,6 @@ def test_a_bpf_program_that_has_been_unloaded(profiler, build):
 
 
 def test_kernel_code_with_no_symbol_takes_no_neighbours_name(profiler, build):
-    wait_for_the_last_tests_programs_to_go()
     stacks = profiler.record("--", build("lifetimes.c"), "seccomp").through("is_filtered")
     leaves = {name for stack in stacks for name in stack.kernel[-1:]}
     assert "[kernel]" in leaves
