@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from ebpfprof.agent.settings import PodSources
+from ebpfprof.fs import read_at_most
 
 _LISTING_LASTS_S = 1
 _ANSWER_LASTS_S = 30
@@ -108,6 +109,6 @@ def _list_pods(sources: PodSources) -> Any:
             )
             if reply.status != 200:
                 raise ValueError(f"it answers {reply.status}; the token must allow listing pods")
-            return json.loads(reply.read(_MAX_ANSWER_BYTES))
+            return json.loads(read_at_most(reply, _MAX_ANSWER_BYTES))
     except urllib3.exceptions.HTTPError as error:
         raise OSError(f"no answer ({type(error).__name__}); check --pod-api and its CA") from None

@@ -66,10 +66,6 @@ def test_values_are_not_in_the_sql():
     assert (one.samples, one.values.columns) == (other.samples, other.values.columns)
 
 
-def test_an_empty_window_makes_no_parcel():
-    assert not list(dialect(ENDPOINT).pack(window()))
-
-
 def test_a_damaged_or_foreign_parcel_is_rejected():
     packed = parcel.pack(window(sample("f", 1)))
     for damaged in (b"", packed[:-1], b"\2" + packed[1:]):

@@ -34,7 +34,7 @@ def pack(window: Window) -> bytes:
         by_labels[sample.labels].append(sample)
     rows = b"".join(
         place + _row(window, number, samples, definer)
-        for number, samples in enumerate(by_labels.values())
+        for number, samples in enumerate(list(by_labels.values()) or [[]])  # idle time counts too
     )
     losses = profile.losses._asdict().items()
     rows += b"".join(place + _loss_row(window, name, count) for name, count in losses if count)
@@ -51,7 +51,8 @@ def _row(window: Window, number: int, samples: list[Sample], definer: Definer) -
         # Where the weight is not the first value, that is a count of samples.
         counts[stack] += sample.values[0] if profile.default_type else 0
         weights[stack] += max(sample.values[profile.default_type], 0)
-    its_labels = window.labels | {name: str(value) for name, value in samples[0].labels}
+    own_labels = samples[0].labels if samples else ()
+    its_labels = window.labels | {name: str(value) for name, value in own_labels}
     return b"".join(
         (
             rowbinary.string(window.kind.encode()),

@@ -42,7 +42,7 @@ class _Writer:
         self._settings: dict[str, str] = {}
 
     def pack(self, window: Window) -> Iterable[bytes]:
-        return [pack(window)] if window.profile.samples or any(window.profile.losses) else []
+        return [pack(window)]
 
     def deliver(self, parcel: bytes, client: Client) -> None:
         server, content = Server(client), unpack(parcel)
