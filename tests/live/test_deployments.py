@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -141,6 +142,11 @@ def has_ended(host):
     return host.property_of("ebpfprof", "SubState") != "running"
 
 
+def await_log(host, text):
+    wait_until(lambda: text in host.log("ebpfprof") or has_ended(host), pause_s=0.1)
+    assert text in host.log("ebpfprof")
+
+
 @pytest.mark.parametrize(
     ("deploy", "loader"),
     [
@@ -155,8 +161,7 @@ def test_the_agent_names_all_that_root_does(host, deploy, loader):
     folders = deploy(host, ("agent", "--all", "--store", STORE), BRISK | {"LOADER": loader})
     with host.booted(installed_folders(*folders)):
         host.systemctl("start", "ebpfprof")
-        wait_until(lambda: "Sampling " in host.log("ebpfprof") or has_ended(host), pause_s=0.1)
-        assert "Sampling " in host.log("ebpfprof")
+        await_log(host, "Sampling ")
         host.systemctl("start", *WORK)
         host.systemctl("stop", "ebpfprof")
         assert host.property_of("ebpfprof", "Result") == "success", host.log("ebpfprof")
@@ -179,6 +184,24 @@ def test_the_agent_names_all_that_root_does(host, deploy, loader):
             whole[stack.user[:1] == ("_start",)] += stack.samples
     assert brief.samples("in_brief") > 50
     assert whole[False] <= whole[True] / 50
+
+
+def test_the_unit_serves_and_reloads_with_no_call_that_its_filter_refuses(host):
+    as_unit(host, ("agent",), BRISK | {"OFFCPU": "true"})
+    # Without an error number, systemd's filter kills.
+    host.put("/etc/systemd/system/ebpfprof.service.d/z.conf", "[Service]\nSystemCallErrorNumber=\n")
+    fetch = "import urllib.request as u; u.urlopen('http://127.0.0.1:7070/debug/pprof/profile?seconds=1')"
+    with host.booted(installed_folders()):
+        host.systemctl("start", "ebpfprof")
+        await_log(host, "Sampling ")
+        host.systemctl("start", "jit")
+        fetched = host.run("env", "-i", sys.executable, "-c", fetch)
+        assert fetched.returncode == 0, fetched.stderr
+        host.systemctl("reload", "ebpfprof")
+        await_log(host, "Reloaded")
+        host.systemctl("stop", "ebpfprof")
+    assert "Stopped." in host.log("ebpfprof")
+    assert "WARNING" not in host.log("ebpfprof")
 
 
 @pytest.mark.parametrize("deploy", [as_unit, as_daemon_set])
