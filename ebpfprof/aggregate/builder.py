@@ -4,8 +4,8 @@ from typing import Final
 
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.aggregate.kernel_locations import KernelLocations, KernelSource
-from ebpfprof.aggregate.settling import settled
 from ebpfprof.aggregate.ledger import Count, Ledger, Role, StackKey, parts_of
+from ebpfprof.aggregate.settling import settled
 from ebpfprof.process.containers import owners
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, PackedStack, Sample, pack
 from ebpfprof.unwind.outcome import Outcome

@@ -4,14 +4,17 @@ import os
 import shutil
 import signal
 import sys
+import threading
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 
 from support import debug_forms
+from support.agents import RunningAgent
 from support.debug_forms import BUILD_ID, FORMS, ID_PATH, OUTER_FRAMES, TRUTH, compiled
-from support.profiler import Profiler, wait_until
-from support.profiles import MAIN
+from support.profiler import Profiler, of_each_descriptor, wait_until
+from support.profiles import MAIN, Recorded
 from support.servers import mock_server
 from support.tools import run, symbols_of, tool
 
@@ -182,3 +185,56 @@ def test_ctrl_c_gives_up_a_download_and_keeps_the_profile(profiler, tmp_path):
         recorded = profiler.finish(process)
     assert real_frames(recorded) == CHAIN
     assert len(server.asked) == recorded.stderr.count("without further downloads") == 1
+
+
+@contextmanager
+def held_back_debug_file(folder):
+    """Gives a stripped program, an environment, and a server that answers once `go` is set."""
+    program = compiled(folder / "built")
+    content = debug_forms.separate(program, folder / "served.debug").read_bytes()
+
+    def answer(request):
+        if BUILD_ID not in request.path:
+            return request.reply(b"", 404)
+        while not (server.go.wait(0.02) or request.over.is_set()):
+            pass
+        return request.reply(content)
+
+    with mock_server(answer) as server:
+        server.go = threading.Event()
+        server.is_asked = lambda: any(BUILD_ID in path for path in server.asked)
+        settings = {"DEBUGINFOD_URLS": server.url, "DEBUGINFOD_CACHE_PATH": str(folder / "cache")}
+        yield program, settings, server
+
+
+def test_a_download_holds_no_file_of_the_target(profiler, tmp_path):
+    with held_back_debug_file(tmp_path) as (program, settings, server):
+        process = profiler.start("--", program, env=os.environ | settings)
+        wait_until(server.is_asked)
+        assert str(program) not in of_each_descriptor(process.pid, "fd")
+        program.unlink()
+        server.go.set()
+        assert source_from_main(profiler.finish(process)) == TRUTH
+
+
+def test_the_agent_goes_on_during_a_download(profiler, tmp_path):
+    with held_back_debug_file(tmp_path) as (program, settings, server):
+        shell = profiler.spawn("sh", "-c", f"while {program}; do :; done")
+        options = ("-F", 499, "--interval", "200ms", "--cpu-budget", "200%", "--listen", "0")
+        agent = RunningAgent(
+            profiler, *options, "--inline", "--pid", shell.pid, environment=settings
+        )
+        wait_until(server.is_asked)
+        agent.await_windows(3)
+        server.go.set()
+        agent.await_log("Debug info for program from")
+        wait_until((tmp_path / "cache" / BUILD_ID / "debuginfo").exists)
+
+        def has_only_true_frames():
+            (tmp_path / "pulled").write_bytes(agent.get("/debug/pprof/profile?seconds=0.5")[1])
+            pulled = Recorded(tmp_path / "pulled")
+            is_named = not any(text.startswith("program+0x") for text in pulled.strings)
+            return is_named and pulled.stacks and source_from_main(pulled) == TRUTH
+
+        wait_until(has_only_true_frames)
+        agent.stop()

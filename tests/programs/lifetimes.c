@@ -50,7 +50,7 @@ FRAME void oddly_named(void)
 }
 
 /* It is never attached to anything, and is unloaded on return. */
-FRAME void runs_bpf(const char *name)
+FRAME void runs_bpf(const char *name, void (*when_loaded)(void))
 {
 	struct bpf_insn code[2002] = {{BPF_ALU64 | BPF_MOV | BPF_K, .imm = 1}};
 	union bpf_attr load = {.prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = 2002};
@@ -64,6 +64,8 @@ FRAME void runs_bpf(const char *name)
 	load.license = (unsigned long)"MIT";
 	strcpy(load.prog_name, name);
 	run.test.prog_fd = syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof(load));
+	if (when_loaded)
+		when_loaded();
 	run.test.data_in = (unsigned long)packet;
 	run.test.data_size_in = sizeof(packet);
 	run.test.repeat = 100000;
@@ -86,6 +88,15 @@ FRAME void is_filtered(void)
 	exit_after_ms(200);
 	for (;;)
 		getppid();
+}
+
+static void runs_a_filtered_child(void)
+{
+	say_ready();
+	wait_for_go();
+	if (!fork())
+		is_filtered();
+	wait(NULL);
 }
 
 /* Far more records of mappings than a ring holds. */
@@ -121,7 +132,8 @@ int main(int argc, char **argv)
 	CASE("brief-child") forks_briefly();
 	CASE("seccomp") is_filtered();
 	CASE("odd-name") oddly_named();
-	CASE("bpf") runs_bpf(argv[2]);
+	CASE("bpf") runs_bpf(argv[2], NULL);
+	CASE("bpf-and-seccomp") runs_bpf(argv[2], runs_a_filtered_child);
 	CASE("flood") {
 		maps_often();
 		execv(argv[2], argv + 2);
