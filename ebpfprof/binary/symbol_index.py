@@ -11,7 +11,7 @@ from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.binary.symtab import Symbol, SymbolTable
 
-_ROW_BYTES: Final = 21
+_ROW_BYTES: Final = 25
 _MAX_SIZE: Final = (1 << 32) - 1
 _LOCAL: Final = 1
 _THUMB: Final = 2
@@ -43,16 +43,19 @@ class _Index:
         self._table = table
         self._allowance = allowance
         starts, sizes, names, flags = array("Q"), array("I"), array("I"), array("B")
+        files = array("I")
         for symbol in table.code_symbols(allowance):
             allowance.keep(_ROW_BYTES)
             starts.append(symbol.start)
             sizes.append(min(symbol.size, _MAX_SIZE))
             names.append(symbol.name_offset)
+            files.append(symbol.file_offset)
             flags.append(_LOCAL * symbol.is_local | _THUMB * symbol.is_thumb)
         order = sorted(range(len(starts)), key=starts.__getitem__)
         self._starts = _in_order(starts, order)
         self._sizes = _in_order(sizes, order)
         self._names = _in_order(names, order)
+        self._files = _in_order(files, order)
         self._flags = _in_order(flags, order)
         # How far beyond each start that symbol reaches, or any that lies before it.
         self._reaches = array("I")
@@ -92,6 +95,7 @@ class _Index:
         flags, size = self._flags[row], self._sizes[row]
         symbol = Symbol(self._table, self._starts[row], size, flags & _LOCAL != 0, self._names[row])
         symbol.is_thumb = flags & _THUMB != 0
+        symbol.file_offset = self._files[row]
         return symbol
 
 

@@ -21,8 +21,11 @@ _INFO_AT: Final = {4: 12, 8: 4}
 _SYMBOLS_PER_READ: Final = 8192
 _STT_NOTYPE: Final = 0
 _STT_FUNC: Final = 2
+_STT_FILE: Final = 4
 _STT_GNU_IFUNC: Final = 10
 _STB_LOCAL: Final = 0
+_VISIBILITY: Final = 3
+_STV_DEFAULT: Final = 0  # hidden symbols are made local by the linker, and may follow any file
 _SHN_UNDEF: Final = 0
 _MAX_SYMBOLS_BYTES: Final = 256 << 20
 _MAX_NAME_BYTES: Final = 1 << 16
@@ -43,6 +46,7 @@ class Symbol:
         self.is_thumb = False
         self.is_typed = True  # else it may as well label data among the code
         self.is_ifunc = False  # then `start` is its resolver's
+        self.file_offset = 0  # of a local symbol's source file's name, among the strings
         self.name = ""  # read once the symbol is wanted
 
 
@@ -62,6 +66,7 @@ class SymbolTable:
         in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
         arch = BY_ELF_MACHINE.get(self._elf.machine)
         thumb_bit = arch.instruction_set_mask if arch else 0
+        file_offset = 0  # a file's symbol comes before the local symbols of that file
         for rows in self._pieces(allowance):
             for at in range(0, i64(len(rows)), self._row_bytes):
                 info, section = rows[at + self._info_at], self._section(rows, at)
@@ -76,7 +81,11 @@ class SymbolTable:
                     symbol.is_thumb = value & thumb_bit != 0
                     symbol.is_typed = is_function
                     symbol.is_ifunc = kind == _STT_GNU_IFUNC
+                    if is_local and rows[at + self._info_at + 1] & _VISIBILITY == _STV_DEFAULT:
+                        symbol.file_offset = file_offset
                     yield symbol
+                elif kind == _STT_FILE:
+                    file_offset = _word(rows, at, 4)
 
     def strings(self) -> bytes:
         return self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
@@ -126,6 +135,9 @@ class SymbolTable:
         """The value and the size, which are the second word and the third."""
         size: i64 = self._elf.word_size
         return _word(rows, at + size, size), _word(rows, at + 2 * size, size)
+
+    def file_name_at(self, offset: int) -> str:
+        return self._elf.read_string(self._strings, offset) if offset else ""
 
     def name_at(self, offset: int) -> str:
         return _without_marks(self._elf.read_string(self._strings, offset))

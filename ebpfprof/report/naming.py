@@ -26,7 +26,7 @@ def named(profile: Profile, search: DebugSearch, with_lines: bool = True) -> Pro
     for mapping, its_locations in sorted(by_mapping.items()):
         wanted = [at for at in its_locations if is_nameless(at)]
         if mapping.build_id and builds.is_eager():
-            lineless = [at for at in its_locations if not at.function.file]
+            lineless = [at for at in its_locations if not at.line]
             if not with_lines:
                 wanted = list(filter(_is_made_up, lineless))
             elif len(lineless) == len(its_locations) or any(map(_is_made_up, lineless)):

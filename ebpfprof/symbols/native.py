@@ -17,6 +17,7 @@ from ebpfprof.profile.model import Function
 from ebpfprof.symbols.demangle import demangle, demangle_all
 
 _MAX_REMEMBERED: Final = 2048  # functions, from one call to the next
+_SOURCE_ENDINGS: Final = (".c", ".cc", ".cpp", ".cxx")  # linkers put objects' names there too
 _NOTHING: Final = Function("", "")
 
 
@@ -81,7 +82,7 @@ class Namer:
         for index, address in enumerate(addresses):
             symbol = symbols[index]
             if symbol and symbol is not last and symbol.size and not _is_stub(symbol):
-                last, named = symbol, self._function(symbol.name)
+                last, named = symbol, self._of_symbol(symbol)
             is_named = symbol is not None and symbol is last
             functions[address] = named if is_named else self._without_bounds(address, symbol)
         return functions
@@ -92,7 +93,7 @@ class Namer:
             return self._plt_function(plt.address, address)
         fde = self._tables.sound_dwarf_entry(address)
         if symbol and self._label_covers(symbol, address, fde):
-            return self._function(symbol.name)
+            return self._of_symbol(symbol)
         return self._unnamed(fde.start if fde else address)
 
     def _label_covers(self, label: Symbol, address: int, fde: Fde | None) -> bool:
@@ -116,6 +117,14 @@ class Namer:
             is_exact = resolver and resolver.start | resolver.is_thumb == target.resolver
             name = resolver.name if resolver and is_exact else ""
         return self._function(name, "@plt") if name else self._unnamed(stub.start)
+
+    def _of_symbol(self, symbol: Symbol) -> Function:
+        """Without DWARF, only its file tells a static function from another of its name."""
+        function = self._function(symbol.name)
+        if not (file := symbol.table.file_name_at(symbol.file_offset)).endswith(_SOURCE_ENDINGS):
+            return function
+        self._allowance.keep(len(file))
+        return Function(function.name, function.system_name, file)
 
     def _function(self, symbol: str, suffix: str = "") -> Function:
         system_name = symbol + suffix

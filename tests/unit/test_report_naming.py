@@ -96,7 +96,7 @@ def test_a_query_names_functions_but_no_lines(stripped, tmp_path, capfd, monkeyp
     store(tmp_path / "store", [window(NOON, *samples)])
     words = ["--store", "store", "--since", "2026-01-01T12:00Z", "--debug-dir", str(stripped.debug)]
     assert query.main([*words, "-o", "named.pb.gz"]) == 0
-    assert frames_of("named.pb.gz") == [[("leaf", "", 0, 0)]]
+    assert frames_of("named.pb.gz") == [[("leaf", "inlined.c", 0, 0)]]
     assert query.main([*words, "--by", "service", "--focus", "^leaf$"]) == 0
     assert re.search(r"100.0%.* web", capfd.readouterr().out)
 
