@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from typing import Literal
 
@@ -13,13 +13,15 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile import merge as merging
 from ebpfprof.profile import model
-from ebpfprof.profile.formats import encoder_for
+from ebpfprof.profile.comments import notes_of
 from ebpfprof.profile.readers import load as loading
+from ebpfprof.report.encoding import encoded_as_shown
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import FunctionWeights, total_weight
 from ebpfprof.report.naming import named
 from ebpfprof.report.stacks import lines_of
 from ebpfprof.report.tables import heaviest_first
+from ebpfprof.report.unique_names import with_plain_names, with_unique_names
 
 
 class Profile:
@@ -27,6 +29,10 @@ class Profile:
 
     def __init__(self, data: model.Profile) -> None:
         self._data = data
+
+    @cached_property
+    def _shown(self) -> model.Profile:
+        return with_unique_names(self._data)
 
     def __repr__(self) -> str:
         return f"<Profile of {self.sample_type}: {self.total:,} {self.unit}>"
@@ -56,6 +62,11 @@ class Profile:
         """The seconds that were recorded, without pauses; 0 if the file did not say."""
         return self._data.duration_ns / 1e9
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What to know beside the figures: what was lost, and how a difference was scaled."""
+        return tuple(notes_of(self._data))
+
     def filter(
         self,
         *,
@@ -68,11 +79,12 @@ class Profile:
 
         A pattern is a regular expression, searched for in each frame's function, file and binary.
         """
-        return Profile(
-            filtered(
-                self._data, focus=focus, ignore=ignore, labels=labels or {}, sample_type=sample_type
-            )
+        shown = filtered(
+            self._shown, focus=focus, ignore=ignore, labels=labels or {}, sample_type=sample_type
         )
+        part = Profile(with_plain_names(shown))
+        part._shown = shown  # so that a function keeps its name when its namesakes are gone
+        return part
 
     def top(
         self, limit: int | None = 10, *, by: Literal["self", "total"] = "self"
@@ -82,7 +94,7 @@ class Profile:
             raise ProfilerError(f"cannot rank by {by!r}: choose self or total")
         if limit is not None and limit < 0:
             raise ProfilerError(f"{limit} is no limit: give 0 or more, or None for all")
-        weights = FunctionWeights(self._data)
+        weights = FunctionWeights(self._shown)
         own, totals = weights.own, weights.totals()
         order = own if by == "self" else totals
         names = heaviest_first({name: order[name] for name in totals if totals[name] or own[name]})
@@ -94,7 +106,7 @@ class Profile:
     def stacks(self) -> Iterator[Stack]:
         """Each that has weight, in no order. Equal frames come again under other labels."""
         frames_at = cache(_frames_at)
-        for sample in self._data.samples:
+        for sample in self._shown.samples:
             if weight := sample.values[self._data.default_type]:
                 frames = tuple(chain.from_iterable(map(frames_at, sample.stack)))
                 yield Stack(frames=frames, weight=weight, labels=dict(sample.labels))
@@ -102,7 +114,7 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         """The ending picks the format, as with `-o`. The file appears whole or not at all."""
         path = os.fspath(path)
-        write_whole(path, encoder_for(path)(self._data))
+        write_whole(path, encoded_as_shown(self._shown, path))
 
 
 def load(path: str | os.PathLike[str]) -> Profile:

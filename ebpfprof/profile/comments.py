@@ -5,7 +5,7 @@ from ebpfprof.profile.model import Profile
 RUN = "ebpfprof: recorded to the end of the work"
 SPAN = "ebpfprof: recorded for a span of time"
 
-_SCALING = "ebpfprof: the base is scaled by "
+_NOTE = "ebpfprof: note: "
 
 
 def extent_of(profile: Profile) -> str:
@@ -18,11 +18,11 @@ def with_extent(profile: Profile, extent: str) -> Profile:
     return profile._replace(comments=(extent, *others))
 
 
-def scaling_comment(factor: float, purpose: str) -> str:
-    return f"{_SCALING}{factor:.4g}, {purpose}"
+def with_notes(profile: Profile, *sentences: str) -> Profile:
+    return profile._replace(comments=(*profile.comments, *[_NOTE + each for each in sentences]))
 
 
-def scalings(profile: Profile) -> list[str]:
-    """Of a difference, each as a sentence."""
-    found = [each for each in profile.comments if each.startswith(_SCALING)]
-    return [f"The base is scaled by {each.removeprefix(_SCALING)}." for each in found]
+def notes_of(profile: Profile) -> list[str]:
+    """What every view has to say beside its figures: any scaling, and the losses."""
+    notes = [each.removeprefix(_NOTE) for each in profile.comments if each.startswith(_NOTE)]
+    return [*notes, *profile.losses.sentences()]

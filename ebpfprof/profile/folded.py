@@ -1,10 +1,14 @@
 """Writes folded stacks: a line per stack, root first, as flame graph tools read them."""
 
+import re
 from collections.abc import Iterator
 
 from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.difference import is_difference
 from ebpfprof.profile.model import Location, Profile
 from ebpfprof.text import printable
+
+_NUMBERED = re.compile(r"(^| )[0-9.]+$")
 
 
 def encode(profile: Profile) -> Iterator[bytes]:
@@ -14,15 +18,19 @@ def encode(profile: Profile) -> Iterator[bytes]:
     for sample in profile.samples:
         names = _names(sample.stack)
         totals[names] = totals.get(names, 0) + sample.values[column]
-    if min(totals.values(), default=0) < 0:
+    if is_difference(profile) or min(totals.values(), default=0) < 0:
         raise ProfilerError("folded stacks cannot hold a difference: write .pb.gz, .html or .svg")
 
     safe: dict[str, str] = {}
-    for names in sorted([names for names in totals if totals[names]]):
+    stacks = sorted([names for names in totals if totals[names]])
+    # Or the numbers that end these names would be read as the first counts of a difference.
+    numbered = all(names and _NUMBERED.search(names[-1]) for names in stacks)
+    end = ";" if numbered and any(" " in names[-1] for names in stacks) else ""
+    for names in stacks:
         for name in names:
             if name not in safe:
                 safe[name] = printable(name).replace(";", ":")
-        yield f"{';'.join([safe[name] for name in names])} {totals[names]}\n".encode()
+        yield f"{';'.join([safe[name] for name in names])}{end} {totals[names]}\n".encode()
 
 
 def _names(stack: list[Location]) -> tuple[str, ...]:

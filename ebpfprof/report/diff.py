@@ -1,13 +1,13 @@
 """What grew and what shrank against a base, once that is scaled to compare."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from fractions import Fraction
+from operator import mul
 from typing import NamedTuple
 
+from ebpfprof.profile.difference import BASE_LABEL, is_of_base
 from ebpfprof.profile.merge import check_same_types
 from ebpfprof.profile.model import Profile, Sample
-
-_BASE_LABEL = ("pprof::base", "true")
 
 
 class Change(NamedTuple):
@@ -30,17 +30,18 @@ def changes(base: Mapping[str, int], weights: Mapping[str, int], scale: float) -
     return sorted(changed, key=lambda change: (-change.growth, change.name))
 
 
-def difference(base: Profile, profile: Profile, scale: float) -> Profile:
-    """As `pprof -diff_base` makes it: the base's samples are negated, and marked."""
+def difference(base: Profile, profile: Profile, scale: float, unscaled: Container[str] = ()) -> Profile:
+    """As `pprof -diff_base` makes it. `unscaled` names sample types."""
     check_same_types(base, profile)
+    scales = [1 if name in unscaled else scale for name, _ in base.sample_types]
     negated = []
     # Rounding the running sums keeps the totals right, where each count alone would round to 0.
     sums = rounded = [0] * len(base.sample_types)
     for sample in base.samples:
         sums = [total + value for total, value in zip(sums, sample.values, strict=True)]
-        before, rounded = rounded, [round(total * scale) for total in sums]
+        before, rounded = rounded, list(map(round, map(mul, sums, scales)))
         values = tuple(old - new for old, new in zip(before, rounded, strict=True))
-        negated.append(Sample(sample.stack, values, (*sample.labels, _BASE_LABEL)))
+        negated.append(Sample(sample.stack, values, (*sample.labels, BASE_LABEL)))
     return profile._replace(
         mappings=profile.mappings + base.mappings, samples=profile.samples + negated
     )
@@ -57,12 +58,8 @@ def exact_difference(base: Profile, profile: Profile, scale: Fraction) -> Profil
     return profile._replace(sample_types=types, default_type=0, samples=samples)
 
 
-def is_difference(profile: Profile) -> bool:
-    return any(_BASE_LABEL in sample.labels for sample in profile.samples)
-
-
 def whole_weight(profile: Profile) -> int:
     """What shares are of. As in pprof, signs are dropped, and a difference goes by its base."""
     column = profile.default_type
-    of_base = sum(abs(s.values[column]) for s in profile.samples if _BASE_LABEL in s.labels)
+    of_base = sum(abs(s.values[column]) for s in profile.samples if is_of_base(s))
     return of_base or sum(abs(sample.values[column]) for sample in profile.samples)

@@ -9,6 +9,7 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.model import Labels, Location, Profile
 from ebpfprof.report.labels import Matcher, parse_matcher
 from ebpfprof.report.stacks import lines_of, locations_of
+from ebpfprof.report.unique_names import plain
 
 Pattern = str | re.Pattern[str]
 Conditions = Mapping[str, str | int] | Iterable[str | Matcher]
@@ -58,7 +59,12 @@ def matching(profile: Profile, pattern: Pattern) -> set[Location]:
         location
         for location in locations_of(profile)
         if (location.mapping and matches(location.mapping.path))
-        or any(matches(at.function.name) or matches(at.function.file) for at in lines_of(location))
+        or any(
+            matches(at.function.name)
+            or matches(plain(at.function).name)
+            or matches(at.function.file)
+            for at in lines_of(location)
+        )
     }
 
 

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ebpfprof.profile.model import Location, Profile
+from ebpfprof.profile.model import Function, Location, Mapping, Profile
+from ebpfprof.report.unique_names import UniqueNames
 
 
 class Place(NamedTuple):
@@ -27,8 +28,15 @@ def self_weights(profile: Profile) -> Counter[Place]:
     for sample in profile.samples:
         if leaf := sample.leaf():
             by_leaf[leaf] = by_leaf.get(leaf, 0) + sample.values[column]
-    weights: dict[tuple[str, str], int] = {}
+    by_function: dict[tuple[Function, Mapping | None], int] = {}
     for leaf, weight in by_leaf.items():
-        place = leaf.innermost().name, leaf.mapping.path if leaf.mapping else ""
-        weights[place] = weights.get(place, 0) + weight
-    return Counter({Place(*place): weight for place, weight in weights.items()})
+        key = leaf.innermost(), leaf.mapping
+        by_function[key] = by_function.get(key, 0) + weight
+    by_location = {Location(key[0], key[1], 0): weight for key, weight in by_function.items()}
+    names = UniqueNames()
+    names.learn(by_location)
+    renamed = names.renamed(by_location)
+    weights: Counter[Place] = Counter()
+    for location, weight in by_location.items():
+        weights[place_of(renamed.get(location, location))] += weight
+    return weights

@@ -1,4 +1,4 @@
-"""Stacks as the names of their functions. As in pprof, a name is a function, inlined or not."""
+"""Stacks as the names of their functions, inlined or not. unique_names.py makes names unique."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -33,10 +33,11 @@ def named_stacks(profile: Profile, through: str | None = None) -> Iterator[tuple
 def with_locations(profile: Profile, replacements: Mapping[Location, Location]) -> Profile:
     if not replacements:
         return profile
-    samples = [
-        Sample(list(map(replacements.get, each.stack, each.stack)), each.values, each.labels)
-        for each in profile.samples
-    ]
+    samples = []
+    for old in profile.samples:
+        new = Sample(list(map(replacements.get, old.stack, old.stack)), old.values, old.labels)
+        new.taken = old.taken
+        samples.append(new)
     return profile._replace(samples=samples)
 
 

@@ -27,13 +27,24 @@ def demangle(symbol: str) -> str:
 def demangle_all(symbols: Iterable[str]) -> dict[str, str]:
     """Past the limits on time and length, the longest stay as they are."""
     names = {symbol: symbol for symbol in symbols}
-    mangled = sorted(filter(_may_demangle, names), key=lambda symbol: (len(symbol), symbol))
+    names.update(_decoded(names, wants_parameters=False))
+    return names
+
+
+def parameters_of(symbols: Iterable[str]) -> dict[str, str]:
+    """Of C++ functions, such as `(int) const`."""
+    return _decoded([each for each in symbols if each.startswith("_Z")], wants_parameters=True)
+
+
+def _decoded(symbols: Iterable[str], wants_parameters: bool) -> dict[str, str]:
+    names: dict[str, str] = {}
+    mangled = sorted(filter(_may_demangle, symbols), key=lambda symbol: (len(symbol), symbol))
     if not mangled:
         return names
     from ebpfprof.symbols.manglings import demangled  # noqa: PLC0415 - C programs need none
 
     room, deadline = _MAX_TOTAL_LENGTH, time.process_time() + MAX_SECONDS
-    with closing(demangled(mangled)) as pairs:
+    with closing(demangled(mangled, wants_parameters)) as pairs:
         for symbol, name in pairs:
             room -= len(name)
             if room < 0 or time.process_time() > deadline:

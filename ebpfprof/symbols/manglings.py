@@ -31,15 +31,17 @@ _PARENTHESIS = re.compile(r"[()]")
 _SPECIAL_NAME = re.compile(r"[-a-zA-Z ]*(thunk to|clone for|routine for|function for) ")
 
 
-def demangled(symbols: list[str]) -> Generator[tuple[str, str], None, None]:
+def demangled(
+    symbols: list[str], wants_parameters: bool = False
+) -> Generator[tuple[str, str], None, None]:
     """Those that could exhaust the demangler go to a process that may die of them."""
-    risky = []
+    decode, risky = _parameters if wants_parameters else _demangle, []
     for symbol in symbols:
         if _is_risky(symbol):
             risky.append(symbol)
         else:
-            yield symbol, _demangle(symbol)
-    yield from map_confined(_demangle, risky)
+            yield symbol, decode(symbol)
+    yield from map_confined(decode, risky)
 
 
 def _is_risky(symbol: str) -> bool:
@@ -59,13 +61,23 @@ def _demangle(symbol: str) -> str:
         return _rust_path(legacy[1]) or symbol
     # Compilers name the pieces and variants of a function .cold, .isra.0 and so on.
     mangled, dot, variant = symbol.partition(".")
+    if not (name := _signature(mangled)):
+        return symbol
+    return name if symbol.startswith("_R") else _plain_name(name) + dot + variant
+
+
+def _parameters(symbol: str) -> str:
+    signature = "" if _LEGACY_RUST.fullmatch(symbol) else _signature(symbol.partition(".")[0])
+    return signature[len(_without_parameters(signature)) :]
+
+
+def _signature(mangled: str) -> str:
+    """Empty if it cannot be read."""
     try:
         name = _llvm_demangle(mangled) if _llvm_demangle else None
     except ValueError:
-        name = None
-    if name is None or len(name) > _MAX_NAME_LENGTH:
-        return symbol
-    return name if symbol.startswith("_R") else _plain_name(name) + dot + variant
+        return ""
+    return name if name and len(name) <= _MAX_NAME_LENGTH else ""
 
 
 def _plain_name(signature: str) -> str:

@@ -18,8 +18,8 @@ from xml.etree import ElementTree
 import pytest
 from flame_graph import large_profile
 
+from ebpfprof.profile.comments import with_notes
 from ebpfprof.profile.model import Sample, ValueType
-from ebpfprof.profile.pictures import svg
 
 from support.flame_page import FlamePage, chromium
 from support.pictures import HOSTILE_AS_SHOWN, at, changed, encoded, hostile, profile_of, shop
@@ -215,12 +215,10 @@ def test_light_and_dark(show, page):
     assert looks == [(False, False), (True, True)]
 
 
-def test_a_scaled_base_is_no_sign_of_no_change(show):
-    profile = changed()
-    profile.samples.append(Sample(profile.samples[0].stack, (0, -2 * 10**9), ()))
-    heading = "cpu: 12 s, against a base scaled to match"
-    assert show(profile).text("#summary") == heading
-    assert heading in b"".join(svg.encode(profile)).decode()
+def test_a_scaled_base_stays_in_view(show):
+    note = "The base is scaled by 2, to the same total."
+    assert show(with_notes(changed(), note)).tab.inner_text("#notes") == note
+    assert not show(changed()).tab.is_visible("#notes")
 
 
 def test_a_difference(show):

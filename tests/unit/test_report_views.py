@@ -34,7 +34,8 @@ def _files(tmp_path):
     (tmp_path / "src" / "program.c").write_text(SOURCE)
 
 
-AGAINST_BEFORE = ("after.pb.gz", "--diff", "before.pb.gz")
+AS_MEASURED = ("after.pb.gz", "--diff", "before.pb.gz")
+AGAINST_BEFORE = (*AS_MEASURED, "--diff-scale", "total")
 
 
 def test_top_of_the_default_file(report):
@@ -108,7 +109,7 @@ def test_what_grew_and_shrank(report):
     assert " +40.0% 4.00 s 12.00 s serve" in table
     assert " -20.0% 8.00 s 4.00 s scan" in table
     whole, rows = go_top("-diff_base=before.pb.gz", "after.pb.gz")
-    unscaled = report(*AGAINST_BEFORE, "--diff-scale", "none", "--exact")
+    unscaled = report(*AS_MEASURED, "--exact")
     assert rows[0] == ("serve", whole, whole)
     assert unscaled.endswith(" +100.0% 2000000000 12000000000 serve program\n\nNothing shrank.\n")
     whole, rows = report.top("diff.pb.gz")
@@ -150,8 +151,8 @@ def test_threshold(report, tmp_path):
 
     save(tmp_path / "slower", profile(6, 3, 6))
     evenly = ("slower", "--diff", "before.pb.gz", "--fail-above")
-    assert "Nothing grew" in report(*evenly, "0")
-    assert "the total grew by 50.00%" in report(*evenly, "30", "--diff-scale", "time", status=3)
+    assert "Nothing grew" in report(*evenly, "0", "--diff-scale", "total")
+    assert "the total grew by 50.00%" in report(*evenly, "30", status=3)
 
 
 def test_every_format_is_written(report, tmp_path):

@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from ebpfprof.cli.arguments import Outputs
 from ebpfprof.cli.report import views
 from ebpfprof.cli.report.comparison import Comparison
-from ebpfprof.cli.report.question import EXCEEDED_STATUS, Question
-from ebpfprof.cli.report.subject import Subject
+from ebpfprof.cli.report.question import Question
+from ebpfprof.cli.report.subject import Subject, name_alike
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError, UsageError
-from ebpfprof.profile.formats import encoder_for, format_of
+from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.merge import with_types
 from ebpfprof.profile.model import Profile
+from ebpfprof.report.encoding import encoded_as_shown
 
 _SIGNED_FORMATS = ("pprof", "html", "svg", "speedscope")
-
-
-class ExceededError(ProfilerError):
-    exit_status = EXCEEDED_STATUS
 
 
 def check_outputs(question: Question, is_difference: bool) -> None:
@@ -33,6 +30,7 @@ def check_outputs(question: Question, is_difference: bool) -> None:
 
 def deliver(question: Question, now: Subject, base: Subject | None) -> int:
     """Returns the exit status."""
+    name_alike(now, *filter(None, [base]))
     filters = question.filter_text()
     if filters and not any(side and side.kept.samples for side in (now, base)):
         raise ProfilerError(f"no stack is left by {filters}: check it against the functions' names")
@@ -42,13 +40,13 @@ def deliver(question: Question, now: Subject, base: Subject | None) -> int:
     comparison = Comparison(question, now, base)
     show(*comparison.lines())
     status = _write(question, comparison.profile()) if question.outputs else 0
-    if excess := comparison.excess():
-        raise ExceededError(excess)
+    comparison.check_threshold()
     return status
 
 
 def _heading(question: Question, subject: Subject) -> Iterator[str]:
     yield f"{subject.headline()}."
+    yield from subject.notes()
     if filters := question.filter_text():
         gauge, weight = subject.gauge(), subject.kept_weight
         yield f"With {filters}: {gauge.amount(weight)}, or {gauge.share(weight)}."
@@ -67,7 +65,7 @@ def _write(question: Question, profile: Profile) -> int:
         if question.sample_type and format_of(path) == "folded":  # else it would count samples
             chosen = profile.sample_types[profile.default_type]
             written = with_types(profile, [chosen], chosen)
-        if results.write(path, encoder_for(path)(written)):
+        if results.write(path, encoded_as_shown(written, path)):
             say(how_to_open(path))
         else:
             status = ProfilerError.exit_status

@@ -7,12 +7,12 @@ from ebpfprof.cli.report.arguments import Request
 from ebpfprof.cli.report.subject import Subject, why_no_labels_fit
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.difference import is_difference
 from ebpfprof.profile.merge import merge, with_shared_types
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers.load import load, title_of
 from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report.amounts import Gauge
-from ebpfprof.report.diff import is_difference
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.labels import label_weights
 from ebpfprof.report.naming import named
@@ -32,7 +32,8 @@ class Saved(Subject):
             advice = why_no_labels_fit(tuple(request.matchers), label_weights(whole))
             raise ProfilerError(f"no samples in {self._title}: {advice}")
 
-    def fetch(self) -> Profile:
+    @property
+    def fetched(self) -> Profile:
         return self._chosen
 
     def gauge(self) -> Gauge:
@@ -43,7 +44,7 @@ class Saved(Subject):
         return is_difference(self.profile)
 
     def headline(self) -> str:
-        name, unit = self.profile.sample_types[self.profile.default_type]
+        name, unit = self.sample_type
         amount = super().gauge().amount(self.weight)
         has_unit = nanoseconds_in(unit) or unit == "bytes"
         if self.question.is_exact and has_unit:

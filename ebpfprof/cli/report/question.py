@@ -31,7 +31,7 @@ class Question(NamedTuple):
     max_depth: int
     min_share: float
     source_dirs: list[str]
-    scale: str  # of the base: "total", "time" or "none"
+    scale: str | None  # of the base: "total", "time" or "none"
     threshold: float | None
     outputs: list[str]
 
@@ -70,7 +70,7 @@ def question_of(parsed: Namespace, has_base: bool, base_options: str) -> Questio
         max_depth=parsed.depth or _NO_LIMIT,
         min_share=_DEFAULT_MIN_SHARE if parsed.min_share is None else parsed.min_share,
         source_dirs=parsed.source_dir or [],
-        scale=parsed.diff_scale or "total",
+        scale=parsed.diff_scale,
         threshold=parsed.fail_above,
         outputs=list(dict.fromkeys(parsed.output)),
     )
@@ -139,7 +139,8 @@ def add_question(parser: Parser) -> None:
     add(
         "--diff-scale",
         choices=("total", "time", "none"),
-        help="scale the base to the same total (the default), to the same recorded time, or not",
+        help="scale the base to the same total, to the same recorded time, or not "
+        "(default: time if both sides are spans of time, else none)",
     )
     add(
         "--fail-above",

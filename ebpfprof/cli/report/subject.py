@@ -1,12 +1,15 @@
 """The samples that a question is put to."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from ebpfprof.cli.report.question import Question
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.comments import extent_of, notes_of
+from ebpfprof.profile.losses import Losses
+from ebpfprof.profile.model import Profile, ValueType
 from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report.amounts import Gauge, time_text
 from ebpfprof.report.diff import whole_weight
@@ -14,6 +17,7 @@ from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import FunctionWeights, total_weight
 from ebpfprof.report.labels import Matcher, label_weights
 from ebpfprof.report.stacks import without_inlined
+from ebpfprof.report.unique_names import UniqueNames
 
 LabelWeights = dict[str, dict[str, int]]
 
@@ -27,16 +31,18 @@ class Subject(ABC):
 
     def __init__(self, question: Question) -> None:
         self.question = question
+        self.renamed: Callable[[Profile], Profile] = lambda profile: profile
 
+    @property
     @abstractmethod
-    def fetch(self) -> Profile: ...
+    def fetched(self) -> Profile: ...
 
     @abstractmethod
     def headline(self) -> str: ...
 
     @cached_property
     def profile(self) -> Profile:
-        return filtered(self.fetch(), sample_type=self.question.sample_type)
+        return filtered(self.renamed(self.fetched), sample_type=self.question.sample_type)
 
     @cached_property
     def kept(self) -> Profile:
@@ -63,11 +69,31 @@ class Subject(ABC):
     def kept_labels(self) -> LabelWeights:
         return label_weights(self.kept)
 
-    def unit(self) -> str:
-        return self.profile.sample_types[self.profile.default_type].unit
+    @property
+    def sample_types(self) -> list[str]:
+        return [each.name for each in self.profile.sample_types]
+
+    @property
+    def sample_type(self) -> ValueType:
+        return self.profile.sample_types[self.profile.default_type]
+
+    @property
+    def duration_ns(self) -> int:
+        return self.profile.duration_ns
+
+    @property
+    def extent(self) -> str:
+        return extent_of(self.profile)
+
+    @property
+    def losses(self) -> Losses:
+        return self.profile.losses
+
+    def notes(self) -> list[str]:
+        return notes_of(self.profile)
 
     def gauge(self) -> Gauge:
-        return Gauge(self.unit(), self.weight, self.question.is_exact)
+        return Gauge(self.sample_type.unit, self.weight, self.question.is_exact)
 
     def narrowed(self, profile: Profile) -> Profile:
         return filtered(profile, focus=self.question.focus, ignore=self.question.ignore)
@@ -79,13 +105,20 @@ class Subject(ABC):
 
     def recorded_text(self) -> str:
         """To follow the amount in a headline."""
-        if not (duration_ns := self.profile.duration_ns):
+        if not (duration_ns := self.duration_ns):
             return ""
-        name, unit = self.profile.sample_types[self.profile.default_type]
+        name, unit = self.sample_type
         text = f" in {time_text(duration_ns)} recorded,"
         if name not in _RATES or not (rate := self.weight * nanoseconds_in(unit) / duration_ns):
             return text
         return f"{text} or {f'{rate:,.2f}' if rate >= 0.1 else f'{rate:.2g}'} {_RATES[name]},"
+
+
+def name_alike(*sides: Subject) -> None:
+    """Gives their functions unique names, the same on each side, once stacks are needed."""
+    names = cache(lambda: UniqueNames.of(*[side.fetched for side in sides]))
+    for number, side in enumerate(sides):
+        side.renamed = partial(lambda n, profile: names().applied(profile, n), number)
 
 
 def check_label(name: str, labels: LabelWeights) -> None:

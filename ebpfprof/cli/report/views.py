@@ -1,6 +1,7 @@
 """Each view, as lines of text."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from ebpfprof.cli.report.question import Question
 from ebpfprof.cli.report.subject import Subject, check_label, likeliest
@@ -11,7 +12,9 @@ from ebpfprof.report.amounts import Gauge
 from ebpfprof.report.filters import searcher
 from ebpfprof.report.functions import FunctionWeights
 from ebpfprof.report.neighbours import neighbours
+from ebpfprof.report.stacks import lines_of
 from ebpfprof.report.tree import call_tree
+from ebpfprof.report.unique_names import plain
 
 _MOST_FUNCTIONS = 5  # of those that a pattern matches
 
@@ -60,7 +63,9 @@ def _of_functions(question: Question, profile: Profile, gauge: Gauge) -> Iterato
 def _meant_by(text: str, weights: FunctionWeights) -> list[str]:
     if text in weights.files:
         return [text]
-    if matches := set(filter(searcher(text), weights.files)):
+    lines = chain.from_iterable(map(lines_of, weights.keys_at))
+    namesakes = {at.function.name for at in lines if plain(at.function).name == text}
+    if matches := namesakes or set(filter(searcher(text), weights.files)):
         return tables.heaviest_first(weights.totals(matches))
     hottest = tables.heaviest_first({name: weights.own[name] for name in weights.files})
     raise ProfilerError(

@@ -13,6 +13,7 @@ from ebpfprof.cli.top.sums import sums_of
 from ebpfprof.continuous import ContinuousSession
 from ebpfprof.errors import ProfilerError
 from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.profile.comments import RUN, SPAN, with_extent
 
 _LONGEST_NAP_S = 1.0
 _FIRST_NAP_S = 0.01  # so that even a brief command is met while its files are there
@@ -89,5 +90,7 @@ class Feed(ExitStack):
         date_ns = time.time_ns()
         profile, counts, outcomes = self._session.cut(time.monotonic_ns())
         profile = profile._replace(time_ns=date_ns - profile.duration_ns)
+        extent = RUN if self.stopped_by is Stop.TARGET_EXITED else SPAN
+        profile = self._history.named(with_extent(profile, extent))
         self._history.add(Window(profile, sums_of(profile, counts, outcomes)))
         self.windows += 1

@@ -10,10 +10,12 @@ from ebpfprof.profile.merge import merge
 from ebpfprof.profile.model import Profile
 from ebpfprof.report.neighbours import Neighbours, neighbours
 from ebpfprof.report.stacks import locations_of
+from ebpfprof.report.unique_names import UniqueNames, with_plain_names
 
 MAX_STACK_WORDS = 1_500_000
 
 _MAX_PARTS = 120
+_SPARE_NAMES = 10_000
 
 
 class Window(NamedTuple):
@@ -39,11 +41,24 @@ class History:
         self._windows.clear()
         self._recent: Sums | None = None  # until it is asked for
         self._whole = Sums()
+        self._names = UniqueNames()
         self._parts: list[Profile] = []  # the earlier windows as one, and then the later ones
         self._unmerged_words = 0
         self.trimmed_weight = 0
         self._question: tuple[str, Process | None] | None = None
         self._answers: list[Neighbours] = []  # to that, for the first so many parts
+
+    def named(self, profile: Profile) -> Profile:
+        """With unique names. One that it makes ambiguous changes in the earlier windows too."""
+        names = self._names
+        if len(names) > 2 * len(self._whole.files) + _SPARE_NAMES:
+            names.keep_only(self._whole.files)
+        if changes := names.learn(locations_of(profile)):
+            windows = [Window(names.applied(p), sums.renamed(changes)) for p, sums in self._windows]
+            self._windows = deque(windows, self._windows.maxlen)
+            self._whole, self._recent, self._question = self._whole.renamed(changes), None, None
+            self._parts = list(map(names.applied, self._parts))
+        return names.applied(profile)
 
     def add(self, window: Window) -> None:
         self._windows.append(window)
@@ -74,7 +89,7 @@ class History:
     def profile(self, scope: Scope) -> Profile | None:
         """None before the first window."""
         parts = [_narrowed(part, scope.process) for part in self._parts_of(scope)]
-        return _merged(parts) if parts else None
+        return with_plain_names(_merged(parts)) if parts else None
 
     def calls(self, function: str, scope: Scope) -> tuple[Counter[str], Counter[str]]:
         """Its callers and its callees."""

@@ -1,6 +1,8 @@
 """The figures of a span of time: each function's weight, in each process and in all."""
 
 from collections import Counter
+from collections.abc import Mapping
+from copy import copy
 from operator import add
 from typing import NamedTuple
 
@@ -41,6 +43,14 @@ class Tally:
         self.states.update(other.states)
         self.owner = other.owner
 
+    def renamed(self, names: Mapping[str, str]) -> "Tally":
+        twin = copy(self)
+        twin.own, twin.total, twin.states = Counter(), Counter(), self.states.copy()
+        for old, new in ((self.own, twin.own), (self.total, twin.total)):
+            for name, weight in old.items():
+                new[names.get(name, name)] += weight
+        return twin
+
     def keep_heaviest(self, count: int) -> None:
         self.total = Counter(dict(self.total.most_common(count)))
         self.own = Counter({n: w for n, w in self.own.items() if n in self.total and n != TRIMMED})
@@ -71,6 +81,13 @@ class Sums:
             known = self.files.setdefault(name, new)
             if len(known) < 2 and not new <= known:
                 self.files[name] = known | new
+
+    def renamed(self, names: Mapping[str, str]) -> "Sums":
+        twin = copy(self)
+        twin.outcomes, twin.overall = self.outcomes.copy(), self.overall.renamed(names)
+        twin.processes = {each: tally.renamed(names) for each, tally in self.processes.items()}
+        twin.files = {names.get(name, name): files for name, files in self.files.items()}
+        return twin
 
     def of(self, process: Process | None) -> Tally:
         return self.overall if process is None else self.processes.get(process) or Tally()

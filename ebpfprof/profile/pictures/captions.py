@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+from ebpfprof.profile.comments import notes_of
 from ebpfprof.profile.model import Profile, ValueType
 from ebpfprof.profile.units import SIZES, fitting, is_bytes, nanoseconds_in
 from ebpfprof.text import printable
@@ -37,6 +38,10 @@ def when(profile: Profile) -> list[str]:
     if 10**9 < profile.time_ns < _LAST_DATE_NS:
         parts.append(time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(profile.time_ns // 10**9)))
     return parts
+
+
+def notes(profile: Profile) -> list[str]:
+    return list(map(printable, notes_of(profile)))
 
 
 def has_two_sides(profile: Profile) -> bool:

@@ -52,6 +52,7 @@ def page_data(profile: Profile) -> dict[str, Any]:
     return {
         "title": captions.title(profile),
         "when": captions.when(profile),
+        "notes": captions.notes(profile),
         "isDifference": is_difference,
         "measures": [
             {"name": printable(measure.name), "scales": captions.scales(measure)}

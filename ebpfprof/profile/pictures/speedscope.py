@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ebpfprof import __version__
 from ebpfprof.profile.model import Function, Labels, Profile, Sample, ValueType
 from ebpfprof.profile.pictures import captions
-from ebpfprof.profile.pictures.frames import Numbering, Speller
+from ebpfprof.profile.pictures.frames import Frame, Identity, Numbering, Speller
 from ebpfprof.text import printable
 
 MAX_THREADS = 100  # speedscope builds every profile on opening, and lists them all in one menu
@@ -20,19 +20,27 @@ _Part = tuple[str, ValueType, Counter[bytes]]
 
 
 def encode(profile: Profile) -> Iterator[bytes]:
-    functions: Numbering[Function] = Numbering()
-    speller = Speller(lambda frame: b"%d," % functions[frame.function])
+    numbers: Numbering[Identity] = Numbering()
+    functions: dict[Identity, Function] = {}
+
+    def spell(frame: Frame) -> bytes:
+        functions.setdefault(frame.identity(), frame.function)
+        return b"%d," % numbers[frame.identity()]
+
+    speller = Speller(spell)
     rows = [(speller.stack(sample), sample) for sample in profile.samples]
+    # speedscope shows the name of the file's only profile, or else that of the chosen one.
+    notes = "".join(f" · {note}" for note in captions.notes(profile))
     head = {
         "$schema": _SCHEMA,
         "exporter": f"ebpfprof@{__version__}",
-        "name": captions.title(profile),
+        "name": captions.title(profile) + notes,
         "activeProfileIndex": 0,
-        "shared": {"frames": [_frame(function) for function in functions]},
+        "shared": {"frames": [_frame(function) for function in functions.values()]},
     }
     yield _left_open(head) + b',"profiles":['
-    for number, part in enumerate(_parts(profile, rows)):
-        yield (b",\n" if number else b"\n") + _sampled(*part)
+    for number, (name, measure, weights) in enumerate(_parts(profile, rows)):
+        yield (b",\n" if number else b"\n") + _sampled(name + notes, measure, weights)
     yield b"]}\n"
 
 

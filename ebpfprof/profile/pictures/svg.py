@@ -30,6 +30,8 @@ class _Picture:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._measure = profile.sample_types[profile.default_type]
+        self._notes = captions.notes(profile)
+        self._top = _HEADER + _ROW * len(self._notes)
         layout = Layout(profile)
         self._root, self._is_difference = layout.root, layout.is_difference
         # Hairlines fill the picture in, but do not make it longer.
@@ -38,7 +40,10 @@ class _Picture:
         self._colours: Numbering[Pair] = Numbering()
 
     def elements(self) -> Iterator[str]:
-        title, height = captions.title(self._profile), _HEADER + _ROW * (self._depth + 1) + _MARGIN
+        title, height = (
+            captions.title(self._profile),
+            self._top + _ROW * (self._depth + 1) + _MARGIN,
+        )
         yield (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
             f'viewBox="0 0 {_WIDTH} {height}" font-family="{_FONTS}" font-size="11">'
@@ -46,6 +51,8 @@ class _Picture:
         yield f'<rect width="{_WIDTH}" height="{height}" {self._paint(_PAGE)}/>'
         yield self._text(title, _MARGIN, 30, _TEXT, ' font-size="17" font-weight="bold"')
         yield self._text(" · ".join([self._total(), *captions.when(self._profile)]), _MARGIN, 50)
+        for number, note in enumerate(self._notes, 1):
+            yield self._text(note, _MARGIN, 50 + _ROW * number, _TEXT)
         yield from self._legend()
         yield from map(self._frame, self._boxes)
         # A renderer that knows no styles still has the light colours, which are attributes.
@@ -60,8 +67,6 @@ class _Picture:
         total = f"{name}: {captions.amount(self._root.after, self._measure)}"
         if not self._is_difference:
             return total
-        if self._root.before == self._root.after:  # it was scaled, so "+0.0%" would mislead
-            return f"{total}, against a base scaled to match"
         return f"{name}: {_change(self._root, self._measure)}"
 
     def _legend(self) -> Iterator[str]:
@@ -84,7 +89,7 @@ class _Picture:
 
     def _frame(self, box: Box) -> str:
         scale = _SPAN / self._root.weight
-        x, y = _MARGIN + box.start * scale, _HEADER + box.depth * _ROW
+        x, y = _MARGIN + box.start * scale, self._top + box.depth * _ROW
         width = box.weight * scale
         width -= min(0.7, width / 4)  # the gap to its neighbour
         name = printable(box.identity.name)

@@ -1,8 +1,13 @@
-"""Reads folded stacks: on each line the frames from the root, between semicolons, and a count."""
+"""Reads folded stacks: on each line the frames from the root, between semicolons, and a count.
+
+A difference, as difffolded.pl writes it, has two counts on each line: before, and after.
+"""
 
 import re
 from collections.abc import Iterator
 
+from ebpfprof.profile.comments import with_notes
+from ebpfprof.profile.difference import BASE_LABEL
 from ebpfprof.profile.model import (
     KERNEL_PATH,
     Function,
@@ -18,9 +23,16 @@ SAMPLES = ValueType("samples", "count")
 
 _LINE = re.compile(r"[^\r\n]+")
 _COUNT = re.compile(r"[0-9]{1,18}(\.[0-9]*)?")
+_FIRST_COUNT = re.compile(r"(?<![^ \t])(0|[1-9][0-9]{0,17})(\.[0-9]+)?$")
 _KERNEL = Mapping(KERNEL_PATH, 0, 0, 0, "")
 _KERNEL_MARK = "_[k]"
 _MAX_COUNT = (1 << 63) - 1
+_READ_AS_DIFFERENCE = (
+    "Each line was read as two counts, before and after. If the first ends a name, put ; after it."
+)
+_READ_AS_NAMES = (
+    "Each line ends in two numbers. The first was read as part of a name, since names repeat."
+)
 
 
 def decode(text: str) -> Profile:
@@ -29,15 +41,51 @@ def decode(text: str) -> Profile:
         counts[stack] = counts.get(stack, 0) + count
     if not counts:
         raise MalformedError("is empty")
-    if sum(counts.values()) > _MAX_COUNT:
+    base: dict[str, int] = {}
+    notes = []
+    if sides := _two_sides(counts, text):
+        if _are_names(counts, len(sides[0])):
+            notes.append(_READ_AS_NAMES)
+        else:
+            base, counts = sides
+            notes.append(_READ_AS_DIFFERENCE)
+    if sum(counts.values()) + sum(base.values()) > _MAX_COUNT:
         raise MalformedError("has counts that add up to more than 63 bits", "scale them down")
     locations = _Locations()
-    samples = [
-        Sample(list(filter(None, map(locations.__getitem__, stack.split(";")[::-1]))), (count,), ())
-        for stack, count in counts.items()
-    ]
+    samples = [Sample(locations.stack(stack), (count,), ()) for stack, count in counts.items()]
+    samples += [Sample(locations.stack(stack), (-n,), (BASE_LABEL,)) for stack, n in base.items()]
     has_kernel = any(location and location.mapping for location in locations.values())
-    return Profile((SAMPLES,), 0, SAMPLES, 1, 0, 0, [_KERNEL] * has_kernel, samples)
+    profile = Profile((SAMPLES,), 0, SAMPLES, 1, 0, 0, [_KERNEL] * has_kernel, samples)
+    return with_notes(profile, *notes)
+
+
+def _two_sides(counts: dict[str, int], text: str) -> tuple[dict[str, int], dict[str, int]] | None:
+    """The counts before and after, if every line ends in two numbers."""
+    before: dict[str, int] = {}
+    after: dict[str, int] = {}
+    for written, count in _entries(text):
+        if not (first := _FIRST_COUNT.search(written, max(len(written) - 40, 0))):
+            is_last = len(before) == len(counts) - 1 and not text.endswith(("\n", "\r"))
+            if is_last and len(before) > 1 and written not in before:
+                raise MalformedError("has two counts on each line but the last, so it is cut short")
+            return None
+        stack = written[: first.start()].rstrip()
+        before[stack] = before.get(stack, 0) + _number(first[0])
+        after[stack] = after.get(stack, 0) + count
+    return None if list(before) == [""] else (before, after)
+
+
+def _are_names(counts: dict[str, int], distinct_stacks: int) -> bool:
+    """Whether the first of the two numbers ends a name, as in `worker 1`."""
+    callers = {name.strip() for written in counts for name in written.split(";")[:-1]}
+    if any(written.rpartition(";")[2].strip() in callers for written in counts):
+        return True
+    # Only a difference has stacks that count 0, and it lists each stack once.
+    return all(counts.values()) and distinct_stacks < len(counts)
+
+
+def _number(text: str) -> int:
+    return round(float(text)) if "." in text else int(text)
 
 
 def _entries(text: str) -> Iterator[tuple[str, int]]:
@@ -49,7 +97,7 @@ def _entries(text: str) -> Iterator[tuple[str, int]]:
         *stack, count = line.rsplit(None, 1)
         if _COUNT.fullmatch(count) and (stack or match[0][0] == " ") and not line.startswith("# "):
             has_begun = True
-            yield "".join(stack), round(float(count)) if "." in count else int(count)
+            yield "".join(stack), _number(count)
         elif not line.startswith("#"):
             number = text.count("\n", 0, match.start()) + 1
             fault = f"has no count at the end of line {number}, so it {CUT_OR_FOREIGN}"
@@ -58,6 +106,9 @@ def _entries(text: str) -> Iterator[tuple[str, int]]:
 
 class _Locations(dict[str, Location | None]):
     """By name. A doubled or trailing semicolon stands for no frame."""
+
+    def stack(self, written: str) -> list[Location]:
+        return list(filter(None, map(self.__getitem__, written.split(";")[::-1])))
 
     def __missing__(self, written: str) -> Location | None:
         name = written.strip()

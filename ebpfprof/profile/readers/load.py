@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 
 from ebpfprof.errors import ProfilerError, reason_of
+from ebpfprof.fs import read_at_most
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers import folded_reader, gperftools
 from ebpfprof.profile.readers.malformed import MalformedError
@@ -59,7 +60,7 @@ def _content_of(path: str) -> tuple[bytes, int]:
         if file.isatty():
             raise MalformedError("is a terminal", "pipe a profile into it, or name a file")
         _refuse_foreign(file.peek(_HEAD_BYTES))
-        return file.read(MAX_BYTES + 1), max(os.fstat(file.fileno()).st_mtime_ns, 0)
+        return read_at_most(file, MAX_BYTES + 1), max(os.fstat(file.fileno()).st_mtime_ns, 0)
 
 
 def _unpacked(data: bytes) -> bytes:

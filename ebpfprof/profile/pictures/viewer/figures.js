@@ -37,7 +37,6 @@ class Figures {
 
   total(root) {
     if (!this.isDifference) return this.amount(root);
-    if (root.after && !root.net) return `${this.plain(root.after)}, against a base scaled to match`;
     return `${this.sides(root)}, ${this.growth(root)}`;
   }
 

@@ -1,0 +1,185 @@
+"""Which of the entries that share a name are one function.
+
+A function has many entries: one for each source file that it has lines in, for each clone and
+cold part, and for each build. Within a build, parameters, file and first line tell functions
+apart. Between builds, lines and folders move, so each function is paired with the closest.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from ebpfprof.profile.model import KERNEL_PATH, MANAGED_PATHS, Function
+
+# A function may have lines in several files, but in only one that is compiled or run by itself.
+_UNIT_ENDINGS = tuple(f".{e}" for e in ["c", "cc", "cpp", "cxx", "C", "m", "mm", "s", "S", "f90"])
+_SCRIPT_ENDINGS = tuple(f".{e}" for e in ["py", "js", "mjs", "cjs", "ts", "rb", "php", "java"])
+_CLONE_SUFFIX = re.compile(r"(?<=.)(\.(cold|part|isra|constprop|localalias)(\.\d{1,9})?){1,8}$")
+_NOT_EXTERNAL_CXX = re.compile(r"^(?!_Z)|^_Z(Z?N?L\d|N.*[a-z]L\d)|_GLOBAL__N|17h[0-9a-f]{16}E")
+_FOLDER_DEPTHS = (4, 3, 2, 1)
+_MAX_COMPARISONS = 100_000
+
+
+class Entry(NamedTuple):
+    function: Function
+    binary: str = ""
+    build_id: str = ""
+    side: int = 0  # of a difference
+
+
+class Identity:
+    """One function. Empty fields and 0 are unknown."""
+
+    def __init__(self, entry: Entry, parameters: str, unit: str) -> None:
+        self.entries = [entry]
+        self.space = _space_of(entry)  # the kernel, native code, or a runtime
+        self.parameters = parameters
+        self.unit = unit  # the source file, if it is sure to be the function's own
+        self.line = entry.function.start_line
+
+    def absorb(self, other: "Identity") -> None:
+        self.entries += other.entries
+        self.space, self.unit = self.space or other.space, self.unit or other.unit
+        self.parameters, self.line = self.parameters or other.parameters, self.line or other.line
+
+
+def source_name(function: Function) -> str:
+    """Without the suffix of a clone or a cold part, which changes from build to build."""
+    name = function.name
+    return _CLONE_SUFFIX.sub("", name) if "." in name and function.system_name else name
+
+
+def identities(entries: Iterable[Entry], parameters: Mapping[str, str]) -> list[Identity]:
+    """The entries share a name. `parameters` goes by symbol."""
+    builds: dict[tuple[int, bool, str], list[Entry]] = defaultdict(list)
+    for entry in sorted(entries):
+        lacks_lines = not entry.function.start_line
+        builds[entry.side, lacks_lines, entry.build_id or entry.binary].append(entry)
+    found: list[Identity] = []
+    for build in sorted(builds):
+        functions = _within_build(builds[build], parameters)
+        pairs = dict(_pairs(functions, found))
+        for function in functions:
+            if function in pairs:
+                pairs[function].absorb(function)
+            else:
+                found.append(function)
+    sides = [side for each in found for side in {entry.side for entry in each.entries}]
+    if len(sides) == len(set(sides)):  # one on each side: it has moved, or has new parameters
+        for other in found[1:]:
+            found[0].absorb(other)
+        return found[:1]
+    return found
+
+
+def tail(path: str, depth: int) -> str:
+    return "/".join(path.split("/")[-depth:])
+
+
+def _within_build(entries: list[Entry], parameters: Mapping[str, str]) -> list[Identity]:
+    # The clones of a global function are local symbols, which have a file where it has none.
+    whole_in = {e.function.file for e in entries if e.function.name == source_name(e.function)}
+    found: dict[object, Identity] = {}
+    for entry in entries:
+        function = entry.function
+        symbol = function.system_name
+        is_clone_of_global = "" in whole_in and function.file not in whole_in
+        unit = "" if is_clone_of_global else _unit_of(entry)
+        new = Identity(entry, parameters.get(symbol, ""), unit)
+        is_external = not _NOT_EXTERNAL_CXX.search(symbol)
+        key = new.parameters if is_external else (new.parameters, unit, new.line)
+        if (known := found.setdefault(key, new)) is not new:
+            known.absorb(new)
+    # Lines from an included file have no unit, and GCC gives inlined statics no symbol.
+    by_line: dict[int, list[Identity]] = defaultdict(list)
+    functions = []
+    for new in sorted(found.values(), key=lambda each: (not each.unit, not each.parameters)):
+        is_vague = new.line and not (new.unit and new.parameters)
+        fitting = [old for old in by_line[new.line][:9] if _may_be(new, old)] if is_vague else []
+        fitting = [old for old in fitting if not (new.unit and old.unit and new.unit != old.unit)]
+        if fitting:
+            fitting[0].absorb(new)
+        else:
+            by_line[new.line].append(new)
+            functions.append(new)
+    return functions
+
+
+def _unit_of(entry: Entry) -> str:
+    file = entry.function.file
+    is_own = entry.binary in (KERNEL_PATH, *MANAGED_PATHS)  # the kernel's is its module
+    return file if is_own or file.endswith(_UNIT_ENDINGS + _SCRIPT_ENDINGS) else ""
+
+
+def _space_of(entry: Entry) -> str:
+    if entry.binary in MANAGED_PATHS:  # without a file, it may be a copy of native code
+        return entry.binary if entry.function.file else ""
+    return KERNEL_PATH if entry.binary == KERNEL_PATH else entry.binary and "native"
+
+
+def _may_be(one: Identity, other: Identity) -> bool:
+    pairs = (
+        (one.space, other.space),
+        (one.parameters, other.parameters),
+        (tail(one.unit, 1), tail(other.unit, 1)),
+    )
+    return all(ours == theirs or not ours or not theirs for ours, theirs in pairs)
+
+
+_Pairs = Iterator[tuple[Identity, Identity]]
+
+
+def _pairs(functions: list[Identity], known: list[Identity]) -> _Pairs:
+    """Each of a build's functions with the known one that it is, if there is one."""
+    new, old = dict.fromkeys(functions), dict.fromkeys(known)
+    has_moved = not {each.unit for each in new if each.unit} & {each.unit for each in old}
+    for depth in (0, *_FOLDER_DEPTHS) if has_moved else (0,):
+        groups: dict[object, tuple[list[Identity], list[Identity]]] = defaultdict(lambda: ([], []))
+        for side, remaining in enumerate((new, old)):
+            for each in sorted(remaining, key=lambda each: each.line):
+                groups[each.space, each.parameters, tail(each.unit, depth)][side].append(each)
+        for group in groups.values():
+            for ours, theirs in _pairs_by_line(*group):
+                del new[ours], old[theirs]
+                yield ours, theirs
+    for ours in new if len(new) * len(old) <= _MAX_COMPARISONS else ():
+        fitting = [each for each in old if _may_be(ours, each) and _differ_in_detail(ours, each)]
+        if fitting[1:]:
+            fitting = [each for each in fitting if each.line == ours.line]
+        if len(fitting) == 1:
+            del old[fitting[0]]
+            yield ours, fitting[0]
+
+
+def _differ_in_detail(one: Identity, other: Identity) -> bool:
+    """Whether one knows what the other does not, as when only one build has DWARF."""
+    details = [[bool(each.space), bool(each.parameters), bool(each.unit)] for each in (one, other)]
+    return details[0] != details[1]
+
+
+def _pairs_by_line(new: list[Identity], old: list[Identity]) -> list[tuple[Identity, Identity]]:
+    """Both are in the order of their lines, which an edit shifts but does not reorder."""
+    in_order = list(zip(new, old, strict=False))
+    if len(new) == len(old) and len({ours.line - theirs.line for ours, theirs in in_order}) < 2:
+        return in_order
+    if not all(each.line for each in (*new, *old)):
+        return []
+    by_line = {each.line: each for each in old}
+    pairs = [(each, by_line.pop(each.line)) for each in new if each.line in by_line]
+    unmoved = pairs[-1][0].line if pairs else 0
+    new, old = ([each for each in side if each.line > unmoved] for side in (new, old))
+    if len(new) == len(old):
+        return [*pairs, *zip(new, old, strict=True)]
+    if len(new) * len(old) > _MAX_COMPARISONS:
+        return pairs
+    closest_first = sorted(
+        ((ours, theirs) for ours in new for theirs in old),
+        key=lambda pair: abs(pair[0].line - pair[1].line),
+    )
+    taken: set[Identity] = set()
+    for pair in closest_first:
+        if taken.isdisjoint(pair):
+            taken.update(pair)
+            pairs.append(pair)
+    return pairs

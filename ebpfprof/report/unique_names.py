@@ -1,0 +1,217 @@
+"""Gives functions that share a name the shortest addition that tells them apart.
+
+    parse(int)    run (jobs.py)    <lambda> (jobs.py:12)    read (kernel)
+
+An addition depends on what else was sampled, so pprof files and stores keep the plain names.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+
+from ebpfprof.profile.difference import is_difference, is_of_base
+from ebpfprof.profile.model import KERNEL_PATH, Function, Line, Location, Mapping, Profile
+from ebpfprof.report.identity import Entry, Identity, identities, source_name, tail
+from ebpfprof.report.stacks import locations_of, with_locations
+from ebpfprof.symbols.demangle import parameters_of
+
+_STRING = re.compile(r"basic_string<char, std::(__1::)?char_traits<char>, [\w:]+<char> ?>")
+_QUALIFIERS = re.compile(r"\(anonymous namespace\)::|\b\w+(::|\.(?=\w))")
+_INNERMOST_ARGUMENTS = re.compile(r"<[^<>]*>")
+_MAX_NESTING = 16
+
+
+class _Renamed(Function):
+    plain: Function
+
+
+def plain(function: Function) -> Function:
+    """As the profile had it."""
+    return function.plain if isinstance(function, _Renamed) else function
+
+
+class UniqueNames:
+    """Learns the functions of one or more profiles, and then renames them."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, set[Entry]] = defaultdict(set)
+        self._renamed: dict[Entry, Function] = {}
+        self._names: set[str] = set()  # of the above, as the profiles have them
+
+    @classmethod
+    def of(cls, *sides: Profile) -> "UniqueNames":
+        """A saved difference has two sides by itself."""
+        names = cls()
+        names.learn(*[locations_of(part) for side in sides for part in _sides_of(side)])
+        return names
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def learn(self, *sides: Iterable[Location]) -> dict[str, str]:
+        """Returns the new names of the functions that it knew by others."""
+        entries: set[Entry] = set()
+        for side, locations in enumerate(sides):
+            # Locations far outnumber their functions.
+            pairs = {(function, at.mapping) for at in locations for function in _functions_at(at)}
+            entries.update(_entry(*pair, side) for pair in pairs)
+        earlier: dict[str, list[Entry]] = {}
+        for entry in entries:
+            name = source_name(entry.function)
+            if entry not in (known := self._entries[name]):
+                if name not in earlier:
+                    earlier[name] = list(known)
+                known.add(entry)
+        parameters = self._parameters(earlier)
+        changes = {}
+        for name, old in earlier.items():
+            before = {entry: self._function(entry).name for entry in sorted(old)}
+            for entry, unique in _unique_names(name, self._entries[name], parameters):
+                self._rename(entry, unique)
+            for entry, was in before.items():
+                if (unique := self._function(entry).name) != was:
+                    changes[was] = unique
+        return changes
+
+    def keep_only(self, names: Container[str]) -> None:
+        for name, entries in list(self._entries.items()):
+            if not any(self._function(entry).name in names for entry in entries):
+                for entry in self._entries.pop(name):
+                    self._renamed.pop(entry, None)
+        self._names = {entry.function.name for entry in self._renamed}
+
+    def renamed(self, locations: Iterable[Location], side: int = 0) -> dict[Location, Location]:
+        """Those that change."""
+        changed = {}
+        for at in locations if self._renamed else ():
+            if any(plain(function).name in self._names for function in _functions_at(at)):
+                changed[at] = _with_functions(
+                    at,
+                    [self._function(_entry(each, at.mapping, side)) for each in _functions_at(at)],
+                )
+        return changed
+
+    def applied(self, profile: Profile, side: int = 0) -> Profile:
+        if not self._renamed:
+            return profile
+        parts = [
+            with_locations(part, self.renamed(locations_of(part), number))
+            for number, part in enumerate(_sides_of(profile), side)
+        ]
+        return profile._replace(samples=[sample for part in parts for sample in part.samples])
+
+    def _function(self, entry: Entry) -> Function:
+        return self._renamed.get(entry, entry.function)
+
+    def _rename(self, entry: Entry, name: str) -> None:
+        if name == entry.function.name:
+            self._renamed.pop(entry, None)
+        else:
+            function = self._renamed[entry] = _Renamed(name, *entry.function[1:])
+            function.plain = entry.function
+            self._names.add(entry.function.name)
+
+    def _parameters(self, names: Iterable[str]) -> dict[str, str]:
+        """By symbol, for the names that have several."""
+        mangled: set[str] = set()
+        spelled: dict[str, str] = {}
+        for name in names:
+            symbols = {entry.function.system_name for entry in self._entries[name]}
+            if len(symbols) > 1:
+                mangled |= symbols
+                spelled |= {s: s[len(name) :] for s in symbols if s.startswith(f"{name}(")}
+        return parameters_of(mangled) | spelled
+
+
+def with_unique_names(profile: Profile) -> Profile:
+    return UniqueNames.of(profile).applied(profile)
+
+
+def with_plain_names(profile: Profile) -> Profile:
+    restored = {
+        at: _with_functions(at, map(plain, _functions_at(at)))
+        for at in locations_of(profile)
+        if any(isinstance(function, _Renamed) for function in _functions_at(at))
+    }
+    return with_locations(profile, restored)
+
+
+def _sides_of(profile: Profile) -> list[Profile]:
+    if not is_difference(profile):
+        return [profile]
+    return [
+        profile._replace(samples=[each for each in profile.samples if is_of_base(each) == is_base])
+        for is_base in (False, True)
+    ]
+
+
+def _functions_at(location: Location) -> list[Function]:
+    return [location.function, *[line.function for line in location.inlined]]
+
+
+def _entry(function: Function, mapping: Mapping | None, side: int) -> Entry:
+    binary, build_id = (mapping.path, mapping.build_id) if mapping else ("", "")
+    return Entry(plain(function), binary, build_id, side)
+
+
+def _with_functions(location: Location, functions: Iterable[Function]) -> Location:
+    outer, *inner = functions
+    inlined = tuple(map(Line, inner, [line.number for line in location.inlined]))
+    return Location(outer, location.mapping, location.address, location.line, inlined)
+
+
+def _unique_names(
+    name: str, entries: set[Entry], parameters: dict[str, str]
+) -> Iterator[tuple[Entry, str]]:
+    functions = identities(entries, parameters) if len(entries) > 1 else []
+    if len(functions) < 2:
+        yield from ((entry, name) for entry in entries)
+        return
+    lists = {each.parameters for each in functions} - {""}
+    shortened = _shortest(lists, (_briefest, _brief)) if len(lists) > 1 else {}
+    alike: dict[str, list[Identity]] = defaultdict(list)
+    for each in functions:
+        alike[shortened.get(each.parameters, "")].append(each)
+    for listed, group in alike.items():
+        places = _places(group) if group[1:] or not listed else {}
+        for each in group:
+            addition = listed + (f" ({places[each]})" if places.get(each) else "")
+            yield from ((entry, name + addition) for entry in each.entries)
+
+
+def _places(functions: list[Identity]) -> dict[Identity, str]:
+    paths = {each: _path_of(each) for each in functions}
+    depths = range(1, max(path.count("/") for path in paths.values()) + 1)
+    forms = [lambda path, depth=depth: tail(path, depth) for depth in depths[:_MAX_NESTING]]
+    tails, counts = _shortest(set(paths.values()), forms), Counter(paths.values())
+    return {
+        each: tails[path] + (f":{each.line}" if counts[path] > 1 and each.line else "")
+        for each, path in paths.items()
+    }
+
+
+def _path_of(function: Identity) -> str:
+    first = function.entries[0]
+    binary = "kernel" if first.binary == KERNEL_PATH else first.binary
+    return function.unit or first.function.file or binary
+
+
+def _shortest(texts: set[str], forms: Iterable[Callable[[str], str]]) -> dict[str, str]:
+    """Each text in the first form that no other text has."""
+    chosen: dict[str, str] = {}
+    for form in forms:
+        shaped = {text: form(text) for text in texts}
+        counts = Counter(shaped.values())
+        chosen = {text: short for text, short in shaped.items() if counts[short] == 1} | chosen
+    return {text: chosen.get(text, text) for text in texts}
+
+
+def _brief(parameters: str) -> str:
+    return _QUALIFIERS.sub("", _STRING.sub("string", parameters))
+
+
+def _briefest(parameters: str) -> str:
+    text = _brief(parameters)
+    for _ in range(_MAX_NESTING):
+        text = _INNERMOST_ARGUMENTS.sub("", text)
+    return text
