@@ -1,4 +1,4 @@
-"""Windows are cut by the monotonic clock, and dated by the wall clock."""
+"""Windows are cut by the monotonic clock, at round times of the wall clock, which dates them."""
 
 import logging
 import time
@@ -16,6 +16,10 @@ class WallClock:
 
     def date(self, monotonic_ns: int) -> int:
         return monotonic_ns + self._offset
+
+    def round_time(self, monotonic_ns: int, interval_ns: int) -> int:
+        """The last moment so far whose date is a multiple of the interval."""
+        return monotonic_ns - self.date(monotonic_ns) % interval_ns
 
     def follow_steps(self) -> None:
         offset = _offset()

@@ -19,8 +19,10 @@ from ebpfprof.agent.status import Status
 from ebpfprof.continuous import ContinuousSession
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.window import Window
+from ebpfprof.profile.comments import SPAN, with_extent
 
 _PUMP_INTERVAL_S = 1.0
+_LATEST_CUT_NS = 10**9  # sessions hold back too few samples to cut at an earlier moment
 
 _log = logging.getLogger(__name__)
 
@@ -93,8 +95,11 @@ class Agent:
         with suppress(BlockingIOError):
             os.eventfd_read(self._status.wakeup)
         if (now := time.monotonic_ns()) >= self._next_cut():
-            self._cut(now)
-            if now >= self._window_end():
+            if now < self._window_end():
+                self._cut(now)
+            else:
+                due = self._clock.round_time(now, self._interval_ns)
+                self._cut(due if due > max(self._cut_at, now - _LATEST_CUT_NS) else now)
                 self._keep_budgets(self._end_window())
         is_there = all([session.pump() for session in self._sessions.values()])  # noqa: C419
         if is_there != self._is_target_there and self._settings.fixed.cgroup:
@@ -119,7 +124,8 @@ class Agent:
             pull.is_over.set()
 
     def _window_end(self) -> int:
-        return self._window_start + int(self._settings.interval_s * 1e9)
+        """On a round time, so that hosts' windows and people's ranges have the same bounds."""
+        return self._clock.round_time(self._window_start, self._interval_ns) + self._interval_ns
 
     def _next_cut(self) -> int:
         """A pull begins and ends with a cut of its own, which no window notices."""
@@ -134,7 +140,7 @@ class Agent:
             self._windows[kind].add(profile)
             for pull in pulls:
                 if pull.kind == kind and pull.ends_at is not None:
-                    pull.gathering.add(profile)
+                    pull.gathering.add(with_extent(profile, SPAN))
         self._cut_at = now
         for pull in pulls:
             if pull.ends_at is None:
@@ -192,6 +198,7 @@ class Agent:
 
     def _adopt(self, settings: Settings) -> None:
         self._settings = settings
+        self._interval_ns = round(settings.interval_s * 1e9)
         self._labeller = Labeller(settings, self._pods)
         self._cpu_budget = CpuBudget(settings.cpu_budget, settings.frequency)
         self._memory_budget = MemoryBudget(settings.memory_budget)

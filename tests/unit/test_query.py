@@ -78,7 +78,7 @@ def test_order_limit_and_labels(query):
 
 
 def test_diff_of_ranges(query):
-    ours = query(*AGAINST_FIRST, "-o", "diff.pb.gz")
+    ours = query(*AGAINST_FIRST, "--diff-scale", "total", "-o", "diff.pb.gz")
     assert "scaled by 2, to the same total" in ours
     assert " +40.0% 4.00 s 12.00 s serve" in ours
     assert " -20.0% 8.00 s 4.00 s scan" in ours
@@ -87,15 +87,15 @@ def test_diff_of_ranges(query):
     assert re.search(r" 8s 40.00% .* serve", theirs)
     assert re.search(r" -4s 20.00% .* scan", theirs)
 
-    by_time = query(*AGAINST_FIRST, "--diff-scale", "time", "--by", "service")
+    by_time = query(*AGAINST_FIRST, "--by", "service")
     assert by_time.endswith(" +100.0% 6.00 s 16.00 s web\n\nNothing shrank.\n")
 
 
 def test_diff_of_label_sets(query):
     ours = query(*BOTH, "--label", "service=db", "--diff-label", "service=web", "--sort", "total")
-    assert " +100.0% 0 8.00 s scan" in ours
-    assert " -100.0% 8.00 s 0 serve" in ours
-    assert " main" not in ours
+    assert " +36.4% 0 8.00 s scan" in ours
+    assert " -100.0% 22.00 s 0 serve" in ours
+    assert " -63.6% 22.00 s 8.00 s main" in ours
 
 
 def test_the_views_of_report(query):
@@ -115,9 +115,9 @@ def test_the_filters_of_report(query):
 
 
 def test_threshold_and_drawn_differences(query, tmp_path):
-    query(*AGAINST_FIRST, "--fail-above", "50", "-o", "diff.html", "-o", "diff.svg")
+    query(*AGAINST_FIRST, "--fail-above", "100", "-o", "diff.html", "-o", "diff.svg")
     assert "serve" in (tmp_path / "diff.svg").read_text()
-    assert "serve grew by 40.00%" in query(*AGAINST_FIRST, "--fail-above", "5%", status=3)
+    assert "serve grew by 100.00%" in query(*AGAINST_FIRST, "--fail-above", "5%", status=3)
 
 
 def test_names_stay_text(query):

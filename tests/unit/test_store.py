@@ -33,9 +33,9 @@ def three_hours(tmp_path_factory):
 
 
 @settings(max_examples=40)
-@given(*[st.sampled_from([start + off for start in STARTS for off in (-1, 0, 1)])] * 2)
+@given(*[st.sampled_from([start + off for start in STARTS for off in (-1, 0, 1, 9, 10)])] * 2)
 def test_ranges_are_exact_to_the_window(three_hours, since, until):
-    inside = [start for start in STARTS if since <= start < until]
+    inside = [start for start in STARTS if since < start + 10 and start < until]
     expected = {f"main;at{start}": 1 for start in inside}
     if inside:
         expected["main;scan"] = 2 * len(inside)
@@ -100,7 +100,7 @@ def test_bounds_on_memory_change_no_total(tmp_path, monkeypatch):
     monkeypatch.setattr(open_segment, "_MAX_DICTIONARY_BYTES", 8000)
     monkeypatch.setattr(rollup, "_MAX_ROWS_IN_MEMORY", 3)
     store(tmp_path, [window(NOON + n, sample(f"f{n}", 1), sample("all", 1)) for n in range(30)])
-    assert stored(tmp_path, NOON + 3) == {"all": 27} | {f"f{n}": 1 for n in range(3, 30)}
+    assert stored(tmp_path, NOON + 12) == {"all": 27} | {f"f{n}": 1 for n in range(3, 30)}
     rollups = list(tmp_path.glob("rollups/cpu/*"))
     assert len(rollups) > 1
     segments = [tmp_path / "cpu" / path.name for path in rollups]

@@ -5,12 +5,16 @@ from functools import cached_property, partial
 
 from ebpfprof.cli.query import nothing
 from ebpfprof.cli.query.arguments import Request
+from ebpfprof.cli.query.times import exact_range_text
 from ebpfprof.cli.report.question import Question
 from ebpfprof.cli.report.subject import LabelWeights, Subject
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
-from ebpfprof.fleet.source import Matcher, Selection, Source
-from ebpfprof.profile.model import Profile
+from ebpfprof.fleet.source import Coverage, Matcher, Selection, Source
+from ebpfprof.fleet.window import SAMPLE_TYPES
+from ebpfprof.profile.comments import SPAN, with_extent
+from ebpfprof.profile.losses import Losses
+from ebpfprof.profile.model import Profile, ValueType
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import total_weight
 
@@ -30,12 +34,16 @@ class Found(Subject):
         self._selection = selection
         self._name = name
         self._is_sifted = bool(question.filter_text() or question.sample_type)
-        self._needs_stacks = (
-            self._is_sifted or question.scale == "time" or not question.is_about_labels
-        )
+        self._needs_stacks = self._is_sifted or not question.is_about_labels
 
-    def fetch(self) -> Profile:
-        return self._name(self._source.merged(self._selection))
+    @cached_property
+    def fetched(self) -> Profile:
+        return with_extent(self._name(self._source.merged(self._selection)), SPAN)
+
+    @cached_property
+    def _coverage(self) -> Coverage:
+        """Once the weight is known."""
+        return self._source.coverage(self._selection)
 
     @cached_property
     def labels(self) -> LabelWeights:
@@ -44,7 +52,7 @@ class Found(Subject):
     @cached_property
     def weight(self) -> int:
         if self._needs_stacks:
-            return total_weight(self.profile)
+            return total_weight(filtered(self.fetched, sample_type=self.question.sample_type))
         return sum(self.labels.get("service", {}).values())  # every sample has one
 
     @cached_property
@@ -66,19 +74,39 @@ class Found(Subject):
             for name, values in wanted.items()
         }
 
-    def unit(self) -> str:
-        return super().unit() if self._needs_stacks else "nanoseconds"
+    @property
+    def sample_types(self) -> list[str]:
+        return [each.name for each in SAMPLE_TYPES[self._selection.kind]]
+
+    @property
+    def sample_type(self) -> ValueType:
+        return super().sample_type if self._needs_stacks else SAMPLE_TYPES[self._selection.kind][-1]
+
+    @property
+    def duration_ns(self) -> int:
+        return self._coverage.covered_ns
+
+    @property
+    def extent(self) -> str:
+        return SPAN
+
+    @property
+    def losses(self) -> Losses:
+        return self._coverage.losses
+
+    def notes(self) -> list[str]:
+        return self.losses.sentences()
 
     def headline(self) -> str:
         kind = nothing.KIND_NAMES[self._selection.kind]
-        measure = f"of {kind} time" if self.unit() == "nanoseconds" else f"{kind} samples"
-        recorded = self.recorded_text() if self._needs_stacks else ""
-        where = nothing.selection_text(self._selection)
+        measure = f"of {kind} time" if self.sample_type.unit == "nanoseconds" else f"{kind} samples"
+        recorded, covered = self.recorded_text(), exact_range_text(*self._coverage[:2])
+        where = nothing.selection_text(self._selection, covered)
         return f"{self.gauge().amount(self.weight)} {measure}{recorded} {where}"
 
     def _kept_weight_of(self, matcher: Matcher) -> int:
         selection = self._selection._replace(matchers=(*self._selection.matchers, matcher))
-        profile = self._name(self._source.merged(selection))
+        profile = self.renamed(self._name(self._source.merged(selection)))
         return total_weight(self.narrowed(filtered(profile, sample_type=self.question.sample_type)))
 
 

@@ -12,15 +12,18 @@ def explain(source: Source, selection: Selection) -> str:
     everything = source.label_weights(selection._replace(matchers=()))
     if everything and selection.matchers:
         advice = why_no_labels_fit(selection.matchers, everything)
+    elif source.coverage(selection._replace(matchers=())).covered_ns:
+        advice = "the target was idle then, or no sample was kept"
     elif isinstance(source, StoreSource):
         advice = _about_store(source, selection)
     else:
         advice = "widen the range with --since, and check that the agents push there"
-    return f"no {KIND_NAMES[selection.kind]} samples {selection_text(selection)}: {advice}"
+    asked = selection_text(selection, range_text(selection.since_ns, selection.until_ns))
+    return f"no {KIND_NAMES[selection.kind]} samples {asked}: {advice}"
 
 
-def selection_text(selection: Selection) -> str:
-    text = range_text(selection.since_ns, selection.until_ns)
+def selection_text(selection: Selection, text: str) -> str:
+    """`text` tells the range."""
     matchers = " and ".join(map(str, selection.matchers))
     return f"{text} with {matchers}" if matchers else text
 
@@ -28,7 +31,7 @@ def selection_text(selection: Selection) -> str:
 def _about_store(source: StoreSource, selection: Selection) -> str:
     if held := source.held_range(selection.kind):
         has_overlap = selection.since_ns < held[1] and held[0] < selection.until_ns
-        cause = "the target was idle then, or no sample was kept; " if has_overlap else ""
+        cause = "no agent was recording then; " if has_overlap else ""
         return f"{cause}the store holds windows {range_text(*held)}; choose --since and --until"
     for kind, name in KIND_NAMES.items():
         if source.held_range(kind):

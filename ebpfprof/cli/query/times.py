@@ -57,8 +57,15 @@ def range_text(since_ns: int, until_ns: int) -> str:
     return f"from {_text(since_ns)} to {_text(until_ns)}"
 
 
-def _text(nanoseconds: int) -> str:
-    return datetime.fromtimestamp(nanoseconds // _SECOND_NS).astimezone().isoformat()
+def exact_range_text(since_ns: int, until_ns: int) -> str:
+    """With milliseconds, where an end is no whole second."""
+    return f"from {_text(since_ns, is_exact=True)} to {_text(until_ns, is_exact=True)}"
+
+
+def _text(nanoseconds: int, is_exact: bool = False) -> str:
+    seconds, milliseconds = divmod(clamped(nanoseconds) // 10**6, 1000)
+    moment = datetime.fromtimestamp(seconds).astimezone().replace(microsecond=1000 * milliseconds)
+    return moment.isoformat(timespec="milliseconds" if is_exact and milliseconds else "seconds")
 
 
 def _seconds_ago(words: str) -> float | None:

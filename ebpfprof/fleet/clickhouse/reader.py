@@ -8,20 +8,19 @@ from functools import partial
 from ebpfprof.errors import ProfilerError, UsageError
 from ebpfprof.fleet.clickhouse import labels, rowbinary, schema
 from ebpfprof.fleet.clickhouse.condition import Condition
+from ebpfprof.fleet.clickhouse.coverage import condition_of, coverage_of
 from ebpfprof.fleet.clickhouse.database import database_of
 from ebpfprof.fleet.clickhouse.definitions import stacks_of
 from ebpfprof.fleet.clickhouse.server import External, Server, ServerError
 from ebpfprof.fleet.push.client import HttpClient
 from ebpfprof.fleet.push.dialect import RetryError
 from ebpfprof.fleet.push.endpoint import Endpoint
-from ebpfprof.fleet.source import Selection
+from ebpfprof.fleet.source import Coverage, Selection
 from ebpfprof.fleet.window import SAMPLE_TYPES
-from ebpfprof.profile.losses import Losses, total
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
 
 _LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
 
-_COVERAGE_STEP_NS = 10**10
 _LEAST_PATIENCE_S = 300
 _MOST_REPLY_BYTES = 1 << 30
 _UNREACHABLE = {32, 209, 210, 279}  # a hang-up, a timeout, a network error, all tries failed
@@ -42,11 +41,13 @@ class ClickHouseSource:
         patient = endpoint._replace(timeout_s=max(endpoint.timeout_s, _LEAST_PATIENCE_S))
         self._client = HttpClient(patient, max_reply_bytes=_MOST_REPLY_BYTES)
         self._server = Server(self._client)
+        self._last_read: dict[Selection, Coverage] = {}
 
     def merged(self, selection: Selection) -> Profile:
-        types, condition = SAMPLE_TYPES[selection.kind], Condition(selection)
+        types = SAMPLE_TYPES[selection.kind]
         with self._explained():
             tables = self._tables()
+            condition = condition_of(self._server, tables, selection)
             sums = self._sums(tables, condition)
             stacks, mappings = stacks_of(
                 [key for key, _, _ in sums], partial(self._bodies, tables, condition)
@@ -57,21 +58,30 @@ class ClickHouseSource:
             ]
             if len(sums) == self._most_stacks and any(rest := self._rest(tables, condition, sums)):
                 samples.append(Sample([_LIGHTER], rest[-len(types) :], ()))
-            start_ns, duration_ns, period = self._coverage(tables, condition)
-            losses = self._losses(tables, selection)
+            coverage, period = coverage_of(self._server, tables, selection)
+        self._last_read[selection] = coverage
         _put_main_program_first(mappings, samples)
         weight = len(types) - 1
+        times = coverage.start_ns, coverage.covered_ns
         return Profile(
-            types, weight, types[weight], period, start_ns, duration_ns, mappings, samples
-        )._replace(losses=losses)
+            types, weight, types[weight], period, *times, mappings, samples, losses=coverage.losses
+        )
+
+    def coverage(self, selection: Selection) -> Coverage:
+        """As of the last profile of the selection: agents may have added windows since."""
+        if known := self._last_read.get(selection):
+            return known
+        with self._explained():
+            return coverage_of(self._server, self._tables(), selection)[0]
 
     def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
-        condition = Condition(selection)
         weights: dict[str, dict[str, int]] = {}
         with self._explained():
+            tables = self._tables()
+            condition = condition_of(self._server, tables, selection)
             rows = self._server.select(
                 "SELECT sum(total), line FROM ("
-                f"SELECT labels, sum(weight) AS total FROM {self._tables().samples} FINAL "
+                f"SELECT labels, sum(weight) AS total FROM {tables.samples} FINAL "
                 f"WHERE {condition.samples} GROUP BY labels"
                 r") ARRAY JOIN splitByChar('\n', labels) AS line WHERE line != '' GROUP BY line",
                 given=condition.values,
@@ -112,39 +122,6 @@ class ClickHouseSource:
         )
         count, weight = struct.unpack("<QQ", row)
         return max(count - sum(s[1] for s in sums), 0), max(weight - sum(s[2] for s in sums), 0)
-
-    def _coverage(self, tables: schema.Tables, condition: Condition) -> tuple[int, int, int]:
-        """The first start, the time that any host's windows cover, and the period."""
-        rows = self._server.select(
-            "SELECT min(start_ns), max(start_ns + duration_ns), max(period) "
-            f"FROM {tables.samples} WHERE {condition.samples} "
-            f"GROUP BY intDiv(start_ns, {_COVERAGE_STEP_NS})",
-            given=condition.values,
-        )
-        spans = sorted(struct.iter_unpack("<qqq", rows)) or [(0, 0, 0)]
-        covered, reached = 0, spans[0][0]
-        for start, end, _ in spans:
-            covered += max(end - max(start, reached), 0)
-            reached = max(reached, end)
-        return spans[0][0], covered, max(period for _, _, period in spans)
-
-    def _losses(self, tables: schema.Tables, selection: Selection) -> Losses:
-        """Of the agents that have selected samples. An agent is told by its route."""
-        lost = Condition(selection._replace(kind=selection.kind + schema.LOSS_SUFFIX, matchers=()))
-        sums = ", ".join(f"sumIf(weight, service = '{name}')" for name in Losses._fields)
-        rows = self._server.select(
-            f"SELECT route, {sums} FROM {tables.samples} FINAL WHERE {lost.samples} GROUP BY route",
-            given=lost.values,
-        )
-        by_route = {route: Losses(*counts) for route, *counts in struct.iter_unpack("<I4Q", rows)}
-        if by_route and selection.matchers:
-            condition = Condition(selection)
-            rows = self._server.select(
-                f"SELECT DISTINCT route FROM {tables.samples} WHERE {condition.samples}",
-                given=condition.values,
-            )
-            by_route = {n: by_route[n] for [n] in struct.iter_unpack("<I", rows) if n in by_route}
-        return total(by_route.values())
 
     def _bodies(
         self, tables: schema.Tables, condition: Condition, hashes: Collection[int]

@@ -5,9 +5,10 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 
 from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.fleet.source import Selection
+from ebpfprof.fleet.source import Coverage, Selection
 from ebpfprof.fleet.store import batches, layout
 from ebpfprof.fleet.store.batches import Batch, DamagedError, Times
 from ebpfprof.fleet.store.layout import HOUR_NS, SECOND_NS, Segment
@@ -26,6 +27,7 @@ class StoreSource:
         self._folder = folder
         self._warn = warn
         self._damaged: set[str] = set()
+        self._last_read: dict[Selection, Coverage] = {}
         with self._explained():
             os.listdir(folder)
             if not layout.is_store(folder):
@@ -39,6 +41,12 @@ class StoreSource:
             types = SAMPLE_TYPES[selection.kind]
             return Profile(types, len(types) - 1, types[-1], 0, selection.since_ns, 0, [], [])
         return merge(profiles, by_address=False) if profiles[1:] else profiles[0]
+
+    def coverage(self, selection: Selection) -> Coverage:
+        """As of the last answer about the selection: the agent may have added windows since."""
+        if selection not in self._last_read:
+            self.label_weights(selection)
+        return self._last_read[selection]
 
     def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
         weights: dict[str, dict[str, int]] = {}
@@ -73,16 +81,22 @@ class StoreSource:
 
     def _runs(self, selection: Selection, by_stack: bool) -> Iterator[Run]:
         run = Run(selection.matchers, by_stack)
-        for segment in self._segments(selection.kind):
-            if not segment.may_overlap(selection.since_ns, selection.until_ns):
-                continue
+        times: Times | None = None
+        for segment in _near(self._segments(selection.kind), selection):
             its_batches = self._fewest_batches(segment, selection)
-            if chosen := [batch for batch in its_batches if _is_within(batch.times, selection)]:
+            if chosen := [batch for batch in its_batches if _overlaps(batch.times, selection)]:
                 definitions = b"".join(batch.definitions for batch in its_batches)
                 if not run.continues_with(definitions):
                     yield run
                     run = Run(selection.matchers, by_stack)
                 run.add(definitions, chosen)
+                for batch in chosen:
+                    times = batch.times.joined(times)
+        self._last_read[selection] = (
+            Coverage(times.first_start_ns, times.end_ns, times.covered_ns, times.losses)
+            if times
+            else Coverage()
+        )
         if run.times:
             yield run
 
@@ -137,10 +151,23 @@ class StoreSource:
             ) from None
 
 
-def _is_within(times: Times, selection: Selection) -> bool:
-    return selection.since_ns <= times.first_start_ns and times.last_start_ns < selection.until_ns
+def _near(segments: list[Segment], selection: Selection) -> Iterator[Segment]:
+    """A segment's last window may end in a later hour, but before the next segment starts."""
+    since_ns, until_ns = selection.since_ns, selection.until_ns
+    for segment, later in zip_longest(segments, segments[1:]):
+        is_followed = later and segment.start_s < later.start_s < since_ns // SECOND_NS
+        if segment.may_overlap(since_ns if is_followed else 0, until_ns):
+            yield segment
+
+
+def _overlaps(times: Times, selection: Selection) -> bool:
+    has_ended = times.end_ns <= selection.since_ns and times.last_start_ns < selection.since_ns
+    return times.first_start_ns < selection.until_ns and not has_ended
 
 
 def _is_split(times: Times, selection: Selection) -> bool:
-    bounds = (selection.since_ns, selection.until_ns)
-    return any(times.first_start_ns < bound <= times.last_start_ns for bound in bounds)
+    """Whether only some of its windows may overlap the range."""
+    is_inside = (
+        selection.since_ns <= times.first_start_ns <= times.last_start_ns < selection.until_ns
+    )
+    return _overlaps(times, selection) and not is_inside
