@@ -30,7 +30,9 @@ def changes(base: Mapping[str, int], weights: Mapping[str, int], scale: float) -
     return sorted(changed, key=lambda change: (-change.growth, change.name))
 
 
-def difference(base: Profile, profile: Profile, scale: float, unscaled: Container[str] = ()) -> Profile:
+def difference(
+    base: Profile, profile: Profile, scale: float, unscaled: Container[str] = ()
+) -> Profile:
     """As `pprof -diff_base` makes it. `unscaled` names sample types."""
     check_same_types(base, profile)
     scales = [1 if name in unscaled else scale for name, _ in base.sample_types]

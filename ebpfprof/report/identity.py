@@ -87,7 +87,7 @@ def _within_build(entries: list[Entry], parameters: Mapping[str, str]) -> list[I
         is_clone_of_global = "" in whole_in and function.file not in whole_in
         unit = "" if is_clone_of_global else _unit_of(entry)
         new = Identity(entry, parameters.get(symbol, ""), unit)
-        is_external = not _NOT_EXTERNAL_CXX.search(symbol)
+        is_external = symbol.startswith(f"{function.name}(") or not _NOT_EXTERNAL_CXX.search(symbol)
         key = new.parameters if is_external else (new.parameters, unit, new.line)
         if (known := found.setdefault(key, new)) is not new:
             known.absorb(new)

@@ -19,7 +19,7 @@ import pytest
 from flame_graph import large_profile
 
 from ebpfprof.profile.comments import with_notes
-from ebpfprof.profile.model import Sample, ValueType
+from ebpfprof.profile.model import ValueType
 
 from support.flame_page import FlamePage, chromium
 from support.pictures import HOSTILE_AS_SHOWN, at, changed, encoded, hostile, profile_of, shop

@@ -88,4 +88,6 @@ def test_a_query_takes_the_windows_that_overlap_and_says_so(source):
         assert re.search(r"from (\S+) to (\S+00:00)", shown).groups() == tuple(map(time, bounds))
     assert "was idle" in query(source, 18, 20)
     assert "was idle" not in query(source, 27, 29)
-    assert "scaled by 2, to" in query(source, 7, 27, "--diff-since", time(0), "--diff-until", time(1))
+    assert "scaled by 2, to" in query(
+        source, 7, 27, "--diff-since", time(0), "--diff-until", time(1)
+    )

@@ -47,7 +47,7 @@ def test_overloads(profiler, build, tmp_path, flag):
     for name in names:
         assert f"%  {name} " in recorded.stderr
         assert f";main;{name} " in folded.read_text()
-    assert "load(int)" in go_pprof("-top", "-symbolize=demangle=full", profiler.output)
+    assert "load(int)" in go_pprof("-top", "-symbolize=remote:demangle=full", profiler.output)
 
 
 @pytest.mark.parametrize("flag", ["-g", "-g0"])
@@ -83,14 +83,14 @@ def test_java_overloads(profiler, tmp_path):
     run("javac", "-d", tmp_path, FOLDER / "Overloads.java")
     profiler.record("--", tool("java"), "-XX:-UsePerfData", "-cp", tmp_path, "Overloads")
     names = {row.function for row in ebpfprof.load(profiler.output).top(None)}
-    assert {f"Overloads.load (Overloads.java:{line})" for line in (6, 10)} <= names
+    assert {"Overloads.load(int)", "Overloads.load(String)"} <= names
 
 
 def test_top(build, tmp_path):
     saved = tmp_path / "top.folded"
     command = [EBPFPROF, "top", "--plain", "-F", "999", "-o", saved, "--", statics(build, "-g0")]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "work (second.c)" in done.stdout
+    assert "work (second.c)" in done.stderr
     assert ";first;work (first.c) " in saved.read_text()
 
 

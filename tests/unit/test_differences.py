@@ -41,7 +41,10 @@ def side(tmp_path):
     ],
 )
 def test_the_default_scale(report, side, extents, status, said):
-    base, now = side("base", {"work": 10}, 10, extents[0]), side("now", {"work": 30}, 30, extents[1])
+    base, now = (
+        side("base", {"work": 10}, 10, extents[0]),
+        side("now", {"work": 30}, 30, extents[1]),
+    )
     report(now, "--diff", base, "--fail-above", "10%", status=status)
     assert said in report.shown
 

@@ -54,7 +54,9 @@ class Comparison:
         now, base = self._now, self._base
         factor, sentence, unscaled = self._scaling
         notes = [sentence, *(f"In the base: {note}" for note in base.notes())]
-        return with_notes(diff.difference(base.kept, now.kept, float(factor), unscaled), *filter(None, notes))
+        return with_notes(
+            diff.difference(base.kept, now.kept, float(factor), unscaled), *filter(None, notes)
+        )
 
     def _figures(self) -> Iterator[tuple[diff.Change, Doubt]]:
         """Lost samples keep their weight and their labels, so only stacks are in doubt."""
