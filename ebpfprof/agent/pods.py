@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from ebpfprof.agent.settings import PodSources
 from ebpfprof.fs import read_at_most
@@ -109,6 +109,6 @@ def _list_pods(sources: PodSources) -> Any:
             )
             if reply.status != 200:
                 raise ValueError(f"it answers {reply.status}; the token must allow listing pods")
-            return json.loads(read_at_most(reply, _MAX_ANSWER_BYTES))
+            return json.loads(read_at_most(cast(BinaryIO, reply), _MAX_ANSWER_BYTES))
     except urllib3.exceptions.HTTPError as error:
         raise OSError(f"no answer ({type(error).__name__}); check --pod-api and its CA") from None
