@@ -8,7 +8,7 @@ from functools import cache
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.model import Labels, Location, Profile
 from ebpfprof.report.labels import Matcher, parse_matcher
-from ebpfprof.report.stacks import lines_of, locations_of
+from ebpfprof.report.stacks import lines_of, locations_of, names_of
 from ebpfprof.report.unique_names import plain
 
 Pattern = str | re.Pattern[str]
@@ -54,10 +54,15 @@ def column_of(profile: Profile, sample_type: str) -> int:
 
 def matching(profile: Profile, pattern: Pattern) -> set[Location]:
     """As in pprof, a frame matches by its function, its source file or its program."""
+    locations = locations_of(profile)
+    # As a pattern, `parse()` would match every overload.
+    is_name = isinstance(pattern, str) and "(" in pattern
+    if is_name and (named := {at for at in locations if pattern in names_of(at)}):
+        return named
     matches = cache(searcher(pattern))
     return {
         location
-        for location in locations_of(profile)
+        for location in locations
         if (location.mapping and matches(location.mapping.path))
         or any(
             matches(at.function.name)

@@ -18,6 +18,7 @@ from ebpfprof.symbols.demangle import parameters_of
 _STRING = re.compile(r"basic_string<char, std::(__1::)?char_traits<char>, [\w:]+<char> ?>")
 _QUALIFIERS = re.compile(r"\(anonymous namespace\)::|\b\w+(::|\.(?=\w))")
 _INNERMOST_ARGUMENTS = re.compile(r"<[^<>]*>")
+_BY_ADDRESS = re.compile(r"(.+)\+0x[0-9a-f]+")
 _MAX_NESTING = 16
 
 
@@ -43,6 +44,7 @@ class UniqueNames:
         """A saved difference has two sides by itself."""
         names = cls()
         names.learn(*[locations_of(part) for side in sides for part in _sides_of(side)])
+        names._join_stripped()
         return names
 
     def __len__(self) -> int:
@@ -99,6 +101,17 @@ class UniqueNames:
             for number, part in enumerate(_sides_of(profile), side)
         ]
         return profile._replace(samples=[sample for part in parts for sample in part.samples])
+
+    def _join_stripped(self) -> None:
+        """An address names a function in one build only, so two builds compare file by file."""
+        by_file: dict[str, list[Entry]] = defaultdict(list)
+        for name, entries in self._entries.items():
+            if match := _BY_ADDRESS.fullmatch(name):
+                by_file[match[1]] += [each for each in entries if not each.function.system_name]
+        for file, unnamed in by_file.items():
+            now, base = ({e.build_id for e in unnamed if e.side == side} for side in (0, 1))
+            for entry in unnamed if now and base and now != base else ():
+                self._rename(entry, f"[unnamed in {file}]")
 
     def _function(self, entry: Entry) -> Function:
         return self._renamed.get(entry, entry.function)

@@ -124,6 +124,8 @@ def test_such_names_are_written_so_that_they_read_back():
 def test_a_difference_that_is_cut_short_is_refused(report, tmp_path):
     (tmp_path / "stacks").write_text(TWO_COUNTS + "main;write 4")
     assert "cut short" in report("stacks", status=1)
+    (tmp_path / "stacks").write_text("main;read 10\nmain;write 4")
+    assert "may be cut short" in report("stacks")
 
 
 def test_a_difference_that_only_grew_is_not_folded(report, tmp_path):

@@ -110,6 +110,19 @@ def test_an_overload_that_only_one_side_has(report, tmp_path):
     assert "Nothing grew" in report("now", "--diff", "base", "--focus", "f(int)")
 
 
+def test_stripped_builds_are_compared_file_by_file(report, tmp_path):
+    for build, addresses in (("01", (0x10, 0x20)), ("02", (0x20, 0x30))):
+        leaves = [at(f"app+{address:#x}", symbol="", build=build) for address in addresses]
+        save(tmp_path / build, profile_of(*leaves))
+    assert "Nothing grew" in report("02", "--diff", "01", "--fail-above", "0")
+    assert "app+0x20" in report("01", "01", "--diff", "01")
+
+
+def test_a_whole_name_matches_no_other_overload(report, tmp_path):
+    saved = save(tmp_path / "saved", profile_of(at("f", symbol="_Z1fv"), INT))
+    assert "With --focus f(): 0.00 us, or 9.1%" in report(saved, "--focus", "f()")
+
+
 def test_views_filters_and_files(report, tmp_path):
     saved = save(tmp_path / "saved", profile_of(INT, LONG))
     for view in (["--tree"], ["--callers", "main"], ["--callers", "f"], ["--focus", "^f$"]):

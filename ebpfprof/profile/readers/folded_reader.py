@@ -30,6 +30,7 @@ _MAX_COUNT = (1 << 63) - 1
 _READ_AS_DIFFERENCE = (
     "Each line was read as two counts, before and after. If the first ends a name, put ; after it."
 )
+_MAY_BE_CUT = "The folded stacks do not end with a newline, so they may be cut short."
 _READ_AS_NAMES = (
     "Each line ends in two numbers. The first was read as part of a name, since names repeat."
 )
@@ -42,7 +43,7 @@ def decode(text: str) -> Profile:
     if not counts:
         raise MalformedError("is empty")
     base: dict[str, int] = {}
-    notes = []
+    notes = [] if text.rstrip(" \t").endswith(("\n", "\r")) else [_MAY_BE_CUT]
     if sides := _two_sides(counts, text):
         if _are_names(counts, len(sides[0])):
             notes.append(_READ_AS_NAMES)

@@ -3,7 +3,9 @@
 const exactly = (name) => `^${name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$`;
 
 // Names are full of brackets and stars, so the text also matches as it is.
-function matcher(text) {
+function matcher(text, names) {
+  // As a pattern, `parse()` would match every overload.
+  if (text.includes("(") && names.includes(text)) return (name) => name === text;
   const mindsCase = /\p{Lu}/u.test(text);
   let pattern = null;
   try {
@@ -21,7 +23,7 @@ class Search {
 
   constructor(tree, text) {
     const { names, kinds, bounds, sites, siteFunctions } = tree.profile;
-    const test = matcher(text);
+    const test = matcher(text, names);
     this.tree = tree;
     this.matches = Uint8Array.from(names, (name, fn) => kinds[fn] !== "group" && test(name));
     this.isHit = new Uint8Array(tree.weights.length);
