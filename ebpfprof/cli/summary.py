@@ -14,6 +14,7 @@ from ebpfprof.profile.model import KERNEL_PATH, Profile, alike_runs
 from ebpfprof.report.endings import Endings
 from ebpfprof.report.places import Place, self_weights
 from ebpfprof.report.programs import program_weights
+from ebpfprof.report.unique_names import with_unique_names
 from ebpfprof.report.waits import wait_weights
 from ebpfprof.unwind.outcome import ADVICE, GAPS, Outcome
 
@@ -99,7 +100,7 @@ def _hottest(profile: Profile, facts: Facts) -> Iterator[str]:
 
 
 def _longest_waits(profile: Profile) -> Iterator[str]:
-    weights = +wait_weights(profile)
+    weights = +wait_weights(with_unique_names(profile))
     total, longest = weights.total(), weights.most_common(_HOTTEST)
     names = [" > ".join(filter(None, (wait.place.function, wait.call))) for wait, _ in longest]
     width = min(max(map(len, names), default=0), _NAME_WIDTH)

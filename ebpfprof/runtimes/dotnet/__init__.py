@@ -13,7 +13,7 @@ from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.dotnet.frames import layout_at
-from ebpfprof.runtimes.dotnet.names import plain_name
+from ebpfprof.runtimes.dotnet.names import parameter_list, plain_name
 from ebpfprof.runtimes.host import Attach, Host
 from ebpfprof.runtimes.jit.dialect import Dialect, note_on_version
 from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_of
@@ -74,7 +74,7 @@ class _CoreClr(Dialect):
 
     def function(self, name: str) -> Function:
         plain = plain_name(name)
-        return Function(plain, plain)
+        return Function(plain, plain + parameter_list(name))  # which tells overloads apart
 
     def line(self, function: Function, code: Code, offset: int) -> Line:
         return Line(function, 0)

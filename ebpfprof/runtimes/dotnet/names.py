@@ -17,3 +17,10 @@ def plain_name(name: str) -> str:
     if match := _STUB.match(name):
         return f"[stub {match[1] or match[2]}]"
     return name
+
+
+def parameter_list(name: str) -> str:
+    """Without the tier, so that it is the same for all code of one method."""
+    match = _OWNER.search(name)
+    start = _SIGNATURE.search(match[2]) if match else None
+    return start.string[start.start() : start.string.rfind(")") + 1] if start else ""

@@ -98,6 +98,7 @@ class Layout:
         self.body_flags = offset["ConstMethod::_flags" + ("._flags" if version >= 21 else "")]
         self.body_code_size = offset["ConstMethod::_code_size"]
         self.body_name = offset["ConstMethod::_name_index"]
+        self.body_signature = offset["ConstMethod::_signature_index"]
         self.pool_bytes = size["ConstantPool"]
         self.pool_class = offset["ConstantPool::_pool_holder"]
         self.pool_file = offset["ConstantPool::_source_file_name_index"]

@@ -5,6 +5,7 @@ from typing import Final
 from ebpfprof.native import i64, read_i32_le
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.generated_names import stable_class_name
+from ebpfprof.runtimes.hotspot.descriptors import parameter_list
 from ebpfprof.runtimes.hotspot.freshness import FORGOTTEN_AFTER_NS, Evidence, Learned, Watch
 from ebpfprof.runtimes.hotspot.layout import Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, unsigned
@@ -28,10 +29,13 @@ class Class(Learned):
 
 
 class Method(Learned):
-    def __init__(self, evidence: Evidence, holder: Class, name: str, lines: bytes) -> None:
+    def __init__(
+        self, evidence: Evidence, holder: Class, name: str, descriptor: str, lines: bytes
+    ) -> None:
         super().__init__(evidence)
         qualified = f"{holder.name}.{name}"
-        self.function = Function(qualified, qualified, holder.file, _lowest_line(lines))
+        symbol = qualified + parameter_list(descriptor)  # which tells overloads apart
+        self.function = Function(qualified, symbol, holder.file, _lowest_line(lines))
         self.holder = holder
         self.code_start = self.code_end = 0  # of its bytecodes
         self.site: Site | None = None  # for NO_INDEX
@@ -99,7 +103,8 @@ class Methods:
             if size > len(body):
                 table = self._memory.read(start + code_end, min(size - code_end, _MAX_BODY_BYTES))
             lines = line_table(Stream(table, 0, layout.lowest_byte))
-        method = Method(evidence, holder, name, lines)
+        descriptor = self._constant(pool, unsigned(body, layout.body_signature, 2), Evidence())
+        method = Method(evidence, holder, name, descriptor, lines)
         method.code_start, method.code_end = start + layout.body_bytes, start + code_end
         return method
 
