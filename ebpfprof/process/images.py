@@ -59,6 +59,7 @@ class Images:
         self.now: i64 = 0
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.limit: int = min(MAX_IMAGES, descriptors // 8)
+        self.table_limit: int = MAX_TABLE_BYTES
         self._files = files
         self._search = search or DebugSearch()
         self._held: dict[Image, HeldFile | None] = {}
@@ -197,7 +198,7 @@ class Images:
         self._moved.add(image)
 
     def _sum_weights(self) -> None:
-        self._is_too_heavy = sum(self._weights.values()) > MAX_TABLE_BYTES
+        self._is_too_heavy = sum(self._weights.values()) > self.table_limit
 
     def _equal_to(self, held: HeldFile, path: str) -> Image | None:
         """Takes over `held` if there is one."""

@@ -10,7 +10,6 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, strategies
 
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
-from ebpfprof.process import images
 from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.frames_found import MAX_FRAMES
 from ebpfprof.unwind.outcome import Outcome
@@ -214,10 +213,10 @@ def test_decoded_code_goes_with_its_image_without_a_collection(library, at):
         gc.enable()
 
 
-def test_tables_count_towards_a_limit_for_all_files(library, at, monkeypatch):
+def test_tables_count_towards_a_limit_for_all_files(library, at):
     for limit, is_overfull in ((1 << 20, False), (8, True)):
-        monkeypatch.setattr(images, "MAX_TABLE_BYTES", limit)
         process = Process(library)
+        process.images.table_limit = limit
         process.walk(at["leaf"], at["in_root"])
         assert process.images.is_overfull() == is_overfull
         process.images.close()
