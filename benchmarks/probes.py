@@ -19,7 +19,7 @@ from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.kernel import bpf
-from ebpfprof.capture.probes.files import plan_file
+from ebpfprof.capture.probes.files import functions_in
 from ebpfprof.events import Mapped
 from ebpfprof.probing.allocators import AllocatorPlanner
 
@@ -51,7 +51,8 @@ def under_empty_uprobes(kind: bytes, program: Path) -> float:
             if isinstance(mapped, Mapped) and mapped.inode:
                 file = files.open_mapped(mapped, target.pid)
                 cleanup.callback(os.close, file.fd)
-                plan, _ = plan_file(AllocatorPlanner(), file, mapped.path, DebugSearch(), False)
+                functions = functions_in(file, mapped.path, DebugSearch(), False)
+                plan = AllocatorPlanner().plan(functions, "")
                 if offsets := dict.fromkeys(plan.probes, 0):  # in these files, the addresses
                     link = bpf.attach_uprobes(empty, mapped.path, target.pid, offsets)
                     cleanup.callback(os.close, link)

@@ -13,10 +13,11 @@ from ebpfprof.binary.dynamic import needs_of
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.pclntab import GoTable, go_table, is_go_program
 from ebpfprof.binary.symbols import Symbols
-from ebpfprof.binary.symtab import own_symbols
+from ebpfprof.binary.symtab import Symbol, own_symbols
 from ebpfprof.binary.tables import Tables
 from ebpfprof.probing.catalog import Alias, Catalog, Extent, from_go_table, from_symbols, is_cold
 from ebpfprof.probing.code import Code
+from ebpfprof.probing.copied import CopiedCode
 from ebpfprof.probing.globs import Globs, most_alike
 from ebpfprof.probing.ifuncs import implementations
 from ebpfprof.symbols.demangle import demangle_all
@@ -49,6 +50,7 @@ class Functions:
         self.tables = tables
         self.path = path
         self._demangled: dict[str, str] = {}
+        self._named: list[Symbol] | None = None
 
     def keep_open(self) -> None:
         """Its descriptor was only lent."""
@@ -112,10 +114,20 @@ class Functions:
     def catalog(self) -> Catalog:
         allowance = Allowance()
         with self._symbols(allowance) as symbols:
-            aliases = from_symbols(symbols.named())
+            aliases = from_symbols(self._named_in(symbols))
         if self._go_table and not symbols.is_complete:
             aliases += from_go_table(self._go_table, allowance)
         return Catalog(self.tables, aliases)
+
+    @cached_property
+    def copied(self) -> CopiedCode:
+        with self._symbols(Allowance()) as symbols:
+            return CopiedCode(symbols, lambda: self._named_in(symbols))
+
+    def _named_in(self, symbols: Symbols) -> list[Symbol]:
+        if self._named is None:
+            self._named = symbols.named()
+        return self._named
 
     @contextmanager
     def _symbols(self, allowance: Allowance) -> Iterator[Symbols]:

@@ -10,13 +10,21 @@ from ebpfprof.arch.scanning.scanner import Operand
 from ebpfprof.arch.scanning.x86_kernel import is_taken
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.probing.body import Body, DoubtError
-from ebpfprof.probing.code import Code
 from ebpfprof.probing.entry import after_stack_check, entry_from
 from ebpfprof.probing.exits import Exit, ExitFinder, ExitKind
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.parts import PartFinder
 
-__all__ = ["Exit", "ExitKind", "Operand", "Sites", "is_taken", "oldest_kernel", "sites_of"]
+__all__ = [
+    "Exit",
+    "ExitKind",
+    "Operand",
+    "Sites",
+    "is_taken",
+    "oldest_kernel",
+    "refusal_of",
+    "sites_of",
+]
 
 
 class Sites(NamedTuple):
@@ -34,7 +42,7 @@ class Sites(NamedTuple):
 def sites_of(function: Function, functions: Functions) -> Sites:
     code, start = functions.code, function.start
     parts = ((start, function.end),)
-    if refusal := _refusal(function, code):
+    if refusal := refusal_of(function, functions):
         return Sites(start, (), parts, refusal=refusal)
 
     body, doubt = Body(code, start), ""
@@ -67,7 +75,11 @@ def oldest_kernel(functions: Functions) -> tuple[int, int]:
     return functions.code.scanner.oldest_kernel
 
 
-def _refusal(function: Function, code: Code) -> str:
+def refusal_of(function: Function, functions: Functions) -> str:
+    """Why no probe can go anywhere in it, if so."""
+    code = functions.code
+    if copied := functions.copied.refusal(function.start, function.end):
+        return copied
     if function.is_unresolved:
         return "it is an ifunc whose implementations were not found"
     if function.is_thumb:

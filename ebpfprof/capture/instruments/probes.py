@@ -10,7 +10,7 @@ from ebpfprof.capture.instruments import Instrument, Rig
 from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.launch import Command
 from ebpfprof.capture.probes.expected import expected_files
-from ebpfprof.capture.probes.files import MAX_RECIPES, ProbedFiles, RecipeBook
+from ebpfprof.capture.probes.files import MAX_RECIPES, ProbedFiles, RecipeBook, settings_for
 from ebpfprof.capture.probes.links import Links
 from ebpfprof.capture.probes.placer import Placer
 from ebpfprof.events import Account
@@ -57,7 +57,8 @@ class Probes(Instrument):
     def prepare(self) -> None:
         if isinstance(command := self._rig.target, Command):
             expected = expected_files(command.arguments, command.environment)
-            files = [self._files.take(file, path) for file, path in expected]
+            settings = settings_for(command.arguments, command.environment)
+            files = [self._files.take(file, path, lambda: settings) for file, path in expected]
             self._placer.expect(command.pid, filter(None, files))
 
     def start(self) -> None:

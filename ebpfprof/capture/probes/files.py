@@ -1,6 +1,7 @@
 """Each file's probes, planned once however many processes map it."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from mmap import mmap
 
@@ -14,6 +15,7 @@ from ebpfprof.capture.kernel.preflight import kernel_version
 from ebpfprof.capture.probes.links import Cookies
 from ebpfprof.events import OpenFile
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.probing.copied import moving_refusal
 from ebpfprof.probing.functions import Functions
 from ebpfprof.probing.plans import Plan, Planner
 from ebpfprof.probing.recipes import RECIPE_BYTES, RECIPE_STRIDE, Recipe
@@ -85,12 +87,14 @@ class ProbedFiles:
         self._search = search
         self._without_probes: set[_Version] = set()
 
-    def take(self, file: OpenFile, path: str) -> ProbedFile | None:
+    def take(
+        self, file: OpenFile, path: str, settings: Callable[[], str] = str
+    ) -> ProbedFile | None:
         """Closes the file. None if it is to get no probes. Raises StalledError."""
         try:
             version = _version_of(file.fd)
             if version not in self.known and version not in self._without_probes:
-                self._plan(file, path, version)
+                self._plan(file, path, version, settings())
             known = self.known.get(version)
             if known and known.fd < 0:
                 known.elf.fd = os.dup(file.fd)
@@ -116,11 +120,15 @@ class ProbedFiles:
         while self.known:
             self.known.popitem()[1].close()
 
-    def _plan(self, file: OpenFile, path: str, version: _Version) -> None:
+    def _plan(self, file: OpenFile, path: str, version: _Version, settings: str) -> None:
         if len(self._without_probes) == _MAX_FILES_WITHOUT_PROBES:
             self._without_probes.clear()
         try:
-            plan, elf = plan_file(self._planner, file, path, self._search, self.may_download)
+            functions = functions_in(file, path, self._search, self.may_download)
+            plan, elf = (
+                self._planner.plan(functions, refusal_in(functions, settings)),
+                functions.tables.elf,
+            )
             cookies = self._recipes.cookies(plan, elf)
         except BadFileError as error:
             if not isinstance(error, NotElfError):  # as a JIT's code and .NET's assemblies are
@@ -137,17 +145,32 @@ class ProbedFiles:
             self._without_probes.add(version)
 
 
-def plan_file(
-    planner: Planner, file: OpenFile, path: str, search: DebugSearch, may_download: bool
-) -> tuple[Plan, Elf]:
-    elf, host = Elf(file.fd), host_arch()
-    functions = Functions(Tables(elf, search, file.origin), path, may_download)
-    arch, refusal = functions.code.arch, ""
+def functions_in(file: OpenFile, path: str, search: DebugSearch, may_download: bool) -> Functions:
+    return Functions(Tables(Elf(file.fd), search, file.origin), path, may_download)
+
+
+def refusal_in(functions: Functions, settings: str) -> str:
+    """Why nothing in the file can have a probe, if so."""
+    elf, host, arch = functions.tables.elf, host_arch(), functions.code.arch
     if elf.machine not in dict(host.kernel.saved_registers):
-        refusal = f"Linux on {host.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
-    elif kernel_version() < (oldest := oldest_kernel(functions)):
-        refusal = f"probes in {arch.name} code take Linux {oldest[0]}.{oldest[1]} or later"
-    return planner.plan(functions, refusal), elf
+        return f"Linux on {host.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
+    if kernel_version() < (oldest := oldest_kernel(functions)):
+        return f"probes in {arch.name} code take Linux {oldest[0]}.{oldest[1]} or later"
+    return moving_refusal(functions.path, settings)
+
+
+def settings_of(pid: int) -> str:
+    """Its arguments and its environment."""
+    text = b""
+    for name in ("cmdline", "environ"):
+        with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+            text += file.read()
+    return os.fsdecode(text.replace(b"\0", b" "))
+
+
+def settings_for(arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> str:
+    """The same for a command that has not started."""
+    return " ".join([*arguments, *(os.fsdecode(b"=".join(each)) for each in environment.items())])
 
 
 def _version_of(fd: int) -> _Version:

@@ -4,12 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
 from ebpfprof.capture import marks, procfs
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.probes.attachment import GONE, TOO_MANY_CURE, Attachment, attach
-from ebpfprof.capture.probes.files import ProbedFile, ProbedFiles
+from ebpfprof.capture.probes.files import ProbedFile, ProbedFiles, settings_of
 from ebpfprof.capture.probes.gaps import Gap, Gaps
 from ebpfprof.capture.probes.links import Links
 from ebpfprof.capture.sideband import SideBand
@@ -141,7 +142,9 @@ class Placer:
             self._drop_rewritten()
             try:
                 opened = self._host_files.open_mapped(event, pid)
-                if opened and (file := self._files.take(opened, event.path)):
+                if opened and (
+                    file := self._files.take(opened, event.path, partial(settings_of, pid))
+                ):
                     self._cover(pid, {file: event}, event.time, cause)
             except StalledError:
                 self.gaps.add(Gap(pid, event.path, cause, 0, "its file system does not answer"))

@@ -10,7 +10,7 @@ from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.launch import find_program, original_environment
 from ebpfprof.capture.probes.expected import expected_files
-from ebpfprof.capture.probes.files import plan_file
+from ebpfprof.capture.probes.files import functions_in, refusal_in, settings_for, settings_of
 from ebpfprof.capture.probes.misses import Misses
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.cli.sampling import Request
@@ -29,9 +29,13 @@ def show_matches(request: Request, planner: CallPlanner) -> int:
         misses = Misses(planner, files)
         for pid in request.pids:
             misses.add(pid)
+        settings = " ".join(map(settings_of, request.pids))
+        if request.command:
+            settings = settings_for(request.command, original_environment())
         for file, path in _files_of(request, files):
             with suppress(BadFileError):
-                plan_file(misses, file, path, search, may_download=True)
+                functions = functions_in(file, path, search, may_download=True)
+                misses.plan(functions, refusal_in(functions, settings))
             fs.close(file.fd)
         explanations = misses.explanations()
     if not planner.traced:

@@ -51,7 +51,7 @@ class Hit:
                 function.constants.read_at(address - self._load_bias, MAX_STRING_BYTES - 1) or None
             )
         if data is None:
-            return f"<unreadable {address:#x}>"
+            return "<unreadable>"
         data = data.partition(b"\0")[0][:length]
         is_cut = len(data) < length if function.is_go else len(data) == MAX_STRING_BYTES - 1
         text = data.decode(errors="surrogateescape").replace("\\", "\\\\").replace('"', '\\"')
