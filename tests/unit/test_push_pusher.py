@@ -152,15 +152,15 @@ def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkey
         write(*arguments)
 
     monkeypatch.setattr(parcel_file, "write", slow_write)
-    monkeypatch.setattr(pusher, "MOST_WAITING_WINDOWS", 2)
     pushing = push(server.endpoint(), "a")
     assert stuck.wait(PATIENCE_S)
-    for name in "bcde":
+    names = [f"w{n}" for n in range(pusher.MOST_WAITING_WINDOWS + 2)]
+    for name in names:
         pushing.submit(named(name))
     assert pushing.counts().dropped == 2
     freed.set()
     pushing.close(PATIENCE_S)
-    assert leaves(server) == ["a", "d", "e"]
+    assert sorted(leaves(server)) == sorted(["a", *names[2:]])
     assert len(caplog.messages) == 1
 
 

@@ -140,15 +140,14 @@ def test_running_out_of_descriptors_is_not_damage(folder, monkeypatch):
 
 def test_what_the_disk_refuses_waits_in_bounded_memory(folder, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    spool = opened(folder, b"a")
+    spool, half = opened(folder, b"a", 1 << 30), spool_module.MOST_HELD_BYTES // 2
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", failing(errno.ENOSPC))
-        patch.setattr(spool_module, "MOST_HELD_BYTES", 2)
         for content in (b"b", b"c", b"d"):
-            spool.put(content)
+            spool.put(content * half)
     assert (spool.held, spool.dropped, len(list(folder.iterdir()))) == (2, 1, 1)
     spool.put(b"e")
-    assert drain(opened(folder)) == b"acde"
+    assert drain(opened(folder, most_bytes=1 << 30)) == b"a" + b"c" * half + b"d" * half + b"e"
     full, dropping, mended = caplog.messages
     assert "no space left on device" in full
     assert "dropping the oldest" in dropping
