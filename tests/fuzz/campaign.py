@@ -17,7 +17,7 @@ from ebpfprof.binary import allowance
 
 MAX_CPU_SECONDS = 10  # for one input
 MAX_BYTES = 1 << 30  # of address space
-_NAMING_SECONDS = 0.3  # in place of the product's own limit, which is above ours
+_NAMING_SECONDS = 0.3  # the product's limit is above ours, so its clock is made to run fast
 _SPARE_DESCRIPTORS = 8  # that a library may open once
 
 
@@ -88,7 +88,8 @@ def _confine():
     resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, _interrupt)
-    allowance.MAX_CPU_SECONDS = _NAMING_SECONDS
+    haste = allowance.MAX_CPU_SECONDS / _NAMING_SECONDS
+    allowance.process_time = lambda: haste * time.process_time()
     # What the product says goes where `entries.command` can read it.
     said = os.memfd_create("said")
     os.dup2(said, 1)

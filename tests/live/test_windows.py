@@ -50,7 +50,6 @@ class Stage(Profiler):
 
 @pytest.fixture
 def stage(tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOWS_PER_GENERATION", 2)
     monkeypatch.delenv("DEBUGINFOD_URLS", raising=False)
     with Stage(tmp_path) as stage:
         yield stage
@@ -252,6 +251,8 @@ def test_state_stays_bounded_while_programs_come_and_go(stage, build, mode):
         session.pump()
         cut = cut_now(session)
         programs |= {dict(s.labels).get("executable") for s in cut.profile.samples}
+        for _ in range(windows.WINDOWS_PER_GENERATION // 2 - 1):  # two programs to a generation
+            cut_now(session)
         session._capture._files.views.close()  # these would take seconds to let go
         session._capture.jit_files._authors.close()
         history.append(sizes(session))

@@ -3,6 +3,7 @@
 import lzma
 import os
 import struct
+import time
 import zlib
 from importlib import import_module
 
@@ -113,11 +114,11 @@ def test_zstd_in_many_frames(tmp_path):
     assert list(reversed(TRUTH[-3:])) in named(program, addresses)[0]
 
 
-def with_entries(path, entries):
-    """A function `f` of one byte, in a unit with these children. Abbreviation 2 is a function,
+def with_entries(path, entries, size=1):
+    """A function `f` of `size` bytes, in a unit with these children. Abbreviation 2 is a function,
     3 an inlined call with an origin, 4 a name, and 5 a function with a list of ranges."""
     source = f"""
-        .type f, @function; f: ret; .size f, 1
+        .type f, @function; f: .fill {size}, 1, 0xc3; .size f, {size}
         .section .debug_abbrev
         .byte 1, 0x11, 1, 0x11, 1, 0x12, 0x0b, 0, 0
         .byte 2, 0x2e, 1, 0x11, 1, 0x12, 0x0b, 0, 0
@@ -127,14 +128,14 @@ def with_entries(path, entries):
         .section .debug_ranges
         .rept 20000; .quad 8, 9; .endr; .quad 0, 0
         .section .debug_info
-        .macro code kind; .byte \\kind; .quad f; .byte 1; .endm
+        .macro code kind; .byte \\kind; .quad f; .byte {size}; .endm
         unit: .long end - unit - 4; .short 4; .long 0; .byte 8
         code 1
         name: .byte 4; .asciz "g"
         {entries}
         end:
     """
-    return assemble(source, path), [symbols_of(path)["f"][0]]
+    return assemble(source, path), [symbols_of(path)["f"][0] + n for n in range(size)]
 
 
 def test_calls_nested_without_end(tmp_path):
@@ -150,22 +151,27 @@ def test_an_entry_that_is_its_own_origin(tmp_path):
 
 
 def test_a_small_file_that_would_take_hours(tmp_path, monkeypatch):
-    monkeypatch.setattr(allowance, "MAX_CPU_SECONDS", 0.2)
+    monkeypatch.setattr(allowance, "process_time", lambda: 150 * time.process_time())
     entries = ".rept 200000; .byte 5; .long 0; .endr"  # each goes through the one long list
     frames, notes = named(*with_entries(tmp_path / "a.so", entries))
     assert frames == [[("f", "", 0, 0)]]
-    assert "takes over 0.2 s" in notes
+    assert "takes over 30 s" in notes
 
 
-def test_names_that_would_fill_the_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(allowance, "MAX_KEPT_BYTES", 1 << 20)
+def test_names_that_would_fill_the_memory(tmp_path):
+    """Each of 40 addresses has 250 inlined calls, and each of those a name of 16 KiB."""
     entries = """
-        code 2; .set n, 0; .rept 200; code 3; .long long - unit + n; .set n, n + 1; .endr
-        long: .fill 20000, 1, 4; .byte 0
+        code 2; .set n, 0
+        .rept 40
+        .rept 250; .byte 3; .quad f + n / 250; .byte 1; .long long - unit + n; .set n, n + 1; .endr
+        .fill 250, 1, 0
+        .endr
+        .byte 0
+        long: .fill 30000, 1, 4; .byte 0
     """
-    frames, notes = named(*with_entries(tmp_path / "a.so", entries))
-    assert frames == [[("f", "", 0, 0)]]
-    assert "take over 1 MiB" in notes
+    frames, notes = named(*with_entries(tmp_path / "a.so", entries, size=40))
+    assert [len(each) for each in frames] == [1] * 40
+    assert "take over 128 MiB" in notes
 
 
 def test_a_symbol_that_doubles_with_every_few_bytes():

@@ -42,11 +42,15 @@ def test_a_row_of_more_registers_than_any_cpu_has(tmp_path):
     assert walks(tmp_path, saves, 0)[0][1] is Outcome.CORRUPT_TABLE
 
 
-def test_long_entries_share_one_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(dwarf, "MAX_LONG_ENTRY_WORK", 16000)
-    rows = ".rept 4; .rept 1250; .cfi_escape 0; .endr; nop; .endr; .cfi_escape 0"
-    outcomes = [outcome for _, outcome in walks(tmp_path, rows, 0, 1, 2, 3, 0)]
-    assert [outcome is Outcome.CORRUPT_TABLE for outcome in outcomes] == [0, 0, 0, 1, 0]
+def test_long_entries_share_one_limit(tmp_path):
+    """Each row costs the length of the whole entry, which is a little over `padding`."""
+    padding = 1_000_000
+    allowed = dwarf.MAX_LONG_ENTRY_WORK // padding
+    rows = f".rept {allowed + 1}; .cfi_escape 0; nop; .endr"
+    rows += f"; .rept {padding // 100}; .cfi_escape {','.join('0' * 100)}; .endr"
+    rows += "; nop; .cfi_escape 0"  # the linker drops padding that no row follows
+    outcomes = [outcome for _, outcome in walks(tmp_path, rows, *range(allowed + 1), 0)]
+    assert [outcome is Outcome.CORRUPT_TABLE for outcome in outcomes] == [0] * allowed + [1, 0]
 
 
 def debug_frame(functions, cie_padding=0, padding=0):
@@ -55,12 +59,12 @@ def debug_frame(functions, cie_padding=0, padding=0):
     return DebugFrame(b"".join(pack("<I", len(entry)) + entry for entry in [cie, *fdes]), 8, 0)
 
 
-def test_a_table_without_an_index_is_read_only_so_far(monkeypatch):
-    monkeypatch.setattr(frame_table, "MAX_SCANNED_ENTRIES", 10)
-    table = debug_frame(20)
-    assert table.find(9).start == 9
+def test_a_table_without_an_index_is_read_only_so_far():
+    most = frame_table.MAX_SCANNED_ENTRIES
+    table = debug_frame(most + 10)
+    assert table.find(most - 1).start == most - 1
     with pytest.raises(BadFileError):
-        table.find(10)
+        table.find(most)
 
 
 def test_entries_cannot_fill_the_memory():

@@ -1,6 +1,7 @@
 """Go's table in a stripped program: against the DWARF of its twin, and damaged."""
 
 import random
+import shutil
 from contextlib import closing
 
 import pytest
@@ -9,6 +10,7 @@ from elftools.elf.elffile import ELFFile
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary import pclntab_records
 from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.elf import BadFileError
 from ebpfprof.process.images import Images
 from ebpfprof.unwind.methods import Methods
 
@@ -52,9 +54,18 @@ def test_damage_costs_no_more_than_the_table(go_program, tmp_path):
     assert not [note for note in notes if "internal error" in note]
 
 
-def test_long_entries_share_one_limit(go_program, monkeypatch):
-    monkeypatch.setattr(pclntab_records, "LONG_SERIES_BYTES", 100)
-    monkeypatch.setattr(pclntab_records, "MAX_LONG_SERIES_WORK", 1000)
-    notes = []
-    assert all(frames_in(go_program, text_addresses(go_program, 9), DebugSearch([], notes.append)))
-    assert "take too long" in notes[0]
+def test_long_entries_share_one_limit(go_program, tmp_path):
+    """An entry just over the length of a long one is read, and charged, with eight times that."""
+    length = pclntab_records.LONG_SERIES_BYTES
+    path = shutil.copy(go_program, tmp_path)
+    with closing(Images(FilesByPath())) as images:
+        values = pclntab_records.go_code(images.behind(mapped(0, 1, path), 1).elf).table.values
+    with open(path, "r+b") as file:
+        file.seek(next(ELFFile(file).address_offsets(values + 1)))
+        file.write(b"\x82\x80\x80\x80\0" * 2 * (length // 10 + 1) + b"\0")
+    with closing(Images(FilesByPath())) as images:
+        code = pclntab_records.go_code(images.behind(mapped(0, 1, path), 1).elf)
+        for _ in range(pclntab_records.MAX_LONG_SERIES_WORK // (8 * length)):
+            code.series(1, 0, length)
+        with pytest.raises(BadFileError, match="take too long"):
+            code.series(1, 0, length)

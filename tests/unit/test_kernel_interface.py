@@ -154,6 +154,15 @@ def test_rings_suit_the_number_of_cpus(monkeypatch, count, samples_mib, side_ban
     assert cpus._ring_bytes(count) == side_band_kib << 10
 
 
+@pytest.mark.parametrize(
+    ("asked", "is_slow", "mib"), [(0, True, 32), (3 << 20, True, 4), (64 << 10, False, 2)]
+)
+def test_a_ring_for_a_slow_machine_or_of_an_asked_size(asked, is_slow, mib):
+    assert (
+        programs._ring_bytes(options.CaptureOptions(ring_size=asked), False, is_slow) == mib << 20
+    )
+
+
 def test_only_the_exit_inside_an_exec_is_dropped():
     def executed(time):
         return pack("<IHHII8sQ", 3, 1 << 13, 32, 7, 7, b"su", time)
@@ -180,9 +189,8 @@ def test_what_lifts_the_limit_on_locked_memory(monkeypatch, version, cure):
 
 
 @pytest.mark.parametrize("size", [3, 99], ids=["cut", "a structure that holds itself"])
-def test_btf_that_cannot_be_followed(tmp_path, monkeypatch, size):
+def test_btf_that_cannot_be_followed(tmp_path, size):
     types = pack("<6I", 1, 4 << 24 | 1, 8, 0, 1, 0)
     content = pack("<4x5I", 24, 0, len(types), len(types), 13) + types + b"\0task_struct\0"
     (tmp_path / "btf").write_bytes(content[:size])
-    monkeypatch.setattr(layout, "KERNEL_BTF", tmp_path / "btf")
-    assert layout.layout_from_btf() is None
+    assert layout.layout_from_btf(str(tmp_path / "btf")) is None

@@ -2,6 +2,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -132,11 +133,13 @@ def test_closing_ends_a_request_under_way(server):
         assert isinstance(reply.exception(PATIENCE_S), RetryError)
 
 
-@pytest.mark.parametrize(("idle_s", "connections"), [(PATIENCE_S, 1), (0, 3)])
+@pytest.mark.parametrize(("idle_s", "connections"), [(0.1, 1), (2, 3)])
 def test_a_connection_serves_one_burst(server, monkeypatch, idle_s, connections):
-    monkeypatch.setattr(client_module, "_LONGEST_IDLE_S", idle_s)
+    clock = SimpleNamespace(monotonic=lambda: idle_s * posts)
+    monkeypatch.setattr(client_module, "time", clock)
     with closing(HttpClient(server.endpoint())) as client:
-        assert [client.post("/", b"x").status for _ in range(3)] == [200] * 3
+        for posts in range(3):  # noqa: B007 - the clock reads it
+            assert client.post("/", b"x").status == 200
     assert len({request.connection for request in server.requests}) == connections
 
 

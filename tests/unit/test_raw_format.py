@@ -1,6 +1,7 @@
 """Version 1 of the raw capture, spelled out byte by byte, since every release has to read it."""
 
 import gzip
+import io
 import json
 import zlib
 from struct import pack
@@ -8,9 +9,11 @@ from struct import pack
 import pytest
 
 from ebpfprof.capture.facts import Stop
-from ebpfprof.capture.raw import reader
+from ebpfprof.capture.raw.files import SavedFiles
+from ebpfprof.capture.raw.reader import RawReader
 from ebpfprof.cli.summary import summary
 from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Sample
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.profile import folded
 from ebpfprof.replay import replay
@@ -133,10 +136,11 @@ def test_refusal(tmp_path, content, message):
     ],
     ids=["negative pid", "nested facts", "vDSOs", "scattered memory", "JIT files"],
 )
-def test_records_that_end_a_capture(tmp_path, monkeypatch, records, damaged):
-    monkeypatch.setattr(reader, "MAX_HELD_BYTES", 1 << 20)
-    facts, (profile, *_), _ = replayed(tmp_path, HEAD + zlib.compress(records + damaged + records))
-    assert (facts.stopped_by, profile.samples[0].values[0]) == (Stop.CUT, SAMPLES)
+def test_records_that_end_a_capture(records, damaged):
+    file = io.BytesIO(HEAD + zlib.compress(records + damaged + records))
+    reader = RawReader(file, "a.raw", SavedFiles([]), max_held_bytes=1 << 20)
+    assert sum(isinstance(event, Sample) for event in reader.events()) == SAMPLES
+    assert reader.facts().stopped_by is Stop.CUT
 
 
 def test_a_summary_of_samples_that_weigh_nothing(tmp_path, records):

@@ -38,10 +38,10 @@ class KernelLayout(NamedTuple):
     return_next: int = 0
 
 
-def layout_from_btf() -> KernelLayout | None:
+def layout_from_btf(path: str = KERNEL_BTF) -> KernelLayout | None:
     """None if the kernel has no BTF, or one that we cannot follow."""
     try:
-        with open(KERNEL_BTF, "rb") as file:
+        with open(path, "rb") as file:
             btf = Btf(file.read())
         return KernelLayout(
             task_flags=btf.offset("task_struct.flags"),

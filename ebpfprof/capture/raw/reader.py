@@ -45,7 +45,10 @@ _DAMAGE = (
 
 
 class RawReader:
-    def __init__(self, file: BinaryIO, name: str, files: SavedFiles) -> None:
+    def __init__(
+        self, file: BinaryIO, name: str, files: SavedFiles, max_held_bytes: int = MAX_HELD_BYTES
+    ) -> None:
+        self._max_held_bytes = max_held_bytes
         self.memory = SavedMemory()  # as it was read for the latest event
         self.jit_files = SavedJitFiles()
         self._file = file
@@ -121,7 +124,7 @@ class RawReader:
 
     def _bounded_pieces(self) -> Iterator[bytes]:
         for piece in self._pieces():
-            if len(piece) == _READ_BYTES and self._held_bytes() > MAX_HELD_BYTES:
+            if len(piece) == _READ_BYTES and self._held_bytes() > self._max_held_bytes:
                 raise ValueError("no recording holds this much")
             yield piece
 

@@ -1,7 +1,5 @@
 """The kernel's description of its own types."""
 
-from unittest.mock import patch
-
 from ebpfprof.capture.kernel import layout
 from fuzz.damage import mangled
 from fuzz.programs import Program
@@ -30,7 +28,6 @@ def btf(scratch):
 
     def attempt(dice):
         path.write_bytes(mangled(dice, sound))
-        with patch.object(layout, "KERNEL_BTF", str(path)):
-            return layout.layout_from_btf()
+        return layout.layout_from_btf(str(path))
 
     return attempt
