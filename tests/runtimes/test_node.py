@@ -14,6 +14,7 @@ from support.jits import (
     assert_chain,
     assert_in_every_mode,
     assert_whole_and_named,
+    chains,
     files_of,
     in_container,
     misplaced,
@@ -34,6 +35,7 @@ SPINNING = (*CALLERS, "native_spin", "native_leaf")
 # A function that V8 has inlined has no frame.
 NO_INLINING = "--max-inlined-bytecode-size=0"
 FLAGS = ("--perf-basic-prof", "--interpreted-frames-native-stack")
+WITH_MAPS = ("--jit-maps", "on")
 
 each_version = pytest.mark.parametrize("version", VERSIONS)
 
@@ -65,7 +67,8 @@ def recording(tmp_path_factory, chain):
     @cache
     def record(version):
         with Profiler(tmp_path_factory.mktemp("node"), "libbpf") as profiler:
-            return profiler.record("--raw", "raw", "--", node(version), *chain(amount=30_000))
+            command = node(version), *chain(amount=30_000)
+            return profiler.record(*WITH_MAPS, "--raw", "raw", "--", *command)
 
     return record
 
@@ -94,7 +97,7 @@ class TestALaunchedNode:
     def test_the_typescript_compiler(self, profiler, version, tmp_path):
         (tmp_path / "empty.ts").write_text("export const length = [1].map(String).length;")
         tsc = [node(version), tool("tsc"), "--lib", "es5", "--typeRoots", ".", "empty.ts"]
-        recorded = profiler.record("-F", 499, "--", *tsc)
+        recorded = profiler.record(*WITH_MAPS, "-F", 499, "--", *tsc)
         assert_whole_and_named(recorded)
         assert recorded.through("checkSourceFile")
 
@@ -122,7 +125,7 @@ def test_in_a_container_from_a_capture_alone(chain, tmp_path):
     flag, script, addon, *rest = chain()
     copies = [shutil.copy(path, tmp_path) for path in (script, addon)]
     command = in_container(tmp_path, node(), flag, *copies, *rest)
-    run(EBPFPROF, "-F", 999, "--raw", tmp_path / "raw", "--", *command)
+    run(EBPFPROF, *WITH_MAPS, "-F", 999, "--raw", tmp_path / "raw", "--", *command)
     assert_chain(replayed(tmp_path), SPINNING, is_own)
 
 
@@ -139,9 +142,11 @@ def test_one_with_a_jitdump_alone(profiler, chain):
     assert_chain(profiler.record("--jit-maps", "off", "--", *dumping), SPINNING, is_own)
 
 
-def test_a_running_one_without_a_map_has_whole_stacks_and_advice(profiler, chain):
+def test_a_running_one_without_a_map_has_native_frames_a_reason_and_advice(profiler, chain):
     recorded = profiler.record_spinning(spawn_jit(profiler, node(), *chain(ms=600_000)).pid)
-    assert_chain(recorded, ("addon_call", *SPINNING[-3:]), is_own, 50)
+    found = chains(recorded, "native_leaf", is_own)
+    assert found["no-jit-map", "addon_call", *SPINNING[-3:]] >= max(50, 0.99 * found.total())
+    assert all(stack.user[1] == "_start" for stack in recorded.ending_in("native_leaf"))
     assert recorded.stderr.count(f"NODE_OPTIONS='{' '.join(FLAGS)}'") == 1
 
 
@@ -156,7 +161,7 @@ def test_the_agent_stores_its_frames(profiler, chain, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("choice", "seen"), [("auto", f"--no-warnings {' '.join(FLAGS)}"), ("off", "--no-warnings")]
+    ("choice", "seen"), [("on", f"--no-warnings {' '.join(FLAGS)}"), ("off", "--no-warnings")]
 )
 def test_the_users_own_options_stand(profiler, choice, seen):
     command = ["--jit-maps", choice, "--", node(), "-p", "process.env.NODE_OPTIONS"]
@@ -167,7 +172,7 @@ def test_the_users_own_options_stand(profiler, choice, seen):
 @pytest.mark.parametrize(("options", "logs"), [(["--prof", "--"], 1), (["--", "--log-level"], 0)])
 def test_only_the_files_that_its_own_options_ask_for_are_left(profiler, tmp_path, options, logs):
     script = "while (process.cpuUsage().user < 300e3); process.pid"
-    recorded = profiler.record("--", node(), "-p", script, *options)
+    recorded = profiler.record(*WITH_MAPS, "--", node(), "-p", script, *options)
     assert len(list(tmp_path.glob("*.log"))) == logs
     assert not files_of(int(recorded.stdout))[0].exists()
 
@@ -194,3 +199,4 @@ def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tm
     assert recorded.stderr.count("V8 99, which this ebpfprof does not know") == 1
     assert recorded.samples("addon_forward") > 50
     assert not recorded.through("inner")
+    assert {stack.labels["unwind"] for stack in recorded.through("addon_forward")} == {"no-jit-map"}
