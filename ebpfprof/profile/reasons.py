@@ -26,6 +26,7 @@ MEANINGS = {
     "no-jit-map": "no perf map names the generated code; have its runtime write one",
     "frozen-frames": "a virtual thread's older callers are on Java's heap, which is not read",
     "unknown-function": "the runtime's record of a function was changing or gone; record longer",
+    "caller-guessed": "generated code was unlisted or gone, and may hide its caller; use a jitdump",
     "not-in-jit-map": "the runtime's perf map or jitdump leaves this code out",
     "lost": "the ring buffer was full; raise --ring-size or lower -F",
     "mappings-lost": "records of the process's mappings were lost, so its code is not known",

@@ -132,6 +132,9 @@ class _AnyV8(Dialect):
         self._image = image
         self._builtins = builtins
 
+    def has_frame_pointer(self, is_interrupted: bool) -> bool:
+        return True
+
     def site_in_elf(self, cursor: Cursor, listed: Listed) -> Site | None:
         if self._is_in_builtins(cursor):
             listed.mark_if_no_file(cursor)

@@ -7,7 +7,7 @@ from ebpfprof.events import Thread
 from ebpfprof.unwind.outcome import GAPS, Outcome
 
 # A walk fails like this in code that we know nothing of, and then the gap is the better reason.
-_UNKNOWN_CODE: Final = (Outcome.RUNTIME_UNSUPPORTED, Outcome.NO_JIT_MAP)
+_UNKNOWN_CODE: Final = (Outcome.RUNTIME_UNSUPPORTED, Outcome.NO_JIT_MAP, Outcome.CALLER_GUESSED)
 _FAILURES_IN_UNKNOWN_CODE: Final = (
     Outcome.NO_TABLE,
     Outcome.NO_ENTRY,

@@ -36,6 +36,7 @@ class Outcome(StrEnum):
     NO_JIT_MAP = "no-jit-map"
     FROZEN_FRAMES = "frozen-frames"
     UNKNOWN_FUNCTION = "unknown-function"
+    CALLER_GUESSED = "caller-guessed"
     NOT_IN_JIT_MAP = "not-in-jit-map"
     LOST = "lost"
     MAPPINGS_LOST = "mappings-lost"
@@ -55,6 +56,7 @@ GAPS = (
     Outcome.NO_JIT_MAP,
     Outcome.FROZEN_FRAMES,
     Outcome.UNKNOWN_FUNCTION,
+    Outcome.CALLER_GUESSED,
     Outcome.NOT_IN_JIT_MAP,
 )
 

@@ -101,7 +101,7 @@ class TestEachVersion:
         assert "--ask-dotnet" in recorded.stderr
         assert recorded.samples("native_leaf") > 50
         assert recorded.stats["reasons"]["no-jit-map"] >= 0.98 * recorded.samples("native_leaf")
-        assert all(stack.user[1] == "_start" for stack in recorded.ending_in("native_leaf"))
+        assert all("__libc_start_main" in s.user for s in recorded.ending_in("native_leaf"))
         assert not [path for path in files_of(target.pid) if path.exists()]
 
         recorded = record_asking(profiler, target.pid, files_of(target.pid)[0])

@@ -48,7 +48,8 @@ def test_code_that_is_listed_after_its_last_sample_in_a_process_that_lives_on(pr
     process.terminate()
     recorded = profiler.finish(process)
     assert all("second" in stack.user for stack in recorded.ending_in("in_second"))
-    assert {stack.labels["unwind"] for stack in recorded.ending_in("in_second")} == {"complete"}
+    for stack in recorded.ending_in("in_second"):
+        assert stack.labels["unwind"] == ("complete" if "main" in stack.user else "caller-guessed")
     assert recorded.samples("second") > 30
     assert replayed(profiler.folder).chains() == recorded.chains()
 

@@ -96,6 +96,14 @@ def test_threads_that_run_no_script_stay_complete(profiler, build):
     assert set(outcomes(recorded.through("collect_garbage"))) == {"complete"}
 
 
+def test_a_static_python_without_symbols(profiler, tmp_path):
+    source = 'int main() { puts("ready"); fflush(0); for (;;) access("Fatal Python error", 0); }'
+    flags = ["-static", "-s", "-include", "stdio.h", "-include", "unistd.h"]
+    run("gcc", *flags, "-xc", "-", "-o", tmp_path / "python3.8", input=source)
+    recorded = record(profiler, profiler.spawn_ready("./python3.8").pid)
+    assert set(outcomes(recorded.stacks)) == {UNSUPPORTED}
+
+
 def test_an_old_jdk(profiler, tmp_path):
     run(home(11) / "bin" / "javac", "-d", tmp_path, PROGRAMS / "java" / "Billing.java")
     java = [home(11) / "bin" / "java", "-XX:+PerfDisableSharedMem", "-cp", tmp_path]

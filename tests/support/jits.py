@@ -15,6 +15,7 @@ SOURCES = PROGRAMS / "jit"
 
 _MANAGED = re.compile(r"^\[(node|dotnet|jit|anonymous)\]|^/memfd:|\.dll$")
 _NAMELESS = re.compile(r"^\[(unknown|anonymous)|\+0x|^memfd:|\.dll$")
+_WHOLE = ("complete", "kernel-only", "not-in-jit-map")  # the last lacks names, but no frame
 
 
 class Dotnet:
@@ -72,7 +73,8 @@ def managed_frames(recorded):
 def assert_whole_and_named(recorded):
     frames = managed_frames(recorded)
     nameless = sum(count for name, count in frames.items() if _NAMELESS.search(name))
-    assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
+    whole = sum(stack.samples for stack in recorded.stacks if stack.labels["unwind"] in _WHOLE)
+    assert whole >= 0.98 * recorded.samples(), recorded.stats["reasons"]
     assert frames.total() > 1000
     assert nameless <= 0.02 * frames.total()
 
@@ -139,7 +141,7 @@ def misplaced(recorded, root, own_name):
     wrong, total = Counter(), 0
     for stack in recorded.stacks:
         chain = [name for name in map(own_name, stack.user) if name]
-        is_whole = stack.labels["unwind"] in ("complete", "kernel-only")
+        is_whole = stack.labels["unwind"] in _WHOLE
         if chain or not is_whole:
             total += stack.samples
             callers = [root, *chain[1:]]

@@ -21,6 +21,8 @@ _EVALUATING = (
 # Before Py_Version, which came with 3.11: a function that each was the first to export.
 _FIRST_EXPORTED = {"PyIter_Send": 10, "PyFrame_GetCode": 9, "PyCode_NewWithPosOnlyArgs": 8}
 _OTHER_SYMBOLS = ("_PyRuntime", "Py_Version", "Py_GetVersion", "_Py_PrintReferences")
+_MESSAGE = b"Fatal Python error"
+_MAX_DATA_BYTES = 16 << 20
 _FINAL_RELEASE = 0xF0
 _KNOWN = "ebpfprof knows the releases of CPython 3.8 to 3.14"
 
@@ -43,7 +45,7 @@ def build_in(elf: Elf, path: str) -> Build | None:
     """None if it only uses an interpreter that lies elsewhere."""
     symbols = find_symbols(elf, [*_EVALUATING, *_OTHER_SYMBOLS, *_FIRST_EXPORTED])
     section = elf.section(".PyRuntime")
-    if "Py_GetVersion" not in symbols and section is None:
+    if "Py_GetVersion" not in symbols and section is None and not _is_static_python(elf):
         return None
     if elf.word_size != 8:
         raise UnknownBuildError("Python's frames are read in 64-bit processes alone")
@@ -79,6 +81,12 @@ def evaluators_in(elf: Elf, path: str) -> Functions:
 
 def _evaluating(path: str, symbols: dict[str, tuple[int, int]]) -> Functions:
     return Functions(path, [symbols[n] for n in _EVALUATING if n in symbols] or WHOLE_FILE)
+
+
+def _is_static_python(elf: Elf) -> bool:
+    """Stripping leaves its messages."""
+    data = None if elf.section(".dynamic") else elf.section(".rodata")
+    return data is not None and _MESSAGE in elf.read(data.offset, min(data.size, _MAX_DATA_BYTES))
 
 
 def _minor(version: bytes) -> int:

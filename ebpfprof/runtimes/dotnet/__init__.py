@@ -90,6 +90,9 @@ class _CoreClr(Dialect):
     def nameless_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
         return rule_of(_METHOD, Lookahead(read).layout_at(pc) if is_interrupted else None)
 
+    def has_frame_pointer(self, is_interrupted: bool) -> bool:
+        return not is_interrupted
+
     def has_code_in(self, image: Image) -> bool:
         return super().has_code_in(image) or self.is_precompiled(image)
 

@@ -55,6 +55,10 @@ class Dialect:
     def nameless_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
         return frame_pointer_rule(arch, pc & arch.instruction_set_mask)
 
+    def has_frame_pointer(self, is_interrupted: bool) -> bool:
+        """Whether that leads to the very caller, should the code not be at hand."""
+        return False
+
     def has_code_in(self, image: Image) -> bool:
         """Of an image that is no ELF file."""
         return not image.is_unreadable or image.path.startswith("/memfd:")

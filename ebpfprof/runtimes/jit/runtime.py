@@ -11,8 +11,8 @@ from ebpfprof.runtimes.generated_names import stable_name
 from ebpfprof.runtimes.host import Host
 from ebpfprof.runtimes.jit.dialect import Dialect, text
 from ebpfprof.runtimes.jit.sources import Sources
-from ebpfprof.runtimes.jit.table import Code
-from ebpfprof.unwind.gaps import Gap
+from ebpfprof.runtimes.jit.table import IN_DOUBT, Code
+from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, Gap
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor, Runtime
@@ -23,6 +23,7 @@ _FEW_FRAMES: Final = 500  # so that a stray one in a short recording brings no a
 _MAX_SITES: Final = 100_000
 _RENAMING_INTERVAL_NS: Final = 100_000_000
 _ASKING_INTERVAL_NS: Final = 100_000_000
+_GUESSED: Final = Gap(Outcome.CALLER_GUESSED)
 _NOT_LISTED: Final = Gap(Outcome.NOT_IN_JIT_MAP)
 
 
@@ -54,6 +55,7 @@ class JitRuntime(Runtime):
         self._site_count = 0
         self._awaited: dict[int, _Awaited] = {}  # by address
         self._named_frames = 0
+        self._reads = self._failed_reads = 0  # of instructions, for the rule at hand
         self._growths = 0
         self._renaming_due = 0
         self._asking_due = 0
@@ -112,6 +114,8 @@ class JitRuntime(Runtime):
         if site is None:
             site = self._make_site(code, address, cursor)
             self._keep(code.sites, key, site)
+        if site.gap is not None:
+            cursor.mark(site.gap)
         return site
 
     def mark_if_no_file(self, cursor: Cursor) -> bool:
@@ -122,9 +126,20 @@ class JitRuntime(Runtime):
 
     def _make_site(self, code: Code, address: int, cursor: Cursor) -> Site:
         arch, read = BY_ELF_MACHINE[cursor.sample.machine], partial(self._instructions, code)
+        self._reads = self._failed_reads = 0
         rule = self._dialect.rule(arch, code, cursor.pc, cursor.is_interrupted, read)
         described = self._sources.with_lines(code, cursor.sample.time)
-        return self._host.site(self._dialect.path, [self._line(described, address)], rule)
+        site = self._host.site(self._dialect.path, [self._line(described, address)], rule)
+        if code.name == IN_DOUBT:
+            site.gap = UNKNOWN_FUNCTION
+        elif self._is_guess(cursor):
+            site.gap = _GUESSED
+        return site
+
+    def _is_guess(self, cursor: Cursor) -> bool:
+        """Of the rule that has just been made."""
+        is_gone = 0 < self._failed_reads == self._reads
+        return is_gone and not self._dialect.has_frame_pointer(cursor.is_interrupted)
 
     def _keep(self, sites: dict[int, Site], key: int, site: Site) -> None:
         if self._site_count == _MAX_SITES:
@@ -147,7 +162,10 @@ class JitRuntime(Runtime):
     def _instructions(self, code: Code, address: int, size: int) -> bytes:
         """A dump's copy is of the right moment, and outlives the process."""
         copy = self._sources.instructions(code, address - code.start, size)
-        return copy or self._memory(address, size)
+        data = copy or self._memory(address, size)
+        self._reads += 1
+        self._failed_reads += int(not data)
+        return data
 
     def _memory(self, address: int, size: int) -> bytes:
         return self._host.read(self._pid, address, size)
@@ -183,7 +201,7 @@ class JitRuntime(Runtime):
             self._awaited[address] = _Awaited(site, cursor.sample.time, is_assembly)
         awaited = self._awaited[address]
         awaited.frames += 1
-        cursor.mark(_NOT_LISTED)
+        cursor.mark(_NOT_LISTED if self._dialect.has_frame_pointer(False) else _GUESSED)
         return awaited.site
 
     def _name_the_awaited(self) -> None:

@@ -9,6 +9,7 @@ from ebpfprof.unwind.sites import Site
 MAX_PIECES: Final = 400_000
 MAX_KEPT_BYTES = 256 << 20  # of names and tables, which cost a sparse file nothing
 MAX_CODE_BYTES: Final = 1 << 30
+IN_DOUBT: Final = b"[unknown]"  # the name of a place that was reused at an unknown time
 
 _ADDRESS_LIMIT: Final = 1 << 60
 _MAX_REPLACED: Final = 64
@@ -45,7 +46,7 @@ class CodeTable:
         self._starts: list[int] = []  # of pieces, which never overlap
         self._ends: list[int] = []
         self._codes: list[Code] = []
-        self._serial = 0
+        self.serial = 0  # of the newest code
         self._kept_bytes = 0  # or fewer, since some code has been covered
 
     def find(self, address: int, time: int) -> Code | None:
@@ -60,16 +61,14 @@ class CodeTable:
             code = earlier
         return code if code.name else None
 
-    def last_sampled(self, start: int, end: int) -> int:
-        """Of all that lies between the two. 0 for never."""
-        first, last = bisect_right(self._ends, start), bisect_left(self._starts, end)
-        return max([code.sampled_at for code in self._codes[first:last]]) if first < last else 0
+    def between(self, start: int, end: int) -> list[Code]:
+        return self._codes[bisect_right(self._ends, start) : bisect_left(self._starts, end)]
 
     def add(self, code: Code) -> None:
         start, end = code.start, code.end
         if not 0 < start < end <= min(start + MAX_CODE_BYTES, _ADDRESS_LIMIT):
             return
-        self._serial = code.serial = self._serial + 1
+        self.serial = code.serial = self.serial + 1
         first, last = bisect_right(self._ends, start), bisect_left(self._starts, end)
         starts, ends, codes = [start], [end], [code]
         if first < last:
