@@ -28,7 +28,7 @@ _JAVA: Final = _rules(
 )
 _OTHERS: Final = _rules(
     (r"[ @_+/-]?0x[0-9a-fA-F]{10,}\b", ""),  # shorter ones are constants, or an emulator's guest's
-    (r"\A(lambda_method)\d+\Z", r"\1"),  # .NET's compiled expressions
+    (r"\A(lambda_method)\d+\b", r"\1"),  # .NET's compiled expressions
     (r"\A(Regex)\d+(?=_[A-Z])", r"\1"),  # .NET's compiled patterns
     (r"\A(generatedProxy)_\d+(?=\.)", r"\1"),  # .NET's DispatchProxy
     (r"\A(TRACE)[_-]\d+(?=::|\$)", r"\1"),  # LuaJIT and PHP

@@ -34,7 +34,7 @@ class Method(Learned):
     ) -> None:
         super().__init__(evidence)
         qualified = f"{holder.name}.{name}"
-        symbol = qualified + parameter_list(descriptor)  # which tells overloads apart
+        symbol = qualified + parameter_list(stable_class_name(descriptor))  # tells overloads apart
         self.function = Function(qualified, symbol, holder.file, _lowest_line(lines))
         self.holder = holder
         self.code_start = self.code_end = 0  # of its bytecodes

@@ -183,8 +183,8 @@ class Places:
         if shared[0][1] == NO_INDEX:
             lines[0] = Line(function, 0)
         if len(shared) < max(len(before), len(after)) or blob.inlines_into(shared[0][0]):
-            name = _BETWEEN.format(function.name)
-            lines.insert(0, Line(Function(name, name), 0))
+            name, symbol = _BETWEEN.format(function.name), _BETWEEN.format(function.system_name)
+            lines.insert(0, Line(Function(name, symbol), 0))
             self._vm.memory.host.note(_ADVICE_ON_BETWEEN)
         site = blob.shared_sites[earlier, later] = self._site(lines)
         return site

@@ -155,8 +155,8 @@ class JitRuntime(Runtime):
         function = code.function
         if function is None:
             function = self._dialect.function(text(code.name))
-            name = stable_name(function.name)
-            function = code.function = function._replace(name=name, system_name=name)
+            name, symbol = stable_name(function.name), stable_name(function.system_name)
+            function = code.function = function._replace(name=name, system_name=symbol)
         return self._dialect.line(function, code, address - code.start)
 
     def _instructions(self, code: Code, address: int, size: int) -> bytes:
