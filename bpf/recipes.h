@@ -52,6 +52,7 @@ struct recipe {
 #define OLD_SIZE 4
 #define PROTECTION 5
 #define MAP_FLAGS 6
+#define FIXED_ADDRESS 7
 
 /* Notes of trace.c */
 #define NOTE_HIT 1 /* detail: the probe; value: entry_sp; token: losses so far; the operands */
@@ -67,6 +68,8 @@ struct recipe {
 #define NOTE_FREED 7 /* value: the block */
 #define NOTE_RESIZING 8 /* value: a block that is freed, unless the allocation fails */
 #define NOTE_UNMAPPED 9 /* value: the start; token: the size */
+#define NOTE_FREES_MISSED 10 /* made by Python. value: until when */
 
 #define ASKED_WITH_STACK 1
 #define ASKED_FOR_MAPPING 2
+#define ASKED_TO_RESIZE_OLDER 4 /* a block that was not seen to be allocated */

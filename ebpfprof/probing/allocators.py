@@ -85,7 +85,13 @@ class AllocatorPlanner:
             self.probed.append(functions.path)
         abandon = Probe(0, Recipe(Action.ABANDON))
         others = {entry: abandon for _, entry in unwinders(functions)}
-        return Plan(others | file.exits | file.entries, is_auxiliary=not file.entries)
+        entries = dict(sorted(file.entries.items(), key=lambda entry: _turn(entry[1].recipe)))
+        return Plan(others | file.exits | entries, is_auxiliary=not entries)
+
+
+def _turn(recipe: Recipe) -> tuple[bool, bool]:
+    """Probes are set one by one. Those that see a block go come before those that see it come."""
+    return recipe.action in ALLOCATING, not recipe.may_release_memory()
 
 
 class _FilePlan:
@@ -162,10 +168,11 @@ def _entry_recipe(arch: Arch, symbol: str, is_seen: bool) -> Recipe:
     caller, none, one = return_address(arch), constant(0), constant(1)
     if symbol == "mremap":  # it does not say what it moves, which is hardly ever a file
         anything = constant(-1)
-        operands = (caller, given(2), one, given(0), given(1), anything, anything)
+        operands = (caller, given(2), one, given(0), given(1), anything, anything, none)
         return Recipe(Action.MAP_MEMORY, operands)
     if symbol in _MAPPERS:
-        return Recipe(Action.MAP_MEMORY, (caller, given(1), one, none, none, given(2), given(3)))
+        operands = (caller, given(1), one, none, none, given(2), given(3), given(0))
+        return Recipe(Action.MAP_MEMORY, operands)
     size, items, old_block, result_address = _ALLOCATORS[symbol]
     return Recipe(
         Action.ALLOCATE if is_seen else Action.ALLOCATE_UNSEEN,

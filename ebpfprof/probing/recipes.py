@@ -18,9 +18,11 @@ NOTE_LEFT: Final = 6
 NOTE_FREED: Final = 7
 NOTE_RESIZING: Final = 8
 NOTE_UNMAPPED: Final = 9
+NOTE_FREES_MISSED: Final = 10
 
 ASKED_WITH_STACK: Final = 1
 ASKED_FOR_MAPPING: Final = 2
+ASKED_TO_RESIZE_OLDER: Final = 4
 
 _HEAD: Final = Struct("=BBBx")
 _OPERAND: Final = Struct("=HHBBBxi")
@@ -83,9 +85,9 @@ class Recipe(NamedTuple):
     sp_offset: int = 0  # from SP at the probe to SP at the function's entry
 
     def may_release_memory(self) -> bool:
-        if self.action in ALLOCATING:
+        if self.action in (Action.ALLOCATE, Action.ALLOCATE_UNSEEN):
             return self.operands[_OLD_BLOCK] != constant(0)
-        return self.action in (Action.FREE, Action.UNMAP)
+        return self.action in (Action.FREE, Action.UNMAP, Action.MAP_MEMORY)  # with MAP_FIXED
 
     def encode(self, arch: Arch, host: Arch) -> bytes:
         saved = dict(host.kernel.saved_registers)[arch.elf_machine]

@@ -19,6 +19,7 @@ class Gap(NamedTuple):
 
 class Gaps:
     def __init__(self) -> None:
+        self.lost_probes: set[int] = set()  # processes whose probes went, or may have
         self._first: list[Gap] = []
         self._closed: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
@@ -33,6 +34,10 @@ class Gaps:
         self._closed[gap.after] += 1
         if self._longest is None or gap.nanoseconds > self._longest.nanoseconds:
             self._longest = gap
+
+    def add_loss(self, pid: int, file: str, after: str, failure: str) -> None:
+        self.lost_probes.add(pid)
+        self.add(Gap(pid, file, after, 0, failure))
 
     def account(self) -> Account:
         lines = []

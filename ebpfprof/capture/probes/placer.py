@@ -198,7 +198,7 @@ class Placer:
         for file in self._files.take_rewritten():
             for pid, process in self._processes.items():
                 if file in process.mapped and not file.is_auxiliary:
-                    self.gaps.add(Gap(pid, file.path, "load", 0, "the file was overwritten"))
+                    self.gaps.add_loss(pid, file.path, "load", "the file was overwritten")
             self._remove(file)
 
     def _drop_unused(self) -> None:
@@ -232,7 +232,7 @@ class Placer:
                 process.leader_exited_at = 0
                 for file in process.mapped if procfs.outlives_leader(pid) else ():
                     if not file.is_auxiliary and not process.attached[file].failure:
-                        self.gaps.add(Gap(pid, file.path, "exit", 0, _MAY_BE_DROPPED))
+                        self.gaps.add_loss(pid, file.path, "exit", _MAY_BE_DROPPED)
 
     def _forget(self, pid: int) -> None:
         for attachment in self._processes.pop(pid, _Process()).attached.values():
