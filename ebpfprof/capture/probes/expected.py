@@ -130,5 +130,5 @@ def _read(path: str, size: int = _MAX_LIST_BYTES) -> bytes:
     if (fd := fs.open_regular(path)) is None:
         return b""
     with open(fd, "rb") as file, suppress(OSError):
-        return file.read(size)
+        return fs.read_at_most(file, size)
     return b""

@@ -78,7 +78,8 @@ class Misses:
                 if (fd := root.open(path)) is None:
                     continue
                 cleanup.callback(fs.close, fd)
-                for line in fs.read(fd, _MAX_MAP_BYTES, 0).decode(errors="replace").splitlines():
+                size = min(fs.stat(fd).st_size, _MAX_MAP_BYTES)
+                for line in fs.read(fd, size, 0).decode(errors="replace").splitlines():
                     name = line.split(" ", 2)[-1]
                     if any(map(globs.match, (name, *re.findall(r"\w+", name)))):
                         return name
