@@ -19,5 +19,5 @@ def command(guest):
         return ""
     links = "; ".join(f"ln -s /opt/go /tmp/go-{case}" for case in CHAINS)
     script = "; ".join(f"LD_BIND_NOW=1 /tmp/go-{case} {case} 700" for case in CHAINS)
-    recorder = f"/opt/ebpfprof -F 199 --raw go.capture -- sh -c {shlex.quote(script)}"
+    recorder = f"ebpfprof -F 199 --raw go.capture -- sh -c {shlex.quote(script)}"
     return f"{links}; {recorder} >go.out 2>go.err; echo $? >go.status"
