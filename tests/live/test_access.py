@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import pytest
 
 from support.agents import RunningAgent
-from support.profiler import PATIENCE_S, wait_until
-from support.tools import lacking
+from support.profiler import EBPFPROF, PATIENCE_S, wait_until
+from support.tools import lacking, tool
 
-NOBODY, SUDOER = 65534, 54321
+NOBODY, SUDOER, SERVICE = 65534, 54321, 54322
 PROFILE = "/debug/pprof/profile?seconds=0.1"
 
 pytestmark = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
@@ -39,10 +39,10 @@ def status(uid, address, path=PROFILE, headers=""):
             return int(answer.read().split()[1])
 
 
-def listening(profiler, build, address, **environment):
+def listening(profiler, build, address, program=(EBPFPROF,), **environment):
     target = profiler.spawn_ready(build("chain.c"), 600_000)
     options = ("--pid", target.pid, "--offcpu", "--listen", address)
-    agent = RunningAgent(profiler, *options, environment=environment)
+    agent = RunningAgent(profiler, *options, program=program, environment=environment)
     return int(re.search(r"Listening on \S+:(\d+)", agent.log())[1])
 
 
@@ -60,6 +60,16 @@ def test_without_a_token_profiles_go_to_root_and_who_ran_sudo(profiler, build, l
         for header in ("Host: rebound.example", "Origin: null", "Sec-Fetch-Site: cross-site"):
             assert status(0, address, headers=f"{header}\r\n") == 403
         assert status(0, address, headers="Sec-Fetch-Site: none\r\n") == 200
+
+
+def test_an_agent_that_is_not_root_serves_its_own_user(profiler, build):
+    capabilities = "+bpf,+perfmon,+sys_admin,+syslog,+sys_ptrace,+dac_override,+ipc_lock"
+    program = (
+        *(tool("setpriv"), f"--reuid={SERVICE}", f"--regid={SERVICE}", "--clear-groups"),
+        *(f"--inh-caps={capabilities}", f"--ambient-caps={capabilities}", EBPFPROF),
+    )
+    address = "127.0.0.1", listening(profiler, build, "0", program)
+    assert [status(uid, address) for uid in (0, SERVICE, NOBODY)] == [200, 200, 403]
 
 
 def test_with_a_token_any_user_gets_profiles(profiler, build):
