@@ -1,7 +1,6 @@
 """Removes the files that a launched command's processes wrote only because we asked them to."""
 
 import math
-import os
 import re
 import time
 from contextlib import suppress
@@ -30,7 +29,7 @@ class Litter:
         self._authors = authors
         self._waiting: dict[int, tuple[float, Author]] = {}
         self._commands: dict[int, bytes] = {}  # what their own options ask for is theirs to keep
-        self._folders: dict[tuple[int, int], Root] = {}  # in which its processes have worked
+        self._folders: dict[object, Root] = {}  # in which its processes have worked
 
     def add(self, pid: int, author: Author) -> None:
         if self.jits:
@@ -99,9 +98,9 @@ def _remove(
         return False
     is_removed = False
     with suppress(OSError):
-        status = os.fstat(fd)
+        status = fs.stat(fd)
         is_theirs = author.may_own(status) and author.is_older_than(status)
-        if is_theirs and (content is None or content.fullmatch(os.read(fd, _HEAD_BYTES))):
+        if is_theirs and (content is None or content.fullmatch(fs.read(fd, _HEAD_BYTES, 0))):
             folder.remove(name)
             is_removed = True
     fs.close(fd)
