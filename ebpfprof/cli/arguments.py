@@ -124,7 +124,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--no-inline",
             action="store_true",
-            help="function names alone: no source lines, and no inlined frames",
+            help="no source lines, and no inlined frames but those of Java and Go",
         )
         self.add_debug_dirs()
 

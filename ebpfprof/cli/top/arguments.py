@@ -118,7 +118,7 @@ def parser() -> Parser:
         "--inline",
         dest="no_inline",
         action="store_false",
-        help="read inlined frames and lines; off by default, since updates wait for it",
+        help="read lines, and native code's inlined frames; updates then wait for it",
     )
     parser.add_capture_options()
     parser.set_defaults(stats=None, no_inline=True)
