@@ -36,7 +36,7 @@ def _recorder(guest, name):
         return f"{python} echo {shlex.quote(script)} | sh capture.sh raw --all"
     options = ["--raw", f"{name}.capture"] if guest == REPLAYED_GUEST else []
     options += ["--loader", name, "-o", f"{name}.pb.gz", "--stats", f"{name}.json"]
-    recorder = ["/opt/ebpfprof", "-F", "199", *options]
+    recorder = ["ebpfprof", "-F", "199", *options]
     command = shlex.join([*recorder, "--", "sh", "-c", "; ".join(commands)])
     return f"{command} >{name}.out 2>{name}.err; echo $? >{name}.status"
 
@@ -62,6 +62,7 @@ class Visit:
     def __init__(self, guest, share):
         tool(settings_of(guest)["qemu"])
         self.guest, self.share = guest, shutil.copytree(PROGRAMS, share)
+        (share / "opt").mkdir(exist_ok=True)
         for build in chain(*BUILDS[guest].values()):
             build.compile(share / "opt")
         for job in jobs_of(guest):
