@@ -180,11 +180,14 @@ class Recording:
                 self._outcome, message = self._link.await_outcome()
                 # Only now, or the imports would be in the caller's own profile.
                 from ebpfprof.api.profiles import Profile  # noqa: PLC0415
+                from ebpfprof.profile.comments import RUN, with_extent  # noqa: PLC0415
                 from ebpfprof.profile.readers.pprof_reader import decode  # noqa: PLC0415
                 from ebpfprof.report.filters import filtered  # noqa: PLC0415
 
                 strangers = [f"pid!={pid}" for pid in tuple(self._helpers)]
-                self._profile = Profile(filtered(decode(message), labels=strangers))
+                data = filtered(decode(message), labels=strangers)
+                # A caller that records itself stops when its work is done, however long that took.
+                self._profile = Profile(with_extent(data, RUN) if self._ends_with_caller else data)
                 if not self._command_pid:
                     self._link.close()
             return self._profile

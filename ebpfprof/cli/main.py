@@ -23,6 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_status
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except MemoryError:
+        say("ebpfprof: out of memory: raise ulimit -v or the cgroup's limit, or ask for less")
+        return ProfilerError.exit_status
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             say("ebpfprof: too many open files: raise ulimit -n, or the sysctl fs.file-max")

@@ -13,6 +13,7 @@ from ebpfprof.events import Account
 from ebpfprof.output import check_writable, write_whole
 from ebpfprof.pipeline import Result
 from ebpfprof.profile.formats import encoder_for
+from ebpfprof.report.encoding import encoded
 from ebpfprof.report.endings import Endings
 
 
@@ -44,7 +45,7 @@ def deliver(
         warn(*(f"Warning: {loss}" for loss in losses(facts.counts)))
     failures = 0
     for path in outputs.profiles:
-        if result and write(path, encoder_for(path)(result.profile)):
+        if result and write(path, encoded(result.profile, path)):
             say(how_to_open(path))
         else:
             failures += 1

@@ -20,7 +20,7 @@ from ebpfprof.cli.top.launched import Launched
 from ebpfprof.cli.top.state import State
 from ebpfprof.errors import ProfilerError
 from ebpfprof.pipeline import UnwindOptions
-from ebpfprof.profile.formats import encoder_for
+from ebpfprof.report.encoding import encoded
 
 _STDIN, _STDOUT, _STDERR = range(3)
 _GC_THRESHOLD = 50_000  # few cycles are made, but over days they would add up
@@ -124,6 +124,6 @@ def _describe(recording: sampling.Request) -> str:
 def _write_outputs(paths: list[str], state: State) -> int:
     """Returns the exit status."""
     profile = state.live.profile(Scope()) if paths else None
-    written = [p for p in paths if profile and results.write(p, encoder_for(p)(profile))]
+    written = [p for p in paths if profile and results.write(p, encoded(profile, p))]
     say(*map(how_to_open, dict.fromkeys(state.saved + written)))
     return 0 if written == paths else ProfilerError.exit_status

@@ -8,8 +8,9 @@ from ebpfprof.cli.top.history import Scope
 from ebpfprof.cli.top.state import Prompt, State
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
-from ebpfprof.profile.formats import FORMATS, encoder_for
+from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import Profile
+from ebpfprof.report.encoding import encoded
 
 
 def ask_where_to_save(state: State, scope: Scope) -> None:
@@ -41,7 +42,7 @@ def _check(state: State, profile: Profile, name: str) -> None:
 
 def _save(state: State, profile: Profile, path: str) -> None:
     try:
-        write_whole(path, encoder_for(path)(profile))
+        write_whole(path, encoded(profile, path))
     except ProfilerError as error:
         state.message = str(error)
         _ask(state, profile, path)
