@@ -300,10 +300,11 @@ def test_a_dumps_unwind_table_rules_its_code():
     assert [(rule.method, rule.size) for rule in rules] == [("dwarf", 8), ("dwarf", 40)]
 
 
-def test_long_names_cannot_fill_the_memory(monkeypatch):
-    monkeypatch.setattr(table, "MAX_KEPT_BYTES", 100_000)
-    starts = range(0x1000, 0x2000, 16)
-    file = Followed(PerfMap, b"".join(b"%x 10 %s\n" % (start, b"n" * 1000) for start in starts))
-    kept = [start for start in starts if file.name_at(start)]
+def test_long_names_cannot_fill_the_memory():
+    starts, name = range(0x1000, 0x2000, 16), b"n" * (table.MAX_KEPT_BYTES // 100)
+    codes = table.CodeTable()
+    for start in starts:
+        codes.add(table.Code(start, 16, name))
+    kept = [start for start in starts if codes.find(start, 1)]
     assert 50 <= len(kept) <= 100
     assert kept == list(starts[-len(kept) :])
