@@ -96,11 +96,17 @@ def test_kinds_are_apart_and_idle_windows_count_as_time(tmp_path):
     assert source.held_range("cpu") == (NOON * SECOND, (NOON + 20) * SECOND)
 
 
-def test_bounds_on_memory_change_no_total(tmp_path, monkeypatch):
-    monkeypatch.setattr(open_segment, "_MAX_DICTIONARY_BYTES", 8000)
-    monkeypatch.setattr(rollup, "_MAX_ROWS_IN_MEMORY", 3)
-    store(tmp_path, [window(NOON + n, sample(f"f{n}", 1), sample("all", 1)) for n in range(30)])
-    assert stored(tmp_path, NOON + 12) == {"all": 27} | {f"f{n}": 1 for n in range(3, 30)}
+def test_bounds_on_memory_change_no_total(tmp_path):
+    """Long labels fill the dictionary, and one window has more rows than a roll-up sums."""
+    long = "x" * (open_segment._MAX_DICTIONARY_BYTES // 20)
+    many = [sample("many", 1, job=str(n)) for n in range(rollup._MAX_ROWS_IN_MEMORY)]
+    windows = [
+        window(NOON + n, sample(f"f{n}", 1, note=f"{n}{long}"), sample("all", 1), *many * (n == 4))
+        for n in range(20)
+    ]
+    store(tmp_path, windows)
+    expected = {"all": 17, "many": len(many)} | {f"f{n}": 1 for n in range(3, 20)}
+    assert stored(tmp_path, NOON + 12) == expected
     rollups = list(tmp_path.glob("rollups/cpu/*"))
     assert len(rollups) > 1
     segments = [tmp_path / "cpu" / path.name for path in rollups]

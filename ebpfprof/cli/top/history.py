@@ -4,15 +4,13 @@ import copy
 from collections import Counter, deque
 from typing import NamedTuple
 
-from ebpfprof.cli.top.sums import Process, Sums, by_process
+from ebpfprof.cli.top.sums import Bounds, Process, Sums, by_process
 from ebpfprof.cli.top.trimming import size_of, trimmed, trimmed_weight
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.model import Profile
 from ebpfprof.report.neighbours import Neighbours, neighbours
 from ebpfprof.report.stacks import locations_of
 from ebpfprof.report.unique_names import UniqueNames, with_plain_names
-
-MAX_STACK_WORDS = 1_500_000
 
 _MAX_PARTS = 120
 _SPARE_NAMES = 10_000
@@ -33,7 +31,8 @@ class Scope(NamedTuple):
 class History:
     """The sums are kept apart from the stacks, so they stay exact when those are trimmed."""
 
-    def __init__(self, recent_windows: int) -> None:
+    def __init__(self, recent_windows: int, bounds: Bounds | None = None) -> None:
+        self._bounds = bounds or Bounds()
         self._windows: deque[Window] = deque(maxlen=recent_windows)
         self.clear()
 
@@ -64,10 +63,10 @@ class History:
         self._windows.append(window)
         self._recent = None
         self._whole.add(window.sums)
-        self._whole.keep_within_bounds()
+        self._whole.keep_within(self._bounds)
         self._parts.append(window.profile)
         self._unmerged_words += size_of(window.profile)
-        if self._unmerged_words > MAX_STACK_WORDS // 3 or len(self._parts) > _MAX_PARTS:
+        if self._unmerged_words > self._bounds.stack_words // 3 or len(self._parts) > _MAX_PARTS:
             self._compact()
 
     def frozen(self) -> "History":
@@ -112,8 +111,8 @@ class History:
     def _compact(self) -> None:
         whole = _merged(self._parts)
         self._parts, self._unmerged_words, self._question = [whole], 0, None
-        if size_of(whole) > MAX_STACK_WORDS:
-            self._parts = [trimmed(whole, MAX_STACK_WORDS)]
+        if size_of(whole) > self._bounds.stack_words:
+            self._parts = [trimmed(whole, self._bounds.stack_words)]
             self.trimmed_weight = trimmed_weight(self._parts[0])
 
 

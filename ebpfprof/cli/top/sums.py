@@ -13,9 +13,15 @@ from ebpfprof.report.programs import program_weights
 from ebpfprof.report.waits import wait_weights
 
 TRIMMED = "[trimmed]"
-MAX_FUNCTIONS = 40_000
-MAX_PROCESSES = 2_000
-MAX_ENTRIES = 160_000  # functions in processes
+
+
+class Bounds(NamedTuple):
+    """Of what a history keeps."""
+
+    functions: int = 40_000
+    processes: int = 2_000
+    entries: int = 160_000  # functions in processes
+    stack_words: int = 1_500_000
 
 
 class Process(NamedTuple):
@@ -92,21 +98,21 @@ class Sums:
     def of(self, process: Process | None) -> Tally:
         return self.overall if process is None else self.processes.get(process) or Tally()
 
-    def keep_within_bounds(self) -> None:
+    def keep_within(self, bounds: Bounds) -> None:
         """Whatever goes over its bound is cut to half of it, so that this is seldom needed."""
         for tally in (self.overall, *self.processes.values()):
-            if len(tally.total) > MAX_FUNCTIONS:
-                tally.keep_heaviest(MAX_FUNCTIONS // 2)
-        if len(self.files) > MAX_FUNCTIONS:
+            if len(tally.total) > bounds.functions:
+                tally.keep_heaviest(bounds.functions // 2)
+        if len(self.files) > bounds.functions:
             self.files = {n: files for n, files in self.files.items() if n in self.overall.total}
         entries = sum(len(tally.total) for tally in self.processes.values())
-        if len(self.processes) > MAX_PROCESSES or entries > MAX_ENTRIES:
-            self._fold_light_processes(entries)
+        if len(self.processes) > bounds.processes or entries > bounds.entries:
+            self._fold_light_processes(entries, bounds)
 
-    def _fold_light_processes(self, entries: int) -> None:
+    def _fold_light_processes(self, entries: int, bounds: Bounds) -> None:
         others = self.processes.pop(OTHERS, None) or Tally()
         for process in sorted(self.processes, key=lambda each: self.processes[each].weight):
-            if len(self.processes) <= MAX_PROCESSES // 2 and entries <= MAX_ENTRIES // 2:
+            if len(self.processes) <= bounds.processes // 2 and entries <= bounds.entries // 2:
                 break
             tally = self.processes.pop(process)
             others.weight += tally.weight
