@@ -8,6 +8,7 @@ from ebpfprof.cli.summary import completeness, losses
 from ebpfprof.report import heap
 from ebpfprof.report.amounts import size_text
 from ebpfprof.report.endings import Endings
+from ebpfprof.report.unique_names import with_unique_names
 
 
 def heap_summary(facts: Facts, endings: Endings) -> Iterator[str]:
@@ -15,7 +16,7 @@ def heap_summary(facts: Facts, endings: Endings) -> Iterator[str]:
     if samples:
         yield f"{samples:,} {'sample' if samples == 1 else 'samples'} in {seconds:.1f} s."
         yield from (heap.totals(endings.profile), "", "   allocated        held  caller")
-        for place, *sizes in heap.callers(endings.profile):
+        for place, *sizes in heap.callers(with_unique_names(endings.profile)):
             cells = "".join(f"{size_text(size):>12}" for size in sizes)
             yield f"{cells}  {place.function}  {os.path.basename(place.file)}".rstrip()
         yield from ("", *completeness(endings))
