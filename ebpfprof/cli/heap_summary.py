@@ -15,7 +15,8 @@ def heap_summary(facts: Facts, endings: Endings) -> Iterator[str]:
     seconds, samples = facts.duration_ns / 1e9, endings.outcomes.total()
     if samples:
         yield f"{samples:,} {'sample' if samples == 1 else 'samples'} in {seconds:.1f} s."
-        yield from (heap.totals(endings.profile), "", "   allocated        held  caller")
+        yield from (heap.totals(endings.profile), *heap.set_apart(endings.profile))
+        yield from ("", "   allocated        held  caller")
         for place, *sizes in heap.callers(with_unique_names(endings.profile)):
             cells = "".join(f"{size_text(size):>12}" for size in sizes)
             yield f"{cells}  {place.function}  {os.path.basename(place.file)}".rstrip()

@@ -1,8 +1,10 @@
 """Who allocates, in a heap profile."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ebpfprof.profile.model import Profile
+from ebpfprof.profile.set_apart import MEANINGS, SET_APART
 from ebpfprof.report.amounts import size_text
 from ebpfprof.report.places import Place, innermost_place
 
@@ -17,6 +19,20 @@ def totals(profile: Profile) -> str:
         f"Allocated {about}{size_text(sums[_ALLOCATED])} in {sums[_ALLOCATED_OBJECTS]:,} objects; "
         f"{size_text(sums[_HELD])} in {sums[_HELD_OBJECTS]:,} were still held."
     )
+
+
+def set_apart(profile: Profile) -> list[str]:
+    """What is left out of the memory in use, and why. Nothing for a profile of another kind."""
+    names = [each.name for each in profile.sample_types]
+    sizes: Counter[str] = Counter()
+    for sample in profile.samples if "alloc_space" in names else ():
+        if reason := dict(sample.labels).get(SET_APART):
+            sizes[str(reason)] += sample.values[names.index("alloc_space")]
+    return [
+        f"Not counted as held: {size_text(sizes[reason])} {meaning} ({SET_APART}={reason})."
+        for reason, meaning in MEANINGS.items()
+        if sizes[reason] > 0
+    ]
 
 
 def callers(profile: Profile) -> Iterator[tuple[Place, int, int]]:

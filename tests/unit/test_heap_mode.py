@@ -1,5 +1,7 @@
 """The heap's bookkeeping, on notes in any order, as losses and damaged captures give them."""
 
+from collections import Counter
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,16 +14,28 @@ from ebpfprof.probing import recipes
 PAGE = 4096
 
 
-def allocated_and_held(notes):
+def by_state(notes):
     heap = Heap(CaptureOptions(mode="heap", sample_bytes=1))
-    for kind, detail, value, token in notes:
-        heap.note(Note(0, 1, 1, kind, detail, value, token))
+    for time, (kind, detail, value, token) in enumerate(notes):
+        heap.note(Note(time, 1, 1, kind, detail, value, token))
     heap.finish(0, 1)
     ledger = heap.book.take_ledger()
     states = [parts_of(key)[3] for key in ledger.stacks]
     rows = [(states[stack], size) for _, _, _, stack, _, size, _ in ledger.rows()]
     assert all(size >= 0 for _, size in rows)
-    return sum(size for _, size in rows), sum(size for state, size in rows if state == "held")
+    return sum((Counter({state: size}) for state, size in rows), Counter())
+
+
+def allocated_and_held(notes):
+    sizes = by_state(notes)
+    return sizes.total(), sizes["held"]
+
+
+def test_only_blocks_from_before_a_loss_are_in_doubt():
+    before = [(recipes.NOTE_ASKED, 0, 10, 10), (recipes.NOTE_RETURNED, 1, PAGE, 0)]
+    after = [(recipes.NOTE_ASKED, 0, 20, 20), (recipes.NOTE_RETURNED, 1, 2 * PAGE, 0)]
+    loss = (recipes.NOTE_FREES_MISSED, 0, 1, 0)
+    assert by_state([*before, *after, loss]) == {"free-may-be-missed": 10, "held": 20}
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 20), st.integers(1, 8)), max_size=30))
@@ -42,7 +56,7 @@ def test_mappings_against_a_set_of_pages(steps):
 NUMBERS = st.sampled_from([0, 1, 100, PAGE, 3 * PAGE, -1, 1 << 43, (1 << 63) - 1, -1 << 63])
 
 
-@given(st.lists(st.tuples(st.integers(3, 10), st.integers(0, 3), NUMBERS, NUMBERS), max_size=40))
+@given(st.lists(st.tuples(st.integers(3, 10), st.integers(0, 7), NUMBERS, NUMBERS), max_size=40))
 def test_any_notes_hold_no_more_than_was_asked_for(notes):
     allocated, held = allocated_and_held(notes)
     asked = sum(max(token, 0) for kind, _, _, token in notes if kind == recipes.NOTE_ASKED)

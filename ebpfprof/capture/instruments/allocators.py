@@ -8,11 +8,17 @@ from ebpfprof.capture.instruments import Instrument, Rig
 from ebpfprof.capture.instruments.probes import PAUSED, Probes
 from ebpfprof.capture.kernel import bpf
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Account
+from ebpfprof.events import Account, Note
 from ebpfprof.probing.allocators import AllocatorPlanner
+from ebpfprof.probing.recipes import NOTE_FREES_MISSED
 
 _BLOCK = Struct("=QQ")  # pid, address
-_CALL_BYTES = 40
+_LOSS = Struct("=QQ")  # pid, time
+_CALL_BYTES = 48
+_BITMAP_BYTES = 512  # for 64 KiB
+_REGIONS = 1 << 14
+_LOSING_PROCESSES = 4096
+_FOR_EVER = (1 << 63) - 1
 _THREADS = 1 << 15
 _STRATA = 1 << 10
 _TRACKED_BYTES = 64 << 30
@@ -27,13 +33,18 @@ class Allocators(Probes):
         mean = rig.options.sample_bytes
         # When every allocation is taken, so is every free, and BPF need not know the blocks.
         tracked = 1 if mean == 1 else min(max(_TRACKED_BYTES // mean, _MIN_TRACKED), _MAX_TRACKED)
+        regions = 1 if mean == 1 else _REGIONS
         rig.programs.add_maps(
             {
                 "open_calls": (bpf.LRU_HASH, 8, _CALL_BYTES, _THREADS),
                 "strata": (bpf.PERCPU_ARRAY, 4, 8, _STRATA),
                 "sampled_blocks": (bpf.HASH, _BLOCK.size, 1, tracked),
+                "fresh_blocks": (bpf.LRU_HASH, _BLOCK.size, _BITMAP_BYTES, regions),
+                "empty_region": (bpf.ARRAY, 4, _BITMAP_BYTES, 1),
+                "latest_losses": (bpf.LRU_HASH, 8, _LOSS.size, _LOSING_PROCESSES),
             }
         )
+        self._losses_told: set[tuple[int, int]] = set()
         self._planner = AllocatorPlanner()
         self._sweep_due = time.monotonic() + _MIN_SWEEP_INTERVAL_S
         super().__init__(rig, self._planner, "heap", mean)
@@ -48,11 +59,17 @@ class Allocators(Probes):
 
     def refresh(self) -> None:
         super().refresh()
+        self._tell_of_missed_frees()
         if time.monotonic() > self._sweep_due:
             started = time.thread_time()
             self._forget_blocks_of_the_dead()
             cost = time.thread_time() - started
             self._sweep_due = time.monotonic() + max(cost / _SWEEP_SHARE, _MIN_SWEEP_INTERVAL_S)
+
+    def stop(self) -> None:
+        super().stop()
+        self._placer.refresh()
+        self._tell_of_missed_frees()
 
     def account(self) -> Account:
         lines, figures = super().account()
@@ -76,6 +93,17 @@ class Allocators(Probes):
         calls = self._rig.programs.maps["open_calls"]
         for thread in list(bpf.keys_of(calls, 8)):
             bpf.delete_element(calls, thread)
+
+    def _tell_of_missed_frees(self) -> None:
+        fd = self._rig.programs.maps["latest_losses"]
+        losses = set(_LOSS.iter_unpack(bpf.all_values(fd, 8, _LOSS.size, _LOSING_PROCESSES)))
+        news, self._losses_told = losses - self._losses_told, losses
+        while lost_probes := self._placer.gaps.lost_probes:
+            news.add((lost_probes.pop(), _FOR_EVER))
+        now = time.monotonic_ns()
+        self._rig.timeline.last_words += [
+            Note(now, pid, pid, NOTE_FREES_MISSED, 0, until, 0) for pid, until in news
+        ]
 
     def _forget_blocks_of_the_dead(self) -> None:
         blocks = self._rig.programs.maps["sampled_blocks"]
