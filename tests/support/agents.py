@@ -9,7 +9,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.profiler import EBPFPROF, PATIENCE_S, wait_until
+from support.profiler import EBPFPROF, PATIENCE_S, wait_until, with_defaults
 from support.servers import WITHOUT_PROXY
 
 
@@ -27,7 +27,7 @@ class RunningAgent:
         with self._path.open("wb") as log:
             self.process = profiler.spawn(
                 *program,
-                *("agent", "--loader", profiler.loader, *arguments),
+                *("agent", *with_defaults({"--loader": profiler.loader}, arguments)),
                 stderr=log,
                 stdin=subprocess.DEVNULL,
                 env=with_store(store) | (environment or {}),

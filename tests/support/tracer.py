@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from support.profiler import Profiler
+from support.profiler import Profiler, with_defaults
 
 both_loaders = pytest.mark.parametrize("tracer", ["libbpf", "bcc"], indirect=True)
 
@@ -14,8 +14,9 @@ _LINE = re.compile(r" *([\d.]+) +(?:[\d.]+ [mu]?s)? \| ( *)(.*)")
 
 class Tracer(Profiler):
     def command(self, *arguments):
-        files = ["-o", self.output, "--stats", self.stats, "--log", self.folder / "calls.log"]
-        return [self.program, "trace", "--loader", self.loader, *files, *arguments]
+        log = self.folder / "calls.log"
+        defaults = {"--loader": self.loader, "--stats": self.stats, "--log": log}
+        return [self.program, "trace", "-o", self.output, *with_defaults(defaults, arguments)]
 
     def finish(self, process, status=0):
         recorded = super().finish(process, status)
