@@ -2,16 +2,21 @@
 
 import errno
 import fcntl
+import math
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, cast
 
 from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError, reason_of
 
 _KEPT_BYTES = 4 << 20
+_TRIAL = b"x" * 4096
+_FALLBACK_FOLDERS = ("/var/tmp", "/tmp", "~", "/dev/shm")  # after $TMPDIR
+_MAX_NAME_BYTES = 200
+_COPIED_AT_ONCE = 1 << 20
 
 
 class StandardOutput(str):
@@ -45,8 +50,9 @@ def check_writable(path: str) -> None:
         return
     with _explained(path):
         if not _is_stream(path):
-            with _Draft(path):
-                pass
+            with _Draft(path) as draft:
+                draft.file.write(_TRIAL)  # a full disk or quota still has room for an empty file
+                draft.flush()
         elif not os.access(path, os.W_OK):
             raise ProfilerError(f"cannot write {path}: permission denied; choose another path")
 
@@ -63,7 +69,7 @@ def write_whole(path: str, chunks: Iterable[bytes]) -> None:
         if _is_stream(path):
             # As for any filter, a reader that has had enough, like head, is no failure.
             harmless = [BrokenPipeError] if isinstance(path, StandardOutput) else []
-            with suppress(*harmless), _open_stream(path) as stream:
+            with suppress(*harmless), open(_open_stream(path), "wb") as stream:
                 stream.writelines(chunks)
             return
         with _Draft(path) as draft:
@@ -73,29 +79,111 @@ def write_whole(path: str, chunks: Iterable[bytes]) -> None:
             draft.publish()
 
 
-@contextmanager
-def private_file(path: str) -> Iterator[BinaryIO]:
-    """For secrets: a new file that only its owner can read, in place from the start."""
-    with _explained(path):
-        if _is_stream(path):
-            file = _open_stream(path)
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # one that the shell has made for us
-                os.fchmod(file.fileno(), 0o600)
-        else:
-            with _Draft(path, mode=0o600) as draft:
+def write_elsewhere(path: str, encode: Callable[[], Iterable[bytes]]) -> str | None:
+    """For what could not be written to `path`. Returns where it is now, if anywhere."""
+    for fallback in _fallbacks(path):
+        with suppress(OSError), _Draft(fallback, mode=0o600) as draft:
+            draft.file.writelines(encode())
+            draft.publish()
+            return fallback
+    return None
+
+
+class PrivateFile:
+    """For secrets: a new file that only its owner can read, in place from the start.
+
+    If its disk fills or it is deleted, it moves. `path` then says where, and `failure` why.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path, self.failure = path, ""
+        self._size, self._limit = 0, math.inf
+        self._can_move = True
+        with _explained(path):
+            if _is_stream(path):
+                self._fd, self._can_move = _open_stream(path), False
+                if stat.S_ISREG(os.fstat(self._fd).st_mode):  # one that the shell has made for us
+                    os.fchmod(self._fd, 0o600)
+                return
+            try:
+                with _Draft(path, mode=0o600) as draft:
+                    draft.publish()
+                    self._fd = os.dup(draft.file.fileno())
+            except OSError as error:  # since the check, a command may have removed the folder
+                self._fd = os.memfd_create("empty")
+                if not self._move(reason_of(error), leaves_disk=False):
+                    os.close(self._fd)
+                    raise
+
+    def as_file(self) -> BinaryIO:
+        """For a user of `write` and `flush` alone."""
+        return cast(BinaryIO, self)
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+    def write(self, data: bytes) -> None:
+        left = memoryview(data)
+        while left:
+            if self._size + len(left) > self._limit:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            try:
+                written = os.write(self._fd, left)
+            except OSError as error:
+                if not self._move(reason_of(error), leaves_disk=True):
+                    raise
+            else:
+                self._size += written
+                left = left[written:]
+
+    def close(self) -> None:
+        with suppress(OSError):
+            if self._can_move and not os.fstat(self._fd).st_nlink:
+                self.failure = "it was deleted during the recording"
+                self._move(self.failure, leaves_disk=False)
+        with suppress(OSError):
+            os.close(self._fd)
+
+    def _move(self, reason: str, leaves_disk: bool) -> bool:
+        """Once. It may take half of the room there: other programs need that disk too."""
+        for fallback in _fallbacks(self.path) if self._can_move else ():
+            with suppress(OSError), _Draft(fallback, mode=0o600) as draft:
+                fd, old = draft.file.fileno(), os.fstat(self._fd)
+                disk = os.fstatvfs(fd)
+                room = disk.f_bavail * disk.f_frsize // 2
+                if room <= self._size or (leaves_disk and os.fstat(fd).st_dev == old.st_dev):
+                    continue
+                for offset in range(0, self._size, _COPIED_AT_ONCE):
+                    draft.file.write(os.pread(self._fd, _COPIED_AT_ONCE, offset))
                 draft.publish()
-                file = open(os.dup(draft.file.fileno()), "wb")  # noqa: SIM115
-    try:
-        yield file
-    finally:
-        with suppress(OSError):  # whoever wrote to it has met the error already
-            file.close()
+                os.ftruncate(self._fd, 0)  # the profile may need the room
+                with suppress(OSError):
+                    if os.path.samestat(os.lstat(self.path), old):
+                        os.unlink(self.path)
+                os.dup2(fd, self._fd, inheritable=False)
+                self.path, self.failure = fallback, reason
+                self._can_move, self._limit = False, room
+                return True
+        return False
+
+
+def _fallbacks(path: str) -> Iterator[str]:
+    """The name keeps its ending, which tells its format."""
+    name = os.fsdecode(os.fsencode(os.path.basename(path).lstrip("-"))[-_MAX_NAME_BYTES:])
+    name = f"ebpfprof-{os.urandom(4).hex()}{'' if name.startswith('.') else '-'}{name}"
+    for folder in dict.fromkeys([os.environ.get("TMPDIR", ""), *_FALLBACK_FOLDERS]):
+        if os.path.isabs(folder := os.path.expanduser(folder)):
+            yield os.path.join(folder, name.rstrip("-"))
 
 
 @contextmanager
 def room_kept_for(paths: Iterable[str]) -> Iterator[None]:
     """While another file grows that could fill their disk."""
-    folders = {os.path.dirname(os.path.realpath(path)) for path in paths if not _is_stream(path)}
+    folders = set()
+    for path in paths:
+        with suppress(OSError, ProfilerError):  # the command may have removed its folder by now
+            if not _is_stream(path):
+                folders.add(os.path.dirname(os.path.realpath(path)))
     with ExitStack() as cleanup:
         for folder in folders:
             with suppress(OSError):
@@ -128,11 +216,11 @@ def _standard_stream(path: str) -> int | None:
     return None
 
 
-def _open_stream(path: str) -> BinaryIO:
+def _open_stream(path: str) -> int:
     if isinstance(path, StandardOutput):
-        return open(path.fd, "wb")  # closing it lets the reader finish while a command runs on
+        return path.fd  # closing it lets the reader finish while a command runs on
     if (fd := _standard_stream(path)) is not None:
-        return open(os.dup(fd), "wb")
+        return os.dup(fd)
     try:
         fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)  # else it would wait for a reader for ever
     except OSError as error:
@@ -142,7 +230,7 @@ def _open_stream(path: str) -> BinaryIO:
             f"cannot write {path}: nothing reads it; start the reader first"
         ) from None
     os.set_blocking(fd, True)
-    return open(fd, "wb")
+    return fd
 
 
 class _Draft(ExitStack):
@@ -158,14 +246,18 @@ class _Draft(ExitStack):
             self.replaced: os.stat_result | None = None
             with suppress(FileNotFoundError):
                 self.replaced = os.lstat(self._final, dir_fd=self._folder)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
             fd = os.open(self._name, flags, mode, dir_fd=self._folder)
             cleanup.callback(self._discard)
             self.file: BinaryIO = cleanup.enter_context(open(fd, "wb"))
             self.push(cleanup.pop_all())
 
-    def publish(self) -> None:
+    def flush(self) -> None:
         self.file.flush()
+        os.close(os.dup(self.file.fileno()))  # NFS reports a full disk only when it is closed
+
+    def publish(self) -> None:
+        self.flush()
         os.replace(self._name, self._final, src_dir_fd=self._folder, dst_dir_fd=self._folder)
         sudo.hand_over(self.file.fileno(), self._folder, self.replaced)
 

@@ -11,14 +11,16 @@ from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.api.link import GREETING, PAUSE, STOP
 from ebpfprof.capture.launch import Command, original_environment
-from ebpfprof.capture.targets import Target
+from ebpfprof.capture.targets import Target, have_exited
+from ebpfprof.capture.users import command_user
 from ebpfprof.cli import stats
+from ebpfprof.cli.core_dumps import forbid_core_dumps
 from ebpfprof.cli.record.arguments import parse
-from ebpfprof.cli.record.run import running_target
+from ebpfprof.cli.record.run import raw_troubles, running_target
 from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.summary import losses
-from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.output import check_private, private_file
+from ebpfprof.errors import ProfilerError
+from ebpfprof.output import PrivateFile, check_private
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.profile import pprof
 from ebpfprof.report.endings import Endings
@@ -61,7 +63,8 @@ class _Caller:
         self._poller.register(command.pidfds[0], select.EPOLLIN)
         while all(fd != command.pidfds[0] for fd, _ in self._poller.poll()):
             self.take()
-        return command.wait()
+        status = command.wait()
+        return status if status >= 0 else 128 - status
 
     def _obey(self, order: bytes) -> None:
         if order == STOP:
@@ -85,10 +88,13 @@ def main(caller: int, control_fd: int, outcome_fd: int) -> int:
             if request.raw is not None:
                 check_private(request.raw)
             if request.command:
-                target = Command(request.command, original_environment())
+                target = Command(
+                    request.command, original_environment(), command_user(request.user)
+                )
             else:
                 target = running_target(request.pids, request.cgroup)
             cleanup.enter_context(closing(target))
+            forbid_core_dumps()
             outcome, profile = _record(target, request, peer)
         except ProfilerError as error:
             outcome, target = {"error": str(error)}, None
@@ -107,18 +113,23 @@ def main(caller: int, control_fd: int, outcome_fd: int) -> int:
 
 def _record(target: Target, request: Request, peer: _Caller) -> tuple[dict[str, object], bytes]:
     notes: list[str] = []
+    raw = None
     unwind = UnwindOptions(request.methods, request.debug_dirs, request.with_lines, notes.append)
     with ExitStack() as cleanup:
         session = peer.session = cleanup.enter_context(Session(target, request.options, unwind))
         session.start(request.starts_paused)
         if request.raw is not None:
-            session.save_to(cleanup.enter_context(private_file(request.raw)))
+            raw = cleanup.enter_context(closing(PrivateFile(request.raw)))
+            session.save_to(raw.as_file())
         peer.tell(GREETING.pack(target.pid if isinstance(target, Command) else 0))
         facts, result, raw_failure = session.run(request.duration, peer)
     assert result is not None
     notes += [*losses(facts.counts), *result.account.lines, *facts.account.lines]
-    if raw_failure:
-        notes.append(f"{request.raw} is cut short: {reason_of(raw_failure)}.")
+    if isinstance(target, Command) and have_exited(target.pidfds):
+        target.wait()
+    notes += target.deaths()
+    if raw:
+        notes += raw_troubles(request, raw, raw_failure)
     figures = stats.encode(facts, Endings(result.profile, result.method_use), result.account)
     profile = gzip.decompress(b"".join(pprof.encode(result.profile)))
     return {"stats": json.loads(figures), "notes": notes}, profile

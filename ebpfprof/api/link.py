@@ -22,13 +22,16 @@ from ebpfprof.errors import ProfilerError
 PAUSE, RESUME, STOP = b"p", b"r", b"s"
 GREETING = Struct("=I")  # sampling has begun; the launched command's pid, or 0
 
-# The terminal's signals are for the caller to act on, and for a command, which unblocks them.
+# Signals to the process group are for the caller to act on, and for a command.
 _PROGRAM = """\
-import _signal, sys
-_signal.pthread_sigmask(_signal.SIG_BLOCK, (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP))
+import _signal as s, sys
+numbers = s.SIGINT, s.SIGQUIT, s.SIGHUP, s.SIGTERM, s.SIGUSR1, s.SIGUSR2
+mask = s.pthread_sigmask(s.SIG_BLOCK, numbers)
 import json
 task = json.loads(sys.argv[1])
 sys.path[:] = task.pop("path")
+from ebpfprof.capture import signal_mask
+signal_mask.blocked_by_us.update(set(numbers) - mask)
 from ebpfprof.api.helper import main
 sys.exit(main(**task))
 """

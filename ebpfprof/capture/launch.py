@@ -1,15 +1,22 @@
 """A command as the target, recorded from its first instruction."""
 
+import errno
 import os
 import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from ebpfprof.capture import marks
+from ebpfprof.capture import marks, signal_mask
+from ebpfprof.capture.deaths import death_of
 from ebpfprof.capture.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
 from ebpfprof.capture.targets import Selection, Target
+from ebpfprof.capture.users import CommandUser
 from ebpfprof.errors import CommandNotFoundError, CommandNotRunnableError, ProfilerError
+
+_SHELL = "/bin/sh"
+_HEAD_BYTES = 256  # as much as the kernel reads to tell a program's format
+_CANNOT_CHANGE_USER = 255  # in the place of an errno
 
 
 class Command(Target):
@@ -18,10 +25,18 @@ class Command(Target):
     The child then waits on a pipe. If we die first, it exits without running anything.
     """
 
-    def __init__(self, arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> None:
-        self._name = arguments[0]
-        self.arguments = [path := find_program(self._name), *arguments[1:]]
-        self.environment = environment
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[bytes, bytes],
+        user: CommandUser | None = None,
+    ) -> None:
+        self._name, self._user = arguments[0], user
+        path = find_program(self._name)
+        self.arguments = [*[_SHELL] * _is_plain_script(path), path, *arguments[1:]]
+        self.environment = user.environment(environment) if user else environment
+        if user:
+            user.take_over_streams()
         wait_for_go, self._go = os.pipe()
         self._errors, report_error = os.pipe()
         # While it is ignored, as some parents leave it, the kernel throws exit statuses away.
@@ -33,13 +48,14 @@ class Command(Target):
             if ignores_children:
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             os.close(self._go)
-            _become(path, arguments, environment, wait_for_go, report_error)
+            self._become(path, arguments, wait_for_go, report_error)
         os.close(wait_for_go)
         os.close(report_error)
         self.scope = marks.SCOPE_MARKED
         self.pidfds = []
         self._is_running = False
         self._jits = Jit(0)
+        self._status: int | None = None
 
     def select(self, selection: Selection) -> None:
         self.pidfds.append(os.pidfd_open(self.pid))
@@ -52,16 +68,19 @@ class Command(Target):
     def start(self) -> None:
         with suppress(BrokenPipeError):  # killed while it waited
             os.write(self._go, bytes([self._jits]))
-        if reason := os.read(self._errors, 256).decode():
-            raise CommandNotRunnableError(
-                f"cannot run {self._name} ({reason}): check its #! line, or that it suits this host"
-            )
+        if failure := os.read(self._errors, 1):
+            raise self._explain(failure[0])
         self._is_running = True
 
     def wait(self) -> int:
-        """Its exit status, as a shell gives it."""
-        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        return status if status >= 0 else 128 - status
+        """Its exit status, or minus the signal that it died of."""
+        if self._status is None:
+            self._status = os.waitpid(self.pid, 0)[1]
+        return os.waitstatus_to_exitcode(self._status)
+
+    def deaths(self) -> list[str]:
+        """Known after `wait`."""
+        return death_of(self._name, self._status or 0)
 
     def close(self) -> None:
         """A command that has started runs on."""
@@ -69,6 +88,42 @@ class Command(Target):
             os.close(fd)
         if not self._is_running:
             self.wait()
+
+    def _become(self, path: str, arguments: Sequence[str], go: int, errors: int) -> NoReturn:
+        try:
+            if jits := os.read(go, 1):
+                environment = with_maps(Jit(jits[0]), self.environment)
+                if self._user:
+                    try:
+                        self._user.become()
+                    except OSError:
+                        raise OSError(_CANNOT_CHANGE_USER, "") from None
+                _restore_signals()
+                try:
+                    os.execve(path, list(arguments), environment)
+                except OSError as error:
+                    if error.errno != errno.ENOEXEC or self.arguments[0] == path:
+                        raise
+                os.execve(_SHELL, self.arguments, environment)  # as execvp does
+        except OSError as error:
+            os.write(errors, bytes([error.errno or errno.EINVAL]))
+        finally:
+            os._exit(CommandNotRunnableError.exit_status)
+
+    def _explain(self, number: int) -> ProfilerError:
+        start, reason = f"cannot run {self._name}", os.strerror(number)
+        if self._user and number == _CANNOT_CHANGE_USER:
+            return ProfilerError(
+                f"{start} as {self._user.name}: grant CAP_SETUID and CAP_SETGID, "
+                "or run it as root (see --help)"
+            )
+        if self._user and number == errno.EACCES:
+            return CommandNotRunnableError(
+                f"{start} as {self._user.name} ({reason}): check its mode and its folders', "
+                "or run it as another user (see --help)"
+            )
+        kind = CommandNotFoundError if number == errno.ENOENT else CommandNotRunnableError
+        return kind(f"{start} ({reason}): check its #! line, or that it suits this host")
 
 
 def original_environment() -> dict[bytes, bytes]:
@@ -95,19 +150,18 @@ def find_program(name: str) -> str:
     raise CommandNotFoundError(f"command not found: {name}; {hint}")
 
 
-def _become(
-    path: str, arguments: Sequence[str], environment: Mapping[bytes, bytes], go: int, errors: int
-) -> NoReturn:
-    try:
-        if jits := os.read(go, 1):
-            # Undo what Python and the command line did to our signals.
-            for number in (signal.SIGPIPE, signal.SIGXFSZ):
-                signal.signal(number, signal.SIG_DFL)
-            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            os.execve(path, list(arguments), with_maps(Jit(jits[0]), environment))
-    except OSError as error:
-        os.write(errors, str(error.strerror).encode())
-    finally:
-        os._exit(CommandNotRunnableError.exit_status)
+def _is_plain_script(path: str) -> bool:
+    """Text with no #! line. Shells refuse a binary that the kernel does not know, and so do we."""
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        line = file.read(_HEAD_BYTES).partition(b"\n")[0]
+        return not line.startswith((b"#!", b"\x7fELF")) and b"\0" not in line
+    return False
+
+
+def _restore_signals() -> None:
+    """Undoes what Python and we have done to them."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal_mask.restore()

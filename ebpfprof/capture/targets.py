@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from ebpfprof.capture import marks, procfs
+from ebpfprof.capture.deaths import death_of, wait_status
 from ebpfprof.capture.jit.files import LiveJitFiles
 from ebpfprof.errors import ProfilerError
 from ebpfprof.syscalls import readable
@@ -40,6 +41,10 @@ class Target(Protocol):
     def refresh(self, selection: Selection) -> bool:
         """Called a few times a second. False if the target is found to have ended."""
         return True
+
+    def deaths(self) -> list[str]:
+        """A line for each of the given processes that has died of a signal."""
+        return []
 
     def close(self) -> None: ...
 
@@ -92,6 +97,15 @@ class RunningProcesses(Target):
             found = (
                 {pid for pid in family if not selection.marks.of(pid)} - selected - {os.getpid()}
             )
+
+    def deaths(self) -> list[str]:
+        ended = readable(self.pidfds)
+        return [
+            line
+            for pid, pidfd in zip(self.pids, self.pidfds, strict=False)
+            if pidfd in ended
+            for line in death_of(f"process {pid}", wait_status(pid, pidfd))
+        ]
 
     def close(self) -> None:
         while self.pidfds:

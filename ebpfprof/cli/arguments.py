@@ -16,11 +16,49 @@ from ebpfprof.unwind.outcome import METHODS
 DEFAULT_OUTPUT = "profile.pb.gz"
 
 _USUAL_COLUMNS = 80
+_KEYED_METAVARS = ("NAME=", "[GLOB=]")  # such options may be repeated, once for each name
 
 
 class _Quiet(argparse.Action):
     def __call__(self, *_: object) -> None:
         terminal.set_quiet(True)
+
+
+class _Once(argparse.Action):
+    """argparse's own actions let an option's last value replace the others in silence."""
+
+    def __call__(self, parser: Any, parsed: Any, value: Any, option: str | None = None) -> None:
+        self._check(parser.given, value, option)
+        super().__call__(parser, parsed, value, option)
+
+    def _check(self, given: dict[object, tuple[str, object]], value: Any, option: Any) -> None:
+        if option is None:
+            return
+        name, what = None, option
+        if isinstance(self, argparse._AppendAction):
+            if not str(self.metavar).startswith(_KEYED_METAVARS):
+                return
+            name = value.partition("=")[0].strip() if isinstance(value, str) else value[0]
+            what = f"{option} for {name[:80]!r}"
+        value = self.const if self.nargs == 0 else value
+        first, earlier = given.setdefault((self.dest, name), (option, value))
+        if earlier == value:
+            return
+        if self.nargs == 0:
+            raise UsageError(f"give either {first} or {option}, not both")
+        raise UsageError(f"{what} is given twice, and takes one value: leave one out")
+
+
+_ACTIONS = {
+    name: type("Once", (_Once, action), {})
+    for name, action in (
+        ("store", argparse._StoreAction),
+        ("store_const", argparse._StoreConstAction),
+        ("store_true", argparse._StoreTrueAction),
+        ("store_false", argparse._StoreFalseAction),
+        ("append", argparse._AppendAction),
+    )
+}
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -51,6 +89,9 @@ class Parser(argparse.ArgumentParser):
             formatter_class=_Formatter,
             allow_abbrev=False,
         )
+        for name, action in (*_ACTIONS.items(), (None, _ACTIONS["store"])):
+            self.register("action", name, action)
+        self.given: dict[object, tuple[str, object]] = {}  # for `_Once`
         self.suggestions: dict[str, Iterable[str]] = {}  # by dest: for completion, without choices
         self._formats: dict[str, str] = {}
         self.add_argument("--version", action="version", version=f"ebpfprof {__version__}")
@@ -64,6 +105,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        self.given.clear()
         parsed, strays = super().parse_known_args(args, namespace)
         if self._formats and not strays:
             streams.claim_standard_output(parsed, self._formats)
@@ -138,6 +180,14 @@ class Parser(argparse.ArgumentParser):
             help=f"the most stack that a sample copies (default {defaults.stack_limit >> 10}K)",
         )
         add(
+            "--ring-size",
+            type=values.ring_size,
+            default=defaults.ring_size,
+            metavar="SIZE",
+            help="the buffer between BPF and ebpfprof, rounded up to a power of two "
+            "(default: 8M or more, by -F and the CPUs)",
+        )
+        add(
             "--loader",
             choices=("auto", *LOADERS),
             default=defaults.loader,
@@ -147,7 +197,7 @@ class Parser(argparse.ArgumentParser):
             "--jit-maps",
             choices=JIT_MAPS,
             default=defaults.jit_maps,
-            help="have a command's Node and .NET name their code (auto: if it looks like one)",
+            help="have a command's JIT name its code: auto is for a .NET, on also for Node",
         )
         add(
             "--ask-dotnet",

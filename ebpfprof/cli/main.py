@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ebpfprof.cli import commands
 from ebpfprof.cli.terminal import say, set_quiet
@@ -17,7 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # The pipeline makes many small objects that live long, and hardly any cycles.
     gc.set_threshold(1_000_000)
     try:
-        return _run(list(sys.argv[1:] if arguments is None else arguments))
+        status = _run(list(sys.argv[1:] if arguments is None else arguments))
+        return status if status >= 0 else _die_of(-status)
     except ProfilerError as error:
         say(f"ebpfprof: {error}")
         return error.exit_status
@@ -37,6 +39,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         set_quiet(False)
         gc.freeze()  # spares the collection at exit
+
+
+def _die_of(number: int) -> int:
+    """As the command did: a shell, for one, ends a loop only if Ctrl-C has killed its child."""
+    import signal  # noqa: PLC0415 - not for --help
+
+    with suppress(OSError):  # SIGKILL has no other action
+        signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    return 128 + number  # the first process of a PID namespace survives
 
 
 def _run(arguments: list[str]) -> int:

@@ -32,11 +32,12 @@ def main(arguments: list[str]) -> int:
     parsed = parser().parse_args(arguments)
     outputs = outputs_of(parsed, parsed.raw, needs_profile=True)
     from ebpfprof.cli import results  # noqa: PLC0415 - --help needs none of these
+    from ebpfprof.cli.core_dumps import forbid_core_dumps  # noqa: PLC0415
     from ebpfprof.pipeline import UnwindOptions  # noqa: PLC0415
     from ebpfprof.replay import replay  # noqa: PLC0415
 
     results.check(outputs)
-
+    forbid_core_dumps()
     options = UnwindOptions(parsed.unwind, parsed.debug_dir, not parsed.no_inline, say)
     replayed = replay(parsed.raw, parsed.sysroot, options)
     if replayed.facts.stopped_by is Stop.CUT:

@@ -10,7 +10,7 @@ from ebpfprof.cli.summary import how_to_open, losses, pauses, summary
 from ebpfprof.cli.terminal import is_quiet, say, warn
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account
-from ebpfprof.output import check_writable, write_whole
+from ebpfprof.output import check_writable, write_elsewhere, write_whole
 from ebpfprof.pipeline import Result
 from ebpfprof.profile.formats import encoder_for
 from ebpfprof.report.encoding import encoded
@@ -39,19 +39,32 @@ def deliver(
         from ebpfprof.cli.heap_summary import heap_summary  # noqa: PLC0415
 
         summarise = partial(heap_summary, facts)
-    lines = summarise(endings) if summarise and endings else summary(facts, endings)
-    say(*lines, *pauses(facts), *account.lines, *facts.account.lines)
-    if is_quiet():
-        warn(*(f"Warning: {loss}" for loss in losses(facts.counts)))
-    failures = 0
-    for path in outputs.profiles:
-        if result and write(path, encoded(result.profile, path)):
-            say(how_to_open(path))
-        else:
-            failures += 1
+    files = [
+        (path, partial(encoded, result.profile, path)) for path in outputs.profiles if result
+    ]
+    try:
+        lines = summarise(endings) if summarise and endings else summary(facts, endings)
+        say(*lines, *pauses(facts), *account.lines, *facts.account.lines)
+        if is_quiet():
+            warn(*(f"Warning: {loss}" for loss in losses(facts.counts)))
+    finally:  # a fault in the summary must not cost the recording
+        written = [path for path, encode in files if save(path, encode)]
+    say(*map(how_to_open, written))
+    has_failed = written != outputs.profiles
     if outputs.stats is not None:
-        failures += not write(outputs.stats, [stats.encode(facts, endings, account)])
-    return ProfilerError.exit_status if failures else 0
+        has_failed |= not save(outputs.stats, lambda: [stats.encode(facts, endings, account)])
+    return ProfilerError.exit_status if has_failed else 0
+
+
+def save(path: str, encode: Callable[[], Iterable[bytes]]) -> bool:
+    """For what cannot be made again. False if it has gone elsewhere, or nowhere."""
+    if write(path, encode()):
+        return True
+    if fallback := write_elsewhere(path, encode):
+        warn(f"Saved it as {fallback} instead.")
+    else:
+        warn("No temporary folder could take it either: set TMPDIR to one that has room.")
+    return False
 
 
 def write(path: str, chunks: Iterable[bytes]) -> bool:

@@ -15,6 +15,7 @@ class Request(NamedTuple):
     pids: list[int]
     cgroup: str | None
     command: list[str]  # with none of these three, all is recorded
+    user: str | None  # of the command
     options: CaptureOptions
     duration: float
     outputs: Outputs
@@ -44,6 +45,7 @@ def add_targets(parser: Parser) -> None:
         help="record a cgroup and those below it, such as a service's or a container's",
     )
     add("-a", "--all", action="store_true", help="record every process, and the kernel's threads")
+    add("--user", metavar="NAME", help="run COMMAND as NAME (default: the user who ran sudo)")
     add("--no-children", action="store_true", help="leave out child processes")
     add(
         "-d",
@@ -95,8 +97,10 @@ def request_of(
         pids=parsed.pid,
         cgroup=parsed.cgroup,
         command=command,
+        user=parsed.user,
         options=options._replace(
             stack_limit=parsed.stack_limit,
+            ring_size=parsed.ring_size,
             follow_children=not parsed.no_children,
             loader=parsed.loader,
             jit_maps=parsed.jit_maps,
@@ -138,6 +142,8 @@ def _check_target(parsed: Namespace, command: list[str]) -> None:
             raise UsageError(f"give either {name} or a command, not both; -d limits the time")
         case names:
             refuse_conflicts(names, parsed.no_children)
+    if parsed.user is not None and not command:
+        raise UsageError("--user is for a command, and selects no processes: leave it out")
 
 
 def _explain_stray(word: str) -> str:

@@ -5,36 +5,55 @@ The signals stay blocked, so none can cut a walk or a write in half.
 
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from struct import Struct
+from typing import NamedTuple
 
+from ebpfprof.capture import signal_mask
 from ebpfprof.errors import ProfilerError
 
 PAUSE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+STOP_REQUEST = signal.SIGRTMAX - 1  # from the relay's thread, once that reads the stop signals
 
-_SIGNAL_INFO = Struct("=I4xi116x")  # struct signalfd_siginfo: number, code
-_SENT_BY_KERNEL = 0x80
+_SIGNAL_INFO = Struct("=I8xI112x")  # struct signalfd_siginfo: number, sender
+
+
+class Received(NamedTuple):
+    number: int
+    sender: int  # 0 for the kernel
+
+
+def signal_fd(numbers: Iterable[int], to_change: int = -1) -> int:
+    from ebpfprof.syscalls import libc  # noqa: PLC0415 - not for --help
+
+    mask = sum(1 << n - 1 for n in set(numbers)).to_bytes(128, "little")
+    fd: int = libc.signalfd(to_change, mask, os.O_CLOEXEC | os.O_NONBLOCK)
+    return fd
+
+
+def read_signals(fd: int) -> list[Received]:
+    try:
+        pending = os.read(fd, 64 * _SIGNAL_INFO.size)
+    except BlockingIOError:
+        return []
+    return [Received(*fields) for fields in _SIGNAL_INFO.iter_unpack(pending)]
 
 
 def hold_pause_signals() -> None:
     """One that comes while we start has to wait, and not kill us."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
+    signal_mask.block(PAUSE_SIGNALS)
 
 
 class StopSignals:
-    def __init__(self, always_heeds_hangup: bool = False, others: Sequence[int] = ()) -> None:
-        from ebpfprof.syscalls import libc  # noqa: PLC0415 - not for --help
-
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if (
-            always_heeds_hangup or signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
-        ):  # as under nohup
-            numbers.append(signal.SIGHUP)
-        self._numbers = set(numbers)
-        self._to_pass_on: list[int] = []
-        signal.pthread_sigmask(signal.SIG_BLOCK, [*numbers, *others])
-        mask = sum(1 << n - 1 for n in (*numbers, *others)).to_bytes(128, "little")
-        self.fd: int = libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
+    def __init__(self, own_numbers: Sequence[int] = ()) -> None:
+        """`own_numbers` mean something else to us, and are never passed on to a command."""
+        self.own_numbers = own_numbers
+        self._numbers: set[int] = {signal.SIGINT, signal.SIGTERM}
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+            self._numbers.add(signal.SIGHUP)
+        self._numbers -= set(own_numbers)
+        signal_mask.block([*self._numbers, *own_numbers])
+        self.fd = signal_fd([*self._numbers, *own_numbers])
 
     def refuse_if_pending(self) -> None:
         """For the time before recording, when there is nothing to save."""
@@ -45,32 +64,29 @@ class StopSignals:
             error.exit_status = 128 + number
             raise error
 
+    def leave_to_relay(self) -> Callable[[list[Received]], None]:
+        """A signal can be read only once. The relay is to call the result with all it reads."""
+        stops, self._numbers = self._numbers, {STOP_REQUEST}
+        signal_fd([STOP_REQUEST, *self.own_numbers], self.fd)
+
+        def request_stop(received: list[Received]) -> None:
+            if any(each.number in stops for each in received):
+                os.kill(os.getpid(), STOP_REQUEST)
+
+        return request_stop
+
     def take(self) -> bool:
         return bool(self._read())
 
     def _read(self) -> set[int]:
-        try:
-            pending = list(_SIGNAL_INFO.iter_unpack(os.read(self.fd, 8 * _SIGNAL_INFO.size)))
-        except BlockingIOError:
-            return set()
-        for number, code in pending:
-            # The terminal sends Ctrl-C to a launched command itself.
-            is_from_terminal = number == signal.SIGINT and code == _SENT_BY_KERNEL
-            if number in self._numbers and not is_from_terminal:
-                self._to_pass_on.append(number)
-        return {number for number, _ in pending}
-
-    def pass_on(self, pid: int) -> None:
-        self.take()
-        while self._to_pass_on:
-            os.kill(pid, self._to_pass_on.pop(0))
+        return {each.number for each in read_signals(self.fd)}
 
 
 class RecordingSignals(StopSignals):
     """SIGUSR1 pauses, and SIGUSR2 resumes. Neither is passed on."""
 
     def __init__(self) -> None:
-        super().__init__(others=PAUSE_SIGNALS)
+        super().__init__(PAUSE_SIGNALS)
         self.set_paused: Callable[[bool], bool] = lambda is_paused: False
 
     def take(self) -> bool:
@@ -88,12 +104,7 @@ class AgentSignals(StopSignals):
     """To an agent, SIGHUP means to reload."""
 
     def __init__(self) -> None:
-        super().__init__(always_heeds_hangup=True)
+        super().__init__([signal.SIGHUP])
 
     def take_orders(self) -> set[str]:
         return {"reload" if number == signal.SIGHUP else "stop" for number in self._read()}
-
-    def pass_on(self, pid: int) -> None:
-        self.take()
-        self._to_pass_on = [number for number in self._to_pass_on if number != signal.SIGHUP]
-        super().pass_on(pid)

@@ -9,8 +9,10 @@ from typing import TypeVar
 from ebpfprof.capture.marks import PID_LIMIT
 from ebpfprof.capture.options import (
     MAX_FREQUENCY,
+    MAX_RING_SIZE,
     MAX_SAMPLE_BYTES,
     MAX_STACK_LIMIT,
+    MIN_RING_SIZE,
     MIN_STACK_LIMIT,
 )
 from ebpfprof.unwind.outcome import METHODS
@@ -72,6 +74,15 @@ def stack_limit(text: str) -> int:
             f"to {MAX_STACK_LIMIT >> 20}M"
         )
     return size + -size % MIN_STACK_LIMIT
+
+
+def ring_size(text: str) -> int:
+    size = int(_quantity(text, _BYTES))
+    if not MIN_RING_SIZE <= size <= MAX_RING_SIZE:
+        raise ArgumentTypeError(
+            f"invalid size {text!r}: give one from {MIN_RING_SIZE >> 10}K to {MAX_RING_SIZE >> 30}G"
+        )
+    return size
 
 
 def sample_bytes(text: str) -> int:

@@ -80,7 +80,7 @@ def test_command_that_the_kernel_will_not_run(profiler):
     script = profiler.folder / "script"
     script.write_text("#!/no/such/interpreter\n")
     script.chmod(0o755)
-    assert "check its #! line" in profiler.refusal("--", script, status=126)
+    assert "check its #! line" in profiler.refusal("--", script, status=127)
 
 
 def test_auto_prefers_libbpf_and_falls_back_to_bcc(tmp_path, build):

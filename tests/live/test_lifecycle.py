@@ -22,7 +22,7 @@ CHAIN = (*MAIN, "outer", "middle", "leaf")
 
 def launched_by(process):
     assert process.stdout.readline() == b"ready\n"
-    return int(run("pgrep", "-P", process.pid))
+    return int(run("pgrep", "--oldest", "-P", process.pid))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -40,7 +40,7 @@ def test_signal_is_passed_on_to_a_command(profiler, build, number):
     process = profiler.start("--", build("chain.c"), 60_000)
     let_spin(launched_by(process))
     process.send_signal(number)
-    profiler.finish(process, status=128 + number).assert_chain(*CHAIN)
+    profiler.finish(process, status=-number).assert_chain(*CHAIN)
 
 
 def test_command_outlives_the_duration(profiler):
@@ -99,7 +99,7 @@ def test_terminal_shows_a_live_line_and_takes_ctrl_c(profiler, build):
         while text := os.read(ours, 4096):
             screen += text
     os.close(ours)
-    profiler.finish(process, status=130).assert_chain(*CHAIN)
+    profiler.finish(process, status=-signal.SIGINT).assert_chain(*CHAIN)
     assert re.search(rb"\d%  leaf +chain\r\n", screen)
     assert b"% of stacks are complete" in screen
     assert f"go tool pprof -http=: {profiler.output}".encode() in screen
@@ -141,7 +141,10 @@ def test_no_samples_are_explained(profiler):
 
 def test_full_disk_costs_that_output_alone(profiler, build):
     (profiler.folder / "full.folded").symlink_to("/dev/full")
-    recorded = profiler.record("-o", "full.folded", "--", build("chain.c"), status=1)
+    environment = os.environ | {"TMPDIR": str(profiler.folder)}
+    recorded = profiler.record(
+        "-o", "full.folded", "--", build("chain.c"), status=1, env=environment
+    )
     recorded.assert_chain(*CHAIN)
     assert "cannot write full.folded: no space left on device" in recorded.stderr
 

@@ -221,8 +221,8 @@ def test_a_map_that_has_been_deleted_is_read_through_its_writer(live, tmp_path):
     ("command", "jits"),
     [
         (["/usr/bin/true"], Jit(0)),
-        (["/opt/bin/node", "x.js"], Jit.NODE),
-        (["/bin/sh", "-c", "cd x && npm test; dotnet run"], Jit.NODE | Jit.DOTNET),
+        (["/opt/bin/node", "x.js"], Jit(0)),
+        (["/bin/sh", "-c", "cd x && npm test; dotnet run"], Jit.DOTNET),
     ],
 )
 def test_commands_are_known_by_their_words(command, jits):
@@ -230,17 +230,10 @@ def test_commands_are_known_by_their_words(command, jits):
 
 
 def test_commands_are_known_by_their_files(tmp_path):
-    (tmp_path / "tool").write_text("#!/usr/bin/env node\n")
+    (tmp_path / "tool").write_text("#!/usr/bin/env dotnet\n")
     (tmp_path / "app.runtimeconfig.json").touch()
-    assert jits_in([str(tmp_path / "tool")], "auto") == Jit.NODE
+    assert jits_in([str(tmp_path / "tool")], "auto") == Jit.DOTNET
     assert jits_in([str(tmp_path / "app")], "auto") == Jit.DOTNET
-
-
-@pytest.mark.parametrize(("mode", "jits"), [(0o755, Jit(0)), (0o777, Jit.NODE)])
-def test_another_users_node_is_asked_only_where_it_can_write(tmp_path, monkeypatch, mode, jits):
-    tmp_path.chmod(mode)
-    monkeypatch.chdir(tmp_path)
-    assert jits_in(["/sbin/runuser", "-u", "nobody", "node"], "auto") == jits
 
 
 def test_the_users_settings_stand_and_the_files_are_then_theirs():

@@ -1,8 +1,12 @@
-"""Makes a launched Node or .NET name its code, and leaves any other command as it is."""
+"""Makes a launched .NET name its code, and on request a Node.
+
+Node is never asked by default: V8 aborts if it cannot create its map, and prints its log on
+standard output if it cannot create that. .NET just goes without its files.
+"""
 
 import os
 import re
-import stat
+import resource
 from collections.abc import Mapping, Sequence
 from enum import IntFlag
 
@@ -16,13 +20,11 @@ class Jit(IntFlag):
     DOTNET = 2
 
 
-_NODE_WORDS = re.compile(r"node(js)?(-?\d+)?|p?np[mx]|yarn(pkg)?|corepack|ts-node|tsx")
-_USER_CHANGERS = {"sudo", "doas", "su", "runuser", "setpriv", "gosu", "su-exec", "chpst"}
 _BETWEEN_WORDS = re.compile(r"""[\s;&|()`'"]+""")
 _HEAD_BYTES = 256  # as much of a #! line as the kernel reads
 _APPHOST_BYTES = 256 << 10
 _APPHOST_MARK = b"hostfxr_main_startupinfo"  # what it asks of the runtime's loader
-_BUILT_IN = {Jit.NODE: b"node_module_register\0", Jit.DOTNET: b"DotNetRuntimeInfo\0"}  # exports
+_RUNTIME_EXPORT = b"DotNetRuntimeInfo\0"  # of a program with the runtime built in
 _MAX_PROGRAMS = 16
 
 _NODE_MAP = b"--perf-basic-prof"
@@ -37,11 +39,12 @@ def jits_in(arguments: Sequence[str], choice: str) -> Jit:
     """Those that the command seems to start. Its first word is the program's path."""
     if choice != "auto":
         return Jit.NODE | Jit.DOTNET if choice == "on" else Jit(0)
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        return Jit(0)  # a map that outgrew the limit would kill it with SIGXFSZ
     words = [word for argument in arguments[1:] for word in _BETWEEN_WORDS.split(argument)]
-    found = _by_names(words)
-    for path in [arguments[0], *filter(_is_program, words)][:_MAX_PROGRAMS]:
-        found |= _by_names([path, os.path.realpath(path)]) | _by_content(path)
-    return found if _node_could_write([arguments[0], *words]) else found & ~Jit.NODE
+    programs = [arguments[0], *filter(_is_program, words)][:_MAX_PROGRAMS]
+    names = [*words, *programs, *map(os.path.realpath, programs)]
+    return Jit.DOTNET if _names_dotnet(names) or any(map(_is_dotnet, programs)) else Jit(0)
 
 
 def not_asked_by_user(
@@ -72,48 +75,30 @@ def with_maps(jits: Jit, environment: Mapping[bytes, bytes]) -> dict[bytes, byte
     return result
 
 
-def _node_could_write(words: Sequence[str]) -> bool:
-    """V8 aborts if it cannot create its map. If not its log, it prints that on standard output."""
-    changes_user = not _USER_CHANGERS.isdisjoint(map(os.path.basename, words))
-    return all(
-        os.access(folder, os.W_OK) and (not changes_user or os.stat(folder).st_mode & stat.S_IWOTH)
-        for folder in ("/tmp", ".")
-    )
-
-
 def _dotnet_setting(environment: Mapping[bytes, bytes], name: bytes) -> bytes | None:
     return environment.get(b"DOTNET_" + name, environment.get(b"COMPlus_" + name))
 
 
-def _by_names(words: Sequence[str]) -> Jit:
-    found = Jit(0)
-    for word in words:
-        name = os.path.basename(word)
-        if _NODE_WORDS.fullmatch(name):
-            found |= Jit.NODE
-        elif name == "dotnet":
-            found |= Jit.DOTNET
-    return found
+def _names_dotnet(words: Sequence[str]) -> bool:
+    return "dotnet" in map(os.path.basename, words)
 
 
 def _is_program(word: str) -> bool:
     return "/" in word and os.access(word, os.X_OK)
 
 
-def _by_content(path: str) -> Jit:
+def _is_dotnet(path: str) -> bool:
     if os.path.exists(f"{os.path.realpath(path)}.runtimeconfig.json"):
-        return Jit.DOTNET
+        return True
     if (fd := fs.open_regular(path)) is None:
-        return Jit(0)
+        return False
     try:
         head = os.read(fd, _APPHOST_BYTES)
         if head.startswith(b"#!"):
-            return _by_names(os.fsdecode(head[2:_HEAD_BYTES].partition(b"\n")[0]).split())
+            return _names_dotnet(os.fsdecode(head[2:_HEAD_BYTES].partition(b"\n")[0]).split())
         names = dynamic_strings(Elf(fd))
     except (OSError, BadFileError):
-        return Jit(0)
+        return False
     finally:
         fs.close(fd)
-    if _APPHOST_MARK in head:
-        return Jit.DOTNET
-    return next((jit for jit, name in _BUILT_IN.items() if name in names), Jit(0))
+    return _APPHOST_MARK in head or _RUNTIME_EXPORT in names

@@ -2,24 +2,24 @@
 
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
 from ebpfprof.aggregate.book import Mode
 from ebpfprof.capture.facts import Facts, Stop
-from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import AllProcesses, RunningProcesses, Target
+from ebpfprof.capture.users import command_user
 from ebpfprof.cli import results, stats
+from ebpfprof.cli.core_dumps import forbid_core_dumps
 from ebpfprof.cli.sampling import Request
-from ebpfprof.cli.signals import RecordingSignals, StopSignals
+from ebpfprof.cli.signals import RecordingSignals
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.output import StandardOutput, check_private, private_file, room_kept_for
+from ebpfprof.output import PrivateFile, StandardOutput, check_private, room_kept_for
 from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.session import Recording, Session
-from ebpfprof.syscalls import readable
 
 if TYPE_CHECKING:
     from ebpfprof.probing.calls import CallPlanner
@@ -28,7 +28,7 @@ _PAUSED = "Paused. Resume with: kill -USR2 {}"
 
 
 def run(request: Request) -> int:
-    return drive(request, lambda recording: _report(recording, request))
+    return drive(request, lambda done: results.deliver(done.facts, done.result, request.outputs))
 
 
 def drive(
@@ -45,16 +45,22 @@ def drive(
 
     if not request.command:
         with closing(running_target(request.pids, request.cgroup)) as target:
-            recording = _record(target, request, signals, mode, planner)
-        return report(recording)
+            recording, raw = _record(target, request, signals, mode, planner)
+            deaths = target.deaths()
+        status = max(report(recording), _report_raw(recording, request, raw))
+        say(*deaths)
+        return status
 
-    with closing(Command(request.command, original_environment())) as command:
-        recording = _record(command, request, signals, mode, planner)
-        signals.pass_on(command.pid)
-        our_status = report(recording)
+    from ebpfprof.cli.launch import Launch  # noqa: PLC0415 - attaching needs none of it
+
+    with Launch(request.command, command_user(request.user), signals) as launch:
+        recording, raw = _record(
+            launch.command, request, signals, mode, planner, launch.relay.start
+        )
+        our_status = max(report(recording), _report_raw(recording, request, raw))
         if recording.facts.stopped_by in (Stop.DURATION, Stop.CUT):
             say(f"Waiting for {request.command[0]}, which runs on unprofiled.")
-        return wait_for(command, signals) or our_status
+        return launch.wait() or our_status
 
 
 def running_target(pids: list[int], cgroup: str | None) -> Target:
@@ -71,7 +77,10 @@ def _record(
     signals: RecordingSignals,
     mode: Mode | None,
     planner: "CallPlanner | None",
-) -> Recording:
+    on_start: Callable[[], None] = lambda: None,
+) -> tuple[Recording, PrivateFile | None]:
+    forbid_core_dumps()
+    raw = None
     line = BottomLine() if request.command else LiveLine()
     unwind = (
         UnwindOptions(request.methods, request.debug_dirs, request.with_lines, say)
@@ -81,6 +90,7 @@ def _record(
     with ExitStack() as cleanup:
         session = cleanup.enter_context(Session(target, request.options, unwind, mode, planner))
         signals.refuse_if_pending()
+        on_start()
         if request.is_verbose:
             unwinder = "compiled" if stats.is_compiled() else "not compiled"
             say(f"Loader: {session.options.loader}. Unwinder: {unwinder}.")
@@ -91,11 +101,13 @@ def _record(
         if request.raw is not None:
             profiles, stats_path = request.outputs
             cleanup.enter_context(room_kept_for(filter(None, (*profiles, stats_path))))
-            session.save_to(cleanup.enter_context(private_file(request.raw)))
+            raw = cleanup.enter_context(closing(PrivateFile(request.raw)))
+            session.save_to(raw.as_file())
         cleanup.callback(line.clear)
-        return session.run(
+        recording = session.run(
             request.duration, signals, lambda facts: line.show(_progress(facts, session.is_paused))
         )
+    return recording, raw
 
 
 def _set_paused(session: Session, line: LiveLine | BottomLine, is_paused: bool) -> bool:
@@ -113,18 +125,20 @@ def _progress(facts: Facts, is_paused: bool) -> str:
     return f"{state}: {seconds:.0f} s, {samples:,} samples, {lost:,} lost. Ctrl-C stops."
 
 
-def _report(recording: Recording, request: Request) -> int:
-    status = results.deliver(recording.facts, recording.result, request.outputs)
-    if recording.raw_failure:
-        reason = reason_of(recording.raw_failure)
-        say(f"ebpfprof: {request.raw} is cut short: {reason}; choose another path, or lower -F")
-        return ProfilerError.exit_status
-    if request.raw is not None and not isinstance(request.raw, StandardOutput):
-        say(f"Wrote {request.raw}. Unwind it with: ebpfprof replay {shlex.quote(request.raw)}")
-    return status
+def _report_raw(recording: Recording, request: Request, raw: PrivateFile | None) -> int:
+    """Returns the exit status."""
+    if raw is None:
+        return 0
+    say(*(f"ebpfprof: {line}" for line in raw_troubles(request, raw, recording.raw_failure)))
+    has_failed = raw.failure or recording.raw_failure
+    if not has_failed and not isinstance(raw.path, StandardOutput):
+        say(f"Wrote {raw.path}. Unwind it with: ebpfprof replay {shlex.quote(raw.path)}")
+    return ProfilerError.exit_status if has_failed else 0
 
 
-def wait_for(command: Command, signals: StopSignals) -> int:
-    while readable([signals.fd, *command.pidfds], None) == {signals.fd}:
-        signals.pass_on(command.pid)
-    return command.wait()
+def raw_troubles(request: Request, raw: PrivateFile, failure: OSError | None) -> Iterator[str]:
+    if raw.failure:
+        place = f"Saved it as {raw.path} instead" if raw.path != request.raw else "It is lost"
+        yield f"cannot write {request.raw}: {raw.failure}. {place}."
+    if failure:
+        yield f"{raw.path} is cut short: {reason_of(failure)}; choose another path, or lower -F"

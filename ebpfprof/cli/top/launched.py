@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from ebpfprof.capture import procfs
-from ebpfprof.capture.launch import Command, original_environment
+from ebpfprof.capture.users import CommandUser
+from ebpfprof.cli.launch import Launch
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
@@ -27,22 +28,31 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)
 class Launched:
     """Of its standard streams, only those that lead to the terminal are replaced."""
 
-    def __init__(self, arguments: Sequence[str], has_screen: bool) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        user: CommandUser | None,
+        stops: StopSignals,
+        has_screen: bool,
+    ) -> None:
         self._name = arguments[0]
         self._kept = bytearray()
         self._dropped = 0
-        self._status: int | None = None
         self._source: int | None = None
         with ExitStack() as streams:
             if has_screen:
                 self._source, sink = _new_terminal()
+                if user:
+                    user.take_over(sink)
                 nothing = os.open(os.devnull, os.O_RDONLY)
                 for fd, stand_in in enumerate((nothing, sink, sink)):
                     if os.isatty(fd):
                         streams.enter_context(_replaced(fd, stand_in))
                 os.close(nothing)
                 os.close(sink)
-            self.command = Command(arguments, original_environment())
+            kept = (signal.SIGWINCH, signal.SIGQUIT) if has_screen else ()
+            self.launch = Launch(arguments, user, stops, kept_signals=kept)
+        self.command = self.launch.command
 
     def fds(self) -> list[int]:
         """`read` is due when one is ready."""
@@ -71,12 +81,11 @@ class Launched:
         return _as_lines(self._kept[-_BYTES_ON_PAGE:])
 
     def status(self) -> int:
-        """Waits for it."""
-        if self._status is None:
-            self._status = self.command.wait()
-        return self._status
+        """Waits for it. As a shell gives it."""
+        status = self.command.wait()
+        return status if status >= 0 else 128 - status
 
-    def finish(self, stops: StopSignals, ends_it: bool) -> int:
+    def finish(self, ends_it: bool) -> int:
         """Once the screen is gone: shows its output, and waits for its end."""
         ends_it = ends_it and not self._has_exited()
         for pid in {self.command.pid, *procfs.descendants([self.command.pid])} if ends_it else ():
@@ -84,9 +93,8 @@ class Launched:
                 os.kill(pid, signal.SIGTERM)
         patience: int | None = _PATIENCE_MS
         while not self._has_exited():
-            stops.pass_on(self.command.pid)
             self._show(self._kept.rfind(b"\n") + 1)
-            if not readable([stops.fd, *self.command.pidfds, *self.fds()], patience):
+            if not readable([*self.command.pidfds, *self.fds()], patience):
                 say(f"Waiting for {self._name}, which runs on unprofiled.")
                 patience = None
             self.read()
@@ -94,7 +102,7 @@ class Launched:
             if not self.read():
                 break
         self._show(len(self._kept))
-        return 0 if ends_it and self.status() == 128 + signal.SIGTERM else self.status()
+        return 0 if ends_it and self.command.wait() == -signal.SIGTERM else self.launch.wait()
 
     def _has_exited(self) -> bool:
         return bool(readable(self.command.pidfds))

@@ -5,9 +5,12 @@ import os
 import shlex
 import stat
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from ebpfprof.capture.targets import Target
+from ebpfprof.capture.users import command_user
 from ebpfprof.cli import results, sampling
+from ebpfprof.cli.core_dumps import forbid_core_dumps
 from ebpfprof.cli.record.run import running_target
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.summary import how_to_open
@@ -38,12 +41,14 @@ def run(request: Request) -> int:
     with ExitStack() as cleanup:
         launched = None
         if recording.command:
-            launched = Launched(recording.command, has_screen=keyboard is not None)
-            target: Target = cleanup.enter_context(closing(launched.command))
+            user = command_user(recording.user)
+            launched = Launched(recording.command, user, stops, has_screen=keyboard is not None)
+            target: Target = cleanup.enter_context(launched.launch).command
         else:
             target = cleanup.enter_context(
                 closing(running_target(recording.pids, recording.cgroup))
             )
+        forbid_core_dumps()
         # A command has its own copies by now, so these two are free to mean our terminal.
         os.dup2(display, _STDOUT)
         if keyboard is not None:
@@ -52,6 +57,8 @@ def run(request: Request) -> int:
         unwind = UnwindOptions(recording.methods, recording.debug_dirs, recording.with_lines, tell)
         with Feed(target, request, unwind, state.live) as feed:
             stops.refuse_if_pending()
+            if launched:
+                launched.launch.relay.start()
             if recording.is_verbose:
                 tell(f"Loader: {feed.loader}.")
             try:
@@ -66,7 +73,10 @@ def run(request: Request) -> int:
         if feed.failure:
             say(f"ebpfprof: sampling failed: {feed.failure}")
             status = ProfilerError.exit_status
-        return (launched.finish(stops, state.wants_to_quit) if launched else 0) or status
+        if launched:
+            return launched.finish(state.wants_to_quit) or status
+        say(*target.deaths())
+        return status
 
 
 def _watch_on_screen(
@@ -124,6 +134,6 @@ def _describe(recording: sampling.Request) -> str:
 def _write_outputs(paths: list[str], state: State) -> int:
     """Returns the exit status."""
     profile = state.live.profile(Scope()) if paths else None
-    written = [p for p in paths if profile and results.write(p, encoded(profile, p))]
+    written = [p for p in paths if profile and results.save(p, partial(encoded, profile, p))]
     say(*map(how_to_open, dict.fromkeys(state.saved + written)))
     return 0 if written == paths else ProfilerError.exit_status

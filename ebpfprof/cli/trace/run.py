@@ -1,5 +1,7 @@
 """Sees a trace through, and writes its logs."""
 
+from functools import partial
+
 from ebpfprof.cli import results
 from ebpfprof.cli.record.run import drive
 from ebpfprof.cli.terminal import say, warn
@@ -41,8 +43,8 @@ def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, t
     are_all_written, lines = True, []
     if log is not None:
         if request.log is not None:
-            are_all_written = results.write(
-                request.log, call_log.text(log, traced, facts.clock_start)
+            are_all_written = results.save(
+                request.log, partial(call_log.text, log, traced, facts.clock_start)
             )
         if log.left_out:
             lines.append(
@@ -57,7 +59,7 @@ def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, t
         lambda endings: trace_summary(facts, endings, traced, times),
     )
     for path in request.timelines if log else ():
-        if log and results.write(path, call_log.timeline(log, traced, facts.clock_start)):
+        if log and results.save(path, partial(call_log.timeline, log, traced, facts.clock_start)):
             say(f"Wrote {path}. Open it in Perfetto, at https://ui.perfetto.dev")
         else:
             are_all_written = False

@@ -5,7 +5,7 @@ mkfifo /tmp/silence
 blocked=$!
 until [ -s blocked.out ]; do sleep 0.2; done
 ln -s /opt/waits /tmp/naps
-sh capture.sh waits --all --mode wall -F 99 <<END
+hertz=99 sh capture.sh waits --all --mode wall <<END
 /tmp/naps naps 500 1000000
 for n in 1 2 3; do cat /usr/bin/[a-d]* >/dev/null & done; wait
 END
