@@ -46,6 +46,7 @@ class Fixed(NamedTuple):
     pids: list[int]
     cgroup: str | None
     command: list[str]  # with none of these three, all is recorded
+    command_user: str | None
     options: CaptureOptions  # but for the frequency
     with_offcpu: bool
     with_lines: bool

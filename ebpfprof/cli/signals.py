@@ -6,7 +6,6 @@ The signals stay blocked, so none can cut a walk or a write in half.
 import os
 import signal
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from struct import Struct
 from typing import NamedTuple
 
@@ -109,7 +108,3 @@ class AgentSignals(StopSignals):
 
     def take_orders(self) -> set[str]:
         return {"reload" if number == signal.SIGHUP else "stop" for number in self._read()}
-
-    def pass_on(self, pid: int) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGTERM)

@@ -120,6 +120,7 @@ OF_DESTINATIONS = (
 )
 OPTIONS = (
     *TARGETS,
+    Option("command-user", _text, "NAME", "run COMMAND as NAME (default: the user who ran sudo)"),
     Option("no-children", _switch, "", "leave out child processes"),
     Option("frequency", values.frequency, "HZ", "samples a second on each CPU", "19", letter="F"),
     Option("interval", _interval, "TIME", "the length of a window", "10s"),
@@ -128,7 +129,9 @@ OPTIONS = (
     Option("debug-dir", values.folder, "DIR", "look for debug files there", is_list=True),
     Option("stack-limit", values.stack_limit, "SIZE", "the most that a sample copies", "512K"),
     Option("loader", _loader, "NAME", "how BPF gets into the kernel", "auto"),
-    Option("jit-maps", _jit_maps, "WHEN", "have a command's Node and .NET name their code", "auto"),
+    Option(
+        "jit-maps", _jit_maps, "WHEN", "auto: a command's .NET names its code; on: Node too", "auto"
+    ),
     Option("ask-dotnet", _switch, "", "have running .NET processes do so; this has crashed some"),
     Option("label", _pair, "NAME=VALUE", "a label for all samples", is_list=True),
     Option("keep", _pair, "LABEL=GLOB", "keep only samples that such a rule fits", is_list=True),

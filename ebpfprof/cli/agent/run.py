@@ -8,12 +8,15 @@ from contextlib import ExitStack, closing
 
 from ebpfprof.agent.loop import Agent
 from ebpfprof.agent.outlets import Outlets
-from ebpfprof.agent.settings import Settings
+from ebpfprof.agent.settings import Fixed, Settings
 from ebpfprof.agent.status import Status
-from ebpfprof.capture.launch import Command, original_environment
+from ebpfprof.capture.launch import Command
 from ebpfprof.capture.targets import Selection, Target
+from ebpfprof.capture.users import command_user
 from ebpfprof.cli.agent.layers import SECRET_VARIABLES, unknown_variables
-from ebpfprof.cli.record.run import running_target, wait_for
+from ebpfprof.cli.core_dumps import forbid_core_dumps
+from ebpfprof.cli.launch import Launch
+from ebpfprof.cli.record.run import running_target
 from ebpfprof.cli.signals import AgentSignals
 from ebpfprof.cli.terminal import is_quiet, warn
 from ebpfprof.continuous import ContinuousSession
@@ -52,7 +55,9 @@ def run(settings: Settings, signals: AgentSignals, read_settings: Callable[[], S
     kinds = ["offcpu", "cpu"] if fixed.with_offcpu else ["cpu"]
     with ExitStack() as outer:
         # First, so that the child has none of our threads, locks and sockets.
-        command = outer.enter_context(closing(_launch(fixed.command))) if fixed.command else None
+        launch = outer.enter_context(_launch(fixed, signals)) if fixed.command else None
+        command = launch.command if launch else None
+        forbid_core_dumps()
         with ExitStack() as cleanup:
             outlets, status = cleanup.enter_context(closing(Outlets(settings))), Status(kinds)
             unwind = UnwindOptions(
@@ -70,11 +75,15 @@ def run(settings: Settings, signals: AgentSignals, read_settings: Callable[[], S
                 sessions[kind] = cleanup.enter_context(ContinuousSession(target, options, unwind))
             agent = Agent(settings, sessions, outlets, status)
             _listen(settings, status, outlets)
+            if launch:
+                launch.relay.start()
             agent.run(signals, read_settings, target.pidfds)
+            deaths = target.deaths()
         _log.info("Stopped.")
-        if command:
-            signals.pass_on(command.pid)
-        return wait_for(command, signals) if command else 0
+        status_of_command = launch.command.wait() if launch else 0
+        for line in launch.command.deaths() if launch else deaths:
+            _log.warning("%s", line.removeprefix("Warning: "))
+        return status_of_command
 
 
 def _start_logging() -> None:
@@ -90,16 +99,9 @@ def _start_logging() -> None:
         _log.warning("%s", remark)
 
 
-def _launch(arguments: list[str]) -> Command:
-    environment = original_environment()
-    return Command(
-        arguments,
-        {
-            k: v
-            for k, v in environment.items()
-            if k.decode(errors="replace") not in SECRET_VARIABLES
-        },
-    )
+def _launch(fixed: Fixed, signals: AgentSignals) -> Launch:
+    user = command_user(fixed.command_user)
+    return Launch(fixed.command, user, signals, hidden_variables=SECRET_VARIABLES)
 
 
 def _listen(settings: Settings, status: Status, outlets: Outlets) -> None:

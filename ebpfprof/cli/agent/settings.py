@@ -60,6 +60,8 @@ def _check(given: Layer) -> None:
     if not (targets := [shown for name, shown in _TARGETS.items() if given.get(name)]):
         raise UsageError("say what to profile: --all, --cgroup PATH, --pid N or -- COMMAND")
     refuse_conflicts(targets, given["no-children"])
+    if given["command-user"] and not given.get("command"):
+        raise UsageError("--command-user is for a command, and selects no processes: leave it out")
     if len(dict(given["label"])) > MAX_LABELS:
         raise UsageError(f"there are too many labels: give at most {MAX_LABELS}")
 
@@ -77,6 +79,7 @@ def _fixed(given: Layer, node: str) -> Fixed:
         pids=[pid for pids in given["pid"] for pid in pids],
         cgroup=given["cgroup"],
         command=given.get("command", []),
+        command_user=given["command-user"],
         options=options,
         with_offcpu=bool(given["offcpu"]),
         with_lines=bool(given["inline"]),

@@ -22,7 +22,6 @@ from ebpfprof.pipeline import UnwindOptions
 from ebpfprof.session import Recording, Session
 
 if TYPE_CHECKING:
-    from ebpfprof.capture.launch import Command
     from ebpfprof.probing.calls import CallPlanner
 
 _PAUSED = "Paused. Resume with: kill -USR2 {}"
@@ -143,7 +142,3 @@ def raw_troubles(request: Request, raw: PrivateFile, failure: OSError | None) ->
         yield f"cannot write {request.raw}: {raw.failure}. {place}."
     if failure:
         yield f"{raw.path} is cut short: {reason_of(failure)}; choose another path, or lower -F"
-
-
-def wait_for(command: "Command", signals: object) -> int:
-    return command.wait()
