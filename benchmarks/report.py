@@ -19,7 +19,7 @@ VIEWS = {
     "callers": ("a.pb.gz --callers function_7", "-peek=^function_7$ a.pb.gz"),
     "lines": ("a.pb.gz --lines", "-top -lines a.pb.gz"),
     "two files": ("a.pb.gz b.pb.gz", "-top a.pb.gz b.pb.gz"),
-    "difference": ("a.pb.gz --diff b.pb.gz", "-top -normalize -diff_base=b.pb.gz a.pb.gz"),
+    "difference": ("a.pb.gz --diff b.pb.gz", "-top -diff_base=b.pb.gz a.pb.gz"),
     "tree": ("a.pb.gz --tree", ""),
     "top of folded stacks": ("a.folded", ""),
 }

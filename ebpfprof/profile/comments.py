@@ -2,8 +2,9 @@
 
 from ebpfprof.profile.model import Profile
 
-RUN = "ebpfprof: recorded to the end of the work"
-SPAN = "ebpfprof: recorded for a span of time"
+# pprof does not print a comment that starts with #.
+RUN = "# ebpfprof: recorded to the end of the work"
+SPAN = "# ebpfprof: recorded for a span of time"
 
 _NOTE = "ebpfprof: note: "
 

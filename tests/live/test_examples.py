@@ -278,6 +278,8 @@ def test_report(follow):
     page.run("--fail-above", r"\+.* validate", status=3)
 
     page.run("-top profile", PARSE)
+    page.run("-filefunctions", r" parse \S+\.c$")
+    page.run("demangle=full", PARSE)
     page.run("-traces", r"thread: +worker\n(.*\n)*.* parse\n +parse_request\n +serve$")
     page.run("-list", r"\dms .*void parse\(void\)")
     page.run("-disasm", r"\dms +[0-9a-f]+: \w+")

@@ -57,6 +57,11 @@ def test_static_functions(profiler, build, flag):
     assert re.search(r"work \S*second.c", go_pprof("-top", "-filefunctions", profiler.output))
 
 
+def test_the_summary_of_wall_time(profiler, build):
+    said = profiler.record("--mode", "wall", "--", statics(build, "-g0")).stderr
+    assert ("work (first.c)" in said, "work (second.c)" in said) == (True, True)
+
+
 def test_builds_with_and_without_dwarf_match(profiler, build, tmp_path):
     profiler.record("--", statics(build, "-g0"))
     base = profiler.output.rename(tmp_path / "base")

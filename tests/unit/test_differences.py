@@ -13,8 +13,8 @@ from support.reports import save
 from support.windows import NOON, SECOND, sample, window
 
 # Files keep these texts.
-RUN = "ebpfprof: recorded to the end of the work"
-SPAN = "ebpfprof: recorded for a span of time"
+RUN = "# ebpfprof: recorded to the end of the work"
+SPAN = "# ebpfprof: recorded for a span of time"
 SCALED = "The base is scaled by 3, to the same recorded time."
 LOST = "[incomplete: lost]"
 

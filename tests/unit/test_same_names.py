@@ -10,6 +10,7 @@ from ebpfprof.cli.top.history import History, Scope, Window
 from ebpfprof.cli.top.sums import sums_of
 from ebpfprof.profile.model import KERNEL_PATH, Function, Location, Mapping, Sample
 from ebpfprof.profile.readers.load import load
+from ebpfprof.runtimes import dotnet
 
 from support.reports import save
 from support.windows import NOON, location, window
@@ -136,6 +137,17 @@ def test_views_filters_and_files(report, tmp_path):
     assert [frame["name"] for frame in frames] == ["main", "f(int)"]
     assert load("out.pb.gz").samples[0].stack[0].function == INT.function
     assert ebpfprof.load(saved).filter(focus="f(long)").top(1)[0].function == "f(long)"
+
+
+def test_dotnet_overloads_and_tiers(report, tmp_path):
+    listed = ("(int32)[QuickJitted]", "(int32)[OptimizedTier1]", "(string)[QuickJitted]")
+    names = [f"instance void [App] Shop::Add{each}" for each in listed]
+    dialect = dotnet._CoreClr.__new__(dotnet._CoreClr)
+    leaves = [
+        at(f.name, symbol=f.system_name, binary="[dotnet]") for f in map(dialect.function, names)
+    ]
+    rows = report.top(save(tmp_path / "saved", profile_of(*leaves)))[1]
+    assert rows[:2] == [("Shop.Add(string)", 100, 100), ("Shop.Add(int32)", 11, 11)]
 
 
 def test_top_renames_a_function_when_its_namesake_appears():
