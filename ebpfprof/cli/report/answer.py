@@ -12,6 +12,7 @@ from ebpfprof.errors import ProfilerError, UsageError
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.merge import with_types
 from ebpfprof.profile.model import Profile
+from ebpfprof.report import heap
 from ebpfprof.report.encoding import encoded_as_shown
 
 _SIGNED_FORMATS = ("pprof", "html", "svg", "speedscope")
@@ -50,6 +51,7 @@ def _heading(question: Question, subject: Subject) -> Iterator[str]:
     if filters := question.filter_text():
         gauge, weight = subject.gauge(), subject.kept_weight
         yield f"With {filters}: {gauge.amount(weight)}, or {gauge.share(weight)}."
+    yield from heap.set_apart(subject.kept)
     if not subject.weight:
         names = ", ".join(each.name for each in subject.profile.sample_types)
         yield f"--sample-type chooses among {names}."
