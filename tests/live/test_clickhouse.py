@@ -89,7 +89,8 @@ def test_selection_by_time_kind_and_labels(store):
     )
     for selection, expected in [
         (EVER._replace(until_ns=midnight), {"a": 1, "b": 2}),
-        (EVER._replace(since_ns=midnight), {"c": 4, "": 8}),
+        (EVER._replace(since_ns=midnight), {"a": 1, "b": 2, "c": 4, "": 8}),
+        (EVER._replace(since_ns=midnight - 1 + 10 * SECOND), {"c": 4, "": 8}),
         (EVER._replace(until_ns=NOON), {}),
         (EVER._replace(matchers=(Matcher("service", "db"),)), {"b": 2}),
         (EVER._replace(matchers=(Matcher("service", "db", True), Matcher("host", "a"))), {"a": 1}),
