@@ -3,6 +3,7 @@
 #include "common.h"
 #include "losses.h"
 
+MAP(moves);
 MAP(sampler_slots);
 
 INLINE struct slot *slot_at(u32 number)
@@ -93,6 +94,21 @@ int on_exec(struct tracepoint_context *ctx)
 	inherit_interpreter(0, pid);
 	if (is_target(pid))
 		announce_program(pid, ctx->args[0]);
+	return 0;
+}
+
+PROGRAM("raw_tp")
+int on_move(struct tracepoint_context *ctx)
+{
+	struct state *state = get_state();
+
+	if (!state)
+		return 0;
+
+	struct cgroup_move move = {process_id(state, ctx->args[2]), monotonic_ns()};
+
+	if (marks_of(move.pid))
+		ring_output(MAP_REF(moves), &move, sizeof(move), RING_FORCE_WAKEUP);
 	return 0;
 }
 

@@ -108,6 +108,12 @@ struct newcomer {
 	u64 cgroup;
 };
 
+/* A target was moved to another cgroup, in any hierarchy. */
+struct cgroup_move {
+	u64 pid;
+	u64 time;
+};
+
 /* One for each CPU, in a cache line of its own. 32-bit JITs have no atomic addition. */
 struct counts {
 	u64 taken;

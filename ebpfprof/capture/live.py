@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ebpfprof.binary.debug_file import DebugSearch
 from ebpfprof.capture import marks, procfs
+from ebpfprof.capture.cgroups.moves import Moves
 from ebpfprof.capture.cgroups.places import Places
 from ebpfprof.capture.cpus import Cpus
 from ebpfprof.capture.descriptions import Descriptions
@@ -74,9 +75,13 @@ class LiveCapture:
         self.needs_every_pid = options.has_probes
         self.admit_cgroup = programs.admit_cgroup
         self._places = Places()
+        self._moves = Moves(programs.moves)
+        if self._places.has_v1:
+            programs.report_moves()
+            self._sentry.on(programs.moves.fd, self._moves.read)
         self._history = History()
         self._descriptions = Descriptions(self.marks, target.scope, self._history, self._upcoming)
-        self._roster = Roster(self._descriptions, self._places)
+        self._roster = Roster(self._descriptions, self._places, self._moves)
         if is_continuous:  # at its low rate, every few samples would take a look into /proc
             self._roster.v1_place_lasts_ns *= 10
         self._side_band = SideBand(self.marks, files.kernel)
@@ -212,6 +217,8 @@ class LiveCapture:
         records, gaps = self._cpus.take_records()
         self._timeline.arrivals += self._side_band.decode(records)
         self._files.kernel.follow(bool(gaps))
+        if self._places.has_v1:
+            self._roster.note_moves()
         self._has_news |= bool(gaps or self._timeline.arrivals)
         for gap in gaps:
             self._roster.add_gap(*gap)

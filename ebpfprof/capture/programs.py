@@ -41,7 +41,8 @@ _PROFILER = Source(
     "profiler",
     {"on_sample": bpf.PERF_EVENT_PROGRAM}
     | dict.fromkeys(
-        ("on_fork", "on_exec", "on_hotplug", "calibrate", "peek"), bpf.RAW_TRACEPOINT_PROGRAM
+        ("on_fork", "on_exec", "on_move", "on_hotplug", "calibrate", "peek"),
+        bpf.RAW_TRACEPOINT_PROGRAM,
     ),
 )
 
@@ -79,6 +80,8 @@ class Programs:
         self.sampler = programs["on_sample"]
         self.ring = self._ring("samples", ring_bytes)
         self.newcomers = self._ring("newcomers", _NEWCOMERS_BYTES)
+        self.moves = self._ring("moves", _NEWCOMERS_BYTES)
+        self._on_move = programs["on_move"]
         self.marks = marks.Marks(self.shared("targets", marks.PID_LIMIT))
         counts = self.shared("counts", self.cpu_count * COUNTS.size)
         self.counters = cleanup.enter_context(closing(Counters(counts, self.cpu_count)))
@@ -97,6 +100,9 @@ class Programs:
     def load(self, source: Source, *own_settings: int) -> dict[str, int]:
         """A further source, which finds its maps by their names."""
         return self._load(self.loader, source, self._settings._replace(own=own_settings))[1]
+
+    def report_moves(self) -> None:
+        self.own(bpf.attach_raw_tracepoint("cgroup_attach_task", self._on_move))
 
     def admit_cgroup(self, fd: int) -> None:
         bpf.update_element(self.maps["target_cgroup"], bytes(4), pack("=I", fd))
@@ -137,6 +143,7 @@ class Programs:
             "cpu_numbers": (bpf.PERCPU_ARRAY, 4, 4, 1),
             "target_cgroup": (cgroup_array, 4, 4, 1),
             "newcomers": (bpf.RINGBUF, 0, 0, _NEWCOMERS_BYTES),
+            "moves": (bpf.RINGBUF, 0, 0, _NEWCOMERS_BYTES),
             "recent_programs": (bpf.LRU_HASH, PROGRAM_KEY_BYTES, 8, _RECENT_PROGRAMS),
             "shared_state": (bpf.ARRAY, 4, calibration.STATE.size, 1, bpf.MMAPABLE),
             "counts": (bpf.ARRAY, 4, COUNTS.size, self.cpu_count, bpf.MMAPABLE),

@@ -4,6 +4,7 @@ from collections import deque
 from typing import Final
 
 from ebpfprof.capture import procfs
+from ebpfprof.capture.cgroups.moves import Moves
 from ebpfprof.capture.cgroups.places import Places, most_telling
 from ebpfprof.capture.descriptions import Descriptions
 from ebpfprof.events import (
@@ -24,27 +25,30 @@ _FOR_EVER: Final = 1 << 62
 
 
 class _Process:
-    def __init__(self, parent: int) -> None:
+    def __init__(self, parent: int, born_at: int = 0) -> None:
         self.parent = parent
+        self.born_at = born_at
         self.described_at: i64 = -1  # since when all its mappings have been told
         self.initial_sp: i64 = 0  # tells one run of a program from the next; 0 until a sample shows
         self.name = ""  # as that sample had it
         self.is_doubted = False  # and has been told no mapping since
         self.cgroup = ""
         self.cgroup_id: i64 = 0
+        self.placed_at: i64 = 0
         self.placed_until: i64 = 0
 
 
 class Roster:
     """It sees the events in time order, as the later stages do."""
 
-    def __init__(self, descriptions: Descriptions, places: Places) -> None:
-        self.v1_place_lasts_ns: i64 = 1_000_000_000  # or until an exec
+    def __init__(self, descriptions: Descriptions, places: Places, moves: Moves) -> None:
+        self.v1_place_lasts_ns: i64 = 1_000_000_000  # in case a move goes unreported
         self._descriptions = descriptions
         self._gaps: deque[tuple[int, int]] = deque()  # that the samples have not passed yet
         self._gap_start: i64 = _FOR_EVER  # of the first of them
         self._gap_end: i64 = 0  # of the last one passed
         self._places = places
+        self._moves = moves
         self._living: dict[int, _Process] = {}
         self._departed: dict[int, _Process] = {}  # exit goes on for a while after its record
 
@@ -58,6 +62,11 @@ class Roster:
         self._gaps.append((start, end))
         self._gap_start, self._descriptions.last_gap_end = self._gaps[0][0], end
 
+    def note_moves(self) -> None:
+        for pid, time in self._moves.take_news().items():
+            if process := self._find(pid):
+                process.placed_until = min(process.placed_until, time)
+
     def note(self, event: ProcessEvent) -> ProcessEvent:
         pid = event.pid
         if isinstance(event, Mapped):
@@ -67,7 +76,7 @@ class Roster:
             process = self._living.setdefault(pid, _Process(0))
             process.described_at, process.initial_sp, process.placed_until = event.time, 0, 0
         elif isinstance(event, Forked) and event.parent != pid:
-            child = self._living[pid] = _Process(event.parent)
+            child = self._living[pid] = _Process(event.parent, event.time)
             if parent := self._find(event.parent):
                 child.described_at, child.initial_sp = parent.described_at, parent.initial_sp
                 child.name = parent.name
@@ -99,8 +108,10 @@ class Roster:
             if cgroup != process.cgroup:
                 events.append(Placed(sample.time, pid, cgroup))
             process.cgroup, process.cgroup_id = cgroup, sample.cgroup_id
-            has_v1 = self._places.has_v1
-            process.placed_until = sample.time + self.v1_place_lasts_ns if has_v1 else _FOR_EVER
+            process.placed_at, process.placed_until = sample.time, _FOR_EVER
+            if self._places.has_v1:
+                _, move = self._moves.around(pid, process.born_at, sample.time)
+                process.placed_until = move.time if move else sample.time + self.v1_place_lasts_ns
         return events
 
     def farewells(self, time: int) -> list[ProcessEvent]:
@@ -144,17 +155,26 @@ class Roster:
         return events
 
     def _cgroup_of(self, sample: Sample) -> str:
-        """What its id does not tell comes from /proc: of the thread, or of its nearest ancestor."""
+        """What its id does not tell comes from /proc. A process that was never moved is where its
+        parent was at the fork.
+        """
         unified = self._places.path_of(sample.cgroup_id)
         if unified and not self._places.has_v1:
             return unified
-        paths, pid = self._places.paths_of(sample.thread.tid), sample.thread.pid
-        for _ in range(_MAX_ANCESTORS):
+        paths: dict[str, str] = {}
+        pid, time = sample.thread.pid, int(sample.time)
+        for depth in range(_MAX_ANCESTORS):
             process = self._find(pid)
-            if paths or process is None:
+            before, after = self._moves.around(pid, process.born_at if process else 0, time)
+            if after is None and depth:
+                paths = {name: path for name, path in procfs.cgroups(pid).items() if name}
+            elif after is None:
+                paths = self._places.paths_of(sample.thread.tid)
+            if paths or before or process is None:
+                paths = paths or (before.paths if before else {})
                 break
-            if process.cgroup and process.cgroup_id == sample.cgroup_id:
+            is_current = after is None or process.placed_at < after.time
+            if process.cgroup and process.cgroup_id == sample.cgroup_id and is_current:
                 return process.cgroup
-            pid = process.parent
-            paths = {name: path for name, path in procfs.cgroups(pid).items() if name}
+            pid, time = process.parent, process.born_at
         return most_telling(paths | {"": unified} if unified else paths)

@@ -26,7 +26,7 @@ def test_top_and_traces(profiler, build):
     assert sum(flat for flat, _ in table.values()) == recorded.samples()
 
     traces = go_pprof("-traces", recorded.path)
-    assert re.match(r"File: frames\nBuild ID: [0-9a-f]{40}\nType: cpu\n", traces)
+    assert re.match(r"File: frames\nBuild ID: [0-9a-f]{40}\n(ebpfprof: .*\n)*Type: cpu\n", traces)
     assert re.search(
         r"ms +leaf\n" + "".join(rf" +{name}\n" for name in reversed(MAIN)) + "-", traces
     )

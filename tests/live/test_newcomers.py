@@ -1,11 +1,12 @@
-"""Processes that move into the target's cgroup, and are gone before their samples are read."""
+"""Processes that move into a cgroup, and are gone before their samples are read."""
 
+import os
 import signal
 
 import pytest
 
-from support.containers import new_cgroup
-from support.profiler import process_state, wait_until
+from support.containers import in_cgroup, new_cgroup
+from support.profiler import let_spin, process_state, wait_until
 from support.profiles import MAIN
 
 pytestmark = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
@@ -50,3 +51,46 @@ def test_one_that_left_no_trace_has_a_reason(profiler, build, cgroup):
     process = profiler.start_recording("--cgroup", cgroup)
     recorded = move_in_and_end(mover, cgroup, profiler, process)
     assert set(recorded.stats["reasons"]) == {"mappings-lost"}
+
+
+@pytest.fixture
+def v1_cgroup(tmp_path, profiler):
+    with new_cgroup(1, tmp_path) as folder:
+        yield folder
+        profiler.close()
+
+
+def test_under_v1_a_label_changes_with_the_move(profiler, build, v1_cgroup):
+    (inner := v1_cgroup / "inner").mkdir()
+    mover = profiler.spawn_ready(*in_cgroup(v1_cgroup, build("chain.c"), 60_000))
+    process = profiler.start_recording("--pid", mover.pid)
+    let_spin(mover.pid, 100)
+    (inner / "cgroup.procs").write_text(str(mover.pid))
+    let_spin(mover.pid, 100)
+    process.terminate()
+    stacks = profiler.finish(process).stacks
+    assert sum(s.samples for s in stacks if s.labels.get("cgroup", "").endswith("inner")) > 70
+
+
+def test_under_v1_a_brief_process_that_has_moved_lacks_its_parents_label(
+    profiler, build, v1_cgroup
+):
+    (inner := v1_cgroup / "inner").mkdir()
+    stayer, mover = (
+        build("brief.c", f"-DNAME={n}", "-DMILLISECONDS=50") for n in ("stays", "goes")
+    )
+    script = (
+        f"echo ready; read go; {stayer}; (echo 0 >{inner}/cgroup.procs; exec {mover}); echo; cat"
+    )
+    shell = profiler.spawn_ready(*in_cgroup(v1_cgroup, "sh", "-c", script))
+    process = profiler.start_recording("--pid", shell.pid)
+    process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: process_state(process.pid) == "T")
+    os.write(shell.stdin.fileno(), b"\n")
+    shell.stdout.readline()
+    process.terminate()
+    process.send_signal(signal.SIGCONT)
+    recorded = profiler.finish(process)
+    parents = f"/{v1_cgroup.name}"
+    assert {stack.labels["cgroup"] for stack in recorded.through("stays")} == {parents}
+    assert parents not in {stack.labels.get("cgroup") for stack in recorded.through("goes")}

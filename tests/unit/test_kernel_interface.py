@@ -12,6 +12,7 @@ import pytest
 
 from ebpfprof import events
 from ebpfprof.capture import counters, cpus, losses, marks, options, programs, records
+from ebpfprof.capture.cgroups.moves import MOVE
 from ebpfprof.capture.kernel import calibration, layout, preflight
 from ebpfprof.capture.kernel.btf import Btf
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, KernelLayout
@@ -54,6 +55,7 @@ def test_python_agrees_with_records_h():
         "sizeof(struct loss)": losses.LOSS.size,
         "sizeof(struct stack_page)": programs.STACK_PAGE.size,
         "sizeof(struct newcomer)": programs.NEWCOMER.size,
+        "sizeof(struct cgroup_move)": MOVE.size,
         "sizeof(struct program)": programs.PROGRAM_KEY_BYTES,
         **{name: getattr(marks, name) for name in ("SCOPE_MARKED", "SCOPE_CGROUP", "SCOPE_ALL")},
         "SAMPLE_CUT": records.SAMPLE_CUT,

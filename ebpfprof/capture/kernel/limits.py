@@ -12,7 +12,7 @@ from ebpfprof.capture.kernel import perf
 from ebpfprof.errors import ProfilerError
 
 _MOST_DESCRIPTORS = 1 << 20  # the default of fs.nr_open: the kernel grants no infinity of them
-_FOR_BPF = 86  # maps, programs and links of the mode that has the most
+_FOR_BPF = 90  # maps, programs and links of the mode that has the most
 _FOR_EACH_CPU = 4
 _USUAL_LIMIT = 1024
 
