@@ -202,7 +202,7 @@ def _why_no_samples(facts: Facts) -> str:
 
 def losses(counts: Counts, has_waits: bool = False) -> Iterator[str]:
     if counts.lost:
-        yield f"{counts.lost:,} samples came faster than they were read: lower -F, or use --raw."
+        yield f"{counts.lost:,} samples came faster than they were read: raise --ring-size."
     if counts.lost and has_waits:
         yield f"Their time is still counted, and long waits among them go under {_NOT_CAPTURED}."
     if counts.lost_events and has_waits:
@@ -210,7 +210,7 @@ def losses(counts: Counts, has_waits: bool = False) -> Iterator[str]:
     elif counts.lost_events:
         yield f"{counts.lost_events:,} events came faster than they were read, so totals are low."
     if counts.lost_records:
-        yield f"{counts.lost_records:,} records of mappings were lost: some frames may be misnamed."
+        yield f"{counts.lost_records:,} records of mappings were lost: stacks say mappings-lost."
     if counts.throttled:
         harm = "shares may be skewed" if has_waits else "totals are low"
         yield f"The kernel paused sampling {counts.throttled:,} times, so {harm}: lower -F."
