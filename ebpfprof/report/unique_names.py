@@ -61,7 +61,7 @@ class UniqueNames:
         for entry in entries:
             name = source_name(entry.function)
             if entry not in (known := self._entries[name]):
-                if name not in earlier:
+                if name not in earlier and (known or name != entry.function.name):
                     earlier[name] = list(known)
                 known.add(entry)
         parameters = self._parameters(earlier)
