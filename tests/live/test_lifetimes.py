@@ -213,4 +213,4 @@ def test_a_deleted_program_is_let_go(profiler, build, tmp_path):
     wait_until(is_held)
     wait_until(lambda: not is_held())
     process.terminate()
-    profiler.finish(process, 128 + signal.SIGTERM).assert_chain(*CHAIN)
+    profiler.finish(process, -signal.SIGTERM).assert_chain(*CHAIN)
