@@ -39,9 +39,7 @@ def deliver(
         from ebpfprof.cli.heap_summary import heap_summary  # noqa: PLC0415
 
         summarise = partial(heap_summary, facts)
-    files = [
-        (path, partial(encoded, result.profile, path)) for path in outputs.profiles if result
-    ]
+    files = [(path, partial(encoded, result.profile, path)) for path in outputs.profiles if result]
     try:
         lines = summarise(endings) if summarise and endings else summary(facts, endings)
         say(*lines, *pauses(facts), *account.lines, *facts.account.lines)
