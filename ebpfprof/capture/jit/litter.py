@@ -17,7 +17,7 @@ _HEAD_BYTES = 1 << 16
 # With a perf map V8 also opens a log, which NODE_OPTIONS cannot send elsewhere.
 _IDLE_LOG = re.compile(rb"((v8-version|v8-platform|new|delete|heap-\w+),.*\n)*.*")
 # Any other JIT among the command's processes has its own reasons to write a map.
-_OUR_MAP = re.compile(rb"|.*? (Builtin:|stub<|\[System\.Private\.CoreLib\] ).*", re.DOTALL)
+_MAP_MARKS = {Jit.NODE: rb"Builtin:", Jit.DOTNET: rb"stub<|\[System\.Private\.CoreLib\] "}
 # V8's options, and not a program's own --log-level, --logger or --profile.
 _ASKS_FOR_LOG = re.compile(rb"\0--(prof|log|logfile)(?![a-z]|[-_]level)")
 _ASKS_FOR_MAP = re.compile(rb"\0--perf[-_](basic|prof)")
@@ -68,7 +68,9 @@ class Litter:
             self.clear_logs(pid, author)
         if _ASKS_FOR_MAP.search(self._commands.pop(pid, b"")) or is_reused:
             return
-        was_ours = _remove(author.tmp, f"perf-{author.inner_pid}.map", author, _OUR_MAP)
+        marks = b"|".join(mark for jit, mark in _MAP_MARKS.items() if jit in self.jits)
+        our_map = re.compile(rb"|.*? (%b).*" % marks, re.DOTALL)
+        was_ours = _remove(author.tmp, f"perf-{author.inner_pid}.map", author, our_map)
         if was_ours and Jit.DOTNET in self.jits:
             for name in ("jit-{}.dump", "perfinfo-{}.map"):
                 _remove(author.tmp, name.format(author.inner_pid), author)
