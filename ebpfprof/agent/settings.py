@@ -64,7 +64,7 @@ class Fixed(NamedTuple):
 
 _OPTIONS = {
     "pids": "pid",
-    "options": "stack-limit, loader or no-children",
+    "options": "stack-limit, ring-size, loader, jit-maps, ask-dotnet or no-children",
     "with_offcpu": "offcpu",
     "with_lines": "inline",
     "debug_dirs": "debug-dir",

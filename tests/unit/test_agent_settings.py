@@ -114,6 +114,11 @@ def test_mistake(read, arguments, given, message):
     assert "s3cret" not in str(refusal.value)
 
 
+def test_ring_size(read):
+    assert read("--all").fixed.options.ring_size == 0
+    assert read("--all", toml='ring-size = "16M"').fixed.options.ring_size == 16 << 20
+
+
 def test_unit(read, tmp_path):
     unit = tmp_path / "ebpfprof.service"
     text = (DEPLOY / unit.name).read_text().replace("/opt/ebpfprof/bin/ebpfprof", EBPFPROF)

@@ -128,6 +128,7 @@ OPTIONS = (
     Option("inline", _switch, "", "add lines, and native code's inlined frames, at more cost"),
     Option("debug-dir", values.folder, "DIR", "look for debug files there", is_list=True),
     Option("stack-limit", values.stack_limit, "SIZE", "the most that a sample copies", "512K"),
+    Option("ring-size", values.ring_size, "SIZE", "BPF's buffer of samples (default: automatic)"),
     Option("loader", _loader, "NAME", "how BPF gets into the kernel", "auto"),
     Option(
         "jit-maps", _jit_maps, "WHEN", "auto: a command's .NET names its code; on: Node too", "auto"

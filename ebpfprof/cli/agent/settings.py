@@ -69,6 +69,7 @@ def _check(given: Layer) -> None:
 def _fixed(given: Layer, node: str) -> Fixed:
     options = CaptureOptions(
         stack_limit=given["stack-limit"],
+        ring_size=given["ring-size"] or 0,
         follow_children=not given["no-children"],
         loader=given["loader"],
         jit_maps=given["jit-maps"],
