@@ -31,9 +31,12 @@ INLINE u64 paced_weight(struct slot *slot)
 
 INLINE u64 weight_of(void *ctx, struct slot *slot, const struct counts *counted)
 {
+	u64 period = *(u64 *)(ctx + PERF_CONTEXT_PERIOD);
+
+	PIN(period); /* the verifier refuses one load for both, through a pointer into the context */
 	if (settings.is_clock)
 		return counted->tick_weight;
-	return settings.pace_ns ? paced_weight(slot) : *(u64 *)(ctx + PERF_CONTEXT_PERIOD);
+	return settings.pace_ns ? paced_weight(slot) : period;
 }
 
 /* Returns 0 throughout, so that perf itself records nothing. */

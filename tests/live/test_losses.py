@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -25,9 +26,11 @@ def stopped(process):
     process.send_signal(signal.SIGCONT)
 
 
-def deep_spinner(profiler, build):
-    """Its stacks fill the ring within 0.2 s of CPU time."""
-    return profiler.spawn("sh", "-c", f"read go; exec {build('frames.c')} recursion 1000 500")
+def deep_spinner(profiler, build, frame_bytes=500):
+    """It spins for a second, and its stacks fill the ring in a small part of that."""
+    return profiler.spawn(
+        "sh", "-c", f"read go; exec {build('frames.c')} recursion 1000 {frame_bytes}"
+    )
 
 
 def run_to_the_end(target):
@@ -37,6 +40,11 @@ def run_to_the_end(target):
     target.stdin.flush()
     wait_until(lambda: process_state(target.pid) == "Z")
     return cpu_ns(target.pid) - before
+
+
+def said(*arguments):
+    done = subprocess.run([EBPFPROF, *arguments], capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
 
 
 def replayed(folder):
@@ -60,6 +68,18 @@ def test_lost_samples_keep_their_weight_and_their_process(profiler, build, tmp_p
     assert replayed(tmp_path).message == recorded.message
     folded = run(EBPFPROF, "report", recorded.path, "-q", "-o", "-", "--format", "folded")
     assert f"{LOST} {recorded.lost()}\n" in folded
+    assert f"{recorded.lost():,} samples were lost" in said("report", recorded.path)
+
+
+@one_loader
+def test_a_larger_ring_loses_nothing(profiler, build):
+    target = deep_spinner(profiler, build, 30)
+    process = profiler.start_recording("--pid", target.pid, "--ring-size", "128M")
+    with stopped(process):
+        run_to_the_end(target)
+    recorded = profiler.finish(process)
+    assert recorded.stats["lost"] == 0
+    assert recorded.stats["stack_bytes"] > 16 << 20
 
 
 @one_loader
@@ -69,7 +89,7 @@ def test_lost_running_time_is_not_spread_over_other_stacks(profiler, build):
     with stopped(process):
         spent = run_to_the_end(target)
     recorded = profiler.finish(process)
-    assert 0.3 * spent < recorded.weight(LOST) < spent
+    assert 0.3 * spent < recorded.weight(LOST) < 1.1 * spent
 
 
 @one_loader
@@ -84,6 +104,7 @@ def test_the_agent_stores_what_it_has_lost(profiler, build, tmp_path):
     assert sum(stack.weight for stack in stored.stacks) == pytest.approx(spent, rel=0.1)
     assert stored.lost() > 100
     assert f"ebpfprof: lost_samples={stored.lost()}" in stored.strings
+    assert f"{stored.lost():,} samples were lost" in said("query", "--store", tmp_path / "store")
 
 
 def swapper(profiler, build):

@@ -165,7 +165,7 @@ def test_a_failure_in_one_file_costs_only_its_samples(stage, build, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(HostFiles, "open_mapped", fail)
         let_spin(process.pid, 30)
-        assert cut_now(session).counts.lost > 0
+        assert cut_now(session).outcomes["internal-error"] > 0
     let_spin(process.pid, 30)
     assert_chain(cut_now(session))
     assert len(said) == 1

@@ -1,8 +1,13 @@
 """The counts of losses, on their way through files and the store."""
 
 import gzip
+import time
+from itertools import count
+from types import SimpleNamespace
 
 from ebpfprof.agent.gathering import Gathering
+from ebpfprof.capture.backlog import Backlog
+from ebpfprof.events import Exited, Sample, Thread
 from ebpfprof.fleet.store.reader import StoreSource
 from ebpfprof.profile import pprof
 from ebpfprof.profile.losses import Losses
@@ -47,3 +52,14 @@ def test_the_store_gives_those_of_the_chosen_windows(tmp_path):
     assert stored(tmp_path) == {"main;work": 4}
     for segment in (tmp_path / "cpu").glob("2*"):
         assert decode(gzip.decompress(segment.read_bytes())).samples
+
+
+def test_samples_that_are_given_up_keep_their_weight(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", count(step=2).__next__)
+    thread = Thread(1, 1, "a", "a")
+    parts = {"kernel_stack": bytes(8), "machine": 0, "registers": b"", "windows": []}
+    events = [Sample(time=5, weight=7, thread=thread, **parts), Exited(6, 1, 1)]
+    fed = []
+    backlog = Backlog(lambda: iter(events), fed.extend)
+    assert backlog.finish(SimpleNamespace(take=lambda: True)) == 1
+    assert (fed[0].lost, fed[0].weight, fed[0].thread, fed[1]) == (1, 7, thread, events[1])
