@@ -46,6 +46,10 @@ def check_host(options: CaptureOptions) -> list[str]:
     check_frequency(options)
     claim_descriptors()
     check_lockdown()
+    return check_system_calls()
+
+
+def check_system_calls() -> list[str]:
     refusals = refused_calls()
     for refusal in refusals:
         if not refusal.cost:
