@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -250,18 +251,20 @@ def test_so_do_the_files_that_have_probes(storm, build, tmp_path):
     assert "gets no probes: ulimit -n allows no more" in traced.stderr
 
 
-@pytest.mark.parametrize(("size", "written"), [("4k", set()), ("1m", {"out.pb.gz"})])
-def test_a_full_disk(storm, tmp_path, size, written):
-    """The capture fills it. The profile is spared if it can be."""
+@pytest.mark.parametrize("size", ["8k", "1m"])
+def test_a_full_disk(storm, tmp_path, size):
+    """The capture fills it and moves, which leaves the room to the profile."""
     raging, disk = storm("cpu", "c", "calls", 10_000), tmp_path / "disk"
     disk.mkdir()
     holder = raging.profiler.spawn_ready(
         *after_mounting(f"-t tmpfs -o size={size} none disk"), "sh", "-c", "echo ready; read x"
     )
-    inside = ("nsenter", "--mount", "--target", holder.pid)
+    inside = ("nsenter", "--mount", "--target", holder.pid, "env", f"TMPDIR={tmp_path}")
     raging.attach("--raw", disk / "a.raw", "-o", disk / "out.pb.gz", prefix=inside)
     recorded = raging.record(status=1)
-    assert "a.raw is cut short: no space left on device" in recorded.stderr
-    assert set(os.listdir(f"/proc/{holder.pid}/root{disk}")) == {"a.raw", *written}
-    replay = (*inside, EBPFPROF, "replay", disk / "a.raw", "-o", tmp_path / "replayed.pb.gz")
+    [moved] = tmp_path.glob("ebpfprof-*-a.raw")
+    assert f"a.raw: no space left on device. Saved it as {moved}" in recorded.stderr
+    profiles = [*Path(f"/proc/{holder.pid}/root{disk}").iterdir(), *tmp_path.glob("*-out.pb.gz")]
+    assert [path.name[-9:] for path in profiles] == ["out.pb.gz"]
+    replay = (EBPFPROF, "replay", moved, "-o", tmp_path / "replayed.pb.gz")
     assert raging.profiler.spawn(*replay, stderr=subprocess.DEVNULL).wait() == 0
