@@ -32,6 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             say("ebpfprof: too many open files: raise ulimit -n, or the sysctl fs.file-max")
             return ProfilerError.exit_status
+        if isinstance(error, OSError) and (refusal := _refused_call(error)):
+            say(f"ebpfprof: {refusal}")
+            return ProfilerError.exit_status
         if os.environ.get("EBPFPROF_DEBUG"):
             raise
         say(f"ebpfprof: internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report")
@@ -39,6 +42,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         set_quiet(False)
         gc.freeze()  # spares the collection at exit
+
+
+def _refused_call(error: OSError) -> ProfilerError | None:
+    """Some system calls are used before a recording has tried them."""
+    if error.errno in (errno.ENOSYS, errno.EPERM):
+        from ebpfprof.capture.kernel import preflight  # noqa: PLC0415 - not for --help
+
+        try:
+            preflight.check_system_calls()
+        except ProfilerError as refusal:
+            return refusal
+    return None
 
 
 def _die_of(number: int) -> int:
