@@ -136,7 +136,7 @@ def test_a_call_that_a_sandbox_refuses(call, verdict, error):
 @pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 def test_a_recording_tells_of_refused_calls(profiler, build):
     command = ("--", build("chain.c"), 20)
-    for call in ("openat2", "memfd_create", "signalfd4"):
+    for call in ("openat2", "pidfd_open", "memfd_create", "signalfd4"):
         assert call in profiler.refusal(*command, prefix=without_call(call, errno.ENOSYS))
     for call in ("process_vm_readv", "open_by_handle_at"):
         recorded = profiler.record(*command, prefix=without_call(call, errno.ENOSYS))
