@@ -167,7 +167,7 @@ def test_library_that_is_loaded_later(tracer, build):
 def test_forked_child(tracer, build):
     process = tracer.start("--func", "t_leaf", "t_outer", "--", build("calls.c"), "fork", 10)
     assert process.stdout.readline() == b"ready\n"
-    [parent] = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    parent, _ = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
     [child] = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
     wait_until(lambda: f"pid:\t{child}\n" in links_of(process.pid))
     process.stdin.write(b"!")
