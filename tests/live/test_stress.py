@@ -33,7 +33,7 @@ from support.windows import selection
 
 FOR_EVER = 10**9
 TRACED = {"c": "work", "python": "PyByteArray_Resize", "go": "main.work"}
-FEW_FILES = 200 + 6 * os.cpu_count()
+FEW_FILES = 210 + 8 * os.cpu_count()
 WITHOUT_HUGE_PAGES = (
     *(sys.executable, "-c"),
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0); "
