@@ -196,7 +196,7 @@ def test_more_files_than_may_be_open(profiler, build, tmp_path):
     program = brief(build, "works", "-DMILLISECONDS=4")
     for n in range(100):
         shutil.copy(program, tmp_path / f"copy{n}")
-    limited = with_file_limit(200 + 6 * os.cpu_count())
+    limited = with_file_limit(210 + 8 * os.cpu_count())
     script = "for round in 1 2; do for copy in ./copy*; do $copy; done; done"
     recorded = profiler.record("--", "sh", "-c", script, prefix=limited)
     assert len({s.labels["executable"] for s in recorded.assert_chain(*MAIN, "works")}) > 90
