@@ -14,6 +14,7 @@ from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.capture.users import CommandUser
 from ebpfprof.errors import CommandNotFoundError, CommandNotRunnableError, ProfilerError
 
+_IGNORED_SIGNALS = b"_EBPFPROF_IGNORED_SIGNALS"  # set by launcher.c
 _SHELL = "/bin/sh"
 _HEAD_BYTES = 256  # as much as the kernel reads to tell a program's format
 _CANNOT_CHANGE_USER = 255  # in the place of an errno
@@ -131,9 +132,11 @@ def original_environment() -> dict[bytes, bytes]:
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+        environment = {name: value for name, equals, value in entries if name and equals}
     except OSError:
-        return dict(os.environb)
-    return {name: value for name, equals, value in entries if name and equals}
+        environment = dict(os.environb)
+    environment.pop(_IGNORED_SIGNALS, None)
+    return environment
 
 
 def find_program(name: str) -> str:
@@ -160,8 +163,10 @@ def _is_plain_script(path: str) -> bool:
 
 def _restore_signals() -> None:
     """Undoes what Python and we have done to them."""
+    were_ignored = os.environb.get(_IGNORED_SIGNALS, b"").split()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+        if b"%d" % number not in were_ignored:
+            signal.signal(number, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal_mask.restore()

@@ -14,7 +14,7 @@ import ebpfprof
 from support.agents import RunningAgent
 from support.manual.stage import USER, Stage
 from support.profiler import EBPFPROF, PATIENCE_S, Profiler, wait_until
-from support.tools import run
+from support.tools import REPOSITORY, run
 
 WHO = "echo $(id -un) $(id -gn) $USER $LOGNAME $HOME"
 
@@ -68,6 +68,23 @@ def test_users_that_are_refused(profiler, build):
     program.chmod(0o700)
     message = profiler.refusal("--user", "daemon", "--", program, status=126)
     assert "as daemon (Permission denied)" in message
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    """The command of a compiled install. An editable one has none, so it is built here."""
+    if Path(EBPFPROF).with_name("ebpfprof-python").exists():
+        return EBPFPROF
+    (tmp_path / "ebpfprof-python").symlink_to(EBPFPROF)
+    run("gcc", REPOSITORY / "ebpfprof/launcher.c", "-o", tmp_path / "ebpfprof")
+    return tmp_path / "ebpfprof"
+
+
+@pytest.mark.parametrize("action", ["--default-signal", "--ignore-signal=PIPE,XFSZ"])
+def test_signals_that_python_ignores_are_inherited_as_they_came(tmp_path, launcher, action):
+    command = ("sh", "-c", "grep SigIgn /proc/$$/status; env")
+    alone = run("env", action, *command, cwd=tmp_path)
+    assert run("env", action, launcher, "--", *command, cwd=tmp_path) == alone
 
 
 def start_printing_signals(profiler, build, *prefix):
