@@ -7,14 +7,9 @@ profiles of one program would neither add up nor compare, and would tell of its 
 import re
 from typing import Final
 
-_Rules = list[tuple[re.Pattern[str], str]]
+_Rules = tuple[tuple[str, str], ...]  # patterns, which `re` compiles on first use
 
-
-def _rules(*pairs: tuple[str, str]) -> _Rules:
-    return [(re.compile(pattern), replacement) for pattern, replacement in pairs]
-
-
-_JAVA: Final = _rules(
+_JAVA: Final[_Rules] = (
     (r"[+/.]0x[0-9a-f]{8,}\b", ""),  # a hidden class
     (r"(\$\$Lambda)\$\d+(?:/\d+)?", r"\1"),
     (r"\b(jdk[./]proxy)\d+\b", r"\1"),
@@ -26,7 +21,7 @@ _JAVA: Final = _rules(
     (r"(\$(?:ByteBuddy|HibernateProxy|MockitoMock|auxiliary))\$[0-9A-Za-z]{6,}", r"\1"),
     (r"(_\$\$_jvst)[0-9a-f]+_[0-9a-f]+", r"\1"),
 )
-_OTHERS: Final = _rules(
+_OTHERS: Final[_Rules] = (
     (r"[ @_+/-]?0x[0-9a-fA-F]{10,}\b", ""),  # shorter ones are constants, or an emulator's guest's
     (r"\A(lambda_method)\d+\b", r"\1"),  # .NET's compiled expressions
     (r"\A(Regex)\d+(?=_[A-Z])", r"\1"),  # .NET's compiled patterns
@@ -51,5 +46,5 @@ def stable_name(name: str) -> str:
 def _applied(rules: _Rules, name: str) -> str:
     if _MAY_BE_GENERATED.search(name):
         for pattern, replacement in rules:
-            name = pattern.sub(replacement, name)
+            name = re.sub(pattern, replacement, name)
     return name

@@ -56,7 +56,7 @@ LANGUAGES = (
     ),
     Language(
         "Erlang",
-        r"beam(\.[a-z]+)*",
+        r"beam(\.[a-z]+)*\.(smp|emu|jit)",
         ("process_main",),
         (),
         "With +JPperf true it writes a perf map, which names Erlang's and Elixir's functions",

@@ -16,16 +16,18 @@ from ebpfprof.unwind.runtime import Runtime
 
 _NONE: Final[list[Runtime]] = []
 
+_Key = tuple[int, str]  # the place of a runtime's sign, and its file if that tells it from others
+
 
 class _Household:
     def __init__(self, space: AddressSpace) -> None:
         self.space = space
-        self.by_rank: dict[int, Runtime] = {}  # which is the place of its sign
+        self.by_key: dict[_Key, Runtime] = {}
         self.runtimes: list[Runtime] = []
 
-    def add(self, rank: int, runtime: Runtime) -> None:
-        self.by_rank[rank] = runtime
-        self.runtimes = [self.by_rank[each] for each in sorted(self.by_rank)]
+    def add(self, key: _Key, runtime: Runtime) -> None:
+        self.by_key[key] = runtime
+        self.runtimes = [self.by_key[each] for each in sorted(self.by_key)]
 
 
 class Residents:
@@ -81,8 +83,9 @@ class Residents:
             space.unmet.pop()
             for rank, attach in found.items():
                 household = self._households.get(space.pid)
-                if household is None or rank not in household.by_rank:
-                    self._add(space, rank, attach(self._host, space.pid, mapping))
+                key = (rank, image.path if SIGNS[rank].is_per_file else "")
+                if household is None or key not in household.by_key:
+                    self._add(space, key, attach(self._host, space.pid, mapping))
         return len(self.of(space.pid)) > before
 
     def close(self) -> None:
@@ -109,10 +112,10 @@ class Residents:
 
     def _inherit(self, child: AddressSpace, parent: _Household | None) -> None:
         if parent is not None:
-            for rank, runtime in parent.by_rank.items():
-                self._add(child, rank, runtime.forked(child.pid))
+            for key, runtime in parent.by_key.items():
+                self._add(child, key, runtime.forked(child.pid))
 
-    def _add(self, space: AddressSpace, rank: int, runtime: Runtime | None) -> None:
+    def _add(self, space: AddressSpace, key: _Key, runtime: Runtime | None) -> None:
         if runtime is None:
             return
         if not self._processes.has(space.pid):  # so no event would ever end it
@@ -120,7 +123,7 @@ class Residents:
             return
         if space.pid not in self._households:
             self._households[space.pid] = _Household(space)
-        self._households[space.pid].add(rank, runtime)
+        self._households[space.pid].add(key, runtime)
         self._host.is_learning = self._host.is_unsettled = True
 
     def _mappings_of(self, pid: int) -> list[Mapped]:

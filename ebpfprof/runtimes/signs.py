@@ -19,6 +19,7 @@ class Sign(NamedTuple):
     paths: re.Pattern[str] | None = None
     is_in: Callable[[Image], bool] | None = None
     steers_bpf: bool = False  # so that samples lack its frames until it has been met
+    is_per_file: bool = False  # so that a process may have several such runtimes
 
     def fits_path(self, path: str) -> bool:
         return self.paths is not None and self.paths.search(path) is not None
@@ -73,6 +74,7 @@ SIGNS: tuple[Sign, ...] = (
         "interpreters",
         re.compile(pattern_for("|".join(language.files for language in LANGUAGES))),
         _exports(*(name for language in LANGUAGES for name in language.entries)),
+        is_per_file=True,
     ),
     Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|/jit-\d+\.dump$"), _is_no_elf),
 )

@@ -81,7 +81,7 @@ class Walker:
         first_sp, found = stepper.sp(), self._found
         is_woven = any(runtime.weaves() for runtime in self._runtimes)
         found.start(first_sp, is_woven)
-        self._owner = self._cursor = None
+        self._owner = None
         try:
             outcome = self._find_frames(sample, space)
         except StalledError:
@@ -115,6 +115,7 @@ class Walker:
         return walk
 
     def _find_frames(self, sample: Sample, space: AddressSpace) -> Outcome:
+        self._cursor = None
         stepper, found, stack = self._stepper, self._found, Stack(sample, self._word_size)
         values = stepper.registers.values
         pc, sp = values[stepper.pc_register], found.sp

@@ -6,12 +6,22 @@ import pytest
 from guests.machines import MACHINES
 from guests.visit import labelled
 
+WITHOUT_PYTHON = ("arm", "i386")
+LIBC_START = "__libc_start_main"
+
 
 def complete_share(recorded):
     outcomes = Counter()
     for stack in recorded.stacks:
         outcomes[stack.labels["unwind"]] += stack.samples
     return outcomes["complete"] / (outcomes.total() - outcomes["kernel-only"])
+
+
+def is_whole(stack, guest):
+    """Python's own frames are missing in 32-bit processes, and in an interpreter's first moments."""
+    outcome = stack.labels["unwind"]
+    excused = "runtime-unsupported" if guest in WITHOUT_PYTHON else "runtime-late"
+    return outcome == "complete" or (outcome == excused and stack.user[2:3] == (LIBC_START,))
 
 
 @pytest.mark.parametrize("guest", MACHINES)
@@ -23,10 +33,13 @@ def test_stacks_are_complete(visit, guest, program, function):
     assert complete_share(whole) == pytest.approx(whole.stats["complete_share"])
 
     recorded = labelled(whole, "comm", program)
-    assert complete_share(recorded) >= (0.95 if guest == "arm" else 0.99), whole.stats["ended_in"]
+    stacks = [stack for stack in recorded.stacks if stack.labels["unwind"] != "kernel-only"]
+    share = sum(s.samples for s in stacks if is_whole(s, guest)) / sum(s.samples for s in stacks)
+    assert share >= (0.95 if guest == "arm" else 0.99), whole.stats["ended_in"]
     assert recorded.samples(function) > 200
     complete = [s for s in recorded.through(function) if s.labels["unwind"] == "complete"]
-    assert {stack.user[1] for stack in complete} == {"__libc_start_main"}
+    assert {stack.user[1] for stack in complete} <= {LIBC_START}
+    assert bool(complete) == (program == "xz" or guest not in WITHOUT_PYTHON)
 
 
 @pytest.mark.parametrize("guest", MACHINES)
@@ -36,7 +49,7 @@ def test_python_frames_lie_among_the_native_ones(visit, guest):
     for stack in recorded.through("deflate"):
         names = ("PyEval_EvalCode", "deflate")
         frames = [f for f in recorded.source(stack) if f.file.endswith(".py") or f.name in names]
-        if stack.labels["unwind"] == "complete":
+        if is_whole(stack, guest) and stack.labels["unwind"] != "runtime-late":
             chains[tuple(frame.name for frame in frames)] += stack.samples
-    python = () if guest in ("arm", "i386") else ("<module>", "squeezed", "squeeze")
+    python = () if guest in WITHOUT_PYTHON else ("<module>", "squeezed", "squeeze")
     assert chains["PyEval_EvalCode", *python, "deflate"] >= max(10, 0.99 * chains.total()), chains

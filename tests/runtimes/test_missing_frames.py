@@ -96,6 +96,13 @@ def test_threads_that_run_no_script_stay_complete(profiler, build):
     assert set(outcomes(recorded.through("collect_garbage"))) == {"complete"}
 
 
+def test_two_interpreters_in_one_process(profiler, build, tmp_path):
+    library, source = tmp_path / "libperl.so", "void Perl_runops_standard(void) {}"
+    run("gcc", "-shared", "-xc", "-", "-o", library, input=source)
+    target = profiler.spawn_ready("env", f"LD_PRELOAD={library}", build("embedder.c", "-rdynamic"))
+    assert set(outcomes(record(profiler, target.pid).through("lua_pcallk"))) == {UNSUPPORTED}
+
+
 def test_a_static_python_without_symbols(profiler, tmp_path):
     source = 'int main() { puts("ready"); fflush(0); for (;;) access("Fatal Python error", 0); }'
     flags = ["-static", "-s", "-include", "stdio.h", "-include", "unistd.h"]
