@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 from setuptools import Command, Extension, setup
-from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build import build
 
 # What runs per sample, per frame or per distinct address.
@@ -44,8 +43,6 @@ HOT_MODULES = {
     "unwind/analysis": "budget code machine paths",
 }
 
-LAUNCHER = "ebpfprof/launcher.c"
-
 # Compiled modules need it at run time; pyproject.toml installs it on these.
 CPUS_WITH_LIBRT = ("x86_64", "aarch64")
 
@@ -66,34 +63,6 @@ class BuildGeneratedFiles(Command):
         build_bpf(package / "capture" / "bpf_files")
         build_descriptor(package, Path("profile"))
         build_descriptor(package, Path("fleet", "push"))
-
-
-class BuildLauncher(Command):
-    """In the place of build_scripts, which would copy the source."""
-
-    def initialize_options(self) -> None:
-        self.build_dir = ""
-
-    def finalize_options(self) -> None:
-        self.build_dir = self.get_finalized_command("build").build_scripts
-
-    def get_source_files(self) -> list[str]:
-        return [LAUNCHER]
-
-    def run(self) -> None:
-        os.makedirs(self.build_dir, exist_ok=True)
-        output = Path(self.build_dir, "ebpfprof")
-        subprocess.run([*c_compiler(), "-O2", LAUNCHER, "-o", output], check=True)
-
-
-class BuildWheel(bdist_wheel):
-    def write_wheelfile(self, wheelfile_base: str, *arguments: str) -> None:
-        """The launcher takes the console script's name. pip fixes the metadata before it builds."""
-        super().write_wheelfile(wheelfile_base, *arguments)
-        if self.distribution.scripts:
-            Path(wheelfile_base, "entry_points.txt").write_text(
-                "[console_scripts]\nebpfprof-python = ebpfprof.cli.main:main_after_launcher\n"
-            )
 
 
 class Build(build):
@@ -127,15 +96,12 @@ def build_descriptor(package: Path, folder: Path) -> None:
     subprocess.run([*protoc, f"--descriptor_set_out={output}", *sources], check=True)
 
 
-def c_compiler() -> list[str]:
-    return shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
-
-
 def can_build_extensions() -> bool:
+    compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
     flags = [f"-I{sysconfig.get_path('include')}", "-shared", "-fPIC", "-xc", "-", "-o"]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            probe = [*c_compiler(), *flags, f"{folder}/probe.so"]
+            probe = [*compiler, *flags, f"{folder}/probe.so"]
             subprocess.run(probe, input=b"#include <Python.h>\n", capture_output=True, check=True)
         except (OSError, subprocess.CalledProcessError):
             return False
@@ -170,14 +136,7 @@ def compiled_modules() -> list[Extension]:
     return extensions
 
 
-modules = compiled_modules()
 setup(
-    cmdclass={
-        "bdist_wheel": BuildWheel,
-        "build": Build,
-        "build_generated_files": BuildGeneratedFiles,
-        "build_scripts": BuildLauncher,
-    },
-    ext_modules=modules,
-    scripts=[LAUNCHER] if modules else [],  # without compiled modules, a wheel is for any CPU
+    cmdclass={"build": Build, "build_generated_files": BuildGeneratedFiles},
+    ext_modules=compiled_modules(),
 )
