@@ -32,6 +32,8 @@ struct recipe {
 /* Actions of trace.c */
 #define REPORT 0
 #define REPORT_WITH_STACK 1
+#define REPORT_WITH_CALLER 10 /* with its stack; the second operand is the return address */
+#define REPORT_RETURN 11 /* at a return site; the first operand is its address */
 
 /* Actions of heap.c */
 #define ALLOCATE 2

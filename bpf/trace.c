@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /* Reports each hit of a probe. Python pairs them into calls. */
-#include "probes.h"
+#include "return_sites.h"
 
 MAP(losses);
 MAP(costs);
@@ -75,7 +75,14 @@ int on_probe(void *ctx)
 		return 0;
 
 	u64 start = monotonic_ns();
-	int has_stack = hit.recipe->action == REPORT_WITH_STACK && capture_caller(&hit);
+	u32 action = hit.recipe->action;
+
+	if (action == REPORT_WITH_CALLER)
+		count_call(&hit, evaluate(&hit, &hit.recipe->operands[1]));
+	else if (action == REPORT_RETURN)
+		count_return(&hit, evaluate(&hit, &hit.recipe->operands[0]));
+
+	int has_stack = action != REPORT && action != REPORT_RETURN && capture_caller(&hit);
 
 #pragma nounroll
 	for (u32 n = 0; n < MAX_OPERANDS && n < hit.recipe->operand_count; n++)

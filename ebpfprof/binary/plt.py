@@ -1,14 +1,19 @@
 """Which function a PLT stub leads to."""
 
+from collections.abc import Collection, Iterator
+from itertools import islice
 from struct import Struct
 from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import PltStub
+from ebpfprof.binary.dynamic import dynamic_strings
 from ebpfprof.binary.elf import SHT_REL, SHT_RELA, Elf, Section
 from ebpfprof.binary.symtab import symbol_table
 
 _PLT_SECTIONS = frozenset({".plt", ".plt.sec", ".plt.got", ".iplt"})
 _MAX_TABLES = 4
+_FEW_NAMES = 64
+_MAX_IMPORTS = 1 << 17
 _MAX_TABLE_BYTES = 64 << 20
 _RELOCATION_LAYOUTS = {
     (SHT_RELA, 8): Struct("<QQq"),
@@ -28,14 +33,8 @@ def plt_section_at(elf: Elf, address: int) -> Section | None:
 
 
 def plt_target(elf: Elf, stub: PltStub) -> PltTarget | None:
-    got = elf.section(".got.plt") or elf.section(".got")
-    if stub.got_offset is not None and got:
-        stub = stub._replace(got_slot=got.address + stub.got_offset)
-    # .rela.plt is short and has most answers; .rela.dyn can hold millions of entries.
-    sections = [s for s in elf.sections if (s.kind, elf.word_size) in _RELOCATION_LAYOUTS]
-    for section in sorted(sections, key=lambda s: not s.name.endswith("plt"))[:_MAX_TABLES]:
-        layout = _RELOCATION_LAYOUTS[section.kind, elf.word_size]
-        table = elf.read(section.offset, min(section.size, _MAX_TABLE_BYTES))
+    stub = stub._replace(got_slot=got_slot_of(elf, stub))
+    for section, layout, table in _relocations(elf):
         offset = _find_relocation(table, layout.size, elf.word_size, stub)
         if 0 <= offset <= len(table) - layout.size:
             slot, info, *addend = layout.unpack_from(table, offset)
@@ -44,6 +43,36 @@ def plt_target(elf: Elf, stub: PltStub) -> PltTarget | None:
             index = info >> (32 if elf.word_size == 8 else 8)
             return PltTarget(_symbol_name(elf, section, index), resolver)
     return None
+
+
+def got_slot_of(elf: Elf, stub: PltStub) -> int | None:
+    got = elf.section(".got.plt") or elf.section(".got")
+    return got.address + stub.got_offset if stub.got_offset is not None and got else stub.got_slot
+
+
+def got_slots(elf: Elf, names: Collection[str]) -> set[int]:
+    """Those that the loader fills with the addresses of these symbols."""
+    strings = dynamic_strings(elf) if names else b""
+    if len(names) <= _FEW_NAMES and not any(f"{name}\0".encode() in strings for name in names):
+        return set()
+    slots: set[int] = set()
+    for section, layout, table in _relocations(elf):
+        by_symbol: dict[int, list[int]] = {}
+        for slot, info, *_ in layout.iter_unpack(table[: len(table) - len(table) % layout.size]):
+            if index := info >> (32 if elf.word_size == 8 else 8):
+                by_symbol.setdefault(index, []).append(slot)
+        for index, its_slots in islice(by_symbol.items(), _MAX_IMPORTS):
+            if _symbol_name(elf, section, index) in names:
+                slots.update(its_slots)
+    return slots
+
+
+def _relocations(elf: Elf) -> Iterator[tuple[Section, Struct, bytes]]:
+    # .rela.plt is short and has most answers; .rela.dyn can hold millions of entries.
+    sections = [s for s in elf.sections if (s.kind, elf.word_size) in _RELOCATION_LAYOUTS]
+    for section in sorted(sections, key=lambda s: not s.name.endswith("plt"))[:_MAX_TABLES]:
+        layout = _RELOCATION_LAYOUTS[section.kind, elf.word_size]
+        yield section, layout, elf.read(section.offset, min(section.size, _MAX_TABLE_BYTES))
 
 
 def _find_relocation(table: bytes, entry_size: int, word_size: int, stub: PltStub) -> int:

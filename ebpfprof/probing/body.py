@@ -123,7 +123,7 @@ class Body:
 
     def _runs_on_to(self, address: int) -> bool:
         """A call before it is taken not to return."""
-        while (previous := self._before(address)) is not None:
+        while (previous := self.before(address)) is not None:
             self.allowance.tick()
             if not self._code.scanner.is_padding(self.instructions[previous]):
                 last = self.next_transfer(previous)
@@ -133,7 +133,7 @@ class Body:
             address = previous
         return False
 
-    def _before(self, address: int) -> int | None:
+    def before(self, address: int) -> int | None:
         for size in range(1, self._code.scanner.longest_instruction + 1):
             if len(self.instructions.get(address - size, b"")) == size:
                 return address - size

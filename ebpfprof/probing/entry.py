@@ -19,9 +19,7 @@ def entry_from(start: int, body: Body, code: Code) -> int | None:
         if instruction is None or (address != start and address in body.jump_targets):
             break
         is_padding = scanner.is_padding(instruction)
-        can_probe = scanner.can_probe(instruction) and scanner.always_fires(instruction)
-        if code.may_have_shadow_stack and _is_call(body, address):
-            can_probe = False  # older kernels push nothing there, so the callee's return faults
+        can_probe = takes_probe(address, body, code)
         if can_probe and not is_padding:
             return address
         if can_probe and fallback is None:
@@ -30,6 +28,14 @@ def entry_from(start: int, body: Body, code: Code) -> int | None:
             break
         address += len(instruction)
     return fallback
+
+
+def takes_probe(address: int, body: Body, code: Code) -> bool:
+    """Whether a probe on this instruction is safe, and fires each time that it is reached."""
+    if code.may_have_shadow_stack and _is_call(body, address):
+        return False  # older kernels push nothing there, so the callee's return faults
+    instruction = body.instructions[address]
+    return code.scanner.can_probe(instruction) and code.scanner.always_fires(instruction)
 
 
 def after_stack_check(body: Body) -> int:

@@ -6,7 +6,7 @@ from ebpfprof.arch.descriptor import Arch
 from ebpfprof.arch.scanning import scanner_for
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.tables import Tables
-from ebpfprof.unwind.cfi import row_at
+from ebpfprof.unwind.cfi import Row, row_at
 from ebpfprof.unwind.code import CodeMethod
 from ebpfprof.unwind.outcome import UnwindError
 
@@ -27,15 +27,22 @@ class Frames:
         return (layout.base, layout.size) != self._cfa_at_entry if layout else None
 
     def is_up_by_tables(self, address: int) -> bool | None:
-        fde = self._tables.sound_dwarf_entry(address)
-        try:
-            row = row_at(fde, address) if fde else None
-        except (BadFileError, UnwindError):
-            return None
-        if row is None:
+        if (row := self._row_at(address)) is None:
             return None
         cfa = row.cfa_register, row.cfa_offset
         return row.cfa_expression is not None or cfa != self._cfa_at_entry
+
+    def cfa_at(self, address: int) -> tuple[int, int] | None:
+        """A register and an offset."""
+        row = self._row_at(address)
+        return (row.cfa_register, row.cfa_offset) if row and not row.cfa_expression else None
+
+    def _row_at(self, address: int) -> Row | None:
+        fde = self._tables.sound_dwarf_entry(address)
+        try:
+            return row_at(fde, address) if fde else None
+        except (BadFileError, UnwindError):
+            return None
 
     def _describe_epilogues(self, returns: list[int]) -> bool:
         """Tables made for exceptions alone do not. On x86 such tables are long out of use."""

@@ -16,6 +16,7 @@ from ebpfprof.binary.symbols import Symbols
 from ebpfprof.binary.symtab import Symbol, own_symbols
 from ebpfprof.binary.tables import Tables
 from ebpfprof.probing.catalog import Alias, Catalog, Extent, from_go_table, from_symbols, is_cold
+from ebpfprof.probing.clones import original
 from ebpfprof.probing.code import Code
 from ebpfprof.probing.copied import CopiedCode
 from ebpfprof.probing.globs import Globs, most_alike
@@ -46,7 +47,7 @@ class _Choice(NamedTuple):
 class Functions:
     def __init__(self, tables: Tables, path: str, may_download: bool = False) -> None:
         """A debug file that debuginfod has fetched before is used in any case."""
-        self._may_download = may_download and tables.elf.section(".symtab") is None
+        self.may_download = may_download and tables.elf.section(".symtab") is None
         self.tables = tables
         self.path = path
         self._demangled: dict[str, str] = {}
@@ -57,7 +58,7 @@ class Functions:
         self.tables.elf.fd = fs.copy_for(self, self.tables.elf.fd)
 
     def matching(self, globs: Sequence[str]) -> list[Function]:
-        """In order of address."""
+        """In order of address, with their clones."""
         wanted = Globs(globs)
         with self._symbols(Allowance()) as symbols:
             if not (self._go_table or symbols.mention_any(wanted.clues)):
@@ -67,7 +68,10 @@ class Functions:
 
         def is_wanted(alias: Alias) -> bool:
             plain = self._demangled.get(alias.name)
-            return wanted.match(alias.name) or (plain is not None and wanted.match(plain))
+            if wanted.match(alias.name) or (plain is not None and wanted.match(plain)):
+                return True
+            names = (alias.name, plain or alias.name)
+            return "." in alias.name and any(wanted.match(original(name)) for name in names)
 
         choices = self._choose(self.catalog, is_wanted)
         self._demangle([alias.name for choice in choices for alias in choice.extent.aliases])
@@ -132,7 +136,7 @@ class Functions:
     @contextmanager
     def _symbols(self, allowance: Allowance) -> Iterator[Symbols]:
         with self.tables.companions(self.path) as companions:
-            debug = companions.debug_file(self._may_download)
+            debug = companions.debug_file(self.may_download)
             yield Symbols(self.tables.elf, debug, companions, allowance)
 
     @cached_property

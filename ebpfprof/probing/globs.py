@@ -27,6 +27,7 @@ class Globs:
         self._literals = frozenset(globs)
         self._pattern = re.compile("|".join(map(_expression, globs)) or "(?!)")
         self.clues = [_clue(glob) for glob in globs]
+        self.words = [_word(glob) for glob in globs]
         self._any_clue = re.compile("|".join(self.clues))
 
     def match(self, name: str) -> bool:
@@ -51,6 +52,19 @@ def _clue(glob: str) -> str:
         if f"{'' if left else ' '}{word}{'' if right else ' '}" not in _DEMANGLERS_WORDS
     ]
     return max(clues, key=len, default="")
+
+
+def _word(glob: str) -> tuple[str, bool, bool]:
+    """Part of an identifier that every match has in its source, and whether it starts and ends it.
+
+    A template's arguments and an operator may be spelled in other ways.
+    """
+    plain = re.split(r"[<\[({']|\boperator\b", glob)[0]
+    words = [
+        (match[0], glob[: match.start()][-1:] not in ("*", "?"), glob[match.end() :][:1] in "<:.")
+        for match in re.finditer(r"\w+", plain)
+    ]
+    return max(reversed(words), key=lambda word: len(word[0]), default=("", False, False))
 
 
 def most_alike(glob: str, symbols: list[str], count: int) -> list[str]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import product
 
+from ebpfprof.probing.clones import original
+from ebpfprof.probing.debug_info import DebugInfo, Instance, Source, debug_info
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.globs import Globs
 from ebpfprof.probing.patterns import Pattern
@@ -13,22 +15,40 @@ _NEAR_NAMES = 5
 _MAX_FILES_KEPT = 64
 
 
+class Match:
+    """A function as it was written, with all the code that the compiler has made of it."""
+
+    def __init__(self, name: str, start: int) -> None:
+        self.name = name
+        self.start = start
+        self.names = [name]
+        self.out_of_line: list[tuple[Function, Instance | None]] = []
+        self.inlined: list[Instance] = []
+
+
 class Matches:
-    def __init__(self, patterns: Sequence[Pattern]) -> None:
+    def __init__(self, patterns: Sequence[Pattern], with_parameters: bool) -> None:
         self.unmatched = list(patterns)
+        self.faults: list[str] = []  # that make counts too low
+        self._with_parameters = with_parameters
         self._patterns = patterns
         self._paths: dict[str, None] = {}
         self._searched: list[Functions] = []  # while any pattern may need near names
         self._near: dict[Pattern, list[str]] | None = None  # from the first explanation on
 
-    def among(self, functions: Functions) -> list[Function]:
+    def among(self, functions: Functions) -> list[Match]:
         if self.unmatched:
             self._paths[functions.path] = None
         patterns = [pattern for pattern in self._patterns if pattern.admits(functions.path)]
         if not patterns:
             return []
-        found = functions.matching([pattern.glob for pattern in patterns])
-        names = [name for function in found for name in (function.name, *function.aliases)]
+        globs = [pattern.glob for pattern in patterns]
+        matched = functions.matching(globs)
+        info = debug_info(functions, globs, matched, self._with_parameters)
+        found = _grouped(matched, info, Globs(globs))
+        if info.fault:
+            self.faults.append(f"inlined calls in {functions.path} are missing: {info.fault}")
+        names = [name for match in found for name in match.names]
         self.unmatched = [
             pattern
             for pattern in self.unmatched
@@ -38,9 +58,9 @@ class Matches:
             self._searched = []
         elif self._near is not None:
             self._note_near_names([functions])
-        elif len(self._searched) < _MAX_FILES_KEPT:
+        else:  # the program comes after its libraries
             functions.keep_open()
-            self._searched.append(functions)
+            self._searched = [*self._searched, functions][-_MAX_FILES_KEPT:]
         return found
 
     def awaits_library(self, pattern: Pattern) -> bool:
@@ -63,6 +83,41 @@ class Matches:
             if pattern.admits(functions.path):
                 near.setdefault(pattern, []).extend(functions.near(pattern.glob, _NEAR_NAMES))
         return near
+
+
+def _grouped(matched: list[Function], info: DebugInfo, globs: Globs) -> list[Match]:
+    matches: list[Match] = []
+    by_source: dict[Source, Match] = {}
+    by_symbol: dict[str, list[Match]] = {}
+    # Clones come last, to find their functions.
+    for function in sorted(matched, key=lambda each: original(each.name) != each.name):
+        instance = info.out_of_line.get(function.start)
+        names = [original(name) for name in (function.name, *function.aliases)]
+        name, symbol = names[0], names[:2][-1]
+        match = None
+        is_by_own_name = not any(map(globs.match, names))  # as a clone can be asked for
+        if is_by_own_name:
+            name = function.name
+        elif instance:
+            match = by_source.get(instance.source)
+        elif name != function.name and len(by_symbol.get(symbol, ())) == 1:
+            match = by_symbol[symbol][0]
+        if match is None or match.name != name:
+            matches.append(match := Match(name, function.start))
+            by_symbol.setdefault(symbol, []).append(match)
+            if instance and not is_by_own_name:
+                by_source.setdefault(instance.source, match)
+        match.names += [*names, function.name, *function.aliases]
+        match.out_of_line.append((function, instance))
+    for instance in info.inlined:
+        source = instance.source
+        if source not in by_source and any(map(globs.match, filter(None, source[:2]))):
+            match = by_source[source] = Match(source.name, instance.entries[0])
+            matches.append(match)
+            match.names += [source.symbol] if source.symbol else []
+        if source in by_source:
+            by_source[source].inlined.append(instance)
+    return sorted(matches, key=lambda match: match.start)
 
 
 def _nearest(wanted: str, names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """The probes that a file is to get, and the protocol of those who choose them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from ebpfprof.probing.functions import Function, Functions
@@ -26,6 +27,7 @@ class Probe(NamedTuple):
 class Plan(NamedTuple):
     probes: dict[int, Probe]  # by link address. Entries come last, so that none lacks its exits.
     is_auxiliary: bool = False  # of use only in a process that has other probes
+    returns: Mapping[int, Probe] = MappingProxyType({})  # on return sites, each while it is of use
 
 
 class Planner(Protocol):

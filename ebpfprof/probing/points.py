@@ -4,50 +4,93 @@ from mmap import mmap
 from typing import Final
 
 from ebpfprof.binary.elf import Elf
-from ebpfprof.probing.functions import Function
 from ebpfprof.probing.sites import Exit, Sites
 
-# Every hit's first values. Those of its exit and its arguments follow.
-PC: Final = 0
-GOROUTINE: Final = 1
-GOROUTINE_STACK_TOP: Final = 2
+PC: Final = 0  # every hit's first value
+RETURN_ADDRESS: Final = 1  # the second, at the entry of a function that has tail calls
 
 LOSS_COUNTERS: Final = 4096
 LOSS_COUNTER_BYTES: Final = 8
 
 
 class Traced:
-    """A function that a pattern matched, or one that is probed only on another's behalf."""
+    """A function that a pattern matched. The calls of all its copies count as its own."""
 
-    def __init__(self, number: int, function: Function, sites: Sites, path: str) -> None:
+    def __init__(self, number: int, name: str, path: str, start: int, is_go: bool) -> None:
         self.number = number
         self.key = str(number)
-        self.name = function.name
+        self.inlined_key = f"-{number}"
+        self.name = name
         self.path = path
-        self.aliases = function.aliases
-        self.start = function.start
-        self.is_go = function.is_go
-        self.parts = sites.parts
-        self.doubt = sites.doubt
-        self.refusal = sites.refusal
+        self.start = start
+        self.is_go = is_go
+        self.doubt = ""  # why a copy has its entry probe only
+        self.refusal = ""  # why no copy has a probe
+        self.clones = 0
+        self.inlined = 0
+        self.may_lack_repeats = False  # of an inlined copy, as unrolling makes them
+        self.unprobed = 0  # copies whose calls are missed, though others' are not
         self.argument_types: tuple[str, ...] = ()
         self.result_type = ""
         self.word_size = 8
         self.constants: Elf | None = None  # for strings in pages that were never touched
 
 
-class Point:
-    def __init__(self, function: Traced, address: int) -> None:
+class Slot:
+    """Where an argument or a result is among a hit's values. With neither, it is unknown."""
+
+    def __init__(
+        self,
+        position: int = -1,
+        constant: int | None = None,
+        size: int = 0,
+        is_signed: bool = False,
+    ) -> None:
+        self.position = position
+        self.constant = constant
+        self.size = size  # as declared, if less than a word
+        self.is_signed = is_signed
+
+
+class Copy:
+    """A function's own code, a clone of it, or with no sites, one place where it is inlined."""
+
+    def __init__(self, function: Traced, start: int, sites: Sites | None) -> None:
         self.function = function
+        self.start = start
+        self.is_inlined = sites is None
+        self.parts: tuple[tuple[int, int], ...] = sites.parts if sites else ()
+        self.doubt = sites.doubt if sites else ""
+        self.aliases: tuple[str, ...] = ()
+        self.is_part = False  # the rest of a function, which its beginning calls
+        self.is_counted = True  # not a part whose beginnings all have probes
+        self.has_result = True
+        self.has_tail_calls = False  # that may end where it takes a return site to see it
+        self.arguments: list[Slot] = []
+
+
+class Point:
+    def __init__(self, address: int, is_go: bool, call_bytes: int) -> None:
         self.address = address
+        self.is_go = is_go
+        self.call_bytes = call_bytes  # that a call pushes
+        self.copy: Copy | None = None  # whose entry or exit it is
         self.is_entry = False
         self.exit: Exit | None = None
-        self.is_followed = False  # a tail call, to a function whose exits have probes
+        self.inlined: list[Copy] = []  # that begin here
         self.is_unwinder = False
-        self.has_goroutine = False
-        # Where among a hit's values these start.
-        self.exit_values = 0
-        self.argument_values = 0
+        # Where among a hit's values these are, or 0.
+        self.goroutine_value = 0  # the top of its stack follows
+        self.result_value = 0
+        self.exit_value = 0
+
+
+class Watch:
+    """A time for which a return site had its probe in a process."""
+
+    def __init__(self, since: int) -> None:
+        self.since = since
+        self.until = 1 << 62
 
 
 class TraceTables:
@@ -58,6 +101,7 @@ class TraceTables:
         self.points: list[Point] = []
         self.pauses: list[int] = []  # their times
         self.resumptions: list[int] = []
+        self.watches: dict[int, dict[int, list[Watch]]] = {}  # by pid and file offset
         self.loss_counters: bytes | mmap = bytes(LOSS_COUNTERS * LOSS_COUNTER_BYTES)
 
     def losses_of(self, pid: int) -> int:

@@ -44,6 +44,8 @@ class Action(IntEnum):
     ABANDON = 7
     FREE = 8
     UNMAP = 9
+    REPORT_WITH_CALLER = 10
+    REPORT_RETURN = 11
 
 
 ALLOCATING: Final = (Action.ALLOCATE, Action.ALLOCATE_UNSEEN, Action.MAP_MEMORY)

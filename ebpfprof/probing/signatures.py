@@ -1,14 +1,11 @@
 """The types of a traced function's arguments or result, as the user gives them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.probing.globs import Globs
 from ebpfprof.probing.recipes import Value, argument
-
-if TYPE_CHECKING:  # --help has no time for it
-    from ebpfprof.probing.functions import Function
 
 TYPES = ("int", "uint", "long", "ulong", "hex", "str", "_")
 MAX_ARGUMENTS = 6
@@ -22,6 +19,16 @@ class Signature(NamedTuple):
     types: tuple[str, ...]
 
 
+class Argument(NamedTuple):
+    """With neither a value nor a constant, it is unknown."""
+
+    value: Value | None = None
+    constant: int | None = None
+    size: int = 0  # as declared, if less than a word
+    is_signed: bool = False
+    length: Value | None = None  # of a Go string
+
+
 def parse(text: str, most: int) -> Signature:
     """`[GLOB=]TYPE,...`"""
     glob, _, listed = text.rpartition("=")
@@ -33,24 +40,27 @@ def parse(text: str, most: int) -> Signature:
     return Signature(glob.strip() or "*", types)
 
 
-def types_of(function: "Function", signatures: Sequence[Signature]) -> tuple[str, ...]:
+def types_of(names: Sequence[str], signatures: Sequence[Signature]) -> tuple[str, ...]:
     """The last that fits holds."""
     for glob, types in reversed(signatures):
-        if any(map(Globs([glob]).match, (function.name, *function.aliases))):
+        if any(map(Globs([glob]).match, names)):
             return types
     return ()
 
 
-def argument_values(arch: Arch, types: tuple[str, ...], is_go: bool) -> list[Value]:
-    """A string of Go's takes two, the second for its length."""
+def by_abi(arch: Arch, types: tuple[str, ...], is_go: bool) -> list[Argument]:
     if not is_go:
-        return [argument(arch, n)._replace(is_string=t == "str") for n, t in enumerate(types)]
-    are_strings = [flag for t in types for flag in ((True, False) if t == "str" else (False,))]
-    registers = arch.calling.go_arguments[:_MAX_GO_REGISTERS]
-    return [Value(r, is_string=flag) for r, flag in zip(registers, are_strings, strict=False)]
+        return [Argument(argument(arch, position)) for position in range(len(types))]
+    found, registers = [], [*map(Value, arch.calling.go_arguments[:_MAX_GO_REGISTERS])]
+    for name in types:
+        if len(registers) < 1 + (name == "str"):
+            break
+        value = registers.pop(0)
+        found.append(Argument(value, length=registers.pop(0) if name == "str" else None))
+    return found
 
 
 def result_values(arch: Arch, is_string: bool, is_go: bool) -> list[Value]:
-    if is_go:
-        return argument_values(arch, ("str" if is_string else "long",), is_go)
-    return [Value(arch.calling.result, is_string=is_string)]
+    """A string of Go's takes two, the second for its length."""
+    registers = arch.calling.go_arguments[: 1 + is_string] if is_go else (arch.calling.result,)
+    return [Value(r, is_string=is_string and n == 0) for n, r in enumerate(registers)]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ebpfprof.modes.trace.calls import Ending, Track
+from ebpfprof.modes.trace.calls import WITHOUT_TIME, Ending, Track
 from ebpfprof.modes.trace.results import CallLog, LoggedCall
 from ebpfprof.probing.points import Traced
 from ebpfprof.report.amounts import latency_text
@@ -25,7 +25,7 @@ def text(log: CallLog, traced: list[Traced], start: int) -> Iterator[bytes]:
 
 def _lines(calls: Iterator[LoggedCall], names: list[str], origin: int) -> Iterator[str]:
     def line(time: int, call: LoggedCall, code: str, ends: bool) -> str:
-        is_timed = ends and call.ending not in (Ending.UNTIMED, Ending.LOST)
+        is_timed = ends and call.ending not in WITHOUT_TIME
         duration = latency_text(call.duration) if is_timed else ""
         indent = "  " * min(call.depth, _MAX_INDENT)
         tail = _end_of(call, names[call.function] if code == "}" else "") if ends else ""
@@ -49,7 +49,7 @@ def _end_of(call: LoggedCall, name: str) -> str:
     remarks = [name] if name else []
     if call.has_tail_called:
         remarks.append("tail call")
-    if call.ending not in (Ending.RETURNED, Ending.TAIL_CALL):
+    if call.ending is not Ending.RETURNED:
         remarks.append(call.ending)
     result = f" = {call.result}" if call.result else ""
     return result + ";" * (not name) + (f" /* {', '.join(remarks)} */" if remarks else "")

@@ -13,7 +13,8 @@ _ROWS = 40
 _NAMED = 5
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _MEANINGS = {
-    Ending.TAIL_CALL: "left by a jump that cannot be followed, and timed until then",
+    Ending.UNSEEN: "whose end was not seen, and not timed",
+    Ending.INLINED: "of inlined copies, counted where DWARF says that they begin, and not timed",
     Ending.UNWOUND: "left without a return, and timed until last seen",
     Ending.OPEN: "still running at the end, and timed until then",
     Ending.LOST: "open when events were lost, and not timed",
@@ -27,9 +28,11 @@ def table(times: dict[Traced, Times]) -> Iterator[str]:
         + "  function"
     )
     for function, each in _longest_first(times)[:_ROWS]:
-        sums = [None, None] if function.doubt else [each.total_ns, each.self_ns]
+        sums = [each.total_ns, each.self_ns] if each.timed_calls else [None, None]
         cells = map(latency_text, [*sums, *map(each.percentile, _PERCENTILES.values())])
         name = f"{function.name}  {os.path.basename(function.path)}"
+        if 0 < each.timed_calls < each.calls:
+            name += f"  (times are of {each.timed_calls:,})"
         yield f"{each.calls:12,}{''.join(f'{cell:>12}' for cell in cells)}  {name}"
     if len(times) > _ROWS:
         yield f"--stats has these, and the other {len(times) - _ROWS:,}."
@@ -42,8 +45,14 @@ def remarks(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[str]:
     for ending, meaning in _MEANINGS.items():
         if endings[ending]:
             yield f"Calls {meaning}: {endings[ending]:,}."
+    if unsure := [function.name for function in times if function.may_lack_repeats]:
+        more = f" and {len(unsure) - _NAMED:,} more" * (len(unsure) > _NAMED)
+        yield (
+            f"Counts are lower bounds for {', '.join(unsure[:_NAMED])}{more}: this compiler's "
+            "DWARF does not tell where it has unrolled an inlined copy."
+        )
     # Those that were called come first.
-    lacking = sorted((f for f in traced if f.doubt or f.refusal), key=lambda f: f not in times)
+    lacking = sorted(filter(coverage, traced), key=lambda f: f not in times)
     for function in lacking[:_NAMED]:
         yield f"{function.name} has {coverage(function)}."
     if len(lacking) > _NAMED:
@@ -53,7 +62,15 @@ def remarks(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[str]:
 def coverage(function: Traced) -> str:
     if function.refusal:
         return f"no probe: {function.refusal}"
-    return f"its entry probe only: {function.doubt}" if function.doubt else ""
+    lacks = [f"its entry probe only: {function.doubt}"] if function.doubt else []
+    if function.unprobed:
+        lacks.append(f"no probe in {function.unprobed:,} of its copies, whose calls are missing")
+    return "; ".join(lacks)
+
+
+def copies(function: Traced) -> str:
+    counts = {"clones": function.clones, "inlined copies": function.inlined}
+    return ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
 
 
 def figures(traced: list[Traced], times: dict[Traced, Times]) -> list[dict[str, object]]:
@@ -68,6 +85,9 @@ def figures(traced: list[Traced], times: dict[Traced, Times]) -> list[dict[str, 
             **{f"{name}_ns": each.percentile(percent) for name, percent in _PERCENTILES.items()},
             "tail_calls": each.tail_calls,
             "endings": each.endings,
+            "clones": function.clones,
+            "inlined_copies": function.inlined,
+            "copies_without_probe": function.unprobed,
             "entry_only": function.doubt or None,
             "refused": function.refusal or None,
         }

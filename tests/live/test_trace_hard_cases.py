@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 from pathlib import Path
 from struct import pack
 
@@ -58,12 +57,12 @@ def test_tail_calls(tracer, build):
     traced = trace(tracer, program, "tail", options=("--result", "long"))
     assert traced.tracks[0].nesting == (
         "t_first(t_second(t_last)) t_to_untraced(t_leaf) t_by_pointer(t_last) "
-        "t_by_pointer t_leaf t_to_library t_leaf"
+        "t_by_pointer(t_leaf) t_to_library t_leaf"
     )
     assert "} = 5 /* t_first, tail call */" in traced.log
     assert "} = 77 /* t_to_untraced, tail call */" in traced.log
-    assert endings(traced)["t_by_pointer"] == {"returned": 1, "tail-call": 1}
-    assert endings(traced)["t_to_library"] == {"tail-call": 1}
+    assert endings(traced)["t_by_pointer"] == {"returned": 2}
+    assert endings(traced)["t_to_library"] == {"returned": 1}
 
     traced = trace(tracer, program, "tail", patterns=("t_to_library", "libc:atol"))
     assert traced.tracks[0].nesting == "t_to_library(atol)"
@@ -154,9 +153,7 @@ def test_go(tracer, tmp_path, linking):
 )
 def test_agreement_with_uftrace(tracer, build, tmp_path, arguments):
     program = build("calls.c", "-pg", "-fno-omit-frame-pointer", TAIL_CALLS)
-    # A tail call that cannot be followed ends at its jump for us, and t_leaf comes after one.
-    names = "t_(?!leaf)" if arguments == ("tail",) else "t_"
-    wanted = [name for name in symbols_of(program) if re.match(names, name) and "." not in name]
+    wanted = [name for name in symbols_of(program) if name.startswith("t_") and "." not in name]
     run("uftrace", "record", "--no-event", program, *arguments, cwd=tmp_path)
     replayed = run("uftrace", "replay", "-f", "none", "--no-merge", "--no-comment", cwd=tmp_path)
     theirs = nesting(only(wanted, replayed.splitlines())).replace("()", "")

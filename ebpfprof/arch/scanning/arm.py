@@ -6,7 +6,7 @@ from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.instructions.effects import Flow, signed
 from ebpfprof.arch.scanning import arm_kernel
 from ebpfprof.arch.scanning.scanner import Instructions, Linked, Operand, Scanner, Transfer
-from ebpfprof.arch.scanning.words import split_words, word_of, words_of
+from ebpfprof.arch.scanning.words import split_words, word_of, words_of, words_with_top
 
 _PC = 15
 _ALWAYS = 14
@@ -113,6 +113,10 @@ class _Arm(Scanner):
                 found.append(transfer)
             previous = word
         return found
+
+    def direct_branches(self, code: bytes, start: int) -> Iterator[tuple[int, int]]:
+        for address, word in words_with_top(rb"[\xea\xeb]", code, start):
+            yield address, address + _PC_AHEAD + 4 * signed(word & 0xFFFFFF, 24)
 
     def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
         loaded: dict[int, int] = {}

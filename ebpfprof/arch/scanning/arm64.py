@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ebpfprof.arch.instructions.effects import Flow, signed
 from ebpfprof.arch.scanning.scanner import Instructions, Linked, Operand, Scanner, Transfer
-from ebpfprof.arch.scanning.words import split_words, word_of, words_of
+from ebpfprof.arch.scanning.words import split_words, word_of, words_of, words_with_top
 
 _NOP = 0xD503201F
 _BTI = (0xD503241F, 0xD503245F, 0xD503249F, 0xD50324DF)
@@ -70,6 +70,10 @@ class _Arm64(Scanner):
             if code[3] >> 2 & 7 == _BRANCH_OR_SYSTEM or code[3] == 0
         )
         return [transfer for transfer in found if transfer]
+
+    def direct_branches(self, code: bytes, start: int) -> Iterator[tuple[int, int]]:
+        for address, word in words_with_top(rb"[\x14-\x17\x94-\x97]", code, start):
+            yield address, address + 4 * signed(word & 0x3FFFFFF, 26)
 
     def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
         pages: dict[int, int] = {}

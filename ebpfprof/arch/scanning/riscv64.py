@@ -109,6 +109,14 @@ class _Riscv64(Scanner):
             before.append(word)
         return found
 
+    def direct_branches(self, code: bytes, start: int) -> Iterator[tuple[int, int]]:
+        for match in re.finditer(rb"[\x67\xe7\x6f\xef]", code[::2]):  # jalr and jal
+            at = 2 * match.start()
+            before = [0, word_of(code[max(at - 4, 0) : at])]
+            transfer = _transfer(start + at, word_of(code[at : at + 4]), before)
+            if transfer and transfer.target is not None:
+                yield start + at, transfer.target
+
     def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
         uppers: dict[int, int] = {}
         for address, word in words_of(instructions):

@@ -64,6 +64,13 @@ class Scanner(ABC):
     def transfers(self, instructions: Instructions) -> list[Transfer]: ...
 
     @abstractmethod
+    def direct_branches(self, code: bytes, start: int) -> Iterator[tuple[int, int]]:
+        """What looks like a call or a jump, with its target or its slot of the GOT.
+
+        It is quick, since it does not split the code. So some are no instructions.
+        """
+
+    @abstractmethod
     def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
         """Those that the code computes or reads from. It may yield some that are none."""
 

@@ -1,5 +1,6 @@
 """What the CPUs with 4-byte instructions share."""
 
+import re
 from collections.abc import Callable, Iterator
 
 from ebpfprof.arch.scanning.scanner import Instructions
@@ -11,6 +12,13 @@ def word_of(instruction: bytes) -> int:
 
 def words_of(instructions: Instructions) -> Iterator[tuple[int, int]]:
     return ((address, int.from_bytes(code, "little")) for address, code in instructions.items())
+
+
+def words_with_top(pattern: bytes, code: bytes, start: int) -> Iterator[tuple[int, int]]:
+    """Those whose highest byte matches."""
+    for match in re.finditer(pattern, code[3::4]):
+        offset = 4 * match.start()
+        yield start + offset, word_of(code[offset : offset + 4])
 
 
 def split_words(

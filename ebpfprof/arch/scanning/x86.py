@@ -31,6 +31,13 @@ _RELATIVE = re.compile(
     re.DOTALL,
 )
 _ABSOLUTE = re.compile(rb"(?:\x41?[\xb8-\xbf]|[\x48\x49]\xc7[\xc0-\xc7])(....)", re.DOTALL)
+_NEAR_OFFSET = rb"(?=(...[\x00-\x1f\xe0-\xff]))"
+_DIRECT_BRANCHES = (  # each with its size; one pattern for all would be far slower
+    (rb"\xe8" + _NEAR_OFFSET, 5),
+    (rb"\xe9" + _NEAR_OFFSET, 5),
+    (rb"\xeb(?=(.))", 2),
+    (rb"\xff\x15" + _NEAR_OFFSET, 6),
+)
 _FROM_GOT = re.compile(rb"[\x8b\x8d][\x80-\xbf](....)", re.DOTALL)
 
 # A table of offsets: movslq (B,I,4), R; add B, R. On i386: add TABLE(B,I,4), R, or in two.
@@ -117,6 +124,12 @@ class _X86(Scanner):
             displacement=_number(code[2:]),
             is_memory=True,
         )
+
+    def direct_branches(self, code: bytes, start: int) -> Iterator[tuple[int, int]]:
+        for pattern, size in _DIRECT_BRANCHES:
+            for match in re.finditer(pattern, code, re.DOTALL):
+                address = start + match.start()
+                yield address, address + size + int.from_bytes(match[1], "little", signed=True)
 
     def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
         relative = _RELATIVE if self._is_64_bit else _FROM_GOT

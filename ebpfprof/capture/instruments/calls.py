@@ -1,5 +1,7 @@
 """Probes on the functions that are traced: bpf/trace.c."""
 
+from contextlib import closing
+from functools import partial
 from struct import Struct
 
 from ebpfprof.capture.instruments import Instrument, Rig
@@ -7,14 +9,18 @@ from ebpfprof.capture.instruments.probes import Probes
 from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.launch import Command
 from ebpfprof.capture.probes.misses import Misses
+from ebpfprof.capture.probes.returns import SiteRequests
 from ebpfprof.capture.probes.trap_cost import trap_cost
+from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.targets import have_exited
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account
-from ebpfprof.probing.calls import CallPlanner
+from ebpfprof.probing.calls import FOR_SINGLE_PROBES, CallPlanner
 from ebpfprof.probing.points import LOSS_COUNTER_BYTES, LOSS_COUNTERS
 
 _COST = Struct("=QQ48x")  # hits, nanoseconds
+_RETURN_SITES = 1 << 15
+_REQUESTS_BYTES = 256 << 10
 
 
 class Calls(Probes):
@@ -23,6 +29,8 @@ class Calls(Probes):
         programs.add_maps(
             {
                 "losses": (bpf.ARRAY, 4, LOSS_COUNTER_BYTES, LOSS_COUNTERS, bpf.MMAPABLE),
+                "return_sites": (bpf.LRU_HASH, 16, 24, _RETURN_SITES),
+                "site_requests": (bpf.RINGBUF, 0, 0, _REQUESTS_BYTES),
                 "costs": (bpf.ARRAY, 4, _COST.size, programs.cpu_count, bpf.MMAPABLE),
             }
         )
@@ -32,6 +40,14 @@ class Calls(Probes):
         self._misses = Misses(planner, rig.files)
         self._trap_ns: int | None = None
         super().__init__(rig, self._misses, "trace")
+        if not self._links.are_multiple:
+            planner.limits = FOR_SINGLE_PROBES
+        placer, cleanup = self._placer, rig.cleanup
+        self._tables.watches = placer.returns.watches
+        ring = cleanup.enter_context(closing(Ring(programs.maps["site_requests"], _REQUESTS_BYTES)))
+        add = partial(placer.add_return_site, planner.return_probe)
+        self._requests = SiteRequests(ring, add, placer.returns.remove)
+        cleanup.callback(self._requests.close)
 
     def add(self, pid: int) -> None:
         self._misses.add(pid)
@@ -47,6 +63,14 @@ class Calls(Probes):
         self._misses.check_start(may_be_joined=not target.pidfds)
         self._trap_ns = trap_cost(self._links, self._recipes)
 
+    def start(self) -> None:
+        self._requests.start()
+        super().start()
+
+    def refresh(self) -> None:
+        self._requests.check()
+        super().refresh()
+
     def pause(self, now: int) -> None:
         self._tables.pauses.append(now)
         super().pause(now)
@@ -55,6 +79,7 @@ class Calls(Probes):
         self._tables.resumptions.append(now)
 
     def account(self) -> Account:
+        self._requests.stop()
         lines, figures = super().account()
         self._tables.loss_counters = self._tables.loss_counters[:]  # the map is about to go
         by_cpu = list(_COST.iter_unpack(self._costs[: self._rig.programs.cpu_count * _COST.size]))

@@ -28,13 +28,13 @@ _CACHED_PATH = re.compile(rb"/[^\0]*\.so[^\0/]*(?=\0)")
 def expected_files(
     arguments: Sequence[str], environment: Mapping[bytes, bytes]
 ) -> Iterator[tuple[OpenFile, str]]:
-    """Each with its path, the program first. The caller closes them."""
+    """Each with its path, libraries before those that need them. The caller closes them."""
     root = fs.Root("/")
     variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
     search = _Search(variables | dict(_ASSIGNMENT.findall(" ".join(arguments))))
     for program in _programs(arguments):
         search.add_program(program)
-    for path in search.found:
+    for path in reversed(search.found):
         if (fd := fs.open_regular(path)) is not None:
             yield OpenFile(fd, fs.Origin(root, path)), path
 

@@ -17,7 +17,7 @@ from ebpfprof.events import OpenFile
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.probing.copied import moving_refusal
 from ebpfprof.probing.functions import Functions
-from ebpfprof.probing.plans import Plan, Planner
+from ebpfprof.probing.plans import Planner, Probe
 from ebpfprof.probing.recipes import RECIPE_BYTES, RECIPE_STRIDE, Recipe
 from ebpfprof.probing.sites import oldest_kernel
 
@@ -26,6 +26,7 @@ MAX_RECIPES = 4096
 _MAX_FILES_WITHOUT_PROBES = 4096
 
 _Version = tuple[int, ...]
+PlanReturn = Callable[[Functions, int], Probe | None]
 
 
 class ProbedFile:
@@ -36,6 +37,7 @@ class ProbedFile:
         self.cookies = cookies
         self.planned = len(cookies)  # the kernel may refuse some
         self.is_auxiliary = is_auxiliary
+        self.returns: Cookies = {}  # on the return sites that were found in its code
 
     @property
     def fd(self) -> int:
@@ -58,9 +60,9 @@ class RecipeBook:
     def behind(self, cookie: int) -> Recipe:
         return self._recipes[cookie & 0xFFFFFFFF]
 
-    def cookies(self, plan: Plan, elf: Elf) -> Cookies:
+    def cookies(self, probes: Mapping[int, Probe], elf: Elf) -> Cookies:
         cookies = {}
-        for address, (number, recipe) in plan.probes.items():
+        for address, (number, recipe) in probes.items():
             if segment := elf.segment_at(address):
                 offset = segment.offset + address - segment.address
                 cookies[offset] = number << 32 | self._index(recipe, elf.machine)
@@ -102,6 +104,25 @@ class ProbedFiles:
         finally:
             fs.close(file.fd)
 
+    def take_return_site(
+        self, file: OpenFile, path: str, offset: int, plan: PlanReturn, settings: str
+    ) -> tuple[ProbedFile, Cookies] | None:
+        """Closes the file. None if no probe can go there. Raises StalledError."""
+        try:
+            functions = functions_in(file, path, self._search, may_download=False)
+            elf, version = functions.tables.elf, _version_of(file.fd)
+            address = None if refusal_in(functions, settings) else elf.link_address(offset)
+            if address is None or (probe := plan(functions, address)) is None:
+                return None
+            known = self.known.get(version) or self._keep(file, path, version, {}, True)
+            if known.fd < 0:
+                known.elf.fd = os.dup(file.fd)
+            return known, self._recipes.cookies({address: probe}, elf)
+        except BadFileError:
+            return None
+        finally:
+            fs.close(file.fd)
+
     def take_rewritten(self) -> list[ProbedFile]:
         """Their offsets mean something else now: a probe would corrupt whoever loads one next."""
         rewritten = []
@@ -125,24 +146,28 @@ class ProbedFiles:
             self._without_probes.clear()
         try:
             functions = functions_in(file, path, self._search, self.may_download)
-            plan, elf = (
-                self._planner.plan(functions, refusal_in(functions, settings)),
-                functions.tables.elf,
-            )
-            cookies = self._recipes.cookies(plan, elf)
+            plan = self._planner.plan(functions, refusal_in(functions, settings))
+            cookies = self._recipes.cookies(plan.probes, functions.tables.elf)
+            returns = self._recipes.cookies(plan.returns, functions.tables.elf)
         except BadFileError as error:
             if not isinstance(error, NotElfError):  # as a JIT's code and .NET's assemblies are
                 self._search.note(f"{path} gets no probes: {error}.")
-            cookies = {}
-        if cookies and not has_room_for_probes(file.fd):
+            cookies = returns = {}
+        if (cookies or returns) and not has_room_for_probes(file.fd):
             self._search.note(f"{path} gets no probes: ulimit -n allows no more.")
-            cookies = {}
-        if cookies:
-            kept = Elf(file.fd).remember_content()
-            kept.fd = os.dup(file.fd)
-            self.known[version] = ProbedFile(kept, path, cookies, plan.is_auxiliary)
+            cookies = returns = {}
+        if cookies or returns:
+            self._keep(file, path, version, cookies, plan.is_auxiliary).returns = returns
         else:
             self._without_probes.add(version)
+
+    def _keep(
+        self, file: OpenFile, path: str, version: _Version, cookies: Cookies, is_auxiliary: bool
+    ) -> ProbedFile:
+        kept = Elf(file.fd).remember_content()
+        kept.fd = os.dup(file.fd)
+        self.known[version] = ProbedFile(kept, path, cookies, is_auxiliary)
+        return self.known[version]
 
 
 def functions_in(file: OpenFile, path: str, search: DebugSearch, may_download: bool) -> Functions:

@@ -60,6 +60,7 @@ class Misses:
         return [
             *(f"cannot probe {f.name}: {f.refusal}; ebpfprof record samples it" for f in refused),
             *map(self._explain, planner.matches.unmatched),
+            *planner.matches.faults,
         ]
 
     def _explain(self, pattern: Pattern) -> str:

@@ -10,9 +10,10 @@ from queue import SimpleQueue
 from ebpfprof.capture import marks, procfs
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.probes.attachment import GONE, TOO_MANY_CURE, Attachment, attach
-from ebpfprof.capture.probes.files import ProbedFile, ProbedFiles, settings_of
+from ebpfprof.capture.probes.files import PlanReturn, ProbedFile, ProbedFiles, settings_of
 from ebpfprof.capture.probes.gaps import Gap, Gaps
 from ebpfprof.capture.probes.links import Links
+from ebpfprof.capture.probes.returns import ReturnProbes
 from ebpfprof.capture.sideband import SideBand
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
@@ -42,6 +43,7 @@ class Placer:
         self, files: ProbedFiles, links: Links, host_files: HostFiles, targets: marks.Marks
     ) -> None:
         self.gaps = Gaps()
+        self.returns = ReturnProbes(links)
         self._files = files
         self._links = links
         self._host_files = host_files
@@ -69,6 +71,23 @@ class Placer:
         with self._lock:
             self._describe(pid)
 
+    def add_return_site(self, plan: PlanReturn, pid: int, address: int) -> None:
+        mappings = (each for each in procfs.snapshot(pid, 0) if isinstance(each, Mapped))
+        mapped = next((each for each in mappings if each.start <= address < each.end), None)
+        if mapped is None or not mapped.inode:
+            return
+        offset = address - mapped.start + mapped.file_offset
+        with self._lock:
+            if pid not in self._processes or self.returns.has(pid, offset):
+                return
+            self._drop_rewritten()
+            opened, settings = self._host_files.open_mapped(mapped, pid), settings_of(pid)
+            if opened and (
+                site := self._files.take_return_site(opened, mapped.path, offset, plan, settings)
+            ):
+                self._cover(pid, {site[0]: mapped}, time.monotonic_ns(), "load")
+                self.returns.add(pid, *site)
+
     def start(self) -> None:
         self._started_at = time.monotonic_ns()
         self._thread.start()
@@ -78,6 +97,7 @@ class Placer:
         with self._lock:
             self._is_wanted = is_wanted
             self._drop_rewritten()
+            self.returns.set_paused(is_wanted is not None)
             for pid, process in self._processes.items():
                 for file, old in list(process.attached.items()):
                     if not old.failure and old.is_partial == (is_wanted is None):
@@ -117,7 +137,12 @@ class Placer:
             self._failure = error
 
     def _describe(self, pid: int) -> None:
-        for event in procfs.snapshot(pid, time.monotonic_ns()):
+        events = procfs.snapshot(pid, time.monotonic_ns())
+        # The program comes last: which of its calls need probes depends on its libraries.
+        places = [n for n, event in enumerate(events) if isinstance(event, Mapped)]
+        if places:
+            events.insert(places[-1], events.pop(places[0]))
+        for event in events:
             self._follow(event, "move")
 
     def _describe_all(self) -> None:
@@ -153,6 +178,7 @@ class Placer:
             self._cover(pid, parent.mapped, event.time, "fork")
             # A child of a shell or a wrapper is about to run what was expected of its parent.
             self._attach_all(pid, self._processes[pid], list(parent.attached))
+            self.returns.inherit(pid, event.parent)
 
     def _cover(self, pid: int, files: dict[ProbedFile, Mapped], since: int, cause: str) -> None:
         process = self._processes.setdefault(pid, _Process())
@@ -171,6 +197,8 @@ class Placer:
             for file in sorted(files, key=lambda file: file.is_auxiliary):
                 if file not in process.attached:
                     process.attached[file] = self._attach(pid, file)
+                    if not process.attached[file].failure:
+                        self.returns.add(pid, file, file.returns)
 
     def _attach(self, pid: int, file: ProbedFile) -> Attachment:
         cookies, is_wanted = file.cookies, self._is_wanted
@@ -219,6 +247,7 @@ class Placer:
 
     def _remove(self, file: ProbedFile) -> None:
         self._used_at.pop(file, None)
+        self.returns.forget_file(file)
         for process in self._processes.values():
             process.mapped.pop(file, None)
             if attachment := process.attached.pop(file, None):
@@ -235,5 +264,6 @@ class Placer:
                         self.gaps.add_loss(pid, file.path, "exit", _MAY_BE_DROPPED)
 
     def _forget(self, pid: int) -> None:
+        self.returns.forget(pid)
         for attachment in self._processes.pop(pid, _Process()).attached.values():
             self._links.detach(attachment.descriptors)

@@ -18,7 +18,7 @@ from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.probing.calls import CallPlanner
-from ebpfprof.report.calls import coverage
+from ebpfprof.report.calls import copies, coverage
 
 _NAME_WIDTH = 48
 
@@ -42,7 +42,10 @@ def show_matches(request: Request, planner: CallPlanner) -> int:
         raise ProfilerError(explanations[0])
     width = min(max(len(function.name) for function in planner.traced), _NAME_WIDTH)
     rows = [
-        f"{f.name:{width}}  {f.path}+{f.start:#x}  {coverage(f)}".rstrip() for f in planner.traced
+        "  ".join(
+            filter(None, (f"{f.name:{width}}", f"{f.path}+{f.start:#x}", copies(f), coverage(f)))
+        )
+        for f in planner.traced
     ]
     show(*sorted(rows))
     say(*(f"Warning: {explanation}." for explanation in explanations))

@@ -5,20 +5,23 @@ from typing import Final, NamedTuple
 
 from ebpfprof.aggregate.book import Stack
 from ebpfprof.native import i64
-from ebpfprof.probing.points import Traced
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.probing.points import Copy, Traced
 
 _SITE_BYTES: Final = 4
 
 
 class Ending(StrEnum):
     RETURNED = "returned"
-    TAIL_CALL = "tail-call"  # it ends at the jump, since we cannot see the callee return
     UNWOUND = "unwound"  # it ends when it was last seen
     OPEN = "open"  # it ends with its thread, or with the recording
-    UNTIMED = "untimed"  # its function has only an entry probe
-    LOST = "lost"  # its end may be among the lost events
     PAUSED = "paused"  # it was open at a pause, and ends there unless it is seen again
+    UNSEEN = "unseen"  # it ended where no probe was
+    UNTIMED = "untimed"  # its function has only an entry probe
+    INLINED = "inlined"  # its code is mixed with its caller's
+    LOST = "lost"  # its end may be among the lost events
+
+
+WITHOUT_TIME: Final = frozenset({Ending.UNSEEN, Ending.UNTIMED, Ending.INLINED, Ending.LOST})
 
 
 class Track(NamedTuple):
@@ -32,8 +35,9 @@ class Track(NamedTuple):
 
 
 class Call:
-    def __init__(self, function: Traced, sp: i64, start: i64, stack: Stack) -> None:
-        self.function = function
+    def __init__(self, copy: Copy, sp: i64, start: i64, stack: Stack) -> None:
+        self.copy = copy
+        self.function = copy.function
         self.sp = sp
         self.start = start
         self.stack = stack
@@ -44,26 +48,26 @@ class Call:
         self.arguments = ""
         self.result = ""
         self.spans_pause = False
+        self.spans_unwinding = False
         self.is_looping = False  # it has jumped back to its entry probe
         self.has_tail_called = False  # and will end with its callee
-        # Of a tail call whose end we shall see only if it leads to a traced function.
+        self.return_address: i64 = 0  # known if it may be needed
+        # Of a tail call, until a traced callee is entered. The time is the kernel's.
         self.left_at: i64 = 0
         self.callee_name = ""
         self.callee_address: i64 = 0
 
-    def encloses(self, sp: i64, stack: Stack) -> bool:
+    def encloses(self, other: "Call") -> bool:
         """Whether it is still open at the entry of another. Its callers tell better than SP."""
-        are_whole = self.stack.outcome is Outcome.COMPLETE and stack.outcome is Outcome.COMPLETE
+        are_whole = self.stack.has_root and other.stack.has_root
         if not are_whole or self.function.is_go:  # its runtime switches stacks under the walk
-            return sp < self.sp
-        ours = self.stack.sites
-        return len(stack.sites) > len(ours) and stack.sites.endswith(ours[_SITE_BYTES:])
+            return other.sp < self.sp or (other.copy.is_inlined and other.sp == self.sp)
+        ours, theirs = self.stack.sites, other.stack.sites
+        is_deep = len(theirs) > len(ours) or (len(theirs) == len(ours) and other.copy.is_inlined)
+        return is_deep and theirs.endswith(ours[_SITE_BYTES:])
 
-    def goes_on_in(self, function: Traced, address: i64) -> bool:
-        if not self.left_at:
-            return self.has_tail_called
-        is_callee = address == self.callee_address or self.callee_name in function.aliases
-        return is_callee and not function.doubt
+    def has_jumped_to(self, copy: Copy, address: i64) -> bool:
+        return address == self.callee_address or self.callee_name in copy.aliases
 
 
 class Lane:

@@ -10,13 +10,14 @@ from ebpfprof.modes.trace.calls import Call, Ending, Lane
 from ebpfprof.modes.trace.clock import Clock
 from ebpfprof.modes.trace.pairing import Pairing
 from ebpfprof.modes.trace.results import CallLog, Filters, Results
+from ebpfprof.modes.trace.returns import ReturnSites
 from ebpfprof.modes.trace.values import Hit
 from ebpfprof.native import i64, read_i64_le
-from ebpfprof.probing.points import GOROUTINE, GOROUTINE_STACK_TOP, PC, Point, Traced, TraceTables
+from ebpfprof.probing.points import PC, RETURN_ADDRESS, Copy, Point, Slot, Traced, TraceTables
 from ebpfprof.probing.recipes import NOTE_HIT_WITH_STACK, NOTE_STRING
 from ebpfprof.probing.sites import Exit, ExitKind, is_taken
 from ebpfprof.process.lives import Lives
-from ebpfprof.profile.model import Function, Labels, Location, PackedStack, ValueType
+from ebpfprof.profile.model import Function, Labels, Line, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as Entry
 
 _MAX_GOROUTINE_STACK: Final = 1 << 30
@@ -37,6 +38,7 @@ class Trace:
         self._strings: dict[int, dict[int, bytes]] = {}  # by thread, for its next hit
         self._leaves: dict[tuple[str, Location | None], Location] = {}
         self._clock = Clock(tables)
+        self._return_sites = ReturnSites(tables)
         self._entered: i64 = 0
 
     def take(self, sample: Sample, stack: Stack) -> None:
@@ -46,21 +48,30 @@ class Trace:
         if note.kind == NOTE_STRING:
             self._strings.setdefault(note.tid, {})[note.detail] = note.data
             return
-        note.time = self._time_of(note.time)
+        kernel_time, note.time = note.time, self._time_of(note.time)
         point, pairing = self._points[note.detail], self._pairing_of(note)
+        pairing.now = kernel_time
         sp, goroutine = note.value, i64(0)
-        if point.has_goroutine:
-            depth = _word(note, GOROUTINE_STACK_TOP) - sp
+        if point.goroutine_value:
+            depth = _word(note, point.goroutine_value + 1) - sp
             if 0 < depth < _MAX_GOROUTINE_STACK:  # assembly may keep something else there
-                sp, goroutine = -depth, _word(note, GOROUTINE)
-        if point.is_entry:
-            self._enter(pairing, point, note, goroutine, sp)
+                sp, goroutine = -depth, _word(note, point.goroutine_value)
+        copy, exit_ = point.copy, point.exit
+        if copy is not None and point.is_entry:
+            self._enter(pairing, point, copy, note, goroutine, sp)
+        elif pairing.return_addresses and _word(note, PC) in pairing.return_addresses:
+            callee_sp = sp - (exit_.sp_offset if exit_ else 0) - point.call_bytes
+            lane = pairing.returning_to(note.tid, goroutine, callee_sp, _word(note, PC))
+            if lane is not None:
+                self._return(pairing, lane, point, note)
+        for inlined in point.inlined:
+            self._enter(pairing, point, inlined, note, goroutine, sp)
         if point.is_unwinder:
             pairing.begin_unwinding(note.tid, goroutine, note.time)
-        exit_ = point.exit
-        if exit_ is not None and _is_taken(exit_, point, note):
+        if copy is not None and exit_ is not None and _is_taken(exit_, point, copy, note):
+            # The call at that SP may be long gone, and this exit another's.
             lane = pairing.open_at(note.tid, goroutine, sp)
-            if lane is not None:
+            if lane is not None and lane.calls[-1].copy is copy and not lane.calls[-1].left_at:
                 self._leave(pairing, lane, point, exit_, note)
         if self._strings:
             self._strings.pop(note.tid, None)
@@ -68,6 +79,7 @@ class Trace:
     def follow(self, event: ProcessEvent) -> None:
         ends_run, pairing = self._lives.ends_a_run(event), self._pairings.get(event.pid)
         time = self._time_of(event.time)
+        self._return_sites.follow(event, ends_run)
         if isinstance(event, Exited):
             self._stacks.forget(event.tid)
             if pairing is not None:
@@ -87,7 +99,12 @@ class Trace:
         found = frames[0] if frames[0].address else None  # else it only says that there is no stack
         leaf = self._leaves.get((state, found))
         if leaf is None:
-            leaf = self._leaves[state, found] = _leaf(self._tables.traced[int(state)], found)
+            function = self._tables.traced[abs(int(state))]
+            is_inlined = state == function.inlined_key
+            leaf = (
+                _inlined_leaf(function, found) if found and is_inlined else _leaf(function, found)
+            )
+            self._leaves[state, found] = leaf
         return Entry([leaf, *frames[found is not None :]], (count.samples, count.weight), labels)
 
     def _time_of(self, time: i64) -> i64:
@@ -99,62 +116,80 @@ class Trace:
     def _pairing_of(self, note: Note) -> Pairing:
         pairing = self._pairings.get(note.pid)
         if pairing is None:
-            pairing = self._pairings[note.pid] = Pairing(self.results, note.token)
+            pairing = Pairing(note.pid, self.results, self._return_sites, note.token)
+            self._pairings[note.pid] = pairing
         elif pairing.losses != note.token:
             pairing.give_up(note.token)
             self._strings.pop(note.tid, None)
         return pairing
 
-    def _enter(self, pairing: Pairing, point: Point, note: Note, goroutine: i64, sp: i64) -> None:
-        function, stack = point.function, self._stacks.of(note, note.kind == NOTE_HIT_WITH_STACK)
-        call = Call(function, sp, note.time, stack)
+    def _enter(
+        self, pairing: Pairing, point: Point, copy: Copy, note: Note, goroutine: i64, sp: i64
+    ) -> None:
+        stack = self._stacks.of(note, note.kind == NOTE_HIT_WITH_STACK)
+        call = Call(copy, sp, note.time, stack)
         call.ordinal = self._entered
         self._entered += 1
-        if types := function.argument_types:
+        if copy.has_tail_calls:
+            call.return_address = _word(note, RETURN_ADDRESS)
+        if types := copy.function.argument_types:
             hit = Hit(point, note.data, self._strings.get(note.tid, {}))
-            call.arguments = hit.text(function, types, point.argument_values, len(note.data))
-        address = _word(note, PC) - point.address + function.start
+            call.arguments = hit.text(copy.function, types, copy.arguments)
+        address = _word(note, PC) - point.address + copy.start
         pairing.enter(pairing.lane_to_enter(note.tid, goroutine, stack), call, address)
 
     def _leave(self, pairing: Pairing, lane: Lane, point: Point, exit_: Exit, note: Note) -> None:
         call = lane.calls[-1]
-        if call.left_at or not (call.function is point.function or call.has_tail_called):
-            return  # the call at that SP is long gone, and this exit is another's
         lane.last_seen, lane.is_unwinding = note.time, False
         if exit_.kind is ExitKind.RETURN:
-            if point.exit_values < point.argument_values:
-                self._tell_result(lane, point, note)
-            pairing.close_innermost(lane, note.time, Ending.RETURNED)
+            self._return(pairing, lane, point, note)
         elif exit_.kind is ExitKind.LOOP:
             call.is_looping = True
-        elif point.is_followed:
-            call.has_tail_called = True
         else:
-            call.left_at, call.callee_name = note.time, exit_.target_name
-            call.callee_address = _word(note, point.exit_values) if exit_.operand else 0
+            call.has_tail_called = True
+            call.left_at, call.callee_name = pairing.now, exit_.target_name
+            if exit_.operand:
+                call.callee_address = _word(note, point.exit_value)
+            else:
+                call.callee_address = _word(note, PC) - point.address + exit_.target
+            if call.return_address:
+                pairing.return_addresses.add(call.return_address)
 
-    def _tell_result(self, lane: Lane, point: Point, note: Note) -> None:
-        hit, sp = Hit(point, note.data, self._strings.get(note.tid, {})), lane.calls[-1].sp
+    def _return(self, pairing: Pairing, lane: Lane, point: Point, note: Note) -> None:
+        sp = lane.calls[-1].sp
         for call in reversed(lane.calls):
             if call.sp != sp:
-                return
+                break
             if name := call.function.result_type:
-                bounds = (point.exit_values, point.argument_values)
-                call.result = hit.text(call.function, (name,), *bounds)
+                hit = Hit(point, note.data, self._strings.get(note.tid, {}))
+                is_known = point.result_value and point.is_go == call.function.is_go
+                slots = [Slot(point.result_value)] if is_known and call.copy.has_result else []
+                call.result = hit.text(call.function, (name,), slots)
+        lane.last_seen = note.time
+        pairing.close_innermost(lane, note.time, Ending.RETURNED)
 
 
 def _word(note: Note, position: i64) -> i64:
     return read_i64_le(note.data, 8 * position)
 
 
-def _is_taken(exit_: Exit, point: Point, note: Note) -> bool:
+def _is_taken(exit_: Exit, point: Point, copy: Copy, note: Note) -> bool:
     if exit_.condition >= 0:
-        return is_taken(exit_.condition, _word(note, point.exit_values))
+        return is_taken(exit_.condition, _word(note, point.exit_value))
     if exit_.operand:
-        target = _word(note, point.exit_values) - _word(note, PC) + point.address
-        is_inside = any(start <= target < end for start, end in point.function.parts)
-        return not is_inside or target == point.function.start
+        target = _word(note, point.exit_value) - _word(note, PC) + point.address
+        return target == copy.start or not any(start <= target < end for start, end in copy.parts)
     return True
+
+
+def _inlined_leaf(function: Traced, found: Location) -> Location:
+    """The first instruction may also be one of the caller's, or of a function inlined further."""
+    names = [line.function.name for line in found.inlined]
+    if function.name in names:
+        inlined = found.inlined[names.index(function.name) :]
+    else:
+        inlined = (Line(Function(function.name, ""), 0), *found.inlined)
+    return Location(found.function, found.mapping, found.address, found.line, inlined)
 
 
 def _leaf(function: Traced, found: Location | None) -> Location:

@@ -3,10 +3,10 @@
 from typing import Final
 
 from ebpfprof.aggregate.book import Stack
-from ebpfprof.modes.trace.calls import Call, Ending, Lane, Track
+from ebpfprof.modes.trace.calls import WITHOUT_TIME, Call, Ending, Lane, Track
 from ebpfprof.modes.trace.results import Results
+from ebpfprof.modes.trace.returns import ReturnSites
 from ebpfprof.native import i64
-from ebpfprof.unwind.outcome import Outcome
 
 _MAX_STACK_BYTES: Final = 8 << 20
 
@@ -14,8 +14,12 @@ _MAX_STACK_BYTES: Final = 8 << 20
 class Pairing:
     """A lane is known by its goroutine, or by the SP of its stack's root."""
 
-    def __init__(self, results: Results, losses: i64) -> None:
+    def __init__(self, pid: int, results: Results, sites: ReturnSites, losses: i64) -> None:
         self.losses = losses
+        self.now: i64 = 0  # by the kernel's clock, of the hit at hand
+        self.return_addresses: set[int] = set()  # of the calls that have left by a tail call
+        self._pid = pid
+        self._sites = sites
         self._results = results
         self._lanes: dict[int, Lane] = {}  # those with open calls
         self._latest: dict[int, Lane] = {}  # by thread
@@ -25,7 +29,7 @@ class Pairing:
 
     def lane_to_enter(self, tid: int, goroutine: int, stack: Stack) -> Lane:
         lane = self._lanes.get(goroutine or stack.root_sp)
-        if lane is None and not goroutine and stack.outcome is not Outcome.COMPLETE:
+        if lane is None and not goroutine and not stack.has_root:
             lane = self._latest.get(tid)
             if lane is not None and not _may_lie_on(stack, lane):
                 lane = None
@@ -35,19 +39,25 @@ class Pairing:
         return lane
 
     def enter(self, lane: Lane, call: Call, address: i64) -> None:
-        calls, function = lane.calls, call.function
-        if calls and calls[-1].sp == call.sp:
-            top = calls[-1]
-            if top.is_looping and top.function is function:
-                top.is_looping = False
-                return
-            if top.goes_on_in(function, address):
-                top.left_at, top.has_tail_called = 0, True
+        calls, copy = lane.calls, call.copy
+        top = calls[-1] if calls and calls[-1].sp == call.sp and not copy.is_inlined else None
+        if top and top.is_looping and top.copy is copy:
+            top.is_looping = False
+            return
+        if top and top.left_at and self._goes_on(lane, top, call, address):
+            is_own_part = copy.is_part and top.function is call.function
+            if not copy.doubt and (is_own_part or copy.is_counted):
+                top.left_at = 0
+            if is_own_part:
+                top.copy, top.has_tail_called = copy, False
+            elif copy.is_counted:
                 self._push(lane, call)
-                return
-        while calls and (calls[-1].left_at or not calls[-1].encloses(call.sp, call.stack)):
+            return
+        while calls and not (self._is_watched(calls[-1]) and calls[-1].encloses(call)):
             self._close_the_left(lane)
-        self._push(lane, call)
+        is_continued = copy.is_part and calls and calls[-1].function is call.function
+        if copy.is_counted and not is_continued:
+            self._push(lane, call)
 
     def open_at(self, tid: int, goroutine: int, sp: i64) -> Lane | None:
         """The lane whose innermost call now is the one that was entered at `sp`."""
@@ -61,6 +71,21 @@ class Pairing:
         self._latest[tid] = lane
         return lane
 
+    def returning_to(self, tid: int, goroutine: int, sp: i64, address: i64) -> Lane | None:
+        """The lane whose innermost call has come back from its tail callee, if this is that."""
+        lane = self._lanes.get(goroutine) if goroutine else self._by_sp.get(sp)
+        if lane is None or not any(
+            call.sp == sp and call.left_at and call.return_address == address
+            for call in reversed(lane.calls)
+        ):
+            return None
+        self.open_at(tid, goroutine, sp)
+        if self._is_watched(lane.calls[-1]) and not lane.is_unwinding:
+            return lane
+        # Other code can lead here too, long after the call has ended.
+        self.close_innermost(lane, lane.last_seen, Ending.UNSEEN)
+        return None
+
     def close_innermost(self, lane: Lane, end: i64, ending: Ending) -> None:
         """With those that reached it by tail calls."""
         calls = lane.calls
@@ -71,12 +96,19 @@ class Pairing:
 
     def begin_unwinding(self, tid: int, goroutine: int, time: i64) -> None:
         lane = self._lanes.get(goroutine) if goroutine else self._latest.get(tid)
-        if lane is not None and not lane.is_unwinding:
+        if lane is None:
+            return
+        self._close_the_unwatched(lane)
+        if not lane.is_unwinding:
             lane.last_seen, lane.is_unwinding = time, True
+        for call in lane.calls:
+            call.spans_unwinding = True
 
     def resume(self, time: i64) -> None:
         """Any open call may have returned in the pause. As after an exception, later hits tell."""
-        for lane in self._lanes.values():
+        for lane in list(self._lanes.values()):
+            while lane.calls and lane.calls[-1].left_at:
+                self.close_innermost(lane, time, Ending.UNSEEN)
             if not lane.is_unwinding:
                 lane.last_seen, lane.is_unwinding = time, True
             for call in lane.calls:
@@ -115,8 +147,10 @@ class Pairing:
         lane.calls.append(call)
         lane.last_seen, lane.is_unwinding = call.start, False
         self._lanes[lane.key] = self._by_sp[call.sp] = lane
-        if function.doubt:
-            self._close(lane, call.start, Ending.UNTIMED)
+        if call.copy.is_inlined or call.copy.doubt:
+            self._close(
+                lane, call.start, Ending.INLINED if call.copy.is_inlined else Ending.UNTIMED
+            )
 
     def _end_lane(self, lane: Lane, time: i64, losses: i64) -> None:
         while lane.calls:
@@ -127,11 +161,26 @@ class Pairing:
             else:
                 self._close(lane, max(time, lane.last_seen), Ending.OPEN)
 
+    def _goes_on(self, lane: Lane, top: Call, call: Call, address: i64) -> bool:
+        """Whether a call at the same SP is a tail callee, rather than the caller's next one."""
+        if top.has_jumped_to(call.copy, address):
+            return True
+        return self._is_watched(top) and not lane.is_unwinding
+
+    def _is_watched(self, call: Call) -> bool:
+        """Whether we would have seen it return by now."""
+        return call.left_at == 0 or self._sites.is_watched(
+            self._pid, call.return_address, call.left_at, self.now
+        )
+
+    def _close_the_unwatched(self, lane: Lane) -> None:
+        while lane.calls and not self._is_watched(lane.calls[-1]):
+            self.close_innermost(lane, lane.last_seen, Ending.UNSEEN)
+
     def _close_the_left(self, lane: Lane) -> None:
-        if left_at := lane.calls[-1].left_at:
-            self.close_innermost(lane, left_at, Ending.TAIL_CALL)
-        else:
-            self._close(lane, lane.last_seen, Ending.UNWOUND)
+        call = lane.calls[-1]
+        is_unwound = call.spans_unwinding and (lane.is_unwinding or not call.left_at)
+        self.close_innermost(lane, lane.last_seen, Ending.UNWOUND if is_unwound else Ending.UNSEEN)
 
     def _close(self, lane: Lane, end: i64, ending: Ending) -> None:
         calls = lane.calls
@@ -143,9 +192,10 @@ class Pairing:
             self._lanes.pop(lane.key, None)
         if call.spans_pause and ending is not Ending.LOST:
             ending, call.result = Ending.PAUSED, ""  # a return may be that of a later call
-        duration = max(end - call.start, 0)
+        is_timed = ending not in WITHOUT_TIME
+        duration = max(end - call.start, 0) if is_timed else 0
         if self._results.add(call, lane.track, duration, ending) and calls:
-            calls[-1].inner_ns += duration
+            calls[-1].inner_ns += duration if is_timed else call.inner_ns
 
 
 def _may_lie_on(stack: Stack, lane: Lane) -> bool:

@@ -5,7 +5,7 @@ from struct import Struct
 from typing import Final, NamedTuple
 
 from ebpfprof.aggregate.book import Book
-from ebpfprof.modes.trace.calls import Call, Ending, Track
+from ebpfprof.modes.trace.calls import WITHOUT_TIME, Call, Ending, Track
 from ebpfprof.native import i64
 from ebpfprof.probing.points import Traced
 
@@ -34,6 +34,10 @@ class Times:
         self.tail_calls: i64 = 0
         self.endings: dict[Ending, int] = {}
         self._latencies: dict[int, int] = {}
+
+    @property
+    def timed_calls(self) -> int:
+        return sum([count for ending, count in self.endings.items() if ending not in WITHOUT_TIME])
 
     def add_latency(self, duration: i64) -> None:
         shift = max(int(duration).bit_length() - _SIGNIFICANT_BITS, 0)
@@ -86,7 +90,7 @@ class CallLog:
                 texts.setdefault(call.arguments, len(texts)),
                 texts.setdefault(call.result, len(texts)),
                 _ENDINGS.index(ending),
-                call.has_tail_called or ending is Ending.TAIL_CALL,
+                call.has_tail_called,
             )
         )
 
@@ -115,8 +119,8 @@ class Results:
         self._least_ns: i64 = filters.least_ns
 
     def add(self, call: Call, track: Track, duration: i64, ending: Ending) -> bool:
-        """False if the filters leave it out."""
-        if call.depth >= self._depth or duration < self._least_ns:
+        """False if the filters leave it out. One that has no time may have been long."""
+        if call.depth >= self._depth or (duration < self._least_ns and ending not in WITHOUT_TIME):
             return False
         function, own_ns = call.function, max(duration - call.inner_ns, 0)
         times = self.times.get(function)
@@ -126,13 +130,14 @@ class Results:
         times.self_ns += own_ns
         if call.is_outermost:
             times.total_ns += duration
-        if call.has_tail_called or ending is Ending.TAIL_CALL:
+        if call.has_tail_called:
             times.tail_calls += 1
         if ending is Ending.RETURNED:
             times.add_latency(duration)
         times.endings[ending] = times.endings.get(ending, 0) + 1
 
-        count = self._book.count_of(call.stack, function.key)
+        key = function.inlined_key if call.copy.is_inlined else function.key
+        count = self._book.count_of(call.stack, key)
         count.samples += 1
         count.weight += own_ns
         if self.log is not None:

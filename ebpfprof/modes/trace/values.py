@@ -1,10 +1,13 @@
 """Arguments and results as text."""
 
-from ebpfprof.probing.points import PC, Point, Traced
+from itertools import chain, repeat
+
+from ebpfprof.probing.points import PC, Point, Slot, Traced
 from ebpfprof.probing.recipes import MAX_STRING_BYTES
 from ebpfprof.text import printable
 
 _BITS = {"int": 32, "uint": 32}
+_UNKNOWN = Slot()
 
 
 class Hit:
@@ -15,18 +18,22 @@ class Hit:
         self._strings = strings
         self._load_bias = self._words[PC] - point.address
 
-    def text(self, function: Traced, types: tuple[str, ...], start: int, end: int) -> str:
-        texts, position = [], start
-        for name in types:
-            width = 2 if name == "str" and function.is_go else 1
-            is_there = position + width <= min(end, len(self._words))
-            texts.append(self._one(function, name, position) if is_there else "?")
-            position += width
-        return ", ".join(texts)
+    def text(self, function: Traced, types: tuple[str, ...], slots: list[Slot]) -> str:
+        padded = chain(slots, repeat(_UNKNOWN))
+        return ", ".join(self._one(function, *each) for each in zip(types, padded, strict=False))
 
-    def _one(self, function: Traced, name: str, position: int) -> str:
+    def _one(self, function: Traced, name: str, slot: Slot) -> str:
+        if slot.constant is not None:
+            number = slot.constant
+        elif 0 <= slot.position < len(self._words):
+            number = self._words[slot.position]
+        else:
+            return "_" if name == "_" else "?"
+        if slot.size:  # the rest of its register may hold anything
+            number %= 1 << 8 * slot.size
+            number -= number >> 8 * slot.size - 1 << 8 * slot.size if slot.is_signed else 0
         bits = _BITS.get(name, 8 * function.word_size)
-        number = self._words[position] % (1 << bits)
+        number %= 1 << bits
         match name:
             case "int" | "long":
                 return str(number - (number >> bits - 1 << bits))
@@ -35,11 +42,11 @@ class Hit:
             case "hex":
                 return hex(number)
             case "str":
-                return self._string(function, position)
+                return self._string(function, number, slot.position)
         return "_"
 
-    def _string(self, function: Traced, position: int) -> str:
-        address, data = self._words[position], self._strings.get(position)
+    def _string(self, function: Traced, address: int, position: int) -> str:
+        data = self._strings.get(position)
         length = self._words[position + 1] if function.is_go else MAX_STRING_BYTES
         if not length:
             return '""'

@@ -12,7 +12,7 @@ from ebpfprof.symbols.dwarf.units import Units
 
 _MAX_REFERENCES: Final = 8
 _MAX_SCOPES: Final = 32
-_C_LANGUAGES: Final = frozenset({0x01, 0x02, 0x0C, 0x1D, 0x2C})  # which have no scopes to name
+C_LANGUAGES: Final = frozenset({0x01, 0x02, 0x0C, 0x1D, 0x2C})  # which have no scopes to name
 
 
 class Declaration:
@@ -30,7 +30,7 @@ class Declarations:
         self._known: dict[tuple[Sections, int, bool], Declaration] = {}
 
     def of(self, unit: Unit, call: Call, with_name: bool) -> Declaration:
-        is_c = number_of(unit.root, codes.LANGUAGE) in _C_LANGUAGES
+        is_c = number_of(unit.root, codes.LANGUAGE) in C_LANGUAGES
         holder: Unit | None = unit
         offset = call.offset
         if call.caller and call.origin:  # which all calls of the function share
@@ -74,7 +74,7 @@ class Declarations:
 
     def _qualified(self, unit: Unit, offset: i64, name: str, line: i64, scopes: i64) -> Declaration:
         """GCC gives no symbol for a function that is private to its unit."""
-        may_have_scope = scopes > 0 and number_of(unit.root, codes.LANGUAGE) not in _C_LANGUAGES
+        may_have_scope = scopes > 0 and number_of(unit.root, codes.LANGUAGE) not in C_LANGUAGES
         scope = self._units.scopes(unit).around(offset) if may_have_scope else 0
         if not scope:
             return Declaration("", [name], line)

@@ -61,6 +61,25 @@ class Wanted:
             raise BadFileError("an entry's ranges overlap")
 
 
+class _All(Wanted):
+    """Keeps the ranges themselves."""
+
+    def __init__(self) -> None:
+        super().__init__([], 0, -1)
+        self.ranges: list[tuple[int, int]] = []
+
+    def collect(self, start: i64, end: i64, indexes: list[int]) -> None:
+        if len(self.ranges) == _MAX_REPEATS:
+            raise BadFileError("an entry has too many ranges")
+        self.ranges.append((int(start), int(end)))
+
+
+def ranges_of(unit: Unit, entry: Entry) -> list[tuple[int, int]]:
+    """As they are listed, the empty ones too."""
+    covered(unit, entry, found := _All())
+    return found.ranges
+
+
 def covered(unit: Unit, entry: Entry, wanted: Wanted) -> list[int]:
     indexes: list[int] = []
     ranges, low, high = entry.get(codes.RANGES), entry.get(codes.LOW_PC), entry.get(codes.HIGH_PC)

@@ -71,6 +71,15 @@ class Reader:
             raise BadFileError("a table is empty, or larger than its section")
         return self.position() + size, offset_size
 
+    def take(self, size: i64) -> bytes:
+        pieces = []
+        while size > 0:
+            index = self._load()
+            pieces.append(self._block[index : index + size])
+            self._index += len(pieces[-1])
+            size -= len(pieces[-1])
+        return b"".join(pieces)
+
     def skip_text(self) -> None:
         while self.byte():
             pass
