@@ -142,3 +142,17 @@ def test_where_mappings_are_in_doubt_nothing_is_guessed(profiler, build, tmp_pat
         assert recorded.samples(IN_DOUBT) < recorded.samples("run")
     assert f"ebpfprof: lost_records={recorded.stats['lost_records']}" in recorded.strings
     assert replayed(tmp_path).message == recorded.message
+
+
+@one_loader
+def test_losses_of_more_threads_than_bpf_can_tell_apart(profiler, build):
+    target = profiler.spawn_ready(build("storms.c"), "threads", 4000)
+    options = ("-F", 50_000, "--stack-limit", "4K", "--ring-size", "64K")
+    process = profiler.start_recording("--pid", target.pid, *options)
+    with stopped(process):
+        os.write(target.stdin.fileno(), b"!")
+        assert target.stdout.readline() == b"done\n"
+        target.communicate()
+    recorded = profiler.finish(process)
+    assert recorded.lost() == recorded.stats["lost"]
+    assert "[unknown]" in {stack.labels["comm"] for stack in recorded.through(LOST)}

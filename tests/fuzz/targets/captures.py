@@ -13,7 +13,17 @@ from ebpfprof.capture.options import MODES, CaptureOptions
 from ebpfprof.capture.raw import layout
 from ebpfprof.capture.raw.layout import MAGIC, RECORD, VERSION_FIELD, Kind
 from ebpfprof.capture.raw.writer import RawWriter
-from ebpfprof.events import Account, Exited, FilePiece, Forked, Note, OpenFile, Placed
+from ebpfprof.events import (
+    Account,
+    Doubted,
+    Exited,
+    FilePiece,
+    Forked,
+    Note,
+    OpenFile,
+    Placed,
+    lost_samples,
+)
 from ebpfprof.fs import open_regular
 from ebpfprof.probing import recipes
 from fuzz.damage import (
@@ -38,6 +48,8 @@ _FIELDS = {
     Kind.MAPPED: layout.MAPPED,
     Kind.NOTE: layout.NOTE,
     Kind.JIT_FILE: layout.JIT_FILE,
+    Kind.LOST: layout.LOST,
+    Kind.DOUBTED: layout.DOUBTED,
 }
 _KERNEL = 0xFFFFFFFF81000000
 _JIT_CODE = 0x6000_0000
@@ -141,6 +153,8 @@ def _capture(scratch, mode):
         taken.kernel_stack = word(_KERNEL + 70) + word(_KERNEL + 130)
         taken.weight *= mode == "cpu" or (mode == "wall" and turn == 0)
         writer.save([taken, *_notes(mode, taken.time, turn)])
+    writer.save([lost_samples(TIME, taken.thread, 1, taken.weight), Doubted(TIME, 1, 2 * TIME)])
+    writer.save([sample(dice, program.arch, addresses)] if mode == "cpu" else [])
     writer.save([Exited(2 * TIME, 1, 1)])
     writer.finish(facts)
     return file.getvalue()
