@@ -106,7 +106,7 @@ class Profile:
     def stacks(self) -> Iterator[Stack]:
         """Each that has weight, in no order. Equal frames come again under other labels."""
         frames_at = cache(_frames_at)
-        for sample in self._shown.samples:
+        for sample in self._data.samples:
             if weight := sample.values[self._data.default_type]:
                 frames = tuple(chain.from_iterable(map(frames_at, sample.stack)))
                 yield Stack(frames=frames, weight=weight, labels=dict(sample.labels))
