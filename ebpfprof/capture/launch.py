@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from ebpfprof.capture import marks, signal_mask
+from ebpfprof.capture import marks, procfs, signal_mask
 from ebpfprof.capture.deaths import death_of
 from ebpfprof.capture.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
 from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.capture.users import CommandUser
 from ebpfprof.errors import CommandNotFoundError, CommandNotRunnableError, ProfilerError
 
-_IGNORED_SIGNALS = b"_EBPFPROF_IGNORED_SIGNALS"  # set by launcher.c
+_POSIX_SHELLS = ("sh", "dash", "bash", "zsh")
 _SHELL = "/bin/sh"
 _HEAD_BYTES = 256  # as much as the kernel reads to tell a program's format
 _CANNOT_CHANGE_USER = 255  # in the place of an errno
@@ -38,6 +38,7 @@ class Command(Target):
         self.environment = user.environment(environment) if user else environment
         if user:
             user.take_over_streams()
+        self._ignored_signals = _ignored_by_shell()
         wait_for_go, self._go = os.pipe()
         self._errors, report_error = os.pipe()
         # While it is ignored, as some parents leave it, the kernel throws exit statuses away.
@@ -99,7 +100,7 @@ class Command(Target):
                         self._user.become()
                     except OSError:
                         raise OSError(_CANNOT_CHANGE_USER, "") from None
-                _restore_signals()
+                _restore_signals(self._ignored_signals)
                 try:
                     os.execve(path, list(arguments), environment)
                 except OSError as error:
@@ -132,11 +133,9 @@ def original_environment() -> dict[bytes, bytes]:
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
-        environment = {name: value for name, equals, value in entries if name and equals}
     except OSError:
-        environment = dict(os.environb)
-    environment.pop(_IGNORED_SIGNALS, None)
-    return environment
+        return dict(os.environb)
+    return {name: value for name, equals, value in entries if name and equals}
 
 
 def find_program(name: str) -> str:
@@ -161,11 +160,24 @@ def _is_plain_script(path: str) -> bool:
     return False
 
 
-def _restore_signals() -> None:
+def _ignored_by_shell() -> int:
+    """The mask of signals that our parent ignores, if it is a shell, and so has passed that on.
+
+    Python forgets how SIGPIPE and SIGXFSZ came. Other parents often reset them for a child.
+    """
+    pid = os.getppid()
+    with suppress(OSError, ValueError):
+        while (name := os.path.basename(os.readlink(f"/proc/{pid}/exe"))) == "sudo":
+            pid = int(procfs.status_field(pid, "PPid"))
+        if name in _POSIX_SHELLS:
+            return int(procfs.status_field(pid, "SigIgn"), 16)
+    return 0
+
+
+def _restore_signals(ignored: int) -> None:
     """Undoes what Python and we have done to them."""
-    were_ignored = os.environb.get(_IGNORED_SIGNALS, b"").split()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        if b"%d" % number not in were_ignored:
+        if not ignored >> number - 1 & 1:
             signal.signal(number, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -14,7 +14,7 @@ import ebpfprof
 from support.agents import RunningAgent
 from support.manual.stage import USER, Stage
 from support.profiler import EBPFPROF, PATIENCE_S, Profiler, wait_until
-from support.tools import REPOSITORY, run
+from support.tools import run
 
 WHO = "echo $(id -un) $(id -gn) $USER $LOGNAME $HOME"
 
@@ -36,13 +36,14 @@ def test_under_the_real_sudo(tmp_path):
         sudo ebpfprof -q --user root -- sh -c '{WHO}'
         sudo ebpfprof top --user daemon -- sh -c '{WHO}' 2>/dev/null
         sudo ebpfprof agent -q --store store --command-user daemon -- sh -c '{WHO}'
+        trap '' PIPE; sudo ebpfprof -q -- sh -c 'kill -PIPE $$; echo survived'
         rm -r build profile.pb.gz && echo removed
     """
     with Stage(tmp_path) as stage:
         stage.open()
         output = stage.shell.communicate(script.encode(), PATIENCE_S)[0].decode()
     users = [USER.pw_name, "root", "daemon", "daemon"]
-    assert output.splitlines() == [*map(described, users), "removed"]
+    assert output.splitlines() == [*map(described, users), "survived", "removed"]
 
 
 def test_the_terminal_that_sudo_makes_is_the_users(tmp_path):
@@ -70,21 +71,11 @@ def test_users_that_are_refused(profiler, build):
     assert "as daemon (Permission denied)" in message
 
 
-@pytest.fixture
-def launcher(tmp_path):
-    """The command of a compiled install. An editable one has none, so it is built here."""
-    if Path(EBPFPROF).with_name("ebpfprof-python").exists():
-        return EBPFPROF
-    (tmp_path / "ebpfprof-python").symlink_to(EBPFPROF)
-    run("gcc", REPOSITORY / "ebpfprof/launcher.c", "-o", tmp_path / "ebpfprof")
-    return tmp_path / "ebpfprof"
-
-
-@pytest.mark.parametrize("action", ["--default-signal", "--ignore-signal=PIPE,XFSZ"])
-def test_signals_that_python_ignores_are_inherited_as_they_came(tmp_path, launcher, action):
-    command = ("sh", "-c", "grep SigIgn /proc/$$/status; env")
-    alone = run("env", action, *command, cwd=tmp_path)
-    assert run("env", action, launcher, "--", *command, cwd=tmp_path) == alone
+@pytest.mark.parametrize(("shell", "trap"), [("sh", ":"), ("bash", "trap '' PIPE XFSZ")])
+def test_signals_that_python_ignores_come_from_a_shell_as_they_were(tmp_path, shell, trap):
+    script = f'{trap}; for each in env "$0 -q --"; do $each grep SigIgn /proc/self/status; done'
+    alone, with_us = run(shell, "-c", script, EBPFPROF, cwd=tmp_path).splitlines()
+    assert with_us == alone
 
 
 def start_printing_signals(profiler, build, *prefix):

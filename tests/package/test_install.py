@@ -73,4 +73,3 @@ def test_install(source, clone, build, tmp_path):
         assert "class Viewer" in (tmp_path / "page.html").read_text()
         recorded.assert_chain(*CHAIN)
         assert recorded.stats["compiled"] == (source == "wheel")
-    assert (scripts / "ebpfprof").read_bytes().startswith(b"\x7fELF") == (source == "wheel")

@@ -17,7 +17,7 @@ _HEAD_BYTES = 1 << 16
 # With a perf map V8 also opens a log, which NODE_OPTIONS cannot send elsewhere.
 _IDLE_LOG = re.compile(rb"((v8-version|v8-platform|new|delete|heap-\w+),.*\n)*.*")
 # Any other JIT among the command's processes has its own reasons to write a map.
-_MAP_MARKS = {Jit.NODE: rb"Builtin:", Jit.DOTNET: rb"stub<|\[System\.Private\.CoreLib\] "}
+_MAP_MARKS = {Jit.NODE: rb"Builtin:", Jit.DOTNET: rb"stub( \w+)?<|\[System\.Private\.CoreLib\] "}
 # V8's options, and not a program's own --log-level, --logger or --profile.
 _ASKS_FOR_LOG = re.compile(rb"\0--(prof|log|logfile)(?![a-z]|[-_]level)")
 _ASKS_FOR_MAP = re.compile(rb"\0--perf[-_](basic|prof)")
