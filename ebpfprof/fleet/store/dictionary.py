@@ -95,7 +95,7 @@ class Dictionary:
         if mapping is None:
             return 0
         if mapping not in self._mappings:
-            has_source = bool(location.function.file)
+            has_source = bool(location.line)
             self._new.mapping.add(
                 id=len(self._mappings) + 1,
                 memory_start=mapping.start,
