@@ -99,6 +99,8 @@ class SystemdHost:
                     yield self
                 finally:
                     parent.send_signal(signal.SIGKILL)
+                    # A process that is exiting is not listed, but keeps its cgroup busy.
+                    wait_until(lambda: "populated 0" in (cgroup / "cgroup.events").read_text())
 
     def _is_up(self, parent):
         assert parent.poll() is None, (self.root / "console").read_text()
