@@ -76,5 +76,5 @@ SIGNS: tuple[Sign, ...] = (
         _exports(*(name for language in LANGUAGES for name in language.entries)),
         is_per_file=True,
     ),
-    Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|/jit-\d+\.dump$"), _is_no_elf),
+    Sign("jit", re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$"), _is_no_elf),
 )

@@ -18,7 +18,7 @@ def complete_share(recorded):
 
 
 def is_whole(stack, guest):
-    """Python's own frames are missing in 32-bit processes, and in an interpreter's first moments."""
+    """Python's frames are missing in 32-bit processes, and in an interpreter's first moments."""
     outcome = stack.labels["unwind"]
     excused = "runtime-unsupported" if guest in WITHOUT_PYTHON else "runtime-late"
     return outcome == "complete" or (outcome == excused and stack.user[2:3] == (LIBC_START,))

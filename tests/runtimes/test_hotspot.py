@@ -42,9 +42,9 @@ each_version = pytest.mark.parametrize("version", VERSIONS)
 
 
 def chain_of(recorded, stack):
-    """The program's own frames, root first, without the classes that the VM makes for lambdas."""
+    """The program's own frames, root first, without marks and the classes of lambdas."""
     names = [frame.name for frame in recorded.source(stack)]
-    return tuple(name for name in names if re.match(r"(Java_)?demo(?!.*\$\$Lambda)", name))
+    return tuple(name for name in names if re.match(r"(Java_)?demo(?!.*(\$\$Lambda|\]))", name))
 
 
 def is_complete(stack):

@@ -37,7 +37,7 @@ def test_time_between_safepoints_goes_to_the_shared_frames(profiler, classes, ve
     def is_true_and_marked(stack):
         *callers, leaf = [BATCH, *below_batch(recorded, stack)]
         is_true = callers in ([BATCH], [BATCH, "demo.Billing.bill"])
-        return is_true and leaf == f"[{callers[-1]} or code inlined in it]"
+        return is_true and leaf == f"{callers[-1]} [or code inlined in it]"
 
     assert share(recorded.through(BATCH), is_true_and_marked) > 0.9, recorded.chains()
     assert recorded.stderr.count("-XX:+DebugNonSafepoints") == 1

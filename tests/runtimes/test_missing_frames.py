@@ -1,6 +1,7 @@
 """A stack that lacks a runtime's frames or names is not complete, and the user is told why."""
 
 import re
+import shutil
 import signal
 from collections import Counter
 
@@ -11,7 +12,7 @@ from support.java import home, main_thread
 from support.jits import replayed
 from support.profiler import EBPFPROF, let_spin, process_cpu_ms, process_state, wait_until
 from support.runtimes import conda
-from support.tools import PROGRAMS, run, tool
+from support.tools import CROSS_GCC, PROGRAMS, lacking, run, tool
 
 UNSUPPORTED = "runtime-unsupported"
 PYTHON = "import sys\nsys.stdout.write('ready\\n')\nsys.stdout.flush()\nwhile True: pass"
@@ -109,6 +110,21 @@ def test_a_static_python_without_symbols(profiler, tmp_path):
     run("gcc", *flags, "-xc", "-", "-o", tmp_path / "python3.8", input=source)
     recorded = record(profiler, profiler.spawn_ready("./python3.8").pid)
     assert set(outcomes(recorded.stacks)) == {UNSUPPORTED}
+
+
+def test_a_32_bit_python(profiler, build, tmp_path):
+    names = ["-Dlua_pcallk=_PyEval_EvalFrameDefault", "-Dcollect_garbage=Py_GetVersion"]
+    shutil.copy(
+        build("embedder.c", "-static", *names, compiler=CROSS_GCC["i386"]), tmp_path / "python3"
+    )
+    try:
+        target = profiler.spawn_ready("./python3")
+    except OSError:
+        lacking("a kernel that runs i386 programs")
+    recorded = record(profiler, target.pid, ms=200)
+    assert set(outcomes(recorded.through("_PyEval_EvalFrameDefault"))) == {UNSUPPORTED}
+    assert set(outcomes(recorded.through("Py_GetVersion"))) == {"complete"}
+    assert "64-bit" in note_on(target.pid, recorded.stderr)
 
 
 def test_an_old_jdk(profiler, tmp_path):

@@ -25,9 +25,9 @@ _MAX_KEPT_BYTES: Final = 64 << 20
 _GAPS: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: Gap(Outcome.FROZEN_FRAMES)}
 _NOT_READ: Final = -2
 _NOT_BETWEEN: Final = -1
-_BETWEEN: Final = "[{} or code inlined in it]"
+_BETWEEN: Final = "{} [or code inlined in it]"
 _ADVICE_ON_BETWEEN: Final = (
-    "Java frames that end in 'or code inlined in it' lie between safepoints, where the JVM keeps "
+    "Java frames that end in [or code inlined in it] lie between safepoints, where the JVM keeps "
     "no record: start it with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints."
 )
 
