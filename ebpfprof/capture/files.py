@@ -15,6 +15,7 @@ from ebpfprof.capture.kernel.index import KernelIndex
 from ebpfprof.capture.views import Views
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs import Origin
+from ebpfprof.fs.stalls import StalledError
 
 
 class _Opened(NamedTuple):
@@ -103,13 +104,17 @@ class HostFiles:
         """Where the device does not tell, only a file that no other contests is taken."""
         likely: dict[tuple[int, int], OpenFile] = {}
         with ExitStack() as others:
-            for candidate, root in self.views.candidates(mapped.path, mapped.inode):
-                if opened := self._checked(candidate, mapped):
-                    file = OpenFile(opened.fd, Origin(root, mapped.path) if root else None)
-                    if opened.status.st_dev == mapped.device:
-                        return file
-                    others.callback(fs.close, file.fd)
-                    likely.setdefault((opened.status.st_size, opened.status.st_ctime_ns), file)
+            try:
+                for candidate, root in self.views.candidates(mapped.path, mapped.inode):
+                    if opened := self._checked(candidate, mapped):
+                        file = OpenFile(opened.fd, Origin(root, mapped.path) if root else None)
+                        if opened.status.st_dev == mapped.device:
+                            return file
+                        others.callback(fs.close, file.fd)
+                        likely.setdefault((opened.status.st_size, opened.status.st_ctime_ns), file)
+            except StalledError:
+                if not likely:
+                    raise
             if len(likely) == 1:
                 [file] = likely.values()
                 return file._replace(fd=os.dup(file.fd))

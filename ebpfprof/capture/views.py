@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from ebpfprof.fs import Handle, Root
@@ -82,13 +81,18 @@ class Views:
         with self._lock:
             roots = [self.ours, *(seen.root for seen in reversed(self._roots.values()))]
             programs = [held for key, held in self._programs.items() if key[2] in (inode, path)]
+        stall = None
         for root in roots:
-            with suppress(StalledError):  # it may be in any of the others
+            try:
                 if (fd := root.open(path, inode)) is not None:
                     yield fd, root
+            except StalledError as error:  # it may be in any of the others
+                stall = error
         for held in programs:
             if (fd := held.file.open_file(inode)) is not None:
                 yield fd, held.root
+        if stall:
+            raise stall
 
     def survey(self) -> bool:
         """Looks at the roots of all targets, unless that was done too lately."""

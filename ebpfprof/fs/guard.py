@@ -43,9 +43,12 @@ class _Worker:
                 cwd="/",
                 start_new_session=True,  # so that it outlasts Ctrl-C
             )
+        # The time that it takes to start says nothing of the mount.
+        if readable([self.channel.fileno()], 1000 * _MAX_RUNNABLE_S):
+            self.channel.recv(1)
 
     def answers_within(self, seconds: float) -> bool:
-        """One that waits for a CPU, or is still starting, has not stalled."""
+        """One that waits for a CPU has not stalled."""
         deadline = time.monotonic() + _MAX_RUNNABLE_S
         while not readable([self.channel.fileno()], 1000 * seconds):
             if self._is_blocked() or time.monotonic() > deadline:

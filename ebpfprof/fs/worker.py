@@ -93,6 +93,7 @@ def _serve() -> None:
         call.__name__: call
         for call in (look_up, list_folder, remove, os.fstat, files.check, files.read)
     }
+    channel.send(b"!")  # it is ready
     while True:
         channel.settimeout(_FILES_KEPT_S if files.open else _EXIT_AFTER_S)
         try:
