@@ -3,18 +3,19 @@
 import errno
 import os
 import signal
+from binascii import a2b_base64
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from ebpfprof.capture import marks, procfs, signal_mask
+from ebpfprof.capture import marks, signal_mask
 from ebpfprof.capture.deaths import death_of
 from ebpfprof.capture.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
 from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.capture.users import CommandUser
 from ebpfprof.errors import CommandNotFoundError, CommandNotRunnableError, ProfilerError
 
-_POSIX_SHELLS = ("sh", "dash", "bash", "zsh")
+_NOTED = "_EBPFPROF_"  # how the variables of bin/ebpfprof begin
 _SHELL = "/bin/sh"
 _HEAD_BYTES = 256  # as much as the kernel reads to tell a program's format
 _CANNOT_CHANGE_USER = 255  # in the place of an errno
@@ -38,7 +39,6 @@ class Command(Target):
         self.environment = user.environment(environment) if user else environment
         if user:
             user.take_over_streams()
-        self._ignored_signals = _ignored_by_shell()
         wait_for_go, self._go = os.pipe()
         self._errors, report_error = os.pipe()
         # While it is ignored, as some parents leave it, the kernel throws exit statuses away.
@@ -100,7 +100,7 @@ class Command(Target):
                         self._user.become()
                     except OSError:
                         raise OSError(_CANNOT_CHANGE_USER, "") from None
-                _restore_signals(self._ignored_signals)
+                _restore_signals()
                 try:
                     os.execve(path, list(arguments), environment)
                 except OSError as error:
@@ -129,13 +129,22 @@ class Command(Target):
 
 
 def original_environment() -> dict[bytes, bytes]:
-    """Python adds LC_CTYPE to its own in the C locale; the command must not see that."""
+    """The shell of bin/ebpfprof changes its own, and in the C locale Python adds LC_CTYPE."""
     try:
-        with open("/proc/self/environ", "rb") as file:
-            entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+        entries = [
+            entry.partition(b"=")[::2] for entry in _first_environ().split(b"\0") if b"=" in entry
+        ]
     except OSError:
-        return dict(os.environb)
-    return {name: value for name, equals, value in entries if name and equals}
+        entries = list(os.environb.items())
+    return {name: value for name, value in entries if name and not name.startswith(_NOTED.encode())}
+
+
+def _first_environ() -> bytes:
+    with suppress(KeyError, ValueError):
+        numbers = range(int(os.environ[f"{_NOTED}PARTS"]), 0, -1)
+        return a2b_base64("".join(os.environ[f"{_NOTED}PART_{n}"] for n in numbers))
+    with open("/proc/self/environ", "rb") as file:
+        return file.read()
 
 
 def find_program(name: str) -> str:
@@ -160,25 +169,18 @@ def _is_plain_script(path: str) -> bool:
     return False
 
 
-def _ignored_by_shell() -> int:
-    """The mask of signals that our parent ignores, if it is a shell, and so has passed that on.
-
-    Python forgets how SIGPIPE and SIGXFSZ came. Other parents often reset them for a child.
-    """
-    pid = os.getppid()
-    with suppress(OSError, ValueError):
-        while (name := os.path.basename(os.readlink(f"/proc/{pid}/exe"))) == "sudo":
-            pid = int(procfs.status_field(pid, "PPid"))
-        if name in _POSIX_SHELLS:
-            return int(procfs.status_field(pid, "SigIgn"), 16)
-    return 0
+def _noted_signals(name: str) -> set[int]:
+    with suppress(KeyError, ValueError):
+        mask = int(os.environ[_NOTED + name], 16)
+        return {number for number in signal.valid_signals() if mask >> number - 1 & 1}
+    return set()
 
 
-def _restore_signals(ignored: int) -> None:
-    """Undoes what Python and we have done to them."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        if not ignored >> number - 1 & 1:
-            signal.signal(number, signal.SIG_DFL)
+def _restore_signals() -> None:
+    """Undoes what the shell, Python and we have done to them."""
+    for number in {signal.SIGPIPE, signal.SIGXFSZ} - _noted_signals("IGNORED"):
+        signal.signal(number, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal_mask.restore()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _noted_signals("BLOCKED"))

@@ -56,6 +56,13 @@ def _refused_call(error: OSError) -> ProfilerError | None:
     return None
 
 
+def main_after_launcher() -> int:
+    """For `ebpfprof-python`, which bin/ebpfprof runs. `killall ebpfprof` has to find it."""
+    with suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as name:
+        name.write(b"ebpfprof")
+    return main()
+
+
 def _die_of(number: int) -> int:
     """As the command did: a shell, for one, ends a loop only if Ctrl-C has killed its child."""
     import signal  # noqa: PLC0415 - not for --help

@@ -71,11 +71,18 @@ def test_users_that_are_refused(profiler, build):
     assert "as daemon (Permission denied)" in message
 
 
-@pytest.mark.parametrize(("shell", "trap"), [("sh", ":"), ("bash", "trap '' PIPE XFSZ")])
-def test_signals_that_python_ignores_come_from_a_shell_as_they_were(tmp_path, shell, trap):
-    script = f'{trap}; for each in env "$0 -q --"; do $each grep SigIgn /proc/self/status; done'
-    alone, with_us = run(shell, "-c", script, EBPFPROF, cwd=tmp_path).splitlines()
-    assert with_us == alone
+@pytest.mark.parametrize("shell", [("dash",), ("bash", "--posix")])
+def test_either_shell_leaves_no_trace_in_the_command(tmp_path, build, shell):
+    parent = ("env", "--ignore-signal=PIPE,XFSZ,INT", "--block-signal=USR1,TERM")
+    environment = {"a.b": "1\n2", "long": "x" * 120_000, "OLDPWD": "/none", "IFS": "x", "_": ""}
+    command = (build("inherits.c"),)
+    outputs = [
+        subprocess.run(
+            words, cwd=tmp_path, env=environment, capture_output=True, check=False
+        ).stdout
+        for words in ((*parent, *command), (*parent, *shell, EBPFPROF, "--", *command))
+    ]
+    assert outputs[1] == outputs[0] != b""
 
 
 def start_printing_signals(profiler, build, *prefix):

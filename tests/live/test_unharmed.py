@@ -47,7 +47,7 @@ console.log(JSON.parse(child), process.env.NODE_OPTIONS);
 
 def unusual_parent():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGURG, signal.SIGTERM])
-    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2):
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2, signal.SIGPIPE):
         signal.signal(number, signal.SIG_IGN)
     os.umask(0o027)
     os.nice(1)

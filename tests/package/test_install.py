@@ -73,3 +73,6 @@ def test_install(source, clone, build, tmp_path):
         assert "class Viewer" in (tmp_path / "page.html").read_text()
         recorded.assert_chain(*CHAIN)
         assert recorded.stats["compiled"] == (source == "wheel")
+    (tmp_path / "link").symlink_to(scripts / "ebpfprof")  # as pipx makes
+    launch = ("env", "--ignore-signal=PIPE", tmp_path / "link", "--")
+    assert run(*launch, "sh", "-c", "kill -PIPE $$; echo on", cwd=tmp_path) == "on\n"
