@@ -143,7 +143,7 @@ class _Encoder:
                 message.nest(_LINE_OF_LOCATION, self._line(scratch, line.function, line.number))
             message.nest(_LINE_OF_LOCATION, self._line(scratch, location.function, location.line))
             piece.nest(_LOCATION, message)
-            if location.function.file:
+            if location.line:
                 self._with_source.add(mapping_id)
         return piece.take()
 

@@ -85,7 +85,7 @@ def test_a_section_that_inflates_without_end(tmp_path, claimed, fault):
     bomb = struct.pack("<QQQ", 1, claimed, 1) + zlib.compress(bytes(1 << 22))
     with_section(program, ".debug_info", bomb, is_compressed=True)
     frames, notes = named(program, addresses)
-    assert frames[0] == [("leaf", "", 0, 0)]
+    assert frames[0] == [("leaf", "inlined.c", 0, 0)]
     assert fault in notes
 
 
