@@ -32,7 +32,11 @@ _KSYMBOL_RECORD: Final = Struct("<8xQI2xH")  # start, size, flags
 class SideBand:
     """The kernel reports on every process. All but the targets' records are skipped unread."""
 
-    def __init__(self, targets: marks.Marks, kernel_code: KernelCode | None) -> None:
+    def __init__(
+        self, targets: marks.Marks, kernel_code: KernelCode | None, has_all_forks: bool = False
+    ) -> None:
+        """With `has_all_forks`, it also tells of targets' children that are not followed."""
+        self._fork_marks: int = -1 if has_all_forks else marks.CHILDREN
         self.lost = 0
         self.throttled = 0
         self._targets = targets
@@ -84,7 +88,7 @@ class SideBand:
         # The record of a fork is written before BPF has marked the child.
         return (
             read_i32_le(records, position) == _FORK
-            and self._targets.of(read_i32_le(records, position + 12)) & marks.CHILDREN != 0
+            and self._targets.of(read_i32_le(records, position + 12)) & self._fork_marks != 0
         )
 
 
