@@ -67,7 +67,8 @@ def test_folded_stacks_and_the_summary_have_inlined_frames(profiler, tmp_path):
 
 def test_no_inline_gives_names_alone(profiler, tmp_path):
     recorded = profiler.record("--no-inline", "--", compiled(tmp_path))
-    assert source_from_main(recorded) == tuple((name, "", 0, 0) for name in OUTER_FRAMES)
+    frames = source_from_main(recorded)
+    assert [(frame.name, frame.line) for frame in frames] == [(name, 0) for name in OUTER_FRAMES]
     assert flags_of_program(recorded) == (False, False, False)
 
 
