@@ -1,18 +1,37 @@
 # Modules take one address in turn. A process with a module's name spins in it.
-spin() {
-    ln -s /usr/bin/sh /tmp/$1
-    grep "^$1 " /proc/modules >>modules
-    timeout $2 /tmp/$1 -c "while :; do echo 1 >/sys/module/$1/parameters/spin; done"
+# Our parent is a recording, and its parent an agent.
+agent=$(awk '/^PPid/ {print $2}' /proc/$PPID/status)
+
+# Until each has read its rings again: it has been seen in three different waits for them.
+await_readings() {
+    for pid in $PPID $agent; do
+        waits=0 last=
+        while [ $waits -lt 3 ]; do
+            sleep 0.3
+            grep -qE 'epoll|ep_poll' /proc/$pid/wchan || continue
+            now=$(grep ^voluntary /proc/$pid/status)
+            [ "$now" = "$last" ] || waits=$((waits + 1))
+            last=$now
+        done
+    done
 }
 
-spin early 2
+spin() { # NAME TIMES
+    ln -s /usr/bin/sh /tmp/$1
+    grep "^$1 " /proc/modules >>modules
+    /tmp/$1 -c "n=$2; while [ \$((n -= 1)) -ge 0 ]; do echo 1 >/sys/module/$1/parameters/spin; done"
+}
+
+spin early 30
 rmmod early
 insmod brief.ko
-spin brief 0.1
+spin brief 5
 rmmod brief
 insmod passing.ko
-spin passing 4
+await_readings
+spin passing 30
+await_readings
 rmmod passing
 insmod staying.ko
-spin staying 4
-exit 0
+await_readings
+spin staying 30
