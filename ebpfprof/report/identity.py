@@ -8,6 +8,7 @@ apart. Between builds, lines and folders move, so each function is paired with t
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from ebpfprof.profile.model import KERNEL_PATH, MANAGED_PATHS, Function
@@ -161,7 +162,9 @@ def _differ_in_detail(one: Identity, other: Identity) -> bool:
 def _pairs_by_line(new: list[Identity], old: list[Identity]) -> list[tuple[Identity, Identity]]:
     """Both are in the order of their lines, which an edit shifts but does not reorder."""
     in_order = list(zip(new, old, strict=False))
-    if len(new) == len(old) and len({ours.line - theirs.line for ours, theirs in in_order}) < 2:
+    shifts = [0, *[ours.line - theirs.line for ours, theirs in in_order]]
+    edits = sum(before != after for before, after in pairwise(shifts))
+    if len(new) == len(old) and edits <= len({e.line for e in new} - {e.line for e in old}):
         return in_order
     if not all(each.line for each in (*new, *old)):
         return []

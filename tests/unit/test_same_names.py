@@ -90,6 +90,10 @@ SAME_ON_BOTH_SIDES = {
         [script("<lambda>", "/a.py", line) for line in (3, 5)],
         [script("<lambda>", "/a.py", line) for line in (5, 7)],
     ),
+    "an edit in the middle": (
+        [script("<lambda>", "/a.py", line) for line in (1, 3, 5)],
+        [script("<lambda>", "/a.py", line) for line in (1, 5, 7)],
+    ),
     "moved to another file": ([at("f", "/a.c", 3)], [at("f", "/b.c", 9)]),
     "new parameters": ([INT], [LONG]),
     "now a clone": ([at("f", "a.c")], [at("f.constprop.0", "a.c")]),

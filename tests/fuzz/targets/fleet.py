@@ -13,6 +13,7 @@ from ebpfprof.fleet.store import batches
 from ebpfprof.fleet.store.archive import Archive
 from ebpfprof.fleet.store.writer import Retention, StoreWriter
 from ebpfprof.fleet.window import Window
+from ebpfprof.profile.losses import Losses
 from fuzz.damage import mangled, number, rearranged, reworded
 from fuzz.entries import command
 from fuzz.targets.profiles import damaged_message, sound_profile
@@ -37,7 +38,8 @@ def store(scratch):
     def damaged(dice, batch):
         part = dice.choice(batch._fields)
         if part == "times":
-            wild = {dice.choice(batch.times._fields): (number(dice) + 2**63) % 2**64 - 2**63}
+            field, value = dice.choice(batch.times._fields), (number(dice) + 2**63) % 2**64 - 2**63
+            wild = {field: Losses(samples=value) if field == "losses" else value}
             return batch._replace(times=batch.times._replace(**wild))
         damage = dice.choice((mangled, damaged_message, damaged_message))
         return batch._replace(**{part: damage(dice, getattr(batch, part))})
