@@ -119,27 +119,34 @@ class Root(Handle):
         return found
 
     def _find(self, path: str, flags: int = 0) -> int:
-        """By itself, if the kernel knows the whole path or it stays on a local mount."""
+        """By itself, if the kernel has the whole path cached or it stays on local mounts."""
         if "\0" in path:
             raise FileNotFoundError(path)
         name = os.fsencode(path)
-        for resolve in (worker.RESOLVE_CACHED, worker.RESOLVE_NO_XDEV):
-            try:
-                if resolve == worker.RESOLVE_CACHED or self.is_local:
-                    return worker.look_up(self.fd, name, flags, resolve)
-            except OSError as error:
-                if error.errno in (errno.ENOSYS, errno.EPERM):
-                    check_openat2()
-                if error.errno not in (errno.EAGAIN, errno.EXDEV, errno.EINVAL):
-                    raise
-        from ebpfprof.fs import guard  # noqa: PLC0415 - most hosts need no worker
+        found = _try_look_up(self.fd, name, flags, worker.RESOLVE_CACHED)
+        if found is None and self.is_local:
+            found = _try_look_up(self.fd, name, flags, worker.RESOLVE_NO_XDEV)
+            if found is None:
+                found = self._find_by_steps(name, flags)
+        if found is None:
+            from ebpfprof.fs import guard  # noqa: PLC0415 - most hosts need no worker
 
-        # It is not known which mount the path leads to, so its beginning stands for that.
-        parts = path.split("/")
-        found: int = guard.call(
-            (self.mount, *parts[:3]), tuple(parts[:-1]), self.fd, "look_up", name, flags
-        )
+            # It is not known which mount the path leads to, so its beginning stands for that.
+            parts = tuple(path.split("/"))
+            found = guard.call((self.mount, parts[:3]), parts[:-1], self.fd, "look_up", name, flags)
         return found
+
+    def _find_by_steps(self, path: bytes, flags: int) -> int | None:
+        """Stops at a mount that can stall, and at a link, which could lead to one."""
+        *parents, last = filter(None, (b"./" + path).split(b"/"))
+        if b".." in (*parents, last):
+            return None
+        folder = self
+        for name in parents:
+            found = _try_look_up(folder.fd, name, os.O_DIRECTORY, worker.RESOLVE_NO_SYMLINKS)
+            if found is None or not (folder := folder._within(Root(found))).is_local:
+                return None
+        return _try_look_up(folder.fd, last, flags, worker.RESOLVE_NO_SYMLINKS)
 
 
 class Origin(NamedTuple):
@@ -264,6 +271,18 @@ def has_several_devices(fd: int) -> bool:
     answer = buffer(bytes(256))  # struct statfs begins with the type
     libc.fstatfs(fd, answer)
     return int.from_bytes(answer.raw[:4], "little") in (_OVERLAYFS, _BTRFS)
+
+
+def _try_look_up(root: int, path: bytes, flags: int, resolve: int) -> int | None:
+    """None if it cannot be told under that restriction."""
+    try:
+        return worker.look_up(root, path, flags, resolve)
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM):
+            check_openat2()
+        if error.errno in (errno.EAGAIN, errno.EXDEV, errno.ELOOP, errno.EINVAL):
+            return None
+        raise
 
 
 def _path_of(fd: int) -> str:

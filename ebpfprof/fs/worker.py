@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 RESOLVE_NO_XDEV = 0x01
+RESOLVE_NO_SYMLINKS = 0x04
 RESOLVE_CACHED = 0x20  # from Linux 5.12
 MAX_MESSAGE_BYTES = 136 << 10  # under the default size of a socket's buffer
 

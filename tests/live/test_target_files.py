@@ -11,7 +11,6 @@ from support.agents import RunningAgent
 from support.mounts import MountNamespace
 from support.profiler import EBPFPROF, let_spin, wait_until
 from support.profiles import MAIN, Recorded
-from support.tools import run
 
 pytestmark = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 
@@ -119,10 +118,9 @@ class Served:
     """Two spinning children of one shell: one runs from a file system that can be stalled."""
 
     def __init__(self, profiler, build):
-        flags = run("pkg-config", "--cflags", "--libs", "fuse3").split()
         self._switch = profiler.folder / "stalled"
         mounts, source = MountNamespace(profiler), build("chain.c").parent
-        folder = mounts.serve(build("stalling_fs.c", "-D_GNU_SOURCE", *flags), source, self._switch)
+        folder = mounts.serve(build, source, self._switch)
         local = build("brief.c", "-DNAME=local", "-DMILLISECONDS=60000")
         script = f"{local} & echo $!; {folder}/chain 60000 & wait"
         self.shell = profiler.spawn(*mounts.prefix, "sh", "-c", script)

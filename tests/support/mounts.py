@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 from support.profiler import wait_until
+from support.tools import run
 
 
 class MountNamespace:
@@ -25,8 +26,10 @@ class MountNamespace:
         assert self.run("cp", "-a", *files, folder)
         return folder
 
-    def serve(self, server, source, switch):
+    def serve(self, build, source, switch):
         """Mounts tests/programs/stalling_fs.c, and returns the folder."""
+        flags = run("pkg-config", "--cflags", "--libs", "fuse3").split()
+        server = build("stalling_fs.c", "-D_GNU_SOURCE", *flags)
         folder = self._profiler.folder / "served"
         folder.mkdir()
         self._profiler.spawn(*self.prefix, server, source, switch, folder)
