@@ -12,7 +12,12 @@ from ebpfprof.modes.stacks import LatestStacks
 from ebpfprof.probing import recipes
 from ebpfprof.process.lives import Lives
 from ebpfprof.profile import model
-from ebpfprof.profile.set_apart import EARLIER_SIZE_UNKNOWN, FREE_MAY_BE_MISSED, SET_APART
+from ebpfprof.profile.set_apart import (
+    EARLIER_SIZE_UNKNOWN,
+    FREE_MAY_BE_MISSED,
+    NOT_FOLLOWED,
+    SET_APART,
+)
 
 _HELD: Final = "held"
 _FREED: Final = ""
@@ -119,12 +124,8 @@ class Heap:
             self._settle_oldest()
         while self._heaps:
             self._settle(self._heaps.popitem()[1])
-        untracked = self._untracked_bytes
-        line = (
-            f"{untracked:,} bytes could not be followed; they count as allocated, but not as held."
-        )
-        figures = {"sample_bytes": self.units.period, "untracked_bytes": untracked}
-        return Account([line] if untracked else [], figures)
+        figures = {"sample_bytes": self.units.period, "untracked_bytes": self._untracked_bytes}
+        return Account((), figures)
 
     def entry(
         self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
@@ -214,8 +215,9 @@ class Heap:
         return known, earlier
 
     def _lose_track(self, block: _Block | None) -> None:
-        self._untracked_bytes += block.bytes if block else 0
-        self._free(block)
+        if block is not None:
+            self._untracked_bytes += block.bytes
+            self._credit(block, NOT_FOLLOWED, block.bytes)
 
     def _free(self, block: _Block | None) -> None:
         if block is not None:

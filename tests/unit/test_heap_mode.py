@@ -31,6 +31,12 @@ def allocated_and_held(notes):
     return sizes.total(), sizes["held"]
 
 
+def test_a_block_that_cannot_be_followed_is_set_apart():
+    asked = (recipes.NOTE_ASKED, 0, 10, 10)
+    notes = [asked, (recipes.NOTE_LEFT, 0, 0, 0), asked, (recipes.NOTE_RETURNED, 0, PAGE, 0)]
+    assert by_state(notes) == {"not-followed": 20}
+
+
 def test_only_blocks_from_before_a_loss_are_in_doubt():
     before = [(recipes.NOTE_ASKED, 0, 10, 10), (recipes.NOTE_RETURNED, 1, PAGE, 0)]
     after = [(recipes.NOTE_ASKED, 0, 20, 20), (recipes.NOTE_RETURNED, 1, 2 * PAGE, 0)]
