@@ -22,7 +22,8 @@ _MAX_BUILD_ID_DIGITS = 128
 _MAX_FAILURES = 3  # of one server in a row; else a dead one would cost a timeout for each file
 _MAX_HEADERS_BYTES = 1 << 20
 _HEADER = re.compile(rb"([\w!#$%&'*+.^`|~-]+):[ \t]*([!-~\x80-\xff][\t -~\x80-\xff]*)")
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}  # a recording blocks them
+# A recording blocks them. The last is cli.signals.STOP_REQUEST, which the relay turns them into.
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGRTMAX - 1}
 
 
 class _Server:
