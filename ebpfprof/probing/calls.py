@@ -217,7 +217,9 @@ class _FilePlan:
         for copy in timed.values():
             for exit_ in self._entered[copy][1].exits:
                 if exit_.kind in _TAIL_CALLS:
-                    callers.setdefault(exit_.target, []).append(copy)
+                    callee = timed.get(exit_.target)
+                    is_seen = callee and (callee.is_counted or callee.function is copy.function)
+                    callers.setdefault(exit_.target if is_seen else 0, []).append(copy)
         waiting = [start for start in callers if start not in timed]
         while waiting:
             for copy in callers.pop(waiting.pop(), []):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.binary.symtab import Symbol
 
@@ -38,6 +39,9 @@ _REGIONS = (
 _DOTNET_TEMPLATE = re.compile(
     r"(JIT_WriteBarrier_\w+|\w+PrecodeCode\d*|CallCountingStubCode\d*)_End"
 )
+# The linker defines __stop_NAME only for a program that uses it. tcmalloc and glibc use theirs to
+# tell their own frames.
+_OWN_SECTION = re.compile(r"(?!google_malloc|malloc_hook|__libc_)\w+")
 
 # Settings by which a process moves whole files to huge pages, and the names of those files.
 _PROGRAMS = r"(?!.*\.so\b).*"
@@ -50,8 +54,15 @@ _MOVERS = (
 
 
 class CopiedCode:
-    def __init__(self, symbols: Symbols, read_named: Callable[[], list[Symbol]]) -> None:
+    def __init__(self, elf: Elf, symbols: Symbols, read_named: Callable[[], list[Symbol]]) -> None:
         self._ranges: list[tuple[int, int, str]] = []
+        for section in elf.sections:
+            is_suspect = section.is_code and _OWN_SECTION.fullmatch(section.name)
+            if is_suspect and symbols.mention_any([f"__stop_{section.name}\0"]):
+                reason = _COPIED.format(
+                    f"the program asks where section {section.name} ends, so it probably"
+                )
+                self._ranges.append((section.address, section.address + section.size, reason))
         if not symbols.mention_any([region.clue for region in _REGIONS]):
             return
         named = read_named()

@@ -15,7 +15,7 @@ class ExitKind(Enum):
     RETURN = auto()
     TAIL_CALL = auto()  # direct, or through the PLT or the GOT
     COMPUTED = auto()  # a tail call, unless its target lies in the function's parts
-    LOOP = auto()  # the entry probe will fire again, and that is no new call
+    LOOP = auto()  # the entry probe may fire again, and that is no new call
 
 
 class Exit(NamedTuple):
@@ -43,10 +43,10 @@ class ExitFinder:
         for transfer in self._body.transfers:
             if transfer.flow in (Flow.CALL, Flow.TRAP) or not (way_out := self._exit(transfer)):
                 continue
-            if transfer.is_conditional and not self._code.scanner.can_tell_if_taken(transfer):
-                is_loop = way_out.kind is ExitKind.LOOP
-                action = "loops back to its entry" if is_loop else "leaves"
-                raise DoubtError(f"it {action} on a condition that a probe cannot test")
+            # Whether a loop goes round shows at the entry probe.
+            needs_test = transfer.is_conditional and way_out.kind is not ExitKind.LOOP
+            if needs_test and not self._code.scanner.can_tell_if_taken(transfer):
+                raise DoubtError("it leaves on a condition that a probe cannot test")
             if not self._code.scanner.can_probe(self._body.instructions[transfer.address]):
                 raise DoubtError("the kernel cannot probe one of its exits")
             found.append(way_out)

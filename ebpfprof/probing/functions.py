@@ -24,6 +24,7 @@ from ebpfprof.probing.ifuncs import implementations
 from ebpfprof.symbols.demangle import demangle_all
 
 _MAX_COMPARED_NAMES = 200
+_VDSO_IFUNCS = ("time", "gettimeofday")  # glibc's
 
 
 class Function(NamedTuple):
@@ -36,6 +37,7 @@ class Function(NamedTuple):
     is_go: bool
     is_typed: bool = True  # else nothing says that it is code, or of which instruction set
     is_unresolved: bool = False  # an ifunc whose implementations were not found
+    is_in_vdso: bool = False  # an ifunc that chooses the kernel's code over this
 
 
 class _Choice(NamedTuple):
@@ -126,7 +128,7 @@ class Functions:
     @cached_property
     def copied(self) -> CopiedCode:
         with self._symbols(Allowance()) as symbols:
-            return CopiedCode(symbols, lambda: self._named_in(symbols))
+            return CopiedCode(self.tables.elf, symbols, lambda: self._named_in(symbols))
 
     def _named_in(self, symbols: Symbols) -> list[Symbol]:
         if self._named is None:
@@ -186,6 +188,7 @@ class Functions:
             is_go=self._is_go(extent),
             is_typed=any(each.is_typed for each in extent.aliases),
             is_unresolved=bool(alias and alias.is_ifunc and not ifunc_aliases),
+            is_in_vdso=any(each.name in _VDSO_IFUNCS for each in ifunc_aliases),
         )
 
     def _is_go(self, extent: Extent) -> bool:

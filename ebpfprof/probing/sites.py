@@ -82,6 +82,8 @@ def refusal_of(function: Function, functions: Functions) -> str:
         return copied
     if function.is_unresolved:
         return "it is an ifunc whose implementations were not found"
+    if function.is_in_vdso:
+        return "it runs in the vDSO, which lies in no file"
     if function.is_thumb:
         return "it is Thumb code, which a probe would corrupt"
     is_sure_of_mode = function.is_typed and function.start < function.end

@@ -177,6 +177,15 @@ def test_forked_child(tracer, build):
     assert [(gap["after"], gap["pid"]) for gap in traced.stats["gaps"]] == [("fork", int(child))]
 
 
+def test_child_that_is_left_out_loses_the_breakpoints(tracer, build):
+    traced = tracer.record("-f", "t_leaf", "--no-children", "--", build("calls.c"), "fork-left-out")
+    assert (traced.stdout, traced.counts) == (b"clean\n", {"t_leaf": 1})
+
+
+def test_function_that_runs_in_the_vdso(tracer, build):
+    assert "runs in the vDSO" in tracer.refusal("--func", "c:time", "--", build("chain.c"))
+
+
 def test_exec_by_another_thread(tracer, build):
     traced = tracer.record("--func", "t_outer", "--", build("calls.c"), "thread-execs")
     assert (traced.counts, traced.stats["gap_count"]) == ({"t_outer": 5}, 1)

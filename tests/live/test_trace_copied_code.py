@@ -40,6 +40,12 @@ def test_code_that_is_moved_to_huge_pages(tracer):
     assert "with --use-largepages=on the program copies its code" in refusal
 
 
+def test_section_that_the_program_copies(tracer, build):
+    traced = tracer.record("--func", "t_*", "--", build("copies_code.c"))
+    assert (traced.stdout, traced.counts) == (b"42\n", {"t_stays": 1})
+    assert "t_template has no probe: the program asks where section stencil ends" in traced.stderr
+
+
 @pytest.mark.parametrize(
     ("first", "inside", "last", "flags"),
     [

@@ -215,6 +215,16 @@ int main(int argc, char **argv)
 			return say_ready(), wait_for_go(), repeat((void *)count), 0;
 		wait(NULL);
 	}
+	CASE("fork-left-out") {
+		volatile unsigned char *code = (void *)t_leaf;
+
+		t_leaf(1);
+		if (fork())
+			return wait(NULL), 0;
+		for (int tries = 0; *code == 0xcc && tries < 10000; tries++)
+			t_leaf(1), usleep(1000);
+		return puts(*code == 0xcc ? "probed" : "clean"), 0;
+	}
 	CASE("dlopen") {
 		long (*plugged)(long) = dlsym(dlopen(getenv("PLUGIN"), RTLD_NOW), "t_plugged");
 

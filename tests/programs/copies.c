@@ -32,7 +32,7 @@ int t_split(int n)
 
 struct large { long words[4]; };
 
-KEPT struct large t_mixed(double factor, signed char small, const char *text)
+KEPT __attribute__((noclone)) struct large t_mixed(double factor, signed char small, const char *text)
 {
 	return (struct large){{factor * small, *text, sink}};
 }

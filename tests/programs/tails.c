@@ -9,7 +9,7 @@
 int t_exported(void);
 
 #ifdef LIBRARY
-int t_exported(void) { return usleep(1000 * MS); }
+int t_exported(void) { return usleep(getpid() ? 1000 * MS : 0); }
 #else
 static volatile long total;
 static jmp_buf landing;
@@ -25,9 +25,11 @@ FRAME void dispatch(int (*function)(void)) { total += function(); }
 
 /* It calls t_flush on request. Either way, it passes that call's return site. */
 void join(long);
+#ifdef __x86_64__
 ASM_FUNCTION_WITH_CFI(join, "push %rbx\n .cfi_def_cfa_offset 16\n test %rdi, %rdi\n jz 1f\n"
 			    "call t_flush\n 1: return_site: pop %rbx\n .cfi_def_cfa_offset 8\n ret");
 extern volatile unsigned char return_site[];
+#endif
 
 /* Until a probe is where this call will return to. */
 FRAME int await_probe(volatile unsigned char *site)
@@ -60,6 +62,7 @@ int main(int argc, char **argv)
 			dispatch(t_abandoned);
 		dispatch(idle);
 	}
+#ifdef __x86_64__
 	CASE("join") {
 		long rounds = 0;
 
@@ -69,6 +72,7 @@ int main(int argc, char **argv)
 			join(0);
 		printf("%ld\n", rounds);
 	}
+#endif
 	return 0;
 }
 #endif

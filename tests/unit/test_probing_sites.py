@@ -87,6 +87,7 @@ UNDERSTOOD = {
         "mov %ebx, %edx; add 0x1000(%ebx,%eax,4), %edx; jmp *%edx; return1: ret",
     ],
     "arm64": [
+        "0: ldr x0, [x0]; loop1: cbnz x0, 0b; return1: ret",
         "bti c; entry: cbz x0, 1f; tail_call1: b other; 1: return1: ret",
         "paciasp; autiasp; return1: ret",
         "ldr x0, [x0]; computed1: br x16",
@@ -142,7 +143,6 @@ def test_understood(probe, cpu, code):
         ("x86_64", "xor %eax, %eax; cs ret", "cannot probe"),
         ("x86_64", "xor %eax, %eax; jmp *%fs:8", "cannot probe"),
         ("arm64", "cbz x0, other; ret", "leaves on a condition"),
-        ("arm64", "0: ldr x0, [x0]; cbnz x0, 0b; ret", "loops back"),
         ("arm64", "paciasp; retaa", "cannot probe"),
         ("arm64", "mov x1, x0; braa x1, x2", "cannot probe"),
         ("arm64", "mov x1, x0; ldr w0, 1f; 1: .word 0; ret", "run into data"),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow, signed
@@ -110,10 +110,12 @@ class _Riscv64(Scanner):
         return found
 
     def direct_branches(self, code: bytes, start: int) -> Iterator[tuple[int, int]]:
-        for match in re.finditer(rb"[\x67\xe7\x6f\xef]", code[::2]):  # jalr and jal
-            at = 2 * match.start()
+        full = re.finditer(rb"[\x67\xe7\x6f\xef]", code[::2])  # jalr and jal
+        short = re.finditer(rb"[\xa0-\xbf]", code[1::2])  # c.j
+        for at in {2 * match.start() for match in chain(full, short)}:
             before = [0, word_of(code[max(at - 4, 0) : at])]
-            transfer = _transfer(start + at, word_of(code[at : at + 4]), before)
+            word = word_of(code[at : at + (4 if code[at] & 3 == 3 else 2)])
+            transfer = _transfer(start + at, word, before)
             if transfer and transfer.target is not None:
                 yield start + at, transfer.target
 

@@ -86,7 +86,7 @@ class _Search:
             places = [_in_folder(folder, name) for folder in (*folders, *system)]
         else:
             places = [*(_in_folder(folder, name) for folder in folders), self._cache.get(name, [])]
-        places += [_in_folder(folder, name) for folder in _LAST_RESORTS]
+        places += [_in_folder(folder, name) for folder in self._last_resorts]
         for paths in [[name]] if "/" in name else places:
             real = [(os.path.realpath(path), _needs(path)) for path in paths]
             if fitting := [
@@ -94,6 +94,11 @@ class _Search:
             ]:
                 return fitting
         return []
+
+    @cached_property
+    def _last_resorts(self) -> list[str]:
+        """Debian's loader also looks in the folders of its CPU, with or without a cache."""
+        return [*glob("/lib/*-linux-gnu*"), *glob("/usr/lib/*-linux-gnu*"), *_LAST_RESORTS]
 
     @cached_property
     def _cache(self) -> dict[str, list[str]]:

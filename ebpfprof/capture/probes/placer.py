@@ -48,7 +48,7 @@ class Placer:
         self._links = links
         self._host_files = host_files
         self._targets = targets
-        self._side_band = SideBand(targets, None)
+        self._side_band = SideBand(targets, None, has_all_forks=True)
         self._lives = Lives()
         self._processes: dict[int, _Process] = {}
         self._news: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
@@ -155,6 +155,9 @@ class Placer:
 
     def _follow(self, event: ProcessEvent, cause: str) -> None:
         pid = event.pid
+        if isinstance(event, Forked) and self._is_left_out(event):
+            self._clear_inherited(pid, event.parent)
+            return
         process = self._processes.get(pid, _Process())
         if self._lives.ends_a_run(event):
             if isinstance(event, Executed) and process.has_leader:
@@ -179,6 +182,22 @@ class Placer:
             # A child of a shell or a wrapper is about to run what was expected of its parent.
             self._attach_all(pid, self._processes[pid], list(parent.attached))
             self.returns.inherit(pid, event.parent)
+
+    def _is_left_out(self, fork: Forked) -> bool:
+        parents_mark = self._targets.of(fork.parent)
+        is_followed = self._targets.of(fork.pid) or parents_mark & marks.CHILDREN
+        return bool(parents_mark) and not is_followed
+
+    def _clear_inherited(self, pid: int, parent: int) -> None:
+        """A child has its parent's breakpoints. The kernel takes out those that nobody wants when
+        a link goes. With single probes it does so at their first hit.
+        """
+        if self._links.are_multiple and parent in self._processes:
+            for file in self._processes[parent].attached:
+                self._links.detach(attach(self._links, pid, file, file.cookies).descriptors)
+            self.returns.inherit(pid, parent)
+            self.returns.forget(pid)
+            self.returns.watches.pop(pid, None)
 
     def _cover(self, pid: int, files: dict[ProbedFile, Mapped], since: int, cause: str) -> None:
         process = self._processes.setdefault(pid, _Process())

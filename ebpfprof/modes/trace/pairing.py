@@ -41,7 +41,7 @@ class Pairing:
     def enter(self, lane: Lane, call: Call, address: i64) -> None:
         calls, copy = lane.calls, call.copy
         top = calls[-1] if calls and calls[-1].sp == call.sp and not copy.is_inlined else None
-        if top and top.is_looping and top.copy is copy:
+        if top and top.is_looping and top.copy is copy and not lane.is_unwinding:
             top.is_looping = False
             return
         if top and top.left_at and self._goes_on(lane, top, call, address):

@@ -17,7 +17,17 @@ from ebpfprof.symbols.dwarf import codes
 from ebpfprof.symbols.dwarf.unit import Unit
 
 # All that pyelftools raises on damaged input.
-PARSE_ERRORS = (DWARFError, ELFError, ConstructError, LookupError, ArithmeticError, TypeError)
+PARSE_ERRORS = (
+    DWARFError,
+    ELFError,
+    ConstructError,
+    LookupError,
+    ArithmeticError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    RecursionError,
+)
 
 _MAX_TABLE_BYTES = 8 << 20
 

@@ -18,6 +18,7 @@ TARGETS = {
     "api": (elf.api, 15, "Backtrace"),
     "probe-sites": (elf.probe_sites, 40, "RETURN"),
     "dwarf": (debug_info.dwarf, 120, "some source lines are missing"),
+    "traced-copies": (debug_info.traced_copies, 40, "are missing"),
     "compression": (debug_info.compression, 40, "does not inflate"),
     "demangling": (debug_info.demangling, 100, "shop::"),
     "perf-map": (jit.perf_map, 60, "Shop.Box"),

@@ -6,6 +6,9 @@ import zlib
 from importlib import import_module
 
 from ebpfprof.binary.compression import ZSTD_MODULE
+from ebpfprof.probing import patterns
+from ebpfprof.probing.calls import CallPlanner, Selection
+from ebpfprof.probing.signatures import Signature
 from ebpfprof.symbols.demangle import demangle_all
 from fuzz.damage import mangled, overwritten, reworded, word
 from fuzz.entries import recording, started
@@ -13,6 +16,7 @@ from fuzz.programs import Program, compile_in, shapes
 from fuzz.samples import samples_in
 
 from support.debug_forms import link, pack, share
+from support.probing import functions_of
 from support.tools import PROGRAMS, run
 
 _C = (PROGRAMS / "neighbour.c", PROGRAMS / "inlined.c")
@@ -38,9 +42,28 @@ _MANGLED = (
 
 
 def dwarf(scratch):
+    def record(dice, program):
+        events = [*started(program.path), *samples_in(dice, program)]
+        return recording(events, ["dwarf"], debug_dirs=[str(program.path.parent)])
+
+    return _damaged_dwarf(scratch / "dwarf", record)
+
+
+def traced_copies(scratch):
+    def plan(dice, program):
+        pattern = patterns.parse(dice.choice(("*", "*er", "leaf", "mid*")))
+        planner = CallPlanner(Selection([pattern], [Signature("*", ("int", "str"))]), print)
+        with functions_of(program.path, program.path.parent) as functions:
+            planner.plan(functions, "")
+        return planner.matches.faults
+
+    return _damaged_dwarf(scratch / "copies", plan)
+
+
+def _damaged_dwarf(stem, use):
     victims = []
     for name, (compiler, arguments, files) in _FORMS.items():
-        folder = scratch / f"dwarf-{name}"
+        folder = stem.with_name(f"{stem.name}-{name}")
         compile_in(folder, compiler, *arguments, "-o", "program")
         if name == "dwp":
             pack(folder / "program", "llvm-dwp")
@@ -60,8 +83,7 @@ def dwarf(scratch):
             data = overwritten(dice, victim.data, victim.spans(*_SECTIONS))
         try:
             victim.path.write_bytes(data)
-            events = [*started(program.path), *samples_in(dice, program)]
-            return recording(events, ["dwarf"], debug_dirs=[str(program.path.parent)])
+            return use(dice, program)
         finally:
             victim.path.write_bytes(victim.data)
 
