@@ -50,7 +50,9 @@ def run_once(program: Path, mode: str, wait_ms: int) -> Run:
         lives = [[*map(int, line.split())] for line in output.splitlines()]
         truth = sum(elapsed - running * (mode == "offcpu") for _, elapsed, running in lives)
         error = recorded_ns(profile, {tid for tid, _, _ in lives}) / truth - 1
-        return Run(error, json.loads(stats.read_text())["switches_repaired"], os.getloadavg()[0])
+        run = Run(error, json.loads(stats.read_text())["switches_repaired"], os.getloadavg()[0])
+    print(f"{mode} {run.error:+.4%}, {run.repaired} repaired, load {run.load:.1f}", file=sys.stderr)
+    return run
 
 
 def row(mode: str, runs: list[Run]) -> str:

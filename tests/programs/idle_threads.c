@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <time.h>
 
 #define MS 1000000LL
@@ -58,7 +59,8 @@ static void *live(void *argument)
 	task();
 	life->running = read_clock(CLOCK_THREAD_CPUTIME_ID);
 	life->elapsed += read_clock(CLOCK_MONOTONIC);
-	return NULL;
+	/* The C library's way out can wait for locks, which would be time that nobody measures. */
+	return (void *)syscall(SYS_exit, 0);
 }
 
 static struct life *start(int count, void (*chosen)(void))
