@@ -53,10 +53,10 @@ def test_return_site_of_a_call_by_pointer_is_learned(tracer, tails):
 
 def test_call_whose_end_was_not_seen_gets_no_time_and_is_counted(tracer, tails):
     """Its return site has a probe by the time that another call returns there."""
-    traced = tracer.record("-f", "t_flush", "--min-duration", "10ms", "--", tails(), "missed")
-    function = traced.functions["t_flush"]
+    traced = tracer.record("-f", "t_brief", "--min-duration", "10ms", "--", tails(), "missed")
+    function = traced.functions["t_brief"]
     assert (function["endings"], function["total_ns"]) == ({"unseen": 1}, 0)
-    assert traced.weight("t_flush") == 0
+    assert traced.weight("t_brief") == 0
     assert "Calls whose end was not seen, and not timed: 1." in traced.stderr
 
 

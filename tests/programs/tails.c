@@ -32,14 +32,18 @@ extern volatile unsigned char return_site[];
 #endif
 
 /* Until a probe is where this call will return to. */
-FRAME int await_probe(volatile unsigned char *site)
+FRAME int await_probe(void)
 {
+	volatile unsigned char *site = __builtin_return_address(0);
+
 	for (int tries = 0; *site != 0xcc && tries < 3000; tries++)
 		usleep(1000);
 	return usleep(1000 * MS);
 }
 
-FRAME int t_awaits(void) { return await_probe(__builtin_return_address(0)); }
+/* These jump at their first instruction, so no probe can be set between entry and tail call. */
+FRAME int t_awaits(void) { return await_probe(); }
+FRAME int t_brief(void) { return unlock(); }
 
 int main(int argc, char **argv)
 {
@@ -55,7 +59,7 @@ int main(int argc, char **argv)
 	CASE("imported") for (int n = 0; n < 5; n++) total += t_exported();
 #endif
 	CASE("pointer") for (int n = 0; n < 5; n++) dispatch(t_awaits);
-	CASE("missed") dispatch(t_flush), usleep(100000), dispatch(idle);
+	CASE("missed") dispatch(t_brief), usleep(100000), dispatch(idle);
 	CASE("longjmp") {
 		dispatch(t_awaits);
 		if (!setjmp(landing))
