@@ -12,6 +12,7 @@ import pytest
 import ebpfprof
 
 from support.agents import RunningAgent
+from support.commands import children_of, end, next_line
 from support.manual.stage import USER, Stage
 from support.profiler import EBPFPROF, PATIENCE_S, Profiler, wait_until
 from support.tools import run
@@ -87,7 +88,8 @@ def test_either_shell_leaves_no_trace_in_the_command(tmp_path, build, shell):
 
 def start_printing_signals(profiler, build, *prefix):
     process = profiler.start("--", *prefix, build("inherits.c"), "signals", bufsize=0)
-    assert process.stdout.readline() == b"ready\n"
+    assert next_line(process) == b"ready\n"
+    profiler.callback(end, os.pidfd_open(children_of(process.pid)[0]))
     return process
 
 
@@ -96,24 +98,20 @@ def signals_until_the_end(process):
     return [int(line) for line in process.communicate(timeout=PATIENCE_S)[0].split()]
 
 
-def children_of(pid):
-    return [*map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
-
-
 def test_a_signal_to_each_process_of_a_service_arrives_once(profiler, build):
     process = start_printing_signals(profiler, build)
     for pid in (process.pid, *children_of(process.pid)):
         os.kill(pid, signal.SIGRTMIN + 1)
-    assert process.stdout.readline() == b"%d\n" % (signal.SIGRTMIN + 1)
+    assert next_line(process) == b"%d\n" % (signal.SIGRTMIN + 1)
     process.send_signal(signal.SIGRTMIN + 2)  # these are queued, and come in order
-    assert process.stdout.readline() == b"%d\n" % (signal.SIGRTMIN + 2)
+    assert next_line(process) == b"%d\n" % (signal.SIGRTMIN + 2)
     assert signals_until_the_end(process) == []
 
 
 def test_a_command_that_makes_its_own_group_still_gets_the_groups_signal(profiler, build):
     process = start_printing_signals(profiler, build, "perl", "-e", "setpgrp; exec @ARGV")
     os.killpg(process.pid, signal.SIGTERM)
-    assert process.stdout.readline() == b"15\n"
+    assert next_line(process) == b"15\n"
     assert signals_until_the_end(process) == []
 
 

@@ -3,7 +3,6 @@
 import os
 import pwd
 import resource
-import select
 import shutil
 import signal
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from support.commands import children_of, end, next_line
 from support.profiler import EBPFPROF, PATIENCE_S, Profiler
 from support.tools import tool
 
@@ -67,7 +67,7 @@ class Program:
     def prefix_without_us(self):
         return []
 
-    def interact(self, process, has_caller):
+    def interact(self, profiler, process, has_caller):
         return b""
 
 
@@ -96,16 +96,18 @@ class Signalled(Program):
         super().__init__(binary)
         self.command, self.options = [binary, "signals"], {}
 
-    def interact(self, process, has_caller):
+    def interact(self, profiler, process, has_caller):
         """Each signal is answered before the next is sent, so a second copy cannot hide."""
-        seen = _line_of(process)
+        seen = next_line(process)
+        command = _command_under(process.pid)
+        profiler.callback(end, os.pidfd_open(command))
         steps = [(os.killpg, n) for n in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)]
         if not has_caller:
             steps += [(os.kill, n) for n in (signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM)]
         for send, number in steps:
             send(process.pid, number)
-            seen += _line_of(process)
-        os.kill(_last_descendant(process.pid) if has_caller else process.pid, signal.SIGRTMIN)
+            seen += next_line(process)
+        os.kill(command if has_caller else process.pid, signal.SIGRTMIN)
         return seen
 
 
@@ -115,14 +117,8 @@ class NodeThatDropsPrivileges(Program):
         self.command, self.options = [tool("node"), "-e", NODE], {}
 
 
-def _line_of(process):
-    assert select.select([process.stdout], [], [], PATIENCE_S)[0]
-    return process.stdout.readline()
-
-
-def _last_descendant(pid):
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return _last_descendant(int(children[0])) if children else pid
+def _command_under(pid):
+    return _command_under(children[0]) if (children := children_of(pid)) else pid
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +148,7 @@ def _run(program, folder, launcher, has_caller):
     with Profiler(folder) as profiler:
         options = program.options | {"env": program.environment, "bufsize": 0}
         process = profiler.spawn(*launcher, *program.command, stderr=subprocess.PIPE, **options)
-        first = program.interact(process, has_caller)
+        first = program.interact(profiler, process, has_caller)
         stdout, stderr = process.communicate(timeout=PATIENCE_S)
     files = {path.name: path.stat()[:1] + path.stat()[4:7] for path in folder.iterdir()}
     output = (first + stdout).decode().splitlines()

@@ -1,0 +1,26 @@
+"""Talks to a launched command, which may outlive a profiler that fails."""
+
+import os
+import select
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from support.profiler import PATIENCE_S
+
+
+def children_of(pid):
+    """The oldest first."""
+    return [*map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
+
+
+def next_line(process):
+    """Its output has to be unbuffered."""
+    assert select.select([process.stdout], [], [], PATIENCE_S)[0]
+    return process.stdout.readline()
+
+
+def end(pidfd):
+    with suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    os.close(pidfd)
