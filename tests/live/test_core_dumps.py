@@ -12,7 +12,7 @@ from support.confinement import NOBODY, with_only
 from support.profiler import EBPFPROF, Profiler, let_spin, of_each_descriptor, wait_until
 from support.tools import lacking
 
-UNLIMITED = ("prlimit", "--core=unlimited")
+UNLIMITED = ("prlimit", "--core=unlimited", "env", "--default-signal=QUIT")  # & ignores that
 AS_NOBODY = with_only("bpf", "perfmon", "sys_admin", "sys_ptrace", "dac_override", user=NOBODY)
 
 
