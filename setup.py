@@ -25,7 +25,7 @@ HOT_MODULES = {
     "capture/kernel": "btf",
     "capture/raw": "memory records",
     "modes": "cpu heap stacks",
-    "modes/trace": "calls clock mode pairing results",
+    "modes/trace": "calls clock mode pairing results returns",
     "probing": "points",
     "process": "held_files images space table unused_files",
     "profile": "folded model pprof wire",
@@ -36,8 +36,8 @@ HOT_MODULES = {
     " layout machine_code memory methods places runtime streams vm",
     "runtimes/jit": "jitdump listing perf_map runtime sources table",
     "symbols": "demangle frames go kernel native",
-    "symbols/dwarf": "abbreviations calls coverage declarations forms line_program line_table "
-    "ranges reader resolver scopes sections unit units",
+    "symbols/dwarf": "abbreviations calls coverage declarations forms instances line_program "
+    "line_table ranges reader resolver scopes sections unit units",
     "unwind": "atlas cfi dwarf expression frame frames_found gaps go methods rule runtime sites"
     " sprint step walk walker",
     "unwind/analysis": "budget code machine paths",
