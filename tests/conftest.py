@@ -23,6 +23,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def _signal_mask():
+    """A command that a test runs in this process blocks signals, which targets would inherit."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    yield
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
     """build(SOURCE, *FLAGS) compiles a file of tests/programs, once."""
