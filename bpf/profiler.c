@@ -122,8 +122,11 @@ int on_hotplug(struct tracepoint_context *ctx)
 	u32 cpu = ctx->args[0];
 	struct counts *counted = map_lookup(MAP_REF(counts), &cpu);
 
-	if (counted)
-		counted->hotplug_steps++;
+	if (!counted)
+		return 0;
+	if (!counted->hotplug_since)
+		counted->hotplug_since = monotonic_ns();
+	counted->hotplug_steps++;
 	return 0;
 }
 

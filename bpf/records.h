@@ -114,7 +114,7 @@ struct cgroup_move {
 	u64 time;
 };
 
-/* One for each CPU, in a cache line of its own. 32-bit JITs have no atomic addition. */
+/* One for each CPU, in cache lines of its own. 32-bit JITs have no atomic addition. */
 struct counts {
 	u64 taken;
 	u64 lost;
@@ -126,6 +126,8 @@ struct counts {
 	/* Python sets these. */
 	u64 epoch;
 	u64 tick_weight; /* of each sample by the clock; 0 while sampling is off */
+	u64 hotplug_since; /* the time of the first step since Python has set it to 0 */
+	u64 unused0, unused1, unused2, unused3, unused4, unused5, unused6;
 };
 
 /* Only one CPU writes to an entry, and none once Python has begun the next epoch. */

@@ -82,7 +82,7 @@ spec:
         - name: state
           hostPath: {path: /var/lib/ebpfprof, type: DirectoryOrCreate}
         - name: temporary
-          emptyDir: {}
+          emptyDir: {sizeLimit: 10Gi}
         - name: cgroups
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: pods

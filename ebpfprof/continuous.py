@@ -14,7 +14,7 @@ from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target, have_exited
 from ebpfprof.errors import ProfilerError
-from ebpfprof.fs.stalls import Patience
+from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.modes.cpu import CpuInWindows
 from ebpfprof.modes.offcpu_windows import WaitsInWindows
 from ebpfprof.pipeline import UnwindOptions
@@ -40,7 +40,7 @@ class ContinuousSession:
         self._mode = _mode_for(options)
         self._search = search = unwind.debug_search()
         with ExitStack() as cleanup:
-            cleanup.enter_context(Patience.hurried())
+            cleanup.enter_context(Timeouts.while_sampling())
             self._files = files = cleanup.enter_context(closing(HostFiles()))
             self._capture = LiveCapture(target, options, files, search, cleanup, is_continuous=True)
             images = cleanup.enter_context(closing(Images(files, search)))
@@ -125,7 +125,7 @@ class ContinuousSession:
 
     def _take_counts(self) -> Counts:
         before, now = self._counted, self._capture.counts()
-        self._counted = now._replace(lost=now.lost + self._windows.tally.failures)
+        self._counted = now._replace(lost_events=now.lost_events + self._windows.tally.failures)
         return Counts(*(new - old for new, old in zip(self._counted, before, strict=True)))
 
 

@@ -164,7 +164,7 @@ class Placed(NamedTuple):
     cgroup: str
 
 
-class Doubted(NamedTuple):
+class MappingsLost(NamedTuple):
     """Records are missing, so of a process's mappings only those that last for a run are known.
 
     Others may be told again. Before `until`, an address outside them all may still be code.
@@ -175,7 +175,7 @@ class Doubted(NamedTuple):
     until: int
 
 
-ProcessEvent = Mapped | Forked | Executed | Exited | Placed | Doubted
+ProcessEvent = Mapped | Forked | Executed | Exited | Placed | MappingsLost
 Event = Sample | Note | ProcessEvent
 
 

@@ -84,7 +84,7 @@ def write_elsewhere(path: str, encode: Callable[[], Iterable[bytes]]) -> str | N
     for fallback in _fallbacks(path):
         with suppress(OSError), _Draft(fallback, mode=0o600) as draft:
             draft.file.writelines(encode())
-            draft.publish()
+            draft.publish(_is_for_the_user(path))
             return fallback
     return None
 
@@ -155,7 +155,7 @@ class PrivateFile:
                     continue
                 for offset in range(0, self._size, _COPIED_AT_ONCE):
                     draft.file.write(os.pread(self._fd, _COPIED_AT_ONCE, offset))
-                draft.publish()
+                draft.publish(_is_for_the_user(self.path))
                 os.ftruncate(self._fd, 0)  # the profile may need the room
                 with suppress(OSError):
                     if os.path.samestat(os.lstat(self.path), old):
@@ -165,6 +165,11 @@ class PrivateFile:
                 self._can_move, self._limit = False, room
                 return True
         return False
+
+
+def _is_for_the_user(path: str) -> bool:
+    """What would have stayed root's under sudo must not become the user's by moving."""
+    return isinstance(path, StandardOutput) or sudo.would_hand_over(path)
 
 
 def _fallbacks(path: str) -> Iterator[str]:
@@ -256,10 +261,11 @@ class _Draft(ExitStack):
         self.file.flush()
         os.close(os.dup(self.file.fileno()))  # NFS reports a full disk only when it is closed
 
-    def publish(self) -> None:
+    def publish(self, may_hand_over: bool = True) -> None:
         self.flush()
         os.replace(self._name, self._final, src_dir_fd=self._folder, dst_dir_fd=self._folder)
-        sudo.hand_over(self.file.fileno(), self._folder, self.replaced)
+        if may_hand_over:
+            sudo.hand_over(self.file.fileno(), self._folder, self.replaced)
 
     def _discard(self) -> None:
         with suppress(FileNotFoundError):

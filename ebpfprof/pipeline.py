@@ -76,7 +76,7 @@ class Pipeline:
         kernel.look_up_now(ledger)
         names.name_all()
         give_back_memory()
-        builder = Builder(ledger, mode, names.by_site_number, list(names.mappings), kernel)
+        builder = Builder(ledger, mode, names, list(names.mappings), kernel)
         profile = Profile(
             *mode.units,
             time_ns=facts.started_at_ns,

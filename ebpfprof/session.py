@@ -20,7 +20,7 @@ from ebpfprof.capture.raw.jit_files import WitnessedJitFiles
 from ebpfprof.capture.raw.memory import WitnessedMemory
 from ebpfprof.capture.targets import Target
 from ebpfprof.events import Event
-from ebpfprof.fs.stalls import Patience
+from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.modes import mode_for
 from ebpfprof.pipeline import Pipeline, Result, UnwindOptions
 from ebpfprof.process.images import Images
@@ -116,15 +116,17 @@ class Session:
         progress: Callable[[Facts], None] | None = None,
     ) -> Recording:
         """Until the time is up, pauses included, the target exits, or a request comes."""
-        with Patience.hurried():
+        with Timeouts.while_sampling():
             stopped_by = self._read_until_stopped(duration, requests, progress)
-            end, self.has_stopped = time.monotonic_ns(), True
-            self._capture.stop(end)
-            given_up = self._backlog.finish(requests)
+        end, self.has_stopped = time.monotonic_ns(), True
+        self._capture.stop(end)
+        given_up = self._backlog.finish(requests)
         self._stages.residents.close()  # their last readings belong in the capture
         facts = self._facts(end)
         failures = self._pipeline.failures() if self._pipeline else 0
-        counts = facts.counts._replace(lost=facts.counts.lost + given_up + failures)
+        counts = facts.counts._replace(
+            lost=facts.counts.lost + given_up, lost_events=facts.counts.lost_events + failures
+        )
         facts = facts._replace(counts=counts, stopped_by=stopped_by)
         facts = facts._replace(account=self._capture.instrument.account())
         self._kernel_side.close()
@@ -163,7 +165,7 @@ class Session:
             if requests and requests.fd in ready and requests.take():
                 return Stop.REQUESTED
             if (running and running <= ready) or not self._capture.refresh():
-                return Stop.TARGET_EXITED
+                return Stop.REQUESTED if requests and requests.take() else Stop.TARGET_EXITED
             running -= ready
             self._backlog.work(requests)
             if not self._backlog:

@@ -46,6 +46,18 @@ def hand_over(made: int, folder: int, replaced: os.stat_result | None = None) ->
             os.fchown(made, user.uid, -1 if place.st_mode & stat.S_ISGID else user.gid)
 
 
+def would_hand_over(path: str) -> bool:
+    """Where its folder is gone, by the nearest that is left."""
+    user, path = invoking_user(), os.path.realpath(path)
+    with suppress(OSError):
+        if user and os.path.exists(path):
+            return os.stat(path).st_uid == user.uid
+        while not os.path.exists(path):
+            path = os.path.dirname(path)
+        return user is not None and user.may_create_in(os.stat(path))
+    return False
+
+
 def hand_over_empty(path: str) -> None:
     """For a file or a folder that we have just made. Whatever else lies there by now is left."""
     if invoking_user() is None:

@@ -19,10 +19,10 @@ from ebpfprof.agent.status import Status
 from ebpfprof.continuous import ContinuousSession
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.window import Window
+from ebpfprof.modes.cpu import LATEST_CUT_NS
 from ebpfprof.profile.comments import SPAN, with_extent
 
 _PUMP_INTERVAL_S = 1.0
-_LATEST_CUT_NS = 10**9  # sessions hold back too few samples to cut at an earlier moment
 
 _log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Agent:
                 self._cut(now)
             else:
                 due = self._clock.round_time(now, self._interval_ns)
-                self._cut(due if due > max(self._cut_at, now - _LATEST_CUT_NS) else now)
+                self._cut(due if due > max(self._cut_at, now - LATEST_CUT_NS // 2) else now)
                 self._keep_budgets(self._end_window())
         is_there = all([session.pump() for session in self._sessions.values()])  # noqa: C419
         if is_there != self._is_target_there and self._settings.fixed.cgroup:

@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import random
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from ebpfprof.fleet.push.pusher import Pusher
 
 _FLUSH_S = 5
+_LONGEST_DELAY_S = 60
 _RELOAD_S = 1
 _SHARED_SPOOLS = 64
 
@@ -87,7 +89,10 @@ class Outlets:
             from ebpfprof.fleet.push.pusher import Pusher  # noqa: PLC0415
 
             endpoint, size, _ = wanted[name]
-            self.pushers = self.pushers | {name: Pusher(endpoint, self._spool, size)}
+            # All hosts end their windows at the same moments, and must not all push then.
+            delay_s = random.uniform(0, min(settings.interval_s, _LONGEST_DELAY_S))
+            pusher = Pusher(endpoint, self._spool, size, delay_s=delay_s)
+            self.pushers = self.pushers | {name: pusher}
         if self._spool:
             self._warn_of_stranded_parcels(settings)
 

@@ -3,9 +3,10 @@
 from typing import Final
 
 from ebpfprof.aggregate.book import Mode
+from ebpfprof.aggregate.final_outcomes import with_final_outcomes
 from ebpfprof.aggregate.kernel_locations import KernelLocations, KernelSource
 from ebpfprof.aggregate.ledger import Count, Ledger, Role, StackKey, parts_of
-from ebpfprof.aggregate.settling import settled
+from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.process.containers import owners
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, PackedStack, Sample, pack
 from ebpfprof.unwind.outcome import Outcome
@@ -21,7 +22,7 @@ class Builder:
         self,
         ledger: Ledger,
         mode: Mode,
-        by_site_number: list[Location],
+        names: SiteNames,
         mappings: list[Mapping],
         kernel: KernelSource,
     ) -> None:
@@ -29,7 +30,8 @@ class Builder:
         self.outcomes: dict[str, int] = {}
         self._mappings = mappings
         self._samples_by_executable: dict[str, int] = {}
-        self._locations = by_site_number.copy()
+        self._locations = names.by_site_number.copy()
+        self._failures = names.failures
         self._roots = {outcome: self._number(_root_of(outcome)) for outcome in _FAILURES}
         self._kernel = KernelLocations(ledger, kernel, self._locations)
         self._add_rows(ledger, mode)
@@ -41,7 +43,8 @@ class Builder:
         return user + self._kernel.mappings
 
     def _add_rows(self, ledger: Ledger, mode: Mode) -> None:
-        keys, roles = settled(list(ledger.stacks), self._locations), list(ledger.roles)
+        keys = with_final_outcomes(list(ledger.stacks), self._locations, self._failures)
+        roles = list(ledger.roles)
         ledger.stacks.clear()  # to make room
         stacks = [self._stack(key) for key in keys]
         role_labels = [_labels_of(role) for role in roles]
@@ -73,7 +76,9 @@ class Builder:
         if isinstance(key, bytes):
             return PackedStack(key, self._locations)
         kernel_stack, sites, outcome, _ = key
-        numbers = self._kernel.by_stack[kernel_stack] + sites + self._roots.get(outcome, b"")
+        numbers = (
+            self._kernel.by_stack.get(kernel_stack, b"") + sites + self._roots.get(outcome, b"")
+        )
         return PackedStack(numbers, self._locations)
 
     def _number(self, location: Location) -> bytes:

@@ -1,12 +1,15 @@
 """The location of every site, found an image at a time."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ebpfprof.aggregate.locations import addresses_of, locate, locations_of, unmapped
 from ebpfprof.aggregate.methods import MethodUse
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
 from ebpfprof.symbols.shelf import Shelf
+from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import Site
 from ebpfprof.unwind.walk import Unwinder
 
@@ -21,6 +24,7 @@ class SiteNames:
 
     def __init__(self, images: Images, unwinder: Unwinder, with_lines: bool) -> None:
         self.by_site_number: list[Location] = []
+        self.failures: dict[int, Outcome] = {}  # why a site has no name, by its number
         self.mappings: dict[Mapping, None] = {}  # a set that keeps its order
         self.method_use = MethodUse()
         self._images = images
@@ -63,8 +67,13 @@ class SiteNames:
         if not sites:
             return []
         if image:
-            self._images.mend(image)
+            with suppress(StalledError):  # the look-up will tell
+                self._images.mend(image)
+            image.naming_failure = ""
             locations = self._look_up(image, addresses_of(image, sites))
+            if image.naming_failure:
+                failure = Outcome(image.naming_failure)
+                self.failures |= {int(site.number): failure for site in sites}
             if self._late:
                 self._late.remember(image, sites, locations)
         else:
@@ -126,6 +135,7 @@ class LastingNames(SiteNames):
         for number in numbers:
             kept[number] = self.by_site_number[number]
         self.by_site_number = kept
+        self.failures = {n: failure for n, failure in self.failures.items() if n in numbers}
 
     def _look_up(self, image: Image, addresses: list[int]) -> list[Location]:
         return locations_of(image, addresses, self.shelf.frames_at(image, addresses))

@@ -82,15 +82,18 @@ class Tally:
 
     def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
         """A sample that cannot be walked keeps its weight."""
+        sites = b""
         try:
             walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
-            if space.unmet and self.residents.meet(space):
-                walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
+            if space.unmet:
+                sites = walk.sites  # they are true, but a runtime's frames may be missing
+                if self.residents.meet(space):
+                    walk = self._unwinder.walk(sample, space, self.residents.of(space.pid))
         except StalledError:
-            return Walk(b"", Outcome.FILE_STALLED, 0, 0)
+            return Walk(sites, Outcome.FILE_STALLED, 0, 0)
         except Exception as error:
             self._images.note(describe_internal(error))
-            return Walk(b"", Outcome.INTERNAL_ERROR, 0, 0)
+            return Walk(sites, Outcome.INTERNAL_ERROR, 0, 0)
         if walk.sites and self._steering is not None:
             steer(self._steering, sample, walk)
         return walk

@@ -38,9 +38,7 @@ class Windows:
         counted = _numbers_in([parts_of(key)[1] for key in ledger.stacks])
         in_use = counted | self._held_by_the_mode()
         self._names.name_sites(in_use)
-        builder = Builder(
-            ledger, self._mode, self._names.by_site_number, self._names.mappings_of(counted), kernel
-        )
+        builder = Builder(ledger, self._mode, self._names, self._names.mappings_of(counted), kernel)
         self._in_use |= in_use
         self._age += 1
         if self._age >= WINDOWS_PER_GENERATION or len(self._in_use) > _SITES_PER_GENERATION:
@@ -74,7 +72,9 @@ class Windows:
         """A file that is deleted and still mapped might not be found again."""
         images, mapped = self._images, self.tally.processes.images_in_use()
         unwanted = [image for image in images.least_lately_used() if image not in wanted]
-        self.tally.retire([i for i in unwanted if not (i in mapped and images.is_a_burden(i))])
+        self.tally.retire(
+            [i for i in unwanted if not (i in mapped and images.holds_mount_or_space(i))]
+        )
 
 
 def _numbers_in(stacks: list[bytes]) -> set[int]:

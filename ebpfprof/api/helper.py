@@ -63,8 +63,7 @@ class _Caller:
         self._poller.register(command.pidfds[0], select.EPOLLIN)
         while all(fd != command.pidfds[0] for fd, _ in self._poller.poll()):
             self.take()
-        status = command.wait()
-        return status if status >= 0 else 128 - status
+        return command.shell_status()
 
     def _obey(self, order: bytes) -> None:
         if order == STOP:

@@ -14,6 +14,7 @@ from ebpfprof.binary.compression import debug_section, inflate_xz
 from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch, Place, build_id_path
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.fs import Origin
+from ebpfprof.fs.stalls import StalledError
 
 
 class Companions:
@@ -144,18 +145,19 @@ class Companions:
         self._places[elf] = place
         return elf
 
-    @staticmethod
-    def _each(places: Iterable[Place]) -> Iterator[tuple[Place, Elf]]:
+    def _each(self, places: Iterable[Place]) -> Iterator[tuple[Place, Elf]]:
         for place in places:
-            fd = place.open()
-            if fd is None:
-                continue
+            fd = None
             try:
-                yield place, Elf(fd)
+                if (fd := place.open()) is not None:
+                    yield place, Elf(fd)
+            except StalledError:
+                self.note(f"{place.path} was not used: its file system does not answer")
             except (BadFileError, OSError):
                 pass
             finally:
-                fs.close(fd)
+                if fd is not None:
+                    fs.close(fd)
 
 
 def has_dwarf(elf: Elf) -> bool:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.fs import Root, open_regular
-from ebpfprof.fs.stalls import StalledError
 from ebpfprof.text import printable
 
 if TYPE_CHECKING:
@@ -26,9 +25,8 @@ class Place(NamedTuple):
     path: str
 
     def open(self) -> int | None:
-        with suppress(StalledError):
-            return self.root.open(self.path) if self.root else open_regular(self.path)
-        return None
+        """Raises StalledError."""
+        return self.root.open(self.path) if self.root else open_regular(self.path)
 
 
 class DebugSearch:

@@ -12,6 +12,8 @@ FIELDS = (
     "unowned_weight",
     "epoch",
     "tick_weight",
+    "hotplug_since",
+    *(f"unused{n}" for n in range(7)),
 )
 COUNTS = Struct(f"={len(FIELDS)}Q")
 

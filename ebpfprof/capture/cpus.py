@@ -74,10 +74,15 @@ class Cpus:
             self._restart_triggers(lasted_s)
 
     def follow_hotplug(self) -> None:
+        counters = self._programs.counters
         since, self._hotplug_seen_at = self._hotplug_seen_at, time.monotonic_ns()
         before, self._hotplug_steps = self._hotplug_steps, self._programs.hotplug_steps()
         if before == self._hotplug_steps:
             return
+        # A step can fall between reading its time and clearing it, and then has none.
+        firsts = zip(before, self._hotplug_steps, counters.by_cpu("hotplug_since"), strict=True)
+        since = min(first or since for old, new, first in firsts if old != new)
+        counters.set_all("hotplug_since", 0)
         online = perf.cpus("online")
         with self._lock:
             self._drain()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ebpfprof.capture import marks, procfs
 from ebpfprof.capture.history import History
-from ebpfprof.events import Doubted, Executed, Forked, Mapped, ProcessEvent, Sample
+from ebpfprof.events import Executed, Forked, Mapped, MappingsLost, ProcessEvent, Sample
 
 _FOR_EVER = 1 << 62
 _ALL_ADDRESSES = 1 << 57
@@ -57,7 +57,7 @@ class Descriptions:
             with suppress(PermissionError):
                 if events := self._from_proc(sample):
                     return events[1:]  # an exec would end its calls and free its heap
-        return [Doubted(sample.time, sample.thread.pid, _FOR_EVER)]
+        return [MappingsLost(sample.time, sample.thread.pid, _FOR_EVER)]
 
     def anew(self, sample: Sample, has_missed_records: bool) -> list[ProcessEvent]:
         """For a process that has moved into the target's cgroup, or may have begun a program."""
@@ -67,7 +67,7 @@ class Descriptions:
         except PermissionError:
             return [Executed(at, pid), Mapped(at, pid, 0, _ALL_ADDRESSES, 0, 1, "[closed]")]
         if not events and has_missed_records:
-            return [Executed(at, pid), Doubted(at, pid, _FOR_EVER)]
+            return [Executed(at, pid), MappingsLost(at, pid, _FOR_EVER)]
         return events
 
     def _from_proc(self, sample: Sample) -> list[ProcessEvent]:
@@ -88,9 +88,9 @@ class Descriptions:
             return []
         start, *events = (event._replace(time=at) for event in snapshot.events)
         if at < self.last_gap_end:
-            return [start, *events, Doubted(at, pid, _FOR_EVER)]
+            return [start, *events, MappingsLost(at, pid, _FOR_EVER)]
         newer = sorted((each.start, each.end) for each in between if isinstance(each, Mapped))
-        described: list[ProcessEvent] = [start, Doubted(at, pid, snapshot.ended_at)]
+        described: list[ProcessEvent] = [start, MappingsLost(at, pid, snapshot.ended_at)]
         for event in events:
             described += _outside(event, newer) if isinstance(event, Mapped) else [event]
         return described

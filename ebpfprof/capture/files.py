@@ -27,7 +27,6 @@ class HostFiles:
     """A path means something else in each root, and at each moment. What counts is the inode."""
 
     def __init__(self) -> None:
-        fs.check_openat2()
         self.views = Views()
         self.kernel = KernelCode()
         self.kernel_index = KernelIndex(self.kernel)  # empty until it is asked

@@ -80,6 +80,11 @@ class Command(Target):
             self._status = os.waitpid(self.pid, 0)[1]
         return os.waitstatus_to_exitcode(self._status)
 
+    def shell_status(self) -> int:
+        """As `wait`, but with 128 plus the signal."""
+        status = self.wait()
+        return status if status >= 0 else 128 - status
+
     def deaths(self) -> list[str]:
         """Known after `wait`."""
         return death_of(self._name, self._status or 0)

@@ -15,7 +15,7 @@ from struct import Struct
 from typing import NoReturn
 
 from ebpfprof.capture import procfs, signal_mask
-from ebpfprof.cli.signals import STOP_REQUEST, Received, StopSignals, read_signals, signal_fd
+from ebpfprof.cli.signals import STOP_REQUEST, Received, StopSignals, signal_fd
 from ebpfprof.syscalls import libc, readable
 
 _FLUSH = signal.SIGRTMAX  # the kernel delivers it after all the others that are pending
@@ -50,8 +50,7 @@ class Relay:
 
     def start(self) -> None:
         """A thread does it, so that no unwinding or writing can hold a signal back."""
-        request_stop = self._signals.leave_to_relay()
-        arguments = (signal_fd(self._numbers), request_stop)
+        arguments = (signal_fd(self._numbers), self._signals.leave_to_relay())
         threading.Thread(target=self._run, args=arguments, name="relay", daemon=True).start()
 
     def close(self) -> None:
@@ -59,14 +58,13 @@ class Relay:
         os.kill(self._monitor, signal.SIGKILL)
         os.waitpid(self._monitor, 0)
 
-    def _run(self, fd: int, request_stop: Callable[[list[Received]], None]) -> None:
+    def _run(self, fd: int, read: Callable[[int], list[Received]]) -> None:
         early: set[Received] = set()  # the monitor has reported them before we have read ours
         while True:
             readable([fd, *[self._reports] * self._has_monitor], None)
-            request_stop(first := read_signals(fd))
+            first = read(fd)
             time.sleep(_SENDER_DELAY_S)
-            request_stop(later := read_signals(fd))
-            ours, to_group = first + later, early | self._ask_monitor()
+            ours, to_group = first + read(fd), early | self._ask_monitor()
             pending = signal.sigpending()
             early = {each for each in to_group if each.number in pending}
             for each in ours:

@@ -52,6 +52,8 @@ class StopSignals:
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
             self._numbers.add(signal.SIGHUP)
         self._numbers -= set(own_numbers)
+        self._relayed: set[int] = set()
+        self._is_request_coming = False
         signal_mask.block([*self._numbers, *own_numbers])
         self.fd = signal_fd([*self._numbers, *own_numbers])
 
@@ -64,22 +66,28 @@ class StopSignals:
             error.exit_status = 128 + number
             raise error
 
-    def leave_to_relay(self) -> Callable[[list[Received]], None]:
-        """A signal can be read only once. The relay is to call the result with all it reads."""
-        stops, self._numbers = self._numbers, {STOP_REQUEST}
+    def leave_to_relay(self) -> Callable[[int], list[Received]]:
+        """A signal can be read only once. The relay is to read its descriptor with the result."""
+        self._relayed, self._numbers = self._numbers, {STOP_REQUEST}
         signal_fd([STOP_REQUEST, *self.own_numbers], self.fd)
 
-        def request_stop(received: list[Received]) -> None:
-            if any(each.number in stops for each in received):
+        def read_and_request_stop(fd: int) -> list[Received]:
+            self._is_request_coming = bool(signal.sigpending() & self._relayed)
+            received = read_signals(fd)
+            if any(each.number in self._relayed for each in received):
                 os.kill(os.getpid(), STOP_REQUEST)
+            self._is_request_coming = False
+            return received
 
-        return request_stop
+        return read_and_request_stop
 
     def take(self) -> bool:
         return bool(self._read())
 
     def _read(self) -> set[int]:
-        return {each.number for each in read_signals(self.fd)}
+        """A command can die of Ctrl-C before the relay has told us of it."""
+        is_coming = bool(signal.sigpending() & self._relayed) or self._is_request_coming
+        return {each.number for each in read_signals(self.fd)} | {*[STOP_REQUEST] * is_coming}
 
 
 class RecordingSignals(StopSignals):

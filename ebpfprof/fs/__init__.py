@@ -156,7 +156,7 @@ class Origin(NamedTuple):
     path: str
 
 
-def check_openat2() -> None:
+def _check_openat2() -> None:
     """Without it, no file could be found inside a process's root."""
     root = Handle("/")
     try:
@@ -279,7 +279,7 @@ def _try_look_up(root: int, path: bytes, flags: int, resolve: int) -> int | None
         return worker.look_up(root, path, flags, resolve)
     except OSError as error:
         if error.errno in (errno.ENOSYS, errno.EPERM):
-            check_openat2()
+            _check_openat2()
         if error.errno in (errno.EAGAIN, errno.EXDEV, errno.ELOOP, errno.EINVAL):
             return None
         raise

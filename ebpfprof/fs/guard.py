@@ -18,14 +18,14 @@ from contextlib import suppress
 from typing import Any
 
 from ebpfprof.fs import worker
-from ebpfprof.fs.stalls import Patience, StalledError
+from ebpfprof.fs.stalls import StalledError, Timeouts
 from ebpfprof.syscalls import readable
 
 _MAX_STUCK = 2  # on one mount, after which all its files count as stalled
 _MAX_STUCK_IN_ALL = 16
 _MAX_IDLE = 8
-_MAX_DEBT_S = 1.0
-_WAITING_SHARE = 0.5  # of the time, that a slow mount may take from those who hurry
+_MAX_BURST_S = 1.0  # of waiting for a slow mount
+_WAITING_SHARE = 0.5  # of the time, that a slow mount may take while sampling
 _MAX_RUNNABLE_S = 30
 
 
@@ -33,6 +33,7 @@ class _Worker:
     def __init__(self, mount: Hashable) -> None:
         self.mount = mount
         self.file: Hashable = None  # of its last request
+        self.asked_at = 0.0
         self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self.process = subprocess.Popen(
@@ -69,7 +70,7 @@ class _Workers:
         self._idle: list[_Worker] = []
         self._stuck: list[_Worker] = []
         self._ending: list[subprocess.Popen[bytes]] = []
-        self._debt_paid_at: dict[Hashable, float] = {}
+        self._throttled_until: dict[Hashable, float] = {}
 
     def call(self, mount: Hashable, file: Hashable, fd: int, *request: object) -> Any:
         for _ in range(2):  # an idle worker ends by itself
@@ -92,30 +93,34 @@ class _Workers:
             self._idle, self._stuck = [], []
 
     def _take(self, mount: Hashable, file: Hashable) -> _Worker:
+        for each in [] if Timeouts.is_sampling() else self._stuck.copy():
+            left_s = each.asked_at + Timeouts.seconds(False) - time.monotonic()
+            if each.mount == mount and left_s > 0:  # a brief stall then costs no more
+                readable([each.channel.fileno()], 1000 * left_s)
         with self._lock:
             for each in [each for each in self._stuck if readable([each.channel.fileno()])]:
                 self._stuck.remove(each)
                 self._end(each)
             stuck = [each.file for each in self._stuck if each.mount == mount]
-            debt_s = self._debt_paid_at.get(mount, 0) - time.monotonic()
+            excess_s = self._throttled_until.get(mount, 0) - time.monotonic()
             if (
                 file in stuck
                 or len(stuck) >= _MAX_STUCK
                 or len(self._stuck) >= _MAX_STUCK_IN_ALL
-                or (Patience.is_hurried() and debt_s * _WAITING_SHARE > _MAX_DEBT_S)
+                or (Timeouts.is_sampling() and excess_s * _WAITING_SHARE > _MAX_BURST_S)
             ):
                 raise StalledError
             chosen = next((each for each in self._idle if each.mount == mount), None)
             if chosen:
                 self._idle.remove(chosen)
         chosen = chosen or _Worker(mount)
-        chosen.file = file
+        chosen.file, chosen.asked_at = file, time.monotonic()
         return chosen
 
     def _ask(self, chosen: _Worker, fd: int, request: tuple[object, ...]) -> object:
         socket.send_fds(chosen.channel, [pickle.dumps(request)], [fd], socket.MSG_NOSIGNAL)
         is_suspect = any(each.mount == chosen.mount for each in self._stuck)
-        if not chosen.answers_within(Patience.seconds(is_suspect)):
+        if not chosen.answers_within(Timeouts.seconds(is_suspect)):
             with self._lock:
                 self._stuck.append(chosen)
             raise StalledError
@@ -125,9 +130,9 @@ class _Workers:
         result, waited_s = pickle.loads(answer)
         with self._lock:
             now = time.monotonic()
-            self._debt_paid_at = {k: at for k, at in self._debt_paid_at.items() if at > now}
-            paid_at = self._debt_paid_at.get(chosen.mount, now - waited_s)
-            self._debt_paid_at[chosen.mount] = paid_at + waited_s / _WAITING_SHARE
+            self._throttled_until = {k: at for k, at in self._throttled_until.items() if at > now}
+            until = self._throttled_until.get(chosen.mount, now - waited_s)
+            self._throttled_until[chosen.mount] = until + waited_s / _WAITING_SHARE
             self._idle.append(chosen)
             if len(self._idle) > _MAX_IDLE:
                 self._end(self._idle.pop(0))

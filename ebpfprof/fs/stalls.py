@@ -4,8 +4,8 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_HURRIED_S = 0.5
-_PATIENT_S = 5.0
+_WHILE_SAMPLING_S = 0.5
+_OTHERWISE_S = 5.0
 
 
 class StalledError(OSError):
@@ -15,25 +15,25 @@ class StalledError(OSError):
         super().__init__(errno.ETIMEDOUT, "Its file system does not answer")
 
 
-class Patience:
+class Timeouts:
     """For the whole process, since all its threads serve the same rings."""
 
-    _hurries = 0
+    _samplers = 0
 
     @classmethod
     @contextmanager
-    def hurried(cls) -> Iterator[None]:
+    def while_sampling(cls) -> Iterator[None]:
         """While rings have to be drained."""
-        cls._hurries += 1
+        cls._samplers += 1
         try:
             yield
         finally:
-            cls._hurries -= 1
+            cls._samplers -= 1
 
     @classmethod
-    def is_hurried(cls) -> bool:
-        return cls._hurries > 0
+    def is_sampling(cls) -> bool:
+        return cls._samplers > 0
 
     @classmethod
     def seconds(cls, has_stalled_before: bool) -> float:
-        return _HURRIED_S if has_stalled_before or cls.is_hurried() else _PATIENT_S
+        return _WHILE_SAMPLING_S if has_stalled_before or cls.is_sampling() else _OTHERWISE_S

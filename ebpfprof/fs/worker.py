@@ -114,7 +114,10 @@ def _serve() -> None:
             result = error
         waited_s = time.monotonic() - time.process_time() - started
         found = [result] if name == "look_up" and isinstance(result, int) else []
-        socket.send_fds(channel, [pickle.dumps((result, waited_s))], found)
+        answer = pickle.dumps((result, waited_s))
+        if len(answer) > MAX_MESSAGE_BYTES:
+            answer = pickle.dumps((OSError(errno.EMSGSIZE, "the answer is too long"), waited_s))
+        socket.send_fds(channel, [answer], found)
         for fd in (*handles, *found):
             os.close(fd)
 

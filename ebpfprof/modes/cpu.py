@@ -10,7 +10,7 @@ from ebpfprof.events import Account, Note, ProcessEvent, Sample
 from ebpfprof.native import i64
 from ebpfprof.profile import model
 
-_LATEST_CUT_NS: Final = 2_000_000_000  # how long after its moment a cut may come
+LATEST_CUT_NS: Final = 2_000_000_000  # how long after its moment a cut may come
 
 
 class Cpu:
@@ -59,7 +59,7 @@ class CpuInWindows(Cpu):
 
     def take(self, sample: Sample, stack: Stack) -> None:
         self._latest.append((sample.time, stack, sample.weight, sample.lost))
-        while self._latest[0][0] < sample.time - _LATEST_CUT_NS:
+        while self._latest[0][0] < sample.time - LATEST_CUT_NS:
             _, earlier, weight, lost = self._latest.popleft()
             self._credit(earlier, weight, lost)
 

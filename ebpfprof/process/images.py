@@ -28,6 +28,7 @@ class Image:
         self.is_unreadable = is_unreadable
         self.used_at: i64 = 0
         self.is_retired = False
+        self.naming_failure = ""  # the reason, if its latest addresses got no names
         self.should_reopen = False  # it may then be readable
         self.is_plain = False  # known to hold no language runtime
 
@@ -110,7 +111,7 @@ class Images:
     def held_files(self) -> dict[Image, HeldFile]:
         return {image: held for image, held in self._held.items() if held}
 
-    def is_a_burden(self, image: Image) -> bool:
+    def holds_mount_or_space(self, image: Image) -> bool:
         """It keeps a mount busy, or a deleted file's space."""
         held = self._held[image]
         return held is not None and (bool(held.busy_mounts()) or held.is_deleted())

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ebpfprof.events import Doubted, Executed, Exited, Forked, Mapped, Placed, ProcessEvent
+from ebpfprof.events import Executed, Exited, Forked, Mapped, MappingsLost, Placed, ProcessEvent
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace
 
@@ -52,7 +52,7 @@ class ProcessTable:
             if pid not in self._spaces and pid not in self._departed:  # as with kernel threads
                 self._start(AddressSpace(pid, self._images))
             self.space_of(pid).cgroup = event.cgroup
-        elif isinstance(event, Doubted):
+        elif isinstance(event, MappingsLost):
             self.space_of(pid).doubt(event.until)
         elif pid in self._threads:
             self._end_thread(event)

@@ -45,7 +45,8 @@ class UnusedFiles:
             if file.spare in unused:
                 file.drop_spare()
         waiting = {image: file for image, file in files.items() if file in unused}
-        if waiting:
+        # The search goes through all processes, so it is made only at first and at last.
+        if any(not now - _GRACE_S <= file.unused_since < now for file in waiting.values()):
             self._pass_to_other_users(waiting, maps)
         due = [i for i, f in waiting.items() if not f.user and now > f.unused_since + _GRACE_S]
         return list(dict.fromkeys([*due, *self._images.to_reopen(is_full_check)]))

@@ -78,9 +78,12 @@ class Residents:
         """Looks at the files that are new to a process. True if one held a new runtime."""
         before = len(self.of(space.pid))
         while space.unmet:
-            mapping, image = space.unmet[-1]
-            found = self._recognise(image)  # if its file stalls, it stays to be met
-            space.unmet.pop()
+            mapping, image = space.unmet.pop()
+            try:
+                found = self._recognise(image)
+            except StalledError:
+                space.unmet.append((mapping, image))
+                raise
             for rank, attach in found.items():
                 household = self._households.get(space.pid)
                 key = (rank, image.path if SIGNS[rank].is_per_file else "")

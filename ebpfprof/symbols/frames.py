@@ -38,9 +38,10 @@ class FrameFinder:
         try:
             return self._frames_at(addresses)
         except StalledError:
-            self._image.should_reopen = True
+            self._image.should_reopen, self._image.naming_failure = True, "file-stalled"
             return self._by_address(addresses, "its file system does not answer")
         except Exception as error:  # whatever one file sets off, the others keep their profile
+            self._image.naming_failure = "internal-error"
             return self._by_address(addresses, f"internal error, please report: {error!r}")
 
     def _frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:

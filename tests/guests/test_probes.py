@@ -31,7 +31,8 @@ def test_trace(visit, guest):
     assert [track.nesting for track in tracks_of(log)] == [" ".join([one] * 3)]
     assert 't_leaf(-2, "text", 3, 4, 5) = 126;' in log
     assert "} = 5 /* t_tail, tail call */" in log
-    assert "t_jumps(); /* unwound */" in log
+    # On arm, longjmp is Thumb code and has no probe.
+    assert f"t_jumps(); /* {'unseen' if guest == 'arm' else 'unwound'} */" in log
     assert traced.stats["complete_share"] == 1
     assert {stack.user[-3:] for stack in traced.through("t_leaf")} == {
         ("main", "t_outer", "t_leaf")

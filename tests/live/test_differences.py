@@ -1,6 +1,8 @@
 """Differences of real recordings: runs are compared as measured, and spans of time by rate."""
 
+import os
 import re
+import signal
 import subprocess
 
 import pytest
@@ -50,3 +52,11 @@ def test_a_block_of_the_caller_s_own_code_is_a_run(tmp_path):
         recording.profile.save(tmp_path / f"{name}.pb.gz")
     done = compared(tmp_path / "slower.pb.gz", tmp_path / "base.pb.gz")
     assert (done.returncode, "Compared as measured.\n" in done.stdout) == (3, True)
+
+
+def test_ctrl_c_makes_a_span_though_the_command_dies_of_it_at_once(profiler, build):
+    for _ in range(8):
+        process = profiler.start_recording("--", build("chain.c"), 60_000)
+        assert process.stdout.readline() == b"ready\n"
+        os.killpg(process.pid, signal.SIGINT)
+        assert profiler.finish(process, -signal.SIGINT).stats["stopped_by"] == "requested"

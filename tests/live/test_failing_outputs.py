@@ -114,3 +114,12 @@ def test_a_capture_leaves_half_of_the_other_disk(launch, build):
     done = launch(*disks, "sh", "-c", script, "sh", EBPFPROF, *options)
     assert "a.raw is cut short: no space left" in done.stderr
     assert 0 < int(done.stdout.split()[-1]) <= 32 << 10
+
+
+@pytest.mark.parametrize(("mode", "owner"), [("0700", 0), ("0777", 65534)])
+def test_under_sudo_it_is_the_users_only_if_it_would_have_been(launch, tmp_path, mode, owner):
+    (tmp_path / "elsewhere").chmod(0o777)
+    disk = after_mounting(f"-t tmpfs -o size=256k,mode={mode} none out")
+    as_sudo = ("env", "SUDO_UID=65534", "SUDO_GID=65534", EBPFPROF, "--user", "root")
+    done = launch(*disk, *as_sudo, "-o", "out/a.pb.gz", "--", "sh", "-c", FILL)
+    assert saved(done.stderr)["a.pb.gz"].stat().st_uid == owner

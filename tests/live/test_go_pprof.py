@@ -8,7 +8,7 @@ from elftools.elf.elffile import ELFFile
 
 from support.debug_forms import TRUTH
 from support.profiles import MAIN
-from support.tools import go_pprof, run
+from support.tools import go_pprof, run, symbols_of
 
 
 def top(*arguments):
@@ -57,9 +57,10 @@ def test_disassembly_of_a_file_with_64k_pages(profiler, build):
     program = build("chain.c", "-no-pie", "-fuse-ld=lld", "-Wl,-z,max-page-size=65536")
     listing = go_pprof("-disasm=leaf", program, profiler.record("--", program).path)
     assert "ROUTINE ======================== leaf" in listing
-    assert re.search(
-        r"\d+(\.\d+)?ms +\d+(\.\d+)?ms +[0-9a-f]+: (mov|add|jmp)", listing, re.IGNORECASE
-    )
+    assert re.search(r"[0-9a-f]+: (mov|add)", listing, re.IGNORECASE)
+    start, size = symbols_of(program)["leaf"]
+    sampled = re.findall(r"[\d.]+ms +[\d.]+ms +([0-9a-f]+): ", listing)
+    assert {start <= int(address, 16) < start + size for address in sampled} == {True}
 
 
 def test_empty_profile(profiler):

@@ -219,7 +219,7 @@ def test_lost_mappings_are_counted_though_no_record_follows(storm):
     assert raging.record(is_stopped=True).stats["lost_records"] > 0
 
 
-@pytest.mark.parametrize("count", [6, 150])
+@pytest.mark.parametrize("count", [12, 150])  # with 10, no shell script can start
 def test_too_low_a_file_limit_is_refused(tmp_path, count):
     with Profiler(tmp_path) as profiler:
         message = profiler.refusal("--", "touch", "ran", prefix=with_file_limit(count))

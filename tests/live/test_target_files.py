@@ -158,8 +158,11 @@ def test_a_stalled_file_costs_only_its_own_frames(profiler, build, is_stalled_fr
     assert "chain: " in recorded.stderr
     assert "its file system does not answer" in recorded.stderr
     theirs = [stack for stack in recorded.stacks if stack.labels["comm"] == "chain"]
-    outcome = "file-stalled" if is_stalled_from_the_start else "complete"
-    assert sum(stack.samples for stack in theirs if stack.labels["unwind"] == outcome) > 100
+    assert "complete" not in {stack.labels["unwind"] for stack in theirs}
+    stalled = [stack for stack in theirs if stack.labels["unwind"] == "file-stalled"]
+    assert sum(stack.samples for stack in stalled) > 100
+    if not is_stalled_from_the_start:  # all its frames are there, under the reason
+        assert len(max(stalled, key=lambda stack: stack.samples).user) == 1 + len(CHAIN)
 
 
 def test_the_agent_outlasts_a_stall_and_another_can_take_its_place(profiler, build):

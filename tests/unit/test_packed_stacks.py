@@ -8,13 +8,17 @@ from hypothesis import strategies as st
 from ebpfprof.aggregate.book import Stack
 from ebpfprof.aggregate.builder import Builder
 from ebpfprof.aggregate.kernel_locations import KernelSource
+from ebpfprof.aggregate.site_names import SiteNames
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Thread
 from ebpfprof.modes.cpu import Cpu
+from ebpfprof.process.images import Images
 from ebpfprof.profile import pprof
 from ebpfprof.profile.model import Function, Location, PackedStack, Sample, alike_runs, pack
 from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.walk import Unwinder
 
+from support.synthetic import FilesByPath
 from support.windows import NOON, sample, window
 
 EMPTY = window(NOON, sample("main", 1)).profile._replace(samples=[])
@@ -51,6 +55,8 @@ def test_threads_share_the_stacks_that_they_have_in_common():
             owner = (Thread(1, tid, "pool", "worker"), "/pool", "")
             mode.book.count_of(Stack(owner, b"", pack(numbers), Outcome.COMPLETE, 0)).samples += 1
     no_kernel = KernelSource(lambda _: [], str)
-    samples = Builder(mode.book.take_ledger(), mode, NUMBERINGS[0], [], no_kernel).samples
+    names = SiteNames(Images(FilesByPath()), Unwinder(), with_lines=False)
+    names.by_site_number = NUMBERINGS[0]
+    samples = Builder(mode.book.take_ledger(), mode, names, [], no_kernel).samples
     assert len(samples) == 6
     assert len({id(each.stack) for each in samples}) == 2

@@ -56,6 +56,9 @@ class CodeChanges:
             self._bounds[first:last] = bounds
             self._plain_stacks.clear()
 
+    def is_long(self) -> bool:
+        return self._event_count > _MAX_EVENTS // 16
+
     def start_anew(self) -> None:
         """When no true address waits to be named. Aliases keep their names."""
         self.has_any = self.has_gap = False

@@ -45,7 +45,7 @@ class KernelIndex:
         return {name: self._starts[name] for name in names if self._starts[name]}
 
     def end_window(self) -> None:
-        if self._code.changes.has_gap:
+        if self._code.changes.has_gap or self._code.changes.is_long():
             self._code.start_anew()
             self.clear()
 

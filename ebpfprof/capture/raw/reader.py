@@ -17,13 +17,13 @@ from ebpfprof.capture.raw.memory import SavedMemory
 from ebpfprof.capture.raw.records import SavedSamples, split
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import (
-    Doubted,
     Event,
     Executed,
     Exited,
     FilePiece,
     Forked,
     Mapped,
+    MappingsLost,
     Note,
     Placed,
 )
@@ -138,7 +138,7 @@ class RawReader:
             case Kind.LOST:
                 return self._samples.decode_lost(payload)
             case Kind.DOUBTED:
-                return Doubted(*layout.DOUBTED.unpack(payload))
+                return MappingsLost(*layout.DOUBTED.unpack(payload))
             case Kind.NOTE:
                 time, pid, tid, meaning, detail, value, token = layout.NOTE.unpack_from(payload)
                 data = payload[layout.NOTE.size :]

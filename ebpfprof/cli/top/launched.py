@@ -81,9 +81,7 @@ class Launched:
         return _as_lines(self._kept[-_BYTES_ON_PAGE:])
 
     def status(self) -> int:
-        """Waits for it. As a shell gives it."""
-        status = self.command.wait()
-        return status if status >= 0 else 128 - status
+        return self.command.shell_status()
 
     def finish(self, ends_it: bool) -> int:
         """Once the screen is gone: shows its output, and waits for its end."""

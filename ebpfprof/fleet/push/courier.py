@@ -32,12 +32,14 @@ class Courier:
         notices: Notices,
         backoff: Backoff,
         most_at_once: int,
+        delay_s: float,
     ) -> None:
         self._spool = spool
         self._dialect = dialect
         self._client = client
         self._notices = notices
         self._backoff = backoff
+        self._delay_s = delay_s
         self._news = threading.Event()
         self._finishing = threading.Event()
         self._deadline = float("inf")
@@ -68,6 +70,7 @@ class Courier:
                 if is_last_round:
                     return
                 self._news.wait()
+                self._finishing.wait(self._delay_s)
             elif (failure := self._attempt()) and (is_last_round or not self._pause(failure)):
                 return
 

@@ -52,7 +52,9 @@ class Pusher:
         spool_root: str,
         spool_bytes: int,
         backoff: Backoff = jittered_backoff,
+        delay_s: float = 0,
     ) -> None:
+        """A window waits in the spool for `delay_s` before it is sent."""
         self._notices = Notices(endpoint.name)
         self._dialect = _dialect(endpoint)
         self._client = HttpClient(endpoint)
@@ -60,7 +62,7 @@ class Pusher:
         self._spool = Spool(folder, spool_bytes, self._notices)
         at_once = _MOST_AT_ONCE.get(endpoint.kind, 1)
         self._courier = Courier(
-            self._spool, self._dialect, self._client, self._notices, backoff, at_once
+            self._spool, self._dialect, self._client, self._notices, backoff, at_once, delay_s
         )
         self._inbox: deque[Window] = deque()
         self._inbox_changed = threading.Condition()

@@ -5,6 +5,7 @@ from typing import Final
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.companions import Companions
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64
 from ebpfprof.symbols.dwarf import codes
 from ebpfprof.symbols.dwarf.calls import Call, innermost_calls
@@ -58,6 +59,8 @@ class Resolver:
                     self._resolve_unit(start, self._wanted(coverage.by_unit[start]), nameless)
                 except BadFileError as error:
                     self.fault = self.fault or str(error)
+        except StalledError:
+            raise
         except (OSError, OverflowError, ValueError) as error:  # a full disk; a wild number
             self.fault = self.fault or str(error)
         finally:

@@ -15,10 +15,10 @@ from ebpfprof.capture.raw.layout import MAGIC, RECORD, VERSION_FIELD, Kind
 from ebpfprof.capture.raw.writer import RawWriter
 from ebpfprof.events import (
     Account,
-    Doubted,
     Exited,
     FilePiece,
     Forked,
+    MappingsLost,
     Note,
     OpenFile,
     Placed,
@@ -153,7 +153,9 @@ def _capture(scratch, mode):
         taken.kernel_stack = word(_KERNEL + 70) + word(_KERNEL + 130)
         taken.weight *= mode == "cpu" or (mode == "wall" and turn == 0)
         writer.save([taken, *_notes(mode, taken.time, turn)])
-    writer.save([lost_samples(TIME, taken.thread, 1, taken.weight), Doubted(TIME, 1, 2 * TIME)])
+    writer.save(
+        [lost_samples(TIME, taken.thread, 1, taken.weight), MappingsLost(TIME, 1, 2 * TIME)]
+    )
     writer.save([sample(dice, program.arch, addresses)] if mode == "cpu" else [])
     writer.save([Exited(2 * TIME, 1, 1)])
     writer.finish(facts)
