@@ -21,8 +21,10 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.fleet.window import Window
 from ebpfprof.modes.cpu import LATEST_CUT_NS
 from ebpfprof.profile.comments import SPAN, with_extent
+from ebpfprof.profile.losses import Losses
 
 _PUMP_INTERVAL_S = 1.0
+_LOSS_LOG_INTERVAL_S = 600
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +55,7 @@ class Agent:
         self._cpu_time = 0.0
         self._is_target_there = True
         self._last_error = ""
+        self._next_loss_log = 0.0
         status.hertz = settings.frequency
         self._adopt(settings)
 
@@ -136,6 +139,7 @@ class Agent:
         for kind, session in self._sessions.items():
             cut = session.cut(now)
             self._status.tallies[kind].add(cut)
+            self._log_losses(cut.profile.losses)
             profile = relabelled(cut.profile._replace(time_ns=date), self._labeller.relabel)
             self._windows[kind].add(profile)
             for pull in pulls:
@@ -147,6 +151,11 @@ class Agent:
                 pull.ends_at = now + int(pull.seconds * 1e9)
             elif now >= pull.ends_at:
                 pull.is_over.set()
+
+    def _log_losses(self, losses: Losses) -> None:
+        if any(losses) and time.monotonic() >= self._next_loss_log:
+            self._next_loss_log = time.monotonic() + _LOSS_LOG_INTERVAL_S
+            _log.warning("In the last window: %s", " ".join(losses.sentences()))
 
     def _end_window(self) -> float:
         """At the last cut. Returns its length in seconds."""

@@ -122,12 +122,12 @@ class Command(Target):
         if self._user and number == _CANNOT_CHANGE_USER:
             return ProfilerError(
                 f"{start} as {self._user.name}: grant CAP_SETUID and CAP_SETGID, "
-                "or run it as root (see --help)"
+                "or give --user root, or in the agent --command-user root"
             )
         if self._user and number == errno.EACCES:
             return CommandNotRunnableError(
                 f"{start} as {self._user.name} ({reason}): check its mode and its folders', "
-                "or run it as another user (see --help)"
+                "or run it as root: --user root, or in the agent --command-user root"
             )
         kind = CommandNotFoundError if number == errno.ENOENT else CommandNotRunnableError
         return kind(f"{start} ({reason}): check its #! line, or that it suits this host")

@@ -23,6 +23,7 @@ _HOTTEST = 10
 _COMMONEST = 3
 _NAME_WIDTH = 56
 _WAITING_MODES = ("offcpu", "wall")
+_NOT_OF_A_FUNCTION = (Outcome.FILE_STALLED, Outcome.MAPPINGS_LOST, Outcome.INTERNAL_ERROR)
 _NOT_CAPTURED = f"[incomplete: {Outcome.NOT_CAPTURED}]"
 _NEXT_STEPS = {
     "pprof": "Read it with: ebpfprof report {0} (or go tool pprof -http=: {0})",
@@ -38,7 +39,8 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
     has_waits = facts.options.mode in _WAITING_MODES
     if samples := endings.outcomes.total() if endings else _samples_captured(facts):
         noun = "sample" if samples == 1 else "samples"
-        yield f"{samples:,} {noun} in {seconds:.1f} s, {counts.lost or 'none'} lost."
+        lost = f"{counts.lost:,}" if counts.lost else "none"
+        yield f"{samples:,} {noun} in {seconds:.1f} s, {lost} lost."
     else:
         yield f"No samples in {seconds:.2f} s: {_why_no_samples(facts)}."
     if endings and endings.profile.samples:
@@ -47,7 +49,7 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
             "",
             *(_longest_waits(endings.profile) if has_waits else _hottest(endings.profile, facts)),
             "",
-            *completeness(endings),
+            *completeness(endings, has_waits),
             *_methods(endings),
         )
     yield from losses(counts, has_waits)
@@ -126,24 +128,36 @@ def _file(place: Place) -> str:
     return "[kernel]" if place.file == KERNEL_PATH else os.path.basename(place.file)
 
 
-def completeness(endings: Endings) -> Iterator[str]:
+def completeness(endings: Endings, has_waits: bool = False) -> Iterator[str]:
     share = endings.complete_share()
     if share is None:
         if endings.outcomes.total():
             yield "No sample had a user stack: all fell into kernel threads, exec or exit."
         return
-    yield f"{_percent(share)} of stacks are complete."
+    which = "the stacks that were not lost" if endings.profile.losses.samples else "stacks"
+    time = ""
+    if has_waits and share < 1:
+        time = f", with {_percent(_complete_time(endings.profile))} of the time"
+    yield f"{_percent(share)} of {which} are complete{time}."
     failures = [
         (outcome, n) for outcome, n in (+endings.outcomes).most_common() if outcome.is_failure
     ]
     rarer_gaps = [failure for failure in failures[_COMMONEST:] if failure[0] in GAPS]
     for outcome, count in failures[:_COMMONEST] + rarer_gaps:
         yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
-        if outcome in GAPS:
+        if outcome in GAPS or outcome in _NOT_OF_A_FUNCTION:
             yield f"          most often in {_commonest_program(endings.profile, outcome, count)}"
         elif outcome in endings.culprits:
             [(place, ended)] = endings.culprits[outcome].most_common(1)
             yield f"          most often in {_where(place)}: {ended:,} of {count:,}"
+
+
+def _complete_time(profile: Profile) -> float:
+    """A wait's samples differ in weight."""
+    times: Counter[str | int] = Counter()
+    for sample in profile.samples:
+        times[dict(sample.labels)["unwind"]] += sample.values[profile.default_type]
+    return times[Outcome.COMPLETE] / max(times.total() - times[Outcome.KERNEL_ONLY], 1)
 
 
 def _commonest_program(profile: Profile, outcome: Outcome, count: int) -> str:

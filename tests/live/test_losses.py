@@ -103,6 +103,7 @@ def test_the_agent_stores_what_it_has_lost(profiler, build, tmp_path):
     stored = Recorded(tmp_path / "stored.pb.gz")
     assert sum(stack.weight for stack in stored.stacks) == pytest.approx(spent, rel=0.1)
     assert stored.lost() > 100
+    assert "samples were lost" in agent.log()
     assert f"ebpfprof: lost_samples={stored.lost()}" in stored.strings
     assert f"{stored.lost():,} samples were lost" in said("query", "--store", tmp_path / "store")
 

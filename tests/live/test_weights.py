@@ -65,5 +65,5 @@ def test_losses_are_counted_and_shown(profiler, build):
     process.send_signal(signal.SIGCONT)
     recorded = profiler.finish(process)
     assert recorded.stats["lost"] > 100
-    assert f"{recorded.stats['lost']} lost" in recorded.stderr
+    assert f"{recorded.stats['lost']:,} lost" in recorded.stderr
     recorded.assert_chain(*MAIN, *["recurse"] * 1000, "leaf", at_least=10)
