@@ -84,7 +84,7 @@ class Pipeline:
             mappings=builder.mappings(),
             samples=builder.samples,
             comments=(RUN if facts.stopped_by is Stop.TARGET_EXITED else SPAN,),
-            losses=facts.counts.losses(),
+            losses=facts.losses(),
         )
         return Result(profile, names.method_use, account)
 

@@ -91,7 +91,8 @@ class Session:
 
     def start(self, is_paused: bool = False) -> None:
         """The last step that can be refused, by a command that will not run."""
-        self._stages.residents.foresee(self._capture.first_events())
+        with self._capture.attaching():
+            self._stages.residents.foresee(self._capture.first_events())
         self._started_at_ns, self._start_ns = time.time_ns(), time.monotonic_ns()
         self._capture.start(self._start_ns, is_paused)
 

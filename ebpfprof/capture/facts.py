@@ -38,3 +38,7 @@ class Facts(NamedTuple):
     pauses: int = 0
     paused_ns: int = 0
     has_runtimes: bool = True  # the first releases captured nothing for a runtime's sake
+
+    def losses(self) -> Losses:
+        gaps = self.account.figures.get("gap_count")  # a raw capture may hold anything
+        return self.counts.losses()._replace(probe_gaps=max(gaps, 0) if type(gaps) is int else 0)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,7 @@ from ebpfprof.capture.steering import LiveSteering
 from ebpfprof.capture.targets import Target
 from ebpfprof.capture.timeline import Timeline
 from ebpfprof.events import Event, Executed, Exited, ProcessEvent
+from ebpfprof.fs.stalls import Timeouts
 
 if TYPE_CHECKING:
     from ebpfprof.probing.calls import CallPlanner
@@ -56,6 +57,7 @@ class LiveCapture:
         self._target = target
         self._files = files
         self._has_sampler = options.has_sampler
+        self._has_probes = options.has_probes
         self.jit_maps = options.jit_maps
         self.jit_files = LiveJitFiles(files.views, search.note, options.ask_dotnet)
         cleanup.callback(self.jit_files.close)
@@ -102,8 +104,13 @@ class LiveCapture:
             raise preflight.explain_refusal(error) from None
         for program in programs.loaded:
             files.kernel.keep_loaded(os.dup(program))
-        target.select(self)
+        with self.attaching():
+            target.select(self)
         self.instrument.prepare()
+
+    def attaching(self) -> AbstractContextManager[None]:
+        """Running processes pay for their first probes while a stalled file is waited for."""
+        return Timeouts.while_attaching() if self._has_probes else nullcontext()
 
     def add(self, pid: int) -> None:
         self.marks.set(pid, marks.FAMILY if self.follow_children else marks.SAMPLE)

@@ -93,7 +93,7 @@ class _Workers:
             self._idle, self._stuck = [], []
 
     def _take(self, mount: Hashable, file: Hashable) -> _Worker:
-        for each in [] if Timeouts.is_sampling() else self._stuck.copy():
+        for each in [] if Timeouts.are_short() else self._stuck.copy():
             left_s = each.asked_at + Timeouts.seconds(False) - time.monotonic()
             if each.mount == mount and left_s > 0:  # a brief stall then costs no more
                 readable([each.channel.fileno()], 1000 * left_s)

@@ -19,6 +19,7 @@ class Timeouts:
     """For the whole process, since all its threads serve the same rings."""
 
     _samplers = 0
+    _attachers = 0
 
     @classmethod
     @contextmanager
@@ -31,9 +32,23 @@ class Timeouts:
             cls._samplers -= 1
 
     @classmethod
+    @contextmanager
+    def while_attaching(cls) -> Iterator[None]:
+        """As short as while sampling. But a slow mount is not throttled: no ring fills yet."""
+        cls._attachers += 1
+        try:
+            yield
+        finally:
+            cls._attachers -= 1
+
+    @classmethod
+    def are_short(cls) -> bool:
+        return cls._samplers + cls._attachers > 0
+
+    @classmethod
     def is_sampling(cls) -> bool:
         return cls._samplers > 0
 
     @classmethod
     def seconds(cls, has_stalled_before: bool) -> float:
-        return _WHILE_SAMPLING_S if has_stalled_before or cls.is_sampling() else _OTHERWISE_S
+        return _WHILE_SAMPLING_S if has_stalled_before or cls.are_short() else _OTHERWISE_S

@@ -12,7 +12,7 @@ from ebpfprof.probing.debug_info import Instance
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.hosts import Hosts
 from ebpfprof.probing.inlined import inlined_entry
-from ebpfprof.probing.matches import Match, Matches
+from ebpfprof.probing.matches import Chooser, Match, Matches
 from ebpfprof.probing.patterns import Pattern
 from ebpfprof.probing.plans import Plan, Probe, unwinders
 from ebpfprof.probing.points import Copy, Point, Slot, Traced, TraceTables
@@ -29,6 +29,7 @@ class Selection(NamedTuple):
     patterns: Sequence[Pattern]
     arguments: Sequence[Signature] = ()
     results: Sequence[Signature] = ()
+    choose: Chooser | None = None
 
 
 class Limits(NamedTuple):
@@ -46,7 +47,8 @@ class CallPlanner:
         self.selection = selection
         self.tell = tell
         self.limits = Limits()
-        self.matches = Matches(selection.patterns, bool(selection.arguments or selection.results))
+        with_parameters = bool(selection.arguments or selection.results)
+        self.matches = Matches(selection.patterns, with_parameters, selection.choose)
         self.tables = TraceTables()
         self.traced = self.tables.traced
         self.with_tail_calls: set[str] = set()  # symbols that other files may call
@@ -75,6 +77,7 @@ class CallPlanner:
     def add(self, match: Match, functions: Functions) -> Traced:
         is_go = any(function.is_go for function, _ in match.out_of_line)
         traced = Traced(len(self.traced), match.name, functions.path, match.start, is_go)
+        traced.source = match.source
         self.traced.append(traced)
         return traced
 

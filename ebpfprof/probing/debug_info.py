@@ -47,6 +47,7 @@ class Instance(NamedTuple):
     entries: list[int]  # several, where the compiler has repeated an inlined copy
     ranges: list[tuple[int, int]]
     prototype: Prototype | None
+    file: str = ""  # that declares it
     has_entry: bool = True  # else its first range stands for one, and repeats are not known
 
 
@@ -83,6 +84,7 @@ class _Search:
         self._units = Units()
         self._declarations = Declarations(self._units)
         self._sources: dict[Declaration, Source] = {}
+        self._files: dict[Source, str] = {}
         self._names: dict[Declaration, str] = {}
         self._aliased: set[str] = set()  # DWARF's names for functions that matched by a symbol
         self._seen: set[int] = set()  # the linker keeps one of the units' copies of a function
@@ -126,7 +128,9 @@ class _Search:
                     self._aliased.add(declaration.symbol or self._names[declaration])
                     source = self._source(unit, call, declaration)
                     prototype = self._prototype(unit, call, entries)
-                    self._found.out_of_line[start] = Instance(source, [start], ranges, prototype)
+                    self._found.out_of_line[start] = Instance(
+                        source, [start], ranges, prototype, self._files[source]
+                    )
 
         wanted = set(filter(self._is_wanted, set(declared.values())))
         copies: dict[Call, Instance] = {}
@@ -137,7 +141,12 @@ class _Search:
                 if (first := _entry_of(unit, entry, ranges)) is not None:
                     prototype = self._prototype(unit, call, entries)
                     copies[call] = Instance(
-                        source, [first], ranges, prototype, codes.ENTRY_PC in entry
+                        source,
+                        [first],
+                        ranges,
+                        prototype,
+                        self._files[source],
+                        codes.ENTRY_PC in entry,
                     )
         self._add_repeats(unit, [copy for copy in copies.values() if copy.has_entry])
         for call, copy in copies.items():
@@ -189,12 +198,13 @@ class _Search:
             files = ((u, e[codes.DECL_FILE]) for u, _, e in chain if codes.DECL_FILE in e)
             is_private = not any(codes.EXTERNAL in entry for _, _, entry in chain)
             holder, index = next(files, (unit, None))
-            file = self._file_name(holder, index.number) if index and is_private else ""
+            file = self._file_name(holder, index.number) if index else ""
             symbol = "" if declaration.path else declaration.symbol
             name = self._names[declaration]
             if name == symbol:
                 name = demangle_all([symbol])[symbol]
-            self._sources[declaration] = Source(name, symbol, file, declaration.line, column)
+            source = Source(name, symbol, file if is_private else "", declaration.line, column)
+            self._sources[declaration], self._files[source] = source, file
         return self._sources[declaration]
 
     def _file_name(self, unit: Unit, index: int) -> str:

@@ -22,6 +22,7 @@ from ebpfprof.probing.copied import CopiedCode
 from ebpfprof.probing.globs import Globs, most_alike
 from ebpfprof.probing.ifuncs import implementations
 from ebpfprof.symbols.demangle import demangle_all
+from ebpfprof.symbols.native import source_file_of
 
 _MAX_COMPARED_NAMES = 200
 _VDSO_IFUNCS = ("time", "gettimeofday")  # glibc's
@@ -38,6 +39,8 @@ class Function(NamedTuple):
     is_typed: bool = True  # else nothing says that it is code, or of which instruction set
     is_unresolved: bool = False  # an ifunc whose implementations were not found
     is_in_vdso: bool = False  # an ifunc that chooses the kernel's code over this
+    is_implementation: bool = False  # of an ifunc
+    symbol: str = ""  # that the name comes from
 
 
 class _Choice(NamedTuple):
@@ -93,6 +96,12 @@ class Functions:
             catalog = self.catalog
         present = {alias.name for alias in catalog.aliases}
         return {name: self._called(catalog, name) for name in symbols if name in present}
+
+    def source_files(self, starts: list[int]) -> dict[int, str]:
+        """As far as the symbols tell. `starts` are in order."""
+        with self._symbols(Allowance()) as symbols:
+            found = zip(starts, symbols.lookup(starts), strict=True)
+            return {start: source_file_of(symbol) for start, symbol in found if symbol}
 
     def near(self, glob: str, count: int) -> list[str]:
         symbols = [alias.name for alias in self.catalog.aliases if not is_cold(alias.name)]
@@ -189,6 +198,8 @@ class Functions:
             is_typed=any(each.is_typed for each in extent.aliases),
             is_unresolved=bool(alias and alias.is_ifunc and not ifunc_aliases),
             is_in_vdso=any(each.name in _VDSO_IFUNCS for each in ifunc_aliases),
+            is_implementation=bool(ifunc_aliases),
+            symbol=alias.name if alias else "",
         )
 
     def _is_go(self, extent: Extent) -> bool:

@@ -1,7 +1,7 @@
 """Which of the user's patterns have matched so far, and what the others may have meant."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from itertools import product
 
@@ -10,9 +10,13 @@ from ebpfprof.probing.debug_info import DebugInfo, Instance, Source, debug_info
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.globs import Globs
 from ebpfprof.probing.patterns import Pattern
+from ebpfprof.profile import model
 
 _NEAR_NAMES = 5
 _MAX_FILES_KEPT = 64
+
+# Picks from the functions of one file those that a name with an addition stands for.
+Chooser = Callable[[str, Sequence[model.Function], str], list[model.Function]]
 
 
 class Match:
@@ -22,16 +26,20 @@ class Match:
         self.name = name
         self.start = start
         self.names = [name]
+        self.source = model.Function(name, "")  # as a profile would have it
         self.out_of_line: list[tuple[Function, Instance | None]] = []
         self.inlined: list[Instance] = []
 
 
 class Matches:
-    def __init__(self, patterns: Sequence[Pattern], with_parameters: bool) -> None:
+    def __init__(
+        self, patterns: Sequence[Pattern], with_parameters: bool, choose: Chooser | None
+    ) -> None:
         self.unmatched = list(patterns)
         self.faults: list[str] = []  # that make counts too low
         self._with_parameters = with_parameters
         self._patterns = patterns
+        self._choose = choose
         self._paths: dict[str, None] = {}
         self._searched: list[Functions] = []  # while any pattern may need near names
         self._near: dict[Pattern, list[str]] | None = None  # from the first explanation on
@@ -42,10 +50,15 @@ class Matches:
         patterns = [pattern for pattern in self._patterns if pattern.admits(functions.path)]
         if not patterns:
             return []
-        globs = [pattern.glob for pattern in patterns]
+        globs = [glob for pattern in patterns for glob in (pattern.glob, *pattern.stems())]
         matched = functions.matching(globs)
         info = debug_info(functions, globs, matched, self._with_parameters)
         found = _grouped(matched, info, Globs(globs))
+        files = functions.source_files([each.start for each in matched]) if matched else {}
+        for match in found:
+            match.source = _source_of(match, files)
+        if len(globs) > len(patterns):
+            found = self._chosen(found, patterns, functions.path)
         if info.fault:
             self.faults.append(f"inlined calls in {functions.path} are missing: {info.fault}")
         names = [name for match in found for name in match.names]
@@ -76,6 +89,18 @@ class Matches:
         near = _nearest(pattern.glob, names)
         cure = f"near names: {near}" if near else "try --list --func '*', or install its debug file"
         return f"no function matches {pattern.text}; {cure}"
+
+    def _chosen(self, found: list[Match], patterns: list[Pattern], path: str) -> list[Match]:
+        """Without those that have only the stem of a pattern."""
+        for pattern in patterns:
+            stems = pattern.stems()
+            sources = [match.source for match in found if match.name in stems]
+            chosen = self._choose(pattern.glob, sources, path) if self._choose else []
+            for match in found:
+                if match.source in chosen:
+                    match.names.append(pattern.glob)
+        globs = Globs([pattern.glob for pattern in patterns])
+        return [match for match in found if any(map(globs.match, match.names))]
 
     def _note_near_names(self, searched: list[Functions]) -> dict[Pattern, list[str]]:
         near = self._near = self._near or {}
@@ -118,6 +143,17 @@ def _grouped(matched: list[Function], info: DebugInfo, globs: Globs) -> list[Mat
         if source in by_source:
             by_source[source].inlined.append(instance)
     return sorted(matches, key=lambda match: match.start)
+
+
+def _source_of(match: Match, files: dict[int, str]) -> model.Function:
+    function, instance = match.out_of_line[0] if match.out_of_line else (None, match.inlined[0])
+    if original(match.name) != match.name or (function and function.is_implementation):
+        return match.source  # a clone's name is its own, and an ifunc is one function
+    symbol = original(function.symbol) if function else ""
+    if instance is None:
+        return model.Function(match.name, symbol, files.get(match.start, ""))
+    symbol = symbol or instance.source.symbol
+    return model.Function(match.name, symbol, instance.file, instance.source.line)
 
 
 def _nearest(wanted: str, names: list[str]) -> str:

@@ -8,12 +8,20 @@ from typing import NamedTuple
 # Any other lone colon is part of a name: `f[abi:cxx11]`, or Go's `type:.eq.T` and `go:buildid`.
 _LIBRARY = re.compile(r"(?!type:\.)((?:[^:\[<(]|\[[^:\]]*\])*):(?!:)(.*)", re.DOTALL)
 _VERSION = re.compile(r"(-\d[\d.]*)?\.so(\.\w+)*$|(?<=\d)(\.\d+)+$")
+# As in `parse(int) const`, `work (a.c)` or `run(int) (b.cc:12)`.
+_ADDITION = re.compile(
+    r"(?<=[^ .(]) ?\((?!anonymous namespace\)|\*\w)(?=.*\)( const| volatile| ?&&?)*$)"
+)
 
 
 class Pattern(NamedTuple):
     text: str
     library: str  # empty for any file
     glob: str
+
+    def stems(self) -> list[str]:
+        """What the name may be, if the glob is one with the addition that tells it from others."""
+        return [self.glob[: match.start()] for match in _ADDITION.finditer(self.glob)]
 
     def admits(self, path: str) -> bool:
         """`c`, `libc`, `libc.so` and `libc.so.6` all admit libc.so.6, and none admits libcrypto."""

@@ -5,6 +5,7 @@ from typing import Final
 
 from ebpfprof.binary.elf import Elf
 from ebpfprof.probing.sites import Exit, Sites
+from ebpfprof.profile.model import Function
 
 PC: Final = 0  # every hit's first value
 RETURN_ADDRESS: Final = 1  # the second, at the entry of a function that has tail calls
@@ -21,6 +22,8 @@ class Traced:
         self.key = str(number)
         self.inlined_key = f"-{number}"
         self.name = name
+        self.unique_name = name  # set once all traced functions are known
+        self.source = Function(name, "")
         self.path = path
         self.start = start
         self.is_go = is_go

@@ -11,6 +11,10 @@ _SENTENCES = {
     "events": "{:,} events were lost, so totals may be too low: raise --ring-size.",
     "records": "{:,} records of mappings were lost: stacks that needed them end as mappings-lost.",
     "throttles": "The kernel paused sampling {:,} times, so totals may be too low: lower -F.",
+    "call_times": "{:,} calls were counted but not timed, as they were inlined or their end was "
+    "not seen, so times are too low: --sample-type calls shows them.",
+    "probe_gaps": "Probes were missing {:,} times, as after a fork or a dlopen, so totals may be "
+    "too low.",
 }
 
 
@@ -21,6 +25,8 @@ class Losses(NamedTuple):
     events: int = 0  # of the modes other than cpu
     records: int = 0  # of mappings, forks, execs and exits
     throttles: int = 0
+    call_times: int = 0  # traced calls that have none
+    probe_gaps: int = 0  # of traces and heap profiles
 
     def plus(self, other: "Losses") -> "Losses":
         return Losses(*map(add, self, other))

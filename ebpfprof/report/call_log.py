@@ -14,7 +14,7 @@ _FIRST_FIBER_ID = 1 << 22  # above every thread's
 
 
 def text(log: CallLog, traced: list[Traced], start: int) -> Iterator[bytes]:
-    names = [printable(function.name) for function in traced]
+    names = [printable(function.unique_name) for function in traced]
     for track, calls in log.calls():
         process = f"process {track.pid} ({track.process_name})"
         yield f"# {printable(process)}, {printable(_title(track))}\n".encode()
@@ -76,7 +76,7 @@ def _events(log: CallLog, traced: list[Traced], origin: int) -> Iterator[dict[st
             }
             yield {
                 "ph": "X",
-                "name": traced[call.function].name,
+                "name": traced[call.function].unique_name,
                 **place,
                 "ts": (call.start - origin) / 1e3,
                 "dur": call.duration / 1e3,

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from ebpfprof.modes.trace.calls import Ending
 from ebpfprof.modes.trace.results import Times
 from ebpfprof.probing.points import Traced
+from ebpfprof.profile.comments import with_notes
+from ebpfprof.profile.model import Profile
 from ebpfprof.report.amounts import latency_text
 
 _ROWS = 40
@@ -30,7 +32,7 @@ def table(times: dict[Traced, Times]) -> Iterator[str]:
     for function, each in _longest_first(times)[:_ROWS]:
         sums = [each.total_ns, each.self_ns] if each.timed_calls else [None, None]
         cells = map(latency_text, [*sums, *map(each.percentile, _PERCENTILES.values())])
-        name = f"{function.name}  {os.path.basename(function.path)}"
+        name = f"{function.unique_name}  {os.path.basename(function.path)}"
         if 0 < each.timed_calls < each.calls:
             name += f"  (times are of {each.timed_calls:,})"
         yield f"{each.calls:12,}{''.join(f'{cell:>12}' for cell in cells)}  {name}"
@@ -45,16 +47,36 @@ def remarks(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[str]:
     for ending, meaning in _MEANINGS.items():
         if endings[ending]:
             yield f"Calls {meaning}: {endings[ending]:,}."
-    if unsure := [function.name for function in times if function.may_lack_repeats]:
-        more = f" and {len(unsure) - _NAMED:,} more" * (len(unsure) > _NAMED)
+    yield from _shortfalls(traced, times)
+
+
+def with_losses(profile: Profile, traced: list[Traced], times: dict[Traced, Times]) -> Profile:
+    """So that a reader of the saved profile learns what its figures lack."""
+    untimed = {f: count for f, each in times.items() if (count := each.calls - each.timed_calls)}
+    notes = list(_shortfalls(traced, times))
+    if untimed:
+        names = _some_names(sorted(untimed, key=lambda function: -untimed[function]))
+        notes.append(f"Some or all calls have no time for {names}.")
+    losses = profile.losses._replace(call_times=sum(untimed.values()))
+    return with_notes(profile._replace(losses=losses), *notes)
+
+
+def _some_names(functions: list[Traced]) -> str:
+    names = list(dict.fromkeys(function.unique_name for function in functions))
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+
+
+def _shortfalls(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[str]:
+    if unsure := [function for function in times if function.may_lack_repeats]:
         yield (
-            f"Counts are lower bounds for {', '.join(unsure[:_NAMED])}{more}: this compiler's "
+            f"Counts are lower bounds for {_some_names(unsure)}: this compiler's "
             "DWARF does not tell where it has unrolled an inlined copy."
         )
     # Those that were called come first.
-    lacking = sorted(filter(coverage, traced), key=lambda f: f not in times)
-    for function in lacking[:_NAMED]:
-        yield f"{function.name} has {coverage(function)}."
+    functions = sorted(filter(coverage, traced), key=lambda f: f not in times)
+    # An ifunc's implementations share its name.
+    lacking = list(dict.fromkeys(f"{f.unique_name} has {coverage(f)}." for f in functions))
+    yield from lacking[:_NAMED]
     if len(lacking) > _NAMED:
         yield f"{len(lacking) - _NAMED:,} more functions lack some probes; --list tells why."
 
@@ -77,7 +99,7 @@ def figures(traced: list[Traced], times: dict[Traced, Times]) -> list[dict[str, 
     uncalled = [(function, Times()) for function in traced if function not in times]
     return [
         {
-            "name": function.name,
+            "name": function.unique_name,
             "file": function.path,
             "calls": each.calls,
             "total_ns": each.total_ns,

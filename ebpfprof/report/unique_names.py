@@ -149,6 +149,17 @@ def with_plain_names(profile: Profile) -> Profile:
     return with_locations(profile, restored)
 
 
+def possible_names(entry: Entry) -> set[str]:
+    """With each addition that it gets beside some other function."""
+    function = entry.function
+    [identity] = identities([entry], parameters_of([function.system_name]))
+    listed, path = identity.parameters, _path_of(identity)
+    tails = {tail(path, depth) for depth in range(_MAX_NESTING)}
+    places = ["", *(f" ({each}{line})" for each in tails for line in ("", f":{identity.line}"))]
+    lists = ("", listed, _brief(listed), _briefest(listed))
+    return {function.name + each + place for each in lists for place in places}
+
+
 def _sides_of(profile: Profile) -> list[Profile]:
     if not is_difference(profile):
         return [profile]

@@ -38,6 +38,12 @@ def name_in_file(path: str, tables: Tables, addresses: list[int]) -> dict[int, F
         return Namer(path, tables, symbols, companions, allowance).name(sorted(set(addresses)))
 
 
+def source_file_of(symbol: Symbol) -> str:
+    """Without DWARF, only its file tells a static function from another of its name."""
+    file = symbol.table.file_name_at(symbol.file_offset)
+    return file if file.endswith(_SOURCE_ENDINGS) else ""
+
+
 def _is_stub(symbol: Symbol) -> bool:
     return symbol.name.endswith(("$plt", "$pltgot"))
 
@@ -119,9 +125,8 @@ class Namer:
         return self._function(name, "@plt") if name else self._unnamed(stub.start)
 
     def _of_symbol(self, symbol: Symbol) -> Function:
-        """Without DWARF, only its file tells a static function from another of its name."""
         function = self._function(symbol.name)
-        if not (file := symbol.table.file_name_at(symbol.file_offset)).endswith(_SOURCE_ENDINGS):
+        if not (file := source_file_of(symbol)):
             return function
         self._allowance.keep(len(file))
         return Function(function.name, function.system_name, file)

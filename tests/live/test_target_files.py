@@ -165,6 +165,30 @@ def test_a_stalled_file_costs_only_its_own_frames(profiler, build, is_stalled_fr
         assert len(max(stalled, key=lambda stack: stack.samples).user) == 1 + len(CHAIN)
 
 
+def stalled_program(runner, build):
+    served = Served(runner, build)
+    children = Path(f"/proc/{served.shell.pid}/task/{served.shell.pid}/children").read_text()
+    [pid] = set(map(int, children.split())) - {served.local_pid}
+    served.stall()
+    return pid
+
+
+STALL = "/chain to set probes: its file system does not answer; check the mount"
+
+
+def test_a_trace_names_the_stall_that_hides_its_function(profiler, tracer, build):
+    pid = stalled_program(tracer, build)
+    assert STALL in tracer.refusal("--func", "leaf", "--pid", pid, "-d", "1")
+    assert STALL in tracer.refusal("--func", "leaf", "--pid", pid, "--list")
+
+
+@pytest.mark.parametrize("options", [("--func", "libc:malloc"), ("--mode", "heap")])
+def test_probes_in_other_files_go_on_and_the_stall_is_named(profiler, tracer, build, options):
+    runner = tracer if "--func" in options else profiler
+    pid = stalled_program(runner, build)
+    assert STALL in runner.record(*options, "--pid", pid, "-d", "0.1").stderr
+
+
 def test_the_agent_outlasts_a_stall_and_another_can_take_its_place(profiler, build):
     served = Served(profiler, build)
     options = ("--pid", served.shell.pid, "--interval", "500ms", "-F", "99", "--listen", "0")

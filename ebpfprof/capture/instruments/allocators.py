@@ -7,6 +7,7 @@ from ebpfprof.capture import procfs
 from ebpfprof.capture.instruments import Instrument, Rig
 from ebpfprof.capture.instruments.probes import PAUSED, Probes
 from ebpfprof.capture.kernel import bpf
+from ebpfprof.capture.probes.gaps import stall_of
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Account, Note
 from ebpfprof.probing.allocators import AllocatorPlanner
@@ -51,6 +52,12 @@ class Allocators(Probes):
 
     def prepare(self) -> None:
         super().prepare()
+        if (
+            (stalled := self._placer.gaps.stalled)
+            and self._rig.target.pidfds
+            and not self._planner.probed
+        ):
+            raise ProfilerError(stall_of(stalled))
         if self._planner.refusal and not self._planner.probed:
             raise ProfilerError(
                 f"cannot probe {self._planner.refusal}; "
@@ -75,7 +82,7 @@ class Allocators(Probes):
         lines, figures = super().account()
         planner = self._planner
         shortfalls = [f"Not all probes fit {f}: {why}." for f, why in planner.shortfalls.items()]
-        if not planner.probed:
+        if not planner.probed and not self._placer.gaps.stalled:
             shortfalls.append(
                 "No allocator was found. A stripped static program needs its debug file, and Go "
                 "has a heap profile of its own."

@@ -43,6 +43,7 @@ class Calls(Probes):
         if not self._links.are_multiple:
             planner.limits = FOR_SINGLE_PROBES
         placer, cleanup = self._placer, rig.cleanup
+        self._misses.stalled = placer.gaps.stalled
         self._tables.watches = placer.returns.watches
         ring = cleanup.enter_context(closing(Ring(programs.maps["site_requests"], _REQUESTS_BYTES)))
         add = partial(placer.add_return_site, planner.return_probe)

@@ -2,9 +2,11 @@
 
 import os
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ebpfprof.events import Account
+from ebpfprof.text import printable
 
 _MAX_LISTED = 100
 
@@ -17,9 +19,18 @@ class Gap(NamedTuple):
     failure: str  # why the probes never came, or went; empty if they did
 
 
+def stall_of(paths: Collection[str]) -> str:
+    first, others = next(iter(paths)), f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+    return (
+        f"cannot read {printable(first)}{others} to set probes: its file system does not answer; "
+        "check the mount, and try again when it does"
+    )
+
+
 class Gaps:
     def __init__(self) -> None:
         self.lost_probes: set[int] = set()  # processes whose probes went, or may have
+        self.stalled: dict[str, None] = {}  # the paths of files that could not be read
         self._first: list[Gap] = []
         self._closed: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
@@ -39,6 +50,11 @@ class Gaps:
         self.lost_probes.add(pid)
         self.add(Gap(pid, file, after, 0, failure))
 
+    def add_stall(self, pid: int, file: str, after: str) -> None:
+        if len(self.stalled) < _MAX_LISTED:
+            self.stalled[file] = None
+        self.add(Gap(pid, file, after, 0, "its file system does not answer"))
+
     def account(self) -> Account:
         lines = []
         if longest := self._longest:
@@ -54,5 +70,6 @@ class Gaps:
             f"Gaps that never closed, because {failure}: {count:,}."
             for failure, count in self._failures.items()
         ]
+        lines += [f"Warning: {stall_of(self.stalled)}."] if self.stalled else []
         count = self._closed.total() + self._failures.total()
         return Account(lines, {"gap_count": count, "gaps": [gap._asdict() for gap in self._first]})

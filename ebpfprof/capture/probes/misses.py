@@ -8,6 +8,7 @@ from ebpfprof import fs
 from ebpfprof.binary.dynamic import dynamic_strings
 from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.probes.gaps import stall_of
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fs import Root
 from ebpfprof.probing.calls import CallPlanner
@@ -15,6 +16,7 @@ from ebpfprof.probing.functions import Functions
 from ebpfprof.probing.globs import Globs
 from ebpfprof.probing.patterns import Pattern
 from ebpfprof.probing.plans import Plan
+from ebpfprof.text import printable
 
 _BRINGS_CODE = re.compile(rb"(dlm?open|exec[lv]\w{0,3}|posix_spawnp?|system|popen)\0")
 _C_LIBRARY = re.compile(r"(libc|libdl|libpthread|ld)[.-]")  # they name those, but as their own
@@ -26,6 +28,7 @@ class Misses:
     """Stands before the planner, to see the files that it sees."""
 
     def __init__(self, planner: CallPlanner, files: HostFiles) -> None:
+        self.stalled: dict[str, None] = {}  # the paths of files that could not be read
         self._planner = planner
         self._files = files
         self._may_load_more = False
@@ -45,6 +48,10 @@ class Misses:
     def check_start(self, may_be_joined: bool) -> None:
         """Refuses a trace that can have no result."""
         matches = self._planner.matches
+        # A file is not read again when it answers.
+        stalled = [path for pattern in matches.unmatched for path in self._stalled_for(pattern)]
+        if stalled and not self._planner.has_probes() and not may_be_joined:
+            raise ProfilerError(stall_of(dict.fromkeys(stalled)))
         in_files = [pattern for pattern in matches.unmatched if not self._jit_name(pattern)]
         may_match_later = any(
             may_be_joined or self._may_load_more or matches.awaits_library(p) for p in in_files
@@ -63,7 +70,13 @@ class Misses:
             *planner.matches.faults,
         ]
 
+    def _stalled_for(self, pattern: Pattern) -> list[str]:
+        return list(filter(pattern.admits, list(self.stalled)))
+
     def _explain(self, pattern: Pattern) -> str:
+        if stalled := self._stalled_for(pattern):
+            path = printable(stalled[0])
+            return f"{pattern.text} may be in {path}, whose file system does not answer"
         if name := self._jit_name(pattern):
             return (
                 f"{pattern.text} matches only JIT code, such as {name}, and probes need code that "

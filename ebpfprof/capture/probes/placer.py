@@ -175,7 +175,7 @@ class Placer:
                 ):
                     self._cover(pid, {file: event}, event.time, cause)
             except StalledError:
-                self.gaps.add(Gap(pid, event.path, cause, 0, "its file system does not answer"))
+                self.gaps.add_stall(pid, event.path, cause)
         elif isinstance(event, Forked) and event.parent != pid and event.parent in self._processes:
             parent = self._processes[event.parent]
             self._cover(pid, parent.mapped, event.time, "fork")

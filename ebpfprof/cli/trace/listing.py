@@ -11,13 +11,16 @@ from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.launch import find_program, original_environment
 from ebpfprof.capture.probes.expected import expected_files
 from ebpfprof.capture.probes.files import functions_in, refusal_in, settings_for, settings_of
+from ebpfprof.capture.probes.gaps import stall_of
 from ebpfprof.capture.probes.misses import Misses
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
+from ebpfprof.fs.stalls import StalledError
 from ebpfprof.probing.calls import CallPlanner
+from ebpfprof.report.call_names import give_unique_names
 from ebpfprof.report.calls import copies, coverage
 
 _NAME_WIDTH = 48
@@ -32,18 +35,25 @@ def show_matches(request: Request, planner: CallPlanner) -> int:
         settings = " ".join(map(settings_of, request.pids))
         if request.command:
             settings = settings_for(request.command, original_environment())
-        for file, path in _files_of(request, files):
-            with suppress(BadFileError):
-                functions = functions_in(file, path, search, may_download=True)
-                misses.plan(functions, refusal_in(functions, settings))
+        for file, path in _files_of(request, files, misses.stalled):
+            try:
+                with suppress(BadFileError):
+                    functions = functions_in(file, path, search, may_download=True)
+                    misses.plan(functions, refusal_in(functions, settings))
+            except StalledError:
+                misses.stalled[path] = None
             fs.close(file.fd)
-        explanations = misses.explanations()
+        explanations = [stall_of(misses.stalled)] if misses.stalled else []
+        explanations += misses.explanations()
     if not planner.traced:
         raise ProfilerError(explanations[0])
-    width = min(max(len(function.name) for function in planner.traced), _NAME_WIDTH)
+    give_unique_names(planner.traced)
+    width = min(max(len(function.unique_name) for function in planner.traced), _NAME_WIDTH)
     rows = [
         "  ".join(
-            filter(None, (f"{f.name:{width}}", f"{f.path}+{f.start:#x}", copies(f), coverage(f)))
+            filter(
+                None, (f"{f.unique_name:{width}}", f"{f.path}+{f.start:#x}", copies(f), coverage(f))
+            )
         )
         for f in planner.traced
     ]
@@ -52,7 +62,9 @@ def show_matches(request: Request, planner: CallPlanner) -> int:
     return 0
 
 
-def _files_of(request: Request, files: HostFiles) -> Iterator[tuple[OpenFile, str]]:
+def _files_of(
+    request: Request, files: HostFiles, stalled: dict[str, None]
+) -> Iterator[tuple[OpenFile, str]]:
     if command := request.command:
         yield from expected_files([find_program(command[0]), *command[1:]], original_environment())
     RunningProcesses(request.pids).close()  # it says what is wrong with a pid
@@ -67,5 +79,8 @@ def _files_of(request: Request, files: HostFiles) -> Iterator[tuple[OpenFile, st
         for mapped in (each for each in events if isinstance(each, Mapped) and each.inode):
             if (key := (mapped.device, mapped.inode)) not in seen:
                 seen.add(key)
-                if file := files.open_mapped(mapped, pid):
-                    yield file, mapped.path
+                try:
+                    if file := files.open_mapped(mapped, pid):
+                        yield file, mapped.path
+                except StalledError:
+                    stalled[mapped.path] = None

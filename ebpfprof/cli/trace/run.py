@@ -14,11 +14,13 @@ from ebpfprof.modes.trace.results import MAX_LOGGED_CALLS, CallLog, Filters
 from ebpfprof.output import check_writable
 from ebpfprof.probing.calls import CallPlanner, Selection
 from ebpfprof.report import call_log, calls
+from ebpfprof.report.call_names import called, give_unique_names
 from ebpfprof.session import Recording
 
 
 def run(request: TraceRequest) -> int:
-    planner = CallPlanner(Selection(request.patterns, request.arguments, request.results), say)
+    selection = Selection(request.patterns, request.arguments, request.results, called)
+    planner = CallPlanner(selection, say)
     if request.only_lists:
         from ebpfprof.cli.trace.listing import show_matches  # noqa: PLC0415
 
@@ -39,6 +41,7 @@ def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, t
     if not planner.has_probes():
         warn(*facts.account.lines, "ebpfprof: nothing was traced, so nothing is written")
         return ProfilerError.exit_status
+    give_unique_names(traced, trace.results.times)
     times, log = trace.results.times, trace.results.log
     are_all_written, lines = True, []
     if log is not None:
@@ -51,7 +54,10 @@ def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, t
                 f"A log holds the first {MAX_LOGGED_CALLS:,} calls, and lacks {log.left_out:,}: "
                 "raise --min-duration, or lower --depth."
             )
-    result = result._replace(account=Account(lines, {"functions": calls.figures(traced, times)}))
+    result = result._replace(
+        profile=calls.with_losses(result.profile, traced, times),
+        account=Account(lines, {"functions": calls.figures(traced, times)}),
+    )
     status = results.deliver(
         facts,
         result,

@@ -66,7 +66,8 @@ def pack(batch: Batch, earlier: Times | None) -> bytes:
         period=batch.times.period,
     )
     header = _HEADER.pack(_HEADER_TAG, *batch.times[:-1], len(batch.definitions))
-    losses = _LOSSES.pack(_LOSSES_TAG, *batch.times.losses) if any(batch.times.losses) else b""
+    counts = batch.times.losses[:4]  # the others are of probes, which the agent does not use
+    losses = _LOSSES.pack(_LOSSES_TAG, *counts) if any(counts) else b""
     parts = (header, batch.definitions, losses, batch.rows, for_pprof.SerializeToString())
     compressor = zlib.compressobj(_FASTEST, wbits=_GZIP_FRAMING)
     return b"".join([*map(compressor.compress, parts), compressor.flush()])
