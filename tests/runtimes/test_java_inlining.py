@@ -44,6 +44,19 @@ def test_time_between_safepoints_goes_to_the_shared_frames(profiler, classes, ve
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+def test_an_inlined_loop_that_polls_keeps_its_time(profiler, classes, version):
+    # On a small machine the default is the serial collector, whose counted loops never poll.
+    command = java(home(version), classes, *C2, "-XX:+UseG1GC", "demo.Checksums")
+    recorded = record(profiler, start(profiler, command)[0].pid, 200)
+    chain = ["demo.Checksums.apartBatch", "demo.Checksums.digest"]
+
+    def is_in_digest(stack):
+        return [frame.name for frame in recorded.source(stack)][-2:] == chain
+
+    assert share(recorded.through(chain[0]), is_in_digest) > 0.8, recorded.chains()
+
+
+@pytest.mark.parametrize("version", VERSIONS)
 def test_a_vm_that_describes_all_its_code_is_believed(profiler, classes, version):
     recorded = record(profiler, billing(profiler, classes, version, *EVERY_PC).pid, 200)
     assert_all_in_mix(recorded)

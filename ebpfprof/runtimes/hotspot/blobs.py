@@ -5,6 +5,7 @@ from typing import Final
 from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
 from ebpfprof.runtimes.hotspot.freshness import Evidence, Learned
 from ebpfprof.runtimes.hotspot.layout import Layout
+from ebpfprof.runtimes.hotspot.loops import PolledLoops, Scopes
 from ebpfprof.runtimes.hotspot.machine_code import Prologue
 from ebpfprof.runtimes.hotspot.memory import Memory, signed, unsigned
 from ebpfprof.runtimes.hotspot.methods import NO_INDEX
@@ -72,7 +73,9 @@ class Compiled(Blob):
         maps = unsigned(header, layout.oop_maps, 8)
         count = memory.read(maps + layout.oop_map_count, 4) if maps else bytes(4)
         self.describes_all_code = bool(count) and len(self._all_scopes()) > signed(count, 0, 4)
-        self.shared_sites: dict[tuple[int, int], Site] = {}  # by the scopes on either side
+        self.shared_sites: dict[tuple[int, int, Scopes], Site] = {}  # by the scopes around a PC
+        self.loops: PolledLoops | None = None  # read on need, and only if an inlined method has one
+        self.are_loops_read = False
         self._inliners: set[int] | None = None
         self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._descriptors)
 
@@ -114,6 +117,20 @@ class Compiled(Blob):
             numbers = calling_methods(stream, self._all_scopes())
             self._inliners = {unsigned(self._metadata, 8 * n, 8) for n in numbers if n >= 0}
         return method in self._inliners
+
+    def is_inlined(self, scope: int) -> bool:
+        """A scope starts with that of its caller, or with 0."""
+        return scope < len(self._scopes) and self._scopes[scope] != self._layout.lowest_byte
+
+    def records(self) -> dict[int, int]:
+        """Scopes by their offset from the entry."""
+        descriptors, skipped = self._descriptors, self.entry - self.code
+        records: dict[int, int] = {}
+        for at in range(0, len(descriptors), 8):
+            offset, scope = int(read_i32_le(descriptors, at)), int(read_i32_le(descriptors, at + 4))
+            if scope > 0 and offset > skipped:
+                records[offset - skipped] = scope
+        return records
 
     def _first_from(self, pc: int) -> int:
         descriptors, offset = self._descriptors, pc - self.code

@@ -7,6 +7,7 @@ from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.hotspot import machine_code
 from ebpfprof.runtimes.hotspot.blobs import NO_SCOPE, Blob, Call, Compiled, shared_calls
 from ebpfprof.runtimes.hotspot.exits import UNREADABLE, sized_rule
+from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes, is_poll
 from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth, Prologue
 from ebpfprof.runtimes.hotspot.methods import NO_INDEX, Method
 from ebpfprof.runtimes.hotspot.vm import Vm
@@ -22,6 +23,8 @@ _PATH: Final = "[java]"
 _SWEEP_INTERVAL_NS: Final = 20_000_000_000
 _MAX_ENTRIES: Final = 200_000
 _MAX_KEPT_BYTES: Final = 64 << 20
+_MAX_SEARCHED_BYTES: Final = 256 << 10
+_TRAP_BLOB: Final = "UncommonTrapBlob"
 _GAPS: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: Gap(Outcome.FROZEN_FRAMES)}
 _NOT_READ: Final = -2
 _NOT_BETWEEN: Final = -1
@@ -39,6 +42,7 @@ class Place:
         self.scope = NO_SCOPE
         # Of a PC between two safepoints, where the VM has no record: the earlier one's scope.
         self.earlier_scope = _NOT_BETWEEN
+        self.loop_scopes = NO_SCOPES  # of such a PC: those in the loop that holds it
         self.is_described = False  # by a record for this very PC, as is every call of a method
         self.is_deoptimised = False  # it has taken the place of the true return address
         self.depth = 0  # in compiled code: from SP to the return address
@@ -58,6 +62,7 @@ class Places:
         self._plain_sites: dict[tuple[str, ...], Site] = {}
         self._interpreted_sites = 0
         self._sweep_due = 0
+        self._trap = 0
         self._last: Place | None = None
         self._reads_lines = vm.memory.host.reads_lines
 
@@ -114,7 +119,7 @@ class Places:
             if place.earlier_scope == _NOT_BETWEEN:
                 site = self._compiled_site(blob, place.scope)
             else:
-                site = self._site_between(blob, place.earlier_scope, place.scope)
+                site = self._site_between(blob, place.earlier_scope, place.scope, place.loop_scopes)
             if site is None:
                 return self.plain_site(UNKNOWN)
         else:
@@ -169,24 +174,28 @@ class Places:
             site = blob.sites[scope] = self._site(lines)
         return site
 
-    def _site_between(self, blob: Compiled, earlier: int, later: int) -> Site | None:
+    def _site_between(self, blob: Compiled, earlier: int, later: int, loop: Scopes) -> Site | None:
         """The code between two records may belong to either, or to a method that has none."""
-        site = blob.shared_sites.get((earlier, later))
+        site = blob.shared_sites.get((earlier, later, loop))
         if site is not None:
             return site
         before, after = blob.calls_in(earlier), blob.calls_in(later)
         shared = shared_calls(before, after)
+        has_deeper_record = len(shared) < max(len(before), len(after))
+        looping = _shared_by_all(blob, loop)
+        if len(looping) > len(shared):
+            shared, has_deeper_record = looping, False
         lines = self._lines_of(shared)
         if not lines:
             return None
         function = lines[0].function
         if shared[0][1] == NO_INDEX:
             lines[0] = Line(function, 0)
-        if len(shared) < max(len(before), len(after)) or blob.inlines_into(shared[0][0]):
+        if has_deeper_record or blob.inlines_into(shared[0][0]):
             name, symbol = _BETWEEN.format(function.name), _BETWEEN.format(function.system_name)
             lines.insert(0, Line(Function(name, symbol), 0))
             self._vm.memory.host.note(_ADVICE_ON_BETWEEN)
-        site = blob.shared_sites[earlier, later] = self._site(lines)
+        site = blob.shared_sites[earlier, later, loop] = self._site(lines)
         return site
 
     def _lines_of(self, calls: list[Call]) -> list[Line]:
@@ -219,6 +228,7 @@ class Places:
             depth = machine_code.depth_by_way_out(self._code_from(pc, blob), blob.frame_bytes)
             if not (blob.describes_all_code or blob.is_wrapper):
                 place.earlier_scope = blob.scope_before(pc + 1 if is_interrupted else pc)
+                place.loop_scopes = self._loop_scopes(blob, pc if is_interrupted else pc - 1)
         if is_interrupted and not blob.is_wrapper and blob.call_stubs <= pc < blob.handlers:
             depth, place.site = Depth(0, False), self.plain_site("static call stub")
         place.depth = max(depth.size, 0)
@@ -226,6 +236,32 @@ class Places:
         place.rule = self._rules.get(key)
         if place.rule is None:
             place.rule = self._rules[key] = sized_rule(place.depth + 8, depth.has_saved_rbp)
+
+    def _loop_scopes(self, blob: Compiled, pc: int) -> Scopes:
+        if not blob.are_loops_read:
+            blob.loops, blob.are_loops_read = self._read_loops(blob), True
+        return NO_SCOPES if blob.loops is None else blob.loops.scopes_around(pc - blob.entry)
+
+    def _read_loops(self, blob: Compiled) -> PolledLoops | None:
+        """Only a poll in an inlined method can tell more than the records on either side."""
+        records, size = blob.records(), blob.call_stubs - blob.entry
+        inlined = [at for at, scope in records.items() if blob.is_inlined(scope)]
+        if not inlined or size > _MAX_SEARCHED_BYTES:
+            return None
+        code = self._vm.memory.read(blob.entry, size)
+        if not any(is_poll(code, at) for at in inlined):
+            return None
+        blob.kept_bytes += size
+        entry = blob.osr_entry - blob.entry if blob.entry < blob.osr_entry < blob.end else 0
+        return PolledLoops(code, entry, records, lambda at: self._is_trap(blob.entry + at))
+
+    def _is_trap(self, address: int) -> bool:
+        """The VM has one such routine, and never moves it."""
+        if not self._trap:
+            blob = self._vm.code_cache.blob_at(address)
+            if blob is not None and blob.name == _TRAP_BLOB:
+                self._trap = address
+        return address == self._trap
 
     def _code_from(self, pc: int, blob: Blob) -> bytes:
         return self._vm.memory.read(pc, min(machine_code.AHEAD_BYTES, blob.end - pc))
@@ -245,6 +281,16 @@ class Places:
 
     def _prologue_at(self, entry: int) -> Prologue:
         return Prologue(self._vm.memory.read_some(entry, machine_code.PROLOGUE_BYTES))
+
+
+def _shared_by_all(blob: Compiled, scopes: Scopes) -> list[Call]:
+    shared: list[Call] | None = None
+    for scope in scopes:
+        calls = blob.calls_in(scope)
+        shared = calls if shared is None else shared_calls(shared, calls)
+        if len(shared) <= 1:
+            break
+    return shared or []
 
 
 def _is_current(place: Place) -> bool:
