@@ -33,7 +33,7 @@ HOT_MODULES = {
     "runtimes": "go host native_only residents",
     "runtimes/cpython": "interpreter lines names placing",
     "runtimes/hotspot": "blobs callers code_cache exits frames freshness instructions interpreter"
-    " layout machine_code memory methods places runtime streams vm",
+    " layout loops machine_code memory methods places runtime streams vm",
     "runtimes/jit": "jitdump listing perf_map runtime sources table",
     "symbols": "demangle frames go kernel native",
     "symbols/dwarf": "abbreviations calls coverage declarations forms instances line_program "
