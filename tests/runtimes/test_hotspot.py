@@ -314,6 +314,8 @@ def test_javac(profiler, version, tmp_path):
     for stack in recorded.stacks:
         for at, name in zip(stack.locations[::-1], stack.user, strict=False):
             is_named[name not in UNNAMED] += stack.samples * (recorded.file_of(at) == "[java]")
-    assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
+    reasons = recorded.stats["reasons"]
+    lack_frames = sum(reasons.values()) - reasons.get("unknown-function", 0)
+    assert lack_frames <= 0.02 * recorded.samples(), recorded.stats["ended_in"]
     assert is_named[True] >= 0.98 * is_named.total()
     assert recorded.samples("com.sun.tools.javac.main.JavaCompiler.compile") >= 50

@@ -15,7 +15,8 @@ SOURCES = PROGRAMS / "jit"
 
 _MANAGED = re.compile(r"^\[(node|dotnet|jit|anonymous)\]|^/memfd:|\.dll$")
 _NAMELESS = re.compile(r"^\[(unknown|anonymous)|\+0x|^memfd:|\.dll$")
-_WHOLE = ("complete", "kernel-only", "not-in-jit-map")  # the last lacks names, but no frame
+# The last two lack names, which are counted apart, but no frame.
+_WHOLE = ("complete", "kernel-only", "not-in-jit-map", "unknown-function")
 
 
 class Dotnet:
