@@ -7,8 +7,10 @@ from ebpfprof.binary.plt import got_slot_of, got_slots, plt_section_at
 from ebpfprof.probing.entry import takes_probe
 from ebpfprof.probing.functions import Function, Functions
 from ebpfprof.probing.hosts import Hosts
+from ebpfprof.probing.sites import Exit, ExitKind, sites_of
 
 _MAX_WRAPPER_DEPTH = 2
+_MAX_RETURNS = 8
 _PIECE_BYTES = 1 << 20
 _OVERLAP_BYTES = 8  # a branch may lie across the end of a piece
 
@@ -24,18 +26,21 @@ def caller_at(address: int, hosts: Hosts, functions: Functions) -> Function | No
 
 def return_sites(
     functions: Functions, starts: Collection[int], imports: Collection[str], limit: int
-) -> dict[int, Function]:
+) -> tuple[dict[int, Function], set[int]]:
     """Of the direct calls to these functions, and to wrappers that only jump to them.
 
-    Past the limit, the callees that have the fewest calls are served first.
+    Past the limit, the callees that have the fewest calls are served first. Also returns the
+    starts that no direct branch leads to.
     """
     sites: dict[int, Function] = {}
     hosts, slots = Hosts(functions), got_slots(functions.tables.elf, imports)
-    targets, seen = {*starts, *slots}, set(starts)
+    targets, seen, unreached = {*starts, *slots}, set(starts), set(starts)
     for _ in range(1 + _MAX_WRAPPER_DEPTH):
         if not targets:
             break
-        by_callee = sorted(_branches_to(functions, targets, slots).values(), key=len)
+        by_target = _branches_to(functions, targets, slots)
+        unreached -= by_target.keys()
+        by_callee = sorted(by_target.values(), key=len)
         branches = [address for each in by_callee for address in each][: limit - len(sites)]
         targets, slots = set(), set()
         for address in sorted(branches):
@@ -52,7 +57,21 @@ def return_sites(
             ):
                 targets.add(function.start)
         seen |= targets
-    return sites
+    return sites, unreached
+
+
+def returns_of(start: int, hosts: Hosts, functions: Functions) -> list[Exit]:
+    """Of a tail callee. Empty unless probes on them see each of its calls end."""
+    callee = functions.covering(start)
+    if callee is None or callee.start != start or callee.is_go:
+        return []
+    exits = [each for each in sites_of(callee, functions).exits if each.kind is not ExitKind.LOOP]
+    # One that is a return site too might get the probe of a return site instead.
+    is_plain = len(exits) <= _MAX_RETURNS and all(
+        each.kind is ExitKind.RETURN and not caller_at(each.address, hosts, functions)
+        for each in exits
+    )
+    return exits if is_plain else []
 
 
 def _branches_to(functions: Functions, targets: set[int], slots: set[int]) -> dict[int, list[int]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ebpfprof import fs
 from ebpfprof.binary.elf import Elf
 from ebpfprof.probing import clones
-from ebpfprof.probing.callers import caller_at, return_sites
+from ebpfprof.probing.callers import caller_at, return_sites, returns_of
 from ebpfprof.probing.copied import CopiedCode
 from ebpfprof.probing.debug_info import Instance
 from ebpfprof.probing.functions import Function, Functions
@@ -133,8 +133,34 @@ class _FilePlan:
         callees = [f for copy, (f, _) in self._entered.items() if copy.has_tail_calls]
         planner.with_tail_calls |= {name for f in callees if f.is_global for name in f.aliases}
         starts, limit = {function.start for function in callees}, planner.limits.return_sites
-        sites = return_sites(self._functions, starts, planner.with_tail_calls, limit)
-        return {address: self.return_probe(address, caller) for address, caller in sites.items()}
+        sites, unreached = return_sites(self._functions, starts, planner.with_tail_calls, limit)
+        probes = {address: self.return_probe(address, caller) for address, caller in sites.items()}
+        return probes | self._callee_probes(unreached, limit - len(probes))
+
+    def _callee_probes(self, starts: set[int], room: int) -> dict[int, Probe]:
+        """For functions with no known return site. Their first calls would have no time.
+
+        Like those on return sites, these probes are removed once they have been hit often.
+        """
+        jumps: dict[int, list[Point]] = {}
+        for point in self._points.values():
+            copy, exit_ = point.copy, point.exit
+            if copy and copy.start in starts and exit_ and exit_.kind is ExitKind.TAIL_CALL:
+                jumps.setdefault(exit_.target, []).append(point)
+        probes: dict[int, Probe] = {}
+        hosts, call_bytes = Hosts(self._functions), self._functions.code.scanner.pushed_by_call
+        for target in [target for target in jumps if target and target not in self._points][:room]:
+            exits = returns_of(target, hosts, self._functions)
+            addresses = [each.address for each in exits]
+            if len(probes) + len(exits) > room or any(at in self._points for at in addresses):
+                continue
+            for jump in jumps[target]:
+                jump.callee_returns = addresses
+            for each in exits:
+                point = Point(each.address, False, call_bytes)
+                point.exit = each
+                probes[each.address] = self._probe(point, Action.REPORT_RETURN)
+        return probes
 
     def return_probe(self, address: int, caller: Function) -> Probe:
         point = Point(address, caller.is_go, self._functions.code.scanner.pushed_by_call)

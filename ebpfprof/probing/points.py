@@ -79,7 +79,8 @@ class Point:
         self.call_bytes = call_bytes  # that a call pushes
         self.copy: Copy | None = None  # whose entry or exit it is
         self.is_entry = False
-        self.exit: Exit | None = None
+        self.exit: Exit | None = None  # with no copy, a return of a tail callee
+        self.callee_returns: list[int] = []  # of the tail call here, if they get probes
         self.inlined: list[Copy] = []  # that begin here
         self.is_unwinder = False
         # Where among a hit's values these are, or 0.

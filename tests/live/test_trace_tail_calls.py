@@ -51,6 +51,20 @@ def test_return_site_of_a_call_by_pointer_is_learned(tracer, tails):
     assert "(times are of 4)" in traced.stderr
 
 
+def test_first_call_by_pointer_ends_when_its_tail_callee_returns(tracer, tails):
+    """The same site calls the callee itself next."""
+    traced = tracer.record("--func", "t_naps", "--result", "int", "--", tails(), "callback")
+    assert_all_timed(traced.functions["t_naps"], 1)
+    assert traced.functions["t_naps"]["total_ns"] <= int(traced.stdout)
+    assert "t_naps() = 7; /* tail call */" in traced.log
+
+
+def test_hot_tail_callee_of_a_call_by_pointer_loses_its_probe(tracer, tails):
+    traced = tracer.record("--func", "t_unlocks", "--", tails(), "hot-callback")
+    assert traced.functions["t_unlocks"]["endings"] == {"returned": 1}
+    assert traced.stats["probe_cost"]["hits"] < ROUNDS
+
+
 def test_call_whose_end_was_not_seen_gets_no_time_and_is_counted(tracer, tails):
     """Its return site has a probe by the time that another call returns there."""
     traced = tracer.record("-f", "t_brief", "--min-duration", "10ms", "--", tails(), "missed")

@@ -2,6 +2,7 @@
 #include "spin.h"
 #include <setjmp.h>
 #include <stdio.h>
+#include <time.h>
 
 #define MS 20
 #define ROUNDS 400000
@@ -18,6 +19,7 @@ FRAME int unlock(void) { return total++, 7; }
 FRAME int t_flush(void) { return total += 2, unlock(); }
 FRAME int t_commit(void) { return total++, usleep(1000 * MS); }
 FRAME int wrapper(void) { return total++, t_commit(); }
+FRAME int nap(void) { return usleep(1000 * MS), total++, 7; }
 FRAME int idle(void) { return usleep(300000); }
 FRAME int leaves(void) { longjmp(landing, 1); }
 FRAME int t_abandoned(void) { return total++, leaves(); }
@@ -43,7 +45,17 @@ FRAME int await_probe(void)
 
 /* These jump at their first instruction, so no probe can be set between entry and tail call. */
 FRAME int t_awaits(void) { return await_probe(); }
-FRAME int t_brief(void) { return unlock(); }
+FRAME int t_brief(void) { return getpid(); }
+FRAME int t_naps(void) { return nap(); }
+FRAME int t_unlocks(void) { return unlock(); }
+
+static long now_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000000000L + now.tv_nsec;
+}
 
 int main(int argc, char **argv)
 {
@@ -60,6 +72,18 @@ int main(int argc, char **argv)
 #endif
 	CASE("pointer") for (int n = 0; n < 5; n++) dispatch(t_awaits);
 	CASE("missed") dispatch(t_brief), usleep(100000), dispatch(idle);
+	CASE("callback") {
+		long start = now_ns();
+
+		dispatch(t_naps);
+		printf("%ld\n", now_ns() - start);
+		dispatch(nap);
+	}
+	CASE("hot-callback") {
+		dispatch(t_unlocks);
+		for (int n = 0; n < 100 * ROUNDS; n++)
+			total += unlock();
+	}
 	CASE("longjmp") {
 		dispatch(t_awaits);
 		if (!setjmp(landing))

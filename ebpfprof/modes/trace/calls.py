@@ -56,6 +56,7 @@ class Call:
         self.left_at: i64 = 0
         self.callee_name = ""
         self.callee_address: i64 = 0
+        self.callee_returns: list[int] | None = None  # all of them, if they may have probes
 
     def encloses(self, other: "Call") -> bool:
         """Whether it is still open at the entry of another. Its callers tell better than SP."""
@@ -65,6 +66,12 @@ class Call:
         ours, theirs = self.stack.sites, other.stack.sites
         is_deep = len(theirs) > len(ours) or (len(theirs) == len(ours) and other.copy.is_inlined)
         return is_deep and theirs.endswith(ours[_SITE_BYTES:])
+
+    def ends_at(self, address: i64, is_in_callee: bool) -> bool:
+        """After its tail call."""
+        if is_in_callee:
+            return self.callee_returns is not None and int(address) in self.callee_returns
+        return self.return_address == address
 
     def has_jumped_to(self, copy: Copy, address: i64) -> bool:
         return address == self.callee_address or self.callee_name in copy.aliases

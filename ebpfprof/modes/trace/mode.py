@@ -59,9 +59,13 @@ class Trace:
         copy, exit_ = point.copy, point.exit
         if copy is not None and point.is_entry:
             self._enter(pairing, point, copy, note, goroutine, sp)
+        elif copy is None and exit_ is not None:
+            lane = pairing.returning_to(note.tid, goroutine, sp, _word(note, PC), True)
+            if lane is not None:
+                self._return(pairing, lane, point, note)
         elif pairing.return_addresses and _word(note, PC) in pairing.return_addresses:
             callee_sp = sp - (exit_.sp_offset if exit_ else 0) - point.call_bytes
-            lane = pairing.returning_to(note.tid, goroutine, callee_sp, _word(note, PC))
+            lane = pairing.returning_to(note.tid, goroutine, callee_sp, _word(note, PC), False)
             if lane is not None:
                 self._return(pairing, lane, point, note)
         for inlined in point.inlined:
@@ -152,6 +156,10 @@ class Trace:
                 call.callee_address = _word(note, point.exit_value)
             else:
                 call.callee_address = _word(note, PC) - point.address + exit_.target
+            call.callee_returns = None
+            if point.callee_returns:
+                bias = int(_word(note, PC)) - point.address
+                call.callee_returns = [bias + address for address in point.callee_returns]
             if call.return_address:
                 pairing.return_addresses.add(call.return_address)
 

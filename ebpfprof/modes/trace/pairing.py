@@ -71,11 +71,13 @@ class Pairing:
         self._latest[tid] = lane
         return lane
 
-    def returning_to(self, tid: int, goroutine: int, sp: i64, address: i64) -> Lane | None:
+    def returning_to(
+        self, tid: int, goroutine: int, sp: i64, address: i64, is_in_callee: bool
+    ) -> Lane | None:
         """The lane whose innermost call has come back from its tail callee, if this is that."""
         lane = self._lanes.get(goroutine) if goroutine else self._by_sp.get(sp)
         if lane is None or not any(
-            call.sp == sp and call.left_at and call.return_address == address
+            call.sp == sp and call.left_at and call.ends_at(address, is_in_callee)
             for call in reversed(lane.calls)
         ):
             return None
@@ -169,9 +171,13 @@ class Pairing:
 
     def _is_watched(self, call: Call) -> bool:
         """Whether we would have seen it return by now."""
-        return call.left_at == 0 or self._sites.is_watched(
-            self._pid, call.return_address, call.left_at, self.now
-        )
+        pid, since, returns = self._pid, call.left_at, call.callee_returns
+        if since == 0 or self._sites.is_watched(pid, call.return_address, since, self.now):
+            return True
+        for address in returns or []:
+            if not self._sites.is_watched(pid, address, since, self.now):
+                return False
+        return returns is not None
 
     def _close_the_unwatched(self, lane: Lane) -> None:
         while lane.calls and not self._is_watched(lane.calls[-1]):
