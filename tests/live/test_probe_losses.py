@@ -27,6 +27,13 @@ def test_a_trace_with_no_time_at_all(tracer, build):
     assert "Some or all calls have no time for t_brief." in report(path)
 
 
+def test_a_profile_with_gaps_and_no_samples(tracer):
+    recorded = tracer.record("--func", "libc:strfry", "--", *FORKS)
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        report(recorded.path)
+    assert "Probes were missing" in failure.value.output
+
+
 def test_a_trace_that_lacks_nothing_says_nothing(tracer, build):
     text = report(tracer.record("--func", "t_host", "--", build("copies.c", "-g")).path)
     assert "too low" not in text

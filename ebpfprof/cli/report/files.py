@@ -24,7 +24,9 @@ class Saved(Subject):
         self._title = title_of(paths[0]) if len(paths) == 1 else f"{len(paths):,} files"
         whole = profiles[0] if len(profiles) == 1 else merge(profiles)
         if not whole.samples:
-            raise ProfilerError(f"there are no samples in {self._title}: record for longer")
+            said = f"there are no samples in {self._title}: record for longer"
+            lost = " ".join(whole.losses.sentences())
+            raise ProfilerError(f"{said}. {lost}" if lost else said)
         self._chosen = filtered(whole, labels=request.matchers)
         if request.matchers:
             self._title += f" with {' and '.join(map(str, request.matchers))}"
