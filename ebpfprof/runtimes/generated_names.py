@@ -5,6 +5,7 @@ profiles of one program would neither add up nor compare, and would tell of its 
 """
 
 import re
+from functools import lru_cache
 from typing import Final
 
 _Rules = tuple[tuple[str, str], ...]  # patterns, which `re` compiles on first use
@@ -30,9 +31,10 @@ _OTHERS: Final[_Rules] = (
     (r"\A((?:julia|japi[13]|jfptr)_.+)_\d+\Z", r"\1"),
 )
 _ANY: Final = _JAVA + _OTHERS
-_MAY_BE_GENERATED: Final = re.compile(r"\d|\$")
+_MAY_BE_GENERATED: Final = re.compile(r"\d|\$(\$|ByteBuddy|Hibernate|Mockito|auxiliary)")
 
 
+@lru_cache(maxsize=2048)
 def stable_class_name(name: str) -> str:
     """Of a Java class, or of its source file."""
     return _applied(_JAVA, name)

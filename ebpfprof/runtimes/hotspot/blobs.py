@@ -76,6 +76,7 @@ class Compiled(Blob):
         self.shared_sites: dict[tuple[int, int, Scopes], Site] = {}  # by the scopes around a PC
         self.loops: PolledLoops | None = None  # read on need, and only if an inlined method has one
         self.are_loops_read = False
+        self.samples_between = 0  # two records, until its loops are read
         self._inliners: set[int] | None = None
         self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._descriptors)
 

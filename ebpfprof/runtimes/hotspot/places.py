@@ -24,6 +24,9 @@ _SWEEP_INTERVAL_NS: Final = 20_000_000_000
 _MAX_ENTRIES: Final = 200_000
 _MAX_KEPT_BYTES: Final = 64 << 20
 _MAX_SEARCHED_BYTES: Final = 256 << 10
+# A search for loops costs by the code's size, so a method has to earn it by samples.
+_LEAST_SAMPLES: Final = 3
+_BYTES_PER_SAMPLE: Final = 256
 _TRAP_BLOB: Final = "UncommonTrapBlob"
 _GAPS: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: Gap(Outcome.FROZEN_FRAMES)}
 _NOT_READ: Final = -2
@@ -43,6 +46,7 @@ class Place:
         # Of a PC between two safepoints, where the VM has no record: the earlier one's scope.
         self.earlier_scope = _NOT_BETWEEN
         self.loop_scopes = NO_SCOPES  # of such a PC: those in the loop that holds it
+        self.awaits_loops = False  # which are searched only in a method that proves hot
         self.is_described = False  # by a record for this very PC, as is every call of a method
         self.is_deoptimised = False  # it has taken the place of the true return address
         self.depth = 0  # in compiled code: from SP to the return address
@@ -99,6 +103,8 @@ class Places:
             if last is not None:
                 last.next = place
         self._last = place
+        if place is not None and place.awaits_loops:
+            self._count_for_loops(place, is_interrupted)
         return place if place is not None and watch.now >= place.blob.since else None
 
     def call_target(self, place: Place) -> int:
@@ -228,7 +234,7 @@ class Places:
             depth = machine_code.depth_by_way_out(self._code_from(pc, blob), blob.frame_bytes)
             if not (blob.describes_all_code or blob.is_wrapper):
                 place.earlier_scope = blob.scope_before(pc + 1 if is_interrupted else pc)
-                place.loop_scopes = self._loop_scopes(blob, pc if is_interrupted else pc - 1)
+                place.awaits_loops = True
         if is_interrupted and not blob.is_wrapper and blob.call_stubs <= pc < blob.handlers:
             depth, place.site = Depth(0, False), self.plain_site("static call stub")
         place.depth = max(depth.size, 0)
@@ -237,10 +243,20 @@ class Places:
         if place.rule is None:
             place.rule = self._rules[key] = sized_rule(place.depth + 8, depth.has_saved_rbp)
 
-    def _loop_scopes(self, blob: Compiled, pc: int) -> Scopes:
+    def _count_for_loops(self, place: Place, is_interrupted: bool) -> None:
+        blob = place.blob
+        if not isinstance(blob, Compiled):
+            return
         if not blob.are_loops_read:
+            blob.samples_between += 1
+            size = blob.call_stubs - blob.entry
+            if blob.samples_between < _LEAST_SAMPLES + size // _BYTES_PER_SAMPLE:
+                return
             blob.loops, blob.are_loops_read = self._read_loops(blob), True
-        return NO_SCOPES if blob.loops is None else blob.loops.scopes_around(pc - blob.entry)
+        place.awaits_loops = False
+        if blob.loops is not None and place.pc < blob.call_stubs:
+            pc = place.pc if is_interrupted else place.pc - 1
+            place.loop_scopes, place.site = blob.loops.scopes_around(pc - blob.entry), None
 
     def _read_loops(self, blob: Compiled) -> PolledLoops | None:
         """Only a poll in an inlined method can tell more than the records on either side."""
