@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import termios
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -116,6 +117,11 @@ def test_defaults_and_plain_output_in_a_pipe(profiler, build):
     assert 15 <= recorded.samples() <= 100
 
 
+def _without_additions(stack):
+    """Folded stacks drop a clone's suffix, and tell apart functions of one name."""
+    return re.sub(r"\.(cold|part|isra|constprop|localalias)(\.\d+)?| \([^();]+\)", "", stack)
+
+
 def test_folded_output_holds_the_same_stacks(profiler, build):
     recorded = profiler.record(
         "--no-inline", "-o", "out.folded", "--", build("frames.c"), "unknown-opcode"
@@ -123,11 +129,12 @@ def test_folded_output_holds_the_same_stacks(profiler, build):
     lines = [
         line.rpartition(" ") for line in (profiler.folder / "out.folded").read_text().splitlines()
     ]
-    expected = {}
+    expected, found = Counter(), Counter()
     for stack in recorded.stacks:
-        name = ";".join(stack.user + stack.kernel)
-        expected[name] = expected.get(name, 0) + stack.samples
-    assert {name: int(count) for name, _, count in lines} == expected
+        expected[_without_additions(";".join(stack.user + stack.kernel))] += stack.samples
+    for name, _, count in lines:
+        found[_without_additions(name)] += int(count)
+    assert found == expected
 
 
 def test_no_samples_are_explained(profiler):
