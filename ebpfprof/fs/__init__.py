@@ -33,7 +33,7 @@ class Handle:
 
     def __init__(self, path: str | int, pid: int | None = None) -> None:
         """Takes an O_PATH descriptor, or a path that the user or the kernel vouches for."""
-        self.fd = os.open(path, self._FLAGS) if isinstance(path, str) else path
+        self.fd = path if isinstance(path, int) else os.open(path, self._FLAGS)
         self.pid = pid  # of a process that sees it
         weakref.finalize(self, os.close, self.fd)
 
