@@ -13,35 +13,8 @@ from pathlib import Path
 from setuptools import Command, Extension, setup
 from setuptools.command.build import build
 
-# What runs per sample, per frame or per distinct address.
-HOT_MODULES = {
-    ".": "events int_map",
-    "aggregate": "book builder kernel_locations ledger locations methods site_names steer tally"
-    " windows",
-    "arch/instructions": "disassembler effects thumb_branches",
-    "binary": "allowance content cursor debug_frame eh_frame elf frame_table symtab"
-    " pclntab_records symbol_index symbols tables",
-    "capture": "marks memory records ring roster sideband timeline",
-    "capture/kernel": "btf",
-    "capture/raw": "memory records",
-    "modes": "cpu heap stacks",
-    "modes/trace": "calls clock mode pairing results returns",
-    "probing": "points",
-    "process": "held_files images space table unused_files",
-    "profile": "folded model pprof wire",
-    "report": "endings places programs",
-    "runtimes": "go host native_only residents",
-    "runtimes/cpython": "interpreter lines names placing",
-    "runtimes/hotspot": "blobs callers code_cache exits frames freshness instructions interpreter"
-    " layout loops machine_code memory methods places runtime streams vm",
-    "runtimes/jit": "jitdump listing perf_map runtime sources table",
-    "symbols": "demangle frames go kernel native",
-    "symbols/dwarf": "abbreviations calls coverage declarations forms instances line_program "
-    "line_table ranges reader resolver scopes sections unit units",
-    "unwind": "atlas cfi dwarf expression frame frames_found gaps go methods rule runtime sites"
-    " sprint step walk walker",
-    "unwind/analysis": "budget code machine paths",
-}
+# The line that marks a module that runs per sample, per frame or per distinct address.
+HOT_MARKER = "\n# Compiled with mypyc.\n"
 
 # Compiled modules need it at run time; pyproject.toml installs it on these.
 CPUS_WITH_LIBRT = ("x86_64", "aarch64")
@@ -62,7 +35,7 @@ class BuildGeneratedFiles(Command):
         package = Path("." if self.editable_mode else self.build_lib, "ebpfprof")
         build_bpf(package / "capture" / "bpf_files")
         build_descriptor(package, Path("profile"))
-        build_descriptor(package, Path("fleet", "push"))
+        build_descriptor(package, Path("export"))
 
 
 class Build(build):
@@ -119,11 +92,8 @@ def compiled_modules() -> list[Extension]:
         return []
     from mypyc.build import mypycify  # noqa: PLC0415 - slow, and often not needed
 
-    paths = [
-        str(Path("ebpfprof", package, f"{module}.py"))
-        for package, modules in HOT_MODULES.items()
-        for module in modules.split()
-    ]
+    sources = sorted(Path("ebpfprof").rglob("*.py"))
+    paths = [str(path) for path in sources if HOT_MARKER in path.read_text("utf-8")]
     # The run-time dependencies are not installed here, so their types are unknown.
     lenient = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
     level = os.environ.get("MYPYC_OPT_LEVEL", "2")

@@ -16,8 +16,8 @@ from pathlib import Path
 from costs import EBPFPROF
 from workloads import WORKLOADS, running
 
-from ebpfprof.capture import procfs
-from ebpfprof.capture.cgroups.mounts import cgroup_mounts
+from ebpfprof.linux import procfs
+from ebpfprof.linux.cgroup_mounts import cgroup_mounts
 
 MIXED = ("xz", "python3", "g++", "redis")
 

@@ -15,11 +15,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from ebpfprof.fleet.clickhouse import rowbinary
-from ebpfprof.fleet.clickhouse.definitions import Definer
-from ebpfprof.fleet.clickhouse.server import Server
-from ebpfprof.fleet.source import Matcher, Selection
+from ebpfprof.export.clickhouse import rowbinary
+from ebpfprof.export.clickhouse.definitions import Definer
+from ebpfprof.export.clickhouse.server import Server
 from ebpfprof.profile.model import Function, Location, Mapping
+from ebpfprof.store.source import Matcher, Selection
 
 from support.clickhouse import cluster
 from support.fleet_store import NOON, SECOND, Sender, label_weights, merged, sample, window

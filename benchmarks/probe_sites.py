@@ -4,11 +4,11 @@ import sys
 from collections import Counter
 from time import process_time
 
-from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.tables import Tables
-from ebpfprof.probing.functions import Functions
-from ebpfprof.probing.sites import sites_of
+from ebpfprof.uprobes.planning.functions import Functions
+from ebpfprof.uprobes.planning.sites import sites_of
 
 
 def measure(path):

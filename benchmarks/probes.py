@@ -15,13 +15,12 @@ from struct import pack
 
 from costs import EBPFPROF
 
-from ebpfprof.binary.debug_file import DebugSearch
-from ebpfprof.capture import procfs
+from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.kernel import bpf
-from ebpfprof.capture.probes.files import functions_in
 from ebpfprof.events import Mapped
-from ebpfprof.probing.allocators import AllocatorPlanner
+from ebpfprof.linux import bpf, procfs
+from ebpfprof.uprobes.attaching.files import functions_in
+from ebpfprof.uprobes.planning.allocators import AllocatorPlanner
 
 SOURCE = Path(__file__).with_suffix(".c")
 MALLOC, ONE_HIT, CALL = b"m", b"v", b"t"

@@ -15,16 +15,16 @@ from struct import pack
 import pyperf
 from workloads import gxx
 
-from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.capture import records
-from ebpfprof.capture.facts import Facts
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
+from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.events import Event, Sample
 from ebpfprof.modes.cpu import Cpu
-from ebpfprof.pipeline import Pipeline, UnwindOptions
+from ebpfprof.pipeline.options import Pipeline, UnwindOptions
 from ebpfprof.profile import folded, pprof
 from ebpfprof.profile.model import Profile
 
@@ -77,7 +77,7 @@ def walk_warm(cleanup: ExitStack) -> Callable[[], object]:
 
 def name(cleanup: ExitStack) -> Callable[[], Profile]:
     pipeline = tallied(cleanup)
-    return lambda: pipeline.finish(Facts(CaptureOptions(), 1, 1)).profile
+    return lambda: pipeline.finish(CaptureMetadata(CaptureOptions(), 1, 1)).profile
 
 
 def profile(cleanup: ExitStack) -> Profile:

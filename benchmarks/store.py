@@ -13,9 +13,9 @@ from collections import Counter
 from itertools import accumulate
 from pathlib import Path
 
-from ebpfprof.fleet.store.writer import Retention, StoreWriter
-from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile, Sample, ValueType
+from ebpfprof.store.window import ProfileWindow
+from ebpfprof.store.writer import Retention, StoreWriter
 
 MIDNIGHT_S = 1_767_225_600  # 2026-01-01T00:00:00Z
 WINDOW_NS = 10 * 10**9
@@ -69,7 +69,7 @@ class Host:
         profile = Profile(
             TYPES, 1, TYPES[1], PERIOD_NS, start_ns, WINDOW_NS, self._mappings, samples
         )
-        return Window(f"{number:032x}", "cpu", {"host": "web-17", "zone": "north"}, profile)
+        return ProfileWindow(f"{number:032x}", "cpu", {"host": "web-17", "zone": "north"}, profile)
 
     def _stacks(self, mapping, count):
         """Each branches off an earlier one, so that they form a call tree."""

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from time import process_time
 
-from ebpfprof import replay
-from ebpfprof.capture.raw.reader import RawReader
 from ebpfprof.cli.main import main
 from ebpfprof.events import Event
+from ebpfprof.rawfile.reader import RawReader
+from ebpfprof.session import replay
 
 
 class TimedReader(RawReader):

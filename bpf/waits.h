@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* What switches.c shares with Python. A test holds ebpfprof/capture/waits.py to it. */
+/* What switches.c shares with Python. A test holds ebpfprof/modes/waits/records.py to it. */
 #pragma once
 
 #define RUNNING 0

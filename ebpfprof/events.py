@@ -1,5 +1,7 @@
 """What a capture yields, as plain values, and what may be asked of it in return."""
 
+# Compiled with mypyc.
+
 from collections.abc import Iterable, Mapping, Sequence
 from struct import Struct
 from types import MappingProxyType
@@ -28,7 +30,7 @@ class Thread(NamedTuple):
 
 
 @mypyc_attr(acyclic=True)
-class Window:
+class MemoryChunk:
     """A run of a thread's memory."""
 
     def __init__(self, address: i64, data: bytes) -> None:
@@ -36,7 +38,7 @@ class Window:
         self.data = data
 
 
-_NO_WINDOWS: Final[list[Window]] = []
+_NO_WINDOWS: Final[list[MemoryChunk]] = []
 
 
 @mypyc_attr(acyclic=True)
@@ -52,7 +54,7 @@ class Sample:
         kernel_stack: bytes,
         machine: i64,
         registers: bytes,
-        windows: list[Window],
+        windows: list[MemoryChunk],
         initial_sp: i64 = 0,
         cut_at: i64 = 0,
         top_was_learned: bool = False,
@@ -70,10 +72,10 @@ class Sample:
         is_go = bool(windows) and windows[0].address == GOROUTINE
         self.goroutine = windows.pop(0).data if is_go else b""  # as in bpf/records.h
         self.windows = windows
-        self.asides = _NO_WINDOWS  # for runtimes
+        self.runtime_data = _NO_WINDOWS  # for runtimes
         for index, window in enumerate(windows):
             if 0 < window.address <= SLEEPER:
-                self.windows, self.asides = windows[:index], windows[index:]
+                self.windows, self.runtime_data = windows[:index], windows[index:]
                 break
         self.initial_sp = initial_sp  # the SP with which the program started
         self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0
@@ -96,7 +98,7 @@ def lost_samples(time: i64, thread: Thread, count: i64, weight: i64, cgroup_id: 
     )
 
 
-class Note:
+class ProbeEvent:
     """Something that a thread did. The fields mean what the recording's mode makes of them."""
 
     def __init__(
@@ -156,7 +158,7 @@ class Exited(NamedTuple):
     tid: int
 
 
-class Placed(NamedTuple):
+class CgroupChanged(NamedTuple):
     """The samples of a process that follow were taken in this cgroup."""
 
     time: int
@@ -175,18 +177,18 @@ class MappingsLost(NamedTuple):
     until: int
 
 
-ProcessEvent = Mapped | Forked | Executed | Exited | Placed | MappingsLost
-Event = Sample | Note | ProcessEvent
+ProcessEvent = Mapped | Forked | Executed | Exited | CgroupChanged | MappingsLost
+Event = Sample | ProbeEvent | ProcessEvent
 
 
-class Account(NamedTuple):
+class Diagnostics(NamedTuple):
     """What a part of the pipeline has to tell when the recording ends."""
 
     lines: Sequence[str] = ()  # for the summary
     figures: Mapping[str, object] = MappingProxyType({})  # for --stats
 
 
-class Steering(Protocol):
+class CaptureControl(Protocol):
     """Tells the capture what the walks have learned."""
 
     def learn_stack_top(self, pid: int, sp: int, top: int) -> None:
@@ -195,7 +197,7 @@ class Steering(Protocol):
     def forget_stack_top(self, pid: int, sp: int) -> None:
         """A learned top proved too low."""
 
-    def learn_goroutine_place(self, pid: int, offset: int) -> None:
+    def set_goroutine_offset(self, pid: int, offset: int) -> None:
         """A Go process keeps each thread's goroutine this far from the thread pointer."""
 
     def watch_interpreter(self, pid: int, layout: bytes) -> None:

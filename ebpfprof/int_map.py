@@ -4,6 +4,8 @@ The caches are cold whenever a batch of samples begins. A dict then misses them 
 row, in its index, its entry and the boxed key. Here a key's place follows from the key.
 """
 
+# Compiled with mypyc.
+
 from collections.abc import Callable
 from typing import Final, Generic, TypeVar
 

@@ -10,7 +10,10 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support")
 
 from support.manual.page import Page  # noqa: E402
-from support.tools import PROGRAMS, compile_program, run  # noqa: E402
+from support.profiler import Profiler  # noqa: E402
+from support.reports import Report  # noqa: E402
+from support.tools import PROGRAMS, compile_program, lacking, run  # noqa: E402
+from support.tracer import Tracer  # noqa: E402
 
 # Under nohup, or behind an &, these start out ignored, and would be so for all that we start.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -29,6 +32,41 @@ def _signal_mask():
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     yield
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests that are marked full")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("live") and os.geteuid():
+        lacking("root")
+
+
+@pytest.fixture(params=["libbpf", pytest.param("bcc", marks=pytest.mark.full)])
+def profiler(request, tmp_path):
+    with Profiler(tmp_path, request.param) as profiler:
+        yield profiler
+
+
+@pytest.fixture
+def tracer(request, tmp_path):
+    """Under libbpf, unless a test asks for `both_loaders`."""
+    with Tracer(tmp_path, getattr(request, "param", "libbpf")) as tracer:
+        yield tracer
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("DEBUGINFOD_URLS", raising=False)
+    return Report(capfd)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from costs import Cost, measure, measure_together
 from names import named_shares
 from workloads import WORKLOADS
 
-from ebpfprof.capture.procfs import descendants
+from ebpfprof.linux.procfs import descendants
 from rows import HERTZ, Plan
 from rows.table import Figure, share, verdict
 from rows.tools import Ours, Perf

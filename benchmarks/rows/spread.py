@@ -11,9 +11,9 @@ from pathlib import Path
 from struct import Struct
 from typing import NamedTuple
 
-from ebpfprof.capture.raw import layout
-from ebpfprof.capture.raw.layout import Kind
 from ebpfprof.events import CLOCK_PID
+from ebpfprof.rawfile import layout
+from ebpfprof.rawfile.layout import Kind
 
 _HEAD = layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION)
 _ID_STEP = 1 << 22  # from a pid to its copy's; the kernel's stay below
@@ -82,7 +82,7 @@ class _Dealer:
             case Kind.MEMORY:
                 payloads = self._memories(payload)
             case Kind.FACTS:
-                payloads = [self._facts(payload)]
+                payloads = [self._metadata(payload)]
             case _:
                 payloads = [payload]
         return [(kind, each) for each in payloads]
@@ -118,9 +118,9 @@ class _Dealer:
             return [payload[: layout.MEMORY.size] + _TIME.pack(self._at(*_TIME.unpack(data)))]
         return [layout.MEMORY.pack(each, address, size) + data for each in self._pids(pid)]
 
-    def _facts(self, payload: bytes) -> bytes:
-        facts = layout.decode_facts(payload)
-        self._start = facts.clock_start
-        options = facts.options._replace(frequency=self._how.hertz)
-        duration_ns = int(facts.duration_ns / self._how.speed_up)
-        return layout.encode_facts(facts._replace(options=options, duration_ns=duration_ns))
+    def _metadata(self, payload: bytes) -> bytes:
+        metadata = layout.decode_metadata(payload)
+        self._start = metadata.clock_start
+        options = metadata.options._replace(frequency=self._how.hertz)
+        duration_ns = int(metadata.duration_ns / self._how.speed_up)
+        return layout.encode_metadata(metadata._replace(options=options, duration_ns=duration_ns))

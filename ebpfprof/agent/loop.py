@@ -16,12 +16,12 @@ from ebpfprof.agent.outlets import Outlets
 from ebpfprof.agent.pods import Pods
 from ebpfprof.agent.settings import Settings
 from ebpfprof.agent.status import Status
-from ebpfprof.continuous import ContinuousSession
 from ebpfprof.errors import ProfilerError
-from ebpfprof.fleet.window import Window
 from ebpfprof.modes.cpu import LATEST_CUT_NS
 from ebpfprof.profile.comments import SPAN, with_extent
 from ebpfprof.profile.losses import Losses
+from ebpfprof.session.continuous import ContinuousSession
+from ebpfprof.store.window import ProfileWindow
 
 _PUMP_INTERVAL_S = 1.0
 _LOSS_LOG_INTERVAL_S = 600
@@ -104,7 +104,7 @@ class Agent:
                 due = self._clock.round_time(now, self._interval_ns)
                 self._cut(due if due > max(self._cut_at, now - LATEST_CUT_NS // 2) else now)
                 self._keep_budgets(self._end_window())
-        is_there = all([session.pump() for session in self._sessions.values()])  # noqa: C419
+        is_there = all([session.read() for session in self._sessions.values()])  # noqa: C419
         if is_there != self._is_target_there and self._settings.fixed.cgroup:
             _log.warning("The cgroup is %s.", "back" if is_there else "gone; waiting for it")
         self._is_target_there = is_there
@@ -161,7 +161,9 @@ class Agent:
         """At the last cut. Returns its length in seconds."""
         for kind, gathering in self._windows.items():
             labels = self._labeller.window_labels
-            self._outlets.submit(Window(os.urandom(16).hex(), kind, labels, gathering.profile()))
+            self._outlets.submit(
+                ProfileWindow(os.urandom(16).hex(), kind, labels, gathering.profile())
+            )
             self._status.tallies[kind].windows += 1
         self._windows = {kind: Gathering() for kind in self._sessions}
         self._clock.follow_steps()
@@ -174,7 +176,7 @@ class Agent:
         self._set_frequency(self._cpu_budget.hertz)
         if self._memory_budget.calls_for_shedding(resident := resident_bytes(), time.monotonic()):
             for session in self._sessions.values():
-                session.shed_caches()
+                session.drop_caches()
             self._status.sheddings += 1
             self._memory_budget.have_shed(resident, resident_bytes(), time.monotonic())
 

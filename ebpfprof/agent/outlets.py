@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from ebpfprof import sudo
 from ebpfprof.agent.settings import Settings
 from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.fleet.folder_lock import FolderLock
-from ebpfprof.fleet.push.endpoint import Endpoint
-from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
-from ebpfprof.fleet.store.writer import Retention, StoreWriter
-from ebpfprof.fleet.window import Window
+from ebpfprof.export.endpoint import Endpoint
+from ebpfprof.store.folder_lock import FolderLock
+from ebpfprof.store.layout import DEFAULT_FOLDER
+from ebpfprof.store.window import ProfileWindow
+from ebpfprof.store.writer import Retention, StoreWriter
 
 if TYPE_CHECKING:
-    from ebpfprof.fleet.push.pusher import Pusher
+    from ebpfprof.export.pusher import Pusher
 
 _FLUSH_S = 5
 _LONGEST_DELAY_S = 60
@@ -66,7 +66,7 @@ class Outlets:
             if not self.store:
                 raise ProfilerError("windows would go nowhere: keep a push, or restart for a store")
             return
-        from ebpfprof.fleet.push import pusher  # noqa: PLC0415 - it brings in HTTP
+        from ebpfprof.export import pusher  # noqa: PLC0415 - it brings in HTTP
 
         for endpoint in settings.endpoints:
             pusher.check(endpoint)
@@ -86,7 +86,7 @@ class Outlets:
         _close([pusher for name, pusher in before.items() if name not in self.pushers], _RELOAD_S)
         self._setups = wanted
         for name in [name for name in wanted if name not in self.pushers]:
-            from ebpfprof.fleet.push.pusher import Pusher  # noqa: PLC0415
+            from ebpfprof.export.pusher import Pusher  # noqa: PLC0415
 
             endpoint, size, _ = wanted[name]
             # All hosts end their windows at the same moments, and must not all push then.
@@ -96,7 +96,7 @@ class Outlets:
         if self._spool:
             self._warn_of_stranded_parcels(settings)
 
-    def submit(self, window: Window) -> None:
+    def submit(self, window: ProfileWindow) -> None:
         for outlet in (self.store, *self.pushers.values()):
             if outlet:
                 outlet.submit(window)
@@ -107,7 +107,7 @@ class Outlets:
 
     def _warn_of_stranded_parcels(self, settings: Settings) -> None:
         """They may be another tenant's, so only the user can say where they belong."""
-        from ebpfprof.fleet.push.pusher import folder_name  # noqa: PLC0415
+        from ebpfprof.export.pusher import folder_name  # noqa: PLC0415
 
         in_use = {folder_name(endpoint) for endpoint in settings.endpoints}
         waiting = Counter(map(os.path.dirname, glob.iglob("*/*.parcel", root_dir=self._spool)))

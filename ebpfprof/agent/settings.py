@@ -5,7 +5,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.fleet.push.endpoint import Endpoint
+from ebpfprof.export.endpoint import Endpoint
 
 
 class Rule(NamedTuple):

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 from ebpfprof.agent.gathering import Gathering
-from ebpfprof.continuous import Cut
+from ebpfprof.session.continuous import Cut
 
 MAX_PULLS = 8
 

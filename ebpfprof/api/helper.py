@@ -21,10 +21,10 @@ from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.summary import losses
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import PrivateFile, check_private
-from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile import pprof
 from ebpfprof.report.endings import Endings
-from ebpfprof.session import Session
+from ebpfprof.session.recording import Session
 
 _MAX_ORDERS = 256
 
@@ -121,14 +121,14 @@ def _record(target: Target, request: Request, peer: _Caller) -> tuple[dict[str, 
             raw = cleanup.enter_context(closing(PrivateFile(request.raw)))
             session.save_to(raw.as_file())
         peer.tell(GREETING.pack(target.pid if isinstance(target, Command) else 0))
-        facts, result, raw_failure = session.run(request.duration, peer)
+        metadata, result, raw_failure = session.run(request.duration, peer)
     assert result is not None
-    notes += [*losses(facts.counts), *result.account.lines, *facts.account.lines]
+    notes += [*losses(metadata.counts), *result.diagnostics.lines, *metadata.diagnostics.lines]
     if isinstance(target, Command) and have_exited(target.pidfds):
         target.wait()
     notes += target.deaths()
     if raw:
         notes += raw_troubles(request, raw, raw_failure)
-    figures = stats.encode(facts, Endings(result.profile, result.method_use), result.account)
+    figures = stats.encode(metadata, Endings(result.profile, result.method_use), result.diagnostics)
     profile = gzip.decompress(b"".join(pprof.encode(result.profile)))
     return {"stats": json.loads(figures), "notes": notes}, profile

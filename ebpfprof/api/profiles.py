@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Literal
 
 from ebpfprof.api.values import Frame, Hotspot, Stack, frames_of
-from ebpfprof.binary.debug_file import usual_search
+from ebpfprof.binary.debug_search import usual_search
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile import merge as merging

@@ -12,14 +12,14 @@ from ebpfprof.api.given_files import ADDRESS_LIMIT, GivenFiles
 from ebpfprof.api.paths import paths_of
 from ebpfprof.api.registers import pack_registers
 from ebpfprof.api.values import Backtrace, Frame, frames_of
-from ebpfprof.binary.debug_file import usual_search
+from ebpfprof.binary.debug_search import usual_search
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Sample, Thread, Window
+from ebpfprof.events import MemoryChunk, Sample, Thread
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.symbols.frames import FrameFinder
-from ebpfprof.unwind import walk
+from ebpfprof.symbolize.frames import Symbolizer
+from ebpfprof.unwind import unwinder
 from ebpfprof.unwind.outcome import ADVICE, Outcome
 from ebpfprof.unwind.sites import Site
 
@@ -60,8 +60,8 @@ class Unwinder:
         self._space = AddressSpace(_NOBODY.pid, images)
         for mapped in given.mappings:
             self._space.add(mapped)
-        self._walker = walk.Unwinder()
-        self._finders: dict[Image, FrameFinder] = {}
+        self._walker = unwinder.Unwinder()
+        self._finders: dict[Image, Symbolizer] = {}
         self._frames: dict[Site, tuple[Frame, ...]] = {}
         self._is_entry: dict[Site, bool] = {}
         self._lock = Lock()
@@ -98,7 +98,7 @@ class Unwinder:
             kernel_stack=b"",
             machine=self._arch.elf_machine,
             registers=packed,
-            windows=[Window(start, data)] if start else [],
+            windows=[MemoryChunk(start, data)] if start else [],
             initial_sp=(1 << start.bit_length()) - 1,  # only tells how wide addresses are
             cut_at=start + len(data),
         )
@@ -142,8 +142,8 @@ class Unwinder:
                 address = site.address % (1 << 64)
                 self._frames[site] = frames_of(found, image.path if image else "", address)
 
-    def _finder_of(self, image: Image) -> FrameFinder:
+    def _finder_of(self, image: Image) -> Symbolizer:
         if image not in self._finders:
-            finder = FrameFinder(image, with_lines=True, is_lasting=True)
+            finder = Symbolizer(image, with_lines=True, is_lasting=True)
             self._finders[image] = self._cleanup.enter_context(closing(finder))
         return self._finders[image]

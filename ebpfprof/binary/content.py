@@ -1,13 +1,15 @@
 """A debug section of any size, of which only a few blocks are in memory at a time."""
 
+# Compiled with mypyc.
+
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Final
 
-from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.compression import inflate, is_compressed
 from ebpfprof.binary.elf import BadFileError, Elf, Section
+from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.native import i64
 
 BLOCK_BYTES: Final = 8 << 10
@@ -19,8 +21,8 @@ _MAX_SPOOL_IN_MEMORY: Final = 8 << 20
 class Content:
     """A section that is not there is empty."""
 
-    def __init__(self, elf: Elf, section: Section | None, allowance: Allowance) -> None:
-        self.allowance = allowance
+    def __init__(self, elf: Elf, section: Section | None, parse_budget: ParseBudget) -> None:
+        self.parse_budget = parse_budget
         self._elf = elf
         self._name = section.name if section else "a missing section"
         self._offset = section.offset if section else 0
@@ -29,12 +31,12 @@ class Content:
         size = max(min(section.size, elf.size - section.offset), 0) if section else 0
         if section and is_compressed(section):
             size, pieces = inflate(elf, section)
-            self._spool = _Spool(pieces, size, allowance)
+            self._spool = _Spool(pieces, size, parse_budget)
         self.size: i64 = size
 
     def block_at(self, position: i64) -> bytes:
         """The block that holds the position. It starts at a multiple of BLOCK_BYTES."""
-        self.allowance.tick()
+        self.parse_budget.tick()
         start = position & -BLOCK_BYTES
         block = self._blocks.get(start)
         if block is None:
@@ -62,15 +64,15 @@ class Content:
 class _Spool:
     """A stream cannot be entered in the middle, so what has been inflated goes to a file."""
 
-    def __init__(self, pieces: Iterator[bytes], size: int, allowance: Allowance) -> None:
+    def __init__(self, pieces: Iterator[bytes], size: int, parse_budget: ParseBudget) -> None:
         self._pieces = pieces
-        self._allowance = allowance
+        self._parse_budget = parse_budget
         self._fd = _nameless_file(size)
         self._filled = 0
 
     def read(self, start: int, size: int) -> bytes:
         while self._filled < start + size:
-            self._allowance.tick()
+            self._parse_budget.tick()
             piece = next(self._pieces, None)
             if piece is None:
                 break

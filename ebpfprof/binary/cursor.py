@@ -1,5 +1,7 @@
 """Reading DWARF's numbers, with every read checked against the end."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from mypy_extensions import mypyc_attr

@@ -1,5 +1,7 @@
 """.debug_frame, which has no index and may be compressed, and so is read whole."""
 
+# Compiled with mypyc.
+
 from ebpfprof.binary.compression import debug_section, section_content
 from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError, Elf

@@ -1,5 +1,7 @@
 """.eh_frame, read an entry at a time through the index that the linker made."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.binary.cursor import POINTER_OMITTED, Cursor

@@ -5,6 +5,8 @@ short read and not SIGBUS. pyelftools takes longer to import than most recording
 spend in this whole package; the tests hold the two against each other.
 """
 
+# Compiled with mypyc.
+
 import errno
 import os
 import zlib

@@ -1,5 +1,7 @@
 """What .eh_frame and .debug_frame share: their entries, and an index from address to entry."""
 
+# Compiled with mypyc.
+
 from collections.abc import Iterator
 from struct import pack
 from typing import Final

@@ -1,13 +1,15 @@
 """Symbols for those who come back with a few more addresses, again and again."""
 
+# Compiled with mypyc.
+
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Final
 
-from ebpfprof.binary.allowance import Allowance
-from ebpfprof.binary.companions import Companions
+from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.binary.symtab import Symbol, SymbolTable
 
@@ -21,9 +23,9 @@ class IndexedSymbols(Symbols):
     """The tables are read once, at the first look-up. Names stay in the file."""
 
     def __init__(
-        self, elf: Elf, debug: Elf | None, companions: Companions, allowance: Allowance
+        self, elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
     ) -> None:
-        super().__init__(elf, debug, companions, allowance)
+        super().__init__(elf, debug, debug_files, parse_budget)
         self._indexes: list[_Index] = []
 
     def footprint(self) -> int:
@@ -31,7 +33,7 @@ class IndexedSymbols(Symbols):
 
     def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
         if not self._indexes:
-            self._indexes = [_Index(table, self._allowance) for table in self._tables]
+            self._indexes = [_Index(table, self._parse_budget) for table in self._tables]
         for index in self._indexes:
             yield from index.around(addresses)
 
@@ -39,13 +41,13 @@ class IndexedSymbols(Symbols):
 class _Index:
     """A table's code symbols in the order of their starts, a column to each array."""
 
-    def __init__(self, table: SymbolTable, allowance: Allowance) -> None:
+    def __init__(self, table: SymbolTable, parse_budget: ParseBudget) -> None:
         self._table = table
-        self._allowance = allowance
+        self._parse_budget = parse_budget
         starts, sizes, names, flags = array("Q"), array("I"), array("I"), array("B")
         files = array("I")
-        for symbol in table.code_symbols(allowance):
-            allowance.keep(_ROW_BYTES)
+        for symbol in table.code_symbols(parse_budget):
+            parse_budget.keep(_ROW_BYTES)
             starts.append(symbol.start)
             sizes.append(min(symbol.size, _MAX_SIZE))
             names.append(symbol.name_offset)
@@ -82,12 +84,12 @@ class _Index:
             return nearest
         row = nearest
         while address >= self._starts[row] + self._sizes[row]:
-            self._allowance.tick()
+            self._parse_budget.tick()
             row -= 1
         return row
 
     def _aliases(self, row: int) -> range:
-        self._allowance.tick()
+        self._parse_budget.tick()
         start = self._starts[row]
         return range(bisect_left(self._starts, start), bisect_right(self._starts, start))
 

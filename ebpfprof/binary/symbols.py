@@ -4,13 +4,15 @@ A profile names a few thousand addresses out of up to millions of symbols, so th
 addresses are sorted and the table streams past them.
 """
 
+# Compiled with mypyc.
+
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Final
 
-from ebpfprof.binary.allowance import Allowance
-from ebpfprof.binary.companions import Companions
+from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.elf import SHT_SYMTAB, Elf
+from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.symtab import BOUNDS_BYTES, Symbol, exported_symbols, first_table
 from ebpfprof.native import i64, vec
 
@@ -23,16 +25,16 @@ class Symbols:
     """The best that a file and its companions have."""
 
     def __init__(
-        self, elf: Elf, debug: Elf | None, companions: Companions, allowance: Allowance
+        self, elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
     ) -> None:
-        self._allowance = allowance
+        self._parse_budget = parse_budget
         # A .symtab holds all that the others do.
         whole = first_table(debug, SHT_SYMTAB) or first_table(elf, SHT_SYMTAB)
         self.is_complete = whole is not None
         tables = (
             [whole]
             if whole
-            else [exported_symbols(elf), first_table(companions.mini_debug_info(), SHT_SYMTAB)]
+            else [exported_symbols(elf), first_table(debug_files.mini_debug_info(), SHT_SYMTAB)]
         )
         self._tables = [table for table in tables if table]
 
@@ -50,7 +52,7 @@ class Symbols:
             if index < count:
                 below[index] = _nearest(below[index], symbol)
             while index < count and addresses[index] < symbol.start + symbol.size:
-                self._allowance.tick()
+                self._parse_budget.tick()
                 covering[index] = _nearest(covering[index], symbol)
                 index += 1
 
@@ -68,7 +70,7 @@ class Symbols:
         bounds = []
         for symbol in self._code_symbols():
             if symbol.size:
-                self._allowance.keep(BOUNDS_BYTES)
+                self._parse_budget.keep(BOUNDS_BYTES)
                 end = min(symbol.start + symbol.size, _ADDRESS_LIMIT)
                 bounds.append((symbol.start | symbol.is_thumb, end))
         return bounds
@@ -79,7 +81,7 @@ class Symbols:
         return any(word.encode() in text for text in texts for word in words)
 
     def named(self) -> list[Symbol]:
-        return [each for table in self._tables for each in table.named_symbols(self._allowance)]
+        return [each for table in self._tables for each in table.named_symbols(self._parse_budget)]
 
     def footprint(self) -> int:
         """In bytes."""
@@ -90,14 +92,14 @@ class Symbols:
 
     def _code_symbols(self) -> Iterator[Symbol]:
         for table in self._tables:
-            yield from table.code_symbols(self._allowance)
+            yield from table.code_symbols(self._parse_budget)
 
     def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
         for symbol in aliases:
-            self._allowance.tick()
+            self._parse_budget.tick()
             if not symbol.name:
                 symbol.name = symbol.table.name_at(symbol.name_offset)
-                self._allowance.keep(len(symbol.name))
+                self._parse_budget.keep(len(symbol.name))
         best = min(aliases, key=alias_rank) if len(aliases) > 1 else aliases[0]
         return best if best.name else None
 

@@ -1,5 +1,7 @@
 """ELF symbol tables, read a piece at a time."""
 
+# Compiled with mypyc.
+
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -8,9 +10,9 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.binary.allowance import Allowance
 from ebpfprof.binary.dynamic import dynamic_symbols
 from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
+from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 BOUNDS_BYTES: Final = 64
@@ -62,12 +64,12 @@ class SymbolTable:
         row = self._elf.read(self._table.offset + index * int(self._row_bytes), 4)
         return self.name_at(int.from_bytes(row, "little"))
 
-    def code_symbols(self, allowance: Allowance) -> Iterator[Symbol]:
+    def code_symbols(self, parse_budget: ParseBudget) -> Iterator[Symbol]:
         in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
         arch = BY_ELF_MACHINE.get(self._elf.machine)
         thumb_bit = arch.instruction_set_mask if arch else 0
         file_offset = 0  # a file's symbol comes before the local symbols of that file
-        for rows in self._pieces(allowance):
+        for rows in self._pieces(parse_budget):
             for at in range(0, i64(len(rows)), self._row_bytes):
                 info, section = rows[at + self._info_at], self._section(rows, at)
                 kind = info & 0xF
@@ -90,10 +92,12 @@ class SymbolTable:
     def strings(self) -> bytes:
         return self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
 
-    def named_symbols(self, allowance: Allowance, names: list[str] | None = None) -> list[Symbol]:
+    def named_symbols(
+        self, parse_budget: ParseBudget, names: list[str] | None = None
+    ) -> list[Symbol]:
         """With the strings read in one go. Given `names`, only those and their aliases."""
         strings = self.strings()
-        symbols: Iterable[Symbol] = self.code_symbols(allowance)
+        symbols: Iterable[Symbol] = self.code_symbols(parse_budget)
         if names is not None:
             offsets = {offset for name in names for offset in _places_of(name, strings)}
             symbols = list(symbols) if offsets else []
@@ -104,7 +108,7 @@ class SymbolTable:
             end = strings.find(b"\0", symbol.name_offset, symbol.name_offset + _MAX_NAME_BYTES)
             name = strings[symbol.name_offset : max(end, 0)]
             symbol.name = _without_marks(name.decode(errors="backslashreplace"))
-            allowance.keep(BOUNDS_BYTES + len(name))
+            parse_budget.keep(BOUNDS_BYTES + len(name))
             if symbol.name:
                 named.append(symbol)
         return named
@@ -112,19 +116,19 @@ class SymbolTable:
     def find(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
         strings, found = self.strings(), {}
         wanted = {offset: name for name in names for offset in _places_of(name, strings)}
-        for rows in self._pieces(Allowance()) if wanted else ():
+        for rows in self._pieces(ParseBudget()) if wanted else ():
             for at in range(0, i64(len(rows)), self._row_bytes):
                 name = wanted.get(_word(rows, at, 4))
                 if name is not None and self._section(rows, at) != _SHN_UNDEF:
                     found[name] = self._extent(rows, at)
         return found
 
-    def _pieces(self, allowance: Allowance) -> Iterator[bytes]:
+    def _pieces(self, parse_budget: ParseBudget) -> Iterator[bytes]:
         row_bytes = int(self._row_bytes)
         step = _SYMBOLS_PER_READ * row_bytes
         end = min(self._table.offset + self._table.size, self._elf.size)
         for offset in range(self._table.offset, end, step):
-            allowance.tick()
+            parse_budget.tick()
             rows = self._elf.read(offset, min(step, end - offset))
             yield rows[: len(rows) - len(rows) % row_bytes]
 

@@ -1,23 +1,25 @@
 """All that a file and its debug file say about its functions' frames, each read on first need."""
 
+# Compiled with mypyc.
+
 from array import array
 from bisect import bisect_right
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from ebpfprof.binary.allowance import Allowance
-from ebpfprof.binary.companions import Companions
-from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.debug_frame import DebugFrame, debug_frame
+from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.binary.eh_frame import eh_frame
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.exidx import Exidx, exidx
 from ebpfprof.binary.frame_table import Fde
+from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.fs import Origin
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.pclntab_records import GoCode
+    from ebpfprof.runtimes.go.pclntab_records import GoCode
 
 
 class Tables:
@@ -45,9 +47,9 @@ class Tables:
         tables = (self.eh_frame, self._debug_frame, self._exidx)
         return sum(table.footprint() for table in tables if table)
 
-    def companions(self, path: str = "") -> "closing[Companions]":
+    def debug_files(self, path: str = "") -> "closing[DebugFiles]":
         """Given the file's path, they tell the user of their faults."""
-        return closing(Companions(self.elf, self._search, self.origin, path))
+        return closing(DebugFiles(self.elf, self._search, self.origin, path))
 
     @property
     def debug_frame(self) -> DebugFrame | None:
@@ -66,7 +68,7 @@ class Tables:
     @property
     def go(self) -> "GoCode | None":
         if self.has_go and not self._has_read_go:
-            from ebpfprof.binary.pclntab_records import go_code  # noqa: PLC0415
+            from ebpfprof.runtimes.go.pclntab_records import go_code  # noqa: PLC0415
 
             try:
                 self._go = go_code(self.elf)
@@ -102,14 +104,14 @@ class Tables:
         """The starts in order, and their ends."""
         if self._function_bounds is None:
             bounds = []
-            with self.companions() as companions, suppress(BadFileError):
-                symbols = Symbols(self.elf, companions.debug_file(), companions, Allowance())
+            with self.debug_files() as debug_files, suppress(BadFileError):
+                symbols = Symbols(self.elf, debug_files.debug_file(), debug_files, ParseBudget())
                 bounds = sorted(symbols.function_bounds())
             starts, ends = [start for start, _ in bounds], [end for _, end in bounds]
             self._function_bounds = array("Q", starts), array("Q", ends)
         return self._function_bounds
 
     def _separate_debug_frame(self) -> DebugFrame | None:
-        with self.companions() as companions:
-            debug = companions.debug_file()
+        with self.debug_files() as debug_files:
+            debug = debug_files.debug_file()
             return debug_frame(debug) if debug else None

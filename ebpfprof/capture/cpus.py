@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from ebpfprof.capture import triggers
-from ebpfprof.capture.kernel import perf
+from ebpfprof.capture import sampling_events
 from ebpfprof.capture.kernel.preflight import kernel_version
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.ring import order_reads, read_position, wrapped_slice
-from ebpfprof.capture.sentry import Sentry
 from ebpfprof.capture.sideband import time_at
+from ebpfprof.capture.watcher import WatcherThread
 from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import perf
 
 _DUMMY_EVENT = 9
 _RING_BYTES = 512 << 10  # what perf_event_mlock_kb grants by default
@@ -33,15 +33,15 @@ Gap = tuple[int, int]  # the times between which records may be missing
 class Cpus:
     """The sentry empties the rings as they fill. If anything is shed, it should be samples."""
 
-    def __init__(self, options: CaptureOptions, programs: Programs, sentry: Sentry) -> None:
+    def __init__(self, options: CaptureOptions, programs: Programs, watcher: WatcherThread) -> None:
         self._options = options
         self._programs = programs
-        self._sentry = sentry
+        self._watcher = watcher
         self._ring_bytes = _ring_bytes(len(perf.cpus("online")))
         self._hotplug_seen_at = time.monotonic_ns()
         self._hotplug_steps = programs.hotplug_steps()
         # Timers run from the first, so that their phases do not depend on the recording's start.
-        self._is_enabled = options.has_sampler and options.trigger.is_clock
+        self._is_enabled = options.has_sampler and options.perf_event.is_clock
         self._restarted_at = time.monotonic()
         self._lock = threading.Lock()  # for all that follows
         self._cpus: dict[int, _Cpu] = {}
@@ -58,19 +58,19 @@ class Cpus:
         self._is_enabled = is_on
         self._set_weight()
         for cpu in self._cpus.values():
-            for trigger in cpu.triggers:
-                perf.set_enabled(trigger, is_on)
+            for perf_event in cpu.triggers:
+                perf.set_enabled(perf_event, is_on)
 
     def set_rate(self, options: CaptureOptions) -> None:
         self._options = options
         self._set_weight()
-        self._restart_triggers(triggers.split_lasts_s(options))
+        self._restart_triggers(sampling_events.split_lasts_s(options))
 
     def vary_periods(self) -> None:
         """Call it after work and not before: a period without samples follows."""
         lasted_s = time.monotonic() - self._restarted_at
-        is_due = lasted_s >= triggers.split_lasts_s(self._options)
-        if is_due and self._is_enabled and self._options.trigger.is_clock:
+        is_due = lasted_s >= sampling_events.split_lasts_s(self._options)
+        if is_due and self._is_enabled and self._options.perf_event.is_clock:
             self._restart_triggers(lasted_s)
 
     def follow_hotplug(self) -> None:
@@ -114,7 +114,7 @@ class Cpus:
         self._restarted_at = time.monotonic()
         for cpu in self._cpus.values():
             with suppress(OSError):  # it has gone off line, and will be opened anew
-                triggers.restart(cpu.triggers, self._options, every_s)
+                sampling_events.restart(cpu.triggers, self._options, every_s)
 
     def _make_room(self) -> None:
         with self._lock:
@@ -139,11 +139,11 @@ class Cpus:
 
     def _open(self, number: int) -> None:
         cpu = self._cpus[number] = _Cpu(number, self._options, self._ring_bytes)
-        self._sentry.on(cpu.side_band, self._make_room)
-        for trigger in cpu.triggers:
-            perf.share_ring(trigger, cpu.side_band)  # to hear of throttling
-            perf.set_program(trigger, self._programs.sampler)
-            perf.set_enabled(trigger, self._is_enabled)
+        self._watcher.on(cpu.side_band, self._make_room)
+        for perf_event in cpu.triggers:
+            perf.share_ring(perf_event, cpu.side_band)  # to hear of throttling
+            perf.set_program(perf_event, self._programs.sampler)
+            perf.set_enabled(perf_event, self._is_enabled)
 
 
 class _Cpu:
@@ -153,9 +153,11 @@ class _Cpu:
             cleanup.callback(os.close, self.side_band)
             self.ring_bytes = len(cleanup.enter_context(self._memory)) - mmap.PAGESIZE
             self._words = cleanup.enter_context(memoryview(self._memory).cast("Q"))
-            self.triggers = triggers.open_triggers(number, options) if options.has_sampler else []
-            for trigger in self.triggers:
-                cleanup.callback(os.close, trigger)
+            self.triggers = (
+                sampling_events.open_triggers(number, options) if options.has_sampler else []
+            )
+            for perf_event in self.triggers:
+                cleanup.callback(os.close, perf_event)
             self.close = cleanup.pop_all().close
         self._lost = 0
         self.was_full = False  # or nearly, before the latest records were taken

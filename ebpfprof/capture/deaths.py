@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 from struct import Struct
 
-from ebpfprof.capture import procfs
+from ebpfprof.linux import procfs
 
 _EXIT_CODE_FIELD = 49  # of `procfs.stat_fields`
 _PIDFD_GET_INFO = 0xC040FF0B

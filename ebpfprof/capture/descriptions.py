@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ebpfprof.capture import marks, procfs
+from ebpfprof.capture import pid_filter
 from ebpfprof.capture.history import History
 from ebpfprof.events import Executed, Forked, Mapped, MappingsLost, ProcessEvent, Sample
+from ebpfprof.linux import procfs
 
 _FOR_EVER = 1 << 62
 _ALL_ADDRESSES = 1 << 57
@@ -28,7 +29,7 @@ class _Snapshot(NamedTuple):
 class Descriptions:
     def __init__(
         self,
-        targets: marks.Marks,
+        targets: pid_filter.PidFilter,
         scope: int,
         history: History,
         upcoming: Callable[[int], list[ProcessEvent]],
@@ -74,9 +75,9 @@ class Descriptions:
         """They begin with an exec. There are none if the program has ended."""
         pid, at = sample.thread.pid, sample.time
         if not self._targets.of(pid):
-            if self._scope == marks.SCOPE_MARKED:
+            if self._scope == pid_filter.SCOPE_MARKED:
                 return []  # its pid has passed to a process that is no target
-            self._targets.set(pid, marks.FAMILY)
+            self._targets.set(pid, pid_filter.FAMILY)
         with self._lock:
             snapshot = self._early.pop(pid, None)
         if snapshot is None or snapshot.begun_at < at:

@@ -8,14 +8,13 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ebpfprof import fs
-from ebpfprof.capture import procfs
-from ebpfprof.capture.kernel import vdso
 from ebpfprof.capture.kernel.code import KernelCode
 from ebpfprof.capture.kernel.index import KernelIndex
-from ebpfprof.capture.views import Views
+from ebpfprof.capture.mount_namespaces import MountNamespaces
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs import Origin
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.linux import procfs, vdso
 
 
 class _Opened(NamedTuple):
@@ -27,7 +26,7 @@ class HostFiles:
     """A path means something else in each root, and at each moment. What counts is the inode."""
 
     def __init__(self) -> None:
-        self.views = Views()
+        self.mount_namespaces = MountNamespaces()
         self.kernel = KernelCode()
         self.kernel_index = KernelIndex(self.kernel)  # empty until it is asked
         self._made_at = time.time_ns()
@@ -41,7 +40,7 @@ class HostFiles:
             self._through_process(mapped, pid)
             or self._through_relatives(mapped, pid)
             or self._without_process(mapped)
-            or (self._without_process(mapped) if self.views.survey() else None)
+            or (self._without_process(mapped) if self.mount_namespaces.survey() else None)
         )
 
     def is_mapped(self, mapped: Mapped, pid: int) -> bool:
@@ -63,7 +62,7 @@ class HostFiles:
         return self.kernel.build_id()
 
     def close(self) -> None:
-        self.views.close()
+        self.mount_namespaces.close()
         self.kernel.close()
         while self._vdsos:
             os.close(self._vdsos.popitem()[1])
@@ -77,7 +76,7 @@ class HostFiles:
         return None
 
     def _through_process(self, mapped: Mapped, pid: int) -> OpenFile | None:
-        root = self.views.root_of(pid)
+        root = self.mount_namespaces.root_of(pid)
         if root is None:
             return None
         # The first two reach deleted files as well, but take more capabilities.
@@ -104,7 +103,7 @@ class HostFiles:
         likely: dict[tuple[int, int], OpenFile] = {}
         with ExitStack() as others:
             try:
-                for candidate, root in self.views.candidates(mapped.path, mapped.inode):
+                for candidate, root in self.mount_namespaces.candidates(mapped.path, mapped.inode):
                     if opened := self._checked(candidate, mapped):
                         file = OpenFile(opened.fd, Origin(root, mapped.path) if root else None)
                         if opened.status.st_dev == mapped.device:

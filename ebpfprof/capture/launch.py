@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from ebpfprof.capture import marks, signal_mask
+from ebpfprof.capture import pid_filter, signal_mask
 from ebpfprof.capture.deaths import death_of
-from ebpfprof.capture.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
 from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.capture.users import CommandUser
 from ebpfprof.errors import CommandNotFoundError, CommandNotRunnableError, ProfilerError
+from ebpfprof.runtimes.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
 
 _NOTED = "_EBPFPROF_"  # how the variables of bin/ebpfprof begin
 _SHELL = "/bin/sh"
@@ -53,7 +53,7 @@ class Command(Target):
             self._become(path, arguments, wait_for_go, report_error)
         os.close(wait_for_go)
         os.close(report_error)
-        self.scope = marks.SCOPE_MARKED
+        self.scope = pid_filter.SCOPE_MARKED
         self.pidfds = []
         self._is_running = False
         self._jits = Jit(0)
@@ -61,8 +61,8 @@ class Command(Target):
 
     def select(self, selection: Selection) -> None:
         self.pidfds.append(os.pidfd_open(self.pid))
-        children = marks.CHILDREN if selection.follow_children else 0
-        selection.marks.set(self.pid, marks.AFTER_EXEC | children)
+        children = pid_filter.CHILDREN if selection.follow_children else 0
+        selection.pid_filter.set(self.pid, pid_filter.AFTER_EXEC | children)
         self._jits = jits_in(self.arguments, selection.jit_maps)
         ours = not_asked_by_user(self._jits, self.arguments, self.environment)
         selection.jit_files.clear_away_after(ours)

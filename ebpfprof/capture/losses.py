@@ -4,9 +4,9 @@ import time
 from struct import Struct
 
 from ebpfprof.capture.counters import Counters
-from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.records import decode_thread
 from ebpfprof.events import Sample, Thread, lost_samples
+from ebpfprof.linux import bpf
 
 LOSS_KEY_BYTES = 56
 LOSS = Struct("=40sq4xIQQQQ")  # thread, cgroup, epoch; samples, weight, first and last time

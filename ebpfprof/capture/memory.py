@@ -3,6 +3,8 @@
 /proc/PID/mem would be quicker, but a wild pointer could lead it into a device's memory.
 """
 
+# Compiled with mypyc.
+
 import ctypes
 import errno
 import time
@@ -10,8 +12,8 @@ from collections.abc import Callable
 from struct import Struct
 from typing import Final
 
-from ebpfprof.capture import procfs
 from ebpfprof.events import CLOCK_PID, SPAN, gather_singly
+from ebpfprof.linux import procfs
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.syscalls import libc
 

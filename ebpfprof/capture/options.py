@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ebpfprof.modes.registry import MODES
+
 NANOSECONDS = 1_000_000_000
 MAX_FREQUENCY = 100_000  # the kernel's timers go no faster
 MIN_STACK_LIMIT = 4 << 10
@@ -9,12 +11,11 @@ MAX_STACK_LIMIT = 2 << 20  # copying runs with interrupts off
 MIN_RING_SIZE = 64 << 10
 MAX_RING_SIZE = 1 << 30
 MAX_SAMPLE_BYTES = 1 << 30
-MODES = ("cpu", "offcpu", "wall", "heap")  # and "trace", which has a command of its own
 LOADERS = ("libbpf", "bcc")  # in the order that "auto" tries them
 JIT_MAPS = ("auto", "on", "off")
 
 
-class Trigger(NamedTuple):
+class PerfEvent(NamedTuple):
     name: str
     config: int  # perf's number for it
     is_hardware: bool = False
@@ -29,26 +30,26 @@ class Trigger(NamedTuple):
         return not (self.is_hardware or self.is_clock)
 
 
-TRIGGERS = {
+PERF_EVENTS = {
     trigger.name: trigger
     for trigger in (
-        Trigger("cpu-clock", 0),
-        Trigger("page-faults", 2),
-        Trigger("context-switches", 3),
-        Trigger("minor-faults", 5),
-        Trigger("major-faults", 6),
-        Trigger("cycles", 0, is_hardware=True),
-        Trigger("instructions", 1, is_hardware=True),
-        Trigger("cache-references", 2, is_hardware=True),
-        Trigger("cache-misses", 3, is_hardware=True),
-        Trigger("branches", 4, is_hardware=True),
-        Trigger("branch-misses", 5, is_hardware=True),
+        PerfEvent("cpu-clock", 0),
+        PerfEvent("page-faults", 2),
+        PerfEvent("context-switches", 3),
+        PerfEvent("minor-faults", 5),
+        PerfEvent("major-faults", 6),
+        PerfEvent("cycles", 0, is_hardware=True),
+        PerfEvent("instructions", 1, is_hardware=True),
+        PerfEvent("cache-references", 2, is_hardware=True),
+        PerfEvent("cache-misses", 3, is_hardware=True),
+        PerfEvent("branches", 4, is_hardware=True),
+        PerfEvent("branch-misses", 5, is_hardware=True),
     )
 }
 
 
 class CaptureOptions(NamedTuple):
-    trigger: Trigger = TRIGGERS["cpu-clock"]
+    perf_event: PerfEvent = PERF_EVENTS["cpu-clock"]
     frequency: int = 99
     stack_limit: int = 512 << 10
     follow_children: bool = True
@@ -61,11 +62,11 @@ class CaptureOptions(NamedTuple):
 
     @property
     def has_sampler(self) -> bool:
-        return self.mode in ("cpu", "wall")
+        return MODES[self.mode].has_sampler
 
     @property
     def has_probes(self) -> bool:
-        return self.mode in ("heap", "trace")
+        return MODES[self.mode].has_probes
 
     @property
     def interval_ns(self) -> int:

@@ -7,16 +7,17 @@ import time
 from contextlib import ExitStack, closing, suppress
 from struct import Struct, pack
 
-from ebpfprof.capture import loaders, losses, marks
+from ebpfprof.capture import loaders, losses, pid_filter
 from ebpfprof.capture.counters import COUNTS, Counters
-from ebpfprof.capture.facts import Counts
-from ebpfprof.capture.kernel import bpf, calibration, perf
+from ebpfprof.capture.kernel import calibration
 from ebpfprof.capture.kernel.layout import KernelLayout, layout_from_btf
-from ebpfprof.capture.kernel.limits import lift_limit
 from ebpfprof.capture.loaders import Source
+from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.capture.options import MIN_STACK_LIMIT, CaptureOptions
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.settings import Settings
+from ebpfprof.linux import bpf, perf
+from ebpfprof.linux.limits import lift_limit
 
 SLOT_OVERHEAD = 29 * 4096
 NEWCOMER = Struct("=IIq")  # pid, whether it has moved in, cgroup id
@@ -69,10 +70,10 @@ class Programs:
         self._settings = Settings(
             options.stack_limit,
             ring_bytes,
-            pace_ns=options.interval_ns if options.trigger.is_paced else 0,
+            pace_ns=options.interval_ns if options.perf_event.is_paced else 0,
             scope=scope,
             has_cgroups=os.path.exists("/proc/self/cgroup"),
-            is_clock=options.trigger.is_clock,
+            is_clock=options.perf_event.is_clock,
             layout=layout,
         )
         self.loader, programs = self._load(options.loader, _PROFILER, self._settings)
@@ -82,7 +83,7 @@ class Programs:
         self.newcomers = self._ring("newcomers", _NEWCOMERS_BYTES)
         self.moves = self._ring("moves", _NEWCOMERS_BYTES)
         self._on_move = programs["on_move"]
-        self.marks = marks.Marks(self.shared("targets", marks.PID_LIMIT))
+        self.pid_filter = pid_filter.PidFilter(self.shared("targets", pid_filter.PID_LIMIT))
         counts = self.shared("counts", self.cpu_count * COUNTS.size)
         self.counters = cleanup.enter_context(closing(Counters(counts, self.cpu_count)))
         self.lost_samples = losses.LostSamples(self.maps["losses"], self.counters)
@@ -107,10 +108,10 @@ class Programs:
     def admit_cgroup(self, fd: int) -> None:
         bpf.update_element(self.maps["target_cgroup"], bytes(4), pack("=I", fd))
 
-    def counts(self) -> Counts:
+    def counts(self) -> CaptureCounts:
         total = self.counters.total
         lost = total("lost")  # first, since a sample is taken before it is lost
-        return Counts(total("taken"), lost, lost_events=total("lost_notes"))
+        return CaptureCounts(total("taken"), lost, lost_events=total("lost_notes"))
 
     def hotplug_steps(self) -> list[int]:
         """For each CPU, a number that changes while it goes on or off line."""
@@ -134,12 +135,12 @@ class Programs:
         return self._cleanup.enter_context(closing(Ring(self.maps[name], size)))
 
     def _shapes(self, scope: int, ring_bytes: int) -> dict[str, Shape]:
-        blocks = marks.PID_LIMIT // marks.PIDS_PER_BLOCK
+        blocks = pid_filter.PID_LIMIT // pid_filter.PIDS_PER_BLOCK
         # A kernel without cgroups has no such array, and the code that reads it is then dead.
-        cgroup_array = bpf.CGROUP_ARRAY if scope == marks.SCOPE_CGROUP else bpf.ARRAY
+        cgroup_array = bpf.CGROUP_ARRAY if scope == pid_filter.SCOPE_CGROUP else bpf.ARRAY
         return {
             "samples": (bpf.RINGBUF, 0, 0, ring_bytes),
-            "targets": (bpf.ARRAY, 4, marks.PIDS_PER_BLOCK, blocks, bpf.MMAPABLE),
+            "targets": (bpf.ARRAY, 4, pid_filter.PIDS_PER_BLOCK, blocks, bpf.MMAPABLE),
             "cpu_numbers": (bpf.PERCPU_ARRAY, 4, 4, 1),
             "target_cgroup": (cgroup_array, 4, 4, 1),
             "newcomers": (bpf.RINGBUF, 0, 0, _NEWCOMERS_BYTES),

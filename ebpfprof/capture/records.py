@@ -1,9 +1,11 @@
 """Decodes `struct sample` and `struct note` of bpf/records.h."""
 
+# Compiled with mypyc.
+
 from struct import Struct
 from typing import Final
 
-from ebpfprof.events import Note, Sample, Thread, Window
+from ebpfprof.events import MemoryChunk, ProbeEvent, Sample, Thread
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 TIME: Final = 0
@@ -40,7 +42,7 @@ class SampleDecoder:
         while position < limit:
             start = position + WINDOW_BYTES
             end = start + read_i64_le(data, position + 8)
-            windows.append(Window(read_i64_le(data, position), data[start:end]))
+            windows.append(MemoryChunk(read_i64_le(data, position), data[start:end]))
             self.stack_bytes += end - start
             position = end
         flags = i64(read_u16_le(data, at + FLAGS))
@@ -72,8 +74,8 @@ def decode_thread(identity: bytes) -> Thread:
     return Thread(pid, tid, _text(process_name), _text(name))
 
 
-def decode_note(record: bytes) -> Note:
-    return Note(
+def decode_note(record: bytes) -> ProbeEvent:
+    return ProbeEvent(
         time=read_i64_le(record, 0),
         value=read_i64_le(record, 8),
         pid=i64(read_i32_le(record, 16)),

@@ -1,5 +1,7 @@
 """Reads a BPF ring buffer through shared memory, with no system call."""
 
+# Compiled with mypyc.
+
 import mmap
 import struct
 import threading

@@ -1,14 +1,16 @@
 """Decodes perf's records of mappings, forks, execs and exits, and of what the kernel loads."""
 
+# Compiled with mypyc.
+
 import os
 from operator import itemgetter
 from struct import Struct
 from typing import Final
 
-from ebpfprof.capture import marks
+from ebpfprof.capture import pid_filter
 from ebpfprof.capture.kernel.code import KernelCode
-from ebpfprof.capture.procfs import make_mapped
 from ebpfprof.events import Executed, Exited, Forked, ProcessEvent
+from ebpfprof.linux.procfs import make_mapped
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 _LOST: Final = 2
@@ -33,10 +35,13 @@ class SideBand:
     """The kernel reports on every process. All but the targets' records are skipped unread."""
 
     def __init__(
-        self, targets: marks.Marks, kernel_code: KernelCode | None, has_all_forks: bool = False
+        self,
+        targets: pid_filter.PidFilter,
+        kernel_code: KernelCode | None,
+        has_all_forks: bool = False,
     ) -> None:
         """With `has_all_forks`, it also tells of targets' children that are not followed."""
-        self._fork_marks: int = -1 if has_all_forks else marks.CHILDREN
+        self._fork_marks: int = -1 if has_all_forks else pid_filter.CHILDREN
         self.lost = 0
         self.throttled = 0
         self._targets = targets

@@ -5,17 +5,18 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from ebpfprof.capture import marks, procfs
+from ebpfprof.capture import pid_filter
 from ebpfprof.capture.deaths import death_of, wait_status
-from ebpfprof.capture.jit.files import LiveJitFiles
 from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import procfs
+from ebpfprof.runtimes.jit.live_files import LiveJitFiles
 from ebpfprof.syscalls import readable
 
 
 class Selection(Protocol):
     """How a target says who belongs to it."""
 
-    marks: marks.Marks
+    pid_filter: pid_filter.PidFilter
     follow_children: bool
     needs_every_pid: bool  # as probes do, which are tied to one
     jit_maps: str
@@ -53,7 +54,7 @@ class AllProcesses(Target):
     """Those of our PID namespace and of the ones below it."""
 
     def __init__(self) -> None:
-        self.scope = marks.SCOPE_ALL
+        self.scope = pid_filter.SCOPE_ALL
         self.pidfds = []
 
     def select(self, selection: Selection) -> None:
@@ -75,7 +76,7 @@ def add_those_open_to_us(selection: Selection, pids: Iterable[int]) -> None:
 
 class RunningProcesses(Target):
     def __init__(self, pids: Sequence[int]) -> None:
-        self.scope = marks.SCOPE_MARKED
+        self.scope = pid_filter.SCOPE_MARKED
         self.pids = list(dict.fromkeys(pids))
         self.pidfds: list[int] = []
         try:
@@ -95,7 +96,9 @@ class RunningProcesses(Target):
             selected |= found
             family = procfs.descendants(selected) if selection.follow_children else set()
             found = (
-                {pid for pid in family if not selection.marks.of(pid)} - selected - {os.getpid()}
+                {pid for pid in family if not selection.pid_filter.of(pid)}
+                - selected
+                - {os.getpid()}
             )
 
     def deaths(self) -> list[str]:

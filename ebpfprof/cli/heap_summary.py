@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from ebpfprof.capture.facts import Facts
+from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.cli.summary import completeness, losses
 from ebpfprof.report import heap
 from ebpfprof.report.amounts import size_text
@@ -11,8 +11,8 @@ from ebpfprof.report.endings import Endings
 from ebpfprof.report.unique_names import with_unique_names
 
 
-def heap_summary(facts: Facts, endings: Endings) -> Iterator[str]:
-    seconds, samples = facts.duration_ns / 1e9, endings.outcomes.total()
+def heap_summary(metadata: CaptureMetadata, endings: Endings) -> Iterator[str]:
+    seconds, samples = metadata.duration_ns / 1e9, endings.outcomes.total()
     if samples:
         yield f"{samples:,} {'sample' if samples == 1 else 'samples'} in {seconds:.1f} s."
         yield from (heap.totals(endings.profile), *heap.set_apart(endings.profile))
@@ -22,11 +22,11 @@ def heap_summary(facts: Facts, endings: Endings) -> Iterator[str]:
             yield f"{cells}  {place.function}  {os.path.basename(place.file)}".rstrip()
         yield from ("", *completeness(endings))
         yield "pprof shows what is held; -sample_index=alloc_space shows what was allocated."
-    elif (mean := facts.options.sample_bytes) > 1:
+    elif (mean := metadata.options.sample_bytes) > 1:
         yield (
             f"No samples in {seconds:.2f} s: one is taken for each {size_text(mean)} "
             "allocated; record longer, or lower --sample-bytes."
         )
     else:
         yield f"No allocations in {seconds:.2f} s."
-    yield from losses(facts.counts)
+    yield from losses(metadata.counts)

@@ -14,8 +14,9 @@ from contextlib import suppress
 from struct import Struct
 from typing import NoReturn
 
-from ebpfprof.capture import procfs, signal_mask
+from ebpfprof.capture import signal_mask
 from ebpfprof.cli.signals import STOP_REQUEST, Received, StopSignals, signal_fd
+from ebpfprof.linux import procfs
 from ebpfprof.syscalls import libc, readable
 
 _FLUSH = signal.SIGRTMAX  # the kernel delivers it after all the others that are pending

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from ebpfprof.capture.facts import Facts
+from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.cli import stats
 from ebpfprof.cli.arguments import Outputs
 from ebpfprof.cli.summary import how_to_open, losses, pauses, summary
 from ebpfprof.cli.terminal import is_quiet, say, warn
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Account
+from ebpfprof.events import Diagnostics
 from ebpfprof.output import check_writable, write_elsewhere, write_whole
-from ebpfprof.pipeline import Result
+from ebpfprof.pipeline.options import Result
 from ebpfprof.profile.formats import encoder_for
 from ebpfprof.report.encoding import encoded
 from ebpfprof.report.endings import Endings
@@ -26,7 +26,7 @@ def check(outputs: Outputs) -> None:
 
 
 def deliver(
-    facts: Facts,
+    metadata: CaptureMetadata,
     result: Result | None,
     outputs: Outputs,
     summarise: Callable[[Endings], Iterable[str]] | None = None,
@@ -34,23 +34,25 @@ def deliver(
     """Returns the exit status."""
     _never_free(result)
     endings = Endings(result.profile, result.method_use) if result else None
-    account = result.account if result else Account()
-    if endings and facts.options.mode == "heap":
+    diagnostics = result.diagnostics if result else Diagnostics()
+    if endings and metadata.options.mode == "heap":
         from ebpfprof.cli.heap_summary import heap_summary  # noqa: PLC0415
 
-        summarise = partial(heap_summary, facts)
+        summarise = partial(heap_summary, metadata)
     files = [(path, partial(encoded, result.profile, path)) for path in outputs.profiles if result]
     try:
-        lines = summarise(endings) if summarise and endings else summary(facts, endings)
-        say(*lines, *pauses(facts), *account.lines, *facts.account.lines)
+        lines = summarise(endings) if summarise and endings else summary(metadata, endings)
+        say(*lines, *pauses(metadata), *diagnostics.lines, *metadata.diagnostics.lines)
         if is_quiet():
-            warn(*(f"Warning: {loss}" for loss in losses(facts.counts)))
+            warn(*(f"Warning: {loss}" for loss in losses(metadata.counts)))
     finally:  # a fault in the summary must not cost the recording
         written = [path for path, encode in files if save(path, encode)]
     say(*map(how_to_open, written))
     has_failed = written != outputs.profiles
     if outputs.stats is not None:
-        has_failed |= not save(outputs.stats, lambda: [stats.encode(facts, endings, account)])
+        has_failed |= not save(
+            outputs.stats, lambda: [stats.encode(metadata, endings, diagnostics)]
+        )
     return ProfilerError.exit_status if has_failed else 0
 
 

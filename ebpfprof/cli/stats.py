@@ -4,11 +4,11 @@ import json
 import resource
 from contextlib import suppress
 
-from ebpfprof.capture import procfs
-from ebpfprof.capture.facts import Facts
-from ebpfprof.events import Account
+from ebpfprof.capture.metadata import CaptureMetadata
+from ebpfprof.events import Diagnostics
+from ebpfprof.linux import procfs
 from ebpfprof.report.endings import Endings
-from ebpfprof.unwind import walk
+from ebpfprof.unwind import unwinder
 from ebpfprof.unwind.outcome import ADVICE, Outcome
 
 FORMAT_VERSION = 1
@@ -17,23 +17,27 @@ _MAX_PLACES = 20
 
 
 def is_compiled() -> bool:
-    return not walk.__file__.endswith(".py")
+    return not unwinder.__file__.endswith(".py")
 
 
-def encode(facts: Facts, endings: Endings | None, account: Account) -> bytes:
-    usage, options, counts = resource.getrusage(resource.RUSAGE_SELF), facts.options, facts.counts
+def encode(metadata: CaptureMetadata, endings: Endings | None, diagnostics: Diagnostics) -> bytes:
+    usage, options, counts = (
+        resource.getrusage(resource.RUSAGE_SELF),
+        metadata.options,
+        metadata.counts,
+    )
     document = {
         "version": FORMAT_VERSION,
         "loader": options.loader,
         "compiled": is_compiled(),
         "mode": options.mode,
-        "event": options.trigger.name,
+        "event": options.perf_event.name,
         "frequency": options.frequency,
         "stack_limit": options.stack_limit,
-        "duration_seconds": facts.duration_ns / 1e9,
-        "pauses": facts.pauses,
-        "paused_seconds": facts.paused_ns / 1e9,
-        "stopped_by": facts.stopped_by,
+        "duration_seconds": metadata.duration_ns / 1e9,
+        "pauses": metadata.pauses,
+        "paused_seconds": metadata.paused_ns / 1e9,
+        "stopped_by": metadata.stopped_by,
         "samples_taken": counts.taken,
         "samples": endings.outcomes.total() if endings else counts.taken - counts.lost,
         "lost": counts.lost,
@@ -42,8 +46,8 @@ def encode(facts: Facts, endings: Endings | None, account: Account) -> bytes:
         "throttled": counts.throttled,
         "stack_bytes": counts.stack_bytes,
         **(_unwinding(endings) if endings else {}),
-        **facts.account.figures,
-        **account.figures,
+        **metadata.diagnostics.figures,
+        **diagnostics.figures,
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 3),
         "peak_memory_bytes": _peak_memory_bytes(),
     }
@@ -76,7 +80,7 @@ def _unwinding(endings: Endings) -> dict[str, object]:
                 "samples": count,
                 "methods": endings.refusals.get(place, {}),
             }
-            for outcome, places in endings.culprits.items()
+            for outcome, places in endings.failing_places.items()
             for place, count in places.most_common(_MAX_PLACES)
         ],
         "disagreements": [

@@ -5,10 +5,10 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from ebpfprof.aggregate.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.arch.instructions import has_capstone
-from ebpfprof.capture.facts import Counts, Facts, Stop
+from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata, StopReason
 from ebpfprof.output import StandardOutput
+from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.model import KERNEL_PATH, Profile, alike_runs
 from ebpfprof.report.endings import Endings
@@ -34,20 +34,24 @@ _NEXT_STEPS = {
 }
 
 
-def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
-    seconds, counts = facts.duration_ns / 1e9, facts.counts
-    has_waits = facts.options.mode in _WAITING_MODES
-    if samples := endings.outcomes.total() if endings else _samples_captured(facts):
+def summary(metadata: CaptureMetadata, endings: Endings | None) -> Iterator[str]:
+    seconds, counts = metadata.duration_ns / 1e9, metadata.counts
+    has_waits = metadata.options.mode in _WAITING_MODES
+    if samples := endings.outcomes.total() if endings else _samples_captured(metadata):
         noun = "sample" if samples == 1 else "samples"
         lost = f"{counts.lost:,}" if counts.lost else "none"
         yield f"{samples:,} {noun} in {seconds:.1f} s, {lost} lost."
     else:
-        yield f"No samples in {seconds:.2f} s: {_why_no_samples(facts)}."
+        yield f"No samples in {seconds:.2f} s: {_why_no_samples(metadata)}."
     if endings and endings.profile.samples:
         yield from _busiest(endings.profile)
         yield from (
             "",
-            *(_longest_waits(endings.profile) if has_waits else _hottest(endings.profile, facts)),
+            *(
+                _longest_waits(endings.profile)
+                if has_waits
+                else _hottest(endings.profile, metadata)
+            ),
             "",
             *completeness(endings, has_waits),
             *_methods(endings),
@@ -55,10 +59,10 @@ def summary(facts: Facts, endings: Endings | None) -> Iterator[str]:
     yield from losses(counts, has_waits)
 
 
-def pauses(facts: Facts) -> Iterator[str]:
-    if facts.pauses:
-        times = "once" if facts.pauses == 1 else f"{facts.pauses:,} times"
-        yield f"Paused {times}, for {facts.paused_ns / 1e9:.1f} s, which no figure includes."
+def pauses(metadata: CaptureMetadata) -> Iterator[str]:
+    if metadata.pauses:
+        times = "once" if metadata.pauses == 1 else f"{metadata.pauses:,} times"
+        yield f"Paused {times}, for {metadata.paused_ns / 1e9:.1f} s, which no figure includes."
 
 
 def how_to_open(path: str) -> str:
@@ -68,9 +72,9 @@ def how_to_open(path: str) -> str:
     return f"Wrote {path}. {_NEXT_STEPS[format_of(path)].format(argument)}"
 
 
-def _samples_captured(facts: Facts) -> int:
-    from_outside = facts.account.figures.get("stacks_from_outside")
-    by_bpf = facts.counts.taken - facts.counts.lost
+def _samples_captured(metadata: CaptureMetadata) -> int:
+    from_outside = metadata.diagnostics.figures.get("stacks_from_outside")
+    by_bpf = metadata.counts.taken - metadata.counts.lost
     return by_bpf + (from_outside if isinstance(from_outside, int) else 0)
 
 
@@ -84,7 +88,7 @@ def _busiest(profile: Profile) -> Iterator[str]:
             yield f"  {weight / weights.total():6.1%}  {name[:width]:{width}}  {owner}".rstrip()
 
 
-def _hottest(profile: Profile, facts: Facts) -> Iterator[str]:
+def _hottest(profile: Profile, metadata: CaptureMetadata) -> Iterator[str]:
     weights = +self_weights(profile)
     hottest = weights.most_common(_HOTTEST)
     width = min(max((len(place.function) for place, _ in hottest), default=0), _NAME_WIDTH)
@@ -95,7 +99,7 @@ def _hottest(profile: Profile, facts: Facts) -> Iterator[str]:
     if weights[Place(UNNAMED_KERNEL.name, KERNEL_PATH)] * 2 > sum(
         weight for place, weight in weights.items() if place.file == KERNEL_PATH
     ):
-        if facts.stopped_by is Stop.CUT:
+        if metadata.stopped_by is StopReason.CUT:
             yield "A capture that is cut short lacks the names of kernel functions."
         else:
             yield "Naming kernel functions takes CAP_SYSLOG, and kernel.kptr_restrict below 2."
@@ -147,8 +151,8 @@ def completeness(endings: Endings, has_waits: bool = False) -> Iterator[str]:
         yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
         if outcome in GAPS or outcome in _NOT_OF_A_FUNCTION:
             yield f"          most often in {_commonest_program(endings.profile, outcome, count)}"
-        elif outcome in endings.culprits:
-            [(place, ended)] = endings.culprits[outcome].most_common(1)
+        elif outcome in endings.failing_places:
+            [(place, ended)] = endings.failing_places[outcome].most_common(1)
             yield f"          most often in {_where(place)}: {ended:,} of {count:,}"
 
 
@@ -196,25 +200,25 @@ def _percent(share: float) -> str:
     return f"{min(share, 0.999) if share < 1 else 1:.1%}"
 
 
-def _why_no_samples(facts: Facts) -> str:
-    options = facts.options
-    if facts.stopped_by is Stop.CUT:
+def _why_no_samples(metadata: CaptureMetadata) -> str:
+    options = metadata.options
+    if metadata.stopped_by is StopReason.CUT:
         return "the capture ends before the first"
-    if facts.pauses and not facts.duration_ns:
+    if metadata.pauses and not metadata.duration_ns:
         return "the recording was never resumed; SIGUSR2 does that"
     if options.mode == "offcpu":
         return "the target never left the CPU; --mode wall shows running time too"
     if options.mode == "wall":
         return "the target had no threads, or hardly ran; raise -F, or record longer"
-    if not options.trigger.is_clock:
-        return f"the target caused too few {options.trigger.name}; record longer, or under load"
+    if not options.perf_event.is_clock:
+        return f"the target caused too few {options.perf_event.name}; record longer, or under load"
     interval = f"a sample is taken every {options.interval_ns / 1e6:.3g} ms of CPU time"
-    if facts.stopped_by is Stop.TARGET_EXITED:
+    if metadata.stopped_by is StopReason.TARGET_EXITED:
         return f"the target exited having hardly run, and {interval}; raise -F or give it more work"
     return f"the target was idle or blocked, and {interval}; record longer, or under load"
 
 
-def losses(counts: Counts, has_waits: bool = False) -> Iterator[str]:
+def losses(counts: CaptureCounts, has_waits: bool = False) -> Iterator[str]:
     if counts.lost:
         yield f"{counts.lost:,} samples came faster than they were read: raise --ring-size."
     if counts.lost and has_waits:

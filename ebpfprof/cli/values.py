@@ -6,7 +6,6 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import TypeVar
 
-from ebpfprof.capture.marks import PID_LIMIT
 from ebpfprof.capture.options import (
     MAX_FREQUENCY,
     MAX_RING_SIZE,
@@ -15,6 +14,7 @@ from ebpfprof.capture.options import (
     MIN_RING_SIZE,
     MIN_STACK_LIMIT,
 )
+from ebpfprof.capture.pid_filter import PID_LIMIT
 from ebpfprof.unwind.outcome import METHODS
 
 _T = TypeVar("_T")

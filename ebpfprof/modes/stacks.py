@@ -1,10 +1,12 @@
 """Keeps each thread's latest stack until the note that it belongs to has come."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
-from ebpfprof.aggregate.book import Stack
-from ebpfprof.aggregate.ledger import Identity
-from ebpfprof.events import Note, Thread
+from ebpfprof.events import ProbeEvent, Thread
+from ebpfprof.pipeline.counts import StackTrace
+from ebpfprof.pipeline.packed_counts import Identity
 from ebpfprof.unwind.outcome import Outcome
 
 _MAX_SHARED: Final = 1 << 16
@@ -12,23 +14,23 @@ _MAX_SHARED: Final = 1 << 16
 
 class LatestStacks:
     def __init__(self) -> None:
-        self._by_thread: dict[int, Stack] = {}
-        self._shared: dict[tuple[Identity, bytes, Outcome], Stack] = {}
+        self._by_thread: dict[int, StackTrace] = {}
+        self._shared: dict[tuple[Identity, bytes, Outcome], StackTrace] = {}
 
-    def put(self, tid: int, stack: Stack) -> None:
+    def put(self, tid: int, stack: StackTrace) -> None:
         self._by_thread[tid] = stack
 
     def forget(self, tid: int) -> None:
         self._by_thread.pop(tid, None)
 
-    def of(self, note: Note, was_captured: bool) -> Stack:
+    def of(self, note: ProbeEvent, was_captured: bool) -> StackTrace:
         latest = self._by_thread.get(note.tid)
         if latest is not None and was_captured:
             return latest
         owner = latest.owner if latest else (Thread(note.pid, note.tid, "", ""), "", "")
-        return Stack(owner, b"", b"", Outcome.NOT_CAPTURED, 0)
+        return StackTrace(owner, b"", b"", Outcome.NOT_CAPTURED, 0)
 
-    def shared(self, note: Note, was_captured: bool) -> Stack:
+    def shared(self, note: ProbeEvent, was_captured: bool) -> StackTrace:
         """For those who keep many, most of them equal."""
         stack = self.of(note, was_captured)
         if len(self._shared) == _MAX_SHARED:

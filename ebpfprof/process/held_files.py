@@ -1,5 +1,7 @@
 """Files that we keep open, and when one of them can stand for another."""
 
+# Compiled with mypyc.
+
 import os
 from typing import Final
 

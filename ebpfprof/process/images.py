@@ -1,10 +1,12 @@
 """The code behind mappings, opened once however many processes map it."""
 
+# Compiled with mypyc.
+
 import resource
 from typing import Final
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.tables import Tables
 from ebpfprof.events import FileSource, Mapped, OpenFile
@@ -90,7 +92,7 @@ class Images:
             self._sum_weights()
         return self._is_too_heavy or len(self._held) > self.limit
 
-    def weigh_anew(self) -> None:
+    def update_sizes(self) -> None:
         """Tables grow with use."""
         self._unweighed = list(self._held)
 
@@ -99,13 +101,13 @@ class Images:
         try:
             return self._behind(mapped, pid)
         except StalledError:
-            self._search.note(f"{mapped.path}: its file system does not answer.")
+            self._search.warn(f"{mapped.path}: its file system does not answer.")
             raise
 
-    def note(self, line: str) -> None:
-        self._search.note(line)
+    def warn(self, line: str) -> None:
+        self._search.warn(line)
 
-    def least_lately_used(self) -> list[Image]:
+    def least_recently_used(self) -> list[Image]:
         return sorted(self._held, key=lambda image: image.used_at)
 
     def held_files(self) -> dict[Image, HeldFile]:
@@ -124,7 +126,7 @@ class Images:
                 if held is None or held.answers():
                     found.append(image)
             elif with_overwritten and held and image.elf and not held.is_guarded():
-                self.mend(image)
+                self.reopen(image)
                 if image.elf.is_rewritten():
                     found.append(image)
         return found
@@ -154,7 +156,7 @@ class Images:
     def close(self) -> None:
         self.retire(list(self._held))
 
-    def mend(self, image: Image) -> None:
+    def reopen(self, image: Image) -> None:
         """Before it is read at length. One who rewrites a shared file must not cost the others."""
         held = self._held[image]
         if held and held.spare and not held.is_as_opened() and held.spare.is_as_opened():

@@ -1,5 +1,7 @@
 """The executable mappings of one process."""
 
+# Compiled with mypyc.
+
 import os
 import re
 from typing import Final
@@ -35,7 +37,7 @@ class AddressSpace:
         self.has_run = False  # whether a sample has shown a PC in it
         self.doubt_until: i64 = 0  # before this time, code may be missing from its mappings
         self.return_trap: i64 = -1  # where functions with a uretprobe return to
-        self.unmet: list[tuple[Mapping, Image]] = []  # to be searched for language runtimes
+        self.unexamined: list[tuple[Mapping, Image]] = []  # to be searched for language runtimes
         self._met: set[Image] = set()
         self._images = images
         self._mappings: list[Mapping] = []  # sorted, and never overlapping
@@ -108,7 +110,7 @@ class AddressSpace:
         image.used_at = self._images.now
         if not image.is_plain and image not in self._met:
             self._met.add(image)
-            self.unmet.append((mapping, image))
+            self.unexamined.append((mapping, image))
         return image
 
     def _open(self, mapping: Mapping) -> Image:

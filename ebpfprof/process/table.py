@@ -1,8 +1,18 @@
 """Address spaces as they follow mmap, fork, exec and exit."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
-from ebpfprof.events import Executed, Exited, Forked, Mapped, MappingsLost, Placed, ProcessEvent
+from ebpfprof.events import (
+    CgroupChanged,
+    Executed,
+    Exited,
+    Forked,
+    Mapped,
+    MappingsLost,
+    ProcessEvent,
+)
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace
 
@@ -48,7 +58,7 @@ class ProcessTable:
                 self._start(self.space_of(event.parent).forked(pid, event.time))
             elif pid in self._threads:
                 self._threads[pid].add(event.tid)
-        elif isinstance(event, Placed):
+        elif isinstance(event, CgroupChanged):
             if pid not in self._spaces and pid not in self._departed:  # as with kernel threads
                 self._start(AddressSpace(pid, self._images))
             self.space_of(pid).cgroup = event.cgroup

@@ -3,6 +3,8 @@
 perf reports no munmap, so /proc is asked, for one user of each mount.
 """
 
+# Compiled with mypyc.
+
 import time
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """Writes folded stacks: a line per stack, root first, as flame graph tools read them."""
 
+# Compiled with mypyc.
+
 import re
 from collections.abc import Iterator
 

@@ -29,6 +29,6 @@ def format_of(path: str) -> str:
 def encoder_for(path: str) -> Encoder:
     """Imports it too, so that no run pays for another format."""
     name = format_of(path)
-    package = "ebpfprof.profile.pictures" if name in _PICTURES else "ebpfprof.profile"
+    package = "ebpfprof.profile.flamegraph" if name in _PICTURES else "ebpfprof.profile"
     encoder: Encoder = import_module(f"{package}.{name}").encode
     return encoder

@@ -1,5 +1,7 @@
 """A profile as plain data. Stacks share their locations, which compare by identity."""
 
+# Compiled with mypyc.
+
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 

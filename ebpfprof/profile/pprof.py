@@ -1,5 +1,7 @@
 """Writes pprof's format: one gzipped protobuf message."""
 
+# Compiled with mypyc.
+
 import zlib
 from collections.abc import Iterator
 from typing import Final

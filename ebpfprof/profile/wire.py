@@ -1,5 +1,7 @@
 """Protobuf's wire format, for writing pprof: importing the library costs more than that job."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.errors import ProfilerError

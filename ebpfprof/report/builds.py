@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from os.path import basename
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch, Place
+from ebpfprof.binary.debug_search import SYSTEM_DEBUG_DIR, DebugSearch, Place
 from ebpfprof.binary.elf import PT_LOAD, SHT_NOBITS, BadFileError, Elf, Segment
 from ebpfprof.profile.model import Mapping
 
@@ -41,10 +41,10 @@ class Builds:
             finally:
                 fs.close(fd)
         if refusal:
-            self._search.note(f"Warning: {refusal}: give --debug-dir the right one.")
+            self._search.warn(f"Warning: {refusal}: give --debug-dir the right one.")
         elif lacks_names and mapping.path:
             build = f" (build id {mapping.build_id})" if mapping.build_id else ""
-            self._search.note(f"Warning: no names for {mapping.path}{build}: give --debug-dir.")
+            self._search.warn(f"Warning: no names for {mapping.path}{build}: give --debug-dir.")
         yield None
 
     def _places(self, mapping: Mapping) -> Iterator[Place]:

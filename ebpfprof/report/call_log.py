@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from ebpfprof.modes.trace.calls import WITHOUT_TIME, Ending, Track
 from ebpfprof.modes.trace.results import CallLog, LoggedCall
-from ebpfprof.probing.points import Traced
 from ebpfprof.report.amounts import latency_text
 from ebpfprof.text import printable
+from ebpfprof.uprobes.planning.points import Traced
 
 _MAX_INDENT = 200  # levels; beyond it a deep recursion's log would be all spaces
 _FIRST_FIBER_ID = 1 << 22  # above every thread's

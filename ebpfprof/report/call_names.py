@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from ebpfprof.probing.points import Traced
 from ebpfprof.profile.model import Function, Location, Mapping
 from ebpfprof.report.identity import Entry
 from ebpfprof.report.unique_names import UniqueNames, possible_names
+from ebpfprof.uprobes.planning.points import Traced
 
 
 def give_unique_names(traced: Iterable[Traced], with_calls: Iterable[Traced] = ()) -> None:

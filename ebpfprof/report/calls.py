@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from ebpfprof.modes.trace.calls import Ending
 from ebpfprof.modes.trace.results import Times
-from ebpfprof.probing.points import Traced
 from ebpfprof.profile.comments import with_notes
 from ebpfprof.profile.model import Profile
 from ebpfprof.report.amounts import latency_text
+from ebpfprof.uprobes.planning.points import Traced
 
 _ROWS = 40
 _NAMED = 5

@@ -1,8 +1,10 @@
 """How a profile's stacks ended, and where."""
 
+# Compiled with mypyc.
+
 from collections import Counter
 
-from ebpfprof.aggregate.methods import MethodUse
+from ebpfprof.pipeline.methods import MethodUse
 from ebpfprof.profile.model import Profile, Sample, alike_runs
 from ebpfprof.report.places import Place, place_of
 from ebpfprof.unwind.methods import Refusals
@@ -22,7 +24,7 @@ class Endings:
             self.disagreements[place_of(location)] += frames
         self.refusals: dict[Place, Refusals] = {}  # what each method said of a culprit
         self.outcomes: Counter[Outcome] = Counter()
-        self.culprits: dict[Outcome, Counter[Place]] = {}  # the last frames of failed walks
+        self.failing_places: dict[Outcome, Counter[Place]] = {}  # the last frames of failed walks
         for samples in alike_runs(profile.samples):
             outcome = Outcome(str(dict(samples[0].labels)["unwind"]))
             self.outcomes[outcome] += sum(sample.taken for sample in samples)
@@ -40,5 +42,5 @@ class Endings:
         """The root of a failed walk is the frame that says so."""
         if len(sample.stack) > 1:
             last = sample.stack[-2]
-            self.culprits.setdefault(outcome, Counter())[place_of(last)] += sample.taken
+            self.failing_places.setdefault(outcome, Counter())[place_of(last)] += sample.taken
             self.refusals[place_of(last)] = method_use.refusals.get(last, {})

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.binary.tables import Tables
 from ebpfprof.events import Mapped
 from ebpfprof.process.images import Image
@@ -10,8 +10,8 @@ from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile
 from ebpfprof.profile.readers.nameless import is_nameless
 from ebpfprof.report.builds import Builds, link_addresses, origin_of
 from ebpfprof.report.stacks import lines_of, locations_of, with_locations
-from ebpfprof.symbols.demangle import demangle_all
-from ebpfprof.symbols.frames import FrameFinder
+from ebpfprof.symbolize.demangle import demangle_all
+from ebpfprof.symbolize.frames import Symbolizer
 
 
 def named(profile: Profile, search: DebugSearch, with_lines: bool = True) -> Profile:
@@ -49,13 +49,13 @@ def _looked_up(
         elf, place = found
         links = link_addresses(elf, mapping, {at.address for at in locations})
         if not links:
-            search.note(
+            search.warn(
                 f"Warning: {place.path} does not fit the profile's addresses, and was not used."
             )
             return {}
         mapped = Mapped(0, 0, mapping.start, mapping.end, mapping.file_offset, 0, mapping.path)
         image = Image(mapped, Tables(elf, search, origin_of(place)), is_unreadable=False)
-        with closing(FrameFinder(image, with_lines)) as finder:
+        with closing(Symbolizer(image, with_lines)) as finder:
             frames = finder.frames_at(list(links.values()))
     renamed = {
         at: _with_lines(at, frames[links[at.address]]) for at in locations if at.address in links

@@ -1,5 +1,7 @@
 """Where a profile's weight lies."""
 
+# Compiled with mypyc.
+
 from collections import Counter
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Which programs a profile's weight lies in."""
 
+# Compiled with mypyc.
+
 import os
 from collections import Counter
 from typing import NamedTuple

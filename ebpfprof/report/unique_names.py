@@ -13,7 +13,7 @@ from ebpfprof.profile.difference import is_difference, is_of_base
 from ebpfprof.profile.model import KERNEL_PATH, Function, Line, Location, Mapping, Profile
 from ebpfprof.report.identity import Entry, Identity, identities, source_name, tail
 from ebpfprof.report.stacks import locations_of, with_locations
-from ebpfprof.symbols.demangle import parameters_of
+from ebpfprof.symbolize.demangle import parameters_of
 
 _STRING = re.compile(r"basic_string<char, std::(__1::)?char_traits<char>, [\w:]+<char> ?>")
 _QUALIFIERS = re.compile(r"\(anonymous namespace\)::|\b\w+(::|\.(?=\w))")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from ebpfprof.process.images import Image
-from ebpfprof.runtimes.host import Attach
+from ebpfprof.runtimes.context import Attach
 from ebpfprof.runtimes.languages import LANGUAGES, Language, pattern_for
 from ebpfprof.runtimes.native_only import (
     WHOLE_FILE,

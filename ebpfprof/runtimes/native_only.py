@@ -1,5 +1,7 @@
 """A runtime whose frames we cannot read. All we can do is tell which stacks run through it."""
 
+# Compiled with mypyc.
+
 from collections.abc import Callable, Iterable
 from typing import Final
 
@@ -8,9 +10,9 @@ from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.symtab import own_symbols
 from ebpfprof.events import Sample
 from ebpfprof.process.space import Mapping
-from ebpfprof.runtimes.host import Attach, Host
-from ebpfprof.unwind.frames_found import Trail
-from ebpfprof.unwind.gaps import Gap
+from ebpfprof.runtimes.context import Attach, RuntimeContext
+from ebpfprof.unwind.frame_list import FrameList
+from ebpfprof.unwind.gaps import MissingFrames
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
@@ -51,20 +53,20 @@ def is_generated(site: Site) -> bool:
 
 
 class NativeOnly(Runtime):
-    def __init__(self, covers: Covers, gap: Gap) -> None:
+    def __init__(self, covers: Covers, gap: MissingFrames) -> None:
         self._covers = covers
         self._gap = gap
 
-    def weaves(self) -> bool:
+    def merges_frames(self) -> bool:
         return True
 
-    def gap_in(self, sample: Sample, trail: Trail) -> Gap | None:
-        for index in range(trail.count):
-            if self._covers(trail.site(index)):
+    def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
+        for index in range(frame_list.count):
+            if self._covers(frame_list.site(index)):
                 return self._gap
         return None
 
-    def rehearse(self, sample: Sample) -> bool:
+    def prefetch(self, sample: Sample) -> bool:
         return True
 
     def can_wait(self) -> bool:
@@ -77,11 +79,11 @@ class NativeOnly(Runtime):
 def native_only(covers: Covers, cause: str, remedy: str) -> Attach:
     """Both are whole sentences but for their full stops."""
 
-    def attach(host: Host, pid: int, mapping: Mapping) -> Runtime:
+    def attach(host: RuntimeContext, pid: int, mapping: Mapping) -> Runtime:
         return NativeOnly(covers, unsupported(host, cause, remedy))
 
     return attach
 
 
-def unsupported(host: Host, cause: str, remedy: str) -> Gap:
+def unsupported(host: RuntimeContext, cause: str, remedy: str) -> MissingFrames:
     return host.gap(Outcome.RUNTIME_UNSUPPORTED, f"shows native frames only: {cause}. {remedy}.")

@@ -1,5 +1,7 @@
 """Runs DWARF call frame instructions up to an address (DWARF 5, section 6.4.2)."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from mypy_extensions import mypyc_attr

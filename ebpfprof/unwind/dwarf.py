@@ -1,5 +1,7 @@
 """The `dwarf` method: rules from .eh_frame and .debug_frame."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from mypy_extensions import mypyc_attr
@@ -31,7 +33,7 @@ class DwarfMethod:
     def __init__(self, arch: Arch) -> None:
         self._register_count = arch.register_count
         self._pc_register = arch.pc
-        self._allowance = MAX_LONG_ENTRY_WORK
+        self._parse_budget = MAX_LONG_ENTRY_WORK
         # Most addresses in a function share a row, and most functions share a shape of frame.
         self._spans: dict[Fde, list[_Span]] = {}
         self._shapes: dict[tuple[int, ...], Rule] = {}
@@ -56,8 +58,8 @@ class DwarfMethod:
             if span.start <= address < span.end:
                 return span.rule
         if len(fde.instructions) > _LONG_ENTRY_BYTES:
-            self._allowance -= len(fde.instructions)
-            if self._allowance < 0:
+            self._parse_budget -= len(fde.instructions)
+            if self._parse_budget < 0:
                 raise BadFileError("its long entries take too long")
         row = row_at(fde, address)
         spans.append(_Span(row.start, row.end, self._reduce(row, fde.cie)))

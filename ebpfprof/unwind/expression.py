@@ -1,12 +1,14 @@
 """Evaluates the DWARF expressions that call frame tables may hold (DWARF 5, section 2.5)."""
 
+# Compiled with mypyc.
+
 import operator
 from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.unwind.frame import Registers, Stack
+from ebpfprof.unwind.frame import Registers, StackMemory
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 _ADDR: Final = 0x03
@@ -85,7 +87,11 @@ _BINARY: Final[dict[int, Callable[[int, int], int]]] = {
 
 
 def evaluate(
-    expression: bytes, registers: Registers, stack: Stack, load_bias: int, cfa: int | None = None
+    expression: bytes,
+    registers: Registers,
+    stack: StackMemory,
+    load_bias: int,
+    cfa: int | None = None,
 ) -> int:
     """A result of 64 bits is signed. A register's expression starts with the CFA pushed."""
     machine = _Machine(expression, registers, stack, load_bias)
@@ -106,7 +112,7 @@ def evaluate(
 
 class _Machine:
     def __init__(
-        self, expression: bytes, registers: Registers, stack: Stack, load_bias: int
+        self, expression: bytes, registers: Registers, stack: StackMemory, load_bias: int
     ) -> None:
         self.code = Cursor(expression, 0, stack.word_size)
         self.registers = registers

@@ -1,8 +1,10 @@
 """What a walk reads: one frame's registers, and the copied stack."""
 
+# Compiled with mypyc.
+
 from mypy_extensions import mypyc_attr
 
-from ebpfprof.events import Sample, Window
+from ebpfprof.events import MemoryChunk, Sample
 from ebpfprof.native import i64, read_i32_le, read_i64_le, vec
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
@@ -43,7 +45,7 @@ def word_at(data: bytes, position: i64, size: i64) -> i64:
 
 
 @mypyc_attr(acyclic=True)
-class Stack:
+class StackMemory:
     """Reads go upward, so the last window used is nearly always the next one too."""
 
     def __init__(self, sample: Sample, word_size: i64) -> None:
@@ -84,7 +86,7 @@ class Stack:
         self._last_word = window.address + len(window.data) - self.word_size
         return True
 
-    def window_with(self, address: i64, size: i64) -> Window | None:
+    def window_with(self, address: i64, size: i64) -> MemoryChunk | None:
         for window in self._windows:
             if window.address <= address <= window.address + len(window.data) - size:
                 return window

@@ -1,5 +1,7 @@
 """Frames or names of a language runtime that a stack lacks, however its walk has ended."""
 
+# Compiled with mypyc.
+
 from collections.abc import Callable
 from typing import Final
 
@@ -22,7 +24,7 @@ _FAILURES_IN_UNKNOWN_CODE: Final = (
 _COMPLETE: Final = Outcome.COMPLETE
 
 
-class Gap:
+class MissingFrames:
     """`on_use` is called for each stack that gets it as its reason."""
 
     def __init__(self, outcome: Outcome, on_use: Callable[[Thread], None] | None = None) -> None:
@@ -36,10 +38,10 @@ class Gap:
         )
 
 
-UNKNOWN_FUNCTION: Final = Gap(Outcome.UNKNOWN_FUNCTION)
+UNKNOWN_FUNCTION: Final = MissingFrames(Outcome.UNKNOWN_FUNCTION)
 
 
-def first_of(known: Gap | None, new: Gap | None) -> Gap | None:
+def first_of(known: MissingFrames | None, new: MissingFrames | None) -> MissingFrames | None:
     """Of two with one reason, that with advice."""
     if known is None or new is None:
         return known or new

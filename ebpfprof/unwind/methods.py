@@ -1,5 +1,7 @@
 """Asks the methods about an address, in the order of their trustworthiness."""
 
+# Compiled with mypyc.
+
 from typing import TYPE_CHECKING, Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
@@ -15,7 +17,7 @@ from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule, ending_rule, guessed_rule, layout_rule
 
 if TYPE_CHECKING:
-    from ebpfprof.unwind.go import GoMethod
+    from ebpfprof.runtimes.go.unwind import GoMethod
 
 Refusals = dict[str, Outcome]  # why each method that was asked had no answer
 
@@ -195,7 +197,7 @@ class Methods:
 def _go_method(tables: Tables | None, arch: Arch) -> "GoMethod | None":
     if tables is None or tables.go is None or tables.elf.machine != arch.elf_machine:
         return None
-    from ebpfprof.unwind.go import go_method  # noqa: PLC0415
+    from ebpfprof.runtimes.go.unwind import go_method  # noqa: PLC0415
 
     return go_method(tables.elf, tables.go, arch)
 

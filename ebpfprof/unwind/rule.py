@@ -1,5 +1,7 @@
 """How to get from a frame to its caller. Every method answers with one of these."""
 
+# Compiled with mypyc.
+
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.native import i64, vec
 from ebpfprof.unwind.cfi import Row

@@ -1,12 +1,14 @@
 """The protocol by which a language runtime supplies a walk with rules and named frames."""
 
+# Compiled with mypyc.
+
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.events import Mapped, Sample
 from ebpfprof.native import i64
-from ebpfprof.unwind.frame import Registers, Stack
-from ebpfprof.unwind.frames_found import Trail
-from ebpfprof.unwind.gaps import Gap, first_of
+from ebpfprof.unwind.frame import Registers, StackMemory
+from ebpfprof.unwind.frame_list import FrameList
+from ebpfprof.unwind.gaps import MissingFrames, first_of
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import ImageSites, Site
 
@@ -16,7 +18,7 @@ class Cursor:
     """The frame at which a walk stands."""
 
     def __init__(
-        self, sample: Sample, registers: Registers, stack: Stack, sites: ImageSites
+        self, sample: Sample, registers: Registers, stack: StackMemory, sites: ImageSites
     ) -> None:
         self.sample = sample
         self.registers = registers
@@ -27,9 +29,9 @@ class Cursor:
         self.sites = sites  # of the image that the PC lies in
         self.offset: i64 = 0  # of the PC in that image
         self.callee: Site | None = None
-        self.gap: Gap | None = None  # of the walk so far
+        self.gap: MissingFrames | None = None  # of the walk so far
 
-    def mark(self, gap: Gap) -> None:
+    def mark(self, gap: MissingFrames) -> None:
         """This frame lacks its name, or stands for frames that are missing."""
         self.gap = first_of(self.gap, gap)
 
@@ -44,7 +46,7 @@ class Cursor:
 class Runtime:
     """One process's. A compiler answers `site_at`, and an interpreter `weave`."""
 
-    def minds(self, sites: ImageSites) -> bool:
+    def handles(self, sites: ImageSites) -> bool:
         """False if it need not be asked about those of an image's frames that have plain rules."""
         return False
 
@@ -56,19 +58,19 @@ class Runtime:
         """Asked right after `site_at`, since the way out of a frame may depend on its content."""
         return site.rule
 
-    def weaves(self) -> bool:
+    def merges_frames(self) -> bool:
         """A walk keeps its trail only if one of the process's runtimes does."""
         return False
 
-    def weave(self, sample: Sample, trail: Trail) -> Trail | None:
+    def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
         """Adds the frames that have no place of their own on the machine's stack."""
         return None
 
-    def gap_in(self, sample: Sample, trail: Trail) -> Gap | None:
+    def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         """What the woven trail still lacks. A compiler marks the cursor instead."""
         return None
 
-    def rehearse(self, sample: Sample) -> bool:
+    def prefetch(self, sample: Sample) -> bool:
         """Reads the memory that a replay will ask for. False if only a walk can tell which."""
         return False
 

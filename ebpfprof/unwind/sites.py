@@ -1,5 +1,7 @@
 """Places in code that stacks pass through, each with its rule, made on first use."""
 
+# Compiled with mypyc.
+
 from collections.abc import Callable
 from typing import Final
 
@@ -8,7 +10,7 @@ from ebpfprof.int_map import IntMap
 from ebpfprof.native import i32, i64
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Location
-from ebpfprof.unwind.gaps import Gap
+from ebpfprof.unwind.gaps import MissingFrames
 from ebpfprof.unwind.methods import Methods, Refusals
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
@@ -42,7 +44,7 @@ class Site:
         self.location: Location | None = None
         self.generation: i64 = -1  # in which the number holds
         self.is_provisional = False  # so its location may yet be replaced, and is its own
-        self.gap: Gap | None = None  # if it stands for what the runtime could not read
+        self.gap: MissingFrames | None = None  # if it stands for what the runtime could not read
 
     def is_entry_frame(self, initial_sp: i64, sp: i64) -> bool:
         return self.is_entry_code and -8 <= initial_sp - sp <= _ENTRY_FRAME_BYTES

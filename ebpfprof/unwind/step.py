@@ -1,5 +1,7 @@
 """Applies a rule: turns a frame's registers into its caller's."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
@@ -7,7 +9,7 @@ from ebpfprof.events import Sample
 from ebpfprof.native import i64
 from ebpfprof.unwind import cfi
 from ebpfprof.unwind.expression import evaluate
-from ebpfprof.unwind.frame import Registers, Stack
+from ebpfprof.unwind.frame import Registers, StackMemory
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule
 
@@ -56,7 +58,7 @@ class Stepper:
         """Whether what follows from the registers is no guess."""
         return not self._has_passed_record
 
-    def step(self, rule: Rule, stack: Stack, link_address: int) -> Outcome | None:
+    def step(self, rule: Rule, stack: StackMemory, link_address: int) -> Outcome | None:
         """Returns None when the registers are the caller's, and else why they are not."""
         registers = self.registers
         if rule.ending is not None:
@@ -97,12 +99,12 @@ class Stepper:
             flag = registers.values[self._flag_register] >> self._flag_bit & 1
             registers.values[self.pc_register] |= flag
 
-    def _by_offsets(self, rule: Rule, stack: Stack) -> Outcome | None:
+    def _by_offsets(self, rule: Rule, stack: StackMemory) -> Outcome | None:
         if not self.registers.has(rule.base):
             return Outcome.UNKNOWN_REGISTER
         return self._restore(rule, stack, self.registers.values[rule.base] + rule.size)
 
-    def _by_frame_record(self, rule: Rule, stack: Stack) -> Outcome | None:
+    def _by_frame_record(self, rule: Rule, stack: StackMemory) -> Outcome | None:
         registers = self.registers
         record = registers.values[rule.base]
         is_sound = record >= registers.values[self.sp_register] and record % stack.word_size == 0
@@ -119,7 +121,7 @@ class Stepper:
         self._has_passed_record = True
         return self._restore(rule, stack, record + rule.size)
 
-    def _by_own_record(self, rule: Rule, stack: Stack) -> Outcome | None:
+    def _by_own_record(self, rule: Rule, stack: StackMemory) -> Outcome | None:
         """SP is unknown, but the frame pointer shows where this function saved the last one."""
         if rule.is_signal_frame:
             return Outcome.UNKNOWN_REGISTER
@@ -131,7 +133,7 @@ class Stepper:
                 return self._restore(rule, stack, cfa)
         return Outcome.UNKNOWN_REGISTER
 
-    def _restore(self, rule: Rule, stack: Stack, cfa: i64) -> Outcome | None:
+    def _restore(self, rule: Rule, stack: StackMemory, cfa: i64) -> Outcome | None:
         registers, saved = self.registers, rule.saved
         if not 0 <= cfa < _ADDRESS_LIMIT:
             return Outcome.BAD_SP
@@ -147,7 +149,9 @@ class Stepper:
                 registers.forget(register)
         return None
 
-    def _by_row(self, row: cfi.Row, return_register: int, stack: Stack, link_address: int) -> None:
+    def _by_row(
+        self, row: cfi.Row, return_register: int, stack: StackMemory, link_address: int
+    ) -> None:
         registers = self.registers
         # Off by the one byte at a return address, which rounding to pages takes away.
         load_bias = int(registers.values[self.pc_register]) - link_address & -4096
@@ -173,7 +177,7 @@ class Stepper:
             else:
                 registers.set(register, value)
 
-    def _recover(self, recovery: cfi.Recovery, stack: Stack, load_bias: int) -> int | None:
+    def _recover(self, recovery: cfi.Recovery, stack: StackMemory, load_bias: int) -> int | None:
         if recovery.kind == cfi.UNDEFINED:
             return None
         if recovery.kind == cfi.IN_REGISTER:

@@ -1,5 +1,7 @@
 """The walk from a sample's leaf to its root. It knows rules, and not where they come from."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from mypy_extensions import mypyc_attr
@@ -9,15 +11,15 @@ from ebpfprof.events import Sample
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.space import AddressSpace
-from ebpfprof.unwind.atlas import Atlas
-from ebpfprof.unwind.frame import Stack
-from ebpfprof.unwind.frames_found import MAX_FRAMES, SITE_BYTES, FramesFound, Trail
-from ebpfprof.unwind.gaps import Gap, first_of
+from ebpfprof.unwind.fast import FastUnwinder
+from ebpfprof.unwind.frame import StackMemory
+from ebpfprof.unwind.frame_list import MAX_FRAMES, SITE_BYTES, FrameList, FrameListBuilder
+from ebpfprof.unwind.gaps import MissingFrames, first_of
 from ebpfprof.unwind.methods import root_cause
 from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.rule_cache import RuleCache
 from ebpfprof.unwind.runtime import Cursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
-from ebpfprof.unwind.sprint import Sprinter
 from ebpfprof.unwind.step import Stepper
 
 _COMPLETE: Final = Outcome.COMPLETE  # compiled code would look a member up each time
@@ -33,8 +35,8 @@ class Walk:
         self.first_sp = first_sp
         self.last_sp = last_sp
         self.ending = outcome  # of the native walk; a runtime may change `outcome`
-        self.trail: Trail | None = None  # only for runtimes that weave
-        self.gap: Gap | None = None
+        self.frame_list: FrameList | None = None  # only for runtimes that weave
+        self.gap: MissingFrames | None = None
 
     def has_root(self) -> bool:
         return self.ending is _COMPLETE
@@ -48,9 +50,9 @@ class Walker:
         self._return_register: i64 = arch.return_register
         self._table = table
         self._stepper = Stepper(arch)
-        self._found = FramesFound(table)
-        self.atlas = Atlas(arch, methods, table)
-        self._sprinter = Sprinter(arch, self.atlas, self._stepper, self._found)
+        self._found = FrameListBuilder(table)
+        self.rule_cache = RuleCache(arch, methods, table)
+        self._fast_unwinder = FastUnwinder(arch, self.rule_cache, self._stepper, self._found)
         self._runtimes: list[Runtime] = []
         self._owner: Runtime | None = None  # of the frame at hand
         self._cursor: Cursor | None = None  # of the walk at hand, if there are runtimes
@@ -61,13 +63,13 @@ class Walker:
         is_lone_native = len(walk.sites) == SITE_BYTES and self._owner is None
         if is_lone_native and walk.outcome in _DOUBTFUL_AT_A_LEAF:
             walk = self._overrule_leaf(sample, space) or walk
-        trail = walk.trail
-        if trail is not None and trail.count:
+        frame_list = walk.frame_list
+        if frame_list is not None and frame_list.count:
             for runtime in runtimes:
-                trail = runtime.weave(sample, trail) or trail
-            walk.sites, walk.outcome = trail.numbers, trail.outcome
+                frame_list = runtime.merge_frames(sample, frame_list) or frame_list
+            walk.sites, walk.outcome = frame_list.numbers, frame_list.outcome
             for runtime in runtimes:
-                walk.gap = first_of(walk.gap, runtime.gap_in(sample, trail))
+                walk.gap = first_of(walk.gap, runtime.gap_in(sample, frame_list))
         gap = walk.gap
         if gap is not None and gap.replaces(walk.outcome):
             walk.outcome = gap.outcome
@@ -79,16 +81,18 @@ class Walker:
         stepper = self._stepper
         stepper.start(sample)
         first_sp, found = stepper.sp(), self._found
-        is_woven = any(runtime.weaves() for runtime in self._runtimes)
+        is_woven = any(runtime.merges_frames() for runtime in self._runtimes)
         found.start(first_sp, is_woven)
         self._owner = None
         try:
             outcome = self._find_frames(sample, space)
         except StalledError:
             outcome = Outcome.FILE_STALLED
-        trail = found.trail(outcome) if is_woven else None
-        walk = Walk(trail.numbers if trail else found.numbers(), outcome, first_sp, found.sp)
-        walk.trail = trail
+        frame_list = found.frame_list(outcome) if is_woven else None
+        walk = Walk(
+            frame_list.numbers if frame_list else found.numbers(), outcome, first_sp, found.sp
+        )
+        walk.frame_list = frame_list
         if self._cursor is not None:
             walk.gap, self._cursor = self._cursor.gap, None
         return walk
@@ -101,7 +105,7 @@ class Walker:
         mapping = space.find(pc)
         if mapping is None:
             return None
-        sites, offset = self.atlas.sites_in(space, mapping), pc + mapping.to_offset
+        sites, offset = self.rule_cache.sites_in(space, mapping), pc + mapping.to_offset
         site = sites.interrupted_at(offset)
         by_table, by_code = site.rule, sites.second_opinion(site, offset)
         if by_code is None:
@@ -116,7 +120,7 @@ class Walker:
 
     def _find_frames(self, sample: Sample, space: AddressSpace) -> Outcome:
         self._cursor = None
-        stepper, found, stack = self._stepper, self._found, Stack(sample, self._word_size)
+        stepper, found, stack = self._stepper, self._found, StackMemory(sample, self._word_size)
         values = stepper.registers.values
         pc, sp = values[stepper.pc_register], found.sp
         mapping = space.find(pc)
@@ -126,7 +130,7 @@ class Walker:
             found.add(self._table.unmapped(pc), sp)
             return Outcome.MAPPINGS_LOST if sample.time < space.doubt_until else Outcome.BAD_PC
         space.has_run = True
-        sites = self.atlas.sites_in(space, mapping)
+        sites = self.rule_cache.sites_in(space, mapping)
         offset = pc + mapping.to_offset
         cursor = Cursor(sample, stepper.registers, stack, sites) if self._runtimes else None
         self._cursor = cursor
@@ -148,7 +152,9 @@ class Walker:
                 has_sprinted = False
             elif not has_sprinted:
                 has_sprinted = True
-                if self._sprinter.reaches_root(site, stack, space, mapping, sites, self._runtimes):
+                if self._fast_unwinder.reaches_root(
+                    site, stack, space, mapping, sites, self._runtimes
+                ):
                     return _COMPLETE
             owner = self._owner
             rule = owner.rule_for(site, cursor) if owner and cursor else site.rule
@@ -177,7 +183,7 @@ class Walker:
                     ending = self._explain(Outcome.BAD_PC, site, sample)
                     is_in_doubt = ending is not _COMPLETE and sample.time < space.doubt_until
                     return Outcome.MAPPINGS_LOST if is_in_doubt else ending
-                sites = self.atlas.sites_in(space, mapping)
+                sites = self.rule_cache.sites_in(space, mapping)
             caller = self._site_at(cursor, sites, pc + mapping.to_offset, site, is_interrupted)
             if stepper.has_guessed and caller.location is None and not sites.is_believable(caller):
                 return self._explain(Outcome.BAD_PC, site, sample)

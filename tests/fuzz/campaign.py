@@ -13,7 +13,7 @@ import time
 import traceback
 from dataclasses import dataclass, field
 
-from ebpfprof.binary import allowance
+from ebpfprof.binary import parse_budget
 
 MAX_CPU_SECONDS = 10  # for one input
 MAX_BYTES = 1 << 30  # of address space
@@ -88,8 +88,8 @@ def _confine():
     resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, _interrupt)
-    haste = allowance.MAX_CPU_SECONDS / _NAMING_SECONDS
-    allowance.process_time = lambda: haste * time.process_time()
+    haste = parse_budget.MAX_CPU_SECONDS / _NAMING_SECONDS
+    parse_budget.process_time = lambda: haste * time.process_time()
     # What the product says goes where `entries.command` can read it.
     said = os.memfd_create("said")
     os.dup2(said, 1)

@@ -4,13 +4,13 @@ import os
 import sys
 from contextlib import closing
 
-from ebpfprof.capture.facts import Facts
+from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli import commands
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Executed, Sample
-from ebpfprof.modes import mode_for
-from ebpfprof.pipeline import Pipeline, UnwindOptions
+from ebpfprof.pipeline.mode import mode_for
+from ebpfprof.pipeline.options import Pipeline, UnwindOptions
 from ebpfprof.profile import pprof
 from ebpfprof.report.endings import Endings
 from ebpfprof.unwind.outcome import METHODS
@@ -36,12 +36,12 @@ def recording(events, methods=METHODS, memory=None, jit_files=None, debug_dirs=(
     pipeline = Pipeline(FilesByPath(), _Steering(), unwinding, mode_for(options), memory, jit_files)
     with closing(pipeline):
         pipeline.feed(events)
-        profile, method_use, account = pipeline.finish(Facts(options, 0))
+        profile, method_use, diagnostics = pipeline.finish(CaptureMetadata(options, 0))
     assert b"".join(pprof.encode(profile))
     assert sum(each.values[0] for each in profile.samples) == sum(
         isinstance(event, Sample) for event in events
     )
-    _check_words([*said, *account.lines])
+    _check_words([*said, *diagnostics.lines])
     frames = {at for each in profile.samples for at in each.stack}
     names = {(at.function.name, at.mapping and at.mapping.path) for at in frames}
     return names, [f"by {method}" for method in Endings(profile, method_use).frames], said

@@ -1,7 +1,7 @@
 """Registers and stacks that are half right, so that a walk gets somewhere before it goes wrong."""
 
 from ebpfprof.arch import ARCHES
-from ebpfprof.events import Sample, Thread, Window
+from ebpfprof.events import MemoryChunk, Sample, Thread
 from fuzz.damage import number, word
 
 from support.synthetic import BASE, SP
@@ -41,8 +41,8 @@ def sample(dice, arch, code_addresses, before=(), after=()):
     if dice.random() < 0.005:  # a recursion, to about the most frames that a walk takes
         stack = word(dice.choice(code_addresses), size) * dice.choice((16_000, 40_000)) + stack
     hole = dice.choice((len(stack), len(stack), dice.randrange(len(stack))))
-    windows = [Window(SP, stack[:hole]), Window(SP + hole + 16, stack[hole + 16 :])]
-    hidden_returns = [Window(0, word(value()) + word(value()))] * (dice.random() < 0.1)
+    windows = [MemoryChunk(SP, stack[:hole]), MemoryChunk(SP + hole + 16, stack[hole + 16 :])]
+    hidden_returns = [MemoryChunk(0, word(value()) + word(value()))] * (dice.random() < 0.1)
     return Sample(
         time=TIME + dice.randrange(10**9),
         weight=dice.randrange(1, 10**7),

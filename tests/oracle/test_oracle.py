@@ -68,8 +68,8 @@ def score_of(tmp_path_factory):
 def test_goal_is_met(score_of, cpu, trial):
     score = score_of(cpu, trial)
     if not score.meets(trial.goal):
-        account = f"{table({(cpu, trial): score})}\n{explanation(score, 5)}"
-        pytest.fail(f"{trial.goal}\n{account}", pytrace=False)
+        diagnostics = f"{table({(cpu, trial): score})}\n{explanation(score, 5)}"
+        pytest.fail(f"{trial.goal}\n{diagnostics}", pytrace=False)
 
 
 @pytest.mark.parametrize(("cpu", "trial"), rows(has_goal=False))

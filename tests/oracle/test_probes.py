@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ebpfprof.probing.sites import ExitKind, Sites, sites_of
+from ebpfprof.uprobes.planning.sites import ExitKind, Sites, sites_of
 from oracle.builds import TARGETS, Build, compile_build, matrix
 from oracle.trace import trace
 

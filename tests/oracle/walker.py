@@ -2,10 +2,10 @@
 
 from elftools.elf.elffile import ELFFile
 
-from ebpfprof.events import Sample, Thread, Window
+from ebpfprof.events import MemoryChunk, Sample, Thread
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
-from ebpfprof.unwind.walk import Unwinder
+from ebpfprof.unwind.unwinder import Unwinder
 from oracle.linux import PAGE
 from oracle.program import segments_of
 
@@ -36,7 +36,7 @@ class Walker:
             kernel_stack=b"",
             machine=self._machine,
             registers=step.registers,
-            windows=[Window(step.stack_address, step.stack)],
+            windows=[MemoryChunk(step.stack_address, step.stack)],
             initial_sp=self._initial_sp,
         )
         walk = self._unwinder.walk(sample, self._space)

@@ -1,29 +1,14 @@
-import os
-
 import pytest
 
 from support.java import VERSIONS, home
 from support.profiler import Profiler
-from support.tools import PROGRAMS, lacking, run
-from support.tracer import Tracer
-
-
-@pytest.fixture(autouse=True)
-def _needs_root():
-    if os.geteuid():
-        lacking("root")
+from support.tools import PROGRAMS, run
 
 
 @pytest.fixture
 def profiler(tmp_path):
     with Profiler(tmp_path, "libbpf") as profiler:
         yield profiler
-
-
-@pytest.fixture
-def tracer(tmp_path):
-    with Tracer(tmp_path, "libbpf") as tracer:
-        yield tracer
 
 
 @pytest.fixture(scope="session")

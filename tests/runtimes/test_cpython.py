@@ -19,6 +19,8 @@ from support.profiles import Recorded
 from support.runtimes import conda, matrix
 from support.tools import PROGRAMS, run
 
+pytestmark = pytest.mark.live
+
 SCRIPT = PROGRAMS / "pychain.py"
 DEBIANS = "/usr/bin/python3.11"  # stripped, with the interpreter linked into the program
 PACKAGES = [

@@ -26,6 +26,8 @@ from support.profiler import EBPFPROF, Profiler, let_spin, process_state, wait_u
 from support.runtimes import matrix
 from support.tools import run
 
+pytestmark = pytest.mark.live
+
 VERSIONS = matrix("8", "9", "10")
 CALLERS = (
     "Known.Chain.Main",

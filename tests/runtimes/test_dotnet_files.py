@@ -8,6 +8,8 @@ from support.jits import Dotnet
 from support.profiler import EBPFPROF
 from support.tools import run
 
+pytestmark = pytest.mark.live
+
 SCRIPT = """
     mount --bind "$0" /mnt; mount -t tmpfs none /srv; cd /srv; mount -t tmpfs -o "$1" none /tmp
     shift; "$@"; ls /tmp

@@ -23,6 +23,8 @@ from support.profiles import Recorded
 from support.runtimes import matrix
 from support.tools import compile_program, run
 
+pytestmark = pytest.mark.live
+
 OLDEST, NEWEST = VERSIONS[0], VERSIONS[-1]
 DISPLACED = "-tags=displaced"  # the C code has thread-locals, which move Go's
 STRIP = "-ldflags=-s -w"

@@ -10,6 +10,8 @@ from support.golang import SOURCES, VERSIONS, environment, go_build, go_command,
 from support.profiler import Profiler
 from support.profiles import Recorded
 
+pytestmark = pytest.mark.live
+
 NEWEST = VERSIONS[-1]
 GOS_DEPTH = 60  # its profiler keeps only a few more frames
 

@@ -16,6 +16,8 @@ from support.profiler import EBPFPROF, Profiler, is_recording, let_spin, wait_un
 from support.profiles import Recorded
 from support.tools import PROGRAMS, run
 
+pytestmark = pytest.mark.live
+
 UNNAMED = ("[unknown Java method]", "Interpreter")
 # With -Xbatch a program waits for the compiler, so it is warm when it says "ready".
 TIERS = {

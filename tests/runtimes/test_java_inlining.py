@@ -10,6 +10,8 @@ from support.profiler import EBPFPROF
 from support.profiles import Recorded
 from support.tools import run
 
+pytestmark = pytest.mark.live
+
 C2 = ["-Xbatch", "-XX:-TieredCompilation", *AS_NAMED]
 EVERY_PC = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints"]
 BATCH = "demo.Billing.apartBatch"

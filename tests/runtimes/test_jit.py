@@ -7,6 +7,8 @@ import pytest
 
 from support.jits import assert_chain, chains, files_of, in_container, replayed, spawn_jit
 
+pytestmark = pytest.mark.live
+
 NOBODY = 65534
 NAMES = {"main", "first one", "second", "written in halves"}
 each_format = pytest.mark.parametrize("form", ["map", "dump"])

@@ -14,6 +14,8 @@ from support.profiler import EBPFPROF, let_spin, process_cpu_ms, process_state, 
 from support.runtimes import conda
 from support.tools import CROSS_GCC, PROGRAMS, lacking, run, tool
 
+pytestmark = pytest.mark.live
+
 UNSUPPORTED = "runtime-unsupported"
 PYTHON = "import sys\nsys.stdout.write('ready\\n')\nsys.stdout.flush()\nwhile True: pass"
 PHP = 'function work() { for ($n = 0;; $n++) $n %= 1000; } echo "ready\\n"; work();'

@@ -28,6 +28,8 @@ from support.profiles import Recorded
 from support.runtimes import conda, matrix
 from support.tools import run, tool
 
+pytestmark = pytest.mark.live
+
 SCRIPT = SOURCES / "chain.js"
 VERSIONS = [version for version in matrix(None, "18", "22", "24", None) if version] + ["20", "26"]
 CALLERS = ("main", "outer", "each", "middle", "addon_call", "inner", "addon_forward")

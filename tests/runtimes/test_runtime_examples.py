@@ -1,8 +1,12 @@
 """The examples of the runtimes' pages, each on the newest version of its runtime."""
 
+import pytest
+
 from support import golang
 from support.runtimes import conda
 from support.tools import run
+
+pytestmark = pytest.mark.live
 
 # It says "ready", and then spins in `handle`: for ever if $FOREVER is set.
 GO_SERVER = """package main

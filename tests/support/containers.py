@@ -5,7 +5,7 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
-from ebpfprof.capture.cgroups.mounts import cgroup_mounts
+from ebpfprof.linux.cgroup_mounts import cgroup_mounts
 
 from support.profiler import wait_until
 from support.tools import lacking, run

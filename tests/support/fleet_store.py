@@ -4,13 +4,13 @@ import os
 from collections import Counter
 from contextlib import closing
 
-from ebpfprof.fleet.clickhouse.reader import ClickHouseSource
-from ebpfprof.fleet.clickhouse.writer import dialect
-from ebpfprof.fleet.push.client import HttpClient
-from ebpfprof.fleet.push.endpoint import parse
-from ebpfprof.fleet.source import Selection
-from ebpfprof.fleet.window import Window
+from ebpfprof.export.clickhouse.reader import ClickHouseSource
+from ebpfprof.export.clickhouse.writer import dialect
+from ebpfprof.export.client import HttpClient
+from ebpfprof.export.endpoint import parse
 from ebpfprof.profile.model import Function, Location, Profile, Sample, ValueType
+from ebpfprof.store.source import Selection
+from ebpfprof.store.window import ProfileWindow
 
 from support.profiler import PATIENCE_S
 
@@ -29,7 +29,7 @@ def sample(stack, weight, **labels):
 
 def window(*samples, start_ns=NOON, host="a"):
     profile = Profile(CPU, 1, CPU[1], 7, start_ns, 10 * SECOND, [], list(samples))
-    return Window(os.urandom(16).hex(), "cpu", {"host": host}, profile)
+    return ProfileWindow(os.urandom(16).hex(), "cpu", {"host": host}, profile)
 
 
 class Sender:

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from ebpfprof.aggregate.locations import locate
-from ebpfprof.binary.debug_file import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_search import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.pipeline.locations import locate
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Line
 

@@ -3,10 +3,10 @@
 import os
 from contextlib import contextmanager
 
-from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.tables import Tables
-from ebpfprof.probing.functions import Functions
+from ebpfprof.uprobes.planning.functions import Functions
 
 from support.tools import CROSS_GCC
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from ebpfprof.fleet.push.endpoint import parse
+from ebpfprof.export.endpoint import parse
 
 from support.profiler import PATIENCE_S
 from support.tools import run

@@ -4,8 +4,8 @@ import functools
 import os
 import time
 
-from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
+from ebpfprof.store.window import ProfileWindow
 
 PERIOD_NS = 52_631_578
 PROGRAM = Mapping("/usr/bin/program", 0x1000, 0x9000, 0, "b1d0")
@@ -35,7 +35,7 @@ def window(*samples, kind="cpu", age_s=0, **labels):
         mappings=[PROGRAM],
         samples=[Sample(s.stack, s.values[-len(types) :], s.labels) for s in samples],
     )
-    return Window(os.urandom(16).hex(), kind, {"host": "node1", **labels}, profile)
+    return ProfileWindow(os.urandom(16).hex(), kind, {"host": "node1", **labels}, profile)
 
 
 def named(name):

@@ -3,14 +3,14 @@
 from struct import pack
 
 from ebpfprof.arch.x86_64 import X86_64
-from ebpfprof.binary.debug_file import DebugSearch
+from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.binary.frame_table import Cie, Fde
-from ebpfprof.events import Mapped, OpenFile, Sample, Thread, Window
+from ebpfprof.events import Mapped, MemoryChunk, OpenFile, Sample, Thread
 from ebpfprof.fs import Origin, Root, open_regular
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.unwind.outcome import METHODS
-from ebpfprof.unwind.walk import Unwinder
+from ebpfprof.unwind.unwinder import Unwinder
 
 BASE = 0x5000_0000
 SP = 0x7000_0000
@@ -45,7 +45,7 @@ def sample(registers, stack_at=0, stack=b"", arch=X86_64, **fields):
         kernel_stack=fields.pop("kernel_stack", b""),
         machine=arch.elf_machine,
         registers=words(*(registers.get(number, 0) for number in range(33))),
-        windows=[Window(stack_at, stack)],
+        windows=[MemoryChunk(stack_at, stack)],
         **fields,
     )
 

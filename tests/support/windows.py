@@ -2,11 +2,11 @@
 
 import os
 
-from ebpfprof.fleet.source import Selection
-from ebpfprof.fleet.store.reader import StoreSource
-from ebpfprof.fleet.store.writer import Retention, StoreWriter
-from ebpfprof.fleet.window import Window
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
+from ebpfprof.store.reader import StoreSource
+from ebpfprof.store.source import Selection
+from ebpfprof.store.window import ProfileWindow
+from ebpfprof.store.writer import Retention, StoreWriter
 
 SECOND = 10**9
 HOUR = 3600
@@ -30,7 +30,7 @@ def sample(stack, seconds, service="web", **labels):
 def window(start_s, *samples, kind="cpu"):
     samples = list(samples or [sample("main;work", 1)])
     profile = Profile(TYPES, 1, TYPES[1], 1000, start_s * SECOND, 10 * SECOND, [PROGRAM], samples)
-    return Window(os.urandom(16).hex(), kind, {"host": "alpha"}, profile)
+    return ProfileWindow(os.urandom(16).hex(), kind, {"host": "alpha"}, profile)
 
 
 def store(folder, windows, retention=AMPLE):

@@ -1,5 +1,7 @@
 """capstone, asked once for each encoding: a few thousand of them make up most of all code."""
 
+# Compiled with mypyc.
+
 from collections.abc import Iterable
 
 from ebpfprof.arch.instructions.libcapstone import Engine

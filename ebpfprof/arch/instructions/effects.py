@@ -3,6 +3,8 @@
 Registers go by their DWARF numbers. Loads and stores move whole words.
 """
 
+# Compiled with mypyc.
+
 import re
 from collections.abc import Iterator
 from enum import Enum, auto

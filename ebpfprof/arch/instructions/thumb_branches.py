@@ -4,6 +4,8 @@ They are a quarter of all instructions and nearly each is another encoding, so r
 what capstone said of them would not help.
 """
 
+# Compiled with mypyc.
+
 from ebpfprof.arch.instructions.effects import Flow, Instruction, signed
 
 _NO_CONDITION = 14  # and 15: those encodings mean something else

@@ -4,8 +4,8 @@ import threading
 from struct import Struct
 from typing import NamedTuple
 
-from ebpfprof.capture import procfs
 from ebpfprof.capture.ring import Ring
+from ebpfprof.linux import procfs
 
 MOVE = Struct("=Qq")  # pid, time
 

@@ -4,10 +4,11 @@ import os
 import time
 from contextlib import suppress
 
-from ebpfprof.capture import marks, procfs
-from ebpfprof.capture.cgroups.mounts import Mount, cgroup_mounts
+from ebpfprof.capture import pid_filter
 from ebpfprof.capture.targets import Selection, Target, add_those_open_to_us
 from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import procfs
+from ebpfprof.linux.cgroup_mounts import Mount, cgroup_mounts
 
 _RESTART_S = 2  # a service that restarts has no cgroup for a moment
 _POLLING_SHARE = 0.005  # of a CPU
@@ -20,7 +21,7 @@ class Cgroup(Target):
 
     def __init__(self, path: str) -> None:
         self._folder, mount = _find(path)
-        self.scope = marks.SCOPE_CGROUP if mount.is_unified else marks.SCOPE_MARKED
+        self.scope = pid_filter.SCOPE_CGROUP if mount.is_unified else pid_filter.SCOPE_MARKED
         self.pidfds = []
         self._inode = 0
         self._seen_at = self._next_poll = 0.0
@@ -37,9 +38,9 @@ class Cgroup(Target):
             return now - self._seen_at < _RESTART_S
         self._seen_at = now
         try:
-            if self.scope == marks.SCOPE_CGROUP:
+            if self.scope == pid_filter.SCOPE_CGROUP:
                 self._admit(folder, selection)
-            is_polled = self.scope == marks.SCOPE_MARKED or selection.needs_every_pid
+            is_polled = self.scope == pid_filter.SCOPE_MARKED or selection.needs_every_pid
             if is_polled and now >= self._next_poll:
                 self._poll(selection)
         finally:
@@ -60,12 +61,12 @@ class Cgroup(Target):
     def _poll(self, selection: Selection) -> None:
         started = time.thread_time()
         members = self.members()
-        marked = set(filter(selection.marks.of, procfs.process_ids()))
+        marked = set(filter(selection.pid_filter.of, procfs.process_ids()))
         self._next_poll = time.monotonic() + (time.thread_time() - started) / _POLLING_SHARE
         add_those_open_to_us(selection, members - marked)
         # One that is absent for the first time may have been born since the members were read.
         for pid in self._absent & (marked - members):
-            selection.marks.set(pid, 0)
+            selection.pid_filter.set(pid, 0)
         self._absent = marked - members
 
     def members(self) -> set[int]:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.loaders import Source, libbpf
 from ebpfprof.capture.settings import Settings
+from ebpfprof.linux import bpf
 
 _SOURCE = Source("names", {"name_address": bpf.RAW_TRACEPOINT_PROGRAM})
 _SETTINGS = Settings(0, own=(int.from_bytes(b"%pS\0", "little"),))

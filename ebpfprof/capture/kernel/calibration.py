@@ -12,11 +12,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from struct import Struct, calcsize, pack
 
-from ebpfprof.capture import procfs
-from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.kernel.layout import KernelLayout
-from ebpfprof.capture.procfs import ARG_START, END_CODE, FLAGS, START_CODE, START_STACK
 from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import bpf, procfs
+from ebpfprof.linux.procfs import ARG_START, END_CODE, FLAGS, START_CODE, START_STACK
 from ebpfprof.syscalls import buffer, libc
 
 PEEK_BYTES = 512

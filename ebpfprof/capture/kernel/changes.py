@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right, insort
 from struct import pack
 from typing import NamedTuple
 
-from ebpfprof.symbols import kernel
+from ebpfprof.symbolize import kernel
 
 _FIRST_ALIAS = 1 << 16  # stands for all code once there are too many
 _ALIAS_LIMIT = 1 << 30  # no kernel has code below

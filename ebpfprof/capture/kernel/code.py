@@ -9,14 +9,14 @@ from contextlib import suppress
 from itertools import chain, pairwise
 
 from ebpfprof.binary.elf import build_id_in
-from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.kernel.asking import symbols_at
 from ebpfprof.capture.kernel.changes import CodeChanges, Symbol
-from ebpfprof.capture.kernel.modules import Module, ModuleWatch
 from ebpfprof.capture.kernel.preflight import kernel_version
 from ebpfprof.capture.loaders import LoaderError
-from ebpfprof.symbols import kernel
-from ebpfprof.symbols.kernel import KernelSymbol
+from ebpfprof.linux import bpf
+from ebpfprof.linux.modules import Module, ModuleWatch
+from ebpfprof.symbolize import kernel
+from ebpfprof.symbolize.kernel import KernelSymbol
 
 END_MARK = b" A end\n"  # a line of our own making, where code ends
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from ebpfprof.capture.kernel.code import END_MARK, KernelCode
-from ebpfprof.capture.kernel.modules import Module
+from ebpfprof.linux.modules import Module
 
 _LINES_PER_PAGE = 32
 _MAX_ANSWERS = 1 << 14

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ebpfprof.arch import host_arch
-from ebpfprof.capture.kernel.btf import Btf
+from ebpfprof.linux.btf import Btf
 
 KERNEL_BTF = "/sys/kernel/btf/vmlinux"
 

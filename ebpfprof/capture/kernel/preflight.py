@@ -8,11 +8,11 @@ from contextlib import suppress
 from struct import pack
 
 from ebpfprof.arch import host_arch
-from ebpfprof.capture import procfs
-from ebpfprof.capture.kernel import bpf, system_calls
-from ebpfprof.capture.kernel.limits import claim_descriptors
+from ebpfprof.capture.kernel import system_calls
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import bpf, procfs
+from ebpfprof.linux.limits import claim_descriptors
 
 OLDEST_KERNEL = (5, 10)
 
@@ -111,7 +111,7 @@ def check_frequency(options: CaptureOptions) -> None:
         limit = procfs.kernel_setting("perf_event_max_sample_rate")
     except FileNotFoundError:
         raise ProfilerError("this kernel has no perf events: it needs CONFIG_PERF_EVENTS") from None
-    if options.frequency > limit and not options.trigger.is_paced:
+    if options.frequency > limit and not options.perf_event.is_paced:
         raise ProfilerError(
             f"this kernel allows at most {limit} samples a second: "
             "lower -F, or raise the sysctl kernel.perf_event_max_sample_rate"

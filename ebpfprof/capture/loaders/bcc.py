@@ -10,9 +10,9 @@ import subprocess
 import sys
 
 from ebpfprof.arch import host_arch
-from ebpfprof.capture.kernel import bpf
 from ebpfprof.capture.loaders import BPF_DIR, LoaderError, Source
 from ebpfprof.capture.settings import Settings
+from ebpfprof.linux import bpf
 
 INTERPRETERS = ("/usr/bin/python3", sys.executable)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ebpfprof.agent.settings import Address, Rule
 from ebpfprof.capture.options import JIT_MAPS, LOADERS
 from ebpfprof.cli import values
-from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
+from ebpfprof.store.layout import DEFAULT_FOLDER
 
 MAX_LABELS = 16  # Pyroscope takes 30, ours included
 

@@ -19,8 +19,8 @@ from ebpfprof.cli.launch import Launch
 from ebpfprof.cli.record.run import running_target
 from ebpfprof.cli.signals import AgentSignals
 from ebpfprof.cli.terminal import is_quiet, warn
-from ebpfprof.continuous import ContinuousSession
-from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.pipeline.options import UnwindOptions
+from ebpfprof.session.continuous import ContinuousSession
 
 _GC_THRESHOLD = 50_000  # few cycles are made, but over months they would add up
 

@@ -10,8 +10,8 @@ from ebpfprof.cli.agent.layers import Layer
 from ebpfprof.cli.agent.options import MAX_LABELS
 from ebpfprof.cli.sampling import refuse_conflicts
 from ebpfprof.errors import UsageError
-from ebpfprof.fleet.push import endpoint
-from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
+from ebpfprof.export import endpoint
+from ebpfprof.store.layout import DEFAULT_FOLDER
 
 _TARGETS = {"pid": "--pid", "cgroup": "--cgroup", "all": "--all", "command": "a command"}
 _CREDENTIALS: Layer = {

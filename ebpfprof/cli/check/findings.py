@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.arch.instructions import has_capstone
-from ebpfprof.binary.debug_file import usual_search
+from ebpfprof.binary.debug_search import usual_search
 from ebpfprof.binary.programs import open_program
 from ebpfprof.binary.tables import Tables
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fs import Origin, Root
-from ebpfprof.symbols.native import name_in_file
+from ebpfprof.symbolize.native import name_in_file
 from ebpfprof.unwind.audit import Audit, TableAudit
 
 _MAX_LISTED = 20

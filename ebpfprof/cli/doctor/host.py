@@ -7,15 +7,15 @@ import tempfile
 from contextlib import suppress
 
 from ebpfprof.arch import host_arch
-from ebpfprof.capture import procfs
-from ebpfprof.capture.cgroups.mounts import cgroup_mounts
-from ebpfprof.capture.kernel import perf, preflight
+from ebpfprof.capture.kernel import preflight
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, layout_from_btf
-from ebpfprof.capture.kernel.limits import lift_limit
 from ebpfprof.capture.kernel.system_calls import CALLS, seccomp_cure
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli.doctor.checks import TroubleError, UntriedError
 from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import perf, procfs
+from ebpfprof.linux.cgroup_mounts import cgroup_mounts
+from ebpfprof.linux.limits import lift_limit
 
 # The kernel gives the first namespaces fixed inode numbers.
 _FIRST_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
@@ -66,7 +66,7 @@ def perf_events() -> str:
         online = perf.cpus("online")
     except OSError:
         raise TroubleError("/sys does not list the CPUs", "mount -t sysfs sysfs /sys") from None
-    clock = CaptureOptions().trigger.config
+    clock = CaptureOptions().perf_event.config
     try:
         for cpu in online:
             os.close(perf.open_event(perf.SOFTWARE, clock, cpu, perf.Flag.DISABLED))

@@ -33,7 +33,7 @@ def capstone() -> str:
 
 
 def demangler() -> str:
-    if import_module("ebpfprof.symbols.demangle").demangle("_ZN3one3twoEv") != "one::two":
+    if import_module("ebpfprof.symbolize.demangle").demangle("_ZN3one3twoEv") != "one::two":
         raise TroubleError("pycxxfilt cannot be imported", "pip install pycxxfilt")
     return "demangled a name"
 

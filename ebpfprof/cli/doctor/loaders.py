@@ -5,7 +5,7 @@ import os
 import subprocess
 from contextlib import ExitStack
 
-from ebpfprof.capture import marks
+from ebpfprof.capture import pid_filter
 from ebpfprof.capture.kernel import preflight
 from ebpfprof.capture.loaders.bcc import INTERPRETERS
 from ebpfprof.capture.loaders.libbpf import LIBRARY
@@ -39,7 +39,7 @@ def _load_with(loader: str) -> None:
         raise UntriedError("it is installed; loading waits for the cure of what is fatal")
     try:
         with ExitStack() as cleanup:
-            Programs(CaptureOptions(loader=loader), marks.SCOPE_MARKED, cleanup)
+            Programs(CaptureOptions(loader=loader), pid_filter.SCOPE_MARKED, cleanup)
     except OSError as error:
         raise preflight.explain_refusal(error) from None
     except ProfilerError as error:

@@ -56,9 +56,9 @@ def new_patient() -> Iterator[Patient]:
     with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe) as child:
         assert child.stdout is not None
         if not child.stdout.read(1):
-            last_words = child.communicate()[1].decode(errors="replace").splitlines()[-1:]
+            final_events = child.communicate()[1].decode(errors="replace").splitlines()[-1:]
             raise TroubleError(
-                f"the child to be profiled did not start ({''.join(last_words) or 'no message'})",
+                f"the child to be profiled did not start ({''.join(final_events) or 'no message'})",
                 "allow ctypes its callbacks, or try: ebpfprof -- ls -R /usr",
                 cost="it is not known whether this works",
             )

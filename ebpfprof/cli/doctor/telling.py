@@ -62,5 +62,9 @@ def _conclusion(examination: Examination) -> str:
     limited = ", ".join(examination.having(Verdict.LIMITED))
     if "sample" in examination.findings:
         return f"ebpfprof can record here{f', with limits: {limited}' if limited else ''}."
-    unmet = [name for name in examination.named if name not in examination.having(Verdict.OK)]
-    return f"Did not pass: {', '.join(unmet)}." if unmet else "All that was asked for has passed."
+    unexamined = [name for name in examination.named if name not in examination.having(Verdict.OK)]
+    return (
+        f"Did not pass: {', '.join(unexamined)}."
+        if unexamined
+        else "All that was asked for has passed."
+    )

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from ebpfprof.aggregate.book import Mode
-from ebpfprof.capture import procfs
-from ebpfprof.capture.options import TRIGGERS, CaptureOptions
+from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.cli.doctor.checks import TroubleError
 from ebpfprof.cli.doctor.patient import CALLS, COUNTED, INNER, OUTER, Patient, new_patient
 from ebpfprof.errors import ProfilerError
-from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.linux import procfs
+from ebpfprof.pipeline.mode import Mode
+from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile.model import Profile, Sample
-from ebpfprof.session import Session
+from ebpfprof.session.recording import Session
 from ebpfprof.unwind.outcome import ADVICE, Outcome
 
 if TYPE_CHECKING:
-    from ebpfprof.probing.calls import CallPlanner
+    from ebpfprof.uprobes.planning.calls import CallPlanner
 
 _HERTZ = 499
 _PATIENCE_S = 60
@@ -63,7 +63,7 @@ def waits() -> str:
 def uprobes() -> str:
     from ebpfprof.modes.trace.mode import Trace  # noqa: PLC0415 - only this check needs these
     from ebpfprof.modes.trace.results import Filters  # noqa: PLC0415
-    from ebpfprof.probing import calls, patterns  # noqa: PLC0415
+    from ebpfprof.uprobes.planning import calls, patterns  # noqa: PLC0415
 
     planner = calls.CallPlanner(calls.Selection([patterns.parse(f"c:{COUNTED}")]), lambda _: None)
     trace = Trace(planner.tables, Filters(), None)
@@ -89,7 +89,7 @@ def uprobes() -> str:
 def counters() -> str:
     cure = "give the virtual machine a PMU, or keep to the default --event cpu-clock"
     try:
-        profile = _record(CaptureOptions(TRIGGERS["cycles"]), Patient.spin)
+        profile = _record(CaptureOptions(PERF_EVENTS["cycles"]), Patient.spin)
     except ProfilerError as error:
         raise TroubleError(TroubleError.of(error).cause, cure) from None
     if not profile.samples:

@@ -11,10 +11,10 @@ from ebpfprof.cli.arguments import Parser
 from ebpfprof.cli.query import times
 from ebpfprof.cli.report.question import Question, add_question, question_of
 from ebpfprof.errors import UsageError
-from ebpfprof.fleet.source import Selection
-from ebpfprof.fleet.store.layout import DEFAULT_FOLDER, HOUR_NS
-from ebpfprof.fleet.window import KINDS
 from ebpfprof.report.labels import parse_matcher
+from ebpfprof.store.layout import DEFAULT_FOLDER, HOUR_NS
+from ebpfprof.store.source import Selection
+from ebpfprof.store.window import KINDS
 
 _LABEL_NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _EXAMPLES = """\

@@ -10,13 +10,13 @@ from ebpfprof.cli.report.question import Question
 from ebpfprof.cli.report.subject import LabelWeights, Subject
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
-from ebpfprof.fleet.source import Coverage, Matcher, Selection, Source
-from ebpfprof.fleet.window import SAMPLE_TYPES
 from ebpfprof.profile.comments import SPAN, with_extent
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Profile, ValueType
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.functions import total_weight
+from ebpfprof.store.source import Coverage, Matcher, Selection, Source
+from ebpfprof.store.window import SAMPLE_TYPES
 
 MAX_LABEL_VALUES = 200  # that are read one by one
 
@@ -127,7 +127,7 @@ def _namer(debug_dirs: list[str]) -> Namer:
     """Without lines: a store keeps just one address of a function that has none."""
     if not debug_dirs:
         return lambda profile: profile
-    from ebpfprof.binary.debug_file import usual_search  # noqa: PLC0415
+    from ebpfprof.binary.debug_search import usual_search  # noqa: PLC0415
     from ebpfprof.report.naming import named  # noqa: PLC0415
 
     return partial(named, search=usual_search(debug_dirs, say), with_lines=False)

@@ -2,8 +2,8 @@
 
 from ebpfprof.cli.query.times import range_text
 from ebpfprof.cli.report.subject import why_no_labels_fit
-from ebpfprof.fleet.source import Selection, Source
-from ebpfprof.fleet.store.reader import StoreSource
+from ebpfprof.store.reader import StoreSource
+from ebpfprof.store.source import Selection, Source
 
 KIND_NAMES = {"cpu": "CPU", "offcpu": "off-CPU"}
 

@@ -5,10 +5,10 @@ import os
 from ebpfprof.cli.query.arguments import Remote, Request
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError, UsageError, reason_of
-from ebpfprof.fleet.push import endpoint
-from ebpfprof.fleet.source import Source
-from ebpfprof.fleet.store.layout import DEFAULT_FOLDER
-from ebpfprof.fleet.store.reader import StoreSource
+from ebpfprof.export import endpoint
+from ebpfprof.store.layout import DEFAULT_FOLDER
+from ebpfprof.store.reader import StoreSource
+from ebpfprof.store.source import Source
 
 _MAX_PASSWORD_LENGTH = 4096
 
@@ -37,7 +37,7 @@ def _server(remote: Remote) -> Source:
         cert_file=remote.cert_file or "",
         key_file=remote.key_file or "",
     )
-    from ebpfprof.fleet.clickhouse.reader import ClickHouseSource  # noqa: PLC0415
+    from ebpfprof.export.clickhouse.reader import ClickHouseSource  # noqa: PLC0415
 
     return ClickHouseSource(server)
 

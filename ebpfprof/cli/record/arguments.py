@@ -1,10 +1,11 @@
 """The arguments of `ebpfprof record`."""
 
-from ebpfprof.capture.options import MODES, TRIGGERS, CaptureOptions
+from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
 from ebpfprof.cli import sampling, values
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.cli.commands import COMMANDS
 from ebpfprof.errors import UsageError
+from ebpfprof.modes.registry import RECORD_MODES
 
 _EXAMPLES = """\
 examples:
@@ -19,11 +20,11 @@ examples:
 
 def parse(arguments: list[str]) -> sampling.Request:
     parsed, command = sampling.parse_with_command(parser(), arguments)
-    if parsed.mode != "cpu" and not TRIGGERS[parsed.event].is_clock:
+    if parsed.mode != "cpu" and not PERF_EVENTS[parsed.event].is_clock:
         raise UsageError(f"--event has no meaning with --mode {parsed.mode}: leave one out")
     if parsed.mode != "heap" and parsed.sample_bytes:
         raise UsageError("--sample-bytes is for heap profiles: add --mode heap")
-    options = CaptureOptions(TRIGGERS[parsed.event], parsed.frequency, mode=parsed.mode)
+    options = CaptureOptions(PERF_EVENTS[parsed.event], parsed.frequency, mode=parsed.mode)
     options = options._replace(sample_bytes=parsed.sample_bytes or options.sample_bytes)
     outputs = outputs_of(parsed, parsed.raw, needs_profile=parsed.raw is None)
     return sampling.request_of(parsed, command, options, outputs)._replace(raw=parsed.raw)
@@ -46,9 +47,10 @@ def parser() -> Parser:
     add("--raw", metavar="FILE", help="save the capture; without -o, unwind nothing here")
     add(
         "--mode",
-        choices=MODES,
+        choices=RECORD_MODES,
         default=defaults.mode,
-        help="time on the CPU, off it or both, or allocated memory (default %(default)s)",
+        help="; ".join(f"{name}: {spec.summary}" for name, spec in RECORD_MODES.items())
+        + " (default %(default)s)",
     )
     add(
         "--sample-bytes",
@@ -60,10 +62,10 @@ def parser() -> Parser:
     add(
         "-e",
         "--event",
-        choices=TRIGGERS,
-        default=defaults.trigger.name,
+        choices=PERF_EVENTS,
+        default=defaults.perf_event.name,
         metavar="NAME",
-        help=f"what to sample: {', '.join(TRIGGERS)} (default %(default)s)",
+        help=f"what to sample: {', '.join(PERF_EVENTS)} (default %(default)s)",
     )
     parser.add_capture_options()
     return parser

@@ -7,8 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ebpfprof.aggregate.book import Mode
-from ebpfprof.capture.facts import Facts, Stop
+from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.capture.targets import AllProcesses, RunningProcesses, Target
 from ebpfprof.capture.users import command_user
 from ebpfprof.cli import results, stats
@@ -18,17 +17,18 @@ from ebpfprof.cli.signals import RecordingSignals
 from ebpfprof.cli.terminal import BottomLine, LiveLine, say
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.output import PrivateFile, StandardOutput, check_private, room_kept_for
-from ebpfprof.pipeline import UnwindOptions
-from ebpfprof.session import Recording, Session
+from ebpfprof.pipeline.mode import Mode
+from ebpfprof.pipeline.options import UnwindOptions
+from ebpfprof.session.recording import Recording, Session
 
 if TYPE_CHECKING:
-    from ebpfprof.probing.calls import CallPlanner
+    from ebpfprof.uprobes.planning.calls import CallPlanner
 
 _PAUSED = "Paused. Resume with: kill -USR2 {}"
 
 
 def run(request: Request) -> int:
-    return drive(request, lambda done: results.deliver(done.facts, done.result, request.outputs))
+    return drive(request, lambda done: results.deliver(done.metadata, done.result, request.outputs))
 
 
 def drive(
@@ -58,7 +58,7 @@ def drive(
             launch.command, request, signals, mode, planner, launch.relay.start
         )
         our_status = max(report(recording), _report_raw(recording, request, raw))
-        if recording.facts.stopped_by in (Stop.DURATION, Stop.CUT):
+        if recording.metadata.stopped_by in (StopReason.DURATION, StopReason.CUT):
             say(f"Waiting for {request.command[0]}, which runs on unprofiled.")
         return launch.wait() or our_status
 
@@ -105,7 +105,9 @@ def _record(
             session.save_to(raw.as_file())
         cleanup.callback(line.clear)
         recording = session.run(
-            request.duration, signals, lambda facts: line.show(_progress(facts, session.is_paused))
+            request.duration,
+            signals,
+            lambda metadata: line.show(_progress(metadata, session.is_paused)),
         )
     return recording, raw
 
@@ -118,9 +120,9 @@ def _set_paused(session: Session, line: LiveLine | BottomLine, is_paused: bool) 
     return has_changed
 
 
-def _progress(facts: Facts, is_paused: bool) -> str:
-    seconds, lost = facts.duration_ns / 1e9, facts.counts.lost
-    samples = facts.counts.taken - lost
+def _progress(metadata: CaptureMetadata, is_paused: bool) -> str:
+    seconds, lost = metadata.duration_ns / 1e9, metadata.counts.lost
+    samples = metadata.counts.taken - lost
     state = "Paused" if is_paused else "Recording"
     return f"{state}: {seconds:.0f} s, {samples:,} samples, {lost:,} lost. Ctrl-C stops."
 

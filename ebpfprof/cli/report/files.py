@@ -2,7 +2,7 @@
 
 from functools import cached_property, partial
 
-from ebpfprof.binary.debug_file import usual_search
+from ebpfprof.binary.debug_search import usual_search
 from ebpfprof.cli.report.arguments import Request
 from ebpfprof.cli.report.subject import Subject, why_no_labels_fit
 from ebpfprof.cli.terminal import say

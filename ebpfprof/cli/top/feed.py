@@ -5,15 +5,15 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from ebpfprof.capture.facts import Stop
+from ebpfprof.capture.metadata import StopReason
 from ebpfprof.capture.targets import Target
 from ebpfprof.cli.top.arguments import Request
 from ebpfprof.cli.top.history import History, Window
 from ebpfprof.cli.top.sums import sums_of
-from ebpfprof.continuous import ContinuousSession
 from ebpfprof.errors import ProfilerError
-from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile.comments import RUN, SPAN, with_extent
+from ebpfprof.session.continuous import ContinuousSession
 
 _LONGEST_NAP_S = 1.0
 _FIRST_NAP_S = 0.01  # so that even a brief command is met while its files are there
@@ -37,7 +37,7 @@ class Feed(ExitStack):
         self._wakes_at = self._cuts_at = self._ends_at = 0.0
         self.loader = self._session.options.loader
         self.windows = 0
-        self.stopped_by: Stop | None = None
+        self.stopped_by: StopReason | None = None
         self.failure = ""
 
     def start(self, first_window_s: float) -> None:
@@ -60,11 +60,11 @@ class Feed(ExitStack):
             try:
                 self._turn()
             except (OSError, ProfilerError) as error:  # what has been seen can still be saved
-                self.stopped_by, self.failure = Stop.CUT, str(error)
+                self.stopped_by, self.failure = StopReason.CUT, str(error)
                 self.close()
         return ready - {ours}
 
-    def stop(self, cause: Stop = Stop.REQUESTED) -> None:
+    def stop(self, cause: StopReason = StopReason.REQUESTED) -> None:
         """Takes the last window, and leaves nothing in the kernel."""
         if not self.stopped_by:
             self.stopped_by = cause
@@ -76,9 +76,9 @@ class Feed(ExitStack):
         now = time.monotonic()
         self._wakes_at, self._nap_s = now + self._nap_s, min(2 * self._nap_s, _LONGEST_NAP_S)
         if now >= self._ends_at:
-            self.stop(Stop.DURATION)
-        elif not self._session.pump():
-            self.stop(Stop.TARGET_EXITED)
+            self.stop(StopReason.DURATION)
+        elif not self._session.read():
+            self.stop(StopReason.TARGET_EXITED)
         elif now >= self._cuts_at:
             self._cut()
             interval_s = self._request.interval_s
@@ -90,7 +90,7 @@ class Feed(ExitStack):
         date_ns = time.time_ns()
         profile, counts, outcomes = self._session.cut(time.monotonic_ns())
         profile = profile._replace(time_ns=date_ns - profile.duration_ns)
-        extent = RUN if self.stopped_by is Stop.TARGET_EXITED else SPAN
+        extent = RUN if self.stopped_by is StopReason.TARGET_EXITED else SPAN
         profile = self._history.named(with_extent(profile, extent))
         self._history.add(Window(profile, sums_of(profile, counts, outcomes)))
         self.windows += 1

@@ -5,7 +5,7 @@ import select
 import signal
 from contextlib import ExitStack, suppress
 
-from ebpfprof.capture.facts import Stop
+from ebpfprof.capture.metadata import StopReason
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.top.feed import Feed
 from ebpfprof.cli.top.keys import press
@@ -102,6 +102,6 @@ def _has_hung_up() -> bool:
 
 
 def _ending(feed: Feed, launched: Launched | None) -> str:
-    if feed.stopped_by is not Stop.TARGET_EXITED:
+    if feed.stopped_by is not StopReason.TARGET_EXITED:
         return f"Sampling has failed: {feed.failure}."
     return f"It exited with status {launched.status()}." if launched else "The target is gone."

@@ -10,12 +10,12 @@ import tty
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from ebpfprof.capture import procfs
 from ebpfprof.capture.users import CommandUser
 from ebpfprof.cli.launch import Launch
 from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import procfs
 from ebpfprof.syscalls import readable
 
 MAX_KEPT_BYTES = 1 << 20

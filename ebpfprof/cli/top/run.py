@@ -22,7 +22,7 @@ from ebpfprof.cli.top.history import History, Scope
 from ebpfprof.cli.top.launched import Launched
 from ebpfprof.cli.top.state import State
 from ebpfprof.errors import ProfilerError
-from ebpfprof.pipeline import UnwindOptions
+from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.report.encoding import encoded
 
 _STDIN, _STDOUT, _STDERR = range(3)

@@ -6,7 +6,7 @@ from copy import copy
 from operator import add
 from typing import NamedTuple
 
-from ebpfprof.capture.facts import Counts
+from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.profile.model import Labels, Profile, Sample
 from ebpfprof.report.functions import Files, FunctionWeights, total_weight
 from ebpfprof.report.programs import program_weights
@@ -66,7 +66,7 @@ class Tally:
 class Sums:
     def __init__(self) -> None:
         self.duration_ns = 0
-        self.counts = Counts()
+        self.counts = CaptureCounts()
         self.outcomes: Counter[str] = Counter()
         self.overall = Tally()
         self.processes: dict[Process, Tally] = {}
@@ -74,7 +74,7 @@ class Sums:
 
     def add(self, other: "Sums") -> None:
         self.duration_ns += other.duration_ns
-        self.counts = Counts(*map(add, self.counts, other.counts))
+        self.counts = CaptureCounts(*map(add, self.counts, other.counts))
         self.outcomes.update(other.outcomes)
         self.overall.add(other.overall)
         for process, tally in other.processes.items():
@@ -120,7 +120,7 @@ class Sums:
         self.processes[OTHERS] = others
 
 
-def sums_of(profile: Profile, counts: Counts, outcomes: dict[str, int]) -> Sums:
+def sums_of(profile: Profile, counts: CaptureCounts, outcomes: dict[str, int]) -> Sums:
     sums = Sums()
     sums.duration_ns, sums.counts, sums.outcomes = profile.duration_ns, counts, Counter(outcomes)
     for process, samples in by_process(profile).items():

@@ -14,7 +14,7 @@ from ebpfprof.cli.sampling import (
     request_of,
 )
 from ebpfprof.errors import UsageError
-from ebpfprof.probing import patterns, signatures
+from ebpfprof.uprobes.planning import patterns, signatures
 
 TIMELINE_ENDING = ".trace.json"
 

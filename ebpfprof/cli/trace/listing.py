@@ -4,24 +4,24 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_file import usual_search
+from ebpfprof.binary.debug_search import usual_search
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.capture import procfs
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.launch import find_program, original_environment
-from ebpfprof.capture.probes.expected import expected_files
-from ebpfprof.capture.probes.files import functions_in, refusal_in, settings_for, settings_of
-from ebpfprof.capture.probes.gaps import stall_of
-from ebpfprof.capture.probes.misses import Misses
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs.stalls import StalledError
-from ebpfprof.probing.calls import CallPlanner
+from ebpfprof.linux import procfs
 from ebpfprof.report.call_names import give_unique_names
 from ebpfprof.report.calls import copies, coverage
+from ebpfprof.uprobes.attaching.expected import expected_files
+from ebpfprof.uprobes.attaching.files import functions_in, refusal_in, settings_for, settings_of
+from ebpfprof.uprobes.attaching.gaps import stall_of
+from ebpfprof.uprobes.attaching.misses import Misses
+from ebpfprof.uprobes.planning.calls import CallPlanner
 
 _NAME_WIDTH = 48
 

@@ -8,14 +8,14 @@ from ebpfprof.cli.terminal import say, warn
 from ebpfprof.cli.trace.arguments import TraceRequest
 from ebpfprof.cli.trace.summary import trace_summary
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Account
+from ebpfprof.events import Diagnostics
 from ebpfprof.modes.trace.mode import Trace
 from ebpfprof.modes.trace.results import MAX_LOGGED_CALLS, CallLog, Filters
 from ebpfprof.output import check_writable
-from ebpfprof.probing.calls import CallPlanner, Selection
 from ebpfprof.report import call_log, calls
 from ebpfprof.report.call_names import called, give_unique_names
-from ebpfprof.session import Recording
+from ebpfprof.session.recording import Recording
+from ebpfprof.uprobes.planning.calls import CallPlanner, Selection
 
 
 def run(request: TraceRequest) -> int:
@@ -36,10 +36,10 @@ def run(request: TraceRequest) -> int:
 
 
 def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, trace: Trace) -> int:
-    facts, result, traced = recording.facts, recording.result, planner.traced
+    metadata, result, traced = recording.metadata, recording.result, planner.traced
     assert result is not None
     if not planner.has_probes():
-        warn(*facts.account.lines, "ebpfprof: nothing was traced, so nothing is written")
+        warn(*metadata.diagnostics.lines, "ebpfprof: nothing was traced, so nothing is written")
         return ProfilerError.exit_status
     give_unique_names(traced, trace.results.times)
     times, log = trace.results.times, trace.results.log
@@ -47,7 +47,7 @@ def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, t
     if log is not None:
         if request.log is not None:
             are_all_written = results.save(
-                request.log, partial(call_log.text, log, traced, facts.clock_start)
+                request.log, partial(call_log.text, log, traced, metadata.clock_start)
             )
         if log.left_out:
             lines.append(
@@ -56,16 +56,18 @@ def _report(recording: Recording, request: TraceRequest, planner: CallPlanner, t
             )
     result = result._replace(
         profile=calls.with_losses(result.profile, traced, times),
-        account=Account(lines, {"functions": calls.figures(traced, times)}),
+        diagnostics=Diagnostics(lines, {"functions": calls.figures(traced, times)}),
     )
     status = results.deliver(
-        facts,
+        metadata,
         result,
         request.recording.outputs,
-        lambda endings: trace_summary(facts, endings, traced, times),
+        lambda endings: trace_summary(metadata, endings, traced, times),
     )
     for path in request.timelines if log else ():
-        if log and results.save(path, partial(call_log.timeline, log, traced, facts.clock_start)):
+        if log and results.save(
+            path, partial(call_log.timeline, log, traced, metadata.clock_start)
+        ):
             say(f"Wrote {path}. Open it in Perfetto, at https://ui.perfetto.dev")
         else:
             are_all_written = False

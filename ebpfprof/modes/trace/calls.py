@@ -1,11 +1,13 @@
 """A call, from its entry to its end, and the stack of calls that it is open on."""
 
+# Compiled with mypyc.
+
 from enum import StrEnum
 from typing import Final, NamedTuple
 
-from ebpfprof.aggregate.book import Stack
 from ebpfprof.native import i64
-from ebpfprof.probing.points import Copy, Traced
+from ebpfprof.pipeline.counts import StackTrace
+from ebpfprof.uprobes.planning.points import Copy, Traced
 
 _SITE_BYTES: Final = 4
 
@@ -35,7 +37,7 @@ class Track(NamedTuple):
 
 
 class Call:
-    def __init__(self, copy: Copy, sp: i64, start: i64, stack: Stack) -> None:
+    def __init__(self, copy: Copy, sp: i64, start: i64, stack: StackTrace) -> None:
         self.copy = copy
         self.function = copy.function
         self.sp = sp

@@ -1,7 +1,9 @@
 """A trace's time stands still in its pauses."""
 
+# Compiled with mypyc.
+
 from ebpfprof.native import i64
-from ebpfprof.probing.points import TraceTables
+from ebpfprof.uprobes.planning.points import TraceTables
 
 
 class Clock:

@@ -1,10 +1,10 @@
 """Turns the hits of probes into calls."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
-from ebpfprof.aggregate.book import Book, Stack, Units
-from ebpfprof.aggregate.ledger import Count
-from ebpfprof.events import Account, Exited, Note, ProcessEvent, Sample
+from ebpfprof.events import Diagnostics, Exited, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.modes.stacks import LatestStacks
 from ebpfprof.modes.trace.calls import Call, Ending, Lane
 from ebpfprof.modes.trace.clock import Clock
@@ -13,12 +13,23 @@ from ebpfprof.modes.trace.results import CallLog, Filters, Results
 from ebpfprof.modes.trace.returns import ReturnSites
 from ebpfprof.modes.trace.values import Hit
 from ebpfprof.native import i64, read_i64_le
-from ebpfprof.probing.points import PC, RETURN_ADDRESS, Copy, Point, Slot, Traced, TraceTables
-from ebpfprof.probing.recipes import NOTE_HIT_WITH_STACK, NOTE_STRING
-from ebpfprof.probing.sites import Exit, ExitKind, is_taken
+from ebpfprof.pipeline.counts import StackCounts, StackTrace
+from ebpfprof.pipeline.mode import Units
+from ebpfprof.pipeline.packed_counts import Count
 from ebpfprof.process.lives import Lives
 from ebpfprof.profile.model import Function, Labels, Line, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as Entry
+from ebpfprof.uprobes.planning.points import (
+    PC,
+    RETURN_ADDRESS,
+    Copy,
+    Point,
+    Slot,
+    Traced,
+    TraceTables,
+)
+from ebpfprof.uprobes.planning.recipes import NOTE_HIT_WITH_STACK, NOTE_STRING
+from ebpfprof.uprobes.planning.sites import Exit, ExitKind, is_taken
 
 _MAX_GOROUTINE_STACK: Final = 1 << 30
 _NEVER: Final = 1 << 62
@@ -27,9 +38,9 @@ _TIME: Final = ValueType("time", "nanoseconds")
 
 class Trace:
     def __init__(self, tables: TraceTables, filters: Filters, log: CallLog | None) -> None:
-        self.book = Book()
+        self.stack_counts = StackCounts()
         self.units = Units((ValueType("calls", "count"), _TIME), 1, _TIME, 1)
-        self.results = Results(self.book, filters, log)
+        self.results = Results(self.stack_counts, filters, log)
         self._tables = tables
         self._points = tables.points
         self._stacks = LatestStacks()
@@ -41,10 +52,10 @@ class Trace:
         self._return_sites = ReturnSites(tables)
         self._entered: i64 = 0
 
-    def take(self, sample: Sample, stack: Stack) -> None:
+    def on_sample(self, sample: Sample, stack: StackTrace) -> None:
         self._stacks.put(sample.thread.tid, stack)
 
-    def note(self, note: Note) -> None:
+    def on_probe_event(self, note: ProbeEvent) -> None:
         if note.kind == NOTE_STRING:
             self._strings.setdefault(note.tid, {})[note.detail] = note.data
             return
@@ -80,7 +91,7 @@ class Trace:
         if self._strings:
             self._strings.pop(note.tid, None)
 
-    def follow(self, event: ProcessEvent) -> None:
+    def on_process_event(self, event: ProcessEvent) -> None:
         ends_run, pairing = self._lives.ends_a_run(event), self._pairings.get(event.pid)
         time = self._time_of(event.time)
         self._return_sites.follow(event, ends_run)
@@ -91,12 +102,12 @@ class Trace:
         if ends_run and pairing is not None:
             self._pairings.pop(event.pid).end(time, self._tables.losses_of(event.pid))
 
-    def finish(self, start: int, end: int) -> Account:
+    def finish(self, start: int, end: int) -> Diagnostics:
         self._time_of(_NEVER)  # `end` is without the pauses already
         while self._pairings:
             pid, pairing = self._pairings.popitem()
             pairing.end(end, self._tables.losses_of(pid))
-        return Account()
+        return Diagnostics()
 
     def entry(self, stack: PackedStack, state: str, count: Count, labels: Labels) -> Entry:
         frames = stack.unpacked()
@@ -117,7 +128,7 @@ class Trace:
                 pairing.resume(self._clock.resumed_at)
         return self._clock.read(time)
 
-    def _pairing_of(self, note: Note) -> Pairing:
+    def _pairing_of(self, note: ProbeEvent) -> Pairing:
         pairing = self._pairings.get(note.pid)
         if pairing is None:
             pairing = Pairing(note.pid, self.results, self._return_sites, note.token)
@@ -128,7 +139,7 @@ class Trace:
         return pairing
 
     def _enter(
-        self, pairing: Pairing, point: Point, copy: Copy, note: Note, goroutine: i64, sp: i64
+        self, pairing: Pairing, point: Point, copy: Copy, note: ProbeEvent, goroutine: i64, sp: i64
     ) -> None:
         stack = self._stacks.of(note, note.kind == NOTE_HIT_WITH_STACK)
         call = Call(copy, sp, note.time, stack)
@@ -142,7 +153,9 @@ class Trace:
         address = _word(note, PC) - point.address + copy.start
         pairing.enter(pairing.lane_to_enter(note.tid, goroutine, stack), call, address)
 
-    def _leave(self, pairing: Pairing, lane: Lane, point: Point, exit_: Exit, note: Note) -> None:
+    def _leave(
+        self, pairing: Pairing, lane: Lane, point: Point, exit_: Exit, note: ProbeEvent
+    ) -> None:
         call = lane.calls[-1]
         lane.last_seen, lane.is_unwinding = note.time, False
         if exit_.kind is ExitKind.RETURN:
@@ -163,7 +176,7 @@ class Trace:
             if call.return_address:
                 pairing.return_addresses.add(call.return_address)
 
-    def _return(self, pairing: Pairing, lane: Lane, point: Point, note: Note) -> None:
+    def _return(self, pairing: Pairing, lane: Lane, point: Point, note: ProbeEvent) -> None:
         sp = lane.calls[-1].sp
         for call in reversed(lane.calls):
             if call.sp != sp:
@@ -177,11 +190,11 @@ class Trace:
         pairing.close_innermost(lane, note.time, Ending.RETURNED)
 
 
-def _word(note: Note, position: i64) -> i64:
+def _word(note: ProbeEvent, position: i64) -> i64:
     return read_i64_le(note.data, 8 * position)
 
 
-def _is_taken(exit_: Exit, point: Point, copy: Copy, note: Note) -> bool:
+def _is_taken(exit_: Exit, point: Point, copy: Copy, note: ProbeEvent) -> bool:
     if exit_.condition >= 0:
         return is_taken(exit_.condition, _word(note, point.exit_value))
     if exit_.operand:

@@ -1,12 +1,14 @@
 """Pairs one process's entries with its exits."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
-from ebpfprof.aggregate.book import Stack
 from ebpfprof.modes.trace.calls import WITHOUT_TIME, Call, Ending, Lane, Track
 from ebpfprof.modes.trace.results import Results
 from ebpfprof.modes.trace.returns import ReturnSites
 from ebpfprof.native import i64
+from ebpfprof.pipeline.counts import StackTrace
 
 _MAX_STACK_BYTES: Final = 8 << 20
 
@@ -27,7 +29,7 @@ class Pairing:
         self._by_sp: dict[int, Lane] = {}
         self._fibers: dict[int, Track] = {}
 
-    def lane_to_enter(self, tid: int, goroutine: int, stack: Stack) -> Lane:
+    def lane_to_enter(self, tid: int, goroutine: int, stack: StackTrace) -> Lane:
         lane = self._lanes.get(goroutine or stack.root_sp)
         if lane is None and not goroutine and not stack.has_root:
             lane = self._latest.get(tid)
@@ -130,7 +132,7 @@ class Pairing:
         self.end(0, losses)
         self.losses = losses
 
-    def _new_lane(self, tid: int, goroutine: int, stack: Stack) -> Lane:
+    def _new_lane(self, tid: int, goroutine: int, stack: StackTrace) -> Lane:
         key, thread = goroutine or stack.root_sp or -tid, stack.owner[0]
         own = self._on_own_track.get(tid)
         if goroutine or (own is not None and own.calls) or key in self._fibers:
@@ -204,7 +206,7 @@ class Pairing:
             calls[-1].inner_ns += duration if is_timed else call.inner_ns
 
 
-def _may_lie_on(stack: Stack, lane: Lane) -> bool:
+def _may_lie_on(stack: StackTrace, lane: Lane) -> bool:
     """Of a walk that ended early, or was never made."""
     if not lane.calls or lane.calls[0].sp < 0:  # a goroutine's calls go by their depths
         return False

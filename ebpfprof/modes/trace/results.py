@@ -1,13 +1,15 @@
 """What is kept of calls that have ended: sums, latencies, and on request each by itself."""
 
+# Compiled with mypyc.
+
 from collections.abc import Iterator
 from struct import Struct
 from typing import Final, NamedTuple
 
-from ebpfprof.aggregate.book import Book
 from ebpfprof.modes.trace.calls import WITHOUT_TIME, Call, Ending, Track
 from ebpfprof.native import i64
-from ebpfprof.probing.points import Traced
+from ebpfprof.pipeline.counts import StackCounts
+from ebpfprof.uprobes.planning.points import Traced
 
 MAX_LOGGED_CALLS: Final = 2_000_000
 
@@ -111,10 +113,10 @@ def _unpacked(rows: bytearray, texts: list[str]) -> Iterator[LoggedCall]:
 
 
 class Results:
-    def __init__(self, book: Book, filters: Filters, log: CallLog | None) -> None:
+    def __init__(self, stack_counts: StackCounts, filters: Filters, log: CallLog | None) -> None:
         self.times: dict[Traced, Times] = {}
         self.log = log
-        self._book = book
+        self._stack_counts = stack_counts
         self._depth: i64 = filters.depth
         self._least_ns: i64 = filters.least_ns
 
@@ -137,7 +139,7 @@ class Results:
         times.endings[ending] = times.endings.get(ending, 0) + 1
 
         key = function.inlined_key if call.copy.is_inlined else function.key
-        count = self._book.count_of(call.stack, key)
+        count = self._stack_counts.count_of(call.stack, key)
         count.samples += 1
         count.weight += own_ns
         if self.log is not None:

@@ -1,8 +1,10 @@
 """Whether a return address had a probe for some time. If so, no return to it was missed."""
 
+# Compiled with mypyc.
+
 from ebpfprof.events import Executed, Forked, Mapped, ProcessEvent
 from ebpfprof.native import i64
-from ebpfprof.probing.points import TraceTables
+from ebpfprof.uprobes.planning.points import TraceTables
 
 
 class ReturnSites:

@@ -2,9 +2,9 @@
 
 from itertools import chain, repeat
 
-from ebpfprof.probing.points import PC, Point, Slot, Traced
-from ebpfprof.probing.recipes import MAX_STRING_BYTES
 from ebpfprof.text import printable
+from ebpfprof.uprobes.planning.points import PC, Point, Slot, Traced
+from ebpfprof.uprobes.planning.recipes import MAX_STRING_BYTES
 
 _BITS = {"int": 32, "uint": 32}
 _UNKNOWN = Slot()

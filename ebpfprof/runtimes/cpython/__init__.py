@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
+from ebpfprof.runtimes.context import Attach, RuntimeContext
 from ebpfprof.runtimes.cpython.builds import UnknownBuildError, build_in, evaluators_in
 from ebpfprof.runtimes.cpython.interpreter import Interpreter
 from ebpfprof.runtimes.cpython.names import Names
-from ebpfprof.runtimes.host import Attach, Host
 from ebpfprof.runtimes.native_only import native_only
 
 _REMEDY = "Run it on a Python that ebpfprof knows, or use py-spy"
@@ -24,7 +24,7 @@ def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
         return None
     names = Names(build.layout)
 
-    def attach(host: Host, pid: int, mapping: Mapping) -> Interpreter:
+    def attach(host: RuntimeContext, pid: int, mapping: Mapping) -> Interpreter:
         runtime = build.runtime + image.load_bias(mapping.origin)
         return Interpreter(host, pid, build, names, runtime, salt=mapping.origin.time << 22 | pid)
 

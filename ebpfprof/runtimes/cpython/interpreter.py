@@ -1,17 +1,19 @@
 """One process's interpreter: turns BPF's list of frames into runs of named ones."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.events import SLEEPER, Sample, Thread
 from ebpfprof.native import i64, read_i64_le
+from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.cpython.builds import Build
 from ebpfprof.runtimes.cpython.names import UNNAMED, Names
 from ebpfprof.runtimes.cpython.placing import Run, pair, place
 from ebpfprof.runtimes.cpython.remote import Remote, word_in
-from ebpfprof.runtimes.host import Host
-from ebpfprof.unwind.frame import Stack
-from ebpfprof.unwind.frames_found import Trail
-from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, Gap
+from ebpfprof.unwind.frame import StackMemory
+from ebpfprof.unwind.frame_list import FrameList
+from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, MissingFrames
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
@@ -36,13 +38,13 @@ _MISSED: Final = (
     "shows _PyEval_EvalFrameDefault in place of Python's frames in its first moments, before BPF "
     "knows it for an interpreter. Give each process more work, or fork them from a running one."
 )
-_LATE: Final = Gap(Outcome.RUNTIME_LATE)
+_LATE: Final = MissingFrames(Outcome.RUNTIME_LATE)
 _INIT_SHIM: Final = "__init__"  # the file of a frame that 3.13 puts under a call of __init__
 
 
 class Interpreter(Runtime):
     def __init__(
-        self, host: Host, pid: int, build: Build, names: Names, runtime: int, salt: int
+        self, host: RuntimeContext, pid: int, build: Build, names: Names, runtime: int, salt: int
     ) -> None:
         self._build = build
         self._minor: i64 = build.layout.minor
@@ -63,10 +65,10 @@ class Interpreter(Runtime):
         host = self._remote.host
         return Interpreter(host, pid, self._build, self._names, self._runtime, self._salt)
 
-    def weaves(self) -> bool:
+    def merges_frames(self) -> bool:
         return True
 
-    def weave(self, sample: Sample, trail: Trail) -> Trail | None:
+    def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
         listed = self._list_in(sample)
         self._is_listed = len(listed) >= _LIST_HEAD_BYTES
         if not self._is_listed:
@@ -76,27 +78,27 @@ class Interpreter(Runtime):
         runs = self._runs(sample, listed)
         if self._minor <= 10:
             frames = runs[0].sites if runs else []
-            runs = pair(frames, self._evaluators(trail, len(frames)), trail, not unlisted)
+            runs = pair(frames, self._evaluators(frame_list, len(frames)), frame_list, not unlisted)
         if not unlisted:
-            return place(runs, trail, None)
+            return place(runs, frame_list, None)
         if runs and not runs[-1].anchor:  # its entry frame is among the missing
             above = runs[-2].anchor if len(runs) > 1 else 0
-            sps = [int(trail.sp(index)) for index in self._evaluators(trail, 0)]
+            sps = [int(frame_list.sp(index)) for index in self._evaluators(frame_list, 0)]
             runs[-1].anchor = min([sp for sp in sps if sp > above], default=0)
         is_long = len(listed) >= _SHORTEST_LIMIT * _FRAME_BYTES
-        return place(runs, trail, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE)
+        return place(runs, frame_list, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE)
 
-    def gap_in(self, sample: Sample, trail: Trail) -> Gap | None:
+    def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         if self._is_listed:
-            return None if self._has_all_frames(trail) else UNKNOWN_FUNCTION
-        for index in range(trail.count):
-            if self._build.evaluating.covers(trail.site(index)):
+            return None if self._has_all_frames(frame_list) else UNKNOWN_FUNCTION
+        for index in range(frame_list.count):
+            if self._build.evaluating.covers(frame_list.site(index)):
                 self._names.missed_samples += 1
                 self._missed = sample.thread
                 return _LATE
         return None
 
-    def rehearse(self, sample: Sample) -> bool:
+    def prefetch(self, sample: Sample) -> bool:
         listed = self._list_in(sample)
         words = memoryview(listed)[_LIST_HEAD_BYTES : len(listed) // 8 * 8].cast("Q")
         if not self._names.knows(set(words[_STAMP // 8 :: _FRAME_BYTES // 8]) - {0}):
@@ -112,11 +114,11 @@ class Interpreter(Runtime):
         if self._missed and names.missed_samples * 20 > names.listed_samples + _FEW_SAMPLES:
             self._remote.host.note_on(self._missed, _MISSED)
 
-    def _has_all_frames(self, trail: Trail) -> bool:
+    def _has_all_frames(self, frame_list: FrameList) -> bool:
         """Only the innermost evaluator may be without one, as it starts or ends a call."""
         has_any = has_bare_evaluator = False
-        for index in range(trail.count):
-            site = trail.site(index)
+        for index in range(frame_list.count):
+            site = frame_list.site(index)
             location = site.location
             if location is not None:
                 if location.function is UNNAMED:
@@ -131,25 +133,25 @@ class Interpreter(Runtime):
         return has_any or not has_bare_evaluator
 
     def _list_in(self, sample: Sample) -> bytes:
-        if not sample.asides:  # BPF has not heard of this process yet, or has forgotten it
+        if not sample.runtime_data:  # BPF has not heard of this process yet, or has forgotten it
             if sample.time - _REMINDER_NS > self._told_at:
                 self._told_at = sample.time
                 self._tell_bpf()
             return b""
-        first = sample.asides[0]
+        first = sample.runtime_data[0]
         if first.address == SLEEPER:
             return self._remote.frames_of(word_in(first.data, 0), sample.time)
         return first.data
 
     def _tell_bpf(self) -> None:
-        if steering := self._remote.host.steering:
+        if control := self._remote.host.control:
             described = self._build.layout.for_bpf(self._runtime % (1 << 60), self._salt)
-            steering.watch_interpreter(self._remote.pid, described)
+            control.watch_interpreter(self._remote.pid, described)
 
     def _runs(self, sample: Sample, listed: bytes) -> list[Run]:
         """From 3.12 an entry frame ends each. In 3.11 a cframe points at the start of each."""
         runs: list[Run] = []
-        run, stack = Run(), Stack(sample, 8)
+        run, stack = Run(), StackMemory(sample, 8)
         next_start: i64 = 0
         if self._minor == 11:
             run.anchor = read_i64_le(listed, _CFRAME) & _LOW_60_BITS
@@ -179,23 +181,25 @@ class Interpreter(Runtime):
         site = self._names.by_place.get(stamp + instruction)
         if site is None:
             code = read_i64_le(listed, position + _CODE)
-            self._names.learn(stamp, code, sample.asides[1:], self._remote)
+            self._names.learn(stamp, code, sample.runtime_data[1:], self._remote)
             site = self._names.site_at(stamp, code, instruction, self._remote)
         return site
 
-    def _evaluators(self, trail: Trail, wanted: int) -> list[int]:
+    def _evaluators(self, frame_list: FrameList, wanted: int) -> list[int]:
         """Their places in the trail. Its cold part has no symbol, but a frame as large."""
         bounds, path = self._build.evaluator, self._build.path
-        own = [n for n in range(int(trail.count) - 1) if _lies_in(trail.site(n), path)]
-        found = [n for n in own if bounds.start <= trail.site(n).address < bounds.stop]
-        if 0 < len(found) < wanted and trail.outcome is Outcome.COMPLETE:
-            size = trail.sp(found[-1] + 1) - trail.sp(found[-1])
-            alike = [n for n in own if n in found or trail.sp(n + 1) - trail.sp(n) == size]
+        own = [n for n in range(int(frame_list.count) - 1) if _lies_in(frame_list.site(n), path)]
+        found = [n for n in own if bounds.start <= frame_list.site(n).address < bounds.stop]
+        if 0 < len(found) < wanted and frame_list.outcome is Outcome.COMPLETE:
+            size = frame_list.sp(found[-1] + 1) - frame_list.sp(found[-1])
+            alike = [
+                n for n in own if n in found or frame_list.sp(n + 1) - frame_list.sp(n) == size
+            ]
             return alike if len(alike) == wanted else found
         return found
 
 
-def _word(stack: Stack, address: i64) -> i64:
+def _word(stack: StackMemory, address: i64) -> i64:
     return stack.word(address) & _LOW_60_BITS if stack.holds(address) else 0
 
 

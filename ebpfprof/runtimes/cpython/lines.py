@@ -1,5 +1,7 @@
 """The three formats of a code object's line table. Each gives 0 for code that has no line."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.native import i64

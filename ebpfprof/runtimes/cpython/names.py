@@ -1,8 +1,10 @@
 """Sites for Python frames, shared by all the processes that run one build."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
-from ebpfprof.events import Window
+from ebpfprof.events import MemoryChunk
 from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.cpython.layouts import Layout
@@ -33,7 +35,7 @@ class Names:
     def knows(self, stamps: set[int]) -> bool:
         return stamps <= self._codes.keys()
 
-    def learn(self, stamp: int, address: int, copies: list[Window], remote: Remote) -> None:
+    def learn(self, stamp: int, address: int, copies: list[MemoryChunk], remote: Remote) -> None:
         """From the copies that BPF has made, or else from the process, if it still has it."""
         if stamp in self._codes:
             return

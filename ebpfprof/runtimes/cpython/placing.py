@@ -1,11 +1,13 @@
 """Puts runs of Python frames in the place of the native frames that evaluate them."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.native import i64
-from ebpfprof.unwind.frames_found import Trail
+from ebpfprof.unwind.frame_list import FrameList
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import Site
 
@@ -21,7 +23,7 @@ class Run:
         self.anchor: i64 = 0  # an address within the evaluator's native frame, if one is known
 
 
-def place(runs: list[Run], native: Trail, why_cut: Outcome | None) -> Trail:
+def place(runs: list[Run], native: FrameList, why_cut: Outcome | None) -> FrameList:
     """`why_cut` is given if there are more Python frames than the runs hold."""
     count, woven = native.count, native.redraft()
     copied: i64 = 0
@@ -43,10 +45,10 @@ def place(runs: list[Run], native: Trail, why_cut: Outcome | None) -> Trail:
     # The native callers of frames that are missing would seem to have called those that are not.
     if not (why_cut and woven.count):
         woven.copy_from(native, copied, count)
-    return woven.trail(why_cut if why_cut and native.outcome is _COMPLETE else native.outcome)
+    return woven.frame_list(why_cut if why_cut and native.outcome is _COMPLETE else native.outcome)
 
 
-def pair(frames: list[Site], evaluators: list[int], native: Trail, is_whole: bool) -> list[Run]:
+def pair(frames: list[Site], evaluators: list[int], native: FrameList, is_whole: bool) -> list[Run]:
     """Up to 3.10, each frame has a call of the evaluator to itself, and nothing tells which."""
     surplus = len(evaluators) - len(frames)
     if is_whole and native.outcome is _COMPLETE:

@@ -2,8 +2,8 @@
 
 from struct import Struct
 
+from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.cpython.layouts import Layout
-from ebpfprof.runtimes.host import Host
 
 # As in bpf/cpython_records.h, cpython.h and cpython_codes.h.
 LIST_HEAD = Struct("<QQ")  # cframe, the first frame that is not listed
@@ -18,7 +18,9 @@ _STATES_LAST_NS = 100_000_000  # blocked threads are sampled all at once
 
 
 class Remote:
-    def __init__(self, host: Host, pid: int, layout: Layout, runtime: int, salt: int) -> None:
+    def __init__(
+        self, host: RuntimeContext, pid: int, layout: Layout, runtime: int, salt: int
+    ) -> None:
         self.host = host
         self.pid = pid
         self._offsets = layout.offsets

@@ -12,9 +12,9 @@ from ebpfprof.events import JitFiles
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
 from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.context import Attach, RuntimeContext
 from ebpfprof.runtimes.dotnet.frames import layout_at
 from ebpfprof.runtimes.dotnet.names import parameter_list, plain_name
-from ebpfprof.runtimes.host import Attach, Host
 from ebpfprof.runtimes.jit.dialect import Dialect, note_on_version
 from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_of
 from ebpfprof.runtimes.jit.runtime import JitRuntime
@@ -50,7 +50,7 @@ def _version_of(elf: Elf) -> int:
     return int(match[1]) if match else 0
 
 
-def _attach(dialect: Dialect, host: Host, pid: int, mapping: Mapping) -> JitRuntime:
+def _attach(dialect: Dialect, host: RuntimeContext, pid: int, mapping: Mapping) -> JitRuntime:
     runtime = JitRuntime(host, pid, dialect)
     runtime.open_files(mapping.origin.time)
     return runtime

@@ -6,7 +6,7 @@ from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.binary.symtab import find_symbols, own_symbols
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
-from ebpfprof.runtimes.host import Attach, Host
+from ebpfprof.runtimes.context import Attach, RuntimeContext
 from ebpfprof.runtimes.hotspot.runtime import REMEDY, HotSpot, Library
 from ebpfprof.runtimes.hotspot.tables import SYMBOLS
 from ebpfprof.runtimes.native_only import is_generated, native_only
@@ -28,7 +28,7 @@ def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
     stub_list = table.find([_STUB_LIST]).get(_STUB_LIST, (0, 0))[0] if table else 0
     library = Library(exported, stub_list)
 
-    def attach(host: Host, pid: int, mapping: Mapping) -> HotSpot:
+    def attach(host: RuntimeContext, pid: int, mapping: Mapping) -> HotSpot:
         origin = mapping.origin
         return HotSpot(host, pid, library, image.load_bias(origin), origin.start, origin.end)
 

@@ -1,5 +1,7 @@
 """What the code cache holds: compiled methods, and stubs of every other kind."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le

@@ -4,6 +4,8 @@ Each of the few ways out that such code can have is tried, and counts only if it
 address whose own frame is in order.
 """
 
+# Compiled with mypyc.
+
 from collections.abc import Iterable, Iterator
 from typing import Final
 

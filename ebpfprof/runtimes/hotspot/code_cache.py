@@ -1,5 +1,7 @@
 """From an address to its blob."""
 
+# Compiled with mypyc.
+
 from array import array
 from bisect import bisect_left, bisect_right
 from typing import Final

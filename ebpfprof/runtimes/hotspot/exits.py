@@ -1,5 +1,7 @@
 """Ways out of a frame, and their rules."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.native import i64, vec

@@ -1,5 +1,7 @@
 """Names each frame in the code cache, and says how to leave it."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.runtimes.hotspot import interpreter

@@ -10,6 +10,8 @@ It keeps the bytes that identify it, and they are read again only once the VM ha
 that may free it. Until then a frame costs no read at all.
 """
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.events import SPAN

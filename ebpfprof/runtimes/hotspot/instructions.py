@@ -3,6 +3,8 @@
 It is asked at every new PC, where the regular expression for whole files would be too slow.
 """
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.native import i64

@@ -11,6 +11,8 @@
 Only where it builds or leaves a frame do we need its code.
 """
 
+# Compiled with mypyc.
+
 import re
 from bisect import bisect_right
 from typing import Final

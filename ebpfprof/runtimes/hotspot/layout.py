@@ -1,5 +1,7 @@
 """Where one build of the VM keeps what we read. All that differs by version is settled here."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.runtimes.hotspot.tables import Tables

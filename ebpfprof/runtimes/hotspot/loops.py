@@ -3,6 +3,8 @@
 That poll's record names the method that the loop is written in, wherever its blocks lie.
 """
 
+# Compiled with mypyc.
+
 from bisect import bisect_right
 from collections.abc import Callable
 from typing import Final

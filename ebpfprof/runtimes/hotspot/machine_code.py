@@ -1,5 +1,7 @@
 """What generated code has done to the stack at a PC, where the VM's records do not say."""
 
+# Compiled with mypyc.
+
 import re
 from typing import Final
 

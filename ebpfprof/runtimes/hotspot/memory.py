@@ -1,10 +1,12 @@
 """One JVM's memory."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.events import SPAN
 from ebpfprof.native import i64, read_i32_le, read_i64_le
-from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.context import RuntimeContext
 
 PAGE_BYTES: Final = 4096
 _MAX_TEXT_BYTES: Final = 128
@@ -33,7 +35,7 @@ def span(address: int, size: int) -> bytes:
 
 
 class Memory:
-    def __init__(self, host: Host, pid: int) -> None:
+    def __init__(self, host: RuntimeContext, pid: int) -> None:
         self.host = host
         self._pid = pid
 

@@ -1,5 +1,7 @@
 """Names and lines. A Method points to its body (ConstMethod), and that to its class's pool."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.native import i64, read_i32_le

@@ -1,5 +1,7 @@
 """Addresses in the code cache, each with its site and rule, made on first use."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.int_map import IntMap
@@ -11,7 +13,7 @@ from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes, is_p
 from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth, Prologue
 from ebpfprof.runtimes.hotspot.methods import NO_INDEX, Method
 from ebpfprof.runtimes.hotspot.vm import Vm
-from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, Gap
+from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, MissingFrames
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import Site
@@ -28,7 +30,7 @@ _MAX_SEARCHED_BYTES: Final = 256 << 10
 _LEAST_SAMPLES: Final = 3
 _BYTES_PER_SAMPLE: Final = 256
 _TRAP_BLOB: Final = "UncommonTrapBlob"
-_GAPS: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: Gap(Outcome.FROZEN_FRAMES)}
+_GAPS: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: MissingFrames(Outcome.FROZEN_FRAMES)}
 _NOT_READ: Final = -2
 _NOT_BETWEEN: Final = -1
 _BETWEEN: Final = "{} [or code inlined in it]"
@@ -200,7 +202,7 @@ class Places:
         if has_deeper_record or blob.inlines_into(shared[0][0]):
             name, symbol = _BETWEEN.format(function.name), _BETWEEN.format(function.system_name)
             lines.insert(0, Line(Function(name, symbol), 0))
-            self._vm.memory.host.note(_ADVICE_ON_BETWEEN)
+            self._vm.memory.host.warn(_ADVICE_ON_BETWEEN)
         site = blob.shared_sites[earlier, later, loop] = self._site(lines)
         return site
 

@@ -1,16 +1,18 @@
 """Waits for a process's VM to be up, and then hands it the frames in its code cache."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.events import Thread
-from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.hotspot.frames import Frames
 from ebpfprof.runtimes.hotspot.layout import VERSIONS, Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, signed
 from ebpfprof.runtimes.hotspot.tables import Tables
 from ebpfprof.runtimes.hotspot.vm import Vm, has_started
 from ebpfprof.runtimes.native_only import unsupported
-from ebpfprof.unwind.gaps import Gap
+from ebpfprof.unwind.gaps import MissingFrames
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor, Runtime
@@ -19,7 +21,7 @@ from ebpfprof.unwind.sites import ImageSites, Site
 REMEDY: Final = "Run it on a JDK that ebpfprof knows, or use async-profiler"
 
 _GONE: Final = "could not be read while it ran, so its Java frames are [anonymous]: record longer."
-_LATE: Final = Gap(Outcome.RUNTIME_LATE)
+_LATE: Final = MissingFrames(Outcome.RUNTIME_LATE)
 _FIRST_PAUSE_NS: Final = 1_000_000
 _LONGEST_PAUSE_NS: Final = 10_000_000_000
 _VERSION: Final = "Abstract_VM_Version::_vm_major_version"
@@ -32,7 +34,7 @@ class Library:
     def __init__(self, symbols: dict[str, int], stub_list_at: int) -> None:
         self.stub_list_at = stub_list_at
         self.layout: Layout | None = None
-        self.refusal: Gap | None = None
+        self.refusal: MissingFrames | None = None
         self._symbols = symbols
 
     def study(self, memory: Memory, load_bias: int) -> None:
@@ -55,13 +57,13 @@ class Library:
         except KeyError as error:
             self._refuse(memory.host, f"this build of JDK {version} does not export {error}")
 
-    def _refuse(self, host: Host, reason: str) -> None:
+    def _refuse(self, host: RuntimeContext, reason: str) -> None:
         self.refusal = unsupported(host, reason, REMEDY)
 
 
 class HotSpot(Runtime):
     def __init__(
-        self, host: Host, pid: int, library: Library, load_bias: int, start: int, end: int
+        self, host: RuntimeContext, pid: int, library: Library, load_bias: int, start: int, end: int
     ) -> None:
         self._memory = Memory(host, pid)
         self._library = library
@@ -75,7 +77,7 @@ class HotSpot(Runtime):
         self._processes = 1
         self._unread: Thread | None = None  # one that ran Java before the VM could be read
 
-    def minds(self, sites: ImageSites) -> bool:
+    def handles(self, sites: ImageSites) -> bool:
         return sites.image.elf is None
 
     def site_at(self, cursor: Cursor) -> Site | None:

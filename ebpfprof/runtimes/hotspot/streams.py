@@ -1,5 +1,7 @@
 """The VM's compressed numbers, and the two kinds of records that are made of them."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.native import BytesWriter, write_i32_le

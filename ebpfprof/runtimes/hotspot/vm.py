@@ -1,5 +1,7 @@
 """One running VM: where its parts are, and what we have learned of them."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.runtimes.hotspot.code_cache import CodeCache, read_heaps

@@ -1,9 +1,11 @@
 """jit-PID.dump: timed records of code, with its instructions, moves, lines and unwind tables."""
 
+# Compiled with mypyc.
+
 from struct import Struct
 from typing import Final
 
-from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.jit.listing import Listing
 from ebpfprof.runtimes.jit.perf_map import MAX_NAME_BYTES
 from ebpfprof.runtimes.jit.table import Code
@@ -29,7 +31,7 @@ _MAX_ATTACHED_BYTES: Final = 256 << 10
 
 
 class JitDump(Listing):
-    def __init__(self, host: Host, pid: int, path: str) -> None:
+    def __init__(self, host: RuntimeContext, pid: int, path: str) -> None:
         super().__init__(host, pid, path)
         self._has_our_clock = True
         # Both come before the code that they describe.
@@ -48,7 +50,7 @@ class JitDump(Listing):
         return not self.is_closed
 
     def _give_up(self, reason: str) -> None:
-        self._host.note(f"{self.path} is read no further: {reason}.")
+        self._host.warn(f"{self.path} is read no further: {reason}.")
         self.is_closed = True
 
     def _parse(self, data: bytes, position: int) -> int:

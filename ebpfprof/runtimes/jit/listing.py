@@ -1,9 +1,11 @@
 """A file that lists code, followed as it grows."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.events import NO_FILE, FilePiece
-from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.jit.table import Code, CodeTable
 
 _PIECE_BYTES: Final = 1 << 20
@@ -14,7 +16,7 @@ _MAX_PIECES_AT_ONCE: Final = 1024
 class Listing:
     """It is read again only for a sample that was taken after the last reading."""
 
-    def __init__(self, host: Host, pid: int, path: str) -> None:
+    def __init__(self, host: RuntimeContext, pid: int, path: str) -> None:
         self.path = path
         self.table = CodeTable()
         self.exists = False

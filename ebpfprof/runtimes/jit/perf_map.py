@@ -1,9 +1,11 @@
 """perf-PID.map: a line of start, size and name for each function, and no times."""
 
+# Compiled with mypyc.
+
 import re
 from typing import Final
 
-from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.jit.listing import Listing
 from ebpfprof.runtimes.jit.table import IN_DOUBT, Code
 
@@ -18,7 +20,7 @@ _LINE: Final = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*" + _NUMBER * 2 + rb"(.+)",
 
 
 class PerfMap(Listing):
-    def __init__(self, host: Host, pid: int, path: str) -> None:
+    def __init__(self, host: RuntimeContext, pid: int, path: str) -> None:
         super().__init__(host, pid, path)
         self._is_within_line = False
         self._has_caught_up = False
@@ -35,7 +37,7 @@ class PerfMap(Listing):
     def _can_reach(self, end: int) -> bool:
         if end - self._offset <= MAX_BACKLOG_BYTES + _MAX_LINE_BYTES:
             return True
-        self._host.note(f"Only the last {MAX_BACKLOG_BYTES >> 20} MiB of a perf map were read.")
+        self._host.warn(f"Only the last {MAX_BACKLOG_BYTES >> 20} MiB of a perf map were read.")
         self._go_to(end - MAX_BACKLOG_BYTES)
         self._is_within_line = True
         return False

@@ -1,5 +1,7 @@
 """Frames in one process's JIT code."""
 
+# Compiled with mypyc.
+
 import os
 from functools import partial
 from typing import Final
@@ -7,12 +9,12 @@ from typing import Final
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.events import UPROBES_PAGE, Mapped, Sample
 from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.generated_names import stable_name
-from ebpfprof.runtimes.host import Host
 from ebpfprof.runtimes.jit.dialect import Dialect, text
 from ebpfprof.runtimes.jit.sources import Sources
 from ebpfprof.runtimes.jit.table import IN_DOUBT, Code
-from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, Gap
+from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, MissingFrames
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Cursor, Runtime
@@ -23,8 +25,8 @@ _FEW_FRAMES: Final = 500  # so that a stray one in a short recording brings no a
 _MAX_SITES: Final = 100_000
 _RENAMING_INTERVAL_NS: Final = 100_000_000
 _ASKING_INTERVAL_NS: Final = 100_000_000
-_GUESSED: Final = Gap(Outcome.CALLER_GUESSED)
-_NOT_LISTED: Final = Gap(Outcome.NOT_IN_JIT_MAP)
+_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
+_NOT_LISTED: Final = MissingFrames(Outcome.NOT_IN_JIT_MAP)
 
 
 class _Awaited:
@@ -39,13 +41,13 @@ class _Awaited:
 
 class JitRuntime(Runtime):
     def __init__(
-        self, host: Host, pid: int, dialect: Dialect, parent: "JitRuntime | None" = None
+        self, host: RuntimeContext, pid: int, dialect: Dialect, parent: "JitRuntime | None" = None
     ) -> None:
         self._host = host
         self._pid = pid
         self._dialect = dialect
         self._claims_all: bool = dialect.claims_all
-        self._no_map: Gap = host.gap(Outcome.NO_JIT_MAP, dialect.advice)
+        self._no_map: MissingFrames = host.gap(Outcome.NO_JIT_MAP, dialect.advice)
         legacy = parent._sources.legacy() if parent else []
         self._sources: Sources = Sources(host, pid, dialect.dump_is_late, legacy)
         for mapped in [] if parent else host.mappings_of(pid):
@@ -64,7 +66,7 @@ class JitRuntime(Runtime):
         """While the process is there."""
         self._sources.catch_up(time)
 
-    def minds(self, sites: ImageSites) -> bool:
+    def handles(self, sites: ImageSites) -> bool:
         return self._claims_all or sites.image.elf is None
 
     def site_at(self, cursor: Cursor) -> Site | None:
@@ -78,7 +80,7 @@ class JitRuntime(Runtime):
     def rule_for(self, site: Site, cursor: Cursor) -> Rule:
         return self._rule or site.rule
 
-    def rehearse(self, sample: Sample) -> bool:
+    def prefetch(self, sample: Sample) -> bool:
         """Most processes that make memory executable list no code."""
         return not (self._claims_all or self._sources.exist_at(sample.time))
 
@@ -94,7 +96,7 @@ class JitRuntime(Runtime):
             self._name_the_awaited()
         missed = sum(each.frames for each in self._awaited.values() if each.is_precompiled)
         if missed * 50 > self._named_frames + _FEW_FRAMES:
-            self._host.note(self._dialect.advice_on_precompiled)
+            self._host.warn(self._dialect.advice_on_precompiled)
         self._sources.close()
 
     def code_at(self, address: int, cursor: Cursor) -> Code | None:

@@ -1,11 +1,13 @@
 """The files of one process, and of those that it was forked from."""
 
+# Compiled with mypyc.
+
 import os
 import re
 from typing import Final
 
 from ebpfprof.events import Mapped
-from ebpfprof.runtimes.host import Host
+from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.jit.jitdump import JitDump
 from ebpfprof.runtimes.jit.listing import Listing
 from ebpfprof.runtimes.jit.perf_map import PerfMap
@@ -18,7 +20,9 @@ _MAX_INHERITED: Final = 8
 
 
 class Sources:
-    def __init__(self, host: Host, pid: int, dump_is_late: bool, inherited: list[Listing]) -> None:
+    def __init__(
+        self, host: RuntimeContext, pid: int, dump_is_late: bool, inherited: list[Listing]
+    ) -> None:
         self._host = host
         self._pid = pid
         self._dump_is_late = dump_is_late

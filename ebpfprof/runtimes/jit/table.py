@@ -1,5 +1,7 @@
 """Which code lay at an address, and when."""
 
+# Compiled with mypyc.
+
 from bisect import bisect_left, bisect_right
 from typing import Final
 

@@ -4,6 +4,8 @@ It counts work and not time, and is charged whether or not a cache spares that w
 question has one answer, in a live recording as in its replay.
 """
 
+# Compiled with mypyc.
+
 from typing import Final
 
 STEPS_PER_QUESTION: Final = 40_000  # a step is about the work of following one instruction

@@ -1,5 +1,7 @@
 """One file's instructions, decoded on first need."""
 
+# Compiled with mypyc.
+
 from functools import lru_cache, partial
 from typing import Final
 

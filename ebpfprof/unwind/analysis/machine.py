@@ -1,5 +1,7 @@
 """Runs instructions' effects on values that are known only in terms of where the run began."""
 
+# Compiled with mypyc.
+
 from typing import Final, NamedTuple
 
 from ebpfprof.arch.instructions.effects import (

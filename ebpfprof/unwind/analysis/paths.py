@@ -5,6 +5,8 @@ it is another block, or another function, and the stack there is not what the pa
 So every call on a path adds to the doubt about that path.
 """
 
+# Compiled with mypyc.
+
 import heapq
 from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple

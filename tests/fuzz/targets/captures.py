@@ -7,25 +7,26 @@ import struct
 import zlib
 from contextlib import suppress
 
-from ebpfprof.capture import waits
-from ebpfprof.capture.facts import Counts, Facts, Stop
-from ebpfprof.capture.options import MODES, CaptureOptions
-from ebpfprof.capture.raw import layout
-from ebpfprof.capture.raw.layout import MAGIC, RECORD, VERSION_FIELD, Kind
-from ebpfprof.capture.raw.writer import RawWriter
+from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata, StopReason
+from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import (
-    Account,
+    CgroupChanged,
+    Diagnostics,
     Exited,
     FilePiece,
     Forked,
     MappingsLost,
-    Note,
     OpenFile,
-    Placed,
+    ProbeEvent,
     lost_samples,
 )
 from ebpfprof.fs import open_regular
-from ebpfprof.probing import recipes
+from ebpfprof.modes.registry import RECORD_MODES
+from ebpfprof.modes.waits import records as waits
+from ebpfprof.rawfile import layout
+from ebpfprof.rawfile.layout import MAGIC, RECORD, VERSION_FIELD, Kind
+from ebpfprof.rawfile.writer import RawWriter
+from ebpfprof.uprobes.planning import recipes
 from fuzz.damage import (
     how_many,
     mangled,
@@ -73,7 +74,9 @@ class _Files:
 
 
 def raw(scratch):
-    return _replayed(scratch, [_capture(scratch, mode) for mode in MODES], "--sysroot", scratch)
+    return _replayed(
+        scratch, [_capture(scratch, mode) for mode in RECORD_MODES], "--sysroot", scratch
+    )
 
 
 def recorded(path, scratch):
@@ -139,13 +142,15 @@ def _records(capture):
 def _capture(scratch, mode):
     program, dice, file = shapes(scratch, "x86_64"), random.Random(0), io.BytesIO()
     addresses = [*addresses_in(dice, program, 4), _JIT_CODE + 5]
-    account = Account(["A line."], {"stacks_from_outside": 1})
-    counts = Counts(taken=9, lost=1)
-    facts = Facts(CaptureOptions(mode=mode), 10**18, 10**9, counts, Stop.DURATION, TIME, account)
+    diagnostics = Diagnostics(["A line."], {"stacks_from_outside": 1})
+    counts = CaptureCounts(taken=9, lost=1)
+    metadata = CaptureMetadata(
+        CaptureOptions(mode=mode), 10**18, 10**9, counts, StopReason.DURATION, TIME, diagnostics
+    )
     writer, listing = RawWriter(file, _Files(scratch)), b"%x 20 compiled\n" % _JIT_CODE
-    writer.checkpoint(facts)
+    writer.checkpoint(metadata)
     writer.save([*started(f"/{program.path.name}"), mapped(_JIT_CODE, _JIT_CODE + 4096)])
-    writer.save([Forked(0, 2, 2, 1), Placed(0, 1, "/system.slice/shop.service")])
+    writer.save([Forked(0, 2, 2, 1), CgroupChanged(0, 1, "/system.slice/shop.service")])
     writer.save_jit_file(1, "/tmp/perf-{pid}.map", 0, FilePiece(TIME, len(listing), listing))
     writer.save_memory(1, _JIT_CODE, 32, b"\x90" * 32)
     for turn in range(3):
@@ -158,7 +163,7 @@ def _capture(scratch, mode):
     )
     writer.save([sample(dice, program.arch, addresses)] if mode == "cpu" else [])
     writer.save([Exited(2 * TIME, 1, 1)])
-    writer.finish(facts)
+    writer.finish(metadata)
     return file.getvalue()
 
 
@@ -166,13 +171,15 @@ def _notes(mode, time, turn):
     if mode == "heap":
         detail = recipes.ASKED_WITH_STACK | recipes.ASKED_FOR_MAPPING * (turn == 1)
         return [
-            Note(time, 1, 1, recipes.NOTE_ASKED, detail, 8192, 8192),
-            Note(time, 1, 1, recipes.NOTE_RETURNED, 1, turn + 1 << 20),
-            Note(time, 1, 1, recipes.NOTE_UNMAPPED, 0, 2 << 20, 4096),
-            Note(time, 1, 1, recipes.NOTE_FREED, 0, 1 << 20),
+            ProbeEvent(time, 1, 1, recipes.NOTE_ASKED, detail, 8192, 8192),
+            ProbeEvent(time, 1, 1, recipes.NOTE_RETURNED, 1, turn + 1 << 20),
+            ProbeEvent(time, 1, 1, recipes.NOTE_UNMAPPED, 0, 2 << 20, 4096),
+            ProbeEvent(time, 1, 1, recipes.NOTE_FREED, 0, 1 << 20),
         ]
-    wait = Note(time, 1, 1, waits.NOTE_WAIT, 0, 0, time, waits.WAIT.pack(900, 100, 5000 * turn))
-    totals = Note(
+    wait = ProbeEvent(
+        time, 1, 1, waits.NOTE_WAIT, 0, 0, time, waits.WAIT.pack(900, 100, 5000 * turn)
+    )
+    totals = ProbeEvent(
         time, 1, 1, waits.NOTE_TOTALS, 0, 0, 1, waits.TOTALS.pack(*[10**5] * 4, *[9000] * 4)
     )
     return [] if mode == "cpu" else [wait, totals][: 1 + (turn == 2)]

@@ -6,10 +6,10 @@ import zlib
 from importlib import import_module
 
 from ebpfprof.binary.compression import ZSTD_MODULE
-from ebpfprof.probing import patterns
-from ebpfprof.probing.calls import CallPlanner, Selection
-from ebpfprof.probing.signatures import Signature
-from ebpfprof.symbols.demangle import demangle_all
+from ebpfprof.symbolize.demangle import demangle_all
+from ebpfprof.uprobes.planning import patterns
+from ebpfprof.uprobes.planning.calls import CallPlanner, Selection
+from ebpfprof.uprobes.planning.signatures import Signature
 from fuzz.damage import mangled, overwritten, reworded, word
 from fuzz.entries import recording, started
 from fuzz.programs import Program, compile_in, shapes

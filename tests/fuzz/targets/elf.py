@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 from ebpfprof import ProfilerError, Unwinder
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.events import GOROUTINE, Window
-from ebpfprof.probing.sites import sites_of
+from ebpfprof.events import GOROUTINE, MemoryChunk
+from ebpfprof.uprobes.planning.sites import sites_of
 from fuzz.damage import number, overwritten, word
 from fuzz.entries import command, recording, started
 from fuzz.programs import CPUS, go_program, shapes
@@ -84,7 +84,7 @@ def pclntab(scratch):
     def events(dice, path, count):
         def goroutine():
             fields = (number(dice), SP + 8 * dice.randrange(96), dice.choice(addresses))
-            return Window(GOROUTINE, b"".join(map(word, dice.choices(fields, (1, 3, 1), k=7))))
+            return MemoryChunk(GOROUTINE, b"".join(map(word, dice.choices(fields, (1, 3, 1), k=7))))
 
         samples = [sample(dice, program.arch, addresses, [goroutine()]) for _ in range(count)]
         return [*started(path), *samples]

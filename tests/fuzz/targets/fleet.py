@@ -5,15 +5,15 @@ import shutil
 import zlib
 from contextlib import closing, suppress
 
-from ebpfprof.fleet.clickhouse import parcel
-from ebpfprof.fleet.push import parcel_file
-from ebpfprof.fleet.push.dialect import RejectedError, Reply, RetryError
-from ebpfprof.fleet.push.replies import OUTAGES, judge
-from ebpfprof.fleet.store import batches
-from ebpfprof.fleet.store.archive import Archive
-from ebpfprof.fleet.store.writer import Retention, StoreWriter
-from ebpfprof.fleet.window import Window
+from ebpfprof.export import parcel_file
+from ebpfprof.export.clickhouse import parcel
+from ebpfprof.export.dialect import RejectedError, Reply, RetryError
+from ebpfprof.export.replies import OUTAGES, judge
 from ebpfprof.profile.losses import Losses
+from ebpfprof.store import batches
+from ebpfprof.store.archive import Archive
+from ebpfprof.store.window import ProfileWindow
+from ebpfprof.store.writer import Retention, StoreWriter
 from fuzz.damage import mangled, number, rearranged, reworded
 from fuzz.entries import command
 from fuzz.targets.profiles import damaged_message, sound_profile
@@ -24,7 +24,7 @@ _QUESTIONS = ([], ["--labels"], ["--label", "service=web"], ["--by", "pid"], ["-
 def _window(later_s=0):
     profile = sound_profile()
     profile = profile._replace(time_ns=profile.time_ns + later_s * 10**9)
-    return Window("0" * 32, "cpu", {"host": "a"}, profile)
+    return ProfileWindow("0" * 32, "cpu", {"host": "a"}, profile)
 
 
 def store(scratch):

@@ -1,6 +1,6 @@
 """What is read out of an interpreter's memory, which its program can write at will."""
 
-from ebpfprof.events import INTERPRETER_FRAMES, SLEEPER, Window
+from ebpfprof.events import INTERPRETER_FRAMES, SLEEPER, MemoryChunk
 from ebpfprof.runtimes.cpython import layouts
 from ebpfprof.runtimes.cpython.remote import FRAME, LIST_HEAD
 from ebpfprof.runtimes.hotspot.streams import Stream, line_table, scope_chain
@@ -41,13 +41,16 @@ def cpython(scratch):
         heap = overwritten(dice, heap, times=dice.choice((1, 10, 100)))
         addresses = addresses_in(dice, program, 4)
 
-        def asides():
+        def runtime_data():
             if dice.random() < 0.3:
-                return [Window(SLEEPER, word(_THREAD_POINTER))]
+                return [MemoryChunk(SLEEPER, word(_THREAD_POINTER))]
             listed = LIST_HEAD.pack(SP + 64, dice.choice((0, 0, start))) + frames
-            return [Window(INTERPRETER_FRAMES, overwritten(dice, listed)), Window(start, heap)]
+            return [
+                MemoryChunk(INTERPRETER_FRAMES, overwritten(dice, listed)),
+                MemoryChunk(start, heap),
+            ]
 
-        samples = [sample(dice, program.arch, addresses, after=asides()) for _ in range(4)]
+        samples = [sample(dice, program.arch, addresses, after=runtime_data()) for _ in range(4)]
         return recording([*started(path), *samples], ["dwarf"], Memory(start, heap))
 
     return attempt

@@ -1,1 +1,0 @@
-"""The files in which JIT compilers name their code: asked for, read, and cleared away."""

@@ -1,0 +1,175 @@
+"""HTTP to one endpoint, with a bound on every wait and every reply."""
+
+import contextlib
+import http.client
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from urllib.parse import urlencode, urlsplit
+
+import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
+
+from ebpfprof.export import credentials
+from ebpfprof.export.dialect import Reply, RetryError
+from ebpfprof.export.endpoint import Endpoint
+
+_FAILURES = (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError, UnicodeError)
+_READ_BYTES = 1 << 16
+_EXCERPT_END = 200
+
+# A connection serves one burst of requests. One that the server closes while it is idle fails in
+# a way that cannot be told from a lost answer.
+_LONGEST_IDLE_S = 1
+
+
+class HttpClient:
+    def __init__(self, endpoint: Endpoint, max_reply_bytes: int = 1 << 20) -> None:
+        self._endpoint = endpoint
+        self._max_reply_bytes = max_reply_bytes
+        self._headers = credentials.standing_headers(endpoint)
+        self._secrets = credentials.secrets(endpoint)
+        self._tls = credentials.tls_context(endpoint)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._idle: list[tuple[HTTPConnection, float]] = []  # and since when
+        self._lifelines: set[socket.socket] = set()  # of the requests under way
+
+    def post(
+        self,
+        path: str,
+        body: bytes,
+        headers: Mapping[str, str] | None = None,
+        query: Mapping[str, str] | None = None,
+    ) -> Reply:
+        """`path` is sent as given: see `Endpoint.route`. Secrets are blanked in error replies."""
+        target = f"{path}?{urlencode(query)}" if query else path
+        all_headers = self._headers.copy()
+        all_headers.update(headers or {})
+        try:
+            with contextlib.ExitStack() as cleanup:
+                connection = self._take_idle() or self._new_connection()
+                cleanup.callback(connection.close)
+                if connection.is_closed:
+                    connection.connect()
+                with self._deadline(connection):
+                    # A server may refuse, and hang up, before it has read the body.
+                    with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
+                        connection.request("POST", target, body, all_headers, preload_content=False)
+                    reply = self._read(connection.getresponse())
+                if reply.status < 300 and self._keep_idle(connection):
+                    cleanup.pop_all()
+                return reply
+        except _FAILURES as error:
+            raise RetryError(self.quote(self._explain(error))) from None
+
+    def quote(self, text: str) -> str:
+        """Makes text that a server has had a hand in fit for a log."""
+        return excerpt(self._scrubbed(text.encode(errors="replace")))
+
+    def close(self) -> None:
+        """Also ends the requests that other threads are waiting for."""
+        with self._lock:
+            self._closed = True
+            for lifeline in self._lifelines:
+                _cut(lifeline)
+            while self._idle:
+                self._idle.pop()[0].close()
+
+    def _new_connection(self) -> HTTPConnection:
+        address, timeout_s = urlsplit(self._endpoint.url), self._endpoint.timeout_s
+        host = address.hostname or ""
+        if self._tls:
+            return HTTPSConnection(host, address.port, timeout=timeout_s, ssl_context=self._tls)
+        return HTTPConnection(host, address.port, timeout=timeout_s)
+
+    def _take_idle(self) -> HTTPConnection | None:
+        with self._lock:
+            while self._idle:
+                connection, since = self._idle.pop()
+                if time.monotonic() - since < _LONGEST_IDLE_S and connection.is_connected:
+                    return connection
+                connection.close()
+        return None
+
+    def _keep_idle(self, connection: HTTPConnection) -> bool:
+        with self._lock:
+            if not self._closed:
+                self._idle.append((connection, time.monotonic()))
+            return not self._closed
+
+    @contextlib.contextmanager
+    def _deadline(self, connection: HTTPConnection) -> Iterator[None]:
+        """A socket's timeout starts afresh with each byte, so a timer cuts the line instead."""
+        assert connection.sock
+        deadline = time.monotonic() + self._endpoint.timeout_s
+        # A descriptor of our own, since http.client closes the original when it pleases.
+        with socket.socket(fileno=socket.dup(connection.sock.fileno())) as lifeline:
+            timer = threading.Timer(self._endpoint.timeout_s, _cut, [lifeline])
+            timer.daemon = True
+            timer.start()
+            with self._lock:
+                self._lifelines.add(lifeline)
+                if self._closed:
+                    _cut(lifeline)
+            try:
+                yield
+            except _FAILURES:
+                if time.monotonic() < deadline:
+                    raise
+                raise TimeoutError from None
+            finally:
+                timer.cancel()
+                timer.join()
+                with self._lock:
+                    self._lifelines.remove(lifeline)
+        if time.monotonic() >= deadline:  # to a reply of no stated length, a cut is its end
+            raise TimeoutError
+
+    def _read(self, response: urllib3.HTTPResponse) -> Reply:
+        body = bytearray()
+        with contextlib.closing(response):
+            while len(body) <= self._max_reply_bytes and (more := response.read(_READ_BYTES)):
+                body += more
+        if response.status >= 300:
+            text = self._scrubbed(bytes(body))[: self._max_reply_bytes]
+            return Reply(response.status, response.headers, text)
+        if len(body) > self._max_reply_bytes:
+            # Sending it again cannot help, and may have it counted twice.
+            reason = f"the reply is longer than {self._max_reply_bytes} bytes"
+            raise RetryError(reason, most_attempts=1)
+        return Reply(response.status, response.headers, bytes(body))
+
+    def _scrubbed(self, text: bytes) -> bytes:
+        for secret in self._secrets:
+            text = text.replace(secret, b"[secret]")
+        return text
+
+    def _explain(self, error: BaseException) -> str:
+        if isinstance(error, urllib3.exceptions.HTTPError) and error.__cause__:
+            return self._explain(error.__cause__)
+        if isinstance(error, TimeoutError):
+            return f"no answer within {self._endpoint.timeout_s:g} s"
+        if isinstance(error, ssl.SSLCertVerificationError):
+            cure = "for a private CA, give its file"
+            return f"its certificate is not trusted: {error.verify_message.rstrip('.')}; {cure}"
+        if isinstance(error, ssl.SSLError):
+            return f"TLS failed: {(error.reason or str(error)).lower().replace('_', ' ')}"
+        if isinstance(error, http.client.BadStatusLine) and not isinstance(error, OSError):
+            return "the answer is not HTTP: check the port, and whether it expects https"
+        return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def excerpt(text: bytes) -> str:
+    """A server's words, as one short line that is safe on a terminal. The cause is often last."""
+    line = " ".join(text.decode(errors="replace").split())
+    if len(line) > 2 * _EXCERPT_END:
+        line = f"{line[:_EXCERPT_END]}...{line[-_EXCERPT_END:]}"
+    return "".join(character if character.isprintable() else "?" for character in line)
+
+
+def _cut(lifeline: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        lifeline.shutdown(socket.SHUT_RDWR)

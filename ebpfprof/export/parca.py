@@ -1,0 +1,56 @@
+"""Parca's WriteRaw, in the JSON form that its HTTP gateway takes.
+
+Parca drops the labels on samples, so each set of labels is a series with a profile of its own.
+A request is stored whole or not at all, and so may hold many.
+"""
+
+import base64
+import functools
+import json
+from collections.abc import Iterator
+
+from ebpfprof.export import parts, replies
+from ebpfprof.export.dialect import Client, Dialect
+from ebpfprof.export.endpoint import Endpoint
+from ebpfprof.profile.model import Labels, Sample
+from ebpfprof.store.window import ProfileWindow
+from ebpfprof.text import valid_text
+
+_ROUTE = "/api/profiles/writeraw"
+_HEADERS = {"Content-Type": "application/json"}
+# A profile type that it dislikes gets 500, like a failure of its storage.
+_ATTEMPTS = {**replies.OUTAGES, 429: 20, 500: 5}
+# A body that takes over 5 s to arrive gets 400.
+_ATTEMPTS_IF_SLOW = {**_ATTEMPTS, 400: 5}
+
+
+def dialect(endpoint: Endpoint) -> Dialect:
+    return _Parca(endpoint)
+
+
+class _Parca:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._route = endpoint.route(_ROUTE)
+
+    def pack(self, window: ProfileWindow) -> Iterator[bytes]:
+        return parts.within_limits(window.profile.samples, functools.partial(_request, window), len)
+
+    def deliver(self, parcel: bytes, client: Client) -> None:
+        reply = client.post(self._route, parcel, _HEADERS)
+        replies.judge(reply, _ATTEMPTS_IF_SLOW if b"i/o timeout" in reply.body else _ATTEMPTS)
+
+
+def _request(window: ProfileWindow, samples: list[Sample]) -> bytes:
+    groups = parts.grouped(samples, lambda sample: sample.labels)
+    series = [_series(window, labels, group) for labels, group in groups.items()]
+    return json.dumps({"series": series, "normalized": True}, separators=(",", ":")).encode()
+
+
+def _series(window: ProfileWindow, own_labels: Labels, samples: list[Sample]) -> object:
+    labels = {**window.labels, **dict(own_labels), "__name__": parts.PROFILE_NAMES[window.kind]}
+    pairs = [{"name": name, "value": valid_text(str(labels[name]))} for name in sorted(labels)]
+    profile = parts.as_pprof(window.profile, [Sample(s.stack, s.values, ()) for s in samples])
+    return {
+        "labels": {"labels": pairs},
+        "samples": [{"rawProfile": base64.b64encode(profile).decode()}],
+    }

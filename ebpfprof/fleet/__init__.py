@@ -1,1 +1,0 @@
-"""Where an agent's windows go, and how they are found again."""

@@ -1,0 +1,1 @@
+"""The system's interfaces, without policy."""

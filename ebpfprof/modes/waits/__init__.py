@@ -1,0 +1,1 @@
+"""The modes `offcpu` and `wall`."""

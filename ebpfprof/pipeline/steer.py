@@ -1,0 +1,34 @@
+"""Spares the target the copying of memory that lies beyond its stack."""
+
+# Compiled with mypyc.
+
+from typing import Final
+
+from ebpfprof.events import CaptureControl, Sample
+from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.walker import Walk
+
+_SLACK_ABOVE_ROOT: Final = 4 << 10
+_SLACK_ABOVE_FAILURE: Final = 32 << 10  # other walks on that stack may get further
+_TOLERATED_WASTE: Final = 16 << 10
+
+
+def steer(control: CaptureControl, sample: Sample, walk: Walk) -> None:
+    if sample.top_was_learned:
+        if walk.ending is Outcome.COPY_LIMIT:
+            control.forget_stack_top(sample.thread.pid, walk.first_sp)
+        return
+    if not sample.windows or sample.goroutine:  # Go has told where its stacks end
+        return
+    last = sample.windows[-1]
+    waste = (sample.cut_at or last.address + len(last.data)) - walk.last_sp
+    if waste <= _TOLERATED_WASTE or walk.last_sp < walk.first_sp:
+        return
+    if walk.ending is Outcome.COMPLETE:
+        slack = _SLACK_ABOVE_ROOT
+    elif sample.cut_at and walk.ending is not Outcome.COPY_LIMIT:
+        slack = _SLACK_ABOVE_FAILURE
+    else:
+        return
+    if waste > slack:
+        control.learn_stack_top(sample.thread.pid, walk.first_sp, walk.last_sp + slack)

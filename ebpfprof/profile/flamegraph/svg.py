@@ -1,0 +1,137 @@
+"""Writes a flame graph as a picture: no script, and a tooltip on each frame.
+
+The root is at the top, since a picture cannot scroll itself past the tips of deep stacks.
+"""
+
+from collections.abc import Iterator
+from html import escape
+
+from ebpfprof.profile.flamegraph import captions, palette
+from ebpfprof.profile.flamegraph.boxes import Box, Layout
+from ebpfprof.profile.flamegraph.frames import Kind, Numbering
+from ebpfprof.profile.flamegraph.palette import Pair
+from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.reasons import MEANINGS, reason_in
+from ebpfprof.text import printable
+
+_WIDTH, _MARGIN, _HEADER, _ROW = 1200, 16, 68, 18
+_SPAN = _WIDTH - 2 * _MARGIN
+_NARROWEST, _VISIBLE = 0.25, 2  # pixels
+_LETTER = 6.7  # the font is monospaced, since nothing here can measure text
+_FONTS = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
+_PAGE, _TEXT, _FAINT = ("#ffffff", "#14161b"), ("#1c2028", "#e7e9ee"), ("#626b7a", "#98a1b1")
+
+
+def encode(profile: Profile) -> Iterator[bytes]:
+    yield "\n".join(_Picture(profile).elements()).encode() + b"\n"
+
+
+class _Picture:
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._measure = profile.sample_types[profile.default_type]
+        self._notes = captions.notes(profile)
+        self._top = _HEADER + _ROW * len(self._notes)
+        layout = Layout(profile)
+        self._root, self._is_difference = layout.root, layout.is_difference
+        # Hairlines fill the picture in, but do not make it longer.
+        self._depth = max((box.depth for box in layout.boxes(_VISIBLE / _SPAN)), default=0)
+        self._boxes = [box for box in layout.boxes(_NARROWEST / _SPAN) if box.depth <= self._depth]
+        self._colours: Numbering[Pair] = Numbering()
+
+    def elements(self) -> Iterator[str]:
+        title, height = (
+            captions.title(self._profile),
+            self._top + _ROW * (self._depth + 1) + _MARGIN,
+        )
+        yield (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+            f'viewBox="0 0 {_WIDTH} {height}" font-family="{_FONTS}" font-size="11">'
+        )
+        yield f'<rect width="{_WIDTH}" height="{height}" {self._paint(_PAGE)}/>'
+        yield self._text(title, _MARGIN, 30, _TEXT, ' font-size="17" font-weight="bold"')
+        yield self._text(" · ".join([self._total(), *captions.when(self._profile)]), _MARGIN, 50)
+        for number, note in enumerate(self._notes, 1):
+            yield self._text(note, _MARGIN, 50 + _ROW * number, _TEXT)
+        yield from self._legend()
+        yield from map(self._frame, self._boxes)
+        # A renderer that knows no styles still has the light colours, which are attributes.
+        rules = "".join(f".c{n}{{fill:{dark}}}" for (_, dark), n in self._colours.items())
+        yield f"<style>@media (prefers-color-scheme:dark){{{rules}}}</style>"
+        yield "</svg>"
+
+    def _total(self) -> str:
+        name = printable(self._measure.name)
+        if not self._root.weight:
+            return f"{name}: no samples"
+        total = f"{name}: {captions.amount(self._root.after, self._measure)}"
+        if not self._is_difference:
+            return total
+        return f"{name}: {_change(self._root, self._measure)}"
+
+    def _legend(self) -> Iterator[str]:
+        if self._is_difference:
+            steps = {"shrank": -palette.STEPS, "same": 0, "grew": palette.STEPS}
+            keys = {word: palette.change_colour(step) for word, step in steps.items()}
+        else:
+            drawn = {(box.identity.kind, box.is_inlined) for box in self._boxes}
+            keys = {
+                _kind_words(kind, is_inlined): palette.frame_colour(kind, is_inlined, 2)
+                for kind in Kind
+                for is_inlined in (False, True)
+                if (kind, is_inlined) in drawn and kind is not Kind.GROUP
+            }
+        x: float = _WIDTH - _MARGIN + 14
+        for word, colour in reversed(keys.items()):
+            x -= len(word) * _LETTER + 29
+            yield f'<rect x="{x:.1f}" y="41" width="10" height="10" rx="2" {self._paint(colour)}/>'
+            yield self._text(word, x + 15, 50)
+
+    def _frame(self, box: Box) -> str:
+        scale = _SPAN / self._root.weight
+        x, y = _MARGIN + box.start * scale, self._top + box.depth * _ROW
+        width = box.weight * scale
+        width -= min(0.7, width / 4)  # the gap to its neighbour
+        name = printable(box.identity.name)
+        if self._is_difference:
+            fill = palette.change_colour(palette.change_step(box.before, box.after))
+        else:
+            fill = palette.frame_colour(box.identity.kind, box.is_inlined, palette.shade(name))
+        label = ""
+        if (room := int((width - 6) / _LETTER)) >= 3:
+            fitted = name if len(name) <= room else name[: room - 1] + "…"
+            slant = ' font-style="italic"' if box.is_inlined else ""
+            label = self._text(fitted, x + 4, y + 12.5, palette.ink(fill), slant)
+        return (
+            f"<g><title>{escape(name)}\n{escape(self._about(box))}</title>"
+            f'<rect x="{x:.2f}" y="{y}" width="{width:.2f}" height="{_ROW - 1}" rx="1.5" '
+            f"{self._paint(fill)}/>{label}</g>"
+        )
+
+    def _about(self, box: Box) -> str:
+        if self._is_difference:
+            weight = _change(box, self._measure)
+        else:
+            share = box.after / self._root.after
+            weight = f"{captions.amount(box.after, self._measure)}, {share:.2%}"
+        name, kind, script = box.identity
+        if kind is Kind.GROUP:
+            return weight
+        where = MEANINGS.get(reason_in(name)) or printable(script)
+        return f"{weight}\n{_kind_words(kind, box.is_inlined)}{f': {where}' if where else ''}"
+
+    def _text(self, text: str, x: float, y: float, colour: Pair = _FAINT, more: str = "") -> str:
+        return f'<text x="{x:.1f}" y="{y}" {self._paint(colour)}{more}>{escape(text)}</text>'
+
+    def _paint(self, colour: Pair) -> str:
+        return f'class="c{self._colours[colour]}" fill="{colour[0]}"'
+
+
+def _kind_words(kind: Kind, is_inlined: bool) -> str:
+    return f"{kind}, inlined" if is_inlined else kind
+
+
+def _change(box: Box, measure: ValueType) -> str:
+    before, after = captions.amount(box.before, measure), captions.amount(box.after, measure)
+    growth = f"{box.after / box.before - 1:+.1%}" if box.before else "new"
+    return f"{before} → {after}, {growth}"

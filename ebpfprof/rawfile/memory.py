@@ -1,0 +1,89 @@
+"""What was read of processes' memory: saved as it is read, and given back by address."""
+
+# Compiled with mypyc.
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from ebpfprof.events import ProcessMemory, gather_singly
+
+_BLOCK_BYTES = 1024
+
+
+class RecordingMemory:
+    def __init__(self, memory: ProcessMemory) -> None:
+        self.witness: Callable[[int, int, int, bytes], None] | None = None
+        self._memory = memory
+
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        data = self._memory.read(pid, address, size)
+        if self.witness:
+            self.witness(pid, address, size, data)
+        return data
+
+    def gather(self, pid: int, spans: bytes) -> bytes:
+        return gather_singly(self, pid, spans) if self.witness else self._memory.gather(pid, spans)
+
+
+class SavedMemory:
+    """The latest that is known of each byte, so a later release may ask in other pieces."""
+
+    def __init__(self) -> None:
+        # By pid and block: the bytes, and a 1 for each that is known.
+        self._blocks: dict[int, dict[int, tuple[bytearray, bytearray]]] = {}
+        self._failed: dict[int, set[tuple[int, int]]] = {}
+        # Those of the event at hand, in order: a place that was read twice may have changed.
+        self._answers: dict[tuple[int, int, int], deque[bytes]] = {}
+        self._answered_bytes = self._block_count = 0
+
+    def footprint(self) -> int:
+        return self._answered_bytes + 2 * _BLOCK_BYTES * self._block_count
+
+    def add(self, pid: int, address: int, size: int, data: bytes) -> None:
+        """No data means that the read failed."""
+        self._answers.setdefault((pid, address, size), deque()).append(data)
+        self._answered_bytes += len(data)
+        failed = self._failed.setdefault(pid, set())
+        if not data:
+            failed.add((address, size))
+            return
+        failed.discard((address, size))
+        blocks, position = self._blocks.setdefault(pid, {}), 0
+        for number, start, end in _pieces(address, len(data)):
+            if number not in blocks:
+                blocks[number] = bytearray(_BLOCK_BYTES), bytearray(_BLOCK_BYTES)
+                self._block_count += 1
+            content, known = blocks[number]
+            content[start:end] = data[position : position + end - start]
+            known[start:end] = b"\1" * (end - start)
+            position += end - start
+
+    def end_event(self) -> None:
+        self._answers.clear()
+        self._answered_bytes = 0
+
+    def forget(self, pid: int) -> None:
+        self._block_count -= len(self._blocks.pop(pid, ()))
+        self._failed.pop(pid, None)
+
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        if answers := self._answers.get((pid, address, size)):
+            return answers.popleft()
+        if (address, size) in self._failed.get(pid, ()):
+            return b""
+        blocks, parts = self._blocks.get(pid, {}), []
+        for number, start, end in _pieces(address, size):
+            if number not in blocks or blocks[number][1].find(0, start, end) >= 0:
+                return b""
+            parts.append(blocks[number][0][start:end])
+        return b"".join(parts)
+
+    def gather(self, pid: int, spans: bytes) -> bytes:
+        return gather_singly(self, pid, spans)
+
+
+def _pieces(address: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """Each block's number, and the bounds within it."""
+    for number in range(address // _BLOCK_BYTES, (address + size - 1) // _BLOCK_BYTES + 1):
+        start = address - number * _BLOCK_BYTES
+        yield number, max(start, 0), min(start + size, _BLOCK_BYTES)

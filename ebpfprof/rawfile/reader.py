@@ -1,0 +1,190 @@
+"""Gives back the events of a saved capture."""
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+from ebpfprof.capture.metadata import CaptureMetadata, StopReason
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import (
+    CgroupChanged,
+    Event,
+    Executed,
+    Exited,
+    FilePiece,
+    Forked,
+    Mapped,
+    MappingsLost,
+    ProbeEvent,
+)
+from ebpfprof.rawfile import layout
+from ebpfprof.rawfile.files import SavedFiles
+from ebpfprof.rawfile.jit_files import SavedJitFiles
+from ebpfprof.rawfile.layout import Fingerprint, Kind
+from ebpfprof.rawfile.memory import SavedMemory
+from ebpfprof.rawfile.records import SavedSamples, split
+
+MAX_HELD_BYTES = 2 << 30  # of memory, JIT files and vDSOs, which may inflate a thousandfold
+
+_READ_BYTES = 64 << 10  # larger pieces inflate more slowly
+_ADDRESS_LIMIT = 1 << 60
+_DAMAGE = (
+    zlib.error,
+    struct.error,
+    EOFError,
+    ValueError,
+    LookupError,
+    TypeError,
+    OverflowError,
+    RecursionError,
+)
+
+
+class RawReader:
+    def __init__(
+        self, file: BinaryIO, name: str, files: SavedFiles, max_held_bytes: int = MAX_HELD_BYTES
+    ) -> None:
+        self._max_held_bytes = max_held_bytes
+        self.memory = SavedMemory()  # as it was read for the latest event
+        self.jit_files = SavedJitFiles()
+        self._file = file
+        self._name = name
+        self._files = files
+        self._metadata: CaptureMetadata | None = None
+        self._is_whole = False
+        self._samples = SavedSamples()
+        self._check_head()
+        self._unread = split(self._bounded_pieces())
+        # The first record tells the mode, and so what to make of the others.
+        with suppress(*_DAMAGE):
+            kind, payload = next(self._unread, (0, b""))
+            if kind == Kind.FACTS:
+                self._decode(kind, payload)
+
+    def events(self) -> Iterator[Event]:
+        """They end where the file is cut or damaged; `facts` then says so."""
+        try:
+            for kind, payload in self._unread:
+                if (event := self._decode(kind, payload)) is not None:
+                    yield event
+                    self.memory.end_event()
+                    if isinstance(event, Exited) and event.tid == event.pid:
+                        self.memory.forget(event.pid)
+            self._is_whole = True
+        except _DAMAGE:
+            pass
+
+    def metadata(self) -> CaptureMetadata:
+        """Only the options hold until the events have been read."""
+        metadata = self._metadata
+        if metadata is None:
+            raise ProfilerError(
+                f"{self._name} is cut or damaged at its very start: record it again"
+            )
+        if self._is_whole:
+            return metadata
+        counts = metadata.counts._replace(taken=self._samples.count + metadata.counts.lost)
+        return metadata._replace(counts=counts, stopped_by=StopReason.CUT)
+
+    def _check_head(self) -> None:
+        magic, field = (
+            self._file.read(len(layout.MAGIC)),
+            self._file.read(layout.VERSION_FIELD.size),
+        )
+        if magic != layout.MAGIC or len(field) < layout.VERSION_FIELD.size:
+            what = "is not a raw capture" if magic else "is empty"
+            raise ProfilerError(
+                f"{self._name} {what}: give a file that ebpfprof --raw wrote, as it is"
+            )
+        (version,) = layout.VERSION_FIELD.unpack(field)
+        if version != layout.VERSION:
+            raise ProfilerError(
+                f"{self._name} has format version {version}: it needs a newer ebpfprof"
+            )
+
+    def _pieces(self) -> Iterator[bytes]:
+        inflater = zlib.decompressobj()
+        while not inflater.eof:
+            compressed = inflater.unconsumed_tail or self._file.read(_READ_BYTES)
+            before = inflater.copy()
+            try:
+                piece = inflater.decompress(compressed, _READ_BYTES)
+            except zlib.error:
+                # zlib keeps back all of a piece that fails. Get what lies before the damage.
+                for position in range(len(compressed)):
+                    yield before.decompress(compressed[position : position + 1])
+                raise
+            if not (compressed or piece):
+                raise EOFError
+            yield piece
+
+    def _bounded_pieces(self) -> Iterator[bytes]:
+        for piece in self._pieces():
+            if len(piece) == _READ_BYTES and self._held_bytes() > self._max_held_bytes:
+                raise ValueError("no recording holds this much")
+            yield piece
+
+    def _held_bytes(self) -> int:
+        return self.memory.footprint() + self.jit_files.footprint() + self._files.vdso_bytes
+
+    def _decode(self, kind: int, payload: bytes) -> Event | None:
+        match kind:
+            case Kind.SAMPLE:
+                return self._samples.decode(payload)
+            case Kind.LOST:
+                return self._samples.decode_lost(payload)
+            case Kind.DOUBTED:
+                return MappingsLost(*layout.DOUBTED.unpack(payload))
+            case Kind.NOTE:
+                time, pid, tid, meaning, detail, value, token = layout.NOTE.unpack_from(payload)
+                data = payload[layout.NOTE.size :]
+                if min(pid, tid) < 0:
+                    raise ValueError("no thread has such an id")
+                return ProbeEvent(time, pid, tid, meaning, detail, value, token, data)
+            case Kind.MAPPED:
+                return self._decode_mapped(payload)
+            case Kind.FORKED:
+                return Forked(*layout.TASK.unpack(payload))
+            case Kind.EXECUTED:
+                return Executed(*layout.TASK.unpack(payload)[:2])
+            case Kind.EXITED:
+                return Exited(*layout.TASK.unpack(payload)[:3])
+            case Kind.PLACED:
+                time, pid = layout.PLACED.unpack_from(payload)
+                return CgroupChanged(time, pid, os.fsdecode(payload[layout.PLACED.size :]))
+            case Kind.MEMORY:
+                pid, address, size = layout.MEMORY.unpack_from(payload)
+                if len(data := payload[layout.MEMORY.size :]) not in (0, size):
+                    raise ValueError("a read gives all or nothing")
+                self.memory.add(pid, address, size, data)
+            case Kind.JIT_FILE:
+                pid, time, changed, offset, size, length = layout.JIT_FILE.unpack_from(payload)
+                rest = payload[layout.JIT_FILE.size :]
+                piece = FilePiece(time, size, rest[length:], changed)
+                self.jit_files.add(pid, os.fsdecode(rest[:length]), offset, piece)
+            case Kind.FACTS:
+                self._metadata = layout.decode_metadata(payload)
+            case Kind.FILE:
+                fields = json.loads(payload)
+                build_id = bytes.fromhex(fields["build_id"]).hex()
+                self._files.add(Fingerprint(build_id, int(fields["size"]), int(fields["checksum"])))
+            case Kind.VDSO:
+                self._files.add(payload)
+            case Kind.KERNEL_SYMBOLS:
+                self._files.set_kernel_symbols(payload)
+            case Kind.KERNEL_BUILD_ID:
+                self._files.set_kernel_build_id(payload.decode())
+            case _:
+                raise ValueError("no record is of this kind")
+        return None
+
+    def _decode_mapped(self, payload: bytes) -> Mapped:
+        time, pid, start, end, offset, number = layout.MAPPED.unpack_from(payload)
+        path = payload[layout.MAPPED.size :]
+        if not start < end < _ADDRESS_LIMIT or offset >= _ADDRESS_LIMIT or 0 in path:
+            raise ValueError("no mapping looks like this")
+        return Mapped(time, pid, start, end, offset, number, os.fsdecode(path))

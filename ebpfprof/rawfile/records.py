@@ -1,0 +1,124 @@
+"""Splits a capture's stream into records, and decodes the samples. Damage raises ValueError."""
+
+# Compiled with mypyc.
+
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.events import MemoryChunk, Sample, Thread, lost_samples
+from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
+from ebpfprof.rawfile import layout
+
+# The fields of layout.RECORD, layout.SAMPLE and layout.WINDOW.
+_RECORD_SIZE: Final = 1
+_RECORD_BYTES: Final = 5
+_TIME: Final = 0
+_WEIGHT: Final = 8
+_PID: Final = 16
+_TID: Final = 20
+_INITIAL_SP: Final = 24
+_CUT_AT: Final = 32
+_MACHINE: Final = 40
+_NAME_SIZES: Final = 42
+_REGISTERS_SIZE: Final = 44
+_KERNEL_STACK_SIZE: Final = 46
+_SAMPLE_BYTES: Final = 48
+_WINDOW_SIZE: Final = 8
+_WINDOW_BYTES: Final = 12
+
+_ADDRESS_MASK: Final = (1 << 60) - 1
+_WEIGHT_LIMIT: Final = 1 << 40
+_MAX_REMEMBERED_THREADS: Final = 1 << 12
+_REGISTER_BYTES: Final = {n: 8 * arch.register_count for n, arch in BY_ELF_MACHINE.items()}
+_UNSOUND: Final = "no sample looks like this"
+
+
+def split(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each record's kind and content."""
+    largest: i64 = layout.MAX_RECORD_BYTES
+    pending: list[bytes] = []
+    missing: i64 = _RECORD_BYTES  # of the next record, as far as its size is known
+    for piece in pieces:
+        pending.append(piece)
+        missing -= len(piece)
+        if missing > 0:
+            continue
+        data = b"".join(pending)
+        at: i64 = 0
+        while (missing := at + _RECORD_BYTES - i64(len(data))) <= 0:
+            size = _u32(data, at + _RECORD_SIZE)
+            if size > largest:
+                raise ValueError("no record is this large")
+            missing += size
+            if missing > 0:
+                break
+            yield data[at], data[at + _RECORD_BYTES : at + _RECORD_BYTES + size]
+            at += _RECORD_BYTES + size
+        pending = [data[at:]]
+
+
+class SavedSamples:
+    def __init__(self) -> None:
+        self.count = 0
+        self._threads: dict[bytes, Thread] = {}
+
+    def decode(self, data: bytes) -> Sample:
+        sample = self._decode(data)
+        self.count += 1
+        return sample
+
+    def decode_lost(self, data: bytes) -> Sample:
+        sample, count = self._decode(data[layout.LOST.size :]), read_i64_le(data, 0)
+        if not 0 < count < _WEIGHT_LIMIT:
+            raise ValueError(_UNSOUND)
+        return lost_samples(sample.time, sample.thread, count, sample.weight)
+
+    def _decode(self, data: bytes) -> Sample:
+        if len(data) < _SAMPLE_BYTES:
+            raise ValueError(_UNSOUND)
+        registers_at = _SAMPLE_BYTES + i64(data[_NAME_SIZES]) + i64(data[_NAME_SIZES + 1])
+        kernel_stack_at = registers_at + i64(read_u16_le(data, _REGISTERS_SIZE))
+        windows_at = kernel_stack_at + i64(read_u16_le(data, _KERNEL_STACK_SIZE))
+        machine, weight = i64(read_u16_le(data, _MACHINE)), read_i64_le(data, _WEIGHT)
+        has_registers = kernel_stack_at - registers_at >= _REGISTER_BYTES.get(machine, 0)
+        has_whole_frames = (windows_at - kernel_stack_at) % 8 == 0
+        if not (has_registers and has_whole_frames and 0 <= weight < _WEIGHT_LIMIT):
+            raise ValueError(_UNSOUND)
+        return Sample(
+            time=read_i64_le(data, _TIME),
+            weight=weight,
+            windows=_windows(data, windows_at),
+            thread=self._thread(data, registers_at),
+            kernel_stack=data[kernel_stack_at:windows_at],
+            machine=machine,
+            registers=data[registers_at:kernel_stack_at],
+            initial_sp=read_i64_le(data, _INITIAL_SP) & _ADDRESS_MASK,
+            cut_at=read_i64_le(data, _CUT_AT) & _ADDRESS_MASK,
+        )
+
+    def _thread(self, data: bytes, names_end: i64) -> Thread:
+        identity = data[_PID:_INITIAL_SP] + data[_NAME_SIZES:names_end]
+        thread = self._threads.get(identity)
+        if thread is None:
+            if len(self._threads) == _MAX_REMEMBERED_THREADS:
+                self._threads.clear()
+            between = _SAMPLE_BYTES + i64(data[_NAME_SIZES])
+            names = data[_SAMPLE_BYTES:between].decode(), data[between:names_end].decode()
+            thread = self._threads[identity] = Thread(_u32(data, _PID), _u32(data, _TID), *names)
+        return thread
+
+
+def _windows(data: bytes, at: i64) -> list[MemoryChunk]:
+    windows = []
+    while at + _WINDOW_BYTES <= len(data):
+        address, start = read_i64_le(data, at) & _ADDRESS_MASK, at + _WINDOW_BYTES
+        at = start + _u32(data, at + _WINDOW_SIZE)
+        windows.append(MemoryChunk(address, data[start:at]))
+    if at != len(data):
+        raise ValueError(_UNSOUND)
+    return windows
+
+
+def _u32(data: bytes, at: i64) -> i64:
+    return i64(read_i32_le(data, at)) & 0xFFFFFFFF

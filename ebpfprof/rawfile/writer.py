@@ -1,0 +1,159 @@
+"""Saves events as they pass, with all else that only this host knows."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from typing import BinaryIO
+
+from ebpfprof import fs
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.capture.metadata import CaptureMetadata
+from ebpfprof.events import (
+    GOROUTINE,
+    CgroupChanged,
+    Event,
+    Executed,
+    Exited,
+    FilePiece,
+    FileSource,
+    Forked,
+    Mapped,
+    MemoryChunk,
+    ProbeEvent,
+    Sample,
+)
+from ebpfprof.fs.stalls import StalledError
+from ebpfprof.rawfile import layout
+from ebpfprof.rawfile.layout import Fingerprint, Kind
+from ebpfprof.symbolize import kernel
+
+_FASTEST = 1
+_MAX_FINGERPRINTS = 4096
+
+
+class RawWriter:
+    """A failed write ends the file and is kept in `failure`, so that it costs nothing else."""
+
+    def __init__(self, file: BinaryIO, files: FileSource) -> None:
+        self.failure: OSError | None = None
+        self._file = file
+        self._files = files
+        self._compressor = zlib.compressobj(_FASTEST)
+        self._file_numbers: dict[Fingerprint | bytes, int] = {}
+        self._fingerprints: dict[tuple[int, ...], Fingerprint] = {}
+        self._kernel_stacks: set[bytes] = set()
+        self._write(layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION))
+
+    def save(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self._save(event)
+
+    def save_memory(self, pid: int, address: int, size: int, data: bytes) -> None:
+        """Before the event for whose sake it was read."""
+        self._record(Kind.MEMORY, layout.MEMORY.pack(pid, address, size) + data)
+
+    def save_jit_file(self, pid: int, path: str, offset: int, piece: FilePiece) -> None:
+        name = os.fsencode(path)
+        head = layout.JIT_FILE.pack(
+            pid, piece.time, piece.written_at, offset, piece.size, len(name)
+        )
+        self._record(Kind.JIT_FILE, head + name + piece.data)
+
+    def checkpoint(self, metadata: CaptureMetadata) -> None:
+        """A file that is cut later still holds all up to here."""
+        self._record(Kind.FACTS, layout.encode_metadata(metadata))
+        self._write(self._compressor.flush(zlib.Z_SYNC_FLUSH))
+
+    def finish(self, metadata: CaptureMetadata) -> None:
+        addresses = [a for stack in self._kernel_stacks for a in kernel.instructions(stack)]
+        if addresses:
+            lines = kernel.lines_for(self._files.kernel_symbols(addresses), addresses)
+            self._record(Kind.KERNEL_SYMBOLS, b"".join(lines))
+        self._record(Kind.KERNEL_BUILD_ID, self._files.kernel_build_id().encode())
+        self._record(Kind.FACTS, layout.encode_metadata(metadata))
+        self._write(self._compressor.flush())
+
+    def _save(self, event: Event) -> None:
+        if isinstance(event, Sample) and event.lost:
+            self._record(Kind.LOST, layout.LOST.pack(event.lost) + _encode_sample(event))
+        elif isinstance(event, Sample):
+            self._kernel_stacks.add(event.kernel_stack)
+            self._record(Kind.SAMPLE, _encode_sample(event))
+        elif isinstance(event, ProbeEvent):
+            meaning = (event.kind, event.detail, event.value, event.token)
+            head = layout.NOTE.pack(event.time, event.pid, event.tid, *meaning)
+            self._record(Kind.NOTE, head + event.data)
+        elif isinstance(event, Mapped):
+            fields = (event.start, event.end, event.file_offset, self._file_number(event))
+            head = layout.MAPPED.pack(event.time, event.pid, *fields)
+            self._record(Kind.MAPPED, head + os.fsencode(event.path))
+        elif isinstance(event, Forked):
+            self._record(Kind.FORKED, layout.TASK.pack(*event))
+        elif isinstance(event, CgroupChanged):
+            head = layout.PLACED.pack(event.time, event.pid)
+            self._record(Kind.PLACED, head + os.fsencode(event.cgroup))
+        elif isinstance(event, Executed):
+            self._record(Kind.EXECUTED, layout.TASK.pack(*event, 0, 0))
+        elif isinstance(event, Exited):
+            self._record(Kind.EXITED, layout.TASK.pack(*event, 0))
+        else:
+            self._record(Kind.DOUBTED, layout.DOUBTED.pack(*event))
+
+    def _file_number(self, mapped: Mapped) -> int:
+        """Files count from 1, in the order of their records. Anonymous memory has 0."""
+        content: Fingerprint | bytes = Fingerprint()
+        with suppress(StalledError), ExitStack() as cleanup:
+            if file := self._files.open_mapped(mapped, mapped.pid):
+                fd, size = file.fd, mapped.end - mapped.start
+                cleanup.callback(fs.close, fd)
+                content = self._fingerprint(fd) if mapped.inode else os.pread(fd, size, 0)
+            elif not mapped.inode:
+                return 0
+        if content not in self._file_numbers:
+            self._file_numbers[content] = len(self._file_numbers) + 1
+            if isinstance(content, bytes):
+                self._record(Kind.VDSO, content)
+            else:
+                self._record(Kind.FILE, json.dumps(content._asdict()).encode())
+        return self._file_numbers[content]
+
+    def _fingerprint(self, fd: int) -> Fingerprint:
+        """Every process maps the same few files."""
+        status = fs.status_of(fd)
+        if status is None:
+            return Fingerprint()
+        version = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        if version not in self._fingerprints:
+            if len(self._fingerprints) == _MAX_FINGERPRINTS:
+                self._fingerprints.clear()
+            self._fingerprints[version] = layout.fingerprint(fd)
+        return self._fingerprints[version]
+
+    def _record(self, kind: Kind, payload: bytes) -> None:
+        self._write(self._compressor.compress(layout.RECORD.pack(kind, len(payload)) + payload))
+
+    def _write(self, data: bytes) -> None:
+        if data and self.failure is None:
+            try:
+                self._file.write(data)
+                self._file.flush()
+            except OSError as error:
+                self.failure = error
+
+
+def _encode_sample(sample: Sample) -> bytes:
+    thread, arch = sample.thread, BY_ELF_MACHINE.get(sample.machine)
+    # Beyond the CPU's own lie whatever registers an earlier sample left.
+    registers = sample.registers[: 8 * arch.register_count] if arch else b""
+    parts = [thread.process_name.encode(), thread.name.encode(), registers, sample.kernel_stack]
+    head = layout.SAMPLE.pack(
+        *(sample.time, sample.weight, thread.pid, thread.tid),
+        *(sample.initial_sp, sample.cut_at, sample.machine, *map(len, parts)),
+    )
+    hidden = [MemoryChunk(0, sample.hidden_returns)] if sample.hidden_returns else []
+    goroutine = [MemoryChunk(GOROUTINE, sample.goroutine)] if sample.goroutine else []
+    for window in (*hidden, *goroutine, *sample.windows, *sample.runtime_data):
+        parts += [layout.WINDOW.pack(window.address, len(window.data)), window.data]
+    return b"".join([head, *parts])

@@ -1,0 +1,86 @@
+"""Which files a store has, and what their names say."""
+
+import os
+import re
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from ebpfprof.errors import ProfilerError
+from ebpfprof.store.window import KINDS
+
+DEFAULT_FOLDER = "/var/lib/ebpfprof"
+VERSION = 1
+VERSION_FILE = "VERSION"
+VERSION_TEXT = f"ebpfprof store {VERSION}\n".encode()
+ROLLUPS = "rollups"
+SECOND_NS = 10**9
+HOUR_NS = 3600 * SECOND_NS
+
+_NAME = re.compile(r"([0-9]{8}T[0-9]{6}Z)-([0-9]{1,18})\.pb\.gz")
+
+
+class Segment(NamedTuple):
+    """A file of windows of one kind, which all start in one hour of UTC."""
+
+    odometer_ms: int  # when it was begun, by the clock of retention.py
+    kind: str
+    start_s: int  # of its first window
+
+    def path(self, folder: str) -> str:
+        start = datetime.fromtimestamp(self.start_s, UTC)
+        return os.path.join(folder, self.kind, f"{start:%Y%m%dT%H%M%SZ}-{self.odometer_ms}.pb.gz")
+
+    def rollup_path(self, folder: str) -> str:
+        """Kept apart, so that `go tool pprof cpu/*` counts nothing twice."""
+        return self.path(os.path.join(folder, ROLLUPS))
+
+    def may_overlap(self, since_ns: int, until_ns: int) -> bool:
+        start_ns = self.start_s * SECOND_NS
+        return start_ns < until_ns and since_ns < start_ns - start_ns % HOUR_NS + HOUR_NS
+
+
+def segments_in(folder: str) -> list[Segment]:
+    """In the order of their writing. Files with other names are not ours."""
+    segments = []
+    for kind in KINDS:
+        for name in names_in(os.path.join(folder, kind)):
+            if segment := _segment_named(name, kind):
+                segments.append(segment)  # noqa: PERF401
+    return sorted(segments)
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def is_store(folder: str) -> bool:
+    """Refuses one that this release cannot read."""
+    path = os.path.join(folder, VERSION_FILE)
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        match = re.fullmatch(rb"ebpfprof store ([1-9][0-9]*)\s*", file.read(100))
+    if not match:
+        raise ProfilerError(
+            f"{path} is damaged or another program's: choose another folder, or if this is a "
+            f"store, put `{VERSION_TEXT.decode().strip()}` in that file"
+        )
+    if int(match[1]) > VERSION:
+        raise ProfilerError(
+            f"the store {folder} has version {int(match[1])}, and this ebpfprof knows "
+            f"{VERSION}: upgrade ebpfprof"
+        )
+    return True
+
+
+def _segment_named(name: str, kind: str) -> Segment | None:
+    match = _NAME.fullmatch(name)
+    try:
+        return match and Segment(
+            int(match[2]), kind, int(datetime.fromisoformat(match[1]).timestamp())
+        )
+    except ValueError:
+        return None

@@ -1,0 +1,173 @@
+"""Answers queries from a store. It takes no lock, and an agent may be at work beside it."""
+
+import io
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import zip_longest
+
+from ebpfprof.errors import ProfilerError, reason_of
+from ebpfprof.profile.merge import merge
+from ebpfprof.profile.model import Profile
+from ebpfprof.profile.readers.malformed import MalformedError
+from ebpfprof.store import batches, layout
+from ebpfprof.store.batches import Batch, DamagedError, Times
+from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
+from ebpfprof.store.rows import FOREIGN_ROW_ERRORS
+from ebpfprof.store.run import Run
+from ebpfprof.store.source import Coverage, Selection
+from ebpfprof.store.window import SAMPLE_TYPES
+
+_log = logging.getLogger(__name__)
+
+
+class StoreSource:
+    def __init__(self, folder: str, warn: Callable[[str], None] = _log.warning) -> None:
+        self._folder = folder
+        self._warn = warn
+        self._damaged: set[str] = set()
+        self._last_read: dict[Selection, Coverage] = {}
+        with self._explained():
+            os.listdir(folder)
+            if not layout.is_store(folder):
+                raise ProfilerError(f"{folder} is no store: give --store an agent's folder")
+
+    def merged(self, selection: Selection) -> Profile:
+        """Its duration is the time that the range's windows cover."""
+        with self._explained():
+            profiles = [run.profile() for run in self._runs(selection, by_stack=True)]
+        if not profiles:
+            types = SAMPLE_TYPES[selection.kind]
+            return Profile(types, len(types) - 1, types[-1], 0, selection.since_ns, 0, [], [])
+        return merge(profiles, by_address=False) if profiles[1:] else profiles[0]
+
+    def coverage(self, selection: Selection) -> Coverage:
+        """As of the last answer about the selection: the agent may have added windows since."""
+        if selection not in self._last_read:
+            self.label_weights(selection)
+        return self._last_read[selection]
+
+    def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
+        weights: dict[str, dict[str, int]] = {}
+        with self._explained():
+            for run in self._runs(selection, by_stack=False):
+                for labels, weight in run.label_sets():
+                    for name, value in labels.items():
+                        by_value = weights.setdefault(name, {})
+                        by_value[value] = by_value.get(value, 0) + weight
+        return weights
+
+    def held_range(self, kind: str) -> tuple[int, int] | None:
+        """From the start of the earliest window, in whole seconds, to the end of the latest."""
+        with self._explained():
+            if not (segments := self._segments(kind)):
+                return None
+            starts = [segment.start_s * SECOND_NS for segment in segments]
+            last_hour = max(starts) // HOUR_NS * HOUR_NS
+            ends = [
+                batch.times.end_ns
+                for segment in segments
+                if segment.may_overlap(last_hour, last_hour + HOUR_NS)
+                for batch in self._batches_of(segment.path(self._folder))[0]
+            ]
+        return min(starts), max(starts + ends)
+
+    def close(self) -> None:
+        """No file stays open between queries."""
+
+    def _segments(self, kind: str) -> list[Segment]:
+        return [segment for segment in layout.segments_in(self._folder) if segment.kind == kind]
+
+    def _runs(self, selection: Selection, by_stack: bool) -> Iterator[Run]:
+        run = Run(selection.matchers, by_stack)
+        times: Times | None = None
+        for segment in _near(self._segments(selection.kind), selection):
+            its_batches = self._fewest_batches(segment, selection)
+            if chosen := [batch for batch in its_batches if _overlaps(batch.times, selection)]:
+                definitions = b"".join(batch.definitions for batch in its_batches)
+                if not run.continues_with(definitions):
+                    yield run
+                    run = Run(selection.matchers, by_stack)
+                run.add(definitions, chosen)
+                for batch in chosen:
+                    times = batch.times.joined(times)
+        self._last_read[selection] = (
+            Coverage(times.first_start_ns, times.end_ns, times.covered_ns, times.losses)
+            if times
+            else Coverage()
+        )
+        if run.times:
+            yield run
+
+    def _fewest_batches(self, segment: Segment, selection: Selection) -> list[Batch]:
+        """The roll-up's, unless the range ends inside one of them."""
+        summed, is_whole = self._batches_of(
+            segment.rollup_path(self._folder), "its segment is read instead"
+        )
+        if is_whole and not any(_is_split(batch.times, selection) for batch in summed):
+            return summed
+        return self._batches_of(segment.path(self._folder))[0]
+
+    def _batches_of(
+        self, path: str, outcome: str = "its windows from the damage on are left out"
+    ) -> tuple[list[Batch], bool]:
+        """Those that can be read, and whether that is all of them."""
+        while True:
+            found: list[Batch] = []
+            try:
+                with open(path, "rb") as file:
+                    data = file.read()
+                with suppress(DamagedError):
+                    found.extend(batches.read(io.BytesIO(data)))
+                    return found, True
+                # What we opened may have become the twin, and have been written to meanwhile.
+                with open(path, "rb") as file:
+                    if file.read() == data:
+                        break
+            except FileNotFoundError:  # expired, or not yet rolled up
+                return [], False
+        if path not in self._damaged:
+            self._damaged.add(path)
+            self._warn(f"{path} is damaged; {outcome}")
+        return found, False
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cure = (
+                "run this as the agent's user, or with sudo"
+                if isinstance(error, PermissionError)
+                else "give --store an agent's folder"
+            )
+            raise ProfilerError(
+                f"cannot read the store {self._folder}: {reason_of(error)}; {cure}"
+            ) from None
+        except (MalformedError, *FOREIGN_ROW_ERRORS):  # in spite of its checksums
+            raise ProfilerError(
+                f"the store {self._folder} has a file that no agent wrote: query another range"
+            ) from None
+
+
+def _near(segments: list[Segment], selection: Selection) -> Iterator[Segment]:
+    """A segment's last window may end in a later hour, but before the next segment starts."""
+    since_ns, until_ns = selection.since_ns, selection.until_ns
+    for segment, later in zip_longest(segments, segments[1:]):
+        is_followed = later and segment.start_s < later.start_s < since_ns // SECOND_NS
+        if segment.may_overlap(since_ns if is_followed else 0, until_ns):
+            yield segment
+
+
+def _overlaps(times: Times, selection: Selection) -> bool:
+    has_ended = times.end_ns <= selection.since_ns and times.last_start_ns < selection.since_ns
+    return times.first_start_ns < selection.until_ns and not has_ended
+
+
+def _is_split(times: Times, selection: Selection) -> bool:
+    """Whether only some of its windows may overlap the range."""
+    is_inside = (
+        selection.since_ns <= times.first_start_ns <= times.last_start_ns < selection.until_ns
+    )
+    return _overlaps(times, selection) and not is_inside

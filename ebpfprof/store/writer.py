@@ -1,0 +1,118 @@
+"""Takes windows from the sampler, and stores them on a thread of its own."""
+
+import logging
+import queue
+import threading
+from typing import NamedTuple
+
+from ebpfprof.errors import ProfilerError, reason_of
+from ebpfprof.store.archive import Archive
+from ebpfprof.store.claim import claim
+from ebpfprof.store.folder_lock import FolderLock
+from ebpfprof.store.retention import Retention
+from ebpfprof.store.window import ProfileWindow
+
+__all__ = ["Retention", "StoreCounts", "StoreWriter"]
+
+MAX_WAITING_WINDOWS = 16
+_CLOSE_TIMEOUT_S = 30
+
+_log = logging.getLogger(__name__)
+
+
+class StoreCounts(NamedTuple):
+    written: int
+    failed: int
+    stored_bytes: int
+
+
+class StoreWriter:
+    def __init__(self, folder: str, retention: Retention) -> None:
+        self.retention = retention
+        self._folder = folder
+        self._lock, self._archive = _open(folder)
+        self._waiting: queue.Queue[ProfileWindow | None] = queue.Queue()
+        self._written = self._failed = self._dropped = 0
+        self._is_dropping = self._is_closed = False
+        self._troubles: dict[str, str] = {}
+        self._thread = threading.Thread(target=self._run, name="store", daemon=True)
+        self._thread.start()
+
+    def submit(self, window: ProfileWindow) -> None:
+        """Never waits. The window must not be changed afterwards."""
+        waiting = self._waiting.qsize()
+        if waiting < MAX_WAITING_WINDOWS:
+            self._is_dropping &= waiting > 0
+            self._waiting.put(window)
+            return
+        self._dropped += 1
+        if not self._is_dropping:
+            self._is_dropping = True
+            _log.warning("the disk of the store %s is too slow; dropping windows", self._folder)
+
+    def flush(self) -> None:
+        """Waits until all that was submitted has been written, or has failed."""
+        self._waiting.join()
+
+    def counts(self) -> StoreCounts:
+        return StoreCounts(self._written, self._failed + self._dropped, self._archive.stored_bytes)
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._waiting.put(None)
+        self._thread.join(_CLOSE_TIMEOUT_S)
+        if self._thread.is_alive():
+            _log.error("the disk of the store %s hangs; the last windows are lost", self._folder)
+
+    def _run(self) -> None:
+        while window := self._waiting.get():
+            self._add(window)
+            self._tidy()
+            self._waiting.task_done()
+        self._archive.close()
+        self._lock.close()
+        self._waiting.task_done()
+
+    def _add(self, window: ProfileWindow) -> None:
+        try:
+            self._archive.add(window, self.retention)
+        except Exception as error:
+            self._failed += 1
+            self._complain(window.kind, f"cannot write {window.kind} windows to", error)
+        else:
+            self._written += 1
+            if self._troubles.pop(window.kind, None):
+                _log.info("the store %s takes %s windows again", self._folder, window.kind)
+
+    def _tidy(self) -> None:
+        try:
+            self._archive.roll_up_one()
+            self._archive.expire(self.retention)
+        except Exception as error:
+            self._complain("tidying", "cannot remove old windows from", error)
+        else:
+            self._troubles.pop("tidying", None)
+
+    def _complain(self, task: str, failure: str, error: Exception) -> None:
+        """Once, until the task succeeds or fails in another way."""
+        reason = reason_of(error) if isinstance(error, OSError) else f"internal error: {error!r}"
+        if self._troubles.get(task) != reason:
+            self._troubles[task] = reason
+            _log.error("%s the store %s: %s; what it holds is safe", failure, self._folder, reason)
+
+
+def _open(folder: str) -> tuple[FolderLock, Archive]:
+    try:
+        lock = claim(folder)
+        try:
+            return lock, Archive(folder)
+        except OSError:
+            lock.close()
+            raise
+    except OSError as error:
+        reason = "it is no folder" if isinstance(error, FileExistsError) else reason_of(error)
+        raise ProfilerError(
+            f"cannot use {folder} as a store: {reason}; put that right, or give another --store"
+        ) from None

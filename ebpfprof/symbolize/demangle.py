@@ -1,0 +1,64 @@
+"""C++ and Rust symbols as plain names: no parameters, return types or hashes."""
+
+# Compiled with mypyc.
+
+import re
+import time
+from collections.abc import Iterable
+from contextlib import closing
+
+from ebpfprof.symbolize.confined import MAX_SECONDS
+
+_MAX_SYMBOL_LENGTH = 4096
+_MAX_TOTAL_LENGTH = 64 << 20
+
+_GCC_SPELLINGS = {
+    "long long unsigned int": "unsigned long long",
+    "long unsigned int": "unsigned long",
+    "short unsigned int": "unsigned short",
+    "long int": "long",
+    "short int": "short",
+}
+_GCC_SPELLING = re.compile(rf"\b(?:{'|'.join(_GCC_SPELLINGS)})\b|(?<=>) (?=>)")
+
+
+def demangle(symbol: str) -> str:
+    return demangle_all([symbol])[symbol]
+
+
+def demangle_all(symbols: Iterable[str]) -> dict[str, str]:
+    """Past the limits on time and length, the longest stay as they are."""
+    names = {symbol: symbol for symbol in symbols}
+    names.update(_decoded(names, wants_parameters=False))
+    return names
+
+
+def parameters_of(symbols: Iterable[str]) -> dict[str, str]:
+    """Of C++ functions, such as `(int) const`."""
+    return _decoded([each for each in symbols if each.startswith("_Z")], wants_parameters=True)
+
+
+def _decoded(symbols: Iterable[str], wants_parameters: bool) -> dict[str, str]:
+    names: dict[str, str] = {}
+    mangled = sorted(filter(_may_demangle, symbols), key=lambda symbol: (len(symbol), symbol))
+    if not mangled:
+        return names
+    from ebpfprof.symbolize.manglings import demangled  # noqa: PLC0415 - C programs need none
+
+    room, deadline = _MAX_TOTAL_LENGTH, time.process_time() + MAX_SECONDS
+    with closing(demangled(mangled, wants_parameters)) as pairs:
+        for symbol, name in pairs:
+            room -= len(name)
+            if room < 0 or time.process_time() > deadline:
+                break
+            names[symbol] = name
+    return names
+
+
+def spell_as_demangled(name: str) -> str:
+    """For a name out of DWARF, in which GCC has its own way with template arguments."""
+    return _GCC_SPELLING.sub(lambda m: _GCC_SPELLINGS.get(m[0], ""), name) if "<" in name else name
+
+
+def _may_demangle(symbol: str) -> bool:
+    return symbol.startswith(("_Z", "_R")) and len(symbol) <= _MAX_SYMBOL_LENGTH

@@ -1,0 +1,130 @@
+"""Decodes the manglings of C++ and Rust, mostly by LLVM's demangler, down to a name."""
+
+import re
+from collections.abc import Callable, Generator
+
+from ebpfprof.symbolize.confined import map_confined
+
+_llvm_demangle: Callable[[str], str | None] | None
+try:
+    from pycxxfilt import demangle as _llvm_demangle
+except ImportError:  # not built for every CPU; names then stay mangled
+    _llvm_demangle = None
+
+# It recurses, and each reference to an earlier part can double its output.
+_MAX_NAME_LENGTH = 16384
+_MAX_HARMLESS_LENGTH = 512
+_MAX_HARMLESS_REFERENCES = 8
+_CXX_REFERENCE = re.compile(r"[ST][0-9A-Z]*_")
+_RUST_REFERENCE = re.compile(r"B[0-9a-zA-Z]*?_")
+_PACK_EXPANSION = re.compile(r"Dp|sp|sZ|f[lrLR]")
+
+_LEGACY_RUST = re.compile(r"_ZN(\d.*)17h[0-9a-f]{16}E(\..*)?")
+_RUST_PART = re.compile(r"[1-9]\d{0,3}")
+_RUST_ESCAPE = re.compile(r"\$(u[0-7][0-9a-f]|[A-Z]{1,2})\$|\.\.")
+_RUST_ESCAPES = dict(zip(["SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"], "@*&<>(),", strict=True))
+
+# Parts of a name whose brackets and spaces would throw the count below.
+_OPAQUE = re.compile(r"\boperator(<=>|<<=?|>>=?|->\*?|[<>]=?|\(\)| )|->| [<>]{1,2}=? ")
+_BRACKET_OR_SPACE = re.compile(r"[<>(){}\[\] ]")
+_PARENTHESIS = re.compile(r"[()]")
+_SPECIAL_NAME = re.compile(r"[-a-zA-Z ]*(thunk to|clone for|routine for|function for) ")
+
+
+def demangled(
+    symbols: list[str], wants_parameters: bool = False
+) -> Generator[tuple[str, str], None, None]:
+    """Those that could exhaust the demangler go to a process that may die of them."""
+    decode, risky = _parameters if wants_parameters else _demangle, []
+    for symbol in symbols:
+        if _is_risky(symbol):
+            risky.append(symbol)
+        else:
+            yield symbol, decode(symbol)
+    yield from map_confined(decode, risky)
+
+
+def _is_risky(symbol: str) -> bool:
+    if _llvm_demangle is None or _LEGACY_RUST.fullmatch(symbol):
+        return False
+    if len(symbol) > _MAX_HARMLESS_LENGTH:
+        return True
+    reference = _RUST_REFERENCE if symbol.startswith("_R") else _CXX_REFERENCE
+    references = len(reference.findall(symbol))
+    return references > _MAX_HARMLESS_REFERENCES or (
+        references > 0 and len(_PACK_EXPANSION.findall(symbol)) > 1
+    )
+
+
+def _demangle(symbol: str) -> str:
+    if legacy := _LEGACY_RUST.fullmatch(symbol):
+        return _rust_path(legacy[1]) or symbol
+    # Compilers name the pieces and variants of a function .cold, .isra.0 and so on.
+    mangled, dot, variant = symbol.partition(".")
+    if not (name := _signature(mangled)):
+        return symbol
+    return name if symbol.startswith("_R") else _plain_name(name) + dot + variant
+
+
+def _parameters(symbol: str) -> str:
+    signature = "" if _LEGACY_RUST.fullmatch(symbol) else _signature(symbol.partition(".")[0])
+    return signature[len(_without_parameters(signature)) :]
+
+
+def _signature(mangled: str) -> str:
+    """Empty if it cannot be read."""
+    try:
+        name = _llvm_demangle(mangled) if _llvm_demangle else None
+    except ValueError:
+        return ""
+    return name if name and len(name) <= _MAX_NAME_LENGTH else ""
+
+
+def _plain_name(signature: str) -> str:
+    special = _SPECIAL_NAME.match(signature)
+    prefix = special[0] if special else ""
+    name = _without_parameters(signature[len(prefix) :])
+    # Only templates have their return type spelled out.
+    return prefix + (_without_return_type(name) if name.endswith(">") else name)
+
+
+def _without_parameters(signature: str) -> str:
+    if "::" in signature.rpartition(")")[2]:  # a variable inside a function
+        return signature
+    name, _, rest = signature.partition("(")
+    if rest.count(")") == 1 and "(" not in rest:
+        return name
+    depth = 0
+    for parenthesis in reversed(list(_PARENTHESIS.finditer(signature))):
+        depth += 1 if parenthesis[0] == ")" else -1
+        if depth == 0:
+            return signature[: parenthesis.start()]
+    return signature
+
+
+def _without_return_type(name: str) -> str:
+    masked = _OPAQUE.sub(lambda part: "_" * len(part[0]), name)
+    depth = 0
+    for mark in reversed(list(_BRACKET_OR_SPACE.finditer(masked))):
+        if mark[0] != " ":
+            depth += 1 if mark[0] in ">)}]" else -1
+        elif depth == 0 and not masked.startswith(" const::", mark.start()):
+            return name[mark.end() :]
+    return name
+
+
+def _rust_path(encoded: str) -> str | None:
+    parts = []
+    position = 0
+    while length := _RUST_PART.match(encoded, position):
+        position = length.end() + int(length[0])
+        part = encoded[length.end() : position]
+        parts.append(_RUST_ESCAPE.sub(_unescape, part[1:] if part.startswith("_$") else part))
+    return "::".join(parts) if position == len(encoded) else None
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    code = escape[1]
+    if code is None:
+        return "::"
+    return chr(int(code[1:], 16)) if code.startswith("u") else _RUST_ESCAPES.get(code, escape[0])

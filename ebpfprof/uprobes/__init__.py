@@ -1,0 +1,1 @@
+"""Uprobes: planning where they go, and attaching them."""

@@ -1,0 +1,203 @@
+"""Each file's probes, planned once however many processes map it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from mmap import mmap
+
+from ebpfprof import fs
+from ebpfprof.arch import BY_ELF_MACHINE, host_arch
+from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.elf import BadFileError, Elf, NotElfError
+from ebpfprof.binary.tables import Tables
+from ebpfprof.capture.kernel.preflight import kernel_version
+from ebpfprof.events import OpenFile
+from ebpfprof.fs.stalls import StalledError
+from ebpfprof.linux.limits import has_room_for_probes
+from ebpfprof.uprobes.attaching.links import Cookies
+from ebpfprof.uprobes.planning.copied import moving_refusal
+from ebpfprof.uprobes.planning.functions import Functions
+from ebpfprof.uprobes.planning.plans import Planner, Probe
+from ebpfprof.uprobes.planning.recipes import RECIPE_BYTES, RECIPE_STRIDE, Recipe
+from ebpfprof.uprobes.planning.sites import oldest_kernel
+
+MAX_RECIPES = 4096
+
+_MAX_FILES_WITHOUT_PROBES = 4096
+
+_Version = tuple[int, ...]
+PlanReturn = Callable[[Functions, int], Probe | None]
+
+
+class ProbedFile:
+    def __init__(self, elf: Elf, path: str, cookies: Cookies, is_auxiliary: bool) -> None:
+        self.elf = elf
+        self.keeps_a_mount_busy = fs.keeps_a_mount_busy(elf.fd)
+        self.path = path
+        self.cookies = cookies
+        self.planned = len(cookies)  # the kernel may refuse some
+        self.is_auxiliary = is_auxiliary
+        self.returns: Cookies = {}  # on the return sites that were found in its code
+
+    @property
+    def fd(self) -> int:
+        """-1 while no process needs it."""
+        return self.elf.fd
+
+    def close(self) -> None:
+        fs.close(self.fd)
+        self.elf.fd = -1
+
+
+class RecipeBook:
+    """The map from which the programs read them. Most probes share a few."""
+
+    def __init__(self, memory: mmap) -> None:
+        self._memory = memory
+        self._indexes: dict[tuple[Recipe, int], int] = {}
+        self._recipes: list[Recipe] = []
+
+    def behind(self, cookie: int) -> Recipe:
+        return self._recipes[cookie & 0xFFFFFFFF]
+
+    def cookies(self, probes: Mapping[int, Probe], elf: Elf) -> Cookies:
+        cookies = {}
+        for address, (number, recipe) in probes.items():
+            if segment := elf.segment_at(address):
+                offset = segment.offset + address - segment.address
+                cookies[offset] = number << 32 | self._index(recipe, elf.machine)
+        return cookies
+
+    def _index(self, recipe: Recipe, machine: int) -> int:
+        if (index := self._indexes.get((recipe, machine))) is None:
+            if len(self._indexes) == MAX_RECIPES:
+                raise BadFileError(f"its probes would be of more than {MAX_RECIPES:,} kinds")
+            index = self._indexes[recipe, machine] = len(self._indexes)
+            self._recipes.append(recipe)
+            start = index * RECIPE_STRIDE
+            encoded = recipe.encode(BY_ELF_MACHINE[machine], host_arch())
+            self._memory[start : start + RECIPE_BYTES] = encoded
+        return index
+
+
+class ProbedFiles:
+    def __init__(self, planner: Planner, recipes: RecipeBook, search: DebugSearch) -> None:
+        self.known: dict[_Version, ProbedFile] = {}
+        self.may_download = True  # debug files; not once a target runs unobserved meanwhile
+        self._planner = planner
+        self._recipes = recipes
+        self._search = search
+        self._without_probes: set[_Version] = set()
+
+    def take(
+        self, file: OpenFile, path: str, settings: Callable[[], str] = str
+    ) -> ProbedFile | None:
+        """Closes the file. None if it is to get no probes. Raises StalledError."""
+        try:
+            version = _version_of(file.fd)
+            if version not in self.known and version not in self._without_probes:
+                self._plan(file, path, version, settings())
+            known = self.known.get(version)
+            if known and known.fd < 0:
+                known.elf.fd = os.dup(file.fd)
+            return known
+        finally:
+            fs.close(file.fd)
+
+    def take_return_site(
+        self, file: OpenFile, path: str, offset: int, plan: PlanReturn, settings: str
+    ) -> tuple[ProbedFile, Cookies] | None:
+        """Closes the file. None if no probe can go there. Raises StalledError."""
+        try:
+            functions = functions_in(file, path, self._search, may_download=False)
+            elf, version = functions.tables.elf, _version_of(file.fd)
+            address = None if refusal_in(functions, settings) else elf.link_address(offset)
+            if address is None or (probe := plan(functions, address)) is None:
+                return None
+            known = self.known.get(version) or self._keep(file, path, version, {}, True)
+            if known.fd < 0:
+                known.elf.fd = os.dup(file.fd)
+            return known, self._recipes.cookies({address: probe}, elf)
+        except BadFileError:
+            return None
+        finally:
+            fs.close(file.fd)
+
+    def take_rewritten(self) -> list[ProbedFile]:
+        """Their offsets mean something else now: a probe would corrupt whoever loads one next."""
+        rewritten = []
+        for version, file in list(self.known.items()):
+            with suppress(StalledError):
+                if file.fd >= 0 and (now := _version_of(file.fd)) != version:
+                    if file.elf.is_rewritten():
+                        file.close()
+                        rewritten.append(file)
+                    else:  # only touched
+                        self.known[now] = file
+                    del self.known[version]
+        return rewritten
+
+    def close(self) -> None:
+        while self.known:
+            self.known.popitem()[1].close()
+
+    def _plan(self, file: OpenFile, path: str, version: _Version, settings: str) -> None:
+        if len(self._without_probes) == _MAX_FILES_WITHOUT_PROBES:
+            self._without_probes.clear()
+        try:
+            functions = functions_in(file, path, self._search, self.may_download)
+            plan = self._planner.plan(functions, refusal_in(functions, settings))
+            cookies = self._recipes.cookies(plan.probes, functions.tables.elf)
+            returns = self._recipes.cookies(plan.returns, functions.tables.elf)
+        except BadFileError as error:
+            if not isinstance(error, NotElfError):  # as a JIT's code and .NET's assemblies are
+                self._search.warn(f"{path} gets no probes: {error}.")
+            cookies = returns = {}
+        if (cookies or returns) and not has_room_for_probes(file.fd):
+            self._search.warn(f"{path} gets no probes: ulimit -n allows no more.")
+            cookies = returns = {}
+        if cookies or returns:
+            self._keep(file, path, version, cookies, plan.is_auxiliary).returns = returns
+        else:
+            self._without_probes.add(version)
+
+    def _keep(
+        self, file: OpenFile, path: str, version: _Version, cookies: Cookies, is_auxiliary: bool
+    ) -> ProbedFile:
+        kept = Elf(file.fd).remember_content()
+        kept.fd = os.dup(file.fd)
+        self.known[version] = ProbedFile(kept, path, cookies, is_auxiliary)
+        return self.known[version]
+
+
+def functions_in(file: OpenFile, path: str, search: DebugSearch, may_download: bool) -> Functions:
+    return Functions(Tables(Elf(file.fd), search, file.origin), path, may_download)
+
+
+def refusal_in(functions: Functions, settings: str) -> str:
+    """Why nothing in the file can have a probe, if so."""
+    elf, host, arch = functions.tables.elf, host_arch(), functions.code.arch
+    if elf.machine not in dict(host.kernel.saved_registers):
+        return f"Linux on {host.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
+    if kernel_version() < (oldest := oldest_kernel(functions)):
+        return f"probes in {arch.name} code take Linux {oldest[0]}.{oldest[1]} or later"
+    return moving_refusal(functions.path, settings)
+
+
+def settings_of(pid: int) -> str:
+    """Its arguments and its environment."""
+    text = b""
+    for name in ("cmdline", "environ"):
+        with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+            text += file.read()
+    return os.fsdecode(text.replace(b"\0", b" "))
+
+
+def settings_for(arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> str:
+    """The same for a command that has not started."""
+    return " ".join([*arguments, *(os.fsdecode(b"=".join(each)) for each in environment.items())])
+
+
+def _version_of(fd: int) -> _Version:
+    status = fs.status_of(fd)
+    return (status.st_dev, status.st_ino, *fs.version_of(status)) if status else ()

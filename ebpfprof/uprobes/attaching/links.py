@@ -1,0 +1,169 @@
+"""Ties a program to places in a file, for one process, in whichever way the kernel has."""
+
+import errno
+import os
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from struct import Struct, pack
+
+from ebpfprof.capture.loaders import Source
+from ebpfprof.capture.programs import Programs
+from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import bpf, perf
+from ebpfprof.linux.limits import has_room_for_probes
+
+Cookies = dict[int, int]  # by file offset
+
+MAX_LINKED_PROBES = 200_000  # in one file
+MAX_SINGLE_PROBES = 4_000  # in all; removing each takes the kernel a tenth of a second
+
+_UPROBE_PMU = "/sys/bus/event_source/devices/uprobe/type"
+_MAX_REFUSALS = 32  # then it is the file that the kernel will not have
+_CLOSERS = 16
+_THREADS = 1 << 12
+_REFUSED_INSTRUCTION = (errno.EINVAL, errno.ENOEXEC, errno.EOPNOTSUPP, 524)  # the last is ENOTSUPP
+
+_INSTRUCTION = Struct("<BBhi")  # opcode, source and destination registers, offset, constant
+_RETURN_0 = _INSTRUCTION.pack(0xB7, 0, 0, 0) + _INSTRUCTION.pack(0x95, 0, 0, 0)
+
+
+class TooManyProbesError(Exception):
+    pass
+
+
+class Links:
+    """Every probe is tied to a pid, so no other process that has the file is slowed."""
+
+    def __init__(self, programs: Programs, source: str, *own_settings: int) -> None:
+        try:
+            with open(_UPROBE_PMU) as file:
+                self._pmu = int(file.read())
+        except FileNotFoundError:
+            raise ProfilerError(
+                "this kernel has no uprobes: it needs CONFIG_UPROBE_EVENTS, and /sys mounted"
+            ) from None
+        self.are_multiple = _has_multi_uprobes()
+        self.single_probes = 0
+        self._programs = programs
+        self._stubs: dict[int, int] = {}
+        threads = 1 if self.are_multiple else _THREADS
+        programs.add_maps(
+            {"cookies": (bpf.LRU_HASH, 8, 8, threads), "behind_stubs": (bpf.PROGRAM_ARRAY, 4, 4, 1)}
+        )
+        attach_type = bpf.MULTI_UPROBE if self.are_multiple else 0
+        wanted = Source(source, {"on_probe": bpf.PROBE_PROGRAM}, attach_type)
+        self._program = programs.load(wanted, self.are_multiple, *own_settings)["on_probe"]
+        if not self.are_multiple:
+            bpf.update_element(programs.maps["behind_stubs"], bytes(4), pack("=I", self._program))
+        self._closers = ThreadPoolExecutor(_CLOSERS, "detach")
+        self._closing: set[Future[None]] = set()
+
+    def attach(self, fd: int, pid: int, cookies: Cookies) -> list[int]:
+        """Descriptors, for `detach`. What the kernel refuses is taken out of `cookies`."""
+        room = MAX_LINKED_PROBES if self.are_multiple else MAX_SINGLE_PROBES - self.single_probes
+        if len(cookies) > room:
+            raise TooManyProbesError(f"{len(cookies):,} probes are needed, and {room:,} possible")
+        attached: list[int] = []
+        offsets, refusals = list(cookies), 0
+        groups = [offsets] if self.are_multiple else [[offset] for offset in reversed(offsets)]
+        try:
+            while groups:
+                group = groups.pop()
+                if not has_room_for_probes(fd):
+                    raise TooManyProbesError("ulimit -n allows no more probes")
+                try:
+                    attached.append(self._link(fd, pid, {each: cookies[each] for each in group}))
+                except OSError as error:
+                    if error.errno not in _REFUSED_INSTRUCTION or refusals == _MAX_REFUSALS:
+                        raise
+                    if len(group) > 1:
+                        groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+                    else:
+                        refusals += 1
+                        del cookies[group[0]]
+        except (OSError, TooManyProbesError):
+            self.detach(attached)
+            raise
+        return attached
+
+    def detach(self, descriptors: list[int]) -> None:
+        """In the background, since each waits for every CPU to have left the program."""
+        if not self.are_multiple:
+            self.single_probes -= len(descriptors)
+        for fd in descriptors:
+            future = self._closers.submit(os.close, fd)
+            self._closing.add(future)
+            future.add_done_callback(self._closing.discard)
+
+    def finish_detaching(self) -> None:
+        wait(self._closing.copy())
+
+    def close(self) -> None:
+        self._closers.shutdown()
+        while self._stubs:
+            os.close(self._stubs.popitem()[1])
+
+    def _link(self, fd: int, pid: int, cookies: Cookies) -> int:
+        path = f"/proc/self/fd/{fd}"
+        if self.are_multiple:
+            return bpf.attach_uprobes(self._program, path, pid, cookies)
+        [(offset, cookie)] = cookies.items()
+        stub = self._stub(cookie)
+        event = perf.open_uprobe(self._pmu, path, offset, pid)
+        try:
+            perf.set_program(event, stub)
+        except OSError:
+            os.close(event)
+            raise
+        self.single_probes += 1
+        return event
+
+    def _stub(self, cookie: int) -> int:
+        if cookie not in self._stubs:
+            maps = self._programs.maps
+            code = _stub_code(cookie, maps["cookies"], maps["behind_stubs"])
+            self._stubs[cookie] = bpf.load_program("probe_stub", bpf.PROBE_PROGRAM, code)
+        return self._stubs[cookie]
+
+
+def _has_multi_uprobes() -> bool:
+    """Those that refuse a negative pid. The first ones missed all threads but one."""
+    try:
+        program = bpf.load_program("nothing", bpf.PROBE_PROGRAM, _RETURN_0, bpf.MULTI_UPROBE)
+    except OSError:
+        return False
+
+    def refusal(pid: int) -> int | None:
+        try:
+            os.close(bpf.attach_uprobes(program, "/", pid, {0: 0}))  # a folder takes no probe
+        except OSError as error:
+            return error.errno
+        return None
+
+    with closing(os.fdopen(program, "rb", buffering=0)):
+        return (refusal(0), refusal(-1)) == (errno.EBADF, errno.EINVAL)
+
+
+def _stub_code(cookie: int, cookies_map: int, program_array: int) -> bytes:
+    """Linux 5.10 attaches no cookies, so each probe's own program leaves one for the real one."""
+    instructions = [
+        (0xBF, 0x16, 0, 0),  # r6 = the context
+        (0x85, 0x00, 0, 14),  # r0 = current_pid_and_tgid()
+        (0x7B, 0x0A, -8, 0),  # the key
+        (0x62, 0x0A, -16, cookie & 0xFFFFFFFF),  # the value
+        (0x62, 0x0A, -12, cookie >> 32),
+        (0x18, 0x11, 0, cookies_map),  # map_update(cookies, &key, &value, 0)
+        (0x00, 0x00, 0, 0),
+        (0xBF, 0xA2, 0, 0),
+        (0x07, 0x02, 0, -8),
+        (0xBF, 0xA3, 0, 0),
+        (0x07, 0x03, 0, -16),
+        (0xB7, 0x04, 0, 0),
+        (0x85, 0x00, 0, 2),
+        (0xBF, 0x61, 0, 0),  # tail_call(the context, behind_stubs, 0)
+        (0x18, 0x12, 0, program_array),
+        (0x00, 0x00, 0, 0),
+        (0xB7, 0x03, 0, 0),
+        (0x85, 0x00, 0, 12),
+    ]
+    return b"".join(_INSTRUCTION.pack(*each) for each in instructions) + _RETURN_0

@@ -1,0 +1,289 @@
+"""Gives each target the probes of the files that it maps, as soon as we hear of them."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+from ebpfprof.capture import pid_filter
+from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.sideband import SideBand
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
+from ebpfprof.fs.stalls import StalledError
+from ebpfprof.linux import procfs
+from ebpfprof.process.lives import Lives
+from ebpfprof.uprobes.attaching.attachment import GONE, TOO_MANY_CURE, Attachment, attach
+from ebpfprof.uprobes.attaching.files import PlanReturn, ProbedFile, ProbedFiles, settings_of
+from ebpfprof.uprobes.attaching.gaps import Gap, Gaps
+from ebpfprof.uprobes.attaching.links import Links
+from ebpfprof.uprobes.attaching.returns import ReturnProbes
+
+MAX_PROCESSES = 1024  # each hit asks every process's link on that instruction whether it is meant
+
+_EXEC_NS = 100_000_000
+_USE_CHECK_S = 0.9
+_UNUSED_KEPT_S = 1.5
+_MAY_BE_DROPPED = "a main thread exited, after which the kernel may drop its process's probes"
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.attached: dict[ProbedFile, Attachment] = {}
+        self.has_leader = True  # as long as it has, they outlast an exec
+        self.leader_exited_at = 0  # until that has been told
+        self.mapped: dict[ProbedFile, Mapped] = {}
+
+
+class Placer:
+    """It has a thread of its own, since a target runs unobserved for as long as we take."""
+
+    def __init__(
+        self, files: ProbedFiles, links: Links, host_files: HostFiles, targets: pid_filter.PidFilter
+    ) -> None:
+        self.gaps = Gaps()
+        self.returns = ReturnProbes(links)
+        self._files = files
+        self._links = links
+        self._host_files = host_files
+        self._targets = targets
+        self._side_band = SideBand(targets, None, has_all_forks=True)
+        self._lives = Lives()
+        self._processes: dict[int, _Process] = {}
+        self._news: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="placer", daemon=True)
+        self._failure: Exception | None = None
+        self._started_at = 0
+        self._used_at: dict[ProbedFile, float] = {}  # of those that keep a mount busy
+        self._use_check_due = 0.0
+        self._is_wanted: Callable[[int], bool] | None = None
+
+    def hear(self, records: bytes, has_gap: bool) -> None:
+        self._news.put((records, has_gap))
+
+    def expect(self, pid: int, files: Iterable[ProbedFile]) -> None:
+        """Before the start: probes that are to be there when the process comes to map these."""
+        self._attach_all(pid, self._processes.setdefault(pid, _Process()), list(files))
+
+    def add(self, pid: int) -> None:
+        with self._lock:
+            self._describe(pid)
+
+    def add_return_site(self, plan: PlanReturn, pid: int, address: int) -> None:
+        mappings = (each for each in procfs.snapshot(pid, 0) if isinstance(each, Mapped))
+        mapped = next((each for each in mappings if each.start <= address < each.end), None)
+        if mapped is None or not mapped.inode:
+            return
+        offset = address - mapped.start + mapped.file_offset
+        with self._lock:
+            if pid not in self._processes or self.returns.has(pid, offset):
+                return
+            self._drop_rewritten()
+            opened, settings = self._host_files.open_mapped(mapped, pid), settings_of(pid)
+            if opened and (
+                site := self._files.take_return_site(opened, mapped.path, offset, plan, settings)
+            ):
+                self._cover(pid, {site[0]: mapped}, time.monotonic_ns(), "load")
+                self.returns.add(pid, *site)
+
+    def start(self) -> None:
+        self._started_at = time.monotonic_ns()
+        self._thread.start()
+
+    def place_only(self, is_wanted: Callable[[int], bool] | None) -> None:
+        """Goes by the probes' cookies. None brings them all back."""
+        with self._lock:
+            self._is_wanted = is_wanted
+            self._drop_rewritten()
+            self.returns.set_paused(is_wanted is not None)
+            for pid, process in self._processes.items():
+                for file, old in list(process.attached.items()):
+                    if not old.failure and old.is_partial == (is_wanted is None):
+                        self._replace(pid, process, file)
+
+    def refresh(self) -> None:
+        """Raises what has ended the thread."""
+        if self._failure:
+            raise self._failure
+        if self._lock.acquire(blocking=False):
+            try:
+                self._drop_rewritten()
+                self._drop_unused()
+                self._tell_of_leaderless()
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        """What has been heard is still gone through, to tell its gaps."""
+        if self._thread.is_alive():
+            self._news.put(None)
+            self._thread.join()
+        self._tell_of_leaderless()
+        for pid in list(self._processes):
+            self._forget(pid)
+
+    def _run(self) -> None:
+        try:
+            while news := self._news.get():
+                records, has_gap = news
+                with self._lock:
+                    for event in self._side_band.decode(records):
+                        self._follow(event, "load")
+                    if has_gap:
+                        self._describe_all()
+        except Exception as error:
+            self._failure = error
+
+    def _describe(self, pid: int) -> None:
+        events = procfs.snapshot(pid, time.monotonic_ns())
+        # The program comes last: which of its calls need probes depends on its libraries.
+        places = [n for n, event in enumerate(events) if isinstance(event, Mapped)]
+        if places:
+            events.insert(places[-1], events.pop(places[0]))
+        for event in events:
+            self._follow(event, "move")
+
+    def _describe_all(self) -> None:
+        living = set(filter(self._targets.of, procfs.process_ids()))
+        for pid in self._processes.keys() - living:
+            self._forget(pid)
+        for pid in living:
+            with suppress(PermissionError):
+                self._describe(pid)
+
+    def _follow(self, event: ProcessEvent, cause: str) -> None:
+        pid = event.pid
+        if isinstance(event, Forked) and self._is_left_out(event):
+            self._clear_inherited(pid, event.parent)
+            return
+        process = self._processes.get(pid, _Process())
+        if self._lives.ends_a_run(event):
+            if isinstance(event, Executed) and process.has_leader:
+                process.mapped.clear()
+            else:
+                self._forget(pid)
+        elif isinstance(event, Exited) and event.tid == pid:
+            process.has_leader, process.leader_exited_at = False, event.time
+        if isinstance(event, Mapped) and event.inode:
+            self._drop_rewritten()
+            try:
+                opened = self._host_files.open_mapped(event, pid)
+                if opened and (
+                    file := self._files.take(opened, event.path, partial(settings_of, pid))
+                ):
+                    self._cover(pid, {file: event}, event.time, cause)
+            except StalledError:
+                self.gaps.add_stall(pid, event.path, cause)
+        elif isinstance(event, Forked) and event.parent != pid and event.parent in self._processes:
+            parent = self._processes[event.parent]
+            self._cover(pid, parent.mapped, event.time, "fork")
+            # A child of a shell or a wrapper is about to run what was expected of its parent.
+            self._attach_all(pid, self._processes[pid], list(parent.attached))
+            self.returns.inherit(pid, event.parent)
+
+    def _is_left_out(self, fork: Forked) -> bool:
+        parents_mark = self._targets.of(fork.parent)
+        is_followed = self._targets.of(fork.pid) or parents_mark & pid_filter.CHILDREN
+        return bool(parents_mark) and not is_followed
+
+    def _clear_inherited(self, pid: int, parent: int) -> None:
+        """A child has its parent's breakpoints. The kernel takes out those that nobody wants when
+        a link goes. With single probes it does so at their first hit.
+        """
+        if self._links.are_multiple and parent in self._processes:
+            for file in self._processes[parent].attached:
+                self._links.detach(attach(self._links, pid, file, file.cookies).descriptors)
+            self.returns.inherit(pid, parent)
+            self.returns.forget(pid)
+            self.returns.watches.pop(pid, None)
+
+    def _cover(self, pid: int, files: dict[ProbedFile, Mapped], since: int, cause: str) -> None:
+        process = self._processes.setdefault(pid, _Process())
+        fresh = [file for file in files if file not in process.mapped and not file.is_auxiliary]
+        process.mapped |= files
+        self._used_at |= {file: time.monotonic() for file in files if file.keeps_a_mount_busy}
+        self._attach_all(pid, process, list(process.mapped))
+        for file in fresh:
+            _, attached_at, failure, _, is_partial = process.attached[file]
+            late_by = attached_at - max(since, self._started_at)
+            if failure or (self._started_at and late_by > 0 and not is_partial):
+                self.gaps.add(Gap(pid, file.path, cause, 0 if failure else late_by, failure))
+
+    def _attach_all(self, pid: int, process: _Process, files: list[ProbedFile]) -> None:
+        if not all(file.is_auxiliary for file in files):
+            for file in sorted(files, key=lambda file: file.is_auxiliary):
+                if file not in process.attached:
+                    process.attached[file] = self._attach(pid, file)
+                    if not process.attached[file].failure:
+                        self.returns.add(pid, file, file.returns)
+
+    def _attach(self, pid: int, file: ProbedFile) -> Attachment:
+        cookies, is_wanted = file.cookies, self._is_wanted
+        if is_wanted:
+            cookies = {offset: cookie for offset, cookie in cookies.items() if is_wanted(cookie)}
+        if sum(bool(each.attached) for each in self._processes.values()) > MAX_PROCESSES:
+            failure = f"at most {MAX_PROCESSES:,} processes can have probes"
+            attachment = Attachment([], 0, failure, TOO_MANY_CURE)
+        else:
+            attachment = attach(self._links, pid, file, cookies)
+        if attachment.cure and not self._started_at and not file.is_auxiliary:
+            raise ProfilerError(f"{attachment.failure}: {attachment.cure}")
+        return attachment
+
+    def _replace(self, pid: int, process: _Process, file: ProbedFile) -> None:
+        """The new probes come first, so that no hit falls in between."""
+        old, new = process.attached[file], self._attach(pid, file)
+        if not new.failure:
+            process.attached[file] = new
+            self._links.detach(old.descriptors)
+        elif old.is_partial and new.failure != GONE and not file.is_auxiliary:
+            self.gaps.add(Gap(pid, file.path, "pause", 0, new.failure))
+
+    def _drop_rewritten(self) -> None:
+        for file in self._files.take_rewritten():
+            for pid, process in self._processes.items():
+                if file in process.mapped and not file.is_auxiliary:
+                    self.gaps.add_loss(pid, file.path, "load", "the file was overwritten")
+            self._remove(file)
+
+    def _drop_unused(self) -> None:
+        """A probe keeps its file's mount busy, and perf reports no munmap."""
+        now = time.monotonic()
+        if now < self._use_check_due:
+            return
+        self._use_check_due = now + _USE_CHECK_S
+        for file, used_at in list(self._used_at.items()):
+            if any(
+                file in process.mapped and self._host_files.is_mapped(process.mapped[file], pid)
+                for pid, process in self._processes.items()
+            ):
+                self._used_at[file] = now
+            elif now > used_at + _UNUSED_KEPT_S:
+                self._remove(file)
+                file.close()
+
+    def _remove(self, file: ProbedFile) -> None:
+        self._used_at.pop(file, None)
+        self.returns.forget_file(file)
+        for process in self._processes.values():
+            process.mapped.pop(file, None)
+            if attachment := process.attached.pop(file, None):
+                self._links.detach(attachment.descriptors)
+
+    def _tell_of_leaderless(self) -> None:
+        """A main thread also goes first in the exit of a whole process, and in another's exec."""
+        settled = time.monotonic_ns() - _EXEC_NS
+        for pid, process in self._processes.items():
+            if 0 < process.leader_exited_at < settled:
+                process.leader_exited_at = 0
+                for file in process.mapped if procfs.outlives_leader(pid) else ():
+                    if not file.is_auxiliary and not process.attached[file].failure:
+                        self.gaps.add_loss(pid, file.path, "exit", _MAY_BE_DROPPED)
+
+    def _forget(self, pid: int) -> None:
+        self.returns.forget(pid)
+        for attachment in self._processes.pop(pid, _Process()).attached.values():
+            self._links.detach(attachment.descriptors)

@@ -1,0 +1,166 @@
+"""Probes on return sites. They are added and removed one by one, as bpf/return_sites.h asks."""
+
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from struct import Struct
+
+from ebpfprof.capture.ring import Ring
+from ebpfprof.uprobes.attaching.attachment import attach
+from ebpfprof.uprobes.attaching.files import ProbedFile
+from ebpfprof.uprobes.attaching.links import Cookies, Links
+from ebpfprof.uprobes.planning.points import Watch
+
+_REQUEST = Struct("=QII")
+_SITES_PER_LINK = 256  # removing one of them makes the link anew
+_MAX_GROUPS = 128  # in a process; each takes a descriptor
+
+
+class _Group:
+    def __init__(self, file: ProbedFile, cookies: Cookies) -> None:
+        self.file = file
+        self.cookies = cookies
+        self.descriptors: list[int] = []
+
+
+class ReturnProbes:
+    """It has its own lock, so that a removal does not wait while a large file is planned."""
+
+    def __init__(self, links: Links) -> None:
+        self.watches: dict[int, dict[int, list[Watch]]] = {}  # by pid and file offset
+        self._links = links
+        self._groups: dict[int, list[_Group]] = {}
+        self._is_paused = False
+        self._lock = threading.RLock()
+
+    def has(self, pid: int, offset: int) -> bool:
+        with self._lock:
+            return any(offset in group.cookies for group in self._groups.get(pid, ()))
+
+    def add(self, pid: int, file: ProbedFile, cookies: Cookies) -> None:
+        size = _SITES_PER_LINK if self._links.are_multiple else 1
+        with self._lock:
+            new = [each for each in cookies.items() if not self.has(pid, each[0])]
+            for first in range(0, len(new), size):
+                if len(groups := self._groups.setdefault(pid, [])) < _MAX_GROUPS:
+                    groups.append(_Group(file, dict(new[first : first + size])))
+                    if not self._is_paused:
+                        self._attach(pid, groups[-1])
+
+    def inherit(self, pid: int, parent: int) -> None:
+        with self._lock:
+            for group in self._groups.get(parent, ()):
+                self.add(pid, group.file, group.cookies)
+
+    def remove(self, pid: int, number: int) -> None:
+        """The others of its link get a new one first, so that they miss no hit."""
+        with self._lock:
+            for group in list(self._groups.get(pid, ())):
+                rest = {
+                    at: cookie for at, cookie in group.cookies.items() if cookie >> 32 != number
+                }
+                if len(rest) == len(group.cookies):
+                    continue
+                has_rest = rest and group.descriptors
+                kept = attach(self._links, pid, group.file, rest).descriptors if has_rest else []
+                if kept:
+                    group.cookies = {at: c for at, c in group.cookies.items() if at not in rest}
+                self._detach(pid, group)
+                group.cookies, group.descriptors = rest, kept
+                if not rest:
+                    self._groups[pid].remove(group)
+
+    def set_paused(self, is_paused: bool) -> None:
+        with self._lock:
+            self._is_paused = is_paused
+            for pid, groups in self._groups.items():
+                for group in groups:
+                    if is_paused:
+                        self._detach(pid, group)
+                    elif not group.descriptors:
+                        self._attach(pid, group)
+
+    def forget_file(self, file: ProbedFile) -> None:
+        with self._lock:
+            for pid, groups in self._groups.items():
+                for group in [group for group in groups if group.file is file]:
+                    self._detach(pid, group)
+                    groups.remove(group)
+
+    def forget(self, pid: int) -> None:
+        with self._lock:
+            for group in self._groups.pop(pid, ()):
+                self._detach(pid, group)
+
+    def _attach(self, pid: int, group: _Group) -> None:
+        """If that fails, calls end unseen, and those are counted."""
+        attachment = attach(self._links, pid, group.file, group.cookies)
+        group.descriptors = attachment.descriptors
+        for offset in group.cookies if group.descriptors else ():
+            self.watches.setdefault(pid, {}).setdefault(offset, []).append(Watch(attachment.since))
+
+    def _detach(self, pid: int, group: _Group) -> None:
+        now, watches = time.monotonic_ns(), self.watches.get(pid, {})
+        for offset in group.cookies:
+            for watch in watches.get(offset, [])[-1:]:
+                watch.until = min(watch.until, now)
+        self._links.detach(group.descriptors)
+        group.descriptors = []
+
+
+class SiteRequests:
+    """Threads of its own answer them: until then, a hot return site slows the target."""
+
+    def __init__(
+        self, ring: Ring, add: Callable[[int, int], None], remove: Callable[[int, int], None]
+    ) -> None:
+        self._ring = ring
+        self._add = add
+        self._remove = remove
+        self._stop = os.eventfd(0)
+        self._adder = ThreadPoolExecutor(1, "return-sites")
+        self._thread = threading.Thread(target=self._run, name="site-requests", daemon=True)
+        self._failure: Exception | None = None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def stop(self) -> None:
+        if self._thread.is_alive():
+            os.eventfd_write(self._stop, 1)
+            self._thread.join()
+        self._adder.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        self.stop()
+        os.close(self._stop)
+
+    def _run(self) -> None:
+        with suppress(OSError):  # so that it does not preempt the call that woke it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        poller = select.poll()
+        for fd in (self._ring.fd, self._stop):
+            poller.register(fd, select.POLLIN)
+        while self._stop not in dict(poller.poll()):
+            self._ring.begin_batch()
+            while record := self._ring.next_record():
+                address, pid, number = _REQUEST.unpack(record)
+                if address:
+                    self._adder.submit(self._answer, self._add, pid, address)
+                else:
+                    self._answer(self._remove, pid, number)
+
+    def _answer(self, action: Callable[[int, int], None], pid: int, what: int) -> None:
+        try:
+            with suppress(OSError):  # the process has gone, or its files do not answer
+                action(pid, what)
+        except Exception as error:
+            self._failure = error

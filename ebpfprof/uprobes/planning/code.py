@@ -1,0 +1,95 @@
+"""A file's code, as far as its bytes and its unwind tables tell of it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.arch.descriptor import PltStub
+from ebpfprof.arch.scanning import scanner_for
+from ebpfprof.arch.scanning.scanner import Instructions, Linked
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.exidx import GENERIC
+from ebpfprof.binary.plt import PltTarget, plt_section_at, plt_target
+from ebpfprof.binary.properties import may_have_shadow_stack
+from ebpfprof.binary.tables import Tables
+from ebpfprof.uprobes.planning.frames import Frames
+
+MAX_FUNCTION_BYTES = 4 << 20
+
+_ET_EXEC = b"\2\0"
+
+
+class Code:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._elf = tables.elf
+        arch = BY_ELF_MACHINE.get(self._elf.machine)
+        if arch is None or arch.word_size != self._elf.word_size:
+            raise BadFileError("it is for a CPU that is not supported")
+        self.arch = arch
+        self.scanner = scanner_for(arch)
+        self.frames = Frames(arch, tables)
+        self.may_have_shadow_stack = may_have_shadow_stack(self._elf)
+        self.read = self._elf.read_at
+        self._slots: dict[PltStub, PltTarget | None] = {}
+
+    def is_executable(self, address: int) -> bool:
+        segment = self._elf.segment_at(address)
+        return segment is not None and segment.is_code
+
+    def instructions(self, start: int, end: int) -> Instructions:
+        return self.scanner.split(self.read(start, min(end - start, MAX_FUNCTION_BYTES)), start)
+
+    def addresses(self, instructions: Instructions) -> Iterator[int]:
+        return self.scanner.addresses(instructions, self._linked)
+
+    def word_at(self, address: int) -> int:
+        return int.from_bytes(self.read(address, self.arch.word_size), "little")
+
+    def is_in_got(self, slot: int) -> bool:
+        """Any other pointer is a variable, whose first value says little."""
+        tables = filter(None, map(self._elf.section, (".got", ".got.plt")))
+        return any(got.address <= slot < got.address + got.size for got in tables)
+
+    def pointer_at(self, slot: int) -> int:
+        """What a slot of the GOT holds, if that is an address in this file."""
+        if not self.is_in_got(slot):
+            return 0
+        target = self.behind(PltStub(0, got_slot=slot))
+        if target is None:  # the linker has filled it in, or packed its relocation
+            return self.word_at(slot)
+        return 0 if target.name else target.resolver
+
+    def has_unwind_entry_at(self, start: int) -> bool:
+        fde = self._tables.sound_dwarf_entry(start)
+        return fde is not None and fde.start == start
+
+    def has_landing_pads(self, address: int) -> bool:
+        entry = self._tables.exidx.find(address) if self._tables.exidx else None
+        fde = self._tables.sound_dwarf_entry(address)
+        return bool((entry and entry.personality == GENERIC) or (fde and fde.cie.has_landing_pads))
+
+    def next_in_unwind_table(self, start: int) -> int | None:
+        """Compilers describe a cold part right after its function, wherever the linker puts it."""
+        table = self._tables.eh_frame
+        with suppress(BadFileError):
+            fde = table.find(start) if table else None
+            return table.after(fde).start if table and fde else None
+        return None
+
+    def stub_at(self, address: int) -> PltStub | None:
+        section = plt_section_at(self._elf, address)
+        if section is None:
+            return None
+        return self.arch.plt_stub(self.read, section.address, address) or PltStub(address)
+
+    def behind(self, stub: PltStub) -> PltTarget | None:
+        if stub not in self._slots:
+            self._slots[stub] = plt_target(self._elf, stub)
+        return self._slots[stub]
+
+    @cached_property
+    def _linked(self) -> Linked:
+        got = self._elf.section(".got.plt") or self._elf.section(".got")
+        return Linked(self.read, got.address if got else 0, self._elf.read(16, 2) == _ET_EXEC)

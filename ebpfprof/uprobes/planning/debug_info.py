@@ -1,0 +1,264 @@
+"""What DWARF tells of the wanted functions: which code is theirs, and where it is inlined."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, NamedTuple
+
+from ebpfprof.binary.debug_files import DebugFiles, has_dwarf
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.parse_budget import ParseBudget
+from ebpfprof.symbolize.demangle import demangle_all, spell_as_demangled
+from ebpfprof.symbolize.dwarf import codes, forms
+from ebpfprof.symbolize.dwarf.abbreviations import Entry
+from ebpfprof.symbolize.dwarf.calls import Call
+from ebpfprof.symbolize.dwarf.coverage import Coverage
+from ebpfprof.symbolize.dwarf.declarations import Declaration, Declarations
+from ebpfprof.symbolize.dwarf.instances import instances_in
+from ebpfprof.symbolize.dwarf.line_table import LineTable
+from ebpfprof.symbolize.dwarf.parameters import Prototype, origins, prototype_of
+from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, Wanted, ranges_of
+from ebpfprof.symbolize.dwarf.search import UnitSearch, Word
+from ebpfprof.symbolize.dwarf.sections import Sections
+from ebpfprof.symbolize.dwarf.split import SplitUnits
+from ebpfprof.symbolize.dwarf.unit import Unit, number_of
+from ebpfprof.symbolize.dwarf.units import Units
+from ebpfprof.uprobes.planning.functions import Function, Functions
+from ebpfprof.uprobes.planning.globs import Globs
+
+if TYPE_CHECKING:
+    from ebpfprof.symbolize.dwarf.markers import Markers
+
+_MAX_MARKER_DISTANCE = 64  # bytes, ahead of the copy's own code
+
+
+class Source(NamedTuple):
+    """A function as it was written. All its instances share one."""
+
+    name: str
+    symbol: str  # mangled, if DWARF gives that
+    file: str  # only of one that is private to its unit
+    line: int
+    column: int
+
+
+class Instance(NamedTuple):
+    source: Source
+    entries: list[int]  # several, where the compiler has repeated an inlined copy
+    ranges: list[tuple[int, int]]
+    prototype: Prototype | None
+    file: str = ""  # that declares it
+    has_entry: bool = True  # else its first range stands for one, and repeats are not known
+
+
+class DebugInfo(NamedTuple):
+    out_of_line: dict[int, Instance]  # by its start
+    inlined: list[Instance]
+    fault: str = ""  # why some may be missing
+
+
+def debug_info(
+    functions: Functions, globs: Sequence[str], matched: list[Function], with_parameters: bool
+) -> DebugInfo:
+    elf, parse_budget = functions.tables.elf, ParseBudget()
+    with functions.tables.debug_files(functions.path) as debug_files:
+        debug = debug_files.debug_file(functions.may_download)
+        holder = debug if debug and has_dwarf(debug) else elf
+        if not has_dwarf(holder):
+            return DebugInfo({}, [])
+        with closing(
+            Sections(holder, parse_budget, find_supplement=debug_files.supplement)
+        ) as sections:
+            search = _Search(functions, Globs(globs), matched, with_parameters)
+            return search.run(sections, debug_files)
+
+
+class _Search:
+    def __init__(
+        self, functions: Functions, globs: Globs, matched: list[Function], with_parameters: bool
+    ) -> None:
+        self._functions = functions
+        self._globs = globs
+        self._starts = {function.start for function in matched}
+        self._with_parameters = with_parameters
+        self._units = Units()
+        self._declarations = Declarations(self._units)
+        self._sources: dict[Declaration, Source] = {}
+        self._files: dict[Source, str] = {}
+        self._names: dict[Declaration, str] = {}
+        self._aliased: set[str] = set()  # DWARF's names for functions that matched by a symbol
+        self._seen: set[int] = set()  # the linker keeps one of the units' copies of a function
+        self._table: tuple[Unit, LineTable] | None = None
+        self._found = DebugInfo({}, [])
+
+    def run(self, sections: Sections, debug_files: DebugFiles) -> DebugInfo:
+        """A damaged unit costs only its own functions."""
+        words = [Word(*each) for each in self._globs.words]
+        search, fault = UnitSearch(sections, words, self._functions.tables.has_go), ""
+        try:
+            with closing(SplitUnits(debug_files, self._units, sections.parse_budget)) as split:
+                starts = sorted(start for start in self._starts if start < NO_ADDRESS)
+                coverage = Coverage(sections, self._units, Wanted(starts, 1, -1))
+                if starts:
+                    coverage.find()
+                others = [s for s in search.starts(self._units) if s not in coverage.by_unit]
+                for start in [*coverage.by_unit, *others]:
+                    sections.parse_budget.tick()
+                    try:
+                        with split.whole(self._units.at(sections, start)) as unit:
+                            is_certain = start in coverage.by_unit or not unit.skeleton
+                            if is_certain or search.may_be_in_split(unit):
+                                self._read(unit)
+                    except BadFileError as error:
+                        fault = fault or str(error)
+        except (BadFileError, OSError, OverflowError, ValueError) as error:
+            fault = str(error)
+        return self._found._replace(fault=fault)
+
+    def _read(self, unit: Unit) -> None:
+        entries = dict(instances_in(unit))
+        declared = {
+            call: self._declarations.of(unit, call, True) for call in self._live(unit, entries)
+        }
+        self._name(set(declared.values()) - self._names.keys())
+        for call, declaration in declared.items():
+            if call.caller is None:
+                ranges = ranges_of(unit, entries[call])
+                for start in self._starts.intersection(start for start, _ in ranges):
+                    self._aliased.add(declaration.symbol or self._names[declaration])
+                    source = self._source(unit, call, declaration)
+                    prototype = self._prototype(unit, call, entries)
+                    self._found.out_of_line[start] = Instance(
+                        source, [start], ranges, prototype, self._files[source]
+                    )
+
+        wanted = set(filter(self._is_wanted, set(declared.values())))
+        copies: dict[Call, Instance] = {}
+        for call, declaration in declared.items():
+            if call.caller and declaration in wanted:
+                source, entry = self._source(unit, call, declaration), entries[call]
+                ranges = ranges_of(unit, entry)
+                if (first := _entry_of(unit, entry, ranges)) is not None:
+                    prototype = self._prototype(unit, call, entries)
+                    copies[call] = Instance(
+                        source,
+                        [first],
+                        ranges,
+                        prototype,
+                        self._files[source],
+                        codes.ENTRY_PC in entry,
+                    )
+        self._add_repeats(unit, [copy for copy in copies.values() if copy.has_entry])
+        for call, copy in copies.items():
+            assert call.caller
+            around = declared[call.caller]
+            # GCC splits a part off a function, and may inline it again, as if called by its name.
+            place = call.line, number_of(entries[call], codes.CALL_COLUMN)
+            is_at_name = place in ((0, 0), (copy.source.line, copy.source.column))
+            if not (is_at_name and self._source(unit, call.caller, around) == copy.source):
+                self._found.inlined.append(copy)
+
+    def _live(self, unit: Unit, entries: dict[Call, Entry]) -> list[Call]:
+        """Without those that the linker has dropped."""
+        live: dict[Call, None] = {}
+        for call, entry in entries.items():
+            if call.caller is None:
+                start = next((start for start, _ in ranges_of(unit, entry)), 0)
+                if (
+                    start > 0
+                    and start not in self._seen
+                    and self._functions.code.is_executable(start)
+                ):
+                    self._seen.add(start)
+                    live[call] = None
+            elif call.caller in live:
+                live[call] = None
+        return list(live)
+
+    def _name(self, declarations: set[Declaration]) -> None:
+        """A symbol that cannot match stays mangled."""
+        symbols = {each.symbol for each in declarations}
+        plain = demangle_all(filter(self._globs.may_match_demangled, symbols))
+        for each in declarations:
+            outer = [plain.get(each.symbol, each.symbol)] if each.symbol else []
+            self._names[each] = "::".join([*outer, *map(spell_as_demangled, each.path)])
+
+    def _is_wanted(self, declaration: Declaration) -> bool:
+        name = self._names[declaration]
+        symbol = "" if declaration.path else declaration.symbol
+        is_alias = (symbol or name) in self._aliased
+        return bool(name) and (
+            is_alias or any(map(self._globs.match, filter(None, (name, symbol))))
+        )
+
+    def _source(self, unit: Unit, call: Call, declaration: Declaration) -> Source:
+        if declaration not in self._sources:
+            chain = origins(self._units, unit, call.offset)
+            column = next(filter(None, (number_of(e[2], codes.DECL_COLUMN) for e in chain)), 0)
+            files = ((u, e[codes.DECL_FILE]) for u, _, e in chain if codes.DECL_FILE in e)
+            is_private = not any(codes.EXTERNAL in entry for _, _, entry in chain)
+            holder, index = next(files, (unit, None))
+            file = self._file_name(holder, index.number) if index else ""
+            symbol = "" if declaration.path else declaration.symbol
+            name = self._names[declaration]
+            if name == symbol:
+                name = demangle_all([symbol])[symbol]
+            source = Source(name, symbol, file if is_private else "", declaration.line, column)
+            self._sources[declaration], self._files[source] = source, file
+        return self._sources[declaration]
+
+    def _file_name(self, unit: Unit, index: int) -> str:
+        unit = unit.skeleton or unit
+        if self._table is None or self._table[0] is not unit:
+            if (offset := unit.root.get(codes.STMT_LIST)) is None:
+                return ""
+            self._table = unit, LineTable(unit, offset.number, {})
+        return self._table[1].file(index)
+
+    def _prototype(self, unit: Unit, call: Call, entries: dict[Call, Entry]) -> Prototype | None:
+        if not self._with_parameters:
+            return None
+        outermost = call
+        while outermost.caller:
+            outermost = outermost.caller
+        return prototype_of(self._units, unit, call.offset, entries[outermost])
+
+    def _add_repeats(self, unit: Unit, copies: list[Instance]) -> None:
+        """A further beginning belongs to the copy whose code comes next."""
+        by_source: dict[Source, list[Instance]] = {}
+        for copy in copies:
+            if copy.source.column:
+                by_source.setdefault(copy.source, []).append(copy)
+        if not by_source:
+            return
+        from ebpfprof.symbolize.dwarf.markers import Markers  # noqa: PLC0415 - pyelftools is slow
+
+        markers = Markers(unit)
+        for source, alike in by_source.items():
+            unit.sections.parse_budget.tick()
+            others = [c for c in copies if c.source[2:] == source[2:]]  # a template's instances
+            known = Counter(copy.entries[0] for copy in others)
+            for address in (_marked(markers, alike) - known).elements():
+                distance, owner = min((_distance(address, c), n) for n, c in enumerate(others))
+                is_ours = distance <= _MAX_MARKER_DISTANCE and others[owner].source == source
+                if is_ours and address not in self._seen:
+                    others[owner].entries.append(address)
+
+
+def _marked(markers: "Markers", copies: list[Instance]) -> Counter[int]:
+    found = (markers.like(c.entries[0], c.source.line, c.source.column) for c in copies)
+    return Counter(next(filter(None, found), []))
+
+
+def _distance(address: int, copy: Instance) -> int:
+    ahead = (max(start - address, 0) for start, end in copy.ranges if address < max(end, start + 1))
+    return min(ahead, default=NO_ADDRESS)
+
+
+def _entry_of(unit: Unit, entry: Entry, ranges: list[tuple[int, int]]) -> int | None:
+    given, first = entry.get(codes.ENTRY_PC), ranges[0][0] if ranges else None
+    if given is None:
+        return first
+    if given.meaning == forms.CONSTANT:
+        return None if first is None else first + given.number
+    return unit.address(given)

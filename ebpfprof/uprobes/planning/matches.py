@@ -1,0 +1,163 @@
+"""Which of the user's patterns have matched so far, and what the others may have meant."""
+
+import os
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
+from itertools import product
+
+from ebpfprof.profile import model
+from ebpfprof.uprobes.planning.clones import original
+from ebpfprof.uprobes.planning.debug_info import DebugInfo, Instance, Source, debug_info
+from ebpfprof.uprobes.planning.functions import Function, Functions
+from ebpfprof.uprobes.planning.globs import Globs
+from ebpfprof.uprobes.planning.patterns import Pattern
+
+_NEAR_NAMES = 5
+_MAX_FILES_KEPT = 64
+
+# Picks from the functions of one file those that a name with an addition stands for.
+Chooser = Callable[[str, Sequence[model.Function], str], list[model.Function]]
+
+
+class Match:
+    """A function as it was written, with all the code that the compiler has made of it."""
+
+    def __init__(self, name: str, start: int) -> None:
+        self.name = name
+        self.start = start
+        self.names = [name]
+        self.source = model.Function(name, "")  # as a profile would have it
+        self.out_of_line: list[tuple[Function, Instance | None]] = []
+        self.inlined: list[Instance] = []
+
+
+class Matches:
+    def __init__(
+        self, patterns: Sequence[Pattern], with_parameters: bool, choose: Chooser | None
+    ) -> None:
+        self.unmatched = list(patterns)
+        self.faults: list[str] = []  # that make counts too low
+        self._with_parameters = with_parameters
+        self._patterns = patterns
+        self._choose = choose
+        self._paths: dict[str, None] = {}
+        self._searched: list[Functions] = []  # while any pattern may need near names
+        self._near: dict[Pattern, list[str]] | None = None  # from the first explanation on
+
+    def among(self, functions: Functions) -> list[Match]:
+        if self.unmatched:
+            self._paths[functions.path] = None
+        patterns = [pattern for pattern in self._patterns if pattern.admits(functions.path)]
+        if not patterns:
+            return []
+        globs = [glob for pattern in patterns for glob in (pattern.glob, *pattern.stems())]
+        matched = functions.matching(globs)
+        info = debug_info(functions, globs, matched, self._with_parameters)
+        found = _grouped(matched, info, Globs(globs))
+        files = functions.source_files([each.start for each in matched]) if matched else {}
+        for match in found:
+            match.source = _source_of(match, files)
+        if len(globs) > len(patterns):
+            found = self._chosen(found, patterns, functions.path)
+        if info.fault:
+            self.faults.append(f"inlined calls in {functions.path} are missing: {info.fault}")
+        names = [name for match in found for name in match.names]
+        self.unmatched = [
+            pattern
+            for pattern in self.unmatched
+            if pattern not in patterns or not any(map(Globs([pattern.glob]).match, names))
+        ]
+        if not self.unmatched:
+            self._searched = []
+        elif self._near is not None:
+            self._note_near_names([functions])
+        else:  # the program comes after its libraries
+            functions.keep_open()
+            self._searched = [*self._searched, functions][-_MAX_FILES_KEPT:]
+        return found
+
+    def awaits_library(self, pattern: Pattern) -> bool:
+        return bool(pattern.library) and not any(map(pattern.admits, list(self._paths)))
+
+    def explain(self, pattern: Pattern) -> str:
+        searched, self._searched = self._searched, []  # open files keep their mounts busy
+        names = self._note_near_names(searched).get(pattern, [])
+        if self.awaits_library(pattern):
+            files = [os.path.basename(path) for path in list(self._paths)]
+            near = _nearest(pattern.library, files)
+            return f"no loaded file is called {pattern.library}; the nearest are {near}"
+        near = _nearest(pattern.glob, names)
+        cure = f"near names: {near}" if near else "try --list --func '*', or install its debug file"
+        return f"no function matches {pattern.text}; {cure}"
+
+    def _chosen(self, found: list[Match], patterns: list[Pattern], path: str) -> list[Match]:
+        """Without those that have only the stem of a pattern."""
+        for pattern in patterns:
+            stems = pattern.stems()
+            sources = [match.source for match in found if match.name in stems]
+            chosen = self._choose(pattern.glob, sources, path) if self._choose else []
+            for match in found:
+                if match.source in chosen:
+                    match.names.append(pattern.glob)
+        globs = Globs([pattern.glob for pattern in patterns])
+        return [match for match in found if any(map(globs.match, match.names))]
+
+    def _note_near_names(self, searched: list[Functions]) -> dict[Pattern, list[str]]:
+        near = self._near = self._near or {}
+        for pattern, functions in product(self.unmatched, searched):
+            if pattern.admits(functions.path):
+                near.setdefault(pattern, []).extend(functions.near(pattern.glob, _NEAR_NAMES))
+        return near
+
+
+def _grouped(matched: list[Function], info: DebugInfo, globs: Globs) -> list[Match]:
+    matches: list[Match] = []
+    by_source: dict[Source, Match] = {}
+    by_symbol: dict[str, list[Match]] = {}
+    # Clones come last, to find their functions.
+    for function in sorted(matched, key=lambda each: original(each.name) != each.name):
+        instance = info.out_of_line.get(function.start)
+        names = [original(name) for name in (function.name, *function.aliases)]
+        name, symbol = names[0], names[:2][-1]
+        match = None
+        is_by_own_name = not any(map(globs.match, names))  # as a clone can be asked for
+        if is_by_own_name:
+            name = function.name
+        elif instance:
+            match = by_source.get(instance.source)
+        elif name != function.name and len(by_symbol.get(symbol, ())) == 1:
+            match = by_symbol[symbol][0]
+        if match is None or match.name != name:
+            matches.append(match := Match(name, function.start))
+            by_symbol.setdefault(symbol, []).append(match)
+            if instance and not is_by_own_name:
+                by_source.setdefault(instance.source, match)
+        match.names += [*names, function.name, *function.aliases]
+        match.out_of_line.append((function, instance))
+    for instance in info.inlined:
+        source = instance.source
+        if source not in by_source and any(map(globs.match, filter(None, source[:2]))):
+            match = by_source[source] = Match(source.name, instance.entries[0])
+            matches.append(match)
+            match.names += [source.symbol] if source.symbol else []
+        if source in by_source:
+            by_source[source].inlined.append(instance)
+    return sorted(matches, key=lambda match: match.start)
+
+
+def _source_of(match: Match, files: dict[int, str]) -> model.Function:
+    function, instance = match.out_of_line[0] if match.out_of_line else (None, match.inlined[0])
+    if original(match.name) != match.name or (function and function.is_implementation):
+        return match.source  # a clone's name is its own, and an ifunc is one function
+    symbol = original(function.symbol) if function else ""
+    if instance is None:
+        return model.Function(match.name, symbol, files.get(match.start, ""))
+    symbol = symbol or instance.source.symbol
+    return model.Function(match.name, symbol, instance.file, instance.source.line)
+
+
+def _nearest(wanted: str, names: list[str]) -> str:
+    def unlikeness(name: str) -> float:
+        return -SequenceMatcher(None, wanted.replace("*", ""), name).ratio()
+
+    return ", ".join(sorted(dict.fromkeys(names), key=unlikeness)[:_NEAR_NAMES])

@@ -1,0 +1,194 @@
+"""A bad file costs only its own frames."""
+
+import lzma
+import os
+import struct
+import time
+import zlib
+from importlib import import_module
+
+import pytest
+from elftools.elf.elffile import ELFFile
+
+from ebpfprof.binary import compression, parse_budget
+from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.symbolize.demangle import demangle_all
+
+from support.debug_forms import FORMS, TRUTH, compiled, embed_symbols
+from support.naming import frames_in
+from support.tools import assemble, symbols_of
+
+
+def named(path, addresses):
+    """The frames, and what the user was told."""
+    notes = []
+    frames = frames_in(path, addresses, DebugSearch([], notes.append))
+    assert len(frames) == len(addresses)
+    assert all(chain and all(frame[0] for frame in chain) for chain in frames)
+    assert not any("internal error" in note for note in notes), notes
+    return frames, " ".join(notes)
+
+
+def code_of(program, *functions):
+    symbols = symbols_of(program)
+    return [symbols[f][0] + n for f in functions for n in range(0, symbols[f][1], 3)]
+
+
+def test_a_damaged_unit_spares_the_others(tmp_path):
+    program = compiled(tmp_path)
+    with program.open("r+b") as file:
+        file.seek(ELFFile(file).get_section_by_name(".debug_info")["sh_offset"] + 4)
+        file.write(b"\x63")  # the first unit's version
+    frames, notes = named(program, code_of(program, "neighbour", "leaf"))
+    assert frames[0] == [("neighbour", "", 0, 0)]
+    assert list(reversed(TRUTH[-3:])) in frames
+    assert "some source lines are missing: it has DWARF 99" in notes
+
+
+@pytest.mark.parametrize("victim", ["program", ".debug/program.debug"])
+def test_a_file_is_cut_short_while_it_is_read(tmp_path, monkeypatch, victim):
+    addresses = code_of(compiled(tmp_path), "leaf")
+    FORMS["debuglink"](tmp_path, None)
+    victim = tmp_path / victim
+    sound, outcomes = victim.read_bytes(), set()
+    real_pread = os.pread
+    for reads in range(60):
+        victim.write_bytes(sound)
+        countdown = iter(range(reads, -1000, -1))
+
+        def pread(*arguments, countdown=countdown):
+            if next(countdown) == 0:
+                os.truncate(victim, 100)
+            return real_pread(*arguments)
+
+        monkeypatch.setattr(os, "pread", pread)
+        frames, _ = named(tmp_path / "program", addresses)
+        outcomes.add(frames[-1][-1][0].partition("+")[0])
+    assert outcomes == {"program", "leaf"}
+
+
+def with_section(program, name, content, is_compressed=False):
+    """Points a section at new content, at the end of the file."""
+    with program.open("r+b") as file:
+        elf = ELFFile(file)
+        header = elf["e_shoff"] + 64 * elf.get_section_index(name)
+        end = file.seek(0, os.SEEK_END)
+        file.write(content)
+        file.seek(header + 8)
+        file.write(struct.pack("<QQQQ", 0x800 * is_compressed, 0, end, len(content)))
+
+
+@pytest.mark.parametrize(("claimed", "fault"), [(1 << 30, "too large"), (1000, "more than it may")])
+def test_a_section_that_inflates_without_end(tmp_path, claimed, fault):
+    program = compiled(tmp_path)
+    addresses = code_of(program, "leaf")
+    bomb = struct.pack("<QQQ", 1, claimed, 1) + zlib.compress(bytes(1 << 22))
+    with_section(program, ".debug_info", bomb, is_compressed=True)
+    frames, notes = named(program, addresses)
+    assert frames[0] == [("leaf", "inlined.c", 0, 0)]
+    assert fault in notes
+
+
+def test_mini_debug_info_that_inflates_without_end(tmp_path):
+    program = compiled(tmp_path)
+    addresses = code_of(program, "leaf")
+    embed_symbols(program)
+    with_section(
+        program, ".gnu_debugdata", lzma.compress(bytes(compression.ANY_RATIO_BYTES + 1), preset=0)
+    )
+    frames, notes = named(program, addresses)
+    assert frames[0][0][0] == f"program+{addresses[0]:#x}"
+    assert "MiniDebugInfo was not used" in notes
+
+
+def test_zstd_in_many_frames(tmp_path):
+    zstd = import_module(compression.ZSTD_MODULE)
+    program = compiled(tmp_path)
+    addresses = code_of(program, "leaf")
+    with program.open("rb") as file:
+        info = ELFFile(file).get_section_by_name(".debug_info").data()
+    pieces = [zstd.compress(info[n : n + 100]) for n in range(0, len(info), 100)]
+    with_section(
+        program, ".debug_info", struct.pack("<QQQ", 2, len(info), 1) + b"".join(pieces), True
+    )
+    assert list(reversed(TRUTH[-3:])) in named(program, addresses)[0]
+
+
+def with_entries(path, entries, size=1):
+    """A function `f` of `size` bytes, in a unit with these children. Abbreviation 2 is a function,
+    3 an inlined call with an origin, 4 a name, and 5 a function with a list of ranges."""
+    source = f"""
+        .type f, @function; f: .fill {size}, 1, 0xc3; .size f, {size}
+        .section .debug_abbrev
+        .byte 1, 0x11, 1, 0x11, 1, 0x12, 0x0b, 0, 0
+        .byte 2, 0x2e, 1, 0x11, 1, 0x12, 0x0b, 0, 0
+        .byte 3, 0x1d, 1, 0x11, 1, 0x12, 0x0b, 0x31, 0x13, 0, 0
+        .byte 4, 0x2e, 0, 0x03, 0x08, 0, 0
+        .byte 5, 0x2e, 0, 0x55, 0x17, 0, 0, 0
+        .section .debug_ranges
+        .rept 20000; .quad 8, 9; .endr; .quad 0, 0
+        .section .debug_info
+        .macro code kind; .byte \\kind; .quad f; .byte {size}; .endm
+        unit: .long end - unit - 4; .short 4; .long 0; .byte 8
+        code 1
+        name: .byte 4; .asciz "g"
+        {entries}
+        end:
+    """
+    return assemble(source, path), [symbols_of(path)["f"][0] + n for n in range(size)]
+
+
+def test_calls_nested_without_end(tmp_path):
+    entries = "code 2; .rept 50000; code 3; .long name - unit; .endr"
+    [frames], _ = named(*with_entries(tmp_path / "a.so", entries))
+    assert [frame[0] for frame in frames] == ["g"] * 256 + ["f"]
+
+
+def test_an_entry_that_is_its_own_origin(tmp_path):
+    frames, notes = named(*with_entries(tmp_path / "a.so", "code 2; me: code 3; .long me - unit"))
+    assert frames == [[("f", "", 0, 0)]]
+    assert "in a circle" in notes
+
+
+def test_a_small_file_that_would_take_hours(tmp_path, monkeypatch):
+    monkeypatch.setattr(parse_budget, "process_time", lambda: 150 * time.process_time())
+    entries = ".rept 200000; .byte 5; .long 0; .endr"  # each goes through the one long list
+    frames, notes = named(*with_entries(tmp_path / "a.so", entries))
+    assert frames == [[("f", "", 0, 0)]]
+    assert "takes over 30 s" in notes
+
+
+def test_names_that_would_fill_the_memory(tmp_path):
+    """Each of 40 addresses has 250 inlined calls, and each of those a name of 16 KiB."""
+    entries = """
+        code 2; .set n, 0
+        .rept 40
+        .rept 250; .byte 3; .quad f + n / 250; .byte 1; .long long - unit + n; .set n, n + 1; .endr
+        .fill 250, 1, 0
+        .endr
+        .byte 0
+        long: .fill 30000, 1, 4; .byte 0
+    """
+    frames, notes = named(*with_entries(tmp_path / "a.so", entries, size=40))
+    assert [len(each) for each in frames] == [1] * 40
+    assert "take over 128 MiB" in notes
+
+
+def test_a_symbol_that_doubles_with_every_few_bytes():
+    digits = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+    def doubling(levels):
+        return "_Z1fI1AIiiE" + "".join(f"S0_IS{d}_S{d}_E" for d in digits[1 : levels + 1]) + "Evv"
+
+    names = demangle_all([doubling(1), doubling(6), doubling(35), "_Z1gv"])
+    assert names[doubling(1)] == "f<A<int, int>, A<A<int, int>, A<int, int>>>"
+    assert names[doubling(6)].count("int") == 2**8 - 2
+    assert (names[doubling(35)], names["_Z1gv"]) == (doubling(35), "g")
+
+
+def test_notes_are_few_and_printable():
+    notes = []
+    search = DebugSearch([], notes.append)
+    for number in range(100):
+        search.warn(f"\x1b[2J{number // 2}")
+    assert notes == [*(f"\\x1b[2J{n}" for n in range(10)), "More files have faults."]

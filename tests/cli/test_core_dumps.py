@@ -1,0 +1,59 @@
+"""No process that holds stack bytes leaves a core."""
+
+import os
+import resource
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.confinement import NOBODY, with_only
+from support.profiler import EBPFPROF, Profiler, let_spin, of_each_descriptor, wait_until
+from support.tools import lacking
+
+pytestmark = pytest.mark.live
+
+UNLIMITED = ("prlimit", "--core=unlimited", "env", "--default-signal=QUIT")  # & ignores that
+AS_NOBODY = with_only("bpf", "perfmon", "sys_admin", "sys_ptrace", "dac_override", user=NOBODY)
+
+
+@pytest.fixture
+def profiler(tmp_path):
+    if resource.getrlimit(resource.RLIMIT_CORE)[1] != resource.RLIM_INFINITY:
+        lacking("ulimit -Hc unlimited")
+    with Profiler(tmp_path) as profiler:
+        yield profiler
+
+
+def assert_dies_without_a_core(process, number):
+    process.send_signal(number)
+    ending = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    assert (ending.si_code, ending.si_status) == (os.CLD_KILLED, number)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "words"),
+    [((), "record"), (AS_NOBODY, "record"), ((), "top"), ((), "agent --store store")],
+    ids=["record", "not root", "top", "agent"],
+)
+def test_sigquit(profiler, build, prefix, words):
+    target = profiler.spawn_ready(build("chain.c"), 60_000)
+    process = profiler.spawn(*UNLIMITED, *prefix, EBPFPROF, *words.split(), "--pid", target.pid)
+    wait_until(lambda: "anon_inode:[perf_event]" in of_each_descriptor(process.pid, "fd"))
+    let_spin(target.pid, 50)
+    assert_dies_without_a_core(process, signal.SIGQUIT)
+
+
+def test_a_crash_beside_a_command_that_keeps_its_limit(profiler):
+    script = "ulimit -c; read line"
+    process = profiler.start("--", "sh", "-c", script, prefix=UNLIMITED, stderr=subprocess.DEVNULL)
+    assert process.stdout.readline() == b"unlimited\n"
+    assert_dies_without_a_core(process, signal.SIGSEGV)
+
+
+def test_a_replay(profiler):
+    os.mkfifo(profiler.folder / "pipe")
+    process = profiler.spawn(*UNLIMITED, EBPFPROF, "replay", "pipe")
+    with Path(profiler.folder, "pipe").open("wb"):
+        assert_dies_without_a_core(process, signal.SIGQUIT)

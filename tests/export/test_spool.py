@@ -1,0 +1,178 @@
+import errno
+import logging
+import os
+import shutil
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ebpfprof.errors import ProfilerError
+from ebpfprof.export import parcel_file
+from ebpfprof.export import spool as spool_module
+from ebpfprof.export.notices import Notices
+from ebpfprof.export.spool import Spool
+
+ONE = 24 + 1  # what a parcel of one byte takes
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "root" / "endpoint"
+
+
+def opened(folder, contents=b"", most_bytes=1 << 20):
+    """With a parcel for each byte."""
+    spool = Spool(str(folder), most_bytes, Notices("name"))
+    for byte in contents:
+        spool.put(bytes([byte]))
+    return spool
+
+
+def drain(spool):
+    taken = b""
+    while spool:
+        with spool.oldest() as parcels:
+            for parcel in parcels:
+                taken += parcel.content
+                spool.remove(parcel.name)
+    return taken
+
+
+def failing(number):
+    def fail(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+def test_files_are_private_and_as_documented(folder):
+    opened(folder, b"a")
+    (file,) = folder.iterdir()
+    assert file.read_bytes() == b"ebpfpush" + struct.pack("<IIQ", 1, zlib.crc32(b"a"), 1) + b"a"
+    modes = [path.stat().st_mode & 0o777 for path in (folder.parent, folder, file)]
+    assert modes == [0o700, 0o700, 0o600]
+
+
+def test_order_survives_restarts_whatever_the_files_times(folder):
+    opened(folder, b"abcdefghijk")
+    for age, file in enumerate(sorted(folder.iterdir())):
+        os.utime(file, (1000 - age, 1000 - age))
+    opened(folder, b"lm")
+    spool = opened(folder)
+    assert (len(spool), spool.size) == (13, 13 * ONE)
+    assert drain(spool) == b"abcdefghijklm"
+    assert (spool.size, list(folder.iterdir())) == (0, [])
+
+
+def test_the_oldest_make_room(folder, caplog):
+    spool = opened(folder, b"abcde", most_bytes=3 * ONE)
+    assert (spool.dropped, len(list(folder.iterdir())), len(caplog.messages)) == (2, 3, 1)
+    assert drain(opened(folder, most_bytes=2 * ONE)) == b"de"
+
+
+def test_a_parcel_on_its_way_is_not_dropped(folder):
+    spool = opened(folder, b"ab", most_bytes=2 * ONE)
+    with spool.oldest():
+        spool.put(b"c")
+    assert (drain(spool), spool.dropped) == (b"ac", 1)
+
+
+def test_a_parcel_larger_than_the_spool_evicts_nothing(folder, caplog):
+    spool = opened(folder, b"ab", most_bytes=100)
+    spool.put(bytes(100))
+    assert (drain(spool), spool.dropped) == (b"ab", 1)
+    assert "allow the spool more" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "cut short"),
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: data[:-1] + b"?", "checksum"),
+        (lambda data: data + b"?", "checksum"),
+        (lambda data: bytes(len(data)), "not a spool file"),
+        (lambda data: data[:8] + b"\2" + data[9:], "version 2, and ours is 1"),
+    ],
+)
+def test_a_damaged_file_costs_itself_and_one_line(folder, caplog, damage, words):
+    opened(folder, b"abc")
+    file = sorted(folder.iterdir())[1]
+    file.write_bytes(damage(file.read_bytes()))
+    spool = opened(folder)
+    assert (drain(spool), spool.dropped, list(folder.iterdir())) == (b"ac", 1, [])
+    (line,) = caplog.messages
+    assert str(file) in line
+    assert words in line
+
+
+def test_drafts_are_cleared_and_strangers_left_alone(folder):
+    opened(folder, b"a")
+    (folder / "0000000000000002-00000000.parcel.draft").write_text("torn")
+    (folder / "notes").write_text("not ours")
+    assert drain(opened(folder)) == b"a"
+    assert [file.name for file in folder.iterdir()] == ["notes"]
+
+
+def test_a_deleted_folder_is_made_again(folder):
+    spool = opened(folder, b"a")
+    shutil.rmtree(folder.parent)
+    spool.put(b"b")
+    assert (spool.held, drain(spool), spool.dropped) == (0, b"b", 1)
+
+
+def test_a_file_in_the_folders_place_is_explained(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ProfilerError, match="not a directory"):
+        opened(tmp_path / "file" / "endpoint")
+
+
+def test_running_out_of_descriptors_is_not_damage(folder, monkeypatch):
+    spool = opened(folder, b"a")
+    with monkeypatch.context() as patch:
+        patch.setattr(parcel_file, "read", failing(errno.EMFILE))
+        with pytest.raises(OSError, match="Too many"):
+            drain(spool)
+    assert drain(spool) == b"a"
+
+
+def test_what_the_disk_refuses_waits_in_bounded_memory(folder, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    spool, half = opened(folder, b"a", 1 << 30), spool_module.MOST_HELD_BYTES // 2
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", failing(errno.ENOSPC))
+        for content in (b"b", b"c", b"d"):
+            spool.put(content * half)
+    assert (spool.held, spool.dropped, len(list(folder.iterdir()))) == (2, 1, 1)
+    spool.put(b"e")
+    assert drain(opened(folder, most_bytes=1 << 30)) == b"a" + b"c" * half + b"d" * half + b"e"
+    full, dropping, mended = caplog.messages
+    assert "no space left on device" in full
+    assert "dropping the oldest" in dropping
+    assert "can be written to again" in mended
+
+
+def test_a_parcel_delivered_while_it_is_written_leaves_no_file(folder, monkeypatch):
+    spool, write, taken = opened(folder), parcel_file.write, []
+
+    def overtaken(*arguments):
+        taken.append(drain(spool))
+        write(*arguments)
+
+    monkeypatch.setattr(parcel_file, "write", overtaken)
+    spool.put(b"a")
+    assert (b"".join(taken), list(folder.iterdir())) == (b"a", [])
+
+
+def test_every_parcel_is_taken_once_or_counted_as_dropped(folder):
+    spool, taken = opened(folder, most_bytes=4 * ONE), b""
+    with ThreadPoolExecutor() as pool:
+        putting = pool.submit(lambda: [spool.put(bytes([byte])) for byte in range(256)])
+        while not putting.done():
+            taken += drain(spool)
+    putting.result()
+    taken += drain(spool)
+    assert list(taken) == sorted(set(taken))
+    assert (len(taken) + spool.dropped, spool.size, list(folder.iterdir())) == (256, 0, [])

@@ -1,0 +1,74 @@
+"""The heap's bookkeeping, on notes in any order, as losses and damaged captures give them."""
+
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.events import ProbeEvent
+from ebpfprof.modes.heap.mode import Heap
+from ebpfprof.pipeline.packed_counts import parts_of
+from ebpfprof.uprobes.planning import recipes
+
+PAGE = 4096
+
+
+def by_state(notes):
+    heap = Heap(CaptureOptions(mode="heap", sample_bytes=1))
+    for time, (kind, detail, value, token) in enumerate(notes):
+        heap.on_probe_event(ProbeEvent(time, 1, 1, kind, detail, value, token))
+    heap.finish(0, 1)
+    packed_counts = heap.stack_counts.take_packed_counts()
+    states = [parts_of(key)[3] for key in packed_counts.stacks]
+    rows = [(states[stack], size) for _, _, _, stack, _, size, _ in packed_counts.rows()]
+    assert all(size >= 0 for _, size in rows)
+    return sum((Counter({state: size}) for state, size in rows), Counter())
+
+
+def allocated_and_held(notes):
+    sizes = by_state(notes)
+    return sizes.total(), sizes["held"]
+
+
+def test_a_block_that_cannot_be_followed_is_set_apart():
+    asked = (recipes.NOTE_ASKED, 0, 10, 10)
+    notes = [asked, (recipes.NOTE_LEFT, 0, 0, 0), asked, (recipes.NOTE_RETURNED, 0, PAGE, 0)]
+    assert by_state(notes) == {"not-followed": 20}
+
+
+def test_only_blocks_from_before_a_loss_are_in_doubt():
+    before = [(recipes.NOTE_ASKED, 0, 10, 10), (recipes.NOTE_RETURNED, 1, PAGE, 0)]
+    after = [(recipes.NOTE_ASKED, 0, 20, 20), (recipes.NOTE_RETURNED, 1, 2 * PAGE, 0)]
+    loss = (recipes.NOTE_FREES_MISSED, 0, 1, 0)
+    assert by_state([*before, *after, loss]) == {"free-may-be-missed": 10, "held": 20}
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(1, 20), st.integers(1, 8)), max_size=30))
+def test_mappings_against_a_set_of_pages(steps):
+    notes, pages, total = [], set(), 0
+    for maps, first, count in steps:
+        start, size, span = first * PAGE, count * PAGE, set(range(first, first + count))
+        if maps:
+            notes.append((recipes.NOTE_ASKED, recipes.ASKED_FOR_MAPPING, size, size))
+            notes.append((recipes.NOTE_RETURNED, 1, start, 0))
+            pages, total = pages | span, total + size
+        else:
+            notes.append((recipes.NOTE_UNMAPPED, 0, start, size - 1))
+            pages -= span
+    assert allocated_and_held(notes) == (total, len(pages) * PAGE)
+
+
+NUMBERS = st.sampled_from([0, 1, 100, PAGE, 3 * PAGE, -1, 1 << 43, (1 << 63) - 1, -1 << 63])
+
+
+@given(st.lists(st.tuples(st.integers(3, 10), st.integers(0, 7), NUMBERS, NUMBERS), max_size=40))
+def test_any_notes_hold_no_more_than_was_asked_for(notes):
+    allocated, held = allocated_and_held(notes)
+    asked = sum(max(token, 0) for kind, _, _, token in notes if kind == recipes.NOTE_ASKED)
+    assert 0 <= held <= allocated <= asked
+
+
+def test_sums_stay_within_a_machine_word():
+    block = [(recipes.NOTE_ASKED, 0, 1, (1 << 44) - 1), (recipes.NOTE_RETURNED, 1, PAGE, 0)]
+    assert allocated_and_held(block * 20) == (20 * ((1 << 44) - 1), (1 << 44) - 1)

@@ -1,0 +1,95 @@
+"""Cgroup paths as the runtimes write them, and roots that nothing leads out of."""
+
+import os
+
+import pytest
+
+from ebpfprof.capture.cgroups.resolver import most_telling
+from ebpfprof.fs import Root, open_regular
+from ebpfprof.linux.cgroup_mounts import Mount
+from ebpfprof.process.containers import owners
+
+ID, OTHER = "9f" * 32, "1b" * 32
+UID = "2c48913c-b29f-11e7-9350-020968147796"
+SLICE = f"kubepods-burstable-pod{UID.replace('-', '_')}.slice"
+PODS = f"/kubepods.slice/kubepods-burstable.slice/{SLICE}"
+USER = "/user.slice/user-1000.slice/user@1000.service"
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "unit", "container", "pod"),
+    [
+        ("/", "", "", ""),
+        ("/system.slice", "", "", ""),
+        ("/system.slice/nginx.service", "nginx.service", "", ""),
+        ("/system.slice/systemd-udevd.service/udev", "systemd-udevd.service", "", ""),
+        (f"{USER}/app.slice/dbus.service", "dbus.service", "", ""),
+        (f"/docker/{ID}", "", ID, ""),
+        (f"/system.slice/docker-{ID}.scope", f"docker-{ID}.scope", ID, ""),
+        (f"/../docker-{ID}.scope", f"docker-{ID}.scope", ID, ""),
+        (f"/docker/{OTHER}/docker/{ID}", "", ID, ""),
+        (f"/default/{ID}", "", ID, ""),
+        (f"/kubepods/besteffort/pod{UID}/{ID}", "", ID, UID),
+        (f"/kubepods/pod{'ab' * 16}/crio-{ID}", "", ID, "ab" * 16),
+        (f"{PODS}/cri-containerd-{ID}.scope", f"cri-containerd-{ID}.scope", ID, UID),
+        (f"{PODS}/crio-{ID}.scope/container", f"crio-{ID}.scope", ID, UID),
+        (f"{PODS}/crio-conmon-{ID}.scope", f"crio-conmon-{ID}.scope", "", UID),
+        (
+            f"/system.slice/containerd.service/{SLICE}:cri-containerd:{ID}",
+            "containerd.service",
+            ID,
+            UID,
+        ),
+        (f"{USER}/user.slice/libpod-{ID}.scope/container", f"libpod-{ID}.scope", ID, ""),
+        (f"/libpod_parent/libpod-{ID}", "", ID, ""),
+        (f"/machine.slice/libpod-conmon-{ID}.scope", f"libpod-conmon-{ID}.scope", "", ""),
+        (f"/jobs/{ID}00", "", "", ""),
+    ],
+)
+def test_owners(cgroup, unit, container, pod):
+    assert owners(cgroup) == {"systemd_unit": unit, "container_id": container, "pod_uid": pod}
+
+
+def test_of_several_hierarchies_the_one_that_tells_most():
+    paths = {"memory": "/batch", "cpu": "/", "": "/"}
+    assert most_telling(paths) == "/batch"
+    assert most_telling(paths | {"": "/a.service"}) == "/a.service"
+    assert most_telling(paths | {"": "/a.service", "pids": f"/docker/{ID}"}) == f"/docker/{ID}"
+
+
+def test_a_mount_of_part_of_a_hierarchy():
+    mount = Mount(0, "/docker/a", "/sys/fs/cgroup", True)
+    assert [mount.folder_of(path) for path in ("/docker/a", "/docker/a/b", "/docker/ab")] == [
+        "/sys/fs/cgroup",
+        "/sys/fs/cgroup/b",
+        None,
+    ]
+    assert mount.cgroup_at("/sys/fs/cgroup/b") == "/docker/a/b"
+
+
+def content(fd):
+    if fd is None:
+        return None
+    with open(fd) as file:
+        return file.read()
+
+
+def test_no_path_leaves_a_root(tmp_path):
+    inside = tmp_path / "root"
+    inside.mkdir()
+    (tmp_path / "file").write_text("outside")
+    (inside / "file").write_text("inside")
+    (inside / "up").symlink_to("../file")
+    (inside / "absolute").symlink_to("/file")
+    (inside / "out").symlink_to(tmp_path / "file")
+    root = Root(str(inside))
+    assert {content(root.open(p)) for p in ("/file", "../file", "up", "absolute")} == {"inside"}
+    assert root.open("out") is None
+    assert root.open("file\0junk") is None
+    assert Root("/").open(f"/proc/self/root/{tmp_path}/file") is None
+
+
+def test_only_regular_files_are_opened(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", tmp_path, "/dev/zero"):
+        assert open_regular(str(path)) is Root("/").open(str(path)) is None

@@ -1,0 +1,71 @@
+"""Go's table in a stripped program: against the DWARF of its twin, and damaged."""
+
+import random
+import shutil
+from contextlib import closing
+
+import pytest
+from elftools.elf.elffile import ELFFile
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.process.images import Images
+from ebpfprof.runtimes.go import pclntab_records
+from ebpfprof.unwind.methods import Methods
+
+from support.golang import assert_agrees_with_dwarf
+from support.naming import frames_in, text_addresses
+from support.synthetic import FilesByPath, mapped
+from support.tools import run
+
+
+def test_names_lines_and_inlined_calls(go_program, tmp_path):
+    assert_agrees_with_dwarf(go_program, tmp_path / "stripped")
+
+
+def methods_asked(path, addresses):
+    with closing(Images(FilesByPath(), DebugSearch([], pytest.fail))) as images:
+        image = images.behind(mapped(0, 1, path), 1)
+        methods = Methods(image, BY_ELF_MACHINE[image.elf.machine], frozenset({"go"}))
+        at_pcs = [methods.at_pc(address, 0, {}) for address in addresses]
+        at_returns = [methods.at_return_address(address, 0, {})[0] for address in addresses]
+    return {rule.method for rule in at_pcs + at_returns}
+
+
+def test_damage_costs_no_more_than_the_table(go_program, tmp_path):
+    damaged = tmp_path / "damaged"
+    run("strip", go_program, "-o", damaged)
+    whole, addresses = damaged.read_bytes(), text_addresses(damaged, 60)
+    with open(damaged, "rb") as file:
+        table = ELFFile(file).get_section_by_name(".gopclntab").header
+    generator, notes, methods = random.Random(1), [], set()
+    for size, count in [(72, 1)] * 20 + [(table.sh_size, 30), (table.sh_size, 3000)] * 10:
+        data = bytearray(whole)
+        for _ in range(count):
+            data[table.sh_offset + generator.randrange(size)] = generator.choice(
+                b"\0\1\x7f\x80\xff"
+            )
+        damaged.write_bytes(data)
+        assert all(frames_in(damaged, addresses, DebugSearch([], notes.append)))
+        methods |= methods_asked(damaged, addresses)
+    assert "go" in methods
+    assert any("Go's names were not used" in note for note in notes)
+    assert not [note for note in notes if "internal error" in note]
+
+
+def test_long_entries_share_one_limit(go_program, tmp_path):
+    """An entry just over the length of a long one is read, and charged, with eight times that."""
+    length = pclntab_records.LONG_SERIES_BYTES
+    path = shutil.copy(go_program, tmp_path)
+    with closing(Images(FilesByPath())) as images:
+        values = pclntab_records.go_code(images.behind(mapped(0, 1, path), 1).elf).table.values
+    with open(path, "r+b") as file:
+        file.seek(next(ELFFile(file).address_offsets(values + 1)))
+        file.write(b"\x82\x80\x80\x80\0" * 2 * (length // 10 + 1) + b"\0")
+    with closing(Images(FilesByPath())) as images:
+        code = pclntab_records.go_code(images.behind(mapped(0, 1, path), 1).elf)
+        for _ in range(pclntab_records.MAX_LONG_SERIES_WORK // (8 * length)):
+            code.series(1, 0, length)
+        with pytest.raises(BadFileError, match="take too long"):
+            code.series(1, 0, length)

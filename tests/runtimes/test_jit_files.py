@@ -1,0 +1,303 @@
+"""Perf maps and jitdumps, written here byte by byte, and the names in them."""
+
+import os
+from struct import pack
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ebpfprof.arch.x86_64 import X86_64
+from ebpfprof.capture.mount_namespaces import MountNamespaces
+from ebpfprof.events import NO_FILE, FilePiece
+from ebpfprof.runtimes.context import RuntimeContext
+from ebpfprof.runtimes.dotnet.names import plain_name
+from ebpfprof.runtimes.jit import perf_map, table
+from ebpfprof.runtimes.jit.dialect import Dialect
+from ebpfprof.runtimes.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
+from ebpfprof.runtimes.jit.jitdump import JitDump, source_of
+from ebpfprof.runtimes.jit.live_files import LiveJitFiles
+from ebpfprof.runtimes.jit.perf_map import PerfMap
+from ebpfprof.runtimes.v8 import function_named
+
+SECOND = 1_000_000_000
+HEADER = pack("<4sII20xQ", b"DTiJ", 1, 40, 0)
+
+
+class Followed:
+    """A file, and a listing that follows it. Each question comes a second after the last."""
+
+    def __init__(self, kind, content=b""):
+        self.content, self.now, self.written_at = content, 100 * SECOND, 0
+        self.host = RuntimeContext(None, None, True, self)
+        self.listing = kind(self.host, 1, "file")
+
+    def read(self, pid, path, offset, size):
+        data = self.content[offset : offset + size]
+        return FilePiece(self.now, len(self.content), data, self.written_at)
+
+    def code_at(self, address, time=None):
+        self.now += SECOND
+        return self.listing.find(address, time or self.now)
+
+    def name_at(self, address, time=None):
+        code = self.code_at(address, time)
+        return code and code.name
+
+
+def record(kind, time, body):
+    return pack("<IIQ", kind, 16 + len(body), time) + body
+
+
+def load(start, size, name, time=1):
+    return record(0, time, pack("<8xQQQ8x", start, start, size) + name + b"\0" + b"\x90" * size)
+
+
+def move(source, target, size, time):
+    return record(1, time, pack("<8xQQQQ8x", target, source, target, size))
+
+
+def lines(start, *rows):
+    rows = [pack("<Qi4x", start + offset, line) + file + b"\0" for offset, line, file in rows]
+    return record(2, 1, pack("<QQ", start, len(rows)) + b"".join(rows))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"1a00 20 a name\n",
+        b"0x1A00 0X20 a name\r\n",
+        b"\xef\xbb\xbf0000000000001a00\t00000020\ta name  \n",
+        b"# a comment\n\n1a00 zz bad\n1a00 0 empty\n  1a00  20  a name\n",
+    ],
+)
+def test_a_map_in_its_variants(line):
+    file = Followed(PerfMap, line)
+    found = [file.name_at(address) for address in (0x19FF, 0x1A00, 0x1A1F, 0x1A20)]
+    assert found == [None, b"a name", b"a name", None]
+
+
+def test_a_last_line_without_its_end_counts_once_the_process_is_gone():
+    file = Followed(PerfMap, b"1000 10 last")
+    assert file.name_at(0x1000) is None
+    file.listing.finish()
+    assert file.name_at(0x1000) == b"last"
+
+
+def test_a_map_that_is_written_anew_is_read_anew():
+    file = Followed(PerfMap, b"1000 10 an old and long name\n")
+    assert file.name_at(0x1000)
+    file.content = b"1000 10 new\n"
+    assert file.name_at(0x1000) == b"new"
+
+
+@pytest.mark.parametrize(("idle", "name"), [(SECOND // 100, b"old"), (SECOND // 2, b"new")])
+def test_only_code_that_was_busy_holds_its_place_until_the_map_changed(idle, name):
+    file = Followed(PerfMap, b"1000 10 old\n")
+    assert file.name_at(0x1000) == b"old"
+    sampled = file.now + idle
+    file.content, file.written_at = file.content + b"1000 10 new\n", sampled + 10
+    assert file.name_at(0x1000, sampled) == name
+    assert file.name_at(0x1000, sampled + 20) == b"new"
+
+
+def test_of_a_huge_map_the_end_is_read():
+    file = Followed(PerfMap, b"1000 10 first\n" + bytes(2 * perf_map.MAX_BACKLOG_BYTES))
+    file.content += b"\n2000 10 last\n"
+    assert [file.name_at(0x1000), file.name_at(0x2000)] == [None, b"last"]
+    assert list(file.host.notes) == ["Only the last 64 MiB of a perf map were read."]
+
+
+def test_a_dump_gives_each_moment_its_code():
+    history = load(0x1000, 16, b"a", 10) + load(0x1008, 16, b"b", 20) + move(0x1008, 0x3000, 16, 30)
+    file = Followed(JitDump, HEADER + history)
+    assert [file.name_at(0x1008, time) for time in (15, 25, 35)] == [b"a", b"b", None]
+    assert file.name_at(0x3000, 35) == b"b"
+
+
+def test_a_dump_has_lines_and_instructions():
+    rows = lines(0x1000, (0, 7, b"x.js"), (4, 9, b"\xff"))
+    file = Followed(JitDump, HEADER + rows + load(0x1000, 8, b"f"))
+    code = file.code_at(0x1000)
+    assert [source_of(code, offset) for offset in (3, 4)] == [(b"x.js", 7), (b"x.js", 9)]
+    assert file.listing.instructions(code, 6, 100) == b"\x90\x90"
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (bytes(64), "it is no jitdump"),
+        (pack("<4sII20xQ", b"DTiJ", 9, 40, 0), "it has version 9, which needs a newer ebpfprof"),
+        (HEADER + bytes(16), "a record is damaged"),
+    ],
+)
+def test_a_bad_dump_gives_one_note(content, reason):
+    file = Followed(JitDump, content + load(0x1000, 8, b"f"))
+    assert file.name_at(0x1000) is file.name_at(0x1000) is None
+    assert list(file.host.notes) == [f"file is read no further: {reason}."]
+
+
+functions = st.lists(st.tuples(st.integers(1, 60), st.integers(1, 20)), min_size=1, max_size=12)
+
+
+def announcements(kind, places):
+    for number, (start, size) in enumerate(places):
+        name = b"function %d" % number
+        yield load(start, size, name) if kind is JitDump else b"%x %x %s\n" % (start, size, name)
+
+
+@pytest.mark.parametrize("kind", [PerfMap, JitDump])
+@settings(max_examples=60)
+@given(places=functions, step=st.integers(1, 90))
+def test_wherever_a_file_is_cut_the_last_whole_record_holds(kind, places, step):
+    whole, ends = HEADER if kind is JitDump else b"", []
+    for announcement in announcements(kind, places):
+        whole += announcement
+        ends.append(len(whole))
+    file = Followed(kind)
+    for size in range(0, len(whole) + step, step):
+        file.content, truth = whole[:size], {}
+        for number, (start, length) in enumerate(places[: sum(end <= size for end in ends)]):
+            truth |= dict.fromkeys(range(start, start + length), b"function %d" % number)
+        assert all(file.name_at(address) == truth.get(address) for address in range(0, 82, 3))
+
+
+@pytest.mark.parametrize("kind", [PerfMap, JitDump])
+@settings(max_examples=150)
+@given(places=functions, damage=st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=9))))
+def test_a_damaged_file_yields_only_what_it_holds(kind, places, damage):
+    content = bytearray(b"".join(announcements(kind, places)))
+    if kind is JitDump:
+        content[:0] = HEADER + lines(places[0][0], (0, 1, b"x"))
+        content += move(places[0][0], 70, 4, 2)
+    for position, noise in damage:
+        content[position % len(content) : position % len(content) + len(noise)] = noise
+    file = Followed(kind, bytes(content))
+    for address in range(82):
+        if code := file.code_at(address):
+            assert code.start <= address < code.end
+            assert code.name in content
+            assert source_of(code, address - code.start)[0] in content
+            assert file.listing.instructions(code, 0, 99) in content
+
+
+@pytest.fixture
+def live():
+    notes = []
+    files = LiveJitFiles(MountNamespaces(), notes.append)
+    yield lambda path: (files.read(os.getpid(), str(path), 0, 99), notes)
+    files.close()
+
+
+def test_a_file_is_found_by_the_processs_own_pid(live, tmp_path):
+    (tmp_path / f"perf-{os.getpid()}.map").write_text("content")
+    assert live(tmp_path / "perf-{pid}.map")[0].data == b"content"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        os.symlink,
+        os.link,
+        lambda other, path: os.mkfifo(path),
+        lambda other, path: (other.rename(path), os.utime(path, (1, 1))),
+    ],
+    ids=["symbolic link", "hard link", "pipe", "an earlier process's"],
+)
+def test_what_the_process_has_not_written_is_not_read(live, tmp_path, make):
+    (tmp_path / "other").write_text("secret")
+    make(tmp_path / "other", tmp_path / "map")
+    assert live(tmp_path / "map")[0][1:3] == (NO_FILE, b"")
+
+
+def test_a_map_that_has_been_deleted_is_read_through_its_writer(live, tmp_path):
+    with (tmp_path / "map").open("wb", buffering=0) as file:
+        file.write(b"content")
+        os.unlink(file.name)
+        assert live(file.name)[0].data == b"content"
+
+
+@pytest.mark.parametrize(
+    ("command", "jits"),
+    [
+        (["/usr/bin/true"], Jit(0)),
+        (["/opt/bin/node", "x.js"], Jit(0)),
+        (["/bin/sh", "-c", "cd x && npm test; dotnet run"], Jit.DOTNET),
+    ],
+)
+def test_commands_are_known_by_their_words(command, jits):
+    assert jits_in(command, "auto") == jits
+
+
+def test_commands_are_known_by_their_files(tmp_path):
+    (tmp_path / "tool").write_text("#!/usr/bin/env dotnet\n")
+    (tmp_path / "app.runtimeconfig.json").touch()
+    assert jits_in([str(tmp_path / "tool")], "auto") == Jit.DOTNET
+    assert jits_in([str(tmp_path / "app")], "auto") == Jit.DOTNET
+
+
+def test_the_users_settings_stand_and_the_files_are_then_theirs():
+    both = Jit.NODE | Jit.DOTNET
+    against = {b"NODE_OPTIONS": b"--no-perf_basic_prof", b"COMPlus_PerfMapEnabled": b"0"}
+    assert with_maps(both, against) == against
+    in_favour = {b"NODE_OPTIONS": b"--perf-basic-prof", b"DOTNET_PerfMapEnabled": b"3"}
+    assert with_maps(both, in_favour)[b"DOTNET_PerfMapEnabled"] == b"3"
+    assert not not_asked_by_user(both, ["x"], in_favour)
+    assert not_asked_by_user(both, ["env", "DOTNET_PerfMapEnabled=1", "x"], {}) == Jit.NODE
+
+
+@pytest.mark.parametrize(
+    ("listed", "name", "file", "line"),
+    [
+        ("LazyCompile:~f /a/b.js:3", "f", "/a/b.js", 3),
+        ("JS:*'get size /a b/c.js:3:14", "get size", "/a b/c.js", 3),
+        ("JS:o+main file:///a%20b.mjs:21:14", "main", "/a b.mjs", 21),
+        ("JS:^ node:internal/main:1:1", "(anonymous)", "node:internal/main", 1),
+        ("JS:~f [eval]:2:5", "f", "[eval]", 2),
+        ("JS:add-3-turbofan", "add", "", 0),
+        ("RegExp.< src: 'a+' flags: 'g'", "RegExp: a+", "", 0),
+        ("BytecodeHandler:Add.Wide", "Builtins_AddWideHandler", "", 0),
+    ],
+)
+def test_nodes_names(listed, name, file, line):
+    function = function_named(listed)
+    assert (function.name, function.file, function.start_line) == (name, file, line)
+
+
+@pytest.mark.parametrize(
+    ("listed", "name"),
+    [
+        ("instance void [A] S.Box`1[System.Int32]::Add(!0)[Optimized]", "S.Box`1.Add"),
+        (
+            "int32[] [A] S.Outer+Inner::<Main>b__0(string[])[QuickJitted]",
+            "S.Outer+Inner.<Main>b__0",
+        ),
+        ("int64 [A] dynamicClass::IL_STUB_PInvoke(int64)[Optimized]", "IL_STUB_PInvoke"),
+        ("stub<12> AllocateTemporaryEntryPoints<PRECODE_FIXUP>", "[stub PRECODE_FIXUP]"),
+    ],
+)
+def test_dotnets_names(listed, name):
+    assert plain_name(listed) == name
+
+
+def test_a_dumps_unwind_table_rules_its_code():
+    """The code is all nops, of which nothing could be learned."""
+    cie = pack("<IB3sBBBBB", 0, 1, b"zR", 1, 0x78, 16, 1, 0x1B) + bytes([0x0C, 7, 8, 0x90, 1, 0, 0])
+    fde = pack("<IiIB", 8 + len(cie), -48, 16, 0) + bytes(
+        [0x44, 0x0E, 40]
+    )  # after 4 bytes, SP + 40
+    table = b"".join(pack("<I", len(entry)) + entry for entry in (cie, fde, b""))
+    unwinding = record(4, 1, pack("<QQQ", len(table) + 20, 20, 0) + table + bytes(20))
+    code = Followed(JitDump, HEADER + unwinding + load(0x1000, 16, b"f")).code_at(0x1000)
+    rules = [Dialect().rule(X86_64, code, pc, True, lambda *_: b"") for pc in (0x1003, 0x1004)]
+    assert [(rule.method, rule.size) for rule in rules] == [("dwarf", 8), ("dwarf", 40)]
+
+
+def test_long_names_cannot_fill_the_memory():
+    starts, name = range(0x1000, 0x2000, 16), b"n" * (table.MAX_KEPT_BYTES // 100)
+    codes = table.CodeTable()
+    for start in starts:
+        codes.add(table.Code(start, 16, name))
+    kept = [start for start in starts if codes.find(start, 1)]
+    assert 50 <= len(kept) <= 100
+    assert kept == list(starts[-len(kept) :])

@@ -1,0 +1,70 @@
+"""Code that its process copies or checks gets no probe."""
+
+import re
+
+import pytest
+
+from support.profiler import EBPFPROF
+from support.tools import assemble, lacking, run, symbols_of, tool
+
+pytestmark = pytest.mark.live
+
+STARTS_A_WORKER = """
+const {Worker} = require('worker_threads');
+console.log('ready');
+process.stdin.once('data', () => new Worker('JSON.parse("1")', {eval: true})
+  .on('exit', () => { console.log('finished'); process.exit(0); }));
+"""
+
+
+@pytest.fixture(scope="module")
+def node():
+    path = tool("node")
+    return path if "Builtins_JsonParse" in symbols_of(path) else lacking("a node with symbols")
+
+
+def test_v8s_builtins(tracer, node):
+    traced = tracer.record("--func", "Builtins_*", "uv_run", "--", node, "-p", "1+1")
+    assert (traced.stdout, traced.counts.keys()) == (b"2\n", {"uv_run"})
+    assert "has no probe: V8 copies its code" in traced.stderr
+
+
+def test_v8s_builtins_in_a_process_that_starts_workers(tracer, node):
+    target = tracer.spawn_ready(node, "--interpreted-frames-native-stack", "-e", STARTS_A_WORKER)
+    process = tracer.start_recording("--func", "Builtins_*", "uv_run", "--pid", target.pid)
+    assert (target.communicate(b"!")[0], target.returncode) == (b"finished\n", 0)
+    assert tracer.finish(process).counts.keys() == {"uv_run"}
+
+
+def test_code_that_is_moved_to_huge_pages(tracer):
+    command = (tool("node"), "--use-largepages=on", "-p", "1+1")
+    refusal = tracer.refusal("--func", "node:node::Start", "--", *command)
+    assert "with --use-largepages=on the program copies its code" in refusal
+
+
+def test_section_that_the_program_copies(tracer, build):
+    traced = tracer.record("--func", "t_*", "--", build("copies_code.c"))
+    assert (traced.stdout, traced.counts) == (b"42\n", {"t_stays": 1})
+    assert "t_template has no probe: the program asks where section stencil ends" in traced.stderr
+
+
+@pytest.mark.parametrize(
+    ("first", "inside", "last", "flags"),
+    [
+        ("v8_Default_embedded_blob_code_", "Builtins_Add", "unrelated", ()),
+        (".globl _ZN2v88internal1fEv; _ZN2v88internal1fEv", "Builtins_Add", "unrelated", ("-s",)),
+        ("JIT_PatchedCodeStart", "JIT_WriteBarrier", "JIT_PatchedCodeLast", ()),
+        ("JIT_PatchedCodeStart", "FixupPrecodeCode", "FixupPrecodeCode_End", ()),
+        ("BORINGSSL_bcm_text_start", "SHA256", "BORINGSSL_bcm_text_end", ()),
+    ],
+)
+def test_only_the_region_is_refused(build, tmp_path, first, inside, last, flags):
+    def function(name):
+        return f".globl {name}; .type {name}, @function; {name}: ret; .size {name}, 1"
+
+    text = f"{first}: nop; {function(inside)}; {last}: nop; {function('outside')}"
+    library = assemble(text, tmp_path / "libengine.so", *flags)
+    program = build("calls.c", "-Wl,--no-as-needed", library)
+    listed = run(EBPFPROF, "trace", "--list", "-f", inside, "outside", "--", program)
+    assert re.findall(r"(?m)^(\w+) .*no probe: .* its code", listed) == [inside]
+    assert "outside" in listed
