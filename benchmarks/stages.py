@@ -22,7 +22,7 @@ from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
-from ebpfprof.events import Event, Sample
+from ebpfprof.events import SECTION_STACK, Event, Sample
 from ebpfprof.modes.cpu import Cpu
 from ebpfprof.pipeline.options import Pipeline, UnwindOptions
 from ebpfprof.profile import folded, pprof
@@ -57,7 +57,10 @@ def tallied(cleanup: ExitStack) -> Pipeline:
 def decode(_cleanup: ExitStack) -> Callable[[], object]:
     header = bytes(records.SAMPLE_BYTES)
     ring = [
-        header + b"".join(pack("<QQ", w.address, len(w.data)) + w.data for w in event.windows)
+        header
+        + b"".join(
+            pack("<QII", w.address, len(w.data), SECTION_STACK) + w.data for w in event.stack
+        )
         for event in captured()
         if isinstance(event, Sample)
     ]

@@ -85,7 +85,7 @@ INLINE int capture(void *ctx, const struct state *state, u32 slot_number, u32 pi
 }
 
 /* `size` includes the bytes that follow it. Returns whether it was sent. */
-INLINE int send_note(struct note *note, u64 size)
+INLINE int send_note(struct probe_event *note, u64 size)
 {
 	if (send(note, size))
 		return 1;

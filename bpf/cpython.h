@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
  * CPython's frames are not on the machine's stack, and are gone by the time that Python reads
- * the sample. So they are listed here, in a window that follows the stack's.
+ * the sample. So they are listed here, in a section that follows the stack's.
  * ebpfprof/runtimes/cpython/remote.py does the same for a thread that is blocked.
  */
 #pragma once
@@ -122,8 +122,8 @@ INLINE void capture_python(struct slot *slot, u32 number)
 	REPEAT(list_python_frame, number);
 	walk->end_of_list = slot->used;
 
-	frames->window.address = INTERPRETER_FRAMES;
-	frames->window.size = sizeof(*frames) - sizeof(frames->window) + slot->used - walk->next_listed;
+	frames->section.tag = SECTION_PYTHON_FRAMES;
+	frames->section.size = sizeof(*frames) - sizeof(frames->section) + slot->used - walk->next_listed;
 	frames->cframe = walk->cframe;
 	frames->first_unlisted = walk->frame;
 	if (walk->has_news)

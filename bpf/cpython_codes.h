@@ -77,11 +77,11 @@ INLINE u64 stamp_of(struct python_walk *walk, u64 code)
 
 INLINE void copy_object(struct slot *slot, u64 address, u64 size)
 {
-	u64 room = sizeof(struct window) + MAX_OBJECT_BYTES;
+	u64 room = sizeof(struct section) + MAX_OBJECT_BYTES;
 
-	/* A window at a low address would be taken for one that holds no memory. */
+	/* In a raw capture, a low address is a tag. */
 	if (address >= PAGE_BYTES)
-		copy_window(slot, address, (size + 7) & ~7ULL, MAX_OBJECT_BYTES, LARGEST_RECORD - room);
+		copy_section(slot, SECTION_MEMORY, address, (size + 7) & ~7ULL, MAX_OBJECT_BYTES, LARGEST_RECORD - room);
 }
 
 /* Without a branch: the verifier would follow both, for each string of each frame. */

@@ -2,7 +2,6 @@
 /* What BPF shares with ebpfprof/runtimes/cpython, and keeps for itself while it walks. */
 #pragma once
 
-#define INTERPRETER_FRAMES 1
 #define MAX_PYTHON_FRAMES 1280 /* the usual recursion limit, and some entry frames */
 #define PYTHON_BYTES (96 << 10) /* of a record, for the frames and the objects that name them */
 #define TOLD_STAMPS 32768
@@ -23,7 +22,7 @@ struct interpreter {
 
 /* Frames follow, innermost first. */
 struct python_frames {
-	struct window window;
+	struct section section;
 	u64 cframe;
 	u64 first_unlisted; /* 0 if the list is whole */
 };

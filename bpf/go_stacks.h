@@ -47,13 +47,13 @@ INLINE void plan_go_stacks(struct slot *slot, const struct user_registers *saved
 		return;
 
 	u64 used = *(volatile u64 *)&slot->used & (PAGE_BYTES - 8);
-	struct window *window = (void *)sample + used;
+	struct section *section = (void *)sample + used;
 	u64 sp = stack_pointer(saved);
 
-	window->address = GOROUTINE_WINDOW;
-	window->size = sizeof(*g);
-	*(struct goroutine *)(window + 1) = *g;
-	slot->used = used + sizeof(*window) + sizeof(*g);
+	section->tag = SECTION_GOROUTINE;
+	section->size = sizeof(*g);
+	*(struct goroutine *)(section + 1) = *g;
+	slot->used = used + sizeof(*section) + sizeof(*g);
 
 	if (sample->copy_end) {
 		second->low = g->high ? g->low : thread->system_low;

@@ -33,7 +33,7 @@ struct lost_note {
 
 INLINE void tell(const struct hit *hit, u32 kind, u64 value, u64 token, u32 detail)
 {
-	struct note note;
+	struct probe_event note;
 
 	begin_note(&note, hit, kind);
 	note.value = value;

@@ -96,7 +96,7 @@ INLINE u64 evaluate(const struct hit *hit, const struct operand *operand)
 	return operand->is_memory ? user_word(hit, value) : value;
 }
 
-INLINE void begin_note(struct note *note, const struct hit *hit, u32 kind)
+INLINE void begin_note(struct probe_event *note, const struct hit *hit, u32 kind)
 {
 	note->time = monotonic_ns();
 	note->value = note->token = note->detail = 0;

@@ -15,7 +15,7 @@
 /*
  * One record in the ring:
  *
- *   struct sample | kernel_frames addresses | window, its bytes | window, its bytes | ...
+ *   struct sample | kernel_frames addresses | section, its bytes | section, its bytes | ...
  */
 struct sample {
 	u64 time;
@@ -36,22 +36,28 @@ struct sample {
 #define SAMPLE_CUT 1 /* the stack may go on above copy_end */
 #define SAMPLE_HINTED 2 /* copy_end came from the stack_tops map */
 
-/* A readable run of the user stack. Pages that cannot be read have none. */
-struct window {
-	u64 address;
-	u64 size;
+/* The header of a run of bytes that belongs to a sample. */
+struct section {
+	u64 address; /* where the bytes lay in the target, for SECTION_STACK and SECTION_MEMORY */
+	u32 size;
+	u32 tag;
 };
 
-/* A window at address 0 holds these instead: the return addresses that uretprobes have replaced. */
+/* Raw captures store the tags below 256, so these never change. A runtime takes the next free one. */
+#define SECTION_HIDDEN_RETURNS 0
+#define SECTION_PYTHON_FRAMES 1
+#define SECTION_THREAD_POINTER 2 /* of a blocked thread; only Python makes it */
+#define SECTION_GOROUTINE 3
+#define SECTION_STACK 256 /* a readable run of the user stack */
+#define SECTION_MEMORY 257 /* an object that the runtime's section before it refers to */
+
+/* A return address that a uretprobe has replaced. */
 struct hidden_return {
 	u64 sp; /* at the function's entry */
 	u64 address;
 };
 
 #define MAX_HIDDEN_RETURNS 64 /* the kernel's own limit */
-
-/* In a thread of Go's, a window at this address comes next, and holds the following. */
-#define GOROUTINE_WINDOW 3
 
 /* All but the last are 0 while the thread has none. */
 struct goroutine {
@@ -62,10 +68,10 @@ struct goroutine {
 };
 
 /*
- * Any record that is shorter than a sample is a note, which bytes may follow. Its fields mean
- * what its mode makes of them. A sample of no weight waits for its thread's notes to give it one.
+ * Any record that is shorter than a sample is a probe event, which bytes may follow. The mode
+ * defines what its fields mean. A sample of no weight gets one from its thread's probe events.
  */
-struct note {
+struct probe_event {
 	u64 time;
 	u64 value;
 	u32 pid;

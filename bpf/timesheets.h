@@ -75,7 +75,7 @@ INLINE struct timesheet *open_timesheet(const struct state *state, struct period
 /* If the ring is full, the totals wait in the map under an odd key, which is no task's address. */
 INLINE void close_timesheet(struct timesheet *sheet, struct period *period, u64 task)
 {
-	struct note *note = &sheet->totals.note;
+	struct probe_event *note = &sheet->totals.note;
 
 	note->time = monotonic_ns();
 	if (!send(note, sizeof(sheet->totals))) {

@@ -15,7 +15,7 @@ struct cost {
 };
 
 struct string_note {
-	struct note note;
+	struct probe_event note;
 	char text[MAX_STRING_BYTES];
 };
 
@@ -46,7 +46,7 @@ INLINE void send_hit(const struct hit *hit, u32 kind)
 	u64 *lost = map_lookup(MAP_REF(losses), &counter);
 	u64 count = recipe->operand_count;
 	struct {
-		struct note note;
+		struct probe_event note;
 		u64 values[MAX_OPERANDS];
 	} record = {};
 

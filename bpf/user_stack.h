@@ -22,12 +22,12 @@ MAP(stack_tops);
 	 MAX_HIDDEN_RETURNS * sizeof(struct hidden_return) +                             \
 	 sizeof(struct goroutine) +                                                      \
 	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_FIRST_PAGES + SYSTEM_STACK_PAGES + 4) *     \
-		 sizeof(struct window))
+		 sizeof(struct section))
 
 _Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES + PYTHON_BYTES <= SLOT_OVERHEAD, "slot too small");
 
-/* The two bounds always hold; they tell the verifier that the window fits the slot. */
-INLINE int copy_window(struct slot *slot, u64 address, u64 size, u64 max_size, u64 max_used)
+/* The two bounds always hold; they tell the verifier that the section fits the slot. */
+INLINE int copy_section(struct slot *slot, u32 tag, u64 address, u64 size, u64 max_size, u64 max_used)
 {
 	/*
 	 * Kept in memory, so that both outcomes of a read look alike to the verifier,
@@ -39,14 +39,15 @@ INLINE int copy_window(struct slot *slot, u64 address, u64 size, u64 max_size, u
 	if (size > max_size || used > max_used)
 		return 0;
 
-	struct window *window = (void *)&slot->sample + used;
+	struct section *section = (void *)&slot->sample + used;
 
-	window->address = address;
-	window->size = size;
-	if (read_user(window + 1, size, address))
+	section->tag = tag;
+	section->address = address;
+	section->size = size;
+	if (read_user(section + 1, size, address))
 		return 0;
 	/* Kept across the call, they could be spilled before their test, which 5.10 then forgets. */
-	slot->used = FRESH(slot->used) + sizeof(*window) + FRESH(window->size);
+	slot->used = FRESH(slot->used) + sizeof(*section) + *(volatile u32 *)&section->size;
 	return 1;
 }
 
@@ -56,14 +57,14 @@ INLINE void copy_stack(struct slot *slot, u64 start, u64 max_pages)
 	u64 limit = settings.stack_limit;
 	volatile u64 *end = &slot->sample.copy_end;
 
-	if (copy_window(slot, start, *end - start, limit, MAX_FRAMING))
+	if (copy_section(slot, SECTION_STACK, start, *end - start, limit, MAX_FRAMING))
 		return;
 	for (u64 pages = max_pages; pages && start < *end; pages--) {
 		u64 size = PAGE_BYTES - start % PAGE_BYTES;
 
 		if (size > *end - start)
 			size = *end - start;
-		copy_window(slot, start, size, PAGE_BYTES, limit + MAX_FRAMING);
+		copy_section(slot, SECTION_STACK, start, size, PAGE_BYTES, limit + MAX_FRAMING);
 		start += size;
 	}
 }
@@ -103,11 +104,11 @@ INLINE void copy_hidden_returns(struct slot *slot, u64 task)
 	if (!pending)
 		return;
 
-	struct window *window = (void *)&slot->sample + used;
-	struct hidden_return *hidden = (void *)(window + 1);
-	volatile u64 *size = &window->size;
+	struct section *section = (void *)&slot->sample + used;
+	struct hidden_return *hidden = (void *)(section + 1);
+	volatile u32 *size = &section->size;
 
-	window->address = 0;
+	section->tag = SECTION_HIDDEN_RETURNS;
 #pragma nounroll
 	for (u32 n = 0; n < MAX_HIDDEN_RETURNS && pending; n++) {
 		hidden[n].sp = word_at(pending + settings.return_sp);
@@ -115,7 +116,7 @@ INLINE void copy_hidden_returns(struct slot *slot, u64 task)
 		*size = (n + 1) * sizeof(*hidden);
 		pending = word_at(pending + settings.return_next);
 	}
-	slot->used = used + sizeof(*window) + *size;
+	slot->used = used + sizeof(*section) + *size;
 }
 
 /* Copies the stack that SP is on, up to copy_end, and aims at the other. Returns its start. */
@@ -130,7 +131,7 @@ INLINE u64 copy_first_stack(struct slot *slot, u64 start, const struct second_st
 #pragma unroll
 	for (u64 n = SYSTEM_STACK_PAGES; n; n--)
 		if (second->system_top && *used - before + PAGE_BYTES <= limit)
-			copy_window(slot, (second->system_top + PAGE_BYTES - 1 & -PAGE_BYTES) - n * PAGE_BYTES,
+			copy_section(slot, SECTION_STACK, (second->system_top + PAGE_BYTES - 1 & -PAGE_BYTES) - n * PAGE_BYTES,
 				    PAGE_BYTES, PAGE_BYTES, limit + MAX_FRAMING);
 
 	u64 room = *used - before < limit ? limit - (*used - before) : 0;

@@ -14,7 +14,7 @@
 
 /* A wait has ended. `token` is the time of its sample, and `detail` how it was blocked. */
 struct wait {
-	struct note note;
+	struct probe_event note;
 	u64 blocked;
 	u64 runnable;
 	u64 stands_for; /* so much time in brief waits; 0 if it stands for itself alone */
@@ -22,7 +22,7 @@ struct wait {
 
 /* A thread is followed no further. `token` is when that began. */
 struct totals {
-	struct note note;
+	struct probe_event note;
 	u64 spent[STATES];
 	u64 brief[STATES]; /* the part that was left to sampling */
 };

@@ -16,10 +16,13 @@ NO_USER_STACK: Final = 0
 NO_FILE: Final = -1
 UPROBES_PAGE: Final = "[uprobes]"  # where the kernel runs probed instructions and traps returns
 
-# The addresses of windows that hold no memory. With either of them a sample's asides begin.
-INTERPRETER_FRAMES: Final = 1  # those that BPF has found; the memory that names them follows
-SLEEPER: Final = 2  # the thread pointer of a blocked thread, which was sampled from outside
-GOROUTINE: Final = 3  # this one comes before the stack's windows, and is no aside
+# The tags of a sample's sections, as in bpf/records.h.
+SECTION_HIDDEN_RETURNS: Final = 0  # pairs of SP at a function's entry and its true return address
+SECTION_PYTHON_FRAMES: Final = 1
+SECTION_THREAD_POINTER: Final = 2  # of a blocked thread, which was sampled from outside
+SECTION_GOROUTINE: Final = 3
+SECTION_STACK: Final = 256
+SECTION_MEMORY: Final = 257  # an object that the runtime's section before it refers to
 
 
 class Thread(NamedTuple):
@@ -38,7 +41,17 @@ class MemoryChunk:
         self.data = data
 
 
-_NO_WINDOWS: Final[list[MemoryChunk]] = []
+@mypyc_attr(acyclic=True)
+class Section:
+    """Data that a sample carries besides its stack."""
+
+    def __init__(self, tag: i64, data: bytes, address: i64 = 0) -> None:
+        self.tag = tag
+        self.data = data
+        self.address = address  # for SECTION_MEMORY
+
+
+NO_SECTIONS: Final[list[Section]] = []  # shared, so never changed
 
 
 @mypyc_attr(acyclic=True)
@@ -54,7 +67,8 @@ class Sample:
         kernel_stack: bytes,
         machine: i64,
         registers: bytes,
-        windows: list[MemoryChunk],
+        stack: list[MemoryChunk],
+        sections: list[Section] = NO_SECTIONS,
         initial_sp: i64 = 0,
         cut_at: i64 = 0,
         top_was_learned: bool = False,
@@ -67,21 +81,20 @@ class Sample:
         self.kernel_stack = kernel_stack  # 64-bit addresses, leaf first
         self.machine = machine  # as in ELF headers, or NO_USER_STACK
         self.registers = registers  # 64 bits each, in DWARF order
-        # Pairs of 64 bits, SP at a function's entry and the return address that a uretprobe hides.
-        self.hidden_returns = windows.pop(0).data if windows and not windows[0].address else b""
-        is_go = bool(windows) and windows[0].address == GOROUTINE
-        self.goroutine = windows.pop(0).data if is_go else b""  # as in bpf/records.h
-        self.windows = windows
-        self.runtime_data = _NO_WINDOWS  # for runtimes
-        for index, window in enumerate(windows):
-            if 0 < window.address <= SLEEPER:
-                self.windows, self.runtime_data = windows[:index], windows[index:]
-                break
+        self.stack = stack  # the readable runs of the user stack
+        self.sections = sections
         self.initial_sp = initial_sp  # the SP with which the program started
         self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0
         self.top_was_learned = top_was_learned
         self.cgroup_id = cgroup_id  # for the capture, which tells the path in a `Placed`
         self.lost = lost  # if not 0, it stands for so many lost samples, and has their weight
+
+    def section(self, tag: i64) -> bytes:
+        """The data of the first section with this tag, or nothing."""
+        for section in self.sections:
+            if section.tag == tag:
+                return section.data
+        return b""
 
 
 def lost_samples(time: i64, thread: Thread, count: i64, weight: i64, cgroup_id: i64 = 0) -> Sample:
@@ -92,7 +105,7 @@ def lost_samples(time: i64, thread: Thread, count: i64, weight: i64, cgroup_id: 
         kernel_stack=b"",
         machine=NO_USER_STACK,
         registers=b"",
-        windows=[],
+        stack=[],
         cgroup_id=cgroup_id,
         lost=count,
     )

@@ -98,7 +98,7 @@ class Unwinder:
             kernel_stack=b"",
             machine=self._arch.elf_machine,
             registers=packed,
-            windows=[MemoryChunk(start, data)] if start else [],
+            stack=[MemoryChunk(start, data)] if start else [],
             initial_sp=(1 << start.bit_length()) - 1,  # only tells how wide addresses are
             cut_at=start + len(data),
         )

@@ -1,11 +1,19 @@
-"""Decodes `struct sample` and `struct note` of bpf/records.h."""
+"""Decodes `struct sample` and `struct probe_event` of bpf/records.h."""
 
 # Compiled with mypyc.
 
 from struct import Struct
 from typing import Final
 
-from ebpfprof.events import MemoryChunk, ProbeEvent, Sample, Thread
+from ebpfprof.events import (
+    NO_SECTIONS,
+    SECTION_STACK,
+    MemoryChunk,
+    ProbeEvent,
+    Sample,
+    Section,
+    Thread,
+)
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 TIME: Final = 0
@@ -19,7 +27,9 @@ COPY_END: Final = 72
 CGROUP: Final = 80
 REGISTERS: Final = 88
 SAMPLE_BYTES: Final = 352
-WINDOW_BYTES: Final = 16
+SECTION_SIZE: Final = 8
+SECTION_TAG: Final = 12
+SECTION_BYTES: Final = 16
 NOTE_BYTES: Final = 40
 
 SAMPLE_CUT: Final = 1
@@ -38,13 +48,19 @@ class SampleDecoder:
         """The record that lies in `data` from `at` up to `limit`."""
         position = at + SAMPLE_BYTES + 8 * i64(read_i32_le(data, at + KERNEL_FRAMES))
         kernel_stack = data[at + SAMPLE_BYTES : position]
-        windows = []
+        stack, sections = [], NO_SECTIONS
         while position < limit:
-            start = position + WINDOW_BYTES
-            end = start + read_i64_le(data, position + 8)
-            windows.append(MemoryChunk(read_i64_le(data, position), data[start:end]))
-            self.stack_bytes += end - start
-            position = end
+            address = read_i64_le(data, position)
+            tag = i64(read_i32_le(data, position + SECTION_TAG))
+            start = position + SECTION_BYTES
+            position = start + i64(read_i32_le(data, position + SECTION_SIZE))
+            self.stack_bytes += position - start
+            if tag == SECTION_STACK:
+                stack.append(MemoryChunk(address, data[start:position]))
+            else:
+                if sections is NO_SECTIONS:
+                    sections = []
+                sections.append(Section(tag, data[start:position], address))
         flags = i64(read_u16_le(data, at + FLAGS))
         return Sample(
             time=read_i64_le(data, at + TIME),
@@ -53,7 +69,8 @@ class SampleDecoder:
             kernel_stack=kernel_stack,
             machine=i64(read_u16_le(data, at + ARCH)),
             registers=data[at + REGISTERS : at + SAMPLE_BYTES],
-            windows=windows,
+            stack=stack,
+            sections=sections,
             initial_sp=read_i64_le(data, at + INITIAL_SP),
             cut_at=read_i64_le(data, at + COPY_END) if flags & SAMPLE_CUT else 0,
             top_was_learned=flags & SAMPLE_HINTED != 0,

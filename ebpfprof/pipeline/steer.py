@@ -4,7 +4,7 @@
 
 from typing import Final
 
-from ebpfprof.events import CaptureControl, Sample
+from ebpfprof.events import SECTION_GOROUTINE, CaptureControl, Sample
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.walker import Walk
 
@@ -18,9 +18,9 @@ def steer(control: CaptureControl, sample: Sample, walk: Walk) -> None:
         if walk.ending is Outcome.COPY_LIMIT:
             control.forget_stack_top(sample.thread.pid, walk.first_sp)
         return
-    if not sample.windows or sample.goroutine:  # Go has told where its stacks end
+    if not sample.stack or sample.section(SECTION_GOROUTINE):  # Go has told where its stacks end
         return
-    last = sample.windows[-1]
+    last = sample.stack[-1]
     waste = (sample.cut_at or last.address + len(last.data)) - walk.last_sp
     if waste <= _TOLERATED_WASTE or walk.last_sp < walk.first_sp:
         return

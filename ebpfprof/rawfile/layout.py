@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata, StopReason
 from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
-from ebpfprof.events import Diagnostics
+from ebpfprof.events import SECTION_GOROUTINE, SECTION_HIDDEN_RETURNS, Diagnostics
 from ebpfprof.modes.registry import RECORD_MODES
 
 MAGIC = b"ebpfprof raw\n"
@@ -22,6 +22,7 @@ RECORD = Struct("<BI")  # kind, size
 # process name, thread name, registers, kernel stack. Then come the windows.
 SAMPLE = Struct("<qqIIqqHBBHH")
 WINDOW = Struct("<qI")  # address, size
+TAGS_BEFORE_STACK = (SECTION_HIDDEN_RETURNS, SECTION_GOROUTINE)
 MAPPED = Struct("<qIQQQI")  # time, pid, start, end, file offset, file number; then the path
 TASK = Struct("<qIII")  # time, pid, tid, parent
 PLACED = Struct("<qI")  # time, pid; then the path

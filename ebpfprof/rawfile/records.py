@@ -6,7 +6,15 @@ from collections.abc import Iterable, Iterator
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.events import MemoryChunk, Sample, Thread, lost_samples
+from ebpfprof.events import (
+    SECTION_MEMORY,
+    SECTION_STACK,
+    MemoryChunk,
+    Sample,
+    Section,
+    Thread,
+    lost_samples,
+)
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 from ebpfprof.rawfile import layout
 
@@ -85,10 +93,12 @@ class SavedSamples:
         has_whole_frames = (windows_at - kernel_stack_at) % 8 == 0
         if not (has_registers and has_whole_frames and 0 <= weight < _WEIGHT_LIMIT):
             raise ValueError(_UNSOUND)
+        stack, sections = _split_runs(data, windows_at)
         return Sample(
             time=read_i64_le(data, _TIME),
             weight=weight,
-            windows=_windows(data, windows_at),
+            stack=stack,
+            sections=sections,
             thread=self._thread(data, registers_at),
             kernel_stack=data[kernel_stack_at:windows_at],
             machine=machine,
@@ -109,15 +119,22 @@ class SavedSamples:
         return thread
 
 
-def _windows(data: bytes, at: i64) -> list[MemoryChunk]:
-    windows = []
+def _split_runs(data: bytes, at: i64) -> tuple[list[MemoryChunk], list[Section]]:
+    """A run at a low address is a section with that tag. Memory after a runtime's is no stack."""
+    stack, sections, is_stack = [], [], True
     while at + _WINDOW_BYTES <= len(data):
         address, start = read_i64_le(data, at) & _ADDRESS_MASK, at + _WINDOW_BYTES
         at = start + _u32(data, at + _WINDOW_SIZE)
-        windows.append(MemoryChunk(address, data[start:at]))
+        if address < SECTION_STACK:
+            sections.append(Section(address, data[start:at]))
+            is_stack = is_stack and address in layout.TAGS_BEFORE_STACK
+        elif is_stack:
+            stack.append(MemoryChunk(address, data[start:at]))
+        else:
+            sections.append(Section(SECTION_MEMORY, data[start:at], address))
     if at != len(data):
         raise ValueError(_UNSOUND)
-    return windows
+    return stack, sections
 
 
 def _u32(data: bytes, at: i64) -> i64:

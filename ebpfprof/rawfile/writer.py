@@ -11,7 +11,8 @@ from ebpfprof import fs
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.events import (
-    GOROUTINE,
+    SECTION_MEMORY,
+    SECTION_STACK,
     CgroupChanged,
     Event,
     Executed,
@@ -20,7 +21,6 @@ from ebpfprof.events import (
     FileSource,
     Forked,
     Mapped,
-    MemoryChunk,
     ProbeEvent,
     Sample,
 )
@@ -152,8 +152,12 @@ def _encode_sample(sample: Sample) -> bytes:
         *(sample.time, sample.weight, thread.pid, thread.tid),
         *(sample.initial_sp, sample.cut_at, sample.machine, *map(len, parts)),
     )
-    hidden = [MemoryChunk(0, sample.hidden_returns)] if sample.hidden_returns else []
-    goroutine = [MemoryChunk(GOROUTINE, sample.goroutine)] if sample.goroutine else []
-    for window in (*hidden, *goroutine, *sample.windows, *sample.runtime_data):
-        parts += [layout.WINDOW.pack(window.address, len(window.data)), window.data]
+    before: list[tuple[int, bytes]] = []
+    after: list[tuple[int, bytes]] = []
+    for section in sample.sections:
+        address = section.address if section.tag == SECTION_MEMORY else section.tag
+        (before if address in layout.TAGS_BEFORE_STACK else after).append((address, section.data))
+    stack = [(run.address, run.data) for run in sample.stack if run.address >= SECTION_STACK]
+    for address, data in (*before, *stack, *after):
+        parts += [layout.WINDOW.pack(address, len(data)), data]
     return b"".join([head, *parts])

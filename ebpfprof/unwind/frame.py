@@ -50,7 +50,7 @@ class StackMemory:
 
     def __init__(self, sample: Sample, word_size: i64) -> None:
         self.word_size = word_size
-        self._windows = sample.windows
+        self._windows = sample.stack
         self.initial_sp = sample.initial_sp
         self._cut_at = sample.cut_at
         self._data = b""

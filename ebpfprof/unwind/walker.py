@@ -7,7 +7,7 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.events import Sample
+from ebpfprof.events import SECTION_HIDDEN_RETURNS, Sample
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.space import AddressSpace
@@ -217,7 +217,7 @@ class Walker:
 
     def _hidden_return(self, sample: Sample, callers_sp: i64) -> i64:
         """The true one, of the function that has just been unwound. 0 if it is not known."""
-        pairs = sample.hidden_returns
+        pairs = sample.section(SECTION_HIDDEN_RETURNS)
         for position in range(0, len(pairs) - 15, 16):
             if 0 <= callers_sp - read_i64_le(pairs, position) <= self._word_size:
                 return read_i64_le(pairs, position + 8)

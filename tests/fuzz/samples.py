@@ -1,7 +1,7 @@
 """Registers and stacks that are half right, so that a walk gets somewhere before it goes wrong."""
 
 from ebpfprof.arch import ARCHES
-from ebpfprof.events import MemoryChunk, Sample, Thread
+from ebpfprof.events import SECTION_HIDDEN_RETURNS, MemoryChunk, Sample, Section, Thread
 from fuzz.damage import number, word
 
 from support.synthetic import BASE, SP
@@ -21,8 +21,7 @@ class Memory:
         return self._data[offset : offset + size] if 0 <= offset <= len(self._data) - size else b""
 
 
-def sample(dice, arch, code_addresses, before=(), after=()):
-    """`before` and `after` are windows that go around those of the stack."""
+def sample(dice, arch, code_addresses, sections=()):
     size, wildness = arch.word_size, dice.choice((0, 0.05, 0.3))
 
     def value():
@@ -42,7 +41,9 @@ def sample(dice, arch, code_addresses, before=(), after=()):
         stack = word(dice.choice(code_addresses), size) * dice.choice((16_000, 40_000)) + stack
     hole = dice.choice((len(stack), len(stack), dice.randrange(len(stack))))
     windows = [MemoryChunk(SP, stack[:hole]), MemoryChunk(SP + hole + 16, stack[hole + 16 :])]
-    hidden_returns = [MemoryChunk(0, word(value()) + word(value()))] * (dice.random() < 0.1)
+    hidden_returns = [Section(SECTION_HIDDEN_RETURNS, word(value()) + word(value()))] * (
+        dice.random() < 0.1
+    )
     return Sample(
         time=TIME + dice.randrange(10**9),
         weight=dice.randrange(1, 10**7),
@@ -50,7 +51,8 @@ def sample(dice, arch, code_addresses, before=(), after=()):
         kernel_stack=word(number(dice)) * (dice.random() < 0.1),
         machine=arch.elf_machine,
         registers=b"".join(map(word, registers)),
-        windows=[*hidden_returns, *before, *[each for each in windows if each.data], *after],
+        stack=[each for each in windows if each.data],
+        sections=[*hidden_returns, *sections],
         initial_sp=dice.choice((0, SP + len(stack), SP + size * dice.randrange(STACK_WORDS))),
         cut_at=dice.choice((0, SP + len(stack))),
     )

@@ -36,7 +36,7 @@ class Walker:
             kernel_stack=b"",
             machine=self._machine,
             registers=step.registers,
-            windows=[MemoryChunk(step.stack_address, step.stack)],
+            stack=[MemoryChunk(step.stack_address, step.stack)],
             initial_sp=self._initial_sp,
         )
         walk = self._unwinder.walk(sample, self._space)

@@ -38,12 +38,19 @@ def record(kind, payload):
 def metadata(stopped_by):
     options = {"trigger": "cpu-clock", "frequency": 100, "stack_limit": 4096}
     counts = {"taken": SAMPLES + 2, "lost": 2, "lost_records": 0, "throttled": 0, "stack_bytes": 8}
+    counts["lost_events"] = 0
+    options |= {"mode": "cpu", "sample_bytes": 1, "jit_maps": "auto", "ask_dotnet": False}
     document = {
         "options": options | {"follow_children": True, "loader": "bcc"},
         "started_at_ns": 5,
         "duration_ns": 7,
         "counts": counts,
         "stopped_by": stopped_by,
+        "clock_start": 0,
+        "account": {"lines": [], "figures": {}},
+        "pauses": 0,
+        "paused_ns": 0,
+        "has_runtimes": True,
     }
     return record(1, json.dumps(document).encode())
 

@@ -45,7 +45,7 @@ def sample(registers, stack_at=0, stack=b"", arch=X86_64, **fields):
         kernel_stack=fields.pop("kernel_stack", b""),
         machine=arch.elf_machine,
         registers=words(*(registers.get(number, 0) for number in range(33))),
-        windows=[MemoryChunk(stack_at, stack)],
+        stack=[MemoryChunk(stack_at, stack)],
         **fields,
     )
 

@@ -11,7 +11,14 @@ from typing import NamedTuple
 
 from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.capture.trigger import TriggerContext
-from ebpfprof.events import NO_USER_STACK, SLEEPER, MemoryChunk, Sample
+from ebpfprof.events import (
+    NO_USER_STACK,
+    SECTION_GOROUTINE,
+    SECTION_THREAD_POINTER,
+    MemoryChunk,
+    Sample,
+    Section,
+)
 from ebpfprof.linux import procfs
 from ebpfprof.modes.waits import records
 from ebpfprof.runtimes.go.blocked_threads import find_go_thread
@@ -53,22 +60,22 @@ class Sleepers:
         return Look(sample, True, is_runnable, _kernel_frames(tid))
 
     def _copy_stack(self, sample: Sample, sp: int, thread_top: int) -> None:
-        sample.runtime_data = [MemoryChunk(SLEEPER, pack("<Q", thread_top))]
+        sample.sections = [Section(SECTION_THREAD_POINTER, pack("<Q", thread_top))]
         with suppress(OSError), open(f"/proc/{sample.thread.tid}/mem", "rb", buffering=0) as file:
             read = partial(_read_memory, file.fileno())
             stacks = [(sp, _native_top(sample, thread_top, sp))]
             if go := find_go_thread(read, sample, sp, thread_top):
-                sample.goroutine = go.record()
+                sample.sections.append(Section(SECTION_GOROUTINE, go.record()))
                 stacks = go.stacks(sp, partial(_native_top, sample, thread_top))
             room = self._stack_limit
             for low, high in stacks:
                 start = max(low - _BYTES_BELOW_SP, 0) & ~7
-                sample.windows.append(MemoryChunk(start, read(start, min(high - start, room))))
+                sample.stack.append(MemoryChunk(start, read(start, min(high - start, room))))
                 if high - start > room:
                     sample.cut_at = start + room
                     break
-                room -= len(sample.windows[-1].data)
-        self._decoder.stack_bytes += sum(len(window.data) for window in sample.windows)
+                room -= len(sample.stack[-1].data)
+        self._decoder.stack_bytes += sum(len(window.data) for window in sample.stack)
 
 
 def add_kernel_stacks(

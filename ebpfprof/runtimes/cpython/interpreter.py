@@ -4,7 +4,13 @@
 
 from typing import Final
 
-from ebpfprof.events import SLEEPER, Sample, Thread
+from ebpfprof.events import (
+    SECTION_MEMORY,
+    SECTION_PYTHON_FRAMES,
+    SECTION_THREAD_POINTER,
+    Sample,
+    Thread,
+)
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.cpython.builds import Build
@@ -133,15 +139,15 @@ class Interpreter(Runtime):
         return has_any or not has_bare_evaluator
 
     def _list_in(self, sample: Sample) -> bytes:
-        if not sample.runtime_data:  # BPF has not heard of this process yet, or has forgotten it
-            if sample.time - _REMINDER_NS > self._told_at:
-                self._told_at = sample.time
-                self._tell_bpf()
-            return b""
-        first = sample.runtime_data[0]
-        if first.address == SLEEPER:
-            return self._remote.frames_of(word_in(first.data, 0), sample.time)
-        return first.data
+        if listed := sample.section(SECTION_PYTHON_FRAMES):
+            return listed
+        if thread_pointer := sample.section(SECTION_THREAD_POINTER):
+            return self._remote.frames_of(word_in(thread_pointer, 0), sample.time)
+        # BPF does not know this process yet, or has forgotten it.
+        if sample.time - _REMINDER_NS > self._told_at:
+            self._told_at = sample.time
+            self._tell_bpf()
+        return b""
 
     def _tell_bpf(self) -> None:
         if control := self._remote.host.control:
@@ -181,7 +187,8 @@ class Interpreter(Runtime):
         site = self._names.by_place.get(stamp + instruction)
         if site is None:
             code = read_i64_le(listed, position + _CODE)
-            self._names.learn(stamp, code, sample.runtime_data[1:], self._remote)
+            copies = [each for each in sample.sections if each.tag == SECTION_MEMORY]
+            self._names.learn(stamp, code, copies, self._remote)
             site = self._names.site_at(stamp, code, instruction, self._remote)
         return site
 

@@ -4,7 +4,7 @@
 
 from typing import Final
 
-from ebpfprof.events import MemoryChunk
+from ebpfprof.events import Section
 from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.cpython.layouts import Layout
@@ -35,7 +35,7 @@ class Names:
     def knows(self, stamps: set[int]) -> bool:
         return stamps <= self._codes.keys()
 
-    def learn(self, stamp: int, address: int, copies: list[MemoryChunk], remote: Remote) -> None:
+    def learn(self, stamp: int, address: int, copies: list[Section], remote: Remote) -> None:
         """From the copies that BPF has made, or else from the process, if it still has it."""
         if stamp in self._codes:
             return

@@ -14,7 +14,7 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.arch.go import GO_ABIS
 from ebpfprof.binary.elf import BadFileError, Elf
-from ebpfprof.events import Sample
+from ebpfprof.events import SECTION_GOROUTINE, Sample
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import Mapping
@@ -112,7 +112,7 @@ class Go(Runtime):
 
     def site_at(self, cursor: Cursor) -> Site | None:
         if cursor.callee is None:
-            record = cursor.sample.goroutine
+            record = cursor.sample.section(SECTION_GOROUTINE)
             self._record = record if len(record) == RECORD_BYTES else b""
             self._system_sp = self._field(SYSTEM_SP)
             self._has_passed_scheduler = False

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from ebpfprof import ProfilerError, Unwinder
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.events import GOROUTINE, MemoryChunk
+from ebpfprof.events import SECTION_GOROUTINE, Section
 from ebpfprof.uprobes.planning.sites import sites_of
 from fuzz.damage import number, overwritten, word
 from fuzz.entries import command, recording, started
@@ -84,7 +84,9 @@ def pclntab(scratch):
     def events(dice, path, count):
         def goroutine():
             fields = (number(dice), SP + 8 * dice.randrange(96), dice.choice(addresses))
-            return MemoryChunk(GOROUTINE, b"".join(map(word, dice.choices(fields, (1, 3, 1), k=7))))
+            return Section(
+                SECTION_GOROUTINE, b"".join(map(word, dice.choices(fields, (1, 3, 1), k=7)))
+            )
 
         samples = [sample(dice, program.arch, addresses, [goroutine()]) for _ in range(count)]
         return [*started(path), *samples]
@@ -115,7 +117,7 @@ def api(scratch):
         [taken], arch = samples_in(dice, program, 1), program.arch
         registers = dict(enumerate(memoryview(taken.registers).cast("q")[: arch.register_count]))
         with suppress(ProfilerError), Unwinder({path: BASE}) as unwinder:
-            return unwinder.unwind(registers, taken.windows[-1].data)
+            return unwinder.unwind(registers, taken.stack[-1].data)
 
     return attempt
 

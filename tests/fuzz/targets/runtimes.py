@@ -1,6 +1,6 @@
 """What is read out of an interpreter's memory, which its program can write at will."""
 
-from ebpfprof.events import INTERPRETER_FRAMES, SLEEPER, MemoryChunk
+from ebpfprof.events import SECTION_MEMORY, SECTION_PYTHON_FRAMES, SECTION_THREAD_POINTER, Section
 from ebpfprof.runtimes.cpython import layouts
 from ebpfprof.runtimes.cpython.remote import FRAME, LIST_HEAD
 from ebpfprof.runtimes.hotspot.streams import Stream, line_table, scope_chain
@@ -43,14 +43,14 @@ def cpython(scratch):
 
         def runtime_data():
             if dice.random() < 0.3:
-                return [MemoryChunk(SLEEPER, word(_THREAD_POINTER))]
+                return [Section(SECTION_THREAD_POINTER, word(_THREAD_POINTER))]
             listed = LIST_HEAD.pack(SP + 64, dice.choice((0, 0, start))) + frames
             return [
-                MemoryChunk(INTERPRETER_FRAMES, overwritten(dice, listed)),
-                MemoryChunk(start, heap),
+                Section(SECTION_PYTHON_FRAMES, overwritten(dice, listed)),
+                Section(SECTION_MEMORY, heap, start),
             ]
 
-        samples = [sample(dice, program.arch, addresses, after=runtime_data()) for _ in range(4)]
+        samples = [sample(dice, program.arch, addresses, sections=runtime_data()) for _ in range(4)]
         return recording([*started(path), *samples], ["dwarf"], Memory(start, heap))
 
     return attempt
