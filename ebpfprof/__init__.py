@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ebpfprof.api.values import Backtrace, Frame, Hotspot, Stack
     from ebpfprof.errors import ProfilerError
 else:
-    _HOMES = {
+    _MODULE_OF = {
         **dict.fromkeys(("Profile", "load", "merge"), "api.profiles"),
         **dict.fromkeys(("Recording", "record"), "api.recordings"),
         **dict.fromkeys(("Backtrace", "Frame", "Hotspot", "Stack"), "api.values"),
@@ -38,10 +38,10 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        """Each is imported on first use, since every command passes through this module."""
-        if name not in _HOMES:
+        """Imports a name on first use, since every command imports this module."""
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -1,10 +1,12 @@
-"""Failures that the user can do something about."""
+"""Errors that the user can fix, and the text for those that are our own bugs."""
 
 import os
 
+DEBUG_HINT = "EBPFPROF_DEBUG=1 gives details for a report"
+
 
 class ProfilerError(Exception):
-    """Carries one short message that names the cause and the cure."""
+    """An error with one short message that states the cause and the remedy."""
 
     exit_status = 1
 
@@ -22,16 +24,20 @@ class CommandNotRunnableError(ProfilerError):
 
 
 def reason_of(error: OSError) -> str:
-    """To follow a colon in a message."""
+    """The error's text in lower case, to follow a colon in a message."""
     return (error.strerror or str(error)).lower()
 
 
+def is_debugging() -> bool:
+    return bool(os.environ.get("EBPFPROF_DEBUG"))
+
+
 def describe_internal(error: Exception) -> str:
-    """Of a fault of ours that the recording outlives. Under EBPFPROF_DEBUG, with its place."""
-    if os.environ.get("EBPFPROF_DEBUG"):
+    """Describes a bug that does not end the recording. EBPFPROF_DEBUG adds the call path."""
+    if is_debugging():
         import traceback  # noqa: PLC0415 - slow, and seldom needed
 
         calls = traceback.extract_tb(error.__traceback__)
-        places = " > ".join(f"{os.path.basename(call.filename)}:{call.lineno}" for call in calls)
-        return f"Internal error: {error!r} at {places}."
-    return f"Internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report."
+        path = " > ".join(f"{os.path.basename(call.filename)}:{call.lineno}" for call in calls)
+        return f"Internal error: {error!r} at {path}."
+    return f"Internal error: {error!r}; {DEBUG_HINT}."

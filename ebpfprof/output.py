@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Output files: atomic replacement, streams, and a fallback folder for when a write fails."""
 
 import errno
 import fcntl
@@ -12,17 +12,17 @@ from typing import BinaryIO, Self, cast
 from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError, reason_of
 
-_KEPT_BYTES = 4 << 20
-_TRIAL = b"x" * 4096
+_RESERVED_BYTES = 4 << 20
+_TEST_BLOCK = b"x" * 4096
 _FALLBACK_FOLDERS = ("/var/tmp", "/tmp", "~", "/dev/shm")  # after $TMPDIR
 _MAX_NAME_BYTES = 200
-_COPIED_AT_ONCE = 1 << 20
+_COPY_CHUNK = 1 << 20
 
 
 class StandardOutput(str):
-    """Stands for `-`. It ends as a file of its format would, so it passes wherever a path does.
+    """The output `-`. Its text has a format's file ending, so it can be passed as a path.
 
-    Making it takes the stream: all else that we or a launched command print goes to standard error.
+    Creating it redirects everything else that we or a launched command print to standard error.
     """
 
     is_taken = False
@@ -30,7 +30,7 @@ class StandardOutput(str):
 
     def __new__(cls, ending: str = "") -> Self:
         self = super().__new__(cls, f"-{ending}")
-        with _explained(self):
+        with _as_profiler_error(self):
             self.fd = fcntl.fcntl(1, fcntl.F_DUPFD_CLOEXEC, 3)
             os.dup2(2, 1)
         cls.is_taken = True
@@ -44,20 +44,38 @@ def leads_to_standard_output(path: str) -> bool:
     return _standard_stream(path) == 1
 
 
+def replace_file(
+    path: str, chunks: Iterable[bytes], *, mode: int, draft_name: str, is_synced: bool
+) -> None:
+    """Replaces `path` atomically, without following a symlink there. Raises OSError.
+
+    A kill leaves the file `draft_name` in the same folder, for the caller's next run to remove.
+    """
+    with suppress(FileNotFoundError):
+        os.unlink(os.path.join(os.path.dirname(path), draft_name))
+    with _Draft(os.path.abspath(path), mode, draft_name) as draft:
+        draft.file.writelines(chunks)
+        if is_synced:
+            draft.file.flush()
+            os.fsync(draft.file.fileno())
+        draft.publish()
+
+
 def check_writable(path: str) -> None:
-    """Fails now if writing would fail later, and changes nothing."""
+    """Raises the error that writing to `path` would raise. Changes nothing."""
     if isinstance(path, StandardOutput):
         return
-    with _explained(path):
+    with _as_profiler_error(path):
         if not _is_stream(path):
-            with _Draft(path) as draft:
-                draft.file.write(_TRIAL)  # a full disk or quota still has room for an empty file
+            with _Draft(os.path.realpath(path)) as draft:
+                draft.file.write(_TEST_BLOCK)  # a full disk or quota still has room for an empty file
                 draft.flush()
         elif not os.access(path, os.W_OK):
             raise ProfilerError(f"cannot write {path}: permission denied; choose another path")
 
 
 def check_private(path: str) -> None:
+    """`check_writable` for a `PrivateFile`, which must not be a terminal."""
     check_writable(path)
     fd = path.fd if isinstance(path, StandardOutput) else _standard_stream(path)
     if fd is not None and os.isatty(fd):
@@ -65,14 +83,15 @@ def check_private(path: str) -> None:
 
 
 def write_whole(path: str, chunks: Iterable[bytes]) -> None:
-    with _explained(path):
+    """Writes an output that the user has named. A regular file is replaced atomically."""
+    with _as_profiler_error(path):
         if _is_stream(path):
-            # As for any filter, a reader that has had enough, like head, is no failure.
+            # A reader such as head may close the pipe early.
             harmless = [BrokenPipeError] if isinstance(path, StandardOutput) else []
             with suppress(*harmless), open(_open_stream(path), "wb") as stream:
                 stream.writelines(chunks)
             return
-        with _Draft(path) as draft:
+        with _Draft(os.path.realpath(path)) as draft:
             if draft.replaced:
                 os.fchmod(draft.file.fileno(), draft.replaced.st_mode & 0o777)
             draft.file.writelines(chunks)
@@ -80,7 +99,7 @@ def write_whole(path: str, chunks: Iterable[bytes]) -> None:
 
 
 def write_elsewhere(path: str, encode: Callable[[], Iterable[bytes]]) -> str | None:
-    """For what could not be written to `path`. Returns where it is now, if anywhere."""
+    """Writes to a temporary folder instead of `path`. Returns the new path, or None."""
     for fallback in _fallbacks(path):
         with suppress(OSError), _Draft(fallback, mode=0o600) as draft:
             draft.file.writelines(encode())
@@ -90,23 +109,25 @@ def write_elsewhere(path: str, encode: Callable[[], Iterable[bytes]]) -> str | N
 
 
 class PrivateFile:
-    """For secrets: a new file that only its owner can read, in place from the start.
+    """A growing file that only its owner can read, since it holds stack bytes.
 
-    If its disk fills or it is deleted, it moves. `path` then says where, and `failure` why.
+    If its disk fills or it is deleted, it moves to a temporary folder. `path` is then the new
+    location, and `failure` the reason.
     """
 
     def __init__(self, path: str) -> None:
-        self.path, self.failure = path, ""
+        self.path = self.requested_path = path
+        self.failure = ""
         self._size, self._limit = 0, math.inf
         self._can_move = True
-        with _explained(path):
+        with _as_profiler_error(path):
             if _is_stream(path):
                 self._fd, self._can_move = _open_stream(path), False
-                if stat.S_ISREG(os.fstat(self._fd).st_mode):  # one that the shell has made for us
+                if stat.S_ISREG(os.fstat(self._fd).st_mode):  # created by a shell redirection
                     os.fchmod(self._fd, 0o600)
                 return
             try:
-                with _Draft(path, mode=0o600) as draft:
+                with _Draft(os.path.realpath(path), mode=0o600) as draft:
                     draft.publish()
                     self._fd = os.dup(draft.file.fileno())
             except OSError as error:  # since the check, a command may have removed the folder
@@ -116,7 +137,7 @@ class PrivateFile:
                     raise
 
     def as_file(self) -> BinaryIO:
-        """For a user of `write` and `flush` alone."""
+        """For callers that use only `write` and `flush`."""
         return cast(BinaryIO, self)
 
     def flush(self) -> None:
@@ -145,16 +166,15 @@ class PrivateFile:
             os.close(self._fd)
 
     def _move(self, reason: str, leaves_disk: bool) -> bool:
-        """Once. It may take half of the room there: other programs need that disk too."""
+        """Moves at most once, and uses at most half of the free space on the new disk."""
         for fallback in _fallbacks(self.path) if self._can_move else ():
             with suppress(OSError), _Draft(fallback, mode=0o600) as draft:
                 fd, old = draft.file.fileno(), os.fstat(self._fd)
-                disk = os.fstatvfs(fd)
-                room = disk.f_bavail * disk.f_frsize // 2
+                room = _half_of_free_space(fd)
                 if room <= self._size or (leaves_disk and os.fstat(fd).st_dev == old.st_dev):
                     continue
-                for offset in range(0, self._size, _COPIED_AT_ONCE):
-                    draft.file.write(os.pread(self._fd, _COPIED_AT_ONCE, offset))
+                for offset in range(0, self._size, _COPY_CHUNK):
+                    draft.file.write(os.pread(self._fd, _COPY_CHUNK, offset))
                 draft.publish(_is_for_the_user(self.path))
                 os.ftruncate(self._fd, 0)  # the profile may need the room
                 with suppress(OSError):
@@ -168,12 +188,12 @@ class PrivateFile:
 
 
 def _is_for_the_user(path: str) -> bool:
-    """What would have stayed root's under sudo must not become the user's by moving."""
+    """A file that would have stayed root's must not become the sudo user's by moving."""
     return isinstance(path, StandardOutput) or sudo.would_hand_over(path)
 
 
 def _fallbacks(path: str) -> Iterator[str]:
-    """The name keeps its ending, which tells its format."""
+    """Yields paths in temporary folders. They keep the ending, which selects the format."""
     name = os.fsdecode(os.fsencode(os.path.basename(path).lstrip("-"))[-_MAX_NAME_BYTES:])
     name = f"ebpfprof-{os.urandom(4).hex()}{'' if name.startswith('.') else '-'}{name}"
     for folder in dict.fromkeys([os.environ.get("TMPDIR", ""), *_FALLBACK_FOLDERS]):
@@ -182,8 +202,8 @@ def _fallbacks(path: str) -> Iterator[str]:
 
 
 @contextmanager
-def room_kept_for(paths: Iterable[str]) -> Iterator[None]:
-    """While another file grows that could fill their disk."""
+def space_reserved_for(paths: Iterable[str]) -> Iterator[None]:
+    """Reserves disk space for `paths` while a raw capture grows on the same disk."""
     folders = set()
     for path in paths:
         with suppress(OSError, ProfilerError):  # the command may have removed its folder by now
@@ -192,19 +212,23 @@ def room_kept_for(paths: Iterable[str]) -> Iterator[None]:
     with ExitStack() as cleanup:
         for folder in folders:
             with suppress(OSError):
-                ballast = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
-                cleanup.callback(os.close, ballast)
-                disk = os.fstatvfs(ballast)
-                os.posix_fallocate(ballast, 0, min(_KEPT_BYTES, disk.f_bavail // 2 * disk.f_frsize))
+                reserve = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
+                cleanup.callback(os.close, reserve)
+                os.posix_fallocate(reserve, 0, min(_RESERVED_BYTES, _half_of_free_space(reserve)))
         yield
 
 
+def _half_of_free_space(fd: int) -> int:
+    disk = os.fstatvfs(fd)
+    return disk.f_bavail // 2 * disk.f_frsize
+
+
 def _is_stream(path: str) -> bool:
-    """Pipes, devices and what our standard streams lead to are written to, never replaced."""
+    """Whether to write in place: true for pipes, devices and our standard streams."""
     if isinstance(path, StandardOutput):
         return True
     try:
-        # Following links here lets the kernel refuse those that others plant in /tmp.
+        # stat follows symlinks, so the kernel can refuse those that other users put in /tmp.
         mode = os.stat(path).st_mode
     except FileNotFoundError:
         mode = stat.S_IFREG if os.path.basename(path) else stat.S_IFDIR
@@ -227,7 +251,7 @@ def _open_stream(path: str) -> int:
     if (fd := _standard_stream(path)) is not None:
         return os.dup(fd)
     try:
-        fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)  # else it would wait for a reader for ever
+        fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)  # a FIFO without a reader would block
     except OSError as error:
         if error.errno != errno.ENXIO:
             raise
@@ -239,12 +263,15 @@ def _open_stream(path: str) -> int:
 
 
 class _Draft(ExitStack):
-    """A new file beside `path`. The folder is held open, so nobody can swap it meanwhile."""
+    """A temporary file that `publish` renames to `path`, which must be absolute.
 
-    def __init__(self, path: str, mode: int = 0o666) -> None:
+    The folder is held open, so nobody can swap it meanwhile.
+    """
+
+    def __init__(self, path: str, mode: int = 0o666, name: str = "") -> None:
         super().__init__()
-        folder, self._final = os.path.split(os.path.realpath(path))
-        self._name = f".ebpfprof-{os.urandom(6).hex()}"
+        folder, self._final = os.path.split(path)
+        self._name = name or f".ebpfprof-{os.urandom(6).hex()}"
         with ExitStack() as cleanup:
             self._folder = os.open(folder, os.O_PATH | os.O_DIRECTORY)
             cleanup.callback(os.close, self._folder)
@@ -273,7 +300,7 @@ class _Draft(ExitStack):
 
 
 @contextmanager
-def _explained(path: str) -> Iterator[None]:
+def _as_profiler_error(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Under sudo, what we make for the user becomes theirs."""
+"""Under sudo, gives the files and folders that we create to the invoking user."""
 
 import os
 import pwd
@@ -24,7 +24,7 @@ class User(NamedTuple):
 
 
 def invoking_user() -> User | None:
-    """Whoever has made us root with sudo."""
+    """The user who ran sudo, if we are root through sudo."""
     try:
         user = User(int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"]))
     except (KeyError, ValueError):
@@ -32,22 +32,22 @@ def invoking_user() -> User | None:
     return user if os.geteuid() == 0 and user.uid > 0 and user.gid >= 0 else None
 
 
-def hand_over(made: int, folder: int, replaced: os.stat_result | None = None) -> None:
-    """`made` is ours and new. It is given only where the user could have made it themselves.
+def hand_over(fd: int, folder: int, replaced: os.stat_result | None = None) -> None:
+    """Gives a new file to the invoking user, but only if that user could have created it.
 
-    A file of theirs in /etc would be a way to root, which a rule in sudoers may not mean to grant.
+    Owning a file in /etc would be a way to root, which a rule in sudoers may not mean to grant.
     """
     user = invoking_user()
     if user is None or (replaced is not None and replaced.st_uid != user.uid):
         return
-    place = os.fstat(folder)
-    if replaced is not None or user.may_create_in(place):
+    parent = os.fstat(folder)
+    if replaced is not None or user.may_create_in(parent):
         with suppress(OSError, OverflowError):  # FAT has no owners, and NFS may not trust root
-            os.fchown(made, user.uid, -1 if place.st_mode & stat.S_ISGID else user.gid)
+            os.fchown(fd, user.uid, -1 if parent.st_mode & stat.S_ISGID else user.gid)
 
 
 def would_hand_over(path: str) -> bool:
-    """Where its folder is gone, by the nearest that is left."""
+    """Whether `hand_over` would give `path` away. If its folder is gone, an ancestor decides."""
     user, path = invoking_user(), os.path.realpath(path)
     with suppress(OSError):
         if user and os.path.exists(path):
@@ -59,26 +59,26 @@ def would_hand_over(path: str) -> bool:
 
 
 def hand_over_empty(path: str) -> None:
-    """For a file or a folder that we have just made. Whatever else lies there by now is left."""
+    """`hand_over` by path, for a new file or folder. Does nothing if it has been swapped."""
     if invoking_user() is None:
         return
     parent, name = os.path.split(os.path.abspath(path))
     with suppress(OSError), ExitStack() as cleanup:
         folder = os.open(parent, os.O_PATH | os.O_DIRECTORY)
         cleanup.callback(os.close, folder)
-        made = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-        cleanup.callback(os.close, made)
-        status = os.fstat(made)
+        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        cleanup.callback(os.close, fd)
+        status = os.fstat(fd)
         if stat.S_ISDIR(status.st_mode):
-            is_new = not os.listdir(made)
+            is_new = not os.listdir(fd)
         else:
             is_new = stat.S_ISREG(status.st_mode) and (status.st_size, status.st_nlink) == (0, 1)
         if is_new and status.st_uid == 0:
-            hand_over(made, folder)
+            hand_over(fd, folder)
 
 
 def make_folders(path: str, mode: int = 0o777) -> None:
-    """As `os.makedirs`. Those that were there already keep their owners."""
+    """Like `os.makedirs`, and hands over the folders that it creates."""
     missing, folder = [], os.path.abspath(path)
     while invoking_user() and not os.path.lexists(folder):
         missing.append(folder)

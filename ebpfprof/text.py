@@ -1,15 +1,15 @@
-"""Names come from the profiled programs, and must stay text wherever they are shown."""
+"""Makes names from profiled programs safe to show and to encode."""
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, and the stray bytes that paths hold as surrogates."""
+    """Escapes control characters, and the non-UTF-8 bytes that paths hold as surrogates."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else _escape(c) for c in text)
 
 
 def valid_text(text: str) -> str:
-    """Paths hold their stray bytes as surrogates, which neither protobuf nor any server takes."""
+    """Escapes the surrogates in a path, since protobuf and servers reject them."""
     if text.isascii():
         return text
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -13,10 +13,8 @@ from ebpfprof.api.link import GREETING, PAUSE, STOP
 from ebpfprof.capture.launch import Command, original_environment
 from ebpfprof.capture.targets import Target, have_exited
 from ebpfprof.capture.users import command_user
-from ebpfprof.cli import stats
-from ebpfprof.cli.core_dumps import forbid_core_dumps
 from ebpfprof.cli.record.arguments import parse
-from ebpfprof.cli.record.run import raw_troubles, running_target
+from ebpfprof.cli.record.run import raw_troubles
 from ebpfprof.cli.sampling import Request
 from ebpfprof.cli.summary import losses
 from ebpfprof.errors import ProfilerError
@@ -24,7 +22,10 @@ from ebpfprof.output import PrivateFile, check_private
 from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile import pprof
 from ebpfprof.report.endings import Endings
+from ebpfprof.session import statistics
+from ebpfprof.session.core_dumps import forbid_core_dumps
 from ebpfprof.session.recording import Session
+from ebpfprof.session.targets import running_target
 
 _MAX_ORDERS = 256
 
@@ -129,6 +130,8 @@ def _record(target: Target, request: Request, peer: _Caller) -> tuple[dict[str, 
     notes += target.deaths()
     if raw:
         notes += raw_troubles(request, raw, raw_failure)
-    figures = stats.encode(metadata, Endings(result.profile, result.method_use), result.diagnostics)
+    figures = statistics.encode(
+        metadata, Endings(result.profile, result.method_use), result.diagnostics
+    )
     profile = gzip.decompress(b"".join(pprof.encode(result.profile)))
     return {"stats": json.loads(figures), "notes": notes}, profile

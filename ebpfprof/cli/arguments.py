@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from ebpfprof import __version__
 from ebpfprof.capture.options import JIT_MAPS, LOADERS, CaptureOptions
-from ebpfprof.cli import streams, terminal, values
+from ebpfprof.cli import streams, terminal
 from ebpfprof.errors import UsageError
 from ebpfprof.profile.formats import FORMATS
+from ebpfprof.session import values
 from ebpfprof.unwind.outcome import METHODS
 
 DEFAULT_OUTPUT = "profile.pb.gz"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ebpfprof.cli import commands
-from ebpfprof.cli.terminal import say, set_quiet
+from ebpfprof.cli.terminal import log, set_quiet
 from ebpfprof.errors import ProfilerError
 
 _INTERRUPTED = 130
@@ -21,23 +21,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status = _run(list(sys.argv[1:] if arguments is None else arguments))
         return status if status >= 0 else _die_of(-status)
     except ProfilerError as error:
-        say(f"ebpfprof: {error}")
+        log(f"ebpfprof: {error}")
         return error.exit_status
     except KeyboardInterrupt:
         return _INTERRUPTED
     except MemoryError:
-        say("ebpfprof: out of memory: raise ulimit -v or the cgroup's limit, or ask for less")
+        log("ebpfprof: out of memory: raise ulimit -v or the cgroup's limit, or ask for less")
         return ProfilerError.exit_status
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-            say("ebpfprof: too many open files: raise ulimit -n, or the sysctl fs.file-max")
+            log("ebpfprof: too many open files: raise ulimit -n, or the sysctl fs.file-max")
             return ProfilerError.exit_status
         if isinstance(error, OSError) and (refusal := _refused_call(error)):
-            say(f"ebpfprof: {refusal}")
+            log(f"ebpfprof: {refusal}")
             return ProfilerError.exit_status
         if os.environ.get("EBPFPROF_DEBUG"):
             raise
-        say(f"ebpfprof: internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report")
+        log(f"ebpfprof: internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report")
         return ProfilerError.exit_status
     finally:
         set_quiet(False)

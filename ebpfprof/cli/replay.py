@@ -1,9 +1,9 @@
 """`ebpfprof replay`: unwind a saved capture."""
 
 from ebpfprof.capture.metadata import StopReason
-from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser, outputs_of
-from ebpfprof.cli.terminal import say
+from ebpfprof.cli.terminal import log
+from ebpfprof.session import values
 
 _MAX_NAMED_FILES = 10
 
@@ -32,18 +32,18 @@ def main(arguments: list[str]) -> int:
     parsed = parser().parse_args(arguments)
     outputs = outputs_of(parsed, parsed.raw, needs_profile=True)
     from ebpfprof.cli import results  # noqa: PLC0415 - --help needs none of these
-    from ebpfprof.cli.core_dumps import forbid_core_dumps  # noqa: PLC0415
     from ebpfprof.pipeline.options import UnwindOptions  # noqa: PLC0415
+    from ebpfprof.session.core_dumps import forbid_core_dumps  # noqa: PLC0415
     from ebpfprof.session.replay import replay  # noqa: PLC0415
 
     results.check(outputs)
     forbid_core_dumps()
-    options = UnwindOptions(parsed.unwind, parsed.debug_dir, not parsed.no_inline, say)
+    options = UnwindOptions(parsed.unwind, parsed.debug_dir, not parsed.no_inline, log)
     replayed = replay(parsed.raw, parsed.sysroot, options)
     if replayed.metadata.stopped_by is StopReason.CUT:
-        say(f"Warning: {parsed.raw} is cut short or damaged. This is what it holds.")
+        log(f"Warning: {parsed.raw} is cut short or damaged. This is what it holds.")
     for path, problem in list(replayed.missing_files.items())[:_MAX_NAMED_FILES]:
-        say(f"Warning: {path} {problem}: give --sysroot a folder that has it.")
+        log(f"Warning: {path} {problem}: give --sysroot a folder that has it.")
     if (more := len(replayed.missing_files) - _MAX_NAMED_FILES) > 0:
-        say(f"Warning: so it is with {more:,} more files.")
+        log(f"Warning: so it is with {more:,} more files.")
     return results.deliver(replayed.metadata, replayed.result, outputs)

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from ebpfprof.capture.metadata import CaptureMetadata
-from ebpfprof.cli import stats
 from ebpfprof.cli.arguments import Outputs
 from ebpfprof.cli.summary import how_to_open, losses, pauses, summary
-from ebpfprof.cli.terminal import is_quiet, say, warn
+from ebpfprof.cli.terminal import is_quiet, log, warn
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics
 from ebpfprof.output import check_writable, write_elsewhere, write_whole
@@ -15,6 +14,7 @@ from ebpfprof.pipeline.options import Result
 from ebpfprof.profile.formats import encoder_for
 from ebpfprof.report.encoding import encoded
 from ebpfprof.report.endings import Endings
+from ebpfprof.session import statistics
 
 
 def check(outputs: Outputs) -> None:
@@ -42,16 +42,16 @@ def deliver(
     files = [(path, partial(encoded, result.profile, path)) for path in outputs.profiles if result]
     try:
         lines = summarise(endings) if summarise and endings else summary(metadata, endings)
-        say(*lines, *pauses(metadata), *diagnostics.lines, *metadata.diagnostics.lines)
+        log(*lines, *pauses(metadata), *diagnostics.lines, *metadata.diagnostics.lines)
         if is_quiet():
             warn(*(f"Warning: {loss}" for loss in losses(metadata.counts)))
     finally:  # a fault in the summary must not cost the recording
         written = [path for path, encode in files if save(path, encode)]
-    say(*map(how_to_open, written))
+    log(*map(how_to_open, written))
     has_failed = written != outputs.profiles
     if outputs.stats is not None:
         has_failed |= not save(
-            outputs.stats, lambda: [stats.encode(metadata, endings, diagnostics)]
+            outputs.stats, lambda: [statistics.encode(metadata, endings, diagnostics)]
         )
     return ProfilerError.exit_status if has_failed else 0
 
@@ -72,7 +72,7 @@ def write(path: str, chunks: Iterable[bytes]) -> bool:
     try:
         write_whole(path, chunks)
     except ProfilerError as error:
-        say(f"ebpfprof: {error}")
+        log(f"ebpfprof: {error}")
         return False
     return True
 

@@ -5,10 +5,10 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Outputs, Parser
 from ebpfprof.cli.commands import COMMANDS
 from ebpfprof.errors import UsageError
+from ebpfprof.session import values
 
 
 class Request(NamedTuple):
@@ -117,15 +117,6 @@ def request_of(
     )
 
 
-def refuse_conflicts(targets: list[str], no_children: bool) -> None:
-    """Takes the names of the targets that were given."""
-    match targets:
-        case [first, second, *_]:
-            raise UsageError(f"give either {first} or {second}, not both")
-        case ["--cgroup" | "--all" as name] if no_children:
-            raise UsageError(f"--no-children has no meaning with {name}: leave it out")
-
-
 def _check_target(parsed: Namespace, command: list[str]) -> None:
     given = {
         "--pid": parsed.pid,
@@ -156,3 +147,7 @@ def _explain_stray(word: str) -> str:
     for near in get_close_matches(word, COMMANDS, 1, 0.8):
         return f"unexpected {word}; is it `ebpfprof {near}`? To record a command, put -- before it"
     return f"unexpected {word}; to record a command, put -- before it"
+
+
+from ebpfprof.session.request import check_single_target as refuse_conflicts  # FORWARD  # noqa  # fmt: skip  # isort: skip
+

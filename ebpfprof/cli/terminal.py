@@ -27,7 +27,7 @@ def is_quiet() -> bool:
     return _is_quiet
 
 
-def say(*lines: str) -> None:
+def log(*lines: str) -> None:
     """Under --quiet, only lines that begin as errors and warnings do."""
     warn(*(line for line in lines if not is_quiet() or line.startswith(_TROUBLE)))
 
@@ -119,3 +119,6 @@ class BottomLine:
 
 def _keeping_cursor(sequence: str) -> str:
     return f"\x1b7{sequence}\x1b8"
+
+
+say = log  # FORWARD  # noqa  # fmt: skip

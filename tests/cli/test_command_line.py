@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from ebpfprof import __version__
-from ebpfprof.cli import values
+from ebpfprof.session import values
 
 from support.profiler import EBPFPROF, Profiler, process_state, wait_until
 from support.tracer import Tracer

@@ -11,7 +11,7 @@ import pytest
 
 import ebpfprof
 from ebpfprof.cli.doctor.checks import CHECKS
-from ebpfprof.cli.stats import is_compiled
+from ebpfprof.session.statistics import is_compiled
 
 from support.confinement import NOBODY, after_mounting, with_only, without_call
 from support.profiler import EBPFPROF, PATIENCE_S

@@ -16,14 +16,14 @@ from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.cli import doctor, top
 from ebpfprof.cli.main import main
 from ebpfprof.cli.top.cells import Alphabet, width_of
-from ebpfprof.cli.top.history import History, Scope, Window
 from ebpfprof.cli.top.keys import BINDINGS, press
 from ebpfprof.cli.top.layout import Layout
 from ebpfprof.cli.top.rows import place_cursor, rows_of
 from ebpfprof.cli.top.state import ORDERS, State
-from ebpfprof.cli.top.sums import Bounds, sums_of
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
+from ebpfprof.top.history import History, Interval, Scope
+from ebpfprof.top.totals import HistoryLimits, totals_of
 
 MS = 1_000_000
 CPU = ValueType("cpu", "nanoseconds")
@@ -42,7 +42,7 @@ def window(processes, counts=CaptureCounts(), outcomes=None):  # noqa: B008
             frames = [Location(Function(name, name), mappings[-1], 1) for name in stack.split(" ")]
             samples.append(Sample(frames[::-1], (ms * MS,), labels))
     profile = Profile((CPU,), 0, CPU, MS, 1, 1000 * MS, mappings, samples)
-    return Window(profile, sums_of(profile, counts, outcomes or {"complete": len(samples)}))
+    return Interval(profile, totals_of(profile, counts, outcomes or {"complete": len(samples)}))
 
 
 def state_of(*windows, recent=2):
@@ -209,7 +209,7 @@ def bytes_held_by(root):
 
 def test_memory_is_bounded_and_no_weight_is_lost():
     """Every window brings new processes, files, functions and stacks."""
-    bounds = Bounds(functions=200, processes=20, entries=400, stack_words=6000)
+    bounds = HistoryLimits(functions=200, processes=20, entries=400, stack_words=6000)
     chance, seen, sizes = random.Random(1), History(2, bounds), []
     for number in range(120):
         noise = {f"main {'deep ' * 20}f{chance.random()}": 1 for _ in range(8)}

@@ -1,7 +1,7 @@
 """`ebpfprof check`: how well a file can be unwound."""
 
-from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser
+from ebpfprof.session import values
 
 
 def main(arguments: list[str]) -> int:

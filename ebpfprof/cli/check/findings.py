@@ -8,7 +8,7 @@ from ebpfprof.arch.instructions import has_capstone
 from ebpfprof.binary.debug_search import usual_search
 from ebpfprof.binary.programs import open_program
 from ebpfprof.binary.tables import Tables
-from ebpfprof.cli.terminal import say, show
+from ebpfprof.cli.terminal import log, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fs import Origin, Root
 from ebpfprof.symbolize.native import name_in_file
@@ -23,7 +23,7 @@ def show_findings(path: str, debug_dirs: list[str], limit: int) -> None:
     with open(path, "rb") as file:
         elf, arch = open_program(path, file.fileno())
         origin = Origin(Root("/"), os.path.realpath(path))
-        tables = Tables(elf, usual_search(debug_dirs, say), origin)
+        tables = Tables(elf, usual_search(debug_dirs, log), origin)
         show(*_report(path, tables, arch, Audit(tables, arch, limit)))
 
 

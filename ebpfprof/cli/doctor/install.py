@@ -10,7 +10,7 @@ _CPUS_WITH_WHEELS = ("x86_64", "aarch64")
 
 
 def compiled() -> str:
-    from ebpfprof.cli.stats import is_compiled  # noqa: PLC0415 - it may be what is damaged
+    from ebpfprof.session.statistics import is_compiled  # noqa: PLC0415 - it may be what is damaged
 
     if is_compiled():
         return "the hot modules are compiled"

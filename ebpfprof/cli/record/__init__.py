@@ -1,13 +1,13 @@
 """`ebpfprof record`: profile a target and write the files."""
 
 from ebpfprof.cli.record.arguments import parse, parser
-from ebpfprof.cli.signals import hold_pause_signals
+from ebpfprof.session.signals import block_pause_signals
 
 __all__ = ["main", "parser"]
 
 
 def main(arguments: list[str]) -> int:
-    hold_pause_signals()
+    block_pause_signals()
     request = parse(arguments)
     from ebpfprof.cli.record.run import run  # noqa: PLC0415 - --help needs no pipeline
 

@@ -1,11 +1,12 @@
 """The arguments of `ebpfprof record`."""
 
 from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
-from ebpfprof.cli import sampling, values
+from ebpfprof.cli import sampling
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.cli.commands import COMMANDS
 from ebpfprof.errors import UsageError
 from ebpfprof.modes.registry import RECORD_MODES
+from ebpfprof.session import values
 
 _EXAMPLES = """\
 examples:

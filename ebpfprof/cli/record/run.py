@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.capture.targets import AllProcesses, RunningProcesses, Target
 from ebpfprof.capture.users import command_user
-from ebpfprof.cli import results, stats
-from ebpfprof.cli.core_dumps import forbid_core_dumps
+from ebpfprof.cli import results
 from ebpfprof.cli.sampling import Request
-from ebpfprof.cli.signals import RecordingSignals
-from ebpfprof.cli.terminal import BottomLine, LiveLine, say
+from ebpfprof.cli.terminal import BottomLine, LiveLine, log
 from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.output import PrivateFile, StandardOutput, check_private, room_kept_for
+from ebpfprof.output import PrivateFile, StandardOutput, check_private, space_reserved_for
 from ebpfprof.pipeline.mode import Mode
 from ebpfprof.pipeline.options import UnwindOptions
+from ebpfprof.session import statistics
+from ebpfprof.session.core_dumps import forbid_core_dumps
 from ebpfprof.session.recording import Recording, Session
+from ebpfprof.session.signals import RecordingSignals
 
 if TYPE_CHECKING:
     from ebpfprof.uprobes.planning.calls import CallPlanner
@@ -48,10 +49,10 @@ def drive(
             recording, raw = _record(target, request, signals, mode, planner)
             deaths = target.deaths()
         status = max(report(recording), _report_raw(recording, request, raw))
-        say(*deaths)
+        log(*deaths)
         return status
 
-    from ebpfprof.cli.launch import Launch  # noqa: PLC0415 - attaching needs none of it
+    from ebpfprof.session.launch import Launch  # noqa: PLC0415 - attaching needs none of it
 
     with Launch(request.command, command_user(request.user), signals) as launch:
         recording, raw = _record(
@@ -59,16 +60,10 @@ def drive(
         )
         our_status = max(report(recording), _report_raw(recording, request, raw))
         if recording.metadata.stopped_by in (StopReason.DURATION, StopReason.CUT):
-            say(f"Waiting for {request.command[0]}, which runs on unprofiled.")
-        return launch.wait() or our_status
-
-
-def running_target(pids: list[int], cgroup: str | None) -> Target:
-    if cgroup is not None:
-        from ebpfprof.capture.cgroups.target import Cgroup  # noqa: PLC0415 - few runs need it
-
-        return Cgroup(cgroup)
-    return RunningProcesses(pids) if pids else AllProcesses()
+            log(f"Waiting for {request.command[0]}, which runs on unprofiled.")
+        status = launch.command.wait()
+        log(*launch.command.deaths())
+        return status or our_status
 
 
 def _record(
@@ -83,24 +78,24 @@ def _record(
     raw = None
     line = BottomLine() if request.command else LiveLine()
     unwind = (
-        UnwindOptions(request.methods, request.debug_dirs, request.with_lines, say)
+        UnwindOptions(request.methods, request.debug_dirs, request.with_lines, log)
         if request.outputs.profiles or mode
         else None
     )
     with ExitStack() as cleanup:
         session = cleanup.enter_context(Session(target, request.options, unwind, mode, planner))
-        signals.refuse_if_pending()
+        signals.raise_if_pending()
         on_start()
         if request.is_verbose:
-            unwinder = "compiled" if stats.is_compiled() else "not compiled"
-            say(f"Loader: {session.options.loader}. Unwinder: {unwinder}.")
+            unwinder = "compiled" if statistics.is_compiled() else "not compiled"
+            log(f"Loader: {session.options.loader}. Unwinder: {unwinder}.")
         if request.starts_paused:  # before a command can say anything
-            say(_PAUSED.format(os.getpid()))
+            log(_PAUSED.format(os.getpid()))
         session.start(request.starts_paused)
         signals.set_paused = partial(_set_paused, session, line)
         if request.raw is not None:
             profiles, stats_path = request.outputs
-            cleanup.enter_context(room_kept_for(filter(None, (*profiles, stats_path))))
+            cleanup.enter_context(space_reserved_for(filter(None, (*profiles, stats_path))))
             raw = cleanup.enter_context(closing(PrivateFile(request.raw)))
             session.save_to(raw.as_file())
         cleanup.callback(line.clear)
@@ -116,7 +111,7 @@ def _set_paused(session: Session, line: LiveLine | BottomLine, is_paused: bool) 
     if has_changed := session.set_paused(is_paused):
         if isinstance(line, LiveLine):
             line.clear()
-        say(_PAUSED.format(os.getpid()) if is_paused else "Resumed.")
+        log(_PAUSED.format(os.getpid()) if is_paused else "Resumed.")
     return has_changed
 
 
@@ -131,10 +126,10 @@ def _report_raw(recording: Recording, request: Request, raw: PrivateFile | None)
     """Returns the exit status."""
     if raw is None:
         return 0
-    say(*(f"ebpfprof: {line}" for line in raw_troubles(request, raw, recording.raw_failure)))
+    log(*(f"ebpfprof: {line}" for line in raw_troubles(request, raw, recording.raw_failure)))
     has_failed = raw.failure or recording.raw_failure
     if not has_failed and not isinstance(raw.path, StandardOutput):
-        say(f"Wrote {raw.path}. Unwind it with: ebpfprof replay {shlex.quote(raw.path)}")
+        log(f"Wrote {raw.path}. Unwind it with: ebpfprof replay {shlex.quote(raw.path)}")
     return ProfilerError.exit_status if has_failed else 0
 
 
@@ -144,3 +139,6 @@ def raw_troubles(request: Request, raw: PrivateFile, failure: OSError | None) ->
         yield f"cannot write {request.raw}: {raw.failure}. {place}."
     if failure:
         yield f"{raw.path} is cut short: {reason_of(failure)}; choose another path, or lower -F"
+
+
+from ebpfprof.session.targets import running_target as running_target  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -4,9 +4,10 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.cli import sampling, values
+from ebpfprof.cli import sampling
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.errors import UsageError
+from ebpfprof.session import values
 
 FUNCTION_ORDERS = ("self", "total", "name", "file")
 

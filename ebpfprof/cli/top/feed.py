@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from ebpfprof.capture.metadata import StopReason
 from ebpfprof.capture.targets import Target
 from ebpfprof.cli.top.arguments import Request
-from ebpfprof.cli.top.history import History, Window
-from ebpfprof.cli.top.sums import sums_of
 from ebpfprof.errors import ProfilerError
 from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile.comments import RUN, SPAN, with_extent
 from ebpfprof.session.continuous import ContinuousSession
+from ebpfprof.top.history import History, Interval
+from ebpfprof.top.totals import totals_of
 
 _LONGEST_NAP_S = 1.0
 _FIRST_NAP_S = 0.01  # so that even a brief command is met while its files are there
@@ -92,5 +92,5 @@ class Feed(ExitStack):
         profile = profile._replace(time_ns=date_ns - profile.duration_ns)
         extent = RUN if self.stopped_by is StopReason.TARGET_EXITED else SPAN
         profile = self._history.named(with_extent(profile, extent))
-        self._history.add(Window(profile, sums_of(profile, counts, outcomes)))
+        self._history.add(Interval(profile, totals_of(profile, counts, outcomes)))
         self.windows += 1

@@ -6,13 +6,13 @@ import signal
 from contextlib import ExitStack, suppress
 
 from ebpfprof.capture.metadata import StopReason
-from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.top.feed import Feed
 from ebpfprof.cli.top.keys import press
 from ebpfprof.cli.top.launched import Launched
 from ebpfprof.cli.top.layout import Layout
 from ebpfprof.cli.top.screen import KEYBOARD, Screen
 from ebpfprof.cli.top.state import State
+from ebpfprof.session.signals import StopSignals
 
 
 class _TerminalSignals(ExitStack):

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from ebpfprof.cli.top.history import Scope
 from ebpfprof.cli.top.rows import place_cursor, rows_of
 from ebpfprof.cli.top.saving import ask_where_to_save
 from ebpfprof.cli.top.state import ORDERS, Page, Prompt, State, View
-from ebpfprof.cli.top.sums import OTHERS, Process
+from ebpfprof.top.history import Scope
+from ebpfprof.top.totals import OTHERS, ProcessKey
 
 _MAX_TRAIL = 100
 _MAX_TYPED = 4096
@@ -59,7 +59,7 @@ def _open(state: State) -> None:
         return
     if view.page is not Page.PROCESSES:
         state.trail = [*state.trail[-_MAX_TRAIL:], View(Page.CALLS, function=row.name)]
-    elif (process := Process(row.pid, row.name)) == OTHERS:
+    elif (process := ProcessKey(row.pid, row.name)) == OTHERS:
         state.message = "Nothing is kept of these but their time."
     else:
         state.narrow(process)

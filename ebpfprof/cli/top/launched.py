@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from ebpfprof.capture.users import CommandUser
-from ebpfprof.cli.launch import Launch
-from ebpfprof.cli.signals import StopSignals
-from ebpfprof.cli.terminal import say, show
+from ebpfprof.cli.terminal import log, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import procfs
+from ebpfprof.session.launch import Launch
+from ebpfprof.session.signals import StopSignals
 from ebpfprof.syscalls import readable
 
 MAX_KEPT_BYTES = 1 << 20
@@ -93,14 +93,14 @@ class Launched:
         while not self._has_exited():
             self._show(self._kept.rfind(b"\n") + 1)
             if not readable([*self.command.pidfds, *self.fds()], patience):
-                say(f"Waiting for {self._name}, which runs on unprofiled.")
+                log(f"Waiting for {self._name}, which runs on unprofiled.")
                 patience = None
             self.read()
         for _ in range(MAX_KEPT_BYTES // select.PIPE_BUF):  # its children may write on for ever
             if not self.read():
                 break
         self._show(len(self._kept))
-        return 0 if ends_it and self.command.wait() == -signal.SIGTERM else self.launch.wait()
+        return 0 if ends_it and self.command.wait() == -signal.SIGTERM else self.command.wait()
 
     def _has_exited(self) -> bool:
         return bool(readable(self.command.pidfds))
@@ -110,7 +110,7 @@ class Launched:
             with suppress(ProfilerError):  # the terminal may be gone
                 show(*lines)
         if self._dropped:
-            say(f"Warning: {self._dropped:,} earlier bytes were not kept: redirect the output.")
+            log(f"Warning: {self._dropped:,} earlier bytes were not kept: redirect the output.")
         del self._kept[:size]
         self._dropped = 0
 

@@ -6,7 +6,6 @@ import select
 import time
 from collections.abc import Iterator
 
-from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.top import wording
 from ebpfprof.cli.top.cells import Alphabet, Line, Span
 from ebpfprof.cli.top.feed import Feed
@@ -14,6 +13,7 @@ from ebpfprof.cli.top.rows import rows_of
 from ebpfprof.cli.top.state import State
 from ebpfprof.cli.top.tables import Table
 from ebpfprof.errors import ProfilerError, reason_of
+from ebpfprof.session.signals import StopSignals
 
 _STDOUT = 1
 _BUSIEST = 5

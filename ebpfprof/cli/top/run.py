@@ -10,20 +10,20 @@ from functools import partial
 from ebpfprof.capture.targets import Target
 from ebpfprof.capture.users import command_user
 from ebpfprof.cli import results, sampling
-from ebpfprof.cli.core_dumps import forbid_core_dumps
-from ebpfprof.cli.record.run import running_target
-from ebpfprof.cli.signals import StopSignals
 from ebpfprof.cli.summary import how_to_open
-from ebpfprof.cli.terminal import say
+from ebpfprof.cli.terminal import log
 from ebpfprof.cli.top import plain
 from ebpfprof.cli.top.arguments import Request
 from ebpfprof.cli.top.feed import Feed
-from ebpfprof.cli.top.history import History, Scope
 from ebpfprof.cli.top.launched import Launched
 from ebpfprof.cli.top.state import State
 from ebpfprof.errors import ProfilerError
 from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.report.encoding import encoded
+from ebpfprof.session.core_dumps import forbid_core_dumps
+from ebpfprof.session.signals import StopSignals
+from ebpfprof.session.targets import running_target
+from ebpfprof.top.history import History, Scope
 
 _STDIN, _STDOUT, _STDERR = range(3)
 _GC_THRESHOLD = 50_000  # few cycles are made, but over days they would add up
@@ -53,10 +53,10 @@ def run(request: Request) -> int:
         os.dup2(display, _STDOUT)
         if keyboard is not None:
             os.dup2(keyboard, _STDIN)
-        tell = say if keyboard is None else state.notes.append
+        tell = log if keyboard is None else state.notes.append
         unwind = UnwindOptions(recording.methods, recording.debug_dirs, recording.with_lines, tell)
         with Feed(target, request, unwind, state.live) as feed:
-            stops.refuse_if_pending()
+            stops.raise_if_pending()
             if launched:
                 launched.launch.relay.start()
             if recording.is_verbose:
@@ -71,11 +71,11 @@ def run(request: Request) -> int:
             finally:
                 status = _write_outputs(recording.outputs.profiles, state)
         if feed.failure:
-            say(f"ebpfprof: sampling failed: {feed.failure}")
+            log(f"ebpfprof: sampling failed: {feed.failure}")
             status = ProfilerError.exit_status
         if launched:
             return launched.finish(state.wants_to_quit) or status
-        say(*target.deaths())
+        log(*target.deaths())
         return status
 
 
@@ -100,7 +100,7 @@ def _keyboard_for(display: int) -> int | None:
     try:
         from ebpfprof.cli.top.screen import can_draw_on  # noqa: PLC0415
     except ImportError:
-        say("Warning: this Python was built without curses, so top prints tables.")
+        log("Warning: this Python was built without curses, so top prints tables.")
         return None
     if os.environ.get("TERM") != "dumb" and can_draw_on(display):
         with suppress(OSError):
@@ -135,5 +135,5 @@ def _write_outputs(paths: list[str], state: State) -> int:
     """Returns the exit status."""
     profile = state.live.profile(Scope()) if paths else None
     written = [p for p in paths if profile and results.save(p, partial(encoded, profile, p))]
-    say(*map(how_to_open, dict.fromkeys(state.saved + written)))
+    log(*map(how_to_open, dict.fromkeys(state.saved + written)))
     return 0 if written == paths else ProfilerError.exit_status

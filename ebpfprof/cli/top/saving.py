@@ -4,13 +4,13 @@ import os
 from functools import partial
 from itertools import count
 
-from ebpfprof.cli.top.history import Scope
 from ebpfprof.cli.top.state import Prompt, State
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import Profile
 from ebpfprof.report.encoding import encoded
+from ebpfprof.top.history import Scope
 
 
 def ask_where_to_save(state: State, scope: Scope) -> None:

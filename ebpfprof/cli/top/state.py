@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ebpfprof.cli.top.arguments import FUNCTION_ORDERS
-from ebpfprof.cli.top.history import History, Scope
-from ebpfprof.cli.top.sums import Process, Sums, Tally
+from ebpfprof.top.history import History, Scope
+from ebpfprof.top.totals import FunctionTotals, ProcessKey, Totals
 
 _MAX_NOTES = 50
 
@@ -83,14 +83,14 @@ class State:
         return self.paused or self.live
 
     @property
-    def sums(self) -> Sums:
+    def sums(self) -> Totals:
         return self.history.sums(self.scope.is_cumulative)
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> FunctionTotals:
         return self.sums.of(self.scope.process)
 
-    def narrow(self, process: Process | None) -> None:
+    def narrow(self, process: ProcessKey | None) -> None:
         self.scope = self.scope._replace(process=process)
         self.functions.cursor, self.functions.followed = 0, None
 

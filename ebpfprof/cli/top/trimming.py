@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ebpfprof.cli.top.sums import TRIMMED
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.model import Function, Location, Profile, Sample
+from ebpfprof.top.totals import TRIMMED
 
 _WORDS_PER_SAMPLE = 40  # beside one for each frame
 _ROOT = Location(Function(TRIMMED, ""), None, 0)

@@ -1,13 +1,13 @@
 """`ebpfprof trace`: count and time the calls of chosen functions."""
 
-from ebpfprof.cli.signals import hold_pause_signals
 from ebpfprof.cli.trace.arguments import parse, parser
+from ebpfprof.session.signals import block_pause_signals
 
 __all__ = ["main", "parser"]
 
 
 def main(arguments: list[str]) -> int:
-    hold_pause_signals()
+    block_pause_signals()
     request = parse(arguments)
     from ebpfprof.cli.trace.run import run  # noqa: PLC0415 - --help needs no pipeline
 

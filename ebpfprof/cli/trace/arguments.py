@@ -4,7 +4,6 @@ from functools import partial
 from typing import NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.cli.sampling import (
     Request,
@@ -14,6 +13,7 @@ from ebpfprof.cli.sampling import (
     request_of,
 )
 from ebpfprof.errors import UsageError
+from ebpfprof.session import values
 from ebpfprof.uprobes.planning import patterns, signatures
 
 TIMELINE_ENDING = ".trace.json"

@@ -10,7 +10,7 @@ from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.launch import find_program, original_environment
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.cli.sampling import Request
-from ebpfprof.cli.terminal import say, show
+from ebpfprof.cli.terminal import log, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs.stalls import StalledError
@@ -27,7 +27,7 @@ _NAME_WIDTH = 48
 
 
 def show_matches(request: Request, planner: CallPlanner) -> int:
-    search = usual_search(request.debug_dirs, say)
+    search = usual_search(request.debug_dirs, log)
     with closing(HostFiles()) as files:
         misses = Misses(planner, files)
         for pid in request.pids:
@@ -58,7 +58,7 @@ def show_matches(request: Request, planner: CallPlanner) -> int:
         for f in planner.traced
     ]
     show(*sorted(rows))
-    say(*(f"Warning: {explanation}." for explanation in explanations))
+    log(*(f"Warning: {explanation}." for explanation in explanations))
     return 0
 
 

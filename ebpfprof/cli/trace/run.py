@@ -4,7 +4,8 @@ from functools import partial
 
 from ebpfprof.cli import results
 from ebpfprof.cli.record.run import drive
-from ebpfprof.cli.terminal import say, warn
+from ebpfprof.cli.terminal import log as say
+from ebpfprof.cli.terminal import warn
 from ebpfprof.cli.trace.arguments import TraceRequest
 from ebpfprof.cli.trace.summary import trace_summary
 from ebpfprof.errors import ProfilerError

@@ -1,0 +1,90 @@
+"""The document that --stats writes."""
+
+import json
+import resource
+from contextlib import suppress
+
+from ebpfprof.capture.metadata import CaptureMetadata
+from ebpfprof.events import Diagnostics
+from ebpfprof.linux import procfs
+from ebpfprof.report.endings import Endings
+from ebpfprof.unwind import unwinder
+from ebpfprof.unwind.outcome import ADVICE, Outcome
+
+FORMAT_VERSION = 1
+
+_MAX_PLACES = 20
+
+
+def is_compiled() -> bool:
+    return not unwinder.__file__.endswith(".py")
+
+
+def encode(metadata: CaptureMetadata, endings: Endings | None, diagnostics: Diagnostics) -> bytes:
+    usage, options, counts = (
+        resource.getrusage(resource.RUSAGE_SELF),
+        metadata.options,
+        metadata.counts,
+    )
+    document = {
+        "version": FORMAT_VERSION,
+        "loader": options.loader,
+        "compiled": is_compiled(),
+        "mode": options.mode,
+        "event": options.perf_event.name,
+        "frequency": options.frequency,
+        "stack_limit": options.stack_limit,
+        "duration_seconds": metadata.duration_ns / 1e9,
+        "pauses": metadata.pauses,
+        "paused_seconds": metadata.paused_ns / 1e9,
+        "stopped_by": metadata.stopped_by,
+        "samples_taken": counts.taken,
+        "samples": endings.outcomes.total() if endings else counts.taken - counts.lost,
+        "lost": counts.lost,
+        "lost_records": counts.lost_records,
+        "lost_events": counts.lost_events,
+        "throttled": counts.throttled,
+        "stack_bytes": counts.stack_bytes,
+        **(_unwinding(endings) if endings else {}),
+        **metadata.diagnostics.figures,
+        **diagnostics.figures,
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 3),
+        "peak_memory_bytes": _peak_memory_bytes(),
+    }
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def _peak_memory_bytes() -> int:
+    """getrusage would give that of whoever started us, if it is higher: exec does not reset it."""
+    with suppress(OSError, IndexError):
+        return int(procfs.status_field("self", "VmHWM").split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _unwinding(endings: Endings) -> dict[str, object]:
+    # Lost samples have a key of their own.
+    failures = [outcome for outcome, _ in endings.outcomes.most_common() if outcome.is_failure]
+    if Outcome.LOST in failures and not endings.outcomes[Outcome.LOST]:
+        failures.remove(Outcome.LOST)
+    return {
+        "complete": endings.outcomes[Outcome.COMPLETE],
+        "kernel_only": endings.outcomes[Outcome.KERNEL_ONLY],
+        "complete_share": endings.complete_share(),
+        "frames": dict(endings.frames.most_common()),
+        "reasons": {outcome: endings.outcomes[outcome] for outcome in failures},
+        "advice": {outcome: ADVICE[outcome] for outcome in failures},
+        "ended_in": [
+            {
+                "reason": outcome,
+                **place._asdict(),
+                "samples": count,
+                "methods": endings.refusals.get(place, {}),
+            }
+            for outcome, places in endings.failing_places.items()
+            for place, count in places.most_common(_MAX_PLACES)
+        ],
+        "disagreements": [
+            {**place._asdict(), "frames": count}
+            for place, count in endings.disagreements.most_common(_MAX_PLACES)
+        ],
+    }
