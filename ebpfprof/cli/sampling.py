@@ -8,6 +8,7 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli.arguments import Outputs, Parser
 from ebpfprof.cli.commands import COMMANDS
 from ebpfprof.errors import UsageError
+from ebpfprof.session.request import check_single_target
 from ebpfprof.session import values
 
 
@@ -132,7 +133,7 @@ def _check_target(parsed: Namespace, command: list[str]) -> None:
         case ["--cgroup" | "--all" as name, "a command"]:
             raise UsageError(f"give either {name} or a command, not both; -d limits the time")
         case names:
-            refuse_conflicts(names, parsed.no_children)
+            check_single_target(names, parsed.no_children)
     if parsed.user is not None and not command:
         raise UsageError("--user is for a command, and selects no processes: leave it out")
 
@@ -150,4 +151,3 @@ def _explain_stray(word: str) -> str:
 
 
 from ebpfprof.session.request import check_single_target as refuse_conflicts  # FORWARD  # noqa  # fmt: skip  # isort: skip
-
