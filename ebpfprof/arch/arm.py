@@ -1,7 +1,7 @@
 """32-bit ARM, with its two instruction sets: an odd address is Thumb code."""
 
 from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi, PltStub, ReadCode
-from ebpfprof.arch.idioms import ROOT, Idioms, holds, signal_frame, word_at
+from ebpfprof.arch.patterns import ROOT, Idioms, holds, signal_frame, word_at
 
 R0, R7, R11, SP, LR, PC = 0, 7, 11, 13, 14, 15
 CPSR = 16  # our own number; DWARF has none for it

@@ -9,7 +9,7 @@ from ebpfprof.arch.descriptor import (
     PltStub,
     ReadCode,
 )
-from ebpfprof.arch.idioms import Idioms, holds, signal_frame, word_at
+from ebpfprof.arch.patterns import Idioms, holds, signal_frame, word_at
 
 X0, X16, FP, LR, SP, PC = 0, 16, 29, 30, 31, 32
 

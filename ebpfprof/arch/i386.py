@@ -2,7 +2,7 @@
 
 from ebpfprof.arch import x86
 from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi
-from ebpfprof.arch.idioms import Idioms, holds, signal_frame
+from ebpfprof.arch.patterns import Idioms, holds, signal_frame
 
 EAX, ECX, EDX, EBX, ESP, EBP, ESI, EDI, EIP, EFLAGS = range(10)
 SAVED_BY_TRAP = (-1, EIP, -1, EFLAGS, ESP)  # how pt_regs ends, on x86_64 too

@@ -1,7 +1,7 @@
 """riscv64."""
 
 from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi, PltStub, ReadCode
-from ebpfprof.arch.idioms import Idioms, holds, signal_frame, word_at
+from ebpfprof.arch.patterns import Idioms, holds, signal_frame, word_at
 
 RA, SP, S0, A0 = 1, 2, 8, 10
 PC = 32  # our own number: DWARF's 32 is f0, which no function saves

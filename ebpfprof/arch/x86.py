@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ebpfprof.arch.descriptor import FrameLayout, PltStub, ReadCode
-from ebpfprof.arch.idioms import code_before, pattern
+from ebpfprof.arch.patterns import code_before, pattern
 
 ENDBR = rb"\xf3\x0f\x1e[\xfa\xfb]"
 

@@ -2,7 +2,7 @@
 
 from ebpfprof.arch import i386, x86
 from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, IdleProgram, KernelAbi
-from ebpfprof.arch.idioms import ROOT, Idioms, holds, signal_frame
+from ebpfprof.arch.patterns import ROOT, Idioms, holds, signal_frame
 
 RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP = range(8)
 RIP, RFLAGS = 16, 49

@@ -4,17 +4,24 @@ Paths that come out of a file are its author's to choose. They are opened only i
 the root of the process that ran it, or inside a debug folder.
 """
 
+from __future__ import annotations
+
 import os
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from os.path import basename, dirname, join
+from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof import fs
-from ebpfprof.binary import links
+from ebpfprof.binary import debug_files
 from ebpfprof.binary.compression import debug_section, inflate_xz
-from ebpfprof.binary.debug_search import SYSTEM_DEBUG_DIR, DebugSearch, Place, build_id_path
 from ebpfprof.binary.elf import BadFileError, Elf
-from ebpfprof.fs import Origin
+from ebpfprof.binary.reader import Cursor
+from ebpfprof.fs import Origin, Root, open_regular
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.text import printable
 
 
 class DebugFiles:
@@ -69,11 +76,13 @@ class DebugFiles:
             return None
 
     def supplement(self, holder: Elf) -> Elf | None:
-        link = links.supplement_link(holder)
+        link = debug_files.supplement_link(holder)
         if link is None or not link.identity:
             return None
         places = self._supplement_places(holder, link)
-        found = self._first(places, lambda elf: links.supplement_identity(elf) == link.identity)
+        found = self._first(
+            places, lambda elf: debug_files.supplement_identity(elf) == link.identity
+        )
         client = self._search.debuginfod
         if found is None and not (client and client.would_download(link.identity)):
             self.note(f"some inlined frames are missing: give --debug-dir with its {link.path}")
@@ -96,14 +105,14 @@ class DebugFiles:
 
     def _debug_places(self, may_download: bool) -> Iterator[Place]:
         yield from self._by_build_id(self._elf.build_id)
-        if link := links.debug_link(self._elf):
+        if link := debug_files.debug_link(self._elf):
             beside = join(dirname(self._origin.path if self._origin else self._path), link.name)
             hidden = join(dirname(beside), ".debug", link.name)
             yield from self._in_root(beside, hidden, SYSTEM_DEBUG_DIR + beside)
             yield from self._search.in_dirs(beside, link.name)
         yield from self._from_servers(self._elf.build_id, may_download)
 
-    def _supplement_places(self, holder: Elf, link: links.SupplementLink) -> Iterator[Place]:
+    def _supplement_places(self, holder: Elf, link: debug_files.SupplementLink) -> Iterator[Place]:
         yield from self._by_build_id(link.identity)
         place = self._places.get(holder)
         if place and place.root:
@@ -130,8 +139,8 @@ class DebugFiles:
     def _is_ours(self, candidate: Elf) -> bool:
         if self._elf.build_id and candidate.build_id:
             return candidate.build_id == self._elf.build_id
-        link = links.debug_link(self._elf)
-        return link is not None and links.has_crc(candidate, link.crc)
+        link = debug_files.debug_link(self._elf)
+        return link is not None and debug_files.has_crc(candidate, link.crc)
 
     def _first(self, places: Iterable[Place], is_wanted: Callable[[Elf], bool]) -> Elf | None:
         for place, elf in self._each(places):
@@ -162,3 +171,171 @@ class DebugFiles:
 
 def has_dwarf(elf: Elf) -> bool:
     return debug_section(elf, "info") is not None
+
+
+# MERGED: Where debug files are looked for. One search serves all the files of a recording.
+
+
+if TYPE_CHECKING:
+    from ebpfprof.binary.debuginfod import Debuginfod
+
+SYSTEM_DEBUG_DIR = "/usr/lib/debug"
+
+_MAX_NOTES = 10
+
+
+class Place(NamedTuple):
+    """Where a file may be. Only a path that we made up ourselves goes without a root."""
+
+    root: Root | None
+    path: str
+
+    def open(self) -> int | None:
+        """Raises StalledError."""
+        return self.root.open(self.path) if self.root else open_regular(self.path)
+
+
+class DebugSearch:
+    """Where debug files are looked for, besides a file's own root."""
+
+    def __init__(
+        self, dirs: Sequence[str] = (), tell: Callable[[str], None] = lambda line: None
+    ) -> None:
+        self.dirs = dirs
+        self.tell = tell  # says a line to the user
+        self._urls = os.environ.get("DEBUGINFOD_URLS", "").split()
+        self.may_download = bool(self._urls)  # so naming a file can take long
+        self._notes: set[str] = set()
+
+    def warn(self, line: str) -> None:
+        """Says what is wrong with a file: once, and not for each of a thousand."""
+        if line not in self._notes and len(self._notes) <= _MAX_NOTES:
+            self._notes.add(line)
+            is_last = len(self._notes) > _MAX_NOTES
+            self.tell("More files have faults." if is_last else printable(line))
+
+    def by_build_id(self, build_id: str) -> Iterator[Place]:
+        for folder in self.dirs:
+            yield Place(None, os.path.join(folder, build_id_path(build_id)))
+        for path in self._loose_files.get(build_id, ()):
+            yield Place(None, path)
+
+    def in_dirs(self, *paths: str) -> Iterator[Place]:
+        return (Place(root, path) for root in self._roots for path in paths)
+
+    @cached_property
+    def debuginfod(self) -> "Debuginfod | None":
+        if not self._urls:
+            return None
+        from ebpfprof.binary.debuginfod import Debuginfod  # noqa: PLC0415 - seldom on
+
+        return Debuginfod(self._urls, self.tell)
+
+    @cached_property
+    def _roots(self) -> list[Root]:
+        roots = []
+        for folder in self.dirs:
+            with suppress(OSError):
+                roots.append(Root(folder))
+        return roots
+
+    @cached_property
+    def _loose_files(self) -> dict[str, list[str]]:
+        """Those that lie in the folders themselves, under any name, by build id."""
+        found: dict[str, list[str]] = {}
+        for folder in self.dirs:
+            with suppress(OSError):
+                for name in sorted(os.listdir(folder)):
+                    path = os.path.join(folder, name)
+                    found.setdefault(_build_id_of(path), []).append(path)
+        return found
+
+
+def usual_search(
+    dirs: Sequence[str] = (), tell: Callable[[str], None] = lambda line: None
+) -> DebugSearch:
+    """In the user's folders, and then in the system's."""
+    return DebugSearch([*dirs, SYSTEM_DEBUG_DIR], tell)
+
+
+def build_id_path(build_id: str) -> str:
+    return f".build-id/{build_id[:2]}/{build_id[2:]}.debug"
+
+
+def _build_id_of(path: str) -> str:
+    fd = open_regular(path)
+    if fd is None:
+        return ""
+    try:
+        return Elf(fd).build_id
+    except BadFileError:
+        return ""
+    finally:
+        os.close(fd)
+
+
+# MERGED: The sections by which one file names another, and says how to recognise it.
+
+
+MAX_CHECKSUMMED_BYTES = 2 << 30
+
+_MAX_LINK_BYTES = 8192
+_CHECKSUM_STEP = 256 << 10
+
+
+class DebugLink(NamedTuple):
+    name: str
+    crc: int
+
+
+class SupplementLink(NamedTuple):
+    """To the file into which dwz has moved what several debug files share."""
+
+    path: str
+    identity: str
+
+
+def debug_link(elf: Elf) -> DebugLink | None:
+    with suppress(BadFileError):
+        link = _cursor(elf, ".gnu_debuglink")
+        name = os.fsdecode(link.string())
+        link.take(-link.position % 4)
+        return DebugLink(name, link.unsigned(4))
+    return None
+
+
+def has_crc(elf: Elf, wanted: int) -> bool:
+    if elf.size > MAX_CHECKSUMMED_BYTES:
+        return False
+    crc = 0
+    for offset in range(0, elf.size, _CHECKSUM_STEP):
+        crc = zlib.crc32(elf.read(offset, _CHECKSUM_STEP), crc)
+    return crc == wanted
+
+
+def supplement_link(elf: Elf) -> SupplementLink | None:
+    with suppress(BadFileError):
+        link = _cursor(elf, ".gnu_debugaltlink")
+        return SupplementLink(os.fsdecode(link.string()), link.data[link.position :].hex())
+    return _standard_link(elf)
+
+
+def supplement_identity(elf: Elf) -> str:
+    """GNU's supplements go by their build id, and DWARF 5's by a checksum."""
+    own = _standard_link(elf)
+    if own is None:
+        return elf.build_id
+    return "" if own.path else own.identity  # a file that names a supplement is not one
+
+
+def _standard_link(elf: Elf) -> SupplementLink | None:
+    with suppress(BadFileError):
+        link = _cursor(elf, ".debug_sup")
+        link.take(3)  # the version, and which end of the link this is
+        return SupplementLink(os.fsdecode(link.string()), link.block().hex())
+    return None
+
+
+def _cursor(elf: Elf, name: str) -> Cursor:
+    section = elf.section(name)
+    return Cursor(elf.read(section.offset, min(section.size, _MAX_LINK_BYTES)) if section else b"")

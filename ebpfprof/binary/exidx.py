@@ -4,8 +4,8 @@ from array import array
 from bisect import bisect_right
 from typing import NamedTuple
 
-from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError, Elf, Segment
+from ebpfprof.binary.reader import Cursor
 
 _EM_ARM = 40
 _PT_ARM_EXIDX = 0x70000001

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.binary.dynamic import dynamic_strings
 from ebpfprof.binary.elf import SHT_REL, SHT_RELA, Elf, Section
-from ebpfprof.binary.symtab import symbol_table
+from ebpfprof.binary.symbols import symbol_table
 
 _PLT_SECTIONS = frozenset({".plt", ".plt.sec", ".plt.got", ".iplt"})
 _MAX_TABLES = 4

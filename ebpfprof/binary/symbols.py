@@ -6,15 +6,24 @@ addresses are sorted and the table streams past them.
 
 # Compiled with mypyc.
 
-from bisect import bisect_left
-from collections.abc import Iterator
+from __future__ import annotations
+
+import re
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
+from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.debug_files import DebugFiles
-from ebpfprof.binary.elf import SHT_SYMTAB, Elf
+from ebpfprof.binary.dynamic import dynamic_symbols
+from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.binary.symtab import BOUNDS_BYTES, Symbol, exported_symbols, first_table
-from ebpfprof.native import i64, vec
+from ebpfprof.binary.symbols import Symbols
+from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le, vec
 
 _MAX_ALIASES: Final = 256
 _ADDRESS_LIMIT: Final = (1 << 64) - 1
@@ -129,3 +138,284 @@ def alias_rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
     """Puts first the name that people write: `read`, not `__read` or `__GI___libc_read`."""
     name = symbol.name
     return not name, symbol.is_local, len(name) - len(name.lstrip("_")), len(name), name
+
+
+# MERGED: ELF symbol tables, read a piece at a time.
+
+
+BOUNDS_BYTES: Final = 64
+
+# By word size. The section's index follows two bytes after the info.
+_ROW_BYTES: Final = {4: 16, 8: 24}
+_INFO_AT: Final = {4: 12, 8: 4}
+_SYMBOLS_PER_READ: Final = 8192
+_STT_NOTYPE: Final = 0
+_STT_FUNC: Final = 2
+_STT_FILE: Final = 4
+_STT_GNU_IFUNC: Final = 10
+_STB_LOCAL: Final = 0
+_VISIBILITY: Final = 3
+_STV_DEFAULT: Final = 0  # hidden symbols are made local by the linker, and may follow any file
+_SHN_UNDEF: Final = 0
+_MAX_SYMBOLS_BYTES: Final = 256 << 20
+_MAX_NAME_BYTES: Final = 1 << 16
+_MAX_PLACES: Final = 1 << 16  # of one name
+_MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
+
+
+@mypyc_attr(acyclic=True)
+class Symbol:
+    def __init__(
+        self, table: "SymbolTable", start: int, size: int, is_local: bool, name_offset: int
+    ) -> None:
+        self.table = table
+        self.start = start
+        self.size = size  # 0 for a label, as assembly without .size gives
+        self.is_local = is_local
+        self.name_offset = name_offset
+        self.is_thumb = False
+        self.is_typed = True  # else it may as well label data among the code
+        self.is_ifunc = False  # then `start` is its resolver's
+        self.file_offset = 0  # of a local symbol's source file's name, among the strings
+        self.name = ""  # read once the symbol is wanted
+
+
+class SymbolTable:
+    def __init__(self, elf: Elf, table: Section, strings: Section) -> None:
+        self._elf = elf
+        self._table = table
+        self._strings = strings
+        self._row_bytes: i64 = _ROW_BYTES[elf.word_size]
+        self._info_at: i64 = _INFO_AT[elf.word_size]
+
+    def name_by_index(self, index: int) -> str:
+        row = self._elf.read(self._table.offset + index * int(self._row_bytes), 4)
+        return self.name_at(int.from_bytes(row, "little"))
+
+    def code_symbols(self, parse_budget: ParseBudget) -> Iterator[Symbol]:
+        in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
+        arch = BY_ELF_MACHINE.get(self._elf.machine)
+        thumb_bit = arch.instruction_set_mask if arch else 0
+        file_offset = 0  # a file's symbol comes before the local symbols of that file
+        for rows in self._pieces(parse_budget):
+            for at in range(0, i64(len(rows)), self._row_bytes):
+                info, section = rows[at + self._info_at], self._section(rows, at)
+                kind = info & 0xF
+                is_function = kind in (_STT_FUNC, _STT_GNU_IFUNC)
+                # With no section headers, only its type tells that a symbol is code.
+                is_code = section in in_code if in_code else is_function and section != _SHN_UNDEF
+                if is_code and (is_function or kind == _STT_NOTYPE):
+                    value, size = self._extent(rows, at)
+                    is_local = info >> 4 == _STB_LOCAL
+                    symbol = Symbol(self, value & ~thumb_bit, size, is_local, _word(rows, at, 4))
+                    symbol.is_thumb = value & thumb_bit != 0
+                    symbol.is_typed = is_function
+                    symbol.is_ifunc = kind == _STT_GNU_IFUNC
+                    if is_local and rows[at + self._info_at + 1] & _VISIBILITY == _STV_DEFAULT:
+                        symbol.file_offset = file_offset
+                    yield symbol
+                elif kind == _STT_FILE:
+                    file_offset = _word(rows, at, 4)
+
+    def strings(self) -> bytes:
+        return self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
+
+    def named_symbols(
+        self, parse_budget: ParseBudget, names: list[str] | None = None
+    ) -> list[Symbol]:
+        """With the strings read in one go. Given `names`, only those and their aliases."""
+        strings = self.strings()
+        symbols: Iterable[Symbol] = self.code_symbols(parse_budget)
+        if names is not None:
+            offsets = {offset for name in names for offset in _places_of(name, strings)}
+            symbols = list(symbols) if offsets else []
+            starts = {symbol.start for symbol in symbols if symbol.name_offset in offsets}
+            symbols = [symbol for symbol in symbols if symbol.start in starts]
+        named = []
+        for symbol in symbols:
+            end = strings.find(b"\0", symbol.name_offset, symbol.name_offset + _MAX_NAME_BYTES)
+            name = strings[symbol.name_offset : max(end, 0)]
+            symbol.name = _without_marks(name.decode(errors="backslashreplace"))
+            parse_budget.keep(BOUNDS_BYTES + len(name))
+            if symbol.name:
+                named.append(symbol)
+        return named
+
+    def find(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+        strings, found = self.strings(), {}
+        wanted = {offset: name for name in names for offset in _places_of(name, strings)}
+        for rows in self._pieces(ParseBudget()) if wanted else ():
+            for at in range(0, i64(len(rows)), self._row_bytes):
+                name = wanted.get(_word(rows, at, 4))
+                if name is not None and self._section(rows, at) != _SHN_UNDEF:
+                    found[name] = self._extent(rows, at)
+        return found
+
+    def _pieces(self, parse_budget: ParseBudget) -> Iterator[bytes]:
+        row_bytes = int(self._row_bytes)
+        step = _SYMBOLS_PER_READ * row_bytes
+        end = min(self._table.offset + self._table.size, self._elf.size)
+        for offset in range(self._table.offset, end, step):
+            parse_budget.tick()
+            rows = self._elf.read(offset, min(step, end - offset))
+            yield rows[: len(rows) - len(rows) % row_bytes]
+
+    def _section(self, rows: bytes, at: i64) -> int:
+        return int(read_u16_le(rows, at + self._info_at + 2))
+
+    def _extent(self, rows: bytes, at: i64) -> tuple[int, int]:
+        """The value and the size, which are the second word and the third."""
+        size: i64 = self._elf.word_size
+        return _word(rows, at + size, size), _word(rows, at + 2 * size, size)
+
+    def file_name_at(self, offset: int) -> str:
+        return self._elf.read_string(self._strings, offset) if offset else ""
+
+    def name_at(self, offset: int) -> str:
+        return _without_marks(self._elf.read_string(self._strings, offset))
+
+
+def _word(rows: bytes, at: i64, size: i64) -> int:
+    value = int(read_i64_le(rows, at) if size == 8 else i64(read_i32_le(rows, at)))
+    return value if value >= 0 else value + (1 << 8 * int(size))
+
+
+def _places_of(name: str, strings: bytes) -> list[int]:
+    """Strings share their tails, so a name may start anywhere."""
+    matches = re.finditer(re.escape(name.encode()) + b"[\0@]", strings)
+    return [match.start() for match in islice(matches, _MAX_PLACES)]
+
+
+def _without_marks(name: str) -> str:
+    # Assemblers mark code and data with $a, $t, $x and $d, and RISC-V's keeps local labels.
+    is_mark = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
+    return "" if is_mark else name.partition("@")[0]
+
+
+def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
+    strings = elf.linked_section(section)
+    if section.kind not in (SHT_SYMTAB, SHT_DYNSYM) or section.size > _MAX_SYMBOLS_BYTES:
+        return None
+    return SymbolTable(elf, section, strings) if strings else None
+
+
+def find_symbols(elf: Elf, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+    """The addresses and sizes of those that the file exports, be they code or data."""
+    table = exported_symbols(elf) or first_table(elf, SHT_SYMTAB)
+    return table.find(names) if table else {}
+
+
+def own_symbols(elf: Elf) -> SymbolTable | None:
+    """The best table that takes no other file."""
+    return first_table(elf, SHT_SYMTAB) or exported_symbols(elf)
+
+
+def first_table(elf: Elf | None, kind: int) -> SymbolTable | None:
+    for section in elf.sections if elf else []:
+        if elf and section.kind == kind:
+            return symbol_table(elf, section)
+    return None
+
+
+def exported_symbols(elf: Elf) -> SymbolTable | None:
+    if table := first_table(elf, SHT_DYNSYM):
+        return table
+    found = dynamic_symbols(elf, _ROW_BYTES[elf.word_size])
+    if found is None or found[0].size > _MAX_SYMBOLS_BYTES:
+        return None
+    return SymbolTable(elf, found[0], found[1])
+
+
+# MERGED: Symbols for those who come back with a few more addresses, again and again.
+
+
+_INDEX_ROW_BYTES: Final = 25
+_MAX_SIZE: Final = (1 << 32) - 1
+_LOCAL: Final = 1
+_THUMB: Final = 2
+
+
+class IndexedSymbols(Symbols):
+    """The tables are read once, at the first look-up. Names stay in the file."""
+
+    def __init__(
+        self, elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
+    ) -> None:
+        super().__init__(elf, debug, debug_files, parse_budget)
+        self._indexes: list[_Index] = []
+
+    def footprint(self) -> int:
+        return sum(len(index) for index in self._indexes) * _INDEX_ROW_BYTES
+
+    def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
+        if not self._indexes:
+            self._indexes = [_Index(table, self._parse_budget) for table in self._tables]
+        for index in self._indexes:
+            yield from index.around(addresses)
+
+
+class _Index:
+    """A table's code symbols in the order of their starts, a column to each array."""
+
+    def __init__(self, table: SymbolTable, parse_budget: ParseBudget) -> None:
+        self._table = table
+        self._parse_budget = parse_budget
+        starts, sizes, names, flags = array("Q"), array("I"), array("I"), array("B")
+        files = array("I")
+        for symbol in table.code_symbols(parse_budget):
+            parse_budget.keep(_INDEX_ROW_BYTES)
+            starts.append(symbol.start)
+            sizes.append(min(symbol.size, _MAX_SIZE))
+            names.append(symbol.name_offset)
+            files.append(symbol.file_offset)
+            flags.append(_LOCAL * symbol.is_local | _THUMB * symbol.is_thumb)
+        order = sorted(range(len(starts)), key=starts.__getitem__)
+        self._starts = _in_order(starts, order)
+        self._sizes = _in_order(sizes, order)
+        self._names = _in_order(names, order)
+        self._files = _in_order(files, order)
+        self._flags = _in_order(flags, order)
+        # How far beyond each start that symbol reaches, or any that lies before it.
+        self._reaches = array("I")
+        end = 0
+        for start, size in zip(self._starts, self._sizes, strict=True):
+            end = max(end, start + size)
+            self._reaches.append(end - start)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def around(self, addresses: list[int]) -> list[Symbol]:
+        """For each address the nearest below it and the nearest that cover it, with aliases."""
+        rows: set[int] = set()
+        for address in addresses:
+            nearest = bisect_right(self._starts, address) - 1
+            if nearest >= 0:
+                rows.update(self._aliases(nearest), self._aliases(self._cover(address, nearest)))
+        return [self._symbol(row) for row in sorted(rows)]
+
+    def _cover(self, address: int, nearest: int) -> int:
+        """The last row that covers the address, or else `nearest`."""
+        if address >= self._starts[nearest] + self._reaches[nearest]:
+            return nearest
+        row = nearest
+        while address >= self._starts[row] + self._sizes[row]:
+            self._parse_budget.tick()
+            row -= 1
+        return row
+
+    def _aliases(self, row: int) -> range:
+        self._parse_budget.tick()
+        start = self._starts[row]
+        return range(bisect_left(self._starts, start), bisect_right(self._starts, start))
+
+    def _symbol(self, row: int) -> Symbol:
+        flags, size = self._flags[row], self._sizes[row]
+        symbol = Symbol(self._table, self._starts[row], size, flags & _LOCAL != 0, self._names[row])
+        symbol.is_thumb = flags & _THUMB != 0
+        symbol.file_offset = self._files[row]
+        return symbol
+
+
+def _in_order(column: "array[int]", order: list[int]) -> "array[int]":
+    return array(column.typecode, map(column.__getitem__, order))

@@ -7,13 +7,10 @@ from bisect import bisect_right
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from ebpfprof.binary.debug_files import DebugFiles
-from ebpfprof.binary.debug_frame import DebugFrame, debug_frame
-from ebpfprof.binary.debug_search import DebugSearch
-from ebpfprof.binary.eh_frame import eh_frame
+from ebpfprof.binary.debug_files import DebugFiles, DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.exidx import Exidx, exidx
-from ebpfprof.binary.frame_table import Fde
+from ebpfprof.binary.frame_table import DebugFrame, Fde, debug_frame, eh_frame
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.fs import Origin

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 
-from ebpfprof.symbolize.confined import MAX_SECONDS
+from ebpfprof.symbolize.manglings import MAX_SECONDS
 
 _MAX_SYMBOL_LENGTH = 4096
 _MAX_TOTAL_LENGTH = 64 << 20

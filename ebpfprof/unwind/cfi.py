@@ -6,9 +6,9 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Fde
+from ebpfprof.binary.reader import Cursor
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 # Where the caller's value of a register is. One that has no recovery is unchanged.

@@ -2,9 +2,9 @@
 
 from ebpfprof.arch.arm import LR, PC, SP
 from ebpfprof.arch.descriptor import FrameLayout
-from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.exidx import Exidx, ExidxEntry
+from ebpfprof.binary.reader import Cursor
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 _FINISH = 0xB0

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Final
 
-from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.reader import Cursor
 from ebpfprof.unwind.frame import Registers, StackMemory
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 

@@ -1,15 +1,2 @@
-"""The `fp` method: trusting the frame pointer, for want of anything better."""
-
-from functools import cache
-
-from ebpfprof.arch.descriptor import Arch
-from ebpfprof.unwind.rule import Rule, guessed_rule
-
-
-@cache
-def frame_pointer_rule(arch: Arch, instruction_set: int) -> Rule:
-    rules = [guessed_rule("fp", layout, arch) for layout in arch.frame_records[instruction_set]]
-    for rule, alternative in zip(rules, [*rules[1:], None], strict=True):
-        rule.is_frame_record = True
-        rule.alternative = alternative
-    return rules[0]
+# FORWARD MODULE ebpfprof.unwind.rule
+from ebpfprof.unwind.rule import frame_pointer_rule as frame_pointer_rule  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -12,9 +12,8 @@ from ebpfprof.unwind import ehabi
 from ebpfprof.unwind.cfi import describes_epilogues
 from ebpfprof.unwind.code import CodeMethod
 from ebpfprof.unwind.dwarf import DwarfMethod
-from ebpfprof.unwind.fp import frame_pointer_rule
 from ebpfprof.unwind.outcome import Outcome, UnwindError
-from ebpfprof.unwind.rule import Rule, ending_rule, guessed_rule, layout_rule
+from ebpfprof.unwind.rule import Rule, ending_rule, frame_pointer_rule, guessed_rule, layout_rule
 
 if TYPE_CHECKING:
     from ebpfprof.runtimes.go.unwind import GoMethod

@@ -2,10 +2,13 @@
 
 # Compiled with mypyc.
 
+from functools import cache
+
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.native import i64, vec
 from ebpfprof.unwind.cfi import Row
 from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.rule import Rule, guessed_rule
 
 
 class Rule:
@@ -101,3 +104,15 @@ def guessed_rule(method: str, layout: FrameLayout, arch: Arch) -> Rule:
     rule = layout_rule(method, layout, arch)
     rule.is_guess = True
     return rule
+
+
+# MERGED: The `fp` method: trusting the frame pointer, for want of anything better.
+
+
+@cache
+def frame_pointer_rule(arch: Arch, instruction_set: int) -> Rule:
+    rules = [guessed_rule("fp", layout, arch) for layout in arch.frame_records[instruction_set]]
+    for rule, alternative in zip(rules, [*rules[1:], None], strict=True):
+        rule.is_frame_record = True
+        rule.alternative = alternative
+    return rules[0]

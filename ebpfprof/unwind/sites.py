@@ -2,6 +2,8 @@
 
 # Compiled with mypyc.
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Final
 
@@ -9,11 +11,12 @@ from ebpfprof.arch.descriptor import Arch
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i32, i64
 from ebpfprof.process.images import Image
+from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.profile.model import Location
-from ebpfprof.unwind.gaps import MissingFrames
 from ebpfprof.unwind.methods import Methods, Refusals
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
+from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
 
 # _start is a few instructions, and often has no table entry to tell where it ends.
 _ENTRY_CODE_BYTES: Final = 128
@@ -231,3 +234,30 @@ class ImageSites:
             entry = elf.entry & ~int(self._flag_mask)
             site.is_entry_code = 0 <= address - entry < _ENTRY_CODE_BYTES
         return site
+
+
+# MERGED: The sites of every image, for one CPU.
+
+
+class RuleCache:
+    def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
+        self._arch = arch
+        self._methods = methods
+        self._table = table
+        self._by_image: dict[Image, ImageSites] = {}
+
+    def sites_in(self, space: AddressSpace, mapping: Mapping) -> ImageSites:
+        image = space.image_of(mapping)
+        sites = self._by_image.get(image)
+        if sites is None:
+            methods = Methods(image, self._arch, self._methods)
+            sites = self._by_image[image] = ImageSites(image, self._arch, methods, self._table)
+        return sites
+
+    def forget(self, image: Image) -> list[Site]:
+        sites = self._by_image.pop(image, None)
+        return sites.all() if sites else []
+
+    def keep_only(self, numbers: set[int]) -> None:
+        for sites in self._by_image.values():
+            sites.keep_only(numbers)

@@ -11,7 +11,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from ebpfprof.binary import compression, parse_budget
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.symbolize.demangle import demangle_all
 
 from support.debug_forms import FORMS, TRUTH, compiled, embed_symbols

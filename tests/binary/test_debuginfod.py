@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 
 from support.debug_forms import BUILD_ID, TRUTH, compiled, separate
 from support.naming import frames_in

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from ebpfprof.binary.debug_search import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_files import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.pipeline.locations import locate
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Line

@@ -3,7 +3,7 @@
 from struct import pack
 
 from ebpfprof.arch.x86_64 import X86_64
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.frame_table import Cie, Fde
 from ebpfprof.events import Mapped, MemoryChunk, OpenFile, Sample, Thread
 from ebpfprof.fs import Origin, Root, open_regular

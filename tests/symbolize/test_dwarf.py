@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.events import OpenFile
 from ebpfprof.fs import Origin, Root
 

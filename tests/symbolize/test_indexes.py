@@ -4,10 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from ebpfprof.binary.debug_search import SYSTEM_DEBUG_DIR, DebugSearch
+from ebpfprof.binary.debug_files import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.process.images import Images
-from ebpfprof.symbolize.cache import SymbolizerCache
-from ebpfprof.symbolize.frames import Symbolizer
+from ebpfprof.symbolize.symbolizer import Symbolizer, SymbolizerCache
 
 from support.naming import text_addresses
 from support.synthetic import FilesByPath, mapped

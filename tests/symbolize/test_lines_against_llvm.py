@@ -7,7 +7,7 @@ from bisect import bisect_right
 
 import pytest
 
-from ebpfprof.binary.debug_search import SYSTEM_DEBUG_DIR, build_id_path
+from ebpfprof.binary.debug_files import SYSTEM_DEBUG_DIR, build_id_path
 
 from support.naming import lines_in, text_addresses
 from support.tools import PROGRAMS, lacking, run, system_library

@@ -10,7 +10,7 @@ from ebpfprof.events import OpenFile
 from ebpfprof.process.images import Images
 from ebpfprof.symbolize import kernel
 from ebpfprof.symbolize.demangle import demangle
-from ebpfprof.symbolize.native import name_addresses
+from ebpfprof.symbolize.symbol_names import name_addresses
 
 from support.synthetic import FilesByPath, mapped
 from support.tools import CROSS_GCC, assemble, run, symbols_of, system_library

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ebpfprof.binary.cursor import Cursor
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.reader import Cursor
 from ebpfprof.unwind import cfi
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 

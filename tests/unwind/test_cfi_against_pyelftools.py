@@ -4,8 +4,8 @@ import pytest
 from elftools.dwarf.callframe import FDE
 from elftools.elf.elffile import ELFFile
 
-from ebpfprof.binary.eh_frame import eh_frame
 from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.frame_table import eh_frame
 from ebpfprof.unwind import cfi
 
 from support.tools import system_library

@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 
 from ebpfprof.arch.instructions.thumb_branches import branch_at
 from ebpfprof.unwind.analysis import FrameAnalyzer
-from ebpfprof.unwind.analysis.budget import STEPS_PER_QUESTION
+from ebpfprof.unwind.analysis.search import STEPS_PER_QUESTION
 
 from support.tools import assemble, run, system_library
 

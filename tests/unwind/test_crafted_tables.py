@@ -9,11 +9,10 @@ from elftools.elf.elffile import ELFFile
 from ebpfprof.arch.i386 import I386
 from ebpfprof.arch.x86_64 import RIP, RSP
 from ebpfprof.binary import frame_table
-from ebpfprof.binary.debug_frame import DebugFrame
 from ebpfprof.binary.dynamic import dynamic_strings
-from ebpfprof.binary.eh_frame import eh_frame
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.exidx import exidx
+from ebpfprof.binary.frame_table import DebugFrame, eh_frame
 from ebpfprof.unwind import dwarf
 from ebpfprof.unwind.outcome import Outcome
 

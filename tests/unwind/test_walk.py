@@ -10,7 +10,7 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, strategies
 
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
-from ebpfprof.unwind.analysis.code import Code
+from ebpfprof.unwind.analysis.search import Code
 from ebpfprof.unwind.frame_list import MAX_FRAMES
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Runtime

@@ -1,156 +1,30 @@
-"""The ways in which an attribute's value is stored."""
-
-# Compiled with mypyc.
-
-from typing import Final
-
-from ebpfprof.binary.elf import BadFileError
-from ebpfprof.native import i64
-from ebpfprof.symbolize.dwarf.reader import Reader
-
-# What a value's number means.
-CONSTANT: Final = 0
-ADDRESS: Final = 1
-ADDRESS_INDEX: Final = 2
-TEXT_HERE: Final = 3  # its position, in the section that was being read
-TEXT_OFFSET: Final = 4
-TEXT_INDEX: Final = 5
-LINE_TEXT_OFFSET: Final = 6
-SUPPLEMENT_TEXT_OFFSET: Final = 7
-UNIT_REFERENCE: Final = 8
-FILE_REFERENCE: Final = 9
-SUPPLEMENT_REFERENCE: Final = 10
-LIST_INDEX: Final = 11
-OTHER: Final = 12
-
-# Sizes that are no number of bytes.
-_ULEB: Final = -1
-_SLEB: Final = -2
-_TEXT: Final = -3
-_BLOCK: Final = -4
-_BLOCK1: Final = -5
-_BLOCK2: Final = -6
-_BLOCK4: Final = -7
-_INDIRECT: Final = -8
-_ADDRESS_SIZE: Final = -9
-_OFFSET_SIZE: Final = -10
-
-IMPLICIT_CONST: Final = 0x21
-_REF_ADDR: Final = 0x10
-
-_FORMS: Final = {
-    0x01: (ADDRESS, _ADDRESS_SIZE),  # addr
-    0x03: (OTHER, _BLOCK2),
-    0x04: (OTHER, _BLOCK4),
-    0x05: (CONSTANT, 2),  # data2
-    0x06: (CONSTANT, 4),
-    0x07: (CONSTANT, 8),
-    0x08: (TEXT_HERE, _TEXT),  # string
-    0x09: (OTHER, _BLOCK),
-    0x0A: (OTHER, _BLOCK1),
-    0x0B: (CONSTANT, 1),  # data1
-    0x0C: (CONSTANT, 1),  # flag
-    0x0D: (CONSTANT, _SLEB),  # sdata
-    0x0E: (TEXT_OFFSET, _OFFSET_SIZE),  # strp
-    0x0F: (CONSTANT, _ULEB),  # udata
-    _REF_ADDR: (FILE_REFERENCE, _OFFSET_SIZE),
-    0x11: (UNIT_REFERENCE, 1),  # ref1
-    0x12: (UNIT_REFERENCE, 2),
-    0x13: (UNIT_REFERENCE, 4),
-    0x14: (UNIT_REFERENCE, 8),
-    0x15: (UNIT_REFERENCE, _ULEB),
-    0x16: (OTHER, _INDIRECT),
-    0x17: (CONSTANT, _OFFSET_SIZE),  # sec_offset
-    0x18: (OTHER, _BLOCK),  # exprloc
-    0x19: (OTHER, 0),  # flag_present
-    0x1A: (TEXT_INDEX, _ULEB),  # strx
-    0x1B: (ADDRESS_INDEX, _ULEB),  # addrx
-    0x1C: (SUPPLEMENT_REFERENCE, 4),  # ref_sup4
-    0x1D: (SUPPLEMENT_TEXT_OFFSET, _OFFSET_SIZE),  # strp_sup
-    0x1E: (OTHER, 16),  # data16
-    0x1F: (LINE_TEXT_OFFSET, _OFFSET_SIZE),  # line_strp
-    0x20: (OTHER, 8),  # ref_sig8
-    IMPLICIT_CONST: (CONSTANT, 0),
-    0x22: (LIST_INDEX, _ULEB),  # loclistx
-    0x23: (LIST_INDEX, _ULEB),  # rnglistx
-    0x24: (SUPPLEMENT_REFERENCE, 8),  # ref_sup8
-    0x25: (TEXT_INDEX, 1),  # strx1
-    0x26: (TEXT_INDEX, 2),
-    0x27: (TEXT_INDEX, 3),
-    0x28: (TEXT_INDEX, 4),
-    0x29: (ADDRESS_INDEX, 1),  # addrx1
-    0x2A: (ADDRESS_INDEX, 2),
-    0x2B: (ADDRESS_INDEX, 3),
-    0x2C: (ADDRESS_INDEX, 4),
-    0x1F01: (ADDRESS_INDEX, _ULEB),  # GNU_addr_index
-    0x1F02: (TEXT_INDEX, _ULEB),  # GNU_str_index
-    0x1F20: (SUPPLEMENT_REFERENCE, _OFFSET_SIZE),  # GNU_ref_alt
-    0x1F21: (SUPPLEMENT_TEXT_OFFSET, _OFFSET_SIZE),  # GNU_strp_alt
-}
-
-
-class Value:
-    def __init__(self, meaning: i64, number: i64) -> None:
-        self.meaning = meaning
-        self.number = number
-
-
-class Encoding:
-    """What the sizes of forms depend on."""
-
-    def __init__(self, version: i64, address_size: i64, offset_size: i64) -> None:
-        if not 2 <= version <= 5 or address_size not in (4, 8):
-            raise BadFileError(f"it has DWARF {version} with addresses of {address_size} bytes")
-        self.version = version
-        self.address_size = address_size
-        self.offset_size = offset_size
-
-
-class Field:
-    """An attribute, and how it is stored."""
-
-    def __init__(self, name: i64, form: i64, encoding: Encoding) -> None:
-        known = _FORMS.get(form)
-        if known is None:
-            raise BadFileError(f"it has the unknown form {form:#x}")
-        meaning, size = known
-        if size == _ADDRESS_SIZE or (form == _REF_ADDR and encoding.version == 2):
-            size = encoding.address_size
-        elif size == _OFFSET_SIZE:
-            size = encoding.offset_size
-        self.name = name
-        self.size: i64 = size  # negative if it varies
-        self.constant: i64 = 0  # the value, if it takes no bytes
-        self._meaning: i64 = meaning
-        self._encoding = encoding
-
-    def value(self, reader: Reader) -> Value:
-        field = self._direct(reader) if self.size == _INDIRECT else self
-        return Value(field._meaning, field.number(reader))
-
-    def number(self, reader: Reader) -> i64:
-        size = self.size
-        if size == 0:
-            return self.constant
-        if 0 < size <= 8:
-            return reader.number(size)
-        if size == _ULEB:
-            return reader.uleb()
-        if size == _SLEB:
-            return reader.sleb()
-        if size == _INDIRECT:
-            return self._direct(reader).number(reader)
-        position = reader.position()
-        if size == _TEXT:
-            reader.skip_text()
-        elif size == _BLOCK:
-            reader.skip(reader.uleb())
-        else:
-            reader.skip(size if size > 0 else reader.number(1 << _BLOCK1 - size))
-        return position
-
-    def _direct(self, reader: Reader) -> "Field":
-        field = Field(self.name, reader.uleb(), self._encoding)
-        if field.size == _INDIRECT:
-            raise BadFileError("an indirect form leads to another")
-        return field
+# FORWARD MODULE ebpfprof.symbolize.dwarf.entries
+from ebpfprof.symbolize.dwarf.entries import CONSTANT as CONSTANT  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import ADDRESS as ADDRESS  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import ADDRESS_INDEX as ADDRESS_INDEX  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import TEXT_HERE as TEXT_HERE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import TEXT_OFFSET as TEXT_OFFSET  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import TEXT_INDEX as TEXT_INDEX  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import LINE_TEXT_OFFSET as LINE_TEXT_OFFSET  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import SUPPLEMENT_TEXT_OFFSET as SUPPLEMENT_TEXT_OFFSET  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import UNIT_REFERENCE as UNIT_REFERENCE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import FILE_REFERENCE as FILE_REFERENCE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import SUPPLEMENT_REFERENCE as SUPPLEMENT_REFERENCE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import LIST_INDEX as LIST_INDEX  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import OTHER as OTHER  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _ULEB as _ULEB  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _SLEB as _SLEB  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _TEXT as _TEXT  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _BLOCK as _BLOCK  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _BLOCK1 as _BLOCK1  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _BLOCK2 as _BLOCK2  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _BLOCK4 as _BLOCK4  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _INDIRECT as _INDIRECT  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _ADDRESS_SIZE as _ADDRESS_SIZE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _OFFSET_SIZE as _OFFSET_SIZE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import IMPLICIT_CONST as IMPLICIT_CONST  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _REF_ADDR as _REF_ADDR  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import _FORMS as _FORMS  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import Value as Value  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import Encoding as Encoding  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.symbolize.dwarf.entries import Field as Field  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -2,14 +2,16 @@
 
 # Compiled with mypyc.
 
+from contextlib import suppress
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.reader import Reader
 from ebpfprof.native import i64, vec
-from ebpfprof.symbolize.dwarf import codes, forms
-from ebpfprof.symbolize.dwarf.abbreviations import Entry
-from ebpfprof.symbolize.dwarf.forms import Value
-from ebpfprof.symbolize.dwarf.unit import Unit
+from ebpfprof.symbolize.dwarf import codes, entries
+from ebpfprof.symbolize.dwarf.entries import Entry, Value
+from ebpfprof.symbolize.dwarf.ranges import Wanted, covered
+from ebpfprof.symbolize.dwarf.units import MAX_UNITS, Sections, Unit, Units
 
 NO_ADDRESS: Final = (1 << 63) - 1
 
@@ -91,7 +93,7 @@ def covered(unit: Unit, entry: Entry, wanted: Wanted) -> list[int]:
         _in_pairs(unit, ranges.number, wanted, indexes)
     elif low and high:
         start = unit.address(low)
-        is_length = high.meaning == forms.CONSTANT
+        is_length = high.meaning == entries.CONSTANT
         wanted.collect(start, start + high.number if is_length else unit.address(high), indexes)
     if indexes:
         unit.sections.parse_budget.tick()
@@ -114,7 +116,7 @@ def _in_pairs(unit: Unit, offset: i64, wanted: Wanted, indexes: list[int]) -> No
 
 def _in_range_list(unit: Unit, ranges: Value, wanted: Wanted, indexes: list[int]) -> None:
     reader = unit.sections.reader("rnglists", unit.lists_start + ranges.number)
-    if ranges.meaning == forms.LIST_INDEX:
+    if ranges.meaning == entries.LIST_INDEX:
         table, offset_size = unit.lists_start + unit.lists_base, unit.encoding.offset_size
         reader.seek(table + ranges.number * offset_size)
         reader.seek(table + reader.number(offset_size))
@@ -138,3 +140,73 @@ def _in_range_list(unit: Unit, ranges: Value, wanted: Wanted, indexes: list[int]
             wanted.collect(start, unit.address_by_index(reader.uleb()), indexes)
         else:
             wanted.collect(start, start + reader.uleb(), indexes)
+
+
+# MERGED: Which unit holds each address.
+
+
+class Coverage:
+    """Asks .debug_aranges, and then the units that it leaves out: clang lists none there."""
+
+    def __init__(self, sections: Sections, units: Units, wanted: Wanted) -> None:
+        self.by_unit: dict[int, list[int]] = {}  # addresses, by the unit's start
+        self.fault = ""
+        self._sections = sections
+        self._units = units
+        self._wanted = wanted
+        self._unclaimed = set(range(len(wanted.addresses)))
+        self._listed: set[int] = set()
+
+    def find(self) -> None:
+        with suppress(BadFileError):  # the units themselves know as much
+            self._read_index()
+        try:
+            self._ask_units()
+        except BadFileError as error:
+            self.fault = str(error)
+
+    def _read_index(self) -> None:
+        reader = self._sections.reader("aranges", 0)
+        while self._unclaimed and reader.position() < reader.content.size:
+            if len(self._listed) > MAX_UNITS:
+                return
+            self._read_set(reader)
+
+    def _read_set(self, reader: Reader) -> None:
+        start = reader.position()
+        end, offset_size = reader.length()
+        reader.skip(2)  # the version
+        unit, size = reader.number(offset_size), reader.byte()
+        if size not in (4, 8) or reader.byte():
+            raise BadFileError("addresses have segments, or an odd size")
+        reader.skip((start - reader.position()) % (2 * size))
+        indexes: list[int] = []
+        while reader.position() + 2 * size <= end:
+            address = reader.number(size)
+            self._wanted.collect(address, address + reader.number(size), indexes)
+        reader.seek(end)
+        self._listed.add(unit)
+        self._claim(unit, indexes)
+
+    def _ask_units(self) -> None:
+        reader = self._sections.reader("info", 0)
+        while self._unclaimed and reader.position() < reader.content.size:
+            start = reader.position()
+            reader.seek(reader.length()[0])
+            if start not in self._listed:
+                self._sections.parse_budget.tick()
+                self._ask_unit(start)
+
+    def _ask_unit(self, start: i64) -> None:
+        try:
+            unit = self._units.at(self._sections, start)
+            self._claim(start, covered(unit, unit.root, self._wanted))
+        except BadFileError as error:
+            self.fault = str(error)
+
+    def _claim(self, unit: i64, indexes: list[int]) -> None:
+        """Of the units that have a copy of one inline function, the linker took the first's."""
+        for index in indexes:
+            if index in self._unclaimed:
+                self._unclaimed.remove(index)
+                self.by_unit.setdefault(unit, []).append(self._wanted.addresses[index])

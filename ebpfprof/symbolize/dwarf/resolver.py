@@ -10,16 +10,11 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.calls import Call, innermost_calls
-from ebpfprof.symbolize.dwarf.coverage import Coverage
-from ebpfprof.symbolize.dwarf.declarations import Declaration, Declarations
-from ebpfprof.symbolize.dwarf.line_program import Row, rows_at
-from ebpfprof.symbolize.dwarf.line_table import LineTable
-from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, Wanted
-from ebpfprof.symbolize.dwarf.sections import Sections
+from ebpfprof.symbolize.dwarf.functions import Call, Declaration, Declarations, innermost_calls
+from ebpfprof.symbolize.dwarf.lines import LineTable, Row, rows_at
+from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, Coverage, Wanted
 from ebpfprof.symbolize.dwarf.split import SplitUnits
-from ebpfprof.symbolize.dwarf.unit import Unit, line_number
-from ebpfprof.symbolize.dwarf.units import Units
+from ebpfprof.symbolize.dwarf.units import Sections, Unit, Units, line_number
 
 _FRAME_BYTES: Final = 64
 _UNDECLARED: Final = Declaration("", [], 0)

@@ -7,9 +7,7 @@ from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.sections import Sections
-from ebpfprof.symbolize.dwarf.unit import Unit, number_of
-from ebpfprof.symbolize.dwarf.units import Units
+from ebpfprof.symbolize.dwarf.units import Sections, Unit, Units, number_of
 
 # Columns of a package's index. GNU's and DWARF 5's agree on the first three.
 _INFO, _ABBREV, _STR_OFFSETS, _RNGLISTS = 1, 3, 6, 8

@@ -2,18 +2,20 @@
 
 # Compiled with mypyc.
 
+from __future__ import annotations
+
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from typing import Final
 
-from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.compression import debug_section
+from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.parse_budget import ParseBudget
+from ebpfprof.binary.reader import Content, Reader
 from ebpfprof.native import i64
-from ebpfprof.symbolize.dwarf import forms
-from ebpfprof.symbolize.dwarf.abbreviations import Abbreviations
-from ebpfprof.symbolize.dwarf.forms import Value
-from ebpfprof.symbolize.dwarf.scopes import Scopes
-from ebpfprof.symbolize.dwarf.sections import Sections
-from ebpfprof.symbolize.dwarf.unit import Header, Unit
+from ebpfprof.symbolize.dwarf import codes, entries
+from ebpfprof.symbolize.dwarf.entries import Abbreviations, Encoding, Entry, Value
 
 MAX_UNITS: Final = 1 << 20
 
@@ -42,13 +44,13 @@ class Units:
     def follow(self, unit: Unit, reference: Value) -> tuple[Unit | None, i64]:
         """The unit and the offset of an entry. There is no unit if its file was not found."""
         meaning, offset = reference.meaning, reference.number
-        if meaning == forms.UNIT_REFERENCE:
+        if meaning == entries.UNIT_REFERENCE:
             return unit, unit.start + offset
-        if meaning == forms.FILE_REFERENCE:
+        if meaning == entries.FILE_REFERENCE:
             if unit.start <= offset < unit.end:
                 return unit, offset
             return self._holding(unit.sections, offset), offset
-        supplement = unit.sections.supplement() if meaning == forms.SUPPLEMENT_REFERENCE else None
+        supplement = unit.sections.supplement() if meaning == entries.SUPPLEMENT_REFERENCE else None
         return self._holding(supplement, offset) if supplement else None, offset
 
     def scopes(self, unit: Unit) -> Scopes:
@@ -90,3 +92,209 @@ class Units:
             self._units.clear()
             self._tables.clear()
             self._scopes.clear()
+
+
+# MERGED: The DWARF sections of one file, each opened on first need.
+
+
+class Sections:
+    def __init__(
+        self,
+        elf: Elf,
+        parse_budget: ParseBudget,
+        is_split: bool = False,
+        find_supplement: Callable[[Elf], Elf | None] | None = None,
+    ) -> None:
+        self.elf = elf
+        self.parse_budget = parse_budget
+        self.is_split = is_split
+        self._find_supplement = find_supplement
+        self._supplement: Sections | None = None
+        self._contents: dict[str, Content] = {}
+
+    def content(self, name: str) -> Content:
+        """`name` is what follows .debug_."""
+        content = self._contents.get(name)
+        if content is None:
+            has_suffix = self.is_split and name != "cu_index"
+            section = debug_section(self.elf, f"{name}.dwo" if has_suffix else name)
+            content = self._contents[name] = Content(self.elf, section, self.parse_budget)
+        return content
+
+    def reader(self, name: str, position: i64) -> Reader:
+        return Reader(self.content(name), position)
+
+    def supplement(self) -> "Sections | None":
+        find, self._find_supplement = self._find_supplement, None
+        elf = find(self.elf) if find is not None else None
+        if elf is not None:
+            self._supplement = Sections(elf, self.parse_budget)
+        return self._supplement
+
+    def close(self) -> None:
+        while self._contents:
+            self._contents.popitem()[1].close()
+        if self._supplement:
+            self._supplement.close()
+
+
+# MERGED: A compilation unit: its header, its root entry, and what its values stand for.
+
+
+_TYPE: Final = 2
+_SKELETON: Final = 4
+_SPLIT_COMPILE: Final = 5
+_SPLIT_TYPE: Final = 6
+
+
+class Header:
+    def __init__(self, sections: Sections, start: i64) -> None:
+        reader = sections.reader("info", start)
+        end, offset_size = reader.length()
+        version = reader.number(2)
+        kind: i64 = 0
+        if version >= 5:
+            kind, address_size = reader.byte(), reader.byte()
+            abbreviations = reader.number(offset_size)
+        else:
+            abbreviations, address_size = reader.number(offset_size), reader.byte()
+        self.split_id: i64 = reader.number(8) if kind in (_SKELETON, _SPLIT_COMPILE) else 0
+        if kind in (_TYPE, _SPLIT_TYPE):
+            reader.skip(8 + offset_size)
+        self.start = start
+        self.end = end
+        self.encoding = Encoding(version, address_size, offset_size)
+        self.abbreviations = abbreviations
+        self.root = reader.position()
+
+
+class Unit:
+    def __init__(self, sections: Sections, header: Header, abbreviations: Abbreviations) -> None:
+        self.sections = sections
+        self.start = header.start
+        self.end = header.end
+        self.encoding = header.encoding
+        self.abbreviations = abbreviations
+        self.info = sections.content("info")
+
+        reader = Reader(self.info, header.root)
+        abbreviation = abbreviations.of(reader.uleb())
+        root = abbreviation.read(reader)
+        self.root = root
+        self.first_child = reader.position() if abbreviation.has_children else header.end
+        self.split_id = header.split_id or number_of(root, codes.GNU_DWO_ID)
+
+        # A split unit has no attributes for these. Its tables start right after their headers.
+        length_size: i64 = 4 if header.encoding.offset_size == 4 else 12
+        has_headers = sections.is_split and header.encoding.version >= 5
+        self.text_base = length_size + 4 if has_headers else number_of(root, codes.STR_OFFSETS_BASE)
+        self.lists_base = length_size + 8 if has_headers else number_of(root, codes.RNGLISTS_BASE)
+        self.lists_start: i64 = 0  # what offsets of range lists count from
+        self.skeleton: Unit | None = None  # has the addresses of a split unit
+
+    def entry_at(self, offset: i64) -> tuple[i64, Entry]:
+        """With its tag."""
+        reader = Reader(self.info, offset)
+        abbreviation = self.abbreviations.of(reader.uleb())
+        return abbreviation.tag, abbreviation.read(reader)
+
+    def address(self, value: Value) -> i64:
+        is_index = value.meaning == entries.ADDRESS_INDEX
+        return self.address_by_index(value.number) if is_index else value.number
+
+    def address_by_index(self, index: i64) -> i64:
+        unit, size = self.skeleton or self, self.encoding.address_size
+        position = number_of(unit.root, codes.ADDR_BASE) + index * size
+        return unit.sections.reader("addr", position).number(size)
+
+    def base_address(self) -> i64:
+        unit = self.skeleton or self
+        low = unit.root.get(codes.LOW_PC)
+        return unit.address(low) if low else 0
+
+    def text(self, value: Value | None, read_from: str = "info") -> str:
+        """Empty if there is none, or if it is in a supplement that was not found."""
+        if value is None:
+            return ""
+        meaning, number, sections = value.meaning, value.number, self.sections
+        if meaning == entries.TEXT_HERE:
+            return sections.reader(read_from, number).text()
+        if meaning == entries.TEXT_OFFSET:
+            return sections.reader("str", number).text()
+        if meaning == entries.LINE_TEXT_OFFSET:
+            return sections.reader("line_str", number).text()
+        if meaning == entries.TEXT_INDEX:
+            size = self.encoding.offset_size
+            offset = sections.reader("str_offsets", self.text_base + number * size).number(size)
+            return sections.reader("str", offset).text()
+        supplement = sections.supplement() if meaning == entries.SUPPLEMENT_TEXT_OFFSET else None
+        return supplement.reader("str", number).text() if supplement else ""
+
+
+def number_of(entry: Entry, attribute: int) -> i64:
+    value = entry.get(attribute)
+    return value.number if value else 0
+
+
+def line_number(number: i64) -> i64:
+    """0 stands for none, and so for one that no file has."""
+    return number if 0 < number < 1 << 31 else 0
+
+
+# MERGED: Which namespace, class or function an entry lies in. Entries do not name their parents.
+
+
+_MAX_DEPTH: Final = 1 << 12
+_MAX_CHANGES: Final = 1 << 22
+
+
+class Scopes:
+    """Goes through a unit once, and only as far as it is asked."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+        self._reader = Reader(unit.info, unit.first_child)
+        self._open: list[int] = [0]  # the scope at each depth
+        # From just past each of these offsets on, entries lie in the scope beside it.
+        self._offsets = array("q", [0])
+        self._scopes = array("q", [0])
+
+    def around(self, offset: i64) -> i64:
+        """The offset of the scope's entry, or 0 at the top."""
+        self._read_up_to(min(offset, self._unit.end))
+        return self._scopes[bisect_left(self._offsets, offset) - 1]
+
+    def footprint(self) -> i64:
+        return 16 * len(self._offsets)
+
+    def _read_up_to(self, end: i64) -> None:
+        reader, opened, abbreviations = self._reader, self._open, self._unit.abbreviations
+        while opened and reader.position() < end:
+            offset, before = reader.position(), opened[-1]
+            code = reader.uleb()
+            if code == 0:
+                opened.pop()
+            else:
+                abbreviation = abbreviations.of(code)
+                abbreviation.skip(reader)
+                if not abbreviation.has_children:
+                    continue
+                opened.append(int(offset) if _is_scope(abbreviation.tag) else before)
+            if len(opened) > _MAX_DEPTH or (opened and opened[-1] != before):
+                self._change(offset)
+
+    def _change(self, offset: i64) -> None:
+        if len(self._open) > _MAX_DEPTH or len(self._offsets) > _MAX_CHANGES:
+            raise BadFileError("a unit has too many scopes")
+        self._offsets.append(offset)
+        self._scopes.append(self._open[-1])
+
+
+def _is_scope(tag: i64) -> bool:
+    return tag in (
+        codes.NAMESPACE,
+        codes.CLASS_TYPE,
+        codes.STRUCTURE_TYPE,
+        codes.UNION_TYPE,
+        codes.SUBPROGRAM,
+    )

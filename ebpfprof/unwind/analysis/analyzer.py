@@ -5,13 +5,15 @@ from functools import lru_cache, partial
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 from ebpfprof.arch.instructions.effects import Decoder
-from ebpfprof.unwind.analysis.ahead import way_out
-from ebpfprof.unwind.analysis.behind import Question, from_start
-from ebpfprof.unwind.analysis.budget import OverBudgetError
-from ebpfprof.unwind.analysis.callees import Callees, callee_cache
-from ebpfprof.unwind.analysis.code import Code
-from ebpfprof.unwind.analysis.prologues import as_function_start, from_some_prologue
-from ebpfprof.unwind.analysis.survey import Survey
+from ebpfprof.unwind.analysis.from_entry import (
+    Question,
+    Survey,
+    as_function_start,
+    from_some_prologue,
+    from_start,
+)
+from ebpfprof.unwind.analysis.search import Callees, Code, OverBudgetError, callee_cache
+from ebpfprof.unwind.analysis.to_exit import way_out
 
 _SHORTEST_CALL = 2
 _PROLOGUE_REACH = 16

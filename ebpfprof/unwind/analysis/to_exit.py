@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import FrameLayout
 from ebpfprof.arch.instructions.effects import EXITS, Flow, Instruction
-from ebpfprof.unwind.analysis.callees import Callees
-from ebpfprof.unwind.analysis.code import Code
 from ebpfprof.unwind.analysis.machine import Machine, Value
-from ebpfprof.unwind.analysis.paths import Path
+from ebpfprof.unwind.analysis.search import Callees, Code, Path
 
 _STEPS = 6000
 

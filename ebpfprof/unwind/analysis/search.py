@@ -1,20 +1,124 @@
-"""Follows the ways that control can take from an address, the most trustworthy first.
+"""The bound on the work of one question.
 
-The one thing that code does not tell is whether a call returns. If it does not, what follows
-it is another block, or another function, and the stack there is not what the path makes it.
-So every call on a path adds to the doubt about that path.
+It counts work and not time, and is charged whether or not a cache spares that work. So a
+question has one answer, in a live recording as in its replay.
 """
 
 # Compiled with mypyc.
 
 import heapq
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Final, NamedTuple
 
-from ebpfprof.arch.instructions.effects import Assign, Flow, Instruction, Load, Store
-from ebpfprof.unwind.analysis.budget import Budget
-from ebpfprof.unwind.analysis.code import Code
+from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.instructions.effects import (
+    CALLS,
+    Assign,
+    Decoder,
+    Flow,
+    Instruction,
+    Load,
+    Store,
+)
+from ebpfprof.unwind.analysis.from_entry import entering, is_balanced
 from ebpfprof.unwind.analysis.machine import Machine, Value
+
+STEPS_PER_QUESTION: Final = 40_000  # a step is about the work of following one instruction
+
+
+class OverBudgetError(Exception):
+    pass
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.left = STEPS_PER_QUESTION
+
+    def spend(self, steps: int) -> None:
+        self.left -= steps
+        if self.left < 0:
+            raise OverBudgetError
+
+
+# MERGED: One file's instructions, decoded on first need.
+
+
+_PAGE_BYTES: Final = 4096
+_CLEAN_UP_REACH = 8
+_CACHED_PAGES = 64
+_CACHED_INSTRUCTIONS = 16384
+
+
+class _Pages:
+    def __init__(self, read: ReadCode) -> None:
+        self._read_file = read
+        self._page = lru_cache(_CACHED_PAGES)(read)
+
+    def read(self, address: int, size: int) -> bytes:
+        if address < 0:
+            return b""
+        offset = address % _PAGE_BYTES
+        code = self._page(address - offset, _PAGE_BYTES)[offset : offset + size]
+        return code if len(code) == size else self._read_file(address, size)
+
+
+class Code:
+    def __init__(self, decoder: Decoder, read: ReadCode) -> None:
+        self.convention = decoder.convention
+        pages = _Pages(read)
+        self.at = lru_cache(_CACHED_INSTRUCTIONS)(partial(decoder.decode, pages.read))
+        self.prologues = partial(decoder.prologues, pages.read)
+
+    def call_before(self, return_address: int) -> Instruction:
+        """A call that looking back does not find is taken to be an ordinary, indirect one."""
+        for size in self.convention.call_sizes:
+            call = self.at(return_address - size)
+            if call is not None and call.flow in CALLS and call.end == return_address:
+                return call
+        return Instruction(return_address, flow=Flow.CALL)
+
+    def looks_final(self, call: Instruction, follows_push: bool) -> bool:
+        """Whether padding follows it, or nothing takes off the arguments that were pushed."""
+        following = self.at(call.end)
+        if following is None or following.flow is Flow.PADDING:
+            return True
+        if not (follows_push and self.convention.call_pushes):
+            return False
+        for _ in range(_CLEAN_UP_REACH):
+            if following is None or following.flow is not Flow.NEXT:
+                break
+            if change := self._sp_change(following):
+                return change < 0
+            following = self.at(following.end)
+        return True
+
+    def is_in_conditional_epilogue(self, pc: int) -> bool:
+        """After `addeq sp, #8` and before `popeq {pc}`, only the flags tell where the frame is."""
+        for start in range(pc - self.convention.conditional_reach, pc, 2):
+            opening = self.at(start)
+            if opening and opening.flow is Flow.NEXT and (opening.bypass or pc) > pc:
+                address, has_moved_sp = start, False
+                while address < pc and (instruction := self.at(address)):
+                    has_moved_sp |= self._sp_change(instruction) != 0
+                    address = instruction.end
+                if has_moved_sp and address == pc:
+                    return True
+        return False
+
+    def _sp_change(self, instruction: Instruction) -> int:
+        """Taking SP from another register counts as a small rise."""
+        sp = self.convention.sp
+        moves = [each for each in instruction.effects if isinstance(each, Assign)]
+        return sum(each.offset if each.source == sp else 1 for each in moves if each.target == sp)
+
+
+# MERGED: Follows the ways that control can take from an address, the most trustworthy first.
+#
+# The one thing that code does not tell is whether a call returns. If it does not, what follows
+# it is another block, or another function, and the stack there is not what the path makes it.
+# So every call on a path adds to the doubt about that path.
+
 
 _DOUBT_PER_CALL: Final = 1
 _DOUBT_PER_PADDING: Final = 2
@@ -213,3 +317,81 @@ class Search:
             return False
         arrivals.append((sp, path.calls))
         return True
+
+
+# MERGED: What a look into a called function tells about the call.
+
+
+_STEPS = 300
+_CALLS_PER_STEP = 16
+_CACHED_CALLEES = 4096
+
+
+def callee_cache(code: Code) -> Callable[[int], Callee]:
+    return lru_cache(_CACHED_CALLEES)(partial(_study, code))
+
+
+class Callees:
+    """Those that one question meets. It pays for each of them once."""
+
+    def __init__(self, code: Code, cache: Callable[[int], Callee]) -> None:
+        self.budget = Budget()
+        self._code = code
+        self._convention = code.convention
+        self._cache = cache
+        self._paid_for: dict[int, Callee] = {}
+
+    def search(self, steps: int) -> Search:
+        return Search(self._code, self.budget, self._glance_at, steps)
+
+    def _glance_at(self, call: Instruction) -> Callee:
+        """Looks only where calls move SP. Elsewhere the answer seldom matters, and costs."""
+        return self._of(call) if self._convention.passes_on_stack else UNKNOWN_CALLEE
+
+    def is_aligned(self, call: Call, cfa: Value) -> bool:
+        distance = cfa.offset - call.sp.offset
+        return call.sp.origin != cfa.origin or distance % self._convention.stack_alignment == 0
+
+    def are_plausible(self, calls: tuple[Call, ...], cfa: Value) -> bool:
+        """Whether a frame with this CFA would make these calls.
+
+        A misaligned call betrays a path that has strayed into another function, unless the
+        callee is in the same file: then the compiler may have known that it does not mind.
+        """
+        self.budget.spend(len(calls) // _CALLS_PER_STEP)
+        return all(self.is_aligned(call, cfa) or self._may_not_mind(call, cfa) for call in calls)
+
+    def may_all_return(self, calls: tuple[Call, ...]) -> bool:
+        self.budget.spend(len(calls) // _CALLS_PER_STEP)
+        return all(self._of(call.instruction).returns is not False for call in calls)
+
+    def _may_not_mind(self, call: Call, cfa: Value) -> bool:
+        callee = self._of(call.instruction)
+        # To run on into the next function is to find that this one has no frame at all.
+        is_frameless = cfa.offset - call.sp.offset <= self._convention.word_size
+        if is_frameless and self._code.looks_final(call.instruction, follows_push=False):
+            return callee.is_leaf
+        return callee.returns is True
+
+    def _of(self, call: Instruction) -> Callee:
+        if not call.targets:
+            return UNKNOWN_CALLEE
+        start = call.targets[0]
+        callee = self._paid_for.get(start)
+        if callee is None:
+            callee = self._paid_for[start] = self._cache(start)
+            self.budget.spend(callee.steps)
+        return callee
+
+
+def _study(code: Code, start: int) -> Callee:
+    search = Search(code, Budget(), lambda call: UNKNOWN_CALLEE, _STEPS)
+    search.add(entering(code.convention, start))
+    is_leaf, may_return = True, code.at(start) is None
+    for path, instruction in search:
+        if instruction.flow is Flow.RETURN and is_balanced(path, instruction):
+            return Callee(True, instruction.popped_arguments, is_leaf, _STEPS - search.steps_left)
+        is_leaf &= instruction.flow is not Flow.CALL
+        may_return |= instruction.flow in (Flow.COMPUTED_JUMP, Flow.TAIL_CALL)
+    returns = None if may_return or not search.steps_left else False
+    return Callee(returns, steps=_STEPS - search.steps_left)

@@ -1,22 +1,134 @@
-"""Reads a frame's layout off the way from its function's start, known or guessed."""
+"""A run that begins at a function's start, and the frame that it has built."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Final, NamedTuple
 
 from ebpfprof.arch.descriptor import FrameLayout
-from ebpfprof.arch.instructions.effects import CALLS, EXITS, Flow, Instruction
-from ebpfprof.unwind.analysis.callees import Callees
-from ebpfprof.unwind.analysis.code import Code
-from ebpfprof.unwind.analysis.entry import (
-    entering,
-    entry_cfa,
-    is_balanced,
-    layout_since_entry,
-    loses_registers,
-    may_have_frame_pointer,
+from ebpfprof.arch.instructions.effects import CALLS, EXITS, Convention, Flow, Instruction
+from ebpfprof.unwind.analysis.machine import Machine, Value
+from ebpfprof.unwind.analysis.search import (
+    STEPS_PER_QUESTION,
+    Call,
+    Callee,
+    Callees,
+    Code,
+    OverBudgetError,
+    Path,
+    Search,
+    Step,
 )
-from ebpfprof.unwind.analysis.paths import Call, Path, Step
+
+
+def entry_cfa(convention: Convention) -> Value:
+    return Value(convention.sp, convention.word_size if convention.call_pushes else 0)
+
+
+def entering(convention: Convention, start: int) -> Path:
+    machine = Machine(convention)
+    if convention.call_pushes:
+        machine.memory[machine.sp] = Value(convention.return_register)
+    return Path(start, machine)
+
+
+def is_balanced(path: Path, instruction: Instruction) -> bool:
+    """Whether this exit takes down just what was built, and goes back where the call came from."""
+    machine, convention = path.after_exit(instruction), path.machine.convention
+    link = convention.return_register
+    return machine.sp == entry_cfa(convention) and machine.registers[link] == Value(link)
+
+
+def layout_since_entry(machine: Machine, search: Search) -> FrameLayout | None:
+    """Describes the frame that a path from the function's start has built."""
+    convention = machine.convention
+    anchor = _anchor(machine, search)
+    if anchor is None:
+        return None
+    base, position = anchor
+    slots = _saved_slots(machine, position)
+    top = entry_cfa(convention)
+    if position.origin != top.origin:  # realigned, so the CFA has to come from a slot as well
+        if convention.sp not in slots or convention.return_register not in slots:
+            return None
+        top = slots[convention.return_register].plus(convention.word_size)
+    else:
+        slots.pop(convention.sp, None)
+
+    return_register = -1
+    if convention.return_register not in slots:
+        holders = machine.holders(Value(convention.return_register))
+        if convention.call_pushes:
+            holders = [each for each in holders if each != convention.return_register]
+        if not holders:
+            return None
+        return_register = -1 if convention.return_register in holders else holders[0]
+    if any(slot.offset >= top.offset for slot in slots.values()):
+        return None  # a spill into a frame that was there before the start
+    saved = tuple((register, slot.offset - top.offset) for register, slot in slots.items())
+    return FrameLayout(base, top.offset - position.offset, saved, return_register=return_register)
+
+
+def loses_registers(machine: Machine, layout: FrameLayout) -> bool:
+    """Whether one of the caller's registers was overwritten without being saved."""
+    saved = dict(layout.saved)
+    kept = machine.convention.callee_saved
+    return any(each not in saved and machine.registers[each] != Value(each) for each in kept)
+
+
+def may_have_frame_pointer(machine: Machine) -> bool:
+    return bool(_pointers_into_stack(machine))
+
+
+def _pointers_into_stack(machine: Machine) -> list[tuple[int, Value]]:
+    values = [(each, machine.registers[each]) for each in machine.convention.frame_pointers]
+    sp = machine.convention.sp
+    return [
+        (register, value)
+        for register, value in values
+        if value and (value.origin == sp or value.is_moved_sp)
+    ]
+
+
+def _anchor(machine: Machine, search: Search) -> tuple[int, Value] | None:
+    """The register to measure from, and its value.
+
+    Another path may have called alloca, so a true frame pointer is better than SP. But the
+    same register may point at a local on this path only, so it must point at a frame record,
+    or have been seen to restore SP.
+    """
+    convention = machine.convention
+    cfa = entry_cfa(convention)
+    pointers = _pointers_into_stack(machine)
+    for register, value in pointers:
+        record = (Value(register), Value(convention.return_register))
+        if value == cfa or machine.memory.get(value) in record or register in search.sp_sources:
+            return register, value
+    if machine.sp.origin == convention.sp and not search.sp_drifts:
+        return (convention.sp, machine.sp) if machine.sp.offset <= cfa.offset else None
+    for register, value in pointers:
+        if value.origin == convention.sp:
+            return register, value
+    return next(
+        ((register, cfa) for register in machine.holders(cfa) if not search.sp_drifts), None
+    )
+
+
+def _saved_slots(machine: Machine, position: Value) -> dict[int, Value]:
+    """Where each of the caller's registers was first stored."""
+    convention = machine.convention
+    wanted = {Value(each): each for each in (*convention.callee_saved, convention.return_register)}
+    wanted[entry_cfa(convention)] = convention.sp
+    slots: dict[int, Value] = {}
+    for slot, value in machine.memory.items():
+        if value in wanted and slot.origin == position.origin:
+            slots.setdefault(wanted[value], slot)
+    return slots
+
+
+# MERGED: Reads a frame's layout off the way from its function's start, known or guessed.
+
 
 STEPS = 12000  # for all the starts that one question tries
 _STEPS_TO_CONFIRM = 200
@@ -238,3 +350,110 @@ def _inside_call(path: Path, call: Instruction) -> Path:
     inside.calls += (Call(call, path.machine.sp),)
     inside.machine.call()
     return inside
+
+
+# MERGED: Finds a function's start where no symbol tells it: the prologue that leads to the address.
+
+
+_LOOK_BACK_BYTES = 32768
+_LONGEST_PROLOGUE = 32
+_MOST_MISSES = 2
+_MOST_PUSHES = 8
+_STEPS_TO_SET_OUT = 8
+_STEPS_TO_A_PROLOGUE = 200
+
+
+def from_some_prologue(question: Question) -> FrameLayout | None:
+    """The earliest prologue that leads here counts: a later one is only a part of it."""
+    code, address = question.code, question.address
+    prologue: int | None = None
+    layout, misses, steps = None, 0, STEPS
+    may_have_frame = False
+    for start in _starts(code, address):
+        if prologue is not None and start > prologue:
+            continue
+        question.callees.budget.spend(_STEPS_TO_SET_OUT)
+        way_in = WayIn(question, start, steps, is_guess=True, next_prologue=prologue)
+        found = way_in.layout(may_assume_cases=prologue is None)
+        may_have_frame |= way_in.has_arrived or way_in.switch is not None
+        if found or way_in.has_arrived_realigned:
+            layout, prologue, misses = found, start, 0
+        elif way_in.has_returned and not way_in.has_arrived:
+            misses += 1  # a function that lies wholly before this one
+        steps = way_in.search.steps_left
+        if not steps and prologue is not None and 0 < prologue - start < _LONGEST_PROLOGUE:
+            return None  # what was found may be only the later half
+        if misses == _MOST_MISSES or not steps:
+            break
+    if prologue is not None or not question.is_interrupted:
+        return layout
+    # No prologue leads here, so it is yet to come, or there is none.
+    return as_function_start(question, needs_proof=may_have_frame or not steps)
+
+
+def _starts(code: Code, address: int) -> Iterator[int]:
+    """The nearest first. But each push of one prologue looks like a start, and trying one can
+    take a run through the whole function, so there the first push comes before the others.
+    """
+    run: list[int] = []
+    for start in code.prologues(address - _LOOK_BACK_BYTES, address):
+        if run and (len(run) == _MOST_PUSHES or not _runs_into(code, start, run[-1])):
+            yield from (run.pop(), *run)
+            run = []
+        run.append(start)
+    yield from run[-1:] + run[:-1]
+
+
+def _runs_into(code: Code, address: int, later: int) -> bool:
+    while 0 < later - address < _LONGEST_PROLOGUE and (instruction := code.at(address)):
+        if instruction.flow is not Flow.NEXT:
+            return False
+        address = instruction.end
+    return address == later
+
+
+def as_function_start(question: Question, needs_proof: bool) -> FrameLayout | None:
+    way_in = WayIn(question, question.address, _STEPS_TO_A_PROLOGUE, is_guess=True)
+    return way_in.layout_at_start(needs_proof)
+
+
+# MERGED: One run through all of a large function, which later questions take up near their addresses.
+#
+# An interpreter's loop has thousands of hot addresses, from few of which a return is in reach.
+
+
+_STEPS_FROM_A_BLOCK: Final = 300
+
+
+class Survey:
+    def __init__(
+        self,
+        code: Code,
+        callee_cache: Callable[[int], Callee],
+        function_start: Callable[[int], int | None],
+        start: int,
+    ) -> None:
+        question = Question(code, Callees(code, callee_cache), start, False)
+        self._start = start
+        self._blocks: dict[int, list[Path]] = {}
+        whole = WayIn(question, start, STEPS_PER_QUESTION, is_guess=False)
+        whole.search.blocks = self._blocks
+        self._sp_drifts = False
+        with suppress(OverBudgetError):  # what it has seen by then still serves
+            for path, _ in whole.steps(lambda gap: function_start(gap) == start):
+                if not is_assumed(path):  # some supposed cases are data, and move SP at random
+                    self._sp_drifts = whole.search.sp_drifts
+        self._addresses = sorted(self._blocks)
+        self._has_returned = whole.has_returned
+        self._sp_sources = whole.search.sp_sources
+
+    def layout(self, question: Question) -> FrameLayout | None:
+        # The block of a return address is that of its call.
+        index = bisect_right(self._addresses, question.address - (not question.is_interrupted))
+        block = self._addresses[max(index - 1, 0)]
+        paths = [path.fork(block) for path in self._blocks[block]]
+        way_in = WayIn(question, self._start, _STEPS_FROM_A_BLOCK, is_guess=False, paths=paths)
+        way_in.has_returned = self._has_returned
+        way_in.search.sp_drifts = self._sp_drifts
+        way_in.search.sp_sources |= self._sp_sources
+        return way_in.layout(may_assume_cases=False)

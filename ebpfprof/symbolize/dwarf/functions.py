@@ -1,0 +1,182 @@
+"""The function, and the calls inlined into it, at each address of a unit."""
+
+# Compiled with mypyc.
+
+from typing import Final
+
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.reader import Reader
+from ebpfprof.native import i64
+from ebpfprof.symbolize.dwarf import codes
+from ebpfprof.symbolize.dwarf.entries import Entry
+from ebpfprof.symbolize.dwarf.ranges import Wanted, covered
+from ebpfprof.symbolize.dwarf.units import Sections, Unit, Units, line_number, number_of
+
+MAX_INLINE_DEPTH: Final = 256
+
+
+class Call:
+    """An inlined call, or with no caller, a function's own code."""
+
+    def __init__(self, offset: i64, entry: Entry, caller: "Call | None") -> None:
+        self.offset = offset
+        self.origin = entry.get(codes.ABSTRACT_ORIGIN)
+        self.file = number_of(entry, codes.CALL_FILE)
+        self.line = number_of(entry, codes.CALL_LINE)
+        self.caller = caller
+        self.level: i64 = caller.level + 1 if caller else 0
+
+
+def innermost_calls(unit: Unit, wanted: Wanted) -> list[Call | None]:
+    search = _Search(unit, wanted)
+    search.walk(leaps=True)
+    if search.missing and search.has_leapt:
+        search.walk(leaps=False)  # GCC puts lambdas and local classes inside their function
+    return search.found
+
+
+class _Search:
+    def __init__(self, unit: Unit, wanted: Wanted) -> None:
+        self.found: list[Call | None] = [None] * len(wanted.addresses)
+        self.missing = wanted.count
+        self.has_leapt = False
+        self._unit = unit
+        self._wanted = wanted
+
+    def walk(self, leaps: bool) -> None:
+        """With `leaps`, passes over the children of types and of functions that are not wanted."""
+        unit = self._unit
+        reader = Reader(unit.info, unit.first_child)
+        depth: i64 = 1
+        call: Call | None = None  # that we are inside
+        call_depth: i64 = 0
+        around: list[tuple[Call | None, int]] = []
+        while depth > 0 and (self.missing or call) and reader.position() < unit.end:
+            offset = reader.position()
+            code = reader.uleb()
+            if code == 0:
+                depth -= 1
+                if depth == call_depth and around:
+                    call, call_depth = around.pop()
+                continue
+            abbreviation = unit.abbreviations.of(code)
+            tag = abbreviation.tag
+            inner: Call | None = None
+            is_call = tag == codes.SUBPROGRAM or (
+                tag == codes.INLINED_SUBROUTINE and call is not None
+            )
+            if is_call and abbreviation.has_code:
+                entry = abbreviation.read(reader)
+                sibling = number_of(entry, codes.SIBLING)
+                inner = self._claim(offset, entry, None if tag == codes.SUBPROGRAM else call)
+            else:
+                sibling = abbreviation.skip(reader)
+            if not abbreviation.has_children:
+                continue
+            if inner:
+                around.append((call, call_depth))
+                call, call_depth = inner, depth
+            elif leaps and unit.start + sibling >= reader.position() and _may_leap(tag, call):
+                reader.seek(unit.start + sibling)
+                self.has_leapt = True
+                continue
+            depth += 1
+
+    def _claim(self, offset: i64, entry: Entry, caller: Call | None) -> Call | None:
+        """Takes those of the caller's addresses that the entry covers."""
+        if caller and caller.level >= MAX_INLINE_DEPTH:
+            return None
+        call: Call | None = None
+        for index in covered(self._unit, entry, self._wanted):
+            if self.found[index] is caller:
+                call = self.found[index] = call or Call(offset, entry, caller)
+                if caller is None:
+                    self.missing -= 1
+        return call
+
+
+def _may_leap(tag: i64, call: Call | None) -> bool:
+    if call:  # any kind of block may hold inlined calls
+        return tag == codes.INLINED_SUBROUTINE
+    return tag not in (codes.NAMESPACE, codes.MODULE)
+
+
+# MERGED: What a function is called, and where it starts. Up to three entries share the answer.
+
+
+_MAX_REFERENCES: Final = 8
+_MAX_SCOPES: Final = 32
+C_LANGUAGES: Final = frozenset({0x01, 0x02, 0x0C, 0x1D, 0x2C})  # which have no scopes to name
+
+
+class Declaration:
+    """The name is `symbol` demangled, followed by `path`. Either may be empty."""
+
+    def __init__(self, symbol: str, path: list[str], line: i64) -> None:
+        self.symbol = symbol
+        self.path = path
+        self.line = line_number(line)
+
+
+class Declarations:
+    def __init__(self, units: Units) -> None:
+        self._units = units
+        self._known: dict[tuple[Sections, int, bool], Declaration] = {}
+
+    def of(self, unit: Unit, call: Call, with_name: bool) -> Declaration:
+        is_c = number_of(unit.root, codes.LANGUAGE) in C_LANGUAGES
+        holder: Unit | None = unit
+        offset = call.offset
+        if call.caller and call.origin:  # which all calls of the function share
+            holder, offset = self._units.follow(unit, call.origin)
+        if holder is None:
+            return Declaration("", [], 0)
+        key = (holder.sections, int(offset), with_name)
+        found = self._known.get(key)
+        if found is None:
+            found = self._read(holder, offset, with_name, 0 if is_c else _MAX_SCOPES)
+            size = len(found.symbol) + sum([len(part) for part in found.path])
+            unit.sections.parse_budget.keep(size)
+            self._known[key] = found
+        return found
+
+    def _read(self, unit: Unit, offset: i64, with_name: bool, scopes: i64) -> Declaration:
+        name = ""
+        line: i64 = 0
+        for _ in range(_MAX_REFERENCES):
+            tag, entry = unit.entry_at(offset)
+            line = line or number_of(entry, codes.DECL_LINE)
+            if line and not with_name:
+                return Declaration("", [], line)
+            if with_name:
+                # In C it is an assembler's alias, such as __GI_memcpy.
+                symbol = unit.text(entry.get(codes.LINKAGE_NAME)) if _is_function(tag) else ""
+                if symbol.startswith(("_Z", "_R")):
+                    return Declaration(symbol, [], line or self._read(unit, offset, False, 0).line)
+                name = name or unit.text(entry.get(codes.NAME))
+            reference = entry.get(codes.ABSTRACT_ORIGIN) or entry.get(codes.SPECIFICATION)
+            if reference is None:
+                if not name and (not with_name or _is_function(tag)):
+                    return Declaration("", [], line)
+                name = name or ("(anonymous namespace)" if tag == codes.NAMESPACE else "'unnamed'")
+                return self._qualified(unit, offset, name, line, scopes)
+            holder, offset = self._units.follow(unit, reference)
+            if holder is None:
+                return Declaration("", [name] if name else [], line)
+            unit = holder
+        raise BadFileError("entries refer to each other in a circle")
+
+    def _qualified(self, unit: Unit, offset: i64, name: str, line: i64, scopes: i64) -> Declaration:
+        """GCC gives no symbol for a function that is private to its unit."""
+        may_have_scope = scopes > 0 and number_of(unit.root, codes.LANGUAGE) not in C_LANGUAGES
+        scope = self._units.scopes(unit).around(offset) if may_have_scope else 0
+        if not scope:
+            return Declaration("", [name], line)
+        outer = self._read(unit, scope, True, scopes - 1)
+        if name.startswith("operator()") and outer.path[-1:] == ["'unnamed'"]:
+            outer.path[-1] = "'lambda'"
+        return Declaration(outer.symbol, [*outer.path, name], line)
+
+
+def _is_function(tag: i64) -> bool:
+    return tag in (codes.SUBPROGRAM, codes.INLINED_SUBROUTINE)

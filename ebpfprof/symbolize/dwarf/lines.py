@@ -1,0 +1,217 @@
+"""The header of a unit's line table, which lists its source files."""
+
+# Compiled with mypyc.
+
+from posixpath import join, normpath
+from typing import Final
+
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.reader import Reader
+from ebpfprof.native import i64
+from ebpfprof.symbolize.dwarf import codes, entries
+from ebpfprof.symbolize.dwarf.entries import Encoding, Field, Value
+from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, Wanted
+from ebpfprof.symbolize.dwarf.units import Unit
+
+_MAX_PATHS: Final = 1 << 18
+_PATH: Final = 1
+_DIRECTORY_INDEX: Final = 2
+
+
+class _Path:
+    def __init__(self, name: Value | None, folder: i64) -> None:
+        self.name = name
+        self.folder = folder
+
+
+class LineTable:
+    """`paths` has one string for each file, however many units include it."""
+
+    def __init__(self, unit: Unit, offset: i64, paths: dict[str, str]) -> None:
+        reader = unit.sections.reader("line", offset)
+        end, offset_size = reader.length()
+        version = reader.number(2)
+        if version >= 5:
+            reader.skip(2)  # the sizes of an address and of a segment
+        encoding = Encoding(version, unit.encoding.address_size, offset_size)
+        header_size = reader.number(offset_size)
+        self.content = reader.content
+        self.program_start = reader.position() + header_size
+        self.program_end = end
+        self.instruction_size = reader.byte()
+        reader.skip(2 if version >= 4 else 1)  # operations in an instruction, and is_stmt
+        self.line_base = (reader.byte() ^ 0x80) - 0x80
+        self.line_range = reader.byte()
+        self.operand_counts = [int(reader.byte()) for _ in range(reader.byte() - 1)]
+        if self.line_range == 0:
+            raise BadFileError("a line table has no range of lines")
+
+        # Before DWARF 5 both lists count from 1, and folder 0 is the one of the build.
+        self._folders = _described(reader, encoding) if version >= 5 else _listed(reader, 0)
+        self._files = _described(reader, encoding) if version >= 5 else _listed(reader, 3)
+        self._unit = unit
+        self._paths = paths
+        self._known: dict[int, str] = {}
+
+    def file(self, index: i64) -> str:
+        path = self._known.get(index)
+        if path is None:
+            path = self._path(index)
+            if path not in self._paths:
+                self.content.parse_budget.keep(len(path))
+            path = self._known[index] = self._paths.setdefault(path, path)
+        return path
+
+    def _path(self, index: i64) -> str:
+        if not 0 <= index < len(self._files):
+            return ""
+        file = self._files[index]
+        name = self._unit.text(file.name, "line")
+        if not name:
+            return ""
+        build_folder = self._folder(0) or self._unit.text(self._unit.root.get(codes.COMP_DIR))
+        return normpath(join(build_folder, self._folder(file.folder) if file.folder else "", name))
+
+    def _folder(self, index: i64) -> str:
+        is_listed = 0 <= index < len(self._folders)
+        return self._unit.text(self._folders[index].name, "line") if is_listed else ""
+
+
+def _listed(reader: Reader, numbers: i64) -> list[_Path]:
+    """Names up to an empty one, each followed by some numbers, of which the first is a folder."""
+    paths = [_Path(None, 0)]
+    while len(paths) < _MAX_PATHS:
+        name = Value(entries.TEXT_HERE, reader.position())
+        if reader.byte() == 0:
+            return paths
+        reader.skip_text()
+        paths.append(_Path(name, reader.uleb() if numbers else 0))
+        for _ in range(numbers - 1):
+            reader.uleb()
+    raise BadFileError("a line table has too many files")
+
+
+def _described(reader: Reader, encoding: Encoding) -> list[_Path]:
+    fields = [Field(reader.uleb(), reader.uleb(), encoding) for _ in range(reader.byte())]
+    count = reader.uleb()
+    if count > _MAX_PATHS:
+        raise BadFileError("a line table has too many files")
+    paths = []
+    for _ in range(count):
+        reader.content.parse_budget.tick()
+        path = _Path(None, 0)
+        for field in fields:
+            value = field.value(reader)
+            if field.name == _PATH:
+                path.name = value
+            elif field.name == _DIRECTORY_INDEX:
+                path.folder = value.number
+        paths.append(path)
+    return paths
+
+
+# MERGED: Runs a line table's program, and keeps only the rows that cover wanted addresses.
+
+
+_EXTENDED: Final = 0
+_COPY: Final = 1
+_ADVANCE_PC: Final = 2
+_ADVANCE_LINE: Final = 3
+_SET_FILE: Final = 4
+_CONST_ADD_PC: Final = 8
+_FIXED_ADVANCE_PC: Final = 9
+
+_END_SEQUENCE: Final = 1
+_SET_ADDRESS: Final = 2
+
+
+class Row:
+    def __init__(self, file: i64, line: i64) -> None:
+        self.file = file
+        self.line = line
+
+
+def rows_at(table: LineTable, wanted: Wanted) -> list[Row | None]:
+    program = _Program(table, wanted)
+    program.run()
+    return program.rows
+
+
+class _Program:
+    def __init__(self, table: LineTable, wanted: Wanted) -> None:
+        self.rows: list[Row | None] = [None] * len(wanted.addresses)
+        self._table = table
+        self._wanted = wanted
+        self._missing = wanted.count
+        self._reader = Reader(table.content, table.program_start)
+
+    def run(self) -> None:
+        while self._missing and self._reader.position() < self._table.program_end:
+            self._run_sequence()
+
+    def _run_sequence(self) -> None:
+        """Addresses only rise in a sequence. A row holds up to the address of the next."""
+        table, reader, wanted = self._table, self._reader, self._wanted
+        step, first_special = table.instruction_size, i64(len(table.operand_counts) + 1)
+        address: i64 = 0
+        file: i64 = 1
+        line: i64 = 1
+        last_file: i64 = 0  # of the row before
+        last_line: i64 = 0
+        index: i64 = -1  # of the next wanted address, once there is a row
+        upcoming: i64 = NO_ADDRESS
+        is_over = False
+        while not is_over and reader.position() < table.program_end:
+            opcode = reader.byte()
+            if opcode >= first_special:
+                address += (opcode - first_special) // table.line_range * step
+                line += (opcode - first_special) % table.line_range + table.line_base
+            elif opcode == _EXTENDED:
+                size = reader.uleb()
+                opcode = reader.byte() if size else 0
+                if opcode == _SET_ADDRESS and size in (5, 9):
+                    address = reader.number(size - 1) & wanted.address_mask
+                elif size:
+                    reader.skip(size - 1)
+                is_over = opcode == _END_SEQUENCE
+                if not is_over:
+                    continue
+            elif opcode != _COPY:
+                if opcode == _ADVANCE_LINE:
+                    line += reader.sleb()
+                elif opcode == _SET_FILE:
+                    file = reader.uleb()
+                else:
+                    address += self._advance(opcode)
+                continue
+
+            if index < 0:  # the sequences of dropped functions start at or near 0
+                index = wanted.first_from(address) if address >= wanted.code_start else wanted.count
+                upcoming = wanted.at(index)
+            while upcoming < address and index < wanted.count:
+                if self._found(index, Row(last_file, last_line)):
+                    return
+                index += 1
+                upcoming = wanted.at(index)
+            last_file, last_line = file, line
+
+    def _advance(self, opcode: i64) -> i64:
+        """How far one of the remaining standard opcodes moves the address."""
+        table, reader = self._table, self._reader
+        if opcode == _ADVANCE_PC:
+            return reader.uleb() * table.instruction_size
+        if opcode == _CONST_ADD_PC:
+            return (254 - len(table.operand_counts)) // table.line_range * table.instruction_size
+        if opcode == _FIXED_ADVANCE_PC:
+            return reader.number(2)
+        for _ in range(i64(table.operand_counts[opcode - 1])):
+            reader.uleb()
+        return 0
+
+    def _found(self, index: i64, row: Row) -> bool:
+        """Whether that was the last."""
+        self._table.content.parse_budget.tick()
+        if self.rows[index] is None:
+            self.rows[index] = row
+            self._missing -= 1
+        return self._missing == 0

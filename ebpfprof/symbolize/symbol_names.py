@@ -1,0 +1,145 @@
+"""Function names for addresses in an image, by its symbols."""
+
+# Compiled with mypyc.
+
+import os
+from typing import Final
+
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.binary.debug_files import DebugFiles
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.frame_table import Fde
+from ebpfprof.binary.parse_budget import ParseBudget
+from ebpfprof.binary.plt import plt_section_at, plt_target
+from ebpfprof.binary.symbols import Symbol, Symbols
+from ebpfprof.binary.tables import Tables
+from ebpfprof.process.images import Image
+from ebpfprof.profile.model import Function
+from ebpfprof.symbolize.demangle import demangle, demangle_all
+
+_MAX_REMEMBERED: Final = 2048  # functions, from one call to the next
+_SOURCE_ENDINGS: Final = (".c", ".cc", ".cpp", ".cxx")  # linkers put objects' names there too
+_NOTHING: Final = Function("", "")
+
+
+def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
+    """Takes link addresses, and gives each a function."""
+    tables = image.tables
+    if tables is None or tables.elf.is_rewritten():
+        # With no function bounds, a name for each address would only scatter the weight.
+        return dict.fromkeys(addresses, Function(os.path.basename(image.path), ""))
+    return name_in_file(image.path, tables, addresses)
+
+
+def name_in_file(path: str, tables: Tables, addresses: list[int]) -> dict[int, Function]:
+    with tables.debug_files(path) as debug_files:
+        debug = debug_files.debug_file(may_download=tables.elf.section(".symtab") is None)
+        parse_budget = ParseBudget()
+        symbols = Symbols(tables.elf, debug, debug_files, parse_budget)
+        return Namer(path, tables, symbols, debug_files, parse_budget).name(sorted(set(addresses)))
+
+
+def source_file_of(symbol: Symbol) -> str:
+    """Without DWARF, only its file tells a static function from another of its name."""
+    file = symbol.table.file_name_at(symbol.file_offset)
+    return file if file.endswith(_SOURCE_ENDINGS) else ""
+
+
+def _is_stub(symbol: Symbol) -> bool:
+    return symbol.name.endswith(("$plt", "$pltgot"))
+
+
+class Namer:
+    def __init__(
+        self,
+        path: str,
+        tables: Tables,
+        symbols: Symbols,
+        debug_files: DebugFiles,
+        parse_budget: ParseBudget,
+    ) -> None:
+        self._debug_files = debug_files
+        self._tables = tables
+        self._elf = tables.elf
+        self._symbols = symbols
+        self._parse_budget = parse_budget
+        self._file_name = os.path.basename(path)
+        self._demangled: dict[str, str] = {}
+        self._functions: dict[str, Function] = {}
+        self._unnamed_at: dict[int, Function] = {}
+
+    def name(self, addresses: list[int]) -> dict[int, Function]:
+        """`addresses` are in order."""
+        if len(self._functions) + len(self._unnamed_at) > _MAX_REMEMBERED:
+            self._functions, self._unnamed_at = {}, {}
+        try:
+            return self._name(addresses)
+        except BadFileError as error:
+            self._debug_files.note(f"its symbols were not used: {error}")
+            return {address: self._unnamed(address) for address in addresses}
+
+    def _name(self, addresses: list[int]) -> dict[int, Function]:
+        symbols = self._symbols.lookup(addresses)
+        self._demangled = demangle_all(
+            {symbol.name for symbol in symbols if symbol and symbol.name not in self._functions}
+        )
+        functions: dict[int, Function] = {}
+        last: Symbol | None = None  # the last that had bounds, and so names all its addresses
+        named = _NOTHING
+        for index, address in enumerate(addresses):
+            symbol = symbols[index]
+            if symbol and symbol is not last and symbol.size and not _is_stub(symbol):
+                last, named = symbol, self._of_symbol(symbol)
+            is_named = symbol is not None and symbol is last
+            functions[address] = named if is_named else self._without_bounds(address, symbol)
+        return functions
+
+    def _without_bounds(self, address: int, symbol: Symbol | None) -> Function:
+        self._parse_budget.tick()
+        if plt := plt_section_at(self._elf, address):
+            return self._plt_function(plt.address, address)
+        fde = self._tables.sound_dwarf_entry(address)
+        if symbol and self._label_covers(symbol, address, fde):
+            return self._of_symbol(symbol)
+        return self._unnamed(fde.start if fde else address)
+
+    def _label_covers(self, label: Symbol, address: int, fde: Fde | None) -> bool:
+        """A label has no size, and may be all that stripping has left for some way around."""
+        if fde is not None:
+            return fde.start <= label.start
+        return label.start == address or (
+            self._symbols.is_complete
+            and self._elf.code_section_at(label.start) == self._elf.code_section_at(address)
+        )
+
+    def _plt_function(self, section: int, address: int) -> Function:
+        arch = BY_ELF_MACHINE.get(self._elf.machine)
+        stub = arch.plt_stub(self._elf.read_at, section, address) if arch else None
+        if stub is None:
+            return self._unnamed(section)
+        target = plt_target(self._elf, stub)
+        name = target.name if target else ""
+        if target and not name:
+            resolver = self._symbols.lookup([target.resolver])[0]
+            is_exact = resolver and resolver.start | resolver.is_thumb == target.resolver
+            name = resolver.name if resolver and is_exact else ""
+        return self._function(name, "@plt") if name else self._unnamed(stub.start)
+
+    def _of_symbol(self, symbol: Symbol) -> Function:
+        function = self._function(symbol.name)
+        if not (file := source_file_of(symbol)):
+            return function
+        self._parse_budget.keep(len(file))
+        return Function(function.name, function.system_name, file)
+
+    def _function(self, symbol: str, suffix: str = "") -> Function:
+        system_name = symbol + suffix
+        if system_name not in self._functions:
+            name = self._demangled.get(symbol) or demangle(symbol)
+            self._functions[system_name] = Function(name + suffix, system_name)
+        return self._functions[system_name]
+
+    def _unnamed(self, start: int) -> Function:
+        if start not in self._unnamed_at:
+            self._unnamed_at[start] = Function(f"{self._file_name}+{start:#x}", "")
+        return self._unnamed_at[start]
