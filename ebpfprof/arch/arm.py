@@ -1,7 +1,7 @@
 """32-bit ARM, with its two instruction sets: an odd address is Thumb code."""
 
-from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi, PltStub, ReadCode
-from ebpfprof.arch.patterns import ROOT, Idioms, holds, signal_frame, word_at
+from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, PltStub, ReadCode
+from ebpfprof.arch.patterns import ROOT, FramePatterns, pc_matcher, signal_frame, word_at
 
 R0, R7, R11, SP, LR, PC = 0, 7, 11, 13, 14, 15
 CPSR = 16  # our own number; DWARF has none for it
@@ -16,7 +16,7 @@ def _system_call(number: int) -> bytes:
 
 
 # A ucontext_t has r0 at byte 32. With SA_SIGINFO, a siginfo_t comes before it.
-_TRAMPOLINES = Idioms(
+_TRAMPOLINES = FramePatterns(
     (_system_call(119), signal_frame(SP, PC, 32, range(17), word_size=4)),
     (_system_call(173), signal_frame(SP, PC, 160, range(17), word_size=4)),
     (_system_call(1), ROOT),  # clone's child exits once its function returns
@@ -80,7 +80,7 @@ ARM = Arch(
     pc=PC,
     return_register=LR,
     syscall_result=R0,
-    calling=Calling(arguments=(0, 1, 2, 3), result=R0),
+    calling=CallRegisters(arguments=(0, 1, 2, 3), result=R0),
     frame_records=(
         # In ARM code, gcc's r11 points at the saved lr, and clang's at the saved r11.
         (FrameLayout(R11, 4, ((R11, -8), (LR, -4))), FrameLayout(R11, 8, ((R11, -8), (LR, -4)))),
@@ -89,7 +89,7 @@ ARM = Arch(
     ),
     trampoline=_TRAMPOLINES.starting_at,
     in_sigreturn=_TRAMPOLINES.signal_frame_around,
-    after_clone=holds(_CLONE, address_mask=~1),
+    after_clone=pc_matcher(_CLONE, address_mask=~1),
     plt_frame=plt_frame,
     plt_stub=plt_stub,
     follows_call=follows_call,

@@ -44,7 +44,7 @@ class KernelAbi(NamedTuple):
     idle_32_bit_program: IdleProgram | None = None  # where the kernel runs 32-bit code too
 
 
-class Calling(NamedTuple):
+class CallRegisters(NamedTuple):
     """Where integers and pointers are when a function is entered, and when it returns."""
 
     arguments: tuple[int, ...]
@@ -71,7 +71,7 @@ class Arch(NamedTuple):
     pc: int
     return_register: int  # the link register, or the PC where calls push it
     syscall_result: int
-    calling: Calling
+    calling: CallRegisters
 
     frame_records: tuple[tuple[FrameLayout, ...], ...]
     """For each instruction set, the layouts that compilers use."""

@@ -1,15 +1,15 @@
 """i386."""
 
 from ebpfprof.arch import x86
-from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi
-from ebpfprof.arch.patterns import Idioms, holds, signal_frame
+from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi
+from ebpfprof.arch.patterns import FramePatterns, pc_matcher, signal_frame
 
 EAX, ECX, EDX, EBX, ESP, EBP, ESI, EDI, EIP, EFLAGS = range(10)
 SAVED_BY_TRAP = (-1, EIP, -1, EFLAGS, ESP)  # how pt_regs ends, on x86_64 too
 
 _SIGCONTEXT = (*[-1] * 4, EDI, ESI, EBP, ESP, EBX, EDX, ECX, EAX, -1, -1, EIP)
 _SIGRETURN = rb"\xb8\x77\0\0\0\xcd\x80"  # mov $119, %eax; int $0x80
-_TRAMPOLINES = Idioms(
+_TRAMPOLINES = FramePatterns(
     # The sigcontext lies behind the signal's number, until `pop %eax` has taken that.
     (_SIGRETURN, signal_frame(ESP, EIP, 0, _SIGCONTEXT, word_size=4)),
     (rb"\x58" + _SIGRETURN, signal_frame(ESP, EIP, 4, _SIGCONTEXT, word_size=4)),
@@ -35,11 +35,11 @@ I386 = Arch(
     pc=EIP,
     return_register=EIP,
     syscall_result=EAX,
-    calling=Calling(arguments=(), result=EAX, stack_arguments_at=4, flags=EFLAGS),
+    calling=CallRegisters(arguments=(), result=EAX, stack_arguments_at=4, flags=EFLAGS),
     frame_records=((FrameLayout(EBP, 8, ((EBP, -8), (EIP, -4))),),),
     trampoline=_TRAMPOLINES.starting_at,
     in_sigreturn=_TRAMPOLINES.signal_frame_around,
-    after_clone=holds(_CLONE),
+    after_clone=pc_matcher(_CLONE),
     plt_frame=_PLT.frame,
     plt_stub=_PLT.stub,
     follows_call=x86.follows_call,

@@ -37,7 +37,7 @@ def signal_frame(
     return FrameLayout(sp, offset, saved, is_signal_frame=True, return_register=pc)
 
 
-class Idioms:
+class FramePatterns:
     """Patterns, each with the frame that holds throughout it."""
 
     def __init__(self, *idioms: tuple[bytes, FrameLayout], address_mask: int = -1) -> None:
@@ -54,12 +54,12 @@ class Idioms:
     def signal_frame_around(self, read: ReadCode, pc: int) -> FrameLayout | None:
         """A PC right behind the idiom counts too: that is the PC during its system call."""
         for expression, layout in self._idioms:
-            if layout.is_signal_frame and holds(expression, self._address_mask)(read, pc):
+            if layout.is_signal_frame and pc_matcher(expression, self._address_mask)(read, pc):
                 return layout
         return None
 
 
-def holds(expression: bytes, address_mask: int = -1) -> Callable[[ReadCode, int], bool]:
+def pc_matcher(expression: bytes, address_mask: int = -1) -> Callable[[ReadCode, int], bool]:
     """Tests whether a PC lies in the pattern's group `here`, or else anywhere in the pattern."""
 
     def test(read: ReadCode, pc: int) -> bool:
@@ -72,3 +72,7 @@ def holds(expression: bytes, address_mask: int = -1) -> Callable[[ReadCode, int]
         return False
 
     return test
+
+
+Idioms = FramePatterns  # FORWARD  # noqa  # fmt: skip
+holds = pc_matcher  # FORWARD  # noqa  # fmt: skip

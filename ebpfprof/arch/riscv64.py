@@ -1,7 +1,7 @@
 """riscv64."""
 
-from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, KernelAbi, PltStub, ReadCode
-from ebpfprof.arch.patterns import Idioms, holds, signal_frame, word_at
+from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, PltStub, ReadCode
+from ebpfprof.arch.patterns import FramePatterns, pc_matcher, signal_frame, word_at
 
 RA, SP, S0, A0 = 1, 2, 8, 10
 PC = 32  # our own number: DWARF's 32 is f0, which no function saves
@@ -10,7 +10,9 @@ _ECALL = rb"\x73\0\0\0"
 # Perhaps lpad 0; li a7, 139; ecall
 _SIGRETURN = rb"(\x17\0\0\0)?\x93\x08\xb0\x08" + _ECALL
 # The registers lie behind a siginfo_t and the head of a ucontext_t.
-_TRAMPOLINES = Idioms((_SIGRETURN, signal_frame(SP, PC, 304, (PC, *range(1, 32)), word_size=8)))
+_TRAMPOLINES = FramePatterns(
+    (_SIGRETURN, signal_frame(SP, PC, 304, (PC, *range(1, 32)), word_size=8))
+)
 # li a7, 220 or 435; ecall; bltz a0, error
 _CLONE = rb"\x93\x08(\xc0\x0d|\x30\x1b)" + _ECALL + rb"(?P<here>[\x63\xe3][\x40-\x4f]\x05.)"
 
@@ -57,14 +59,14 @@ RISCV64 = Arch(
     pc=PC,
     return_register=RA,
     syscall_result=A0,
-    calling=Calling(
+    calling=CallRegisters(
         tuple(range(A0, A0 + 8)), A0, go_arguments=(*range(A0, A0 + 8), 8, 9), goroutine=27
     ),
     # The frame pointer is the CFA itself, and the record lies below it.
     frame_records=((FrameLayout(S0, 0, ((S0, -16), (RA, -8))),),),
     trampoline=_TRAMPOLINES.starting_at,
     in_sigreturn=_TRAMPOLINES.signal_frame_around,
-    after_clone=holds(_CLONE),
+    after_clone=pc_matcher(_CLONE),
     plt_frame=plt_frame,
     plt_stub=plt_stub,
     follows_call=follows_call,

@@ -1,8 +1,8 @@
 """x86_64."""
 
 from ebpfprof.arch import i386, x86
-from ebpfprof.arch.descriptor import Arch, Calling, FrameLayout, IdleProgram, KernelAbi
-from ebpfprof.arch.patterns import ROOT, Idioms, holds, signal_frame
+from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, IdleProgram, KernelAbi
+from ebpfprof.arch.patterns import ROOT, FramePatterns, pc_matcher, signal_frame
 
 RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP = range(8)
 RIP, RFLAGS = 16, 49
@@ -12,7 +12,7 @@ _FIRST_NAMES = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp")
 _SIGNAL_FRAME = signal_frame(
     RSP, RIP, 40, (*range(8, 16), RDI, RSI, RBP, RBX, RDX, RAX, RCX, RSP, RIP), word_size=8
 )
-_TRAMPOLINES = Idioms(
+_TRAMPOLINES = FramePatterns(
     # mov $15, %rax; syscall
     (rb"(\x48\xc7\xc0|\xb8)\x0f\0\0\0\x0f\x05", _SIGNAL_FRAME),
     # Where makecontext's functions return: mov %rbx, %rsp; mov (%rsp), %rdi; test %rdi, %rdi
@@ -73,7 +73,7 @@ X86_64 = Arch(
     pc=RIP,
     return_register=RIP,
     syscall_result=RAX,
-    calling=Calling(
+    calling=CallRegisters(
         arguments=(RDI, RSI, RDX, RCX, 8, 9),
         result=RAX,
         stack_arguments_at=8,
@@ -84,7 +84,7 @@ X86_64 = Arch(
     frame_records=((FrameLayout(RBP, 16, ((RBP, -16), (RIP, -8))),),),
     trampoline=_TRAMPOLINES.starting_at,
     in_sigreturn=_TRAMPOLINES.signal_frame_around,
-    after_clone=holds(_CLONE),
+    after_clone=pc_matcher(_CLONE),
     plt_frame=_PLT.frame,
     plt_stub=_PLT.stub,
     follows_call=x86.follows_call,

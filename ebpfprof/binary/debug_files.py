@@ -15,10 +15,9 @@ from os.path import basename, dirname, join
 from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof import fs
-from ebpfprof.binary import debug_files
 from ebpfprof.binary.compression import debug_section, inflate_xz
 from ebpfprof.binary.elf import BadFileError, Elf
-from ebpfprof.binary.reader import Cursor
+from ebpfprof.binary.reader import ByteReader
 from ebpfprof.fs import Origin, Root, open_regular
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.text import printable
@@ -33,7 +32,7 @@ class DebugFiles:
         self._origin = origin
         self._path = path
         self._descriptors: list[int] = []
-        self._places: dict[Elf, Place] = {elf: Place(*origin)} if origin else {}
+        self._places: dict[Elf, DebugPath] = {elf: DebugPath(*origin)} if origin else {}
 
     def close(self) -> None:
         while self._descriptors:
@@ -103,7 +102,7 @@ class DebugFiles:
         places += self._search.in_dirs(as_built, name, basename(name))
         return (elf for _, elf in self._each(places))
 
-    def _debug_places(self, may_download: bool) -> Iterator[Place]:
+    def _debug_places(self, may_download: bool) -> Iterator[DebugPath]:
         yield from self._by_build_id(self._elf.build_id)
         if link := debug_files.debug_link(self._elf):
             beside = join(dirname(self._origin.path if self._origin else self._path), link.name)
@@ -112,29 +111,31 @@ class DebugFiles:
             yield from self._search.in_dirs(beside, link.name)
         yield from self._from_servers(self._elf.build_id, may_download)
 
-    def _supplement_places(self, holder: Elf, link: debug_files.SupplementLink) -> Iterator[Place]:
+    def _supplement_places(
+        self, holder: Elf, link: debug_files.SupplementLink
+    ) -> Iterator[DebugPath]:
         yield from self._by_build_id(link.identity)
         place = self._places.get(holder)
         if place and place.root:
-            yield Place(place.root, join(dirname(place.path), link.path))
+            yield DebugPath(place.root, join(dirname(place.path), link.path))
         in_debug_dir = ".dwz/" + link.path.rpartition(".dwz/")[2]
         yield from self._in_root(link.path, join(SYSTEM_DEBUG_DIR, in_debug_dir))
         yield from self._search.in_dirs(in_debug_dir, basename(link.path))
         yield from self._from_servers(link.identity, may_download=True)
 
-    def _by_build_id(self, build_id: str) -> Iterator[Place]:
+    def _by_build_id(self, build_id: str) -> Iterator[DebugPath]:
         if build_id:
             yield from self._search.by_build_id(build_id)
             yield from self._in_root(join(SYSTEM_DEBUG_DIR, build_id_path(build_id)))
 
-    def _in_root(self, *paths: str) -> list[Place]:
-        return [Place(self._origin.root, path) for path in paths] if self._origin else []
+    def _in_root(self, *paths: str) -> list[DebugPath]:
+        return [DebugPath(self._origin.root, path) for path in paths] if self._origin else []
 
-    def _from_servers(self, build_id: str, may_download: bool) -> Iterator[Place]:
+    def _from_servers(self, build_id: str, may_download: bool) -> Iterator[DebugPath]:
         if client := self._search.debuginfod:
             path = client.fetch(build_id, self._path) if may_download else client.cached(build_id)
             if path:
-                yield Place(None, path)
+                yield DebugPath(None, path)
 
     def _is_ours(self, candidate: Elf) -> bool:
         if self._elf.build_id and candidate.build_id:
@@ -142,19 +143,19 @@ class DebugFiles:
         link = debug_files.debug_link(self._elf)
         return link is not None and debug_files.has_crc(candidate, link.crc)
 
-    def _first(self, places: Iterable[Place], is_wanted: Callable[[Elf], bool]) -> Elf | None:
+    def _first(self, places: Iterable[DebugPath], is_wanted: Callable[[Elf], bool]) -> Elf | None:
         for place, elf in self._each(places):
             if is_wanted(elf):
                 return self._keep(elf, place)
         return None
 
-    def _keep(self, elf: Elf, place: Place) -> Elf:
+    def _keep(self, elf: Elf, place: DebugPath) -> Elf:
         elf.fd = os.dup(elf.fd)
         self._descriptors.append(elf.fd)
         self._places[elf] = place
         return elf
 
-    def _each(self, places: Iterable[Place]) -> Iterator[tuple[Place, Elf]]:
+    def _each(self, places: Iterable[DebugPath]) -> Iterator[tuple[DebugPath, Elf]]:
         for place in places:
             fd = None
             try:
@@ -184,7 +185,7 @@ SYSTEM_DEBUG_DIR = "/usr/lib/debug"
 _MAX_NOTES = 10
 
 
-class Place(NamedTuple):
+class DebugPath(NamedTuple):
     """Where a file may be. Only a path that we made up ourselves goes without a root."""
 
     root: Root | None
@@ -214,14 +215,14 @@ class DebugSearch:
             is_last = len(self._notes) > _MAX_NOTES
             self.tell("More files have faults." if is_last else printable(line))
 
-    def by_build_id(self, build_id: str) -> Iterator[Place]:
+    def by_build_id(self, build_id: str) -> Iterator[DebugPath]:
         for folder in self.dirs:
-            yield Place(None, os.path.join(folder, build_id_path(build_id)))
+            yield DebugPath(None, os.path.join(folder, build_id_path(build_id)))
         for path in self._loose_files.get(build_id, ()):
-            yield Place(None, path)
+            yield DebugPath(None, path)
 
-    def in_dirs(self, *paths: str) -> Iterator[Place]:
-        return (Place(root, path) for root in self._roots for path in paths)
+    def in_dirs(self, *paths: str) -> Iterator[DebugPath]:
+        return (DebugPath(root, path) for root in self._roots for path in paths)
 
     @cached_property
     def debuginfod(self) -> "Debuginfod | None":
@@ -251,7 +252,7 @@ class DebugSearch:
         return found
 
 
-def usual_search(
+def default_search(
     dirs: Sequence[str] = (), tell: Callable[[str], None] = lambda line: None
 ) -> DebugSearch:
     """In the user's folders, and then in the system's."""
@@ -336,6 +337,12 @@ def _standard_link(elf: Elf) -> SupplementLink | None:
     return None
 
 
-def _cursor(elf: Elf, name: str) -> Cursor:
+def _cursor(elf: Elf, name: str) -> ByteReader:
     section = elf.section(name)
-    return Cursor(elf.read(section.offset, min(section.size, _MAX_LINK_BYTES)) if section else b"")
+    return ByteReader(
+        elf.read(section.offset, min(section.size, _MAX_LINK_BYTES)) if section else b""
+    )
+
+
+Place = DebugPath  # FORWARD  # noqa  # fmt: skip
+usual_search = default_search  # FORWARD  # noqa  # fmt: skip

@@ -138,7 +138,6 @@ class Debuginfod:
 
     def _ask(self, server: _Server, build_id: str, owner: str, fd: int) -> bool | None:
         """Whether the server has the file; None if it gave no usable answer."""
-        from ebpfprof.binary import debuginfod  # noqa: PLC0415 - HTTP is slow to import
 
         def progress(news: str) -> None:
             self._tell(f"Debug info for {owner} from {server.name}: {news}")

@@ -17,7 +17,7 @@ _MAX_BUCKETS = 1 << 22
 _MAX_CHAIN = 1 << 12
 
 
-class Needs(NamedTuple):
+class Dependencies(NamedTuple):
     machine: int
     interpreter: str
     libraries: list[str]
@@ -25,7 +25,7 @@ class Needs(NamedTuple):
     runpath: str
 
 
-def needs_of(elf: Elf) -> Needs:
+def dependencies_of(elf: Elf) -> Dependencies:
     entries = _entries(elf)
     strings = dict(entries).get(_DT_STRTAB, 0)
 
@@ -36,7 +36,7 @@ def needs_of(elf: Elf) -> Needs:
     segment = elf.segment(_PT_INTERP)
     interpreter = _text(elf.read(segment.offset, _MAX_PATH_BYTES)) if segment else ""
     paths = (":".join(texts(tag)) for tag in (_DT_RPATH, _DT_RUNPATH))
-    return Needs(elf.machine, interpreter, texts(_DT_NEEDED), *paths)
+    return Dependencies(elf.machine, interpreter, texts(_DT_NEEDED), *paths)
 
 
 def dynamic_strings(elf: Elf) -> bytes:
@@ -124,3 +124,7 @@ def may_have_shadow_stack(elf: Elf) -> bool:
             return bool(features & _SHADOW_STACK)
         position += 8 + size + -size % 8
     return False
+
+
+Needs = Dependencies  # FORWARD  # noqa  # fmt: skip
+needs_of = dependencies_of  # FORWARD  # noqa  # fmt: skip

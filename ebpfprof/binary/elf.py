@@ -16,7 +16,6 @@ from typing import Final
 from ebpfprof import fs
 from ebpfprof.arch import ARCHES, BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fs.stalls import StalledError
 

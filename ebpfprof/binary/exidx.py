@@ -5,7 +5,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from ebpfprof.binary.elf import BadFileError, Elf, Segment
-from ebpfprof.binary.reader import Cursor
+from ebpfprof.binary.reader import ByteReader
 
 _EM_ARM = 40
 _PT_ARM_EXIDX = 0x70000001
@@ -51,12 +51,12 @@ class Exidx:
         if word == _CANNOT_UNWIND:
             return ExidxEntry(start, None, None)
         if word & _COMPACT:
-            return _parse(start, Cursor(word.to_bytes(4, "little")))
+            return _parse(start, ByteReader(word.to_bytes(4, "little")))
         address = _prel31(word, self._address + _ROW_BYTES * row + 4)
-        return _parse(start, Cursor(self._elf.read_at(address, _LONGEST_ENTRY_BYTES)))
+        return _parse(start, ByteReader(self._elf.read_at(address, _LONGEST_ENTRY_BYTES)))
 
 
-def _parse(start: int, words: Cursor) -> ExidxEntry:
+def _parse(start: int, words: ByteReader) -> ExidxEntry:
     """Opcodes run from the top byte of each word down."""
     first = words.take(4)[::-1]
     if first[0] < 0x80:

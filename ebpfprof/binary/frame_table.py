@@ -10,8 +10,7 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.binary.compression import debug_section, section_content
 from ebpfprof.binary.elf import PT_GNU_EH_FRAME, BadFileError, Elf, Segment
-from ebpfprof.binary.frame_table import INDEX_ROW_BYTES, FrameTable, Index
-from ebpfprof.binary.reader import POINTER_FORMAT, POINTER_OMITTED, Cursor
+from ebpfprof.binary.reader import POINTER_FORMAT, POINTER_OMITTED, ByteReader
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64, read_i32_le
 
@@ -57,7 +56,7 @@ class Fde:
         self.instructions_address = instructions_address
 
 
-class Index:
+class FdeIndex:
     """Sorted pairs of 32-bit distances: a function's from one base, its entry's from another."""
 
     def __init__(self, rows: bytes, function_base: int, entry_base: int) -> None:
@@ -91,7 +90,7 @@ class FrameTable:
         self._word_size = word_size
         self._cies: dict[int, Cie] = {}
         self._fdes: IntMap[Fde] = IntMap()  # by row
-        self._index: Index | None = None
+        self._index: FdeIndex | None = None
         self._is_cut = False
         self._room = _MAX_KEPT_BYTES
 
@@ -142,19 +141,19 @@ class FrameTable:
     def _read(self, position: int, size: int) -> bytes:
         raise NotImplementedError
 
-    def _read_index(self) -> Index:
+    def _read_index(self) -> FdeIndex:
         raise NotImplementedError
 
-    def _cie_position(self, entry: Cursor) -> int | None:
+    def _cie_position(self, entry: ByteReader) -> int | None:
         """Reads the field behind an entry's length. None if the entry is itself a CIE."""
         raise NotImplementedError
 
-    def index(self) -> Index:
+    def index(self) -> FdeIndex:
         if self._index is None:
             self._index = self._read_index()
         return self._index
 
-    def _scan(self, start: int, end: int, function_base: int) -> Index:
+    def _scan(self, start: int, end: int, function_base: int) -> FdeIndex:
         """Makes the index that the file lacks."""
         rows: list[tuple[int, int]] = []
         position, count = start, 0
@@ -171,11 +170,11 @@ class FrameTable:
                 position += len(entry.data)
         except BadFileError:
             self._is_cut = True
-        return Index(b"".join([pack("<ii", *row) for row in sorted(rows)]), function_base, start)
+        return FdeIndex(b"".join([pack("<ii", *row) for row in sorted(rows)]), function_base, start)
 
-    def _entry(self, position: int) -> Cursor:
+    def _entry(self, position: int) -> ByteReader:
         """A cursor that holds one entry and stands behind its length."""
-        entry = Cursor(self._read(position, _USUAL_ENTRY_BYTES), position, self._word_size)
+        entry = ByteReader(self._read(position, _USUAL_ENTRY_BYTES), position, self._word_size)
         length = entry.unsigned(4)
         if length == _EXTENDED_LENGTH:
             length = entry.unsigned(8)
@@ -211,7 +210,7 @@ class FrameTable:
         return self._cies[position]
 
 
-def _parse_cie(entry: Cursor) -> Cie:
+def _parse_cie(entry: ByteReader) -> Cie:
     version = entry.byte()
     if version not in (1, 3, 4):
         raise BadFileError(f"a CIE has version {version}")
@@ -224,7 +223,7 @@ def _parse_cie(entry: Cursor) -> Cie:
     if augmentation not in ("", "S") and not cie.has_augmentation_data:
         raise BadFileError(f"unknown augmentation {augmentation!r}")
 
-    data = Cursor(entry.block() if cie.has_augmentation_data else b"", 0, entry.word_size)
+    data = ByteReader(entry.block() if cie.has_augmentation_data else b"", 0, entry.word_size)
     for letter in augmentation:
         if letter == "R":
             cie.pointer_encoding = data.byte()
@@ -262,14 +261,16 @@ class EhFrame(FrameTable):
     def _read(self, position: int, size: int) -> bytes:
         return self._elf.read_at(position, min(size, self._end - position))
 
-    def _cie_position(self, entry: Cursor) -> int | None:
+    def _cie_position(self, entry: ByteReader) -> int | None:
         return _cie_position(entry)
 
-    def _read_index(self) -> Index:
+    def _read_index(self) -> FdeIndex:
         start = self._start
         if self._header is not None:
             base = self._header.address
-            header = Cursor(self._elf.read_at(base, _MAX_HEADER_BYTES), base, self._elf.word_size)
+            header = ByteReader(
+                self._elf.read_at(base, _MAX_HEADER_BYTES), base, self._elf.word_size
+            )
             version, start_encoding, count_encoding, table_encoding = header.take(4)
             if version != 1:
                 raise BadFileError(f".eh_frame_hdr has version {version}")
@@ -279,7 +280,7 @@ class EhFrame(FrameTable):
                 if size <= self._header.size - header.position:
                     rows = self._elf.read_at(base + header.position, min(size, _MAX_INDEX_BYTES))
                     self._is_cut = len(rows) < size
-                    return Index(rows, base, base)
+                    return FdeIndex(rows, base, base)
         return self._scan(start, self._end, start)  # as in static programs
 
 
@@ -295,14 +296,14 @@ class LooseEhFrame(FrameTable):
         offset = position - self._start
         return self._data[offset : offset + size] if offset >= 0 else b""
 
-    def _cie_position(self, entry: Cursor) -> int | None:
+    def _cie_position(self, entry: ByteReader) -> int | None:
         return _cie_position(entry)
 
-    def _read_index(self) -> Index:
+    def _read_index(self) -> FdeIndex:
         return self._scan(self._start, self._start + len(self._data), self._start)
 
 
-def _cie_position(entry: Cursor) -> int | None:
+def _cie_position(entry: ByteReader) -> int | None:
     here, distance = entry.address + entry.position, entry.unsigned(4)
     return here - distance if distance else None
 
@@ -331,12 +332,12 @@ class DebugFrame(FrameTable):
     def _read(self, position: int, size: int) -> bytes:
         return self._content[position : position + size]
 
-    def _cie_position(self, entry: Cursor) -> int | None:
+    def _cie_position(self, entry: ByteReader) -> int | None:
         size = 4 if entry.position == 4 else 8  # 64-bit DWARF has a longer length before it
         position = entry.unsigned(size)
         return None if position == (1 << 8 * size) - 1 else position
 
-    def _read_index(self) -> Index:
+    def _read_index(self) -> FdeIndex:
         return self._scan(0, len(self._content), self._code_start)
 
 

@@ -26,7 +26,7 @@ _CUT: Final = "a table ends in the middle of an entry"
 
 
 @mypyc_attr(acyclic=True)
-class Cursor:
+class ByteReader:
     """A position in `data`, whose first byte has the link address `address`."""
 
     def __init__(self, data: bytes, address: int = 0, word_size: int = 8) -> None:
@@ -121,7 +121,7 @@ _MAX_BLOCKS: Final = 64
 _MAX_SPOOL_IN_MEMORY: Final = 8 << 20
 
 
-class Content:
+class SectionData:
     """A section that is not there is empty."""
 
     def __init__(self, elf: Elf, section: Section | None, parse_budget: ParseBudget) -> None:
@@ -207,10 +207,10 @@ MAX_TEXT_BYTES: Final = 16 << 10
 _LONG_LENGTH: Final = 0xFFFFFFFF
 
 
-class Reader:
+class SectionReader:
     """Numbers are 64 bits wide and signed, so the -1 that marks a dead address is negative."""
 
-    def __init__(self, content: Content, position: i64) -> None:
+    def __init__(self, content: SectionData, position: i64) -> None:
         self.content = content
         self._block = b""
         self._size: i64 = 0
@@ -312,3 +312,6 @@ class Reader:
         self._start = position & -BLOCK_BYTES
         self._index = position - self._start
         return self._index
+
+
+Reader = SectionReader  # FORWARD  # noqa  # fmt: skip

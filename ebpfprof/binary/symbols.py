@@ -22,7 +22,6 @@ from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.dynamic import dynamic_symbols
 from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.binary.symbols import Symbols
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le, vec
 
 _MAX_ALIASES: Final = 256

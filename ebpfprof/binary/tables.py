@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ebpfprof.runtimes.go.pclntab_records import GoCode
 
 
-class Tables:
+class ElfTables:
     def __init__(self, elf: Elf, search: DebugSearch, origin: Origin | None) -> None:
         self.elf = elf
         self._search = search
@@ -112,3 +112,6 @@ class Tables:
         with self.debug_files() as debug_files:
             debug = debug_files.debug_file()
             return debug_frame(debug) if debug else None
+
+
+Tables = ElfTables  # FORWARD  # noqa  # fmt: skip

@@ -12,7 +12,7 @@ from ebpfprof.binary.frame_table import Fde
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.plt import plt_section_at, plt_target
 from ebpfprof.binary.symbols import Symbol, Symbols
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function
 from ebpfprof.symbolize.demangle import demangle, demangle_all
@@ -31,12 +31,14 @@ def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
     return name_in_file(image.path, tables, addresses)
 
 
-def name_in_file(path: str, tables: Tables, addresses: list[int]) -> dict[int, Function]:
+def name_in_file(path: str, tables: ElfTables, addresses: list[int]) -> dict[int, Function]:
     with tables.debug_files(path) as debug_files:
         debug = debug_files.debug_file(may_download=tables.elf.section(".symtab") is None)
         parse_budget = ParseBudget()
         symbols = Symbols(tables.elf, debug, debug_files, parse_budget)
-        return Namer(path, tables, symbols, debug_files, parse_budget).name(sorted(set(addresses)))
+        return SymbolNamer(path, tables, symbols, debug_files, parse_budget).name(
+            sorted(set(addresses))
+        )
 
 
 def source_file_of(symbol: Symbol) -> str:
@@ -49,11 +51,11 @@ def _is_stub(symbol: Symbol) -> bool:
     return symbol.name.endswith(("$plt", "$pltgot"))
 
 
-class Namer:
+class SymbolNamer:
     def __init__(
         self,
         path: str,
-        tables: Tables,
+        tables: ElfTables,
         symbols: Symbols,
         debug_files: DebugFiles,
         parse_budget: ParseBudget,
@@ -143,3 +145,6 @@ class Namer:
         if start not in self._unnamed_at:
             self._unnamed_at[start] = Function(f"{self._file_name}+{start:#x}", "")
         return self._unnamed_at[start]
+
+
+Namer = SymbolNamer  # FORWARD  # noqa  # fmt: skip

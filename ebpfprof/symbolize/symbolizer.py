@@ -10,15 +10,15 @@ from ebpfprof.binary.debug_files import DebugFiles, has_dwarf
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.symbols import IndexedSymbols, Symbols
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.symbolize.demangle import demangle_all, spell_as_demangled
 from ebpfprof.symbolize.dwarf.functions import Declaration
-from ebpfprof.symbolize.dwarf.resolver import Resolver, SourceFrame
-from ebpfprof.symbolize.dwarf.units import Sections
-from ebpfprof.symbolize.symbol_names import Namer, name_addresses
+from ebpfprof.symbolize.dwarf.resolver import SourceFrame, SourceResolver
+from ebpfprof.symbolize.dwarf.units import DwarfSections
+from ebpfprof.symbolize.symbol_names import SymbolNamer, name_addresses
 
 _DWARF_FOOTPRINT: Final = 4 << 20  # about what the blocks and spools of open sections take
 
@@ -70,7 +70,7 @@ class Symbolizer:
         self._sources = None
         self._cleanup.close()
 
-    def _look_up(self, tables: Tables, addresses: list[int]) -> dict[int, list[Line]]:
+    def _look_up(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
         """Go's table comes first: it is quicker than DWARF, and names as Go's own tools do."""
         frames = self._go_frames(tables, addresses)
         if others := [address for address in addresses if address not in frames]:
@@ -81,7 +81,7 @@ class Symbolizer:
             frames.update(self._sources.frames_at(others))
         return frames
 
-    def _go_frames(self, tables: Tables, addresses: list[int]) -> dict[int, list[Line]]:
+    def _go_frames(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
         if tables.go is None:
             return {}
         from ebpfprof.runtimes.go.symbolize import GoNamer  # noqa: PLC0415
@@ -97,7 +97,7 @@ class Symbolizer:
 
 class _Sources:
     def __init__(
-        self, path: str, tables: Tables, with_lines: bool, is_lasting: bool, cleanup: ExitStack
+        self, path: str, tables: ElfTables, with_lines: bool, is_lasting: bool, cleanup: ExitStack
     ) -> None:
         elf = tables.elf
         self._parse_budget = parse_budget = ParseBudget()
@@ -109,11 +109,13 @@ class _Sources:
             if is_lasting
             else Symbols(elf, debug, debug_files, parse_budget)
         )
-        self._namer = Namer(path, tables, self._symbols, debug_files, parse_budget)
-        self._dwarf: Sections | None = None
+        self._namer = SymbolNamer(path, tables, self._symbols, debug_files, parse_budget)
+        self._dwarf: DwarfSections | None = None
         source = debug if debug and has_dwarf(debug) else elf
         if with_lines and has_dwarf(source):
-            self._dwarf = Sections(source, parse_budget, find_supplement=debug_files.supplement)
+            self._dwarf = DwarfSections(
+                source, parse_budget, find_supplement=debug_files.supplement
+            )
             cleanup.callback(self._dwarf.close)
 
     def footprint(self) -> int:
@@ -145,12 +147,12 @@ def _without_lines(functions: dict[int, Function]) -> dict[int, list[Line]]:
 
 
 def _source_frames(
-    dwarf: Sections, debug_files: DebugFiles, outer: dict[int, Function]
+    dwarf: DwarfSections, debug_files: DebugFiles, outer: dict[int, Function]
 ) -> dict[int, list[SourceFrame]]:
     # No unit covers a stub, and to learn that we would have to ask them all.
     addresses = [address for address in outer if not outer[address].name.endswith("@plt")]
     nameless = {address for address in addresses if not outer[address].system_name}
-    resolver = Resolver(dwarf, debug_files)
+    resolver = SourceResolver(dwarf, debug_files)
     resolver.resolve(addresses, nameless)
     if resolver.fault:
         debug_files.note(f"some source lines are missing: {resolver.fault}")

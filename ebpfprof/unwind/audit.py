@@ -10,7 +10,7 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.exidx import Exidx
 from ebpfprof.binary.frame_table import Fde, FrameTable
 from ebpfprof.binary.plt import plt_section_at
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.unwind import cfi, ehabi
 from ebpfprof.unwind.code import CodeMethod
 from ebpfprof.unwind.outcome import Outcome, UnwindError
@@ -37,10 +37,10 @@ class TableAudit:
         self.disagreements: list[Disagreement] = []  # an entry's first
 
 
-class Audit:
+class UnwindAudit:
     """Reading code is slow, so of each table about `limit` entries are compared, evenly spread."""
 
-    def __init__(self, tables: Tables, arch: Arch, limit: int) -> None:
+    def __init__(self, tables: ElfTables, arch: Arch, limit: int) -> None:
         self._tables = tables
         self._arch = arch
         self._limit = limit
@@ -166,3 +166,6 @@ def merged(spans: list[Span]) -> list[Span]:
         else:
             result.append((start, end))
     return result
+
+
+Audit = UnwindAudit  # FORWARD  # noqa  # fmt: skip

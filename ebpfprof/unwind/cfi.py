@@ -8,7 +8,7 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Fde
-from ebpfprof.binary.reader import Cursor
+from ebpfprof.binary.reader import ByteReader
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 # Where the caller's value of a register is. One that has no recovery is unchanged.
@@ -55,7 +55,7 @@ _MAX_REGISTERS: Final = 256
 
 
 @mypyc_attr(acyclic=True)
-class Recovery:
+class RegisterRule:
     def __init__(self, kind: int, operand: int = 0, expression: bytes = b"") -> None:
         self.kind = kind
         self.operand = operand
@@ -63,19 +63,19 @@ class Recovery:
 
 
 @mypyc_attr(acyclic=True)
-class Row:
+class CfiRow:
     """How to find the CFA, and from it the caller's registers."""
 
     def __init__(self) -> None:
         self.cfa_register = -1
         self.cfa_offset = 0
         self.cfa_expression: bytes | None = None  # overrides the two above
-        self.recoveries: dict[int, Recovery] = {}
+        self.recoveries: dict[int, RegisterRule] = {}
         self.start = 0  # the link addresses for which it holds
         self.end = 0
 
-    def copy(self) -> "Row":
-        row = Row()
+    def copy(self) -> "CfiRow":
+        row = CfiRow()
         row.cfa_register = self.cfa_register
         row.cfa_offset = self.cfa_offset
         row.cfa_expression = self.cfa_expression
@@ -83,7 +83,7 @@ class Row:
         return row
 
 
-def row_at(fde: Fde, address: int) -> Row:
+def row_at(fde: Fde, address: int) -> CfiRow:
     program = _run(fde, address)
     row = program.row
     row.start = program.last_location
@@ -99,9 +99,9 @@ def describes_epilogues(fde: Fde) -> bool:
 
 def _run(fde: Fde, address: int) -> "_Program":
     program = _Program(fde)
-    program.run(Cursor(fde.cie.instructions, 0, fde.cie.word_size), address)
+    program.run(ByteReader(fde.cie.instructions, 0, fde.cie.word_size), address)
     program.initial = program.row.recoveries.copy()
-    program.run(Cursor(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
+    program.run(ByteReader(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
     return program
 
 
@@ -113,12 +113,12 @@ class _Program:
         self.pointer_encoding = fde.cie.pointer_encoding
         self.location = fde.start
         self.last_location = fde.start  # the highest that was not past the address
-        self.row = Row()
-        self.initial: dict[int, Recovery] = {}
-        self.remembered: list[Row] = []
+        self.row = CfiRow()
+        self.initial: dict[int, RegisterRule] = {}
+        self.remembered: list[CfiRow] = []
         self.has_remembered = False
 
-    def run(self, code: Cursor, address: int) -> None:
+    def run(self, code: ByteReader, address: int) -> None:
         while self.location <= address:
             self.last_location = max(self.last_location, self.location)
             if code.at_end():
@@ -132,7 +132,7 @@ class _Program:
             ):
                 raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
 
-    def _advance(self, opcode: int, code: Cursor) -> bool:
+    def _advance(self, opcode: int, code: ByteReader) -> bool:
         if opcode & 0xC0 == _ADVANCE_LOC:
             self.location += (opcode & 0x3F) * self.code_alignment
         elif _ADVANCE_LOC1 <= opcode <= _ADVANCE_LOC4:
@@ -143,7 +143,7 @@ class _Program:
             return False
         return True
 
-    def _define_cfa(self, opcode: int, code: Cursor) -> bool:
+    def _define_cfa(self, opcode: int, code: ByteReader) -> bool:
         row = self.row
         if opcode in (_DEF_CFA, _DEF_CFA_SF, _DEF_CFA_REGISTER):
             row.cfa_register = code.uleb128()
@@ -158,40 +158,40 @@ class _Program:
             return opcode == _DEF_CFA_REGISTER
         return True
 
-    def _define_register(self, opcode: int, code: Cursor) -> bool:
+    def _define_register(self, opcode: int, code: ByteReader) -> bool:
         scale = self.data_alignment
         if opcode & 0xC0 == _OFFSET:
-            self._set(opcode & 0x3F, Recovery(AT_OFFSET, code.uleb128() * scale))
+            self._set(opcode & 0x3F, RegisterRule(AT_OFFSET, code.uleb128() * scale))
         elif opcode & 0xC0 == _RESTORE:
             self._set(opcode & 0x3F, self.initial.get(opcode & 0x3F))
         elif opcode == _RESTORE_EXTENDED:
             register = code.uleb128()
             self._set(register, self.initial.get(register))
         elif opcode == _OFFSET_EXTENDED:
-            self._set(code.uleb128(), Recovery(AT_OFFSET, code.uleb128() * scale))
+            self._set(code.uleb128(), RegisterRule(AT_OFFSET, code.uleb128() * scale))
         elif opcode == _OFFSET_EXTENDED_SF:
-            self._set(code.uleb128(), Recovery(AT_OFFSET, code.sleb128() * scale))
+            self._set(code.uleb128(), RegisterRule(AT_OFFSET, code.sleb128() * scale))
         elif opcode == _GNU_NEGATIVE_OFFSET_EXTENDED:
-            self._set(code.uleb128(), Recovery(AT_OFFSET, -code.uleb128() * scale))
+            self._set(code.uleb128(), RegisterRule(AT_OFFSET, -code.uleb128() * scale))
         elif opcode == _VAL_OFFSET:
-            self._set(code.uleb128(), Recovery(IS_OFFSET, code.uleb128() * scale))
+            self._set(code.uleb128(), RegisterRule(IS_OFFSET, code.uleb128() * scale))
         elif opcode == _VAL_OFFSET_SF:
-            self._set(code.uleb128(), Recovery(IS_OFFSET, code.sleb128() * scale))
+            self._set(code.uleb128(), RegisterRule(IS_OFFSET, code.sleb128() * scale))
         elif opcode == _REGISTER:
-            self._set(code.uleb128(), Recovery(IN_REGISTER, code.uleb128()))
+            self._set(code.uleb128(), RegisterRule(IN_REGISTER, code.uleb128()))
         elif opcode == _EXPRESSION:
-            self._set(code.uleb128(), Recovery(AT_EXPRESSION, 0, code.block()))
+            self._set(code.uleb128(), RegisterRule(AT_EXPRESSION, 0, code.block()))
         elif opcode == _VAL_EXPRESSION:
-            self._set(code.uleb128(), Recovery(IS_EXPRESSION, 0, code.block()))
+            self._set(code.uleb128(), RegisterRule(IS_EXPRESSION, 0, code.block()))
         elif opcode == _UNDEFINED:
-            self._set(code.uleb128(), Recovery(UNDEFINED))
+            self._set(code.uleb128(), RegisterRule(UNDEFINED))
         elif opcode == _SAME_VALUE:
             self._set(code.uleb128(), None)
         else:
             return False
         return True
 
-    def _set(self, register: int, recovery: Recovery | None) -> None:
+    def _set(self, register: int, recovery: RegisterRule | None) -> None:
         if recovery is None:
             self.row.recoveries.pop(register, None)
         else:
@@ -199,7 +199,7 @@ class _Program:
             if len(self.row.recoveries) > _MAX_REGISTERS:  # each remembered state copies them
                 raise BadFileError("too many registers")
 
-    def _keep_state(self, opcode: int, code: Cursor) -> bool:
+    def _keep_state(self, opcode: int, code: ByteReader) -> bool:
         # The standard speaks of registers alone; compilers count on the CFA being kept too.
         if opcode == _REMEMBER_STATE:
             if len(self.remembered) == _MAX_REMEMBERED_STATES:
@@ -219,3 +219,6 @@ class _Program:
         else:
             return opcode in (_NOP, _AARCH64_NEGATE_RA_STATE, _AARCH64_NEGATE_RA_STATE_WITH_PC)
         return True
+
+
+Row = CfiRow  # FORWARD  # noqa  # fmt: skip

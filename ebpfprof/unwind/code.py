@@ -7,7 +7,7 @@ from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.arch.instructions import decoder_for
 from ebpfprof.arch.instructions.effects import Decoder, Flow
 from ebpfprof.binary.plt import plt_section_at
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 
 if TYPE_CHECKING:
     from ebpfprof.unwind.analysis import FrameAnalyzer
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class CodeMethod:
     """Addresses are link addresses, with the Thumb bit."""
 
-    def __init__(self, arch: Arch, tables: Tables, may_ask_dwarf: bool = True) -> None:
+    def __init__(self, arch: Arch, tables: ElfTables, may_ask_dwarf: bool = True) -> None:
         self._may_ask_dwarf = may_ask_dwarf
         self._arch = arch
         self._tables = tables
@@ -78,7 +78,7 @@ class CodeMethod:
         return FrameAnalyzer(self._decoder, self._tables.elf.read_at, function_start)
 
 
-def _function_start(arch: Arch, tables: Tables, may_ask_dwarf: bool, address: int) -> int | None:
+def _function_start(arch: Arch, tables: ElfTables, may_ask_dwarf: bool, address: int) -> int | None:
     flag = address & arch.instruction_set_mask
     fde = tables.sound_dwarf_entry(address - flag) if may_ask_dwarf else None
     return fde.start | flag if fde else tables.function_start(address)

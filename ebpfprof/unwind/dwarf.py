@@ -9,9 +9,9 @@ from mypy_extensions import mypyc_attr
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Cie, Fde
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.native import i64, vec
-from ebpfprof.unwind.cfi import AT_OFFSET, UNDEFINED, Row, row_at
+from ebpfprof.unwind.cfi import AT_OFFSET, UNDEFINED, CfiRow, row_at
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule, ending_rule
 
@@ -38,7 +38,7 @@ class DwarfMethod:
         self._spans: dict[Fde, list[_Span]] = {}
         self._shapes: dict[tuple[int, ...], Rule] = {}
 
-    def rule_at(self, tables: Tables, address: int) -> Rule | None:
+    def rule_at(self, tables: ElfTables, address: int) -> Rule | None:
         """None where the tables have no entry.
 
         A damaged entry ends the walk instead. The compiler that wrote it had no need of a
@@ -65,7 +65,7 @@ class DwarfMethod:
         spans.append(_Span(row.start, row.end, self._reduce(row, fde.cie)))
         return spans[-1].rule
 
-    def _reduce(self, row: Row, cie: Cie) -> Rule:
+    def _reduce(self, row: CfiRow, cie: Cie) -> Rule:
         saved: list[int] = []
         is_simple = row.cfa_expression is None
         for register, recovery in row.recoveries.items():
@@ -93,7 +93,7 @@ class DwarfMethod:
             rule.row = row
         return rule
 
-    def _check_bounds(self, row: Row, cie: Cie) -> None:
+    def _check_bounds(self, row: CfiRow, cie: Cie) -> None:
         count = self._register_count
         is_sound = (
             cie.return_register < count

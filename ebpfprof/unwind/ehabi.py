@@ -4,7 +4,7 @@ from ebpfprof.arch.arm import LR, PC, SP
 from ebpfprof.arch.descriptor import FrameLayout
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.exidx import Exidx, ExidxEntry
-from ebpfprof.binary.reader import Cursor
+from ebpfprof.binary.reader import ByteReader
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 _FINISH = 0xB0
@@ -28,7 +28,7 @@ def layout_of(entry: ExidxEntry) -> FrameLayout:
         raise UnwindError(Outcome.CANNOT_UNWIND)
     if entry.opcodes is None:
         raise UnwindError(Outcome.UNSUPPORTED_PERSONALITY)
-    frame, code = _Frame(), Cursor(entry.opcodes)
+    frame, code = _Frame(), ByteReader(entry.opcodes)
     try:
         while not code.at_end() and (opcode := code.byte()) != _FINISH:
             frame.execute(opcode, code)
@@ -67,7 +67,7 @@ class _Frame:
         return_register = PC if PC in self.popped else LR
         return FrameLayout(self.base, self.offset, saved, return_register=return_register)
 
-    def execute(self, opcode: int, code: Cursor) -> None:
+    def execute(self, opcode: int, code: ByteReader) -> None:
         if SP in self.popped:  # what follows would count from a value in memory
             raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
         if opcode < 0x80:
@@ -103,14 +103,14 @@ class _Frame:
             self.base, self.offset = register, 0
 
 
-def _low_mask(code: Cursor) -> int:
+def _low_mask(code: ByteReader) -> int:
     mask = code.byte()
     if not 0 < mask < 0x10:
         raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
     return mask
 
 
-def _coprocessor_bytes(opcode: int, code: Cursor) -> int:
+def _coprocessor_bytes(opcode: int, code: ByteReader) -> int:
     """What a pop of registers that lead to no caller takes off the stack."""
     if opcode == 0xB3:  # VFP, saved by FSTMFDX with a word of padding
         return 12 + 8 * (code.byte() & 0xF)

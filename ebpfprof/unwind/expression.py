@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.reader import Cursor
+from ebpfprof.binary.reader import ByteReader
 from ebpfprof.unwind.frame import Registers, StackMemory
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
@@ -114,7 +114,7 @@ class _Machine:
     def __init__(
         self, expression: bytes, registers: Registers, stack: StackMemory, load_bias: int
     ) -> None:
-        self.code = Cursor(expression, 0, stack.word_size)
+        self.code = ByteReader(expression, 0, stack.word_size)
         self.registers = registers
         self.stack = stack
         self.load_bias = load_bias

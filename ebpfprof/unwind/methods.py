@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.process.images import Image
 from ebpfprof.unwind import ehabi
 from ebpfprof.unwind.cfi import describes_epilogues
@@ -18,7 +18,7 @@ from ebpfprof.unwind.rule import Rule, ending_rule, frame_pointer_rule, guessed_
 if TYPE_CHECKING:
     from ebpfprof.runtimes.go.unwind import GoMethod
 
-Refusals = dict[str, Outcome]  # why each method that was asked had no answer
+MethodFailures = dict[str, Outcome]  # why each method that was asked had no answer
 
 TRAMPOLINE: Final = "trampoline"  # no method: none can be switched off
 
@@ -26,7 +26,7 @@ _LONGEST_CLONE_BYTES: Final = 256
 _SHORTEST_CALL_BYTES: Final = 2
 
 
-class Methods:
+class RuleFinder:
     """For one image. Addresses are link addresses; `flag` is the Thumb bit that they lack."""
 
     def __init__(self, image: Image, arch: Arch, enabled: frozenset[str]) -> None:
@@ -42,7 +42,7 @@ class Methods:
             else None
         )
 
-    def at_pc(self, pc: int, flag: int, refusals: Refusals) -> Rule:
+    def at_pc(self, pc: int, flag: int, refusals: MethodFailures) -> Rule:
         rule = self._from_go(pc, True, refusals)
         if rule is not None:
             return rule
@@ -66,7 +66,9 @@ class Methods:
         by_code = guessed_rule("code", layout, self._arch)
         return None if by_code.finds_the_same_as(by_table) else by_code
 
-    def at_return_address(self, address: int, flag: int, refusals: Refusals) -> tuple[Rule, bool]:
+    def at_return_address(
+        self, address: int, flag: int, refusals: MethodFailures
+    ) -> tuple[Rule, bool]:
         """The rule, and whether the address is a trampoline's, which no call precedes."""
         if rule := self._from_go(address, False, refusals):
             return rule, False
@@ -119,14 +121,14 @@ class Methods:
         except (BadFileError, UnwindError):
             return False
 
-    def _from_go(self, address: int, is_interrupted: bool, refusals: Refusals) -> Rule | None:
+    def _from_go(self, address: int, is_interrupted: bool, refusals: MethodFailures) -> Rule | None:
         try:
             return self.go.rule_at(address, is_interrupted) if self.go else None
         except BadFileError:
             refusals["go"] = Outcome.CORRUPT_TABLE
             return None
 
-    def _from_dwarf(self, address: int, refusals: Refusals) -> Rule | None:
+    def _from_dwarf(self, address: int, refusals: MethodFailures) -> Rule | None:
         if self._dwarf is None:
             return None
         tables = self._image.tables
@@ -137,7 +139,7 @@ class Methods:
         return rule
 
     def _without_dwarf(
-        self, address: int, flag: int, is_interrupted: bool, refusals: Refusals
+        self, address: int, flag: int, is_interrupted: bool, refusals: MethodFailures
     ) -> Rule:
         if self._image.is_unreadable:
             return ending_rule(Outcome.FILE_UNREADABLE)
@@ -181,7 +183,7 @@ class Methods:
             self._borne_out[function] = by_table
         return by_code
 
-    def _from_ehabi(self, address: int, refusals: Refusals) -> FrameLayout | None:
+    def _from_ehabi(self, address: int, refusals: MethodFailures) -> FrameLayout | None:
         tables = self._image.tables
         table = tables.exidx if tables and tables.elf.machine == self._arch.elf_machine else None
         if "ehabi" not in self._enabled or table is None:
@@ -193,7 +195,7 @@ class Methods:
             return None
 
 
-def _go_method(tables: Tables | None, arch: Arch) -> "GoMethod | None":
+def _go_method(tables: ElfTables | None, arch: Arch) -> "GoMethod | None":
     if tables is None or tables.go is None or tables.elf.machine != arch.elf_machine:
         return None
     from ebpfprof.runtimes.go.unwind import go_method  # noqa: PLC0415
@@ -201,12 +203,16 @@ def _go_method(tables: Tables | None, arch: Arch) -> "GoMethod | None":
     return go_method(tables.elf, tables.go, arch)
 
 
-def _is_at_edge(tables: Tables, return_address: int) -> bool:
+def _is_at_edge(tables: ElfTables, return_address: int) -> bool:
     fde = tables.sound_dwarf_entry(return_address - 1)
     return fde is None or return_address in (fde.start + 1, fde.end)
 
 
-def root_cause(refusals: Refusals) -> Outcome | None:
+def root_cause(refusals: MethodFailures) -> Outcome | None:
     """What a table said tells the user more than that the guesses after it failed too."""
     by_table = refusals.get("go") or refusals.get("ehabi") or refusals.get("dwarf")
     return by_table or refusals.get("code")
+
+
+Methods = RuleFinder  # FORWARD  # noqa  # fmt: skip
+Refusals = MethodFailures  # FORWARD  # noqa  # fmt: skip

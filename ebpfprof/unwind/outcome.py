@@ -6,7 +6,6 @@ from typing import Final
 
 from ebpfprof.events import Thread
 from ebpfprof.profile.reasons import MEANINGS
-from ebpfprof.unwind.outcome import GAPS, Outcome
 
 METHODS = ("go", "dwarf", "ehabi", "code", "fp")  # in the order in which they are asked
 
@@ -109,10 +108,13 @@ class MissingFrames:
 UNKNOWN_FUNCTION: Final = MissingFrames(Outcome.UNKNOWN_FUNCTION)
 
 
-def first_of(known: MissingFrames | None, new: MissingFrames | None) -> MissingFrames | None:
+def preferred_gap(known: MissingFrames | None, new: MissingFrames | None) -> MissingFrames | None:
     """Of two with one reason, that with advice."""
     if known is None or new is None:
         return known or new
     if known.rank == new.rank:
         return known if known.on_use is not None else new
     return known if known.rank < new.rank else new
+
+
+first_of = preferred_gap  # FORWARD  # noqa  # fmt: skip

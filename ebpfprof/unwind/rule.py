@@ -6,9 +6,8 @@ from functools import cache
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.native import i64, vec
-from ebpfprof.unwind.cfi import Row
+from ebpfprof.unwind.cfi import CfiRow
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.rule import Rule, guessed_rule
 
 
 class Rule:
@@ -30,7 +29,7 @@ class Rule:
         self.base: i64 = 0
         self.size: i64 = 0
         self.saved = vec[i64]()
-        self.row: Row | None = None
+        self.row: CfiRow | None = None
         self.return_register: i64 = 0
         self.is_signal_frame = False  # so the caller was interrupted, maybe on another stack
         self.switches_stacks = False  # so the caller's SP may be lower

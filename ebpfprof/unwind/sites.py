@@ -13,10 +13,9 @@ from ebpfprof.native import i32, i64
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.profile.model import Location
-from ebpfprof.unwind.methods import Methods, Refusals
+from ebpfprof.unwind.methods import MethodFailures, RuleFinder
 from ebpfprof.unwind.outcome import MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
-from ebpfprof.unwind.sites import ImageSites, Site, SiteTable
 
 # _start is a few instructions, and often has no table entry to tell where it ends.
 _ENTRY_CODE_BYTES: Final = 128
@@ -38,7 +37,7 @@ class Site:
         self.last_caller: Site | None = None
         self.offset: i64 = -1  # of a return address, in the file
         self.address = address
-        self.refusals: Refusals | None = None
+        self.refusals: MethodFailures | None = None
         self.failure: Outcome | None = None  # why the rule, a guess, last led nowhere
         # Found out on need, for an interrupted PC and for a return address:
         self.may_be_newborn: bool | None = None
@@ -127,7 +126,7 @@ class SiteTable:
 class ImageSites:
     """One image's sites by file offset, which may carry the Thumb bit."""
 
-    def __init__(self, image: Image, arch: Arch, methods: Methods, table: SiteTable) -> None:
+    def __init__(self, image: Image, arch: Arch, methods: RuleFinder, table: SiteTable) -> None:
         self.image = image
         self._arch = arch
         self._flag_mask: i64 = arch.instruction_set_mask
@@ -210,13 +209,13 @@ class ImageSites:
 
     def _at_pc(self, offset: i64) -> Site:
         flag = offset & self._flag_mask
-        refusals: Refusals = {}
+        refusals: MethodFailures = {}
         pc = self.image.address_of(offset - flag)
         return self._add(pc, self._methods.at_pc(pc, flag, refusals), refusals)
 
     def _at_return_address(self, offset: i64) -> Site:
         flag = offset & self._flag_mask
-        refusals: Refusals = {}
+        refusals: MethodFailures = {}
         address = self.image.address_of(offset - flag - 1) + 1  # it may end its segment
         rule, is_trampoline = self._methods.at_return_address(address, flag, refusals)
         site = self._add(address if is_trampoline else address - 1, rule, refusals)
@@ -225,7 +224,7 @@ class ImageSites:
             site.is_believable = True
         return site
 
-    def _add(self, address: int, rule: Rule, refusals: Refusals) -> Site:
+    def _add(self, address: int, rule: Rule, refusals: MethodFailures) -> Site:
         site, elf = self._table.add(self.image, address, rule), self.image.elf
         site.refusals = refusals or None
         if rule.return_register == self._return_register:
@@ -250,7 +249,7 @@ class RuleCache:
         image = space.image_of(mapping)
         sites = self._by_image.get(image)
         if sites is None:
-            methods = Methods(image, self._arch, self._methods)
+            methods = RuleFinder(image, self._arch, self._methods)
             sites = self._by_image[image] = ImageSites(image, self._arch, methods, self._table)
         return sites
 

@@ -150,7 +150,7 @@ class Stepper:
         return None
 
     def _by_row(
-        self, row: cfi.Row, return_register: int, stack: StackMemory, link_address: int
+        self, row: cfi.CfiRow, return_register: int, stack: StackMemory, link_address: int
     ) -> None:
         registers = self.registers
         # Off by the one byte at a return address, which rounding to pages takes away.
@@ -177,7 +177,9 @@ class Stepper:
             else:
                 registers.set(register, value)
 
-    def _recover(self, recovery: cfi.Recovery, stack: StackMemory, load_bias: int) -> int | None:
+    def _recover(
+        self, recovery: cfi.RegisterRule, stack: StackMemory, load_bias: int
+    ) -> int | None:
         if recovery.kind == cfi.UNDEFINED:
             return None
         if recovery.kind == cfi.IN_REGISTER:

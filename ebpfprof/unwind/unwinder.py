@@ -18,7 +18,7 @@ from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.unwind.frame import StackMemory, word_at
 from ebpfprof.unwind.frame_list import MAX_FRAMES, SITE_BYTES, FrameList, FrameListBuilder
 from ebpfprof.unwind.methods import root_cause
-from ebpfprof.unwind.outcome import METHODS, MissingFrames, Outcome, first_of
+from ebpfprof.unwind.outcome import METHODS, MissingFrames, Outcome, preferred_gap
 from ebpfprof.unwind.runtime import Cursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, RuleCache, Site, SiteTable
 from ebpfprof.unwind.step import Stepper
@@ -31,18 +31,20 @@ class Unwinder:
 
     def __init__(self, methods: frozenset[str] = frozenset(METHODS)) -> None:
         self.table = SiteTable()
-        self._walkers = {n: Walker(arch, methods, self.table) for n, arch in BY_ELF_MACHINE.items()}
+        self._walkers = {
+            n: ArchUnwinder(arch, methods, self.table) for n, arch in BY_ELF_MACHINE.items()
+        }
 
     def walk(
         self, sample: Sample, space: AddressSpace, runtimes: list[Runtime] = _NO_RUNTIMES
-    ) -> Walk:
+    ) -> UnwindResult:
         walker = self._walkers.get(sample.machine)
         if walker is not None:
             return walker.walk(sample, space, runtimes)
         if sample.lost:
-            return Walk(b"", Outcome.LOST, 0, 0)
+            return UnwindResult(b"", Outcome.LOST, 0, 0)
         has_none = sample.machine == NO_USER_STACK
-        return Walk(b"", Outcome.KERNEL_ONLY if has_none else Outcome.UNSUPPORTED_CPU, 0, 0)
+        return UnwindResult(b"", Outcome.KERNEL_ONLY if has_none else Outcome.UNSUPPORTED_CPU, 0, 0)
 
     def forget(self, image: Image) -> list[Site]:
         """Drops all that is known of an image, and returns its sites."""
@@ -68,7 +70,7 @@ _DOUBTFUL_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
 
 
 @mypyc_attr(acyclic=True)
-class Walk:
+class UnwindResult:
     def __init__(self, sites: bytes, outcome: Outcome, first_sp: i64, last_sp: i64) -> None:
         self.sites = sites  # their numbers, leaf first
         self.outcome = outcome
@@ -82,7 +84,7 @@ class Walk:
         return self.ending is _COMPLETE
 
 
-class Walker:
+class ArchUnwinder:
     def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
         self._arch = arch
         self._word_size: i64 = arch.word_size
@@ -97,7 +99,7 @@ class Walker:
         self._owner: Runtime | None = None  # of the frame at hand
         self._cursor: Cursor | None = None  # of the walk at hand, if there are runtimes
 
-    def walk(self, sample: Sample, space: AddressSpace, runtimes: list[Runtime]) -> Walk:
+    def walk(self, sample: Sample, space: AddressSpace, runtimes: list[Runtime]) -> UnwindResult:
         self._runtimes = runtimes
         walk = self._walk(sample, space)
         is_lone_native = len(walk.sites) == SITE_BYTES and self._owner is None
@@ -109,7 +111,7 @@ class Walker:
                 frame_list = runtime.merge_frames(sample, frame_list) or frame_list
             walk.sites, walk.outcome = frame_list.numbers, frame_list.outcome
             for runtime in runtimes:
-                walk.gap = first_of(walk.gap, runtime.gap_in(sample, frame_list))
+                walk.gap = preferred_gap(walk.gap, runtime.gap_in(sample, frame_list))
         gap = walk.gap
         if gap is not None and gap.replaces(walk.outcome):
             walk.outcome = gap.outcome
@@ -117,7 +119,7 @@ class Walker:
                 gap.on_use(sample.thread)
         return walk
 
-    def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
+    def _walk(self, sample: Sample, space: AddressSpace) -> UnwindResult:
         stepper = self._stepper
         stepper.start(sample)
         first_sp, found = stepper.sp(), self._found
@@ -129,7 +131,7 @@ class Walker:
         except StalledError:
             outcome = Outcome.FILE_STALLED
         frame_list = found.frame_list(outcome) if is_woven else None
-        walk = Walk(
+        walk = UnwindResult(
             frame_list.numbers if frame_list else found.numbers(), outcome, first_sp, found.sp
         )
         walk.frame_list = frame_list
@@ -137,7 +139,7 @@ class Walker:
             walk.gap, self._cursor = self._cursor.gap, None
         return walk
 
-    def _overrule_leaf(self, sample: Sample, space: AddressSpace) -> Walk | None:
+    def _overrule_leaf(self, sample: Sample, space: AddressSpace) -> UnwindResult | None:
         """Assembly can have a wrong table. The code replaces it only by reaching the root."""
         stepper = self._stepper
         stepper.start(sample)
@@ -298,8 +300,6 @@ class Walker:
 # step, and it alone explains failures.
 
 
-
-
 class FastUnwinder:
     def __init__(
         self, arch: Arch, rule_cache: RuleCache, stepper: Stepper, found: FrameListBuilder
@@ -363,3 +363,7 @@ class FastUnwinder:
 
 def _is_minded(sites: ImageSites, runtimes: list[Runtime]) -> bool:
     return any(runtime.handles(sites) for runtime in runtimes)
+
+
+Walk = UnwindResult  # FORWARD  # noqa  # fmt: skip
+Walker = ArchUnwinder  # FORWARD  # noqa  # fmt: skip

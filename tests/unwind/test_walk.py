@@ -10,7 +10,7 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, strategies
 
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
-from ebpfprof.unwind.analysis.search import Code
+from ebpfprof.unwind.analysis.search import CodeReader
 from ebpfprof.unwind.frame_list import MAX_FRAMES
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.runtime import Runtime
@@ -199,7 +199,7 @@ def test_a_thunk_within_a_roots_entry_has_a_caller_only_if_that_reaches_the_root
 
 def test_decoded_code_goes_with_its_image_without_a_collection(library, at):
     def decoded_files():
-        return sum(type(each) is Code for each in gc.get_objects())
+        return sum(type(each) is CodeReader for each in gc.get_objects())
 
     process = Process(library)
     gc.disable()

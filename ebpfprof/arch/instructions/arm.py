@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
 
+from ebpfprof.arch.arm import LR, PC, SP
 from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
@@ -263,7 +264,6 @@ def table_targets(read: ReadCode, table: int, entry_size: int, index: int) -> tu
 # MERGED: What ARM and Thumb instructions do to registers and memory. capstone writes both alike.
 
 
-SP, LR, PC = 13, 14, 15
 _NAMES = "r0 r1 r2 r3 r4 r5 r6 r7 r8 sb sl fp ip sp lr pc"
 _REGISTERS = {name: number for number, name in enumerate(_NAMES.split())}
 

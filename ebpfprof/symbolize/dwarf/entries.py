@@ -5,7 +5,7 @@
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.reader import Reader
+from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
 
@@ -90,13 +90,13 @@ _FORMS: Final = {
 }
 
 
-class Value:
+class AttributeValue:
     def __init__(self, meaning: i64, number: i64) -> None:
         self.meaning = meaning
         self.number = number
 
 
-class Encoding:
+class UnitEncoding:
     """What the sizes of forms depend on."""
 
     def __init__(self, version: i64, address_size: i64, offset_size: i64) -> None:
@@ -107,10 +107,10 @@ class Encoding:
         self.offset_size = offset_size
 
 
-class Field:
+class AttributeSpec:
     """An attribute, and how it is stored."""
 
-    def __init__(self, name: i64, form: i64, encoding: Encoding) -> None:
+    def __init__(self, name: i64, form: i64, encoding: UnitEncoding) -> None:
         known = _FORMS.get(form)
         if known is None:
             raise BadFileError(f"it has the unknown form {form:#x}")
@@ -125,11 +125,11 @@ class Field:
         self._meaning: i64 = meaning
         self._encoding = encoding
 
-    def value(self, reader: Reader) -> Value:
+    def value(self, reader: SectionReader) -> AttributeValue:
         field = self._direct(reader) if self.size == _INDIRECT else self
-        return Value(field._meaning, field.number(reader))
+        return AttributeValue(field._meaning, field.number(reader))
 
-    def number(self, reader: Reader) -> i64:
+    def number(self, reader: SectionReader) -> i64:
         size = self.size
         if size == 0:
             return self.constant
@@ -150,8 +150,8 @@ class Field:
             reader.skip(size if size > 0 else reader.number(1 << _BLOCK1 - size))
         return position
 
-    def _direct(self, reader: Reader) -> "Field":
-        field = Field(self.name, reader.uleb(), self._encoding)
+    def _direct(self, reader: SectionReader) -> "AttributeSpec":
+        field = AttributeSpec(self.name, reader.uleb(), self._encoding)
         if field.size == _INDIRECT:
             raise BadFileError("an indirect form leads to another")
         return field
@@ -164,31 +164,31 @@ _MAX_FIELDS: Final = 128
 _MAX_CODE: Final = 1 << 16
 _MAX_TABLE_BYTES: Final = 1 << 20
 
-Entry = dict[int, Value]  # by attribute
+Attributes = dict[int, AttributeValue]  # by attribute
 
 
 class Abbreviation:
-    def __init__(self, reader: Reader, encoding: Encoding) -> None:
+    def __init__(self, reader: SectionReader, encoding: UnitEncoding) -> None:
         self.tag = reader.uleb()
         self.has_children = reader.byte() != 0
         self.has_code = False
-        self._fields: list[Field] = []
+        self._fields: list[AttributeSpec] = []
         self._size: i64 = 0  # of an entry; negative if its fields have to be looked at
         while True:
             name, form = reader.uleb(), reader.uleb()
             if form == 0:
                 break
-            field = Field(
+            field = AttributeSpec(
                 codes.STANDARD_NAMES.get(name, name) if name > 0xFF else name, form, encoding
             )
             if form == IMPLICIT_CONST:
                 field.constant = reader.sleb()
             self._add(field)
 
-    def read(self, reader: Reader) -> Entry:
+    def read(self, reader: SectionReader) -> Attributes:
         return {field.name: field.value(reader) for field in self._fields}
 
-    def skip(self, reader: Reader) -> i64:
+    def skip(self, reader: SectionReader) -> i64:
         """Gives the offset in the unit of the entry's next sibling, or 0 if it does not say."""
         sibling: i64 = 0
         if self._size >= 0:
@@ -203,7 +203,7 @@ class Abbreviation:
                 field.number(reader)
         return sibling
 
-    def _add(self, field: Field) -> None:
+    def _add(self, field: AttributeSpec) -> None:
         if len(self._fields) == _MAX_FIELDS:
             raise BadFileError("an entry has too many attributes")
         self._fields.append(field)
@@ -215,7 +215,7 @@ class Abbreviation:
 class Abbreviations:
     """A table, read only as far as it is needed."""
 
-    def __init__(self, reader: Reader, encoding: Encoding) -> None:
+    def __init__(self, reader: SectionReader, encoding: UnitEncoding) -> None:
         self._reader = reader
         self._encoding = encoding
         self._start = reader.position()
@@ -242,3 +242,9 @@ class Abbreviations:
             self._by_code.append(None)
         self._by_code[code] = Abbreviation(self._reader, self._encoding)
         self._is_whole = False
+
+
+Value = AttributeValue  # FORWARD  # noqa  # fmt: skip
+Field = AttributeSpec  # FORWARD  # noqa  # fmt: skip
+Encoding = UnitEncoding  # FORWARD  # noqa  # fmt: skip
+Entry = Attributes  # FORWARD  # noqa  # fmt: skip

@@ -5,20 +5,20 @@
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.reader import Reader
+from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.entries import Entry
-from ebpfprof.symbolize.dwarf.ranges import Wanted, covered
-from ebpfprof.symbolize.dwarf.units import Sections, Unit, Units, line_number, number_of
+from ebpfprof.symbolize.dwarf.entries import Attributes
+from ebpfprof.symbolize.dwarf.ranges import AddressSet, covered
+from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, line_number, number_of
 
 MAX_INLINE_DEPTH: Final = 256
 
 
-class Call:
+class FunctionInstance:
     """An inlined call, or with no caller, a function's own code."""
 
-    def __init__(self, offset: i64, entry: Entry, caller: "Call | None") -> None:
+    def __init__(self, offset: i64, entry: Attributes, caller: "FunctionInstance | None") -> None:
         self.offset = offset
         self.origin = entry.get(codes.ABSTRACT_ORIGIN)
         self.file = number_of(entry, codes.CALL_FILE)
@@ -27,7 +27,7 @@ class Call:
         self.level: i64 = caller.level + 1 if caller else 0
 
 
-def innermost_calls(unit: Unit, wanted: Wanted) -> list[Call | None]:
+def innermost_calls(unit: Unit, wanted: AddressSet) -> list[FunctionInstance | None]:
     search = _Search(unit, wanted)
     search.walk(leaps=True)
     if search.missing and search.has_leapt:
@@ -36,8 +36,8 @@ def innermost_calls(unit: Unit, wanted: Wanted) -> list[Call | None]:
 
 
 class _Search:
-    def __init__(self, unit: Unit, wanted: Wanted) -> None:
-        self.found: list[Call | None] = [None] * len(wanted.addresses)
+    def __init__(self, unit: Unit, wanted: AddressSet) -> None:
+        self.found: list[FunctionInstance | None] = [None] * len(wanted.addresses)
         self.missing = wanted.count
         self.has_leapt = False
         self._unit = unit
@@ -46,11 +46,11 @@ class _Search:
     def walk(self, leaps: bool) -> None:
         """With `leaps`, passes over the children of types and of functions that are not wanted."""
         unit = self._unit
-        reader = Reader(unit.info, unit.first_child)
+        reader = SectionReader(unit.info, unit.first_child)
         depth: i64 = 1
-        call: Call | None = None  # that we are inside
+        call: FunctionInstance | None = None  # that we are inside
         call_depth: i64 = 0
-        around: list[tuple[Call | None, int]] = []
+        around: list[tuple[FunctionInstance | None, int]] = []
         while depth > 0 and (self.missing or call) and reader.position() < unit.end:
             offset = reader.position()
             code = reader.uleb()
@@ -61,7 +61,7 @@ class _Search:
                 continue
             abbreviation = unit.abbreviations.of(code)
             tag = abbreviation.tag
-            inner: Call | None = None
+            inner: FunctionInstance | None = None
             is_call = tag == codes.SUBPROGRAM or (
                 tag == codes.INLINED_SUBROUTINE and call is not None
             )
@@ -82,20 +82,22 @@ class _Search:
                 continue
             depth += 1
 
-    def _claim(self, offset: i64, entry: Entry, caller: Call | None) -> Call | None:
+    def _claim(
+        self, offset: i64, entry: Attributes, caller: FunctionInstance | None
+    ) -> FunctionInstance | None:
         """Takes those of the caller's addresses that the entry covers."""
         if caller and caller.level >= MAX_INLINE_DEPTH:
             return None
-        call: Call | None = None
+        call: FunctionInstance | None = None
         for index in covered(self._unit, entry, self._wanted):
             if self.found[index] is caller:
-                call = self.found[index] = call or Call(offset, entry, caller)
+                call = self.found[index] = call or FunctionInstance(offset, entry, caller)
                 if caller is None:
                     self.missing -= 1
         return call
 
 
-def _may_leap(tag: i64, call: Call | None) -> bool:
+def _may_leap(tag: i64, call: FunctionInstance | None) -> bool:
     if call:  # any kind of block may hold inlined calls
         return tag == codes.INLINED_SUBROUTINE
     return tag not in (codes.NAMESPACE, codes.MODULE)
@@ -119,11 +121,11 @@ class Declaration:
 
 
 class Declarations:
-    def __init__(self, units: Units) -> None:
+    def __init__(self, units: UnitCache) -> None:
         self._units = units
-        self._known: dict[tuple[Sections, int, bool], Declaration] = {}
+        self._known: dict[tuple[DwarfSections, int, bool], Declaration] = {}
 
-    def of(self, unit: Unit, call: Call, with_name: bool) -> Declaration:
+    def of(self, unit: Unit, call: FunctionInstance, with_name: bool) -> Declaration:
         is_c = number_of(unit.root, codes.LANGUAGE) in C_LANGUAGES
         holder: Unit | None = unit
         offset = call.offset
@@ -180,3 +182,6 @@ class Declarations:
 
 def _is_function(tag: i64) -> bool:
     return tag in (codes.SUBPROGRAM, codes.INLINED_SUBROUTINE)
+
+
+Call = FunctionInstance  # FORWARD  # noqa  # fmt: skip

@@ -6,11 +6,11 @@ from posixpath import join, normpath
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.reader import Reader
+from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes, entries
-from ebpfprof.symbolize.dwarf.entries import Encoding, Field, Value
-from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, Wanted
+from ebpfprof.symbolize.dwarf.entries import AttributeSpec, AttributeValue, UnitEncoding
+from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, AddressSet
 from ebpfprof.symbolize.dwarf.units import Unit
 
 _MAX_PATHS: Final = 1 << 18
@@ -19,7 +19,7 @@ _DIRECTORY_INDEX: Final = 2
 
 
 class _Path:
-    def __init__(self, name: Value | None, folder: i64) -> None:
+    def __init__(self, name: AttributeValue | None, folder: i64) -> None:
         self.name = name
         self.folder = folder
 
@@ -33,7 +33,7 @@ class LineTable:
         version = reader.number(2)
         if version >= 5:
             reader.skip(2)  # the sizes of an address and of a segment
-        encoding = Encoding(version, unit.encoding.address_size, offset_size)
+        encoding = UnitEncoding(version, unit.encoding.address_size, offset_size)
         header_size = reader.number(offset_size)
         self.content = reader.content
         self.program_start = reader.position() + header_size
@@ -77,11 +77,11 @@ class LineTable:
         return self._unit.text(self._folders[index].name, "line") if is_listed else ""
 
 
-def _listed(reader: Reader, numbers: i64) -> list[_Path]:
+def _listed(reader: SectionReader, numbers: i64) -> list[_Path]:
     """Names up to an empty one, each followed by some numbers, of which the first is a folder."""
     paths = [_Path(None, 0)]
     while len(paths) < _MAX_PATHS:
-        name = Value(entries.TEXT_HERE, reader.position())
+        name = AttributeValue(entries.TEXT_HERE, reader.position())
         if reader.byte() == 0:
             return paths
         reader.skip_text()
@@ -91,8 +91,8 @@ def _listed(reader: Reader, numbers: i64) -> list[_Path]:
     raise BadFileError("a line table has too many files")
 
 
-def _described(reader: Reader, encoding: Encoding) -> list[_Path]:
-    fields = [Field(reader.uleb(), reader.uleb(), encoding) for _ in range(reader.byte())]
+def _described(reader: SectionReader, encoding: UnitEncoding) -> list[_Path]:
+    fields = [AttributeSpec(reader.uleb(), reader.uleb(), encoding) for _ in range(reader.byte())]
     count = reader.uleb()
     if count > _MAX_PATHS:
         raise BadFileError("a line table has too many files")
@@ -125,25 +125,25 @@ _END_SEQUENCE: Final = 1
 _SET_ADDRESS: Final = 2
 
 
-class Row:
+class LineRow:
     def __init__(self, file: i64, line: i64) -> None:
         self.file = file
         self.line = line
 
 
-def rows_at(table: LineTable, wanted: Wanted) -> list[Row | None]:
+def rows_at(table: LineTable, wanted: AddressSet) -> list[LineRow | None]:
     program = _Program(table, wanted)
     program.run()
     return program.rows
 
 
 class _Program:
-    def __init__(self, table: LineTable, wanted: Wanted) -> None:
-        self.rows: list[Row | None] = [None] * len(wanted.addresses)
+    def __init__(self, table: LineTable, wanted: AddressSet) -> None:
+        self.rows: list[LineRow | None] = [None] * len(wanted.addresses)
         self._table = table
         self._wanted = wanted
         self._missing = wanted.count
-        self._reader = Reader(table.content, table.program_start)
+        self._reader = SectionReader(table.content, table.program_start)
 
     def run(self) -> None:
         while self._missing and self._reader.position() < self._table.program_end:
@@ -189,7 +189,7 @@ class _Program:
                 index = wanted.first_from(address) if address >= wanted.code_start else wanted.count
                 upcoming = wanted.at(index)
             while upcoming < address and index < wanted.count:
-                if self._found(index, Row(last_file, last_line)):
+                if self._found(index, LineRow(last_file, last_line)):
                     return
                 index += 1
                 upcoming = wanted.at(index)
@@ -208,7 +208,7 @@ class _Program:
             reader.uleb()
         return 0
 
-    def _found(self, index: i64, row: Row) -> bool:
+    def _found(self, index: i64, row: LineRow) -> bool:
         """Whether that was the last."""
         self._table.content.parse_budget.tick()
         if self.rows[index] is None:

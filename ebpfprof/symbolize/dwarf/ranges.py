@@ -6,12 +6,11 @@ from contextlib import suppress
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.reader import Reader
+from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64, vec
 from ebpfprof.symbolize.dwarf import codes, entries
-from ebpfprof.symbolize.dwarf.entries import Entry, Value
-from ebpfprof.symbolize.dwarf.ranges import Wanted, covered
-from ebpfprof.symbolize.dwarf.units import MAX_UNITS, Sections, Unit, Units
+from ebpfprof.symbolize.dwarf.entries import Attributes, AttributeValue
+from ebpfprof.symbolize.dwarf.units import MAX_UNITS, DwarfSections, Unit, UnitCache
 
 NO_ADDRESS: Final = (1 << 63) - 1
 
@@ -26,7 +25,7 @@ _START_END: Final = 6
 _START_LENGTH: Final = 7
 
 
-class Wanted:
+class AddressSet:
     """Sorted link addresses, which go by their index."""
 
     def __init__(self, addresses: list[int], code_start: i64, address_mask: i64) -> None:
@@ -65,7 +64,7 @@ class Wanted:
             raise BadFileError("an entry's ranges overlap")
 
 
-class _All(Wanted):
+class _All(AddressSet):
     """Keeps the ranges themselves."""
 
     def __init__(self) -> None:
@@ -78,13 +77,13 @@ class _All(Wanted):
         self.ranges.append((int(start), int(end)))
 
 
-def ranges_of(unit: Unit, entry: Entry) -> list[tuple[int, int]]:
+def ranges_of(unit: Unit, entry: Attributes) -> list[tuple[int, int]]:
     """As they are listed, the empty ones too."""
     covered(unit, entry, found := _All())
     return found.ranges
 
 
-def covered(unit: Unit, entry: Entry, wanted: Wanted) -> list[int]:
+def covered(unit: Unit, entry: Attributes, wanted: AddressSet) -> list[int]:
     indexes: list[int] = []
     ranges, low, high = entry.get(codes.RANGES), entry.get(codes.LOW_PC), entry.get(codes.HIGH_PC)
     if ranges and unit.encoding.version >= 5:
@@ -100,7 +99,7 @@ def covered(unit: Unit, entry: Entry, wanted: Wanted) -> list[int]:
     return indexes
 
 
-def _in_pairs(unit: Unit, offset: i64, wanted: Wanted, indexes: list[int]) -> None:
+def _in_pairs(unit: Unit, offset: i64, wanted: AddressSet, indexes: list[int]) -> None:
     reader = (unit.skeleton or unit).sections.reader("ranges", unit.lists_start + offset)
     base, size = unit.base_address(), unit.encoding.address_size
     sets_base: i64 = -1 if size == 8 else 0xFFFFFFFF
@@ -114,7 +113,9 @@ def _in_pairs(unit: Unit, offset: i64, wanted: Wanted, indexes: list[int]) -> No
             return
 
 
-def _in_range_list(unit: Unit, ranges: Value, wanted: Wanted, indexes: list[int]) -> None:
+def _in_range_list(
+    unit: Unit, ranges: AttributeValue, wanted: AddressSet, indexes: list[int]
+) -> None:
     reader = unit.sections.reader("rnglists", unit.lists_start + ranges.number)
     if ranges.meaning == entries.LIST_INDEX:
         table, offset_size = unit.lists_start + unit.lists_base, unit.encoding.offset_size
@@ -145,10 +146,10 @@ def _in_range_list(unit: Unit, ranges: Value, wanted: Wanted, indexes: list[int]
 # MERGED: Which unit holds each address.
 
 
-class Coverage:
+class UnitFinder:
     """Asks .debug_aranges, and then the units that it leaves out: clang lists none there."""
 
-    def __init__(self, sections: Sections, units: Units, wanted: Wanted) -> None:
+    def __init__(self, sections: DwarfSections, units: UnitCache, wanted: AddressSet) -> None:
         self.by_unit: dict[int, list[int]] = {}  # addresses, by the unit's start
         self.fault = ""
         self._sections = sections
@@ -172,7 +173,7 @@ class Coverage:
                 return
             self._read_set(reader)
 
-    def _read_set(self, reader: Reader) -> None:
+    def _read_set(self, reader: SectionReader) -> None:
         start = reader.position()
         end, offset_size = reader.length()
         reader.skip(2)  # the version
@@ -210,3 +211,7 @@ class Coverage:
             if index in self._unclaimed:
                 self._unclaimed.remove(index)
                 self.by_unit.setdefault(unit, []).append(self._wanted.addresses[index])
+
+
+Wanted = AddressSet  # FORWARD  # noqa  # fmt: skip
+Coverage = UnitFinder  # FORWARD  # noqa  # fmt: skip

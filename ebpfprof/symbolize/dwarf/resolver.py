@@ -10,11 +10,16 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.functions import Call, Declaration, Declarations, innermost_calls
-from ebpfprof.symbolize.dwarf.lines import LineTable, Row, rows_at
-from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, Coverage, Wanted
+from ebpfprof.symbolize.dwarf.functions import (
+    Declaration,
+    Declarations,
+    FunctionInstance,
+    innermost_calls,
+)
+from ebpfprof.symbolize.dwarf.lines import LineRow, LineTable, rows_at
+from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, AddressSet, UnitFinder
 from ebpfprof.symbolize.dwarf.split import SplitUnits
-from ebpfprof.symbolize.dwarf.units import Sections, Unit, Units, line_number
+from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, line_number
 
 _FRAME_BYTES: Final = 64
 _UNDECLARED: Final = Declaration("", [], 0)
@@ -27,16 +32,16 @@ class SourceFrame:
         self.line: i64 = line_number(line)
 
 
-class Resolver:
+class SourceResolver:
     """A damaged unit costs only its own addresses."""
 
-    def __init__(self, sections: Sections, debug_files: DebugFiles) -> None:
+    def __init__(self, sections: DwarfSections, debug_files: DebugFiles) -> None:
         elf, parse_budget = sections.elf, sections.parse_budget
         self.frames: dict[int, list[SourceFrame]] = {}  # innermost first
         self.fault = ""  # the first thing that was wrong
         self._parse_budget = parse_budget
         self._sections = sections
-        self._units = Units()
+        self._units = UnitCache()
         self._declarations = Declarations(self._units)
         self._split = SplitUnits(debug_files, self._units, parse_budget)
         self._paths: dict[str, str] = {}
@@ -48,7 +53,7 @@ class Resolver:
     def resolve(self, addresses: list[int], nameless: set[int]) -> None:
         """The outermost function's name is read only for the addresses that have none yet."""
         try:
-            coverage = Coverage(self._sections, self._units, self._wanted(addresses))
+            coverage = UnitFinder(self._sections, self._units, self._wanted(addresses))
             coverage.find()
             self.fault = coverage.fault
             for start in sorted(coverage.by_unit):
@@ -63,11 +68,11 @@ class Resolver:
         finally:
             self._split.close()
 
-    def _wanted(self, addresses: list[int]) -> Wanted:
+    def _wanted(self, addresses: list[int]) -> AddressSet:
         ordered = sorted([address for address in addresses if 0 <= address < NO_ADDRESS])
-        return Wanted(ordered, self._code_start, self._address_mask)
+        return AddressSet(ordered, self._code_start, self._address_mask)
 
-    def _resolve_unit(self, start: i64, wanted: Wanted, nameless: set[int]) -> None:
+    def _resolve_unit(self, start: i64, wanted: AddressSet, nameless: set[int]) -> None:
         unit = self._units.at(self._sections, start)
         offset = unit.root.get(codes.STMT_LIST)
         table = LineTable(unit, offset.number, self._paths) if offset else None
@@ -84,8 +89,8 @@ class Resolver:
         self,
         unit: Unit,
         table: LineTable | None,
-        row: Row | None,
-        call: Call | None,
+        row: LineRow | None,
+        call: FunctionInstance | None,
         is_nameless: bool,
     ) -> list[SourceFrame]:
         file = table.file(row.file) if table and row else ""

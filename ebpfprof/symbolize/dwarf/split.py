@@ -7,7 +7,7 @@ from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.units import Sections, Unit, Units, number_of
+from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, number_of
 
 # Columns of a package's index. GNU's and DWARF 5's agree on the first three.
 _INFO, _ABBREV, _STR_OFFSETS, _RNGLISTS = 1, 3, 6, 8
@@ -16,11 +16,13 @@ _MAX_COLUMNS = 16
 
 
 class SplitUnits:
-    def __init__(self, debug_files: DebugFiles, units: Units, parse_budget: ParseBudget) -> None:
+    def __init__(
+        self, debug_files: DebugFiles, units: UnitCache, parse_budget: ParseBudget
+    ) -> None:
         self._debug_files = debug_files
         self._units = units
         self._parse_budget = parse_budget
-        self._packages: list[Sections] | None = None
+        self._packages: list[DwarfSections] | None = None
 
     @contextmanager
     def whole(self, unit: Unit) -> Iterator[Unit]:
@@ -33,7 +35,7 @@ class SplitUnits:
             return
         name, folder = (unit.text(unit.root.get(a)) for a in (codes.DWO_NAME, codes.COMP_DIR))
         for elf in self._debug_files.split_files(name, folder):
-            with closing(Sections(elf, self._parse_budget, is_split=True)) as sections:
+            with closing(DwarfSections(elf, self._parse_budget, is_split=True)) as sections:
                 if split := self._in_file(sections, unit):
                     yield split
                     return
@@ -49,7 +51,9 @@ class SplitUnits:
     def _in_packages(self, skeleton: Unit) -> Unit | None:
         if self._packages is None:
             files = self._debug_files.packages()
-            self._packages = [Sections(elf, self._parse_budget, is_split=True) for elf in files]
+            self._packages = [
+                DwarfSections(elf, self._parse_budget, is_split=True) for elf in files
+            ]
         for package in self._packages:
             offsets = _contributions(package, skeleton.split_id)
             if _INFO in offsets:
@@ -57,7 +61,7 @@ class SplitUnits:
                 return _joined(unit, skeleton, offsets)
         return None
 
-    def _in_file(self, sections: Sections, skeleton: Unit) -> Unit | None:
+    def _in_file(self, sections: DwarfSections, skeleton: Unit) -> Unit | None:
         start = 0
         while start < sections.content("info").size:
             unit = self._units.at(sections, start)
@@ -78,7 +82,7 @@ def _joined(unit: Unit, skeleton: Unit, offsets: dict[int, int]) -> Unit:
     return unit
 
 
-def _contributions(package: Sections, split_id: int) -> dict[int, int]:
+def _contributions(package: DwarfSections, split_id: int) -> dict[int, int]:
     """Where a unit's share of each section starts, by the package's hash table."""
     index = package.reader("cu_index", 4)
     if index.content.size < _INDEX_HEADER_BYTES:

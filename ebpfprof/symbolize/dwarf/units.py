@@ -12,10 +12,10 @@ from typing import Final
 from ebpfprof.binary.compression import debug_section
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.binary.reader import Content, Reader
+from ebpfprof.binary.reader import SectionData, SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes, entries
-from ebpfprof.symbolize.dwarf.entries import Abbreviations, Encoding, Entry, Value
+from ebpfprof.symbolize.dwarf.entries import Abbreviations, Attributes, AttributeValue, UnitEncoding
 
 MAX_UNITS: Final = 1 << 20
 
@@ -23,25 +23,25 @@ _MAX_CACHED_UNITS: Final = 256
 _MAX_CACHED_BYTES: Final = 16 << 20
 
 
-class Units:
+class UnitCache:
     """Keeps the last few: after LTO or dwz, units refer to each other all the time."""
 
     def __init__(self) -> None:
-        self._units: dict[tuple[Sections, int], Unit] = {}
-        self._tables: dict[tuple[Sections, int, int, int, int], Abbreviations] = {}
-        self._scopes: dict[Unit, Scopes] = {}
-        self._bounds: dict[Sections, array[int]] = {}  # of the units, as far as they are known
+        self._units: dict[tuple[DwarfSections, int], Unit] = {}
+        self._tables: dict[tuple[DwarfSections, int, int, int, int], Abbreviations] = {}
+        self._scopes: dict[Unit, ScopeIndex] = {}
+        self._bounds: dict[DwarfSections, array[int]] = {}  # of the units, as far as they are known
 
-    def at(self, sections: Sections, start: i64, abbreviations_base: i64 = 0) -> Unit:
+    def at(self, sections: DwarfSections, start: i64, abbreviations_base: i64 = 0) -> Unit:
         unit = self._units.get((sections, start))
         if unit is None:
             self._make_room()
-            header = Header(sections, start)
+            header = UnitHeader(sections, start)
             table = self._abbreviations(sections, header, abbreviations_base)
             unit = self._units[sections, start] = Unit(sections, header, table)
         return unit
 
-    def follow(self, unit: Unit, reference: Value) -> tuple[Unit | None, i64]:
+    def follow(self, unit: Unit, reference: AttributeValue) -> tuple[Unit | None, i64]:
         """The unit and the offset of an entry. There is no unit if its file was not found."""
         meaning, offset = reference.meaning, reference.number
         if meaning == entries.UNIT_REFERENCE:
@@ -53,13 +53,13 @@ class Units:
         supplement = unit.sections.supplement() if meaning == entries.SUPPLEMENT_REFERENCE else None
         return self._holding(supplement, offset) if supplement else None, offset
 
-    def scopes(self, unit: Unit) -> Scopes:
+    def scopes(self, unit: Unit) -> ScopeIndex:
         if unit not in self._scopes:
             self._make_room()
-            self._scopes[unit] = Scopes(unit)
+            self._scopes[unit] = ScopeIndex(unit)
         return self._scopes[unit]
 
-    def _holding(self, sections: Sections, offset: i64) -> Unit:
+    def _holding(self, sections: DwarfSections, offset: i64) -> Unit:
         bounds = self._bounds.get(sections)
         if bounds is None:
             bounds = self._bounds[sections] = array("q", [0])
@@ -69,7 +69,9 @@ class Units:
             raise BadFileError("a reference leads to no unit")
         return self.at(sections, bounds[bisect_right(bounds, offset) - 1])
 
-    def _abbreviations(self, sections: Sections, header: Header, base: i64) -> Abbreviations:
+    def _abbreviations(
+        self, sections: DwarfSections, header: UnitHeader, base: i64
+    ) -> Abbreviations:
         start, encoding = base + header.abbreviations, header.encoding
         key = (
             sections,
@@ -97,7 +99,7 @@ class Units:
 # MERGED: The DWARF sections of one file, each opened on first need.
 
 
-class Sections:
+class DwarfSections:
     def __init__(
         self,
         elf: Elf,
@@ -109,26 +111,26 @@ class Sections:
         self.parse_budget = parse_budget
         self.is_split = is_split
         self._find_supplement = find_supplement
-        self._supplement: Sections | None = None
-        self._contents: dict[str, Content] = {}
+        self._supplement: DwarfSections | None = None
+        self._contents: dict[str, SectionData] = {}
 
-    def content(self, name: str) -> Content:
+    def content(self, name: str) -> SectionData:
         """`name` is what follows .debug_."""
         content = self._contents.get(name)
         if content is None:
             has_suffix = self.is_split and name != "cu_index"
             section = debug_section(self.elf, f"{name}.dwo" if has_suffix else name)
-            content = self._contents[name] = Content(self.elf, section, self.parse_budget)
+            content = self._contents[name] = SectionData(self.elf, section, self.parse_budget)
         return content
 
-    def reader(self, name: str, position: i64) -> Reader:
-        return Reader(self.content(name), position)
+    def reader(self, name: str, position: i64) -> SectionReader:
+        return SectionReader(self.content(name), position)
 
-    def supplement(self) -> "Sections | None":
+    def supplement(self) -> "DwarfSections | None":
         find, self._find_supplement = self._find_supplement, None
         elf = find(self.elf) if find is not None else None
         if elf is not None:
-            self._supplement = Sections(elf, self.parse_budget)
+            self._supplement = DwarfSections(elf, self.parse_budget)
         return self._supplement
 
     def close(self) -> None:
@@ -147,8 +149,8 @@ _SPLIT_COMPILE: Final = 5
 _SPLIT_TYPE: Final = 6
 
 
-class Header:
-    def __init__(self, sections: Sections, start: i64) -> None:
+class UnitHeader:
+    def __init__(self, sections: DwarfSections, start: i64) -> None:
         reader = sections.reader("info", start)
         end, offset_size = reader.length()
         version = reader.number(2)
@@ -163,13 +165,15 @@ class Header:
             reader.skip(8 + offset_size)
         self.start = start
         self.end = end
-        self.encoding = Encoding(version, address_size, offset_size)
+        self.encoding = UnitEncoding(version, address_size, offset_size)
         self.abbreviations = abbreviations
         self.root = reader.position()
 
 
 class Unit:
-    def __init__(self, sections: Sections, header: Header, abbreviations: Abbreviations) -> None:
+    def __init__(
+        self, sections: DwarfSections, header: UnitHeader, abbreviations: Abbreviations
+    ) -> None:
         self.sections = sections
         self.start = header.start
         self.end = header.end
@@ -177,7 +181,7 @@ class Unit:
         self.abbreviations = abbreviations
         self.info = sections.content("info")
 
-        reader = Reader(self.info, header.root)
+        reader = SectionReader(self.info, header.root)
         abbreviation = abbreviations.of(reader.uleb())
         root = abbreviation.read(reader)
         self.root = root
@@ -192,13 +196,13 @@ class Unit:
         self.lists_start: i64 = 0  # what offsets of range lists count from
         self.skeleton: Unit | None = None  # has the addresses of a split unit
 
-    def entry_at(self, offset: i64) -> tuple[i64, Entry]:
+    def entry_at(self, offset: i64) -> tuple[i64, Attributes]:
         """With its tag."""
-        reader = Reader(self.info, offset)
+        reader = SectionReader(self.info, offset)
         abbreviation = self.abbreviations.of(reader.uleb())
         return abbreviation.tag, abbreviation.read(reader)
 
-    def address(self, value: Value) -> i64:
+    def address(self, value: AttributeValue) -> i64:
         is_index = value.meaning == entries.ADDRESS_INDEX
         return self.address_by_index(value.number) if is_index else value.number
 
@@ -212,7 +216,7 @@ class Unit:
         low = unit.root.get(codes.LOW_PC)
         return unit.address(low) if low else 0
 
-    def text(self, value: Value | None, read_from: str = "info") -> str:
+    def text(self, value: AttributeValue | None, read_from: str = "info") -> str:
         """Empty if there is none, or if it is in a supplement that was not found."""
         if value is None:
             return ""
@@ -231,7 +235,7 @@ class Unit:
         return supplement.reader("str", number).text() if supplement else ""
 
 
-def number_of(entry: Entry, attribute: int) -> i64:
+def number_of(entry: Attributes, attribute: int) -> i64:
     value = entry.get(attribute)
     return value.number if value else 0
 
@@ -248,12 +252,12 @@ _MAX_DEPTH: Final = 1 << 12
 _MAX_CHANGES: Final = 1 << 22
 
 
-class Scopes:
+class ScopeIndex:
     """Goes through a unit once, and only as far as it is asked."""
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
-        self._reader = Reader(unit.info, unit.first_child)
+        self._reader = SectionReader(unit.info, unit.first_child)
         self._open: list[int] = [0]  # the scope at each depth
         # From just past each of these offsets on, entries lie in the scope beside it.
         self._offsets = array("q", [0])
@@ -298,3 +302,8 @@ def _is_scope(tag: i64) -> bool:
         codes.UNION_TYPE,
         codes.SUBPROGRAM,
     )
+
+
+Sections = DwarfSections  # FORWARD  # noqa  # fmt: skip
+Header = UnitHeader  # FORWARD  # noqa  # fmt: skip
+Units = UnitCache  # FORWARD  # noqa  # fmt: skip

@@ -6,14 +6,14 @@ from functools import lru_cache, partial
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 from ebpfprof.arch.instructions.effects import Decoder
 from ebpfprof.unwind.analysis.from_entry import (
-    Question,
-    Survey,
+    FrameQuery,
+    FunctionSurvey,
     as_function_start,
     from_some_prologue,
     from_start,
 )
-from ebpfprof.unwind.analysis.search import Callees, Code, OverBudgetError, callee_cache
-from ebpfprof.unwind.analysis.to_exit import way_out
+from ebpfprof.unwind.analysis.search import CodeReader, OverBudgetError, QueryContext, callee_cache
+from ebpfprof.unwind.analysis.to_exit import layout_from_exit
 
 _SHORTEST_CALL = 2
 _PROLOGUE_REACH = 16
@@ -30,11 +30,11 @@ class FrameAnalyzer:
     def __init__(
         self, decoder: Decoder, read: ReadCode, function_start: Callable[[int], int | None]
     ) -> None:
-        self._code = Code(decoder, read)
+        self._code = CodeReader(decoder, read)
         self._callee_cache = callee_cache(self._code)
         self._function_start = function_start
         self._survey = lru_cache(_CACHED_SURVEYS)(
-            partial(Survey, self._code, self._callee_cache, function_start)
+            partial(FunctionSurvey, self._code, self._callee_cache, function_start)
         )
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
@@ -51,12 +51,12 @@ class FrameAnalyzer:
 
     def layout_if_called(self, pc: int) -> FrameLayout | None:
         """The frame at an interrupted PC, only if the code ahead shows that there is a caller."""
-        callees = Callees(self._code, self._callee_cache)
+        callees = QueryContext(self._code, self._callee_cache)
         try:
-            ahead = way_out(self._code, callees, pc, None)
+            ahead = layout_from_exit(self._code, callees, pc, None)
             if ahead is not None and ahead.is_certain:
                 return ahead.layout
-            return as_function_start(Question(self._code, callees, pc, True), needs_proof=True)
+            return as_function_start(FrameQuery(self._code, callees, pc, True), needs_proof=True)
         except OverBudgetError:
             return None
 
@@ -64,13 +64,13 @@ class FrameAnalyzer:
         return next(self._code.prologues(pc - _PROLOGUE_REACH, pc), None) is not None
 
     def _layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
-        callees = Callees(self._code, self._callee_cache)
+        callees = QueryContext(self._code, self._callee_cache)
         call = None if is_interrupted else self._code.call_before(address)
-        ahead = way_out(self._code, callees, address, call)
+        ahead = layout_from_exit(self._code, callees, address, call)
         if ahead is not None and ahead.is_certain:
             return ahead.layout
 
-        question = Question(self._code, callees, address, is_interrupted)
+        question = FrameQuery(self._code, callees, address, is_interrupted)
         # A call can be its function's last instruction.
         start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
         behind = (
@@ -82,7 +82,7 @@ class FrameAnalyzer:
         is_vital = convention.return_register in ahead.unsaved or convention.sp in ahead.unsaved
         return None if is_vital else ahead.layout
 
-    def _from_start(self, question: Question, start: int) -> FrameLayout | None:
+    def _from_start(self, question: FrameQuery, start: int) -> FrameLayout | None:
         is_large = self._function_start(start + _LARGE_FUNCTION_BYTES) == start
         layout = self._survey(start).layout(question) if is_large else None
         return layout or from_start(question, start)

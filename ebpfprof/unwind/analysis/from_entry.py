@@ -7,40 +7,25 @@ from contextlib import suppress
 from typing import Final, NamedTuple
 
 from ebpfprof.arch.descriptor import FrameLayout
-from ebpfprof.arch.instructions.effects import CALLS, EXITS, Convention, Flow, Instruction
-from ebpfprof.unwind.analysis.machine import Machine, Value
+from ebpfprof.arch.instructions.effects import CALLS, EXITS, Flow, Instruction
+from ebpfprof.unwind.analysis.machine import MachineState, SymbolicValue
 from ebpfprof.unwind.analysis.search import (
     STEPS_PER_QUESTION,
-    Call,
-    Callee,
-    Callees,
-    Code,
+    CalleeSummary,
+    CallSite,
+    CodePath,
+    CodeReader,
     OverBudgetError,
-    Path,
-    Search,
-    Step,
+    PathSearch,
+    PathStep,
+    QueryContext,
+    entering,
+    entry_cfa,
+    is_balanced,
 )
 
 
-def entry_cfa(convention: Convention) -> Value:
-    return Value(convention.sp, convention.word_size if convention.call_pushes else 0)
-
-
-def entering(convention: Convention, start: int) -> Path:
-    machine = Machine(convention)
-    if convention.call_pushes:
-        machine.memory[machine.sp] = Value(convention.return_register)
-    return Path(start, machine)
-
-
-def is_balanced(path: Path, instruction: Instruction) -> bool:
-    """Whether this exit takes down just what was built, and goes back where the call came from."""
-    machine, convention = path.after_exit(instruction), path.machine.convention
-    link = convention.return_register
-    return machine.sp == entry_cfa(convention) and machine.registers[link] == Value(link)
-
-
-def layout_since_entry(machine: Machine, search: Search) -> FrameLayout | None:
+def layout_since_entry(machine: MachineState, search: PathSearch) -> FrameLayout | None:
     """Describes the frame that a path from the function's start has built."""
     convention = machine.convention
     anchor = _anchor(machine, search)
@@ -58,7 +43,7 @@ def layout_since_entry(machine: Machine, search: Search) -> FrameLayout | None:
 
     return_register = -1
     if convention.return_register not in slots:
-        holders = machine.holders(Value(convention.return_register))
+        holders = machine.holders(SymbolicValue(convention.return_register))
         if convention.call_pushes:
             holders = [each for each in holders if each != convention.return_register]
         if not holders:
@@ -70,18 +55,20 @@ def layout_since_entry(machine: Machine, search: Search) -> FrameLayout | None:
     return FrameLayout(base, top.offset - position.offset, saved, return_register=return_register)
 
 
-def loses_registers(machine: Machine, layout: FrameLayout) -> bool:
+def loses_registers(machine: MachineState, layout: FrameLayout) -> bool:
     """Whether one of the caller's registers was overwritten without being saved."""
     saved = dict(layout.saved)
     kept = machine.convention.callee_saved
-    return any(each not in saved and machine.registers[each] != Value(each) for each in kept)
+    return any(
+        each not in saved and machine.registers[each] != SymbolicValue(each) for each in kept
+    )
 
 
-def may_have_frame_pointer(machine: Machine) -> bool:
+def may_have_frame_pointer(machine: MachineState) -> bool:
     return bool(_pointers_into_stack(machine))
 
 
-def _pointers_into_stack(machine: Machine) -> list[tuple[int, Value]]:
+def _pointers_into_stack(machine: MachineState) -> list[tuple[int, SymbolicValue]]:
     values = [(each, machine.registers[each]) for each in machine.convention.frame_pointers]
     sp = machine.convention.sp
     return [
@@ -91,7 +78,7 @@ def _pointers_into_stack(machine: Machine) -> list[tuple[int, Value]]:
     ]
 
 
-def _anchor(machine: Machine, search: Search) -> tuple[int, Value] | None:
+def _anchor(machine: MachineState, search: PathSearch) -> tuple[int, SymbolicValue] | None:
     """The register to measure from, and its value.
 
     Another path may have called alloca, so a true frame pointer is better than SP. But the
@@ -102,7 +89,7 @@ def _anchor(machine: Machine, search: Search) -> tuple[int, Value] | None:
     cfa = entry_cfa(convention)
     pointers = _pointers_into_stack(machine)
     for register, value in pointers:
-        record = (Value(register), Value(convention.return_register))
+        record = (SymbolicValue(register), SymbolicValue(convention.return_register))
         if value == cfa or machine.memory.get(value) in record or register in search.sp_sources:
             return register, value
     if machine.sp.origin == convention.sp and not search.sp_drifts:
@@ -115,12 +102,14 @@ def _anchor(machine: Machine, search: Search) -> tuple[int, Value] | None:
     )
 
 
-def _saved_slots(machine: Machine, position: Value) -> dict[int, Value]:
+def _saved_slots(machine: MachineState, position: SymbolicValue) -> dict[int, SymbolicValue]:
     """Where each of the caller's registers was first stored."""
     convention = machine.convention
-    wanted = {Value(each): each for each in (*convention.callee_saved, convention.return_register)}
+    wanted = {
+        SymbolicValue(each): each for each in (*convention.callee_saved, convention.return_register)
+    }
     wanted[entry_cfa(convention)] = convention.sp
-    slots: dict[int, Value] = {}
+    slots: dict[int, SymbolicValue] = {}
     for slot, value in machine.memory.items():
         if value in wanted and slot.origin == position.origin:
             slots.setdefault(wanted[value], slot)
@@ -138,29 +127,29 @@ _DOUBT_PER_CASE = 1_000_000  # more than calls can add up to
 _FALLS_THROUGH = (Flow.NEXT, Flow.PADDING, Flow.CALL, Flow.HELPER_CALL)
 
 
-class Question(NamedTuple):
-    code: Code
-    callees: Callees
+class FrameQuery(NamedTuple):
+    code: CodeReader
+    callees: QueryContext
     address: int  # a return address, unless interrupted
     is_interrupted: bool
 
 
-def from_start(question: Question, start: int) -> FrameLayout | None:
-    return WayIn(question, start, STEPS, is_guess=False).layout(may_assume_cases=True)
+def from_start(question: FrameQuery, start: int) -> FrameLayout | None:
+    return EntrySearch(question, start, STEPS, is_guess=False).layout(may_assume_cases=True)
 
 
-class WayIn:
+class EntrySearch:
     """One attempt to get from a start to the address in question."""
 
     def __init__(
         self,
-        question: Question,
+        question: FrameQuery,
         start: int,
         steps: int,
         is_guess: bool,
         *,
         next_prologue: int | None = None,
-        paths: list[Path] | None = None,  # from the start, if some have been followed already
+        paths: list[CodePath] | None = None,  # from the start, if some have been followed already
     ) -> None:
         self._code, self._callees, self._address, self._is_interrupted = question
         self._cfa = entry_cfa(self._code.convention)
@@ -172,7 +161,7 @@ class WayIn:
         self._jumped_over: int | None = None  # the code behind the last jump
         self.has_arrived = self.has_arrived_realigned = False
         self.has_returned = False  # in balance, which shows that a function does start there
-        self.switch: Path | None = None  # a path that has come to a computed jump
+        self.switch: CodePath | None = None  # a path that has come to a computed jump
         self.search = self._callees.search(steps)
         self.search.watched = (self._address, next_prologue)
         for path in paths or [entering(self._code.convention, start)]:
@@ -202,7 +191,7 @@ class WayIn:
                 return layout_since_entry(arrived.machine, self.search)
         return None
 
-    def steps(self, may_be_case: Callable[[int], bool]) -> Iterator[Step]:
+    def steps(self, may_be_case: Callable[[int], bool]) -> Iterator[PathStep]:
         return self._while_credible(self._with_cases(may_be_case))
 
     def layout_at_start(self, needs_proof: bool) -> FrameLayout | None:
@@ -222,7 +211,7 @@ class WayIn:
                 needs_proof |= layout is None or loses_registers(path.machine, layout)
         return None if needs_proof else frameless
 
-    def _while_credible(self, steps: Iterator[Step]) -> Iterator[Step]:
+    def _while_credible(self, steps: Iterator[PathStep]) -> Iterator[PathStep]:
         for path, instruction in steps:
             if path.address == self._next_prologue and path.calls:
                 return  # this is the function before, whose last call does not return
@@ -237,7 +226,7 @@ class WayIn:
                 self._jumped_over = instruction.end
             yield path, instruction
 
-    def _with_cases(self, may_be_case: Callable[[int], bool]) -> Iterator[Step]:
+    def _with_cases(self, may_be_case: Callable[[int], bool]) -> Iterator[PathStep]:
         """Goes on into code that nothing leads to, as the cases of the function's switch."""
         search, address = self.search, self._address
         # What lies before the address is surely in its function, so that comes first.
@@ -263,13 +252,13 @@ class WayIn:
             nearest = gaps[0][2] if gaps else address
             search.add(self.switch.fork(nearest))
 
-    def _is_foreign(self, path: Path, instruction: Instruction) -> bool:
+    def _is_foreign(self, path: CodePath, instruction: Instruction) -> bool:
         """Whether a supposed case leaves out of balance, with no final call to explain that."""
         if self.switch is None or instruction.flow not in EXITS or not is_assumed(path):
             return False
         return path.calls is self.switch.calls and not is_balanced(path, instruction)
 
-    def _at_switch(self, path: Path, jump: Instruction) -> Path:
+    def _at_switch(self, path: CodePath, jump: Instruction) -> CodePath:
         # Once the link register is saved, count it as lost: the next prologue then ends a path.
         calling = _inside_call(path, jump)
         has_saved_link = not self._code.convention.call_pushes and self._is_sound(calling)
@@ -277,7 +266,7 @@ class WayIn:
         switch.doubt += _DOUBT_PER_CASE
         return switch
 
-    def _arrival(self, path: Path, instruction: Instruction) -> Path | None:
+    def _arrival(self, path: CodePath, instruction: Instruction) -> CodePath | None:
         if self._is_interrupted:
             return path.fork(path.address) if path.address == self._address else None
         if instruction.end != self._address or instruction.flow not in CALLS:
@@ -285,7 +274,7 @@ class WayIn:
         is_helper = instruction.flow is Flow.HELPER_CALL
         return path.fork(path.address) if is_helper else _inside_call(path, instruction)
 
-    def _is_sound(self, path: Path) -> bool:
+    def _is_sound(self, path: CodePath) -> bool:
         layout = layout_since_entry(path.machine, self.search)
         if layout is None:
             return False
@@ -297,7 +286,7 @@ class WayIn:
             return False
         return self._callees.are_plausible(path.calls, self._cfa)
 
-    def _is_borne_out(self, arrived: Path) -> bool:
+    def _is_borne_out(self, arrived: CodePath) -> bool:
         """The next call or return shows whether there was a frame already at the start, as
         there is in the cold part of a function, and whether a supposed case is one.
         """
@@ -310,7 +299,7 @@ class WayIn:
         is_shaky = self._code.convention.call_pushes and self._start % _FUNCTION_ALIGNMENT != 0
         return not (self._is_guess and (is_shaky or is_assumed(arrived)))
 
-    def _verdict_ahead(self, arrived: Path, cases_precede: bool) -> bool | None:
+    def _verdict_ahead(self, arrived: CodePath, cases_precede: bool) -> bool | None:
         """A switch's cases follow its jump, unless that is shared and ends the function."""
         search, jumped_over = self._callees.search(_STEPS_TO_CONFIRM), self._jumped_over
         search.add(arrived.fork(arrived.address))
@@ -332,7 +321,7 @@ class WayIn:
         return None
 
 
-def is_assumed(path: Path) -> bool:
+def is_assumed(path: CodePath) -> bool:
     return path.doubt >= _DOUBT_PER_CASE
 
 
@@ -340,14 +329,14 @@ def _always_jumps(instruction: Instruction) -> bool:
     return instruction.flow is Flow.JUMP and instruction.bypass is None
 
 
-def _is_switch(path: Path, instruction: Instruction) -> bool:
+def _is_switch(path: CodePath, instruction: Instruction) -> bool:
     """With a frame in place, a computed jump is no tail call."""
     return instruction.flow is Flow.COMPUTED_JUMP and not is_balanced(path, instruction)
 
 
-def _inside_call(path: Path, call: Instruction) -> Path:
+def _inside_call(path: CodePath, call: Instruction) -> CodePath:
     inside = path.fork(call.end)
-    inside.calls += (Call(call, path.machine.sp),)
+    inside.calls += (CallSite(call, path.machine.sp),)
     inside.machine.call()
     return inside
 
@@ -363,7 +352,7 @@ _STEPS_TO_SET_OUT = 8
 _STEPS_TO_A_PROLOGUE = 200
 
 
-def from_some_prologue(question: Question) -> FrameLayout | None:
+def from_some_prologue(question: FrameQuery) -> FrameLayout | None:
     """The earliest prologue that leads here counts: a later one is only a part of it."""
     code, address = question.code, question.address
     prologue: int | None = None
@@ -373,7 +362,7 @@ def from_some_prologue(question: Question) -> FrameLayout | None:
         if prologue is not None and start > prologue:
             continue
         question.callees.budget.spend(_STEPS_TO_SET_OUT)
-        way_in = WayIn(question, start, steps, is_guess=True, next_prologue=prologue)
+        way_in = EntrySearch(question, start, steps, is_guess=True, next_prologue=prologue)
         found = way_in.layout(may_assume_cases=prologue is None)
         may_have_frame |= way_in.has_arrived or way_in.switch is not None
         if found or way_in.has_arrived_realigned:
@@ -391,7 +380,7 @@ def from_some_prologue(question: Question) -> FrameLayout | None:
     return as_function_start(question, needs_proof=may_have_frame or not steps)
 
 
-def _starts(code: Code, address: int) -> Iterator[int]:
+def _starts(code: CodeReader, address: int) -> Iterator[int]:
     """The nearest first. But each push of one prologue looks like a start, and trying one can
     take a run through the whole function, so there the first push comes before the others.
     """
@@ -404,7 +393,7 @@ def _starts(code: Code, address: int) -> Iterator[int]:
     yield from run[-1:] + run[:-1]
 
 
-def _runs_into(code: Code, address: int, later: int) -> bool:
+def _runs_into(code: CodeReader, address: int, later: int) -> bool:
     while 0 < later - address < _LONGEST_PROLOGUE and (instruction := code.at(address)):
         if instruction.flow is not Flow.NEXT:
             return False
@@ -412,8 +401,8 @@ def _runs_into(code: Code, address: int, later: int) -> bool:
     return address == later
 
 
-def as_function_start(question: Question, needs_proof: bool) -> FrameLayout | None:
-    way_in = WayIn(question, question.address, _STEPS_TO_A_PROLOGUE, is_guess=True)
+def as_function_start(question: FrameQuery, needs_proof: bool) -> FrameLayout | None:
+    way_in = EntrySearch(question, question.address, _STEPS_TO_A_PROLOGUE, is_guess=True)
     return way_in.layout_at_start(needs_proof)
 
 
@@ -425,18 +414,18 @@ def as_function_start(question: Question, needs_proof: bool) -> FrameLayout | No
 _STEPS_FROM_A_BLOCK: Final = 300
 
 
-class Survey:
+class FunctionSurvey:
     def __init__(
         self,
-        code: Code,
-        callee_cache: Callable[[int], Callee],
+        code: CodeReader,
+        callee_cache: Callable[[int], CalleeSummary],
         function_start: Callable[[int], int | None],
         start: int,
     ) -> None:
-        question = Question(code, Callees(code, callee_cache), start, False)
+        question = FrameQuery(code, QueryContext(code, callee_cache), start, False)
         self._start = start
-        self._blocks: dict[int, list[Path]] = {}
-        whole = WayIn(question, start, STEPS_PER_QUESTION, is_guess=False)
+        self._blocks: dict[int, list[CodePath]] = {}
+        whole = EntrySearch(question, start, STEPS_PER_QUESTION, is_guess=False)
         whole.search.blocks = self._blocks
         self._sp_drifts = False
         with suppress(OverBudgetError):  # what it has seen by then still serves
@@ -447,12 +436,14 @@ class Survey:
         self._has_returned = whole.has_returned
         self._sp_sources = whole.search.sp_sources
 
-    def layout(self, question: Question) -> FrameLayout | None:
+    def layout(self, question: FrameQuery) -> FrameLayout | None:
         # The block of a return address is that of its call.
         index = bisect_right(self._addresses, question.address - (not question.is_interrupted))
         block = self._addresses[max(index - 1, 0)]
         paths = [path.fork(block) for path in self._blocks[block]]
-        way_in = WayIn(question, self._start, _STEPS_FROM_A_BLOCK, is_guess=False, paths=paths)
+        way_in = EntrySearch(
+            question, self._start, _STEPS_FROM_A_BLOCK, is_guess=False, paths=paths
+        )
         way_in.has_returned = self._has_returned
         way_in.search.sp_drifts = self._sp_drifts
         way_in.search.sp_sources |= self._sp_sources

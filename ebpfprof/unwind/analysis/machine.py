@@ -18,17 +18,17 @@ _REGISTER_COUNT: Final = 32
 _HALF_OF_32_BITS: Final = 1 << 31
 
 
-class Value(NamedTuple):
+class SymbolicValue(NamedTuple):
     """`offset` more than what a register held when the run began, or a word of memory.
 
     So Value(Value(SP, 8), 0) is the word that lay at SP + 8, and Value(ZERO, 8) is 8.
     """
 
-    origin: "int | Value"
+    origin: "int | SymbolicValue"
     offset: int = 0
 
-    def plus(self, offset: int) -> "Value":
-        return Value(self.origin, self.offset + offset)
+    def plus(self, offset: int) -> "SymbolicValue":
+        return SymbolicValue(self.origin, self.offset + offset)
 
     @property
     def is_moved_sp(self) -> bool:
@@ -37,36 +37,48 @@ class Value(NamedTuple):
 
 
 # OTHER and ZERO are negative, so they count from the end.
-_AT_START: Final[list[Value | None]] = [*map(Value, range(_REGISTER_COUNT)), None, Value(ZERO)]
-_AFTER_CALL: Final[list[Value | None]] = [*[None] * _REGISTER_COUNT, None, Value(ZERO)]
+_AT_START: Final[list[SymbolicValue | None]] = [
+    *map(SymbolicValue, range(_REGISTER_COUNT)),
+    None,
+    SymbolicValue(ZERO),
+]
+_AFTER_CALL: Final[list[SymbolicValue | None]] = [
+    *[None] * _REGISTER_COUNT,
+    None,
+    SymbolicValue(ZERO),
+]
 
 
-class Machine:
+class MachineState:
     """A value of None is unknown. Stores through unknown pointers are taken to miss the frame."""
 
-    def __init__(self, convention: Convention, original: "Machine | None" = None) -> None:
+    def __init__(self, convention: Convention, original: "MachineState | None" = None) -> None:
         self.convention = convention
-        self.memory: dict[Value, Value | None] = original.memory.copy() if original else {}
-        self.registers: list[Value | None] = (original.registers if original else _AT_START).copy()
-        self.sp: Value = original.sp if original else Value(convention.sp)
+        self.memory: dict[SymbolicValue, SymbolicValue | None] = (
+            original.memory.copy() if original else {}
+        )
+        self.registers: list[SymbolicValue | None] = (
+            original.registers if original else _AT_START
+        ).copy()
+        self.sp: SymbolicValue = original.sp if original else SymbolicValue(convention.sp)
         self.has_lost_link: bool = original.has_lost_link if original else False  # in a call
 
-    def copy(self) -> "Machine":
-        return Machine(self.convention, self)
+    def copy(self) -> "MachineState":
+        return MachineState(self.convention, self)
 
-    def holders(self, value: Value) -> list[int]:
+    def holders(self, value: SymbolicValue) -> list[int]:
         """The registers that hold `value`."""
         return [register for register, held in enumerate(self.registers) if held == value]
 
-    def load(self, address: Value | None) -> Value | None:
+    def load(self, address: SymbolicValue | None) -> SymbolicValue | None:
         if address is None:
             return None
         if address in self.memory:
             return self.memory[address]
         # The deepest that matters is a return address under a saved stack pointer.
         origin = address.origin
-        is_too_deep = isinstance(origin, Value) and isinstance(origin.origin, Value)
-        return None if is_too_deep else Value(address)
+        is_too_deep = isinstance(origin, SymbolicValue) and isinstance(origin.origin, SymbolicValue)
+        return None if is_too_deep else SymbolicValue(address)
 
     def call(self) -> None:
         self.has_lost_link = True
@@ -91,13 +103,13 @@ class Machine:
         if target == self.convention.sp:
             # After alloca or realignment, pushes and pops still pair up: SP gets a new origin,
             # numbered so that no register has it.
-            self._set_sp(value or Value(OTHER - 1 - address))
+            self._set_sp(value or SymbolicValue(OTHER - 1 - address))
         elif target >= 0:
             self.registers[target] = value
             if target == self.convention.return_register:
                 self.has_lost_link = False
 
-    def _set_sp(self, new: Value) -> None:
+    def _set_sp(self, new: SymbolicValue) -> None:
         old = self.sp
         self.sp = self.registers[self.convention.sp] = new
         if self.memory and new.origin == old.origin and new.offset > old.offset:
@@ -107,7 +119,7 @@ class Machine:
                 if slot.origin != old.origin or not old.offset <= slot.offset < new.offset
             }
 
-    def _sum(self, register: int, offset: int) -> Value | None:
+    def _sum(self, register: int, offset: int) -> SymbolicValue | None:
         value = self.registers[register]
         if value is None or offset == 0:
             return value
@@ -115,9 +127,9 @@ class Machine:
         if not -_HALF_OF_32_BITS <= offset < _HALF_OF_32_BITS:
             half = 1 << 8 * self.convention.word_size - 1
             offset = (offset + half) % (2 * half) - half
-        return Value(value.origin, offset)
+        return SymbolicValue(value.origin, offset)
 
-    def _combine(self, left: int, right: int, sign: int) -> Value | None:
+    def _combine(self, left: int, right: int, sign: int) -> SymbolicValue | None:
         if (number := self.registers[right]) and number.origin == ZERO:
             return self._sum(left, sign * number.offset)
         if sign > 0 and (number := self.registers[left]) and number.origin == ZERO:

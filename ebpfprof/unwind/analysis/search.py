@@ -15,14 +15,14 @@ from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions.effects import (
     CALLS,
     Assign,
+    Convention,
     Decoder,
     Flow,
     Instruction,
     Load,
     Store,
 )
-from ebpfprof.unwind.analysis.from_entry import entering, is_balanced
-from ebpfprof.unwind.analysis.machine import Machine, Value
+from ebpfprof.unwind.analysis.machine import MachineState, SymbolicValue
 
 STEPS_PER_QUESTION: Final = 40_000  # a step is about the work of following one instruction
 
@@ -31,7 +31,7 @@ class OverBudgetError(Exception):
     pass
 
 
-class Budget:
+class StepBudget:
     def __init__(self) -> None:
         self.left = STEPS_PER_QUESTION
 
@@ -63,7 +63,7 @@ class _Pages:
         return code if len(code) == size else self._read_file(address, size)
 
 
-class Code:
+class CodeReader:
     def __init__(self, decoder: Decoder, read: ReadCode) -> None:
         self.convention = decoder.convention
         pages = _Pages(read)
@@ -127,17 +127,17 @@ _MOST_ARRIVALS: Final = 3
 _SLOTS_PER_STEP: Final = 64  # a machine's memory is copied and searched as it runs
 
 
-class Call:
-    def __init__(self, instruction: Instruction, sp: Value) -> None:
+class CallSite:
+    def __init__(self, instruction: Instruction, sp: SymbolicValue) -> None:
         self.instruction = instruction
         self.sp = sp
 
 
-class Path:
-    def __init__(self, address: int, machine: Machine) -> None:
+class CodePath:
+    def __init__(self, address: int, machine: MachineState) -> None:
         self.address = address
         self.machine = machine
-        self.calls: tuple[Call, ...] = ()
+        self.calls: tuple[CallSite, ...] = ()
         self.doubt = 0
         self.has_pushed = False  # and neither called nor moved SP otherwise since
         self.declined: int | None = None  # the bypass whose condition this path takes to hold
@@ -146,12 +146,12 @@ class Path:
     def is_doubtful(self) -> bool:
         return self.doubt >= _DOUBT_IF_FINAL_LOOKING
 
-    def fork(self, address: int) -> "Path":
-        twin = Path(address, self.machine.copy())
+    def fork(self, address: int) -> "CodePath":
+        twin = CodePath(address, self.machine.copy())
         twin.calls, twin.doubt, twin.has_pushed = self.calls, self.doubt, self.has_pushed
         return twin
 
-    def after_exit(self, instruction: Instruction) -> Machine:
+    def after_exit(self, instruction: Instruction) -> MachineState:
         """The machine once this return, or tail call, has led back to the caller."""
         machine, convention = self.machine.copy(), self.machine.convention
         effects, sp = instruction.effects, convention.sp
@@ -165,43 +165,47 @@ class Path:
         return machine
 
 
-Step = tuple[Path, Instruction]
+PathStep = tuple[CodePath, Instruction]
 
 
-class Callee(NamedTuple):
+class CalleeSummary(NamedTuple):
     returns: bool | None = None  # None if there is no telling
     popped_arguments: int = 0
     is_leaf: bool = False  # as far as was seen
     steps: int = 0  # that it took to find out
 
 
-UNKNOWN_CALLEE: Final = Callee()
+UNKNOWN_CALLEE: Final = CalleeSummary()
 
 
-class Search:
+class PathSearch:
     def __init__(
-        self, code: Code, budget: Budget, callee_of: Callable[[Instruction], Callee], steps: int
+        self,
+        code: CodeReader,
+        budget: StepBudget,
+        callee_of: Callable[[Instruction], CalleeSummary],
+        steps: int,
     ) -> None:
         self.watched: tuple[int | None, ...] = ()  # addresses
-        self.blocks: dict[int, list[Path]] | None = None  # if wanted: the paths that enter each
+        self.blocks: dict[int, list[CodePath]] | None = None  # if wanted: the paths that enter each
         self.steps_left = steps
         self.sp_drifts = False  # a loop moves SP, as those do that probe a large frame
         self.sp_sources: set[int] = set()  # the registers that SP has been set from
         self._code = code
         self._budget = budget
         self._callee_of = callee_of
-        self._queue: list[tuple[int, int, Path]] = []
-        self._arrivals: dict[int, list[tuple[Value, tuple[Call, ...]]]] = {}
+        self._queue: list[tuple[int, int, CodePath]] = []
+        self._arrivals: dict[int, list[tuple[SymbolicValue, tuple[CallSite, ...]]]] = {}
         self._added = 0
 
     def has_reached(self, address: int) -> bool:
         return address in self._arrivals
 
-    def add(self, path: Path) -> None:
+    def add(self, path: CodePath) -> None:
         if self._is_new(path, path.address):
             self._enqueue(path)
 
-    def add_after_call(self, path: Path, call: Instruction) -> None:
+    def add_after_call(self, path: CodePath, call: Instruction) -> None:
         if call.flow is Flow.HELPER_CALL:
             if self._is_next_prologue(path, call):
                 return
@@ -214,7 +218,7 @@ class Search:
             if self._code.looks_final(call, path.has_pushed):
                 path.doubt += _DOUBT_IF_FINAL_LOOKING
             path.has_pushed = False
-            path.calls += (Call(call, path.machine.sp),)
+            path.calls += (CallSite(call, path.machine.sp),)
             path.machine.call()
             if callee.popped_arguments:
                 sp = self._code.convention.sp
@@ -222,7 +226,7 @@ class Search:
         path.address = call.end
         self.add(path)
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[PathStep]:
         """Each path, each time that it is at a watched address or may do other than run on."""
         while self._queue and self.steps_left:
             path = heapq.heappop(self._queue)[2]
@@ -233,7 +237,7 @@ class Search:
                 if not self._advance(path, instruction):
                     break
 
-    def _run_straight(self, path: Path) -> Instruction | None:
+    def _run_straight(self, path: CodePath) -> Instruction | None:
         """Up to the next instruction of note. Most of all time is spent here."""
         at, steps, runs_on, watched = self._code.at, self.steps_left, Flow.NEXT, self.watched
         noted = None
@@ -249,7 +253,7 @@ class Search:
         self.steps_left = steps
         return noted
 
-    def _advance(self, path: Path, instruction: Instruction) -> bool:
+    def _advance(self, path: CodePath, instruction: Instruction) -> bool:
         """Returns whether the path goes straight on."""
         flow, bypass = instruction.flow, instruction.bypass
         if flow is Flow.JUMP or flow is Flow.COMPUTED_JUMP:
@@ -271,15 +275,15 @@ class Search:
             self.add(path)
         return False
 
-    def _branch(self, path: Path, address: int) -> None:
+    def _branch(self, path: CodePath, address: int) -> None:
         if self._is_new(path, address):
             self._enqueue(path.fork(address))
 
-    def _enqueue(self, path: Path) -> None:
+    def _enqueue(self, path: CodePath) -> None:
         self._added += 1
         heapq.heappush(self._queue, (path.doubt, -self._added, path))
 
-    def _run(self, path: Path, instruction: Instruction) -> bool:
+    def _run(self, path: CodePath, instruction: Instruction) -> bool:
         """Returns whether the path lives on."""
         if path.machine.has_lost_link and self._is_next_prologue(path, instruction):
             return False
@@ -287,7 +291,7 @@ class Search:
         end = path.address = instruction.end
         return (end not in self._arrivals and end not in self.watched) or self._is_new(path, end)
 
-    def _is_next_prologue(self, path: Path, instruction: Instruction) -> bool:
+    def _is_next_prologue(self, path: CodePath, instruction: Instruction) -> bool:
         """Only a function's start saves the link register, and no call comes before that."""
         link = self._code.convention.return_register
         for effect in instruction.effects:
@@ -295,7 +299,7 @@ class Search:
                 return isinstance(effect, Store) and path.machine.has_lost_link
         return False
 
-    def _apply(self, path: Path, instruction: Instruction) -> None:
+    def _apply(self, path: CodePath, instruction: Instruction) -> None:
         sp = self._code.convention.sp
         for effect in instruction.effects:
             if effect[0] == sp and not isinstance(effect, Store):
@@ -303,7 +307,7 @@ class Search:
                 path.has_pushed = any(isinstance(each, Store) for each in instruction.effects)
             path.machine.apply(effect, path.address)
 
-    def _is_new(self, path: Path, address: int) -> bool:
+    def _is_new(self, path: CodePath, address: int) -> bool:
         """A second arrival counts if its SP differs: one of the two came past a final call."""
         sp = path.machine.sp
         arrivals = self._arrivals.setdefault(address, [])
@@ -327,32 +331,32 @@ _CALLS_PER_STEP = 16
 _CACHED_CALLEES = 4096
 
 
-def callee_cache(code: Code) -> Callable[[int], Callee]:
+def callee_cache(code: CodeReader) -> Callable[[int], CalleeSummary]:
     return lru_cache(_CACHED_CALLEES)(partial(_study, code))
 
 
-class Callees:
+class QueryContext:
     """Those that one question meets. It pays for each of them once."""
 
-    def __init__(self, code: Code, cache: Callable[[int], Callee]) -> None:
-        self.budget = Budget()
+    def __init__(self, code: CodeReader, cache: Callable[[int], CalleeSummary]) -> None:
+        self.budget = StepBudget()
         self._code = code
         self._convention = code.convention
         self._cache = cache
-        self._paid_for: dict[int, Callee] = {}
+        self._paid_for: dict[int, CalleeSummary] = {}
 
-    def search(self, steps: int) -> Search:
-        return Search(self._code, self.budget, self._glance_at, steps)
+    def search(self, steps: int) -> PathSearch:
+        return PathSearch(self._code, self.budget, self._glance_at, steps)
 
-    def _glance_at(self, call: Instruction) -> Callee:
+    def _glance_at(self, call: Instruction) -> CalleeSummary:
         """Looks only where calls move SP. Elsewhere the answer seldom matters, and costs."""
         return self._of(call) if self._convention.passes_on_stack else UNKNOWN_CALLEE
 
-    def is_aligned(self, call: Call, cfa: Value) -> bool:
+    def is_aligned(self, call: CallSite, cfa: SymbolicValue) -> bool:
         distance = cfa.offset - call.sp.offset
         return call.sp.origin != cfa.origin or distance % self._convention.stack_alignment == 0
 
-    def are_plausible(self, calls: tuple[Call, ...], cfa: Value) -> bool:
+    def are_plausible(self, calls: tuple[CallSite, ...], cfa: SymbolicValue) -> bool:
         """Whether a frame with this CFA would make these calls.
 
         A misaligned call betrays a path that has strayed into another function, unless the
@@ -361,11 +365,11 @@ class Callees:
         self.budget.spend(len(calls) // _CALLS_PER_STEP)
         return all(self.is_aligned(call, cfa) or self._may_not_mind(call, cfa) for call in calls)
 
-    def may_all_return(self, calls: tuple[Call, ...]) -> bool:
+    def may_all_return(self, calls: tuple[CallSite, ...]) -> bool:
         self.budget.spend(len(calls) // _CALLS_PER_STEP)
         return all(self._of(call.instruction).returns is not False for call in calls)
 
-    def _may_not_mind(self, call: Call, cfa: Value) -> bool:
+    def _may_not_mind(self, call: CallSite, cfa: SymbolicValue) -> bool:
         callee = self._of(call.instruction)
         # To run on into the next function is to find that this one has no frame at all.
         is_frameless = cfa.offset - call.sp.offset <= self._convention.word_size
@@ -373,7 +377,7 @@ class Callees:
             return callee.is_leaf
         return callee.returns is True
 
-    def _of(self, call: Instruction) -> Callee:
+    def _of(self, call: Instruction) -> CalleeSummary:
         if not call.targets:
             return UNKNOWN_CALLEE
         start = call.targets[0]
@@ -384,14 +388,34 @@ class Callees:
         return callee
 
 
-def _study(code: Code, start: int) -> Callee:
-    search = Search(code, Budget(), lambda call: UNKNOWN_CALLEE, _STEPS)
+def _study(code: CodeReader, start: int) -> CalleeSummary:
+    search = PathSearch(code, StepBudget(), lambda call: UNKNOWN_CALLEE, _STEPS)
     search.add(entering(code.convention, start))
     is_leaf, may_return = True, code.at(start) is None
     for path, instruction in search:
         if instruction.flow is Flow.RETURN and is_balanced(path, instruction):
-            return Callee(True, instruction.popped_arguments, is_leaf, _STEPS - search.steps_left)
+            return CalleeSummary(
+                True, instruction.popped_arguments, is_leaf, _STEPS - search.steps_left
+            )
         is_leaf &= instruction.flow is not Flow.CALL
         may_return |= instruction.flow in (Flow.COMPUTED_JUMP, Flow.TAIL_CALL)
     returns = None if may_return or not search.steps_left else False
-    return Callee(returns, steps=_STEPS - search.steps_left)
+    return CalleeSummary(returns, steps=_STEPS - search.steps_left)
+
+
+def entry_cfa(convention: Convention) -> SymbolicValue:
+    return SymbolicValue(convention.sp, convention.word_size if convention.call_pushes else 0)
+
+
+def entering(convention: Convention, start: int) -> CodePath:
+    machine = MachineState(convention)
+    if convention.call_pushes:
+        machine.memory[machine.sp] = SymbolicValue(convention.return_register)
+    return CodePath(start, machine)
+
+
+def is_balanced(path: CodePath, instruction: Instruction) -> bool:
+    """Whether this exit takes down just what was built, and goes back where the call came from."""
+    machine, convention = path.after_exit(instruction), path.machine.convention
+    link = convention.return_register
+    return machine.sp == entry_cfa(convention) and machine.registers[link] == SymbolicValue(link)

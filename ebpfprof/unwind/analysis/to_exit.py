@@ -4,19 +4,21 @@ from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import FrameLayout
 from ebpfprof.arch.instructions.effects import EXITS, Flow, Instruction
-from ebpfprof.unwind.analysis.machine import Machine, Value
-from ebpfprof.unwind.analysis.search import Callees, Code, Path
+from ebpfprof.unwind.analysis.machine import MachineState, SymbolicValue
+from ebpfprof.unwind.analysis.search import CodePath, CodeReader, QueryContext
 
 _STEPS = 6000
 
 
-class Exit(NamedTuple):
+class ExitLayout(NamedTuple):
     layout: FrameLayout
     is_certain: bool
     unsaved: tuple[int, ...]  # listed as saved, but perhaps the prologue has yet to do that
 
 
-def way_out(code: Code, callees: Callees, address: int, call: Instruction | None) -> Exit | None:
+def layout_from_exit(
+    code: CodeReader, callees: QueryContext, address: int, call: Instruction | None
+) -> ExitLayout | None:
     """The first return that leaves the caller's registers in order, or else a likely tail call.
 
     `call` is the one in progress, if `address` is its return address.
@@ -24,9 +26,9 @@ def way_out(code: Code, callees: Callees, address: int, call: Instruction | None
     convention = code.convention
     search = callees.search(_STEPS)
     if call is None:
-        search.add(Path(address, Machine(convention)))
+        search.add(CodePath(address, MachineState(convention)))
     else:
-        search.add_after_call(Path(address, Machine(convention)), call)
+        search.add_after_call(CodePath(address, MachineState(convention)), call)
 
     likely = None
     for path, instruction in search:
@@ -46,22 +48,22 @@ def way_out(code: Code, callees: Callees, address: int, call: Instruction | None
     return likely
 
 
-def _exit(machine: Machine) -> Exit | None:
+def _exit(machine: MachineState) -> ExitLayout | None:
     convention, cfa = machine.convention, machine.sp
-    slots: dict[int, Value] = {}
+    slots: dict[int, SymbolicValue] = {}
     return_register = -1
     for register in (*convention.callee_saved, convention.return_register):
         value = machine.registers[register]
         if value is None or value.offset:
             return None
-        if isinstance(value.origin, Value):
+        if isinstance(value.origin, SymbolicValue):
             slots[register] = value.origin
         elif register == convention.return_register and value.origin != register:
             return_register = value.origin
             if return_register < 0:
                 return None
 
-    top = _top_of_realigned_frame(machine, slots) if isinstance(cfa.origin, Value) else cfa
+    top = _top_of_realigned_frame(machine, slots) if isinstance(cfa.origin, SymbolicValue) else cfa
     if top is None or not isinstance(top.origin, int) or top.origin < 0:
         return None
     if top.origin == convention.sp and top.offset < 0:
@@ -71,10 +73,12 @@ def _exit(machine: Machine) -> Exit | None:
     saved = tuple((register, slot.offset - top.offset) for register, slot in slots.items())
     layout = FrameLayout(top.origin, top.offset, saved, return_register=return_register)
     unsaved = _stored_elsewhere(machine, slots)
-    return Exit(layout, not unsaved, unsaved)
+    return ExitLayout(layout, not unsaved, unsaved)
 
 
-def _top_of_realigned_frame(machine: Machine, slots: dict[int, Value]) -> Value | None:
+def _top_of_realigned_frame(
+    machine: MachineState, slots: dict[int, SymbolicValue]
+) -> SymbolicValue | None:
     """gcc keeps the CFA of a realigned frame in a slot, under a copy of the return address:
 
     | return address |
@@ -87,13 +91,13 @@ def _top_of_realigned_frame(machine: Machine, slots: dict[int, Value]) -> Value 
     record = slots.get(convention.frame_pointers[0])
     if record is None or not convention.call_pushes or cfa.offset:
         return None
-    assert isinstance(cfa.origin, Value)
+    assert isinstance(cfa.origin, SymbolicValue)
     slots[convention.sp] = cfa.origin
     slots[convention.return_register] = record.plus(convention.word_size)
     return record.plus(2 * convention.word_size)
 
 
-def _stored_elsewhere(machine: Machine, slots: dict[int, Value]) -> tuple[int, ...]:
+def _stored_elsewhere(machine: MachineState, slots: dict[int, SymbolicValue]) -> tuple[int, ...]:
     """A register that is stored by SP and reloaded by the frame pointer may be in one slot."""
     sp = machine.convention.sp
     stored = [
