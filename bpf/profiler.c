@@ -132,7 +132,7 @@ int on_hotplug(struct tracepoint_context *ctx)
 
 /*
  * The two below are never attached. The profiler runs them on itself, to learn
- * what ebpfprof/capture/kernel/calibration.py says.
+ * what ebpfprof/capture/bpf/kernel_layout.py says.
  */
 
 /* The size of the attributes, which is bpf()'s third argument. */

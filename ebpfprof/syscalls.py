@@ -34,7 +34,9 @@ def readable(fds: Iterable[int], timeout_ms: float | None = 0) -> set[int]:
     return {fd for fd, _ in poller.poll(timeout_ms)}
 
 
-def give_back_memory() -> None:
+def trim_malloc() -> None:
     """What malloc holds on to is of no use to Python's small objects, which map their own."""
     with suppress(AttributeError):  # musl does so unasked
         libc.malloc_trim(0)
+
+give_back_memory = trim_malloc  # FORWARD  # noqa  # fmt: skip

@@ -8,23 +8,20 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from ebpfprof.binary.debug_search import DebugSearch
-from ebpfprof.capture import pid_filter
-from ebpfprof.capture.cgroups.moves import Moves
-from ebpfprof.capture.cgroups.resolver import CgroupResolver
-from ebpfprof.capture.control import LiveControl
-from ebpfprof.capture.cpus import Cpus
-from ebpfprof.capture.descriptions import Descriptions
+from ebpfprof.capture import preflight
+from ebpfprof.capture.bpf import pid_filter
+from ebpfprof.capture.bpf.maps import LiveControl
+from ebpfprof.capture.bpf.programs import NEWCOMER, BpfPrograms
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.history import History
-from ebpfprof.capture.kernel import preflight
 from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.ordered_events import OrderedEvents
-from ebpfprof.capture.pauses import Pauses
-from ebpfprof.capture.process_tracker import ProcessTracker
-from ebpfprof.capture.programs import NEWCOMER, Programs
-from ebpfprof.capture.sideband import SideBand
+from ebpfprof.capture.rings.ordering import OrderedEvents
+from ebpfprof.capture.rings.perf_events import CpuEvents
+from ebpfprof.capture.rings.sideband import SidebandDecoder
 from ebpfprof.capture.targets import Target
+from ebpfprof.capture.tracking.cgroups import CgroupResolver, Moves
+from ebpfprof.capture.tracking.mappings import Descriptions, History
+from ebpfprof.capture.tracking.tracker import ProcessTracker
 from ebpfprof.capture.trigger import TriggerContext, trigger_for
 from ebpfprof.capture.watcher import WatcherThread
 from ebpfprof.events import Event, Executed, Exited, ProcessEvent
@@ -64,8 +61,8 @@ class LiveCapture:
         cleanup.callback(self.jit_files.close)
         try:
             self._watcher = cleanup.enter_context(closing(WatcherThread()))
-            self._programs = programs = Programs(options, target.scope, cleanup, is_continuous)
-            self._cpus = cleanup.enter_context(closing(Cpus(options, programs, self._watcher)))
+            self._programs = programs = BpfPrograms(options, target.scope, cleanup, is_continuous)
+            self._cpus = cleanup.enter_context(closing(CpuEvents(options, programs, self._watcher)))
             self._cpus.open()
         except OSError as error:
             raise preflight.explain_refusal(error) from None
@@ -89,7 +86,7 @@ class LiveCapture:
         self._process_tracker = ProcessTracker(self._descriptions, self._places, self._moves)
         if is_continuous:  # at its low rate, every few samples would take a look into /proc
             self._process_tracker.v1_place_lasts_ns *= 10
-        self._side_band = SideBand(self.pid_filter, files.kernel)
+        self._side_band = SidebandDecoder(self.pid_filter, files.kernel)
         self._ordered_events = OrderedEvents(
             programs.ring, self._process_tracker, files.kernel.changes
         )
@@ -244,3 +241,29 @@ class LiveCapture:
             self._process_tracker.add_gap(*gap)
         if self._target.scope == pid_filter.SCOPE_CGROUP:
             self._history.add(records)
+
+
+# MERGED: The parts of a recording that are left out.
+
+
+class Pauses:
+    """Times are on the events' clock."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._began: int | None = None
+        self._ended_ns = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._began is not None
+
+    def begin(self, now: int) -> None:
+        self._began = now
+        self.count += 1
+
+    def end(self, now: int) -> None:
+        self._began, self._ended_ns = None, self.total_ns(now)
+
+    def total_ns(self, now: int) -> int:
+        return self._ended_ns + (0 if self._began is None else now - self._began)

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof.binary.debug_search import DebugSearch
-from ebpfprof.capture.cpus import Cpus
+from ebpfprof.capture.bpf.programs import BpfPrograms
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.ordered_events import OrderedEvents
-from ebpfprof.capture.programs import Programs
+from ebpfprof.capture.rings.ordering import OrderedEvents
+from ebpfprof.capture.rings.perf_events import CpuEvents
 from ebpfprof.capture.targets import Target
 from ebpfprof.events import Diagnostics
 from ebpfprof.modes.registry import MODES, load
@@ -23,8 +23,8 @@ class TriggerContext(NamedTuple):
 
     target: Target
     options: CaptureOptions
-    programs: Programs
-    cpus: Cpus
+    programs: BpfPrograms
+    cpus: CpuEvents
     ordered_events: OrderedEvents
     files: HostFiles
     search: DebugSearch

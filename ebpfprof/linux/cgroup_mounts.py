@@ -8,7 +8,7 @@ _MOUNT = re.compile(rb"^\d+ \d+ (\d+):(\d+) (\S+) (\S+) .* - cgroup(2?) ", re.MU
 _ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 
-class Mount(NamedTuple):
+class CgroupMount(NamedTuple):
     device: int
     cgroup: str  # the one that shows at `folder`
     folder: str
@@ -21,12 +21,12 @@ class Mount(NamedTuple):
         return _rebased(folder, self.folder, self.cgroup)
 
 
-def cgroup_mounts() -> list[Mount]:
+def cgroup_mounts() -> list[CgroupMount]:
     """v2's first."""
     with open("/proc/self/mountinfo", "rb") as file:
         rows = _MOUNT.findall(file.read())
     mounts = [
-        Mount(os.makedev(int(major), int(minor)), _top(cgroup), _unescape(folder), bool(v2))
+        CgroupMount(os.makedev(int(major), int(minor)), _top(cgroup), _unescape(folder), bool(v2))
         for major, minor, cgroup, folder, v2 in rows
     ]
     return sorted(mounts, key=lambda mount: not mount.is_unified)

@@ -14,7 +14,7 @@ def container_id(cgroup: str) -> str:
     return _innermost(_CONTAINER, cgroup)
 
 
-def owners(cgroup: str) -> dict[str, str]:
+def owner_labels(cgroup: str) -> dict[str, str]:
     """By their labels' names. Those that there are none of are empty."""
     return {
         "systemd_unit": _innermost(_UNIT, cgroup),
@@ -26,3 +26,5 @@ def owners(cgroup: str) -> dict[str, str]:
 def _innermost(pattern: re.Pattern[str], cgroup: str) -> str:
     found: list[str] = pattern.findall(cgroup)
     return found[-1] if found else ""
+
+owners = owner_labels  # FORWARD  # noqa  # fmt: skip

@@ -15,7 +15,7 @@ _FOR_EVER: Final = 1 << 62
 _LASTING: Final = re.compile(r"\[vdso\]|(.*/)?(ld-[^/]*|ld|libc|libc-[\d.]+)\.so(\.\d+)?")
 
 
-class Mapping:
+class CodeMapping:
     """What is left of a mapping, from `start` up to `end`."""
 
     def __init__(self, origin: Mapped, start: i64, end: i64, image: Image | None = None) -> None:
@@ -31,17 +31,17 @@ class AddressSpace:
 
     def __init__(self, pid: int, images: Images) -> None:
         self.pid = pid
-        self.program: Mapping | None = None
+        self.program: CodeMapping | None = None
         self.executable = ""  # the path of `program`
         self.cgroup = ""
         self.has_run = False  # whether a sample has shown a PC in it
         self.doubt_until: i64 = 0  # before this time, code may be missing from its mappings
         self.return_trap: i64 = -1  # where functions with a uretprobe return to
-        self.unexamined: list[tuple[Mapping, Image]] = []  # to be searched for language runtimes
+        self.unexamined: list[tuple[CodeMapping, Image]] = []  # to be searched for language runtimes
         self._met: set[Image] = set()
         self._images = images
-        self._mappings: list[Mapping] = []  # sorted, and never overlapping
-        self._unreadable: dict[Mapping, Image] = {}
+        self._mappings: list[CodeMapping] = []  # sorted, and never overlapping
+        self._unreadable: dict[CodeMapping, Image] = {}
 
     def forked(self, pid: int, time: i64) -> "AddressSpace":
         child = AddressSpace(pid, self._images)
@@ -54,7 +54,7 @@ class AddressSpace:
         return child
 
     def add(self, mapped: Mapped) -> None:
-        new = Mapping(mapped, mapped.start, mapped.end)
+        new = CodeMapping(mapped, mapped.start, mapped.end)
         first = last = self._first_ending_after(new.start)
         while last < len(self._mappings) and self._mappings[last].start < new.end:
             last += 1
@@ -62,9 +62,9 @@ class AddressSpace:
         if first < last:
             low, high = self._mappings[first], self._mappings[last - 1]
             if low.start < new.start:
-                pieces.insert(0, Mapping(low.origin, low.start, new.start, low.image))
+                pieces.insert(0, CodeMapping(low.origin, low.start, new.start, low.image))
             if high.end > new.end:
-                pieces.append(Mapping(high.origin, new.end, high.end, high.image))
+                pieces.append(CodeMapping(high.origin, new.end, high.end, high.image))
         self._mappings[first:last] = pieces
         if not mapped.inode and mapped.path == UPROBES_PAGE:
             self.return_trap = new.start
@@ -96,13 +96,13 @@ class AddressSpace:
     def images(self) -> list[Image]:
         return [mapping.image for mapping in self._mappings if mapping.image is not None]
 
-    def find(self, address: i64) -> Mapping | None:
+    def find(self, address: i64) -> CodeMapping | None:
         index = self._first_ending_after(address)
         if index < len(self._mappings) and self._mappings[index].start <= address:
             return self._mappings[index]
         return None
 
-    def image_of(self, mapping: Mapping) -> Image:
+    def image_of(self, mapping: CodeMapping) -> Image:
         """Most mapped files never show in a stack, so each is opened on first need."""
         image = mapping.image
         if image is None or image.is_retired:
@@ -113,7 +113,7 @@ class AddressSpace:
             self.unexamined.append((mapping, image))
         return image
 
-    def _open(self, mapping: Mapping) -> Image:
+    def _open(self, mapping: CodeMapping) -> Image:
         """Relatives share mappings, and a file out of one's reach may be within another's."""
         image = self._unreadable.get(mapping)
         if image is None or image.is_retired:
@@ -146,3 +146,5 @@ def _is_started_by(executable: str, path: str) -> bool:
         and ".so" in loader
         and ".so" not in os.path.basename(path)
     )
+
+Mapping = CodeMapping  # FORWARD  # noqa  # fmt: skip

@@ -12,8 +12,7 @@ from functools import partial
 
 from ebpfprof.events import Mapped
 from ebpfprof.fs.stalls import StalledError
-from ebpfprof.process.held_files import HeldFile
-from ebpfprof.process.images import Image, Images
+from ebpfprof.process.images import HeldFile, Image, Images
 from ebpfprof.process.table import ProcessTable
 
 _INTERVAL_S = 0.9  # the rings are read at least once a second

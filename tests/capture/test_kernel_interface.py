@@ -11,13 +11,16 @@ from struct import pack
 import pytest
 
 from ebpfprof import events
-from ebpfprof.capture import counters, cpus, losses, options, pid_filter, programs, records
-from ebpfprof.capture.cgroups.moves import MOVE
-from ebpfprof.capture.kernel import calibration, layout, preflight
-from ebpfprof.capture.kernel.layout import KERNEL_BTF, KernelLayout
-from ebpfprof.capture.ring import Ring
-from ebpfprof.capture.settings import OWN_SETTINGS, Settings
-from ebpfprof.capture.sideband import SideBand
+from ebpfprof.capture import options, preflight, records
+from ebpfprof.capture.bpf import kernel_layout, maps, pid_filter, programs
+from ebpfprof.capture.bpf import kernel_layout as layout
+from ebpfprof.capture.bpf import maps as losses
+from ebpfprof.capture.bpf.kernel_layout import KERNEL_BTF, KernelLayout
+from ebpfprof.capture.bpf.loaders import OWN_SETTINGS, BpfSettings
+from ebpfprof.capture.rings import perf_events
+from ebpfprof.capture.rings.ring import BpfRing
+from ebpfprof.capture.rings.sideband import SidebandDecoder
+from ebpfprof.capture.tracking.cgroups import MOVE
 from ebpfprof.linux.btf import Btf
 from ebpfprof.runtimes.cpython import remote
 from ebpfprof.runtimes.cpython.layouts import Offsets
@@ -40,7 +43,7 @@ def test_python_agrees_with_records_h():
         "registers",
     ]
     own = [f"own[{n}]" for n in range(OWN_SETTINGS)]
-    settings = [*Settings._fields[:-2], *own, *KernelLayout._fields]
+    settings = [*BpfSettings._fields[:-2], *own, *KernelLayout._fields]
     claims = {
         **{f"offsetof(struct sample, {f})": getattr(records, f.upper()) for f in fields},
         **{f"offsetof(struct settings, {f})": 4 * n for n, f in enumerate(settings)},
@@ -50,9 +53,9 @@ def test_python_agrees_with_records_h():
         "sizeof(struct section)": records.SECTION_BYTES,
         "offsetof(struct section, size)": records.SECTION_SIZE,
         "offsetof(struct section, tag)": records.SECTION_TAG,
-        "sizeof(struct state)": calibration.STATE.size,
-        "sizeof(struct counts)": counters.COUNTS.size,
-        **{f"offsetof(struct counts, {f})": 8 * n for n, f in enumerate(counters.FIELDS)},
+        "sizeof(struct state)": kernel_layout.STATE.size,
+        "sizeof(struct counts)": maps.COUNTS.size,
+        **{f"offsetof(struct counts, {f})": 8 * n for n, f in enumerate(maps.FIELDS)},
         "sizeof(struct loss_key)": losses.LOSS_KEY_BYTES,
         "sizeof(struct loss)": losses.LOSS.size,
         "sizeof(struct stack_page)": programs.STACK_PAGE.size,
@@ -127,7 +130,7 @@ class RingWriter:
 
 def test_ring_records_wrap_around_and_wait_while_busy():
     writer = RingWriter()
-    ring = Ring(writer.fd, writer.SIZE)
+    ring = BpfRing(writer.fd, writer.SIZE)
     for size in range(1, 3000, 97):
         record = bytes(n % 251 for n in range(size))
         writer.write(record)
@@ -145,8 +148,10 @@ def test_perfs_head_wraps_on_a_32_bit_kernel(monkeypatch):
     memory = mmap.mmap(-1, 2 * mmap.PAGESIZE)
     memory[1024:1040] = pack("<QQ", 8, 2**32 - 8)  # data_head, data_tail
     memory[-8:], memory[mmap.PAGESIZE : mmap.PAGESIZE + 8] = b"up to 4G", b" and on."
-    monkeypatch.setattr(cpus, "_open_side_band", lambda *_: (os.memfd_create("ring"), memory))
-    cpu = cpus._Cpu(0, options.CaptureOptions(mode="heap"))
+    monkeypatch.setattr(
+        perf_events, "_open_side_band", lambda *_: (os.memfd_create("ring"), memory)
+    )
+    cpu = perf_events._Cpu(0, options.CaptureOptions(mode="heap"))
     assert [cpu.take_records(), cpu.take_records()] == [b"up to 4G and on.", b""]
     cpu.close()
 
@@ -158,7 +163,7 @@ def test_perfs_head_wraps_on_a_32_bit_kernel(monkeypatch):
 def test_rings_suit_the_number_of_cpus(monkeypatch, count, samples_mib, side_band_kib):
     monkeypatch.setattr(programs.perf, "cpus", lambda _: range(count))
     assert programs._ring_bytes(options.CaptureOptions(), False) == samples_mib << 20
-    assert cpus._ring_bytes(count) == side_band_kib << 10
+    assert perf_events._ring_bytes(count) == side_band_kib << 10
 
 
 @pytest.mark.parametrize(
@@ -182,7 +187,7 @@ def test_only_the_exit_inside_an_exec_is_dropped():
 
     targets = pid_filter.PidFilter(mmap.mmap(-1, 8))
     targets.set(7, pid_filter.FAMILY)
-    side_band = SideBand(targets, None)
+    side_band = SidebandDecoder(targets, None)
     # Each CPU's records come together, and a reading may fall anywhere.
     readings = [mapped(3) + executed(1) + exited(2) + executed(4), exited(5), mapped(6) + exited(7)]
     assert [event.time for each in readings for event in side_band.decode(each)] == [1, 3, 4, 6, 7]

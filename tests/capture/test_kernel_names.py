@@ -5,9 +5,8 @@ from struct import pack
 
 import pytest
 
-from ebpfprof.capture.kernel.code import KernelCode
-from ebpfprof.capture.kernel.index import KernelIndex
-from ebpfprof.linux.modules import Module
+from ebpfprof.capture.kernel_symbols import KallsymsCache, KernelCode
+from ebpfprof.linux.host import Module
 from ebpfprof.symbolize import kernel
 
 TEXT, MODULE, PROGRAMS = 0x8000_0000, 0x9000_0000, 0xA000_0000
@@ -59,7 +58,7 @@ def code():
 
 @pytest.fixture(params=["recording", "agent"])
 def names(request, code):
-    index = KernelIndex(code)
+    index = KallsymsCache(code)
 
     def of(*stacks):
         addresses = [address for stack in stacks for address in kernel.instructions(stack)]
@@ -78,7 +77,7 @@ def names(request, code):
 def test_the_index_answers_as_the_list_does_and_reads_it_once(code):
     code.load(b"one")
     code.start_anew()
-    index, readings = KernelIndex(code), code.readings
+    index, readings = KallsymsCache(code), code.readings
     addresses = [*range(TEXT - 9, TEXT + 0x1100, 7), *range(MODULE - 9, MODULE + 0x200, 7)]
     answers = [index.lines_for(addresses) for _ in range(3)]
     assert index.starts_of({b"f1", b"one_last", b"f"}) == {

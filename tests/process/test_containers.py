@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from ebpfprof.capture.cgroups.resolver import most_telling
+from ebpfprof.capture.tracking.cgroups import primary_cgroup
 from ebpfprof.fs import Root, open_regular
-from ebpfprof.linux.cgroup_mounts import Mount
-from ebpfprof.process.containers import owners
+from ebpfprof.linux.cgroup_mounts import CgroupMount
+from ebpfprof.process.containers import owner_labels
 
 ID, OTHER = "9f" * 32, "1b" * 32
 UID = "2c48913c-b29f-11e7-9350-020968147796"
@@ -47,18 +47,18 @@ USER = "/user.slice/user-1000.slice/user@1000.service"
     ],
 )
 def test_owners(cgroup, unit, container, pod):
-    assert owners(cgroup) == {"systemd_unit": unit, "container_id": container, "pod_uid": pod}
+    assert owner_labels(cgroup) == {"systemd_unit": unit, "container_id": container, "pod_uid": pod}
 
 
 def test_of_several_hierarchies_the_one_that_tells_most():
     paths = {"memory": "/batch", "cpu": "/", "": "/"}
-    assert most_telling(paths) == "/batch"
-    assert most_telling(paths | {"": "/a.service"}) == "/a.service"
-    assert most_telling(paths | {"": "/a.service", "pids": f"/docker/{ID}"}) == f"/docker/{ID}"
+    assert primary_cgroup(paths) == "/batch"
+    assert primary_cgroup(paths | {"": "/a.service"}) == "/a.service"
+    assert primary_cgroup(paths | {"": "/a.service", "pids": f"/docker/{ID}"}) == f"/docker/{ID}"
 
 
 def test_a_mount_of_part_of_a_hierarchy():
-    mount = Mount(0, "/docker/a", "/sys/fs/cgroup", True)
+    mount = CgroupMount(0, "/docker/a", "/sys/fs/cgroup", True)
     assert [mount.folder_of(path) for path in ("/docker/a", "/docker/a/b", "/docker/ab")] == [
         "/sys/fs/cgroup",
         "/sys/fs/cgroup/b",

@@ -1,6 +1,6 @@
 """The kernel's description of its own types."""
 
-from ebpfprof.capture.kernel import layout
+from ebpfprof.capture.bpf import kernel_layout
 from fuzz.damage import mangled
 from fuzz.programs import Program
 
@@ -28,6 +28,6 @@ def btf(scratch):
 
     def attempt(dice):
         path.write_bytes(mangled(dice, sound))
-        return layout.layout_from_btf(str(path))
+        return kernel_layout.layout_from_btf(str(path))
 
     return attempt

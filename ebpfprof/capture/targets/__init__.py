@@ -1,19 +1,21 @@
 """What is recorded: a protocol, and running processes, be it some or all."""
 
+import fcntl
 import os
+import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from struct import Struct
 from typing import Protocol
 
-from ebpfprof.capture import pid_filter
-from ebpfprof.capture.deaths import death_of, wait_status
+from ebpfprof.capture.bpf import pid_filter
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import procfs
 from ebpfprof.runtimes.jit.live_files import LiveJitFiles
 from ebpfprof.syscalls import readable
 
 
-class Selection(Protocol):
+class TargetSelector(Protocol):
     """How a target says who belongs to it."""
 
     pid_filter: pid_filter.PidFilter
@@ -33,13 +35,13 @@ class Target(Protocol):
     pidfds: list[int]
     """The target has ended once all of these poll as readable, if there are any."""
 
-    def select(self, selection: Selection) -> None: ...
+    def select(self, selection: TargetSelector) -> None: ...
 
     def start(self) -> None:
         """Called once sampling is on."""
         return
 
-    def refresh(self, selection: Selection) -> bool:
+    def refresh(self, selection: TargetSelector) -> bool:
         """Called a few times a second. False if the target is found to have ended."""
         return True
 
@@ -57,7 +59,7 @@ class AllProcesses(Target):
         self.scope = pid_filter.SCOPE_ALL
         self.pidfds = []
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: TargetSelector) -> None:
         add_those_open_to_us(selection, procfs.process_ids())
 
     def close(self) -> None:
@@ -68,7 +70,7 @@ def have_exited(pidfds: list[int]) -> bool:
     return 0 < len(pidfds) == len(readable(pidfds))
 
 
-def add_those_open_to_us(selection: Selection, pids: Iterable[int]) -> None:
+def add_those_open_to_us(selection: TargetSelector, pids: Iterable[int]) -> None:
     for pid in pids:
         with suppress(PermissionError):
             selection.add(pid)
@@ -86,7 +88,7 @@ class RunningProcesses(Target):
             self.close()
             raise
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: TargetSelector) -> None:
         selected: set[int] = set()
         found = set(self.pids)
         # BPF follows a marked process's forks. Look again for those made before the mark.
@@ -129,10 +131,51 @@ def _open_process(pid: int) -> int:
     return pidfd
 
 
-def _add(selection: Selection, pid: int) -> None:
+def _add(selection: TargetSelector, pid: int) -> None:
     try:
         selection.add(pid)
     except PermissionError:
         raise ProfilerError(
             f"may not read the mappings of process {pid}: run with sudo, or grant CAP_SYS_PTRACE"
         ) from None
+
+
+# MERGED: Tells whether a target has died of a signal.
+
+
+_EXIT_CODE_FIELD = 49  # of `procfs.stat_fields`
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 8
+_PIDFD_INFO = Struct("=Q52xi")  # struct pidfd_info: mask, exit_code
+# Somebody asked for these deaths, so --quiet may drop them.
+_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE)
+
+
+def wait_status(pid: int, pidfd: int) -> int:
+    """Of an ended process that is not our child. Before Linux 6.15, 0 once it has been reaped."""
+    fields = procfs.stat_fields(pid)
+    with suppress(ProcessLookupError, IndexError):
+        with suppress(PermissionError):
+            signal.pidfd_send_signal(pidfd, 0)  # not yet reaped, so the pid was still its own
+        return int(fields[_EXIT_CODE_FIELD])
+    with suppress(OSError):
+        answer = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+        mask, status = _PIDFD_INFO.unpack(answer)
+        if mask & _PIDFD_INFO_EXIT:
+            return int(status)
+    return 0
+
+
+def death_of(who: str, status: int) -> list[str]:
+    """One line, or none if it has exited by itself."""
+    if not os.WIFSIGNALED(status):
+        return []
+    number = os.WTERMSIG(status)
+    name = f"signal {number}"
+    with suppress(ValueError):
+        name = signal.Signals(number).name
+    core = ", and dumped core" if os.WCOREDUMP(status) else ""
+    start = "The target" if number in _REQUESTS else "Warning: the target"
+    return [f"{start}, {who}, died of {name}{core}."]
+
+Selection = TargetSelector  # FORWARD  # noqa  # fmt: skip

@@ -5,9 +5,8 @@
 from collections import deque
 from typing import Final
 
-from ebpfprof.capture.cgroups.moves import Moves
-from ebpfprof.capture.cgroups.resolver import CgroupResolver, most_telling
-from ebpfprof.capture.descriptions import Descriptions
+from ebpfprof.capture.tracking.cgroups import CgroupResolver, Moves, primary_cgroup
+from ebpfprof.capture.tracking.mappings import Descriptions
 from ebpfprof.events import (
     NO_USER_STACK,
     CgroupChanged,
@@ -179,4 +178,4 @@ class ProcessTracker:
             if process.cgroup and process.cgroup_id == sample.cgroup_id and is_current:
                 return process.cgroup
             pid, time = process.parent, process.born_at
-        return most_telling(paths | {"": unified} if unified else paths)
+        return primary_cgroup(paths | {"": unified} if unified else paths)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter, itemgetter
 from typing import Final
 
-from ebpfprof.capture.kernel.changes import CodeChanges
-from ebpfprof.capture.process_tracker import ProcessTracker
+from ebpfprof.capture.kernel_symbols import CodeChanges
 from ebpfprof.capture.records import SAMPLE_BYTES, TIME, SampleDecoder, decode_note
-from ebpfprof.capture.ring import Ring
+from ebpfprof.capture.rings.ring import BpfRing
+from ebpfprof.capture.tracking.tracker import ProcessTracker
 from ebpfprof.events import Event, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.native import i64, read_i64_le
 
@@ -25,7 +25,7 @@ class OrderedEvents:
     for it, it waits for the next batch, which is fixed after the record was read.
     """
 
-    def __init__(self, ring: Ring, process_tracker: ProcessTracker, kernel: CodeChanges) -> None:
+    def __init__(self, ring: BpfRing, process_tracker: ProcessTracker, kernel: CodeChanges) -> None:
         self.decoder = SampleDecoder()
         self.start = self.end = 0  # of the recording, once they have come
         self.arrivals: list[ProcessEvent] = []  # for the next batch, in any order

@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from ebpfprof.capture import sampling_events
-from ebpfprof.capture.kernel.preflight import kernel_version
-from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.programs import Programs
-from ebpfprof.capture.ring import order_reads, read_position, wrapped_slice
-from ebpfprof.capture.sideband import time_at
+from ebpfprof.capture.bpf.programs import BpfPrograms
+from ebpfprof.capture.options import NANOSECONDS, CaptureOptions
+from ebpfprof.capture.preflight import kernel_version
+from ebpfprof.capture.rings.ring import order_reads, read_position, wrapped_slice
+from ebpfprof.capture.rings.sideband import time_at
 from ebpfprof.capture.watcher import WatcherThread
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import perf
@@ -30,10 +29,12 @@ _TAIL_WORD = 129
 Gap = tuple[int, int]  # the times between which records may be missing
 
 
-class Cpus:
+class CpuEvents:
     """The sentry empties the rings as they fill. If anything is shed, it should be samples."""
 
-    def __init__(self, options: CaptureOptions, programs: Programs, watcher: WatcherThread) -> None:
+    def __init__(
+        self, options: CaptureOptions, programs: BpfPrograms, watcher: WatcherThread
+    ) -> None:
         self._options = options
         self._programs = programs
         self._watcher = watcher
@@ -64,12 +65,12 @@ class Cpus:
     def set_rate(self, options: CaptureOptions) -> None:
         self._options = options
         self._set_weight()
-        self._restart_triggers(sampling_events.split_lasts_s(options))
+        self._restart_triggers(split_lasts_s(options))
 
     def vary_periods(self) -> None:
         """Call it after work and not before: a period without samples follows."""
         lasted_s = time.monotonic() - self._restarted_at
-        is_due = lasted_s >= sampling_events.split_lasts_s(self._options)
+        is_due = lasted_s >= split_lasts_s(self._options)
         if is_due and self._is_enabled and self._options.perf_event.is_clock:
             self._restart_triggers(lasted_s)
 
@@ -114,7 +115,7 @@ class Cpus:
         self._restarted_at = time.monotonic()
         for cpu in self._cpus.values():
             with suppress(OSError):  # it has gone off line, and will be opened anew
-                sampling_events.restart(cpu.triggers, self._options, every_s)
+                restart(cpu.triggers, self._options, every_s)
 
     def _make_room(self) -> None:
         with self._lock:
@@ -154,7 +155,7 @@ class _Cpu:
             self.ring_bytes = len(cleanup.enter_context(self._memory)) - mmap.PAGESIZE
             self._words = cleanup.enter_context(memoryview(self._memory).cast("Q"))
             self.triggers = (
-                sampling_events.open_triggers(number, options) if options.has_sampler else []
+                open_triggers(number, options) if options.has_sampler else []
             )
             for perf_event in self.triggers:
                 cleanup.callback(os.close, perf_event)
@@ -212,3 +213,65 @@ def _open_side_band(cpu: int, size: int, is_urgent: bool) -> tuple[int, mmap.mma
         if error.errno != errno.EPERM or size <= _MIN_RING_BYTES:
             raise
     return _open_side_band(cpu, size // 2, is_urgent)  # there is only so much locked memory
+
+
+# MERGED: The perf events that run the sampler on a CPU.
+#
+# A timer with a fixed period would always meet the same phase of a program that has that period. So
+# the clock has two timers, whose rates add up to the asked one. The rate is split at random, and
+# anew every few hundred samples. Every sample weighs the same, whichever timer has taken it.
+
+
+# The slower timer's share. Within these bounds, neither period is a multiple of the asked one.
+_LEAST_SHARE, _MOST_SHARE = 0.34, 0.49
+_SAMPLES_PER_SPLIT = 200
+_SHORTEST_SPLIT_S = 1.0
+
+
+def open_triggers(cpu: int, options: CaptureOptions) -> list[int]:
+    """They are disabled."""
+    opened: list[int] = []
+    try:
+        for rate in _rates(options, options.frequency):
+            opened.append(_open(cpu, options, rate))  # noqa: PERF401 - kept for closing
+    except BaseException:
+        for fd in opened:
+            os.close(fd)
+        raise
+    return opened
+
+
+def restart(triggers: list[int], options: CaptureOptions, every_s: float) -> None:
+    """A timer that is restarted loses half a period on average. The rate makes up for that."""
+    for fd, rate in zip(triggers, _rates(options, options.frequency + 1 / every_s), strict=False):
+        perf.set_rate(fd, rate)
+
+
+def split_lasts_s(options: CaptureOptions) -> float:
+    return max(_SAMPLES_PER_SPLIT / options.frequency, _SHORTEST_SPLIT_S)
+
+
+def _rates(options: CaptureOptions, hertz: float) -> list[int]:
+    """A hardware counter takes a frequency, and any other event a period."""
+    if not options.perf_event.is_clock:
+        return [options.frequency if options.perf_event.is_hardware else 1]
+    chance = int.from_bytes(os.urandom(4)) / (1 << 32)
+    share = _LEAST_SHARE + chance * (_MOST_SHARE - _LEAST_SHARE)
+    return [round(NANOSECONDS / (hertz * part)) for part in (share, 1 - share)]
+
+
+def _open(cpu: int, options: CaptureOptions, rate: int) -> int:
+    perf_event, flags = options.perf_event, perf.Flag.DISABLED
+    if not perf_event.is_hardware:
+        flags |= perf.Flag.EXCLUDE_IDLE
+        return perf.open_event(perf.SOFTWARE, perf_event.config, cpu, flags, rate=rate)
+    try:
+        flags |= perf.Flag.FREQUENCY
+        return perf.open_event(perf.HARDWARE, perf_event.config, cpu, flags, rate=rate)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV, errno.EINVAL):
+            raise
+        raise ProfilerError(
+            f"this machine has no counter for {perf_event.name} (most virtual machines have none): "
+            "use --event cpu-clock"
+        ) from None

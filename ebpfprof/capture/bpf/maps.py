@@ -1,12 +1,51 @@
-"""Reads the weight of lost samples, which bpf/losses.h keeps by thread."""
+"""What BPF and Python share for each CPU: `struct counts` of bpf/records.h."""
 
+import mmap
 import time
-from struct import Struct
+from struct import Struct, pack
 
-from ebpfprof.capture.counters import Counters
+
 from ebpfprof.capture.records import decode_thread
 from ebpfprof.events import Sample, Thread, lost_samples
 from ebpfprof.linux import bpf
+
+FIELDS = (
+    "taken",
+    "lost",
+    "hotplug_steps",
+    "lost_notes",
+    "unowned_samples",
+    "unowned_weight",
+    "epoch",
+    "tick_weight",
+    "hotplug_since",
+    *(f"unused{n}" for n in range(7)),
+)
+COUNTS = Struct(f"={len(FIELDS)}Q")
+STACK_PAGE = Struct("=QQ")
+
+
+class Counters:
+    def __init__(self, memory: mmap.mmap, cpu_count: int) -> None:
+        self._words = memoryview(memory).cast("Q")
+        self._end = cpu_count * len(FIELDS)
+
+    def by_cpu(self, field: str) -> list[int]:
+        return self._words[FIELDS.index(field) : self._end : len(FIELDS)].tolist()
+
+    def total(self, field: str) -> int:
+        return sum(self.by_cpu(field))
+
+    def set_all(self, field: str, value: int) -> None:
+        for index in range(FIELDS.index(field), self._end, len(FIELDS)):
+            self._words[index] = value
+
+    def close(self) -> None:
+        self._words.release()
+
+
+# MERGED: Reads the weight of lost samples, which bpf/losses.h keeps by thread.
+
 
 LOSS_KEY_BYTES = 56
 LOSS = Struct("=40sq4xIQQQQ")  # thread, cgroup, epoch; samples, weight, first and last time
@@ -69,3 +108,44 @@ def _spread(
         samples.append(lost_samples(at, thread, part, weight * part // count, cgroup_id))
         count, weight = count - part, weight - samples[-1].weight
     return samples
+
+
+# MERGED: Passes on to BPF what the walks have learned.
+
+
+_PAGE_BYTES = 4096
+_GO_THREAD_LOCAL_PAGE = 0
+_NO_TOP = 1 << 64
+_MAX_REMEMBERED = 1 << 14
+
+
+class LiveControl:
+    """A page's top only rises, so walks that end at different heights cannot make it flap."""
+
+    def __init__(self, maps: dict[str, int]) -> None:
+        self._stack_tops = maps["stack_tops"]
+        self._interpreters = maps["interpreters"]
+        self._told: dict[bytes, int] = {}
+
+    def learn_stack_top(self, pid: int, sp: int, top: int) -> None:
+        key = STACK_PAGE.pack(pid, sp % _NO_TOP // _PAGE_BYTES)
+        if top >= self._told.get(key, 0):
+            self._remember(key, top)
+            bpf.update_element(self._stack_tops, key, pack("=Q", top))
+
+    def forget_stack_top(self, pid: int, sp: int) -> None:
+        key = STACK_PAGE.pack(pid, sp % _NO_TOP // _PAGE_BYTES)
+        self._remember(key, _NO_TOP)
+        bpf.delete_element(self._stack_tops, key)
+
+    def watch_interpreter(self, pid: int, layout: bytes) -> None:
+        bpf.update_element(self._interpreters, pack("=I", pid), layout)
+
+    def set_goroutine_offset(self, pid: int, offset: int) -> None:
+        key = STACK_PAGE.pack(pid, _GO_THREAD_LOCAL_PAGE)
+        bpf.update_element(self._stack_tops, key, pack("=Q", offset % _NO_TOP))
+
+    def _remember(self, key: bytes, top: int) -> None:
+        if len(self._told) >= _MAX_REMEMBERED:
+            self._told.clear()
+        self._told[key] = top
