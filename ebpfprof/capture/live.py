@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, 
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture import preflight
 from ebpfprof.capture.bpf import pid_filter
 from ebpfprof.capture.bpf.maps import LiveControl

@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture.bpf.programs import BpfPrograms
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.options import CaptureOptions

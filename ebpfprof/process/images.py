@@ -7,9 +7,9 @@ import resource
 from typing import Final
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.events import FileSource, Mapped, OpenFile
 from ebpfprof.fs.mounts import mount_of, permanent_mounts
 from ebpfprof.fs.stalls import StalledError
@@ -140,7 +140,9 @@ class HeldFile:
 class Image:
     """An ELF file, or code that has none: anonymous, foreign, or out of our reach."""
 
-    def __init__(self, first_mapping: Mapped, tables: Tables | None, is_unreadable: bool) -> None:
+    def __init__(
+        self, first_mapping: Mapped, tables: ElfTables | None, is_unreadable: bool
+    ) -> None:
         self.path = first_mapping.path
         self.tables = tables
         self.elf = tables.elf if tables else None
@@ -335,7 +337,7 @@ class Images:
     def _add(self, mapped: Mapped, file: OpenFile, held: HeldFile) -> Image:
         try:
             elf = held.elf = Elf(file.fd).remember_content()
-            tables: Tables | None = Tables(elf, self._search, file.origin)
+            tables: ElfTables | None = ElfTables(elf, self._search, file.origin)
         except BadFileError:
             tables = None
         image = Image(mapped, tables, is_unreadable=False)
@@ -351,5 +353,3 @@ class Images:
             image = self._without_file[key] = Image(mapped, None, is_unreadable=has_file)
             self._held[image] = None
         return self._without_file[key]
-
-
