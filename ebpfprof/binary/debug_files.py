@@ -75,12 +75,12 @@ class DebugFiles:
             return None
 
     def supplement(self, holder: Elf) -> Elf | None:
-        link = debug_files.supplement_link(holder)
+        link = supplement_link(holder)
         if link is None or not link.identity:
             return None
         places = self._supplement_places(holder, link)
         found = self._first(
-            places, lambda elf: debug_files.supplement_identity(elf) == link.identity
+            places, lambda elf: supplement_identity(elf) == link.identity
         )
         client = self._search.debuginfod
         if found is None and not (client and client.would_download(link.identity)):
@@ -104,7 +104,7 @@ class DebugFiles:
 
     def _debug_places(self, may_download: bool) -> Iterator[DebugPath]:
         yield from self._by_build_id(self._elf.build_id)
-        if link := debug_files.debug_link(self._elf):
+        if link := debug_link(self._elf):
             beside = join(dirname(self._origin.path if self._origin else self._path), link.name)
             hidden = join(dirname(beside), ".debug", link.name)
             yield from self._in_root(beside, hidden, SYSTEM_DEBUG_DIR + beside)
@@ -112,7 +112,7 @@ class DebugFiles:
         yield from self._from_servers(self._elf.build_id, may_download)
 
     def _supplement_places(
-        self, holder: Elf, link: debug_files.SupplementLink
+        self, holder: Elf, link: SupplementLink
     ) -> Iterator[DebugPath]:
         yield from self._by_build_id(link.identity)
         place = self._places.get(holder)
@@ -140,8 +140,8 @@ class DebugFiles:
     def _is_ours(self, candidate: Elf) -> bool:
         if self._elf.build_id and candidate.build_id:
             return candidate.build_id == self._elf.build_id
-        link = debug_files.debug_link(self._elf)
-        return link is not None and debug_files.has_crc(candidate, link.crc)
+        link = debug_link(self._elf)
+        return link is not None and has_crc(candidate, link.crc)
 
     def _first(self, places: Iterable[DebugPath], is_wanted: Callable[[Elf], bool]) -> Elf | None:
         for place, elf in self._each(places):
