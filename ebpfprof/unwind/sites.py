@@ -11,7 +11,7 @@ from ebpfprof.arch.descriptor import Arch
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i32, i64
 from ebpfprof.process.images import Image
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile.model import Location
 from ebpfprof.unwind.methods import MethodFailures, RuleFinder
 from ebpfprof.unwind.outcome import MissingFrames, Outcome
@@ -245,7 +245,7 @@ class RuleCache:
         self._table = table
         self._by_image: dict[Image, ImageSites] = {}
 
-    def sites_in(self, space: AddressSpace, mapping: Mapping) -> ImageSites:
+    def sites_in(self, space: AddressSpace, mapping: CodeMapping) -> ImageSites:
         image = space.image_of(mapping)
         sites = self._by_image.get(image)
         if sites is None:

@@ -14,7 +14,7 @@ from ebpfprof.events import NO_USER_STACK, SECTION_HIDDEN_RETURNS, Sample
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.unwind.frame import StackMemory, word_at
 from ebpfprof.unwind.frame_list import MAX_FRAMES, SITE_BYTES, FrameList, FrameListBuilder
 from ebpfprof.unwind.methods import root_cause
@@ -314,7 +314,7 @@ class FastUnwinder:
         site: Site,
         stack: StackMemory,
         space: AddressSpace,
-        mapping: Mapping,
+        mapping: CodeMapping,
         sites: ImageSites,
         runtimes: list[Runtime],
     ) -> bool:

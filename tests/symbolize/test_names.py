@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from ebpfprof.capture.kernel.code import KernelCode
+from ebpfprof.capture.kernel_symbols import KernelCode
 from ebpfprof.symbolize import kernel
 
 from support.profiles import MAIN
