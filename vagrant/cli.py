@@ -5,14 +5,15 @@ import os
 import signal
 import sys
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import NoReturn
 
+from vagrant.boot import run_in_guest
 from vagrant.host import GuestError
-from vagrant.job import run_in_guest
-from vagrant.rootfs import root_folder
 from vagrant.settings import read_guests
+from vagrant.system import root_folder
 
-OUR_FAILURE = 125  # as env and timeout have it: every other status is the command's
+OUR_FAILURE = 125  # as in env and timeout; every other status is the command's
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,8 +28,8 @@ def main(arguments: list[str]) -> int:
     try:
         return _run(arguments)
     except BrokenPipeError:
-        os._exit(128 + signal.SIGPIPE)  # a normal exit would flush, and complain again
-    except (GuestError, OSError) as error:
+        os._exit(128 + signal.SIGPIPE)  # a normal exit would flush, and fail again
+    except (GuestError, OSError, CalledProcessError) as error:
         print(f"vagrant/run: {error}", file=sys.stderr)
         return OUR_FAILURE
 

@@ -1,4 +1,4 @@
-"""Debian's packages for any suite and CPU, by an apt that keeps its state in a folder of ours."""
+"""Downloads and unpacks Debian packages for any suite and CPU. apt's state is kept apart."""
 
 import os
 import subprocess
@@ -53,7 +53,7 @@ class Archive:
 
     def unpack_with_dependencies(self, packages: list[str], root: Path) -> None:
         self.apt("apt-get", "install", "--download-only", "--yes", *packages)
-        # Packages ship files under both names, and count on /usr being merged.
+        # Packages ship files under both names, and rely on /usr being merged.
         for name in ("bin", "lib", "lib64", "sbin"):
             (root / "usr" / name).mkdir(parents=True)
             (root / name).symlink_to(f"usr/{name}")
@@ -85,7 +85,7 @@ def _host_mirror() -> str:
     require("apt-get", "apt")
     mirrors = call("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
     if not mirrors:
-        raise GuestError("the host's apt knows no Debian mirror; run apt-get update")
+        raise GuestError("the host's apt has no Debian mirror; run apt-get update")
     return mirrors[0]
 
 

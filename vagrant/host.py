@@ -1,19 +1,17 @@
-"""The checkout, the host's programs, and how their failures are told."""
+"""Runs the host's programs, and reports their failures."""
 
 import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
 
-CHECKOUT = Path(__file__).resolve().parents[1]
-
 
 class GuestError(Exception):
-    """Our failure, not the command's. The first line says what; any others are the evidence."""
+    """A failure of vagrant/run, not of the command. Any further lines are a program's output."""
 
 
 def tail(output: bytes, lines: int = 40) -> str:
-    return "\n".join(output.decode(errors="replace").splitlines()[-lines:])
+    return "\n".join(output.decode(errors="backslashreplace").splitlines()[-lines:])
 
 
 def require(program: str, package: str) -> None:
@@ -22,7 +20,7 @@ def require(program: str, package: str) -> None:
 
 
 def call(*command: str | Path, **options: Any) -> str:
-    """Returns the output. Nothing is let through, since our streams belong to the guest."""
+    """Returns the output. Our own streams carry only the guest's output."""
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, check=False, **options
     )

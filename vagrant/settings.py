@@ -3,7 +3,7 @@
 import tomllib
 from dataclasses import dataclass
 
-from vagrant.host import CHECKOUT
+from build_support.requirements import CHECKOUT
 
 
 @dataclass(frozen=True)
@@ -11,8 +11,8 @@ class Guest:
     name: str
     debian_arch: str
     suite: str
-    packages: list[str]  # beyond those that every guest has
-    kernel: str  # a metapackage, which outlives any one version
+    packages: list[str]  # in addition to those of every guest
+    kernel: str  # a metapackage, so that no version is named
     kernel_suite: str
     qemu: str
     qemu_package: str
@@ -23,7 +23,7 @@ class Guest:
 
 
 def read_guests() -> dict[str, Guest]:
-    """The table named after the CPU is whole. Any other lists how it differs from that one."""
+    """The table named after the CPU is complete. Other tables list only what differs from it."""
     guests = {}
     for path in sorted(CHECKOUT.glob("arch/*/guest.toml")):
         tables = tomllib.loads(path.read_text())
