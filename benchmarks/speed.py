@@ -18,7 +18,7 @@ from pathlib import Path
 from rows import CORES, Plan, attached, flood, further, host, scaling, slowdown, start, table
 from workloads import WORKLOADS
 
-from ebpfprof.cli.stats import is_compiled
+from ebpfprof.session.statistics import is_compiled
 
 PROGRAMS = ["xz", "redis", "python3", "g++", "go", "java"]
 ROWS = {

@@ -12,14 +12,14 @@ pytest.register_assert_rewrite("support")
 from support.manual.page import Page  # noqa: E402
 from support.profiler import Profiler  # noqa: E402
 from support.reports import Report  # noqa: E402
-from support.tools import PROGRAMS, compile_program, lacking, run  # noqa: E402
+from support.tools import PROGRAMS, compile_program, run, skip_without  # noqa: E402
 from support.tracer import Tracer  # noqa: E402
 
-# Under nohup, or behind an &, these start out ignored, and would be so for all that we start.
+# Under nohup or in a background job these signals are ignored, and our children would inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# An agent that is given no folder has to fail, and not write to the host's /var/lib/ebpfprof.
+# An agent that is given no folder must fail rather than write to the host's /var/lib/ebpfprof.
 os.environ["EBPFPROF_STORE"] = "/dev/null/store"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _signal_mask():
+def _restore_signal_mask():
     """A command that a test runs in this process blocks signals, which targets would inherit."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     yield
@@ -46,7 +46,23 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("live") and os.geteuid():
-        lacking("root")
+        skip_without("root")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failed_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failed_if_skipped_in_ci((yield))
+
+
+def _failed_if_skipped_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skips. {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture(params=["libbpf", pytest.param("bcc", marks=pytest.mark.full)])
@@ -57,7 +73,7 @@ def profiler(request, tmp_path):
 
 @pytest.fixture
 def tracer(request, tmp_path):
-    """Under libbpf, unless a test asks for `both_loaders`."""
+    """Uses libbpf, unless the test is parametrized with `both_loaders`."""
     with Tracer(tmp_path, getattr(request, "param", "libbpf")) as tracer:
         yield tracer
 

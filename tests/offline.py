@@ -1,4 +1,4 @@
-"""A plugin that pyproject.toml loads: no test reaches a server that it did not start."""
+"""A plugin that keeps tests away from the debuginfod servers and proxies of their environment."""
 
 import os
 

@@ -9,7 +9,7 @@ import pytest
 
 from support.profiler import Profiler
 from support.profiles import MAIN
-from support.tools import REPOSITORY, lacking, run, tool
+from support.tools import REPOSITORY, run, skip_without, tool
 
 pytestmark = pytest.mark.live
 
@@ -28,7 +28,7 @@ def only_tools(folder, *names):
 def clone(tmp_path_factory):
     """A repository of the working tree as it is, with nothing that was built in it."""
     if os.geteuid():
-        lacking("root")
+        skip_without("root")
     folder = tmp_path_factory.mktemp("clone")
     listing = ("ls-files", "--cached", "--others", "--exclude-standard")
     for name in run("git", "-c", "safe.directory=*", *listing, cwd=REPOSITORY).splitlines():

@@ -1,4 +1,4 @@
-"""What a profiler has put into the kernel and into its target, as the kernel tells it."""
+"""Checks that a profiler leaves no BPF objects in the kernel and no probes in its target."""
 
 import os
 import re
@@ -6,20 +6,20 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-from support.profiler import of_each_descriptor, wait_until
+from support.profiler import read_descriptors, wait_until
 from support.tools import tool
 
 KINDS = {"prog", "map", "link"}
 
 
 def bpf_objects_of(pid):
-    """A trigger or a probe keeps its program loaded, so these stand for them too."""
-    info = "".join(of_each_descriptor(pid, "fdinfo"))
+    """Perf events and probes keep their programs loaded, so they are covered too."""
+    info = "".join(read_descriptors(pid, "fdinfo"))
     return set(re.findall(r"^(prog|map|link)_id:\s*(\d+)", info, re.MULTILINE))
 
 
 def await_removal(objects):
-    """The kernel frees them a little after their last descriptor."""
+    """The kernel frees an object shortly after its last descriptor is closed."""
 
     def is_gone(kind, number):
         command = [tool("bpftool"), kind, "show", "id", number]

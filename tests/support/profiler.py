@@ -13,18 +13,18 @@ from pathlib import Path
 from support.profiles import Recorded
 
 EBPFPROF = str(Path(sys.executable).with_name("ebpfprof"))
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
-def wait_until(condition, pause_s=0.01, patience_s=PATIENCE_S):
+def wait_until(condition, pause_s=0.01, patience_s=TIMEOUT_S):
     deadline = time.monotonic() + patience_s
     while not condition():
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline, "the condition did not come true in time"
         time.sleep(pause_s)
 
 
-def of_each_descriptor(pid, folder):
-    """The links in "fd", or the texts in "fdinfo". Descriptors come and go meanwhile."""
+def read_descriptors(pid, folder):
+    """Returns the links in "fd" or the texts in "fdinfo", without descriptors closed meanwhile."""
     found = []
     for path in Path(f"/proc/{pid}/{folder}").iterdir():
         with suppress(FileNotFoundError):
@@ -35,7 +35,7 @@ def of_each_descriptor(pid, folder):
 def is_recording(pid):
     """The profiler waits in epoll once sampling is on. For bcc's compiler it waits in poll."""
     with suppress(FileNotFoundError):
-        links = of_each_descriptor(pid, "fd")
+        links = read_descriptors(pid, "fd")
         is_polling = "epoll" in Path(f"/proc/{pid}/wchan").read_text().replace("ep_", "e")
         return is_polling and "anon_inode:[perf_event]" in links
     return False
@@ -50,12 +50,12 @@ def process_state(pid):
 
 
 def process_cpu_ms(pid):
-    """Of all its threads, in whole ticks."""
+    """The CPU time of all its threads, in whole clock ticks."""
     return sum(map(int, _stat_after_name(pid)[11:13])) * 1000 // os.sysconf("SC_CLK_TCK")
 
 
 def cpu_ns(tid):
-    """Of that thread alone."""
+    """The CPU time of one thread."""
     return int(Path(f"/proc/{tid}/schedstat").read_text().split()[0])
 
 
@@ -65,7 +65,7 @@ def let_spin(pid, ms=150):
 
 
 def with_defaults(defaults, arguments):
-    """Adds the options that the arguments lack: one that is given twice is refused."""
+    """Adds only the options that the arguments lack, since repeating an option is an error."""
     given = {str(word).partition("=")[0] for word in takewhile(lambda w: w != "--", arguments)}
     return [*chain(*(pair for pair in defaults.items() if pair[0] not in given)), *arguments]
 
@@ -77,7 +77,7 @@ class Profiler(ExitStack):
         self.output, self.stats = folder / "out.pb.gz", folder / "stats.json"
 
     def spawn(self, *command, **options):
-        """Starts a process, and ends it and its children with the test."""
+        """Starts a process, and kills its process group when the test ends."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "process_group": 0}
         process = subprocess.Popen([*map(str, command)], cwd=self.folder, **pipes | options)
         self.enter_context(process)
@@ -108,7 +108,7 @@ class Profiler(ExitStack):
         return process
 
     def finish(self, process, status=0):
-        stdout, stderr = process.communicate(timeout=PATIENCE_S)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_S)
         stderr = (stderr or b"").decode()
         assert process.returncode == status, stderr
         recorded = Recorded(self.output, json.loads(self.stats.read_text()), stdout, stderr)
@@ -122,7 +122,7 @@ class Profiler(ExitStack):
         return self.finish(self.start(*arguments, **options), status)
 
     def record_spinning(self, pid, *arguments, ms=150, **options):
-        """Goes by the target's CPU time: `-d` would give few samples on a busy machine."""
+        """Records `ms` of the target's CPU time: `-d` gives few samples on a busy machine."""
         process = self.start_recording("--pid", pid, *arguments, **options)
         let_spin(pid, ms)
         process.terminate()
@@ -136,11 +136,11 @@ class Profiler(ExitStack):
         return self.finish(process)
 
     def refusal(self, *arguments, status=1, **options):
-        """The one line that the profiler says, having touched nothing."""
+        """Expects a one-line error and no change to any file. Returns the line."""
         self.output.write_text("precious")
         before = set(self.folder.iterdir())
         process = self.start(*arguments, **options)
-        stdout, stderr = process.communicate(timeout=PATIENCE_S)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_S)
         assert (process.returncode, stdout) == (status, b""), stderr
         assert self.output.read_text() == "precious"
         assert set(self.folder.iterdir()) == before
@@ -148,3 +148,7 @@ class Profiler(ExitStack):
         assert line.startswith("ebpfprof: ")
         assert "internal error" not in line
         return line
+
+
+PATIENCE_S = TIMEOUT_S  # FORWARD  # noqa  # fmt: skip
+of_each_descriptor = read_descriptors  # FORWARD  # noqa  # fmt: skip

@@ -1,4 +1,4 @@
-"""Reads written profiles back."""
+"""Reads the pprof files that tests record, with protobuf rather than with our own reader."""
 
 import gzip
 from collections import Counter
@@ -20,8 +20,8 @@ class SourceFrame(NamedTuple):
 
 
 @dataclass
-class Stack:
-    user: tuple[str, ...]  # the real frames, root first, like the kernel's
+class RecordedStack:
+    user: tuple[str, ...]  # root first, without inlined frames
     kernel: tuple[str, ...]
     locations: list  # leaf first
     samples: int
@@ -51,11 +51,11 @@ class Recorded:
         values = {
             strings[t.type]: v for t, v in zip(message.sample_type, sample.value, strict=True)
         }
-        return Stack(
+        return RecordedStack(
             tuple(name for name, in_kernel in frames if not in_kernel),
             tuple(name for name, in_kernel in frames if in_kernel),
             locations,
-            values.get("samples", 1),  # only the CPU's profile tells
+            values.get("samples", 1),  # only CPU profiles have this type
             values[strings[message.default_sample_type or message.sample_type[-1].type]],
             {strings[label.key]: strings[label.str] or label.num for label in sample.label},
             values,
@@ -89,7 +89,7 @@ class Recorded:
         return [stack for stack in self.stacks if stack.user[-1:] == (function,)]
 
     def samples(self, function=None):
-        """Of those that were not lost, unless `function` is their frame."""
+        """Counts the samples through `function`, or else all samples that were not lost."""
         if function:
             return sum(stack.samples for stack in self.through(function))
         return sum(stack.samples for stack in self.stacks) - self.lost()
@@ -101,7 +101,7 @@ class Recorded:
         return sum(stack.weight for stack in self.through(function))
 
     def sums(self, function):
-        """Of each sample type."""
+        """The total of each sample type, over the stacks through `function`."""
         stacks = self.through(function)
         types = [self.strings[kind.type] for kind in self.message.sample_type]
         return tuple(sum(stack.values[name] for stack in stacks) for name in types)
@@ -116,7 +116,7 @@ class Recorded:
         return counts
 
     def assert_chain(self, *chain, outcome="complete", at_least=30):
-        """Every sample whose leaf is the chain's has that very chain, and there are enough."""
+        """Every sample with the chain's leaf has exactly that chain, and there are enough."""
         stacks = self.ending_in(chain[-1])
         found = {(stack.user, stack.labels["unwind"]) for stack in stacks}
         assert found == {(chain, outcome)}, self.chains().most_common(5)

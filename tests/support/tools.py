@@ -1,4 +1,4 @@
-"""Other people's programs: compilers and independent judges."""
+"""Runs external programs: compilers, and the tools that tests compare with."""
 
 import os
 import shutil
@@ -19,24 +19,20 @@ CROSS_GCC = {
 CFLAGS = ["-O2", "-fomit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread"]
 
 
-def lacking(what):
-    """In CI nothing may be skipped."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+def skip_without(what):
+    """In CI, conftest.py turns the skip into a failure."""
+    pytest.skip(f"needs {what}")
 
 
 def tool(name):
     folders = f"{DEBIAN_GO}:{os.environ['PATH']}:/usr/sbin"
-    return shutil.which(name, path=folders) or lacking(name)
+    return shutil.which(name, path=folders) or skip_without(name)
 
 
 def run(name, *arguments, **options):
-    done = subprocess.run(
-        [tool(str(name)), *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        check=False,
-        **options,
-    )
+    """Returns the standard output. The program must succeed."""
+    command = [tool(str(name)), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -48,31 +44,24 @@ def compile_program(source, output, *flags, compiler=None):
 
 
 def assemble(text, output, *flags, compiler="gcc"):
-    run(
-        compiler,
-        "-shared",
-        "-nostdlib",
-        "-x",
-        "assembler",
-        "-",
-        "-o",
-        output,
-        *flags,
-        input=text + "\n",
-    )
+    source = ("-x", "assembler", "-")
+    run(compiler, "-shared", "-nostdlib", *source, "-o", output, *flags, input=text + "\n")
     return output
 
 
 def system_library(name, compiler="gcc"):
     path = Path(run(compiler, f"-print-file-name={name}").strip()).resolve()
-    return path if path.exists() else lacking(f"{name} for {compiler}")
+    return path if path.exists() else skip_without(f"{name} for {compiler}")
 
 
 def symbols_of(path):
-    """Name to (link address, size), according to nm."""
+    """Maps each name to (link address, size), according to nm."""
     rows = [line.split() for line in run("nm", "--defined-only", "-S", path).splitlines()]
     return {row[-1]: (int(row[0], 16), int(row[1], 16) if len(row) == 4 else 0) for row in rows}
 
 
 def go_pprof(*arguments, **options):
     return run("go", "tool", "pprof", *arguments, **options)
+
+
+lacking = skip_without  # FORWARD  # noqa  # fmt: skip
