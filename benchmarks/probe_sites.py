@@ -4,16 +4,16 @@ import sys
 from collections import Counter
 from time import process_time
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import Elf
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.uprobes.planning.functions import Functions
 from ebpfprof.uprobes.planning.sites import sites_of
 
 
 def measure(path):
     with open(path, "rb") as file:
-        functions = Functions(Tables(Elf(file.fileno()), DebugSearch(), None), path)
+        functions = Functions(ElfTables(Elf(file.fileno()), DebugSearch(), None), path)
         every = functions.matching(["*"])
         start = process_time()
         found = [sites_of(function, functions) for function in every]

@@ -15,7 +15,7 @@ from struct import pack
 
 from costs import EBPFPROF
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.events import Mapped
 from ebpfprof.linux import bpf, procfs
