@@ -26,7 +26,7 @@ def generate(package: Path) -> None:
 def build_bpf(output: Path) -> None:
     """The objects are for libbpf. The source is copied for bcc, and to detect stale objects."""
     headers = sorted(Path("arch").glob("*/registers.h"))
-    contents = [(path, path.read_bytes()) for path in sorted(Path("bpf").rglob("*.[ch]")) + headers]
+    contents = [(path, path.read_bytes()) for path in sorted(Path("bpf").rglob("*.[ch]"))]
     compiler = [sys.executable, "-m", "ziglang", "cc", *BPF_FLAGS.split()]
     inputs = (contents, BPF_FLAGS, version("ziglang"))
 
@@ -42,9 +42,8 @@ def build_bpf(output: Path) -> None:
             arch, source = job
             target = staged / arch.name / f"{source.stem}.o"
             command = [*compiler, f"-I{arch}", "-c", source, "-o", target]
-            build_object(
-                target, (job, inputs), lambda: subprocess.run(command, env=environment, check=True)
-            )
+            key = (job, (arch / "registers.h").read_bytes(), inputs)
+            build_object(target, key, lambda: subprocess.check_call(command, env=environment))
 
         jobs = [(header.parent, source) for header in headers for source in Path("bpf").glob("*.c")]
         run_in_parallel("compiling BPF", compile_source, jobs)
