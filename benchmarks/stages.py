@@ -15,7 +15,7 @@ from struct import pack
 import pyperf
 from workloads import gxx
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture import records
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture

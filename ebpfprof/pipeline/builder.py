@@ -9,7 +9,7 @@ from ebpfprof.pipeline.kernel_locations import KernelLocations, KernelSource
 from ebpfprof.pipeline.mode import Mode
 from ebpfprof.pipeline.packed_counts import Count, PackedCounts, Role, StackKey, parts_of
 from ebpfprof.pipeline.site_names import SiteNames
-from ebpfprof.process.containers import owners
+from ebpfprof.process.containers import owner_labels
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, PackedStack, Sample, pack
 from ebpfprof.unwind.outcome import Outcome
 
@@ -108,6 +108,6 @@ def _root_of(failure: Outcome) -> Location:
 
 def _labels_of(role: Role) -> Labels:
     process_name, thread_name, executable, cgroup = role
-    known = {"executable": executable, "cgroup": cgroup} | owners(cgroup)
+    known = {"executable": executable, "cgroup": cgroup} | owner_labels(cgroup)
     present = [(name, value) for name, value in known.items() if value]
     return (("comm", process_name), ("thread", thread_name), *present)

@@ -10,15 +10,14 @@ from queue import SimpleQueue
 from threading import Event, Thread
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_search import DebugSearch, Place
+from ebpfprof.binary.debug_files import DebugPath, DebugSearch, supplement_link
 from ebpfprof.binary.debuginfod import Debuginfod
 from ebpfprof.binary.elf import BadFileError, Elf
-from ebpfprof.binary.links import supplement_link
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.events import Mapped
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Line, Location
-from ebpfprof.symbolize.frames import Symbolizer
+from ebpfprof.symbolize.symbolizer import Symbolizer
 from ebpfprof.unwind.sites import Site
 
 
@@ -125,11 +124,11 @@ class LateNames:
 
     def _frames_for(self, waiting: _Waiting) -> dict[int, list[Line]]:
         path = self._client.cached(waiting.build_id)
-        fd = Place(None, path).open() if path else None
+        fd = DebugPath(None, path).open() if path else None
         if fd is None:
             return {}
         try:
-            tables = Tables(Elf(fd), self._search, None)
+            tables = ElfTables(Elf(fd), self._search, None)
             if tables.elf.build_id != waiting.build_id:
                 return {}
             image = Image(Mapped(0, 0, 0, 0, 0, 0, waiting.path), tables, is_unreadable=False)

@@ -15,7 +15,7 @@ from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
 from ebpfprof.events import UPROBES_PAGE
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line, Location, Mapping
-from ebpfprof.symbolize.frames import Symbolizer
+from ebpfprof.symbolize.symbolizer import Symbolizer
 from ebpfprof.unwind.sites import Site
 
 UNMAPPED = Function("[unknown]", "")

@@ -21,8 +21,7 @@ from ebpfprof.process.unused_files import IsMapped, UnusedFiles
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.manager import RuntimeManager
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.unwinder import Unwinder
-from ebpfprof.unwind.walker import Walk
+from ebpfprof.unwind.unwinder import Unwinder, UnwindResult
 
 # These go by the events' own clock, so that a replay does just what the recording did.
 _SWEEP_INTERVAL_NS: Final = 1_000_000_000
@@ -83,7 +82,7 @@ class Tally:
             if len(self._exited) >= _MAX_EXITED:
                 self._enter_the_ended()
 
-    def _walk(self, sample: Sample, space: AddressSpace) -> Walk:
+    def _walk(self, sample: Sample, space: AddressSpace) -> UnwindResult:
         """A sample that cannot be walked keeps its weight."""
         sites = b""
         try:
@@ -93,10 +92,10 @@ class Tally:
                 if self.runtime_manager.meet(space):
                     walk = self._unwinder.walk(sample, space, self.runtime_manager.of(space.pid))
         except StalledError:
-            return Walk(sites, Outcome.FILE_STALLED, 0, 0)
+            return UnwindResult(sites, Outcome.FILE_STALLED, 0, 0)
         except Exception as error:
             self._images.warn(describe_internal(error))
-            return Walk(sites, Outcome.INTERNAL_ERROR, 0, 0)
+            return UnwindResult(sites, Outcome.INTERNAL_ERROR, 0, 0)
         if walk.sites and self._control is not None:
             steer(self._control, sample, walk)
         return walk

@@ -5,14 +5,14 @@
 from collections import Counter
 
 from ebpfprof.profile.model import Location
-from ebpfprof.unwind.methods import Refusals
+from ebpfprof.unwind.methods import MethodFailures
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import Site
 
 
 class MethodUse:
     def __init__(self) -> None:
-        self.refusals: dict[Location, Refusals] = {}
+        self.refusals: dict[Location, MethodFailures] = {}
         self.disagreements: Counter[Location] = Counter()  # frames where code overruled a table
         self._frames: dict[str, int] = {}
 

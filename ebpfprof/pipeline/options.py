@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ebpfprof.binary.debug_search import DebugSearch, usual_search
+from ebpfprof.binary.debug_files import DebugSearch, default_search
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.events import CaptureControl, Diagnostics, Event, FileSource, JitFiles, ProcessMemory
 from ebpfprof.pipeline.builder import ProfileBuilder
@@ -18,7 +18,7 @@ from ebpfprof.profile.comments import RUN, SPAN
 from ebpfprof.profile.model import Profile
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.symbolize.kernel import lines_for
-from ebpfprof.syscalls import give_back_memory
+from ebpfprof.syscalls import trim_malloc
 from ebpfprof.unwind.outcome import METHODS
 from ebpfprof.unwind.unwinder import Unwinder
 
@@ -30,7 +30,7 @@ class UnwindOptions(NamedTuple):
     tell: Callable[[str], None] = lambda line: None  # says a line to the user
 
     def debug_search(self) -> DebugSearch:
-        return usual_search(self.debug_dirs, self.tell)
+        return default_search(self.debug_dirs, self.tell)
 
 
 class Result(NamedTuple):
@@ -75,7 +75,7 @@ class Pipeline:
         kernel = KernelSource(self._kernel_lines_for, self._files.kernel_build_id)
         kernel.look_up_now(packed_counts)
         names.name_all()
-        give_back_memory()
+        trim_malloc()
         builder = ProfileBuilder(packed_counts, mode, names, list(names.mappings), kernel)
         profile = Profile(
             *mode.units,

@@ -10,7 +10,7 @@ from ebpfprof.pipeline.locations import addresses_of, locate, locations_of, unma
 from ebpfprof.pipeline.methods import MethodUse
 from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
-from ebpfprof.symbolize.cache import SymbolizerCache
+from ebpfprof.symbolize.symbolizer import SymbolizerCache
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import Site
 from ebpfprof.unwind.unwinder import Unwinder

@@ -6,14 +6,14 @@ from typing import Final
 
 from ebpfprof.events import SECTION_GOROUTINE, CaptureControl, Sample
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.walker import Walk
+from ebpfprof.unwind.unwinder import UnwindResult
 
 _SLACK_ABOVE_ROOT: Final = 4 << 10
 _SLACK_ABOVE_FAILURE: Final = 32 << 10  # other walks on that stack may get further
 _TOLERATED_WASTE: Final = 16 << 10
 
 
-def steer(control: CaptureControl, sample: Sample, walk: Walk) -> None:
+def steer(control: CaptureControl, sample: Sample, walk: UnwindResult) -> None:
     if sample.top_was_learned:
         if walk.ending is Outcome.COPY_LIMIT:
             control.forget_stack_top(sample.thread.pid, walk.first_sp)

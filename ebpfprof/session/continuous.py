@@ -18,7 +18,7 @@ from ebpfprof.pipeline.windows import Windows
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Profile
 from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.syscalls import give_back_memory
+from ebpfprof.syscalls import trim_malloc
 from ebpfprof.unwind.unwinder import Unwinder
 
 _END_OF_TIME = 1 << 62
@@ -115,7 +115,7 @@ class ContinuousSession:
         self._windows.shed()
         self._kernel_index.clear()
         gc.collect()
-        give_back_memory()
+        trim_malloc()
 
     def _read(self) -> None:
         self._windows.tally.add_all(self._capture.read())

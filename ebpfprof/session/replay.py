@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from ebpfprof.binary.debug_search import SYSTEM_DEBUG_DIR
+from ebpfprof.binary.debug_files import SYSTEM_DEBUG_DIR
 from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.linux.limits import lift_limit
+from ebpfprof.linux.host import lift_limit
 from ebpfprof.pipeline.mode import mode_for
 from ebpfprof.pipeline.options import Pipeline, Result, UnwindOptions
 from ebpfprof.rawfile.files import SavedFiles

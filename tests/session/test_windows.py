@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.launch import Command
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
+from ebpfprof.capture.targets.command import LaunchedCommand
 from ebpfprof.pipeline import windows
 from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.session.continuous import ContinuousSession
@@ -90,7 +90,7 @@ def assert_chain(cut):
 
 
 def test_windows_add_up_to_the_whole(stage, build, capfd):
-    command = Command([str(build("weights.c")), "split"], os.environb)
+    command = LaunchedCommand([str(build("weights.c")), "split"], os.environb)
     session = stage.open(command)
     cuts = cuts_to_the_end(session)
     ended = time.monotonic_ns()
@@ -202,7 +202,7 @@ def test_a_blocked_thread_counts_in_each_window_until_it_wakes(stage):
 
 
 def test_naps_add_up_across_windows(stage, build, capfd):
-    command = Command([str(build("waits.c")), "naps", "40", "2000000"], os.environb)
+    command = LaunchedCommand([str(build("waits.c")), "naps", "40", "2000000"], os.environb)
     cuts = cuts_to_the_end(stage.open(command, mode="offcpu"))
     assert command.wait() == 0
     measured = dict(line.split() for line in capfd.readouterr().out.splitlines())
