@@ -19,12 +19,12 @@ from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture import records
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
-from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.events import SECTION_STACK, Event, Sample
 from ebpfprof.modes.cpu import Cpu
-from ebpfprof.pipeline.options import Pipeline, UnwindOptions
+from ebpfprof.pipeline.loop import Pipeline
+from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 from ebpfprof.profile import folded, pprof
 from ebpfprof.profile.model import Profile
 
@@ -47,8 +47,8 @@ def captured() -> list[Event]:
     return events[: positions[:SAMPLES][-1] + 1]
 
 
-def tallied(cleanup: ExitStack) -> Pipeline:
-    pipeline = Pipeline(HostFiles(), None, UnwindOptions(), Cpu(CaptureOptions()))
+def fed_pipeline(cleanup: ExitStack) -> Pipeline:
+    pipeline = Pipeline(PipelineInputs(HostFiles(), DebugSearch()), Cpu(CaptureOptions()), UnwindOptions())
     cleanup.callback(pipeline.close)
     pipeline.feed(captured())
     return pipeline
@@ -70,17 +70,17 @@ def decode(_cleanup: ExitStack) -> Callable[[], object]:
 
 def walk_cold(cleanup: ExitStack) -> Callable[[], object]:
     captured()
-    return lambda: tallied(cleanup)
+    return lambda: fed_pipeline(cleanup)
 
 
 def walk_warm(cleanup: ExitStack) -> Callable[[], object]:
-    pipeline = tallied(cleanup)
+    pipeline = fed_pipeline(cleanup)
     return lambda: pipeline.feed(captured())
 
 
 def name(cleanup: ExitStack) -> Callable[[], Profile]:
-    pipeline = tallied(cleanup)
-    return lambda: pipeline.finish(CaptureMetadata(CaptureOptions(), 1, 1)).profile
+    pipeline = fed_pipeline(cleanup)
+    return lambda: pipeline.flush(0, 1).profile
 
 
 def profile(cleanup: ExitStack) -> Profile:

@@ -1,1 +1,1 @@
-"""Counts distinct stacks as they come, and names each address once at the end."""
+"""From a capture's events to a profile. Start with `Pipeline` in loop.py."""

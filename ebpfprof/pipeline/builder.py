@@ -1,16 +1,25 @@
-"""From a ledger to a profile's samples and mappings."""
+"""Builds a profile from counts and locations."""
 
 # Compiled with mypyc.
 
 from typing import Final
 
-from ebpfprof.pipeline.final_outcomes import with_final_outcomes
-from ebpfprof.pipeline.kernel_locations import KernelLocations, KernelSource
+from ebpfprof.pipeline.counts import Count, PackedCounts, StackKey, ThreadLabels, parts_of
+from ebpfprof.pipeline.kernel_locations import KernelLocations
 from ebpfprof.pipeline.mode import Mode
-from ebpfprof.pipeline.packed_counts import Count, PackedCounts, Role, StackKey, parts_of
-from ebpfprof.pipeline.site_names import SiteNames
+from ebpfprof.pipeline.site_locations import SiteSymbolizer
 from ebpfprof.process.containers import owner_labels
-from ebpfprof.profile.model import Function, Labels, Location, Mapping, PackedStack, Sample, pack
+from ebpfprof.profile.model import (
+    MANAGED_PATHS,
+    Function,
+    Labels,
+    Location,
+    Mapping,
+    PackedStack,
+    Profile,
+    Sample,
+    pack,
+)
 from ebpfprof.unwind.outcome import Outcome
 
 _FAILURES: Final = [outcome for outcome in Outcome if outcome.is_failure]
@@ -18,78 +27,87 @@ _UNWIND_LABELS: Final = {outcome: ("unwind", outcome.value) for outcome in Outco
 
 
 class ProfileBuilder:
-    """The stacks stay packed. Kernel frames and the roots of failures are numbered after sites."""
+    """Stacks stay packed as location numbers: sites, then roots of failures, then the kernel."""
 
     def __init__(
-        self,
-        packed_counts: PackedCounts,
-        mode: Mode,
-        names: SiteNames,
-        mappings: list[Mapping],
-        kernel: KernelSource,
+        self, counts: PackedCounts, mode: Mode, sites: SiteSymbolizer, kernel: KernelLocations
     ) -> None:
-        self.samples: list[Sample] = []
-        self.outcomes: dict[str, int] = {}
-        self._mappings = mappings
+        self.outcomes: dict[str, int] = {}  # the number of stacks with each
+        self._mode = mode
+        self._samples: list[Sample] = []
         self._samples_by_executable: dict[str, int] = {}
-        self._locations = names.by_site_number.copy()
-        self._failures = names.failures
-        self._roots = {outcome: self._number(_root_of(outcome)) for outcome in _FAILURES}
-        self._kernel = KernelLocations(packed_counts, kernel, self._locations)
-        self._add_rows(packed_counts, mode)
+        self._failures = sites.failures
+        self._locations = sites.locations.copy()
+        self._roots: dict[Outcome, bytes] = {}
+        for failure in _FAILURES:
+            self._roots[failure] = pack([len(self._locations)])
+            self._locations.append(Location(Function(f"[incomplete: {failure}]", ""), None, 0))
+        self._kernel_mappings = kernel.mappings
+        self._kernel_stacks = kernel.packed_stacks(len(self._locations))
+        self._locations += kernel.locations
+        self._add_rows(counts)
 
-    def mappings(self) -> list[Mapping]:
-        """pprof takes the first for the main program. Of several, that is the busiest."""
+    def profile(self, mappings: list[Mapping]) -> Profile:
+        """It has no times. pprof takes the first mapping for the program, so the busiest leads."""
         weights = self._samples_by_executable
-        user = sorted(self._mappings, key=lambda mapping: -weights.get(mapping.path, 0))
-        return user + self._kernel.mappings
+        user = sorted(mappings, key=lambda mapping: -weights.get(mapping.path, 0))
+        return Profile(*self._mode.units, 0, 0, user + self._kernel_mappings, self._samples)
 
-    def _add_rows(self, packed_counts: PackedCounts, mode: Mode) -> None:
-        keys = with_final_outcomes(list(packed_counts.stacks), self._locations, self._failures)
-        roles = list(packed_counts.roles)
-        packed_counts.stacks.clear()  # to make room
-        stacks = [self._stack(key) for key in keys]
-        role_labels = [_labels_of(role) for role in roles]
-        thread = (-1, -1, -1)
-        groups: list[_Group] = []
-        by_outcome: dict[Outcome, _Group] = {}
+    def _add_rows(self, counts: PackedCounts) -> None:
+        keys = [self._with_final_outcome(key) for key in counts.stacks]
+        counts.stacks.clear()  # lowers the peak memory
+        stacks = [self._packed(key) for key in keys]
+        threads = list(counts.labels)
+        thread_labels = [_labels_of(each) for each in threads]
+        current = (-1, -1, -1)
+        groups: list[_SampleGroup] = []
+        by_outcome: dict[Outcome, _SampleGroup] = {}
         shared_values: dict[tuple[int, ...], tuple[int, ...]] = {}  # most stacks are seen once
         count = Count()
-        for pid, tid, role, stack, samples, weight, items in packed_counts.rows():
-            if thread != (pid, tid, role):
-                thread, by_outcome = (pid, tid, role), {}
+        for pid, tid, thread, stack, samples, weight, items in counts.rows():
+            if current != (pid, tid, thread):
+                current, by_outcome = (pid, tid, thread), {}
             _, _, outcome, state = parts_of(keys[stack])
             group = by_outcome.get(outcome)
             if group is None:
-                labels = (("pid", pid), ("tid", tid), *role_labels[role], _UNWIND_LABELS[outcome])
-                group = by_outcome[outcome] = _Group(labels, outcome, roles[role][2])
+                ids = (("pid", pid), ("tid", tid))
+                labels = (*ids, *thread_labels[thread], _UNWIND_LABELS[outcome])
+                group = by_outcome[outcome] = _SampleGroup(labels, outcome, threads[thread][2])
                 groups.append(group)
             count.samples, count.weight, count.items = samples, weight, items
-            entry = mode.entry(stacks[stack], state, count, group.labels)
-            entry.values = shared_values.setdefault(entry.values, entry.values)
-            entry.taken = samples
+            sample = self._mode.profile_sample(stacks[stack], state, count, group.labels)
+            sample.values = shared_values.setdefault(sample.values, sample.values)
+            sample.taken = samples
             group.samples += samples
-            self.samples.append(entry)
+            self._samples.append(sample)
         for group in groups:
             _add(self.outcomes, group.outcome, group.samples)
             _add(self._samples_by_executable, group.executable, group.samples)
 
-    def _stack(self, key: StackKey) -> PackedStack:
+    def _with_final_outcome(self, key: StackKey) -> StackKey:
+        """A JIT may list its code after that was sampled, and symbolizing a file can fail."""
+        if isinstance(key, bytes) and not self._failures:
+            return key
+        kernel, sites, first_outcome, state = parts_of(key)
+        outcome, numbers = first_outcome, memoryview(sites).cast("i")
+        if outcome is Outcome.NOT_IN_JIT_MAP and not any(
+            _is_nameless_jit_code(self._locations[n]) for n in numbers
+        ):
+            outcome = Outcome.COMPLETE
+        if outcome is Outcome.COMPLETE and self._failures:
+            outcome = next((self._failures[n] for n in numbers if n in self._failures), outcome)
+        return key if outcome is first_outcome else (kernel, sites, outcome, state)
+
+    def _packed(self, key: StackKey) -> PackedStack:
         if isinstance(key, bytes):
             return PackedStack(key, self._locations)
-        kernel_stack, sites, outcome, _ = key
-        numbers = (
-            self._kernel.by_stack.get(kernel_stack, b"") + sites + self._roots.get(outcome, b"")
-        )
+        kernel, sites, outcome, _ = key
+        numbers = self._kernel_stacks.get(kernel, b"") + sites + self._roots.get(outcome, b"")
         return PackedStack(numbers, self._locations)
 
-    def _number(self, location: Location) -> bytes:
-        self._locations.append(location)
-        return pack([len(self._locations) - 1])
 
-
-class _Group:
-    """A thread's samples that have ended alike."""
+class _SampleGroup:
+    """One thread's samples with one outcome. They share their labels."""
 
     def __init__(self, labels: Labels, outcome: Outcome, executable: str) -> None:
         self.labels = labels
@@ -102,12 +120,15 @@ def _add(totals: dict[str, int], key: str, samples: int) -> None:
     totals[key] = totals.get(key, 0) + samples
 
 
-def _root_of(failure: Outcome) -> Location:
-    return Location(Function(f"[incomplete: {failure}]", ""), None, 0)
+def _is_nameless_jit_code(location: Location) -> bool:
+    mapping = location.mapping
+    return (
+        not location.function.system_name and mapping is not None and mapping.path in MANAGED_PATHS
+    )
 
 
-def _labels_of(role: Role) -> Labels:
-    process_name, thread_name, executable, cgroup = role
+def _labels_of(thread: ThreadLabels) -> Labels:
+    process_name, thread_name, executable, cgroup = thread
     known = {"executable": executable, "cgroup": cgroup} | owner_labels(cgroup)
     present = [(name, value) for name, value in known.items() if value]
     return (("comm", process_name), ("thread", thread_name), *present)

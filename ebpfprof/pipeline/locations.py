@@ -1,7 +1,7 @@
-"""Turns addresses in an image into a profile's named locations and mappings.
+"""Turns addresses in an image into the profile's locations and mappings.
 
-None has a run-time address, which would undo address randomisation. An ELF file's have link
-addresses, another file's have file offsets, and code in no file has its site's number.
+No location has a run-time address, which would undo address randomisation. It has the link address
+in an ELF file, the offset in any other file, and its site's number in anonymous memory.
 """
 
 # Compiled with mypyc.
@@ -35,7 +35,7 @@ def unmapped(site_number: int) -> Location:
 
 
 def addresses_of(image: Image, sites: list[Site]) -> list[int]:
-    """What to locate them by. In anonymous memory a site's own is a run-time address."""
+    """The addresses to show. In anonymous memory, a site's address is a run-time address."""
     if image.path in _IN_NO_FILE:
         return [int(site.number) for site in sites]
     return [site.address for site in sites]
@@ -54,7 +54,7 @@ def locations_of(
     bias = 0 if image.elf else _NOT_ELF_BASE + (crc32(os.fsencode(image.path)) >> 12 << 36)
     segments = _segments_of(image, addresses)
     mappings = [_mapping_of(image, segment, bias) for segment in segments]
-    # The last to start at or before an address has it, if any has.
+    # An address can only be in the last segment that starts at or before it.
     pairs = zip(segments[::-1], mappings[::-1], strict=True)
     reaches = [(segment.address, mapping.start, mapping.end, mapping) for segment, mapping in pairs]
     locations = []
@@ -74,7 +74,7 @@ def locations_of(
 
 
 def _segments_of(image: Image, addresses: list[int]) -> list[Segment]:
-    """Whole ones, however mprotect has cut them up."""
+    """Whole segments, even where mprotect has split their mappings."""
     if image.elf:
         return sorted(image.elf.code_segments(), key=lambda segment: segment.address)
     low = min(addresses)

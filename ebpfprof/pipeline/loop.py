@@ -1,136 +1,127 @@
-"""The per-sample path: follow the address spaces, walk, weigh."""
+"""The one way from events to a profile.
+
+    events ──► process ──► unwind ──► mode ──► symbolize ──► profile
+               └───────── feed ──────────┘     └────── flush ──────┘
+
+A recording or a replay flushes once. The agent and top flush at the end of each window.
+"""
 
 # Compiled with mypyc.
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Final
 
 from ebpfprof.errors import describe_internal
 from ebpfprof.events import Event, Exited, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.fs.stalls import StalledError
-from ebpfprof.native import i64
+from ebpfprof.pipeline.builder import ProfileBuilder
 from ebpfprof.pipeline.counts import StackTrace
+from ebpfprof.pipeline.eviction import Evictor
+from ebpfprof.pipeline.kernel_locations import KernelSymbolizer
 from ebpfprof.pipeline.mode import Mode
-from ebpfprof.pipeline.site_names import SiteNames
-from ebpfprof.pipeline.steer import steer
-from ebpfprof.process.images import Image, Images
+from ebpfprof.pipeline.options import PipelineInputs, PipelineResult, UnwindOptions
+from ebpfprof.pipeline.site_locations import SiteSymbolizer
+from ebpfprof.pipeline.stack_tops import update_stack_top
+from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.process.table import ProcessTable
-from ebpfprof.process.unused_files import IsMapped, UnusedFiles
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.manager import RuntimeManager
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.unwinder import Unwinder, UnwindResult
 
-# These go by the events' own clock, so that a replay does just what the recording did.
-_SWEEP_INTERVAL_NS: Final = 1_000_000_000
-_WEIGHING_INTERVAL_NS: Final = 10_000_000_000
-_MAX_EXITED: Final = 4096
-_LATEST_NS: Final = 1 << 62  # a damaged capture may hold any time
 
-
-class Tally:
+class Pipeline:
     def __init__(
         self,
-        images: Images,
-        unwinder: Unwinder,
-        host: RuntimeContext,
+        inputs: PipelineInputs,
         mode: Mode,
-        names: SiteNames,
+        options: UnwindOptions,
+        symbolizer_type: type[SiteSymbolizer] = SiteSymbolizer,
     ) -> None:
+        self.lost_events = 0  # to internal errors
         self.mode = mode
-        self.names = names
-        self.failures = 0  # events that are lost to internal errors
-        self._images = images
-        self._unwinder = unwinder
-        self._control = host.control
+        self._control = inputs.control
+        self.images = images = Images(inputs.files, inputs.search)
         self.processes = ProcessTable(images)
-        self.runtime_manager = RuntimeManager(self.processes, images, host)
-        self._exited: set[int] = set()  # threads, since the last sweep
-        self._sweep_due: i64 = 0
-        self._weighing_due: i64 = 0
-        self._unused = UnusedFiles(images, self.processes)
+        self.context = RuntimeContext(
+            inputs.memory, inputs.control, options.with_lines, inputs.jit_files
+        )
+        self.context.reads_lines |= inputs.is_saved
+        self.runtimes = RuntimeManager(self.processes, images, self.context)
+        self.unwinder = Unwinder(options.methods)
+        self.symbolizer = symbolizer_type(images, self.unwinder, options.with_lines)
+        self._kernel_symbolizer = KernelSymbolizer(inputs.files, inputs.kallsyms_lines)
+        self.evictor = Evictor(images, self.processes, self.symbolizer, mode.stack_counts)
 
-    def add_all(self, events: Iterable[Event]) -> None:
-        """Whatever one event sets off costs only that event."""
+    def feed(self, events: Iterable[Event]) -> None:
+        """Takes events in time order. An exception costs only the event that raised it."""
         for event in events:
             try:
                 if isinstance(event, Sample):
-                    self._add(event)
+                    self._on_sample(event)
                 elif isinstance(event, ProbeEvent):
                     self.mode.on_probe_event(event)
                 else:
-                    self._follow(event)
+                    self._on_process_event(event)
             except Exception as error:
-                self.failures += 1
-                self._images.warn(describe_internal(error))
+                self.lost_events += 1
+                self.images.warn(describe_internal(error))
 
-    def close_unused_files(self, is_mapped: IsMapped) -> None:
-        """For a live capture, after each batch."""
-        self.retire(self._unused.find(is_mapped))
-        for image in self._images.take_moved():
-            self.names.close_debug_files(image)
+    def flush(self, start_ns: int, end_ns: int) -> PipelineResult:
+        """Returns what was counted since the last flush. The times are on the events' clock."""
+        mode, symbolizer = self.mode, self.symbolizer
+        diagnostics = mode.flush(start_ns, end_ns)
+        counts = mode.stack_counts.take()
+        # The kernel comes first: during the slow rest, other code could be loaded at its addresses.
+        kernel = self._kernel_symbolizer.symbolize(counts)
+        mappings = symbolizer.symbolize(counts, mode.open_stacks())
+        builder = ProfileBuilder(counts, mode, symbolizer, kernel)
+        self.evictor.after_flush(end_ns)
+        return PipelineResult(
+            builder.profile(mappings),
+            symbolizer.method_use,
+            diagnostics._replace(lines=[*diagnostics.lines, *self.context.notes]),
+            builder.outcomes,
+        )
 
-    def _follow(self, event: ProcessEvent) -> None:
-        self.processes.apply(event)
-        self.mode.on_process_event(event)
-        with suppress(StalledError):  # the file is looked into again at its first sample
-            self.runtime_manager.follow(event)
-        if isinstance(event, Exited):
-            self._exited.add(event.tid)
-            if len(self._exited) >= _MAX_EXITED:
-                self._enter_the_ended()
+    def close(self) -> None:
+        self.runtimes.close()
+        self.symbolizer.close()
+        self.images.close()
 
-    def _walk(self, sample: Sample, space: AddressSpace) -> UnwindResult:
-        """A sample that cannot be walked keeps its weight."""
+    def _on_sample(self, sample: Sample) -> None:
+        self.images.now = sample.time
+        space = self.processes.space_of(sample.thread.pid)
+        walk = self._unwind(sample, space)
+        identity = (sample.thread, space.executable, space.cgroup)
+        stack = StackTrace(identity, sample.kernel_stack, walk.sites, walk.outcome, walk.last_sp)
+        stack.has_root = walk.has_root()
+        self.mode.on_sample(sample, stack)
+        self.evictor.after_sample(sample.time)
+
+    def _unwind(self, sample: Sample, space: AddressSpace) -> UnwindResult:
+        """Never raises, so that a sample that cannot be unwound keeps its weight."""
         sites = b""
         try:
-            walk = self._unwinder.walk(sample, space, self.runtime_manager.of(space.pid))
-            if space.unexamined:
-                sites = walk.sites  # they are true, but a runtime's frames may be missing
-                if self.runtime_manager.meet(space):
-                    walk = self._unwinder.walk(sample, space, self.runtime_manager.of(space.pid))
+            walk = self.unwinder.walk(sample, space, self.runtimes.of(space.pid))
+            if space.unexamined:  # the walk went through files that may hold a runtime
+                sites = walk.sites
+                if self.runtimes.meet(space):
+                    walk = self.unwinder.walk(sample, space, self.runtimes.of(space.pid))
         except StalledError:
             return UnwindResult(sites, Outcome.FILE_STALLED, 0, 0)
         except Exception as error:
-            self._images.warn(describe_internal(error))
+            self.images.warn(describe_internal(error))
             return UnwindResult(sites, Outcome.INTERNAL_ERROR, 0, 0)
         if walk.sites and self._control is not None:
-            steer(self._control, sample, walk)
+            update_stack_top(self._control, sample, walk)
         return walk
 
-    def _add(self, sample: Sample) -> None:
-        images = self._images
-        images.now = sample.time
-        space = self.processes.space_of(sample.thread.pid)
-        walk = self._walk(sample, space)
-        owner = (sample.thread, space.executable, space.cgroup)
-        stack = StackTrace(owner, sample.kernel_stack, walk.sites, walk.outcome, walk.last_sp)
-        stack.has_root = walk.has_root()
-        self.mode.on_sample(sample, stack)
-
-        if images.is_overfull():
-            self._retire_the_least_used()
-        if sample.time >= self._sweep_due:
-            self.sweep(sample.time)
-
-    def sweep(self, now: i64) -> None:
-        self._sweep_due = min(now, _LATEST_NS) + _SWEEP_INTERVAL_NS
-        self._enter_the_ended()
-        if now >= self._weighing_due:
-            self._weighing_due = min(now, _LATEST_NS) + _WEIGHING_INTERVAL_NS
-            self._images.update_sizes()
-
-    def _retire_the_least_used(self) -> None:
-        self.retire(self._images.least_recently_used()[: len(self._images) // 8 + 1])
-
-    def retire(self, images: list[Image]) -> None:
-        if images:
-            for image in images:
-                self.names.name(image)
-            self._images.retire(images)
-
-    def _enter_the_ended(self) -> None:
-        self.mode.stack_counts.pack_the_ended(self._exited, self.processes)
-        self._exited.clear()
+    def _on_process_event(self, event: ProcessEvent) -> None:
+        self.processes.apply(event)
+        self.mode.on_process_event(event)
+        with suppress(StalledError):  # the file is examined again at its first sample
+            self.runtimes.follow(event)
+        if isinstance(event, Exited):
+            self.evictor.after_exit(event.tid)

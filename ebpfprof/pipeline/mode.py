@@ -1,14 +1,20 @@
-"""What the pipeline asks of a mode."""
+"""The base class of modes, which decide what triggers a sample and what it weighs."""
 
-from typing import NamedTuple, Protocol
+# Compiled with mypyc.
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mypy_extensions import mypyc_attr
 
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.modes.registry import MODES, load
-from ebpfprof.pipeline.counts import StackCounts, StackTrace
-from ebpfprof.pipeline.packed_counts import Count
+from ebpfprof.pipeline.counts import Count, StackCounts, StackTrace
 from ebpfprof.profile import model
+
+if TYPE_CHECKING:
+    from ebpfprof.capture.trigger import Trigger, TriggerContext
 
 
 class Units(NamedTuple):
@@ -18,45 +24,65 @@ class Units(NamedTuple):
     period: int
 
 
-class Mode(Protocol):
-    """What a sample weighs. It sees every event, and credits stacks in its book."""
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Mode:
+    """Sees every event, and adds weight to stacks in `stack_counts`."""
 
-    stack_counts: StackCounts
-    units: Units
+    def __init__(self, units: Units) -> None:
+        self.units = units
+        self.stack_counts = StackCounts()
 
-    def on_sample(self, sample: Sample, stack: StackTrace) -> None: ...
+    def make_trigger(self, context: "TriggerContext") -> "Trigger":
+        """Sets up what makes BPF send samples, besides the sampler. A replay never calls this."""
+        from ebpfprof.capture.trigger import trigger_for  # noqa: PLC0415 - replays need none
 
-    def on_probe_event(self, note: ProbeEvent) -> None: ...
+        return trigger_for(context)
 
-    def on_process_event(self, event: ProcessEvent) -> None: ...
+    def on_sample(self, sample: Sample, stack: StackTrace) -> None:
+        pass
 
-    def finish(self, start: int, end: int) -> Diagnostics:
-        """Credits what is still open. The recording's bounds are on the events' clock."""
+    def on_probe_event(self, event: ProbeEvent) -> None:
+        pass
 
-    def entry(
-        self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
-    ) -> model.Sample:
-        """What the profile has for one count of the book."""
+    def on_process_event(self, event: ProcessEvent) -> None:
+        pass
 
-
-class WindowedMode(Mode, Protocol):
-    """One whose book can be emptied while it goes on."""
-
-    def cut(self, at: int) -> None:
-        """Credits what is open, up to a moment that has just passed."""
+    def flush(self, start: int, end: int) -> Diagnostics:
+        """Counts what is still open at `end`. The times are on the events' clock."""
+        return Diagnostics()
 
     def open_stacks(self) -> list[StackTrace]:
-        """Those that it may yet credit. Their sites have to keep their numbers."""
+        """The stacks that it may still count after a flush. Their sites keep their numbers."""
+        return []
+
+    def profile_sample(
+        self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
+    ) -> model.Sample:
+        """Turns one count into an entry of the profile, with a value for each sample type."""
+        return model.Sample(stack, (count.samples + count.items, count.weight), labels)
 
 
 def mode_for(options: CaptureOptions) -> Mode:
-    mode: Mode = load(MODES[options.mode].mode)(options)
-    return mode
+    return adapted(load(MODES[options.mode].mode)(options))
 
 
-def windowed_mode_for(options: CaptureOptions) -> WindowedMode:
+def windowed_mode_for(options: CaptureOptions) -> Mode:
+    """The variant of a mode that can be flushed again and again."""
     if not (reference := MODES[options.mode].windowed_mode):
         choices = " or ".join(name for name, spec in MODES.items() if spec.windowed_mode)
         raise ProfilerError(f"the mode {options.mode} cannot be cut into windows: use {choices}")
-    mode: WindowedMode = load(reference)(options)
-    return mode
+    return adapted(load(reference)(options))
+
+
+def adapted(old: Any) -> Mode:  # TEMPORARY
+    if isinstance(old, Mode):
+        return old
+    new: Any = type("Adapted", (Mode,), {})(old.units)
+    new.finish, new.entry = getattr(old, "finish", None), old.entry
+    new.stack_counts, new.profile_sample = old.stack_counts, old.entry
+    for name in ("on_sample", "on_probe_event", "on_process_event", "open_stacks"):
+        setattr(new, name, getattr(old, name, getattr(new, name)))
+    new.flush = (
+        (lambda _, end: old.cut(end) or Diagnostics()) if hasattr(old, "cut") else old.finish
+    )
+    return new  # type: ignore[no-any-return]

@@ -9,14 +9,13 @@ _NOTHING = FilePiece(0, NO_FILE, b"")
 
 
 class RecordingJitFiles:
-    def __init__(self, files: JitFiles) -> None:
-        self.witness: Callable[[int, str, int, FilePiece], None] | None = None
+    def __init__(self, files: JitFiles, save: Callable[[int, str, int, FilePiece], None]) -> None:
         self._files = files
+        self._save = save
 
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
         piece = self._files.read(pid, path, offset, size)
-        if self.witness:
-            self.witness(pid, path, offset, piece)
+        self._save(pid, path, offset, piece)
         return piece
 
     def ask_dotnet(self, pid: int) -> None:

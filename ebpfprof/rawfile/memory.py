@@ -11,18 +11,17 @@ _BLOCK_BYTES = 1024
 
 
 class RecordingMemory:
-    def __init__(self, memory: ProcessMemory) -> None:
-        self.witness: Callable[[int, int, int, bytes], None] | None = None
+    def __init__(self, memory: ProcessMemory, save: Callable[[int, int, int, bytes], None]) -> None:
         self._memory = memory
+        self._save = save
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         data = self._memory.read(pid, address, size)
-        if self.witness:
-            self.witness(pid, address, size, data)
+        self._save(pid, address, size, data)
         return data
 
     def gather(self, pid: int, spans: bytes) -> bytes:
-        return gather_singly(self, pid, spans) if self.witness else self._memory.gather(pid, spans)
+        return gather_singly(self, pid, spans)
 
 
 class SavedMemory:

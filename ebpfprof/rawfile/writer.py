@@ -1,9 +1,8 @@
-"""Saves events as they pass, with all else that only this host knows."""
+"""Writes a raw capture: the events, and all else that a replay needs from this host."""
 
 import json
 import os
 import zlib
-from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
@@ -25,8 +24,11 @@ from ebpfprof.events import (
     Sample,
 )
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.pipeline.options import PipelineInputs
 from ebpfprof.rawfile import layout
+from ebpfprof.rawfile.jit_files import RecordingJitFiles
 from ebpfprof.rawfile.layout import Fingerprint, Kind
+from ebpfprof.rawfile.memory import RecordingMemory
 from ebpfprof.symbolize import kernel
 
 _FASTEST = 1
@@ -34,24 +36,38 @@ _MAX_FINGERPRINTS = 4096
 
 
 class RawWriter:
-    """A failed write ends the file and is kept in `failure`, so that it costs nothing else."""
+    """A failed write ends the file and is kept in `failure`, so that the recording goes on."""
 
-    def __init__(self, file: BinaryIO, files: FileSource) -> None:
+    def __init__(self, files: FileSource) -> None:
         self.failure: OSError | None = None
-        self._file = file
+        self._file: BinaryIO | None = None
         self._files = files
         self._compressor = zlib.compressobj(_FASTEST)
         self._file_numbers: dict[Fingerprint | bytes, int] = {}
         self._fingerprints: dict[tuple[int, ...], Fingerprint] = {}
         self._kernel_stacks: set[bytes] = set()
+
+    @property
+    def is_open(self) -> bool:
+        return self._file is not None
+
+    def recording(self, inputs: PipelineInputs) -> PipelineInputs:
+        """The same inputs, but what is read from them is also saved."""
+        assert inputs.memory is not None
+        assert inputs.jit_files is not None
+        return inputs._replace(
+            memory=RecordingMemory(inputs.memory, self.save_memory),
+            jit_files=RecordingJitFiles(inputs.jit_files, self.save_jit_file),
+            is_saved=True,
+        )
+
+    def open(self, file: BinaryIO) -> None:
+        """Nothing is saved before this."""
+        self._file = file
         self._write(layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION))
 
-    def save(self, events: Iterable[Event]) -> None:
-        for event in events:
-            self._save(event)
-
     def save_memory(self, pid: int, address: int, size: int, data: bytes) -> None:
-        """Before the event for whose sake it was read."""
+        """The record comes before that of the event that caused the read."""
         self._record(Kind.MEMORY, layout.MEMORY.pack(pid, address, size) + data)
 
     def save_jit_file(self, pid: int, path: str, offset: int, piece: FilePiece) -> None:
@@ -75,7 +91,7 @@ class RawWriter:
         self._record(Kind.FACTS, layout.encode_metadata(metadata))
         self._write(self._compressor.flush())
 
-    def _save(self, event: Event) -> None:
+    def save(self, event: Event) -> None:
         if isinstance(event, Sample) and event.lost:
             self._record(Kind.LOST, layout.LOST.pack(event.lost) + _encode_sample(event))
         elif isinstance(event, Sample):
@@ -132,10 +148,11 @@ class RawWriter:
         return self._fingerprints[version]
 
     def _record(self, kind: Kind, payload: bytes) -> None:
-        self._write(self._compressor.compress(layout.RECORD.pack(kind, len(payload)) + payload))
+        if self._file:
+            self._write(self._compressor.compress(layout.RECORD.pack(kind, len(payload)) + payload))
 
     def _write(self, data: bytes) -> None:
-        if data and self.failure is None:
+        if data and self._file and self.failure is None:
             try:
                 self._file.write(data)
                 self._file.flush()

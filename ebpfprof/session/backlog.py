@@ -1,4 +1,4 @@
-"""Hands on events in slices: code without tables makes a batch slow, and a stop must not wait."""
+"""Feeds a batch of events in slices of time, so that a slow batch does not delay a stop request."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,9 +9,9 @@ from ebpfprof.events import Event, Sample, lost_samples
 from ebpfprof.syscalls import readable
 
 _SLICE_S = 0.2
-_LOOK_INTERVAL_S = 0.005  # for requests
+_REQUEST_CHECK_S = 0.005
 _EVENTS_AT_ONCE = 16
-_ECHO_S = 1.0  # timeout(1) and the like send their signal twice
+_REPEATED_SIGNAL_S = 1.0  # timeout(1) sends its signal twice, which counts as one request
 
 
 class StopRequests(Protocol):
@@ -19,7 +19,7 @@ class StopRequests(Protocol):
     """Readable while there is a request that has not been taken."""
 
     def take(self) -> bool:
-        """Whether there was one to stop."""
+        """Handles the waiting requests. Returns whether one of them was to stop."""
 
 
 class Backlog:
@@ -28,19 +28,19 @@ class Backlog:
     ) -> None:
         self._read = read
         self._feed = feed
-        self._batch: Iterator[Event] | None = None  # one that has been begun
+        self._batch: Iterator[Event] | None = None  # partly fed
 
     def __bool__(self) -> bool:
         return self._batch is not None
 
-    def work(self, requests: StopRequests | None = None) -> None:
-        """For one slice, or until a request comes."""
+    def feed_slice(self, requests: StopRequests | None = None) -> None:
+        """Returns early when a request comes."""
         batch = self._batch = self._batch or self._read()
         deadline = time.monotonic() + _SLICE_S
-        look_due = time.monotonic() + _LOOK_INTERVAL_S
+        check_due = time.monotonic() + _REQUEST_CHECK_S
         while (now := time.monotonic()) < deadline:
-            if requests and now > look_due:
-                look_due = now + _LOOK_INTERVAL_S
+            if requests and now > check_due:
+                check_due = now + _REQUEST_CHECK_S
                 if readable([requests.fd]):
                     return
             events = list(islice(batch, _EVENTS_AT_ONCE))
@@ -50,17 +50,17 @@ class Backlog:
                 return
 
     def finish(self, requests: StopRequests | None) -> int:
-        """Where that is slow, a further request gives it up. Returns the samples given up."""
-        patient_until = time.monotonic() + _ECHO_S
+        """Feeds all that is left, unless another request comes. Returns the samples dropped."""
+        ignore_until = time.monotonic() + _REPEATED_SIGNAL_S
         self._batch = chain(self._batch or (), self._read())
         while self._batch:
-            if requests and requests.take() and time.monotonic() > patient_until:
-                return self._give_up(self._batch)
-            self.work()
+            if requests and requests.take() and time.monotonic() > ignore_until:
+                return self._drop_stacks(self._batch)
+            self.feed_slice()
         return 0
 
-    def _give_up(self, batch: Iterator[Event]) -> int:
-        """Only the stacks are dropped, so the totals stay right."""
+    def _drop_stacks(self, batch: Iterator[Event]) -> int:
+        """The samples keep their weight, so the totals stay right."""
         count = 0
         for event in batch:
             if isinstance(event, Sample) and not event.lost:

@@ -1,28 +1,22 @@
-"""A live recording: a target goes in, and a profile or a raw capture comes out."""
+"""A live session with one result: a profile, a raw capture or both."""
 
 import math
 import select
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.live import LiveCapture
-from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target
 from ebpfprof.events import Event
 from ebpfprof.fs.stalls import Timeouts
-from ebpfprof.pipeline.mode import Mode, mode_for
-from ebpfprof.pipeline.options import Pipeline, Result, UnwindOptions
-from ebpfprof.pipeline.prefetch import Rehearsal
-from ebpfprof.process.images import Images
-from ebpfprof.rawfile.jit_files import RecordingJitFiles
-from ebpfprof.rawfile.memory import RecordingMemory
-from ebpfprof.runtimes.context import RuntimeContext
+from ebpfprof.pipeline.loop import Pipeline
+from ebpfprof.pipeline.mode import Mode, adapted, mode_for
+from ebpfprof.pipeline.options import PipelineInputs, PipelineResult, UnwindOptions
+from ebpfprof.pipeline.prefetch import RawPrefetcher
 from ebpfprof.session.backlog import Backlog, StopRequests
+from ebpfprof.session.live import LiveSession
 from ebpfprof.session.poll_interval import PollInterval
 
 if TYPE_CHECKING:
@@ -30,83 +24,57 @@ if TYPE_CHECKING:
     from ebpfprof.uprobes.planning.calls import CallPlanner
 
 
-class Recording(NamedTuple):
+class RecordingResult(NamedTuple):
     metadata: CaptureMetadata
-    result: Result | None  # None if nothing was unwound
+    result: PipelineResult | None  # None if nothing was unwound
     raw_failure: OSError | None
 
 
-class Session:
-    """Once it is made, all that could be refused has been granted; nothing is sampled yet."""
+class RecordingSession(LiveSession):
+    """Call `start`, then `save_to` if it saves a raw capture, then `run`."""
 
     def __init__(
         self,
         target: Target,
         options: CaptureOptions,
-        unwind: UnwindOptions | None,
-        mode: Mode | None = None,
+        unwind: UnwindOptions | None,  # None for a raw capture alone
+        mode: Any = None,
         planner: "CallPlanner | None" = None,
+        *,
+        saves_raw: bool = True,
     ) -> None:
-        self._target = target
-        self._files = HostFiles()
-        with ExitStack() as cleanup:
-            search = (unwind or UnwindOptions()).debug_search()
-            self._capture = LiveCapture(target, options, self._files, search, cleanup, planner)
-            self._kernel_side = cleanup.pop_all()
-        self.options = options._replace(loader=self._capture.loader)
-        self._memory = RecordingMemory(LiveMemory(search.warn))
-        self._jit_files = RecordingJitFiles(self._capture.jit_files)
-        self._stages: Pipeline | Rehearsal
-        self._pipeline: Pipeline | None = None
-        control = self._capture.control
-        if unwind:
-            mode = mode or mode_for(options)
-            self._stages = self._pipeline = Pipeline(
-                self._files, control, unwind, mode, self._memory, self._jit_files
-            )
-        else:
-            host = RuntimeContext(self._memory, control, True, self._jit_files)
-            self._stages = Rehearsal(Images(self._files), host)
-        self._raw: RawWriter | None = None
-        self._backlog = Backlog(self._capture.read, self._feed)
-        self._started_at_ns = self._start_ns = 0
         self.has_stopped = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with closing(self._files), self._kernel_side:
-            self._stages.close()
-
-    def save_to(self, file: BinaryIO) -> None:
-        """Before `run`."""
-        from ebpfprof.rawfile.writer import RawWriter  # noqa: PLC0415 - most runs need none
-
-        self._raw = RawWriter(file, self._files)
-        self._stages.host.reads_lines = True
-        self._memory.witness = self._raw.save_memory
-        self._jit_files.witness = self._raw.save_jit_file
+        self._makes_profile = unwind is not None
+        self._saves_raw = saves_raw
+        self._raw: RawWriter | None = None
+        self._started_at_ns = self._start_ns = 0
+        super().__init__(
+            target, options, unwind or UnwindOptions(), adapted(mode or mode_for(options)), planner
+        )
+        self._backlog = Backlog(self.capture.read, self._feed)
 
     def start(self, is_paused: bool = False) -> None:
-        """The last step that can be refused, by a command that will not run."""
-        with self._capture.attaching():
-            self._stages.runtime_manager.prepare(self._capture.first_events())
+        """The last step that can be refused, if a command cannot be run."""
+        self._prepare_runtimes()
         self._started_at_ns, self._start_ns = time.time_ns(), time.monotonic_ns()
-        self._capture.start(self._start_ns, is_paused)
+        self.capture.start(self._start_ns, is_paused)
+
+    def save_to(self, file: BinaryIO) -> None:
+        assert self._raw, "the session was made without saves_raw"
+        self._raw.open(file)
 
     @property
     def is_paused(self) -> bool:
-        return self._capture.pauses.is_open
+        return self.capture.pauses.is_open
 
     def set_paused(self, is_paused: bool) -> bool:
-        """For `requests.take` to call. Returns whether that has changed anything."""
+        """Call it from `requests.take`. Returns whether the state has changed."""
         if self.has_stopped or is_paused == self.is_paused:
             return False
         if is_paused:
-            self._capture.pause(time.monotonic_ns())
+            self.capture.pause(time.monotonic_ns())
         else:
-            self._capture.resume()
+            self.capture.resume()
         return True
 
     def run(
@@ -114,27 +82,41 @@ class Session:
         duration: float = math.inf,
         requests: StopRequests | None = None,
         progress: Callable[[CaptureMetadata], None] | None = None,
-    ) -> Recording:
-        """Until the time is up, pauses included, the target exits, or a request comes."""
+    ) -> RecordingResult:
+        """Records until the time is up (pauses included), the target exits, or a request comes."""
+        if self._raw and not self._raw.is_open:  # TEMPORARY
+            self._raw = None
         with Timeouts.while_sampling():
             stopped_by = self._read_until_stopped(duration, requests, progress)
         end, self.has_stopped = time.monotonic_ns(), True
-        self._capture.stop(end)
-        given_up = self._backlog.finish(requests)
-        self._stages.runtime_manager.close()  # their last readings belong in the capture
+        self.capture.stop(end)
+        dropped = self._backlog.finish(requests)
+        self.pipeline.runtimes.close()  # they read last names, which belong in a raw capture too
         metadata = self._metadata(end)
-        failures = self._pipeline.failures() if self._pipeline else 0
-        counts = metadata.counts._replace(
-            lost=metadata.counts.lost + given_up, lost_events=metadata.counts.lost_events + failures
+        metadata = metadata._replace(
+            counts=metadata.counts._replace(lost=metadata.counts.lost + dropped),
+            stopped_by=stopped_by,
+            diagnostics=self.capture.trigger.diagnostics(),
         )
-        metadata = metadata._replace(counts=counts, stopped_by=stopped_by)
-        metadata = metadata._replace(diagnostics=self._capture.trigger.diagnostics())
-        self._kernel_side.close()
+        self._bpf_cleanup.close()
         if self._raw:
             self._raw.finish(metadata)
-        self._files.mount_namespaces.close()  # naming can wait minutes for debuginfod
-        result = self._pipeline.finish(metadata) if self._pipeline else None
-        return Recording(metadata, result, self._raw.failure if self._raw else None)
+        self.files.mount_namespaces.close()  # the flush can wait minutes for debuginfod
+        result = None
+        if self._makes_profile:
+            result = self.pipeline.flush(self._start_ns, self._start_ns + metadata.duration_ns)
+            result = result.with_metadata(metadata)
+        return RecordingResult(metadata, result, self._raw.failure if self._raw else None)
+
+    def _make_pipeline(self, inputs: PipelineInputs, mode: Mode, unwind: UnwindOptions) -> Pipeline:
+        if self._saves_raw:
+            from ebpfprof.rawfile.writer import RawWriter  # noqa: PLC0415 - most runs need none
+
+            self._raw = RawWriter(inputs.files)
+            inputs = self._raw.recording(inputs)
+        if self._makes_profile:
+            return Pipeline(inputs, mode, unwind)
+        return RawPrefetcher(inputs, mode.units)
 
     def _read_until_stopped(
         self,
@@ -143,67 +125,65 @@ class Session:
         progress: Callable[[CaptureMetadata], None] | None,
     ) -> StopReason:
         running = set(self._target.pidfds)
-        poller = self._kernel_side.enter_context(select.epoll())
-        poller.register(self._capture.ring_fd, select.EPOLLIN | select.EPOLLET)
+        poller = self._bpf_cleanup.enter_context(select.epoll())
+        poller.register(self.capture.ring_fd, select.EPOLLIN | select.EPOLLET)
         for fd in running:
             poller.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
         if requests:
             poller.register(requests.fd, select.EPOLLIN)
         # Other targets and modes have more to watch than the rings.
-        pace = PollInterval(may_doze=bool(running) and self.options.mode == "cpu")
-        while (left := duration - self._elapsed_ns() / 1e9) > 0:
+        interval = PollInterval(may_idle=bool(running) and self.options.mode == "cpu")
+        while (left := duration - (time.monotonic_ns() - self._start_ns) / 1e9) > 0:
             metadata = self._metadata(time.monotonic_ns())
             if self._raw:
                 self._raw.checkpoint(metadata)
-                if self._raw.failure and not self._pipeline:
+                if self._raw.failure and not self._makes_profile:
                     return StopReason.CUT
             if progress:
                 progress(metadata)
-            ready = pace.sleep(
-                0 if self._backlog else left, poller.poll, self._capture.look_for_news
+            ready = interval.sleep(
+                0 if self._backlog else left, poller.poll, self.capture.look_for_news
             )
             if requests and requests.fd in ready and requests.take():
                 return StopReason.REQUESTED
-            if (running and running <= ready) or not self._capture.refresh():
-                return (
-                    StopReason.REQUESTED
-                    if requests and requests.take()
-                    else StopReason.TARGET_EXITED
-                )
+            if (running and running <= ready) or not self.capture.refresh():
+                is_requested = requests and requests.take()
+                return StopReason.REQUESTED if is_requested else StopReason.TARGET_EXITED
             running -= ready
-            self._backlog.work(requests)
+            self._backlog.feed_slice(requests)
             if not self._backlog:
-                self._stages.close_unused_files(self._files.is_mapped)
-            self._adjust(pace)
+                self.pipeline.evictor.close_unused_files(self.files.is_mapped)
+            self._adjust(interval)
         return StopReason.DURATION
 
-    def _adjust(self, pace: PollInterval) -> None:
-        host = self._stages.host
-        if host.is_unsettled:
-            pace.unsettle()
-        is_calm = not self._capture.take_news() and self._stages.runtime_manager.can_wait()
-        pace.after_read(is_calm, host.is_learning)
-        host.is_learning = host.is_unsettled = False
+    def _adjust(self, interval: PollInterval) -> None:
+        context = self.pipeline.context
+        if context.is_unsettled:
+            interval.restart_warm_up()
+        is_idle = not self.capture.take_news() and self.pipeline.runtimes.can_wait()
+        interval.after_read(is_idle, context.is_learning)
+        context.is_learning = context.is_unsettled = False
 
     def _feed(self, events: list[Event]) -> None:
         if self._raw:
-            for event in events:  # a replay needs the memory that one has read before it
-                self._stages.feed((event,))
-                self._raw.save((event,))
+            for event in events:  # a replay needs the memory that an event reads before the event
+                self.pipeline.feed((event,))
+                self._raw.save(event)
         else:
-            self._stages.feed(events)
-
-    def _elapsed_ns(self) -> int:
-        return time.monotonic_ns() - self._start_ns
+            self.pipeline.feed(events)
 
     def _metadata(self, now: int) -> CaptureMetadata:
-        pauses = self._capture.pauses
+        pauses = self.capture.pauses
         return CaptureMetadata(
             self.options,
             self._started_at_ns,
             now - self._start_ns - pauses.total_ns(now),
-            self._capture.counts(),
+            self._counts(),
             clock_start=self._start_ns,
             pauses=pauses.count,
             paused_ns=pauses.total_ns(now),
         )
+
+
+Session = RecordingSession  # FORWARD  # noqa  # fmt: skip
+Recording = RecordingResult  # FORWARD  # noqa  # fmt: skip

@@ -1,16 +1,16 @@
-"""The doors by which input reaches the product. Each lets through only its refusals."""
+"""The entry points through which input reaches the product. They catch only its refusals."""
 
 import os
 import sys
 from contextlib import closing
 
-from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli import commands
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Executed, Sample
+from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import mode_for
-from ebpfprof.pipeline.options import Pipeline, UnwindOptions
+from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 from ebpfprof.profile import pprof
 from ebpfprof.report.endings import Endings
 from ebpfprof.unwind.outcome import METHODS
@@ -20,7 +20,7 @@ from support.synthetic import BASE, FilesByPath, mapped
 MAPPED_BYTES = 1 << 24
 
 
-class _Steering:
+class _Control:
     def __getattr__(self, name):
         return lambda *learned: None
 
@@ -30,13 +30,15 @@ def started(path):
 
 
 def recording(events, methods=METHODS, memory=None, jit_files=None, debug_dirs=()):
-    """Every stage after the capture. Gives names, methods, and what the user was told."""
+    """Runs the pipeline. Returns the names, the methods and the warnings."""
     said, options = [], CaptureOptions()
     unwinding = UnwindOptions(frozenset(methods), debug_dirs, tell=said.append)
-    pipeline = Pipeline(FilesByPath(), _Steering(), unwinding, mode_for(options), memory, jit_files)
+    inputs = PipelineInputs(FilesByPath(), unwinding.debug_search(), memory, jit_files, _Control())
+    pipeline = Pipeline(inputs, mode_for(options), unwinding)
     with closing(pipeline):
         pipeline.feed(events)
-        profile, method_use, diagnostics = pipeline.finish(CaptureMetadata(options, 0))
+        pipeline.runtimes.close()
+        profile, method_use, diagnostics, _ = pipeline.flush(0, 0)
     assert b"".join(pprof.encode(profile))
     assert sum(each.values[0] for each in profile.samples) == sum(
         isinstance(event, Sample) for event in events
@@ -48,7 +50,7 @@ def recording(events, methods=METHODS, memory=None, jit_files=None, debug_dirs=(
 
 
 def command(name, *words):
-    """Gives what was printed, or the refusal."""
+    """Returns the output, or the error message."""
     os.ftruncate(1, 0)
     os.lseek(1, 0, os.SEEK_SET)
     try:

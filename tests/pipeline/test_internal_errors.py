@@ -1,10 +1,10 @@
-"""A fault of ours costs the sample that sets it off."""
+"""An internal error costs only the stack of the sample that caused it."""
 
-from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Executed
+from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import mode_for
-from ebpfprof.pipeline.options import Pipeline, UnwindOptions
+from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 
 from support.synthetic import BASE, SP, FilesByPath, mapped, sample
 from support.tools import system_library
@@ -20,16 +20,17 @@ class FailingFiles(FilesByPath):
 
 
 def test_a_sample_that_raises_keeps_its_weight_and_the_others_their_stacks():
-    told, options = [], CaptureOptions()
-    pipeline = Pipeline(FailingFiles(), None, UnwindOptions(tell=told.append), mode_for(options))
+    warnings = []
+    options = UnwindOptions(tell=warnings.append)
+    pipeline = Pipeline(PipelineInputs(FailingFiles(), options.debug_search()), mode_for(CaptureOptions()), options)
     libc = mapped(BASE, BASE + (1 << 24), system_library("libc.so.6"))
     pcs = [BASE + 0x30000, 0x1000, 0x1000, BASE + 0x30000]
     pipeline.feed([Executed(0, 1), libc, mapped(0x1000, 0x2000, "/fails")])
     pipeline.feed(sample({RIP: pc, RSP: SP}, SP, bytes(256)) for pc in pcs)
-    profile = pipeline.finish(CaptureMetadata(options, 0, 1, CaptureCounts())).profile
+    profile = pipeline.flush(0, 1).profile
 
     counts = {dict(each.labels)["unwind"]: each.values[0] for each in profile.samples}
     assert counts.pop("internal-error") == 2
     assert sum(counts.values()) == 2
-    [line] = told
+    [line] = warnings
     assert "ZeroDivisionError" in line

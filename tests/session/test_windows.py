@@ -14,8 +14,8 @@ from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.capture.targets.command import LaunchedCommand
-from ebpfprof.pipeline import windows
 from ebpfprof.pipeline.options import UnwindOptions
+from ebpfprof.pipeline.site_locations import WINDOWS_PER_GENERATION
 from ebpfprof.session.continuous import ContinuousSession
 
 from support.profiler import PATIENCE_S, Profiler, cpu_ns, let_spin, wait_until
@@ -96,7 +96,7 @@ def test_windows_add_up_to_the_whole(stage, build, capfd):
     ended = time.monotonic_ns()
     assert command.wait() == 0
 
-    in_kernel = session._capture.counts()
+    in_kernel = session.capture.counts()
     samples = [sum(sample.values[0] for sample in cut.profile.samples) for cut in cuts]
     assert sum(map(bool, samples)) > 1
     assert sum(samples) == in_kernel.taken - in_kernel.lost
@@ -190,7 +190,7 @@ def test_a_blocked_thread_counts_in_each_window_until_it_wakes(stage):
         assert weight([cut], "read") == weight([cut]) == cut.profile.duration_ns
         if window == 1:
             session.drop_caches()
-    assert session._capture.trigger.diagnostics().figures["stacks_from_outside"] == 1
+    assert session.capture.trigger.diagnostics().figures["stacks_from_outside"] == 1
 
     before = cpu_ns(process.pid)
     for _ in range(3):  # the waits that end count only with what is left of them
@@ -220,21 +220,21 @@ def test_code_that_was_unmapped_is_forgotten(stage):
 
     def mappings():
         cut_now(session)
-        return session._windows.tally.processes.sizes().get(process.pid, 0)
+        return session.pipeline.processes.sizes().get(process.pid, 0)
 
     wait_until(lambda: mappings() > 1000)
     wait_until(lambda: 0 < mappings() < 200)
 
 
 def sizes(session):
-    tally = session._windows.tally
+    pipeline = session.pipeline
     return Counter(
-        sites=len(tally._unwinder.table.sites),
-        names=len(tally.names.by_site_number),
-        images=len(tally._images),
-        processes=len(tally.processes),
+        sites=len(pipeline.unwinder.table.sites),
+        names=len(pipeline.symbolizer.locations),
+        images=len(pipeline.images),
+        processes=len(pipeline.processes),
         descriptors=len(os.listdir("/proc/self/fd")),
-        threads=len(getattr(tally.mode, "_sheets", ())),
+        threads=len(getattr(pipeline.mode, "_sheets", ())),
     )
 
 
@@ -253,10 +253,10 @@ def test_state_stays_bounded_while_programs_come_and_go(stage, build, mode):
         session.read()
         cut = cut_now(session)
         programs |= {dict(s.labels).get("executable") for s in cut.profile.samples}
-        for _ in range(windows.WINDOWS_PER_GENERATION // 2 - 1):  # two programs to a generation
+        for _ in range(WINDOWS_PER_GENERATION // 2 - 1):  # two programs to a generation
             cut_now(session)
-        session._capture._files.mount_namespaces.close()  # these would take seconds to let go
-        session._capture.jit_files._authors.close()
+        session.files.mount_namespaces.close()  # these would take seconds to let go
+        session.capture.jit_files._authors.close()
         history.append(sizes(session))
     assert len(programs) > 30
     early, late = history[4:16], history[-4:]

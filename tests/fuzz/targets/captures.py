@@ -147,22 +147,28 @@ def _capture(scratch, mode):
     metadata = CaptureMetadata(
         CaptureOptions(mode=mode), 10**18, 10**9, counts, StopReason.DURATION, TIME, diagnostics
     )
-    writer, listing = RawWriter(file, _Files(scratch)), b"%x 20 compiled\n" % _JIT_CODE
+    writer, listing = RawWriter(_Files(scratch)), b"%x 20 compiled\n" % _JIT_CODE
+
+    def save(events):
+        for event in events:
+            writer.save(event)
+
+    writer.open(file)
     writer.checkpoint(metadata)
-    writer.save([*started(f"/{program.path.name}"), mapped(_JIT_CODE, _JIT_CODE + 4096)])
-    writer.save([Forked(0, 2, 2, 1), CgroupChanged(0, 1, "/system.slice/shop.service")])
+    save([*started(f"/{program.path.name}"), mapped(_JIT_CODE, _JIT_CODE + 4096)])
+    save([Forked(0, 2, 2, 1), CgroupChanged(0, 1, "/system.slice/shop.service")])
     writer.save_jit_file(1, "/tmp/perf-{pid}.map", 0, FilePiece(TIME, len(listing), listing))
     writer.save_memory(1, _JIT_CODE, 32, b"\x90" * 32)
     for turn in range(3):
         taken = sample(dice, program.arch, addresses)
         taken.kernel_stack = word(_KERNEL + 70) + word(_KERNEL + 130)
         taken.weight *= mode == "cpu" or (mode == "wall" and turn == 0)
-        writer.save([taken, *_notes(mode, taken.time, turn)])
-    writer.save(
+        save([taken, *_notes(mode, taken.time, turn)])
+    save(
         [lost_samples(TIME, taken.thread, 1, taken.weight), MappingsLost(TIME, 1, 2 * TIME)]
     )
-    writer.save([sample(dice, program.arch, addresses)] if mode == "cpu" else [])
-    writer.save([Exited(2 * TIME, 1, 1)])
+    save([sample(dice, program.arch, addresses)] if mode == "cpu" else [])
+    save([Exited(2 * TIME, 1, 1)])
     writer.finish(metadata)
     return file.getvalue()
 

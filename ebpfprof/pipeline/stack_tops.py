@@ -1,4 +1,4 @@
-"""Spares the target the copying of memory that lies beyond its stack."""
+"""Tells BPF where a stack ends, so that it stops copying the memory above it."""
 
 # Compiled with mypyc.
 
@@ -13,12 +13,12 @@ _SLACK_ABOVE_FAILURE: Final = 32 << 10  # other walks on that stack may get furt
 _TOLERATED_WASTE: Final = 16 << 10
 
 
-def steer(control: CaptureControl, sample: Sample, walk: UnwindResult) -> None:
+def update_stack_top(control: CaptureControl, sample: Sample, walk: UnwindResult) -> None:
     if sample.top_was_learned:
         if walk.ending is Outcome.COPY_LIMIT:
             control.forget_stack_top(sample.thread.pid, walk.first_sp)
         return
-    if not sample.stack or sample.section(SECTION_GOROUTINE):  # Go has told where its stacks end
+    if not sample.stack or sample.section(SECTION_GOROUTINE):  # a goroutine's bounds are known
         return
     last = sample.stack[-1]
     waste = (sample.cut_at or last.address + len(last.data)) - walk.last_sp

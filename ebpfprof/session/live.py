@@ -1,0 +1,67 @@
+"""Connects a live capture to a pipeline."""
+
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Self
+
+from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.live import LiveCapture
+from ebpfprof.capture.memory import LiveMemory
+from ebpfprof.capture.metadata import CaptureCounts
+from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.targets import Target
+from ebpfprof.pipeline.loop import Pipeline
+from ebpfprof.pipeline.mode import Mode
+from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
+
+if TYPE_CHECKING:
+    from ebpfprof.uprobes.planning.calls import CallPlanner
+
+
+class LiveSession:
+    """The base of a recording and of a continuous session.
+
+    Making one loads BPF and checks all that can be refused, but samples nothing yet.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        options: CaptureOptions,
+        unwind: UnwindOptions,
+        mode: Mode,
+        planner: "CallPlanner | None" = None,
+        *,
+        is_continuous: bool = False,
+    ) -> None:
+        self._target = target
+        self._search = search = unwind.debug_search()
+        with ExitStack() as cleanup:
+            self.files = files = cleanup.enter_context(closing(HostFiles()))
+            self._bpf_cleanup = cleanup.enter_context(ExitStack())
+            self.capture = capture = LiveCapture(
+                target, options, files, search, self._bpf_cleanup, planner, is_continuous=is_continuous
+            )
+            memory = LiveMemory(search.warn)
+            inputs = PipelineInputs(files, search, memory, capture.jit_files, capture.control)
+            self.pipeline = self._make_pipeline(inputs, mode, unwind)
+            cleanup.callback(self.pipeline.close)
+            self._cleanup = cleanup.pop_all()
+        self.options = options._replace(loader=capture.loader)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _make_pipeline(self, inputs: PipelineInputs, mode: Mode, unwind: UnwindOptions) -> Pipeline:
+        raise NotImplementedError
+
+    def _prepare_runtimes(self) -> None:
+        """Finds the runtimes of running processes, so that their first samples have all frames."""
+        with self.capture.attaching():
+            self.pipeline.runtimes.prepare(self.capture.first_events())
+
+    def _counts(self) -> CaptureCounts:
+        counts = self.capture.counts()
+        return counts._replace(lost_events=counts.lost_events + self.pipeline.lost_events)
