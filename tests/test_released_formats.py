@@ -14,7 +14,7 @@ from support.profiler import EBPFPROF, Profiler, let_spin, wait_until
 from support.profiles import MAIN, Recorded
 from support.push_servers import Otlp, Parca, Pyroscope
 from support.released import install_release
-from support.tools import lacking, run
+from support.tools import run, skip_without
 
 pytestmark = pytest.mark.live
 
@@ -49,7 +49,7 @@ def written_by(program, folder, *arguments):
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     if os.geteuid():
-        lacking("root")
+        skip_without("root")
     return install_release(tmp_path_factory.mktemp("release"))
 
 

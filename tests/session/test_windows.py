@@ -18,7 +18,7 @@ from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.pipeline.site_locations import WINDOWS_PER_GENERATION
 from ebpfprof.session.continuous import ContinuousSession
 
-from support.profiler import PATIENCE_S, Profiler, cpu_ns, let_spin, wait_until
+from support.profiler import TIMEOUT_S, Profiler, cpu_ns, let_spin, wait_until
 
 pytestmark = pytest.mark.live
 
@@ -62,7 +62,7 @@ def cut_now(session):
 
 
 def cuts_to_the_end(session):
-    deadline, cuts = time.monotonic() + PATIENCE_S, []
+    deadline, cuts = time.monotonic() + TIMEOUT_S, []
     while session.read():
         assert time.monotonic() < deadline
         time.sleep(0.05)

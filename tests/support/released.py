@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from support.tools import REPOSITORY, lacking, run, tool
+from support.tools import REPOSITORY, run, skip_without, tool
 
 COMMIT = "7be9d61"
 
@@ -24,7 +24,7 @@ def install_release(folder):
     git = [tool("git"), "-c", f"safe.directory={REPOSITORY}", "-C", REPOSITORY]
     archive = [*git, "archive", "-o", folder / "release.tar", COMMIT, "ebpfprof", "bpf", "arch"]
     if subprocess.run(archive, check=False).returncode:
-        lacking(f"a clone that has commit {COMMIT}")
+        skip_without(f"a clone that has commit {COMMIT}")
     run("tar", "-xf", "release.tar", cwd=folder)
 
     objects = shutil.copytree(folder / "bpf", folder / "ebpfprof/capture/bpf_files") / "x86_64"
