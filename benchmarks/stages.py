@@ -48,7 +48,9 @@ def captured() -> list[Event]:
 
 
 def fed_pipeline(cleanup: ExitStack) -> Pipeline:
-    pipeline = Pipeline(PipelineInputs(HostFiles(), DebugSearch()), Cpu(CaptureOptions()), UnwindOptions())
+    pipeline = Pipeline(
+        PipelineInputs(HostFiles(), DebugSearch()), Cpu(CaptureOptions()), UnwindOptions()
+    )
     cleanup.callback(pipeline.close)
     pipeline.feed(captured())
     return pipeline

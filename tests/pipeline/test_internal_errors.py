@@ -22,7 +22,9 @@ class FailingFiles(FilesByPath):
 def test_a_sample_that_raises_keeps_its_weight_and_the_others_their_stacks():
     warnings = []
     options = UnwindOptions(tell=warnings.append)
-    pipeline = Pipeline(PipelineInputs(FailingFiles(), options.debug_search()), mode_for(CaptureOptions()), options)
+    pipeline = Pipeline(
+        PipelineInputs(FailingFiles(), options.debug_search()), mode_for(CaptureOptions()), options
+    )
     libc = mapped(BASE, BASE + (1 << 24), system_library("libc.so.6"))
     pcs = [BASE + 0x30000, 0x1000, 0x1000, BASE + 0x30000]
     pipeline.feed([Executed(0, 1), libc, mapped(0x1000, 0x2000, "/fails")])

@@ -59,5 +59,9 @@ def test_two_flushes_add_up_to_one(tmp_path):
     with pipeline_of(CpuInWindows, WindowSymbolizer) as pipeline:
         pipeline.feed(events)
         early, late = rows(pipeline.flush(0, 3)), rows(pipeline.flush(3, 6))
-    assert [(tid, names) for tid, names, _ in early] == [(0, ["first"]), (0, ["second"]), (1, ["first"])]
+    assert [(tid, names) for tid, names, _ in early] == [
+        (0, ["first"]),
+        (0, ["second"]),
+        (1, ["first"]),
+    ]
     assert early + late == whole

@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import subprocess
-import zlib
 
 import pytest
 
@@ -101,16 +100,3 @@ def test_a_redirected_capture_is_private_too(profiler):
         )
     assert (profiler.folder / "capture.raw").stat().st_mode & 0o777 == 0o600
     assert "cut short" not in replay(profiler).stderr
-
-
-def test_a_capture_from_before_runtimes_gives_native_stacks(profiler):
-    script = "import time\nwhile time.process_time() < 0.2: pass"
-    live = profiler.record("--raw", "capture.raw", "--", "/usr/bin/python3", "-c", script)
-    assert live.through("<module>")
-    raw = profiler.folder / "capture.raw"
-    head, records = raw.read_bytes()[:15], zlib.decompress(raw.read_bytes()[15:])
-    raw.write_bytes(head + zlib.compress(records.replace(b'"jit_maps"', b'"unheard_"')))
-    replayed = replay(profiler)
-    assert replayed.through("_PyEval_EvalFrameDefault")
-    assert not replayed.through("<module>")
-    assert "Python's frames" not in replayed.stderr

@@ -164,9 +164,7 @@ def _capture(scratch, mode):
         taken.kernel_stack = word(_KERNEL + 70) + word(_KERNEL + 130)
         taken.weight *= mode == "cpu" or (mode == "wall" and turn == 0)
         save([taken, *_notes(mode, taken.time, turn)])
-    save(
-        [lost_samples(TIME, taken.thread, 1, taken.weight), MappingsLost(TIME, 1, 2 * TIME)]
-    )
+    save([lost_samples(TIME, taken.thread, 1, taken.weight), MappingsLost(TIME, 1, 2 * TIME)])
     save([sample(dice, program.arch, addresses)] if mode == "cpu" else [])
     save([Exited(2 * TIME, 1, 1)])
     writer.finish(metadata)
