@@ -1,10 +1,12 @@
 """What a recording is asked to do. The command line and the API validate it here."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
 from ebpfprof.errors import UsageError
+from ebpfprof.unwind.outcome import METHODS
 
 if TYPE_CHECKING:
     from ebpfprof.pipeline.options import UnwindOptions
