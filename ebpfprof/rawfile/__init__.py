@@ -1,1 +1,1 @@
-"""Captures saved to a file, to be unwound later and elsewhere."""
+"""Raw captures: events saved to a file, to be unwound later or elsewhere. Start with layout.py."""

@@ -1,4 +1,4 @@
-"""Finds, on this host, the files that a saved capture speaks of."""
+"""Finds the files that a raw capture refers to, on this host or in sysroots."""
 
 import os
 import re
@@ -65,7 +65,7 @@ class SavedFiles:
                 with open(candidate, "rb") as file:
                     if fingerprint(file.fileno()) != wanted:
                         problem = "is there only in another build"
-                    elif _holds_its_code(Elf(file.fileno())):
+                    elif _has_code(Elf(file.fileno())):
                         return candidate, origin
                     else:
                         problem = "is there only cut short, or as a debug file"
@@ -82,5 +82,5 @@ class SavedFiles:
                 yield folder.rstrip("/") + place, Origin(root, place)
 
 
-def _holds_its_code(elf: Elf) -> bool:
+def _has_code(elf: Elf) -> bool:
     return all(0 < part.size <= elf.size - part.offset for part in elf.code_segments())

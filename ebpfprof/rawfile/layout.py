@@ -19,16 +19,16 @@ MAX_RECORD_BYTES = 64 << 20
 VERSION_FIELD = Struct("<H")
 RECORD = Struct("<BI")  # kind, size
 # time, weight, pid, tid, initial SP, cut at, machine, and the sizes of what follows:
-# process name, thread name, registers, kernel stack. Then come the windows.
+# process name, thread name, registers, kernel stack. Then come runs of bytes.
 SAMPLE = Struct("<qqIIqqHBBHH")
-WINDOW = Struct("<qI")  # address, size
+RUN = Struct("<qI")  # address, or a section's tag; size
 TAGS_BEFORE_STACK = (SECTION_HIDDEN_RETURNS, SECTION_GOROUTINE)
 MAPPED = Struct("<qIQQQI")  # time, pid, start, end, file offset, file number; then the path
 TASK = Struct("<qIII")  # time, pid, tid, parent
-PLACED = Struct("<qI")  # time, pid; then the path
-DOUBTED = Struct("<qIq")  # time, pid, until
-LOST = Struct("<q")  # how many; then a sample with their weight
-NOTE = Struct("<qiiiiqq")  # time, pid, tid, kind, detail, value, token; then the data
+CGROUP = Struct("<qI")  # time, pid; then the path
+MAPPINGS_LOST = Struct("<qIq")  # time, pid, until
+LOST = Struct("<q")  # the number of samples; then a sample with their weight
+PROBE_EVENT = Struct("<qiiiiqq")  # time, pid, tid, kind, detail, value, token; then the data
 MEMORY = Struct("<IQI")  # pid, address, size; then the bytes, unless they could not be read
 # pid, time, last change, offset, the file's size or -1, the path's size; then path and bytes
 JIT_FILE = Struct("<IqqQqH")
@@ -36,8 +36,8 @@ JIT_FILE = Struct("<IqqQqH")
 _CHECKED_BYTES = 64 << 10
 
 
-class Kind(IntEnum):
-    FACTS = 1
+class RecordKind(IntEnum):
+    METADATA = 1
     SAMPLE = 2
     MAPPED = 3
     FORKED = 4
@@ -47,16 +47,16 @@ class Kind(IntEnum):
     VDSO = 8
     KERNEL_SYMBOLS = 9
     KERNEL_BUILD_ID = 10
-    PLACED = 11
-    NOTE = 12
+    CGROUP = 11
+    PROBE_EVENT = 12
     MEMORY = 13
     JIT_FILE = 14
     LOST = 15
-    DOUBTED = 16
+    MAPPINGS_LOST = 16
 
 
 class Fingerprint(NamedTuple):
-    """Tells a file from its other versions. All is empty for one that could not be read."""
+    """Identifies one version of a file. It is empty for a file that could not be read."""
 
     build_id: str = ""
     size: int = 0  # these two serve where there is no build id
@@ -86,7 +86,7 @@ def decode_metadata(payload: bytes) -> CaptureMetadata:
     fields = json.loads(payload)
     options, diagnostics = fields["options"], fields["account"]
     if options["mode"] not in RECORD_MODES:
-        raise ValueError("an unknown mode")
+        raise ValueError("unknown mode")
     return CaptureMetadata(
         CaptureOptions(
             perf_event=PERF_EVENTS[options["trigger"]],
@@ -110,5 +110,5 @@ def decode_metadata(payload: bytes) -> CaptureMetadata:
 
 def _nanoseconds(value: int) -> int:
     if not 0 <= value < 1 << 63:
-        raise ValueError("no time looks like this")
+        raise ValueError("invalid time")
     return int(value)

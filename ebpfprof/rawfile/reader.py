@@ -1,4 +1,4 @@
-"""Gives back the events of a saved capture."""
+"""Reads a raw capture."""
 
 import json
 import os
@@ -23,10 +23,9 @@ from ebpfprof.events import (
 )
 from ebpfprof.rawfile import layout
 from ebpfprof.rawfile.files import SavedFiles
-from ebpfprof.rawfile.jit_files import SavedJitFiles
-from ebpfprof.rawfile.layout import Fingerprint, Kind
-from ebpfprof.rawfile.memory import SavedMemory
-from ebpfprof.rawfile.records import SavedSamples, split
+from ebpfprof.rawfile.layout import Fingerprint, RecordKind
+from ebpfprof.rawfile.reads import SavedJitFiles, SavedMemory
+from ebpfprof.rawfile.records import SampleReader, split
 
 MAX_HELD_BYTES = 2 << 30  # of memory, JIT files and vDSOs, which may inflate a thousandfold
 
@@ -56,17 +55,17 @@ class RawReader:
         self._files = files
         self._metadata: CaptureMetadata | None = None
         self._is_whole = False
-        self._samples = SavedSamples()
+        self._samples = SampleReader()
         self._check_head()
         self._unread = split(self._bounded_pieces())
-        # The first record tells the mode, and so what to make of the others.
+        # The first record names the mode, which the caller needs before the events.
         with suppress(*_DAMAGE):
             kind, payload = next(self._unread, (0, b""))
-            if kind == Kind.FACTS:
+            if kind == RecordKind.METADATA:
                 self._decode(kind, payload)
 
     def events(self) -> Iterator[Event]:
-        """They end where the file is cut or damaged; `facts` then says so."""
+        """They end where the file is cut or damaged, which `metadata` then reports."""
         try:
             for kind, payload in self._unread:
                 if (event := self._decode(kind, payload)) is not None:
@@ -79,7 +78,7 @@ class RawReader:
             pass
 
     def metadata(self) -> CaptureMetadata:
-        """Only the options hold until the events have been read."""
+        """Until the events have been read, only its options are valid."""
         metadata = self._metadata
         if metadata is None:
             raise ProfilerError(
@@ -114,7 +113,7 @@ class RawReader:
             try:
                 piece = inflater.decompress(compressed, _READ_BYTES)
             except zlib.error:
-                # zlib keeps back all of a piece that fails. Get what lies before the damage.
+                # zlib returns nothing of a piece that fails. Get what lies before the damage.
                 for position in range(len(compressed)):
                     yield before.decompress(compressed[position : position + 1])
                 raise
@@ -125,7 +124,7 @@ class RawReader:
     def _bounded_pieces(self) -> Iterator[bytes]:
         for piece in self._pieces():
             if len(piece) == _READ_BYTES and self._held_bytes() > self._max_held_bytes:
-                raise ValueError("no recording holds this much")
+                raise ValueError("too much saved memory")
             yield piece
 
     def _held_bytes(self) -> int:
@@ -133,58 +132,60 @@ class RawReader:
 
     def _decode(self, kind: int, payload: bytes) -> Event | None:
         match kind:
-            case Kind.SAMPLE:
+            case RecordKind.SAMPLE:
                 return self._samples.decode(payload)
-            case Kind.LOST:
+            case RecordKind.LOST:
                 return self._samples.decode_lost(payload)
-            case Kind.DOUBTED:
-                return MappingsLost(*layout.DOUBTED.unpack(payload))
-            case Kind.NOTE:
-                time, pid, tid, meaning, detail, value, token = layout.NOTE.unpack_from(payload)
-                data = payload[layout.NOTE.size :]
+            case RecordKind.MAPPINGS_LOST:
+                return MappingsLost(*layout.MAPPINGS_LOST.unpack(payload))
+            case RecordKind.PROBE_EVENT:
+                time, pid, tid, event_kind, detail, value, token = layout.PROBE_EVENT.unpack_from(
+                    payload
+                )
+                data = payload[layout.PROBE_EVENT.size :]
                 if min(pid, tid) < 0:
-                    raise ValueError("no thread has such an id")
-                return ProbeEvent(time, pid, tid, meaning, detail, value, token, data)
-            case Kind.MAPPED:
+                    raise ValueError("invalid thread id")
+                return ProbeEvent(time, pid, tid, event_kind, detail, value, token, data)
+            case RecordKind.MAPPED:
                 return self._decode_mapped(payload)
-            case Kind.FORKED:
+            case RecordKind.FORKED:
                 return Forked(*layout.TASK.unpack(payload))
-            case Kind.EXECUTED:
+            case RecordKind.EXECUTED:
                 return Executed(*layout.TASK.unpack(payload)[:2])
-            case Kind.EXITED:
+            case RecordKind.EXITED:
                 return Exited(*layout.TASK.unpack(payload)[:3])
-            case Kind.PLACED:
-                time, pid = layout.PLACED.unpack_from(payload)
-                return CgroupChanged(time, pid, os.fsdecode(payload[layout.PLACED.size :]))
-            case Kind.MEMORY:
+            case RecordKind.CGROUP:
+                time, pid = layout.CGROUP.unpack_from(payload)
+                return CgroupChanged(time, pid, os.fsdecode(payload[layout.CGROUP.size :]))
+            case RecordKind.MEMORY:
                 pid, address, size = layout.MEMORY.unpack_from(payload)
                 if len(data := payload[layout.MEMORY.size :]) not in (0, size):
-                    raise ValueError("a read gives all or nothing")
+                    raise ValueError("partial read")
                 self.memory.add(pid, address, size, data)
-            case Kind.JIT_FILE:
+            case RecordKind.JIT_FILE:
                 pid, time, changed, offset, size, length = layout.JIT_FILE.unpack_from(payload)
                 rest = payload[layout.JIT_FILE.size :]
                 piece = FilePiece(time, size, rest[length:], changed)
                 self.jit_files.add(pid, os.fsdecode(rest[:length]), offset, piece)
-            case Kind.FACTS:
+            case RecordKind.METADATA:
                 self._metadata = layout.decode_metadata(payload)
-            case Kind.FILE:
+            case RecordKind.FILE:
                 fields = json.loads(payload)
                 build_id = bytes.fromhex(fields["build_id"]).hex()
                 self._files.add(Fingerprint(build_id, int(fields["size"]), int(fields["checksum"])))
-            case Kind.VDSO:
+            case RecordKind.VDSO:
                 self._files.add(payload)
-            case Kind.KERNEL_SYMBOLS:
+            case RecordKind.KERNEL_SYMBOLS:
                 self._files.set_kernel_symbols(payload)
-            case Kind.KERNEL_BUILD_ID:
+            case RecordKind.KERNEL_BUILD_ID:
                 self._files.set_kernel_build_id(payload.decode())
             case _:
-                raise ValueError("no record is of this kind")
+                raise ValueError("unknown kind of record")
         return None
 
     def _decode_mapped(self, payload: bytes) -> Mapped:
         time, pid, start, end, offset, number = layout.MAPPED.unpack_from(payload)
         path = payload[layout.MAPPED.size :]
         if not start < end < _ADDRESS_LIMIT or offset >= _ADDRESS_LIMIT or 0 in path:
-            raise ValueError("no mapping looks like this")
+            raise ValueError("invalid mapping")
         return Mapped(time, pid, start, end, offset, number, os.fsdecode(path))

@@ -18,7 +18,7 @@ from ebpfprof.events import (
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 from ebpfprof.rawfile import layout
 
-# The fields of layout.RECORD, layout.SAMPLE and layout.WINDOW.
+# The fields of layout.RECORD, layout.SAMPLE and layout.RUN.
 _RECORD_SIZE: Final = 1
 _RECORD_BYTES: Final = 5
 _TIME: Final = 0
@@ -32,18 +32,18 @@ _NAME_SIZES: Final = 42
 _REGISTERS_SIZE: Final = 44
 _KERNEL_STACK_SIZE: Final = 46
 _SAMPLE_BYTES: Final = 48
-_WINDOW_SIZE: Final = 8
-_WINDOW_BYTES: Final = 12
+_RUN_SIZE: Final = 8
+_RUN_BYTES: Final = 12
 
 _ADDRESS_MASK: Final = (1 << 60) - 1
 _WEIGHT_LIMIT: Final = 1 << 40
 _MAX_REMEMBERED_THREADS: Final = 1 << 12
 _REGISTER_BYTES: Final = {n: 8 * arch.register_count for n, arch in BY_ELF_MACHINE.items()}
-_UNSOUND: Final = "no sample looks like this"
+_INVALID: Final = "invalid sample"
 
 
 def split(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each record's kind and content."""
+    """Yields each record's kind and content."""
     largest: i64 = layout.MAX_RECORD_BYTES
     pending: list[bytes] = []
     missing: i64 = _RECORD_BYTES  # of the next record, as far as its size is known
@@ -57,7 +57,7 @@ def split(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         while (missing := at + _RECORD_BYTES - i64(len(data))) <= 0:
             size = _u32(data, at + _RECORD_SIZE)
             if size > largest:
-                raise ValueError("no record is this large")
+                raise ValueError("record too large")
             missing += size
             if missing > 0:
                 break
@@ -66,7 +66,7 @@ def split(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         pending = [data[at:]]
 
 
-class SavedSamples:
+class SampleReader:
     def __init__(self) -> None:
         self.count = 0
         self._threads: dict[bytes, Thread] = {}
@@ -79,28 +79,28 @@ class SavedSamples:
     def decode_lost(self, data: bytes) -> Sample:
         sample, count = self._decode(data[layout.LOST.size :]), read_i64_le(data, 0)
         if not 0 < count < _WEIGHT_LIMIT:
-            raise ValueError(_UNSOUND)
+            raise ValueError(_INVALID)
         return lost_samples(sample.time, sample.thread, count, sample.weight)
 
     def _decode(self, data: bytes) -> Sample:
         if len(data) < _SAMPLE_BYTES:
-            raise ValueError(_UNSOUND)
+            raise ValueError(_INVALID)
         registers_at = _SAMPLE_BYTES + i64(data[_NAME_SIZES]) + i64(data[_NAME_SIZES + 1])
         kernel_stack_at = registers_at + i64(read_u16_le(data, _REGISTERS_SIZE))
-        windows_at = kernel_stack_at + i64(read_u16_le(data, _KERNEL_STACK_SIZE))
+        runs_at = kernel_stack_at + i64(read_u16_le(data, _KERNEL_STACK_SIZE))
         machine, weight = i64(read_u16_le(data, _MACHINE)), read_i64_le(data, _WEIGHT)
         has_registers = kernel_stack_at - registers_at >= _REGISTER_BYTES.get(machine, 0)
-        has_whole_frames = (windows_at - kernel_stack_at) % 8 == 0
+        has_whole_frames = (runs_at - kernel_stack_at) % 8 == 0
         if not (has_registers and has_whole_frames and 0 <= weight < _WEIGHT_LIMIT):
-            raise ValueError(_UNSOUND)
-        stack, sections = _split_runs(data, windows_at)
+            raise ValueError(_INVALID)
+        stack, sections = _split_runs(data, runs_at)
         return Sample(
             time=read_i64_le(data, _TIME),
             weight=weight,
             stack=stack,
             sections=sections,
             thread=self._thread(data, registers_at),
-            kernel_stack=data[kernel_stack_at:windows_at],
+            kernel_stack=data[kernel_stack_at:runs_at],
             machine=machine,
             registers=data[registers_at:kernel_stack_at],
             initial_sp=read_i64_le(data, _INITIAL_SP) & _ADDRESS_MASK,
@@ -120,11 +120,11 @@ class SavedSamples:
 
 
 def _split_runs(data: bytes, at: i64) -> tuple[list[MemoryChunk], list[Section]]:
-    """A run at a low address is a section with that tag. Memory after a runtime's is no stack."""
+    """A run at a low address is a section with that tag. Its objects follow such a section."""
     stack, sections, is_stack = [], [], True
-    while at + _WINDOW_BYTES <= len(data):
-        address, start = read_i64_le(data, at) & _ADDRESS_MASK, at + _WINDOW_BYTES
-        at = start + _u32(data, at + _WINDOW_SIZE)
+    while at + _RUN_BYTES <= len(data):
+        address, start = read_i64_le(data, at) & _ADDRESS_MASK, at + _RUN_BYTES
+        at = start + _u32(data, at + _RUN_SIZE)
         if address < SECTION_STACK:
             sections.append(Section(address, data[start:at]))
             is_stack = is_stack and address in layout.TAGS_BEFORE_STACK
@@ -133,7 +133,7 @@ def _split_runs(data: bytes, at: i64) -> tuple[list[MemoryChunk], list[Section]]
         else:
             sections.append(Section(SECTION_MEMORY, data[start:at], address))
     if at != len(data):
-        raise ValueError(_UNSOUND)
+        raise ValueError(_INVALID)
     return stack, sections
 
 

@@ -26,9 +26,8 @@ from ebpfprof.events import (
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.pipeline.options import PipelineInputs
 from ebpfprof.rawfile import layout
-from ebpfprof.rawfile.jit_files import RecordingJitFiles
-from ebpfprof.rawfile.layout import Fingerprint, Kind
-from ebpfprof.rawfile.memory import RecordingMemory
+from ebpfprof.rawfile.layout import Fingerprint, RecordKind
+from ebpfprof.rawfile.reads import RecordingJitFiles, RecordingMemory
 from ebpfprof.symbolize import kernel
 
 _FASTEST = 1
@@ -68,54 +67,54 @@ class RawWriter:
 
     def save_memory(self, pid: int, address: int, size: int, data: bytes) -> None:
         """The record comes before that of the event that caused the read."""
-        self._record(Kind.MEMORY, layout.MEMORY.pack(pid, address, size) + data)
+        self._record(RecordKind.MEMORY, layout.MEMORY.pack(pid, address, size) + data)
 
     def save_jit_file(self, pid: int, path: str, offset: int, piece: FilePiece) -> None:
         name = os.fsencode(path)
         head = layout.JIT_FILE.pack(
             pid, piece.time, piece.written_at, offset, piece.size, len(name)
         )
-        self._record(Kind.JIT_FILE, head + name + piece.data)
+        self._record(RecordKind.JIT_FILE, head + name + piece.data)
 
     def checkpoint(self, metadata: CaptureMetadata) -> None:
-        """A file that is cut later still holds all up to here."""
-        self._record(Kind.FACTS, layout.encode_metadata(metadata))
+        """Flushes, so that a file that is cut later still holds everything up to here."""
+        self._record(RecordKind.METADATA, layout.encode_metadata(metadata))
         self._write(self._compressor.flush(zlib.Z_SYNC_FLUSH))
 
     def finish(self, metadata: CaptureMetadata) -> None:
         addresses = [a for stack in self._kernel_stacks for a in kernel.instructions(stack)]
         if addresses:
             lines = kernel.lines_for(self._files.kernel_symbols(addresses), addresses)
-            self._record(Kind.KERNEL_SYMBOLS, b"".join(lines))
-        self._record(Kind.KERNEL_BUILD_ID, self._files.kernel_build_id().encode())
-        self._record(Kind.FACTS, layout.encode_metadata(metadata))
+            self._record(RecordKind.KERNEL_SYMBOLS, b"".join(lines))
+        self._record(RecordKind.KERNEL_BUILD_ID, self._files.kernel_build_id().encode())
+        self._record(RecordKind.METADATA, layout.encode_metadata(metadata))
         self._write(self._compressor.flush())
 
     def save(self, event: Event) -> None:
         if isinstance(event, Sample) and event.lost:
-            self._record(Kind.LOST, layout.LOST.pack(event.lost) + _encode_sample(event))
+            self._record(RecordKind.LOST, layout.LOST.pack(event.lost) + _encode_sample(event))
         elif isinstance(event, Sample):
             self._kernel_stacks.add(event.kernel_stack)
-            self._record(Kind.SAMPLE, _encode_sample(event))
+            self._record(RecordKind.SAMPLE, _encode_sample(event))
         elif isinstance(event, ProbeEvent):
-            meaning = (event.kind, event.detail, event.value, event.token)
-            head = layout.NOTE.pack(event.time, event.pid, event.tid, *meaning)
-            self._record(Kind.NOTE, head + event.data)
+            fields = (event.kind, event.detail, event.value, event.token)
+            head = layout.PROBE_EVENT.pack(event.time, event.pid, event.tid, *fields)
+            self._record(RecordKind.PROBE_EVENT, head + event.data)
         elif isinstance(event, Mapped):
-            fields = (event.start, event.end, event.file_offset, self._file_number(event))
-            head = layout.MAPPED.pack(event.time, event.pid, *fields)
-            self._record(Kind.MAPPED, head + os.fsencode(event.path))
+            place = (event.start, event.end, event.file_offset, self._file_number(event))
+            head = layout.MAPPED.pack(event.time, event.pid, *place)
+            self._record(RecordKind.MAPPED, head + os.fsencode(event.path))
         elif isinstance(event, Forked):
-            self._record(Kind.FORKED, layout.TASK.pack(*event))
+            self._record(RecordKind.FORKED, layout.TASK.pack(*event))
         elif isinstance(event, CgroupChanged):
-            head = layout.PLACED.pack(event.time, event.pid)
-            self._record(Kind.PLACED, head + os.fsencode(event.cgroup))
+            head = layout.CGROUP.pack(event.time, event.pid)
+            self._record(RecordKind.CGROUP, head + os.fsencode(event.cgroup))
         elif isinstance(event, Executed):
-            self._record(Kind.EXECUTED, layout.TASK.pack(*event, 0, 0))
+            self._record(RecordKind.EXECUTED, layout.TASK.pack(*event, 0, 0))
         elif isinstance(event, Exited):
-            self._record(Kind.EXITED, layout.TASK.pack(*event, 0))
+            self._record(RecordKind.EXITED, layout.TASK.pack(*event, 0))
         else:
-            self._record(Kind.DOUBTED, layout.DOUBTED.pack(*event))
+            self._record(RecordKind.MAPPINGS_LOST, layout.MAPPINGS_LOST.pack(*event))
 
     def _file_number(self, mapped: Mapped) -> int:
         """Files count from 1, in the order of their records. Anonymous memory has 0."""
@@ -130,13 +129,13 @@ class RawWriter:
         if content not in self._file_numbers:
             self._file_numbers[content] = len(self._file_numbers) + 1
             if isinstance(content, bytes):
-                self._record(Kind.VDSO, content)
+                self._record(RecordKind.VDSO, content)
             else:
-                self._record(Kind.FILE, json.dumps(content._asdict()).encode())
+                self._record(RecordKind.FILE, json.dumps(content._asdict()).encode())
         return self._file_numbers[content]
 
     def _fingerprint(self, fd: int) -> Fingerprint:
-        """Every process maps the same few files."""
+        """Cached, since every process maps the same few files."""
         status = fs.status_of(fd)
         if status is None:
             return Fingerprint()
@@ -147,7 +146,7 @@ class RawWriter:
             self._fingerprints[version] = layout.fingerprint(fd)
         return self._fingerprints[version]
 
-    def _record(self, kind: Kind, payload: bytes) -> None:
+    def _record(self, kind: RecordKind, payload: bytes) -> None:
         if self._file:
             self._write(self._compressor.compress(layout.RECORD.pack(kind, len(payload)) + payload))
 
@@ -162,7 +161,7 @@ class RawWriter:
 
 def _encode_sample(sample: Sample) -> bytes:
     thread, arch = sample.thread, BY_ELF_MACHINE.get(sample.machine)
-    # Beyond the CPU's own lie whatever registers an earlier sample left.
+    # The slots after this CPU's registers hold data of an earlier sample.
     registers = sample.registers[: 8 * arch.register_count] if arch else b""
     parts = [thread.process_name.encode(), thread.name.encode(), registers, sample.kernel_stack]
     head = layout.SAMPLE.pack(
@@ -176,5 +175,5 @@ def _encode_sample(sample: Sample) -> bytes:
         (before if address in layout.TAGS_BEFORE_STACK else after).append((address, section.data))
     stack = [(run.address, run.data) for run in sample.stack if run.address >= SECTION_STACK]
     for address, data in (*before, *stack, *after):
-        parts += [layout.WINDOW.pack(address, len(data)), data]
+        parts += [layout.RUN.pack(address, len(data)), data]
     return b"".join([head, *parts])

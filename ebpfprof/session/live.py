@@ -39,7 +39,13 @@ class LiveSession:
             self.files = files = cleanup.enter_context(closing(HostFiles()))
             self._bpf_cleanup = cleanup.enter_context(ExitStack())
             self.capture = capture = LiveCapture(
-                target, options, files, search, self._bpf_cleanup, planner, is_continuous=is_continuous
+                target,
+                options,
+                files,
+                search,
+                self._bpf_cleanup,
+                planner,
+                is_continuous=is_continuous,
             )
             memory = LiveMemory(search.warn)
             inputs = PipelineInputs(files, search, memory, capture.jit_files, capture.control)

@@ -41,7 +41,7 @@ def true_ranges(folder):
 
 
 def numbers_in(data):
-    """Whatever could be one: in text, or as a varint that starts at any byte."""
+    """Everything that could be an address: in text, or as a varint that starts at any byte."""
     with suppress(OSError, EOFError):
         data = gzip.decompress(data)
     for packed in re.finditer(rb"\x1f\x8b\x08", data):  # a request holds a packed profile
@@ -57,8 +57,8 @@ def assert_no_true_address(folder, outputs):
     ranges = true_ranges(folder)
     for name, data in outputs.items():
         assert data, name
-        told = {f"{number:#x}" for number in numbers_in(data) if any(number in r for r in ranges)}
-        assert not told, name
+        leaked = {f"{number:#x}" for number in numbers_in(data) if any(number in r for r in ranges)}
+        assert not leaked, name
 
 
 def locations_named(recorded, name):

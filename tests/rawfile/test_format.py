@@ -108,7 +108,7 @@ def test_a_cut_file_gives_what_it_holds(tmp_path, records):
     assert set(counts) == set(range(SAMPLES + 1))
 
 
-def test_damage_at_the_end_spares_what_lies_before(tmp_path, records):
+def test_damage_at_the_end_keeps_the_earlier_records(tmp_path, records):
     content = HEAD + zlib.compress(records)
     metadata, (profile, *_), _ = replayed(tmp_path, content[:-1] + bytes([content[-1] ^ 1]))
     assert (metadata.stopped_by, profile.samples[0].values[0]) == (StopReason.CUT, SAMPLES)
@@ -141,7 +141,7 @@ def test_refusal(tmp_path, content, message):
         b"".join(record(13, pack("<IQIx", 1, n << 10, 1)) for n in range(25_000)),
         b"".join(record(14, pack("<IqqQqH", n, 0, 0, 0, 0, 0) + bytes(1 << 20)) for n in range(3)),
     ],
-    ids=["negative pid", "nested facts", "vDSOs", "scattered memory", "JIT files"],
+    ids=["negative pid", "nested metadata", "vDSOs", "scattered memory", "JIT files"],
 )
 def test_records_that_end_a_capture(records, damaged):
     file = io.BytesIO(HEAD + zlib.compress(records + damaged + records))

@@ -1,8 +1,7 @@
-"""A replay is told what the recording was told, where that has changed within one event."""
+"""A replay reads what the recording read, even if that changed within one event."""
 
 from ebpfprof.events import FilePiece
-from ebpfprof.rawfile.jit_files import SavedJitFiles
-from ebpfprof.rawfile.memory import SavedMemory
+from ebpfprof.rawfile.reads import SavedJitFiles, SavedMemory
 
 
 def test_memory_that_was_read_twice_changes_as_it_did():
@@ -16,7 +15,7 @@ def test_memory_that_was_read_twice_changes_as_it_did():
     assert memory.read(7, 4096, 4) == b"over"
 
 
-def test_a_look_into_the_middle_of_a_file_says_nothing_of_its_end():
+def test_a_read_in_the_middle_of_a_file_keeps_the_time_of_its_end():
     files = SavedJitFiles()
     files.add(7, "dump", 0, FilePiece(time=100, size=6, data=b"abcdef"))
     files.add(7, "dump", 1, FilePiece(time=200, size=9, data=b"bc"))

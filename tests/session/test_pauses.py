@@ -1,4 +1,4 @@
-"""SIGUSR1 and SIGUSR2, in every mode. The target works in phases, each when it is told to."""
+"""SIGUSR1 and SIGUSR2, in every mode. The target works in phases, each started by a letter on its input."""
 
 import os
 import signal
@@ -14,7 +14,6 @@ from support.tools import compile_program, run
 
 pytestmark = pytest.mark.live
 
-only_libbpf = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 BREAKPOINT = b"\xcc"
 PAGE = 4096
 
@@ -24,30 +23,30 @@ def program(tmp_path_factory):
     return compile_program("pauses.c", tmp_path_factory.mktemp("pauses") / "pauses", "-Wl,-z,now")
 
 
-class Scene:
+class PausedRun:
     def __init__(self, profiler, program, *arguments):
         self.profiler = profiler
         self.target = profiler.spawn_ready(program)
         self.process = profiler.start_recording("--pid", self.target.pid, *arguments, bufsize=0)
         if "--paused" in arguments:
-            self._hear(b"Paused")
+            self._expect(b"Paused")
 
-    def do(self, orders):
-        for order in orders:
-            self.target.stdin.write(order.encode())
+    def do(self, letters):
+        for letter in letters:
+            self.target.stdin.write(letter.encode())
             self.target.stdin.flush()
             answer = self.target.stdout.read(1)
         return answer
 
     def pause(self):
         self.process.send_signal(signal.SIGUSR1)
-        self._hear(b"Paused")
+        self._expect(b"Paused")
 
     def resume(self):
         self.process.send_signal(signal.SIGUSR2)
-        self._hear(b"Resumed")
+        self._expect(b"Resumed")
 
-    def play(self, before, during, after):
+    def run_phases(self, before, during, after):
         self.do(before)
         self.pause()
         self.do(during)
@@ -55,92 +54,91 @@ class Scene:
         self.do(after)
         return self.finish()
 
-    def await_removal(self, order):
+    def await_removal(self, letter):
         if kernel_version() >= (6, 10):
-            wait_until(lambda: self.do(order) != BREAKPOINT)
+            wait_until(lambda: self.do(letter) != BREAKPOINT)
 
     def finish(self):
         self.process.terminate()
         return self.profiler.finish(self.process)
 
-    def _hear(self, word):
+    def _expect(self, word):
         assert self.process.stderr.readline().startswith(word)
 
 
-def assert_replays_alike(recorded, folder):
+def assert_replay_is_equal(recorded, folder):
     output = folder / "again.pb.gz"
     run(EBPFPROF, "replay", folder / "a.raw", "-o", output)
     assert Recorded(output).message == recorded.message
 
 
-@only_libbpf
 def test_cpu(profiler, program, tmp_path):
-    recorded = Scene(profiler, program, "--raw", "a.raw").play("b", "d", "a")
+    recorded = PausedRun(profiler, program, "--raw", "a.raw").run_phases("b", "d", "a")
     assert recorded.samples("during") == 0
     assert min(recorded.samples("before"), recorded.samples("after")) > 20
     assert "Paused once, for " in recorded.stderr
     assert (recorded.stats["pauses"], recorded.stats["paused_seconds"] >= 0.06) == (1, True)
     assert recorded.message.duration_nanos == round(recorded.stats["duration_seconds"] * 1e9)
-    assert_replays_alike(recorded, tmp_path)
+    assert_replay_is_equal(recorded, tmp_path)
 
 
-@only_libbpf
 @pytest.mark.parametrize("mode", ["wall", "offcpu"])
 def test_waits_leave_out_the_pauses(profiler, program, tmp_path, mode):
-    scene = Scene(profiler, program, "--mode", mode, "--raw", "a.raw", "--paused")
-    scene.do("td")  # one more thread, which is born in a pause and waits through all of them
-    threads = os.listdir(f"/proc/{scene.target.pid}/task")
+    paused = PausedRun(profiler, program, "--mode", mode, "--raw", "a.raw", "--paused")
+    paused.do("td")  # one more thread, which is born in a pause and waits through all of them
+    threads = os.listdir(f"/proc/{paused.target.pid}/task")
     wait_until(lambda: {process_state(tid) for tid in threads} == {"S"})
-    scene.resume()
-    scene.do("b(")
-    scene.pause()
+    paused.resume()
+    paused.do("b(")
+    paused.pause()
     time.sleep(0.2)
-    scene.resume()
-    scene.do(")a")
-    scene.pause()
-    scene.do("d")
-    recorded = scene.finish()
+    paused.resume()
+    paused.do(")a")
+    paused.pause()
+    paused.do("d")
+    recorded = paused.finish()
     seconds = recorded.stats["duration_seconds"]
     assert recorded.stats["pauses"] == 3
     assert recorded.weight("during") == 0 < recorded.weight("spans")
     assert recorded.weight("sleeps_for_ever") / 1e9 == pytest.approx(seconds, abs=0.05)
-    main = sum(s.weight for s in recorded.stacks if s.labels["tid"] == scene.target.pid) / 1e9
+    main = sum(s.weight for s in recorded.stacks if s.labels["tid"] == paused.target.pid) / 1e9
     if mode == "wall":
         assert main == pytest.approx(seconds, abs=0.05)
     else:
         assert main < seconds - 0.07  # it has run for 0.12 s
-    assert_replays_alike(recorded, tmp_path)
+    assert_replay_is_equal(recorded, tmp_path)
 
 
-@only_libbpf
 @pytest.mark.parametrize("mean", ["1", "2"])  # only above 1 does BPF keep track of the blocks
 def test_heap_sees_frees_in_a_pause(profiler, program, tmp_path, mean):
-    scene = Scene(profiler, program, "--mode", "heap", "--sample-bytes", mean, "--raw", "a.raw")
-    scene.do("b")
-    assert scene.do("M") == BREAKPOINT
-    scene.pause()
-    scene.await_removal("M")
-    scene.do("dr")
-    scene.resume()
-    scene.do("a")
-    recorded = scene.finish()
+    paused = PausedRun(
+        profiler, program, "--mode", "heap", "--sample-bytes", mean, "--raw", "a.raw"
+    )
+    paused.do("b")
+    assert paused.do("M") == BREAKPOINT
+    paused.pause()
+    paused.await_removal("M")
+    paused.do("dr")
+    paused.resume()
+    paused.do("a")
+    recorded = paused.finish()
     assert recorded.sums("before") == (4, 3000 + PAGE, 1, 1000)
     assert recorded.through("during") == recorded.through("releases") == []
     assert recorded.sums("after") == (4, 3000 + PAGE, 4, 3000 + PAGE)
-    assert_replays_alike(recorded, tmp_path)
+    assert_replay_is_equal(recorded, tmp_path)
 
 
 def test_trace(tracer, program):
-    scene = Scene(tracer, program, "--func", "ticks", "spans", "ends_in_pause", "after")
-    scene.do("(b[")
-    assert scene.do("T") == BREAKPOINT
-    scene.pause()
-    scene.await_removal("T")
-    scene.do(")d")
+    paused = PausedRun(tracer, program, "--func", "ticks", "spans", "ends_in_pause", "after")
+    paused.do("(b[")
+    assert paused.do("T") == BREAKPOINT
+    paused.pause()
+    paused.await_removal("T")
+    paused.do(")d")
     time.sleep(0.2)
-    scene.resume()
-    scene.do("a)")
-    recorded = scene.finish()
+    paused.resume()
+    paused.do("a)")
+    recorded = paused.finish()
     functions = recorded.functions
     assert recorded.counts == {"ticks": 20, "spans": 1, "ends_in_pause": 1, "after": 1}
     ticks = " ".join(["ticks"] * 10)
@@ -151,15 +149,14 @@ def test_trace(tracer, program):
 
 
 def test_call_that_ends_in_a_pause_is_not_timed_beyond_it(tracer, program):
-    scene = Scene(tracer, program, "--func", "ends_in_pause", "--paused")
-    scene.await_removal("T")
-    scene.resume()
-    recorded = scene.play("[", ")", "aaa")
+    paused = PausedRun(tracer, program, "--func", "ends_in_pause", "--paused")
+    paused.await_removal("T")
+    paused.resume()
+    recorded = paused.run_phases("[", ")", "aaa")
     seconds = recorded.functions["ends_in_pause"]["total_ns"] / 1e9
     assert 0 < seconds < recorded.stats["duration_seconds"] - 0.17
 
 
-@only_libbpf
 def test_never_resumed_command_is_not_sent_the_signals(profiler):
     script = "kill -USR1 $PPID; i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done; exit 3"
     recorded = profiler.record("--paused", "--", "sh", "-c", script, status=3)

@@ -1,4 +1,4 @@
-"""Record here, unwind there."""
+"""Raw captures, and `ebpfprof replay`."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ def replay(profiler, *arguments):
     return Recorded(output, stderr=stderr)
 
 
-def test_replay_gives_the_very_same_file(profiler, build):
+def test_replay_gives_an_identical_file(profiler, build):
     frames, i386 = build("frames.c"), build("chain.c", "-static", compiler=CROSS_GCC["i386"])
     script = f"{frames} system-call; {frames} vdso; {build('family.c')} fork; {i386}"
     live = profiler.record("--raw", "capture.raw", "--", "sh", "-c", script)

@@ -34,7 +34,7 @@ input()
 """
 
 
-class Stage(Profiler):
+class Sessions(Profiler):
     """Starts processes and sessions, and ends them with the test."""
 
     def open(self, target, with_lines=False, tell=pytest.fail, **options):
@@ -51,10 +51,10 @@ class Stage(Profiler):
 
 
 @pytest.fixture
-def stage(tmp_path, monkeypatch):
+def sessions(tmp_path, monkeypatch):
     monkeypatch.delenv("DEBUGINFOD_URLS", raising=False)
-    with Stage(tmp_path) as stage:
-        yield stage
+    with Sessions(tmp_path) as sessions:
+        yield sessions
 
 
 def cut_now(session):
@@ -89,9 +89,9 @@ def assert_chain(cut):
         assert {at.mapping for at in sample.stack} <= set(cut.profile.mappings)
 
 
-def test_windows_add_up_to_the_whole(stage, build, capfd):
+def test_windows_add_up_to_the_whole(sessions, build, capfd):
     command = LaunchedCommand([str(build("weights.c")), "split"], os.environb)
-    session = stage.open(command)
+    session = sessions.open(command)
     cuts = cuts_to_the_end(session)
     ended = time.monotonic_ns()
     assert command.wait() == 0
@@ -102,29 +102,29 @@ def test_windows_add_up_to_the_whole(stage, build, capfd):
     assert sum(samples) == in_kernel.taken - in_kernel.lost
     assert samples == [cut.counts.taken - cut.counts.lost for cut in cuts]
     assert samples == [sum(cut.outcomes.values()) for cut in cuts]
-    assert sum(cut.profile.duration_ns for cut in cuts) <= ended - stage.started
+    assert sum(cut.profile.duration_ns for cut in cuts) <= ended - sessions.started
     assert weight(cuts, "main") == pytest.approx(1e9 * float(capfd.readouterr().out), 0.15)
     assert weight(cuts, "three_parts") / weight(cuts, "one_part") == pytest.approx(3, 0.25)
 
 
-def test_samples_after_the_moment_of_a_cut_go_to_the_next_window(stage, build):
-    process = stage.spawn_ready(build("chain.c"), FOR_EVER_MS)
-    session = stage.follow(process)
+def test_samples_after_the_moment_of_a_cut_go_to_the_next_window(sessions, build):
+    process = sessions.spawn_ready(build("chain.c"), FOR_EVER_MS)
+    session = sessions.follow(process)
     let_spin(process.pid, 50)
-    empty = session.cut(stage.started)
+    empty = session.cut(sessions.started)
     assert (empty.profile.samples, empty.profile.duration_ns) == ([], 0)
     session.drop_caches()
     process.kill()
     process.wait()
     now = time.monotonic_ns()
     rest = session.cut(now)
-    assert rest.profile.duration_ns == now - stage.started
+    assert rest.profile.duration_ns == now - sessions.started
     assert_chain(rest)
 
 
-def test_weights_stay_right_when_the_rate_changes(stage, build):
-    process = stage.spawn_ready(build("chain.c"), FOR_EVER_MS)
-    session = stage.follow(process)
+def test_weights_stay_right_when_the_rate_changes(sessions, build):
+    process = sessions.spawn_ready(build("chain.c"), FOR_EVER_MS)
+    session = sessions.follow(process)
     for hertz in (250, 2000):
         session.set_frequency(hertz)
         before = cpu_ns(process.pid)
@@ -138,10 +138,10 @@ def test_weights_stay_right_when_the_rate_changes(stage, build):
 
 
 @pytest.mark.parametrize("with_lines", [False, True], ids=["names", "lines"])
-def test_shedding_costs_no_name_and_changes_no_earlier_window(stage, build, with_lines):
-    program = shutil.copy(build("chain.c", "-g"), stage.folder)
-    process = stage.spawn_ready(program, FOR_EVER_MS)
-    session = stage.follow(process, with_lines=with_lines)
+def test_shedding_costs_no_name_and_changes_no_earlier_window(sessions, build, with_lines):
+    program = shutil.copy(build("chain.c", "-g"), sessions.folder)
+    process = sessions.spawn_ready(program, FOR_EVER_MS)
+    session = sessions.follow(process, with_lines=with_lines)
     cuts = []
     for window in range(3):
         let_spin(process.pid, 30)
@@ -157,13 +157,13 @@ def test_shedding_costs_no_name_and_changes_no_earlier_window(stage, build, with
         assert {at.line for at in located} == {5 if with_lines else 0}
 
 
-def test_a_failure_in_one_file_costs_only_its_samples(stage, build, monkeypatch):
+def test_a_failure_in_one_file_costs_only_its_samples(sessions, build, monkeypatch):
     def fail(*_):
         raise RuntimeError("out of the blue")
 
-    process = stage.spawn_ready(build("chain.c"), FOR_EVER_MS)
+    process = sessions.spawn_ready(build("chain.c"), FOR_EVER_MS)
     said = []
-    session = stage.follow(process, tell=said.append)
+    session = sessions.follow(process, tell=said.append)
     with monkeypatch.context() as patch:
         patch.setattr(HostFiles, "open_mapped", fail)
         let_spin(process.pid, 30)
@@ -173,8 +173,8 @@ def test_a_failure_in_one_file_costs_only_its_samples(stage, build, monkeypatch)
     assert len(said) == 1
 
 
-def test_a_blocked_thread_counts_in_each_window_until_it_wakes(stage):
-    process = stage.spawn("cat")
+def test_a_blocked_thread_counts_in_each_window_until_it_wakes(sessions):
+    process = sessions.spawn("cat")
 
     def echo():
         process.stdin.write(b"?\n")
@@ -183,7 +183,7 @@ def test_a_blocked_thread_counts_in_each_window_until_it_wakes(stage):
         wait_until(lambda: Path(f"/proc/{process.pid}/wchan").read_text().endswith("pipe_read"))
 
     echo()
-    session = stage.follow(process, mode="offcpu")
+    session = sessions.follow(process, mode="offcpu")
     cuts = []
     for window in range(4):  # its stack is read from outside, once
         cuts.append(cut := cut_now(session))
@@ -201,9 +201,9 @@ def test_a_blocked_thread_counts_in_each_window_until_it_wakes(stage):
     assert weight(cuts[-1:], "read") > 0
 
 
-def test_naps_add_up_across_windows(stage, build, capfd):
+def test_naps_add_up_across_windows(sessions, build, capfd):
     command = LaunchedCommand([str(build("waits.c")), "naps", "40", "2000000"], os.environb)
-    cuts = cuts_to_the_end(stage.open(command, mode="offcpu"))
+    cuts = cuts_to_the_end(sessions.open(command, mode="offcpu"))
     assert command.wait() == 0
     measured = dict(line.split() for line in capfd.readouterr().out.splitlines())
     for name in ("short_nap", "long_nap", "rare_nap"):
@@ -211,9 +211,9 @@ def test_naps_add_up_across_windows(stage, build, capfd):
     assert weight(cuts) <= sum(cut.profile.duration_ns for cut in cuts)
 
 
-def test_code_that_was_unmapped_is_forgotten(stage):
-    process = stage.spawn(sys.executable, "-c", JIT)
-    session = stage.follow(process)
+def test_code_that_was_unmapped_is_forgotten(sessions):
+    process = sessions.spawn(sys.executable, "-c", JIT)
+    session = sessions.follow(process)
     process.stdin.write(b"\n")
     process.stdin.flush()
     process.stdout.readline()
@@ -239,12 +239,12 @@ def sizes(session):
 
 
 @pytest.mark.parametrize("mode", ["cpu", "offcpu"])
-def test_state_stays_bounded_while_programs_come_and_go(stage, build, mode):
-    shell = stage.spawn("sh")
-    session = stage.follow(shell, mode=mode)
+def test_state_stays_bounded_while_programs_come_and_go(sessions, build, mode):
+    shell = sessions.spawn("sh")
+    session = sessions.follow(shell, mode=mode)
     history, programs = [], set()
     for number in range(40):
-        program = shutil.copy(build("weights.c"), stage.folder / f"program-{number}")
+        program = shutil.copy(build("weights.c"), sessions.folder / f"program-{number}")
         shell.stdin.write(
             f"{program} faults 5000 >/dev/null; {program} naps 1 >&-; echo\n".encode()
         )
@@ -255,7 +255,7 @@ def test_state_stays_bounded_while_programs_come_and_go(stage, build, mode):
         programs |= {dict(s.labels).get("executable") for s in cut.profile.samples}
         for _ in range(WINDOWS_PER_GENERATION // 2 - 1):  # two programs to a generation
             cut_now(session)
-        session.files.mount_namespaces.close()  # these would take seconds to let go
+        session.files.mount_namespaces.close()  # these expire only after seconds
         session.capture.jit_files._authors.close()
         history.append(sizes(session))
     assert len(programs) > 30

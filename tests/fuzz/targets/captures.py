@@ -24,7 +24,7 @@ from ebpfprof.fs import open_regular
 from ebpfprof.modes.registry import RECORD_MODES
 from ebpfprof.modes.waits import records as waits
 from ebpfprof.rawfile import layout
-from ebpfprof.rawfile.layout import MAGIC, RECORD, VERSION_FIELD, Kind
+from ebpfprof.rawfile.layout import MAGIC, RECORD, VERSION_FIELD, RecordKind
 from ebpfprof.rawfile.writer import RawWriter
 from ebpfprof.uprobes.planning import recipes
 from fuzz.damage import (
@@ -45,12 +45,12 @@ from support.synthetic import mapped
 
 _HEAD_BYTES = len(MAGIC) + VERSION_FIELD.size
 _FIELDS = {
-    Kind.SAMPLE: layout.SAMPLE,
-    Kind.MAPPED: layout.MAPPED,
-    Kind.NOTE: layout.NOTE,
-    Kind.JIT_FILE: layout.JIT_FILE,
-    Kind.LOST: layout.LOST,
-    Kind.DOUBTED: layout.DOUBTED,
+    RecordKind.SAMPLE: layout.SAMPLE,
+    RecordKind.MAPPED: layout.MAPPED,
+    RecordKind.PROBE_EVENT: layout.PROBE_EVENT,
+    RecordKind.JIT_FILE: layout.JIT_FILE,
+    RecordKind.LOST: layout.LOST,
+    RecordKind.MAPPINGS_LOST: layout.MAPPINGS_LOST,
 }
 _KERNEL = 0xFFFFFFFF81000000
 _JIT_CODE = 0x6000_0000
@@ -109,12 +109,21 @@ def _replayed(scratch, captures, *options):
 
 
 def _damaged(dice, kind, payload):
-    if kind in (Kind.FACTS, Kind.FILE) and payload.endswith(b"}") and dice.random() < 0.8:
+    if (
+        kind in (RecordKind.METADATA, RecordKind.FILE)
+        and payload.endswith(b"}")
+        and dice.random() < 0.8
+    ):
         try:
             return json.dumps(with_other_values(dice, json.loads(payload))).encode()
         except (ValueError, RecursionError):  # it has been damaged before
             return payload
-    if kind in (Kind.FACTS, Kind.FILE, Kind.KERNEL_SYMBOLS, Kind.KERNEL_BUILD_ID):
+    if kind in (
+        RecordKind.METADATA,
+        RecordKind.FILE,
+        RecordKind.KERNEL_SYMBOLS,
+        RecordKind.KERNEL_BUILD_ID,
+    ):
         return reworded(dice, payload)
     if kind in _FIELDS and len(payload) >= _FIELDS[kind].size and dice.random() < 0.5:
         return _with_other_field(dice, _FIELDS[kind], payload)
