@@ -3,8 +3,7 @@
 import shutil
 from collections import defaultdict
 
-from guests.builds import PROGRAMS
-from guests.machines import settings_of, vagrant_run
+from guests.machines import PROGRAMS, settings_of, vagrant_run
 
 from support.profiles import Recorded
 from support.tools import run, tool

@@ -1,31 +1,27 @@
 """Tracing and heap profiles on each real kernel, and the refusals where they would do harm."""
 
-import json
+from guests.machines import each_guest_with
 
-import pytest
-from guests.machines import MACHINES
-
-from support.profiles import Recorded
 from support.tracer import tracks_of
 
 TOTAL = "432\n"
 
 
-def recording(visited, name):
-    assert visited.read(f"{name}.status") == "0\n", visited.read(f"{name}.err")
-    assert visited.read(f"{name}.out") == TOTAL
-    return Recorded(visited.share / f"{name}.pb.gz", json.loads(visited.read(f"{name}.json")))
+def recording(booted, name):
+    recorded = booted.recording(name)
+    assert booted.read(f"{name}.out") == TOTAL
+    return recorded
 
 
-def refusal(visited, name):
-    assert (visited.read(f"{name}.status"), visited.read(f"{name}.out")) == ("1\n", "")
-    [line] = visited.read(f"{name}.err").splitlines()
+def refusal(booted, name):
+    assert (booted.read(f"{name}.status"), booted.read(f"{name}.out")) == ("1\n", "")
+    [line] = booted.read(f"{name}.err").splitlines()
     return line
 
 
-@pytest.mark.parametrize("guest", MACHINES)
-def test_trace(visit, guest):
-    traced, log = recording(visit(guest), "trace"), visit(guest).read("trace.log")
+@each_guest_with("trace")
+def test_trace(boot, guest):
+    traced, log = recording(boot(guest), "trace"), boot(guest).read("trace.log")
     last = "" if guest == "arm" else " t_maybe_thumb"
     one = f"t_outer(t_leaf t_tail(t_last) t_by_pointer(t_last) t_jumps{last})"
     assert [track.nesting for track in tracks_of(log)] == [" ".join([one] * 3)]
@@ -40,18 +36,18 @@ def test_trace(visit, guest):
     assert traced.stats["multi_uprobes"] == (guest == "riscv64")
 
 
-@pytest.mark.parametrize("guest", sorted(MACHINES.keys() - {"x86_64", "arm"}))
-def test_heap(visit, guest):
-    recorded = recording(visit(guest), "heap")
-    for function, truth in (("keeps", (9, 1260, 6, 1200)), ("frees", (3, 3 << 20, 0, 0))):
+@each_guest_with("heap", but=["arm"])
+def test_heap(boot, guest):
+    recorded = recording(boot(guest), "heap")
+    for function, expected in (("keeps", (9, 1260, 6, 1200)), ("frees", (3, 3 << 20, 0, 0))):
         rows = [stack.values.values() for stack in recorded.through(function)]
-        assert tuple(map(sum, zip(*rows, strict=True))) == truth
+        assert tuple(map(sum, zip(*rows, strict=True))) == expected
 
 
-def test_thumb_is_refused(visit):
-    assert "t_maybe_thumb has no probe: it is Thumb code" in visit("arm").read("trace.err")
-    assert "it is Thumb code" in refusal(visit("arm"), "heap")
+def test_thumb_is_refused(boot):
+    assert "t_maybe_thumb has no probe: it is Thumb code" in boot("arm").read("trace.err")
+    assert "it is Thumb code" in refusal(boot("arm"), "heap")
 
 
-def test_32_bit_task_on_arm64_is_refused(visit):
-    assert "Linux on arm64 cannot probe 32-bit arm code" in refusal(visit("arm64"), "32-bit")
+def test_32_bit_task_on_arm64_is_refused(boot):
+    assert "Linux on arm64 cannot probe 32-bit arm code" in refusal(boot("arm64"), "32-bit")

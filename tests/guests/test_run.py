@@ -3,15 +3,15 @@
 import os
 
 import pytest
+from guests.boot import AWKWARD_ARGUMENTS, EVERY_BYTE
 from guests.machines import MACHINES, vagrant_run
-from guests.visit import AWKWARD_ARGUMENTS, EVERY_BYTE
 
 each_guest = pytest.mark.parametrize("guest", MACHINES)
 
 
 @each_guest
-def test_guest_is_the_machine_it_is_named_for(visit, guest):
-    report = visit(guest).report()
+def test_guest_is_the_machine_it_is_named_for(boot, guest):
+    report = boot(guest).report()
     machine, release = MACHINES[guest]
     assert report["machine"] == machine
     assert report["release"].startswith(release)
@@ -20,23 +20,23 @@ def test_guest_is_the_machine_it_is_named_for(visit, guest):
 
 
 @each_guest
-def test_arguments_output_and_status_pass_through(visit, guest):
-    done, report = visit(guest).done, visit(guest).report()
+def test_arguments_output_and_status_pass_through(boot, guest):
+    done, report = boot(guest).done, boot(guest).report()
     assert report["arguments"] == AWKWARD_ARGUMENTS
     # pytest would take many minutes to show how so many bytes differ.
-    are_whole = (done.stdout, done.stderr) == (EVERY_BYTE, EVERY_BYTE[::-1])
-    assert are_whole, (done.stdout[:200], done.stderr[:200])
+    are_intact = (done.stdout, done.stderr) == (EVERY_BYTE, EVERY_BYTE[::-1])
+    assert are_intact, (done.stdout[:200], done.stderr[:200])
     assert done.returncode == 42
 
 
 @each_guest
-def test_a_file_that_is_watched_while_it_grows_reaches_the_host_whole(visit, guest):
-    assert (visit(guest).share / "watched").read_bytes() == bytes(range(256))
+def test_a_file_that_is_watched_while_it_grows_reaches_the_host_intact(boot, guest):
+    assert (boot(guest).share / "watched").read_bytes() == bytes(range(256))
 
 
 @each_guest
-def test_guest_has_capstone_and_bytecode(visit, guest):
-    report = visit(guest).report()
+def test_guest_has_capstone_and_bytecode(boot, guest):
+    report = boot(guest).report()
     assert report["capstone"] == 5
     assert report["precompiled"]
 

@@ -1,12 +1,19 @@
-"""Known chains come out exact, on every CPU and kernel."""
+"""Known call chains are unwound exactly, on every CPU and kernel."""
+
+from collections import Counter
 
 import pytest
 from elftools.elf.elffile import ELFFile
-from guests.builds import BUILDS
-from guests.chains import found_chain, true_chain
-
-# A case gives about 30.
-ENOUGH_SAMPLES = 8
+from guests.cases import (
+    BUILDS,
+    ENOUGH_SAMPLES,
+    assert_chain,
+    expected_chain,
+    found_chain,
+    samples_in,
+)
+from guests.jobs import REPLAYED_GUEST
+from guests.machines import marks_of
 
 RUNS = [
     (guest, name, build)
@@ -20,7 +27,14 @@ def each_case(is_wanted):
     return pytest.mark.parametrize(
         ("guest", "name", "build", "case"),
         [
-            pytest.param(guest, name, build, case, id=f"{guest}:{name}:{build.name}:{case}")
+            pytest.param(
+                guest,
+                name,
+                build,
+                case,
+                id=f"{guest}:{name}:{build.name}:{case}",
+                marks=marks_of(guest, name),
+            )
             for guest, name, build in RUNS
             for case in build.cases
             if is_wanted(case)
@@ -28,33 +42,20 @@ def each_case(is_wanted):
     )
 
 
-def samples_in(stacks):
-    return sum(stack.samples for stack in stacks)
-
-
-def assert_chain(recorded, chain):
-    """Every sample whose leaf is the chain's has that very chain, and there are enough."""
-    stacks = [stack for stack in recorded.stacks if found_chain(stack)[-1:] == chain[-1:]]
-    found = {(found_chain(stack), stack.labels["unwind"]) for stack in stacks}
-    assert found == {(chain, "complete")}, recorded.chains().most_common(5)
-    assert samples_in(stacks) >= ENOUGH_SAMPLES
-    return stacks
-
-
 @each_case(lambda case: case not in ("system-call", "vdso"))
-def test_chain(visit, guest, name, build, case):
-    assert_chain(visit(guest).case(name, build, case), true_chain(build, case))
+def test_chain(boot, guest, name, build, case):
+    assert_chain(boot(guest).case(name, build, case), expected_chain(build, case))
 
 
 @each_case(lambda case: case == "chain")
-def test_pc_lies_in_the_spinning_function(visit, guest, name, build, case):
-    with open(visit(guest).share / "opt" / build.name, "rb") as file:
+def test_pc_lies_in_the_spinning_function(boot, guest, name, build, case):
+    with open(boot(guest).share / "opt" / build.name, "rb") as file:
         elf = ELFFile(file)
         [symbol] = elf.get_section_by_name(".symtab").get_symbol_by_name("leaf")
         thumb_bit = int(build.cpu == "arm")
         [start] = elf.address_offsets(symbol["st_value"] & ~thumb_bit)
 
-    recorded = visit(guest).case(name, build, case)
+    recorded = boot(guest).case(name, build, case)
     stacks = [stack for stack in recorded.stacks if stack.user[-1:] == ("leaf",)]
     assert samples_in(stacks) >= ENOUGH_SAMPLES
     for stack in stacks:
@@ -66,20 +67,20 @@ def test_pc_lies_in_the_spinning_function(visit, guest, name, build, case):
 
 
 @each_case(lambda case: case == "system-call")
-def test_kernel_frames_stand_above_a_system_call(visit, guest, name, build, case):
-    recorded, chain = visit(guest).case(name, build, case), true_chain(build, case)
+def test_kernel_frames_are_above_a_system_call(boot, guest, name, build, case):
+    recorded, chain = boot(guest).case(name, build, case), expected_chain(build, case)
     stacks = [stack for stack in recorded.stacks if "vfs_read" in stack.kernel]
     found = {(found_chain(stack), stack.labels["unwind"]) for stack in stacks}
     assert found == {(chain, "complete")}, [stack.kernel for stack in recorded.stacks]
     assert samples_in(stacks) >= ENOUGH_SAMPLES
-    # A kernel that goes by frame pointers skips the caller of a function that is in its prologue.
+    # A kernel that unwinds by frame pointers skips the caller of a function that is in its prologue.
     in_callees = [stack.kernel for stack in stacks if "vfs_read" in stack.kernel[:-1]]
     assert {"ksys_read" in kernel[: kernel.index("vfs_read")] for kernel in in_callees} == {True}
 
 
 @each_case(lambda case: case == "vdso")
-def test_vdso(visit, guest, name, build, case):
-    recorded, chain = visit(guest).case(name, build, case), true_chain(build, case)
+def test_vdso(boot, guest, name, build, case):
+    recorded, chain = boot(guest).case(name, build, case), expected_chain(build, case)
     stacks = [s for s in recorded.stacks if "[vdso]" in map(recorded.file_of, s.locations)]
     # The signal that ends the case returns to the vDSO, and i386 makes all system calls through it.
     stacks = [stack for stack in stacks if "leave" not in stack.user]
@@ -87,3 +88,21 @@ def test_vdso(visit, guest, name, build, case):
     found = {(found_chain(stack)[: len(chain)], stack.labels["unwind"]) for stack in stacks}
     assert found == {(chain, "complete")}, recorded.chains().most_common(5)
     assert samples_in(stacks) >= ENOUGH_SAMPLES
+
+
+def contents(recorded):
+    return Counter(
+        (
+            stack.user + stack.kernel,
+            tuple((recorded.file_of(at), at.address) for at in stack.locations),
+            (stack.samples, stack.weight),
+            frozenset(stack.labels.items()),
+        )
+        for stack in recorded.stacks
+    )
+
+
+def test_a_capture_gives_the_same_profile_on_another_cpu(boot):
+    live = boot(REPLAYED_GUEST).recording("libbpf")
+    assert live.samples() > 500
+    assert contents(boot(REPLAYED_GUEST).replayed("libbpf")) == contents(live)

@@ -116,7 +116,7 @@ FRAME void *run(void *name)
 	return NULL;
 }
 
-/* When the host holds up an emulated CPU, much time passes with one sample. That counts little. */
+/* While the host stalls an emulated CPU, much time passes with one sample. So limit each step. */
 static void end_after_ms(int child, long ms)
 {
 	clockid_t its_clock;

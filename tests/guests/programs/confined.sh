@@ -1,4 +1,4 @@
-# Two recordings, neither of which may see a process that spins beside them all the while.
+# Two recordings, neither of which may see a process that spins outside them the whole time.
 while :; do /tmp/outsider chain; done >outsider.out &
 
 unshare -p -f --mount-proc sh capture.sh namespace --all <<END

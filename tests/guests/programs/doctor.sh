@@ -1,4 +1,4 @@
-# Settings that no test may change on the host. This comes last: lockdown cannot be lifted.
+# Settings that no test may change on the host.
 without_sys_admin() {
     python3 -S -c 'import ctypes, os, sys
 ctypes.CDLL(None).prctl(24, 21, 0, 0, 0)  # PR_CAPBSET_DROP
@@ -9,5 +9,5 @@ echo 3 >/proc/sys/kernel/perf_event_paranoid
 echo 2 >/proc/sys/kernel/kptr_restrict
 mount -t securityfs securityfs /sys/kernel/security
 echo confidentiality >/sys/kernel/security/lockdown
-umount /sys/kernel/security  # as in a container, so that only trying can tell
+umount /sys/kernel/security  # as in a container, so that doctor cannot just read the setting
 without_sys_admin ebpfprof doctor --json perf-events kernel-symbols lockdown >doctor.json

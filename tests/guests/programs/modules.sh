@@ -1,8 +1,8 @@
-# Modules take one address in turn. A process with a module's name spins in it.
+# Modules are loaded at the same address, one after another. Each runs in a process of its name.
 # Our parent is a recording, and its parent an agent.
 agent=$(awk '/^PPid/ {print $2}' /proc/$PPID/status)
 
-# Until each has read its rings again: it has been seen in three different waits for them.
+# Waits until both have read their rings again, which is certain after three different polls.
 await_readings() {
     for pid in $PPID $agent; do
         waits=0 last=

@@ -1,4 +1,4 @@
-/* Calls and allocations that are known by construction. It prints what they come to. */
+/* Calls and allocations that are known by construction. Prints the sum of the results. */
 #include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>

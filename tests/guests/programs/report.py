@@ -1,4 +1,4 @@
-"""report.py ARGUMENT...: describes the guest, and tries out its share, streams and exit status."""
+"""report.py ARGUMENT...: describes the guest, and tests its share, streams and exit status."""
 
 import importlib.util
 import json

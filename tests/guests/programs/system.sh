@@ -1,4 +1,4 @@
-# What only a recording of the whole system meets. The programs in /tmp are links to cases.c.
+# Cases that only a recording of the whole system sees. The programs in /tmp are links to cases.c.
 cpu=/sys/devices/system/cpu/cpu1/online
 echo 0 >$cpu
 echo 1 >$cpu

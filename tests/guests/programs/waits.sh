@@ -1,5 +1,5 @@
-# Wall time of tests/programs/waits.c: blocked since before the start, and in more naps than -F
-# allows stacks for. A guest has no disk, but readers that meet on a page wait as if it had.
+# Wall time of tests/programs/waits.c: blocked since before the start, and in more sleeps than -F
+# allows stacks for. A guest has no disk, but readers of the same page wait for I/O all the same.
 mkfifo /tmp/silence
 /opt/waits blocked <>/tmp/silence >blocked.out &
 blocked=$!

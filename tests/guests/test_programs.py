@@ -1,10 +1,12 @@
-"""Each guest's own python3 and xz: stripped, optimised, and on arm almost without tables."""
+"""Each guest's own python3 and xz, which are stripped and optimized, and Go on arm64."""
 
 from collections import Counter
 
 import pytest
-from guests.machines import MACHINES
-from guests.visit import labelled
+from guests.boot import labelled
+from guests.machines import each_guest_with
+
+from support.golang import CHAINS, assert_chain
 
 WITHOUT_PYTHON = ("arm", "i386")
 LIBC_START = "__libc_start_main"
@@ -17,24 +19,26 @@ def complete_share(recorded):
     return outcomes["complete"] / (outcomes.total() - outcomes["kernel-only"])
 
 
-def is_whole(stack, guest):
+def has_all_native_frames(stack, guest):
     """Python's frames are missing in 32-bit processes, and in an interpreter's first moments."""
     outcome = stack.labels["unwind"]
-    excused = "runtime-unsupported" if guest in WITHOUT_PYTHON else "runtime-late"
-    return outcome == "complete" or (outcome == excused and stack.user[2:3] == (LIBC_START,))
+    allowed = "runtime-unsupported" if guest in WITHOUT_PYTHON else "runtime-late"
+    return outcome == "complete" or (outcome == allowed and stack.user[2:3] == (LIBC_START,))
 
 
-@pytest.mark.parametrize("guest", MACHINES)
+@each_guest_with("raw")
 @pytest.mark.parametrize(
     ("program", "function"), [("python3", "PyEval_EvalCode"), ("xz", "lzma_code")]
 )
-def test_stacks_are_complete(visit, guest, program, function):
-    whole = visit(guest).replayed("raw")
+def test_stacks_are_complete(boot, guest, program, function):
+    whole = boot(guest).replayed("raw")
     assert complete_share(whole) == pytest.approx(whole.stats["complete_share"])
 
     recorded = labelled(whole, "comm", program)
     stacks = [stack for stack in recorded.stacks if stack.labels["unwind"] != "kernel-only"]
-    share = sum(s.samples for s in stacks if is_whole(s, guest)) / sum(s.samples for s in stacks)
+    share = sum(s.samples for s in stacks if has_all_native_frames(s, guest)) / sum(
+        s.samples for s in stacks
+    )
     assert share >= (0.95 if guest == "arm" else 0.99), whole.stats["ended_in"]
     assert recorded.samples(function) > 200
     complete = [s for s in recorded.through(function) if s.labels["unwind"] == "complete"]
@@ -42,14 +46,22 @@ def test_stacks_are_complete(visit, guest, program, function):
     assert bool(complete) == (program == "xz" or guest not in WITHOUT_PYTHON)
 
 
-@pytest.mark.parametrize("guest", MACHINES)
-def test_python_frames_lie_among_the_native_ones(visit, guest):
-    recorded = labelled(visit(guest).replayed("raw"), "comm", "python3")
+@each_guest_with("raw")
+def test_python_frames_lie_among_the_native_ones(boot, guest):
+    recorded = labelled(boot(guest).replayed("raw"), "comm", "python3")
     chains = Counter()
     for stack in recorded.through("deflate"):
         names = ("PyEval_EvalCode", "deflate")
         frames = [f for f in recorded.source(stack) if f.file.endswith(".py") or f.name in names]
-        if is_whole(stack, guest) and stack.labels["unwind"] != "runtime-late":
+        if has_all_native_frames(stack, guest) and stack.labels["unwind"] != "runtime-late":
             chains[tuple(frame.name for frame in frames)] += stack.samples
     python = () if guest in WITHOUT_PYTHON else ("<module>", "squeezed", "squeeze")
     assert chains["PyEval_EvalCode", *python, "deflate"] >= max(10, 0.99 * chains.total()), chains
+
+
+@each_guest_with("go")
+@pytest.mark.parametrize("case", CHAINS)
+def test_go_chain(boot, guest, case):
+    recorded = labelled(boot(guest).replayed("go"), "comm", f"go-{case}")
+    # Under emulation, starting up and taking signals account for many samples.
+    assert_chain(recorded, case, at_least=5, strays=8)
