@@ -123,18 +123,24 @@ build_wheel() {
     return $status
 }
 
-# install_ebpfprof VENV: VENV must be prepared. The wheel stays there, for tests/install.
-install_ebpfprof() {
-    local state installed= title="Compiling ebpfprof"
+# update_wheel VENV: leaves a wheel of the current source in VENV, where tests/install finds it too.
+update_wheel() {
+    local source built= options title="Compiling ebpfprof"
     [ -z "${EBPFPROF_PURE-}" ] || title="Building ebpfprof uncompiled"
-    state=$(find "${SOURCES[@]}" -type f -not -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
-    state+=" ${EBPFPROF_PURE-},${EBPFPROF_INCREMENTAL-},${MYPYC_OPT_LEVEL-}"
-    [ ! -f "$1/built-from" ] || installed=$(<"$1/built-from")
-    [ "$installed" != "$state" ] || return 0
-    # Keep a fully compiled install of the same source, so that a second demo builds nothing.
-    [ -z "${EBPFPROF_PURE-}" ] || [ "$installed" != "${state% *} ,," ] || return 0
-    rm -f "$1"/*.whl "$1/built-from"
-    step "$title" build_wheel "$1" &&
-        step "Installing it into $1" pip_install "$1" --force-reinstall --no-deps "$1"/*.whl &&
-        echo "$state" >"$1/built-from"
+    source=$(find "${SOURCES[@]}" -type f -not -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
+    options="${EBPFPROF_PURE-},${EBPFPROF_INCREMENTAL-},${MYPYC_OPT_LEVEL-}"
+    [ ! -f "$1/built-from" ] || built=$(<"$1/built-from")
+    [ "$built" != "$source $options" ] || return 0
+    # Keep a fully compiled wheel of the same source, so that a second demo builds nothing.
+    [ -z "${EBPFPROF_PURE-}" ] || [ "$built" != "$source ,," ] || return 0
+    rm -f "$1"/*.whl "$1/built-from" "$1/installed"
+    step "$title" build_wheel "$1"
+    echo "$source $options" >"$1/built-from"
+}
+
+# install_wheel VENV: installs the wheel that update_wheel has left there.
+install_wheel() {
+    [ ! -f "$1/installed" ] || return 0
+    step "Installing it into $1" pip_install "$1" --force-reinstall --no-deps "$1"/*.whl
+    touch "$1/installed"
 }

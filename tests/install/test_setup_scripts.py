@@ -1,4 +1,4 @@
-"""scripts/demo and scripts/setup on hosts that are too old, which stand-in commands imitate."""
+"""scripts/demo and scripts/setup on hosts that are too old, as imitated by fake commands."""
 
 import shutil
 import subprocess
@@ -26,11 +26,11 @@ HOST = {
         ("demo", {"python3": AS_PYTHON_3_10}, "3.11 or later, as it is from Debian 12 and", []),
         ("setup", {"python3": AS_PYTHON_3_10}, "3.11 or later", []),
         ("demo", {"uname": "echo 5.4.0-200-generic"}, "needs 5.10 or later", []),
-        ("demo", {}, "no package libbpf1: the oldest releases that will do are", ["update"]),
+        ("demo", {}, "no package libbpf1: the oldest supported releases are", ["update"]),
     ],
     ids=["ubuntu-22.04", "setup", "kernel", "newer-python-on-an-old-release"],
 )
-def test_needs_are_checked_before_anything_is_installed(
+def test_requirements_are_checked_before_anything_is_installed(
     tmp_path, script, changes, words, apt_steps
 ):
     shutil.copytree(REPOSITORY / "scripts", tmp_path / "scripts")
