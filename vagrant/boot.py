@@ -25,7 +25,8 @@ POLL_SECONDS = 0.05
 # The guest ends by rebooting, as does a panic. QEMU exits on either.
 QEMU_FLAGS = "-accel tcg -smp 2 -nodefaults -nic none -display none -no-reboot -serial stdio"
 # Page table isolation and other mitigations make each emulated system call several times slower.
-KERNEL_FLAGS = "quiet panic=-1 oops=panic mitigations=off"
+# On a busy host, x86's check of the timer at boot fails, and the kernel would panic.
+KERNEL_FLAGS = "quiet panic=-1 oops=panic mitigations=off no_timer_check"
 
 
 def run_in_guest(guest: Guest, command: list[str], share: Path | None, timeout: float) -> int:

@@ -1,1 +1,1 @@
-"""Damaged and crafted input for every parser, and for the walk."""
+"""Fuzzes every parser, and the unwinder. Run `python -m fuzz` in tests/; targets/ lists them."""

@@ -1,4 +1,4 @@
-"""Sound ELF files to start from. Their bytes do not depend on where they are built."""
+"""Valid ELF files to mutate. Their bytes do not depend on where they are built."""
 
 import io
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 from elftools.elf.elffile import ELFFile
 
 from ebpfprof.arch import ARCHES, BY_ELF_MACHINE
-from fuzz.damage import word
+from fuzz.mutations import word
 
 from support.probing import COMPILERS
 from support.tools import PROGRAMS, REPOSITORY, assemble, run
@@ -17,8 +17,8 @@ LINKING = ("-shared", "-Wl,--build-id=0xabcd,-z,max-page-size=4096")
 _SHF_COMPRESSED = 0x800
 
 
-class Program:
-    """Addresses here are offsets in the file."""
+class ElfProgram:
+    """An ELF file and its layout. Addresses here are file offsets."""
 
     def __init__(self, path):
         self.path, self.data = path, path.read_bytes()
@@ -43,7 +43,7 @@ class Program:
         return self.data[start : start + size]
 
     def with_section(self, name, content, is_compressed=False):
-        """The section's header points at the content, which is at the end of the file."""
+        """Returns the file with the content appended, and the section's header pointing at it."""
         data, size = bytearray(self.data + content), self.arch.word_size
         fields = (_SHF_COMPRESSED * is_compressed, 0, len(self.data), len(content))
         flags = self.section_headers[name][0] + 8
@@ -53,17 +53,23 @@ class Program:
     def read(self, offset, size):
         return self.data[offset : offset + size] if offset >= 0 else b""
 
-    def place(self, dice):
-        """Anywhere in the code."""
-        [code] = dice.choices(self.code, [len(code) ** 0.5 for code in self.code])
-        place = dice.choice(code)
-        return place if self.arch.return_register == self.arch.pc else place & ~dice.choice((1, 3))
+    def code_address(self, rng):
+        """A random address in the code."""
+        [code] = rng.choices(self.code, [len(code) ** 0.5 for code in self.code])
+        code_address = rng.choice(code)
+        return (
+            code_address
+            if self.arch.return_register == self.arch.pc
+            else code_address & ~rng.choice((1, 3))
+        )
 
-    def return_address(self, dice):
-        """Behind a call, if one is near. It has the Thumb bit."""
-        place = self.place(dice) | self.arch.instruction_set_mask
-        near = range(place, place + 60, 1 if self.arch.return_register == self.arch.pc else 2)
-        return next((at for at in near if self.arch.follows_call(self.read, at)), place)
+    def return_address(self, rng):
+        """A random address that follows a call, if one is near. It includes the Thumb bit."""
+        code_address = self.code_address(rng) | self.arch.instruction_set_mask
+        near = range(
+            code_address, code_address + 60, 1 if self.arch.return_register == self.arch.pc else 2
+        )
+        return next((at for at in near if self.arch.follows_call(self.read, at)), code_address)
 
 
 def compile_in(folder, compiler, *arguments):
@@ -76,13 +82,13 @@ def shapes(scratch, cpu):
     """Functions with every kind of frame."""
     source = REPOSITORY / "tests/oracle/programs/shapes.c"
     compile_in(scratch, COMPILERS[cpu], "-g1", "-funwind-tables", source, "-o", f"shapes-{cpu}")
-    return Program(scratch / f"shapes-{cpu}")
+    return ElfProgram(scratch / f"shapes-{cpu}")
 
 
 @cache
 def assembled(scratch, name, source, cpu="x86_64"):
     (scratch / name).parent.mkdir(exist_ok=True)
-    return Program(assemble(source, scratch / name, *LINKING, compiler=COMPILERS[cpu]))
+    return ElfProgram(assemble(source, scratch / name, *LINKING, compiler=COMPILERS[cpu]))
 
 
 @cache
@@ -90,4 +96,7 @@ def go_program(scratch):
     environment = {"GOCACHE": str(scratch / "go"), "GOPATH": str(scratch), "CGO_ENABLED": "0"}
     flags = ("-trimpath", "-ldflags=-s -w", "-o", scratch / "chain")
     run("go", "build", *flags, PROGRAMS / "chain.go", env=environment)
-    return Program(scratch / "chain")
+    return ElfProgram(scratch / "chain")
+
+
+Program = ElfProgram  # FORWARD  # noqa  # fmt: skip

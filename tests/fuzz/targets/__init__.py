@@ -1,8 +1,8 @@
-"""Each builds its sound input once, and returns the function that tries one damaged copy."""
+"""Each target builds a valid input once, and returns a function that tries one mutation of it."""
 
 from fuzz.targets import captures, debug_info, elf, fleet, jit, kernel, profiles, runtimes, walks
 
-# With the number of inputs that CI runs, and a sign in an outcome that the input got deep enough.
+# The target, its default number of inputs, and text in an outcome that shows an input got deep.
 TARGETS = {
     "walk": (walks.walk, 25, "a chain"),
     "cfi": (walks.cfi, 80, "corrupt-table"),
