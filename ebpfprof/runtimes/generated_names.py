@@ -1,14 +1,14 @@
 """Makes the names of generated code the same from run to run.
 
 Runtimes make such names unique by a counter, an address or a random word. With those left in,
-profiles of one program would neither add up nor compare, and would tell of its addresses.
+profiles of one program could not be merged or compared, and would reveal its addresses.
 """
 
 import re
 from functools import lru_cache
 from typing import Final
 
-_Rules = tuple[tuple[str, str], ...]  # patterns, which `re` compiles on first use
+_Rules = tuple[tuple[str, str], ...]  # patterns and replacements, compiled on first use
 
 _JAVA: Final[_Rules] = (
     (r"[+/.]0x[0-9a-f]{8,}\b", ""),  # a hidden class
@@ -16,14 +16,14 @@ _JAVA: Final[_Rules] = (
     (r"\b(jdk[./]proxy)\d+\b", r"\1"),
     (r"((?:^L?|[./])\$Proxy)\d+\b", r"\1"),
     (r"(reflect[./]Generated[A-Za-z]+Accessor)\d+\b", r"\1"),
-    (r"(LambdaForm\$[A-Za-z]+)\d+\b", r"\1"),  # when the JDK is told to dump them
-    # Libraries that generate subclasses: cglib as Spring and Guice have it, Byte Buddy, Javassist.
+    (r"(LambdaForm\$[A-Za-z]+)\d+\b", r"\1"),  # when the JDK is configured to dump them
+    # Libraries that generate subclasses: cglib (in Spring and Guice), Byte Buddy, Javassist.
     (r"(\$\$(?:(?:Enhancer|FastClass|KeyFactory)By[A-Za-z]+|SpringCGLIB))\$\$[0-9a-f]+", r"\1"),
     (r"(\$(?:ByteBuddy|HibernateProxy|MockitoMock|auxiliary))\$[0-9A-Za-z]{6,}", r"\1"),
     (r"(_\$\$_jvst)[0-9a-f]+_[0-9a-f]+", r"\1"),
 )
 _OTHERS: Final[_Rules] = (
-    (r"[ @_+/-]?0x[0-9a-fA-F]{10,}\b", ""),  # shorter ones are constants, or an emulator's guest's
+    (r"[ @_+/-]?0x[0-9a-fA-F]{10,}\b", ""),  # shorter numbers are constants or guest addresses
     (r"\A(lambda_method)\d+\b", r"\1"),  # .NET's compiled expressions
     (r"\A(Regex)\d+(?=_[A-Z])", r"\1"),  # .NET's compiled patterns
     (r"\A(generatedProxy)_\d+(?=\.)", r"\1"),  # .NET's DispatchProxy
@@ -36,16 +36,16 @@ _MAY_BE_GENERATED: Final = re.compile(r"\d|\$(\$|ByteBuddy|Hibernate|Mockito|aux
 
 @lru_cache(maxsize=2048)
 def stable_class_name(name: str) -> str:
-    """Of a Java class, or of its source file."""
-    return _applied(_JAVA, name)
+    """For the name of a Java class, or of its source file."""
+    return _apply(_JAVA, name)
 
 
 def stable_name(name: str) -> str:
-    """Of a function in a perf map or a jitdump, which any runtime may have written."""
-    return _applied(_ANY, name) or "[unknown]"
+    """For a function in a perf map or a jitdump, which any runtime may have written."""
+    return _apply(_ANY, name) or "[unknown]"
 
 
-def _applied(rules: _Rules, name: str) -> str:
+def _apply(rules: _Rules, name: str) -> str:
     if _MAY_BE_GENERATED.search(name):
         for pattern, replacement in rules:
             name = re.sub(pattern, replacement, name)

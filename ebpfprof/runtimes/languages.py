@@ -1,18 +1,17 @@
-"""The interpreters that ebpfprof detects and cannot read."""
+"""The interpreters that are detected, but whose frames cannot be read."""
 
 from typing import NamedTuple
 
 
 class Language(NamedTuple):
     name: str
-    files: str  # a pattern for the names of the files that hold nothing else
-    # The functions that run its code. Where stripping has hidden them all, any frame in one of the
-    # above files counts.
+    files: str  # a pattern for the names of the files that contain only this interpreter
+    # The functions that run the language's code. If all are stripped, the whole file counts.
     evaluators: tuple[str, ...]
-    # Exported functions that call an evaluator, in case that is hidden or has a cold part.
-    entries: tuple[str, ...]
+    # Exported functions that call an evaluator, which may be hidden or have a cold part.
+    entry_points: tuple[str, ...]
     remedy: str
-    has_jit: bool = False  # so that generated code in the process is taken for its own
+    has_jit: bool = False  # generated code in the process is then attributed to this language
 
 
 LANGUAGES = (
@@ -75,6 +74,5 @@ LANGUAGES = (
 )
 
 
-def pattern_for(files: str) -> str:
-    """For whole paths."""
-    return rf"/(?:{files})(?:\.so[\d.]*)?$"
+def path_pattern(file_names: str) -> str:
+    return rf"/(?:{file_names})(?:\.so[\d.]*)?$"

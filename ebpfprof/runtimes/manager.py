@@ -1,10 +1,9 @@
-"""The runtimes of every process, found by their files and followed through fork and exec."""
+"""Detects the runtimes of each process, and follows them through fork, exec and exit."""
 
 # Compiled with mypyc.
 
 from contextlib import suppress
-from importlib import import_module
-from typing import Final
+from typing import Final, NamedTuple
 
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.events import Forked, Mapped, ProcessEvent
@@ -16,16 +15,24 @@ from ebpfprof.runtimes.context import Attach, RuntimeContext
 from ebpfprof.runtimes.registry import DETECTORS
 from ebpfprof.unwind.runtime import Runtime
 
-_NONE: Final[list[Runtime]] = []
+_NO_RUNTIMES: Final[list[Runtime]] = []
 
-_Key = tuple[int, str]  # the place of a runtime's sign, and its file if that tells it from others
+_Key = tuple[int, str]  # an index in DETECTORS, and the file's path if the detector is per file
+
+
+class PollHint(NamedTuple):
+    """How soon the runtimes need the next samples, judged by what happened since the last hint."""
+
+    has_changed: bool  # a runtime was detected, or has freed code or classes
+    is_reading: bool  # a runtime is still reading data that will be lost when its process exits
+    can_wait: bool  # samples give the same result if they are processed a second later
 
 
 class _ProcessRuntimes:
     def __init__(self, space: AddressSpace) -> None:
         self.space = space
         self.by_key: dict[_Key, Runtime] = {}
-        self.runtimes: list[Runtime] = []
+        self.runtimes: list[Runtime] = []  # in the order of DETECTORS
 
     def add(self, key: _Key, runtime: Runtime) -> None:
         self.by_key[key] = runtime
@@ -33,107 +40,111 @@ class _ProcessRuntimes:
 
 
 class RuntimeManager:
-    def __init__(self, processes: ProcessTable, images: Images, host: RuntimeContext) -> None:
-        self._images = images
+    def __init__(self, processes: ProcessTable, images: Images, context: RuntimeContext) -> None:
         self._processes = processes
-        self._host = host
-        host.mappings_of = self._mappings_of
-        self._households: dict[int, _ProcessRuntimes] = {}
-        self._recognised: dict[Image, dict[int, Attach]] = {}
+        self._images = images
+        self._context = context
+        self._by_pid: dict[int, _ProcessRuntimes] = {}
+        self._detected: dict[Image, dict[int, Attach]] = {}  # by index in DETECTORS
 
     def of(self, pid: int) -> list[Runtime]:
-        household = self._households.get(pid)
-        return household.runtimes if household else _NONE
-
-    def can_wait(self) -> bool:
-        return all(each.can_wait() for home in self._households.values() for each in home.runtimes)
-
-    def follow(self, event: ProcessEvent) -> None:
-        """Right after the process table."""
-        space, household = self._processes.space_of(event.pid), self._households.get(event.pid)
-        if household and not (household.space is space and self._processes.has(event.pid)):
-            self._end(event.pid)
-        if isinstance(event, Mapped):
-            for runtime in self.of(event.pid):
-                runtime.follow(event)
-            if any(sign.fits_path(event.path) for sign in DETECTORS):
-                self.detect_in(space, space.find(event.start))
-        elif isinstance(event, Forked) and event.parent != event.pid:
-            self._inherit(space, self._households.get(event.parent))
+        process = self._by_pid.get(pid)
+        return process.runtimes if process else _NO_RUNTIMES
 
     def prepare(self, events: list[ProcessEvent]) -> None:
-        """Before sampling starts. The events will come again in their turn."""
-        for rank, sign in enumerate(DETECTORS):
-            for event in events if sign.steers_bpf else ():
-                if isinstance(event, Mapped) and sign.fits_path(event.path):
+        """Configures BPF before sampling starts. The events must still be fed in later."""
+        for index, detector in enumerate(DETECTORS):
+            for event in events if detector.configures_bpf else ():
+                if isinstance(event, Mapped) and detector.matches_path(event.path):
                     with suppress(StalledError):
                         image = self._images.behind(event, event.pid)
-                        if attach := self._recognise(image).get(rank):
-                            attach(self._host, event.pid, Mapping(event, event.start, event.end))
+                        if attach := self._detect_in_image(image).get(index):
+                            space = self._processes.space_of(event.pid)
+                            attach(self._context, space, Mapping(event, event.start, event.end))
 
-    def detect_in(self, space: AddressSpace, mapping: Mapping | None) -> None:
-        if mapping is not None:
-            space.image_of(mapping)
-            self.meet(space)
+    def on_process_event(self, event: ProcessEvent) -> None:
+        """Call it after the process table has applied the event. May raise StalledError."""
+        space, process = self._processes.space_of(event.pid), self._by_pid.get(event.pid)
+        if process and not (process.space is space and self._processes.has(event.pid)):
+            self._close_process(event.pid)
+        if isinstance(event, Mapped):
+            for runtime in self.of(event.pid):
+                runtime.on_mapped(event)
+            if any(detector.matches_path(event.path) for detector in DETECTORS):
+                self.detect_in(space, space.find(event.start))
+        elif isinstance(event, Forked) and event.parent != event.pid:
+            parent = self._by_pid.get(event.parent)
+            for key, runtime in parent.by_key.items() if parent else ():
+                if child := runtime.forked(space.pid):
+                    self._add(space, key, child)
 
-    def meet(self, space: AddressSpace) -> bool:
-        """Looks at the files that are new to a process. True if one held a new runtime."""
-        before = len(self.of(space.pid))
+    def detect(self, space: AddressSpace) -> bool:
+        """Examines the images that are new to a process. True if that has added a runtime."""
+        count = len(self.of(space.pid))
         while space.unexamined:
             mapping, image = space.unexamined.pop()
             try:
-                found = self._recognise(image)
+                found = self._detect_in_image(image)
             except StalledError:
                 space.unexamined.append((mapping, image))
                 raise
-            for rank, attach in found.items():
-                household = self._households.get(space.pid)
-                key = (rank, image.path if DETECTORS[rank].is_per_file else "")
-                if household is None or key not in household.by_key:
-                    self._add(space, key, attach(self._host, space.pid, mapping))
-        return len(self.of(space.pid)) > before
+            for index, attach in found.items():
+                process = self._by_pid.get(space.pid)
+                key = (index, image.path if DETECTORS[index].is_per_file else "")
+                if process is None or key not in process.by_key:
+                    self._add(space, key, attach(self._context, space, mapping))
+        return len(self.of(space.pid)) > count
+
+    def detect_in(self, space: AddressSpace, mapping: Mapping | None) -> None:
+        """Opens and examines a mapping's image, without waiting for a stack trace to reach it."""
+        if mapping is not None:
+            space.image_of(mapping)
+            self.detect(space)
+
+    def take_poll_hint(self) -> PollHint:
+        has_changed, is_reading = self._context.take_activity()
+        return PollHint(has_changed, is_reading, self.can_wait())
+
+    def can_wait(self) -> bool:
+        return all(each.can_wait() for pid in self._by_pid for each in self.of(pid))
+
+    def follow(self, event: ProcessEvent) -> None:  # OLD
+        self.on_process_event(event)
+
+    def meet(self, space: AddressSpace) -> bool:  # OLD
+        return self.detect(space)
 
     def close(self) -> None:
-        for pid in list(self._households):
-            self._end(pid)
+        for pid in list(self._by_pid):
+            self._close_process(pid)
 
-    def _recognise(self, image: Image) -> dict[int, Attach]:
-        if image in self._recognised:
-            return self._recognised[image]
+    def _detect_in_image(self, image: Image) -> dict[int, Attach]:
+        if image in self._detected:
+            return self._detected[image]
         found: dict[int, Attach] = {}
-        for rank, sign in enumerate(DETECTORS):
+        warn = self._context.warn
+        for index, detector in enumerate(DETECTORS):
             try:
-                if sign.fits(image):
-                    module = import_module(f"ebpfprof.runtimes.{sign.module}")
-                    if attach := module.recognise(image, self._host.warn):
-                        found[rank] = attach
+                if detector.matches(image) and (attach := detector.load().detect(image, warn)):
+                    found[index] = attach
             except BadFileError as error:
-                self._host.warn(f"{image.path} shows native frames only: {error}.")
+                warn(f"{image.path} shows native frames only: {error}.")
         if found:
-            self._recognised = {k: v for k, v in self._recognised.items() if not k.is_retired}
-            self._recognised[image] = found
+            self._detected = {k: v for k, v in self._detected.items() if not k.is_retired}
+            self._detected[image] = found
         image.is_plain = not found
         return found
 
-    def _inherit(self, child: AddressSpace, parent: _ProcessRuntimes | None) -> None:
-        if parent is not None:
-            for key, runtime in parent.by_key.items():
-                self._add(child, key, runtime.forked(child.pid))
-
-    def _add(self, space: AddressSpace, key: _Key, runtime: Runtime | None) -> None:
-        if runtime is None:
-            return
-        if not self._processes.has(space.pid):  # so no event would ever end it
+    def _add(self, space: AddressSpace, key: _Key, runtime: Runtime) -> None:
+        if not self._processes.has(space.pid):  # no event would ever close it
             runtime.close()
             return
-        if space.pid not in self._households:
-            self._households[space.pid] = _ProcessRuntimes(space)
-        self._households[space.pid].add(key, runtime)
-        self._host.is_learning = self._host.is_unsettled = True
+        if space.pid not in self._by_pid:
+            self._by_pid[space.pid] = _ProcessRuntimes(space)
+        self._by_pid[space.pid].add(key, runtime)
+        self._context.report_change()
+        self._context.report_read()
 
-    def _mappings_of(self, pid: int) -> list[Mapped]:
-        return self._processes.space_of(pid).origins()
-
-    def _end(self, pid: int) -> None:
-        for runtime in self._households.pop(pid).runtimes:
+    def _close_process(self, pid: int) -> None:
+        for runtime in self._by_pid.pop(pid).runtimes:
             runtime.close()

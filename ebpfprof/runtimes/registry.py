@@ -1,44 +1,55 @@
-"""What betrays each runtime. These tests are cheap, and a runtime is imported only if one holds."""
+"""The list of runtimes, and how each is detected.
+
+The tests here are cheap. A runtime's module is imported only when a file passes one.
+"""
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from ebpfprof.binary.dynamic import dynamic_strings
-from ebpfprof.events import UPROBES_PAGE
+from ebpfprof.binary.elf import Elf
+from ebpfprof.events import UPROBES_PAGE, Sample
 from ebpfprof.process.images import Image
-from ebpfprof.runtimes.languages import LANGUAGES, pattern_for
+from ebpfprof.runtimes.languages import LANGUAGES, path_pattern
 
 
 class Detector(NamedTuple):
-    """The module's `recognise(image, note)` looks closer, and returns a `host.Attach` or None."""
+    """The module's `detect(image, warn)` checks further, and returns a `context.Attach` or None."""
 
-    module: str
-    # Matches the paths of files that are met as soon as they are mapped. Any other file is met
-    # when it first shows in a stack.
+    module: str  # relative to this package, if it starts with a dot
+    # A file whose path matches is examined as soon as it is mapped. Any other file is examined
+    # when it first appears in a stack trace.
     paths: re.Pattern[str] | None = None
     is_in: Callable[[Image], bool] | None = None
-    steers_bpf: bool = False  # so that samples lack its frames until it has been met
-    is_per_file: bool = False  # so that a process may have several such runtimes
+    # For a runtime that describes its code in a table of the file. The module's `read_table(elf)`
+    # returns a `binary.tables.RuntimeTable` or None.
+    has_table: Callable[[Elf], bool] | None = None
+    configures_bpf: bool = False  # samples lack its frames until it has been attached
+    is_per_file: bool = False  # a process may have several of these runtimes
 
-    def fits_path(self, path: str) -> bool:
+    def matches_path(self, path: str) -> bool:
         return self.paths is not None and self.paths.search(path) is not None
 
-    def fits(self, image: Image) -> bool:
-        return self.fits_path(image.path) or (self.is_in is not None and self.is_in(image))
+    def matches(self, image: Image) -> bool:
+        return bool(
+            self.matches_path(image.path)
+            or (self.is_in and self.is_in(image))
+            or (self.has_table and image.elf and self.has_table(image.elf))
+        )
+
+    def load(self) -> ModuleType:
+        return import_module(self.module, __package__)
 
 
-def _embeds_cpython(image: Image) -> bool:
-    """The section came with 3.10. Before, a program that loads extensions exports this name."""
-    elf = image.elf
-    return elf is not None and (
-        elf.section(".PyRuntime") is not None
-        or (elf.section(".interp") is not None and b"Py_GetVersion\0" in dynamic_strings(elf))
-    )
+def is_go_program(elf: Elf) -> bool:
+    return any(map(elf.section, (".go.buildinfo", ".gopclntab", ".data.rel.ro.gopclntab")))
 
 
 def _exports(*names: str) -> Callable[[Image], bool]:
-    """For a program that has its runtime built in, under a name of its own."""
+    """Detects a runtime that is linked into an executable of any name."""
 
     def is_in(image: Image) -> bool:
         elf = image.elf
@@ -50,33 +61,64 @@ def _exports(*names: str) -> Callable[[Image], bool]:
     return is_in
 
 
-def _is_no_elf(image: Image) -> bool:
+def _embeds_cpython(image: Image) -> bool:
+    """The section exists from 3.10. Before, a program that loads extensions exports this name."""
+    return bool(image.elf and image.elf.section(".PyRuntime")) or _exports("Py_GetVersion")(image)
+
+
+def _is_generated_code(image: Image) -> bool:
     return image.elf is None and not image.is_unreadable and image.path != UPROBES_PAGE
 
 
-# A process's runtimes are asked about a frame in this order.
-DETECTORS: tuple[Detector, ...] = (
-    Detector("go.runtime", is_in=lambda image: image.tables is not None and image.tables.has_go),
-    Detector("dotnet", re.compile(r"/libcoreclr\.so$"), _exports("DotNetRuntimeInfo")),
+# The unwinder asks a process's runtimes about a frame in this order.
+DETECTORS: list[Detector] = [
+    Detector(".go.runtime", has_table=is_go_program),
+    Detector(".dotnet.runtime", re.compile(r"/libcoreclr\.so$"), _exports("DotNetRuntimeInfo")),
     Detector(
-        "v8",
+        ".v8.runtime",
         re.compile(r"/(node(js)?(-?\d+)?|libnode\.so[\d.]*)$"),
         _exports("node_module_register"),
     ),
     Detector(
-        "cpython",
+        ".cpython.runtime",
         re.compile(r"/(lib)?python[\d.]*[dmt]*(\.so[\d.]*)?$"),
         _embeds_cpython,
-        steers_bpf=True,
+        configures_bpf=True,
     ),
-    Detector("hotspot", re.compile(r"/libjvm\.so( \(deleted\))?$")),
+    Detector(".hotspot.runtime", re.compile(r"/libjvm\.so( \(deleted\))?$")),
     Detector(
-        "interpreters",
-        re.compile(pattern_for("|".join(language.files for language in LANGUAGES))),
-        _exports(*(name for language in LANGUAGES for name in language.entries)),
+        ".unsupported",
+        re.compile(path_pattern("|".join(language.files for language in LANGUAGES))),
+        _exports(*(name for language in LANGUAGES for name in language.entry_points)),
         is_per_file=True,
     ),
     Detector(
-        "jit", re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$"), _is_no_elf
+        ".jit.runtime",
+        re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$"),
+        _is_generated_code,
     ),
-)
+]
+
+
+def read_runtime_table(elf: Elf) -> Any:
+    """The table in which a runtime describes the file's code, if there is a usable one."""
+    for detector in DETECTORS:
+        if detector.has_table and detector.has_table(elf):
+            return detector.load().read_table(elf)
+    return None
+
+
+def blocked_thread_stacks(
+    read: Callable[[int, int], bytes],
+    sample: Sample,
+    sp: int,
+    thread_pointer: int,
+    native_top: Callable[[int], int],
+) -> list[tuple[int, int]]:
+    """The ranges of stack to copy from a blocked thread. May add a runtime's section to `sample`.
+
+    `native_top` gives the top of the thread's ordinary stack, from an address in it.
+    """
+    from ebpfprof.runtimes.go.blocked_threads import find_stacks  # noqa: PLC0415 - only for waits
+
+    return find_stacks(read, sample, sp, thread_pointer, native_top) or [(sp, native_top(sp))]

@@ -1,4 +1,4 @@
-"""The protocol by which a language runtime supplies a walk with rules and named frames."""
+"""The interface by which a language runtime gives the unwinder rules and named frames."""
 
 # Compiled with mypyc.
 
@@ -14,8 +14,8 @@ from ebpfprof.unwind.sites import ImageSites, Site
 
 
 @mypyc_attr(acyclic=True)
-class Cursor:
-    """The frame at which a walk stands."""
+class FrameCursor:
+    """The frame that is being unwound."""
 
     def __init__(
         self, sample: Sample, registers: Registers, stack: StackMemory, sites: ImageSites
@@ -25,18 +25,18 @@ class Cursor:
         self.stack = stack
         self.pc: i64 = 0
         self.sp: i64 = 0
-        self.is_interrupted = True  # or else the PC is a return address
-        self.sites = sites  # of the image that the PC lies in
+        self.is_interrupted = True  # otherwise the PC is a return address
+        self.sites = sites  # of the image that contains the PC
         self.offset: i64 = 0  # of the PC in that image
-        self.callee: Site | None = None
-        self.gap: MissingFrames | None = None  # of the walk so far
+        self.callee: Site | None = None  # None in the leaf frame
+        self.gap: MissingFrames | None = None  # of the stack trace so far
 
     def mark(self, gap: MissingFrames) -> None:
-        """This frame lacks its name, or stands for frames that are missing."""
+        """Records that this frame has no name, or that frames are missing here."""
         self.gap = first_of(self.gap, gap)
 
     def native_site(self) -> Site:
-        """What the file's own tables make of the frame."""
+        """The frame's site according to the image's own unwind tables."""
         if self.is_interrupted or self.callee is None:
             return self.sites.interrupted_at(self.offset)
         return self.sites.caller_of(self.callee, self.offset)
@@ -44,46 +44,53 @@ class Cursor:
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Runtime:
-    """One process's. A compiler answers `site_at`, and an interpreter `weave`."""
+    """A language runtime in one process. Every method is optional.
+
+    If its frames are on the machine stack, it implements `handles` and `site_at`. If it keeps
+    them elsewhere, as an interpreter does, it implements `merges_frames` and `merge_frames`.
+    """
 
     def handles(self, sites: ImageSites) -> bool:
-        """False if it need not be asked about those of an image's frames that have plain rules."""
+        """Whether `site_at` must see every frame of this image, even those with a plain rule."""
         return False
 
-    def site_at(self, cursor: Cursor) -> Site | None:
-        """None for a frame that is not this runtime's."""
+    def site_at(self, cursor: FrameCursor) -> Site | None:
+        """The frame's site, or None if the frame does not belong to this runtime."""
         return None
 
-    def rule_for(self, site: Site, cursor: Cursor) -> Rule:
-        """Asked right after `site_at`, since the way out of a frame may depend on its content."""
+    def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
+        """Called right after `site_at`, because the rule may depend on the frame's content."""
         return site.rule
 
     def merges_frames(self) -> bool:
-        """A walk keeps its trail only if one of the process's runtimes does."""
+        """Whether to call `merge_frames` and `gap_in`. The unwinder then records each SP."""
         return False
 
     def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
-        """Adds the frames that have no place of their own on the machine's stack."""
+        """The stack trace with the runtime's frames added, or None to leave it unchanged."""
         return None
 
     def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
-        """What the woven trail still lacks. A compiler marks the cursor instead."""
+        """What the merged stack trace still lacks. `site_at` uses `cursor.mark` instead."""
         return None
 
     def prefetch(self, sample: Sample) -> bool:
-        """Reads the memory that a replay will ask for. False if only a walk can tell which."""
+        """Reads the memory that a replay will need. False if the sample must be unwound for it."""
         return False
 
     def can_wait(self) -> bool:
-        """Whether a sample that is read a second late comes out the same."""
+        """Whether a sample gives the same result if it is processed a second later."""
         return False
 
-    def follow(self, mapped: Mapped) -> None:
-        """The process has made more memory executable."""
+    def on_mapped(self, mapped: Mapped) -> None:
+        """Called when the process makes more memory executable."""
 
     def forked(self, pid: int) -> "Runtime | None":
-        """None if it is to be found anew in the child."""
+        """The runtime of a child process, or None to detect it again there."""
         return None
 
     def close(self) -> None:
-        """The process has ended or started another program, or the recording is over."""
+        """Called at the process's exit or exec, or at the end of the recording."""
+
+
+Cursor = FrameCursor  # FORWARD  # noqa  # fmt: skip

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import versus_py_spy as spy
 
-from ebpfprof.runtimes.cpython import layouts
+from ebpfprof.runtimes.cpython import builds
 
 from support.agents import RunningAgent
 from support.containers import container
@@ -170,7 +170,7 @@ def test_fixed_layouts_are_those_of_the_headers(package, tmp_path):
     folders = [f"-I{include.strip()}", f"-I{include.strip()}/internal"]
     run("gcc", *folders, PROGRAMS / "pylayout.c", "-o", tmp_path / "layout")
     told = {name: int(n) for name, n in map(str.split, run(tmp_path / "layout").splitlines())}
-    layout = layouts.FIXED[minor_of(package)]
+    layout = builds.FIXED[minor_of(package)]
     ours = layout._asdict() | layout.offsets._asdict()
     assert told == {name: ours[name] for name in told}
 

@@ -11,7 +11,7 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.debug_search import DebugSearch
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.process.images import Images
-from ebpfprof.runtimes.go import pclntab_records
+from ebpfprof.runtimes.go import functions
 from ebpfprof.unwind.methods import Methods
 
 from support.golang import assert_agrees_with_dwarf
@@ -56,16 +56,16 @@ def test_damage_costs_no_more_than_the_table(go_program, tmp_path):
 
 def test_long_entries_share_one_limit(go_program, tmp_path):
     """An entry just over the length of a long one is read, and charged, with eight times that."""
-    length = pclntab_records.LONG_SERIES_BYTES
+    length = functions.LONG_SERIES_BYTES
     path = shutil.copy(go_program, tmp_path)
     with closing(Images(FilesByPath())) as images:
-        values = pclntab_records.go_code(images.behind(mapped(0, 1, path), 1).elf).table.values
+        values = functions.go_code(images.behind(mapped(0, 1, path), 1).elf).table.values
     with open(path, "r+b") as file:
         file.seek(next(ELFFile(file).address_offsets(values + 1)))
         file.write(b"\x82\x80\x80\x80\0" * 2 * (length // 10 + 1) + b"\0")
     with closing(Images(FilesByPath())) as images:
-        code = pclntab_records.go_code(images.behind(mapped(0, 1, path), 1).elf)
-        for _ in range(pclntab_records.MAX_LONG_SERIES_WORK // (8 * length)):
+        code = functions.go_code(images.behind(mapped(0, 1, path), 1).elf)
+        for _ in range(functions.MAX_LONG_SERIES_WORK // (8 * length)):
             code.series(1, 0, length)
         with pytest.raises(BadFileError, match="take too long"):
             code.series(1, 0, length)

@@ -5,8 +5,7 @@ import random
 import pytest
 
 from ebpfprof.arch.scanning.x86_lengths import instruction_pattern
-from ebpfprof.runtimes.hotspot.instructions import end_of
-from ebpfprof.runtimes.hotspot.machine_code import depth_by_way_out
+from ebpfprof.runtimes.hotspot.machine_code import depth_by_way_out, end_of
 
 # Prefixes, and the escapes to each map of opcodes.
 OPENINGS = ("", "48", "41", "66", "6648", "0f", "f30f", "660f38", "660f3a", "c5f8", "c4", "62")

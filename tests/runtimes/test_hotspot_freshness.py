@@ -4,8 +4,7 @@ import pytest
 
 from ebpfprof.events import CLOCK_PID, gather_singly
 from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.hotspot.freshness import Evidence, Learned, Signals, Watch
-from ebpfprof.runtimes.hotspot.memory import Memory
+from ebpfprof.runtimes.hotspot.memory import Evidence, Learned, Memory, Signals, Watch
 
 FREES, POPULATION, THING = 0x10, 0x20, 0x30
 

@@ -12,12 +12,11 @@ from ebpfprof.capture.mount_namespaces import MountNamespaces
 from ebpfprof.events import NO_FILE, FilePiece
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.dotnet.names import plain_name
-from ebpfprof.runtimes.jit import perf_map, table
+from ebpfprof.runtimes.jit import code_table, formats
 from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
-from ebpfprof.runtimes.jit.jitdump import JitDump, source_of
+from ebpfprof.runtimes.jit.formats import JitDump, PerfMap, source_of
 from ebpfprof.runtimes.jit.live_files import LiveJitFiles
-from ebpfprof.runtimes.jit.perf_map import PerfMap
 from ebpfprof.runtimes.v8 import function_named
 
 SECOND = 1_000_000_000
@@ -102,7 +101,7 @@ def test_only_code_that_was_busy_holds_its_place_until_the_map_changed(idle, nam
 
 
 def test_of_a_huge_map_the_end_is_read():
-    file = Followed(PerfMap, b"1000 10 first\n" + bytes(2 * perf_map.MAX_BACKLOG_BYTES))
+    file = Followed(PerfMap, b"1000 10 first\n" + bytes(2 * formats.MAX_BACKLOG_BYTES))
     file.content += b"\n2000 10 last\n"
     assert [file.name_at(0x1000), file.name_at(0x2000)] == [None, b"last"]
     assert list(file.host.notes) == ["Only the last 64 MiB of a perf map were read."]
@@ -286,18 +285,18 @@ def test_a_dumps_unwind_table_rules_its_code():
     fde = pack("<IiIB", 8 + len(cie), -48, 16, 0) + bytes(
         [0x44, 0x0E, 40]
     )  # after 4 bytes, SP + 40
-    table = b"".join(pack("<I", len(entry)) + entry for entry in (cie, fde, b""))
-    unwinding = record(4, 1, pack("<QQQ", len(table) + 20, 20, 0) + table + bytes(20))
+    code_table = b"".join(pack("<I", len(entry)) + entry for entry in (cie, fde, b""))
+    unwinding = record(4, 1, pack("<QQQ", len(code_table) + 20, 20, 0) + code_table + bytes(20))
     code = Followed(JitDump, HEADER + unwinding + load(0x1000, 16, b"f")).code_at(0x1000)
     rules = [Dialect().rule(X86_64, code, pc, True, lambda *_: b"") for pc in (0x1003, 0x1004)]
     assert [(rule.method, rule.size) for rule in rules] == [("dwarf", 8), ("dwarf", 40)]
 
 
 def test_long_names_cannot_fill_the_memory():
-    starts, name = range(0x1000, 0x2000, 16), b"n" * (table.MAX_KEPT_BYTES // 100)
-    codes = table.CodeTable()
+    starts, name = range(0x1000, 0x2000, 16), b"n" * (code_table.MAX_KEPT_BYTES // 100)
+    codes = code_table.CodeTable()
     for start in starts:
-        codes.add(table.Code(start, 16, name))
+        codes.add(code_table.Code(start, 16, name))
     kept = [start for start in starts if codes.find(start, 1)]
     assert 50 <= len(kept) <= 100
     assert kept == list(starts[-len(kept) :])

@@ -4,7 +4,7 @@ import pytest
 
 from ebpfprof.events import FilePiece
 from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.jit.perf_map import PerfMap
+from ebpfprof.runtimes.jit.formats import PerfMap
 
 MS = 1_000_000
 

@@ -1,132 +1,14 @@
-"""Where each version keeps what we read, on 64-bit CPUs. A test holds this to their headers."""
-
-from struct import Struct, unpack_from
-from typing import NamedTuple
-
-DEBUG_COOKIE = b"xdebugpy"
-DEBUG_OFFSETS_BYTES = 1024
-
-
-class Offsets(NamedTuple):
-    """As in `struct interpreter` of bpf/cpython_records.h."""
-
-    interpreter_next: int = 0
-    interpreter_threads: int = 8
-    thread_next: int = 8
-    thread_id: int = 176
-    thread_frame: int = 24
-    has_cframe: int = False  # so `thread_frame` leads there, and `cframe_frame` to the frame
-    cframe_frame: int = 0
-    frame_bytes: int = 112
-    frame_previous: int = 24
-    frame_code: int = 32
-    frame_instruction: int = 104
-    frame_owner: int = 0  # if there are entry frames
-    code_bytes: int = 128
-    code_name: int = 112
-    code_full_name: int = 112
-    code_file: int = 104
-    code_lines: int = 120
-    code_first_line: int = 40
-    string_bytes: int = 48
-    string_length: int = 16
-    string_hash: int = 24
-    bytes_bytes: int = 32
-    bytes_length: int = 16
-
-
-class Layout(NamedTuple):
-    minor: int
-    offsets: Offsets
-    first_interpreter: int  # in _PyRuntime
-    code_instructions: int = 0
-    string_kind_bit: int = 2  # of the word after the hash
-
-    def for_bpf(self, runtime: int, salt: int) -> bytes:
-        first = runtime + self.first_interpreter
-        return _INTERPRETER.pack(first, salt, *self.offsets, self.string_kind_bit)
-
-
-_INTERPRETER = Struct(f"=QQ{len(Offsets._fields)}HH")
-
-_V3_11 = Offsets(
-    interpreter_threads=16,
-    thread_id=152,
-    thread_frame=56,
-    has_cframe=True,
-    cframe_frame=8,
-    frame_bytes=72,
-    frame_previous=48,
-    frame_instruction=56,
-    code_bytes=144,
-    code_name=120,
-    code_full_name=128,
-    code_file=112,
-    code_lines=136,
-    code_first_line=72,
-)
-_V3_12 = _V3_11._replace(
-    interpreter_threads=72,
-    thread_id=136,
-    cframe_frame=0,
-    frame_previous=8,
-    frame_code=0,
-    frame_owner=70,
-    code_first_line=68,
-    string_bytes=40,
-)
-FIXED = {
-    8: Layout(8, Offsets(), 32),
-    9: Layout(9, Offsets(), 32),
-    10: Layout(10, Offsets(frame_instruction=96), 32),
-    11: Layout(11, _V3_11, 40, code_instructions=184),
-    12: Layout(12, _V3_12, 40, code_instructions=192),
-}
-
-# Later versions describe themselves. Here is where _Py_DebugOffsets has each in 3.13 and 3.14.
-SELF_DESCRIBING = (13, 14)
-_DESCRIBED_AT = {
-    "first_interpreter": (40, 40),
-    "interpreter_next": (64, 64),
-    "interpreter_threads": (72, 72),
-    "thread_next": (168, 192),
-    "thread_frame": (184, 208),
-    "thread_id": (192, 216),
-    "frame_previous": (232, 256),
-    "frame_code": (240, 264),
-    "frame_instruction": (248, 272),
-    "frame_owner": (264, 288),
-    "code_file": (280, 320),
-    "code_name": (288, 328),
-    "code_full_name": (296, 336),
-    "code_lines": (304, 344),
-    "code_first_line": (312, 352),
-    "code_instructions": (344, 384),
-    "bytes_length": (520, 600),
-    "bytes_bytes": (528, 608),
-    "string_length": (552, 632),
-    "string_bytes": (560, 640),
-}
-_IS_FREE_THREADED_AT = 16
-_MAX_HEAD_BYTES = 248  # what BPF reads of an object
-
-
-def described_layout(minor: int, debug_offsets: bytes) -> Layout | None:
-    """None if it makes no sense."""
-    if len(debug_offsets) < DEBUG_OFFSETS_BYTES:
-        return None
-    column = SELF_DESCRIBING.index(minor)
-    at = {name: unpack_from("<Q", debug_offsets, p[column])[0] for name, p in _DESCRIBED_AT.items()}
-    for kind in ("frame", "code"):
-        last = max(at[name] for name in Offsets._fields if name.startswith(kind) and name in at)
-        at[f"{kind}_bytes"] = last // 8 * 8 + 8
-    at["string_hash"] = at["string_length"] + 8
-    heads = (at["frame_bytes"], at["code_bytes"], at["string_bytes"], at["bytes_bytes"])
-    if max(at.values()) >= 1 << 16 or max(heads) > _MAX_HEAD_BYTES:
-        return None
-    if at["string_hash"] + 12 > at["string_bytes"] or at["bytes_length"] + 8 > at["bytes_bytes"]:
-        return None
-    first_interpreter, instructions = at.pop("first_interpreter"), at.pop("code_instructions")
-    # Without the lock, the bits before a string's kind have a byte to themselves.
-    kind_bit = 8 if minor >= 14 and debug_offsets[_IS_FREE_THREADED_AT] else 2
-    return Layout(minor, Offsets(**at), first_interpreter, instructions, kind_bit)
+# FORWARD MODULE ebpfprof.runtimes.cpython.builds
+from ebpfprof.runtimes.cpython.builds import DEBUG_COOKIE as DEBUG_COOKIE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import DEBUG_OFFSETS_BYTES as DEBUG_OFFSETS_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import Offsets as Offsets  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import Layout as Layout  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import _INTERPRETER as _INTERPRETER  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import _V3_11 as _V3_11  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import _V3_12 as _V3_12  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import FIXED as FIXED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import SELF_DESCRIBING as SELF_DESCRIBING  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import _DESCRIBED_AT as _DESCRIBED_AT  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import _IS_FREE_THREADED_AT as _IS_FREE_THREADED_AT  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import _MAX_HEAD_BYTES as _MAX_HEAD_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.runtimes.cpython.builds import described_layout as described_layout  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -3,7 +3,7 @@
 from struct import Struct
 
 from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.cpython.layouts import Layout
+from ebpfprof.runtimes.cpython.builds import Layout
 
 # As in bpf/cpython_records.h, cpython.h and cpython_codes.h.
 LIST_HEAD = Struct("<QQ")  # cframe, the first frame that is not listed
@@ -90,7 +90,7 @@ class Remote:
         return states
 
     def _word(self, address: int) -> int:
-        return self.host.word(self.pid, address)
+        return self.host.read_word(self.pid, address)
 
 
 def word_in(data: bytes, offset: int) -> int:

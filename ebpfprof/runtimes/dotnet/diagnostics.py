@@ -9,9 +9,9 @@ from struct import Struct
 
 from ebpfprof import fs
 from ebpfprof.errors import reason_of
-from ebpfprof.runtimes.jit.processes import JitProcess
+from ebpfprof.runtimes.jit.live_files import JitProcess
 
-_PATIENCE_S = 3
+_TIMEOUT_S = 3
 _MAGIC = b"DOTNET_IPC_V1\0"
 _MESSAGE = Struct("<14sHBBHI")  # magic, size, command set, command, 0, argument or result
 _PROCESS_COMMANDS, _ENABLE_PERF_MAP, _BOTH_FILES = 4, 5, 1
@@ -19,16 +19,16 @@ _SUCCESS = _MESSAGE.pack(_MAGIC, _MESSAGE.size, 0xFF, 0, 0, 0)
 _CREDENTIALS = Struct("iII")
 
 
-def enable_map(pid: int, author: JitProcess) -> str:
-    """What to tell the user. Nothing if there is no socket, as there is none at its very start."""
-    name = f"dotnet-diagnostic-{author.inner_pid}-{author.start_ticks}-socket"
-    folder = author.root.folder(_temporary_folder(pid))
+def enable_map(pid: int, process: JitProcess) -> str:
+    """Returns a message for the user, or nothing if the process has no socket yet."""
+    name = f"dotnet-diagnostic-{process.inner_pid}-{process.start_ticks}-socket"
+    folder = process.root.folder(_temporary_folder(pid))
     handle = folder.handle_of(name) if folder else None
     if handle is None:
         return ""
     try:
         status = fs.stat(handle)
-        if not (stat.S_ISSOCK(status.st_mode) and author.may_own(status)):
+        if not (stat.S_ISSOCK(status.st_mode) and process.may_own(status)):
             raise OSError(f"{name} is not its socket")
         _request(f"/proc/self/fd/{handle}", pid)
     except OSError as error:
@@ -43,9 +43,9 @@ def enable_map(pid: int, author: JitProcess) -> str:
 
 
 def _request(path: str, pid: int) -> None:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(_PATIENCE_S)
+        connection.settimeout(_TIMEOUT_S)
         connection.connect(path)
         peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         if _CREDENTIALS.unpack(peer)[0] != pid:

@@ -1,7 +1,7 @@
 """The frames of .NET's methods on x86_64, whose prologues and epilogues have few forms.
 
-A method that sets up RBP leaves a frame record there. Any other keeps SP still, from the end of
-its prologue to the start of an epilogue.
+A method that sets up RBP has a frame record there. Any other keeps SP constant between its prologue
+and its epilogues. `unwind.analysis` would give wrong callers for on-stack replacement (OSR).
 """
 
 import re
@@ -32,16 +32,16 @@ _EPILOGUE: Final = re.compile(
 )
 _POP: Final = re.compile(rb"\x41?.", re.DOTALL)
 
-# A method that replaces a running one builds on that one's frame. It copies the saved RBP, but
+# An OSR method extends the frame of the method that it replaces. It copies the saved RBP, but
 # not the return address: mov rax, [rbp]; push rax
-_REPLACEMENT: Final = b"\x48\x8b\x45\x00\x50"
-_REPLACEMENT_PROLOGUE: Final = re.compile(
+_OSR_START: Final = b"\x48\x8b\x45\x00\x50"
+_OSR_PROLOGUE: Final = re.compile(
     rb"(?:\x48\x83\xec.|\x48\x81\xec....)?(?:\xc5\xf8\x77)?"
     rb"(?:[\x48\x4c]\x89(?:[\x5c\x64\x6c\x74\x7c]\x24(.)|[\x9c\xa4\xac\xb4\xbc]\x24(....)))?"
     rb".*?(?:\x48\x8b\xec|\x48\x8d\x2c\x24|\x48\x8d\x6c\x24(.)|\x48\x8d\xac\x24(....))",
     re.DOTALL,
 )
-_REPLACEMENT_EPILOGUE: Final = re.compile(
+_OSR_EPILOGUE: Final = re.compile(
     rb"(?:\x48\x83\xc4(.)|\x48\x81\xc4(....))" + _POPS + rb"(?<=\x5d)\xc3", re.DOTALL
 )
 
@@ -54,58 +54,58 @@ def layout_at(
     ):
         return layout
     head = read(start, min(_PROLOGUE_BYTES, end - start))
-    if head.startswith(_REPLACEMENT):
-        return _of_replacement(read(start, min(_MAX_SEARCHED_BYTES, end - start)), pc - start)
+    if head.startswith(_OSR_START):
+        return _in_osr_method(read(start, min(_MAX_SEARCHED_BYTES, end - start)), pc - start)
     return _after_prologue(head, pc - start)
 
 
 def _after_prologue(head: bytes, offset: int) -> FrameLayout:
-    """Or after as much of it as has run."""
-    position, size, probed, rbp_at = 0, 8, 0, 0
+    """The layout after the part of the prologue that lies before `offset`."""
+    position, size, probed, rbp_offset = 0, 8, 0, 0
     while position < offset and (step := _PROLOGUE_STEP.match(head, position)):
         position, kind = step.end(), step.lastgroup
         if kind == "link":
             return FRAME_RECORD
         if kind in ("push", "push_rbp"):
             size += 8
-            rbp_at = -size if kind == "push_rbp" else rbp_at
+            rbp_offset = -size if kind == "push_rbp" else rbp_offset
         elif kind in ("sub8", "sub32"):
-            size += _number(step[kind])
+            size += _signed(step[kind])
         elif kind == "probed":
-            probed = -_number(step[kind])
+            probed = -_signed(step[kind])
         elif kind == "from_r11":
             size += probed
-    return _by_sp(size, rbp_at)
+    return _layout_from_sp(size, rbp_offset)
 
 
 def _in_epilogue(code: bytes, pc: int, method: range) -> FrameLayout | None:
     match = _EPILOGUE.match(code)
-    if match is None or (match[2] and pc + match.end() + _number(match[2]) in method[1:]):
+    if match is None or (match[2] and pc + match.end() + _signed(match[2]) in method[1:]):
         return None
     pops = _POP.findall(match[1])
     size = 8 * len(pops) + 8
-    return _by_sp(size, 8 * pops.index(b"\x5d") - size if b"\x5d" in pops else 0)
+    return _layout_from_sp(size, 8 * pops.index(b"\x5d") - size if b"\x5d" in pops else 0)
 
 
-def _of_replacement(code: bytes, offset: int) -> FrameLayout | None:
-    """It saves registers right below the true frame record, and its epilogue climbs up to that."""
-    prologue = _REPLACEMENT_PROLOGUE.match(code[:_PROLOGUE_BYTES], len(_REPLACEMENT))
+def _in_osr_method(code: bytes, offset: int) -> FrameLayout | None:
+    """Locates the real frame record by the registers saved just below it, or by the epilogue."""
+    prologue = _OSR_PROLOGUE.match(code[:_PROLOGUE_BYTES], len(_OSR_START))
     if prologue is None:
         return None
     if offset < prologue.end():
         return FRAME_RECORD  # of the method that it replaces
     if first_saved := prologue[1] or prologue[2]:
-        size = _number(first_saved) + 24
-    elif epilogue := _REPLACEMENT_EPILOGUE.search(code):
-        size = _number(epilogue[1] or epilogue[2]) + 8 * len(_POP.findall(epilogue[3])) + 8
+        size = _signed(first_saved) + 24
+    elif epilogue := _OSR_EPILOGUE.search(code):
+        size = _signed(epilogue[1] or epilogue[2]) + 8 * len(_POP.findall(epilogue[3])) + 8
     else:
         return None
-    return FRAME_RECORD._replace(size=size - _number(prologue[3] or prologue[4] or b""))
+    return FRAME_RECORD._replace(size=size - _signed(prologue[3] or prologue[4] or b""))
 
 
-def _by_sp(size: int, rbp_at: int) -> FrameLayout:
-    return FrameLayout(RSP, size, ((RBP, rbp_at), (RIP, -8)) if rbp_at else ((RIP, -8),))
+def _layout_from_sp(size: int, rbp_offset: int) -> FrameLayout:
+    return FrameLayout(RSP, size, ((RBP, rbp_offset), (RIP, -8)) if rbp_offset else ((RIP, -8),))
 
 
-def _number(operand: bytes) -> int:
+def _signed(operand: bytes) -> int:
     return int.from_bytes(operand, "little", signed=True)

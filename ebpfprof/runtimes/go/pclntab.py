@@ -1,63 +1,85 @@
-"""The function table that Go's runtime needs, so that stripping spares it. Go 1.18 and later."""
+"""Finds and indexes Go's function table (pclntab), which even stripped programs have."""
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from struct import Struct
+from struct import Struct, calcsize, unpack
+from typing import NamedTuple
 
-from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.binary.elf import SHT_RELA, BadFileError, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.runtimes.go.pclntab_module import Module, find_in, find_module
+from ebpfprof.runtimes.registry import is_go_program as is_go_program  # OLD
 
 _MAGIC_1_18 = b"\xf0\xff\xff\xff\0\0"
 _MAGIC_1_20 = b"\xf1\xff\xff\xff\0\0"
-# After the unit of code addresses: the count of functions, where their code starts, and the
-# offsets of the table's five parts.
+# By word size: the magic, the unit of code addresses, the number of functions, the start of their
+# code, and the offsets of the table's five parts.
 _HEADERS = {4: Struct("<6sBxI4xI5I"), 8: Struct("<6sBxQ8xQ5Q")}
-_SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
+_TABLE_SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
 _MAX_FUNCTIONS = 1 << 21
 _MAX_PART_BYTES = 128 << 20
 _MAX_NAME_BYTES = 1 << 16
 
+# Word indexes in `runtime.firstmoduledata`, which starts with the addresses of the table and of
+# its names.
+_CODE_END = 21
+_TEXT = 22
+_FUNCTION_DATA_1_18 = 38
+_FUNCTION_DATA_1_20 = 40
+_MODULE_SECTIONS = (".go.module", ".noptrdata", ".data")  # the first exists from Go 1.26
+_RELOCATION = Struct("<Q8xQ")  # r_offset and r_addend
+_CHUNK_BYTES = 256 << 10
+_MAX_SEARCHED_BYTES = 512 << 20
+
+
+class ModuleData(NamedTuple):
+    """The addresses that only `runtime.firstmoduledata` has."""
+
+    text: int  # the base of the table's code addresses
+    code_end: int
+    function_data: int  # the symbol go:func.*, the base of the trees of inlined calls
+
 
 class GoTable:
-    """A function ends where the next begins, so its bounds take in the padding."""
+    """A function ends where the next begins, so its bounds include the padding."""
 
     def __init__(self, elf: Elf, address: int) -> None:
+        self._elf = elf
+        self._address = address
         layout = _HEADERS[elf.word_size]
-        header = elf.read_at(address, layout.size)
-        if len(header) < layout.size:
-            raise BadFileError("Go's function table is cut short")
-        magic, quantum, count, text, names, units, files, values, index = layout.unpack(header)
+        header = layout.unpack(self._read(address, layout.size))
+        magic, quantum, count, text, names, units, files, values, index = header
         self.has_start_lines: bool = magic == _MAGIC_1_20
         self.quantum: int = quantum
         self.names: int = address + names
         self.units: int = address + units  # the files of each compilation unit
         self.files: int = address + files
-        self.values: int = address + values  # which change with the PC
-        self._elf = elf
-        self._address = address
+        self.values: int = address + values  # the PC-value tables
         self._index: int = address + index
-        size = 8 * (min(count, _MAX_FUNCTIONS) + 1)
-        rows = elf.read_at(self._index, size)
-        if len(rows) < size:
-            raise BadFileError("Go's function table is cut short")
-        words = array("I", rows)
+        words = array("I", self._read(self._index, 8 * (min(count, _MAX_FUNCTIONS) + 1)))
         self._starts, self._records = words[::2], words[1:-1:2]
         self._text: int = text or self.module.text
         self.end: int = self._text + self._starts[-1]
 
     @cached_property
-    def module(self) -> Module:
-        return find_module(self._elf, self._address, self.names, self.has_start_lines)
+    def module(self) -> ModuleData:
+        """Found by searching for its first fields, because the file may have no symbols."""
+        function_data = _FUNCTION_DATA_1_20 if self.has_start_lines else _FUNCTION_DATA_1_18
+        elf, fields = self._elf, (_TEXT, _CODE_END, function_data)
+        words = _module_from_data(elf, self._address, self.names, fields)
+        words = words or _module_from_relocations(elf, self._address, fields)
+        if not words or not all(words):
+            raise BadFileError("Go's function table does not say where its code starts")
+        return ModuleData(*words)
 
     @cached_property
     def starts(self) -> frozenset[int]:
         return frozenset(self._text + start for start in self._starts[:-1])
 
     def find(self, address: int) -> tuple[int, int, int] | None:
-        """The start and end of the function there, and the address of its record."""
+        """The start and end of the function at an address, and the address of its record."""
         row = bisect_right(self._starts, address - self._text) - 1
         if not 0 <= row < len(self._records):
             return None
@@ -65,7 +87,7 @@ class GoTable:
         return self._text + start, self._text + end, self._index + self._records[row]
 
     def functions(self, parse_budget: ParseBudget) -> list[tuple[str, int, int]]:
-        """Each one's name, start and end."""
+        """The name, start and end of every function."""
         names = self._elf.read_at(self.names, min(self._index - self.names, _MAX_PART_BYTES))
         last_record = max(self._records, default=0)
         records = self._elf.read_at(self._index, min(last_record + 8, _MAX_PART_BYTES))
@@ -73,7 +95,7 @@ class GoTable:
         for record, (start, end) in zip(self._records, pairwise(self._starts), strict=True):
             parse_budget.tick()
             if end < start or records[record : record + 4] != start.to_bytes(4, "little"):
-                raise BadFileError("Go's function table contradicts itself")
+                raise BadFileError("Go's function table is inconsistent")
             offset = int.from_bytes(records[record + 4 : record + 8], "little")
             name = names[offset : max(names.find(b"\0", offset, offset + _MAX_NAME_BYTES), 0)]
             parse_budget.keep(len(name))
@@ -81,19 +103,64 @@ class GoTable:
             functions.append((text, self._text + start, self._text + end))
         return functions
 
-
-def is_go_program(elf: Elf) -> bool:
-    return any(elf.section(name) for name in (".go.buildinfo", *_SECTIONS))
+    def _read(self, address: int, size: int) -> bytes:
+        data = self._elf.read_at(address, size)
+        if len(data) < size:
+            raise BadFileError("Go's function table is truncated")
+        return data
 
 
 def go_table(elf: Elf) -> GoTable | None:
     magics = (_MAGIC_1_20, _MAGIC_1_18)
-    for name in _SECTIONS:
+    for name in _TABLE_SECTIONS:
         if (section := elf.section(name)) and elf.read_at(section.address, 6) in magics:
             return GoTable(elf, section.address)
     # The system's linker merges the table of a position-independent program into other data.
     if is_go_program(elf) and (section := elf.section(".data.rel.ro")):
         heads = [magic + bytes((unit, elf.word_size)) for magic in magics for unit in (1, 2, 4)]
-        for offset in find_in(elf, section, heads):
+        for offset in _search(elf, section, heads):
             return GoTable(elf, section.address + offset)
     return None
+
+
+def _module_from_data(elf: Elf, table: int, names: int, fields: tuple[int, ...]) -> list[int]:
+    layout = f"<{max(fields) + 1}{'Q' if elf.word_size == 8 else 'I'}"
+    head = _word(table, elf.word_size) + _word(names, elf.word_size)
+    for section in filter(None, map(elf.section, _MODULE_SECTIONS)):
+        for offset in _search(elf, section, [head]):
+            data = elf.read(section.offset + offset, calcsize(layout))
+            if len(data) == calcsize(layout):
+                return [unpack(layout, data)[index] for index in fields]
+    return []
+
+
+def _module_from_relocations(elf: Elf, table: int, fields: tuple[int, ...]) -> list[int]:
+    """Some linkers leave zeros in the data, and the addresses only in the relocations."""
+    sections = [s for s in elf.sections if s.kind == SHT_RELA and elf.word_size == 8]
+    section = max(sections, key=lambda section: section.size, default=None)
+    if section and (module := _relocation(elf, section, table, by_addend=True)[0]):
+        return [_relocation(elf, section, module + 8 * n, by_addend=False)[1] for n in fields]
+    return []
+
+
+def _relocation(elf: Elf, section: Section, address: int, by_addend: bool) -> tuple[int, ...]:
+    field = 16 if by_addend else 0
+    for offset in _search(elf, section, [_word(address, 8)]):
+        row = elf.read(section.offset + offset - field, _RELOCATION.size)
+        if offset % _RELOCATION.size == field and len(row) == _RELOCATION.size:
+            return _RELOCATION.unpack(row)
+    return 0, 0
+
+
+def _search(elf: Elf, section: Section, needles: list[bytes]) -> Iterator[int]:
+    """The offset of each needle's first match in each chunk. Sections can be large."""
+    overlap, size = max(map(len, needles)) - 1, min(section.size, elf.size, _MAX_SEARCHED_BYTES)
+    for start in range(0, size, _CHUNK_BYTES):
+        chunk = elf.read(section.offset + start, min(_CHUNK_BYTES + overlap, size - start))
+        for needle in needles:
+            if (offset := chunk.find(needle)) >= 0:
+                yield start + offset
+
+
+def _word(address: int, size: int) -> bytes:
+    return (address % (1 << 8 * size)).to_bytes(size, "little")

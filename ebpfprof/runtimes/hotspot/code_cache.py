@@ -6,10 +6,21 @@ from array import array
 from bisect import bisect_left, bisect_right
 from typing import Final
 
-from ebpfprof.runtimes.hotspot.blobs import Blob, Compiled
-from ebpfprof.runtimes.hotspot.freshness import FORGOTTEN_AFTER_NS, Watch
+from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
 from ebpfprof.runtimes.hotspot.layout import Layout
-from ebpfprof.runtimes.hotspot.memory import Memory, unsigned
+from ebpfprof.runtimes.hotspot.loops import PolledLoops, Scopes
+from ebpfprof.runtimes.hotspot.machine_code import Prologue
+from ebpfprof.runtimes.hotspot.memory import (
+    FORGOTTEN_AFTER_NS,
+    Evidence,
+    Learned,
+    Memory,
+    Watch,
+    signed,
+    unsigned,
+)
+from ebpfprof.runtimes.hotspot.methods import NO_INDEX, Stream, calling_methods, scope_chain
+from ebpfprof.unwind.sites import Site
 
 _MAX_HEAPS: Final = 8
 _MAX_SHIFT: Final = 16
@@ -124,3 +135,188 @@ class CodeCache:
             if name in _COMPILED and len(self._names) < _MAX_NAMES:
                 self._names[address] = name
         return name
+
+
+# MERGED: What the code cache holds: compiled methods, and stubs of every other kind.
+
+
+NO_SCOPE: Final = 0
+_MAX_FRAME_BYTES: Final = 1 << 23
+_MAX_WITHOUT_SCOPE: Final = 4  # descriptors in a row
+
+Call = tuple[int, int]  # the address of a Method, and a bytecode index in it
+
+
+class Blob(Learned):
+    def __init__(self, start: int, header: bytes, name: str, layout: Layout) -> None:
+        super().__init__(Evidence())
+        self.identity = layout.blob_name  # the offset of four bytes that tell it from others
+        self.start = start
+        self.end = start + signed(header, layout.blob_size, 4)
+        self.name = name
+        # With the return address. 0 where there is no frame, or none of a fixed size.
+        self.frame_bytes = min(max(signed(header, layout.frame_words, 4), 0) * 8, _MAX_FRAME_BYTES)
+        self.sites: dict[int, Site] = {}  # by scope, or by the start of a stub
+        self.kept_bytes = 0
+
+    def is_sound(self) -> bool:
+        return bool(self.name)
+
+
+class Compiled(Blob):
+    """An nmethod. Descriptors (PcDesc) lead from PCs to scopes, and those to Methods.
+
+    Its records are read at once, since they may be freed, and are decoded on need.
+    """
+
+    def __init__(
+        self, start: int, header: bytes, name: str, layout: Layout, memory: Memory
+    ) -> None:
+        super().__init__(start, header, name, layout)
+        self.identity = layout.compile_id  # which the VM never gives out twice
+        self.is_wrapper = name != "nmethod"  # of a native method, or a method handle's intrinsic
+        self.method = unsigned(header, layout.method, 8)
+        self.osr_entry = unsigned(header, layout.osr_entry, 8)
+        self.original_pc = signed(header, layout.original_pc, 4)  # from SP, once deoptimised
+        self.call_stubs = start + signed(header, layout.stubs, 4)
+        self.handlers = start + signed(header, layout.exception_handler, 4)
+        self.site: Site | None = None  # for NO_SCOPE
+        self.prologue: Prologue | None = None  # these two are read on need
+        self.osr_prologue: Prologue | None = None
+        self._layout = layout
+        self._descriptors = self._scopes = self._metadata = b""
+        if layout.is_compact:
+            self.code = start + signed(header, layout.code, 4)
+            self.entry = self.code + unsigned(header, layout.entry, 2)
+            self.deopt_handler = start + signed(header, layout.deopt_handler, 4)
+            self.handle_deopt_handler = start + signed(header, layout.handle_deopt_handler, 4)
+            self._read_records_elsewhere(header, memory)
+        else:
+            self.code = unsigned(header, layout.code, 8)
+            self.entry = unsigned(header, layout.entry, 8)
+            self.deopt_handler = unsigned(header, layout.deopt_handler, 8)
+            self.handle_deopt_handler = unsigned(header, layout.handle_deopt_handler, 8)
+            self._read_records_within(header, memory)
+        # Each safepoint has an oop map. Any other descriptor is there for profilers' sake.
+        maps = unsigned(header, layout.oop_maps, 8)
+        count = memory.read(maps + layout.oop_map_count, 4) if maps else bytes(4)
+        self.describes_all_code = bool(count) and len(self._all_scopes()) > signed(count, 0, 4)
+        self.shared_sites: dict[tuple[int, int, Scopes], Site] = {}  # by the scopes around a PC
+        self.loops: PolledLoops | None = None  # read on need, and only if an inlined method has one
+        self.are_loops_read = False
+        self.samples_between = 0  # two records, until its loops are read
+        self._inliners: set[int] | None = None
+        self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._descriptors)
+
+    def is_sound(self) -> bool:
+        has_records = self.is_wrapper or bool(self._descriptors)
+        return has_records and self.start < self.code <= self.entry < self.end
+
+    def scope_from(self, pc: int) -> tuple[int, bool]:
+        """The scope of the first descriptor at or after `pc`, and whether it is at `pc`."""
+        descriptors, first = self._descriptors, self._first_from(pc)
+        for index in range(first, min(first + _MAX_WITHOUT_SCOPE, len(descriptors) // 8)):
+            scope = int(read_i32_le(descriptors, 8 * index + 4))
+            if scope > 0:
+                return scope, int(read_i32_le(descriptors, 8 * index)) == pc - self.code
+        return NO_SCOPE, False
+
+    def scope_before(self, pc: int) -> int:
+        """That of the last descriptor before `pc`."""
+        last = self._first_from(pc) - 1
+        for index in range(last, max(last - _MAX_WITHOUT_SCOPE, -1), -1):
+            scope = int(read_i32_le(self._descriptors, 8 * index + 4))
+            if scope > 0:
+                return scope
+        return NO_SCOPE
+
+    def calls_in(self, scope: int) -> list[Call]:
+        """Innermost first. NO_SCOPE stands for the compiled method as a whole."""
+        if scope == NO_SCOPE:
+            return [(self.method, NO_INDEX)]
+        chain = scope_chain(Stream(self._scopes, scope, self._layout.lowest_byte))
+        calls = [(unsigned(self._metadata, 8 * n, 8) if n >= 0 else 0, at) for n, at in chain]
+        # JDK 17 clears the method in discarded code, and then only the scopes tell it.
+        return calls if calls and self.method in (calls[-1][0], 0) else []
+
+    def inlines_into(self, method: int) -> bool:
+        """Whether any record shows a call that is inlined into that method."""
+        if self._inliners is None:
+            stream = Stream(self._scopes, 0, self._layout.lowest_byte)
+            numbers = calling_methods(stream, self._all_scopes())
+            self._inliners = {unsigned(self._metadata, 8 * n, 8) for n in numbers if n >= 0}
+        return method in self._inliners
+
+    def is_inlined(self, scope: int) -> bool:
+        """A scope starts with that of its caller, or with 0."""
+        return scope < len(self._scopes) and self._scopes[scope] != self._layout.lowest_byte
+
+    def records(self) -> dict[int, int]:
+        """Scopes by their offset from the entry."""
+        descriptors, skipped = self._descriptors, self.entry - self.code
+        records: dict[int, int] = {}
+        for at in range(0, len(descriptors), 8):
+            offset, scope = int(read_i32_le(descriptors, at)), int(read_i32_le(descriptors, at + 4))
+            if scope > 0 and offset > skipped:
+                records[offset - skipped] = scope
+        return records
+
+    def _first_from(self, pc: int) -> int:
+        descriptors, offset = self._descriptors, pc - self.code
+        low, high = i64(0), i64(len(descriptors) // 8)
+        while low < high:
+            middle = (low + high) >> 1
+            if int(read_i32_le(descriptors, 8 * middle)) < offset:
+                low = middle + 1
+            else:
+                high = middle
+        return int(low)
+
+    def _all_scopes(self) -> list[int]:
+        descriptors = self._descriptors
+        scopes = [int(read_i32_le(descriptors, at)) for at in range(4, len(descriptors), 8)]
+        return [scope for scope in scopes if scope > 0]
+
+    def _read_records_elsewhere(self, header: bytes, memory: Memory) -> None:
+        """Descriptors and then scopes. The metadata lie in a third place."""
+        layout = self._layout
+        first, scopes = signed(header, layout.descriptors, 4), signed(header, layout.scopes, 4)
+        end = signed(header, layout.records_size, 4)
+        records = memory.read(unsigned(header, layout.records, 8) + first, end - first)
+        self._descriptors = _packed(records[: scopes - first], layout)
+        self._scopes = records[scopes - first :]
+        skipped = signed(header, layout.relocation_size, 4)
+        size = signed(header, layout.metadata_size, 4) - skipped
+        self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
+
+    def _read_records_within(self, header: bytes, memory: Memory) -> None:
+        """Metadata, scopes and descriptors, in this order."""
+        layout = self._layout
+        descriptors = signed(header, layout.descriptors, 4)
+        first = signed(header, layout.metadata, 4)
+        records = memory.read(self.start + first, signed(header, layout.descriptors_end, 4) - first)
+        self._descriptors = _packed(records[descriptors - first :], layout)
+        scopes = unsigned(header, layout.scopes, 8) - self.start
+        self._metadata = records[: scopes - first]
+        self._scopes = records[scopes - first : descriptors - first]
+
+
+def shared_calls(one: list[Call], other: list[Call]) -> list[Call]:
+    """The frames that two chains have in common, from the root up to where they part."""
+    shared: list[Call] = []
+    for (method, index), (others_method, others_index) in zip(one[::-1], other[::-1], strict=False):
+        if shared and method != others_method:
+            break
+        shared.append((method or others_method, index if index == others_index else NO_INDEX))
+        if index != others_index:
+            break
+    return shared[::-1]
+
+
+def _packed(descriptors: bytes, layout: Layout) -> bytes:
+    """Pairs of i32: a PC's offset, and its scope."""
+    pairs, size = BytesWriter(), max(layout.descriptor_bytes, 1)
+    for index in range(len(descriptors) // size):
+        write_i32_le(pairs, signed(descriptors, index * size + layout.descriptor_pc, 4))
+        write_i32_le(pairs, signed(descriptors, index * size + layout.descriptor_scope, 4))
+    return pairs.getvalue()

@@ -2,12 +2,14 @@
 
 # Compiled with mypyc.
 
+import re
 from typing import Final
 
 from ebpfprof.native import i64, vec
+from ebpfprof.runtimes.hotspot.exits import R13, RAX, Exit, register, returning_from
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
-from ebpfprof.unwind.runtime import Cursor
+from ebpfprof.unwind.runtime import FrameCursor
 
 # As DWARF numbers them.
 RAX: Final = 0
@@ -21,13 +23,13 @@ RIP: Final = 16
 _ADDRESS_LIMIT: Final = 1 << 60
 
 
-def word(cursor: Cursor, address: int) -> int:
+def word(cursor: FrameCursor, address: int) -> int:
     """Of the copied stack. 0 if it is not there."""
     stack = cursor.stack
     return int(stack.word(address)) if 0 < address < _ADDRESS_LIMIT and stack.holds(address) else 0
 
 
-def register(cursor: Cursor, number: int) -> int:
+def register(cursor: FrameCursor, number: int) -> int:
     """0 if it is not known."""
     registers = cursor.registers
     return int(registers.values[number]) if registers.has(number) else 0
@@ -69,12 +71,12 @@ class Exit:
         self.return_register = return_register
         self.rbp_slot = 0  # if the caller's is no longer in the register
 
-    def return_address(self, cursor: Cursor) -> int:
+    def return_address(self, cursor: FrameCursor) -> int:
         if self.return_slot:
             return word(cursor, self.return_slot)
         return register(cursor, self.return_register)
 
-    def rule(self, cursor: Cursor) -> Rule:
+    def rule(self, cursor: FrameCursor) -> Rule:
         saved = [RIP, self.return_slot - self.callers_sp] if self.return_slot else []
         if self.rbp_slot:
             saved += [RBP, self.rbp_slot - self.callers_sp]
@@ -92,3 +94,32 @@ def leaving(frame: int) -> Exit:
     way = returning_from(frame + 8)
     way.rbp_slot = frame
     return way
+
+
+# MERGED: Adapters pass arguments between compiled and interpreted code.
+#
+# To make room for them they move the return address by way of RAX, and keep the caller's SP in R13.
+# The code that is still to run tells how far they have come.
+
+
+# mov %rsp, %r13; sub $N, %rsp; and $-16, %rsp; and then push %rax, or mov %rax, (%rsp)
+_MOVING: Final = re.compile(
+    rb"(?P<keep>\x4c\x8b\xec)?(?:\x48\x83\xec.|\x48\x81\xec..\0\0)?(?:\x48\x83\xe4\xf0)?"
+    rb"(?:\x50|\x48\x89\x04\x24)",
+    re.DOTALL,
+)
+# mov %rsp, %r13, or lea 8(%rsp), %r13; mov %r13, %rsp; the jump into either kind of code
+_NEXT_STEP: Final = re.compile(
+    rb"\x4c\x8b\xec|\x4c\x8d\x6c\x24\x08|(?P<back>\x49\x8b\xe5)|(?P<interpret>\xff\xe1)|\x41\xff\xe3"
+)
+
+
+def way_out(ahead: bytes, cursor: FrameCursor) -> Exit:
+    sp, kept = int(cursor.sp), register(cursor, R13)
+    step = _NEXT_STEP.search(ahead)
+    if step is not None and step["back"]:  # it is calling the VM to patch its caller
+        return returning_from(kept)
+    if moving := _MOVING.match(ahead):
+        return Exit(sp if moving["keep"] else kept, 0, RAX)
+    # An interpreted caller is found by RBP, so it does no harm that its SP has been moved.
+    return Exit(kept, sp) if step is not None and step["interpret"] else returning_from(sp)

@@ -31,7 +31,7 @@ from ebpfprof.runtimes.hotspot.exits import (
 )
 from ebpfprof.runtimes.hotspot.layout import Layout
 from ebpfprof.runtimes.hotspot.memory import Memory, signed, unsigned
-from ebpfprof.unwind.runtime import Cursor
+from ebpfprof.unwind.runtime import FrameCursor
 
 METHOD_SLOT: Final = -24
 BYTECODE_SLOT: Final = -64
@@ -132,13 +132,13 @@ class Interpreter:
         return self._stretches[-1]
 
 
-def is_frame(cursor: Cursor, frame: int, sp: int) -> bool:
+def is_frame(cursor: FrameCursor, frame: int, sp: int) -> bool:
     """Whether that may be the RBP of an interpreted frame which reaches down to `sp`."""
     extension = word(cursor, frame - 8) - frame
     return frame % 8 == 0 and frame + BYTECODE_SLOT >= sp and 0 < extension < _MAX_EXTENSION_BYTES
 
 
-def ways_out(stretch: Stretch, cursor: Cursor) -> list[Exit]:
+def ways_out(stretch: Stretch, cursor: FrameCursor) -> list[Exit]:
     """Where the frame is not whole, the likeliest first."""
     sp, state = int(cursor.sp), stretch.state
     callers_sp = register(cursor, stretch.sp_register)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.native import i64
-from ebpfprof.runtimes.hotspot.instructions import end_of
+from ebpfprof.runtimes.hotspot.machine_code import end_of
 from ebpfprof.runtimes.hotspot.memory import signed
 
 _MAX_LOOP_BLOCKS: Final = 100_000  # over all loops of one method

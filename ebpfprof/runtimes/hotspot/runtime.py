@@ -4,18 +4,21 @@
 
 from typing import Final
 
+from ebpfprof.arch.x86_64 import X86_64
+from ebpfprof.binary.symtab import find_symbols, own_symbols
 from ebpfprof.events import Thread
-from ebpfprof.runtimes.context import RuntimeContext
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.hotspot.frames import Frames
-from ebpfprof.runtimes.hotspot.layout import VERSIONS, Layout
+from ebpfprof.runtimes.hotspot.layout import SYMBOLS, VERSIONS, Layout, Tables
 from ebpfprof.runtimes.hotspot.memory import Memory, signed
-from ebpfprof.runtimes.hotspot.tables import Tables
 from ebpfprof.runtimes.hotspot.vm import Vm, has_started
-from ebpfprof.runtimes.native_only import unsupported
+from ebpfprof.runtimes.unsupported import attach_unsupported, is_generated, unsupported_gap
 from ebpfprof.unwind.gaps import MissingFrames
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
-from ebpfprof.unwind.runtime import Cursor, Runtime
+from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
 
 REMEDY: Final = "Run it on a JDK that ebpfprof knows, or use async-profiler"
@@ -58,7 +61,7 @@ class Library:
             self._refuse(memory.host, f"this build of JDK {version} does not export {error}")
 
     def _refuse(self, host: RuntimeContext, reason: str) -> None:
-        self.refusal = unsupported(host, reason, REMEDY)
+        self.refusal = unsupported_gap(host, reason, REMEDY)
 
 
 class HotSpot(Runtime):
@@ -80,7 +83,7 @@ class HotSpot(Runtime):
     def handles(self, sites: ImageSites) -> bool:
         return sites.image.elf is None
 
-    def site_at(self, cursor: Cursor) -> Site | None:
+    def site_at(self, cursor: FrameCursor) -> Site | None:
         if self._frames is None and cursor.sites.image.elf is None:
             self._try_to_start(int(cursor.sample.time))
         frames = self._frames
@@ -95,7 +98,7 @@ class HotSpot(Runtime):
             self._unread = cursor.sample.thread
         return None
 
-    def rule_for(self, site: Site, cursor: Cursor) -> Rule:
+    def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
         return site.rule if self._frames is None else self._frames.rule
 
     def forked(self, pid: int) -> Runtime | None:
@@ -111,7 +114,7 @@ class HotSpot(Runtime):
             self._frames.close()
             self._frames = None  # which makes room for the profile
         elif self._unread is not None and self._library.refusal is None:
-            self._memory.host.note_on(self._unread, _GONE)
+            self._memory.host.warn_about(self._unread, _GONE)
 
     def _try_to_start(self, now: int) -> None:
         library, memory, load_bias = self._library, self._memory, self._load_bias
@@ -125,3 +128,27 @@ class HotSpot(Runtime):
             vm = Vm(memory, layout, load_bias, library.stub_list_at)
             self._code_low, self._code_high = vm.code_low, vm.code_high
             self._frames = Frames(vm, self._library_start, self._library_end)
+
+
+_STUB_LIST = "_ZN12StubCodeDesc5_listE"  # not exported, and needed only for the names of stubs
+
+
+def detect(image: Image, warn: Warn) -> Attach | None:
+    elf = image.elf
+    if elf is None:
+        return None
+    exported = {name: address for name, (address, _) in find_symbols(elf, SYMBOLS).items()}
+    if len(exported) < len(SYMBOLS):
+        return attach_unsupported(is_generated, "of all JVMs ebpfprof reads only HotSpot", REMEDY)
+    if elf.machine != X86_64.elf_machine or elf.word_size != X86_64.word_size:
+        cause = "Java's frames are read only on x86_64"
+        return attach_unsupported(is_generated, cause, "async-profiler shows them")
+    table = own_symbols(elf)
+    stub_list = table.find([_STUB_LIST]).get(_STUB_LIST, (0, 0))[0] if table else 0
+    library = Library(exported, stub_list)
+
+    def attach(host: RuntimeContext, space: AddressSpace, mapping: Mapping) -> HotSpot:
+        origin = mapping.origin
+        return HotSpot(host, space.pid, library, image.load_bias(origin), origin.start, origin.end)
+
+    return attach

@@ -1,17 +1,6 @@
-"""Any JIT compiler that writes a perf map or a jitdump. Node and .NET are dialects of this."""
+"""Any JIT compiler that writes a perf map or a jitdump. Start with `runtime`.
 
-from collections.abc import Callable
-
-from ebpfprof.process.images import Image
-from ebpfprof.process.space import Mapping
-from ebpfprof.runtimes.context import Attach, RuntimeContext
-from ebpfprof.runtimes.jit.dialect import Dialect
-from ebpfprof.runtimes.jit.runtime import JitRuntime
-
-
-def recognise(image: Image, note: Callable[[str], None]) -> Attach | None:
-    return None if image.elf else _attach
-
-
-def _attach(host: RuntimeContext, pid: int, mapping: Mapping) -> JitRuntime:
-    return JitRuntime(host, pid, Dialect())
+`formats` parses the files into a `code_table`. A `dialect` interprets one compiler's names and
+frames; V8 and .NET have their own. `live_files` opens the files of running processes, and
+`environment` makes launched commands write them.
+"""

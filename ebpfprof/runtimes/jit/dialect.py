@@ -1,4 +1,4 @@
-"""What one compiler's names mean, and how its frames are laid out. This one assumes the least."""
+"""How one JIT compiler spells its names and lays out its frames."""
 
 from typing import Protocol
 
@@ -6,90 +6,88 @@ from ebpfprof.arch.descriptor import Arch, ReadCode
 from ebpfprof.arch.instructions import decoder_for
 from ebpfprof.binary.eh_frame import LooseEhFrame
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.events import JitFiles
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.runtimes.jit.jitdump import source_of
-from ebpfprof.runtimes.jit.table import Code
+from ebpfprof.runtimes.jit.code_table import JitCode
+from ebpfprof.runtimes.jit.formats import source_line
 from ebpfprof.unwind.dwarf import DwarfMethod
 from ebpfprof.unwind.fp import frame_pointer_rule
 from ebpfprof.unwind.outcome import UnwindError
 from ebpfprof.unwind.rule import Rule, guessed_rule
-from ebpfprof.unwind.runtime import Cursor
+from ebpfprof.unwind.runtime import FrameCursor
 from ebpfprof.unwind.sites import Site
 
 
-class Listed(Protocol):
-    """What a process's files list, as of the sample at hand."""
+class CodeLookup(Protocol):
+    """The code that a process's files list, at the time of the cursor's sample."""
 
-    def code_at(self, address: int, cursor: Cursor) -> Code | None: ...
+    def code_at(self, address: int, cursor: FrameCursor) -> JitCode | None: ...
 
-    def site_in(self, code: Code, address: int, cursor: Cursor) -> Site: ...
+    def site_in(self, code: JitCode, address: int, cursor: FrameCursor) -> Site: ...
 
-    def mark_if_no_file(self, cursor: Cursor) -> bool: ...
+    def mark_if_no_file(self, cursor: FrameCursor) -> bool: ...
 
 
 class Dialect:
+    """The base class assumes nothing about the compiler."""
+
     path = "[jit]"
-    claims_all = False  # of the code outside ELF files, even where there is no file
-    advice = (  # follows the name of a process that has no file
+    owns_generated_code = False  # all code outside ELF files is the compiler's, listed or not
+    is_dump_buffered = False  # the perf map is then searched before the jitdump
+    can_request_files = False  # a running process can be asked to start writing them
+    no_files_warning = (  # follows the name of the process
         "runs generated code that has no names: have its runtime write a perf map or a jitdump."
     )
-    advice_on_precompiled = ""  # for when the files leave out over a fiftieth of the frames
-    dump_is_late = False  # so that the map is believed first
+    precompiled_warning = ""  # given if over 2% of the frames are in unlisted precompiled code
 
     def function(self, name: str) -> Function:
         return Function(name, name)
 
-    def line(self, function: Function, code: Code, offset: int) -> Line:
-        file, number = source_of(code, offset)
-        return Line(function._replace(file=text(file)), number)
+    def line(self, function: Function, code: JitCode, offset: int) -> Line:
+        file, number = source_line(code, offset)
+        return Line(function._replace(file=file), number)
 
-    def rule(self, arch: Arch, code: Code, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+    def rule(
+        self, arch: Arch, code: JitCode, pc: int, is_interrupted: bool, read: ReadCode
+    ) -> Rule:
         return (
-            _by_table(arch, code, pc if is_interrupted else pc - 1)
-            or _by_instructions(arch, code, pc, is_interrupted, read)
-            or self.nameless_rule(arch, pc, False, read)
+            _rule_from_eh_frame(arch, code, pc if is_interrupted else pc - 1)
+            or _rule_from_instructions(arch, code, pc, is_interrupted, read)
+            or self.unlisted_rule(arch, pc, False, read)
         )
 
-    def nameless_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+    def unlisted_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
+        """The rule for code whose bounds are unknown."""
         return frame_pointer_rule(arch, pc & arch.instruction_set_mask)
 
     def has_frame_pointer(self, is_interrupted: bool) -> bool:
-        """Whether that leads to the very caller, should the code not be at hand."""
+        """Whether the frame pointer is known to lead to the direct caller."""
         return False
 
     def has_code_in(self, image: Image) -> bool:
-        """Of an image that is no ELF file."""
+        """Whether an image that is not an ELF file may contain the compiler's code."""
         return not image.is_unreadable or image.path.startswith("/memfd:")
 
     def is_precompiled(self, image: Image) -> bool:
         return False
 
-    def ask_for_files(self, files: JitFiles, pid: int) -> bool:
-        """False if a running process cannot be asked to begin them."""
-        return False
-
-    def site_in_elf(self, cursor: Cursor, listed: Listed) -> Site | None:
+    def site_in_elf(self, cursor: FrameCursor, lookup: CodeLookup) -> Site | None:
+        """The site of a frame in an ELF file, or None to leave it to the native methods."""
         return None
 
 
-def note_on_version(path: str, version: str) -> str:
+def unknown_version_warning(path: str, version: str) -> str:
     return (
         f"{path} is {version}, which this ebpfprof does not know. Its compiled code is named "
         "only as its perf map spells it."
     )
 
 
-def text(name: bytes) -> str:
-    return name.decode(errors="backslashreplace")
-
-
-def _by_table(arch: Arch, code: Code, address: int) -> Rule | None:
-    """The table is written as if it lay behind the code, but few get that distance right."""
-    if not code.unwinding:
+def _rule_from_eh_frame(arch: Arch, code: JitCode, address: int) -> Rule | None:
+    """The table should assume that it follows the code, but few compilers get the offset right."""
+    if not code.eh_frame:
         return None
-    table = LooseEhFrame(code.unwinding, code.end + (code.start - code.end) % 8, arch.word_size)
+    table = LooseEhFrame(code.eh_frame, code.end + (code.start - code.end) % 8, arch.word_size)
     try:
         entries = list(table.entries())
         if len(entries) == 1 and (fde := entries[0]):
@@ -100,8 +98,8 @@ def _by_table(arch: Arch, code: Code, address: int) -> Rule | None:
         return None
 
 
-def _by_instructions(
-    arch: Arch, code: Code, pc: int, is_interrupted: bool, read: ReadCode
+def _rule_from_instructions(
+    arch: Arch, code: JitCode, pc: int, is_interrupted: bool, read: ReadCode
 ) -> Rule | None:
     if (decoder := decoder_for(arch)) is None:
         return None

@@ -1,7 +1,7 @@
-"""Makes a launched .NET name its code, and on request a Node.
+"""The environment that makes a launched .NET or Node write its perf map.
 
-Node is never asked by default: V8 aborts if it cannot create its map, and prints its log on
-standard output if it cannot create that. .NET just goes without its files.
+Node needs --jit-maps on: V8 aborts if it cannot create its map, and prints its log on standard
+output if it cannot create the log file. .NET just runs without its files.
 """
 
 import os
@@ -20,28 +20,28 @@ class Jit(IntFlag):
     DOTNET = 2
 
 
-_BETWEEN_WORDS = re.compile(r"""[\s;&|()`'"]+""")
+_WORD_SEPARATORS = re.compile(r"""[\s;&|()`'"]+""")
 _HEAD_BYTES = 256  # as much of a #! line as the kernel reads
 _APPHOST_BYTES = 256 << 10
-_APPHOST_MARK = b"hostfxr_main_startupinfo"  # what it asks of the runtime's loader
+_APPHOST_MARK = b"hostfxr_main_startupinfo"  # the function that an apphost looks up
 _RUNTIME_EXPORT = b"DotNetRuntimeInfo\0"  # of a program with the runtime built in
 _MAX_PROGRAMS = 16
 
 _NODE_MAP = b"--perf-basic-prof"
-_NODE_FRAMES = b"--interpreted-frames-native-stack"  # or all interpreted code has one name
+_NODE_FRAMES = b"--interpreted-frames-native-stack"  # otherwise all interpreted code has one name
 _DOTNET_VARIABLES = {
     b"PerfMapEnabled": b"1",
-    b"PerfMapStubGranularity": b"2",  # by default, .NET 10 gives up its jitdump at once
+    b"PerfMapStubGranularity": b"2",  # by default, .NET 10 stops writing its jitdump at once
 }
 
 
 def jits_in(arguments: Sequence[str], choice: str) -> Jit:
-    """Those that the command seems to start. Its first word is the program's path."""
+    """The compilers to enable for a command, whose first word is the program's path."""
     if choice != "auto":
         return Jit.NODE | Jit.DOTNET if choice == "on" else Jit(0)
     if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
         return Jit(0)  # a map that outgrew the limit would kill it with SIGXFSZ
-    words = [word for argument in arguments[1:] for word in _BETWEEN_WORDS.split(argument)]
+    words = [word for argument in arguments[1:] for word in _WORD_SEPARATORS.split(argument)]
     programs = [arguments[0], *filter(_is_program, words)][:_MAX_PROGRAMS]
     names = [*words, *programs, *map(os.path.realpath, programs)]
     return Jit.DOTNET if _names_dotnet(names) or any(map(_is_dotnet, programs)) else Jit(0)
@@ -50,7 +50,7 @@ def jits_in(arguments: Sequence[str], choice: str) -> Jit:
 def not_asked_by_user(
     jits: Jit, arguments: Sequence[str], environment: Mapping[bytes, bytes]
 ) -> Jit:
-    """Those whose files would not be written but for us."""
+    """The compilers whose files the user has not asked for."""
     words = b" ".join([*map(os.fsencode, arguments), environment.get(b"NODE_OPTIONS", b"")])
     if _NODE_MAP[2:] in words.replace(b"_", b"-"):
         jits &= ~Jit.NODE
@@ -59,14 +59,18 @@ def not_asked_by_user(
     return jits
 
 
-def with_maps(jits: Jit, environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """Whatever the user has said, for or against, stands."""
-    result = dict(environment)
+def with_maps(jits: Jit, environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:  # OLD
+    return {**environment, **map_variables(jits, environment)}
+
+
+def map_variables(jits: Jit, environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """The variables to set. The user's own settings are never overridden."""
+    result = {}
     if Jit.NODE in jits:
         theirs = environment.get(b"NODE_OPTIONS", b"")
-        said = theirs.replace(b"_", b"-")
-        ours = [option for option in (_NODE_MAP, _NODE_FRAMES) if option[2:] not in said]
-        if ours and b"--no-" + _NODE_MAP[2:] not in said:
+        normalized = theirs.replace(b"_", b"-")
+        ours = [option for option in (_NODE_MAP, _NODE_FRAMES) if option[2:] not in normalized]
+        if ours and b"--no-" + _NODE_MAP[2:] not in normalized:
             result[b"NODE_OPTIONS"] = b" ".join(filter(None, [theirs, *ours]))
     if Jit.DOTNET in jits and _dotnet_setting(environment, b"PerfMapEnabled") != b"0":
         for name, value in _DOTNET_VARIABLES.items():

@@ -1,7 +1,8 @@
 """Finds an interrupted function's return address on x86_64, by following its instructions.
 
-It serves code that keeps RBP for frame records and follows no other convention: a leaf may have
-no frame, or hold its return address in a register while it moves arguments about.
+This is for the stubs and builtins of V8 and .NET, which keep frame records in RBP but follow no
+other convention: a leaf may have no frame, or hold its return address in a register while it moves
+arguments. `unwind.analysis` assumes the C ABI. Here the first call or change of RBP is decisive.
 """
 
 from collections.abc import Callable
@@ -29,22 +30,22 @@ FRAME_RECORD: Final = X86_64.frame_records[0][0]
 
 _MAX_STEPS: Final = 300
 _BLOCK_BYTES: Final = 256
-_JUMP_BY_RCX: Final = b"\xff\xe1"  # V8's way on to the next handler or builtin, and never a switch
+_JUMP_BY_RCX: Final = b"\xff\xe1"  # in V8, a tail call to a handler or builtin, never a switch
 
-# An origin and an offset. The origin is a register as it was at the PC, the address of the word
-# that was loaded, or None.
+# An origin and an offset. The origin is a register's value at the PC, the address of a word that
+# was loaded, or None if it is unknown.
 Value = tuple[object, int]
 Decode = Callable[[int], Instruction | None]
 
 
-class _Path:
+class _PathState:
     def __init__(self, registers: dict[int, Value], memory: dict[Value, Value]) -> None:
         self.registers = registers
         self.memory = memory
 
     def value(self, register: int, offset: int = 0) -> Value:
-        is_followed = register not in (OTHER, ZERO)
-        origin, known = self.registers.get(register) or (register if is_followed else None, 0)
+        is_tracked = register not in (OTHER, ZERO)
+        origin, known = self.registers.get(register) or (register if is_tracked else None, 0)
         return origin, known + offset
 
     def load(self, register: int, offset: int) -> Value:
@@ -69,7 +70,7 @@ class _Path:
 
 
 class Lookahead:
-    """It remembers what it has read, so it is for code that does not change meanwhile."""
+    """Caches what it reads, so the code must not change while this object is in use."""
 
     def __init__(self, read: ReadCode) -> None:
         self._read_block = lru_cache(64)(read)
@@ -78,10 +79,10 @@ class Lookahead:
             self._decode = lru_cache(8192)(partial(decoder.decode, self._read))
 
     def layout_at(self, pc: int) -> FrameLayout | None:
-        waiting, seen = [(pc, _Path({}, {}))], set[int]()
-        doubtful: FrameLayout | None = None
-        while waiting and len(seen) < _MAX_STEPS:
-            address, path = waiting.pop()
+        pending, seen = [(pc, _PathState({}, {}))], set[int]()
+        fallback: FrameLayout | None = None
+        while pending and len(seen) < _MAX_STEPS:
+            address, path = pending.pop()
             instruction = None if address in seen else self._decode(address)
             seen.add(address)
             if instruction is None or instruction.flow is Flow.TRAP:
@@ -93,21 +94,23 @@ class Lookahead:
             if instruction.flow is Flow.COMPUTED_JUMP:
                 if self._read(address, 2) == _JUMP_BY_RCX:
                     return path.without_frame()
-                doubtful = doubtful or path.without_frame()
+                fallback = fallback or path.without_frame()
                 continue
             frame_pointer = path.value(RBP)
             for effect in instruction.effects:
                 path.apply(effect)
             if path.value(RBP) != frame_pointer:
-                is_made = path.value(RBP)[0] == path.value(RSP)[0]
-                return path.with_frame() if is_made else path.without_frame()
+                is_frame_built = path.value(RBP)[0] == path.value(RSP)[0]
+                return path.with_frame() if is_frame_built else path.without_frame()
             if instruction.flow is not Flow.JUMP:
-                waiting.append((instruction.end, path))
+                pending.append((instruction.end, path))
                 continue
-            waiting.append((instruction.targets[0], path))
+            pending.append((instruction.targets[0], path))
             if instruction.bypass is not None:
-                waiting.append((instruction.bypass, _Path({**path.registers}, {**path.memory})))
-        return None if waiting else doubtful
+                pending.append(
+                    (instruction.bypass, _PathState({**path.registers}, {**path.memory}))
+                )
+        return None if pending else fallback
 
     def _read(self, address: int, size: int) -> bytes:
         skipped = address % _BLOCK_BYTES
@@ -118,8 +121,8 @@ class Lookahead:
 
 
 @lru_cache(1024)
-def rule_of(method: str, layout: FrameLayout | None) -> Rule:
-    """Where nothing is known, the frame record is the best guess."""
+def rule_from_layout(method: str, layout: FrameLayout | None) -> Rule:
+    """Without a layout, it assumes a frame record."""
     rule = guessed_rule(method, layout or FRAME_RECORD, X86_64)
     rule.is_frame_record = layout in (None, FRAME_RECORD)
     return rule

@@ -1,36 +1,140 @@
-"""Frames in one process's JIT code."""
+"""Names and unwinds the frames in one process's JIT code."""
 
 # Compiled with mypyc.
 
 import os
+import re
 from functools import partial
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.events import UPROBES_PAGE, Mapped, Sample
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.runtimes.context import RuntimeContext
+from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.generated_names import stable_name
-from ebpfprof.runtimes.jit.dialect import Dialect, text
-from ebpfprof.runtimes.jit.sources import Sources
-from ebpfprof.runtimes.jit.table import IN_DOUBT, Code
+from ebpfprof.runtimes.jit.code_table import AMBIGUOUS, JitCode
+from ebpfprof.runtimes.jit.dialect import Dialect
+from ebpfprof.runtimes.jit.formats import JitDump, JitFile, PerfMap
 from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, MissingFrames
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
-from ebpfprof.unwind.runtime import Cursor, Runtime
+from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
 
-_MAX_AWAITED: Final = 16384
-_FEW_FRAMES: Final = 500  # so that a stray one in a short recording brings no advice
+_DUMP_PATH: Final = re.compile(r"/jit-\d+\.dump$")  # its writer maps it so that profilers find it
+_MAP_NAME: Final = "perf-{pid}.map"
+_MAX_OWN_FILES: Final = 6
+_MAX_INHERITED_FILES: Final = 8
+
+_MAX_UNLISTED: Final = 16384
 _MAX_SITES: Final = 100_000
+_FEW_FRAMES: Final = 500  # so that a stray frame in a short recording causes no warning
 _RENAMING_INTERVAL_NS: Final = 100_000_000
-_ASKING_INTERVAL_NS: Final = 100_000_000
-_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
-_NOT_LISTED: Final = MissingFrames(Outcome.NOT_IN_JIT_MAP)
+_REQUEST_INTERVAL_NS: Final = 100_000_000
+_CALLER_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
+_NOT_IN_MAP: Final = MissingFrames(Outcome.NOT_IN_JIT_MAP)
 
 
-class _Awaited:
-    """Code that has run before it was announced, as it does where a compiler buffers its file."""
+def detect(image: Image, warn: Warn) -> Attach | None:
+    return None if image.elf else attach_jit(Dialect())
+
+
+def attach_jit(dialect: Dialect) -> Attach:
+    def attach(context: RuntimeContext, space: AddressSpace, mapping: Mapping) -> Runtime:
+        files = _ProcessFiles(context, space.pid, dialect.is_dump_buffered, [])
+        for mapped in space.origins():
+            files.on_mapped(mapped)
+        if dialect.owns_generated_code:  # open the files while the process exists
+            files.catch_up(mapping.origin.time)
+        return JitRuntime(context, space.pid, dialect, files)
+
+    return attach
+
+
+class _ProcessFiles:
+    """The perf maps and jitdumps of one process, and of those that it was forked from."""
+
+    def __init__(
+        self, context: RuntimeContext, pid: int, is_dump_buffered: bool, inherited: list[JitFile]
+    ) -> None:
+        self._context = context
+        self._pid = pid
+        self._is_dump_buffered = is_dump_buffered
+        self._own: list[JitFile] = [PerfMap(context, pid, f"/tmp/{_MAP_NAME}")]
+        self._inherited = inherited
+        self._all = self._own + inherited  # in the order in which they are searched
+        self._last_match = self._own[0]
+
+    def on_mapped(self, mapped: Mapped) -> None:
+        path, known = mapped.path, [file.path for file in self._own]
+        if not _DUMP_PATH.search(path) or path in known or len(known) >= _MAX_OWN_FILES:
+            return
+        index = len(known) if self._is_dump_buffered else 0
+        self._own.insert(index, JitDump(self._context, self._pid, path))
+        if (map_path := os.path.join(os.path.dirname(path), _MAP_NAME)) not in known:
+            self._own.append(PerfMap(self._context, self._pid, map_path))
+        self._all = self._own + self._inherited
+
+    def forked(self, pid: int) -> "_ProcessFiles":
+        inherited = [file for file in self._all if file.exists][:_MAX_INHERITED_FILES]
+        return _ProcessFiles(self._context, pid, self._is_dump_buffered, inherited)
+
+    def catch_up(self, time: int) -> None:
+        for file in self._own:
+            file.catch_up(time)
+
+    def find(self, address: int, time: int) -> JitCode | None:
+        for file in self._all:
+            if code := file.find(address, time):
+                self._last_match = file
+                return code
+        return None
+
+    def find_without_reading(self, address: int, time: int) -> JitCode | None:
+        for file in self._all:
+            if code := file.table.find(address, time):
+                return code
+        return None
+
+    def with_lines(self, code: JitCode, time: int) -> JitCode:
+        """A buffered jitdump's record of the same code, if that has been written by now."""
+        for file in self._own[1:] if self._is_dump_buffered else []:
+            other = file.find(code.start, time)
+            if other and (other.start, other.name) == (code.start, code.name):
+                return other
+        return code
+
+    def instructions(self, code: JitCode, offset: int, size: int) -> bytes:
+        """`code` is the last result of `find`."""
+        return self._last_match.instructions(code, offset, size)
+
+    def exist(self) -> bool:
+        return any(file.exists for file in self._all)
+
+    def exist_at(self, time: int) -> bool:
+        for file in self._own:
+            if not file.exists and time > file.read_at:
+                file.catch_up(time)
+        return self.exist()
+
+    def updates(self) -> int:
+        return sum(file.updates for file in self._all)
+
+    def finish(self) -> None:
+        for file in self._own:
+            file.finish()
+
+    def close(self) -> None:
+        for file in self._own:
+            file.is_closed = True
+        if self._context.jit_files:
+            self._context.jit_files.release(self._pid)
+
+
+class _UnlistedCode:
+    """An address that no file lists yet. Compilers buffer their files, so it may be named later."""
 
     def __init__(self, site: Site, time: int, is_precompiled: bool) -> None:
         self.site = site
@@ -41,73 +145,66 @@ class _Awaited:
 
 class JitRuntime(Runtime):
     def __init__(
-        self, host: RuntimeContext, pid: int, dialect: Dialect, parent: "JitRuntime | None" = None
+        self, context: RuntimeContext, pid: int, dialect: Dialect, files: _ProcessFiles
     ) -> None:
-        self._host = host
+        self._context = context
         self._pid = pid
         self._dialect = dialect
-        self._claims_all: bool = dialect.claims_all
-        self._no_map: MissingFrames = host.gap(Outcome.NO_JIT_MAP, dialect.advice)
-        legacy = parent._sources.legacy() if parent else []
-        self._sources: Sources = Sources(host, pid, dialect.dump_is_late, legacy)
-        for mapped in [] if parent else host.mappings_of(pid):
-            self._sources.follow(mapped)
-        self._rule: Rule | None = None  # for the site at hand, if not its own
-        self._sampled: list[dict[int, Site]] = []
+        self._files = files
+        self._owns_generated_code: bool = dialect.owns_generated_code
+        self._no_map = context.missing_frames(Outcome.NO_JIT_MAP, dialect.no_files_warning)
+        self._rule: Rule | None = None  # for the current frame, if its site's does not apply
+        self._site_caches: list[dict[int, Site]] = []  # each belongs to a JitCode
         self._site_count = 0
-        self._awaited: dict[int, _Awaited] = {}  # by address
+        self._unlisted: dict[int, _UnlistedCode] = {}  # by address
         self._named_frames = 0
-        self._reads = self._failed_reads = 0  # of instructions, for the rule at hand
-        self._growths = 0
+        self._reads = self._failed_reads = 0  # of instructions, for the rule being made
+        self._file_updates = 0
         self._renaming_due = 0
-        self._asking_due = 0
-
-    def open_files(self, time: int) -> None:
-        """While the process is there."""
-        self._sources.catch_up(time)
+        self._request_due = 0
 
     def handles(self, sites: ImageSites) -> bool:
-        return self._claims_all or sites.image.elf is None
+        return self._owns_generated_code or sites.image.elf is None
 
-    def site_at(self, cursor: Cursor) -> Site | None:
+    def site_at(self, cursor: FrameCursor) -> Site | None:
         self._rule = None
         if cursor.sites.image.elf is not None:
-            return self._dialect.site_in_elf(cursor, self) if self._claims_all else None
+            return self._dialect.site_in_elf(cursor, self) if self._owns_generated_code else None
         address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
         code = self.code_at(address, cursor)
-        return self.site_in(code, address, cursor) if code else self._nameless_site(cursor)
+        return self.site_in(code, address, cursor) if code else self._unlisted_site(cursor)
 
-    def rule_for(self, site: Site, cursor: Cursor) -> Rule:
+    def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
         return self._rule or site.rule
 
     def prefetch(self, sample: Sample) -> bool:
-        """Most processes that make memory executable list no code."""
-        return not (self._claims_all or self._sources.exist_at(sample.time))
+        """Most processes that make memory executable write no files, and need no unwinding."""
+        return not (self._owns_generated_code or self._files.exist_at(sample.time))
 
-    def follow(self, mapped: Mapped) -> None:
-        self._sources.follow(mapped)
+    def on_mapped(self, mapped: Mapped) -> None:
+        self._files.on_mapped(mapped)
 
     def forked(self, pid: int) -> Runtime | None:
-        return JitRuntime(self._host, pid, self._dialect, self)
+        return JitRuntime(self._context, pid, self._dialect, self._files.forked(pid))
 
     def close(self) -> None:
-        if self._awaited:
-            self._sources.finish()
-            self._name_the_awaited()
-        missed = sum(each.frames for each in self._awaited.values() if each.is_precompiled)
+        if self._unlisted:
+            self._files.finish()
+            self._name_unlisted()
+        missed = sum(each.frames for each in self._unlisted.values() if each.is_precompiled)
         if missed * 50 > self._named_frames + _FEW_FRAMES:
-            self._host.warn(self._dialect.advice_on_precompiled)
-        self._sources.close()
+            self._context.warn(self._dialect.precompiled_warning)
+        self._files.close()
 
-    def code_at(self, address: int, cursor: Cursor) -> Code | None:
+    def code_at(self, address: int, cursor: FrameCursor) -> JitCode | None:
         time = cursor.sample.time
-        code = self._sources.find(address, time)
-        if self._awaited and time >= self._renaming_due:
+        code = self._files.find(address, time)
+        if self._unlisted and time >= self._renaming_due:
             self._renaming_due = time + _RENAMING_INTERVAL_NS
-            self._name_the_awaited()
+            self._name_unlisted()
         return code
 
-    def site_in(self, code: Code, address: int, cursor: Cursor) -> Site:
+    def site_in(self, code: JitCode, address: int, cursor: FrameCursor) -> Site:
         self._named_frames += 1
         if code.sites is None:
             code.sites = {}
@@ -115,111 +212,108 @@ class JitRuntime(Runtime):
         site = code.sites.get(key)
         if site is None:
             site = self._make_site(code, address, cursor)
-            self._keep(code.sites, key, site)
+            self._cache(code.sites, key, site)
         if site.gap is not None:
             cursor.mark(site.gap)
         return site
 
-    def mark_if_no_file(self, cursor: Cursor) -> bool:
-        if self._sources.exist():
+    def mark_if_no_file(self, cursor: FrameCursor) -> bool:
+        if self._files.exist():
             return False
         cursor.mark(self._no_map)
         return True
 
-    def _make_site(self, code: Code, address: int, cursor: Cursor) -> Site:
-        arch, read = BY_ELF_MACHINE[cursor.sample.machine], partial(self._instructions, code)
+    def _make_site(self, code: JitCode, address: int, cursor: FrameCursor) -> Site:
+        dialect, is_interrupted = self._dialect, cursor.is_interrupted
+        arch, read = BY_ELF_MACHINE[cursor.sample.machine], partial(self._read_code, code)
         self._reads = self._failed_reads = 0
-        rule = self._dialect.rule(arch, code, cursor.pc, cursor.is_interrupted, read)
-        described = self._sources.with_lines(code, cursor.sample.time)
-        site = self._host.site(self._dialect.path, [self._line(described, address)], rule)
-        if code.name == IN_DOUBT:
+        rule = dialect.rule(arch, code, cursor.pc, is_interrupted, read)
+        line = self._line(self._files.with_lines(code, cursor.sample.time), address)
+        site = self._context.make_site(dialect.path, [line], rule)
+        if code.name == AMBIGUOUS:
             site.gap = UNKNOWN_FUNCTION
-        elif self._is_guess(cursor):
-            site.gap = _GUESSED
+        elif 0 < self._failed_reads == self._reads and not dialect.has_frame_pointer(
+            is_interrupted
+        ):
+            site.gap = _CALLER_GUESSED
         return site
 
-    def _is_guess(self, cursor: Cursor) -> bool:
-        """Of the rule that has just been made."""
-        is_gone = 0 < self._failed_reads == self._reads
-        return is_gone and not self._dialect.has_frame_pointer(cursor.is_interrupted)
-
-    def _keep(self, sites: dict[int, Site], key: int, site: Site) -> None:
+    def _cache(self, sites: dict[int, Site], key: int, site: Site) -> None:
         if self._site_count == _MAX_SITES:
-            while self._sampled:
-                self._sampled.pop().clear()
+            while self._site_caches:
+                self._site_caches.pop().clear()
             self._site_count = 0
         if not sites:
-            self._sampled.append(sites)
+            self._site_caches.append(sites)
         sites[key] = site
         self._site_count += 1
 
-    def _line(self, code: Code, address: int) -> Line:
+    def _line(self, code: JitCode, address: int) -> Line:
         function = code.function
         if function is None:
-            function = self._dialect.function(text(code.name))
+            function = self._dialect.function(code.name.decode(errors="backslashreplace"))
             name, symbol = stable_name(function.name), stable_name(function.system_name)
             function = code.function = function._replace(name=name, system_name=symbol)
         return self._dialect.line(function, code, address - code.start)
 
-    def _instructions(self, code: Code, address: int, size: int) -> bytes:
-        """A dump's copy is of the right moment, and outlives the process."""
-        copy = self._sources.instructions(code, address - code.start, size)
-        data = copy or self._memory(address, size)
+    def _read_code(self, code: JitCode, address: int, size: int) -> bytes:
+        """Prefers a jitdump's copy, which cannot have been overwritten and outlives the process."""
+        copy = self._files.instructions(code, address - code.start, size)
+        data = copy or self._read_memory(address, size)
         self._reads += 1
         self._failed_reads += int(not data)
         return data
 
-    def _memory(self, address: int, size: int) -> bytes:
-        return self._host.read(self._pid, address, size)
+    def _read_memory(self, address: int, size: int) -> bytes:
+        return self._context.read(self._pid, address, size)
 
-    def _nameless_site(self, cursor: Cursor) -> Site | None:
-        has_files, image = self._sources.exist(), cursor.sites.image
-        if not self._dialect.has_code_in(image) or image.path == UPROBES_PAGE:
+    def _unlisted_site(self, cursor: FrameCursor) -> Site | None:
+        dialect, has_files, image = self._dialect, self._files.exist(), cursor.sites.image
+        if not dialect.has_code_in(image) or image.path == UPROBES_PAGE:
             return None
-        if not (has_files or self._claims_all):
-            if not cursor.native_site().rule.is_signal_frame:  # some CPUs' kernels map such code
+        if not (has_files or self._owns_generated_code):
+            # On some CPUs the kernel maps the signal trampoline as anonymous code.
+            if not cursor.native_site().rule.is_signal_frame:
                 cursor.mark(self._no_map)
             return None
-        arch, pc = BY_ELF_MACHINE[cursor.sample.machine], cursor.pc
-        rule = self._rule = self._dialect.nameless_rule(
-            arch, pc, cursor.is_interrupted, self._memory
-        )
+        arch, pc, read = BY_ELF_MACHINE[cursor.sample.machine], cursor.pc, self._read_memory
+        rule = self._rule = dialect.unlisted_rule(arch, pc, cursor.is_interrupted, read)
         if not has_files:
-            self._ask_for_files(cursor.sample.time)
+            self._request_files(cursor.sample.time)
         if self.mark_if_no_file(cursor):
             site = cursor.native_site()
-            if not site.rule.method:  # an assembly, in which no native method finds its way
-                site.rule = self._dialect.nameless_rule(arch, pc, False, self._memory)
+            if not site.rule.method:  # no native method can unwind a .NET assembly
+                site.rule = dialect.unlisted_rule(arch, pc, False, read)
             return site
         address = pc if cursor.is_interrupted else pc - 1
-        if address not in self._awaited:
-            if len(self._awaited) == _MAX_AWAITED:
-                self._awaited.clear()
-            is_assembly = self._dialect.is_precompiled(image)
-            name = f"[unknown in {os.path.basename(image.path)}]" if is_assembly else "[unknown]"
-            line = Line(Function(name, ""), 0)
-            site = self._host.site(self._dialect.path, [line], rule)
+        if address not in self._unlisted:
+            if len(self._unlisted) == _MAX_UNLISTED:
+                self._unlisted.clear()
+            is_precompiled = dialect.is_precompiled(image)
+            name = f"[unknown in {os.path.basename(image.path)}]" if is_precompiled else "[unknown]"
+            site = self._context.make_site(dialect.path, [Line(Function(name, ""), 0)], rule)
             site.is_provisional = True
-            self._awaited[address] = _Awaited(site, cursor.sample.time, is_assembly)
-        awaited = self._awaited[address]
-        awaited.frames += 1
-        cursor.mark(_NOT_LISTED if self._dialect.has_frame_pointer(False) else _GUESSED)
-        return awaited.site
+            self._unlisted[address] = _UnlistedCode(site, cursor.sample.time, is_precompiled)
+        unlisted = self._unlisted[address]
+        unlisted.frames += 1
+        cursor.mark(_NOT_IN_MAP if dialect.has_frame_pointer(False) else _CALLER_GUESSED)
+        return unlisted.site
 
-    def _name_the_awaited(self) -> None:
-        growths = self._sources.growths()
-        if growths == self._growths:
+    def _name_unlisted(self) -> None:
+        updates = self._files.updates()
+        if updates == self._file_updates:
             return
-        self._growths = growths
-        for address, awaited in list(self._awaited.items()):
-            if code := self._sources.find_known(address, awaited.time):
-                site, lines = awaited.site, [self._line(code, address)]
-                site.location = self._host.site(self._dialect.path, lines, site.rule).location
-                del self._awaited[address]
+        self._file_updates = updates
+        for address, unlisted in list(self._unlisted.items()):
+            if code := self._files.find_without_reading(address, unlisted.time):
+                site, lines, path = unlisted.site, [self._line(code, address)], self._dialect.path
+                site.location = self._context.make_site(path, lines, site.rule).location
+                del self._unlisted[address]
 
-    def _ask_for_files(self, time: int) -> None:
-        """Only once its code has been seen to run: a .NET that is asked as it starts crashes."""
-        files = self._host.jit_files
-        if files and time >= self._asking_due and self._dialect.ask_for_files(files, self._pid):
-            self._asking_due = time + _ASKING_INTERVAL_NS
-            self._sources.catch_up(time)
+    def _request_files(self, time: int) -> None:
+        """Called only after generated code has run: .NET crashes if it is asked as it starts."""
+        files = self._context.jit_files
+        if files and self._dialect.can_request_files and time >= self._request_due:
+            self._request_due = time + _REQUEST_INTERVAL_NS
+            files.ask_dotnet(self._pid)
+            self._files.catch_up(time)

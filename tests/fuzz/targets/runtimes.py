@@ -1,9 +1,9 @@
 """What is read out of an interpreter's memory, which its program can write at will."""
 
 from ebpfprof.events import SECTION_MEMORY, SECTION_PYTHON_FRAMES, SECTION_THREAD_POINTER, Section
-from ebpfprof.runtimes.cpython import layouts
+from ebpfprof.runtimes.cpython import builds
 from ebpfprof.runtimes.cpython.remote import FRAME, LIST_HEAD
-from ebpfprof.runtimes.hotspot.streams import Stream, line_table, scope_chain
+from ebpfprof.runtimes.hotspot.methods import Stream, line_table, scope_chain
 from fuzz.damage import mangled, number, overwritten, word
 from fuzz.entries import recording, started
 from fuzz.programs import assembled
@@ -16,7 +16,7 @@ _LIBPYTHON = f"""
     .globl Py_GetVersion, Py_Version, _PyEval_EvalFrameDefault
     Py_GetVersion: _PyEval_EvalFrameDefault: .cfi_startproc; .fill 64, 1, 0x90; .cfi_endproc
     .size _PyEval_EvalFrameDefault, 64
-    .section .PyRuntime, "a"; .fill {layouts.DEBUG_OFFSETS_BYTES}, 1, 0
+    .section .PyRuntime, "a"; .fill {builds.DEBUG_OFFSETS_BYTES}, 1, 0
     Py_Version: .ascii "{_VERSION.decode()}"
 """
 _OBJECT_BYTES = 256
@@ -31,8 +31,8 @@ def cpython(scratch):
         minor, path = dice.randrange(8, 15), scratch / "libpython3.so"
         version = bytes([0xF0, 0, minor, 3])
         data = bytearray(program.data.replace(_VERSION, version))
-        layout = layouts.FIXED.get(minor) or layouts.FIXED[12]
-        if minor in layouts.SELF_DESCRIBING:
+        layout = builds.FIXED.get(minor) or builds.FIXED[12]
+        if minor in builds.SELF_DESCRIBING:
             described = _debug_offsets(dice, minor, version, layout)
             data[runtime : runtime + len(described)] = described
         path.write_bytes(data)
@@ -70,10 +70,10 @@ def hotspot(scratch):
 
 def _debug_offsets(dice, minor, version, layout):
     """From 3.13 on, the file says where the fields are."""
-    data = bytearray((layouts.DEBUG_COOKIE + version).ljust(layouts.DEBUG_OFFSETS_BYTES, b"\0"))
+    data = bytearray((builds.DEBUG_COOKIE + version).ljust(builds.DEBUG_OFFSETS_BYTES, b"\0"))
     known = layout._asdict() | layout.offsets._asdict()
-    for name, places in layouts._DESCRIBED_AT.items():
-        at = places[layouts.SELF_DESCRIBING.index(minor)]
+    for name, places in builds._DESCRIBED_AT.items():
+        at = places[builds.SELF_DESCRIBING.index(minor)]
         data[at : at + 8] = word(number(dice) if dice.random() < 0.04 else known[name])
     return data
 

@@ -7,7 +7,7 @@ from typing import Final
 from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.hotspot import machine_code
-from ebpfprof.runtimes.hotspot.blobs import NO_SCOPE, Blob, Call, Compiled, shared_calls
+from ebpfprof.runtimes.hotspot.code_cache import NO_SCOPE, Blob, Call, Compiled, shared_calls
 from ebpfprof.runtimes.hotspot.exits import UNREADABLE, sized_rule
 from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes, is_poll
 from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth, Prologue
@@ -70,7 +70,7 @@ class Places:
         self._sweep_due = 0
         self._trap = 0
         self._last: Place | None = None
-        self._reads_lines = vm.memory.host.reads_lines
+        self._reads_lines = vm.memory.host.with_lines
 
     def turn_to(self, now: int) -> None:
         """Before each sample."""
@@ -217,7 +217,7 @@ class Places:
         return lines
 
     def _site(self, lines: list[Line]) -> Site:
-        return self._vm.memory.host.site(_PATH, lines, UNREADABLE)
+        return self._vm.memory.host.make_site(_PATH, lines, UNREADABLE)
 
     def _describe(self, place: Place, blob: Compiled, is_interrupted: bool) -> None:
         pc = place.pc

@@ -4,6 +4,8 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.events import (
     SECTION_MEMORY,
     SECTION_PYTHON_FRAMES,
@@ -12,11 +14,13 @@ from ebpfprof.events import (
     Thread,
 )
 from ebpfprof.native import i64, read_i64_le
-from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.cpython.builds import Build
-from ebpfprof.runtimes.cpython.names import UNNAMED, Names
-from ebpfprof.runtimes.cpython.placing import Run, pair, place
+from ebpfprof.process.images import Image
+from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
+from ebpfprof.runtimes.cpython.builds import Build, UnknownBuildError, build_in, evaluators_in
+from ebpfprof.runtimes.cpython.code_objects import UNNAMED, Names
 from ebpfprof.runtimes.cpython.remote import Remote, word_in
+from ebpfprof.runtimes.unsupported import attach_unsupported
 from ebpfprof.unwind.frame import StackMemory
 from ebpfprof.unwind.frame_list import FrameList
 from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, MissingFrames
@@ -118,7 +122,7 @@ class Interpreter(Runtime):
     def close(self) -> None:
         names = self._names
         if self._missed and names.missed_samples * 20 > names.listed_samples + _FEW_SAMPLES:
-            self._remote.host.note_on(self._missed, _MISSED)
+            self._remote.host.warn_about(self._missed, _MISSED)
 
     def _has_all_frames(self, frame_list: FrameList) -> bool:
         """Only the innermost evaluator may be without one, as it starts or ends a call."""
@@ -216,3 +220,84 @@ def _is_shim(site: Site) -> bool:
 
 def _lies_in(site: Site, path: str) -> bool:
     return site.image is not None and site.image.path == path
+
+
+# MERGED: Puts runs of Python frames in the place of the native frames that evaluate them.
+
+
+_COMPLETE: Final = Outcome.COMPLETE
+
+
+@mypyc_attr(acyclic=True)
+class Run:
+    """The Python frames of one call of the evaluator, innermost first."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self.anchor: i64 = 0  # an address within the evaluator's native frame, if one is known
+
+
+def place(runs: list[Run], native: FrameList, why_cut: Outcome | None) -> FrameList:
+    """`why_cut` is given if there are more Python frames than the runs hold."""
+    count, woven = native.count, native.redraft()
+    copied: i64 = 0
+    for run in runs:
+        index = copied
+        while index < count - 1 and not native.sp(index) <= run.anchor < native.sp(index + 1):
+            index += 1
+        is_found = index < count - 1
+        if not is_found and native.outcome is _COMPLETE:
+            why_cut = Outcome.RUNTIME_UNREADABLE  # the list and the stack are of different moments
+            break
+        # Where the native walk has ended early, Python's callers are known all the same.
+        end = index if is_found else count
+        woven.copy_from(native, copied, end)
+        sp = native.sp(min(index, count - 1))
+        for site in run.sites:
+            woven.add_named(site, sp)
+        copied = end + 1 if is_found and run.sites else end
+    # The native callers of frames that are missing would seem to have called those that are not.
+    if not (why_cut and woven.count):
+        woven.copy_from(native, copied, count)
+    return woven.frame_list(why_cut if why_cut and native.outcome is _COMPLETE else native.outcome)
+
+
+def pair(frames: list[Site], evaluators: list[int], native: FrameList, is_whole: bool) -> list[Run]:
+    """Up to 3.10, each frame has a call of the evaluator to itself, and nothing tells which."""
+    surplus = len(evaluators) - len(frames)
+    if is_whole and native.outcome is _COMPLETE:
+        if surplus == 1:  # the innermost has yet to link its frame, or has unlinked it
+            evaluators = evaluators[1:]
+        elif surplus < 0 and evaluators:  # C code has linked frames of its own
+            evaluators = evaluators[:1] * -surplus + evaluators
+    runs: list[Run] = []
+    for index, site in enumerate(frames):
+        anchor = native.sp(evaluators[index]) if index < len(evaluators) else 0
+        if not runs or runs[-1].anchor != anchor:
+            runs.append(Run())
+            runs[-1].anchor = anchor
+        runs[-1].sites.append(site)
+    return runs
+
+
+_REMEDY = "Run it on a Python that ebpfprof knows, or use py-spy"
+
+
+def detect(image: Image, warn: Warn) -> Attach | None:
+    if image.elf is None:
+        return None
+    try:
+        build = build_in(image.elf, image.path)
+    except UnknownBuildError as error:
+        return attach_unsupported(evaluators_in(image.elf, image.path).covers, str(error), _REMEDY)
+    if build is None:
+        return None
+    names = Names(build.layout)
+
+    def attach(host: RuntimeContext, space: AddressSpace, mapping: Mapping) -> Interpreter:
+        runtime = build.runtime + image.load_bias(mapping.origin)
+        return Interpreter(
+            host, space.pid, build, names, runtime, salt=mapping.origin.time << 22 | space.pid
+        )
+
+    return attach

@@ -1,4 +1,4 @@
-"""What the assembly of Go's runtime does, on the CPUs whose Go stacks we follow."""
+"""What the assembly code of Go's runtime does on x86_64 and arm64."""
 
 import re
 from collections.abc import Callable
@@ -15,25 +15,25 @@ class ThreadLocal(NamedTuple):
     """Where a thread keeps the address of its running goroutine."""
 
     offset: int = 0  # from the thread pointer
-    got_slot: int = 0  # or the link address at which the loader puts that offset
+    got_slot: int = 0  # or else the link address where the loader stores that offset
 
 
 class GoAbi(NamedTuple):
     pushed_bytes: int  # by a call
     system_call: bytes
-    # Before it moves SP for C's sake, a function saves it with one of these, in that register.
-    sp_keepers: tuple[tuple[bytes, int], ...]
-    # In the stub that calls morestack, what puts the return address aside, and where.
-    link_keeper: tuple[bytes, int] | None
-    # How much of the frame is below the saved link register, by the next instruction's address.
+    # The instructions, and their target registers, that save SP before it is moved for C code.
+    sp_saves: tuple[tuple[bytes, int], ...]
+    # Likewise for the link register, in the stub that calls morestack.
+    link_save: tuple[bytes, int] | None
+    # How much of the frame is below the saved link register, at an instruction's address.
     bytes_below_link: Callable[[ReadCode, int], int]
-    popped_return: int  # the register that has it during vfork
-    thread_local_bytes: int  # that Go takes
-    thread_local: Callable[[ReadCode, int, int], ThreadLocal | None]  # by asmcgocall's bounds
-    saved_by_crosscall: Callable[[int], Slots]  # by Go's version
-    # Above asmcgocall's SP: the goroutine, and how deep in its stack it was. By the code.
+    vfork_return_register: int  # has the return address while that is popped
+    thread_local_bytes: int  # that Go itself uses
+    thread_local: Callable[[ReadCode, int, int], ThreadLocal | None]  # given asmcgocall's bounds
+    saved_by_crosscall: Callable[[int], Slots]  # given Go's version
+    # Given asmcgocall's code: the offsets from its SP of the goroutine and of its stack depth.
     cgo_call_slots: Callable[[bytes], tuple[int, int]]
-    callback_slot: int  # above cgocallback's SP: what the system stack's was before
+    callback_slot: int  # the offset from cgocallback's SP of the previous system stack SP
 
 
 _MAX_FUNCTION_BYTES = 1024
@@ -54,7 +54,7 @@ def _x86_64_thread_local(read: ReadCode, start: int, end: int) -> ThreadLocal | 
 
 
 def _arm64_thread_local(read: ReadCode, start: int, end: int) -> ThreadLocal | None:
-    """It calls save_g, which has `mrs x0, tpidr_el0` and then loads the offset into x27."""
+    """asmcgocall calls save_g, which has `mrs x0, tpidr_el0` and then loads the offset into x27."""
     for address in range(start, min(end, start + _MAX_FUNCTION_BYTES), 4):
         call = word_at(read, address)
         if call >> 26 == 0x25:
@@ -98,14 +98,14 @@ GO_ABIS = {
     x86_64.X86_64.elf_machine: GoAbi(
         pushed_bytes=8,
         system_call=b"\x0f\x05",
-        sp_keepers=(
+        sp_saves=(
             (b"\x49\x89\xe4", 12),
             (b"\x48\x89\xe3", x86_64.RBX),
             (b"\x48\x89\xe5", x86_64.RBP),
         ),
-        link_keeper=None,
+        link_save=None,
         bytes_below_link=lambda read, address: 0,
-        popped_return=12,
+        vfork_return_register=12,
         thread_local_bytes=8,
         thread_local=_x86_64_thread_local,
         saved_by_crosscall=lambda _: tuple((r, -8 - 8 * n) for n, r in enumerate(_X86_64_PUSHED)),
@@ -115,10 +115,10 @@ GO_ABIS = {
     arm64.ARM64.elf_machine: GoAbi(
         pushed_bytes=0,
         system_call=b"\x01\0\0\xd4",
-        sp_keepers=((b"\xf4\x03\x00\x91", 20),),
-        link_keeper=(b"\xe3\x03\x1e\xaa", 3),
+        sp_saves=((b"\xf4\x03\x00\x91", 20),),
+        link_save=(b"\xe3\x03\x1e\xaa", 3),
         bytes_below_link=_arm64_bytes_below_link,
-        popped_return=-1,
+        vfork_return_register=-1,
         thread_local_bytes=16,
         thread_local=_arm64_thread_local,
         saved_by_crosscall=_arm64_crosscall,
