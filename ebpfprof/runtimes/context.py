@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from ebpfprof.events import CLOCK_PID, CaptureControl, JitFiles, ProcessMemory, Thread
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile import model
-from ebpfprof.unwind.gaps import MissingFrames
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
@@ -103,4 +102,4 @@ class RuntimeContext:
 
 Warn = Callable[[str], None]
 # Makes the runtime of one process, given the mapping of the file in which it was detected.
-Attach = Callable[[RuntimeContext, AddressSpace, Mapping], Runtime]
+Attach = Callable[[RuntimeContext, AddressSpace, CodeMapping], Runtime]

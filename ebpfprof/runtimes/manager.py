@@ -9,7 +9,7 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.events import Forked, Mapped, ProcessEvent
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.process.images import Image, Images
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.process.table import ProcessTable
 from ebpfprof.runtimes.context import Attach, RuntimeContext
 from ebpfprof.runtimes.registry import DETECTORS
@@ -60,7 +60,7 @@ class RuntimeManager:
                         image = self._images.behind(event, event.pid)
                         if attach := self._detect_in_image(image).get(index):
                             space = self._processes.space_of(event.pid)
-                            attach(self._context, space, Mapping(event, event.start, event.end))
+                            attach(self._context, space, CodeMapping(event, event.start, event.end))
 
     def on_process_event(self, event: ProcessEvent) -> None:
         """Call it after the process table has applied the event. May raise StalledError."""
@@ -95,7 +95,7 @@ class RuntimeManager:
                     self._add(space, key, attach(self._context, space, mapping))
         return len(self.of(space.pid)) > count
 
-    def detect_in(self, space: AddressSpace, mapping: Mapping | None) -> None:
+    def detect_in(self, space: AddressSpace, mapping: CodeMapping | None) -> None:
         """Opens and examines a mapping's image, without waiting for a stack trace to reach it."""
         if mapping is not None:
             space.image_of(mapping)

@@ -12,14 +12,13 @@ from typing import Final
 
 from ebpfprof.arch.arm import ARM
 from ebpfprof.binary.elf import Elf
-from ebpfprof.binary.symtab import own_symbols
+from ebpfprof.binary.symbols import own_symbols
 from ebpfprof.events import Sample
 from ebpfprof.process.images import Image
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.languages import LANGUAGES, Language, path_pattern
 from ebpfprof.unwind.frame_list import FrameList
-from ebpfprof.unwind.gaps import MissingFrames
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import MissingFrames, Outcome
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
 

@@ -8,7 +8,7 @@ from ebpfprof.events import Mapped, Sample
 from ebpfprof.native import i64
 from ebpfprof.unwind.frame import Registers, StackMemory
 from ebpfprof.unwind.frame_list import FrameList
-from ebpfprof.unwind.gaps import MissingFrames, first_of
+from ebpfprof.unwind.outcome import MissingFrames, preferred_gap
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import ImageSites, Site
 
@@ -33,7 +33,7 @@ class FrameCursor:
 
     def mark(self, gap: MissingFrames) -> None:
         """Records that this frame has no name, or that frames are missing here."""
-        self.gap = first_of(self.gap, gap)
+        self.gap = preferred_gap(self.gap, gap)
 
     def native_site(self) -> Site:
         """The frame's site according to the image's own unwind tables."""

@@ -8,11 +8,11 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.process.images import Images
 from ebpfprof.runtimes.go import functions
-from ebpfprof.unwind.methods import Methods
+from ebpfprof.unwind.methods import RuleFinder
 
 from support.golang import assert_agrees_with_dwarf
 from support.naming import frames_in, text_addresses
@@ -27,7 +27,7 @@ def test_names_lines_and_inlined_calls(go_program, tmp_path):
 def methods_asked(path, addresses):
     with closing(Images(FilesByPath(), DebugSearch([], pytest.fail))) as images:
         image = images.behind(mapped(0, 1, path), 1)
-        methods = Methods(image, BY_ELF_MACHINE[image.elf.machine], frozenset({"go"}))
+        methods = RuleFinder(image, BY_ELF_MACHINE[image.elf.machine], frozenset({"go"}))
         at_pcs = [methods.at_pc(address, 0, {}) for address in addresses]
         at_returns = [methods.at_return_address(address, 0, {})[0] for address in addresses]
     return {rule.method for rule in at_pcs + at_returns}

@@ -4,14 +4,14 @@ import os
 from struct import pack
 
 import pytest
+from ebpfprof.runtimes.dotnet.names import plain_name
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebpfprof.arch.x86_64 import X86_64
-from ebpfprof.capture.mount_namespaces import MountNamespaces
+from ebpfprof.capture.files import MountNamespaces
 from ebpfprof.events import NO_FILE, FilePiece
 from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.dotnet.names import plain_name
 from ebpfprof.runtimes.jit import code_table, formats
 from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.environment import Jit, jits_in, not_asked_by_user, with_maps

@@ -12,7 +12,7 @@ from support.java import home, main_thread
 from support.jits import replayed
 from support.profiler import EBPFPROF, let_spin, process_cpu_ms, process_state, wait_until
 from support.runtimes import conda
-from support.tools import CROSS_GCC, PROGRAMS, lacking, run, tool
+from support.tools import CROSS_GCC, PROGRAMS, run, skip_without, tool
 
 pytestmark = pytest.mark.live
 
@@ -122,7 +122,7 @@ def test_a_32_bit_python(profiler, build, tmp_path):
     try:
         target = profiler.spawn_ready("./python3")
     except OSError:
-        lacking("a kernel that runs i386 programs")
+        skip_without("a kernel that runs i386 programs")
     recorded = record(profiler, target.pid, ms=200)
     assert set(outcomes(recorded.through("_PyEval_EvalFrameDefault"))) == {UNSUPPORTED}
     assert set(outcomes(recorded.through("Py_GetVersion"))) == {"complete"}

@@ -4,7 +4,7 @@ from struct import Struct, unpack_from
 from typing import NamedTuple
 
 from ebpfprof.binary.elf import Elf
-from ebpfprof.binary.symtab import find_symbols
+from ebpfprof.binary.symbols import find_symbols
 from ebpfprof.runtimes.cpython import builds
 from ebpfprof.runtimes.unsupported import WHOLE_FILE, FunctionSet
 

@@ -15,7 +15,7 @@ from ebpfprof.events import (
 )
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.cpython.builds import Build, UnknownBuildError, build_in, evaluators_in
 from ebpfprof.runtimes.cpython.code_objects import UNNAMED, Names
@@ -23,8 +23,7 @@ from ebpfprof.runtimes.cpython.remote import Remote, word_in
 from ebpfprof.runtimes.unsupported import attach_unsupported
 from ebpfprof.unwind.frame import StackMemory
 from ebpfprof.unwind.frame_list import FrameList
-from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, MissingFrames
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
 
@@ -294,7 +293,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
         return None
     names = Names(build.layout)
 
-    def attach(host: RuntimeContext, space: AddressSpace, mapping: Mapping) -> Interpreter:
+    def attach(host: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> Interpreter:
         runtime = build.runtime + image.load_bias(mapping.origin)
         return Interpreter(
             host, space.pid, build, names, runtime, salt=mapping.origin.time << 22 | space.pid

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ebpfprof.arch import arm64, x86_64
 from ebpfprof.arch.descriptor import ReadCode
-from ebpfprof.arch.idioms import word_at
+from ebpfprof.arch.patterns import word_at
 
 Slots = tuple[tuple[int, int], ...]  # registers, and their offsets from the CFA
 

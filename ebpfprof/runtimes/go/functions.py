@@ -276,6 +276,3 @@ class GoSymbolizer:
             function = Function(name, name, path, max(symbol.start_line, 0) if path else 0)
             self._functions[symbol.name_offset, file] = function
         return function
-
-
-GoNamer = GoSymbolizer  # FORWARD  # noqa  # fmt: skip

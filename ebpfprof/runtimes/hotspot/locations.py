@@ -13,8 +13,7 @@ from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes, is_p
 from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth, Prologue
 from ebpfprof.runtimes.hotspot.methods import NO_INDEX, Method
 from ebpfprof.runtimes.hotspot.vm import Vm
-from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, MissingFrames
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import Site
 

@@ -5,18 +5,17 @@
 from typing import Final
 
 from ebpfprof.arch.x86_64 import X86_64
-from ebpfprof.binary.symtab import find_symbols, own_symbols
+from ebpfprof.binary.symbols import find_symbols, own_symbols
 from ebpfprof.events import Thread
 from ebpfprof.process.images import Image
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.hotspot.frames import Frames
 from ebpfprof.runtimes.hotspot.layout import SYMBOLS, VERSIONS, Layout, Tables
 from ebpfprof.runtimes.hotspot.memory import Memory, signed
 from ebpfprof.runtimes.hotspot.vm import Vm, has_started
 from ebpfprof.runtimes.unsupported import attach_unsupported, is_generated, unsupported_gap
-from ebpfprof.unwind.gaps import MissingFrames
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
@@ -147,7 +146,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
     stub_list = table.find([_STUB_LIST]).get(_STUB_LIST, (0, 0))[0] if table else 0
     library = Library(exported, stub_list)
 
-    def attach(host: RuntimeContext, space: AddressSpace, mapping: Mapping) -> HotSpot:
+    def attach(host: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> HotSpot:
         origin = mapping.origin
         return HotSpot(host, space.pid, library, image.load_bias(origin), origin.start, origin.end)
 

@@ -4,16 +4,15 @@ from typing import Protocol
 
 from ebpfprof.arch.descriptor import Arch, ReadCode
 from ebpfprof.arch.instructions import decoder_for
-from ebpfprof.binary.eh_frame import LooseEhFrame
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.frame_table import LooseEhFrame
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.jit.code_table import JitCode
 from ebpfprof.runtimes.jit.formats import source_line
 from ebpfprof.unwind.dwarf import DwarfMethod
-from ebpfprof.unwind.fp import frame_pointer_rule
 from ebpfprof.unwind.outcome import UnwindError
-from ebpfprof.unwind.rule import Rule, guessed_rule
+from ebpfprof.unwind.rule import Rule, frame_pointer_rule, guessed_rule
 from ebpfprof.unwind.runtime import FrameCursor
 from ebpfprof.unwind.sites import Site
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ebpfprof import fs
-from ebpfprof.capture.mount_namespaces import MountNamespaces
+from ebpfprof.capture.files import MountNamespaces
 from ebpfprof.events import NO_FILE, FilePiece
 from ebpfprof.fs import Root
 from ebpfprof.linux import procfs

@@ -10,15 +10,14 @@ from typing import Final
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.events import UPROBES_PAGE, Mapped, Sample
 from ebpfprof.process.images import Image
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.generated_names import stable_name
 from ebpfprof.runtimes.jit.code_table import AMBIGUOUS, JitCode
 from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.formats import JitDump, JitFile, PerfMap
-from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION, MissingFrames
-from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
@@ -42,7 +41,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
 
 
 def attach_jit(dialect: Dialect) -> Attach:
-    def attach(context: RuntimeContext, space: AddressSpace, mapping: Mapping) -> Runtime:
+    def attach(context: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> Runtime:
         files = _ProcessFiles(context, space.pid, dialect.is_dump_buffered, [])
         for mapped in space.origins():
             files.on_mapped(mapped)

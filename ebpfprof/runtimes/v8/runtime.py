@@ -8,9 +8,9 @@ from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP, X86_64
-from ebpfprof.binary.eh_frame import EhFrame
 from ebpfprof.binary.elf import Elf
-from ebpfprof.binary.symtab import find_symbols
+from ebpfprof.binary.frame_table import EhFrame
+from ebpfprof.binary.symbols import find_symbols
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import Attach, Warn
@@ -20,7 +20,7 @@ from ebpfprof.runtimes.jit.formats import source_line
 from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_from_layout
 from ebpfprof.runtimes.jit.runtime import attach_jit
 from ebpfprof.runtimes.unsupported import FunctionSet, symbol_bounds
-from ebpfprof.unwind.gaps import UNKNOWN_FUNCTION
+from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor
 from ebpfprof.unwind.sites import Site
