@@ -73,10 +73,7 @@ class RuntimeManager:
             if any(detector.matches_path(event.path) for detector in DETECTORS):
                 self.detect_in(space, space.find(event.start))
         elif isinstance(event, Forked) and event.parent != event.pid:
-            parent = self._by_pid.get(event.parent)
-            for key, runtime in parent.by_key.items() if parent else ():
-                if child := runtime.forked(space.pid):
-                    self._add(space, key, child)
+            self._inherit(space, self._by_pid.get(event.parent))
 
     def detect(self, space: AddressSpace) -> bool:
         """Examines the images that are new to a process. True if that has added a runtime."""
@@ -134,6 +131,12 @@ class RuntimeManager:
             self._detected[image] = found
         image.is_plain = not found
         return found
+
+    def _inherit(self, child: AddressSpace, parent: _ProcessRuntimes | None) -> None:
+        if parent is not None:
+            for key, runtime in parent.by_key.items():
+                if inherited := runtime.forked(child.pid):
+                    self._add(child, key, inherited)
 
     def _add(self, space: AddressSpace, key: _Key, runtime: Runtime) -> None:
         if not self._processes.has(space.pid):  # no event would ever close it

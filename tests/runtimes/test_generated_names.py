@@ -25,7 +25,7 @@ from ebpfprof.runtimes.generated_names import stable_name
         ("0x7f00deadbeef", "[unknown]"),
     ],
 )
-def test_what_differs_from_run_to_run_is_left_out(name, stable):
+def test_the_unique_part_is_removed(name, stable):
     assert stable_name(name) == stable
 
 

@@ -1,4 +1,4 @@
-"""Go's table in a stripped program: against the DWARF of its twin, and damaged."""
+"""Go's function table in a stripped program: compared with DWARF, and damaged."""
 
 import random
 import shutil
@@ -24,7 +24,7 @@ def test_names_lines_and_inlined_calls(go_program, tmp_path):
     assert_agrees_with_dwarf(go_program, tmp_path / "stripped")
 
 
-def methods_asked(path, addresses):
+def methods_used(path, addresses):
     with closing(Images(FilesByPath(), DebugSearch([], pytest.fail))) as images:
         image = images.behind(mapped(0, 1, path), 1)
         methods = RuleFinder(image, BY_ELF_MACHINE[image.elf.machine], frozenset({"go"}))
@@ -33,13 +33,13 @@ def methods_asked(path, addresses):
     return {rule.method for rule in at_pcs + at_returns}
 
 
-def test_damage_costs_no_more_than_the_table(go_program, tmp_path):
+def test_a_damaged_table_gives_a_warning_and_native_frames(go_program, tmp_path):
     damaged = tmp_path / "damaged"
     run("strip", go_program, "-o", damaged)
     whole, addresses = damaged.read_bytes(), text_addresses(damaged, 60)
     with open(damaged, "rb") as file:
         table = ELFFile(file).get_section_by_name(".gopclntab").header
-    generator, notes, methods = random.Random(1), [], set()
+    generator, warnings, methods = random.Random(1), [], set()
     for size, count in [(72, 1)] * 20 + [(table.sh_size, 30), (table.sh_size, 3000)] * 10:
         data = bytearray(whole)
         for _ in range(count):
@@ -47,16 +47,16 @@ def test_damage_costs_no_more_than_the_table(go_program, tmp_path):
                 b"\0\1\x7f\x80\xff"
             )
         damaged.write_bytes(data)
-        assert all(frames_in(damaged, addresses, DebugSearch([], notes.append)))
-        methods |= methods_asked(damaged, addresses)
+        assert all(frames_in(damaged, addresses, DebugSearch([], warnings.append)))
+        methods |= methods_used(damaged, addresses)
     assert "go" in methods
-    assert any("Go's names were not used" in note for note in notes)
-    assert not [note for note in notes if "internal error" in note]
+    assert any("Go's names were not used" in warning for warning in warnings)
+    assert not [warning for warning in warnings if "internal error" in warning]
 
 
 def test_long_entries_share_one_limit(go_program, tmp_path):
-    """An entry just over the length of a long one is read, and charged, with eight times that."""
-    length = functions.LONG_SERIES_BYTES
+    """An entry just over 32 KiB is read with 256 KiB, which counts against a limit of 256 MiB."""
+    length = 32 << 10
     path = shutil.copy(go_program, tmp_path)
     with closing(Images(FilesByPath())) as images:
         values = functions.go_code(images.behind(mapped(0, 1, path), 1).elf).table.values
@@ -65,7 +65,7 @@ def test_long_entries_share_one_limit(go_program, tmp_path):
         file.write(b"\x82\x80\x80\x80\0" * 2 * (length // 10 + 1) + b"\0")
     with closing(Images(FilesByPath())) as images:
         code = functions.go_code(images.behind(mapped(0, 1, path), 1).elf)
-        for _ in range(functions.MAX_LONG_SERIES_WORK // (8 * length)):
-            code.series(1, 0, length)
+        for _ in range((256 << 20) // (8 * length)):
+            code.pc_values(1, 0, length)
         with pytest.raises(BadFileError, match="take too long"):
-            code.series(1, 0, length)
+            code.pc_values(1, 0, length)

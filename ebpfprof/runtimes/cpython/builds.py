@@ -1,15 +1,17 @@
-"""Tells which CPython a file holds, by what stripping leaves."""
+"""Identifies a CPython build, even a stripped one, and gives the offsets in its structures.
+
+The offsets are for 64-bit CPUs. A test compares them with each version's headers.
+"""
 
 from struct import Struct, unpack_from
 from typing import NamedTuple
 
 from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.symbols import find_symbols
-from ebpfprof.runtimes.cpython import builds
 from ebpfprof.runtimes.unsupported import WHOLE_FILE, FunctionSet
 
 _EVALUATOR = "_PyEval_EvalFrameDefault"
-# The evaluator up to 3.5, and callers that show it where it is in its cold part, without a symbol.
+# The evaluator up to 3.5, and its callers, since its cold part has no symbol.
 _EVALUATING = (
     _EVALUATOR,
     "PyEval_EvalFrameEx",
@@ -18,89 +20,22 @@ _EVALUATING = (
     "_PyEval_EvalCodeWithName",
     "_PyFunction_Vectorcall",
 )
-# Before Py_Version, which came with 3.11: a function that each was the first to export.
+# Before Py_Version, which came with 3.11: a function that each version was the first to export.
 _FIRST_EXPORTED = {"PyIter_Send": 10, "PyFrame_GetCode": 9, "PyCode_NewWithPosOnlyArgs": 8}
 _OTHER_SYMBOLS = ("_PyRuntime", "Py_Version", "Py_GetVersion", "_Py_PrintReferences")
-_MESSAGE = b"Fatal Python error"
+_FATAL_MESSAGE = b"Fatal Python error"
 _MAX_DATA_BYTES = 16 << 20
 _FINAL_RELEASE = 0xF0
 _KNOWN = "ebpfprof knows the releases of CPython 3.8 to 3.14"
 
+DEBUG_COOKIE = b"xdebugpy"
+DEBUG_OFFSETS_BYTES = 1024
+_IS_FREE_THREADED_AT = 16
+_MAX_HEAD_BYTES = 248  # what BPF reads of an object
+
 
 class UnknownBuildError(Exception):
     pass
-
-
-class Build(NamedTuple):
-    """Addresses are link addresses."""
-
-    path: str
-    layout: Layout
-    runtime: int
-    evaluator: range
-    evaluating: FunctionSet
-
-
-def build_in(elf: Elf, path: str) -> Build | None:
-    """None if it only uses an interpreter that lies elsewhere."""
-    symbols = find_symbols(elf, [*_EVALUATING, *_OTHER_SYMBOLS, *_FIRST_EXPORTED])
-    section = elf.section(".PyRuntime")
-    if "Py_GetVersion" not in symbols and section is None and not _is_static_python(elf):
-        return None
-    if elf.word_size != 8:
-        raise UnknownBuildError("Python's frames are read in 64-bit processes alone")
-    runtime = section.address if section else symbols.get("_PyRuntime", (0, 0))[0]
-    debug_offsets = elf.read_at(runtime, builds.DEBUG_OFFSETS_BYTES) if runtime else b""
-    if debug_offsets.startswith(builds.DEBUG_COOKIE):
-        minor = _minor(debug_offsets[8:12])
-    elif "Py_Version" in symbols:
-        minor = _minor(elf.read_at(symbols["Py_Version"][0], 4))
-    elif "Py_GetVersion" in symbols:
-        minor = max((m for name, m in _FIRST_EXPORTED.items() if name in symbols), default=0)
-    else:
-        raise UnknownBuildError("before 3.13, CPython's version is told by its exported symbols")
-
-    if minor in builds.SELF_DESCRIBING:
-        layout = builds.described_layout(minor, debug_offsets)
-    elif "_Py_PrintReferences" in symbols:
-        raise UnknownBuildError("a CPython built --with-trace-refs lays its objects out otherwise")
-    else:
-        layout = builds.FIXED.get(minor)
-    if layout is None or not runtime:
-        raise UnknownBuildError(
-            f"it is {f'Python 3.{minor}' if minor else 'older than 3.8'}; {_KNOWN}"
-        )
-    start, size = symbols.get(_EVALUATOR, (0, 0))
-    return Build(path, layout, runtime, range(start, start + size), _evaluating(path, symbols))
-
-
-def evaluators_in(elf: Elf, path: str) -> FunctionSet:
-    """Those whose frames show that a thread runs Python, in any version."""
-    return _evaluating(path, find_symbols(elf, _EVALUATING))
-
-
-def _evaluating(path: str, symbols: dict[str, tuple[int, int]]) -> FunctionSet:
-    return FunctionSet(path, [symbols[n] for n in _EVALUATING if n in symbols] or WHOLE_FILE)
-
-
-def _is_static_python(elf: Elf) -> bool:
-    """Stripping leaves its messages."""
-    data = None if elf.section(".dynamic") else elf.section(".rodata")
-    return data is not None and _MESSAGE in elf.read(data.offset, min(data.size, _MAX_DATA_BYTES))
-
-
-def _minor(version: bytes) -> int:
-    level, _, minor, major = version.ljust(4, b"\0")
-    if major != 3 or level != _FINAL_RELEASE:
-        raise UnknownBuildError(f"it is Python {major}.{minor}, and no final release; {_KNOWN}")
-    return minor
-
-
-# MERGED: Where each version keeps what we read, on 64-bit CPUs. A test holds this to their headers.
-
-
-DEBUG_COOKIE = b"xdebugpy"
-DEBUG_OFFSETS_BYTES = 1024
 
 
 class Offsets(NamedTuple):
@@ -111,7 +46,7 @@ class Offsets(NamedTuple):
     thread_next: int = 8
     thread_id: int = 176
     thread_frame: int = 24
-    has_cframe: int = False  # so `thread_frame` leads there, and `cframe_frame` to the frame
+    has_cframe: int = False  # then `thread_frame` points to the cframe
     cframe_frame: int = 0
     frame_bytes: int = 112
     frame_previous: int = 24
@@ -131,7 +66,7 @@ class Offsets(NamedTuple):
     bytes_length: int = 16
 
 
-class Layout(NamedTuple):
+class PythonLayout(NamedTuple):
     minor: int
     offsets: Offsets
     first_interpreter: int  # in _PyRuntime
@@ -143,7 +78,18 @@ class Layout(NamedTuple):
         return _INTERPRETER.pack(first, salt, *self.offsets, self.string_kind_bit)
 
 
+class PythonBuild(NamedTuple):
+    """Addresses are link addresses."""
+
+    path: str
+    layout: PythonLayout
+    runtime: int
+    evaluator: range
+    evaluating: FunctionSet
+
+
 _INTERPRETER = Struct(f"=QQ{len(Offsets._fields)}HH")
+
 
 _V3_11 = Offsets(
     interpreter_threads=16,
@@ -161,6 +107,8 @@ _V3_11 = Offsets(
     code_lines=136,
     code_first_line=72,
 )
+
+
 _V3_12 = _V3_11._replace(
     interpreter_threads=72,
     thread_id=136,
@@ -171,17 +119,22 @@ _V3_12 = _V3_11._replace(
     code_first_line=68,
     string_bytes=40,
 )
+
+
 FIXED = {
-    8: Layout(8, Offsets(), 32),
-    9: Layout(9, Offsets(), 32),
-    10: Layout(10, Offsets(frame_instruction=96), 32),
-    11: Layout(11, _V3_11, 40, code_instructions=184),
-    12: Layout(12, _V3_12, 40, code_instructions=192),
+    8: PythonLayout(8, Offsets(), 32),
+    9: PythonLayout(9, Offsets(), 32),
+    10: PythonLayout(10, Offsets(frame_instruction=96), 32),
+    11: PythonLayout(11, _V3_11, 40, code_instructions=184),
+    12: PythonLayout(12, _V3_12, 40, code_instructions=192),
 }
 
-# Later versions describe themselves. Here is where _Py_DebugOffsets has each in 3.13 and 3.14.
+
+# Later versions describe themselves. These are positions in _Py_DebugOffsets, in 3.13 and 3.14.
 SELF_DESCRIBING = (13, 14)
-_DESCRIBED_AT = {
+
+
+DESCRIBED_AT = {
     "first_interpreter": (40, 40),
     "interpreter_next": (64, 64),
     "interpreter_threads": (72, 72),
@@ -203,16 +156,75 @@ _DESCRIBED_AT = {
     "string_length": (552, 632),
     "string_bytes": (560, 640),
 }
-_IS_FREE_THREADED_AT = 16
-_MAX_HEAD_BYTES = 248  # what BPF reads of an object
 
 
-def described_layout(minor: int, debug_offsets: bytes) -> Layout | None:
-    """None if it makes no sense."""
+def identify_build(elf: Elf, path: str) -> PythonBuild | None:
+    """None if the file only uses an interpreter in another file. Raises UnknownBuildError."""
+    symbols = find_symbols(elf, [*_EVALUATING, *_OTHER_SYMBOLS, *_FIRST_EXPORTED])
+    section = elf.section(".PyRuntime")
+    if "Py_GetVersion" not in symbols and section is None and not _is_static_python(elf):
+        return None
+    if elf.word_size != 8:
+        raise UnknownBuildError("Python's frames are read only in 64-bit processes")
+    runtime = section.address if section else symbols.get("_PyRuntime", (0, 0))[0]
+    debug_offsets = elf.read_at(runtime, DEBUG_OFFSETS_BYTES) if runtime else b""
+    if debug_offsets.startswith(DEBUG_COOKIE):
+        minor = _minor(debug_offsets[8:12])
+    elif "Py_Version" in symbols:
+        minor = _minor(elf.read_at(symbols["Py_Version"][0], 4))
+    elif "Py_GetVersion" in symbols:
+        minor = max((m for name, m in _FIRST_EXPORTED.items() if name in symbols), default=0)
+    else:
+        raise UnknownBuildError(
+            "before 3.13, CPython's version is known only from its exported symbols"
+        )
+
+    if minor in SELF_DESCRIBING:
+        layout = described_layout(minor, debug_offsets)
+    elif "_Py_PrintReferences" in symbols:
+        raise UnknownBuildError("a CPython built --with-trace-refs has a different object layout")
+    else:
+        layout = FIXED.get(minor)
+    if layout is None or not runtime:
+        raise UnknownBuildError(
+            f"it is {f'Python 3.{minor}' if minor else 'older than 3.8'}; {_KNOWN}"
+        )
+    start, size = symbols.get(_EVALUATOR, (0, 0))
+    return PythonBuild(
+        path, layout, runtime, range(start, start + size), _evaluating(path, symbols)
+    )
+
+
+def evaluator_functions(elf: Elf, path: str) -> FunctionSet:
+    """The functions whose frames show that a thread runs Python, in any version."""
+    return _evaluating(path, find_symbols(elf, _EVALUATING))
+
+
+def _evaluating(path: str, symbols: dict[str, tuple[int, int]]) -> FunctionSet:
+    return FunctionSet(path, [symbols[n] for n in _EVALUATING if n in symbols] or WHOLE_FILE)
+
+
+def _is_static_python(elf: Elf) -> bool:
+    """A stripped static program still has its messages."""
+    data = None if elf.section(".dynamic") else elf.section(".rodata")
+    return data is not None and _FATAL_MESSAGE in elf.read(
+        data.offset, min(data.size, _MAX_DATA_BYTES)
+    )
+
+
+def _minor(version: bytes) -> int:
+    level, _, minor, major = version.ljust(4, b"\0")
+    if major != 3 or level != _FINAL_RELEASE:
+        raise UnknownBuildError(f"it is Python {major}.{minor}, and not a final release; {_KNOWN}")
+    return minor
+
+
+def described_layout(minor: int, debug_offsets: bytes) -> PythonLayout | None:
+    """The layout that a _Py_DebugOffsets gives, or None if it is implausible."""
     if len(debug_offsets) < DEBUG_OFFSETS_BYTES:
         return None
     column = SELF_DESCRIBING.index(minor)
-    at = {name: unpack_from("<Q", debug_offsets, p[column])[0] for name, p in _DESCRIBED_AT.items()}
+    at = {name: unpack_from("<Q", debug_offsets, p[column])[0] for name, p in DESCRIBED_AT.items()}
     for kind in ("frame", "code"):
         last = max(at[name] for name in Offsets._fields if name.startswith(kind) and name in at)
         at[f"{kind}_bytes"] = last // 8 * 8 + 8
@@ -223,6 +235,6 @@ def described_layout(minor: int, debug_offsets: bytes) -> Layout | None:
     if at["string_hash"] + 12 > at["string_bytes"] or at["bytes_length"] + 8 > at["bytes_bytes"]:
         return None
     first_interpreter, instructions = at.pop("first_interpreter"), at.pop("code_instructions")
-    # Without the lock, the bits before a string's kind have a byte to themselves.
+    # In a free-threaded build, the bits before a string's kind have a byte to themselves.
     kind_bit = 8 if minor >= 14 and debug_offsets[_IS_FREE_THREADED_AT] else 2
-    return Layout(minor, Offsets(**at), first_interpreter, instructions, kind_bit)
+    return PythonLayout(minor, Offsets(**at), first_interpreter, instructions, kind_bit)

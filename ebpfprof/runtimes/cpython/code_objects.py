@@ -1,4 +1,4 @@
-"""Sites for Python frames, shared by all the processes that run one build."""
+"""Names Python frames: decodes code objects, their strings and their line tables."""
 
 # Compiled with mypyc.
 
@@ -9,75 +9,19 @@ from ebpfprof.events import Section
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.runtimes.cpython import code_objects
-from ebpfprof.runtimes.cpython.builds import Layout
-from ebpfprof.runtimes.cpython.remote import Remote, word_in
+from ebpfprof.runtimes.cpython.builds import PythonLayout
+from ebpfprof.runtimes.cpython.remote import RemoteInterpreter, word_in
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import Site
 
 UNNAMED: Final = Function("[unknown]", "")
 
-# Past either, we start afresh, and read again what is still running.
-_MAX_PLACES: Final = 1 << 17
+# At either limit the cache is emptied, and code that still runs is read again.
+_MAX_SITES: Final = 1 << 17
 _MAX_CODE_BYTES: Final = 16 << 20
 _BYTES_PER_CODE: Final = 400  # besides its line table
 
 _RULE: Final = Rule("cpython")
-
-
-class Names:
-    def __init__(self, layout: Layout) -> None:
-        self.by_place: IntMap[Site] = IntMap()  # by the sum of stamp and instruction
-        self.listed_samples = self.missed_samples = 0  # with and without BPF's list of frames
-        self._layout = layout
-        self._codes: dict[int, Code] = {}  # by stamp
-        self._code_bytes = 0
-        self._by_line: dict[tuple[Function, int], Site] = {}
-
-    def knows(self, stamps: set[int]) -> bool:
-        return stamps <= self._codes.keys()
-
-    def learn(self, stamp: int, address: int, copies: list[Section], remote: Remote) -> None:
-        """From the copies that BPF has made, or else from the process, if it still has it."""
-        if stamp in self._codes:
-            return
-
-        def read_copy(start: int, size: int) -> bytes:
-            for copy in copies:
-                offset = start - int(copy.address)
-                if 0 <= offset <= len(copy.data) - size:
-                    return copy.data[offset : offset + size]
-            missed.append(start)
-            return remote.host.read(remote.pid, start, size)
-
-        missed: list[int] = []
-        function = read_function(self._layout, read_copy, address)
-        was_copied = not missed
-        table = read_line_table(self._layout, read_copy, address)
-        if missed and remote.stamp_of(address) != stamp:  # it is gone for good
-            function, table = function if was_copied else None, b""
-        if function or missed:
-            self._keep(stamp, Code(function, table) if function else Code(UNNAMED, b""))
-
-    def site_at(self, stamp: int, address: int, instruction: int, remote: Remote) -> Site:
-        if self.by_place.count >= _MAX_PLACES:
-            self.by_place = IntMap()
-            self._by_line.clear()
-        code = self._codes.get(stamp) or Code(UNNAMED, b"")
-        key = (code.function, code.line_at(self._layout, address, instruction))
-        if key not in self._by_line:
-            self._by_line[key] = remote.host.make_site("[python]", [Line(*key)], _RULE)
-        self.by_place.put(stamp + instruction, self._by_line[key])
-        return self._by_line[key]
-
-    def _keep(self, stamp: int, code: Code) -> None:
-        if self._code_bytes > _MAX_CODE_BYTES:
-            self._codes, self._code_bytes = {}, 0
-        self._codes[stamp] = code
-        self._code_bytes += _BYTES_PER_CODE + len(code.line_table)
-
-
-# MERGED: Decodes code objects and the strings in them.
 
 
 Read = Callable[[int, int], bytes]  # takes an address and a size; gives all or nothing
@@ -89,51 +33,116 @@ _IS_ASCII: Final = 16
 _ENCODINGS: Final = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 
 
-class Code:
+_NO_LINE_3_10: Final = -128
+# The forms of an entry from 3.11 on. Lower forms do not change the line.
+_ONE_LINE_FORMS: Final = 10
+_NO_COLUMNS: Final = 13
+_NO_LOCATION: Final = 15
+
+
+class CodeObject:
     def __init__(self, function: Function, line_table: bytes) -> None:
         self.function = function
         self.line_table = line_table
 
-    def line_at(self, layout: Layout, address: int, instruction: int) -> int:
+    def line_at(self, layout: PythonLayout, address: int, instruction: int) -> int:
         """`instruction` is as the frame has it, and `address` is this object's."""
         table, first = self.line_table, self.function.start_line
         if layout.minor >= 11:
             offset, find = (
                 instruction - address - layout.code_instructions,
-                code_objects.line_from_3_11,
+                _line_from_3_11,
             )
             if not -2 <= offset < 1 << 31:  # a thread's own copy of the instructions
                 return 0
         else:
             offset = instruction - (1 << 32) if instruction >> 31 else instruction
-            find = (
-                code_objects.line_in_3_10 if layout.minor == 10 else code_objects.line_before_3_10
-            )
+            find = _line_in_3_10 if layout.minor == 10 else _line_before_3_10
             offset *= 2 if layout.minor == 10 else 1
         if not table:
             return 0
         return first if offset < 0 else max(int(find(table, first, offset)), 0)
 
 
-def read_function(layout: Layout, read: Read, address: int) -> Function | None:
+class PythonSymbolizer:
+    """Caches the sites of Python frames. All processes that run one build share it."""
+
+    def __init__(self, layout: PythonLayout) -> None:
+        self.sites: IntMap[Site] = IntMap()  # by the sum of code hash and instruction
+        self.listed_samples = self.missed_samples = 0  # with and without BPF's list of frames
+        self._layout = layout
+        self._codes: dict[int, CodeObject] = {}  # by code hash
+        self._code_bytes = 0
+        self._by_line: dict[tuple[Function, int], Site] = {}
+
+    def has_read(self, code_hashes: set[int]) -> bool:
+        return code_hashes <= self._codes.keys()
+
+    def read_code(
+        self, code_hash: int, address: int, copies: list[Section], remote: RemoteInterpreter
+    ) -> None:
+        """Reads a code object from BPF's copies, or else from the process if it still exists."""
+        if code_hash in self._codes:
+            return
+
+        def read_copy(start: int, size: int) -> bytes:
+            for copy in copies:
+                offset = start - int(copy.address)
+                if 0 <= offset <= len(copy.data) - size:
+                    return copy.data[offset : offset + size]
+            missed.append(start)
+            return remote.context.read(remote.pid, start, size)
+
+        missed: list[int] = []
+        function = _read_function(self._layout, read_copy, address)
+        was_copied = not missed
+        table = _read_line_table(self._layout, read_copy, address)
+        if missed and remote.code_hash(address) != code_hash:  # it has been freed
+            function, table = function if was_copied else None, b""
+        if function or missed:
+            self._add(
+                code_hash, CodeObject(function, table) if function else CodeObject(UNNAMED, b"")
+            )
+
+    def site_at(
+        self, code_hash: int, address: int, instruction: int, remote: RemoteInterpreter
+    ) -> Site:
+        if self.sites.count >= _MAX_SITES:
+            self.sites = IntMap()
+            self._by_line.clear()
+        code = self._codes.get(code_hash) or CodeObject(UNNAMED, b"")
+        key = (code.function, code.line_at(self._layout, address, instruction))
+        if key not in self._by_line:
+            self._by_line[key] = remote.context.make_site("[python]", [Line(*key)], _RULE)
+        self.sites.put(code_hash + instruction, self._by_line[key])
+        return self._by_line[key]
+
+    def _add(self, code_hash: int, code: CodeObject) -> None:
+        if self._code_bytes > _MAX_CODE_BYTES:
+            self._codes, self._code_bytes = {}, 0
+        self._codes[code_hash] = code
+        self._code_bytes += _BYTES_PER_CODE + len(code.line_table)
+
+
+def _read_function(layout: PythonLayout, read: Read, address: int) -> Function | None:
     at = layout.offsets
     head = read(address, at.code_bytes)
-    name = _text(layout, read, word_in(head, at.code_full_name))
-    file = _text(layout, read, word_in(head, at.code_file))
+    name = _read_string(layout, read, word_in(head, at.code_full_name))
+    file = _read_string(layout, read, word_in(head, at.code_file))
     if name is None or file is None:
         return None
-    # Without a system name, pprof leaves the brackets of <module> and <lambda> alone.
+    # With a system name, pprof would strip the brackets from <module> and <lambda>.
     return Function(name, "", file, word_in(head, at.code_first_line) & 0x7FFFFFFF)
 
 
-def read_line_table(layout: Layout, read: Read, address: int) -> bytes:
+def _read_line_table(layout: PythonLayout, read: Read, address: int) -> bytes:
     at = layout.offsets
     table = word_in(read(address, at.code_bytes), at.code_lines)
     size = word_in(read(table + at.bytes_length, 8), 0)
     return read(table + at.bytes_bytes, size) if size < _MAX_TABLE_BYTES else b""
 
 
-def _text(layout: Layout, read: Read, address: int) -> str | None:
+def _read_string(layout: PythonLayout, read: Read, address: int) -> str | None:
     at = layout.offsets
     head = read(address, at.string_bytes)
     state = word_in(head, at.string_hash + 8) >> layout.string_kind_bit
@@ -145,17 +154,7 @@ def _text(layout: Layout, read: Read, address: int) -> str | None:
     return data.decode(_ENCODINGS[width], "replace") if len(data) == length * width else None
 
 
-# MERGED: The three formats of a code object's line table. Each gives 0 for code that has no line.
-
-
-_NO_LINE_3_10: Final = -128
-# The forms of an entry from 3.11 on. Those below the first stay on their line.
-_ONE_LINE_FORMS: Final = 10
-_NO_COLUMNS: Final = 13
-_NO_LOCATION: Final = 15
-
-
-def line_before_3_10(table: bytes, line: i64, offset: i64) -> i64:
+def _line_before_3_10(table: bytes, line: i64, offset: i64) -> i64:
     """Pairs of steps, in bytes and in lines, that lead to each line's start."""
     for position in range(0, len(table) - 1, 2):
         offset -= table[position]
@@ -165,7 +164,7 @@ def line_before_3_10(table: bytes, line: i64, offset: i64) -> i64:
     return line
 
 
-def line_in_3_10(table: bytes, line: i64, offset: i64) -> i64:
+def _line_in_3_10(table: bytes, line: i64, offset: i64) -> i64:
     """Pairs of a range's size in bytes and the step to its line."""
     for position in range(0, len(table) - 1, 2):
         step = _signed(table[position + 1])
@@ -177,7 +176,7 @@ def line_in_3_10(table: bytes, line: i64, offset: i64) -> i64:
     return 0
 
 
-def line_from_3_11(table: bytes, line: i64, offset: i64) -> i64:
+def _line_from_3_11(table: bytes, line: i64, offset: i64) -> i64:
     """Only an entry's first byte has its top bit set: 1, the form in 4 bits, a size in 3."""
     for position in range(len(table)):
         first: i64 = table[position]

@@ -1,9 +1,9 @@
-"""Reads from outside what BPF reads from inside: frames of blocked threads, and stamps."""
+"""Does BPF's work from outside the process: lists a blocked thread's frames, and hashes code."""
 
 from struct import Struct
 
 from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.cpython.builds import Layout
+from ebpfprof.runtimes.cpython.builds import PythonLayout
 
 # As in bpf/cpython_records.h, cpython.h and cpython_codes.h.
 LIST_HEAD = Struct("<QQ")  # cframe, the first frame that is not listed
@@ -11,17 +11,17 @@ FRAME = Struct("<QQQQ")  # address, code, instruction, stamp
 MAX_FRAMES = 1280
 _THREAD_DATA_BYTES = 4096
 _OWNED_BY_C = 3
-_STAMP_FACTOR = 0x9E3779B97F4A7C15
+_HASH_FACTOR = 0x9E3779B97F4A7C15
 
 _MAX_STATES = 1 << 16
-_STATES_LAST_NS = 100_000_000  # blocked threads are sampled all at once
+_STATES_VALID_NS = 100_000_000  # blocked threads are sampled all at once
 
 
-class Remote:
+class RemoteInterpreter:
     def __init__(
-        self, host: RuntimeContext, pid: int, layout: Layout, runtime: int, salt: int
+        self, context: RuntimeContext, pid: int, layout: PythonLayout, runtime: int, salt: int
     ) -> None:
-        self.host = host
+        self.context = context
         self.pid = pid
         self._offsets = layout.offsets
         self._first_interpreter = runtime + layout.first_interpreter
@@ -34,20 +34,20 @@ class Remote:
         cframe, frame = self._top_frame(thread_pointer, now)
         listed: list[bytes] = []
         while len(listed) < MAX_FRAMES and (
-            head := self.host.read(self.pid, frame, at.frame_bytes)
+            head := self.context.read(self.pid, frame, at.frame_bytes)
         ):
             is_entry = at.frame_owner and head[at.frame_owner] >= _OWNED_BY_C
             code = 0 if is_entry else word_in(head, at.frame_code) & ~7
-            stamp = self.stamp_of(code) if code else 0
-            listed.append(FRAME.pack(frame, code, word_in(head, at.frame_instruction), stamp))
+            code_hash = self.code_hash(code) if code else 0
+            listed.append(FRAME.pack(frame, code, word_in(head, at.frame_instruction), code_hash))
             frame = word_in(head, at.frame_previous)
         return b"".join([LIST_HEAD.pack(cframe, frame), *listed])
 
-    def stamp_of(self, code: int) -> int:
-        at, head = self._offsets, self.host.read(self.pid, code, self._offsets.code_bytes)
+    def code_hash(self, code: int) -> int:
+        at, head = self._offsets, self.context.read(self.pid, code, self._offsets.code_bytes)
         file = word_in(head, at.code_file)
         file_end = file + at.string_bytes + self._word(file + at.string_length)
-        stamp = self._salt
+        result = self._salt
         for part in (
             code,
             file,
@@ -57,13 +57,13 @@ class Remote:
             word_in(head, at.code_lines),
             word_in(head, at.code_first_line) & 0xFFFFFFFF,
         ):
-            stamp = (stamp + part) * _STAMP_FACTOR % (1 << 64)
-        return stamp >> 4
+            result = (result + part) * _HASH_FACTOR % (1 << 64)
+        return result >> 4
 
     def _top_frame(self, thread_pointer: int, now: int) -> tuple[int, int]:
-        """Its cframe, and itself."""
+        """The addresses of the thread's cframe and of its innermost frame."""
         if now > self._states_expire:
-            self._states, self._states_expire = self._all_states(), now + _STATES_LAST_NS
+            self._states, self._states_expire = self._all_states(), now + _STATES_VALID_NS
         at, page = self._offsets, thread_pointer // _THREAD_DATA_BYTES
         for state, thread_id in self._states.get(page, []) + self._states.get(page - 1, []):
             if 0 <= thread_pointer - thread_id < _THREAD_DATA_BYTES:
@@ -90,7 +90,7 @@ class Remote:
         return states
 
     def _word(self, address: int) -> int:
-        return self.host.read_word(self.pid, address)
+        return self.context.read_word(self.pid, address)
 
 
 def word_in(data: bytes, offset: int) -> int:

@@ -1,4 +1,4 @@
-"""One process's interpreter: turns BPF's list of frames into runs of named ones."""
+"""Merges the Python frames that BPF has listed into the native stack trace."""
 
 # Compiled with mypyc.
 
@@ -17,9 +17,14 @@ from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
-from ebpfprof.runtimes.cpython.builds import Build, UnknownBuildError, build_in, evaluators_in
-from ebpfprof.runtimes.cpython.code_objects import UNNAMED, Names
-from ebpfprof.runtimes.cpython.remote import Remote, word_in
+from ebpfprof.runtimes.cpython.builds import (
+    PythonBuild,
+    UnknownBuildError,
+    evaluator_functions,
+    identify_build,
+)
+from ebpfprof.runtimes.cpython.code_objects import UNNAMED, PythonSymbolizer
+from ebpfprof.runtimes.cpython.remote import RemoteInterpreter, word_in
 from ebpfprof.runtimes.unsupported import attach_unsupported
 from ebpfprof.unwind.frame import StackMemory
 from ebpfprof.unwind.frame_list import FrameList
@@ -34,83 +39,124 @@ _LIST_HEAD_BYTES: Final = 16
 _ADDRESS: Final = 0
 _CODE: Final = 8
 _INSTRUCTION: Final = 16
-_STAMP: Final = 24
+_CODE_HASH: Final = 24
 _FRAME_BYTES: Final = 32
 
-_SHORTEST_LIMIT: Final = 128  # in frames, which is that under bcc
+_LOWEST_FRAME_LIMIT: Final = 128  # BPF's limit on listed frames under bcc
 _CFRAME_FRAME: Final = 8  # in 3.11
 _CFRAME_PREVIOUS: Final = 16
 _LOW_60_BITS: Final = (1 << 60) - 1
-_REMINDER_NS: Final = 1_000_000_000
-_FEW_SAMPLES: Final = 400  # so that one program's start brings no note
-_MISSED: Final = (
+_RECONFIGURE_NS: Final = 1_000_000_000
+_FEW_SAMPLES: Final = 400  # so that one program's start causes no warning
+_MISSED_WARNING: Final = (
     "shows _PyEval_EvalFrameDefault in place of Python's frames in its first moments, before BPF "
-    "knows it for an interpreter. Give each process more work, or fork them from a running one."
+    "knows that it is an interpreter. Give each process more work, or fork them from a running one."
 )
 _LATE: Final = MissingFrames(Outcome.RUNTIME_LATE)
 _INIT_SHIM: Final = "__init__"  # the file of a frame that 3.13 puts under a call of __init__
+_COMPLETE: Final = Outcome.COMPLETE
+_REMEDY: Final = "Run it on a Python that ebpfprof knows, or use py-spy"
 
 
-class Interpreter(Runtime):
+def detect(image: Image, warn: Warn) -> Attach | None:
+    if image.elf is None:
+        return None
+    try:
+        build = identify_build(image.elf, image.path)
+    except UnknownBuildError as error:
+        evaluators = evaluator_functions(image.elf, image.path)
+        return attach_unsupported(evaluators.covers, str(error), _REMEDY)
+    if build is None:
+        return None
+    symbolizer = PythonSymbolizer(build.layout)
+
+    def attach(context: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> PythonRuntime:
+        runtime = build.runtime + image.load_bias(mapping.origin)
+        salt = mapping.origin.time << 22 | space.pid
+        return PythonRuntime(context, space.pid, build, symbolizer, runtime, salt)
+
+    return attach
+
+
+@mypyc_attr(acyclic=True)
+class FrameRun:
+    """The Python frames of one call of the evaluator, innermost first."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self.anchor: i64 = 0  # an address within the evaluator's native frame, if one is known
+
+
+class PythonRuntime(Runtime):
     def __init__(
-        self, host: RuntimeContext, pid: int, build: Build, names: Names, runtime: int, salt: int
+        self,
+        context: RuntimeContext,
+        pid: int,
+        build: PythonBuild,
+        symbolizer: PythonSymbolizer,
+        runtime: int,
+        salt: int,
     ) -> None:
         self._build = build
         self._minor: i64 = build.layout.minor
-        self._names = names
+        self._symbolizer = symbolizer
         self._runtime = runtime
         self._salt = salt % (1 << 64)
-        self._remote = Remote(host, pid, build.layout, runtime, self._salt)
+        self._remote = RemoteInterpreter(context, pid, build.layout, runtime, self._salt)
         # Up to 3.10 the instruction is an int, which has another beside it.
         self._instruction_mask: i64 = _LOW_60_BITS if self._minor >= 11 else 0xFFFFFFFF
-        self._told_at: i64 = 0
-        self._is_listed = False  # whether the sample at hand has its list of frames
-        self._missed: Thread | None = None  # one whose sample had none
+        self._configured_at: i64 = 0
+        self._is_listed = False  # whether the current sample has its list of frames
+        self._missed: Thread | None = None  # a thread whose sample had none
         self._evaluator_start: int = build.evaluator.start
         self._evaluator_end: int = build.evaluator.stop
-        self._tell_bpf()
+        self._configure_bpf()
 
     def forked(self, pid: int) -> Runtime:
-        host = self._remote.host
-        return Interpreter(host, pid, self._build, self._names, self._runtime, self._salt)
+        context = self._remote.context
+        return PythonRuntime(context, pid, self._build, self._symbolizer, self._runtime, self._salt)
 
     def merges_frames(self) -> bool:
         return True
 
     def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
-        listed = self._list_in(sample)
+        listed = self._frame_list_of(sample)
         self._is_listed = len(listed) >= _LIST_HEAD_BYTES
         if not self._is_listed:
             return None
-        self._names.listed_samples += 1
+        self._symbolizer.listed_samples += 1
         unlisted = read_i64_le(listed, _FIRST_UNLISTED)
         runs = self._runs(sample, listed)
         if self._minor <= 10:
             frames = runs[0].sites if runs else []
-            runs = pair(frames, self._evaluators(frame_list, len(frames)), frame_list, not unlisted)
+            runs = _pair_with_evaluators(
+                frames, self._evaluators(frame_list, len(frames)), frame_list, not unlisted
+            )
         if not unlisted:
-            return place(runs, frame_list, None)
+            return _merge_runs(runs, frame_list, None)
         if runs and not runs[-1].anchor:  # its entry frame is among the missing
             above = runs[-2].anchor if len(runs) > 1 else 0
             sps = [int(frame_list.sp(index)) for index in self._evaluators(frame_list, 0)]
             runs[-1].anchor = min([sp for sp in sps if sp > above], default=0)
-        is_long = len(listed) >= _SHORTEST_LIMIT * _FRAME_BYTES
-        return place(runs, frame_list, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE)
+        is_long = len(listed) >= _LOWEST_FRAME_LIMIT * _FRAME_BYTES
+        return _merge_runs(
+            runs, frame_list, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE
+        )
 
     def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         if self._is_listed:
             return None if self._has_all_frames(frame_list) else UNKNOWN_FUNCTION
         for index in range(frame_list.count):
             if self._build.evaluating.covers(frame_list.site(index)):
-                self._names.missed_samples += 1
+                self._symbolizer.missed_samples += 1
                 self._missed = sample.thread
                 return _LATE
         return None
 
     def prefetch(self, sample: Sample) -> bool:
-        listed = self._list_in(sample)
+        listed = self._frame_list_of(sample)
         words = memoryview(listed)[_LIST_HEAD_BYTES : len(listed) // 8 * 8].cast("Q")
-        if not self._names.knows(set(words[_STAMP // 8 :: _FRAME_BYTES // 8]) - {0}):
+        if not self._symbolizer.has_read(set(words[_CODE_HASH // 8 :: _FRAME_BYTES // 8]) - {0}):
             self._runs(sample, listed)
         return True
 
@@ -119,12 +165,15 @@ class Interpreter(Runtime):
         return True
 
     def close(self) -> None:
-        names = self._names
-        if self._missed and names.missed_samples * 20 > names.listed_samples + _FEW_SAMPLES:
-            self._remote.host.warn_about(self._missed, _MISSED)
+        symbolizer = self._symbolizer
+        if (
+            self._missed
+            and symbolizer.missed_samples * 20 > symbolizer.listed_samples + _FEW_SAMPLES
+        ):
+            self._remote.context.warn_about(self._missed, _MISSED_WARNING)
 
     def _has_all_frames(self, frame_list: FrameList) -> bool:
-        """Only the innermost evaluator may be without one, as it starts or ends a call."""
+        """Only the innermost evaluator may lack a Python frame, while it starts or ends a call."""
         has_any = has_bare_evaluator = False
         for index in range(frame_list.count):
             site = frame_list.site(index)
@@ -133,7 +182,7 @@ class Interpreter(Runtime):
                 if location.function is UNNAMED:
                     return False
                 has_any = True
-            elif self._evaluator_start <= site.address < self._evaluator_end and _lies_in(
+            elif self._evaluator_start <= site.address < self._evaluator_end and _is_in_file(
                 site, self._build.path
             ):
                 if has_any or has_bare_evaluator:
@@ -141,26 +190,26 @@ class Interpreter(Runtime):
                 has_bare_evaluator = True
         return has_any or not has_bare_evaluator
 
-    def _list_in(self, sample: Sample) -> bytes:
+    def _frame_list_of(self, sample: Sample) -> bytes:
         if listed := sample.section(SECTION_PYTHON_FRAMES):
             return listed
         if thread_pointer := sample.section(SECTION_THREAD_POINTER):
             return self._remote.frames_of(word_in(thread_pointer, 0), sample.time)
         # BPF does not know this process yet, or has forgotten it.
-        if sample.time - _REMINDER_NS > self._told_at:
-            self._told_at = sample.time
-            self._tell_bpf()
+        if sample.time - _RECONFIGURE_NS > self._configured_at:
+            self._configured_at = sample.time
+            self._configure_bpf()
         return b""
 
-    def _tell_bpf(self) -> None:
-        if control := self._remote.host.control:
+    def _configure_bpf(self) -> None:
+        if control := self._remote.context.control:
             described = self._build.layout.for_bpf(self._runtime % (1 << 60), self._salt)
             control.watch_interpreter(self._remote.pid, described)
 
-    def _runs(self, sample: Sample, listed: bytes) -> list[Run]:
-        """From 3.12 an entry frame ends each. In 3.11 a cframe points at the start of each."""
-        runs: list[Run] = []
-        run, stack = Run(), StackMemory(sample, 8)
+    def _runs(self, sample: Sample, listed: bytes) -> list[FrameRun]:
+        """From 3.12, an entry frame ends each run. In 3.11, a cframe points to each run's start."""
+        runs: list[FrameRun] = []
+        run, stack = FrameRun(), StackMemory(sample, 8)
         next_start: i64 = 0
         if self._minor == 11:
             run.anchor = read_i64_le(listed, _CFRAME) & _LOW_60_BITS
@@ -169,7 +218,7 @@ class Interpreter(Runtime):
             address = read_i64_le(listed, position + _ADDRESS)
             if address == next_start:
                 runs.append(run)
-                cframe, run = _word(stack, run.anchor + _CFRAME_PREVIOUS), Run()
+                cframe, run = _word(stack, run.anchor + _CFRAME_PREVIOUS), FrameRun()
                 run.anchor = cframe
                 next_start = _word(stack, _word(stack, cframe + _CFRAME_PREVIOUS) + _CFRAME_FRAME)
             if read_i64_le(listed, position + _CODE):
@@ -179,33 +228,33 @@ class Interpreter(Runtime):
             else:
                 run.anchor = address
                 runs.append(run)
-                run = Run()
+                run = FrameRun()
         if run.sites:
             runs.append(run)
         return runs
 
     def _site(self, sample: Sample, listed: bytes, position: i64) -> Site:
-        stamp = read_i64_le(listed, position + _STAMP) & _LOW_60_BITS
+        code_hash = read_i64_le(listed, position + _CODE_HASH) & _LOW_60_BITS
         instruction = read_i64_le(listed, position + _INSTRUCTION) & self._instruction_mask
-        site = self._names.by_place.get(stamp + instruction)
+        site = self._symbolizer.sites.get(code_hash + instruction)
         if site is None:
             code = read_i64_le(listed, position + _CODE)
             copies = [each for each in sample.sections if each.tag == SECTION_MEMORY]
-            self._names.learn(stamp, code, copies, self._remote)
-            site = self._names.site_at(stamp, code, instruction, self._remote)
+            self._symbolizer.read_code(code_hash, code, copies, self._remote)
+            site = self._symbolizer.site_at(code_hash, code, instruction, self._remote)
         return site
 
     def _evaluators(self, frame_list: FrameList, wanted: int) -> list[int]:
-        """Their places in the trail. Its cold part has no symbol, but a frame as large."""
+        """The indexes of the evaluator's frames. Its cold part is found by the frame size."""
         bounds, path = self._build.evaluator, self._build.path
-        own = [n for n in range(int(frame_list.count) - 1) if _lies_in(frame_list.site(n), path)]
+        own = [n for n in range(int(frame_list.count) - 1) if _is_in_file(frame_list.site(n), path)]
         found = [n for n in own if bounds.start <= frame_list.site(n).address < bounds.stop]
         if 0 < len(found) < wanted and frame_list.outcome is Outcome.COMPLETE:
             size = frame_list.sp(found[-1] + 1) - frame_list.sp(found[-1])
-            alike = [
+            same_size = [
                 n for n in own if n in found or frame_list.sp(n + 1) - frame_list.sp(n) == size
             ]
-            return alike if len(alike) == wanted else found
+            return same_size if len(same_size) == wanted else found
         return found
 
 
@@ -217,28 +266,13 @@ def _is_shim(site: Site) -> bool:
     return site.location is not None and site.location.function.file == _INIT_SHIM
 
 
-def _lies_in(site: Site, path: str) -> bool:
+def _is_in_file(site: Site, path: str) -> bool:
     return site.image is not None and site.image.path == path
 
 
-# MERGED: Puts runs of Python frames in the place of the native frames that evaluate them.
-
-
-_COMPLETE: Final = Outcome.COMPLETE
-
-
-@mypyc_attr(acyclic=True)
-class Run:
-    """The Python frames of one call of the evaluator, innermost first."""
-
-    def __init__(self) -> None:
-        self.sites: list[Site] = []
-        self.anchor: i64 = 0  # an address within the evaluator's native frame, if one is known
-
-
-def place(runs: list[Run], native: FrameList, why_cut: Outcome | None) -> FrameList:
-    """`why_cut` is given if there are more Python frames than the runs hold."""
-    count, woven = native.count, native.redraft()
+def _merge_runs(runs: list[FrameRun], native: FrameList, truncation: Outcome | None) -> FrameList:
+    """Replaces each evaluator frame by its run. `truncation` is set if frames are missing."""
+    count, merged = native.count, native.redraft()
     copied: i64 = 0
     for run in runs:
         index = copied
@@ -246,57 +280,40 @@ def place(runs: list[Run], native: FrameList, why_cut: Outcome | None) -> FrameL
             index += 1
         is_found = index < count - 1
         if not is_found and native.outcome is _COMPLETE:
-            why_cut = Outcome.RUNTIME_UNREADABLE  # the list and the stack are of different moments
+            truncation = (
+                Outcome.RUNTIME_UNREADABLE
+            )  # the list and the stack are from different moments
             break
-        # Where the native walk has ended early, Python's callers are known all the same.
+        # If the native stack trace ends early, the Python callers are still known.
         end = index if is_found else count
-        woven.copy_from(native, copied, end)
+        merged.copy_from(native, copied, end)
         sp = native.sp(min(index, count - 1))
         for site in run.sites:
-            woven.add_named(site, sp)
+            merged.add_named(site, sp)
         copied = end + 1 if is_found and run.sites else end
-    # The native callers of frames that are missing would seem to have called those that are not.
-    if not (why_cut and woven.count):
-        woven.copy_from(native, copied, count)
-    return woven.frame_list(why_cut if why_cut and native.outcome is _COMPLETE else native.outcome)
+    # After missing frames, the native callers would appear to call the wrong Python frame.
+    if not (truncation and merged.count):
+        merged.copy_from(native, copied, count)
+    return merged.frame_list(
+        truncation if truncation and native.outcome is _COMPLETE else native.outcome
+    )
 
 
-def pair(frames: list[Site], evaluators: list[int], native: FrameList, is_whole: bool) -> list[Run]:
-    """Up to 3.10, each frame has a call of the evaluator to itself, and nothing tells which."""
+def _pair_with_evaluators(
+    frames: list[Site], evaluators: list[int], native: FrameList, is_complete: bool
+) -> list[FrameRun]:
+    """Up to 3.10, each Python frame has its own evaluator call, so they are paired in order."""
     surplus = len(evaluators) - len(frames)
-    if is_whole and native.outcome is _COMPLETE:
+    if is_complete and native.outcome is _COMPLETE:
         if surplus == 1:  # the innermost has yet to link its frame, or has unlinked it
             evaluators = evaluators[1:]
         elif surplus < 0 and evaluators:  # C code has linked frames of its own
             evaluators = evaluators[:1] * -surplus + evaluators
-    runs: list[Run] = []
+    runs: list[FrameRun] = []
     for index, site in enumerate(frames):
         anchor = native.sp(evaluators[index]) if index < len(evaluators) else 0
         if not runs or runs[-1].anchor != anchor:
-            runs.append(Run())
+            runs.append(FrameRun())
             runs[-1].anchor = anchor
         runs[-1].sites.append(site)
     return runs
-
-
-_REMEDY = "Run it on a Python that ebpfprof knows, or use py-spy"
-
-
-def detect(image: Image, warn: Warn) -> Attach | None:
-    if image.elf is None:
-        return None
-    try:
-        build = build_in(image.elf, image.path)
-    except UnknownBuildError as error:
-        return attach_unsupported(evaluators_in(image.elf, image.path).covers, str(error), _REMEDY)
-    if build is None:
-        return None
-    names = Names(build.layout)
-
-    def attach(host: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> Interpreter:
-        runtime = build.runtime + image.load_bias(mapping.origin)
-        return Interpreter(
-            host, space.pid, build, names, runtime, salt=mapping.origin.time << 22 | space.pid
-        )
-
-    return attach

@@ -162,7 +162,7 @@ class GoRuntime(Runtime):
         return True
 
     def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
-        """Removes wrappers, as Go does. The leaf of a probe's sample, which has no weight, stays."""
+        """Removes wrappers, as Go does. The leaf stays in a probe's sample (of weight 0)."""
         kept, is_shown = frame_list.redraft(), sample.weight == 0
         for index in range(frame_list.count):
             rule = frame_list.site(index).rule
@@ -253,7 +253,7 @@ class GoRuntime(Runtime):
         return read_i64_le(self._record, offset) if self._record else 0
 
     def _configure_bpf(self, site: Site, rule: GoRule, cursor: FrameCursor) -> None:
-        """Gives BPF the thread-local offset of the goroutine, for which C code has no register."""
+        """Gives BPF the goroutine's thread-local offset. C code has no register for it."""
         self._has_configured_bpf = True
         elf = cursor.sites.image.elf
         location = elf and self._abi.thread_local(

@@ -1,4 +1,4 @@
-"""From an address to its blob."""
+"""Reads the code cache: its heaps, compiled methods (nmethods) and stubs."""
 
 # Compiled with mypyc.
 
@@ -7,19 +7,24 @@ from bisect import bisect_left, bisect_right
 from typing import Final
 
 from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
-from ebpfprof.runtimes.hotspot.layout import Layout
+from ebpfprof.runtimes.hotspot.layout import VmLayout
 from ebpfprof.runtimes.hotspot.loops import PolledLoops, Scopes
 from ebpfprof.runtimes.hotspot.machine_code import Prologue
 from ebpfprof.runtimes.hotspot.memory import (
-    FORGOTTEN_AFTER_NS,
-    Evidence,
-    Learned,
-    Memory,
-    Watch,
+    UNUSED_EXPIRY_NS,
+    CachedObject,
+    CacheValidator,
+    Fingerprint,
+    JvmMemory,
     signed,
     unsigned,
 )
-from ebpfprof.runtimes.hotspot.methods import NO_INDEX, Stream, calling_methods, scope_chain
+from ebpfprof.runtimes.hotspot.methods import (
+    NO_INDEX,
+    CompressedStream,
+    calling_methods,
+    scope_chain,
+)
 from ebpfprof.unwind.sites import Site
 
 _MAX_HEAPS: Final = 8
@@ -28,152 +33,43 @@ _FREE_SEGMENT: Final = 0xFF
 _MAP_READ_BYTES: Final = 256
 _MAX_MAP_READS: Final = 256
 _MAX_NAMES: Final = 1024
-_COMPILED: Final = ("nmethod", "native nmethod")
-
-
-class Heap:
-    """Its map has a byte for each segment: how far to go back toward the block's first."""
-
-    def __init__(self, address: int, record: bytes, layout: Layout) -> None:
-        self.address = address
-        self.low = unsigned(record, layout.heap_low, 8)
-        self.high = unsigned(record, layout.heap_high, 8)
-        self._map = unsigned(record, layout.heap_map, 8)
-        self._shift = min(unsigned(record, layout.heap_shift, 4), _MAX_SHIFT)
-
-    def block_around(self, address: int, memory: Memory) -> int:
-        """0 if there is none."""
-        segment = (address - self.low) >> self._shift
-        for _ in range(_MAX_MAP_READS):
-            first = max(segment + 1 - _MAP_READ_BYTES, 0)
-            hops = memory.read(self._map + first, segment + 1 - first)
-            while hops and segment >= first:
-                hop = hops[segment - first]
-                if hop == 0:
-                    return self.low + (segment << self._shift)
-                if hop == _FREE_SEGMENT:
-                    return 0
-                segment -= hop
-            if not hops:
-                break
-        return 0
-
-
-def read_heaps(memory: Memory, layout: Layout, array: int) -> list[Heap]:
-    count = unsigned(memory.read(array + layout.array_length, 4), 0, 4)
-    data = memory.word(array + layout.array_data)
-    addresses = [memory.word(data + 8 * index) for index in range(min(count, _MAX_HEAPS))]
-    return [Heap(each, memory.read(each, layout.heap_shift + 4), layout) for each in addresses]
-
-
-class CodeCache:
-    def __init__(self, memory: Memory, layout: Layout, heaps: list[Heap], watch: Watch) -> None:
-        self.kept_bytes = 0
-        self._memory = memory
-        self._layout = layout
-        self._heaps = heaps
-        self._watch = watch
-        self._blobs: list[Blob] = []  # sorted, and never overlapping
-        self._starts = array("q")  # a search through a list would miss the cache at every step
-        self._names: dict[int, str] = {}
-
-    def blob_at(self, pc: int) -> Blob | None:
-        """It may have come after the sample, if that was taken before its `since`."""
-        index = bisect_right(self._starts, pc) - 1
-        if index >= 0 and pc < self._blobs[index].end and self._watch.holds(self._blobs[index]):
-            return self._blobs[index]
-        blob = self._read(pc)
-        if blob is not None:
-            self._insert(blob)
-            self._watch.adopt(blob)
-        return blob
-
-    def forget(self, everything: bool) -> None:
-        oldest = self._watch.now - FORGOTTEN_AFTER_NS
-        for blob in self._blobs:
-            blob.is_gone = blob.is_gone or everything or blob.until < oldest
-        self._blobs = [blob for blob in self._blobs if not blob.is_gone]
-        self._starts = array("q", [blob.start for blob in self._blobs])
-        self.kept_bytes = sum([blob.kept_bytes for blob in self._blobs])
-
-    def _insert(self, blob: Blob) -> None:
-        first, last = bisect_left(self._starts, blob.start), bisect_left(self._starts, blob.end)
-        if first and self._blobs[first - 1].end > blob.start:
-            first -= 1
-        for _ in range(first, last):
-            self._blobs.pop(first).is_gone = True
-            self._starts.pop(first)
-        self._blobs.insert(first, blob)
-        self._starts.insert(first, blob.start)
-        self.kept_bytes += blob.kept_bytes
-
-    def _read(self, address: int) -> Blob | None:
-        layout, memory, block = self._layout, self._memory, 0
-        for heap in self._heaps:
-            if heap.low <= address < heap.high:
-                block = heap.block_around(address, memory)
-        data = memory.read_some(block, layout.block_bytes + layout.nmethod_bytes)
-        if not unsigned(data, layout.block_is_used, 1):
-            return None
-        start, header = block + layout.block_bytes, data[layout.block_bytes :]
-        name = self._name_at(unsigned(header, layout.blob_name, 8))
-        blob: Blob
-        if name in _COMPILED:
-            blob = Compiled(start, header, name, layout, memory)
-        else:
-            blob = Blob(start, header, name, layout)
-        # A freed block is given out from its end, so the blob's own header may long stay as it was.
-        blob.evidence.add(block, data[: layout.block_is_used + 1])
-        blob.evidence.add(start + blob.identity, header[blob.identity : blob.identity + 4])
-        return blob if blob.is_sound() and start <= address < blob.end else None
-
-    def _name_at(self, address: int) -> str:
-        """Only those of compiled methods are sure to be constants."""
-        name = self._names.get(address)
-        if name is None:
-            name = self._memory.text(address)
-            if name in _COMPILED and len(self._names) < _MAX_NAMES:
-                self._names[address] = name
-        return name
-
-
-# MERGED: What the code cache holds: compiled methods, and stubs of every other kind.
+_NMETHOD_NAMES: Final = ("nmethod", "native nmethod")
 
 
 NO_SCOPE: Final = 0
 _MAX_FRAME_BYTES: Final = 1 << 23
 _MAX_WITHOUT_SCOPE: Final = 4  # descriptors in a row
 
-Call = tuple[int, int]  # the address of a Method, and a bytecode index in it
+ScopeFrame = tuple[int, int]  # the address of a Method, and a bytecode index in it
 
 
-class Blob(Learned):
-    def __init__(self, start: int, header: bytes, name: str, layout: Layout) -> None:
-        super().__init__(Evidence())
-        self.identity = layout.blob_name  # the offset of four bytes that tell it from others
+class CodeBlob(CachedObject):
+    def __init__(self, start: int, header: bytes, name: str, layout: VmLayout) -> None:
+        super().__init__(Fingerprint())
+        self.identity = layout.blob_name  # the offset of four bytes that identify it
         self.start = start
         self.end = start + signed(header, layout.blob_size, 4)
         self.name = name
-        # With the return address. 0 where there is no frame, or none of a fixed size.
+        # Including the return address. 0 if there is no frame, or its size varies.
         self.frame_bytes = min(max(signed(header, layout.frame_words, 4), 0) * 8, _MAX_FRAME_BYTES)
         self.sites: dict[int, Site] = {}  # by scope, or by the start of a stub
         self.kept_bytes = 0
 
-    def is_sound(self) -> bool:
+    def is_plausible(self) -> bool:
         return bool(self.name)
 
 
-class Compiled(Blob):
-    """An nmethod. Descriptors (PcDesc) lead from PCs to scopes, and those to Methods.
+class Nmethod(CodeBlob):
+    """A compiled method. Descriptors (PcDesc) map PCs to scopes, and scopes name Methods.
 
-    Its records are read at once, since they may be freed, and are decoded on need.
+    These records are copied at once, because they may be freed, and are decoded on use.
     """
 
     def __init__(
-        self, start: int, header: bytes, name: str, layout: Layout, memory: Memory
+        self, start: int, header: bytes, name: str, layout: VmLayout, memory: JvmMemory
     ) -> None:
         super().__init__(start, header, name, layout)
-        self.identity = layout.compile_id  # which the VM never gives out twice
+        self.identity = layout.compile_id  # which the JVM never reuses
         self.is_wrapper = name != "nmethod"  # of a native method, or a method handle's intrinsic
         self.method = unsigned(header, layout.method, 8)
         self.osr_entry = unsigned(header, layout.osr_entry, 8)
@@ -181,7 +77,7 @@ class Compiled(Blob):
         self.call_stubs = start + signed(header, layout.stubs, 4)
         self.handlers = start + signed(header, layout.exception_handler, 4)
         self.site: Site | None = None  # for NO_SCOPE
-        self.prologue: Prologue | None = None  # these two are read on need
+        self.prologue: Prologue | None = None  # these two are read on first use
         self.osr_prologue: Prologue | None = None
         self._layout = layout
         self._descriptors = self._scopes = self._metadata = b""
@@ -197,18 +93,20 @@ class Compiled(Blob):
             self.deopt_handler = unsigned(header, layout.deopt_handler, 8)
             self.handle_deopt_handler = unsigned(header, layout.handle_deopt_handler, 8)
             self._read_records_within(header, memory)
-        # Each safepoint has an oop map. Any other descriptor is there for profilers' sake.
+        # Each safepoint has an oop map. Any other descriptor is there for profilers.
         maps = unsigned(header, layout.oop_maps, 8)
         count = memory.read(maps + layout.oop_map_count, 4) if maps else bytes(4)
-        self.describes_all_code = bool(count) and len(self._all_scopes()) > signed(count, 0, 4)
+        self.has_non_safepoint_records = bool(count) and len(self._all_scopes()) > signed(
+            count, 0, 4
+        )
         self.shared_sites: dict[tuple[int, int, Scopes], Site] = {}  # by the scopes around a PC
-        self.loops: PolledLoops | None = None  # read on need, and only if an inlined method has one
+        self.loops: PolledLoops | None = None  # only if an inlined method has one
         self.are_loops_read = False
-        self.samples_between = 0  # two records, until its loops are read
+        self.samples_between = 0  # samples between two records, until the loops are read
         self._inliners: set[int] | None = None
         self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._descriptors)
 
-    def is_sound(self) -> bool:
+    def is_plausible(self) -> bool:
         has_records = self.is_wrapper or bool(self._descriptors)
         return has_records and self.start < self.code <= self.entry < self.end
 
@@ -222,7 +120,7 @@ class Compiled(Blob):
         return NO_SCOPE, False
 
     def scope_before(self, pc: int) -> int:
-        """That of the last descriptor before `pc`."""
+        """The scope of the last descriptor before `pc`."""
         last = self._first_from(pc) - 1
         for index in range(last, max(last - _MAX_WITHOUT_SCOPE, -1), -1):
             scope = int(read_i32_le(self._descriptors, 8 * index + 4))
@@ -230,25 +128,25 @@ class Compiled(Blob):
                 return scope
         return NO_SCOPE
 
-    def calls_in(self, scope: int) -> list[Call]:
-        """Innermost first. NO_SCOPE stands for the compiled method as a whole."""
+    def calls_in(self, scope: int) -> list[ScopeFrame]:
+        """Innermost first. NO_SCOPE means the compiled method as a whole."""
         if scope == NO_SCOPE:
             return [(self.method, NO_INDEX)]
-        chain = scope_chain(Stream(self._scopes, scope, self._layout.lowest_byte))
+        chain = scope_chain(CompressedStream(self._scopes, scope, self._layout.lowest_byte))
         calls = [(unsigned(self._metadata, 8 * n, 8) if n >= 0 else 0, at) for n, at in chain]
-        # JDK 17 clears the method in discarded code, and then only the scopes tell it.
+        # JDK 17 clears the method in discarded code, and then only the scopes name it.
         return calls if calls and self.method in (calls[-1][0], 0) else []
 
     def inlines_into(self, method: int) -> bool:
         """Whether any record shows a call that is inlined into that method."""
         if self._inliners is None:
-            stream = Stream(self._scopes, 0, self._layout.lowest_byte)
+            stream = CompressedStream(self._scopes, 0, self._layout.lowest_byte)
             numbers = calling_methods(stream, self._all_scopes())
             self._inliners = {unsigned(self._metadata, 8 * n, 8) for n in numbers if n >= 0}
         return method in self._inliners
 
     def is_inlined(self, scope: int) -> bool:
-        """A scope starts with that of its caller, or with 0."""
+        """A scope's first number is the scope of its caller, or 0."""
         return scope < len(self._scopes) and self._scopes[scope] != self._layout.lowest_byte
 
     def records(self) -> dict[int, int]:
@@ -277,33 +175,145 @@ class Compiled(Blob):
         scopes = [int(read_i32_le(descriptors, at)) for at in range(4, len(descriptors), 8)]
         return [scope for scope in scopes if scope > 0]
 
-    def _read_records_elsewhere(self, header: bytes, memory: Memory) -> None:
-        """Descriptors and then scopes. The metadata lie in a third place."""
+    def _read_records_elsewhere(self, header: bytes, memory: JvmMemory) -> None:
+        """Descriptors and then scopes. The metadata are in a third allocation."""
         layout = self._layout
         first, scopes = signed(header, layout.descriptors, 4), signed(header, layout.scopes, 4)
         end = signed(header, layout.records_size, 4)
         records = memory.read(unsigned(header, layout.records, 8) + first, end - first)
-        self._descriptors = _packed(records[: scopes - first], layout)
+        self._descriptors = _pack_descriptors(records[: scopes - first], layout)
         self._scopes = records[scopes - first :]
         skipped = signed(header, layout.relocation_size, 4)
         size = signed(header, layout.metadata_size, 4) - skipped
         self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
 
-    def _read_records_within(self, header: bytes, memory: Memory) -> None:
+    def _read_records_within(self, header: bytes, memory: JvmMemory) -> None:
         """Metadata, scopes and descriptors, in this order."""
         layout = self._layout
         descriptors = signed(header, layout.descriptors, 4)
         first = signed(header, layout.metadata, 4)
         records = memory.read(self.start + first, signed(header, layout.descriptors_end, 4) - first)
-        self._descriptors = _packed(records[descriptors - first :], layout)
+        self._descriptors = _pack_descriptors(records[descriptors - first :], layout)
         scopes = unsigned(header, layout.scopes, 8) - self.start
         self._metadata = records[: scopes - first]
         self._scopes = records[scopes - first : descriptors - first]
 
 
-def shared_calls(one: list[Call], other: list[Call]) -> list[Call]:
-    """The frames that two chains have in common, from the root up to where they part."""
-    shared: list[Call] = []
+class CodeHeap:
+    """Its map has a byte for each segment: how many to go back toward the start of the block."""
+
+    def __init__(self, address: int, record: bytes, layout: VmLayout) -> None:
+        self.address = address
+        self.low = unsigned(record, layout.heap_low, 8)
+        self.high = unsigned(record, layout.heap_high, 8)
+        self._map = unsigned(record, layout.heap_map, 8)
+        self._shift = min(unsigned(record, layout.heap_shift, 4), _MAX_SHIFT)
+
+    def block_around(self, address: int, memory: JvmMemory) -> int:
+        """The start of the block that contains an address, or 0."""
+        segment = (address - self.low) >> self._shift
+        for _ in range(_MAX_MAP_READS):
+            first = max(segment + 1 - _MAP_READ_BYTES, 0)
+            hops = memory.read(self._map + first, segment + 1 - first)
+            while hops and segment >= first:
+                hop = hops[segment - first]
+                if hop == 0:
+                    return self.low + (segment << self._shift)
+                if hop == _FREE_SEGMENT:
+                    return 0
+                segment -= hop
+            if not hops:
+                break
+        return 0
+
+
+def read_heaps(memory: JvmMemory, layout: VmLayout, array: int) -> list[CodeHeap]:
+    count = unsigned(memory.read(array + layout.array_length, 4), 0, 4)
+    data = memory.word(array + layout.array_data)
+    addresses = [memory.word(data + 8 * index) for index in range(min(count, _MAX_HEAPS))]
+    return [CodeHeap(each, memory.read(each, layout.heap_shift + 4), layout) for each in addresses]
+
+
+class CodeCache:
+    def __init__(
+        self, memory: JvmMemory, layout: VmLayout, heaps: list[CodeHeap], validator: CacheValidator
+    ) -> None:
+        self.kept_bytes = 0
+        self._memory = memory
+        self._layout = layout
+        self._heaps = heaps
+        self._validator = validator
+        self._blobs: list[CodeBlob] = []  # sorted, and never overlapping
+        self._starts = array("q")  # a search through a list would miss the cache at every step
+        self._names: dict[int, str] = {}
+
+    def blob_at(self, pc: int) -> CodeBlob | None:
+        """The blob may be newer than the sample: the caller must check `valid_since`."""
+        index = bisect_right(self._starts, pc) - 1
+        if (
+            index >= 0
+            and pc < self._blobs[index].end
+            and self._validator.is_valid(self._blobs[index])
+        ):
+            return self._blobs[index]
+        blob = self._read(pc)
+        if blob is not None:
+            self._insert(blob)
+            self._validator.track(blob)
+        return blob
+
+    def expire(self, everything: bool) -> None:
+        oldest = self._validator.now - UNUSED_EXPIRY_NS
+        for blob in self._blobs:
+            blob.is_freed = blob.is_freed or everything or blob.valid_until < oldest
+        self._blobs = [blob for blob in self._blobs if not blob.is_freed]
+        self._starts = array("q", [blob.start for blob in self._blobs])
+        self.kept_bytes = sum([blob.kept_bytes for blob in self._blobs])
+
+    def _insert(self, blob: CodeBlob) -> None:
+        first, last = bisect_left(self._starts, blob.start), bisect_left(self._starts, blob.end)
+        if first and self._blobs[first - 1].end > blob.start:
+            first -= 1
+        for _ in range(first, last):
+            self._blobs.pop(first).is_freed = True
+            self._starts.pop(first)
+        self._blobs.insert(first, blob)
+        self._starts.insert(first, blob.start)
+        self.kept_bytes += blob.kept_bytes
+
+    def _read(self, address: int) -> CodeBlob | None:
+        layout, memory, block = self._layout, self._memory, 0
+        for heap in self._heaps:
+            if heap.low <= address < heap.high:
+                block = heap.block_around(address, memory)
+        data = memory.read_some(block, layout.block_bytes + layout.nmethod_bytes)
+        if not unsigned(data, layout.block_is_used, 1):
+            return None
+        start, header = block + layout.block_bytes, data[layout.block_bytes :]
+        name = self._name_at(unsigned(header, layout.blob_name, 8))
+        blob: CodeBlob
+        if name in _NMETHOD_NAMES:
+            blob = Nmethod(start, header, name, layout, memory)
+        else:
+            blob = CodeBlob(start, header, name, layout)
+        # A freed block is reused from its end, so the blob's header may stay unchanged for long.
+        blob.fingerprint.add(block, data[: layout.block_is_used + 1])
+        blob.fingerprint.add(start + blob.identity, header[blob.identity : blob.identity + 4])
+        return blob if blob.is_plausible() and start <= address < blob.end else None
+
+    def _name_at(self, address: int) -> str:
+        """Only the names of nmethods are certain to be constants, so only those are cached."""
+        name = self._names.get(address)
+        if name is None:
+            name = self._memory.text(address)
+            if name in _NMETHOD_NAMES and len(self._names) < _MAX_NAMES:
+                self._names[address] = name
+        return name
+
+
+def shared_calls(one: list[ScopeFrame], other: list[ScopeFrame]) -> list[ScopeFrame]:
+    """The frames that two chains have in common, from the root to their first difference."""
+    shared: list[ScopeFrame] = []
     for (method, index), (others_method, others_index) in zip(one[::-1], other[::-1], strict=False):
         if shared and method != others_method:
             break
@@ -313,7 +323,7 @@ def shared_calls(one: list[Call], other: list[Call]) -> list[Call]:
     return shared[::-1]
 
 
-def _packed(descriptors: bytes, layout: Layout) -> bytes:
+def _pack_descriptors(descriptors: bytes, layout: VmLayout) -> bytes:
     """Pairs of i32: a PC's offset, and its scope."""
     pairs, size = BytesWriter(), max(layout.descriptor_bytes, 1)
     for index in range(len(descriptors) // size):

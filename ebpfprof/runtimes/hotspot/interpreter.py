@@ -1,4 +1,4 @@
-"""The template interpreter. All methods share its code, and each frame says whose it is:
+"""Interpreted frames. All methods share the interpreter's code, and each frame names its method:
 
     | return address |
     | caller's RBP   |  <- RBP
@@ -8,7 +8,7 @@
     | ...            |
     | bytecode       |  RBP - 64; in R13 while it runs
 
-Only where it builds or leaves a frame do we need its code.
+The interpreter's code matters only where it builds or removes a frame.
 """
 
 # Compiled with mypyc.
@@ -17,35 +17,35 @@ import re
 from bisect import bisect_right
 from typing import Final
 
-from ebpfprof.runtimes.hotspot.exits import (
+from ebpfprof.runtimes.hotspot.layout import VmLayout
+from ebpfprof.runtimes.hotspot.memory import JvmMemory, signed, unsigned
+from ebpfprof.runtimes.hotspot.rules import (
     R13,
     RAX,
     RBP,
     RIP,
     RSP,
-    Exit,
+    CallerGuess,
     make_rule,
     register,
-    returning_from,
+    via_return_slot,
     word,
 )
-from ebpfprof.runtimes.hotspot.layout import Layout
-from ebpfprof.runtimes.hotspot.memory import Memory, signed, unsigned
 from ebpfprof.unwind.runtime import FrameCursor
 
 METHOD_SLOT: Final = -24
 BYTECODE_SLOT: Final = -64
-OUT_OF_FRAME: Final = make_rule(RBP, 16, [RIP, -8, RBP, -16, RSP, -24])
+INTERPRETED_RULE: Final = make_rule(RBP, 16, [RIP, -8, RBP, -16, RSP, -24])
 
-# What has become of the frame in a stretch of code.
-WHOLE: Final = 0
+# The states of the frame in a range of code.
+COMPLETE: Final = 0
 CALLED: Final = 1  # the return address is on top of the stack
-MAKING_LOCALS: Final = 2  # it is in RAX
-LINKING: Final = 3  # it has been pushed again, and so has RBP
+PUSHING_LOCALS: Final = 2  # the return address is in RAX
+LINKING: Final = 3  # the return address and RBP have been pushed
 FILLING: Final = 4  # RBP is the new frame's
 LEFT: Final = 5  # RBP is the caller's again
 RETURNING: Final = 6  # and the return address is in a register
-FRAMELESS: Final = 7  # an intrinsic method, which makes none
+FRAMELESS: Final = 7  # an intrinsic method, which makes no frame
 
 _MAX_CODE_BYTES: Final = 1 << 22
 _MAX_CODELETS: Final = 1024
@@ -67,25 +67,27 @@ _EXIT: Final = re.compile(
 )
 
 
-class Stretch:
+class InterpreterRange:
+    """A range of the interpreter's code in which the frame is in one state."""
+
     def __init__(self, start: int, end: int, state: int) -> None:
         self.start = start
         self.end = end
         self.state = state
         self.return_register = RAX
-        self.sp_register = R13  # holds the caller's
+        self.sp_register = R13  # has the caller's SP
 
 
-_ELSEWHERE: Final = Stretch(0, 0, WHOLE)
+_COMPLETE_RANGE: Final = InterpreterRange(0, 0, COMPLETE)
 
 
-class Interpreter:
-    def __init__(self, memory: Memory, layout: Layout, queue: int) -> None:
+class TemplateInterpreter:
+    def __init__(self, memory: JvmMemory, layout: VmLayout, queue: int) -> None:
         self.start = memory.word(queue + layout.queue_buffer)
         size = signed(memory.read(queue + layout.queue_end, 4), 0, 4)
         self._code = memory.read(self.start, min(size, _MAX_CODE_BYTES))
         self.end = self.start + len(self._code)
-        self._stretches: list[Stretch] = []
+        self._ranges: list[InterpreterRange] = []
         offset = 0
         for _ in range(_MAX_CODELETS):
             size = signed(self._code, offset + layout.codelet_size, 4)
@@ -97,16 +99,16 @@ class Interpreter:
                     self._add_entry(offset, offset + size)
             offset += size
         self._add_exits()
-        self._stretches.sort(key=_start_of)
-        self._starts = [stretch.start for stretch in self._stretches]
+        self._ranges.sort(key=lambda each: each.start)
+        self._starts = [code_range.start for code_range in self._ranges]
 
     def code_before(self, pc: int, size: int) -> bytes:
         return self._code[max(pc - self.start - size, 0) : pc - self.start]
 
-    def stretch_at(self, pc: int) -> Stretch:
+    def range_at(self, pc: int) -> InterpreterRange:
         index = bisect_right(self._starts, pc) - 1
         return (
-            self._stretches[index] if index >= 0 and pc < self._stretches[index].end else _ELSEWHERE
+            self._ranges[index] if index >= 0 and pc < self._ranges[index].end else _COMPLETE_RANGE
         )
 
     def _add_entry(self, start: int, end: int) -> None:
@@ -115,7 +117,7 @@ class Interpreter:
             self._add(start, end, FRAMELESS)
             return
         self._add(start, match.start("locals"), CALLED)
-        self._add(match.start("locals"), match.end("locals"), MAKING_LOCALS)
+        self._add(match.start("locals"), match.end("locals"), PUSHING_LOCALS)
         self._add(match.end("locals"), match.start("link"), CALLED)
         self._add(match.start("link"), match.end("link"), LINKING)
         self._add(match.end("link"), match.end(), FILLING)
@@ -127,42 +129,38 @@ class Interpreter:
             left.sp_register = popped.sp_register = _register_in(match["move"])
             popped.return_register = _register_in(match["pop"])
 
-    def _add(self, start: int, end: int, state: int) -> Stretch:
-        self._stretches.append(Stretch(self.start + start, self.start + end, state))
-        return self._stretches[-1]
+    def _add(self, start: int, end: int, state: int) -> InterpreterRange:
+        self._ranges.append(InterpreterRange(self.start + start, self.start + end, state))
+        return self._ranges[-1]
 
 
 def is_frame(cursor: FrameCursor, frame: int, sp: int) -> bool:
-    """Whether that may be the RBP of an interpreted frame which reaches down to `sp`."""
+    """Whether `frame` may be the RBP of an interpreted frame which reaches down to `sp`."""
     extension = word(cursor, frame - 8) - frame
     return frame % 8 == 0 and frame + BYTECODE_SLOT >= sp and 0 < extension < _MAX_EXTENSION_BYTES
 
 
-def ways_out(stretch: Stretch, cursor: FrameCursor) -> list[Exit]:
-    """Where the frame is not whole, the likeliest first."""
-    sp, state = int(cursor.sp), stretch.state
-    callers_sp = register(cursor, stretch.sp_register)
-    in_register = Exit(callers_sp, 0, stretch.return_register)
-    if state == MAKING_LOCALS:
+def caller_guesses(code_range: InterpreterRange, cursor: FrameCursor) -> list[CallerGuess]:
+    """For an incomplete frame. The most likely guess is first."""
+    sp, state = int(cursor.sp), code_range.state
+    callers_sp = register(cursor, code_range.sp_register)
+    in_register = CallerGuess(callers_sp, 0, code_range.return_register)
+    if state == PUSHING_LOCALS:
         return [in_register]
     if state in (LINKING, FILLING):
         frame = sp if state == LINKING else register(cursor, RBP)
-        way = Exit(callers_sp if frame == sp else word(cursor, frame - 8), frame + 8)
-        way.rbp_slot = frame
-        return [way]
+        guess = CallerGuess(callers_sp if frame == sp else word(cursor, frame - 8), frame + 8)
+        guess.rbp_slot = frame
+        return [guess]
     if state == LEFT:
-        return [Exit(callers_sp, sp)]
+        return [CallerGuess(callers_sp, sp)]
     if state == RETURNING:
         # An exception, or the move to compiled code, has more to do before it jumps.
-        later = [returning_from(sp + 8 * slot) for slot in range(4)]
-        return [in_register, Exit(sp, 0, stretch.return_register), *later]
-    return [Exit(callers_sp, sp + 8 * slot) for slot in range(5)]
+        later = [via_return_slot(sp + 8 * slot) for slot in range(4)]
+        return [in_register, CallerGuess(sp, 0, code_range.return_register), *later]
+    return [CallerGuess(callers_sp, sp + 8 * slot) for slot in range(5)]
 
 
 def _register_in(instruction: bytes) -> int:
     is_high = len(instruction) > 1 and instruction[0] & 1
     return _BY_ENCODING[(instruction[-1] & 7) + (8 if is_high else 0)]
-
-
-def _start_of(stretch: Stretch) -> int:
-    return stretch.start

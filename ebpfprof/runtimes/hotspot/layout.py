@@ -1,23 +1,102 @@
-"""Where one build of the VM keeps what we read. All that differs by version is settled here."""
+"""The offsets of the JVM's structures, from the tables that libjvm.so exports for debuggers."""
 
 # Compiled with mypyc.
 
 from collections.abc import Iterator
 from typing import Final
 
-from ebpfprof.runtimes.hotspot.memory import PAGE_BYTES, Memory, signed, unsigned
+from ebpfprof.runtimes.hotspot.memory import PAGE_BYTES, JvmMemory, signed, unsigned
 
 VERSIONS: Final = (17, 21, 25)
 
 
-class Layout:
-    """Offsets, but for the names that end in `_at`, which are link addresses."""
+_STRUCTS: Final = "gHotSpotVMStructs"
+_TYPES: Final = "gHotSpotVMTypes"
+_STRUCT: Final = "gHotSpotVMStructEntry"
+_TYPE: Final = "gHotSpotVMTypeEntry"
+_STRUCT_COLUMNS: Final = ("TypeName", "FieldName", "IsStatic", "Offset", "Address")
+_TYPE_COLUMNS: Final = ("TypeName", "Size")
+VM_STRUCTS_SYMBOLS: Final[tuple[str, ...]] = (
+    _STRUCTS,
+    _TYPES,
+    f"{_STRUCT}ArrayStride",
+    f"{_TYPE}ArrayStride",
+    *(f"{_STRUCT}{column}Offset" for column in _STRUCT_COLUMNS),
+    *(f"{_TYPE}{column}Offset" for column in _TYPE_COLUMNS),
+)
 
-    def __init__(self, tables: Tables, version: int) -> None:
-        offset, static, size = tables.offsets, tables.statics, tables.sizes
-        # From 25 on a blob holds offsets for addresses, and its debug records lie elsewhere.
+_MAX_ROWS: Final = 8192
+_MAX_ROW_BYTES: Final = 256
+_ROWS_PER_READ: Final = 64
+_MAX_OFFSET: Final = 1 << 16
+
+
+class VmStructs:
+    """The exported tables. Names have the form `Type::field`."""
+
+    def __init__(self, memory: JvmMemory, symbols: dict[str, int], load_bias: int) -> None:
+        self.offsets: dict[str, int] = {}
+        self.statics: dict[str, int] = {}  # link addresses, so that other processes can use them
+        self.sizes: dict[str, int] = {}
+        self._memory = memory
+        self._values = {name: memory.word(address + load_bias) for name, address in symbols.items()}
+        self._pages: dict[int, bytes] = {}
+        self.is_complete = True
+
+        kind, field, is_static, offset, address = self._columns(_STRUCT, _STRUCT_COLUMNS)
+        for row in self._rows(_STRUCTS, _STRUCT, kind):
+            name = f"{self._text(unsigned(row, kind, 8))}::{self._text(unsigned(row, field, 8))}"
+            if signed(row, is_static, 4):
+                self.statics[name] = unsigned(row, address, 8) - load_bias
+            elif unsigned(row, offset, 8) < _MAX_OFFSET:
+                self.offsets[name] = unsigned(row, offset, 8)
+        kind, size = self._columns(_TYPE, _TYPE_COLUMNS)
+        for row in self._rows(_TYPES, _TYPE, kind):
+            if unsigned(row, size, 8) < _MAX_OFFSET:
+                self.sizes[self._text(unsigned(row, kind, 8))] = unsigned(row, size, 8)
+
+    def _columns(self, entry: str, names: tuple[str, ...]) -> list[int]:
+        return [self._values[f"{entry}{name}Offset"] for name in names]
+
+    def _rows(self, table: str, entry: str, name_column: int) -> Iterator[bytes]:
+        """A row without a name ends the table."""
+        start, stride = self._values[table], self._values[f"{entry}ArrayStride"]
+        rows = b""
+        for index in range(_MAX_ROWS if 0 < stride <= _MAX_ROW_BYTES else 0):
+            if len(rows) < stride:
+                rows = self._memory.read_some(start + index * stride, _ROWS_PER_READ * stride)
+            row, rows = rows[:stride], rows[stride:]
+            if len(row) < stride:
+                break
+            if not unsigned(row, name_column, 8):
+                self.is_complete &= index > 0
+                return
+            yield row
+        self.is_complete = False
+
+    def _text(self, address: int) -> str:
+        """The names are close together, so whole pages are read and cached."""
+        number, start = divmod(address, PAGE_BYTES)
+        if number not in self._pages:
+            self._pages[number] = self._memory.read(number * PAGE_BYTES, PAGE_BYTES)
+        page = self._pages[number]
+        end = page.find(0, start)
+        text = page[start:end].decode("latin-1") if end >= 0 else self._memory.text(address)
+        self.is_complete &= bool(text)
+        return text
+
+
+class VmLayout:
+    """All that depends on the JDK's version. Raises KeyError if a field is not exported.
+
+    Attributes are offsets, except those that end in `_at`, which are link addresses.
+    """
+
+    def __init__(self, structs: VmStructs, version: int) -> None:
+        offset, static, size = structs.offsets, structs.statics, structs.sizes
+        # From JDK 25, a blob has offsets instead of addresses, and its debug records are separate.
         self.is_compact = version >= 25
-        # From 21 on compressed numbers avoid the zero byte.
+        # From JDK 21, compressed numbers avoid the zero byte.
         self.lowest_byte = 1 if version >= 21 else 0
 
         self.code_low_at = static["CodeCache::_low_bound"]
@@ -42,7 +121,7 @@ class Layout:
         self.heap_high = offset["CodeHeap::_memory"] + offset["VirtualSpace::_high_boundary"]
         self.heap_map = offset["CodeHeap::_segmap"] + offset["VirtualSpace::_low_boundary"]
         self.heap_shift = offset["CodeHeap::_log2_segment_size"]
-        # These two are not exported, and we only see how they change.
+        # These two are not exported. They are only compared with their earlier values.
         self.heap_free_list = self.heap_shift + 16
         self.heap_method_count = self.heap_shift + 72
         self.block_bytes = size["HeapBlock"]
@@ -50,7 +129,7 @@ class Layout:
 
         self.queue_buffer = offset["StubQueue::_stub_buffer"]
         self.queue_end = offset["StubQueue::_queue_end"]
-        self.queue_limit = offset["StubQueue::_buffer_limit"]  # drawn in when all is generated
+        self.queue_limit = offset["StubQueue::_buffer_limit"]  # lowered once it is generated
         self.codelet_size = offset["InterpreterCodelet::_size"]
         self.codelet_description = offset["InterpreterCodelet::_description"]
         self.codelet_bytecode = offset["InterpreterCodelet::_bytecode"]
@@ -108,80 +187,3 @@ class Layout:
         self.class_name = offset["Klass::_name"]
         self.symbol_length = offset["Symbol::_length"]
         self.symbol_text = offset["Symbol::_body"]
-
-
-# MERGED: The tables in which libjvm.so describes its own structures, for debuggers.
-
-
-_STRUCTS, _TYPES = "gHotSpotVMStructs", "gHotSpotVMTypes"
-_STRUCT, _TYPE = "gHotSpotVMStructEntry", "gHotSpotVMTypeEntry"
-_STRUCT_COLUMNS = ("TypeName", "FieldName", "IsStatic", "Offset", "Address")
-_TYPE_COLUMNS = ("TypeName", "Size")
-SYMBOLS = (
-    _STRUCTS,
-    _TYPES,
-    f"{_STRUCT}ArrayStride",
-    f"{_TYPE}ArrayStride",
-    *(f"{_STRUCT}{column}Offset" for column in _STRUCT_COLUMNS),
-    *(f"{_TYPE}{column}Offset" for column in _TYPE_COLUMNS),
-)
-
-_MAX_ROWS = 8192
-_MAX_ROW_BYTES = 256
-_ROWS_PER_READ = 64
-_MAX_OFFSET = 1 << 16
-
-
-class Tables:
-    """Names read `Type::field`. A lookup raises KeyError for what the VM does not have."""
-
-    def __init__(self, memory: Memory, symbols: dict[str, int], load_bias: int) -> None:
-        self.offsets: dict[str, int] = {}
-        self.statics: dict[str, int] = {}  # link addresses, so that other processes can use them
-        self.sizes: dict[str, int] = {}
-        self._memory = memory
-        self._values = {name: memory.word(address + load_bias) for name, address in symbols.items()}
-        self._pages: dict[int, bytes] = {}
-        self.is_whole = True
-
-        kind, field, is_static, offset, address = self._columns(_STRUCT, _STRUCT_COLUMNS)
-        for row in self._rows(_STRUCTS, _STRUCT, kind):
-            name = f"{self._text(unsigned(row, kind, 8))}::{self._text(unsigned(row, field, 8))}"
-            if signed(row, is_static, 4):
-                self.statics[name] = unsigned(row, address, 8) - load_bias
-            elif unsigned(row, offset, 8) < _MAX_OFFSET:
-                self.offsets[name] = unsigned(row, offset, 8)
-        kind, size = self._columns(_TYPE, _TYPE_COLUMNS)
-        for row in self._rows(_TYPES, _TYPE, kind):
-            if unsigned(row, size, 8) < _MAX_OFFSET:
-                self.sizes[self._text(unsigned(row, kind, 8))] = unsigned(row, size, 8)
-
-    def _columns(self, entry: str, names: tuple[str, ...]) -> list[int]:
-        return [self._values[f"{entry}{name}Offset"] for name in names]
-
-    def _rows(self, table: str, entry: str, name_column: int) -> Iterator[bytes]:
-        """Up to the one that has no name."""
-        start, stride = self._values[table], self._values[f"{entry}ArrayStride"]
-        rows = b""
-        for index in range(_MAX_ROWS if 0 < stride <= _MAX_ROW_BYTES else 0):
-            if len(rows) < stride:
-                rows = self._memory.read_some(start + index * stride, _ROWS_PER_READ * stride)
-            row, rows = rows[:stride], rows[stride:]
-            if len(row) < stride:
-                break
-            if not unsigned(row, name_column, 8):
-                self.is_whole &= index > 0
-                return
-            yield row
-        self.is_whole = False
-
-    def _text(self, address: int) -> str:
-        """They lie close together, so a page holds many."""
-        number, start = divmod(address, PAGE_BYTES)
-        if number not in self._pages:
-            self._pages[number] = self._memory.read(number * PAGE_BYTES, PAGE_BYTES)
-        page = self._pages[number]
-        end = page.find(0, start)
-        text = page[start:end].decode("latin-1") if end >= 0 else self._memory.text(address)
-        self.is_whole &= bool(text)
-        return text

@@ -1,6 +1,6 @@
 """The loops of a compiled method that poll for a safepoint on their back edge.
 
-That poll's record names the method that the loop is written in, wherever its blocks lie.
+That poll's record names the method that the loop is written in, wherever its blocks are.
 """
 
 # Compiled with mypyc.
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.native import i64
-from ebpfprof.runtimes.hotspot.machine_code import end_of
+from ebpfprof.runtimes.hotspot.machine_code import instruction_end
 from ebpfprof.runtimes.hotspot.memory import signed
 
 _MAX_LOOP_BLOCKS: Final = 100_000  # over all loops of one method
@@ -34,15 +34,15 @@ class Loop:
         self.blocks = blocks  # each by the offset of its start
 
 
-class Flow:
+class FlowGraph:
     """Basic blocks. Those that only a jump table or an exception leads to are left out."""
 
     def __init__(self, code: bytes, entry: int, is_trap: Callable[[int], bool]) -> None:
-        exits = _exits(code, is_trap)
-        targets = {target for each in exits.values() for target in each}
-        self.starts = sorted({0, entry, *exits, *targets})
+        branches = _branches(code, is_trap)
+        targets = {target for each in branches.values() for target in each}
+        self.starts = sorted({0, entry, *branches, *targets})
         self._successors = {
-            start: exits.get(end, [end])
+            start: branches.get(end, [end])
             for start, end in zip(self.starts, self.starts[1:], strict=False)
         }
         self.predecessors: dict[int, list[int]] = {entry: []}
@@ -66,7 +66,7 @@ class Flow:
             size += len(blocks)
             if size > _MAX_LOOP_BLOCKS:
                 return []
-            # A cycle with a second way in is no natural loop: the walk has left it.
+            # A cycle with a second entry is not a natural loop. The search then reaches the entry.
             if header == self._entry or self._entry not in blocks:
                 loops.append(Loop(latch, blocks))
         return sorted(loops, key=lambda loop: len(loop.blocks))
@@ -97,7 +97,7 @@ class PolledLoops:
     def __init__(
         self, code: bytes, entry: int, records: dict[int, int], is_trap: Callable[[int], bool]
     ) -> None:
-        flow = Flow(code, entry, is_trap)
+        flow = FlowGraph(code, entry, is_trap)
         polls = {flow.block_at(at) for at in records if is_poll(code, at)}
         scopes: dict[int, list[int]] = {}
         for at, scope in records.items():
@@ -114,11 +114,11 @@ class PolledLoops:
             inner |= loop.blocks
 
     def scopes_around(self, offset: int) -> Scopes:
-        """Of all records in the innermost such loop. Empty if there is none."""
+        """The scopes of all records in the innermost polled loop. Empty if there is none."""
         return self._scopes.get(self._starts[bisect_right(self._starts, offset) - 1], NO_SCOPES)
 
 
-def _ends_in_poll(flow: Flow, block: int, own: set[int], polls: set[int]) -> bool:
+def _ends_in_poll(flow: FlowGraph, block: int, own: set[int], polls: set[int]) -> bool:
     """A poll elsewhere in a loop may be that of an inner loop, or of its peeled iteration."""
     for _ in range(len(own)):
         if block not in own:
@@ -131,12 +131,12 @@ def _ends_in_poll(flow: Flow, block: int, own: set[int], polls: set[int]) -> boo
     return False
 
 
-def _exits(code: bytes, is_trap: Callable[[int], bool]) -> dict[int, list[int]]:
+def _branches(code: bytes, is_trap: Callable[[int], bool]) -> dict[int, list[int]]:
     """Where control goes from each instruction that ends a block, by the offset past it."""
-    exits: dict[int, list[int]] = {}
+    branches: dict[int, list[int]] = {}
     has_trap_request = False
     at: i64 = 0
-    while end := end_of(code, at):
+    while end := instruction_end(code, at):
         opcode, past = code[at], int(end)
         targets: list[int] | None = None
         if opcode & 0xF0 == 0x70:
@@ -155,11 +155,11 @@ def _exits(code: bytes, is_trap: Callable[[int], bool]) -> dict[int, list[int]]:
             if is_trap(past + signed(code, past - 4, 4)):
                 targets = []
         if targets is not None:
-            exits[past] = [target for target in targets if 0 <= target < len(code)]
+            branches[past] = [target for target in targets if 0 <= target < len(code)]
             has_trap_request = False
         at = end
-    exits.setdefault(int(at), [])
-    return exits
+    branches.setdefault(int(at), [])
+    return branches
 
 
 def _is_indirect_jump(code: bytes, at: i64) -> bool:

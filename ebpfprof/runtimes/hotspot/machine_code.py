@@ -1,4 +1,4 @@
-"""What generated code has done to the stack at a PC, where the VM's records do not say."""
+"""Decodes x86_64 code to find a frame's size where the JVM's records do not give it."""
 
 # Compiled with mypyc.
 
@@ -22,96 +22,10 @@ _PROLOGUE: Final = re.compile(
 )
 
 
-class Depth:
-    """The bytes between SP and the return address, and whether the caller's RBP is among them."""
-
-    def __init__(self, size: int, has_saved_rbp: bool) -> None:
-        self.size = size
-        self.has_saved_rbp = has_saved_rbp
-
-
-class Prologue:
-    """Where the code at an entry begins to build the frame, and where it has done so."""
-
-    def __init__(self, code: bytes) -> None:
-        self._start = self._end = 0
-        self._saves_rbp_last = False
-        if match := _PROLOGUE.search(code):
-            self._saves_rbp_last = match["all"] is not None
-            self._start = match.end("all") if self._saves_rbp_last else match.start() + 1
-            self._end = match.end()
-
-    def depth_at(self, offset: int, frame_bytes: int) -> Depth | None:
-        """None once the frame is built."""
-        if offset < self._start:
-            return Depth(0, False)
-        if offset >= self._end:
-            return None
-        return Depth(frame_bytes - 8, False) if self._saves_rbp_last else Depth(8, True)
-
-
-def depth_by_way_out(code: bytes, frame_bytes: int) -> Depth:
-    """Follows `code` straight on: an epilogue, or the undoing of what was added to the frame."""
-    popped: i64 = 0
-    at: i64 = 0
-    while end := end_of(code, at):
-        if code[at] == 0x5D:  # pop %rbp
-            return Depth(popped + 8, True)
-        if code[at] == 0xC3:  # ret
-            return Depth(popped, False)
-        rex: i64 = 0
-        if code[at] & 0xF0 == 0x40:
-            rex, at = code[at], at + 1
-        opcode, modrm = code[at], code[at + 1] if at + 1 < end else 0
-        if _ends_the_way(rex, opcode, modrm):
-            break
-        if rex == 0x48 and opcode in (0x81, 0x83) and modrm in (0xC4, 0xEC):  # add, sub $N, %rsp
-            size = signed(code, at + 2, end - at - 2)
-            popped += size if modrm == 0xC4 else -size
-        else:
-            popped += 8 * _words_popped(opcode, modrm)
-        at = end
-    # Less than nothing is left by the arguments of a call that does not come back here.
-    return Depth(frame_bytes - 8 + max(popped, 0), True)
-
-
-def _ends_the_way(rex: i64, opcode: i64, modrm: i64) -> bool:
-    if opcode == 0xFF:
-        return rex in (0, 0x41) and modrm & 0xF8 == 0xE0  # jmp *REG
-    if opcode == 0x8B:
-        return rex in (0x48, 0x49) and modrm & 0x38 == 0x20  # mov to %rsp
-    return not rex and opcode in (0xE9, 0xEB, 0xC9, 0xCC, 0xF4)  # jmp, leave, int3, hlt
-
-
-def _words_popped(opcode: i64, modrm: i64) -> i64:
-    if opcode & 0xF8 == 0x58 or opcode in (0x8F, 0x9D):
-        return 1
-    if opcode == 0xFF:
-        return -1 if modrm & 0x38 == 0x30 and modrm < 0xC0 else 0
-    return -1 if opcode & 0xF8 == 0x50 or opcode in (0x68, 0x6A, 0x9C) else 0
-
-
-def call_target(before: bytes, return_address: int) -> int:
-    """Of the call that `before` ends with. 0 if the code does not tell, and -1 if it is no call."""
-    if len(before) < LONGEST_CALL:
-        return -1
-    if before.startswith(b"\x49\xba") and before.endswith(b"\x41\xff\xd2"):  # by way of %r10
-        return unsigned(before, 2, 8)
-    if before[-5] == 0xE8:
-        return return_address + signed(before, LONGEST_CALL - 4, 4)
-    is_indirect = (
-        (before[-2] == 0xFF and before[-1] >> 3 in (0x02, 0x1A))
-        or (before[-3] == 0xFF and before[-2] >> 3 == 0x0A)
-        or (before[-6] == 0xFF and before[-5] >> 3 == 0x12)
-    )
-    return 0 if is_indirect else -1
-
-
-# MERGED: Splits the VM's code into instructions.
+# `instruction_end` runs at every new PC, so it does not use `arch.scanning.x86_lengths`. That
+# regular expression takes 19 ms to compile, and 380 ns for an instruction instead of 170 ns when
+# both are called from Python. A test checks that they agree.
 #
-# It is asked at every new PC, where the regular expression for whole files would be too slow.
-
-
 # What follows each opcode, in rows of 16:
 #   .  nothing             1 to 8  so many bytes      z  4 bytes, or 2 after 0x66
 #   q  z, or 8 after REX.W      m  an operand         b  an operand and a byte
@@ -131,16 +45,105 @@ _AFTER_0F: Final = (
 )  # fmt: skip
 
 
-def end_of(code: bytes, start: i64) -> i64:
-    """Of the instruction at `start`. 0 if there is none, or not all of it."""
+class FrameDepth:
+    """The bytes between SP and the return address, and whether the caller's RBP is among them."""
+
+    def __init__(self, size: int, has_saved_rbp: bool) -> None:
+        self.size = size
+        self.has_saved_rbp = has_saved_rbp
+
+
+class Prologue:
+    """Where the code at an entry begins to build the frame, and where it has done so."""
+
+    def __init__(self, code: bytes) -> None:
+        self._start = self._end = 0
+        self._saves_rbp_last = False
+        if match := _PROLOGUE.search(code):
+            self._saves_rbp_last = match["all"] is not None
+            self._start = match.end("all") if self._saves_rbp_last else match.start() + 1
+            self._end = match.end()
+
+    def depth_at(self, offset: int, frame_bytes: int) -> FrameDepth | None:
+        """None once the frame is built."""
+        if offset < self._start:
+            return FrameDepth(0, False)
+        if offset >= self._end:
+            return None
+        return FrameDepth(frame_bytes - 8, False) if self._saves_rbp_last else FrameDepth(8, True)
+
+
+def depth_from_code_ahead(code: bytes, frame_bytes: int) -> FrameDepth:
+    """Follows `code` without branching, through an epilogue or the pops of extra words.
+
+    The JVM gives the frame's size, so only the difference is needed. `unwind.analysis` would have
+    to decode the whole method with capstone.
+    """
+    popped: i64 = 0
+    at: i64 = 0
+    while end := instruction_end(code, at):
+        if code[at] == 0x5D:  # pop %rbp
+            return FrameDepth(popped + 8, True)
+        if code[at] == 0xC3:  # ret
+            return FrameDepth(popped, False)
+        rex: i64 = 0
+        if code[at] & 0xF0 == 0x40:
+            rex, at = code[at], at + 1
+        opcode, modrm = code[at], code[at + 1] if at + 1 < end else 0
+        if _stops_scan(rex, opcode, modrm):
+            break
+        if rex == 0x48 and opcode in (0x81, 0x83) and modrm in (0xC4, 0xEC):  # add, sub $N, %rsp
+            size = signed(code, at + 2, end - at - 2)
+            popped += size if modrm == 0xC4 else -size
+        else:
+            popped += 8 * _words_popped(opcode, modrm)
+        at = end
+    # `popped` is negative after the arguments of a call that does not return here.
+    return FrameDepth(frame_bytes - 8 + max(popped, 0), True)
+
+
+def _stops_scan(rex: i64, opcode: i64, modrm: i64) -> bool:
+    if opcode == 0xFF:
+        return rex in (0, 0x41) and modrm & 0xF8 == 0xE0  # jmp *REG
+    if opcode == 0x8B:
+        return rex in (0x48, 0x49) and modrm & 0x38 == 0x20  # mov to %rsp
+    return not rex and opcode in (0xE9, 0xEB, 0xC9, 0xCC, 0xF4)  # jmp, leave, int3, hlt
+
+
+def _words_popped(opcode: i64, modrm: i64) -> i64:
+    if opcode & 0xF8 == 0x58 or opcode in (0x8F, 0x9D):
+        return 1
+    if opcode == 0xFF:
+        return -1 if modrm & 0x38 == 0x30 and modrm < 0xC0 else 0
+    return -1 if opcode & 0xF8 == 0x50 or opcode in (0x68, 0x6A, 0x9C) else 0
+
+
+def call_target(before: bytes, return_address: int) -> int:
+    """The target of the call that ends `before`: 0 if it is indirect, -1 if there is no call."""
+    if len(before) < LONGEST_CALL:
+        return -1
+    if before.startswith(b"\x49\xba") and before.endswith(b"\x41\xff\xd2"):  # through %r10
+        return unsigned(before, 2, 8)
+    if before[-5] == 0xE8:
+        return return_address + signed(before, LONGEST_CALL - 4, 4)
+    is_indirect = (
+        (before[-2] == 0xFF and before[-1] >> 3 in (0x02, 0x1A))
+        or (before[-3] == 0xFF and before[-2] >> 3 == 0x0A)
+        or (before[-6] == 0xFF and before[-5] >> 3 == 0x12)
+    )
+    return 0 if is_indirect else -1
+
+
+def instruction_end(code: bytes, start: i64) -> i64:
+    """The end of the instruction at `start`. 0 if it is invalid or incomplete."""
     try:
-        end = _end_of(code, start)
+        end = _instruction_end(code, start)
     except IndexError:
         return 0
     return end if end <= len(code) else 0
 
 
-def _end_of(code: bytes, at: i64) -> i64:
+def _instruction_end(code: bytes, at: i64) -> i64:
     z: i64 = 4
     is_wide = False
     while _FIRST_MAP[code[at]] == ord("p"):
@@ -157,14 +160,14 @@ def _end_of(code: bytes, at: i64) -> i64:
         form = (ord("b") if opcode == 0xF6 else ord("d")) if is_test else ord("m")
     elif form == ord("q"):
         form = ord("8") if is_wide else ord("z")
-    return _past(form, code, at + 1, z)
+    return _end_of_form(form, code, at + 1, z)
 
 
 def _end_of_escaped(code: bytes, at: i64) -> i64:
     escape, second = code[at], code[at + 1]
     if escape == 0x0F:
         if _AFTER_0F[second] != ord("e"):
-            return _past(_AFTER_0F[second], code, at + 2, 4)
+            return _end_of_form(_AFTER_0F[second], code, at + 2, 4)
         table, at = 2 if second == 0x38 else 3, at + 2
     elif escape == 0xC5:  # VEX
         table, at = 1, at + 2
@@ -174,16 +177,16 @@ def _end_of_escaped(code: bytes, at: i64) -> i64:
     if table == 1 and opcode == 0x77:  # vzeroupper
         return at + 1
     has_byte = table == 3 or (table == 1 and opcode in b"\x70\x71\x72\x73\xc2\xc4\xc5\xc6")
-    return _past_operand(code, at + 1) + (1 if has_byte else 0)
+    return _end_of_operand(code, at + 1) + (1 if has_byte else 0)
 
 
-def _past(form: i64, code: bytes, at: i64, z: i64) -> i64:
+def _end_of_form(form: i64, code: bytes, at: i64, z: i64) -> i64:
     if form == ord("m"):
-        return _past_operand(code, at)
+        return _end_of_operand(code, at)
     if form == ord("b"):
-        return _past_operand(code, at) + 1
+        return _end_of_operand(code, at) + 1
     if form == ord("d"):
-        return _past_operand(code, at) + z
+        return _end_of_operand(code, at) + z
     if form == ord("z"):
         return at + z
     if form == ord("x"):
@@ -191,7 +194,7 @@ def _past(form: i64, code: bytes, at: i64, z: i64) -> i64:
     return at if form == ord(".") else at + form - ord("0")
 
 
-def _past_operand(code: bytes, at: i64) -> i64:
+def _end_of_operand(code: bytes, at: i64) -> i64:
     """A ModRM byte, with its index byte and displacement."""
     mode, base = code[at] >> 6, code[at] & 7
     if mode != 3 and base == 4:

@@ -1,4 +1,15 @@
-"""One JVM's memory."""
+"""Reads a JVM's memory, and decides for which samples the result is valid.
+
+The JVM frees code and classes and reuses their addresses, and memory is read later than the sample
+was taken. So each cached object is valid for a span of time:
+
+       the JVM frees something      we read it     we last found it unchanged
+    ----------------|--------------------|--------------------|------------> time
+        unknown  valid_since                             valid_until   check again
+
+An object keeps a fingerprint, which is read again only after the JVM has done something that may
+free it. Until then, a frame costs no read.
+"""
 
 # Compiled with mypyc.
 
@@ -7,11 +18,16 @@ from typing import Final
 from ebpfprof.events import SPAN
 from ebpfprof.native import i64, read_i32_le, read_i64_le
 from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.hotspot.memory import Memory, signed, span
 
 PAGE_BYTES: Final = 4096
 _MAX_TEXT_BYTES: Final = 128
 _ADDRESS_MASK: Final = (1 << 60) - 1
+
+
+UNUSED_EXPIRY_NS: Final = 60_000_000_000
+
+# A signal can change and then change back, so fingerprints are also checked at this interval.
+_RECHECK_AFTER_NS: Final = 5_000_000_000
 
 
 def unsigned(data: bytes, offset: int, size: int) -> int:
@@ -35,48 +51,30 @@ def span(address: int, size: int) -> bytes:
     return SPAN.pack(address & _ADDRESS_MASK, size)
 
 
-class Memory:
-    def __init__(self, host: RuntimeContext, pid: int) -> None:
-        self.host = host
+class JvmMemory:
+    def __init__(self, context: RuntimeContext, pid: int) -> None:
+        self.context = context
         self._pid = pid
 
     def read(self, address: int, size: int) -> bytes:
-        return self.host.read(self._pid, address, size)
+        return self.context.read(self._pid, address, size)
 
     def reread(self, spans: bytes) -> bytes:
-        return self.host.reread(self._pid, spans)
+        return self.context.reread(self._pid, spans)
 
     def read_some(self, address: int, size: int) -> bytes:
-        """For what has no known size: less, if the next page is not there."""
+        """For data of unknown size. Stops at the end of the page if the next is unmapped."""
         return self.read(address, size) or self.read(address, min(size, -address % PAGE_BYTES))
 
     def word(self, address: int) -> int:
-        return self.host.read_word(self._pid, address)
+        return self.context.read_word(self._pid, address)
 
     def text(self, address: int) -> str:
         return self.read_some(address, _MAX_TEXT_BYTES).partition(b"\0")[0].decode("latin-1")
 
 
-# MERGED: The VM frees code and classes and reuses their addresses. This tells what can be trusted when.
-#
-# Memory is read later than the sample was taken, so all that we learn holds for a span of time:
-#
-#         the VM frees something       we read it     we last found it unchanged
-#     ----------------|--------------------|--------------------|------------> time
-#         unknown   since                  .                  until    ask again
-#
-# It keeps the bytes that identify it, and they are read again only once the VM has done something
-# that may free it. Until then a frame costs no read at all.
-
-
-FORGOTTEN_AFTER_NS: Final = 60_000_000_000
-
-# What is watched may change and change back, so nothing is trusted for longer.
-_LEASE_NS: Final = 5_000_000_000
-
-
-class Evidence:
-    """Runs of bytes, and where they were found."""
+class Fingerprint:
+    """The bytes that identify an object, and their addresses."""
 
     def __init__(self) -> None:
         self._spans = b""
@@ -87,10 +85,10 @@ class Evidence:
             self._spans += span(address, len(data))
             self._content += data
 
-    def has_changed(self, memory: Memory) -> bool:
+    def has_changed(self, memory: JvmMemory) -> bool:
         if found := memory.reread(self._spans):
             return found != self._content
-        # What cannot be read has ended with its process, and nothing has taken its place.
+        # Unreadable memory counts as unchanged: the process has exited, so nothing replaced it.
         position = 0
         for address, size in SPAN.iter_unpack(self._spans):
             if not self._content.startswith(memory.reread(span(address, size)), position):
@@ -99,94 +97,94 @@ class Evidence:
         return False
 
 
-class Learned:
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
-        self.since = 0  # an earlier sample may have met something else at its address
-        self.until = 0
-        self.era = -1  # in which its evidence was last read
-        self.lease_end = 0
-        self.is_gone = False
+class CachedObject:
+    def __init__(self, fingerprint: Fingerprint) -> None:
+        self.fingerprint = fingerprint
+        self.valid_since = 0  # earlier, something else may have been at its address
+        self.valid_until = 0
+        self.epoch = -1  # in which its fingerprint was last checked
+        self.recheck_at = 0
+        self.is_freed = False
 
 
-class Signals:
-    """The addresses of what changes when the VM frees one kind of thing."""
+class FreeSignals:
+    """The addresses of values that change when the JVM frees one kind of object."""
 
     def __init__(self, frees: int, populations: list[int], hints: list[tuple[int, int]]) -> None:
-        """`frees` is a count that rises, and `populations` are counts that fall.
+        """On a free, the count at `frees` rises, or a count at one of `populations` falls.
 
-        Hints have sizes, and change on other occasions too.
+        `hints` are addresses and sizes of values that also change for other reasons.
         """
         self.counts = b"".join([span(address, 4) for address in [frees, *populations]])
         self.hints = b"".join([span(address, size) for address, size in hints])
         self.hint_bytes = sum([size for _, size in hints])
 
 
-class Watch:
-    """Counts eras. A new one begins whenever a signal has changed."""
+class CacheValidator:
+    """Validates one kind of cached object. A new epoch begins whenever a signal changes."""
 
-    def __init__(self, memory: Memory, signals: Signals) -> None:
-        self.now = 0  # the time of the sample at hand
+    def __init__(self, memory: JvmMemory, signals: FreeSignals) -> None:
+        self.now = 0  # the time of the current sample
         self._memory = memory
         self._signals = signals
         self._counts = b""
         self._hints = b""
-        self._looked_at = 0
+        self._checked_at = 0
         self._freed_by = 0
-        self._era = 0
+        self._epoch = 0
 
-    def turn_to(self, now: int) -> None:
-        """Samples come in batches, and one look serves all that were taken before it."""
+    def begin_sample(self, now: int) -> None:
+        """Samples come in batches, and one read of the signals serves all earlier samples."""
         self.now = now
-        if now > self._looked_at:
-            self._looked_at = max(self._memory.host.clock(), now)
+        if now > self._checked_at:
+            self._checked_at = max(self._memory.context.clock(), now)
             signals = self._signals
             found = self._memory.reread(signals.hints + signals.counts)
             hints = found[: signals.hint_bytes]
             if hints != self._hints:
                 self._hints = hints
-                self._era += 1
+                self._epoch += 1
             self._compare(found[signals.hint_bytes :])
 
-    def adopt(self, learned: Learned) -> None:
-        """It has just been read, and may be newer than the last look."""
+    def track(self, cached: CachedObject) -> None:
+        """For an object that has just been read, and may be newer than the last check."""
         self._compare(self._memory.reread(self._signals.counts))
-        learned.since = self._freed_by
-        self.confirm(learned)
+        cached.valid_since = self._freed_by
+        self.mark_valid(cached)
 
-    def confirm(self, learned: Learned) -> None:
-        """What was freed after the sample may look unchanged, until it is reused without a sign."""
-        learned.era = self._era if self.now >= self._freed_by else -1
-        learned.until = self._looked_at
-        learned.lease_end = self._looked_at + _LEASE_NS
+    def mark_valid(self, cached: CachedObject) -> None:
+        """An object freed after the sample may look unchanged, so it is checked again next time."""
+        cached.epoch = self._epoch if self.now >= self._freed_by else -1
+        cached.valid_until = self._checked_at
+        cached.recheck_at = self._checked_at + _RECHECK_AFTER_NS
 
-    def holds(self, learned: Learned) -> bool:
-        """Whether it was still there at the time of the sample."""
-        if self.now <= learned.until:
+    def is_valid(self, cached: CachedObject) -> bool:
+        """Whether the object still existed at the time of the sample."""
+        if self.now <= cached.valid_until:
             return True
-        if learned.is_gone:
+        if cached.is_freed:
             return False
-        if learned.era == self._era and self.now < learned.lease_end:
-            learned.until = self._looked_at
+        if cached.epoch == self._epoch and self.now < cached.recheck_at:
+            cached.valid_until = self._checked_at
             return True
-        if learned.evidence.has_changed(self._memory):
-            learned.is_gone = True
-            if learned.until > self._freed_by:  # so the counts have missed it
-                self._note_free()
+        if cached.fingerprint.has_changed(self._memory):
+            cached.is_freed = True
+            if cached.valid_until > self._freed_by:  # the counts have missed this free
+                self._record_free()
             return False
-        self.confirm(learned)
+        self.mark_valid(cached)
         return True
 
     def _compare(self, counts: bytes) -> None:
         before = self._counts
         self._counts = counts or before
         if counts and before and _shows_a_free(counts, before):
-            self._note_free()
+            self._record_free()
 
-    def _note_free(self) -> None:
-        self._freed_by = max(self._memory.host.clock(), self.now + 1)
-        self._era += 1
-        self._memory.host.report_change()  # the sooner we read, the less the next one hides
+    def _record_free(self) -> None:
+        self._freed_by = max(self._memory.context.clock(), self.now + 1)
+        self._epoch += 1
+        self._memory.context.report_change()  # reading sooner loses fewer names to the next free
 
 
 def _shows_a_free(counts: bytes, before: bytes) -> bool:

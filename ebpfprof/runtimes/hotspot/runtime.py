@@ -1,4 +1,4 @@
-"""Waits for a process's VM to be up, and then hands it the frames in its code cache."""
+"""Detects HotSpot, waits until the JVM has started, and passes its frames to `frames`."""
 
 # Compiled with mypyc.
 
@@ -10,9 +10,9 @@ from ebpfprof.events import Thread
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
-from ebpfprof.runtimes.hotspot.frames import Frames
-from ebpfprof.runtimes.hotspot.layout import SYMBOLS, VERSIONS, Layout, Tables
-from ebpfprof.runtimes.hotspot.memory import Memory, signed
+from ebpfprof.runtimes.hotspot.frames import FrameResolver
+from ebpfprof.runtimes.hotspot.layout import VERSIONS, VM_STRUCTS_SYMBOLS, VmLayout, VmStructs
+from ebpfprof.runtimes.hotspot.memory import JvmMemory, signed
 from ebpfprof.runtimes.hotspot.vm import Vm, has_started
 from ebpfprof.runtimes.unsupported import attach_unsupported, is_generated, unsupported_gap
 from ebpfprof.unwind.outcome import MissingFrames, Outcome
@@ -20,9 +20,11 @@ from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
 
-REMEDY: Final = "Run it on a JDK that ebpfprof knows, or use async-profiler"
+_REMEDY: Final = "Run it on a JDK that ebpfprof knows, or use async-profiler"
 
-_GONE: Final = "could not be read while it ran, so its Java frames are [anonymous]: record longer."
+_NEVER_READ: Final = (
+    "could not be read while it ran, so its Java frames are [anonymous]: record longer."
+)
 _LATE: Final = MissingFrames(Outcome.RUNTIME_LATE)
 _FIRST_PAUSE_NS: Final = 1_000_000
 _LONGEST_PAUSE_NS: Final = 10_000_000_000
@@ -30,54 +32,89 @@ _VERSION: Final = "Abstract_VM_Version::_vm_major_version"
 _SINCE_JDK_9: Final = "Abstract_VM_Version::_vm_security_version"
 
 
-class Library:
+_STUB_LIST: Final = "_ZN12StubCodeDesc5_listE"  # not exported; only the names of stubs need it
+
+
+def detect(image: Image, warn: Warn) -> Attach | None:
+    elf = image.elf
+    if elf is None:
+        return None
+    exported = {
+        name: address for name, (address, _) in find_symbols(elf, VM_STRUCTS_SYMBOLS).items()
+    }
+    if len(exported) < len(VM_STRUCTS_SYMBOLS):
+        return attach_unsupported(is_generated, "of all JVMs ebpfprof reads only HotSpot", _REMEDY)
+    if elf.machine != X86_64.elf_machine or elf.word_size != X86_64.word_size:
+        cause = "Java's frames are read only on x86_64"
+        return attach_unsupported(is_generated, cause, "async-profiler shows them")
+    table = own_symbols(elf)
+    stub_list = table.find([_STUB_LIST]).get(_STUB_LIST, (0, 0))[0] if table else 0
+    library = JvmLibrary(exported, stub_list)
+
+    def attach(
+        context: RuntimeContext, space: AddressSpace, mapping: CodeMapping
+    ) -> HotSpotRuntime:
+        origin = mapping.origin
+        return HotSpotRuntime(
+            context, space.pid, library, image.load_bias(origin), origin.start, origin.end
+        )
+
+    return attach
+
+
+class JvmLibrary:
     """A libjvm.so. Its tables are filled in as it is loaded, so they are read from a process."""
 
     def __init__(self, symbols: dict[str, int], stub_list_at: int) -> None:
         self.stub_list_at = stub_list_at
-        self.layout: Layout | None = None
-        self.refusal: MissingFrames | None = None
+        self.layout: VmLayout | None = None
+        self.unsupported: MissingFrames | None = None
         self._symbols = symbols
 
-    def study(self, memory: Memory, load_bias: int) -> None:
-        if self.layout is not None or self.refusal is not None:
+    def read_layout(self, memory: JvmMemory, load_bias: int) -> None:
+        if self.layout is not None or self.unsupported is not None:
             return
-        tables = Tables(memory, self._symbols, load_bias)
-        version_at = tables.statics.get(_VERSION)
+        structs = VmStructs(memory, self._symbols, load_bias)
+        version_at = structs.statics.get(_VERSION)
         data = memory.read(load_bias + version_at, 4) if version_at else b""
-        if not tables.is_whole or (version_at and not data):
+        if not structs.is_complete or (version_at and not data):
             return
-        # Up to JDK 8 the VM had numbers of its own, the last being 25.
-        version = signed(data, 0, 4) if _SINCE_JDK_9 in tables.statics else 0
+        # Up to JDK 8 the VM had its own version numbers, up to 25.
+        version = signed(data, 0, 4) if _SINCE_JDK_9 in structs.statics else 0
         if version not in VERSIONS:
             known = ", ".join([str(each) for each in VERSIONS])
             found = f"JDK {version}" if version else "older than JDK 9"
-            self._refuse(memory.host, f"it is {found}, and ebpfprof knows JDK {known}")
+            cause = f"it is {found}, and ebpfprof knows JDK {known}"
+            self.unsupported = unsupported_gap(memory.context, cause, _REMEDY)
             return
         try:
-            self.layout = Layout(tables, version)
+            self.layout = VmLayout(structs, version)
         except KeyError as error:
-            self._refuse(memory.host, f"this build of JDK {version} does not export {error}")
-
-    def _refuse(self, host: RuntimeContext, reason: str) -> None:
-        self.refusal = unsupported_gap(host, reason, REMEDY)
+            cause = f"this build of JDK {version} does not export {error}"
+            self.unsupported = unsupported_gap(memory.context, cause, _REMEDY)
 
 
-class HotSpot(Runtime):
+class HotSpotRuntime(Runtime):
     def __init__(
-        self, host: RuntimeContext, pid: int, library: Library, load_bias: int, start: int, end: int
+        self,
+        context: RuntimeContext,
+        pid: int,
+        library: JvmLibrary,
+        load_bias: int,
+        start: int,
+        end: int,
     ) -> None:
-        self._memory = Memory(host, pid)
+        self._memory = JvmMemory(context, pid)
         self._library = library
         self._load_bias = load_bias
         self._library_start = start
         self._library_end = end
-        self._frames: Frames | None = None
+        self._frames: FrameResolver | None = None
         self._code_low = self._code_high = 0
         self._attempt_due = 0
         self._pause = _FIRST_PAUSE_NS
-        self._processes = 1
-        self._unread: Thread | None = None  # one that ran Java before the VM could be read
+        self._processes = 1  # that share this object
+        self._unread_thread: Thread | None = None  # ran Java before the JVM could be read
 
     def handles(self, sites: ImageSites) -> bool:
         return sites.image.elf is None
@@ -93,8 +130,8 @@ class HotSpot(Runtime):
             and cursor.sites.image.elf is None
             and not cursor.sites.image.is_unreadable
         ):
-            cursor.mark(self._library.refusal or _LATE)
-            self._unread = cursor.sample.thread
+            cursor.mark(self._library.unsupported or _LATE)
+            self._unread_thread = cursor.sample.thread
         return None
 
     def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
@@ -111,43 +148,19 @@ class HotSpot(Runtime):
             return
         if self._frames is not None:
             self._frames.close()
-            self._frames = None  # which makes room for the profile
-        elif self._unread is not None and self._library.refusal is None:
-            self._memory.host.warn_about(self._unread, _GONE)
+            self._frames = None  # frees memory for building the profile
+        elif self._unread_thread is not None and self._library.unsupported is None:
+            self._memory.context.warn_about(self._unread_thread, _NEVER_READ)
 
     def _try_to_start(self, now: int) -> None:
         library, memory, load_bias = self._library, self._memory, self._load_bias
-        if library.refusal is not None or now < self._attempt_due:
+        if library.unsupported is not None or now < self._attempt_due:
             return
         self._attempt_due = now + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_NS)
-        library.study(memory, load_bias)
+        library.read_layout(memory, load_bias)
         layout = library.layout
         if layout is not None and has_started(memory, layout, load_bias):
             vm = Vm(memory, layout, load_bias, library.stub_list_at)
             self._code_low, self._code_high = vm.code_low, vm.code_high
-            self._frames = Frames(vm, self._library_start, self._library_end)
-
-
-_STUB_LIST = "_ZN12StubCodeDesc5_listE"  # not exported, and needed only for the names of stubs
-
-
-def detect(image: Image, warn: Warn) -> Attach | None:
-    elf = image.elf
-    if elf is None:
-        return None
-    exported = {name: address for name, (address, _) in find_symbols(elf, SYMBOLS).items()}
-    if len(exported) < len(SYMBOLS):
-        return attach_unsupported(is_generated, "of all JVMs ebpfprof reads only HotSpot", REMEDY)
-    if elf.machine != X86_64.elf_machine or elf.word_size != X86_64.word_size:
-        cause = "Java's frames are read only on x86_64"
-        return attach_unsupported(is_generated, cause, "async-profiler shows them")
-    table = own_symbols(elf)
-    stub_list = table.find([_STUB_LIST]).get(_STUB_LIST, (0, 0))[0] if table else 0
-    library = Library(exported, stub_list)
-
-    def attach(host: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> HotSpot:
-        origin = mapping.origin
-        return HotSpot(host, space.pid, library, image.load_bias(origin), origin.start, origin.end)
-
-    return attach
+            self._frames = FrameResolver(vm, self._library_start, self._library_end)

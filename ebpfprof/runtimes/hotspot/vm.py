@@ -1,4 +1,4 @@
-"""One running VM: where its parts are, and what we have learned of them."""
+"""Locates the parts of one running JVM."""
 
 # Compiled with mypyc.
 
@@ -6,74 +6,22 @@ from bisect import bisect_right
 from typing import Final
 
 from ebpfprof.runtimes.hotspot.code_cache import CodeCache, read_heaps
-from ebpfprof.runtimes.hotspot.interpreter import Interpreter
-from ebpfprof.runtimes.hotspot.layout import Layout
-from ebpfprof.runtimes.hotspot.memory import Memory, Signals, Watch, signed, unsigned
-from ebpfprof.runtimes.hotspot.methods import Methods
+from ebpfprof.runtimes.hotspot.interpreter import TemplateInterpreter
+from ebpfprof.runtimes.hotspot.layout import VmLayout
+from ebpfprof.runtimes.hotspot.memory import (
+    CacheValidator,
+    FreeSignals,
+    JvmMemory,
+    signed,
+    unsigned,
+)
+from ebpfprof.runtimes.hotspot.methods import MethodCache
 
 _FREE_LIST_BYTES: Final = 28
 _MAX_TRIMMED_SLACK: Final = 1024
 
 
-class Vm:
-    def __init__(self, memory: Memory, layout: Layout, load_bias: int, stub_list_at: int) -> None:
-        self.memory = memory
-        self.code_low = memory.word(load_bias + layout.code_low_at)
-        self.code_high = memory.word(load_bias + layout.code_high_at)
-        self.call_stub_return = memory.word(load_bias + layout.call_stub_return_at)
-        self.interpreter = Interpreter(
-            memory, layout, memory.word(load_bias + layout.interpreter_at)
-        )
-        self.stub_names = StubNames(memory, stub_list_at and load_bias + stub_list_at)
-        heaps = read_heaps(memory, layout, memory.word(load_bias + layout.code_heaps_at))
-
-        object_heap = memory.word(load_bias + layout.object_heap_at)
-        full_collections = object_heap + layout.full_collections
-        unloadings = find_counter(memory, layout, load_bias, b"java.cls.unloadedClasses")
-        # The old methods of a redefined class go in a collection, and are not counted.
-        hints = [(full_collections, 4)]
-        if not unloadings:
-            unloadings, hints = full_collections, [(load_bias + layout.newest_loader_at, 8)]
-        self.class_watch = Watch(memory, Signals(unloadings, [], hints))
-
-        # The heap that has the interpreter churns with the compilers' scratch buffers. Where
-        # there are others, it holds no methods.
-        busy = [heap for heap in heaps if not heap.low <= self.interpreter.start < heap.high]
-        free_lists = [(h.address + layout.heap_free_list, _FREE_LIST_BYTES) for h in busy or heaps]
-        populations = [heap.address + layout.heap_method_count for heap in busy or heaps]
-        self.code_watch = Watch(memory, Signals(unloadings, populations, free_lists))
-        self.methods = Methods(memory, layout, self.class_watch)
-        self.code_cache = CodeCache(memory, layout, heaps, self.code_watch)
-
-
-def has_started(memory: Memory, layout: Layout, load_bias: int) -> bool:
-    """Whether all that a Vm reads once is in place. The interpreter is generated last."""
-    queue = memory.word(load_bias + layout.interpreter_at)
-    end = signed(memory.read(queue + layout.queue_end, 4), 0, 4)
-    limit = signed(memory.read(queue + layout.queue_limit, 4), 0, 4)
-    return end > 0 and limit - end < _MAX_TRIMMED_SLACK
-
-
-# MERGED: The counters that the VM keeps for jstat, read from its own memory.
-
-
-_MAX_BYTES: Final = 1 << 21
-
-
-def find_counter(memory: Memory, layout: Layout, load_bias: int, name: bytes) -> int:
-    """The address of its value. 0 under -XX:-UsePerfData."""
-    start = memory.word(load_bias + layout.counters_at)
-    size = memory.word(load_bias + layout.counters_end_at) - start
-    data = memory.read(start, min(size, _MAX_BYTES))
-    entry = unsigned(data, layout.first_counter, 4)
-    while length := unsigned(data, entry + layout.counter_length, 4):
-        if data.startswith(name + b"\0", entry + unsigned(data, entry + layout.counter_name, 4)):
-            return start + entry + unsigned(data, entry + layout.counter_value, 4)
-        entry += length
-    return 0
-
-
-# MERGED: The names of the routines that share a blob, such as the intrinsics for copying and hashing.
+_MAX_COUNTER_BYTES: Final = 1 << 21
 
 
 # A StubCodeDesc, of which the VM keeps a list with the newest first.
@@ -86,7 +34,9 @@ _MAX_STUBS: Final = 4096
 
 
 class StubNames:
-    def __init__(self, memory: Memory, list_at: int) -> None:
+    """Names the routines that share a blob, such as the intrinsics for copying and hashing."""
+
+    def __init__(self, memory: JvmMemory, list_at: int) -> None:
         self._memory = memory
         self._list_at = list_at  # 0 if the library is stripped
         self._newest = 0
@@ -96,7 +46,7 @@ class StubNames:
         """The routine's start and the address of its name, or zeros."""
         found = self._find(pc)
         if not found[0] and self._list_at:
-            self._read_the_new()  # some are generated long after the VM has started
+            self._read_new_stubs()  # some are generated long after the VM has started
             found = self._find(pc)
         return found
 
@@ -108,17 +58,77 @@ class StubNames:
                 return start, name
         return 0, 0
 
-    def _read_the_new(self) -> None:
+    def _read_new_stubs(self) -> None:
         address = self._memory.word(self._list_at)
         known, newest = self._newest, 0
         for _ in range(_MAX_STUBS - len(self._stubs)):
             if address in (0, known):
                 break
             record = self._memory.read(address, _RECORD_BYTES)
-            if end := unsigned(record, _END, 8):  # or else it is being generated
+            if end := unsigned(record, _END, 8):  # 0 while it is being generated
                 newest = newest or address
                 self._stubs.append((unsigned(record, _START, 8), end, unsigned(record, _NAME, 8)))
             address = unsigned(record, _NEXT, 8)
         if newest:
             self._newest = newest
             self._stubs.sort()
+
+
+class Vm:
+    def __init__(
+        self, memory: JvmMemory, layout: VmLayout, load_bias: int, stub_list_at: int
+    ) -> None:
+        self.memory = memory
+        self.code_low = memory.word(load_bias + layout.code_low_at)
+        self.code_high = memory.word(load_bias + layout.code_high_at)
+        self.call_stub_return = memory.word(load_bias + layout.call_stub_return_at)
+        self.interpreter = TemplateInterpreter(
+            memory, layout, memory.word(load_bias + layout.interpreter_at)
+        )
+        self.stub_names = StubNames(memory, stub_list_at and load_bias + stub_list_at)
+        heaps = read_heaps(memory, layout, memory.word(load_bias + layout.code_heaps_at))
+
+        object_heap = memory.word(load_bias + layout.object_heap_at)
+        full_collections = object_heap + layout.full_collections
+        unloadings = _find_counter(memory, layout, load_bias, b"java.cls.unloadedClasses")
+        # A collection also frees the old methods of redefined classes, which no counter shows.
+        hints = [(full_collections, 4)]
+        if not unloadings:
+            unloadings, hints = full_collections, [(load_bias + layout.newest_loader_at, 8)]
+        self.class_validator = CacheValidator(memory, FreeSignals(unloadings, [], hints))
+
+        # The interpreter's heap changes constantly, with the compilers' scratch buffers. If there
+        # are other heaps, it has no methods.
+        method_heaps = [
+            heap for heap in heaps if not heap.low <= self.interpreter.start < heap.high
+        ]
+        free_lists = [
+            (h.address + layout.heap_free_list, _FREE_LIST_BYTES) for h in method_heaps or heaps
+        ]
+        populations = [heap.address + layout.heap_method_count for heap in method_heaps or heaps]
+        self.code_validator = CacheValidator(
+            memory, FreeSignals(unloadings, populations, free_lists)
+        )
+        self.methods = MethodCache(memory, layout, self.class_validator)
+        self.code_cache = CodeCache(memory, layout, heaps, self.code_validator)
+
+
+def has_started(memory: JvmMemory, layout: VmLayout, load_bias: int) -> bool:
+    """Whether all that a Vm reads once is in place. The interpreter is generated last."""
+    queue = memory.word(load_bias + layout.interpreter_at)
+    end = signed(memory.read(queue + layout.queue_end, 4), 0, 4)
+    limit = signed(memory.read(queue + layout.queue_limit, 4), 0, 4)
+    return end > 0 and limit - end < _MAX_TRIMMED_SLACK
+
+
+def _find_counter(memory: JvmMemory, layout: VmLayout, load_bias: int, name: bytes) -> int:
+    """The address of a jstat counter's value, or 0 under -XX:-UsePerfData."""
+    start = memory.word(load_bias + layout.counters_at)
+    size = memory.word(load_bias + layout.counters_end_at) - start
+    data = memory.read(start, min(size, _MAX_COUNTER_BYTES))
+    entry = unsigned(data, layout.first_counter, 4)
+    while length := unsigned(data, entry + layout.counter_length, 4):
+        if data.startswith(name + b"\0", entry + unsigned(data, entry + layout.counter_name, 4)):
+            return start + entry + unsigned(data, entry + layout.counter_value, 4)
+        entry += length
+    return 0

@@ -3,7 +3,7 @@
 from ebpfprof.events import SECTION_MEMORY, SECTION_PYTHON_FRAMES, SECTION_THREAD_POINTER, Section
 from ebpfprof.runtimes.cpython import builds
 from ebpfprof.runtimes.cpython.remote import FRAME, LIST_HEAD
-from ebpfprof.runtimes.hotspot.methods import Stream, line_table, scope_chain
+from ebpfprof.runtimes.hotspot.methods import CompressedStream, line_table, scope_chain
 from fuzz.damage import mangled, number, overwritten, word
 from fuzz.entries import recording, started
 from fuzz.programs import assembled
@@ -63,7 +63,9 @@ def hotspot(scratch):
     def attempt(dice):
         data, lowest = mangled(dice, dice.choice(sound)), dice.randrange(2)
         position = dice.choice((0, 1, 4, number(dice) % 2**32))
-        return [read(Stream(data, position, lowest)) for read in (line_table, scope_chain)]
+        return [
+            read(CompressedStream(data, position, lowest)) for read in (line_table, scope_chain)
+        ]
 
     return attempt
 
@@ -72,7 +74,7 @@ def _debug_offsets(dice, minor, version, layout):
     """From 3.13 on, the file says where the fields are."""
     data = bytearray((builds.DEBUG_COOKIE + version).ljust(builds.DEBUG_OFFSETS_BYTES, b"\0"))
     known = layout._asdict() | layout.offsets._asdict()
-    for name, places in builds._DESCRIBED_AT.items():
+    for name, places in builds.DESCRIBED_AT.items():
         at = places[builds.SELF_DESCRIBING.index(minor)]
         data[at : at + 8] = word(number(dice) if dice.random() < 0.04 else known[name])
     return data

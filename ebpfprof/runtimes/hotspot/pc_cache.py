@@ -1,4 +1,4 @@
-"""Addresses in the code cache, each with its site and rule, made on first use."""
+"""Caches the site and the rule of each PC in compiled code and stubs."""
 
 # Compiled with mypyc.
 
@@ -7,11 +7,17 @@ from typing import Final
 from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.hotspot import machine_code
-from ebpfprof.runtimes.hotspot.code_cache import NO_SCOPE, Blob, Call, Compiled, shared_calls
-from ebpfprof.runtimes.hotspot.exits import UNREADABLE, sized_rule
+from ebpfprof.runtimes.hotspot.code_cache import (
+    NO_SCOPE,
+    CodeBlob,
+    Nmethod,
+    ScopeFrame,
+    shared_calls,
+)
 from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes, is_poll
-from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, Depth, Prologue
-from ebpfprof.runtimes.hotspot.methods import NO_INDEX, Method
+from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, FrameDepth, Prologue
+from ebpfprof.runtimes.hotspot.methods import NO_INDEX, JavaMethod
+from ebpfprof.runtimes.hotspot.rules import UNREADABLE, sized_rule
 from ebpfprof.runtimes.hotspot.vm import Vm
 from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
@@ -25,57 +31,58 @@ _SWEEP_INTERVAL_NS: Final = 20_000_000_000
 _MAX_ENTRIES: Final = 200_000
 _MAX_KEPT_BYTES: Final = 64 << 20
 _MAX_SEARCHED_BYTES: Final = 256 << 10
-# A search for loops costs by the code's size, so a method has to earn it by samples.
-_LEAST_SAMPLES: Final = 3
+# The cost of a search for loops grows with the code's size, so larger methods need more samples.
+_MIN_SAMPLES: Final = 3
 _BYTES_PER_SAMPLE: Final = 256
 _TRAP_BLOB: Final = "UncommonTrapBlob"
 _GAPS: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: MissingFrames(Outcome.FROZEN_FRAMES)}
 _NOT_READ: Final = -2
 _NOT_BETWEEN: Final = -1
 _BETWEEN: Final = "{} [or code inlined in it]"
-_ADVICE_ON_BETWEEN: Final = (
+_BETWEEN_WARNING: Final = (
     "Java frames that end in [or code inlined in it] lie between safepoints, where the JVM keeps "
     "no record: start it with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints."
 )
 
 
-class Place:
-    def __init__(self, blob: Blob, pc: int) -> None:
+class PcInfo:
+    """What is known about one PC."""
+
+    def __init__(self, blob: CodeBlob, pc: int) -> None:
         self.blob = blob
         self.pc = pc
         self.scope = NO_SCOPE
-        # Of a PC between two safepoints, where the VM has no record: the earlier one's scope.
+        # For a PC between two safepoints, which has no record: the scope of the earlier one.
         self.earlier_scope = _NOT_BETWEEN
-        self.loop_scopes = NO_SCOPES  # of such a PC: those in the loop that holds it
-        self.awaits_loops = False  # which are searched only in a method that proves hot
-        self.is_described = False  # by a record for this very PC, as is every call of a method
-        self.is_deoptimised = False  # it has taken the place of the true return address
+        self.loop_scopes = NO_SCOPES  # for such a PC: the scopes in its loop
+        self.awaits_loops = False  # loops are searched only in hot methods
+        self.is_described = False  # it has its own record, as every call of a method does
+        self.is_deoptimised = False  # this PC replaces the real return address
         self.depth = 0  # in compiled code: from SP to the return address
         self.rule: Rule | None = None  # in compiled code
-        self.site: Site | None = None  # a search passes places that it never names
+        self.site: Site | None = None  # made on first use: a search never names most PCs
         self.call_target = _NOT_READ
         self.ahead = b""  # in stubs: the code from here on
-        self.next: Place | None = None  # the return address that was last asked for after it
+        self.next: PcInfo | None = None  # the return address that was last asked for after it
 
 
-class Places:
+class PcCache:
     def __init__(self, vm: Vm) -> None:
         self._vm = vm
-        self._returns: IntMap[Place] = IntMap()
-        self._interrupted: IntMap[Place] = IntMap()
+        self._returns: IntMap[PcInfo] = IntMap()
+        self._interrupted: IntMap[PcInfo] = IntMap()
         self._rules: dict[int, Rule] = {}
         self._plain_sites: dict[tuple[str, ...], Site] = {}
         self._interpreted_sites = 0
         self._sweep_due = 0
         self._trap = 0
-        self._last: Place | None = None
-        self._reads_lines = vm.memory.host.with_lines
+        self._last: PcInfo | None = None
+        self._with_lines = vm.memory.context.with_lines
 
-    def turn_to(self, now: int) -> None:
-        """Before each sample."""
+    def begin_sample(self, now: int) -> None:
         vm = self._vm
-        vm.code_watch.turn_to(now)
-        vm.class_watch.turn_to(now)
+        vm.code_validator.begin_sample(now)
+        vm.class_validator.begin_sample(now)
         entries = int(self._returns.count + self._interrupted.count) + len(vm.methods)
         is_full = (
             entries + self._interpreted_sites > _MAX_ENTRIES
@@ -83,62 +90,62 @@ class Places:
         )
         if is_full or now >= self._sweep_due:
             self._sweep_due = now + _SWEEP_INTERVAL_NS
-            vm.code_cache.forget(is_full)
-            vm.methods.forget(is_full)
+            vm.code_cache.expire(is_full)
+            vm.methods.expire(is_full)
             self.unlink()
             self._returns = self._returns.only(_is_current)
             self._interrupted = self._interrupted.only(_is_current)
             self._rules, self._plain_sites, self._interpreted_sites = {}, {}, 0
 
     def unlink(self) -> None:
-        """Recursion links places in rings, which would outlive their code."""
-        for place in [*self._returns.values(), *self._interrupted.values()]:
-            place.next = None
+        """Breaks the reference cycles that recursion makes, which would outlive their code."""
+        for info in [*self._returns.values(), *self._interrupted.values()]:
+            info.next = None
 
-    def at(self, pc: int, is_interrupted: bool) -> Place | None:
-        """Most frames have the same caller as the last time, which spares a look-up."""
-        watch, last = self._vm.code_watch, None if is_interrupted else self._last
-        place = None if last is None else last.next
-        if place is None or place.pc != pc or not watch.holds(place.blob):
-            place = self._look_up(pc, is_interrupted)
+    def at(self, pc: int, is_interrupted: bool) -> PcInfo | None:
+        """Most frames have the same caller as the last time, which saves a lookup."""
+        validator, last = self._vm.code_validator, None if is_interrupted else self._last
+        info = None if last is None else last.next
+        if info is None or info.pc != pc or not validator.is_valid(info.blob):
+            info = self._look_up(pc, is_interrupted)
             if last is not None:
-                last.next = place
-        self._last = place
-        if place is not None and place.awaits_loops:
-            self._count_for_loops(place, is_interrupted)
-        return place if place is not None and watch.now >= place.blob.since else None
+                last.next = info
+        self._last = info
+        if info is not None and info.awaits_loops:
+            self._count_for_loops(info, is_interrupted)
+        return info if info is not None and validator.now >= info.blob.valid_since else None
 
-    def call_target(self, place: Place) -> int:
-        if place.call_target == _NOT_READ:
-            before = self._vm.memory.read(place.pc - LONGEST_CALL, LONGEST_CALL)
-            place.call_target = machine_code.call_target(before, place.pc)
-        return place.call_target
+    def call_target(self, info: PcInfo) -> int:
+        if info.call_target == _NOT_READ:
+            before = self._vm.memory.read(info.pc - LONGEST_CALL, LONGEST_CALL)
+            info.call_target = machine_code.call_target(before, info.pc)
+        return info.call_target
 
-    def ahead(self, place: Place) -> bytes:
-        place.ahead = place.ahead or self._code_from(place.pc, place.blob)
-        return place.ahead
+    def ahead(self, info: PcInfo) -> bytes:
+        info.ahead = info.ahead or self._code_from(info.pc, info.blob)
+        return info.ahead
 
-    def site_of(self, place: Place) -> Site:
-        site, blob = place.site, place.blob
+    def site_of(self, info: PcInfo) -> Site:
+        site, blob = info.site, info.blob
         if site is not None:
             return site
-        if isinstance(blob, Compiled):
-            if place.earlier_scope == _NOT_BETWEEN:
-                site = self._compiled_site(blob, place.scope)
+        if isinstance(blob, Nmethod):
+            if info.earlier_scope == _NOT_BETWEEN:
+                site = self._compiled_site(blob, info.scope)
             else:
-                site = self._site_between(blob, place.earlier_scope, place.scope, place.loop_scopes)
+                site = self._site_between(blob, info.earlier_scope, info.scope, info.loop_scopes)
             if site is None:
                 return self.plain_site(UNKNOWN)
         else:
-            start, name = self._vm.stub_names.around(place.pc)
+            start, name = self._vm.stub_names.around(info.pc)
             site = blob.sites.get(start)
             if site is None:
                 site = blob.sites[start] = self.plain_site(self._vm.memory.text(name) or blob.name)
-        place.site = site
+        info.site = site
         return site
 
-    def method_site(self, method: Method, index: int) -> Site:
-        if index == NO_INDEX or not self._reads_lines:
+    def method_site(self, method: JavaMethod, index: int) -> Site:
+        if index == NO_INDEX or not self._with_lines:
             if method.site is None:
                 method.site = self._site([method.line_at(NO_INDEX)])
             return method.site
@@ -149,7 +156,7 @@ class Places:
         return site
 
     def plain_site(self, *names: str) -> Site:
-        """For what has no source. Innermost first."""
+        """For code without a source file. The names start innermost."""
         site = self._plain_sites.get(names)
         if site is None:
             lines = [Line(Function(name, name), 0) for name in names]
@@ -157,20 +164,20 @@ class Places:
             site.gap = _GAPS.get(names[0])
         return site
 
-    def _look_up(self, pc: int, is_interrupted: bool) -> Place | None:
-        places = self._interrupted if is_interrupted else self._returns
-        place = places.get(pc)
-        if place is None or not self._vm.code_watch.holds(place.blob):
+    def _look_up(self, pc: int, is_interrupted: bool) -> PcInfo | None:
+        pcs = self._interrupted if is_interrupted else self._returns
+        info = pcs.get(pc)
+        if info is None or not self._vm.code_validator.is_valid(info.blob):
             blob = self._vm.code_cache.blob_at(pc)
             if blob is None:
                 return None
-            place = Place(blob, pc)
-            places.put(pc, place)
-            if isinstance(blob, Compiled):
-                self._describe(place, blob, is_interrupted)
-        return place
+            info = PcInfo(blob, pc)
+            pcs.put(pc, info)
+            if isinstance(blob, Nmethod):
+                self._describe(info, blob, is_interrupted)
+        return info
 
-    def _compiled_site(self, blob: Compiled, scope: int) -> Site | None:
+    def _compiled_site(self, blob: Nmethod, scope: int) -> Site | None:
         methods = self._vm.methods
         if scope == NO_SCOPE:
             if blob.site is None and (method := methods.at(blob.method)):
@@ -181,7 +188,7 @@ class Places:
             site = blob.sites[scope] = self._site(lines)
         return site
 
-    def _site_between(self, blob: Compiled, earlier: int, later: int, loop: Scopes) -> Site | None:
+    def _site_between(self, blob: Nmethod, earlier: int, later: int, loop: Scopes) -> Site | None:
         """The code between two records may belong to either, or to a method that has none."""
         site = blob.shared_sites.get((earlier, later, loop))
         if site is not None:
@@ -201,11 +208,11 @@ class Places:
         if has_deeper_record or blob.inlines_into(shared[0][0]):
             name, symbol = _BETWEEN.format(function.name), _BETWEEN.format(function.system_name)
             lines.insert(0, Line(Function(name, symbol), 0))
-            self._vm.memory.host.warn(_ADVICE_ON_BETWEEN)
+            self._vm.memory.context.warn(_BETWEEN_WARNING)
         site = blob.shared_sites[earlier, later, loop] = self._site(lines)
         return site
 
-    def _lines_of(self, calls: list[Call]) -> list[Line]:
+    def _lines_of(self, calls: list[ScopeFrame]) -> list[Line]:
         """Empty if any of the methods cannot be read."""
         lines = []
         for address, index in calls:
@@ -216,51 +223,51 @@ class Places:
         return lines
 
     def _site(self, lines: list[Line]) -> Site:
-        return self._vm.memory.host.make_site(_PATH, lines, UNREADABLE)
+        return self._vm.memory.context.make_site(_PATH, lines, UNREADABLE)
 
-    def _describe(self, place: Place, blob: Compiled, is_interrupted: bool) -> None:
-        pc = place.pc
+    def _describe(self, info: PcInfo, blob: Nmethod, is_interrupted: bool) -> None:
+        pc = info.pc
         is_handler = pc in (blob.deopt_handler, blob.handle_deopt_handler)
         if is_handler and not (is_interrupted or blob.is_wrapper):
-            place.is_deoptimised = True
+            info.is_deoptimised = True
             return
-        place.scope, is_exact = blob.scope_from(pc + 1 if is_interrupted else pc)
-        place.is_described = is_exact and not is_interrupted
+        info.scope, is_exact = blob.scope_from(pc + 1 if is_interrupted else pc)
+        info.is_described = is_exact and not is_interrupted
         depth = self._depth_on_entry(blob, pc) if is_interrupted else None
         if depth is not None:
-            place.scope = NO_SCOPE
-        elif place.is_described:
-            depth = Depth(blob.frame_bytes - 8, True)
+            info.scope = NO_SCOPE
+        elif info.is_described:
+            depth = FrameDepth(blob.frame_bytes - 8, True)
         else:
-            depth = machine_code.depth_by_way_out(self._code_from(pc, blob), blob.frame_bytes)
-            if not (blob.describes_all_code or blob.is_wrapper):
-                place.earlier_scope = blob.scope_before(pc + 1 if is_interrupted else pc)
-                place.awaits_loops = True
+            depth = machine_code.depth_from_code_ahead(self._code_from(pc, blob), blob.frame_bytes)
+            if not (blob.has_non_safepoint_records or blob.is_wrapper):
+                info.earlier_scope = blob.scope_before(pc + 1 if is_interrupted else pc)
+                info.awaits_loops = True
         if is_interrupted and not blob.is_wrapper and blob.call_stubs <= pc < blob.handlers:
-            depth, place.site = Depth(0, False), self.plain_site("static call stub")
-        place.depth = max(depth.size, 0)
-        key = 2 * place.depth + int(depth.has_saved_rbp)
-        place.rule = self._rules.get(key)
-        if place.rule is None:
-            place.rule = self._rules[key] = sized_rule(place.depth + 8, depth.has_saved_rbp)
+            depth, info.site = FrameDepth(0, False), self.plain_site("static call stub")
+        info.depth = max(depth.size, 0)
+        key = 2 * info.depth + int(depth.has_saved_rbp)
+        info.rule = self._rules.get(key)
+        if info.rule is None:
+            info.rule = self._rules[key] = sized_rule(info.depth + 8, depth.has_saved_rbp)
 
-    def _count_for_loops(self, place: Place, is_interrupted: bool) -> None:
-        blob = place.blob
-        if not isinstance(blob, Compiled):
+    def _count_for_loops(self, info: PcInfo, is_interrupted: bool) -> None:
+        blob = info.blob
+        if not isinstance(blob, Nmethod):
             return
         if not blob.are_loops_read:
             blob.samples_between += 1
             size = blob.call_stubs - blob.entry
-            if blob.samples_between < _LEAST_SAMPLES + size // _BYTES_PER_SAMPLE:
+            if blob.samples_between < _MIN_SAMPLES + size // _BYTES_PER_SAMPLE:
                 return
             blob.loops, blob.are_loops_read = self._read_loops(blob), True
-        place.awaits_loops = False
-        if blob.loops is not None and place.pc < blob.call_stubs:
-            pc = place.pc if is_interrupted else place.pc - 1
-            place.loop_scopes, place.site = blob.loops.scopes_around(pc - blob.entry), None
+        info.awaits_loops = False
+        if blob.loops is not None and info.pc < blob.call_stubs:
+            pc = info.pc if is_interrupted else info.pc - 1
+            info.loop_scopes, info.site = blob.loops.scopes_around(pc - blob.entry), None
 
-    def _read_loops(self, blob: Compiled) -> PolledLoops | None:
-        """Only a poll in an inlined method can tell more than the records on either side."""
+    def _read_loops(self, blob: Nmethod) -> PolledLoops | None:
+        """Only a poll in an inlined method gives more detail than the neighbouring records."""
         records, size = blob.records(), blob.call_stubs - blob.entry
         inlined = [at for at, scope in records.items() if blob.is_inlined(scope)]
         if not inlined or size > _MAX_SEARCHED_BYTES:
@@ -280,12 +287,12 @@ class Places:
                 self._trap = address
         return address == self._trap
 
-    def _code_from(self, pc: int, blob: Blob) -> bytes:
+    def _code_from(self, pc: int, blob: CodeBlob) -> bytes:
         return self._vm.memory.read(pc, min(machine_code.AHEAD_BYTES, blob.end - pc))
 
-    def _depth_on_entry(self, blob: Compiled, pc: int) -> Depth | None:
+    def _depth_on_entry(self, blob: Nmethod, pc: int) -> FrameDepth | None:
         if pc < blob.entry or not blob.frame_bytes:
-            return Depth(0, False)
+            return FrameDepth(0, False)
         is_osr = blob.entry < blob.osr_entry <= pc
         offset = pc - (blob.osr_entry if is_osr else blob.entry)
         if offset >= machine_code.PROLOGUE_BYTES:
@@ -300,8 +307,8 @@ class Places:
         return Prologue(self._vm.memory.read_some(entry, machine_code.PROLOGUE_BYTES))
 
 
-def _shared_by_all(blob: Compiled, scopes: Scopes) -> list[Call]:
-    shared: list[Call] | None = None
+def _shared_by_all(blob: Nmethod, scopes: Scopes) -> list[ScopeFrame]:
+    shared: list[ScopeFrame] | None = None
     for scope in scopes:
         calls = blob.calls_in(scope)
         shared = calls if shared is None else shared_calls(shared, calls)
@@ -310,5 +317,5 @@ def _shared_by_all(blob: Compiled, scopes: Scopes) -> list[Call]:
     return shared or []
 
 
-def _is_current(place: Place) -> bool:
-    return not place.blob.is_gone
+def _is_current(info: PcInfo) -> bool:
+    return not info.blob.is_freed

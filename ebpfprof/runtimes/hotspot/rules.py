@@ -1,4 +1,4 @@
-"""Ways out of a frame, and their rules."""
+"""Unwind rules for the JVM's frames, and guesses at the position of a caller."""
 
 # Compiled with mypyc.
 
@@ -6,7 +6,6 @@ import re
 from typing import Final
 
 from ebpfprof.native import i64, vec
-from ebpfprof.runtimes.hotspot.exits import R13, RAX, Exit, register, returning_from
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
 from ebpfprof.unwind.runtime import FrameCursor
@@ -22,15 +21,27 @@ RIP: Final = 16
 
 _ADDRESS_LIMIT: Final = 1 << 60
 
+# In adapters:
+# mov %rsp, %r13; sub $N, %rsp; and $-16, %rsp; and then push %rax, or mov %rax, (%rsp)
+_MOVES_RETURN_ADDRESS: Final = re.compile(
+    rb"(?P<keep>\x4c\x8b\xec)?(?:\x48\x83\xec.|\x48\x81\xec..\0\0)?(?:\x48\x83\xe4\xf0)?"
+    rb"(?:\x50|\x48\x89\x04\x24)",
+    re.DOTALL,
+)
+# mov %rsp, %r13, or lea 8(%rsp), %r13; mov %r13, %rsp; the jump into either kind of code
+_NEXT_STEP: Final = re.compile(
+    rb"\x4c\x8b\xec|\x4c\x8d\x6c\x24\x08|(?P<back>\x49\x8b\xe5)|(?P<interpret>\xff\xe1)|\x41\xff\xe3"
+)
+
 
 def word(cursor: FrameCursor, address: int) -> int:
-    """Of the copied stack. 0 if it is not there."""
+    """A word of the copied stack, or 0 if it was not copied."""
     stack = cursor.stack
     return int(stack.word(address)) if 0 < address < _ADDRESS_LIMIT and stack.holds(address) else 0
 
 
 def register(cursor: FrameCursor, number: int) -> int:
-    """0 if it is not known."""
+    """A register's value, or 0 if it is unknown."""
     registers = cursor.registers
     return int(registers.values[number]) if registers.has(number) else 0
 
@@ -49,21 +60,21 @@ def sized_rule(frame_bytes: int, has_saved_rbp: bool) -> Rule:
 UNREADABLE: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
 UNREADABLE.method = "hotspot"
 _BY_RBP: Final = make_rule(RBP, 16, [RIP, -8, RBP, -16])
-# Native code expects to get RBX and R12 to R15 back.
-OUT_OF_CALL_STUB: Final = make_rule(
+# The call stub's native caller also needs RBX and R12 to R15.
+CALL_STUB_RULE: Final = make_rule(
     RBP, 16, [RIP, -8, RBP, -16, RBX, -72, 12, -80, R13, -88, 14, -96, 15, -104]
 )
 
 
-def by_frame_pointer(ahead: bytes) -> Rule:
-    """For a stub that keeps one, given the code that it is about to run."""
+def upcall_stub_rule(ahead: bytes) -> Rule:
+    """An upcall stub keeps a frame pointer. `ahead` is the code that it is about to run."""
     if ahead.startswith((b"\x55\x48\x8b\xec", b"\xc3")):  # push %rbp; mov %rsp, %rbp. Or ret
         return sized_rule(8, False)
     return sized_rule(16, True) if ahead.startswith(b"\x48\x8b\xec") else _BY_RBP
 
 
-class Exit:
-    """One that is yet to be checked. The return address is in a slot, or else in a register."""
+class CallerGuess:
+    """Where the caller may be. The return address is in a stack slot, or else in a register."""
 
     def __init__(self, callers_sp: int, return_slot: int, return_register: int = RIP) -> None:
         self.callers_sp = callers_sp
@@ -85,41 +96,27 @@ class Exit:
         return rule
 
 
-def returning_from(slot: int) -> Exit:
-    return Exit(slot + 8, slot)
+def via_return_slot(slot: int) -> CallerGuess:
+    return CallerGuess(slot + 8, slot)
 
 
-def leaving(frame: int) -> Exit:
-    """By a frame pointer."""
-    way = returning_from(frame + 8)
-    way.rbp_slot = frame
-    return way
+def via_frame_pointer(frame: int) -> CallerGuess:
+    guess = via_return_slot(frame + 8)
+    guess.rbp_slot = frame
+    return guess
 
 
-# MERGED: Adapters pass arguments between compiled and interpreted code.
-#
-# To make room for them they move the return address by way of RAX, and keep the caller's SP in R13.
-# The code that is still to run tells how far they have come.
+def adapter_caller(ahead: bytes, cursor: FrameCursor) -> CallerGuess:
+    """For an adapter, which passes arguments between compiled and interpreted code.
 
-
-# mov %rsp, %r13; sub $N, %rsp; and $-16, %rsp; and then push %rax, or mov %rax, (%rsp)
-_MOVING: Final = re.compile(
-    rb"(?P<keep>\x4c\x8b\xec)?(?:\x48\x83\xec.|\x48\x81\xec..\0\0)?(?:\x48\x83\xe4\xf0)?"
-    rb"(?:\x50|\x48\x89\x04\x24)",
-    re.DOTALL,
-)
-# mov %rsp, %r13, or lea 8(%rsp), %r13; mov %r13, %rsp; the jump into either kind of code
-_NEXT_STEP: Final = re.compile(
-    rb"\x4c\x8b\xec|\x4c\x8d\x6c\x24\x08|(?P<back>\x49\x8b\xe5)|(?P<interpret>\xff\xe1)|\x41\xff\xe3"
-)
-
-
-def way_out(ahead: bytes, cursor: FrameCursor) -> Exit:
+    It moves the return address through RAX, and keeps the caller's SP in R13. The code `ahead`
+    shows how far it has come.
+    """
     sp, kept = int(cursor.sp), register(cursor, R13)
     step = _NEXT_STEP.search(ahead)
     if step is not None and step["back"]:  # it is calling the VM to patch its caller
-        return returning_from(kept)
-    if moving := _MOVING.match(ahead):
-        return Exit(sp if moving["keep"] else kept, 0, RAX)
-    # An interpreted caller is found by RBP, so it does no harm that its SP has been moved.
-    return Exit(kept, sp) if step is not None and step["interpret"] else returning_from(sp)
+        return via_return_slot(kept)
+    if moving := _MOVES_RETURN_ADDRESS.match(ahead):
+        return CallerGuess(sp if moving["keep"] else kept, 0, RAX)
+    # An interpreted caller is found by RBP, so its moved SP does not matter.
+    return CallerGuess(kept, sp) if step is not None and step["interpret"] else via_return_slot(sp)
