@@ -3,10 +3,16 @@
 from struct import pack
 
 from ebpfprof.events import NO_FILE, FilePiece
-from fuzz.damage import how_many, mangled, overwritten, rearranged, reworded
 from fuzz.entries import recording, started
+from fuzz.mutations import (
+    mutate_bytes,
+    mutate_records,
+    mutate_text,
+    mutation_count,
+    overwrite_fields,
+)
 from fuzz.programs import assembled, shapes
-from fuzz.samples import TIME, Memory, addresses_in, sample
+from fuzz.samples import TIME, SingleMappingMemory, addresses_in, sample
 
 from support.synthetic import BASE, mapped
 
@@ -62,7 +68,7 @@ def perf_map(scratch):
     def content(dice, code):
         rows = zip(_STARTS, _NAMES, strict=True)
         lines = [b"%x %x %s\n" % (start, _FUNCTION_BYTES, name) for start, name in rows]
-        return _some_damaged(dice, lines, reworded)
+        return _some_damaged(dice, lines, mutate_text)
 
     return _followed(scratch, ".map", content)
 
@@ -89,19 +95,19 @@ def jitdump(scratch):
             bodies += [(0, load + name + b"\0" + instructions)]
         bodies += [(1, pack("<8xQQQQ8x", 0, *dice.sample(_STARTS, 2), _FUNCTION_BYTES))]
         records = [
-            record(kind, mangled(dice, body) if dice.random() < 0.2 else body)
+            record(kind, mutate_bytes(dice, body) if dice.random() < 0.2 else body)
             for kind, body in bodies
         ]
-        dump = b"".join([pack("<4sII20xQ", b"DTiJ", 1, 40, 0), *rearranged(dice, records)])
-        return overwritten(dice, dump) if dice.random() < 0.3 else dump
+        dump = b"".join([pack("<4sII20xQ", b"DTiJ", 1, 40, 0), *mutate_records(dice, records)])
+        return overwrite_fields(dice, dump) if dice.random() < 0.3 else dump
 
     return _followed(scratch, ".dump", content)
 
 
 def _some_damaged(dice, records, damage):
-    for index in dice.choices(range(len(records)), k=min(how_many(dice), 4)):
+    for index in dice.choices(range(len(records)), k=min(mutation_count(dice), 4)):
         records[index] = damage(dice, records[index])
-    return b"".join(rearranged(dice, records))
+    return b"".join(mutate_records(dice, records))
 
 
 def _followed(scratch, ending, content):
@@ -110,13 +116,13 @@ def _followed(scratch, ending, content):
 
     def attempt(dice):
         host, code = dice.choice(hosts), text[dice.randrange(len(text) // 2) :][:2048]
-        code = overwritten(dice, code, times=dice.choice((1, 100)))
+        code = overwrite_fields(dice, code, times=dice.choice((1, 100)))
         file = _GrowingFile(dice, ending, content(dice, code))
         addresses = [dice.randrange(_CODE, _STARTS.stop + 50) for _ in range(8)]
         addresses += addresses_in(dice, host, 2)
         samples = [sample(dice, host.arch, addresses) for _ in range(8)]
         events = [mapped(_CODE, _CODE + 4096), mapped(BASE - 4096, BASE, "/no/jit-1.dump")]
         events = [*started(host.path), *events, *sorted(samples, key=lambda each: each.time)]
-        return recording(events, ["dwarf", "fp"], Memory(_CODE, code), file)
+        return recording(events, ["dwarf", "fp"], SingleMappingMemory(_CODE, code), file)
 
     return attempt

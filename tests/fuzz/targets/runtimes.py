@@ -4,10 +4,10 @@ from ebpfprof.events import SECTION_MEMORY, SECTION_PYTHON_FRAMES, SECTION_THREA
 from ebpfprof.runtimes.cpython import builds
 from ebpfprof.runtimes.cpython.remote import FRAME, LIST_HEAD
 from ebpfprof.runtimes.hotspot.methods import CompressedStream, line_table, scope_chain
-from fuzz.damage import mangled, number, overwritten, word
 from fuzz.entries import recording, started
+from fuzz.mutations import mutate_bytes, number, overwrite_fields, word
 from fuzz.programs import assembled
-from fuzz.samples import Memory, addresses_in, sample
+from fuzz.samples import SingleMappingMemory, addresses_in, sample
 
 from support.synthetic import BASE, SP
 
@@ -38,7 +38,7 @@ def cpython(scratch):
         path.write_bytes(data)
         start = BASE + runtime
         heap, frames = _interpreter(dice, layout, start)
-        heap = overwritten(dice, heap, times=dice.choice((1, 10, 100)))
+        heap = overwrite_fields(dice, heap, times=dice.choice((1, 10, 100)))
         addresses = addresses_in(dice, program, 4)
 
         def runtime_data():
@@ -46,12 +46,12 @@ def cpython(scratch):
                 return [Section(SECTION_THREAD_POINTER, word(_THREAD_POINTER))]
             listed = LIST_HEAD.pack(SP + 64, dice.choice((0, 0, start))) + frames
             return [
-                Section(SECTION_PYTHON_FRAMES, overwritten(dice, listed)),
+                Section(SECTION_PYTHON_FRAMES, overwrite_fields(dice, listed)),
                 Section(SECTION_MEMORY, heap, start),
             ]
 
         samples = [sample(dice, program.arch, addresses, sections=runtime_data()) for _ in range(4)]
-        return recording([*started(path), *samples], ["dwarf"], Memory(start, heap))
+        return recording([*started(path), *samples], ["dwarf"], SingleMappingMemory(start, heap))
 
     return attempt
 
@@ -61,7 +61,7 @@ def hotspot(scratch):
     sound = (b"\x09\x12\xff\xc5\x03\x07\x21\0", b"\1\1\2\3\2\3\xc9\2")
 
     def attempt(dice):
-        data, lowest = mangled(dice, dice.choice(sound)), dice.randrange(2)
+        data, lowest = mutate_bytes(dice, dice.choice(sound)), dice.randrange(2)
         position = dice.choice((0, 1, 4, number(dice) % 2**32))
         return [
             read(CompressedStream(data, position, lowest)) for read in (line_table, scope_chain)
