@@ -265,6 +265,6 @@ class GoRuntime(Runtime):
         if location.got_slot:
             load_bias = int(cursor.pc) - site.address & -4096
             offset = self._context.read_word(self._pid, location.got_slot + load_bias)
-        # The default offset is written too: an earlier program with this pid may have had another.
+        # Even the default is written: an earlier program with this pid may have had another.
         if self._context.control and offset:
             self._context.control.set_goroutine_offset(self._pid, offset)
