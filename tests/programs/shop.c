@@ -1,11 +1,11 @@
-/* shop [input|slow|disk]: the program that the manual's examples speak of. Alone, it never ends. */
+/* shop [input|slow|disk]: the program in the manual's examples. With no argument, it never ends. */
 #include "spin.h"
 #include <fcntl.h>
 #include <pthread.h>
 
 const char *SSL_alert_type_string(int value);
 
-static void *volatile baskets[16];
+static void *volatile baskets[16], *volatile history;
 static int is_slow;
 
 FRAME void parse(void) { SPIN(3000000); }
@@ -25,9 +25,11 @@ FRAME void parse_request(unsigned number)
 FRAME void *serve(void *unused)
 {
 	pthread_setname_np(pthread_self(), "worker");
+	history = malloc(1 << 20);
 	say_ready();
 	for (unsigned number = 0;; number++) {
 		await_request();
+		history = realloc(history, 1 << 20); /* a heap profile sets this block apart */
 		parse_request(number);
 	}
 }

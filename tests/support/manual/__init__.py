@@ -1,6 +1,8 @@
-"""Runs the examples of the README and docs/ as they are written.
+"""Runs the examples in the manual exactly as they are written.
 
-To add an example, write it in its page, and give it a `page.run` in that page's test in
-tests/live/test_examples.py or tests/runtimes/test_runtime_examples.py. What no test can run goes
-into `elsewhere.py`, with the reason.
+`examples` finds them in the Markdown, `sandbox` is the isolated host that they run on, and `page`
+types them into its shell.
+
+To add an example, write it in its page, and add a `page.example(...)` to that page's test in
+tests/docs. If no test can run it, add it to `examples.TESTED_ELSEWHERE` with the reason.
 """
