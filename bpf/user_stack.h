@@ -7,7 +7,7 @@ MAP(stack_tops);
 /* x86_64's red zone. On any CPU, epilogues name slots there as the homes of popped registers. */
 #define BYTES_BELOW_SP 128
 
-#include "go_stacks.h"
+#include "go.h"
 
 /* Of the first of two stacks, if it has untouched pages in it, no more are copied. */
 #define MAX_FIRST_PAGES 32

@@ -248,8 +248,8 @@ class JitFiles(Protocol):
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
         """The path is as the process sees it, with "{pid}" for the pid that it knows as its own."""
 
-    def ask_dotnet(self, pid: int) -> None:
-        """Has a running .NET begin its files, if the user has allowed that."""
+    def request_files(self, pid: int) -> None:
+        """Asks a running process to start writing its files, if the user has allowed that."""
 
     def release(self, pid: int) -> None:
         """None of its files is needed any more."""

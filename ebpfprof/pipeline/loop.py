@@ -47,7 +47,6 @@ class Pipeline:
         self.context = RuntimeContext(
             inputs.memory, inputs.control, options.with_lines, inputs.jit_files
         )
-        self.context.reads_lines |= inputs.is_saved
         self.runtimes = RuntimeManager(self.processes, images, self.context)
         self.unwinder = Unwinder(options.methods)
         self.symbolizer = symbolizer_type(images, self.unwinder, options.with_lines)
@@ -81,7 +80,7 @@ class Pipeline:
         return PipelineResult(
             builder.profile(mappings),
             symbolizer.method_use,
-            diagnostics._replace(lines=[*diagnostics.lines, *self.context.notes]),
+            diagnostics._replace(lines=[*diagnostics.lines, *self.context.warnings()]),
             builder.outcomes,
         )
 
@@ -107,7 +106,7 @@ class Pipeline:
             walk = self.unwinder.walk(sample, space, self.runtimes.of(space.pid))
             if space.unexamined:  # the walk went through files that may hold a runtime
                 sites = walk.sites
-                if self.runtimes.meet(space):
+                if self.runtimes.detect(space):
                     walk = self.unwinder.walk(sample, space, self.runtimes.of(space.pid))
         except StalledError:
             return UnwindResult(sites, Outcome.FILE_STALLED, 0, 0)
@@ -122,6 +121,6 @@ class Pipeline:
         self.processes.apply(event)
         self.mode.on_process_event(event)
         with suppress(StalledError):  # the file is examined again at its first sample
-            self.runtimes.follow(event)
+            self.runtimes.on_process_event(event)
         if isinstance(event, Exited):
             self.evictor.after_exit(event.tid)

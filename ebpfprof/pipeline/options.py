@@ -32,7 +32,6 @@ class PipelineInputs(NamedTuple):
     control: CaptureControl | None = None  # a replay has none
     # The lines of /proc/kallsyms for some addresses, where that is cheaper than through `files`.
     kallsyms_lines: Callable[[list[int]], list[bytes]] | None = None
-    is_saved: bool = False  # what is read goes into a raw capture too
 
 
 class PipelineResult(NamedTuple):

@@ -100,8 +100,8 @@ class RecordingJitFiles:
         self._save(pid, path, offset, piece)
         return piece
 
-    def ask_dotnet(self, pid: int) -> None:
-        self._files.ask_dotnet(pid)
+    def request_files(self, pid: int) -> None:
+        self._files.request_files(pid)
 
     def release(self, pid: int) -> None:
         self._files.release(pid)
@@ -150,7 +150,7 @@ class SavedJitFiles:
         file = self._files.get(pid, {}).get(path)
         return file.read(offset, size) if file else _NOTHING
 
-    def ask_dotnet(self, pid: int) -> None:
+    def request_files(self, pid: int) -> None:
         """The files that it caused are in the capture."""
 
     def release(self, pid: int) -> None:

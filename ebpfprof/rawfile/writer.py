@@ -57,7 +57,6 @@ class RawWriter:
         return inputs._replace(
             memory=RecordingMemory(inputs.memory, self.save_memory),
             jit_files=RecordingJitFiles(inputs.jit_files, self.save_jit_file),
-            is_saved=True,
         )
 
     def open(self, file: BinaryIO) -> None:

@@ -33,11 +33,10 @@ class RuntimeContext:
         self.with_lines = with_lines
         self.jit_files = jit_files
         self._memory = memory
-        self.notes: dict[str, None] = {}  # an ordered set
+        self._warnings: dict[str, None] = {}  # an ordered set
         self._process_warnings: set[tuple[str, str]] = set()  # process name and text
-        self.is_learning = False
-        self.is_unsettled = False
-        self.reads_lines = with_lines  # OLD
+        self._has_read = False
+        self._has_changed = False
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         """All the bytes or none. They are read now, which is later than the current sample."""
@@ -60,32 +59,32 @@ class RuntimeContext:
 
     def report_read(self) -> None:
         """A runtime has read new data that will be lost when its process exits."""
-        self.is_learning = True
+        self._has_read = True
 
     def report_change(self) -> None:
         """A runtime has been detected, or has freed data that names frames."""
-        self.is_unsettled = True
+        self._has_changed = True
 
     def take_activity(self) -> tuple[bool, bool]:
         """Whether a change, and whether a read, has been reported since the last call."""
-        activity = self.is_unsettled, self.is_learning
-        self.is_unsettled = self.is_learning = False
+        activity = self._has_changed, self._has_read
+        self._has_changed = self._has_read = False
         return activity
 
     def warn(self, line: str) -> None:
-        if len(self.notes) - len(self._process_warnings) < _MAX_WARNINGS:
-            self.notes[line] = None
+        if len(self._warnings) - len(self._process_warnings) < _MAX_WARNINGS:
+            self._warnings[line] = None
 
     def warn_about(self, thread: Thread, text: str) -> None:
         """Warns with "NAME (pid PID) TEXT", once for all processes of that name."""
         key, known = (thread.process_name, text), self._process_warnings
         if key not in known and len(known) < _MAX_PROCESS_WARNINGS:
             known.add(key)
-            self.notes[f"{thread.process_name} (pid {thread.pid}) {text}"] = None
+            self._warnings[f"{thread.process_name} (pid {thread.pid}) {text}"] = None
 
     def warnings(self) -> list[str]:
         """All so far, without repeats."""
-        return list(self.notes)
+        return list(self._warnings)
 
     def missing_frames(self, outcome: Outcome, text: str) -> MissingFrames:
         """A reason for an incomplete stack trace, which calls `warn_about` when it is used."""

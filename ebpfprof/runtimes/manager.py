@@ -100,16 +100,8 @@ class RuntimeManager:
 
     def take_poll_hint(self) -> PollHint:
         has_changed, is_reading = self._context.take_activity()
-        return PollHint(has_changed, is_reading, self.can_wait())
-
-    def can_wait(self) -> bool:
-        return all(each.can_wait() for pid in self._by_pid for each in self.of(pid))
-
-    def follow(self, event: ProcessEvent) -> None:  # OLD
-        self.on_process_event(event)
-
-    def meet(self, space: AddressSpace) -> bool:  # OLD
-        return self.detect(space)
+        can_wait = all(each.can_wait() for pid in self._by_pid for each in self.of(pid))
+        return PollHint(has_changed, is_reading, can_wait)
 
     def close(self) -> None:
         for pid in list(self._by_pid):

@@ -157,12 +157,10 @@ class RecordingSession(LiveSession):
         return StopReason.DURATION
 
     def _adjust(self, interval: PollInterval) -> None:
-        context = self.pipeline.context
-        if context.is_unsettled:
+        hint = self.pipeline.runtimes.take_poll_hint()
+        if hint.has_changed:
             interval.restart_warm_up()
-        is_idle = not self.capture.take_news() and self.pipeline.runtimes.can_wait()
-        interval.after_read(is_idle, context.is_learning)
-        context.is_learning = context.is_unsettled = False
+        interval.after_read(not self.capture.take_news() and hint.can_wait, hint.is_reading)
 
     def _feed(self, events: list[Event]) -> None:
         if self._raw:

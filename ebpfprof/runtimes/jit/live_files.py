@@ -195,7 +195,6 @@ class LiveJitFiles:
         self._cleanup = _JitFileCleanup(self._processes)
         self._by_pid: dict[int, _OpenFiles] = {}
         self.meet = self.on_new_process  # OLD
-        self.ask_dotnet = self.request_files  # OLD
 
     def launch_variables(
         self, arguments: Sequence[str], environment: Mapping[bytes, bytes]

@@ -314,5 +314,5 @@ class JitRuntime(Runtime):
         files = self._context.jit_files
         if files and self._dialect.can_request_files and time >= self._request_due:
             self._request_due = time + _REQUEST_INTERVAL_NS
-            files.ask_dotnet(self._pid)
+            files.request_files(self._pid)
             self._files.catch_up(time)

@@ -57,7 +57,7 @@ class _GrowingFile:
         content = self._content[: self._written]
         return FilePiece(TIME, len(content), content[offset : offset + size], TIME)
 
-    def ask_dotnet(self, pid):
+    def request_files(self, pid):
         pass
 
     def release(self, pid):
