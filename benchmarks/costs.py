@@ -1,6 +1,6 @@
 """What a command costs: the user and system time of all its processes, and the largest's memory.
 
-Time in sampling interrupts falls to the target, whichever the profiler.
+Time in sampling interrupts is charged to the target, with any profiler.
 """
 
 import os
@@ -20,12 +20,12 @@ Command = Sequence[object]
 class Cost(NamedTuple):
     cpu_s: float
     peak_mb: float
-    was_cut: bool  # it would have cost more
-    said: str  # on standard error
+    timed_out: bool  # it would have cost more
+    stderr: str
 
 
 class Metered:
-    """A command that has been started."""
+    """A running command whose cost is being measured."""
 
     def __init__(self, *command: object, limit_s: float = 0) -> None:
         self._command = " ".join(map(str, command))
@@ -43,13 +43,13 @@ class Metered:
         return self._meter.stderr.readline().decode()
 
     def cost(self) -> Cost:
-        """Waits for its end."""
+        """Waits for the command to end."""
         with self._meter as meter, open(self._report) as report:
-            said, figures = meter.stderr.read().decode(errors="replace"), report.read()
+            stderr, figures = meter.stderr.read().decode(errors="replace"), report.read()
         if meter.returncode:
-            raise RuntimeError(f"{self._command} failed:\n{said}")
-        cpu_s, peak_kib, was_cut = map(float, figures.split())
-        return Cost(cpu_s, peak_kib * 1024 / 1e6, bool(was_cut), said)
+            raise RuntimeError(f"{self._command} failed:\n{stderr}")
+        cpu_s, peak_kib, timed_out = map(float, figures.split())
+        return Cost(cpu_s, peak_kib * 1024 / 1e6, bool(timed_out), stderr)
 
 
 def measure(*command: object, limit_s: float = 0) -> Cost:
@@ -57,6 +57,6 @@ def measure(*command: object, limit_s: float = 0) -> Cost:
 
 
 def measure_together(*commands: Command) -> list[Cost]:
-    """They meet the same load and the same speed of the machine."""
+    """Runs them at the same time, so that the load and the CPU speed are the same for all."""
     with ThreadPoolExecutor(len(commands)) as pool:
         return list(pool.map(lambda command: measure(*command), commands))

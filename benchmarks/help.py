@@ -1,4 +1,4 @@
-"""How long each command's --help takes, beside a Python that does nothing."""
+"""How long each command's --help takes, compared with a Python that does nothing."""
 
 import os
 import statistics
@@ -14,7 +14,7 @@ ROUNDS = 15
 
 
 def seconds(*command: object) -> tuple[float, float]:
-    """By the wall clock, and of CPU."""
+    """Wall time and CPU time."""
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         usage = os.wait4(process.pid, 0)[2]

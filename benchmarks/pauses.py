@@ -11,10 +11,10 @@ from pathlib import Path
 import probes
 import switches
 from costs import EBPFPROF
+from workloads import PIPES, compile_c
 
 ROUNDS = 7
 DETACHING_S = 0.3
-PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
 
 
 def one_round(measure: Callable[[], float], folder: str, *options: object) -> list[float]:
@@ -48,8 +48,7 @@ if __name__ == "__main__":
     print("| | alone, ns | recorded | paused |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         for source in (probes.SOURCE, switches.SOURCE):
-            output = Path(scratch, source.stem)
-            subprocess.run(["gcc", "-O2", "-pthread", source, "-o", output], check=True)
+            compile_c(source, Path(scratch, source.stem))
         with subprocess.Popen([f"{scratch}/waits", "ping-pong", str(switches.TRIPS)], **PIPES) as p:
             p.stdout.readline()
             options = ("--mode", "wall", "--pid", p.pid)

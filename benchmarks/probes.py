@@ -1,6 +1,6 @@
-"""What a probe costs its target, beside an empty uprobe, uftrace and heaptrack.
+"""What a probe costs its target, compared with an empty uprobe, uftrace and heaptrack.
 
-Each figure is the median over rounds, in which the ways take turns, of a median over batches.
+Each figure is the median over rounds, in which the methods take turns, of a median over batches.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from struct import pack
 
 from costs import EBPFPROF
+from workloads import PIPES, PROGRAMS, compile_c
 
 from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture.files import HostFiles
@@ -22,14 +23,14 @@ from ebpfprof.linux import bpf, procfs
 from ebpfprof.uprobes.attaching.files import functions_in
 from ebpfprof.uprobes.planning.allocators import AllocatorPlanner
 
-SOURCE = Path(__file__).with_suffix(".c")
+SOURCE = PROGRAMS / "probes.c"
 MALLOC, ONE_HIT, CALL = b"m", b"v", b"t"
 EMPTY_PROGRAM = pack("<QQ", 0xB7, 0x95)  # return 0
 MANY = 5000
 
 
-def times(kind: bytes, *command: object, cwd: Path) -> float:
-    """The second answer, when all is warm."""
+def call_ns(kind: bytes, *command: object, cwd: Path) -> float:
+    """The second measurement; the first warms up."""
     done = subprocess.run(
         list(map(str, command)), input=kind * 2, capture_output=True, check=True, cwd=cwd
     )
@@ -37,10 +38,9 @@ def times(kind: bytes, *command: object, cwd: Path) -> float:
 
 
 def under_empty_uprobes(kind: bytes, program: Path) -> float:
-    """At the very instructions that --mode heap probes."""
+    """Attaches to the same instructions that --mode heap probes."""
     with ExitStack() as cleanup:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        target = cleanup.enter_context(subprocess.Popen([program], **pipes))
+        target = cleanup.enter_context(subprocess.Popen([program], **PIPES))
         target.stdin.write(kind)
         target.stdout.readline()
         files = cleanup.enter_context(closing(HostFiles()))
@@ -52,7 +52,9 @@ def under_empty_uprobes(kind: bytes, program: Path) -> float:
                 cleanup.callback(os.close, file.fd)
                 functions = functions_in(file, mapped.path, DebugSearch(), False)
                 plan = AllocatorPlanner().plan(functions, "")
-                if offsets := dict.fromkeys(plan.probes, 0):  # in these files, the addresses
+                if offsets := dict.fromkeys(
+                    plan.probes, 0
+                ):  # in these files, offsets equal addresses
                     link = bpf.attach_uprobes(empty, mapped.path, target.pid, offsets)
                     cleanup.callback(os.close, link)
         return float(target.communicate(kind * 2)[0].split()[1])
@@ -74,16 +76,15 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        program, with_mcount = folder / "probes", folder / "probes-pg"
-        subprocess.run(["gcc", "-O2", SOURCE, "-o", program], check=True)
-        subprocess.run(["gcc", "-O2", "-pg", SOURCE, "-o", with_mcount], check=True)
+        program = compile_c(SOURCE, folder / "probes")
+        with_mcount = compile_c(SOURCE, folder / "probes-pg", "-pg")
 
         def under(kind: bytes, *tool: str, target: Path = program):
-            return lambda: times(kind, *tool, target, cwd=folder)
+            return lambda: call_ns(kind, *tool, target, cwd=folder)
 
         heap = (EBPFPROF, "--mode", "heap", "--sample-bytes")
         uftrace = ("uftrace", "record", "--no-libcall", "--no-event", "-F", "traced", "-D", "1")
-        ways = {
+        methods = {
             "one emulated hit, empty uprobe": lambda: under_empty_uprobes(ONE_HIT, program),
             "one emulated hit, unsampled": under(ONE_HIT, *heap, "512K", "--"),
             "malloc and free, empty uprobes": lambda: under_empty_uprobes(MALLOC, program),
@@ -94,9 +95,9 @@ def main() -> None:
             "a call, traced with its stack": under(CALL, EBPFPROF, "trace", "-f", "traced", "--"),
             "a call, uftrace": under(CALL, *uftrace, target=with_mcount),
         }
-        by_round = [[way() for way in ways.values()] for _ in range(rounds)]
-        for way, figures in zip(ways, zip(*by_round, strict=True), strict=True):
-            print(f"{way:36}{statistics.median(figures):8.0f} ns")
+        by_round = [[method() for method in methods.values()] for _ in range(rounds)]
+        for method, figures in zip(methods, zip(*by_round, strict=True), strict=True):
+            print(f"{method:36}{statistics.median(figures):8.0f} ns")
         for title, empty in (("one emulated hit", 0), ("malloc and free", 2)):
             ratios = sorted(row[empty + 1] / row[empty] for row in by_round)
             spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"

@@ -15,15 +15,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rows import CORES, Plan, attached, flood, further, host, scaling, slowdown, start, table
+from rows import CORES, Plan, host, load, slowdown, table, versus_perf
 from workloads import WORKLOADS
 
 from ebpfprof.session.statistics import is_compiled
 
 PROGRAMS = ["xz", "redis", "python3", "g++", "go", "java"]
 ROWS = {
-    module.__name__.removeprefix("rows."): module
-    for module in (attached, further, slowdown, start, flood, scaling, host)
+    "attached": versus_perf.attached,
+    "further": versus_perf.further,
+    "slowdown": slowdown.slowdown,
+    "start": versus_perf.start,
+    "flood": load.flood,
+    "scaling": load.scaling,
+    "host": host.host,
 }
 
 
@@ -66,10 +71,10 @@ def conditions(plan: Plan) -> str:
 
 
 def measured(row: str, plan: Plan) -> Iterator[table.Figure]:
-    """A row that fails says so in the table, and the others go on."""
+    """A failure is shown in the table, and the other rows still run."""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            yield from ROWS[row].figures(plan, Path(folder))
+            yield from ROWS[row](plan, Path(folder))
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         print(error, file=sys.stderr)
         yield table.Figure(row, "", "", "", table.FAILED, "see standard error")
@@ -80,7 +85,7 @@ def main() -> None:
     if os.geteuid():
         sys.exit("the profilers need root: run this with sudo")
     if missing := [tool for tool in ("perf", "gcc") if not shutil.which(tool)]:
-        sys.exit(f"this needs {' and '.join(missing)}: scripts/test installs all that it takes")
+        sys.exit(f"this needs {' and '.join(missing)}: scripts/test installs it")
     os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
     programs = list(dict.fromkeys(arguments.only or PROGRAMS))
     plan = Plan(programs, arguments.seconds, arguments.warm_caches)

@@ -1,7 +1,7 @@
-"""What following the switches costs two threads that pass a byte to and fro on one CPU.
+"""What recording context switches costs two threads that exchange a byte on one CPU.
 
-One pair of threads is timed with and without a recording, in turns, so that both figures
-meet the same machine.
+One pair of threads is timed with and without a recording, in turns, so that the machine's
+load is the same for both figures.
 """
 
 import argparse
@@ -13,8 +13,9 @@ import time
 from pathlib import Path
 
 from costs import EBPFPROF
+from workloads import PIPES, TEST_PROGRAMS, compile_c
 
-SOURCE = Path(__file__).parents[1] / "tests" / "programs" / "waits.c"
+SOURCE = TEST_PROGRAMS / "waits.c"
 TRIPS = 200  # so few that most batches run undisturbed
 BATCHES = 50
 WARM_UPS = 2
@@ -46,9 +47,8 @@ def trip_ns_while_recording(pair: subprocess.Popen, pid: int, folder: Path, *opt
 
 
 def compare(program: Path, mode: str, is_target: bool, rounds: int, hertz: str) -> str:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     command = [program, "ping-pong", str(TRIPS)]
-    with subprocess.Popen(command, **pipes) as pair, subprocess.Popen(command, **pipes) as idle:
+    with subprocess.Popen(command, **PIPES) as pair, subprocess.Popen(command, **PIPES) as idle:
         pair.stdout.readline()
         pid, options = (pair if is_target else idle).pid, ("--mode", mode, "-F", hertz)
         times = [
@@ -71,7 +71,6 @@ if __name__ == "__main__":
     print("| mode | the pair is | round trip alone, ns | recorded, ns | median ratio | quartiles |")
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        built = Path(scratch, "waits")
-        subprocess.run(["gcc", "-O2", "-pthread", SOURCE, "-o", built], check=True)
+        built = compile_c(SOURCE, Path(scratch, "waits"))
         for case in (("offcpu", True), ("wall", True), ("offcpu", False)):
             print(compare(built, *case, arguments.rounds, arguments.hertz), flush=True)

@@ -1,4 +1,4 @@
-"""What `--all` costs among many processes, and how much of brief ones it sees. Needs root.
+"""What `--all` costs among many processes, and how well it unwinds short-lived ones. Needs root.
 
 It runs in a PID namespace of its own, so that `--all` means the processes started here.
 """
@@ -19,7 +19,7 @@ from costs import EBPFPROF
 from workloads import CXX_SOURCE, running
 
 IN_NAMESPACE = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
-NAPS = 'select(undef, undef, undef, rand 4), $x = join "", sort 1 .. 2000 while 1'
+PERL_LOOP = 'select(undef, undef, undef, rand 4), $x = join "", sort 1 .. 2000 while 1'
 
 
 class Recording:
@@ -50,7 +50,9 @@ def recording(folder: Path, hertz: int) -> Iterator[Recording]:
     command = (EBPFPROF, "--all", "-v", "-F", str(hertz), *outputs)
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         assert process.stderr
-        if not (line := process.stderr.readline()).startswith(b"Loader"):  # said once it is ready
+        if not (line := process.stderr.readline()).startswith(
+            b"Loader"
+        ):  # printed when it is ready
             sys.exit(line.decode())
         result = Recording(process.pid, time.monotonic() - started)
         yield result
@@ -68,7 +70,7 @@ def crowd(folder: Path) -> str:
     """Each of 2,000 perls wakes every two seconds or so."""
     with ExitStack() as processes:
         for _ in range(2000):
-            processes.enter_context(running("perl", "-MPOSIX", "-MList::Util", "-e", NAPS))
+            processes.enter_context(running("perl", "-MPOSIX", "-MList::Util", "-e", PERL_LOOP))
         with recording(folder, 999) as result:
             time.sleep(30)
     return f"start-up {result.start_up_s:.2f} s; {result.describe()}"

@@ -1,7 +1,7 @@
-"""Has ebpfprof and py-spy watch one Python process together, and compares costs and findings.
+"""Attaches ebpfprof and py-spy to one Python process together, and compares costs and profiles.
 
-For the cost, py-spy runs with --nonblocking, its cheapest way. That drops the samples that meet a
-changing stack, so the findings come from another run, in which it stops the process each time.
+For the cost, py-spy runs with --nonblocking, its cheapest mode. That drops the samples of a
+changing stack, so the profiles come from another run, in which it stops the process each time.
 """
 
 import argparse
@@ -14,13 +14,13 @@ from collections import Counter
 from pathlib import Path
 
 from costs import EBPFPROF, Cost, measure_together
-from names import named_shares
-from workloads import PYTHON_WORK, running
+from rows.profilers import named_shares
+from workloads import PYTHON_WORK, TEST_PROGRAMS, running
 
 import ebpfprof
 
 PY_SPY = EBPFPROF.with_name("py-spy")
-MYPY = Path(__file__).parents[1] / "tests" / "programs" / "pytypes.py"
+MYPY = TEST_PROGRAMS / "pytypes.py"
 STOPPING_HERTZ = 200  # at which it keeps up
 WORKLOADS = {
     "python3": ("/usr/bin/python3", "-I", "-c", f"print(flush=True)\n{PYTHON_WORK}"),
@@ -42,7 +42,7 @@ def our_leaves(path: Path) -> Counter[str]:
     return leaves
 
 
-def spys_leaves(path: Path) -> Counter[str]:
+def py_spy_leaves(path: Path) -> Counter[str]:
     leaves = Counter[str]()
     for line in path.read_text().splitlines():
         stack, _, count = line.rpartition(" ")
@@ -52,7 +52,7 @@ def spys_leaves(path: Path) -> Counter[str]:
 
 
 def gaps(ours: Counter[str], theirs: Counter[str]) -> dict[str, tuple[float, float]]:
-    """For either side's ten hottest, how far the shares lie apart, and the standard error."""
+    """For each side's ten hottest functions: the difference in share, and its standard error."""
     found = {}
     for name, _ in ours.most_common(10) + theirs.most_common(10):
         pooled = (ours[name] + theirs[name]) / (ours.total() + theirs.total())
@@ -61,7 +61,7 @@ def gaps(ours: Counter[str], theirs: Counter[str]) -> dict[str, tuple[float, flo
     return found
 
 
-def watch(name: str, seconds: str, hertz: str, folder: Path, *, is_stopping: bool) -> list[Cost]:
+def record(name: str, seconds: str, hertz: str, folder: Path, *, is_stopping: bool) -> list[Cost]:
     with running(*WORKLOADS[name], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as target:
         target.stdout.readline()
         ours = (EBPFPROF, "--pid", str(target.pid), "-F", hertz, "--no-inline")
@@ -73,9 +73,9 @@ def watch(name: str, seconds: str, hertz: str, folder: Path, *, is_stopping: boo
 
 def compare(name: str, seconds: str, hertz: str, folder: Path) -> str:
     profile, stats_path = folder / "our.pb.gz", folder / "stats.json"
-    watch(name, seconds, hertz, folder, is_stopping=True)
-    apart = gaps(our_leaves(profile), spys_leaves(folder / "spy.txt")).values()
-    ours, spy = watch(name, seconds, hertz, folder, is_stopping=False)
+    record(name, seconds, hertz, folder, is_stopping=True)
+    apart = gaps(our_leaves(profile), py_spy_leaves(folder / "spy.txt")).values()
+    ours, spy = record(name, seconds, hertz, folder, is_stopping=False)
     stats = json.loads(stats_path.read_text())
     return (
         f"| {name} | {stats['samples']:,} | {stats['complete_share']:.2%} "

@@ -17,16 +17,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from costs import EBPFPROF
+from workloads import TEST_PROGRAMS, compile_c
 
 from ebpfprof.profile.schema import ProfileMessage
 
-SOURCE = Path(__file__).parents[1] / "tests" / "programs" / "idle_threads.c"
+SOURCE = TEST_PROGRAMS / "idle_threads.c"
 THREADS = 16
 TOLERANCE = 0.01
 
 
 class Run(NamedTuple):
-    error: float  # of the total, as a share of the truth
+    error: float  # of the total, relative to the program's own measurement
     repaired: int
     load: float
 
@@ -47,9 +48,9 @@ def run_once(program: Path, mode: str, wait_ms: int) -> Run:
         options = ("--mode", mode, "-o", profile, "--stats", stats)
         command = (EBPFPROF, *options, "--", program, "broadcast", str(THREADS), str(wait_ms))
         output = subprocess.run(command, capture_output=True, check=True).stdout
-        lives = [[*map(int, line.split())] for line in output.splitlines()]
-        truth = sum(elapsed - running * (mode == "offcpu") for _, elapsed, running in lives)
-        error = recorded_ns(profile, {tid for tid, _, _ in lives}) / truth - 1
+        threads = [[*map(int, line.split())] for line in output.splitlines()]
+        expected = sum(elapsed - running * (mode == "offcpu") for _, elapsed, running in threads)
+        error = recorded_ns(profile, {tid for tid, _, _ in threads}) / expected - 1
         run = Run(error, json.loads(stats.read_text())["switches_repaired"], os.getloadavg()[0])
     print(f"{mode} {run.error:+.4%}, {run.repaired} repaired, load {run.load:.1f}", file=sys.stderr)
     return run
@@ -73,8 +74,7 @@ def main() -> bool:
     arguments = parser.parse_args()
     modes = ["offcpu", "wall"]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
-        program = Path(scratch, "idle_threads")
-        subprocess.run(["gcc", "-O2", "-pthread", SOURCE, "-o", program], check=True)
+        program = compile_c(SOURCE, Path(scratch, "idle_threads"))
         turns = modes * arguments.runs
         runs = list(pool.map(lambda mode: run_once(program, mode, arguments.wait_ms), turns))
     print("| mode | runs | within 1% | median error | worst | runs with a repair | load average |")

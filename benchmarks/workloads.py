@@ -1,8 +1,9 @@
-"""Real programs under steady load. Each runs until its `with` block ends, and gives its pid."""
+"""The programs that benchmarks profile. Each runs under steady load until its block ends."""
 
 import os
 import signal
 import subprocess
+import sys
 import time
 import zipfile
 from collections.abc import Callable, Iterator
@@ -10,11 +11,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-import conda
-
 PROGRAMS = Path(__file__).parent / "programs"
 TEST_PROGRAMS = Path(__file__).parents[1] / "tests" / "programs"
 JAVA_WARM_UP_ROUNDS = 3
+GO, JDK, OLD_JDK = "go-nocgo=1.26", "openjdk=25", "openjdk=17"
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+TWENTY_FRAMES = 20
 
 PYTHON_WORK = """
 import ast, difflib, json, pathlib, re, zlib
@@ -41,11 +43,30 @@ int main(int argc, char **argv) {
 """
 
 
+def conda(package: str) -> Path:
+    """Installs a package from conda-forge, in the same place as the tests do."""
+    sys.path.append(str(TEST_PROGRAMS.parent))
+    from support import runtimes  # noqa: PLC0415 - it imports pytest
+
+    return runtimes.conda(package)
+
+
+def compile_c(source: Path, output: Path, *flags: str) -> Path:
+    subprocess.run(["gcc", "-O2", "-pthread", *flags, source, "-o", output], check=True)
+    return output
+
+
+def build(name: str, folder: Path) -> Path:
+    """Compiles a file of programs/ as distributions do: with no frame pointers."""
+    flags = ("-fomit-frame-pointer", "-fno-optimize-sibling-calls")
+    return compile_c(PROGRAMS / f"{name}.c", folder / name, *flags)
+
+
 @contextmanager
 def running(
     *command: str | Path, stdin: int | None = None, stdout: int = subprocess.DEVNULL
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """In a process group of its own, which ends with the block."""
+    """Runs it in a new process group, which is killed when the block ends."""
     with subprocess.Popen(
         command, stdin=stdin, stdout=stdout, stderr=subprocess.DEVNULL, process_group=0
     ) as process:
@@ -112,7 +133,7 @@ def await_lines(process: subprocess.Popen[bytes], count: int) -> None:
 @contextmanager
 def go(folder: Path) -> Iterator[int]:
     """Go's type checker on Go's library, after a first round."""
-    root, program = conda.installed(conda.GO), folder / "typecheck"
+    root, program = conda(GO), folder / "typecheck"
     settings = (f"GOROOT={root}/go", f"GOCACHE={root}/cache", "CGO_ENABLED=0", "GOTOOLCHAIN=local")
     build = (root / "bin" / "go", "build", "-o", program, PROGRAMS / "typecheck.go")
     subprocess.run(["env", *settings, *build], check=True)
@@ -122,11 +143,9 @@ def go(folder: Path) -> Iterator[int]:
 
 
 @contextmanager
-def java(
-    folder: Path, warm_up_rounds: int = JAVA_WARM_UP_ROUNDS, jdk: str = conda.JDK
-) -> Iterator[int]:
-    """javac on java.util, in a VM with no flags. Its compilers go on working long after that."""
-    home = conda.installed(jdk) / "lib" / "jvm"
+def java(folder: Path, warm_up_rounds: int = JAVA_WARM_UP_ROUNDS, jdk: str = JDK) -> Iterator[int]:
+    """javac on java.util, in a VM with no flags. Its JIT is still busy long after the warm-up."""
+    home = conda(jdk) / "lib" / "jvm"
     with zipfile.ZipFile(home / "lib" / "src.zip") as archive:
         names = [name for name in archive.namelist() if name.startswith("java.base/java/util/")]
         sources = [archive.extract(name, folder) for name in names if name.endswith(".java")]
@@ -145,6 +164,14 @@ def built_by(compiler: tuple[str | Path, ...], folder: Path) -> Iterator[int]:
         yield process.pid
 
 
+@contextmanager
+def twenty(folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """Its stacks have 20 frames, and it measures the time that it loses to interrupts."""
+    with running(build("twenty", folder), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        await_lines(process, 1)
+        yield process
+
+
 WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "xz": xz,
     "redis": redis,
@@ -153,7 +180,7 @@ WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "go": go,
     "java": java,
     "java-cold": partial(java, warm_up_rounds=0),
-    "java17-cold": partial(java, warm_up_rounds=0, jdk=conda.OLD_JDK),
+    "java17-cold": partial(java, warm_up_rounds=0, jdk=OLD_JDK),
     "openssl": openssl,
     "c++": partial(built_by, ("g++", "-O2", "-std=c++17", TEST_PROGRAMS / "library.cc")),
     "rust": partial(built_by, ("rustc", "-O", TEST_PROGRAMS / "library.rs")),

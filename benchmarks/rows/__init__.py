@@ -1,4 +1,4 @@
-"""The rows of speed.py's table. Each module's `figures` measures some, in a folder of its own."""
+"""The rows of speed.py's table. A row is a function from a plan and a folder to figures."""
 
 import os
 from typing import NamedTuple

@@ -1,8 +1,8 @@
 """A host with 256 busy cores at 99 Hz, by replay.
 
-All the programs run at once under one raw recording, whose samples `spread` then deals out. To keep
-up, a profiler has to read and unwind a second's samples in a second; naming and output come later.
-Decoding the file's records stands in for reading the ring. Inflating it has no part in a recording.
+All the programs run at once under one raw recording, and `spread` distributes its samples. To keep
+up, a profiler must read and unwind a second's samples in a second; symbolizing comes later.
+Decoding the file replaces reading the ring. Inflating it is not counted: a recording does not.
 """
 
 import json
@@ -15,30 +15,31 @@ from costs import EBPFPROF, measure
 from workloads import WORKLOADS
 
 from rows import CORES, Plan
-from rows.spread import Census, Spread, spread
+from rows.profilers import Ours
+from rows.spread import SpreadOptions, TaskCounts, spread
 from rows.table import Figure, verdict
-from rows.tools import Ours
 
 HOST_CORES = 256
 HOST_HERTZ = 99
 _RECORDED_PER_SECOND = 8000  # about all that a raw recording can compress
-# Their frames are named from memory that was read just once, so a copy would find none.
+# Their frames are symbolized from memory that was read only once, which a copy would not have.
 _UNCOPIED = ("python3", "java")
 _TIMED_REPLAY = Path(__file__).parents[1] / "timed_replay.py"
 
 
-def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
+def host(plan: Plan, folder: Path) -> Iterator[Figure]:
+    """A host with 256 busy cores at 99 Hz, by replay."""
     small, large, rate = folder / "small.raw", folder / "large.raw", HOST_CORES * HOST_HERTZ
     pids, recorded = _record(plan, small)
     seconds = recorded["samples"] / rate
     copies = HOST_CORES // len(pids)
     threads = {pid: copies for name, pid in pids.items() if name.startswith(_UNCOPIED)}
-    how = Spread(copies, threads, recorded["duration_seconds"] / seconds, HOST_HERTZ)
-    census = spread(small, large, how)
-    yield from _replay(large, census, Ours(folder))
+    how = SpreadOptions(copies, threads, recorded["duration_seconds"] / seconds, HOST_HERTZ)
+    tasks = spread(small, large, how)
+    yield from _replay(large, tasks, Ours(folder))
 
 
-def _replay(raw: Path, census: Census, ours: Ours) -> Iterator[Figure]:
+def _replay(raw: Path, tasks: TaskCounts, ours: Ours) -> Iterator[Figure]:
     times = ours.folder / "times"
     cost = measure(*ours.command("replay", raw, program=(sys.executable, _TIMED_REPLAY, times)))
     stats = ours.stats()
@@ -57,7 +58,7 @@ def _replay(raw: Path, census: Census, ours: Ours) -> Iterator[Figure]:
         f"without {inflating:.2f} to inflate the file; "
         f"{stats['samples']:,} samples in {seconds:.1f} s, {stats['complete_share']:.2%} complete",
     )
-    basis = f"{cost.peak_mb:.0f} MB; {census.threads:,} threads in {census.processes:,} processes"
+    basis = f"{cost.peak_mb:.0f} MB; {tasks.threads:,} threads in {tasks.processes:,} processes"
     yield Figure(row, "start to output", f"{whole_load:.2f} s", "", "", basis)
     for hertz in (19, HOST_HERTZ):
         cores, fewer = (HOST_CORES * HOST_HERTZ / hertz / each for each in (load, whole_load))
@@ -71,7 +72,7 @@ def _record(plan: Plan, raw: Path) -> tuple[dict[str, int], dict]:
     stats, pids = raw.with_suffix(".json"), {}
     hertz = _RECORDED_PER_SECOND // min(len(CORES), len(plan.programs))
     with ExitStack() as programs:
-        # Those that warm up come last in the list, and do so sooner before the others start.
+        # Programs that warm up are last in the list. They warm up faster before the others start.
         for name in reversed(plan.programs):
             pids[name] = programs.enter_context(WORKLOADS[name](raw.parent))
         target = ("--pid", ",".join(map(str, pids.values())), "-F", hertz, "-d", plan.seconds)

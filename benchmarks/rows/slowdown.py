@@ -11,17 +11,17 @@ import random
 import signal
 import statistics
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from costs import Command
-from workloads import running
+from workloads import TWENTY_FRAMES, running, twenty
 
 from rows import CORES, HERTZ, Plan
+from rows.profilers import Ours, Perf
 from rows.table import Figure, verdict_within
-from rows.tools import Ours, Perf
-from rows.twenty import FRAMES, share_lost, twenty
 
 MAX_SHARE = 0.005
 _TURN_S = 0.1
@@ -29,17 +29,18 @@ _TURN_S = 0.1
 _Switch = Callable[[bool], None]
 
 
-def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
+def slowdown(plan: Plan, folder: Path) -> Iterator[Figure]:
+    """The time that sampling takes from the target."""
     with ExitStack() as cleanup:
         enter = cleanup.enter_context
-        target, idler = enter(twenty(folder)), enter(running("sleep", "infinity"))
+        target, idle = enter(twenty(folder)), enter(running("sleep", "infinity"))
         os.sched_setaffinity(target.pid, CORES[-1:])
         os.sched_setaffinity(0, CORES[:-1] or CORES)
         cleanup.callback(os.sched_setaffinity, 0, CORES)
         switches: dict[str, _Switch] = {
             "alone": lambda is_on: None,
             "ours": enter(_ours(target.pid, folder)),
-            "timer": enter(_ours(idler.pid, folder)),
+            "timer": enter(_ours(idle.pid, folder)),
             "perf": enter(_perf(target.pid, folder)),
         }
         count = max(round(plan.seconds / 2 / _TURN_S / len(switches)), 2)
@@ -54,7 +55,7 @@ def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
     def each(of: str, over: str) -> str:
         return f"{1e6 * excess(of, over)[0] / HERTZ:.1f} µs"
 
-    row, on = "the target's slowdown", f"{FRAMES} frames"
+    row, on = "the target's slowdown", f"{TWENTY_FRAMES} frames"
     yield Figure(
         row,
         on,
@@ -75,7 +76,7 @@ def figures(plan: Plan, folder: Path) -> Iterator[Figure]:
 
 
 def _median(values: list[float]) -> tuple[float, float]:
-    """With the longer arm of its 95% interval. Bursts of other interrupts would sway a mean."""
+    """Also returns its 95% error margin. Bursts of other interrupts would distort a mean."""
     ordered, median = sorted(values), statistics.median(values)
     rank = max(int(len(values) / 2 - len(values) ** 0.5), 0)
     return median, max(median - ordered[rank], ordered[-1 - rank] - median)
@@ -85,9 +86,22 @@ def _round(target: subprocess.Popen[bytes], switches: dict[str, _Switch]) -> dic
     shares = {}
     for name in random.sample(list(switches), len(switches)):
         switches[name](True)
-        shares[name] = share_lost(target, _TURN_S)
+        shares[name] = _share_lost(target, _TURN_S)
         switches[name](False)
     return shares
+
+
+def _share_lost(target: subprocess.Popen[bytes], seconds: float) -> float:
+    """The share of the coming seconds that twenty.c loses to interrupts."""
+
+    def since_last_query() -> float:
+        target.stdin.write(b"?")
+        target.stdin.flush()
+        return float(target.stdout.readline())
+
+    since_last_query()
+    time.sleep(seconds)
+    return since_last_query()
 
 
 @contextmanager
@@ -125,9 +139,9 @@ def _started(command: Command) -> Iterator[subprocess.Popen[bytes]]:
 
 
 def _expect(process: subprocess.Popen[bytes], start: str) -> None:
-    said = ""
+    output = ""
     while line := process.stderr.readline().decode():
         if line.startswith(start):
             return
-        said += line
-    raise RuntimeError(f'a profiler has ended without saying "{start}":\n{said}')
+        output += line
+    raise RuntimeError(f'a profiler has ended without printing "{start}":\n{output}')

@@ -1,7 +1,7 @@
 """Turns a raw capture from a few cores into one from many.
 
-Every sample is kept, once. They are dealt out to copies of their processes and threads, and time is
-compressed until they come at the wanted rate. Each copy gets all the forks, mappings and exits.
+Every sample is kept, once. Samples are spread over copies of their processes and threads, and time
+is compressed to reach the wanted rate. Each copy gets all the forks, mappings and exits.
 """
 
 import zlib
@@ -23,28 +23,28 @@ _SAMPLE_START = Struct("<qqII")  # time, weight, pid, tid
 _Record = tuple[int, bytes]
 
 
-class Spread(NamedTuple):
+class SpreadOptions(NamedTuple):
     processes: int  # copies of each, for programs that are not in `threads`
     threads: dict[int, int]  # by pid: the process stays one, with so many copies of each thread
     speed_up: float
     hertz: int
 
 
-class Census(NamedTuple):
+class TaskCounts(NamedTuple):
     processes: int
     threads: int
 
 
-def spread(source: Path, target: Path, how: Spread) -> Census:
+def spread(source: Path, target: Path, options: SpreadOptions) -> TaskCounts:
     """The result is not compressed: a live recording has nothing to inflate."""
-    dealer, packer = _Dealer(how), zlib.compressobj(0)
+    distributor, packer = _Distributor(options), zlib.compressobj(0)
     with open(target, "wb") as file:
         file.write(_HEAD)
         for record in _records(source):
-            for kind, payload in dealer.deal(*record):
+            for kind, payload in distributor.rewrite(*record):
                 file.write(packer.compress(layout.RECORD.pack(kind, len(payload)) + payload))
         file.write(packer.flush())
-    return Census(len({pid for pid, _ in dealer.sampled}), len(dealer.sampled))
+    return TaskCounts(len({pid for pid, _ in distributor.sampled}), len(distributor.sampled))
 
 
 def _records(path: Path) -> Iterator[_Record]:
@@ -62,23 +62,27 @@ def _records(path: Path) -> Iterator[_Record]:
             pending = pending[start:]
 
 
-class _Dealer:
-    def __init__(self, how: Spread) -> None:
+class _Distributor:
+    def __init__(self, options: SpreadOptions) -> None:
         self.sampled: set[tuple[int, int]] = set()
-        self._how = how
+        self._options = options
         self._start = 0
         self._turns: dict[int, Iterator[int]] = {}
 
-    def deal(self, kind: int, payload: bytes) -> list[_Record]:
+    def rewrite(self, kind: int, payload: bytes) -> list[_Record]:
         match kind:
             case Kind.SAMPLE:
                 payloads = [self._sample(payload)]
             case Kind.FORKED | Kind.EXECUTED | Kind.EXITED:
                 payloads = self._tasks(payload)
             case Kind.MAPPED | Kind.PLACED:
-                time, pid = layout.PLACED.unpack_from(payload)  # a mapping starts alike
+                time, pid = layout.PLACED.unpack_from(
+                    payload
+                )  # a mapping starts with the same fields
                 rest = payload[layout.PLACED.size :]
-                payloads = [layout.PLACED.pack(self._at(time), p) + rest for p in self._pids(pid)]
+                payloads = [
+                    layout.PLACED.pack(self._scaled(time), p) + rest for p in self._pids(pid)
+                ]
             case Kind.MEMORY:
                 payloads = self._memories(payload)
             case Kind.FACTS:
@@ -87,27 +91,27 @@ class _Dealer:
                 payloads = [payload]
         return [(kind, each) for each in payloads]
 
-    def _at(self, time: int) -> int:
-        """What was there before the start has time 0."""
-        return time and self._start + int((time - self._start) / self._how.speed_up)
+    def _scaled(self, time: int) -> int:
+        """Events from before the start have time 0."""
+        return time and self._start + int((time - self._start) / self._options.speed_up)
 
     def _pids(self, pid: int) -> range:
-        copies = 1 if pid in self._how.threads else self._how.processes
+        copies = 1 if pid in self._options.threads else self._options.processes
         return range(pid, pid + copies * _ID_STEP, _ID_STEP)
 
     def _sample(self, payload: bytes) -> bytes:
         time, _, pid, tid = _SAMPLE_START.unpack_from(payload)
         turn = next(self._turns.setdefault(tid, count()))
-        shift = turn % self._how.threads.get(pid, self._how.processes) * _ID_STEP
-        ids = (pid if pid in self._how.threads else pid + shift, tid + shift)
+        shift = turn % self._options.threads.get(pid, self._options.processes) * _ID_STEP
+        ids = (pid if pid in self._options.threads else pid + shift, tid + shift)
         self.sampled.add(ids)
-        start = _SAMPLE_START.pack(self._at(time), 10**9 // self._how.hertz, *ids)
+        start = _SAMPLE_START.pack(self._scaled(time), 10**9 // self._options.hertz, *ids)
         return start + payload[_SAMPLE_START.size :]
 
     def _tasks(self, payload: bytes) -> list[bytes]:
         time, *ids = layout.TASK.unpack(payload)
         shifts = [pid - ids[0] for pid in self._pids(ids[0])]
-        return [layout.TASK.pack(self._at(time), *(n and n + s for n in ids)) for s in shifts]
+        return [layout.TASK.pack(self._scaled(time), *(n and n + s for n in ids)) for s in shifts]
 
     def _memories(self, payload: bytes) -> list[bytes]:
         (pid, address, size), data = (
@@ -115,12 +119,12 @@ class _Dealer:
             payload[layout.MEMORY.size :],
         )
         if pid == CLOCK_PID:
-            return [payload[: layout.MEMORY.size] + _TIME.pack(self._at(*_TIME.unpack(data)))]
+            return [payload[: layout.MEMORY.size] + _TIME.pack(self._scaled(*_TIME.unpack(data)))]
         return [layout.MEMORY.pack(each, address, size) + data for each in self._pids(pid)]
 
     def _metadata(self, payload: bytes) -> bytes:
         metadata = layout.decode_metadata(payload)
         self._start = metadata.clock_start
-        options = metadata.options._replace(frequency=self._how.hertz)
-        duration_ns = int(metadata.duration_ns / self._how.speed_up)
+        options = metadata.options._replace(frequency=self._options.hertz)
+        duration_ns = int(metadata.duration_ns / self._options.speed_up)
         return layout.encode_metadata(metadata._replace(options=options, duration_ns=duration_ns))

@@ -12,7 +12,7 @@ class Figure(NamedTuple):
     figure: str
     target: str
     verdict: str  # empty where there is no target
-    basis: str  # what it was worked out from
+    basis: str  # the measurements behind the figure
 
 
 def verdict(is_met: bool) -> str:
@@ -26,7 +26,7 @@ def verdict_within(value: float, error: float, limit: float) -> str:
 def share(
     row: str, on: str, ours: float, theirs: float, part: int, basis: str, is_bound: bool = False
 ) -> Figure:
-    """Ours is to be at most one in `part` of theirs. With `is_bound`, theirs was cut short."""
+    """The target is ours <= theirs / part. With `is_bound`, theirs is only a lower bound."""
     result = MET if ours * part <= theirs else UNDECIDED if is_bound else MISSED
     figure = f"{'under ' * is_bound}{ours / theirs:.3f}"
     return Figure(row, on, figure, f"at most {1 / part:g}", result, basis)

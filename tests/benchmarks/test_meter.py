@@ -1,12 +1,22 @@
-"""The benchmarks' figures are only as good as their way of measuring a command."""
+"""How the benchmarks measure a command, and that each of them can still be imported."""
 
+import importlib
 import sys
 
 import pytest
 from costs import measure
 from rows import table
 
+from support.tools import REPOSITORY
+
 SPIN = "import time\nwhile time.process_time() < 0.2: pass"
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("name", sorted(path.stem for path in REPOSITORY.glob("benchmarks/*.py")))
+def test_benchmark_imports(name):
+    """They are not type-checked, so nothing else notices a name that has moved."""
+    importlib.import_module(name)
 
 
 def test_orphans_count():
@@ -20,8 +30,8 @@ def test_peak_memory_is_the_commands_own():
     del ballast
 
 
-def test_a_cut_is_no_failure():
-    assert measure("sh", "-c", "sleep 1000 & sleep 1000", limit_s=0.05).was_cut
+def test_a_time_limit_is_not_a_failure():
+    assert measure("sh", "-c", "sleep 1000 & sleep 1000", limit_s=0.05).timed_out
     with pytest.raises(RuntimeError, match="failed:\nwhy"):
         measure("sh", "-c", "echo why >&2; exit 3")
 

@@ -1,24 +1,27 @@
-"""The profilers' commands. Each instance has a new folder for its files, and for all it caches."""
+"""The profilers' command lines. Each instance has a new folder for its files and its caches."""
 
 import json
 import re
-import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import conda
 from costs import EBPFPROF, Command, Cost
-from workloads import PROGRAMS
+from workloads import conda
+
+import ebpfprof
+
+UNNAMED = {"[python]": ("[unknown]",), "[java]": ("[unknown Java method]", "Interpreter")}
 
 
-class Tool:
+class ProfilerFolder:
     def __init__(self, parent: Path) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=parent))
-        self._at_home = ("env", f"HOME={self.folder}", f"XDG_CACHE_HOME={self.folder}/cache")
+        self._environment = ("env", f"HOME={self.folder}", f"XDG_CACHE_HOME={self.folder}/cache")
 
 
-class Ours(Tool):
+class Ours(ProfilerFolder):
     def __init__(self, parent: Path, *options: object) -> None:
         super().__init__(parent)
         self.profile = self.folder / "profile.pb.gz"
@@ -27,7 +30,7 @@ class Ours(Tool):
     def command(
         self, subcommand: str, *arguments: object, program: Command = (EBPFPROF,)
     ) -> Command:
-        return (*self._at_home, *program, subcommand, *self._options, *arguments)
+        return (*self._environment, *program, subcommand, *self._options, *arguments)
 
     def attach(self, pids: list[int], hertz: int, *options: object) -> Command:
         return self.command("record", "--pid", ",".join(map(str, pids)), "-F", hertz, *options)
@@ -36,13 +39,13 @@ class Ours(Tool):
         return json.loads((self.folder / "stats.json").read_text())
 
 
-class Perf(Tool):
+class Perf(ProfilerFolder):
     """With DWARF stacks of the default 8 KiB, and the same timer as ours."""
 
     def __init__(self, parent: Path) -> None:
         super().__init__(parent)
         self._data = self.folder / "perf.data"
-        self._perf = (*self._at_home, "perf", "--buildid-dir", self.folder / "build-ids")
+        self._perf = (*self._environment, "perf", "--buildid-dir", self.folder / "build-ids")
 
     def record(self, hertz: int, *arguments: object) -> Command:
         self._data.unlink(missing_ok=True)
@@ -56,17 +59,21 @@ class Perf(Tool):
         return (*self._perf, "script", "-i", self._data, inlining)
 
     def samply(self) -> Command:
-        samply = conda.installed(conda.SAMPLY) / "bin" / "samply"
+        samply = conda("samply") / "bin" / "samply"
         output = ("--save-only", "-o", self.folder / "samply.json.gz")
-        return (*self._at_home, samply, "import", *output, self._data)
+        return (*self._environment, samply, "import", *output, self._data)
 
     @staticmethod
     def samples(recording: Cost) -> int:
-        return int(re.search(r"\((\d+) samples\)", recording.said)[1])
+        return int(re.search(r"\((\d+) samples\)", recording.stderr)[1])
 
 
-def build(name: str, folder: Path) -> Path:
-    """One of our C programs, as distributions build theirs: with no frame pointers."""
-    flags = ("-O2", "-fomit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread")
-    subprocess.run(["gcc", *flags, PROGRAMS / f"{name}.c", "-o", folder / name], check=True)
-    return folder / name
+def named_shares(profile: Path) -> dict[str, float]:
+    """For each runtime of `UNNAMED` that is in the profile, the share of its frames with names."""
+    frames, named = Counter[str](), Counter[str]()
+    for stack in ebpfprof.load(profile).stacks():
+        for frame in stack.frames:
+            if frame.binary in UNNAMED:
+                frames[frame.binary] += stack.weight
+                named[frame.binary] += stack.weight * (frame.function not in UNNAMED[frame.binary])
+    return {runtime: named[runtime] / weight for runtime, weight in frames.items()}
