@@ -68,6 +68,3 @@ def samples_in(rng, program, count=8):
     arch = program.arch if rng.random() < 0.85 else rng.choice(ARCHES)
     addresses = addresses_in(rng, program, rng.choice((2, 12, 12)))
     return [sample(rng, arch, addresses) for _ in range(count)]
-
-
-Memory = SingleMappingMemory  # FORWARD  # noqa  # fmt: skip
