@@ -1,6 +1,5 @@
 import os
 import signal
-from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
-from support.manual.page import Page  # noqa: E402
 from support.profiler import Profiler  # noqa: E402
 from support.reports import Report  # noqa: E402
 from support.tools import PROGRAMS, compile_program, run, skip_without  # noqa: E402
@@ -95,22 +93,6 @@ def build(tmp_path_factory):
         return compile_program(source, output, *flags, compiler=compiler)
 
     return compiled
-
-
-@pytest.fixture
-def follow(request, tmp_path, build):
-    """follow(PAGE) gives a host on which to run that page's examples. All have to be run."""
-    pages, failures = [], request.session.testsfailed
-    with ExitStack() as stack:
-
-        def opened(name):
-            pages.append(stack.enter_context(Page(name, tmp_path / "host", build)))
-            pages[-1].open()
-            return pages[-1]
-
-        yield opened
-    if request.session.testsfailed == failures:
-        assert not [example for page in pages for example in page.left], "these were not run"
 
 
 @pytest.fixture(scope="session")

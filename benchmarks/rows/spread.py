@@ -6,14 +6,15 @@ is compressed to reach the wanted rate. Each copy gets all the forks, mappings a
 
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from pathlib import Path
 from struct import Struct
 from typing import NamedTuple
 
 from ebpfprof.events import CLOCK_PID
-from ebpfprof.rawfile import layout
-from ebpfprof.rawfile.layout import Kind
+from ebpfprof.rawfile import layout, records
+from ebpfprof.rawfile.layout import RecordKind
 
 _HEAD = layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION)
 _ID_STEP = 1 << 22  # from a pid to its copy's; the kernel's stay below
@@ -48,18 +49,10 @@ def spread(source: Path, target: Path, options: SpreadOptions) -> TaskCounts:
 
 
 def _records(path: Path) -> Iterator[_Record]:
-    inflater, pending = zlib.decompressobj(), b""
     with open(path, "rb") as file:
         file.seek(len(_HEAD))
-        while block := file.read(1 << 16):
-            pending, start = pending + inflater.decompress(block), 0
-            while (body := start + layout.RECORD.size) <= len(pending):
-                kind, size = layout.RECORD.unpack_from(pending, start)
-                if body + size > len(pending):
-                    break
-                yield kind, pending[body : body + size]
-                start = body + size
-            pending = pending[start:]
+        blocks = iter(partial(file.read, 1 << 16), b"")
+        yield from records.split(map(zlib.decompressobj().decompress, blocks))
 
 
 class _Distributor:
@@ -71,21 +64,21 @@ class _Distributor:
 
     def rewrite(self, kind: int, payload: bytes) -> list[_Record]:
         match kind:
-            case Kind.SAMPLE:
+            case RecordKind.SAMPLE:
                 payloads = [self._sample(payload)]
-            case Kind.FORKED | Kind.EXECUTED | Kind.EXITED:
+            case RecordKind.FORKED | RecordKind.EXECUTED | RecordKind.EXITED:
                 payloads = self._tasks(payload)
-            case Kind.MAPPED | Kind.PLACED:
-                time, pid = layout.PLACED.unpack_from(
+            case RecordKind.MAPPED | RecordKind.CGROUP:
+                time, pid = layout.CGROUP.unpack_from(
                     payload
                 )  # a mapping starts with the same fields
-                rest = payload[layout.PLACED.size :]
+                rest = payload[layout.CGROUP.size :]
                 payloads = [
-                    layout.PLACED.pack(self._scaled(time), p) + rest for p in self._pids(pid)
+                    layout.CGROUP.pack(self._scaled(time), p) + rest for p in self._pids(pid)
                 ]
-            case Kind.MEMORY:
+            case RecordKind.MEMORY:
                 payloads = self._memories(payload)
-            case Kind.FACTS:
+            case RecordKind.METADATA:
                 payloads = [self._metadata(payload)]
             case _:
                 payloads = [payload]
