@@ -10,6 +10,7 @@ from functools import cache
 from itertools import pairwise
 
 import pytest
+from guests.machines import JOBS, MACHINES
 from markdown_it import MarkdownIt
 
 from ebpfprof.cli import commands
@@ -99,6 +100,17 @@ def test_troubleshooting_quotes_real_messages():
     quoted = first_column("docs/troubleshooting.md", "Error messages")
     assert quoted
     assert [message for message in quoted if message not in literals] == []
+
+
+@pytest.mark.parametrize("guest", MACHINES)
+def test_the_support_matrix_agrees_with_the_guest_tests(guest):
+    def status(job):
+        by_default, with_full = JOBS[job]
+        return "default" if guest in by_default else "full" if guest in with_full else "**not run**"
+
+    linux = MACHINES[guest][1].rstrip(".")
+    statuses = map(status, ("libbpf", "raw", "waits", "trace", "heap", "bcc"))
+    assert f"| guest `{guest}` | {linux} | {' | '.join(statuses)} |" in read("docs/support.md")
 
 
 def test_the_support_matrix_lists_the_vagrantfile_as_not_run():
