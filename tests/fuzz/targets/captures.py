@@ -27,17 +27,17 @@ from ebpfprof.rawfile import layout
 from ebpfprof.rawfile.layout import MAGIC, RECORD, VERSION_FIELD, RecordKind
 from ebpfprof.rawfile.writer import RawWriter
 from ebpfprof.uprobes.planning import recipes
-from fuzz.damage import (
-    how_many,
-    mangled,
+from fuzz.entries import command, started
+from fuzz.mutations import (
+    mutate_bytes,
+    mutate_json,
+    mutate_records,
+    mutate_text,
+    mutation_count,
     number,
-    overwritten,
-    rearranged,
-    reworded,
-    with_other_values,
+    overwrite_fields,
     word,
 )
-from fuzz.entries import command, started
 from fuzz.programs import shapes
 from fuzz.samples import TIME, addresses_in, sample
 
@@ -92,16 +92,18 @@ def _replayed(scratch, captures, *options):
         kinds = [kind for kind, _ in records]
         # Sums go wrong only if all records of a kind are damaged in the same way.
         for kind in dice.choices(
-            [*sorted(set(kinds)), *kinds[:: len(kinds) // 8]], k=min(how_many(dice), 3)
+            [*sorted(set(kinds)), *kinds[:: len(kinds) // 8]], k=min(mutation_count(dice), 3)
         ):
             places = [index for index, each in enumerate(kinds) if each == kind]
             count, seed = dice.choice((1, 1 + len(places) // 16, len(places))), dice.random()
             for index in dice.sample(places, count):
                 alike = random.Random(seed) if count == len(places) else dice
                 records[index] = kind, _damaged(alike, *records[index])
-        framed = [RECORD.pack(kind, len(data)) + data for kind, data in rearranged(dice, records)]
+        framed = [
+            RECORD.pack(kind, len(data)) + data for kind, data in mutate_records(dice, records)
+        ]
         content = head + zlib.compress(b"".join(framed), 1)
-        path.write_bytes(mangled(dice, content) if dice.random() < 0.05 else content)
+        path.write_bytes(mutate_bytes(dice, content) if dice.random() < 0.05 else content)
         outputs = ("-o", scratch / dice.choice(_OUTPUTS), "--stats", scratch / "stats.json")
         return command("replay", path, *outputs, *options, "--unwind", "go,dwarf,fp")
 
@@ -115,7 +117,7 @@ def _damaged(dice, kind, payload):
         and dice.random() < 0.8
     ):
         try:
-            return json.dumps(with_other_values(dice, json.loads(payload))).encode()
+            return json.dumps(mutate_json(dice, json.loads(payload))).encode()
         except (ValueError, RecursionError):  # it has been damaged before
             return payload
     if kind in (
@@ -124,10 +126,10 @@ def _damaged(dice, kind, payload):
         RecordKind.KERNEL_SYMBOLS,
         RecordKind.KERNEL_BUILD_ID,
     ):
-        return reworded(dice, payload)
+        return mutate_text(dice, payload)
     if kind in _FIELDS and len(payload) >= _FIELDS[kind].size and dice.random() < 0.5:
         return _with_other_field(dice, _FIELDS[kind], payload)
-    return dice.choice((overwritten, overwritten, mangled))(dice, payload)
+    return dice.choice((overwrite_fields, overwrite_fields, mutate_bytes))(dice, payload)
 
 
 def _with_other_field(dice, fields, payload):
