@@ -1,4 +1,4 @@
-"""What a capture yields, as plain values, and what may be asked of it in return."""
+"""The events that a capture yields, and the protocols through which the pipeline reads more."""
 
 # Compiled with mypyc.
 
@@ -76,7 +76,7 @@ class Sample:
         lost: i64 = 0,
     ) -> None:
         self.time = time
-        self.weight = weight  # 0 if notes are to give it one
+        self.weight = weight  # 0 if probe events give it one later
         self.thread = thread
         self.kernel_stack = kernel_stack  # 64-bit addresses, leaf first
         self.machine = machine  # as in ELF headers, or NO_USER_STACK
@@ -84,10 +84,10 @@ class Sample:
         self.stack = stack  # the readable runs of the user stack
         self.sections = sections
         self.initial_sp = initial_sp  # the SP with which the program started
-        self.cut_at = cut_at  # where the copy stopped, if maybe short of the top; else 0
+        self.cut_at = cut_at  # where the copy stopped if the stack may go on, else 0
         self.top_was_learned = top_was_learned
-        self.cgroup_id = cgroup_id  # for the capture, which tells the path in a `Placed`
-        self.lost = lost  # if not 0, it stands for so many lost samples, and has their weight
+        self.cgroup_id = cgroup_id  # the capture turns it into a `CgroupChanged`
+        self.lost = lost  # if not 0, it replaces this many lost samples and has their weight
 
     def section(self, tag: i64) -> bytes:
         """The data of the first section with this tag, or nothing."""
@@ -112,7 +112,7 @@ def lost_samples(time: i64, thread: Thread, count: i64, weight: i64, cgroup_id: 
 
 
 class ProbeEvent:
-    """Something that a thread did. The fields mean what the recording's mode makes of them."""
+    """A small record without a stack. The mode defines what its fields mean."""
 
     def __init__(
         self,
@@ -146,11 +146,11 @@ class Mapped(NamedTuple):
     inode: int
     path: str
     device: int = 0
-    generation: int | None = None  # of the inode; /proc does not tell it
+    generation: int | None = None  # of the inode; /proc does not show it
 
 
 class Forked(NamedTuple):
-    """A thread was born, in a new process unless `pid` is `parent`."""
+    """A new thread. It begins a new process unless `pid` is `parent`."""
 
     time: int
     pid: int
@@ -159,7 +159,7 @@ class Forked(NamedTuple):
 
 
 class Executed(NamedTuple):
-    """A process starts anew, with one thread and nothing mapped."""
+    """An exec: the process has one thread and no mappings."""
 
     time: int
     pid: int
@@ -172,7 +172,7 @@ class Exited(NamedTuple):
 
 
 class CgroupChanged(NamedTuple):
-    """The samples of a process that follow were taken in this cgroup."""
+    """The process's next samples were taken in this cgroup."""
 
     time: int
     pid: int
@@ -180,9 +180,9 @@ class CgroupChanged(NamedTuple):
 
 
 class MappingsLost(NamedTuple):
-    """Records are missing, so of a process's mappings only those that last for a run are known.
+    """Sideband records were lost, so only the mappings that last until an exec are still known.
 
-    Others may be told again. Before `until`, an address outside them all may still be code.
+    The others may be reported again. Before `until`, an address in no mapping may still be code.
     """
 
     time: int
@@ -195,7 +195,7 @@ Event = Sample | ProbeEvent | ProcessEvent
 
 
 class Diagnostics(NamedTuple):
-    """What a part of the pipeline has to tell when the recording ends."""
+    """What a trigger or a mode reports when the recording ends."""
 
     lines: Sequence[str] = ()  # for the summary
     figures: Mapping[str, object] = MappingProxyType({})  # for --stats
@@ -217,14 +217,14 @@ class CaptureControl(Protocol):
         """List this process's Python frames in its samples."""
 
 
-# Reading 8 bytes of this pid gives the time, which a raw capture thus keeps like any other read.
+# Reading 8 bytes of this pid gives the time, so that a raw capture saves it like any other read.
 CLOCK_PID: Final = 0
 SPAN: Final = Struct("=QQ")  # an address and a size
 
 
 class ProcessMemory(Protocol):
     def read(self, pid: int, address: int, size: int) -> bytes:
-        """All of it, or nothing."""
+        """Returns all the bytes, or none."""
 
     def gather(self, pid: int, spans: bytes) -> bytes:
         """The bytes of each SPAN in turn, or nothing. Cheaper than a read for each."""
@@ -246,13 +246,13 @@ class JitFiles(Protocol):
     """The files in which processes name the code that they make."""
 
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
-        """The path is as the process sees it, with "{pid}" for the pid that it knows as its own."""
+        """The path is as the process sees it, with "{pid}" for the pid in its own namespace."""
 
     def request_files(self, pid: int) -> None:
         """Asks a running process to start writing its files, if the user has allowed that."""
 
     def release(self, pid: int) -> None:
-        """None of its files is needed any more."""
+        """Closes the process's files."""
 
 
 class OpenFile(NamedTuple):
@@ -262,10 +262,10 @@ class OpenFile(NamedTuple):
 
 
 class FileSource(Protocol):
-    """Finds the code that was running."""
+    """Finds the mapped files and the kernel's symbols."""
 
     def open_mapped(self, mapped: Mapped, pid: int) -> OpenFile | None:
-        """The very file that process `pid` maps."""
+        """Opens the file that process `pid` maps, even if its path now leads to another."""
 
     def kernel_symbols(self, addresses: list[int]) -> Iterable[list[bytes]]:
         """Lines as in /proc/kallsyms, a block at a time: at least those for these addresses."""
