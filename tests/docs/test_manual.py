@@ -21,7 +21,17 @@ from support.tools import REPOSITORY, run
 
 EXAMPLES = {page: examples_of(page) for page in PAGES}
 TESTS = REPOSITORY / "tests"
-SOURCE_FOLDERS = ("ebpfprof", "bpf", "arch", "benchmarks", "deploy", "scripts", "vagrant", "tests")
+SOURCE_FOLDERS = (
+    "arch",
+    "benchmarks",
+    "bpf",
+    "build_support",
+    "deploy",
+    "ebpfprof",
+    "scripts",
+    "tests",
+    "vagrant",
+)
 
 
 def read(page):
