@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from ebpfprof import fs
 from ebpfprof.binary.elf import Elf
-from ebpfprof.symbolize.dwarf.parameters import Kind
 from ebpfprof.uprobes.planning import clones
 from ebpfprof.uprobes.planning.callers import caller_at, return_sites, returns_of
 from ebpfprof.uprobes.planning.copied import CopiedCode
 from ebpfprof.uprobes.planning.debug_info import Instance
+from ebpfprof.uprobes.planning.dwarf.parameters import Kind
 from ebpfprof.uprobes.planning.functions import Function, Functions
 from ebpfprof.uprobes.planning.hosts import Hosts
 from ebpfprof.uprobes.planning.inlined import inlined_entry

@@ -14,20 +14,20 @@ from ebpfprof.symbolize.dwarf.abbreviations import Entry
 from ebpfprof.symbolize.dwarf.calls import Call
 from ebpfprof.symbolize.dwarf.coverage import Coverage
 from ebpfprof.symbolize.dwarf.declarations import Declaration, Declarations
-from ebpfprof.symbolize.dwarf.instances import instances_in
 from ebpfprof.symbolize.dwarf.line_table import LineTable
-from ebpfprof.symbolize.dwarf.parameters import Prototype, origins, prototype_of
 from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, Wanted, ranges_of
-from ebpfprof.symbolize.dwarf.search import UnitSearch, Word
 from ebpfprof.symbolize.dwarf.sections import Sections
 from ebpfprof.symbolize.dwarf.split import SplitUnits
 from ebpfprof.symbolize.dwarf.unit import Unit, number_of
 from ebpfprof.symbolize.dwarf.units import Units
+from ebpfprof.uprobes.planning.dwarf.instances import instances_in
+from ebpfprof.uprobes.planning.dwarf.parameters import Prototype, origins, prototype_of
+from ebpfprof.uprobes.planning.dwarf.search import UnitSearch, Word
 from ebpfprof.uprobes.planning.functions import Function, Functions
 from ebpfprof.uprobes.planning.globs import Globs
 
 if TYPE_CHECKING:
-    from ebpfprof.symbolize.dwarf.markers import Markers
+    from ebpfprof.uprobes.planning.dwarf.markers import Markers
 
 _MAX_MARKER_DISTANCE = 64  # bytes, ahead of the copy's own code
 
@@ -231,7 +231,7 @@ class _Search:
                 by_source.setdefault(copy.source, []).append(copy)
         if not by_source:
             return
-        from ebpfprof.symbolize.dwarf.markers import Markers  # noqa: PLC0415 - pyelftools is slow
+        from ebpfprof.uprobes.planning.dwarf.markers import Markers  # noqa: PLC0415 - pyelftools is slow
 
         markers = Markers(unit)
         for source, alike in by_source.items():

@@ -6,9 +6,9 @@ from typing import Any
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.dwarf.structs import DWARFStructs
 
-from ebpfprof.symbolize.dwarf.markers import PARSE_ERRORS
-from ebpfprof.symbolize.dwarf.parameters import Kind, Parameter, Prototype
 from ebpfprof.uprobes.planning.code import Code
+from ebpfprof.uprobes.planning.dwarf.markers import PARSE_ERRORS
+from ebpfprof.uprobes.planning.dwarf.parameters import Kind, Parameter, Prototype
 from ebpfprof.uprobes.planning.recipes import Value, argument
 from ebpfprof.uprobes.planning.signatures import Argument
 
