@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
  * What Python tells a probe to do, and the notes that come back. With these, no program knows
- * a calling convention. A test holds ebpfprof/uprobes/planning/recipes.py to them.
+ * a calling convention. A test holds ebpfprof/uprobes/specs.py to them.
  */
 #pragma once
 

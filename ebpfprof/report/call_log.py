@@ -3,17 +3,16 @@
 import json
 from collections.abc import Iterator
 
-from ebpfprof.modes.trace.calls import WITHOUT_TIME, Ending, Track
-from ebpfprof.modes.trace.results import CallLog, LoggedCall
+from ebpfprof.modes.trace.calls import WITHOUT_TIME, CallEnding, CallLog, CallTrack, LoggedCall
 from ebpfprof.report.amounts import latency_text
 from ebpfprof.text import printable
-from ebpfprof.uprobes.planning.points import Traced
+from ebpfprof.uprobes.planning.trace_tables import TracedFunction
 
 _MAX_INDENT = 200  # levels; beyond it a deep recursion's log would be all spaces
 _FIRST_FIBER_ID = 1 << 22  # above every thread's
 
 
-def text(log: CallLog, traced: list[Traced], start: int) -> Iterator[bytes]:
+def text(log: CallLog, traced: list[TracedFunction], start: int) -> Iterator[bytes]:
     names = [printable(function.unique_name) for function in traced]
     for track, calls in log.calls():
         process = f"process {track.pid} ({track.process_name})"
@@ -49,20 +48,20 @@ def _end_of(call: LoggedCall, name: str) -> str:
     remarks = [name] if name else []
     if call.has_tail_called:
         remarks.append("tail call")
-    if call.ending is not Ending.RETURNED:
+    if call.ending is not CallEnding.RETURNED:
         remarks.append(call.ending)
     result = f" = {call.result}" if call.result else ""
     return result + ";" * (not name) + (f" /* {', '.join(remarks)} */" if remarks else "")
 
 
-def timeline(log: CallLog, traced: list[Traced], start: int) -> Iterator[bytes]:
+def timeline(log: CallLog, traced: list[TracedFunction], start: int) -> Iterator[bytes]:
     yield b'{"displayTimeUnit": "ns", "traceEvents": ['
     for number, event in enumerate(_events(log, traced, start)):
         yield (",\n" if number else "\n").encode() + json.dumps(event).encode()
     yield b"\n]}\n"
 
 
-def _events(log: CallLog, traced: list[Traced], origin: int) -> Iterator[dict[str, object]]:
+def _events(log: CallLog, traced: list[TracedFunction], origin: int) -> Iterator[dict[str, object]]:
     for number, (track, calls) in enumerate(log.calls()):
         place = {"pid": track.pid, "tid": _FIRST_FIBER_ID + number if track.fiber else track.tid}
         yield {"ph": "M", "name": "process_name", **place, "args": {"name": track.process_name}}
@@ -72,7 +71,7 @@ def _events(log: CallLog, traced: list[Traced], origin: int) -> Iterator[dict[st
                 "arguments": call.arguments,
                 "result": call.result,
                 "tail_call": call.has_tail_called,
-                "ending": call.ending is not Ending.RETURNED and call.ending,
+                "ending": call.ending is not CallEnding.RETURNED and call.ending,
             }
             yield {
                 "ph": "X",
@@ -84,6 +83,6 @@ def _events(log: CallLog, traced: list[Traced], origin: int) -> Iterator[dict[st
             }
 
 
-def _title(track: Track) -> str:
+def _title(track: CallTrack) -> str:
     thread = f"thread {track.tid} ({track.thread_name})"
     return f"stack {track.fiber}, first seen on {thread}" if track.fiber else thread

@@ -1,30 +1,31 @@
 """A trace's table of functions."""
 
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ebpfprof.modes.trace.calls import Ending
-from ebpfprof.modes.trace.results import Times
+from ebpfprof.modes.trace.calls import CallEnding, FunctionTimes
 from ebpfprof.profile.comments import with_notes
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.model import Function, Location, Mapping, Profile
 from ebpfprof.report.amounts import latency_text
-from ebpfprof.uprobes.planning.points import Traced
+from ebpfprof.report.identity import Entry
+from ebpfprof.report.unique_names import UniqueNames, possible_names
+from ebpfprof.uprobes.planning.trace_tables import TracedFunction
 
 _ROWS = 40
 _NAMED = 5
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _MEANINGS = {
-    Ending.UNSEEN: "whose end was not seen, and not timed",
-    Ending.INLINED: "of inlined copies, counted where DWARF says that they begin, and not timed",
-    Ending.UNWOUND: "left without a return, and timed until last seen",
-    Ending.OPEN: "still running at the end, and timed until then",
-    Ending.LOST: "open when events were lost, and not timed",
-    Ending.PAUSED: "open at a pause, and timed outside it for as long as they were seen",
+    CallEnding.UNSEEN: "whose end was not seen, and not timed",
+    CallEnding.INLINED: "of inlined copies, counted where DWARF says that they begin, and not timed",
+    CallEnding.UNWOUND: "left without a return, and timed until last seen",
+    CallEnding.OPEN: "still running at the end, and timed until then",
+    CallEnding.LOST: "open when events were lost, and not timed",
+    CallEnding.PAUSED: "open at a pause, and timed outside it for as long as they were seen",
 }
 
 
-def table(times: dict[Traced, Times]) -> Iterator[str]:
+def table(times: dict[TracedFunction, FunctionTimes]) -> Iterator[str]:
     yield (
         "".join(f"{title:>12}" for title in ("calls", "total", "self", *_PERCENTILES))
         + "  function"
@@ -40,8 +41,10 @@ def table(times: dict[Traced, Times]) -> Iterator[str]:
         yield f"--stats has these, and the other {len(times) - _ROWS:,}."
 
 
-def remarks(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[str]:
-    endings: Counter[Ending] = Counter()
+def remarks(
+    traced: list[TracedFunction], times: dict[TracedFunction, FunctionTimes]
+) -> Iterator[str]:
+    endings: Counter[CallEnding] = Counter()
     for each in times.values():
         endings.update(each.endings)
     for ending, meaning in _MEANINGS.items():
@@ -50,7 +53,9 @@ def remarks(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[str]:
     yield from _shortfalls(traced, times)
 
 
-def with_losses(profile: Profile, traced: list[Traced], times: dict[Traced, Times]) -> Profile:
+def with_losses(
+    profile: Profile, traced: list[TracedFunction], times: dict[TracedFunction, FunctionTimes]
+) -> Profile:
     """So that a reader of the saved profile learns what its figures lack."""
     untimed = {f: count for f, each in times.items() if (count := each.calls - each.timed_calls)}
     notes = list(_shortfalls(traced, times))
@@ -61,12 +66,14 @@ def with_losses(profile: Profile, traced: list[Traced], times: dict[Traced, Time
     return with_notes(profile._replace(losses=losses), *notes)
 
 
-def _some_names(functions: list[Traced]) -> str:
+def _some_names(functions: list[TracedFunction]) -> str:
     names = list(dict.fromkeys(function.unique_name for function in functions))
     return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
 
 
-def _shortfalls(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[str]:
+def _shortfalls(
+    traced: list[TracedFunction], times: dict[TracedFunction, FunctionTimes]
+) -> Iterator[str]:
     if unsure := [function for function in times if function.may_lack_repeats]:
         yield (
             f"Counts are lower bounds for {_some_names(unsure)}: this compiler's "
@@ -81,7 +88,7 @@ def _shortfalls(traced: list[Traced], times: dict[Traced, Times]) -> Iterator[st
         yield f"{len(lacking) - _NAMED:,} more functions lack some probes; --list tells why."
 
 
-def coverage(function: Traced) -> str:
+def coverage(function: TracedFunction) -> str:
     if function.refusal:
         return f"no probe: {function.refusal}"
     lacks = [f"its entry probe only: {function.doubt}"] if function.doubt else []
@@ -90,13 +97,15 @@ def coverage(function: Traced) -> str:
     return "; ".join(lacks)
 
 
-def copies(function: Traced) -> str:
+def copies(function: TracedFunction) -> str:
     counts = {"clones": function.clones, "inlined copies": function.inlined}
     return ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
 
 
-def figures(traced: list[Traced], times: dict[Traced, Times]) -> list[dict[str, object]]:
-    uncalled = [(function, Times()) for function in traced if function not in times]
+def figures(
+    traced: list[TracedFunction], times: dict[TracedFunction, FunctionTimes]
+) -> list[dict[str, object]]:
+    uncalled = [(function, FunctionTimes()) for function in traced if function not in times]
     return [
         {
             "name": function.unique_name,
@@ -117,5 +126,50 @@ def figures(traced: list[Traced], times: dict[Traced, Times]) -> list[dict[str, 
     ]
 
 
-def _longest_first(times: dict[Traced, Times]) -> list[tuple[Traced, Times]]:
+def _longest_first(
+    times: dict[TracedFunction, FunctionTimes],
+) -> list[tuple[TracedFunction, FunctionTimes]]:
     return sorted(times.items(), key=lambda item: (-item[1].total_ns, -item[1].calls))
+
+
+
+
+def give_unique_names(
+    traced: Iterable[TracedFunction], with_calls: Iterable[TracedFunction] = ()
+) -> None:
+    """A namesake in another file counts only if both were called: lists give each one's file."""
+    _tell_apart(traced, lambda function: (function.path, function.name))
+    _tell_apart(with_calls, lambda function: function.unique_name)
+
+
+def functions_named(name: str, functions: Sequence[Function], path: str) -> list[Function]:
+    """Those of one file that a name with an addition, such as `parse(int)`, stands for."""
+    entries = [Entry(function, path) for function in functions]
+    unique = zip(functions, _unique_names(entries), strict=True)
+    # The name may come from a view that had other functions to tell apart.
+    return [function for function, each in unique if each == name] or [
+        entry.function for entry in entries if name in possible_names(entry)
+    ]
+
+
+def _tell_apart(traced: Iterable[TracedFunction], key: Callable[[TracedFunction], object]) -> None:
+    groups: dict[object, list[TracedFunction]] = defaultdict(list)
+    for function in traced:
+        groups[key(function)].append(function)
+    for group in (group for group in groups.values() if len(group) > 1):
+        names = _unique_names([Entry(each.source, each.path) for each in group])
+        for function, name in zip(group, names, strict=True):
+            if name != function.name:
+                function.unique_name = name
+
+
+def _unique_names(entries: list[Entry]) -> list[str]:
+    # With one build id, two files are not taken for two builds of one.
+    locations = [Location(e.function, Mapping(e.binary, 0, 0, 0, "one"), 0) for e in entries]
+    names = UniqueNames()
+    names.learn(locations)
+    renamed = names.renamed(locations)
+    return [renamed.get(at, at).function.name for at in locations]
+
+
+called = functions_named  # FORWARD  # noqa  # fmt: skip

@@ -10,30 +10,30 @@ from ebpfprof.capture.launch import Command
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.events import Diagnostics
 from ebpfprof.linux import bpf
-from ebpfprof.uprobes.attaching.expected import expected_files
-from ebpfprof.uprobes.attaching.files import MAX_RECIPES, ProbedFiles, RecipeBook, settings_for
-from ebpfprof.uprobes.attaching.links import Links
-from ebpfprof.uprobes.attaching.placer import Placer
-from ebpfprof.uprobes.planning.plans import Planner
-from ebpfprof.uprobes.planning.recipes import RECIPE_BYTES, RECIPE_STRIDE
+from ebpfprof.uprobes.attaching.attacher import ProbeAttacher
+from ebpfprof.uprobes.attaching.expected_files import expected_files
+from ebpfprof.uprobes.attaching.files import MAX_SPECS, ProbedFiles, SpecTable, settings_for
+from ebpfprof.uprobes.attaching.links import UprobeLinks
+from ebpfprof.uprobes.planning.sites import ProbePlanner
+from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE
 
 _SPARE_SLOTS = 32  # for the threads that are preempted in the middle of a copy
 _SLOW_DETACH_PROBES = 50
 _OFF, _ON, PAUSED = range(3)  # as in bpf/probes.h
 
 
-class Probes(Trigger):
+class UprobeTrigger(Trigger):
     """The source's own maps have to be there first."""
 
     def __init__(
-        self, context: TriggerContext, planner: Planner, source: str, *own_settings: int
+        self, context: TriggerContext, planner: ProbePlanner, source: str, *own_settings: int
     ) -> None:
         programs, cleanup = context.programs, context.cleanup
         slots = programs.cpu_count + _SPARE_SLOTS
         programs.add_maps(
             {
                 "probing": (bpf.ARRAY, 4, 4, 1, bpf.MMAPABLE),
-                "recipes": (bpf.ARRAY, 4, RECIPE_BYTES, MAX_RECIPES, bpf.MMAPABLE),
+                "recipes": (bpf.ARRAY, 4, SPEC_BYTES, MAX_SPECS, bpf.MMAPABLE),
                 "probe_slots": (bpf.ARRAY, 4, programs.slot_bytes, slots),
                 "free_slots": (bpf.STACK, 0, 4, slots),
             }
@@ -43,12 +43,12 @@ class Probes(Trigger):
         self._context = context
         self._starts_paused = False
         self._switch = programs.shared("probing", 4)
-        self._recipes = RecipeBook(programs.shared("recipes", MAX_RECIPES * RECIPE_STRIDE))
-        self._links = cleanup.enter_context(closing(Links(programs, source, *own_settings)))
+        self._recipes = SpecTable(programs.shared("recipes", MAX_SPECS * SPEC_STRIDE))
+        self._links = cleanup.enter_context(closing(UprobeLinks(programs, source, *own_settings)))
         self._files = cleanup.enter_context(
             closing(ProbedFiles(planner, self._recipes, context.search))
         )
-        placer = Placer(self._files, self._links, context.files, programs.pid_filter)
+        placer = ProbeAttacher(self._files, self._links, context.files, programs.pid_filter)
         self._placer = cleanup.enter_context(closing(placer))
         context.cpus.listener = placer.hear
 

@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import ProbeEvent
-from ebpfprof.modes.heap.mode import Heap
+from ebpfprof.modes.heap.mode import HeapMode
 from ebpfprof.pipeline.packed_counts import parts_of
-from ebpfprof.uprobes.planning import recipes
+from ebpfprof.uprobes import specs
 
 PAGE = 4096
 
 
 def by_state(notes):
-    heap = Heap(CaptureOptions(mode="heap", sample_bytes=1))
+    heap = HeapMode(CaptureOptions(mode="heap", sample_bytes=1))
     for time, (kind, detail, value, token) in enumerate(notes):
         heap.on_probe_event(ProbeEvent(time, 1, 1, kind, detail, value, token))
     heap.finish(0, 1)
@@ -32,15 +32,20 @@ def allocated_and_held(notes):
 
 
 def test_a_block_that_cannot_be_followed_is_set_apart():
-    asked = (recipes.NOTE_ASKED, 0, 10, 10)
-    notes = [asked, (recipes.NOTE_LEFT, 0, 0, 0), asked, (recipes.NOTE_RETURNED, 0, PAGE, 0)]
+    asked = (specs.EVENT_ALLOC, 0, 10, 10)
+    notes = [
+        asked,
+        (specs.EVENT_ALLOC_ABANDONED, 0, 0, 0),
+        asked,
+        (specs.EVENT_ALLOC_RETURN, 0, PAGE, 0),
+    ]
     assert by_state(notes) == {"not-followed": 20}
 
 
 def test_only_blocks_from_before_a_loss_are_in_doubt():
-    before = [(recipes.NOTE_ASKED, 0, 10, 10), (recipes.NOTE_RETURNED, 1, PAGE, 0)]
-    after = [(recipes.NOTE_ASKED, 0, 20, 20), (recipes.NOTE_RETURNED, 1, 2 * PAGE, 0)]
-    loss = (recipes.NOTE_FREES_MISSED, 0, 1, 0)
+    before = [(specs.EVENT_ALLOC, 0, 10, 10), (specs.EVENT_ALLOC_RETURN, 1, PAGE, 0)]
+    after = [(specs.EVENT_ALLOC, 0, 20, 20), (specs.EVENT_ALLOC_RETURN, 1, 2 * PAGE, 0)]
+    loss = (specs.EVENT_FREES_MISSED, 0, 1, 0)
     assert by_state([*before, *after, loss]) == {"free-may-be-missed": 10, "held": 20}
 
 
@@ -50,11 +55,11 @@ def test_mappings_against_a_set_of_pages(steps):
     for maps, first, count in steps:
         start, size, span = first * PAGE, count * PAGE, set(range(first, first + count))
         if maps:
-            notes.append((recipes.NOTE_ASKED, recipes.ASKED_FOR_MAPPING, size, size))
-            notes.append((recipes.NOTE_RETURNED, 1, start, 0))
+            notes.append((specs.EVENT_ALLOC, specs.ALLOC_IS_MAPPING, size, size))
+            notes.append((specs.EVENT_ALLOC_RETURN, 1, start, 0))
             pages, total = pages | span, total + size
         else:
-            notes.append((recipes.NOTE_UNMAPPED, 0, start, size - 1))
+            notes.append((specs.EVENT_UNMAP, 0, start, size - 1))
             pages -= span
     assert allocated_and_held(notes) == (total, len(pages) * PAGE)
 
@@ -65,10 +70,10 @@ NUMBERS = st.sampled_from([0, 1, 100, PAGE, 3 * PAGE, -1, 1 << 43, (1 << 63) - 1
 @given(st.lists(st.tuples(st.integers(3, 10), st.integers(0, 7), NUMBERS, NUMBERS), max_size=40))
 def test_any_notes_hold_no_more_than_was_asked_for(notes):
     allocated, held = allocated_and_held(notes)
-    asked = sum(max(token, 0) for kind, _, _, token in notes if kind == recipes.NOTE_ASKED)
+    asked = sum(max(token, 0) for kind, _, _, token in notes if kind == specs.EVENT_ALLOC)
     assert 0 <= held <= allocated <= asked
 
 
 def test_sums_stay_within_a_machine_word():
-    block = [(recipes.NOTE_ASKED, 0, 1, (1 << 44) - 1), (recipes.NOTE_RETURNED, 1, PAGE, 0)]
+    block = [(specs.EVENT_ALLOC, 0, 1, (1 << 44) - 1), (specs.EVENT_ALLOC_RETURN, 1, PAGE, 0)]
     assert allocated_and_held(block * 20) == (20 * ((1 << 44) - 1), (1 << 44) - 1)

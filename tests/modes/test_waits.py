@@ -10,9 +10,8 @@ from ebpfprof.capture import records
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Exited, Forked, ProbeEvent, Thread
 from ebpfprof.modes.waits import records as waits
-from ebpfprof.modes.waits.bpf_thread_times import BpfThreadTimes
 from ebpfprof.modes.waits.records import IO, RUNNABLE, RUNNING, SLEEPING
-from ebpfprof.modes.waits.sleepers import Look
+from ebpfprof.modes.waits.threads import BpfThreadTimes, ThreadSnapshot
 from ebpfprof.pipeline.counts import StackTrace
 from ebpfprof.pipeline.mode import mode_for
 from ebpfprof.pipeline.packed_counts import Count, parts_of
@@ -43,11 +42,11 @@ class Story:
         self.end_wait(self.time, blocked, runnable, stands_for, state)
 
     def end_wait(self, token, blocked, runnable=0, stands_for=0, state=SLEEPING):
-        self.note(waits.NOTE_WAIT, token, waits.WAIT.pack(blocked, runnable, stands_for), state)
+        self.note(waits.EVENT_WAIT, token, waits.WAIT.pack(blocked, runnable, stands_for), state)
 
     def totals(self, running=0, runnable=0, sleeping=0, io=0, brief=(0, 0, 0, 0), token=7):
         data = waits.TOTALS.pack(running, runnable, sleeping, io, *brief)
-        self.note(waits.NOTE_TOTALS, token, data)
+        self.note(waits.EVENT_TOTALS, token, data)
 
     def note(self, kind, token, data, detail=0):
         self.mode.on_probe_event(ProbeEvent(self.time, 1, self.tid, kind, detail, 0, token, data))
@@ -76,11 +75,11 @@ def test_python_agrees_with_waits_h():
         "STATES": len(waits.STATE_NAMES),
         "sizeof(struct wait)": records.NOTE_BYTES + waits.WAIT.size,
         "sizeof(struct totals)": totals_end,
-        "sizeof(struct timesheet)": waits.TIMESHEET.size,
-        "sizeof(struct period)": waits.PERIOD.size,
+        "sizeof(struct timesheet)": waits.THREAD_TIMES.size,
+        "sizeof(struct period)": waits.WAIT_CONTROL.size,
         "sizeof(struct move)": waits.MOVE.size,
-        "sizeof(struct desk)": waits.DESK_BYTES,
-        "offsetof(struct sleeper, sample)": waits.SLEEPER.size,
+        "sizeof(struct desk)": waits.CPU_STATE_BYTES,
+        "offsetof(struct sleeper, sample)": waits.BLOCKED_THREAD.size,
     }
     source = "".join(f'#include "{name}.h"\n' for name in ("stddef", "loader", "records", "waits"))
     source += "".join(f'_Static_assert({c} == {value}, "{c}");\n' for c, value in claims.items())
@@ -215,7 +214,7 @@ def test_damaged_notes_give_no_negative_time(notes):
 )
 def test_the_state_in_which_the_end_finds_a_thread(state, since, woken, is_runnable, expected):
     sheet = BpfThreadTimes(1, 1, 7, bytes(waits.TOTALS.size), since, woken, 0, state)
-    *_, totals = sheet.close(100, 200, Look(synthetic.sample({}), True, is_runnable, []))
+    *_, totals = sheet.close(100, 200, ThreadSnapshot(synthetic.sample({}), True, is_runnable, []))
     assert waits.TOTALS.unpack(totals.data)[:4] == expected
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ebpfprof.uprobes.planning.sites import ExitKind, Sites, sites_of
+from ebpfprof.uprobes.planning.sites import ExitKind, ProbeSites, probe_sites_of
 from oracle.builds import TARGETS, Build, compile_build, matrix
 from oracle.trace import trace
 
@@ -29,7 +29,7 @@ if os.environ.get("EBPFPROF_ALL_FUNCTIONS"):
 
 class Call(NamedTuple):
     name: str
-    sites: Sites
+    sites: ProbeSites
     sp: int
     depth: int
 
@@ -39,7 +39,7 @@ def probed_functions(path, steps):
     visited = {step.pc for step in steps}
     with functions_of(path) as functions:
         called = [each for each in functions.matching(["*"]) if each.start in visited]
-        found = [(each.name, sites_of(each, functions)) for each in called]
+        found = [(each.name, probe_sites_of(each, functions)) for each in called]
     return {s.entry: (name, s) for name, s in found if not s.doubt and not s.refusal}
 
 

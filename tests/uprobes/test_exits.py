@@ -10,7 +10,7 @@ import re
 import pytest
 
 from ebpfprof.arch.instructions.effects import Flow
-from ebpfprof.uprobes.planning.sites import ExitKind, sites_of
+from ebpfprof.uprobes.planning.sites import ExitKind, probe_sites_of
 
 from support.probing import COMPILERS, binutil, functions_of
 from support.tools import REPOSITORY, run, system_library, tool
@@ -55,7 +55,7 @@ def check(cpu, path, least, most_doubted=0.2):
     """A window may fall on the string functions, which share their code."""
     with functions_of(path) as functions:
         chosen = sample([each for each in functions.matching(["*"]) if not each.is_thumb])
-        found = [(function, sites_of(function, functions)) for function in chosen]
+        found = [(function, probe_sites_of(function, functions)) for function in chosen]
         found = [(function, sites) for function, sites in found if not sites.refusal]
         parts = [(start, max(end, start + 16)) for _, each in found for start, end in each.parts]
         lines = listing(cpu, path, parts)

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from ebpfprof.uprobes.planning import functions as functions_module
-from ebpfprof.uprobes.planning.patterns import parse
-from ebpfprof.uprobes.planning.sites import ExitKind, sites_of
+from ebpfprof.uprobes.planning.patterns import parse_pattern
+from ebpfprof.uprobes.planning.sites import ExitKind, probe_sites_of
 
 from support.probing import COMPILERS, binutil, functions_of
 from support.tools import PROGRAMS, run, symbols_of
@@ -57,13 +57,13 @@ def library(tmp_path_factory):
     ],
 )
 def test_pattern(text, library, glob):
-    assert parse(text) == (text, library, glob)
+    assert parse_pattern(text) == (text, library, glob)
 
 
 @pytest.mark.parametrize("text", ["", "libc:", ":f"])
 def test_pattern_with_a_half_missing(text):
     with pytest.raises(ValueError, match=r"no (function|library).*: "):
-        parse(text)
+        parse_pattern(text)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_pattern_with_a_half_missing(text):
 )
 def test_library(path, admitting, others):
     names = [*admitting.split(), *others.split()]
-    assert [name for name in names if parse(f"{name}:f").admits(path)] == admitting.split()
-    assert parse("f").admits(path)
+    assert [name for name in names if parse_pattern(f"{name}:f").admits(path)] == admitting.split()
+    assert parse_pattern("f").admits(path)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_resolver_is_not_probed_for_its_ifunc(tmp_path):
     path = build(IFUNC, tmp_path / "work.so", "-mthumb", "-xc", compiler=COMPILERS["arm"])
     with functions_of(path) as functions:
         [work] = functions.matching(["work"])
-        assert "ifunc" in sites_of(work, functions).refusal
+        assert "ifunc" in probe_sites_of(work, functions).refusal
 
 
 def test_stripped_go_program(tmp_path):
@@ -174,7 +174,7 @@ def test_stripped_go_program(tmp_path):
         [alloc] = functions.matching(["runtime.(*mheap).alloc"])
         assert alloc in functions.matching(["runtime.(*mheap).al*"])
         assert functions.matching(["go?buildid"]) == []
-        sites = sites_of(alloc, functions)
+        sites = probe_sites_of(alloc, functions)
         opening = functions.code.read(alloc.start, sites.entry - alloc.start)
     assert (alloc.start, alloc.is_go) == (symbols_of(whole)[alloc.name][0], True)
     assert opening.startswith(b"\x49\x3b\x66\x10")  # cmp 0x10(%r14), %rsp

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from ebpfprof.uprobes.planning import patterns
-from ebpfprof.uprobes.planning.calls import CallPlanner, Selection
-from ebpfprof.uprobes.planning.signatures import Signature
+from ebpfprof.uprobes.planning.calls import CallPlanner, TraceSelection
+from ebpfprof.uprobes.planning.patterns import Signature
 
 from support.probing import COMPILERS, binutil, functions_of
 from support.tools import run
@@ -20,7 +20,7 @@ def built(build, cpu, source, *flags):
 
 def planned(paths, *globs, types=()):
     signatures = [Signature("*", types)] if types else []
-    planner = CallPlanner(Selection([*map(patterns.parse, globs)], signatures), print)
+    planner = CallPlanner(TraceSelection([*map(patterns.parse_pattern, globs)], signatures), print)
     for path in paths:
         with functions_of(path) as functions:
             plan = planner.plan(functions, "")

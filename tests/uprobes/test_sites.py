@@ -7,7 +7,13 @@ import re
 
 import pytest
 
-from ebpfprof.uprobes.planning.sites import ExitKind, Operand, is_taken, oldest_kernel, sites_of
+from ebpfprof.uprobes.planning.sites import (
+    ExitKind,
+    Operand,
+    is_taken,
+    oldest_kernel,
+    probe_sites_of,
+)
 
 from support.probing import COMPILERS, binutil, functions_of
 from support.tools import assemble, run, symbols_of
@@ -41,7 +47,7 @@ def probe(tmp_path):
             run(binutil(cpu, "strip"), path)
         with functions_of(path) as functions:
             [f] = functions.matching(["f"])
-            return sites_of(f, functions), labels
+            return probe_sites_of(f, functions), labels
 
     return sites_and_labels
 
@@ -205,7 +211,7 @@ def test_no_call_is_probed_where_there_may_be_a_shadow_stack(probe, call):
 def test_symbols_that_say_little(tmp_path, cpu, text, doubt, refusal):
     path = assemble(f".globl f; {text}", tmp_path / "f.so", compiler=COMPILERS[cpu])
     with functions_of(path) as functions:
-        sites = sites_of(functions.matching(["f"])[0], functions)
+        sites = probe_sites_of(functions.matching(["f"])[0], functions)
     assert doubt in sites.doubt
     assert refusal in sites.refusal
     assert (bool(sites.doubt), bool(sites.refusal)) == (bool(doubt), bool(refusal))

@@ -8,11 +8,11 @@ from functools import cache
 from importlib import import_module
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.arch.scanning.scanner import Scanner
+from ebpfprof.arch.scanning.scanner import InstructionScanner
 
 
 @cache
-def scanner_for(arch: Arch) -> Scanner:
+def scanner_for(arch: Arch) -> InstructionScanner:
     module = import_module(f"{__name__}.{arch.decoder_module}")
-    scanner: Scanner = module.scanner(arch.word_size)
+    scanner: InstructionScanner = module.scanner(arch.word_size)
     return scanner

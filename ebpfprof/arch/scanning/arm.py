@@ -4,9 +4,19 @@ from collections.abc import Iterator
 
 from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.instructions.effects import Flow, signed
-from ebpfprof.arch.scanning import arm_kernel
-from ebpfprof.arch.scanning.scanner import Instructions, Linked, Operand, Scanner, Transfer
-from ebpfprof.arch.scanning.words import split_words, word_of, words_of, words_with_top
+from ebpfprof.arch.scanning import arm
+from ebpfprof.arch.scanning.scanner import (
+    Instructions,
+    InstructionScanner,
+    JumpOperand,
+    LinkInfo,
+    Transfer,
+    split_words,
+    word_of,
+    words_of,
+    words_with_top,
+)
+
 
 _PC = 15
 _ALWAYS = 14
@@ -60,13 +70,13 @@ def _jump_by_register(plain: Transfer, word: int) -> Transfer:
     if form >> 12 == 0x49DF:  # ldr pc, [sp], #N
         return plain._replace(flow=Flow.RETURN, sp_offset=word & 0xFFF)
     if form >> 4 in (0x12FFF1, 0x1A0F00):  # bx Rm; mov pc, Rm
-        return plain._replace(operand=Operand(word & 15))
+        return plain._replace(operand=JumpOperand(word & 15))
     if form & 0x0F700000 == 0x05100000:  # ldr pc, [Rn, #N]
         offset = _directed(word, word & 0xFFF)
         if base == _PC:
             slot = PltStub(plain.address, got_slot=plain.address + _PC_AHEAD + offset)
             return plain._replace(flow=Flow.TAIL_CALL, slot=slot)
-        return plain._replace(operand=Operand(base, displacement=offset, is_memory=True))
+        return plain._replace(operand=JumpOperand(base, displacement=offset, is_memory=True))
     if base == _PC:  # into the table that follows
         return plain
     return plain._replace(flow=Flow.RETURN)  # of a kind that arm_kernel turns down
@@ -92,7 +102,7 @@ def _transfer(address: int, word: int, previous: int) -> Transfer | None:
     return _jump_by_register(Transfer(address, end, Flow.COMPUTED_JUMP, None, is_conditional), word)
 
 
-class _Arm(Scanner):
+class _Arm(InstructionScanner):
     def split(self, code: bytes, start: int) -> Instructions:
         def constants(address: int, word: int) -> range | None:
             if word & ~15 != _LOAD_FROM_TABLE:
@@ -118,7 +128,7 @@ class _Arm(Scanner):
         for address, word in words_with_top(rb"[\xea\xeb]", code, start):
             yield address, address + _PC_AHEAD + 4 * signed(word & 0xFFFFFF, 24)
 
-    def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
+    def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
         loaded: dict[int, int] = {}
         for address, word in words_of(instructions):
             form, target, pc = word >> 16 & 0xFFF, word >> 12 & 15, address + _PC_AHEAD
@@ -145,17 +155,68 @@ class _Arm(Scanner):
         jump = _transfer(0, word, 0)
         if jump and jump.flow is Flow.RETURN and not jump.sp_offset:
             return word & _WITHOUT_CONDITION in _RETURNS  # nothing tells where others leave SP
-        return arm_kernel.can_probe(word)
+        return arm._can_probe(word)
 
     def always_fires(self, instruction: bytes) -> bool:
         return instruction[3] >> 4 >= _ALWAYS
 
     def spares_arguments(self, instruction: bytes) -> bool:
-        return arm_kernel.spares_arguments(word_of(instruction))
+        return arm._preserves_arguments(word_of(instruction))
 
     def can_tell_if_taken(self, jump: Transfer) -> bool:
         return True
 
 
-def scanner(word_size: int) -> Scanner:
+def scanner(word_size: int) -> InstructionScanner:
     return _Arm()
+
+
+
+
+#
+# It accepts movw, movt, multiplications, extensions, bit fields, clz, rev and more, and then
+# skips them, so that the target computes wrong results. Hence a list of those that it does run.
+
+_IP, _LR, _PC = 12, 14, 15
+_HINT_NOP = 0xE320F000
+
+
+def _can_probe(word: int) -> bool:
+    group, base, target = word >> 25 & 7, word >> 16 & 15, word >> 12 & 15
+    if word >> 28 == 15:
+        return group == 5 or word & 0xFD30F000 == 0xF510F000  # blx, pld
+    if group == 5 or word & 0x0FFFFFD0 == 0x012FFF10 or word == _HINT_NOP:  # b, bl, bx, blx
+        return True
+    if group == 4:  # ldm and stm, where it lets lr stand in for the PC
+        has_both = word >> _PC & 1 and (word >> _LR & 1 or base == _LR)
+        return not (has_both or base == _PC or word >> 22 & 1)
+    if group in (2, 3):  # ldr and str
+        is_media_or_from_pc = group == 3 and (word & 0x10 or word & 15 == _PC)
+        return not (
+            is_media_or_from_pc or _is_odd_access(word) or (word >> 22 & 1 and target == _PC)
+        )
+    if (
+        group == 0 and word & 0x90 == 0x90
+    ):  # of halves and pairs; else it multiplies or is exclusive
+        is_pair = word & 0x00100040 == 0x40
+        return bool(word & 0x60) and not _is_odd_access(word) and target < (_LR if is_pair else _PC)
+    is_arithmetic = group < 2 and word & 0x01900000 != 0x01000000
+    return is_arithmetic and not (target == _PC and word >> 20 & 1)
+
+
+def _is_odd_access(word: int) -> bool:
+    """Unprivileged, or moving the PC as its base."""
+    is_indexed_first, writes_back = word >> 24 & 1, word >> 21 & 1
+    if word >> 16 & 15 == _PC:
+        return bool(writes_back or not is_indexed_first)
+    return bool(writes_back and not is_indexed_first)
+
+
+def _preserves_arguments(word: int) -> bool:
+    is_to_ip = word & 0x0FB0F000 == 0x03000000 | _IP << 12  # movw, movt
+    is_floating_point = word & 0x0F000E10 == 0x0E000A00 or word & 0x0F200E00 == 0x0D000A00
+    is_to_floating_point = word & 0x0F100E10 == 0x0E000A10 or word & 0x0FF00E00 == 0x0C400A00
+    is_vector_or_barrier = word >> 25 == 0x79 or word >> 8 == 0xF57FF0
+    return is_to_ip or is_floating_point or is_to_floating_point or is_vector_or_barrier
+
+

@@ -3,8 +3,17 @@
 from collections.abc import Iterator
 
 from ebpfprof.arch.instructions.effects import Flow, signed
-from ebpfprof.arch.scanning.scanner import Instructions, Linked, Operand, Scanner, Transfer
-from ebpfprof.arch.scanning.words import split_words, word_of, words_of, words_with_top
+from ebpfprof.arch.scanning.scanner import (
+    Instructions,
+    InstructionScanner,
+    JumpOperand,
+    LinkInfo,
+    Transfer,
+    split_words,
+    word_of,
+    words_of,
+    words_with_top,
+)
 
 _NOP = 0xD503201F
 _BTI = (0xD503241F, 0xD503245F, 0xD503249F, 0xD50324DF)
@@ -49,7 +58,7 @@ def _transfer(address: int, word: int, previous: int) -> Transfer | None:
         if kind:
             return Transfer(address, end, {1: Flow.CALL, 2: Flow.RETURN}.get(kind, Flow.TRAP))
         is_switch = _adds_table_entry(previous) and previous & 31 == register
-        operand = None if is_switch else Operand(register)
+        operand = None if is_switch else JumpOperand(register)
         return Transfer(address, end, Flow.COMPUTED_JUMP, operand=operand)
     if word & 0xFFC0001F == 0x5500001F:  # retaasppc
         return Transfer(address, end, Flow.RETURN)
@@ -57,7 +66,7 @@ def _transfer(address: int, word: int, previous: int) -> Transfer | None:
     return Transfer(address, end, Flow.TRAP) if is_trap else None
 
 
-class _Arm64(Scanner):
+class _Arm64(InstructionScanner):
     veneer_bytes = 8  # around the errata of the Cortex-A53
 
     def split(self, code: bytes, start: int) -> Instructions:
@@ -75,7 +84,7 @@ class _Arm64(Scanner):
         for address, word in words_with_top(rb"[\x14-\x17\x94-\x97]", code, start):
             yield address, address + 4 * signed(word & 0x3FFFFFF, 26)
 
-    def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
+    def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
         pages: dict[int, int] = {}
         for address, word in words_of(instructions):
             if word & 0x1F000000 == _ADR:
@@ -124,5 +133,5 @@ class _Arm64(Scanner):
         return _is_barrier(word) or (_is_literal_load(word) and is_to_scratch)
 
 
-def scanner(word_size: int) -> Scanner:
+def scanner(word_size: int) -> InstructionScanner:
     return _Arm64()

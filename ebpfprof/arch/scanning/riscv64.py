@@ -6,8 +6,15 @@ from itertools import accumulate, chain
 
 from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow, signed
-from ebpfprof.arch.scanning.scanner import Instructions, Linked, Operand, Scanner, Transfer
-from ebpfprof.arch.scanning.words import word_of, words_of
+from ebpfprof.arch.scanning.scanner import (
+    Instructions,
+    InstructionScanner,
+    JumpOperand,
+    LinkInfo,
+    Transfer,
+    word_of,
+    words_of,
+)
 
 _RA = 1
 _LOAD, _FENCE, _ADDI, _AUIPC, _ATOMIC, _LUI = 0x03, 0x0F, 0x13, 0x17, 0x2F, 0x37
@@ -53,7 +60,7 @@ def _by_register(plain: Transfer, link: int, base: int, offset: int, before: lis
     if upper & 0xFFF == base << 7 | _AUIPC and load & 0xFFFFF == base << 15 | base << 7 | _LD:
         slot = plain.address - 8 + signed(upper & ~0xFFF, 32) + signed(load >> 20, 12)
         return plain._replace(flow=Flow.TAIL_CALL, slot=PltStub(plain.address, got_slot=slot))
-    operand = None if _is_table_jump(base, before) else Operand(base, displacement=offset)
+    operand = None if _is_table_jump(base, before) else JumpOperand(base, displacement=offset)
     return plain._replace(flow=Flow.COMPUTED_JUMP, operand=operand)
 
 
@@ -89,7 +96,7 @@ def _sp_step(word: int) -> int | None:
     return _offset(word, _SP_STEP_BITS) if word & 0xEF83 == 0x6101 else None
 
 
-class _Riscv64(Scanner):
+class _Riscv64(InstructionScanner):
     alignment = 2
     has_literal_pools = False
     oldest_kernel = (6, 6)  # the first to take a probe on a compressed `ret`
@@ -119,7 +126,7 @@ class _Riscv64(Scanner):
             if transfer and transfer.target is not None:
                 yield start + at, transfer.target
 
-    def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
+    def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
         uppers: dict[int, int] = {}
         for address, word in words_of(instructions):
             opcode, base = word & 0x7F, word >> 15 & 31
@@ -154,5 +161,5 @@ class _Riscv64(Scanner):
         return None
 
 
-def scanner(word_size: int) -> Scanner:
+def scanner(word_size: int) -> InstructionScanner:
     return _Riscv64()

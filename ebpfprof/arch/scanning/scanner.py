@@ -1,17 +1,19 @@
 """What placing probes needs to know of instructions, in terms that fit every CPU."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow
+from ebpfprof.arch.scanning.scanner import Instructions
 
 Instructions = dict[int, bytes]
 """By link address, in order. A gap is data, or bytes that are no instruction."""
 
 
-class Operand(NamedTuple):
+class JumpOperand(NamedTuple):
     """base + index * scale + displacement, or the word there. -1 is no register."""
 
     base: int
@@ -31,7 +33,7 @@ class Transfer(NamedTuple):
     is_conditional: bool = False
     condition: int = -1  # where a probe has to test it against the flags
     sp_offset: int = 0  # how much it takes off the stack, apart from what the call put there
-    operand: Operand | None = None  # None for a computed jump that is surely a switch
+    operand: JumpOperand | None = None  # None for a computed jump that is surely a switch
     slot: PltStub | None = None  # of a jump through the GOT
 
     @property
@@ -39,7 +41,7 @@ class Transfer(NamedTuple):
         return self.is_conditional or self.flow is Flow.CALL
 
 
-class Linked(NamedTuple):
+class LinkInfo(NamedTuple):
     """What it takes to tell which addresses a file's code means."""
 
     read: ReadCode
@@ -47,7 +49,7 @@ class Linked(NamedTuple):
     is_absolute: bool  # it always runs at its link addresses, so constants can be addresses
 
 
-class Scanner(ABC):
+class InstructionScanner(ABC):
     longest_instruction = 4
     pushed_by_call = 0
     alignment = 4
@@ -71,7 +73,7 @@ class Scanner(ABC):
         """
 
     @abstractmethod
-    def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
+    def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
         """Those that the code computes or reads from. It may yield some that are none."""
 
     @abstractmethod
@@ -97,3 +99,37 @@ class Scanner(ABC):
     def through_helper(self, jump: Transfer, read: ReadCode) -> Transfer | None:
         """What a direct jump amounts to, if it leads to a compiler's stand-in for a transfer."""
         return None
+
+
+
+
+def word_of(instruction: bytes) -> int:
+    return int.from_bytes(instruction, "little")
+
+
+def words_of(instructions: Instructions) -> Iterator[tuple[int, int]]:
+    return ((address, int.from_bytes(code, "little")) for address, code in instructions.items())
+
+
+def words_with_top(pattern: bytes, code: bytes, start: int) -> Iterator[tuple[int, int]]:
+    """Those whose highest byte matches."""
+    for match in re.finditer(pattern, code[3::4]):
+        offset = 4 * match.start()
+        yield start + offset, word_of(code[offset : offset + 4])
+
+
+def split_words(
+    code: bytes, start: int, constants: Callable[[int, int], range | None]
+) -> Instructions:
+    """`constants` gives the words that an instruction loads. Those are not asked in turn."""
+    instructions: Instructions = {}
+    data: set[int] = set()
+    for offset, word in enumerate(memoryview(code[: len(code) & ~3]).cast("I")):
+        address = start + 4 * offset
+        if address not in data:
+            instructions[address] = code[4 * offset : 4 * offset + 4]
+            if loaded := constants(address, word):
+                data.update(loaded)
+    for address in data & instructions.keys():
+        del instructions[address]
+    return instructions

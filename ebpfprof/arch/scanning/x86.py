@@ -6,9 +6,69 @@ from itertools import accumulate
 
 from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow
-from ebpfprof.arch.scanning import x86_kernel
-from ebpfprof.arch.scanning.scanner import Instructions, Linked, Operand, Scanner, Transfer
+from ebpfprof.arch.scanning import x86
+from ebpfprof.arch.scanning.scanner import (
+    Instructions,
+    InstructionScanner,
+    JumpOperand,
+    LinkInfo,
+    Transfer,
+)
 from ebpfprof.arch.scanning.x86_lengths import extension, instruction_pattern
+
+
+
+_CARRY, _PARITY, _ZERO, _SIGN, _OVERFLOW = 0, 2, 6, 7, 11
+
+_VECTOR = rb"\xc4|\xc5|\x62"
+_UNFIT = (
+    # It refuses lock and the old segment prefixes, which also serve as notrack and as hints.
+    rb"[\x64-\x67\xf2\xf3]*[\x26\x2e\x36\x3e\xf0]"
+    # It refuses a 16-bit branch, and counts nop among the branches.
+    rb"|[\x64-\x67\xf2\xf3]*\x66[\x64-\x67\xf2\xf3]*%(rex)s([\x70-\x7f\x90\xe8\xe9\xeb]|\x0f[\x80-\x8f])"
+    # It takes a jump through thread-local memory, but the probe could not work out the target.
+    rb"|[\x64\x65\x67]+%(rex)s\xff[\x20-\x27\x60-\x67\xa0-\xa7]"
+    # A repeated string instruction is stepped a round at a time, and fires the probe on each.
+    rb"|[\x64-\x67]*[\xf2\xf3][\x64-\x67\xf2\xf3]*%(rex)s[\xa4-\xa7\xaa-\xaf]"
+    # It goes by the opcode byte alone, and so takes vector instructions for branches and pushes,
+    # and an exchange with r8 for a nop. Traps, system calls and the flags do not mix with stepping.
+    rb"|[\x64-\x67\xf2\xf3]*(%(r8)s%(rex)s(" + _VECTOR + rb"|[\x8e\x9c\x9d\xcc\xcd\xf4]|\xc7\xf8"
+    rb"|\x0f[\x01\x05\x0b\x34\xb9]))"
+)
+_UNFIT_BY_WORD_SIZE = {
+    4: re.compile(_UNFIT % {b"rex": b"", b"r8": b""}),
+    8: re.compile(_UNFIT % {b"rex": rb"[\x40-\x4f]?", b"r8": rb"[\x41\x49]\x90|"}),
+}
+# From 6.18 it turns these into calls of a trampoline, which at first a forked child lacked.
+_NOP_OF_FIVE_BYTES = re.compile(rb"(?=.{5}\Z)[\x40-\x4f\x64-\x67]*\x0f\x1f", re.DOTALL)
+# Those that write to vector registers or to memory, and to no general register.
+_HARMLESS = re.compile(
+    rb"(\xc5.|\xc4..|\x62...)[\x10-\x13\x18\x19\x28\x29\x51-\x5f\x6e\x6f\x74-\x7c\x7f\xd6\xdb\xeb\xef]"
+    rb"|\x66?\xf0\x66?[\x40-\x4f]?([\x01\x09\x21\x29\x31\x80\x81\x83\xfe\xff]|\x0f[\xab\xba])",
+    re.DOTALL,
+)
+
+
+def _can_probe(instruction: bytes, word_size: int) -> bool:
+    if word_size == 8 and _NOP_OF_FIVE_BYTES.match(instruction):
+        return False
+    return _UNFIT_BY_WORD_SIZE[word_size].match(instruction) is None
+
+
+def _preserves_arguments(instruction: bytes) -> bool:
+    return _HARMLESS.match(instruction) is not None
+
+
+def is_taken(condition: int, flags: int) -> bool:
+    """Whether the conditional jump with this code jumps. An odd code negates the one below."""
+    carry, parity, zero, sign, overflow = (
+        flags >> bit & 1 for bit in (_CARRY, _PARITY, _ZERO, _SIGN, _OVERFLOW)
+    )
+    less = sign ^ overflow
+    holds = (overflow, carry, zero, carry | zero, sign, parity, less, less | zero)[condition >> 1]
+    return holds != condition & 1
+
+
 
 _DWARF_NUMBERS = {4: tuple(range(8)), 8: (0, 2, 1, 3, 7, 6, 4, 5, *range(8, 16))}
 _LOCK = b"\xf0"
@@ -56,7 +116,7 @@ def _number(code: bytes) -> int:
     return int.from_bytes(code, "little", signed=True)
 
 
-class _X86(Scanner):
+class _X86(InstructionScanner):
     longest_instruction = 15
     alignment = 1
     has_literal_pools = False
@@ -112,12 +172,12 @@ class _X86(Scanner):
         where = None if is_switch else self._operand(operand, rex)
         return Transfer(address, end, Flow.COMPUTED_JUMP, operand=where)
 
-    def _operand(self, code: bytes, rex: int) -> Operand:
+    def _operand(self, code: bytes, rex: int) -> JumpOperand:
         mod, base, high = code[0] >> 6, code[0] & 7, (rex & 1) << 3
         if mod == 3 or base != 4:
-            return Operand(self._registers[base | high], -1, 1, _number(code[1:]), mod != 3)
+            return JumpOperand(self._registers[base | high], -1, 1, _number(code[1:]), mod != 3)
         base, index = code[1] & 7, code[1] >> 3 & 7 | (rex & 2) << 2
-        return Operand(
+        return JumpOperand(
             base=-1 if (mod, base) == (0, 5) else self._registers[base | high],
             index=-1 if index == 4 else self._registers[index],
             scale=1 << (code[1] >> 6),
@@ -131,7 +191,7 @@ class _X86(Scanner):
                 address = start + match.start()
                 yield address, address + size + int.from_bytes(match[1], "little", signed=True)
 
-    def addresses(self, instructions: Instructions, file: Linked) -> Iterator[int]:
+    def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
         relative = _RELATIVE if self._is_64_bit else _FROM_GOT
         for address, code in instructions.items():
             if len(code) < 5:
@@ -145,10 +205,10 @@ class _X86(Scanner):
         return self._padding.fullmatch(instruction) is not None
 
     def can_probe(self, instruction: bytes) -> bool:
-        return x86_kernel.can_probe(instruction, self._word_size)
+        return x86._can_probe(instruction, self._word_size)
 
     def spares_arguments(self, instruction: bytes) -> bool:
-        return x86_kernel.spares_arguments(instruction)
+        return x86._preserves_arguments(instruction)
 
     def can_tell_if_taken(self, jump: Transfer) -> bool:
         return jump.condition >= 0
@@ -161,8 +221,12 @@ class _X86(Scanner):
         if ending[2] is None:
             return jump._replace(flow=Flow.RETURN, target=None)
         register = self._registers[ending[2][0] >> 3 & 7 | 8 * (ending[1] == b"\x4c")]
-        return jump._replace(flow=Flow.COMPUTED_JUMP, target=None, operand=Operand(register))
+        return jump._replace(flow=Flow.COMPUTED_JUMP, target=None, operand=JumpOperand(register))
 
 
-def scanner(word_size: int) -> Scanner:
+def scanner(word_size: int) -> InstructionScanner:
     return _X86(word_size)
+
+
+
+

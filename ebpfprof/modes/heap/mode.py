@@ -20,7 +20,7 @@ from ebpfprof.profile.set_apart import (
     NOT_FOLLOWED,
     SET_APART,
 )
-from ebpfprof.uprobes.planning import recipes
+from ebpfprof.uprobes import specs
 
 _HELD: Final = "held"
 _FREED: Final = ""
@@ -45,8 +45,8 @@ class _Block:
         self.size = size
         self.objects = weight * _OBJECT // max(size, 1)
         self.bytes = weight if size else 0
-        self.is_mapping = note.detail & recipes.ASKED_FOR_MAPPING != 0
-        self.resizes_older = note.detail & recipes.ASKED_TO_RESIZE_OLDER != 0
+        self.is_mapping = note.detail & specs.ALLOC_IS_MAPPING != 0
+        self.resizes_older = note.detail & specs.ALLOC_RESIZES_OLDER != 0
         self.earlier = 0  # so much of its start may be from before the recording
         self.start = 0  # of a mapping
         self.left = size  # a mapping can be given back in parts
@@ -73,7 +73,7 @@ class _Heap:
         return 1 + len(self.blocks) + len(self.pieces)
 
 
-class Heap:
+class HeapMode:
     def __init__(self, options: CaptureOptions) -> None:
         self.stack_counts = StackCounts()
         self.units = Units(SAMPLE_TYPES, 3, model.ValueType("space", "bytes"), options.sample_bytes)
@@ -90,26 +90,26 @@ class Heap:
         self._stacks.put(sample.thread.tid, stack)
 
     def on_probe_event(self, note: ProbeEvent) -> None:
-        if note.kind == recipes.NOTE_FREES_MISSED:
+        if note.kind == specs.EVENT_FREES_MISSED:
             self._doubt(note.pid, int(note.value))
             return
         heap = self._heaps.get(note.pid)
         if heap is None:
             heap = self._heaps[note.pid] = _Heap()
         kind, value = note.kind, int(note.value)
-        if kind == recipes.NOTE_FREED:
+        if kind == specs.EVENT_FREE:
             self._free(heap.blocks.pop(value, None))
-        elif kind == recipes.NOTE_ASKED:
+        elif kind == specs.EVENT_ALLOC:
             self._ask(heap, note)
-        elif kind == recipes.NOTE_RETURNED:
+        elif kind == specs.EVENT_ALLOC_RETURN:
             self._return(heap, note.tid, value, note.detail != 0)
-        elif kind == recipes.NOTE_RESIZING:
+        elif kind == specs.EVENT_REALLOC:
             self._finish_resizing(heap, note.tid)
             heap.resizing[note.tid] = (value, heap.blocks.pop(value, None))
-        elif kind == recipes.NOTE_LEFT:
+        elif kind == specs.EVENT_ALLOC_ABANDONED:
             self._finish_resizing(heap, note.tid)
             self._lose_track(heap.asked.pop(note.tid, None))
-        elif kind == recipes.NOTE_UNMAPPED and value % _PAGE_BYTES == 0:  # or the call fails
+        elif kind == specs.EVENT_UNMAP and value % _PAGE_BYTES == 0:  # or the call fails
             self._unmap_or_remap(heap, note.tid, value, int(note.token))
 
     def on_process_event(self, event: ProcessEvent) -> None:
@@ -150,7 +150,7 @@ class Heap:
         size, weight = int(note.value), int(note.token)
         heap.asked.pop(note.tid, None)
         if 0 <= size < _MAX_BYTES and 0 < weight < _MAX_BYTES:
-            stack = self._stacks.shared(note, note.detail & recipes.ASKED_WITH_STACK != 0)
+            stack = self._stacks.shared(note, note.detail & specs.ALLOC_WITH_STACK != 0)
             heap.asked[note.tid] = block = _Block(stack, size, weight, note)
             if not block.is_mapping:
                 block.earlier = self._earlier_size(block, heap.resizing.get(note.tid))
@@ -260,4 +260,4 @@ class Heap:
 
 
 def make(options: CaptureOptions) -> Mode:
-    return Heap(options)
+    return HeapMode(options)

@@ -7,10 +7,10 @@ from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics, ProbeEvent
 from ebpfprof.linux import bpf, procfs
-from ebpfprof.uprobes.attaching.gaps import stall_of
+from ebpfprof.uprobes.attaching.gaps import stall_message
 from ebpfprof.uprobes.planning.allocators import AllocatorPlanner
-from ebpfprof.uprobes.planning.recipes import NOTE_FREES_MISSED
-from ebpfprof.uprobes.trigger import PAUSED, Probes
+from ebpfprof.uprobes.specs import EVENT_FREES_MISSED
+from ebpfprof.uprobes.trigger import PAUSED, UprobeTrigger
 
 _BLOCK = Struct("=QQ")  # pid, address
 _LOSS = Struct("=QQ")  # pid, time
@@ -28,7 +28,7 @@ _MIN_SWEEP_INTERVAL_S = 10
 _MAX_NAMED = 5
 
 
-class Allocators(Probes):
+class HeapTrigger(UprobeTrigger):
     def __init__(self, context: TriggerContext) -> None:
         mean = context.options.sample_bytes
         # When every allocation is taken, so is every free, and BPF need not know the blocks.
@@ -56,7 +56,7 @@ class Allocators(Probes):
             and self._context.target.pidfds
             and not self._planner.probed
         ):
-            raise ProfilerError(stall_of(stalled))
+            raise ProfilerError(stall_message(stalled))
         if self._planner.refusal and not self._planner.probed:
             raise ProfilerError(
                 f"cannot probe {self._planner.refusal}; "
@@ -108,7 +108,7 @@ class Allocators(Probes):
             news.add((lost_probes.pop(), _FOR_EVER))
         now = time.monotonic_ns()
         self._context.ordered_events.final_events += [
-            ProbeEvent(now, pid, pid, NOTE_FREES_MISSED, 0, until, 0) for pid, until in news
+            ProbeEvent(now, pid, pid, EVENT_FREES_MISSED, 0, until, 0) for pid, until in news
         ]
 
     def _forget_blocks_of_the_dead(self) -> None:
@@ -121,4 +121,4 @@ class Allocators(Probes):
 
 
 def make(context: TriggerContext) -> Trigger:
-    return Allocators(context)
+    return HeapTrigger(context)

@@ -2,17 +2,20 @@
 
 # Compiled with mypyc.
 
+from collections.abc import Iterator
 from enum import StrEnum
+from struct import Struct
 from typing import Final, NamedTuple
 
+from ebpfprof.modes.trace.calls import WITHOUT_TIME, CallEnding, CallTrack, TracedCall
 from ebpfprof.native import i64
-from ebpfprof.pipeline.counts import StackTrace
-from ebpfprof.uprobes.planning.points import Copy, Traced
+from ebpfprof.pipeline.counts import StackCounts, StackTrace
+from ebpfprof.uprobes.planning.trace_tables import FunctionCopy, TracedFunction
 
 _SITE_BYTES: Final = 4
 
 
-class Ending(StrEnum):
+class CallEnding(StrEnum):
     RETURNED = "returned"
     UNWOUND = "unwound"  # it ends when it was last seen
     OPEN = "open"  # it ends with its thread, or with the recording
@@ -23,10 +26,12 @@ class Ending(StrEnum):
     LOST = "lost"  # its end may be among the lost events
 
 
-WITHOUT_TIME: Final = frozenset({Ending.UNSEEN, Ending.UNTIMED, Ending.INLINED, Ending.LOST})
+WITHOUT_TIME: Final = frozenset(
+    {CallEnding.UNSEEN, CallEnding.UNTIMED, CallEnding.INLINED, CallEnding.LOST}
+)
 
 
-class Track(NamedTuple):
+class CallTrack(NamedTuple):
     """Calls nest within one. Goroutines and coroutines have their own."""
 
     pid: int
@@ -36,8 +41,8 @@ class Track(NamedTuple):
     fiber: int  # 0 for the thread's own
 
 
-class Call:
-    def __init__(self, copy: Copy, sp: i64, start: i64, stack: StackTrace) -> None:
+class TracedCall:
+    def __init__(self, copy: FunctionCopy, sp: i64, start: i64, stack: StackTrace) -> None:
         self.copy = copy
         self.function = copy.function
         self.sp = sp
@@ -60,7 +65,7 @@ class Call:
         self.callee_address: i64 = 0
         self.callee_returns: list[int] | None = None  # all of them, if they may have probes
 
-    def encloses(self, other: "Call") -> bool:
+    def encloses(self, other: "TracedCall") -> bool:
         """Whether it is still open at the entry of another. Its callers tell better than SP."""
         are_whole = self.stack.has_root and other.stack.has_root
         if not are_whole or self.function.is_go:  # its runtime switches stacks under the walk
@@ -75,17 +80,161 @@ class Call:
             return self.callee_returns is not None and int(address) in self.callee_returns
         return self.return_address == address
 
-    def has_jumped_to(self, copy: Copy, address: i64) -> bool:
+    def has_jumped_to(self, copy: FunctionCopy, address: i64) -> bool:
         return address == self.callee_address or self.callee_name in copy.aliases
 
 
-class Lane:
+class OpenCalls:
     """The open calls on one stack."""
 
-    def __init__(self, key: int, track: Track) -> None:
+    def __init__(self, key: int, track: CallTrack) -> None:
         self.key = key
         self.track = track
-        self.calls: list[Call] = []
-        self.open_counts: dict[Traced, int] = {}
+        self.calls: list[TracedCall] = []
+        self.open_counts: dict[TracedFunction, int] = {}
         self.last_seen: i64 = 0
         self.is_unwinding = False  # any of its calls may have been left since
+
+
+
+
+MAX_LOGGED_CALLS: Final = 2_000_000
+
+_SIGNIFICANT_BITS: Final = 8  # of a latency, so that a percentile is less than 1% low
+_ENDINGS: Final = tuple(CallEnding)
+_ROW: Final = Struct("=qqqIIIIB?")
+
+
+class CallFilters(NamedTuple):
+    """A call that is left out counts as its caller's own time."""
+
+    depth: int = 1 << 30
+    least_ns: int = 0
+
+
+class FunctionTimes:
+    """Of one function."""
+
+    def __init__(self) -> None:
+        self.calls: i64 = 0
+        self.total_ns: i64 = 0
+        self.self_ns: i64 = 0
+        self.longest_ns: i64 = 0
+        self.tail_calls: i64 = 0
+        self.endings: dict[CallEnding, int] = {}
+        self._latencies: dict[int, int] = {}
+
+    @property
+    def timed_calls(self) -> int:
+        return sum([count for ending, count in self.endings.items() if ending not in WITHOUT_TIME])
+
+    def add_latency(self, duration: i64) -> None:
+        shift = max(int(duration).bit_length() - _SIGNIFICANT_BITS, 0)
+        rounded = int(duration) >> shift << shift
+        self._latencies[rounded] = self._latencies.get(rounded, 0) + 1
+        self.longest_ns = max(self.longest_ns, duration)
+
+    def percentile(self, percent: int) -> int | None:
+        """Of the calls that were seen to return."""
+        rank = -(-sum(self._latencies.values()) * percent // 100)
+        for latency in sorted(self._latencies):
+            rank -= self._latencies[latency]
+            if rank <= 0:
+                return self.longest_ns if percent == 100 else latency
+        return None
+
+
+class LoggedCall(NamedTuple):
+    ordinal: int
+    start: int
+    duration: int
+    function: int  # its number
+    depth: int
+    arguments: str
+    result: str
+    ending: CallEnding
+    has_tail_called: bool
+
+
+class CallLog:
+    """Packed, since there may be millions."""
+
+    def __init__(self) -> None:
+        self.tracks: dict[CallTrack, bytearray] = {}
+        self.left_out = 0
+        self._texts: dict[str, int] = {}
+
+    def add(self, call: TracedCall, track: CallTrack, duration: i64, ending: CallEnding) -> None:
+        if call.ordinal >= MAX_LOGGED_CALLS:
+            self.left_out += 1
+            return
+        texts = self._texts
+        self.tracks.setdefault(track, bytearray()).extend(
+            _ROW.pack(
+                call.ordinal,
+                call.start,
+                duration,
+                call.function.number,
+                call.depth,
+                texts.setdefault(call.arguments, len(texts)),
+                texts.setdefault(call.result, len(texts)),
+                _ENDINGS.index(ending),
+                call.has_tail_called,
+            )
+        )
+
+    def calls(self) -> Iterator[tuple[CallTrack, Iterator[LoggedCall]]]:
+        """Each track's, in the order of their entries."""
+        texts = list(self._texts)
+        for track in sorted(self.tracks, key=lambda track: (track.pid, track.fiber, track.tid)):
+            yield track, _unpacked(self.tracks[track], texts)
+
+
+def _unpacked(rows: bytearray, texts: list[str]) -> Iterator[LoggedCall]:
+    order = sorted([row[0] << 32 | index for index, row in enumerate(_ROW.iter_unpack(rows))])
+    for key in order:
+        row = _ROW.unpack_from(rows, (key & 0xFFFFFFFF) * _ROW.size)
+        ordinal, start, duration, function, depth, arguments, result, ending, has_tail_called = row
+        said = (texts[arguments], texts[result], _ENDINGS[ending], has_tail_called)
+        yield LoggedCall(ordinal, start, duration, function, depth, *said)
+
+
+class CallResults:
+    def __init__(
+        self, stack_counts: StackCounts, filters: CallFilters, log: CallLog | None
+    ) -> None:
+        self.times: dict[TracedFunction, FunctionTimes] = {}
+        self.log = log
+        self._stack_counts = stack_counts
+        self._depth: i64 = filters.depth
+        self._least_ns: i64 = filters.least_ns
+
+    def add(self, call: TracedCall, track: CallTrack, duration: i64, ending: CallEnding) -> bool:
+        """False if the filters leave it out. One that has no time may have been long."""
+        if call.depth >= self._depth or (duration < self._least_ns and ending not in WITHOUT_TIME):
+            return False
+        function, own_ns = call.function, max(duration - call.inner_ns, 0)
+        times = self.times.get(function)
+        if times is None:
+            times = self.times[function] = FunctionTimes()
+        times.calls += 1
+        times.self_ns += own_ns
+        if call.is_outermost:
+            times.total_ns += duration
+        if call.has_tail_called:
+            times.tail_calls += 1
+        if ending is CallEnding.RETURNED:
+            times.add_latency(duration)
+        times.endings[ending] = times.endings.get(ending, 0) + 1
+
+        key = function.inlined_key if call.copy.is_inlined else function.key
+        count = self._stack_counts.count_of(call.stack, key)
+        count.samples += 1
+        count.weight += own_ns
+        if self.log is not None:
+            self.log.add(call, track, duration, ending)
+        return True
+
+
+Filters = CallFilters  # FORWARD  # noqa  # fmt: skip
+Times = FunctionTimes  # FORWARD  # noqa  # fmt: skip

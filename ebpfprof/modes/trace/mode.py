@@ -6,12 +6,16 @@ from typing import Final
 
 from ebpfprof.events import Diagnostics, Exited, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.modes.stacks import LatestStacks
-from ebpfprof.modes.trace.calls import Call, Ending, Lane
-from ebpfprof.modes.trace.clock import Clock
-from ebpfprof.modes.trace.pairing import Pairing
-from ebpfprof.modes.trace.results import CallLog, Filters, Results
-from ebpfprof.modes.trace.returns import ReturnSites
-from ebpfprof.modes.trace.values import Hit
+from ebpfprof.modes.trace.calls import (
+    CallEnding,
+    CallFilters,
+    CallLog,
+    CallResults,
+    OpenCalls,
+    TracedCall,
+)
+from ebpfprof.modes.trace.pairing import CallPairing, ReturnCoverage
+from ebpfprof.modes.trace.values import HitValues
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.pipeline.counts import StackCounts, StackTrace
 from ebpfprof.pipeline.mode import Units
@@ -19,44 +23,73 @@ from ebpfprof.pipeline.packed_counts import Count
 from ebpfprof.process.lives import Lives
 from ebpfprof.profile.model import Function, Labels, Line, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as Entry
-from ebpfprof.uprobes.planning.points import (
+from ebpfprof.uprobes.planning.sites import Exit, ExitKind, is_taken
+from ebpfprof.uprobes.planning.trace_tables import (
     PC,
     RETURN_ADDRESS,
-    Copy,
-    Point,
-    Slot,
-    Traced,
+    FunctionCopy,
+    ProbePoint,
+    TracedFunction,
     TraceTables,
+    ValueSlot,
 )
-from ebpfprof.uprobes.planning.recipes import NOTE_HIT_WITH_STACK, NOTE_STRING
-from ebpfprof.uprobes.planning.sites import Exit, ExitKind, is_taken
+from ebpfprof.uprobes.specs import EVENT_HIT_WITH_STACK, EVENT_STRING
+
+
+
+class TraceClock:
+    """It is asked in the order of the events, which is nearly that of their times."""
+
+    def __init__(self, tables: TraceTables) -> None:
+        self.resumed_at: i64 = 0  # on this clock
+        self._pauses = tables.pauses
+        self._resumptions = tables.resumptions
+        self._passed: i64 = 0
+        self._skipped: i64 = 0
+
+    def pass_pause(self, time: i64) -> bool:
+        """Whether one more has ended by then."""
+        passed = self._passed
+        if passed == len(self._resumptions) or time < self._resumptions[passed]:
+            return False
+        self.resumed_at = self._pauses[passed] - self._skipped
+        self._skipped += self._resumptions[passed] - self._pauses[passed]
+        self._passed += 1
+        return True
+
+    def read(self, time: i64) -> i64:
+        if self._passed < len(self._pauses):
+            time = min(time, self._pauses[self._passed])
+        return max(time - self._skipped, self.resumed_at)
+
+
 
 _MAX_GOROUTINE_STACK: Final = 1 << 30
 _NEVER: Final = 1 << 62
 _TIME: Final = ValueType("time", "nanoseconds")
 
 
-class Trace:
-    def __init__(self, tables: TraceTables, filters: Filters, log: CallLog | None) -> None:
+class TraceMode:
+    def __init__(self, tables: TraceTables, filters: CallFilters, log: CallLog | None) -> None:
         self.stack_counts = StackCounts()
         self.units = Units((ValueType("calls", "count"), _TIME), 1, _TIME, 1)
-        self.results = Results(self.stack_counts, filters, log)
+        self.results = CallResults(self.stack_counts, filters, log)
         self._tables = tables
         self._points = tables.points
         self._stacks = LatestStacks()
         self._lives = Lives()
-        self._pairings: dict[int, Pairing] = {}
+        self._pairings: dict[int, CallPairing] = {}
         self._strings: dict[int, dict[int, bytes]] = {}  # by thread, for its next hit
         self._leaves: dict[tuple[str, Location | None], Location] = {}
-        self._clock = Clock(tables)
-        self._return_sites = ReturnSites(tables)
+        self._clock = TraceClock(tables)
+        self._return_sites = ReturnCoverage(tables)
         self._entered: i64 = 0
 
     def on_sample(self, sample: Sample, stack: StackTrace) -> None:
         self._stacks.put(sample.thread.tid, stack)
 
     def on_probe_event(self, note: ProbeEvent) -> None:
-        if note.kind == NOTE_STRING:
+        if note.kind == EVENT_STRING:
             self._strings.setdefault(note.tid, {})[note.detail] = note.data
             return
         kernel_time, note.time = note.time, self._time_of(note.time)
@@ -128,10 +161,10 @@ class Trace:
                 pairing.resume(self._clock.resumed_at)
         return self._clock.read(time)
 
-    def _pairing_of(self, note: ProbeEvent) -> Pairing:
+    def _pairing_of(self, note: ProbeEvent) -> CallPairing:
         pairing = self._pairings.get(note.pid)
         if pairing is None:
-            pairing = Pairing(note.pid, self.results, self._return_sites, note.token)
+            pairing = CallPairing(note.pid, self.results, self._return_sites, note.token)
             self._pairings[note.pid] = pairing
         elif pairing.losses != note.token:
             pairing.give_up(note.token)
@@ -139,22 +172,33 @@ class Trace:
         return pairing
 
     def _enter(
-        self, pairing: Pairing, point: Point, copy: Copy, note: ProbeEvent, goroutine: i64, sp: i64
+        self,
+        pairing: CallPairing,
+        point: ProbePoint,
+        copy: FunctionCopy,
+        note: ProbeEvent,
+        goroutine: i64,
+        sp: i64,
     ) -> None:
-        stack = self._stacks.of(note, note.kind == NOTE_HIT_WITH_STACK)
-        call = Call(copy, sp, note.time, stack)
+        stack = self._stacks.of(note, note.kind == EVENT_HIT_WITH_STACK)
+        call = TracedCall(copy, sp, note.time, stack)
         call.ordinal = self._entered
         self._entered += 1
         if copy.has_tail_calls:
             call.return_address = _word(note, RETURN_ADDRESS)
         if types := copy.function.argument_types:
-            hit = Hit(point, note.data, self._strings.get(note.tid, {}))
+            hit = HitValues(point, note.data, self._strings.get(note.tid, {}))
             call.arguments = hit.text(copy.function, types, copy.arguments)
         address = _word(note, PC) - point.address + copy.start
         pairing.enter(pairing.lane_to_enter(note.tid, goroutine, stack), call, address)
 
     def _leave(
-        self, pairing: Pairing, lane: Lane, point: Point, exit_: Exit, note: ProbeEvent
+        self,
+        pairing: CallPairing,
+        lane: OpenCalls,
+        point: ProbePoint,
+        exit_: Exit,
+        note: ProbeEvent,
     ) -> None:
         call = lane.calls[-1]
         lane.last_seen, lane.is_unwinding = note.time, False
@@ -176,25 +220,27 @@ class Trace:
             if call.return_address:
                 pairing.return_addresses.add(call.return_address)
 
-    def _return(self, pairing: Pairing, lane: Lane, point: Point, note: ProbeEvent) -> None:
+    def _return(
+        self, pairing: CallPairing, lane: OpenCalls, point: ProbePoint, note: ProbeEvent
+    ) -> None:
         sp = lane.calls[-1].sp
         for call in reversed(lane.calls):
             if call.sp != sp:
                 break
             if name := call.function.result_type:
-                hit = Hit(point, note.data, self._strings.get(note.tid, {}))
+                hit = HitValues(point, note.data, self._strings.get(note.tid, {}))
                 is_known = point.result_value and point.is_go == call.function.is_go
-                slots = [Slot(point.result_value)] if is_known and call.copy.has_result else []
+                slots = [ValueSlot(point.result_value)] if is_known and call.copy.has_result else []
                 call.result = hit.text(call.function, (name,), slots)
         lane.last_seen = note.time
-        pairing.close_innermost(lane, note.time, Ending.RETURNED)
+        pairing.close_innermost(lane, note.time, CallEnding.RETURNED)
 
 
 def _word(note: ProbeEvent, position: i64) -> i64:
     return read_i64_le(note.data, 8 * position)
 
 
-def _is_taken(exit_: Exit, point: Point, copy: Copy, note: ProbeEvent) -> bool:
+def _is_taken(exit_: Exit, point: ProbePoint, copy: FunctionCopy, note: ProbeEvent) -> bool:
     if exit_.condition >= 0:
         return is_taken(exit_.condition, _word(note, point.exit_value))
     if exit_.operand:
@@ -203,7 +249,7 @@ def _is_taken(exit_: Exit, point: Point, copy: Copy, note: ProbeEvent) -> bool:
     return True
 
 
-def _inlined_leaf(function: Traced, found: Location) -> Location:
+def _inlined_leaf(function: TracedFunction, found: Location) -> Location:
     """The first instruction may also be one of the caller's, or of a function inlined further."""
     names = [line.function.name for line in found.inlined]
     if function.name in names:
@@ -213,7 +259,7 @@ def _inlined_leaf(function: Traced, found: Location) -> Location:
     return Location(found.function, found.mapping, found.address, found.line, inlined)
 
 
-def _leaf(function: Traced, found: Location | None) -> Location:
+def _leaf(function: TracedFunction, found: Location | None) -> Location:
     """By the name that was asked for, whatever has been inlined at its first instruction."""
     if found is None:
         return Location(Function(function.name, ""), None, 0)
@@ -221,3 +267,9 @@ def _leaf(function: Traced, found: Location | None) -> Location:
     if named.name != function.name:
         named = named._replace(name=function.name, system_name="")
     return Location(named, found.mapping, found.address, found.line)
+
+
+
+
+
+Trace = TraceMode  # FORWARD  # noqa  # fmt: skip

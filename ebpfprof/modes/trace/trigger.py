@@ -1,29 +1,40 @@
 """Probes on the functions that are traced: bpf/trace.c."""
 
-from contextlib import closing
+import ctypes
+import os
+import time
+from contextlib import closing, suppress
 from functools import partial
 from struct import Struct
 
+from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.launch import Command
 from ebpfprof.capture.ring import Ring
 from ebpfprof.capture.targets import have_exited
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Diagnostics
-from ebpfprof.linux import bpf
-from ebpfprof.uprobes.attaching.misses import Misses
-from ebpfprof.uprobes.attaching.returns import SiteRequests
-from ebpfprof.uprobes.attaching.trap_cost import trap_cost
+from ebpfprof.events import Diagnostics, Mapped
+from ebpfprof.linux import bpf, procfs
+from ebpfprof.modes.trace.unmatched import UnmatchedPatterns
+from ebpfprof.syscalls import libc
+from ebpfprof.uprobes.attaching.files import ProbedFiles, SpecTable
+from ebpfprof.uprobes.attaching.links import TooManyProbesError, UprobeLinks
+from ebpfprof.uprobes.attaching.return_probes import SiteRequests
 from ebpfprof.uprobes.planning.calls import FOR_SINGLE_PROBES, CallPlanner
-from ebpfprof.uprobes.planning.points import LOSS_COUNTER_BYTES, LOSS_COUNTERS
-from ebpfprof.uprobes.trigger import Probes
+from ebpfprof.uprobes.planning.functions import FileFunctions
+from ebpfprof.uprobes.planning.sites import Probe, ProbePlan, probe_sites_of
+from ebpfprof.uprobes.planning.trace_tables import LOSS_COUNTER_BYTES, LOSS_COUNTERS
+from ebpfprof.uprobes.specs import ProbeAction, ProbeSpec
+from ebpfprof.uprobes.trigger import UprobeTrigger
+
 
 _COST = Struct("=QQ48x")  # hits, nanoseconds
 _RETURN_SITES = 1 << 15
 _REQUESTS_BYTES = 256 << 10
 
 
-class Calls(Probes):
+class TraceTrigger(UprobeTrigger):
     def __init__(self, context: TriggerContext, planner: CallPlanner) -> None:
         programs = context.programs
         programs.add_maps(
@@ -37,7 +48,7 @@ class Calls(Probes):
         self._costs = programs.shared("costs", programs.cpu_count * _COST.size)
         self._tables = planner.tables
         self._tables.loss_counters = programs.shared("losses", LOSS_COUNTERS * LOSS_COUNTER_BYTES)
-        self._misses = Misses(planner, context.files)
+        self._misses = UnmatchedPatterns(planner, context.files)
         self._trap_ns: int | None = None
         super().__init__(context, self._misses, "trace")
         if not self._links.are_multiple:
@@ -102,4 +113,54 @@ class Calls(Probes):
 
 def make(context: TriggerContext) -> Trigger:
     assert context.planner is not None
-    return Calls(context, context.planner)
+    return TraceTrigger(context, context.planner)
+
+
+
+
+
+
+_FUNCTION = "labs"  # it runs straight from its entry to one return
+_ROUNDS, _CALLS = 5, 20
+
+
+class _Planner:
+    def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
+        for function in functions.named([_FUNCTION]).get(_FUNCTION, []):
+            sites = probe_sites_of(function, functions)
+            if len(sites.exits) == 1:
+                probe = Probe(0, ProbeSpec(ProbeAction.REPORT))
+                return ProbePlan({sites.exits[0].address: probe, sites.entry: probe})
+        return ProbePlan({})
+
+
+def trap_cost(links: UprobeLinks, recipes: SpecTable) -> int | None:
+    """Nanoseconds, the mean of an entry and a return. None if our C library takes no probes."""
+    pid, address = os.getpid(), ctypes.cast(libc[_FUNCTION], ctypes.c_void_p).value or 0
+    mappings = [event for event in procfs.snapshot(pid, 0) if isinstance(event, Mapped)]
+    with (
+        closing(HostFiles()) as host_files,
+        closing(ProbedFiles(_Planner(), recipes, DebugSearch())) as files,
+        suppress(OSError, TooManyProbesError),
+    ):
+        for mapped in (each for each in mappings if each.start <= address < each.end):
+            opened = host_files.open_mapped(mapped, pid)
+            if opened and (file := files.take(opened, mapped.path)):
+                without = _time_of_a_call()
+                descriptors = links.attach(file.fd, pid, file.cookies)
+                probed = _time_of_a_call()
+                links.detach(descriptors)
+                return max(probed - without, 0) // max(len(file.cookies), 1)
+    return None
+
+
+def _time_of_a_call() -> int:
+    function, times = libc[_FUNCTION], []
+    for _ in range(_ROUNDS):
+        start = time.perf_counter_ns()
+        for _ in range(_CALLS):
+            function(0)
+        times.append(time.perf_counter_ns() - start)
+    return min(times) // _CALLS
+
+

@@ -3,26 +3,26 @@
 from itertools import chain, repeat
 
 from ebpfprof.text import printable
-from ebpfprof.uprobes.planning.points import PC, Point, Slot, Traced
-from ebpfprof.uprobes.planning.recipes import MAX_STRING_BYTES
+from ebpfprof.uprobes.planning.trace_tables import PC, ProbePoint, TracedFunction, ValueSlot
+from ebpfprof.uprobes.specs import MAX_STRING_BYTES
 
 _BITS = {"int": 32, "uint": 32}
-_UNKNOWN = Slot()
+_UNKNOWN = ValueSlot()
 
 
-class Hit:
+class HitValues:
     """The words that a probe has read, and by their positions the strings behind some."""
 
-    def __init__(self, point: Point, data: bytes, strings: dict[int, bytes]) -> None:
+    def __init__(self, point: ProbePoint, data: bytes, strings: dict[int, bytes]) -> None:
         self._words = memoryview(data).cast("Q")
         self._strings = strings
         self._load_bias = self._words[PC] - point.address
 
-    def text(self, function: Traced, types: tuple[str, ...], slots: list[Slot]) -> str:
+    def text(self, function: TracedFunction, types: tuple[str, ...], slots: list[ValueSlot]) -> str:
         padded = chain(slots, repeat(_UNKNOWN))
         return ", ".join(self._one(function, *each) for each in zip(types, padded, strict=False))
 
-    def _one(self, function: Traced, name: str, slot: Slot) -> str:
+    def _one(self, function: TracedFunction, name: str, slot: ValueSlot) -> str:
         if slot.constant is not None:
             number = slot.constant
         elif 0 <= slot.position < len(self._words):
@@ -45,7 +45,7 @@ class Hit:
                 return self._string(function, number, slot.position)
         return "_"
 
-    def _string(self, function: Traced, address: int, position: int) -> str:
+    def _string(self, function: TracedFunction, address: int, position: int) -> str:
         data = self._strings.get(position)
         length = self._words[position + 1] if function.is_go else MAX_STRING_BYTES
         if not length:

@@ -1,6 +1,7 @@
 """Each stack weighs the time for which threads have waited in it."""
 
 import re
+from collections.abc import Sequence
 from typing import Final
 
 from ebpfprof.capture.options import CaptureOptions
@@ -16,13 +17,99 @@ from ebpfprof.events import (
 )
 from ebpfprof.modes.waits import records
 from ebpfprof.modes.waits.records import IO, RUNNABLE, RUNNING, SLEEPING, STATE_NAMES
-from ebpfprof.modes.waits.thread_times import ThreadTimes
 from ebpfprof.pipeline.counts import StackCounts, StackTrace
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.pipeline.mode import Mode, Units
-from ebpfprof.pipeline.packed_counts import Count
+from ebpfprof.pipeline.packed_counts import Count, Identity, StackParts
 from ebpfprof.profile import model
 from ebpfprof.profile.model import KERNEL_PATH
+from ebpfprof.unwind.outcome import Outcome
+
+
+
+# Samples that fall further short of the truth have missed something. They are not to stand for it.
+_MAX_STRETCH: Final = 2
+_MAX_WEIGHT: Final = 1 << 62  # a damaged capture may add up to anything
+
+
+class _Share:
+    def __init__(self, stack: StackTrace) -> None:
+        self.stack = stack
+        self.samples = 0
+        self.estimate = 0
+
+
+class ThreadTimes:
+    """Samples give the proportions, and BPF's sums give the totals."""
+
+    def __init__(self, stack_counts: StackCounts, owner: Identity) -> None:
+        self.owner = owner  # as last seen
+        self.waiting_in: StackTrace | None = None
+        self.sampled_at = 0
+        self._stack_counts = stack_counts
+        self._credited = [0] * len(STATE_NAMES)
+        self._brief_settled: Sequence[int] = [0] * len(STATE_NAMES)
+        self._shares: list[dict[tuple[Identity, StackParts], _Share]] = [{} for _ in STATE_NAMES]
+
+    def credit(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
+        """Time that is known to have been spent in this stack."""
+        if time or samples:
+            count = self._stack_counts.count_of(stack, STATE_NAMES[state])
+            count.samples += samples
+            count.weight = min(int(count.weight) + time, _MAX_WEIGHT)
+            self._credited[state] += time
+
+    def credit_wait(self, stack: StackTrace, state: int, blocked: int, runnable: int) -> None:
+        """It is one sample, though it may serve two states."""
+        self.credit(stack, state, blocked, int(blocked > 0))
+        self.credit(stack, RUNNABLE, runnable, int(blocked == 0))
+
+    def estimate(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
+        """Time for which a sample stands."""
+        if time:
+            key = (stack.owner, (stack.kernel, stack.sites, stack.outcome, ""))
+            share = self._shares[state].get(key)
+            if share is None:
+                share = self._shares[state][key] = _Share(stack)
+            share.samples += samples
+            share.estimate += time
+
+    def settle(self, spent: Sequence[int], brief: Sequence[int]) -> list[int]:
+        """Makes each state add up to `spent`. Returns the time in each that has no stack."""
+        nowhere = StackTrace(self.owner, b"", b"", Outcome.NOT_CAPTURED, 0)
+        rests = []
+        for state, total in enumerate(spent):
+            open_time = max(total - self._credited[state], 0)
+            brief_time = min(max(brief[state] - self._brief_settled[state], 0), open_time)
+            self._share_out(state, open_time if state == RUNNING else brief_time)
+            rests.append(max(total - self._credited[state], 0))
+            self.credit(nowhere, state, rests[-1], 0)
+        self._brief_settled = brief
+        return rests
+
+    def settle_by_estimates(self) -> list[int]:
+        """The totals never came. Returns what stands in for them."""
+        for state in range(len(STATE_NAMES)):
+            self._share_out(state, self._estimated(state))
+        return self._credited
+
+    def open_stacks(self) -> list[StackTrace]:
+        shared = [share.stack for shares in self._shares for share in shares.values()]
+        return [*shared, self.waiting_in] if self.waiting_in else shared
+
+    def _estimated(self, state: int) -> int:
+        return sum(share.estimate for share in self._shares[state].values())
+
+    def _share_out(self, state: int, time: int) -> None:
+        estimated = self._estimated(state)
+        time = min(time, _MAX_STRETCH * estimated)
+        for share in self._shares[state].values():
+            part = time * share.estimate // estimated
+            self.credit(share.stack, state, part, share.samples)
+            time, estimated = time - part, estimated - share.estimate
+        self._shares[state].clear()
+
+
 
 _MAX_DEPARTED: Final = 1024
 _MAX_OVERDUE: Final = 16384  # about as many as BPF keeps while the ring is full
@@ -32,7 +119,7 @@ _OUR_PROGRAM: Final = re.compile(r"_*bpf_prog")  # compiled, or interpreted
 _SOMEWHERE_IN_KERNEL: Final = model.Location(UNNAMED_KERNEL, None, 0)
 
 
-class Waits:
+class WaitsMode:
     """Counts the states from `first_state` on. The notes are those of modes/waits/records.py."""
 
     def __init__(self, sample_type: str, first_state: int, options: CaptureOptions) -> None:
@@ -59,9 +146,9 @@ class Waits:
             sheet.estimate(stack, RUNNING, sample.weight, 1)
 
     def on_probe_event(self, note: ProbeEvent) -> None:
-        if note.kind == records.NOTE_WAIT and len(note.data) == records.WAIT.size:
+        if note.kind == records.EVENT_WAIT and len(note.data) == records.WAIT.size:
             self._end_wait(note)
-        elif note.kind == records.NOTE_TOTALS and len(note.data) == records.TOTALS.size:
+        elif note.kind == records.EVENT_TOTALS and len(note.data) == records.TOTALS.size:
             self._settle(note)
 
     def on_process_event(self, event: ProcessEvent) -> None:
@@ -154,4 +241,8 @@ def _without_our_frames(stack: list[model.Location]) -> list[model.Location]:
 
 
 def make(options: CaptureOptions) -> Mode:
-    return Waits("off_cpu", RUNNABLE, options)
+    return WaitsMode("off_cpu", RUNNABLE, options)
+
+
+
+

@@ -10,19 +10,19 @@ IO: Final = 3
 CLOSED: Final = 4  # the state of a timesheet that found the ring full
 STATE_NAMES: Final = ("running", "runnable", "sleeping", "io")
 
-NOTE_WAIT: Final = 1
-NOTE_TOTALS: Final = 2
-NOTE_STANDING: Final = 3  # Python's own, at the end of a window: totals, and then an open wait
+EVENT_WAIT: Final = 1
+EVENT_TOTALS: Final = 2
+EVENT_THREAD_STATE: Final = 3  # Python's own, at the end of a window: totals, and then an open wait
 
 # What follows each kind of note.
 WAIT: Final = Struct("<QQQ")  # blocked, runnable, the time in brief waits that it stands for
 TOTALS: Final = Struct("<8Q")  # by state: all the time, and then that in brief waits
 OPEN_WAIT: Final = Struct("<QQQ")  # since when; blocked, runnable
 
-TIMESHEET: Final = Struct(f"<16xII8xq{TOTALS.size}sQQQI36x")
-PERIOD: Final = Struct("<9Q")
+THREAD_TIMES: Final = Struct(f"<16xII8xq{TOTALS.size}sQQQI36x")
+WAIT_CONTROL: Final = Struct("<9Q")
 MOVE: Final = Struct("<QQ")  # time, pid
-SLEEPER: Final = Struct("<QQ")  # SP, and where the thread's own data lies; a sample follows
+BLOCKED_THREAD: Final = Struct("<QQ")  # SP, and where the thread's own data lies; a sample follows
 IOWAIT_FLAG: Final = Struct("<II")  # offset, mask
 PERSONALITY_MARKER: Final = 0x5001A500
-DESK_BYTES: Final = 160
+CPU_STATE_BYTES: Final = 160

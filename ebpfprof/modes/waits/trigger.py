@@ -1,24 +1,38 @@
 """Follows the targets' threads on and off the CPUs, for the modes `offcpu` and `wall`."""
 
+import mmap
 import os
+import struct
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from struct import pack
 
 from ebpfprof.capture import records
 from ebpfprof.capture.cgroups.target import Cgroup
 from ebpfprof.capture.kernel import calibration
+from ebpfprof.capture.kernel.layout import KERNEL_BTF
 from ebpfprof.capture.loaders import Source
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.targets import AllProcesses
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.events import Diagnostics, ProbeEvent, Sample
 from ebpfprof.linux import bpf, perf, procfs
-from ebpfprof.modes.waits import iowait, sched_counts
+from ebpfprof.linux.btf import Btf
+from ebpfprof.modes.waits import records, trigger
 from ebpfprof.modes.waits import records as waits
-from ebpfprof.modes.waits.bpf_thread_times import BpfThreadTimes, read_timesheets
-from ebpfprof.modes.waits.self_ipi import SelfIpi
-from ebpfprof.modes.waits.sleepers import Sleepers, add_kernel_stacks
-from ebpfprof.modes.waits.thread_states import ThreadStates
+from ebpfprof.modes.waits import trigger as sched_counts
+from ebpfprof.modes.waits.threads import (
+    BlockedThreadSampler,
+    BpfThreadTimes,
+    ThreadStates,
+    add_kernel_stacks,
+    read_timesheets,
+)
+from ebpfprof.syscalls import libc
 
 _TRACEPOINTS = {
     "sched_process_exit": "on_exit",  # first, so that no timesheet outlives its thread
@@ -48,28 +62,28 @@ _START, _END, _REFUSED, _INTERVAL, _DOUBLING_SHIFT, _SKIPPED, _PAUSED_AT = range
 _REPAIRED, _HAS_CLOSED = range(7, 9)
 
 
-class Switches(Trigger):
+class WaitsTrigger(Trigger):
     def __init__(self, context: TriggerContext) -> None:
         self._ordered_events, self._target = context.ordered_events, context.target
         self._capacity = 2 * procfs.thread_count() + _SPARE_TIMESHEETS
         programs = context.programs
-        sleeper_bytes = waits.SLEEPER.size + records.SAMPLE_BYTES
+        sleeper_bytes = waits.BLOCKED_THREAD.size + records.SAMPLE_BYTES
         programs.add_maps(
             {
-                "timesheets": (bpf.HASH, 8, waits.TIMESHEET.size, self._capacity),
-                "shared_period": (bpf.ARRAY, 4, waits.PERIOD.size, 1, bpf.MMAPABLE),
+                "timesheets": (bpf.HASH, 8, waits.THREAD_TIMES.size, self._capacity),
+                "shared_period": (bpf.ARRAY, 4, waits.WAIT_CONTROL.size, 1, bpf.MMAPABLE),
                 "shared_sleeper": (bpf.ARRAY, 4, sleeper_bytes, 1, bpf.MMAPABLE),
                 "iowait_flag": (bpf.ARRAY, 4, waits.IOWAIT_FLAG.size, 1, bpf.MMAPABLE),
                 "moves": (bpf.STACK, 0, waits.MOVE.size, _MAX_MOVES),
-                "desks": (bpf.PERCPU_ARRAY, 4, waits.DESK_BYTES, 1),
+                "desks": (bpf.PERCPU_ARRAY, 4, waits.CPU_STATE_BYTES, 1),
                 "doorbells": (bpf.PERF_EVENT_ARRAY, 4, 4, programs.cpu_count),
                 "switch_slots": (bpf.ARRAY, 4, programs.slot_bytes, programs.cpu_count),
             }
         )
-        self._programs = programs.load(_SOURCE, *sched_counts.offsets())
+        self._programs = programs.load(_SOURCE, *sched_counts._sched_stat_offsets())
         self._timesheets_fd = programs.maps["timesheets"]
         self._moves_fd = programs.maps["moves"]
-        period = memoryview(programs.shared("shared_period", waits.PERIOD.size))
+        period = memoryview(programs.shared("shared_period", waits.WAIT_CONTROL.size))
         self._period = context.cleanup.enter_context(
             context.cleanup.enter_context(period).cast("Q")
         )
@@ -77,11 +91,11 @@ class Switches(Trigger):
         self._doorbells = context.cleanup.enter_context(closing(SelfIpi(programs)))
         self._knows_io = bool(programs.layout.task_iowait_bit)
         if not self._knows_io:
-            iowait.calibrate(self._programs)
+            trigger._calibrate_iowait(self._programs)
             flag = programs.shared("iowait_flag", waits.IOWAIT_FLAG.size)
             self._knows_io = bool(waits.IOWAIT_FLAG.unpack_from(flag)[1])
         self._route = calibration.route_to_tasks(self._programs["inspect"])
-        self._sleepers = Sleepers(
+        self._sleepers = BlockedThreadSampler(
             lambda tid: self._run_on_thread("inspect", tid),
             programs.shared("shared_sleeper", sleeper_bytes),
             context,
@@ -238,4 +252,66 @@ class Switches(Trigger):
 
 
 def make(context: TriggerContext) -> Trigger:
-    return Switches(context)
+    return WaitsTrigger(context)
+
+
+
+
+def _calibrate_iowait(programs: dict[str, int]) -> None:
+    usual = libc.personality(records.PERSONALITY_MARKER)
+    if usual < 0:  # seccomp forbids it
+        return
+    with suppress(OSError), ExitStack() as cleanup:
+        cleanup.callback(libc.personality, usual)
+        if bpf.run_program(programs["find_flags"], (0,)):
+            link = bpf.attach_raw_tracepoint("sched_process_exec", programs["find_iowait"])
+            cleanup.callback(os.close, link)
+            subprocess.run([sys.executable, "--version"], capture_output=True, check=False)
+
+
+
+
+def _sched_stat_offsets() -> list[int]:
+    """Of the switch counts, the run time and the run delay, as far as the kernel tells them."""
+    found: list[int] = []
+    with suppress(OSError, LookupError, struct.error):
+        btf = Btf(Path(KERNEL_BTF).read_bytes())
+        switches = btf.offset("task_struct.nvcsw")
+        if btf.offset("task_struct.nivcsw") - switches in (4, 8):
+            found += [switches, btf.offset("task_struct.se.sum_exec_runtime")]
+            found.append(btf.offset("task_struct.sched_info.run_delay"))  # CONFIG_SCHED_INFO
+    return found
+
+
+
+
+_BPF_OUTPUT = 10
+
+
+class SelfIpi:
+    """Nobody listens. A ring that is mapped read-only overwrites itself, and so never fills."""
+
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+        self._hotplug_steps = programs.hotplug_steps()
+        self._events = ExitStack()
+        for cpu in perf.cpus("online"):
+            self._open(cpu)
+
+    def follow_hotplug(self) -> None:
+        before, self._hotplug_steps = self._hotplug_steps, self._programs.hotplug_steps()
+        if before != self._hotplug_steps:
+            self._events.close()
+            for cpu in perf.cpus("online"):
+                with suppress(OSError):  # half way; another step follows
+                    self._open(cpu)
+
+    def close(self) -> None:
+        self._events.close()
+
+    def _open(self, cpu: int) -> None:
+        # Without Flag.WATERMARK, the kernel counts records and not bytes.
+        event = perf.open_event(perf.SOFTWARE, _BPF_OUTPUT, cpu, perf.Flag(0), wakeup_bytes=1)
+        self._events.callback(os.close, event)
+        self._events.enter_context(mmap.mmap(event, 2 * mmap.PAGESIZE, prot=mmap.PROT_READ))
+        bpf.update_element(self._programs.maps["doorbells"], pack("=I", cpu), pack("=I", event))

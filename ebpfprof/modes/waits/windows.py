@@ -5,9 +5,8 @@ from typing import NamedTuple
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import ProbeEvent, Sample, Thread
 from ebpfprof.modes.waits import records
-from ebpfprof.modes.waits.mode import Waits
+from ebpfprof.modes.waits.mode import ThreadTimes, WaitsMode
 from ebpfprof.modes.waits.records import RUNNABLE, STATE_NAMES
-from ebpfprof.modes.waits.thread_times import ThreadTimes
 from ebpfprof.pipeline.counts import StackTrace
 
 
@@ -18,7 +17,7 @@ class _Advance(NamedTuple):
     runnable: int
 
 
-class WaitsInWindows(Waits):
+class WaitsInWindows(WaitsMode):
     """BPF's totals run on, and so do the timesheets': what one window misses, the next gets."""
 
     def __init__(self, options: CaptureOptions) -> None:
@@ -36,11 +35,11 @@ class WaitsInWindows(Waits):
             super().on_sample(sample, stack)
 
     def on_probe_event(self, note: ProbeEvent) -> None:
-        if note.kind == records.NOTE_STANDING:
+        if note.kind == records.EVENT_THREAD_STATE:
             if self._departed.get(note.tid) != note.token:
                 self._settle_so_far(note)
             return
-        if note.kind == records.NOTE_WAIT:
+        if note.kind == records.EVENT_WAIT:
             self._last_wait_ended[note.tid] = note.time
             note.data = self._without_advance(note)
         super().on_probe_event(note)

@@ -15,18 +15,17 @@ from ebpfprof.events import OpenFile
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux.limits import has_room_for_probes
 from ebpfprof.uprobes.attaching.links import Cookies
-from ebpfprof.uprobes.planning.copied import moving_refusal
-from ebpfprof.uprobes.planning.functions import Functions
-from ebpfprof.uprobes.planning.plans import Planner, Probe
-from ebpfprof.uprobes.planning.recipes import RECIPE_BYTES, RECIPE_STRIDE, Recipe
-from ebpfprof.uprobes.planning.sites import oldest_kernel
+from ebpfprof.uprobes.planning.copied_code import moving_refusal
+from ebpfprof.uprobes.planning.functions import FileFunctions
+from ebpfprof.uprobes.planning.sites import Probe, ProbePlanner, oldest_kernel
+from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE, ProbeSpec
 
-MAX_RECIPES = 4096
+MAX_SPECS = 4096
 
 _MAX_FILES_WITHOUT_PROBES = 4096
 
 _Version = tuple[int, ...]
-PlanReturn = Callable[[Functions, int], Probe | None]
+PlanReturn = Callable[[FileFunctions, int], Probe | None]
 
 
 class ProbedFile:
@@ -49,15 +48,15 @@ class ProbedFile:
         self.elf.fd = -1
 
 
-class RecipeBook:
+class SpecTable:
     """The map from which the programs read them. Most probes share a few."""
 
     def __init__(self, memory: mmap) -> None:
         self._memory = memory
-        self._indexes: dict[tuple[Recipe, int], int] = {}
-        self._recipes: list[Recipe] = []
+        self._indexes: dict[tuple[ProbeSpec, int], int] = {}
+        self._recipes: list[ProbeSpec] = []
 
-    def behind(self, cookie: int) -> Recipe:
+    def behind(self, cookie: int) -> ProbeSpec:
         return self._recipes[cookie & 0xFFFFFFFF]
 
     def cookies(self, probes: Mapping[int, Probe], elf: Elf) -> Cookies:
@@ -68,20 +67,20 @@ class RecipeBook:
                 cookies[offset] = number << 32 | self._index(recipe, elf.machine)
         return cookies
 
-    def _index(self, recipe: Recipe, machine: int) -> int:
+    def _index(self, recipe: ProbeSpec, machine: int) -> int:
         if (index := self._indexes.get((recipe, machine))) is None:
-            if len(self._indexes) == MAX_RECIPES:
-                raise BadFileError(f"its probes would be of more than {MAX_RECIPES:,} kinds")
+            if len(self._indexes) == MAX_SPECS:
+                raise BadFileError(f"its probes would be of more than {MAX_SPECS:,} kinds")
             index = self._indexes[recipe, machine] = len(self._indexes)
             self._recipes.append(recipe)
-            start = index * RECIPE_STRIDE
+            start = index * SPEC_STRIDE
             encoded = recipe.encode(BY_ELF_MACHINE[machine], host_arch())
-            self._memory[start : start + RECIPE_BYTES] = encoded
+            self._memory[start : start + SPEC_BYTES] = encoded
         return index
 
 
 class ProbedFiles:
-    def __init__(self, planner: Planner, recipes: RecipeBook, search: DebugSearch) -> None:
+    def __init__(self, planner: ProbePlanner, recipes: SpecTable, search: DebugSearch) -> None:
         self.known: dict[_Version, ProbedFile] = {}
         self.may_download = True  # debug files; not once a target runs unobserved meanwhile
         self._planner = planner
@@ -170,11 +169,13 @@ class ProbedFiles:
         return self.known[version]
 
 
-def functions_in(file: OpenFile, path: str, search: DebugSearch, may_download: bool) -> Functions:
-    return Functions(Tables(Elf(file.fd), search, file.origin), path, may_download)
+def functions_in(
+    file: OpenFile, path: str, search: DebugSearch, may_download: bool
+) -> FileFunctions:
+    return FileFunctions(Tables(Elf(file.fd), search, file.origin), path, may_download)
 
 
-def refusal_in(functions: Functions, settings: str) -> str:
+def refusal_in(functions: FileFunctions, settings: str) -> str:
     """Why nothing in the file can have a probe, if so."""
     elf, host, arch = functions.tables.elf, host_arch(), functions.code.arch
     if elf.machine not in dict(host.kernel.saved_registers):

@@ -11,7 +11,7 @@ from ebpfprof.text import printable
 _MAX_LISTED = 100
 
 
-class Gap(NamedTuple):
+class ProbeGap(NamedTuple):
     pid: int
     file: str
     after: str  # a "fork", a "load", a "pause", a "move" into the target, or an "exit"
@@ -19,7 +19,7 @@ class Gap(NamedTuple):
     failure: str  # why the probes never came, or went; empty if they did
 
 
-def stall_of(paths: Collection[str]) -> str:
+def stall_message(paths: Collection[str]) -> str:
     first, others = next(iter(paths)), f" and {len(paths) - 1:,} more" * (len(paths) > 1)
     return (
         f"cannot read {printable(first)}{others} to set probes: its file system does not answer; "
@@ -27,16 +27,16 @@ def stall_of(paths: Collection[str]) -> str:
     )
 
 
-class Gaps:
+class ProbeGaps:
     def __init__(self) -> None:
         self.lost_probes: set[int] = set()  # processes whose probes went, or may have
         self.stalled: dict[str, None] = {}  # the paths of files that could not be read
-        self._first: list[Gap] = []
+        self._first: list[ProbeGap] = []
         self._closed: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
-        self._longest: Gap | None = None
+        self._longest: ProbeGap | None = None
 
-    def add(self, gap: Gap) -> None:
+    def add(self, gap: ProbeGap) -> None:
         if len(self._first) < _MAX_LISTED:
             self._first.append(gap)
         if gap.failure:
@@ -48,12 +48,12 @@ class Gaps:
 
     def add_loss(self, pid: int, file: str, after: str, failure: str) -> None:
         self.lost_probes.add(pid)
-        self.add(Gap(pid, file, after, 0, failure))
+        self.add(ProbeGap(pid, file, after, 0, failure))
 
     def add_stall(self, pid: int, file: str, after: str) -> None:
         if len(self.stalled) < _MAX_LISTED:
             self.stalled[file] = None
-        self.add(Gap(pid, file, after, 0, "its file system does not answer"))
+        self.add(ProbeGap(pid, file, after, 0, "its file system does not answer"))
 
     def diagnostics(self) -> Diagnostics:
         lines = []
@@ -70,8 +70,11 @@ class Gaps:
             f"Gaps that never closed, because {failure}: {count:,}."
             for failure, count in self._failures.items()
         ]
-        lines += [f"Warning: {stall_of(self.stalled)}."] if self.stalled else []
+        lines += [f"Warning: {stall_message(self.stalled)}."] if self.stalled else []
         count = self._closed.total() + self._failures.total()
         return Diagnostics(
             lines, {"gap_count": count, "gaps": [gap._asdict() for gap in self._first]}
         )
+
+
+stall_of = stall_message  # FORWARD  # noqa  # fmt: skip

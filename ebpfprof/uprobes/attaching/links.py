@@ -2,15 +2,19 @@
 
 import errno
 import os
+import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from struct import Struct, pack
+from typing import NamedTuple
 
 from ebpfprof.capture.loaders import Source
 from ebpfprof.capture.programs import Programs
 from ebpfprof.errors import ProfilerError
-from ebpfprof.linux import bpf, perf
+from ebpfprof.linux import bpf, perf, procfs
 from ebpfprof.linux.limits import has_room_for_probes
+from ebpfprof.uprobes.attaching.files import ProbedFile
+from ebpfprof.uprobes.attaching.links import Cookies, TooManyProbesError, UprobeLinks
 
 Cookies = dict[int, int]  # by file offset
 
@@ -31,7 +35,7 @@ class TooManyProbesError(Exception):
     pass
 
 
-class Links:
+class UprobeLinks:
     """Every probe is tied to a pid, so no other process that has the file is slowed."""
 
     def __init__(self, programs: Programs, source: str, *own_settings: int) -> None:
@@ -167,3 +171,44 @@ def _stub_code(cookie: int, cookies_map: int, program_array: int) -> bytes:
         (0x85, 0x00, 0, 12),
     ]
     return b"".join(_INSTRUCTION.pack(*each) for each in instructions) + _RETURN_0
+
+
+
+
+GONE = "the process ended first"
+TOO_MANY_REMEDY = "choose fewer functions or processes"
+
+
+class Attachment(NamedTuple):
+    descriptors: list[int]
+    since: int
+    failure: str = ""
+    cure: str = ""
+    is_partial: bool = False  # as in a pause
+
+
+_LEADERLESS = Attachment(
+    [],
+    0,
+    "the kernel ties probes to a main thread, and that has exited",
+    "start the program under ebpfprof",
+)
+
+
+def attach(links: UprobeLinks, pid: int, file: ProbedFile, cookies: Cookies) -> Attachment:
+    try:
+        descriptors = links.attach(file.fd, pid, cookies) if cookies else []
+        now = time.monotonic_ns()
+        if not procfs.is_leaderless(pid):
+            return Attachment(descriptors, now, is_partial=len(cookies) < len(file.cookies))
+        links.detach(descriptors)
+        return _LEADERLESS
+    except ProcessLookupError:
+        return _LEADERLESS if procfs.is_leaderless(pid) else Attachment([], 0, GONE)
+    except TooManyProbesError as error:
+        return Attachment([], 0, str(error), TOO_MANY_REMEDY)
+    except OSError as error:
+        is_denied = isinstance(error, PermissionError)
+        cure = "run with sudo" if is_denied else "try a copy on a local file system"
+        failure = f"the kernel refused to probe {file.path} ({error.strerror})"
+        return Attachment([], 0, failure, cure)

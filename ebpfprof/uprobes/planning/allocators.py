@@ -6,19 +6,26 @@ from itertools import count
 from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.uprobes.planning.flow import exits_by_flow
-from ebpfprof.uprobes.planning.functions import Function, Functions
-from ebpfprof.uprobes.planning.plans import Plan, Probe, unwinders
-from ebpfprof.uprobes.planning.recipes import (
+from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
+from ebpfprof.uprobes.planning.sites import (
+    Exit,
+    ExitKind,
+    Probe,
+    ProbePlan,
+    ProbeSites,
+    exits_by_flow,
+    probe_sites_of,
+    unwinder_entries,
+)
+from ebpfprof.uprobes.specs import (
     ALLOCATING,
-    Action,
-    Recipe,
-    Value,
+    FetchArg,
+    ProbeAction,
+    ProbeSpec,
     argument,
     constant,
     return_address,
 )
-from ebpfprof.uprobes.planning.sites import Exit, ExitKind, Sites, sites_of
 
 _MAX_EXITS = 256
 # Their new and delete only call malloc and free, and a hit less is a third of the cost.
@@ -67,50 +74,50 @@ class AllocatorPlanner:
         self.refusal = ""  # the first reason for an allocator to have no probe at all
         self._numbers = count()
 
-    def plan(self, functions: Functions, refusal: str) -> Plan:
+    def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
         name = os.path.basename(functions.path)
         found = {} if name.startswith(_WRAPPING_LIBRARIES + _LOADERS) else functions.named(_NAMES)
         if refusal:
             self.refusal = self.refusal or (f"{name}: {refusal}" if found else "")
-            return Plan({})
+            return ProbePlan({})
         file = _FilePlan(functions, self._numbers)
         for symbol, versions in found.items():
             for function in versions:
-                sites = sites_of(function, functions)
+                sites = probe_sites_of(function, functions)
                 if reason := sites.refusal or file.add(_NAMES[symbol], sites):
                     self.shortfalls[f"{function.name} ({name})"] = reason
                 if sites.refusal and not self.refusal:
                     self.refusal = f"{function.name} in {name}: {sites.refusal}"
         if any(probe.recipe.action in ALLOCATING for probe in file.entries.values()):
             self.probed.append(functions.path)
-        abandon = Probe(0, Recipe(Action.ABANDON))
-        others = {entry: abandon for _, entry in unwinders(functions)}
+        abandon = Probe(0, ProbeSpec(ProbeAction.ABANDON))
+        others = {entry: abandon for _, entry in unwinder_entries(functions)}
         entries = dict(sorted(file.entries.items(), key=lambda entry: _turn(entry[1].recipe)))
-        return Plan(others | file.exits | entries, is_auxiliary=not entries)
+        return ProbePlan(others | file.exits | entries, is_auxiliary=not entries)
 
 
-def _turn(recipe: Recipe) -> tuple[bool, bool]:
+def _turn(recipe: ProbeSpec) -> tuple[bool, bool]:
     """Probes are set one by one. Those that see a block go come before those that see it come."""
     return recipe.action in ALLOCATING, not recipe.may_release_memory()
 
 
 class _FilePlan:
-    def __init__(self, functions: Functions, numbers: "count[int]") -> None:
+    def __init__(self, functions: FileFunctions, numbers: "count[int]") -> None:
         self.entries: dict[int, Probe] = {}
         self.exits: dict[int, Probe] = {}
         self._functions = functions
         self._arch = functions.code.arch
         self._numbers = numbers
 
-    def add(self, symbol: str, sites: Sites) -> str:
+    def add(self, symbol: str, sites: ProbeSites) -> str:
         """Returns why its results cannot be seen, if they matter and cannot."""
         arch, doubt = self._arch, ""
         if sites.entry in self.entries:
             return doubt
         if symbol == "munmap":
-            recipe = Recipe(Action.UNMAP, (argument(arch, 0), argument(arch, 1)))
+            recipe = ProbeSpec(ProbeAction.UNMAP, (argument(arch, 0), argument(arch, 1)))
         elif symbol in _RELEASERS:
-            recipe = Recipe(Action.FREE, (argument(arch, 0),))
+            recipe = ProbeSpec(ProbeAction.FREE, (argument(arch, 0),))
         else:
             exits = None if sites.doubt else self._exits_of(sites)
             if exits is None or sites.entry in exits:
@@ -123,7 +130,7 @@ class _FilePlan:
         self.entries[sites.entry] = Probe(next(self._numbers), recipe)
         return doubt
 
-    def _exits_of(self, sites: Sites) -> dict[int, Probe] | None:
+    def _exits_of(self, sites: ProbeSites) -> dict[int, Probe] | None:
         """Wherever a call ends, tail calls followed. None if some such place can have no probe."""
         probes: dict[int, Probe] = {}
         waiting, seen = list(sites.exits), set()
@@ -144,7 +151,7 @@ class _FilePlan:
                 probes[exit_.address] = Probe(0, _exit_recipe(self._arch, exit_, is_filling))
         return probes
 
-    def _callee(self, exit_: Exit) -> Function | None:
+    def _callee(self, exit_: Exit) -> ElfFunction | None:
         if exit_.target:
             return self._functions.covering(exit_.target)
         # A library calls its own exported functions through its PLT.
@@ -152,37 +159,37 @@ class _FilePlan:
         own = self._functions.named([name]).get(name, []) if name else []
         return own[0] if len(own) == 1 else None
 
-    def _beyond(self, exit_: Exit, callee: Function | None) -> Sequence[Exit] | None:
+    def _beyond(self, exit_: Exit, callee: ElfFunction | None) -> Sequence[Exit] | None:
         if callee is None:
             return exits_by_flow(exit_.target, self._functions) if exit_.target else None
-        sites = sites_of(callee, self._functions)
+        sites = probe_sites_of(callee, self._functions)
         return sites.exits if sites.is_certain else None
 
 
-def _entry_recipe(arch: Arch, symbol: str, is_seen: bool) -> Recipe:
+def _entry_recipe(arch: Arch, symbol: str, is_seen: bool) -> ProbeSpec:
     """The operands are in the order of bpf/recipes.h."""
 
-    def given(position: int | None, otherwise: int = 0) -> Value:
+    def given(position: int | None, otherwise: int = 0) -> FetchArg:
         return constant(otherwise) if position is None else argument(arch, position)
 
     caller, none, one = return_address(arch), constant(0), constant(1)
     if symbol == "mremap":  # it does not say what it moves, which is hardly ever a file
         anything = constant(-1)
         operands = (caller, given(2), one, given(0), given(1), anything, anything, none)
-        return Recipe(Action.MAP_MEMORY, operands)
+        return ProbeSpec(ProbeAction.MAP_MEMORY, operands)
     if symbol in _MAPPERS:
         operands = (caller, given(1), one, none, none, given(2), given(3), given(0))
-        return Recipe(Action.MAP_MEMORY, operands)
+        return ProbeSpec(ProbeAction.MAP_MEMORY, operands)
     size, items, old_block, result_address = _ALLOCATORS[symbol]
-    return Recipe(
-        Action.ALLOCATE if is_seen else Action.ALLOCATE_UNSEEN,
+    return ProbeSpec(
+        ProbeAction.ALLOCATE if is_seen else ProbeAction.ALLOCATE_UNSEEN,
         (caller, given(size), given(items, 1), given(old_block), given(result_address)),
     )
 
 
-def _exit_recipe(arch: Arch, exit_: Exit, returns_its_argument: bool) -> Recipe:
+def _exit_recipe(arch: Arch, exit_: Exit, returns_its_argument: bool) -> ProbeSpec:
     if exit_.kind is ExitKind.RETURN:
-        return Recipe(Action.RETURN, (Value(arch.calling.result),), exit_.sp_offset)
+        return ProbeSpec(ProbeAction.RETURN, (FetchArg(arch.calling.result),), exit_.sp_offset)
     if returns_its_argument:
-        return Recipe(Action.RETURN, (argument(arch, 0),), exit_.sp_offset)
-    return Recipe(Action.DETOUR, (), exit_.sp_offset)
+        return ProbeSpec(ProbeAction.RETURN, (argument(arch, 0),), exit_.sp_offset)
+    return ProbeSpec(ProbeAction.DETOUR, (), exit_.sp_offset)

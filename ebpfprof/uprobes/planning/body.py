@@ -3,20 +3,22 @@
 from bisect import bisect_left
 from itertools import islice
 
-from ebpfprof.arch.instructions.effects import Flow
+from ebpfprof.arch.instructions.effects import CALLS, Flow
 from ebpfprof.arch.scanning.scanner import Instructions, Transfer
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.uprobes.planning.code import MAX_FUNCTION_BYTES, Code
+from ebpfprof.uprobes.planning.body import FunctionBody
+from ebpfprof.uprobes.planning.code import MAX_FUNCTION_BYTES, FileCode
+from ebpfprof.uprobes.planning.functions import CodeRange, FunctionSymbols
 
 _MAX_PARTS = 64
 
 
-class DoubtError(Exception):
+class UncertainCodeError(Exception):
     """Why a function's exits cannot be probed, as a phrase about it."""
 
 
-class Body:
-    def __init__(self, code: Code, start: int) -> None:
+class FunctionBody:
+    def __init__(self, code: FileCode, start: int) -> None:
         self._code = code
         self.start = start
         self.parts: list[tuple[int, int]] = []
@@ -33,9 +35,9 @@ class Body:
         """Takes in one more part, and returns its transfers."""
         size = end - start + sum(last - first for first, last in self.parts)
         if size > MAX_FUNCTION_BYTES or len(self.parts) == _MAX_PARTS:
-            raise DoubtError("it is too large")
+            raise UncertainCodeError("it is too large")
         if any(start < last and first < end for first, last in self.parts):
-            raise DoubtError("its parts overlap")
+            raise UncertainCodeError("its parts overlap")
         instructions = self._code.instructions(start, end)
         transfers = self._code.scanner.transfers(instructions)
         self.parts.append((start, end))
@@ -50,7 +52,7 @@ class Body:
             ends = (address + len(code) for address, code in instructions.items())
             self._run_ends += [address for address in ends if address not in instructions]
         else:
-            raise DoubtError("it holds bytes that are no known instruction")
+            raise UncertainCodeError("it holds bytes that are no known instruction")
         return transfers
 
     def add_opening(self) -> None:
@@ -65,17 +67,19 @@ class Body:
     def check_flow(self) -> None:
         """Raises DoubtError unless control stays on the instructions as they were split."""
         if any(target in self for target in self.jump_targets - self.instructions.keys()):
-            raise DoubtError("it jumps into the middle of an instruction, or into data")
+            raise UncertainCodeError("it jumps into the middle of an instruction, or into data")
         for call in self.transfers:
             # i386 calls the next instruction to learn its address.
             is_inner = call.flow is Flow.CALL and call.target not in (None, self.start, call.end)
             if is_inner and (call.target or 0) in self:
-                raise DoubtError("it calls into its own body")
+                raise UncertainCodeError("it calls into its own body")
 
     def check_ends(self) -> None:
         for end in self._run_ends:
             if end not in self.instructions and self._runs_on_to(end):
-                raise DoubtError("it may run into data" if end in self else "it runs off its end")
+                raise UncertainCodeError(
+                    "it may run into data" if end in self else "it runs off its end"
+                )
 
     def check_for_data(self) -> None:
         """An address that it takes of itself is a label's only if code leads there as well."""
@@ -86,7 +90,7 @@ class Body:
                 address - offset in self.instructions for offset in range(4)
             )
             if not is_known_data and not self._is_label(address):
-                raise DoubtError("it may hold data among its instructions")
+                raise UncertainCodeError("it may hold data among its instructions")
 
     def check_reached(self, exits: list[int]) -> None:
         """What no direct jump leads to is code only if a switch or an exception can lead there."""
@@ -99,7 +103,7 @@ class Body:
         spare = {each.end for each in reached.values()} if self._code.scanner.alignment > 1 else ()
         returns = {each.address for each in self.transfers if each.flow is Flow.RETURN}
         if set(exits) - reached.keys() - returns.intersection(spare):
-            raise DoubtError("nothing leads to some of its code, which may be data")
+            raise UncertainCodeError("nothing leads to some of its code, which may be data")
 
     def _reached(self) -> dict[int, Transfer]:
         reached: dict[int, Transfer] = {}
@@ -138,3 +142,145 @@ class Body:
             if len(self.instructions.get(address - size, b"")) == size:
                 return address - size
         return None
+
+
+
+
+_MAX_PEEKED_BYTES = 4096
+
+
+class ColdPartFinder:
+    def __init__(self, body: FunctionBody, catalog: FunctionSymbols, code: FileCode) -> None:
+        self._body = body
+        self._catalog = catalog
+        self._code = code
+
+    def add_parts(self) -> None:
+        pending, asked = self._outward(self._body.transfers) + self._unseen(), set()
+        while pending:
+            self._body.parse_budget.tick()
+            address = pending.pop()
+            if address in asked or address in self._body or self._code.stub_at(address):
+                continue
+            asked.add(address)
+            extent = self._catalog.covering(address)
+            if self._is_veneer(address):
+                self._body.add(address, address + self._code.scanner.veneer_bytes)
+            elif extent and extent.start < extent.end and self._is_part(extent, address):
+                pending += self._outward(self._body.add(extent.start, extent.end))
+
+    def _outward(self, transfers: list[Transfer]) -> list[int]:
+        """Leaves out millicode, which has a frame at its start as a part does."""
+        return [
+            jump.target
+            for jump in transfers
+            if jump.flow is Flow.JUMP
+            and jump.target is not None
+            and jump.target not in self._body.instructions
+            and not self._code.scanner.through_helper(jump, self._code.read)
+        ]
+
+    def _unseen(self) -> list[int]:
+        """Where a part may be to which only a switch or an exception leads."""
+        start = self._body.start
+        has_switch = any(each.flow is Flow.COMPUTED_JUMP for each in self._body.transfers)
+        if not has_switch and not self._code.has_landing_pads(start):
+            return []
+        following = self._next_described()
+        return self._catalog.cold_starts(start) if following is None else [following]
+
+    def _is_veneer(self, address: int) -> bool:
+        """It runs an instruction that the linker has taken out, and jumps back behind the gap."""
+        size = self._code.scanner.veneer_bytes
+        return size > 0 and any(
+            back.flow is Flow.JUMP and back.end == address + size and self._is_inner(back.target)
+            for back in self._transfers(address, address + size)
+        )
+
+    def _is_part(self, extent: CodeRange, entered_at: int) -> bool:
+        if extent.aliases:
+            return extent.is_cold
+        # No function starts with a frame, or jumps into the middle of the one that jumps to it.
+        if self._code.frames.is_up_by_tables(extent.start):
+            return True
+        # A part lies below its function; a neighbour above may just share its tail.
+        is_below = extent.start < self._body.start
+        is_jumped_to = entered_at in self._body.jump_targets
+        if is_below and is_jumped_to and extent.start == self._next_described():
+            return True
+        if not is_below and not is_jumped_to:
+            return False
+        peeked = self._transfers(extent.start, min(extent.end, extent.start + _MAX_PEEKED_BYTES))
+        return any(back.flow is Flow.JUMP and self._is_inner(back.target) for back in peeked)
+
+    def _next_described(self) -> int | None:
+        return self._code.next_in_unwind_table(self._body.start)
+
+    def _is_inner(self, address: int | None) -> bool:
+        return address != self._body.start and address in self._body.instructions
+
+    def _transfers(self, start: int, end: int) -> list[Transfer]:
+        return self._code.scanner.transfers(self._code.instructions(start, end))
+
+
+
+
+_MAX_STEPS = 16
+_MAX_STACK_CHECKS = 2  # a huge frame has a second, against wrapping around
+
+
+def find_entry(start: int, body: FunctionBody, code: FileCode) -> int | None:
+    """Past any padding, since the kernel emulates the usual next instruction and steps that.
+
+    It stays ahead of a loop's head, which would fire it on each round.
+    """
+    address, fallback, scanner = start, None, code.scanner
+    for _ in range(_MAX_STEPS):
+        instruction = body.instructions.get(address)
+        if instruction is None or (address != start and address in body.jump_targets):
+            break
+        is_padding = scanner.is_padding(instruction)
+        can_probe = can_probe_at(address, body, code)
+        if can_probe and not is_padding:
+            return address
+        if can_probe and fallback is None:
+            fallback = address
+        if not is_padding and (fallback is not None or not scanner.spares_arguments(instruction)):
+            break
+        address += len(instruction)
+    return fallback
+
+
+def can_probe_at(address: int, body: FunctionBody, code: FileCode) -> bool:
+    """Whether a probe on this instruction is safe, and fires each time that it is reached."""
+    if code.may_have_shadow_stack and _is_call(body, address):
+        return False  # older kernels push nothing there, so the callee's return faults
+    instruction = body.instructions[address]
+    return code.scanner.can_probe(instruction) and code.scanner.always_fires(instruction)
+
+
+def after_stack_check(body: FunctionBody) -> int:
+    """A Go function that finds its stack too small has it grown, and then starts again."""
+    address = body.start
+    for _ in range(_MAX_STACK_CHECKS):
+        check = body.next_transfer(address)
+        if check is None or not check.is_conditional or check.target is None:
+            break
+        if _grows_stack(body, check.target):
+            address = check.end
+        elif _grows_stack(body, check.end):
+            address = check.target
+        else:
+            break
+    return address
+
+
+def _is_call(body: FunctionBody, address: int) -> bool:
+    transfer = body.next_transfer(address)
+    return transfer is not None and transfer.address == address and transfer.flow in CALLS
+
+
+def _grows_stack(body: FunctionBody, address: int) -> bool:
+    call = body.next_transfer(address) if address in body else None
+    jump = body.next_transfer(call.end) if call and call.flow is Flow.CALL else None
+    return jump is not None and jump.flow is Flow.JUMP and jump.target == body.start

@@ -5,84 +5,100 @@ from typing import NamedTuple
 
 from ebpfprof import fs
 from ebpfprof.binary.elf import Elf
-from ebpfprof.uprobes.planning import clones
-from ebpfprof.uprobes.planning.callers import caller_at, return_sites, returns_of
-from ebpfprof.uprobes.planning.copied import CopiedCode
-from ebpfprof.uprobes.planning.debug_info import Instance
-from ebpfprof.uprobes.planning.dwarf.parameters import Kind
-from ebpfprof.uprobes.planning.functions import Function, Functions
-from ebpfprof.uprobes.planning.hosts import Hosts
-from ebpfprof.uprobes.planning.inlined import inlined_entry
-from ebpfprof.uprobes.planning.matches import Chooser, Match, Matches
-from ebpfprof.uprobes.planning.patterns import Pattern
-from ebpfprof.uprobes.planning.plans import Plan, Probe, unwinders
-from ebpfprof.uprobes.planning.points import Copy, Point, Slot, Traced, TraceTables
-from ebpfprof.uprobes.planning.recipes import MAX_OPERANDS, Action, Recipe, Value, return_address
-from ebpfprof.uprobes.planning.signatures import (
+from ebpfprof.uprobes.planning import patterns as clones
+from ebpfprof.uprobes.planning.copied_code import CopiedCode
+from ebpfprof.uprobes.planning.dwarf.inlining import FunctionInstance
+from ebpfprof.uprobes.planning.dwarf.parameters import TypeKind
+from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
+from ebpfprof.uprobes.planning.inner_sites import (
+    EnclosingFunctions,
+    caller_at,
+    inlined_entry,
+    return_sites,
+    returns_of,
+)
+from ebpfprof.uprobes.planning.matches import Chooser, FunctionMatch, FunctionMatcher
+from ebpfprof.uprobes.planning.patterns import (
     Argument,
+    FunctionPattern,
     Signature,
     by_abi,
     result_values,
     types_of,
 )
-from ebpfprof.uprobes.planning.sites import ExitKind, Sites, sites_of
+from ebpfprof.uprobes.planning.sites import (
+    ExitKind,
+    Probe,
+    ProbePlan,
+    ProbeSites,
+    probe_sites_of,
+    unwinder_entries,
+)
+from ebpfprof.uprobes.planning.trace_tables import (
+    FunctionCopy,
+    ProbePoint,
+    TracedFunction,
+    TraceTables,
+    ValueSlot,
+)
+from ebpfprof.uprobes.specs import MAX_FETCH_ARGS, FetchArg, ProbeAction, ProbeSpec, return_address
 
 _TAIL_CALLS = (ExitKind.TAIL_CALL, ExitKind.COMPUTED)
 _MAX_DESCRIBED_RECIPES = 2048  # half of all that there is room for
 
 
-class Selection(NamedTuple):
-    patterns: Sequence[Pattern]
+class TraceSelection(NamedTuple):
+    patterns: Sequence[FunctionPattern]
     arguments: Sequence[Signature] = ()
     results: Sequence[Signature] = ()
     choose: Chooser | None = None
 
 
-class Limits(NamedTuple):
+class ProbeLimits(NamedTuple):
     """On probes in one file."""
 
     return_sites: int = 1024
     inlined: int = 50_000
 
 
-FOR_SINGLE_PROBES = Limits(return_sites=32, inlined=1000)
+FOR_SINGLE_PROBES = ProbeLimits(return_sites=32, inlined=1000)
 
 
 class CallPlanner:
-    def __init__(self, selection: Selection, tell: Callable[[str], None]) -> None:
+    def __init__(self, selection: TraceSelection, tell: Callable[[str], None]) -> None:
         self.selection = selection
         self.tell = tell
-        self.limits = Limits()
+        self.limits = ProbeLimits()
         with_parameters = bool(selection.arguments or selection.results)
-        self.matches = Matches(selection.patterns, with_parameters, selection.choose)
+        self.matches = FunctionMatcher(selection.patterns, with_parameters, selection.choose)
         self.tables = TraceTables()
         self.traced = self.tables.traced
         self.with_tail_calls: set[str] = set()  # symbols that other files may call
-        self.described: set[Recipe] = set()  # those whose arguments are where DWARF says
+        self.described: set[ProbeSpec] = set()  # those whose arguments are where DWARF says
         self._copied: dict[tuple[str, int, str], CopiedCode] = {}
 
-    def plan(self, functions: Functions, refusal: str) -> Plan:
+    def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
         matches = self.matches.among(functions)
         if refusal:
             for match in matches:
                 self.add(match, functions).refusal = refusal
-            return Plan({})
+            return ProbePlan({})
         file = _FilePlan(self, functions)
         has_probes = file.trace(matches)
         file.watch_unwinders()
-        return Plan(file.probes(), not has_probes, file.return_probes())
+        return ProbePlan(file.probes(), not has_probes, file.return_probes())
 
-    def return_probe(self, functions: Functions, address: int) -> Probe | None:
+    def return_probe(self, functions: FileFunctions, address: int) -> Probe | None:
         """For a return address that a hit has told. None if no probe can go there."""
         elf = functions.tables.elf
         key = functions.path, elf.size, elf.build_id
         functions.copied = self._copied[key] = self._copied.get(key) or functions.copied
-        caller = caller_at(address, Hosts(functions), functions)
+        caller = caller_at(address, EnclosingFunctions(functions), functions)
         return _FilePlan(self, functions).return_probe(address, caller) if caller else None
 
-    def add(self, match: Match, functions: Functions) -> Traced:
+    def add(self, match: FunctionMatch, functions: FileFunctions) -> TracedFunction:
         is_go = any(function.is_go for function, _ in match.out_of_line)
-        traced = Traced(len(self.traced), match.name, functions.path, match.start, is_go)
+        traced = TracedFunction(len(self.traced), match.name, functions.path, match.start, is_go)
         traced.source = match.source
         self.traced.append(traced)
         return traced
@@ -92,17 +108,17 @@ class CallPlanner:
 
 
 class _FilePlan:
-    def __init__(self, planner: CallPlanner, functions: Functions) -> None:
+    def __init__(self, planner: CallPlanner, functions: FileFunctions) -> None:
         self._planner = planner
         self._functions = functions
         self._arch = functions.code.arch
-        self._points: dict[int, Point] = {}
-        self._entered: dict[Copy, tuple[Function, Sites]] = {}
-        self._arguments: dict[Copy, list[Argument]] = {}
-        self._described: set[Point] = set()
+        self._points: dict[int, ProbePoint] = {}
+        self._entered: dict[FunctionCopy, tuple[ElfFunction, ProbeSites]] = {}
+        self._arguments: dict[FunctionCopy, list[Argument]] = {}
+        self._described: set[ProbePoint] = set()
         self._constants: Elf | None = None
 
-    def trace(self, matches: list[Match]) -> bool:
+    def trace(self, matches: list[FunctionMatch]) -> bool:
         traced = [(self._add(match), match) for match in matches]
         refusals = {
             function: [self._enter(function, *each) for each in match.out_of_line]
@@ -112,7 +128,7 @@ class _FilePlan:
             self._leave(copy, sites)
         self._mark_tail_calls()
 
-        hosts, room = Hosts(self._functions), self._planner.limits.inlined
+        hosts, room = EnclosingFunctions(self._functions), self._planner.limits.inlined
         inlined = [(at, f, c) for f, match in traced for c in match.inlined for at in c.entries]
         for number, (at, function, instance) in enumerate(sorted(inlined, key=lambda e: e[0])):
             is_probed = number < room and self._enter_inlined(function, instance, at, hosts)
@@ -126,7 +142,7 @@ class _FilePlan:
 
     def watch_unwinders(self) -> None:
         """A hit tells how long the frames that are about to be left have lasted."""
-        for function, entry in unwinders(self._functions):
+        for function, entry in unwinder_entries(self._functions):
             self._point(entry, function).is_unwinder = True
 
     def probes(self) -> dict[int, Probe]:
@@ -148,13 +164,16 @@ class _FilePlan:
 
         Like those on return sites, these probes are removed once they have been hit often.
         """
-        jumps: dict[int, list[Point]] = {}
+        jumps: dict[int, list[ProbePoint]] = {}
         for point in self._points.values():
             copy, exit_ = point.copy, point.exit
             if copy and copy.start in starts and exit_ and exit_.kind is ExitKind.TAIL_CALL:
                 jumps.setdefault(exit_.target, []).append(point)
         probes: dict[int, Probe] = {}
-        hosts, call_bytes = Hosts(self._functions), self._functions.code.scanner.pushed_by_call
+        hosts, call_bytes = (
+            EnclosingFunctions(self._functions),
+            self._functions.code.scanner.pushed_by_call,
+        )
         for target in [target for target in jumps if target and target not in self._points][:room]:
             exits = returns_of(target, hosts, self._functions)
             addresses = [each.address for each in exits]
@@ -163,16 +182,16 @@ class _FilePlan:
             for jump in jumps[target]:
                 jump.callee_returns = addresses
             for each in exits:
-                point = Point(each.address, False, call_bytes)
+                point = ProbePoint(each.address, False, call_bytes)
                 point.exit = each
-                probes[each.address] = self._probe(point, Action.REPORT_RETURN)
+                probes[each.address] = self._probe(point, ProbeAction.REPORT_RETURN)
         return probes
 
-    def return_probe(self, address: int, caller: Function) -> Probe:
-        point = Point(address, caller.is_go, self._functions.code.scanner.pushed_by_call)
-        return self._probe(point, Action.REPORT_RETURN)
+    def return_probe(self, address: int, caller: ElfFunction) -> Probe:
+        point = ProbePoint(address, caller.is_go, self._functions.code.scanner.pushed_by_call)
+        return self._probe(point, ProbeAction.REPORT_RETURN)
 
-    def _add(self, match: Match) -> Traced:
+    def _add(self, match: FunctionMatch) -> TracedFunction:
         traced, selection = self._planner.add(match, self._functions), self._planner.selection
         traced.word_size = self._arch.word_size
         traced.argument_types = types_of(match.names, selection.arguments)
@@ -183,22 +202,27 @@ class _FilePlan:
             traced.constants = self._constants
         return traced
 
-    def _point(self, address: int, function: Function) -> Point:
+    def _point(self, address: int, function: ElfFunction) -> ProbePoint:
         call_bytes = self._functions.code.scanner.pushed_by_call
-        return self._points.setdefault(address, Point(address, function.is_go, call_bytes))
+        return self._points.setdefault(address, ProbePoint(address, function.is_go, call_bytes))
 
-    def _enter(self, traced: Traced, function: Function, instance: Instance | None) -> str:
+    def _enter(
+        self, traced: TracedFunction, function: ElfFunction, instance: FunctionInstance | None
+    ) -> str:
         """Returns why it has no probe, if so."""
-        sites = sites_of(function, self._functions)
+        sites = probe_sites_of(function, self._functions)
         if sites.refusal or sites.entry in self._points:
             return sites.refusal or "it begins where another function does"
-        copy, changes = Copy(traced, function.start, sites), clones.changes(function.name)
+        copy, changes = (
+            FunctionCopy(traced, function.start, sites),
+            clones.clone_changes(function.name),
+        )
         copy.aliases, copy.has_result = function.aliases, changes <= {"constprop", "specialized"}
         if function.name != traced.name:
             traced.clones += 1
             copy.is_part = "part" in changes
             copy.is_counted = not (copy.is_part and instance)
-        if instance and instance.prototype and instance.prototype.result.kind is Kind.FLOAT:
+        if instance and instance.prototype and instance.prototype.result.kind is TypeKind.FLOAT:
             copy.has_result = False
         traced.doubt = traced.doubt or sites.doubt
         point = self._point(sites.entry, function)
@@ -210,7 +234,9 @@ class _FilePlan:
             self._arguments[copy] = by_abi(self._arch, traced.argument_types, function.is_go)
         return ""
 
-    def _enter_inlined(self, traced: Traced, instance: Instance, at: int, hosts: Hosts) -> bool:
+    def _enter_inlined(
+        self, traced: TracedFunction, instance: FunctionInstance, at: int, hosts: EnclosingFunctions
+    ) -> bool:
         traced.inlined += 1
         traced.may_lack_repeats |= not instance.has_entry
         if (host := hosts.around(at)) is None:
@@ -219,24 +245,26 @@ class _FilePlan:
         address = inlined_entry(at, instance, body, self._functions.code)
         if address is None:
             return False
-        copy, point = Copy(traced, address, None), self._point(address, function)
+        copy, point = FunctionCopy(traced, address, None), self._point(address, function)
         point.inlined.append(copy)
         if instance.entries.count(at) == 1 and address >= at and not function.is_go:
             self._describe(copy, instance, point, follows_abi=False)
         return True
 
-    def _describe(self, copy: Copy, instance: Instance, point: Point, follows_abi: bool) -> None:
+    def _describe(
+        self, copy: FunctionCopy, instance: FunctionInstance, point: ProbePoint, follows_abi: bool
+    ) -> None:
         count = len(copy.function.argument_types)
         if count and instance.prototype:
-            from ebpfprof.uprobes.planning.locations import Locations  # noqa: PLC0415 - pyelftools is slow
+            from ebpfprof.uprobes.planning.locations import ArgumentLocator  # noqa: PLC0415 - pyelftools is slow
 
             code, is_entry = self._functions.code, not copy.is_inlined
-            locations = Locations(code, instance.prototype, point.address, is_entry)
+            locations = ArgumentLocator(code, instance.prototype, point.address, is_entry)
             self._arguments[copy] = locations.arguments(count, follows_abi)
             if not follows_abi:
                 self._described.add(point)
 
-    def _leave(self, copy: Copy, sites: Sites) -> None:
+    def _leave(self, copy: FunctionCopy, sites: ProbeSites) -> None:
         points = (self._points.get(exit_.address) for exit_ in sites.exits)
         if any(point and point.copy is not copy for point in points):
             copy.function.doubt = copy.doubt = "it shares code with another function"
@@ -248,7 +276,7 @@ class _FilePlan:
     def _mark_tail_calls(self) -> None:
         """Not those that only lead to traced functions, whose own probes see the end."""
         timed = {copy.start: copy for copy in self._entered if not copy.doubt}
-        callers: dict[int, list[Copy]] = {}
+        callers: dict[int, list[FunctionCopy]] = {}
         for copy in timed.values():
             for exit_ in self._entered[copy][1].exits:
                 if exit_.kind in _TAIL_CALLS:
@@ -261,18 +289,23 @@ class _FilePlan:
                 copy.has_tail_calls = True
                 waiting.append(copy.start)
 
-    def _probe(self, point: Point, action: Action) -> Probe:
+    def _probe(self, point: ProbePoint, action: ProbeAction) -> Probe:
         arch, exit_, points = self._arch, point.exit, self._planner.tables.points
-        values = [Value(arch.pc)]
-        if action is Action.REPORT_WITH_CALLER:
+        values = [FetchArg(arch.pc)]
+        if action is ProbeAction.REPORT_WITH_CALLER:
             values.append(return_address(arch))
         if point.is_go and (goroutine := arch.calling.goroutine) >= 0:
             # Go moves stacks, and goroutines between threads. What lasts is the depth.
             point.goroutine_value = len(values)
-            values += [Value(goroutine), Value(goroutine, -1, 1, arch.word_size, is_memory=True)]
+            values += [
+                FetchArg(goroutine),
+                FetchArg(goroutine, -1, 1, arch.word_size, is_memory=True),
+            ]
         if exit_ and (exit_.condition >= 0 or exit_.operand):
             point.exit_value = len(values)
-            values.append(Value(*exit_.operand) if exit_.operand else Value(arch.calling.flags))
+            values.append(
+                FetchArg(*exit_.operand) if exit_.operand else FetchArg(arch.calling.flags)
+            )
         # Any probe but an entry's may lie at a return site.
         results = self._planner.selection.results
         if results and (not point.is_entry or (exit_ and exit_.kind is ExitKind.RETURN)):
@@ -286,27 +319,34 @@ class _FilePlan:
             for copy in [point.copy, *point.inlined] if point.is_entry else point.inlined:
                 if copy in self._arguments:
                     copy.arguments = _slots(copy.function, self._arguments[copy], values)
-        recipe = Recipe(action, tuple(values), exit_.sp_offset if exit_ else 0)
+        recipe = ProbeSpec(action, tuple(values), exit_.sp_offset if exit_ else 0)
         if point in self._described:
             described.add(recipe)
         points.append(point)
         return Probe(len(points) - 1, recipe)
 
 
-def _action_at(point: Point) -> Action:
+def _action_at(point: ProbePoint) -> ProbeAction:
     if point.is_entry and point.copy and point.copy.has_tail_calls:
-        return Action.REPORT_WITH_CALLER
-    return Action.REPORT_WITH_STACK if point.is_entry or point.inlined else Action.REPORT
+        return ProbeAction.REPORT_WITH_CALLER
+    return ProbeAction.REPORT_WITH_STACK if point.is_entry or point.inlined else ProbeAction.REPORT
 
 
-def _slots(function: Traced, arguments: list[Argument], values: list[Value]) -> list[Slot]:
+def _slots(
+    function: TracedFunction, arguments: list[Argument], values: list[FetchArg]
+) -> list[ValueSlot]:
     """Adds to the values that the probe reads."""
     slots = []
     for name, each in zip(function.argument_types, arguments, strict=False):
         needed = [each.value._replace(is_string=name == "str")] if each.value else []
         needed += [each.length] if each.length else []
-        if name == "_" or len(values) + len(needed) > MAX_OPERANDS:
+        if name == "_" or len(values) + len(needed) > MAX_FETCH_ARGS:
             needed = []
-        slots.append(Slot(len(values) if needed else -1, each.constant, each.size, each.is_signed))
+        slots.append(
+            ValueSlot(len(values) if needed else -1, each.constant, each.size, each.is_signed)
+        )
         values += needed
     return slots
+
+
+Selection = TraceSelection  # FORWARD  # noqa  # fmt: skip

@@ -1,20 +1,7 @@
-"""The names that compilers give to their own versions of a function."""
-
-import re
-
-_CHANGED = "constprop|isra|part|clone|specialized|argprom|argelim"
-_RENAMED = "lto_priv|llvm|__uniq"
-_CLONE = re.compile(
-    rf"(.+?)(?:\.(?:{_CHANGED}|{_RENAMED})\.\d+|\.argprom|\.argelim|\.specialized)+"
-)
-_CHANGE = re.compile(rf"\.({_CHANGED})\b")
-
-
-def original(name: str) -> str:
-    match = _CLONE.fullmatch(name) if "." in name else None
-    return match[1] if match else name
-
-
-def changes(name: str) -> set[str]:
-    """What was done to it that may have changed its arguments, such as `isra`."""
-    return set(_CHANGE.findall(name[len(original(name)) :]))
+# FORWARD MODULE ebpfprof.uprobes.planning.patterns
+from ebpfprof.uprobes.planning.patterns import _CHANGED as _CHANGED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.planning.patterns import _RENAMED as _RENAMED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.planning.patterns import _CLONE as _CLONE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.planning.patterns import _CHANGE as _CHANGE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.planning.patterns import uncloned_name as uncloned_name  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.planning.patterns import clone_changes as clone_changes  # FORWARD  # noqa  # fmt: skip  # isort: skip

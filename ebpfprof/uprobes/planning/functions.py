@@ -1,6 +1,8 @@
 """The functions of one file, by name or by address. Raises only BadFileError."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import cached_property
@@ -11,31 +13,160 @@ from ebpfprof import fs
 from ebpfprof.binary.dynamic import needs_of
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.binary.symbols import Symbols
+from ebpfprof.binary.symbols import Symbols, alias_rank
 from ebpfprof.binary.symtab import Symbol, own_symbols
 from ebpfprof.binary.tables import Tables
 from ebpfprof.runtimes.go.pclntab import GoTable, go_table, is_go_program
 from ebpfprof.symbolize.demangle import demangle_all
 from ebpfprof.symbolize.native import source_file_of
-from ebpfprof.uprobes.planning.catalog import (
-    Alias,
-    Catalog,
-    Extent,
-    from_go_table,
-    from_symbols,
-    is_cold,
-)
-from ebpfprof.uprobes.planning.clones import original
-from ebpfprof.uprobes.planning.code import Code
-from ebpfprof.uprobes.planning.copied import CopiedCode
-from ebpfprof.uprobes.planning.globs import Globs, most_alike
-from ebpfprof.uprobes.planning.ifuncs import implementations
+from ebpfprof.uprobes.planning.code import FileCode
+from ebpfprof.uprobes.planning.copied_code import CopiedCode
+from ebpfprof.uprobes.planning.patterns import Globs, most_alike, uncloned_name
+
+
+
+_COLD = re.compile(r"(.+)\.cold(\.\d+)?")
+# Go gives the type of a function to its build id, and to the bounds of its code.
+_NO_FUNCTIONS = re.compile(r"go[.:](buildid|textfips\w+)|runtime\.e?text(\.\d+)?|.*\$plt(got)?")
+
+
+class FunctionSymbol(NamedTuple):
+    name: str
+    start: int
+    size: int
+    is_global: bool = True
+    is_thumb: bool = False
+    is_typed: bool = True
+    is_ifunc: bool = False
+
+
+class CodeRange(NamedTuple):
+    """A run of code, and its names with the usual one first. It has none if only an FDE tells."""
+
+    start: int
+    end: int
+    aliases: tuple[FunctionSymbol, ...] = ()
+
+    @property
+    def is_cold(self) -> bool:
+        return bool(self.aliases) and all(is_cold(alias.name) for alias in self.aliases)
+
+
+def is_cold(name: str) -> bool:
+    return ".cold" in name and _COLD.fullmatch(name) is not None
+
+
+def from_symbols(symbols: list[Symbol]) -> list[FunctionSymbol]:
+    """A local label with neither type nor size is a place in a function, or a table."""
+    return [
+        FunctionSymbol(s.name, s.start, s.size, not s.is_local, s.is_thumb, s.is_typed, s.is_ifunc)
+        for s in sorted(symbols, key=alias_rank)
+        if s.is_typed or s.size or not s.is_local
+    ]
+
+
+def from_go_table(table: GoTable, parse_budget: ParseBudget) -> list[FunctionSymbol]:
+    return [
+        FunctionSymbol(name, start, end - start)
+        for name, start, end in table.functions(parse_budget)
+    ]
+
+
+class FunctionSymbols:
+    def __init__(self, tables: Tables, aliases: Iterable[FunctionSymbol]) -> None:
+        self._tables = tables
+        self.aliases = [alias for alias in aliases if not _NO_FUNCTIONS.fullmatch(alias.name)]
+        self._by_start: dict[int, list[FunctionSymbol]] = {}
+        for alias in self.aliases:
+            self._by_start.setdefault(alias.start, []).append(alias)
+
+    def starting_at(self, start: int) -> CodeRange | None:
+        """It ends where it starts if nothing gives its size."""
+        aliases = tuple(self._by_start.get(start, ()))
+        if size := max((alias.size for alias in aliases), default=0):
+            return CodeRange(start, start + size, aliases)
+        fde = self._tables.sound_dwarf_entry(start)
+        if fde and fde.start == start:
+            return CodeRange(start, fde.end, aliases)
+        return CodeRange(start, start, aliases) if aliases else None
+
+    def covering(self, address: int) -> CodeRange | None:
+        below = bisect_right(self._starts, address) - 1
+        extent = self.starting_at(self._starts[below]) if below >= 0 else None
+        if extent and (address < extent.end or address == extent.start):
+            return extent
+        fde = self._tables.sound_dwarf_entry(address)
+        return (
+            CodeRange(fde.start, fde.end, tuple(self._by_start.get(fde.start, ()))) if fde else None
+        )
+
+    def cold_starts(self, start: int) -> list[int]:
+        """Of the parts named after a function, unless static functions share its name."""
+        found = (self._cold_starts.get(alias.name, []) for alias in self._by_start.get(start, []))
+        return [starts[0] for starts in found if len(starts) == 1]
+
+    @cached_property
+    def _cold_starts(self) -> dict[str, list[int]]:
+        starts: dict[str, list[int]] = {}
+        for alias in self.aliases:
+            if is_cold(alias.name):
+                starts.setdefault(alias.name.rpartition(".cold")[0], []).append(alias.start)
+        return starts
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return sorted(self._by_start)
+
+
+
+
+
+
+_MAX_RESOLVER_BYTES = 4096
+_MAX_HELPERS = 8
+
+
+def implementations(
+    resolver: CodeRange, catalog: FunctionSymbols, code: FileCode
+) -> list[CodeRange]:
+    """The functions whose addresses it computes; failing that, those that its helpers do."""
+    if any(alias.is_thumb for alias in resolver.aliases):
+        return []
+    if found := _functions_named_in(resolver, catalog, code):
+        return found
+    transfers = code.scanner.transfers(code.instructions(resolver.start, _end(resolver)))
+    helpers = [catalog.starting_at(each.target) for each in transfers if each.target]
+    return [
+        function
+        for helper in [*filter(None, helpers)][:_MAX_HELPERS]
+        for function in _functions_named_in(helper, catalog, code)
+    ]
+
+
+def _functions_named_in(
+    extent: CodeRange, catalog: FunctionSymbols, code: FileCode
+) -> list[CodeRange]:
+    found = {}
+    for address in code.addresses(code.instructions(extent.start, _end(extent))):
+        # An address outside the code may be a slot of the GOT, which holds the function's.
+        start = address if code.is_executable(address) else code.pointer_at(address)
+        start &= ~code.arch.instruction_set_mask
+        function = catalog.starting_at(start) if code.is_executable(start) else None
+        if function and start != extent.start and not code.stub_at(start):
+            found[start] = function
+    return list(found.values())
+
+
+def _end(extent: CodeRange) -> int:
+    return min(extent.end, extent.start + _MAX_RESOLVER_BYTES)
+
+
 
 _MAX_COMPARED_NAMES = 200
 _VDSO_IFUNCS = ("time", "gettimeofday")  # glibc's
 
 
-class Function(NamedTuple):
+class ElfFunction(NamedTuple):
     name: str  # as profiles show it; for an ifunc's implementation, the ifunc's
     aliases: tuple[str, ...]  # mangled and demangled
     start: int
@@ -51,12 +182,12 @@ class Function(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    extent: Extent
-    alias: Alias | None  # to go by
-    ifunc_aliases: tuple[Alias, ...] = ()
+    extent: CodeRange
+    alias: FunctionSymbol | None  # to go by
+    ifunc_aliases: tuple[FunctionSymbol, ...] = ()
 
 
-class Functions:
+class FileFunctions:
     def __init__(self, tables: Tables, path: str, may_download: bool = False) -> None:
         """A debug file that debuginfod has fetched before is used in any case."""
         self.may_download = may_download and tables.elf.section(".symtab") is None
@@ -69,7 +200,7 @@ class Functions:
         """Its descriptor was only lent."""
         self.tables.elf.fd = fs.copy_for(self, self.tables.elf.fd)
 
-    def matching(self, globs: Sequence[str]) -> list[Function]:
+    def matching(self, globs: Sequence[str]) -> list[ElfFunction]:
         """In order of address, with their clones."""
         wanted = Globs(globs)
         with self._symbols(ParseBudget()) as symbols:
@@ -78,18 +209,18 @@ class Functions:
         aliases = self.catalog.aliases
         self._demangle([alias.name for alias in aliases if wanted.may_match_demangled(alias.name)])
 
-        def is_wanted(alias: Alias) -> bool:
+        def is_wanted(alias: FunctionSymbol) -> bool:
             plain = self._demangled.get(alias.name)
             if wanted.match(alias.name) or (plain is not None and wanted.match(plain)):
                 return True
             names = (alias.name, plain or alias.name)
-            return "." in alias.name and any(wanted.match(original(name)) for name in names)
+            return "." in alias.name and any(wanted.match(uncloned_name(name)) for name in names)
 
         choices = self._choose(self.catalog, is_wanted)
         self._demangle([alias.name for choice in choices for alias in choice.extent.aliases])
         return [self._function(choice) for choice in choices]
 
-    def named(self, symbols: Collection[str]) -> dict[str, list[Function]]:
+    def named(self, symbols: Collection[str]) -> dict[str, list[ElfFunction]]:
         """Cheaply, so without the debug file, unless a static program has only that.
 
         Linkers make hidden symbols local, so those count. A name that it lacks is left out.
@@ -98,7 +229,7 @@ class Functions:
         table = own_symbols(elf)
         if table and (elf.section(".symtab") or needs_of(elf).libraries):
             found = table.named_symbols(ParseBudget(), list(symbols))
-            catalog = Catalog(self.tables, from_symbols(found))
+            catalog = FunctionSymbols(self.tables, from_symbols(found))
         else:
             catalog = self.catalog
         present = {alias.name for alias in catalog.aliases}
@@ -119,7 +250,7 @@ class Functions:
         close = get_close_matches(glob.replace("*", ""), names, max(count, 1))
         return list(dict.fromkeys([*close[:1], *holding, *close]))[:count]
 
-    def covering(self, address: int) -> Function | None:
+    def covering(self, address: int) -> ElfFunction | None:
         extent = self.catalog.covering(address)
         if extent is None or self.code.stub_at(address):
             return None
@@ -129,17 +260,17 @@ class Functions:
         return self._function(_Choice(extent, alias))
 
     @cached_property
-    def code(self) -> Code:
-        return Code(self.tables)
+    def code(self) -> FileCode:
+        return FileCode(self.tables)
 
     @cached_property
-    def catalog(self) -> Catalog:
+    def catalog(self) -> FunctionSymbols:
         parse_budget = ParseBudget()
         with self._symbols(parse_budget) as symbols:
             aliases = from_symbols(self._named_in(symbols))
         if self._go_table and not symbols.is_complete:
             aliases += from_go_table(self._go_table, parse_budget)
-        return Catalog(self.tables, aliases)
+        return FunctionSymbols(self.tables, aliases)
 
     @cached_property
     def copied(self) -> CopiedCode:
@@ -163,11 +294,13 @@ class Functions:
             return go_table(self.tables.elf)
         return None
 
-    def _called(self, catalog: Catalog, name: str) -> list[Function]:
+    def _called(self, catalog: FunctionSymbols, name: str) -> list[ElfFunction]:
         choices = self._choose(catalog, lambda alias: alias.name == name)
         return [self._function(choice) for choice in choices]
 
-    def _choose(self, catalog: Catalog, is_wanted: Callable[[Alias], bool]) -> list[_Choice]:
+    def _choose(
+        self, catalog: FunctionSymbols, is_wanted: Callable[[FunctionSymbol], bool]
+    ) -> list[_Choice]:
         """The catalog has the usual names first, and so the first choice for a start stands."""
         parse_budget = ParseBudget()
         chosen: dict[int, _Choice] = {}
@@ -188,11 +321,11 @@ class Functions:
                 chosen.setdefault(choice.extent.start, choice)
         return [chosen[start] for start in sorted(chosen)]
 
-    def _function(self, choice: _Choice) -> Function:
+    def _function(self, choice: _Choice) -> ElfFunction:
         extent, alias, ifunc_aliases = choice
         symbols = [each.name for each in (*ifunc_aliases, *extent.aliases)]
         plain = [self._demangled.get(symbol, symbol) for symbol in symbols]
-        return Function(
+        return ElfFunction(
             name=self._demangled.get(alias.name, alias.name)
             if alias
             else f"{basename(self.path)}+{extent.start:#x}",
@@ -209,7 +342,7 @@ class Functions:
             symbol=alias.name if alias else "",
         )
 
-    def _is_go(self, extent: Extent) -> bool:
+    def _is_go(self, extent: CodeRange) -> bool:
         if self._go_table:
             return extent.start in self._go_table.starts
         return is_go_program(self.tables.elf) and any("." in each.name for each in extent.aliases)
@@ -217,3 +350,9 @@ class Functions:
     def _demangle(self, symbols: list[str]) -> None:
         mangled = (symbol for symbol in symbols if symbol.startswith(("_Z", "_R")))
         self._demangled |= demangle_all(each for each in mangled if each not in self._demangled)
+
+
+
+
+
+Functions = FileFunctions  # FORWARD  # noqa  # fmt: skip

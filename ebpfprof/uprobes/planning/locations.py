@@ -6,11 +6,11 @@ from typing import Any
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.dwarf.structs import DWARFStructs
 
-from ebpfprof.uprobes.planning.code import Code
+from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.dwarf.markers import PARSE_ERRORS
-from ebpfprof.uprobes.planning.dwarf.parameters import Kind, Parameter, Prototype
-from ebpfprof.uprobes.planning.recipes import Value, argument
-from ebpfprof.uprobes.planning.signatures import Argument
+from ebpfprof.uprobes.planning.dwarf.parameters import Parameter, Prototype, TypeKind
+from ebpfprof.uprobes.planning.patterns import Argument
+from ebpfprof.uprobes.specs import FetchArg, argument
 
 _CALL_FRAME_CFA = b"\x9c"
 _DISPLACEMENTS = range(-1 << 31, 1 << 31)
@@ -22,10 +22,10 @@ class _UnknownError(Exception):
     """It takes more than a probe can compute."""
 
 
-class Locations:
+class ArgumentLocator:
     """At one probe. `is_entry` means a function's own, where its frame is not up yet."""
 
-    def __init__(self, code: Code, prototype: Prototype, address: int, is_entry: bool) -> None:
+    def __init__(self, code: FileCode, prototype: Prototype, address: int, is_entry: bool) -> None:
         self._code = code
         self._arch = arch = code.arch
         self._prototype = prototype
@@ -43,9 +43,9 @@ class Locations:
         for parameter in prototype.parameters:
             words = self._words(parameter)
             by_parameter.append(self._of(parameter, words, position))
-            is_plain = parameter.type.kind is not Kind.AGGREGATE and words <= 1
+            is_plain = parameter.type.kind is not TypeKind.AGGREGATE and words <= 1
             if position is not None:
-                is_on_stack = parameter.type.kind is Kind.FLOAT and not arch.calling.arguments
+                is_on_stack = parameter.type.kind is TypeKind.FLOAT and not arch.calling.arguments
                 position = position + words if is_plain and not is_on_stack else None
         found = [each for words in by_parameter for each in words]
         if prototype.is_variadic and position is not None:
@@ -57,7 +57,7 @@ class Locations:
     def _first_position(self) -> int | None:
         """A large result goes where a hidden first argument points."""
         result, arch = self._prototype.result, self._arch
-        if result.kind is not Kind.AGGREGATE or arch.name == "arm64":
+        if result.kind is not TypeKind.AGGREGATE or arch.name == "arm64":
             return 0
         if result.size > 2 * arch.word_size:
             return 1
@@ -65,7 +65,7 @@ class Locations:
 
     def _words(self, parameter: Parameter) -> int:
         words = -(-parameter.type.size // self._arch.word_size)
-        if parameter.type.kind is Kind.FLOAT:
+        if parameter.type.kind is TypeKind.FLOAT:
             return 0
         if words > 2:  # C copies it to the stack, and others mostly pass its address
             return 0 if self._prototype.is_c else 1
@@ -84,23 +84,28 @@ class Locations:
             return [self._argument(unknown, value) for value in values]
         # Its place is given only for later, as in code that is not optimised.
         is_kept = parameter.expression or parameter.listed
-        if is_kept and position is not None and words == 1 and parameter.type.kind is Kind.INTEGER:
+        if (
+            is_kept
+            and position is not None
+            and words == 1
+            and parameter.type.kind is TypeKind.INTEGER
+        ):
             return [unknown._replace(value=argument(self._arch, position))]
         return [unknown] * words
 
-    def _argument(self, unknown: Argument, value: Value | None) -> Argument:
-        if value and value == Value(displacement=value.displacement):
+    def _argument(self, unknown: Argument, value: FetchArg | None) -> Argument:
+        if value and value == FetchArg(displacement=value.displacement):
             return unknown._replace(constant=value.displacement)
         is_readable = value and value.displacement in _DISPLACEMENTS and 0 < value.scale < 256
         return unknown._replace(value=value) if is_readable else unknown
 
-    def _values(self, parameter: Parameter, words: int) -> list[Value | None]:
+    def _values(self, parameter: Parameter, words: int) -> list[FetchArg | None]:
         address = self._address
         # Several may start here, each a statement further. The first is for the entry.
         fitting = [e for start, _, e in parameter.listed if start == address]
         fitting += [e for start, end, e in parameter.listed if start < address < end]
         operations = self._parse(fitting[0] if fitting else parameter.expression)
-        values: list[Value | None] = []
+        values: list[FetchArg | None] = []
         piece: list[_Operation] = []
         for name, operands in [*operations, ("piece", [0])]:
             if name != "piece":
@@ -119,7 +124,7 @@ class Locations:
     def _parse(self, expression: bytes) -> list[_Operation]:
         return _operations(self._parser.parse_expr(expression))
 
-    def _location(self, operations: list[_Operation], is_listed: bool) -> Value:
+    def _location(self, operations: list[_Operation], is_listed: bool) -> FetchArg:
         """One that is not from a list holds only once the argument has been put there."""
         if (register := _register_of(operations)) is not None:
             is_early = self._is_entry and not is_listed
@@ -137,24 +142,24 @@ class Locations:
             raise _UnknownError
         return _plain(self._evaluate(operations))._replace(is_memory=True)
 
-    def _evaluate(self, operations: list[_Operation]) -> Value:
-        stack: list[Value] = []
+    def _evaluate(self, operations: list[_Operation]) -> FetchArg:
+        stack: list[FetchArg] = []
         for name, operands in operations:
             if name.startswith("lit"):
-                stack.append(Value(displacement=int(name[3:])))
+                stack.append(FetchArg(displacement=int(name[3:])))
             elif name.startswith("const") and len(name) <= len("const8u") and name != "constx":
-                stack.append(Value(displacement=operands[0]))
+                stack.append(FetchArg(displacement=operands[0]))
             elif name.startswith("breg"):
                 register = self._register(operands[0] if name == "bregx" else int(name[4:]))
                 stack.append(register._replace(displacement=operands[-1]))
             elif name == "fbreg":
-                stack.append(_sum(self._frame_base(), Value(displacement=operands[0])))
+                stack.append(_sum(self._frame_base(), FetchArg(displacement=operands[0])))
             elif name == "addr":
-                stack.append(Value(self._arch.pc, displacement=operands[0] - self._address))
+                stack.append(FetchArg(self._arch.pc, displacement=operands[0] - self._address))
             elif name.endswith("entry_value") and self._is_entry:
                 stack.append(self._register(_register_of(_operations(operands[0]))))
             elif name == "plus_uconst":
-                stack.append(_sum(stack.pop(), Value(displacement=operands[0])))
+                stack.append(_sum(stack.pop(), FetchArg(displacement=operands[0])))
             elif name == "deref":
                 stack.append(_plain(stack.pop())._replace(is_memory=True))
             else:
@@ -162,16 +167,16 @@ class Locations:
                 stack.append(_combined(name, stack.pop(), right))
         return stack[-1]
 
-    def _frame_base(self) -> Value:
+    def _frame_base(self) -> FetchArg:
         base = self._prototype.frame_base
         if base == _CALL_FRAME_CFA and (cfa := self._code.frames.cfa_at(self._address)):
             return self._register(cfa[0])._replace(displacement=cfa[1])
         return self._register(None if self._is_entry else _register_of(self._parse(base)))
 
-    def _register(self, number: int | None) -> Value:
+    def _register(self, number: int | None) -> FetchArg:
         if number is None or number not in self._registers:
             raise _UnknownError
-        return Value(number)
+        return FetchArg(number)
 
 
 def _operations(parsed: list[Any]) -> list[_Operation]:
@@ -183,13 +188,13 @@ def _register_of(operations: list[_Operation]) -> int | None:
     return int(name[3:]) if name.startswith("reg") and name[3:].isdigit() else None
 
 
-def _plain(value: Value) -> Value:
+def _plain(value: FetchArg) -> FetchArg:
     if value.is_memory:
         raise _UnknownError
     return value
 
 
-def _sum(left: Value, right: Value) -> Value:
+def _sum(left: FetchArg, right: FetchArg) -> FetchArg:
     sides = _plain(left), _plain(right)
     terms = [(r, scale) for v in sides for r, scale in ((v.base, 1), (v.scaled, v.scale)) if r >= 0]
     terms.sort(key=lambda term: term[1])
@@ -197,17 +202,17 @@ def _sum(left: Value, right: Value) -> Value:
     if len(terms) > 1:
         raise _UnknownError
     scaled, scale = terms[0] if terms else (-1, 1)
-    return Value(base, scaled, scale, left.displacement + right.displacement)
+    return FetchArg(base, scaled, scale, left.displacement + right.displacement)
 
 
-def _combined(name: str, left: Value, right: Value) -> Value:
+def _combined(name: str, left: FetchArg, right: FetchArg) -> FetchArg:
     if name == "plus":
         return _sum(left, right)
     number = right.displacement
-    if right == Value(displacement=number):
+    if right == FetchArg(displacement=number):
         if name == "minus":
-            return _sum(left, Value(displacement=-number))
+            return _sum(left, FetchArg(displacement=-number))
         factor = number if name == "mul" else 1 << number if name == "shl" and number < 8 else 0
         if factor > 0 and _plain(left).scaled < 0:
-            return Value(-1, left.base, factor, left.displacement * factor)
+            return FetchArg(-1, left.base, factor, left.displacement * factor)
     raise _UnknownError

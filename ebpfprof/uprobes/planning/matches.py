@@ -6,11 +6,14 @@ from difflib import SequenceMatcher
 from itertools import product
 
 from ebpfprof.profile import model
-from ebpfprof.uprobes.planning.clones import original
-from ebpfprof.uprobes.planning.debug_info import DebugInfo, Instance, Source, debug_info
-from ebpfprof.uprobes.planning.functions import Function, Functions
-from ebpfprof.uprobes.planning.globs import Globs
-from ebpfprof.uprobes.planning.patterns import Pattern
+from ebpfprof.uprobes.planning.dwarf.inlining import (
+    FunctionInstance,
+    FunctionInstances,
+    SourceFunction,
+    find_instances,
+)
+from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
+from ebpfprof.uprobes.planning.patterns import FunctionPattern, Globs, uncloned_name
 
 _NEAR_NAMES = 5
 _MAX_FILES_KEPT = 64
@@ -19,7 +22,7 @@ _MAX_FILES_KEPT = 64
 Chooser = Callable[[str, Sequence[model.Function], str], list[model.Function]]
 
 
-class Match:
+class FunctionMatch:
     """A function as it was written, with all the code that the compiler has made of it."""
 
     def __init__(self, name: str, start: int) -> None:
@@ -27,13 +30,13 @@ class Match:
         self.start = start
         self.names = [name]
         self.source = model.Function(name, "")  # as a profile would have it
-        self.out_of_line: list[tuple[Function, Instance | None]] = []
-        self.inlined: list[Instance] = []
+        self.out_of_line: list[tuple[ElfFunction, FunctionInstance | None]] = []
+        self.inlined: list[FunctionInstance] = []
 
 
-class Matches:
+class FunctionMatcher:
     def __init__(
-        self, patterns: Sequence[Pattern], with_parameters: bool, choose: Chooser | None
+        self, patterns: Sequence[FunctionPattern], with_parameters: bool, choose: Chooser | None
     ) -> None:
         self.unmatched = list(patterns)
         self.faults: list[str] = []  # that make counts too low
@@ -41,10 +44,10 @@ class Matches:
         self._patterns = patterns
         self._choose = choose
         self._paths: dict[str, None] = {}
-        self._searched: list[Functions] = []  # while any pattern may need near names
-        self._near: dict[Pattern, list[str]] | None = None  # from the first explanation on
+        self._searched: list[FileFunctions] = []  # while any pattern may need near names
+        self._near: dict[FunctionPattern, list[str]] | None = None  # from the first explanation on
 
-    def among(self, functions: Functions) -> list[Match]:
+    def among(self, functions: FileFunctions) -> list[FunctionMatch]:
         if self.unmatched:
             self._paths[functions.path] = None
         patterns = [pattern for pattern in self._patterns if pattern.admits(functions.path)]
@@ -52,7 +55,7 @@ class Matches:
             return []
         globs = [glob for pattern in patterns for glob in (pattern.glob, *pattern.stems())]
         matched = functions.matching(globs)
-        info = debug_info(functions, globs, matched, self._with_parameters)
+        info = find_instances(functions, globs, matched, self._with_parameters)
         found = _grouped(matched, info, Globs(globs))
         files = functions.source_files([each.start for each in matched]) if matched else {}
         for match in found:
@@ -76,10 +79,10 @@ class Matches:
             self._searched = [*self._searched, functions][-_MAX_FILES_KEPT:]
         return found
 
-    def awaits_library(self, pattern: Pattern) -> bool:
+    def awaits_library(self, pattern: FunctionPattern) -> bool:
         return bool(pattern.library) and not any(map(pattern.admits, list(self._paths)))
 
-    def explain(self, pattern: Pattern) -> str:
+    def explain(self, pattern: FunctionPattern) -> str:
         searched, self._searched = self._searched, []  # open files keep their mounts busy
         names = self._note_near_names(searched).get(pattern, [])
         if self.awaits_library(pattern):
@@ -90,7 +93,9 @@ class Matches:
         cure = f"near names: {near}" if near else "try --list --func '*', or install its debug file"
         return f"no function matches {pattern.text}; {cure}"
 
-    def _chosen(self, found: list[Match], patterns: list[Pattern], path: str) -> list[Match]:
+    def _chosen(
+        self, found: list[FunctionMatch], patterns: list[FunctionPattern], path: str
+    ) -> list[FunctionMatch]:
         """Without those that have only the stem of a pattern."""
         for pattern in patterns:
             stems = pattern.stems()
@@ -102,7 +107,7 @@ class Matches:
         globs = Globs([pattern.glob for pattern in patterns])
         return [match for match in found if any(map(globs.match, match.names))]
 
-    def _note_near_names(self, searched: list[Functions]) -> dict[Pattern, list[str]]:
+    def _note_near_names(self, searched: list[FileFunctions]) -> dict[FunctionPattern, list[str]]:
         near = self._near = self._near or {}
         for pattern, functions in product(self.unmatched, searched):
             if pattern.admits(functions.path):
@@ -110,14 +115,16 @@ class Matches:
         return near
 
 
-def _grouped(matched: list[Function], info: DebugInfo, globs: Globs) -> list[Match]:
-    matches: list[Match] = []
-    by_source: dict[Source, Match] = {}
-    by_symbol: dict[str, list[Match]] = {}
+def _grouped(
+    matched: list[ElfFunction], info: FunctionInstances, globs: Globs
+) -> list[FunctionMatch]:
+    matches: list[FunctionMatch] = []
+    by_source: dict[SourceFunction, FunctionMatch] = {}
+    by_symbol: dict[str, list[FunctionMatch]] = {}
     # Clones come last, to find their functions.
-    for function in sorted(matched, key=lambda each: original(each.name) != each.name):
+    for function in sorted(matched, key=lambda each: uncloned_name(each.name) != each.name):
         instance = info.out_of_line.get(function.start)
-        names = [original(name) for name in (function.name, *function.aliases)]
+        names = [uncloned_name(name) for name in (function.name, *function.aliases)]
         name, symbol = names[0], names[:2][-1]
         match = None
         is_by_own_name = not any(map(globs.match, names))  # as a clone can be asked for
@@ -128,7 +135,7 @@ def _grouped(matched: list[Function], info: DebugInfo, globs: Globs) -> list[Mat
         elif name != function.name and len(by_symbol.get(symbol, ())) == 1:
             match = by_symbol[symbol][0]
         if match is None or match.name != name:
-            matches.append(match := Match(name, function.start))
+            matches.append(match := FunctionMatch(name, function.start))
             by_symbol.setdefault(symbol, []).append(match)
             if instance and not is_by_own_name:
                 by_source.setdefault(instance.source, match)
@@ -137,7 +144,7 @@ def _grouped(matched: list[Function], info: DebugInfo, globs: Globs) -> list[Mat
     for instance in info.inlined:
         source = instance.source
         if source not in by_source and any(map(globs.match, filter(None, source[:2]))):
-            match = by_source[source] = Match(source.name, instance.entries[0])
+            match = by_source[source] = FunctionMatch(source.name, instance.entries[0])
             matches.append(match)
             match.names += [source.symbol] if source.symbol else []
         if source in by_source:
@@ -145,11 +152,11 @@ def _grouped(matched: list[Function], info: DebugInfo, globs: Globs) -> list[Mat
     return sorted(matches, key=lambda match: match.start)
 
 
-def _source_of(match: Match, files: dict[int, str]) -> model.Function:
+def _source_of(match: FunctionMatch, files: dict[int, str]) -> model.Function:
     function, instance = match.out_of_line[0] if match.out_of_line else (None, match.inlined[0])
-    if original(match.name) != match.name or (function and function.is_implementation):
+    if uncloned_name(match.name) != match.name or (function and function.is_implementation):
         return match.source  # a clone's name is its own, and an ifunc is one function
-    symbol = original(function.symbol) if function else ""
+    symbol = uncloned_name(function.symbol) if function else ""
     if instance is None:
         return model.Function(match.name, symbol, files.get(match.start, ""))
     symbol = symbol or instance.source.symbol

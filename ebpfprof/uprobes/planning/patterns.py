@@ -1,9 +1,114 @@
 """What the user writes to choose functions: `[LIBRARY:]GLOB`."""
 
 import re
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
+from fnmatch import fnmatchcase, translate
+from heapq import nlargest
 from os.path import basename, realpath
 from typing import NamedTuple
+
+from ebpfprof.arch.descriptor import Arch
+from ebpfprof.uprobes.specs import FetchArg, argument
+
+
+
+# What a demangled name may hold although its symbol does not spell it out.
+_DEMANGLERS_WORDS = """
+    std allocator basic_string basic_istream basic_ostream basic_iostream char_traits string
+    istream ostream iostream operator new delete co_await anonymous namespace lambda unnamed abi
+    non virtual covariant return thunk transaction clone thread local initialization wrapper
+    routine function for block invocation void bool signed unsigned char short int long float
+    double wchar_t nullptr_t decltype auto __int __float _Float decimal half complex imaginary
+    vector const volatile restrict true false ull noexcept throw sizeof alignof typeid typename
+    template requires static_cast dynamic_cast const_cast reinterpret_cast literal this closure
+    shim vtable dyn mut str usize isize unsafe extern
+""".replace("\n", " ")
+# With the wildcards next to it, by which it may be part of a longer one.
+_WORD = re.compile(r"(?:(?<=([*?]))|)([A-Za-z_]{3,})(?=([*?])|)")
+_CHARACTER_CLASS = re.compile(r"\[.*\]")
+_COST_OF_A_LETTER = 0.03  # a long name holds many pairs by chance
+
+
+class Globs:
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._literals = frozenset(globs)
+        self._pattern = re.compile("|".join(map(_expression, globs)) or "(?!)")
+        self.clues = [_clue(glob) for glob in globs]
+        self.words = [_word(glob) for glob in globs]
+        self._any_clue = re.compile("|".join(self.clues))
+
+    def match(self, name: str) -> bool:
+        return name in self._literals or self._pattern.match(name) is not None
+
+    def may_match_demangled(self, symbol: str) -> bool:
+        """Spares demangling nearly all of a large program."""
+        return symbol.startswith(("_Z", "_R")) and self._any_clue.search(symbol) is not None
+
+
+def _expression(glob: str) -> str:
+    """Go's `(*T)` and C++'s `[]` and `[abi:tag]` mean themselves, also next to a wildcard."""
+    literal = re.sub(r"\[(?=\]|abi:|\.\.\.\])|(?<=\.\()\*(?=\w)", r"[\g<0>]", glob)
+    return translate(literal)
+
+
+def _clue(glob: str) -> str:
+    """A word that the symbol of every match must hold; perhaps the empty one."""
+    clues = [
+        word
+        for left, word, right in _WORD.findall(_CHARACTER_CLASS.sub("?", glob))
+        if f"{'' if left else ' '}{word}{'' if right else ' '}" not in _DEMANGLERS_WORDS
+    ]
+    return max(clues, key=len, default="")
+
+
+def _word(glob: str) -> tuple[str, bool, bool]:
+    """Part of an identifier that every match has in its source, and whether it starts and ends it.
+
+    A template's arguments and an operator may be spelled in other ways.
+    """
+    plain = re.split(r"[<\[({']|\boperator\b", glob)[0]
+    words = [
+        (match[0], glob[: match.start()][-1:] not in ("*", "?"), glob[match.end() :][:1] in "<:.")
+        for match in re.finditer(r"\w+", plain)
+    ]
+    return max(reversed(words), key=lambda word: len(word[0]), default=("", False, False))
+
+
+def most_alike(glob: str, symbols: list[str], count: int) -> list[str]:
+    """Those that share the most pairs of letters with it. That works on mangled names too."""
+    words = re.findall(r"\w+", glob.lower())
+    pairs = {word[at : at + 2] for word in words for at in range(len(word) - 1)}
+
+    def likeness(symbol: str) -> float:
+        return sum(map(symbol.lower().__contains__, pairs)) - len(symbol) * _COST_OF_A_LETTER
+
+    return nlargest(count, symbols, key=likeness)
+
+
+
+
+
+
+_CHANGED = "constprop|isra|part|clone|specialized|argprom|argelim"
+_RENAMED = "lto_priv|llvm|__uniq"
+_CLONE = re.compile(
+    rf"(.+?)(?:\.(?:{_CHANGED}|{_RENAMED})\.\d+|\.argprom|\.argelim|\.specialized)+"
+)
+_CHANGE = re.compile(rf"\.({_CHANGED})\b")
+
+
+def uncloned_name(name: str) -> str:
+    match = _CLONE.fullmatch(name) if "." in name else None
+    return match[1] if match else name
+
+
+def clone_changes(name: str) -> set[str]:
+    """What was done to it that may have changed its arguments, such as `isra`."""
+    return set(_CHANGE.findall(name[len(uncloned_name(name)) :]))
+
+
+
+
 
 # Any other lone colon is part of a name: `f[abi:cxx11]`, or Go's `type:.eq.T` and `go:buildid`.
 _LIBRARY = re.compile(r"(?!type:\.)((?:[^:\[<(]|\[[^:\]]*\])*):(?!:)(.*)", re.DOTALL)
@@ -14,7 +119,7 @@ _ADDITION = re.compile(
 )
 
 
-class Pattern(NamedTuple):
+class FunctionPattern(NamedTuple):
     text: str
     library: str  # empty for any file
     glob: str
@@ -48,11 +153,85 @@ def _short_names(name: str) -> set[str]:
     return names
 
 
-def parse(text: str) -> Pattern:
+def parse_pattern(text: str) -> FunctionPattern:
     match = _LIBRARY.fullmatch(text)
     library, glob = match.groups() if match else ("", text)
     if match and not library:
         raise ValueError(f"{text!r} has no library before its colon: name one, or drop the colon")
     if not glob:
         raise ValueError(f"{text!r} names no function: give a name or a glob, as in '{text}*'")
-    return Pattern(text, library, glob)
+    return FunctionPattern(text, library, glob)
+
+
+
+
+
+
+
+
+VALUE_TYPES = ("int", "uint", "long", "ulong", "hex", "str", "_")
+MAX_ARGUMENTS = 6
+
+_SYNONYMS = {"ptr": "hex", "string": "str"}
+_MAX_GO_REGISTERS = 7  # what a recipe has room for, beside all else
+
+
+class Signature(NamedTuple):
+    glob: str
+    types: tuple[str, ...]
+
+
+class Argument(NamedTuple):
+    """With neither a value nor a constant, it is unknown."""
+
+    value: FetchArg | None = None
+    constant: int | None = None
+    size: int = 0  # as declared, if less than a word
+    is_signed: bool = False
+    length: FetchArg | None = None  # of a Go string
+
+
+def parse_signature(text: str, most: int) -> Signature:
+    """`[GLOB=]TYPE,...`"""
+    glob, _, listed = text.rpartition("=")
+    types = tuple(_SYNONYMS.get(word, word) for word in listed.lower().replace(",", " ").split())
+    if not types or not set(types) <= set(VALUE_TYPES):
+        raise ValueError(
+            f"{text!r} names no types: write [FUNCTION=]TYPE with {', '.join(VALUE_TYPES)}"
+        )
+    if len(types) > most:
+        raise ValueError(f"{text!r} has too many types: give at most {most}")
+    return Signature(glob.strip() or "*", types)
+
+
+def types_of(names: Sequence[str], signatures: Sequence[Signature]) -> tuple[str, ...]:
+    """The last that fits holds."""
+    for glob, types in reversed(signatures):
+        if any(map(Globs([glob]).match, names)):
+            return types
+    return ()
+
+
+def by_abi(arch: Arch, types: tuple[str, ...], is_go: bool) -> list[Argument]:
+    if not is_go:
+        return [Argument(argument(arch, position)) for position in range(len(types))]
+    found, registers = [], [*map(FetchArg, arch.calling.go_arguments[:_MAX_GO_REGISTERS])]
+    for name in types:
+        if len(registers) < 1 + (name == "str"):
+            break
+        value = registers.pop(0)
+        found.append(Argument(value, length=registers.pop(0) if name == "str" else None))
+    return found
+
+
+def result_values(arch: Arch, is_string: bool, is_go: bool) -> list[FetchArg]:
+    """A string of Go's takes two, the second for its length."""
+    registers = arch.calling.go_arguments[: 1 + is_string] if is_go else (arch.calling.result,)
+    return [FetchArg(r, is_string=is_string and n == 0) for n, r in enumerate(registers)]
+
+
+
+parse = parse_pattern  # FORWARD  # noqa  # fmt: skip
+Pattern = FunctionPattern  # FORWARD  # noqa  # fmt: skip
+parse = parse_signature  # FORWARD  # noqa  # fmt: skip
+TYPES = VALUE_TYPES  # FORWARD  # noqa  # fmt: skip

@@ -1,107 +1,37 @@
-"""What a probe does and reads, and the notes that it sends: bpf/recipes.h."""
-
-from enum import IntEnum
-from struct import Struct
-from typing import Final, NamedTuple
-
-from ebpfprof.arch.descriptor import Arch
-
-MAX_OPERANDS: Final = 12
-MAX_STRING_BYTES: Final = 256
-
-NOTE_HIT: Final = 1
-NOTE_HIT_WITH_STACK: Final = 2
-NOTE_STRING: Final = 3
-NOTE_ASKED: Final = 4
-NOTE_RETURNED: Final = 5
-NOTE_LEFT: Final = 6
-NOTE_FREED: Final = 7
-NOTE_RESIZING: Final = 8
-NOTE_UNMAPPED: Final = 9
-NOTE_FREES_MISSED: Final = 10
-
-ASKED_WITH_STACK: Final = 1
-ASKED_FOR_MAPPING: Final = 2
-ASKED_TO_RESIZE_OLDER: Final = 4
-
-_HEAD: Final = Struct("=BBBx")
-_OPERAND: Final = Struct("=HHBBBxi")
-_NO_REGISTER: Final = 0xFFFF
-_OLD_BLOCK: Final = 3
-
-RECIPE_BYTES: Final = _HEAD.size + (1 + MAX_OPERANDS) * _OPERAND.size
-RECIPE_STRIDE: Final = RECIPE_BYTES + 7 & ~7  # the kernel aligns the values of an array
-
-
-class Action(IntEnum):
-    REPORT = 0
-    REPORT_WITH_STACK = 1
-    ALLOCATE = 2
-    ALLOCATE_UNSEEN = 3
-    MAP_MEMORY = 4
-    RETURN = 5
-    DETOUR = 6
-    ABANDON = 7
-    FREE = 8
-    UNMAP = 9
-    REPORT_WITH_CALLER = 10
-    REPORT_RETURN = 11
-
-
-ALLOCATING: Final = (Action.ALLOCATE, Action.ALLOCATE_UNSEEN, Action.MAP_MEMORY)
-
-
-class Value(NamedTuple):
-    """base + scaled * scale + displacement, or the word there. Registers go by DWARF numbers."""
-
-    base: int = -1
-    scaled: int = -1
-    scale: int = 1
-    displacement: int = 0
-    is_memory: bool = False
-    is_string: bool = False  # the bytes that it points at are sent too
-
-
-def constant(number: int) -> Value:
-    return Value(displacement=number)
-
-
-def argument(arch: Arch, position: int) -> Value:
-    """Of a C function, at its entry."""
-    calling = arch.calling
-    if position < len(calling.arguments):
-        return Value(calling.arguments[position])
-    offset = calling.stack_arguments_at + (position - len(calling.arguments)) * arch.word_size
-    return Value(arch.sp, displacement=offset, is_memory=True)
-
-
-def return_address(arch: Arch) -> Value:
-    """At a function's entry."""
-    is_pushed = arch.return_register == arch.pc
-    return Value(arch.sp, is_memory=True) if is_pushed else Value(arch.return_register)
-
-
-class Recipe(NamedTuple):
-    action: Action
-    operands: tuple[Value, ...] = ()
-    sp_offset: int = 0  # from SP at the probe to SP at the function's entry
-
-    def may_release_memory(self) -> bool:
-        if self.action in (Action.ALLOCATE, Action.ALLOCATE_UNSEEN):
-            return self.operands[_OLD_BLOCK] != constant(0)
-        return self.action in (Action.FREE, Action.UNMAP, Action.MAP_MEMORY)  # with MAP_FIXED
-
-    def encode(self, arch: Arch, host: Arch) -> bytes:
-        saved = dict(host.kernel.saved_registers)[arch.elf_machine]
-
-        def place(register: int) -> int:
-            return _NO_REGISTER if register < 0 else saved.index(register) * host.word_size
-
-        operands = [
-            _OPERAND.pack(
-                place(v.base), place(v.scaled), v.scale, v.is_memory, v.is_string, v.displacement
-            )
-            for v in (Value(arch.sp, displacement=self.sp_offset), *self.operands)
-        ]
-        head = _HEAD.pack(self.action, arch.word_size, len(self.operands))
-        return b"".join([head, *operands]).ljust(RECIPE_BYTES, b"\0")
+# FORWARD MODULE ebpfprof.uprobes.specs
+from ebpfprof.uprobes.specs import MAX_FETCH_ARGS as MAX_FETCH_ARGS  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import MAX_STRING_BYTES as MAX_STRING_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_HIT as EVENT_HIT  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_HIT_WITH_STACK as EVENT_HIT_WITH_STACK  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_STRING as EVENT_STRING  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_ALLOC as EVENT_ALLOC  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_ALLOC_RETURN as EVENT_ALLOC_RETURN  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_ALLOC_ABANDONED as EVENT_ALLOC_ABANDONED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_FREE as EVENT_FREE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_REALLOC as EVENT_REALLOC  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_UNMAP as EVENT_UNMAP  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import EVENT_FREES_MISSED as EVENT_FREES_MISSED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import ALLOC_WITH_STACK as ALLOC_WITH_STACK  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import ALLOC_IS_MAPPING as ALLOC_IS_MAPPING  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import ALLOC_RESIZES_OLDER as ALLOC_RESIZES_OLDER  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import _HEAD as _HEAD  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import _OPERAND as _OPERAND  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import _NO_REGISTER as _NO_REGISTER  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import _OLD_BLOCK as _OLD_BLOCK  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import SPEC_BYTES as SPEC_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import SPEC_STRIDE as SPEC_STRIDE  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import ProbeAction as ProbeAction  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import ALLOCATING as ALLOCATING  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import FetchArg as FetchArg  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import constant as constant  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import argument as argument  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import return_address as return_address  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import ProbeSpec as ProbeSpec  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import Action as Action  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import RECIPE_BYTES as RECIPE_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import NOTE_ASKED as NOTE_ASKED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import NOTE_RETURNED as NOTE_RETURNED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import NOTE_FREED as NOTE_FREED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import NOTE_UNMAPPED as NOTE_UNMAPPED  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import ASKED_WITH_STACK as ASKED_WITH_STACK  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.specs import ASKED_FOR_MAPPING as ASKED_FOR_MAPPING  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -4,16 +4,135 @@ A probe in the middle of an instruction, or on data, corrupts the target. So wha
 understood costs the function its exit probes.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
 
-from ebpfprof.arch.scanning.scanner import Operand
-from ebpfprof.arch.scanning.x86_kernel import is_taken
+from ebpfprof.arch.descriptor import PltStub
+from ebpfprof.arch.instructions.effects import Flow
+from ebpfprof.arch.scanning.scanner import JumpOperand, Transfer
+from ebpfprof.arch.scanning.x86 import is_taken
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.uprobes.planning.body import Body, DoubtError
-from ebpfprof.uprobes.planning.entry import after_stack_check, entry_from
-from ebpfprof.uprobes.planning.exits import Exit, ExitFinder, ExitKind
-from ebpfprof.uprobes.planning.functions import Function, Functions
-from ebpfprof.uprobes.planning.parts import PartFinder
+from ebpfprof.uprobes.planning.body import (
+    ColdPartFinder,
+    FunctionBody,
+    UncertainCodeError,
+    after_stack_check,
+    find_entry,
+)
+from ebpfprof.uprobes.planning.code import FileCode
+from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions, FunctionSymbols
+from ebpfprof.uprobes.planning.sites import probe_sites_of
+from ebpfprof.uprobes.specs import ProbeSpec
+
+
+
+class ExitKind(Enum):
+    RETURN = auto()
+    TAIL_CALL = auto()  # direct, or through the PLT or the GOT
+    COMPUTED = auto()  # a tail call, unless its target lies in the function's parts
+    LOOP = auto()  # the entry probe may fire again, and that is no new call
+
+
+class FunctionExit(NamedTuple):
+    address: int
+    kind: ExitKind
+    sp_offset: int = 0  # added to SP before the instruction, it gives SP at the entry
+    condition: int = -1  # of an x86 jump; the kernel skips an ARM instruction whose condition fails
+    target: int = 0  # of a direct tail call within the file
+    target_name: str = ""  # the symbol behind the PLT or the GOT
+    operand: JumpOperand | None = None
+
+
+class ExitFinder:
+    """`loop_heads` are the places from which the entry probe fires without a new call."""
+
+    def __init__(
+        self, body: FunctionBody, loop_heads: range, catalog: FunctionSymbols, code: FileCode
+    ) -> None:
+        self._body = body
+        self._loop_heads = loop_heads
+        self._catalog = catalog
+        self._code = code
+        self._returns = [each.address for each in body.transfers if each.flow is Flow.RETURN]
+
+    def exits(self) -> list[FunctionExit]:
+        found = []
+        for transfer in self._body.transfers:
+            if transfer.flow in (Flow.CALL, Flow.TRAP) or not (way_out := self._exit(transfer)):
+                continue
+            # Whether a loop goes round shows at the entry probe.
+            needs_test = transfer.is_conditional and way_out.kind is not ExitKind.LOOP
+            if needs_test and not self._code.scanner.can_tell_if_taken(transfer):
+                raise UncertainCodeError("it leaves on a condition that a probe cannot test")
+            if not self._code.scanner.can_probe(self._body.instructions[transfer.address]):
+                raise UncertainCodeError("the kernel cannot probe one of its exits")
+            found.append(way_out)
+        return found
+
+    def _exit(self, transfer: Transfer) -> FunctionExit | None:
+        target = transfer.target
+        is_past_entry = not self._body.start <= transfer.address < self._loop_heads.start
+        is_loop = is_past_entry and target is not None and target in self._loop_heads
+        if target in self._body.instructions and not is_loop:
+            return None
+        self._body.parse_budget.tick()
+        plain = FunctionExit(
+            transfer.address, ExitKind.RETURN, transfer.sp_offset, transfer.condition
+        )
+        if transfer.flow is Flow.RETURN:
+            return plain
+        if transfer.slot:
+            return self._through(transfer.slot, plain)
+        if target is None:
+            if self._is_switch(transfer):
+                return None
+            return plain._replace(kind=ExitKind.COMPUTED, operand=transfer.operand)
+        if is_loop:
+            return plain._replace(kind=ExitKind.LOOP)
+        if meant := self._code.scanner.through_helper(transfer, self._code.read):
+            return self._exit(meant)
+        return self._tail_call(target, plain)
+
+    def _is_switch(self, jump: Transfer) -> bool:
+        """False when in doubt: a probe on a switch only costs time."""
+        if jump.operand is None:
+            return True
+        is_table = jump.operand.is_memory and jump.operand.base < 0
+        first_case = self._code.word_at(jump.operand.displacement) if is_table else None
+        if first_case in self._body.instructions and first_case != self._body.start:
+            return True
+        return self._code.frames.is_up(jump.address, self._returns) is True
+
+    def _tail_call(self, target: int, plain: FunctionExit) -> FunctionExit:
+        stub = self._code.stub_at(target)
+        callee = None if stub else self._catalog.covering(target)
+        if callee and callee.start != target:
+            raise UncertainCodeError("it jumps into the middle of another function")
+        frames, address = self._code.frames, plain.address
+        if frames.is_up_by_tables(address) and frames.is_up(address, self._returns) is not False:
+            raise UncertainCodeError("it jumps away with its frame still up")
+        if stub:
+            return self._through(stub, plain)
+        if not self._code.is_executable(target):
+            raise UncertainCodeError("it jumps out of the file's code")
+        return plain._replace(kind=ExitKind.TAIL_CALL, target=target)
+
+    def _through(self, stub: PltStub, plain: FunctionExit) -> FunctionExit:
+        plain = plain._replace(kind=ExitKind.TAIL_CALL)
+        is_variable = stub.start == plain.address and not self._code.is_in_got(stub.got_slot or 0)
+        behind = None if is_variable else self._code.behind(stub)
+        if behind is None or behind.name:
+            return plain._replace(target_name=behind.name if behind else "")
+        callee = self._catalog.starting_at(behind.resolver & ~self._code.arch.instruction_set_mask)
+        aliases = callee.aliases if callee else ()
+        ifuncs = [alias for alias in aliases if alias.is_ifunc]
+        return plain._replace(target_name=(ifuncs or aliases)[0].name) if aliases else plain
+
+
+
+
 
 __all__ = [
     "Exit",
@@ -27,9 +146,9 @@ __all__ = [
 ]
 
 
-class Sites(NamedTuple):
+class ProbeSites(NamedTuple):
     entry: int
-    exits: tuple[Exit, ...]
+    exits: tuple[FunctionExit, ...]
     parts: tuple[tuple[int, int], ...]  # its code, with the cold parts last
     doubt: str = ""  # why it gets its entry probe only
     refusal: str = ""  # why it gets no probe at all
@@ -39,25 +158,25 @@ class Sites(NamedTuple):
         return not (self.doubt or self.refusal)
 
 
-def sites_of(function: Function, functions: Functions) -> Sites:
+def probe_sites_of(function: ElfFunction, functions: FileFunctions) -> ProbeSites:
     code, start = functions.code, function.start
     parts = ((start, function.end),)
     if refusal := refusal_of(function, functions):
-        return Sites(start, (), parts, refusal=refusal)
+        return ProbeSites(start, (), parts, refusal=refusal)
 
-    body, doubt = Body(code, start), ""
+    body, doubt = FunctionBody(code, start), ""
     try:
         _read_body(body, function, functions)
-    except (DoubtError, BadFileError) as error:
+    except (UncertainCodeError, BadFileError) as error:
         doubt = str(error)
     if not body.instructions:
         body.add_opening()
     opening = after_stack_check(body) if function.is_go else start
-    entry = entry_from(opening, body, code)
+    entry = find_entry(opening, body, code)
     if entry is None:
-        return Sites(start, (), parts, refusal="the kernel cannot probe its first instruction")
+        return ProbeSites(start, (), parts, refusal="the kernel cannot probe its first instruction")
     if doubt:
-        return Sites(entry, (), parts, doubt)
+        return ProbeSites(entry, (), parts, doubt)
     try:
         exits = ExitFinder(body, range(opening, entry + 1), functions.catalog, code).exits()
         # Go's code has no data but its pools, some unused, and nothing jumps to where panics end.
@@ -65,17 +184,17 @@ def sites_of(function: Function, functions: Functions) -> Sites:
             body.check_ends()
             body.check_for_data()
             body.check_reached([each.address for each in exits])
-    except (DoubtError, BadFileError) as error:
-        return Sites(entry, (), parts, str(error))
-    return Sites(entry, tuple(exits), tuple(body.parts))
+    except (UncertainCodeError, BadFileError) as error:
+        return ProbeSites(entry, (), parts, str(error))
+    return ProbeSites(entry, tuple(exits), tuple(body.parts))
 
 
-def oldest_kernel(functions: Functions) -> tuple[int, int]:
+def oldest_kernel(functions: FileFunctions) -> tuple[int, int]:
     """An older one turns down some of this file's sites, and may not say so."""
     return functions.code.scanner.oldest_kernel
 
 
-def refusal_of(function: Function, functions: Functions) -> str:
+def refusal_of(function: ElfFunction, functions: FileFunctions) -> str:
     """Why no probe can go anywhere in it, if so."""
     code = functions.code
     if copied := functions.copied.refusal(function.start, function.end):
@@ -95,13 +214,100 @@ def refusal_of(function: Function, functions: Functions) -> str:
     return "" if code.is_executable(function.start) else "it lies outside the file's code"
 
 
-def _read_body(body: Body, function: Function, functions: Functions) -> None:
+def _read_body(body: FunctionBody, function: ElfFunction, functions: FileFunctions) -> None:
     code = functions.code
     if function.start == function.end:
-        raise DoubtError("its size is unknown")
+        raise UncertainCodeError("its size is unknown")
     body.add(function.start, function.end)
     if function.is_go and not code.scanner.go_has_goroutine_register:
-        raise DoubtError("Go keeps no register for the goroutine on this CPU")
+        raise UncertainCodeError("Go keeps no register for the goroutine on this CPU")
     if not function.is_go:
-        PartFinder(body, functions.catalog, code).add_parts()
+        ColdPartFinder(body, functions.catalog, code).add_parts()
     body.check_flow()
+
+
+
+
+
+
+#
+# Only instructions that control reaches are looked at, so no bounds are needed. Which function
+# an exit belongs to is not known; its SP tells at run time whether it ends the call.
+
+
+_MAX_RUNS = 2048
+_MAX_RUN_BYTES = 1024
+
+
+def exits_by_flow(start: int, functions: FileFunctions) -> list[FunctionExit] | None:
+    """A jump to code that is known counts as a tail call. None if anything is unclear."""
+    code, catalog = functions.code, functions.catalog
+    exits: dict[int, FunctionExit] = {}
+    seen, waiting = {start}, [start]
+    while waiting:
+        address = waiting.pop()
+        instructions = code.instructions(address, address + _MAX_RUN_BYTES)
+        transfers = code.scanner.transfers(instructions) if code.is_executable(address) else []
+        if not transfers or len(seen) > _MAX_RUNS or code.scanner.has_literal_pools:
+            return None
+        transfer, onward = transfers[0], []
+        # A call that does not return may be the last thing before another function.
+        if transfer.may_go_on and not catalog.covering(transfer.end):
+            onward.append(transfer.end)
+        target = transfer.target if transfer.flow is Flow.JUMP else None
+        if target is not None and not (catalog.covering(target) or code.stub_at(target)):
+            onward.append(target)
+        elif transfer.flow not in (Flow.CALL, Flow.TRAP):
+            can_tell = not transfer.is_conditional or code.scanner.can_tell_if_taken(transfer)
+            if not can_tell or not code.scanner.can_probe(instructions[transfer.address]):
+                return None
+            exits[transfer.address] = _exit(transfer, target)
+        waiting += [each for each in onward if each not in seen]
+        seen.update(onward)
+    return list(exits.values())
+
+
+def _exit(transfer: Transfer, target: int | None) -> FunctionExit:
+    kind = ExitKind.RETURN if transfer.flow is Flow.RETURN else ExitKind.TAIL_CALL
+    return FunctionExit(transfer.address, kind, transfer.sp_offset, transfer.condition, target or 0)
+
+
+
+
+
+
+# Frames are left through these without a return.
+UNWINDERS = (
+    "_Unwind_RaiseException",
+    "longjmp",
+    "_longjmp",
+    "siglongjmp",
+    "__longjmp_chk",
+    "runtime.gopanic",
+)
+
+
+class Probe(NamedTuple):
+    number: int
+    recipe: ProbeSpec
+
+
+class ProbePlan(NamedTuple):
+    probes: dict[int, Probe]  # by link address. Entries come last, so that none lacks its exits.
+    is_auxiliary: bool = False  # of use only in a process that has other probes
+    returns: Mapping[int, Probe] = MappingProxyType({})  # on return sites, each while it is of use
+
+
+class ProbePlanner(Protocol):
+    def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
+        """`refusal` is why the kernel can probe nothing in this file, if so."""
+
+
+def unwinder_entries(functions: FileFunctions) -> Iterator[tuple[ElfFunction, int]]:
+    """Each with the address of its entry probe."""
+    found = {f.start: f for named in functions.named(UNWINDERS).values() for f in named}
+    for function in found.values():
+        if not (sites := probe_sites_of(function, functions)).refusal:
+            yield function, sites.entry
+
+sites_of = probe_sites_of  # FORWARD  # noqa  # fmt: skip

@@ -39,7 +39,7 @@ def structs_for(unit: Unit) -> DWARFStructs:
     return DWARFStructs(True, 8 * encoding.offset_size, encoding.address_size, encoding.version)
 
 
-class Markers:
+class InlineMarkers:
     def __init__(self, unit: Unit) -> None:
         self._at: dict[int, list[_Place]] = {}
         self._addresses: dict[_Place, list[int]] = {}
@@ -77,3 +77,6 @@ def _statements(unit: Unit) -> list[tuple[int, _Place]]:
         for row in rows
         if row.is_stmt and not row.end_sequence
     ]
+
+
+Markers = InlineMarkers  # FORWARD  # noqa  # fmt: skip

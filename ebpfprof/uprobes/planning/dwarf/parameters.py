@@ -25,20 +25,20 @@ _BASE_ADDRESSX, _STARTX_ENDX, _OFFSET_PAIR = 1, 2, 4
 _BASE_ADDRESS, _START_END, _START_LENGTH = 6, 7, 8
 
 
-class Kind(Enum):
+class TypeKind(Enum):
     INTEGER = auto()  # or a pointer
     FLOAT = auto()
     AGGREGATE = auto()
 
 
-class Type(NamedTuple):
-    kind: Kind = Kind.INTEGER
+class ParameterType(NamedTuple):
+    kind: TypeKind = TypeKind.INTEGER
     size: int = 0  # 0 for a word, or if it is not known
     is_signed: bool = False
 
 
 class Parameter(NamedTuple):
-    type: Type
+    type: ParameterType
     constant: int | None = None
     expression: bytes = b""  # for wherever the instance's frame is up
     listed: tuple[tuple[int, int, bytes], ...] = ()  # expressions, each with its range of code
@@ -46,7 +46,7 @@ class Parameter(NamedTuple):
 
 class Prototype(NamedTuple):
     parameters: list[Parameter]
-    result: Type
+    result: ParameterType
     frame_base: bytes
     is_variadic: bool
     is_c: bool
@@ -92,7 +92,7 @@ def prototype_of(units: Units, unit: Unit, offset: int, frame: Entry) -> Prototy
     )
 
 
-def _type_of(units: Units, chain: list[tuple[Unit, int, Entry]]) -> Type:
+def _type_of(units: Units, chain: list[tuple[Unit, int, Entry]]) -> ParameterType:
     unit, _, entry = next((each for each in chain if codes.TYPE in each[2]), chain[0])
     for _ in range(_MAX_REFERENCES):
         reference = entry.get(codes.TYPE)
@@ -104,14 +104,14 @@ def _type_of(units: Units, chain: list[tuple[Unit, int, Entry]]) -> Type:
         if tag in _POINTERS:
             break
         if tag in _AGGREGATES:
-            return Type(Kind.AGGREGATE, size)
+            return ParameterType(TypeKind.AGGREGATE, size)
         if encoding:
-            kind = Kind.FLOAT if encoding in _FLOAT_ENCODINGS else Kind.INTEGER
-            return Type(kind, size, encoding in _SIGNED_ENCODINGS)
-    return Type()
+            kind = TypeKind.FLOAT if encoding in _FLOAT_ENCODINGS else TypeKind.INTEGER
+            return ParameterType(kind, size, encoding in _SIGNED_ENCODINGS)
+    return ParameterType()
 
 
-def _parameter(unit: Unit, entry: Entry, declared: Type) -> Parameter:
+def _parameter(unit: Unit, entry: Entry, declared: ParameterType) -> Parameter:
     constant, location = entry.get(codes.CONST_VALUE), entry.get(codes.LOCATION)
     if constant and constant.meaning == forms.CONSTANT:
         return Parameter(declared, constant.number)
@@ -167,3 +167,7 @@ def _location_list(unit: Unit, location: Value) -> Iterator[tuple[int, int, byte
         else:
             end = (base if kind == _OFFSET_PAIR else start) + reader.uleb()
         yield start, end, reader.take(min(reader.uleb(), _MAX_EXPRESSION_BYTES))
+
+
+Kind = TypeKind  # FORWARD  # noqa  # fmt: skip
+Type = ParameterType  # FORWARD  # noqa  # fmt: skip

@@ -19,7 +19,7 @@ _FEW_OFFSETS = 32
 _FOREIGN = re.compile(rb"[\x31\x47](\x10|\x1c|\xa0\x3e)|\x03(\x1d|\xa1\x3e)")
 
 
-class Word(NamedTuple):
+class NamePart(NamedTuple):
     """Part of an identifier that the function's name, or that of a scope around it, must hold."""
 
     text: str
@@ -30,7 +30,9 @@ class Word(NamedTuple):
 class UnitSearch:
     """It errs on the side of more."""
 
-    def __init__(self, sections: Sections, words: Sequence[Word], has_inline_names: bool) -> None:
+    def __init__(
+        self, sections: Sections, words: Sequence[NamePart], has_inline_names: bool
+    ) -> None:
         self._sections = sections
         self._words = words
         self._takes_all = not all(word.text for word in words)
@@ -135,3 +137,6 @@ def _holds_any(data: bytes, offsets: set[int]) -> bool:
         return any((offset & 0xFFFFFFFF).to_bytes(4, "little") in data for offset in offsets)
     shifted = (memoryview(data)[shift:] for shift in range(4))
     return any(not offsets.isdisjoint(each[: len(each) & ~3].cast("I")) for each in shifted)
+
+
+Word = NamePart  # FORWARD  # noqa  # fmt: skip

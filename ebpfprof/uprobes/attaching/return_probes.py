@@ -10,10 +10,9 @@ from contextlib import suppress
 from struct import Struct
 
 from ebpfprof.capture.ring import Ring
-from ebpfprof.uprobes.attaching.attachment import attach
 from ebpfprof.uprobes.attaching.files import ProbedFile
-from ebpfprof.uprobes.attaching.links import Cookies, Links
-from ebpfprof.uprobes.planning.points import Watch
+from ebpfprof.uprobes.attaching.links import Cookies, UprobeLinks, attach
+from ebpfprof.uprobes.planning.trace_tables import ProbedInterval
 
 _REQUEST = Struct("=QII")
 _SITES_PER_LINK = 256  # removing one of them makes the link anew
@@ -30,8 +29,8 @@ class _Group:
 class ReturnProbes:
     """It has its own lock, so that a removal does not wait while a large file is planned."""
 
-    def __init__(self, links: Links) -> None:
-        self.watches: dict[int, dict[int, list[Watch]]] = {}  # by pid and file offset
+    def __init__(self, links: UprobeLinks) -> None:
+        self.watches: dict[int, dict[int, list[ProbedInterval]]] = {}  # by pid and file offset
         self._links = links
         self._groups: dict[int, list[_Group]] = {}
         self._is_paused = False
@@ -101,7 +100,9 @@ class ReturnProbes:
         attachment = attach(self._links, pid, group.file, group.cookies)
         group.descriptors = attachment.descriptors
         for offset in group.cookies if group.descriptors else ():
-            self.watches.setdefault(pid, {}).setdefault(offset, []).append(Watch(attachment.since))
+            self.watches.setdefault(pid, {}).setdefault(offset, []).append(
+                ProbedInterval(attachment.since)
+            )
 
     def _detach(self, pid: int, group: _Group) -> None:
         now, watches = time.monotonic_ns(), self.watches.get(pid, {})

@@ -15,11 +15,10 @@ from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs
 from ebpfprof.process.lives import Lives
-from ebpfprof.uprobes.attaching.attachment import GONE, TOO_MANY_CURE, Attachment, attach
 from ebpfprof.uprobes.attaching.files import PlanReturn, ProbedFile, ProbedFiles, settings_of
-from ebpfprof.uprobes.attaching.gaps import Gap, Gaps
-from ebpfprof.uprobes.attaching.links import Links
-from ebpfprof.uprobes.attaching.returns import ReturnProbes
+from ebpfprof.uprobes.attaching.gaps import ProbeGap, ProbeGaps
+from ebpfprof.uprobes.attaching.links import GONE, TOO_MANY_REMEDY, Attachment, UprobeLinks, attach
+from ebpfprof.uprobes.attaching.return_probes import ReturnProbes
 
 MAX_PROCESSES = 1024  # each hit asks every process's link on that instruction whether it is meant
 
@@ -37,13 +36,17 @@ class _Process:
         self.mapped: dict[ProbedFile, Mapped] = {}
 
 
-class Placer:
+class ProbeAttacher:
     """It has a thread of its own, since a target runs unobserved for as long as we take."""
 
     def __init__(
-        self, files: ProbedFiles, links: Links, host_files: HostFiles, targets: pid_filter.PidFilter
+        self,
+        files: ProbedFiles,
+        links: UprobeLinks,
+        host_files: HostFiles,
+        targets: pid_filter.PidFilter,
     ) -> None:
-        self.gaps = Gaps()
+        self.gaps = ProbeGaps()
         self.returns = ReturnProbes(links)
         self._files = files
         self._links = links
@@ -210,7 +213,7 @@ class Placer:
             _, attached_at, failure, _, is_partial = process.attached[file]
             late_by = attached_at - max(since, self._started_at)
             if failure or (self._started_at and late_by > 0 and not is_partial):
-                self.gaps.add(Gap(pid, file.path, cause, 0 if failure else late_by, failure))
+                self.gaps.add(ProbeGap(pid, file.path, cause, 0 if failure else late_by, failure))
 
     def _attach_all(self, pid: int, process: _Process, files: list[ProbedFile]) -> None:
         if not all(file.is_auxiliary for file in files):
@@ -226,7 +229,7 @@ class Placer:
             cookies = {offset: cookie for offset, cookie in cookies.items() if is_wanted(cookie)}
         if sum(bool(each.attached) for each in self._processes.values()) > MAX_PROCESSES:
             failure = f"at most {MAX_PROCESSES:,} processes can have probes"
-            attachment = Attachment([], 0, failure, TOO_MANY_CURE)
+            attachment = Attachment([], 0, failure, TOO_MANY_REMEDY)
         else:
             attachment = attach(self._links, pid, file, cookies)
         if attachment.cure and not self._started_at and not file.is_auxiliary:
@@ -240,7 +243,7 @@ class Placer:
             process.attached[file] = new
             self._links.detach(old.descriptors)
         elif old.is_partial and new.failure != GONE and not file.is_auxiliary:
-            self.gaps.add(Gap(pid, file.path, "pause", 0, new.failure))
+            self.gaps.add(ProbeGap(pid, file.path, "pause", 0, new.failure))
 
     def _drop_rewritten(self) -> None:
         for file in self._files.take_rewritten():

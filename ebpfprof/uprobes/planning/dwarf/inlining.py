@@ -22,17 +22,17 @@ from ebpfprof.symbolize.dwarf.unit import Unit, number_of
 from ebpfprof.symbolize.dwarf.units import Units
 from ebpfprof.uprobes.planning.dwarf.instances import instances_in
 from ebpfprof.uprobes.planning.dwarf.parameters import Prototype, origins, prototype_of
-from ebpfprof.uprobes.planning.dwarf.search import UnitSearch, Word
-from ebpfprof.uprobes.planning.functions import Function, Functions
-from ebpfprof.uprobes.planning.globs import Globs
+from ebpfprof.uprobes.planning.dwarf.search import NamePart, UnitSearch
+from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
+from ebpfprof.uprobes.planning.patterns import Globs
 
 if TYPE_CHECKING:
-    from ebpfprof.uprobes.planning.dwarf.markers import Markers
+    from ebpfprof.uprobes.planning.dwarf.markers import InlineMarkers
 
 _MAX_MARKER_DISTANCE = 64  # bytes, ahead of the copy's own code
 
 
-class Source(NamedTuple):
+class SourceFunction(NamedTuple):
     """A function as it was written. All its instances share one."""
 
     name: str
@@ -42,8 +42,8 @@ class Source(NamedTuple):
     column: int
 
 
-class Instance(NamedTuple):
-    source: Source
+class FunctionInstance(NamedTuple):
+    source: SourceFunction
     entries: list[int]  # several, where the compiler has repeated an inlined copy
     ranges: list[tuple[int, int]]
     prototype: Prototype | None
@@ -51,31 +51,38 @@ class Instance(NamedTuple):
     has_entry: bool = True  # else its first range stands for one, and repeats are not known
 
 
-class DebugInfo(NamedTuple):
-    out_of_line: dict[int, Instance]  # by its start
-    inlined: list[Instance]
+class FunctionInstances(NamedTuple):
+    out_of_line: dict[int, FunctionInstance]  # by its start
+    inlined: list[FunctionInstance]
     fault: str = ""  # why some may be missing
 
 
-def debug_info(
-    functions: Functions, globs: Sequence[str], matched: list[Function], with_parameters: bool
-) -> DebugInfo:
+def find_instances(
+    functions: FileFunctions,
+    globs: Sequence[str],
+    matched: list[ElfFunction],
+    with_parameters: bool,
+) -> FunctionInstances:
     elf, parse_budget = functions.tables.elf, ParseBudget()
     with functions.tables.debug_files(functions.path) as debug_files:
         debug = debug_files.debug_file(functions.may_download)
         holder = debug if debug and has_dwarf(debug) else elf
         if not has_dwarf(holder):
-            return DebugInfo({}, [])
+            return FunctionInstances({}, [])
         with closing(
             Sections(holder, parse_budget, find_supplement=debug_files.supplement)
         ) as sections:
-            search = _Search(functions, Globs(globs), matched, with_parameters)
+            search = _InstanceSearch(functions, Globs(globs), matched, with_parameters)
             return search.run(sections, debug_files)
 
 
-class _Search:
+class _InstanceSearch:
     def __init__(
-        self, functions: Functions, globs: Globs, matched: list[Function], with_parameters: bool
+        self,
+        functions: FileFunctions,
+        globs: Globs,
+        matched: list[ElfFunction],
+        with_parameters: bool,
     ) -> None:
         self._functions = functions
         self._globs = globs
@@ -83,17 +90,17 @@ class _Search:
         self._with_parameters = with_parameters
         self._units = Units()
         self._declarations = Declarations(self._units)
-        self._sources: dict[Declaration, Source] = {}
-        self._files: dict[Source, str] = {}
+        self._sources: dict[Declaration, SourceFunction] = {}
+        self._files: dict[SourceFunction, str] = {}
         self._names: dict[Declaration, str] = {}
         self._aliased: set[str] = set()  # DWARF's names for functions that matched by a symbol
         self._seen: set[int] = set()  # the linker keeps one of the units' copies of a function
         self._table: tuple[Unit, LineTable] | None = None
-        self._found = DebugInfo({}, [])
+        self._found = FunctionInstances({}, [])
 
-    def run(self, sections: Sections, debug_files: DebugFiles) -> DebugInfo:
+    def run(self, sections: Sections, debug_files: DebugFiles) -> FunctionInstances:
         """A damaged unit costs only its own functions."""
-        words = [Word(*each) for each in self._globs.words]
+        words = [NamePart(*each) for each in self._globs.words]
         search, fault = UnitSearch(sections, words, self._functions.tables.has_go), ""
         try:
             with closing(SplitUnits(debug_files, self._units, sections.parse_budget)) as split:
@@ -128,19 +135,19 @@ class _Search:
                     self._aliased.add(declaration.symbol or self._names[declaration])
                     source = self._source(unit, call, declaration)
                     prototype = self._prototype(unit, call, entries)
-                    self._found.out_of_line[start] = Instance(
+                    self._found.out_of_line[start] = FunctionInstance(
                         source, [start], ranges, prototype, self._files[source]
                     )
 
         wanted = set(filter(self._is_wanted, set(declared.values())))
-        copies: dict[Call, Instance] = {}
+        copies: dict[Call, FunctionInstance] = {}
         for call, declaration in declared.items():
             if call.caller and declaration in wanted:
                 source, entry = self._source(unit, call, declaration), entries[call]
                 ranges = ranges_of(unit, entry)
                 if (first := _entry_of(unit, entry, ranges)) is not None:
                     prototype = self._prototype(unit, call, entries)
-                    copies[call] = Instance(
+                    copies[call] = FunctionInstance(
                         source,
                         [first],
                         ranges,
@@ -191,7 +198,7 @@ class _Search:
             is_alias or any(map(self._globs.match, filter(None, (name, symbol))))
         )
 
-    def _source(self, unit: Unit, call: Call, declaration: Declaration) -> Source:
+    def _source(self, unit: Unit, call: Call, declaration: Declaration) -> SourceFunction:
         if declaration not in self._sources:
             chain = origins(self._units, unit, call.offset)
             column = next(filter(None, (number_of(e[2], codes.DECL_COLUMN) for e in chain)), 0)
@@ -203,7 +210,9 @@ class _Search:
             name = self._names[declaration]
             if name == symbol:
                 name = demangle_all([symbol])[symbol]
-            source = Source(name, symbol, file if is_private else "", declaration.line, column)
+            source = SourceFunction(
+                name, symbol, file if is_private else "", declaration.line, column
+            )
             self._sources[declaration], self._files[source] = source, file
         return self._sources[declaration]
 
@@ -223,17 +232,17 @@ class _Search:
             outermost = outermost.caller
         return prototype_of(self._units, unit, call.offset, entries[outermost])
 
-    def _add_repeats(self, unit: Unit, copies: list[Instance]) -> None:
+    def _add_repeats(self, unit: Unit, copies: list[FunctionInstance]) -> None:
         """A further beginning belongs to the copy whose code comes next."""
-        by_source: dict[Source, list[Instance]] = {}
+        by_source: dict[SourceFunction, list[FunctionInstance]] = {}
         for copy in copies:
             if copy.source.column:
                 by_source.setdefault(copy.source, []).append(copy)
         if not by_source:
             return
-        from ebpfprof.uprobes.planning.dwarf.markers import Markers  # noqa: PLC0415 - pyelftools is slow
+        from ebpfprof.uprobes.planning.dwarf.markers import InlineMarkers as InlineMarkers  # noqa: PLC0415 - pyelftools is slow
 
-        markers = Markers(unit)
+        markers = InlineMarkers(unit)
         for source, alike in by_source.items():
             unit.sections.parse_budget.tick()
             others = [c for c in copies if c.source[2:] == source[2:]]  # a template's instances
@@ -245,12 +254,12 @@ class _Search:
                     others[owner].entries.append(address)
 
 
-def _marked(markers: "Markers", copies: list[Instance]) -> Counter[int]:
+def _marked(markers: "InlineMarkers", copies: list[FunctionInstance]) -> Counter[int]:
     found = (markers.like(c.entries[0], c.source.line, c.source.column) for c in copies)
     return Counter(next(filter(None, found), []))
 
 
-def _distance(address: int, copy: Instance) -> int:
+def _distance(address: int, copy: FunctionInstance) -> int:
     ahead = (max(start - address, 0) for start, end in copy.ranges if address < max(end, start + 1))
     return min(ahead, default=NO_ADDRESS)
 

@@ -1,0 +1,139 @@
+"""The files that a command is going to map, found without running anything.
+
+One too many costs nothing, and one too few only a gap, so this errs on the side of more.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from glob import escape, glob
+
+from ebpfprof import fs
+from ebpfprof.binary.dynamic import Needs, needs_of
+from ebpfprof.binary.elf import BadFileError, Elf
+from ebpfprof.capture.launch import find_program
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import OpenFile
+
+_MAX_FILES = 1024
+_MAX_WORDS = 32
+_MAX_LIST_BYTES = 16 << 20
+_LAST_RESORTS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64", "/usr/local/lib")
+_ASSIGNMENT = re.compile(r"\b(LD_\w+)=(\S*)")  # as given to env
+_CACHED_PATH = re.compile(rb"/[^\0]*\.so[^\0/]*(?=\0)")
+
+
+def expected_files(
+    arguments: Sequence[str], environment: Mapping[bytes, bytes]
+) -> Iterator[tuple[OpenFile, str]]:
+    """Each with its path, libraries before those that need them. The caller closes them."""
+    root = fs.Root("/")
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+    search = _Search(variables | dict(_ASSIGNMENT.findall(" ".join(arguments))))
+    for program in _programs(arguments):
+        search.add_program(program)
+    for path in reversed(search.found):
+        if (fd := fs.open_regular(path)) is not None:
+            yield OpenFile(fd, fs.Origin(root, path)), path
+
+
+def _programs(arguments: Sequence[str]) -> Iterator[str]:
+    """The command may be a script, or only start the real one, as env, taskset and sh -c do."""
+    start = _read(arguments[0], 256)
+    shebang = os.fsdecode(start[2:].partition(b"\n")[0]) if start.startswith(b"#!") else ""
+    words = re.findall(r"[^\s;&|()'\"]+", " ".join([shebang, *arguments[1:]]))
+    for word in [arguments[0], *arguments[1:_MAX_WORDS], *words[:_MAX_WORDS]]:
+        with suppress(ProfilerError, ValueError):
+            yield find_program(word)
+
+
+class _Search:
+    """As the dynamic loaders of glibc and musl go about it."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.found: dict[str, None] = {}
+        self._library_path = _split(environment.get("LD_LIBRARY_PATH", ""))
+        preloads = f"{environment.get('LD_PRELOAD', '')} {os.fsdecode(_read('/etc/ld.so.preload'))}"
+        self._preloads = preloads.replace(":", " ").split()
+
+    def add_program(self, path: str) -> None:
+        if (needs := _needs(path := os.path.realpath(path))) is None or path in self.found:
+            return
+        self.found[path] = None
+        if not needs.interpreter:
+            return
+        first = needs._replace(libraries=[*self._preloads, *needs.libraries, needs.interpreter])
+        waiting = [(path, first, self._folders(needs.rpath, path))]
+        for parent, parents_needs, inherited in waiting:
+            runpath = self._folders(parents_needs.runpath, parent)
+            folders = [*([] if runpath else inherited), *self._library_path, *runpath]
+            for name in parents_needs.libraries:
+                for library, its_needs in self._libraries(name, folders, needs):
+                    if library not in self.found and len(self.found) < _MAX_FILES:
+                        self.found[library] = None
+                        rpath = [*self._folders(its_needs.rpath, library), *inherited]
+                        waiting.append((library, its_needs, rpath))
+
+    def _libraries(self, name: str, folders: list[str], program: Needs) -> list[tuple[str, Needs]]:
+        """Several, where the choice depends on what the CPU can do."""
+        if "musl" in program.interpreter:
+            if name.startswith("libc."):  # the loader is the C library
+                return []
+            cpu = os.path.basename(program.interpreter).partition(".")[0]
+            system = _split(os.fsdecode(_read(f"/etc/{cpu}.path")).replace("\n", ":"))
+            places = [_in_folder(folder, name) for folder in (*folders, *system)]
+        else:
+            places = [*(_in_folder(folder, name) for folder in folders), self._cache.get(name, [])]
+        places += [_in_folder(folder, name) for folder in self._last_resorts]
+        for paths in [[name]] if "/" in name else places:
+            real = [(os.path.realpath(path), _needs(path)) for path in paths]
+            if fitting := [
+                (p, needs) for p, needs in real if needs and needs.machine == program.machine
+            ]:
+                return fitting
+        return []
+
+    @cached_property
+    def _last_resorts(self) -> list[str]:
+        """Debian's loader also looks in the folders of its CPU, with or without a cache."""
+        return [*glob("/lib/*-linux-gnu*"), *glob("/usr/lib/*-linux-gnu*"), *_LAST_RESORTS]
+
+    @cached_property
+    def _cache(self) -> dict[str, list[str]]:
+        by_name: dict[str, list[str]] = {}
+        for path in map(os.fsdecode, _CACHED_PATH.findall(_read("/etc/ld.so.cache"))):
+            by_name.setdefault(os.path.basename(path), []).append(path)
+        return by_name
+
+    def _folders(self, listed: str, owner: str) -> list[str]:
+        origin = os.path.dirname(owner)
+        return _split(listed.replace("${ORIGIN}", origin).replace("$ORIGIN", origin))
+
+
+def _in_folder(folder: str, name: str) -> list[str]:
+    return [*glob(f"{escape(folder)}/glibc-hwcaps/*/{escape(name)}"), os.path.join(folder, name)]
+
+
+def _split(listed: str) -> list[str]:
+    return [folder or "." for folder in listed.split(":")] if listed else []
+
+
+def _needs(path: str) -> Needs | None:
+    if (fd := fs.open_regular(path)) is None:
+        return None
+    try:
+        return needs_of(Elf(fd))
+    except BadFileError:
+        return None
+    finally:
+        fs.close(fd)
+
+
+def _read(path: str, size: int = _MAX_LIST_BYTES) -> bytes:
+    if (fd := fs.open_regular(path)) is None:
+        return b""
+    with open(fd, "rb") as file, suppress(OSError):
+        return fs.read_at_most(file, size)
+    return b""

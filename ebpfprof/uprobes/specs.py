@@ -1,0 +1,121 @@
+"""What a probe does and reads, and the notes that it sends: bpf/recipes.h."""
+
+from enum import IntEnum
+from struct import Struct
+from typing import Final, NamedTuple
+
+from ebpfprof.arch.descriptor import Arch
+
+MAX_FETCH_ARGS: Final = 12
+MAX_STRING_BYTES: Final = 256
+
+EVENT_HIT: Final = 1
+EVENT_HIT_WITH_STACK: Final = 2
+EVENT_STRING: Final = 3
+EVENT_ALLOC: Final = 4
+EVENT_ALLOC_RETURN: Final = 5
+EVENT_ALLOC_ABANDONED: Final = 6
+EVENT_FREE: Final = 7
+EVENT_REALLOC: Final = 8
+EVENT_UNMAP: Final = 9
+EVENT_FREES_MISSED: Final = 10
+
+ALLOC_WITH_STACK: Final = 1
+ALLOC_IS_MAPPING: Final = 2
+ALLOC_RESIZES_OLDER: Final = 4
+
+_HEAD: Final = Struct("=BBBx")
+_OPERAND: Final = Struct("=HHBBBxi")
+_NO_REGISTER: Final = 0xFFFF
+_OLD_BLOCK: Final = 3
+
+SPEC_BYTES: Final = _HEAD.size + (1 + MAX_FETCH_ARGS) * _OPERAND.size
+SPEC_STRIDE: Final = SPEC_BYTES + 7 & ~7  # the kernel aligns the values of an array
+
+
+class ProbeAction(IntEnum):
+    REPORT = 0
+    REPORT_WITH_STACK = 1
+    ALLOCATE = 2
+    ALLOCATE_UNSEEN = 3
+    MAP_MEMORY = 4
+    RETURN = 5
+    DETOUR = 6
+    ABANDON = 7
+    FREE = 8
+    UNMAP = 9
+    REPORT_WITH_CALLER = 10
+    REPORT_RETURN = 11
+
+
+ALLOCATING: Final = (ProbeAction.ALLOCATE, ProbeAction.ALLOCATE_UNSEEN, ProbeAction.MAP_MEMORY)
+
+
+class FetchArg(NamedTuple):
+    """base + scaled * scale + displacement, or the word there. Registers go by DWARF numbers."""
+
+    base: int = -1
+    scaled: int = -1
+    scale: int = 1
+    displacement: int = 0
+    is_memory: bool = False
+    is_string: bool = False  # the bytes that it points at are sent too
+
+
+def constant(number: int) -> FetchArg:
+    return FetchArg(displacement=number)
+
+
+def argument(arch: Arch, position: int) -> FetchArg:
+    """Of a C function, at its entry."""
+    calling = arch.calling
+    if position < len(calling.arguments):
+        return FetchArg(calling.arguments[position])
+    offset = calling.stack_arguments_at + (position - len(calling.arguments)) * arch.word_size
+    return FetchArg(arch.sp, displacement=offset, is_memory=True)
+
+
+def return_address(arch: Arch) -> FetchArg:
+    """At a function's entry."""
+    is_pushed = arch.return_register == arch.pc
+    return FetchArg(arch.sp, is_memory=True) if is_pushed else FetchArg(arch.return_register)
+
+
+class ProbeSpec(NamedTuple):
+    action: ProbeAction
+    operands: tuple[FetchArg, ...] = ()
+    sp_offset: int = 0  # from SP at the probe to SP at the function's entry
+
+    def may_release_memory(self) -> bool:
+        if self.action in (ProbeAction.ALLOCATE, ProbeAction.ALLOCATE_UNSEEN):
+            return self.operands[_OLD_BLOCK] != constant(0)
+        return self.action in (
+            ProbeAction.FREE,
+            ProbeAction.UNMAP,
+            ProbeAction.MAP_MEMORY,
+        )  # with MAP_FIXED
+
+    def encode(self, arch: Arch, host: Arch) -> bytes:
+        saved = dict(host.kernel.saved_registers)[arch.elf_machine]
+
+        def place(register: int) -> int:
+            return _NO_REGISTER if register < 0 else saved.index(register) * host.word_size
+
+        operands = [
+            _OPERAND.pack(
+                place(v.base), place(v.scaled), v.scale, v.is_memory, v.is_string, v.displacement
+            )
+            for v in (FetchArg(arch.sp, displacement=self.sp_offset), *self.operands)
+        ]
+        head = _HEAD.pack(self.action, arch.word_size, len(self.operands))
+        return b"".join([head, *operands]).ljust(SPEC_BYTES, b"\0")
+
+
+Action = ProbeAction  # FORWARD  # noqa  # fmt: skip
+RECIPE_BYTES = SPEC_BYTES  # FORWARD  # noqa  # fmt: skip
+NOTE_ASKED = EVENT_ALLOC  # FORWARD  # noqa  # fmt: skip
+NOTE_RETURNED = EVENT_ALLOC_RETURN  # FORWARD  # noqa  # fmt: skip
+NOTE_FREED = EVENT_FREE  # FORWARD  # noqa  # fmt: skip
+NOTE_UNMAPPED = EVENT_UNMAP  # FORWARD  # noqa  # fmt: skip
+ASKED_WITH_STACK = ALLOC_WITH_STACK  # FORWARD  # noqa  # fmt: skip
+ASKED_FOR_MAPPING = ALLOC_IS_MAPPING  # FORWARD  # noqa  # fmt: skip
