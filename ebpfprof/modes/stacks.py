@@ -5,8 +5,7 @@
 from typing import Final
 
 from ebpfprof.events import ProbeEvent, Thread
-from ebpfprof.pipeline.counts import StackTrace
-from ebpfprof.pipeline.packed_counts import Identity
+from ebpfprof.pipeline.counts import StackTrace, ThreadIdentity
 from ebpfprof.unwind.outcome import Outcome
 
 _MAX_SHARED: Final = 1 << 16
@@ -15,7 +14,7 @@ _MAX_SHARED: Final = 1 << 16
 class LatestStacks:
     def __init__(self) -> None:
         self._by_thread: dict[int, StackTrace] = {}
-        self._shared: dict[tuple[Identity, bytes, Outcome], StackTrace] = {}
+        self._shared: dict[tuple[ThreadIdentity, bytes, Outcome], StackTrace] = {}
 
     def put(self, tid: int, stack: StackTrace) -> None:
         self._by_thread[tid] = stack

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from struct import pack
 
-from ebpfprof.capture.launch import Command
+from ebpfprof.capture.targets.command import LaunchedCommand
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.events import Diagnostics
 from ebpfprof.linux import bpf
@@ -57,7 +57,7 @@ class UprobeTrigger(Trigger):
             self._placer.add(pid)
 
     def prepare(self) -> None:
-        if isinstance(command := self._context.target, Command):
+        if isinstance(command := self._context.target, LaunchedCommand):
             expected = expected_files(command.arguments, command.environment)
             settings = settings_for(command.arguments, command.environment)
             files = [self._files.take(file, path, lambda: settings) for file, path in expected]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import ProbeEvent
 from ebpfprof.modes.heap.mode import HeapMode
-from ebpfprof.pipeline.packed_counts import parts_of
+from ebpfprof.pipeline.counts import parts_of
 from ebpfprof.uprobes import specs
 
 PAGE = 4096

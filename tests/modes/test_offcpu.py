@@ -13,18 +13,18 @@ from pathlib import Path
 
 import pytest
 
-from ebpfprof.capture import programs
-from ebpfprof.capture.kernel.layout import KERNEL_BTF
+from ebpfprof.capture.bpf import programs
+from ebpfprof.capture.bpf.kernel_layout import KERNEL_BTF
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.linux.btf import Btf
 from ebpfprof.modes.waits.records import IOWAIT_FLAG
-from ebpfprof.session.recording import Session
+from ebpfprof.session.recording import RecordingSession
 
 from support.containers import in_cgroup, new_cgroup
 from support.profiler import EBPFPROF, Profiler, process_state, wait_until
 from support.profiles import MAIN, THREAD, Recorded
-from support.tools import lacking, run
+from support.tools import run, skip_without
 
 pytestmark = pytest.mark.live
 
@@ -103,7 +103,7 @@ def test_lock_waits(any_loader, waits):
 def test_waits_for_a_disk(any_loader, waits):
     with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:
         if run("stat", "-fc", "%T", file.name).strip() in ("tmpfs", "ramfs"):
-            lacking("/var/tmp on a disk")
+            skip_without("/var/tmp on a disk")
         file.write(os.urandom(1 << 16))
         file.flush()
         os.fsync(file.fileno())
@@ -117,16 +117,16 @@ def test_waits_for_a_disk(any_loader, waits):
 def test_calibration_finds_the_flag_behind_in_execve(monkeypatch, waits, any_loader):
     """That is `in_iowait`, unless a vendor has put something between them."""
     layout, memories = programs.layout_from_btf()._replace(task_iowait_bit=0), {}
-    share = programs.Programs.shared
+    share = programs.BpfPrograms.shared
     monkeypatch.setattr(programs, "layout_from_btf", lambda: layout)
     monkeypatch.setattr(
-        programs.Programs,
+        programs.BpfPrograms,
         "shared",
         lambda self, name, size: memories.setdefault(name, share(self, name, size)),
     )
     word, bit = divmod(Btf(Path(KERNEL_BTF).read_bytes()).bit_offset("task_struct.in_execve"), 32)
     target = RunningProcesses([spawn_blocked(any_loader, waits).pid])
-    with closing(target), Session(target, CaptureOptions(mode="offcpu"), None):
+    with closing(target), RecordingSession(target, CaptureOptions(mode="offcpu"), None):
         assert IOWAIT_FLAG.unpack_from(memories["iowait_flag"]) == (4 * word, 2 << bit)
 
 

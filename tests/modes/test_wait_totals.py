@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from ebpfprof.capture.kernel.layout import KERNEL_BTF
+from ebpfprof.capture.bpf.kernel_layout import KERNEL_BTF
 from ebpfprof.linux import bpf
 from ebpfprof.syscalls import syscall
 
 from support.containers import in_cgroup, new_cgroup
 from support.profiler import Profiler, cpu_ns, let_spin, process_state, wait_until
-from support.tools import lacking
+from support.tools import skip_without
 
 pytestmark = pytest.mark.live
 
@@ -39,7 +39,7 @@ def program(build):
 @pytest.fixture
 def with_btf():
     if not os.path.exists(KERNEL_BTF):
-        lacking("a kernel with BTF")
+        skip_without("a kernel with BTF")
 
 
 def lives(lines):

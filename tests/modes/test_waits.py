@@ -12,9 +12,8 @@ from ebpfprof.events import Exited, Forked, ProbeEvent, Thread
 from ebpfprof.modes.waits import records as waits
 from ebpfprof.modes.waits.records import IO, RUNNABLE, RUNNING, SLEEPING
 from ebpfprof.modes.waits.threads import BpfThreadTimes, ThreadSnapshot
-from ebpfprof.pipeline.counts import StackTrace
+from ebpfprof.pipeline.counts import Count, StackTrace, parts_of
 from ebpfprof.pipeline.mode import mode_for
-from ebpfprof.pipeline.packed_counts import Count, parts_of
 from ebpfprof.profile.model import Function, Location, Mapping, PackedStack, Profile, Sample, pack
 from ebpfprof.report.waits import wait_weights
 from ebpfprof.unwind.outcome import Outcome

@@ -3,9 +3,9 @@
 import os
 from contextlib import contextmanager
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import Elf
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.uprobes.planning.functions import FileFunctions
 
 from support.tools import CROSS_GCC
@@ -17,7 +17,9 @@ COMPILERS = {"x86_64": "gcc", **CROSS_GCC}
 def functions_of(path, *debug_dirs):
     fd = os.open(path, os.O_RDONLY)
     try:
-        yield FileFunctions(Tables(Elf(fd), DebugSearch([*map(str, debug_dirs)]), None), str(path))
+        yield FileFunctions(
+            ElfTables(Elf(fd), DebugSearch([*map(str, debug_dirs)]), None), str(path)
+        )
     finally:
         os.close(fd)
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support.profiler import EBPFPROF
-from support.tools import assemble, lacking, run, symbols_of, tool
+from support.tools import assemble, run, skip_without, symbols_of, tool
 
 pytestmark = pytest.mark.live
 
@@ -20,7 +20,7 @@ process.stdin.once('data', () => new Worker('JSON.parse("1")', {eval: true})
 @pytest.fixture(scope="module")
 def node():
     path = tool("node")
-    return path if "Builtins_JsonParse" in symbols_of(path) else lacking("a node with symbols")
+    return path if "Builtins_JsonParse" in symbols_of(path) else skip_without("a node with symbols")
 
 
 def test_v8s_builtins(tracer, node):

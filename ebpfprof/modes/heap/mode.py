@@ -9,10 +9,9 @@ from typing import Final
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Diagnostics, Exited, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.modes.stacks import LatestStacks
-from ebpfprof.pipeline.counts import StackCounts, StackTrace
+from ebpfprof.pipeline.counts import Count, StackCounts, StackTrace
 from ebpfprof.pipeline.mode import Mode, Units
-from ebpfprof.pipeline.packed_counts import Count
-from ebpfprof.process.lives import Lives
+from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.profile import model
 from ebpfprof.profile.set_apart import (
     EARLIER_SIZE_UNKNOWN,
@@ -78,7 +77,7 @@ class HeapMode:
         self.stack_counts = StackCounts()
         self.units = Units(SAMPLE_TYPES, 3, model.ValueType("space", "bytes"), options.sample_bytes)
         self._stacks = LatestStacks()
-        self._lives = Lives()
+        self._lives = ProcessLifetimes()
         self._heaps: dict[int, _Heap] = {}
         # We learn late of a free that was missed, so the heaps of ended processes wait.
         self._ended: deque[tuple[int, _Heap]] = deque()  # with their pids

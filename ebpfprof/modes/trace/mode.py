@@ -17,10 +17,9 @@ from ebpfprof.modes.trace.calls import (
 from ebpfprof.modes.trace.pairing import CallPairing, ReturnCoverage
 from ebpfprof.modes.trace.values import HitValues
 from ebpfprof.native import i64, read_i64_le
-from ebpfprof.pipeline.counts import StackCounts, StackTrace
+from ebpfprof.pipeline.counts import Count, StackCounts, StackTrace
 from ebpfprof.pipeline.mode import Units
-from ebpfprof.pipeline.packed_counts import Count
-from ebpfprof.process.lives import Lives
+from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.profile.model import Function, Labels, Line, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as Entry
 from ebpfprof.uprobes.planning.sites import Exit, ExitKind, is_taken
@@ -34,7 +33,6 @@ from ebpfprof.uprobes.planning.trace_tables import (
     ValueSlot,
 )
 from ebpfprof.uprobes.specs import EVENT_HIT_WITH_STACK, EVENT_STRING
-
 
 
 class TraceClock:
@@ -63,7 +61,6 @@ class TraceClock:
         return max(time - self._skipped, self.resumed_at)
 
 
-
 _MAX_GOROUTINE_STACK: Final = 1 << 30
 _NEVER: Final = 1 << 62
 _TIME: Final = ValueType("time", "nanoseconds")
@@ -77,7 +74,7 @@ class TraceMode:
         self._tables = tables
         self._points = tables.points
         self._stacks = LatestStacks()
-        self._lives = Lives()
+        self._lives = ProcessLifetimes()
         self._pairings: dict[int, CallPairing] = {}
         self._strings: dict[int, dict[int, bytes]] = {}  # by thread, for its next hit
         self._leaves: dict[tuple[str, Location | None], Location] = {}
@@ -267,9 +264,6 @@ def _leaf(function: TracedFunction, found: Location | None) -> Location:
     if named.name != function.name:
         named = named._replace(name=function.name, system_name="")
     return Location(named, found.mapping, found.address, found.line)
-
-
-
 
 
 Trace = TraceMode  # FORWARD  # noqa  # fmt: skip

@@ -7,11 +7,11 @@ from contextlib import closing, suppress
 from functools import partial
 from struct import Struct
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.launch import Command
-from ebpfprof.capture.ring import Ring
+from ebpfprof.capture.rings.ring import BpfRing
 from ebpfprof.capture.targets import have_exited
+from ebpfprof.capture.targets.command import LaunchedCommand
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics, Mapped
@@ -27,7 +27,6 @@ from ebpfprof.uprobes.planning.sites import Probe, ProbePlan, probe_sites_of
 from ebpfprof.uprobes.planning.trace_tables import LOSS_COUNTER_BYTES, LOSS_COUNTERS
 from ebpfprof.uprobes.specs import ProbeAction, ProbeSpec
 from ebpfprof.uprobes.trigger import UprobeTrigger
-
 
 _COST = Struct("=QQ48x")  # hits, nanoseconds
 _RETURN_SITES = 1 << 15
@@ -56,7 +55,9 @@ class TraceTrigger(UprobeTrigger):
         placer, cleanup = self._placer, context.cleanup
         self._misses.stalled = placer.gaps.stalled
         self._tables.watches = placer.returns.watches
-        ring = cleanup.enter_context(closing(Ring(programs.maps["site_requests"], _REQUESTS_BYTES)))
+        ring = cleanup.enter_context(
+            closing(BpfRing(programs.maps["site_requests"], _REQUESTS_BYTES))
+        )
         add = partial(placer.add_return_site, planner.return_probe)
         self._requests = SiteRequests(ring, add, placer.returns.remove)
         cleanup.callback(self._requests.close)
@@ -68,7 +69,7 @@ class TraceTrigger(UprobeTrigger):
     def prepare(self) -> None:
         super().prepare()
         target = self._context.target
-        if isinstance(target, Command):
+        if isinstance(target, LaunchedCommand):
             self._misses.add(target.pid)
         elif have_exited(target.pidfds):  # or its functions would seem not to exist
             raise ProfilerError("the target has already exited: give the pid of a running one")
@@ -116,10 +117,6 @@ def make(context: TriggerContext) -> Trigger:
     return TraceTrigger(context, context.planner)
 
 
-
-
-
-
 _FUNCTION = "labs"  # it runs straight from its entry to one return
 _ROUNDS, _CALLS = 5, 20
 
@@ -162,5 +159,3 @@ def _time_of_a_call() -> int:
             function(0)
         times.append(time.perf_counter_ns() - start)
     return min(times) // _CALLS
-
-

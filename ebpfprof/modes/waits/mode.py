@@ -17,15 +17,12 @@ from ebpfprof.events import (
 )
 from ebpfprof.modes.waits import records
 from ebpfprof.modes.waits.records import IO, RUNNABLE, RUNNING, SLEEPING, STATE_NAMES
-from ebpfprof.pipeline.counts import StackCounts, StackTrace
+from ebpfprof.pipeline.counts import Count, StackCounts, StackParts, StackTrace, ThreadIdentity
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.pipeline.mode import Mode, Units
-from ebpfprof.pipeline.packed_counts import Count, Identity, StackParts
 from ebpfprof.profile import model
 from ebpfprof.profile.model import KERNEL_PATH
 from ebpfprof.unwind.outcome import Outcome
-
-
 
 # Samples that fall further short of the truth have missed something. They are not to stand for it.
 _MAX_STRETCH: Final = 2
@@ -42,14 +39,16 @@ class _Share:
 class ThreadTimes:
     """Samples give the proportions, and BPF's sums give the totals."""
 
-    def __init__(self, stack_counts: StackCounts, owner: Identity) -> None:
+    def __init__(self, stack_counts: StackCounts, owner: ThreadIdentity) -> None:
         self.owner = owner  # as last seen
         self.waiting_in: StackTrace | None = None
         self.sampled_at = 0
         self._stack_counts = stack_counts
         self._credited = [0] * len(STATE_NAMES)
         self._brief_settled: Sequence[int] = [0] * len(STATE_NAMES)
-        self._shares: list[dict[tuple[Identity, StackParts], _Share]] = [{} for _ in STATE_NAMES]
+        self._shares: list[dict[tuple[ThreadIdentity, StackParts], _Share]] = [
+            {} for _ in STATE_NAMES
+        ]
 
     def credit(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
         """Time that is known to have been spent in this stack."""
@@ -108,7 +107,6 @@ class ThreadTimes:
             self.credit(share.stack, state, part, share.samples)
             time, estimated = time - part, estimated - share.estimate
         self._shares[state].clear()
-
 
 
 _MAX_DEPARTED: Final = 1024
@@ -242,7 +240,3 @@ def _without_our_frames(stack: list[model.Location]) -> list[model.Location]:
 
 def make(options: CaptureOptions) -> Mode:
     return WaitsMode("off_cpu", RUNNABLE, options)
-
-
-
-

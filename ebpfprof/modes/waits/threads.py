@@ -10,7 +10,7 @@ from functools import partial
 from struct import pack
 from typing import NamedTuple
 
-from ebpfprof.capture.kernel.index import KernelIndex
+from ebpfprof.capture.kernel_symbols import KallsymsCache
 from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.capture.trigger import TriggerContext
 from ebpfprof.events import NO_USER_STACK, SLEEPER, MemoryChunk, ProbeEvent, Sample
@@ -110,8 +110,6 @@ def _read_memory(fd: int, address: int, size: int) -> bytes:
     return b""
 
 
-
-
 class BpfThreadTimes(NamedTuple):
     """`struct timesheet` of bpf/waits.h."""
 
@@ -173,8 +171,6 @@ def read_timesheets(map_fd: int, capacity: int) -> list[BpfThreadTimes]:
     return [BpfThreadTimes(*fields) for fields in records.THREAD_TIMES.iter_unpack(values)]
 
 
-
-
 _Place = tuple[int, int, int]
 
 
@@ -183,7 +179,7 @@ class ThreadStates:
         self,
         read_timesheets: Callable[[], list[BpfThreadTimes]],
         sleepers: BlockedThreadSampler,
-        kernel: KernelIndex,
+        kernel: KallsymsCache,
     ) -> None:
         self._read_timesheets = read_timesheets
         self._sleepers = sleepers

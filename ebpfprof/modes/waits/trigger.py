@@ -11,13 +11,13 @@ from pathlib import Path
 from struct import pack
 
 from ebpfprof.capture import records
-from ebpfprof.capture.cgroups.target import Cgroup
-from ebpfprof.capture.kernel import calibration
-from ebpfprof.capture.kernel.layout import KERNEL_BTF
-from ebpfprof.capture.loaders import Source
+from ebpfprof.capture.bpf import kernel_layout
+from ebpfprof.capture.bpf.kernel_layout import KERNEL_BTF
+from ebpfprof.capture.bpf.loaders import BpfSource
+from ebpfprof.capture.bpf.programs import BpfPrograms
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.programs import Programs
 from ebpfprof.capture.targets import AllProcesses
+from ebpfprof.capture.targets.cgroup import CgroupTarget
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.events import Diagnostics, ProbeEvent, Sample
 from ebpfprof.linux import bpf, perf, procfs
@@ -52,7 +52,7 @@ _PROGRAMS = (
     "find_flags",
     "find_iowait",
 )
-_SOURCE = Source("switches", dict.fromkeys(_PROGRAMS, bpf.RAW_TRACEPOINT_PROGRAM))
+_SOURCE = BpfSource("switches", dict.fromkeys(_PROGRAMS, bpf.RAW_TRACEPOINT_PROGRAM))
 _SPARE_TIMESHEETS = 16384
 _SAMPLES_PER_DOUBLING = 8
 _NEVER = (1 << 63) - 1
@@ -94,7 +94,7 @@ class WaitsTrigger(Trigger):
             trigger._calibrate_iowait(self._programs)
             flag = programs.shared("iowait_flag", waits.IOWAIT_FLAG.size)
             self._knows_io = bool(waits.IOWAIT_FLAG.unpack_from(flag)[1])
-        self._route = calibration.route_to_tasks(self._programs["inspect"])
+        self._route = kernel_layout.find_task_lookup_offsets(self._programs["inspect"])
         self._sleepers = BlockedThreadSampler(
             lambda tid: self._run_on_thread("inspect", tid),
             programs.shared("shared_sleeper", sleeper_bytes),
@@ -113,7 +113,7 @@ class WaitsTrigger(Trigger):
             self._attach(tracepoint, program)
         with suppress(FileNotFoundError):  # before Linux 6.16
             self._attach("sched_exit_tp", "on_resume")
-        if isinstance(self._target, Cgroup):
+        if isinstance(self._target, CgroupTarget):
             self._attach("cgroup_attach_task", "on_move")
 
     def add(self, pid: int) -> None:
@@ -125,7 +125,7 @@ class WaitsTrigger(Trigger):
     def prepare(self) -> None:
         """A process whose mappings we may not read has not been added, but its time counts."""
         pids = set(procfs.process_ids() if isinstance(self._target, AllProcesses) else ())
-        if isinstance(self._target, Cgroup):
+        if isinstance(self._target, CgroupTarget):
             pids = self._target.members()
         for pid in pids - self._added:
             self.add(pid)
@@ -210,7 +210,7 @@ class WaitsTrigger(Trigger):
 
     def _follow_moves(self) -> None:
         """Counts blocked threads from their move into the cgroup, or until their move out."""
-        if not isinstance(self._target, Cgroup):
+        if not isinstance(self._target, CgroupTarget):
             return
         popped = bpf.pop_all(self._moves_fd, waits.MOVE.size)
         moved_at = {pid: at for at, pid in reversed([*map(waits.MOVE.unpack, popped)])}
@@ -255,8 +255,6 @@ def make(context: TriggerContext) -> Trigger:
     return WaitsTrigger(context)
 
 
-
-
 def _calibrate_iowait(programs: dict[str, int]) -> None:
     usual = libc.personality(records.PERSONALITY_MARKER)
     if usual < 0:  # seccomp forbids it
@@ -267,8 +265,6 @@ def _calibrate_iowait(programs: dict[str, int]) -> None:
             link = bpf.attach_raw_tracepoint("sched_process_exec", programs["find_iowait"])
             cleanup.callback(os.close, link)
             subprocess.run([sys.executable, "--version"], capture_output=True, check=False)
-
-
 
 
 def _sched_stat_offsets() -> list[int]:
@@ -283,15 +279,13 @@ def _sched_stat_offsets() -> list[int]:
     return found
 
 
-
-
 _BPF_OUTPUT = 10
 
 
 class SelfIpi:
     """Nobody listens. A ring that is mapped read-only overwrites itself, and so never fills."""
 
-    def __init__(self, programs: Programs) -> None:
+    def __init__(self, programs: BpfPrograms) -> None:
         self._programs = programs
         self._hotplug_steps = programs.hotplug_steps()
         self._events = ExitStack()

@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
-from ebpfprof.capture import pid_filter
+from ebpfprof.capture.bpf import pid_filter
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.sideband import SideBand
+from ebpfprof.capture.rings.sideband import SidebandDecoder
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs
-from ebpfprof.process.lives import Lives
+from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.uprobes.attaching.files import PlanReturn, ProbedFile, ProbedFiles, settings_of
 from ebpfprof.uprobes.attaching.gaps import ProbeGap, ProbeGaps
 from ebpfprof.uprobes.attaching.links import GONE, TOO_MANY_REMEDY, Attachment, UprobeLinks, attach
@@ -52,8 +52,8 @@ class ProbeAttacher:
         self._links = links
         self._host_files = host_files
         self._targets = targets
-        self._side_band = SideBand(targets, None, has_all_forks=True)
-        self._lives = Lives()
+        self._side_band = SidebandDecoder(targets, None, has_all_forks=True)
+        self._lives = ProcessLifetimes()
         self._processes: dict[int, _Process] = {}
         self._news: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
         self._lock = threading.Lock()

@@ -11,9 +11,9 @@ from functools import cached_property
 from glob import escape, glob
 
 from ebpfprof import fs
-from ebpfprof.binary.dynamic import Needs, needs_of
+from ebpfprof.binary.dynamic import Dependencies, dependencies_of
 from ebpfprof.binary.elf import BadFileError, Elf
-from ebpfprof.capture.launch import find_program
+from ebpfprof.capture.targets.command import find_program
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import OpenFile
 
@@ -76,7 +76,9 @@ class _Search:
                         rpath = [*self._folders(its_needs.rpath, library), *inherited]
                         waiting.append((library, its_needs, rpath))
 
-    def _libraries(self, name: str, folders: list[str], program: Needs) -> list[tuple[str, Needs]]:
+    def _libraries(
+        self, name: str, folders: list[str], program: Dependencies
+    ) -> list[tuple[str, Dependencies]]:
         """Several, where the choice depends on what the CPU can do."""
         if "musl" in program.interpreter:
             if name.startswith("libc."):  # the loader is the C library
@@ -120,11 +122,11 @@ def _split(listed: str) -> list[str]:
     return [folder or "." for folder in listed.split(":")] if listed else []
 
 
-def _needs(path: str) -> Needs | None:
+def _needs(path: str) -> Dependencies | None:
     if (fd := fs.open_regular(path)) is None:
         return None
     try:
-        return needs_of(Elf(fd))
+        return dependencies_of(Elf(fd))
     except BadFileError:
         return None
     finally:

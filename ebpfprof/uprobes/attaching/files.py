@@ -7,13 +7,13 @@ from mmap import mmap
 
 from ebpfprof import fs
 from ebpfprof.arch import BY_ELF_MACHINE, host_arch
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf, NotElfError
-from ebpfprof.binary.tables import Tables
-from ebpfprof.capture.kernel.preflight import kernel_version
+from ebpfprof.binary.tables import ElfTables
+from ebpfprof.capture.preflight import kernel_version
 from ebpfprof.events import OpenFile
 from ebpfprof.fs.stalls import StalledError
-from ebpfprof.linux.limits import has_room_for_probes
+from ebpfprof.linux.host import has_room_for_probes
 from ebpfprof.uprobes.attaching.links import Cookies
 from ebpfprof.uprobes.planning.copied_code import moving_refusal
 from ebpfprof.uprobes.planning.functions import FileFunctions
@@ -172,7 +172,7 @@ class ProbedFiles:
 def functions_in(
     file: OpenFile, path: str, search: DebugSearch, may_download: bool
 ) -> FileFunctions:
-    return FileFunctions(Tables(Elf(file.fd), search, file.origin), path, may_download)
+    return FileFunctions(ElfTables(Elf(file.fd), search, file.origin), path, may_download)
 
 
 def refusal_in(functions: FileFunctions, settings: str) -> str:

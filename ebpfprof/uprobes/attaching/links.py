@@ -8,11 +8,11 @@ from contextlib import closing
 from struct import Struct, pack
 from typing import NamedTuple
 
-from ebpfprof.capture.loaders import Source
-from ebpfprof.capture.programs import Programs
+from ebpfprof.capture.bpf.loaders import BpfSource
+from ebpfprof.capture.bpf.programs import BpfPrograms
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import bpf, perf, procfs
-from ebpfprof.linux.limits import has_room_for_probes
+from ebpfprof.linux.host import has_room_for_probes
 from ebpfprof.uprobes.attaching.files import ProbedFile
 from ebpfprof.uprobes.attaching.links import Cookies, TooManyProbesError, UprobeLinks
 
@@ -38,7 +38,7 @@ class TooManyProbesError(Exception):
 class UprobeLinks:
     """Every probe is tied to a pid, so no other process that has the file is slowed."""
 
-    def __init__(self, programs: Programs, source: str, *own_settings: int) -> None:
+    def __init__(self, programs: BpfPrograms, source: str, *own_settings: int) -> None:
         try:
             with open(_UPROBE_PMU) as file:
                 self._pmu = int(file.read())
@@ -55,7 +55,7 @@ class UprobeLinks:
             {"cookies": (bpf.LRU_HASH, 8, 8, threads), "behind_stubs": (bpf.PROGRAM_ARRAY, 4, 4, 1)}
         )
         attach_type = bpf.MULTI_UPROBE if self.are_multiple else 0
-        wanted = Source(source, {"on_probe": bpf.PROBE_PROGRAM}, attach_type)
+        wanted = BpfSource(source, {"on_probe": bpf.PROBE_PROGRAM}, attach_type)
         self._program = programs.load(wanted, self.are_multiple, *own_settings)["on_probe"]
         if not self.are_multiple:
             bpf.update_element(programs.maps["behind_stubs"], bytes(4), pack("=I", self._program))
@@ -171,8 +171,6 @@ def _stub_code(cookie: int, cookies_map: int, program_array: int) -> bytes:
         (0x85, 0x00, 0, 12),
     ]
     return b"".join(_INSTRUCTION.pack(*each) for each in instructions) + _RETURN_0
-
-
 
 
 GONE = "the process ended first"

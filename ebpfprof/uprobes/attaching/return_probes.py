@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from struct import Struct
 
-from ebpfprof.capture.ring import Ring
+from ebpfprof.capture.rings.ring import BpfRing
 from ebpfprof.uprobes.attaching.files import ProbedFile
 from ebpfprof.uprobes.attaching.links import Cookies, UprobeLinks, attach
 from ebpfprof.uprobes.planning.trace_tables import ProbedInterval
@@ -117,7 +117,7 @@ class SiteRequests:
     """Threads of its own answer them: until then, a hot return site slows the target."""
 
     def __init__(
-        self, ring: Ring, add: Callable[[int, int], None], remove: Callable[[int, int], None]
+        self, ring: BpfRing, add: Callable[[int, int], None], remove: Callable[[int, int], None]
     ) -> None:
         self._ring = ring
         self._add = add

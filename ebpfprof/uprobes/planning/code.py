@@ -8,12 +8,12 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch, PltStub
 from ebpfprof.arch.scanning import scanner_for
 from ebpfprof.arch.scanning.scanner import Instructions, LinkInfo
+from ebpfprof.binary.dynamic import may_have_shadow_stack
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.exidx import GENERIC
 from ebpfprof.binary.plt import PltTarget, plt_section_at, plt_target
-from ebpfprof.binary.properties import may_have_shadow_stack
-from ebpfprof.binary.tables import Tables
-from ebpfprof.unwind.cfi import Row, row_at
+from ebpfprof.binary.tables import ElfTables
+from ebpfprof.unwind.cfi import CfiRow, row_at
 from ebpfprof.unwind.code import CodeMethod
 from ebpfprof.unwind.outcome import UnwindError
 
@@ -23,7 +23,7 @@ _ET_EXEC = b"\2\0"
 
 
 class FileCode:
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: ElfTables) -> None:
         self._tables = tables
         self._elf = tables.elf
         arch = BY_ELF_MACHINE.get(self._elf.machine)
@@ -97,12 +97,10 @@ class FileCode:
         return LinkInfo(self.read, got.address if got else 0, self._elf.read(16, 2) == _ET_EXEC)
 
 
-
-
 class FrameStates:
     """Each answer is None where that source does not tell."""
 
-    def __init__(self, arch: Arch, tables: Tables) -> None:
+    def __init__(self, arch: Arch, tables: ElfTables) -> None:
         self._arch = arch
         self._tables = tables
         self._cfa_at_entry = arch.sp, scanner_for(arch).pushed_by_call
@@ -125,7 +123,7 @@ class FrameStates:
         row = self._row_at(address)
         return (row.cfa_register, row.cfa_offset) if row and not row.cfa_expression else None
 
-    def _row_at(self, address: int) -> Row | None:
+    def _row_at(self, address: int) -> CfiRow | None:
         fde = self._tables.sound_dwarf_entry(address)
         try:
             return row_at(fde, address) if fde else None

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ebpfprof.binary.elf import Elf
-from ebpfprof.binary.symbols import Symbols
-from ebpfprof.binary.symtab import Symbol
+from ebpfprof.binary.symbols import Symbol, Symbols
 
 _COPIED = "{} copies its code, and a copied breakpoint would kill the process"
 _CHECKED = "{} checks its code, and a breakpoint would fail the check"

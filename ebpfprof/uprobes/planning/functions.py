@@ -10,20 +10,17 @@ from os.path import basename
 from typing import NamedTuple
 
 from ebpfprof import fs
-from ebpfprof.binary.dynamic import needs_of
+from ebpfprof.binary.dynamic import dependencies_of
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.binary.symbols import Symbols, alias_rank
-from ebpfprof.binary.symtab import Symbol, own_symbols
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.symbols import Symbol, Symbols, alias_rank, own_symbols
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.runtimes.go.pclntab import GoTable, go_table, is_go_program
 from ebpfprof.symbolize.demangle import demangle_all
-from ebpfprof.symbolize.native import source_file_of
+from ebpfprof.symbolize.symbol_names import source_file_of
 from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.copied_code import CopiedCode
 from ebpfprof.uprobes.planning.patterns import Globs, most_alike, uncloned_name
-
-
 
 _COLD = re.compile(r"(.+)\.cold(\.\d+)?")
 # Go gives the type of a function to its build id, and to the bounds of its code.
@@ -73,7 +70,7 @@ def from_go_table(table: GoTable, parse_budget: ParseBudget) -> list[FunctionSym
 
 
 class FunctionSymbols:
-    def __init__(self, tables: Tables, aliases: Iterable[FunctionSymbol]) -> None:
+    def __init__(self, tables: ElfTables, aliases: Iterable[FunctionSymbol]) -> None:
         self._tables = tables
         self.aliases = [alias for alias in aliases if not _NO_FUNCTIONS.fullmatch(alias.name)]
         self._by_start: dict[int, list[FunctionSymbol]] = {}
@@ -118,10 +115,6 @@ class FunctionSymbols:
         return sorted(self._by_start)
 
 
-
-
-
-
 _MAX_RESOLVER_BYTES = 4096
 _MAX_HELPERS = 8
 
@@ -161,7 +154,6 @@ def _end(extent: CodeRange) -> int:
     return min(extent.end, extent.start + _MAX_RESOLVER_BYTES)
 
 
-
 _MAX_COMPARED_NAMES = 200
 _VDSO_IFUNCS = ("time", "gettimeofday")  # glibc's
 
@@ -188,7 +180,7 @@ class _Choice(NamedTuple):
 
 
 class FileFunctions:
-    def __init__(self, tables: Tables, path: str, may_download: bool = False) -> None:
+    def __init__(self, tables: ElfTables, path: str, may_download: bool = False) -> None:
         """A debug file that debuginfod has fetched before is used in any case."""
         self.may_download = may_download and tables.elf.section(".symtab") is None
         self.tables = tables
@@ -227,7 +219,7 @@ class FileFunctions:
         """
         elf = self.tables.elf
         table = own_symbols(elf)
-        if table and (elf.section(".symtab") or needs_of(elf).libraries):
+        if table and (elf.section(".symtab") or dependencies_of(elf).libraries):
             found = table.named_symbols(ParseBudget(), list(symbols))
             catalog = FunctionSymbols(self.tables, from_symbols(found))
         else:
@@ -350,9 +342,6 @@ class FileFunctions:
     def _demangle(self, symbols: list[str]) -> None:
         mangled = (symbol for symbol in symbols if symbol.startswith(("_Z", "_R")))
         self._demangled |= demangle_all(each for each in mangled if each not in self._demangled)
-
-
-
 
 
 Functions = FileFunctions  # FORWARD  # noqa  # fmt: skip

@@ -9,17 +9,15 @@ from ebpfprof.binary.debug_files import DebugFiles, has_dwarf
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.symbolize.demangle import demangle_all, spell_as_demangled
-from ebpfprof.symbolize.dwarf import codes, forms
-from ebpfprof.symbolize.dwarf.abbreviations import Entry
-from ebpfprof.symbolize.dwarf.calls import Call
-from ebpfprof.symbolize.dwarf.coverage import Coverage
-from ebpfprof.symbolize.dwarf.declarations import Declaration, Declarations
-from ebpfprof.symbolize.dwarf.line_table import LineTable
-from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, Wanted, ranges_of
-from ebpfprof.symbolize.dwarf.sections import Sections
+from ebpfprof.symbolize.dwarf import codes
+from ebpfprof.symbolize.dwarf import entries as forms
+from ebpfprof.symbolize.dwarf.entries import Attributes
+from ebpfprof.symbolize.dwarf.functions import Declaration, Declarations
+from ebpfprof.symbolize.dwarf.functions import FunctionInstance as Call
+from ebpfprof.symbolize.dwarf.lines import LineTable
+from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, AddressSet, UnitFinder, ranges_of
 from ebpfprof.symbolize.dwarf.split import SplitUnits
-from ebpfprof.symbolize.dwarf.unit import Unit, number_of
-from ebpfprof.symbolize.dwarf.units import Units
+from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, number_of
 from ebpfprof.uprobes.planning.dwarf.instances import instances_in
 from ebpfprof.uprobes.planning.dwarf.parameters import Prototype, origins, prototype_of
 from ebpfprof.uprobes.planning.dwarf.search import NamePart, UnitSearch
@@ -70,7 +68,7 @@ def find_instances(
         if not has_dwarf(holder):
             return FunctionInstances({}, [])
         with closing(
-            Sections(holder, parse_budget, find_supplement=debug_files.supplement)
+            DwarfSections(holder, parse_budget, find_supplement=debug_files.supplement)
         ) as sections:
             search = _InstanceSearch(functions, Globs(globs), matched, with_parameters)
             return search.run(sections, debug_files)
@@ -88,7 +86,7 @@ class _InstanceSearch:
         self._globs = globs
         self._starts = {function.start for function in matched}
         self._with_parameters = with_parameters
-        self._units = Units()
+        self._units = UnitCache()
         self._declarations = Declarations(self._units)
         self._sources: dict[Declaration, SourceFunction] = {}
         self._files: dict[SourceFunction, str] = {}
@@ -98,14 +96,14 @@ class _InstanceSearch:
         self._table: tuple[Unit, LineTable] | None = None
         self._found = FunctionInstances({}, [])
 
-    def run(self, sections: Sections, debug_files: DebugFiles) -> FunctionInstances:
+    def run(self, sections: DwarfSections, debug_files: DebugFiles) -> FunctionInstances:
         """A damaged unit costs only its own functions."""
         words = [NamePart(*each) for each in self._globs.words]
         search, fault = UnitSearch(sections, words, self._functions.tables.has_go), ""
         try:
             with closing(SplitUnits(debug_files, self._units, sections.parse_budget)) as split:
                 starts = sorted(start for start in self._starts if start < NO_ADDRESS)
-                coverage = Coverage(sections, self._units, Wanted(starts, 1, -1))
+                coverage = UnitFinder(sections, self._units, AddressSet(starts, 1, -1))
                 if starts:
                     coverage.find()
                 others = [s for s in search.starts(self._units) if s not in coverage.by_unit]
@@ -165,7 +163,7 @@ class _InstanceSearch:
             if not (is_at_name and self._source(unit, call.caller, around) == copy.source):
                 self._found.inlined.append(copy)
 
-    def _live(self, unit: Unit, entries: dict[Call, Entry]) -> list[Call]:
+    def _live(self, unit: Unit, entries: dict[Call, Attributes]) -> list[Call]:
         """Without those that the linker has dropped."""
         live: dict[Call, None] = {}
         for call, entry in entries.items():
@@ -224,7 +222,9 @@ class _InstanceSearch:
             self._table = unit, LineTable(unit, offset.number, {})
         return self._table[1].file(index)
 
-    def _prototype(self, unit: Unit, call: Call, entries: dict[Call, Entry]) -> Prototype | None:
+    def _prototype(
+        self, unit: Unit, call: Call, entries: dict[Call, Attributes]
+    ) -> Prototype | None:
         if not self._with_parameters:
             return None
         outermost = call
@@ -264,7 +264,7 @@ def _distance(address: int, copy: FunctionInstance) -> int:
     return min(ahead, default=NO_ADDRESS)
 
 
-def _entry_of(unit: Unit, entry: Entry, ranges: list[tuple[int, int]]) -> int | None:
+def _entry_of(unit: Unit, entry: Attributes, ranges: list[tuple[int, int]]) -> int | None:
     given, first = entry.get(codes.ENTRY_PC), ranges[0][0] if ranges else None
     if given is None:
         return first

@@ -5,21 +5,21 @@
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.abbreviations import Entry
-from ebpfprof.symbolize.dwarf.calls import Call
-from ebpfprof.symbolize.dwarf.reader import Reader
-from ebpfprof.symbolize.dwarf.unit import Unit
+from ebpfprof.symbolize.dwarf.entries import Attributes
+from ebpfprof.symbolize.dwarf.functions import FunctionInstance
+from ebpfprof.symbolize.dwarf.units import Unit
 
 _MAX_DEPTH: Final = 1 << 12
 
 
-def instances_in(unit: Unit) -> list[tuple[Call, Entry]]:
+def instances_in(unit: Unit) -> list[tuple[FunctionInstance, Attributes]]:
     """Each comes before those that are inlined into it."""
-    found: list[tuple[Call, Entry]] = []
-    reader = Reader(unit.info, unit.first_child)
-    around: list[Call | None] = [None]
+    found: list[tuple[FunctionInstance, Attributes]] = []
+    reader = SectionReader(unit.info, unit.first_child)
+    around: list[FunctionInstance | None] = [None]
     while around and reader.position() < unit.end:
         offset = reader.position()
         code = reader.uleb()
@@ -30,7 +30,7 @@ def instances_in(unit: Unit) -> list[tuple[Call, Entry]]:
         is_inlined = abbreviation.tag == codes.INLINED_SUBROUTINE and call is not None
         if abbreviation.has_code and (is_inlined or abbreviation.tag == codes.SUBPROGRAM):
             entry = abbreviation.read(reader)
-            call = Call(offset, entry, call if is_inlined else None)
+            call = FunctionInstance(offset, entry, call if is_inlined else None)
             found.append((call, entry))
         else:
             abbreviation.skip(reader)
@@ -43,7 +43,7 @@ def instances_in(unit: Unit) -> list[tuple[Call, Entry]]:
 
 def children_of(unit: Unit, offset: i64, tag: i64) -> list[int]:
     """The offsets of those with this tag. C++'s parameter packs count as their members."""
-    reader = Reader(unit.info, offset)
+    reader = SectionReader(unit.info, offset)
     found: list[int] = []
     is_own: list[bool] = []  # at each depth
     while reader.position() < unit.end:

@@ -14,7 +14,7 @@ from elftools.dwarf.structs import DWARFStructs
 
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.unit import Unit
+from ebpfprof.symbolize.dwarf.units import Unit
 
 # All that pyelftools raises on damaged input.
 PARSE_ERRORS = (

@@ -5,12 +5,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.symbolize.dwarf import codes, forms
-from ebpfprof.symbolize.dwarf.abbreviations import Entry
-from ebpfprof.symbolize.dwarf.declarations import C_LANGUAGES
-from ebpfprof.symbolize.dwarf.forms import Value
-from ebpfprof.symbolize.dwarf.unit import Unit, number_of
-from ebpfprof.symbolize.dwarf.units import Units
+from ebpfprof.symbolize.dwarf import codes, entries
+from ebpfprof.symbolize.dwarf.entries import Attributes, AttributeValue
+from ebpfprof.symbolize.dwarf.functions import C_LANGUAGES
+from ebpfprof.symbolize.dwarf.units import Unit, UnitCache, number_of
 from ebpfprof.uprobes.planning.dwarf.instances import children_of
 
 _MAX_REFERENCES = 32
@@ -53,9 +51,9 @@ class Prototype(NamedTuple):
     has_own_convention: bool
 
 
-def origins(units: Units, unit: Unit, offset: int) -> list[tuple[Unit, int, Entry]]:
+def origins(units: UnitCache, unit: Unit, offset: int) -> list[tuple[Unit, int, Attributes]]:
     """The entry, and those that it stands for or completes."""
-    found: list[tuple[Unit, int, Entry]] = []
+    found: list[tuple[Unit, int, Attributes]] = []
     holder: Unit | None = unit
     while holder and len(found) < _MAX_REFERENCES:
         entry = holder.entry_at(offset)[1]
@@ -65,11 +63,11 @@ def origins(units: Units, unit: Unit, offset: int) -> list[tuple[Unit, int, Entr
     return found
 
 
-def prototype_of(units: Units, unit: Unit, offset: int, frame: Entry) -> Prototype:
+def prototype_of(units: UnitCache, unit: Unit, offset: int, frame: Attributes) -> Prototype:
     """`frame` is the entry of the function whose code holds this instance."""
     chain = origins(units, unit, offset)
     holder, declared, _ = next((e for e in chain if codes.ABSTRACT_ORIGIN not in e[2]), chain[-1])
-    own: dict[tuple[object, int], Entry] = {}
+    own: dict[tuple[object, int], Attributes] = {}
     for child in children_of(unit, offset, codes.FORMAL_PARAMETER):
         links = origins(units, unit, child)
         own[links[-1][0].sections, links[-1][1]] = links[0][2]
@@ -85,14 +83,14 @@ def prototype_of(units: Units, unit: Unit, offset: int, frame: Entry) -> Prototy
     return Prototype(
         parameters,
         _type_of(units, chain),
-        _block(unit, base) if base and base.meaning == forms.OTHER else b"",
+        _block(unit, base) if base and base.meaning == entries.OTHER else b"",
         is_variadic=bool(children_of(holder, declared, codes.UNSPECIFIED_PARAMETERS)),
         is_c=number_of(holder.root, codes.LANGUAGE) in C_LANGUAGES,
         has_own_convention=any(number_of(e[2], codes.CALLING_CONVENTION) == _NOCALL for e in chain),
     )
 
 
-def _type_of(units: Units, chain: list[tuple[Unit, int, Entry]]) -> ParameterType:
+def _type_of(units: UnitCache, chain: list[tuple[Unit, int, Attributes]]) -> ParameterType:
     unit, _, entry = next((each for each in chain if codes.TYPE in each[2]), chain[0])
     for _ in range(_MAX_REFERENCES):
         reference = entry.get(codes.TYPE)
@@ -111,20 +109,20 @@ def _type_of(units: Units, chain: list[tuple[Unit, int, Entry]]) -> ParameterTyp
     return ParameterType()
 
 
-def _parameter(unit: Unit, entry: Entry, declared: ParameterType) -> Parameter:
+def _parameter(unit: Unit, entry: Attributes, declared: ParameterType) -> Parameter:
     constant, location = entry.get(codes.CONST_VALUE), entry.get(codes.LOCATION)
-    if constant and constant.meaning == forms.CONSTANT:
+    if constant and constant.meaning == entries.CONSTANT:
         return Parameter(declared, constant.number)
     if location is None:
         return Parameter(declared)
-    if location.meaning == forms.OTHER:
+    if location.meaning == entries.OTHER:
         return Parameter(declared, expression=_block(unit, location))
     if unit.encoding.version >= 5:
         return Parameter(declared, listed=tuple(_location_list(unit, location)))
     return Parameter(declared, listed=() if unit.skeleton else tuple(_pairs(unit, location.number)))
 
 
-def _block(unit: Unit, value: Value) -> bytes:
+def _block(unit: Unit, value: AttributeValue) -> bytes:
     reader = unit.sections.reader("info", value.number)
     return reader.take(min(reader.uleb(), _MAX_EXPRESSION_BYTES))
 
@@ -139,11 +137,11 @@ def _pairs(unit: Unit, offset: int) -> Iterator[tuple[int, int, bytes]]:
             yield base + pair[0], base + pair[1], reader.take(reader.number(2))
 
 
-def _location_list(unit: Unit, location: Value) -> Iterator[tuple[int, int, bytes]]:
+def _location_list(unit: Unit, location: AttributeValue) -> Iterator[tuple[int, int, bytes]]:
     if unit.sections.content("cu_index").size:  # where a unit's lists start in a .dwp is not kept
         return
     reader, size = unit.sections.reader("loclists", location.number), unit.encoding.address_size
-    if location.meaning == forms.LIST_INDEX:
+    if location.meaning == entries.LIST_INDEX:
         table = unit.lists_base if unit.skeleton else number_of(unit.root, codes.LOCLISTS_BASE)
         reader.seek(table + location.number * unit.encoding.offset_size)
         reader.seek(table + reader.number(unit.encoding.offset_size))

@@ -7,9 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.sections import Sections
-from ebpfprof.symbolize.dwarf.unit import Header, Unit
-from ebpfprof.symbolize.dwarf.units import MAX_UNITS, Units
+from ebpfprof.symbolize.dwarf.units import MAX_UNITS, DwarfSections, Unit, UnitCache, UnitHeader
 
 _PIECE_BYTES = 4 << 20
 _SMALL_INFO_BYTES = 1 << 20
@@ -31,7 +29,7 @@ class UnitSearch:
     """It errs on the side of more."""
 
     def __init__(
-        self, sections: Sections, words: Sequence[NamePart], has_inline_names: bool
+        self, sections: DwarfSections, words: Sequence[NamePart], has_inline_names: bool
     ) -> None:
         self._sections = sections
         self._words = words
@@ -39,9 +37,9 @@ class UnitSearch:
         inline = [w for w in words if has_inline_names or len(w.text) <= _LONGEST_INLINE_NAME]
         tail = rb"" if has_inline_names else rb"\w{0,2}\0"
         self._inline = [re.compile(re.escape(word.text.encode()) + tail) for word in inline]
-        self._offsets: dict[Sections, set[int]] = {}
+        self._offsets: dict[DwarfSections, set[int]] = {}
 
-    def starts(self, units: Units) -> list[int]:
+    def starts(self, units: UnitCache) -> list[int]:
         """Of the units that mention a word, skeletons, and those that refer to other units."""
         sections = self._sections
         supplement = sections.supplement()
@@ -56,19 +54,19 @@ class UnitSearch:
             starts += [each.start for each in self._headers if each.abbreviations in foreign]
         return sorted(set(starts))
 
-    def has_strings(self, sections: Sections) -> bool:
+    def has_strings(self, sections: DwarfSections) -> bool:
         return self._takes_all or bool(self._offsets_in(sections))
 
     def may_be_in_split(self, unit: Unit) -> bool:
         return bool(self._inline) or self.has_strings(unit.sections)
 
-    def _is_split(self, units: Units) -> bool:
+    def _is_split(self, units: UnitCache) -> bool:
         has_addresses = self._sections.content("addr").size > 0
         return has_addresses and any(
             codes.DWO_NAME in units.at(self._sections, each.start).root for each in self._headers
         )
 
-    def _mentions(self, units: Units, header: Header) -> bool:
+    def _mentions(self, units: UnitCache, header: UnitHeader) -> bool:
         sections = self._sections
         if self._takes_all or header.encoding.offset_size != 4:
             return True
@@ -84,12 +82,12 @@ class UnitSearch:
                 data = reader.take(reader.length()[0] - reader.position())
         return _holds_any(data, self._offsets_in(sections))
 
-    def _offsets_in(self, sections: Sections) -> set[int]:
+    def _offsets_in(self, sections: DwarfSections) -> set[int]:
         if sections not in self._offsets:
             self._offsets[sections] = set(self._strings(sections))
         return self._offsets[sections]
 
-    def _strings(self, sections: Sections) -> Iterator[int]:
+    def _strings(self, sections: DwarfSections) -> Iterator[int]:
         """A linker lets a string be the tail of another, so one may start anywhere."""
         is_small = sections.content("info").size <= _SMALL_INFO_BYTES
         start, size = 0, sections.content("str").size
@@ -123,11 +121,11 @@ class UnitSearch:
         }
 
     @cached_property
-    def _headers(self) -> list[Header]:
-        headers: list[Header] = []
+    def _headers(self) -> list[UnitHeader]:
+        headers: list[UnitHeader] = []
         start = 0
         while start < self._sections.content("info").size and len(headers) < MAX_UNITS:
-            headers.append(Header(self._sections, start))
+            headers.append(UnitHeader(self._sections, start))
             start = headers[-1].end
         return headers
 
