@@ -1,4 +1,4 @@
-"""Keeps each thread's latest stack until the note that it belongs to has come."""
+"""BPF sends a probe's stack as a sample, and then its probe event. This joins the two."""
 
 # Compiled with mypyc.
 
@@ -22,16 +22,16 @@ class LatestStacks:
     def forget(self, tid: int) -> None:
         self._by_thread.pop(tid, None)
 
-    def of(self, note: ProbeEvent, was_captured: bool) -> StackTrace:
-        latest = self._by_thread.get(note.tid)
+    def of(self, event: ProbeEvent, was_captured: bool) -> StackTrace:
+        latest = self._by_thread.get(event.tid)
         if latest is not None and was_captured:
             return latest
-        owner = latest.owner if latest else (Thread(note.pid, note.tid, "", ""), "", "")
+        owner = latest.owner if latest else (Thread(event.pid, event.tid, "", ""), "", "")
         return StackTrace(owner, b"", b"", Outcome.NOT_CAPTURED, 0)
 
-    def shared(self, note: ProbeEvent, was_captured: bool) -> StackTrace:
-        """For those who keep many, most of them equal."""
-        stack = self.of(note, was_captured)
+    def shared(self, event: ProbeEvent, was_captured: bool) -> StackTrace:
+        """Like `of`, but equal stacks become one object, which saves memory."""
+        stack = self.of(event, was_captured)
         if len(self._shared) == _MAX_SHARED:
             self._shared.clear()
         return self._shared.setdefault((stack.owner, stack.sites, stack.outcome), stack)

@@ -1,4 +1,4 @@
-"""Each call by itself: as nested text, and as a timeline in the Trace Event format."""
+"""The log of calls, as nested text and as a timeline in the Trace Event format."""
 
 import json
 from collections.abc import Iterator

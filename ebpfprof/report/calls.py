@@ -1,4 +1,4 @@
-"""A trace's table of functions."""
+"""A trace's table of functions, its warnings, and its statistics."""
 
 import os
 from collections import Counter, defaultdict
@@ -56,7 +56,7 @@ def remarks(
 def with_losses(
     profile: Profile, traced: list[TracedFunction], times: dict[TracedFunction, FunctionTimes]
 ) -> Profile:
-    """So that a reader of the saved profile learns what its figures lack."""
+    """Records in the profile which calls are missing or have no time."""
     untimed = {f: count for f, each in times.items() if (count := each.calls - each.timed_calls)}
     notes = list(_shortfalls(traced, times))
     if untimed:
@@ -91,7 +91,7 @@ def _shortfalls(
 def coverage(function: TracedFunction) -> str:
     if function.refusal:
         return f"no probe: {function.refusal}"
-    lacks = [f"its entry probe only: {function.doubt}"] if function.doubt else []
+    lacks = [f"its entry probe only: {function.entry_only}"] if function.entry_only else []
     if function.unprobed:
         lacks.append(f"no probe in {function.unprobed:,} of its copies, whose calls are missing")
     return "; ".join(lacks)
@@ -119,7 +119,7 @@ def figures(
             "clones": function.clones,
             "inlined_copies": function.inlined,
             "copies_without_probe": function.unprobed,
-            "entry_only": function.doubt or None,
+            "entry_only": function.entry_only or None,
             "refused": function.refusal or None,
         }
         for function, each in (*_longest_first(times), *uncalled)
@@ -132,18 +132,19 @@ def _longest_first(
     return sorted(times.items(), key=lambda item: (-item[1].total_ns, -item[1].calls))
 
 
-
-
 def give_unique_names(
     traced: Iterable[TracedFunction], with_calls: Iterable[TracedFunction] = ()
 ) -> None:
-    """A namesake in another file counts only if both were called: lists give each one's file."""
-    _tell_apart(traced, lambda function: (function.path, function.name))
-    _tell_apart(with_calls, lambda function: function.unique_name)
+    """Gives functions of the same name distinct names, as the views of a profile do.
+
+    Functions in different files are renamed only if both were called, since lists show the file.
+    """
+    _disambiguate(traced, lambda function: (function.path, function.name))
+    _disambiguate(with_calls, lambda function: function.unique_name)
 
 
 def functions_named(name: str, functions: Sequence[Function], path: str) -> list[Function]:
-    """Those of one file that a name with an addition, such as `parse(int)`, stands for."""
+    """The functions of one file that a qualified name, such as `parse(int)`, refers to."""
     entries = [Entry(function, path) for function in functions]
     unique = zip(functions, _unique_names(entries), strict=True)
     # The name may come from a view that had other functions to tell apart.
@@ -152,7 +153,7 @@ def functions_named(name: str, functions: Sequence[Function], path: str) -> list
     ]
 
 
-def _tell_apart(traced: Iterable[TracedFunction], key: Callable[[TracedFunction], object]) -> None:
+def _disambiguate(traced: Iterable[TracedFunction], key: Callable[[TracedFunction], object]) -> None:
     groups: dict[object, list[TracedFunction]] = defaultdict(list)
     for function in traced:
         groups[key(function)].append(function)

@@ -1,4 +1,4 @@
-"""Who allocates, in a heap profile."""
+"""The summary of a heap profile."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def totals(profile: Profile) -> str:
 
 
 def set_apart(profile: Profile) -> list[str]:
-    """What is left out of the memory in use, and why. Nothing for a profile of another kind."""
+    """What is not counted as in use, and why. Empty for other kinds of profile."""
     names = [each.name for each in profile.sample_types]
     sizes: Counter[str] = Counter()
     for sample in profile.samples if "alloc_space" in names else ():
@@ -36,7 +36,7 @@ def set_apart(profile: Profile) -> list[str]:
 
 
 def callers(profile: Profile) -> Iterator[tuple[Place, int, int]]:
-    """Those that have allocated the most or hold the most, with both sizes."""
+    """The callers that allocated or hold the most, each with both sizes."""
     sizes: dict[Place, list[int]] = {}
     for sample in profile.samples:
         outside = (at for at in sample.stack[1:] if not at.function.name.startswith("operator new"))

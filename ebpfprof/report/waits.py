@@ -1,4 +1,4 @@
-"""Where threads wait. The leaf would always say "in the scheduler"."""
+"""Where threads wait. The leaf frame does not show that, since it is always the scheduler."""
 
 import os
 import re

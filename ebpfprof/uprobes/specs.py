@@ -1,4 +1,4 @@
-"""What a probe does and reads, and the notes that it sends: bpf/recipes.h."""
+"""What a probe does and reads, and the probe events that it sends (bpf/probe_specs.h)."""
 
 from enum import IntEnum
 from struct import Struct
@@ -37,10 +37,10 @@ class ProbeAction(IntEnum):
     REPORT = 0
     REPORT_WITH_STACK = 1
     ALLOCATE = 2
-    ALLOCATE_UNSEEN = 3
+    ALLOCATE_ENTRY_ONLY = 3
     MAP_MEMORY = 4
     RETURN = 5
-    DETOUR = 6
+    UNKNOWN_TAIL_CALL = 6
     ABANDON = 7
     FREE = 8
     UNMAP = 9
@@ -48,18 +48,21 @@ class ProbeAction(IntEnum):
     REPORT_RETURN = 11
 
 
-ALLOCATING: Final = (ProbeAction.ALLOCATE, ProbeAction.ALLOCATE_UNSEEN, ProbeAction.MAP_MEMORY)
+ALLOCATING: Final = (ProbeAction.ALLOCATE, ProbeAction.ALLOCATE_ENTRY_ONLY, ProbeAction.MAP_MEMORY)
 
 
 class FetchArg(NamedTuple):
-    """base + scaled * scale + displacement, or the word there. Registers go by DWARF numbers."""
+    """A value that a probe reads: base + scaled * scale + displacement, or the word there.
+
+    Registers are DWARF numbers, and -1 is none.
+    """
 
     base: int = -1
     scaled: int = -1
     scale: int = 1
     displacement: int = 0
     is_memory: bool = False
-    is_string: bool = False  # the bytes that it points at are sent too
+    is_string: bool = False  # the string that it points to is sent too
 
 
 def constant(number: int) -> FetchArg:
@@ -67,7 +70,7 @@ def constant(number: int) -> FetchArg:
 
 
 def argument(arch: Arch, position: int) -> FetchArg:
-    """Of a C function, at its entry."""
+    """An integer argument of a C function, at its entry."""
     calling = arch.calling
     if position < len(calling.arguments):
         return FetchArg(calling.arguments[position])
@@ -76,39 +79,39 @@ def argument(arch: Arch, position: int) -> FetchArg:
 
 
 def return_address(arch: Arch) -> FetchArg:
-    """At a function's entry."""
+    """The return address, at a function's entry."""
     is_pushed = arch.return_register == arch.pc
     return FetchArg(arch.sp, is_memory=True) if is_pushed else FetchArg(arch.return_register)
 
 
 class ProbeSpec(NamedTuple):
     action: ProbeAction
-    operands: tuple[FetchArg, ...] = ()
+    fetch_args: tuple[FetchArg, ...] = ()
     sp_offset: int = 0  # from SP at the probe to SP at the function's entry
 
     def may_release_memory(self) -> bool:
-        if self.action in (ProbeAction.ALLOCATE, ProbeAction.ALLOCATE_UNSEEN):
-            return self.operands[_OLD_BLOCK] != constant(0)
+        if self.action in (ProbeAction.ALLOCATE, ProbeAction.ALLOCATE_ENTRY_ONLY):
+            return self.fetch_args[_OLD_BLOCK] != constant(0)
         return self.action in (
             ProbeAction.FREE,
             ProbeAction.UNMAP,
             ProbeAction.MAP_MEMORY,
         )  # with MAP_FIXED
 
-    def encode(self, arch: Arch, host: Arch) -> bytes:
-        saved = dict(host.kernel.saved_registers)[arch.elf_machine]
+    def encode(self, arch: Arch, found_in: Arch) -> bytes:
+        saved = dict(found_in.kernel.saved_registers)[arch.elf_machine]
 
-        def place(register: int) -> int:
-            return _NO_REGISTER if register < 0 else saved.index(register) * host.word_size
+        def offset_of(register: int) -> int:
+            return _NO_REGISTER if register < 0 else saved.index(register) * found_in.word_size
 
-        operands = [
+        fetch_args = [
             _OPERAND.pack(
-                place(v.base), place(v.scaled), v.scale, v.is_memory, v.is_string, v.displacement
+                offset_of(v.base), offset_of(v.scaled), v.scale, v.is_memory, v.is_string, v.displacement
             )
-            for v in (FetchArg(arch.sp, displacement=self.sp_offset), *self.operands)
+            for v in (FetchArg(arch.sp, displacement=self.sp_offset), *self.fetch_args)
         ]
-        head = _HEAD.pack(self.action, arch.word_size, len(self.operands))
-        return b"".join([head, *operands]).ljust(SPEC_BYTES, b"\0")
+        head = _HEAD.pack(self.action, arch.word_size, len(self.fetch_args))
+        return b"".join([head, *fetch_args]).ljust(SPEC_BYTES, b"\0")
 
 
 Action = ProbeAction  # FORWARD  # noqa  # fmt: skip

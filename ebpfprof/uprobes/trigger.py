@@ -1,4 +1,4 @@
-"""What the instruments that work by uprobes share."""
+"""The base class of the triggers that use uprobes."""
 
 import os
 import time
@@ -17,23 +17,25 @@ from ebpfprof.uprobes.attaching.links import UprobeLinks
 from ebpfprof.uprobes.planning.sites import ProbePlanner
 from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE
 
+from ebpfprof.uprobes.attaching.return_probes import ReturnProbes
+from ebpfprof.uprobes.planning.trace_tables import ProbedIntervals
+
 _SPARE_SLOTS = 32  # for the threads that are preempted in the middle of a copy
 _SLOW_DETACH_PROBES = 50
 _OFF, _ON, PAUSED = range(3)  # as in bpf/probes.h
 
 
 class UprobeTrigger(Trigger):
-    """The source's own maps have to be there first."""
+    """Loads the BPF program `source`. A subclass must add that program's maps first."""
 
     def __init__(
-        self, context: TriggerContext, planner: ProbePlanner, source: str, *own_settings: int
-    ) -> None:
+        self, context: TriggerContext, planner: ProbePlanner, source: str, *own_settings: int, probed_intervals: ProbedIntervals | None = None) -> None:
         programs, cleanup = context.programs, context.cleanup
         slots = programs.cpu_count + _SPARE_SLOTS
         programs.add_maps(
             {
-                "probing": (bpf.ARRAY, 4, 4, 1, bpf.MMAPABLE),
-                "recipes": (bpf.ARRAY, 4, SPEC_BYTES, MAX_SPECS, bpf.MMAPABLE),
+                "probe_state": (bpf.ARRAY, 4, 4, 1, bpf.MMAPABLE),
+                "probe_specs": (bpf.ARRAY, 4, SPEC_BYTES, MAX_SPECS, bpf.MMAPABLE),
                 "probe_slots": (bpf.ARRAY, 4, programs.slot_bytes, slots),
                 "free_slots": (bpf.STACK, 0, 4, slots),
             }
@@ -42,62 +44,63 @@ class UprobeTrigger(Trigger):
             bpf.update_element(programs.maps["free_slots"], b"", pack("=I", slot))
         self._context = context
         self._starts_paused = False
-        self._switch = programs.shared("probing", 4)
-        self._recipes = SpecTable(programs.shared("recipes", MAX_SPECS * SPEC_STRIDE))
+        self._state = programs.shared("probe_state", 4)
+        self._specs = SpecTable(programs.shared("probe_specs", MAX_SPECS * SPEC_STRIDE))
         self._links = cleanup.enter_context(closing(UprobeLinks(programs, source, *own_settings)))
         self._files = cleanup.enter_context(
-            closing(ProbedFiles(planner, self._recipes, context.search))
+            closing(ProbedFiles(planner, self._specs, context.search))
         )
-        placer = ProbeAttacher(self._files, self._links, context.files, programs.pid_filter)
-        self._placer = cleanup.enter_context(closing(placer))
-        context.cpus.listener = placer.hear
+        returns = ReturnProbes(self._links, {} if probed_intervals is None else probed_intervals)
+        attacher = ProbeAttacher(self._files, self._links, returns, context.files, programs.pid_filter)
+        self._attacher = cleanup.enter_context(closing(attacher))
+        context.cpus.listener = attacher.on_records
 
     def add(self, pid: int) -> None:
-        if pid != os.getpid():  # or we would observe ourselves observing
-            self._placer.add(pid)
+        if pid != os.getpid():  # probing ourselves would feed back
+            self._attacher.add(pid)
 
     def prepare(self) -> None:
         if isinstance(command := self._context.target, LaunchedCommand):
             expected = expected_files(command.arguments, command.environment)
             settings = settings_for(command.arguments, command.environment)
-            files = [self._files.take(file, path, lambda: settings) for file, path in expected]
-            self._placer.expect(command.pid, filter(None, files))
+            files = [self._files.get(file, path, lambda: settings) for file, path in expected]
+            self._attacher.expect(command.pid, filter(None, files))
 
     def start(self) -> None:
         self._files.may_download = False
-        self._placer.start()
+        self._attacher.start()
         if self._starts_paused:
-            self._place_only(lambda cookie: False)
+            self._attach_only(lambda cookie: False)
         else:
-            self._switch[0] = _ON
+            self._state[0] = _ON
 
     def pause(self, now: int) -> None:
-        if self._switch[0] == _ON:
-            self._go_idle()
+        if self._state[0] == _ON:
+            self._on_pause()
         else:
             self._starts_paused = True
 
     def resume(self) -> int:
-        self._place_only(None)
-        self._links.finish_detaching()  # or a hit would count twice
+        self._attach_only(None)
+        self._links.finish_detaching()  # otherwise a hit would count twice
         now = time.monotonic_ns()
-        self._wake(now)
-        self._switch[0] = _ON
+        self._on_resume(now)
+        self._state[0] = _ON
         return now
 
     def refresh(self) -> None:
-        self._placer.refresh()
+        self._attacher.refresh()
 
     def stop(self) -> None:
-        self._switch[0] = _OFF
+        self._state[0] = _OFF
         if (count := self._links.single_probes) > _SLOW_DETACH_PROBES:
             self._context.search.tell(
                 f"Removing {count:,} probes one by one. Linux 6.10 and later do it at once."
             )
 
     def diagnostics(self) -> Diagnostics:
-        self._placer.close()
-        lines, figures = self._placer.gaps.diagnostics()
+        self._attacher.close()
+        lines, figures = self._attacher.gaps.diagnostics()
         files = [file for file in self._files.known.values() if not file.is_auxiliary]
         refused = [
             f"The kernel refused {file.planned - len(file.cookies):,} probes in {file.path}."
@@ -106,18 +109,18 @@ class UprobeTrigger(Trigger):
         ]
         probes = {
             "probes": sum(len(file.cookies) for file in files),
-            "multi_uprobes": self._links.are_multiple,
+            "multi_uprobes": self._links.is_multi,
         }
         return Diagnostics([*refused, *lines], {**probes, **figures})
 
-    def _go_idle(self) -> None:
-        self._switch[0] = _OFF
-        self._place_only(lambda cookie: False)
+    def _on_pause(self) -> None:
+        self._state[0] = _OFF
+        self._attach_only(lambda cookie: False)
 
-    def _wake(self, now: int) -> None:
-        """A pause ends. All probes are in place, and none has reported yet."""
+    def _on_resume(self, now: int) -> None:
+        """Called when all probes are back in place, before any of them reports."""
 
-    def _place_only(self, is_wanted: Callable[[int], bool] | None) -> None:
-        """Where removing probes takes seconds, they stay, and BPF returns at once."""
-        if self._links.are_multiple:
-            self._placer.place_only(is_wanted)
+    def _attach_only(self, is_wanted: Callable[[int], bool] | None) -> None:
+        """Without multi-uprobe links, detaching takes seconds. Probes then stay, and do nothing."""
+        if self._links.is_multi:
+            self._attacher.attach_only(is_wanted)

@@ -40,7 +40,7 @@ def probed_functions(path, steps):
     with functions_of(path) as functions:
         called = [each for each in functions.matching(["*"]) if each.start in visited]
         found = [(each.name, probe_sites_of(each, functions)) for each in called]
-    return {s.entry: (name, s) for name, s in found if not s.doubt and not s.refusal}
+    return {s.entry: (name, s) for name, s in found if not s.entry_only and not s.refusal}
 
 
 def exit_taken(sites, step, following):

@@ -61,11 +61,11 @@ def check(cpu, path, least, most_doubted=0.2):
         lines = listing(cpu, path, parts)
         for function, sites in found:
             assert sites.entry in lines, function.name
-            if not sites.doubt:
+            if not sites.entry_only:
                 check_exits(function, sites, lines)
                 check_branches(function, sites, lines, functions.code)
     assert len(found) >= least
-    assert sum(bool(sites.doubt) for _, sites in found) <= most_doubted * len(found)
+    assert sum(bool(sites.entry_only) for _, sites in found) <= most_doubted * len(found)
 
 
 def lines_in(parts, lines):

@@ -58,7 +58,7 @@ def assert_as_labelled(sites, labels):
         for name, address in labels.items()
         if (match := re.fullmatch(r"(return|tail_call|computed|loop)\d", name))
     }
-    assert (sites.doubt, sites.refusal) == ("", "")
+    assert (sites.entry_only, sites.refusal) == ("", "")
     assert sites.entry == labels.get("entry", labels["f"])
     assert {each.address: each.kind for each in sites.exits} == kinds
 
@@ -132,7 +132,7 @@ def test_understood(probe, cpu, code):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "code", "doubt"),
+    ("cpu", "code", "entry_only"),
     [
         ("x86_64", "xor %eax, %eax; ret; .byte 0x06, 0xc3", "no known instruction"),
         ("x86_64", "xor %eax, %eax; ret; .byte 0xb8, 0xc3", "no known instruction"),
@@ -161,9 +161,9 @@ def test_understood(probe, cpu, code):
         ("arm", "add ip, pc, #1; bx ip; .thumb; bx lr; nop; .arm; b .", "may hold data"),
     ],
 )
-def test_doubted(probe, cpu, code, doubt):
+def test_doubted(probe, cpu, code, entry_only):
     sites, labels = probe(cpu, code)
-    assert doubt in sites.doubt
+    assert entry_only in sites.entry_only
     assert (sites.entry, sites.exits, sites.refusal) == (labels["f"], (), "")
 
 
@@ -198,7 +198,7 @@ def test_no_call_is_probed_where_there_may_be_a_shadow_stack(probe, call):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "text", "doubt", "refusal"),
+    ("cpu", "text", "entry_only", "refusal"),
     [
         ("arm", f".thumb; {function('f', 'bx lr')}", "", "is Thumb"),
         ("arm", ".thumb; f: bx lr; .size f, 2", "", "may be Thumb"),
@@ -208,13 +208,13 @@ def test_no_call_is_probed_where_there_may_be_a_shadow_stack(probe, call):
         ("x86_64", "f: .cfi_startproc; ret; .cfi_endproc", "", ""),
     ],
 )
-def test_symbols_that_say_little(tmp_path, cpu, text, doubt, refusal):
+def test_symbols_that_say_little(tmp_path, cpu, text, entry_only, refusal):
     path = assemble(f".globl f; {text}", tmp_path / "f.so", compiler=COMPILERS[cpu])
     with functions_of(path) as functions:
         sites = probe_sites_of(functions.matching(["f"])[0], functions)
-    assert doubt in sites.doubt
+    assert entry_only in sites.entry_only
     assert refusal in sites.refusal
-    assert (bool(sites.doubt), bool(sites.refusal)) == (bool(doubt), bool(refusal))
+    assert (bool(sites.entry_only), bool(sites.refusal)) == (bool(entry_only), bool(refusal))
 
 
 @pytest.mark.parametrize("is_stripped", [False, True])

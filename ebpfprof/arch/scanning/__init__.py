@@ -1,7 +1,7 @@
-"""Where instructions begin, which of them transfer control, and which the kernel can probe.
+"""Finds where instructions start, which of them transfer control, and which Linux can probe.
 
-That takes a few bits of each instruction, so these modules do without capstone: they are
-many times faster, and also know the length of instructions that are newer than it.
+Only a few bits of each instruction matter, so capstone is not used. These modules are many times
+faster, and know the lengths of instructions that are newer than it.
 """
 
 from functools import cache

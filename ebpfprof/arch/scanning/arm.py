@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.instructions.effects import Flow, signed
-from ebpfprof.arch.scanning import arm
 from ebpfprof.arch.scanning.scanner import (
     Instructions,
     InstructionScanner,
@@ -17,12 +16,11 @@ from ebpfprof.arch.scanning.scanner import (
     words_with_top,
 )
 
-
 _PC = 15
 _ALWAYS = 14
 _PC_AHEAD = 8
 _WITHOUT_CONDITION = 0x0FFFFFFF
-_NOPS = (0xE320F000, 0xE1A00000, 0)  # the last is Go's
+_NOPS = (_HINT_NOP, 0xE1A00000, 0)  # the last is Go's
 _RETURNS = (0x012FFF1E, 0x01A0F00E, 0x028EF000)  # bx lr; mov pc, lr; add pc, lr, #0
 _MOV_LR_PC = 0x01A0E00F
 _LOAD_FROM_TABLE = 0x979FF100  # ldrls pc, [pc, Rm, lsl #2]
@@ -79,7 +77,7 @@ def _jump_by_register(plain: Transfer, word: int) -> Transfer:
         return plain._replace(operand=JumpOperand(base, displacement=offset, is_memory=True))
     if base == _PC:  # into the table that follows
         return plain
-    return plain._replace(flow=Flow.RETURN)  # of a kind that arm_kernel turns down
+    return plain._replace(flow=Flow.RETURN)  # of a kind that `can_probe` refuses
 
 
 def _transfer(address: int, word: int, previous: int) -> Transfer | None:
@@ -154,16 +152,16 @@ class _Arm(InstructionScanner):
         word = word_of(instruction)
         jump = _transfer(0, word, 0)
         if jump and jump.flow is Flow.RETURN and not jump.sp_offset:
-            return word & _WITHOUT_CONDITION in _RETURNS  # nothing tells where others leave SP
+            return word & _WITHOUT_CONDITION in _RETURNS  # SP after other returns is unknown
         return arm._can_probe(word)
 
     def always_fires(self, instruction: bytes) -> bool:
         return instruction[3] >> 4 >= _ALWAYS
 
-    def spares_arguments(self, instruction: bytes) -> bool:
+    def preserves_arguments(self, instruction: bytes) -> bool:
         return arm._preserves_arguments(word_of(instruction))
 
-    def can_tell_if_taken(self, jump: Transfer) -> bool:
+    def can_test_condition(self, jump: Transfer) -> bool:
         return True
 
 
@@ -171,23 +169,25 @@ def scanner(word_size: int) -> InstructionScanner:
     return _Arm()
 
 
-
-
 #
-# It accepts movw, movt, multiplications, extensions, bit fields, clz, rev and more, and then
-# skips them, so that the target computes wrong results. Hence a list of those that it does run.
+
 
 _IP, _LR, _PC = 12, 14, 15
 _HINT_NOP = 0xE320F000
 
 
 def _can_probe(word: int) -> bool:
+    """Lists the instructions that Linux runs correctly (arch/arm/probes/uprobes/actions-arm.c).
+
+    It also accepts movw, movt, multiplications, extensions, bit fields, clz, rev and more, but then
+    skips them, so that the target computes wrong results.
+    """
     group, base, target = word >> 25 & 7, word >> 16 & 15, word >> 12 & 15
     if word >> 28 == 15:
         return group == 5 or word & 0xFD30F000 == 0xF510F000  # blx, pld
     if group == 5 or word & 0x0FFFFFD0 == 0x012FFF10 or word == _HINT_NOP:  # b, bl, bx, blx
         return True
-    if group == 4:  # ldm and stm, where it lets lr stand in for the PC
+    if group == 4:  # ldm and stm; the kernel substitutes lr for the PC
         has_both = word >> _PC & 1 and (word >> _LR & 1 or base == _LR)
         return not (has_both or base == _PC or word >> 22 & 1)
     if group in (2, 3):  # ldr and str
@@ -195,9 +195,7 @@ def _can_probe(word: int) -> bool:
         return not (
             is_media_or_from_pc or _is_odd_access(word) or (word >> 22 & 1 and target == _PC)
         )
-    if (
-        group == 0 and word & 0x90 == 0x90
-    ):  # of halves and pairs; else it multiplies or is exclusive
+    if group == 0 and word & 0x90 == 0x90:  # halfwords and pairs, or multiplies and exclusives
         is_pair = word & 0x00100040 == 0x40
         return bool(word & 0x60) and not _is_odd_access(word) and target < (_LR if is_pair else _PC)
     is_arithmetic = group < 2 and word & 0x01900000 != 0x01000000
@@ -218,5 +216,3 @@ def _preserves_arguments(word: int) -> bool:
     is_to_floating_point = word & 0x0F100E10 == 0x0E000A10 or word & 0x0FF00E00 == 0x0C400A00
     is_vector_or_barrier = word >> 25 == 0x79 or word >> 8 == 0xF57FF0
     return is_to_ip or is_floating_point or is_to_floating_point or is_vector_or_barrier
-
-

@@ -109,16 +109,14 @@ class _Arm64(InstructionScanner):
 
     def can_probe(self, instruction: bytes) -> bool:
         word = word_of(instruction)
-        if (
-            word >> 24 == 0xD5
-        ):  # of the system instructions: the usual hints, and mrs from TPIDR_EL0
+        if word >> 24 == 0xD5:  # system instructions: only the usual hints, and mrs from TPIDR_EL0
             return word in (_NOP, *_BTI, *_SIGN_RETURN_ADDRESS) or word >> 5 == 0x6A9DE82
         if word >> 25 == 0x6B:  # it does not simulate authentication
             return word & 0xFF9FFC1F == 0xD61F0000
         is_exclusive = word & 0x3F800000 == 0x08000000
         is_memory_operation = word & 0x3B200C00 == 0x19000400  # cpy and set come in threes
         is_new_branch = word >> 24 == 0x55 or word & 0xFF000010 == 0x54000010
-        # Until 6.12 it read a literal as if from its own memory; since then it refuses.
+        # Before 6.12 the kernel read literals from kernel memory. Since then it refuses them.
         return not (
             is_exclusive
             or is_memory_operation
@@ -127,7 +125,7 @@ class _Arm64(InstructionScanner):
             or word >> 24 in (0, 0xD4)  # udf, svc and brk
         )
 
-    def spares_arguments(self, instruction: bytes) -> bool:
+    def preserves_arguments(self, instruction: bytes) -> bool:
         word = word_of(instruction)
         is_to_scratch = word >> 26 & 1 == 1 or 9 <= word & 31 <= 17
         return _is_barrier(word) or (_is_literal_load(word) and is_to_scratch)

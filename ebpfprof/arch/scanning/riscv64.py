@@ -86,7 +86,7 @@ def _transfer(address: int, word: int, before: list[int]) -> Transfer | None:
 
 
 def _sp_step(word: int) -> int | None:
-    """Of an instruction that an epilogue may hold: a load from the stack, or an addition to SP."""
+    """The change of SP by a load from the stack or an addition to SP; None for the rest."""
     if word & 0xFF07F == 0x13003 or word & 0xE003 == 0x6002:
         return 0
     if word & 0xFFFFF == 0x10113:
@@ -142,15 +142,15 @@ class _Riscv64(InstructionScanner):
 
     def can_probe(self, instruction: bytes) -> bool:
         word = word_of(instruction)
-        # The trap drops a reservation, so sc would fail for ever. Older kernels do not know.
+        # The trap drops a reservation, so sc would always fail. Older kernels do not check this.
         is_reserved = word & 0x7F == _ATOMIC and word >> 28 == 1
         return not (is_reserved or word & 0x7F in (_FENCE, _SYSTEM) or word in _TRAPS)
 
-    def spares_arguments(self, instruction: bytes) -> bool:
+    def preserves_arguments(self, instruction: bytes) -> bool:
         return instruction[0] & 0x7F == _FENCE
 
-    def through_helper(self, jump: Transfer, read: ReadCode) -> Transfer | None:
-        """__riscv_restore_N takes its caller's frame down, and returns for it."""
+    def resolve_thunk(self, jump: Transfer, read: ReadCode) -> Transfer | None:
+        """__riscv_restore_N pops its caller's frame, and returns on its behalf."""
         popped = 0
         for _, word in words_of(self.split(read(jump.target or 0, _MAX_MILLICODE_BYTES), 0)):
             if word in _RETURNS and popped > 0:

@@ -1,4 +1,4 @@
-"""What placing probes needs to know of instructions, in terms that fit every CPU."""
+"""The interface of a CPU's scanner, and helpers for CPUs with 4-byte instructions."""
 
 import re
 from abc import ABC, abstractmethod
@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow
-from ebpfprof.arch.scanning.scanner import Instructions
 
 Instructions = dict[int, bytes]
 """By link address, in order. A gap is data, or bytes that are no instruction."""
@@ -24,7 +23,7 @@ class JumpOperand(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """An instruction after which another than the next may run."""
+    """A control transfer: a call, jump, return or trap."""
 
     address: int
     end: int
@@ -37,12 +36,12 @@ class Transfer(NamedTuple):
     slot: PltStub | None = None  # of a jump through the GOT
 
     @property
-    def may_go_on(self) -> bool:
+    def may_fall_through(self) -> bool:
         return self.is_conditional or self.flow is Flow.CALL
 
 
 class LinkInfo(NamedTuple):
-    """What it takes to tell which addresses a file's code means."""
+    """What is needed to resolve the addresses that a file's code computes."""
 
     read: ReadCode
     got: int
@@ -55,26 +54,26 @@ class InstructionScanner(ABC):
     alignment = 4
     has_literal_pools = True
     go_has_goroutine_register = True
-    veneer_bytes = 0  # of a linker's detour for one instruction
+    veneer_bytes = 0  # the size of a linker's veneer for one instruction
     oldest_kernel = (5, 10)  # for which `can_probe` holds
 
     @abstractmethod
     def split(self, code: bytes, start: int) -> Instructions:
-        """Straight through, leaving out the constants that the code itself loads."""
+        """Decodes linearly, and leaves out the constants that the code itself loads."""
 
     @abstractmethod
     def transfers(self, instructions: Instructions) -> list[Transfer]: ...
 
     @abstractmethod
     def direct_branches(self, code: bytes, start: int) -> Iterator[tuple[int, int]]:
-        """What looks like a call or a jump, with its target or its slot of the GOT.
+        """Byte patterns that look like a call or a jump, each with its target or GOT slot.
 
-        It is quick, since it does not split the code. So some are no instructions.
+        The code is not decoded, which is fast but gives false matches.
         """
 
     @abstractmethod
     def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
-        """Those that the code computes or reads from. It may yield some that are none."""
+        """The addresses that the code computes or reads from, with some false matches."""
 
     @abstractmethod
     def is_padding(self, instruction: bytes) -> bool:
@@ -82,25 +81,24 @@ class InstructionScanner(ABC):
 
     @abstractmethod
     def can_probe(self, instruction: bytes) -> bool:
-        """Whether the kernel takes a probe on it, and then runs it rightly."""
+        """Whether the kernel accepts a probe on it, and then runs it correctly."""
 
     def always_fires(self, instruction: bytes) -> bool:
         """Whether a probe on it fires whatever the flags are."""
         return True
 
-    def spares_arguments(self, instruction: bytes) -> bool:
-        """Of one that takes no probe: whether a call looks the same from the next one."""
+    def preserves_arguments(self, instruction: bytes) -> bool:
+        """For an instruction that cannot be probed: whether it leaves SP and the arguments alone.
+        """
         return False
 
-    def can_tell_if_taken(self, jump: Transfer) -> bool:
-        """Whether a probe on a conditional jump learns which way it goes."""
+    def can_test_condition(self, jump: Transfer) -> bool:
+        """Whether a probe on a conditional jump can find out if the jump is taken."""
         return False
 
-    def through_helper(self, jump: Transfer, read: ReadCode) -> Transfer | None:
-        """What a direct jump amounts to, if it leads to a compiler's stand-in for a transfer."""
+    def resolve_thunk(self, jump: Transfer, read: ReadCode) -> Transfer | None:
+        """The transfer that a direct jump performs through a thunk, such as a retpoline."""
         return None
-
-
 
 
 def word_of(instruction: bytes) -> int:
@@ -112,7 +110,7 @@ def words_of(instructions: Instructions) -> Iterator[tuple[int, int]]:
 
 
 def words_with_top(pattern: bytes, code: bytes, start: int) -> Iterator[tuple[int, int]]:
-    """Those whose highest byte matches."""
+    """The words whose highest byte matches, with their addresses."""
     for match in re.finditer(pattern, code[3::4]):
         offset = 4 * match.start()
         yield start + offset, word_of(code[offset : offset + 4])
@@ -121,7 +119,7 @@ def words_with_top(pattern: bytes, code: bytes, start: int) -> Iterator[tuple[in
 def split_words(
     code: bytes, start: int, constants: Callable[[int, int], range | None]
 ) -> Instructions:
-    """`constants` gives the words that an instruction loads. Those are not asked in turn."""
+    """`constants` gives the addresses that an instruction loads, which are skipped as data."""
     instructions: Instructions = {}
     data: set[int] = set()
     for offset, word in enumerate(memoryview(code[: len(code) & ~3]).cast("I")):

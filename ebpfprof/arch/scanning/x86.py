@@ -1,4 +1,4 @@
-"""x86_64 and i386."""
+"""x86_64 and i386. What Linux can probe follows arch/x86/kernel/uprobes.c."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from itertools import accumulate
 
 from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow
-from ebpfprof.arch.scanning import x86
 from ebpfprof.arch.scanning.scanner import (
     Instructions,
     InstructionScanner,
@@ -16,13 +15,11 @@ from ebpfprof.arch.scanning.scanner import (
 )
 from ebpfprof.arch.scanning.x86_lengths import extension, instruction_pattern
 
-
-
 _CARRY, _PARITY, _ZERO, _SIGN, _OVERFLOW = 0, 2, 6, 7, 11
 
 _VECTOR = rb"\xc4|\xc5|\x62"
-_UNFIT = (
-    # It refuses lock and the old segment prefixes, which also serve as notrack and as hints.
+_UNPROBEABLE = (
+    # Linux refuses lock and the old segment prefixes, which also serve as notrack and hints.
     rb"[\x64-\x67\xf2\xf3]*[\x26\x2e\x36\x3e\xf0]"
     # It refuses a 16-bit branch, and counts nop among the branches.
     rb"|[\x64-\x67\xf2\xf3]*\x66[\x64-\x67\xf2\xf3]*%(rex)s([\x70-\x7f\x90\xe8\xe9\xeb]|\x0f[\x80-\x8f])"
@@ -30,16 +27,16 @@ _UNFIT = (
     rb"|[\x64\x65\x67]+%(rex)s\xff[\x20-\x27\x60-\x67\xa0-\xa7]"
     # A repeated string instruction is stepped a round at a time, and fires the probe on each.
     rb"|[\x64-\x67]*[\xf2\xf3][\x64-\x67\xf2\xf3]*%(rex)s[\xa4-\xa7\xaa-\xaf]"
-    # It goes by the opcode byte alone, and so takes vector instructions for branches and pushes,
-    # and an exchange with r8 for a nop. Traps, system calls and the flags do not mix with stepping.
+    # Linux looks only at the opcode byte, so it mistakes vector instructions for branches and
+    # pushes, and xchg with r8 for a nop. Traps, system calls and pushf cannot be stepped.
     rb"|[\x64-\x67\xf2\xf3]*(%(r8)s%(rex)s(" + _VECTOR + rb"|[\x8e\x9c\x9d\xcc\xcd\xf4]|\xc7\xf8"
     rb"|\x0f[\x01\x05\x0b\x34\xb9]))"
 )
-_UNFIT_BY_WORD_SIZE = {
-    4: re.compile(_UNFIT % {b"rex": b"", b"r8": b""}),
-    8: re.compile(_UNFIT % {b"rex": rb"[\x40-\x4f]?", b"r8": rb"[\x41\x49]\x90|"}),
+_UNPROBEABLE_BY_WORD_SIZE = {
+    4: re.compile(_UNPROBEABLE % {b"rex": b"", b"r8": b""}),
+    8: re.compile(_UNPROBEABLE % {b"rex": rb"[\x40-\x4f]?", b"r8": rb"[\x41\x49]\x90|"}),
 }
-# From 6.18 it turns these into calls of a trampoline, which at first a forked child lacked.
+# Linux 6.18 turns these into calls of a trampoline, which a forked child at first lacked.
 _NOP_OF_FIVE_BYTES = re.compile(rb"(?=.{5}\Z)[\x40-\x4f\x64-\x67]*\x0f\x1f", re.DOTALL)
 # Those that write to vector registers or to memory, and to no general register.
 _HARMLESS = re.compile(
@@ -49,14 +46,8 @@ _HARMLESS = re.compile(
 )
 
 
-def _can_probe(instruction: bytes, word_size: int) -> bool:
-    if word_size == 8 and _NOP_OF_FIVE_BYTES.match(instruction):
-        return False
-    return _UNFIT_BY_WORD_SIZE[word_size].match(instruction) is None
 
 
-def _preserves_arguments(instruction: bytes) -> bool:
-    return _HARMLESS.match(instruction) is not None
 
 
 def is_taken(condition: int, flags: int) -> bool:
@@ -67,7 +58,6 @@ def is_taken(condition: int, flags: int) -> bool:
     less = sign ^ overflow
     holds = (overflow, carry, zero, carry | zero, sign, parity, less, less | zero)[condition >> 1]
     return holds != condition & 1
-
 
 
 _DWARF_NUMBERS = {4: tuple(range(8)), 8: (0, 2, 1, 3, 7, 6, 4, 5, *range(8, 16))}
@@ -207,13 +197,13 @@ class _X86(InstructionScanner):
     def can_probe(self, instruction: bytes) -> bool:
         return x86._can_probe(instruction, self._word_size)
 
-    def spares_arguments(self, instruction: bytes) -> bool:
+    def preserves_arguments(self, instruction: bytes) -> bool:
         return x86._preserves_arguments(instruction)
 
-    def can_tell_if_taken(self, jump: Transfer) -> bool:
+    def can_test_condition(self, jump: Transfer) -> bool:
         return jump.condition >= 0
 
-    def through_helper(self, jump: Transfer, read: ReadCode) -> Transfer | None:
+    def resolve_thunk(self, jump: Transfer, read: ReadCode) -> Transfer | None:
         code = read(jump.target or 0, 48)
         call = _RETPOLINE.match(code)
         if not call or not (ending := _RETPOLINE_END.match(code, 5 + call[1][0])):
@@ -226,7 +216,3 @@ class _X86(InstructionScanner):
 
 def scanner(word_size: int) -> InstructionScanner:
     return _X86(word_size)
-
-
-
-

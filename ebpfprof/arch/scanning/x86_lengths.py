@@ -6,6 +6,7 @@ addresses, decimal arithmetic. Data among the code then soon fails to match.
 
 import re
 from collections.abc import Iterable
+from functools import cache
 
 
 def _any_of(values: Iterable[int]) -> bytes:
@@ -94,6 +95,7 @@ def _vector(first: bytes) -> bytes:
     )
 
 
+@cache
 def instruction_pattern(word_size: int) -> re.Pattern[bytes]:
     prefixes = rb"\x26\x2e\x36\x3e\x64\x65\xf0\xf2\xf3" + rb"\x67" * (word_size == 8)
     any_prefixes, wide_prefixes = rb"[%s\x66]{0,12}+" % prefixes, rb"[%s]{0,12}+" % prefixes

@@ -1,9 +1,9 @@
-"""Probes on the functions that allocate and free memory: bpf/heap.c."""
+"""The trigger of `heap`: it attaches bpf/heap.c to the functions that allocate and free memory."""
 
 import time
 from struct import Struct
 
-from ebpfprof.capture.trigger import Trigger, TriggerContext
+from ebpfprof.capture.trigger import TriggerContext
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics, ProbeEvent
 from ebpfprof.linux import bpf, procfs
@@ -17,8 +17,8 @@ _LOSS = Struct("=QQ")  # pid, time
 _CALL_BYTES = 48
 _BITMAP_BYTES = 512  # for 64 KiB
 _REGIONS = 1 << 14
-_LOSING_PROCESSES = 4096
-_FOR_EVER = (1 << 63) - 1
+_MAX_LOSSES = 4096
+_FOREVER = (1 << 63) - 1
 _THREADS = 1 << 15
 _STRATA = 1 << 10
 _TRACKED_BYTES = 64 << 30
@@ -31,7 +31,7 @@ _MAX_NAMED = 5
 class HeapTrigger(UprobeTrigger):
     def __init__(self, context: TriggerContext) -> None:
         mean = context.options.sample_bytes
-        # When every allocation is taken, so is every free, and BPF need not know the blocks.
+        # When every allocation is sampled, every free is reported, so BPF tracks no blocks.
         tracked = 1 if mean == 1 else min(max(_TRACKED_BYTES // mean, _MIN_TRACKED), _MAX_TRACKED)
         regions = 1 if mean == 1 else _REGIONS
         context.programs.add_maps(
@@ -41,23 +41,21 @@ class HeapTrigger(UprobeTrigger):
                 "sampled_blocks": (bpf.HASH, _BLOCK.size, 1, tracked),
                 "fresh_blocks": (bpf.LRU_HASH, _BLOCK.size, _BITMAP_BYTES, regions),
                 "empty_region": (bpf.ARRAY, 4, _BITMAP_BYTES, 1),
-                "latest_losses": (bpf.LRU_HASH, 8, _LOSS.size, _LOSING_PROCESSES),
+                "latest_losses": (bpf.LRU_HASH, 8, _LOSS.size, _MAX_LOSSES),
             }
         )
-        self._losses_told: set[tuple[int, int]] = set()
+        self._reported_losses: set[tuple[int, int]] = set()
         self._planner = AllocatorPlanner()
         self._sweep_due = time.monotonic() + _MIN_SWEEP_INTERVAL_S
         super().__init__(context, self._planner, "heap", mean)
 
     def prepare(self) -> None:
         super().prepare()
-        if (
-            (stalled := self._placer.gaps.stalled)
-            and self._context.target.pidfds
-            and not self._planner.probed
-        ):
-            raise ProfilerError(stall_message(stalled))
-        if self._planner.refusal and not self._planner.probed:
+        if self._planner.probed:
+            return
+        if self._attacher.gaps.stalled and self._context.target.pidfds:
+            raise ProfilerError(stall_message(self._attacher.gaps.stalled))
+        if self._planner.refusal:
             raise ProfilerError(
                 f"cannot probe {self._planner.refusal}; "
                 "--event page-faults shows where memory grows"
@@ -65,23 +63,23 @@ class HeapTrigger(UprobeTrigger):
 
     def refresh(self) -> None:
         super().refresh()
-        self._tell_of_missed_frees()
+        self._report_missed_frees()
         if time.monotonic() > self._sweep_due:
             started = time.thread_time()
-            self._forget_blocks_of_the_dead()
+            self._delete_blocks_of_exited()
             cost = time.thread_time() - started
             self._sweep_due = time.monotonic() + max(cost / _SWEEP_SHARE, _MIN_SWEEP_INTERVAL_S)
 
     def stop(self) -> None:
         super().stop()
-        self._placer.refresh()
-        self._tell_of_missed_frees()
+        self._attacher.refresh()
+        self._report_missed_frees()
 
     def diagnostics(self) -> Diagnostics:
         lines, figures = super().diagnostics()
         planner = self._planner
         shortfalls = [f"Not all probes fit {f}: {why}." for f, why in planner.shortfalls.items()]
-        if not planner.probed and not self._placer.gaps.stalled:
+        if not planner.probed and not self._attacher.gaps.stalled:
             shortfalls.append(
                 "No allocator was found. A stripped static program needs its debug file, and Go "
                 "has a heap profile of its own."
@@ -89,36 +87,32 @@ class HeapTrigger(UprobeTrigger):
         ours = {"allocators": planner.probed, "shortfalls": planner.shortfalls}
         return Diagnostics([*shortfalls[:_MAX_NAMED], *lines], {**figures, **ours})
 
-    def _go_idle(self) -> None:
-        """Frees still have to be seen, or their blocks would pass for leaks."""
-        self._switch[0] = PAUSED
-        self._place_only(lambda cookie: self._recipes.behind(cookie).may_release_memory())
+    def _on_pause(self) -> None:
+        """Keeps the probes that see frees, or the freed blocks would look like leaks."""
+        self._state[0] = PAUSED
+        self._attach_only(lambda cookie: self._specs.spec_of(cookie).may_release_memory())
 
-    def _wake(self, now: int) -> None:
-        """A call whose return went unseen would hide all that are deeper."""
+    def _on_resume(self, now: int) -> None:
+        """Clears the open calls. One that returned in the pause would hide all deeper calls."""
         calls = self._context.programs.maps["open_calls"]
         for thread in list(bpf.keys_of(calls, 8)):
             bpf.delete_element(calls, thread)
 
-    def _tell_of_missed_frees(self) -> None:
+    def _report_missed_frees(self) -> None:
         fd = self._context.programs.maps["latest_losses"]
-        losses = set(_LOSS.iter_unpack(bpf.all_values(fd, 8, _LOSS.size, _LOSING_PROCESSES)))
-        news, self._losses_told = losses - self._losses_told, losses
-        while lost_probes := self._placer.gaps.lost_probes:
-            news.add((lost_probes.pop(), _FOR_EVER))
+        losses = set(_LOSS.iter_unpack(bpf.all_values(fd, 8, _LOSS.size, _MAX_LOSSES)))
+        new_losses, self._reported_losses = losses - self._reported_losses, losses
+        while lost_probes := self._attacher.gaps.lost_probes:
+            new_losses.add((lost_probes.pop(), _FOREVER))
         now = time.monotonic_ns()
         self._context.ordered_events.final_events += [
-            ProbeEvent(now, pid, pid, EVENT_FREES_MISSED, 0, until, 0) for pid, until in news
+            ProbeEvent(now, pid, pid, EVENT_FREES_MISSED, 0, until, 0) for pid, until in new_losses
         ]
 
-    def _forget_blocks_of_the_dead(self) -> None:
+    def _delete_blocks_of_exited(self) -> None:
         blocks = self._context.programs.maps["sampled_blocks"]
         keys = list(bpf.keys_of(blocks, _BLOCK.size))
-        living = set(procfs.process_ids())
+        alive = set(procfs.process_ids())
         for key in keys:
-            if _BLOCK.unpack(key)[0] not in living:
+            if _BLOCK.unpack(key)[0] not in alive:
                 bpf.delete_element(blocks, key)
-
-
-def make(context: TriggerContext) -> Trigger:
-    return HeapTrigger(context)

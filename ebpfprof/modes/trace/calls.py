@@ -1,4 +1,4 @@
-"""A call, from its entry to its end, and the stack of calls that it is open on."""
+"""Traced calls, and what is kept of them: sums, latencies, and on request a log of each call."""
 
 # Compiled with mypyc.
 
@@ -7,7 +7,6 @@ from enum import StrEnum
 from struct import Struct
 from typing import Final, NamedTuple
 
-from ebpfprof.modes.trace.calls import WITHOUT_TIME, CallEnding, CallTrack, TracedCall
 from ebpfprof.native import i64
 from ebpfprof.pipeline.counts import StackCounts, StackTrace
 from ebpfprof.uprobes.planning.trace_tables import FunctionCopy, TracedFunction
@@ -32,7 +31,7 @@ WITHOUT_TIME: Final = frozenset(
 
 
 class CallTrack(NamedTuple):
-    """Calls nest within one. Goroutines and coroutines have their own."""
+    """A row of the timeline, within which calls nest. Goroutines and coroutines have their own."""
 
     pid: int
     tid: int
@@ -48,7 +47,7 @@ class TracedCall:
         self.sp = sp
         self.start = start
         self.stack = stack
-        self.ordinal: i64 = 0  # among all calls, by their entries
+        self.ordinal: i64 = 0  # among all calls, in order of entry
         self.depth: i64 = 0
         self.is_outermost = True  # of its function's calls; a recursion's time counts once
         self.inner_ns: i64 = 0
@@ -59,14 +58,15 @@ class TracedCall:
         self.is_looping = False  # it has jumped back to its entry probe
         self.has_tail_called = False  # and will end with its callee
         self.return_address: i64 = 0  # known if it may be needed
-        # Of a tail call, until a traced callee is entered. The time is the kernel's.
+        # Set at a tail call, until a traced callee is entered. The time is the kernel's.
         self.left_at: i64 = 0
         self.callee_name = ""
         self.callee_address: i64 = 0
-        self.callee_returns: list[int] | None = None  # all of them, if they may have probes
+        # all the callee's returns, if they may have probes
+        self.callee_returns: list[int] | None = None
 
     def encloses(self, other: "TracedCall") -> bool:
-        """Whether it is still open at the entry of another. Its callers tell better than SP."""
+        """Whether this call is still open at another's entry. Stack traces are surer than SP."""
         are_whole = self.stack.has_root and other.stack.has_root
         if not are_whole or self.function.is_go:  # its runtime switches stacks under the walk
             return other.sp < self.sp or (other.copy.is_inlined and other.sp == self.sp)
@@ -75,7 +75,7 @@ class TracedCall:
         return is_deep and theirs.endswith(ours[_SITE_BYTES:])
 
     def ends_at(self, address: i64, is_in_callee: bool) -> bool:
-        """After its tail call."""
+        """Whether a hit at `address` ends this call, which has made a tail call."""
         if is_in_callee:
             return self.callee_returns is not None and int(address) in self.callee_returns
         return self.return_address == address
@@ -96,8 +96,6 @@ class OpenCalls:
         self.is_unwinding = False  # any of its calls may have been left since
 
 
-
-
 MAX_LOGGED_CALLS: Final = 2_000_000
 
 _SIGNIFICANT_BITS: Final = 8  # of a latency, so that a percentile is less than 1% low
@@ -113,7 +111,7 @@ class CallFilters(NamedTuple):
 
 
 class FunctionTimes:
-    """Of one function."""
+    """The sums and latencies of one function's calls."""
 
     def __init__(self) -> None:
         self.calls: i64 = 0
@@ -135,7 +133,7 @@ class FunctionTimes:
         self.longest_ns = max(self.longest_ns, duration)
 
     def percentile(self, percent: int) -> int | None:
-        """Of the calls that were seen to return."""
+        """Covers only the calls that were seen to return."""
         rank = -(-sum(self._latencies.values()) * percent // 100)
         for latency in sorted(self._latencies):
             rank -= self._latencies[latency]
@@ -184,7 +182,7 @@ class CallLog:
         )
 
     def calls(self) -> Iterator[tuple[CallTrack, Iterator[LoggedCall]]]:
-        """Each track's, in the order of their entries."""
+        """Each track's calls, in order of entry."""
         texts = list(self._texts)
         for track in sorted(self.tracks, key=lambda track: (track.pid, track.fiber, track.tid)):
             yield track, _unpacked(self.tracks[track], texts)
@@ -195,8 +193,8 @@ def _unpacked(rows: bytearray, texts: list[str]) -> Iterator[LoggedCall]:
     for key in order:
         row = _ROW.unpack_from(rows, (key & 0xFFFFFFFF) * _ROW.size)
         ordinal, start, duration, function, depth, arguments, result, ending, has_tail_called = row
-        said = (texts[arguments], texts[result], _ENDINGS[ending], has_tail_called)
-        yield LoggedCall(ordinal, start, duration, function, depth, *said)
+        details = (texts[arguments], texts[result], _ENDINGS[ending], has_tail_called)
+        yield LoggedCall(ordinal, start, duration, function, depth, *details)
 
 
 class CallResults:
@@ -210,7 +208,7 @@ class CallResults:
         self._least_ns: i64 = filters.least_ns
 
     def add(self, call: TracedCall, track: CallTrack, duration: i64, ending: CallEnding) -> bool:
-        """False if the filters leave it out. One that has no time may have been long."""
+        """False if the filters drop the call. An untimed call is kept, since it may be long."""
         if call.depth >= self._depth or (duration < self._least_ns and ending not in WITHOUT_TIME):
             return False
         function, own_ns = call.function, max(duration - call.inner_ns, 0)

@@ -1,4 +1,4 @@
-"""Probes on the functions that are traced: bpf/trace.c."""
+"""The trigger of `trace`: it attaches bpf/trace.c to the traced functions."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.rings.ring import BpfRing
 from ebpfprof.capture.targets import have_exited
 from ebpfprof.capture.targets.command import LaunchedCommand
-from ebpfprof.capture.trigger import Trigger, TriggerContext
+from ebpfprof.capture.trigger import TriggerContext
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics, Mapped
 from ebpfprof.linux import bpf, procfs
@@ -47,34 +47,34 @@ class TraceTrigger(UprobeTrigger):
         self._costs = programs.shared("costs", programs.cpu_count * _COST.size)
         self._tables = planner.tables
         self._tables.loss_counters = programs.shared("losses", LOSS_COUNTERS * LOSS_COUNTER_BYTES)
-        self._misses = UnmatchedPatterns(planner, context.files)
+        self._unmatched = UnmatchedPatterns(planner, context.files)
         self._trap_ns: int | None = None
-        super().__init__(context, self._misses, "trace")
-        if not self._links.are_multiple:
+        super().__init__(context, self._unmatched, "trace", probed_intervals=self._tables.probed_intervals)
+        if not self._links.is_multi:
             planner.limits = FOR_SINGLE_PROBES
-        placer, cleanup = self._placer, context.cleanup
-        self._misses.stalled = placer.gaps.stalled
-        self._tables.watches = placer.returns.watches
+        attacher, cleanup = self._attacher, context.cleanup
+        self._unmatched.stalled = attacher.gaps.stalled
+        self._tables.probed_intervals = attacher.returns.probed_intervals
         ring = cleanup.enter_context(
             closing(BpfRing(programs.maps["site_requests"], _REQUESTS_BYTES))
         )
-        add = partial(placer.add_return_site, planner.return_probe)
-        self._requests = SiteRequests(ring, add, placer.returns.remove)
+        add = partial(attacher.add_return_site, planner.return_probe)
+        self._requests = SiteRequests(ring, add, attacher.returns.remove)
         cleanup.callback(self._requests.close)
 
     def add(self, pid: int) -> None:
-        self._misses.add(pid)
+        self._unmatched.add(pid)
         super().add(pid)
 
     def prepare(self) -> None:
         super().prepare()
         target = self._context.target
         if isinstance(target, LaunchedCommand):
-            self._misses.add(target.pid)
-        elif have_exited(target.pidfds):  # or its functions would seem not to exist
+            self._unmatched.add(target.pid)
+        elif have_exited(target.pidfds):  # otherwise its functions would be reported as missing
             raise ProfilerError("the target has already exited: give the pid of a running one")
-        self._misses.check_start(may_be_joined=not target.pidfds)
-        self._trap_ns = trap_cost(self._links, self._recipes)
+        self._unmatched.check_start(may_gain_targets=not target.pidfds)
+        self._trap_ns = _trap_cost(self._links, self._specs)
 
     def start(self) -> None:
         self._requests.start()
@@ -88,7 +88,7 @@ class TraceTrigger(UprobeTrigger):
         self._tables.pauses.append(now)
         super().pause(now)
 
-    def _wake(self, now: int) -> None:
+    def _on_resume(self, now: int) -> None:
         self._tables.resumptions.append(now)
 
     def diagnostics(self) -> Diagnostics:
@@ -102,28 +102,23 @@ class TraceTrigger(UprobeTrigger):
         total = in_bpf + hits * (self._trap_ns or 0)
         cost = {"hits": hits, "bpf_ns": in_bpf, "trap_ns": self._trap_ns, "total_ns": total}
         if hits:
-            said = (
+            cost_line = (
                 f"The probes cost the target {'about' if self._trap_ns else 'over'} "
                 f"{total / 1e6:,.1f} ms, which the times include: "
                 f"{total / hits / 1e3:.1f} us for each of {hits:,} hits."
             )
-            lines = [said, *lines]
-        misses = [f"Warning: {miss}." for miss in self._misses.explanations()]
+            lines = [cost_line, *lines]
+        misses = [f"Warning: {miss}." for miss in self._unmatched.explanations(self._attacher.gaps.stalled)]
         return Diagnostics([*lines, *misses], {**figures, "probe_cost": cost})
 
 
-def make(context: TriggerContext) -> Trigger:
-    assert context.planner is not None
-    return TraceTrigger(context, context.planner)
-
-
-_FUNCTION = "labs"  # it runs straight from its entry to one return
+_TEST_FUNCTION = "labs"  # it runs straight from its entry to one return
 _ROUNDS, _CALLS = 5, 20
 
 
-class _Planner:
+class _TestPlanner:
     def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
-        for function in functions.named([_FUNCTION]).get(_FUNCTION, []):
+        for function in functions.named([_TEST_FUNCTION]).get(_TEST_FUNCTION, []):
             sites = probe_sites_of(function, functions)
             if len(sites.exits) == 1:
                 probe = Probe(0, ProbeSpec(ProbeAction.REPORT))
@@ -131,28 +126,32 @@ class _Planner:
         return ProbePlan({})
 
 
-def trap_cost(links: UprobeLinks, recipes: SpecTable) -> int | None:
-    """Nanoseconds, the mean of an entry and a return. None if our C library takes no probes."""
-    pid, address = os.getpid(), ctypes.cast(libc[_FUNCTION], ctypes.c_void_p).value or 0
+def _trap_cost(links: UprobeLinks, recipes: SpecTable) -> int | None:
+    """The nanoseconds that a hit costs before its program runs, or None if libc cannot be probed.
+
+    BPF cannot measure this, so we probe a function in our own process. The result is the mean of an
+    entry and a return.
+    """
+    pid, address = os.getpid(), ctypes.cast(libc[_TEST_FUNCTION], ctypes.c_void_p).value or 0
     mappings = [event for event in procfs.snapshot(pid, 0) if isinstance(event, Mapped)]
     with (
         closing(HostFiles()) as host_files,
-        closing(ProbedFiles(_Planner(), recipes, DebugSearch())) as files,
+        closing(ProbedFiles(_TestPlanner(), recipes, DebugSearch())) as files,
         suppress(OSError, TooManyProbesError),
     ):
         for mapped in (each for each in mappings if each.start <= address < each.end):
             opened = host_files.open_mapped(mapped, pid)
-            if opened and (file := files.take(opened, mapped.path)):
-                without = _time_of_a_call()
+            if opened and (file := files.get(opened, mapped.path)):
+                without = _call_ns()
                 descriptors = links.attach(file.fd, pid, file.cookies)
-                probed = _time_of_a_call()
+                probed = _call_ns()
                 links.detach(descriptors)
                 return max(probed - without, 0) // max(len(file.cookies), 1)
     return None
 
 
-def _time_of_a_call() -> int:
-    function, times = libc[_FUNCTION], []
+def _call_ns() -> int:
+    function, times = libc[_TEST_FUNCTION], []
     for _ in range(_ROUNDS):
         start = time.perf_counter_ns()
         for _ in range(_CALLS):

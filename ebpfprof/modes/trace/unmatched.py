@@ -1,7 +1,8 @@
-"""Why a pattern has no probes, and whether that may yet change."""
+"""Explains why a pattern has no probes, and decides whether it may still get some."""
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
 from ebpfprof import fs
@@ -17,14 +18,14 @@ from ebpfprof.uprobes.planning.functions import FileFunctions
 from ebpfprof.uprobes.planning.patterns import FunctionPattern, Globs
 from ebpfprof.uprobes.planning.sites import ProbePlan
 
-_BRINGS_CODE = re.compile(rb"(dlm?open|exec[lv]\w{0,3}|posix_spawnp?|system|popen)\0")
-_C_LIBRARY = re.compile(r"(libc|libdl|libpthread|ld)[.-]")  # they name those, but as their own
+_LOADS_CODE = re.compile(rb"(dlm?open|exec[lv]\w{0,3}|posix_spawnp?|system|popen)\0")
+_C_LIBRARY = re.compile(r"(libc|libdl|libpthread|ld)[.-]")  # these define those functions
 _MAX_PROCESSES = 16
 _MAX_MAP_BYTES = 32 << 20
 
 
 class UnmatchedPatterns:
-    """Stands before the planner, to see the files that it sees."""
+    """Wraps the planner, to see each file. `stalled` has the paths that could not be read."""
 
     def __init__(self, planner: CallPlanner, files: HostFiles) -> None:
         self.stalled: dict[str, None] = {}  # the paths of files that could not be read
@@ -35,7 +36,7 @@ class UnmatchedPatterns:
 
     def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
         if not self._may_load_more and not _C_LIBRARY.match(os.path.basename(functions.path)):
-            self._may_load_more = bool(_BRINGS_CODE.search(dynamic_strings(functions.tables.elf)))
+            self._may_load_more = bool(_LOADS_CODE.search(dynamic_strings(functions.tables.elf)))
         return self._planner.plan(functions, refusal)
 
     def add(self, pid: int) -> None:
@@ -46,37 +47,35 @@ class UnmatchedPatterns:
                 inner_pid = procfs.status_field(pid, "NSpid").split()[-1:] or [str(pid)]
                 self._perf_maps.append((root, f"/tmp/perf-{inner_pid[0]}.map"))
 
-    def check_start(self, may_be_joined: bool) -> None:
-        """Refuses a trace that can have no result."""
+    def check_start(self, may_gain_targets: bool) -> None:
+        """Raises ProfilerError if the trace cannot produce any result."""
         matches = self._planner.matches
-        # A file is not read again when it answers.
-        stalled = [path for pattern in matches.unmatched for path in self._stalled_for(pattern)]
-        if stalled and not self._planner.has_probes() and not may_be_joined:
-            raise ProfilerError(stall_message(dict.fromkeys(stalled)))
+        # A stalled file is not read again later.
+        needed = [path for each in matches.unmatched for path in filter(each.admits, list(stalled))]
+        if needed and not self._planner.has_probes() and not may_gain_targets:
+            raise ProfilerError(stall_message(dict.fromkeys(needed)))
         in_files = [pattern for pattern in matches.unmatched if not self._jit_name(pattern)]
         may_match_later = any(
-            may_be_joined or self._may_load_more or matches.awaits_library(p) for p in in_files
+            may_gain_targets or self._may_load_more or matches.lacks_library(p) for p in in_files
         )
         if not self._planner.has_probes() and not may_match_later:
-            raise ProfilerError(self.explanations()[0])
+            raise ProfilerError(self.explanations(stalled)[0])
         for pattern in matches.unmatched:
-            self._planner.tell(f"So far, {self._explain(pattern)}.")
+            self._planner.warn(f"So far, {self._explain(pattern, stalled)}.")
 
-    def explanations(self) -> list[str]:
+    def explanations(self, stalled: Collection[str]) -> list[str]:
         planner = self._planner
         refused = [] if planner.has_probes() else planner.traced[:1]
         return [
             *(f"cannot probe {f.name}: {f.refusal}; ebpfprof record samples it" for f in refused),
-            *map(self._explain, planner.matches.unmatched),
-            *planner.matches.faults,
+            *(self._explain(pattern, stalled) for pattern in planner.matches.unmatched),
+            *planner.matches.problems,
         ]
 
-    def _stalled_for(self, pattern: FunctionPattern) -> list[str]:
-        return list(filter(pattern.admits, list(self.stalled)))
 
-    def _explain(self, pattern: FunctionPattern) -> str:
-        if stalled := self._stalled_for(pattern):
-            path = printable(stalled[0])
+    def _explain(self, pattern: FunctionPattern, stalled: Collection[str]) -> str:
+        if paths := list(filter(pattern.admits, list(stalled))):
+            path = printable(paths[0])
             return f"{pattern.text} may be in {path}, whose file system does not answer"
         if name := self._jit_name(pattern):
             return (
@@ -86,7 +85,7 @@ class UnmatchedPatterns:
         return self._planner.matches.explain(pattern)
 
     def _jit_name(self, pattern: FunctionPattern) -> str:
-        """A JIT decorates its names, as in `JS:*work app.js:1`, so a word of one will do."""
+        """A JIT decorates its names, as in `JS:*work app.js:1`, so one matching word is enough."""
         globs = Globs([pattern.glob, pattern.text])
         for root, path in self._perf_maps:
             with suppress(OSError), ExitStack() as cleanup:
@@ -94,7 +93,7 @@ class UnmatchedPatterns:
                     continue
                 cleanup.callback(fs.close, fd)
                 size = min(fs.stat(fd).st_size, _MAX_MAP_BYTES)
-                for line in fs.read(fd, size, 0).decode(errors="replace").splitlines():
+                for line in fs.read(fd, size, 0).decode(errors="backslashreplace").splitlines():
                     name = line.split(" ", 2)[-1]
                     if any(map(globs.match, (name, *re.findall(r"\w+", name)))):
                         return name

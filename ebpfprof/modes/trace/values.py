@@ -1,4 +1,4 @@
-"""Arguments and results as text."""
+"""Formats the arguments and results of traced calls."""
 
 from itertools import chain, repeat
 
@@ -11,7 +11,7 @@ _UNKNOWN = ValueSlot()
 
 
 class HitValues:
-    """The words that a probe has read, and by their positions the strings behind some."""
+    """The words that a probe has read, and the strings that some of them point to."""
 
     def __init__(self, point: ProbePoint, data: bytes, strings: dict[int, bytes]) -> None:
         self._words = memoryview(data).cast("Q")
@@ -20,9 +20,9 @@ class HitValues:
 
     def text(self, function: TracedFunction, types: tuple[str, ...], slots: list[ValueSlot]) -> str:
         padded = chain(slots, repeat(_UNKNOWN))
-        return ", ".join(self._one(function, *each) for each in zip(types, padded, strict=False))
+        return ", ".join(self._format(function, *each) for each in zip(types, padded, strict=False))
 
-    def _one(self, function: TracedFunction, name: str, slot: ValueSlot) -> str:
+    def _format(self, function: TracedFunction, name: str, slot: ValueSlot) -> str:
         if slot.constant is not None:
             number = slot.constant
         elif 0 <= slot.position < len(self._words):

@@ -1,8 +1,8 @@
-"""Each stack weighs the time for which threads have waited in it."""
+"""The modes `offcpu` and `wall`: a stack weighs the time that threads have spent in it."""
 
 import re
 from collections.abc import Sequence
-from typing import Final
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import (
@@ -24,12 +24,13 @@ from ebpfprof.profile import model
 from ebpfprof.profile.model import KERNEL_PATH
 from ebpfprof.unwind.outcome import Outcome
 
-# Samples that fall further short of the truth have missed something. They are not to stand for it.
-_MAX_STRETCH: Final = 2
+# Estimates are scaled up to BPF's totals by at most this. A larger difference means that samples
+# were missed, and the rest is counted without a stack.
+_MAX_SCALE: Final = 2
 _MAX_WEIGHT: Final = 1 << 62  # a damaged capture may add up to anything
 
 
-class _Share:
+class _StackEstimate:
     def __init__(self, stack: StackTrace) -> None:
         self.stack = stack
         self.samples = 0
@@ -37,60 +38,60 @@ class _Share:
 
 
 class ThreadTimes:
-    """Samples give the proportions, and BPF's sums give the totals."""
+    """Assigns one thread's time to stacks. Samples give the proportions, and BPF the totals."""
 
     def __init__(self, stack_counts: StackCounts, owner: ThreadIdentity) -> None:
         self.owner = owner  # as last seen
         self.waiting_in: StackTrace | None = None
         self.sampled_at = 0
         self._stack_counts = stack_counts
-        self._credited = [0] * len(STATE_NAMES)
-        self._brief_settled: Sequence[int] = [0] * len(STATE_NAMES)
-        self._shares: list[dict[tuple[ThreadIdentity, StackParts], _Share]] = [
+        self._counted = [0] * len(STATE_NAMES)
+        self._brief_applied: Sequence[int] = [0] * len(STATE_NAMES)
+        self._shares: list[dict[tuple[ThreadIdentity, StackParts], _StackEstimate]] = [
             {} for _ in STATE_NAMES
         ]
 
-    def credit(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
-        """Time that is known to have been spent in this stack."""
+    def count(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
+        """Counts time that was measured in this stack."""
         if time or samples:
             count = self._stack_counts.count_of(stack, STATE_NAMES[state])
             count.samples += samples
             count.weight = min(int(count.weight) + time, _MAX_WEIGHT)
-            self._credited[state] += time
+            self._counted[state] += time
 
-    def credit_wait(self, stack: StackTrace, state: int, blocked: int, runnable: int) -> None:
-        """It is one sample, though it may serve two states."""
-        self.credit(stack, state, blocked, int(blocked > 0))
-        self.credit(stack, RUNNABLE, runnable, int(blocked == 0))
+    def count_wait(self, stack: StackTrace, state: int, blocked: int, runnable: int) -> None:
+        """A wait counts as one sample, though it may have time in two states."""
+        self.count(stack, state, blocked, int(blocked > 0))
+        self.count(stack, RUNNABLE, runnable, int(blocked == 0))
 
     def estimate(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
-        """Time for which a sample stands."""
+        """Records a sample's estimated weight, which `apply_totals` later scales."""
         if time:
             key = (stack.owner, (stack.kernel, stack.sites, stack.outcome, ""))
             share = self._shares[state].get(key)
             if share is None:
-                share = self._shares[state][key] = _Share(stack)
+                share = self._shares[state][key] = _StackEstimate(stack)
             share.samples += samples
             share.estimate += time
 
-    def settle(self, spent: Sequence[int], brief: Sequence[int]) -> list[int]:
+    def apply_totals(self, spent: Sequence[int], brief: Sequence[int]) -> list[int]:
         """Makes each state add up to `spent`. Returns the time in each that has no stack."""
-        nowhere = StackTrace(self.owner, b"", b"", Outcome.NOT_CAPTURED, 0)
-        rests = []
+        no_stack = StackTrace(self.owner, b"", b"", Outcome.NOT_CAPTURED, 0)
+        unassigned = []
         for state, total in enumerate(spent):
-            open_time = max(total - self._credited[state], 0)
-            brief_time = min(max(brief[state] - self._brief_settled[state], 0), open_time)
-            self._share_out(state, open_time if state == RUNNING else brief_time)
-            rests.append(max(total - self._credited[state], 0))
-            self.credit(nowhere, state, rests[-1], 0)
-        self._brief_settled = brief
-        return rests
+            open_time = max(total - self._counted[state], 0)
+            brief_time = min(max(brief[state] - self._brief_applied[state], 0), open_time)
+            self._distribute(state, open_time if state == RUNNING else brief_time)
+            unassigned.append(max(total - self._counted[state], 0))
+            self.count(no_stack, state, unassigned[-1], 0)
+        self._brief_applied = brief
+        return unassigned
 
-    def settle_by_estimates(self) -> list[int]:
-        """The totals never came. Returns what stands in for them."""
+    def apply_estimates(self) -> list[int]:
+        """For a thread whose totals were lost. Returns the estimated time in each state."""
         for state in range(len(STATE_NAMES)):
-            self._share_out(state, self._estimated(state))
-        return self._credited
+            self._distribute(state, self._estimated(state))
+        return self._counted
 
     def open_stacks(self) -> list[StackTrace]:
         shared = [share.stack for shares in self._shares for share in shares.values()]
@@ -99,69 +100,76 @@ class ThreadTimes:
     def _estimated(self, state: int) -> int:
         return sum(share.estimate for share in self._shares[state].values())
 
-    def _share_out(self, state: int, time: int) -> None:
+    def _distribute(self, state: int, time: int) -> None:
         estimated = self._estimated(state)
-        time = min(time, _MAX_STRETCH * estimated)
+        time = min(time, _MAX_SCALE * estimated)
         for share in self._shares[state].values():
             part = time * share.estimate // estimated
-            self.credit(share.stack, state, part, share.samples)
+            self.count(share.stack, state, part, share.samples)
             time, estimated = time - part, estimated - share.estimate
         self._shares[state].clear()
 
 
-_MAX_DEPARTED: Final = 1024
-_MAX_OVERDUE: Final = 16384  # about as many as BPF keeps while the ring is full
+if TYPE_CHECKING:
+    from ebpfprof.capture.trigger import Trigger, TriggerContext
+
+_MAX_EXITED: Final = 1024
+_MAX_OVERDUE: Final = 16384  # about as many totals as BPF keeps while the ring is full
 _LONGEST_NS: Final = 1 << 56  # over two years; a damaged capture may hold any time
-_SWITCHES: Final = ("__schedule", "schedule_tail")  # a newborn starts in the second
+_SWITCHES: Final = ("__schedule", "schedule_tail")  # a new thread starts in the second
 _OUR_PROGRAM: Final = re.compile(r"_*bpf_prog")  # compiled, or interpreted
 _SOMEWHERE_IN_KERNEL: Final = model.Location(UNNAMED_KERNEL, None, 0)
 
 
-class WaitsMode:
-    """Counts the states from `first_state` on. The notes are those of modes/waits/records.py."""
+class WaitsMode(Mode):
+    """Counts the thread states from `first_state` on. records.py describes the probe events."""
 
     def __init__(self, sample_type: str, first_state: int, options: CaptureOptions) -> None:
         measure = model.ValueType(sample_type, "nanoseconds")
-        self.stack_counts = StackCounts()
-        self.units = Units((measure,), 0, measure, options.interval_ns)
+        super().__init__(Units((measure,), 0, measure, options.interval_ns))
         self._first_state = first_state
-        self._sheets: dict[int, ThreadTimes] = {}
-        # Threads that have ended lately, with the tokens of their totals once those have come.
-        self._departed: dict[int, int] = {}
-        # Those that ended longer ago and whose totals have not come, as after a full ring.
+        self._threads: dict[int, ThreadTimes] = {}
+        # Threads that exited recently, each with the token of its totals once they have arrived.
+        self._exited: dict[int, int] = {}
+        # Threads that exited earlier and whose totals have not arrived, as after a full ring.
         self._overdue: dict[int, None] = {}
         self._time = 0
         self._time_without_stack = 0
 
-    def on_sample(self, sample: Sample, stack: StackTrace) -> None:
-        sheet = self._sheets.get(sample.thread.tid)
-        if sheet is None:
-            sheet = self._sheets[sample.thread.tid] = ThreadTimes(self.stack_counts, stack.owner)
-        sheet.owner = stack.owner
-        if not sample.weight:
-            sheet.waiting_in, sheet.sampled_at = stack, sample.time
-        elif self._first_state == RUNNING:
-            sheet.estimate(stack, RUNNING, sample.weight, 1)
+    def make_trigger(self, context: "TriggerContext") -> "Trigger":
+        from ebpfprof.modes.waits.trigger import WaitsTrigger  # noqa: PLC0415 - replays need none
 
-    def on_probe_event(self, note: ProbeEvent) -> None:
-        if note.kind == records.EVENT_WAIT and len(note.data) == records.WAIT.size:
-            self._end_wait(note)
-        elif note.kind == records.EVENT_TOTALS and len(note.data) == records.TOTALS.size:
-            self._settle(note)
+        return WaitsTrigger(context)
+
+    def on_sample(self, sample: Sample, stack: StackTrace) -> None:
+        thread = self._threads.get(sample.thread.tid)
+        if thread is None:
+            thread = self._threads[sample.thread.tid] = ThreadTimes(self.stack_counts, stack.owner)
+        thread.owner = stack.owner
+        if not sample.weight:
+            thread.waiting_in, thread.sampled_at = stack, sample.time
+        elif self._first_state == RUNNING:
+            thread.estimate(stack, RUNNING, sample.weight, 1)
+
+    def on_probe_event(self, event: ProbeEvent) -> None:
+        if event.kind == records.EVENT_WAIT and len(event.data) == records.WAIT.size:
+            self._on_wait(event)
+        elif event.kind == records.EVENT_TOTALS and len(event.data) == records.TOTALS.size:
+            self._on_totals(event)
 
     def on_process_event(self, event: ProcessEvent) -> None:
         """A thread's totals may come before or after its exit, or be lost."""
         if isinstance(event, Exited):
-            self._see_off(event.tid, self._departed.get(event.tid, 0))
+            self._mark_exited(event.tid, self._exited.get(event.tid, 0))
         elif isinstance(event, Forked) and (
-            event.tid in self._departed or event.tid in self._overdue
+            event.tid in self._exited or event.tid in self._overdue
         ):
             self._forget(event.tid)
         elif isinstance(event, Executed):  # another thread may have taken over the leader's id
-            self._departed.pop(event.pid, None)
+            self._exited.pop(event.pid, None)
 
-    def finish(self, start: int, end: int) -> Diagnostics:
-        for tid in list(self._sheets):
+    def flush(self, start: int, end: int) -> Diagnostics:
+        for tid in list(self._threads):
             self._forget(tid)
         figures = {
             "thread_seconds": self._time / 1e9,
@@ -169,7 +177,7 @@ class WaitsMode:
         }
         return Diagnostics((), figures)
 
-    def entry(
+    def profile_sample(
         self, stack: model.PackedStack, state: str, count: Count, labels: model.Labels
     ) -> model.Sample:
         frames = stack.unpacked()
@@ -179,58 +187,69 @@ class WaitsMode:
             frames or [_SOMEWHERE_IN_KERNEL], (count.weight,), (*labels, ("state", state))
         )
 
-    def _end_wait(self, note: ProbeEvent) -> None:
-        sheet = self._sheets.get(note.tid)
-        if sheet is None or sheet.waiting_in is None or sheet.sampled_at != note.token:
+    def _on_wait(self, event: ProbeEvent) -> None:
+        thread = self._threads.get(event.tid)
+        if thread is None or thread.waiting_in is None or thread.sampled_at != event.token:
             return
-        stack, sheet.waiting_in = sheet.waiting_in, None
-        blocked, runnable, stands_for = records.WAIT.unpack(note.data)
-        length, state = blocked + runnable, IO if note.detail == IO else SLEEPING
-        if not 0 < length < _LONGEST_NS or stands_for >= _LONGEST_NS:
+        stack, thread.waiting_in = thread.waiting_in, None
+        blocked, runnable, sample_weight = records.WAIT.unpack(event.data)
+        length, state = blocked + runnable, IO if event.detail == IO else SLEEPING
+        if not 0 < length < _LONGEST_NS or sample_weight >= _LONGEST_NS:
             return
-        if stands_for:
-            counted = int(blocked > 0)  # one sample, though it may serve two states
-            part = stands_for * blocked // length
-            sheet.estimate(stack, state, part, counted)
-            sheet.estimate(stack, RUNNABLE, stands_for - part, 1 - counted)
+        if sample_weight:
+            counted = int(blocked > 0)  # one sample, though it may have time in two states
+            part = sample_weight * blocked // length
+            thread.estimate(stack, state, part, counted)
+            thread.estimate(stack, RUNNABLE, sample_weight - part, 1 - counted)
         else:
-            sheet.credit_wait(stack, state, blocked, runnable)
+            thread.count_wait(stack, state, blocked, runnable)
 
-    def _settle(self, note: ProbeEvent) -> None:
-        """A thread that exits just as the recording ends may be told of twice."""
-        times = records.TOTALS.unpack(note.data)
-        if self._departed.get(note.tid) == note.token or max(times) >= _LONGEST_NS:
+    def _on_totals(self, event: ProbeEvent) -> None:
+        """A thread that exits just as the recording ends may be reported twice."""
+        times = records.TOTALS.unpack(event.data)
+        if self._exited.get(event.tid) == event.token or max(times) >= _LONGEST_NS:
             return
         spent, brief = list(times[: len(STATE_NAMES)]), times[len(STATE_NAMES) :]
         spent[: self._first_state] = [0] * self._first_state
-        sheet = self._sheets.pop(note.tid, None)
-        if sheet is None:
-            sheet = ThreadTimes(self.stack_counts, (Thread(note.pid, note.tid, "", ""), "", ""))
+        thread = self._threads.pop(event.tid, None) or self._unnamed_thread(event)
         self._time += sum(spent)
-        self._time_without_stack += sum(sheet.settle(spent, brief))
-        self._overdue.pop(note.tid, None)
-        self._see_off(note.tid, note.token)
+        self._time_without_stack += sum(thread.apply_totals(spent, brief))
+        self._overdue.pop(event.tid, None)
+        self._mark_exited(event.tid, event.token)
 
-    def _see_off(self, tid: int, token: int) -> None:
-        self._departed[tid] = token
-        if len(self._departed) > _MAX_DEPARTED:
-            oldest = next(iter(self._departed))
-            del self._departed[oldest]
-            if oldest in self._sheets:
+    def _unnamed_thread(self, event: ProbeEvent) -> ThreadTimes:
+        return ThreadTimes(self.stack_counts, (Thread(event.pid, event.tid, "", ""), "", ""))
+
+    def _mark_exited(self, tid: int, token: int) -> None:
+        self._exited[tid] = token
+        if len(self._exited) > _MAX_EXITED:
+            oldest = next(iter(self._exited))
+            del self._exited[oldest]
+            if oldest in self._threads:
                 self._overdue[oldest] = None
         if len(self._overdue) > _MAX_OVERDUE:
             self._forget(next(iter(self._overdue)))
 
     def _forget(self, tid: int) -> None:
-        self._departed.pop(tid, None)
+        self._exited.pop(tid, None)
         self._overdue.pop(tid, None)
-        sheet = self._sheets.pop(tid, None)
-        if sheet is not None:
-            self._time += sum(sheet.settle_by_estimates())
+        thread = self._threads.pop(tid, None)
+        if thread is not None:
+            self._time += sum(thread.apply_estimates())
+
+
+class OffCpuMode(WaitsMode):
+    def __init__(self, options: CaptureOptions) -> None:
+        super().__init__("off_cpu", RUNNABLE, options)
+
+
+class WallMode(WaitsMode):
+    def __init__(self, options: CaptureOptions) -> None:
+        super().__init__("wall", RUNNING, options)
 
 
 def _without_our_frames(stack: list[model.Location]) -> list[model.Location]:
-    """All that lies above the switch is our own doing. Some kernels' walks get no further."""
+    """Drops the frames of BPF and its tracepoint. On some kernels the walk ends within them."""
     names = [at.function.name for at in stack if at.mapping and at.mapping.path == KERNEL_PATH]
     for depth, name in enumerate(names):
         if name in _SWITCHES:
@@ -238,5 +257,92 @@ def _without_our_frames(stack: list[model.Location]) -> list[model.Location]:
     return stack[len(names) :] if any(map(_OUR_PROGRAM.match, names)) else stack
 
 
-def make(options: CaptureOptions) -> Mode:
-    return WaitsMode("off_cpu", RUNNABLE, options)
+class _OpenWait(NamedTuple):
+    """The part of a wait that was counted at the end of a window."""
+
+    since: int  # identifies the wait
+    open_at: int
+    blocked: int
+    runnable: int
+
+
+class WindowedOffCpuMode(OffCpuMode):
+    """Counts a wait that is open at the end of a window up to there, and the rest later.
+
+    Totals are cumulative, so time that one window misses is counted in the next.
+    """
+
+    def __init__(self, options: CaptureOptions) -> None:
+        super().__init__(options)
+        # All three are keyed by thread id.
+        self._open_waits: dict[int, _OpenWait] = {}
+        self._last_wait_ended: dict[int, int] = {}
+        self._seen: set[int] = set()  # in this window
+
+    def on_sample(self, sample: Sample, stack: StackTrace) -> None:
+        self._seen.add(sample.thread.tid)
+        thread = self._threads.get(sample.thread.tid)
+        # A snapshot arrives after the ring's samples, which may be newer.
+        if thread is None or thread.sampled_at <= sample.time:
+            super().on_sample(sample, stack)
+
+    def on_probe_event(self, event: ProbeEvent) -> None:
+        if event.kind == records.EVENT_THREAD_STATE:
+            if self._exited.get(event.tid) != event.token:
+                self._on_thread_state(event)
+            return
+        if event.kind == records.EVENT_WAIT:
+            self._last_wait_ended[event.tid] = event.time
+            event.data = self._without_counted_part(event)
+        super().on_probe_event(event)
+
+    def flush(self, start: int, end: int) -> Diagnostics:
+        """Thread states have counted the time. A thread without one has exited unnoticed."""
+        for tid in self._threads.keys() - self._seen:
+            self._forget(tid)
+        self._open_waits = {tid: a for tid, a in self._open_waits.items() if tid in self._threads}
+        self._seen.clear()
+        self._last_wait_ended.clear()
+        return Diagnostics()
+
+    def open_stacks(self) -> list[StackTrace]:
+        return [stack for thread in self._threads.values() for stack in thread.open_stacks()]
+
+    def _without_counted_part(self, event: ProbeEvent) -> bytes:
+        blocked, runnable, sample_weight = records.WAIT.unpack(event.data)
+        open_wait = self._open_waits.pop(event.tid, None)
+        if open_wait is None or event.time - blocked - runnable >= open_wait.open_at:
+            return event.data
+        return records.WAIT.pack(*_remainder(open_wait, blocked, runnable), sample_weight)
+
+    def _on_thread_state(self, event: ProbeEvent) -> None:
+        self._seen.add(event.tid)
+        thread = self._threads[event.tid] = self._threads.get(event.tid) or self._unnamed_thread(
+            event
+        )
+        times = records.TOTALS.unpack_from(event.data)
+        spent, brief = [0, *times[RUNNABLE : len(STATE_NAMES)]], times[len(STATE_NAMES) :]
+        since, blocked, runnable = records.OPEN_WAIT.unpack_from(event.data, records.TOTALS.size)
+        spent[event.detail] += blocked
+        spent[RUNNABLE] += runnable
+        has_ended_since = self._last_wait_ended.get(event.tid, 0) > since
+        if (blocked or runnable) and not has_ended_since:
+            self._count_open_wait(thread, event, _OpenWait(since, event.time, blocked, runnable))
+        thread.apply_totals(spent, brief)
+
+    def _count_open_wait(
+        self, thread: ThreadTimes, event: ProbeEvent, open_wait: _OpenWait
+    ) -> None:
+        earlier, self._open_waits[event.tid] = self._open_waits.get(event.tid), open_wait
+        blocked, runnable = open_wait.blocked, open_wait.runnable
+        if earlier and earlier.since == open_wait.since:
+            blocked, runnable = _remainder(earlier, blocked, runnable)
+        if thread.waiting_in and thread.sampled_at == event.value:
+            thread.count_wait(thread.waiting_in, event.detail, blocked, runnable)
+
+
+def _remainder(open_wait: _OpenWait, blocked: int, runnable: int) -> tuple[int, int]:
+    """What is not counted yet. The sum is exact even if the earlier split by state was not."""
+    rest = max(blocked + runnable - open_wait.blocked - open_wait.runnable, 0)
+    blocked = min(max(blocked - open_wait.blocked, 0), rest)
+    return blocked, rest - blocked

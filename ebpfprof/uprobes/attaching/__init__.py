@@ -1,1 +1,4 @@
-"""Uprobes: attaching them, and keeping them in every target as it forks and loads code."""
+"""Attaches the planned probes, and keeps them in each target as it forks and loads code.
+
+Start at `attacher`.
+"""

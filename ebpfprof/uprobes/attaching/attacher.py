@@ -1,4 +1,4 @@
-"""Gives each target the probes of the files that it maps, as soon as we hear of them."""
+"""Attaches to each target the probes of the files that it maps, as soon as perf reports them."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ from ebpfprof.uprobes.attaching.gaps import ProbeGap, ProbeGaps
 from ebpfprof.uprobes.attaching.links import GONE, TOO_MANY_REMEDY, Attachment, UprobeLinks, attach
 from ebpfprof.uprobes.attaching.return_probes import ReturnProbes
 
-MAX_PROCESSES = 1024  # each hit asks every process's link on that instruction whether it is meant
+MAX_PROCESSES = 1024  # each hit checks the link of every process on that instruction
 
 _EXEC_NS = 100_000_000
 _USE_CHECK_S = 0.9
@@ -28,52 +28,51 @@ _UNUSED_KEPT_S = 1.5
 _MAY_BE_DROPPED = "a main thread exited, after which the kernel may drop its process's probes"
 
 
-class _Process:
+class _ProbedProcess:
     def __init__(self) -> None:
         self.attached: dict[ProbedFile, Attachment] = {}
-        self.has_leader = True  # as long as it has, they outlast an exec
-        self.leader_exited_at = 0  # until that has been told
+        self.has_leader = True  # probes survive an exec while the main thread lives
+        self.leader_exited_at = 0  # reset once it has been reported
         self.mapped: dict[ProbedFile, Mapped] = {}
 
 
 class ProbeAttacher:
-    """It has a thread of its own, since a target runs unobserved for as long as we take."""
+    """Runs in its own thread, since a target's events are missed until its probes are attached."""
 
     def __init__(
         self,
         files: ProbedFiles,
-        links: UprobeLinks,
-        host_files: HostFiles,
+        links: UprobeLinks, returns: ReturnProbes, host_files: HostFiles,
         targets: pid_filter.PidFilter,
     ) -> None:
         self.gaps = ProbeGaps()
-        self.returns = ReturnProbes(links)
+        self.returns = returns
         self._files = files
         self._links = links
         self._host_files = host_files
         self._targets = targets
-        self._side_band = SidebandDecoder(targets, None, has_all_forks=True)
-        self._lives = ProcessLifetimes()
-        self._processes: dict[int, _Process] = {}
-        self._news: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
+        self._sideband = SidebandDecoder(targets, None, has_all_forks=True)
+        self._lifetimes = ProcessLifetimes()
+        self._processes: dict[int, _ProbedProcess] = {}
+        self._records: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
         self._lock = threading.Lock()
-        self._thread = threading.Thread(target=self._run, name="placer", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="attacher", daemon=True)
         self._failure: Exception | None = None
         self._started_at = 0
         self._used_at: dict[ProbedFile, float] = {}  # of those that keep a mount busy
         self._use_check_due = 0.0
         self._is_wanted: Callable[[int], bool] | None = None
 
-    def hear(self, records: bytes, has_gap: bool) -> None:
-        self._news.put((records, has_gap))
+    def on_records(self, records: bytes, has_gap: bool) -> None:
+        self._records.put((records, has_gap))
 
     def expect(self, pid: int, files: Iterable[ProbedFile]) -> None:
-        """Before the start: probes that are to be there when the process comes to map these."""
-        self._attach_all(pid, self._processes.setdefault(pid, _Process()), list(files))
+        """Attaches probes before the start, for files that the process has yet to map."""
+        self._attach_all(pid, self._processes.setdefault(pid, _ProbedProcess()), list(files))
 
     def add(self, pid: int) -> None:
         with self._lock:
-            self._describe(pid)
+            self._add_from_proc(pid)
 
     def add_return_site(self, plan: PlanReturn, pid: int, address: int) -> None:
         mappings = (each for each in procfs.snapshot(pid, 0) if isinstance(each, Mapped))
@@ -87,17 +86,17 @@ class ProbeAttacher:
             self._drop_rewritten()
             opened, settings = self._host_files.open_mapped(mapped, pid), settings_of(pid)
             if opened and (
-                site := self._files.take_return_site(opened, mapped.path, offset, plan, settings)
+                site := self._files.get_return_site(opened, mapped.path, offset, plan, settings)
             ):
-                self._cover(pid, {site[0]: mapped}, time.monotonic_ns(), "load")
+                self._on_mapped(pid, {site[0]: mapped}, time.monotonic_ns(), "load")
                 self.returns.add(pid, *site)
 
     def start(self) -> None:
         self._started_at = time.monotonic_ns()
         self._thread.start()
 
-    def place_only(self, is_wanted: Callable[[int], bool] | None) -> None:
-        """Goes by the probes' cookies. None brings them all back."""
+    def attach_only(self, is_wanted: Callable[[int], bool] | None) -> None:
+        """Keeps only the probes whose cookies pass `is_wanted`. None restores all of them."""
         with self._lock:
             self._is_wanted = is_wanted
             self._drop_rewritten()
@@ -108,62 +107,62 @@ class ProbeAttacher:
                         self._replace(pid, process, file)
 
     def refresh(self) -> None:
-        """Raises what has ended the thread."""
+        """Also raises the exception that ended the thread, if any."""
         if self._failure:
             raise self._failure
         if self._lock.acquire(blocking=False):
             try:
                 self._drop_rewritten()
                 self._drop_unused()
-                self._tell_of_leaderless()
+                self._report_leaderless()
             finally:
                 self._lock.release()
 
     def close(self) -> None:
-        """What has been heard is still gone through, to tell its gaps."""
+        """Processes the remaining records first, so that their gaps are reported."""
         if self._thread.is_alive():
-            self._news.put(None)
+            self._records.put(None)
             self._thread.join()
-        self._tell_of_leaderless()
+        self._report_leaderless()
         for pid in list(self._processes):
             self._forget(pid)
 
     def _run(self) -> None:
         try:
-            while news := self._news.get():
-                records, has_gap = news
+            while batch := self._records.get():
+                records, has_gap = batch
                 with self._lock:
-                    for event in self._side_band.decode(records):
-                        self._follow(event, "load")
+                    for event in self._sideband.decode(records):
+                        self._on_event(event, "load")
                     if has_gap:
-                        self._describe_all()
+                        self._rescan_proc()
         except Exception as error:
             self._failure = error
 
-    def _describe(self, pid: int) -> None:
+    def _add_from_proc(self, pid: int) -> None:
         events = procfs.snapshot(pid, time.monotonic_ns())
         # The program comes last: which of its calls need probes depends on its libraries.
-        places = [n for n, event in enumerate(events) if isinstance(event, Mapped)]
-        if places:
-            events.insert(places[-1], events.pop(places[0]))
+        indexes = [n for n, event in enumerate(events) if isinstance(event, Mapped)]
+        if indexes:
+            events.insert(indexes[-1], events.pop(indexes[0]))
         for event in events:
-            self._follow(event, "move")
+            self._on_event(event, "move")
 
-    def _describe_all(self) -> None:
-        living = set(filter(self._targets.of, procfs.process_ids()))
-        for pid in self._processes.keys() - living:
+    def _rescan_proc(self) -> None:
+        alive = set(filter(self._targets.of, procfs.process_ids()))
+        for pid in self._processes.keys() - alive:
             self._forget(pid)
-        for pid in living:
+        for pid in alive:
             with suppress(PermissionError):
-                self._describe(pid)
+                self._add_from_proc(pid)
 
-    def _follow(self, event: ProcessEvent, cause: str) -> None:
+    def _on_event(self, event: ProcessEvent, cause: str) -> None:
         pid = event.pid
         if isinstance(event, Forked) and self._is_left_out(event):
             self._clear_inherited(pid, event.parent)
             return
-        process = self._processes.get(pid, _Process())
-        if self._lives.ends_a_run(event):
+        process = self._processes.get(pid, _ProbedProcess())
+        if self._lifetimes.ends_a_run(event):
             if isinstance(event, Executed) and process.has_leader:
                 process.mapped.clear()
             else:
@@ -175,36 +174,38 @@ class ProbeAttacher:
             try:
                 opened = self._host_files.open_mapped(event, pid)
                 if opened and (
-                    file := self._files.take(opened, event.path, partial(settings_of, pid))
+                    file := self._files.get(opened, event.path, partial(settings_of, pid))
                 ):
-                    self._cover(pid, {file: event}, event.time, cause)
+                    self._on_mapped(pid, {file: event}, event.time, cause)
             except StalledError:
                 self.gaps.add_stall(pid, event.path, cause)
         elif isinstance(event, Forked) and event.parent != pid and event.parent in self._processes:
             parent = self._processes[event.parent]
-            self._cover(pid, parent.mapped, event.time, "fork")
+            self._on_mapped(pid, parent.mapped, event.time, "fork")
             # A child of a shell or a wrapper is about to run what was expected of its parent.
             self._attach_all(pid, self._processes[pid], list(parent.attached))
             self.returns.inherit(pid, event.parent)
 
     def _is_left_out(self, fork: Forked) -> bool:
-        parents_mark = self._targets.of(fork.parent)
-        is_followed = self._targets.of(fork.pid) or parents_mark & pid_filter.CHILDREN
-        return bool(parents_mark) and not is_followed
+        parent_flags = self._targets.of(fork.parent)
+        is_followed = self._targets.of(fork.pid) or parent_flags & pid_filter.CHILDREN
+        return bool(parent_flags) and not is_followed
 
     def _clear_inherited(self, pid: int, parent: int) -> None:
-        """A child has its parent's breakpoints. The kernel takes out those that nobody wants when
-        a link goes. With single probes it does so at their first hit.
+        """Removes the breakpoints that a child that is not a target has inherited.
+
+        The kernel removes unused breakpoints when a link is closed. Without links, it removes each
+        at its first hit.
         """
-        if self._links.are_multiple and parent in self._processes:
+        if self._links.is_multi and parent in self._processes:
             for file in self._processes[parent].attached:
                 self._links.detach(attach(self._links, pid, file, file.cookies).descriptors)
             self.returns.inherit(pid, parent)
             self.returns.forget(pid)
-            self.returns.watches.pop(pid, None)
+            self.returns.probed_intervals.pop(pid, None)
 
-    def _cover(self, pid: int, files: dict[ProbedFile, Mapped], since: int, cause: str) -> None:
-        process = self._processes.setdefault(pid, _Process())
+    def _on_mapped(self, pid: int, files: dict[ProbedFile, Mapped], since: int, cause: str) -> None:
+        process = self._processes.setdefault(pid, _ProbedProcess())
         fresh = [file for file in files if file not in process.mapped and not file.is_auxiliary]
         process.mapped |= files
         self._used_at |= {file: time.monotonic() for file in files if file.keeps_a_mount_busy}
@@ -215,7 +216,7 @@ class ProbeAttacher:
             if failure or (self._started_at and late_by > 0 and not is_partial):
                 self.gaps.add(ProbeGap(pid, file.path, cause, 0 if failure else late_by, failure))
 
-    def _attach_all(self, pid: int, process: _Process, files: list[ProbedFile]) -> None:
+    def _attach_all(self, pid: int, process: _ProbedProcess, files: list[ProbedFile]) -> None:
         if not all(file.is_auxiliary for file in files):
             for file in sorted(files, key=lambda file: file.is_auxiliary):
                 if file not in process.attached:
@@ -232,11 +233,11 @@ class ProbeAttacher:
             attachment = Attachment([], 0, failure, TOO_MANY_REMEDY)
         else:
             attachment = attach(self._links, pid, file, cookies)
-        if attachment.cure and not self._started_at and not file.is_auxiliary:
-            raise ProfilerError(f"{attachment.failure}: {attachment.cure}")
+        if attachment.remedy and not self._started_at and not file.is_auxiliary:
+            raise ProfilerError(f"{attachment.failure}: {attachment.remedy}")
         return attachment
 
-    def _replace(self, pid: int, process: _Process, file: ProbedFile) -> None:
+    def _replace(self, pid: int, process: _ProbedProcess, file: ProbedFile) -> None:
         """The new probes come first, so that no hit falls in between."""
         old, new = process.attached[file], self._attach(pid, file)
         if not new.failure:
@@ -246,7 +247,7 @@ class ProbeAttacher:
             self.gaps.add(ProbeGap(pid, file.path, "pause", 0, new.failure))
 
     def _drop_rewritten(self) -> None:
-        for file in self._files.take_rewritten():
+        for file in self._files.pop_rewritten():
             for pid, process in self._processes.items():
                 if file in process.mapped and not file.is_auxiliary:
                     self.gaps.add_loss(pid, file.path, "load", "the file was overwritten")
@@ -276,8 +277,8 @@ class ProbeAttacher:
             if attachment := process.attached.pop(file, None):
                 self._links.detach(attachment.descriptors)
 
-    def _tell_of_leaderless(self) -> None:
-        """A main thread also goes first in the exit of a whole process, and in another's exec."""
+    def _report_leaderless(self) -> None:
+        """Waits a moment, since the main thread also exits first in exit_group and in an exec."""
         settled = time.monotonic_ns() - _EXEC_NS
         for pid, process in self._processes.items():
             if 0 < process.leader_exited_at < settled:
@@ -288,5 +289,5 @@ class ProbeAttacher:
 
     def _forget(self, pid: int) -> None:
         self.returns.forget(pid)
-        for attachment in self._processes.pop(pid, _Process()).attached.values():
+        for attachment in self._processes.pop(pid, _ProbedProcess()).attached.values():
             self._links.detach(attachment.descriptors)

@@ -1,6 +1,6 @@
-"""The files that a command is going to map, found without running anything.
+"""Predicts which files a command will map, without running anything.
 
-One too many costs nothing, and one too few only a gap, so this errs on the side of more.
+An extra file costs nothing, while a missing one gets its probes late. So it prefers extra files.
 """
 
 import os
@@ -20,7 +20,7 @@ from ebpfprof.events import OpenFile
 _MAX_FILES = 1024
 _MAX_WORDS = 32
 _MAX_LIST_BYTES = 16 << 20
-_LAST_RESORTS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64", "/usr/local/lib")
+_DEFAULT_FOLDERS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64", "/usr/local/lib")
 _ASSIGNMENT = re.compile(r"\b(LD_\w+)=(\S*)")  # as given to env
 _CACHED_PATH = re.compile(rb"/[^\0]*\.so[^\0/]*(?=\0)")
 
@@ -31,7 +31,7 @@ def expected_files(
     """Each with its path, libraries before those that need them. The caller closes them."""
     root = fs.Root("/")
     variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
-    search = _Search(variables | dict(_ASSIGNMENT.findall(" ".join(arguments))))
+    search = _LibrarySearch(variables | dict(_ASSIGNMENT.findall(" ".join(arguments))))
     for program in _programs(arguments):
         search.add_program(program)
     for path in reversed(search.found):
@@ -49,8 +49,8 @@ def _programs(arguments: Sequence[str]) -> Iterator[str]:
             yield find_program(word)
 
 
-class _Search:
-    """As the dynamic loaders of glibc and musl go about it."""
+class _LibrarySearch:
+    """Follows the search order of the dynamic loaders of glibc and musl."""
 
     def __init__(self, environment: dict[str, str]) -> None:
         self.found: dict[str, None] = {}
@@ -66,20 +66,20 @@ class _Search:
             return
         first = needs._replace(libraries=[*self._preloads, *needs.libraries, needs.interpreter])
         waiting = [(path, first, self._folders(needs.rpath, path))]
-        for parent, parents_needs, inherited in waiting:
-            runpath = self._folders(parents_needs.runpath, parent)
+        for parent, parent_needs, inherited in waiting:
+            runpath = self._folders(parent_needs.runpath, parent)
             folders = [*([] if runpath else inherited), *self._library_path, *runpath]
-            for name in parents_needs.libraries:
-                for library, its_needs in self._libraries(name, folders, needs):
+            for name in parent_needs.libraries:
+                for library, library_needs in self._libraries(name, folders, needs):
                     if library not in self.found and len(self.found) < _MAX_FILES:
                         self.found[library] = None
-                        rpath = [*self._folders(its_needs.rpath, library), *inherited]
-                        waiting.append((library, its_needs, rpath))
+                        rpath = [*self._folders(library_needs.rpath, library), *inherited]
+                        waiting.append((library, library_needs, rpath))
 
     def _libraries(
         self, name: str, folders: list[str], program: Dependencies
     ) -> list[tuple[str, Dependencies]]:
-        """Several, where the choice depends on what the CPU can do."""
+        """Returns several if the choice depends on the CPU's features."""
         if "musl" in program.interpreter:
             if name.startswith("libc."):  # the loader is the C library
                 return []
@@ -88,19 +88,19 @@ class _Search:
             places = [_in_folder(folder, name) for folder in (*folders, *system)]
         else:
             places = [*(_in_folder(folder, name) for folder in folders), self._cache.get(name, [])]
-        places += [_in_folder(folder, name) for folder in self._last_resorts]
+        places += [_in_folder(folder, name) for folder in self._default_folders]
         for paths in [[name]] if "/" in name else places:
             real = [(os.path.realpath(path), _needs(path)) for path in paths]
-            if fitting := [
+            if compatible := [
                 (p, needs) for p, needs in real if needs and needs.machine == program.machine
             ]:
-                return fitting
+                return compatible
         return []
 
     @cached_property
-    def _last_resorts(self) -> list[str]:
+    def _default_folders(self) -> list[str]:
         """Debian's loader also looks in the folders of its CPU, with or without a cache."""
-        return [*glob("/lib/*-linux-gnu*"), *glob("/usr/lib/*-linux-gnu*"), *_LAST_RESORTS]
+        return [*glob("/lib/*-linux-gnu*"), *glob("/usr/lib/*-linux-gnu*"), *_DEFAULT_FOLDERS]
 
     @cached_property
     def _cache(self) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""Each file's probes, planned once however many processes map it."""
+"""The probes of each file. They are planned once, however many processes map the file."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from ebpfprof.binary.tables import ElfTables
 from ebpfprof.capture.preflight import kernel_version
 from ebpfprof.events import OpenFile
 from ebpfprof.fs.stalls import StalledError
-from ebpfprof.linux.host import has_room_for_probes
+from ebpfprof.linux.found_in import has_room_for_probes
 from ebpfprof.uprobes.attaching.links import Cookies
 from ebpfprof.uprobes.planning.copied_code import moving_refusal
 from ebpfprof.uprobes.planning.functions import FileFunctions
@@ -49,32 +49,32 @@ class ProbedFile:
 
 
 class SpecTable:
-    """The map from which the programs read them. Most probes share a few."""
+    """The BPF map of probe specs. Probes with equal specs share an entry."""
 
     def __init__(self, memory: mmap) -> None:
         self._memory = memory
         self._indexes: dict[tuple[ProbeSpec, int], int] = {}
-        self._recipes: list[ProbeSpec] = []
+        self._specs: list[ProbeSpec] = []
 
-    def behind(self, cookie: int) -> ProbeSpec:
-        return self._recipes[cookie & 0xFFFFFFFF]
+    def spec_of(self, cookie: int) -> ProbeSpec:
+        return self._specs[cookie & 0xFFFFFFFF]
 
     def cookies(self, probes: Mapping[int, Probe], elf: Elf) -> Cookies:
         cookies = {}
-        for address, (number, recipe) in probes.items():
+        for address, (number, spec) in probes.items():
             if segment := elf.segment_at(address):
                 offset = segment.offset + address - segment.address
-                cookies[offset] = number << 32 | self._index(recipe, elf.machine)
+                cookies[offset] = number << 32 | self._index(spec, elf.machine)
         return cookies
 
-    def _index(self, recipe: ProbeSpec, machine: int) -> int:
-        if (index := self._indexes.get((recipe, machine))) is None:
+    def _index(self, spec: ProbeSpec, machine: int) -> int:
+        if (index := self._indexes.get((spec, machine))) is None:
             if len(self._indexes) == MAX_SPECS:
                 raise BadFileError(f"its probes would be of more than {MAX_SPECS:,} kinds")
-            index = self._indexes[recipe, machine] = len(self._indexes)
-            self._recipes.append(recipe)
+            index = self._indexes[spec, machine] = len(self._indexes)
+            self._specs.append(spec)
             start = index * SPEC_STRIDE
-            encoded = recipe.encode(BY_ELF_MACHINE[machine], host_arch())
+            encoded = spec.encode(BY_ELF_MACHINE[machine], host_arch())
             self._memory[start : start + SPEC_BYTES] = encoded
         return index
 
@@ -82,13 +82,13 @@ class SpecTable:
 class ProbedFiles:
     def __init__(self, planner: ProbePlanner, recipes: SpecTable, search: DebugSearch) -> None:
         self.known: dict[_Version, ProbedFile] = {}
-        self.may_download = True  # debug files; not once a target runs unobserved meanwhile
+        self.may_download = True  # debug files; off after the start, when waiting would miss events
         self._planner = planner
-        self._recipes = recipes
+        self._specs = recipes
         self._search = search
         self._without_probes: set[_Version] = set()
 
-    def take(
+    def get(
         self, file: OpenFile, path: str, settings: Callable[[], str] = str
     ) -> ProbedFile | None:
         """Closes the file. None if it is to get no probes. Raises StalledError."""
@@ -96,14 +96,11 @@ class ProbedFiles:
             version = _version_of(file.fd)
             if version not in self.known and version not in self._without_probes:
                 self._plan(file, path, version, settings())
-            known = self.known.get(version)
-            if known and known.fd < 0:
-                known.elf.fd = os.dup(file.fd)
-            return known
+            return self._reopened(version, file)
         finally:
             fs.close(file.fd)
 
-    def take_return_site(
+    def get_return_site(
         self, file: OpenFile, path: str, offset: int, plan: PlanReturn, settings: str
     ) -> tuple[ProbedFile, Cookies] | None:
         """Closes the file. None if no probe can go there. Raises StalledError."""
@@ -113,17 +110,15 @@ class ProbedFiles:
             address = None if refusal_in(functions, settings) else elf.link_address(offset)
             if address is None or (probe := plan(functions, address)) is None:
                 return None
-            known = self.known.get(version) or self._keep(file, path, version, {}, True)
-            if known.fd < 0:
-                known.elf.fd = os.dup(file.fd)
-            return known, self._recipes.cookies({address: probe}, elf)
+            known = self._reopened(version, file) or self._keep(file, path, version, {}, True)
+            return known, self._specs.cookies({address: probe}, elf)
         except BadFileError:
             return None
         finally:
             fs.close(file.fd)
 
-    def take_rewritten(self) -> list[ProbedFile]:
-        """Their offsets mean something else now: a probe would corrupt whoever loads one next."""
+    def pop_rewritten(self) -> list[ProbedFile]:
+        """Removes files that were overwritten. Their old probes would corrupt the new code."""
         rewritten = []
         for version, file in list(self.known.items()):
             with suppress(StalledError):
@@ -140,16 +135,22 @@ class ProbedFiles:
         while self.known:
             self.known.popitem()[1].close()
 
+    def _reopened(self, version: _Version, file: OpenFile) -> ProbedFile | None:
+        known = self.known.get(version)
+        if known and known.fd < 0:
+            known.elf.fd = os.dup(file.fd)
+        return known
+
     def _plan(self, file: OpenFile, path: str, version: _Version, settings: str) -> None:
         if len(self._without_probes) == _MAX_FILES_WITHOUT_PROBES:
             self._without_probes.clear()
         try:
             functions = functions_in(file, path, self._search, self.may_download)
             plan = self._planner.plan(functions, refusal_in(functions, settings))
-            cookies = self._recipes.cookies(plan.probes, functions.tables.elf)
-            returns = self._recipes.cookies(plan.returns, functions.tables.elf)
+            cookies = self._specs.cookies(plan.probes, functions.tables.elf)
+            returns = self._specs.cookies(plan.returns, functions.tables.elf)
         except BadFileError as error:
-            if not isinstance(error, NotElfError):  # as a JIT's code and .NET's assemblies are
+            if not isinstance(error, NotElfError):  # JIT code and .NET assemblies are expected
                 self._search.warn(f"{path} gets no probes: {error}.")
             cookies = returns = {}
         if (cookies or returns) and not has_room_for_probes(file.fd):
@@ -176,17 +177,17 @@ def functions_in(
 
 
 def refusal_in(functions: FileFunctions, settings: str) -> str:
-    """Why nothing in the file can have a probe, if so."""
-    elf, host, arch = functions.tables.elf, host_arch(), functions.code.arch
-    if elf.machine not in dict(host.kernel.saved_registers):
-        return f"Linux on {host.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
-    if kernel_version() < (oldest := oldest_kernel(functions)):
-        return f"probes in {arch.name} code take Linux {oldest[0]}.{oldest[1]} or later"
+    """Why the file cannot be probed at all; empty if it can."""
+    elf, found_in, arch = functions.tables.elf, host_arch(), functions.code.arch
+    if elf.machine not in dict(found_in.kernel.saved_registers):
+        return f"Linux on {found_in.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
+    if kernel_version() < (oldest := functions.code.scanner.oldest_kernel):
+        return f"probes in {arch.name} code get Linux {oldest[0]}.{oldest[1]} or later"
     return moving_refusal(functions.path, settings)
 
 
 def settings_of(pid: int) -> str:
-    """Its arguments and its environment."""
+    """A process's arguments and environment, as one string."""
     text = b""
     for name in ("cmdline", "environ"):
         with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
@@ -195,7 +196,7 @@ def settings_of(pid: int) -> str:
 
 
 def settings_for(arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> str:
-    """The same for a command that has not started."""
+    """Like `settings_of`, for a command that has not started."""
     return " ".join([*arguments, *(os.fsdecode(b"=".join(each)) for each in environment.items())])
 
 

@@ -1,4 +1,4 @@
-"""The times for which a target had code that should have had probes, and had none."""
+"""The times during which a target ran code whose probes were not attached."""
 
 import os
 from collections import Counter
@@ -12,11 +12,12 @@ _MAX_LISTED = 100
 
 
 class ProbeGap(NamedTuple):
+    """The field names are keys of `--stats`."""
     pid: int
     file: str
     after: str  # a "fork", a "load", a "pause", a "move" into the target, or an "exit"
     nanoseconds: int
-    failure: str  # why the probes never came, or went; empty if they did
+    failure: str  # why the probes were never attached, or were lost; empty if only late
 
 
 def stall_message(paths: Collection[str]) -> str:
@@ -29,7 +30,7 @@ def stall_message(paths: Collection[str]) -> str:
 
 class ProbeGaps:
     def __init__(self) -> None:
-        self.lost_probes: set[int] = set()  # processes whose probes went, or may have
+        self.lost_probes: set[int] = set()  # processes that have lost probes, or may have
         self.stalled: dict[str, None] = {}  # the paths of files that could not be read
         self._first: list[ProbeGap] = []
         self._closed: Counter[str] = Counter()

@@ -1,4 +1,7 @@
-"""Ties a program to places in a file, for one process, in whichever way the kernel has."""
+"""Attaches a BPF program to offsets in a file, for one process.
+
+It uses a multi-uprobe link where the kernel has them, and otherwise a perf event per probe.
+"""
 
 import errno
 import os
@@ -12,9 +15,8 @@ from ebpfprof.capture.bpf.loaders import BpfSource
 from ebpfprof.capture.bpf.programs import BpfPrograms
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import bpf, perf, procfs
-from ebpfprof.linux.host import has_room_for_probes
+from ebpfprof.linux.found_in import has_room_for_probes
 from ebpfprof.uprobes.attaching.files import ProbedFile
-from ebpfprof.uprobes.attaching.links import Cookies, TooManyProbesError, UprobeLinks
 
 Cookies = dict[int, int]  # by file offset
 
@@ -22,7 +24,7 @@ MAX_LINKED_PROBES = 200_000  # in one file
 MAX_SINGLE_PROBES = 4_000  # in all; removing each takes the kernel a tenth of a second
 
 _UPROBE_PMU = "/sys/bus/event_source/devices/uprobe/type"
-_MAX_REFUSALS = 32  # then it is the file that the kernel will not have
+_MAX_REFUSALS = 32  # after so many, the kernel is refusing the whole file
 _CLOSERS = 16
 _THREADS = 1 << 12
 _REFUSED_INSTRUCTION = (errno.EINVAL, errno.ENOEXEC, errno.EOPNOTSUPP, 524)  # the last is ENOTSUPP
@@ -36,7 +38,7 @@ class TooManyProbesError(Exception):
 
 
 class UprobeLinks:
-    """Every probe is tied to a pid, so no other process that has the file is slowed."""
+    """Every probe is bound to a pid, so that other processes with the same file are not slowed."""
 
     def __init__(self, programs: BpfPrograms, source: str, *own_settings: int) -> None:
         try:
@@ -46,30 +48,30 @@ class UprobeLinks:
             raise ProfilerError(
                 "this kernel has no uprobes: it needs CONFIG_UPROBE_EVENTS, and /sys mounted"
             ) from None
-        self.are_multiple = _has_multi_uprobes()
+        self.is_multi = _has_multi_uprobes()
         self.single_probes = 0
         self._programs = programs
         self._stubs: dict[int, int] = {}
-        threads = 1 if self.are_multiple else _THREADS
+        threads = 1 if self.is_multi else _THREADS
         programs.add_maps(
-            {"cookies": (bpf.LRU_HASH, 8, 8, threads), "behind_stubs": (bpf.PROGRAM_ARRAY, 4, 4, 1)}
+            {"cookies": (bpf.LRU_HASH, 8, 8, threads), "stub_target": (bpf.PROGRAM_ARRAY, 4, 4, 1)}
         )
-        attach_type = bpf.MULTI_UPROBE if self.are_multiple else 0
+        attach_type = bpf.MULTI_UPROBE if self.is_multi else 0
         wanted = BpfSource(source, {"on_probe": bpf.PROBE_PROGRAM}, attach_type)
-        self._program = programs.load(wanted, self.are_multiple, *own_settings)["on_probe"]
-        if not self.are_multiple:
-            bpf.update_element(programs.maps["behind_stubs"], bytes(4), pack("=I", self._program))
+        self._program = programs.load(wanted, self.is_multi, *own_settings)["on_probe"]
+        if not self.is_multi:
+            bpf.update_element(programs.maps["stub_target"], bytes(4), pack("=I", self._program))
         self._closers = ThreadPoolExecutor(_CLOSERS, "detach")
         self._closing: set[Future[None]] = set()
 
     def attach(self, fd: int, pid: int, cookies: Cookies) -> list[int]:
-        """Descriptors, for `detach`. What the kernel refuses is taken out of `cookies`."""
-        room = MAX_LINKED_PROBES if self.are_multiple else MAX_SINGLE_PROBES - self.single_probes
+        """Returns descriptors for `detach`. Offsets that the kernel refuses leave `cookies`."""
+        room = MAX_LINKED_PROBES if self.is_multi else MAX_SINGLE_PROBES - self.single_probes
         if len(cookies) > room:
             raise TooManyProbesError(f"{len(cookies):,} probes are needed, and {room:,} possible")
         attached: list[int] = []
         offsets, refusals = list(cookies), 0
-        groups = [offsets] if self.are_multiple else [[offset] for offset in reversed(offsets)]
+        groups = [offsets] if self.is_multi else [[offset] for offset in reversed(offsets)]
         try:
             while groups:
                 group = groups.pop()
@@ -91,8 +93,8 @@ class UprobeLinks:
         return attached
 
     def detach(self, descriptors: list[int]) -> None:
-        """In the background, since each waits for every CPU to have left the program."""
-        if not self.are_multiple:
+        """Closes in the background, since each close waits for all CPUs to leave the program."""
+        if not self.is_multi:
             self.single_probes -= len(descriptors)
         for fd in descriptors:
             future = self._closers.submit(os.close, fd)
@@ -109,7 +111,7 @@ class UprobeLinks:
 
     def _link(self, fd: int, pid: int, cookies: Cookies) -> int:
         path = f"/proc/self/fd/{fd}"
-        if self.are_multiple:
+        if self.is_multi:
             return bpf.attach_uprobes(self._program, path, pid, cookies)
         [(offset, cookie)] = cookies.items()
         stub = self._stub(cookie)
@@ -125,13 +127,16 @@ class UprobeLinks:
     def _stub(self, cookie: int) -> int:
         if cookie not in self._stubs:
             maps = self._programs.maps
-            code = _stub_code(cookie, maps["cookies"], maps["behind_stubs"])
+            code = _stub_code(cookie, maps["cookies"], maps["stub_target"])
             self._stubs[cookie] = bpf.load_program("probe_stub", bpf.PROBE_PROGRAM, code)
         return self._stubs[cookie]
 
 
 def _has_multi_uprobes() -> bool:
-    """Those that refuse a negative pid. The first ones missed all threads but one."""
+    """Whether the kernel has working multi-uprobe links.
+
+    Early versions fired in only one thread. The fixed ones also refuse a negative pid.
+    """
     try:
         program = bpf.load_program("nothing", bpf.PROBE_PROGRAM, _RETURN_0, bpf.MULTI_UPROBE)
     except OSError:
@@ -149,7 +154,7 @@ def _has_multi_uprobes() -> bool:
 
 
 def _stub_code(cookie: int, cookies_map: int, program_array: int) -> bytes:
-    """Linux 5.10 attaches no cookies, so each probe's own program leaves one for the real one."""
+    """Linux 5.10 has no BPF cookies, so a stub per probe stores one and calls the real program."""
     instructions = [
         (0xBF, 0x16, 0, 0),  # r6 = the context
         (0x85, 0x00, 0, 14),  # r0 = current_pid_and_tgid()
@@ -164,7 +169,7 @@ def _stub_code(cookie: int, cookies_map: int, program_array: int) -> bytes:
         (0x07, 0x03, 0, -16),
         (0xB7, 0x04, 0, 0),
         (0x85, 0x00, 0, 2),
-        (0xBF, 0x61, 0, 0),  # tail_call(the context, behind_stubs, 0)
+        (0xBF, 0x61, 0, 0),  # tail_call(the context, stub_target, 0)
         (0x18, 0x12, 0, program_array),
         (0x00, 0x00, 0, 0),
         (0xB7, 0x03, 0, 0),
@@ -178,11 +183,12 @@ TOO_MANY_REMEDY = "choose fewer functions or processes"
 
 
 class Attachment(NamedTuple):
+    """One file's probes in one process, or why they are not attached."""
     descriptors: list[int]
     since: int
     failure: str = ""
-    cure: str = ""
-    is_partial: bool = False  # as in a pause
+    remedy: str = ""
+    is_partial: bool = False  # only some probes are attached, as during a pause
 
 
 _LEADERLESS = Attachment(
@@ -207,6 +213,6 @@ def attach(links: UprobeLinks, pid: int, file: ProbedFile, cookies: Cookies) -> 
         return Attachment([], 0, str(error), TOO_MANY_REMEDY)
     except OSError as error:
         is_denied = isinstance(error, PermissionError)
-        cure = "run with sudo" if is_denied else "try a copy on a local file system"
+        remedy = "run with sudo" if is_denied else "try a copy on a local file system"
         failure = f"the kernel refused to probe {file.path} ({error.strerror})"
-        return Attachment([], 0, failure, cure)
+        return Attachment([], 0, failure, remedy)

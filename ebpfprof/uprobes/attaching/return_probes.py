@@ -1,4 +1,4 @@
-"""Probes on return sites. They are added and removed one by one, as bpf/return_sites.h asks."""
+"""Probes on return sites. They are added and removed one by one, on request from BPF."""
 
 import os
 import select
@@ -10,12 +10,12 @@ from contextlib import suppress
 from struct import Struct
 
 from ebpfprof.capture.rings.ring import BpfRing
-from ebpfprof.uprobes.attaching.files import ProbedFile
-from ebpfprof.uprobes.attaching.links import Cookies, UprobeLinks, attach
-from ebpfprof.uprobes.planning.trace_tables import ProbedInterval
+from ebpfprof.uprobes.attaching.files import Cookies, ProbedFile
+from ebpfprof.uprobes.attaching.links import UprobeLinks, attach
+from ebpfprof.uprobes.planning.trace_tables import ProbedInterval, ProbedIntervals
 
 _REQUEST = Struct("=QII")
-_SITES_PER_LINK = 256  # removing one of them makes the link anew
+_SITES_PER_LINK = 256  # removing one site recreates its link
 _MAX_GROUPS = 128  # in a process; each takes a descriptor
 
 
@@ -29,8 +29,8 @@ class _Group:
 class ReturnProbes:
     """It has its own lock, so that a removal does not wait while a large file is planned."""
 
-    def __init__(self, links: UprobeLinks) -> None:
-        self.watches: dict[int, dict[int, list[ProbedInterval]]] = {}  # by pid and file offset
+    def __init__(self, links: UprobeLinks, probed_intervals: ProbedIntervals) -> None:
+        self.probed_intervals = probed_intervals
         self._links = links
         self._groups: dict[int, list[_Group]] = {}
         self._is_paused = False
@@ -41,7 +41,7 @@ class ReturnProbes:
             return any(offset in group.cookies for group in self._groups.get(pid, ()))
 
     def add(self, pid: int, file: ProbedFile, cookies: Cookies) -> None:
-        size = _SITES_PER_LINK if self._links.are_multiple else 1
+        size = _SITES_PER_LINK if self._links.is_multi else 1
         with self._lock:
             new = [each for each in cookies.items() if not self.has(pid, each[0])]
             for first in range(0, len(new), size):
@@ -56,7 +56,7 @@ class ReturnProbes:
                 self.add(pid, group.file, group.cookies)
 
     def remove(self, pid: int, number: int) -> None:
-        """The others of its link get a new one first, so that they miss no hit."""
+        """The other sites of its link get a new link first, so that they miss no hit."""
         with self._lock:
             for group in list(self._groups.get(pid, ())):
                 rest = {
@@ -96,19 +96,19 @@ class ReturnProbes:
                 self._detach(pid, group)
 
     def _attach(self, pid: int, group: _Group) -> None:
-        """If that fails, calls end unseen, and those are counted."""
+        """If this fails, the calls that return there are counted as unseen."""
         attachment = attach(self._links, pid, group.file, group.cookies)
         group.descriptors = attachment.descriptors
         for offset in group.cookies if group.descriptors else ():
-            self.watches.setdefault(pid, {}).setdefault(offset, []).append(
+            self.probed_intervals.setdefault(pid, {}).setdefault(offset, []).append(
                 ProbedInterval(attachment.since)
             )
 
     def _detach(self, pid: int, group: _Group) -> None:
-        now, watches = time.monotonic_ns(), self.watches.get(pid, {})
+        now, probed_intervals = time.monotonic_ns(), self.probed_intervals.get(pid, {})
         for offset in group.cookies:
-            for watch in watches.get(offset, [])[-1:]:
-                watch.until = min(watch.until, now)
+            for interval in probed_intervals.get(offset, [])[-1:]:
+                interval.until = min(interval.until, now)
         self._links.detach(group.descriptors)
         group.descriptors = []
 

@@ -1,1 +1,5 @@
-"""Which functions a file has, and where each is entered and left. Nothing here needs a kernel."""
+"""Decides where probes go in a file, from its symbols, code and DWARF.
+
+The planners are `allocators` (heap) and `calls` (trace). Both find functions with `functions`, and
+their entries and exits with `sites`.
+"""

@@ -1,4 +1,4 @@
-"""Where the heap's probes go."""
+"""Plans the probes of the mode `heap`, on the functions that allocate and free memory."""
 
 import os
 from collections.abc import Sequence
@@ -28,15 +28,14 @@ from ebpfprof.uprobes.specs import (
 )
 
 _MAX_EXITS = 256
-# Their new and delete only call malloc and free, and a hit less is a third of the cost.
+# Their new and delete only call malloc and free. Skipping them saves a third of the cost.
 _WRAPPING_LIBRARIES = ("libstdc++.so", "libc++.so", "libc++abi.so")
-_LOADERS = ("ld-linux", "ld-2.", "ld.so")  # glibc's, whose allocator only serves its own start
+_LOADERS = ("ld-linux", "ld-2.", "ld.so")  # glibc's; its allocator is used only at start-up
 _PREFIXES = ("je_", "_rjem_")  # of a jemalloc that is built into a program
 _RETURNING_THEIR_ARGUMENT = ("memset", "memcpy", "memmove")
 
 
-class _Signature(NamedTuple):
-    """Which argument is what."""
+class _ArgumentPositions(NamedTuple):
 
     size: int
     items: int | None = None
@@ -51,12 +50,12 @@ _DELETE = [
     f"_Zd{kind}Pv{size}{rest}" for kind in "la" for size in ("", "m", "j") for rest in _VARIANTS
 ]
 _ALLOCATORS = {
-    **dict.fromkeys(("malloc", "valloc", "pvalloc", "mallocx", *_NEW), _Signature(size=0)),
-    **dict.fromkeys(("memalign", "aligned_alloc"), _Signature(size=1)),
-    **dict.fromkeys(("realloc", "rallocx"), _Signature(size=1, old_block=0)),
-    "calloc": _Signature(size=1, items=0),
-    "reallocarray": _Signature(size=2, items=1, old_block=0),
-    "posix_memalign": _Signature(size=2, result_address=0),
+    **dict.fromkeys(("malloc", "valloc", "pvalloc", "mallocx", *_NEW), _ArgumentPositions(size=0)),
+    **dict.fromkeys(("memalign", "aligned_alloc"), _ArgumentPositions(size=1)),
+    **dict.fromkeys(("realloc", "rallocx"), _ArgumentPositions(size=1, old_block=0)),
+    "calloc": _ArgumentPositions(size=1, items=0),
+    "reallocarray": _ArgumentPositions(size=2, items=1, old_block=0),
+    "posix_memalign": _ArgumentPositions(size=2, result_address=0),
 }
 _MAPPERS = ("mmap", "mmap64", "mremap")
 _RELEASERS = ("free", "cfree", "free_sized", "free_aligned_sized", "dallocx", "sdallocx", *_DELETE)
@@ -70,8 +69,8 @@ _NAMES = {name: name for name in (*_MAPPERS, "munmap")} | {
 class AllocatorPlanner:
     def __init__(self) -> None:
         self.probed: list[str] = []  # the files that have allocators
-        self.shortfalls: dict[str, str] = {}  # by function, why it lacks some probes or all
-        self.refusal = ""  # the first reason for an allocator to have no probe at all
+        self.shortfalls: dict[str, str] = {}  # by function, why it lacks some or all probes
+        self.refusal = ""  # why the first allocator without any probe has none
         self._numbers = count()
 
     def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
@@ -88,17 +87,17 @@ class AllocatorPlanner:
                     self.shortfalls[f"{function.name} ({name})"] = reason
                 if sites.refusal and not self.refusal:
                     self.refusal = f"{function.name} in {name}: {sites.refusal}"
-        if any(probe.recipe.action in ALLOCATING for probe in file.entries.values()):
+        if any(probe.spec.action in ALLOCATING for probe in file.entries.values()):
             self.probed.append(functions.path)
         abandon = Probe(0, ProbeSpec(ProbeAction.ABANDON))
         others = {entry: abandon for _, entry in unwinder_entries(functions)}
-        entries = dict(sorted(file.entries.items(), key=lambda entry: _turn(entry[1].recipe)))
+        entries = dict(sorted(file.entries.items(), key=lambda entry: _attach_order(entry[1].spec)))
         return ProbePlan(others | file.exits | entries, is_auxiliary=not entries)
 
 
-def _turn(recipe: ProbeSpec) -> tuple[bool, bool]:
-    """Probes are set one by one. Those that see a block go come before those that see it come."""
-    return recipe.action in ALLOCATING, not recipe.may_release_memory()
+def _attach_order(spec: ProbeSpec) -> tuple[bool, bool]:
+    """Probes may be attached one by one. Frees come first, or blocks would look like leaks."""
+    return spec.action in ALLOCATING, not spec.may_release_memory()
 
 
 class _FilePlan:
@@ -110,28 +109,28 @@ class _FilePlan:
         self._numbers = numbers
 
     def add(self, symbol: str, sites: ProbeSites) -> str:
-        """Returns why its results cannot be seen, if they matter and cannot."""
-        arch, doubt = self._arch, ""
+        """Adds a function's probes. Returns why its result cannot be read, if that is needed."""
+        arch, entry_only = self._arch, ""
         if sites.entry in self.entries:
-            return doubt
+            return entry_only
         if symbol == "munmap":
-            recipe = ProbeSpec(ProbeAction.UNMAP, (argument(arch, 0), argument(arch, 1)))
+            spec = ProbeSpec(ProbeAction.UNMAP, (argument(arch, 0), argument(arch, 1)))
         elif symbol in _RELEASERS:
-            recipe = ProbeSpec(ProbeAction.FREE, (argument(arch, 0),))
+            spec = ProbeSpec(ProbeAction.FREE, (argument(arch, 0),))
         else:
-            exits = None if sites.doubt else self._exits_of(sites)
+            exits = None if sites.entry_only else self._exits_of(sites)
             if exits is None or sites.entry in exits:
-                doubt = sites.doubt or "it jumps to where it cannot be followed"
+                entry_only = sites.entry_only or "it jumps to where it cannot be followed"
             else:
                 self.exits |= exits
-            if doubt and symbol in _MAPPERS:
-                return doubt  # its failures would count, and they are large
-            recipe = _entry_recipe(arch, symbol, is_seen=not doubt)
-        self.entries[sites.entry] = Probe(next(self._numbers), recipe)
-        return doubt
+            if entry_only and symbol in _MAPPERS:
+                return entry_only  # failed calls would count, and those are large
+            spec = _entry_spec(arch, symbol, has_exit_probes=not entry_only)
+        self.entries[sites.entry] = Probe(next(self._numbers), spec)
+        return entry_only
 
     def _exits_of(self, sites: ProbeSites) -> dict[int, Probe] | None:
-        """Wherever a call ends, tail calls followed. None if some such place can have no probe."""
+        """Probes for all exits, following tail calls. None if any of them cannot be probed."""
         probes: dict[int, Probe] = {}
         waiting, seen = list(sites.exits), set()
         while waiting:
@@ -141,14 +140,15 @@ class _FilePlan:
             seen.add(exit_)
             callee = self._callee(exit_)
             names = {exit_.target_name, *(callee.aliases if callee else ())}
-            is_filling = not names.isdisjoint(_RETURNING_THEIR_ARGUMENT)  # as calloc ends
-            further = None if is_filling or len(seen) > _MAX_EXITS else self._beyond(exit_, callee)
-            if further is not None:
-                waiting += further
+            # calloc ends in a jump to memset
+            returns_argument = not names.isdisjoint(_RETURNING_THEIR_ARGUMENT)
+            callee_exits = None if returns_argument or len(seen) > _MAX_EXITS else self._callee_exits(exit_, callee)
+            if callee_exits is not None:
+                waiting += callee_exits
             elif exit_.condition >= 0:
                 return None
             else:
-                probes[exit_.address] = Probe(0, _exit_recipe(self._arch, exit_, is_filling))
+                probes[exit_.address] = Probe(0, _exit_spec(self._arch, exit_, returns_argument))
         return probes
 
     def _callee(self, exit_: Exit) -> ElfFunction | None:
@@ -159,37 +159,37 @@ class _FilePlan:
         own = self._functions.named([name]).get(name, []) if name else []
         return own[0] if len(own) == 1 else None
 
-    def _beyond(self, exit_: Exit, callee: ElfFunction | None) -> Sequence[Exit] | None:
+    def _callee_exits(self, exit_: Exit, callee: ElfFunction | None) -> Sequence[Exit] | None:
         if callee is None:
             return exits_by_flow(exit_.target, self._functions) if exit_.target else None
         sites = probe_sites_of(callee, self._functions)
         return sites.exits if sites.is_certain else None
 
 
-def _entry_recipe(arch: Arch, symbol: str, is_seen: bool) -> ProbeSpec:
-    """The operands are in the order of bpf/recipes.h."""
+def _entry_spec(arch: Arch, symbol: str, has_exit_probes: bool) -> ProbeSpec:
+    """The fetch arguments are in the order of bpf/probe_specs.h."""
 
-    def given(position: int | None, otherwise: int = 0) -> FetchArg:
+    def argument_or(position: int | None, otherwise: int = 0) -> FetchArg:
         return constant(otherwise) if position is None else argument(arch, position)
 
     caller, none, one = return_address(arch), constant(0), constant(1)
-    if symbol == "mremap":  # it does not say what it moves, which is hardly ever a file
+    if symbol == "mremap":  # the kind of mapping is unknown, and is rarely a file
         anything = constant(-1)
-        operands = (caller, given(2), one, given(0), given(1), anything, anything, none)
-        return ProbeSpec(ProbeAction.MAP_MEMORY, operands)
+        fetch_args = (caller, argument_or(2), one, argument_or(0), argument_or(1), anything, anything, none)
+        return ProbeSpec(ProbeAction.MAP_MEMORY, fetch_args)
     if symbol in _MAPPERS:
-        operands = (caller, given(1), one, none, none, given(2), given(3), given(0))
-        return ProbeSpec(ProbeAction.MAP_MEMORY, operands)
+        fetch_args = (caller, argument_or(1), one, none, none, argument_or(2), argument_or(3), argument_or(0))
+        return ProbeSpec(ProbeAction.MAP_MEMORY, fetch_args)
     size, items, old_block, result_address = _ALLOCATORS[symbol]
     return ProbeSpec(
-        ProbeAction.ALLOCATE if is_seen else ProbeAction.ALLOCATE_UNSEEN,
-        (caller, given(size), given(items, 1), given(old_block), given(result_address)),
+        ProbeAction.ALLOCATE if has_exit_probes else ProbeAction.ALLOCATE_ENTRY_ONLY,
+        (caller, argument_or(size), argument_or(items, 1), argument_or(old_block), argument_or(result_address)),
     )
 
 
-def _exit_recipe(arch: Arch, exit_: Exit, returns_its_argument: bool) -> ProbeSpec:
+def _exit_spec(arch: Arch, exit_: Exit, returns_its_argument: bool) -> ProbeSpec:
     if exit_.kind is ExitKind.RETURN:
         return ProbeSpec(ProbeAction.RETURN, (FetchArg(arch.calling.result),), exit_.sp_offset)
     if returns_its_argument:
         return ProbeSpec(ProbeAction.RETURN, (argument(arch, 0),), exit_.sp_offset)
-    return ProbeSpec(ProbeAction.DETOUR, (), exit_.sp_offset)
+    return ProbeSpec(ProbeAction.UNKNOWN_TAIL_CALL, (), exit_.sp_offset)

@@ -1,4 +1,4 @@
-"""All of a function's code, and the checks that it is code and has been split rightly."""
+"""Splits a function into instructions, checks that they are code, and finds its entry probe."""
 
 from bisect import bisect_left
 from itertools import islice
@@ -6,7 +6,6 @@ from itertools import islice
 from ebpfprof.arch.instructions.effects import CALLS, Flow
 from ebpfprof.arch.scanning.scanner import Instructions, Transfer
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.uprobes.planning.body import FunctionBody
 from ebpfprof.uprobes.planning.code import MAX_FUNCTION_BYTES, FileCode
 from ebpfprof.uprobes.planning.functions import CodeRange, FunctionSymbols
 
@@ -14,10 +13,11 @@ _MAX_PARTS = 64
 
 
 class UncertainCodeError(Exception):
-    """Why a function's exits cannot be probed, as a phrase about it."""
+    """A function's exits cannot be probed safely. The message says why, and calls it `it`."""
 
 
 class FunctionBody:
+    """A function's instructions, including those of its cold parts."""
     def __init__(self, code: FileCode, start: int) -> None:
         self._code = code
         self.start = start
@@ -26,13 +26,13 @@ class FunctionBody:
         self.transfers: list[Transfer] = []
         self.jump_targets: set[int] = set()
         self.parse_budget = ParseBudget()
-        self._run_ends: list[int] = []  # where instructions give way to data or to other code
+        self._run_ends: list[int] = []  # where a run of instructions ends, at data or other code
 
     def __contains__(self, address: int) -> bool:
         return any(start <= address < end for start, end in self.parts)
 
     def add(self, start: int, end: int) -> list[Transfer]:
-        """Takes in one more part, and returns its transfers."""
+        """Adds a range of code, and returns its control transfers."""
         size = end - start + sum(last - first for first, last in self.parts)
         if size > MAX_FUNCTION_BYTES or len(self.parts) == _MAX_PARTS:
             raise UncertainCodeError("it is too large")
@@ -55,8 +55,8 @@ class FunctionBody:
             raise UncertainCodeError("it holds bytes that are no known instruction")
         return transfers
 
-    def add_opening(self) -> None:
-        """For a function of unknown extent: only its first instruction is surely its own."""
+    def add_first_instruction(self) -> None:
+        """For a function of unknown size, of which only the first instruction is certain."""
         end = self.start + self._code.scanner.longest_instruction
         self.instructions = dict(islice(self._code.instructions(self.start, end).items(), 1))
 
@@ -65,7 +65,7 @@ class FunctionBody:
         return self.transfers[index] if index < len(self.transfers) else None
 
     def check_flow(self) -> None:
-        """Raises DoubtError unless control stays on the instructions as they were split."""
+        """Checks that every jump and call within the body lands on an instruction's start."""
         if any(target in self for target in self.jump_targets - self.instructions.keys()):
             raise UncertainCodeError("it jumps into the middle of an instruction, or into data")
         for call in self.transfers:
@@ -76,13 +76,13 @@ class FunctionBody:
 
     def check_ends(self) -> None:
         for end in self._run_ends:
-            if end not in self.instructions and self._runs_on_to(end):
+            if end not in self.instructions and self._falls_through_to(end):
                 raise UncertainCodeError(
                     "it may run into data" if end in self else "it runs off its end"
                 )
 
     def check_for_data(self) -> None:
-        """An address that it takes of itself is a label's only if code leads there as well."""
+        """An address within the body that the code computes is data, unless it is also run."""
         for address in self._code.addresses(self.instructions):
             if address == self.start or address not in self:
                 continue
@@ -93,16 +93,16 @@ class FunctionBody:
                 raise UncertainCodeError("it may hold data among its instructions")
 
     def check_reached(self, exits: list[int]) -> None:
-        """What no direct jump leads to is code only if a switch or an exception can lead there."""
+        """Unreachable exits may be data, unless a switch or an exception can lead there."""
         if any(self._code.has_landing_pads(start) for start, _ in self.parts):
             return
         reached = self._reached()
         if any(transfer.flow is Flow.COMPUTED_JUMP for transfer in reached.values()):
             return
-        # glibc's system calls end in a dead return. One of a single byte could well be data.
-        spare = {each.end for each in reached.values()} if self._code.scanner.alignment > 1 else ()
+        # glibc's system calls end in an unreachable return. On x86 that single byte could be data.
+        dead = {each.end for each in reached.values()} if self._code.scanner.alignment > 1 else ()
         returns = {each.address for each in self.transfers if each.flow is Flow.RETURN}
-        if set(exits) - reached.keys() - returns.intersection(spare):
+        if set(exits) - reached.keys() - returns.intersection(dead):
             raise UncertainCodeError("nothing leads to some of its code, which may be data")
 
     def _reached(self) -> dict[int, Transfer]:
@@ -114,7 +114,7 @@ class FunctionBody:
             if transfer is None or transfer.address in reached:
                 continue
             reached[transfer.address] = transfer
-            if transfer.may_go_on:
+            if transfer.may_fall_through:
                 pending.append(transfer.end)
             if transfer.flow is Flow.JUMP and transfer.target is not None:
                 pending.append(transfer.target)
@@ -122,11 +122,11 @@ class FunctionBody:
 
     def _is_label(self, address: int) -> bool:
         return address in self.instructions and (
-            address in self.jump_targets or self._runs_on_to(address)
+            address in self.jump_targets or self._falls_through_to(address)
         )
 
-    def _runs_on_to(self, address: int) -> bool:
-        """A call before it is taken not to return."""
+    def _falls_through_to(self, address: int) -> bool:
+        """Assumes that a call just before the address does not return."""
         while (previous := self.before(address)) is not None:
             self.parse_budget.tick()
             if not self._code.scanner.is_padding(self.instructions[previous]):
@@ -144,53 +144,52 @@ class FunctionBody:
         return None
 
 
-
-
 _MAX_PEEKED_BYTES = 4096
 
 
 class ColdPartFinder:
-    def __init__(self, body: FunctionBody, catalog: FunctionSymbols, code: FileCode) -> None:
+    """Adds to a body the rarely run parts that the compiler has moved out of it."""
+    def __init__(self, body: FunctionBody, index: FunctionSymbols, code: FileCode) -> None:
         self._body = body
-        self._catalog = catalog
+        self._index = index
         self._code = code
 
     def add_parts(self) -> None:
-        pending, asked = self._outward(self._body.transfers) + self._unseen(), set()
+        pending, asked = self._outward_targets(self._body.transfers) + self._indirect_parts(), set()
         while pending:
             self._body.parse_budget.tick()
             address = pending.pop()
             if address in asked or address in self._body or self._code.stub_at(address):
                 continue
             asked.add(address)
-            extent = self._catalog.covering(address)
+            extent = self._index.covering(address)
             if self._is_veneer(address):
                 self._body.add(address, address + self._code.scanner.veneer_bytes)
             elif extent and extent.start < extent.end and self._is_part(extent, address):
-                pending += self._outward(self._body.add(extent.start, extent.end))
+                pending += self._outward_targets(self._body.add(extent.start, extent.end))
 
-    def _outward(self, transfers: list[Transfer]) -> list[int]:
-        """Leaves out millicode, which has a frame at its start as a part does."""
+    def _outward_targets(self, transfers: list[Transfer]) -> list[int]:
+        """Jump targets outside the body, except millicode, which would look like a part."""
         return [
             jump.target
             for jump in transfers
             if jump.flow is Flow.JUMP
             and jump.target is not None
             and jump.target not in self._body.instructions
-            and not self._code.scanner.through_helper(jump, self._code.read)
+            and not self._code.scanner.resolve_thunk(jump, self._code.read)
         ]
 
-    def _unseen(self) -> list[int]:
-        """Where a part may be to which only a switch or an exception leads."""
+    def _indirect_parts(self) -> list[int]:
+        """Candidates for a part that only a switch or an exception reaches."""
         start = self._body.start
         has_switch = any(each.flow is Flow.COMPUTED_JUMP for each in self._body.transfers)
         if not has_switch and not self._code.has_landing_pads(start):
             return []
-        following = self._next_described()
-        return self._catalog.cold_starts(start) if following is None else [following]
+        following = self._next_in_unwind_table()
+        return self._index.cold_starts(start) if following is None else [following]
 
     def _is_veneer(self, address: int) -> bool:
-        """It runs an instruction that the linker has taken out, and jumps back behind the gap."""
+        """A linker veneer runs one displaced instruction, and jumps back to the next one."""
         size = self._code.scanner.veneer_bytes
         return size > 0 and any(
             back.flow is Flow.JUMP and back.end == address + size and self._is_inner(back.target)
@@ -201,19 +200,19 @@ class ColdPartFinder:
         if extent.aliases:
             return extent.is_cold
         # No function starts with a frame, or jumps into the middle of the one that jumps to it.
-        if self._code.frames.is_up_by_tables(extent.start):
+        if self._code.frames.has_frame_by_cfi(extent.start):
             return True
         # A part lies below its function; a neighbour above may just share its tail.
         is_below = extent.start < self._body.start
         is_jumped_to = entered_at in self._body.jump_targets
-        if is_below and is_jumped_to and extent.start == self._next_described():
+        if is_below and is_jumped_to and extent.start == self._next_in_unwind_table():
             return True
         if not is_below and not is_jumped_to:
             return False
         peeked = self._transfers(extent.start, min(extent.end, extent.start + _MAX_PEEKED_BYTES))
         return any(back.flow is Flow.JUMP and self._is_inner(back.target) for back in peeked)
 
-    def _next_described(self) -> int | None:
+    def _next_in_unwind_table(self) -> int | None:
         return self._code.next_in_unwind_table(self._body.start)
 
     def _is_inner(self, address: int | None) -> bool:
@@ -223,16 +222,15 @@ class ColdPartFinder:
         return self._code.scanner.transfers(self._code.instructions(start, end))
 
 
-
-
 _MAX_STEPS = 16
 _MAX_STACK_CHECKS = 2  # a huge frame has a second, against wrapping around
 
 
 def find_entry(start: int, body: FunctionBody, code: FileCode) -> int | None:
-    """Past any padding, since the kernel emulates the usual next instruction and steps that.
+    """Where the entry probe goes: a place at which SP and the arguments are as at the call.
 
-    It stays ahead of a loop's head, which would fire it on each round.
+    It skips padding, which the kernel would single-step, while it emulates the usual next
+    instruction. It stays before any loop head, where it would fire on each iteration.
     """
     address, fallback, scanner = start, None, code.scanner
     for _ in range(_MAX_STEPS):
@@ -245,7 +243,7 @@ def find_entry(start: int, body: FunctionBody, code: FileCode) -> int | None:
             return address
         if can_probe and fallback is None:
             fallback = address
-        if not is_padding and (fallback is not None or not scanner.spares_arguments(instruction)):
+        if not is_padding and (fallback is not None or not scanner.preserves_arguments(instruction)):
             break
         address += len(instruction)
     return fallback
@@ -254,13 +252,13 @@ def find_entry(start: int, body: FunctionBody, code: FileCode) -> int | None:
 def can_probe_at(address: int, body: FunctionBody, code: FileCode) -> bool:
     """Whether a probe on this instruction is safe, and fires each time that it is reached."""
     if code.may_have_shadow_stack and _is_call(body, address):
-        return False  # older kernels push nothing there, so the callee's return faults
+        return False  # older kernels do not update the shadow stack, so the return faults
     instruction = body.instructions[address]
     return code.scanner.can_probe(instruction) and code.scanner.always_fires(instruction)
 
 
 def after_stack_check(body: FunctionBody) -> int:
-    """A Go function that finds its stack too small has it grown, and then starts again."""
+    """Skips Go's stack check, which runs again after the stack has grown."""
     address = body.start
     for _ in range(_MAX_STACK_CHECKS):
         check = body.next_transfer(address)

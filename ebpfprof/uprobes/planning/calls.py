@@ -1,4 +1,4 @@
-"""Where a trace's probes go."""
+"""Plans the probes of a trace."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from ebpfprof.uprobes.planning.inner_sites import (
     caller_at,
     inlined_entry,
     return_sites,
-    returns_of,
+    callee_returns,
 )
 from ebpfprof.uprobes.planning.matches import Chooser, FunctionMatch, FunctionMatcher
 from ebpfprof.uprobes.planning.patterns import (
@@ -44,7 +44,7 @@ from ebpfprof.uprobes.planning.trace_tables import (
 from ebpfprof.uprobes.specs import MAX_FETCH_ARGS, FetchArg, ProbeAction, ProbeSpec, return_address
 
 _TAIL_CALLS = (ExitKind.TAIL_CALL, ExitKind.COMPUTED)
-_MAX_DESCRIBED_RECIPES = 2048  # half of all that there is room for
+_MAX_DWARF_SPECS = 2048  # half of the table of specs
 
 
 class TraceSelection(NamedTuple):
@@ -55,7 +55,7 @@ class TraceSelection(NamedTuple):
 
 
 class ProbeLimits(NamedTuple):
-    """On probes in one file."""
+    """The most probes of each kind in one file."""
 
     return_sites: int = 1024
     inlined: int = 50_000
@@ -65,34 +65,34 @@ FOR_SINGLE_PROBES = ProbeLimits(return_sites=32, inlined=1000)
 
 
 class CallPlanner:
-    def __init__(self, selection: TraceSelection, tell: Callable[[str], None]) -> None:
+    def __init__(self, selection: TraceSelection, warn: Callable[[str], None]) -> None:
         self.selection = selection
-        self.tell = tell
+        self.warn = warn
         self.limits = ProbeLimits()
         with_parameters = bool(selection.arguments or selection.results)
         self.matches = FunctionMatcher(selection.patterns, with_parameters, selection.choose)
         self.tables = TraceTables()
         self.traced = self.tables.traced
         self.with_tail_calls: set[str] = set()  # symbols that other files may call
-        self.described: set[ProbeSpec] = set()  # those whose arguments are where DWARF says
-        self._copied: dict[tuple[str, int, str], CopiedCode] = {}
+        self.dwarf_specs: set[ProbeSpec] = set()  # specs whose arguments were located by DWARF
+        self._copied_code: dict[tuple[str, int, str], CopiedCode] = {}
 
     def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
-        matches = self.matches.among(functions)
+        matches = self.matches.find_in(functions)
         if refusal:
             for match in matches:
                 self.add(match, functions).refusal = refusal
             return ProbePlan({})
         file = _FilePlan(self, functions)
         has_probes = file.trace(matches)
-        file.watch_unwinders()
+        file.add_unwinders()
         return ProbePlan(file.probes(), not has_probes, file.return_probes())
 
     def return_probe(self, functions: FileFunctions, address: int) -> Probe | None:
-        """For a return address that a hit has told. None if no probe can go there."""
+        """The probe for a return address that a hit has reported. None if it cannot be probed."""
         elf = functions.tables.elf
         key = functions.path, elf.size, elf.build_id
-        functions.copied = self._copied[key] = self._copied.get(key) or functions.copied
+        functions.copied = self._copied_code[key] = self._copied_code.get(key) or functions.copied
         caller = caller_at(address, EnclosingFunctions(functions), functions)
         return _FilePlan(self, functions).return_probe(address, caller) if caller else None
 
@@ -115,23 +115,23 @@ class _FilePlan:
         self._points: dict[int, ProbePoint] = {}
         self._entered: dict[FunctionCopy, tuple[ElfFunction, ProbeSites]] = {}
         self._arguments: dict[FunctionCopy, list[Argument]] = {}
-        self._described: set[ProbePoint] = set()
+        self._dwarf_points: set[ProbePoint] = set()
         self._constants: Elf | None = None
 
     def trace(self, matches: list[FunctionMatch]) -> bool:
         traced = [(self._add(match), match) for match in matches]
         refusals = {
-            function: [self._enter(function, *each) for each in match.out_of_line]
+            function: [self._add_entry(function, *each) for each in match.out_of_line]
             for function, match in traced
         }
         for copy, (_, sites) in self._entered.items():
-            self._leave(copy, sites)
+            self._add_exits(copy, sites)
         self._mark_tail_calls()
 
-        hosts, room = EnclosingFunctions(self._functions), self._planner.limits.inlined
+        enclosing, room = EnclosingFunctions(self._functions), self._planner.limits.inlined
         inlined = [(at, f, c) for f, match in traced for c in match.inlined for at in c.entries]
         for number, (at, function, instance) in enumerate(sorted(inlined, key=lambda e: e[0])):
-            is_probed = number < room and self._enter_inlined(function, instance, at, hosts)
+            is_probed = number < room and self._add_inlined_entry(function, instance, at, enclosing)
             refusals[function].append("" if is_probed else "no inlined copy of it takes a probe")
         for function, reasons in refusals.items():
             if all(reasons):
@@ -140,8 +140,8 @@ class _FilePlan:
                 function.unprobed = sum(map(bool, reasons))
         return bool(self._points)
 
-    def watch_unwinders(self) -> None:
-        """A hit tells how long the frames that are about to be left have lasted."""
+    def add_unwinders(self) -> None:
+        """Their hits give the end time of the calls that an exception or longjmp leaves."""
         for function, entry in unwinder_entries(self._functions):
             self._point(entry, function).is_unwinder = True
 
@@ -150,7 +150,8 @@ class _FilePlan:
         return {point.address: self._probe(point, _action_at(point)) for point in points}
 
     def return_probes(self) -> dict[int, Probe]:
-        """Their hits follow the calls. Those of the tail callees' exits would not."""
+        """Return sites are hit about once per traced call. A tail callee's exits may be far hotter.
+        """
         planner = self._planner
         callees = [f for copy, (f, _) in self._entered.items() if copy.has_tail_calls]
         planner.with_tail_calls |= {name for f in callees if f.is_global for name in f.aliases}
@@ -160,9 +161,10 @@ class _FilePlan:
         return probes | self._callee_probes(unreached, limit - len(probes))
 
     def _callee_probes(self, starts: set[int], room: int) -> dict[int, Probe]:
-        """For functions with no known return site. Their first calls would have no time.
+        """Probes the tail callees of functions with no known return site, to time their first
+        calls.
 
-        Like those on return sites, these probes are removed once they have been hit often.
+        Like those on return sites, these probes are removed when they are hit too often.
         """
         jumps: dict[int, list[ProbePoint]] = {}
         for point in self._points.values():
@@ -170,12 +172,12 @@ class _FilePlan:
             if copy and copy.start in starts and exit_ and exit_.kind is ExitKind.TAIL_CALL:
                 jumps.setdefault(exit_.target, []).append(point)
         probes: dict[int, Probe] = {}
-        hosts, call_bytes = (
+        enclosing, call_bytes = (
             EnclosingFunctions(self._functions),
             self._functions.code.scanner.pushed_by_call,
         )
         for target in [target for target in jumps if target and target not in self._points][:room]:
-            exits = returns_of(target, hosts, self._functions)
+            exits = callee_returns(target, enclosing, self._functions)
             addresses = [each.address for each in exits]
             if len(probes) + len(exits) > room or any(at in self._points for at in addresses):
                 continue
@@ -197,7 +199,7 @@ class _FilePlan:
         traced.argument_types = types_of(match.names, selection.arguments)
         traced.result_type = "".join(types_of(match.names, selection.results))
         if "str" in (*traced.argument_types, traced.result_type):
-            if self._constants is None:  # hits are still read when the file has been let go of
+            if self._constants is None:  # hits are still decoded after the file is closed
                 self._constants = Elf(fs.content_for(self._planner, self._functions.tables.elf.fd))
             traced.constants = self._constants
         return traced
@@ -206,10 +208,10 @@ class _FilePlan:
         call_bytes = self._functions.code.scanner.pushed_by_call
         return self._points.setdefault(address, ProbePoint(address, function.is_go, call_bytes))
 
-    def _enter(
+    def _add_entry(
         self, traced: TracedFunction, function: ElfFunction, instance: FunctionInstance | None
     ) -> str:
-        """Returns why it has no probe, if so."""
+        """Returns why the copy gets no probe; empty if it gets one."""
         sites = probe_sites_of(function, self._functions)
         if sites.refusal or sites.entry in self._points:
             return sites.refusal or "it begins where another function does"
@@ -224,34 +226,34 @@ class _FilePlan:
             copy.is_counted = not (copy.is_part and instance)
         if instance and instance.prototype and instance.prototype.result.kind is TypeKind.FLOAT:
             copy.has_result = False
-        traced.doubt = traced.doubt or sites.doubt
+        traced.entry_only = traced.entry_only or sites.entry_only
         point = self._point(sites.entry, function)
         point.copy, point.is_entry = copy, True
         self._entered[copy] = function, sites
         if instance and instance.prototype and instance.prototype.parameters and not traced.is_go:
-            self._describe(copy, instance, point, follows_abi=not changes)
+            self._locate_arguments(copy, instance, point, follows_abi=not changes)
         elif not changes:
             self._arguments[copy] = by_abi(self._arch, traced.argument_types, function.is_go)
         return ""
 
-    def _enter_inlined(
-        self, traced: TracedFunction, instance: FunctionInstance, at: int, hosts: EnclosingFunctions
+    def _add_inlined_entry(
+        self, traced: TracedFunction, instance: FunctionInstance, at: int, enclosing: EnclosingFunctions
     ) -> bool:
         traced.inlined += 1
         traced.may_lack_repeats |= not instance.has_entry
-        if (host := hosts.around(at)) is None:
+        if (found_in := enclosing.around(at)) is None:
             return False
-        function, body = host
+        function, body = found_in
         address = inlined_entry(at, instance, body, self._functions.code)
         if address is None:
             return False
         copy, point = FunctionCopy(traced, address, None), self._point(address, function)
         point.inlined.append(copy)
         if instance.entries.count(at) == 1 and address >= at and not function.is_go:
-            self._describe(copy, instance, point, follows_abi=False)
+            self._locate_arguments(copy, instance, point, follows_abi=False)
         return True
 
-    def _describe(
+    def _locate_arguments(
         self, copy: FunctionCopy, instance: FunctionInstance, point: ProbePoint, follows_abi: bool
     ) -> None:
         count = len(copy.function.argument_types)
@@ -262,20 +264,20 @@ class _FilePlan:
             locations = ArgumentLocator(code, instance.prototype, point.address, is_entry)
             self._arguments[copy] = locations.arguments(count, follows_abi)
             if not follows_abi:
-                self._described.add(point)
+                self._dwarf_points.add(point)
 
-    def _leave(self, copy: FunctionCopy, sites: ProbeSites) -> None:
+    def _add_exits(self, copy: FunctionCopy, sites: ProbeSites) -> None:
         points = (self._points.get(exit_.address) for exit_ in sites.exits)
         if any(point and point.copy is not copy for point in points):
-            copy.function.doubt = copy.doubt = "it shares code with another function"
+            copy.function.entry_only = copy.entry_only = "it shares code with another function"
             return
         for exit_ in sites.exits:
             point = self._point(exit_.address, self._entered[copy][0])
             point.copy, point.exit = copy, exit_
 
     def _mark_tail_calls(self) -> None:
-        """Not those that only lead to traced functions, whose own probes see the end."""
-        timed = {copy.start: copy for copy in self._entered if not copy.doubt}
+        """Skips tail calls that only reach traced functions, whose own probes see the end."""
+        timed = {copy.start: copy for copy in self._entered if not copy.entry_only}
         callers: dict[int, list[FunctionCopy]] = {}
         for copy in timed.values():
             for exit_ in self._entered[copy][1].exits:
@@ -295,7 +297,7 @@ class _FilePlan:
         if action is ProbeAction.REPORT_WITH_CALLER:
             values.append(return_address(arch))
         if point.is_go and (goroutine := arch.calling.goroutine) >= 0:
-            # Go moves stacks, and goroutines between threads. What lasts is the depth.
+            # Go moves stacks, and moves goroutines between threads. The depth stays the same.
             point.goroutine_value = len(values)
             values += [
                 FetchArg(goroutine),
@@ -306,7 +308,7 @@ class _FilePlan:
             values.append(
                 FetchArg(*exit_.operand) if exit_.operand else FetchArg(arch.calling.flags)
             )
-        # Any probe but an entry's may lie at a return site.
+        # Any probe except an entry probe may also be on a return site.
         results = self._planner.selection.results
         if results and (not point.is_entry or (exit_ and exit_.kind is ExitKind.RETURN)):
             is_string = any("str" in signature.types for signature in results)
@@ -314,16 +316,16 @@ class _FilePlan:
                 point.result_value = len(values)
                 values += found
 
-        described = self._planner.described
-        if point not in self._described or len(described) < _MAX_DESCRIBED_RECIPES:
+        dwarf_specs = self._planner.dwarf_specs
+        if point not in self._dwarf_points or len(dwarf_specs) < _MAX_DWARF_SPECS:
             for copy in [point.copy, *point.inlined] if point.is_entry else point.inlined:
                 if copy in self._arguments:
                     copy.arguments = _slots(copy.function, self._arguments[copy], values)
-        recipe = ProbeSpec(action, tuple(values), exit_.sp_offset if exit_ else 0)
-        if point in self._described:
-            described.add(recipe)
+        spec = ProbeSpec(action, tuple(values), exit_.sp_offset if exit_ else 0)
+        if point in self._dwarf_points:
+            dwarf_specs.add(spec)
         points.append(point)
-        return Probe(len(points) - 1, recipe)
+        return Probe(len(points) - 1, spec)
 
 
 def _action_at(point: ProbePoint) -> ProbeAction:
@@ -335,7 +337,7 @@ def _action_at(point: ProbePoint) -> ProbeAction:
 def _slots(
     function: TracedFunction, arguments: list[Argument], values: list[FetchArg]
 ) -> list[ValueSlot]:
-    """Adds to the values that the probe reads."""
+    """Appends the arguments to `values`, and returns where each of them is."""
     slots = []
     for name, each in zip(function.argument_types, arguments, strict=False):
         needed = [each.value._replace(is_string=name == "str")] if each.value else []

@@ -1,4 +1,4 @@
-"""A file's code, as far as its bytes and its unwind tables tell of it."""
+"""A file's machine code, and what its unwind tables say about it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -50,15 +50,15 @@ class FileCode:
         return int.from_bytes(self.read(address, self.arch.word_size), "little")
 
     def is_in_got(self, slot: int) -> bool:
-        """Any other pointer is a variable, whose first value says little."""
+        """A pointer outside the GOT is a variable, so its initial value is not reliable."""
         tables = filter(None, map(self._elf.section, (".got", ".got.plt")))
         return any(got.address <= slot < got.address + got.size for got in tables)
 
     def pointer_at(self, slot: int) -> int:
-        """What a slot of the GOT holds, if that is an address in this file."""
+        """The content of a GOT slot, if that is an address in this file."""
         if not self.is_in_got(slot):
             return 0
-        target = self.behind(PltStub(0, got_slot=slot))
+        target = self.plt_target_of(PltStub(0, got_slot=slot))
         if target is None:  # the linker has filled it in, or packed its relocation
             return self.word_at(slot)
         return 0 if target.name else target.resolver
@@ -86,7 +86,7 @@ class FileCode:
             return None
         return self.arch.plt_stub(self.read, section.address, address) or PltStub(address)
 
-    def behind(self, stub: PltStub) -> PltTarget | None:
+    def plt_target_of(self, stub: PltStub) -> PltTarget | None:
         if stub not in self._slots:
             self._slots[stub] = plt_target(self._elf, stub)
         return self._slots[stub]
@@ -98,28 +98,31 @@ class FileCode:
 
 
 class FrameStates:
-    """Each answer is None where that source does not tell."""
+    """Finds whether a stack frame exists at a jump, which then is not a tail call.
+
+    The answer is None if it is unknown.
+    """
 
     def __init__(self, arch: Arch, tables: ElfTables) -> None:
         self._arch = arch
         self._tables = tables
         self._cfa_at_entry = arch.sp, scanner_for(arch).pushed_by_call
 
-    def is_up(self, address: int, returns: list[int]) -> bool | None:
-        by_tables = self.is_up_by_tables(address)
-        if by_tables is False or (by_tables and self._describe_epilogues(returns)):
+    def has_frame(self, address: int, returns: list[int]) -> bool | None:
+        by_tables = self.has_frame_by_cfi(address)
+        if by_tables is False or (by_tables and self._cfi_covers_epilogues(returns)):
             return by_tables
         layout = self._analysis.layout_at(address, is_interrupted=True)
         return (layout.base, layout.size) != self._cfa_at_entry if layout else None
 
-    def is_up_by_tables(self, address: int) -> bool | None:
+    def has_frame_by_cfi(self, address: int) -> bool | None:
         if (row := self._row_at(address)) is None:
             return None
         cfa = row.cfa_register, row.cfa_offset
         return row.cfa_expression is not None or cfa != self._cfa_at_entry
 
     def cfa_at(self, address: int) -> tuple[int, int] | None:
-        """A register and an offset."""
+        """The CFA, as a register and an offset."""
         row = self._row_at(address)
         return (row.cfa_register, row.cfa_offset) if row and not row.cfa_expression else None
 
@@ -130,9 +133,9 @@ class FrameStates:
         except (BadFileError, UnwindError):
             return None
 
-    def _describe_epilogues(self, returns: list[int]) -> bool:
-        """Tables made for exceptions alone do not. On x86 such tables are long out of use."""
-        return not self.is_up_by_tables(returns[0]) if returns else self._cfa_at_entry[1] > 0
+    def _cfi_covers_epilogues(self, returns: list[int]) -> bool:
+        """CFI that is made only for exceptions does not. On x86, compilers no longer emit that."""
+        return not self.has_frame_by_cfi(returns[0]) if returns else self._cfa_at_entry[1] > 0
 
     @cached_property
     def _analysis(self) -> CodeMethod:

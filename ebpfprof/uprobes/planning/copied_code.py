@@ -1,6 +1,6 @@
-"""Code that its process copies or checks, and that a breakpoint would therefore break.
+"""Code that a process copies or checksums, and that a breakpoint would therefore break.
 
-The kernel knows a breakpoint by its place in a file. In a copy, it raises SIGTRAP.
+The kernel identifies a breakpoint by its file and offset. In a copy, it raises SIGTRAP.
 """
 
 import os
@@ -16,9 +16,9 @@ _CHECKED = "{} checks its code, and a breakpoint would fail the check"
 
 
 class _Region(NamedTuple):
-    """In a file whose symbols mention `clue`: from the first that matches to the last one's end."""
+    """In a file with the symbol `marker`: the code from the first to the last of `symbols`."""
 
-    clue: str
+    marker: str
     symbols: str
     reason: str
 
@@ -38,13 +38,13 @@ _REGIONS = (
 _DOTNET_TEMPLATE = re.compile(
     r"(JIT_WriteBarrier_\w+|\w+PrecodeCode\d*|CallCountingStubCode\d*)_End"
 )
-# The linker defines __stop_NAME only for a program that uses it. tcmalloc and glibc use theirs to
-# tell their own frames.
+# The linker defines __stop_NAME only for a program that uses it. tcmalloc and glibc use it only to
+# recognise their own frames.
 _OWN_SECTION = re.compile(r"(?!google_malloc|malloc_hook|__libc_)\w+")
 
 # Settings by which a process moves whole files to huge pages, and the names of those files.
 _PROGRAMS = r"(?!.*\.so\b).*"
-_MOVERS = (
+_REMAPPING_SETTINGS = (
     (r"--use[-_]largepages[= ](on|silent)", _PROGRAMS),
     (r"HUGETLB_ELFMAP=(?!no)\w+", _PROGRAMS),
     (r"liblppreload\.so", _PROGRAMS),
@@ -62,12 +62,12 @@ class CopiedCode:
                     f"the program asks where section {section.name} ends, so it probably"
                 )
                 self._ranges.append((section.address, section.address + section.size, reason))
-        if not symbols.mention_any([region.clue for region in _REGIONS]):
+        if not symbols.mention_any([region.marker for region in _REGIONS]):
             return
         named = read_named()
         for region in _REGIONS:
             is_in = re.compile(region.symbols).fullmatch
-            if symbols.mention_any([region.clue]) and (
+            if symbols.mention_any([region.marker]) and (
                 found := [s for s in named if is_in(s.name)]
             ):
                 start, end = min(s.start for s in found), max(s.start + s.size for s in found)
@@ -76,14 +76,14 @@ class CopiedCode:
         self._ranges += [(s.start, ends[s.name], _DOTNET) for s in named if s.name in ends]
 
     def refusal(self, start: int, end: int) -> str:
-        """Why this range of code can have no probe, if so."""
+        """Why this range of code cannot be probed; empty if it can."""
         end = max(end, start + 1)
         return next((why for low, high, why in self._ranges if start < high and low < end), "")
 
 
 def moving_refusal(path: str, settings: str) -> str:
     """`settings` has the arguments and the environment of a process that maps the file."""
-    for pattern, names in _MOVERS:
+    for pattern, names in _REMAPPING_SETTINGS:
         if (match := re.search(pattern, settings)) and re.fullmatch(names, os.path.basename(path)):
             return _COPIED.format(f"with {match[0]} the program")
     return ""

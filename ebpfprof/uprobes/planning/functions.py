@@ -1,4 +1,4 @@
-"""The functions of one file, by name or by address. Raises only BadFileError."""
+"""Finds the functions of an ELF file, by name or by address. Bad input raises BadFileError."""
 
 import re
 from bisect import bisect_right
@@ -24,7 +24,7 @@ from ebpfprof.uprobes.planning.patterns import Globs, most_alike, uncloned_name
 
 _COLD = re.compile(r"(.+)\.cold(\.\d+)?")
 # Go gives the type of a function to its build id, and to the bounds of its code.
-_NO_FUNCTIONS = re.compile(r"go[.:](buildid|textfips\w+)|runtime\.e?text(\.\d+)?|.*\$plt(got)?")
+_NOT_FUNCTIONS = re.compile(r"go[.:](buildid|textfips\w+)|runtime\.e?text(\.\d+)?|.*\$plt(got)?")
 
 
 class FunctionSymbol(NamedTuple):
@@ -38,7 +38,7 @@ class FunctionSymbol(NamedTuple):
 
 
 class CodeRange(NamedTuple):
-    """A run of code, and its names with the usual one first. It has none if only an FDE tells."""
+    """A function's code and its symbols, the preferred one first. An FDE alone gives none."""
 
     start: int
     end: int
@@ -54,7 +54,7 @@ def is_cold(name: str) -> bool:
 
 
 def from_symbols(symbols: list[Symbol]) -> list[FunctionSymbol]:
-    """A local label with neither type nor size is a place in a function, or a table."""
+    """Drops local labels without type and size, which are jump targets or tables."""
     return [
         FunctionSymbol(s.name, s.start, s.size, not s.is_local, s.is_thumb, s.is_typed, s.is_ifunc)
         for s in sorted(symbols, key=alias_rank)
@@ -70,15 +70,16 @@ def from_go_table(table: GoTable, parse_budget: ParseBudget) -> list[FunctionSym
 
 
 class FunctionSymbols:
+    """A file's function symbols by address, from any of its symbol tables."""
     def __init__(self, tables: ElfTables, aliases: Iterable[FunctionSymbol]) -> None:
         self._tables = tables
-        self.aliases = [alias for alias in aliases if not _NO_FUNCTIONS.fullmatch(alias.name)]
+        self.aliases = [alias for alias in aliases if not _NOT_FUNCTIONS.fullmatch(alias.name)]
         self._by_start: dict[int, list[FunctionSymbol]] = {}
         for alias in self.aliases:
             self._by_start.setdefault(alias.start, []).append(alias)
 
     def starting_at(self, start: int) -> CodeRange | None:
-        """It ends where it starts if nothing gives its size."""
+        """The range is empty if the size is unknown."""
         aliases = tuple(self._by_start.get(start, ()))
         if size := max((alias.size for alias in aliases), default=0):
             return CodeRange(start, start + size, aliases)
@@ -98,7 +99,7 @@ class FunctionSymbols:
         )
 
     def cold_starts(self, start: int) -> list[int]:
-        """Of the parts named after a function, unless static functions share its name."""
+        """The starts of a function's `.cold` parts, unless static functions share its name."""
         found = (self._cold_starts.get(alias.name, []) for alias in self._by_start.get(start, []))
         return [starts[0] for starts in found if len(starts) == 1]
 
@@ -120,31 +121,31 @@ _MAX_HELPERS = 8
 
 
 def implementations(
-    resolver: CodeRange, catalog: FunctionSymbols, code: FileCode
+    resolver: CodeRange, index: FunctionSymbols, code: FileCode
 ) -> list[CodeRange]:
-    """The functions whose addresses it computes; failing that, those that its helpers do."""
+    """The functions whose addresses an ifunc's resolver computes, or else its callees do."""
     if any(alias.is_thumb for alias in resolver.aliases):
         return []
-    if found := _functions_named_in(resolver, catalog, code):
+    if found := _functions_referenced_by(resolver, index, code):
         return found
     transfers = code.scanner.transfers(code.instructions(resolver.start, _end(resolver)))
-    helpers = [catalog.starting_at(each.target) for each in transfers if each.target]
+    helpers = [index.starting_at(each.target) for each in transfers if each.target]
     return [
         function
         for helper in [*filter(None, helpers)][:_MAX_HELPERS]
-        for function in _functions_named_in(helper, catalog, code)
+        for function in _functions_referenced_by(helper, index, code)
     ]
 
 
-def _functions_named_in(
-    extent: CodeRange, catalog: FunctionSymbols, code: FileCode
+def _functions_referenced_by(
+    extent: CodeRange, index: FunctionSymbols, code: FileCode
 ) -> list[CodeRange]:
     found = {}
     for address in code.addresses(code.instructions(extent.start, _end(extent))):
         # An address outside the code may be a slot of the GOT, which holds the function's.
         start = address if code.is_executable(address) else code.pointer_at(address)
         start &= ~code.arch.instruction_set_mask
-        function = catalog.starting_at(start) if code.is_executable(start) else None
+        function = index.starting_at(start) if code.is_executable(start) else None
         if function and start != extent.start and not code.stub_at(start):
             found[start] = function
     return list(found.values())
@@ -166,22 +167,22 @@ class ElfFunction(NamedTuple):
     is_global: bool
     is_thumb: bool
     is_go: bool
-    is_typed: bool = True  # else nothing says that it is code, or of which instruction set
+    is_typed: bool = True  # otherwise it may be data, or of another instruction set
     is_unresolved: bool = False  # an ifunc whose implementations were not found
     is_in_vdso: bool = False  # an ifunc that chooses the kernel's code over this
     is_implementation: bool = False  # of an ifunc
-    symbol: str = ""  # that the name comes from
+    symbol: str = ""  # the symbol that the name comes from
 
 
-class _Choice(NamedTuple):
+class _Candidate(NamedTuple):
     extent: CodeRange
-    alias: FunctionSymbol | None  # to go by
+    alias: FunctionSymbol | None  # that gives the name
     ifunc_aliases: tuple[FunctionSymbol, ...] = ()
 
 
 class FileFunctions:
     def __init__(self, tables: ElfTables, path: str, may_download: bool = False) -> None:
-        """A debug file that debuginfod has fetched before is used in any case."""
+        """A debug file in debuginfod's cache is used even without `may_download`."""
         self.may_download = may_download and tables.elf.section(".symtab") is None
         self.tables = tables
         self.path = path
@@ -189,16 +190,16 @@ class FileFunctions:
         self._named: list[Symbol] | None = None
 
     def keep_open(self) -> None:
-        """Its descriptor was only lent."""
+        """Duplicates the descriptor, so that the caller may close its own."""
         self.tables.elf.fd = fs.copy_for(self, self.tables.elf.fd)
 
     def matching(self, globs: Sequence[str]) -> list[ElfFunction]:
-        """In order of address, with their clones."""
+        """The matching functions and their clones, in order of address."""
         wanted = Globs(globs)
         with self._symbols(ParseBudget()) as symbols:
-            if not (self._go_table or symbols.mention_any(wanted.clues)):
+            if not (self._go_table or symbols.mention_any(wanted.required_words)):
                 return []
-        aliases = self.catalog.aliases
+        aliases = self.index.aliases
         self._demangle([alias.name for alias in aliases if wanted.may_match_demangled(alias.name)])
 
         def is_wanted(alias: FunctionSymbol) -> bool:
@@ -208,55 +209,56 @@ class FileFunctions:
             names = (alias.name, plain or alias.name)
             return "." in alias.name and any(wanted.match(uncloned_name(name)) for name in names)
 
-        choices = self._choose(self.catalog, is_wanted)
-        self._demangle([alias.name for choice in choices for alias in choice.extent.aliases])
-        return [self._function(choice) for choice in choices]
+        candidates = self._choose(self.index, is_wanted)
+        self._demangle([alias.name for candidate in candidates for alias in candidate.extent.aliases])
+        return [self._function(candidate) for candidate in candidates]
 
     def named(self, symbols: Collection[str]) -> dict[str, list[ElfFunction]]:
-        """Cheaply, so without the debug file, unless a static program has only that.
+        """Looks up exact names, and omits those that are missing.
 
-        Linkers make hidden symbols local, so those count. A name that it lacks is left out.
+        For speed, only a stripped static program's debug file is read. Local symbols count, since
+        linkers make hidden symbols local.
         """
         elf = self.tables.elf
         table = own_symbols(elf)
         if table and (elf.section(".symtab") or dependencies_of(elf).libraries):
             found = table.named_symbols(ParseBudget(), list(symbols))
-            catalog = FunctionSymbols(self.tables, from_symbols(found))
+            index = FunctionSymbols(self.tables, from_symbols(found))
         else:
-            catalog = self.catalog
-        present = {alias.name for alias in catalog.aliases}
-        return {name: self._called(catalog, name) for name in symbols if name in present}
+            index = self.index
+        present = {alias.name for alias in index.aliases}
+        return {name: self._with_name(index, name) for name in symbols if name in present}
 
     def source_files(self, starts: list[int]) -> dict[int, str]:
-        """As far as the symbols tell. `starts` are in order."""
+        """The source files that the symbol table gives. `starts` must be sorted."""
         with self._symbols(ParseBudget()) as symbols:
             found = zip(starts, symbols.lookup(starts), strict=True)
             return {start: source_file_of(symbol) for start, symbol in found if symbol}
 
-    def near(self, glob: str, count: int) -> list[str]:
-        symbols = [alias.name for alias in self.catalog.aliases if not is_cold(alias.name)]
+    def similar_names(self, glob: str, count: int) -> list[str]:
+        symbols = [alias.name for alias in self.index.aliases if not is_cold(alias.name)]
         alike = most_alike(glob, symbols, _MAX_COMPARED_NAMES)
         names = sorted(set(demangle_all(alike).values()))
         word = glob.strip("*").lower()
-        holding = sorted((name for name in names if word in name.lower()), key=len)
+        containing = sorted((name for name in names if word in name.lower()), key=len)
         close = get_close_matches(glob.replace("*", ""), names, max(count, 1))
-        return list(dict.fromkeys([*close[:1], *holding, *close]))[:count]
+        return list(dict.fromkeys([*close[:1], *containing, *close]))[:count]
 
     def covering(self, address: int) -> ElfFunction | None:
-        extent = self.catalog.covering(address)
+        extent = self.index.covering(address)
         if extent is None or self.code.stub_at(address):
             return None
         self._demangle([alias.name for alias in extent.aliases])
-        # A resolver does not go by the name of its ifunc.
+        # A resolver is not named after its ifunc.
         alias = next((alias for alias in extent.aliases if not alias.is_ifunc), None)
-        return self._function(_Choice(extent, alias))
+        return self._function(_Candidate(extent, alias))
 
     @cached_property
     def code(self) -> FileCode:
         return FileCode(self.tables)
 
     @cached_property
-    def catalog(self) -> FunctionSymbols:
+    def index(self) -> FunctionSymbols:
         parse_budget = ParseBudget()
         with self._symbols(parse_budget) as symbols:
             aliases = from_symbols(self._named_in(symbols))
@@ -286,35 +288,35 @@ class FileFunctions:
             return go_table(self.tables.elf)
         return None
 
-    def _called(self, catalog: FunctionSymbols, name: str) -> list[ElfFunction]:
-        choices = self._choose(catalog, lambda alias: alias.name == name)
-        return [self._function(choice) for choice in choices]
+    def _with_name(self, index: FunctionSymbols, name: str) -> list[ElfFunction]:
+        candidates = self._choose(index, lambda alias: alias.name == name)
+        return [self._function(candidate) for candidate in candidates]
 
     def _choose(
-        self, catalog: FunctionSymbols, is_wanted: Callable[[FunctionSymbol], bool]
-    ) -> list[_Choice]:
-        """The catalog has the usual names first, and so the first choice for a start stands."""
+        self, index: FunctionSymbols, is_wanted: Callable[[FunctionSymbol], bool]
+    ) -> list[_Candidate]:
+        """One candidate per start. Preferred names come first in the index, so the first wins."""
         parse_budget = ParseBudget()
-        chosen: dict[int, _Choice] = {}
+        chosen: dict[int, _Candidate] = {}
         seen = set()
-        for alias in sorted(filter(is_wanted, catalog.aliases), key=lambda each: not each.is_ifunc):
+        for alias in sorted(filter(is_wanted, index.aliases), key=lambda each: not each.is_ifunc):
             parse_budget.tick()
             if (alias.start, alias.is_ifunc) in seen:
                 continue
             seen.add((alias.start, alias.is_ifunc))
-            extent = catalog.starting_at(alias.start)
+            extent = index.starting_at(alias.start)
             if extent is None or (extent.is_cold and not self._is_go(extent)):
                 continue
-            found = implementations(extent, self.catalog, self.code) if alias.is_ifunc else []
+            found = implementations(extent, self.index, self.code) if alias.is_ifunc else []
             names = tuple(each for each in extent.aliases if each.is_ifunc)
-            for choice in [_Choice(each, alias, names) for each in found] or [
-                _Choice(extent, alias)
+            for candidate in [_Candidate(each, alias, names) for each in found] or [
+                _Candidate(extent, alias)
             ]:
-                chosen.setdefault(choice.extent.start, choice)
+                chosen.setdefault(candidate.extent.start, candidate)
         return [chosen[start] for start in sorted(chosen)]
 
-    def _function(self, choice: _Choice) -> ElfFunction:
-        extent, alias, ifunc_aliases = choice
+    def _function(self, candidate: _Candidate) -> ElfFunction:
+        extent, alias, ifunc_aliases = candidate
         symbols = [each.name for each in (*ifunc_aliases, *extent.aliases)]
         plain = [self._demangled.get(symbol, symbol) for symbol in symbols]
         return ElfFunction(

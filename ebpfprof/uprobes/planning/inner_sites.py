@@ -1,4 +1,7 @@
-"""The functions around probes that lie at neither an entry nor an exit."""
+"""Probe sites in the middle of other functions: return sites, and entries of inlined copies.
+
+A return site is the instruction after a call. A traced call that made a tail call ends there.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +17,7 @@ from ebpfprof.uprobes.planning.sites import Exit, ExitKind, probe_sites_of, refu
 
 
 class EnclosingFunctions:
-    """It keeps the last one, so ask in the order of addresses."""
+    """Finds the function around an address. It caches the last one, so sort the addresses."""
 
     def __init__(self, functions: FileFunctions) -> None:
         self._functions = functions
@@ -30,7 +33,7 @@ class EnclosingFunctions:
         return (function, body) if body and address in body.instructions else None
 
     def _covering(self, address: int) -> ElfFunction | None:
-        """Symbols are slow to read, and only they tell of Thumb code and Go."""
+        """Prefers the FDE, since symbols are slow to read. Thumb code and Go need the symbols."""
         tables, arch = self._functions.tables, self._functions.code.arch
         fde = tables.sound_dwarf_entry(address)
         if fde is None or arch.instruction_set_mask or tables.has_go:
@@ -47,8 +50,6 @@ class EnclosingFunctions:
         return None
 
 
-
-
 _MAX_WRAPPER_DEPTH = 2
 _MAX_RETURNS = 8
 _PIECE_BYTES = 1 << 20
@@ -56,12 +57,12 @@ _OVERLAP_BYTES = 8  # a branch may lie across the end of a piece
 
 
 def caller_at(
-    address: int, hosts: EnclosingFunctions, functions: FileFunctions
+    address: int, enclosing: EnclosingFunctions, functions: FileFunctions
 ) -> ElfFunction | None:
-    """The function of a return address, if a probe can go there."""
-    if (host := hosts.around(address)) is None:
+    """The function that contains a return address, if a probe can go there."""
+    if (found_in := enclosing.around(address)) is None:
         return None
-    function, body = host
+    function, body = found_in
     follows_call = any(each.end == address and each.flow is Flow.CALL for each in body.transfers)
     return function if follows_call and can_probe_at(address, body, functions.code) else None
 
@@ -69,13 +70,13 @@ def caller_at(
 def return_sites(
     functions: FileFunctions, starts: Collection[int], imports: Collection[str], limit: int
 ) -> tuple[dict[int, ElfFunction], set[int]]:
-    """Of the direct calls to these functions, and to wrappers that only jump to them.
+    """The return sites of direct calls to these functions, or to wrappers that jump to them.
 
-    Past the limit, the callees that have the fewest calls are served first. Also returns the
-    starts that no direct branch leads to.
+    Callees with few calls have priority within the limit. Also returns the starts that no direct
+    branch reaches.
     """
     sites: dict[int, ElfFunction] = {}
-    hosts, slots = EnclosingFunctions(functions), got_slots(functions.tables.elf, imports)
+    enclosing, slots = EnclosingFunctions(functions), got_slots(functions.tables.elf, imports)
     targets, seen, unreached = {*starts, *slots}, set(starts), set(starts)
     for _ in range(1 + _MAX_WRAPPER_DEPTH):
         if not targets:
@@ -86,12 +87,12 @@ def return_sites(
         branches = [address for each in by_callee for address in each][: limit - len(sites)]
         targets, slots = set(), set()
         for address in sorted(branches):
-            if (host := hosts.around(address)) is None:
+            if (found_in := enclosing.around(address)) is None:
                 continue
-            function, body = host
+            function, body = found_in
             transfer = body.next_transfer(address)
             if transfer and transfer.flow is Flow.CALL:
-                if caller := caller_at(transfer.end, hosts, functions):
+                if caller := caller_at(transfer.end, enclosing, functions):
                     sites[transfer.end] = caller
             elif function.start not in seen and all(
                 each is transfer or each.flow is Flow.CALL or each.target in body.instructions
@@ -102,17 +103,17 @@ def return_sites(
     return sites, unreached
 
 
-def returns_of(start: int, hosts: EnclosingFunctions, functions: FileFunctions) -> list[Exit]:
-    """Of a tail callee. Empty unless probes on them see each of its calls end."""
+def callee_returns(start: int, enclosing: EnclosingFunctions, functions: FileFunctions) -> list[Exit]:
+    """The returns of a tail callee. Empty unless probes on them would see every call end."""
     callee = functions.covering(start)
     if callee is None or callee.start != start or callee.is_go:
         return []
     exits = [
         each for each in probe_sites_of(callee, functions).exits if each.kind is not ExitKind.LOOP
     ]
-    # One that is a return site too might get the probe of a return site instead.
+    # A return that is also a return site might get that site's probe instead.
     is_plain = len(exits) <= _MAX_RETURNS and all(
-        each.kind is ExitKind.RETURN and not caller_at(each.address, hosts, functions)
+        each.kind is ExitKind.RETURN and not caller_at(each.address, enclosing, functions)
         for each in exits
     )
     return exits if is_plain else []
@@ -121,7 +122,7 @@ def returns_of(start: int, hosts: EnclosingFunctions, functions: FileFunctions) 
 def _branches_to(
     functions: FileFunctions, targets: set[int], slots: set[int]
 ) -> dict[int, list[int]]:
-    """Where branches may start, by their targets. Only the bytes are looked at."""
+    """The addresses of possible branches, by target. The code is searched, not decoded."""
     elf, code = functions.tables.elf, functions.code
     found: dict[int, list[int]] = {}
     stubs = _stubs_of(functions, slots)
@@ -144,15 +145,13 @@ def _stubs_of(functions: FileFunctions, slots: set[int]) -> set[int]:
     return {stub.start for stub in stubs if got_slot_of(elf, stub) in slots}
 
 
-
-
 Ranges = Sequence[tuple[int, int]]
 
 
 def inlined_entry(
     address: int, instance: FunctionInstance, body: FunctionBody, code: FileCode
 ) -> int | None:
-    """None if control also comes there without a call."""
+    """An instruction that runs exactly once for each call of an inlined copy, if there is one."""
     ranges, instructions = instance.ranges, body.instructions
     # Without a marked entry it is the start of a range, which may pad the head of a loop.
     while not instance.has_entry and code.scanner.is_padding(instructions[address]):
@@ -165,10 +164,10 @@ def inlined_entry(
         runs_into_copy = any(start <= last and address < end for start, end in ranges)
         if not runs_into_copy or _heads_own_loop(address, ranges, body):
             return None
-    return next((at for at in _block(address, last, body) if can_probe_at(at, body, code)), None)
+    return next((at for at in _basic_block(address, last, body) if can_probe_at(at, body, code)), None)
 
 
-def _block(address: int, last: int, body: FunctionBody) -> Iterator[int]:
+def _basic_block(address: int, last: int, body: FunctionBody) -> Iterator[int]:
     """Instructions that run exactly when this one does: itself, later ones, and earlier ones."""
     at = address
     while at <= last and at in body.instructions and (at == address or at not in body.jump_targets):
@@ -181,7 +180,7 @@ def _block(address: int, last: int, body: FunctionBody) -> Iterator[int]:
 
 
 def _heads_own_loop(address: int, ranges: Ranges, body: FunctionBody) -> bool:
-    """A loop of the caller's has some of the caller's code in it. True when in doubt."""
+    """Whether the copy starts with a loop of its own, not the caller's. True when in doubt."""
 
     def is_inside(at: int) -> bool:
         return any(start <= at < end for start, end in ranges)
@@ -190,6 +189,6 @@ def _heads_own_loop(address: int, ranges: Ranges, body: FunctionBody) -> bool:
         if back.target == address <= back.address and is_inside(back.address):
             between = (each for each in body.transfers if address <= each.address < back.address)
             code = (at for at in range(address, back.address) if at in body.instructions)
-            if all(map(is_inside, code)) or not all(each.may_go_on for each in between):
+            if all(map(is_inside, code)) or not all(each.may_fall_through for each in between):
                 return True
     return False

@@ -1,4 +1,4 @@
-"""Where DWARF says that a function's arguments are, as values that a probe can read."""
+"""Translates the DWARF locations of a function's arguments into fetch arguments."""
 
 from contextlib import suppress
 from typing import Any
@@ -18,12 +18,12 @@ _DISPLACEMENTS = range(-1 << 31, 1 << 31)
 _Operation = tuple[str, list[Any]]
 
 
-class _UnknownError(Exception):
-    """It takes more than a probe can compute."""
+class _UnsupportedError(Exception):
+    """A probe cannot compute this location."""
 
 
 class ArgumentLocator:
-    """At one probe. `is_entry` means a function's own, where its frame is not up yet."""
+    """For one probe. `is_entry` means the function's entry, where its frame does not exist yet."""
 
     def __init__(self, code: FileCode, prototype: Prototype, address: int, is_entry: bool) -> None:
         self._code = code
@@ -35,14 +35,14 @@ class ArgumentLocator:
         self._parser = DWARFExprParser(DWARFStructs(True, 32, arch.word_size, 5))
 
     def arguments(self, count: int, follows_abi: bool) -> list[Argument]:
-        """Those that are passed as integers, unless more are asked for than there are."""
+        """The integer arguments. If `count` needs more, the others are included as unknown."""
         prototype, arch = self._prototype, self._arch
         follows_abi = follows_abi and not prototype.has_own_convention
         position = self._first_position() if follows_abi else None
         by_parameter = []
         for parameter in prototype.parameters:
             words = self._words(parameter)
-            by_parameter.append(self._of(parameter, words, position))
+            by_parameter.append(self._arguments_of(parameter, words, position))
             is_plain = parameter.type.kind is not TypeKind.AGGREGATE and words <= 1
             if position is not None:
                 is_on_stack = parameter.type.kind is TypeKind.FLOAT and not arch.calling.arguments
@@ -71,7 +71,7 @@ class ArgumentLocator:
             return 0 if self._prototype.is_c else 1
         return max(words, 1)
 
-    def _of(self, parameter: Parameter, words: int, position: int | None) -> list[Argument]:
+    def _arguments_of(self, parameter: Parameter, words: int, position: int | None) -> list[Argument]:
         size, word_size = parameter.type.size, self._arch.word_size
         unknown = Argument(size=size if size < word_size else 0, is_signed=parameter.type.is_signed)
         if words == 0 or size > 2 * word_size:
@@ -79,10 +79,10 @@ class ArgumentLocator:
         if parameter.constant is not None:
             shifts = range(0, 8 * words * word_size, 8 * word_size)
             return [unknown._replace(constant=parameter.constant >> shift) for shift in shifts]
-        with suppress(_UnknownError, ValueError, *PARSE_ERRORS):
+        with suppress(_UnsupportedError, ValueError, *PARSE_ERRORS):
             values = self._values(parameter, words)
             return [self._argument(unknown, value) for value in values]
-        # Its place is given only for later, as in code that is not optimised.
+        # In unoptimised code, the location is valid only after the prologue.
         is_kept = parameter.expression or parameter.listed
         if (
             is_kept
@@ -101,10 +101,10 @@ class ArgumentLocator:
 
     def _values(self, parameter: Parameter, words: int) -> list[FetchArg | None]:
         address = self._address
-        # Several may start here, each a statement further. The first is for the entry.
-        fitting = [e for start, _, e in parameter.listed if start == address]
-        fitting += [e for start, end, e in parameter.listed if start < address < end]
-        operations = self._parse(fitting[0] if fitting else parameter.expression)
+        # Several entries may start here, one per statement. The first is for the entry.
+        covering = [e for start, _, e in parameter.listed if start == address]
+        covering += [e for start, end, e in parameter.listed if start < address < end]
+        operations = self._parse(covering[0] if covering else parameter.expression)
         values: list[FetchArg | None] = []
         piece: list[_Operation] = []
         for name, operands in [*operations, ("piece", [0])]:
@@ -114,22 +114,22 @@ class ArgumentLocator:
                 is_last = len(values) == words - 1
                 is_whole = operands[0] in (0, self._arch.word_size) or (is_last and piece)
                 if not is_whole or not (piece or operands[0]):
-                    raise _UnknownError
-                values.append(self._location(piece, bool(fitting)) if piece else None)
+                    raise _UnsupportedError
+                values.append(self._location(piece, bool(covering)) if piece else None)
                 piece = []
         if len(values) < words:
-            raise _UnknownError
+            raise _UnsupportedError
         return values
 
     def _parse(self, expression: bytes) -> list[_Operation]:
         return _operations(self._parser.parse_expr(expression))
 
     def _location(self, operations: list[_Operation], is_listed: bool) -> FetchArg:
-        """One that is not from a list holds only once the argument has been put there."""
+        """A location that is not from a list is valid only once the argument has been stored."""
         if (register := _register_of(operations)) is not None:
             is_early = self._is_entry and not is_listed
             if is_early and register not in self._arch.calling.arguments:
-                raise _UnknownError
+                raise _UnsupportedError
             return self._register(register)
         if operations[-1][0] == "stack_value":
             return self._evaluate(operations[:-1])
@@ -137,9 +137,9 @@ class ArgumentLocator:
             name, operands = operations[0]
             is_from_cfa = name == "fbreg" and self._prototype.frame_base == _CALL_FRAME_CFA
             if not is_from_cfa or operands[0] < 0:
-                raise _UnknownError
+                raise _UnsupportedError
         elif not is_listed:
-            raise _UnknownError
+            raise _UnsupportedError
         return _plain(self._evaluate(operations))._replace(is_memory=True)
 
     def _evaluate(self, operations: list[_Operation]) -> FetchArg:
@@ -175,7 +175,7 @@ class ArgumentLocator:
 
     def _register(self, number: int | None) -> FetchArg:
         if number is None or number not in self._registers:
-            raise _UnknownError
+            raise _UnsupportedError
         return FetchArg(number)
 
 
@@ -190,7 +190,7 @@ def _register_of(operations: list[_Operation]) -> int | None:
 
 def _plain(value: FetchArg) -> FetchArg:
     if value.is_memory:
-        raise _UnknownError
+        raise _UnsupportedError
     return value
 
 
@@ -200,7 +200,7 @@ def _sum(left: FetchArg, right: FetchArg) -> FetchArg:
     terms.sort(key=lambda term: term[1])
     base = terms.pop(0)[0] if terms and terms[0][1] == 1 else -1
     if len(terms) > 1:
-        raise _UnknownError
+        raise _UnsupportedError
     scaled, scale = terms[0] if terms else (-1, 1)
     return FetchArg(base, scaled, scale, left.displacement + right.displacement)
 
@@ -215,4 +215,4 @@ def _combined(name: str, left: FetchArg, right: FetchArg) -> FetchArg:
         factor = number if name == "mul" else 1 << number if name == "shl" and number < 8 else 0
         if factor > 0 and _plain(left).scaled < 0:
             return FetchArg(-1, left.base, factor, left.displacement * factor)
-    raise _UnknownError
+    raise _UnsupportedError

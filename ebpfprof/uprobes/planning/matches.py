@@ -1,4 +1,4 @@
-"""Which of the user's patterns have matched so far, and what the others may have meant."""
+"""Matches the user's patterns against each file, and suggests names for those that fail."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -15,15 +15,15 @@ from ebpfprof.uprobes.planning.dwarf.inlining import (
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.patterns import FunctionPattern, Globs, uncloned_name
 
-_NEAR_NAMES = 5
+_MAX_SUGGESTIONS = 5
 _MAX_FILES_KEPT = 64
 
-# Picks from the functions of one file those that a name with an addition stands for.
+# Picks the functions of one file that a qualified name, such as `parse(int)`, refers to.
 Chooser = Callable[[str, Sequence[model.Function], str], list[model.Function]]
 
 
 class FunctionMatch:
-    """A function as it was written, with all the code that the compiler has made of it."""
+    """A source function, with all its compiled copies."""
 
     def __init__(self, name: str, start: int) -> None:
         self.name = name
@@ -39,15 +39,16 @@ class FunctionMatcher:
         self, patterns: Sequence[FunctionPattern], with_parameters: bool, choose: Chooser | None
     ) -> None:
         self.unmatched = list(patterns)
-        self.faults: list[str] = []  # that make counts too low
+        self.problems: list[str] = []  # which make counts too low
         self._with_parameters = with_parameters
         self._patterns = patterns
         self._choose = choose
         self._paths: dict[str, None] = {}
-        self._searched: list[FileFunctions] = []  # while any pattern may need near names
-        self._near: dict[FunctionPattern, list[str]] | None = None  # from the first explanation on
+        # kept for suggestions while any pattern is unmatched
+        self._searched: list[FileFunctions] = []
+        self._similar: dict[FunctionPattern, list[str]] | None = None  # from the first explanation on
 
-    def among(self, functions: FileFunctions) -> list[FunctionMatch]:
+    def find_in(self, functions: FileFunctions) -> list[FunctionMatch]:
         if self.unmatched:
             self._paths[functions.path] = None
         patterns = [pattern for pattern in self._patterns if pattern.admits(functions.path)]
@@ -63,7 +64,7 @@ class FunctionMatcher:
         if len(globs) > len(patterns):
             found = self._chosen(found, patterns, functions.path)
         if info.fault:
-            self.faults.append(f"inlined calls in {functions.path} are missing: {info.fault}")
+            self.problems.append(f"inlined calls in {functions.path} are missing: {info.fault}")
         names = [name for match in found for name in match.names]
         self.unmatched = [
             pattern
@@ -72,31 +73,31 @@ class FunctionMatcher:
         ]
         if not self.unmatched:
             self._searched = []
-        elif self._near is not None:
-            self._note_near_names([functions])
+        elif self._similar is not None:
+            self._collect_similar_names([functions])
         else:  # the program comes after its libraries
             functions.keep_open()
             self._searched = [*self._searched, functions][-_MAX_FILES_KEPT:]
         return found
 
-    def awaits_library(self, pattern: FunctionPattern) -> bool:
+    def lacks_library(self, pattern: FunctionPattern) -> bool:
         return bool(pattern.library) and not any(map(pattern.admits, list(self._paths)))
 
     def explain(self, pattern: FunctionPattern) -> str:
         searched, self._searched = self._searched, []  # open files keep their mounts busy
-        names = self._note_near_names(searched).get(pattern, [])
-        if self.awaits_library(pattern):
+        names = self._collect_similar_names(searched).get(pattern, [])
+        if self.lacks_library(pattern):
             files = [os.path.basename(path) for path in list(self._paths)]
             near = _nearest(pattern.library, files)
             return f"no loaded file is called {pattern.library}; the nearest are {near}"
         near = _nearest(pattern.glob, names)
-        cure = f"near names: {near}" if near else "try --list --func '*', or install its debug file"
-        return f"no function matches {pattern.text}; {cure}"
+        remedy = f"near names: {near}" if near else "try --list --func '*', or install its debug file"
+        return f"no function matches {pattern.text}; {remedy}"
 
     def _chosen(
         self, found: list[FunctionMatch], patterns: list[FunctionPattern], path: str
     ) -> list[FunctionMatch]:
-        """Without those that have only the stem of a pattern."""
+        """Drops the functions that match a pattern's plain name but not its qualifier."""
         for pattern in patterns:
             stems = pattern.stems()
             sources = [match.source for match in found if match.name in stems]
@@ -107,11 +108,11 @@ class FunctionMatcher:
         globs = Globs([pattern.glob for pattern in patterns])
         return [match for match in found if any(map(globs.match, match.names))]
 
-    def _note_near_names(self, searched: list[FileFunctions]) -> dict[FunctionPattern, list[str]]:
-        near = self._near = self._near or {}
+    def _collect_similar_names(self, searched: list[FileFunctions]) -> dict[FunctionPattern, list[str]]:
+        near = self._similar = self._similar or {}
         for pattern, functions in product(self.unmatched, searched):
             if pattern.admits(functions.path):
-                near.setdefault(pattern, []).extend(functions.near(pattern.glob, _NEAR_NAMES))
+                near.setdefault(pattern, []).extend(functions.similar_names(pattern.glob, _MAX_SUGGESTIONS))
         return near
 
 
@@ -121,13 +122,13 @@ def _grouped(
     matches: list[FunctionMatch] = []
     by_source: dict[SourceFunction, FunctionMatch] = {}
     by_symbol: dict[str, list[FunctionMatch]] = {}
-    # Clones come last, to find their functions.
+    # Clones come last, so that their originals are known.
     for function in sorted(matched, key=lambda each: uncloned_name(each.name) != each.name):
         instance = info.out_of_line.get(function.start)
         names = [uncloned_name(name) for name in (function.name, *function.aliases)]
         name, symbol = names[0], names[:2][-1]
         match = None
-        is_by_own_name = not any(map(globs.match, names))  # as a clone can be asked for
+        is_by_own_name = not any(map(globs.match, names))  # a clone was requested by its own name
         if is_by_own_name:
             name = function.name
         elif instance:
@@ -164,7 +165,7 @@ def _source_of(match: FunctionMatch, files: dict[int, str]) -> model.Function:
 
 
 def _nearest(wanted: str, names: list[str]) -> str:
-    def unlikeness(name: str) -> float:
+    def distance(name: str) -> float:
         return -SequenceMatcher(None, wanted.replace("*", ""), name).ratio()
 
-    return ", ".join(sorted(dict.fromkeys(names), key=unlikeness)[:_NEAR_NAMES])
+    return ", ".join(sorted(dict.fromkeys(names), key=distance)[:_MAX_SUGGESTIONS])

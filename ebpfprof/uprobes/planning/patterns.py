@@ -1,4 +1,4 @@
-"""What the user writes to choose functions: `[LIBRARY:]GLOB`."""
+"""Matching function names: `[LIBRARY:]GLOB` patterns, compilers' clones, and argument types."""
 
 import re
 from collections.abc import Sequence
@@ -10,10 +10,8 @@ from typing import NamedTuple
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.uprobes.specs import FetchArg, argument
 
-
-
-# What a demangled name may hold although its symbol does not spell it out.
-_DEMANGLERS_WORDS = """
+# Words that a demangled name can contain although its symbol does not.
+_DEMANGLER_WORDS = """
     std allocator basic_string basic_istream basic_ostream basic_iostream char_traits string
     istream ostream iostream operator new delete co_await anonymous namespace lambda unnamed abi
     non virtual covariant return thunk transaction clone thread local initialization wrapper
@@ -23,48 +21,48 @@ _DEMANGLERS_WORDS = """
     template requires static_cast dynamic_cast const_cast reinterpret_cast literal this closure
     shim vtable dyn mut str usize isize unsafe extern
 """.replace("\n", " ")
-# With the wildcards next to it, by which it may be part of a longer one.
+# A word and its adjacent wildcards, which let it be part of a longer word.
 _WORD = re.compile(r"(?:(?<=([*?]))|)([A-Za-z_]{3,})(?=([*?])|)")
 _CHARACTER_CLASS = re.compile(r"\[.*\]")
-_COST_OF_A_LETTER = 0.03  # a long name holds many pairs by chance
+_LENGTH_PENALTY = 0.03  # per character, since a long name contains many pairs by chance
 
 
 class Globs:
     def __init__(self, globs: Sequence[str]) -> None:
         self._literals = frozenset(globs)
         self._pattern = re.compile("|".join(map(_expression, globs)) or "(?!)")
-        self.clues = [_clue(glob) for glob in globs]
-        self.words = [_word(glob) for glob in globs]
-        self._any_clue = re.compile("|".join(self.clues))
+        self.required_words = [_required_word(glob) for glob in globs]
+        self.name_parts = [_name_part(glob) for glob in globs]
+        self._any_required_word = re.compile("|".join(self.required_words))
 
     def match(self, name: str) -> bool:
         return name in self._literals or self._pattern.match(name) is not None
 
     def may_match_demangled(self, symbol: str) -> bool:
-        """Spares demangling nearly all of a large program."""
-        return symbol.startswith(("_Z", "_R")) and self._any_clue.search(symbol) is not None
+        """A quick test that avoids demangling most symbols of a large program."""
+        return symbol.startswith(("_Z", "_R")) and self._any_required_word.search(symbol) is not None
 
 
 def _expression(glob: str) -> str:
-    """Go's `(*T)` and C++'s `[]` and `[abi:tag]` mean themselves, also next to a wildcard."""
+    """Go's `(*T)` and C++'s `[]` and `[abi:tag]` are literal, even next to a wildcard."""
     literal = re.sub(r"\[(?=\]|abi:|\.\.\.\])|(?<=\.\()\*(?=\w)", r"[\g<0>]", glob)
     return translate(literal)
 
 
-def _clue(glob: str) -> str:
-    """A word that the symbol of every match must hold; perhaps the empty one."""
-    clues = [
+def _required_word(glob: str) -> str:
+    """A word that the symbol of every match contains. It may be empty."""
+    words = [
         word
         for left, word, right in _WORD.findall(_CHARACTER_CLASS.sub("?", glob))
-        if f"{'' if left else ' '}{word}{'' if right else ' '}" not in _DEMANGLERS_WORDS
+        if f"{'' if left else ' '}{word}{'' if right else ' '}" not in _DEMANGLER_WORDS
     ]
-    return max(clues, key=len, default="")
+    return max(words, key=len, default="")
 
 
-def _word(glob: str) -> tuple[str, bool, bool]:
-    """Part of an identifier that every match has in its source, and whether it starts and ends it.
+def _name_part(glob: str) -> tuple[str, bool, bool]:
+    """Part of an identifier in every match's source name, and whether it is a prefix and a suffix.
 
-    A template's arguments and an operator may be spelled in other ways.
+    Template arguments and operators are skipped, since their spelling varies.
     """
     plain = re.split(r"[<\[({']|\boperator\b", glob)[0]
     words = [
@@ -75,18 +73,14 @@ def _word(glob: str) -> tuple[str, bool, bool]:
 
 
 def most_alike(glob: str, symbols: list[str], count: int) -> list[str]:
-    """Those that share the most pairs of letters with it. That works on mangled names too."""
+    """The symbols that share the most letter pairs with the glob. This works on mangled names."""
     words = re.findall(r"\w+", glob.lower())
     pairs = {word[at : at + 2] for word in words for at in range(len(word) - 1)}
 
-    def likeness(symbol: str) -> float:
-        return sum(map(symbol.lower().__contains__, pairs)) - len(symbol) * _COST_OF_A_LETTER
+    def similarity(symbol: str) -> float:
+        return sum(map(symbol.lower().__contains__, pairs)) - len(symbol) * _LENGTH_PENALTY
 
-    return nlargest(count, symbols, key=likeness)
-
-
-
-
+    return nlargest(count, symbols, key=similarity)
 
 
 _CHANGED = "constprop|isra|part|clone|specialized|argprom|argelim"
@@ -103,18 +97,15 @@ def uncloned_name(name: str) -> str:
 
 
 def clone_changes(name: str) -> set[str]:
-    """What was done to it that may have changed its arguments, such as `isra`."""
+    """The transformations of a clone that may have changed its arguments, such as `isra`."""
     return set(_CHANGE.findall(name[len(uncloned_name(name)) :]))
-
-
-
 
 
 # Any other lone colon is part of a name: `f[abi:cxx11]`, or Go's `type:.eq.T` and `go:buildid`.
 _LIBRARY = re.compile(r"(?!type:\.)((?:[^:\[<(]|\[[^:\]]*\])*):(?!:)(.*)", re.DOTALL)
 _VERSION = re.compile(r"(-\d[\d.]*)?\.so(\.\w+)*$|(?<=\d)(\.\d+)+$")
 # As in `parse(int) const`, `work (a.c)` or `run(int) (b.cc:12)`.
-_ADDITION = re.compile(
+_QUALIFIER = re.compile(
     r"(?<=[^ .(]) ?\((?!anonymous namespace\)|\*\w)(?=.*\)( const| volatile| ?&&?)*$)"
 )
 
@@ -125,8 +116,8 @@ class FunctionPattern(NamedTuple):
     glob: str
 
     def stems(self) -> list[str]:
-        """What the name may be, if the glob is one with the addition that tells it from others."""
-        return [self.glob[: match.start()] for match in _ADDITION.finditer(self.glob)]
+        """The possible plain names, if the glob ends in a qualifier such as `(int)`."""
+        return [self.glob[: match.start()] for match in _QUALIFIER.finditer(self.glob)]
 
     def admits(self, path: str) -> bool:
         """`c`, `libc`, `libc.so` and `libc.so.6` all admit libc.so.6, and none admits libcrypto."""
@@ -134,7 +125,7 @@ class FunctionPattern(NamedTuple):
             return True
         path = path.removesuffix(" (deleted)")
         if "/" in self.library:
-            # Mappings go by the file's real path, and /lib is often a link.
+            # Mappings have the file's real path, and /lib is often a link.
             return path in (self.library, realpath(self.library)) or fnmatchcase(path, self.library)
         return any(
             name == self.library or fnmatchcase(name, self.library)
@@ -163,20 +154,15 @@ def parse_pattern(text: str) -> FunctionPattern:
     return FunctionPattern(text, library, glob)
 
 
-
-
-
-
-
-
 VALUE_TYPES = ("int", "uint", "long", "ulong", "hex", "str", "_")
 MAX_ARGUMENTS = 6
 
 _SYNONYMS = {"ptr": "hex", "string": "str"}
-_MAX_GO_REGISTERS = 7  # what a recipe has room for, beside all else
+_MAX_GO_REGISTERS = 7  # what a spec has room for, besides its other values
 
 
 class Signature(NamedTuple):
+    """The types of a function's arguments or result, as given by the user."""
     glob: str
     types: tuple[str, ...]
 
@@ -205,7 +191,7 @@ def parse_signature(text: str, most: int) -> Signature:
 
 
 def types_of(names: Sequence[str], signatures: Sequence[Signature]) -> tuple[str, ...]:
-    """The last that fits holds."""
+    """The types of the last signature that matches."""
     for glob, types in reversed(signatures):
         if any(map(Globs([glob]).match, names)):
             return types
@@ -225,13 +211,11 @@ def by_abi(arch: Arch, types: tuple[str, ...], is_go: bool) -> list[Argument]:
 
 
 def result_values(arch: Arch, is_string: bool, is_go: bool) -> list[FetchArg]:
-    """A string of Go's takes two, the second for its length."""
+    """A Go string takes two values: its pointer and its length."""
     registers = arch.calling.go_arguments[: 1 + is_string] if is_go else (arch.calling.result,)
     return [FetchArg(r, is_string=is_string and n == 0) for n, r in enumerate(registers)]
 
 
-
 parse = parse_pattern  # FORWARD  # noqa  # fmt: skip
 Pattern = FunctionPattern  # FORWARD  # noqa  # fmt: skip
-parse = parse_signature  # FORWARD  # noqa  # fmt: skip
 TYPES = VALUE_TYPES  # FORWARD  # noqa  # fmt: skip

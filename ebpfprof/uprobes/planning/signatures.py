@@ -9,5 +9,5 @@ from ebpfprof.uprobes.planning.patterns import parse_signature as parse_signatur
 from ebpfprof.uprobes.planning.patterns import types_of as types_of  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.patterns import by_abi as by_abi  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.patterns import result_values as result_values  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.patterns import parse as parse  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from ebpfprof.uprobes.planning.patterns import parse_signature as parse  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.patterns import TYPES as TYPES  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -1,7 +1,7 @@
-"""Where the probes of one function go. docs/methods.md has the rules and their reasons.
+"""Where a function's entry and exit probes go. docs/methods.md has the rules and their reasons.
 
-A probe in the middle of an instruction, or on data, corrupts the target. So whatever is not
-understood costs the function its exit probes.
+A probe in the middle of an instruction, or on data, corrupts the target. So a function whose code
+is not fully understood gets no exit probes.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,52 +23,51 @@ from ebpfprof.uprobes.planning.body import (
 )
 from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions, FunctionSymbols
-from ebpfprof.uprobes.planning.sites import probe_sites_of
 from ebpfprof.uprobes.specs import ProbeSpec
-
 
 
 class ExitKind(Enum):
     RETURN = auto()
     TAIL_CALL = auto()  # direct, or through the PLT or the GOT
     COMPUTED = auto()  # a tail call, unless its target lies in the function's parts
-    LOOP = auto()  # the entry probe may fire again, and that is no new call
+    LOOP = auto()  # the entry probe may fire again, within the same call
 
 
 class FunctionExit(NamedTuple):
+    """An instruction by which control leaves a function, or returns to its entry probe."""
     address: int
     kind: ExitKind
     sp_offset: int = 0  # added to SP before the instruction, it gives SP at the entry
     condition: int = -1  # of an x86 jump; the kernel skips an ARM instruction whose condition fails
     target: int = 0  # of a direct tail call within the file
-    target_name: str = ""  # the symbol behind the PLT or the GOT
+    target_name: str = ""  # the symbol destination the PLT or the GOT
     operand: JumpOperand | None = None
 
 
 class ExitFinder:
-    """`loop_heads` are the places from which the entry probe fires without a new call."""
+    """`loop_heads` are the jump targets from which the entry probe fires without a new call."""
 
     def __init__(
-        self, body: FunctionBody, loop_heads: range, catalog: FunctionSymbols, code: FileCode
+        self, body: FunctionBody, loop_heads: range, index: FunctionSymbols, code: FileCode
     ) -> None:
         self._body = body
         self._loop_heads = loop_heads
-        self._catalog = catalog
+        self._index = index
         self._code = code
         self._returns = [each.address for each in body.transfers if each.flow is Flow.RETURN]
 
     def exits(self) -> list[FunctionExit]:
         found = []
         for transfer in self._body.transfers:
-            if transfer.flow in (Flow.CALL, Flow.TRAP) or not (way_out := self._exit(transfer)):
+            if transfer.flow in (Flow.CALL, Flow.TRAP) or not (exit_ := self._exit(transfer)):
                 continue
-            # Whether a loop goes round shows at the entry probe.
-            needs_test = transfer.is_conditional and way_out.kind is not ExitKind.LOOP
-            if needs_test and not self._code.scanner.can_tell_if_taken(transfer):
+            # The entry probe shows whether a loop's jump was taken.
+            needs_test = transfer.is_conditional and exit_.kind is not ExitKind.LOOP
+            if needs_test and not self._code.scanner.can_test_condition(transfer):
                 raise UncertainCodeError("it leaves on a condition that a probe cannot test")
             if not self._code.scanner.can_probe(self._body.instructions[transfer.address]):
                 raise UncertainCodeError("the kernel cannot probe one of its exits")
-            found.append(way_out)
+            found.append(exit_)
         return found
 
     def _exit(self, transfer: Transfer) -> FunctionExit | None:
@@ -84,15 +83,15 @@ class ExitFinder:
         if transfer.flow is Flow.RETURN:
             return plain
         if transfer.slot:
-            return self._through(transfer.slot, plain)
+            return self._through_stub(transfer.slot, plain)
         if target is None:
             if self._is_switch(transfer):
                 return None
             return plain._replace(kind=ExitKind.COMPUTED, operand=transfer.operand)
         if is_loop:
             return plain._replace(kind=ExitKind.LOOP)
-        if meant := self._code.scanner.through_helper(transfer, self._code.read):
-            return self._exit(meant)
+        if actual := self._code.scanner.resolve_thunk(transfer, self._code.read):
+            return self._exit(actual)
         return self._tail_call(target, plain)
 
     def _is_switch(self, jump: Transfer) -> bool:
@@ -103,29 +102,29 @@ class ExitFinder:
         first_case = self._code.word_at(jump.operand.displacement) if is_table else None
         if first_case in self._body.instructions and first_case != self._body.start:
             return True
-        return self._code.frames.is_up(jump.address, self._returns) is True
+        return self._code.frames.has_frame(jump.address, self._returns) is True
 
     def _tail_call(self, target: int, plain: FunctionExit) -> FunctionExit:
         stub = self._code.stub_at(target)
-        callee = None if stub else self._catalog.covering(target)
+        callee = None if stub else self._index.covering(target)
         if callee and callee.start != target:
             raise UncertainCodeError("it jumps into the middle of another function")
         frames, address = self._code.frames, plain.address
-        if frames.is_up_by_tables(address) and frames.is_up(address, self._returns) is not False:
+        if frames.has_frame_by_cfi(address) and frames.has_frame(address, self._returns) is not False:
             raise UncertainCodeError("it jumps away with its frame still up")
         if stub:
-            return self._through(stub, plain)
+            return self._through_stub(stub, plain)
         if not self._code.is_executable(target):
             raise UncertainCodeError("it jumps out of the file's code")
         return plain._replace(kind=ExitKind.TAIL_CALL, target=target)
 
-    def _through(self, stub: PltStub, plain: FunctionExit) -> FunctionExit:
+    def _through_stub(self, stub: PltStub, plain: FunctionExit) -> FunctionExit:
         plain = plain._replace(kind=ExitKind.TAIL_CALL)
         is_variable = stub.start == plain.address and not self._code.is_in_got(stub.got_slot or 0)
-        behind = None if is_variable else self._code.behind(stub)
-        if behind is None or behind.name:
-            return plain._replace(target_name=behind.name if behind else "")
-        callee = self._catalog.starting_at(behind.resolver & ~self._code.arch.instruction_set_mask)
+        destination = None if is_variable else self._code.plt_target_of(stub)
+        if destination is None or destination.name:
+            return plain._replace(target_name=destination.name if destination else "")
+        callee = self._index.starting_at(destination.resolver & ~self._code.arch.instruction_set_mask)
         aliases = callee.aliases if callee else ()
         ifuncs = [alias for alias in aliases if alias.is_ifunc]
         return plain._replace(target_name=(ifuncs or aliases)[0].name) if aliases else plain
@@ -134,28 +133,16 @@ class ExitFinder:
 
 
 
-__all__ = [
-    "Exit",
-    "ExitKind",
-    "Operand",
-    "Sites",
-    "is_taken",
-    "oldest_kernel",
-    "refusal_of",
-    "sites_of",
-]
-
-
 class ProbeSites(NamedTuple):
     entry: int
     exits: tuple[FunctionExit, ...]
     parts: tuple[tuple[int, int], ...]  # its code, with the cold parts last
-    doubt: str = ""  # why it gets its entry probe only
+    entry_only: str = ""  # why it gets its entry probe only
     refusal: str = ""  # why it gets no probe at all
 
     @property
     def is_certain(self) -> bool:
-        return not (self.doubt or self.refusal)
+        return not (self.entry_only or self.refusal)
 
 
 def probe_sites_of(function: ElfFunction, functions: FileFunctions) -> ProbeSites:
@@ -164,22 +151,22 @@ def probe_sites_of(function: ElfFunction, functions: FileFunctions) -> ProbeSite
     if refusal := refusal_of(function, functions):
         return ProbeSites(start, (), parts, refusal=refusal)
 
-    body, doubt = FunctionBody(code, start), ""
+    body, entry_only = FunctionBody(code, start), ""
     try:
         _read_body(body, function, functions)
     except (UncertainCodeError, BadFileError) as error:
-        doubt = str(error)
+        entry_only = str(error)
     if not body.instructions:
         body.add_opening()
     opening = after_stack_check(body) if function.is_go else start
     entry = find_entry(opening, body, code)
     if entry is None:
         return ProbeSites(start, (), parts, refusal="the kernel cannot probe its first instruction")
-    if doubt:
-        return ProbeSites(entry, (), parts, doubt)
+    if entry_only:
+        return ProbeSites(entry, (), parts, entry_only)
     try:
-        exits = ExitFinder(body, range(opening, entry + 1), functions.catalog, code).exits()
-        # Go's code has no data but its pools, some unused, and nothing jumps to where panics end.
+        exits = ExitFinder(body, range(opening, entry + 1), functions.index, code).exits()
+        # Go's code has unused literal pools and unreachable ends of panics, but no other data.
         if not function.is_go:
             body.check_ends()
             body.check_for_data()
@@ -189,13 +176,10 @@ def probe_sites_of(function: ElfFunction, functions: FileFunctions) -> ProbeSite
     return ProbeSites(entry, tuple(exits), tuple(body.parts))
 
 
-def oldest_kernel(functions: FileFunctions) -> tuple[int, int]:
-    """An older one turns down some of this file's sites, and may not say so."""
-    return functions.code.scanner.oldest_kernel
 
 
 def refusal_of(function: ElfFunction, functions: FileFunctions) -> str:
-    """Why no probe can go anywhere in it, if so."""
+    """Why the function cannot be probed at all; empty if it can."""
     code = functions.code
     if copied := functions.copied.refusal(function.start, function.end):
         return copied
@@ -222,12 +206,8 @@ def _read_body(body: FunctionBody, function: ElfFunction, functions: FileFunctio
     if function.is_go and not code.scanner.go_has_goroutine_register:
         raise UncertainCodeError("Go keeps no register for the goroutine on this CPU")
     if not function.is_go:
-        ColdPartFinder(body, functions.catalog, code).add_parts()
+        ColdPartFinder(body, functions.index, code).add_parts()
     body.check_flow()
-
-
-
-
 
 
 #
@@ -240,8 +220,12 @@ _MAX_RUN_BYTES = 1024
 
 
 def exits_by_flow(start: int, functions: FileFunctions) -> list[FunctionExit] | None:
-    """A jump to code that is known counts as a tail call. None if anything is unclear."""
-    code, catalog = functions.code, functions.catalog
+    """The exits of code with neither symbol nor unwind entry, as in a stripped musl.
+
+    It follows the control flow, and so needs no bounds. A jump to known code counts as a tail call.
+    SP shows at run time whether an exit ends the call. Returns None if anything is unclear.
+    """
+    code, index = functions.code, functions.index
     exits: dict[int, FunctionExit] = {}
     seen, waiting = {start}, [start]
     while waiting:
@@ -252,14 +236,14 @@ def exits_by_flow(start: int, functions: FileFunctions) -> list[FunctionExit] | 
             return None
         transfer, onward = transfers[0], []
         # A call that does not return may be the last thing before another function.
-        if transfer.may_go_on and not catalog.covering(transfer.end):
+        if transfer.may_fall_through and not index.covering(transfer.end):
             onward.append(transfer.end)
         target = transfer.target if transfer.flow is Flow.JUMP else None
-        if target is not None and not (catalog.covering(target) or code.stub_at(target)):
+        if target is not None and not (index.covering(target) or code.stub_at(target)):
             onward.append(target)
         elif transfer.flow not in (Flow.CALL, Flow.TRAP):
-            can_tell = not transfer.is_conditional or code.scanner.can_tell_if_taken(transfer)
-            if not can_tell or not code.scanner.can_probe(instructions[transfer.address]):
+            can_test = not transfer.is_conditional or code.scanner.can_test_condition(transfer)
+            if not can_test or not code.scanner.can_probe(instructions[transfer.address]):
                 return None
             exits[transfer.address] = _exit(transfer, target)
         waiting += [each for each in onward if each not in seen]
@@ -272,12 +256,8 @@ def _exit(transfer: Transfer, target: int | None) -> FunctionExit:
     return FunctionExit(transfer.address, kind, transfer.sp_offset, transfer.condition, target or 0)
 
 
-
-
-
-
-# Frames are left through these without a return.
-UNWINDERS = (
+# These functions leave frames without returning from them.
+_UNWINDERS = (
     "_Unwind_RaiseException",
     "longjmp",
     "_longjmp",
@@ -289,25 +269,28 @@ UNWINDERS = (
 
 class Probe(NamedTuple):
     number: int
-    recipe: ProbeSpec
+    spec: ProbeSpec
 
 
 class ProbePlan(NamedTuple):
-    probes: dict[int, Probe]  # by link address. Entries come last, so that none lacks its exits.
-    is_auxiliary: bool = False  # of use only in a process that has other probes
-    returns: Mapping[int, Probe] = MappingProxyType({})  # on return sites, each while it is of use
+    # by link address; entries are last, so that their exits are attached first
+    probes: dict[int, Probe]
+    is_auxiliary: bool = False  # needed only in a process that has other probes
+    # on return sites; removed when hit too often
+    returns: Mapping[int, Probe] = MappingProxyType({})
 
 
 class ProbePlanner(Protocol):
     def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
-        """`refusal` is why the kernel can probe nothing in this file, if so."""
+        """`refusal` is why nothing in this file can be probed, or empty."""
 
 
 def unwinder_entries(functions: FileFunctions) -> Iterator[tuple[ElfFunction, int]]:
-    """Each with the address of its entry probe."""
-    found = {f.start: f for named in functions.named(UNWINDERS).values() for f in named}
+    """The file's unwinding functions, each with the address of its entry probe."""
+    found = {f.start: f for named in functions.named(_UNWINDERS).values() for f in named}
     for function in found.values():
         if not (sites := probe_sites_of(function, functions)).refusal:
             yield function, sites.entry
+
 
 sites_of = probe_sites_of  # FORWARD  # noqa  # fmt: skip

@@ -1,4 +1,4 @@
-"""What each of a trace's probes stands for. A hit names its point by number."""
+"""What each probe of a trace means. A hit carries the index of its `ProbePoint`."""
 
 # Compiled with mypyc.
 
@@ -29,12 +29,12 @@ class TracedFunction:
         self.path = path
         self.start = start
         self.is_go = is_go
-        self.doubt = ""  # why a copy has its entry probe only
+        self.entry_only = ""  # why a copy has its entry probe only
         self.refusal = ""  # why no copy has a probe
         self.clones = 0
         self.inlined = 0
-        self.may_lack_repeats = False  # of an inlined copy, as unrolling makes them
-        self.unprobed = 0  # copies whose calls are missed, though others' are not
+        self.may_lack_repeats = False  # DWARF does not mark where an inlined copy was unrolled
+        self.unprobed = 0  # copies without a probe, if other copies have one
         self.argument_types: tuple[str, ...] = ()
         self.result_type = ""
         self.word_size = 8
@@ -42,7 +42,7 @@ class TracedFunction:
 
 
 class ValueSlot:
-    """Where an argument or a result is among a hit's values. With neither, it is unknown."""
+    """An argument or result: a position among a hit's values, a constant, or unknown."""
 
     def __init__(
         self,
@@ -58,19 +58,19 @@ class ValueSlot:
 
 
 class FunctionCopy:
-    """A function's own code, a clone of it, or with no sites, one place where it is inlined."""
+    """A function's own code, a clone of it, or (without `sites`) one inlined copy."""
 
     def __init__(self, function: TracedFunction, start: int, sites: ProbeSites | None) -> None:
         self.function = function
         self.start = start
         self.is_inlined = sites is None
         self.parts: tuple[tuple[int, int], ...] = sites.parts if sites else ()
-        self.doubt = sites.doubt if sites else ""
+        self.entry_only = sites.entry_only if sites else ""
         self.aliases: tuple[str, ...] = ()
-        self.is_part = False  # the rest of a function, which its beginning calls
-        self.is_counted = True  # not a part whose beginnings all have probes
+        self.is_part = False  # a `.part` clone, which the function's first part calls
+        self.is_counted = True  # False for a part whose callers all have probes
         self.has_result = True
-        self.has_tail_calls = False  # that may end where it takes a return site to see it
+        self.has_tail_calls = False  # whose end only a return site's probe can see
         self.arguments: list[ValueSlot] = []
 
 
@@ -78,40 +78,43 @@ class ProbePoint:
     def __init__(self, address: int, is_go: bool, call_bytes: int) -> None:
         self.address = address
         self.is_go = is_go
-        self.call_bytes = call_bytes  # that a call pushes
+        self.call_bytes = call_bytes  # the size of what a call pushes
         self.copy: FunctionCopy | None = None  # whose entry or exit it is
         self.is_entry = False
         self.exit: Exit | None = None  # with no copy, a return of a tail callee
         self.callee_returns: list[int] = []  # of the tail call here, if they get probes
         self.inlined: list[FunctionCopy] = []  # that begin here
         self.is_unwinder = False
-        # Where among a hit's values these are, or 0.
+        # The positions of these among a hit's values, or 0.
         self.goroutine_value = 0  # the top of its stack follows
         self.result_value = 0
         self.exit_value = 0
 
 
 class ProbedInterval:
-    """A time for which a return site had its probe in a process."""
+    """A time during which a return site had its probe in a process."""
 
     def __init__(self, since: int) -> None:
         self.since = since
         self.until = 1 << 62
 
 
+ProbedIntervals = dict[int, dict[int, list[ProbedInterval]]]  # by pid and file offset
+
+
 class TraceTables:
-    """What the capture and the pairing share. The lists only grow, so they need no lock."""
+    """Shared by the trigger and the mode. The lists only grow, so they need no lock."""
 
     def __init__(self) -> None:
         self.traced: list[TracedFunction] = []
         self.points: list[ProbePoint] = []
         self.pauses: list[int] = []  # their times
         self.resumptions: list[int] = []
-        self.watches: dict[int, dict[int, list[ProbedInterval]]] = {}  # by pid and file offset
+        self.probed_intervals: ProbedIntervals = {}
         self.loss_counters: bytes | mmap = bytes(LOSS_COUNTERS * LOSS_COUNTER_BYTES)
 
     def losses_of(self, pid: int) -> int:
-        """By now, as its next hit would tell them."""
+        """The number of probe events that the process has lost so far."""
         start = pid % LOSS_COUNTERS * LOSS_COUNTER_BYTES
         return int.from_bytes(self.loss_counters[start : start + LOSS_COUNTER_BYTES], "little")
 

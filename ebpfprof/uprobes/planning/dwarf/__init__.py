@@ -1,1 +1,1 @@
-"""TODO: say what this package is."""
+"""What `trace` reads from DWARF: inlined copies and parameters. Start at `inlining`."""

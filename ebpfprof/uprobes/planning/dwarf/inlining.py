@@ -1,4 +1,4 @@
-"""What DWARF tells of the wanted functions: which code is theirs, and where it is inlined."""
+"""Finds the out-of-line and inlined instances of the traced functions in DWARF."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ _MAX_MARKER_DISTANCE = 64  # bytes, ahead of the copy's own code
 
 
 class SourceFunction(NamedTuple):
-    """A function as it was written. All its instances share one."""
+    """A function in the source. All its instances share one."""
 
     name: str
     symbol: str  # mangled, if DWARF gives that
@@ -46,13 +46,13 @@ class FunctionInstance(NamedTuple):
     ranges: list[tuple[int, int]]
     prototype: Prototype | None
     file: str = ""  # that declares it
-    has_entry: bool = True  # else its first range stands for one, and repeats are not known
+    has_entry: bool = True  # otherwise its first range is used, and repeats are unknown
 
 
 class FunctionInstances(NamedTuple):
     out_of_line: dict[int, FunctionInstance]  # by its start
     inlined: list[FunctionInstance]
-    fault: str = ""  # why some may be missing
+    fault: str = ""  # why some instances may be missing
 
 
 def find_instances(
@@ -97,8 +97,8 @@ class _InstanceSearch:
         self._found = FunctionInstances({}, [])
 
     def run(self, sections: DwarfSections, debug_files: DebugFiles) -> FunctionInstances:
-        """A damaged unit costs only its own functions."""
-        words = [NamePart(*each) for each in self._globs.words]
+        """A damaged unit is skipped, and the others are still read."""
+        words = [NamePart(*each) for each in self._globs.name_parts]
         search, fault = UnitSearch(sections, words, self._functions.tables.has_go), ""
         try:
             with closing(SplitUnits(debug_files, self._units, sections.parse_budget)) as split:
@@ -164,7 +164,7 @@ class _InstanceSearch:
                 self._found.inlined.append(copy)
 
     def _live(self, unit: Unit, entries: dict[Call, Attributes]) -> list[Call]:
-        """Without those that the linker has dropped."""
+        """Drops the functions that the linker has discarded."""
         live: dict[Call, None] = {}
         for call, entry in entries.items():
             if call.caller is None:
@@ -233,7 +233,7 @@ class _InstanceSearch:
         return prototype_of(self._units, unit, call.offset, entries[outermost])
 
     def _add_repeats(self, unit: Unit, copies: list[FunctionInstance]) -> None:
-        """A further beginning belongs to the copy whose code comes next."""
+        """Adds the entries of unrolled copies. Each belongs to the copy whose code comes next."""
         by_source: dict[SourceFunction, list[FunctionInstance]] = {}
         for copy in copies:
             if copy.source.column:

@@ -1,7 +1,7 @@
-"""Where GCC's inlined copies begin, by the line table.
+"""Finds the entries of GCC's inlined copies in the line table.
 
-Unrolling and the like repeat a copy's code. Its entry in .debug_info gives only the first
-beginning, but each has a row with the place of the function's name in the source.
+Loop unrolling repeats a copy's code. DW_AT_entry_pc gives only the first entry, but each entry has
+a row with the source position of the function's name.
 """
 
 from io import BytesIO
@@ -31,33 +31,33 @@ PARSE_ERRORS = (
 
 _MAX_TABLE_BYTES = 8 << 20
 
-_Place = tuple[int, int, int]  # file, line and column
+_Position = tuple[int, int, int]  # file, line and column
 
 
-def structs_for(unit: Unit) -> DWARFStructs:
+def _structs_for(unit: Unit) -> DWARFStructs:
     encoding = unit.encoding
     return DWARFStructs(True, 8 * encoding.offset_size, encoding.address_size, encoding.version)
 
 
 class InlineMarkers:
     def __init__(self, unit: Unit) -> None:
-        self._at: dict[int, list[_Place]] = {}
-        self._addresses: dict[_Place, list[int]] = {}
-        for address, place in _statements(unit.skeleton or unit):
-            self._at.setdefault(address, []).append(place)
-            self._addresses.setdefault(place, []).append(address)
+        self._at: dict[int, list[_Position]] = {}
+        self._addresses: dict[_Position, list[int]] = {}
+        for address, position in _statements(unit.skeleton or unit):
+            self._at.setdefault(address, []).append(position)
+            self._addresses.setdefault(position, []).append(address)
 
     def like(self, entry: int, line: int, column: int) -> list[int]:
-        """The addresses of all rows like the one for a function's name at this entry."""
-        places = self._at.get(entry, [])
-        for place, following in pairwise(places):
-            # In a function that a macro defines, every statement has that same place.
-            if place[1:] == (line, column):
-                return self._addresses[place] if following != place else []
+        """The addresses of all rows with the same position as the function's name at `entry`."""
+        positions = self._at.get(entry, [])
+        for position, following in pairwise(positions):
+            # In a function that a macro defines, every statement has that same position.
+            if position[1:] == (line, column):
+                return self._addresses[position] if following != position else []
         return []
 
 
-def _statements(unit: Unit) -> list[tuple[int, _Place]]:
+def _statements(unit: Unit) -> list[tuple[int, _Position]]:
     if (offset := unit.root.get(codes.STMT_LIST)) is None:
         return []
     reader = unit.sections.reader("line", offset.number)
@@ -65,7 +65,7 @@ def _statements(unit: Unit) -> list[tuple[int, _Place]]:
     if size > _MAX_TABLE_BYTES:
         raise BadFileError("a line table is too large")
     reader.seek(offset.number)
-    stream, structs = BytesIO(reader.take(size)), structs_for(unit)
+    stream, structs = BytesIO(reader.take(size)), _structs_for(unit)
     try:
         header = structs.Dwarf_lineprog_header.parse_stream(stream)
         entries = LineProgram(header, stream, structs, stream.tell(), size).get_entries()

@@ -1,4 +1,4 @@
-"""A function's parameters as declared, and where one instance of it keeps them."""
+"""A function's declared parameters, and their locations in one instance."""
 
 from collections.abc import Iterator
 from enum import Enum, auto
@@ -38,7 +38,7 @@ class ParameterType(NamedTuple):
 class Parameter(NamedTuple):
     type: ParameterType
     constant: int | None = None
-    expression: bytes = b""  # for wherever the instance's frame is up
+    expression: bytes = b""  # valid wherever the instance's frame exists
     listed: tuple[tuple[int, int, bytes], ...] = ()  # expressions, each with its range of code
 
 
@@ -52,7 +52,7 @@ class Prototype(NamedTuple):
 
 
 def origins(units: UnitCache, unit: Unit, offset: int) -> list[tuple[Unit, int, Attributes]]:
-    """The entry, and those that it stands for or completes."""
+    """An entry, followed by its abstract origins and specifications."""
     found: list[tuple[Unit, int, Attributes]] = []
     holder: Unit | None = unit
     while holder and len(found) < _MAX_REFERENCES:

@@ -1,4 +1,4 @@
-"""The units that may describe a function of some name, found without decoding their entries."""
+"""Finds the units that may describe a function of a given name, without decoding them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _FOREIGN = re.compile(rb"[\x31\x47](\x10|\x1c|\xa0\x3e)|\x03(\x1d|\xa1\x3e)")
 
 
 class NamePart(NamedTuple):
-    """Part of an identifier that the function's name, or that of a scope around it, must hold."""
+    """Text that the function's name, or the name of an enclosing scope, must contain."""
 
     text: str
     is_prefix: bool
@@ -26,7 +26,7 @@ class NamePart(NamedTuple):
 
 
 class UnitSearch:
-    """It errs on the side of more."""
+    """May return too many units, but never too few."""
 
     def __init__(
         self, sections: DwarfSections, words: Sequence[NamePart], has_inline_names: bool
@@ -40,7 +40,7 @@ class UnitSearch:
         self._offsets: dict[DwarfSections, set[int]] = {}
 
     def starts(self, units: UnitCache) -> list[int]:
-        """Of the units that mention a word, skeletons, and those that refer to other units."""
+        """The offsets of units that mention a name, are skeletons, or refer to other units."""
         sections = self._sections
         supplement = sections.supplement()
         is_mentioned = self.has_strings(sections) or bool(
@@ -80,7 +80,7 @@ class UnitSearch:
             if unit.text_base:  # its entries give strings by their indexes in this table
                 reader = sections.reader("str_offsets", unit.text_base - 8)
                 data = reader.take(reader.length()[0] - reader.position())
-        return _holds_any(data, self._offsets_in(sections))
+        return _contains_any(data, self._offsets_in(sections))
 
     def _offsets_in(self, sections: DwarfSections) -> set[int]:
         if sections not in self._offsets:
@@ -130,7 +130,7 @@ class UnitSearch:
         return headers
 
 
-def _holds_any(data: bytes, offsets: set[int]) -> bool:
+def _contains_any(data: bytes, offsets: set[int]) -> bool:
     if len(offsets) <= _FEW_OFFSETS:
         return any((offset & 0xFFFFFFFF).to_bytes(4, "little") in data for offset in offsets)
     shifted = (memoryview(data)[shift:] for shift in range(4))
