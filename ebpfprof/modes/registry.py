@@ -10,17 +10,18 @@ class ModeSpec(NamedTuple):
     windowed_mode: str = ""  # one that can be flushed repeatedly, for the agent and top
     has_sampler: bool = False  # a perf event samples each CPU
     has_probes: bool = False  # the trigger attaches uprobes
+    table: str = "functions"  # what the summary ranks: functions, waits, allocations or calls
+    own_options: tuple[str, ...] = ()  # options that other modes reject
+    no_samples: str = ""  # why a recording can be empty, and the remedy
     trigger: str = ""  # TEMPORARY
 
 
 MODES = {
-    "cpu": ModeSpec("time on the CPU", "cpu:Cpu", "cpu:CpuInWindows", has_sampler=True),
-    "offcpu": ModeSpec(
-        "time off the CPU", "waits.mode:OffCpuMode", "waits.mode:WindowedOffCpuMode"
-    ),
-    "wall": ModeSpec("both", "waits.mode:WallMode", has_sampler=True),
-    "heap": ModeSpec("allocated memory", "heap.mode:HeapMode", has_probes=True),
-    "trace": ModeSpec("", "", has_probes=True),
+    "cpu": ModeSpec("time on the CPU", "cpu:Cpu", "cpu:CpuInWindows", has_sampler=True, own_options=("--event",)),
+    "offcpu": ModeSpec("time off the CPU", "waits.mode:OffCpuMode", "waits.mode:WindowedOffCpuMode", table="waits", no_samples="the target never left the CPU; --mode wall shows running time too"),
+    "wall": ModeSpec("time on and off the CPU", "waits.mode:WallMode", has_sampler=True, table="waits", no_samples="the target had no threads, or hardly ran; raise -F, or record longer"),
+    "heap": ModeSpec("allocated memory", "heap.mode:HeapMode", has_probes=True, table="allocations", own_options=("--sample-bytes",)),
+    "trace": ModeSpec("", "", has_probes=True, table="calls"),
 }
 RECORD_MODES = {name: spec for name, spec in MODES.items() if spec.summary}
 

@@ -98,15 +98,20 @@ class ProbeSpec(NamedTuple):
             ProbeAction.MAP_MEMORY,
         )  # with MAP_FIXED
 
-    def encode(self, arch: Arch, found_in: Arch) -> bytes:
-        saved = dict(found_in.kernel.saved_registers)[arch.elf_machine]
+    def encode(self, arch: Arch, host: Arch) -> bytes:
+        saved = dict(host.kernel.saved_registers)[arch.elf_machine]
 
         def offset_of(register: int) -> int:
-            return _NO_REGISTER if register < 0 else saved.index(register) * found_in.word_size
+            return _NO_REGISTER if register < 0 else saved.index(register) * host.word_size
 
         fetch_args = [
             _OPERAND.pack(
-                offset_of(v.base), offset_of(v.scaled), v.scale, v.is_memory, v.is_string, v.displacement
+                offset_of(v.base),
+                offset_of(v.scaled),
+                v.scale,
+                v.is_memory,
+                v.is_string,
+                v.displacement,
             )
             for v in (FetchArg(arch.sp, displacement=self.sp_offset), *self.fetch_args)
         ]

@@ -14,11 +14,10 @@ from ebpfprof.uprobes.attaching.attacher import ProbeAttacher
 from ebpfprof.uprobes.attaching.expected_files import expected_files
 from ebpfprof.uprobes.attaching.files import MAX_SPECS, ProbedFiles, SpecTable, settings_for
 from ebpfprof.uprobes.attaching.links import UprobeLinks
-from ebpfprof.uprobes.planning.sites import ProbePlanner
-from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE
-
 from ebpfprof.uprobes.attaching.return_probes import ReturnProbes
+from ebpfprof.uprobes.planning.sites import ProbePlanner
 from ebpfprof.uprobes.planning.trace_tables import ProbedIntervals
+from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE
 
 _SPARE_SLOTS = 32  # for the threads that are preempted in the middle of a copy
 _SLOW_DETACH_PROBES = 50
@@ -29,7 +28,13 @@ class UprobeTrigger(Trigger):
     """Loads the BPF program `source`. A subclass must add that program's maps first."""
 
     def __init__(
-        self, context: TriggerContext, planner: ProbePlanner, source: str, *own_settings: int, probed_intervals: ProbedIntervals | None = None) -> None:
+        self,
+        context: TriggerContext,
+        planner: ProbePlanner,
+        source: str,
+        *own_settings: int,
+        probed_intervals: ProbedIntervals | None = None,
+    ) -> None:
         programs, cleanup = context.programs, context.cleanup
         slots = programs.cpu_count + _SPARE_SLOTS
         programs.add_maps(
@@ -51,7 +56,9 @@ class UprobeTrigger(Trigger):
             closing(ProbedFiles(planner, self._specs, context.search))
         )
         returns = ReturnProbes(self._links, {} if probed_intervals is None else probed_intervals)
-        attacher = ProbeAttacher(self._files, self._links, returns, context.files, programs.pid_filter)
+        attacher = ProbeAttacher(
+            self._files, self._links, returns, context.files, programs.pid_filter
+        )
         self._attacher = cleanup.enter_context(closing(attacher))
         context.cpus.listener = attacher.on_records
 

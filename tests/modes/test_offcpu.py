@@ -148,7 +148,7 @@ def test_running_time_that_the_sampler_misses(any_loader, waits):
     recorded = any_loader.record("--mode", "wall", "-F", "1", "--", waits, "brief")
     truth = measured(recorded.stdout)
     tids = [int(name.partition("-")[2]) for name in truth if name.startswith("running")]
-    # The kernel leaves out of a thread's clock what interrupts and a virtual machine's found_in take.
+    # The kernel leaves out of a thread's clock what interrupts and a virtual machine's host take.
     ratios = sorted(
         by_label(of_thread(recorded, tid), "state")["running"] / truth[f"running-{tid}"]
         for tid in tids

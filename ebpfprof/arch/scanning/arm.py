@@ -16,7 +16,8 @@ from ebpfprof.arch.scanning.scanner import (
     words_with_top,
 )
 
-_PC = 15
+_IP, _LR, _PC = 12, 14, 15
+_HINT_NOP = 0xE320F000
 _ALWAYS = 14
 _PC_AHEAD = 8
 _WITHOUT_CONDITION = 0x0FFFFFFF
@@ -153,13 +154,13 @@ class _Arm(InstructionScanner):
         jump = _transfer(0, word, 0)
         if jump and jump.flow is Flow.RETURN and not jump.sp_offset:
             return word & _WITHOUT_CONDITION in _RETURNS  # SP after other returns is unknown
-        return arm._can_probe(word)
+        return _can_probe(word)
 
     def always_fires(self, instruction: bytes) -> bool:
         return instruction[3] >> 4 >= _ALWAYS
 
     def preserves_arguments(self, instruction: bytes) -> bool:
-        return arm._preserves_arguments(word_of(instruction))
+        return _preserves_arguments(word_of(instruction))
 
     def can_test_condition(self, jump: Transfer) -> bool:
         return True
@@ -169,11 +170,6 @@ def scanner(word_size: int) -> InstructionScanner:
     return _Arm()
 
 
-#
-
-
-_IP, _LR, _PC = 12, 14, 15
-_HINT_NOP = 0xE320F000
 
 
 def _can_probe(word: int) -> bool:

@@ -88,8 +88,7 @@ class InstructionScanner(ABC):
         return True
 
     def preserves_arguments(self, instruction: bytes) -> bool:
-        """For an instruction that cannot be probed: whether it leaves SP and the arguments alone.
-        """
+        """For one that cannot be probed: whether it leaves SP and the arguments alone."""
         return False
 
     def can_test_condition(self, jump: Transfer) -> bool:

@@ -46,10 +46,6 @@ _HARMLESS = re.compile(
 )
 
 
-
-
-
-
 def is_taken(condition: int, flags: int) -> bool:
     """Whether the conditional jump with this code jumps. An odd code negates the one below."""
     carry, parity, zero, sign, overflow = (
@@ -195,10 +191,12 @@ class _X86(InstructionScanner):
         return self._padding.fullmatch(instruction) is not None
 
     def can_probe(self, instruction: bytes) -> bool:
-        return x86._can_probe(instruction, self._word_size)
+        if self._is_64_bit and _NOP_OF_FIVE_BYTES.match(instruction):
+            return False
+        return _UNPROBEABLE_BY_WORD_SIZE[self._word_size].match(instruction) is None
 
     def preserves_arguments(self, instruction: bytes) -> bool:
-        return x86._preserves_arguments(instruction)
+        return _HARMLESS.match(instruction) is not None
 
     def can_test_condition(self, jump: Transfer) -> bool:
         return jump.condition >= 0

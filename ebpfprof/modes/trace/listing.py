@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.launch import find_program, original_environment
 from ebpfprof.capture.targets import RunningProcesses
+from ebpfprof.capture.targets.command import find_program, original_environment
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs.stalls import StalledError

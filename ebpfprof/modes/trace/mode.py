@@ -4,6 +4,7 @@
 
 from typing import TYPE_CHECKING, Any, Final
 
+from ebpfprof.arch.scanning.x86 import is_taken
 from ebpfprof.events import Diagnostics, Exited, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.modes.stacks import LatestStacks
 from ebpfprof.modes.trace.calls import (
@@ -22,8 +23,7 @@ from ebpfprof.pipeline.mode import Mode, Units
 from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.profile.model import Function, Labels, Line, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as ProfileSample
-from ebpfprof.arch.scanning.x86 import is_taken
-from ebpfprof.uprobes.planning.sites import Exit, ExitKind
+from ebpfprof.uprobes.planning.sites import FunctionExit, ExitKind
 from ebpfprof.uprobes.planning.trace_tables import (
     PC,
     RETURN_ADDRESS,
@@ -126,7 +126,11 @@ class TraceMode(Mode):
         if copy is not None and exit_ is not None and _is_taken(exit_, point, copy, event):
             # The call at that SP may be long gone, and this exit another's.
             opened = pairing.open_at(event.tid, goroutine, sp)
-            if opened is not None and opened.calls[-1].copy is copy and not opened.calls[-1].left_at:
+            if (
+                opened is not None
+                and opened.calls[-1].copy is copy
+                and not opened.calls[-1].left_at
+            ):
                 self._leave(pairing, opened, point, exit_, event)
         if self._strings:
             self._strings.pop(event.tid, None)
@@ -149,7 +153,9 @@ class TraceMode(Mode):
             pairing.end(end, self._tables.losses_of(pid))
         return Diagnostics()
 
-    def profile_sample(self, stack: PackedStack, state: str, count: Count, labels: Labels) -> ProfileSample:
+    def profile_sample(
+        self, stack: PackedStack, state: str, count: Count, labels: Labels
+    ) -> ProfileSample:
         frames = stack.unpacked()
         # otherwise the frame is a marker for a missing stack
         found = frames[0] if frames[0].address else None
@@ -161,7 +167,9 @@ class TraceMode(Mode):
                 _inlined_leaf(function, found) if found and is_inlined else _leaf(function, found)
             )
             self._leaves[state, found] = leaf
-        return ProfileSample([leaf, *frames[found is not None :]], (count.samples, count.weight), labels)
+        return ProfileSample(
+            [leaf, *frames[found is not None :]], (count.samples, count.weight), labels
+        )
 
     def _time_of(self, time: i64) -> i64:
         while self._clock.advance(time):
@@ -205,7 +213,7 @@ class TraceMode(Mode):
         pairing: CallPairing,
         opened: OpenCalls,
         point: ProbePoint,
-        exit_: Exit,
+        exit_: FunctionExit,
         event: ProbeEvent,
     ) -> None:
         call = opened.calls[-1]
@@ -248,7 +256,7 @@ def _word(event: ProbeEvent, position: i64) -> i64:
     return read_i64_le(event.data, 8 * position)
 
 
-def _is_taken(exit_: Exit, point: ProbePoint, copy: FunctionCopy, event: ProbeEvent) -> bool:
+def _is_taken(exit_: FunctionExit, point: ProbePoint, copy: FunctionCopy, event: ProbeEvent) -> bool:
     if exit_.condition >= 0:
         return is_taken(exit_.condition, _word(event, point.exit_value))
     if exit_.operand:

@@ -20,6 +20,7 @@ from ebpfprof.uprobes.planning.trace_tables import TraceTables
 
 class ReturnCoverage:
     """Knows when each return address had a probe. During that time no return to it was missed."""
+
     def __init__(self, tables: TraceTables) -> None:
         self._tables = tables
         self._mappings: dict[int, dict[int, Mapped]] = {}  # by pid and start, the newest last
@@ -123,8 +124,7 @@ class CallPairing:
     def returning_to(
         self, tid: int, goroutine: int, sp: i64, address: i64, is_in_callee: bool
     ) -> OpenCalls | None:
-        """If this hit is the return of a tail callee, returns the stack of the call that it ends.
-        """
+        """If this hit ends a call's tail callee, returns the stack that the call is on."""
         opened = self._by_key.get(goroutine) if goroutine else self._by_sp.get(sp)
         if opened is None or not any(
             call.sp == sp and call.left_at and call.ends_at(address, is_in_callee)
@@ -201,7 +201,9 @@ class CallPairing:
         self._by_key[opened.key] = self._by_sp[call.sp] = opened
         if call.copy.is_inlined or call.copy.entry_only:
             self._close(
-                opened, call.start, CallEnding.INLINED if call.copy.is_inlined else CallEnding.UNTIMED
+                opened,
+                call.start,
+                CallEnding.INLINED if call.copy.is_inlined else CallEnding.UNTIMED,
             )
 
     def _end_open_calls(self, opened: OpenCalls, time: i64, losses: i64) -> None:
@@ -213,7 +215,9 @@ class CallPairing:
             else:
                 self._close(opened, max(time, opened.last_seen), CallEnding.OPEN)
 
-    def _is_tail_callee(self, opened: OpenCalls, top: TracedCall, call: TracedCall, address: i64) -> bool:
+    def _is_tail_callee(
+        self, opened: OpenCalls, top: TracedCall, call: TracedCall, address: i64
+    ) -> bool:
         """Whether a call at the same SP is a tail callee, rather than the caller's next one."""
         if top.has_jumped_to(call.copy, address):
             return True

@@ -49,12 +49,12 @@ class TraceTrigger(UprobeTrigger):
         self._tables.loss_counters = programs.shared("losses", LOSS_COUNTERS * LOSS_COUNTER_BYTES)
         self._unmatched = UnmatchedPatterns(planner, context.files)
         self._trap_ns: int | None = None
-        super().__init__(context, self._unmatched, "trace", probed_intervals=self._tables.probed_intervals)
+        super().__init__(
+            context, self._unmatched, "trace", probed_intervals=self._tables.probed_intervals
+        )
         if not self._links.is_multi:
             planner.limits = FOR_SINGLE_PROBES
         attacher, cleanup = self._attacher, context.cleanup
-        self._unmatched.stalled = attacher.gaps.stalled
-        self._tables.probed_intervals = attacher.returns.probed_intervals
         ring = cleanup.enter_context(
             closing(BpfRing(programs.maps["site_requests"], _REQUESTS_BYTES))
         )
@@ -108,7 +108,10 @@ class TraceTrigger(UprobeTrigger):
                 f"{total / hits / 1e3:.1f} us for each of {hits:,} hits."
             )
             lines = [cost_line, *lines]
-        misses = [f"Warning: {miss}." for miss in self._unmatched.explanations(self._attacher.gaps.stalled)]
+        misses = [
+            f"Warning: {miss}."
+            for miss in self._unmatched.explanations(self._attacher.gaps.stalled)
+        ]
         return Diagnostics([*lines, *misses], {**figures, "probe_cost": cost})
 
 

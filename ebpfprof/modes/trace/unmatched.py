@@ -28,7 +28,6 @@ class UnmatchedPatterns:
     """Wraps the planner, to see each file. `stalled` has the paths that could not be read."""
 
     def __init__(self, planner: CallPlanner, files: HostFiles) -> None:
-        self.stalled: dict[str, None] = {}  # the paths of files that could not be read
         self._planner = planner
         self._files = files
         self._may_load_more = False
@@ -47,7 +46,7 @@ class UnmatchedPatterns:
                 inner_pid = procfs.status_field(pid, "NSpid").split()[-1:] or [str(pid)]
                 self._perf_maps.append((root, f"/tmp/perf-{inner_pid[0]}.map"))
 
-    def check_start(self, may_gain_targets: bool) -> None:
+    def check_start(self, stalled: Collection[str], may_gain_targets: bool) -> None:
         """Raises ProfilerError if the trace cannot produce any result."""
         matches = self._planner.matches
         # A stalled file is not read again later.
@@ -69,9 +68,8 @@ class UnmatchedPatterns:
         return [
             *(f"cannot probe {f.name}: {f.refusal}; ebpfprof record samples it" for f in refused),
             *(self._explain(pattern, stalled) for pattern in planner.matches.unmatched),
-            *planner.matches.problems,
+            *planner.matches.faults,
         ]
-
 
     def _explain(self, pattern: FunctionPattern, stalled: Collection[str]) -> str:
         if paths := list(filter(pattern.admits, list(stalled))):

@@ -10,19 +10,18 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from struct import pack
 
-from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.capture.bpf import kernel_layout
 from ebpfprof.capture.bpf.kernel_layout import KERNEL_BTF
 from ebpfprof.capture.bpf.loaders import BpfSource
 from ebpfprof.capture.bpf.programs import BpfPrograms
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.capture.targets import AllProcesses
 from ebpfprof.capture.targets.cgroup import CgroupTarget
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.events import Diagnostics, ProbeEvent, Sample
 from ebpfprof.linux import bpf, perf, procfs
 from ebpfprof.linux.btf import Btf
-from ebpfprof.modes.waits import records
 from ebpfprof.modes.waits import records
 from ebpfprof.modes.waits.threads import (
     BlockedThreadSampler,
@@ -79,7 +78,7 @@ class WaitsTrigger(Trigger):
                 "switch_slots": (bpf.ARRAY, 4, programs.slot_bytes, programs.cpu_count),
             }
         )
-        self._programs = programs.load(_SOURCE, *sched_counts._sched_stat_offsets())
+        self._programs = programs.load(_SOURCE, *_sched_stat_offsets())
         self._thread_times_fd = programs.maps["thread_times"]
         self._moves_fd = programs.maps["moves"]
         control = memoryview(programs.shared("wait_control", records.WAIT_CONTROL.size))
@@ -89,7 +88,7 @@ class WaitsTrigger(Trigger):
         self._self_ipi = cleanup.enter_context(closing(SelfIpi(programs)))
         self._knows_io = bool(programs.layout.task_iowait_bit)
         if not self._knows_io:
-            trigger._calibrate_iowait(self._programs)
+            _calibrate_iowait(self._programs)
             flag = programs.shared("iowait_flag", records.IOWAIT_FLAG.size)
             self._knows_io = bool(records.IOWAIT_FLAG.unpack_from(flag)[1])
         self._route = kernel_layout.find_task_lookup_offsets(self._programs["inspect"])
@@ -267,7 +266,7 @@ def _calibrate_iowait(programs: dict[str, int]) -> None:
 
 
 def _sched_stat_offsets() -> list[int]:
-    """The offsets in a task of its switch counts, run time and run delay, as far as BTF has them."""
+    """The offsets of a task's switch counts, run time and run delay, as far as BTF has them."""
     found: list[int] = []
     with suppress(OSError, LookupError, struct.error):
         btf = Btf(Path(KERNEL_BTF).read_bytes())

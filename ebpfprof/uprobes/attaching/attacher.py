@@ -42,7 +42,9 @@ class ProbeAttacher:
     def __init__(
         self,
         files: ProbedFiles,
-        links: UprobeLinks, returns: ReturnProbes, host_files: HostFiles,
+        links: UprobeLinks,
+        returns: ReturnProbes,
+        host_files: HostFiles,
         targets: pid_filter.PidFilter,
     ) -> None:
         self.gaps = ProbeGaps()

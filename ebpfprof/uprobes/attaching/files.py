@@ -13,17 +13,17 @@ from ebpfprof.binary.tables import ElfTables
 from ebpfprof.capture.preflight import kernel_version
 from ebpfprof.events import OpenFile
 from ebpfprof.fs.stalls import StalledError
-from ebpfprof.linux.found_in import has_room_for_probes
-from ebpfprof.uprobes.attaching.links import Cookies
+from ebpfprof.linux.host import has_room_for_probes
 from ebpfprof.uprobes.planning.copied_code import moving_refusal
 from ebpfprof.uprobes.planning.functions import FileFunctions
-from ebpfprof.uprobes.planning.sites import Probe, ProbePlanner, oldest_kernel
+from ebpfprof.uprobes.planning.sites import Probe, ProbePlanner
 from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE, ProbeSpec
 
 MAX_SPECS = 4096
 
 _MAX_FILES_WITHOUT_PROBES = 4096
 
+Cookies = dict[int, int]  # by file offset
 _Version = tuple[int, ...]
 PlanReturn = Callable[[FileFunctions, int], Probe | None]
 
@@ -178,9 +178,9 @@ def functions_in(
 
 def refusal_in(functions: FileFunctions, settings: str) -> str:
     """Why the file cannot be probed at all; empty if it can."""
-    elf, found_in, arch = functions.tables.elf, host_arch(), functions.code.arch
-    if elf.machine not in dict(found_in.kernel.saved_registers):
-        return f"Linux on {found_in.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
+    elf, host, arch = functions.tables.elf, host_arch(), functions.code.arch
+    if elf.machine not in dict(host.kernel.saved_registers):
+        return f"Linux on {host.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
     if kernel_version() < (oldest := functions.code.scanner.oldest_kernel):
         return f"probes in {arch.name} code get Linux {oldest[0]}.{oldest[1]} or later"
     return moving_refusal(functions.path, settings)

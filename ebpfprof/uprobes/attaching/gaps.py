@@ -13,6 +13,7 @@ _MAX_LISTED = 100
 
 class ProbeGap(NamedTuple):
     """The field names are keys of `--stats`."""
+
     pid: int
     file: str
     after: str  # a "fork", a "load", a "pause", a "move" into the target, or an "exit"

@@ -15,10 +15,9 @@ from ebpfprof.capture.bpf.loaders import BpfSource
 from ebpfprof.capture.bpf.programs import BpfPrograms
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import bpf, perf, procfs
-from ebpfprof.linux.found_in import has_room_for_probes
-from ebpfprof.uprobes.attaching.files import ProbedFile
+from ebpfprof.linux.host import has_room_for_probes
+from ebpfprof.uprobes.attaching.files import Cookies, ProbedFile
 
-Cookies = dict[int, int]  # by file offset
 
 MAX_LINKED_PROBES = 200_000  # in one file
 MAX_SINGLE_PROBES = 4_000  # in all; removing each takes the kernel a tenth of a second
@@ -184,6 +183,7 @@ TOO_MANY_REMEDY = "choose fewer functions or processes"
 
 class Attachment(NamedTuple):
     """One file's probes in one process, or why they are not attached."""
+
     descriptors: list[int]
     since: int
     failure: str = ""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.sites import (
-    Exit,
+    FunctionExit,
     ExitKind,
     Probe,
     ProbePlan,
@@ -36,7 +36,6 @@ _RETURNING_THEIR_ARGUMENT = ("memset", "memcpy", "memmove")
 
 
 class _ArgumentPositions(NamedTuple):
-
     size: int
     items: int | None = None
     old_block: int | None = None
@@ -142,7 +141,11 @@ class _FilePlan:
             names = {exit_.target_name, *(callee.aliases if callee else ())}
             # calloc ends in a jump to memset
             returns_argument = not names.isdisjoint(_RETURNING_THEIR_ARGUMENT)
-            callee_exits = None if returns_argument or len(seen) > _MAX_EXITS else self._callee_exits(exit_, callee)
+            callee_exits = (
+                None
+                if returns_argument or len(seen) > _MAX_EXITS
+                else self._callee_exits(exit_, callee)
+            )
             if callee_exits is not None:
                 waiting += callee_exits
             elif exit_.condition >= 0:
@@ -151,7 +154,7 @@ class _FilePlan:
                 probes[exit_.address] = Probe(0, _exit_spec(self._arch, exit_, returns_argument))
         return probes
 
-    def _callee(self, exit_: Exit) -> ElfFunction | None:
+    def _callee(self, exit_: FunctionExit) -> ElfFunction | None:
         if exit_.target:
             return self._functions.covering(exit_.target)
         # A library calls its own exported functions through its PLT.
@@ -159,7 +162,7 @@ class _FilePlan:
         own = self._functions.named([name]).get(name, []) if name else []
         return own[0] if len(own) == 1 else None
 
-    def _callee_exits(self, exit_: Exit, callee: ElfFunction | None) -> Sequence[Exit] | None:
+    def _callee_exits(self, exit_: FunctionExit, callee: ElfFunction | None) -> Sequence[FunctionExit] | None:
         if callee is None:
             return exits_by_flow(exit_.target, self._functions) if exit_.target else None
         sites = probe_sites_of(callee, self._functions)
@@ -175,19 +178,43 @@ def _entry_spec(arch: Arch, symbol: str, has_exit_probes: bool) -> ProbeSpec:
     caller, none, one = return_address(arch), constant(0), constant(1)
     if symbol == "mremap":  # the kind of mapping is unknown, and is rarely a file
         anything = constant(-1)
-        fetch_args = (caller, argument_or(2), one, argument_or(0), argument_or(1), anything, anything, none)
+        fetch_args = (
+            caller,
+            argument_or(2),
+            one,
+            argument_or(0),
+            argument_or(1),
+            anything,
+            anything,
+            none,
+        )
         return ProbeSpec(ProbeAction.MAP_MEMORY, fetch_args)
     if symbol in _MAPPERS:
-        fetch_args = (caller, argument_or(1), one, none, none, argument_or(2), argument_or(3), argument_or(0))
+        fetch_args = (
+            caller,
+            argument_or(1),
+            one,
+            none,
+            none,
+            argument_or(2),
+            argument_or(3),
+            argument_or(0),
+        )
         return ProbeSpec(ProbeAction.MAP_MEMORY, fetch_args)
     size, items, old_block, result_address = _ALLOCATORS[symbol]
     return ProbeSpec(
         ProbeAction.ALLOCATE if has_exit_probes else ProbeAction.ALLOCATE_ENTRY_ONLY,
-        (caller, argument_or(size), argument_or(items, 1), argument_or(old_block), argument_or(result_address)),
+        (
+            caller,
+            argument_or(size),
+            argument_or(items, 1),
+            argument_or(old_block),
+            argument_or(result_address),
+        ),
     )
 
 
-def _exit_spec(arch: Arch, exit_: Exit, returns_its_argument: bool) -> ProbeSpec:
+def _exit_spec(arch: Arch, exit_: FunctionExit, returns_its_argument: bool) -> ProbeSpec:
     if exit_.kind is ExitKind.RETURN:
         return ProbeSpec(ProbeAction.RETURN, (FetchArg(arch.calling.result),), exit_.sp_offset)
     if returns_its_argument:

@@ -18,6 +18,7 @@ class UncertainCodeError(Exception):
 
 class FunctionBody:
     """A function's instructions, including those of its cold parts."""
+
     def __init__(self, code: FileCode, start: int) -> None:
         self._code = code
         self.start = start
@@ -149,6 +150,7 @@ _MAX_PEEKED_BYTES = 4096
 
 class ColdPartFinder:
     """Adds to a body the rarely run parts that the compiler has moved out of it."""
+
     def __init__(self, body: FunctionBody, index: FunctionSymbols, code: FileCode) -> None:
         self._body = body
         self._index = index
@@ -243,7 +245,9 @@ def find_entry(start: int, body: FunctionBody, code: FileCode) -> int | None:
             return address
         if can_probe and fallback is None:
             fallback = address
-        if not is_padding and (fallback is not None or not scanner.preserves_arguments(instruction)):
+        if not is_padding and (
+            fallback is not None or not scanner.preserves_arguments(instruction)
+        ):
             break
         address += len(instruction)
     return fallback

@@ -12,10 +12,10 @@ from ebpfprof.uprobes.planning.dwarf.parameters import TypeKind
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.inner_sites import (
     EnclosingFunctions,
+    callee_returns,
     caller_at,
     inlined_entry,
     return_sites,
-    callee_returns,
 )
 from ebpfprof.uprobes.planning.matches import Chooser, FunctionMatch, FunctionMatcher
 from ebpfprof.uprobes.planning.patterns import (
@@ -150,8 +150,7 @@ class _FilePlan:
         return {point.address: self._probe(point, _action_at(point)) for point in points}
 
     def return_probes(self) -> dict[int, Probe]:
-        """Return sites are hit about once per traced call. A tail callee's exits may be far hotter.
-        """
+        """Return sites come first, since a tail callee's exits may be far hotter."""
         planner = self._planner
         callees = [f for copy, (f, _) in self._entered.items() if copy.has_tail_calls]
         planner.with_tail_calls |= {name for f in callees if f.is_global for name in f.aliases}
@@ -237,13 +236,17 @@ class _FilePlan:
         return ""
 
     def _add_inlined_entry(
-        self, traced: TracedFunction, instance: FunctionInstance, at: int, enclosing: EnclosingFunctions
+        self,
+        traced: TracedFunction,
+        instance: FunctionInstance,
+        at: int,
+        enclosing: EnclosingFunctions,
     ) -> bool:
         traced.inlined += 1
         traced.may_lack_repeats |= not instance.has_entry
-        if (found_in := enclosing.around(at)) is None:
+        if (around := enclosing.around(at)) is None:
             return False
-        function, body = found_in
+        function, body = around
         address = inlined_entry(at, instance, body, self._functions.code)
         if address is None:
             return False

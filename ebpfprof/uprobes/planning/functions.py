@@ -15,7 +15,8 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.symbols import Symbol, Symbols, alias_rank, own_symbols
 from ebpfprof.binary.tables import ElfTables
-from ebpfprof.runtimes.go.pclntab import GoTable, go_table, is_go_program
+from ebpfprof.runtimes.go.pclntab import GoTable, go_table
+from ebpfprof.runtimes.registry import is_go_program
 from ebpfprof.symbolize.demangle import demangle_all
 from ebpfprof.symbolize.symbol_names import source_file_of
 from ebpfprof.uprobes.planning.code import FileCode
@@ -71,6 +72,7 @@ def from_go_table(table: GoTable, parse_budget: ParseBudget) -> list[FunctionSym
 
 class FunctionSymbols:
     """A file's function symbols by address, from any of its symbol tables."""
+
     def __init__(self, tables: ElfTables, aliases: Iterable[FunctionSymbol]) -> None:
         self._tables = tables
         self.aliases = [alias for alias in aliases if not _NOT_FUNCTIONS.fullmatch(alias.name)]
@@ -120,9 +122,7 @@ _MAX_RESOLVER_BYTES = 4096
 _MAX_HELPERS = 8
 
 
-def implementations(
-    resolver: CodeRange, index: FunctionSymbols, code: FileCode
-) -> list[CodeRange]:
+def implementations(resolver: CodeRange, index: FunctionSymbols, code: FileCode) -> list[CodeRange]:
     """The functions whose addresses an ifunc's resolver computes, or else its callees do."""
     if any(alias.is_thumb for alias in resolver.aliases):
         return []
@@ -210,7 +210,9 @@ class FileFunctions:
             return "." in alias.name and any(wanted.match(uncloned_name(name)) for name in names)
 
         candidates = self._choose(self.index, is_wanted)
-        self._demangle([alias.name for candidate in candidates for alias in candidate.extent.aliases])
+        self._demangle(
+            [alias.name for candidate in candidates for alias in candidate.extent.aliases]
+        )
         return [self._function(candidate) for candidate in candidates]
 
     def named(self, symbols: Collection[str]) -> dict[str, list[ElfFunction]]:

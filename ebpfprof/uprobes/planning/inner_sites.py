@@ -13,7 +13,7 @@ from ebpfprof.uprobes.planning.body import FunctionBody, UncertainCodeError, can
 from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.dwarf.inlining import FunctionInstance
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
-from ebpfprof.uprobes.planning.sites import Exit, ExitKind, probe_sites_of, refusal_of
+from ebpfprof.uprobes.planning.sites import FunctionExit, ExitKind, probe_sites_of, refusal_of
 
 
 class EnclosingFunctions:
@@ -60,9 +60,9 @@ def caller_at(
     address: int, enclosing: EnclosingFunctions, functions: FileFunctions
 ) -> ElfFunction | None:
     """The function that contains a return address, if a probe can go there."""
-    if (found_in := enclosing.around(address)) is None:
+    if (around := enclosing.around(address)) is None:
         return None
-    function, body = found_in
+    function, body = around
     follows_call = any(each.end == address and each.flow is Flow.CALL for each in body.transfers)
     return function if follows_call and can_probe_at(address, body, functions.code) else None
 
@@ -87,9 +87,9 @@ def return_sites(
         branches = [address for each in by_callee for address in each][: limit - len(sites)]
         targets, slots = set(), set()
         for address in sorted(branches):
-            if (found_in := enclosing.around(address)) is None:
+            if (around := enclosing.around(address)) is None:
                 continue
-            function, body = found_in
+            function, body = around
             transfer = body.next_transfer(address)
             if transfer and transfer.flow is Flow.CALL:
                 if caller := caller_at(transfer.end, enclosing, functions):
@@ -103,7 +103,9 @@ def return_sites(
     return sites, unreached
 
 
-def callee_returns(start: int, enclosing: EnclosingFunctions, functions: FileFunctions) -> list[Exit]:
+def callee_returns(
+    start: int, enclosing: EnclosingFunctions, functions: FileFunctions
+) -> list[FunctionExit]:
     """The returns of a tail callee. Empty unless probes on them would see every call end."""
     callee = functions.covering(start)
     if callee is None or callee.start != start or callee.is_go:
@@ -164,7 +166,9 @@ def inlined_entry(
         runs_into_copy = any(start <= last and address < end for start, end in ranges)
         if not runs_into_copy or _heads_own_loop(address, ranges, body):
             return None
-    return next((at for at in _basic_block(address, last, body) if can_probe_at(at, body, code)), None)
+    return next(
+        (at for at in _basic_block(address, last, body) if can_probe_at(at, body, code)), None
+    )
 
 
 def _basic_block(address: int, last: int, body: FunctionBody) -> Iterator[int]:

@@ -71,7 +71,9 @@ class ArgumentLocator:
             return 0 if self._prototype.is_c else 1
         return max(words, 1)
 
-    def _arguments_of(self, parameter: Parameter, words: int, position: int | None) -> list[Argument]:
+    def _arguments_of(
+        self, parameter: Parameter, words: int, position: int | None
+    ) -> list[Argument]:
         size, word_size = parameter.type.size, self._arch.word_size
         unknown = Argument(size=size if size < word_size else 0, is_signed=parameter.type.is_signed)
         if words == 0 or size > 2 * word_size:

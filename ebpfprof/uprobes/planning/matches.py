@@ -39,14 +39,16 @@ class FunctionMatcher:
         self, patterns: Sequence[FunctionPattern], with_parameters: bool, choose: Chooser | None
     ) -> None:
         self.unmatched = list(patterns)
-        self.problems: list[str] = []  # which make counts too low
+        self.faults: list[str] = []  # which make counts too low
         self._with_parameters = with_parameters
         self._patterns = patterns
         self._choose = choose
         self._paths: dict[str, None] = {}
         # kept for suggestions while any pattern is unmatched
         self._searched: list[FileFunctions] = []
-        self._similar: dict[FunctionPattern, list[str]] | None = None  # from the first explanation on
+        self._similar: dict[FunctionPattern, list[str]] | None = (
+            None  # from the first explanation on
+        )
 
     def find_in(self, functions: FileFunctions) -> list[FunctionMatch]:
         if self.unmatched:
@@ -64,7 +66,7 @@ class FunctionMatcher:
         if len(globs) > len(patterns):
             found = self._chosen(found, patterns, functions.path)
         if info.fault:
-            self.problems.append(f"inlined calls in {functions.path} are missing: {info.fault}")
+            self.faults.append(f"inlined calls in {functions.path} are missing: {info.fault}")
         names = [name for match in found for name in match.names]
         self.unmatched = [
             pattern
@@ -91,7 +93,9 @@ class FunctionMatcher:
             near = _nearest(pattern.library, files)
             return f"no loaded file is called {pattern.library}; the nearest are {near}"
         near = _nearest(pattern.glob, names)
-        remedy = f"near names: {near}" if near else "try --list --func '*', or install its debug file"
+        remedy = (
+            f"near names: {near}" if near else "try --list --func '*', or install its debug file"
+        )
         return f"no function matches {pattern.text}; {remedy}"
 
     def _chosen(
@@ -108,11 +112,15 @@ class FunctionMatcher:
         globs = Globs([pattern.glob for pattern in patterns])
         return [match for match in found if any(map(globs.match, match.names))]
 
-    def _collect_similar_names(self, searched: list[FileFunctions]) -> dict[FunctionPattern, list[str]]:
+    def _collect_similar_names(
+        self, searched: list[FileFunctions]
+    ) -> dict[FunctionPattern, list[str]]:
         near = self._similar = self._similar or {}
         for pattern, functions in product(self.unmatched, searched):
             if pattern.admits(functions.path):
-                near.setdefault(pattern, []).extend(functions.similar_names(pattern.glob, _MAX_SUGGESTIONS))
+                near.setdefault(pattern, []).extend(
+                    functions.similar_names(pattern.glob, _MAX_SUGGESTIONS)
+                )
         return near
 
 

@@ -40,7 +40,9 @@ class Globs:
 
     def may_match_demangled(self, symbol: str) -> bool:
         """A quick test that avoids demangling most symbols of a large program."""
-        return symbol.startswith(("_Z", "_R")) and self._any_required_word.search(symbol) is not None
+        return (
+            symbol.startswith(("_Z", "_R")) and self._any_required_word.search(symbol) is not None
+        )
 
 
 def _expression(glob: str) -> str:
@@ -163,6 +165,7 @@ _MAX_GO_REGISTERS = 7  # what a spec has room for, besides its other values
 
 class Signature(NamedTuple):
     """The types of a function's arguments or result, as given by the user."""
+
     glob: str
     types: tuple[str, ...]
 

@@ -14,10 +14,6 @@ from ebpfprof.uprobes.specs import EVENT_FREES_MISSED as EVENT_FREES_MISSED  # F
 from ebpfprof.uprobes.specs import ALLOC_WITH_STACK as ALLOC_WITH_STACK  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.specs import ALLOC_IS_MAPPING as ALLOC_IS_MAPPING  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.specs import ALLOC_RESIZES_OLDER as ALLOC_RESIZES_OLDER  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.specs import _HEAD as _HEAD  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.specs import _OPERAND as _OPERAND  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.specs import _NO_REGISTER as _NO_REGISTER  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.specs import _OLD_BLOCK as _OLD_BLOCK  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.specs import SPEC_BYTES as SPEC_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.specs import SPEC_STRIDE as SPEC_STRIDE  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.specs import ProbeAction as ProbeAction  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -1,8 +1,6 @@
 # FORWARD MODULE ebpfprof.uprobes.planning.patterns
 from ebpfprof.uprobes.planning.patterns import VALUE_TYPES as VALUE_TYPES  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.patterns import MAX_ARGUMENTS as MAX_ARGUMENTS  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.patterns import _SYNONYMS as _SYNONYMS  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.patterns import _MAX_GO_REGISTERS as _MAX_GO_REGISTERS  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.patterns import Signature as Signature  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.patterns import Argument as Argument  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.patterns import parse_signature as parse_signature  # FORWARD  # noqa  # fmt: skip  # isort: skip

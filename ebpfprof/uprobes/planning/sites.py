@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol
 from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.arch.scanning.scanner import JumpOperand, Transfer
-from ebpfprof.arch.scanning.x86 import is_taken
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.uprobes.planning.body import (
     ColdPartFinder,
@@ -35,6 +34,7 @@ class ExitKind(Enum):
 
 class FunctionExit(NamedTuple):
     """An instruction by which control leaves a function, or returns to its entry probe."""
+
     address: int
     kind: ExitKind
     sp_offset: int = 0  # added to SP before the instruction, it gives SP at the entry
@@ -110,7 +110,10 @@ class ExitFinder:
         if callee and callee.start != target:
             raise UncertainCodeError("it jumps into the middle of another function")
         frames, address = self._code.frames, plain.address
-        if frames.has_frame_by_cfi(address) and frames.has_frame(address, self._returns) is not False:
+        if (
+            frames.has_frame_by_cfi(address)
+            and frames.has_frame(address, self._returns) is not False
+        ):
             raise UncertainCodeError("it jumps away with its frame still up")
         if stub:
             return self._through_stub(stub, plain)
@@ -124,13 +127,12 @@ class ExitFinder:
         destination = None if is_variable else self._code.plt_target_of(stub)
         if destination is None or destination.name:
             return plain._replace(target_name=destination.name if destination else "")
-        callee = self._index.starting_at(destination.resolver & ~self._code.arch.instruction_set_mask)
+        callee = self._index.starting_at(
+            destination.resolver & ~self._code.arch.instruction_set_mask
+        )
         aliases = callee.aliases if callee else ()
         ifuncs = [alias for alias in aliases if alias.is_ifunc]
         return plain._replace(target_name=(ifuncs or aliases)[0].name) if aliases else plain
-
-
-
 
 
 class ProbeSites(NamedTuple):
@@ -157,7 +159,7 @@ def probe_sites_of(function: ElfFunction, functions: FileFunctions) -> ProbeSite
     except (UncertainCodeError, BadFileError) as error:
         entry_only = str(error)
     if not body.instructions:
-        body.add_opening()
+        body.add_first_instruction()
     opening = after_stack_check(body) if function.is_go else start
     entry = find_entry(opening, body, code)
     if entry is None:
@@ -174,8 +176,6 @@ def probe_sites_of(function: ElfFunction, functions: FileFunctions) -> ProbeSite
     except (UncertainCodeError, BadFileError) as error:
         return ProbeSites(entry, (), parts, str(error))
     return ProbeSites(entry, tuple(exits), tuple(body.parts))
-
-
 
 
 def refusal_of(function: ElfFunction, functions: FileFunctions) -> str:

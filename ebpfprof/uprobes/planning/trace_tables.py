@@ -7,7 +7,7 @@ from typing import Final
 
 from ebpfprof.binary.elf import Elf
 from ebpfprof.profile.model import Function
-from ebpfprof.uprobes.planning.sites import Exit, ProbeSites
+from ebpfprof.uprobes.planning.sites import FunctionExit, ProbeSites
 
 PC: Final = 0  # every hit's first value
 RETURN_ADDRESS: Final = 1  # the second, at the entry of a function that has tail calls
@@ -81,7 +81,7 @@ class ProbePoint:
         self.call_bytes = call_bytes  # the size of what a call pushes
         self.copy: FunctionCopy | None = None  # whose entry or exit it is
         self.is_entry = False
-        self.exit: Exit | None = None  # with no copy, a return of a tail callee
+        self.exit: FunctionExit | None = None  # with no copy, a return of a tail callee
         self.callee_returns: list[int] = []  # of the tail call here, if they get probes
         self.inlined: list[FunctionCopy] = []  # that begin here
         self.is_unwinder = False

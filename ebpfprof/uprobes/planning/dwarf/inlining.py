@@ -240,7 +240,7 @@ class _InstanceSearch:
                 by_source.setdefault(copy.source, []).append(copy)
         if not by_source:
             return
-        from ebpfprof.uprobes.planning.dwarf.markers import InlineMarkers as InlineMarkers  # noqa: PLC0415 - pyelftools is slow
+        from ebpfprof.uprobes.planning.dwarf.markers import InlineMarkers  # noqa: PLC0415 - pyelftools is slow
 
         markers = InlineMarkers(unit)
         for source, alike in by_source.items():
