@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Which blocks, sampled or not, were allocated during the recording. When any other block is
- * resized, its new size is no growth. A region that is evicted makes its blocks count as older.
+ * Which blocks, sampled or not, were allocated during the recording ("fresh"). The old size of any
+ * other block is unknown, so resizing it does not count as growth. Blocks in an evicted region
+ * count as older.
  */
 #pragma once
 
@@ -35,8 +36,8 @@ INLINE u8 *fresh_byte(u32 pid, u64 address, int may_add)
 }
 
 /*
- * Returns whether it was fresh before. If every block is sampled, Python knows that by itself.
- * Linux 5.10 has no atomic OR, but threads can collide only over blocks within 128 bytes.
+ * Returns whether the block was fresh. If every block is sampled, Python knows this anyway. Linux
+ * 5.10 has no atomic OR, but threads race only on blocks within the same 128 bytes.
  */
 INLINE int set_fresh(u32 pid, u64 address, int is_fresh)
 {

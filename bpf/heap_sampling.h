@@ -18,9 +18,9 @@ INLINE u32 choose_byte(void)
 }
 
 /*
- * The bytes that an allocation stands for, or 0. What a call site allocates is cut into runs
- * of MEAN_BYTES, and one byte of each run is chosen at random. So all bytes have the same
- * chance, and yet a site's total is right to within a run.
+ * The weight of an allocation in bytes, or 0 if it is not sampled. This is stratified sampling:
+ * each call site's bytes are split into runs of MEAN_BYTES, and one random byte of each run is
+ * chosen. All bytes have the same chance, and a site's total is off by at most one run.
  */
 INLINE u64 sampled_bytes(u64 size, u64 site)
 {

@@ -24,7 +24,7 @@ INLINE u32 blocked_state(u64 task)
 	return flag && u32_at(task + flag->offset) & flag->mask ? IO : SLEEPING;
 }
 
-/* In a thread that has the marker for its personality. */
+/* Runs in a thread whose personality is the marker. */
 INLINE int locate_flags(struct iowait_flag *flag, u64 task)
 {
 	for (u32 offset = 0; offset < MAX_PERSONALITY_OFFSET; offset += 4) {
@@ -36,7 +36,7 @@ INLINE int locate_flags(struct iowait_flag *flag, u64 task)
 	return 0;
 }
 
-/* Inside an exec, which has to be that of a child of such a thread. */
+/* Runs inside an exec by a child of that thread, when in_execve is set. */
 INLINE void locate_iowait(struct iowait_flag *flag, u64 task)
 {
 	u32 personality = u32_at(task + flag->offset - 8);

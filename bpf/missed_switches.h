@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
  * A thread's wake-up and switch-in are reported while another task is current, and some kernels
- * leave out the events of certain tasks. The scheduler's own counts show what was missed.
+ * omit the events of certain tasks. The scheduler's own counts show what was missed.
  */
 #pragma once
 
@@ -25,10 +25,10 @@ INLINE void read_sched_counts(struct sched_counts *counts, u64 task)
 }
 
 /* Without the counts, a thread that has yielded looks the same. */
-INLINE int has_missed_wakeup(const struct timesheet *sheet)
+INLINE int has_missed_wakeup(const struct thread_times *thread)
 {
-	return (TASK_RUN_DELAY || (TASK_SWITCHES && !sheet->is_adopted)) &&
-	       sheet->state >= SLEEPING && !sheet->woken;
+	return (TASK_RUN_DELAY || (TASK_SWITCHES && !thread->is_adopted)) &&
+	       thread->state >= SLEEPING && !thread->woken;
 }
 
 INLINE u64 earlier_by(u64 time, u64 length, u64 earliest)
@@ -37,41 +37,42 @@ INLINE u64 earlier_by(u64 time, u64 length, u64 earliest)
 }
 
 /* When the thread got the CPU. Without its run time, this is an estimate. */
-INLINE u64 time_of_switch_in(const struct timesheet *sheet, const struct sched_counts *counts,
+INLINE u64 time_of_switch_in(const struct thread_times *thread, const struct sched_counts *counts,
 			     u64 now)
 {
 	if (TASK_SWITCHES)
-		return earlier_by(now, counts->run_time - sheet->counts.run_time, sheet->since);
-	if (sheet->woken)
-		return sheet->woken;
-	return sheet->is_adopted ? sheet->since : now;
+		return earlier_by(now, counts->run_time - thread->counts.run_time, thread->since);
+	if (thread->woken)
+		return thread->woken;
+	return thread->is_adopted ? thread->since : now;
 }
 
 /*
- * Brings up to date the timesheet of a thread that is on a CPU. `is_leaving` is 1 if `counts`
- * include a switch-out that is under way. Returns whether this has ended one wait, and no more.
+ * Repairs the times of a thread that is on a CPU. `is_leaving` is 1 if `counts` include a
+ * switch-out that is under way. Returns whether exactly one wait has ended.
  */
-INLINE int catch_up(struct timesheet *sheet, struct period *period, u64 now,
-		    const struct sched_counts *counts, u32 is_leaving, struct wait *wait)
+INLINE int repair_times(struct thread_times *thread, struct wait_control *control, u64 now,
+			const struct sched_counts *counts, u32 is_leaving, struct wait *wait)
 {
-	u32 unseen = TASK_SWITCHES ? counts->switches - sheet->counts.switches - is_leaving : 0;
-	int was_off_cpu = sheet->state != RUNNING;
+	u32 unseen = TASK_SWITCHES ? counts->switches - thread->counts.switches - is_leaving : 0;
+	int was_off_cpu = thread->state != RUNNING;
 
 	if (!was_off_cpu && !unseen)
 		return 0;
-	if (!sheet->is_adopted && now > period->start && now < period->end) {
+	if (!thread->is_adopted && now > control->start && now < control->end) {
 		if (TASK_SWITCHES)
-			period->repaired++;
+			control->repaired++;
 		else
 			count_lost_event();
 	}
 
-	u64 arrived = time_of_switch_in(sheet, counts, now);
+	u64 arrived = time_of_switch_in(thread, counts, now);
 
-	if (unseen || sheet->woken < sheet->since || sheet->woken > arrived)
-		sheet->woken = earlier_by(arrived, counts->run_delay - sheet->counts.run_delay, sheet->since);
-	end_wait(sheet, period, arrived, wait);
+	if (unseen || thread->woken < thread->since || thread->woken > arrived)
+		thread->woken = earlier_by(arrived, counts->run_delay - thread->counts.run_delay,
+					   thread->since);
+	end_wait(thread, control, arrived, wait);
 	if (unseen) /* the stack is that of the first wait alone */
-		sheet->sampled = 0;
+		thread->sampled = 0;
 	return !unseen;
 }

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "common.h"
-#include "recipes.h"
+#include "probe_specs.h"
 
-MAP(probing);
-MAP(recipes);
+MAP(probe_state);
+MAP(probe_specs);
 MAP(cookies);
 MAP(probe_slots);
 MAP(free_slots);
@@ -18,7 +18,7 @@ INLINE struct slot *slot_at(u32 number)
 
 #define HAS_COOKIES settings.own[0]
 
-#define PAUSED 2 /* in `probing`, which is 0 for off and 1 for on */
+#define PAUSED 2 /* in `probe_state`, which is 0 for off and 1 for on */
 
 #define MAX_WAIT_NS 50000
 #define MAX_WAIT_STEPS 2048
@@ -26,29 +26,29 @@ INLINE struct slot *slot_at(u32 number)
 struct hit {
 	void *ctx;
 	const struct state *state;
-	const struct recipe *recipe;
+	const struct probe_spec *spec;
 	u32 number; /* of the probe, for Python */
 	u32 pid;
 	u32 is_paused;
 };
 
-/* Where probes cannot be attached with a cookie, a stub has left it in a map. */
+/* Without BPF cookies, the probe's stub has stored the cookie in a map. */
 INLINE u64 cookie_of(void *ctx)
 {
 	if (HAS_COOKIES)
 		return attach_cookie(ctx);
 
 	u64 thread = current_pid_and_tgid();
-	u64 *left = map_lookup(MAP_REF(cookies), &thread);
+	u64 *stored = map_lookup(MAP_REF(cookies), &thread);
 
-	return left ? *left : -1;
+	return stored ? *stored : -1;
 }
 
-/* False unless a target has hit it, during the recording. */
-INLINE int identify(struct hit *hit, void *ctx)
+/* Fills in `hit`. Returns false unless a target has hit the probe during the recording. */
+INLINE int read_hit(struct hit *hit, void *ctx)
 {
 	u32 only = 0;
-	u32 *is_on = map_lookup(MAP_REF(probing), &only);
+	u32 *is_on = map_lookup(MAP_REF(probe_state), &only);
 	const struct state *state = get_state();
 
 	if (!is_on || !*is_on || !state)
@@ -59,54 +59,54 @@ INLINE int identify(struct hit *hit, void *ctx)
 
 	u64 cookie = cookie_of(ctx);
 	u32 index = cookie;
-	const struct recipe *recipe = map_lookup(MAP_REF(recipes), &index);
+	const struct probe_spec *spec = map_lookup(MAP_REF(probe_specs), &index);
 
-	if (!recipe)
+	if (!spec)
 		return 0;
 	hit->ctx = ctx;
 	hit->is_paused = *is_on == PAUSED;
 	hit->state = state;
-	hit->recipe = recipe;
+	hit->spec = spec;
 	hit->number = cookie >> 32;
 	return 1;
 }
 
 INLINE u64 word_mask(const struct hit *hit)
 {
-	return -1ULL >> (64 - 8 * hit->recipe->word_size);
+	return -1ULL >> (64 - 8 * hit->spec->word_size);
 }
 
 INLINE u64 user_word(const struct hit *hit, u64 address)
 {
 	u64 word = 0;
 
-	read_user(&word, ((hit->recipe->word_size - 1) & 7) + 1, address);
+	read_user(&word, ((hit->spec->word_size - 1) & 7) + 1, address);
 	return word;
 }
 
-INLINE u64 evaluate(const struct hit *hit, const struct operand *operand)
+INLINE u64 fetch(const struct hit *hit, const struct fetch_arg *arg)
 {
-	u64 value = (long long)operand->displacement;
+	u64 value = (long long)arg->displacement;
 
-	if (operand->base != NO_REGISTER)
-		value += word_at((u64)hit->ctx + operand->base);
-	if (operand->index != NO_REGISTER)
-		value += word_at((u64)hit->ctx + operand->index) * operand->scale;
+	if (arg->base != NO_REGISTER)
+		value += word_at((u64)hit->ctx + arg->base);
+	if (arg->index != NO_REGISTER)
+		value += word_at((u64)hit->ctx + arg->index) * arg->scale;
 	value &= word_mask(hit);
-	return operand->is_memory ? user_word(hit, value) : value;
+	return arg->is_memory ? user_word(hit, value) : value;
 }
 
-INLINE void begin_note(struct probe_event *note, const struct hit *hit, u32 kind)
+INLINE void init_event(struct probe_event *event, const struct hit *hit, u32 kind)
 {
-	note->time = monotonic_ns();
-	note->value = note->token = note->detail = 0;
-	note->pid = hit->pid;
-	note->tid = thread_id(hit->state, current_task());
-	note->kind = kind;
+	event->time = monotonic_ns();
+	event->value = event->token = event->detail = 0;
+	event->pid = hit->pid;
+	event->tid = thread_id(hit->state, current_task());
+	event->kind = kind;
 }
 
-/* A target can hit probes faster than Python unwinds. Slowing it beats losing its events. */
-INLINE void let_python_catch_up(void)
+/* A target can hit probes faster than Python unwinds. It is slowed rather than losing events. */
+INLINE void throttle(void)
 {
 	if (unread_bytes() < settings.ring_bytes / 2)
 		return;
@@ -119,14 +119,14 @@ INLINE void let_python_catch_up(void)
 }
 
 /*
- * Returns whether a sample was sent. The last quarter of the ring is for notes. A probe's
- * program can be preempted by another on the same CPU, so slots are borrowed.
+ * Returns whether a sample was sent. The last quarter of the ring is kept for probe events. Uprobe
+ * programs can be preempted, so slots come from a free list, not one per CPU.
  */
 INLINE int capture_caller(const struct hit *hit)
 {
 	u32 index = 0;
 
-	let_python_catch_up();
+	throttle();
 	if (unread_bytes() > settings.ring_bytes / 4 * 3 || map_pop(MAP_REF(free_slots), &index))
 		return 0;
 

@@ -19,7 +19,7 @@ struct site_key {
 	u64 address;
 };
 
-/* Threads can race on one. That only moves a request. */
+/* Threads can race on these counts, which only makes a request earlier or later. */
 struct return_site {
 	u64 calls;
 	u64 next_request; /* at this many calls */
@@ -71,7 +71,7 @@ INLINE void count_return(const struct hit *hit, u64 address)
 {
 	struct return_site *site = site_at(hit, address);
 
-	/* It asks again now and then, since the ring may have been full. */
+	/* The request is repeated, since the ring may have been full. */
 	if (site && --site->hits_left < 0 && (~site->hits_left & (SPARE_HITS - 1)) == 0)
 		send_request(hit, 0);
 }

@@ -2,78 +2,79 @@
 /* Follows the targets' threads on and off the CPUs. docs/methods.md gives the method. */
 #include "common.h"
 #include "waits.h"
-#include "timesheets.h"
+#include "thread_times.h"
 #include "missed_switches.h"
 #include "iowait.h"
 #include "wait_stacks.h"
-#include "sleepers.h"
+#include "blocked_threads.h"
 
 MAP(moves);
 
 /* 32-bit kernels extend a task's address with its sign in one place, and with zeros in another. */
 #define TASK(address) ((u64)(kernel_word)(address))
 
-/* Sends the wait if it has its stack. Returns whether it is to get one now. */
-INLINE int wants_stack(const struct period *period, struct desk *desk, struct timesheet *sheet,
-		       struct wait *wait, u64 now)
+/* Sends the wait if it already has a stack. Returns whether it needs one now. */
+INLINE int wants_stack(const struct wait_control *control, struct cpu_state *cpu,
+		       struct thread_times *thread, struct wait *wait, u64 now)
 {
-	if (!sheet->sampled)
-		return is_picked(period, desk, sheet, wait, now);
-	send_wait(wait, sheet, sheet->sampled);
-	sheet->sampled = 0;
+	if (!thread->sampled)
+		return is_picked(control, cpu, thread, wait, now);
+	send_wait(wait, thread, thread->sampled);
+	thread->sampled = 0;
 	return 0;
 }
 
-/* For a thread on a CPU. Returns whether `wait` has just ended and is to get a stack. */
-INLINE int update_timesheet(struct period *period, struct desk *desk, struct timesheet *sheet,
-			    u64 task, u64 now, u32 is_leaving, struct wait *wait)
+/* For a thread on a CPU. Returns whether `wait` has just ended and needs a stack. */
+INLINE int update_times(struct wait_control *control, struct cpu_state *cpu,
+			struct thread_times *thread, u64 task, u64 now, u32 is_leaving,
+			struct wait *wait)
 {
 	struct sched_counts counts = {};
 
 	read_sched_counts(&counts, task);
 
-	int has_ended_wait = catch_up(sheet, period, now, &counts, is_leaving, wait);
+	int has_ended_wait = repair_times(thread, control, now, &counts, is_leaving, wait);
 
-	end_run(sheet, period, now);
-	sheet->counts = counts;
-	return has_ended_wait && wants_stack(period, desk, sheet, wait, now);
+	end_run(thread, control, now);
+	thread->counts = counts;
+	return has_ended_wait && wants_stack(control, cpu, thread, wait, now);
 }
 
-/* For a thread that has left the stack of its last wait. */
-INLINE void update_current(struct period *period, struct timesheet *sheet, u64 task)
+/* For a thread whose stack is no longer that of its last wait. */
+INLINE void update_current(struct wait_control *control, struct thread_times *thread, u64 task)
 {
-	struct desk *desk = only_entry(MAP_REF(desks));
+	struct cpu_state *cpu = only_entry(MAP_REF(cpu_states));
 
-	if (desk)
-		update_timesheet(period, desk, sheet, task, time_in(period), 0, &desk->late_wait);
+	if (cpu)
+		update_times(control, cpu, thread, task, current_time(control), 0, &cpu->late_wait);
 }
 
-/* Returns the time, if it had to ask for it. */
-INLINE u64 switch_in(void *ctx, const struct state *state, struct period *period,
-		     struct desk *desk, u64 task)
+/* Returns the time, or 0 if the thread is not a target. */
+INLINE u64 switch_in(void *ctx, const struct state *state, struct wait_control *control,
+		     struct cpu_state *cpu, u64 task)
 {
-	struct timesheet *sheet = timesheet_of(task);
+	struct thread_times *thread = times_of(task);
 
-	desk->owed_to = 0;
-	desk->switched_to = task;
-	if (!sheet)
+	cpu->resuming = 0;
+	cpu->switched_to = task;
+	if (!thread)
 		return 0;
 
-	u64 now = time_in(period);
+	u64 now = current_time(control);
 
-	if (sheet->state == RUNNING) { /* its switch-out was missed */
+	if (thread->state == RUNNING) { /* its switch-out was missed */
 		if (!TASK_SWITCHES)
 			count_lost_event();
-		update_timesheet(period, desk, sheet, task, now, 0, &desk->wait);
+		update_times(control, cpu, thread, task, now, 0, &cpu->wait);
 		return now;
 	}
 	/* The run delay, which replaces a missed wake-up, is only counted after this tracepoint. */
-	if (!has_missed_wakeup(sheet)) {
-		end_wait(sheet, period, now, &desk->wait);
-		if (!wants_stack(period, desk, sheet, &desk->wait, now))
+	if (!has_missed_wakeup(thread)) {
+		end_wait(thread, control, now, &cpu->wait);
+		if (!wants_stack(control, cpu, thread, &cpu->wait, now))
 			return now;
 	}
-	ring_doorbell(ctx, state, desk, task);
+	send_self_ipi(ctx, state, cpu, task);
 	return now;
 }
 
@@ -81,134 +82,136 @@ PROGRAM("raw_tp")
 int on_switch(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
-	struct period *period = only_entry(MAP_REF(shared_period));
-	struct desk *desk = only_entry(MAP_REF(desks));
+	struct wait_control *control = only_entry(MAP_REF(wait_control));
+	struct cpu_state *cpu = only_entry(MAP_REF(cpu_states));
 
-	if (!state || !period || !desk)
+	if (!state || !control || !cpu)
 		return 0;
 
-	u64 now = switch_in(ctx, state, period, desk, TASK(ctx->args[2]));
+	u64 now = switch_in(ctx, state, control, cpu, TASK(ctx->args[2]));
 	u64 task = TASK(ctx->args[1]);
-	struct timesheet *sheet = timesheet_of(task);
+	struct thread_times *thread = times_of(task);
 	int is_runnable = (u8)ctx->args[0];
 
-	if (sheet) {
-		u32 voluntary = sheet->counts.voluntary;
+	if (thread) {
+		u32 voluntary = thread->counts.voluntary;
 
-		now = now ?: time_in(period);
-		update_timesheet(period, desk, sheet, task, now, 1, &desk->late_wait);
-		is_runnable |= TASK_SWITCHES && sheet->counts.voluntary == voluntary;
+		now = now ?: current_time(control);
+		update_times(control, cpu, thread, task, now, 1, &cpu->late_wait);
+		is_runnable |= TASK_SWITCHES && thread->counts.voluntary == voluntary;
 	} else {
 		if (is_target(process_id(state, task)))
-			sheet = open_timesheet(state, period, task, RUNNING);
-		if (!sheet)
+			thread = start_thread_times(state, control, task, RUNNING);
+		if (!thread)
 			return 0;
-		now = sheet->since;
+		now = thread->since;
 	}
-	sheet->state = is_runnable ? RUNNABLE : blocked_state(task);
-	if (!is_target(sheet->totals.note.pid))
-		close_timesheet(sheet, period, task);
-	else if (now < period->end && !period->paused_at && desk->paced_until < now + BURST_NS)
-		sheet->sampled = take_stack(ctx, state, period, desk, sheet);
+	thread->state = is_runnable ? RUNNABLE : blocked_state(task);
+	if (!is_target(thread->totals.event.pid))
+		end_thread_times(thread, control, task);
+	else if (now < control->end && !control->paused_at && cpu->paced_until < now + BURST_NS)
+		thread->sampled = take_stack(ctx, state, control, cpu, thread);
 	return 0;
 }
 
-/* From Linux 6.16, a thread reports by itself that it has resumed. */
+/* From Linux 6.16, this tracepoint runs in the thread that resumes. */
 PROGRAM("raw_tp")
 int on_resume(struct tracepoint_context *ctx)
 {
-	struct desk *desk = only_entry(MAP_REF(desks));
+	struct cpu_state *cpu = only_entry(MAP_REF(cpu_states));
 	u64 task = TASK(current_task());
 
-	if (!desk || desk->switched_to == task)
+	if (!cpu || cpu->switched_to == task)
 		return 0;
-	desk->switched_to = task;
+	cpu->switched_to = task;
 
 	struct state *state = get_state();
-	struct timesheet *sheet = timesheet_of(task);
+	struct thread_times *thread = times_of(task);
 
-	if (state && sheet && sheet->state != RUNNING)
-		ring_doorbell(ctx, state, desk, task);
+	if (state && thread && thread->state != RUNNING)
+		send_self_ipi(ctx, state, cpu, task);
 	return 0;
 }
 
 PROGRAM("raw_tp")
 int on_interrupt(struct tracepoint_context *ctx)
 {
-	struct desk *desk = only_entry(MAP_REF(desks));
+	struct cpu_state *cpu = only_entry(MAP_REF(cpu_states));
 
-	if (!desk || !desk->owed_to)
+	if (!cpu || !cpu->resuming)
 		return 0;
 
-	u64 task = desk->owed_to;
+	u64 task = cpu->resuming;
 	struct state *state = get_state();
-	struct period *period = only_entry(MAP_REF(shared_period));
-	struct timesheet *sheet = timesheet_of(task);
+	struct wait_control *control = only_entry(MAP_REF(wait_control));
+	struct thread_times *thread = times_of(task);
 
-	desk->owed_to = 0;
-	if (!state || !period || !sheet || task != TASK(current_task()))
+	cpu->resuming = 0;
+	if (!state || !control || !thread || task != TASK(current_task()))
 		return 0;
-	if (sheet->state != RUNNING &&
-	    !update_timesheet(period, desk, sheet, task, time_in(period), 0, &desk->wait))
+	if (thread->state != RUNNING &&
+	    !update_times(control, cpu, thread, task, current_time(control), 0, &cpu->wait))
 		return 0;
-	if (!is_target(sheet->totals.note.pid) || registers_digest(state, task) != desk->registers_digest)
+	if (!is_target(thread->totals.event.pid) ||
+	    registers_digest(state, task) != cpu->registers_digest)
 		return 0;
 
-	u64 sampled = take_stack(ctx, state, period, desk, sheet);
+	u64 sampled = take_stack(ctx, state, control, cpu, thread);
 
 	if (sampled)
-		send_wait(&desk->wait, sheet, sampled);
+		send_wait(&cpu->wait, thread, sampled);
 	return 0;
 }
 
 PROGRAM("raw_tp")
 int on_wakeup(struct tracepoint_context *ctx)
 {
-	struct timesheet *sheet = timesheet_of(TASK(ctx->args[0]));
-	struct period *period = only_entry(MAP_REF(shared_period));
+	struct thread_times *thread = times_of(TASK(ctx->args[0]));
+	struct wait_control *control = only_entry(MAP_REF(wait_control));
 
-	if (sheet && period)
-		sheet->woken = time_in(period);
+	if (thread && control)
+		thread->woken = current_time(control);
 	return 0;
 }
 
 PROGRAM("raw_tp")
-int on_birth(struct tracepoint_context *ctx)
+int on_new_task(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
-	struct period *period = only_entry(MAP_REF(shared_period));
+	struct wait_control *control = only_entry(MAP_REF(wait_control));
 	u64 task = TASK(ctx->args[0]);
-	struct timesheet *stale = timesheet_of(task);
+	struct thread_times *stale = times_of(task);
 
-	if (!state || !period)
+	if (!state || !control)
 		return 0;
 	if (stale) /* the task that had this address was not seen to exit */
-		close_timesheet(stale, period, task);
+		end_thread_times(stale, control, task);
 	if (is_target(process_id(state, task)))
-		open_timesheet(state, period, task, RUNNABLE);
+		start_thread_times(state, control, task, RUNNABLE);
 	return 0;
 }
 
-/* At an exec, which starts a launched command; and Python runs it on every CPU now and then. */
+/* Runs at an exec, which starts a launched command. Python also runs it on every CPU. */
 PROGRAM("raw_tp")
 int on_running(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
-	struct period *period = only_entry(MAP_REF(shared_period));
+	struct wait_control *control = only_entry(MAP_REF(wait_control));
 	u64 task = TASK(current_task());
 
-	if (!state || !period || !is_target(process_id(state, task)) ||
+	if (!state || !control || !is_target(process_id(state, task)) ||
 	    u32_at(task + settings.task_flags) & PF_EXITING) /* we may have interrupted on_exit() */
 		return 0;
 
-	struct timesheet *sheet = timesheet_of(task);
+	struct thread_times *thread = times_of(task);
 
-	if (sheet) {
-		update_current(period, sheet, task);
-		if (sheet->totals.note.tid != thread_id(state, task)) /* it took the leader's */
-			close_timesheet(sheet, period, task);
+	if (thread) {
+		update_current(control, thread, task);
+		/* it has taken the leader's id */
+		if (thread->totals.event.tid != thread_id(state, task))
+			end_thread_times(thread, control, task);
 	}
-	open_timesheet(state, period, task, RUNNING);
+	start_thread_times(state, control, task, RUNNING);
 	return 0;
 }
 
@@ -216,59 +219,59 @@ PROGRAM("raw_tp")
 int on_exit(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
-	struct period *period = only_entry(MAP_REF(shared_period));
+	struct wait_control *control = only_entry(MAP_REF(wait_control));
 	u64 task = TASK(ctx->args[0]);
-	struct timesheet *sheet = timesheet_of(task);
+	struct thread_times *thread = times_of(task);
 
-	if (!state || !period || !sheet)
+	if (!state || !control || !thread)
 		return 0;
 
-	update_current(period, sheet, task);
+	update_current(control, thread, task);
 
 	struct sample identity = {.cgroup = cgroup_id()};
 
 	identify(&identity, state, task);
 	send(&identity, sizeof(identity));
-	close_timesheet(sheet, period, task);
+	end_thread_times(thread, control, task);
 	return 0;
 }
 
-/* Only for a cgroup as the target. Blocked threads that come or go make no other event. */
+/* Only for a cgroup as the target. A blocked thread that moves causes no other event. */
 PROGRAM("raw_tp")
 int on_move(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
-	struct period *period = only_entry(MAP_REF(shared_period));
+	struct wait_control *control = only_entry(MAP_REF(wait_control));
 
-	if (!state || !period)
+	if (!state || !control)
 		return 0;
 
-	struct move move = {time_in(period), process_id(state, TASK(ctx->args[2]))};
+	struct move move = {current_time(control), process_id(state, TASK(ctx->args[2]))};
 
 	if (move.pid && map_push(MAP_REF(moves), &move, 0))
 		count_lost_event();
 	return 0;
 }
 
-/* The three below are never attached. They take what find_task() does, and return 1 if it finds. */
+/* Python runs the next three. They take find_task()'s arguments, and return 1 if it succeeds. */
 
 PROGRAM("raw_tp")
 int adopt(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
-	struct period *period = only_entry(MAP_REF(shared_period));
+	struct wait_control *control = only_entry(MAP_REF(wait_control));
 	u64 task = state ? find_task(state, ctx) : 0;
 
-	if (!state || !period || !task)
+	if (!state || !control || !task)
 		return 0;
-	if (timesheet_of(task))
+	if (times_of(task))
 		return 1;
 
-	struct timesheet *sheet = open_timesheet(state, period, task, blocked_state(task));
+	struct thread_times *thread = start_thread_times(state, control, task, blocked_state(task));
 	u64 blocked_since = ctx->args[3]; /* or 0 */
 
-	if (sheet && sheet->is_adopted && blocked_since)
-		sheet->since = blocked_since;
+	if (thread && thread->is_adopted && blocked_since)
+		thread->since = blocked_since;
 	return 1;
 }
 
@@ -278,23 +281,23 @@ int release(struct tracepoint_context *ctx)
 	struct state *state = get_state();
 	u64 task = state ? find_task(state, ctx) : 0;
 
-	return task && !map_delete(MAP_REF(timesheets), &task);
+	return task && !map_delete(MAP_REF(thread_times), &task);
 }
 
 PROGRAM("raw_tp")
 int inspect(struct tracepoint_context *ctx)
 {
 	struct state *state = get_state();
-	struct sleeper *sleeper = only_entry(MAP_REF(shared_sleeper));
+	struct blocked_thread *blocked = only_entry(MAP_REF(blocked_thread));
 	u64 task = state ? find_task(state, ctx) : 0;
 
-	if (!state || !sleeper || !task)
+	if (!state || !blocked || !task)
 		return 0;
-	describe_sleeper(sleeper, state, task);
+	read_blocked_thread(blocked, state, task);
 	return 1;
 }
 
-/* And these two stand in for BTF, at the start. */
+/* Without BTF, these two find in_iowait at the start. */
 
 PROGRAM("raw_tp")
 int find_flags(struct tracepoint_context *ctx)

@@ -1,17 +1,17 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Which waits get stacks. While a CPU is within its rate, all do, as they begin. Beyond it they
- * are picked as they end, by their length: all that reach a threshold, and one in each
- * threshold's worth of the briefer ones. The threshold doubles as the CPU runs further ahead.
+ * Which waits get stacks. While a CPU is within its sample rate, every wait does, as it begins.
+ * Above the rate, waits are picked by length as they end: all that reach a threshold, and one per
+ * threshold of time in the shorter ones. The threshold doubles as the CPU gets further ahead.
  *
- * The switch that ends a wait still runs in the thread before, where the stack cannot be read.
- * So we ring a doorbell: a perf event's wake-up, for which the CPU sends itself an interrupt.
- * That arrives when the scheduler lets interrupts in again, on the resumed thread's stack.
+ * The switch that ends a wait runs in the previous thread, where the stack cannot be read. So the
+ * CPU sends itself an IPI, by waking up a perf event. The interrupt arrives when the scheduler
+ * enables interrupts again, on the resumed thread's stack.
  */
 #pragma once
 
-MAP(desks);
-MAP(doorbells);
+MAP(cpu_states);
+MAP(self_ipi_events);
 MAP(switch_slots); /* both of its users run with interrupts off */
 
 INLINE struct slot *slot_at(u32 number)
@@ -21,76 +21,79 @@ INLINE struct slot *slot_at(u32 number)
 
 #define BURST_NS 500000000
 /* Thresholds, as powers of two. A thread's first stack is worth more, and is not paced. */
-#define LEAST_THRESHOLD 10
+#define MIN_THRESHOLD 10
 #define FIRST_STACK_THRESHOLD 27
-#define GREATEST_THRESHOLD 39
+#define MAX_THRESHOLD 39
 
 #define THIS_CPU 0xffffffffULL
 
-static long (*const perf_output)(void *ctx, void *map, u64 cpu, void *data, u64 size) = (void *)25;
+static long (*const perf_output)(void *ctx, void *map, u64 cpu, void *data, u64 size) =
+	(void *)25;
 
-INLINE u64 threshold_shift(const struct period *period, const struct desk *desk, u64 now)
+INLINE u64 threshold_shift(const struct wait_control *control, const struct cpu_state *cpu, u64 now)
 {
-	u64 excess = desk->paced_until > now + BURST_NS ? desk->paced_until - now - BURST_NS : 0;
-	u64 shift = LEAST_THRESHOLD + (excess >> (period->doubling_shift & 63));
+	u64 excess = cpu->paced_until > now + BURST_NS ? cpu->paced_until - now - BURST_NS : 0;
+	u64 shift = MIN_THRESHOLD + (excess >> (control->doubling_shift & 63));
 
-	return shift < GREATEST_THRESHOLD ? shift : GREATEST_THRESHOLD;
+	return shift < MAX_THRESHOLD ? shift : MAX_THRESHOLD;
 }
 
 /* Returns the sample's time, or 0 if it was lost. */
-INLINE u64 take_stack(void *ctx, const struct state *state, const struct period *period,
-		      struct desk *desk, struct timesheet *sheet)
+INLINE u64 take_stack(void *ctx, const struct state *state, const struct wait_control *control,
+		      struct cpu_state *cpu, struct thread_times *thread)
 {
-	u32 cpu = current_cpu();
-	struct slot *slot = slot_at(cpu);
-	u64 now = time_in(period);
+	u32 index = current_cpu();
+	struct slot *slot = slot_at(index);
+	u64 now = current_time(control);
 
-	if (sheet->has_stack || threshold_shift(period, desk, now) <= FIRST_STACK_THRESHOLD)
-		desk->paced_until =
-			(desk->paced_until > now ? desk->paced_until : now) + period->interval;
-	sheet->has_stack = 1;
-	return slot && capture(ctx, state, cpu, sheet->totals.note.pid, 0) ? slot->sample.time : 0;
+	if (thread->has_stack || threshold_shift(control, cpu, now) <= FIRST_STACK_THRESHOLD)
+		cpu->paced_until =
+			(cpu->paced_until > now ? cpu->paced_until : now) + control->interval;
+	thread->has_stack = 1;
+	if (!slot || !capture(ctx, state, index, thread->totals.event.pid, 0))
+		return 0;
+	return slot->sample.time;
 }
 
-INLINE void send_wait(struct wait *wait, const struct timesheet *sheet, u64 sampled)
+INLINE void send_wait(struct wait *wait, const struct thread_times *thread, u64 sampled)
 {
-	wait->note.time = monotonic_ns();
-	wait->note.pid = sheet->totals.note.pid;
-	wait->note.tid = sheet->totals.note.tid;
-	wait->note.kind = NOTE_WAIT;
-	wait->note.token = sampled;
-	send_note(&wait->note, sizeof(*wait));
+	wait->event.time = monotonic_ns();
+	wait->event.pid = thread->totals.event.pid;
+	wait->event.tid = thread->totals.event.tid;
+	wait->event.kind = EVENT_WAIT;
+	wait->event.token = sampled;
+	send_note(&wait->event, sizeof(*wait));
 }
 
-/* Each turn has its mark at a random point: a fixed one would fall in step with a loop. */
-INLINE u64 marks_passed(struct timesheet *sheet, u32 steps)
+/* Each stratum's mark is at a random point, since a fixed one could align with a loop. */
+INLINE u64 marks_passed(struct thread_times *thread, u32 steps)
 {
-	u64 passed = sheet->progress <= sheet->mark && sheet->mark < sheet->progress + steps;
+	u64 passed = thread->progress <= thread->mark && thread->mark < thread->progress + steps;
 
-	sheet->progress += steps;
-	if (sheet->progress < TURN)
+	thread->progress += steps;
+	if (thread->progress < STRATUM_STEPS)
 		return passed;
-	sheet->progress -= TURN;
-	sheet->mark = random_u32() % TURN;
-	return passed + (sheet->mark < sheet->progress);
+	thread->progress -= STRATUM_STEPS;
+	thread->mark = random_u32() % STRATUM_STEPS;
+	return passed + (thread->mark < thread->progress);
 }
 
-INLINE int is_picked(const struct period *period, struct desk *desk, struct timesheet *sheet,
-		     struct wait *wait, u64 now)
+INLINE int is_picked(const struct wait_control *control, struct cpu_state *cpu,
+		     struct thread_times *thread, struct wait *wait, u64 now)
 {
 	u64 length = wait->blocked + wait->runnable;
-	u64 shift = threshold_shift(period, desk, now);
+	u64 shift = threshold_shift(control, cpu, now);
 
-	if (!sheet->has_stack && shift > FIRST_STACK_THRESHOLD)
+	if (!thread->has_stack && shift > FIRST_STACK_THRESHOLD)
 		shift = FIRST_STACK_THRESHOLD;
 	if (length >> shift)
 		return 1;
-	add_wait(sheet->totals.brief, wait);
-	wait->stands_for = marks_passed(sheet, length * TURN >> shift) << shift;
-	return wait->stands_for != 0;
+	add_wait(thread->totals.brief, wait);
+	wait->weight = marks_passed(thread, length * STRATUM_STEPS >> shift) << shift;
+	return wait->weight != 0;
 }
 
-/* It changes once the thread has been back in its own code. */
+/* A hash of the user registers. It changes once the thread has returned to user space. */
 INLINE u64 registers_digest(const struct state *state, u64 task)
 {
 	u32 words[(sizeof(struct user_registers) + 4) / 8]; /* half: BPF's stack is small */
@@ -103,15 +106,15 @@ INLINE u64 registers_digest(const struct state *state, u64 task)
 #pragma unroll
 		for (int n = 0; n < sizeof(words) / 4; n++) {
 			digest = digest * 33 + words[n];
-			PIN(digest); /* or the compiler saves all the words up, on the stack */
+			PIN(digest); /* otherwise the compiler keeps all the words on the stack */
 		}
 	}
 	return digest;
 }
 
-INLINE void ring_doorbell(void *ctx, const struct state *state, struct desk *desk, u64 task)
+INLINE void send_self_ipi(void *ctx, const struct state *state, struct cpu_state *cpu, u64 task)
 {
-	desk->registers_digest = registers_digest(state, task);
-	*(volatile u64 *)&desk->owed_to = task;
-	perf_output(ctx, MAP_REF(doorbells), THIS_CPU, &desk->owed_to, 4);
+	cpu->registers_digest = registers_digest(state, task);
+	*(volatile u64 *)&cpu->resuming = task;
+	perf_output(ctx, MAP_REF(self_ipi_events), THIS_CPU, &cpu->resuming, 4);
 }

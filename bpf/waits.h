@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* What switches.c shares with Python. A test holds ebpfprof/modes/waits/records.py to it. */
+/* What switches.c shares with Python. A test compares it with ebpfprof/modes/waits/records.py. */
 #pragma once
 
 #define RUNNING 0
@@ -7,28 +7,28 @@
 #define SLEEPING 2
 #define IO 3
 #define STATES 4
-#define CLOSED 4 /* the state of a timesheet that found the ring full */
+#define CLOSED 4 /* the thread has exited, and its totals did not fit in the ring */
 
-#define NOTE_WAIT 1
-#define NOTE_TOTALS 2
+#define EVENT_WAIT 1
+#define EVENT_TOTALS 2
 
 /* A wait has ended. `token` is the time of its sample, and `detail` how it was blocked. */
 struct wait {
-	struct probe_event note;
+	struct probe_event event;
 	u64 blocked;
 	u64 runnable;
-	u64 stands_for; /* so much time in brief waits; 0 if it stands for itself alone */
+	u64 weight; /* the time in brief waits that it represents; 0 if only itself */
 };
 
-/* A thread is followed no further. `token` is when that began. */
+/* The final times of a thread. `token` is when BPF began to follow it. */
 struct totals {
-	struct probe_event note;
+	struct probe_event event;
 	u64 spent[STATES];
 	u64 brief[STATES]; /* the part that was left to sampling */
 };
 
-/* A turn is a threshold's worth of a thread's brief waits, in this many steps. */
-#define TURN (1 << 24)
+/* A stratum is one threshold of time in a thread's brief waits. It has this many steps. */
+#define STRATUM_STEPS (1 << 24)
 
 /* What the scheduler has counted for a thread. */
 struct sched_counts {
@@ -39,30 +39,30 @@ struct sched_counts {
 };
 
 /* One for each thread that is followed, by the address of its task. */
-struct timesheet {
+struct thread_times {
 	struct totals totals;
 	u64 since; /* its last switch, in or out */
 	u64 woken; /* or 0 */
 	u64 sampled; /* the time of the sample that was taken as it left the CPU, or 0 */
 	u32 state; /* as of `since` */
-	u32 progress; /* through the current turn */
-	u32 mark; /* the point of that turn that is sampled */
+	u32 progress; /* through the current stratum */
+	u32 mark; /* the step of that stratum that is sampled */
 	u16 has_stack;
 	u16 is_adopted; /* it has not been seen on a CPU yet, so `state` is a guess */
 	struct sched_counts counts; /* as of its last switch-out */
 };
 
 /* Time counts only between the first two, which are 0 before the start. */
-struct period {
+struct wait_control {
 	u64 start;
 	u64 end;
-	u64 refused; /* nonzero once a thread has found no room for its timesheet */
+	u64 refused; /* nonzero once a thread has not fitted in the map */
 	u64 interval; /* between one CPU's stacks; Python may change it at any time */
 	u64 doubling_shift; /* 32-bit JITs cannot divide */
 	u64 skipped; /* the length of all pauses, by which our clock is behind */
 	u64 paused_at; /* on our clock, or 0 */
 	u64 repaired; /* switches and wake-ups that were not reported */
-	u64 has_closed; /* there are closed timesheets for Python to fetch */
+	u64 has_closed; /* there are CLOSED entries for Python to fetch */
 };
 
 /* A process has changed its cgroup. */
@@ -79,18 +79,18 @@ struct iowait_flag {
 #define PERSONALITY_MARKER 0x5001a500
 
 /* One for each CPU. */
-struct desk {
+struct cpu_state {
 	u64 paced_until;
-	u64 owed_to; /* the task that is resuming, if its stack is wanted */
+	u64 resuming; /* the task that is resuming, if its stack is wanted */
 	u64 registers_digest;
 	u64 switched_to; /* by the last switch that was reported */
 	struct wait wait;
 	struct wait late_wait; /* one whose end was noticed too late to take its stack */
 };
 
-/* What can be learned of a blocked thread without being in it. */
-struct sleeper {
+/* What can be read of a blocked thread from outside. */
+struct blocked_thread {
 	u64 stack_pointer;
-	u64 thread_top;
+	u64 thread_pointer;
 	struct sample sample;
 };

@@ -17,11 +17,34 @@ class ModeSpec(NamedTuple):
 
 
 MODES = {
-    "cpu": ModeSpec("time on the CPU", "cpu:Cpu", "cpu:CpuInWindows", has_sampler=True, own_options=("--event",)),
-    "offcpu": ModeSpec("time off the CPU", "waits.mode:OffCpuMode", "waits.mode:WindowedOffCpuMode", table="waits", no_samples="the target never left the CPU; --mode wall shows running time too"),
-    "wall": ModeSpec("time on and off the CPU", "waits.mode:WallMode", has_sampler=True, table="waits", no_samples="the target had no threads, or hardly ran; raise -F, or record longer"),
-    "heap": ModeSpec("allocated memory", "heap.mode:HeapMode", has_probes=True, table="allocations", own_options=("--sample-bytes",)),
-    "trace": ModeSpec("", "", has_probes=True, table="calls"),
+    "cpu": ModeSpec(
+        "time on the CPU", "cpu:Cpu", "cpu:CpuInWindows", has_sampler=True, own_options=("--event",)
+    ),
+    "offcpu": ModeSpec(
+        "time off the CPU",
+        "waits.mode:OffCpuMode",
+        "waits.mode:WindowedOffCpuMode",
+        table="waits",
+        trigger="waits.trigger:WaitsTrigger",
+        no_samples="the target never left the CPU; --mode wall shows running time too",
+    ),
+    "wall": ModeSpec(
+        "time on and off the CPU",
+        "waits.mode:WallMode",
+        has_sampler=True,
+        table="waits",
+        trigger="waits.trigger:WaitsTrigger",
+        no_samples="the target had no threads, or hardly ran; raise -F, or record longer",
+    ),
+    "heap": ModeSpec(
+        "allocated memory",
+        "heap.mode:HeapMode",
+        has_probes=True,
+        table="allocations",
+        trigger="heap.trigger:HeapTrigger",
+        own_options=("--sample-bytes",),
+    ),
+    "trace": ModeSpec("", "", has_probes=True, table="calls", trigger="trace.trigger:make"),
 }
 RECORD_MODES = {name: spec for name, spec in MODES.items() if spec.summary}
 

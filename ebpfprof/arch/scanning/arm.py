@@ -170,8 +170,6 @@ def scanner(word_size: int) -> InstructionScanner:
     return _Arm()
 
 
-
-
 def _can_probe(word: int) -> bool:
     """Lists the instructions that Linux runs correctly (arch/arm/probes/uprobes/actions-arm.c).
 

@@ -23,7 +23,7 @@ from ebpfprof.pipeline.mode import Mode, Units
 from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.profile.model import Function, Labels, Line, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as ProfileSample
-from ebpfprof.uprobes.planning.sites import FunctionExit, ExitKind
+from ebpfprof.uprobes.planning.sites import ExitKind, FunctionExit
 from ebpfprof.uprobes.planning.trace_tables import (
     PC,
     RETURN_ADDRESS,
@@ -256,7 +256,9 @@ def _word(event: ProbeEvent, position: i64) -> i64:
     return read_i64_le(event.data, 8 * position)
 
 
-def _is_taken(exit_: FunctionExit, point: ProbePoint, copy: FunctionCopy, event: ProbeEvent) -> bool:
+def _is_taken(
+    exit_: FunctionExit, point: ProbePoint, copy: FunctionCopy, event: ProbeEvent
+) -> bool:
     if exit_.condition >= 0:
         return is_taken(exit_.condition, _word(event, point.exit_value))
     if exit_.operand:

@@ -73,7 +73,7 @@ class TraceTrigger(UprobeTrigger):
             self._unmatched.add(target.pid)
         elif have_exited(target.pidfds):  # otherwise its functions would be reported as missing
             raise ProfilerError("the target has already exited: give the pid of a running one")
-        self._unmatched.check_start(may_gain_targets=not target.pidfds)
+        self._unmatched.check_start(self._attacher.gaps.stalled, may_gain_targets=not target.pidfds)
         self._trap_ns = _trap_cost(self._links, self._specs)
 
     def start(self) -> None:
@@ -161,3 +161,7 @@ def _call_ns() -> int:
             function(0)
         times.append(time.perf_counter_ns() - start)
     return min(times) // _CALLS
+
+
+def make(context: TriggerContext) -> TraceTrigger:  # TEMPORARY
+    return TraceTrigger(context, vars()["context"].planner)

@@ -18,7 +18,6 @@ from ebpfprof.linux import bpf, perf, procfs
 from ebpfprof.linux.host import has_room_for_probes
 from ebpfprof.uprobes.attaching.files import Cookies, ProbedFile
 
-
 MAX_LINKED_PROBES = 200_000  # in one file
 MAX_SINGLE_PROBES = 4_000  # in all; removing each takes the kernel a tenth of a second
 

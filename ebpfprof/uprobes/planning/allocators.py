@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.sites import (
-    FunctionExit,
     ExitKind,
+    FunctionExit,
     Probe,
     ProbePlan,
     ProbeSites,
@@ -162,7 +162,9 @@ class _FilePlan:
         own = self._functions.named([name]).get(name, []) if name else []
         return own[0] if len(own) == 1 else None
 
-    def _callee_exits(self, exit_: FunctionExit, callee: ElfFunction | None) -> Sequence[FunctionExit] | None:
+    def _callee_exits(
+        self, exit_: FunctionExit, callee: ElfFunction | None
+    ) -> Sequence[FunctionExit] | None:
         if callee is None:
             return exits_by_flow(exit_.target, self._functions) if exit_.target else None
         sites = probe_sites_of(callee, self._functions)

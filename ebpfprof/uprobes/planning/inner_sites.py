@@ -13,7 +13,7 @@ from ebpfprof.uprobes.planning.body import FunctionBody, UncertainCodeError, can
 from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.dwarf.inlining import FunctionInstance
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
-from ebpfprof.uprobes.planning.sites import FunctionExit, ExitKind, probe_sites_of, refusal_of
+from ebpfprof.uprobes.planning.sites import ExitKind, FunctionExit, probe_sites_of, refusal_of
 
 
 class EnclosingFunctions:

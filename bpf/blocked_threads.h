@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Threads that trigger nothing, because they are blocked. Python names them by their ids. */
+/* Finds a blocked thread by its id and reads its registers, since it triggers no event. */
 #pragma once
 
-MAP(shared_sleeper);
+MAP(blocked_thread);
 
 /* A PID namespace keeps its ids in a radix tree. A node starts with the shift of its digit. */
 #define NODE_TAG 2
@@ -37,9 +37,9 @@ INLINE u64 find_task(const struct state *state, const struct tracepoint_context 
 	return entry && word_at(pointer) == entry && thread_id(state, task) == tid ? task : 0;
 }
 
-INLINE void describe_sleeper(struct sleeper *sleeper, const struct state *state, u64 task)
+INLINE void read_blocked_thread(struct blocked_thread *blocked, const struct state *state, u64 task)
 {
-	struct sample *sample = &sleeper->sample;
+	struct sample *sample = &blocked->sample;
 	struct user_registers saved;
 
 	identify(sample, state, task);
@@ -49,6 +49,6 @@ INLINE void describe_sleeper(struct sleeper *sleeper, const struct state *state,
 		return;
 	sample->arch = store_registers(sample->registers, &saved);
 	sample->initial_sp = word_at(word_at(task + settings.task_mm) + settings.mm_start_stack);
-	sleeper->stack_pointer = stack_pointer(&saved);
-	sleeper->thread_top = thread_data(task, &saved);
+	blocked->stack_pointer = stack_pointer(&saved);
+	blocked->thread_pointer = thread_data(task, &saved);
 }
