@@ -1,15 +1,15 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* What BPF shares with ebpfprof/runtimes/cpython, and keeps for itself while it walks. */
+/* The structures that cpython.h shares with ebpfprof/runtimes/cpython, and its own state. */
 #pragma once
 
 #define MAX_PYTHON_FRAMES 1280 /* the usual recursion limit, and some entry frames */
 #define PYTHON_BYTES (96 << 10) /* of a record, for the frames and the objects that name them */
 #define TOLD_STAMPS 32768
 
-/* One process's. The small fields are offsets, and the sizes of objects' fixed parts. */
+/* The interpreter of one process. The u16 fields are offsets, and the sizes of objects' fixed parts. */
 struct interpreter {
 	u64 first_interpreter; /* the address of the pointer to it */
-	u64 salt; /* keeps unrelated processes' stamps apart */
+	u64 salt; /* keeps unrelated processes' hashes apart */
 	u16 interpreter_next, interpreter_threads;
 	u16 thread_next, thread_id, thread_frame;
 	u16 has_cframe, cframe_frame;
@@ -24,14 +24,14 @@ struct interpreter {
 struct python_frames {
 	struct section section;
 	u64 cframe;
-	u64 first_unlisted; /* 0 if the list is whole */
+	u64 first_unlisted; /* 0 if the list is complete */
 };
 
 struct python_frame {
 	u64 address;
-	u64 code; /* 0 for an entry frame, which lies on the machine's stack */
+	u64 code; /* 0 for an entry frame, which is on the machine stack */
 	u64 instruction;
-	u64 stamp;
+	u64 hash;
 };
 
 struct known_thread {
@@ -39,13 +39,13 @@ struct known_thread {
 	u64 next_search;
 };
 
-/* In memory, so that all turns of a loop look alike to the verifier. */
+/* Kept in memory, so that all iterations of a loop look alike to the verifier. */
 struct python_walk {
 	struct interpreter interpreter;
 	u64 thread_pointer;
 	u64 next_interpreter, state, cframe, frame;
 	u64 steps_left;
 	u64 next_listed, end_of_list; /* positions in the record */
-	u64 has_news;
+	u64 has_new_code;
 	u64 head[32];
 };

@@ -5,7 +5,7 @@ from struct import Struct
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.cpython.builds import PythonLayout
 
-# As in bpf/cpython_records.h, cpython.h and cpython_codes.h.
+# As in bpf/cpython_records.h and cpython.h.
 LIST_HEAD = Struct("<QQ")  # cframe, the first frame that is not listed
 FRAME = Struct("<QQQQ")  # address, code, instruction, stamp
 MAX_FRAMES = 1280

@@ -223,7 +223,7 @@ class GoRuntime(Runtime):
         return self._with_sp(rule, cursor, self._field(_STACK_HIGH) - saved)
 
     def _to_c_caller(self, rule: GoRule, cursor: FrameCursor) -> Rule:
-        """cgocallback has a frame on either stack. Its system frame links to an outer callback's."""
+        """cgocallback has a frame on each stack. The system one links to an outer callback's."""
         sp, stack = self._system_sp, cursor.stack
         slot = sp + self._abi.callback_slot
         self._system_sp = stack.word(slot) if stack.holds(slot) else 0
