@@ -1,4 +1,4 @@
-"""pytypes.py SECONDS: mypy checks itself for so much CPU time, once a byte has come."""
+"""pytypes.py SECONDS: mypy checks itself for that much CPU time, after a byte on stdin."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.machinery import FileFinder, SourceFileLoader
 from importlib.util import find_spec
 
-# Its wheel is compiled, and would leave hardly a Python frame. The source lies beside the code.
+# Its wheel is compiled, and would give almost no Python frames. The source is beside the code.
 [home] = find_spec("mypy").submodule_search_locations
 for folder, _, _ in os.walk(home):
     sys.path_importer_cache[folder] = FileFinder(folder, (SourceFileLoader, [".py"]))

@@ -1,4 +1,4 @@
-"""Three seconds of the standard library's own Python code, once a byte has come."""
+"""Three seconds of the standard library's own Python code, after a byte on stdin."""
 
 import argparse
 import ast

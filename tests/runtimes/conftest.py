@@ -1,31 +1,41 @@
 import pytest
 
-from support.java import VERSIONS, home
-from support.profiler import Profiler
+from support.agents import RunningAgent
+from support.java import OLDEST, home
+from support.profiler import EBPFPROF, Profiler
+from support.profiles import Recorded
 from support.tools import PROGRAMS, run
 
 
 @pytest.fixture
 def profiler(tmp_path):
+    """Only libbpf. The runtimes that have BPF code have their own tests with bcc."""
     with Profiler(tmp_path, "libbpf") as profiler:
         yield profiler
 
 
+@pytest.fixture
+def stored_by_agent(profiler):
+    """Runs the agent on a process for some windows, and returns the profile in its store."""
+
+    def record(pid, windows, interval="1s", frequency=99):
+        options = ["--interval", interval, "-F", frequency, "--listen", "127.0.0.1:0"]
+        agent = RunningAgent(profiler, "--pid", pid, "--store", "store", *options)
+        agent.await_windows(windows)
+        agent.stop()
+        stored = profiler.folder / "stored.pb.gz"
+        run(EBPFPROF, "query", "--store", profiler.folder / "store", "-o", stored)
+        return Recorded(stored)
+
+    return record
+
+
 @pytest.fixture(scope="session")
 def classes(tmp_path_factory):
-    """Of the Java programs."""
-    folder, oldest = tmp_path_factory.mktemp("classes"), home(VERSIONS[0])
-    sources = (PROGRAMS / "java").glob("*.java")
-    run(oldest / "bin" / "javac", "-encoding", "utf8", "-d", folder, *sources)
-    headers = [f"-I{oldest}/include", f"-I{oldest}/include/linux"]
-    run(
-        "gcc",
-        "-O1",
-        "-shared",
-        "-fPIC",
-        *headers,
-        PROGRAMS / "java/natives.c",
-        "-o",
-        folder / "natives.so",
-    )
+    """The folder with the compiled Java programs and their native library."""
+    folder, jdk = tmp_path_factory.mktemp("classes"), home(OLDEST)
+    sources = PROGRAMS / "java"
+    run(jdk / "bin" / "javac", "-encoding", "utf8", "-d", folder, *sources.glob("*.java"))
+    flags = ["-O1", "-shared", "-fPIC", f"-I{jdk}/include", f"-I{jdk}/include/linux"]
+    run("gcc", *flags, sources / "natives.c", "-o", folder / "natives.so")
     return folder

@@ -12,30 +12,36 @@ import versus_py_spy as spy
 
 from ebpfprof.runtimes.cpython import builds
 
-from support.agents import RunningAgent
 from support.containers import container
+from support.jits import replayed
 from support.profiler import EBPFPROF, Profiler, process_state, wait_until
-from support.profiles import Recorded
 from support.runtimes import conda, matrix
 from support.tools import PROGRAMS, run
 
 pytestmark = pytest.mark.live
 
 SCRIPT = PROGRAMS / "pychain.py"
-DEBIANS = "/usr/bin/python3.11"  # stripped, with the interpreter linked into the program
-PACKAGES = [
-    f"python={version}" for version in matrix("3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14")
-] + [f"python-freethreading={version}" for version in matrix(None, "3.13", "3.14", None) if version]
+DEBIAN_PYTHON = "/usr/bin/python3.11"  # stripped, with the interpreter linked into the program
+NEWEST = "python=3.14"
+PACKAGES = [f"python=3.{minor}" for minor in range(8, 15)]
+PACKAGES += ["python-freethreading=3.13", "python-freethreading=3.14", "debian"]
 CASES = ["calls", "generators", "coroutines", "threads", "forked", "deep", "idle_threads"]
 CASES += ["fleeting", "too_deep", "fleeting_giant"]
 
 
 def python_of(package):
-    return DEBIANS if package == "debian" else conda(package) / "bin" / "python3"
+    return DEBIAN_PYTHON if package == "debian" else conda(package) / "bin" / "python3"
 
 
 def minor_of(package):
     return 11 if package == "debian" else int(package.rpartition(".")[2])
+
+
+def each_package(minors=range(8, 15)):
+    """The default three cover the three ways in which frames are linked."""
+    packages = [package for package in PACKAGES if minor_of(package) in minors]
+    default = ["python=3.8", "debian", NEWEST]
+    return pytest.mark.parametrize("package", matrix(*packages, default=default))
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +51,7 @@ def library(build):
 
 @pytest.fixture(scope="session")
 def recording(tmp_path_factory, library):
-    """One for each interpreter, with all the cases in it."""
+    """One recording of all the cases for each interpreter."""
 
     @cache
     def record(package):
@@ -85,7 +91,7 @@ def line_with(text):
     return number
 
 
-@pytest.mark.parametrize("package", [*PACKAGES, "debian"])
+@each_package()
 class TestEachVersion:
     def test_chains_are_exact(self, recording, package):
         recorded, end = recording(package), ("spin", "native_spin")
@@ -101,7 +107,7 @@ class TestEachVersion:
             assert set(chains(recorded, thread)) == {("complete", thread, *end)}
         assert ("complete", "<module>", *["deep"] * 151, *end) in chains(recorded, "<module>")
 
-    def test_hardly_a_sample_lacks_its_python_frames(self, recording, package):
+    def test_nearly_all_samples_have_python_frames(self, recording, package):
         recorded = recording(package)
         spinning = recorded.ending_in("native_spin")
         lacking = [s for s in spinning if "_PyEval_EvalFrameDefault" in s.user]
@@ -143,11 +149,9 @@ class TestEachVersion:
 
     def test_a_replay_is_the_same(self, recording, package):
         recorded = recording(package)
-        folder = recorded.path.parent
-        run(EBPFPROF, "replay", folder / "raw", "-o", folder / "replayed.pb.gz")
-        assert Recorded(folder / "replayed.pb.gz").chains() == recorded.chains()
+        assert replayed(recorded.path.parent).chains() == recorded.chains()
 
-    def test_threads_that_were_blocked_all_along(self, profiler, library, package):
+    def test_threads_that_were_already_blocked(self, profiler, library, package):
         target = profiler.spawn_ready(python_of(package), SCRIPT, library, 0, "waits")
         tasks = Path(f"/proc/{target.pid}/task")
         wait_until(lambda: all("pipe" in (t / "wchan").read_text() for t in tasks.iterdir()))
@@ -158,21 +162,23 @@ class TestEachVersion:
         }
 
 
-@pytest.mark.parametrize("package", [p for p in [*PACKAGES, "debian"] if minor_of(p) >= 11])
-def test_a_stack_past_the_limit_keeps_its_inner_frames_and_says_so(recording, package):
+@each_package(range(11, 15))
+def test_a_stack_past_the_limit_keeps_its_inner_frames_and_is_marked(recording, package):
     deepest = [s for s in recording(package).ending_in("native_spin") if s.user.count("deep") > 999]
     assert {stack.user[:2] for stack in deepest} == {("[incomplete: too-deep]", "deep")}
 
 
-@pytest.mark.parametrize("package", [p for p in [*PACKAGES, "debian"] if minor_of(p) < 13])
-def test_fixed_layouts_are_those_of_the_headers(package, tmp_path):
+@each_package(range(8, 13))
+def test_fixed_layouts_match_the_headers(package, tmp_path):
     include = run(python_of(package), "-c", "import sysconfig as s; print(s.get_path('include'))")
     folders = [f"-I{include.strip()}", f"-I{include.strip()}/internal"]
     run("gcc", *folders, PROGRAMS / "pylayout.c", "-o", tmp_path / "layout")
-    told = {name: int(n) for name, n in map(str.split, run(tmp_path / "layout").splitlines())}
+    from_headers = {
+        name: int(n) for name, n in map(str.split, run(tmp_path / "layout").splitlines())
+    }
     layout = builds.FIXED[minor_of(package)]
     ours = layout._asdict() | layout.offsets._asdict()
-    assert told == {name: ours[name] for name in told}
+    assert from_headers == {name: ours[name] for name in from_headers}
 
 
 def test_a_shared_library_under_another_name_and_bcc(tmp_path, library):
@@ -188,7 +194,7 @@ def test_a_shared_library_under_another_name_and_bcc(tmp_path, library):
 
 def test_allocations_and_traced_calls(profiler, tracer, library):
     chain = ["<module>", "allocate", "native_allocate"]
-    command = ["--", DEBIANS, SCRIPT, library, 0.3, "calls", "allocate"]
+    command = ["--", DEBIAN_PYTHON, SCRIPT, library, 0.3, "calls", "allocate"]
     for recorded in (
         profiler.record("--mode", "heap", *command),
         tracer.record("--func", "pychain:native_allocate", *command),
@@ -199,9 +205,11 @@ def test_allocations_and_traced_calls(profiler, tracer, library):
 
 
 def test_in_a_container_from_a_capture_alone(profiler, library, tmp_path):
-    home = python_of(PACKAGES[-1]).parents[1]
+    home = python_of(NEWEST).parents[1]
     root = tmp_path / "image"
-    shutil.copytree(home, root / "opt", symlinks=True, copy_function=shutil.copy, ignore=_bulk)
+    shutil.copytree(
+        home, root / "opt", symlinks=True, copy_function=shutil.copy, ignore=unneeded_files
+    )
     for name in run("ldd", home / "bin" / "python3").split():
         if name.startswith("/lib"):
             (root / name[1:]).parent.mkdir(parents=True, exist_ok=True)
@@ -212,33 +220,29 @@ def test_in_a_container_from_a_capture_alone(profiler, library, tmp_path):
     shutil.copy(library, root / "pychain.so")
     inside = ["/opt/bin/python3", SCRIPT, "/pychain.so", 0.4, "calls", "generators"]
     run(EBPFPROF, "-F", 999, "--raw", tmp_path / "raw", "--", *container(root, tmp_path, *inside))
-    run(EBPFPROF, "replay", tmp_path / "raw", "--sysroot", root, "-o", tmp_path / "out.pb.gz")
-    recorded = Recorded(tmp_path / "out.pb.gz")
+    recorded = replayed(tmp_path, "--sysroot", root)
     assert_only(recorded, "<module>", "generators", "delegate", "produce", "spin", "native_spin")
 
 
-def _bulk(folder, names):
+def unneeded_files(folder, names):
     large = ("include", "share", "site-packages", "__pycache__", "idlelib", "ensurepip")
     return [name for name in names if name in large or re.match("lib(icu|python|tc?l|tk)", name)]
 
 
-def test_the_agent_stores_python_frames(profiler, library, tmp_path):
-    target = profiler.spawn(DEBIANS, SCRIPT, library, 600, "generators")
-    options = ["--interval", "1s", "-F", "99", "--store", "store", "--listen", "127.0.0.1:0"]
-    agent = RunningAgent(profiler, "--pid", target.pid, *options)
-    agent.await_windows(3)
-    agent.stop()
+def test_the_agent_stores_python_frames(profiler, library, stored_by_agent):
+    target = profiler.spawn(DEBIAN_PYTHON, SCRIPT, library, 600, "generators")
+    recorded = stored_by_agent(target.pid, windows=3)
     assert process_state(target.pid) == "R"
-    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", tmp_path / "stored.pb.gz")
-    recorded = Recorded(tmp_path / "stored.pb.gz")
     chain = ("<module>", "generators", "delegate", "produce", "spin", "native_spin")
     assert_only(recorded, *chain, at_least=3)
     assert "[python]" in {recorded.strings[each.filename] for each in recorded.message.mapping}
 
 
-def test_an_unknown_version_gives_native_frames_and_one_note(profiler, library, tmp_path):
-    content = Path(DEBIANS).read_bytes()
-    version = int(run(DEBIANS, "-c", "import sys; print(sys.hexversion)")).to_bytes(8, "little")
+def test_an_unknown_version_gives_native_frames_and_one_warning(profiler, library, tmp_path):
+    content = Path(DEBIAN_PYTHON).read_bytes()
+    version = int(run(DEBIAN_PYTHON, "-c", "import sys; print(sys.hexversion)")).to_bytes(
+        8, "little"
+    )
     assert version in content
     future = tmp_path / "python3"
     future.write_bytes(content.replace(version, (0x036300F0).to_bytes(8, "little")))
@@ -252,7 +256,7 @@ def test_an_unknown_version_gives_native_frames_and_one_note(profiler, library, 
     assert not recorded.through("generators")
 
 
-def test_mypy_is_whole_and_named(profiler):
+def test_mypy_is_complete_and_named(profiler):
     target = profiler.spawn_ready(sys.executable, PROGRAMS / "pytypes.py", 2)
     recorded = profiler.record_after_go(target)
     assert recorded.samples("build") > 1000
@@ -260,9 +264,10 @@ def test_mypy_is_whole_and_named(profiler):
     assert spy.named_shares(recorded.path)["[python]"] >= 0.98
 
 
-def test_the_hottest_functions_are_py_spys(profiler, tmp_path):
-    """py-spy goes by the wall clock, so on a busy machine only a steady workload compares."""
-    target = profiler.spawn_ready(DEBIANS, PROGRAMS / "pywork.py")
+@pytest.mark.full
+def test_the_hottest_functions_agree_with_py_spy(profiler, tmp_path):
+    """py-spy samples by wall time, so on a busy machine only a steady workload is comparable."""
+    target = profiler.spawn_ready(DEBIAN_PYTHON, PROGRAMS / "pywork.py")
     spying = profiler.spawn(*spy.spy_command(target.pid, 250, tmp_path / "spy.txt"))
     assert b"Sampling process" in spying.stdout.readline()
     recorded = profiler.record_after_go(target)

@@ -13,12 +13,11 @@ from support.jits import (
     SOURCES,
     Dotnet,
     assert_chain,
+    assert_complete_and_named,
     assert_in_every_mode,
-    assert_whole_and_named,
     files_of,
     in_container,
     misplaced,
-    newest_or_all,
     replayed,
     spawn_jit,
 )
@@ -28,7 +27,8 @@ from support.tools import run
 
 pytestmark = pytest.mark.live
 
-VERSIONS = matrix("8", "9", "10")
+VERSIONS = ["8", "9", "10"]
+NEWEST = VERSIONS[-1]
 CALLERS = (
     "Known.Chain.Main",
     "System.Array.ForEach",
@@ -40,8 +40,12 @@ CALLERS = (
 )
 SPINNING = (*CALLERS, "native_spin", "native_leaf")
 COMPUTING = (*CALLERS, "Known.Chain.Compute", "Known.Chain.Frameless", "Known.Chain.Leaf")
+SMALL_TMP = """
+    mount --bind "$0" /mnt; mount -t tmpfs none /srv; cd /srv; mount -t tmpfs -o "$1" none /tmp
+    shift; "$@"; ls /tmp
+"""
 
-each_version = pytest.mark.parametrize("version", VERSIONS)
+each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
 
 
 def is_own(name):
@@ -54,7 +58,7 @@ def method_of_shapes(name):
 
 @pytest.fixture(scope="session")
 def compilation(tmp_path_factory):
-    """The test program's, which is the real workload as well."""
+    """Compiles the test program, and records the compiler as a real workload."""
 
     @cache
     def record(version):
@@ -69,7 +73,7 @@ def compilation(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chain(compilation, build):
-    def command(version=VERSIONS[-1], action="spin", amount=1_000_000, ms=300):
+    def command(version=NEWEST, action="spin", amount=1_000_000, ms=300):
         folder = compilation(version).path.parent
         if not (folder / "libnative.so").exists():
             shutil.copy(build("jit/native.c", "-shared", "-fPIC"), folder / "libnative.so")
@@ -81,7 +85,7 @@ def chain(compilation, build):
 @each_version
 class TestEachVersion:
     def test_the_csharp_compiler(self, compilation, version):
-        assert_whole_and_named(compilation(version))
+        assert_complete_and_named(compilation(version))
         assert "lack names" not in compilation(version).stderr
         assert compilation(version).through("Microsoft.CodeAnalysis.CommonCompiler.Run")
 
@@ -96,7 +100,7 @@ class TestEachVersion:
         assert_chain(recorded, COMPUTING, is_own, 30)
         assert_chain(recorded, COMPUTING[:-1], is_own, 1)
 
-    def test_a_running_one_is_asked_only_with_the_flag(self, profiler, chain, version):
+    def test_a_running_process_is_asked_only_with_the_flag(self, profiler, chain, version):
         target = spawn_jit(profiler, *chain(version, ms=600_000))
         recorded = profiler.record_spinning(target.pid)
         assert recorded.stderr.count("DOTNET_PerfMapEnabled=1") == 1
@@ -121,7 +125,7 @@ def record_asking(profiler, pid, perf_map):
     return profiler.finish(process)
 
 
-@pytest.mark.parametrize("version", newest_or_all(VERSIONS))
+@each_version
 def test_frames_of_every_shape_keep_their_callers(profiler, chain, version):
     recorded = profiler.record("--", *chain(version, "shapes", ms=500))
     wrong, total = misplaced(recorded, "Run", method_of_shapes)
@@ -133,7 +137,7 @@ def test_frames_of_every_shape_keep_their_callers(profiler, chain, version):
 def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
     def spawn(*action):
         variables = ["DOTNET_PerfMapEnabled=1", "DOTNET_PerfMapStubGranularity=2"]
-        return spawn_jit(profiler, "env", *variables, *chain(VERSIONS[-1], *action, 600_000))
+        return spawn_jit(profiler, "env", *variables, *chain(NEWEST, *action, 600_000))
 
     assert_in_every_mode(profiler, tracer, spawn, CALLERS, is_own)
 
@@ -145,7 +149,7 @@ def test_in_a_container_from_a_capture_alone(chain, tmp_path):
     assert_chain(replayed(tmp_path), SPINNING, is_own)
 
 
-def test_one_in_a_container_is_asked_there(profiler, chain):
+def test_a_process_in_a_container_is_asked_through_its_own_socket(profiler, chain):
     command = chain(ms=600_000)
     container = profiler.spawn_ready(*in_container(command[1].parent, *command))
     pid = int(Path(f"/proc/{container.pid}/task/{container.pid}/children").read_text())
@@ -153,7 +157,7 @@ def test_one_in_a_container_is_asked_there(profiler, chain):
     assert_chain(recorded, SPINNING, is_own)
 
 
-def test_a_map_alone_lacks_precompiled_methods_and_is_the_users_to_keep(profiler, chain):
+def test_a_users_own_map_is_kept_and_lacks_precompiled_methods(profiler, chain):
     recorded = profiler.record(
         "--", *chain(ms=200), env=os.environ | {"DOTNET_PerfMapEnabled": "3"}
     )
@@ -166,8 +170,8 @@ def test_a_map_alone_lacks_precompiled_methods_and_is_the_users_to_keep(profiler
 
 
 def test_a_program_with_the_runtime_built_in(profiler, chain, tmp_path):
-    """This is how `dotnet publish` makes a single file, but that it also packs the assemblies."""
-    dotnet, (_, assembly, *arguments) = Dotnet(VERSIONS[-1]), chain()
+    """`dotnet publish` makes a single file like this, but also packs the assemblies into it."""
+    dotnet, (_, assembly, *arguments) = Dotnet(NEWEST), chain()
     [host] = dotnet.home.glob("packs/*.Host.*/*/runtimes/*/native/singlefilehost")
     placeholder = hashlib.sha256(b"foobar").hexdigest().encode()
     program = tmp_path / "server"
@@ -186,8 +190,8 @@ def test_a_program_with_the_runtime_built_in(profiler, chain, tmp_path):
     assert not [name for name in recorded.strings if "libcoreclr" in name]
 
 
-def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):
-    dotnet, (_, *arguments) = Dotnet(VERSIONS[-1]), chain()
+def test_an_unknown_version_gives_native_frames_and_one_warning(profiler, chain, tmp_path):
+    dotnet, (_, *arguments) = Dotnet(NEWEST), chain()
     shutil.copy(dotnet.program, tmp_path)
     for part in ("host", "shared/Microsoft.NETCore.App"):
         shutil.copytree(dotnet.home / part, tmp_path / part)
@@ -197,3 +201,22 @@ def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tm
     assert recorded.stderr.count("is .NET 99, which this ebpfprof does not know") == 1
     assert recorded.samples("native_spin") > 50
     assert not recorded.through("Known.Chain.Inner")
+
+
+@pytest.mark.parametrize("tmp", ["ro", "size=16k"])
+def test_without_room_in_tmp(tmp):
+    dotnet = Dotnet(NEWEST)
+    compiler = dotnet.compiler("unused")[1].relative_to(dotnet.home)
+    command = ("/mnt/dotnet", f"/mnt/{compiler}", "-version")
+    environment = os.environ | {"DOTNET_SYSTEM_GLOBALIZATION_INVARIANT": "1"}
+    prefix = ("unshare", "--mount", "sh", "-ec", SMALL_TMP, dotnet.home, "rw,size=9m")
+    alone = run(*prefix, *command, env=environment)
+    assert run(*prefix[:-1], tmp, EBPFPROF, "--", *command, env=environment) == alone
+
+
+def test_no_files_are_requested_under_a_file_size_limit(tmp_path):
+    command = ("sh", "-c", "echo dotnet $DOTNET_PerfMapEnabled")
+    assert run(EBPFPROF, "--", *command, cwd=tmp_path) == "dotnet 1\n"
+    assert (
+        run("prlimit", "--fsize=1000000000", EBPFPROF, "--", *command, cwd=tmp_path) == "dotnet\n"
+    )

@@ -18,6 +18,7 @@ from support.golang import (
     go_build,
     names_of,
 )
+from support.jits import replayed
 from support.profiler import EBPFPROF, Profiler, is_recording, wait_until
 from support.profiles import Recorded
 from support.runtimes import matrix
@@ -33,7 +34,7 @@ AGENT = ("-F", 999, "--interval", "200ms", "--cpu-budget", "200%")
 MAIN = ["runtime.goexit", "runtime.main", "main.main"]
 TO_C = ["main._Cfunc_c_outer", "runtime.cgocall", "runtime.asmcgocall", "c_outer", "c_inner"]
 
-each_version = pytest.mark.parametrize("version", matrix(*VERSIONS))
+each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,7 @@ def chains(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def all_cases(chains, tmp_path_factory):
-    """One recording for each version, in which each case goes by its own name."""
+    """One recording for each version, in which each case has its own process name."""
 
     @cache
     def record(version):
@@ -78,7 +79,7 @@ def test_chain(all_cases, version, case):
     assert_chain(only(all_cases(version), case), case, at_least=10)
 
 
-@each_version
+@pytest.mark.parametrize("version", matrix(*VERSIONS, default=[OLDEST, NEWEST]))
 def test_stripped_program_has_names_files_lines_and_inlined_calls(profiler, chains, version):
     recorded = profiler.record("--", chains(version, STRIP, CGO_ENABLED="0"), "plain", MS)
     assert_chain(recorded, "plain")
@@ -115,17 +116,17 @@ def displaced_pie(chains, version, linker):
     )
 
 
-@pytest.mark.parametrize("version", VERSIONS if len(matrix(*VERSIONS)) > 2 else [NEWEST])
-@pytest.mark.parametrize("linker", ["bfd", "lld"])
+@each_version
+@pytest.mark.parametrize("linker", matrix("bfd", "lld", default=["lld"]))
 def test_position_independent_and_stripped_of_gos_symbols(profiler, chains, version, linker):
-    """lld leaves Go's structures to relocations."""
+    """With lld, the addresses in Go's structures are only in the relocations."""
     program = shutil.copy(displaced_pie(chains, version, linker), profiler.folder)
     run("strip", "--wildcard", "--strip-symbol=*[.:]*", program)
     assert_chain(in_steady_state(profiler, profiler.spawn_ready(program, "c")), "c")
 
 
 def in_steady_state(profiler, target):
-    """A program's first samples show where it keeps its goroutine."""
+    """Skips the first samples, which are taken before BPF knows the thread-local offset."""
     agent = RunningAgent(profiler, *AGENT, "--pid", target.pid, "--listen", "0")
     wait_until(lambda: agent.metric("ebpfprof_stacks_total", kind="cpu", unwind="complete") > 50)
     profiler.output.write_bytes(agent.get("/debug/pprof/profile?seconds=1")[1])
@@ -145,13 +146,11 @@ def test_container_and_replay(profiler, chains, tmp_path):
     (tmp_path / "image").mkdir()
     shutil.copy(chains(OLDEST, STRIP, CGO_ENABLED="0"), tmp_path / "image" / "app")
     command = container(tmp_path / "image", tmp_path / "state", "/app", "system", MS)
-    assert_chain(profiler.record("--raw", "capture", "--", *command), "system")
-    replayed = tmp_path / "replayed.pb.gz"
-    run(EBPFPROF, "replay", tmp_path / "capture", "--sysroot", tmp_path / "image", "-o", replayed)
-    assert_chain(Recorded(replayed), "system")
+    assert_chain(profiler.record("--raw", "raw", "--", *command), "system")
+    assert_chain(replayed(tmp_path, "--sysroot", tmp_path / "image"), "system")
 
 
-def test_capture_alone_learns_where_the_goroutine_is(profiler, chains, tmp_path):
+def test_a_raw_only_recording_sets_the_thread_local_offset(profiler, chains, tmp_path):
     target = profiler.spawn_ready(displaced_pie(chains, NEWEST, "lld"), "c")
     capture = tmp_path / "capture"
     recorder = profiler.spawn(EBPFPROF, "-F", 999, "--raw", capture, "--pid", target.pid)
@@ -227,6 +226,7 @@ def test_trace(tracer, chains):
     assert chains_through(recorded, "main.spin") == {(*MAIN, *callers, "main.spin")}
 
 
+@pytest.mark.full  # the next test also runs the agent
 def test_agents_store(profiler, chains, tmp_path):
     store = tmp_path / "store"
     RunningAgent(profiler, *AGENT, "--store", store, "--", chains(NEWEST), "c", 3 * MS).finish()

@@ -1,4 +1,4 @@
-"""Go's compiler: as a workload, with its own profiler as the judge, and as a reader of profiles."""
+"""Go's compiler as a workload, compared with Go's profiler, and as a reader of PGO profiles."""
 
 import subprocess
 from collections import Counter
@@ -10,10 +10,10 @@ from support.golang import SOURCES, VERSIONS, environment, go_build, go_command,
 from support.profiler import Profiler
 from support.profiles import Recorded
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.full]  # the fixture compiles all of Go's runtime
 
 NEWEST = VERSIONS[-1]
-GOS_DEPTH = 60  # its profiler keeps only a few more frames
+GO_PROFILER_DEPTH = 60  # its profiler keeps only a few more frames
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def pgo_build(tmp_path_factory):
         return profiler.record("-F", 499, "--", *command, env=environment(NEWEST)), folder / "gos"
 
 
-def test_profile_leads_to_decisions(pgo_build, tmp_path):
+def test_a_profile_drives_pgo(pgo_build, tmp_path):
     command = (go_command(NEWEST), "build", "-gcflags=-m", "-o", tmp_path / "program")
     options = {"cwd": SOURCES / "pgo", "env": environment(NEWEST), "capture_output": True}
     without = subprocess.run(command, check=True, text=True, **options).stderr
@@ -56,21 +56,21 @@ def own_and_total(recorded, stacks):
     """Each function's samples, without its callees' and with them."""
     own, total = Counter(), Counter()
     for stack in stacks:
-        # Go's profiling signal waits for its signal to preempt, and so lands in this function.
+        # Go's profiling signal is delayed by its preemption signal, and so arrives here.
         names = [name for name in names_of(recorded, stack) if name != "runtime.asyncPreempt"]
         own.update(dict.fromkeys(names[-1:], stack.samples))
-        total.update(dict.fromkeys(names[-GOS_DEPTH:], stack.samples))
+        total.update(dict.fromkeys(names[-GO_PROFILER_DEPTH:], stack.samples))
     return own, total
 
 
 def test_hottest_functions_agree_with_gos_profiler(pgo_build):
-    recorded, gos = pgo_build[0], Recorded(pgo_build[1])
+    recorded, by_go = pgo_build[0], Recorded(pgo_build[1])
     [pid] = {s.labels["pid"] for s in recorded.through("runtime/pprof.profileWriter")}
     stacks = [stack for stack in recorded.stacks if stack.labels["pid"] == pid and stack.user]
-    our_count, their_count = sum(stack.samples for stack in stacks), gos.samples()
+    our_count, their_count = sum(stack.samples for stack in stacks), by_go.samples()
     assert their_count > 100
-    tallies = zip(own_and_total(recorded, stacks), own_and_total(gos, gos.stacks), strict=True)
-    for ours, theirs in tallies:
+    counts = zip(own_and_total(recorded, stacks), own_and_total(by_go, by_go.stacks), strict=True)
+    for ours, theirs in counts:
         del ours["runtime.goexit"]  # which Go leaves out
         for name, _ in theirs.most_common(10) + ours.most_common(10):
             share = (ours[name] + theirs[name]) / (our_count + their_count)

@@ -5,27 +5,40 @@ import shutil
 import zipfile
 from collections import Counter
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
 
-from support.agents import RunningAgent
 from support.containers import container
-from support.java import AS_NAMED, NEWEST, VERSIONS, home, java, main_thread, record, share, start
-from support.profiler import EBPFPROF, Profiler, is_recording, let_spin, wait_until
-from support.profiles import Recorded
+from support.java import (
+    AS_NAMED,
+    NEWEST,
+    OLDEST,
+    VERSIONS,
+    home,
+    java,
+    main_thread,
+    record,
+    share,
+    start,
+)
+from support.jits import record_all_threads, replayed
+from support.profiler import Profiler, is_recording, let_spin, wait_until
+from support.runtimes import matrix
 from support.tools import PROGRAMS, run
 
 pytestmark = pytest.mark.live
 
 UNNAMED = ("[unknown Java method]", "Interpreter")
-# With -Xbatch a program waits for the compiler, so it is warm when it says "ready".
+# With -Xbatch a program waits for the compiler, so it is compiled when it prints "ready".
 TIERS = {
     "default": [],
     "interpreter": ["-Xint"],
     "c1": ["-Xbatch", "-XX:TieredStopAtLevel=1"],
     "c2": ["-Xbatch", "-XX:-TieredCompilation"],
 }
+DEFAULT_CASES = [(OLDEST, "c2"), *product([NEWEST], TIERS)]
 CHAIN = (
     "demo.Chain.main",
     "demo.Chain.lambda$main$0",
@@ -40,7 +53,7 @@ CHAIN = (
     "Java_demo_Chain_spin",
 )
 
-each_version = pytest.mark.parametrize("version", VERSIONS)
+each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
 
 
 def chain_of(recorded, stack):
@@ -61,30 +74,32 @@ def assert_exact(recorded, stacks, chain=CHAIN, at_least=100):
 
 @pytest.fixture(scope="session")
 def chain_recording(tmp_path_factory, classes):
-    """With the VM's own account of the chain. The process is gone afterwards."""
+    """Also gives the chain as the JVM itself prints it. The process is gone afterwards."""
 
     @cache
-    def made(version, tier):
+    def record_once(version, tier):
         with Profiler(tmp_path_factory.mktemp("java"), "libbpf") as profiler:
             command = java(home(version), classes, *TIERS[tier], "demo.Chain", "spin")
-            target, said = start(profiler, command)
-            return record(profiler, target.pid, 200, "--raw", "raw"), said
+            target, output = start(profiler, command)
+            return record(profiler, target.pid, 200, "--raw", "raw"), output
 
-    return made
+    return record_once
 
 
-@each_version
-@pytest.mark.parametrize("tier", TIERS)
-def test_the_chain_and_its_lines_are_those_that_the_vm_tells(chain_recording, version, tier):
-    recorded, said = chain_recording(version, tier)
+@pytest.mark.parametrize("case", matrix(*product(VERSIONS, TIERS), default=DEFAULT_CASES), ids=str)
+def test_the_chain_and_its_lines_match_the_jvms_stack_trace(chain_recording, case):
+    version, tier = case
+    recorded, output = chain_recording(version, tier)
     stacks = recorded.ending_in("burn")
     assert_exact(recorded, stacks)
-    told = [(name, file, max(int(line), 0)) for name, file, line in map(str.split, said)]
+    expected = [(name, file, max(int(line), 0)) for name, file, line in map(str.split, output)]
 
-    def has_told_lines(stack):
-        return [f[:3] for f in recorded.source(stack) if f.name in CHAIN and "." in f.name] == told
+    def has_expected_lines(stack):
+        return [
+            f[:3] for f in recorded.source(stack) if f.name in CHAIN and "." in f.name
+        ] == expected
 
-    assert share(stacks, has_told_lines) >= 0.99
+    assert share(stacks, has_expected_lines) >= 0.99
     if tier != "default":
         inlined = share(stacks, lambda stack: "demo.Chain.inner" not in stack.user)
         assert inlined == (tier != "interpreter")
@@ -93,19 +108,15 @@ def test_the_chain_and_its_lines_are_those_that_the_vm_tells(chain_recording, ve
 @each_version
 def test_a_replay_is_the_same(chain_recording, version):
     recorded, _ = chain_recording(version, "default")
-    folder = recorded.path.parent
-    run(EBPFPROF, "replay", folder / "raw", "-o", folder / "replayed.pb.gz")
-    replayed = Recorded(folder / "replayed.pb.gz")
-    assert replayed.chains() == recorded.chains()
-    assert_exact(replayed, replayed.ending_in("burn"))
+    replay = replayed(recorded.path.parent)
+    assert replay.chains() == recorded.chains()
+    assert_exact(replay, replay.ending_in("burn"))
 
 
 @each_version
 def test_no_inline_leaves_the_same_frames_without_lines(chain_recording, version):
     recorded, _ = chain_recording(version, "c2")
-    folder = recorded.path.parent
-    run(EBPFPROF, "replay", folder / "raw", "--no-inline", "-o", folder / "plain.pb.gz")
-    plain = Recorded(folder / "plain.pb.gz")
+    plain = replayed(recorded.path.parent, "--no-inline")
     assert plain.chains() == recorded.chains()
     assert_exact(plain, plain.ending_in("burn"))
     assert not any(frame.line for stack in plain.stacks for frame in plain.source(stack))
@@ -114,15 +125,15 @@ def test_no_inline_leaves_the_same_frames_without_lines(chain_recording, version
 def test_a_capture_keeps_the_lines_that_its_recording_left_out(profiler, classes, tmp_path):
     target, _ = start(profiler, java(home(NEWEST), classes, *TIERS["c2"], "demo.Chain", "spin"))
     record(profiler, target.pid, 200, "--no-inline", "--raw", tmp_path / "raw")
-    run(EBPFPROF, "replay", tmp_path / "raw", "-o", tmp_path / "replayed.pb.gz")
-    replayed = Recorded(tmp_path / "replayed.pb.gz")
-    assert_exact(replayed, replayed.ending_in("burn"))
+    replay = replayed(tmp_path)
+    assert_exact(replay, replay.ending_in("burn"))
+    assert any(frame.line for stack in replay.stacks for frame in replay.source(stack))
 
 
 @pytest.mark.parametrize(
-    ("version", "tier", "mode"), [(VERSIONS[0], "interpreter", "offcpu"), (NEWEST, "c2", "wall")]
+    ("version", "tier", "mode"), [(OLDEST, "interpreter", "offcpu"), (NEWEST, "c2", "wall")]
 )
-def test_threads_that_were_blocked_all_along(profiler, classes, version, tier, mode):
+def test_threads_that_were_already_blocked(profiler, classes, version, tier, mode):
     target, _ = start(profiler, java(home(version), classes, *TIERS[tier], "demo.Chain", "sleep"))
     call = Path(f"/proc/{main_thread(target.pid)}/syscall")
     wait_until(lambda: call.read_text().startswith("34 "))  # pause
@@ -144,7 +155,7 @@ def test_allocations_and_traced_calls(profiler, tracer, classes):
 
 
 @each_version
-def test_between_frames(profiler, classes, version):
+def test_samples_in_stubs_adapters_and_prologues(profiler, classes, version):
     exercises = ["polls", "calls", "adapters", "handles", "intrinsics", "exceptions", "garbage"]
     options = [*AS_NAMED, "-XX:+UseG1GC", "-Xmx128m", "demo.Workout", *exercises]
     target, _ = start(profiler, java(home(version), classes, *options))
@@ -165,13 +176,10 @@ def test_between_frames(profiler, classes, version):
         assert any(stub in leaf for leaf in leaves), leaves
 
 
-@pytest.mark.parametrize("version", [version for version in VERSIONS if version >= 21])
-def test_a_virtual_thread_stands_on_its_carrier(profiler, classes, version):
+@pytest.mark.parametrize("version", matrix(21, 25, default=[NEWEST]))
+def test_a_virtual_thread_has_its_carriers_frames(profiler, classes, version):
     target, _ = start(profiler, java(home(version), classes, *AS_NAMED, "demo.Workout", "virtual"))
-    process = profiler.start_recording("--pid", target.pid)
-    let_all_spin(target.pid, 600)
-    process.terminate()
-    recorded = profiler.finish(process)
+    recorded = record_all_threads(profiler, target.pid, ms=600)
     stacks = recorded.through("demo.Workout.apartCalls")
     carrier = "java.util.concurrent.ForkJoinWorkerThread.run"
 
@@ -198,20 +206,11 @@ def test_foreign_functions_in_both_directions(profiler, classes):
     assert share(stacks, is_right) >= 0.98, recorded.chains().most_common(3)
 
 
-def let_all_spin(pid, ms):
-    def cpu_ms():
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return 10 * (int(fields[11]) + int(fields[12]))
-
-    goal = cpu_ms() + ms
-    wait_until(lambda: cpu_ms() >= goal)
-
-
 @each_version
 def test_a_deoptimised_frame_keeps_what_was_inlined_in_it(profiler, classes, version):
     options = [*TIERS["c2"], *AS_NAMED, "-XX:+PrintCompilation", "demo.Churn", "deoptimised"]
-    target, said = start(profiler, java(home(version), classes, *options))
-    assert any("::assuming" in line and "made not entrant" in line for line in said)
+    target, output = start(profiler, java(home(version), classes, *options))
+    assert any("::assuming" in line and "made not entrant" in line for line in output)
     # "%" marks a loop that is compiled to be entered as it runs.
     assert any(b"%" in line and b"::apartOverturn" in line for line in target.stdout)
     recorded = record(profiler, target.pid, 200)
@@ -222,21 +221,21 @@ def test_a_deoptimised_frame_keeps_what_was_inlined_in_it(profiler, classes, ver
 
 
 @each_version
-def test_unloaded_code_never_lends_its_name(profiler, classes, version):
+def test_names_of_unloaded_code_are_never_reused(profiler, classes, version):
     options = ["-Xbatch", "-XX:+UseSerialGC", "-Xmx16m", "-XX:ReservedCodeCacheSize=4m"]
     options += [*AS_NAMED, "-XX:CompileCommand=dontinline,demo.Made*::apply*"]
     target, _ = start(profiler, java(home(version), classes, *options, "demo.Churn", "unloaded"))
     process, tid = profiler.start_recording("--pid", target.pid), main_thread(target.pid)
 
-    def let_it_look():
-        let_spin(tid, 250)  # longer than it ever sleeps
+    def wait_for_a_read():
+        let_spin(tid, 250)  # longer than the profiler's poll interval
         wait_until(lambda: is_recording(process.pid))
 
-    let_it_look()
+    wait_for_a_read()
     target.stdin.write(b"!")
     target.stdin.flush()
     assert target.stdout.readline() == b"last\n"
-    let_it_look()
+    wait_for_a_read()
     let_spin(tid, 50)
     process.terminate()
     recorded, seen = profiler.finish(process), Counter()
@@ -268,28 +267,15 @@ def test_in_a_container(profiler, classes, tmp_path):
     assert_exact(recorded, recorded.ending_in("burn"))
 
 
-def test_the_agent_stores_java_frames(profiler, classes, tmp_path):
+@pytest.mark.full  # test_java_inlining.py also runs the agent
+def test_the_agent_stores_java_frames(profiler, classes, stored_by_agent):
     target, _ = start(profiler, java(home(NEWEST), classes, "demo.Chain", "spin"))
-    options = [
-        "--interval",
-        "1s",
-        "-F",
-        "99",
-        "--store",
-        "store",
-        "--listen",
-        "127.0.0.1:0",
-    ]
-    agent = RunningAgent(profiler, "--pid", target.pid, *options)
-    agent.await_windows(2)
-    agent.stop()
-    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", tmp_path / "stored.pb.gz")
-    recorded = Recorded(tmp_path / "stored.pb.gz")
+    recorded = stored_by_agent(target.pid, windows=2)
     stacks = recorded.ending_in("burn")
     assert share(stacks, lambda stack: chain_of(recorded, stack) == CHAIN) >= 0.99
 
 
-def test_a_vm_that_is_gone_before_it_is_read_gets_a_note(profiler):
+def test_a_jvm_that_exits_before_it_is_read_gives_a_warning(profiler):
     unseen = 'kill -STOP $PPID; "$0" --list-modules; kill -CONT $PPID'
     recorded = profiler.record("-F", 999, "--", "sh", "-c", unseen, home(NEWEST) / "bin" / "java")
     assert recorded.stderr.count(") could not be read while it ran") == 1
@@ -297,7 +283,7 @@ def test_a_vm_that_is_gone_before_it_is_read_gets_a_note(profiler):
     assert "[java]" not in recorded.strings
 
 
-def test_an_unknown_version_gives_native_frames_and_one_note(profiler, classes):
+def test_an_unknown_version_gives_native_frames_and_one_warning(profiler, classes):
     target, _ = start(profiler, java(home(NEWEST), classes, "-Dversion=99", "demo.Chain", "spin"))
     recorded = record(profiler, target.pid, 200)
     assert recorded.stderr.count("shows native frames only: it is JDK 99") == 1

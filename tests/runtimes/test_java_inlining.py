@@ -4,10 +4,9 @@ import re
 
 import pytest
 
-from support.agents import RunningAgent
-from support.java import AS_NAMED, NEWEST, VERSIONS, home, java, record, share, start
+from support.java import AS_NAMED, NEWEST, OLDEST, VERSIONS, home, java, record, share, start
 from support.profiler import EBPFPROF
-from support.profiles import Recorded
+from support.runtimes import matrix
 from support.tools import run
 
 pytestmark = pytest.mark.live
@@ -15,6 +14,8 @@ pytestmark = pytest.mark.live
 C2 = ["-Xbatch", "-XX:-TieredCompilation", *AS_NAMED]
 EVERY_PC = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints"]
 BATCH = "demo.Billing.apartBatch"
+
+each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
 
 
 def billing(profiler, classes, version, *flags, arguments=()):
@@ -32,7 +33,7 @@ def assert_all_in_mix(recorded):
     assert share(recorded.through(BATCH), lambda s: below_batch(recorded, s) == chain) > 0.8
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@each_version
 def test_time_between_safepoints_goes_to_the_shared_frames(profiler, classes, version):
     recorded = record(profiler, billing(profiler, classes, version).pid, 200)
 
@@ -45,7 +46,7 @@ def test_time_between_safepoints_goes_to_the_shared_frames(profiler, classes, ve
     assert recorded.stderr.count("-XX:+DebugNonSafepoints") == 1
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@each_version
 def test_an_inlined_loop_that_polls_keeps_its_time(profiler, classes, version):
     # On a small machine the default is the serial collector, whose counted loops never poll.
     command = java(home(version), classes, *C2, "-XX:+UseG1GC", "demo.Checksums")
@@ -58,24 +59,14 @@ def test_an_inlined_loop_that_polls_keeps_its_time(profiler, classes, version):
     assert share(recorded.through(chain[0]), is_in_digest) > 0.8, recorded.chains()
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_a_vm_that_describes_all_its_code_is_believed(profiler, classes, version):
-    recorded = record(profiler, billing(profiler, classes, version, *EVERY_PC).pid, 200)
-    assert_all_in_mix(recorded)
-
-
-def test_the_agent_keeps_inlined_methods_by_default(profiler, classes, tmp_path):
-    target = billing(profiler, classes, NEWEST, *EVERY_PC)
-    options = ["--interval", "1s", "-F", 199, "--store", "store", "--listen", "127.0.0.1:0"]
-    agent = RunningAgent(profiler, "--pid", target.pid, *options)
-    agent.await_windows(2)
-    agent.stop()
-    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", profiler.output)
-    assert_all_in_mix(Recorded(profiler.output))
-
-
-def test_top_keeps_inlined_methods_by_default(profiler, classes):
-    target = billing(profiler, classes, NEWEST, *EVERY_PC)
+@each_version
+def test_debug_non_safepoints_gives_every_inlined_method(
+    profiler, classes, stored_by_agent, version
+):
+    """The agent and top, which leave out native inlined frames by default, keep Java's."""
+    target = billing(profiler, classes, version, *EVERY_PC)
+    assert_all_in_mix(record(profiler, target.pid, 200))
+    assert_all_in_mix(stored_by_agent(target.pid, windows=2, frequency=199))
     assert "demo.Billing.mix" in run(EBPFPROF, "top", "--pid", target.pid, "-d", "1s")
 
 
@@ -83,7 +74,7 @@ def test_generated_classes_have_the_same_names_in_every_run(profiler, classes):
     chains = []
     for arguments in ([], ["shifted"]):
         flags = ["-Dsun.reflect.noInflation=true"]
-        target = billing(profiler, classes, VERSIONS[0], *flags, arguments=arguments)
+        target = billing(profiler, classes, OLDEST, *flags, arguments=arguments)
         recorded = record(profiler, target.pid, 50)
         target.kill()
         stack = max(recorded.through(BATCH), key=lambda stack: stack.samples)

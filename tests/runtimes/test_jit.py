@@ -1,4 +1,4 @@
-"""A JIT compiler of which nothing is known but its perf map or its jitdump."""
+"""A JIT compiler that is known only by its perf map or its jitdump."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from support.jits import assert_chain, chains, files_of, in_container, replayed, spawn_jit
+from support.runtimes import matrix
 
 pytestmark = pytest.mark.live
 
@@ -24,7 +25,7 @@ def is_own(name):
 
 
 def assert_all_named(recorded, form):
-    # How well a map parts the two depends on the scheduler. The unit tests check the rule.
+    # A map has no times, so its share at a reused address varies. test_jit_files.py tests the rule.
     share = 0 if form == "map" else 1
     assert_chain(recorded, ("main", "first one", "in_first"), is_own, 50, share)
     assert_chain(recorded, ("main", "second", "in_second"), is_own, 50, 1)
@@ -41,7 +42,7 @@ def test_reused_addresses_half_written_records_and_a_fork(profiler, compiler, fo
     assert replayed(profiler.folder).chains() == recorded.chains()
 
 
-def test_code_that_is_listed_after_its_last_sample_in_a_process_that_lives_on(profiler, compiler):
+def test_code_that_is_listed_after_its_last_sample(profiler, compiler):
     target = spawn_jit(profiler, compiler, "dump", "late")
     process = profiler.start_recording("--pid", target.pid, "--raw", "raw")
     target.stdin.write(b"!")
@@ -56,7 +57,7 @@ def test_code_that_is_listed_after_its_last_sample_in_a_process_that_lives_on(pr
     assert replayed(profiler.folder).chains() == recorded.chains()
 
 
-@each_format
+@pytest.mark.parametrize("form", matrix("map", "dump", default=["dump"]))
 def test_in_a_container_from_a_capture_alone(profiler, compiler, form, tmp_path):
     shutil.copy(compiler, tmp_path)
     command = in_container(tmp_path, "./compiler", form)
@@ -67,21 +68,15 @@ def test_in_a_container_from_a_capture_alone(profiler, compiler, form, tmp_path)
     assert_all_named(replayed(tmp_path), form)
 
 
-def test_a_file_of_the_processs_own_user_is_read(profiler, compiler):
-    user = [
-        "setpriv",
-        "--reuid",
-        NOBODY,
-        "--inh-caps=+dac_override",
-        "--ambient-caps=+dac_override",
-    ]
-    target = spawn_jit(profiler, *user, compiler, "map")
+def test_a_file_of_the_same_user_is_read(profiler, compiler):
+    capabilities = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    target = spawn_jit(profiler, "setpriv", "--reuid", NOBODY, *capabilities, compiler, "map")
     assert files_of(target.pid)[0].stat().st_uid == NOBODY
     assert_all_named(profiler.record_after_go(target), "map")
 
 
 @each_format
-def test_a_file_of_another_user_is_not(profiler, compiler, form, tmp_path):
+def test_a_file_of_another_user_is_not_read(profiler, compiler, form, tmp_path):
     target = spawn_jit(profiler, compiler, form, "unread")
     file = files_of(target.pid)[0] if form == "map" else tmp_path / f"jit-{target.pid}.dump"
     os.chown(file, NOBODY, NOBODY)
@@ -92,7 +87,7 @@ def test_a_file_of_another_user_is_not(profiler, compiler, form, tmp_path):
     assert {stack.labels["unwind"] for stack in recorded.through("in_first")} == {"no-jit-map"}
 
 
-def test_a_map_that_was_not_asked_for_by_us_stays(profiler, compiler):
+def test_a_map_that_we_did_not_request_is_kept(profiler, compiler):
     process = profiler.start("--jit-maps", "on", "--", compiler, "map")
     process.stdin.write(b"!")
     recorded = profiler.finish(process)

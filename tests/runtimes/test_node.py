@@ -8,30 +8,27 @@ from struct import pack
 
 import pytest
 
-from support.agents import RunningAgent
 from support.jits import (
     SOURCES,
     assert_chain,
+    assert_complete_and_named,
     assert_in_every_mode,
-    assert_whole_and_named,
     chains,
     files_of,
     in_container,
     misplaced,
-    newest_or_all,
-    record_alive,
     replayed,
     spawn_jit,
 )
 from support.profiler import EBPFPROF, Profiler
-from support.profiles import Recorded
 from support.runtimes import conda, matrix
 from support.tools import run, tool
 
 pytestmark = pytest.mark.live
 
 SCRIPT = SOURCES / "chain.js"
-VERSIONS = [version for version in matrix(None, "18", "22", "24", None) if version] + ["20", "26"]
+VERSIONS = ["18", "20", "22", "24", "26"]
+NEWEST = VERSIONS[-1]
 CALLERS = ("main", "outer", "each", "middle", "addon_call", "inner", "addon_forward")
 SPINNING = (*CALLERS, "native_spin", "native_leaf")
 # A function that V8 has inlined has no frame.
@@ -39,10 +36,10 @@ NO_INLINING = "--max-inlined-bytecode-size=0"
 FLAGS = ("--perf-basic-prof", "--interpreted-frames-native-stack")
 WITH_MAPS = ("--jit-maps", "on")
 
-each_version = pytest.mark.parametrize("version", VERSIONS)
+each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
 
 
-def node(version="26"):
+def node(version=NEWEST):
     return conda(f"nodejs={version}") / "bin" / "node"
 
 
@@ -100,16 +97,16 @@ class TestALaunchedNode:
         (tmp_path / "empty.ts").write_text("export const length = [1].map(String).length;")
         tsc = [node(version), tool("tsc"), "--lib", "es5", "--typeRoots", ".", "empty.ts"]
         recorded = profiler.record(*WITH_MAPS, "-F", 499, "--", *tsc)
-        assert_whole_and_named(recorded)
+        assert_complete_and_named(recorded)
         assert recorded.through("checkSourceFile")
 
 
-@pytest.mark.parametrize("version", newest_or_all(VERSIONS))
+@each_version
 def test_frames_of_every_shape_keep_their_callers(profiler, version):
-    """V8 shifts return addresses about, and so loses about one sample in a thousand."""
+    """V8 moves return addresses, which breaks about one stack in a thousand."""
     flags = [NO_INLINING, *["--no-maglev-inlining"] * (int(version) > 20)]
     target = spawn_jit(profiler, node(version), *FLAGS, *flags, SOURCES / "shapes.js")
-    recorded = record_alive(profiler, target, 500)
+    recorded = profiler.record_spinning(target.pid, ms=500)
     own = re.findall(r"function\*? (\w+)", (SOURCES / "shapes.js").read_text())
     wrong, total = misplaced(recorded, "main", lambda name: name in own and name)
     assert total > 300
@@ -132,19 +129,19 @@ def test_in_a_container_from_a_capture_alone(chain, tmp_path):
 
 
 @each_version
-def test_a_running_one_whose_interpreted_functions_share_a_trampoline(profiler, chain, version):
+def test_interpreted_functions_that_share_a_trampoline(profiler, chain, version):
     interpreting = ["--perf-basic-prof", "--no-sparkplug", "--no-opt", *chain(ms=600_000)]
     target = spawn_jit(profiler, node(version), *interpreting)
     assert_chain(profiler.record_spinning(target.pid), SPINNING, is_own, 50)
     assert files_of(target.pid)[0].exists()
 
 
-def test_one_with_a_jitdump_alone(profiler, chain):
+def test_a_jitdump_without_a_map(profiler, chain):
     dumping = [node(), "--perf-prof", FLAGS[1], *chain()]
     assert_chain(profiler.record("--jit-maps", "off", "--", *dumping), SPINNING, is_own)
 
 
-def test_a_running_one_without_a_map_has_native_frames_a_reason_and_advice(profiler, chain):
+def test_without_a_map_there_are_native_frames_and_a_warning(profiler, chain):
     recorded = profiler.record_spinning(spawn_jit(profiler, node(), *chain(ms=600_000)).pid)
     found = chains(recorded, "native_leaf", is_own)
     assert found["no-jit-map", "addon_call", *SPINNING[-3:]] >= max(50, 0.99 * found.total())
@@ -152,20 +149,15 @@ def test_a_running_one_without_a_map_has_native_frames_a_reason_and_advice(profi
     assert recorded.stderr.count(f"NODE_OPTIONS='{' '.join(FLAGS)}'") == 1
 
 
-def test_the_agent_stores_its_frames(profiler, chain, tmp_path):
+def test_the_agent_stores_its_frames(profiler, chain, stored_by_agent):
     target = spawn_jit(profiler, node(), *FLAGS, *chain(ms=600_000))
-    options = ["--interval", "500ms", "-F", "99", "--store", "store", "--listen", "127.0.0.1:0"]
-    agent = RunningAgent(profiler, "--pid", target.pid, *options)
-    agent.await_windows(3)
-    agent.stop()
-    run(EBPFPROF, "query", "--store", tmp_path / "store", "-o", tmp_path / "stored.pb.gz")
-    assert_chain(Recorded(tmp_path / "stored.pb.gz"), SPINNING, is_own, 3, 0.9)
+    assert_chain(stored_by_agent(target.pid, windows=3, interval="500ms"), SPINNING, is_own, 3, 0.9)
 
 
 @pytest.mark.parametrize(
     ("choice", "seen"), [("on", f"--no-warnings {' '.join(FLAGS)}"), ("off", "--no-warnings")]
 )
-def test_the_users_own_options_stand(profiler, choice, seen):
+def test_the_users_node_options_are_kept(profiler, choice, seen):
     command = ["--jit-maps", choice, "--", node(), "-p", "process.env.NODE_OPTIONS"]
     recorded = profiler.record(*command, env=os.environ | {"NODE_OPTIONS": "--no-warnings"})
     assert recorded.stdout.decode().strip() == seen
@@ -180,7 +172,7 @@ def test_only_the_files_that_its_own_options_ask_for_are_left(profiler, tmp_path
 
 
 @pytest.mark.parametrize("folder", ["/tmp", "/usr"])
-def test_one_that_could_not_write_its_files_runs_as_it_would(folder):
+def test_node_runs_by_default_where_it_cannot_write_files(folder):
     script = """
         mount -t tmpfs none /mnt; cd /mnt; mount --bind "$0" "$0"; mount -o remount,bind,ro "$0"
         [ "$0" = /tmp ] || cd "$0"; exec "$@"
@@ -189,7 +181,7 @@ def test_one_that_could_not_write_its_files_runs_as_it_would(folder):
     assert run("unshare", "--mount", "sh", "-ec", script, folder, *command).split() == ["42"]
 
 
-def test_an_unknown_version_gives_native_frames_and_one_note(profiler, chain, tmp_path):
+def test_an_unknown_version_gives_native_frames_and_one_warning(profiler, chain, tmp_path):
     [library] = node().parents[1].glob("lib/libnode.so.*")
     version = run(node(), "-p", "process.versions.v8").partition("-")[0]
     numbers = [*map(int, reversed(version.split(".")))]

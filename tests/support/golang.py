@@ -1,4 +1,4 @@
-"""Builds tests/programs/go, and knows the chains in it."""
+"""Builds tests/programs/go, and checks profiles against its known call chains."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _BACK = (
 _CALLBACKS = f"{_BACK}{_TO_C}{_BACK} main.spin"
 _PLAIN = r"main.plain main.value.method main.generic\[\S+\] main.inlined main.spin"
 
-# By case: a frame that shows that a sample is in the chain, and the chain, as a pattern.
+# For each case, two patterns: a frame that selects the samples, and their call chain.
 CHAINS = {
     "plain": ("main.spin", _MAIN + _PLAIN),
     "c": ("c_inner", _MAIN + "main.toC" + _TO_C),
@@ -59,7 +59,7 @@ _INTERRUPTION = re.compile(r" (runtime.asyncPreempt|__restore_rt|\S+sigreturn\S*
 
 
 def environment(version, **variables):
-    """Each build mode compiles the runtime anew, so the newest Go keeps to one: that of PIE."""
+    """Each build mode compiles the runtime anew, so the newest Go always builds PIE."""
     root = conda(f"go-nocgo={version}")
     mode = "pie" if version == VERSIONS[-1] else "exe"
     folders = {"GOROOT": f"{root}/go", "GOCACHE": f"{root}/cache", "GOPATH": f"{root}/path"}
@@ -83,13 +83,13 @@ def names_of(recorded, stack):
 
 
 def assert_chain(recorded, case, chain=None, at_least=20, strays=2):
-    """Nearly all stacks are complete, and 99% of those in the case are the chain and no other."""
+    """Nearly all stacks are complete, and 99% of the selected ones match the chain."""
     mark, pattern = re.compile(CHAINS[case][0]), re.compile(chain or CHAINS[case][1])
     right, wrong = 0, Counter()
     for stack in recorded.stacks:
         names = names_of(recorded, stack)
         if any(map(mark.fullmatch, names)):
-            # Go interrupts a goroutine that runs for long.
+            # Go preempts a long-running goroutine with a signal.
             line = " ".join(names)
             if pattern.fullmatch(line) or pattern.fullmatch(_INTERRUPTION.sub("", line)):
                 right += stack.samples
@@ -103,7 +103,7 @@ def assert_chain(recorded, case, chain=None, at_least=20, strays=2):
 
 
 def assert_agrees_with_dwarf(program, stripped):
-    """What we read in a stripped copy, and LLVM in the program. Only DWARF shows wrappers."""
+    """Compares our frames in a stripped copy with LLVM's. Only DWARF shows wrappers."""
     run("strip", program, "-o", stripped)
     addresses = text_addresses(program, 1000)
     answers = run("llvm-symbolizer", "--output-style=JSON", "-e", program, *map(hex, addresses))

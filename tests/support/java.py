@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from support.profiler import let_spin
-from support.runtimes import conda, matrix
+from support.runtimes import conda
 
-VERSIONS = matrix(17, 21, 25)
-NEWEST = VERSIONS[-1]
+VERSIONS = [17, 21, 25]
+OLDEST, NEWEST = VERSIONS[0], VERSIONS[-1]
+# The test programs name the methods that must not be inlined, or must stay interpreted.
 AS_NAMED = [
     "-XX:CompileCommand=quiet",
     "-XX:CompileCommand=dontinline,*::apart*",
@@ -26,22 +27,22 @@ def java(jdk, classes, *arguments):
 
 
 def start(profiler, command):
-    """The process once it is ready, and what it has said until then."""
-    target, said = profiler.spawn(*command), []
+    """The process once it is ready, and the lines that it has printed until then."""
+    target, output = profiler.spawn(*command), []
     while (line := target.stdout.readline().decode()) != "ready\n":
-        assert line, said
-        said.append(line)
-    return target, said
+        assert line, output
+        output.append(line)
+    return target, output
 
 
 def main_thread(pid):
-    """Java's, which is the first that the launcher starts."""
+    """The tid of Java's main thread, which is not the process's first thread."""
     tasks = [task for task in Path(f"/proc/{pid}/task").iterdir() if task.name != str(pid)]
     return next(int(task.name) for task in tasks if (task / "comm").read_text() == "java\n")
 
 
 def record(profiler, pid, ms, *arguments):
-    """For so much of the main thread's CPU time."""
+    """Records `ms` of the main thread's CPU time."""
     process = profiler.start_recording("--pid", pid, *arguments)
     let_spin(main_thread(pid), ms)
     process.terminate()

@@ -1,4 +1,4 @@
-"""What the tests of JIT compilers share: .NET's tools, and the measures of a profile."""
+"""Starts JIT compilers for tests, and checks their profiles."""
 
 import json
 import re
@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 
 from support.containers import NEW_NAMESPACES
-from support.profiler import EBPFPROF
+from support.profiler import EBPFPROF, process_cpu_ms, wait_until
 from support.profiles import Recorded
-from support.runtimes import CACHE, conda, matrix
+from support.runtimes import CACHE, conda
 from support.tools import PROGRAMS, run
 
 SOURCES = PROGRAMS / "jit"
@@ -16,11 +16,11 @@ SOURCES = PROGRAMS / "jit"
 _MANAGED = re.compile(r"^\[(node|dotnet|jit|anonymous)\]|^/memfd:|\.dll$")
 _NAMELESS = re.compile(r"^\[(unknown|anonymous)|\+0x|^memfd:|\.dll$")
 # The last two lack names, which are counted apart, but no frame.
-_WHOLE = ("complete", "kernel-only", "not-in-jit-map", "unknown-function")
+_ALL_FRAMES_FOUND = ("complete", "kernel-only", "not-in-jit-map", "unknown-function")
 
 
 class Dotnet:
-    """The compiler is run by itself: `dotnet build` takes ten times as long."""
+    """A .NET SDK. Its compiler is run directly: `dotnet build` takes ten times as long."""
 
     def __init__(self, version):
         self.version = version
@@ -43,12 +43,8 @@ class Dotnet:
         assembly.with_suffix(".runtimeconfig.json").write_text(text)
 
 
-def newest_or_all(versions):
-    return list(dict.fromkeys(matrix(versions[-1], *versions)))
-
-
 def chains(recorded, leaf, is_own):
-    """Of the samples that end in `leaf`: how each walk ended, and the program's own frames."""
+    """Counts the samples that end in `leaf`, by their outcome and the program's own frames."""
     counts = Counter()
     for stack in recorded.ending_in(leaf):
         outcome = stack.labels.get("unwind", "complete")
@@ -71,28 +67,34 @@ def managed_frames(recorded):
     return counts
 
 
-def assert_whole_and_named(recorded):
+def assert_complete_and_named(recorded):
     frames = managed_frames(recorded)
     nameless = sum(count for name, count in frames.items() if _NAMELESS.search(name))
-    whole = sum(stack.samples for stack in recorded.stacks if stack.labels["unwind"] in _WHOLE)
+    whole = sum(
+        stack.samples for stack in recorded.stacks if stack.labels["unwind"] in _ALL_FRAMES_FOUND
+    )
     assert whole >= 0.98 * recorded.samples(), recorded.stats["reasons"]
     assert frames.total() > 1000
     assert nameless <= 0.02 * frames.total()
 
 
-def record_alive(profiler, target, ms, *options):
-    """For that much of the target's CPU time. All is unwound while the target is still there."""
-    return profiler.record_spinning(target.pid, *options, ms=ms)
+def record_all_threads(profiler, pid, ms=100):
+    """Records `ms` of CPU time, summed over the process's threads."""
+    process = profiler.start_recording("--pid", pid)
+    goal = process_cpu_ms(pid) + ms
+    wait_until(lambda: process_cpu_ms(pid) >= goal)
+    process.terminate()
+    return profiler.finish(process)
 
 
 def assert_in_every_mode(profiler, tracer, spawn, callers, is_own):
     """`spawn` takes the test program's action and amount."""
     napping = spawn("nap", 2000)
-    waits = record_alive(profiler, napping, 10, "--mode", "offcpu")
+    waits = profiler.record_spinning(napping.pid, "--mode", "offcpu", ms=10)
     napping.kill()
     allocating = spawn("allocate", 1 << 20)
-    heap = record_alive(profiler, allocating, 10, "--mode", "heap")
-    calls = record_alive(tracer, allocating, 10, "--func", "native_allocate")
+    heap = profiler.record_spinning(allocating.pid, "--mode", "heap", ms=10)
+    calls = tracer.record_spinning(allocating.pid, "--func", "native_allocate", ms=10)
     leaves = "native_nap", "native_allocate", "native_allocate"
     for recorded, leaf in zip((waits, heap, calls), leaves, strict=True):
         found = {tuple(filter(is_own, stack.user)) for stack in recorded.through(leaf)}
@@ -111,23 +113,20 @@ def files_of(pid):
 
 
 def spawn_jit(profiler, *command):
-    """As `spawn_ready`, and what it leaves in /tmp goes with the test."""
+    """Like `spawn_ready`, but the test also removes the process's files from /tmp."""
     process = profiler.spawn_ready(*command)
-    profiler.callback(_clear_away, process.pid)
+    profiler.callback(_remove_files, process.pid)
     return process
 
 
-def _clear_away(pid):
+def _remove_files(pid):
     sockets = Path("/tmp").glob(f"dotnet-diagnostic-{pid}-*")
     for path in [*files_of(pid), *sockets, *Path("/tmp").glob(f"clr-debug-pipe-{pid}-*")]:
         path.unlink(missing_ok=True)
 
 
 def in_container(folder, *command):
-    """It has its own pids, and its own /tmp, in which of all that is ours only `folder` is.
-
-    So are the runtimes, if they lie there.
-    """
+    """Wraps a command in its own PID namespace and /tmp, with `folder` and the runtimes mounted."""
     script = """
         mkdir -p "$1"; exec 3<"$0" 4<"$1"; mount -t tmpfs none /tmp; mkdir -p "$0" "$1"
         mount --no-canonicalize --bind /proc/self/fd/3 "$0"
@@ -138,15 +137,15 @@ def in_container(folder, *command):
 
 
 def misplaced(recorded, root, own_name):
-    """The chains below `root` that break the rule that `a_b` is called by `a`, and all samples."""
+    """The chains below `root` in which some `a_b` is not called by `a`, and the sample count."""
     wrong, total = Counter(), 0
     for stack in recorded.stacks:
         chain = [name for name in map(own_name, stack.user) if name]
-        is_whole = stack.labels["unwind"] in _WHOLE
-        if chain or not is_whole:
+        has_all_frames = stack.labels["unwind"] in _ALL_FRAMES_FOUND
+        if chain or not has_all_frames:
             total += stack.samples
             callers = [root, *chain[1:]]
-            due = [name.rpartition("_")[0] or root for name in chain[1:]]
-            if not is_whole or chain[0] != root or due != callers[:-1]:
+            expected = [name.rpartition("_")[0] or root for name in chain[1:]]
+            if not has_all_frames or chain[0] != root or expected != callers[:-1]:
                 wrong[stack.labels["unwind"], *chain[:-1], "|", *stack.user[-3:]] += stack.samples
     return wrong, total

@@ -7,7 +7,7 @@ import java.util.function.IntConsumer;
 
 /**
  * One chain of calls, through a lambda, a method handle, and native code in both directions.
- * Once warm it prints the VM's own account of that chain, and "ready".
+ * Once warm it prints the JVM's own stack trace of that chain, and "ready".
  */
 public class Chain {
     static final int WARM_UP = 30_000, TELL = -1, SLEEP = -2, ALLOCATE = -3, STEPS = 3_000_000;

@@ -3,7 +3,7 @@ package demo;
 import java.nio.charset.StandardCharsets;
 import java.util.function.LongUnaryOperator;
 
-/** Takes code away from under a profiler. */
+/** Deoptimises and unloads code while a profiler runs. */
 public class Churn {
     static final int DEPTHS = 13, CLASSES = 20;
     static volatile long sum;

@@ -43,7 +43,7 @@ JNIEXPORT void Java_demo_Chain_callBack(JNIEnv *env, jclass chain, jint steps)
 	(*env)->CallStaticVoidMethod(env, chain, method, steps);
 }
 
-/* Makes this VM pass for another version, as far as its exported tables go. */
+/* Changes the version number in this JVM's exported tables. */
 JNIEXPORT void Java_demo_Chain_claimVersion(JNIEnv *env, jclass chain, jint version)
 {
 	struct row {

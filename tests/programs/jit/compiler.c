@@ -1,4 +1,4 @@
-/* compiler map|dump [unread|late]: the least that is a JIT compiler. It waits for a go. */
+/* compiler map|dump [unread|late]: a minimal JIT compiler. It starts after a byte on stdin. */
 #include "../spin.h"
 #include <fcntl.h>
 #include <stdint.h>
@@ -45,7 +45,7 @@ static void open_file(int is_read)
 	}
 }
 
-/* Returns the size of the announcement, which is for the caller to write. */
+/* Returns the size of the record, which the caller must write. */
 static size_t compile(int slot, const char *name, char *record)
 {
 	char *start = memcpy(code + SLOT * slot, body, sizeof body);

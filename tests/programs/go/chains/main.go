@@ -1,4 +1,4 @@
-// chains CASE [MS]: spins in that chain, for so much CPU time or for ever.
+// chains CASE [MS]: spins in that chain, for MS of CPU time or for ever.
 // The tests read the marks at the ends of lines.
 package main
 
@@ -132,7 +132,7 @@ func cpuTime() time.Duration {
 	return time.Duration(used.Utime.Nano() + used.Stime.Nano())
 }
 
-// From now on: in an emulator, starting up can take as long.
+// Counted from here, because start-up can take as long in an emulator.
 func exitAfter(ms int) {
 	for end := cpuTime() + time.Duration(ms)*time.Millisecond; cpuTime() < end; {
 		time.Sleep(20 * time.Millisecond)

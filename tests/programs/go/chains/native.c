@@ -8,7 +8,7 @@
 __thread long before[5] = {1}, after[5];
 #endif
 
-/* Go's register for the goroutine is C's to use. */
+/* C may overwrite the register in which Go keeps the goroutine. */
 #ifdef __x86_64__
 #define CLOBBER() asm volatile("xor %%r14d, %%r14d" ::: "r14")
 #else

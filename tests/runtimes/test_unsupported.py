@@ -1,4 +1,4 @@
-"""A stack that lacks a runtime's frames or names is not complete, and the user is told why."""
+"""A stack that lacks a runtime's frames or names is not complete, and the summary explains why."""
 
 import re
 import shutil
@@ -9,9 +9,9 @@ import pytest
 
 from support.agents import RunningAgent
 from support.java import home, main_thread
-from support.jits import replayed
-from support.profiler import EBPFPROF, let_spin, process_cpu_ms, process_state, wait_until
-from support.runtimes import conda
+from support.jits import record_all_threads, replayed
+from support.profiler import EBPFPROF, let_spin, process_state, wait_until
+from support.runtimes import conda, matrix
 from support.tools import CROSS_GCC, PROGRAMS, run, skip_without, tool
 
 pytestmark = pytest.mark.live
@@ -52,14 +52,6 @@ def spinning(profiler, name):
     return profiler.spawn_ready(program(), *arguments)
 
 
-def record(profiler, pid, *options, ms=100):
-    process = profiler.start_recording("--pid", pid, *options)
-    goal = process_cpu_ms(pid) + ms
-    wait_until(lambda: process_cpu_ms(pid) >= goal)
-    process.terminate()
-    return profiler.finish(process)
-
-
 def outcomes(stacks):
     counts = Counter()
     for stack in stacks:
@@ -67,20 +59,20 @@ def outcomes(stacks):
     return counts
 
 
-def note_on(pid, text):
-    [note] = re.findall(rf"\S+ \(pid {pid}\) [a-z].*", text)
-    return note
+def warning_about(pid, text):
+    [warning] = re.findall(rf"\S+ \(pid {pid}\) [a-z].*", text)
+    return warning
 
 
-@pytest.mark.parametrize("name", SPINNERS)
+@pytest.mark.parametrize("name", matrix(*SPINNERS, default=SPINNERS.keys() - {"python3.15"}))
 def test_the_stack_has_a_reason_and_the_summary_a_remedy(profiler, name):
     target = spinning(profiler, name)
-    recorded = record(profiler, target.pid)
+    recorded = record_all_threads(profiler, target.pid)
     reason = "no-jit-map" if name.startswith("node") else UNSUPPORTED
     found = outcomes(recorded.stacks)
     assert found[reason] >= 0.8 * found.total() > 0, found
     assert re.search(rf"{reason}: .*\n +most often in \S+ \(pid {target.pid}\)", recorded.stderr)
-    assert SPINNERS[name][2] in note_on(target.pid, recorded.stderr)
+    assert SPINNERS[name][2] in warning_about(target.pid, recorded.stderr)
 
 
 def test_native_frames_are_kept_also_in_a_replay(profiler, tmp_path):
@@ -94,7 +86,7 @@ def test_native_frames_are_kept_also_in_a_replay(profiler, tmp_path):
 
 def test_threads_that_run_no_script_stay_complete(profiler, build):
     target = profiler.spawn_ready(build("embedder.c", "-rdynamic"))
-    recorded = record(profiler, target.pid, ms=200)
+    recorded = record_all_threads(profiler, target.pid, ms=200)
     assert set(outcomes(recorded.through("lua_pcallk"))) == {UNSUPPORTED}
     assert set(outcomes(recorded.through("collect_garbage"))) == {"complete"}
 
@@ -103,14 +95,16 @@ def test_two_interpreters_in_one_process(profiler, build, tmp_path):
     library, source = tmp_path / "libperl.so", "void Perl_runops_standard(void) {}"
     run("gcc", "-shared", "-xc", "-", "-o", library, input=source)
     target = profiler.spawn_ready("env", f"LD_PRELOAD={library}", build("embedder.c", "-rdynamic"))
-    assert set(outcomes(record(profiler, target.pid).through("lua_pcallk"))) == {UNSUPPORTED}
+    assert set(outcomes(record_all_threads(profiler, target.pid).through("lua_pcallk"))) == {
+        UNSUPPORTED
+    }
 
 
 def test_a_static_python_without_symbols(profiler, tmp_path):
     source = 'int main() { puts("ready"); fflush(0); for (;;) access("Fatal Python error", 0); }'
     flags = ["-static", "-s", "-include", "stdio.h", "-include", "unistd.h"]
     run("gcc", *flags, "-xc", "-", "-o", tmp_path / "python3.8", input=source)
-    recorded = record(profiler, profiler.spawn_ready("./python3.8").pid)
+    recorded = record_all_threads(profiler, profiler.spawn_ready("./python3.8").pid)
     assert set(outcomes(recorded.stacks)) == {UNSUPPORTED}
 
 
@@ -123,12 +117,13 @@ def test_a_32_bit_python(profiler, build, tmp_path):
         target = profiler.spawn_ready("./python3")
     except OSError:
         skip_without("a kernel that runs i386 programs")
-    recorded = record(profiler, target.pid, ms=200)
+    recorded = record_all_threads(profiler, target.pid, ms=200)
     assert set(outcomes(recorded.through("_PyEval_EvalFrameDefault"))) == {UNSUPPORTED}
     assert set(outcomes(recorded.through("Py_GetVersion"))) == {"complete"}
-    assert "64-bit" in note_on(target.pid, recorded.stderr)
+    assert "64-bit" in warning_about(target.pid, recorded.stderr)
 
 
+@pytest.mark.full  # test_hotspot.py has an unknown version too
 def test_an_old_jdk(profiler, tmp_path):
     run(home(11) / "bin" / "javac", "-d", tmp_path, PROGRAMS / "java" / "Billing.java")
     java = [home(11) / "bin" / "java", "-XX:+PerfDisableSharedMem", "-cp", tmp_path]
@@ -139,20 +134,20 @@ def test_an_old_jdk(profiler, tmp_path):
     recorded = profiler.finish(process)
     assert set(outcomes(recorded.through("[anonymous]"))) == {UNSUPPORTED}
     assert set(outcomes(recorded.through("VMThread::loop"))) == {"complete"}
-    assert "it is JDK 11" in note_on(target.pid, recorded.stderr)
+    assert "it is JDK 11" in warning_about(target.pid, recorded.stderr)
 
 
 def test_phps_compiled_code_has_no_false_name(profiler, tmp_path):
     (tmp_path / "work.php").write_text(f"<?php {PHP}")
     settings = ["enable_cli=1", "jit=function", "jit_buffer_size=8M", "file_update_protection=0"]
     target = profiler.spawn_ready(tool("php"), *(f"-dopcache.{s}" for s in settings), "work.php")
-    recorded = record(profiler, target.pid)
+    recorded = record_all_threads(profiler, target.pid)
     assert "zero" not in recorded.strings
     assert set(outcomes(recorded.through("[anonymous]"))) == {UNSUPPORTED}
 
 
-def test_interpreters_that_were_met_too_late(profiler):
-    """While the recorder is stopped it meets none, and the ring keeps their samples."""
+def test_an_interpreter_that_is_detected_too_late(profiler):
+    """A stopped recorder detects no interpreter, and the ring keeps the samples."""
     job = "/usr/bin/python3 -c 'import time\nwhile time.process_time() < 0.1: pass'"
     shell = profiler.spawn_ready("bash", "-c", f"echo ready; read -r -n1; {job}; echo done; read")
     recorder = profiler.start_recording("--pid", shell.pid)
@@ -166,10 +161,10 @@ def test_interpreters_that_were_met_too_late(profiler):
     recorded = profiler.finish(recorder)
     stacks = recorded.through("_PyEval_EvalFrameDefault")
     assert set(outcomes(stacks)) == {"runtime-late"}
-    assert "in place of Python's frames" in note_on(stacks[0].labels["pid"], recorded.stderr)
+    assert "in place of Python's frames" in warning_about(stacks[0].labels["pid"], recorded.stderr)
 
 
-def test_the_agent_counts_them_and_names_the_process(profiler):
+def test_the_agent_counts_incomplete_stacks_and_names_the_process(profiler):
     target = spinning(profiler, "perl")
     options = ["--interval", "1s", "-F", 99, "--listen", "127.0.0.1:0"]
     agent = RunningAgent(profiler, "--pid", target.pid, *options)
@@ -177,9 +172,9 @@ def test_the_agent_counts_them_and_names_the_process(profiler):
     assert agent.metric("ebpfprof_stacks_total", kind="cpu", unwind=UNSUPPORTED) > 0
     assert agent.metric("ebpfprof_stacks_total", kind="cpu", unwind="complete") == 0
     agent.stop()
-    assert "NYTProf" in note_on(target.pid, agent.log())
+    assert "NYTProf" in warning_about(target.pid, agent.log())
 
 
-def test_top_counts_them(profiler):
+def test_top_counts_incomplete_stacks(profiler):
     shown = run(EBPFPROF, "top", "--pid", spinning(profiler, "perl").pid, "-d", "1s")
     assert "100.0% incomplete" in shown
