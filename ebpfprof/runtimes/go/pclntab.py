@@ -11,8 +11,6 @@ from typing import NamedTuple
 from ebpfprof.binary.elf import SHT_RELA, BadFileError, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
 
-from ebpfprof.runtimes.registry import is_go_program as is_go_program  # FORWARD  # noqa  # fmt: skip  # isort: skip
-
 _MAGIC_1_18 = b"\xf0\xff\xff\xff\0\0"
 _MAGIC_1_20 = b"\xf1\xff\xff\xff\0\0"
 # By word size: the magic, the unit of code addresses, the number of functions, the start of their
