@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ebpfprof.binary.elf import SHT_RELA, BadFileError, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
+from ebpfprof.runtimes.registry import is_go_program
 
 _MAGIC_1_18 = b"\xf0\xff\xff\xff\0\0"
 _MAGIC_1_20 = b"\xf1\xff\xff\xff\0\0"
