@@ -26,7 +26,7 @@ from ebpfprof.modes.waits import records as waits
 from ebpfprof.rawfile import layout
 from ebpfprof.rawfile.layout import MAGIC, RECORD, VERSION_FIELD, RecordKind
 from ebpfprof.rawfile.writer import RawWriter
-from ebpfprof.uprobes.planning import recipes
+from ebpfprof.uprobes import specs
 from fuzz.entries import command, started
 from fuzz.mutations import (
     mutate_bytes,
@@ -184,17 +184,17 @@ def _capture(scratch, mode):
 
 def _notes(mode, time, turn):
     if mode == "heap":
-        detail = recipes.ASKED_WITH_STACK | recipes.ASKED_FOR_MAPPING * (turn == 1)
+        detail = specs.ALLOC_WITH_STACK | specs.ALLOC_IS_MAPPING * (turn == 1)
         return [
-            ProbeEvent(time, 1, 1, recipes.NOTE_ASKED, detail, 8192, 8192),
-            ProbeEvent(time, 1, 1, recipes.NOTE_RETURNED, 1, turn + 1 << 20),
-            ProbeEvent(time, 1, 1, recipes.NOTE_UNMAPPED, 0, 2 << 20, 4096),
-            ProbeEvent(time, 1, 1, recipes.NOTE_FREED, 0, 1 << 20),
+            ProbeEvent(time, 1, 1, specs.EVENT_ALLOC, detail, 8192, 8192),
+            ProbeEvent(time, 1, 1, specs.EVENT_ALLOC_RETURN, 1, turn + 1 << 20),
+            ProbeEvent(time, 1, 1, specs.EVENT_UNMAP, 0, 2 << 20, 4096),
+            ProbeEvent(time, 1, 1, specs.EVENT_FREE, 0, 1 << 20),
         ]
     wait = ProbeEvent(
-        time, 1, 1, waits.NOTE_WAIT, 0, 0, time, waits.WAIT.pack(900, 100, 5000 * turn)
+        time, 1, 1, waits.EVENT_WAIT, 0, 0, time, waits.WAIT.pack(900, 100, 5000 * turn)
     )
     totals = ProbeEvent(
-        time, 1, 1, waits.NOTE_TOTALS, 0, 0, 1, waits.TOTALS.pack(*[10**5] * 4, *[9000] * 4)
+        time, 1, 1, waits.EVENT_TOTALS, 0, 0, 1, waits.TOTALS.pack(*[10**5] * 4, *[9000] * 4)
     )
     return [] if mode == "cpu" else [wait, totals][: 1 + (turn == 2)]
