@@ -77,9 +77,6 @@ class StackCounts:
         packed, self._packed = self._packed, PackedCounts()
         return packed
 
-    def take_packed_counts(self) -> "PackedCounts":  # TEMPORARY
-        return self.take()
-
     def _counts_of(self, owner: ThreadIdentity) -> dict[StackKey, Count]:
         """Most samples are of the same thread as the last, and an identity is slow to hash."""
         latest = self._latest_owner

@@ -2,7 +2,7 @@
 
 # Compiled with mypyc.
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mypy_extensions import mypyc_attr
 
@@ -34,9 +34,9 @@ class Mode:
 
     def make_trigger(self, context: "TriggerContext") -> "Trigger":
         """Sets up what makes BPF send samples, besides the sampler. A replay never calls this."""
-        from ebpfprof.capture.trigger import trigger_for  # noqa: PLC0415 - replays need none
+        from ebpfprof.capture.trigger import Trigger  # noqa: PLC0415 - replays need none
 
-        return trigger_for(context)
+        return Trigger()
 
     def on_sample(self, sample: Sample, stack: StackTrace) -> None:
         pass
@@ -63,7 +63,8 @@ class Mode:
 
 
 def mode_for(options: CaptureOptions) -> Mode:
-    return adapted(load(MODES[options.mode].mode)(options))
+    mode: Mode = load(MODES[options.mode].mode)(options)
+    return mode
 
 
 def windowed_mode_for(options: CaptureOptions) -> Mode:
@@ -71,18 +72,5 @@ def windowed_mode_for(options: CaptureOptions) -> Mode:
     if not (reference := MODES[options.mode].windowed_mode):
         choices = " or ".join(name for name, spec in MODES.items() if spec.windowed_mode)
         raise ProfilerError(f"the mode {options.mode} cannot be cut into windows: use {choices}")
-    return adapted(load(reference)(options))
-
-
-def adapted(old: Any) -> Mode:  # TEMPORARY
-    if isinstance(old, Mode):
-        return old
-    new: Any = type("Adapted", (Mode,), {})(old.units)
-    new.finish, new.entry = getattr(old, "finish", None), old.entry
-    new.stack_counts, new.profile_sample = old.stack_counts, old.entry
-    for name in ("on_sample", "on_probe_event", "on_process_event", "open_stacks"):
-        setattr(new, name, getattr(old, name, getattr(new, name)))
-    new.flush = (
-        (lambda _, end: old.cut(end) or Diagnostics()) if hasattr(old, "cut") else old.finish
-    )
-    return new  # type: ignore[no-any-return]
+    mode: Mode = load(reference)(options)
+    return mode

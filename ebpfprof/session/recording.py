@@ -4,7 +4,7 @@ import math
 import select
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.capture.options import CaptureOptions
@@ -12,7 +12,7 @@ from ebpfprof.capture.targets import Target
 from ebpfprof.events import Event
 from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.pipeline.loop import Pipeline
-from ebpfprof.pipeline.mode import Mode, adapted, mode_for
+from ebpfprof.pipeline.mode import Mode, mode_for
 from ebpfprof.pipeline.options import PipelineInputs, PipelineResult, UnwindOptions
 from ebpfprof.pipeline.prefetch import RawPrefetcher
 from ebpfprof.session.backlog import Backlog, StopRequests
@@ -38,7 +38,7 @@ class RecordingSession(LiveSession):
         target: Target,
         options: CaptureOptions,
         unwind: UnwindOptions | None,  # None for a raw capture alone
-        mode: Any = None,
+        mode: Mode | None = None,
         planner: "CallPlanner | None" = None,
         *,
         saves_raw: bool = True,
@@ -49,7 +49,7 @@ class RecordingSession(LiveSession):
         self._raw: RawWriter | None = None
         self._started_at_ns = self._start_ns = 0
         super().__init__(
-            target, options, unwind or UnwindOptions(), adapted(mode or mode_for(options)), planner
+            target, options, unwind or UnwindOptions(), mode or mode_for(options), planner
         )
         self._backlog = Backlog(self.capture.read, self._feed)
 
