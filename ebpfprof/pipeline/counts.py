@@ -116,6 +116,3 @@ class PackedCounts:
 
 def parts_of(key: StackKey) -> StackParts:
     return (b"", key, _COMPLETE, "") if isinstance(key, bytes) else key
-
-
-Identity = ThreadIdentity  # FORWARD  # noqa  # fmt: skip
