@@ -1,4 +1,4 @@
-"""What the commands' parsers share."""
+"""The base parser, the options that several commands share, and the resolution of outputs."""
 
 import argparse
 import os
@@ -8,15 +8,17 @@ from typing import Any, NamedTuple, NoReturn
 
 from ebpfprof import __version__
 from ebpfprof.capture.options import JIT_MAPS, LOADERS, CaptureOptions
-from ebpfprof.cli import streams, terminal
+from ebpfprof.cli import terminal
 from ebpfprof.errors import UsageError
+from ebpfprof.output import StandardOutput, leads_to_standard_output
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.session import values
 from ebpfprof.unwind.outcome import METHODS
 
 DEFAULT_OUTPUT = "profile.pb.gz"
 
-_USUAL_COLUMNS = 80
+_BINARY_FORMAT = "pprof"
+_DEFAULT_COLUMNS = 80
 _KEYED_METAVARS = ("NAME=", "[GLOB=]")  # such options may be repeated, once for each name
 
 
@@ -25,14 +27,14 @@ class _Quiet(argparse.Action):
         terminal.set_quiet(True)
 
 
-class _Once(argparse.Action):
-    """argparse's own actions let an option's last value replace the others in silence."""
+class _RejectRepeats(argparse.Action):
+    """Rejects a second, different value for an option. argparse would silently keep the last."""
 
     def __call__(self, parser: Any, parsed: Any, value: Any, option: str | None = None) -> None:
-        self._check(parser.given, value, option)
+        self._check(parser.seen_values, value, option)
         super().__call__(parser, parsed, value, option)
 
-    def _check(self, given: dict[object, tuple[str, object]], value: Any, option: Any) -> None:
+    def _check(self, seen: dict[object, tuple[str, object]], value: Any, option: Any) -> None:
         if option is None:
             return
         name, what = None, option
@@ -42,7 +44,7 @@ class _Once(argparse.Action):
             name = value.partition("=")[0].strip() if isinstance(value, str) else value[0]
             what = f"{option} for {name[:80]!r}"
         value = self.const if self.nargs == 0 else value
-        first, earlier = given.setdefault((self.dest, name), (option, value))
+        first, earlier = seen.setdefault((self.dest, name), (option, value))
         if earlier == value:
             return
         if self.nargs == 0:
@@ -51,7 +53,7 @@ class _Once(argparse.Action):
 
 
 _ACTIONS = {
-    name: type("Once", (_Once, action), {})
+    name: type(action.__name__, (_RejectRepeats, action), {})
     for name, action in (
         ("store", argparse._StoreAction),
         ("store_const", argparse._StoreConstAction),
@@ -63,7 +65,7 @@ _ACTIONS = {
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
-    """argparse makes one for each option, and would import shutil to learn the width."""
+    """Gets the width without importing shutil, which argparse would do on every run."""
 
     def __init__(self, prog: str) -> None:
         super().__init__(prog, width=_columns() - 2)
@@ -74,12 +76,12 @@ def _columns() -> int:
         if (columns := int(os.environ["COLUMNS"])) > 0:
             return columns
     with suppress(OSError):
-        return os.get_terminal_size(1).columns or _USUAL_COLUMNS
-    return _USUAL_COLUMNS
+        return os.get_terminal_size(1).columns or _DEFAULT_COLUMNS
+    return _DEFAULT_COLUMNS
 
 
 class Parser(argparse.ArgumentParser):
-    """Gives every command the same habits."""
+    """Adds --version and --quiet, and raises UsageError instead of exiting."""
 
     def __init__(self, usage: str, description: str, epilog: str) -> None:
         super().__init__(
@@ -92,9 +94,9 @@ class Parser(argparse.ArgumentParser):
         )
         for name, action in (*_ACTIONS.items(), (None, _ACTIONS["store"])):
             self.register("action", name, action)
-        self.given: dict[object, tuple[str, object]] = {}  # for `_Once`
-        self.suggestions: dict[str, Iterable[str]] = {}  # by dest: for completion, without choices
-        self._formats: dict[str, str] = {}
+        self.seen_values: dict[object, tuple[str, object]] = {}  # for `_RejectRepeats`
+        self.suggestions: dict[str, Iterable[str]] = {}  # completions, by dest
+        self._formats: dict[str, str] = {}  # file endings, by their names for --format
         self.add_argument("--version", action="version", version=f"ebpfprof {__version__}")
         self.add_argument(
             "-q",
@@ -102,15 +104,15 @@ class Parser(argparse.ArgumentParser):
             action=_Quiet,
             nargs=0,
             default=argparse.SUPPRESS,
-            help="say nothing on standard error but warnings and errors",
+            help="print only warnings and errors on standard error",
         )
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
-        self.given.clear()
-        parsed, strays = super().parse_known_args(args, namespace)
-        if self._formats and not strays:
-            streams.claim_standard_output(parsed, self._formats)
-        return parsed, strays
+        self.seen_values.clear()
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if self._formats and not unknown:
+            _resolve_standard_output(parsed, self._formats)
+        return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message.removeprefix("argument "))
@@ -122,7 +124,7 @@ class Parser(argparse.ArgumentParser):
             type=values.folder,
             default=[],
             metavar="DIR",
-            help="look for debug files in DIR, before /usr/lib/debug",
+            help="search DIR for debug files before /usr/lib/debug; may be repeated",
         )
 
     def add_outputs(
@@ -131,28 +133,29 @@ class Parser(argparse.ArgumentParser):
         more_endings: Sequence[str] = (),
         group: argparse._ArgumentGroup | None = None,
     ) -> None:
-        """-o and --format. What they yield, `-` included, is for `results.write`."""
+        """Adds -o and --format. Pass the parsed paths, including `-`, to `results.write`."""
         endings, add = [*FORMATS, *more_endings], (group or self).add_argument
-        self._formats = streams.format_names(endings)
+        self._formats = {e.split(".")[1]: e for e in endings if e != ".pb.gz"}
         add(
             "-o",
             "--output",
             action="append",
             default=[],
             metavar="FILE",
-            help=f"{purpose}; ends in {', '.join(endings)}; - is standard output; may be repeated",
+            help=f"{purpose}; the ending selects the format: {', '.join(endings)}; "
+            "- is standard output; may be repeated",
         )
         add(
             "--format",
             choices=self._formats,
             metavar="NAME",
-            help=f"for -o -: {', '.join(self._formats)} (default pprof)",
+            help=f"the format of -o -: {', '.join(self._formats)} (default pprof)",
         )
 
     def add_profile_options(self, more_endings: Sequence[str] = ()) -> None:
-        self.add_outputs(f"the profile (default {DEFAULT_OUTPUT})", more_endings)
+        self.add_outputs(f"write the profile to FILE (default {DEFAULT_OUTPUT})", more_endings)
         self.add_argument(
-            "--stats", metavar="FILE", help="write counts, losses and reasons as JSON"
+            "--stats", metavar="FILE", help="write sample counts, losses and the reasons for incomplete stacks to FILE, as JSON"
         )
         self.add_unwind_options()
 
@@ -162,12 +165,13 @@ class Parser(argparse.ArgumentParser):
             type=values.methods,
             default=frozenset(METHODS),
             metavar="METHODS",
-            help=f"some of {','.join(METHODS)}, or no-NAME for all the others (default all)",
+            help=f"the unwinding methods to use, from {','.join(METHODS)}; no-NAME leaves one out "
+            "(default all)",
         )
         self.add_argument(
             "--no-inline",
             action="store_true",
-            help="no source lines, and no inlined frames but those of Java and Go",
+            help="skip source lines and inlined frames, which is faster; Java and Go keep theirs",
         )
         self.add_debug_dirs()
 
@@ -178,34 +182,37 @@ class Parser(argparse.ArgumentParser):
             type=values.stack_limit,
             default=defaults.stack_limit,
             metavar="SIZE",
-            help=f"the most stack that a sample copies (default {defaults.stack_limit >> 10}K)",
+            help="copy at most SIZE bytes of stack for each sample "
+            f"(default {defaults.stack_limit >> 10}K)",
         )
         add(
             "--ring-size",
             type=values.ring_size,
             default=defaults.ring_size,
             metavar="SIZE",
-            help="the buffer between BPF and ebpfprof, rounded up to a power of two "
-            "(default: 8M or more, by -F and the CPUs)",
+            help="the size of the BPF ring buffer, rounded up to a power of two "
+            "(default: 8M or more, depending on -F and the number of CPUs)",
         )
         add(
             "--loader",
             choices=("auto", *LOADERS),
             default=defaults.loader,
-            help="how BPF gets into the kernel (default %(default)s)",
+            help="how to load the BPF programs; auto tries libbpf, then bcc (default %(default)s)",
         )
         add(
             "--jit-maps",
             choices=JIT_MAPS,
             default=defaults.jit_maps,
-            help="have a command's JIT name its code: auto is for a .NET, on also for Node",
+            help="make a launched runtime write the names of its JIT code: auto does so for .NET, "
+            "on also for Node (default %(default)s)",
         )
         add(
             "--ask-dotnet",
             action="store_true",
-            help="have running .NET processes name their code; this has crashed some",
+            help="ask running .NET processes to write the names of their JIT code; "
+            "this can crash them",
         )
-        add("-v", "--verbose", action="store_true", help="say which loader is in use, and more")
+        add("-v", "--verbose", action="store_true", help="print details, such as the loader in use")
 
 
 class Outputs(NamedTuple):
@@ -214,7 +221,7 @@ class Outputs(NamedTuple):
 
 
 def outputs_of(parsed: argparse.Namespace, other: str | None, needs_profile: bool) -> Outputs:
-    """`other` is a capture or a log of this run, which no output may replace."""
+    """`other` is a capture or log of this run, which no output may overwrite."""
     profiles = list(dict.fromkeys(parsed.output)) or [DEFAULT_OUTPUT] * needs_profile
     named = [path for path in (other, *profiles, parsed.stats) if path]
     real = [os.path.realpath(path) for path in named]
@@ -222,3 +229,27 @@ def outputs_of(parsed: argparse.Namespace, other: str | None, needs_profile: boo
         if real[index] in real[:index]:
             raise UsageError(f"{path} would overwrite another file of this run; give another name")
     return Outputs(profiles, parsed.stats)
+
+
+def _resolve_standard_output(parsed: argparse.Namespace, formats: dict[str, str]) -> None:
+    """Replaces `-` with a `StandardOutput`. Only one output may use that stream."""
+    given, profiles = vars(parsed), list(dict.fromkeys(parsed.output))
+    wanted = [("-o", path) for path in profiles]
+    wanted += [(f"--{name}", given[name]) for name in ("stats", "raw", "log") if given.get(name)]
+    if parsed.format and "-" not in profiles:
+        raise UsageError("--format is for -o -; a file's ending selects its format")
+    if not any(path == "-" for option, path in wanted if option != "--log"):
+        return
+    users = [f"{o} {path}" for o, path in wanted if path == "-" or leads_to_standard_output(path)]
+    if len(users) > 1:
+        raise UsageError(f"{users[0]} and {users[1]} both take standard output: name a file")
+    if "-" in profiles:
+        name = parsed.format or _BINARY_FORMAT
+        if name == _BINARY_FORMAT and os.isatty(1):
+            raise UsageError(
+                "will not write pprof to a terminal: pipe it, name a file, or add --format folded"
+            )
+        parsed.output = [StandardOutput(formats[name]) if p == "-" else p for p in profiles]
+    for name in ("stats", "raw"):
+        if given.get(name) == "-":
+            given[name] = StandardOutput()

@@ -14,9 +14,9 @@ COMMANDS = {
     "replay": "unwind a capture that --raw saved",
     "agent": "profile continuously, into a store or to servers",
     "query": "sum and compare what agents have recorded",
-    "check": "say how well a file can be unwound",
-    "doctor": "try all that ebpfprof needs of this host, and give the cures",
-    "completion": "print a script for bash, zsh or fish",
+    "check": "show how well a file can be unwound",
+    "doctor": "check that this host can run ebpfprof, and suggest fixes",
+    "completion": "print a completion script for bash, zsh or fish",
 }
 
 
@@ -27,5 +27,5 @@ class Command(Protocol):
 
 
 def load(name: str) -> Command:
-    """This has to be cheap, for --help and completion: `main` imports what does the work."""
+    """A command module must import quickly, for --help and completion. `main` imports the rest."""
     return cast(Command, import_module(f"ebpfprof.cli.{name}"))

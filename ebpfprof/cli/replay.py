@@ -15,14 +15,14 @@ def parser() -> Parser:
         epilog="examples:\n  ebpfprof replay capture.raw\n"
         "  ebpfprof replay board.raw --sysroot /srv/board -o board.pb.gz",
     )
-    parser.add_argument("raw", metavar="RAW", help="the saved capture")
+    parser.add_argument("raw", metavar="RAW", help="the file that --raw wrote")
     parser.add_argument(
         "--sysroot",
         action="append",
         type=values.folder,
         default=[],
         metavar="DIR",
-        help="holds the recorded host's programs and libraries; may be repeated",
+        help="search DIR for the recorded host's programs and libraries; may be repeated",
     )
     parser.add_profile_options()
     return parser
@@ -31,7 +31,7 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     parsed = parser().parse_args(arguments)
     outputs = outputs_of(parsed, parsed.raw, needs_profile=True)
-    from ebpfprof.cli import results  # noqa: PLC0415 - --help needs none of these
+    from ebpfprof.cli import results  # noqa: PLC0415 - not for --help
     from ebpfprof.pipeline.options import UnwindOptions  # noqa: PLC0415
     from ebpfprof.session.core_dumps import forbid_core_dumps  # noqa: PLC0415
     from ebpfprof.session.replay import replay  # noqa: PLC0415
@@ -41,9 +41,9 @@ def main(arguments: list[str]) -> int:
     options = UnwindOptions(parsed.unwind, parsed.debug_dir, not parsed.no_inline, log)
     replayed = replay(parsed.raw, parsed.sysroot, options)
     if replayed.metadata.stopped_by is StopReason.CUT:
-        log(f"Warning: {parsed.raw} is cut short or damaged. This is what it holds.")
+        log(f"Warning: {parsed.raw} is cut short or damaged. The profile has the part that could be read.")
     for path, problem in list(replayed.missing_files.items())[:_MAX_NAMED_FILES]:
         log(f"Warning: {path} {problem}: give --sysroot a folder that has it.")
     if (more := len(replayed.missing_files) - _MAX_NAMED_FILES) > 0:
-        log(f"Warning: so it is with {more:,} more files.")
+        log(f"Warning: {more:,} more files are missing or different.")
     return results.deliver(replayed.metadata, replayed.result, outputs)

@@ -1,4 +1,4 @@
-"""What is said when a recording ends."""
+"""The summary that is printed when a recording ends."""
 
 import os
 import shlex
@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ebpfprof.arch.instructions import has_capstone
-from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata, StopReason
+from ebpfprof.capture.metadata import CaptureMetadata, StopReason
+from ebpfprof.modes.registry import MODES
+from ebpfprof.session.statistics import NOT_CAPTURED_FRAME, loss_warnings
 from ebpfprof.output import StandardOutput
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.profile.formats import format_of
@@ -22,9 +24,7 @@ _BUSIEST = 5
 _HOTTEST = 10
 _COMMONEST = 3
 _NAME_WIDTH = 56
-_WAITING_MODES = ("offcpu", "wall")
-_NOT_OF_A_FUNCTION = (Outcome.FILE_STALLED, Outcome.MAPPINGS_LOST, Outcome.INTERNAL_ERROR)
-_NOT_CAPTURED = f"[incomplete: {Outcome.NOT_CAPTURED}]"
+_NOT_CAUSED_BY_A_FUNCTION = (Outcome.FILE_STALLED, Outcome.MAPPINGS_LOST, Outcome.INTERNAL_ERROR)
 _NEXT_STEPS = {
     "pprof": "Read it with: ebpfprof report {0} (or go tool pprof -http=: {0})",
     "folded": "Read it with: ebpfprof report {} (add -o flame.html to draw it)",
@@ -35,28 +35,51 @@ _NEXT_STEPS = {
 
 
 def summary(metadata: CaptureMetadata, endings: Endings | None) -> Iterator[str]:
-    seconds, counts = metadata.duration_ns / 1e9, metadata.counts
-    has_waits = metadata.options.mode in _WAITING_MODES
+    """`endings` is None if the capture was only saved."""
+    table = MODES[metadata.options.mode].table
+    if endings and table == "allocations":
+        yield from _heap_summary(metadata, endings)
+        return
+    seconds, counts, has_waits = metadata.duration_ns / 1e9, metadata.counts, table == "waits"
     if samples := endings.outcomes.total() if endings else _samples_captured(metadata):
-        noun = "sample" if samples == 1 else "samples"
         lost = f"{counts.lost:,}" if counts.lost else "none"
-        yield f"{samples:,} {noun} in {seconds:.1f} s, {lost} lost."
+        yield f"{counted(samples, 'sample')} in {seconds:.1f} s, {lost} lost."
     else:
         yield f"No samples in {seconds:.2f} s: {_why_no_samples(metadata)}."
-    if endings and endings.profile.samples:
-        yield from _busiest(endings.profile)
-        yield from (
-            "",
-            *(
-                _longest_waits(endings.profile)
-                if has_waits
-                else _hottest(endings.profile, metadata)
-            ),
-            "",
-            *completeness(endings, has_waits),
-            *_methods(endings),
+    if endings and (profile := endings.profile).samples:
+        yield from _busiest(profile)
+        yield ""
+        yield from _longest_waits(profile) if has_waits else _hottest(profile, metadata)
+        yield from ("", *completeness(endings, has_waits), *_methods(endings))
+    yield from loss_warnings(counts, has_waits)
+
+
+def _heap_summary(metadata: CaptureMetadata, endings: Endings) -> Iterator[str]:
+    from ebpfprof.report import heap  # noqa: PLC0415 - only this mode needs these
+    from ebpfprof.report.amounts import size_text  # noqa: PLC0415
+
+    seconds, samples = metadata.duration_ns / 1e9, endings.outcomes.total()
+    if samples:
+        yield f"{counted(samples, 'sample')} in {seconds:.1f} s."
+        yield from (heap.totals(endings.profile), *heap.set_apart(endings.profile))
+        yield from ("", "   allocated        held  caller")
+        for place, *sizes in heap.callers(with_unique_names(endings.profile)):
+            cells = "".join(f"{size_text(size):>12}" for size in sizes)
+            yield f"{cells}  {place.function}  {os.path.basename(place.file)}".rstrip()
+        yield from ("", *completeness(endings))
+        yield "pprof shows what is held; -sample_index=alloc_space shows what was allocated."
+    elif (mean := metadata.options.sample_bytes) > 1:
+        yield (
+            f"No samples in {seconds:.2f} s: one is taken for each {size_text(mean)} "
+            "allocated; record longer, or lower --sample-bytes."
         )
-    yield from losses(counts, has_waits)
+    else:
+        yield f"No allocations in {seconds:.2f} s."
+    yield from loss_warnings(metadata.counts)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def pauses(metadata: CaptureMetadata) -> Iterator[str]:
@@ -119,7 +142,7 @@ def _longest_waits(profile: Profile) -> Iterator[str]:
         states[wait.state] += time
     shares = [f"{state} {_percent(time / total)}" for state, time in states.most_common()]
     yield f"The threads' times add up to {total / 1e9:,.3f} s: {', '.join(shares)}."
-    unseen = sum(time for wait, time in weights.items() if wait.place.function == _NOT_CAPTURED)
+    unseen = sum(time for wait, time in weights.items() if wait.place.function == NOT_CAPTURED_FRAME)
     if unseen > total / 100:
         yield f"{_percent(unseen / total)} of that time has no stack: raise -F."
 
@@ -136,7 +159,7 @@ def completeness(endings: Endings, has_waits: bool = False) -> Iterator[str]:
     share = endings.complete_share()
     if share is None:
         if endings.outcomes.total():
-            yield "No sample had a user stack: all fell into kernel threads, exec or exit."
+            yield "No sample had a user stack: all were in kernel threads, exec or exit."
         return
     which = "the stacks that were not lost" if endings.profile.losses.samples else "stacks"
     time = ""
@@ -149,7 +172,7 @@ def completeness(endings: Endings, has_waits: bool = False) -> Iterator[str]:
     rarer_gaps = [failure for failure in failures[_COMMONEST:] if failure[0] in GAPS]
     for outcome, count in failures[:_COMMONEST] + rarer_gaps:
         yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
-        if outcome in GAPS or outcome in _NOT_OF_A_FUNCTION:
+        if outcome in GAPS or outcome in _NOT_CAUSED_BY_A_FUNCTION:
             yield f"          most often in {_commonest_program(endings.profile, outcome, count)}"
         elif outcome in endings.failing_places:
             [(place, ended)] = endings.failing_places[outcome].most_common(1)
@@ -157,7 +180,7 @@ def completeness(endings: Endings, has_waits: bool = False) -> Iterator[str]:
 
 
 def _complete_time(profile: Profile) -> float:
-    """A wait's samples differ in weight."""
+    """The share of complete stacks by time, since samples of waits differ in weight."""
     times: Counter[str | int] = Counter()
     for sample in profile.samples:
         times[dict(sample.labels)["unwind"]] += sample.values[profile.default_type]
@@ -184,7 +207,7 @@ def _methods(endings: Endings) -> Iterator[str]:
         yield f"Frames unwound by {', '.join(shares)}."
     for place, _ in endings.disagreements.most_common(1):
         yield f"The unwind table disagrees with the code of {_where(place)}; the code was followed."
-    has_failed_guess = any("code" in said for said in endings.refusals.values())
+    has_failed_guess = any("code" in methods for methods in endings.refusals.values())
     if (has_failed_guess or endings.frames["ehabi"]) and not has_capstone():
         yield "Instructions cannot be read, so callers may be missing: pip install capstone."
 
@@ -194,7 +217,7 @@ def _where(place: Place) -> str:
 
 
 def _percent(share: float) -> str:
-    """Never rounds to all or nothing."""
+    """Never rounds to 0% or to 100%."""
     if 0 < share < 0.001:
         return "<0.1%"
     return f"{min(share, 0.999) if share < 1 else 1:.1%}"
@@ -203,13 +226,11 @@ def _percent(share: float) -> str:
 def _why_no_samples(metadata: CaptureMetadata) -> str:
     options = metadata.options
     if metadata.stopped_by is StopReason.CUT:
-        return "the capture ends before the first"
+        return "the capture ends before the first sample"
     if metadata.pauses and not metadata.duration_ns:
         return "the recording was never resumed; SIGUSR2 does that"
-    if options.mode == "offcpu":
-        return "the target never left the CPU; --mode wall shows running time too"
-    if options.mode == "wall":
-        return "the target had no threads, or hardly ran; raise -F, or record longer"
+    if reason := MODES[options.mode].no_samples:
+        return reason
     if not options.perf_event.is_clock:
         return f"the target caused too few {options.perf_event.name}; record longer, or under load"
     interval = f"a sample is taken every {options.interval_ns / 1e6:.3g} ms of CPU time"
@@ -218,17 +239,3 @@ def _why_no_samples(metadata: CaptureMetadata) -> str:
     return f"the target was idle or blocked, and {interval}; record longer, or under load"
 
 
-def losses(counts: CaptureCounts, has_waits: bool = False) -> Iterator[str]:
-    if counts.lost:
-        yield f"{counts.lost:,} samples came faster than they were read: raise --ring-size."
-    if counts.lost and has_waits:
-        yield f"Their time is still counted, and long waits among them go under {_NOT_CAPTURED}."
-    if counts.lost_events and has_waits:
-        yield f"{counts.lost_events:,} events were lost, so time may lack its stack or be missing."
-    elif counts.lost_events:
-        yield f"{counts.lost_events:,} events came faster than they were read, so totals are low."
-    if counts.lost_records:
-        yield f"{counts.lost_records:,} records of mappings were lost: stacks say mappings-lost."
-    if counts.throttled:
-        harm = "shares may be skewed" if has_waits else "totals are low"
-        yield f"The kernel paused sampling {counts.throttled:,} times, so {harm}: lower -F."

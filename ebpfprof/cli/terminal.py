@@ -1,4 +1,4 @@
-"""All that we say goes to standard error; standard output is the launched command's."""
+"""Prints messages and progress to standard error, and results to standard output."""
 
 import os
 import sys
@@ -11,9 +11,9 @@ from ebpfprof.text import printable
 _STDOUT = 1
 _STDERR = 2
 _ERASE_LINE = "\x1b[K"
-_MAKE_ROOM = "\x1bD\x1b[A"  # down, which scrolls if need be, and up again
+_MAKE_ROOM = "\x1bD\x1b[A"  # down, which may scroll, and up again
 _SCROLL_ALL_ROWS = "\x1b[r"
-_TROUBLE = ("ebpfprof: ", "Warning: ")
+_ERROR_AND_WARNING_PREFIXES = ("ebpfprof: ", "Warning: ")
 
 _is_quiet = False
 
@@ -28,21 +28,17 @@ def is_quiet() -> bool:
 
 
 def log(*lines: str) -> None:
-    """Under --quiet, only lines that begin as errors and warnings do."""
-    warn(*(line for line in lines if not is_quiet() or line.startswith(_TROUBLE)))
+    """Prints to standard error. Under --quiet, it prints only errors and warnings."""
+    warn(*(line for line in lines if not is_quiet() or line.startswith(_ERROR_AND_WARNING_PREFIXES)))
 
 
 def warn(*lines: str) -> None:
-    """Even under --quiet."""
+    """Prints to standard error, even under --quiet."""
     _write(_as_text(lines))
 
 
-def has_colour(fd: int = _STDOUT) -> bool:
-    return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
 def show(*lines: str) -> None:
-    """For a command whose result is text, and which launches nothing."""
+    """Prints to standard output."""
     if _is_quiet and StandardOutput.is_taken:  # the text would land on standard error
         return
     try:
@@ -58,7 +54,7 @@ def _as_text(lines: tuple[str, ...]) -> str:
 
 
 def _write(text: str) -> None:
-    # A terminal or a pipe that has gone away must not cost the profile.
+    # The profile must still be written if the terminal or pipe has closed.
     with suppress(OSError):
         _send(text, _STDERR)
 
@@ -68,8 +64,8 @@ def _send(text: str, fd: int) -> None:
         stream.write(text.encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 
-def _screen() -> os.terminal_size | None:
-    """None unless we are in the foreground of a terminal that can redraw a line."""
+def _redrawable_size() -> os.terminal_size | None:
+    """The terminal size, or None unless we are in the foreground and can redraw a line."""
     try:
         columns, rows = os.get_terminal_size(_STDERR)
     except OSError:
@@ -82,13 +78,13 @@ def _screen() -> os.terminal_size | None:
 
 
 class LiveLine:
-    """Redraws the cursor's line."""
+    """Shows progress by redrawing the cursor's line."""
 
     def __init__(self) -> None:
         self._is_shown = False
 
     def show(self, text: str) -> None:
-        if screen := _screen():
+        if screen := _redrawable_size():
             self._is_shown = True
             _write(f"\r{text[: screen.columns - 1]}{_ERASE_LINE}")
 
@@ -98,13 +94,13 @@ class LiveLine:
 
 
 class BottomLine:
-    """Takes the last row out of scrolling, so that a command's output and prompts stay whole."""
+    """Shows progress in the last row, outside the scroll region that a launched command uses."""
 
     def __init__(self) -> None:
         self._row = 0
 
     def show(self, text: str) -> None:
-        screen = _screen()
+        screen = _redrawable_size()
         if screen is None or screen.lines < 2:
             return
         if screen.lines != self._row:

@@ -1,10 +1,13 @@
-"""The document that --stats writes."""
+"""What a recording reports about itself: the --stats document, and warnings about losses."""
 
 import json
 import resource
+from collections.abc import Iterator
 from contextlib import suppress
 
-from ebpfprof.capture.metadata import CaptureMetadata
+from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata
+from ebpfprof.errors import reason_of
+from ebpfprof.output import PrivateFile
 from ebpfprof.events import Diagnostics
 from ebpfprof.linux import procfs
 from ebpfprof.report.endings import Endings
@@ -12,6 +15,7 @@ from ebpfprof.unwind import unwinder
 from ebpfprof.unwind.outcome import ADVICE, Outcome
 
 FORMAT_VERSION = 1
+NOT_CAPTURED_FRAME = f"[incomplete: {Outcome.NOT_CAPTURED}]"
 
 _MAX_PLACES = 20
 
@@ -20,12 +24,9 @@ def is_compiled() -> bool:
     return not unwinder.__file__.endswith(".py")
 
 
-def encode(metadata: CaptureMetadata, endings: Endings | None, diagnostics: Diagnostics) -> bytes:
-    usage, options, counts = (
-        resource.getrusage(resource.RUSAGE_SELF),
-        metadata.options,
-        metadata.counts,
-    )
+def stats_json(metadata: CaptureMetadata, endings: Endings | None, diagnostics: Diagnostics) -> bytes:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    options, counts = metadata.options, metadata.counts
     document = {
         "version": FORMAT_VERSION,
         "loader": options.loader,
@@ -55,7 +56,7 @@ def encode(metadata: CaptureMetadata, endings: Endings | None, diagnostics: Diag
 
 
 def _peak_memory_bytes() -> int:
-    """getrusage would give that of whoever started us, if it is higher: exec does not reset it."""
+    """Prefers VmHWM, since exec does not reset ru_maxrss, which may be our parent's peak."""
     with suppress(OSError, IndexError):
         return int(procfs.status_field("self", "VmHWM").split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -88,3 +89,28 @@ def _unwinding(endings: Endings) -> dict[str, object]:
             for place, count in endings.disagreements.most_common(_MAX_PLACES)
         ],
     }
+
+
+def loss_warnings(counts: CaptureCounts, has_waits: bool = False) -> Iterator[str]:
+    if counts.lost:
+        yield f"{counts.lost:,} samples came faster than they were read: raise --ring-size."
+    if counts.lost and has_waits:
+        yield f"Their time is still counted; long waits among them go under {NOT_CAPTURED_FRAME}."
+    if counts.lost_events and has_waits:
+        yield f"{counts.lost_events:,} events were lost, so time may lack its stack or be missing."
+    elif counts.lost_events:
+        yield f"{counts.lost_events:,} events came faster than they were read, so totals are low."
+    if counts.lost_records:
+        yield f"{counts.lost_records:,} records of mappings were lost: stacks end with mappings-lost."
+    if counts.throttled:
+        harm = "shares may be skewed" if has_waits else "totals are low"
+        yield f"The kernel paused sampling {counts.throttled:,} times, so {harm}: lower -F."
+
+
+def raw_file_errors(raw: PrivateFile, write_error: OSError | None) -> Iterator[str]:
+    if raw.failure:
+        has_moved = raw.path != raw.requested_path
+        outcome = f"Saved it as {raw.path} instead" if has_moved else "It is lost"
+        yield f"cannot write {raw.requested_path}: {raw.failure}. {outcome}."
+    if write_error:
+        yield f"{raw.path} is cut short: {reason_of(write_error)}; choose another path, or lower -F"

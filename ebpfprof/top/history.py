@@ -1,121 +1,141 @@
-"""What has been seen, lately and since the start, in bounded memory."""
+"""The recent intervals and everything since the start, in bounded memory."""
 
 import copy
 from collections import Counter, deque
 from typing import NamedTuple
 
-from ebpfprof.cli.top.trimming import size_of, trimmed, trimmed_weight
 from ebpfprof.profile.merge import merge
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.model import Function, Location, Profile, Sample
 from ebpfprof.report.neighbours import Neighbours, neighbours
 from ebpfprof.report.stacks import locations_of
 from ebpfprof.report.unique_names import UniqueNames, with_plain_names
-from ebpfprof.top.totals import HistoryLimits, ProcessKey, Totals, by_process
+from ebpfprof.top.totals import TRIMMED, HistoryLimits, ProcessKey, Totals, by_process
 
 _MAX_PARTS = 120
 _SPARE_NAMES = 10_000
+_WORDS_PER_SAMPLE = 40  # plus one for each frame
+_ROOT = Location(Function(TRIMMED, ""), None, 0)
+
+
+class _TrimLevel(NamedTuple):
+    """The heaviest samples that fit in `share` are kept, and the others are coarsened."""
+
+    share: float  # of the limit
+    frames: int  # that a coarsened sample keeps, from the leaf
+    labels: frozenset[str]
+
+
+_TRIM_LEVELS = (
+    _TrimLevel(1 / 4, 16, frozenset(("pid", "comm", "state", "unwind"))),
+    _TrimLevel(1 / 8, 1, frozenset(("comm", "state", "unwind"))),
+    _TrimLevel(1 / 8, 0, frozenset(("state", "unwind"))),
+)
+
+
 
 
 class Interval(NamedTuple):
-    """Neither changes once it is made."""
+    """The samples between two updates. Immutable."""
 
     profile: Profile
-    sums: Totals
+    totals: Totals
 
 
 class Scope(NamedTuple):
+    """The time span and the process that are shown or saved."""
+
     is_cumulative: bool = True
     process: ProcessKey | None = None
 
 
 class History:
-    """The sums are kept apart from the stacks, so they stay exact when those are trimmed."""
+    """Totals are kept separately from stacks, so they stay exact when stacks are trimmed."""
 
-    def __init__(self, recent_windows: int, bounds: HistoryLimits | None = None) -> None:
-        self._bounds = bounds or HistoryLimits()
-        self._windows: deque[Interval] = deque(maxlen=recent_windows)
+    def __init__(self, recent_intervals: int, limits: HistoryLimits | None = None) -> None:
+        self._limits = limits or HistoryLimits()
+        self._intervals: deque[Interval] = deque(maxlen=recent_intervals)
         self.clear()
 
     def clear(self) -> None:
-        self._windows.clear()
-        self._recent: Totals | None = None  # until it is asked for
-        self._whole = Totals()
+        self._intervals.clear()
+        self._recent: Totals | None = None  # computed on demand
+        self._cumulative = Totals()
         self._names = UniqueNames()
-        self._parts: list[Profile] = []  # the earlier windows as one, and then the later ones
+        self._parts: list[Profile] = []  # older intervals merged into one, then the newer ones
         self._unmerged_words = 0
         self.trimmed_weight = 0
-        self._question: tuple[str, ProcessKey | None] | None = None
-        self._answers: list[Neighbours] = []  # to that, for the first so many parts
+        self._cached_for: tuple[str, ProcessKey | None] | None = None
+        self._cached_calls: list[Neighbours] = []  # one for each leading part
 
     def named(self, profile: Profile) -> Profile:
-        """With unique names. One that it makes ambiguous changes in the earlier windows too."""
+        """Gives functions unique names. A name that becomes ambiguous also changes in history."""
         names = self._names
-        if len(names) > 2 * len(self._whole.files) + _SPARE_NAMES:
-            names.keep_only(self._whole.files)
+        if len(names) > 2 * len(self._cumulative.files) + _SPARE_NAMES:
+            names.keep_only(self._cumulative.files)
         if changes := names.learn(locations_of(profile)):
-            windows = [
-                Interval(names.applied(p), sums.renamed(changes)) for p, sums in self._windows
+            intervals = [
+                Interval(names.applied(p), totals.renamed(changes)) for p, totals in self._intervals
             ]
-            self._windows = deque(windows, self._windows.maxlen)
-            self._whole, self._recent, self._question = self._whole.renamed(changes), None, None
+            self._intervals = deque(intervals, self._intervals.maxlen)
+            self._cumulative, self._recent, self._cached_for = self._cumulative.renamed(changes), None, None
             self._parts = list(map(names.applied, self._parts))
         return names.applied(profile)
 
-    def add(self, window: Interval) -> None:
-        self._windows.append(window)
+    def add(self, interval: Interval) -> None:
+        self._intervals.append(interval)
         self._recent = None
-        self._whole.add(window.sums)
-        self._whole.keep_within(self._bounds)
-        self._parts.append(window.profile)
-        self._unmerged_words += size_of(window.profile)
-        if self._unmerged_words > self._bounds.stack_words // 3 or len(self._parts) > _MAX_PARTS:
+        self._cumulative.add(interval.totals)
+        self._cumulative.enforce(self._limits)
+        self._parts.append(interval.profile)
+        self._unmerged_words += _size_of(interval.profile)
+        if self._unmerged_words > self._limits.stack_words // 3 or len(self._parts) > _MAX_PARTS:
             self._compact()
 
     def frozen(self) -> "History":
-        twin = copy.copy(self)
-        twin._windows, twin._parts, twin._question = self._windows.copy(), self._parts[:], None
-        twin._whole = Totals()
-        twin._whole.add(self._whole)
-        return twin
+        result = copy.copy(self)
+        result._intervals, result._parts, result._cached_for = self._intervals.copy(), self._parts[:], None
+        result._cumulative = Totals()
+        result._cumulative.add(self._cumulative)
+        return result
 
-    def sums(self, is_cumulative: bool) -> Totals:
+    def totals(self, is_cumulative: bool) -> Totals:
         if is_cumulative:
-            return self._whole
+            return self._cumulative
         if self._recent is None:
             self._recent = Totals()
-            for window in self._windows:
-                self._recent.add(window.sums)
+            for interval in self._intervals:
+                self._recent.add(interval.totals)
         return self._recent
 
     def profile(self, scope: Scope) -> Profile | None:
-        """None before the first window."""
+        """Returns None before the first interval."""
         parts = [_narrowed(part, scope.process) for part in self._parts_of(scope)]
         return with_plain_names(_merged(parts)) if parts else None
 
     def calls(self, function: str, scope: Scope) -> tuple[Counter[str], Counter[str]]:
-        """Its callers and its callees."""
-        answers: list[Neighbours] = []
+        """Returns the weights of the function's callers and callees."""
+        calls: list[Neighbours] = []
         if scope.is_cumulative:
-            if self._question != (function, scope.process):
-                self._question, self._answers = (function, scope.process), []
-            answers = self._answers
-        for part in self._parts_of(scope)[len(answers) :]:
-            answers.append(neighbours(_narrowed(part, scope.process), function))
+            if self._cached_for != (function, scope.process):
+                self._cached_for, self._cached_calls = (function, scope.process), []
+            calls = self._cached_calls
+        for part in self._parts_of(scope)[len(calls) :]:
+            calls.append(neighbours(_narrowed(part, scope.process), function))
         callers, callees = Counter[str](), Counter[str]()
-        for answer in answers:
-            callers.update(answer.callers)
-            callees.update(answer.callees)
+        for each in calls:
+            callers.update(each.callers)
+            callees.update(each.callees)
         return callers, callees
 
     def _parts_of(self, scope: Scope) -> list[Profile]:
-        return self._parts if scope.is_cumulative else [each.profile for each in self._windows]
+        return self._parts if scope.is_cumulative else [each.profile for each in self._intervals]
 
     def _compact(self) -> None:
         whole = _merged(self._parts)
-        self._parts, self._unmerged_words, self._question = [whole], 0, None
-        if size_of(whole) > self._bounds.stack_words:
-            self._parts = [trimmed(whole, self._bounds.stack_words)]
-            self.trimmed_weight = trimmed_weight(self._parts[0])
+        self._parts, self._unmerged_words, self._cached_for = [whole], 0, None
+        if _size_of(whole) > self._limits.stack_words:
+            self._parts = [_trimmed(whole, self._limits.stack_words)]
+            self.trimmed_weight = _trimmed_weight(self._parts[0])
 
 
 def _narrowed(profile: Profile, process: ProcessKey | None) -> Profile:
@@ -125,10 +145,48 @@ def _narrowed(profile: Profile, process: ProcessKey | None) -> Profile:
 
 
 def _merged(parts: list[Profile]) -> Profile:
-    """Windows bring new mappings without end, so those that no stack holds are dropped."""
+    """Also drops unused mappings, which would otherwise grow without bound."""
     whole = merge(parts)
     used = {location.mapping for location in locations_of(whole)}
     return whole._replace(mappings=[mapping for mapping in whole.mappings if mapping in used])
 
 
+
+
+
+
+def _size_of(profile: Profile) -> int:
+    """Approximate size in words of memory."""
+    return sum(len(sample.stack) + _WORDS_PER_SAMPLE for sample in profile.samples)
+
+
+def _trimmed(profile: Profile, limit: int) -> Profile:
+    """Shrinks a profile to about half the limit. It loses detail, but no weight."""
+    kept: list[Sample] = []
+    rest, column = profile.samples, profile.default_type
+    for level in _TRIM_LEVELS:
+        room, coarse = limit * level.share, []
+        for sample in sorted(rest, key=lambda each: -each.values[column]):
+            room -= len(sample.stack) + _WORDS_PER_SAMPLE
+            if room >= 0:
+                kept.append(sample)
+            else:
+                coarse.append(_coarsened(sample, level))
+        rest = merge([profile._replace(samples=coarse)], by_address=False).samples
+    return profile._replace(samples=kept + rest)
+
+
+def _trimmed_weight(profile: Profile) -> int:
+    cut = [each for each in profile.samples if each.stack and each.stack[-1] is _ROOT]
+    return sum(sample.values[profile.default_type] for sample in cut)
+
+
+def _coarsened(sample: Sample, level: _TrimLevel) -> Sample:
+    stack = sample.stack
+    if len(stack) > level.frames:
+        stack = [*(at for at in stack[: level.frames] if at is not _ROOT), _ROOT]
+    labels = tuple(label for label in sample.labels if label[0] in level.labels)
+    coarse = Sample(stack, sample.values, labels)
+    coarse.taken = sample.taken
+    return coarse
 Window = Interval  # FORWARD  # noqa  # fmt: skip

@@ -1,4 +1,4 @@
-"""The figures of a span of time: each function's weight, in each process and in all."""
+"""The weight of each function over a span of time, per process and overall."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,16 +16,14 @@ TRIMMED = "[trimmed]"
 
 
 class HistoryLimits(NamedTuple):
-    """Of what a history keeps."""
-
     functions: int = 40_000
     processes: int = 2_000
-    entries: int = 160_000  # functions in processes
+    entries: int = 160_000  # functions, summed over all processes
     stack_words: int = 1_500_000
 
 
 class ProcessKey(NamedTuple):
-    """With its name, an exec or a pid that is used again makes a new one."""
+    """Includes the name, so an exec or a reused pid counts as a new process."""
 
     pid: int
     name: str
@@ -35,11 +33,13 @@ OTHERS = ProcessKey(0, "[others]")
 
 
 class FunctionTotals:
+    """Self and total weights by function name, for one process or for all."""
+
     def __init__(self) -> None:
         self.weight = 0
         self.own: Counter[str] = Counter()
         self.total: Counter[str] = Counter()
-        self.states: Counter[str] = Counter()  # of waits
+        self.states: Counter[str] = Counter()  # wait time by thread state
         self.owner = ""  # a process's container or unit
 
     def add(self, other: "FunctionTotals") -> None:
@@ -50,12 +50,12 @@ class FunctionTotals:
         self.owner = other.owner
 
     def renamed(self, names: Mapping[str, str]) -> "FunctionTotals":
-        twin = copy(self)
-        twin.own, twin.total, twin.states = Counter(), Counter(), self.states.copy()
-        for old, new in ((self.own, twin.own), (self.total, twin.total)):
+        result = copy(self)
+        result.own, result.total, result.states = Counter(), Counter(), self.states.copy()
+        for old, new in ((self.own, result.own), (self.total, result.total)):
             for name, weight in old.items():
                 new[names.get(name, name)] += weight
-        return twin
+        return result
 
     def keep_heaviest(self, count: int) -> None:
         self.total = Counter(dict(self.total.most_common(count)))
@@ -64,6 +64,8 @@ class FunctionTotals:
 
 
 class Totals:
+    """All figures that top shows for a span of time."""
+
     def __init__(self) -> None:
         self.duration_ns = 0
         self.counts = CaptureCounts()
@@ -77,71 +79,67 @@ class Totals:
         self.counts = CaptureCounts(*map(add, self.counts, other.counts))
         self.outcomes.update(other.outcomes)
         self.overall.add(other.overall)
-        for process, tally in other.processes.items():
-            self.processes.setdefault(process, FunctionTotals()).add(tally)
+        for process, weights in other.processes.items():
+            self.processes.setdefault(process, FunctionTotals()).add(weights)
         self.add_files(other.files)
 
     def add_files(self, files: Files) -> None:
-        """Two are enough to know that a name has several. The sets are shared, and never change."""
+        """Two files per name are enough to show "several". The sets are shared: never mutate."""
         for name, new in files.items():
             known = self.files.setdefault(name, new)
             if len(known) < 2 and not new <= known:
                 self.files[name] = known | new
 
     def renamed(self, names: Mapping[str, str]) -> "Totals":
-        twin = copy(self)
-        twin.outcomes, twin.overall = self.outcomes.copy(), self.overall.renamed(names)
-        twin.processes = {each: tally.renamed(names) for each, tally in self.processes.items()}
-        twin.files = {names.get(name, name): files for name, files in self.files.items()}
-        return twin
+        result = copy(self)
+        result.outcomes, result.overall = self.outcomes.copy(), self.overall.renamed(names)
+        result.processes = {each: weights.renamed(names) for each, weights in self.processes.items()}
+        result.files = {names.get(name, name): files for name, files in self.files.items()}
+        return result
 
     def of(self, process: ProcessKey | None) -> FunctionTotals:
         return self.overall if process is None else self.processes.get(process) or FunctionTotals()
 
-    def keep_within(self, bounds: HistoryLimits) -> None:
-        """Whatever goes over its bound is cut to half of it, so that this is seldom needed."""
-        for tally in (self.overall, *self.processes.values()):
-            if len(tally.total) > bounds.functions:
-                tally.keep_heaviest(bounds.functions // 2)
-        if len(self.files) > bounds.functions:
+    def enforce(self, limits: HistoryLimits) -> None:
+        """Cuts whatever exceeds its limit to half of it, so that cuts are rare."""
+        for weights in (self.overall, *self.processes.values()):
+            if len(weights.total) > limits.functions:
+                weights.keep_heaviest(limits.functions // 2)
+        if len(self.files) > limits.functions:
             self.files = {n: files for n, files in self.files.items() if n in self.overall.total}
-        entries = sum(len(tally.total) for tally in self.processes.values())
-        if len(self.processes) > bounds.processes or entries > bounds.entries:
-            self._fold_light_processes(entries, bounds)
+        entries = sum(len(weights.total) for weights in self.processes.values())
+        if len(self.processes) > limits.processes or entries > limits.entries:
+            self._fold_light_processes(entries, limits)
 
-    def _fold_light_processes(self, entries: int, bounds: HistoryLimits) -> None:
+    def _fold_light_processes(self, entries: int, limits: HistoryLimits) -> None:
         others = self.processes.pop(OTHERS, None) or FunctionTotals()
         for process in sorted(self.processes, key=lambda each: self.processes[each].weight):
-            if len(self.processes) <= bounds.processes // 2 and entries <= bounds.entries // 2:
+            if len(self.processes) <= limits.processes // 2 and entries <= limits.entries // 2:
                 break
-            tally = self.processes.pop(process)
-            others.weight += tally.weight
-            entries -= len(tally.total)
+            weights = self.processes.pop(process)
+            others.weight += weights.weight
+            entries -= len(weights.total)
         self.processes[OTHERS] = others
 
 
 def totals_of(profile: Profile, counts: CaptureCounts, outcomes: dict[str, int]) -> Totals:
-    sums = Totals()
-    sums.duration_ns, sums.counts, sums.outcomes = profile.duration_ns, counts, Counter(outcomes)
+    totals = Totals()
+    totals.duration_ns, totals.counts, totals.outcomes = profile.duration_ns, counts, Counter(outcomes)
     for process, samples in by_process(profile).items():
         part = profile._replace(samples=samples)
-        weights = FunctionWeights(part)
-        tally = sums.processes[process] = FunctionTotals()
-        tally.weight, tally.own, tally.total = total_weight(part), weights.own, weights.totals()
+        functions = FunctionWeights(part)
+        weights = totals.processes[process] = FunctionTotals()
+        weights.weight, weights.own, weights.total = total_weight(part), functions.own, functions.totals()
         [program] = program_weights(part._replace(samples=samples[-1:]))
-        tally.owner = program.owner
-        if is_of_waits(profile):
-            tally.own = Counter()
+        weights.owner = program.owner
+        if profile.sample_types[profile.default_type].name == "off_cpu":
+            weights.own = Counter()
             for wait, time in wait_weights(part).items():
-                tally.own[wait.place.function] += time
-                tally.states[wait.state] += time
-        sums.overall.add(tally)
-        sums.add_files(weights.files)
-    return sums
-
-
-def is_of_waits(profile: Profile) -> bool:
-    return profile.sample_types[profile.default_type].name == "off_cpu"
+                weights.own[wait.place.function] += time
+                weights.states[wait.state] += time
+        totals.overall.add(weights)
+        totals.add_files(functions.files)
+    return totals
 
 
 def by_process(profile: Profile) -> dict[ProcessKey, list[Sample]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ebpfprof
-from ebpfprof.cli.doctor.checks import CHECKS
+from ebpfprof.doctor.checks import CHECKS
 from ebpfprof.session.statistics import is_compiled
 
 from support.confinement import NOBODY, after_mounting, with_only, without_call

@@ -15,14 +15,12 @@ from hypothesis import strategies as st
 from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.cli import doctor, top
 from ebpfprof.cli.main import main
-from ebpfprof.cli.top.cells import Alphabet, width_of
-from ebpfprof.cli.top.keys import BINDINGS, press
-from ebpfprof.cli.top.layout import Layout
-from ebpfprof.cli.top.rows import place_cursor, rows_of
-from ebpfprof.cli.top.state import ORDERS, State
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
 from ebpfprof.top.history import History, Interval, Scope
+from ebpfprof.top.keys import BINDINGS, press
+from ebpfprof.top.layout import Alphabet, Layout, width_of
+from ebpfprof.top.state import ORDERS, State, place_cursor, rows_of
 from ebpfprof.top.totals import HistoryLimits, totals_of
 
 MS = 1_000_000

@@ -1,7 +1,7 @@
 """`ebpfprof doctor`: try all that ebpfprof needs of this host."""
 
 from ebpfprof.cli.arguments import Parser
-from ebpfprof.cli.doctor.checks import CHECKS
+from ebpfprof.doctor.checks import CHECKS
 from ebpfprof.errors import UsageError
 
 _EPILOG = """\
@@ -40,8 +40,8 @@ def main(arguments: list[str]) -> int:
     for name in parsed.checks:
         if name not in CHECKS:
             raise UsageError(f"there is no check {name}: choose from {', '.join(CHECKS)}")
-    from ebpfprof.cli.doctor import examination, telling  # noqa: PLC0415 - --help needs neither
+    from ebpfprof.doctor import runner  # noqa: PLC0415 - --help needs neither
 
-    examined = examination.Examination(parsed.checks)
+    examined = runner.Examination(parsed.checks)
     (telling.as_json if parsed.json else telling.as_text)(examined)
     return examined.exit_status()

@@ -8,9 +8,9 @@ import textwrap
 from collections.abc import Iterator
 
 from ebpfprof import __version__
-from ebpfprof.cli.doctor.checks import CHECKS
-from ebpfprof.cli.doctor.examination import Examination, Finding, Verdict
 from ebpfprof.cli.terminal import show
+from ebpfprof.doctor.checks import CHECKS
+from ebpfprof.doctor.runner import Examination, Finding, Verdict
 
 FORMAT_VERSION = 1
 

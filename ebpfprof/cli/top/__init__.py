@@ -14,6 +14,6 @@ __all__ = ["main", "parser"]
 
 def main(arguments: list[str]) -> int:
     request = parse(arguments)
-    from ebpfprof.cli.top.run import run  # noqa: PLC0415 - --help needs no pipeline
+    from ebpfprof.top.app import run  # noqa: PLC0415 - --help needs no pipeline
 
     return run(request)

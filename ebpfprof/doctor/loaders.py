@@ -1,4 +1,4 @@
-"""Each loader puts the real programs into the kernel. With no target, they take no sample."""
+"""Checks that each loader can load the real BPF programs. With no target they sample nothing."""
 
 import ctypes
 import os
@@ -11,8 +11,8 @@ from ebpfprof.capture.loaders.bcc import INTERPRETERS
 from ebpfprof.capture.loaders.libbpf import LIBRARY
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.programs import Programs
-from ebpfprof.cli.doctor.checks import TroubleError, UntriedError
-from ebpfprof.cli.doctor.host import load_a_program
+from ebpfprof.doctor.checks import CheckFailedError, UntriedError
+from ebpfprof.doctor.host import load_a_program
 from ebpfprof.errors import ProfilerError
 
 
@@ -20,23 +20,23 @@ def libbpf() -> str:
     try:
         library = ctypes.CDLL(LIBRARY)
     except OSError:
-        raise TroubleError(f"{LIBRARY} is missing", "install libbpf1 (or libbpf)") from None
+        raise CheckFailedError(f"{LIBRARY} is missing", "install libbpf1 (or libbpf)") from None
     version = f"{library.libbpf_major_version()}.{library.libbpf_minor_version()}"
     _load_with("libbpf")
     return f"version {version} loaded the programs"
 
 
 def bcc() -> str:
-    if not _takes_programs() and not any(map(_has_bcc, filter(os.path.exists, INTERPRETERS))):
+    if not _kernel_loads_programs() and not any(map(_has_bcc, filter(os.path.exists, INTERPRETERS))):
         cure = "install the distribution's python3-bpfcc (or python3-bcc)"
-        raise TroubleError("it is missing", cure)
+        raise CheckFailedError("it is missing", cure)
     _load_with("bcc")
     return "compiled and loaded the programs"
 
 
 def _load_with(loader: str) -> None:
-    if not _takes_programs():
-        raise UntriedError("it is installed; loading waits for the cure of what is fatal")
+    if not _kernel_loads_programs():
+        raise UntriedError("it is installed; fix the fatal findings to try loading")
     try:
         with ExitStack() as cleanup:
             Programs(CaptureOptions(loader=loader), pid_filter.SCOPE_MARKED, cleanup)
@@ -44,11 +44,11 @@ def _load_with(loader: str) -> None:
         raise preflight.explain_refusal(error) from None
     except ProfilerError as error:
         cause, has_cure, cure = str(error).split(f" {loader}: ", 1)[-1].rpartition("; ")
-        raise (TroubleError(cause, cure) if has_cure else TroubleError.of(cure)) from None
+        raise (CheckFailedError(cause, cure) if has_cure else CheckFailedError.from_message(cure)) from None
 
 
-def _takes_programs() -> bool:
-    """If not, the loader is not to blame."""
+def _kernel_loads_programs() -> bool:
+    """If not, a failure to load is not the loader's fault."""
     try:
         preflight.check_host(CaptureOptions(frequency=1))
         load_a_program()

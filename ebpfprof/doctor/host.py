@@ -1,4 +1,4 @@
-"""The kernel, and what it lets this user do."""
+"""Checks of the kernel and of the user's privileges."""
 
 import errno
 import os
@@ -11,14 +11,14 @@ from ebpfprof.capture.kernel import preflight
 from ebpfprof.capture.kernel.layout import KERNEL_BTF, layout_from_btf
 from ebpfprof.capture.kernel.system_calls import CALLS, seccomp_cure
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.cli.doctor.checks import TroubleError, UntriedError
+from ebpfprof.doctor.checks import CheckFailedError, UntriedError
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import perf, procfs
 from ebpfprof.linux.cgroup_mounts import cgroup_mounts
 from ebpfprof.linux.limits import lift_limit
 
-# The kernel gives the first namespaces fixed inode numbers.
-_FIRST_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
+# The kernel gives the initial namespaces fixed inode numbers.
+_INITIAL_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
 
 
 def kernel() -> str:
@@ -30,16 +30,16 @@ def kernel() -> str:
 def proc() -> str:
     preflight.check_proc()
     preflight.check_clock()
-    if _is_in_first_namespace("pid"):
+    if _is_in_initial_namespace("pid"):
         return "shows the host's PID namespace"
     return "shows a nested PID namespace, so --all and --pid reach only that"
 
 
 def privileges() -> str:
     preflight.check_capabilities()
-    if not _is_in_first_namespace("user"):
-        raise TroubleError(
-            "capabilities count for nothing inside a user namespace",
+    if not _is_in_initial_namespace("user"):
+        raise CheckFailedError(
+            "capabilities have no effect inside a user namespace",
             "run on the host, or in a container that is not rootless and has --userns=host",
         )
     held = filter(preflight.holds, ("CAP_BPF", "CAP_PERFMON", "CAP_SYS_ADMIN"))
@@ -65,7 +65,7 @@ def perf_events() -> str:
     try:
         online = perf.cpus("online")
     except OSError:
-        raise TroubleError("/sys does not list the CPUs", "mount -t sysfs sysfs /sys") from None
+        raise CheckFailedError("/sys does not list the CPUs", "mount -t sysfs sysfs /sys") from None
     clock = CaptureOptions().perf_event.config
     try:
         for cpu in online:
@@ -73,19 +73,19 @@ def perf_events() -> str:
     except OSError as error:
         if error.errno == errno.EACCES and procfs.kernel_setting("perf_event_paranoid") > 2:
             cure = "grant CAP_SYS_ADMIN, or run sysctl kernel.perf_event_paranoid=2"
-            raise TroubleError(f"refused, since {paranoid}", cure) from None
+            raise CheckFailedError(f"refused, since {paranoid}", cure) from None
         raise _refusal("perf_event_open", error) from None
-    limit, usual = procfs.kernel_setting("perf_event_max_sample_rate"), CaptureOptions().frequency
-    if limit < usual:
+    limit, default = procfs.kernel_setting("perf_event_max_sample_rate"), CaptureOptions().frequency
+    if limit < default:
         cure = "raise the sysctl kernel.perf_event_max_sample_rate"
-        raise TroubleError(f"at most {limit} samples a second", cure, f"-F {usual} is refused")
+        raise CheckFailedError(f"at most {limit} samples a second", cure, f"-F {default} is refused")
     return f"opened on every CPU; {paranoid}; up to {limit:,} Hz"
 
 
 def system_calls() -> str:
     if refusals := preflight.refused_calls():
         causes, cures, costs = ("; ".join(parts) for parts in zip(*refusals, strict=True))
-        raise TroubleError(causes, cures, costs if refusals[0].cost else None)
+        raise CheckFailedError(causes, cures, costs if refusals[0].cost else None)
     return f"none is refused of {', '.join(call.name for call in CALLS)}"
 
 
@@ -95,7 +95,7 @@ def lockdown() -> str:
         load_a_program()
     except (OSError, ProfilerError):
         if not mode:
-            raise UntriedError("securityfs does not tell, and trying needs bpf") from None
+            raise UntriedError("securityfs does not show the mode, and a test needs bpf") from None
     preflight.check_lockdown()
     return f"{mode or 'tried'}: BPF may read the kernel's memory"
 
@@ -103,8 +103,8 @@ def lockdown() -> str:
 def btf() -> str:
     if layout_from_btf():
         return f"{KERNEL_BTF} has all that is needed"
-    state = "cannot be followed" if os.path.exists(KERNEL_BTF) else "is missing"
-    raise TroubleError(
+    state = "cannot be parsed" if os.path.exists(KERNEL_BTF) else "is missing"
+    raise CheckFailedError(
         f"{KERNEL_BTF} {state}, so offsets are found by trial",
         "use a kernel with CONFIG_DEBUG_INFO_BTF, and have /sys mounted",
     )
@@ -113,27 +113,27 @@ def btf() -> str:
 def kernel_symbols() -> str:
     try:
         with open("/proc/kallsyms", "rb") as file:
-            # Those of per-CPU data come first, and one of them is truly 0.
+            # Per-CPU symbols come first, and one of them really is at 0.
             is_named = any(int(line.split()[0], 16) for line in file.readlines(64 << 10))
     except OSError:
         cure = "use a kernel with CONFIG_KALLSYMS, and have /proc mounted"
-        raise TroubleError("/proc/kallsyms cannot be read", cure) from None
+        raise CheckFailedError("/proc/kallsyms cannot be read", cure) from None
     if is_named:
         return "/proc/kallsyms gives addresses"
     if procfs.kernel_setting("kptr_restrict") > 1:
         cure = "run sysctl kernel.kptr_restrict=1"
     else:
         cure = "run with sudo, or grant CAP_SYSLOG"
-    raise TroubleError("/proc/kallsyms hides its addresses", cure)
+    raise CheckFailedError("/proc/kallsyms hides its addresses", cure)
 
 
 def other_users() -> str:
-    """Goes by the capabilities, since no other user's process is ours to try."""
+    """Checks capabilities only, since the doctor must not touch other users' processes."""
     missing = [] if preflight.holds("CAP_SYS_PTRACE") else ["CAP_SYS_PTRACE"]
     if not any(map(preflight.holds, ("CAP_DAC_READ_SEARCH", "CAP_DAC_OVERRIDE"))):
         missing.append("CAP_DAC_READ_SEARCH")
     if names := " and ".join(missing):
-        raise TroubleError(f"no {names}", f"run with sudo, or grant {names}")
+        raise CheckFailedError(f"no {names}", f"run with sudo, or grant {names}")
     return "their mappings and files may be read"
 
 
@@ -143,34 +143,34 @@ def deleted_files() -> str:
         os.stat(f"{folder}/{os.listdir(folder)[0]}")
     except OSError:
         cure = "run with sudo, or grant CAP_CHECKPOINT_RESTORE"
-        raise TroubleError(f"{folder} is closed to us", cure) from None
+        raise CheckFailedError(f"{folder} is not accessible", cure) from None
     return f"{folder} leads to mapped files"
 
 
 def cgroups() -> str:
     if mounts := cgroup_mounts():
         return f"v{2 if mounts[0].is_unified else 1} at {mounts[0].folder}"
-    raise TroubleError("no hierarchy is mounted", "mount -t cgroup2 none /sys/fs/cgroup")
+    raise CheckFailedError("no hierarchy is mounted", "mount -t cgroup2 none /sys/fs/cgroup")
 
 
 def temporary() -> str:
     for folder in filter(None, (os.environ.get("TMPDIR"), "/var/tmp", "/tmp")):
         with suppress(OSError), tempfile.TemporaryFile(dir=folder):
-            return f"{folder} takes temporary files"
-    raise TroubleError("no temporary folder can be written to", "set TMPDIR to one that can")
+            return f"{folder} can hold temporary files"
+    raise CheckFailedError("no temporary folder can be written to", "set TMPDIR to one that can")
 
 
-def _is_in_first_namespace(kind: str) -> bool:
+def _is_in_initial_namespace(kind: str) -> bool:
     with suppress(FileNotFoundError):  # a kernel that has none of this kind
-        return os.stat(f"/proc/self/ns/{kind}").st_ino == _FIRST_NAMESPACES[kind]
+        return os.stat(f"/proc/self/ns/{kind}").st_ino == _INITIAL_NAMESPACES[kind]
     return True
 
 
-def _refusal(call: str, error: OSError) -> TroubleError:
+def _refusal(call: str, error: OSError) -> CheckFailedError:
     if preflight.is_filtered() and error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
         cure = seccomp_cure(call)
         if not preflight.holds("CAP_SYS_ADMIN"):
             cure += "; podman's and CRI-O's default profiles do so for CAP_SYS_ADMIN"
         cause = f"{call} is refused ({error.strerror}), and a seccomp filter is in force"
-        return TroubleError(cause, cure)
-    return TroubleError.of(preflight.explain_refusal(error))
+        return CheckFailedError(cause, cure)
+    return CheckFailedError.from_message(preflight.explain_refusal(error))

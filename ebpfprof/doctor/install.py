@@ -1,16 +1,19 @@
-"""The parts of ebpfprof that an install can lack."""
+"""Checks of the parts that an install can lack.
+
+Each check does its own imports, so that one damaged module fails only that check.
+"""
 
 import gzip
 import os
 from importlib import import_module
 
-from ebpfprof.cli.doctor.checks import TroubleError
+from ebpfprof.doctor.checks import CheckFailedError
 
 _CPUS_WITH_WHEELS = ("x86_64", "aarch64")
 
 
 def compiled() -> str:
-    from ebpfprof.session.statistics import is_compiled  # noqa: PLC0415 - it may be what is damaged
+    from ebpfprof.session.statistics import is_compiled  # noqa: PLC0415
 
     if is_compiled():
         return "the hot modules are compiled"
@@ -18,7 +21,7 @@ def compiled() -> str:
         cure = "install gcc and python3-dev, then reinstall ebpfprof without -e or EBPFPROF_PURE"
     else:
         cure = "none on this CPU; record with --raw, and replay on x86_64 or arm64"
-    raise TroubleError("the hot modules run as plain Python", cure)
+    raise CheckFailedError("the hot modules run as plain Python", cure)
 
 
 def capstone() -> str:
@@ -26,15 +29,15 @@ def capstone() -> str:
         library = import_module("ebpfprof.arch.instructions.libcapstone")
         decoded = library.Engine(library.X86, library.MODE_64).first_in(b"\xc3", 0)
     except ImportError as error:
-        raise TroubleError(str(error), "pip install 'capstone>=5,<6'") from None
+        raise CheckFailedError(str(error), "pip install 'capstone>=5,<6'") from None
     if decoded != (1, "ret", ""):
-        raise TroubleError("it misreads an instruction", "pip install 'capstone>=5,<6'")
+        raise CheckFailedError("it misreads an instruction", "pip install 'capstone>=5,<6'")
     return "it decoded an instruction"
 
 
 def demangler() -> str:
     if import_module("ebpfprof.symbolize.demangle").demangle("_ZN3one3twoEv") != "one::two":
-        raise TroubleError("pycxxfilt cannot be imported", "pip install pycxxfilt")
+        raise CheckFailedError("pycxxfilt cannot be imported", "pip install pycxxfilt")
     return "demangled a name"
 
 
@@ -44,9 +47,9 @@ def zstd() -> str:
         library = import_module(name)
     except ImportError:
         cure = "pip install backports.zstd; from Python 3.14 on, use a build that has zstd"
-        raise TroubleError(f"{name} cannot be imported", cure) from None
+        raise CheckFailedError(f"{name} cannot be imported", cure) from None
     library.decompress(library.compress(b"trial"))
-    return f"{name} inflated a frame"
+    return f"{name} decompressed a frame"
 
 
 def pprof() -> str:

@@ -1,4 +1,4 @@
-"""A command that top starts. While the screen is ours, it gets a terminal of its own."""
+"""A command that top launches. While top has the screen, a pty collects its output."""
 
 import os
 import re
@@ -7,32 +7,30 @@ import shutil
 import signal
 import termios
 import tty
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from ebpfprof.capture.users import CommandUser
-from ebpfprof.cli.terminal import log, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import procfs
 from ebpfprof.session.launch import Launch
 from ebpfprof.session.signals import StopSignals
 from ebpfprof.syscalls import readable
 
-MAX_KEPT_BYTES = 1 << 20
-
+_MAX_KEPT_BYTES = 1 << 20
 _BYTES_ON_PAGE = 64 << 10
-_PATIENCE_MS = 500
+_QUIET_WAIT_MS = 500
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)|[ -/]*[0-~])")
 
 
-class Launched:
-    """Of its standard streams, only those that lead to the terminal are replaced."""
+class LaunchedCommand:
+    """Only those of its standard streams that are the terminal are redirected."""
 
     def __init__(
         self,
         arguments: Sequence[str],
         user: CommandUser | None,
-        stops: StopSignals,
+        stop_signals: StopSignals,
         has_screen: bool,
     ) -> None:
         self._name = arguments[0]
@@ -44,35 +42,35 @@ class Launched:
                 self._source, sink = _new_terminal()
                 if user:
                     user.take_over(sink)
-                nothing = os.open(os.devnull, os.O_RDONLY)
-                for fd, stand_in in enumerate((nothing, sink, sink)):
+                devnull = os.open(os.devnull, os.O_RDONLY)
+                for fd, replacement in enumerate((devnull, sink, sink)):
                     if os.isatty(fd):
-                        streams.enter_context(_replaced(fd, stand_in))
-                os.close(nothing)
+                        streams.enter_context(_replaced(fd, replacement))
+                os.close(devnull)
                 os.close(sink)
             kept = (signal.SIGWINCH, signal.SIGQUIT) if has_screen else ()
-            self.launch = Launch(arguments, user, stops, kept_signals=kept)
+            self.launch = Launch(arguments, user, stop_signals, kept_signals=kept)
         self.command = self.launch.command
 
     def fds(self) -> list[int]:
-        """`read` is due when one is ready."""
+        """Call `read` when one of these is readable."""
         return [] if self._source is None else [self._source]
 
     def read(self) -> bool:
-        """Whether there was anything."""
+        """Reads pending output. Returns whether there was any."""
         if self._source is None:
             return False
         try:
             data = os.read(self._source, _BYTES_ON_PAGE)
         except BlockingIOError:
             return False
-        except OSError:  # a terminal's way to say that all writers have gone
+        except OSError:  # a pty reports EIO once all writers have closed it
             data = b""
         if not data:
             os.close(self._source)
             self._source = None
         self._kept += data
-        if (excess := len(self._kept) - MAX_KEPT_BYTES) > 0:
+        if (excess := len(self._kept) - _MAX_KEPT_BYTES) > 0:
             del self._kept[:excess]
             self._dropped += excess
         return bool(data)
@@ -80,43 +78,49 @@ class Launched:
     def latest_lines(self) -> list[str]:
         return _as_lines(self._kept[-_BYTES_ON_PAGE:])
 
-    def status(self) -> int:
-        return self.command.shell_status()
+    def finish(
+        self, terminates: bool, show: Callable[[list[str]], None], log: Callable[[str], None]
+    ) -> int:
+        """Shows the kept output, waits for the command to exit, and returns its status."""
+        terminates = terminates and not self._has_exited()
+        if terminates:
+            for pid in {self.command.pid, *procfs.descendants([self.command.pid])}:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGTERM)
 
-    def finish(self, ends_it: bool) -> int:
-        """Once the screen is gone: shows its output, and waits for its end."""
-        ends_it = ends_it and not self._has_exited()
-        for pid in {self.command.pid, *procfs.descendants([self.command.pid])} if ends_it else ():
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGTERM)
-        patience: int | None = _PATIENCE_MS
+        def flush(size: int) -> None:
+            if lines := _as_lines(self._kept[:size]):
+                with suppress(ProfilerError):  # the terminal may be gone
+                    show(lines)
+            if self._dropped:
+                log(f"Warning: {self._dropped:,} earlier bytes were not kept: redirect the output.")
+            del self._kept[:size]
+            self._dropped = 0
+
+        timeout_ms: int | None = _QUIET_WAIT_MS
         while not self._has_exited():
-            self._show(self._kept.rfind(b"\n") + 1)
-            if not readable([*self.command.pidfds, *self.fds()], patience):
+            flush(self._kept.rfind(b"\n") + 1)
+            if not readable([*self.command.pidfds, *self.fds()], timeout_ms):
                 log(f"Waiting for {self._name}, which runs on unprofiled.")
-                patience = None
+                timeout_ms = None
             self.read()
-        for _ in range(MAX_KEPT_BYTES // select.PIPE_BUF):  # its children may write on for ever
+        for _ in range(_MAX_KEPT_BYTES // select.PIPE_BUF):  # its children may never stop writing
             if not self.read():
                 break
-        self._show(len(self._kept))
-        return 0 if ends_it and self.command.wait() == -signal.SIGTERM else self.command.wait()
+        flush(len(self._kept))
+        status = self.command.wait()
+        if terminates and status == -signal.SIGTERM:
+            return 0
+        for line in self.command.deaths():
+            log(line)
+        return status
 
     def _has_exited(self) -> bool:
         return bool(readable(self.command.pidfds))
 
-    def _show(self, size: int) -> None:
-        if lines := _as_lines(self._kept[:size]):
-            with suppress(ProfilerError):  # the terminal may be gone
-                show(*lines)
-        if self._dropped:
-            log(f"Warning: {self._dropped:,} earlier bytes were not kept: redirect the output.")
-        del self._kept[:size]
-        self._dropped = 0
-
 
 def _new_terminal() -> tuple[int, int]:
-    """On a pipe, most programs would hold their output back."""
+    """Prefers a pty, since most programs buffer what they write to a pipe."""
     try:
         source, sink = os.openpty()
     except OSError:
@@ -129,9 +133,9 @@ def _new_terminal() -> tuple[int, int]:
 
 
 @contextmanager
-def _replaced(fd: int, stand_in: int) -> Iterator[None]:
+def _replaced(fd: int, replacement: int) -> Iterator[None]:
     original = os.dup(fd)
-    os.dup2(stand_in, fd)
+    os.dup2(replacement, fd)
     try:
         yield
     finally:
@@ -140,7 +144,7 @@ def _replaced(fd: int, stand_in: int) -> Iterator[None]:
 
 
 def _as_lines(data: bytearray) -> list[str]:
-    """Without colours and the like; of a line that was redrawn, its last state."""
+    """Strips escape sequences, and keeps the last version of a line that was redrawn."""
     text = _ESCAPE_SEQUENCE.sub("", os.fsdecode(bytes(data))).removesuffix("\n")
     lines = text.split("\n") if data else []
     return [line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines]
