@@ -1,1 +1,5 @@
-"""What `import ebpfprof` offers. It changes nothing in the process that calls it."""
+"""The public API. It does not change the state of the process that calls it.
+
+`record` is in recordings.py, and runs helper.py in a child process through link.py. `Profile` is
+in profiles.py, and `Unwinder` in unwinder.py.
+"""

@@ -1,4 +1,4 @@
-"""The process that records for the API. It takes the arguments of `ebpfprof record`."""
+"""The helper process that records for the API. link.py starts it."""
 
 import gc
 import gzip
@@ -6,37 +6,60 @@ import json
 import os
 import select
 import socket
-import sys
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any
 
-from ebpfprof.api.link import GREETING, PAUSE, STOP
-from ebpfprof.capture.launch import Command, original_environment
+from ebpfprof.api.link import PAUSE, STARTED, STOP
+from ebpfprof.capture.options import JIT_MAPS, LOADERS, PERF_EVENTS
 from ebpfprof.capture.targets import Target, have_exited
-from ebpfprof.capture.users import command_user
-from ebpfprof.cli.record.arguments import parse
-from ebpfprof.cli.record.run import raw_troubles
-from ebpfprof.cli.sampling import Request
-from ebpfprof.cli.summary import losses
-from ebpfprof.errors import ProfilerError
+from ebpfprof.capture.targets.command import LaunchedCommand, command_user, original_environment
+from ebpfprof.errors import DEBUG_HINT, ProfilerError, is_debugging
+from ebpfprof.modes.registry import RECORD_MODES
 from ebpfprof.output import PrivateFile, check_private
-from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile import pprof
 from ebpfprof.report.endings import Endings
-from ebpfprof.session import statistics
+from ebpfprof.session import statistics, values
 from ebpfprof.session.core_dumps import forbid_core_dumps
-from ebpfprof.session.recording import Session
+from ebpfprof.session.recording import RecordingSession
+from ebpfprof.session.request import RecordingRequest, make_request
 from ebpfprof.session.targets import running_target
 
-_MAX_ORDERS = 256
+_MAX_REQUESTS = 256
+
+
+def _one_of(choices: Collection[str], text: str) -> str:
+    if text not in choices:
+        raise values.invalid(text, f"one of {', '.join(choices)}")
+    return text
+
+
+# The keywords of `record` that arrive as text, and are parsed as on the command line.
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "pid": values.pids,
+    "cgroup": values.cgroup,
+    "duration": values.duration,
+    "mode": partial(_one_of, RECORD_MODES),
+    "frequency": values.frequency,
+    "event": partial(_one_of, PERF_EVENTS),
+    "sample_bytes": values.sample_bytes,
+    "stack_limit": values.stack_limit,
+    "ring_size": values.ring_size,
+    "loader": partial(_one_of, ("auto", *LOADERS)),
+    "jit_maps": partial(_one_of, JIT_MAPS),
+    "debug_dirs": lambda folders: list(map(values.folder, folders)),
+}
 
 
 class _Caller:
-    """Its forks have copies of the socket, so only a pidfd tells that it has died."""
+    """The process that called `record`. Its forks share the socket, so a pidfd detects its exit."""
 
     def __init__(self, pid: int, control_fd: int) -> None:
         self.control = socket.socket(fileno=control_fd)
         self.control.setblocking(True)
-        self.session: Session | None = None
+        self.session: RecordingSession | None = None
         self._pidfd = os.pidfd_open(pid)
         self._poller = select.epoll()
         self._poller.register(self._pidfd, select.EPOLLIN)
@@ -45,93 +68,107 @@ class _Caller:
         self._wants_stop = False
 
     def take(self) -> bool:
-        """Once sampling has stopped, a request would give up the samples that still wait."""
+        """Handles requests. Never asks to stop twice, which would drop the queued samples."""
         for fd, _ in self._poller.poll(0):
-            orders = b""
+            requests = b""
             with suppress(ConnectionError):
-                orders = b"" if fd == self._pidfd else self.control.recv(_MAX_ORDERS)
-            if not orders:
-                raise SystemExit  # nobody wants the profile
-            for index in range(len(orders)):
-                self._obey(orders[index : index + 1])
+                requests = b"" if fd == self._pidfd else self.control.recv(_MAX_REQUESTS)
+            if not requests:
+                raise SystemExit  # the caller has gone
+            for index in range(len(requests)):
+                self._handle(requests[index : index + 1])
         return self._wants_stop and not (self.session and self.session.has_stopped)
 
-    def tell(self, message: bytes) -> None:
+    def send(self, message: bytes) -> None:
         with suppress(OSError):
             self.control.send(message)
 
-    def wait_for(self, command: Command) -> int:
+    def wait_for(self, command: LaunchedCommand) -> int:
         self._poller.register(command.pidfds[0], select.EPOLLIN)
         while all(fd != command.pidfds[0] for fd, _ in self._poller.poll()):
             self.take()
         return command.shell_status()
 
-    def _obey(self, order: bytes) -> None:
-        if order == STOP:
+    def _handle(self, request: bytes) -> None:
+        if request == STOP:
             self._wants_stop = True
         else:
             if self.session:
-                self.session.set_paused(order == PAUSE)
-            self.tell(order)
+                self.session.set_paused(request == PAUSE)
+            self.send(request)
 
 
-def main(caller: int, control_fd: int, outcome_fd: int) -> int:
+def main(
+    keywords: dict[str, Any], command: list[str], caller: int, control_fd: int, result_fd: int
+) -> int:
     """Returns a launched command's exit status."""
-    gc.set_threshold(1_000_000)  # as in cli/main.py
-    for fd in (control_fd, outcome_fd):
+    gc.set_threshold(1_000_000)  # the pipeline makes many long-lived objects, and few cycles
+    for fd in (control_fd, result_fd):
         os.set_inheritable(fd, False)
     peer, profile = _Caller(caller, control_fd), b""
     target: Target | None = None
     with ExitStack() as cleanup:
         try:
-            request = parse(sys.argv[2:])
+            request = parse_request(keywords, command)
             if request.raw is not None:
                 check_private(request.raw)
-            if request.command:
-                target = Command(
-                    request.command, original_environment(), command_user(request.user)
-                )
+            if command:
+                user = command_user(request.user)
+                target = LaunchedCommand(command, original_environment(), user)
             else:
                 target = running_target(request.pids, request.cgroup)
             cleanup.enter_context(closing(target))
             forbid_core_dumps()
-            outcome, profile = _record(target, request, peer)
+            result, profile = _record(target, request, peer)
         except ProfilerError as error:
-            outcome, target = {"error": str(error)}, None
+            result, target = {"error": str(error)}, None
         except Exception as error:
-            if os.environ.get("EBPFPROF_DEBUG"):
+            if is_debugging():
                 raise
-            message = f"internal error: {error!r}; EBPFPROF_DEBUG=1 gives details for a report"
-            outcome, target = {"error": message}, None
-        with open(outcome_fd, "wb") as file:
-            file.writelines([json.dumps(outcome | {"size": len(profile)}).encode(), b"\n", profile])
+            result, target = {"error": f"internal error: {error!r}; {DEBUG_HINT}"}, None
+        with open(result_fd, "wb") as file:
+            file.writelines([json.dumps(result | {"size": len(profile)}).encode(), b"\n", profile])
         with suppress(OSError):
             peer.control.shutdown(socket.SHUT_WR)
-        gc.freeze()
-        return peer.wait_for(target) if isinstance(target, Command) else 0
+        gc.freeze()  # skips the collection at exit
+        return peer.wait_for(target) if isinstance(target, LaunchedCommand) else 0
 
 
-def _record(target: Target, request: Request, peer: _Caller) -> tuple[dict[str, object], bytes]:
+def parse_request(keywords: dict[str, Any], command: list[str]) -> RecordingRequest:
+    parsed = dict(keywords)
+    for name in filter(_PARSERS.__contains__, keywords):
+        try:
+            parsed[name] = _PARSERS[name](keywords[name])
+        except ArgumentTypeError as error:
+            raise ProfilerError(f"{name}: {error}") from None
+    return make_request(command, debug_dir=parsed.pop("debug_dirs"), **parsed)
+
+
+def _record(
+    target: Target, request: RecordingRequest, peer: _Caller
+) -> tuple[dict[str, object], bytes]:
     notes: list[str] = []
     raw = None
-    unwind = UnwindOptions(request.methods, request.debug_dirs, request.with_lines, notes.append)
+    unwind, saves_raw = request.unwind_options(notes.append), request.raw is not None
     with ExitStack() as cleanup:
-        session = peer.session = cleanup.enter_context(Session(target, request.options, unwind))
+        session = peer.session = cleanup.enter_context(
+            RecordingSession(target, request.options, unwind, saves_raw=saves_raw)
+        )
         session.start(request.starts_paused)
         if request.raw is not None:
             raw = cleanup.enter_context(closing(PrivateFile(request.raw)))
             session.save_to(raw.as_file())
-        peer.tell(GREETING.pack(target.pid if isinstance(target, Command) else 0))
+        peer.send(STARTED.pack(target.pid if isinstance(target, LaunchedCommand) else 0))
         metadata, result, raw_failure = session.run(request.duration, peer)
     assert result is not None
-    notes += [*losses(metadata.counts), *result.diagnostics.lines, *metadata.diagnostics.lines]
-    if isinstance(target, Command) and have_exited(target.pidfds):
+    notes += statistics.loss_warnings(metadata.counts)
+    notes += [*result.diagnostics.lines, *metadata.diagnostics.lines]
+    if isinstance(target, LaunchedCommand) and have_exited(target.pidfds):
         target.wait()
     notes += target.deaths()
     if raw:
-        notes += raw_troubles(request, raw, raw_failure)
-    figures = statistics.encode(
-        metadata, Endings(result.profile, result.method_use), result.diagnostics
-    )
+        notes += statistics.raw_file_errors(raw, raw_failure)
+    endings = Endings(result.profile, result.method_use)
+    stats = json.loads(statistics.stats_json(metadata, endings, result.diagnostics))
     profile = gzip.decompress(b"".join(pprof.encode(result.profile)))
-    return {"stats": json.loads(figures), "notes": notes}, profile
+    return {"stats": stats, "notes": notes}, profile

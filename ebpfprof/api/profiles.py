@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Literal
 
 from ebpfprof.api.values import Frame, Hotspot, Stack, frames_of
-from ebpfprof.binary.debug_search import usual_search
+from ebpfprof.binary.debug_files import default_search
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile import merge as merging
@@ -25,13 +25,13 @@ from ebpfprof.report.unique_names import with_plain_names, with_unique_names
 
 
 class Profile:
-    """Weighed stacks. `load`, `merge` and `record` make one, and it never changes."""
+    """An immutable set of weighted stacks, from `load`, `merge` or `record`."""
 
     def __init__(self, data: model.Profile) -> None:
         self._data = data
 
     @cached_property
-    def _shown(self) -> model.Profile:
+    def _uniquely_named(self) -> model.Profile:
         return with_unique_names(self._data)
 
     def __repr__(self) -> str:
@@ -39,17 +39,17 @@ class Profile:
 
     @property
     def sample_types(self) -> tuple[str, ...]:
-        """All that it measures, such as `("samples", "cpu")`."""
+        """The names of all its sample types, such as `("samples", "cpu")`."""
         return tuple(each.name for each in self._data.sample_types)
 
     @property
     def sample_type(self) -> str:
-        """The one that all weights are in. `filter` chooses another."""
+        """The sample type of all weights. `filter` chooses another."""
         return self.sample_types[self._data.default_type]
 
     @property
     def unit(self) -> str:
-        """Of the weights, such as `nanoseconds` or `bytes`."""
+        """The unit of the weights, such as `nanoseconds` or `bytes`."""
         return self._data.sample_types[self._data.default_type].unit
 
     @property
@@ -59,12 +59,12 @@ class Profile:
 
     @property
     def duration(self) -> float:
-        """The seconds that were recorded, without pauses; 0 if the file did not say."""
+        """The seconds that were recorded, without pauses; 0 if the file has no duration."""
         return self._data.duration_ns / 1e9
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What to know beside the figures: what was lost, and how a difference was scaled."""
+        """Remarks on the figures: what was lost, and how a difference was scaled."""
         return tuple(notes_of(self._data))
 
     def filter(
@@ -80,10 +80,10 @@ class Profile:
         A pattern is a regular expression, searched for in each frame's function, file and binary.
         """
         shown = filtered(
-            self._shown, focus=focus, ignore=ignore, labels=labels or {}, sample_type=sample_type
+            self._uniquely_named, focus=focus, ignore=ignore, labels=labels or {}, sample_type=sample_type
         )
         part = Profile(with_plain_names(shown))
-        part._shown = shown  # so that a function keeps its name when its namesakes are gone
+        part._uniquely_named = shown  # keeps the unique names of the unfiltered profile
         return part
 
     def top(
@@ -93,8 +93,8 @@ class Profile:
         if by not in ("self", "total"):
             raise ProfilerError(f"cannot rank by {by!r}: choose self or total")
         if limit is not None and limit < 0:
-            raise ProfilerError(f"{limit} is no limit: give 0 or more, or None for all")
-        weights = FunctionWeights(self._shown)
+            raise ProfilerError(f"invalid limit {limit}: expected 0 or more, or None for all")
+        weights = FunctionWeights(self._uniquely_named)
         own, totals = weights.own, weights.totals()
         order = own if by == "self" else totals
         names = heaviest_first({name: order[name] for name in totals if totals[name] or own[name]})
@@ -104,7 +104,7 @@ class Profile:
         ]
 
     def stacks(self) -> Iterator[Stack]:
-        """Each that has weight, in no order. Equal frames come again under other labels."""
+        """Yields each stack that has weight, in no order, once for each set of labels."""
         frames_at = cache(_frames_at)
         for sample in self._data.samples:
             if weight := sample.values[self._data.default_type]:
@@ -112,19 +112,19 @@ class Profile:
                 yield Stack(frames=frames, weight=weight, labels=dict(sample.labels))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The ending picks the format, as with `-o`. The file appears whole or not at all."""
+        """Writes the file atomically. Its ending selects the format, as with `-o`."""
         path = os.fspath(path)
-        write_whole(path, encoded_as_shown(self._shown, path))
+        write_whole(path, encoded_as_shown(self._uniquely_named, path))
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
-    """Reads what `ebpfprof report` does, and names bare addresses as it does."""
-    search = usual_search()
+    """Reads any file that `ebpfprof report` reads, and symbolizes bare addresses as it does."""
+    search = default_search()
     return Profile(loading.load(os.fspath(path), lambda profile: named(profile, search)))
 
 
 def merge(profiles: Iterable[Profile]) -> Profile:
-    """Their sum. It has the sample types that they share."""
+    """Returns their sum, which has the sample types that they share."""
     if not (parts := [profile._data for profile in profiles]):
         raise ProfilerError("there is nothing to merge: give at least one profile")
     return Profile(merging.merge(merging.with_shared_types(parts)))

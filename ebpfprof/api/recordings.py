@@ -1,21 +1,18 @@
 """Recording a pid, a command, or the caller itself."""
 
 import os
-import re
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from threading import RLock
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
-from ebpfprof.api.link import PAUSE, RESUME, STOP, Link
-from ebpfprof.api.paths import paths_of
+from ebpfprof.api.link import PAUSE, RESUME, STOP, HelperProcess
+from ebpfprof.api.values import paths_of
 from ebpfprof.errors import ProfilerError
 
 if TYPE_CHECKING:
     from ebpfprof.api.profiles import Profile
-
-_FLAG_AT_FAULT = re.compile(r"^(?:-\w/)?--([a-z-]+):")
 
 _recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 _recordings_lock = RLock()
@@ -44,20 +41,21 @@ def record(
     ask_dotnet: bool = False,
     raw: str | os.PathLike[str] | None = None,
 ) -> "Recording":
-    """Starts to record one of the first four, or else this process. Returns once sampling is on.
+    """Starts a recording, and returns once sampling is on.
 
-    The keywords are the options of `ebpfprof record`, with its defaults and the privileges that
-    it needs. `duration` is in seconds.
+    The target is `pid`, `command`, `cgroup` or `all_processes`, and by default this process.
+    The keywords are the options of `ebpfprof record`, with the same defaults and required
+    privileges. `duration` is in seconds.
     """
     targets = [pid is not None, command is not None, cgroup is not None, all_processes]
     if sum(targets) > 1:
         raise ProfilerError("there are several targets: give pid, command, cgroup or all_processes")
     if command is not None and (isinstance(command, str | os.PathLike) or not command):
-        raise ProfilerError(f"{command!r} is no command: give a list, such as ['make', '-j8']")
+        raise ProfilerError(f"invalid command {command!r}: give a list, such as ['make', '-j8']")
     if duration is not None and not (isinstance(duration, SupportsFloat) and duration > 0):
-        raise ProfilerError(f"duration: {duration!r} is no duration: give seconds, such as 1.5")
+        raise ProfilerError(f"duration: invalid value {duration!r}: give seconds, such as 1.5")
     pids = [pid] if isinstance(pid, int) else pid if any(targets) else [os.getpid()]
-    values = {
+    texts = {
         "pid": None if pids is None else ",".join(map(str, pids)),
         "cgroup": cgroup,
         "user": user,
@@ -65,86 +63,80 @@ def record(
         "mode": mode,
         "frequency": frequency,
         "event": event,
-        "sample-bytes": sample_bytes,
-        "stack-limit": stack_limit,
-        "ring-size": ring_size,
+        "sample_bytes": sample_bytes,
+        "stack_limit": stack_limit,
+        "ring_size": ring_size,
         "loader": loader,
-        "jit-maps": jit_maps,
+        "jit_maps": jit_maps,
         "raw": None if raw is None else os.path.abspath(raw),
     }
-    switches = {
-        "all": all_processes,
-        "no-children": not children,
-        "no-inline": not inline,
-        "paused": paused,
-        "ask-dotnet": ask_dotnet,
+    keywords = {
+        **{name: f"{value}" for name, value in texts.items() if value is not None},
+        "debug_dirs": paths_of(debug_dirs),
+        "all_processes": bool(all_processes),
+        "no_children": not children,
+        "no_inline": not inline,
+        "paused": bool(paused),
+        "ask_dotnet": bool(ask_dotnet),
     }
-    arguments = [
-        *(f"--{name}={value}" for name, value in values.items() if value is not None),
-        *(f"--{name}" for name, is_on in switches.items() if is_on),
-        *(f"--debug-dir={folder}" for folder in paths_of(debug_dirs)),
-        *(["--", *paths_of(command)] if command else []),
-    ]
     ends_with_caller = not any(targets) and duration is None
-    return Recording(Link(arguments, shares_streams=bool(command)), ends_with_caller)
+    return Recording(HelperProcess(keywords, paths_of(command or [])), ends_with_caller)
 
 
 class Recording:
-    """One that `record` has started. Leaving its `with` block stops it. Any thread may use it."""
+    """A recording that `record` has started. Leaving its `with` block stops it. Thread-safe."""
 
-    def __init__(self, link: Link, ends_with_caller: bool) -> None:
-        self._link, self._ends_with_caller = link, ends_with_caller
+    def __init__(self, helper: HelperProcess, ends_with_caller: bool) -> None:
+        self._helper, self._ends_with_caller = helper, ends_with_caller
         self._profile: Profile | None = None
-        self._outcome: dict[str, Any] = {}
+        self._result: dict[str, Any] = {}
         self._lock = RLock()
-        self._helpers: set[int] = set()  # of other recordings; they are children of the caller
+        self._other_helper_pids: set[int] = set()  # children of the caller, but not its work
         with _recordings_lock:
             for other in _recordings:
                 if other._profile is None:
-                    other._helpers.add(link.process.pid)
-                    self._helpers.add(other._link.process.pid)
+                    other._other_helper_pids.add(helper.process.pid)
+                    self._other_helper_pids.add(other._helper.process.pid)
             _recordings.add(self)
         try:
-            self._command_pid = link.await_greeting()
-        except BaseException as error:
-            link.close()
-            if isinstance(error, ProfilerError):
-                raise ProfilerError(_FLAG_AT_FAULT.sub(_as_keyword, str(error))) from None
+            self._command_pid = helper.wait_until_started()
+        except BaseException:
+            helper.close()
             raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if os.getpid() == self._link.owner:
+        if os.getpid() == self._helper.owner:
             with suppress(*([ProfilerError] if kind else [])):  # the block's own error comes first
                 self.stop()
 
     def pause(self) -> None:
-        """Once this returns, nothing is weighed until `resume`."""
-        self._own_link().order(PAUSE)
+        """Once this returns, nothing is sampled until `resume`."""
+        self._own_helper().send_and_wait(PAUSE)
 
     def resume(self) -> None:
-        """Once this returns, all is weighed again."""
-        self._own_link().order(RESUME)
+        """Once this returns, sampling is on again."""
+        self._own_helper().send_and_wait(RESUME)
 
     def stop(self) -> "Profile":
         """Ends the recording now, unless it has ended. A launched command runs on."""
-        self._own_link().send(STOP)
+        self._own_helper().send(STOP)
         return self._collect()
 
     def wait(self) -> "Profile":
         """Waits for the duration to pass or the target to exit, and for a command to exit."""
-        link = self._own_link()
+        helper = self._own_helper()
         if self._ends_with_caller and self._profile is None:
             raise ProfilerError("a process cannot wait for its own end: call stop()")
         profile = self._collect()
-        link.process.wait()
+        helper.process.wait()
         return profile
 
     @property
     def profile(self) -> "Profile":
-        """After the `with` block, `stop` or `wait`."""
+        """The result, after the `with` block, `stop` or `wait`."""
         if self._profile is None:
             raise ProfilerError("the recording has no result yet: call stop() or wait() first")
         return self._profile
@@ -156,46 +148,42 @@ class Recording:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What the command line would have said of losses and shortfalls."""
+        """The warnings that the command line would have printed, such as about losses."""
         return tuple(self._ended()["notes"])
 
     @property
     def command_pid(self) -> int | None:
-        """That of a launched command."""
+        """The pid of a launched command."""
         return self._command_pid or None
 
     @property
     def exit_status(self) -> int | None:
-        """A launched command's, as a shell gives it; None until `wait` has returned."""
-        return self._link.process.returncode if self._command_pid else None
+        """A launched command's status, as a shell reports it; None until `wait` has returned."""
+        return self._helper.process.returncode if self._command_pid else None
 
     def _ended(self) -> dict[str, Any]:
         _ = self.profile
-        return self._outcome
+        return self._result
 
-    def _own_link(self) -> Link:
-        if os.getpid() != self._link.owner:
-            raise ProfilerError("a fork cannot steer its parent's recording: do that in the parent")
-        return self._link
+    def _own_helper(self) -> HelperProcess:
+        if os.getpid() != self._helper.owner:
+            raise ProfilerError("a fork cannot control its parent's recording: do that in the parent")
+        return self._helper
 
     def _collect(self) -> "Profile":
         with self._lock:
             if self._profile is None:
-                self._outcome, message = self._link.await_outcome()
-                # Only now, or the imports would be in the caller's own profile.
+                self._result, message = self._helper.wait_for_result()
+                # Imported only now, or the imports would show in the caller's own profile.
                 from ebpfprof.api.profiles import Profile  # noqa: PLC0415
                 from ebpfprof.profile.comments import RUN, with_extent  # noqa: PLC0415
                 from ebpfprof.profile.readers.pprof_reader import decode  # noqa: PLC0415
                 from ebpfprof.report.filters import filtered  # noqa: PLC0415
 
-                strangers = [f"pid!={pid}" for pid in tuple(self._helpers)]
-                data = filtered(decode(message), labels=strangers)
+                not_helpers = [f"pid!={pid}" for pid in tuple(self._other_helper_pids)]
+                data = filtered(decode(message), labels=not_helpers)
                 # A caller that records itself stops when its work is done, however long that took.
                 self._profile = Profile(with_extent(data, RUN) if self._ends_with_caller else data)
                 if not self._command_pid:
-                    self._link.close()
+                    self._helper.close()
             return self._profile
-
-
-def _as_keyword(flag: re.Match[str]) -> str:
-    return {"debug-dir": "debug_dirs"}.get(flag[1], flag[1].replace("-", "_")) + ":"

@@ -1,6 +1,7 @@
-"""What the API returns. They are no tuples, so that fields can be added."""
+"""The values that the API takes and returns. Results are not tuples, so fields can be added."""
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ebpfprof.profile.model import Line
@@ -8,7 +9,7 @@ from ebpfprof.profile.model import Line
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Frame:
-    """A function that was running. Text that is not known is empty, and a number 0."""
+    """One frame of a stack. An unknown field is an empty string or 0."""
 
     function: str
     file: str
@@ -17,14 +18,14 @@ class Frame:
     binary: str
     """The program or library."""
     address: int
-    """Within the instruction, as the binary is linked: what addr2line takes."""
+    """A link-time address within the instruction, as addr2line takes it."""
     is_inlined: bool
-    """If so, into the next frame."""
+    """Whether the function was inlined into the next frame."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stack:
-    """A stack of a profile, and what it weighs."""
+    """A stack of a profile, with its weight."""
 
     frames: tuple[Frame, ...]
     """Innermost first."""
@@ -34,7 +35,7 @@ class Stack:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Hotspot:
-    """What a function weighs, by itself and with all that it calls."""
+    """A function's weight, by itself and with its callees."""
 
     function: str
     self_weight: int
@@ -43,14 +44,14 @@ class Hotspot:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Backtrace:
-    """What `Unwinder.unwind` has found."""
+    """The result of `Unwinder.unwind`."""
 
     frames: tuple[Frame, ...]
     """Innermost first."""
     ending: str
-    """`complete`, or the name of the reason why the walk got no further."""
+    """`complete`, or the name of the reason why unwinding stopped."""
     explanation: str
-    """That reason in words; empty for a complete one."""
+    """That reason as a sentence; empty for a complete stack."""
 
     @property
     def is_complete(self) -> bool:
@@ -58,7 +59,7 @@ class Backtrace:
 
 
 def frames_of(lines: Iterable[Line], binary: str, address: int) -> tuple[Frame, ...]:
-    """Takes all those of one address, innermost first."""
+    """`lines` are those of one address, innermost first."""
     lines = list(lines)
     return tuple(
         Frame(
@@ -71,3 +72,10 @@ def frames_of(lines: Iterable[Line], binary: str, address: int) -> tuple[Frame, 
         )
         for depth, line in enumerate(lines, 1)
     )
+
+
+def paths_of(given: Sequence[str | os.PathLike[str]] | os.PathLike[str]) -> list[str]:
+    """Also accepts a single path, since type checkers accept a str as a sequence of str."""
+    return [
+        os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)
+    ]

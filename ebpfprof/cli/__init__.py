@@ -1,1 +1,5 @@
-"""The command line: a module per command, and one place where errors become messages."""
+"""The command line, which only parses and prints. Start at main.py.
+
+Each command in commands.py is a module here. They share the options in arguments.py and
+sampling.py, and the output in terminal.py, summary.py and results.py.
+"""

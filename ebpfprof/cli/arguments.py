@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,6 +10,7 @@ from ebpfprof import __version__
 from ebpfprof.capture.options import JIT_MAPS, LOADERS, CaptureOptions
 from ebpfprof.cli import terminal
 from ebpfprof.errors import UsageError
+from ebpfprof.modes.registry import ModeSpec
 from ebpfprof.output import StandardOutput, leads_to_standard_output
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.session import values
@@ -68,10 +69,10 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
     """Gets the width without importing shutil, which argparse would do on every run."""
 
     def __init__(self, prog: str) -> None:
-        super().__init__(prog, width=_columns() - 2)
+        super().__init__(prog, width=terminal_columns() - 2)
 
 
-def _columns() -> int:
+def terminal_columns() -> int:
     with suppress(KeyError, ValueError):
         if (columns := int(os.environ["COLUMNS"])) > 0:
             return columns
@@ -175,6 +176,15 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_debug_dirs()
 
+    def add_mode(self, modes: Mapping[str, ModeSpec]) -> None:
+        summaries = "; ".join(f"{name}: {spec.summary}" for name, spec in modes.items())
+        self.add_argument(
+            "--mode",
+            choices=modes,
+            default=CaptureOptions().mode,
+            help=f"what to measure (default %(default)s). {summaries}",
+        )
+
     def add_capture_options(self) -> None:
         defaults, add = CaptureOptions(), self.add_argument
         add(
@@ -218,6 +228,9 @@ class Parser(argparse.ArgumentParser):
 class Outputs(NamedTuple):
     profiles: list[str]
     stats: str | None
+
+    def paths(self) -> list[str]:
+        return self.profiles if self.stats is None else [*self.profiles, self.stats]
 
 
 def outputs_of(parsed: argparse.Namespace, other: str | None, needs_profile: bool) -> Outputs:

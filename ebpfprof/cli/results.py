@@ -10,7 +10,7 @@ from ebpfprof.cli.terminal import is_quiet, log, warn
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics
 from ebpfprof.output import check_writable, write_elsewhere, write_whole
-from ebpfprof.pipeline.options import Result
+from ebpfprof.pipeline.options import PipelineResult
 from ebpfprof.profile.formats import encoder_for
 from ebpfprof.report.encoding import encoded
 from ebpfprof.report.endings import Endings
@@ -21,14 +21,13 @@ def check(outputs: Outputs) -> None:
     """Raises now if an output could not be written later."""
     for path in outputs.profiles:
         encoder_for(path)
+    for path in outputs.paths():
         check_writable(path)
-    if outputs.stats is not None:
-        check_writable(outputs.stats)
 
 
 def deliver(
     metadata: CaptureMetadata,
-    result: Result | None,
+    result: PipelineResult | None,
     outputs: Outputs,
     summarise: Callable[[Endings], Iterable[str]] | None = None,
 ) -> int:
@@ -74,7 +73,7 @@ def write(path: str, chunks: Iterable[bytes]) -> bool:
     return True
 
 
-def _never_free(result: Result | None) -> None:
+def _never_free(result: PipelineResult | None) -> None:
     """Leaks the result: freeing a large profile at exit would add 5% to our CPU time.
 
     Only the garbage collector frees a cycle, and `main` prevents its final run.

@@ -7,15 +7,15 @@ import tempfile
 from contextlib import suppress
 
 from ebpfprof.arch import host_arch
-from ebpfprof.capture.kernel import preflight
-from ebpfprof.capture.kernel.layout import KERNEL_BTF, layout_from_btf
-from ebpfprof.capture.kernel.system_calls import CALLS, seccomp_cure
+from ebpfprof.capture import preflight
+from ebpfprof.capture.bpf.kernel_layout import KERNEL_BTF, layout_from_btf
 from ebpfprof.capture.options import CaptureOptions
+from ebpfprof.capture.preflight import SYSTEM_CALLS, seccomp_cure
 from ebpfprof.doctor.checks import CheckFailedError, UntriedError
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import perf, procfs
 from ebpfprof.linux.cgroup_mounts import cgroup_mounts
-from ebpfprof.linux.limits import lift_limit
+from ebpfprof.linux.host import lift_limit
 
 # The kernel gives the initial namespaces fixed inode numbers.
 _INITIAL_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
@@ -42,7 +42,7 @@ def privileges() -> str:
             "capabilities have no effect inside a user namespace",
             "run on the host, or in a container that is not rootless and has --userns=host",
         )
-    held = filter(preflight.holds, ("CAP_BPF", "CAP_PERFMON", "CAP_SYS_ADMIN"))
+    held = filter(preflight.has_capability, ("CAP_BPF", "CAP_PERFMON", "CAP_SYS_ADMIN"))
     return f"user {os.geteuid()} with {', '.join(held)}"
 
 
@@ -78,7 +78,9 @@ def perf_events() -> str:
     limit, default = procfs.kernel_setting("perf_event_max_sample_rate"), CaptureOptions().frequency
     if limit < default:
         cure = "raise the sysctl kernel.perf_event_max_sample_rate"
-        raise CheckFailedError(f"at most {limit} samples a second", cure, f"-F {default} is refused")
+        raise CheckFailedError(
+            f"at most {limit} samples a second", cure, f"-F {default} is refused"
+        )
     return f"opened on every CPU; {paranoid}; up to {limit:,} Hz"
 
 
@@ -86,7 +88,7 @@ def system_calls() -> str:
     if refusals := preflight.refused_calls():
         causes, cures, costs = ("; ".join(parts) for parts in zip(*refusals, strict=True))
         raise CheckFailedError(causes, cures, costs if refusals[0].cost else None)
-    return f"none is refused of {', '.join(call.name for call in CALLS)}"
+    return f"none is refused of {', '.join(call.name for call in SYSTEM_CALLS)}"
 
 
 def lockdown() -> str:
@@ -129,8 +131,8 @@ def kernel_symbols() -> str:
 
 def other_users() -> str:
     """Checks capabilities only, since the doctor must not touch other users' processes."""
-    missing = [] if preflight.holds("CAP_SYS_PTRACE") else ["CAP_SYS_PTRACE"]
-    if not any(map(preflight.holds, ("CAP_DAC_READ_SEARCH", "CAP_DAC_OVERRIDE"))):
+    missing = [] if preflight.has_capability("CAP_SYS_PTRACE") else ["CAP_SYS_PTRACE"]
+    if not any(map(preflight.has_capability, ("CAP_DAC_READ_SEARCH", "CAP_DAC_OVERRIDE"))):
         missing.append("CAP_DAC_READ_SEARCH")
     if names := " and ".join(missing):
         raise CheckFailedError(f"no {names}", f"run with sudo, or grant {names}")
@@ -167,9 +169,9 @@ def _is_in_initial_namespace(kind: str) -> bool:
 
 
 def _refusal(call: str, error: OSError) -> CheckFailedError:
-    if preflight.is_filtered() and error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+    if preflight.has_seccomp_filter() and error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
         cure = seccomp_cure(call)
-        if not preflight.holds("CAP_SYS_ADMIN"):
+        if not preflight.has_capability("CAP_SYS_ADMIN"):
             cure += "; podman's and CRI-O's default profiles do so for CAP_SYS_ADMIN"
         cause = f"{call} is refused ({error.strerror}), and a seccomp filter is in force"
         return CheckFailedError(cause, cure)

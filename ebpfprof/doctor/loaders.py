@@ -5,12 +5,11 @@ import os
 import subprocess
 from contextlib import ExitStack
 
-from ebpfprof.capture import pid_filter
-from ebpfprof.capture.kernel import preflight
-from ebpfprof.capture.loaders.bcc import INTERPRETERS
-from ebpfprof.capture.loaders.libbpf import LIBRARY
+from ebpfprof.capture import preflight
+from ebpfprof.capture.bpf import pid_filter
+from ebpfprof.capture.bpf.loaders import BCC_INTERPRETERS, LIBBPF
+from ebpfprof.capture.bpf.programs import BpfPrograms
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.programs import Programs
 from ebpfprof.doctor.checks import CheckFailedError, UntriedError
 from ebpfprof.doctor.host import load_a_program
 from ebpfprof.errors import ProfilerError
@@ -18,16 +17,18 @@ from ebpfprof.errors import ProfilerError
 
 def libbpf() -> str:
     try:
-        library = ctypes.CDLL(LIBRARY)
+        library = ctypes.CDLL(LIBBPF)
     except OSError:
-        raise CheckFailedError(f"{LIBRARY} is missing", "install libbpf1 (or libbpf)") from None
+        raise CheckFailedError(f"{LIBBPF} is missing", "install libbpf1 (or libbpf)") from None
     version = f"{library.libbpf_major_version()}.{library.libbpf_minor_version()}"
     _load_with("libbpf")
     return f"version {version} loaded the programs"
 
 
 def bcc() -> str:
-    if not _kernel_loads_programs() and not any(map(_has_bcc, filter(os.path.exists, INTERPRETERS))):
+    if not _kernel_loads_programs() and not any(
+        map(_has_bcc, filter(os.path.exists, BCC_INTERPRETERS))
+    ):
         cure = "install the distribution's python3-bpfcc (or python3-bcc)"
         raise CheckFailedError("it is missing", cure)
     _load_with("bcc")
@@ -39,12 +40,14 @@ def _load_with(loader: str) -> None:
         raise UntriedError("it is installed; fix the fatal findings to try loading")
     try:
         with ExitStack() as cleanup:
-            Programs(CaptureOptions(loader=loader), pid_filter.SCOPE_MARKED, cleanup)
+            BpfPrograms(CaptureOptions(loader=loader), pid_filter.SCOPE_MARKED, cleanup)
     except OSError as error:
         raise preflight.explain_refusal(error) from None
     except ProfilerError as error:
         cause, has_cure, cure = str(error).split(f" {loader}: ", 1)[-1].rpartition("; ")
-        raise (CheckFailedError(cause, cure) if has_cure else CheckFailedError.from_message(cure)) from None
+        raise (
+            CheckFailedError(cause, cure) if has_cure else CheckFailedError.from_message(cure)
+        ) from None
 
 
 def _kernel_loads_programs() -> bool:

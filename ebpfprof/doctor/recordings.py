@@ -15,7 +15,7 @@ from ebpfprof.linux import procfs
 from ebpfprof.pipeline.mode import Mode
 from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile.model import Profile, Sample
-from ebpfprof.session.recording import Session
+from ebpfprof.session.recording import RecordingSession
 from ebpfprof.unwind.outcome import ADVICE, Outcome
 
 if TYPE_CHECKING:
@@ -94,7 +94,9 @@ def sample() -> str:
             "a busy child gave no sample", "use a kernel with high-resolution timers"
         )
     if not inside:
-        raise CheckFailedError(f"no stack of the child contains {_INNER}, where it was busy", _REINSTALL)
+        raise CheckFailedError(
+            f"no stack of the child contains {_INNER}, where it was busy", _REINSTALL
+        )
     outcomes = Counter(_outcome(each) for each in inside for _ in range(each.taken))
     complete_samples = [each for each in inside if _outcome(each) is Outcome.COMPLETE]
     if any(_OUTER not in _names(each)[_names(each).index(_INNER) :] for each in complete_samples):
@@ -128,7 +130,9 @@ def uprobes() -> str:
     planner = calls.CallPlanner(calls.Selection([patterns.parse(f"c:{_COUNTED}")]), lambda _: None)
     trace = Trace(planner.tables, Filters(), None)
     try:
-        profile = _record(CaptureOptions(mode="trace"), _TestProcess.call, mode=trace, planner=planner)
+        profile = _record(
+            CaptureOptions(mode="trace"), _TestProcess.call, mode=trace, planner=planner
+        )
     except ProfilerError as error:
         failure = CheckFailedError.from_message(error)
         if "sudo" in failure.cure:
@@ -169,7 +173,7 @@ def _record(
     with (
         _start_child() as child,
         closing(RunningProcesses([child.pid])) as target,
-        Session(target, options, unwind, mode, planner) as session,
+        RecordingSession(target, options, unwind, mode, planner) as session,
     ):
         session.start()
         task(child)
@@ -184,7 +188,3 @@ def _names(sample: Sample) -> list[str]:
 
 def _outcome(sample: Sample) -> Outcome:
     return Outcome(str(dict(sample.labels)["unwind"]))
-
-
-
-

@@ -15,10 +15,8 @@ from contextlib import ExitStack, closing, suppress
 from struct import Struct
 from typing import NoReturn
 
-from ebpfprof.capture import signal_mask
-from ebpfprof.capture.launch import Command, original_environment
-from ebpfprof.capture.users import CommandUser
-from ebpfprof.linux import procfs
+from ebpfprof.capture.targets.command import CommandUser, LaunchedCommand, original_environment
+from ebpfprof.linux import procfs, signal_mask
 from ebpfprof.session.signals import STOP_REQUEST, ReceivedSignal, StopSignals, signal_fd
 from ebpfprof.syscalls import libc, readable
 
@@ -54,7 +52,9 @@ class Launch(ExitStack):
         for name in hidden_variables:
             environment.pop(name.encode(), None)
         with ExitStack() as cleanup:
-            self.command = cleanup.enter_context(closing(Command(arguments, environment, user)))
+            self.command = cleanup.enter_context(
+                closing(LaunchedCommand(arguments, environment, user))
+            )
             self.relay = cleanup.enter_context(
                 closing(SignalRelay(self.command.pid, signals, kept_signals))
             )

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from struct import Struct
 from typing import NamedTuple
 
-from ebpfprof.capture import signal_mask
 from ebpfprof.errors import ProfilerError
+from ebpfprof.linux import signal_mask
 
 PAUSE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 STOP_REQUEST = signal.SIGRTMAX - 1  # sent by the relay thread when it has read a stop signal

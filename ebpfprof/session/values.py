@@ -9,6 +9,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from ebpfprof.capture.bpf.pid_filter import PID_LIMIT
 from ebpfprof.capture.options import (
     MAX_FREQUENCY,
     MAX_RING_SIZE,
@@ -17,7 +18,6 @@ from ebpfprof.capture.options import (
     MIN_RING_SIZE,
     MIN_STACK_LIMIT,
 )
-from ebpfprof.capture.pid_filter import PID_LIMIT
 from ebpfprof.unwind.outcome import METHODS
 
 _T = TypeVar("_T")

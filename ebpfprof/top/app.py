@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.capture.targets import Target
-from ebpfprof.capture.users import command_user
+from ebpfprof.capture.targets.command import command_user
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.modes.registry import MODES
 from ebpfprof.session.core_dumps import forbid_core_dumps
 from ebpfprof.session.request import RecordingRequest
 from ebpfprof.session.signals import StopSignals
 from ebpfprof.session.targets import running_target
-from ebpfprof.top.command import LaunchedCommand
+from ebpfprof.top.command import PtyCommand
 from ebpfprof.top.history import History, Scope
 from ebpfprof.top.layout import Charset, plain_table
 from ebpfprof.top.options import TopOptions
@@ -87,7 +87,7 @@ class Top(ExitStack):
         if not request.command:
             return cleanup.enter_context(closing(running_target(request.pids, request.cgroup)))
         user = command_user(request.user)
-        self._command = LaunchedCommand(request.command, user, self._signals, self._has_screen)
+        self._command = PtyCommand(request.command, user, self._signals, self._has_screen)
         return cleanup.enter_context(self._command.launch).command
 
     def _run_on_screen(self) -> None:

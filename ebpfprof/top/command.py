@@ -10,7 +10,7 @@ import tty
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from ebpfprof.capture.users import CommandUser
+from ebpfprof.capture.targets.command import CommandUser
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import procfs
 from ebpfprof.session.launch import Launch
@@ -23,7 +23,7 @@ _QUIET_WAIT_MS = 500
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)|[ -/]*[0-~])")
 
 
-class LaunchedCommand:
+class PtyCommand:
     """Only those of its standard streams that are the terminal are redirected."""
 
     def __init__(

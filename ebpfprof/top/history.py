@@ -48,6 +48,9 @@ class Scope(NamedTuple):
     process: ProcessKey | None = None
 
 
+_EVERYTHING = Scope()
+
+
 class History:
     """Totals are kept separately from stacks, so they stay exact when stacks are trimmed."""
 
@@ -107,7 +110,7 @@ class History:
                 self._recent.add(interval.totals)
         return self._recent
 
-    def profile(self, scope: Scope) -> Profile | None:
+    def profile(self, scope: Scope = _EVERYTHING) -> Profile | None:
         """Returns None before the first interval."""
         parts = [_narrowed(part, scope.process) for part in self._parts_of(scope)]
         return with_plain_names(_merged(parts)) if parts else None

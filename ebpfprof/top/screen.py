@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 
 from ebpfprof.capture.metadata import StopReason
 from ebpfprof.session.signals import StopSignals
-from ebpfprof.top.command import LaunchedCommand
+from ebpfprof.top.command import PtyCommand
 from ebpfprof.top.keys import press
 from ebpfprof.top.layout import Charset, ScreenLayout, StyledLine, Style, head, width_of
 from ebpfprof.top.sampler import IntervalSampler
@@ -183,7 +183,7 @@ class _TerminalSignals(ExitStack):
 
 
 def run_screen(
-    state: TopState, sampler: IntervalSampler, stop_signals: StopSignals, command: LaunchedCommand | None, has_deadline: bool
+    state: TopState, sampler: IntervalSampler, stop_signals: StopSignals, command: PtyCommand | None, has_deadline: bool
 ) -> None:
     """Without a deadline, the screen stays up after the target exits, until the user quits."""
     screen = _CursesScreen()
@@ -240,7 +240,7 @@ def _has_hung_up() -> bool:
     return bool(poller.poll(0))
 
 
-def _stop_message(sampler: IntervalSampler, launched: LaunchedCommand | None) -> str:
+def _stop_message(sampler: IntervalSampler, launched: PtyCommand | None) -> str:
     if sampler.stopped_by is not StopReason.TARGET_EXITED:
         return f"Sampling has failed: {sampler.failure}."
     if launched:

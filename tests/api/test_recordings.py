@@ -13,7 +13,7 @@ import pytest
 
 import ebpfprof
 
-from support.profiler import PATIENCE_S, Profiler, process_state, wait_until
+from support.profiler import TIMEOUT_S, Profiler, process_state, wait_until
 from support.profiles import MAIN
 from support.tools import compile_program
 
@@ -54,7 +54,7 @@ def script(processes, built):
 
 
 def assert_passes(process):
-    assert process.communicate(timeout=PATIENCE_S)[1].decode() == ""
+    assert process.communicate(timeout=TIMEOUT_S)[1].decode() == ""
     assert process.returncode == 0
 
 
@@ -117,7 +117,7 @@ def test_helper_ends_with_its_caller(script):
     """)
     helper = os.pidfd_open(int(process.stdout.readline()))
     process.kill()
-    assert select.select([helper], [], [], PATIENCE_S)[0]
+    assert select.select([helper], [], [], TIMEOUT_S)[0]
     os.close(helper)
 
 
@@ -150,5 +150,5 @@ def test_command_outlives_the_duration(capfd):
     assert (recording.exit_status, process_state(recording.command_pid) != "Z") == (None, True)
     wait_until(lambda: len(os.listdir(f"/proc/{recording.command_pid}/fd")) == 3)
     os.kill(recording.command_pid, signal.SIGINT)
-    assert 0 < recording.wait().duration < PATIENCE_S
+    assert 0 < recording.wait().duration < TIMEOUT_S
     assert (recording.exit_status, *capfd.readouterr()) == (130, "hello\n", "")

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from support.confinement import NOBODY, with_only
-from support.profiler import EBPFPROF, Profiler, let_spin, of_each_descriptor, wait_until
-from support.tools import lacking
+from support.profiler import EBPFPROF, Profiler, let_spin, read_descriptors, wait_until
+from support.tools import skip_without
 
 pytestmark = pytest.mark.live
 
@@ -21,7 +21,7 @@ AS_NOBODY = with_only("bpf", "perfmon", "sys_admin", "sys_ptrace", "dac_override
 @pytest.fixture
 def profiler(tmp_path):
     if resource.getrlimit(resource.RLIMIT_CORE)[1] != resource.RLIM_INFINITY:
-        lacking("ulimit -Hc unlimited")
+        skip_without("ulimit -Hc unlimited")
     with Profiler(tmp_path) as profiler:
         yield profiler
 
@@ -40,7 +40,7 @@ def assert_dies_without_a_core(process, number):
 def test_sigquit(profiler, build, prefix, words):
     target = profiler.spawn_ready(build("chain.c"), 60_000)
     process = profiler.spawn(*UNLIMITED, *prefix, EBPFPROF, *words.split(), "--pid", target.pid)
-    wait_until(lambda: "anon_inode:[perf_event]" in of_each_descriptor(process.pid, "fd"))
+    wait_until(lambda: "anon_inode:[perf_event]" in read_descriptors(process.pid, "fd"))
     let_spin(target.pid, 50)
     assert_dies_without_a_core(process, signal.SIGQUIT)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.confinement import after_mounting
-from support.profiler import EBPFPROF, PATIENCE_S
+from support.profiler import EBPFPROF, TIMEOUT_S
 from support.profiles import Recorded
 from support.tools import run
 
@@ -34,7 +34,7 @@ def launch(tmp_path):
             env=os.environ | {"TMPDIR": str(tmp_path / "elsewhere")},
             capture_output=True,
             text=True,
-            timeout=PATIENCE_S,
+            timeout=TIMEOUT_S,
             check=False,
         )
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.profiler import EBPFPROF, PATIENCE_S, Profiler
+from support.profiler import EBPFPROF, TIMEOUT_S, Profiler
 from support.tools import tool
 
 pytestmark = pytest.mark.live
@@ -22,7 +22,7 @@ def test_command_keeps_out_of_a_piped_profile(tmp_path):
         process = profiler.spawn(
             EBPFPROF, *options, "--", "sh", "-c", script, stderr=subprocess.PIPE
         )
-        stdout, stderr = process.communicate(timeout=PATIENCE_S)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_S)
     assert (process.returncode, stderr, os.listdir(tmp_path)) == (0, b"hello\n", [])
     assert sum(int(line.split()[-1]) for line in stdout.splitlines()) > 5
 

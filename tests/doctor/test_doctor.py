@@ -14,7 +14,7 @@ from ebpfprof.doctor.checks import CHECKS
 from ebpfprof.session.statistics import is_compiled
 
 from support.confinement import NOBODY, after_mounting, with_only, without_call
-from support.profiler import EBPFPROF, PATIENCE_S
+from support.profiler import EBPFPROF, TIMEOUT_S
 from support.tools import system_library
 
 pytestmark = pytest.mark.live
@@ -24,7 +24,7 @@ OBJECT = Path(ebpfprof.__file__).parent / "capture/bpf_files/x86_64/profiler.o"
 
 def doctor(*arguments, prefix=(), status=0):
     command = [*prefix, EBPFPROF, "doctor", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
     assert (done.returncode, done.stderr) == (status, ""), done.stdout
     return done.stdout
 

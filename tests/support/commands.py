@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from support.profiler import PATIENCE_S
+from support.profiler import TIMEOUT_S
 
 
 def children_of(pid):
@@ -16,7 +16,7 @@ def children_of(pid):
 
 def next_line(process):
     """Its output has to be unbuffered."""
-    assert select.select([process.stdout], [], [], PATIENCE_S)[0]
+    assert select.select([process.stdout], [], [], TIMEOUT_S)[0]
     return process.stdout.readline()
 
 

@@ -6,7 +6,7 @@ import shlex
 import time
 from pathlib import Path
 
-from support.profiler import EBPFPROF, PATIENCE_S
+from support.profiler import EBPFPROF, TIMEOUT_S
 from support.tools import run
 
 
@@ -46,7 +46,7 @@ class Terminal:
 
     def wait_for(self, *patterns, without=None):
         """The first screen that has them all."""
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while True:
             screen = self.screen()
             has_all = all(re.search(pattern, screen, re.MULTILINE) for pattern in patterns)

@@ -15,11 +15,11 @@ import pytest
 from support.containers import NEW_NAMESPACES, in_cgroup, new_cgroup
 from support.profiler import (
     EBPFPROF,
-    PATIENCE_S,
+    TIMEOUT_S,
     Profiler,
     let_spin,
-    of_each_descriptor,
     process_state,
+    read_descriptors,
     wait_until,
 )
 from support.profiles import MAIN, Recorded
@@ -66,7 +66,7 @@ def tables(process):
 
 
 def first_table(process, pattern):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     for table in tables(process):
         if re.search(pattern, table):
             return table
@@ -174,7 +174,7 @@ def test_a_commands_output_is_kept_apart_and_q_ends_it(terminal, profiler):
     terminal.wait_for("^out\nerr$")
     terminal.press("q")
     terminal.wait_for("^out\nerr\n(Waiting.*\n)?status 0")
-    assert select.select([sleeper], [], [], PATIENCE_S)[0]
+    assert select.select([sleeper], [], [], TIMEOUT_S)[0]
     assert terminal.modes() == before
 
 
@@ -192,7 +192,7 @@ def test_a_terminal_that_goes_away_still_gives_the_profile(terminal, target, pro
     top = os.pidfd_open(terminal.job())
     profiler.callback(os.close, top)
     terminal.close()
-    assert select.select([top], [], [], PATIENCE_S)[0]
+    assert select.select([top], [], [], TIMEOUT_S)[0]
     assert Recorded(profiler.folder / "last.pb.gz").samples("shared")
 
 
@@ -217,7 +217,7 @@ def test_waits_go_to_the_function_that_waits(profiler, target):
     assert "threads wait" in table
     assert "sleeping" in table
     top.stdout.close()
-    assert top.wait(PATIENCE_S) == 0, "it ends when nobody reads"
+    assert top.wait(TIMEOUT_S) == 0, "it ends when nobody reads"
 
 
 def test_losses_and_incomplete_stacks_are_shown(profiler, build):
@@ -236,15 +236,15 @@ def test_a_reader_that_stalls_cannot_hold_off_sigterm(profiler, target):
     os.write(sink, bytes(fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, 4096)))
     top = profiler.spawn(EBPFPROF, "top", *QUICK.split(), "--pid", target.pid, stdout=sink)
     os.close(sink)
-    wait_until(lambda: "anon_inode:[eventpoll]" in of_each_descriptor(top.pid, "fd"))
+    wait_until(lambda: "anon_inode:[eventpoll]" in read_descriptors(top.pid, "fd"))
     let_spin(target.pid, 300)
     top.terminate()
-    assert top.wait(PATIENCE_S) in (0, 128 + signal.SIGTERM)
+    assert top.wait(TIMEOUT_S) in (0, 128 + signal.SIGTERM)
 
 
 def test_a_command_keeps_its_pipes(profiler, build):
     top = start(profiler, "--", "sh", "-c", f"cat; {build('chain.c')}; exit 5")
-    stdout, stderr = top.communicate("data\n", PATIENCE_S)
+    stdout, stderr = top.communicate("data\n", TIMEOUT_S)
     assert (top.returncode, stdout) == (5, "data\nready\n")
     assert re.search(r"% .* leaf +chain", stderr)
 
@@ -258,7 +258,7 @@ def test_a_cgroup(profiler, build, target):
         finally:
             inside.kill()
             inside.wait()
-    assert top.communicate(timeout=PATIENCE_S)[1] == ""
+    assert top.communicate(timeout=TIMEOUT_S)[1] == ""
     assert top.returncode == 0, "it ends with the cgroup"
 
 

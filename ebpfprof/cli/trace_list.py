@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_search import usual_search
+from ebpfprof.binary.debug_files import default_search
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.capture.files import HostFiles
-from ebpfprof.capture.launch import find_program, original_environment
 from ebpfprof.capture.targets import RunningProcesses
-from ebpfprof.cli.sampling import Request
+from ebpfprof.capture.targets.command import find_program, original_environment
+from ebpfprof.session.request import RecordingRequest
 from ebpfprof.cli.terminal import log, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
@@ -26,8 +26,8 @@ from ebpfprof.uprobes.planning.calls import CallPlanner
 _NAME_WIDTH = 48
 
 
-def show_matches(request: Request, planner: CallPlanner) -> int:
-    search = usual_search(request.debug_dirs, log)
+def show_matches(request: RecordingRequest, planner: CallPlanner) -> int:
+    search = default_search(request.debug_dirs, log)
     with closing(HostFiles()) as files:
         misses = Misses(planner, files)
         for pid in request.pids:
@@ -63,11 +63,11 @@ def show_matches(request: Request, planner: CallPlanner) -> int:
 
 
 def _files_of(
-    request: Request, files: HostFiles, stalled: dict[str, None]
+    request: RecordingRequest, files: HostFiles, stalled: dict[str, None]
 ) -> Iterator[tuple[OpenFile, str]]:
     if command := request.command:
         yield from expected_files([find_program(command[0]), *command[1:]], original_environment())
-    RunningProcesses(request.pids).close()  # it says what is wrong with a pid
+    RunningProcesses(request.pids).close()  # raises for an invalid pid
     seen = set()
     for pid in request.pids:
         try:

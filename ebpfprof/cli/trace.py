@@ -1,23 +1,17 @@
-"""The arguments of `ebpfprof trace`."""
+"""`ebpfprof trace`: count and time the calls of chosen functions."""
 
 from functools import partial
 from typing import NamedTuple
 
-from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.cli.arguments import Parser, outputs_of
-from ebpfprof.cli.sampling import (
-    Request,
-    add_pausing,
-    add_targets,
-    parse_with_command,
-    request_of,
-)
+from ebpfprof.cli import sampling
+from ebpfprof.cli.arguments import Outputs, Parser, outputs_of
 from ebpfprof.errors import UsageError
 from ebpfprof.session import values
+from ebpfprof.session.request import RecordingRequest
+from ebpfprof.session.signals import block_pause_signals
 from ebpfprof.uprobes.planning import patterns, signatures
 
-TIMELINE_ENDING = ".trace.json"
-
+_TIMELINE_ENDING = ".trace.json"
 _EXAMPLES = """\
 examples:
   ebpfprof trace --func 'parse_*' -- ./program input
@@ -28,46 +22,57 @@ examples:
 
 
 class TraceRequest(NamedTuple):
-    recording: Request
+    recording: RecordingRequest
+    outputs: Outputs
     patterns: list[patterns.Pattern]
     arguments: list[signatures.Signature]
     results: list[signatures.Signature]
     depth: int
-    least_ns: int
+    min_duration_ns: int
     log: str | None
     timelines: list[str]
     only_lists: bool
+    is_verbose: bool
 
 
-def parse(arguments: list[str]) -> TraceRequest:
-    parsed, command = parse_with_command(parser(), arguments)
+def main(arguments: list[str]) -> int:
+    block_pause_signals()
+    request = _parse(arguments)
+    from ebpfprof.cli.tracer import run_trace  # noqa: PLC0415 - not for --help
+
+    return run_trace(request)
+
+
+def _parse(arguments: list[str]) -> TraceRequest:
+    parsed, recording = sampling.parse_request(parser(), arguments)
     if not parsed.func:
-        raise UsageError("say what to trace: --func NAME, or a glob such as --func 'parse_*'")
-    if parsed.list and not (parsed.pid or command):
+        raise UsageError("nothing to trace: give --func NAME, or a glob such as --func 'parse_*'")
+    if parsed.list and not (recording.pids or recording.command):
         raise UsageError("--list needs --pid N or -- COMMAND")
     log = "/dev/stdout" if parsed.log == "-" else parsed.log
     outputs = outputs_of(parsed, log, needs_profile=True)
-    timelines = [path for path in outputs.profiles if path.lower().endswith(TIMELINE_ENDING)]
+    timelines = [path for path in outputs.profiles if path.lower().endswith(_TIMELINE_ENDING)]
     if (parsed.args or parsed.result) and log is None and not timelines:
         raise UsageError("arguments and results show only in a log: add --log FILE, or --log -")
-    outputs = outputs._replace(profiles=[p for p in outputs.profiles if p not in timelines])
     return TraceRequest(
-        recording=request_of(parsed, command, CaptureOptions(mode="trace"), outputs),
+        recording=recording,
+        outputs=outputs._replace(profiles=[p for p in outputs.profiles if p not in timelines]),
         patterns=list(dict.fromkeys(parsed.func)),
         arguments=parsed.args,
         results=parsed.result,
         depth=parsed.depth,
-        least_ns=round(parsed.min_duration * 1e9),
+        min_duration_ns=round(parsed.min_duration * 1e9),
         log=log,
         timelines=timelines,
         only_lists=parsed.list,
+        is_verbose=parsed.verbose,
     )
 
 
 def parser() -> Parser:
     parser = Parser(
         usage="ebpfprof trace --func PATTERN... [OPTION]... (--pid N[,N] | -- COMMAND...)",
-        description="Counts and times every call of chosen functions, in programs as they are.",
+        description="Counts and times every call of chosen functions, in unmodified programs.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
@@ -79,19 +84,21 @@ def parser() -> Parser:
         action="extend",
         default=[],
         metavar="PATTERN",
-        help="[LIBRARY:]GLOB, over plain or demangled names",
+        help="trace the functions that match [LIBRARY:]GLOB, by plain or demangled name; "
+        "may be repeated",
     )
-    add("--list", action="store_true", help="show the matches, and trace nothing")
-    add_targets(parser)
-    add_pausing(parser)
-    add("--log", metavar="FILE", help="write each thread's calls, nested; - is standard output")
+    add("--list", action="store_true", help="list the matching functions instead of tracing them")
+    sampling.add_targets(parser)
+    sampling.add_pausing(parser)
+    add("--log", metavar="FILE", help="write each thread's nested calls to FILE; - is standard output")
     add(
         "--args",
         type=values.checked_by(partial(signatures.parse, most=signatures.MAX_ARGUMENTS)),
         action="append",
         default=[],
         metavar="[GLOB=]TYPE,...",
-        help=f"log arguments, each as one of {', '.join(signatures.TYPES)}",
+        help="log the arguments of all traced functions, or of those that match GLOB; "
+        f"TYPE is one of {', '.join(signatures.TYPES)}",
     )
     add(
         "--result",
@@ -99,16 +106,17 @@ def parser() -> Parser:
         action="append",
         default=[],
         metavar="[GLOB=]TYPE",
-        help="log what is returned",
+        help="log the return value, with GLOB and TYPE as for --args",
     )
-    add("--depth", type=values.depth, default=1 << 30, metavar="N", help="leave out deeper calls")
+    add("--depth", type=values.depth, default=1 << 30, metavar="N", help="leave out calls that are nested deeper than N traced calls")
     add(
         "--min-duration",
         type=values.least_duration,
         default=0,
         metavar="TIME",
-        help="leave out calls that take less, such as 50us or 2ms",
+        help="leave out calls that take less than TIME, such as 50us or 2ms",
     )
-    parser.add_profile_options(more_endings=[TIMELINE_ENDING])
+    parser.add_profile_options(more_endings=[_TIMELINE_ENDING])
     parser.add_capture_options()
+    parser.set_defaults(mode="trace")
     return parser

@@ -1,0 +1,88 @@
+"""Runs `ebpfprof trace`, and prints and writes its results."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ebpfprof.capture.metadata import CaptureMetadata
+from ebpfprof.cli import results
+from ebpfprof.cli.recorder import Recorder
+from ebpfprof.cli.summary import completeness, counted
+from ebpfprof.cli.terminal import log, warn
+from ebpfprof.cli.trace import TraceRequest
+from ebpfprof.errors import ProfilerError
+from ebpfprof.events import Diagnostics
+from ebpfprof.modes.trace.mode import Trace
+from ebpfprof.modes.trace.results import MAX_LOGGED_CALLS, CallLog, Filters, Times
+from ebpfprof.output import check_writable
+from ebpfprof.report import call_log, calls
+from ebpfprof.report.call_names import called, give_unique_names
+from ebpfprof.report.endings import Endings
+from ebpfprof.session.recording import RecordingResult
+from ebpfprof.session.statistics import loss_warnings
+from ebpfprof.uprobes.planning.calls import CallPlanner, Selection
+from ebpfprof.uprobes.planning.points import Traced
+
+
+def run_trace(request: TraceRequest) -> int:
+    selection = Selection(request.patterns, request.arguments, request.results, called)
+    planner = CallPlanner(selection, log)
+    if request.only_lists:
+        from ebpfprof.cli.trace_list import show_matches  # noqa: PLC0415 - only for --list
+
+        return show_matches(request.recording, planner)
+    logs = [path for path in (request.log, *request.timelines) if path is not None]
+    for path in logs:
+        check_writable(path)
+    filters = Filters(request.depth, request.min_duration_ns)
+    trace = Trace(planner.tables, filters, CallLog() if logs else None)
+    recorder = Recorder(request.recording, request.outputs, request.is_verbose, trace, planner)
+    return recorder.run(partial(_report, request, planner, trace))
+
+
+def _report(
+    request: TraceRequest, planner: CallPlanner, trace: Trace, recording: RecordingResult
+) -> int:
+    """Returns the exit status."""
+    metadata, result, traced = recording.metadata, recording.result, planner.traced
+    assert result is not None
+    if not planner.has_probes():
+        warn(*metadata.diagnostics.lines, "ebpfprof: nothing was traced, so nothing is written")
+        return ProfilerError.exit_status
+    times, logged = trace.results.times, trace.results.log
+    give_unique_names(traced, times)
+    are_all_written, warnings = True, []
+    if logged and request.log is not None:
+        encode = partial(call_log.text, logged, traced, metadata.clock_start)
+        are_all_written = results.save(request.log, encode)
+    if logged and logged.left_out:
+        warnings.append(
+            f"A log holds the first {MAX_LOGGED_CALLS:,} calls, and lacks {logged.left_out:,}: "
+            "raise --min-duration, or lower --depth."
+        )
+    result = result._replace(
+        profile=calls.with_losses(result.profile, traced, times),
+        diagnostics=Diagnostics(warnings, {"functions": calls.figures(traced, times)}),
+    )
+    summarise = partial(_summary, metadata, traced, times)
+    status = results.deliver(metadata, result, request.outputs, summarise)
+    for path in request.timelines:
+        assert logged is not None
+        if results.save(path, partial(call_log.timeline, logged, traced, metadata.clock_start)):
+            log(f"Wrote {path}. Open it in Perfetto, at https://ui.perfetto.dev")
+        else:
+            are_all_written = False
+    return status if are_all_written else ProfilerError.exit_status
+
+
+def _summary(
+    metadata: CaptureMetadata, traced: list[Traced], times: dict[Traced, Times], endings: Endings
+) -> Iterator[str]:
+    count, probed = endings.outcomes.total(), sum(not function.refusal for function in traced)
+    yield (
+        f"{counted(count, 'call') if count else 'No calls'} in {metadata.duration_ns / 1e9:.1f} s, "
+        f"to {len(times):,} of {probed:,} traced functions."
+    )
+    if count:
+        yield from ("", *calls.table(times), "", *completeness(endings))
+    yield from calls.remarks(traced, times)
+    yield from loss_warnings(metadata.counts)
