@@ -32,8 +32,6 @@ _TRIM_LEVELS = (
 )
 
 
-
-
 class Interval(NamedTuple):
     """The samples between two updates. Immutable."""
 
@@ -80,7 +78,11 @@ class History:
                 Interval(names.applied(p), totals.renamed(changes)) for p, totals in self._intervals
             ]
             self._intervals = deque(intervals, self._intervals.maxlen)
-            self._cumulative, self._recent, self._cached_for = self._cumulative.renamed(changes), None, None
+            self._cumulative, self._recent, self._cached_for = (
+                self._cumulative.renamed(changes),
+                None,
+                None,
+            )
             self._parts = list(map(names.applied, self._parts))
         return names.applied(profile)
 
@@ -96,7 +98,11 @@ class History:
 
     def frozen(self) -> "History":
         result = copy.copy(self)
-        result._intervals, result._parts, result._cached_for = self._intervals.copy(), self._parts[:], None
+        result._intervals, result._parts, result._cached_for = (
+            self._intervals.copy(),
+            self._parts[:],
+            None,
+        )
         result._cumulative = Totals()
         result._cumulative.add(self._cumulative)
         return result
@@ -154,10 +160,6 @@ def _merged(parts: list[Profile]) -> Profile:
     return whole._replace(mappings=[mapping for mapping in whole.mappings if mapping in used])
 
 
-
-
-
-
 def _size_of(profile: Profile) -> int:
     """Approximate size in words of memory."""
     return sum(len(sample.stack) + _WORDS_PER_SAMPLE for sample in profile.samples)
@@ -192,4 +194,3 @@ def _coarsened(sample: Sample, level: _TrimLevel) -> Sample:
     coarse = Sample(stack, sample.values, labels)
     coarse.taken = sample.taken
     return coarse
-Window = Interval  # FORWARD  # noqa  # fmt: skip

@@ -93,7 +93,9 @@ class Totals:
     def renamed(self, names: Mapping[str, str]) -> "Totals":
         result = copy(self)
         result.outcomes, result.overall = self.outcomes.copy(), self.overall.renamed(names)
-        result.processes = {each: weights.renamed(names) for each, weights in self.processes.items()}
+        result.processes = {
+            each: weights.renamed(names) for each, weights in self.processes.items()
+        }
         result.files = {names.get(name, name): files for name, files in self.files.items()}
         return result
 
@@ -124,12 +126,20 @@ class Totals:
 
 def totals_of(profile: Profile, counts: CaptureCounts, outcomes: dict[str, int]) -> Totals:
     totals = Totals()
-    totals.duration_ns, totals.counts, totals.outcomes = profile.duration_ns, counts, Counter(outcomes)
+    totals.duration_ns, totals.counts, totals.outcomes = (
+        profile.duration_ns,
+        counts,
+        Counter(outcomes),
+    )
     for process, samples in by_process(profile).items():
         part = profile._replace(samples=samples)
         functions = FunctionWeights(part)
         weights = totals.processes[process] = FunctionTotals()
-        weights.weight, weights.own, weights.total = total_weight(part), functions.own, functions.totals()
+        weights.weight, weights.own, weights.total = (
+            total_weight(part),
+            functions.own,
+            functions.totals(),
+        )
         [program] = program_weights(part._replace(samples=samples[-1:]))
         weights.owner = program.owner
         if profile.sample_types[profile.default_type].name == "off_cpu":
@@ -153,10 +163,3 @@ def by_process(profile: Profile) -> dict[ProcessKey, list[Sample]]:
                 group = known[sample.labels] = groups.setdefault(process, [])
             group.append(sample)
     return groups
-
-
-Tally = FunctionTotals  # FORWARD  # noqa  # fmt: skip
-Sums = Totals  # FORWARD  # noqa  # fmt: skip
-sums_of = totals_of  # FORWARD  # noqa  # fmt: skip
-Bounds = HistoryLimits  # FORWARD  # noqa  # fmt: skip
-Process = ProcessKey  # FORWARD  # noqa  # fmt: skip
