@@ -103,7 +103,9 @@ class HelperProcess:
             return self._socket.recv(size)
         return b""
 
-    def _spawn(self, keywords: dict[str, Any], command: list[str], control: int) -> subprocess.Popen[bytes]:
+    def _spawn(
+        self, keywords: dict[str, Any], command: list[str], control: int
+    ) -> subprocess.Popen[bytes]:
         task = {
             "path": [entry for entry in sys.path if isinstance(entry, str)],
             "keywords": keywords,

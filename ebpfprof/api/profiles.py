@@ -80,7 +80,11 @@ class Profile:
         A pattern is a regular expression, searched for in each frame's function, file and binary.
         """
         shown = filtered(
-            self._uniquely_named, focus=focus, ignore=ignore, labels=labels or {}, sample_type=sample_type
+            self._uniquely_named,
+            focus=focus,
+            ignore=ignore,
+            labels=labels or {},
+            sample_type=sample_type,
         )
         part = Profile(with_plain_names(shown))
         part._uniquely_named = shown  # keeps the unique names of the unfiltered profile

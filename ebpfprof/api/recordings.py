@@ -167,7 +167,9 @@ class Recording:
 
     def _own_helper(self) -> HelperProcess:
         if os.getpid() != self._helper.owner:
-            raise ProfilerError("a fork cannot control its parent's recording: do that in the parent")
+            raise ProfilerError(
+                "a fork cannot control its parent's recording: do that in the parent"
+            )
         return self._helper
 
     def _collect(self) -> "Profile":

@@ -1,28 +1,22 @@
 """`Unwinder`: unwinds and symbolizes registers and stack bytes that the caller supplies."""
 
 import os
-import os
-from ebpfprof import fs
-from ebpfprof.arch.descriptor import Arch
-from ebpfprof.binary.elf import PT_LOAD, open_program
-from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Mapped, OpenFile
-from collections.abc import Mapping
-from functools import cache
-from struct import pack
-from ebpfprof.arch.descriptor import Arch
-from ebpfprof.errors import ProfilerError
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import cache
 from itertools import chain
+from struct import pack
 from threading import Lock
 from typing import Self, TypeVar
 
+from ebpfprof import fs
 from ebpfprof.api.values import Backtrace, Frame, frames_of, paths_of
+from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.debug_files import default_search
+from ebpfprof.binary.elf import PT_LOAD, open_program
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import MemoryChunk, Sample, Thread
+from ebpfprof.events import Mapped, MemoryChunk, OpenFile, Sample, Thread
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.profile.model import Function, Line
@@ -133,7 +127,7 @@ class Unwinder:
         return sites, found.outcome
 
     def _is_in_entry_function(self, site: Site) -> bool:
-        """A capture recognizes _start by the program's initial SP. Here there is only the symbol."""
+        """A capture recognizes _start by the initial SP. Here there is only its symbol."""
         if site not in self._is_entry and site.image and site.image.elf:
             entry = site.image.elf.entry & ~self._arch.instruction_set_mask
             lines = self._symbolizer_of(site.image).frames_at([entry, site.address])
@@ -215,7 +209,9 @@ def _pack_registers(arch: Arch, given: Mapping[str, int] | Mapping[int, int]) ->
         number = numbers.get(name.lower() if isinstance(name, str) else name)
         if number is None:
             known = ", ".join(names.split()[0] for names in arch.register_names)
-            raise ProfilerError(f"unknown register {name!r} for {arch.name}: expected one of {known}")
+            raise ProfilerError(
+                f"unknown register {name!r} for {arch.name}: expected one of {known}"
+            )
         values[number] = value % 256**arch.word_size
     for number in (arch.pc, arch.sp, arch.return_register):
         if number not in values:

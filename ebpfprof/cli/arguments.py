@@ -118,6 +118,10 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message.removeprefix("argument "))
 
+    def arguments(self) -> Sequence[argparse.Action]:
+        """All options and operands. argparse has no public way to list them."""
+        return self._actions
+
     def add_debug_dirs(self) -> None:
         self.add_argument(
             "--debug-dir",
@@ -156,7 +160,9 @@ class Parser(argparse.ArgumentParser):
     def add_profile_options(self, more_endings: Sequence[str] = ()) -> None:
         self.add_outputs(f"write the profile to FILE (default {DEFAULT_OUTPUT})", more_endings)
         self.add_argument(
-            "--stats", metavar="FILE", help="write sample counts, losses and the reasons for incomplete stacks to FILE, as JSON"
+            "--stats",
+            metavar="FILE",
+            help="write counts, losses and the reasons for incomplete stacks to FILE, as JSON",
         )
         self.add_unwind_options()
 

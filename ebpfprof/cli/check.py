@@ -81,7 +81,9 @@ def _report(path: str, tables: "ElfTables", arch: "Arch", audit: "UnwindAudit") 
         yield "Nothing was compared with the code: pip install capstone."
 
 
-def _disagreements(path: str, tables: "ElfTables", arch: "Arch", table: "TableAudit") -> Iterator[str]:
+def _disagreements(
+    path: str, tables: "ElfTables", arch: "Arch", table: "TableAudit"
+) -> Iterator[str]:
     from ebpfprof.symbolize.symbol_names import name_in_file  # noqa: PLC0415 - not for --help
 
     listed = table.disagreements[:_MAX_LISTED]

@@ -150,13 +150,13 @@ def complete(words: list[str]) -> list[str]:
     parser = commands.load(name).parser()
     if "--" in before:
         return ["command" if "COMMAND" in str(parser.usage) else "files"]
-    options = {flag: action for action in parser._actions for flag in action.option_strings}
+    options = {flag: action for action in parser.arguments() for flag in action.option_strings}
     flag, equals, value = typed.partition("=")
     if equals and flag in options:
         return _values(parser, options[flag], value)
     if before and before[-1] in options and options[before[-1]].nargs != 0:
         return _values(parser, options[before[-1]], typed)
-    for action in parser._actions:
+    for action in parser.arguments():
         if not action.option_strings and not typed.startswith("-"):
             return _values(parser, action, typed)
     shown = {flag: action for flag, action in options.items() if action.help != SUPPRESS}

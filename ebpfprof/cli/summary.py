@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from ebpfprof.arch.instructions import has_capstone
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.modes.registry import MODES
-from ebpfprof.session.statistics import NOT_CAPTURED_FRAME, loss_warnings
 from ebpfprof.output import StandardOutput
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.profile.formats import format_of
@@ -18,6 +17,7 @@ from ebpfprof.report.places import Place, self_weights
 from ebpfprof.report.programs import program_weights
 from ebpfprof.report.unique_names import with_unique_names
 from ebpfprof.report.waits import wait_weights
+from ebpfprof.session.statistics import NOT_CAPTURED_FRAME, loss_warnings
 from ebpfprof.unwind.outcome import ADVICE, GAPS, Outcome
 
 _BUSIEST = 5
@@ -142,7 +142,9 @@ def _longest_waits(profile: Profile) -> Iterator[str]:
         states[wait.state] += time
     shares = [f"{state} {_percent(time / total)}" for state, time in states.most_common()]
     yield f"The threads' times add up to {total / 1e9:,.3f} s: {', '.join(shares)}."
-    unseen = sum(time for wait, time in weights.items() if wait.place.function == NOT_CAPTURED_FRAME)
+    unseen = sum(
+        time for wait, time in weights.items() if wait.place.function == NOT_CAPTURED_FRAME
+    )
     if unseen > total / 100:
         yield f"{_percent(unseen / total)} of that time has no stack: raise -F."
 
@@ -237,5 +239,3 @@ def _why_no_samples(metadata: CaptureMetadata) -> str:
     if metadata.stopped_by is StopReason.TARGET_EXITED:
         return f"the target exited having hardly run, and {interval}; raise -F or give it more work"
     return f"the target was idle or blocked, and {interval}; record longer, or under load"
-
-

@@ -29,7 +29,9 @@ def is_quiet() -> bool:
 
 def log(*lines: str) -> None:
     """Prints to standard error. Under --quiet, it prints only errors and warnings."""
-    warn(*(line for line in lines if not is_quiet() or line.startswith(_ERROR_AND_WARNING_PREFIXES)))
+    warn(
+        *(line for line in lines if not is_quiet() or line.startswith(_ERROR_AND_WARNING_PREFIXES))
+    )
 
 
 def warn(*lines: str) -> None:

@@ -90,7 +90,11 @@ def parser() -> Parser:
     add("--list", action="store_true", help="list the matching functions instead of tracing them")
     sampling.add_targets(parser)
     sampling.add_pausing(parser)
-    add("--log", metavar="FILE", help="write each thread's nested calls to FILE; - is standard output")
+    add(
+        "--log",
+        metavar="FILE",
+        help="write each thread's nested calls to FILE; - is standard output",
+    )
     add(
         "--args",
         type=values.checked_by(partial(signatures.parse, most=signatures.MAX_ARGUMENTS)),
@@ -108,7 +112,13 @@ def parser() -> Parser:
         metavar="[GLOB=]TYPE",
         help="log the return value, with GLOB and TYPE as for --args",
     )
-    add("--depth", type=values.depth, default=1 << 30, metavar="N", help="leave out calls that are nested deeper than N traced calls")
+    add(
+        "--depth",
+        type=values.depth,
+        default=1 << 30,
+        metavar="N",
+        help="leave out calls that are nested deeper than N traced calls",
+    )
     add(
         "--min-duration",
         type=values.least_duration,

@@ -9,7 +9,6 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.capture.targets.command import find_program, original_environment
-from ebpfprof.session.request import RecordingRequest
 from ebpfprof.cli.terminal import log, show
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
@@ -17,6 +16,7 @@ from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs
 from ebpfprof.report.call_names import give_unique_names
 from ebpfprof.report.calls import copies, coverage
+from ebpfprof.session.request import RecordingRequest
 from ebpfprof.uprobes.attaching.expected import expected_files
 from ebpfprof.uprobes.attaching.files import functions_in, refusal_in, settings_for, settings_of
 from ebpfprof.uprobes.attaching.gaps import stall_of

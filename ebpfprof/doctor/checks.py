@@ -36,7 +36,9 @@ CHECKS = {
     "sample": Check("recordings", needs=(*_ACCESS, "libbpf", "bcc")),
     "waits": Check("recordings", "--mode offcpu and wall do not work fully", ("sample",)),
     "uprobes": Check("recordings", "trace and --mode heap do not work", ("sample",)),
-    "counters": Check("recordings", "hardware events such as --event cycles do not work", ("sample",)),
+    "counters": Check(
+        "recordings", "hardware events such as --event cycles do not work", ("sample",)
+    ),
     "kernel-symbols": Check("host", "kernel functions have no names"),
     "other-users": Check("host", "other users' processes cannot be recorded in full", ("proc",)),
     "deleted-files": Check("host", "stacks end in libraries that were replaced", ("proc",)),
@@ -136,7 +138,11 @@ class CheckRunner:
     def _is_needless(self, name: str) -> bool:
         """Either loader is enough, and the second is slow to try."""
         is_asked_for = not self.named or name in self.named
-        return name == "bcc" and not is_asked_for and "libbpf" not in self.with_verdict(Verdict.LIMITED)
+        return (
+            name == "bcc"
+            and not is_asked_for
+            and "libbpf" not in self.with_verdict(Verdict.LIMITED)
+        )
 
     def _make_fatal(self, names: list[str]) -> None:
         for name in names:

@@ -102,9 +102,9 @@ def make_request(
     )
 
 
-def _check_mode_options(mode: str, is_given: dict[str, bool]) -> None:
-    for option in is_given:
-        if is_given[option] and option not in MODES[mode].own_options:
+def _check_mode_options(mode: str, given: dict[str, bool]) -> None:
+    for option, is_given in given.items():
+        if is_given and option not in MODES[mode].own_options:
             modes = " or ".join(name for name, spec in MODES.items() if option in spec.own_options)
             raise UsageError(
                 f"{option} has no meaning with --mode {mode}: leave it out, or use --mode {modes}"

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata
 from ebpfprof.errors import reason_of
-from ebpfprof.output import PrivateFile
 from ebpfprof.events import Diagnostics
 from ebpfprof.linux import procfs
+from ebpfprof.output import PrivateFile
 from ebpfprof.report.endings import Endings
 from ebpfprof.unwind import unwinder
 from ebpfprof.unwind.outcome import ADVICE, Outcome
@@ -24,7 +24,9 @@ def is_compiled() -> bool:
     return not unwinder.__file__.endswith(".py")
 
 
-def stats_json(metadata: CaptureMetadata, endings: Endings | None, diagnostics: Diagnostics) -> bytes:
+def stats_json(
+    metadata: CaptureMetadata, endings: Endings | None, diagnostics: Diagnostics
+) -> bytes:
     usage = resource.getrusage(resource.RUSAGE_SELF)
     options, counts = metadata.options, metadata.counts
     document = {
@@ -95,7 +97,7 @@ def loss_warnings(counts: CaptureCounts, has_waits: bool = False) -> Iterator[st
     if counts.lost:
         yield f"{counts.lost:,} samples came faster than they were read: raise --ring-size."
     if counts.lost and has_waits:
-        yield f"Their time is still counted; long waits among them go under {NOT_CAPTURED_FRAME}."
+        yield f"Their time is still counted, with long waits under {NOT_CAPTURED_FRAME}."
     if counts.lost_events and has_waits:
         yield f"{counts.lost_events:,} events were lost, so time may lack its stack or be missing."
     elif counts.lost_events:

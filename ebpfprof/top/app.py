@@ -7,8 +7,7 @@ import os
 import select
 import shlex
 import stat
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from ebpfprof.capture.targets import Target

@@ -13,7 +13,7 @@ from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import Profile
 from ebpfprof.report.encoding import encoded
 from ebpfprof.top.history import Scope
-from ebpfprof.top.state import ORDERS, Page, Prompt, TopState, PageView, place_cursor, rows_of
+from ebpfprof.top.state import ORDERS, Page, PageView, Prompt, TopState, place_cursor, rows_of
 from ebpfprof.top.totals import OTHERS, ProcessKey
 
 _MAX_OPENED = 100
@@ -106,7 +106,9 @@ def _ask_for_filter(state: TopState) -> None:
     view = state.view
     if view.page in ORDERS:
         change = partial(_set_filter, view)
-        state.prompt = Prompt("Filter", view.filter_words, change, on_cancel=partial(change, view.filter_words))
+        state.prompt = Prompt(
+            "Filter", view.filter_words, change, on_cancel=partial(change, view.filter_words)
+        )
 
 
 def _set_filter(view: PageView, words: str) -> None:
@@ -154,7 +156,7 @@ def _confirm_path(state: TopState, profile: Profile, name: str) -> None:
         state.prompt = Prompt(
             f"Overwrite? (y/n) {path} exists",
             on_yes=partial(_save, state, profile, path),
-            on_cancel=partial(_ask, state, profile, name),
+            on_cancel=partial(_ask_for_path, state, profile, name),
         )
     elif path:
         _save(state, profile, path)
@@ -206,7 +208,9 @@ BINDINGS = (
         | _bind("end,G", _move, lines=sys.maxsize),
     ),
     KeyBinding(
-        "Enter c", "show a function's callers and callees, or only one process", _bind("enter,c", _open)
+        "Enter c",
+        "show a function's callers and callees, or only one process",
+        _bind("enter,c", _open),
     ),
     KeyBinding("Tab", "switch between processes and functions", _bind("tab", _switch_tables)),
     KeyBinding("Esc", "leave a filter, a page or a process", _bind("escape,backspace", _go_back)),
@@ -216,7 +220,9 @@ BINDINGS = (
         _bind("left,<", _sort, step=-1) | _bind("right,>", _sort, step=1),
     ),
     KeyBinding("r", "reverse the order", _bind("r", _sort, step=0)),
-    KeyBinding("/", "filter by words of a name or file; !word excludes", _bind("/", _ask_for_filter)),
+    KeyBinding(
+        "/", "filter by words of a name or file; !word excludes", _bind("/", _ask_for_filter)
+    ),
     KeyBinding("t", "switch between recent and all samples", _bind("t", _toggle_cumulative)),
     KeyBinding("Space p", "freeze the display; sampling continues", _bind(" ,p", _pause)),
     KeyBinding("z", "discard all samples", _bind("z", _ask_to_clear)),
@@ -232,7 +238,3 @@ BINDINGS = (
     KeyBinding("q", "quit, and end a launched command", _bind("q,Q", _quit)),
 )
 _ACTIONS = {key: action for binding in BINDINGS for key, action in binding.actions.items()}
-
-
-
-

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ebpfprof.session.statistics import loss_warnings
 from ebpfprof.report.amounts import time_text
+from ebpfprof.session.statistics import loss_warnings
 from ebpfprof.text import printable
 from ebpfprof.top.keys import BINDINGS
 from ebpfprof.top.state import (
     ORDERS,
     Page,
+    PageView,
     Prompt,
     TableRow,
     TopState,
-    PageView,
     file_of,
     place_cursor,
     rows_of,
@@ -103,8 +103,6 @@ def _cells(character: str) -> int:
     return 2 if unicodedata.east_asian_width(character) in "WF" else 1
 
 
-
-
 class ScreenLayout:
     """Drawing changes only a view's cursor and scroll position, to keep them in range."""
 
@@ -177,7 +175,9 @@ class ScreenLayout:
             name = name[len(part) :]
         lines.append(self._charset.cut(name, self._width))
         weights = self._state.weights
-        own, total = (each[function] / (weights.weight or 1) for each in (weights.own, weights.total))
+        own, total = (
+            each[function] / (weights.weight or 1) for each in (weights.own, weights.total)
+        )
         figures = f"self {own:.1%}, total {total:.1%}  {file_of(self._state, function)}"
         return [*([TextSpan(line, Style.STRONG)] for line in lines), [self._span(figures)]]
 
@@ -219,8 +219,6 @@ class ScreenLayout:
         return TextSpan(self._charset.text(raw), style)
 
 
-
-
 class _Column(NamedTuple):
     title: str
     width: int
@@ -234,7 +232,12 @@ class _TableFormatter:
     """Formats figures, a name and a location. Without `width`, there are no cuts and no bars."""
 
     def __init__(
-        self, state: TopState, view: PageView, rows: list[TableRow], charset: Charset, width: int | None
+        self,
+        state: TopState,
+        view: PageView,
+        rows: list[TableRow],
+        charset: Charset,
+        width: int | None,
     ) -> None:
         self._view, self._charset, self._has_width = view, charset, width is not None
         lists_processes = view.page is Page.PROCESSES
@@ -262,7 +265,9 @@ class _TableFormatter:
             cells.append((self._title(self._titles[1], "file").ljust(self._location_width), "file"))
         line: StyledLine = []
         for text, order in cells:
-            line.append(TextSpan(text, Style.SORTED if order == self._view.order else Style.HEADING))
+            line.append(
+                TextSpan(text, Style.SORTED if order == self._view.order else Style.HEADING)
+            )
             line.append(TextSpan(" " * _GAP, Style.HEADING))
         return line
 
@@ -290,7 +295,12 @@ class _TableFormatter:
             ]
         if self._view.page is Page.CALLS:
             role = _Column("", 6, lambda row: row.role, style=Style.FAINT)
-            return [role, share, time_column(lambda row: row.total, 100), bar(lambda row: row.total)]
+            return [
+                role,
+                share,
+                time_column(lambda row: row.total, 100),
+                bar(lambda row: row.total),
+            ]
         title, duration_ns = "WAIT" if state.shows_waits else "CPU", state.totals.duration_ns or 1
         return [
             share,
@@ -346,8 +356,6 @@ def _style_of(row: TableRow) -> Style:
     return Style.KERNEL if row.location == "[kernel]" else Style.PLAIN
 
 
-
-
 def _time_span_text(state: TopState) -> str:
     seconds = state.totals.duration_ns / 1e9
     minutes, rest = divmod(round(seconds), 60)
@@ -365,7 +373,9 @@ def _health_line(state: TopState) -> StyledLine:
     failures, stacks = sum(_failures(state).values()), _user_stacks(state)
     parts = [TextSpan(f"{load} threads wait" if state.shows_waits else f"CPU {load}", Style.STRONG)]
     parts.append(TextSpan(f"{totals.outcomes.total():,} samples"))
-    parts.append(TextSpan(f"{counts.lost:,} lost", Style.ALERT) if counts.lost else TextSpan("none lost"))
+    parts.append(
+        TextSpan(f"{counts.lost:,} lost", Style.ALERT) if counts.lost else TextSpan("none lost")
+    )
     style = Style.WARNING if failures else Style.PLAIN
     parts.append(TextSpan(f"{_percent(failures, stacks)} incomplete", style))
     others = {

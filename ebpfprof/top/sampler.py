@@ -7,11 +7,11 @@ from contextlib import ExitStack
 
 from ebpfprof.capture.metadata import StopReason
 from ebpfprof.capture.targets import Target
-from ebpfprof.top.options import TopOptions
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.comments import RUN, SPAN, with_extent
 from ebpfprof.session.continuous import ContinuousSession
 from ebpfprof.top.history import History, Interval
+from ebpfprof.top.options import TopOptions
 from ebpfprof.top.totals import totals_of
 
 _MAX_SLEEP_S = 1.0

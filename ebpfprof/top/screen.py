@@ -17,7 +17,7 @@ from ebpfprof.capture.metadata import StopReason
 from ebpfprof.session.signals import StopSignals
 from ebpfprof.top.command import PtyCommand
 from ebpfprof.top.keys import press
-from ebpfprof.top.layout import Charset, ScreenLayout, StyledLine, Style, head, width_of
+from ebpfprof.top.layout import Charset, ScreenLayout, Style, StyledLine, head, width_of
 from ebpfprof.top.sampler import IntervalSampler
 from ebpfprof.top.state import TopState
 
@@ -152,8 +152,6 @@ class _CursesScreen:
                 self._attributes[style] = curses.color_pair(pair) | attributes
 
 
-
-
 class _TerminalSignals(ExitStack):
     """Job control signals as a descriptor. Our handlers keep curses from installing its own."""
 
@@ -183,7 +181,11 @@ class _TerminalSignals(ExitStack):
 
 
 def run_screen(
-    state: TopState, sampler: IntervalSampler, stop_signals: StopSignals, command: PtyCommand | None, has_deadline: bool
+    state: TopState,
+    sampler: IntervalSampler,
+    stop_signals: StopSignals,
+    command: PtyCommand | None,
+    has_deadline: bool,
 ) -> None:
     """Without a deadline, the screen stays up after the target exits, until the user quits."""
     screen = _CursesScreen()
@@ -200,7 +202,9 @@ def run_screen(
                 screen.paint(ScreenLayout(state, screen.charset, *screen.size()).lines())
                 drawn = latest
             output = command.fds() if command else []
-            ready = sampler.wait([stop_signals.fd, signals.fd, *output, *[_KEYBOARD] * screen.is_taken])
+            ready = sampler.wait(
+                [stop_signals.fd, signals.fd, *output, *[_KEYBOARD] * screen.is_taken]
+            )
             if stop_signals.fd in ready and stop_signals.take():
                 return
             if command and not ready.isdisjoint(output):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ebpfprof.top.options import FUNCTION_ORDERS
 from ebpfprof.top.history import History, Scope
+from ebpfprof.top.options import FUNCTION_ORDERS
 from ebpfprof.top.totals import FunctionTotals, ProcessKey, Totals
 
 _MAX_WARNINGS = 50
@@ -104,8 +104,6 @@ class TopState:
             self.scope = self.scope._replace(is_cumulative=True)
 
 
-
-
 CALLER, CALLEE = "caller", "callee"
 
 
@@ -135,7 +133,9 @@ _SORT_KEYS: dict[str, Callable[[TableRow], tuple[object, ...]]] = {
 def rows_of(state: TopState, view: PageView) -> list[TableRow]:
     if view.page is Page.PROCESSES:
         processes = state.totals.processes.items()
-        return _filtered_and_sorted(view, [TableRow(p.name, t.owner, 0, t.weight, p.pid) for p, t in processes])
+        return _filtered_and_sorted(
+            view, [TableRow(p.name, t.owner, 0, t.weight, p.pid) for p, t in processes]
+        )
     if view.page is Page.FUNCTIONS:
         return _filtered_and_sorted(view, _function_rows(state, state.weights.total))
     callers, callees = state.history.calls(view.function, state.scope)

@@ -44,7 +44,7 @@ def test_reading(profile):
     assert stacks == {"read parse main": 5, "parse main": 3, "draw draw main": 2}
 
 
-def test_ties_go_by_name_as_in_a_report(report, tmp_path):
+def test_ties_are_sorted_by_name_as_in_a_report(report, tmp_path):
     (tmp_path / "ties.folded").write_text("z 1\nz;a 1\nb 1\n")
     ranked = rows(ebpfprof.load(tmp_path / "ties.folded").top())
     assert ranked == report.top("ties.folded")[1] == [("a", 1, 1), ("b", 1, 1), ("z", 1, 2)]
@@ -75,16 +75,20 @@ def test_folded_stacks_merge_with_a_cpu_profile(profile, tmp_path):
         (lambda p: p.top(by="flat"), "self or total"),
         (lambda p: ebpfprof.record(pid=os.getpid(), command=["true"]), "several targets"),
         (lambda p: ebpfprof.record(command="make -j8"), "give a list"),
-        (lambda p: ebpfprof.record(frequency=0), "^frequency: '0' is no rate"),
-        (lambda p: ebpfprof.record(pid=[]), "^pid: '' is no pid"),
+        (lambda p: ebpfprof.record(frequency=0), "^frequency: invalid value '0'"),
+        (lambda p: ebpfprof.record(pid=[]), "^pid: invalid value ''"),
+        (lambda p: ebpfprof.record(mode="trace"), "^mode: invalid value 'trace': .* cpu, offcpu"),
+        (lambda p: ebpfprof.record(debug_dirs=["nowhere"]), "^debug_dirs: nowhere is not a folder"),
+        (lambda p: ebpfprof.record(sample_bytes=1), "use --mode heap"),
+        (lambda p: ebpfprof.record(user="nobody"), "--user is for a command"),
         (lambda p: ebpfprof.record(command=["no-such-program"]), "command not found"),
         (lambda p: ebpfprof.Unwinder({}), "no files"),
-        (lambda p: ebpfprof.Unwinder({"nowhere": 0}), "no file that can be read"),
+        (lambda p: ebpfprof.Unwinder({"nowhere": 0}), "not a readable file"),
         (lambda p: ebpfprof.record(duration="1.5s"), "duration: .* give seconds"),
         (lambda p: ebpfprof.Unwinder({__file__: 0}), "not a little-endian ELF file"),
     ],
 )
-def test_mistakes(profile, mistake, message):
+def test_invalid_calls(profile, mistake, message):
     before = os.listdir("/proc/self/fd")
     with pytest.raises(ebpfprof.ProfilerError, match=message):
         mistake(profile)
@@ -97,7 +101,7 @@ def test_helper_that_cannot_run(monkeypatch):
         ebpfprof.record()
 
 
-def test_how_walks_end(tmp_path):
+def test_unwinder_reports_why_it_stopped(tmp_path):
     source = """
         .type leaf, @function; leaf: .cfi_startproc; ret; .cfi_endproc; .size leaf, . - leaf
         .type root, @function; root: .cfi_startproc; .cfi_undefined rip
@@ -119,7 +123,7 @@ def test_how_walks_end(tmp_path):
         assert walk(pack("<Q", 0x1234)) == ([leaf], "bad-pc")
         [unknown] = unwinder.unwind({"pc": -1, "sp": sp}, b"").frames
         assert unknown.function == "[unknown]"
-        for wrong, message in [({"pc": 1}, "without rsp"), ({"x0": 1}, "no register")]:
+        for wrong, message in [({"pc": 1}, "without rsp"), ({"x0": 1}, "unknown register")]:
             with pytest.raises(ebpfprof.ProfilerError, match=message):
                 unwinder.unwind(wrong, b"")
     with pytest.raises(ebpfprof.ProfilerError, match="closed"):

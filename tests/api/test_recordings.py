@@ -1,4 +1,4 @@
-"""`ebpfprof.record`. What records its own process runs as a script, away from pytest's children."""
+"""`ebpfprof.record`. A test that records its own process runs as a separate script."""
 
 import os
 import select

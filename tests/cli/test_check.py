@@ -1,3 +1,5 @@
+"""`ebpfprof check`."""
+
 import subprocess
 
 import pytest
@@ -17,7 +19,7 @@ def check(*arguments, status=0):
 
 
 def rows(report):
-    """Table to (entries, covers, compared, disagree)."""
+    """Maps each table to (entries, covers, compared, disagree)."""
     lines = [
         line.split() for line in report.splitlines() if line.startswith(".") and ":" not in line
     ]
@@ -54,7 +56,7 @@ def test_no_tables(tmp_path):
     assert "no unwind tables" in check(assemble("ret", tmp_path / "a.so"))
 
 
-def test_refusals(build, tmp_path):
+def test_invalid_files(build, tmp_path):
     (tmp_path / "script").write_text("#!/bin/sh\n")
     (tmp_path / "cut").write_bytes(build("chain.c").read_bytes()[:2000])
     run("gcc", "-c", "-xc", "/dev/null", "-o", tmp_path / "object.o")

@@ -43,7 +43,7 @@ def test_tab(shell, tmp_path):
         "TERM": "xterm",
         "LANG": "C.UTF-8",
     }
-    # Else fish would start to read all manual pages, in the background.
+    # Otherwise fish would start to read all manual pages, in the background.
     (tmp_path / "board/.local/share/fish/generated_completions").mkdir(parents=True)
     typed = tmp_path / "typed"
     with ExitStack() as cleanup:

@@ -1,4 +1,4 @@
-"""No process that holds stack bytes leaves a core."""
+"""No process that holds stack bytes dumps core."""
 
 import os
 import resource
@@ -14,7 +14,7 @@ from support.tools import skip_without
 
 pytestmark = pytest.mark.live
 
-UNLIMITED = ("prlimit", "--core=unlimited", "env", "--default-signal=QUIT")  # & ignores that
+UNLIMITED = ("prlimit", "--core=unlimited", "env", "--default-signal=QUIT")  # a shell's & ignores it
 AS_NOBODY = with_only("bpf", "perfmon", "sys_admin", "sys_ptrace", "dac_override", user=NOBODY)
 
 
@@ -37,7 +37,7 @@ def assert_dies_without_a_core(process, number):
     [((), "record"), (AS_NOBODY, "record"), ((), "top"), ((), "agent --store store")],
     ids=["record", "not root", "top", "agent"],
 )
-def test_sigquit(profiler, build, prefix, words):
+def test_sigquit_dumps_no_core(profiler, build, prefix, words):
     target = profiler.spawn_ready(build("chain.c"), 60_000)
     process = profiler.spawn(*UNLIMITED, *prefix, EBPFPROF, *words.split(), "--pid", target.pid)
     wait_until(lambda: "anon_inode:[perf_event]" in read_descriptors(process.pid, "fd"))
@@ -45,14 +45,14 @@ def test_sigquit(profiler, build, prefix, words):
     assert_dies_without_a_core(process, signal.SIGQUIT)
 
 
-def test_a_crash_beside_a_command_that_keeps_its_limit(profiler):
+def test_crash_dumps_no_core_and_the_command_keeps_its_limit(profiler):
     script = "ulimit -c; read line"
     process = profiler.start("--", "sh", "-c", script, prefix=UNLIMITED, stderr=subprocess.DEVNULL)
     assert process.stdout.readline() == b"unlimited\n"
     assert_dies_without_a_core(process, signal.SIGSEGV)
 
 
-def test_a_replay(profiler):
+def test_replay_dumps_no_core(profiler):
     os.mkfifo(profiler.folder / "pipe")
     process = profiler.spawn(*UNLIMITED, EBPFPROF, "replay", "pipe")
     with Path(profiler.folder, "pipe").open("wb"):

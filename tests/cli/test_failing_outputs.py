@@ -19,7 +19,7 @@ pytestmark = pytest.mark.live
 
 SMALL_DISK = after_mounting("-t tmpfs -o size=256k none out")
 FILL = "cat /dev/zero >out/filler 2>/dev/null"
-MISHAPS = {"the disk fills": (SMALL_DISK, FILL), "the folder goes": ((), "rm -r out")}
+FAILURES = {"the disk fills": (SMALL_DISK, FILL), "the folder is removed": ((), "rm -r out")}
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def launch(tmp_path):
 
 
 def saved(text):
-    """By the names that were asked for."""
+    """Maps each requested name to the fallback file that the message reports."""
     paths = [Path(path) for path in re.findall(r"Saved it as (\S+) instead", text)]
     for path in paths:
         assert (path.parent.name, stat.S_IMODE(path.stat().st_mode)) == ("elsewhere", 0o600)
@@ -67,9 +67,9 @@ def test_a_full_disk_is_refused_at_the_start(launch, tmp_path, options):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("mishap", MISHAPS)
-def test_a_capture_is_saved_elsewhere(launch, build, tmp_path, mishap):
-    prefix, script = MISHAPS[mishap]
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_capture_is_saved_elsewhere(launch, build, tmp_path, failure):
+    prefix, script = FAILURES[failure]
     script = f"until [ -s out/a.raw ]; do sleep 0.01; done; {script}; {build('chain.c')}"
     outputs = ("--raw", "out/a.raw", "-o", "a.pb.gz")
     done = launch(*prefix, EBPFPROF, "-q", "-F", 999, *outputs, "--", "sh", "-c", script)
@@ -78,9 +78,9 @@ def test_a_capture_is_saved_elsewhere(launch, build, tmp_path, mishap):
     assert Recorded(tmp_path / "b.pb.gz").samples() == Recorded(tmp_path / "a.pb.gz").samples() > 0
 
 
-@pytest.mark.parametrize("mishap", MISHAPS)
-def test_so_are_a_traces_outputs(launch, mishap):
-    prefix, script = MISHAPS[mishap]
+@pytest.mark.parametrize("failure", FAILURES)
+def test_trace_outputs_are_saved_elsewhere(launch, failure):
+    prefix, script = FAILURES[failure]
     outputs = ("-o", "out/a.pb.gz", "-o", "out/a.trace.json", "--stats", "out/s", "--log", "out/l")
     command = ("sh", "-c", f"{script}; true")
     done = launch(*prefix, EBPFPROF, "trace", "-f", "libc:malloc", *outputs, "--", *command)
@@ -92,13 +92,13 @@ def test_so_are_a_traces_outputs(launch, mishap):
     assert "malloc" in files["a.trace.json"].read_text()
 
 
-def test_so_is_tops_profile(launch, build):
+def test_top_profile_is_saved_elsewhere(launch, build):
     script = f"rmdir out; {build('chain.c')}"
     done = launch(EBPFPROF, "top", "-o", "out/a.folded", "--", "sh", "-c", script)
     assert "leaf" in saved(done.stderr)["a.folded"].read_text()
 
 
-def test_so_is_the_apis_capture(launch):
+def test_api_capture_is_saved_elsewhere(launch):
     script = """if True:
         import shutil, ebpfprof
         with ebpfprof.record(raw="out/a.raw") as recording:
@@ -119,7 +119,7 @@ def test_a_capture_leaves_half_of_the_other_disk(launch, build):
 
 
 @pytest.mark.parametrize(("mode", "owner"), [("0700", 0), ("0777", 65534)])
-def test_under_sudo_it_is_the_users_only_if_it_would_have_been(launch, tmp_path, mode, owner):
+def test_under_sudo_the_fallback_has_the_owner_that_the_output_would_have(launch, tmp_path, mode, owner):
     (tmp_path / "elsewhere").chmod(0o777)
     disk = after_mounting(f"-t tmpfs -o size=256k,mode={mode} none out")
     as_sudo = ("env", "SUDO_UID=65534", "SUDO_GID=65534", EBPFPROF, "--user", "root")

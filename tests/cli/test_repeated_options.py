@@ -1,4 +1,4 @@
-"""Of an option that is given twice, both values are used, or it is refused."""
+"""When an option is given twice, either both values are used or it is an error."""
 
 from argparse import ArgumentTypeError
 
@@ -24,8 +24,8 @@ def two_values(action):
 @pytest.mark.parametrize("name", commands.COMMANDS)
 def test_every_option_of_every_command(name):
     parser = commands.load(name).parser()
-    operands = ["x" for each in parser._actions if not each.option_strings and each.required]
-    for action in parser._actions:
+    operands = ["x" for each in parser.arguments() if not each.option_strings and each.required]
+    for action in parser.arguments():
         if not action.option_strings or action.nargs == 0:
             continue
         first, second = two_values(action)
@@ -51,7 +51,7 @@ def test_every_option_of_every_command(name):
         ("trace -f x --log x --args f=int --args f=str", "--args for 'f' is given twice"),
     ],
 )
-def test_a_refusal_names_the_option(capfd, words, message):
+def test_the_error_names_the_option(capfd, words, message):
     assert main([*words.split(), "--", "/no/such/program"]) == 2
     assert message in capfd.readouterr().err
 

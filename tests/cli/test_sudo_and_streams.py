@@ -1,4 +1,4 @@
-"""`-o -` and --quiet beside a launched command, and who owns what is made under sudo."""
+"""`-o -` and --quiet with a launched command, and the owner of files that are made under sudo."""
 
 import os
 import pwd
@@ -15,7 +15,7 @@ USER = pwd.getpwnam("nobody")
 BUSY = "i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done"
 
 
-def test_command_keeps_out_of_a_piped_profile(tmp_path):
+def test_command_output_stays_out_of_a_piped_profile(tmp_path):
     with Profiler(tmp_path) as profiler:
         options = ("-q", "-F", "999", "--no-inline", "-o", "-", "--format", "folded")
         script = f"echo hello; {BUSY}"
@@ -36,7 +36,7 @@ def home(tmp_path):
 
 @pytest.fixture
 def sudo(tmp_path, home):
-    """The real one. Its rule lies in a mount namespace, so no other process has it."""
+    """The real sudo. Its rule is in a mount namespace, so no other process sees it."""
     rules = tmp_path / "sudoers"
     rules.write_text(f"Defaults !fqdn, !syslog, !use_pty\nnobody ALL=(root) NOPASSWD: {EBPFPROF}\n")
     rules.chmod(0o440)

@@ -37,7 +37,7 @@ def findings(*checks, **options):
     return {finding["check"]: finding for finding in found}
 
 
-def having(verdict, found):
+def with_verdict(verdict, found):
     return {name for name, finding in found.items() if finding["verdict"] == verdict}
 
 
@@ -53,25 +53,25 @@ def test_a_healthy_host():
     assert text.splitlines()[-1].startswith("ebpfprof can record here")
 
 
-def test_a_user_without_privileges_learns_all_that_can_be_learned():
+def test_a_user_without_privileges_gets_every_check_that_can_run():
     found = findings(prefix=with_only("dac_read_search", user=NOBODY), status=1)
-    assert having("fatal", found) == {"privileges"}
+    assert with_verdict("fatal", found) == {"privileges"}
     assert "sudo" in found["privileges"]["cure"]
-    assert {"kernel", "btf", "capstone", "pprof"} <= having("ok", found)
-    assert {"kernel-symbols", "other-users", "deleted-files"} <= having("limited", found)
+    assert {"kernel", "btf", "capstone", "pprof"} <= with_verdict("ok", found)
+    assert {"kernel-symbols", "other-users", "deleted-files"} <= with_verdict("limited", found)
     assert found["sample"]["found"] == "needs privileges"
     assert found["libbpf"]["found"].startswith("it is installed")
 
 
-def test_two_capabilities_record_but_cost_features():
+def test_two_capabilities_record_but_lack_features():
     found = findings("sample", "kernel-symbols", prefix=with_only("bpf", "perfmon"), status=3)
-    assert having("limited", found) == {"kernel-symbols"}
+    assert with_verdict("limited", found) == {"kernel-symbols"}
     assert found["sample"]["verdict"] == "ok"
     assert "CAP_SYSLOG" in found["kernel-symbols"]["cure"]
 
 
 @pytest.mark.parametrize(
-    ("prefix", "culprit", "words"),
+    ("prefix", "cause", "words"),
     [
         (("setarch", "--uname-2.6"), "kernel", "5.10"),
         (("unshare", "--pid", "--fork"), "proc", "mount -t proc"),
@@ -80,14 +80,14 @@ def test_two_capabilities_record_but_cost_features():
     ],
     ids=["kernel", "proc", "user-namespace", "seccomp"],
 )
-def test_only_the_cause_is_blamed(prefix, culprit, words):
+def test_only_the_root_cause_is_fatal(prefix, cause, words):
     found = findings("sample", prefix=prefix, status=1)
-    assert (having("fatal", found), having("limited", found)) == ({culprit}, set())
-    assert words in found[culprit]["cure"]
-    assert found["sample"]["found"] == f"needs {culprit}"
+    assert (with_verdict("fatal", found), with_verdict("limited", found)) == ({cause}, set())
+    assert words in found[cause]["cure"]
+    assert found["sample"]["found"] == f"needs {cause}"
 
 
-def test_what_is_hidden_costs_only_its_feature():
+def test_a_missing_part_limits_only_its_feature():
     folders = ["/sys/kernel/btf", "/sys/bus/event_source/devices"]
     files = [OBJECT.with_name("switches.o")]
     files += [find_spec("pycxxfilt").origin]
@@ -96,7 +96,7 @@ def test_what_is_hidden_costs_only_its_feature():
         f"--bind /dev/null {f}" for f in files
     ]
     found = findings(prefix=after_mounting(*mounts))
-    lacking = having("limited", found) - {"counters", "compiled"}
+    lacking = with_verdict("limited", found) - {"counters", "compiled"}
     assert lacking == {"btf", "uprobes", "waits", "capstone", "demangler"}
     assert "CONFIG_UPROBE_EVENTS" in found["uprobes"]["cure"]
     assert "pip install" in found["capstone"]["cure"]
@@ -105,7 +105,7 @@ def test_what_is_hidden_costs_only_its_feature():
 
 def test_one_loader_is_enough_and_none_is_fatal():
     found = findings("sample", prefix=after_mounting(f"--bind /dev/null {OBJECT}"))
-    assert having("limited", found) == {"libbpf"}
+    assert with_verdict("limited", found) == {"libbpf"}
     assert found["libbpf"]["cure"] == "reinstall ebpfprof"
 
     # Debian's bcc is linked against libbpf, so this takes away both.
@@ -131,12 +131,12 @@ def test_one_loader_is_enough_and_none_is_fatal():
 def test_a_call_that_a_sandbox_refuses(call, verdict, error):
     status = 1 if verdict == "fatal" else 3
     found = findings("system-calls", prefix=without_call(call, error), status=status)
-    assert having(verdict, found) == {"system-calls"}
+    assert with_verdict(verdict, found) == {"system-calls"}
     assert f"allow {call} " in found["system-calls"]["cure"]
 
 
 @pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
-def test_a_recording_tells_of_refused_calls(profiler, build):
+def test_a_recording_reports_refused_calls(profiler, build):
     command = ("--", build("chain.c"), 20)
     for call in ("openat2", "pidfd_open", "memfd_create", "signalfd4"):
         assert call in profiler.refusal(*command, prefix=without_call(call, errno.ENOSYS))

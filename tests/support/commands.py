@@ -1,4 +1,4 @@
-"""Talks to a launched command, which may outlive a profiler that fails."""
+"""Helpers for a launched command, which may outlive a profiler that fails."""
 
 import os
 import select
@@ -15,7 +15,7 @@ def children_of(pid):
 
 
 def next_line(process):
-    """Its output has to be unbuffered."""
+    """The process's stdout must be unbuffered."""
     assert select.select([process.stdout], [], [], TIMEOUT_S)[0]
     return process.stdout.readline()
 

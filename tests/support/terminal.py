@@ -11,7 +11,7 @@ from support.tools import run
 
 
 class Terminal:
-    """Its shell is dash, which unlike bash mends no modes that a program leaves behind."""
+    """Its shell is dash, which unlike bash does not reset the modes that a program leaves behind."""
 
     def __init__(self, folder, columns=100, lines=30):
         self._socket = folder / "tmux.socket"
@@ -45,7 +45,7 @@ class Terminal:
         return self.tmux("capture-pane", "-p", *options)
 
     def wait_for(self, *patterns, without=None):
-        """The first screen that has them all."""
+        """Returns the first screen that matches all patterns."""
         deadline = time.monotonic() + TIMEOUT_S
         while True:
             screen = self.screen()

@@ -28,7 +28,7 @@ from support.terminal import Terminal
 pytestmark = pytest.mark.live
 
 QUICK = "-F 499 -i 100ms"
-AWKWARD = re.escape(r"\x1b[2J<b>漢字")
+UNUSUAL_NAME = re.escape(r"\x1b[2J<b>漢字")
 COLOUR = re.compile(r"\x1b\[[0-9;]*3[0-8][;m]")
 
 
@@ -60,7 +60,7 @@ def in_utf_8():
 
 
 def tables(process):
-    """Each ends with an empty line."""
+    """Yields each table. An empty line ends one."""
     while table := "".join(iter(lambda: process.stdout.readline().lstrip("\n"), "")):
         yield table
 
@@ -75,14 +75,14 @@ def first_table(process, pattern):
 
 
 def columns_line_up(screen):
-    rows = [row for row in screen.splitlines() if re.search(f" shared |{AWKWARD}", row)]
+    rows = [row for row in screen.splitlines() if re.search(f" shared |{UNUSUAL_NAME}", row)]
     return len(rows) == 2 and len({len(row) + 2 * ("漢" in row) for row in rows}) == 1
 
 
-def test_a_tour_of_the_keys(terminal, target, profiler):
+def test_keys_filter_pause_and_save(terminal, target, profiler):
     before = terminal.modes()
     terminal.enter(f"ebpfprof top {QUICK} --pid {target.pid}; echo status $?")
-    hottest = rf"FUNCTION.*(\n.* (shared|{AWKWARD}) .*){{2}}"
+    hottest = rf"FUNCTION.*(\n.* (shared|{UNUSUAL_NAME}) .*){{2}}"
     terminal.wait_for(rf"pid {target.pid} .* last", hottest, r"\d+  \\x1b\]0;名\\x07$", "lost")
     wait_until(lambda: columns_line_up(terminal.screen()))
     assert COLOUR.search(terminal.screen("-e"))
@@ -90,7 +90,7 @@ def test_a_tour_of_the_keys(terminal, target, profiler):
     terminal.press("t", "Tab", "/")
     terminal.enter("watched")
     terminal.press("Enter")
-    terminal.wait_for(rf"Only watched \({target.pid}\)", r" all \d", without=AWKWARD)
+    terminal.wait_for(rf"Only watched \({target.pid}\)", r" all \d", without=UNUSUAL_NAME)
     terminal.press("/")
     terminal.enter("shared")
     terminal.press("Enter")
@@ -102,20 +102,20 @@ def test_a_tour_of_the_keys(terminal, target, profiler):
     terminal.press("?")
     assert terminal.wait_for("^caller").splitlines()[:2] == frozen
 
-    precious = profiler.folder / "precious.folded"
-    precious.write_text("precious")
+    existing = profiler.folder / "existing.folded"
+    existing.write_text("existing")
     terminal.press("s", "Enter")
     terminal.wait_for("Wrote profile.pb.gz")
     terminal.press("S", "C-u")
-    terminal.enter(precious.name)
+    terminal.enter(existing.name)
     terminal.wait_for("Overwrite")
     terminal.press("n")
-    terminal.wait_for(f"Save .*: {precious.name}")
-    assert precious.read_text() == "precious"
+    terminal.wait_for(f"Save .*: {existing.name}")
+    assert existing.read_text() == "existing"
     terminal.press("Enter", "y")
-    terminal.wait_for(f"Wrote {precious.name}")
-    assert ";main;heavy;shared " in precious.read_text()
-    assert "漢字" not in precious.read_text()
+    terminal.wait_for(f"Wrote {existing.name}")
+    assert ";main;heavy;shared " in existing.read_text()
+    assert "漢字" not in existing.read_text()
     saved = Recorded(profiler.folder / "profile.pb.gz")
     assert f"{saved.samples():,} samples" in frozen[1]
     assert (*MAIN, "heavy", "shared") in saved.chains()
@@ -127,7 +127,7 @@ def test_a_tour_of_the_keys(terminal, target, profiler):
     assert target.poll() is None
 
 
-def test_sizes_job_control_and_the_targets_end(terminal, target):
+def test_sizes_job_control_and_the_targets_exit(terminal, target):
     before = terminal.modes()
     terminal.enter(f"NO_COLOR=1 TERM=unheard-of ebpfprof top {QUICK} --pid {target.pid}")
     terminal.wait_for(" shared ")
@@ -155,38 +155,38 @@ def test_sizes_job_control_and_the_targets_end(terminal, target):
     terminal.wait_for("TOTAL▼")
 
     target.stdin.close()
-    terminal.wait_for("The target is gone", r" all \d", " shared ")
+    terminal.wait_for("The target has exited", r" all \d", " shared ")
     os.kill(top, signal.SIGTERM)
     terminal.wait_for("^status 0")
     assert terminal.modes() == before
 
 
-def test_a_commands_output_is_kept_apart_and_q_ends_it(terminal, profiler):
+def test_a_commands_output_is_held_back_and_q_terminates_it(terminal, profiler):
     before = terminal.modes()
     script = r"read nothing; printf '\033[2Jout\n'; echo err >&2; sleep 99 & echo $! >pid; wait"
     terminal.enter(f"LC_ALL=C ebpfprof top {QUICK} -- sh -c {shlex.quote(script)}; echo status $?")
     pid_file = profiler.folder / "pid"
     wait_until(lambda: pid_file.exists() and pid_file.read_text())
-    sleeper = os.pidfd_open(int(pid_file.read_text()))
-    profiler.callback(os.close, sleeper)
+    sleep_pidfd = os.pidfd_open(int(pid_file.read_text()))
+    profiler.callback(os.close, sleep_pidfd)
     terminal.wait_for("SELFv", without="^(out|err)")
     terminal.press("o")
     terminal.wait_for("^out\nerr$")
     terminal.press("q")
     terminal.wait_for("^out\nerr\n(Waiting.*\n)?status 0")
-    assert select.select([sleeper], [], [], TIMEOUT_S)[0]
+    assert select.select([sleep_pidfd], [], [], TIMEOUT_S)[0]
     assert terminal.modes() == before
 
 
 def test_a_commands_redirections_and_status_are_its_own(terminal, profiler):
     terminal.enter("echo data | ebpfprof top -- sh -c 'cat; exit 7' >copy; echo status $?")
-    terminal.wait_for("It exited with status 7")
+    terminal.wait_for("The command exited with status 7")
     terminal.press("C-c")
     terminal.wait_for("^status 7")
     assert (profiler.folder / "copy").read_text() == "data\n"
 
 
-def test_a_terminal_that_goes_away_still_gives_the_profile(terminal, target, profiler):
+def test_a_terminal_that_closes_still_gives_the_profile(terminal, target, profiler):
     terminal.enter(f"ebpfprof top {QUICK} --pid {target.pid} -o last.pb.gz")
     terminal.wait_for(" shared ")
     top = os.pidfd_open(terminal.job())
@@ -230,7 +230,7 @@ def test_losses_and_incomplete_stacks_are_shown(profiler, build):
     first_table(top, r"\d lost")
 
 
-def test_a_reader_that_stalls_cannot_hold_off_sigterm(profiler, target):
+def test_a_reader_that_stalls_cannot_block_sigterm(profiler, target):
     source, sink = os.pipe()
     profiler.callback(os.close, source)
     os.write(sink, bytes(fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, 4096)))
@@ -263,7 +263,7 @@ def test_a_cgroup(profiler, build, target):
 
 
 def test_all_within_a_pid_namespace(profiler, build, target):
-    """tests/guests shows first that this leaves the rest of the host alone."""
+    """tests/guests checks that --all records nothing outside the namespace."""
     script = f'{build("chain.c")} 60000 >/dev/null & exec "$@"'
     prefix = (*NEW_NAMESPACES, "--mount-proc", "sh", "-c", script, "sh")
     top = start(profiler, "--all", "--cumulative", "-n", "0", prefix=prefix)

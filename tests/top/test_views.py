@@ -1,10 +1,10 @@
-"""The state, keys and layout of `ebpfprof top`, on hand-made windows and with no terminal."""
+"""The state, keys and layout of `ebpfprof top`, on synthetic intervals and with no terminal."""
 
 import ctypes
 import gc
 import locale
+import os
 import random
-import re
 import sys
 from collections import Counter
 
@@ -13,24 +13,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebpfprof.capture.metadata import CaptureCounts
-from ebpfprof.cli import doctor, top
-from ebpfprof.cli.main import main
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
 from ebpfprof.top.history import History, Interval, Scope
 from ebpfprof.top.keys import BINDINGS, press
-from ebpfprof.top.layout import Alphabet, Layout, width_of
-from ebpfprof.top.state import ORDERS, State, place_cursor, rows_of
+from ebpfprof.top.layout import Charset, ScreenLayout, width_of
+from ebpfprof.top.screen import has_colour
+from ebpfprof.top.state import ORDERS, TopState, place_cursor, rows_of
 from ebpfprof.top.totals import HistoryLimits, totals_of
 
 MS = 1_000_000
 CPU = ValueType("cpu", "nanoseconds")
-AWKWARD = ["\x1b[2J\x9b\a\n", "漢字" * 60, "e" + "\u0301" * 500, "\u202eabc\udcff\0", "x" * 20_000]
+UNUSUAL_NAMES = ["\x1b[2J\x9b\a\n", "漢字" * 60, "e" + "\u0301" * 500, "\u202eabc\udcff\0", "x" * 20_000]
 WEB = {"main serve parse": 500, "main serve": 100, "main log parse": 200}
 DB = {"start scan scan scan": 200}
 
 
-def window(processes, counts=CaptureCounts(), outcomes=None):  # noqa: B008
+def interval(processes, counts=CaptureCounts(), outcomes=None):  # noqa: B008
     """Takes milliseconds by stack, root first, by the process's name. Pids go from 1."""
     samples, mappings = [], []
     for pid, (comm, stacks) in enumerate(processes.items(), 1):
@@ -43,21 +42,22 @@ def window(processes, counts=CaptureCounts(), outcomes=None):  # noqa: B008
     return Interval(profile, totals_of(profile, counts, outcomes or {"complete": len(samples)}))
 
 
-def state_of(*windows, recent=2):
-    state = State(History(recent))
-    for each in windows or [window({"web": WEB, "db": DB})]:
+def state_of(*intervals, recent=2):
+    state = TopState(History(recent))
+    for each in intervals or [interval({"web": WEB, "db": DB})]:
         state.live.add(each)
     return state
 
 
 def after(state, *keys):
+    """Presses the keys, and returns the names in the table."""
     for key in keys:
         press(state, key)
     return [row.name for row in rows_of(state, state.view)] if state.view.page in ORDERS else None
 
 
-def picture(state, width=100, height=30, encoding="utf-8"):
-    lines = Layout(state, Alphabet(encoding), width, height).lines()
+def screen_lines(state, width=100, height=30, encoding="utf-8"):
+    lines = ScreenLayout(state, Charset(encoding), width, height).lines()
     return ["".join(span.text for span in line) for line in lines]
 
 
@@ -72,7 +72,7 @@ def test_self_and_total_count_recursion_once():
         "log": (0, 200),
         "start": (0, 200),
     }
-    assert any(line.split()[:4] == ["10.0%", "0.10", "s", "60.0%"] for line in picture(state))
+    assert any(line.split()[:4] == ["10.0%", "0.10", "s", "60.0%"] for line in screen_lines(state))
 
 
 def test_sorting():
@@ -85,7 +85,7 @@ def test_sorting():
     assert after(state, "tab", "<") == ["db", "web"]
 
 
-def test_the_filter_works_while_it_is_typed_and_can_be_taken_back():
+def test_the_filter_works_while_it_is_typed_and_can_be_cancelled():
     state = state_of()
     assert after(state, "/", *"WEB !ar") == ["serve", "main", "log"]
     assert after(state, "enter", "/", "ctrl-u", "q") == []
@@ -101,7 +101,7 @@ def test_callers_and_callees_can_be_followed():
     assert calls == [("caller", "main", 600), ("callee", "parse", 500)]
     assert after(state, "end", "enter") == ["serve", "log"]
     after(state, "t")
-    state.live.add(window({"web": {"main log parse": 900}}))
+    state.live.add(interval({"web": {"main log parse": 900}}))
     assert after(state) == ["log", "serve"]
     assert after(state, "escape") == ["main", "parse"]
 
@@ -109,16 +109,16 @@ def test_callers_and_callees_can_be_followed():
 def test_narrowing_to_a_process():
     state = state_of()
     assert after(state, "tab", "down", "enter") == ["scan", "start"]
-    assert "Only db (2)" in picture(state)[2]
-    assert "CPU 20%" in picture(state)[1]
+    assert "Only db (2)" in screen_lines(state)[2]
+    assert "CPU 20%" in screen_lines(state)[1]
     assert len(after(state, "escape")) == 6
 
 
-def test_recent_cumulative_pause_and_a_fresh_start():
-    state = state_of(*(window({"web": {name: 100}}) for name in ("old", "later", "latest")))
+def test_recent_cumulative_pause_and_clear():
+    state = state_of(*(interval({"web": {name: 100}}) for name in ("old", "later", "latest")))
     assert after(state) == ["later", "latest"]
     assert after(state, "t", " ") == ["later", "latest", "old"]
-    state.live.add(window({"web": {"new": 900, "old": 50}}))
+    state.live.add(interval({"web": {"new": 900, "old": 50}}))
     assert after(state) == ["later", "latest", "old"]
     assert after(state, " ") == ["new", "old", "later", "latest"]
     assert after(state, "z", "n")
@@ -128,16 +128,16 @@ def test_recent_cumulative_pause_and_a_fresh_start():
 def test_the_cursor_stays_on_its_function():
     state = state_of()
     after(state, "down")
-    state.live.add(window({"web": {"a": 900, "b": 800}}))
+    state.live.add(interval({"web": {"a": 900, "b": 800}}))
     assert place_cursor(state.view, rows_of(state, state.view)).name == "scan"
 
 
 def test_losses_and_reasons_are_shown():
     outcomes = {"complete": 90, "copy-limit": 10, "kernel-only": 50}
-    state = state_of(window({"web": WEB}, CaptureCounts(lost=7, throttled=2), outcomes))
-    assert "150 samples, 7 lost, 10.0% incomplete, 2 throttled" in picture(state)[1]
+    state = state_of(interval({"web": WEB}, CaptureCounts(lost=7, throttled=2), outcomes))
+    assert "150 samples, 7 lost, 10.0% incomplete, 2 throttled" in screen_lines(state)[1]
     after(state, "i")
-    assert any("copy-limit" in line and "--stack-limit" in line for line in picture(state))
+    assert any("copy-limit" in line and "--stack-limit" in line for line in screen_lines(state))
 
 
 def test_saving_in_every_format_and_after_a_mistake(tmp_path, monkeypatch):
@@ -148,17 +148,17 @@ def test_saving_in_every_format_and_after_a_mistake(tmp_path, monkeypatch):
     assert {path.name.partition(".")[2] for path in tmp_path.iterdir()} == {e[1:] for e in FORMATS}
     assert (tmp_path / "profile.pb.gz").exists()
     after(state, "s", "ctrl-u", *"no/such.folded", "enter")
-    assert "folder does not exist" in picture(state)[-2]
+    assert "folder does not exist" in screen_lines(state)[-2]
     after(state, "ctrl-u", *"x.txt", "enter")
-    assert "cannot tell the format" in state.message
+    assert "end its name in" in state.message
     (tmp_path / "link.folded").symlink_to("elsewhere")
     after(state, "ctrl-u", *"link.folded", "enter", "enter")
-    assert not (tmp_path / "elsewhere").exists(), "only y says yes"
+    assert not (tmp_path / "elsewhere").exists(), "only y confirms"
 
 
 @pytest.fixture(scope="module")
 def wcswidth():
-    """The C library's, by which terminals and curses go."""
+    """The C library's width function, which terminals and curses use."""
     before = locale.setlocale(locale.LC_CTYPE)
     locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     yield lambda text: ctypes.CDLL(None).wcswidth(text, len(text))
@@ -176,11 +176,11 @@ KEYS = sorted({key for binding in BINDINGS for key in binding.actions} - {"s", "
     st.sampled_from(["utf-8", "ascii"]),
 )
 def test_any_keys_on_any_screen_give_only_text(wcswidth, keys, width, height, encoding):
-    state = state_of(window({name: {" ".join(AWKWARD): 5, name: 9} for name in AWKWARD}))
-    state.target, state.output = AWKWARD[0], lambda: AWKWARD
+    state = state_of(interval({name: {" ".join(UNUSUAL_NAMES): 5, name: 9} for name in UNUSUAL_NAMES}))
+    state.target, state.command_output = UNUSUAL_NAMES[0], lambda: UNUSUAL_NAMES
     for key in ["", *keys]:
         press(state, key)
-        lines = picture(state, width, height, encoding)
+        lines = screen_lines(state, width, height, encoding)
         assert len(lines) == height
         for line in lines:
             assert line.isprintable()
@@ -189,9 +189,9 @@ def test_any_keys_on_any_screen_give_only_text(wcswidth, keys, width, height, en
 
 @pytest.mark.parametrize("width", [20, 40, 80, 200])
 def test_rows_fill_the_width_exactly(wcswidth, width):
-    state = state_of(window({"web": dict.fromkeys(AWKWARD, 1)}))
-    rows = [line for line in picture(state, width) if line.startswith(" 20.0%")]
-    assert len(rows) == len(AWKWARD)
+    state = state_of(interval({"web": dict.fromkeys(UNUSUAL_NAMES, 1)}))
+    rows = [line for line in screen_lines(state, width) if line.startswith(" 20.0%")]
+    assert len(rows) == len(UNUSUAL_NAMES)
     assert {wcswidth(row[: len(row) - 2 * (width < 60)]) for row in rows} == {width}
 
 
@@ -206,43 +206,45 @@ def bytes_held_by(root):
 
 
 def test_memory_is_bounded_and_no_weight_is_lost():
-    """Every window brings new processes, files, functions and stacks."""
-    bounds = HistoryLimits(functions=200, processes=20, entries=400, stack_words=6000)
-    chance, seen, sizes = random.Random(1), History(2, bounds), []
+    """Every interval brings new processes, files, functions and stacks."""
+    limits = HistoryLimits(functions=200, processes=20, entries=400, stack_words=6000)
+    rng, history, sizes = random.Random(1), History(2, limits), []
     for number in range(120):
-        noise = {f"main {'deep ' * 20}f{chance.random()}": 1 for _ in range(8)}
-        seen.add(window({"web": WEB, f"brief{chance.random()}": noise}))
+        noise = {f"main {'deep ' * 20}f{rng.random()}": 1 for _ in range(8)}
+        history.add(interval({"web": WEB, f"brief{rng.random()}": noise}))
         if number % 3 == 0:
-            sizes.append(bytes_held_by(seen))
+            sizes.append(bytes_held_by(history))
     assert max(sizes[-13:]) < 1.25 * max(sizes[:13]), sizes
 
-    whole, profile = seen.sums(is_cumulative=True), seen.profile(Scope())
+    whole, profile = history.totals(is_cumulative=True), history.profile(Scope())
     weights = [sample.values[0] for sample in profile.samples]
-    by_process = [tally.weight for tally in whole.processes.values()]
+    by_process = [each.weight for each in whole.processes.values()]
     assert sum(weights) == sum(by_process) == whole.overall.own.total() == 120 * 808 * MS
     assert whole.overall.total["deep"] == 120 * 8 * MS
-    assert seen.calls("parse", Scope())[0] == Counter(serve=120 * 500 * MS, log=120 * 200 * MS)
-    assert 0 < seen.trimmed_weight <= 120 * 8 * MS
+    assert history.calls("parse", Scope())[0] == Counter(serve=120 * 500 * MS, log=120 * 200 * MS)
+    assert 0 < history.trimmed_weight <= 120 * 8 * MS
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ("top", "say what to record"),
-        ("top --pid 1 -i 1ms", "100ms or more"),
-        ("top --pid 1 --recent 1h", "--cumulative"),
-        ("top --pid 1 --mode heap", "offcpu"),
-        ("doctor uprobe", "uprobes"),
-    ],
-)
-def test_wrong_arguments(capfd, arguments, words):
-    assert main(arguments.split()) == 2
-    assert words in capfd.readouterr().err
+def test_earlier_intervals_are_renamed_when_a_name_becomes_ambiguous():
+    binary = Mapping("/bin/app", 0, 1 << 20, 0, "")
+    main, f_int, f_long = (
+        Location(Function(name, symbol), binary, 1)
+        for name, symbol in (("main", "main"), ("f", "_Z1fi"), ("f", "_Z1fl"))
+    )
+    history = History(5)
+    for weights in ({f_int: 1}, {f_int: 1, f_long: 10}, {f_int: 1}):
+        samples = [Sample([leaf, main], (weight,), ()) for leaf, weight in weights.items()]
+        profile = history.named(Profile((CPU,), 0, CPU, MS, 1, MS, [binary], samples))
+        history.add(Interval(profile, totals_of(profile, CaptureCounts(), {})))
+    for is_cumulative in (False, True):
+        assert history.totals(is_cumulative).overall.own == {"f(int)": 3, "f(long)": 10}
+        assert history.calls("f(int)", Scope(is_cumulative))[0] == {"main": 3}
 
 
-def test_the_examples_in_help_are_accepted():
-    for command, parse in ((top, top.parse), (doctor, doctor.parser().parse_args)):
-        examples = re.findall(r"ebpfprof (?:top|doctor) ?(.*?)(?: >|  )", command.parser().epilog)
-        assert len(examples) >= 3
-        for example in examples:
-            assert parse(example.split())
+@pytest.mark.parametrize(("no_color", "expected"), [("", True), ("1", False)])
+def test_no_color_counts_only_if_not_empty(monkeypatch, no_color, expected):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", no_color)
+    master, slave = os.openpty()
+    with open(master, "rb"), open(slave, "wb"):
+        assert has_colour(slave) == expected
