@@ -78,11 +78,8 @@ class History:
                 Interval(names.applied(p), totals.renamed(changes)) for p, totals in self._intervals
             ]
             self._intervals = deque(intervals, self._intervals.maxlen)
-            self._cumulative, self._recent, self._cached_for = (
-                self._cumulative.renamed(changes),
-                None,
-                None,
-            )
+            self._cumulative = self._cumulative.renamed(changes)
+            self._recent = self._cached_for = None
             self._parts = list(map(names.applied, self._parts))
         return names.applied(profile)
 
@@ -97,13 +94,10 @@ class History:
             self._compact()
 
     def frozen(self) -> "History":
+        """A copy that later intervals do not change."""
         result = copy.copy(self)
-        result._intervals, result._parts, result._cached_for = (
-            self._intervals.copy(),
-            self._parts[:],
-            None,
-        )
-        result._cumulative = Totals()
+        result._intervals, result._parts = self._intervals.copy(), self._parts.copy()
+        result._cumulative, result._cached_for = Totals(), None
         result._cumulative.add(self._cumulative)
         return result
 
