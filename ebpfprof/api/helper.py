@@ -17,6 +17,7 @@ from ebpfprof.capture.options import JIT_MAPS, LOADERS, PERF_EVENTS
 from ebpfprof.capture.targets import Target, have_exited
 from ebpfprof.capture.targets.command import LaunchedCommand, command_user, original_environment
 from ebpfprof.errors import DEBUG_HINT, ProfilerError, is_debugging
+from ebpfprof.linux import signal_mask
 from ebpfprof.modes.registry import RECORD_MODES
 from ebpfprof.output import PrivateFile, check_private
 from ebpfprof.profile import pprof
@@ -99,9 +100,15 @@ class _Caller:
 
 
 def main(
-    keywords: dict[str, Any], command: list[str], caller: int, control_fd: int, result_fd: int
+    keywords: dict[str, Any],
+    command: list[str],
+    caller: int,
+    control_fd: int,
+    result_fd: int,
+    newly_blocked: set[int],
 ) -> int:
     """Returns a launched command's exit status."""
+    signal_mask.blocked_by_us.update(newly_blocked)  # a launched command must not inherit them
     gc.set_threshold(1_000_000)  # the pipeline makes many long-lived objects, and few cycles
     for fd in (control_fd, result_fd):
         os.set_inheritable(fd, False)

@@ -1,7 +1,7 @@
 """Starts the helper process that records for the API, and talks to it.
 
 In the caller's own process the profiler would contend for the GIL, show up in its own profile,
-and change limits and signal masks. Commands and their acknowledgements are single bytes on a
+and change limits and signal masks. Requests and their acknowledgements are single bytes on a
 socket. The helper writes its result to a memfd, and then shuts down its side of the socket.
 """
 
@@ -30,10 +30,8 @@ mask = s.pthread_sigmask(s.SIG_BLOCK, numbers)
 import json
 task = json.loads(sys.argv[1])
 sys.path[:] = task.pop("path")
-from ebpfprof.linux import signal_mask
-signal_mask.blocked_by_us.update(set(numbers) - mask)
 from ebpfprof.api.helper import main
-sys.exit(main(**task, command=sys.argv[2:]))
+sys.exit(main(**task, command=sys.argv[2:], newly_blocked=set(numbers) - mask))
 """
 _EXIT_TIMEOUT_S = 1.0
 
