@@ -42,7 +42,11 @@ def test_coverage_and_a_wrong_entry(tmp_path):
     assert "at 0x1004 in wrong:\n  table: CFA = sp+24, return address at CFA-8\n" in report
 
 
-@pytest.mark.parametrize("cpu", CROSS_GCC)
+# 32-bit ARM has two kinds of table of its own. The other CPUs all use .eh_frame.
+@pytest.mark.parametrize(
+    "cpu",
+    [c if c in ("arm", "arm64") else pytest.param(c, marks=pytest.mark.full) for c in CROSS_GCC],
+)
 def test_a_compilers_tables_agree_with_its_code(build, cpu):
     flags = ("-g", "-funwind-tables") if cpu == "arm" else ("-fasynchronous-unwind-tables",)
     report = check(build("family.c", *flags, compiler=CROSS_GCC[cpu]))

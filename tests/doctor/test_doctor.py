@@ -116,7 +116,7 @@ def test_one_loader_is_enough_and_none_is_fatal():
     assert "cannot record here" in text
 
 
-@pytest.mark.parametrize("error", [errno.ENOSYS, errno.EPERM])
+@pytest.mark.parametrize("error", [errno.ENOSYS, pytest.param(errno.EPERM, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("call", "verdict"),
     [
