@@ -9,7 +9,8 @@ from ebpfprof.errors import UsageError
 from ebpfprof.session import values
 from ebpfprof.session.request import RecordingRequest
 from ebpfprof.session.signals import block_pause_signals
-from ebpfprof.uprobes.planning import patterns, signatures
+from ebpfprof.uprobes.planning import patterns
+from ebpfprof.uprobes.planning import patterns as signatures
 
 _TIMELINE_ENDING = ".trace.json"
 _EXAMPLES = """\
@@ -24,7 +25,7 @@ examples:
 class TraceRequest(NamedTuple):
     recording: RecordingRequest
     outputs: Outputs
-    patterns: list[patterns.Pattern]
+    patterns: list[patterns.FunctionPattern]
     arguments: list[signatures.Signature]
     results: list[signatures.Signature]
     depth: int
@@ -79,7 +80,7 @@ def parser() -> Parser:
     add(
         "-f",
         "--func",
-        type=values.checked_by(patterns.parse),
+        type=values.checked_by(patterns.parse_pattern),
         nargs="+",
         action="extend",
         default=[],
@@ -97,16 +98,16 @@ def parser() -> Parser:
     )
     add(
         "--args",
-        type=values.checked_by(partial(signatures.parse, most=signatures.MAX_ARGUMENTS)),
+        type=values.checked_by(partial(signatures.parse_signature, most=signatures.MAX_ARGUMENTS)),
         action="append",
         default=[],
         metavar="[GLOB=]TYPE,...",
         help="log the arguments of all traced functions, or of those that match GLOB; "
-        f"TYPE is one of {', '.join(signatures.TYPES)}",
+        f"TYPE is one of {', '.join(signatures.VALUE_TYPES)}",
     )
     add(
         "--result",
-        type=values.checked_by(partial(signatures.parse, most=1)),
+        type=values.checked_by(partial(signatures.parse_signature, most=1)),
         action="append",
         default=[],
         metavar="[GLOB=]TYPE",

@@ -14,13 +14,12 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs
-from ebpfprof.report.call_names import give_unique_names
-from ebpfprof.report.calls import copies, coverage
+from ebpfprof.modes.trace.unmatched import UnmatchedPatterns
+from ebpfprof.report.calls import copies, coverage, give_unique_names
 from ebpfprof.session.request import RecordingRequest
-from ebpfprof.uprobes.attaching.expected import expected_files
+from ebpfprof.uprobes.attaching.expected_files import expected_files
 from ebpfprof.uprobes.attaching.files import functions_in, refusal_in, settings_for, settings_of
-from ebpfprof.uprobes.attaching.gaps import stall_of
-from ebpfprof.uprobes.attaching.misses import Misses
+from ebpfprof.uprobes.attaching.gaps import stall_message
 from ebpfprof.uprobes.planning.calls import CallPlanner
 
 _NAME_WIDTH = 48
@@ -29,7 +28,7 @@ _NAME_WIDTH = 48
 def show_matches(request: RecordingRequest, planner: CallPlanner) -> int:
     search = default_search(request.debug_dirs, log)
     with closing(HostFiles()) as files:
-        misses = Misses(planner, files)
+        misses = UnmatchedPatterns(planner, files)
         for pid in request.pids:
             misses.add(pid)
         settings = " ".join(map(settings_of, request.pids))
@@ -43,7 +42,7 @@ def show_matches(request: RecordingRequest, planner: CallPlanner) -> int:
             except StalledError:
                 misses.stalled[path] = None
             fs.close(file.fd)
-        explanations = [stall_of(misses.stalled)] if misses.stalled else []
+        explanations = [stall_message(misses.stalled)] if misses.stalled else []
         explanations += misses.explanations()
     if not planner.traced:
         raise ProfilerError(explanations[0])

@@ -11,20 +11,22 @@ from ebpfprof.cli.terminal import log, warn
 from ebpfprof.cli.trace import TraceRequest
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics
-from ebpfprof.modes.trace.mode import Trace
-from ebpfprof.modes.trace.results import MAX_LOGGED_CALLS, CallLog, Filters, Times
+from ebpfprof.modes.trace.calls import MAX_LOGGED_CALLS, CallFilters, CallLog, FunctionTimes
+from ebpfprof.modes.trace.mode import TraceMode
 from ebpfprof.output import check_writable
 from ebpfprof.report import call_log, calls
-from ebpfprof.report.call_names import called, give_unique_names
+from ebpfprof.report.calls import functions_named, give_unique_names
 from ebpfprof.report.endings import Endings
 from ebpfprof.session.recording import RecordingResult
 from ebpfprof.session.statistics import loss_warnings
-from ebpfprof.uprobes.planning.calls import CallPlanner, Selection
-from ebpfprof.uprobes.planning.points import Traced
+from ebpfprof.uprobes.planning.calls import CallPlanner, TraceSelection
+from ebpfprof.uprobes.planning.trace_tables import TracedFunction
 
 
 def run_trace(request: TraceRequest) -> int:
-    selection = Selection(request.patterns, request.arguments, request.results, called)
+    selection = TraceSelection(
+        request.patterns, request.arguments, request.results, functions_named
+    )
     planner = CallPlanner(selection, log)
     if request.only_lists:
         from ebpfprof.cli.trace_list import show_matches  # noqa: PLC0415 - only for --list
@@ -33,14 +35,14 @@ def run_trace(request: TraceRequest) -> int:
     logs = [path for path in (request.log, *request.timelines) if path is not None]
     for path in logs:
         check_writable(path)
-    filters = Filters(request.depth, request.min_duration_ns)
-    trace = Trace(planner.tables, filters, CallLog() if logs else None)
+    filters = CallFilters(request.depth, request.min_duration_ns)
+    trace = TraceMode(planner.tables, filters, CallLog() if logs else None)
     recorder = Recorder(request.recording, request.outputs, request.is_verbose, trace, planner)
     return recorder.run(partial(_report, request, planner, trace))
 
 
 def _report(
-    request: TraceRequest, planner: CallPlanner, trace: Trace, recording: RecordingResult
+    request: TraceRequest, planner: CallPlanner, trace: TraceMode, recording: RecordingResult
 ) -> int:
     """Returns the exit status."""
     metadata, result, traced = recording.metadata, recording.result, planner.traced
@@ -75,7 +77,10 @@ def _report(
 
 
 def _summary(
-    metadata: CaptureMetadata, traced: list[Traced], times: dict[Traced, Times], endings: Endings
+    metadata: CaptureMetadata,
+    traced: list[TracedFunction],
+    times: dict[TracedFunction, FunctionTimes],
+    endings: Endings,
 ) -> Iterator[str]:
     count, probed = endings.outcomes.total(), sum(not function.refusal for function in traced)
     yield (

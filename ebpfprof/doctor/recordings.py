@@ -123,12 +123,14 @@ def waits() -> str:
 
 
 def uprobes() -> str:
-    from ebpfprof.modes.trace.mode import Trace  # noqa: PLC0415 - only this check needs these
-    from ebpfprof.modes.trace.results import Filters  # noqa: PLC0415
+    from ebpfprof.modes.trace.calls import CallFilters  # noqa: PLC0415
+    from ebpfprof.modes.trace.mode import TraceMode  # noqa: PLC0415 - only this check needs these
     from ebpfprof.uprobes.planning import calls, patterns  # noqa: PLC0415
 
-    planner = calls.CallPlanner(calls.Selection([patterns.parse(f"c:{_COUNTED}")]), lambda _: None)
-    trace = Trace(planner.tables, Filters(), None)
+    planner = calls.CallPlanner(
+        calls.TraceSelection([patterns.parse_pattern(f"c:{_COUNTED}")]), lambda _: None
+    )
+    trace = TraceMode(planner.tables, CallFilters(), None)
     try:
         profile = _record(
             CaptureOptions(mode="trace"), _TestProcess.call, mode=trace, planner=planner
