@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.capture.targets import Target
@@ -23,9 +22,6 @@ from ebpfprof.session.request import RecordingRequest
 from ebpfprof.session.signals import RecordingSignals
 from ebpfprof.session.targets import running_target
 
-if TYPE_CHECKING:
-    from ebpfprof.uprobes.planning.calls import CallPlanner
-
 _PAUSED = "Paused. Resume with: kill -USR2 {}"
 
 
@@ -35,15 +31,14 @@ class Recorder:
         request: RecordingRequest,
         outputs: Outputs,
         is_verbose: bool,
-        mode: Mode | None = None,
-        planner: "CallPlanner | None" = None,
+        mode: Mode | None = None
     ) -> None:
         """Fails if an output cannot be written. `mode` replaces the one that `request` names."""
         results.check(outputs)
         if request.raw is not None:
             check_private(request.raw)
         self._request, self._outputs, self._is_verbose = request, outputs, is_verbose
-        self._mode, self._planner = mode, planner
+        self._mode = mode
         self._signals = RecordingSignals()
         self._line = BottomLine() if request.command else LiveLine()
         self._raw: PrivateFile | None = None
@@ -76,11 +71,11 @@ class Recorder:
         forbid_core_dumps()
         request, signals = self._request, self._signals
         unwind = request.unwind_options(log) if self._outputs.profiles or self._mode else None
+        saves_raw = request.raw is not None
         with ExitStack() as cleanup:
-            saves_raw = request.raw is not None
             session = cleanup.enter_context(
                 RecordingSession(
-                    target, request.options, unwind, self._mode, self._planner, saves_raw=saves_raw
+                    target, request.options, unwind, self._mode, saves_raw=saves_raw
                 )
             )
             signals.raise_if_pending()

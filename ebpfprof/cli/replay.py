@@ -41,9 +41,7 @@ def main(arguments: list[str]) -> int:
     options = UnwindOptions(parsed.unwind, parsed.debug_dir, not parsed.no_inline, log)
     replayed = replay(parsed.raw, parsed.sysroot, options)
     if replayed.metadata.stopped_by is StopReason.CUT:
-        log(
-            f"Warning: {parsed.raw} is cut short or damaged. Using the readable part."
-        )
+        log(f"Warning: {parsed.raw} is cut short or damaged. Using the readable part.")
     for path, problem in list(replayed.missing_files.items())[:_MAX_NAMED_FILES]:
         log(f"Warning: {path} {problem}: give --sysroot a folder that has it.")
     if (more := len(replayed.missing_files) - _MAX_NAMED_FILES) > 0:

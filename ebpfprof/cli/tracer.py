@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 
+from ebpfprof.binary.debug_files import default_search
 from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.cli import results
 from ebpfprof.cli.recorder import Recorder
 from ebpfprof.cli.summary import completeness, counted
-from ebpfprof.cli.terminal import log, warn
+from ebpfprof.cli.terminal import log, show, warn
 from ebpfprof.cli.trace import TraceRequest
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics
@@ -18,9 +19,12 @@ from ebpfprof.report import call_log, calls
 from ebpfprof.report.calls import functions_named, give_unique_names
 from ebpfprof.report.endings import Endings
 from ebpfprof.session.recording import RecordingResult
+from ebpfprof.session.request import RecordingRequest
 from ebpfprof.session.statistics import loss_warnings
 from ebpfprof.uprobes.planning.calls import CallPlanner, TraceSelection
 from ebpfprof.uprobes.planning.trace_tables import TracedFunction
+
+_NAME_WIDTH = 48
 
 
 def run_trace(request: TraceRequest) -> int:
@@ -29,16 +33,32 @@ def run_trace(request: TraceRequest) -> int:
     )
     planner = CallPlanner(selection, log)
     if request.only_lists:
-        from ebpfprof.cli.trace_list import show_matches  # noqa: PLC0415 - only for --list
-
-        return show_matches(request.recording, planner)
+        _list_matches(request.recording, planner)
+        return 0
     logs = [path for path in (request.log, *request.timelines) if path is not None]
     for path in logs:
         check_writable(path)
     filters = CallFilters(request.depth, request.min_duration_ns)
-    trace = TraceMode(planner.tables, filters, CallLog() if logs else None)
-    recorder = Recorder(request.recording, request.outputs, request.is_verbose, trace, planner)
+    trace = TraceMode(planner, filters, CallLog() if logs else None)
+    recorder = Recorder(request.recording, request.outputs, request.is_verbose, trace)
     return recorder.run(partial(_report, request, planner, trace))
+
+
+def _list_matches(request: RecordingRequest, planner: CallPlanner) -> None:
+    from ebpfprof.modes.trace.listing import find_matches  # noqa: PLC0415 - only for --list
+
+    search = default_search(request.debug_dirs, log)
+    problems = find_matches(planner, request.pids, request.command, search)
+    if not (traced := planner.traced):
+        raise ProfilerError(problems[0])
+    give_unique_names(traced)
+    width = min(max(len(function.unique_name) for function in traced), _NAME_WIDTH)
+    rows = [
+        (f"{f.unique_name:{width}}", f"{f.path}+{f.start:#x}", calls.copies(f), calls.coverage(f))
+        for f in traced
+    ]
+    show(*sorted("  ".join(filter(None, row)) for row in rows))
+    log(*(f"Warning: {problem}." for problem in problems))
 
 
 def _report(

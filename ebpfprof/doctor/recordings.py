@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
 
 from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
@@ -17,9 +16,6 @@ from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile.model import Profile, Sample
 from ebpfprof.session.recording import RecordingSession
 from ebpfprof.unwind.outcome import ADVICE, Outcome
-
-if TYPE_CHECKING:
-    from ebpfprof.uprobes.planning.calls import CallPlanner
 
 _FREQUENCY = 499
 _TIMEOUT_S = 60
@@ -130,10 +126,10 @@ def uprobes() -> str:
     planner = calls.CallPlanner(
         calls.TraceSelection([patterns.parse_pattern(f"c:{_COUNTED}")]), lambda _: None
     )
-    trace = TraceMode(planner.tables, CallFilters(), None)
+    trace = TraceMode(planner, CallFilters(), None)
     try:
         profile = _record(
-            CaptureOptions(mode="trace"), _TestProcess.call, mode=trace, planner=planner
+            CaptureOptions(mode="trace"), _TestProcess.call, mode=trace
         )
     except ProfilerError as error:
         failure = CheckFailedError.from_message(error)
@@ -168,14 +164,13 @@ def _record(
     task: Callable[[_TestProcess], None],
     seconds: float = _TIMEOUT_S,
     mode: Mode | None = None,
-    planner: "CallPlanner | None" = None,
 ) -> Profile:
     frequency = min(_FREQUENCY, procfs.kernel_setting("perf_event_max_sample_rate"))
     options, unwind = options._replace(frequency=frequency), UnwindOptions(with_lines=False)
     with (
         _start_child() as child,
         closing(RunningProcesses([child.pid])) as target,
-        RecordingSession(target, options, unwind, mode, planner) as session,
+        RecordingSession(target, options, unwind, mode, saves_raw=False) as session,
     ):
         session.start()
         task(child)

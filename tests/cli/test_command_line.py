@@ -54,7 +54,10 @@ def rejected(tmp_path, monkeypatch, capfd):
         (("touch", "ran"), 2, "put -- before it"),
         (("4194303",), 2, "write --pid 4194303"),
         (("--frequenzy", "9", *MARK), 2, "unknown option --frequenzy"),
-        *[(("--pid", pid), 2, "expected pids") for pid in ("redis", "0", "-5", "", "9" * 30, "1.5")],
+        *[
+            (("--pid", pid), 2, "expected pids")
+            for pid in ("redis", "0", "-5", "", "9" * 30, "1.5")
+        ],
         *[(("-F", f, *MARK), 2, "from 1 to 100000") for f in ("0", "-1", "9.5", "nan", "100001")],
         *[(("-d", d, *MARK), 2, "200ms, 2m") for d in ("0", "-1", "5 parsecs", "inf", "1,5")],
         *[(("--stack-limit", size, *MARK), 2, "4K to 2M") for size in ("512", "3M", "big")],
@@ -143,5 +146,3 @@ def test_accepted_spellings_of_values():
         values.methods("dwarf, FP") == values.methods("no-code,no-ehabi,no-go") == {"dwarf", "fp"}
     )
     assert values.pids("12,34, 56\n78 ") == [12, 34, 56, 78]
-
-

@@ -14,7 +14,12 @@ from support.tools import skip_without
 
 pytestmark = pytest.mark.live
 
-UNLIMITED = ("prlimit", "--core=unlimited", "env", "--default-signal=QUIT")  # a shell's & ignores it
+UNLIMITED = (
+    "prlimit",
+    "--core=unlimited",
+    "env",
+    "--default-signal=QUIT",
+)  # a shell's & ignores it
 AS_NOBODY = with_only("bpf", "perfmon", "sys_admin", "sys_ptrace", "dac_override", user=NOBODY)
 
 

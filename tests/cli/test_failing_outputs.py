@@ -119,7 +119,9 @@ def test_a_capture_leaves_half_of_the_other_disk(launch, build):
 
 
 @pytest.mark.parametrize(("mode", "owner"), [("0700", 0), ("0777", 65534)])
-def test_under_sudo_the_fallback_has_the_owner_that_the_output_would_have(launch, tmp_path, mode, owner):
+def test_under_sudo_the_fallback_has_the_owner_that_the_output_would_have(
+    launch, tmp_path, mode, owner
+):
     (tmp_path / "elsewhere").chmod(0o777)
     disk = after_mounting(f"-t tmpfs -o size=256k,mode={mode} none out")
     as_sudo = ("env", "SUDO_UID=65534", "SUDO_GID=65534", EBPFPROF, "--user", "root")

@@ -24,7 +24,13 @@ from ebpfprof.top.totals import HistoryLimits, totals_of
 
 MS = 1_000_000
 CPU = ValueType("cpu", "nanoseconds")
-UNUSUAL_NAMES = ["\x1b[2J\x9b\a\n", "漢字" * 60, "e" + "\u0301" * 500, "\u202eabc\udcff\0", "x" * 20_000]
+UNUSUAL_NAMES = [
+    "\x1b[2J\x9b\a\n",
+    "漢字" * 60,
+    "e" + "\u0301" * 500,
+    "\u202eabc\udcff\0",
+    "x" * 20_000,
+]
 WEB = {"main serve parse": 500, "main serve": 100, "main log parse": 200}
 DB = {"start scan scan scan": 200}
 
@@ -176,7 +182,9 @@ KEYS = sorted({key for binding in BINDINGS for key in binding.actions} - {"s", "
     st.sampled_from(["utf-8", "ascii"]),
 )
 def test_any_keys_on_any_screen_give_only_text(wcswidth, keys, width, height, encoding):
-    state = state_of(interval({name: {" ".join(UNUSUAL_NAMES): 5, name: 9} for name in UNUSUAL_NAMES}))
+    state = state_of(
+        interval({name: {" ".join(UNUSUAL_NAMES): 5, name: 9} for name in UNUSUAL_NAMES})
+    )
     state.target, state.command_output = UNUSUAL_NAMES[0], lambda: UNUSUAL_NAMES
     for key in ["", *keys]:
         press(state, key)
