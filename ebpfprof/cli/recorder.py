@@ -31,7 +31,7 @@ class Recorder:
         request: RecordingRequest,
         outputs: Outputs,
         is_verbose: bool,
-        mode: Mode | None = None
+        mode: Mode | None = None,
     ) -> None:
         """Fails if an output cannot be written. `mode` replaces the one that `request` names."""
         results.check(outputs)
@@ -74,9 +74,7 @@ class Recorder:
         saves_raw = request.raw is not None
         with ExitStack() as cleanup:
             session = cleanup.enter_context(
-                RecordingSession(
-                    target, request.options, unwind, self._mode, saves_raw=saves_raw
-                )
+                RecordingSession(target, request.options, unwind, self._mode, saves_raw=saves_raw)
             )
             signals.raise_if_pending()
             before_start()

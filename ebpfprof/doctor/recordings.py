@@ -128,9 +128,7 @@ def uprobes() -> str:
     )
     trace = TraceMode(planner, CallFilters(), None)
     try:
-        profile = _record(
-            CaptureOptions(mode="trace"), _TestProcess.call, mode=trace
-        )
+        profile = _record(CaptureOptions(mode="trace"), _TestProcess.call, mode=trace)
     except ProfilerError as error:
         failure = CheckFailedError.from_message(error)
         if "sudo" in failure.cure:
