@@ -13,7 +13,7 @@ import pytest
 from support import debug_forms
 from support.agents import RunningAgent
 from support.debug_forms import BUILD_ID, FORMS, ID_PATH, OUTER_FRAMES, TRUTH, compiled
-from support.profiler import Profiler, of_each_descriptor, wait_until
+from support.profiler import Profiler, read_descriptors, wait_until
 from support.profiles import MAIN, Recorded
 from support.servers import mock_server
 from support.tools import run, symbols_of, tool
@@ -214,7 +214,7 @@ def test_a_download_holds_no_file_of_the_target(profiler, tmp_path):
     with held_back_debug_file(tmp_path) as (program, settings, server):
         process = profiler.start("--", program, env=os.environ | settings)
         wait_until(server.is_asked)
-        assert str(program) not in of_each_descriptor(process.pid, "fd")
+        assert str(program) not in read_descriptors(process.pid, "fd")
         program.unlink()
         server.go.set()
         assert source_from_main(profiler.finish(process)) == TRUTH

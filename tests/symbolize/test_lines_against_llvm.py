@@ -10,7 +10,7 @@ import pytest
 from ebpfprof.binary.debug_files import SYSTEM_DEBUG_DIR, build_id_path
 
 from support.naming import lines_in, text_addresses
-from support.tools import PROGRAMS, lacking, run, system_library
+from support.tools import PROGRAMS, run, skip_without, system_library
 
 pytestmark = pytest.mark.reference
 
@@ -92,7 +92,7 @@ def test_system_library(name):
     [build_id] = re.findall(r"Build ID: (\w+)", run("readelf", "-n", path))
     debug_path = os.path.join(SYSTEM_DEBUG_DIR, build_id_path(build_id))
     if not os.path.exists(debug_path):
-        lacking(f"the debug package of {name}")
+        skip_without(f"the debug package of {name}")
     assert_agreement(path, debug_path)
 
 
