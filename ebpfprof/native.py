@@ -1,7 +1,7 @@
 """Machine integers and byte access for the hot modules.
 
-mypyc turns these names into single instructions. Uncompiled, `i64` is `int`, and
-where librt has no build for the CPU the standard library stands in for it.
+mypyc compiles these names to single instructions. Uncompiled, `i64` is `int`. On CPUs for which
+librt has no build, the standard library replaces it.
 """
 
 from struct import Struct

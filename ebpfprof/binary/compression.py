@@ -7,13 +7,13 @@ from importlib import import_module
 
 from ebpfprof.binary.elf import BadFileError, Elf, Section
 
-MAX_WHOLE_BYTES = 256 << 20  # of a section that has to be in memory all at once
+MAX_WHOLE_BYTES = 256 << 20  # for a section that must be in memory all at once
 MAX_INFLATED_BYTES = 4 << 30
 MAX_RATIO = 100  # debug sections shrink 2 to 20 times
-ANY_RATIO_BYTES = 64 << 20
+RATIO_EXEMPT_BYTES = 64 << 20
 
 _ZLIB, _ZSTD = 1, 2
-_OLD_STYLE_MAGIC = b"ZLIB"
+_ZDEBUG_MAGIC = b"ZLIB"
 _INPUT_BYTES = 32 << 10
 _PIECE_BYTES = 128 << 10
 _MAX_ZSTD_FRAMES = 1 << 16
@@ -22,7 +22,7 @@ ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.
 
 
 def debug_section(elf: Elf, name: str) -> Section | None:
-    """`name` is what follows .debug_."""
+    """Finds .debug_NAME, or its older compressed form."""
     return elf.section(f".debug_{name}") or elf.section(f".zdebug_{name}")
 
 
@@ -38,33 +38,33 @@ def section_content(elf: Elf, section: Section) -> bytes:
         return elf.read(section.offset, size)
     content = b"".join(pieces)
     if len(content) < size:
-        raise BadFileError(f"{section.name} is cut short")
+        raise BadFileError(f"{section.name} is truncated")
     return content
 
 
 def inflate(elf: Elf, section: Section) -> tuple[int, Iterator[bytes]]:
-    """The size that a compressed section claims, and pieces that add up to no more."""
+    """Returns the size that the header claims, and pieces that add up to at most that size."""
     header = elf.read(section.offset, 3 * elf.word_size)
     if section.is_compressed:
         method, header_size = int.from_bytes(header[:4], "little"), len(header)
         size = int.from_bytes(header[elf.word_size : 2 * elf.word_size], "little")
     else:
-        method, header_size = _ZLIB if header.startswith(_OLD_STYLE_MAGIC) else 0, 12
+        method, header_size = _ZLIB if header.startswith(_ZDEBUG_MAGIC) else 0, 12
         size = int.from_bytes(header[4:12], "big")
     if method not in (_ZLIB, _ZSTD):
         raise BadFileError(f"{section.name} is compressed with neither zlib nor zstd")
     stored_size = min(section.size, elf.size - section.offset)
-    if size > min(max(ANY_RATIO_BYTES, MAX_RATIO * stored_size), MAX_INFLATED_BYTES):
+    if size > min(max(RATIO_EXEMPT_BYTES, MAX_RATIO * stored_size), MAX_INFLATED_BYTES):
         raise BadFileError(f"{section.name} is too large")
     inflater = _zlib if method == _ZLIB else _zstd
-    return size, _at_most(size, _within_ratio(inflater, _stored(elf, section, header_size)))
+    return size, _limited(size, _within_ratio(inflater, _compressed_pieces(elf, section, header_size)))
 
 
 def inflate_xz(elf: Elf, section: Section) -> Iterator[bytes]:
-    return _at_most(ANY_RATIO_BYTES, _xz(_stored(elf, section, 0)))
+    return _limited(RATIO_EXEMPT_BYTES, _xz(_compressed_pieces(elf, section, 0)))
 
 
-def _stored(elf: Elf, section: Section, skipped: int) -> Iterator[bytes]:
+def _compressed_pieces(elf: Elf, section: Section, skipped: int) -> Iterator[bytes]:
     end = min(section.offset + min(section.size, MAX_INFLATED_BYTES), elf.size)
     for offset in range(section.offset + skipped, end, _INPUT_BYTES):
         yield elf.read(offset, min(_INPUT_BYTES, end - offset))
@@ -73,8 +73,8 @@ def _stored(elf: Elf, section: Section, skipped: int) -> Iterator[bytes]:
 def _within_ratio(
     inflater: Callable[[Iterable[bytes]], Iterator[bytes]], stored: Iterable[bytes]
 ) -> Iterator[bytes]:
-    """Goes by what has been used up: a section's size may be mostly a hole in the file."""
-    used = given = 0
+    """Limits output by the input consumed, since a section may be mostly a hole in the file."""
+    used = produced = 0
 
     def counted() -> Iterator[bytes]:
         nonlocal used
@@ -83,17 +83,17 @@ def _within_ratio(
             yield data
 
     for piece in inflater(counted()):
-        given += len(piece)
-        if given > max(ANY_RATIO_BYTES, MAX_RATIO * used):
-            raise BadFileError("a section inflates to more than it may")
+        produced += len(piece)
+        if produced > max(RATIO_EXEMPT_BYTES, MAX_RATIO * used):
+            raise BadFileError("a section inflates beyond its limit")
         yield piece
 
 
-def _at_most(room: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
+def _limited(room: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
     for piece in pieces:
         room -= len(piece)
         if room < 0:
-            raise BadFileError("a section inflates to more than it may")
+            raise BadFileError("a section inflates beyond its limit")
         yield piece
 
 
@@ -115,7 +115,7 @@ def _zstd(stored: Iterable[bytes]) -> Iterator[bytes]:
     try:
         zstd = import_module(ZSTD_MODULE)
     except ImportError:
-        raise BadFileError("zstd takes `pip install backports.zstd`") from None
+        raise BadFileError("zstd needs `pip install backports.zstd`") from None
     inflater, frames = zstd.ZstdDecompressor(), 1
     try:
         for data in stored:

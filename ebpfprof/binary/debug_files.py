@@ -1,10 +1,9 @@
-"""The files that hold what was taken out of a program: its symbols and its DWARF.
+"""Finds the separate files that have a program's symbols and DWARF.
 
-Paths that come out of a file are its author's to choose. They are opened only inside
-the root of the process that ran it, or inside a debug folder.
+The author of a file chooses the paths in it. They are therefore opened only inside the root of the
+process that ran it, or inside a debug folder.
 """
 
-from __future__ import annotations
 
 import os
 import zlib
@@ -23,8 +22,173 @@ from ebpfprof.fs.stalls import StalledError
 from ebpfprof.text import printable
 
 
+SYSTEM_DEBUG_DIR = "/usr/lib/debug"
+
+_MAX_WARNINGS = 10
+
+
+MAX_CHECKSUMMED_BYTES = 2 << 30
+
+_MAX_LINK_BYTES = 8192
+_CHECKSUM_PIECE_BYTES = 256 << 10
+
+class DebugPath(NamedTuple):
+    """A path to try. Only a path that does not come from a target's file may lack a root."""
+
+    root: Root | None
+    path: str
+
+    def open(self) -> int | None:
+        """Raises StalledError."""
+        return self.root.open(self.path) if self.root else open_regular(self.path)
+
+
+class DebugSearch:
+    """The debug folders and debuginfod servers, shared by all files of a recording."""
+
+    def __init__(
+        self, dirs: Sequence[str] = (), log: Callable[[str], None] = lambda line: None
+    ) -> None:
+        self.dirs = dirs
+        self.tell = log
+        self._urls = os.environ.get("DEBUGINFOD_URLS", "").split()
+        self.may_download = bool(self._urls)  # so symbolizing a file can take long
+        self._warnings: set[str] = set()
+
+    def warn(self, line: str) -> None:
+        """Reports a problem with a file. Repeats are dropped, and the total is limited."""
+        if line not in self._warnings and len(self._warnings) <= _MAX_WARNINGS:
+            self._warnings.add(line)
+            is_last = len(self._warnings) > _MAX_WARNINGS
+            self.tell("More files have problems." if is_last else printable(line))
+
+    def by_build_id(self, build_id: str) -> Iterator[DebugPath]:
+        for folder in self.dirs:
+            yield DebugPath(None, os.path.join(folder, build_id_path(build_id)))
+        for path in self._files_by_build_id.get(build_id, ()):
+            yield DebugPath(None, path)
+
+    def in_dirs(self, *paths: str) -> Iterator[DebugPath]:
+        return (DebugPath(root, path) for root in self._roots for path in paths)
+
+    @cached_property
+    def debuginfod(self) -> "Debuginfod | None":
+        if not self._urls:
+            return None
+        from ebpfprof.binary.debuginfod import Debuginfod  # noqa: PLC0415 - rarely enabled
+
+        return Debuginfod(self._urls, self.tell)
+
+    @cached_property
+    def _roots(self) -> list[Root]:
+        roots = []
+        for folder in self.dirs:
+            with suppress(OSError):
+                roots.append(Root(folder))
+        return roots
+
+    @cached_property
+    def _files_by_build_id(self) -> dict[str, list[str]]:
+        """The files directly in the debug folders, whatever their names."""
+        found: dict[str, list[str]] = {}
+        for folder in self.dirs:
+            with suppress(OSError):
+                for name in sorted(os.listdir(folder)):
+                    path = os.path.join(folder, name)
+                    found.setdefault(_build_id_of(path), []).append(path)
+        return found
+
+
+def default_search(
+    dirs: Sequence[str] = (), log: Callable[[str], None] = lambda line: None
+) -> DebugSearch:
+    """Searches the user's folders, and then the system's."""
+    return DebugSearch([*dirs, SYSTEM_DEBUG_DIR], log)
+
+
+def build_id_path(build_id: str) -> str:
+    return f".build-id/{build_id[:2]}/{build_id[2:]}.debug"
+
+
+def _build_id_of(path: str) -> str:
+    fd = open_regular(path)
+    if fd is None:
+        return ""
+    try:
+        return Elf(fd).build_id
+    except BadFileError:
+        return ""
+    finally:
+        os.close(fd)
+
+
+
+
+class DebugLink(NamedTuple):
+    name: str
+    crc: int
+
+
+class SupplementLink(NamedTuple):
+    """The content of .gnu_debugaltlink or .debug_sup."""
+
+    path: str
+    identity: str
+
+
+def debug_link(elf: Elf) -> DebugLink | None:
+    with suppress(BadFileError):
+        link = _section_reader(elf, ".gnu_debuglink")
+        name = os.fsdecode(link.string())
+        link.take(-link.position() % 4)
+        return DebugLink(name, link.unsigned(4))
+    return None
+
+
+def has_crc(elf: Elf, wanted: int) -> bool:
+    if elf.size > MAX_CHECKSUMMED_BYTES:
+        return False
+    crc = 0
+    for offset in range(0, elf.size, _CHECKSUM_PIECE_BYTES):
+        crc = zlib.crc32(elf.read(offset, _CHECKSUM_PIECE_BYTES), crc)
+    return crc == wanted
+
+
+def supplement_link(elf: Elf) -> SupplementLink | None:
+    with suppress(BadFileError):
+        link = _section_reader(elf, ".gnu_debugaltlink")
+        path = os.fsdecode(link.string())
+        return SupplementLink(path, link.take(link.size - link.position()).hex())
+    return _standard_link(elf)
+
+
+def supplement_identity(elf: Elf) -> str:
+    """The build id of a GNU supplementary file, or the checksum of a DWARF 5 one."""
+    own = _standard_link(elf)
+    if own is None:
+        return elf.build_id
+    return "" if own.path else own.identity  # a file that names a supplement is not one
+
+
+def _standard_link(elf: Elf) -> SupplementLink | None:
+    with suppress(BadFileError):
+        link = _section_reader(elf, ".debug_sup")
+        link.take(3)  # the version, and which end of the link this is
+        return SupplementLink(os.fsdecode(link.string()), link.block().hex())
+    return None
+
+
+def _section_reader(elf: Elf, name: str) -> ByteReader:
+    section = elf.section(name)
+    return ByteReader(
+        elf.read(section.offset, min(section.size, _MAX_LINK_BYTES)) if section else b""
+    )
+
 class DebugFiles:
-    """What it returns stays open until it is closed. `path` is what the user calls the file."""
+    """The debug files of one ELF file. Those that it returns stay open until `close`.
+
+    `path` is the file's name in warnings. Without one, nothing is reported.
+    """
 
     def __init__(self, elf: Elf, search: DebugSearch, origin: Origin | None, path: str) -> None:
         self._elf = elf
@@ -32,36 +196,36 @@ class DebugFiles:
         self._origin = origin
         self._path = path
         self._descriptors: list[int] = []
-        self._places: dict[Elf, DebugPath] = {elf: DebugPath(*origin)} if origin else {}
+        self._paths: dict[Elf, DebugPath] = {elf: DebugPath(*origin)} if origin else {}
 
     def close(self) -> None:
         while self._descriptors:
             fs.close(self._descriptors.pop())
 
-    def note(self, fault: str) -> None:
+    def warn(self, problem: str) -> None:
         if self._path:
-            self._search.warn(f"{self._path}: {fault}.")
+            self._search.warn(f"{self._path}: {problem}.")
 
     def debug_file(self, may_download: bool = False) -> Elf | None:
-        """One with DWARF if there is any, else one with symbols."""
+        """A debug file with DWARF if there is one, else one with symbols."""
         if has_dwarf(self._elf) and self._elf.section(".symtab"):
             return None
         with_symbols, stale = None, None
-        for place, candidate in self._each(self._debug_places(may_download)):
+        for where, candidate in self._open_each(self._debug_file_paths(may_download)):
             if not (has_dwarf(candidate) or candidate.section(".symtab")):
                 continue
-            if not self._is_ours(candidate):  # it would give believable, wrong names
-                stale = stale or place
+            if not self._matches(candidate):  # its names would be plausible but wrong
+                stale = stale or where
             elif has_dwarf(candidate):
-                return self._keep(candidate, place)
+                return self._keep(candidate, where)
             elif with_symbols is None:
-                with_symbols = self._keep(candidate, place)
+                with_symbols = self._keep(candidate, where)
         if stale and not with_symbols:
-            self.note(f"{stale.path} is of another build and was not used: install the right one")
+            self.warn(f"{stale.path} is from another build and was not used: install the right one")
         return with_symbols
 
     def mini_debug_info(self) -> Elf | None:
-        """An ELF file inside the file, with the symbols that .dynsym lacks."""
+        """The ELF file in .gnu_debugdata, which has the symbols that .dynsym lacks."""
         section = self._elf.section(".gnu_debugdata")
         if section is None:
             return None
@@ -71,38 +235,39 @@ class DebugFiles:
                 os.write(fd, piece)
             return Elf(fd)
         except (BadFileError, OSError) as error:
-            self.note(f"its MiniDebugInfo was not used: {error}")
+            self.warn(f"its MiniDebugInfo was not used: {error}")
             return None
 
-    def supplement(self, holder: Elf) -> Elf | None:
-        link = supplement_link(holder)
+    def supplement(self, referrer: Elf) -> Elf | None:
+        """The file into which dwz has moved the DWARF that `referrer` shares with others."""
+        link = supplement_link(referrer)
         if link is None or not link.identity:
             return None
-        places = self._supplement_places(holder, link)
+        paths = self._supplement_paths(referrer, link)
         found = self._first(
-            places, lambda elf: supplement_identity(elf) == link.identity
+            paths, lambda elf: supplement_identity(elf) == link.identity
         )
         client = self._search.debuginfod
         if found is None and not (client and client.would_download(link.identity)):
-            self.note(f"some inlined frames are missing: give --debug-dir with its {link.path}")
+            self.warn(f"some inlined frames are missing: give --debug-dir with its {link.path}")
         return found
 
     def packages(self) -> Iterator[Elf]:
-        """Files that may hold all its split DWARF."""
+        """The candidates for its .dwp file."""
         path = f"{self._origin.path if self._origin else self._path}.dwp"
-        places = [*self._in_root(path, SYSTEM_DEBUG_DIR + path)]
-        places += self._search.in_dirs(path, basename(path))
-        return (self._keep(elf, place) for place, elf in self._each(places))
+        paths = [*self._in_root(path, SYSTEM_DEBUG_DIR + path)]
+        paths += self._search.in_dirs(path, basename(path))
+        return (self._keep(elf, where) for where, elf in self._open_each(paths))
 
     def split_files(self, name: str, build_folder: str) -> Iterator[Elf]:
-        """Files that may hold one unit. There can be thousands: each is open for its turn only."""
+        """The candidates for a unit's .dwo file. Each is closed when the next is requested."""
         as_built = join(build_folder, name)
         beside = dirname(self._origin.path) if self._origin else ""
-        places = [*self._in_root(as_built, join(beside, name), join(beside, basename(name)))]
-        places += self._search.in_dirs(as_built, name, basename(name))
-        return (elf for _, elf in self._each(places))
+        paths = [*self._in_root(as_built, join(beside, name), join(beside, basename(name)))]
+        paths += self._search.in_dirs(as_built, name, basename(name))
+        return (elf for _, elf in self._open_each(paths))
 
-    def _debug_places(self, may_download: bool) -> Iterator[DebugPath]:
+    def _debug_file_paths(self, may_download: bool) -> Iterator[DebugPath]:
         yield from self._by_build_id(self._elf.build_id)
         if link := debug_link(self._elf):
             beside = join(dirname(self._origin.path if self._origin else self._path), link.name)
@@ -111,13 +276,13 @@ class DebugFiles:
             yield from self._search.in_dirs(beside, link.name)
         yield from self._from_servers(self._elf.build_id, may_download)
 
-    def _supplement_places(
-        self, holder: Elf, link: SupplementLink
+    def _supplement_paths(
+        self, referrer: Elf, link: SupplementLink
     ) -> Iterator[DebugPath]:
         yield from self._by_build_id(link.identity)
-        place = self._places.get(holder)
-        if place and place.root:
-            yield DebugPath(place.root, join(dirname(place.path), link.path))
+        where = self._paths.get(referrer)
+        if where and where.root:
+            yield DebugPath(where.root, join(dirname(where.path), link.path))
         in_debug_dir = ".dwz/" + link.path.rpartition(".dwz/")[2]
         yield from self._in_root(link.path, join(SYSTEM_DEBUG_DIR, in_debug_dir))
         yield from self._search.in_dirs(in_debug_dir, basename(link.path))
@@ -137,32 +302,32 @@ class DebugFiles:
             if path:
                 yield DebugPath(None, path)
 
-    def _is_ours(self, candidate: Elf) -> bool:
+    def _matches(self, candidate: Elf) -> bool:
         if self._elf.build_id and candidate.build_id:
             return candidate.build_id == self._elf.build_id
         link = debug_link(self._elf)
         return link is not None and has_crc(candidate, link.crc)
 
-    def _first(self, places: Iterable[DebugPath], is_wanted: Callable[[Elf], bool]) -> Elf | None:
-        for place, elf in self._each(places):
+    def _first(self, paths: Iterable[DebugPath], is_wanted: Callable[[Elf], bool]) -> Elf | None:
+        for where, elf in self._open_each(paths):
             if is_wanted(elf):
-                return self._keep(elf, place)
+                return self._keep(elf, where)
         return None
 
-    def _keep(self, elf: Elf, place: DebugPath) -> Elf:
+    def _keep(self, elf: Elf, where: DebugPath) -> Elf:
         elf.fd = os.dup(elf.fd)
         self._descriptors.append(elf.fd)
-        self._places[elf] = place
+        self._paths[elf] = where
         return elf
 
-    def _each(self, places: Iterable[DebugPath]) -> Iterator[tuple[DebugPath, Elf]]:
-        for place in places:
+    def _open_each(self, paths: Iterable[DebugPath]) -> Iterator[tuple[DebugPath, Elf]]:
+        for where in paths:
             fd = None
             try:
-                if (fd := place.open()) is not None:
-                    yield place, Elf(fd)
+                if (fd := where.open()) is not None:
+                    yield where, Elf(fd)
             except StalledError:
-                self.note(f"{place.path} was not used: its file system does not answer")
+                self.warn(f"{where.path} was not used: its file system does not answer")
             except (BadFileError, OSError):
                 pass
             finally:
@@ -174,175 +339,10 @@ def has_dwarf(elf: Elf) -> bool:
     return debug_section(elf, "info") is not None
 
 
-# MERGED: Where debug files are looked for. One search serves all the files of a recording.
 
 
 if TYPE_CHECKING:
     from ebpfprof.binary.debuginfod import Debuginfod
-
-SYSTEM_DEBUG_DIR = "/usr/lib/debug"
-
-_MAX_NOTES = 10
-
-
-class DebugPath(NamedTuple):
-    """Where a file may be. Only a path that we made up ourselves goes without a root."""
-
-    root: Root | None
-    path: str
-
-    def open(self) -> int | None:
-        """Raises StalledError."""
-        return self.root.open(self.path) if self.root else open_regular(self.path)
-
-
-class DebugSearch:
-    """Where debug files are looked for, besides a file's own root."""
-
-    def __init__(
-        self, dirs: Sequence[str] = (), tell: Callable[[str], None] = lambda line: None
-    ) -> None:
-        self.dirs = dirs
-        self.tell = tell  # says a line to the user
-        self._urls = os.environ.get("DEBUGINFOD_URLS", "").split()
-        self.may_download = bool(self._urls)  # so naming a file can take long
-        self._notes: set[str] = set()
-
-    def warn(self, line: str) -> None:
-        """Says what is wrong with a file: once, and not for each of a thousand."""
-        if line not in self._notes and len(self._notes) <= _MAX_NOTES:
-            self._notes.add(line)
-            is_last = len(self._notes) > _MAX_NOTES
-            self.tell("More files have faults." if is_last else printable(line))
-
-    def by_build_id(self, build_id: str) -> Iterator[DebugPath]:
-        for folder in self.dirs:
-            yield DebugPath(None, os.path.join(folder, build_id_path(build_id)))
-        for path in self._loose_files.get(build_id, ()):
-            yield DebugPath(None, path)
-
-    def in_dirs(self, *paths: str) -> Iterator[DebugPath]:
-        return (DebugPath(root, path) for root in self._roots for path in paths)
-
-    @cached_property
-    def debuginfod(self) -> "Debuginfod | None":
-        if not self._urls:
-            return None
-        from ebpfprof.binary.debuginfod import Debuginfod  # noqa: PLC0415 - seldom on
-
-        return Debuginfod(self._urls, self.tell)
-
-    @cached_property
-    def _roots(self) -> list[Root]:
-        roots = []
-        for folder in self.dirs:
-            with suppress(OSError):
-                roots.append(Root(folder))
-        return roots
-
-    @cached_property
-    def _loose_files(self) -> dict[str, list[str]]:
-        """Those that lie in the folders themselves, under any name, by build id."""
-        found: dict[str, list[str]] = {}
-        for folder in self.dirs:
-            with suppress(OSError):
-                for name in sorted(os.listdir(folder)):
-                    path = os.path.join(folder, name)
-                    found.setdefault(_build_id_of(path), []).append(path)
-        return found
-
-
-def default_search(
-    dirs: Sequence[str] = (), tell: Callable[[str], None] = lambda line: None
-) -> DebugSearch:
-    """In the user's folders, and then in the system's."""
-    return DebugSearch([*dirs, SYSTEM_DEBUG_DIR], tell)
-
-
-def build_id_path(build_id: str) -> str:
-    return f".build-id/{build_id[:2]}/{build_id[2:]}.debug"
-
-
-def _build_id_of(path: str) -> str:
-    fd = open_regular(path)
-    if fd is None:
-        return ""
-    try:
-        return Elf(fd).build_id
-    except BadFileError:
-        return ""
-    finally:
-        os.close(fd)
-
-
-# MERGED: The sections by which one file names another, and says how to recognise it.
-
-
-MAX_CHECKSUMMED_BYTES = 2 << 30
-
-_MAX_LINK_BYTES = 8192
-_CHECKSUM_STEP = 256 << 10
-
-
-class DebugLink(NamedTuple):
-    name: str
-    crc: int
-
-
-class SupplementLink(NamedTuple):
-    """To the file into which dwz has moved what several debug files share."""
-
-    path: str
-    identity: str
-
-
-def debug_link(elf: Elf) -> DebugLink | None:
-    with suppress(BadFileError):
-        link = _cursor(elf, ".gnu_debuglink")
-        name = os.fsdecode(link.string())
-        link.take(-link.position % 4)
-        return DebugLink(name, link.unsigned(4))
-    return None
-
-
-def has_crc(elf: Elf, wanted: int) -> bool:
-    if elf.size > MAX_CHECKSUMMED_BYTES:
-        return False
-    crc = 0
-    for offset in range(0, elf.size, _CHECKSUM_STEP):
-        crc = zlib.crc32(elf.read(offset, _CHECKSUM_STEP), crc)
-    return crc == wanted
-
-
-def supplement_link(elf: Elf) -> SupplementLink | None:
-    with suppress(BadFileError):
-        link = _cursor(elf, ".gnu_debugaltlink")
-        return SupplementLink(os.fsdecode(link.string()), link.data[link.position :].hex())
-    return _standard_link(elf)
-
-
-def supplement_identity(elf: Elf) -> str:
-    """GNU's supplements go by their build id, and DWARF 5's by a checksum."""
-    own = _standard_link(elf)
-    if own is None:
-        return elf.build_id
-    return "" if own.path else own.identity  # a file that names a supplement is not one
-
-
-def _standard_link(elf: Elf) -> SupplementLink | None:
-    with suppress(BadFileError):
-        link = _cursor(elf, ".debug_sup")
-        link.take(3)  # the version, and which end of the link this is
-        return SupplementLink(os.fsdecode(link.string()), link.block().hex())
-    return None
-
-
-def _cursor(elf: Elf, name: str) -> ByteReader:
-    section = elf.section(name)
-    return ByteReader(
-        elf.read(section.offset, min(section.size, _MAX_LINK_BYTES)) if section else b""
-    )
-
 
 Place = DebugPath  # FORWARD  # noqa  # fmt: skip
 usual_search = default_search  # FORWARD  # noqa  # fmt: skip

@@ -1,4 +1,8 @@
-"""What the dynamic loader reads of a file, which needs no section headers."""
+"""The segments that the dynamic loader reads. None of this needs section headers.
+
+Symbolizing needs `dynamic_symbols`, and the rest shares its reader. `trace` and the heap mode call
+the rest before their target starts, where importing pyelftools would add to the delay.
+"""
 
 import os
 from struct import Struct, iter_unpack
@@ -16,6 +20,13 @@ _MAX_PATH_BYTES = 1 << 12
 _MAX_BUCKETS = 1 << 22
 _MAX_CHAIN = 1 << 12
 
+_EM_X86_64 = 62
+_PT_GNU_PROPERTY = 0x6474E553
+_NOTE_HEAD_BYTES = 16
+_MAX_NOTE_BYTES = 4096
+_PROPERTY = Struct("<III")  # its type, its size, and the start of its content
+_X86_FEATURES = 0xC0000002
+_SHADOW_STACK = 2
 
 class Dependencies(NamedTuple):
     machine: int
@@ -29,33 +40,33 @@ def dependencies_of(elf: Elf) -> Dependencies:
     entries = _entries(elf)
     strings = dict(entries).get(_DT_STRTAB, 0)
 
-    def texts(wanted: int) -> list[str]:
+    def paths_of(wanted: int) -> list[str]:
         offsets = [value for tag, value in entries if tag == wanted]
-        return [_text(elf.read_at(strings + offset, _MAX_PATH_BYTES)) for offset in offsets]
+        return [_path(elf.read_at(strings + offset, _MAX_PATH_BYTES)) for offset in offsets]
 
     segment = elf.segment(_PT_INTERP)
-    interpreter = _text(elf.read(segment.offset, _MAX_PATH_BYTES)) if segment else ""
-    paths = (":".join(texts(tag)) for tag in (_DT_RPATH, _DT_RUNPATH))
-    return Dependencies(elf.machine, interpreter, texts(_DT_NEEDED), *paths)
+    interpreter = _path(elf.read(segment.offset, _MAX_PATH_BYTES)) if segment else ""
+    paths = (":".join(paths_of(tag)) for tag in (_DT_RPATH, _DT_RUNPATH))
+    return Dependencies(elf.machine, interpreter, paths_of(_DT_NEEDED), *paths)
 
 
 def dynamic_strings(elf: Elf) -> bytes:
-    """The names of all that it imports are among them."""
+    """The content of .dynstr, which includes the names of all imported symbols."""
     tags = dict(_entries(elf))
     return elf.read_at(tags.get(_DT_STRTAB, 0), min(tags.get(_DT_STRSZ, 0), _MAX_STRINGS_BYTES))
 
 
 def dynamic_symbols(elf: Elf, symbol_size: int) -> tuple[Section, Section] | None:
-    """Stand-ins for the headers of .dynsym and .dynstr."""
+    """Reconstructs the section headers of .dynsym and .dynstr."""
     tags = dict(_entries(elf))
     if _DT_SYMTAB not in tags or _DT_STRTAB not in tags:
         return None
-    symbols = _section(elf, SHT_DYNSYM, tags[_DT_SYMTAB], _count(elf, tags) * symbol_size)
+    symbols = _section(elf, SHT_DYNSYM, tags[_DT_SYMTAB], _symbol_count(elf, tags) * symbol_size)
     strings = _section(elf, 0, tags[_DT_STRTAB], tags.get(_DT_STRSZ, 0))
     return (symbols, strings) if symbols and strings else None
 
 
-def _text(data: bytes) -> str:
+def _path(data: bytes) -> str:
     return os.fsdecode(data.partition(b"\0")[0])
 
 
@@ -71,8 +82,8 @@ def _entries(elf: Elf) -> list[tuple[int, int]]:
     return entries
 
 
-def _count(elf: Elf, tags: dict[int, int]) -> int:
-    """Only the hash tables know how many symbols there are."""
+def _symbol_count(elf: Elf, tags: dict[int, int]) -> int:
+    """The number of symbols, which only the hash tables record."""
     if _DT_HASH in tags:
         return int.from_bytes(elf.read_at(tags[_DT_HASH] + 4, 4), "little")
     header = _words(elf, tags[_DT_GNU_HASH], 4) if _DT_GNU_HASH in tags else ()
@@ -101,20 +112,10 @@ def _section(elf: Elf, kind: int, address: int, size: int) -> Section | None:
     return Section("", kind, 0, address, segment.offset + address - segment.address, size, 0)
 
 
-# MERGED: What a file's GNU property note says that all its code is fit for.
-
-
-_EM_X86_64 = 62
-_PT_GNU_PROPERTY = 0x6474E553
-_NOTE_HEAD_BYTES = 16
-_MAX_NOTE_BYTES = 4096
-_PROPERTY = Struct("<III")  # its type, its size, and the start of its content
-_X86_FEATURES = 0xC0000002
-_SHADOW_STACK = 2
 
 
 def may_have_shadow_stack(elf: Elf) -> bool:
-    """The C library turns one on only if all of a process's files are marked so."""
+    """Whether the file is marked for CET. libc enables it only if all loaded files are."""
     segment = elf.segment(_PT_GNU_PROPERTY) if elf.machine == _EM_X86_64 else None
     note = elf.read(segment.offset, min(segment.size, _MAX_NOTE_BYTES)) if segment else b""
     position = _NOTE_HEAD_BYTES

@@ -1,8 +1,8 @@
 """The headers of an ELF file, and reads by offset or by link address.
 
-Files are read with pread, never mapped, so one that is cut short under us gives a
-short read and not SIGBUS. pyelftools takes longer to import than most recordings
-spend in this whole package; the tests hold the two against each other.
+Files are read with pread and never mapped, so truncation gives a short read instead of SIGBUS.
+Importing pyelftools takes longer than most recordings spend in this whole package. The tests
+compare the two readers.
 """
 
 # Compiled with mypyc.
@@ -40,12 +40,12 @@ _MAX_NOTE_TABLES: Final = 64
 _MAX_STRING_BYTES: Final = 1 << 16
 _MAX_SECTION_NAMES_BYTES: Final = 1 << 22
 _CHECKSUMMED_BYTES: Final = 4 << 20
-_CHECKSUMMED_BESIDE_ID_BYTES: Final = 32 << 10
+_CHECKSUMMED_WITH_BUILD_ID_BYTES: Final = 32 << 10
 _BLOCK_BYTES: Final = 16 << 10
 _MAX_BLOCKS: Final = 8
 _MAX_SEGMENTS: Final = 1200  # the kernel runs no program that has more
 
-# Only the fields in use; the two word sizes also order them differently.
+# Only the fields in use. The two classes order a segment's fields differently.
 _HEADER_32: Final = Struct("<18xH4xIII6xHHHHH")
 _HEADER_64: Final = Struct("<18xH4xQQQ6xHHHHH")
 _SEGMENT_32: Final = Struct("<III4xI4xII")
@@ -56,11 +56,11 @@ _NOTE: Final = Struct("<III")
 
 
 class BadFileError(Exception):
-    """The file is not what it claims to be."""
+    """The file is damaged, or exceeds a limit."""
 
 
 class NotElfError(BadFileError):
-    """It is of another kind, rather than damaged."""
+    """The file has another format."""
 
 
 class Segment:
@@ -90,7 +90,7 @@ class Section:
 
 
 class Elf:
-    """Borrows `fd`, which has to stay open. Any read can raise StalledError."""
+    """An open ELF file. It borrows `fd`, which must stay open. Any read can raise StalledError."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -106,15 +106,15 @@ class Elf:
         self.machine: int = fields[0]
         self.entry: int = fields[1]
         self.segments = self._read_segments(offset=fields[2], count=min(fields[5], _MAX_SEGMENTS))
-        self.sections = self._read_sections(offset=fields[3], count=fields[7], names_in=fields[8])
+        self.sections = self._read_sections(offset=fields[3], count=fields[7], names_index=fields[8])
         self._loads = [segment for segment in self.segments if segment.kind == PT_LOAD]
-        # The last of a name wins: in a .dwo, GCC puts each type in a section ahead of the unit's.
+        # The last section of a name wins: in a .dwo, GCC puts type units before the main unit.
         self._by_name = {s.name: s for s in self.sections if s.kind != SHT_NOBITS}
         self.build_id = self._find_build_id()
 
     def remember_content(self) -> "Elf":
-        """So that it is still known after touch, chmod, mv or rm."""
-        self._checksum = self._checksum_now()
+        """Takes a checksum, so that `is_rewritten` stays false after touch, chmod, mv or rm."""
+        self._checksum = self._content_checksum()
         return self
 
     def is_rewritten(self) -> bool:
@@ -129,13 +129,13 @@ class Elf:
         )
         if is_written and not self.build_id and self.size > 2 * _CHECKSUMMED_BYTES:
             return True
-        if self._find_build_id() != self.build_id or self._checksum_now() != self._checksum:
+        if self._find_build_id() != self.build_id or self._content_checksum() != self._checksum:
             return True
         self._status = status
         return False
 
     def read(self, offset: int, size: int) -> bytes:
-        """As much of the range as the file holds."""
+        """Reads by file offset. The result is shorter where the file ends."""
         if not 0 <= offset < self.size or not 0 < size <= MAX_TABLE_BYTES:
             return b""
         size = min(size, self.size - offset)
@@ -145,7 +145,7 @@ class Elf:
             return self._read_guarded(offset, size) if error.errno == errno.EBADF else b""
 
     def read_at(self, address: int, size: int) -> bytes:
-        """As much of the range, given by link address, as one segment holds."""
+        """Reads by link address. The result is shorter where the segment ends."""
         segment = self.segment_at(address)
         if segment is None:
             return b""
@@ -156,7 +156,7 @@ class Elf:
         text = self.read(table.offset + offset, min(128, table.size - offset))
         if 0 not in text:
             text = self.read(table.offset + offset, min(_MAX_STRING_BYTES, table.size - offset))
-        return text.partition(b"\0")[0].decode(errors="backslashreplace")
+        return _text(text)
 
     def segment(self, kind: int) -> Segment | None:
         for segment in self.segments:
@@ -174,7 +174,7 @@ class Elf:
         return [segment for segment in self._loads if segment.is_code]
 
     def link_address(self, offset: int) -> int | None:
-        """Segments may share a page, so this goes by the byte and not by the mapping."""
+        """Converts a file offset. Segments may share a page, so a mapping does not decide it."""
         for segment in self._loads:
             if segment.offset <= offset < segment.offset + segment.size:
                 return segment.address + offset - segment.offset
@@ -193,7 +193,7 @@ class Elf:
         return self.sections[section.link] if 0 < section.link < len(self.sections) else None
 
     def _read_guarded(self, offset: int, size: int) -> bytes:
-        """Each read is a round trip to a worker, so small ones share a block."""
+        """Reads through a worker process. Small reads share a block, to save round trips."""
         start = offset & -_BLOCK_BYTES
         try:
             if offset + size > start + _BLOCK_BYTES:
@@ -208,9 +208,9 @@ class Elf:
             return b""
         return self._blocks[start][offset - start : offset - start + size]
 
-    def _checksum_now(self) -> int:
-        """Of both ends, where the headers and the symbols lie. A build id may leave out names."""
-        size = _CHECKSUMMED_BESIDE_ID_BYTES if self.build_id else _CHECKSUMMED_BYTES
+    def _content_checksum(self) -> int:
+        """Covers both ends, which have the headers and symbols. A build id may not cover names."""
+        size = _CHECKSUMMED_WITH_BUILD_ID_BYTES if self.build_id else _CHECKSUMMED_BYTES
         head = zlib.crc32(self.read(0, size))
         return zlib.crc32(self.read(max(self.size - size, size), size), head)
 
@@ -224,13 +224,13 @@ class Elf:
         rows = self._read_table(_SEGMENT_32, offset, count)
         return [Segment(row[0], row[4], row[1], row[2], row[3], row[5]) for row in rows]
 
-    def _read_sections(self, offset: int, count: int, names_in: int) -> list[Section]:
+    def _read_sections(self, offset: int, count: int, names_index: int) -> list[Section]:
         rows = self._read_table(_SECTION_64 if self.word_size == 8 else _SECTION_32, offset, count)
-        if names_in >= len(rows):
+        if names_index >= len(rows):
             return []
-        names = self.read(rows[names_in][4], min(rows[names_in][5], _MAX_SECTION_NAMES_BYTES))
+        names = self.read(rows[names_index][4], min(rows[names_index][5], _MAX_SECTION_NAMES_BYTES))
         return [
-            Section(names[name : name + 64].partition(b"\0")[0].decode(errors="replace"), *fields)
+            Section(_text(names[name : name + 64]), *fields)
             for name, *fields in rows
         ]
 
@@ -242,6 +242,10 @@ class Elf:
             if build_id := build_id_in(self.read(offset, min(size, _MAX_NOTES_BYTES))):
                 return build_id
         return ""
+
+
+def _text(data: bytes) -> str:
+    return data.partition(b"\0")[0].decode(errors="backslashreplace")
 
 
 def build_id_in(notes: bytes) -> str:
@@ -256,10 +260,10 @@ def build_id_in(notes: bytes) -> str:
     return ""
 
 
-# MERGED: A program or a library that the user has named.
 
 
 def open_program(path: str, fd: int) -> tuple[Elf, Arch]:
+    """Opens a program or library that the user has named. Raises ProfilerError."""
     try:
         elf = Elf(fd)
     except BadFileError as error:
@@ -270,7 +274,7 @@ def open_program(path: str, fd: int) -> tuple[Elf, Arch]:
         raise ProfilerError(f"{path} is for another CPU: ebpfprof knows {known}")
     segments = elf.code_segments()
     if not any(segment.size for segment in segments):
-        raise ProfilerError(f"{path} holds no code to load: give the linked program or library")
+        raise ProfilerError(f"{path} contains no code to load: give the linked program or library")
     if any(segment.offset + segment.size > elf.size for segment in segments):
-        raise ProfilerError(f"{path} is cut short: copy it again")
+        raise ProfilerError(f"{path} is truncated: copy it again")
     return elf, arch

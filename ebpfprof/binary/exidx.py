@@ -1,4 +1,7 @@
-"""ARM's exception tables, .ARM.exidx and .ARM.extab (EHABI, sections 6 and 7)."""
+"""ARM's exception tables, .ARM.exidx and .ARM.extab (EHABI, sections 6 and 7).
+
+pyelftools decodes their opcodes only to text, and has no search by address.
+"""
 
 from array import array
 from bisect import bisect_right
@@ -10,7 +13,7 @@ from ebpfprof.binary.reader import ByteReader
 _EM_ARM = 40
 _PT_ARM_EXIDX = 0x70000001
 _ROW_BYTES = 8
-_KEPT_BYTES_PER_ROW = 44
+_MEMORY_PER_ROW = 44
 _MAX_ROWS = 1 << 20
 _CANNOT_UNWIND = 1
 _COMPACT = 1 << 31
@@ -20,7 +23,7 @@ GENERIC = -1
 
 
 class ExidxEntry(NamedTuple):
-    """Covers all up to the next entry, so perhaps also functions that it knows nothing of."""
+    """Covers everything up to the next entry, which may include functions that have none."""
 
     start: int
     personality: int | None  # a compact model's index, or GENERIC; None if it cannot unwind
@@ -40,7 +43,7 @@ class Exidx:
         ]
 
     def footprint(self) -> int:
-        return _KEPT_BYTES_PER_ROW * len(self.starts)
+        return _MEMORY_PER_ROW * len(self.starts)
 
     def find(self, address: int) -> ExidxEntry | None:
         row = bisect_right(self.starts, address) - 1
@@ -60,7 +63,7 @@ def _parse(start: int, words: ByteReader) -> ExidxEntry:
     """Opcodes run from the top byte of each word down."""
     first = words.take(4)[::-1]
     if first[0] < 0x80:
-        # A routine's address. Those of gcc, clang and Rust all go on with a count and opcodes.
+        # A personality routine's address. For gcc, clang and Rust, a count and opcodes follow.
         personality, head = GENERIC, words.take(4)[::-1]
     else:
         personality = first[0] & 0x7F

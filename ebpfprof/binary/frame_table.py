@@ -1,4 +1,8 @@
-"""What .eh_frame and .debug_frame share: their entries, and an index from address to entry."""
+"""The CIEs and FDEs of .eh_frame and .debug_frame, and their index by address.
+
+pyelftools parses a whole table before it returns any entry, and ignores .eh_frame_hdr. A recording
+needs few of a file's entries, so this reads only those. The tests compare the two readers.
+"""
 
 # Compiled with mypyc.
 
@@ -10,25 +14,69 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.binary.compression import debug_section, section_content
 from ebpfprof.binary.elf import PT_GNU_EH_FRAME, BadFileError, Elf, Segment
-from ebpfprof.binary.reader import POINTER_FORMAT, POINTER_OMITTED, ByteReader
+from ebpfprof.binary.reader import DWARF64_ESCAPE, ByteReader
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64, read_i32_le
 
-INDEX_ROW_BYTES: Final = 8
+# DW_EH_PE encodings of pointers.
+_PE_OMIT: Final = 0xFF
+_PE_FORMAT: Final = 0x0F
+_PE_SIGNED: Final = 0x08
+_PE_BASE: Final = 0x70
+_PE_PCREL: Final = 0x10
+_PE_DATAREL: Final = 0x30
+_PE_DATAREL_SDATA4: Final = 0x3B  # what all linkers use for the index in .eh_frame_hdr
 
-_EXTENDED_LENGTH: Final = 0xFFFFFFFF
+_INDEX_ROW_BYTES: Final = 8
 _USUAL_ENTRY_BYTES: Final = 256
+_NO_END: Final = 1 << 62  # without section headers, a zero length ends the table
+
+# Entries can overlap, lie in a sparse file's hole or be compressed, so its size limits nothing.
+_MAX_HEADER_BYTES: Final = 32
+_MAX_INDEX_BYTES: Final = 32 << 20
 _MAX_ENTRY_BYTES: Final = 1 << 20
-# Entries can overlap, lie in a hole or be compressed, so a file's size bounds none of these.
 _MAX_CIE_BYTES: Final = 1024
-_MAX_CIES: Final = 1024  # that are remembered
-_MAX_KEPT_BYTES: Final = 64 << 20
+_MAX_CACHED_CIES: Final = 1024
+_MAX_CACHED_BYTES: Final = 64 << 20
 _MAX_SCANNED_BYTES: Final = 256 << 20
-MAX_SCANNED_ENTRIES = 1 << 20
+MAX_SCANNED_ENTRIES: Final = 1 << 20
+
+
+@mypyc_attr(acyclic=True)
+class CfiReader(ByteReader):
+    """Also reads encoded pointers. `address` is the link address of the first byte."""
+
+    def __init__(self, data: bytes, address: int, word_size: int) -> None:
+        super().__init__(data, 0)
+        self.address = address
+        self.word_size = word_size
+
+    def current_address(self) -> int:
+        return self.address + int(self.position())
+
+    def end_address(self) -> int:
+        return self.address + int(self.size)
+
+    def rest(self) -> bytes:
+        return self.take(self.size - self.position())
+
+    def pointer(self, encoding: int, data_base: int = 0) -> int:
+        here = self.current_address()
+        is_signed, width, base = encoding & _PE_SIGNED, encoding & 7, encoding & _PE_BASE
+        if width > 4 or base not in (0, _PE_PCREL, _PE_DATAREL):
+            raise BadFileError(f"unknown pointer encoding {encoding:#x}")
+        if width == 1:
+            value = int(self.sleb() if is_signed else self.uleb())
+        else:
+            size = 1 << width - 1 if width else self.word_size
+            value = self.signed(size) if is_signed else self.unsigned(size)
+        if base == _PE_PCREL:  # an unsigned distance leads backwards by wrapping around
+            return here + value if is_signed else (here + value) % (1 << 8 * self.word_size)
+        return data_base + value if base == _PE_DATAREL else value
 
 
 class Cie:
-    """What a group of functions has in common."""
+    """A common information entry: what a group of FDEs shares."""
 
     def __init__(self, code_alignment: int, data_alignment: int, return_register: int) -> None:
         self.code_alignment = code_alignment
@@ -44,7 +92,7 @@ class Cie:
 
 @mypyc_attr(acyclic=True)
 class Fde:
-    """One function's entry, which covers the link addresses from `start` up to `end`."""
+    """A frame description entry. It covers the link addresses from `start` up to `end`."""
 
     def __init__(
         self, start: int, end: int, cie: Cie, instructions: bytes, instructions_address: int
@@ -57,26 +105,26 @@ class Fde:
 
 
 class FdeIndex:
-    """Sorted pairs of 32-bit distances: a function's from one base, its entry's from another."""
+    """Sorted pairs of 32-bit offsets: of a function from one base, and of its FDE from another."""
 
     def __init__(self, rows: bytes, function_base: int, entry_base: int) -> None:
-        self.rows = rows[: len(rows) - len(rows) % INDEX_ROW_BYTES]
+        self.rows = rows[: len(rows) - len(rows) % _INDEX_ROW_BYTES]
         self.function_base = function_base
         self.entry_base = entry_base
 
     def __len__(self) -> int:
-        return len(self.rows) // INDEX_ROW_BYTES
+        return len(self.rows) // _INDEX_ROW_BYTES
 
     def entry(self, row: int) -> int:
-        return self.entry_base + int(read_i32_le(self.rows, row * INDEX_ROW_BYTES + 4))
+        return self.entry_base + int(read_i32_le(self.rows, row * _INDEX_ROW_BYTES + 4))
 
     def last_row_up_to(self, address: int) -> int:
         wanted: i64 = max(-(1 << 32), min(address - self.function_base, 1 << 32))
         low: i64 = 0
-        high: i64 = len(self.rows) // INDEX_ROW_BYTES
+        high: i64 = len(self.rows) // _INDEX_ROW_BYTES
         while low < high:
             middle = (low + high) // 2
-            if i64(read_i32_le(self.rows, middle * INDEX_ROW_BYTES)) <= wanted:
+            if i64(read_i32_le(self.rows, middle * _INDEX_ROW_BYTES)) <= wanted:
                 low = middle + 1
             else:
                 high = middle
@@ -84,15 +132,15 @@ class FdeIndex:
 
 
 class FrameTable:
-    """Raises BadFileError wherever the table turns out to be damaged."""
+    """Finds FDEs by address. Raises BadFileError when it reads a damaged part of the table."""
 
     def __init__(self, word_size: int) -> None:
         self._word_size = word_size
         self._cies: dict[int, Cie] = {}
-        self._fdes: IntMap[Fde] = IntMap()  # by row
+        self._fdes: IntMap[Fde] = IntMap()  # by row of the index
         self._index: FdeIndex | None = None
-        self._is_cut = False
-        self._room = _MAX_KEPT_BYTES
+        self._is_truncated = False
+        self._cached_bytes = 0
 
     def find(self, address: int) -> Fde | None:
         index = self.index()
@@ -100,30 +148,35 @@ class FrameTable:
         if row >= 0:
             fde = self._fdes.get(row)
             if fde is None:
-                if self._room < 0:
+                if self._cached_bytes > _MAX_CACHED_BYTES:
                     raise BadFileError("its entries take too much memory")
                 fde = self._fde(index.entry(row))
                 self._fdes.put(row, fde)
-                self._room -= len(fde.instructions)
+                self._cached_bytes += len(fde.instructions)
             if fde.start <= address < fde.end:
                 return fde
-        if self._is_cut:
-            raise BadFileError("the entry may lie beyond the damage")
+        if self._is_truncated:
+            raise BadFileError("the entry may be in the damaged part of the table")
         return None
 
+    def index(self) -> FdeIndex:
+        if self._index is None:
+            self._index = self._read_index()
+        return self._index
+
     def footprint(self) -> int:
-        """Roughly, in bytes."""
-        return (len(self._index.rows) if self._index else 0) + _MAX_KEPT_BYTES - self._room
+        """The approximate memory use, in bytes."""
+        return (len(self._index.rows) if self._index else 0) + self._cached_bytes
 
     def after(self, fde: Fde) -> Fde:
-        """The next in the table's own order, which is the compiler's and not that of addresses."""
+        """The next FDE in the table's own order, which is the compiler's and not by address."""
         position = fde.instructions_address + len(fde.instructions)
         if self._cie_position(entry := self._entry(position)) is None:
-            position += len(entry.data)
+            position = entry.end_address()
         return self._fde(position)
 
     def entries(self) -> Iterator[Fde | None]:
-        """None for each that is damaged, and once for a rest that cannot be found."""
+        """Yields None for each damaged FDE, and once more if the table is truncated."""
         try:
             index = self.index()
         except BadFileError:
@@ -135,7 +188,7 @@ class FrameTable:
             except BadFileError:
                 fde = None
             yield fde
-        if self._is_cut:
+        if self._is_truncated:
             yield None
 
     def _read(self, position: int, size: int) -> bytes:
@@ -144,111 +197,99 @@ class FrameTable:
     def _read_index(self) -> FdeIndex:
         raise NotImplementedError
 
-    def _cie_position(self, entry: ByteReader) -> int | None:
-        """Reads the field behind an entry's length. None if the entry is itself a CIE."""
-        raise NotImplementedError
-
-    def index(self) -> FdeIndex:
-        if self._index is None:
-            self._index = self._read_index()
-        return self._index
+    def _cie_position(self, entry: CfiReader) -> int | None:
+        """Reads the CIE pointer, in the form of .eh_frame. None if the entry is itself a CIE."""
+        here, distance = entry.current_address(), entry.unsigned(4)
+        return here - distance if distance else None
 
     def _scan(self, start: int, end: int, function_base: int) -> FdeIndex:
-        """Makes the index that the file lacks."""
+        """Builds an index by reading all entries."""
         rows: list[tuple[int, int]] = []
         position, count = start, 0
         try:
             while position < end and not (entry := self._entry(position)).at_end():
                 count += 1
                 if count > MAX_SCANNED_ENTRIES or position - start > _MAX_SCANNED_BYTES:
-                    raise BadFileError("it is too large to do without an index")
+                    raise BadFileError("the table is too large to read without an index")
                 if self._cie_position(entry) is not None:
                     fde = self._fde(position)
                     # Linkers leave the entries of discarded functions at address zero.
                     if 0 < fde.start < fde.end and abs(fde.start - function_base) < 1 << 31:
                         rows.append((fde.start - function_base, position - start))
-                position += len(entry.data)
+                position = entry.end_address()
         except BadFileError:
-            self._is_cut = True
+            self._is_truncated = True
         return FdeIndex(b"".join([pack("<ii", *row) for row in sorted(rows)]), function_base, start)
 
-    def _entry(self, position: int) -> ByteReader:
-        """A cursor that holds one entry and stands behind its length."""
-        entry = ByteReader(self._read(position, _USUAL_ENTRY_BYTES), position, self._word_size)
-        length = entry.unsigned(4)
-        if length == _EXTENDED_LENGTH:
-            length = entry.unsigned(8)
-        size = entry.position + length
-        if len(entry.data) < size <= _MAX_ENTRY_BYTES:
-            entry.data = self._read(position, size)
-        if len(entry.data) < size:
+    def _entry(self, position: int) -> CfiReader:
+        """A reader of one entry, positioned after its length."""
+        data = self._read(position, _USUAL_ENTRY_BYTES)
+        header = ByteReader(data)
+        length = header.unsigned(4)
+        if length == DWARF64_ESCAPE:
+            length = header.unsigned(8)
+        size = int(header.position()) + length
+        if len(data) < size <= _MAX_ENTRY_BYTES:
+            data = self._read(position, size)
+        if len(data) < size:
             raise BadFileError("an entry runs past the end of its table")
-        entry.data = entry.data[:size]
+        entry = CfiReader(data[:size], position, self._word_size)
+        entry.seek(header.position())
         return entry
 
     def _fde(self, position: int) -> Fde:
         entry = self._entry(position)
         cie = self._cie(self._cie_position(entry))
         start = entry.pointer(cie.pointer_encoding)
-        size = entry.pointer(cie.pointer_encoding & POINTER_FORMAT)
+        size = entry.pointer(cie.pointer_encoding & _PE_FORMAT)
         if cie.has_augmentation_data:
             entry.block()
-        return Fde(
-            start, start + size, cie, entry.data[entry.position :], position + entry.position
-        )
+        instructions_address = entry.current_address()
+        return Fde(start, start + size, cie, entry.rest(), instructions_address)
 
     def _cie(self, position: int | None) -> Cie:
         if position is None:
             raise BadFileError("the index points at a CIE")
         if position not in self._cies:
             entry = self._entry(position)
-            if self._cie_position(entry) is not None or len(entry.data) > _MAX_CIE_BYTES:
-                raise BadFileError("an entry points at something that is no CIE")
-            if len(self._cies) == _MAX_CIES:
+            if self._cie_position(entry) is not None or entry.size > _MAX_CIE_BYTES:
+                raise BadFileError("an FDE does not point at a CIE")
+            if len(self._cies) == _MAX_CACHED_CIES:
                 self._cies.clear()
             self._cies[position] = _parse_cie(entry)
         return self._cies[position]
 
 
-def _parse_cie(entry: ByteReader) -> Cie:
+def _parse_cie(entry: CfiReader) -> Cie:
     version = entry.byte()
     if version not in (1, 3, 4):
         raise BadFileError(f"a CIE has version {version}")
     augmentation = entry.string().decode("latin-1")
     if version == 4:
         entry.take(2)  # the sizes of addresses and of segment selectors
-    cie = Cie(entry.uleb128(), entry.sleb128(), entry.byte() if version == 1 else entry.uleb128())
+    cie = Cie(entry.uleb(), entry.sleb(), entry.byte() if version == 1 else entry.uleb())
     cie.word_size = entry.word_size
     cie.has_augmentation_data = augmentation.startswith("z")
     if augmentation not in ("", "S") and not cie.has_augmentation_data:
         raise BadFileError(f"unknown augmentation {augmentation!r}")
 
-    data = ByteReader(entry.block() if cie.has_augmentation_data else b"", 0, entry.word_size)
+    data = CfiReader(entry.block() if cie.has_augmentation_data else b"", 0, entry.word_size)
     for letter in augmentation:
         if letter == "R":
             cie.pointer_encoding = data.byte()
         elif letter == "S":
             cie.is_signal_frame = True
-        elif letter == "L":  # exceptions are not our business: skip their tables and routine
+        elif letter == "L":  # the LSDA and the personality routine serve only exceptions
             cie.has_landing_pads = True
             data.byte()
         elif letter == "P":
-            data.pointer(data.byte() & POINTER_FORMAT)
-    cie.instructions = entry.data[entry.position :]
+            data.pointer(data.byte() & _PE_FORMAT)
+    cie.instructions = entry.rest()
     return cie
 
 
-# MERGED: .eh_frame, read an entry at a time through the index that the linker made.
-
-
-_SORTED_TABLE_ENCODING: Final = 0x3B  # what all linkers write
-_MAX_HEADER_BYTES: Final = 32
-_MAX_INDEX_BYTES: Final = 32 << 20
-_NO_END: Final = 1 << 62  # without section headers, a zero length ends the table
-
-
 class EhFrame(FrameTable):
-    """Positions in it are link addresses."""
+    """The .eh_frame of an ELF file. Positions are link addresses."""
 
     def __init__(self, elf: Elf, header: Segment | None) -> None:
         super().__init__(elf.word_size)
@@ -261,31 +302,27 @@ class EhFrame(FrameTable):
     def _read(self, position: int, size: int) -> bytes:
         return self._elf.read_at(position, min(size, self._end - position))
 
-    def _cie_position(self, entry: ByteReader) -> int | None:
-        return _cie_position(entry)
-
     def _read_index(self) -> FdeIndex:
         start = self._start
         if self._header is not None:
             base = self._header.address
-            header = ByteReader(
-                self._elf.read_at(base, _MAX_HEADER_BYTES), base, self._elf.word_size
-            )
+            header = CfiReader(self._elf.read_at(base, _MAX_HEADER_BYTES), base, self._word_size)
             version, start_encoding, count_encoding, table_encoding = header.take(4)
             if version != 1:
                 raise BadFileError(f".eh_frame_hdr has version {version}")
             start = header.pointer(start_encoding, base)
-            if count_encoding != POINTER_OMITTED and table_encoding == _SORTED_TABLE_ENCODING:
-                size = header.pointer(count_encoding, base) * INDEX_ROW_BYTES
-                if size <= self._header.size - header.position:
-                    rows = self._elf.read_at(base + header.position, min(size, _MAX_INDEX_BYTES))
-                    self._is_cut = len(rows) < size
+            if count_encoding != _PE_OMIT and table_encoding == _PE_DATAREL_SDATA4:
+                size = header.pointer(count_encoding, base) * _INDEX_ROW_BYTES
+                rows_address = header.current_address()
+                if rows_address + size <= base + self._header.size:
+                    rows = self._elf.read_at(rows_address, min(size, _MAX_INDEX_BYTES))
+                    self._is_truncated = len(rows) < size
                     return FdeIndex(rows, base, base)
-        return self._scan(start, self._end, start)  # as in static programs
+        return self._scan(start, self._end, start)  # static programs have no index
 
 
-class LooseEhFrame(FrameTable):
-    """One that lies in no ELF file, as a JIT compiler's does."""
+class InMemoryEhFrame(FrameTable):
+    """An .eh_frame outside any ELF file, such as a JIT compiler's."""
 
     def __init__(self, data: bytes, address: int, word_size: int) -> None:
         super().__init__(word_size)
@@ -296,35 +333,21 @@ class LooseEhFrame(FrameTable):
         offset = position - self._start
         return self._data[offset : offset + size] if offset >= 0 else b""
 
-    def _cie_position(self, entry: ByteReader) -> int | None:
-        return _cie_position(entry)
-
     def _read_index(self) -> FdeIndex:
         return self._scan(self._start, self._start + len(self._data), self._start)
 
 
-def _cie_position(entry: ByteReader) -> int | None:
-    here, distance = entry.address + entry.position, entry.unsigned(4)
-    return here - distance if distance else None
-
-
-def eh_frame(elf: Elf) -> EhFrame | None:
-    header, section = elf.segment(PT_GNU_EH_FRAME), elf.section(".eh_frame")
-    # ARM's linker leaves a section that holds only the terminator.
-    return EhFrame(elf, header) if header or (section and section.size > 4) else None
-
-
-# MERGED: .debug_frame, which has no index and may be compressed, and so is read whole.
-
-
 class DebugFrame(FrameTable):
-    """Positions in it are offsets from its start. It does not need its file to stay open."""
+    """A .debug_frame. It has no index and may be compressed, so it is read whole.
+
+    Positions are offsets from its start. Its file does not need to stay open.
+    """
 
     def __init__(self, content: bytes | None, word_size: int, code_start: int) -> None:
         super().__init__(word_size)
         self._content = content or b""
         self._code_start = code_start
-        self._is_cut = content is None
+        self._is_truncated = content is None
 
     def footprint(self) -> int:
         return super().footprint() + len(self._content)
@@ -332,13 +355,19 @@ class DebugFrame(FrameTable):
     def _read(self, position: int, size: int) -> bytes:
         return self._content[position : position + size]
 
-    def _cie_position(self, entry: ByteReader) -> int | None:
-        size = 4 if entry.position == 4 else 8  # 64-bit DWARF has a longer length before it
+    def _cie_position(self, entry: CfiReader) -> int | None:
+        size = 4 if entry.position() == 4 else 8  # 64-bit DWARF has a longer length before it
         position = entry.unsigned(size)
         return None if position == (1 << 8 * size) - 1 else position
 
     def _read_index(self) -> FdeIndex:
         return self._scan(0, len(self._content), self._code_start)
+
+
+def eh_frame(elf: Elf) -> EhFrame | None:
+    header, section = elf.segment(PT_GNU_EH_FRAME), elf.section(".eh_frame")
+    # ARM's linker leaves a section that contains only the terminator.
+    return EhFrame(elf, header) if header or (section and section.size > 4) else None
 
 
 def debug_frame(elf: Elf) -> DebugFrame | None:
@@ -351,3 +380,6 @@ def debug_frame(elf: Elf) -> DebugFrame | None:
         content = None
     code_start = min([segment.address for segment in elf.code_segments()], default=0)
     return DebugFrame(content, elf.word_size, code_start)
+
+
+LooseEhFrame = InMemoryEhFrame  # FORWARD  # noqa  # fmt: skip

@@ -1,4 +1,4 @@
-"""Which function a PLT stub leads to."""
+"""Finds the function that a PLT stub leads to."""
 
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -23,7 +23,7 @@ _RELOCATION_LAYOUTS = {
 
 
 class PltTarget(NamedTuple):
-    name: str  # empty for an ifunc in the same file, which goes by its resolver's address
+    name: str  # empty for an ifunc in the same file, which is identified by its resolver
     resolver: int
 
 
@@ -51,7 +51,7 @@ def got_slot_of(elf: Elf, stub: PltStub) -> int | None:
 
 
 def got_slots(elf: Elf, names: Collection[str]) -> set[int]:
-    """Those that the loader fills with the addresses of these symbols."""
+    """The GOT slots that the loader fills with the addresses of these symbols."""
     strings = dynamic_strings(elf) if names else b""
     if len(names) <= _FEW_NAMES and not any(f"{name}\0".encode() in strings for name in names):
         return set()
@@ -61,14 +61,14 @@ def got_slots(elf: Elf, names: Collection[str]) -> set[int]:
         for slot, info, *_ in layout.iter_unpack(table[: len(table) - len(table) % layout.size]):
             if index := info >> (32 if elf.word_size == 8 else 8):
                 by_symbol.setdefault(index, []).append(slot)
-        for index, its_slots in islice(by_symbol.items(), _MAX_IMPORTS):
+        for index, symbol_slots in islice(by_symbol.items(), _MAX_IMPORTS):
             if _symbol_name(elf, section, index) in names:
-                slots.update(its_slots)
+                slots.update(symbol_slots)
     return slots
 
 
 def _relocations(elf: Elf) -> Iterator[tuple[Section, Struct, bytes]]:
-    # .rela.plt is short and has most answers; .rela.dyn can hold millions of entries.
+    # .rela.plt is short and has most answers; .rela.dyn can have millions of entries.
     sections = [s for s in elf.sections if (s.kind, elf.word_size) in _RELOCATION_LAYOUTS]
     for section in sorted(sections, key=lambda s: not s.name.endswith("plt"))[:_MAX_TABLES]:
         layout = _RELOCATION_LAYOUTS[section.kind, elf.word_size]

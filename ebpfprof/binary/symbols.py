@@ -1,12 +1,11 @@
-"""A file's symbols, searched for many addresses in one pass.
+"""ELF symbol tables, and the search for symbols by address.
 
-A profile names a few thousand addresses out of up to millions of symbols, so the
-addresses are sorted and the table streams past them.
+A profile needs a few thousand addresses out of up to millions of symbols. So `Symbols` sorts the
+addresses and reads each table once, in pieces. `IndexedSymbols` is for repeated searches.
 """
 
 # Compiled with mypyc.
 
-from __future__ import annotations
 
 import re
 from array import array
@@ -24,125 +23,7 @@ from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le, vec
 
-_MAX_ALIASES: Final = 256
-_ADDRESS_LIMIT: Final = (1 << 64) - 1
-_SMALL_LIMIT: Final = 1 << 60
-
-
-class Symbols:
-    """The best that a file and its companions have."""
-
-    def __init__(
-        self, elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
-    ) -> None:
-        self._parse_budget = parse_budget
-        # A .symtab holds all that the others do.
-        whole = first_table(debug, SHT_SYMTAB) or first_table(elf, SHT_SYMTAB)
-        self.is_complete = whole is not None
-        tables = (
-            [whole]
-            if whole
-            else [exported_symbols(elf), first_table(debug_files.mini_debug_info(), SHT_SYMTAB)]
-        )
-        self._tables = [table for table in tables if table]
-
-    def lookup(self, addresses: list[int]) -> list[Symbol | None]:
-        """For each sorted address: the symbol that covers it, else a label right below it."""
-        count = len(addresses)
-        covering: list[list[Symbol] | None] = [None] * count
-        below: list[list[Symbol] | None] = [None] * count
-        packed = vec[i64]([min(address, _SMALL_LIMIT) for address in addresses])
-        for symbol in self._candidates(addresses):
-            is_small = symbol.start < _SMALL_LIMIT
-            index = (
-                _rank(packed, symbol.start) if is_small else bisect_left(addresses, symbol.start)
-            )
-            if index < count:
-                below[index] = _nearest(below[index], symbol)
-            while index < count and addresses[index] < symbol.start + symbol.size:
-                self._parse_budget.tick()
-                covering[index] = _nearest(covering[index], symbol)
-                index += 1
-
-        found: list[Symbol | None] = []
-        labels: list[Symbol] | None = None
-        for index in range(count):
-            if nearest := below[index]:
-                labels = None if any(symbol.size for symbol in nearest) else nearest
-            aliases = covering[index] or labels
-            found.append(self._best_alias(aliases) if aliases else None)
-        return found
-
-    def function_bounds(self) -> list[tuple[int, int]]:
-        """Starts, with their Thumb bit, and ends."""
-        bounds = []
-        for symbol in self._code_symbols():
-            if symbol.size:
-                self._parse_budget.keep(BOUNDS_BYTES)
-                end = min(symbol.start + symbol.size, _ADDRESS_LIMIT)
-                bounds.append((symbol.start | symbol.is_thumb, end))
-        return bounds
-
-    def mention_any(self, words: list[str]) -> bool:
-        """Whether a name may hold one, which is much cheaper to learn than which name does."""
-        texts = (table.strings() for table in self._tables)
-        return any(word.encode() in text for text in texts for word in words)
-
-    def named(self) -> list[Symbol]:
-        return [each for table in self._tables for each in table.named_symbols(self._parse_budget)]
-
-    def footprint(self) -> int:
-        """In bytes."""
-        return 0
-
-    def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
-        return self._code_symbols()
-
-    def _code_symbols(self) -> Iterator[Symbol]:
-        for table in self._tables:
-            yield from table.code_symbols(self._parse_budget)
-
-    def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
-        for symbol in aliases:
-            self._parse_budget.tick()
-            if not symbol.name:
-                symbol.name = symbol.table.name_at(symbol.name_offset)
-                self._parse_budget.keep(len(symbol.name))
-        best = min(aliases, key=alias_rank) if len(aliases) > 1 else aliases[0]
-        return best if best.name else None
-
-
-def _rank(ordered: vec[i64], value: i64) -> int:
-    """bisect_left, on machine integers."""
-    low: i64 = 0
-    high: i64 = len(ordered)
-    while low < high:
-        middle = (low + high) >> 1
-        if ordered[middle] < value:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-def _nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:
-    if aliases is None or symbol.start > aliases[0].start:
-        return [symbol]
-    if symbol.start == aliases[0].start and len(aliases) < _MAX_ALIASES:
-        aliases.append(symbol)
-    return aliases
-
-
-def alias_rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
-    """Puts first the name that people write: `read`, not `__read` or `__GI___libc_read`."""
-    name = symbol.name
-    return not name, symbol.is_local, len(name) - len(name.lstrip("_")), len(name), name
-
-
-# MERGED: ELF symbol tables, read a piece at a time.
-
-
-BOUNDS_BYTES: Final = 64
+_MEMORY_PER_SYMBOL: Final = 64
 
 # By word size. The section's index follows two bytes after the info.
 _ROW_BYTES: Final = {4: 16, 8: 24}
@@ -158,9 +39,18 @@ _STV_DEFAULT: Final = 0  # hidden symbols are made local by the linker, and may 
 _SHN_UNDEF: Final = 0
 _MAX_SYMBOLS_BYTES: Final = 256 << 20
 _MAX_NAME_BYTES: Final = 1 << 16
-_MAX_PLACES: Final = 1 << 16  # of one name
+_MAX_NAME_OFFSETS: Final = 1 << 16  # for one name
 _MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
 
+_MAX_ALIASES: Final = 256
+_ADDRESS_LIMIT: Final = (1 << 64) - 1
+_I64_LIMIT: Final = 1 << 60
+
+
+_INDEX_ROW_BYTES: Final = 25
+_MAX_SIZE: Final = (1 << 32) - 1
+_LOCAL: Final = 1
+_THUMB: Final = 2
 
 @mypyc_attr(acyclic=True)
 class Symbol:
@@ -169,14 +59,14 @@ class Symbol:
     ) -> None:
         self.table = table
         self.start = start
-        self.size = size  # 0 for a label, as assembly without .size gives
+        self.size = size  # 0 for a label, such as an assembly function without .size
         self.is_local = is_local
         self.name_offset = name_offset
         self.is_thumb = False
-        self.is_typed = True  # else it may as well label data among the code
+        self.is_typed = True  # an untyped symbol may also label data among the code
         self.is_ifunc = False  # then `start` is its resolver's
-        self.file_offset = 0  # of a local symbol's source file's name, among the strings
-        self.name = ""  # read once the symbol is wanted
+        self.file_offset = 0  # in the string table: the name of a local symbol's source file
+        self.name = ""  # read on demand
 
 
 class SymbolTable:
@@ -201,10 +91,10 @@ class SymbolTable:
                 info, section = rows[at + self._info_at], self._section(rows, at)
                 kind = info & 0xF
                 is_function = kind in (_STT_FUNC, _STT_GNU_IFUNC)
-                # With no section headers, only its type tells that a symbol is code.
+                # Without section headers, only the type shows that a symbol is code.
                 is_code = section in in_code if in_code else is_function and section != _SHN_UNDEF
                 if is_code and (is_function or kind == _STT_NOTYPE):
-                    value, size = self._extent(rows, at)
+                    value, size = self._value_and_size(rows, at)
                     is_local = info >> 4 == _STB_LOCAL
                     symbol = Symbol(self, value & ~thumb_bit, size, is_local, _word(rows, at, 4))
                     symbol.is_thumb = value & thumb_bit != 0
@@ -222,11 +112,11 @@ class SymbolTable:
     def named_symbols(
         self, parse_budget: ParseBudget, names: list[str] | None = None
     ) -> list[Symbol]:
-        """With the strings read in one go. Given `names`, only those and their aliases."""
+        """Code symbols with their names. Given `names`, only those and their aliases."""
         strings = self.strings()
         symbols: Iterable[Symbol] = self.code_symbols(parse_budget)
         if names is not None:
-            offsets = {offset for name in names for offset in _places_of(name, strings)}
+            offsets = {offset for name in names for offset in _offsets_of(name, strings)}
             symbols = list(symbols) if offsets else []
             starts = {symbol.start for symbol in symbols if symbol.name_offset in offsets}
             symbols = [symbol for symbol in symbols if symbol.start in starts]
@@ -234,20 +124,20 @@ class SymbolTable:
         for symbol in symbols:
             end = strings.find(b"\0", symbol.name_offset, symbol.name_offset + _MAX_NAME_BYTES)
             name = strings[symbol.name_offset : max(end, 0)]
-            symbol.name = _without_marks(name.decode(errors="backslashreplace"))
-            parse_budget.keep(BOUNDS_BYTES + len(name))
+            symbol.name = _clean_name(name.decode(errors="backslashreplace"))
+            parse_budget.keep(_MEMORY_PER_SYMBOL + len(name))
             if symbol.name:
                 named.append(symbol)
         return named
 
     def find(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
         strings, found = self.strings(), {}
-        wanted = {offset: name for name in names for offset in _places_of(name, strings)}
+        wanted = {offset: name for name in names for offset in _offsets_of(name, strings)}
         for rows in self._pieces(ParseBudget()) if wanted else ():
             for at in range(0, i64(len(rows)), self._row_bytes):
                 name = wanted.get(_word(rows, at, 4))
                 if name is not None and self._section(rows, at) != _SHN_UNDEF:
-                    found[name] = self._extent(rows, at)
+                    found[name] = self._value_and_size(rows, at)
         return found
 
     def _pieces(self, parse_budget: ParseBudget) -> Iterator[bytes]:
@@ -262,8 +152,7 @@ class SymbolTable:
     def _section(self, rows: bytes, at: i64) -> int:
         return int(read_u16_le(rows, at + self._info_at + 2))
 
-    def _extent(self, rows: bytes, at: i64) -> tuple[int, int]:
-        """The value and the size, which are the second word and the third."""
+    def _value_and_size(self, rows: bytes, at: i64) -> tuple[int, int]:
         size: i64 = self._elf.word_size
         return _word(rows, at + size, size), _word(rows, at + 2 * size, size)
 
@@ -271,7 +160,7 @@ class SymbolTable:
         return self._elf.read_string(self._strings, offset) if offset else ""
 
     def name_at(self, offset: int) -> str:
-        return _without_marks(self._elf.read_string(self._strings, offset))
+        return _clean_name(self._elf.read_string(self._strings, offset))
 
 
 def _word(rows: bytes, at: i64, size: i64) -> int:
@@ -279,16 +168,17 @@ def _word(rows: bytes, at: i64, size: i64) -> int:
     return value if value >= 0 else value + (1 << 8 * int(size))
 
 
-def _places_of(name: str, strings: bytes) -> list[int]:
-    """Strings share their tails, so a name may start anywhere."""
+def _offsets_of(name: str, strings: bytes) -> list[int]:
+    """Where the name is in a string table. Strings share suffixes, so it may start anywhere."""
     matches = re.finditer(re.escape(name.encode()) + b"[\0@]", strings)
-    return [match.start() for match in islice(matches, _MAX_PLACES)]
+    return [match.start() for match in islice(matches, _MAX_NAME_OFFSETS)]
 
 
-def _without_marks(name: str) -> str:
+def _clean_name(name: str) -> str:
+    """Removes a version suffix. Returns "" for a symbol that names no function."""
     # Assemblers mark code and data with $a, $t, $x and $d, and RISC-V's keeps local labels.
-    is_mark = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
-    return "" if is_mark else name.partition("@")[0]
+    is_marker = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
+    return "" if is_marker else name.partition("@")[0]
 
 
 def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
@@ -299,13 +189,13 @@ def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
 
 
 def find_symbols(elf: Elf, names: Iterable[str]) -> dict[str, tuple[int, int]]:
-    """The addresses and sizes of those that the file exports, be they code or data."""
+    """The address and size of each exported symbol in `names`, whether code or data."""
     table = exported_symbols(elf) or first_table(elf, SHT_SYMTAB)
     return table.find(names) if table else {}
 
 
 def own_symbols(elf: Elf) -> SymbolTable | None:
-    """The best table that takes no other file."""
+    """The most complete symbol table in the file itself."""
     return first_table(elf, SHT_SYMTAB) or exported_symbols(elf)
 
 
@@ -324,37 +214,139 @@ def exported_symbols(elf: Elf) -> SymbolTable | None:
         return None
     return SymbolTable(elf, found[0], found[1])
 
+class Symbols:
+    """The most complete symbol tables of a file and its debug files."""
 
-# MERGED: Symbols for those who come back with a few more addresses, again and again.
+    def __init__(
+        self, elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
+    ) -> None:
+        self._parse_budget = parse_budget
+        # A .symtab contains everything that the other tables do.
+        whole = first_table(debug, SHT_SYMTAB) or first_table(elf, SHT_SYMTAB)
+        self.is_complete = whole is not None
+        tables = (
+            [whole]
+            if whole
+            else [exported_symbols(elf), first_table(debug_files.mini_debug_info(), SHT_SYMTAB)]
+        )
+        self._tables = [table for table in tables if table]
+
+    def lookup(self, addresses: list[int]) -> list[Symbol | None]:
+        """For each sorted address: the symbol that covers it, else a label right below it."""
+        count = len(addresses)
+        covering: list[list[Symbol] | None] = [None] * count
+        below: list[list[Symbol] | None] = [None] * count
+        packed = vec[i64]([min(address, _I64_LIMIT) for address in addresses])
+        for symbol in self._candidates(addresses):
+            is_small = symbol.start < _I64_LIMIT
+            index = (
+                _bisect_left(packed, symbol.start) if is_small else bisect_left(addresses, symbol.start)
+            )
+            if index < count:
+                below[index] = _keep_nearest(below[index], symbol)
+            while index < count and addresses[index] < symbol.start + symbol.size:
+                self._parse_budget.tick()
+                covering[index] = _keep_nearest(covering[index], symbol)
+                index += 1
+
+        found: list[Symbol | None] = []
+        labels: list[Symbol] | None = None
+        for index in range(count):
+            if nearest := below[index]:
+                labels = None if any(symbol.size for symbol in nearest) else nearest
+            aliases = covering[index] or labels
+            found.append(self._best_alias(aliases) if aliases else None)
+        return found
+
+    def function_bounds(self) -> list[tuple[int, int]]:
+        """The start, with its Thumb bit, and the end of each function."""
+        bounds = []
+        for symbol in self._code_symbols():
+            if symbol.size:
+                self._parse_budget.keep(_MEMORY_PER_SYMBOL)
+                end = min(symbol.start + symbol.size, _ADDRESS_LIMIT)
+                bounds.append((symbol.start | symbol.is_thumb, end))
+        return bounds
+
+    def mention_any(self, words: list[str]) -> bool:
+        """Whether any name may contain one of the words. Much cheaper than reading the names."""
+        texts = (table.strings() for table in self._tables)
+        return any(word.encode() in text for text in texts for word in words)
+
+    def named(self) -> list[Symbol]:
+        return [each for table in self._tables for each in table.named_symbols(self._parse_budget)]
+
+    def footprint(self) -> int:
+        """The approximate memory use, in bytes."""
+        return 0
+
+    def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
+        return self._code_symbols()
+
+    def _code_symbols(self) -> Iterator[Symbol]:
+        for table in self._tables:
+            yield from table.code_symbols(self._parse_budget)
+
+    def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
+        for symbol in aliases:
+            self._parse_budget.tick()
+            if not symbol.name:
+                symbol.name = symbol.table.name_at(symbol.name_offset)
+                self._parse_budget.keep(len(symbol.name))
+        best = min(aliases, key=alias_rank) if len(aliases) > 1 else aliases[0]
+        return best if best.name else None
 
 
-_INDEX_ROW_BYTES: Final = 25
-_MAX_SIZE: Final = (1 << 32) - 1
-_LOCAL: Final = 1
-_THUMB: Final = 2
+def _bisect_left(ordered: vec[i64], value: i64) -> int:
+    """bisect_left, on machine integers."""
+    low: i64 = 0
+    high: i64 = len(ordered)
+    while low < high:
+        middle = (low + high) >> 1
+        if ordered[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def _keep_nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:
+    if aliases is None or symbol.start > aliases[0].start:
+        return [symbol]
+    if symbol.start == aliases[0].start and len(aliases) < _MAX_ALIASES:
+        aliases.append(symbol)
+    return aliases
+
+
+def alias_rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
+    """Sorts the public name first: `read`, not `__read` or `__GI___libc_read`."""
+    name = symbol.name
+    return not name, symbol.is_local, len(name) - len(name.lstrip("_")), len(name), name
+
+
 
 
 class IndexedSymbols(Symbols):
-    """The tables are read once, at the first look-up. Names stay in the file."""
+    """Builds an index at the first search. Names stay in the file."""
 
     def __init__(
         self, elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
     ) -> None:
         super().__init__(elf, debug, debug_files, parse_budget)
-        self._indexes: list[_Index] = []
+        self._indexes: list[_SortedSymbols] = []
 
     def footprint(self) -> int:
         return sum(len(index) for index in self._indexes) * _INDEX_ROW_BYTES
 
     def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
         if not self._indexes:
-            self._indexes = [_Index(table, self._parse_budget) for table in self._tables]
+            self._indexes = [_SortedSymbols(table, self._parse_budget) for table in self._tables]
         for index in self._indexes:
             yield from index.around(addresses)
 
 
-class _Index:
-    """A table's code symbols in the order of their starts, a column to each array."""
+class _SortedSymbols:
+    """A table's code symbols, sorted by address, with an array for each field."""
 
     def __init__(self, table: SymbolTable, parse_budget: ParseBudget) -> None:
         self._table = table
@@ -374,7 +366,7 @@ class _Index:
         self._names = _in_order(names, order)
         self._files = _in_order(files, order)
         self._flags = _in_order(flags, order)
-        # How far beyond each start that symbol reaches, or any that lies before it.
+        # For each row, how far past its start that symbol or any earlier one extends.
         self._reaches = array("I")
         end = 0
         for start, size in zip(self._starts, self._sizes, strict=True):
@@ -385,15 +377,15 @@ class _Index:
         return len(self._starts)
 
     def around(self, addresses: list[int]) -> list[Symbol]:
-        """For each address the nearest below it and the nearest that cover it, with aliases."""
+        """The nearest symbols below each address and the nearest that cover it, with aliases."""
         rows: set[int] = set()
         for address in addresses:
             nearest = bisect_right(self._starts, address) - 1
             if nearest >= 0:
-                rows.update(self._aliases(nearest), self._aliases(self._cover(address, nearest)))
+                rows.update(self._aliases(nearest), self._aliases(self._covering_row(address, nearest)))
         return [self._symbol(row) for row in sorted(rows)]
 
-    def _cover(self, address: int, nearest: int) -> int:
+    def _covering_row(self, address: int, nearest: int) -> int:
         """The last row that covers the address, or else `nearest`."""
         if address >= self._starts[nearest] + self._reaches[nearest]:
             return nearest

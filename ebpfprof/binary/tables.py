@@ -1,12 +1,14 @@
-"""All that a file and its debug file say about its functions' frames, each read on first need."""
+"""The tables that describe a file's functions, each read on first use."""
 
 # Compiled with mypyc.
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
+from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.debug_files import DebugFiles, DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.exidx import Exidx, exidx
@@ -19,12 +21,45 @@ if TYPE_CHECKING:
     from ebpfprof.runtimes.go.pclntab_records import GoCode
 
 
+class RuntimeTable(Protocol):
+    """A table that a language runtime keeps in a file, about its own code.
+
+    Methods may raise BadFileError. `Any` is used for types of the layers above this one.
+    """
+
+    def covers(self, address: int) -> bool: ...
+
+    def unwind_method(self, arch: Arch) -> Any:
+        """An `unwind.methods.RuntimeMethod`, or None."""
+
+    def frames_at(
+        self, addresses: list[int], with_lines: bool, budget: ParseBudget
+    ) -> dict[int, list[Any]]:
+        """The `profile.model.Line`s, innermost first, of the sorted addresses that it covers."""
+
+
+ReadRuntimeTable = Callable[[Elf], RuntimeTable | None]
+
+
 class ElfTables:
-    def __init__(self, elf: Elf, search: DebugSearch, origin: Origin | None) -> None:
+    """The unwind tables and function bounds of a file, or of its debug file.
+
+    The properties cache by hand, since mypyc's native classes do not support cached_property.
+    """
+
+    def __init__(
+        self,
+        elf: Elf,
+        search: DebugSearch,
+        origin: Origin | None,
+        read_runtime_table: ReadRuntimeTable | None = None,
+    ) -> None:
         self.elf = elf
-        self._search = search
         self.origin = origin
         self.eh_frame = eh_frame(elf)
+        self._search = search
+        self._read_runtime_table = read_runtime_table  # None once it has been called
+        self._runtime_table: RuntimeTable | None = None
         self.has_go = any(elf.section(name) for name in (".go.buildinfo", ".gopclntab"))
         self.go_fault = ""  # why `go` is None all the same
         self._last_address: int | None = None
@@ -36,16 +71,16 @@ class ElfTables:
         self._function_bounds: tuple[array[int], array[int]] | None = None
 
     def close(self) -> None:
-        """Debug files are open only while they are read, so this just lets go of the root."""
+        """Releases the root. Debug files are open only while they are read."""
         self.origin = None
 
     def footprint(self) -> int:
-        """Roughly, in bytes, of the unwind tables that have been read."""
+        """The approximate memory use of the unwind tables read so far, in bytes."""
         tables = (self.eh_frame, self._debug_frame, self._exidx)
         return sum(table.footprint() for table in tables if table)
 
     def debug_files(self, path: str = "") -> "closing[DebugFiles]":
-        """Given the file's path, they tell the user of their faults."""
+        """With a path, they warn of their problems under that name."""
         return closing(DebugFiles(self.elf, self._search, self.origin, path))
 
     @property
@@ -63,6 +98,13 @@ class ElfTables:
         return self._exidx
 
     @property
+    def runtime_table(self) -> RuntimeTable | None:
+        if self._read_runtime_table is not None:
+            self._runtime_table = self._read_runtime_table(self.elf)
+            self._read_runtime_table = None
+        return self._runtime_table
+
+    @property
     def go(self) -> "GoCode | None":
         if self.has_go and not self._has_read_go:
             from ebpfprof.runtimes.go.pclntab_records import go_code  # noqa: PLC0415
@@ -75,7 +117,7 @@ class ElfTables:
         return self._go
 
     def dwarf_entry(self, address: int) -> Fde | None:
-        """Raises BadFileError if the entry is damaged."""
+        """The FDE that covers an address. Raises BadFileError if it is damaged."""
         if address != self._last_address:  # making one rule asks for it two or three times
             fde = self.eh_frame.find(address) if self.eh_frame else None
             if fde is None and (second := self.debug_frame):
@@ -84,21 +126,21 @@ class ElfTables:
         return self._last_entry
 
     def sound_dwarf_entry(self, address: int) -> Fde | None:
-        """For those who want only the function's bounds."""
+        """Like `dwarf_entry`, but None if the FDE is damaged."""
         try:
             return self.dwarf_entry(address)
         except BadFileError:
             return None
 
     def function_start(self, address: int) -> int | None:
-        """By the symbols. Both addresses may carry the Thumb bit."""
+        """According to the symbols. Both addresses may carry the Thumb bit."""
         starts, ends = self.function_bounds
         index = bisect_right(starts, address) - 1
         return starts[index] if index >= 0 and address < ends[index] else None
 
     @property
     def function_bounds(self) -> tuple["array[int]", "array[int]"]:
-        """The starts in order, and their ends."""
+        """The sorted starts of the functions that have symbols, and their ends."""
         if self._function_bounds is None:
             bounds = []
             with self.debug_files() as debug_files, suppress(BadFileError):

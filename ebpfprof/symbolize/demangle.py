@@ -1,4 +1,4 @@
-"""C++ and Rust symbols as plain names: no parameters, return types or hashes."""
+"""Demangles C++ and Rust symbols to plain names, without parameters, return types or hashes."""
 
 # Compiled with mypyc.
 
@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 
-from ebpfprof.symbolize.manglings import MAX_SECONDS
 
 _MAX_SYMBOL_LENGTH = 4096
 _MAX_TOTAL_LENGTH = 64 << 20
@@ -27,14 +26,14 @@ def demangle(symbol: str) -> str:
 
 
 def demangle_all(symbols: Iterable[str]) -> dict[str, str]:
-    """Past the limits on time and length, the longest stay as they are."""
+    """Once a limit on time or total length is reached, the longest symbols stay mangled."""
     names = {symbol: symbol for symbol in symbols}
     names.update(_decoded(names, wants_parameters=False))
     return names
 
 
 def parameters_of(symbols: Iterable[str]) -> dict[str, str]:
-    """Of C++ functions, such as `(int) const`."""
+    """The parameter lists of C++ functions, such as `(int) const`."""
     return _decoded([each for each in symbols if each.startswith("_Z")], wants_parameters=True)
 
 
@@ -43,20 +42,20 @@ def _decoded(symbols: Iterable[str], wants_parameters: bool) -> dict[str, str]:
     mangled = sorted(filter(_may_demangle, symbols), key=lambda symbol: (len(symbol), symbol))
     if not mangled:
         return names
-    from ebpfprof.symbolize.manglings import demangled  # noqa: PLC0415 - C programs need none
+    from ebpfprof.symbolize import manglings  # noqa: PLC0415 - C programs do not need it
 
-    room, deadline = _MAX_TOTAL_LENGTH, time.process_time() + MAX_SECONDS
-    with closing(demangled(mangled, wants_parameters)) as pairs:
+    bytes_left, deadline = _MAX_TOTAL_LENGTH, time.process_time() + manglings.MAX_SECONDS
+    with closing(manglings.demangled(mangled, wants_parameters)) as pairs:
         for symbol, name in pairs:
-            room -= len(name)
-            if room < 0 or time.process_time() > deadline:
+            bytes_left -= len(name)
+            if bytes_left < 0 or time.process_time() > deadline:
                 break
             names[symbol] = name
     return names
 
 
 def spell_as_demangled(name: str) -> str:
-    """For a name out of DWARF, in which GCC has its own way with template arguments."""
+    """Rewrites GCC's spelling of template arguments in DWARF to the demangler's."""
     return _GCC_SPELLING.sub(lambda m: _GCC_SPELLINGS.get(m[0], ""), name) if "<" in name else name
 
 

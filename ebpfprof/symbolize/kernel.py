@@ -16,15 +16,15 @@ _PADDING_PREFIX = b"__pfx_"
 
 
 def instructions(kernel_stack: bytes) -> list[int]:
-    """An address inside each frame's instruction: the PC, and then the byte before each return."""
+    """An address in each frame's instruction: the PC, then each return address minus 1."""
     addresses = unpack(f"<{len(kernel_stack) // 8}Q", kernel_stack)
     return [*addresses[:1], *(address - 1 for address in addresses[1:] if address)]
 
 
 def lines_for(blocks: Iterable[list[bytes]], addresses: list[int]) -> list[bytes]:
-    """The few lines, in order, that say all there is to say of these addresses.
+    """The sorted lines of kallsyms that are needed to name these addresses.
 
-    Lines begin with hexadecimal of a fixed width, so they sort and compare unparsed.
+    Lines begin with fixed-width hexadecimal, so they sort and compare without parsing.
     """
     wanted = sorted(set(addresses))
     keys: list[bytes] = []
@@ -50,7 +50,7 @@ class KernelSymbol(NamedTuple):
 
 
 def symbols_of(lines: list[bytes], addresses: list[int]) -> dict[int, KernelSymbol]:
-    """Leaves out the addresses that have no name."""
+    """Omits the addresses that have no name."""
     rows = [line.split() for line in lines]
     starts = [int(row[0], 16) for row in rows]
     symbols = [_symbol(start, row) for start, row in zip(starts, rows, strict=True)]
@@ -70,11 +70,11 @@ def _symbol(start: int, row: list[bytes]) -> KernelSymbol | None:
     # Without CAP_SYSLOG every address reads as zero.
     if not start or row[1] not in TEXT_TYPES or row[2] in _END_MARKERS:
         return None
-    # One less than a first instruction that an interrupt stopped is in the padding.
-    name = row[2].removeprefix(_PADDING_PREFIX).decode(errors="replace")
-    return KernelSymbol(start, name, row[3].decode(errors="replace") if len(row) > 3 else "")
+    # If an interrupt stopped a function's first instruction, the byte before is in its padding.
+    name = row[2].removeprefix(_PADDING_PREFIX).decode(errors="backslashreplace")
+    return KernelSymbol(start, name, row[3].decode(errors="backslashreplace") if len(row) > 3 else "")
 
 
 def text_start(lines: list[bytes]) -> int:
-    """0 if they do not tell."""
+    """The address of _stext, or 0 if the lines lack it."""
     return next((int(line.split()[0], 16) for line in lines if line.endswith(_TEXT_START)), 0)

@@ -1,4 +1,8 @@
-"""Decodes the manglings of C++ and Rust, mostly by LLVM's demangler, down to a name."""
+"""Runs LLVM's demangler, and reduces its output to a name.
+
+A crafted symbol can make it use any amount of time or memory. Such symbols are demangled in a
+child process with limits on both.
+"""
 
 import faulthandler
 import marshal
@@ -11,13 +15,19 @@ from contextlib import ExitStack, suppress
 
 from ebpfprof.syscalls import libc
 
+_MAX_SECONDS_EACH = 0.5
+MAX_SECONDS = 10.0
+_MAX_EXTRA_MEMORY = 64 << 20
+
+_PR_SET_DUMPABLE = 4
+
 _llvm_demangle: Callable[[str], str | None] | None
 try:
     from pycxxfilt import demangle as _llvm_demangle
 except ImportError:  # not built for every CPU; names then stay mangled
     _llvm_demangle = None
 
-# It recurses, and each reference to an earlier part can double its output.
+# The demangler recurses, and each back reference can double its output.
 _MAX_NAME_LENGTH = 16384
 _MAX_HARMLESS_LENGTH = 512
 _MAX_HARMLESS_REFERENCES = 8
@@ -30,7 +40,7 @@ _RUST_PART = re.compile(r"[1-9]\d{0,3}")
 _RUST_ESCAPE = re.compile(r"\$(u[0-7][0-9a-f]|[A-Z]{1,2})\$|\.\.")
 _RUST_ESCAPES = dict(zip(["SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"], "@*&<>(),", strict=True))
 
-# Parts of a name whose brackets and spaces would throw the count below.
+# Parts of a name whose brackets and spaces must not count as nesting.
 _OPAQUE = re.compile(r"\boperator(<=>|<<=?|>>=?|->\*?|[<>]=?|\(\)| )|->| [<>]{1,2}=? ")
 _BRACKET_OR_SPACE = re.compile(r"[<>(){}\[\] ]")
 _PARENTHESIS = re.compile(r"[()]")
@@ -40,14 +50,14 @@ _SPECIAL_NAME = re.compile(r"[-a-zA-Z ]*(thunk to|clone for|routine for|function
 def demangled(
     symbols: list[str], wants_parameters: bool = False
 ) -> Generator[tuple[str, str], None, None]:
-    """Those that could exhaust the demangler go to a process that may die of them."""
+    """Yields each symbol with its name or parameters. Risky symbols come last, or not at all."""
     decode, risky = _parameters if wants_parameters else _demangle, []
     for symbol in symbols:
         if _is_risky(symbol):
             risky.append(symbol)
         else:
             yield symbol, decode(symbol)
-    yield from map_confined(decode, risky)
+    yield from map_in_child(decode, risky)
 
 
 def _is_risky(symbol: str) -> bool:
@@ -78,7 +88,7 @@ def _parameters(symbol: str) -> str:
 
 
 def _signature(mangled: str) -> str:
-    """Empty if it cannot be read."""
+    """Empty if the symbol cannot be demangled."""
     try:
         name = _llvm_demangle(mangled) if _llvm_demangle else None
     except ValueError:
@@ -136,18 +146,10 @@ def _unescape(escape: re.Match[str]) -> str:
     return chr(int(code[1:], 16)) if code.startswith("u") else _RUST_ESCAPES.get(code, escape[0])
 
 
-# MERGED: Runs native code on crafted input in a child, with limits on its time and its memory.
 
 
-MAX_SECONDS_EACH = 0.5
-MAX_SECONDS = 10.0
-MAX_EXTRA_MEMORY = 64 << 20
-
-_PR_SET_DUMPABLE = 4
-
-
-def map_confined(function: Callable[[str], str], inputs: list[str]) -> Iterator[tuple[str, str]]:
-    """Each input with its result, up to the first that breaks a limit."""
+def map_in_child(function: Callable[[str], str], inputs: list[str]) -> Iterator[tuple[str, str]]:
+    """Yields each input with its result, until one exceeds a limit."""
     if not inputs:
         return
     with suppress(OSError, EOFError, ValueError), ExitStack() as cleanup:
@@ -156,7 +158,7 @@ def map_confined(function: Callable[[str], str], inputs: list[str]) -> Iterator[
         try:
             child = os.fork()
             if child == 0:
-                _serve(function, inputs, writing)
+                _run_child(function, inputs, writing)
         finally:
             os.close(writing)
         cleanup.callback(os.waitpid, child, 0)
@@ -165,20 +167,20 @@ def map_confined(function: Callable[[str], str], inputs: list[str]) -> Iterator[
             yield text, marshal.load(answers)
 
 
-def _serve(function: Callable[[str], str], inputs: list[str], writing: int) -> None:
+def _run_child(function: Callable[[str], str], inputs: list[str], writing: int) -> None:
     try:
         with open(writing, "wb", buffering=0) as answers:
-            _confine()
+            _set_limits()
             signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
             for text in inputs:
-                signal.setitimer(signal.ITIMER_VIRTUAL, MAX_SECONDS_EACH)
+                signal.setitimer(signal.ITIMER_VIRTUAL, _MAX_SECONDS_EACH)
                 answers.write(marshal.dumps(function(text)))
     finally:
         os._exit(0)
 
 
-def _confine() -> None:
-    """It dies without a word or a core file: our memory holds other programs' stacks."""
+def _set_limits() -> None:
+    """The child must die silently and dump no core: its memory has other programs' stacks."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     faulthandler.disable()
     signal.set_wakeup_fd(-1)
@@ -187,6 +189,6 @@ def _confine() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGPROF, signal.SIGVTALRM))
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     with open("/proc/self/statm", "rb") as sizes:
-        limit = int(sizes.read().split()[0]) * resource.getpagesize() + MAX_EXTRA_MEMORY
-    with suppress(ValueError):  # there is a lower one already
+        limit = int(sizes.read().split()[0]) * resource.getpagesize() + _MAX_EXTRA_MEMORY
+    with suppress(ValueError):  # the existing limit is lower
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

@@ -1,4 +1,4 @@
-"""Function names for addresses in an image, by its symbols."""
+"""Names addresses from ELF symbols, PLT stubs and, failing those, FDE bounds."""
 
 # Compiled with mypyc.
 
@@ -13,25 +13,16 @@ from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.plt import plt_section_at, plt_target
 from ebpfprof.binary.symbols import Symbol, Symbols
 from ebpfprof.binary.tables import ElfTables
-from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function
 from ebpfprof.symbolize.demangle import demangle, demangle_all
 
-_MAX_REMEMBERED: Final = 2048  # functions, from one call to the next
-_SOURCE_ENDINGS: Final = (".c", ".cc", ".cpp", ".cxx")  # linkers put objects' names there too
-_NOTHING: Final = Function("", "")
-
-
-def name_addresses(image: Image, addresses: list[int]) -> dict[int, Function]:
-    """Takes link addresses, and gives each a function."""
-    tables = image.tables
-    if tables is None or tables.elf.is_rewritten():
-        # With no function bounds, a name for each address would only scatter the weight.
-        return dict.fromkeys(addresses, Function(os.path.basename(image.path), ""))
-    return name_in_file(image.path, tables, addresses)
+_MAX_CACHED_FUNCTIONS: Final = 2048  # kept from one call to the next
+_SOURCE_ENDINGS: Final = (".c", ".cc", ".cpp", ".cxx")  # linkers add object files too
+_NO_FUNCTION: Final = Function("", "")
 
 
 def name_in_file(path: str, tables: ElfTables, addresses: list[int]) -> dict[int, Function]:
+    """Names link addresses from symbols alone."""
     with tables.debug_files(path) as debug_files:
         debug = debug_files.debug_file(may_download=tables.elf.section(".symtab") is None)
         parse_budget = ParseBudget()
@@ -42,12 +33,12 @@ def name_in_file(path: str, tables: ElfTables, addresses: list[int]) -> dict[int
 
 
 def source_file_of(symbol: Symbol) -> str:
-    """Without DWARF, only its file tells a static function from another of its name."""
+    """A static function's source file. Without DWARF, only this tells two of one name apart."""
     file = symbol.table.file_name_at(symbol.file_offset)
     return file if file.endswith(_SOURCE_ENDINGS) else ""
 
 
-def _is_stub(symbol: Symbol) -> bool:
+def _is_plt_symbol(symbol: Symbol) -> bool:
     return symbol.name.endswith(("$plt", "$pltgot"))
 
 
@@ -71,13 +62,13 @@ class SymbolNamer:
         self._unnamed_at: dict[int, Function] = {}
 
     def name(self, addresses: list[int]) -> dict[int, Function]:
-        """`addresses` are in order."""
-        if len(self._functions) + len(self._unnamed_at) > _MAX_REMEMBERED:
+        """Takes sorted link addresses. One without a name becomes FILE+ADDRESS."""
+        if len(self._functions) + len(self._unnamed_at) > _MAX_CACHED_FUNCTIONS:
             self._functions, self._unnamed_at = {}, {}
         try:
             return self._name(addresses)
         except BadFileError as error:
-            self._debug_files.note(f"its symbols were not used: {error}")
+            self._debug_files.warn(f"its symbols were not used: {error}")
             return {address: self._unnamed(address) for address in addresses}
 
     def _name(self, addresses: list[int]) -> dict[int, Function]:
@@ -86,17 +77,17 @@ class SymbolNamer:
             {symbol.name for symbol in symbols if symbol and symbol.name not in self._functions}
         )
         functions: dict[int, Function] = {}
-        last: Symbol | None = None  # the last that had bounds, and so names all its addresses
-        named = _NOTHING
+        last: Symbol | None = None  # the last with a size, which names all its addresses
+        named = _NO_FUNCTION
         for index, address in enumerate(addresses):
             symbol = symbols[index]
-            if symbol and symbol is not last and symbol.size and not _is_stub(symbol):
+            if symbol and symbol is not last and symbol.size and not _is_plt_symbol(symbol):
                 last, named = symbol, self._of_symbol(symbol)
             is_named = symbol is not None and symbol is last
-            functions[address] = named if is_named else self._without_bounds(address, symbol)
+            functions[address] = named if is_named else self._without_sized_symbol(address, symbol)
         return functions
 
-    def _without_bounds(self, address: int, symbol: Symbol | None) -> Function:
+    def _without_sized_symbol(self, address: int, symbol: Symbol | None) -> Function:
         self._parse_budget.tick()
         if plt := plt_section_at(self._elf, address):
             return self._plt_function(plt.address, address)
@@ -106,7 +97,7 @@ class SymbolNamer:
         return self._unnamed(fde.start if fde else address)
 
     def _label_covers(self, label: Symbol, address: int, fde: Fde | None) -> bool:
-        """A label has no size, and may be all that stripping has left for some way around."""
+        """A label has no size, and in a stripped file it may be far below the address."""
         if fde is not None:
             return fde.start <= label.start
         return label.start == address or (

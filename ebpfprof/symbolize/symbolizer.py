@@ -1,4 +1,4 @@
-"""The frames at addresses in an image: symbols name the outer one, and DWARF adds the rest."""
+"""Finds the frames at addresses in an image. Symbols name the outer one; DWARF adds the rest."""
 
 # Compiled with mypyc.
 
@@ -6,7 +6,7 @@ import os
 from contextlib import ExitStack
 from typing import Final
 
-from ebpfprof.binary.debug_files import DebugFiles, has_dwarf
+from ebpfprof.binary.debug_files import has_dwarf
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.symbols import IndexedSymbols, Symbols
@@ -18,86 +18,144 @@ from ebpfprof.symbolize.demangle import demangle_all, spell_as_demangled
 from ebpfprof.symbolize.dwarf.functions import Declaration
 from ebpfprof.symbolize.dwarf.resolver import SourceFrame, SourceResolver
 from ebpfprof.symbolize.dwarf.units import DwarfSections
-from ebpfprof.symbolize.symbol_names import SymbolNamer, name_addresses
+from ebpfprof.symbolize.symbol_names import SymbolNamer
 
 _DWARF_FOOTPRINT: Final = 4 << 20  # about what the blocks and spools of open sections take
+_MAX_CACHE_BYTES: Final = 48 << 20
+
+
+class SymbolizeResult:
+    def __init__(self, frames: dict[int, list[Line]], failure: str = "") -> None:
+        self.frames = frames  # by link address: at least one frame, innermost first
+        self.failure = failure  # an Outcome's value, if the frames are only FILE+ADDRESS
 
 
 class Symbolizer:
-    """For one image. What it opens stays open until it is closed."""
+    """Symbolizes one image. The files that it opens stay open until `close`.
 
-    def __init__(self, image: Image, with_lines: bool, is_lasting: bool = False) -> None:
+    `is_reused` builds an index of the symbols, which pays off over several calls.
+    """
+
+    def __init__(self, image: Image, with_lines: bool, is_reused: bool = False) -> None:
         self._image = image
         self._with_lines = with_lines
-        self._is_lasting = is_lasting  # so an index is worth making
+        self._is_reused = is_reused
         self._cleanup = ExitStack()
-        self._sources: _Sources | None = None
-        self._go_parse_budget = ParseBudget()
+        self._native: _NativeSymbolizer | None = None
+        self._runtime_budget = ParseBudget()
+
+    def symbolize(self, addresses: list[int]) -> SymbolizeResult:
+        """Takes link addresses. It does not raise: one bad file must not cost the profile."""
+        try:
+            return SymbolizeResult(self._frames_at(addresses))
+        except StalledError:
+            self._image.should_reopen = True
+            return self._failed(addresses, "file-stalled", "its file system does not answer")
+        except Exception as error:
+            cause = f"internal error, please report: {error!r}"
+            return self._failed(addresses, "internal-error", cause)
 
     def frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
-        """Takes link addresses, and gives each at least one frame, innermost first."""
-        try:
-            return self._frames_at(addresses)
-        except StalledError:
-            self._image.should_reopen, self._image.naming_failure = True, "file-stalled"
-            return self._by_address(addresses, "its file system does not answer")
-        except Exception as error:  # whatever one file sets off, the others keep their profile
-            self._image.naming_failure = "internal-error"
-            return self._by_address(addresses, f"internal error, please report: {error!r}")
-
-    def _frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
-        image, tables = self._image, self._image.tables
-        if tables is None or tables.elf.is_rewritten():
-            return _without_lines(name_addresses(image, addresses))
-        frames = self._look_up(tables, sorted(set(addresses)))
-        # What was read while the file was being replaced cannot be trusted.
-        return self._frames_at(addresses) if tables.elf.is_rewritten() else frames
-
-    def _by_address(self, addresses: list[int], cause: str) -> dict[int, list[Line]]:
-        self.close()
-        path, tables = self._image.path, self._image.tables
-        if tables:
-            with tables.debug_files(path) as debug_files:
-                debug_files.note(f"some frames have no names: {cause}")
-        name = os.path.basename(path)
-        return _without_lines({a: Function(f"{name}+{a:#x}", "") for a in addresses})
+        result = self.symbolize(addresses)
+        if result.failure:
+            self._image.naming_failure = result.failure
+        return result.frames
 
     def footprint(self) -> int:
-        """Roughly, in bytes."""
-        return self._sources.footprint() if self._sources else 0
+        """The approximate memory use, in bytes."""
+        return self._native.footprint() if self._native else 0
 
     def close(self) -> None:
-        self._sources = None
+        self._native = None
         self._cleanup.close()
 
+    def _frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
+        tables = self._image.tables
+        if tables is not None and not tables.elf.is_rewritten():
+            frames = self._look_up(tables, sorted(set(addresses)))
+            if not tables.elf.is_rewritten():  # it may have changed while we read it
+                return frames
+        # Without function bounds, a name for each address would only scatter the weight.
+        return dict.fromkeys(addresses, [Line(Function(os.path.basename(self._image.path), ""), 0)])
+
     def _look_up(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
-        """Go's table comes first: it is quicker than DWARF, and names as Go's own tools do."""
-        frames = self._go_frames(tables, addresses)
+        # A runtime's table is faster than DWARF, and has the names that its own tools show.
+        frames = self._runtime_frames(tables, addresses)
         if others := [address for address in addresses if address not in frames]:
-            if self._sources is None:
-                self._sources = _Sources(
-                    self._image.path, tables, self._with_lines, self._is_lasting, self._cleanup
+            if self._native is None:
+                self._native = _NativeSymbolizer(
+                    self._image.path, tables, self._with_lines, self._is_reused, self._cleanup
                 )
-            frames.update(self._sources.frames_at(others))
+            frames.update(self._native.frames_at(others))
         return frames
 
-    def _go_frames(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
-        if tables.go is None:
+    def _runtime_frames(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
+        table = tables.runtime_table
+        if table is None:
             return {}
-        from ebpfprof.runtimes.go.symbolize import GoNamer  # noqa: PLC0415
-
-        self._go_parse_budget.renew()
+        self._runtime_budget.renew()
         try:
-            return GoNamer(tables.go, self._with_lines, self._go_parse_budget).frames_at(addresses)
+            return table.frames_at(addresses, self._with_lines, self._runtime_budget)
         except BadFileError as error:
-            with tables.debug_files(self._image.path) as debug_files:
-                debug_files.note(f"Go's names were not used: {error}")
+            self._warn(f"the names in its runtime's table were not used: {error}")
             return {}
 
+    def _failed(self, addresses: list[int], failure: str, cause: str) -> SymbolizeResult:
+        self.close()
+        self._warn(f"some frames have no names: {cause}")
+        name = os.path.basename(self._image.path)
+        functions = {address: Function(f"{name}+{address:#x}", "") for address in addresses}
+        return SymbolizeResult(_without_lines(functions), failure)
 
-class _Sources:
+    def _warn(self, problem: str) -> None:
+        if self._image.tables:
+            with self._image.tables.debug_files(self._image.path) as debug_files:
+                debug_files.warn(problem)
+
+
+class SymbolizerCache:
+    """Keeps symbolizers open from one window to the next, up to a limit on their memory."""
+
+    def __init__(self, with_lines: bool) -> None:
+        self._with_lines = with_lines
+        self._symbolizers: dict[Image, Symbolizer] = {}  # the least recently used first
+
+    def symbolize(self, image: Image, addresses: list[int]) -> SymbolizeResult:
+        symbolizer = self._symbolizers.pop(image, None) or Symbolizer(image, self._with_lines, True)
+        self._symbolizers[image] = symbolizer
+        before = symbolizer.footprint()
+        result = symbolizer.symbolize(addresses)
+        if symbolizer.footprint() > before:
+            self._evict()
+        return result
+
+    def frames_at(self, image: Image, addresses: list[int]) -> dict[int, list[Line]]:
+        result = self.symbolize(image, addresses)
+        if result.failure:
+            image.naming_failure = result.failure
+        return result.frames
+
+    def remove(self, image: Image) -> None:
+        if symbolizer := self._symbolizers.pop(image, None):
+            symbolizer.close()
+
+    def clear(self) -> None:
+        for image in list(self._symbolizers):
+            self.remove(image)
+
+    def _evict(self) -> None:
+        excess = sum(each.footprint() for each in self._symbolizers.values()) - _MAX_CACHE_BYTES
+        for image, symbolizer in list(self._symbolizers.items())[:-1]:
+            if excess > 0:
+                excess -= symbolizer.footprint()
+                self.remove(image)
+
+
+class _NativeSymbolizer:
+    """Uses the symbols and DWARF of a file and of its debug files."""
+
     def __init__(
-        self, path: str, tables: ElfTables, with_lines: bool, is_lasting: bool, cleanup: ExitStack
+        self, path: str, tables: ElfTables, with_lines: bool, is_reused: bool, cleanup: ExitStack
     ) -> None:
         elf = tables.elf
         self._parse_budget = parse_budget = ParseBudget()
@@ -106,7 +164,7 @@ class _Sources:
         debug = debug_files.debug_file(may_download=not is_complete)
         self._symbols = (
             IndexedSymbols(elf, debug, debug_files, parse_budget)
-            if is_lasting
+            if is_reused
             else Symbols(elf, debug, debug_files, parse_budget)
         )
         self._namer = SymbolNamer(path, tables, self._symbols, debug_files, parse_budget)
@@ -126,54 +184,41 @@ class _Sources:
         outer = self._namer.name(addresses)
         if self._dwarf is None:
             return _without_lines(outer)
-        found = _source_frames(self._dwarf, self._debug_files, outer)
+        found = self._source_frames(self._dwarf, outer)
         try:
-            functions = _Functions(found, self._parse_budget)
+            builder = _LineBuilder(found, self._parse_budget)
         except BadFileError as error:
-            self._debug_files.note(f"its source lines were not used: {error}")
+            self._debug_files.warn(f"its source lines were not used: {error}")
             return _without_lines(outer)
-        return {a: functions.lines(outer[a], found.pop(a, None)) for a in addresses}
+        return {a: builder.lines(outer[a], found.pop(a, None)) for a in addresses}
+
+    def _source_frames(
+        self, dwarf: DwarfSections, outer: dict[int, Function]
+    ) -> dict[int, list[SourceFrame]]:
+        # No unit covers a PLT stub, and a search for one would read every unit.
+        addresses = [address for address in outer if not outer[address].name.endswith("@plt")]
+        nameless = {address for address in addresses if not outer[address].system_name}
+        resolver = SourceResolver(dwarf, self._debug_files)
+        resolver.resolve(addresses, nameless)
+        if resolver.error:
+            self._debug_files.warn(f"some source lines are missing: {resolver.error}")
+        return resolver.frames
 
 
-def _without_lines(functions: dict[int, Function]) -> dict[int, list[Line]]:
-    """Neighbours in one function share their list."""
-    frames: dict[int, list[Line]] = {}
-    lines: list[Line] = []
-    for address, function in functions.items():
-        if not lines or lines[0].function is not function:
-            lines = [Line(function, 0)]
-        frames[address] = lines
-    return frames
-
-
-def _source_frames(
-    dwarf: DwarfSections, debug_files: DebugFiles, outer: dict[int, Function]
-) -> dict[int, list[SourceFrame]]:
-    # No unit covers a stub, and to learn that we would have to ask them all.
-    addresses = [address for address in outer if not outer[address].name.endswith("@plt")]
-    nameless = {address for address in addresses if not outer[address].system_name}
-    resolver = SourceResolver(dwarf, debug_files)
-    resolver.resolve(addresses, nameless)
-    if resolver.fault:
-        debug_files.note(f"some source lines are missing: {resolver.fault}")
-    return resolver.frames
-
-
-class _Functions:
-    """Makes each function once for each file that it has lines in."""
+class _LineBuilder:
+    """Converts DWARF's frames to the profile's, with one Function for each name and file."""
 
     def __init__(self, found: dict[int, list[SourceFrame]], parse_budget: ParseBudget) -> None:
-        declared = {frame.function for frames in found.values() for frame in frames}
-        demangled = demangle_all({function.symbol for function in declared})
+        declarations = {frame.function for frames in found.values() for frame in frames}
+        demangled = demangle_all({declaration.symbol for declaration in declarations})
         self._named: dict[Declaration, Function] = {}
-        for declaration in declared:
+        for declaration in declarations:
             if declaration.symbol or declaration.path:
-                named = self._named[declaration] = _named(
-                    declaration, demangled[declaration.symbol]
-                )
+                function = _function_for(declaration, demangled[declaration.symbol])
+                self._named[declaration] = function
                 if declaration.path:  # each has its own copy of its scope's name
-                    parse_budget.keep(len(named.name))
-        self._known: dict[tuple[Function, str, int], Function] = {}
+                    parse_budget.keep(len(function.name))
+        self._functions: dict[tuple[Function, str, int], Function] = {}
 
     def lines(self, by_symbol: Function, frames: list[SourceFrame] | None) -> list[Line]:
         if frames is None:
@@ -183,53 +228,29 @@ class _Functions:
     def _function(self, frame: SourceFrame, by_symbol: Function) -> Function:
         named = self._named.get(frame.function, by_symbol)
         key = (named, frame.file, int(frame.function.line))
-        function = self._known.get(key)
+        function = self._functions.get(key)
         if function is None:
-            function = self._known[key] = Function(named.name, named.system_name, key[1], key[2])
+            function = Function(named.name, named.system_name, key[1], key[2])
+            self._functions[key] = function
         return function
 
 
-def _named(declared: Declaration, demangled: str) -> Function:
-    if not declared.path:
-        return Function(demangled, declared.symbol)
-    name = spell_as_demangled("::".join(declared.path))
+def _function_for(declaration: Declaration, demangled: str) -> Function:
+    if not declaration.path:
+        return Function(demangled, declaration.symbol)
+    name = spell_as_demangled("::".join(declaration.path))
     if demangled:
         name = f"{demangled}::{name}"
-    # In C the name is the symbol. pprof would cut the brackets out of a C++ name given as one.
+    # In C the name is the symbol. pprof would strip the brackets from a C++ name given as one.
     return Function(name, "" if "::" in name or "<" in name else name)
 
 
-# MERGED: Keeps files open and indexed from one window to the next, as far as there is room.
-
-
-_MAX_BYTES = 48 << 20
-
-
-class SymbolizerCache:
-    def __init__(self, with_lines: bool) -> None:
-        self._with_lines = with_lines
-        self._finders: dict[Image, Symbolizer] = {}  # the least lately used first
-
-    def frames_at(self, image: Image, addresses: list[int]) -> dict[int, list[Line]]:
-        finder = self._finders.pop(image, None)
-        finder = self._finders[image] = finder or Symbolizer(image, self._with_lines, True)
-        before = finder.footprint()
-        frames = finder.frames_at(addresses)
-        if finder.footprint() > before:
-            self._make_room()
-        return frames
-
-    def remove(self, image: Image) -> None:
-        if finder := self._finders.pop(image, None):
-            finder.close()
-
-    def clear(self) -> None:
-        for image in list(self._finders):
-            self.remove(image)
-
-    def _make_room(self) -> None:
-        excess = sum(finder.footprint() for finder in self._finders.values()) - _MAX_BYTES
-        for image, finder in list(self._finders.items())[:-1]:
-            if excess > 0:
-                excess -= finder.footprint()
-                self.remove(image)
+def _without_lines(functions: dict[int, Function]) -> dict[int, list[Line]]:
+    """Adjacent addresses in one function share their list."""
+    frames: dict[int, list[Line]] = {}
+    lines: list[Line] = []
+    for address, function in functions.items():
+        if not lines or lines[0].function is not function:
+            lines = [Line(function, 0)]
+        frames[address] = lines
+    return frames

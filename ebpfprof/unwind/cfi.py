@@ -7,11 +7,10 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.frame_table import Fde
-from ebpfprof.binary.reader import ByteReader
+from ebpfprof.binary.frame_table import CfiReader, Fde
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
-# Where the caller's value of a register is. One that has no recovery is unchanged.
+# The kinds of RegisterRule. A register without a rule is unchanged.
 UNDEFINED: Final = 0
 AT_OFFSET: Final = 1  # in memory, at CFA + operand
 IS_OFFSET: Final = 2  # CFA + operand itself
@@ -56,6 +55,7 @@ _MAX_REGISTERS: Final = 256
 
 @mypyc_attr(acyclic=True)
 class RegisterRule:
+    """Where the caller's value of a register is."""
     def __init__(self, kind: int, operand: int = 0, expression: bytes = b"") -> None:
         self.kind = kind
         self.operand = operand
@@ -64,14 +64,14 @@ class RegisterRule:
 
 @mypyc_attr(acyclic=True)
 class CfiRow:
-    """How to find the CFA, and from it the caller's registers."""
+    """A row of the CFI table: how to find the CFA, and from it the caller's registers."""
 
     def __init__(self) -> None:
         self.cfa_register = -1
         self.cfa_offset = 0
         self.cfa_expression: bytes | None = None  # overrides the two above
         self.recoveries: dict[int, RegisterRule] = {}
-        self.start = 0  # the link addresses for which it holds
+        self.start = 0  # the range of link addresses that it covers
         self.end = 0
 
     def copy(self) -> "CfiRow":
@@ -84,29 +84,29 @@ class CfiRow:
 
 
 def row_at(fde: Fde, address: int) -> CfiRow:
-    program = _run(fde, address)
-    row = program.row
-    row.start = program.last_location
-    row.end = program.location if program.location > address else fde.end
+    interpreter = _run(fde, address)
+    row = interpreter.row
+    row.start = interpreter.last_location
+    row.end = interpreter.location if interpreter.location > address else fde.end
     return row
 
 
 def describes_epilogues(fde: Fde) -> bool:
-    """A table made for exceptions alone sets up the frame and never takes it down."""
-    program = _run(fde, fde.end)
-    return program.has_remembered or program.row.cfa_offset == 0 == len(program.row.recoveries)
+    """False for a table made only for exceptions, which describes only the prologue."""
+    interpreter = _run(fde, fde.end)
+    return interpreter.has_remembered or interpreter.row.cfa_offset == 0 == len(interpreter.row.recoveries)
 
 
-def _run(fde: Fde, address: int) -> "_Program":
-    program = _Program(fde)
-    program.run(ByteReader(fde.cie.instructions, 0, fde.cie.word_size), address)
-    program.initial = program.row.recoveries.copy()
-    program.run(ByteReader(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
-    return program
+def _run(fde: Fde, address: int) -> "_Interpreter":
+    interpreter = _Interpreter(fde)
+    interpreter.run(CfiReader(fde.cie.instructions, 0, fde.cie.word_size), address)
+    interpreter.initial = interpreter.row.recoveries.copy()
+    interpreter.run(CfiReader(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
+    return interpreter
 
 
 @mypyc_attr(acyclic=True)
-class _Program:
+class _Interpreter:
     def __init__(self, fde: Fde) -> None:
         self.code_alignment = fde.cie.code_alignment
         self.data_alignment = fde.cie.data_alignment
@@ -118,7 +118,7 @@ class _Program:
         self.remembered: list[CfiRow] = []
         self.has_remembered = False
 
-    def run(self, code: ByteReader, address: int) -> None:
+    def run(self, code: CfiReader, address: int) -> None:
         while self.location <= address:
             self.last_location = max(self.last_location, self.location)
             if code.at_end():
@@ -128,11 +128,11 @@ class _Program:
                 self._advance(opcode, code)
                 or self._define_cfa(opcode, code)
                 or self._define_register(opcode, code)
-                or self._keep_state(opcode, code)
+                or self._other_opcode(opcode, code)
             ):
                 raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
 
-    def _advance(self, opcode: int, code: ByteReader) -> bool:
+    def _advance(self, opcode: int, code: CfiReader) -> bool:
         if opcode & 0xC0 == _ADVANCE_LOC:
             self.location += (opcode & 0x3F) * self.code_alignment
         elif _ADVANCE_LOC1 <= opcode <= _ADVANCE_LOC4:
@@ -143,64 +143,66 @@ class _Program:
             return False
         return True
 
-    def _define_cfa(self, opcode: int, code: ByteReader) -> bool:
+    def _define_cfa(self, opcode: int, code: CfiReader) -> bool:
         row = self.row
         if opcode in (_DEF_CFA, _DEF_CFA_SF, _DEF_CFA_REGISTER):
-            row.cfa_register = code.uleb128()
+            row.cfa_register = code.uleb()
             row.cfa_expression = None
         if opcode in (_DEF_CFA, _DEF_CFA_OFFSET):
-            row.cfa_offset = code.uleb128()
+            row.cfa_offset = code.uleb()
         elif opcode in (_DEF_CFA_SF, _DEF_CFA_OFFSET_SF):
-            row.cfa_offset = code.sleb128() * self.data_alignment
+            row.cfa_offset = self._factored(code.sleb())
         elif opcode == _DEF_CFA_EXPRESSION:
             row.cfa_expression = code.block()
         else:
             return opcode == _DEF_CFA_REGISTER
         return True
 
-    def _define_register(self, opcode: int, code: ByteReader) -> bool:
-        scale = self.data_alignment
+    def _define_register(self, opcode: int, code: CfiReader) -> bool:
         if opcode & 0xC0 == _OFFSET:
-            self._set(opcode & 0x3F, RegisterRule(AT_OFFSET, code.uleb128() * scale))
+            self._set(opcode & 0x3F, RegisterRule(AT_OFFSET, self._factored(code.uleb())))
         elif opcode & 0xC0 == _RESTORE:
             self._set(opcode & 0x3F, self.initial.get(opcode & 0x3F))
         elif opcode == _RESTORE_EXTENDED:
-            register = code.uleb128()
+            register = code.uleb()
             self._set(register, self.initial.get(register))
         elif opcode == _OFFSET_EXTENDED:
-            self._set(code.uleb128(), RegisterRule(AT_OFFSET, code.uleb128() * scale))
+            self._set(code.uleb(), RegisterRule(AT_OFFSET, self._factored(code.uleb())))
         elif opcode == _OFFSET_EXTENDED_SF:
-            self._set(code.uleb128(), RegisterRule(AT_OFFSET, code.sleb128() * scale))
+            self._set(code.uleb(), RegisterRule(AT_OFFSET, self._factored(code.sleb())))
         elif opcode == _GNU_NEGATIVE_OFFSET_EXTENDED:
-            self._set(code.uleb128(), RegisterRule(AT_OFFSET, -code.uleb128() * scale))
+            self._set(code.uleb(), RegisterRule(AT_OFFSET, self._factored(-code.uleb())))
         elif opcode == _VAL_OFFSET:
-            self._set(code.uleb128(), RegisterRule(IS_OFFSET, code.uleb128() * scale))
+            self._set(code.uleb(), RegisterRule(IS_OFFSET, self._factored(code.uleb())))
         elif opcode == _VAL_OFFSET_SF:
-            self._set(code.uleb128(), RegisterRule(IS_OFFSET, code.sleb128() * scale))
+            self._set(code.uleb(), RegisterRule(IS_OFFSET, self._factored(code.sleb())))
         elif opcode == _REGISTER:
-            self._set(code.uleb128(), RegisterRule(IN_REGISTER, code.uleb128()))
+            self._set(code.uleb(), RegisterRule(IN_REGISTER, code.uleb()))
         elif opcode == _EXPRESSION:
-            self._set(code.uleb128(), RegisterRule(AT_EXPRESSION, 0, code.block()))
+            self._set(code.uleb(), RegisterRule(AT_EXPRESSION, 0, code.block()))
         elif opcode == _VAL_EXPRESSION:
-            self._set(code.uleb128(), RegisterRule(IS_EXPRESSION, 0, code.block()))
+            self._set(code.uleb(), RegisterRule(IS_EXPRESSION, 0, code.block()))
         elif opcode == _UNDEFINED:
-            self._set(code.uleb128(), RegisterRule(UNDEFINED))
+            self._set(code.uleb(), RegisterRule(UNDEFINED))
         elif opcode == _SAME_VALUE:
-            self._set(code.uleb128(), None)
+            self._set(code.uleb(), None)
         else:
             return False
         return True
 
-    def _set(self, register: int, recovery: RegisterRule | None) -> None:
-        if recovery is None:
+    def _factored(self, offset: int) -> int:
+        return offset * self.data_alignment
+
+    def _set(self, register: int, rule: RegisterRule | None) -> None:
+        if rule is None:
             self.row.recoveries.pop(register, None)
         else:
-            self.row.recoveries[register] = recovery
+            self.row.recoveries[register] = rule
             if len(self.row.recoveries) > _MAX_REGISTERS:  # each remembered state copies them
                 raise BadFileError("too many registers")
 
-    def _keep_state(self, opcode: int, code: ByteReader) -> bool:
-        # The standard speaks of registers alone; compilers count on the CFA being kept too.
+    def _other_opcode(self, opcode: int, code: CfiReader) -> bool:
+        # The standard mentions only registers, but compilers expect the CFA to be saved too.
         if opcode == _REMEMBER_STATE:
             if len(self.remembered) == _MAX_REMEMBERED_STATES:
                 raise BadFileError("too many remembered states")
@@ -210,12 +212,12 @@ class _Program:
             if not self.remembered:
                 raise BadFileError("no state to restore")
             self.row = self.remembered.pop()
-        elif opcode == _GNU_ARGS_SIZE:  # matters to exception handlers alone
-            code.uleb128()
-        # A signature is cleared from every return address, whether it has one or not.
+        elif opcode == _GNU_ARGS_SIZE:  # only exception handlers need it
+            code.uleb()
+        # The stepper clears pointer authentication bits from every return address anyway.
         elif opcode == _AARCH64_SET_RA_STATE:
-            code.uleb128()
-            code.sleb128()
+            code.uleb()
+            code.sleb()
         else:
             return opcode in (_NOP, _AARCH64_NEGATE_RA_STATE, _AARCH64_NEGATE_RA_STATE_WITH_PC)
         return True

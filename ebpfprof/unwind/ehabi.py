@@ -13,7 +13,7 @@ _MAX_FRAME_BYTES = 1 << 32
 
 
 def layout_at(table: Exidx, address: int) -> FrameLayout:
-    """The frame as it is in the function's body; EHABI says nothing of prologues."""
+    """The frame in the function's body. EHABI does not describe prologues."""
     try:
         entry = table.find(address)
     except BadFileError:
@@ -28,7 +28,7 @@ def layout_of(entry: ExidxEntry) -> FrameLayout:
         raise UnwindError(Outcome.CANNOT_UNWIND)
     if entry.opcodes is None:
         raise UnwindError(Outcome.UNSUPPORTED_PERSONALITY)
-    frame, code = _Frame(), ByteReader(entry.opcodes)
+    frame, code = _VirtualStack(), ByteReader(entry.opcodes)
     try:
         while not code.at_end() and (opcode := code.byte()) != _FINISH:
             frame.execute(opcode, code)
@@ -38,11 +38,11 @@ def layout_of(entry: ExidxEntry) -> FrameLayout:
 
 
 def agree(table: FrameLayout, code: FrameLayout) -> bool:
-    """In the bytes of stack, where both count from one register, and in what they have saved."""
+    """Whether both save the same registers, and have the same size if they share a base."""
     if table.base == code.base and table.size != code.size:
         return False
     in_table, in_code = ({LR if n == PC else n: at for n, at in f.saved} for f in (table, code))
-    if SP in in_table:  # a realigned frame has no one CFA to count from
+    if SP in in_table:  # a realigned frame has no fixed CFA to compare
         return True
     # A function may push a register only to align the stack, and never pop it.
     return in_table.get(LR) == in_code.get(LR) and all(
@@ -52,8 +52,8 @@ def agree(table: FrameLayout, code: FrameLayout) -> bool:
     )
 
 
-class _Frame:
-    """The virtual SP is register `base` plus `offset`; pops note where registers lie."""
+class _VirtualStack:
+    """The virtual SP is register `base` plus `offset`. Pops record where registers are saved."""
 
     def __init__(self) -> None:
         self.base = SP
@@ -84,7 +84,7 @@ class _Frame:
         elif opcode == 0xB1:
             self._pop(_low_mask(code))
         elif opcode == 0xB2:
-            self.offset += 0x204 + 4 * code.uleb128()
+            self.offset += 0x204 + 4 * code.uleb()
         else:
             self.offset += _coprocessor_bytes(opcode, code)
 
@@ -111,7 +111,7 @@ def _low_mask(code: ByteReader) -> int:
 
 
 def _coprocessor_bytes(opcode: int, code: ByteReader) -> int:
-    """What a pop of registers that lead to no caller takes off the stack."""
+    """The bytes that a pop of coprocessor registers takes off the stack."""
     if opcode == 0xB3:  # VFP, saved by FSTMFDX with a word of padding
         return 12 + 8 * (code.byte() & 0xF)
     if 0xB8 <= opcode <= 0xBF:
@@ -122,6 +122,6 @@ def _coprocessor_bytes(opcode: int, code: ByteReader) -> int:
         return 8 + 8 * (code.byte() & 0xF)
     if opcode == 0xC7:
         return 4 * _low_mask(code).bit_count()
-    if opcode in (0xB4, 0xB5):  # pop a return address's authentication code; name its modifier
+    if opcode in (0xB4, 0xB5):  # pointer authentication: pop the code, or use vsp as its modifier
         return 4 if opcode == 0xB4 else 0
     raise UnwindError(Outcome.UNSUPPORTED_OPCODE)

@@ -1,4 +1,4 @@
-"""Evaluates the DWARF expressions that call frame tables may hold (DWARF 5, section 2.5)."""
+"""Evaluates the DWARF expressions in call frame tables (DWARF 5, section 2.5)."""
 
 # Compiled with mypyc.
 
@@ -45,7 +45,7 @@ def _unsigned(value: int, bits: int) -> int:
 
 
 def _signed(value: int, bits: int) -> int:
-    if value >> bits - 1 in (0, -1):  # spares compiled code the big integers below
+    if value >> bits - 1 in (0, -1):  # the common case needs no big integers
         return value
     sign = 1 << bits - 1
     return (value + sign) % (2 * sign) - sign
@@ -94,7 +94,7 @@ def evaluate(
     cfa: int | None = None,
 ) -> int:
     """A result of 64 bits is signed. A register's expression starts with the CFA pushed."""
-    machine = _Machine(expression, registers, stack, load_bias)
+    machine = _StackMachine(expression, registers, stack, load_bias)
     if cfa is not None:
         machine.values.append(_signed(cfa, machine.bits))
     try:
@@ -110,11 +110,12 @@ def evaluate(
     raise UnwindError(Outcome.CORRUPT_TABLE)
 
 
-class _Machine:
+class _StackMachine:
     def __init__(
         self, expression: bytes, registers: Registers, stack: StackMemory, load_bias: int
     ) -> None:
-        self.code = ByteReader(expression, 0, stack.word_size)
+        self.code = ByteReader(expression)
+        self.expression = expression
         self.registers = registers
         self.stack = stack
         self.load_bias = load_bias
@@ -130,8 +131,8 @@ class _Machine:
         if opcode in (_BRA, _SKIP):
             distance = self.code.signed(2)
             if opcode == _SKIP or values.pop():
-                self.code.position += distance
-            if not 0 <= self.code.position <= len(self.code.data):
+                self.code.seek(self.code.position() + distance)
+            if not 0 <= self.code.position() <= self.code.size:
                 raise BadFileError("a branch leaves its expression")
         elif opcode == _DROP:
             values.pop()
@@ -146,11 +147,12 @@ class _Machine:
         """The value that an operation pushes, after popping its operands."""
         code, values = self.code, self.values
         if _BREG0 <= opcode < _BREG0 + 32:
-            return self._register(opcode - _BREG0) + code.sleb128()
+            return self._register(opcode - _BREG0) + int(code.sleb())
         if _LIT0 <= opcode < _LIT0 + 32:
             return opcode - _LIT0
         if opcode in (_DEREF, _DEREF_SIZE):
-            size = code.word_size if opcode == _DEREF else min(code.byte(), code.word_size)
+            word_size = self.stack.word_size
+            size = word_size if opcode == _DEREF else min(code.byte(), word_size)
             return int.from_bytes(self.stack.read(self.pop_address(), size), "little")
         if opcode in _BINARY:
             right, left = values.pop(), values.pop()
@@ -160,16 +162,16 @@ class _Machine:
         if opcode in _UNARY:
             return _UNARY[opcode](values.pop())
         if opcode == _PLUS_UCONST:
-            return values.pop() + code.uleb128()
+            return values.pop() + self._wide_uleb()
         if opcode in (_DUP, _OVER, _PICK):
-            return values[-1 - (code.byte() if opcode == _PICK else int(opcode == _OVER))]
+            return values[-1 - (int(code.byte()) if opcode == _PICK else int(opcode == _OVER))]
         if opcode == _BREGX:
-            return self._register(code.uleb128()) + code.sleb128()
-        # The standard forbids these two here; gcc's unwinder takes them, so assembly has them.
+            return self._register(code.uleb()) + int(code.sleb())
+        # The standard forbids these two in CFI, but libgcc accepts them and assembly uses them.
         if _REG0 <= opcode < _REG0 + 32:
             return self._register(opcode - _REG0)
         if opcode == _REGX:
-            return self._register(code.uleb128())
+            return self._register(code.uleb())
         return self._constant(opcode)
 
     def _constant(self, opcode: int) -> int:
@@ -178,12 +180,19 @@ class _Machine:
             size = 1 << (opcode - _CONST1U) // 2
             return code.signed(size) if opcode & 1 else code.unsigned(size)
         if opcode == _CONSTU:
-            return code.uleb128()
+            return self._wide_uleb()
         if opcode == _CONSTS:
-            return code.sleb128()
+            return code.sleb()
         if opcode == _ADDR:
-            return code.unsigned(code.word_size) + self.load_bias
+            return code.unsigned(self.stack.word_size) + self.load_bias
         raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
+
+    def _wide_uleb(self) -> int:
+        """With bit 63, which is in the tenth byte. Adding such a constant subtracts."""
+        start = self.code.position()
+        value = int(self.code.uleb())
+        has_top_bit = self.code.position() - start >= 10 and self.expression[start + 9] & 1 != 0
+        return value + (1 << 63) if has_top_bit else value
 
     def _register(self, number: int) -> int:
         return int(self.registers.get(min(number, int(self.registers.count))))

@@ -1,4 +1,4 @@
-"""The tags and attributes that we use, without their DW_TAG_ and DW_AT_."""
+"""The tags and attributes in use, without their DW_TAG_ and DW_AT_ prefixes."""
 
 from typing import Final
 
@@ -50,7 +50,7 @@ GNU_DWO_ID: Final = 0x2131
 GNU_RANGES_BASE: Final = 0x2132
 GNU_ADDR_BASE: Final = 0x2133
 
-# What vendors had before the standard did.
+# Vendor extensions that were later standardized.
 STANDARD_NAMES: Final = {
     MIPS_LINKAGE_NAME: LINKAGE_NAME,
     GNU_DWO_NAME: DWO_NAME,

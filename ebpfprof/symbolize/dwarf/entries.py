@@ -1,4 +1,4 @@
-"""The ways in which an attribute's value is stored."""
+"""Decodes debugging information entries (DIEs): attribute forms and abbreviations."""
 
 # Compiled with mypyc.
 
@@ -9,7 +9,7 @@ from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
 
-# What a value's number means.
+# The kinds of AttributeValue: what its number means.
 CONSTANT: Final = 0
 ADDRESS: Final = 1
 ADDRESS_INDEX: Final = 2
@@ -24,7 +24,7 @@ SUPPLEMENT_REFERENCE: Final = 10
 LIST_INDEX: Final = 11
 OTHER: Final = 12
 
-# Sizes that are no number of bytes.
+# Sizes of forms that are not a fixed number of bytes.
 _ULEB: Final = -1
 _SLEB: Final = -2
 _TEXT: Final = -3
@@ -90,6 +90,10 @@ _FORMS: Final = {
 }
 
 
+_MAX_ATTRIBUTES: Final = 128
+_MAX_CODE: Final = 1 << 16
+_MAX_TABLE_BYTES: Final = 1 << 20
+
 class AttributeValue:
     def __init__(self, meaning: i64, number: i64) -> None:
         self.meaning = meaning
@@ -97,7 +101,7 @@ class AttributeValue:
 
 
 class UnitEncoding:
-    """What the sizes of forms depend on."""
+    """The parts of a unit's header that the sizes of forms depend on."""
 
     def __init__(self, version: i64, address_size: i64, offset_size: i64) -> None:
         if not 2 <= version <= 5 or address_size not in (4, 8):
@@ -108,7 +112,7 @@ class UnitEncoding:
 
 
 class AttributeSpec:
-    """An attribute, and how it is stored."""
+    """An attribute of an abbreviation, with its form."""
 
     def __init__(self, name: i64, form: i64, encoding: UnitEncoding) -> None:
         known = _FORMS.get(form)
@@ -126,8 +130,8 @@ class AttributeSpec:
         self._encoding = encoding
 
     def value(self, reader: SectionReader) -> AttributeValue:
-        field = self._direct(reader) if self.size == _INDIRECT else self
-        return AttributeValue(field._meaning, field.number(reader))
+        spec = self._direct(reader) if self.size == _INDIRECT else self
+        return AttributeValue(spec._meaning, spec.number(reader))
 
     def number(self, reader: SectionReader) -> i64:
         size = self.size
@@ -143,7 +147,7 @@ class AttributeSpec:
             return self._direct(reader).number(reader)
         position = reader.position()
         if size == _TEXT:
-            reader.skip_text()
+            reader.skip_string()
         elif size == _BLOCK:
             reader.skip(reader.uleb())
         else:
@@ -151,76 +155,72 @@ class AttributeSpec:
         return position
 
     def _direct(self, reader: SectionReader) -> "AttributeSpec":
-        field = AttributeSpec(self.name, reader.uleb(), self._encoding)
-        if field.size == _INDIRECT:
-            raise BadFileError("an indirect form leads to another")
-        return field
+        spec = AttributeSpec(self.name, reader.uleb(), self._encoding)
+        if spec.size == _INDIRECT:
+            raise BadFileError("an indirect form refers to another")
+        return spec
 
 
-# MERGED: The layouts of a unit's entries.
 
-
-_MAX_FIELDS: Final = 128
-_MAX_CODE: Final = 1 << 16
-_MAX_TABLE_BYTES: Final = 1 << 20
 
 Attributes = dict[int, AttributeValue]  # by attribute
 
 
 class Abbreviation:
+    """The layout of the DIEs with one abbreviation code."""
     def __init__(self, reader: SectionReader, encoding: UnitEncoding) -> None:
         self.tag = reader.uleb()
         self.has_children = reader.byte() != 0
         self.has_code = False
-        self._fields: list[AttributeSpec] = []
-        self._size: i64 = 0  # of an entry; negative if its fields have to be looked at
+        self._specs: list[AttributeSpec] = []
+        self._size: i64 = 0  # of a DIE; negative if its attributes have to be decoded
         while True:
             name, form = reader.uleb(), reader.uleb()
             if form == 0:
                 break
-            field = AttributeSpec(
+            spec = AttributeSpec(
                 codes.STANDARD_NAMES.get(name, name) if name > 0xFF else name, form, encoding
             )
             if form == IMPLICIT_CONST:
-                field.constant = reader.sleb()
-            self._add(field)
+                spec.constant = reader.sleb()
+            self._add(spec)
 
     def read(self, reader: SectionReader) -> Attributes:
-        return {field.name: field.value(reader) for field in self._fields}
+        return {spec.name: spec.value(reader) for spec in self._specs}
 
     def skip(self, reader: SectionReader) -> i64:
-        """Gives the offset in the unit of the entry's next sibling, or 0 if it does not say."""
+        """Skips a DIE. Returns its DW_AT_sibling, an offset in the unit, or else 0."""
         sibling: i64 = 0
         if self._size >= 0:
             reader.skip(self._size)
             return sibling
-        for field in self._fields:
-            if field.name == codes.SIBLING:
-                sibling = field.number(reader)
-            elif field.size >= 0:
-                reader.skip(field.size)
+        for spec in self._specs:
+            if spec.name == codes.SIBLING:
+                sibling = spec.number(reader)
+            elif spec.size >= 0:
+                reader.skip(spec.size)
             else:
-                field.number(reader)
+                spec.number(reader)
         return sibling
 
-    def _add(self, field: AttributeSpec) -> None:
-        if len(self._fields) == _MAX_FIELDS:
+    def _add(self, spec: AttributeSpec) -> None:
+        if len(self._specs) == _MAX_ATTRIBUTES:
             raise BadFileError("an entry has too many attributes")
-        self._fields.append(field)
-        self.has_code = self.has_code or field.name in (codes.LOW_PC, codes.RANGES)
-        is_plain = self._size >= 0 and field.size >= 0 and field.name != codes.SIBLING
-        self._size = self._size + field.size if is_plain else -1
+        self._specs.append(spec)
+        self.has_code = self.has_code or spec.name in (codes.LOW_PC, codes.RANGES)
+        is_fixed = self._size >= 0 and spec.size >= 0 and spec.name != codes.SIBLING
+        self._size = self._size + spec.size if is_fixed else -1
 
 
 class Abbreviations:
-    """A table, read only as far as it is needed."""
+    """An abbreviation table, read only as far as it is needed."""
 
     def __init__(self, reader: SectionReader, encoding: UnitEncoding) -> None:
         self._reader = reader
         self._encoding = encoding
         self._start = reader.position()
         self._by_code: list[Abbreviation | None] = []
-        self._is_whole = False
+        self._is_finished = False
 
     def of(self, code: i64) -> Abbreviation:
         while True:
@@ -230,18 +230,18 @@ class Abbreviations:
             self._read_next()
 
     def footprint(self) -> i64:
-        """Roughly, in bytes of memory."""
+        """The approximate memory use, in bytes."""
         return 48 * (self._reader.position() - self._start) + 8 * len(self._by_code)
 
     def _read_next(self) -> None:
-        code = 0 if self._is_whole else self._reader.uleb()
-        self._is_whole = True  # also if this one turns out to be damaged
+        code = 0 if self._is_finished else self._reader.uleb()
+        self._is_finished = True  # stays set if this abbreviation is damaged
         if not 0 < code < _MAX_CODE or self._reader.position() - self._start > _MAX_TABLE_BYTES:
             raise BadFileError("an entry has no abbreviation")
         while len(self._by_code) <= code:
             self._by_code.append(None)
         self._by_code[code] = Abbreviation(self._reader, self._encoding)
-        self._is_whole = False
+        self._is_finished = False
 
 
 Value = AttributeValue  # FORWARD  # noqa  # fmt: skip

@@ -1,4 +1,4 @@
-"""The function, and the calls inlined into it, at each address of a unit."""
+"""The function and the inlined calls at each address of a unit, and their names."""
 
 # Compiled with mypyc.
 
@@ -15,8 +15,12 @@ from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, line_
 MAX_INLINE_DEPTH: Final = 256
 
 
+_MAX_REFERENCES: Final = 8
+_MAX_SCOPES: Final = 32
+C_LANGUAGES: Final = frozenset({0x01, 0x02, 0x0C, 0x1D, 0x2C})  # they have no named scopes
+
 class FunctionInstance:
-    """An inlined call, or with no caller, a function's own code."""
+    """An inlined call or, if it has no caller, a function's own code."""
 
     def __init__(self, offset: i64, entry: Attributes, caller: "FunctionInstance | None") -> None:
         self.offset = offset
@@ -28,36 +32,37 @@ class FunctionInstance:
 
 
 def innermost_calls(unit: Unit, wanted: AddressSet) -> list[FunctionInstance | None]:
-    search = _Search(unit, wanted)
-    search.walk(leaps=True)
-    if search.missing and search.has_leapt:
-        search.walk(leaps=False)  # GCC puts lambdas and local classes inside their function
+    """The innermost instance at each address. Its `caller` leads outwards."""
+    search = _InstanceSearch(unit, wanted)
+    search.walk(skips=True)
+    if search.missing and search.has_skipped:
+        search.walk(skips=False)  # GCC puts lambdas and local classes inside their function
     return search.found
 
 
-class _Search:
+class _InstanceSearch:
     def __init__(self, unit: Unit, wanted: AddressSet) -> None:
         self.found: list[FunctionInstance | None] = [None] * len(wanted.addresses)
         self.missing = wanted.count
-        self.has_leapt = False
+        self.has_skipped = False
         self._unit = unit
         self._wanted = wanted
 
-    def walk(self, leaps: bool) -> None:
-        """With `leaps`, passes over the children of types and of functions that are not wanted."""
+    def walk(self, skips: bool) -> None:
+        """With `skips`, skips the children of types and of functions that cover no address."""
         unit = self._unit
         reader = SectionReader(unit.info, unit.first_child)
         depth: i64 = 1
-        call: FunctionInstance | None = None  # that we are inside
+        call: FunctionInstance | None = None  # the instance being read
         call_depth: i64 = 0
-        around: list[tuple[FunctionInstance | None, int]] = []
+        enclosing: list[tuple[FunctionInstance | None, int]] = []
         while depth > 0 and (self.missing or call) and reader.position() < unit.end:
             offset = reader.position()
             code = reader.uleb()
             if code == 0:
                 depth -= 1
-                if depth == call_depth and around:
-                    call, call_depth = around.pop()
+                if depth == call_depth and enclosing:
+                    call, call_depth = enclosing.pop()
                 continue
             abbreviation = unit.abbreviations.of(code)
             tag = abbreviation.tag
@@ -74,18 +79,18 @@ class _Search:
             if not abbreviation.has_children:
                 continue
             if inner:
-                around.append((call, call_depth))
+                enclosing.append((call, call_depth))
                 call, call_depth = inner, depth
-            elif leaps and unit.start + sibling >= reader.position() and _may_leap(tag, call):
+            elif skips and unit.start + sibling >= reader.position() and _may_skip(tag, call):
                 reader.seek(unit.start + sibling)
-                self.has_leapt = True
+                self.has_skipped = True
                 continue
             depth += 1
 
     def _claim(
         self, offset: i64, entry: Attributes, caller: FunctionInstance | None
     ) -> FunctionInstance | None:
-        """Takes those of the caller's addresses that the entry covers."""
+        """Moves the caller's addresses that the DIE covers to a new instance."""
         if caller and caller.level >= MAX_INLINE_DEPTH:
             return None
         call: FunctionInstance | None = None
@@ -97,22 +102,16 @@ class _Search:
         return call
 
 
-def _may_leap(tag: i64, call: FunctionInstance | None) -> bool:
-    if call:  # any kind of block may hold inlined calls
+def _may_skip(tag: i64, call: FunctionInstance | None) -> bool:
+    if call:  # any kind of block may contain inlined calls
         return tag == codes.INLINED_SUBROUTINE
     return tag not in (codes.NAMESPACE, codes.MODULE)
 
 
-# MERGED: What a function is called, and where it starts. Up to three entries share the answer.
-
-
-_MAX_REFERENCES: Final = 8
-_MAX_SCOPES: Final = 32
-C_LANGUAGES: Final = frozenset({0x01, 0x02, 0x0C, 0x1D, 0x2C})  # which have no scopes to name
 
 
 class Declaration:
-    """The name is `symbol` demangled, followed by `path`. Either may be empty."""
+    """A function's name is `symbol` demangled, followed by `path`. Either may be empty."""
 
     def __init__(self, symbol: str, path: list[str], line: i64) -> None:
         self.symbol = symbol
@@ -121,25 +120,26 @@ class Declaration:
 
 
 class Declarations:
+    """Reads a function's name and first line, which may be spread over several DIEs."""
     def __init__(self, units: UnitCache) -> None:
         self._units = units
-        self._known: dict[tuple[DwarfSections, int, bool], Declaration] = {}
+        self._cache: dict[tuple[DwarfSections, int, bool], Declaration] = {}
 
     def of(self, unit: Unit, call: FunctionInstance, with_name: bool) -> Declaration:
         is_c = number_of(unit.root, codes.LANGUAGE) in C_LANGUAGES
-        holder: Unit | None = unit
+        target: Unit | None = unit
         offset = call.offset
-        if call.caller and call.origin:  # which all calls of the function share
-            holder, offset = self._units.follow(unit, call.origin)
-        if holder is None:
+        if call.caller and call.origin:  # all inlined calls of a function share it
+            target, offset = self._units.follow(unit, call.origin)
+        if target is None:
             return Declaration("", [], 0)
-        key = (holder.sections, int(offset), with_name)
-        found = self._known.get(key)
+        key = (target.sections, int(offset), with_name)
+        found = self._cache.get(key)
         if found is None:
-            found = self._read(holder, offset, with_name, 0 if is_c else _MAX_SCOPES)
+            found = self._read(target, offset, with_name, 0 if is_c else _MAX_SCOPES)
             size = len(found.symbol) + sum([len(part) for part in found.path])
             unit.sections.parse_budget.keep(size)
-            self._known[key] = found
+            self._cache[key] = found
         return found
 
     def _read(self, unit: Unit, offset: i64, with_name: bool, scopes: i64) -> Declaration:
@@ -151,7 +151,7 @@ class Declarations:
             if line and not with_name:
                 return Declaration("", [], line)
             if with_name:
-                # In C it is an assembler's alias, such as __GI_memcpy.
+                # In C, a linkage name is an assembler alias such as __GI_memcpy.
                 symbol = unit.text(entry.get(codes.LINKAGE_NAME)) if _is_function(tag) else ""
                 if symbol.startswith(("_Z", "_R")):
                     return Declaration(symbol, [], line or self._read(unit, offset, False, 0).line)
@@ -162,16 +162,16 @@ class Declarations:
                     return Declaration("", [], line)
                 name = name or ("(anonymous namespace)" if tag == codes.NAMESPACE else "'unnamed'")
                 return self._qualified(unit, offset, name, line, scopes)
-            holder, offset = self._units.follow(unit, reference)
-            if holder is None:
+            target, offset = self._units.follow(unit, reference)
+            if target is None:
                 return Declaration("", [name] if name else [], line)
-            unit = holder
-        raise BadFileError("entries refer to each other in a circle")
+            unit = target
+        raise BadFileError("entries refer to each other in a cycle")
 
     def _qualified(self, unit: Unit, offset: i64, name: str, line: i64, scopes: i64) -> Declaration:
-        """GCC gives no symbol for a function that is private to its unit."""
+        """Builds a name from its scopes, since GCC omits internal functions' linkage names."""
         may_have_scope = scopes > 0 and number_of(unit.root, codes.LANGUAGE) not in C_LANGUAGES
-        scope = self._units.scopes(unit).around(offset) if may_have_scope else 0
+        scope = self._units.scopes(unit).enclosing(offset) if may_have_scope else 0
         if not scope:
             return Declaration("", [name], line)
         outer = self._read(unit, scope, True, scopes - 1)

@@ -1,4 +1,4 @@
-"""The header of a unit's line table, which lists its source files."""
+"""Line tables: the header with its source files, and the program that produces the rows."""
 
 # Compiled with mypyc.
 
@@ -18,14 +18,25 @@ _PATH: Final = 1
 _DIRECTORY_INDEX: Final = 2
 
 
-class _Path:
+_EXTENDED: Final = 0
+_COPY: Final = 1
+_ADVANCE_PC: Final = 2
+_ADVANCE_LINE: Final = 3
+_SET_FILE: Final = 4
+_CONST_ADD_PC: Final = 8
+_FIXED_ADVANCE_PC: Final = 9
+
+_END_SEQUENCE: Final = 1
+_SET_ADDRESS: Final = 2
+
+class _PathEntry:
     def __init__(self, name: AttributeValue | None, folder: i64) -> None:
         self.name = name
         self.folder = folder
 
 
 class LineTable:
-    """`paths` has one string for each file, however many units include it."""
+    """A line table's header. `paths` interns file names across units."""
 
     def __init__(self, unit: Unit, offset: i64, paths: dict[str, str]) -> None:
         reader = unit.sections.reader("line", offset)
@@ -44,22 +55,22 @@ class LineTable:
         self.line_range = reader.byte()
         self.operand_counts = [int(reader.byte()) for _ in range(reader.byte() - 1)]
         if self.line_range == 0:
-            raise BadFileError("a line table has no range of lines")
+            raise BadFileError("a line table has a line_range of 0")
 
-        # Before DWARF 5 both lists count from 1, and folder 0 is the one of the build.
-        self._folders = _described(reader, encoding) if version >= 5 else _listed(reader, 0)
-        self._files = _described(reader, encoding) if version >= 5 else _listed(reader, 3)
+        # Before DWARF 5 both lists count from 1, and folder 0 is the compilation directory.
+        self._folders = _paths_v5(reader, encoding) if version >= 5 else _paths_before_v5(reader, 0)
+        self._files = _paths_v5(reader, encoding) if version >= 5 else _paths_before_v5(reader, 3)
         self._unit = unit
         self._paths = paths
-        self._known: dict[int, str] = {}
+        self._by_index: dict[int, str] = {}
 
     def file(self, index: i64) -> str:
-        path = self._known.get(index)
+        path = self._by_index.get(index)
         if path is None:
             path = self._path(index)
             if path not in self._paths:
                 self.content.parse_budget.keep(len(path))
-            path = self._known[index] = self._paths.setdefault(path, path)
+            path = self._by_index[index] = self._paths.setdefault(path, path)
         return path
 
     def _path(self, index: i64) -> str:
@@ -77,21 +88,21 @@ class LineTable:
         return self._unit.text(self._folders[index].name, "line") if is_listed else ""
 
 
-def _listed(reader: SectionReader, numbers: i64) -> list[_Path]:
-    """Names up to an empty one, each followed by some numbers, of which the first is a folder."""
-    paths = [_Path(None, 0)]
+def _paths_before_v5(reader: SectionReader, numbers: i64) -> list[_PathEntry]:
+    """Names up to an empty one. `numbers` numbers follow each, starting with its folder."""
+    paths = [_PathEntry(None, 0)]
     while len(paths) < _MAX_PATHS:
         name = AttributeValue(entries.TEXT_HERE, reader.position())
         if reader.byte() == 0:
             return paths
-        reader.skip_text()
-        paths.append(_Path(name, reader.uleb() if numbers else 0))
+        reader.skip_string()
+        paths.append(_PathEntry(name, reader.uleb() if numbers else 0))
         for _ in range(numbers - 1):
             reader.uleb()
     raise BadFileError("a line table has too many files")
 
 
-def _described(reader: SectionReader, encoding: UnitEncoding) -> list[_Path]:
+def _paths_v5(reader: SectionReader, encoding: UnitEncoding) -> list[_PathEntry]:
     fields = [AttributeSpec(reader.uleb(), reader.uleb(), encoding) for _ in range(reader.byte())]
     count = reader.uleb()
     if count > _MAX_PATHS:
@@ -99,7 +110,7 @@ def _described(reader: SectionReader, encoding: UnitEncoding) -> list[_Path]:
     paths = []
     for _ in range(count):
         reader.content.parse_budget.tick()
-        path = _Path(None, 0)
+        path = _PathEntry(None, 0)
         for field in fields:
             value = field.value(reader)
             if field.name == _PATH:
@@ -110,19 +121,6 @@ def _described(reader: SectionReader, encoding: UnitEncoding) -> list[_Path]:
     return paths
 
 
-# MERGED: Runs a line table's program, and keeps only the rows that cover wanted addresses.
-
-
-_EXTENDED: Final = 0
-_COPY: Final = 1
-_ADVANCE_PC: Final = 2
-_ADVANCE_LINE: Final = 3
-_SET_FILE: Final = 4
-_CONST_ADD_PC: Final = 8
-_FIXED_ADVANCE_PC: Final = 9
-
-_END_SEQUENCE: Final = 1
-_SET_ADDRESS: Final = 2
 
 
 class LineRow:
@@ -132,12 +130,13 @@ class LineRow:
 
 
 def rows_at(table: LineTable, wanted: AddressSet) -> list[LineRow | None]:
-    program = _Program(table, wanted)
+    """Runs the table's program, and keeps the row that covers each address."""
+    program = _LineProgram(table, wanted)
     program.run()
     return program.rows
 
 
-class _Program:
+class _LineProgram:
     def __init__(self, table: LineTable, wanted: AddressSet) -> None:
         self.rows: list[LineRow | None] = [None] * len(wanted.addresses)
         self._table = table
@@ -150,7 +149,7 @@ class _Program:
             self._run_sequence()
 
     def _run_sequence(self) -> None:
-        """Addresses only rise in a sequence. A row holds up to the address of the next."""
+        """Addresses only increase in a sequence. A row applies up to the address of the next."""
         table, reader, wanted = self._table, self._reader, self._wanted
         step, first_special = table.instruction_size, i64(len(table.operand_counts) + 1)
         address: i64 = 0
@@ -159,9 +158,9 @@ class _Program:
         last_file: i64 = 0  # of the row before
         last_line: i64 = 0
         index: i64 = -1  # of the next wanted address, once there is a row
-        upcoming: i64 = NO_ADDRESS
-        is_over = False
-        while not is_over and reader.position() < table.program_end:
+        next_wanted: i64 = NO_ADDRESS
+        has_ended = False
+        while not has_ended and reader.position() < table.program_end:
             opcode = reader.byte()
             if opcode >= first_special:
                 address += (opcode - first_special) // table.line_range * step
@@ -173,8 +172,8 @@ class _Program:
                     address = reader.number(size - 1) & wanted.address_mask
                 elif size:
                     reader.skip(size - 1)
-                is_over = opcode == _END_SEQUENCE
-                if not is_over:
+                has_ended = opcode == _END_SEQUENCE
+                if not has_ended:
                     continue
             elif opcode != _COPY:
                 if opcode == _ADVANCE_LINE:
@@ -185,14 +184,14 @@ class _Program:
                     address += self._advance(opcode)
                 continue
 
-            if index < 0:  # the sequences of dropped functions start at or near 0
+            if index < 0:  # the sequences of discarded functions start at or near 0
                 index = wanted.first_from(address) if address >= wanted.code_start else wanted.count
-                upcoming = wanted.at(index)
-            while upcoming < address and index < wanted.count:
-                if self._found(index, LineRow(last_file, last_line)):
+                next_wanted = wanted.at(index)
+            while next_wanted < address and index < wanted.count:
+                if self._record(index, LineRow(last_file, last_line)):
                     return
                 index += 1
-                upcoming = wanted.at(index)
+                next_wanted = wanted.at(index)
             last_file, last_line = file, line
 
     def _advance(self, opcode: i64) -> i64:
@@ -208,8 +207,8 @@ class _Program:
             reader.uleb()
         return 0
 
-    def _found(self, index: i64, row: LineRow) -> bool:
-        """Whether that was the last."""
+    def _record(self, index: i64, row: LineRow) -> bool:
+        """Returns whether all addresses now have a row."""
         self._table.content.parse_budget.tick()
         if self.rows[index] is None:
             self.rows[index] = row

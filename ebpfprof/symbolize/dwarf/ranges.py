@@ -1,4 +1,4 @@
-"""Which of the wanted addresses lie in an entry's code."""
+"""Address ranges: which addresses a DIE covers, and which unit covers each address."""
 
 # Compiled with mypyc.
 
@@ -14,7 +14,7 @@ from ebpfprof.symbolize.dwarf.units import MAX_UNITS, DwarfSections, Unit, UnitC
 
 NO_ADDRESS: Final = (1 << 63) - 1
 
-_MAX_REPEATS: Final = 1 << 16  # a linker that folds functions leaves each of them its range
+_MAX_REPEATS: Final = 1 << 16  # identical code folding gives many functions one range
 
 _END_OF_LIST: Final = 0
 _BASE_ADDRESSX: Final = 1
@@ -26,46 +26,48 @@ _START_LENGTH: Final = 7
 
 
 class AddressSet:
-    """Sorted link addresses, which go by their index."""
+    """The sorted link addresses that are being resolved. Results refer to them by index."""
 
     def __init__(self, addresses: list[int], code_start: i64, address_mask: i64) -> None:
         self.addresses = addresses
         self.count: i64 = len(addresses)
         self.code_start = code_start
         self.address_mask = address_mask  # clears the Thumb bit
-        closed = [*addresses, NO_ADDRESS]
-        self._native = vec[i64](closed)
+        terminated = [*addresses, NO_ADDRESS]
+        self._packed = vec[i64](terminated)
 
     def at(self, index: i64) -> i64:
-        """Past the last one stands NO_ADDRESS."""
-        return self._native[index]
+        """NO_ADDRESS for the index after the last."""
+        return self._packed[index]
 
     def first_from(self, address: i64) -> i64:
+        """The index of the first address that is not below this one."""
         low: i64 = 0
         high = self.count
         while low < high:
             middle = low + high >> 1
-            if self._native[middle] < address:
+            if self._packed[middle] < address:
                 low = middle + 1
             else:
                 high = middle
         return low
 
     def collect(self, start: i64, end: i64, indexes: list[int]) -> None:
-        # The linker leaves the entries of the functions that it drops, at or near address 0.
+        """Appends the indexes of the addresses in a range."""
+        # The linker leaves the DIEs of discarded functions at or near address 0.
         if start < self.code_start:
             return
         index = self.first_from(start & self.address_mask)
         end &= self.address_mask
-        while index < self.count and self._native[index] < end:
+        while index < self.count and self._packed[index] < end:
             indexes.append(index)
             index += 1
         if len(indexes) > 4 * self.count + _MAX_REPEATS:
             raise BadFileError("an entry's ranges overlap")
 
 
-class _All(AddressSet):
-    """Keeps the ranges themselves."""
+class _RangeRecorder(AddressSet):
+    """Collects the ranges themselves."""
 
     def __init__(self) -> None:
         super().__init__([], 0, -1)
@@ -78,18 +80,19 @@ class _All(AddressSet):
 
 
 def ranges_of(unit: Unit, entry: Attributes) -> list[tuple[int, int]]:
-    """As they are listed, the empty ones too."""
-    covered(unit, entry, found := _All())
+    """A DIE's ranges in their listed order, including empty ones."""
+    covered(unit, entry, found := _RangeRecorder())
     return found.ranges
 
 
 def covered(unit: Unit, entry: Attributes, wanted: AddressSet) -> list[int]:
+    """The indexes of the addresses that a DIE covers."""
     indexes: list[int] = []
     ranges, low, high = entry.get(codes.RANGES), entry.get(codes.LOW_PC), entry.get(codes.HIGH_PC)
     if ranges and unit.encoding.version >= 5:
-        _in_range_list(unit, ranges, wanted, indexes)
+        _read_rnglist(unit, ranges, wanted, indexes)
     elif ranges:
-        _in_pairs(unit, ranges.number, wanted, indexes)
+        _read_ranges(unit, ranges.number, wanted, indexes)
     elif low and high:
         start = unit.address(low)
         is_length = high.meaning == entries.CONSTANT
@@ -99,7 +102,7 @@ def covered(unit: Unit, entry: Attributes, wanted: AddressSet) -> list[int]:
     return indexes
 
 
-def _in_pairs(unit: Unit, offset: i64, wanted: AddressSet, indexes: list[int]) -> None:
+def _read_ranges(unit: Unit, offset: i64, wanted: AddressSet, indexes: list[int]) -> None:
     reader = (unit.skeleton or unit).sections.reader("ranges", unit.lists_start + offset)
     base, size = unit.base_address(), unit.encoding.address_size
     sets_base: i64 = -1 if size == 8 else 0xFFFFFFFF
@@ -113,7 +116,7 @@ def _in_pairs(unit: Unit, offset: i64, wanted: AddressSet, indexes: list[int]) -
             return
 
 
-def _in_range_list(
+def _read_rnglist(
     unit: Unit, ranges: AttributeValue, wanted: AddressSet, indexes: list[int]
 ) -> None:
     reader = unit.sections.reader("rnglists", unit.lists_start + ranges.number)
@@ -143,11 +146,10 @@ def _in_range_list(
             wanted.collect(start, start + reader.uleb(), indexes)
 
 
-# MERGED: Which unit holds each address.
 
 
 class UnitFinder:
-    """Asks .debug_aranges, and then the units that it leaves out: clang lists none there."""
+    """Reads .debug_aranges, and then the units that it omits. clang lists none there."""
 
     def __init__(self, sections: DwarfSections, units: UnitCache, wanted: AddressSet) -> None:
         self.by_unit: dict[int, list[int]] = {}  # addresses, by the unit's start
@@ -155,20 +157,20 @@ class UnitFinder:
         self._sections = sections
         self._units = units
         self._wanted = wanted
-        self._unclaimed = set(range(len(wanted.addresses)))
+        self._unassigned = set(range(len(wanted.addresses)))
         self._listed: set[int] = set()
 
     def find(self) -> None:
-        with suppress(BadFileError):  # the units themselves know as much
-            self._read_index()
+        with suppress(BadFileError):  # the units have the same information
+            self._read_aranges()
         try:
-            self._ask_units()
+            self._read_units()
         except BadFileError as error:
             self.fault = str(error)
 
-    def _read_index(self) -> None:
+    def _read_aranges(self) -> None:
         reader = self._sections.reader("aranges", 0)
-        while self._unclaimed and reader.position() < reader.content.size:
+        while self._unassigned and reader.position() < reader.content.size:
             if len(self._listed) > MAX_UNITS:
                 return
             self._read_set(reader)
@@ -187,29 +189,29 @@ class UnitFinder:
             self._wanted.collect(address, address + reader.number(size), indexes)
         reader.seek(end)
         self._listed.add(unit)
-        self._claim(unit, indexes)
+        self._assign(unit, indexes)
 
-    def _ask_units(self) -> None:
+    def _read_units(self) -> None:
         reader = self._sections.reader("info", 0)
-        while self._unclaimed and reader.position() < reader.content.size:
+        while self._unassigned and reader.position() < reader.content.size:
             start = reader.position()
             reader.seek(reader.length()[0])
             if start not in self._listed:
                 self._sections.parse_budget.tick()
-                self._ask_unit(start)
+                self._read_unit(start)
 
-    def _ask_unit(self, start: i64) -> None:
+    def _read_unit(self, start: i64) -> None:
         try:
             unit = self._units.at(self._sections, start)
-            self._claim(start, covered(unit, unit.root, self._wanted))
+            self._assign(start, covered(unit, unit.root, self._wanted))
         except BadFileError as error:
             self.fault = str(error)
 
-    def _claim(self, unit: i64, indexes: list[int]) -> None:
-        """Of the units that have a copy of one inline function, the linker took the first's."""
+    def _assign(self, unit: i64, indexes: list[int]) -> None:
+        """If several units have a copy of an inline function, the linker kept the first."""
         for index in indexes:
-            if index in self._unclaimed:
-                self._unclaimed.remove(index)
+            if index in self._unassigned:
+                self._unassigned.remove(index)
                 self.by_unit.setdefault(unit, []).append(self._wanted.addresses[index])
 
 

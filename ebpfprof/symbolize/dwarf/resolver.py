@@ -1,4 +1,4 @@
-"""From addresses to source frames, a unit at a time."""
+"""Resolves addresses to source frames, one unit at a time."""
 
 # Compiled with mypyc.
 
@@ -33,12 +33,12 @@ class SourceFrame:
 
 
 class SourceResolver:
-    """A damaged unit costs only its own addresses."""
+    """Fills `frames`. A damaged unit affects only its own addresses."""
 
     def __init__(self, sections: DwarfSections, debug_files: DebugFiles) -> None:
         elf, parse_budget = sections.elf, sections.parse_budget
         self.frames: dict[int, list[SourceFrame]] = {}  # innermost first
-        self.fault = ""  # the first thing that was wrong
+        self.error = ""  # the first problem found
         self._parse_budget = parse_budget
         self._sections = sections
         self._units = UnitCache()
@@ -51,24 +51,24 @@ class SourceResolver:
         self._address_mask: i64 = ~arch.instruction_set_mask if arch else -1
 
     def resolve(self, addresses: list[int], nameless: set[int]) -> None:
-        """The outermost function's name is read only for the addresses that have none yet."""
+        """The outermost function's name is read only for the addresses in `nameless`."""
         try:
-            coverage = UnitFinder(self._sections, self._units, self._wanted(addresses))
-            coverage.find()
-            self.fault = coverage.fault
-            for start in sorted(coverage.by_unit):
+            finder = UnitFinder(self._sections, self._units, self._address_set(addresses))
+            finder.find()
+            self.error = finder.fault
+            for start in sorted(finder.by_unit):
                 try:
-                    self._resolve_unit(start, self._wanted(coverage.by_unit[start]), nameless)
+                    self._resolve_unit(start, self._address_set(finder.by_unit[start]), nameless)
                 except BadFileError as error:
-                    self.fault = self.fault or str(error)
+                    self.error = self.error or str(error)
         except StalledError:
             raise
-        except (OSError, OverflowError, ValueError) as error:  # a full disk; a wild number
-            self.fault = self.fault or str(error)
+        except (OSError, OverflowError, ValueError) as error:  # a full disk, or a huge number
+            self.error = self.error or str(error)
         finally:
             self._split.close()
 
-    def _wanted(self, addresses: list[int]) -> AddressSet:
+    def _address_set(self, addresses: list[int]) -> AddressSet:
         ordered = sorted([address for address in addresses if 0 <= address < NO_ADDRESS])
         return AddressSet(ordered, self._code_start, self._address_mask)
 

@@ -1,5 +1,6 @@
-"""Split DWARF: the program keeps a skeleton of each unit, and a .dwo or .dwp file the rest."""
+"""Split DWARF: the program has a skeleton of each unit, and a .dwo or .dwp file the rest."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -26,20 +27,21 @@ class SplitUnits:
 
     @contextmanager
     def whole(self, unit: Unit) -> Iterator[Unit]:
-        """The unit that has the entries. Failing that, the skeleton still has the lines."""
+        """The unit with the DIEs. If it is not found, the skeleton, which still has the lines."""
         if codes.DWO_NAME not in unit.root:
             yield unit
             return
         if packed := self._in_packages(unit):
             yield packed
             return
-        name, folder = (unit.text(unit.root.get(a)) for a in (codes.DWO_NAME, codes.COMP_DIR))
+        name = os.fsdecode(unit.string(unit.root.get(codes.DWO_NAME)))
+        folder = os.fsdecode(unit.string(unit.root.get(codes.COMP_DIR)))
         for elf in self._debug_files.split_files(name, folder):
             with closing(DwarfSections(elf, self._parse_budget, is_split=True)) as sections:
                 if split := self._in_file(sections, unit):
                     yield split
                     return
-        self._debug_files.note(
+        self._debug_files.warn(
             "some inlined frames are missing: give --debug-dir with this build's .dwo or .dwp"
         )
         yield unit
@@ -65,7 +67,7 @@ class SplitUnits:
         start = 0
         while start < sections.content("info").size:
             unit = self._units.at(sections, start)
-            if unit.split_id == skeleton.split_id:  # else it is stale, or holds a type
+            if unit.split_id == skeleton.split_id:  # otherwise it is stale, or a type unit
                 return _joined(unit, skeleton, {})
             start = unit.end
         return None
@@ -83,7 +85,7 @@ def _joined(unit: Unit, skeleton: Unit, offsets: dict[int, int]) -> Unit:
 
 
 def _contributions(package: DwarfSections, split_id: int) -> dict[int, int]:
-    """Where a unit's share of each section starts, by the package's hash table."""
+    """The offset of a unit's contribution to each section, from the package's hash table."""
     index = package.reader("cu_index", 4)
     if index.content.size < _INDEX_HEADER_BYTES:
         return {}

@@ -2,7 +2,6 @@
 
 # Compiled with mypyc.
 
-from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, bisect_right
@@ -17,49 +16,43 @@ from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes, entries
 from ebpfprof.symbolize.dwarf.entries import Abbreviations, Attributes, AttributeValue, UnitEncoding
 
-MAX_UNITS: Final = 1 << 20
-
-_MAX_CACHED_UNITS: Final = 256
-_MAX_CACHED_BYTES: Final = 16 << 20
-
-
 class UnitCache:
-    """Keeps the last few: after LTO or dwz, units refer to each other all the time."""
+    """Units by offset. After LTO or dwz they often refer to each other, so some are cached."""
 
     def __init__(self) -> None:
         self._units: dict[tuple[DwarfSections, int], Unit] = {}
         self._tables: dict[tuple[DwarfSections, int, int, int, int], Abbreviations] = {}
         self._scopes: dict[Unit, ScopeIndex] = {}
-        self._bounds: dict[DwarfSections, array[int]] = {}  # of the units, as far as they are known
+        self._bounds: dict[DwarfSections, array[int]] = {}  # the offsets of the units found so far
 
     def at(self, sections: DwarfSections, start: i64, abbreviations_base: i64 = 0) -> Unit:
         unit = self._units.get((sections, start))
         if unit is None:
-            self._make_room()
+            self._evict()
             header = UnitHeader(sections, start)
             table = self._abbreviations(sections, header, abbreviations_base)
             unit = self._units[sections, start] = Unit(sections, header, table)
         return unit
 
     def follow(self, unit: Unit, reference: AttributeValue) -> tuple[Unit | None, i64]:
-        """The unit and the offset of an entry. There is no unit if its file was not found."""
+        """The unit and offset that a reference leads to. No unit if its file was not found."""
         meaning, offset = reference.meaning, reference.number
         if meaning == entries.UNIT_REFERENCE:
             return unit, unit.start + offset
         if meaning == entries.FILE_REFERENCE:
             if unit.start <= offset < unit.end:
                 return unit, offset
-            return self._holding(unit.sections, offset), offset
+            return self._containing(unit.sections, offset), offset
         supplement = unit.sections.supplement() if meaning == entries.SUPPLEMENT_REFERENCE else None
-        return self._holding(supplement, offset) if supplement else None, offset
+        return self._containing(supplement, offset) if supplement else None, offset
 
     def scopes(self, unit: Unit) -> ScopeIndex:
         if unit not in self._scopes:
-            self._make_room()
+            self._evict()
             self._scopes[unit] = ScopeIndex(unit)
         return self._scopes[unit]
 
-    def _holding(self, sections: DwarfSections, offset: i64) -> Unit:
+    def _containing(self, sections: DwarfSections, offset: i64) -> Unit:
         bounds = self._bounds.get(sections)
         if bounds is None:
             bounds = self._bounds[sections] = array("q", [0])
@@ -84,7 +77,7 @@ class UnitCache:
             self._tables[key] = Abbreviations(sections.reader("abbrev", start), encoding)
         return self._tables[key]
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         size: i64 = 0
         for table in self._tables.values():
             size += table.footprint()
@@ -96,10 +89,23 @@ class UnitCache:
             self._scopes.clear()
 
 
-# MERGED: The DWARF sections of one file, each opened on first need.
 
+
+_UT_TYPE: Final = 2
+_UT_SKELETON: Final = 4
+_UT_SPLIT_COMPILE: Final = 5
+_UT_SPLIT_TYPE: Final = 6
+
+_MAX_SCOPE_DEPTH: Final = 1 << 12
+_MAX_SCOPE_CHANGES: Final = 1 << 22
+
+MAX_UNITS: Final = 1 << 20
+
+_MAX_CACHED_UNITS: Final = 256
+_MAX_CACHED_BYTES: Final = 16 << 20
 
 class DwarfSections:
+    """The debug sections of one file, each opened on first use."""
     def __init__(
         self,
         elf: Elf,
@@ -115,7 +121,7 @@ class DwarfSections:
         self._contents: dict[str, SectionData] = {}
 
     def content(self, name: str) -> SectionData:
-        """`name` is what follows .debug_."""
+        """The section .debug_NAME."""
         content = self._contents.get(name)
         if content is None:
             has_suffix = self.is_split and name != "cu_index"
@@ -140,13 +146,6 @@ class DwarfSections:
             self._supplement.close()
 
 
-# MERGED: A compilation unit: its header, its root entry, and what its values stand for.
-
-
-_TYPE: Final = 2
-_SKELETON: Final = 4
-_SPLIT_COMPILE: Final = 5
-_SPLIT_TYPE: Final = 6
 
 
 class UnitHeader:
@@ -160,8 +159,8 @@ class UnitHeader:
             abbreviations = reader.number(offset_size)
         else:
             abbreviations, address_size = reader.number(offset_size), reader.byte()
-        self.split_id: i64 = reader.number(8) if kind in (_SKELETON, _SPLIT_COMPILE) else 0
-        if kind in (_TYPE, _SPLIT_TYPE):
+        self.split_id: i64 = reader.number(8) if kind in (_UT_SKELETON, _UT_SPLIT_COMPILE) else 0
+        if kind in (_UT_TYPE, _UT_SPLIT_TYPE):
             reader.skip(8 + offset_size)
         self.start = start
         self.end = end
@@ -171,6 +170,7 @@ class UnitHeader:
 
 
 class Unit:
+    """A compilation unit. It resolves the addresses and strings that attributes refer to."""
     def __init__(
         self, sections: DwarfSections, header: UnitHeader, abbreviations: Abbreviations
     ) -> None:
@@ -193,11 +193,11 @@ class Unit:
         has_headers = sections.is_split and header.encoding.version >= 5
         self.text_base = length_size + 4 if has_headers else number_of(root, codes.STR_OFFSETS_BASE)
         self.lists_base = length_size + 8 if has_headers else number_of(root, codes.RNGLISTS_BASE)
-        self.lists_start: i64 = 0  # what offsets of range lists count from
+        self.lists_start: i64 = 0  # the base of offsets of range lists
         self.skeleton: Unit | None = None  # has the addresses of a split unit
 
     def entry_at(self, offset: i64) -> tuple[i64, Attributes]:
-        """With its tag."""
+        """The tag and the attributes of the DIE at an offset."""
         reader = SectionReader(self.info, offset)
         abbreviation = self.abbreviations.of(reader.uleb())
         return abbreviation.tag, abbreviation.read(reader)
@@ -217,22 +217,25 @@ class Unit:
         return unit.address(low) if low else 0
 
     def text(self, value: AttributeValue | None, read_from: str = "info") -> str:
-        """Empty if there is none, or if it is in a supplement that was not found."""
+        return self.string(value, read_from).decode("utf-8", "backslashreplace")
+
+    def string(self, value: AttributeValue | None, read_from: str = "info") -> bytes:
+        """Empty if there is none, or if it is in a supplementary file that was not found."""
         if value is None:
-            return ""
+            return b""
         meaning, number, sections = value.meaning, value.number, self.sections
-        if meaning == entries.TEXT_HERE:
-            return sections.reader(read_from, number).text()
-        if meaning == entries.TEXT_OFFSET:
-            return sections.reader("str", number).text()
-        if meaning == entries.LINE_TEXT_OFFSET:
-            return sections.reader("line_str", number).text()
-        if meaning == entries.TEXT_INDEX:
+        if meaning == forms.TEXT_HERE:
+            return sections.reader(read_from, number).string()
+        if meaning == forms.TEXT_OFFSET:
+            return sections.reader("str", number).string()
+        if meaning == forms.LINE_TEXT_OFFSET:
+            return sections.reader("line_str", number).string()
+        if meaning == forms.TEXT_INDEX:
             size = self.encoding.offset_size
             offset = sections.reader("str_offsets", self.text_base + number * size).number(size)
-            return sections.reader("str", offset).text()
-        supplement = sections.supplement() if meaning == entries.SUPPLEMENT_TEXT_OFFSET else None
-        return supplement.reader("str", number).text() if supplement else ""
+            return sections.reader("str", offset).string()
+        supplement = sections.supplement() if meaning == forms.SUPPLEMENT_TEXT_OFFSET else None
+        return supplement.reader("str", number).string() if supplement else b""
 
 
 def number_of(entry: Attributes, attribute: int) -> i64:
@@ -241,30 +244,28 @@ def number_of(entry: Attributes, attribute: int) -> i64:
 
 
 def line_number(number: i64) -> i64:
-    """0 stands for none, and so for one that no file has."""
+    """Replaces an implausible line number by 0, which means unknown."""
     return number if 0 < number < 1 << 31 else 0
 
 
-# MERGED: Which namespace, class or function an entry lies in. Entries do not name their parents.
-
-
-_MAX_DEPTH: Final = 1 << 12
-_MAX_CHANGES: Final = 1 << 22
 
 
 class ScopeIndex:
-    """Goes through a unit once, and only as far as it is asked."""
+    """Finds the namespace, class or function around a DIE, which has no link to its parent.
+
+    It reads the unit once, and only as far as necessary.
+    """
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
         self._reader = SectionReader(unit.info, unit.first_child)
         self._open: list[int] = [0]  # the scope at each depth
-        # From just past each of these offsets on, entries lie in the scope beside it.
+        # DIEs after each of these offsets lie in the scope with the same index.
         self._offsets = array("q", [0])
         self._scopes = array("q", [0])
 
     def around(self, offset: i64) -> i64:
-        """The offset of the scope's entry, or 0 at the top."""
+        """The offset of the scope's DIE, or 0 at the top level."""
         self._read_up_to(min(offset, self._unit.end))
         return self._scopes[bisect_left(self._offsets, offset) - 1]
 
@@ -284,11 +285,11 @@ class ScopeIndex:
                 if not abbreviation.has_children:
                     continue
                 opened.append(int(offset) if _is_scope(abbreviation.tag) else before)
-            if len(opened) > _MAX_DEPTH or (opened and opened[-1] != before):
+            if len(opened) > _MAX_SCOPE_DEPTH or (opened and opened[-1] != before):
                 self._change(offset)
 
     def _change(self, offset: i64) -> None:
-        if len(self._open) > _MAX_DEPTH or len(self._offsets) > _MAX_CHANGES:
+        if len(self._open) > _MAX_SCOPE_DEPTH or len(self._offsets) > _MAX_SCOPE_CHANGES:
             raise BadFileError("a unit has too many scopes")
         self._offsets.append(offset)
         self._scopes.append(self._open[-1])
