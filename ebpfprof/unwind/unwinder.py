@@ -363,7 +363,3 @@ class FastUnwinder:
 
 def _is_minded(sites: ImageSites, runtimes: list[Runtime]) -> bool:
     return any(runtime.handles(sites) for runtime in runtimes)
-
-
-Walk = UnwindResult  # FORWARD  # noqa  # fmt: skip
-Walker = ArchUnwinder  # FORWARD  # noqa  # fmt: skip
