@@ -1,17 +1,22 @@
-"""One descriptor per CPU. Nothing outside this package asks which CPU it is."""
+"""One descriptor for each CPU architecture. No code outside this package tests which CPU it is.
+
+`descriptor` has the fields and the checklist for a port. `instructions` decodes what instructions
+do to a frame, and `scanning` finds where the kernel can probe.
+"""
 
 import os
 import struct
+from importlib import import_module
 
-from ebpfprof.arch.arm import ARM
-from ebpfprof.arch.arm64 import ARM64
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.arch.i386 import I386
-from ebpfprof.arch.riscv64 import RISCV64
-from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.errors import ProfilerError
 
-ARCHES: tuple[Arch, ...] = (X86_64, I386, ARM64, ARM, RISCV64)
+# Each is a module here, which defines its descriptor under the same name in capitals.
+_NAMES = ("x86_64", "i386", "arm64", "arm", "riscv64")
+
+ARCHES: tuple[Arch, ...] = tuple(
+    getattr(import_module(f"{__name__}.{name}"), name.upper()) for name in _NAMES
+)
 BY_ELF_MACHINE = {arch.elf_machine: arch for arch in ARCHES}
 BY_UNAME = {uname: arch for arch in ARCHES for uname in arch.unames}
 

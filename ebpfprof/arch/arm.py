@@ -1,4 +1,4 @@
-"""32-bit ARM, with its two instruction sets: an odd address is Thumb code."""
+"""The descriptor of 32-bit ARM. It has two instruction sets: an odd address is Thumb code."""
 
 from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, PltStub, ReadCode
 from ebpfprof.arch.patterns import ROOT, FramePatterns, pc_matcher, signal_frame, word_at
@@ -28,7 +28,7 @@ _CLONE = _system_call(120) + rb"(?P<here>\0\x28|\0\0\x50\xe3)"
 _PLT_HEADER_PUSH = 0xE52DE004  # push {lr}
 _PLT_HEADER_BYTES = 20
 _LONGEST_STUB_BYTES = 16
-_BX_PC = 0x4778  # by which Thumb callers enter a stub
+_BX_PC = 0x4778  # how Thumb callers enter a stub
 
 
 def plt_frame(read: ReadCode, section: int, pc: int) -> FrameLayout:

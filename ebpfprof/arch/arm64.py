@@ -1,4 +1,4 @@
-"""arm64."""
+"""The descriptor of arm64."""
 
 from ebpfprof.arch.descriptor import (
     Arch,
@@ -14,7 +14,7 @@ from ebpfprof.arch.patterns import FramePatterns, pc_matcher, signal_frame, word
 X0, X16, FP, LR, SP, PC = 0, 16, 29, 30, 31, 32
 
 _SVC = rb"\x01\0\0\xd4"
-# mov x8, #139; svc #0. The registers lie behind a siginfo_t and the head of a ucontext_t.
+# mov x8, #139; svc #0. The registers follow a siginfo_t and the head of a ucontext_t.
 _TRAMPOLINES = FramePatterns(
     (rb"\x68\x11\x80[\xd2\x52]" + _SVC, signal_frame(SP, PC, 312, range(33), 8))
 )

@@ -1,10 +1,21 @@
-"""All that the profiler needs to know about a CPU. Registers go by their DWARF numbers."""
+"""What the profiler needs to know about a CPU. Registers are identified by their DWARF numbers.
+
+To port to a little-endian CPU with up to 33 registers, start from riscv64's files:
+
+1. Add ebpfprof/arch/NAME.py with an `Arch`, and NAME to `_NAMES` in ebpfprof/arch/__init__.py.
+2. Add ebpfprof/arch/instructions/NAME.py with a `decoder` (see effects.py).
+3. Add ebpfprof/arch/scanning/NAME.py with a `scanner`, for uprobes.
+4. Add arch/NAME/registers.h, which copies the kernel's pt_regs in DWARF order.
+5. Add arch/NAME/guest.toml, with Debian's names and QEMU's flags.
+6. Run `ebpfprof check` on the CPU's libc. It compares the decoder with the compiler's tables.
+7. Add the CPU to tests/oracle and tests/guests.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 ReadCode = Callable[[int, int], bytes]
-"""(link address, size) to the bytes there; fewer where the file has no more."""
+"""Reads (link address, size). The result is shorter where the file ends."""
 
 
 class FrameLayout(NamedTuple):
@@ -15,19 +26,20 @@ class FrameLayout(NamedTuple):
     saved: tuple[tuple[int, int], ...]
     is_signal_frame: bool = False
     is_root: bool = False
-    return_register: int = -1  # where the return address ends up, if not in the CPU's usual one
+    return_register: int = -1  # the register with the return address, if not the usual one
 
 
 class PltStub(NamedTuple):
-    """Says where a stub leads, in one of three ways."""
+    """Where a PLT stub leads, given in one of three ways."""
 
     start: int
     got_slot: int | None = None  # the link address that it jumps through
-    got_offset: int | None = None  # the same, counted from the start of the GOT
+    got_offset: int | None = None  # the same, as an offset in the GOT
     relocation_index: int | None = None
 
 
 class IdleProgram(NamedTuple):
+    """A tiny 32-bit program that is started to read the 32-bit vDSO."""
     elf_machine: int
     elf_flags: int
     code: bytes  # a loop around the pause system call
@@ -38,9 +50,9 @@ class KernelAbi(NamedTuple):
 
     bpf_syscall: int
     perf_event_open_syscall: int
-    thread_pointer_member: str | None  # of task_struct, where one word holds it
+    thread_pointer_member: str | None  # of task_struct, if it is a single word
     saved_registers: tuple[tuple[int, tuple[int, ...]], ...]
-    """By the ELF machines whose code it can probe: the registers in pt_regs, -1 for others."""
+    """For each ELF machine that the kernel can probe: the registers in pt_regs, -1 for others."""
     idle_32_bit_program: IdleProgram | None = None  # where the kernel runs 32-bit code too
 
 
@@ -49,24 +61,24 @@ class CallRegisters(NamedTuple):
 
     arguments: tuple[int, ...]
     result: int
-    stack_arguments_at: int = 0  # from SP: those that the registers have no room for
-    go_arguments: tuple[int, ...] = ()  # and Go's results; none where Go uses the stack
+    stack_arguments_at: int = 0  # offset from SP of the arguments that are not in registers
+    go_arguments: tuple[int, ...] = ()  # also Go's results; empty if Go uses the stack
     goroutine: int = -1
-    flags: int = -1  # where a jump to another function can have a condition
+    flags: int = -1  # the flags register, if a tail call can be conditional
 
 
 class Arch(NamedTuple):
-    """Where a CPU has two instruction sets, bit 0 of the addresses below tells them apart."""
+    """A CPU architecture. If it has two instruction sets, bit 0 of an address selects one."""
 
     name: str
     unames: tuple[str, ...]
     elf_machine: int
     word_size: int
     kernel: KernelAbi
-    decoder_module: str  # in arch.instructions; it loads capstone, so it waits until needed
+    decoder_module: str  # in `instructions` and `scanning`; imported on first use
 
     register_count: int
-    register_names: tuple[str, ...]  # each with its other names, if it has any
+    register_names: tuple[str, ...]  # each with its aliases, separated by spaces
     sp: int
     pc: int
     return_register: int  # the link register, or the PC where calls push it
@@ -76,9 +88,9 @@ class Arch(NamedTuple):
     frame_records: tuple[tuple[FrameLayout, ...], ...]
     """For each instruction set, the layouts that compilers use."""
 
-    # Code that unwind tables miss or get wrong, known by its bytes.
+    # Code that unwind tables omit or describe wrongly, recognized by its bytes.
     trampoline: Callable[[ReadCode, int], FrameLayout | None]
-    """The frame at a return address that is no ordinary one: in a signal trampoline, or a root."""
+    """The frame at a return address in a signal trampoline or a thread's root."""
     in_sigreturn: Callable[[ReadCode, int], FrameLayout | None]
     """The frame at an interrupted PC within a signal trampoline."""
     after_clone: Callable[[ReadCode, int], bool]
@@ -86,16 +98,16 @@ class Arch(NamedTuple):
     plt_frame: Callable[[ReadCode, int, int], FrameLayout | None]
     """The frame at (section start, PC) within a PLT."""
     plt_stub: Callable[[ReadCode, int, int], PltStub | None]
-    """The stub that holds (section start, PC)."""
+    """The stub at (section start, PC)."""
     follows_call: Callable[[ReadCode, int], bool]
     """Whether an address can be a return address."""
 
-    frame_record_is_at_top: bool = True  # else it does not tell the caller's SP
+    frame_record_is_at_top: bool = True  # otherwise it does not give the caller's SP
     go_keeps_frame_pointers: bool = False
     signs_return_addresses: bool = False
-    instruction_set_flag: tuple[int, int] | None = None  # the register and bit for bit 0 above
+    instruction_set_flag: tuple[int, int] | None = None  # the status register, and its Thumb bit
 
     @property
     def instruction_set_mask(self) -> int:
-        """The bits of a code address that select the instruction set, and are no part of it."""
+        """The bits of a code address that only select the instruction set."""
         return 1 if self.instruction_set_flag else 0

@@ -1,4 +1,4 @@
-"""i386."""
+"""The descriptor of i386."""
 
 from ebpfprof.arch import x86
 from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi
@@ -10,10 +10,10 @@ SAVED_BY_TRAP = (-1, EIP, -1, EFLAGS, ESP)  # how pt_regs ends, on x86_64 too
 _SIGCONTEXT = (*[-1] * 4, EDI, ESI, EBP, ESP, EBX, EDX, ECX, EAX, -1, -1, EIP)
 _SIGRETURN = rb"\xb8\x77\0\0\0\xcd\x80"  # mov $119, %eax; int $0x80
 _TRAMPOLINES = FramePatterns(
-    # The sigcontext lies behind the signal's number, until `pop %eax` has taken that.
+    # The sigcontext follows the signal's number, until `pop %eax` has removed that.
     (_SIGRETURN, signal_frame(ESP, EIP, 0, _SIGCONTEXT, word_size=4)),
     (rb"\x58" + _SIGRETURN, signal_frame(ESP, EIP, 4, _SIGCONTEXT, word_size=4)),
-    # With SA_SIGINFO: behind three arguments, a siginfo_t and the head of a ucontext_t.
+    # With SA_SIGINFO: after three arguments, a siginfo_t and the head of a ucontext_t.
     (rb"\xb8\xad\0\0\0\xcd\x80", signal_frame(ESP, EIP, 160, _SIGCONTEXT, word_size=4)),
 )
 # int $0x80; perhaps three pops; test %eax, %eax; perhaps jl error; jz child

@@ -1,4 +1,4 @@
-"""Recognising fixed runs of instructions by their bytes, for the descriptors."""
+"""Recognizes fixed instruction sequences by their bytes, for the descriptors."""
 
 import re
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 
 ROOT = FrameLayout(0, 0, (), is_root=True)
 
-_REACH = 32  # the longest idiom
+_REACH = 32  # the longest pattern
 
 
 def pattern(expression: bytes) -> re.Pattern[bytes]:
@@ -16,12 +16,12 @@ def pattern(expression: bytes) -> re.Pattern[bytes]:
 
 
 def word_at(read: ReadCode, address: int, signed: bool = False) -> int:
-    """A 32-bit instruction; 0, which is none, outside the file."""
+    """A 32-bit instruction, or 0 outside the file."""
     return int.from_bytes(read(address, 4), "little", signed=signed)
 
 
 def code_before(read: ReadCode, address: int, size: int) -> bytes:
-    """Less of it at the start of a segment."""
+    """The bytes before an address. Fewer at the start of a segment."""
     code = read(address - size, size)
     if len(code) < size:
         size = bisect_left(range(1, size), True, key=lambda n: len(read(address - n, n)) < n)
@@ -38,29 +38,29 @@ def signal_frame(
 
 
 class FramePatterns:
-    """Patterns, each with the frame that holds throughout it."""
+    """Byte patterns, each with the frame layout that applies throughout it."""
 
-    def __init__(self, *idioms: tuple[bytes, FrameLayout], address_mask: int = -1) -> None:
-        self._idioms = idioms  # `re` compiles them on first use: most CPUs never need theirs
+    def __init__(self, *patterns: tuple[bytes, FrameLayout], address_mask: int = -1) -> None:
+        self._patterns = patterns  # compiled on first use, since most CPUs' are never needed
         self._address_mask = address_mask
 
     def starting_at(self, read: ReadCode, address: int) -> FrameLayout | None:
         code = read(address & self._address_mask, _REACH)
-        for expression, layout in self._idioms:
+        for expression, layout in self._patterns:
             if re.match(expression, code, re.DOTALL):
                 return layout
         return None
 
     def signal_frame_around(self, read: ReadCode, pc: int) -> FrameLayout | None:
-        """A PC right behind the idiom counts too: that is the PC during its system call."""
-        for expression, layout in self._idioms:
+        """A PC just after the pattern also counts: that is the PC during its system call."""
+        for expression, layout in self._patterns:
             if layout.is_signal_frame and pc_matcher(expression, self._address_mask)(read, pc):
                 return layout
         return None
 
 
 def pc_matcher(expression: bytes, address_mask: int = -1) -> Callable[[ReadCode, int], bool]:
-    """Tests whether a PC lies in the pattern's group `here`, or else anywhere in the pattern."""
+    """Makes a test of whether a PC is in the pattern, or in its group `here` if it has one."""
 
     def test(read: ReadCode, pc: int) -> bool:
         before = code_before(read, pc & address_mask, _REACH)

@@ -1,4 +1,4 @@
-"""riscv64."""
+"""The descriptor of riscv64."""
 
 from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, PltStub, ReadCode
 from ebpfprof.arch.patterns import FramePatterns, pc_matcher, signal_frame, word_at
@@ -9,7 +9,7 @@ PC = 32  # our own number: DWARF's 32 is f0, which no function saves
 _ECALL = rb"\x73\0\0\0"
 # Perhaps lpad 0; li a7, 139; ecall
 _SIGRETURN = rb"(\x17\0\0\0)?\x93\x08\xb0\x08" + _ECALL
-# The registers lie behind a siginfo_t and the head of a ucontext_t.
+# The registers follow a siginfo_t and the head of a ucontext_t.
 _TRAMPOLINES = FramePatterns(
     (_SIGRETURN, signal_frame(SP, PC, 304, (PC, *range(1, 32)), word_size=8))
 )

@@ -43,7 +43,7 @@ class Plt:
             if instruction["push_module"]:
                 return None
             if instruction["jump_slot"] and (stub is None or address <= pc):
-                # Stubs that need no lazy binding may come two to the 16 bytes.
+                # Stubs without lazy binding may be 8 bytes each.
                 stub = self._jump(address if stub else start, address, instruction)
             elif instruction["push_index"] and stub is None:
                 pushed = int.from_bytes(instruction["push_index"], "little")
@@ -60,7 +60,7 @@ class Plt:
 
 
 def _instructions(read: ReadCode, section: int, pc: int) -> Iterator[tuple[int, re.Match[bytes]]]:
-    """The addresses and instructions of the 16 bytes of PLT that hold `pc`."""
+    """The addresses and instructions of the 16 bytes of PLT that contain `pc`."""
     start = pc - (pc - section) % _PLT_STUB_BYTES
     code = read(start, _PLT_STUB_BYTES + 4)  # mold's last jump reaches past them
     known, position = pattern(_PLT_INSTRUCTION), 0

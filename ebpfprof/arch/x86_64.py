@@ -1,4 +1,4 @@
-"""x86_64."""
+"""The descriptor of x86_64."""
 
 from ebpfprof.arch import i386, x86
 from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, IdleProgram, KernelAbi
@@ -25,40 +25,12 @@ _CLONE = rb"\xb8(\x38\0|\xb3\x01)\0\0\x0f\x05(?P<here>\x48\x85\xc0\x7c.)\x74"
 # mov $29, %eax; int $0x80; jmp back
 _IDLE_I386 = IdleProgram(3, 0, bytes.fromhex("b81d000000 cd80 ebf7"))
 _PLT = x86.Plt(8, RSP, RIP)
-_SAVED_64 = (
-    15,
-    14,
-    13,
-    12,
-    RBP,
-    RBX,
-    11,
-    10,
-    9,
-    8,
-    RAX,
-    RCX,
-    RDX,
-    RSI,
-    RDI,
-    -1,
-    RIP,
-    -1,
-    RFLAGS,
-    RSP,
-)
-_SAVED_32 = (
-    *[-1] * 4,
-    i386.EBP,
-    i386.EBX,
-    *[-1] * 4,
-    i386.EAX,
-    i386.ECX,
-    i386.EDX,
-    i386.ESI,
-    i386.EDI,
-)
-_SAVED = ((62, _SAVED_64), (3, _SAVED_32 + i386.SAVED_BY_TRAP))
+# The order of pt_regs, for 64-bit and for 32-bit code.
+_SAVED_64 = (15, 14, 13, 12, RBP, RBX, 11, 10, 9, 8, RAX, RCX, RDX, RSI, RDI)
+_SAVED_64_BY_TRAP = (-1, RIP, -1, RFLAGS, RSP)
+_SAVED_32_SCRATCH = (i386.EAX, i386.ECX, i386.EDX, i386.ESI, i386.EDI)
+_SAVED_32 = (*[-1] * 4, i386.EBP, i386.EBX, *[-1] * 4, *_SAVED_32_SCRATCH)
+_SAVED = ((62, _SAVED_64 + _SAVED_64_BY_TRAP), (3, _SAVED_32 + i386.SAVED_BY_TRAP))
 
 X86_64 = Arch(
     name="x86_64",

@@ -1,8 +1,11 @@
-"""Holds a file's unwind tables against its code, without running it."""
+"""Compares a file's unwind tables with its code, for `ebpfprof check`.
+
+It uses the unwinder's own readers and not pyelftools, since it reports what they can use.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
@@ -17,7 +20,7 @@ from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 Span = tuple[int, int]
 
-_MAX_PLACES_PER_ENTRY = 200
+_MAX_ADDRESSES_PER_ENTRY = 200
 _MAX_SWEPT_BYTES = 4096
 
 
@@ -33,12 +36,12 @@ class TableAudit:
         self.entries = 0
         self.covered: list[Span] = []
         self.unusable: Counter[Outcome] = Counter()  # entries
-        self.compared = 0  # entries, each at one place or more
-        self.disagreements: list[Disagreement] = []  # an entry's first
+        self.compared = 0  # entries, each compared at one address or more
+        self.disagreements: list[Disagreement] = []  # at most one for each entry
 
 
 class UnwindAudit:
-    """Reading code is slow, so of each table about `limit` entries are compared, evenly spread."""
+    """Code analysis is slow, so about `limit` evenly spread entries of each table are compared."""
 
     def __init__(self, tables: ElfTables, arch: Arch, limit: int) -> None:
         self._tables = tables
@@ -47,7 +50,7 @@ class UnwindAudit:
         self._code = CodeMethod(arch, tables)
         elf = tables.elf
         spans = [(s.address, s.address + s.size) for s in elf.sections if s.is_code and s.size]
-        self.code = merged(spans or [(s.address, s.address + s.size) for s in elf.code_segments()])
+        self.code = _merged(spans or [(s.address, s.address + s.size) for s in elf.code_segments()])
         self.tables = [
             self._dwarf(name, table)
             for name, table in (
@@ -62,7 +65,7 @@ class UnwindAudit:
     def code_bytes_in(self, spans: list[Span]) -> int:
         return sum(
             max(0, min(end, code_end) - max(start, code_start))
-            for start, end in merged(spans)
+            for start, end in _merged(spans)
             for code_start, code_end in self.code
         )
 
@@ -82,7 +85,7 @@ class UnwindAudit:
                 audit.unusable[outcome] += 1
                 continue
             audit.covered.append((fde.start, fde.end))
-            if self._is_picked(index, len(entries)):
+            if self._is_sampled(index, len(entries)):
                 self._compare(audit, self._rows(fde), is_interrupted=True)
         return audit
 
@@ -97,19 +100,19 @@ class UnwindAudit:
                 audit.unusable[error.outcome] += 1
                 continue
             audit.covered.append((start, end))
-            if self._is_picked(index, len(table.starts)):
-                places = ((address, layout) for address in self._return_addresses(start, end))
-                self._compare(audit, places, is_interrupted=False)
+            if self._is_sampled(index, len(table.starts)):
+                layouts = ((address, layout) for address in self._return_addresses(start, end))
+                self._compare(audit, layouts, is_interrupted=False)
         return audit
 
-    def _is_picked(self, index: int, count: int) -> bool:
+    def _is_sampled(self, index: int, count: int) -> bool:
         return index * self._limit // count != (index + 1) * self._limit // count
 
     def _compare(
-        self, audit: TableAudit, places: Iterator[tuple[int, FrameLayout]], is_interrupted: bool
+        self, audit: TableAudit, layouts: Iterator[tuple[int, FrameLayout]], is_interrupted: bool
     ) -> None:
         was_compared = False
-        for _, (address, by_table) in zip(range(_MAX_PLACES_PER_ENTRY), places, strict=False):
+        for address, by_table in islice(layouts, _MAX_ADDRESSES_PER_ENTRY):
             by_code = self._code.layout_at(address, is_interrupted)
             if by_code is None:
                 continue
@@ -121,32 +124,32 @@ class UnwindAudit:
         audit.compared += was_compared
 
     def _rows(self, fde: Fde) -> Iterator[tuple[int, FrameLayout]]:
-        """Each row's first instruction, but for padding and rows that no layout can express."""
+        """Each row's first instruction, except for padding and rows that are not a FrameLayout."""
         elf, cie, address = self._tables.elf, fde.cie, fde.start
-        flag = 0
+        thumb_bit = 0
         if mask := self._arch.instruction_set_mask:
             start = self._tables.function_start(address | mask)
             if start is None:
                 return
-            flag = start & mask
+            thumb_bit = start & mask
         while address < fde.end and not (cie.is_signal_frame or plt_section_at(elf, address)):
             row = cfi.row_at(fde, address)
             recoveries = row.recoveries.items()
             is_simple = row.cfa_expression is None and all(
                 r.kind == cfi.AT_OFFSET for _, r in recoveries
             )
-            if is_simple and not self._code.is_padding(address | flag):
-                saved = tuple((register, recovery.operand) for register, recovery in recoveries)
-                yield address | flag, FrameLayout(row.cfa_register, row.cfa_offset, saved)
+            if is_simple and not self._code.is_padding(address | thumb_bit):
+                saved = tuple((register, register_rule.operand) for register, register_rule in recoveries)
+                yield address | thumb_bit, FrameLayout(row.cfa_register, row.cfa_offset, saved)
             address = row.end
 
     def _return_addresses(self, start: int, end: int) -> list[int]:
-        """A stripped file does not say which code is Thumb: take the reading with more calls."""
+        """A stripped file does not mark Thumb code, so this takes the decoding with more calls."""
         end = min(end, start + _MAX_SWEPT_BYTES)
         function = self._tables.function_start(start | 1)
-        flags = (0, 1) if function is None else (function & 1,)
-        flags = flags if start % 4 == 0 else (1,)
-        return max((self._code.return_addresses(start | flag, end) for flag in flags), key=len)
+        thumb_bits = (0, 1) if function is None else (function & 1,)
+        thumb_bits = thumb_bits if start % 4 == 0 else (1,)
+        return max((self._code.return_addresses(start | thumb_bit, end) for thumb_bit in thumb_bits), key=len)
 
     def _agree_on_caller(self, by_table: FrameLayout, by_code: FrameLayout) -> bool:
         """A value that is both saved and still in its register may be taken from either."""
@@ -158,7 +161,7 @@ class UnwindAudit:
         return None in slots or slots[0] == slots[1] or self._arch.sp in dict(by_code.saved)
 
 
-def merged(spans: list[Span]) -> list[Span]:
+def _merged(spans: list[Span]) -> list[Span]:
     result: list[Span] = []
     for start, end in sorted(spans):
         if result and start <= result[-1][1]:

@@ -1,4 +1,4 @@
-"""The `code` method: frames from the instructions themselves."""
+"""The `code` method: finds a frame's layout by analyzing the function's instructions."""
 
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -10,22 +10,22 @@ from ebpfprof.binary.plt import plt_section_at
 from ebpfprof.binary.tables import ElfTables
 
 if TYPE_CHECKING:
-    from ebpfprof.unwind.analysis import FrameAnalyzer
+    from ebpfprof.unwind.analysis.analyzer import FrameAnalyzer
 
 
 class CodeMethod:
     """Addresses are link addresses, with the Thumb bit."""
 
-    def __init__(self, arch: Arch, tables: ElfTables, may_ask_dwarf: bool = True) -> None:
-        self._may_ask_dwarf = may_ask_dwarf
+    def __init__(self, arch: Arch, tables: ElfTables, uses_dwarf: bool = True) -> None:
+        self._uses_dwarf = uses_dwarf
         self._arch = arch
         self._tables = tables
-        # Go's code is vast and slow to read, and all but its leaves keep a frame record.
+        # Go programs are large and slow to analyze, and all but their leaves keep a frame record.
         is_go = tables.elf.section(".go.buildinfo") is not None
         self._keeps_frame_records = is_go and arch.go_keeps_frame_pointers
 
     def stub_layout(self, pc: int) -> FrameLayout | None:
-        """Stubs follow no calling convention, so reading on from them would mislead."""
+        """For PLT stubs and signal trampolines, which follow no calling convention."""
         elf = self._tables.elf
         if plt := plt_section_at(elf, pc):
             return self._arch.plt_frame(elf.read_at, plt.address, pc)
@@ -42,8 +42,8 @@ class CodeMethod:
     def may_be_in_prologue(self, pc: int) -> bool:
         return self._analyzer is not None and self._analyzer.may_be_in_prologue(pc)
 
-    def can_read(self) -> bool:
-        """Whether it is a better judge of an interrupted PC than `fp`, even when it is unsure."""
+    def is_better_than_fp(self) -> bool:
+        """Whether an unclear result at an interrupted PC also rules out the `fp` method."""
         return self._analyzer is not None and not self._keeps_frame_records
 
     def is_padding(self, address: int) -> bool:
@@ -53,7 +53,7 @@ class CodeMethod:
         return instruction is not None and instruction.flow is Flow.PADDING
 
     def return_addresses(self, start: int, end: int) -> list[int]:
-        """By decoding straight on, which data among the instructions can lead astray."""
+        """Found by a linear sweep, which data among the instructions can mislead."""
         found, address, read = [], start, self._tables.elf.read_at
         while self._decoder and address < end:
             instruction = self._decoder.decode(read, address)
@@ -72,13 +72,13 @@ class CodeMethod:
     def _analyzer(self) -> "FrameAnalyzer | None":
         if not self._decoder:
             return None
-        from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415
+        from ebpfprof.unwind.analysis.analyzer import FrameAnalyzer  # noqa: PLC0415 - rarely needed
 
-        function_start = partial(_function_start, self._arch, self._tables, self._may_ask_dwarf)
+        function_start = partial(_function_start, self._arch, self._tables, self._uses_dwarf)
         return FrameAnalyzer(self._decoder, self._tables.elf.read_at, function_start)
 
 
-def _function_start(arch: Arch, tables: ElfTables, may_ask_dwarf: bool, address: int) -> int | None:
+def _function_start(arch: Arch, tables: ElfTables, uses_dwarf: bool, address: int) -> int | None:
     flag = address & arch.instruction_set_mask
-    fde = tables.sound_dwarf_entry(address - flag) if may_ask_dwarf else None
+    fde = tables.sound_dwarf_entry(address - flag) if uses_dwarf else None
     return fde.start | flag if fde else tables.function_start(address)

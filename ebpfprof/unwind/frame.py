@@ -1,4 +1,4 @@
-"""What a walk reads: one frame's registers, and the copied stack."""
+"""What unwinding reads: the registers of the current frame, and the copied stack."""
 
 # Compiled with mypyc.
 
@@ -10,12 +10,12 @@ from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 
 class Registers:
-    """Values are signed, which no user address is large enough to notice."""
+    """Registers by DWARF number. Values are signed; no user address has the top bit set."""
 
     def __init__(self, count: i64) -> None:
         self.count = count
         self.values = vec[i64]([0] * count)
-        self.known: i64 = 0  # a bit for each
+        self.known: i64 = 0  # a bit for each register
 
     def load(self, captured: bytes) -> None:
         for register in range(self.count):
@@ -46,11 +46,11 @@ def word_at(data: bytes, position: i64, size: i64) -> i64:
 
 @mypyc_attr(acyclic=True)
 class StackMemory:
-    """Reads go upward, so the last window used is nearly always the next one too."""
+    """A sample's copied stack. Reads go upward, so the last chunk used is tried first."""
 
     def __init__(self, sample: Sample, word_size: i64) -> None:
         self.word_size = word_size
-        self._windows = sample.stack
+        self._chunks = sample.stack
         self.initial_sp = sample.initial_sp
         self._cut_at = sample.cut_at
         self._data = b""
@@ -59,35 +59,35 @@ class StackMemory:
         self.operations_left: i64 = 1 << 17  # for all the DWARF expressions of one walk
 
     def holds(self, address: i64) -> bool:
-        """Whether `word` may read there next."""
-        return self._first <= address <= self._last_word or self._turn_to(address)
+        """Whether the copy has the word at this address. Call it before each `word`."""
+        return self._first <= address <= self._last_word or self._select_chunk(address)
 
     def word(self, address: i64) -> i64:
         return word_at(self._data, address - self._first, self.word_size)
 
     def read(self, address: i64, size: i64) -> bytes:
-        window = self.window_with(address, size)
-        if window is None:
+        chunk = self.chunk_with(address, size)
+        if chunk is None:
             raise UnwindError(self.why_missing(address))
-        start = address - window.address
-        return window.data[start : start + size]
+        start = address - chunk.address
+        return chunk.data[start : start + size]
 
     def why_missing(self, address: i64) -> Outcome:
         if self._cut_at and address > self._cut_at - self.word_size:
             return Outcome.COPY_LIMIT
         return Outcome.STACK_UNREADABLE
 
-    def _turn_to(self, address: i64) -> bool:
-        window = self.window_with(address, self.word_size)
-        if window is None:
+    def _select_chunk(self, address: i64) -> bool:
+        chunk = self.chunk_with(address, self.word_size)
+        if chunk is None:
             return False
-        self._data = window.data
-        self._first = window.address
-        self._last_word = window.address + len(window.data) - self.word_size
+        self._data = chunk.data
+        self._first = chunk.address
+        self._last_word = chunk.address + len(chunk.data) - self.word_size
         return True
 
-    def window_with(self, address: i64, size: i64) -> MemoryChunk | None:
-        for window in self._windows:
-            if window.address <= address <= window.address + len(window.data) - size:
-                return window
+    def chunk_with(self, address: i64, size: i64) -> MemoryChunk | None:
+        for chunk in self._chunks:
+            if chunk.address <= address <= chunk.address + len(chunk.data) - size:
+                return chunk
         return None

@@ -1,4 +1,4 @@
-"""The frames that a walk has found so far, and those of a finished one."""
+"""The frames of a walk, as packed site numbers and stack pointers."""
 
 # Compiled with mypyc.
 
@@ -25,13 +25,14 @@ _SP_BYTES: Final = 8
 
 
 class FrameListBuilder:
+    """The frames builder so far. Its buffers are reused from walk to walk."""
     def __init__(self, table: SiteTable) -> None:
         self.table = table
         self.count: i64 = 0
-        self.sp: i64 = 0  # of the last
+        self.sp: i64 = 0  # of the last frame
         self._numbers = BytesWriter()
         self._sps = BytesWriter()
-        self._keeps_sps = False  # which only runtimes need
+        self._keeps_sps = False  # only runtimes need them
 
     def start(self, sp: i64, keeps_sps: bool) -> None:
         self.count, self.sp, self._keeps_sps = 0, sp, keeps_sps
@@ -42,8 +43,8 @@ class FrameListBuilder:
         self._add(i64(site.number), sp)
 
     def add_named(self, site: Site, sp: i64) -> None:
-        """One that a runtime has made."""
-        self.table.enter(site)
+        """Adds a site that a runtime has made."""
+        self.table.intern(site)
         self.add(site, sp)
 
     def copy_from(self, frame_list: "FrameList", start: i64, end: i64) -> None:
@@ -56,8 +57,8 @@ class FrameListBuilder:
     def frame_list(self, outcome: Outcome) -> "FrameList":
         return FrameList(self, self.numbers(), self._sps.getvalue(), outcome)
 
-    def go_back(self, count: i64, sp: i64) -> None:
-        """To an earlier state. The steps from its last frame on have not been taken after all."""
+    def roll_back(self, count: i64, sp: i64) -> None:
+        """Returns to an earlier state, and uncounts the steps taken since."""
         if count < self.count:
             numbers = self.numbers()
             for index in range(count - 1, self.count - 1):
@@ -77,27 +78,27 @@ class FrameListBuilder:
 
 @mypyc_attr(acyclic=True)
 class FrameList:
-    """A finished walk, leaf first."""
+    """The frames of a finished walk, leaf first."""
 
     def __init__(
-        self, found: FrameListBuilder, numbers: bytes, sps: bytes, outcome: Outcome
+        self, builder: FrameListBuilder, numbers: bytes, sps: bytes, outcome: Outcome
     ) -> None:
         self.numbers = numbers
         self.count: i64 = len(numbers) // SITE_BYTES
         self.outcome = outcome
-        self._found = found
+        self._builder = builder
         self._sps = sps
 
     def number(self, index: i64) -> i64:
         return i64(read_i32_le(self.numbers, SITE_BYTES * index))
 
     def site(self, index: i64) -> Site:
-        return self._found.table.sites[self.number(index)]
+        return self._builder.table.sites[self.number(index)]
 
     def sp(self, index: i64) -> i64:
         return read_i64_le(self._sps, _SP_BYTES * index)
 
     def redraft(self) -> FrameListBuilder:
-        """Empties the walker's buffer, of which this trail is a copy, to make its successor in."""
-        self._found.start(0, True)
-        return self._found
+        """Returns an empty builder for an edited version. This list stays valid."""
+        self._builder.start(0, True)
+        return self._builder

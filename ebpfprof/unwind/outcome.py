@@ -1,4 +1,6 @@
-"""How a walk goes and ends. The names are stable: they appear in options, profiles and --stats."""
+"""How unwinding can end. The names are stable: they appear in options, profiles and --stats."""
+
+# Compiled with mypyc.
 
 from collections.abc import Callable
 from enum import StrEnum
@@ -7,7 +9,7 @@ from typing import Final
 from ebpfprof.events import Thread
 from ebpfprof.profile.reasons import MEANINGS
 
-METHODS = ("go", "dwarf", "ehabi", "code", "fp")  # in the order in which they are asked
+METHODS: Final = ("go", "dwarf", "ehabi", "code", "fp")  # in the order in which they are tried
 
 
 class Outcome(StrEnum):
@@ -51,9 +53,9 @@ class Outcome(StrEnum):
         return self not in (Outcome.COMPLETE, Outcome.KERNEL_ONLY)
 
 
-# These say that a runtime's frames or names are missing, though the walk may have reached the root.
-# Of several in one stack, the first holds.
-GAPS = (
+# A runtime's frames or names are missing, although the walk may have reached the root.
+# If a stack has several of these, the first in this list is reported.
+GAPS: Final = (
     Outcome.RUNTIME_UNSUPPORTED,
     Outcome.RUNTIME_LATE,
     Outcome.NO_JIT_MAP,
@@ -72,10 +74,9 @@ class UnwindError(Exception):
         self.outcome = outcome
 
 
-# MERGED: Frames or names of a language runtime that a stack lacks, however its walk has ended.
 
 
-# A walk fails like this in code that we know nothing of, and then the gap is the better reason.
+# Failures in a runtime's unknown code are better explained by the runtime's reason.
 _UNKNOWN_CODE: Final = (Outcome.RUNTIME_UNSUPPORTED, Outcome.NO_JIT_MAP, Outcome.CALLER_GUESSED)
 _FAILURES_IN_UNKNOWN_CODE: Final = (
     Outcome.NO_TABLE,
@@ -92,7 +93,10 @@ _COMPLETE: Final = Outcome.COMPLETE
 
 
 class MissingFrames:
-    """`on_use` is called for each stack that gets it as its reason."""
+    """The reason that a stack lacks a runtime's frames or names.
+
+    `on_use` is called for each stack that is reported with this reason.
+    """
 
     def __init__(self, outcome: Outcome, on_use: Callable[[Thread], None] | None = None) -> None:
         self.outcome = outcome
@@ -109,7 +113,7 @@ UNKNOWN_FUNCTION: Final = MissingFrames(Outcome.UNKNOWN_FUNCTION)
 
 
 def preferred_gap(known: MissingFrames | None, new: MissingFrames | None) -> MissingFrames | None:
-    """Of two with one reason, that with advice."""
+    """The one to report. With equal reasons, the one that logs advice."""
     if known is None or new is None:
         return known or new
     if known.rank == new.rank:

@@ -1,8 +1,9 @@
-"""How to get from a frame to its caller. Every method answers with one of these."""
+"""The rule that leads from a frame to its caller. Every unwinding method produces these."""
 
 # Compiled with mypyc.
 
-from functools import cache
+
+from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.native import i64, vec
@@ -11,7 +12,7 @@ from ebpfprof.unwind.outcome import Outcome
 
 
 class Rule:
-    """Nearly always a few integers:
+    """Nearly every rule is a few integers:
 
         higher  | caller's frame |
         CFA ->  +----------------+  = register `base` + `size`, and the caller's SP
@@ -20,38 +21,42 @@ class Rule:
                 | locals         |
         SP  ->  +----------------+
 
-    Any other row of a DWARF table is kept whole, in `row`.
+    A CFI row that does not fit this form is kept whole, in `row`.
     """
 
     def __init__(self, method: str) -> None:
         self.method = method
-        self.ending: Outcome | None = None  # set where there is no caller, or no way to it
+        self.ending: Outcome | None = None  # set if there is no caller, or it cannot be found
         self.base: i64 = 0
         self.size: i64 = 0
         self.saved = vec[i64]()
         self.row: CfiRow | None = None
         self.return_register: i64 = 0
-        self.is_signal_frame = False  # so the caller was interrupted, maybe on another stack
-        self.switches_stacks = False  # so the caller's SP may be lower
-        self.is_guess = False  # so the return address counts only if a call precedes it
-        self.is_frame_record = False  # which does not say what else the function saved
+        self.is_signal_frame = False  # the caller was interrupted, maybe on another stack
+        self.switches_stacks = False  # the caller's SP may be lower
+        self.is_guess = False  # the return address counts only if a call precedes it
+        self.is_frame_record = False  # the other saved registers are unknown
         self.alternative: Rule | None = None  # another compiler's frame record
-        # For a plain rule, the two offsets that matter. 0 for a register that is not saved.
+        # For the fast path: offsets from the CFA. 0 if the rule is not plain, or does not save it.
         self.return_slot: i64 = 0
         self.frame_pointer_slot: i64 = 0
-        self._is_marked = False  # many sites share a rule
+        self._is_classified = False  # many sites share a rule
 
     def shape(self) -> tuple[object, ...]:
-        """All that its maker has set. Rules of one shape can stand in for each other."""
+        """A key that is equal for interchangeable rules."""
         kind = self.is_signal_frame, self.switches_stacks, self.is_guess, self.is_frame_record
         frame = self.base, self.size, self.return_register, *self.saved
         return self.method, self.ending, self.row, self.alternative, kind, frame
 
-    def mark_if_plain(self, sp: i64, frame_pointer: i64) -> None:
-        """A plain rule is sure, counts from one of the two, and has a return address to read."""
-        if self._is_marked:
+    def classify(self, sp: i64, frame_pointer: i64) -> None:
+        """Sets the fast path's offsets if the rule is plain.
+
+        A plain rule is not a guess, is based on SP or the frame pointer, and reads the return
+        address from the stack.
+        """
+        if self._is_classified:
             return
-        self._is_marked = True
+        self._is_classified = True
         is_special = self.is_signal_frame or self.switches_stacks or self.is_frame_record
         if is_special or self.is_guess or self.ending or self.row:
             return
@@ -60,8 +65,8 @@ class Rule:
             self.return_slot = slots.get(self.return_register, 0)
             self.frame_pointer_slot = slots.get(frame_pointer, 0)
 
-    def finds_the_same_as(self, other: "Rule") -> bool:
-        """The other may also restore registers that this one knows to be unchanged."""
+    def is_equivalent_to(self, other: "Rule") -> bool:
+        """`other` may also restore registers that this rule knows to be unchanged."""
         ours, theirs, link = self._slots(), other._slots(), self.return_register
         return (
             (self.base, self.size, link) == (other.base, other.size, other.return_register)
@@ -78,6 +83,9 @@ class Rule:
     def _slots(self) -> dict[int, int]:
         saved = self.saved
         return {saved[n]: saved[n + 1] for n in range(0, len(saved), 2)}
+
+
+_FRAME_POINTER_RULES: Final[dict[tuple[int, int], Rule]] = {}
 
 
 def ending_rule(outcome: Outcome) -> Rule:
@@ -105,13 +113,15 @@ def guessed_rule(method: str, layout: FrameLayout, arch: Arch) -> Rule:
     return rule
 
 
-# MERGED: The `fp` method: trusting the frame pointer, for want of anything better.
 
 
-@cache
 def frame_pointer_rule(arch: Arch, instruction_set: int) -> Rule:
-    rules = [guessed_rule("fp", layout, arch) for layout in arch.frame_records[instruction_set]]
-    for rule, alternative in zip(rules, [*rules[1:], None], strict=True):
-        rule.is_frame_record = True
-        rule.alternative = alternative
-    return rules[0]
+    """The `fp` method: assumes that the frame pointer points at a frame record."""
+    key = arch.elf_machine, instruction_set
+    if key not in _FRAME_POINTER_RULES:
+        rules = [guessed_rule("fp", layout, arch) for layout in arch.frame_records[instruction_set]]
+        for rule, alternative in zip(rules, [*rules[1:], None], strict=True):
+            rule.is_frame_record = True
+            rule.alternative = alternative
+        _FRAME_POINTER_RULES[key] = rules[0]
+    return _FRAME_POINTER_RULES[key]

@@ -19,6 +19,7 @@ _ADDRESS_BITS: Final = (36, 39, 42, 47, 48)
 
 
 class Stepper:
+    """Has the registers of the current frame, and moves them up one frame at a time."""
     def __init__(self, arch: Arch) -> None:
         self.registers = Registers(arch.register_count)
         self.sp_register: i64 = arch.sp
@@ -29,20 +30,20 @@ class Stepper:
         self._frame_pointers: i64 = sum({1 << each[0].base for each in arch.frame_records})
         self._flag_register: i64 = arch.instruction_set_flag[0] if arch.instruction_set_flag else -1
         self._flag_bit: i64 = arch.instruction_set_flag[1] if arch.instruction_set_flag else 0
-        self._has_signatures = arch.signs_return_addresses
+        self._has_pointer_auth = arch.signs_return_addresses
         self.address_mask: i64 = -1
         self._sp_is_exact = True
-        self._has_passed_record = False
+        self.has_used_frame_record = False  # so registers may be stale
         self.has_guessed = False  # in the last step
 
     def start(self, sample: Sample) -> None:
         self.registers.load(sample.registers)
         self.cfa = 0
         self._sp_is_exact = True
-        self._has_passed_record = False
+        self.has_used_frame_record = False
         self._mark_instruction_set()
-        if self._has_signatures:
-            # A signature takes the bits above the address space, at whose top the stack starts.
+        if self._has_pointer_auth:
+            # The signature uses the bits above the address space, and the stack is at its top.
             bits = int(sample.initial_sp).bit_length()
             self.address_mask = (1 << (bits if bits in _ADDRESS_BITS else max(_ADDRESS_BITS))) - 1
 
@@ -54,22 +55,18 @@ class Stepper:
         registers = self.registers
         return registers.values[self._frame_pointer] if registers.has(self._frame_pointer) else 0
 
-    def is_certain(self) -> bool:
-        """Whether what follows from the registers is no guess."""
-        return not self._has_passed_record
-
     def step(self, rule: Rule, stack: StackMemory, link_address: int) -> Outcome | None:
-        """Returns None when the registers are the caller's, and else why they are not."""
+        """Returns None if the registers are now the caller's, and otherwise the reason."""
         registers = self.registers
         if rule.ending is not None:
             return rule.ending
         self.has_guessed = rule.is_guess or (
-            self._has_passed_record and rule.base != self.sp_register and not rule.is_signal_frame
+            self.has_used_frame_record and rule.base != self.sp_register and not rule.is_signal_frame
         )
         if rule.is_frame_record:
             failure = self._by_frame_record(rule, stack)
         elif not self._sp_is_exact and (rule.row is not None or rule.base == self.sp_register):
-            failure = self._by_own_record(rule, stack)
+            failure = self._by_saved_frame_pointer(rule, stack)
         elif rule.row is None:
             failure = self._by_offsets(rule, stack)
         else:
@@ -93,7 +90,7 @@ class Stepper:
         return None
 
     def _mark_instruction_set(self) -> None:
-        """Gives an interrupted PC the Thumb bit that a return address has by itself."""
+        """Gives an interrupted PC the Thumb bit, which return addresses already have."""
         registers = self.registers
         if registers.has(self._flag_register):
             flag = registers.values[self._flag_register] >> self._flag_bit & 1
@@ -107,22 +104,22 @@ class Stepper:
     def _by_frame_record(self, rule: Rule, stack: StackMemory) -> Outcome | None:
         registers = self.registers
         record = registers.values[rule.base]
-        is_sound = record >= registers.values[self.sp_register] and record % stack.word_size == 0
-        if not (registers.has(rule.base) and is_sound):
+        is_plausible = record >= registers.values[self.sp_register] and record % stack.word_size == 0
+        if not (registers.has(rule.base) and is_plausible):
             return Outcome.BAD_FP
-        # Where gcc's frame pointer shows a return address, clang's shows the next frame pointer.
+        # On ARM, gcc's frame pointer points at a return address, and clang's at the next record.
         if rule.alternative is not None and stack.holds(record):
             word = stack.word(record)
             if word == 0 or 0 < word - record < _MAX_RECORD_DISTANCE:
                 rule = rule.alternative
-        # The record does not say what else was saved. The other instruction set's frame pointer
-        # is likely untouched, and a caller may need it: what follows from it is a guess.
+        # The record does not show what else was saved. The other instruction set's frame pointer
+        # is probably unchanged and a caller may need it, but any step based on it is a guess.
         registers.known &= self._frame_pointers
-        self._has_passed_record = True
+        self.has_used_frame_record = True
         return self._restore(rule, stack, record + rule.size)
 
-    def _by_own_record(self, rule: Rule, stack: StackMemory) -> Outcome | None:
-        """SP is unknown, but the frame pointer shows where this function saved the last one."""
+    def _by_saved_frame_pointer(self, rule: Rule, stack: StackMemory) -> Outcome | None:
+        """SP is unknown, but the frame pointer points at the slot that saves the caller's."""
         if rule.is_signal_frame:
             return Outcome.UNKNOWN_REGISTER
         self.has_guessed = True  # the function may have saved it only to use it for data
@@ -153,7 +150,7 @@ class Stepper:
         self, row: cfi.CfiRow, return_register: int, stack: StackMemory, link_address: int
     ) -> None:
         registers = self.registers
-        # Off by the one byte at a return address, which rounding to pages takes away.
+        # At a return address this is off by one, which rounding to a page removes.
         load_bias = int(registers.values[self.pc_register]) - link_address & -4096
         if row.cfa_expression is None:
             self.cfa = registers.get(row.cfa_register) + row.cfa_offset
@@ -162,11 +159,11 @@ class Stepper:
         if not 0 <= self.cfa < _ADDRESS_LIMIT:
             raise UnwindError(Outcome.BAD_SP)
 
-        # Every recovery reads this frame's registers, so none is written until all are known.
+        # Every rule reads this frame's registers, so none is written until all are computed.
         recovered: dict[int, int | None] = {self.sp_register: self.cfa}
-        for register, recovery in row.recoveries.items():
+        for register, register_rule in row.recoveries.items():
             try:
-                recovered[register] = self._recover(recovery, stack, load_bias)
+                recovered[register] = self._recover(register_rule, stack, load_bias)
             except UnwindError:
                 if register in (return_register, self.sp_register):
                     raise
@@ -178,17 +175,17 @@ class Stepper:
                 registers.set(register, value)
 
     def _recover(
-        self, recovery: cfi.RegisterRule, stack: StackMemory, load_bias: int
+        self, register_rule: cfi.RegisterRule, stack: StackMemory, load_bias: int
     ) -> int | None:
-        if recovery.kind == cfi.UNDEFINED:
+        if register_rule.kind == cfi.UNDEFINED:
             return None
-        if recovery.kind == cfi.IN_REGISTER:
-            return int(self.registers.get(recovery.operand))
-        if recovery.kind in (cfi.AT_OFFSET, cfi.IS_OFFSET):
-            value: i64 = self.cfa + recovery.operand
+        if register_rule.kind == cfi.IN_REGISTER:
+            return int(self.registers.get(register_rule.operand))
+        if register_rule.kind in (cfi.AT_OFFSET, cfi.IS_OFFSET):
+            value: i64 = self.cfa + register_rule.operand
         else:
-            value = evaluate(recovery.expression, self.registers, stack, load_bias, self.cfa)
-        if recovery.kind in (cfi.IS_OFFSET, cfi.IS_EXPRESSION):
+            value = evaluate(register_rule.expression, self.registers, stack, load_bias, self.cfa)
+        if register_rule.kind in (cfi.IS_OFFSET, cfi.IS_EXPRESSION):
             return int(value)
         if not stack.holds(value):
             raise UnwindError(stack.why_missing(value))

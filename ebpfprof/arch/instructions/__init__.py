@@ -1,4 +1,4 @@
-"""What each CPU's instructions do to a frame."""
+"""Decodes what each CPU's instructions do to a frame, in the terms of `effects`."""
 
 from importlib import import_module
 
@@ -7,7 +7,7 @@ from ebpfprof.arch.instructions.effects import Decoder
 
 
 def has_capstone() -> bool:
-    """It has no build for every CPU. Most recordings never ask, and are spared loading it."""
+    """capstone has no build for some CPUs. It is loaded only on demand."""
     try:
         import_module(f"{__name__}.libcapstone")
     except ImportError:

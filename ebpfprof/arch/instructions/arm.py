@@ -1,4 +1,4 @@
-"""32-bit ARM. An odd address is Thumb code, here and in every address that comes out."""
+"""Decodes 32-bit ARM and Thumb. Every address that goes in or out is odd for Thumb code."""
 
 import re
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ from ebpfprof.arch.patterns import code_before
 
 _ALWAYS = 14
 _LONGEST_CONDITIONAL_RUN = 8
-_MOST_BLOCKS = 4
+_MAX_IT_BLOCKS = 4
 _BRANCHES = ("b", "cbz", "cbnz")
 _TRAPS = ("udf", "bkpt", "trap")
 _NOTABLE = frozenset((*_BRANCHES, *_TRAPS, "bl", "blx", "bx", "tbb", "tbh", "nop"))
@@ -46,17 +46,40 @@ _THUMB_PROLOGUE = re.compile(
 _ARM_PROLOGUE = re.compile(rb"(?=..\x2d[\xe9\xe5]|.[\xd0-\xdf]\x4d\xe2)", re.DOTALL)
 
 
+_LITERAL_REACH = 4096
+_BOUNDS_CHECK_REACH = 32
+_SHORT_LOAD_OPCODES = range(0x48, 0x50)
+_THUMB_NOP = b"\x00\xbf"
+
+# The operands by which the 256 words before a literal would load it.
+_COUNTDOWN = bytes(range(256))[::-1]
+
+# ldr REG, [pc, #N], or vldr. A pattern that opens with a fixed byte is searched ten times faster.
+_THUMB_WIDE_LOADS = (re.compile(rb"\xdf[\xf8\xed]"), re.compile(rb"\x9f\xed"))
+_ARM_LOAD = re.compile(rb"\x9f[\xe5\xed]")
+
+_NAMES = "r0 r1 r2 r3 r4 r5 r6 r7 r8 sb sl fp ip sp lr pc"
+_REGISTERS = {name: number for number, name in enumerate(_NAMES.split())}
+
+_READS_ONLY = frozenset(("cmp", "cmn", "tst", "teq"))
+_WRITES_TWO = re.compile(r"[us]m(ull|lal|aal)\w*|vmov")
+_SIGNS = {"add": 1, "adds": 1, "addw": 1, "sub": -1, "subs": -1, "subw": -1}
+_MULTIPLE = re.compile(r"(v|f)?(ldm|stm)(ia|ib|da|db)?x?")
+_STACK_ALIASES = {"push": "stmdb", "pop": "ldm", "vpush": "vstmdb", "vpop": "vldm"}
+_ACCESS = re.compile(r"\[(\w+)(?::\w+)?(?:, ([^]]+))?\](!|, .+)?")
+
 def _is_if_then(code: bytes) -> bool:
     return len(code) >= 2 and code[1] == 0xBF and code[0] & 15 != 0
 
 
 def _end_of_if_then(read: ReadCode, address: int) -> int:
-    """An IT block runs whole or not at all, as far as frames go: no compiler moves SP in an
-    else part. So IT is a branch around the block, and an address inside needs no context.
-    A long epilogue takes several blocks with one condition.
+    """Treats IT as a branch around its block, so that an address inside needs no context.
+
+    That is enough for frames, since no compiler moves SP in an else part. A long epilogue has
+    several blocks with one condition.
     """
     condition = read(address - 1, 1)[0] >> 4
-    for _ in range(_MOST_BLOCKS):
+    for _ in range(_MAX_IT_BLOCKS):
         code = read(address - 1, 2)
         if not _is_if_then(code) or code[0] >> 4 != condition:
             break
@@ -67,7 +90,7 @@ def _end_of_if_then(read: ReadCode, address: int) -> int:
 
 
 def _end_of_conditional_run(read: ReadCode, address: int) -> int:
-    """Neighbours with one condition go together, as in `addeq sp, #8; popeq {pc}`."""
+    """Adjacent instructions with one condition run together: `addeq sp, #8; popeq {pc}`."""
     conditions = [byte >> 4 for byte in read(address, 4 * _LONGEST_CONDITIONAL_RUN)[3::4]]
     count = 1
     while count < len(conditions) and conditions[count] == conditions[0]:
@@ -78,11 +101,11 @@ def _end_of_conditional_run(read: ReadCode, address: int) -> int:
 def _call(read: ReadCode, address: int, end: int, name: str, text: str) -> Instruction:
     """Thumb's direct calls do not come here, so a direct blx leads to Thumb code."""
     targets = (branch_target(text, address) | (name == "blx"),) if text.startswith("#") else ()
-    return Instruction(end, (), Flow.FINAL_CALL if is_literal(read, end) else Flow.CALL, targets)
+    return Instruction(end, (), Flow.FINAL_CALL if _is_literal(read, end) else Flow.CALL, targets)
 
 
 def _write_to_pc(end: int, name: str, text: str) -> Instruction:
-    effects = effects_of(name, text)
+    effects = _effects(name, text)
     if text == "pc, lr":
         return Instruction(end, flow=Flow.RETURN)
     if text.startswith(("pc, [ip]", "pc, [ip, #", "pc, [pc, #")):  # a PLT stub or a veneer
@@ -97,7 +120,7 @@ def _write_to_pc(end: int, name: str, text: str) -> Instruction:
 
 def _classify(read: ReadCode, address: int, end: int, name: str, text: str) -> Instruction:
     if name not in _NOTABLE and "pc" not in text:
-        return Instruction(end, effects_of(name, text))
+        return Instruction(end, _effects(name, text))
     if name in ("bl", "blx"):
         return _call(read, address, end, name, text)
     if name in _BRANCHES:
@@ -109,7 +132,7 @@ def _classify(read: ReadCode, address: int, end: int, name: str, text: str) -> I
         return Instruction(end, flow=Flow.RETURN if text == "lr" else Flow.COMPUTED_JUMP)
     if name in ("tbb", "tbh"):
         entry_size, index = 1 if name == "tbb" else 2, read(end - 3, 1)[0] & 15
-        targets = table_targets(read, end, entry_size, index) if text.startswith("[pc") else ()
+        targets = _table_targets(read, end, entry_size, index) if text.startswith("[pc") else ()
         return Instruction(end, (), Flow.JUMP if targets else Flow.COMPUTED_JUMP, targets)
     if name in _TRAPS:
         return Instruction(end, flow=Flow.TRAP)
@@ -118,81 +141,10 @@ def _classify(read: ReadCode, address: int, end: int, name: str, text: str) -> I
     names_pc = text.startswith("pc,") or text.endswith("pc}")
     if names_pc and not name.startswith(("st", "push", "cm")):
         return _write_to_pc(end, name, text)
-    return Instruction(end, effects_of(name, text))
+    return Instruction(end, _effects(name, text))
 
 
-class _Arm:
-    convention = Convention(
-        word_size=4,
-        sp=SP,
-        return_register=LR,
-        callee_saved=tuple(range(4, 12)),
-        frame_pointers=(7, 11),
-        call_sizes=(4,),
-        stack_alignment=4,  # 8 by the book, but not in calls within a file
-        conditional_reach=16,
-    )
-
-    def decode(self, read: ReadCode, address: int) -> Instruction | None:
-        code = read(address & ~1, 4)
-        if len(code) < 2 or address & 3 == 2:
-            return None
-        if address & 1:
-            return self._decode_thumb(read, address, code)
-        if (found := _ARM.first_in(code)) is None:
-            return None
-        _, name, text = found
-        if code[3] >> 4 >= _ALWAYS:
-            return _classify(read, address, address + 4, name, text)
-        unconditional = name.partition(".")[0][:-2]
-        instruction = _classify(read, address, address + 4, unconditional, text)
-        instruction.bypass = _end_of_conditional_run(read, address)
-        return instruction
-
-    def _decode_thumb(self, read: ReadCode, address: int, code: bytes) -> Instruction | None:
-        if _is_if_then(code):
-            if not starts_instruction(read, address - 1):  # half of b.w often looks the same
-                return None
-            return Instruction(address + 2, bypass=_end_of_if_then(read, address))
-        if branch := branch_at(address, code):
-            if branch.flow is Flow.CALL and is_literal(read, branch.end):
-                branch.flow = Flow.FINAL_CALL
-            return branch
-        # capstone gets one instruction's bytes at a time, so it never enters an IT block.
-        if (found := _THUMB.first_in(code)) is None:
-            return None
-        size, name, text = found
-        return _classify(read, address, address + size, name.partition(".")[0], text)
-
-    def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
-        thumb = end & 1
-        pattern, alignment = (_THUMB_PROLOGUE, 2) if thumb else (_ARM_PROLOGUE, 4)
-        for address in matches_backward(pattern, read, start, end, alignment):
-            if not is_literal(read, address & ~3 | thumb):
-                yield address | thumb
-
-
-def decoder(word_size: int) -> Decoder:
-    return _Arm()
-
-
-# MERGED: The data that compilers put between ARM and Thumb instructions.
-
-
-_LITERAL_REACH = 4096
-_BOUNDS_CHECK_REACH = 32
-_SHORT_LOAD_OPCODES = range(0x48, 0x50)
-_THUMB_NOP = b"\x00\xbf"
-
-# The operands by which the 256 words before a literal would load it.
-_COUNTDOWN = bytes(range(256))[::-1]
-
-# ldr REG, [pc, #N], or vldr. A pattern that opens with a fixed byte is searched ten times faster.
-_THUMB_WIDE_LOADS = (re.compile(rb"\xdf[\xf8\xed]"), re.compile(rb"\x9f\xed"))
-_ARM_LOAD = re.compile(rb"\x9f[\xe5\xed]")
-
-
-def is_literal(read: ReadCode, address: int) -> bool:
+def _is_literal(read: ReadCode, address: int) -> bool:
     """Whether the word at `address`, or after the nop there, is a constant that code loads."""
     thumb, address = address & 1, address & ~1
     if address & 2:
@@ -222,14 +174,14 @@ def _has_short_load(read: ReadCode, literal: int) -> bool:
         index = -1
         while (index := misses.find(0, index + 1)) >= 0:
             at = half + 4 * index
-            if code[at + 1] in _SHORT_LOAD_OPCODES and starts_instruction(
+            if code[at + 1] in _SHORT_LOAD_OPCODES and _starts_instruction(
                 read, literal - len(code) + at
             ):
                 return True
     return False
 
 
-def starts_instruction(read: ReadCode, address: int) -> bool:
+def _starts_instruction(read: ReadCode, address: int) -> bool:
     """Halfwords from 0xe800 up begin wide instructions, so a run of them comes in pairs."""
     high_bytes = read(address - 16, 16)[::-2]
     return sum(1 for _ in takewhile(lambda byte: byte >= 0xE8, high_bytes)) % 2 == 0
@@ -250,8 +202,8 @@ def _case_count(read: ReadCode, table: int, index: int) -> int:
     return 0
 
 
-def table_targets(read: ReadCode, table: int, entry_size: int, index: int) -> tuple[int, ...]:
-    """Where tbb or tbh leads, if the check of register `index` tells the table's length."""
+def _table_targets(read: ReadCode, table: int, entry_size: int, index: int) -> tuple[int, ...]:
+    """Where tbb or tbh leads, if the check of register `index` gives the table's length."""
     count = _case_count(read, table & ~1, index)
     entries = read(table & ~1, entry_size * count)
     distances = {
@@ -261,22 +213,10 @@ def table_targets(read: ReadCode, table: int, entry_size: int, index: int) -> tu
     return tuple(table + each for each in sorted(distances) if each >= len(entries))
 
 
-# MERGED: What ARM and Thumb instructions do to registers and memory. capstone writes both alike.
-
-
-_NAMES = "r0 r1 r2 r3 r4 r5 r6 r7 r8 sb sl fp ip sp lr pc"
-_REGISTERS = {name: number for number, name in enumerate(_NAMES.split())}
-
-_READS_ONLY = frozenset(("cmp", "cmn", "tst", "teq"))
-_WRITES_TWO = re.compile(r"[us]m(ull|lal|aal)\w*|vmov")
-_SIGNS = {"add": 1, "adds": 1, "addw": 1, "sub": -1, "subs": -1, "subw": -1}
-_MULTIPLE = re.compile(r"(v|f)?(ldm|stm)(ia|ib|da|db)?x?")
-_STACK_ALIASES = {"push": "stmdb", "pop": "ldm", "vpush": "vstmdb", "vpop": "vldm"}
-_ACCESS = re.compile(r"\[(\w+)(?::\w+)?(?:, ([^]]+))?\](!|, .+)?")
 
 
 @lru_cache(KNOWN_ENCODINGS)
-def effects_of(name: str, text: str) -> tuple[Effect, ...]:
+def _effects(name: str, text: str) -> tuple[Effect, ...]:
     if name in _STACK_ALIASES:
         name, text = _STACK_ALIASES[name], f"sp!, {text}"
     if multiple := _MULTIPLE.fullmatch(name):
@@ -352,3 +292,58 @@ def _single_access(name: str, operands: list[str], access: re.Match[str]) -> tup
         step = (offset or None) if update == "!" else _number(update[2:])
         effects.append(clobber(base) if step is None else Assign(base, base, step))
     return tuple(effects)
+
+class _ArmDecoder:
+    convention = Convention(
+        word_size=4,
+        sp=SP,
+        return_register=LR,
+        callee_saved=tuple(range(4, 12)),
+        frame_pointers=(7, 11),
+        call_sizes=(4,),
+        stack_alignment=4,  # the ABI requires 8, but only for calls between files
+        conditional_reach=16,
+    )
+
+    def decode(self, read: ReadCode, address: int) -> Instruction | None:
+        code = read(address & ~1, 4)
+        if len(code) < 2 or address & 3 == 2:
+            return None
+        if address & 1:
+            return self._decode_thumb(read, address, code)
+        if (found := _ARM.first_in(code)) is None:
+            return None
+        _, name, text = found
+        if code[3] >> 4 >= _ALWAYS:
+            return _classify(read, address, address + 4, name, text)
+        unconditional = name.partition(".")[0][:-2]
+        instruction = _classify(read, address, address + 4, unconditional, text)
+        instruction.bypass = _end_of_conditional_run(read, address)
+        return instruction
+
+    def _decode_thumb(self, read: ReadCode, address: int, code: bytes) -> Instruction | None:
+        if _is_if_then(code):
+            if not _starts_instruction(read, address - 1):  # half of b.w often looks the same
+                return None
+            return Instruction(address + 2, bypass=_end_of_if_then(read, address))
+        if branch := branch_at(address, code):
+            if branch.flow is Flow.CALL and _is_literal(read, branch.end):
+                branch.flow = Flow.FINAL_CALL
+            return branch
+        # capstone gets one instruction's bytes at a time, so it never enters an IT block.
+        if (found := _THUMB.first_in(code)) is None:
+            return None
+        size, name, text = found
+        return _classify(read, address, address + size, name.partition(".")[0], text)
+
+    def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
+        thumb = end & 1
+        pattern, alignment = (_THUMB_PROLOGUE, 2) if thumb else (_ARM_PROLOGUE, 4)
+        for address in matches_backward(pattern, read, start, end, alignment):
+            if not _is_literal(read, address & ~3 | thumb):
+                yield address | thumb
+
+
+def decoder(word_size: int) -> Decoder:
+    return _ArmDecoder()
+

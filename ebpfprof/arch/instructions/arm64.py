@@ -1,4 +1,4 @@
-"""arm64."""
+"""Decodes arm64."""
 
 import re
 from collections.abc import Iterator
@@ -117,11 +117,11 @@ def _classify(end: int, name: str, text: str) -> Instruction:
 
 
 def _keeps_link_in_scratch(read: ReadCode, call: int) -> bool:
-    """glibc's rawmemchr knows that strlen spares x15: mov x15, x30; mov x14, x0; bl; ret x15"""
+    """glibc's rawmemchr relies on strlen keeping x15: mov x15, x30; mov x14, x0; bl; ret x15"""
     return b"\xef\x03\x1e\xaa" in read(call - 8, 8) and b"\xe0\x01\x5f\xd6" in read(call, 16)
 
 
-class _Arm64:
+class _Arm64Decoder:
     convention = Convention(
         word_size=8,
         sp=_SP,
@@ -145,4 +145,4 @@ class _Arm64:
 
 
 def decoder(word_size: int) -> Decoder:
-    return _Arm64()
+    return _Arm64Decoder()

@@ -1,4 +1,4 @@
-"""capstone, asked once for each encoding: a few thousand of them make up most of all code."""
+"""A cache in front of capstone. A few thousand encodings make up most of all code."""
 
 # Compiled with mypyc.
 
@@ -8,7 +8,7 @@ from ebpfprof.arch.instructions.libcapstone import Engine
 
 KNOWN_ENCODINGS = 16384
 
-# Every instruction is read as if it lay here, so that its text holds wherever it does lie.
+# Every instruction is disassembled at this address, so that its text can be cached.
 _ORIGIN = 1 << 30
 
 Text = tuple[int, str, str]
@@ -16,7 +16,7 @@ Text = tuple[int, str, str]
 
 
 class Disassembler:
-    """`sizes` are those worth remembering. No encoding is the beginning of another."""
+    """Caches the instructions of the given sizes. No encoding is a prefix of another."""
 
     def __init__(self, arch: int, mode: int, sizes: Iterable[int]) -> None:
         self._engine = Engine(arch, mode)
@@ -36,5 +36,5 @@ class Disassembler:
 
 
 def branch_target(operands: str, address: int) -> int:
-    """Of the instruction at `address`, where capstone gives the target as an address."""
+    """The target of the branch at `address`, for CPUs where capstone prints an address."""
     return int(operands.rpartition("#")[2], 0) - _ORIGIN + address

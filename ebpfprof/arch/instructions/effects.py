@@ -1,6 +1,6 @@
-"""The little that unwinding needs to know of an instruction, in terms that fit every CPU.
+"""What unwinding needs to know about an instruction, in terms that fit every CPU.
 
-Registers go by their DWARF numbers. Loads and stores move whole words.
+Registers are identified by their DWARF numbers. Loads and stores move whole words.
 """
 
 # Compiled with mypyc.
@@ -15,7 +15,7 @@ from ebpfprof.arch.descriptor import ReadCode
 ZERO: Final = -1
 """A register that always reads as 0, so that constants need no effect of their own."""
 OTHER: Final = -2
-"""Stands for any operand whose value is not followed."""
+"""Any operand whose value is not tracked."""
 
 _PIECE_BYTES = 1024
 _CONTEXT_BYTES = 20  # how far a pattern may look around its match
@@ -65,10 +65,10 @@ class Flow(Enum):
     NEXT = auto()
     PADDING = auto()  # like NEXT; after a call it hints that the call does not return
     CALL = auto()
-    FINAL_CALL = auto()  # what follows it is not code
+    FINAL_CALL = auto()  # does not return; data follows it
     HELPER_CALL = auto()  # does nothing but the instruction's effects, and needs no frame
     JUMP = auto()
-    COMPUTED_JUMP = auto()  # a switch or a tail call: the instruction does not tell which
+    COMPUTED_JUMP = auto()  # either a switch or a tail call
     TAIL_CALL = auto()  # through a pointer, as in a PLT stub
     RETURN = auto()
     TRAP = auto()
@@ -93,23 +93,23 @@ class Instruction:
         self.effects = effects
         self.flow = flow
         self.targets = targets  # of a direct call or a jump; of a computed one, any that are known
-        self.bypass = bypass  # where control goes if a condition fails; neighbours may share it
+        self.bypass = bypass  # the next address if a condition fails; neighbours may share it
         self.popped_arguments = 0  # bytes that a return takes off its caller's stack
 
 
 class Convention(NamedTuple):
-    """The rules of calling that compilers keep."""
+    """The parts of the calling convention that code analysis relies on."""
 
     word_size: int
     sp: int
     return_register: int
     callee_saved: tuple[int, ...]
     frame_pointers: tuple[int, ...]
-    call_sizes: tuple[int, ...]  # of the calls that are worth recognising from their end
+    call_sizes: tuple[int, ...]  # of the calls to recognize from their return address
     stack_alignment: int  # of SP at a call
-    call_pushes: bool = False  # the return address; else it goes to `return_register`
+    call_pushes: bool = False  # a call pushes the return address, instead of using a register
     passes_on_stack: bool = False  # all arguments; a callee may pop one, to return a struct
-    conditional_reach: int = 0  # how many bytes of an epilogue may hang on one condition
+    conditional_reach: int = 0  # how many bytes of an epilogue may depend on one condition
 
 
 class Decoder(Protocol):
@@ -121,13 +121,13 @@ class Decoder(Protocol):
         """None where there is no valid instruction."""
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:
-        """The places from `end` back to `start` that look like the opening of a frame."""
+        """The addresses from `end` back to `start` that look like a prologue."""
 
 
 def matches_backward(
     pattern: re.Pattern[bytes], read: ReadCode, start: int, end: int, alignment: int
 ) -> Iterator[int]:
-    """A piece at a time, since the first few are nearly always enough."""
+    """Searches a piece at a time, since the first few matches are nearly always enough."""
     for last in range(end, max(start, 0) - 1, -_PIECE_BYTES):
         first = max(last - _PIECE_BYTES + 1, start)
         found = aligned_matches(pattern, read, first - _CONTEXT_BYTES, last, alignment)
@@ -137,7 +137,7 @@ def matches_backward(
 def aligned_matches(
     pattern: re.Pattern[bytes], read: ReadCode, start: int, end: int, alignment: int
 ) -> list[int]:
-    """Where `pattern` matches from `start` to `end`, or in as much of that as the file holds."""
+    """Where `pattern` matches from `start` to `end`, or in as much of that as the file has."""
     start = max(start, 0)
     while len(code := read(start, end - start + _CONTEXT_BYTES)) < end - start:
         start = (start + end + 1) // 2

@@ -28,7 +28,7 @@ class _Instruction(ctypes.Structure):
 
 
 def _open_library() -> ctypes.PyDLL:
-    """The package's own, or else the system's. Calls keep the GIL: a handle serves one thread."""
+    """The package's library, or the system's. PyDLL keeps the GIL: handles are not thread-safe."""
     package = find_spec("capstone")
     folders = (package and package.submodule_search_locations) or []
     own = [os.path.join(folder, "lib", "libcapstone.so") for folder in folders]
@@ -53,7 +53,7 @@ class Engine:
             raise ImportError("this capstone was built without that CPU")
 
     def first_in(self, code: bytes, address: int) -> tuple[int, str, str] | None:
-        """Its size, name and operands."""
+        """The size, mnemonic and operands of the first instruction."""
         found = POINTER(_Instruction)()
         if not _library.cs_disasm(self._handle, code, len(code), address, 1, byref(found)):
             return None

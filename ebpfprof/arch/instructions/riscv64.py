@@ -1,4 +1,4 @@
-"""riscv64, with compressed instructions."""
+"""Decodes riscv64, including compressed instructions."""
 
 import re
 from collections.abc import Iterator
@@ -39,8 +39,8 @@ _NARROW_STORE = re.compile(r"s[bhw](sp)?")
 _ADD_IMMEDIATE = frozenset(("addi", "addiw", "addi16sp", "addi4spn"))
 _AUIPC, _JALR = 0x17, 0x67
 _LONGEST_MILLICODE = 32
-_LONGEST_OPENING = 24
-_MILLICODE_RETURN = (clobber(_RA),)  # leaves a frame behind, so it tells nothing of callers
+_LONGEST_PROLOGUE = 24
+_MILLICODE_RETURN = (clobber(_RA),)  # leaves a frame in place, so it does not show a caller
 # Bit manipulation, vectors and their loads and stores, which capstone 5 does not know.
 _OPCODES_THAT_WRITE_RD = frozenset((0x13, 0x1B, 0x33, 0x3B))
 _VECTOR_OPCODES = frozenset((0x07, 0x27, 0x57))
@@ -133,7 +133,7 @@ def _decode(read: ReadCode, address: int) -> Instruction | None:
 
 
 def _with_millicode(read: ReadCode, call: Instruction) -> Instruction:
-    """Millicode builds a frame on its caller's behalf, so its effects count as the call's."""
+    """Millicode builds its caller's frame, so its effects count as the call's."""
     address, effects = call.targets[0], [clobber(_T0)]
     for _ in range(_LONGEST_MILLICODE):
         step = _decode(read, address)
@@ -148,7 +148,7 @@ def _with_millicode(read: ReadCode, call: Instruction) -> Instruction:
     return Instruction(call.end, flow=Flow.TRAP)
 
 
-class _Riscv64:
+class _Riscv64Decoder:
     convention = Convention(
         word_size=8,
         sp=_SP,
@@ -170,8 +170,8 @@ class _Riscv64:
         return (address for address in found if self._soon_moves_sp(read, address))
 
     def _soon_moves_sp(self, read: ReadCode, address: int) -> bool:
-        """The pattern also matches mere constants, and the second halves of instructions."""
-        for _ in range(_LONGEST_OPENING):
+        """The pattern also matches constants, and the second halves of instructions."""
+        for _ in range(_LONGEST_PROLOGUE):
             instruction = self.decode(read, address)
             if instruction is None or instruction.flow not in (Flow.NEXT, Flow.HELPER_CALL):
                 break
@@ -184,4 +184,4 @@ class _Riscv64:
 
 
 def decoder(word_size: int) -> Decoder:
-    return _Riscv64()
+    return _Riscv64Decoder()

@@ -1,7 +1,6 @@
-"""Thumb's direct branches and calls, read from their bits.
+"""Decodes Thumb's direct branches and calls without capstone.
 
-They are a quarter of all instructions and nearly each is another encoding, so remembering
-what capstone said of them would not help.
+They are a quarter of all instructions and nearly all differ, so the cache would not help.
 """
 
 # Compiled with mypyc.

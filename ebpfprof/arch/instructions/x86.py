@@ -1,4 +1,4 @@
-"""x86_64 and i386, read from capstone's Intel syntax."""
+"""Decodes x86_64 and i386, from capstone's Intel syntax."""
 
 import re
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ _VSYSCALL = "dword ptr gs:[0x10]"
 _SELF_ASSIGNMENT = re.compile(r"(\w+), (\1|\[\1( \+ eiz)?\])")
 _THROUGH_GOT = re.compile(r"\w+ ptr \[(rip [+-] |ebx [+-] )?\d\w*\]")
 
-# Pushes are also how arguments are passed, so what comes before counts as well.
+# Arguments are pushed too, so a prologue must also follow the end of a function.
 _AFTER_AN_ENDING = (
     rb"(?:(?<=[\xc3\x90\xcc\x00\xf4])|(?<=[\xe8\xe9]....)|(?<=[\xeb\x70-\x7f].)|(?<=\x0f\x0b)"
     rb"|(?<=\xff[\xe0-\xe7]))"
@@ -69,11 +69,11 @@ _OPENING = (
     rb"|\xe8....[\x05\x81])"
 )
 # gcc's realignment in both widths; sub $N, %rsp; a push of r12 to r15
-_TELLING_OPENING = (
+_DISTINCTIVE_OPENING = (
     rb"(?=\x8d\x4c\x24\x04\x83\xe4|\x4c\x8d\x54\x24\x08\x48\x83\xe4|\x48[\x81\x83]\xec"
     rb"|\x41[\x54-\x57])"
 )
-_PROLOGUE = re.compile(_OPENING + _AFTER_AN_ENDING + b"|" + _TELLING_OPENING, re.DOTALL)
+_PROLOGUE = re.compile(_OPENING + _AFTER_AN_ENDING + b"|" + _DISTINCTIVE_OPENING, re.DOTALL)
 
 
 def _parts_of(name: str) -> list[str]:
@@ -84,7 +84,7 @@ def _parts_of(name: str) -> list[str]:
     return [name, f"e{short}", short, f"{short.rstrip('x')}l", f"{short[0]}h"]
 
 
-class _X86:
+class _X86Decoder:
     def __init__(self, convention: Convention, names: list[str], mode: int) -> None:
         self.convention = convention
         self._disassembler = Disassembler(libcapstone.X86, mode, _COMMON_SIZES)
@@ -138,7 +138,7 @@ class _X86:
     def _effects(self, name: str, text: str) -> tuple[Effect, ...]:
         operands = text.split(", ")
         first = operands[0]
-        scratch = self.convention.return_register  # means nothing until a return
+        scratch = self.convention.return_register  # unused until a return
         if name in ("push", "pushfd", "pushfq"):
             if slot := self._memory(first):
                 return (Load(scratch, *slot), *self._push(scratch))
@@ -197,5 +197,5 @@ class _X86:
 @cache
 def decoder(word_size: int) -> Decoder:
     if word_size == 4:
-        return _X86(_I386, _NAMES_32.split(), libcapstone.MODE_32)
-    return _X86(_X86_64, _NAMES_64.split(), libcapstone.MODE_64)
+        return _X86Decoder(_I386, _NAMES_32.split(), libcapstone.MODE_32)
+    return _X86Decoder(_X86_64, _NAMES_64.split(), libcapstone.MODE_64)

@@ -1,4 +1,4 @@
-"""Units by their offset, in a file and in those that it refers to."""
+"""DWARF sections, the compilation units in them, and references between units."""
 
 # Compiled with mypyc.
 
@@ -224,17 +224,17 @@ class Unit:
         if value is None:
             return b""
         meaning, number, sections = value.meaning, value.number, self.sections
-        if meaning == forms.TEXT_HERE:
+        if meaning == entries.TEXT_HERE:
             return sections.reader(read_from, number).string()
-        if meaning == forms.TEXT_OFFSET:
+        if meaning == entries.TEXT_OFFSET:
             return sections.reader("str", number).string()
-        if meaning == forms.LINE_TEXT_OFFSET:
+        if meaning == entries.LINE_TEXT_OFFSET:
             return sections.reader("line_str", number).string()
-        if meaning == forms.TEXT_INDEX:
+        if meaning == entries.TEXT_INDEX:
             size = self.encoding.offset_size
             offset = sections.reader("str_offsets", self.text_base + number * size).number(size)
             return sections.reader("str", offset).string()
-        supplement = sections.supplement() if meaning == forms.SUPPLEMENT_TEXT_OFFSET else None
+        supplement = sections.supplement() if meaning == entries.SUPPLEMENT_TEXT_OFFSET else None
         return supplement.reader("str", number).string() if supplement else b""
 
 

@@ -1,4 +1,4 @@
-"""Asks the cheap question first, and the other where that leaves a doubt."""
+"""Runs the cheap analysis to the exit first, and the one from the entry if that is uncertain."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -9,7 +9,7 @@ from ebpfprof.unwind.analysis.from_entry import (
     FrameQuery,
     FunctionSurvey,
     as_function_start,
-    from_some_prologue,
+    from_guessed_start,
     from_start,
 )
 from ebpfprof.unwind.analysis.search import CodeReader, OverBudgetError, QueryContext, callee_cache
@@ -22,9 +22,9 @@ _CACHED_SURVEYS = 4
 
 
 class FrameAnalyzer:
-    """Serves one ELF file. `function_start` gives None for an address that it cannot place.
+    """Analyzes one ELF file. `function_start` returns None where it knows of no function.
 
-    Its caches hold no reference back to it, so they go as soon as the file is forgotten.
+    The caches do not refer back to the analyzer, so they are freed as soon as it is.
     """
 
     def __init__(
@@ -50,13 +50,13 @@ class FrameAnalyzer:
             return None
 
     def layout_if_called(self, pc: int) -> FrameLayout | None:
-        """The frame at an interrupted PC, only if the code ahead shows that there is a caller."""
-        callees = QueryContext(self._code, self._callee_cache)
+        """The frame at an interrupted PC, only if the following code shows that there is a caller."""
+        context = QueryContext(self._code, self._callee_cache)
         try:
-            ahead = layout_from_exit(self._code, callees, pc, None)
-            if ahead is not None and ahead.is_certain:
-                return ahead.layout
-            return as_function_start(FrameQuery(self._code, callees, pc, True), needs_proof=True)
+            by_exit = layout_from_exit(self._code, context, pc, None)
+            if by_exit is not None and by_exit.is_certain:
+                return by_exit.layout
+            return as_function_start(FrameQuery(self._code, context, pc, True), needs_proof=True)
         except OverBudgetError:
             return None
 
@@ -64,25 +64,25 @@ class FrameAnalyzer:
         return next(self._code.prologues(pc - _PROLOGUE_REACH, pc), None) is not None
 
     def _layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
-        callees = QueryContext(self._code, self._callee_cache)
+        context = QueryContext(self._code, self._callee_cache)
         call = None if is_interrupted else self._code.call_before(address)
-        ahead = layout_from_exit(self._code, callees, address, call)
-        if ahead is not None and ahead.is_certain:
-            return ahead.layout
+        by_exit = layout_from_exit(self._code, context, address, call)
+        if by_exit is not None and by_exit.is_certain:
+            return by_exit.layout
 
-        question = FrameQuery(self._code, callees, address, is_interrupted)
+        query = FrameQuery(self._code, context, address, is_interrupted)
         # A call can be its function's last instruction.
         start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
-        behind = (
-            from_some_prologue(question) if start is None else self._from_start(question, start)
+        by_entry = (
+            from_guessed_start(query) if start is None else self._from_start(query, start)
         )
-        if behind is not None or ahead is None:
-            return behind
+        if by_entry is not None or by_exit is None:
+            return by_entry
         convention = self._code.convention
-        is_vital = convention.return_register in ahead.unsaved or convention.sp in ahead.unsaved
-        return None if is_vital else ahead.layout
+        lacks_essentials = convention.return_register in by_exit.unsaved or convention.sp in by_exit.unsaved
+        return None if lacks_essentials else by_exit.layout
 
-    def _from_start(self, question: FrameQuery, start: int) -> FrameLayout | None:
+    def _from_start(self, query: FrameQuery, start: int) -> FrameLayout | None:
         is_large = self._function_start(start + _LARGE_FUNCTION_BYTES) == start
-        layout = self._survey(start).layout(question) if is_large else None
-        return layout or from_start(question, start)
+        layout = self._survey(start).layout(query) if is_large else None
+        return layout or from_start(query, start)

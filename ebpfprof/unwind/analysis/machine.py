@@ -1,4 +1,4 @@
-"""Runs instructions' effects on values that are known only in terms of where the run began."""
+"""Symbolic execution of instructions' effects. Values are relative to the state at the start."""
 
 # Compiled with mypyc.
 
@@ -19,9 +19,9 @@ _HALF_OF_32_BITS: Final = 1 << 31
 
 
 class SymbolicValue(NamedTuple):
-    """`offset` more than what a register held when the run began, or a word of memory.
+    """A register's initial value, or a word of memory, plus `offset`.
 
-    So Value(Value(SP, 8), 0) is the word that lay at SP + 8, and Value(ZERO, 8) is 8.
+    With V for this class, V(V(SP, 8), 0) is the word that was at SP + 8, and V(ZERO, 8) is 8.
     """
 
     origin: "int | SymbolicValue"
@@ -32,7 +32,7 @@ class SymbolicValue(NamedTuple):
 
     @property
     def is_moved_sp(self) -> bool:
-        """Whether this counts from where alloca or realignment left SP."""
+        """Whether this is relative to SP after alloca or realignment."""
         return isinstance(self.origin, int) and self.origin < OTHER
 
 
@@ -50,7 +50,7 @@ _AFTER_CALL: Final[list[SymbolicValue | None]] = [
 
 
 class MachineState:
-    """A value of None is unknown. Stores through unknown pointers are taken to miss the frame."""
+    """Registers and memory. None is unknown. Stores to unknown addresses are ignored."""
 
     def __init__(self, convention: Convention, original: "MachineState | None" = None) -> None:
         self.convention = convention
@@ -66,16 +66,15 @@ class MachineState:
     def copy(self) -> "MachineState":
         return MachineState(self.convention, self)
 
-    def holders(self, value: SymbolicValue) -> list[int]:
-        """The registers that hold `value`."""
-        return [register for register, held in enumerate(self.registers) if held == value]
+    def registers_with(self, value: SymbolicValue) -> list[int]:
+        return [register for register, content in enumerate(self.registers) if content == value]
 
     def load(self, address: SymbolicValue | None) -> SymbolicValue | None:
         if address is None:
             return None
         if address in self.memory:
             return self.memory[address]
-        # The deepest that matters is a return address under a saved stack pointer.
+        # The deepest indirection that matters is a return address behind a saved SP.
         origin = address.origin
         is_too_deep = isinstance(origin, SymbolicValue) and isinstance(origin.origin, SymbolicValue)
         return None if is_too_deep else SymbolicValue(address)

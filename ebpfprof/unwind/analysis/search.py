@@ -1,7 +1,7 @@
-"""The bound on the work of one question.
+"""Follows the control flow from an address, the most reliable path first.
 
-It counts work and not time, and is charged whether or not a cache spares that work. So a
-question has one answer, in a live recording as in its replay.
+The code does not show whether a call returns. If it does not, another block or function follows
+it, and the path's idea of the stack is wrong there. So each call adds to a path's penalty.
 """
 
 # Compiled with mypyc.
@@ -24,16 +24,36 @@ from ebpfprof.arch.instructions.effects import (
 )
 from ebpfprof.unwind.analysis.machine import MachineState, SymbolicValue
 
-STEPS_PER_QUESTION: Final = 40_000  # a step is about the work of following one instruction
+STEPS_PER_QUERY: Final = 40_000  # a step is about the work of following one instruction
 
+
+_PAGE_BYTES: Final = 4096
+_CLEAN_UP_REACH: Final = 8
+_CACHED_PAGES: Final = 64
+_CACHED_INSTRUCTIONS: Final = 16384
+
+_PENALTY_PER_CALL: Final = 1
+_PENALTY_PER_PADDING: Final = 2
+_PENALTY_IF_NORETURN_LIKELY: Final = 32
+_MAX_ARRIVALS: Final = 3
+_SLOTS_PER_STEP: Final = 64  # a machine's memory is copied and searched as it runs
+
+_STEPS_PER_CALLEE: Final = 300
+_CALLS_PER_STEP: Final = 16
+_CACHED_CALLEES: Final = 4096
 
 class OverBudgetError(Exception):
     pass
 
 
 class StepBudget:
+    """Limits the work of one query.
+
+    It counts steps and not time, and is charged even when a cache saves the work. So a query has
+    the same answer in a live recording and in its replay.
+    """
     def __init__(self) -> None:
-        self.left = STEPS_PER_QUESTION
+        self.left = STEPS_PER_QUERY
 
     def spend(self, steps: int) -> None:
         self.left -= steps
@@ -41,16 +61,9 @@ class StepBudget:
             raise OverBudgetError
 
 
-# MERGED: One file's instructions, decoded on first need.
 
 
-_PAGE_BYTES: Final = 4096
-_CLEAN_UP_REACH = 8
-_CACHED_PAGES = 64
-_CACHED_INSTRUCTIONS = 16384
-
-
-class _Pages:
+class _PageCache:
     def __init__(self, read: ReadCode) -> None:
         self._read_file = read
         self._page = lru_cache(_CACHED_PAGES)(read)
@@ -64,22 +77,23 @@ class _Pages:
 
 
 class CodeReader:
+    """The instructions of one file, decoded on first use."""
     def __init__(self, decoder: Decoder, read: ReadCode) -> None:
         self.convention = decoder.convention
-        pages = _Pages(read)
+        pages = _PageCache(read)
         self.at = lru_cache(_CACHED_INSTRUCTIONS)(partial(decoder.decode, pages.read))
         self.prologues = partial(decoder.prologues, pages.read)
 
     def call_before(self, return_address: int) -> Instruction:
-        """A call that looking back does not find is taken to be an ordinary, indirect one."""
+        """The call before a return address. If none is found, an indirect call is assumed."""
         for size in self.convention.call_sizes:
             call = self.at(return_address - size)
             if call is not None and call.flow in CALLS and call.end == return_address:
                 return call
         return Instruction(return_address, flow=Flow.CALL)
 
-    def looks_final(self, call: Instruction, follows_push: bool) -> bool:
-        """Whether padding follows it, or nothing takes off the arguments that were pushed."""
+    def looks_noreturn(self, call: Instruction, follows_push: bool) -> bool:
+        """Whether padding follows the call, or nothing pops the arguments that were pushed."""
         following = self.at(call.end)
         if following is None or following.flow is Flow.PADDING:
             return True
@@ -94,7 +108,7 @@ class CodeReader:
         return True
 
     def is_in_conditional_epilogue(self, pc: int) -> bool:
-        """After `addeq sp, #8` and before `popeq {pc}`, only the flags tell where the frame is."""
+        """Between `addeq sp, #8` and `popeq {pc}`, the frame's position depends on the flags."""
         for start in range(pc - self.convention.conditional_reach, pc, 2):
             opening = self.at(start)
             if opening and opening.flow is Flow.NEXT and (opening.bypass or pc) > pc:
@@ -107,24 +121,12 @@ class CodeReader:
         return False
 
     def _sp_change(self, instruction: Instruction) -> int:
-        """Taking SP from another register counts as a small rise."""
+        """Setting SP from another register counts as a small increase."""
         sp = self.convention.sp
         moves = [each for each in instruction.effects if isinstance(each, Assign)]
         return sum(each.offset if each.source == sp else 1 for each in moves if each.target == sp)
 
 
-# MERGED: Follows the ways that control can take from an address, the most trustworthy first.
-#
-# The one thing that code does not tell is whether a call returns. If it does not, what follows
-# it is another block, or another function, and the stack there is not what the path makes it.
-# So every call on a path adds to the doubt about that path.
-
-
-_DOUBT_PER_CALL: Final = 1
-_DOUBT_PER_PADDING: Final = 2
-_DOUBT_IF_FINAL_LOOKING: Final = 32
-_MOST_ARRIVALS: Final = 3
-_SLOTS_PER_STEP: Final = 64  # a machine's memory is copied and searched as it runs
 
 
 class CallSite:
@@ -134,22 +136,23 @@ class CallSite:
 
 
 class CodePath:
+    """One path through the code, with the machine state at its current address."""
     def __init__(self, address: int, machine: MachineState) -> None:
         self.address = address
         self.machine = machine
         self.calls: tuple[CallSite, ...] = ()
-        self.doubt = 0
-        self.has_pushed = False  # and neither called nor moved SP otherwise since
-        self.declined: int | None = None  # the bypass whose condition this path takes to hold
+        self.penalty = 0
+        self.has_pushed = False  # since the last call or other change of SP
+        self.assumed_condition: int | None = None  # the bypass that this path does not take
 
     @property
     def is_doubtful(self) -> bool:
-        return self.doubt >= _DOUBT_IF_FINAL_LOOKING
+        return self.penalty >= _PENALTY_IF_NORETURN_LIKELY
 
     def fork(self, address: int) -> "CodePath":
-        twin = CodePath(address, self.machine.copy())
-        twin.calls, twin.doubt, twin.has_pushed = self.calls, self.doubt, self.has_pushed
-        return twin
+        copy = CodePath(address, self.machine.copy())
+        copy.calls, copy.penalty, copy.has_pushed = self.calls, self.penalty, self.has_pushed
+        return copy
 
     def after_exit(self, instruction: Instruction) -> MachineState:
         """The machine once this return, or tail call, has led back to the caller."""
@@ -169,16 +172,17 @@ PathStep = tuple[CodePath, Instruction]
 
 
 class CalleeSummary(NamedTuple):
-    returns: bool | None = None  # None if there is no telling
+    returns: bool | None = None  # None if unknown
     popped_arguments: int = 0
-    is_leaf: bool = False  # as far as was seen
-    steps: int = 0  # that it took to find out
+    is_leaf: bool = False  # in the part that was analyzed
+    steps: int = 0  # the cost of the analysis
 
 
 UNKNOWN_CALLEE: Final = CalleeSummary()
 
 
 class PathSearch:
+    """A best-first search over paths. Iterate over it to run it."""
     def __init__(
         self,
         code: CodeReader,
@@ -186,10 +190,9 @@ class PathSearch:
         callee_of: Callable[[Instruction], CalleeSummary],
         steps: int,
     ) -> None:
-        self.watched: tuple[int | None, ...] = ()  # addresses
-        self.blocks: dict[int, list[CodePath]] | None = None  # if wanted: the paths that enter each
+        self.watched: tuple[int | None, ...] = ()
         self.steps_left = steps
-        self.sp_drifts = False  # a loop moves SP, as those do that probe a large frame
+        self.sp_drifts = False  # a loop moves SP, as stack probing does
         self.sp_sources: set[int] = set()  # the registers that SP has been set from
         self._code = code
         self._budget = budget
@@ -214,9 +217,9 @@ class PathSearch:
         else:
             if call.flow is Flow.FINAL_CALL or (callee := self._callee_of(call)).returns is False:
                 return
-            path.doubt += _DOUBT_PER_CALL
-            if self._code.looks_final(call, path.has_pushed):
-                path.doubt += _DOUBT_IF_FINAL_LOOKING
+            path.penalty += _PENALTY_PER_CALL
+            if self._code.looks_noreturn(call, path.has_pushed):
+                path.penalty += _PENALTY_IF_NORETURN_LIKELY
             path.has_pushed = False
             path.calls += (CallSite(call, path.machine.sp),)
             path.machine.call()
@@ -227,7 +230,7 @@ class PathSearch:
         self.add(path)
 
     def __iter__(self) -> Iterator[PathStep]:
-        """Each path, each time that it is at a watched address or may do other than run on."""
+        """Yields a path whenever it reaches a watched address or a change of control flow."""
         while self._queue and self.steps_left:
             path = heapq.heappop(self._queue)[2]
             if self.blocks is not None:
@@ -238,20 +241,20 @@ class PathSearch:
                     break
 
     def _run_straight(self, path: CodePath) -> Instruction | None:
-        """Up to the next instruction of note. Most of all time is spent here."""
-        at, steps, runs_on, watched = self._code.at, self.steps_left, Flow.NEXT, self.watched
-        noted = None
+        """Runs to the next instruction that `__iter__` yields. Most time is spent here."""
+        at, steps, next_flow, watched = self._code.at, self.steps_left, Flow.NEXT, self.watched
+        stop = None
         while steps and (instruction := at(path.address)):
             steps -= 1
-            if instruction.flow is not runs_on or instruction.bypass or path.address in watched:
-                noted = instruction
+            if instruction.flow is not next_flow or instruction.bypass or path.address in watched:
+                stop = instruction
                 break
             if not self._run(path, instruction):
                 break
         cost = 1 + len(path.machine.memory) // _SLOTS_PER_STEP
         self._budget.spend(cost * (self.steps_left - steps))
         self.steps_left = steps
-        return noted
+        return stop
 
     def _advance(self, path: CodePath, instruction: Instruction) -> bool:
         """Returns whether the path goes straight on."""
@@ -260,8 +263,8 @@ class PathSearch:
             self._budget.spend(len(instruction.targets))
             for target in instruction.targets:
                 self._branch(path, target)
-        if bypass is not None and bypass != path.declined:
-            path.declined = bypass
+        if bypass is not None and bypass != path.assumed_condition:
+            path.assumed_condition = bypass
             self._branch(path, bypass)
         if flow is Flow.JUMP:
             return False
@@ -271,7 +274,7 @@ class PathSearch:
             self.add_after_call(path, instruction)
         elif flow is Flow.PADDING:  # may end a function, or be a call that the linker took out
             path.address = instruction.end
-            path.doubt += _DOUBT_PER_PADDING
+            path.penalty += _PENALTY_PER_PADDING
             self.add(path)
         return False
 
@@ -281,10 +284,10 @@ class PathSearch:
 
     def _enqueue(self, path: CodePath) -> None:
         self._added += 1
-        heapq.heappush(self._queue, (path.doubt, -self._added, path))
+        heapq.heappush(self._queue, (path.penalty, -self._added, path))
 
     def _run(self, path: CodePath, instruction: Instruction) -> bool:
-        """Returns whether the path lives on."""
+        """Returns whether the path continues."""
         if path.machine.has_lost_link and self._is_next_prologue(path, instruction):
             return False
         self._apply(path, instruction)
@@ -292,7 +295,7 @@ class PathSearch:
         return (end not in self._arrivals and end not in self.watched) or self._is_new(path, end)
 
     def _is_next_prologue(self, path: CodePath, instruction: Instruction) -> bool:
-        """Only a function's start saves the link register, and no call comes before that."""
+        """Only a prologue saves the link register, and no call precedes a prologue."""
         link = self._code.convention.return_register
         for effect in instruction.effects:
             if effect[0] == link:
@@ -308,7 +311,7 @@ class PathSearch:
             path.machine.apply(effect, path.address)
 
     def _is_new(self, path: CodePath, address: int) -> bool:
-        """A second arrival counts if its SP differs: one of the two came past a final call."""
+        """A second arrival counts if its SP differs: one of the two passed a noreturn call."""
         sp = path.machine.sp
         arrivals = self._arrivals.setdefault(address, [])
         for earlier_sp, earlier_calls in arrivals:
@@ -317,40 +320,34 @@ class PathSearch:
             if earlier_sp.origin == sp.origin and earlier_calls is path.calls:
                 self.sp_drifts = True
                 return False
-        if len(arrivals) == _MOST_ARRIVALS:
+        if len(arrivals) == _MAX_ARRIVALS:
             return False
         arrivals.append((sp, path.calls))
         return True
 
 
-# MERGED: What a look into a called function tells about the call.
-
-
-_STEPS = 300
-_CALLS_PER_STEP = 16
-_CACHED_CALLEES = 4096
 
 
 def callee_cache(code: CodeReader) -> Callable[[int], CalleeSummary]:
-    return lru_cache(_CACHED_CALLEES)(partial(_study, code))
+    return lru_cache(_CACHED_CALLEES)(partial(_summarize, code))
 
 
 class QueryContext:
-    """Those that one question meets. It pays for each of them once."""
+    """The budget of one query, and the called functions that it has been charged for."""
 
     def __init__(self, code: CodeReader, cache: Callable[[int], CalleeSummary]) -> None:
         self.budget = StepBudget()
         self._code = code
         self._convention = code.convention
         self._cache = cache
-        self._paid_for: dict[int, CalleeSummary] = {}
+        self._charged: dict[int, CalleeSummary] = {}
 
     def search(self, steps: int) -> PathSearch:
-        return PathSearch(self._code, self.budget, self._glance_at, steps)
+        return PathSearch(self._code, self.budget, self._callee_if_needed, steps)
 
-    def _glance_at(self, call: Instruction) -> CalleeSummary:
-        """Looks only where calls move SP. Elsewhere the answer seldom matters, and costs."""
-        return self._of(call) if self._convention.passes_on_stack else UNKNOWN_CALLEE
+    def _callee_if_needed(self, call: Instruction) -> CalleeSummary:
+        """Only where callees can pop arguments. Elsewhere the answer is rarely worth its cost."""
+        return self._callee(call) if self._convention.passes_on_stack else UNKNOWN_CALLEE
 
     def is_aligned(self, call: CallSite, cfa: SymbolicValue) -> bool:
         distance = cfa.offset - call.sp.offset
@@ -359,55 +356,56 @@ class QueryContext:
     def are_plausible(self, calls: tuple[CallSite, ...], cfa: SymbolicValue) -> bool:
         """Whether a frame with this CFA would make these calls.
 
-        A misaligned call betrays a path that has strayed into another function, unless the
-        callee is in the same file: then the compiler may have known that it does not mind.
+        A misaligned call shows that the path has run into another function. The exception is a
+        callee in the same file, which the compiler may know to need no alignment.
         """
         self.budget.spend(len(calls) // _CALLS_PER_STEP)
-        return all(self.is_aligned(call, cfa) or self._may_not_mind(call, cfa) for call in calls)
+        return all(self.is_aligned(call, cfa) or self._may_accept_misalignment(call, cfa) for call in calls)
 
     def may_all_return(self, calls: tuple[CallSite, ...]) -> bool:
         self.budget.spend(len(calls) // _CALLS_PER_STEP)
-        return all(self._of(call.instruction).returns is not False for call in calls)
+        return all(self._callee(call.instruction).returns is not False for call in calls)
 
-    def _may_not_mind(self, call: CallSite, cfa: SymbolicValue) -> bool:
-        callee = self._of(call.instruction)
-        # To run on into the next function is to find that this one has no frame at all.
+    def _may_accept_misalignment(self, call: CallSite, cfa: SymbolicValue) -> bool:
+        callee = self._callee(call.instruction)
+        # A path that runs into the next function finds no frame at all.
         is_frameless = cfa.offset - call.sp.offset <= self._convention.word_size
-        if is_frameless and self._code.looks_final(call.instruction, follows_push=False):
+        if is_frameless and self._code.looks_noreturn(call.instruction, follows_push=False):
             return callee.is_leaf
         return callee.returns is True
 
-    def _of(self, call: Instruction) -> CalleeSummary:
+    def _callee(self, call: Instruction) -> CalleeSummary:
         if not call.targets:
             return UNKNOWN_CALLEE
         start = call.targets[0]
-        callee = self._paid_for.get(start)
+        callee = self._charged.get(start)
         if callee is None:
-            callee = self._paid_for[start] = self._cache(start)
+            callee = self._charged[start] = self._cache(start)
             self.budget.spend(callee.steps)
         return callee
 
 
-def _study(code: CodeReader, start: int) -> CalleeSummary:
-    search = PathSearch(code, StepBudget(), lambda call: UNKNOWN_CALLEE, _STEPS)
-    search.add(entering(code.convention, start))
+def _summarize(code: CodeReader, start: int) -> CalleeSummary:
+    search = PathSearch(code, StepBudget(), lambda call: UNKNOWN_CALLEE, _STEPS_PER_CALLEE)
+    search.add(entry_path(code.convention, start))
     is_leaf, may_return = True, code.at(start) is None
     for path, instruction in search:
         if instruction.flow is Flow.RETURN and is_balanced(path, instruction):
             return CalleeSummary(
-                True, instruction.popped_arguments, is_leaf, _STEPS - search.steps_left
+                True, instruction.popped_arguments, is_leaf, _STEPS_PER_CALLEE - search.steps_left
             )
         is_leaf &= instruction.flow is not Flow.CALL
         may_return |= instruction.flow in (Flow.COMPUTED_JUMP, Flow.TAIL_CALL)
     returns = None if may_return or not search.steps_left else False
-    return CalleeSummary(returns, steps=_STEPS - search.steps_left)
+    return CalleeSummary(returns, steps=_STEPS_PER_CALLEE - search.steps_left)
 
 
 def entry_cfa(convention: Convention) -> SymbolicValue:
     return SymbolicValue(convention.sp, convention.word_size if convention.call_pushes else 0)
 
 
-def entering(convention: Convention, start: int) -> CodePath:
+def entry_path(convention: Convention, start: int) -> CodePath:
+    """A path at a function's first instruction."""
     machine = MachineState(convention)
     if convention.call_pushes:
         machine.memory[machine.sp] = SymbolicValue(convention.return_register)
@@ -415,7 +413,7 @@ def entering(convention: Convention, start: int) -> CodePath:
 
 
 def is_balanced(path: CodePath, instruction: Instruction) -> bool:
-    """Whether this exit takes down just what was built, and goes back where the call came from."""
+    """Whether this exit removes exactly the frame that was built, and returns to the caller."""
     machine, convention = path.after_exit(instruction), path.machine.convention
     link = convention.return_register
     return machine.sp == entry_cfa(convention) and machine.registers[link] == SymbolicValue(link)

@@ -1,4 +1,4 @@
-"""Reads a frame's layout off the way out of its function. This needs no function bounds."""
+"""Finds a frame's layout by running to its function's exit. This needs no function bounds."""
 
 from typing import NamedTuple
 
@@ -13,18 +13,18 @@ _STEPS = 6000
 class ExitLayout(NamedTuple):
     layout: FrameLayout
     is_certain: bool
-    unsaved: tuple[int, ...]  # listed as saved, but perhaps the prologue has yet to do that
+    unsaved: tuple[int, ...]  # listed as saved, although the prologue may not have saved them yet
 
 
 def layout_from_exit(
-    code: CodeReader, callees: QueryContext, address: int, call: Instruction | None
+    code: CodeReader, context: QueryContext, address: int, call: Instruction | None
 ) -> ExitLayout | None:
-    """The first return that leaves the caller's registers in order, or else a likely tail call.
+    """Uses the first return that restores the caller's registers, or else a likely tail call.
 
     `call` is the one in progress, if `address` is its return address.
     """
     convention = code.convention
-    search = callees.search(_STEPS)
+    search = context.search(_STEPS)
     if call is None:
         search.add(CodePath(address, MachineState(convention)))
     else:
@@ -38,7 +38,7 @@ def layout_from_exit(
         found = _exit(machine)
         if found is None or (search.sp_drifts and found.layout.base == convention.sp):
             continue
-        if not callees.are_plausible(path.calls, machine.sp):
+        if not context.are_plausible(path.calls, machine.sp):
             continue
         if instruction.flow in EXITS:
             return found._replace(is_certain=False) if path.is_doubtful else found
@@ -83,7 +83,7 @@ def _top_of_realigned_frame(
 
     | return address |
     | (alignment)    |
-    | its copy       |  <- the top of the frame, as `slots` will have it
+    | its copy       |  <- the top of the frame, as recorded in `slots`
     | frame pointer  |
     | CFA            |
     """
