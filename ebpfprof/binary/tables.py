@@ -18,7 +18,7 @@ from ebpfprof.binary.symbols import Symbols
 from ebpfprof.fs import Origin
 
 if TYPE_CHECKING:
-    from ebpfprof.runtimes.go.pclntab_records import GoCode
+    from ebpfprof.runtimes.go.functions import GoCode
 
 
 class RuntimeTable(Protocol):
@@ -107,7 +107,7 @@ class ElfTables:
     @property
     def go(self) -> "GoCode | None":
         if self.has_go and not self._has_read_go:
-            from ebpfprof.runtimes.go.pclntab_records import go_code  # noqa: PLC0415
+            from ebpfprof.runtimes.go.functions import go_code  # noqa: PLC0415
 
             try:
                 self._go = go_code(self.elf)

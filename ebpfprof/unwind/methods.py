@@ -134,7 +134,9 @@ class RuleFinder:
         except (BadFileError, UnwindError):
             return False
 
-    def _from_runtime(self, address: int, is_interrupted: bool, failures: MethodFailures) -> Rule | None:
+    def _from_runtime(
+        self, address: int, is_interrupted: bool, failures: MethodFailures
+    ) -> Rule | None:
         method = self.runtime_method
         if method is None:
             return None
@@ -230,5 +232,6 @@ def root_cause(failures: MethodFailures) -> Outcome | None:
         if method not in _NATIVE_METHODS:
             return outcome
     return failures.get("ehabi") or failures.get("dwarf") or failures.get("code")
-Methods = RuleFinder  # FORWARD  # noqa  # fmt: skip
+
+
 Refusals = MethodFailures  # FORWARD  # noqa  # fmt: skip

@@ -12,12 +12,12 @@ from ebpfprof.events import NO_USER_STACK, SECTION_HIDDEN_RETURNS, Sample
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
-from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.unwind.frame import StackMemory, word_at
 from ebpfprof.unwind.frame_list import MAX_FRAMES, SITE_BYTES, FrameList, FrameListBuilder
 from ebpfprof.unwind.methods import root_cause
 from ebpfprof.unwind.outcome import METHODS, MissingFrames, Outcome, preferred_gap
-from ebpfprof.unwind.runtime import Cursor, Runtime
+from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, RuleCache, Site, SiteTable
 from ebpfprof.unwind.step import Stepper
 
@@ -95,7 +95,7 @@ class ArchUnwinder:
         self._frames = FrameListBuilder(table)
         self._runtimes: list[Runtime] = []
         self._frame_runtime: Runtime | None = None  # the one that claimed the current frame
-        self._cursor: Cursor | None = None  # only if there are runtimes
+        self._cursor: FrameCursor | None = None  # only if there are runtimes
 
     def walk(self, sample: Sample, space: AddressSpace, runtimes: list[Runtime]) -> UnwindResult:
         """Walks the machine's stack, and then lets the runtimes add their frames."""
@@ -151,7 +151,7 @@ class ArchUnwinder:
             return Outcome.MAPPINGS_LOST if sample.time < space.doubt_until else Outcome.BAD_PC
         space.has_run = True
         sites = self.rule_cache.sites_in(space, mapping)
-        cursor = Cursor(sample, stepper.registers, stack, sites) if self._runtimes else None
+        cursor = FrameCursor(sample, stepper.registers, stack, sites) if self._runtimes else None
         self._cursor = cursor
         is_interrupted = True
         site = self._site_at(cursor, sites, pc + mapping.to_offset, None, is_interrupted)
@@ -213,7 +213,7 @@ class ArchUnwinder:
         site: Site,
         stack: StackMemory,
         space: AddressSpace,
-        mapping: Mapping,
+        mapping: CodeMapping,
         sites: ImageSites,
     ) -> bool:
         """Tries to reach the root from `site` by plain rules alone, as nearly every walk can.
@@ -265,7 +265,7 @@ class ArchUnwinder:
 
     def _site_at(
         self,
-        cursor: Cursor | None,
+        cursor: FrameCursor | None,
         sites: ImageSites,
         offset: i64,
         callee: Site | None,

@@ -10,9 +10,9 @@ from ebpfprof.symbolize.demangle import demangle_all
 from ebpfprof.uprobes.planning import patterns
 from ebpfprof.uprobes.planning.calls import CallPlanner, Selection
 from ebpfprof.uprobes.planning.signatures import Signature
-from fuzz.damage import mangled, overwritten, reworded, word
 from fuzz.entries import recording, started
-from fuzz.programs import Program, compile_in, shapes
+from fuzz.mutations import mutate_bytes, mutate_text, overwrite_fields, word
+from fuzz.programs import ElfProgram, compile_in, shapes
 from fuzz.samples import samples_in
 
 from support.debug_forms import link, pack, share
@@ -71,16 +71,16 @@ def _damaged_dwarf(stem, use):
             link(folder / "program", folder / "program.debug")
         if name == "dwz":
             share(folder / "program", folder / "all.sup", "--dwarf-5", "--relative")
-        victims += [(Program(folder / "program"), Program(folder / file)) for file in files]
+        victims += [(ElfProgram(folder / "program"), ElfProgram(folder / file)) for file in files]
 
     def attempt(dice):
         program, victim = dice.choice(victims)
         names = [name for name in victim.sections if name.startswith(_SECTIONS)]
         name = dice.choice(names + [n for n in names if n[7:11] in ("info", "line", "abbr")])
         if dice.random() < 0.7:
-            data = victim.with_section(name, mangled(dice, victim.content(name)))
+            data = victim.with_section(name, mutate_bytes(dice, victim.content(name)))
         else:
-            data = overwritten(dice, victim.data, victim.spans(*_SECTIONS))
+            data = overwrite_fields(dice, victim.data, victim.spans(*_SECTIONS))
         try:
             victim.path.write_bytes(data)
             return use(dice, program)
@@ -95,11 +95,11 @@ def compression(scratch):
     zstd, plain = import_module(ZSTD_MODULE), [shapes(scratch, cpu) for cpu in ("x86_64", "arm")]
     path = shutil.copy(plain[0].path, scratch / "mini")
     run("objcopy", "--strip-all", "--add-section=.gnu_debugdata=/dev/null", path)
-    stripped = Program(path)
+    stripped = ElfProgram(path)
 
     def compressed(dice, program, name):
         content, size = program.content(name), program.arch.word_size
-        content = dice.choice((content, mangled(dice, content)))
+        content = dice.choice((content, mutate_bytes(dice, content)))
         method, compress = dice.choice(((1, zlib.compress), (2, zstd.compress)))
         return word(method, size) + word(len(content), size) + word(1, size) + compress(content)
 
@@ -107,11 +107,11 @@ def compression(scratch):
         program, path = dice.choice([*plain, stripped]), scratch / "damaged"
         if program is stripped:
             name = ".gnu_debugdata"
-            content = lzma.compress(overwritten(dice, plain[0].data), preset=0)
+            content = lzma.compress(overwrite_fields(dice, plain[0].data), preset=0)
         else:
             name = dice.choice([name for name in program.sections if name.startswith(".debug")])
             content = compressed(dice, program, name)
-        content = mangled(dice, content) if dice.random() < 0.7 else content
+        content = mutate_bytes(dice, content) if dice.random() < 0.7 else content
         path.write_bytes(program.with_section(name, content, program is not stripped))
         return recording([*started(path), *samples_in(dice, program, 3)], ["dwarf"])
 
@@ -121,7 +121,7 @@ def compression(scratch):
 def demangling(scratch):
     def attempt(dice):
         symbol = dice.choice(_MANGLED)
-        symbol = symbol[:2] + dice.choice((mangled, reworded))(dice, symbol[2:])
+        symbol = symbol[:2] + dice.choice((mutate_bytes, mutate_text))(dice, symbol[2:])
         return demangle_all([symbol.partition(b"\0")[0].decode(errors="backslashreplace")])
 
     return attempt

@@ -9,8 +9,8 @@ from ebpfprof import ProfilerError, Unwinder
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.events import SECTION_GOROUTINE, Section
 from ebpfprof.uprobes.planning.sites import sites_of
-from fuzz.damage import number, overwritten, word
 from fuzz.entries import command, recording, started
+from fuzz.mutations import number, overwrite_fields, word
 from fuzz.programs import CPUS, go_program, shapes
 from fuzz.samples import addresses_in, sample, samples_in
 
@@ -43,7 +43,7 @@ def symbols(scratch):
 
     def attempt(dice):
         program, path = dice.choice(programs), scratch / dice.choice(_NAMES)
-        data = bytearray(overwritten(dice, program.data, program.spans(*_SYMBOLS), 40))
+        data = bytearray(overwrite_fields(dice, program.data, program.spans(*_SYMBOLS), 40))
         if dice.random() < 0.4:  # without section headers, the loader's own tables are read
             start, size = program.section_headers[""]
             del data[start + size :]
@@ -97,7 +97,7 @@ def pclntab(scratch):
 
     def attempt(dice):
         path, where = scratch / "damaged", dice.choice([spans] * 4 + [program.spans(".gopclntab")])
-        path.write_bytes(overwritten(dice, program.data, where, dice.choice((1, 10, 60))))
+        path.write_bytes(overwrite_fields(dice, program.data, where, dice.choice((1, 10, 60))))
         return recording(events(dice, path, 12), ["go", "fp"])
 
     return attempt
@@ -143,7 +143,7 @@ def _recorded(scratch, cpus, spans_of, methods=("dwarf", "fp")):
 
     def attempt(dice):
         program, path = dice.choice(programs), scratch / dice.choice(_NAMES)
-        path.write_bytes(overwritten(dice, program.data, spans_of(program)))
+        path.write_bytes(overwrite_fields(dice, program.data, spans_of(program)))
         return recording([*started(path), *samples_in(dice, program)], methods)
 
     return attempt
@@ -156,7 +156,7 @@ def _anywhere(scratch):
         program, path = dice.choice(programs), scratch / "damaged"
         parts = [program.spans(*names) for names in (_FRAME_TABLES, _SYMBOLS, [".text"])]
         spans = dice.choice([_headers(program), *parts])
-        path.write_bytes(overwritten(dice, program.data, spans, dice.choice((2, 10, 100))))
+        path.write_bytes(overwrite_fields(dice, program.data, spans, dice.choice((2, 10, 100))))
         return program, path
 
     return damage

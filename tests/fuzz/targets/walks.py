@@ -3,9 +3,9 @@
 import re
 
 from ebpfprof.unwind.outcome import METHODS
-from fuzz.damage import leb128, number, overwritten, word
 from fuzz.entries import recording, started
-from fuzz.programs import CPUS, Program, assembled, shapes
+from fuzz.mutations import leb128, number, overwrite_fields, word
+from fuzz.programs import CPUS, ElfProgram, assembled, shapes
 from fuzz.samples import samples_in
 
 from support.probing import COMPILERS
@@ -61,7 +61,7 @@ _OPERATIONS |= {0x15: "1", 0x23: "n", 0x28: "j", 0x2F: "j", 0x94: "1"}
 
 def walk(scratch):
     """A C library has signal frames, clone and assembly. Any method may be off."""
-    libraries = [Program(system_library("libc.so.6", COMPILERS[cpu])) for cpu in CPUS]
+    libraries = [ElfProgram(system_library("libc.so.6", COMPILERS[cpu])) for cpu in CPUS]
     programs = libraries + [shapes(scratch, cpu) for cpu in CPUS]
 
     def attempt(dice):
@@ -99,7 +99,9 @@ def instructions(scratch):
     def attempt(dice):
         program, path = dice.choice(programs), scratch / "damaged"
         times = dice.choice((30, 300, 1000))
-        path.write_bytes(overwritten(dice, program.data, program.spans(".text", ".plt"), times))
+        path.write_bytes(
+            overwrite_fields(dice, program.data, program.spans(".text", ".plt"), times)
+        )
         methods = ("code", "fp", dice.choice(("code", "code", "dwarf", "ehabi")))
         return recording([*started(path), *samples_in(dice, program)], methods)
 
