@@ -40,6 +40,7 @@ class PltStub(NamedTuple):
 
 class IdleProgram(NamedTuple):
     """A tiny 32-bit program that is started to read the 32-bit vDSO."""
+
     elf_machine: int
     elf_flags: int
     code: bytes  # a loop around the pause system call

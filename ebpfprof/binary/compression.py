@@ -57,7 +57,9 @@ def inflate(elf: Elf, section: Section) -> tuple[int, Iterator[bytes]]:
     if size > min(max(RATIO_EXEMPT_BYTES, MAX_RATIO * stored_size), MAX_INFLATED_BYTES):
         raise BadFileError(f"{section.name} is too large")
     inflater = _zlib if method == _ZLIB else _zstd
-    return size, _limited(size, _within_ratio(inflater, _compressed_pieces(elf, section, header_size)))
+    return size, _limited(
+        size, _within_ratio(inflater, _compressed_pieces(elf, section, header_size))
+    )
 
 
 def inflate_xz(elf: Elf, section: Section) -> Iterator[bytes]:

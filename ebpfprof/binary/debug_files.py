@@ -4,7 +4,6 @@ The author of a file chooses the paths in it. They are therefore opened only ins
 process that ran it, or inside a debug folder.
 """
 
-
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +20,6 @@ from ebpfprof.fs import Origin, Root, open_regular
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.text import printable
 
-
 SYSTEM_DEBUG_DIR = "/usr/lib/debug"
 
 _MAX_WARNINGS = 10
@@ -31,6 +29,7 @@ MAX_CHECKSUMMED_BYTES = 2 << 30
 
 _MAX_LINK_BYTES = 8192
 _CHECKSUM_PIECE_BYTES = 256 << 10
+
 
 class DebugPath(NamedTuple):
     """A path to try. Only a path that does not come from a target's file may lack a root."""
@@ -122,8 +121,6 @@ def _build_id_of(path: str) -> str:
         os.close(fd)
 
 
-
-
 class DebugLink(NamedTuple):
     name: str
     crc: int
@@ -183,6 +180,7 @@ def _section_reader(elf: Elf, name: str) -> ByteReader:
     return ByteReader(
         elf.read(section.offset, min(section.size, _MAX_LINK_BYTES)) if section else b""
     )
+
 
 class DebugFiles:
     """The debug files of one ELF file. Those that it returns stay open until `close`.
@@ -244,9 +242,7 @@ class DebugFiles:
         if link is None or not link.identity:
             return None
         paths = self._supplement_paths(referrer, link)
-        found = self._first(
-            paths, lambda elf: supplement_identity(elf) == link.identity
-        )
+        found = self._first(paths, lambda elf: supplement_identity(elf) == link.identity)
         client = self._search.debuginfod
         if found is None and not (client and client.would_download(link.identity)):
             self.warn(f"some inlined frames are missing: give --debug-dir with its {link.path}")
@@ -276,9 +272,7 @@ class DebugFiles:
             yield from self._search.in_dirs(beside, link.name)
         yield from self._from_servers(self._elf.build_id, may_download)
 
-    def _supplement_paths(
-        self, referrer: Elf, link: SupplementLink
-    ) -> Iterator[DebugPath]:
+    def _supplement_paths(self, referrer: Elf, link: SupplementLink) -> Iterator[DebugPath]:
         yield from self._by_build_id(link.identity)
         where = self._paths.get(referrer)
         if where and where.root:
@@ -337,8 +331,6 @@ class DebugFiles:
 
 def has_dwarf(elf: Elf) -> bool:
     return debug_section(elf, "info") is not None
-
-
 
 
 if TYPE_CHECKING:

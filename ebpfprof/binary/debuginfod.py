@@ -41,7 +41,7 @@ class Debuginfod:
         # If set, `fetch` calls this instead of downloading.
         self.defer: Callable[[str, str], None] | None = None
         self.is_stopped: Callable[[], bool] = lambda: bool(signal.sigpending() & _STOP_SIGNALS)
-        self._log = lambda line: log(printable(line))
+        self._log: Callable[[str], None] = lambda line: log(printable(line))
         self._cache = _cache_folder()
         self._timeout_s = self._limit("DEBUGINFOD_TIMEOUT", DEFAULT_TIMEOUT_S)
         self._max_s = self._limit("DEBUGINFOD_MAXTIME", inf)

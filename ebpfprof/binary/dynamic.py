@@ -28,6 +28,7 @@ _PROPERTY = Struct("<III")  # its type, its size, and the start of its content
 _X86_FEATURES = 0xC0000002
 _SHADOW_STACK = 2
 
+
 class Dependencies(NamedTuple):
     machine: int
     interpreter: str
@@ -110,8 +111,6 @@ def _section(elf: Elf, kind: int, address: int, size: int) -> Section | None:
     if segment is None:
         return None
     return Section("", kind, 0, address, segment.offset + address - segment.address, size, 0)
-
-
 
 
 def may_have_shadow_stack(elf: Elf) -> bool:

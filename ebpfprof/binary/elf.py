@@ -106,7 +106,9 @@ class Elf:
         self.machine: int = fields[0]
         self.entry: int = fields[1]
         self.segments = self._read_segments(offset=fields[2], count=min(fields[5], _MAX_SEGMENTS))
-        self.sections = self._read_sections(offset=fields[3], count=fields[7], names_index=fields[8])
+        self.sections = self._read_sections(
+            offset=fields[3], count=fields[7], names_index=fields[8]
+        )
         self._loads = [segment for segment in self.segments if segment.kind == PT_LOAD]
         # The last section of a name wins: in a .dwo, GCC puts type units before the main unit.
         self._by_name = {s.name: s for s in self.sections if s.kind != SHT_NOBITS}
@@ -229,10 +231,7 @@ class Elf:
         if names_index >= len(rows):
             return []
         names = self.read(rows[names_index][4], min(rows[names_index][5], _MAX_SECTION_NAMES_BYTES))
-        return [
-            Section(_text(names[name : name + 64]), *fields)
-            for name, *fields in rows
-        ]
+        return [Section(_text(names[name : name + 64]), *fields) for name, *fields in rows]
 
     def _find_build_id(self) -> str:
         # Sections come first, since the segments of a debug file describe another file.
@@ -258,8 +257,6 @@ def build_id_in(notes: bytes) -> str:
             return notes[content : content + size].hex()
         position = content + (size + 3) // 4 * 4
     return ""
-
-
 
 
 def open_program(path: str, fd: int) -> tuple[Elf, Arch]:

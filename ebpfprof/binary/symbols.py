@@ -6,7 +6,6 @@ addresses and reads each table once, in pieces. `IndexedSymbols` is for repeated
 
 # Compiled with mypyc.
 
-
 import re
 from array import array
 from bisect import bisect_left, bisect_right
@@ -51,6 +50,7 @@ _INDEX_ROW_BYTES: Final = 25
 _MAX_SIZE: Final = (1 << 32) - 1
 _LOCAL: Final = 1
 _THUMB: Final = 2
+
 
 @mypyc_attr(acyclic=True)
 class Symbol:
@@ -214,6 +214,7 @@ def exported_symbols(elf: Elf) -> SymbolTable | None:
         return None
     return SymbolTable(elf, found[0], found[1])
 
+
 class Symbols:
     """The most complete symbol tables of a file and its debug files."""
 
@@ -240,7 +241,9 @@ class Symbols:
         for symbol in self._candidates(addresses):
             is_small = symbol.start < _I64_LIMIT
             index = (
-                _bisect_left(packed, symbol.start) if is_small else bisect_left(addresses, symbol.start)
+                _bisect_left(packed, symbol.start)
+                if is_small
+                else bisect_left(addresses, symbol.start)
             )
             if index < count:
                 below[index] = _keep_nearest(below[index], symbol)
@@ -324,8 +327,6 @@ def alias_rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
     return not name, symbol.is_local, len(name) - len(name.lstrip("_")), len(name), name
 
 
-
-
 class IndexedSymbols(Symbols):
     """Builds an index at the first search. Names stay in the file."""
 
@@ -382,7 +383,9 @@ class _SortedSymbols:
         for address in addresses:
             nearest = bisect_right(self._starts, address) - 1
             if nearest >= 0:
-                rows.update(self._aliases(nearest), self._aliases(self._covering_row(address, nearest)))
+                rows.update(
+                    self._aliases(nearest), self._aliases(self._covering_row(address, nearest))
+                )
         return [self._symbol(row) for row in sorted(rows)]
 
     def _covering_row(self, address: int, nearest: int) -> int:

@@ -1,25 +1,6 @@
 # FORWARD MODULE ebpfprof.binary.symbols
-from ebpfprof.binary.symbols import BOUNDS_BYTES as BOUNDS_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _ROW_BYTES as _ROW_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _INFO_AT as _INFO_AT  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _SYMBOLS_PER_READ as _SYMBOLS_PER_READ  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _STT_NOTYPE as _STT_NOTYPE  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _STT_FUNC as _STT_FUNC  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _STT_FILE as _STT_FILE  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _STT_GNU_IFUNC as _STT_GNU_IFUNC  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _STB_LOCAL as _STB_LOCAL  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _VISIBILITY as _VISIBILITY  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _STV_DEFAULT as _STV_DEFAULT  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _SHN_UNDEF as _SHN_UNDEF  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _MAX_SYMBOLS_BYTES as _MAX_SYMBOLS_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _MAX_NAME_BYTES as _MAX_NAME_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _MAX_PLACES as _MAX_PLACES  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _MAPPING_SYMBOLS as _MAPPING_SYMBOLS  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.binary.symbols import Symbol as Symbol  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.binary.symbols import SymbolTable as SymbolTable  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _word as _word  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _places_of as _places_of  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.binary.symbols import _without_marks as _without_marks  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.binary.symbols import symbol_table as symbol_table  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.binary.symbols import find_symbols as find_symbols  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.binary.symbols import own_symbols as own_symbols  # FORWARD  # noqa  # fmt: skip  # isort: skip

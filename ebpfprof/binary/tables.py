@@ -41,6 +41,12 @@ class RuntimeTable(Protocol):
 ReadRuntimeTable = Callable[[Elf], RuntimeTable | None]
 
 
+def _until_passed(elf: Elf) -> Any:
+    from ebpfprof.runtimes.registry import read_runtime_table  # noqa: PLC0415
+
+    return read_runtime_table(elf)
+
+
 class ElfTables:
     """The unwind tables and function bounds of a file, or of its debug file.
 
@@ -58,7 +64,8 @@ class ElfTables:
         self.origin = origin
         self.eh_frame = eh_frame(elf)
         self._search = search
-        self._read_runtime_table = read_runtime_table  # None once it has been called
+        # None once it has been called.
+        self._read_runtime_table: ReadRuntimeTable | None = read_runtime_table or _until_passed
         self._runtime_table: RuntimeTable | None = None
         self.has_go = any(elf.section(name) for name in (".go.buildinfo", ".gopclntab"))
         self.go_fault = ""  # why `go` is None all the same

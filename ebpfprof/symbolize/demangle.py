@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 
-
 _MAX_SYMBOL_LENGTH = 4096
 _MAX_TOTAL_LENGTH = 64 << 20
 

@@ -72,7 +72,9 @@ def _symbol(start: int, row: list[bytes]) -> KernelSymbol | None:
         return None
     # If an interrupt stopped a function's first instruction, the byte before is in its padding.
     name = row[2].removeprefix(_PADDING_PREFIX).decode(errors="backslashreplace")
-    return KernelSymbol(start, name, row[3].decode(errors="backslashreplace") if len(row) > 3 else "")
+    return KernelSymbol(
+        start, name, row[3].decode(errors="backslashreplace") if len(row) > 3 else ""
+    )
 
 
 def text_start(lines: list[bytes]) -> int:

@@ -146,8 +146,6 @@ def _unescape(escape: re.Match[str]) -> str:
     return chr(int(code[1:], 16)) if code.startswith("u") else _RUST_ESCAPES.get(code, escape[0])
 
 
-
-
 def map_in_child(function: Callable[[str], str], inputs: list[str]) -> Iterator[tuple[str, str]]:
     """Yields each input with its result, until one exceeds a limit."""
     if not inputs:

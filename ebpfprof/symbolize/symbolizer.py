@@ -76,7 +76,8 @@ class Symbolizer:
             if not tables.elf.is_rewritten():  # it may have changed while we read it
                 return frames
         # Without function bounds, a name for each address would only scatter the weight.
-        return dict.fromkeys(addresses, [Line(Function(os.path.basename(self._image.path), ""), 0)])
+        whole_file = Function(os.path.basename(self._image.path), "")
+        return _without_lines(dict.fromkeys(addresses, whole_file))
 
     def _look_up(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
         # A runtime's table is faster than DWARF, and has the names that its own tools show.

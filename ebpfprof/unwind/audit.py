@@ -139,7 +139,9 @@ class UnwindAudit:
                 r.kind == cfi.AT_OFFSET for _, r in recoveries
             )
             if is_simple and not self._code.is_padding(address | thumb_bit):
-                saved = tuple((register, register_rule.operand) for register, register_rule in recoveries)
+                saved = tuple(
+                    (register, register_rule.operand) for register, register_rule in recoveries
+                )
                 yield address | thumb_bit, FrameLayout(row.cfa_register, row.cfa_offset, saved)
             address = row.end
 
@@ -149,7 +151,10 @@ class UnwindAudit:
         function = self._tables.function_start(start | 1)
         thumb_bits = (0, 1) if function is None else (function & 1,)
         thumb_bits = thumb_bits if start % 4 == 0 else (1,)
-        return max((self._code.return_addresses(start | thumb_bit, end) for thumb_bit in thumb_bits), key=len)
+        return max(
+            (self._code.return_addresses(start | thumb_bit, end) for thumb_bit in thumb_bits),
+            key=len,
+        )
 
     def _agree_on_caller(self, by_table: FrameLayout, by_code: FrameLayout) -> bool:
         """A value that is both saved and still in its register may be taken from either."""

@@ -56,6 +56,7 @@ _MAX_REGISTERS: Final = 256
 @mypyc_attr(acyclic=True)
 class RegisterRule:
     """Where the caller's value of a register is."""
+
     def __init__(self, kind: int, operand: int = 0, expression: bytes = b"") -> None:
         self.kind = kind
         self.operand = operand
@@ -94,14 +95,18 @@ def row_at(fde: Fde, address: int) -> CfiRow:
 def describes_epilogues(fde: Fde) -> bool:
     """False for a table made only for exceptions, which describes only the prologue."""
     interpreter = _run(fde, fde.end)
-    return interpreter.has_remembered or interpreter.row.cfa_offset == 0 == len(interpreter.row.recoveries)
+    return interpreter.has_remembered or interpreter.row.cfa_offset == 0 == len(
+        interpreter.row.recoveries
+    )
 
 
 def _run(fde: Fde, address: int) -> "_Interpreter":
     interpreter = _Interpreter(fde)
     interpreter.run(CfiReader(fde.cie.instructions, 0, fde.cie.word_size), address)
     interpreter.initial = interpreter.row.recoveries.copy()
-    interpreter.run(CfiReader(fde.instructions, fde.instructions_address, fde.cie.word_size), address)
+    interpreter.run(
+        CfiReader(fde.instructions, fde.instructions_address, fde.cie.word_size), address
+    )
     return interpreter
 
 

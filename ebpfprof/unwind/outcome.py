@@ -74,8 +74,6 @@ class UnwindError(Exception):
         self.outcome = outcome
 
 
-
-
 # Failures in a runtime's unknown code are better explained by the runtime's reason.
 _UNKNOWN_CODE: Final = (Outcome.RUNTIME_UNSUPPORTED, Outcome.NO_JIT_MAP, Outcome.CALLER_GUESSED)
 _FAILURES_IN_UNKNOWN_CODE: Final = (

@@ -2,7 +2,6 @@
 
 # Compiled with mypyc.
 
-
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
@@ -111,8 +110,6 @@ def guessed_rule(method: str, layout: FrameLayout, arch: Arch) -> Rule:
     rule = layout_rule(method, layout, arch)
     rule.is_guess = True
     return rule
-
-
 
 
 def frame_pointer_rule(arch: Arch, instruction_set: int) -> Rule:

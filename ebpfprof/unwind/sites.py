@@ -2,7 +2,6 @@
 
 # Compiled with mypyc.
 
-
 from collections.abc import Callable
 from typing import Final
 
@@ -103,7 +102,9 @@ class SiteTable:
     def keep_only(self, numbers: set[int]) -> None:
         """No stack trace may contain any other number, since those are reused."""
         self._unmapped = {k: s for k, s in self._unmapped.items() if int(s.number) in numbers}
-        self._runtime_sites = {k: site for k, site in self._runtime_sites.items() if int(site.number) in numbers}
+        self._runtime_sites = {
+            k: site for k, site in self._runtime_sites.items() if int(site.number) in numbers
+        }
         self._generation += 1
         del self.sites[max(numbers, default=-1) + 1 :]
         self._free = [n for n in range(len(self.sites) - 1, -1, -1) if n not in numbers]
@@ -238,10 +239,9 @@ class ImageSites:
         return site
 
 
-
-
 class RuleCache:
     """The sites and rules of every image, for one CPU architecture."""
+
     def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
         self._arch = arch
         self._methods = methods

@@ -20,6 +20,7 @@ _ADDRESS_BITS: Final = (36, 39, 42, 47, 48)
 
 class Stepper:
     """Has the registers of the current frame, and moves them up one frame at a time."""
+
     def __init__(self, arch: Arch) -> None:
         self.registers = Registers(arch.register_count)
         self.sp_register: i64 = arch.sp
@@ -61,7 +62,9 @@ class Stepper:
         if rule.ending is not None:
             return rule.ending
         self.has_guessed = rule.is_guess or (
-            self.has_used_frame_record and rule.base != self.sp_register and not rule.is_signal_frame
+            self.has_used_frame_record
+            and rule.base != self.sp_register
+            and not rule.is_signal_frame
         )
         if rule.is_frame_record:
             failure = self._by_frame_record(rule, stack)
@@ -104,7 +107,9 @@ class Stepper:
     def _by_frame_record(self, rule: Rule, stack: StackMemory) -> Outcome | None:
         registers = self.registers
         record = registers.values[rule.base]
-        is_plausible = record >= registers.values[self.sp_register] and record % stack.word_size == 0
+        is_plausible = (
+            record >= registers.values[self.sp_register] and record % stack.word_size == 0
+        )
         if not (registers.has(rule.base) and is_plausible):
             return Outcome.BAD_FP
         # On ARM, gcc's frame pointer points at a return address, and clang's at the next record.

@@ -10,7 +10,7 @@ from ebpfprof.events import OpenFile
 from ebpfprof.process.images import Images
 from ebpfprof.symbolize import kernel
 from ebpfprof.symbolize.demangle import demangle
-from ebpfprof.symbolize.symbol_names import name_addresses
+from ebpfprof.symbolize.symbol_names import name_in_file
 
 from support.synthetic import FilesByPath, mapped
 from support.tools import CROSS_GCC, assemble, run, symbols_of, system_library
@@ -25,7 +25,7 @@ class FilesWithoutRoot(FilesByPath):
 
 def names_in(path, addresses):
     images = Images(FilesWithoutRoot())
-    functions = name_addresses(images.behind(mapped(0, 1, path), 1), list(addresses))
+    functions = name_in_file(str(path), images.behind(mapped(0, 1, path), 1).tables, list(addresses))
     images.close()
     return [functions[address].name for address in addresses]
 

@@ -68,6 +68,7 @@ _MULTIPLE = re.compile(r"(v|f)?(ldm|stm)(ia|ib|da|db)?x?")
 _STACK_ALIASES = {"push": "stmdb", "pop": "ldm", "vpush": "vstmdb", "vpop": "vldm"}
 _ACCESS = re.compile(r"\[(\w+)(?::\w+)?(?:, ([^]]+))?\](!|, .+)?")
 
+
 def _is_if_then(code: bytes) -> bool:
     return len(code) >= 2 and code[1] == 0xBF and code[0] & 15 != 0
 
@@ -213,8 +214,6 @@ def _table_targets(read: ReadCode, table: int, entry_size: int, index: int) -> t
     return tuple(table + each for each in sorted(distances) if each >= len(entries))
 
 
-
-
 @lru_cache(KNOWN_ENCODINGS)
 def _effects(name: str, text: str) -> tuple[Effect, ...]:
     if name in _STACK_ALIASES:
@@ -293,6 +292,7 @@ def _single_access(name: str, operands: list[str], access: re.Match[str]) -> tup
         effects.append(clobber(base) if step is None else Assign(base, base, step))
     return tuple(effects)
 
+
 class _ArmDecoder:
     convention = Convention(
         word_size=4,
@@ -346,4 +346,3 @@ class _ArmDecoder:
 
 def decoder(word_size: int) -> Decoder:
     return _ArmDecoder()
-

@@ -2,5 +2,3 @@
 from ebpfprof.symbolize.dwarf.functions import MAX_INLINE_DEPTH as MAX_INLINE_DEPTH  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.symbolize.dwarf.functions import Call as Call  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.symbolize.dwarf.functions import innermost_calls as innermost_calls  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.symbolize.dwarf.functions import _Search as _Search  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.symbolize.dwarf.functions import _may_leap as _may_leap  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -94,6 +94,7 @@ _MAX_ATTRIBUTES: Final = 128
 _MAX_CODE: Final = 1 << 16
 _MAX_TABLE_BYTES: Final = 1 << 20
 
+
 class AttributeValue:
     def __init__(self, meaning: i64, number: i64) -> None:
         self.meaning = meaning
@@ -161,13 +162,12 @@ class AttributeSpec:
         return spec
 
 
-
-
 Attributes = dict[int, AttributeValue]  # by attribute
 
 
 class Abbreviation:
     """The layout of the DIEs with one abbreviation code."""
+
     def __init__(self, reader: SectionReader, encoding: UnitEncoding) -> None:
         self.tag = reader.uleb()
         self.has_children = reader.byte() != 0

@@ -19,6 +19,7 @@ _MAX_REFERENCES: Final = 8
 _MAX_SCOPES: Final = 32
 C_LANGUAGES: Final = frozenset({0x01, 0x02, 0x0C, 0x1D, 0x2C})  # they have no named scopes
 
+
 class FunctionInstance:
     """An inlined call or, if it has no caller, a function's own code."""
 
@@ -108,8 +109,6 @@ def _may_skip(tag: i64, call: FunctionInstance | None) -> bool:
     return tag not in (codes.NAMESPACE, codes.MODULE)
 
 
-
-
 class Declaration:
     """A function's name is `symbol` demangled, followed by `path`. Either may be empty."""
 
@@ -121,6 +120,7 @@ class Declaration:
 
 class Declarations:
     """Reads a function's name and first line, which may be spread over several DIEs."""
+
     def __init__(self, units: UnitCache) -> None:
         self._units = units
         self._cache: dict[tuple[DwarfSections, int, bool], Declaration] = {}
@@ -171,7 +171,7 @@ class Declarations:
     def _qualified(self, unit: Unit, offset: i64, name: str, line: i64, scopes: i64) -> Declaration:
         """Builds a name from its scopes, since GCC omits internal functions' linkage names."""
         may_have_scope = scopes > 0 and number_of(unit.root, codes.LANGUAGE) not in C_LANGUAGES
-        scope = self._units.scopes(unit).enclosing(offset) if may_have_scope else 0
+        scope = self._units.scopes(unit).around(offset) if may_have_scope else 0
         if not scope:
             return Declaration("", [name], line)
         outer = self._read(unit, scope, True, scopes - 1)

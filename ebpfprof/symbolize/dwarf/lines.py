@@ -29,6 +29,7 @@ _FIXED_ADVANCE_PC: Final = 9
 _END_SEQUENCE: Final = 1
 _SET_ADDRESS: Final = 2
 
+
 class _PathEntry:
     def __init__(self, name: AttributeValue | None, folder: i64) -> None:
         self.name = name
@@ -119,8 +120,6 @@ def _paths_v5(reader: SectionReader, encoding: UnitEncoding) -> list[_PathEntry]
                 path.folder = value.number
         paths.append(path)
     return paths
-
-
 
 
 class LineRow:

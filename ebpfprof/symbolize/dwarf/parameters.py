@@ -1,25 +1,7 @@
 # FORWARD MODULE ebpfprof.uprobes.planning.dwarf.parameters
-from ebpfprof.uprobes.planning.dwarf.parameters import _MAX_REFERENCES as _MAX_REFERENCES  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _MAX_EXPRESSION_BYTES as _MAX_EXPRESSION_BYTES  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _FLOAT_ENCODINGS as _FLOAT_ENCODINGS  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _SIGNED_ENCODINGS as _SIGNED_ENCODINGS  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _POINTERS as _POINTERS  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _AGGREGATES as _AGGREGATES  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _NOCALL as _NOCALL  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _BASE_ADDRESSX as _BASE_ADDRESSX  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _STARTX_ENDX as _STARTX_ENDX  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _OFFSET_PAIR as _OFFSET_PAIR  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _BASE_ADDRESS as _BASE_ADDRESS  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _START_END as _START_END  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _START_LENGTH as _START_LENGTH  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.dwarf.parameters import Kind as Kind  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.dwarf.parameters import Type as Type  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.dwarf.parameters import Parameter as Parameter  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.dwarf.parameters import Prototype as Prototype  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.dwarf.parameters import origins as origins  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from ebpfprof.uprobes.planning.dwarf.parameters import prototype_of as prototype_of  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _type_of as _type_of  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _parameter as _parameter  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _block as _block  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _pairs as _pairs  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.uprobes.planning.dwarf.parameters import _location_list as _location_list  # FORWARD  # noqa  # fmt: skip  # isort: skip

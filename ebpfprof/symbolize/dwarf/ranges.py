@@ -146,8 +146,6 @@ def _read_rnglist(
             wanted.collect(start, start + reader.uleb(), indexes)
 
 
-
-
 class UnitFinder:
     """Reads .debug_aranges, and then the units that it omits. clang lists none there."""
 

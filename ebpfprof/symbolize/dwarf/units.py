@@ -2,7 +2,6 @@
 
 # Compiled with mypyc.
 
-
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
@@ -15,80 +14,6 @@ from ebpfprof.binary.reader import SectionData, SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes, entries
 from ebpfprof.symbolize.dwarf.entries import Abbreviations, Attributes, AttributeValue, UnitEncoding
-
-class UnitCache:
-    """Units by offset. After LTO or dwz they often refer to each other, so some are cached."""
-
-    def __init__(self) -> None:
-        self._units: dict[tuple[DwarfSections, int], Unit] = {}
-        self._tables: dict[tuple[DwarfSections, int, int, int, int], Abbreviations] = {}
-        self._scopes: dict[Unit, ScopeIndex] = {}
-        self._bounds: dict[DwarfSections, array[int]] = {}  # the offsets of the units found so far
-
-    def at(self, sections: DwarfSections, start: i64, abbreviations_base: i64 = 0) -> Unit:
-        unit = self._units.get((sections, start))
-        if unit is None:
-            self._evict()
-            header = UnitHeader(sections, start)
-            table = self._abbreviations(sections, header, abbreviations_base)
-            unit = self._units[sections, start] = Unit(sections, header, table)
-        return unit
-
-    def follow(self, unit: Unit, reference: AttributeValue) -> tuple[Unit | None, i64]:
-        """The unit and offset that a reference leads to. No unit if its file was not found."""
-        meaning, offset = reference.meaning, reference.number
-        if meaning == entries.UNIT_REFERENCE:
-            return unit, unit.start + offset
-        if meaning == entries.FILE_REFERENCE:
-            if unit.start <= offset < unit.end:
-                return unit, offset
-            return self._containing(unit.sections, offset), offset
-        supplement = unit.sections.supplement() if meaning == entries.SUPPLEMENT_REFERENCE else None
-        return self._containing(supplement, offset) if supplement else None, offset
-
-    def scopes(self, unit: Unit) -> ScopeIndex:
-        if unit not in self._scopes:
-            self._evict()
-            self._scopes[unit] = ScopeIndex(unit)
-        return self._scopes[unit]
-
-    def _containing(self, sections: DwarfSections, offset: i64) -> Unit:
-        bounds = self._bounds.get(sections)
-        if bounds is None:
-            bounds = self._bounds[sections] = array("q", [0])
-        while bounds[-1] <= offset and len(bounds) <= MAX_UNITS:
-            bounds.append(sections.reader("info", bounds[-1]).length()[0])
-        if not 0 <= offset < bounds[-1]:
-            raise BadFileError("a reference leads to no unit")
-        return self.at(sections, bounds[bisect_right(bounds, offset) - 1])
-
-    def _abbreviations(
-        self, sections: DwarfSections, header: UnitHeader, base: i64
-    ) -> Abbreviations:
-        start, encoding = base + header.abbreviations, header.encoding
-        key = (
-            sections,
-            int(start),
-            int(encoding.version),
-            int(encoding.address_size),
-            int(encoding.offset_size),
-        )
-        if key not in self._tables:
-            self._tables[key] = Abbreviations(sections.reader("abbrev", start), encoding)
-        return self._tables[key]
-
-    def _evict(self) -> None:
-        size: i64 = 0
-        for table in self._tables.values():
-            size += table.footprint()
-        for scopes in self._scopes.values():
-            size += scopes.footprint()
-        if size > _MAX_CACHED_BYTES or len(self._units) >= _MAX_CACHED_UNITS:
-            self._units.clear()
-            self._tables.clear()
-            self._scopes.clear()
-
-
 
 
 _UT_TYPE: Final = 2
@@ -104,8 +29,10 @@ MAX_UNITS: Final = 1 << 20
 _MAX_CACHED_UNITS: Final = 256
 _MAX_CACHED_BYTES: Final = 16 << 20
 
+
 class DwarfSections:
     """The debug sections of one file, each opened on first use."""
+
     def __init__(
         self,
         elf: Elf,
@@ -146,8 +73,6 @@ class DwarfSections:
             self._supplement.close()
 
 
-
-
 class UnitHeader:
     def __init__(self, sections: DwarfSections, start: i64) -> None:
         reader = sections.reader("info", start)
@@ -171,6 +96,7 @@ class UnitHeader:
 
 class Unit:
     """A compilation unit. It resolves the addresses and strings that attributes refer to."""
+
     def __init__(
         self, sections: DwarfSections, header: UnitHeader, abbreviations: Abbreviations
     ) -> None:
@@ -248,8 +174,6 @@ def line_number(number: i64) -> i64:
     return number if 0 < number < 1 << 31 else 0
 
 
-
-
 class ScopeIndex:
     """Finds the namespace, class or function around a DIE, which has no link to its parent.
 
@@ -303,6 +227,81 @@ def _is_scope(tag: i64) -> bool:
         codes.UNION_TYPE,
         codes.SUBPROGRAM,
     )
+
+
+
+
+class UnitCache:
+    """Units by offset. After LTO or dwz they often refer to each other, so some are cached."""
+
+    def __init__(self) -> None:
+        self._units: dict[tuple[DwarfSections, int], Unit] = {}
+        self._tables: dict[tuple[DwarfSections, int, int, int, int], Abbreviations] = {}
+        self._scopes: dict[Unit, ScopeIndex] = {}
+        self._bounds: dict[DwarfSections, array[int]] = {}  # the offsets of the units found so far
+
+    def at(self, sections: DwarfSections, start: i64, abbreviations_base: i64 = 0) -> Unit:
+        unit = self._units.get((sections, start))
+        if unit is None:
+            self._evict()
+            header = UnitHeader(sections, start)
+            table = self._abbreviations(sections, header, abbreviations_base)
+            unit = self._units[sections, start] = Unit(sections, header, table)
+        return unit
+
+    def follow(self, unit: Unit, reference: AttributeValue) -> tuple[Unit | None, i64]:
+        """The unit and offset that a reference leads to. No unit if its file was not found."""
+        meaning, offset = reference.meaning, reference.number
+        if meaning == entries.UNIT_REFERENCE:
+            return unit, unit.start + offset
+        if meaning == entries.FILE_REFERENCE:
+            if unit.start <= offset < unit.end:
+                return unit, offset
+            return self._containing(unit.sections, offset), offset
+        supplement = unit.sections.supplement() if meaning == entries.SUPPLEMENT_REFERENCE else None
+        return self._containing(supplement, offset) if supplement else None, offset
+
+    def scopes(self, unit: Unit) -> ScopeIndex:
+        if unit not in self._scopes:
+            self._evict()
+            self._scopes[unit] = ScopeIndex(unit)
+        return self._scopes[unit]
+
+    def _containing(self, sections: DwarfSections, offset: i64) -> Unit:
+        bounds = self._bounds.get(sections)
+        if bounds is None:
+            bounds = self._bounds[sections] = array("q", [0])
+        while bounds[-1] <= offset and len(bounds) <= MAX_UNITS:
+            bounds.append(sections.reader("info", bounds[-1]).length()[0])
+        if not 0 <= offset < bounds[-1]:
+            raise BadFileError("a reference leads to no unit")
+        return self.at(sections, bounds[bisect_right(bounds, offset) - 1])
+
+    def _abbreviations(
+        self, sections: DwarfSections, header: UnitHeader, base: i64
+    ) -> Abbreviations:
+        start, encoding = base + header.abbreviations, header.encoding
+        key = (
+            sections,
+            int(start),
+            int(encoding.version),
+            int(encoding.address_size),
+            int(encoding.offset_size),
+        )
+        if key not in self._tables:
+            self._tables[key] = Abbreviations(sections.reader("abbrev", start), encoding)
+        return self._tables[key]
+
+    def _evict(self) -> None:
+        size: i64 = 0
+        for table in self._tables.values():
+            size += table.footprint()
+        for scopes in self._scopes.values():
+            size += scopes.footprint()
+        if size > _MAX_CACHED_BYTES or len(self._units) >= _MAX_CACHED_UNITS:
+            self._units.clear()
+            self._tables.clear()
+            self._scopes.clear()
 
 
 Sections = DwarfSections  # FORWARD  # noqa  # fmt: skip

@@ -50,7 +50,7 @@ class FrameAnalyzer:
             return None
 
     def layout_if_called(self, pc: int) -> FrameLayout | None:
-        """The frame at an interrupted PC, only if the following code shows that there is a caller."""
+        """The frame at an interrupted PC, if the following code proves that it has a caller."""
         context = QueryContext(self._code, self._callee_cache)
         try:
             by_exit = layout_from_exit(self._code, context, pc, None)
@@ -73,13 +73,13 @@ class FrameAnalyzer:
         query = FrameQuery(self._code, context, address, is_interrupted)
         # A call can be its function's last instruction.
         start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
-        by_entry = (
-            from_guessed_start(query) if start is None else self._from_start(query, start)
-        )
+        by_entry = from_guessed_start(query) if start is None else self._from_start(query, start)
         if by_entry is not None or by_exit is None:
             return by_entry
         convention = self._code.convention
-        lacks_essentials = convention.return_register in by_exit.unsaved or convention.sp in by_exit.unsaved
+        lacks_essentials = (
+            convention.return_register in by_exit.unsaved or convention.sp in by_exit.unsaved
+        )
         return None if lacks_essentials else by_exit.layout
 
     def _from_start(self, query: FrameQuery, start: int) -> FrameLayout | None:

@@ -19,11 +19,10 @@ from ebpfprof.unwind.analysis.search import (
     PathSearch,
     PathStep,
     QueryContext,
-    entry_path,
     entry_cfa,
+    entry_path,
     is_balanced,
 )
-
 
 _STEPS = 12000  # for all the starts that one query tries
 _STEPS_TO_CONFIRM = 200
@@ -40,6 +39,7 @@ _STEPS_PER_START = 8
 _STEPS_TO_A_PROLOGUE = 200
 
 _STEPS_FROM_A_BLOCK = 300
+
 
 class FrameQuery(NamedTuple):
     code: CodeReader
@@ -115,7 +115,9 @@ class EntrySearch:
         for path, instruction in self.search:
             is_call = instruction.flow in (Flow.CALL, Flow.FINAL_CALL)
             if is_call or _is_switch(path, instruction):
-                if not convention.call_pushes and self._is_plausible(_inside_call(path, instruction)):
+                if not convention.call_pushes and self._is_plausible(
+                    _inside_call(path, instruction)
+                ):
                     return frameless
                 needs_proof |= is_call
             if instruction.flow in EXITS and not is_balanced(path, instruction):
@@ -152,7 +154,11 @@ class EntrySearch:
                 if instruction.flow not in _FALLS_THROUGH and may_be_case(instruction.end):
                     gap = instruction.end
                     heapq.heappush(gaps, (gap > address, abs(gap - address), gap))
-                if self._is_guess and nearest <= address and self._is_other_function(path, instruction):
+                if (
+                    self._is_guess
+                    and nearest <= address
+                    and self._is_other_function(path, instruction)
+                ):
                     self.switch = None  # its function has ended before the address
                     return
                 if self.switch is None and _is_switch(path, instruction):
@@ -257,8 +263,6 @@ def _inside_call(path: CodePath, call: Instruction) -> CodePath:
     return inside
 
 
-
-
 def from_guessed_start(query: FrameQuery) -> FrameLayout | None:
     """For code without symbols. Uses the earliest prologue that leads to the address."""
     code, address = query.code, query.address
@@ -313,8 +317,6 @@ def _runs_into(code: CodeReader, address: int, later: int) -> bool:
 def as_function_start(query: FrameQuery, needs_proof: bool) -> FrameLayout | None:
     entry_search = EntrySearch(query, query.address, _STEPS_TO_A_PROLOGUE, is_guess=True)
     return entry_search.layout_at_start(needs_proof)
-
-
 
 
 def _layout_since_entry(machine: MachineState, search: PathSearch) -> FrameLayout | None:
@@ -403,11 +405,13 @@ def _saved_slots(machine: MachineState, position: SymbolicValue) -> dict[int, Sy
             slots.setdefault(wanted[value], slot)
     return slots
 
+
 class FunctionSurvey:
     """One run through a large function, from which later queries resume near their addresses.
 
     An interpreter's loop has thousands of hot addresses, and few of them are near a return.
     """
+
     def __init__(
         self,
         code: CodeReader,

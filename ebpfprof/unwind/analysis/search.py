@@ -42,6 +42,7 @@ _STEPS_PER_CALLEE: Final = 300
 _CALLS_PER_STEP: Final = 16
 _CACHED_CALLEES: Final = 4096
 
+
 class OverBudgetError(Exception):
     pass
 
@@ -52,6 +53,7 @@ class StepBudget:
     It counts steps and not time, and is charged even when a cache saves the work. So a query has
     the same answer in a live recording and in its replay.
     """
+
     def __init__(self) -> None:
         self.left = STEPS_PER_QUERY
 
@@ -59,8 +61,6 @@ class StepBudget:
         self.left -= steps
         if self.left < 0:
             raise OverBudgetError
-
-
 
 
 class _PageCache:
@@ -78,6 +78,7 @@ class _PageCache:
 
 class CodeReader:
     """The instructions of one file, decoded on first use."""
+
     def __init__(self, decoder: Decoder, read: ReadCode) -> None:
         self.convention = decoder.convention
         pages = _PageCache(read)
@@ -127,8 +128,6 @@ class CodeReader:
         return sum(each.offset if each.source == sp else 1 for each in moves if each.target == sp)
 
 
-
-
 class CallSite:
     def __init__(self, instruction: Instruction, sp: SymbolicValue) -> None:
         self.instruction = instruction
@@ -137,6 +136,7 @@ class CallSite:
 
 class CodePath:
     """One path through the code, with the machine state at its current address."""
+
     def __init__(self, address: int, machine: MachineState) -> None:
         self.address = address
         self.machine = machine
@@ -183,6 +183,7 @@ UNKNOWN_CALLEE: Final = CalleeSummary()
 
 class PathSearch:
     """A best-first search over paths. Iterate over it to run it."""
+
     def __init__(
         self,
         code: CodeReader,
@@ -191,6 +192,7 @@ class PathSearch:
         steps: int,
     ) -> None:
         self.watched: tuple[int | None, ...] = ()
+        self.blocks: dict[int, list[CodePath]] | None = None  # if set: the paths into each block
         self.steps_left = steps
         self.sp_drifts = False  # a loop moves SP, as stack probing does
         self.sp_sources: set[int] = set()  # the registers that SP has been set from
@@ -326,8 +328,6 @@ class PathSearch:
         return True
 
 
-
-
 def callee_cache(code: CodeReader) -> Callable[[int], CalleeSummary]:
     return lru_cache(_CACHED_CALLEES)(partial(_summarize, code))
 
@@ -360,7 +360,9 @@ class QueryContext:
         callee in the same file, which the compiler may know to need no alignment.
         """
         self.budget.spend(len(calls) // _CALLS_PER_STEP)
-        return all(self.is_aligned(call, cfa) or self._may_accept_misalignment(call, cfa) for call in calls)
+        return all(
+            self.is_aligned(call, cfa) or self._may_accept_misalignment(call, cfa) for call in calls
+        )
 
     def may_all_return(self, calls: tuple[CallSite, ...]) -> bool:
         self.budget.spend(len(calls) // _CALLS_PER_STEP)
