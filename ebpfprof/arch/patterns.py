@@ -72,7 +72,3 @@ def pc_matcher(expression: bytes, address_mask: int = -1) -> Callable[[ReadCode,
         return False
 
     return test
-
-
-Idioms = FramePatterns  # FORWARD  # noqa  # fmt: skip
-holds = pc_matcher  # FORWARD  # noqa  # fmt: skip

@@ -124,7 +124,3 @@ def may_have_shadow_stack(elf: Elf) -> bool:
             return bool(features & _SHADOW_STACK)
         position += 8 + size + -size % 8
     return False
-
-
-Needs = Dependencies  # FORWARD  # noqa  # fmt: skip
-needs_of = dependencies_of  # FORWARD  # noqa  # fmt: skip

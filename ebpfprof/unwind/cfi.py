@@ -226,6 +226,3 @@ class _Interpreter:
         else:
             return opcode in (_NOP, _AARCH64_NEGATE_RA_STATE, _AARCH64_NEGATE_RA_STATE_WITH_PC)
         return True
-
-
-Row = CfiRow  # FORWARD  # noqa  # fmt: skip

@@ -117,6 +117,3 @@ def preferred_gap(known: MissingFrames | None, new: MissingFrames | None) -> Mis
     if known.rank == new.rank:
         return known if known.on_use is not None else new
     return known if known.rank < new.rank else new
-
-
-first_of = preferred_gap  # FORWARD  # noqa  # fmt: skip

@@ -213,5 +213,4 @@ class UnitFinder:
                 self.by_unit.setdefault(unit, []).append(self._wanted.addresses[index])
 
 
-Wanted = AddressSet  # FORWARD  # noqa  # fmt: skip
 Coverage = UnitFinder  # FORWARD  # noqa  # fmt: skip

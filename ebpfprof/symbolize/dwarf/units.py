@@ -15,7 +15,6 @@ from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes, entries
 from ebpfprof.symbolize.dwarf.entries import Abbreviations, Attributes, AttributeValue, UnitEncoding
 
-
 _UT_TYPE: Final = 2
 _UT_SKELETON: Final = 4
 _UT_SPLIT_COMPILE: Final = 5
@@ -229,8 +228,6 @@ def _is_scope(tag: i64) -> bool:
     )
 
 
-
-
 class UnitCache:
     """Units by offset. After LTO or dwz they often refer to each other, so some are cached."""
 
@@ -306,4 +303,3 @@ class UnitCache:
 
 Sections = DwarfSections  # FORWARD  # noqa  # fmt: skip
 Header = UnitHeader  # FORWARD  # noqa  # fmt: skip
-Units = UnitCache  # FORWARD  # noqa  # fmt: skip

@@ -8,8 +8,8 @@ from importlib import import_module
 from ebpfprof.binary.compression import ZSTD_MODULE
 from ebpfprof.symbolize.demangle import demangle_all
 from ebpfprof.uprobes.planning import patterns
-from ebpfprof.uprobes.planning.calls import CallPlanner, Selection
-from ebpfprof.uprobes.planning.signatures import Signature
+from ebpfprof.uprobes.planning.calls import CallPlanner, TraceSelection
+from ebpfprof.uprobes.planning.patterns import Signature
 from fuzz.entries import recording, started
 from fuzz.mutations import mutate_bytes, mutate_text, overwrite_fields, word
 from fuzz.programs import ElfProgram, compile_in, shapes
@@ -51,8 +51,8 @@ def dwarf(scratch):
 
 def traced_copies(scratch):
     def plan(dice, program):
-        pattern = patterns.parse(dice.choice(("*", "*er", "leaf", "mid*")))
-        planner = CallPlanner(Selection([pattern], [Signature("*", ("int", "str"))]), print)
+        pattern = patterns.parse_pattern(dice.choice(("*", "*er", "leaf", "mid*")))
+        planner = CallPlanner(TraceSelection([pattern], [Signature("*", ("int", "str"))]), print)
         with functions_of(program.path, program.path.parent) as functions:
             planner.plan(functions, "")
         return planner.matches.faults

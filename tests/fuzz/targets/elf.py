@@ -8,7 +8,7 @@ from unittest.mock import patch
 from ebpfprof import ProfilerError, Unwinder
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.events import SECTION_GOROUTINE, Section
-from ebpfprof.uprobes.planning.sites import sites_of
+from ebpfprof.uprobes.planning.sites import probe_sites_of
 from fuzz.entries import command, recording, started
 from fuzz.mutations import number, overwrite_fields, word
 from fuzz.programs import CPUS, go_program, shapes
@@ -129,7 +129,9 @@ def probe_sites(scratch):
         with suppress(BadFileError), functions_of(damage(dice)[1]) as functions:
             found = functions.matching(["*"])
             found += functions.named(["main"]).get("main", [])
-            return [sites_of(each, functions) for each in dice.sample(found, min(len(found), 12))]
+            return [
+                probe_sites_of(each, functions) for each in dice.sample(found, min(len(found), 12))
+            ]
 
     return attempt
 
