@@ -159,8 +159,9 @@ def _unquoted(credentials: str) -> str | None:
 
 def _root_cause(error: BaseException) -> str:
     """urllib3 wraps a socket's error in several of its own."""
-    while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
-        error = cause
+    for inner in (error.__cause__, *error.args):
+        if isinstance(inner, BaseException):
+            return _root_cause(inner)
     return getattr(error, "strerror", None) or str(error)[:80] or type(error).__name__
 
 

@@ -34,6 +34,7 @@ class ByteReader:
         self._block = data
         self._block_size = self.size
         self._block_start: i64 = 0
+        self._max_leb_bits: i64 = 64
         self._index = position  # in the block; it may lie outside until the next read
 
     def position(self) -> i64:
@@ -140,11 +141,13 @@ class ByteReader:
         value, byte = first & 0x7F, first
         bits: i64 = 7
         while byte >= 0x80:
+            if bits >= self._max_leb_bits:
+                raise BadFileError("a number is too long")
             byte = self.byte()
             if bits < 63:
                 value |= (byte & 0x7F) << bits
-                bits += 7
-        return value | -1 << bits if is_signed and byte & 0x40 else value
+            bits += 7
+        return value | -1 << min(bits, 63) if is_signed and byte & 0x40 else value
 
     def _load(self) -> i64:
         """Makes `_block` contain the position, and returns its index there."""
@@ -161,6 +164,7 @@ class SectionReader(ByteReader):
         super().__init__(b"", position)
         self.content = content
         self.size = content.size
+        self._max_leb_bits = 128  # for constants of that width, which are only skipped
 
     def _load(self) -> i64:
         position = self.position()

@@ -36,12 +36,12 @@ class UnwindResult:
         self.outcome = outcome
         self.first_sp = first_sp
         self.last_sp = last_sp
-        self.native_outcome = outcome  # a runtime may change `outcome`
+        self.ending = outcome  # of the native walk; a runtime may change `outcome`
         self.frame_list: FrameList | None = None  # only if a runtime merges frames
         self.gap: MissingFrames | None = None
 
     def has_root(self) -> bool:
-        return self.native_outcome is _COMPLETE
+        return self.ending is _COMPLETE
 
 
 class Unwinder:

@@ -78,7 +78,7 @@ def with_section(program, name, content, is_compressed=False):
         file.write(struct.pack("<QQQQ", 0x800 * is_compressed, 0, end, len(content)))
 
 
-@pytest.mark.parametrize(("claimed", "fault"), [(1 << 30, "too large"), (1000, "more than it may")])
+@pytest.mark.parametrize(("claimed", "fault"), [(1 << 30, "too large"), (1000, "beyond its limit")])
 def test_a_section_that_inflates_without_end(tmp_path, claimed, fault):
     program = compiled(tmp_path)
     addresses = code_of(program, "leaf")
@@ -94,7 +94,7 @@ def test_mini_debug_info_that_inflates_without_end(tmp_path):
     addresses = code_of(program, "leaf")
     embed_symbols(program)
     with_section(
-        program, ".gnu_debugdata", lzma.compress(bytes(compression.ANY_RATIO_BYTES + 1), preset=0)
+        program, ".gnu_debugdata", lzma.compress(bytes(compression.RATIO_EXEMPT_BYTES + 1), preset=0)
     )
     frames, notes = named(program, addresses)
     assert frames[0][0][0] == f"program+{addresses[0]:#x}"
@@ -147,7 +147,7 @@ def test_calls_nested_without_end(tmp_path):
 def test_an_entry_that_is_its_own_origin(tmp_path):
     frames, notes = named(*with_entries(tmp_path / "a.so", "code 2; me: code 3; .long me - unit"))
     assert frames == [[("f", "", 0, 0)]]
-    assert "in a circle" in notes
+    assert "in a cycle" in notes
 
 
 def test_a_small_file_that_would_take_hours(tmp_path, monkeypatch):
@@ -191,4 +191,4 @@ def test_notes_are_few_and_printable():
     search = DebugSearch([], notes.append)
     for number in range(100):
         search.warn(f"\x1b[2J{number // 2}")
-    assert notes == [*(f"\\x1b[2J{n}" for n in range(10)), "More files have faults."]
+    assert notes == [*(f"\\x1b[2J{n}" for n in range(10)), "More files have problems."]

@@ -109,7 +109,7 @@ def test_a_miss_is_remembered_for_a_while(client):
         (drips_its_header, "timed out"),
         (drips_its_body, "timed out"),
         (lambda request: request.reply(b"", 503), "HTTP 503"),
-        (lambda request: request.reply(b"\x7fELF", size=1000), "it broke off"),
+        (lambda request: request.reply(b"\x7fELF", size=1000), "the response is incomplete"),
         (lambda request: request.wfile.write(b"\x1b[2J\n"), "\\x1b[2J"),
     ],
 )

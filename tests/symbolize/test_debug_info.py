@@ -106,7 +106,7 @@ def test_a_stale_debug_file_is_refused(profiler, tmp_path, build_id):
     )
     recorded = profiler.record("--", program)
     assert source_from_main(recorded)[-1] == (leaf, "", 0, 0)
-    assert recorded.stderr.count("program.debug is of another build") == 1
+    assert recorded.stderr.count("program.debug is from another build") == 1
 
 
 def test_a_library_that_is_cut_short_loses_only_its_own_names(profiler, build, tmp_path):

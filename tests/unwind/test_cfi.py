@@ -3,7 +3,7 @@
 import pytest
 
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.reader import ByteReader
+from ebpfprof.binary.frame_table import CfiReader
 from ebpfprof.unwind import cfi
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
@@ -77,7 +77,7 @@ def test_a_row_starts_at_its_address(advance, boundary):
 @pytest.mark.parametrize(("word_size", "encoding"), [(4, 0x10), (4, 0x13), (4, 0x1B), (8, 0x10)])
 def test_a_relative_pointer_leads_backwards_signed_or_not(word_size, encoding):
     distance = (-0x100).to_bytes(word_size, "little", signed=True)
-    assert ByteReader(distance, 0x2000, word_size).pointer(encoding) == 0x1F00
+    assert CfiReader(distance, 0x2000, word_size).pointer(encoding) == 0x1F00
 
 
 def test_unknown_opcode_spares_the_rows_before_it():

@@ -113,5 +113,5 @@ def test_tables_that_lie_in_a_hole(tmp_path):
             elf = Elf(file.fileno())
             rows = eh_frame(elf).index().rows
             assert most // 2 < len(rows) <= most
-            assert len(rows) % frame_table.INDEX_ROW_BYTES == 0
+            assert len(rows) % 8 == 0
             assert most // 2 < len(dynamic_strings(elf)) <= most
