@@ -252,6 +252,3 @@ def _temporary_file(size: int) -> int:
     if size > 8 * _MAX_SPOOL_IN_MEMORY:
         raise BadFileError("inflating it needs a writable TMPDIR")
     return os.memfd_create("inflated")
-
-
-Reader = SectionReader  # FORWARD  # noqa  # fmt: skip

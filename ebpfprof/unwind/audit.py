@@ -174,6 +174,3 @@ def _merged(spans: list[Span]) -> list[Span]:
         else:
             result.append((start, end))
     return result
-
-
-Audit = UnwindAudit  # FORWARD  # noqa  # fmt: skip

@@ -247,4 +247,3 @@ class Abbreviations:
 Value = AttributeValue  # FORWARD  # noqa  # fmt: skip
 Field = AttributeSpec  # FORWARD  # noqa  # fmt: skip
 Encoding = UnitEncoding  # FORWARD  # noqa  # fmt: skip
-Entry = Attributes  # FORWARD  # noqa  # fmt: skip

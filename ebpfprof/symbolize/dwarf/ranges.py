@@ -211,6 +211,3 @@ class UnitFinder:
             if index in self._unassigned:
                 self._unassigned.remove(index)
                 self.by_unit.setdefault(unit, []).append(self._wanted.addresses[index])
-
-
-Coverage = UnitFinder  # FORWARD  # noqa  # fmt: skip

@@ -299,7 +299,3 @@ class UnitCache:
             self._units.clear()
             self._tables.clear()
             self._scopes.clear()
-
-
-Sections = DwarfSections  # FORWARD  # noqa  # fmt: skip
-Header = UnitHeader  # FORWARD  # noqa  # fmt: skip
