@@ -94,7 +94,9 @@ def test_mini_debug_info_that_inflates_without_end(tmp_path):
     addresses = code_of(program, "leaf")
     embed_symbols(program)
     with_section(
-        program, ".gnu_debugdata", lzma.compress(bytes(compression.RATIO_EXEMPT_BYTES + 1), preset=0)
+        program,
+        ".gnu_debugdata",
+        lzma.compress(bytes(compression.RATIO_EXEMPT_BYTES + 1), preset=0),
     )
     frames, notes = named(program, addresses)
     assert frames[0][0][0] == f"program+{addresses[0]:#x}"
