@@ -136,6 +136,3 @@ class SymbolNamer:
         if start not in self._unnamed_at:
             self._unnamed_at[start] = Function(f"{self._file_name}+{start:#x}", "")
         return self._unnamed_at[start]
-
-
-Namer = SymbolNamer  # FORWARD  # noqa  # fmt: skip
