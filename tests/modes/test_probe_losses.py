@@ -1,4 +1,4 @@
-"""A saved trace or heap profile says what its figures lack."""
+"""A saved trace or heap profile records what is missing from it."""
 
 import subprocess
 
@@ -36,16 +36,16 @@ def test_a_profile_with_gaps_and_no_samples(tracer):
     assert "Probes were missing" in failure.value.output
 
 
-def test_a_trace_that_lacks_nothing_says_nothing(tracer, build):
+def test_a_complete_trace_has_no_warning(tracer, build):
     text = report(tracer.record("--func", "t_host", "--", build("copies.c", "-g")).path)
     assert "too low" not in text
     assert "no time" not in text
 
 
-@pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
-def test_gaps(profiler, tracer):
+@pytest.mark.full
+def test_gaps(any_loader, tracer):
     heap = ("--mode", "heap", "--sample-bytes", "1")
-    for runner, options in ((tracer, ("--func", "libc:malloc")), (profiler, heap)):
+    for runner, options in ((tracer, ("--func", "libc:malloc")), (any_loader, heap)):
         recorded = runner.record(*options, "--", *FORKS)
         assert (gaps := recorded.stats["gap_count"])
         assert f"Probes were missing {gaps} times" in report(recorded.path)

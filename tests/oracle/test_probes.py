@@ -14,14 +14,14 @@ from ebpfprof.uprobes.planning.sites import ExitKind, ProbeSites, probe_sites_of
 from oracle.builds import TARGETS, Build, compile_build, matrix
 from oracle.trace import trace
 
-from support.probing import functions_of
+from support.probing import full, functions_of
 
 BUILDS = [
     Build("x86_64", "gcc", "O2", keeps_frame_pointers=True),
-    Build("i386", "clang", "O2", keeps_frame_pointers=True),
+    full(Build("i386", "clang", "O2", keeps_frame_pointers=True)),
     Build("arm64-pac", "gcc", "O2", keeps_frame_pointers=True),
-    Build("arm", "gcc", "Os", keeps_frame_pointers=True),
-    Build("riscv64", "clang", "O2", keeps_frame_pointers=True),
+    full(Build("arm", "gcc", "Os", keeps_frame_pointers=True)),
+    full(Build("riscv64", "clang", "O2", keeps_frame_pointers=True)),
 ]
 if os.environ.get("EBPFPROF_ALL_FUNCTIONS"):
     BUILDS = matrix(TARGETS.keys() - {"thumb"})
@@ -44,12 +44,12 @@ def probed_functions(path, steps):
 
 
 def exit_taken(sites, step, following):
-    way_out = next((each for each in sites.exits if each.address == step.pc), None)
-    if way_out is None or way_out.kind is ExitKind.LOOP:
+    exit_ = next((each for each in sites.exits if each.address == step.pc), None)
+    if exit_ is None or exit_.kind is ExitKind.LOOP:
         return None
     is_inside = any(start <= following.pc < end for start, end in sites.parts)
     is_recursive_return = len(following.callers) < len(step.callers)
-    return way_out if is_recursive_return or not is_inside else None
+    return exit_ if is_recursive_return or not is_inside else None
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
@@ -72,11 +72,11 @@ def test_calls_nest(build, tmp_path):
             is_looping = False
         if any(each[:2] == (step.pc, ExitKind.LOOP) for each in sites.exits):
             is_looping = sites.parts[0][0] <= following.pc <= sites.entry
-        if way_out := exit_taken(sites, step, following):
-            assert sp + way_out.sp_offset == calls.pop().sp, where
-            assert way_out.target in (0, following.pc), where
-            if way_out.operand and not way_out.operand.is_memory:
-                assert registers[way_out.operand.base] & ~1 == following.pc & ~1, where
-            seen[way_out.kind] += 1
+        if exit_ := exit_taken(sites, step, following):
+            assert sp + exit_.sp_offset == calls.pop().sp, where
+            assert exit_.target in (0, following.pc), where
+            if exit_.operand and not exit_.operand.is_memory:
+                assert registers[exit_.operand.base] & ~1 == following.pc & ~1, where
+            seen[exit_.kind] += 1
     assert seen[ExitKind.RETURN] > 50
     assert build.level == "O0" or seen[ExitKind.TAIL_CALL] + seen[ExitKind.COMPUTED] > 0

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import pytest
 
+from support.probing import full
 from support.profiler import Profiler, with_defaults
 
-both_loaders = pytest.mark.parametrize("tracer", ["libbpf", "bcc"], indirect=True)
+both_loaders = pytest.mark.parametrize("tracer", ["libbpf", full("bcc")], indirect=True)
 
 _LINE = re.compile(r" *([\d.]+) +(?:[\d.]+ [mu]?s)? \| ( *)(.*)")
 
@@ -44,7 +45,7 @@ def tracks_of(log):
 
 
 def nesting(lines):
-    """Of lines such as `f() {`, `g();` and `}`, which is how uftrace prints them too."""
+    """Shortens lines such as `f() {`, `g();` and `}`, which uftrace prints too, to `f(g)`."""
     words = [
         ")" if line.startswith("}") else line.partition("(")[0] + "(" * line.endswith("{")
         for line in lines

@@ -1,11 +1,11 @@
 """Code that its process copies or checks gets no probe."""
 
-import re
-
 import pytest
 
-from support.profiler import EBPFPROF
-from support.tools import assemble, run, skip_without, symbols_of, tool
+from ebpfprof.uprobes.planning.sites import probe_sites_of
+
+from support.probing import functions_of
+from support.tools import assemble, skip_without, symbols_of, tool
 
 pytestmark = pytest.mark.live
 
@@ -36,12 +36,14 @@ def test_v8s_builtins_in_a_process_that_starts_workers(tracer, node):
     assert tracer.finish(process).counts.keys() == {"uv_run"}
 
 
+@pytest.mark.live
 def test_code_that_is_moved_to_huge_pages(tracer):
     command = (tool("node"), "--use-largepages=on", "-p", "1+1")
     refusal = tracer.refusal("--func", "node:node::Start", "--", *command)
     assert "with --use-largepages=on the program copies its code" in refusal
 
 
+@pytest.mark.live
 def test_section_that_the_program_copies(tracer, build):
     traced = tracer.record("--func", "t_*", "--", build("copies_code.c"))
     assert (traced.stdout, traced.counts) == (b"42\n", {"t_stays": 1})
@@ -58,13 +60,14 @@ def test_section_that_the_program_copies(tracer, build):
         ("BORINGSSL_bcm_text_start", "SHA256", "BORINGSSL_bcm_text_end", ()),
     ],
 )
-def test_only_the_region_is_refused(build, tmp_path, first, inside, last, flags):
+def test_only_the_region_is_refused(tmp_path, first, inside, last, flags):
     def function(name):
         return f".globl {name}; .type {name}, @function; {name}: ret; .size {name}, 1"
 
     text = f"{first}: nop; {function(inside)}; {last}: nop; {function('outside')}"
     library = assemble(text, tmp_path / "libengine.so", *flags)
-    program = build("calls.c", "-Wl,--no-as-needed", library)
-    listed = run(EBPFPROF, "trace", "--list", "-f", inside, "outside", "--", program)
-    assert re.findall(r"(?m)^(\w+) .*no probe: .* its code", listed) == [inside]
-    assert "outside" in listed
+    with functions_of(library) as functions:
+        matched = functions.matching([inside, "outside"])
+        refusals = {each.name: probe_sites_of(each, functions).refusal for each in matched}
+    assert "its code" in refusals[inside]
+    assert refusals["outside"] == ""

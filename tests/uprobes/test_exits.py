@@ -12,28 +12,30 @@ import pytest
 from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.uprobes.planning.sites import ExitKind, probe_sites_of
 
-from support.probing import COMPILERS, binutil, functions_of
+from support.probing import COMPILERS, binutil, full, functions_of
 from support.tools import REPOSITORY, run, system_library, tool
 
 pytestmark = pytest.mark.reference
 
-WINDOWS, FUNCTIONS_PER_WINDOW, LARGEST_GAP = 4, 100, 16384
+GROUPS, FUNCTIONS_PER_GROUP, LARGEST_GAP = 4, 100, 16384
 LINE = re.compile(r"^ *([0-9a-f]+):\t(?!\.(?:word|short|byte))(.*)", re.MULTILINE)
 RETURN = re.compile(r"(repz |bnd )?ret|bx\w*\tlr|(pop|ldm)\w*\t.*pc}|ldr\w*\tpc, \[sp\]")
 BRANCH = re.compile(r"(?:j\w*|call|[ct]bn?z|b(?!fi)[\w.]*)\s+(?:[^*#@]*, ?|.*#\d+, )?([0-9a-f]+) <")
 LIBRARIES = [
-    *((cpu, "libc.so.6") for cpu in ("x86_64", "i386", "arm64", "riscv64")),
-    *((cpu, "libstdc++.so.6") for cpu in ("x86_64", "i386", "arm64")),
+    ("x86_64", "libc.so.6"),
+    ("arm64", "libc.so.6"),
+    *(full(cpu, "libc.so.6") for cpu in ("i386", "riscv64")),
+    *(full(cpu, "libstdc++.so.6") for cpu in ("x86_64", "i386", "arm64")),
 ]
 
 
 def sample(functions):
-    """Neighbours, so that objdump has few ranges to read."""
-    size = FUNCTIONS_PER_WINDOW
-    windows = [functions[first : first + size] for first in range(0, len(functions), size)]
-    if len(windows) > WINDOWS and not os.environ.get("EBPFPROF_ALL_FUNCTIONS"):
-        windows = random.Random(5).sample(windows, WINDOWS)
-    return [function for window in windows for function in window]
+    """Picks groups of adjacent functions, so that objdump has few ranges to read."""
+    size = FUNCTIONS_PER_GROUP
+    groups = [functions[first : first + size] for first in range(0, len(functions), size)]
+    if len(groups) > GROUPS and not os.environ.get("EBPFPROF_ALL_FUNCTIONS"):
+        groups = random.Random(5).sample(groups, GROUPS)
+    return [function for group in groups for function in group]
 
 
 def listing(cpu, path, parts):
@@ -51,8 +53,8 @@ def listing(cpu, path, parts):
     return lines
 
 
-def check(cpu, path, least, most_doubted=0.2):
-    """A window may fall on the string functions, which share their code."""
+def check(cpu, path, least, most_entry_only=0.2):
+    """A group may fall on the string functions, which share their code."""
     with functions_of(path) as functions:
         chosen = sample([each for each in functions.matching(["*"]) if not each.is_thumb])
         found = [(function, probe_sites_of(function, functions)) for function in chosen]
@@ -65,7 +67,7 @@ def check(cpu, path, least, most_doubted=0.2):
                 check_exits(function, sites, lines)
                 check_branches(function, sites, lines, functions.code)
     assert len(found) >= least
-    assert sum(bool(sites.entry_only) for _, sites in found) <= most_doubted * len(found)
+    assert sum(bool(sites.entry_only) for _, sites in found) <= most_entry_only * len(found)
 
 
 def lines_in(parts, lines):
@@ -108,11 +110,11 @@ def test_arm_code_among_its_literal_pools(flags, tmp_path):
     """Debian's libraries for this CPU are Thumb code."""
     sources = sorted((REPOSITORY / "tests" / "oracle" / "programs").glob("*.c"))
     run(COMPILERS["arm"], "-marm", *flags, *sources, "-lm", "-o", tmp_path / "arm")
-    check("arm", tmp_path / "arm", least=30, most_doubted=0.1)
+    check("arm", tmp_path / "arm", least=30, most_entry_only=0.1)
 
 
 def test_go_program():
-    check("x86_64", tool("gofmt"), least=300, most_doubted=0.01)
+    check("x86_64", tool("gofmt"), least=300, most_entry_only=0.01)
 
 
 def test_vector_instructions_are_split_as_objdump_splits_them():

@@ -124,9 +124,9 @@ def test_named_takes_whole_names(library):
 
 
 @pytest.mark.parametrize(("glob", "name"), [("hiden", "hidden"), ("total", "shop::Cart::total")])
-def test_near(library, glob, name):
+def test_similar_names(library, glob, name):
     with functions_of(library) as functions:
-        assert functions.near(glob, 1) == [name]
+        assert functions.similar_names(glob, 1) == [name]
 
 
 def test_stripped_file(library, tmp_path):
@@ -146,7 +146,7 @@ def test_stripped_file(library, tmp_path):
 
 
 @pytest.mark.parametrize("cpu", COMPILERS)
-def test_ifunc_stands_for_its_implementations(cpu, tmp_path):
+def test_an_ifunc_matches_its_implementations(cpu, tmp_path):
     flags = ["-marm"] * (cpu == "arm") + ["-fasynchronous-unwind-tables", "-xc"]
     path = build(IFUNC, tmp_path / "work.so", *flags, compiler=COMPILERS[cpu])
     symbols = symbols_of(path)

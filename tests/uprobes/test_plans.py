@@ -28,17 +28,17 @@ def planned(paths, *globs, types=()):
 
 
 @pytest.mark.parametrize("cpu", CPUS)
-def test_return_sites_lie_behind_the_calls(build, cpu):
+def test_return_sites_follow_the_calls(build, cpu):
     flags = ("tails.c", "-foptimize-sibling-calls", "-funwind-tables")
     # Position-independent code makes no tail call on i386.
     library = built(build, cpu, *flags, "-DLIBRARY", "-shared", "-fPIC")
     program = built(build, cpu, *flags, "-DIMPORTS", library)
     callees = "t_flush" if cpu == "i386" else "t_flush|t_commit|wrapper|t_exported@plt"
     listing = run(binutil(cpu, "objdump"), "-d", program)
-    behind = re.findall(rf"\t(?:call|bl|jal)\s+\w+ <(?:{callees})>\n +(\w+):", listing)
+    return_sites = re.findall(rf"\t(?:call|bl|jal)\s+\w+ <(?:{callees})>\n +(\w+):", listing)
     _, plan = planned([library, program], "t_flush", "t_commit", "t_exported")
     assert plan.returns
-    assert sorted(plan.returns) == [int(address, 16) for address in behind]
+    assert sorted(plan.returns) == [int(address, 16) for address in return_sites]
 
 
 @pytest.mark.parametrize("cpu", CPUS)

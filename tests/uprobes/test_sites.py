@@ -7,13 +7,9 @@ import re
 
 import pytest
 
-from ebpfprof.uprobes.planning.sites import (
-    ExitKind,
-    Operand,
-    is_taken,
-    oldest_kernel,
-    probe_sites_of,
-)
+from ebpfprof.arch.scanning.scanner import JumpOperand
+from ebpfprof.arch.scanning.x86 import is_taken
+from ebpfprof.uprobes.planning.sites import ExitKind, probe_sites_of
 
 from support.probing import COMPILERS, binutil, functions_of
 from support.tools import assemble, run, symbols_of
@@ -161,7 +157,7 @@ def test_understood(probe, cpu, code):
         ("arm", "add ip, pc, #1; bx ip; .thumb; bx lr; nop; .arm; b .", "may hold data"),
     ],
 )
-def test_doubted(probe, cpu, code, entry_only):
+def test_uncertain_code_gets_only_an_entry_probe(probe, cpu, code, entry_only):
     sites, labels = probe(cpu, code)
     assert entry_only in sites.entry_only
     assert (sites.entry, sites.exits, sites.refusal) == (labels["f"], (), "")
@@ -208,7 +204,7 @@ def test_no_call_is_probed_where_there_may_be_a_shadow_stack(probe, call):
         ("x86_64", "f: .cfi_startproc; ret; .cfi_endproc", "", ""),
     ],
 )
-def test_symbols_that_say_little(tmp_path, cpu, text, entry_only, refusal):
+def test_symbols_without_type_or_size(tmp_path, cpu, text, entry_only, refusal):
     path = assemble(f".globl f; {text}", tmp_path / "f.so", compiler=COMPILERS[cpu])
     with functions_of(path) as functions:
         sites = probe_sites_of(functions.matching(["f"])[0], functions)
@@ -234,14 +230,14 @@ def test_cold_part(probe, hot, cold, is_stripped):
     assert [start for start, _ in sites.parts] == [labels["f"], labels["cold"]]
 
 
-def test_stripped_callee_is_no_part(probe):
+def test_stripped_callee_is_not_a_cold_part(probe):
     callee = function("callee", f"{PUSH}; {POP}; ret")
     sites, labels = probe("x86_64", f"{PUSH}; {POP}; tail_call1: jmp callee", callee, True)
     assert_as_labelled(sites, labels)
     assert sites.exits[0].target == labels["callee"]
 
 
-def test_detour_around_an_erratum_is_a_part(probe):
+def test_linker_veneer_is_a_part(probe):
     code = "adrp x0, other; b 1f; back: return1: ret"
     assert_as_labelled(*probe("arm64", code, "1: ldr x0, [x0]; b back"))
 
@@ -259,22 +255,22 @@ def test_detour_around_an_erratum_is_a_part(probe):
     ],
 )
 def test_tail_call_into_another_file(probe, cpu, code):
-    [way_out] = probe(cpu, code)[0].exits
-    assert (way_out.kind, way_out.target, way_out.target_name) == (ExitKind.TAIL_CALL, 0, "puts")
+    [exit_] = probe(cpu, code)[0].exits
+    assert (exit_.kind, exit_.target, exit_.target_name) == (ExitKind.TAIL_CALL, 0, "puts")
 
 
 @pytest.mark.parametrize(
     ("cpu", "code", "operand"),
     [
-        ("x86_64", "jmp *%rcx", Operand(2, -1, 1, 0, False)),
-        ("x86_64", "jmp *%r12", Operand(12, -1, 1, 0, False)),
-        ("x86_64", "jmp *-8(%r13)", Operand(13, -1, 1, -8, True)),
-        ("x86_64", "jmp *0x100(%rsi,%r9,8)", Operand(4, 9, 8, 0x100, True)),
-        ("x86_64", "jmp *0x7000000(,%rdi,8)", Operand(-1, 5, 8, 0x7000000, True)),
-        ("i386", "jmp *4(%ecx)", Operand(1, -1, 1, 4, True)),
-        ("arm64", "br x17", Operand(17, -1, 1, 0, False)),
-        ("riscv64", "jr -4(a5)", Operand(15, -1, 1, -4, False)),
-        ("arm", "ldr pc, [r3, #-8]", Operand(3, -1, 1, -8, True)),
+        ("x86_64", "jmp *%rcx", JumpOperand(2, -1, 1, 0, False)),
+        ("x86_64", "jmp *%r12", JumpOperand(12, -1, 1, 0, False)),
+        ("x86_64", "jmp *-8(%r13)", JumpOperand(13, -1, 1, -8, True)),
+        ("x86_64", "jmp *0x100(%rsi,%r9,8)", JumpOperand(4, 9, 8, 0x100, True)),
+        ("x86_64", "jmp *0x7000000(,%rdi,8)", JumpOperand(-1, 5, 8, 0x7000000, True)),
+        ("i386", "jmp *4(%ecx)", JumpOperand(1, -1, 1, 4, True)),
+        ("arm64", "br x17", JumpOperand(17, -1, 1, 0, False)),
+        ("riscv64", "jr -4(a5)", JumpOperand(15, -1, 1, -4, False)),
+        ("arm", "ldr pc, [r3, #-8]", JumpOperand(3, -1, 1, -8, True)),
     ],
 )
 def test_operand_of_computed_jump(probe, cpu, code, operand):
@@ -300,8 +296,8 @@ def test_retpolines_count_as_what_they_replace(probe):
 )
 def test_return_that_takes_the_frame_down(probe, cpu, code, sp_offset):
     restore = "ld s2, 8(sp); addi sp, sp, 32; ld ra, 8(sp); addi sp, sp, 16; ret"
-    [way_out] = probe(cpu, code, function("restore", restore) * (cpu == "riscv64"))[0].exits
-    assert (way_out.kind, way_out.sp_offset) == (ExitKind.RETURN, sp_offset)
+    [exit_] = probe(cpu, code, function("restore", restore) * (cpu == "riscv64"))[0].exits
+    assert (exit_.kind, exit_.sp_offset) == (ExitKind.RETURN, sp_offset)
 
 
 @pytest.mark.parametrize(
@@ -330,4 +326,4 @@ def test_condition_after_comparing_bytes(probe, jump, holds):
 def test_riscv64_needs_a_kernel_that_probes_compressed_returns(tmp_path):
     path = assemble(function("f", "ret"), tmp_path / "f.so", compiler=COMPILERS["riscv64"])
     with functions_of(path) as functions:
-        assert oldest_kernel(functions) == (6, 6)
+        assert functions.code.scanner.oldest_kernel == (6, 6)

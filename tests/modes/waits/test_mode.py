@@ -1,4 +1,4 @@
-"""The modes `offcpu` and `wall`, on hand-made events."""
+"""The modes `offcpu` and `wall`, on synthetic events."""
 
 from collections import Counter
 
@@ -19,11 +19,11 @@ from ebpfprof.report.waits import wait_weights
 from ebpfprof.unwind.outcome import Outcome
 
 from support import synthetic
-from support.tools import REPOSITORY, run
+from support.probing import assert_c_values
 
 
-class Story:
-    """Of one thread. Its stacks go by names, and time without a stack by the empty one."""
+class Scenario:
+    """Feeds events to a mode. Each stack is a name, and time without a stack has the name ""."""
 
     def __init__(self, mode="offcpu"):
         self.mode = mode_for(CaptureOptions(mode=mode))
@@ -36,23 +36,23 @@ class Story:
         owner = (sample.thread, "", "")
         self.mode.on_sample(sample, StackTrace(owner, b"", name.encode(), Outcome.COMPLETE, 0))
 
-    def wait(self, name, blocked, runnable=0, stands_for=0, state=SLEEPING):
+    def wait(self, name, blocked, runnable=0, weight=0, state=SLEEPING):
         self.sample(name)
-        self.end_wait(self.time, blocked, runnable, stands_for, state)
+        self.end_wait(self.time, blocked, runnable, weight, state)
 
-    def end_wait(self, token, blocked, runnable=0, stands_for=0, state=SLEEPING):
-        self.note(waits.EVENT_WAIT, token, waits.WAIT.pack(blocked, runnable, stands_for), state)
+    def end_wait(self, token, blocked, runnable=0, weight=0, state=SLEEPING):
+        self.send(waits.EVENT_WAIT, token, waits.WAIT.pack(blocked, runnable, weight), state)
 
     def totals(self, running=0, runnable=0, sleeping=0, io=0, brief=(0, 0, 0, 0), token=7):
         data = waits.TOTALS.pack(running, runnable, sleeping, io, *brief)
-        self.note(waits.EVENT_TOTALS, token, data)
+        self.send(waits.EVENT_TOTALS, token, data)
 
-    def note(self, kind, token, data, detail=0):
+    def send(self, kind, token, data, detail=0):
         self.mode.on_probe_event(ProbeEvent(self.time, 1, self.tid, kind, detail, 0, token, data))
 
     def result(self):
-        self.figures = self.mode.finish(0, self.time).figures
-        packed_counts, times = self.mode.stack_counts.take_packed_counts(), Counter()
+        self.figures = self.mode.flush(0, self.time).figures
+        packed_counts, times = self.mode.stack_counts.take(), Counter()
         keys = list(map(parts_of, packed_counts.stacks))
         for _, _, _, stack, _, weight, _ in packed_counts.rows():
             times[keys[stack][1].decode(), keys[stack][3]] += weight
@@ -60,13 +60,13 @@ class Story:
 
 
 def test_python_agrees_with_waits_h():
-    names = ("RUNNING", "RUNNABLE", "SLEEPING", "IO", "CLOSED", "NOTE_WAIT", "NOTE_TOTALS")
+    names = ("RUNNING", "RUNNABLE", "SLEEPING", "IO", "CLOSED", "EVENT_WAIT", "EVENT_TOTALS")
     totals_end = records.NOTE_BYTES + waits.TOTALS.size
     later_fields = ("since", "woken", "sampled", "state")
     claims = {
         **{name: getattr(waits, name) for name in names},
         **{
-            f"offsetof(struct timesheet, {f})": totals_end + 8 * n
+            f"offsetof(struct thread_times, {f})": totals_end + 8 * n
             for n, f in enumerate(later_fields)
         },
         "PERSONALITY_MARKER": waits.PERSONALITY_MARKER,
@@ -74,64 +74,66 @@ def test_python_agrees_with_waits_h():
         "STATES": len(waits.STATE_NAMES),
         "sizeof(struct wait)": records.NOTE_BYTES + waits.WAIT.size,
         "sizeof(struct totals)": totals_end,
-        "sizeof(struct timesheet)": waits.THREAD_TIMES.size,
-        "sizeof(struct period)": waits.WAIT_CONTROL.size,
+        "sizeof(struct thread_times)": waits.THREAD_TIMES.size,
+        "sizeof(struct wait_control)": waits.WAIT_CONTROL.size,
         "sizeof(struct move)": waits.MOVE.size,
-        "sizeof(struct desk)": waits.CPU_STATE_BYTES,
-        "offsetof(struct sleeper, sample)": waits.BLOCKED_THREAD.size,
+        "sizeof(struct cpu_state)": waits.CPU_STATE_BYTES,
+        "offsetof(struct blocked_thread, sample)": waits.BLOCKED_THREAD.size,
     }
-    source = "".join(f'#include "{name}.h"\n' for name in ("stddef", "loader", "records", "waits"))
-    source += "".join(f'_Static_assert({c} == {value}, "{c}");\n' for c, value in claims.items())
-    assert run("gcc", "-fsyntax-only", f"-I{REPOSITORY}/bpf", "-xc", "-", input=source) == ""
+    assert_c_values("waits.h", claims)
 
 
 def test_a_wait_is_split_at_its_wake_up():
-    story = Story()
-    story.wait("read", 70, 5, state=IO)
-    story.wait("spin", 0, 20)
-    story.totals(running=1000, runnable=25, io=70)
-    assert story.result() == {("read", "io"): 70, ("read", "runnable"): 5, ("spin", "runnable"): 20}
-    assert story.figures == {"thread_seconds": 95e-9, "not_captured_seconds": 0}
+    scenario = Scenario()
+    scenario.wait("read", 70, 5, state=IO)
+    scenario.wait("spin", 0, 20)
+    scenario.totals(running=1000, runnable=25, io=70)
+    assert scenario.result() == {
+        ("read", "io"): 70,
+        ("read", "runnable"): 5,
+        ("spin", "runnable"): 20,
+    }
+    assert scenario.figures == {"thread_seconds": 95e-9, "not_captured_seconds": 0}
 
 
-def test_samples_share_out_the_brief_waits_and_leave_the_long_alone():
-    story = Story()
+def test_only_brief_waits_are_scaled_to_the_totals():
+    scenario = Scenario()
     for name in "aaab":
-        story.wait(name, 3, stands_for=100)
-    story.wait("long", 5000)
-    story.totals(sleeping=5440, brief=(0, 0, 440, 0))
-    assert story.result() == {
+        scenario.wait(name, 3, weight=100)
+    scenario.wait("long", 5000)
+    scenario.totals(sleeping=5440, brief=(0, 0, 440, 0))
+    assert scenario.result() == {
         ("a", "sleeping"): 330,
         ("b", "sleeping"): 110,
         ("long", "sleeping"): 5000,
     }
 
 
-def test_a_long_wait_whose_stack_is_lost_lends_its_time_to_no_other():
-    story = Story()
-    story.wait("brief", 3, stands_for=100)
-    story.end_wait(12345, 5000)
-    story.totals(sleeping=5100, brief=(0, 0, 100, 0))
-    assert story.result() == {("brief", "sleeping"): 100, ("", "sleeping"): 5000}
-    assert story.figures["not_captured_seconds"] == 5000e-9
+def test_a_long_wait_whose_stack_is_lost_is_not_given_to_another_stack():
+    scenario = Scenario()
+    scenario.wait("brief", 3, weight=100)
+    scenario.end_wait(12345, 5000)
+    scenario.totals(sleeping=5100, brief=(0, 0, 100, 0))
+    assert scenario.result() == {("brief", "sleeping"): 100, ("", "sleeping"): 5000}
+    assert scenario.figures["not_captured_seconds"] == 5000e-9
 
 
-def test_a_few_samples_are_not_stretched_over_much_time():
-    story = Story()
-    story.wait("brief", 3, stands_for=10)
-    story.totals(sleeping=1000, brief=(0, 0, 1000, 0))
-    assert story.result() == {("brief", "sleeping"): 20, ("", "sleeping"): 980}
+def test_estimates_are_at_most_doubled():
+    scenario = Scenario()
+    scenario.wait("brief", 3, weight=10)
+    scenario.totals(sleeping=1000, brief=(0, 0, 1000, 0))
+    assert scenario.result() == {("brief", "sleeping"): 20, ("", "sleeping"): 980}
 
 
 def test_wall_scales_the_samplers_weights_to_the_time_on_the_cpu():
-    story = Story("wall")
+    scenario = Scenario("wall")
     for name in "aab":
-        story.sample(name, 1000)
-    story.wait("nap", 50)
-    story.totals(running=2400, sleeping=50)
-    story.tid = 2
-    story.totals(running=9)
-    assert story.result() == {
+        scenario.sample(name, 1000)
+    scenario.wait("nap", 50)
+    scenario.totals(running=2400, sleeping=50)
+    scenario.tid = 2
+    scenario.totals(running=9)
+    assert scenario.result() == {
         ("a", "running"): 1600,
         ("b", "running"): 800,
         ("nap", "sleeping"): 50,
@@ -139,47 +141,48 @@ def test_wall_scales_the_samplers_weights_to_the_time_on_the_cpu():
     }
 
 
-def test_estimates_serve_where_the_totals_never_come():
-    story = Story("wall")
-    story.sample("work", 1000)
-    story.wait("brief", 3, 1, stands_for=100)
-    assert story.result() == {
+def test_estimates_are_used_if_the_totals_are_lost():
+    scenario = Scenario("wall")
+    scenario.sample("work", 1000)
+    scenario.wait("brief", 3, 1, weight=100)
+    assert scenario.result() == {
         ("work", "running"): 1000,
         ("brief", "sleeping"): 75,
         ("brief", "runnable"): 25,
     }
 
 
-def test_what_is_told_twice_counts_once_and_a_reused_id_counts_anew():
-    story = Story()
-    story.wait("first", 10)
-    story.end_wait(story.time, 10)
-    story.totals(sleeping=10)
-    story.mode.on_process_event(Exited(0, 1, 1))
-    story.totals(sleeping=10)
-    story.mode.on_process_event(Forked(0, 1, 1, 0))
-    story.wait("second", 30)
-    story.totals(sleeping=30, token=8)
-    assert story.result() == {("first", "sleeping"): 10, ("second", "sleeping"): 30}
+def test_repeated_events_count_once_and_a_reused_tid_counts_again():
+    scenario = Scenario()
+    scenario.wait("first", 10)
+    scenario.end_wait(scenario.time, 10)
+    scenario.totals(sleeping=10)
+    scenario.mode.on_process_event(Exited(0, 1, 1))
+    scenario.totals(sleeping=10)
+    scenario.mode.on_process_event(Forked(0, 1, 1, 0))
+    scenario.wait("second", 30)
+    scenario.totals(sleeping=30, token=8)
+    assert scenario.result() == {("first", "sleeping"): 10, ("second", "sleeping"): 30}
 
 
-def test_threads_whose_totals_are_lost_are_let_go():
-    story = Story()
-    for story.tid in range(1, 25_001):
-        story.wait("brief", 1, stands_for=2)
-        story.mode.on_process_event(Exited(0, 1, story.tid))
-    assert len(story.mode._sheets) + len(story.mode._departed) < 20_000
-    assert story.result() == {("brief", "sleeping"): 50_000}
+def test_threads_whose_totals_are_lost_are_not_kept():
+    scenario = Scenario()
+    for scenario.tid in range(1, 25_001):
+        scenario.wait("brief", 1, weight=2)
+        scenario.mode.on_process_event(Exited(0, 1, scenario.tid))
+    counted = sum(row[5] for row in scenario.mode.stack_counts.take().rows())
+    assert counted > 2 * 7000, "at most 18,000 threads are kept until the flush"
+    assert scenario.result() == {("brief", "sleeping"): 50_000 - counted}
 
 
 def test_totals_that_come_long_after_the_exit_count_once():
-    story = Story()
-    for story.tid in range(1, 5001):
-        story.wait("long", 10)
-        story.mode.on_process_event(Exited(0, 1, story.tid))
-    for story.tid in range(1, 5001):
-        story.totals(sleeping=10)
-    assert story.result() == {("long", "sleeping"): 50_000}
+    scenario = Scenario()
+    for scenario.tid in range(1, 5001):
+        scenario.wait("long", 10)
+        scenario.mode.on_process_event(Exited(0, 1, scenario.tid))
+    for scenario.tid in range(1, 5001):
+        scenario.totals(sleeping=10)
+    assert scenario.result() == {("long", "sleeping"): 50_000}
 
 
 NUMBERS = st.integers(0, 100) | st.integers(0, 2**64 - 1)
@@ -191,12 +194,12 @@ PAYLOADS = (
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(-9, 9), PAYLOADS)))
-def test_damaged_notes_give_no_negative_time(notes):
-    story = Story("wall")
-    for kind, detail, data in notes:
-        story.sample("any")
-        story.note(kind, story.time, data, detail)
-    assert all(0 <= time < 2**63 for time in story.result().values())
+def test_damaged_events_give_no_negative_time(events):
+    scenario = Scenario("wall")
+    for kind, detail, data in events:
+        scenario.sample("any")
+        scenario.send(kind, scenario.time, data, detail)
+    assert all(0 <= time < 2**63 for time in scenario.result().values())
 
 
 @pytest.mark.parametrize(
@@ -211,9 +214,11 @@ def test_damaged_notes_give_no_negative_time(notes):
         (SLEEPING, 205, 0, False, (0, 0, 0, 0)),  # BPF had not seen the end yet
     ],
 )
-def test_the_state_in_which_the_end_finds_a_thread(state, since, woken, is_runnable, expected):
-    sheet = BpfThreadTimes(1, 1, 7, bytes(waits.TOTALS.size), since, woken, 0, state)
-    *_, totals = sheet.close(100, 200, ThreadSnapshot(synthetic.sample({}), True, is_runnable, []))
+def test_time_since_the_last_switch_is_counted_at_the_end(
+    state, since, woken, is_runnable, expected
+):
+    thread = BpfThreadTimes(1, 1, 7, bytes(waits.TOTALS.size), since, woken, 0, state)
+    *_, totals = thread.close(100, 200, ThreadSnapshot(synthetic.sample({}), True, is_runnable, []))
     assert waits.TOTALS.unpack(totals.data)[:4] == expected
 
 
@@ -226,7 +231,9 @@ def in_kernel(*names):
 
 
 def entry_for(stack, state):
-    return Story().mode.entry(PackedStack(pack([*range(len(stack))]), stack), state, Count(), ())
+    return Scenario().mode.profile_sample(
+        PackedStack(pack([*range(len(stack))]), stack), state, Count(), ()
+    )
 
 
 def test_our_own_frames_are_dropped():
@@ -244,7 +251,7 @@ def test_the_summary_names_the_caller_and_not_the_scheduler():
     library = frames("/lib/libc.so.6", "__futex_wait", "pthread_cond_wait")
     stacks = [asleep + library + frames("/app", "take_job", "main"), asleep]
     samples = [Sample(stack, (5,), (("state", "sleeping"),)) for stack in stacks]
-    profile = Profile(*Story().mode.units, 0, 0, [], samples)
+    profile = Profile(*Scenario().mode.units, 0, 0, [], samples)
     assert [(wait.place.function, wait.call) for wait in wait_weights(profile)] == [
         ("take_job", "pthread_cond_wait"),
         ("futex_wait", ""),

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from support.probing import full, run_step
 from support.profiler import EBPFPROF
 from support.profiles import MAIN, Recorded
 from support.tools import go_pprof, run, system_library
@@ -12,9 +13,8 @@ pytestmark = pytest.mark.live
 
 EVERY = ("--mode", "heap", "--sample-bytes", "1")
 PAGE, MEGABYTE = 4096, 1 << 20
-only_libbpf = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 
-# Objects and bytes allocated, and of those the ones still held.
+# Objects and bytes allocated, and objects and bytes still held.
 KINDS = {
     "keeps_100": (1, 100, 1, 100),
     "frees_100": (1, 100, 0, 0),
@@ -68,30 +68,28 @@ def test_every_allocation(profiler, build):
     assert "keeps_4_megabytes" in go_pprof("-top", profiler.output)
 
 
-@only_libbpf
 @pytest.mark.parametrize(
     ("allocator", "compiler"),
     [
         ("jemalloc", None),
-        ("tcmalloc", None),
-        ("static", None),
-        ("static-pie", None),
-        ("static", "i686-linux-gnu-gcc"),
-        ("musl", "musl-gcc"),
         ("static", "musl-gcc"),
+        full("tcmalloc", None),
+        full("static", None),
+        full("static-pie", None),
+        full("static", "i686-linux-gnu-gcc"),
+        full("musl", "musl-gcc"),
     ],
 )
-def test_other_allocators(profiler, build, allocator, compiler):
+def test_other_allocators(any_loader, build, allocator, compiler):
     program = build("heap.c", *linked_with(allocator), compiler=compiler)
-    recorded = profiler.record(*EVERY, "--", program, "kinds", 10)
+    recorded = any_loader.record(*EVERY, "--", program, "kinds", 10)
     assert_ten_of_each(recorded, KINDS)
     assert any(allocator in path or "static" in allocator for path in recorded.stats["allocators"])
 
 
-@only_libbpf
-@pytest.mark.parametrize("allocator", ["glibc", "static", "jemalloc", "tcmalloc"])
-def test_new_and_delete(profiler, build, allocator):
-    recorded = profiler.record(*EVERY, "--", build("heap.cc", *linked_with(allocator)))
+@pytest.mark.parametrize("allocator", ["glibc", *map(full, ("static", "jemalloc", "tcmalloc"))])
+def test_new_and_delete(any_loader, build, allocator):
+    recorded = any_loader.record(*EVERY, "--", build("heap.cc", *linked_with(allocator)))
     assert_ten_of_each(recorded, CPP_KINDS)
     assert recorded.sums("is_refused")[1] < 100_000  # the exceptions, and not what was asked for
 
@@ -110,9 +108,8 @@ def test_estimates(profiler, build):
         assert recorded.sums(name) == pytest.approx(truth, rel=0.1)
 
 
-@only_libbpf
-def test_large_blocks_are_exact_at_the_default_rate(profiler, build):
-    recorded = profiler.record("--mode", "heap", "--", build("heap.c"), "kinds", 10)
+def test_large_blocks_are_exact_at_the_default_rate(any_loader, build):
+    recorded = any_loader.record("--mode", "heap", "--", build("heap.c"), "kinds", 10)
     assert_ten_of_each(recorded, {name: KINDS[name] for name in KINDS if "megabytes" in name})
     assert recorded.message.period == 512 << 10
 
@@ -120,18 +117,15 @@ def test_large_blocks_are_exact_at_the_default_rate(profiler, build):
 def test_running_process_as_of_the_end(profiler, build):
     target = profiler.spawn_ready(build("heap.c"), "attached", 10)
     process = profiler.start_recording(*EVERY, "--pid", target.pid)
-    target.stdin.write(b"!")
-    target.stdin.flush()
-    assert target.stdout.readline() == b"ready\n"
+    run_step(target)
     process.send_signal(signal.SIGINT)
     recorded = profiler.finish(process)
     assert_ten_of_each(recorded, {name: KINDS[name] for name in ("keeps_100", "frees_100")})
 
 
-@only_libbpf
-def test_replay(profiler, build, tmp_path):
+def test_replay(any_loader, build, tmp_path):
     raw, output = tmp_path / "heap.raw", tmp_path / "replayed.pb.gz"
-    recorded = profiler.record(*EVERY, "--raw", raw, "--", build("heap.c"), "kinds", 10)
+    recorded = any_loader.record(*EVERY, "--raw", raw, "--", build("heap.c"), "kinds", 10)
     run(EBPFPROF, "replay", raw, "-o", output)
     assert_ten_of_each(recorded, KINDS)
     assert Recorded(output).message == recorded.message

@@ -1,4 +1,4 @@
-"""What a heap profile counts as held has been allocated during the recording, and not freed."""
+"""A heap profile counts as held only what was allocated during the recording, and not freed."""
 
 import signal
 import time
@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from support.probing import full, release, run_step
 from support.profiler import EBPFPROF, process_state, wait_until
 from support.profiles import Recorded
 from support.tools import run
@@ -13,7 +14,6 @@ from support.tools import run
 pytestmark = pytest.mark.live
 
 KB, MB = 1 << 10, 1 << 20
-only_libbpf = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 
 
 def held(recorded, function):
@@ -28,26 +28,16 @@ def set_apart(recorded, function):
     return sizes
 
 
-def go(target):
-    target.stdin.write(b"!")
-    target.stdin.flush()
-
-
-def step(target):
-    go(target)
-    assert target.stdout.readline() == b"ready\n"
-
-
 @pytest.mark.parametrize(
     ("profiler", "mean"),
-    [("libbpf", "1"), ("libbpf", "64K"), ("bcc", "64K")],
+    [("libbpf", "1"), ("libbpf", "64K"), full("bcc", "64K")],
     indirect=["profiler"],
 )
-def test_blocks_from_before_the_start_are_no_growth(profiler, build, mean):
+def test_blocks_from_before_the_start_do_not_count_as_growth(profiler, build, mean):
     target = profiler.spawn_ready(build("late_heap.c"), "resize")
     recorded = profiler.record_after_go(target, "--mode", "heap", "--sample-bytes", mean)
 
-    # The first resizing tells a size, so the two that follow are known to add a megabyte each.
+    # The first resize gives a known size, so the next two are known to add a megabyte each.
     assert held(recorded, "resizes_old_buffer") == 2 * MB
     assert set_apart(recorded, "resizes_old_buffer") == {"earlier-size-unknown": 65 * MB}
     assert held(recorded, "resizes_old_small_blocks") == (4000 * 48 if mean == "1" else 0)
@@ -68,16 +58,15 @@ def test_blocks_from_before_the_start_are_no_growth(profiler, build, mean):
         assert "set_apart=earlier-size-unknown" in text
 
 
-@only_libbpf
-def test_a_block_whose_free_was_lost_is_not_held(profiler, build, tmp_path):
-    target = profiler.spawn_ready(build("late_heap.c"), "flood", 200_000)
-    process = profiler.start_recording("--mode", "heap", "--raw", "a.raw", "--pid", target.pid)
+def test_a_block_whose_free_was_lost_is_not_held(any_loader, build, tmp_path):
+    target = any_loader.spawn_ready(build("late_heap.c"), "flood", 200_000)
+    process = any_loader.start_recording("--mode", "heap", "--raw", "a.raw", "--pid", target.pid)
     process.send_signal(signal.SIGSTOP)
     wait_until(lambda: process_state(process.pid) == "T")
-    step(target)
+    run_step(target)
     process.send_signal(signal.SIGCONT)
-    go(target)
-    recorded = profiler.finish(process)
+    release(target)
+    recorded = any_loader.finish(process)
 
     assert recorded.stats["lost_events"] > 0
     assert held(recorded, "frees_later") == 0
@@ -87,15 +76,14 @@ def test_a_block_whose_free_was_lost_is_not_held(profiler, build, tmp_path):
     assert Recorded(tmp_path / "replayed.pb.gz").message == recorded.message
 
 
-@only_libbpf
-def test_blocks_are_in_doubt_once_the_main_thread_has_exited(profiler, build):
+def test_blocks_are_set_apart_once_the_main_thread_has_exited(any_loader, build):
     """The kernel may drop the probes then, so a free would not be seen."""
-    target = profiler.spawn_ready(build("late_heap.c"), "leaderless")
-    process = profiler.start_recording("--mode", "heap", "--pid", target.pid)
-    step(target)
+    target = any_loader.spawn_ready(build("late_heap.c"), "leaderless")
+    process = any_loader.start_recording("--mode", "heap", "--pid", target.pid)
+    run_step(target)
     wait_until(lambda: process_state(target.pid) == "Z")
-    time.sleep(0.3)  # for so long, it may be the start of an exec or of the process's exit
+    time.sleep(0.3)  # an earlier exit could still be part of an exec, or of the process's exit
     process.terminate()
-    recorded = profiler.finish(process)
+    recorded = any_loader.finish(process)
     assert held(recorded, "frees_later") == 0
     assert set_apart(recorded, "frees_later") == {"free-may-be-missed": 8 * MB}

@@ -1,10 +1,11 @@
-"""Inlined copies and clones count as their function, with their arguments where DWARF says."""
+"""Inlined copies and clones count as their function, and DWARF locates their arguments."""
 
 import re
 import shutil
 
 import pytest
 
+from support.probing import full
 from support.profiler import EBPFPROF
 from support.profiles import MAIN
 from support.tools import run, symbols_of
@@ -29,13 +30,15 @@ def assert_all_are_right(traced):
     assert arguments(traced, "t_mixed") == ['-1, "text"']
 
 
-@pytest.mark.parametrize("flags", [(), ("-gdwarf-4",), ("-gsplit-dwarf",), ("-flto",), ("-O0",)])
+@pytest.mark.parametrize(
+    "flags", [(), *map(full, [("-gdwarf-4",), ("-gsplit-dwarf",), ("-flto",), ("-O0",)])]
+)
 def test_with_dwarf(tracer, build, flags):
     program = build("copies.c", "-g", *flags)
     assert_all_are_right(tracer.record("--func", *COUNTS, *TYPES, "--", program))
 
 
-def test_what_is_told_of_copies(tracer, build):
+def test_how_copies_are_reported(tracer, build):
     program = build("copies.c", "-g")
     assert {"t_split.part.0", "t_find.constprop.0"} <= {s[:18] for s in symbols_of(program)}
     traced = tracer.record("--func", "t_*", *TYPES, "--min-duration", "0.1us", "--", program)

@@ -4,14 +4,14 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
 from support.containers import new_cgroup
-from support.profiler import EBPFPROF, process_state, wait_until
+from support.probing import full
+from support.profiler import EBPFPROF, process_state, read_descriptors, wait_until
 from support.profiles import MAIN, THREAD
 from support.tools import assemble, go_pprof, run
 from support.tracer import both_loaders
@@ -25,11 +25,8 @@ def rounds(count):
     return {"t_outer": count, "t_twice": count, "t_leaf": 3 * count}
 
 
-def links_of(pid):
-    paths = Path(f"/proc/{pid}/fdinfo").iterdir()
-    return "".join(
-        subprocess.run(["cat", *paths], capture_output=True, text=True, check=False).stdout
-    )
+def has_link_for(tracer_pid, pid):
+    return any(f"pid:\t{pid}\n" in text for text in read_descriptors(tracer_pid, "fdinfo"))
 
 
 @both_loaders
@@ -147,7 +144,9 @@ def test_timeline(tracer, build, tmp_path):
     assert {e["tid"] for e in events if e["name"] == "thread_name"} == {span[0] for span in spans}
 
 
-@pytest.mark.parametrize("wrapper", [(), ("env", "A=1"), ("sh", "-c", 'exec "$@"', "sh")])
+@pytest.mark.parametrize(
+    "wrapper", [full(()), full(("env", "A=1")), ("sh", "-c", 'exec "$@"', "sh")]
+)
 def test_needed_library_has_its_probes_before_its_constructor(tracer, build, wrapper):
     library = build("plugged.c", "-shared", "-fPIC")
     program = build("calls.c", "-Wl,--no-as-needed", library)
@@ -171,7 +170,7 @@ def test_forked_child(tracer, build):
     assert process.stdout.readline() == b"ready\n"
     parent, _ = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
     [child] = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
-    wait_until(lambda: f"pid:\t{child}\n" in links_of(process.pid))
+    wait_until(lambda: has_link_for(process.pid, child))
     process.stdin.write(b"!")
     traced = tracer.finish(process)
     assert traced.counts == {"t_outer": 10, "t_leaf": 30}
@@ -204,28 +203,30 @@ def test_main_thread_that_exits_under_probes_is_a_gap(tracer, build):
     process = tracer.start_recording("--func", "t_leaf", "--pid", target.pid)
     os.write(target.stdin.fileno(), b"!")
     wait_until(lambda: process_state(target.pid) == "Z")
-    time.sleep(0.2)  # or else it might be an exec
+    time.sleep(0.2)  # an earlier exit could still be part of an exec
     process.terminate()
     traced = tracer.finish(process)
     assert [gap["after"] for gap in traced.stats["gaps"]] == ["exit"]
     assert "the kernel may drop" in traced.stderr
 
 
+@pytest.mark.full
 def test_process_that_moves_into_the_cgroup_from_a_file_that_is_touched(tracer, build, tmp_path):
     program = Path(shutil.copy(build("calls.c"), tmp_path))
     with new_cgroup(2, tmp_path) as cgroup:
         process = tracer.start_recording("--func", "t_*", "--cgroup", cgroup)
         target = tracer.spawn_ready(program, "attached", 5)
         (cgroup / "cgroup.procs").write_text(str(target.pid))
-        wait_until(lambda: f"pid:\t{target.pid}\n" in links_of(process.pid))
+        wait_until(lambda: has_link_for(process.pid, target.pid))
         program.touch()
-        time.sleep(0.5)  # for the tracer to notice; the test holds if it has not
+        time.sleep(0.5)  # for the tracer to notice; the test also passes if it has not
         target.communicate(b"!")
     traced = tracer.finish(process)
     assert traced.counts == rounds(5)
     assert [gap["after"] for gap in traced.stats["gaps"]] == ["move"]
 
 
+@pytest.mark.full
 def test_thousands_of_functions(tracer, build, tmp_path):
     names = [f"many_{n}" for n in range(5000)]
     bodies = dict.fromkeys(names, "nop") | {"start": ";".join(f"call {name}" for name in names)}
@@ -240,9 +241,9 @@ def test_thousands_of_functions(tracer, build, tmp_path):
     assert traced.counts == dict.fromkeys(names, 1)
 
 
-def test_lost_events_are_counted_and_invent_no_times(tracer, build):
-    target = tracer.spawn_ready(build("calls.c"), "attached", 20_000)
-    options = ("--func", "t_*", "repeat", "--stack-limit", "2M")
+def test_lost_events_are_counted_and_add_no_time(tracer, build):
+    target = tracer.spawn_ready(build("calls.c"), "attached", 2000)
+    options = ("--func", "t_*", "repeat", "--stack-limit", "128K", "--ring-size", "512K")
     process = tracer.start_recording("--pid", target.pid, *options)
     process.send_signal(signal.SIGSTOP)
     target.communicate(b"!")
@@ -252,7 +253,7 @@ def test_lost_events_are_counted_and_invent_no_times(tracer, build):
     endings = [each["endings"] for each in traced.functions.values()]
     seen = sum(2 * each.get("returned", 0) + each.get("lost", 0) for each in endings)
     # An exit's record is smaller than an entry's, so a few may have fitted after theirs did not.
-    assert 0 < traced.stats["lost_events"] == pytest.approx(200_002 - seen, abs=5)
+    assert 0 < traced.stats["lost_events"] == pytest.approx(20_002 - seen, abs=5)
     assert traced.functions["repeat"]["endings"] == {"lost": 1}
     assert traced.functions["repeat"]["total_ns"] == 0
     assert all(stack.values["time"] >= 0 for stack in traced.stacks)

@@ -1,7 +1,8 @@
-"""A call lasts until it returns to its caller, and only such calls pay for probes."""
+"""A call with a tail call lasts until it returns to its caller, and other calls hit no probe."""
 
 import pytest
 
+from support.probing import full
 from support.tracer import both_loaders
 
 pytestmark = pytest.mark.live
@@ -26,19 +27,22 @@ def test_other_callers_of_a_tail_callee_hit_no_probe(tracer, tails):
     assert "t_flush() = 7; /* tail call */" in traced.log
 
 
-@pytest.mark.parametrize("case", ["library", "wrapper"])
+@pytest.mark.parametrize("case", ["wrapper", full("library")])
 def test_tail_call_into_a_library(tracer, tails, case):
     traced = tracer.record("--func", "t_commit", "--min-duration", "10ms", "--", tails(), case)
     assert_all_timed(traced.functions["t_commit"], 5)
 
 
-@pytest.mark.parametrize("flags", [(), ("-fno-plt",), ("-fcf-protection", "-Wl,-z,ibtplt")])
+@pytest.mark.parametrize(
+    "flags", [(), full(("-fno-plt",)), full(("-fcf-protection", "-Wl,-z,ibtplt"))]
+)
 def test_caller_in_another_file(tracer, tails, flags):
     program = tails("-DIMPORTS", *flags, tails("-DLIBRARY", "-shared", "-fPIC"))
     traced = tracer.record("--func", "t_exported", "--", program, "imported")
     assert_all_timed(traced.functions["t_exported"], 5)
 
 
+@pytest.mark.full
 def test_caller_in_another_file_of_a_running_process(tracer, tails):
     program = tails("-DIMPORTS", tails("-DLIBRARY", "-shared", "-fPIC"))
     traced = tracer.record_after_go(tracer.spawn_ready(program, "attached"), "-f", "t_exported")

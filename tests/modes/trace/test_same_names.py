@@ -1,9 +1,10 @@
-"""A trace tells apart functions of one name, as a report of its profile does."""
+"""A trace distinguishes functions of the same name, as a report of its profile does."""
 
 import json
 
 import pytest
 
+from support.probing import full
 from support.profiler import EBPFPROF
 from support.tools import run
 
@@ -23,7 +24,7 @@ void {}(void) {{ t_work(); total++; }}
 """
 
 
-@pytest.fixture(scope="module", params=["-g0", "-g"])
+@pytest.fixture(scope="module", params=[full("-g0"), "-g"])
 def program(request, build, tmp_path_factory):
     folder, objects = tmp_path_factory.mktemp("units"), []
     for name in ("first", "second"):
@@ -44,7 +45,7 @@ def test_every_output_has_the_names_of_the_report(tracer, program):
         assert [name for name in COUNTS if name not in text] == []
 
 
-def test_a_name_with_its_addition_chooses_one_function(tracer, program):
+def test_a_qualified_name_selects_one_function(tracer, program):
     names = ("t_parse(char const*)", "namesakes:t_work (first.c)", "t_alone(int)")
     traced = tracer.record("--func", *names, "t_parse(long)", "--", program)
     assert traced.counts == {"t_parse": 2, "t_work": 3, "t_alone": 5}
@@ -52,15 +53,15 @@ def test_a_name_with_its_addition_chooses_one_function(tracer, program):
     assert "Warning: no function matches t_parse(long)" in traced.stderr
 
 
-def test_a_namesake_in_another_file_that_is_not_called_adds_nothing(tracer, build):
+def test_an_uncalled_function_in_another_file_causes_no_renaming(tracer, build):
     library = build("plugin.c", "-shared", "-fPIC", "-g", "-DNAME=t_host")
     program = build("copies.c", "-g", "-Wl,--no-as-needed", library)
     traced = tracer.record("--func", "t_host", "--", program)
     assert [each["name"] for each in traced.stats["functions"]] == ["t_host", "t_host"]
 
 
-def test_the_implementations_of_an_ifunc_share_their_name_and_their_note(tracer):
+def test_the_implementations_of_an_ifunc_share_their_name_and_their_warning(tracer):
     traced = tracer.record("--func", "libc:memcpy", "--", "ls")
     assert {each["name"] for each in traced.stats["functions"]} == {"memcpy"}
-    notes = [line for line in traced.stderr.splitlines() if line.startswith("memcpy has")]
-    assert len(notes) == len(set(notes))
+    warnings = [line for line in traced.stderr.splitlines() if line.startswith("memcpy has")]
+    assert len(warnings) == len(set(warnings))

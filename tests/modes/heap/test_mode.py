@@ -1,4 +1,4 @@
-"""The heap's bookkeeping, on notes in any order, as losses and damaged captures give them."""
+"""The mode `heap`, on probe events in any order, as losses and damaged captures produce them."""
 
 from collections import Counter
 
@@ -14,35 +14,35 @@ from ebpfprof.uprobes import specs
 PAGE = 4096
 
 
-def by_state(notes):
+def by_state(events):
     heap = HeapMode(CaptureOptions(mode="heap", sample_bytes=1))
-    for time, (kind, detail, value, token) in enumerate(notes):
+    for time, (kind, detail, value, token) in enumerate(events):
         heap.on_probe_event(ProbeEvent(time, 1, 1, kind, detail, value, token))
-    heap.finish(0, 1)
-    packed_counts = heap.stack_counts.take_packed_counts()
+    heap.flush(0, 1)
+    packed_counts = heap.stack_counts.take()
     states = [parts_of(key)[3] for key in packed_counts.stacks]
     rows = [(states[stack], size) for _, _, _, stack, _, size, _ in packed_counts.rows()]
     assert all(size >= 0 for _, size in rows)
     return sum((Counter({state: size}) for state, size in rows), Counter())
 
 
-def allocated_and_held(notes):
-    sizes = by_state(notes)
+def allocated_and_held(events):
+    sizes = by_state(events)
     return sizes.total(), sizes["held"]
 
 
 def test_a_block_that_cannot_be_followed_is_set_apart():
-    asked = (specs.EVENT_ALLOC, 0, 10, 10)
-    notes = [
-        asked,
+    allocation = (specs.EVENT_ALLOC, 0, 10, 10)
+    events = [
+        allocation,
         (specs.EVENT_ALLOC_ABANDONED, 0, 0, 0),
-        asked,
+        allocation,
         (specs.EVENT_ALLOC_RETURN, 0, PAGE, 0),
     ]
-    assert by_state(notes) == {"not-followed": 20}
+    assert by_state(events) == {"not-followed": 20}
 
 
-def test_only_blocks_from_before_a_loss_are_in_doubt():
+def test_only_blocks_from_before_a_loss_are_set_apart():
     before = [(specs.EVENT_ALLOC, 0, 10, 10), (specs.EVENT_ALLOC_RETURN, 1, PAGE, 0)]
     after = [(specs.EVENT_ALLOC, 0, 20, 20), (specs.EVENT_ALLOC_RETURN, 1, 2 * PAGE, 0)]
     loss = (specs.EVENT_FREES_MISSED, 0, 1, 0)
@@ -51,27 +51,27 @@ def test_only_blocks_from_before_a_loss_are_in_doubt():
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 20), st.integers(1, 8)), max_size=30))
 def test_mappings_against_a_set_of_pages(steps):
-    notes, pages, total = [], set(), 0
+    events, pages, total = [], set(), 0
     for maps, first, count in steps:
         start, size, span = first * PAGE, count * PAGE, set(range(first, first + count))
         if maps:
-            notes.append((specs.EVENT_ALLOC, specs.ALLOC_IS_MAPPING, size, size))
-            notes.append((specs.EVENT_ALLOC_RETURN, 1, start, 0))
+            events.append((specs.EVENT_ALLOC, specs.ALLOC_IS_MAPPING, size, size))
+            events.append((specs.EVENT_ALLOC_RETURN, 1, start, 0))
             pages, total = pages | span, total + size
         else:
-            notes.append((specs.EVENT_UNMAP, 0, start, size - 1))
+            events.append((specs.EVENT_UNMAP, 0, start, size - 1))
             pages -= span
-    assert allocated_and_held(notes) == (total, len(pages) * PAGE)
+    assert allocated_and_held(events) == (total, len(pages) * PAGE)
 
 
 NUMBERS = st.sampled_from([0, 1, 100, PAGE, 3 * PAGE, -1, 1 << 43, (1 << 63) - 1, -1 << 63])
 
 
 @given(st.lists(st.tuples(st.integers(3, 10), st.integers(0, 7), NUMBERS, NUMBERS), max_size=40))
-def test_any_notes_hold_no_more_than_was_asked_for(notes):
-    allocated, held = allocated_and_held(notes)
-    asked = sum(max(token, 0) for kind, _, _, token in notes if kind == specs.EVENT_ALLOC)
-    assert 0 <= held <= allocated <= asked
+def test_no_events_count_more_than_was_allocated(events):
+    allocated, held = allocated_and_held(events)
+    allocation = sum(max(token, 0) for kind, _, _, token in events if kind == specs.EVENT_ALLOC)
+    assert 0 <= held <= allocated <= allocation
 
 
 def test_sums_stay_within_a_machine_word():

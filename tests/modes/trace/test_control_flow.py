@@ -1,4 +1,4 @@
-"""The calls that break tracers. In each case the target has to compute what it does untraced."""
+"""Control flow that breaks tracers. In each case the target must compute what it does untraced."""
 
 import ctypes
 import os
@@ -8,6 +8,7 @@ from struct import pack
 import pytest
 from elftools.elf.elffile import ELFFile
 
+from support.probing import full
 from support.profiles import MAIN
 from support.tools import PROGRAMS, run, symbols_of
 from support.tracer import both_loaders, nesting
@@ -29,7 +30,9 @@ def endings(traced):
     return {name: function["endings"] for name, function in traced.functions.items()}
 
 
-@pytest.mark.parametrize("flags", [(), ("-O0",), ("-fcf-protection",), ("-no-pie", "-fno-pie")])
+@pytest.mark.parametrize(
+    "flags", [(), *map(full, [("-O0",), ("-fcf-protection",), ("-no-pie", "-fno-pie")])]
+)
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
@@ -37,7 +40,7 @@ def endings(traced):
         ("cold", "t_with_cold_part t_with_cold_part(t_leaf) t_with_cold_part"),
     ],
 )
-def test_jumps_that_are_no_exits(tracer, build, flags, case, expected):
+def test_switches_and_cold_parts_are_not_exits(tracer, build, flags, case, expected):
     program = build("calls.c", *flags)
     assert "t_with_cold_part.cold" in symbols_of(program) or "-O0" in flags
     traced = trace(tracer, program, case)
@@ -129,7 +132,7 @@ def test_exceptions(tracer, build):
     assert traced.functions["shop::check"]["total_ns"] >= 4 * 3e6
 
 
-@pytest.mark.parametrize("linking", ["", "-s -w"])
+@pytest.mark.parametrize("linking", [full(""), "-s -w"])
 def test_go(tracer, tmp_path, linking):
     program = tmp_path / "calls"
     environment = os.environ | {"GOCACHE": str(tmp_path / "cache"), "GOPATH": str(tmp_path)}
@@ -151,7 +154,11 @@ def test_go(tracer, tmp_path, linking):
 
 
 @pytest.mark.parametrize(
-    "arguments", [("nested", 20), ("recursion", 8), ("longjmp",), ("cold",), ("signal",), ("tail",)]
+    "arguments",
+    [
+        ("tail",),
+        *map(full, [("nested", 20), ("recursion", 8), ("longjmp",), ("cold",), ("signal",)]),
+    ],
 )
 def test_agreement_with_uftrace(tracer, build, tmp_path, arguments):
     program = build("calls.c", "-pg", "-fno-omit-frame-pointer", TAIL_CALLS)

@@ -1,7 +1,7 @@
 """`--mode offcpu` and `--mode wall`, against the times that the programs measure themselves.
 
-A busy machine moves time from `running` to `runnable` and stretches every wait. So sums are
-taken over all states, and a single state is only held to what the program makes certain.
+A busy machine moves time from `running` to `runnable`, and lengthens every wait. So the tests sum
+over all states, and check a single state only as far as the program guarantees it.
 """
 
 import os
@@ -22,7 +22,8 @@ from ebpfprof.modes.waits.records import IOWAIT_FLAG
 from ebpfprof.session.recording import RecordingSession
 
 from support.containers import in_cgroup, new_cgroup
-from support.profiler import EBPFPROF, Profiler, process_state, wait_until
+from support.probing import full, release
+from support.profiler import EBPFPROF, process_state, wait_until
 from support.profiles import MAIN, THREAD, Recorded
 from support.tools import run, skip_without
 
@@ -30,12 +31,6 @@ pytestmark = pytest.mark.live
 
 MS = 1_000_000
 NAP = ("doze", "nanosleep", "clock_nanosleep")
-
-
-@pytest.fixture
-def any_loader(tmp_path):
-    with Profiler(tmp_path) as profiler:
-        yield profiler
 
 
 @pytest.fixture
@@ -148,7 +143,7 @@ def test_running_time_that_the_sampler_misses(any_loader, waits):
     recorded = any_loader.record("--mode", "wall", "-F", "1", "--", waits, "brief")
     truth = measured(recorded.stdout)
     tids = [int(name.partition("-")[2]) for name in truth if name.startswith("running")]
-    # The kernel leaves out of a thread's clock what interrupts and a virtual machine's host take.
+    # A thread's CPU clock excludes interrupts and steal time.
     ratios = sorted(
         by_label(of_thread(recorded, tid), "state")["running"] / truth[f"running-{tid}"]
         for tid in tids
@@ -159,7 +154,7 @@ def test_running_time_that_the_sampler_misses(any_loader, waits):
     assert recorded.stats["not_captured_seconds"] > 0.02
 
 
-@pytest.mark.parametrize("mode", ["offcpu", "wall"])
+@pytest.mark.parametrize("mode", ["offcpu", full("wall")])
 def test_threads_that_never_wake(any_loader, waits, mode):
     target = spawn_blocked(any_loader, waits)
     switches = Path(f"/proc/{target.pid}/status").read_text().partition("voluntary")[2]
@@ -170,7 +165,7 @@ def test_threads_that_never_wake(any_loader, waits, mode):
     }
     assert [stack.weight for stack in recorded.stacks] == [recorded.message.duration_nanos] * 2
     assert "vfs_read" in recorded.through("await_input")[0].kernel
-    assert Path(f"/proc/{target.pid}/status").read_text().endswith(switches), "it never stirred"
+    assert Path(f"/proc/{target.pid}/status").read_text().endswith(switches), "it was never woken"
 
 
 def test_each_thread_adds_up_to_the_elapsed_time(profiler, waits):
@@ -178,8 +173,7 @@ def test_each_thread_adds_up_to_the_elapsed_time(profiler, waits):
     target = profiler.spawn_ready(waits, "blocked", "and spinning")
     wait_until(lambda: process_state(target.pid) == "S")
     process = profiler.start_recording("--mode", "wall", "--pid", target.pid, "-d", "1")
-    target.stdin.write(b"!")
-    target.stdin.flush()
+    release(target)
     recorded = profiler.finish(process)
     elapsed = pytest.approx(recorded.message.duration_nanos, 0.05)
     assert list(by_label(recorded.stacks, "tid").values()) == [elapsed] * 3
@@ -197,6 +191,7 @@ def test_a_stopped_process_is_sleeping(any_loader, waits):
     assert "do_signal_stop" in stack.kernel
 
 
+@pytest.mark.full
 def test_a_high_rate_is_sampled_without_bias(any_loader, waits):
     recorded = any_loader.record("--mode", "wall", "-F", "1999", "--", waits, "naps", 8000, 30_000)
     truth = measured(recorded.stdout)
@@ -208,8 +203,7 @@ def test_a_high_rate_is_sampled_without_bias(any_loader, waits):
 
 def test_the_frequency_bounds_the_stacks_copied(any_loader, waits):
     target = any_loader.spawn_ready(waits, "ping-pong", 10**9)
-    target.stdin.write(b"!")
-    target.stdin.flush()
+    release(target)
     recorded = any_loader.record("--mode", "wall", "--pid", target.pid, "-F", "99", "-d", "1")
     elapsed = recorded.message.duration_nanos
     burst = 400
@@ -229,7 +223,7 @@ def test_replay_gives_the_same_profile(any_loader, waits, tmp_path):
     assert Recorded(replayed).message == recorded.message
 
 
-def test_losses_invent_no_time(any_loader, waits):
+def test_losses_add_no_time(any_loader, waits):
     """The profiler is stopped, so its ring fills, and the rare nap comes after that."""
     target = any_loader.spawn("sh", "-c", f"read go; {waits} large-naps; exec cat")
     options = ("--mode", "offcpu", "--pid", target.pid)
@@ -255,10 +249,10 @@ def test_a_cgroup(any_loader, waits, cgroup):
     inside = in_cgroup(cgroup)
     member, _ = spawn_blocked(any_loader, waits, *inside), spawn_blocked(any_loader, waits)
     process = any_loader.start_recording("--mode", "offcpu", "--cgroup", cgroup)
-    newcomer = any_loader.spawn(*inside, waits, "naps", 4, 20 * MS)
-    truth = measured(newcomer.communicate()[0])
+    launched = any_loader.spawn(*inside, waits, "naps", 4, 20 * MS)
+    truth = measured(launched.communicate()[0])
     process.terminate()
     recorded = any_loader.finish(process)
-    assert set(by_label(recorded.stacks, "pid")) == {member.pid, newcomer.pid}
+    assert set(by_label(recorded.stacks, "pid")) == {member.pid, launched.pid}
     assert recorded.weight("long_nap") == pytest.approx(truth["long_nap"], 0.05)
     assert recorded.weight("never_wake") == recorded.message.duration_nanos

@@ -16,19 +16,14 @@ from ebpfprof.linux import bpf
 from ebpfprof.syscalls import syscall
 
 from support.containers import in_cgroup, new_cgroup
-from support.profiler import Profiler, cpu_ns, let_spin, process_state, wait_until
+from support.probing import release
+from support.profiler import cpu_ns, let_spin, process_state, wait_until
 from support.tools import skip_without
 
 pytestmark = pytest.mark.live
 
 MS = 1_000_000
 PIDFD_GETFD = 438
-
-
-@pytest.fixture
-def any_loader(tmp_path):
-    with Profiler(tmp_path) as profiler:
-        yield profiler
 
 
 @pytest.fixture
@@ -42,24 +37,19 @@ def with_btf():
         skip_without("a kernel with BTF")
 
 
-def lives(lines):
+def thread_times(lines):
     """By thread: its elapsed time, and its CPU time."""
     rows = ([*map(int, line.split())] for line in lines)
     return {tid: (elapsed, running) for tid, elapsed, running in rows}
 
 
 def times(recorded, *states):
-    """By thread."""
+    """The time in these states, by thread."""
     sums = Counter()
     for stack in recorded.stacks:
         if stack.labels["state"] in states:
             sums[stack.labels["tid"]] += stack.weight
     return sums
-
-
-def go(target):
-    target.stdin.write(b"!")
-    target.stdin.flush()
 
 
 def wait_until_blocked(tid):
@@ -92,7 +82,7 @@ def test_a_missed_wake_up_and_switch_in_are_repaired(profiler, program, tmp_path
     flag = tmp_path / "flag"
     target = profiler.spawn_ready(program, "spin", 1, flag)
     process = profiler.start_recording("--mode", "wall", "--pid", target.pid)
-    go(target)
+    release(target)
     wait_until(lambda: len(os.listdir(f"/proc/{target.pid}/task")) == 2)
     [tid] = {*map(int, os.listdir(f"/proc/{target.pid}/task"))} - {target.pid}
     wait_until_blocked(tid)
@@ -101,14 +91,14 @@ def test_a_missed_wake_up_and_switch_in_are_repaired(profiler, program, tmp_path
     with ExitStack() as cleanup:
         hide_from_bpf(process.pid, tid, cleanup)
         asleep += time.monotonic_ns()
-        go(target)
+        release(target)
         assert target.stdout.readline() == b"ready\n"
     let_spin(tid, 100)
     flag.touch()
     wait_until_blocked(tid)
     running = cpu_ns(tid)
-    go(target)
-    [(elapsed, _)] = lives(target.stdout).values()
+    release(target)
+    [(elapsed, _)] = thread_times(target.stdout).values()
     recorded = profiler.finish(process)
 
     assert times(recorded, "sleeping")[tid] > 0.95 * asleep
@@ -118,10 +108,11 @@ def test_a_missed_wake_up_and_switch_in_are_repaired(profiler, program, tmp_path
 
 
 @pytest.mark.usefixtures("with_btf")
-def test_no_nap_of_thousands_is_missed(any_loader, program):
-    """On a kernel that leaves out some switches, each such would cost a thread 100 ms or more."""
+@pytest.mark.full
+def test_none_of_thousands_of_sleeps_is_missed(any_loader, program):
+    """Some kernels omit switches. Without the repair, each would cost a thread 100 ms or more."""
     recorded = any_loader.record("--mode", "offcpu", "--", program, "naps", 600)
-    truth, asleep = lives(recorded.stdout.splitlines()), times(recorded, "sleeping")
+    truth, asleep = thread_times(recorded.stdout.splitlines()), times(recorded, "sleeping")
     asked = {tid: 12 * (100 + tid % 100) * MS for tid in truth}
     assert {tid for tid in truth if asleep[tid] < asked[tid] - 90 * MS} == set()
 
@@ -132,8 +123,8 @@ def test_threads_that_exit_while_the_ring_is_full(any_loader, program):
     process = any_loader.start_recording("--mode", "offcpu", "-F", "9999", "--pid", target.pid)
     process.send_signal(signal.SIGSTOP)
     elapsed = -time.monotonic_ns()
-    go(target)
-    truth = lives([target.stdout.readline() for _ in range(count)])
+    release(target)
+    truth = thread_times([target.stdout.readline() for _ in range(count)])
     elapsed += time.monotonic_ns()
     process.send_signal(signal.SIGCONT)
     process.terminate()
