@@ -285,6 +285,3 @@ def _leaf(function: TracedFunction, found: Location | None) -> Location:
     if named.name != function.name:
         named = named._replace(name=function.name, system_name="")
     return Location(named, found.mapping, found.address, found.line)
-
-
-Trace = TraceMode  # FORWARD  # noqa  # fmt: skip

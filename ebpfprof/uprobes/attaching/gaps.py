@@ -77,6 +77,3 @@ class ProbeGaps:
         return Diagnostics(
             lines, {"gap_count": count, "gaps": [gap._asdict() for gap in self._first]}
         )
-
-
-stall_of = stall_message  # FORWARD  # noqa  # fmt: skip

@@ -220,5 +220,4 @@ def result_values(arch: Arch, is_string: bool, is_go: bool) -> list[FetchArg]:
 
 
 parse = parse_pattern  # FORWARD  # noqa  # fmt: skip
-Pattern = FunctionPattern  # FORWARD  # noqa  # fmt: skip
 TYPES = VALUE_TYPES  # FORWARD  # noqa  # fmt: skip
