@@ -175,6 +175,3 @@ def _unique_names(entries: list[Entry]) -> list[str]:
     names.learn(locations)
     renamed = names.renamed(locations)
     return [renamed.get(at, at).function.name for at in locations]
-
-
-called = functions_named  # FORWARD  # noqa  # fmt: skip

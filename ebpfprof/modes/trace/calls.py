@@ -232,7 +232,3 @@ class CallResults:
         if self.log is not None:
             self.log.add(call, track, duration, ending)
         return True
-
-
-Filters = CallFilters  # FORWARD  # noqa  # fmt: skip
-Times = FunctionTimes  # FORWARD  # noqa  # fmt: skip

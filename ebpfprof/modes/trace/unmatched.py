@@ -96,6 +96,3 @@ class UnmatchedPatterns:
                     if any(map(globs.match, (name, *re.findall(r"\w+", name)))):
                         return name
         return ""
-
-
-Misses = UnmatchedPatterns  # FORWARD  # noqa  # fmt: skip

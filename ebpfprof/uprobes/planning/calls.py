@@ -352,6 +352,3 @@ def _slots(
         )
         values += needed
     return slots
-
-
-Selection = TraceSelection  # FORWARD  # noqa  # fmt: skip

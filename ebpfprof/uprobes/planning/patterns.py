@@ -219,5 +219,4 @@ def result_values(arch: Arch, is_string: bool, is_go: bool) -> list[FetchArg]:
     return [FetchArg(r, is_string=is_string and n == 0) for n, r in enumerate(registers)]
 
 
-parse = parse_pattern  # FORWARD  # noqa  # fmt: skip
 TYPES = VALUE_TYPES  # FORWARD  # noqa  # fmt: skip

@@ -117,6 +117,3 @@ class TraceTables:
         """The number of probe events that the process has lost so far."""
         start = pid % LOSS_COUNTERS * LOSS_COUNTER_BYTES
         return int.from_bytes(self.loss_counters[start : start + LOSS_COUNTER_BYTES], "little")
-
-
-Traced = TracedFunction  # FORWARD  # noqa  # fmt: skip

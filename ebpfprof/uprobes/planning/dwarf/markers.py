@@ -77,6 +77,3 @@ def _statements(unit: Unit) -> list[tuple[int, _Position]]:
         for row in rows
         if row.is_stmt and not row.end_sequence
     ]
-
-
-Markers = InlineMarkers  # FORWARD  # noqa  # fmt: skip

@@ -165,7 +165,3 @@ def _location_list(unit: Unit, location: AttributeValue) -> Iterator[tuple[int, 
         else:
             end = (base if kind == _OFFSET_PAIR else start) + reader.uleb()
         yield start, end, reader.take(min(reader.uleb(), _MAX_EXPRESSION_BYTES))
-
-
-Kind = TypeKind  # FORWARD  # noqa  # fmt: skip
-Type = ParameterType  # FORWARD  # noqa  # fmt: skip

@@ -135,6 +135,3 @@ def _contains_any(data: bytes, offsets: set[int]) -> bool:
         return any((offset & 0xFFFFFFFF).to_bytes(4, "little") in data for offset in offsets)
     shifted = (memoryview(data)[shift:] for shift in range(4))
     return any(not offsets.isdisjoint(each[: len(each) & ~3].cast("I")) for each in shifted)
-
-
-Word = NamePart  # FORWARD  # noqa  # fmt: skip
