@@ -10,7 +10,7 @@ from ebpfprof.binary.plt import plt_section_at
 from ebpfprof.binary.tables import ElfTables
 
 if TYPE_CHECKING:
-    from ebpfprof.unwind.analysis.analyzer import FrameAnalyzer
+    from ebpfprof.unwind.analysis import FrameAnalyzer
 
 
 class CodeMethod:
@@ -72,7 +72,7 @@ class CodeMethod:
     def _analyzer(self) -> "FrameAnalyzer | None":
         if not self._decoder:
             return None
-        from ebpfprof.unwind.analysis.analyzer import FrameAnalyzer  # noqa: PLC0415 - rarely needed
+        from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415 - rarely needed
 
         function_start = partial(_function_start, self._arch, self._tables, self._uses_dwarf)
         return FrameAnalyzer(self._decoder, self._tables.elf.read_at, function_start)
