@@ -49,6 +49,3 @@ class PipelineResult(NamedTuple):
             losses=metadata.losses(),
         )
         return self._replace(profile=profile)
-
-
-Result = PipelineResult  # FORWARD  # noqa  # fmt: skip

@@ -181,7 +181,3 @@ class RecordingSession(LiveSession):
             pauses=pauses.count,
             paused_ns=pauses.total_ns(now),
         )
-
-
-Session = RecordingSession  # FORWARD  # noqa  # fmt: skip
-Recording = RecordingResult  # FORWARD  # noqa  # fmt: skip
