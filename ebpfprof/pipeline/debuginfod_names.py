@@ -17,6 +17,7 @@ from ebpfprof.binary.tables import ElfTables
 from ebpfprof.events import Mapped
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Line, Location
+from ebpfprof.runtimes.registry import read_runtime_table
 from ebpfprof.symbolize.symbolizer import Symbolizer
 from ebpfprof.unwind.sites import Site
 
@@ -67,9 +68,9 @@ class DebuginfodNames:
         if pending := self._pending.get(key):
             pending.images.add(image)
             with suppress(BadFileError, OSError):
-                go = image.tables.go  # its names are better than DWARF's
+                table = image.tables.runtime_table  # its names are better than DWARF's
                 for site, location in zip(sites, locations, strict=True):
-                    if go is None or go.function_at(site.address) is None:
+                    if table is None or not table.covers(site.address):
                         pending.locations[int(site.number)] = location
 
     def download_all(self) -> None:
@@ -128,12 +129,13 @@ class DebuginfodNames:
         if fd is None:
             return {}
         try:
-            tables = ElfTables(Elf(fd), self._search, None)
+            tables = ElfTables(Elf(fd), self._search, None, read_runtime_table)
             if tables.elf.build_id != pending.build_id:
                 return {}
             image = Image(Mapped(0, 0, 0, 0, 0, 0, pending.path), tables, is_unreadable=False)
-            with closing(Symbolizer(image, self._with_lines)) as finder:
-                return finder.frames_at([at.address for at in pending.locations.values()])
+            with closing(Symbolizer(image, self._with_lines)) as symbolizer:
+                addresses = [at.address for at in pending.locations.values()]
+                return symbolizer.symbolize(addresses).frames
         except (BadFileError, OSError):
             return {}
         finally:

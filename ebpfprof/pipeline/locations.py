@@ -41,11 +41,13 @@ def addresses_of(image: Image, sites: list[Site]) -> list[int]:
     return [site.address for site in sites]
 
 
-def locate(image: Image, addresses: list[int], with_lines: bool) -> list[Location]:
+def locate(  # TEMPORARY
+    image: Image, addresses: list[int], with_lines: bool
+) -> list[Location]:
     if not addresses:
         return []
-    with closing(Symbolizer(image, with_lines)) as finder:
-        return locations_of(image, addresses, finder.frames_at(addresses))
+    with closing(Symbolizer(image, with_lines)) as symbolizer:
+        return locations_of(image, addresses, symbolizer.symbolize(addresses).frames)
 
 
 def locations_of(

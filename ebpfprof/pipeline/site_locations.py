@@ -2,16 +2,16 @@
 
 # Compiled with mypyc.
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Final
 
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.pipeline.counts import PackedCounts, StackTrace, parts_of
-from ebpfprof.pipeline.locations import addresses_of, locate, locations_of, unmapped
+from ebpfprof.pipeline.locations import addresses_of, locations_of, unmapped
 from ebpfprof.pipeline.method_use import MethodUse
 from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
-from ebpfprof.symbolize.symbolizer import SymbolizerCache
+from ebpfprof.symbolize.symbolizer import SymbolizeResult, Symbolizer, SymbolizerCache
 from ebpfprof.syscalls import trim_malloc
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import Site
@@ -89,10 +89,11 @@ class SiteSymbolizer:
         if image:
             with suppress(StalledError):  # the look-up reports it
                 self._images.reopen(image)
-            image.naming_failure = ""
-            locations = self._look_up(image, addresses_of(image, sites))
-            if image.naming_failure:
-                failure = Outcome(image.naming_failure)
+            addresses = addresses_of(image, sites)
+            result = self._look_up(image, addresses)
+            locations = locations_of(image, addresses, result.frames)
+            if result.failure:
+                failure = Outcome(result.failure)
                 self.failures |= {int(site.number): failure for site in sites}
             if self._downloads:
                 self._downloads.remember(image, sites, locations)
@@ -103,8 +104,9 @@ class SiteSymbolizer:
             self.locations[site.number] = location
         return locations
 
-    def _look_up(self, image: Image, addresses: list[int]) -> list[Location]:
-        return locate(image, addresses, self._with_lines)
+    def _look_up(self, image: Image, addresses: list[int]) -> SymbolizeResult:
+        with closing(Symbolizer(image, self._with_lines)) as symbolizer:
+            return symbolizer.symbolize(addresses)
 
     def _grow(self) -> None:
         self.locations += [_UNNAMED] * (len(self._unwinder.table.sites) - len(self.locations))
@@ -172,8 +174,8 @@ class WindowSymbolizer(SiteSymbolizer):
         self.failures = {n: failure for n, failure in self.failures.items() if n in numbers}
         self._windows, self._used = 0, set()
 
-    def _look_up(self, image: Image, addresses: list[int]) -> list[Location]:
-        return locations_of(image, addresses, self._cache.frames_at(image, addresses))
+    def _look_up(self, image: Image, addresses: list[int]) -> SymbolizeResult:
+        return self._cache.symbolize(image, addresses)
 
 
 def _site_numbers(stacks: list[bytes]) -> set[int]:

@@ -46,10 +46,6 @@ class RawWriter:
         self._fingerprints: dict[tuple[int, ...], Fingerprint] = {}
         self._kernel_stacks: set[bytes] = set()
 
-    @property
-    def is_open(self) -> bool:
-        return self._file is not None
-
     def recording(self, inputs: PipelineInputs) -> PipelineInputs:
         """The same inputs, but what is read from them is also saved."""
         assert inputs.memory is not None

@@ -41,7 +41,7 @@ class RecordingSession(LiveSession):
         mode: Mode | None = None,
         planner: "CallPlanner | None" = None,
         *,
-        saves_raw: bool = True,
+        saves_raw: bool = False,
     ) -> None:
         self.has_stopped = False
         self._makes_profile = unwind is not None
@@ -84,8 +84,6 @@ class RecordingSession(LiveSession):
         progress: Callable[[CaptureMetadata], None] | None = None,
     ) -> RecordingResult:
         """Records until the time is up (pauses included), the target exits, or a request comes."""
-        if self._raw and not self._raw.is_open:  # TEMPORARY
-            self._raw = None
         with Timeouts.while_sampling():
             stopped_by = self._read_until_stopped(duration, requests, progress)
         end, self.has_stopped = time.monotonic_ns(), True
