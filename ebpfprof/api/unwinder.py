@@ -130,7 +130,7 @@ class Unwinder:
         """A capture recognizes _start by the initial SP. Here there is only its symbol."""
         if site not in self._is_entry and site.image and site.image.elf:
             entry = site.image.elf.entry & ~self._arch.instruction_set_mask
-            lines = self._symbolizer_of(site.image).frames_at([entry, site.address])
+            lines = self._symbolizer_of(site.image).symbolize([entry, site.address]).frames
             names = {each[-1].function.name for each in lines.values()}
             self._is_entry[site] = len(names) == 1
         return self._is_entry.get(site, False)
@@ -139,7 +139,7 @@ class Unwinder:
         for image in {site.image for site in sites}:
             its_sites = [site for site in sites if site.image is image]
             addresses = [site.address for site in its_sites]
-            lines = self._symbolizer_of(image).frames_at(addresses) if image else {}
+            lines = self._symbolizer_of(image).symbolize(addresses).frames if image else {}
             for site in its_sites:
                 found = lines.get(site.address, [_UNMAPPED])
                 address = site.address % (1 << 64)

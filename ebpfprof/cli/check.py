@@ -23,6 +23,7 @@ def main(arguments: list[str]) -> int:
     from ebpfprof.binary.elf import open_program  # noqa: PLC0415
     from ebpfprof.binary.tables import ElfTables  # noqa: PLC0415
     from ebpfprof.fs import Origin, Root  # noqa: PLC0415
+    from ebpfprof.runtimes.registry import read_runtime_table  # noqa: PLC0415
     from ebpfprof.unwind.audit import UnwindAudit  # noqa: PLC0415
 
     path = parsed.binary
@@ -31,7 +32,7 @@ def main(arguments: list[str]) -> int:
     with open(path, "rb") as file:
         elf, arch = open_program(path, file.fileno())
         origin = Origin(Root("/"), os.path.realpath(path))
-        tables = ElfTables(elf, default_search(parsed.debug_dir, log), origin)
+        tables = ElfTables(elf, default_search(parsed.debug_dir, log), origin, read_runtime_table)
         show(*_report(path, tables, arch, UnwindAudit(tables, arch, parsed.limit)))
     return 0
 
