@@ -17,10 +17,10 @@ from ebpfprof.binary.debug_files import default_search
 from ebpfprof.binary.elf import PT_LOAD, open_program
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, MemoryChunk, OpenFile, Sample, Thread
-from ebpfprof.process.images import Image, Images
+from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.symbolize.symbolizer import Symbolizer
+from ebpfprof.symbolize.symbolizer import SymbolizerCache
 from ebpfprof.unwind import unwinder
 from ebpfprof.unwind.outcome import ADVICE, Outcome
 from ebpfprof.unwind.sites import Site
@@ -58,13 +58,13 @@ class Unwinder:
             self._arch = given.arch()
             search = default_search(paths_of(debug_dirs))
             images = cleanup.enter_context(closing(Images(given, search)))
-            self._cleanup = cleanup.pop_all()
-        self._finalizer = weakref.finalize(self, self._cleanup.close)
+            self._symbolizers = SymbolizerCache(with_lines=True)
+            cleanup.callback(self._symbolizers.clear)
+            self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
         self._space = AddressSpace(_DUMMY_THREAD.pid, images)
         for mapped in given.mappings:
             self._space.add(mapped)
         self._walker = unwinder.Unwinder()
-        self._symbolizers: dict[Image, Symbolizer] = {}
         self._frames: dict[Site, tuple[Frame, ...]] = {}
         self._is_entry: dict[Site, bool] = {}
         self._lock = Lock()
@@ -130,7 +130,7 @@ class Unwinder:
         """A capture recognizes _start by the initial SP. Here there is only its symbol."""
         if site not in self._is_entry and site.image and site.image.elf:
             entry = site.image.elf.entry & ~self._arch.instruction_set_mask
-            lines = self._symbolizer_of(site.image).symbolize([entry, site.address]).frames
+            lines = self._symbolizers.symbolize(site.image, [entry, site.address]).frames
             names = {each[-1].function.name for each in lines.values()}
             self._is_entry[site] = len(names) == 1
         return self._is_entry.get(site, False)
@@ -139,17 +139,11 @@ class Unwinder:
         for image in {site.image for site in sites}:
             its_sites = [site for site in sites if site.image is image]
             addresses = [site.address for site in its_sites]
-            lines = self._symbolizer_of(image).symbolize(addresses).frames if image else {}
+            lines = self._symbolizers.symbolize(image, addresses).frames if image else {}
             for site in its_sites:
                 found = lines.get(site.address, [_UNMAPPED])
                 address = site.address % (1 << 64)
                 self._frames[site] = frames_of(found, image.path if image else "", address)
-
-    def _symbolizer_of(self, image: Image) -> Symbolizer:
-        if image not in self._symbolizers:
-            symbolizer = Symbolizer(image, with_lines=True, is_lasting=True)
-            self._symbolizers[image] = self._cleanup.enter_context(closing(symbolizer))
-        return self._symbolizers[image]
 
 
 class _GivenFiles:
