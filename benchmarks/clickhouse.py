@@ -16,10 +16,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from ebpfprof.export.clickhouse import rowbinary
-from ebpfprof.export.clickhouse.definitions import Definer
-from ebpfprof.export.clickhouse.server import Server
+from ebpfprof.export.clickhouse.encoding import StackDefinitions
+from ebpfprof.export.clickhouse.server import ClickHouseServer
 from ebpfprof.profile.model import Function, Location, Mapping
-from ebpfprof.store.source import Matcher, Selection
+from ebpfprof.store.window import Matcher, WindowSelection
 
 from support.clickhouse import cluster
 from support.fleet_store import NOON, SECOND, Sender, label_weights, merged, sample, window
@@ -30,7 +30,7 @@ STACKS_PER_ROW, SAMPLES_PER_ROW = 32, 50
 WINDOWS, WINDOWS_PER_INSERT = 360, 20
 PERIOD = SECOND // 19
 SCATTER = 0x9E3779B97F4A7C15  # makes of a stack's number a hash that compresses no better
-HOUR = Selection("cpu", NOON, NOON + 3600 * SECOND)
+HOUR = WindowSelection("cpu", NOON, NOON + 3600 * SECOND)
 
 # Cubing a uniform number favours a service's first stacks.
 ROWS = f"""
@@ -66,7 +66,7 @@ def stacks_of(service):
 
 
 def definition_rows(stacks):
-    definer = Definer()
+    definer = StackDefinitions()
     for number, stack in enumerate(stacks):
         body = definer.bodies.pop(definer.define(stack))
         definer.bodies[rowbinary.UINT64.pack(number * SCATTER % 2**64)] = body
@@ -79,7 +79,9 @@ def load(nodes, url, stacks, hosts):
     definitions, hosts = definition_rows(stacks), hosts // len(nodes)
     count = hosts * SERVICES_PER_HOST * WINDOWS_PER_INSERT
     for shard, node in enumerate(nodes):
-        Server(Sender(node.url("fleet")).client).insert("fleet.definitions", definitions, {})
+        ClickHouseServer(Sender(node.url("fleet")).client).insert(
+            "fleet.definitions", definitions, {}
+        )
         for first in range(0, count * WINDOWS // WINDOWS_PER_INSERT, count):
             rows = ROWS.format(
                 first=first, count=count, hosts=hosts, shards=len(nodes), shard=shard

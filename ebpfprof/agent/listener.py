@@ -10,17 +10,23 @@ import socket
 import socketserver
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from struct import iter_unpack
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
 from ebpfprof import sudo
-from ebpfprof.agent.metrics import Metrics
-from ebpfprof.agent.peers import peer_uid
-from ebpfprof.agent.settings import Address, is_loopback
-from ebpfprof.agent.status import MAX_PULLS, Pull, Status
+from ebpfprof.agent.settings import ListenAddress, is_loopback
+from ebpfprof.agent.sinks import Sinks
+from ebpfprof.agent.status import MAX_PULLS, AgentStatus, Pull
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.profile import pprof
 from ebpfprof.profile.model import Sample
@@ -41,7 +47,7 @@ class Listener(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS
 
-    def __init__(self, address: Address, status: Status, metrics: Metrics) -> None:
+    def __init__(self, address: ListenAddress, status: AgentStatus, metrics: Metrics) -> None:
         self.status = status
         self.metrics = metrics
         self.trusted_uids = {0, os.geteuid()}  # who may fetch profiles without a token
@@ -54,7 +60,7 @@ class Listener(socketserver.ThreadingTCPServer):
         except OSError as error:
             reason = reason_of(error)
             raise ProfilerError(f"cannot listen on {address}: {reason}; choose another") from None
-        _log.info("Listening on http://%s", Address(address.host, self.server_address[1]))
+        _log.info("Listening on http://%s", ListenAddress(address.host, self.server_address[1]))
         # It never polls: it ends with the process.
         threading.Thread(target=self._accept_for_ever, name="listener", daemon=True).start()
 
@@ -174,3 +180,130 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("WWW-Authenticate", 'Basic realm="ebpfprof"')
         self.end_headers()
         self.wfile.write(body)
+
+
+# MERGED: Which local user is at the other end of a TCP connection.
+#
+# TCP has no SO_PEERCRED, and sock_diag needs AF_NETLINK, which the systemd unit forbids.
+# So the peer's socket is looked up in /proc/net.
+
+
+_Host = IPv4Address | IPv6Address
+
+_ATTEMPTS = 3  # a table that changes while it is read can skip a row
+
+
+def peer_uid(connection: socket.socket) -> int | None:
+    """None if the peer is not on this host, has closed its socket, or cannot be told."""
+    with suppress(OSError):
+        for _ in range(_ATTEMPTS):
+            if uids := set(_owners(connection.getpeername(), connection.getsockname())):
+                return uids.pop() if len(uids) == 1 else None
+    return None
+
+
+def _owners(local: tuple[str, int], remote: tuple[str, int]) -> Iterator[int]:
+    """Of the sockets with these two ends. An IPv6 socket can connect to an IPv4 address."""
+    ends = [(_host(end[0]), end[1]) for end in (local, remote)]
+    tables = {"tcp6": [(_as_ipv6(host), port) for host, port in ends]}
+    if all(host.version == 4 for host, _ in ends):
+        tables["tcp"] = ends
+    for table, its_ends in tables.items():
+        wanted = " {} {} ".format(*(_as_listed(*end) for end in its_ends)).encode()
+        with suppress(FileNotFoundError), open(f"/proc/self/net/{table}", "rb") as file:
+            for row in (line.split() for line in file if wanted in line):
+                if int(row[9]):  # a closed socket has no inode, and can be listed as root's
+                    yield int(row[7])
+
+
+def _host(text: str) -> _Host:
+    host = ip_address(text)
+    return host.ipv4_mapped or host if isinstance(host, IPv6Address) else host
+
+
+def _as_ipv6(host: _Host) -> _Host:
+    return IPv6Address(f"::ffff:{host}") if host.version == 4 else host
+
+
+def _as_listed(host: _Host, port: int) -> str:
+    """The kernel prints an address as 32-bit words in its own byte order."""
+    return "".join(f"{word:08X}" for (word,) in iter_unpack("=I", host.packed)) + f":{port:04X}"
+
+
+# MERGED: The agent's figures, for Prometheus.
+
+
+_Rows = dict[tuple[str, ...], float]
+
+
+class Metrics(Collector):
+    def __init__(self, status: AgentStatus, outlets: Sinks) -> None:
+        self._status = status
+        self._outlets = outlets
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_sampling()
+        yield from self._of_outlets()
+
+    def _of_sampling(self) -> Iterator[Metric]:
+        status, kinds = self._status, self._status.tallies.items()
+        yield _gauge("sampling", "Whether samples are being taken.", not status.trouble())
+        yield _gauge("frequency_hertz", "The rate that the CPU budget allows.", status.hertz)
+        yield _counter("cache_sheddings", "Times over the memory budget.", status.sheddings)
+        yield _counter(
+            "failed_reloads", "Reloads that kept the old settings.", status.failed_reloads
+        )
+        yield _counter("windows", "Windows cut.", {(k,): t.windows for k, t in kinds}, "kind")
+        samples: _Rows = {(k,): t.outcomes.total() for k, t in kinds}
+        yield _counter("samples", "Samples unwound.", samples, "kind")
+        outcomes: _Rows = {(k, name): n for k, t in kinds for name, n in t.outcomes.items()}
+        yield _counter("stacks", "Samples by how their walk ended.", outcomes, "kind", "unwind")
+        losses: _Rows = {
+            (kind, what): count
+            for kind, t in kinds
+            for what, count in (
+                ("samples", t.lost_samples),
+                ("events", t.lost_events),
+                ("records", t.lost_records),
+                ("throttles", t.throttled),
+            )
+        }
+        yield _counter("lost", "What the kernel could not deliver.", losses, "kind", "what")
+
+    def _of_outlets(self) -> Iterator[Metric]:
+        if store := self._outlets.store:
+            written, failed, size = store.counts()
+            windows: _Rows = {("written",): written, ("failed",): failed}
+            yield _counter("store_windows", "Windows by their fate.", windows, "result")
+            yield _gauge("store_bytes", "The store's size.", size)
+        pushed = {name: pusher.counts() for name, pusher in self._outlets.pushers.items()}
+        parcels: _Rows = {
+            (name, fate): getattr(counts, fate)
+            for name, counts in pushed.items()
+            for fate in ("sent", "retried", "rejected", "dropped")
+        }
+        yield _counter("push_parcels", "Requests by their fate.", parcels, "destination", "result")
+        queued: _Rows = {(name,): counts.queued for name, counts in pushed.items()}
+        yield _gauge("push_queue_parcels", "Requests that wait.", queued, "destination")
+        sizes: _Rows = {(name,): counts.queued_bytes for name, counts in pushed.items()}
+        yield _gauge("push_queue_bytes", "Their size.", sizes, "destination")
+
+
+def _counter(name: str, meaning: str, rows: _Rows | float, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"ebpfprof_{name}", meaning, labels=labels), rows)
+
+
+def _gauge(name: str, meaning: str, rows: _Rows | float, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"ebpfprof_{name}", meaning, labels=labels), rows)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, rows: _Rows | float) -> Metric:
+    for labels, value in (rows if isinstance(rows, dict) else {(): rows}).items():
+        family.add_metric(labels, value)
+    return family

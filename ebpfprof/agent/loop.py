@@ -9,16 +9,13 @@ from contextlib import suppress
 from typing import Protocol
 
 from ebpfprof.agent.budgets import CpuBudget, MemoryBudget, resident_bytes
-from ebpfprof.agent.clock import WallClock
-from ebpfprof.agent.gathering import Gathering, relabelled
-from ebpfprof.agent.labels import Labeller
-from ebpfprof.agent.outlets import Outlets
-from ebpfprof.agent.pods import Pods
-from ebpfprof.agent.settings import Settings
-from ebpfprof.agent.status import Status
+from ebpfprof.agent.labels import Labeller, PodNames
+from ebpfprof.agent.settings import AgentSettings
+from ebpfprof.agent.sinks import Sinks
+from ebpfprof.agent.status import AgentStatus, ProfileSum, relabelled
 from ebpfprof.errors import ProfilerError
 from ebpfprof.modes.cpu import LATEST_CUT_NS
-from ebpfprof.profile.comments import SPAN, with_extent
+from ebpfprof.profile.conventions import SPAN, with_extent
 from ebpfprof.profile.losses import Losses
 from ebpfprof.session.continuous import ContinuousSession
 from ebpfprof.store.window import ProfileWindow
@@ -40,17 +37,17 @@ class Orders(Protocol):
 class Agent:
     def __init__(
         self,
-        settings: Settings,
+        settings: AgentSettings,
         sessions: Mapping[str, ContinuousSession],
-        outlets: Outlets,
-        status: Status,
+        outlets: Sinks,
+        status: AgentStatus,
     ) -> None:
         self._sessions = sessions
         self._outlets = outlets
         self._status = status
-        self._pods = Pods(settings.fixed.pods)
+        self._pods = PodNames(settings.fixed.pods)
         self._clock = WallClock()
-        self._windows = {kind: Gathering() for kind in sessions}
+        self._windows = {kind: ProfileSum() for kind in sessions}
         self._window_start = self._cut_at = 0
         self._cpu_time = 0.0
         self._is_target_there = True
@@ -59,7 +56,9 @@ class Agent:
         status.hertz = settings.frequency
         self._adopt(settings)
 
-    def run(self, orders: Orders, read_settings: Callable[[], Settings], pidfds: list[int]) -> None:
+    def run(
+        self, orders: Orders, read_settings: Callable[[], AgentSettings], pidfds: list[int]
+    ) -> None:
         """Until it is told to stop, or the processes behind `pidfds` have all ended."""
         with select.epoll() as poller:
             for session in self._sessions.values():
@@ -165,7 +164,7 @@ class Agent:
                 ProfileWindow(os.urandom(16).hex(), kind, labels, gathering.profile())
             )
             self._status.tallies[kind].windows += 1
-        self._windows = {kind: Gathering() for kind in self._sessions}
+        self._windows = {kind: ProfileSum() for kind in self._sessions}
         self._clock.follow_steps()
         start, self._window_start = self._window_start, self._cut_at
         return (self._cut_at - start) / 1e9
@@ -186,7 +185,7 @@ class Agent:
                 session.set_frequency(hertz)
             self._status.hertz = hertz
 
-    def _reload(self, read_settings: Callable[[], Settings]) -> None:
+    def _reload(self, read_settings: Callable[[], AgentSettings]) -> None:
         old = self._settings.fixed
         try:
             settings = read_settings()
@@ -207,7 +206,7 @@ class Agent:
         if changed := old.differences(settings.fixed):
             _log.warning("These changes take a restart: %s.", ", ".join(changed))
 
-    def _adopt(self, settings: Settings) -> None:
+    def _adopt(self, settings: AgentSettings) -> None:
         self._settings = settings
         self._interval_ns = round(settings.interval_s * 1e9)
         self._labeller = Labeller(settings, self._pods)
@@ -215,3 +214,38 @@ class Agent:
         self._memory_budget = MemoryBudget(settings.memory_budget)
         self._status.listen_token = settings.listen_token
         self._status.window_labels = self._labeller.window_labels
+
+
+# MERGED: Windows are cut by the monotonic clock, at round times of the wall clock, which dates them.
+
+
+_STEP_NS = 500_000_000
+
+_log = logging.getLogger(__name__)
+
+
+class WallClock:
+    """NTP slews both clocks alike. Only a step moves one, so until then windows adjoin exactly."""
+
+    def __init__(self) -> None:
+        self._offset = _offset()
+
+    def date(self, monotonic_ns: int) -> int:
+        return monotonic_ns + self._offset
+
+    def round_time(self, monotonic_ns: int, interval_ns: int) -> int:
+        """The last moment so far whose date is a multiple of the interval."""
+        return monotonic_ns - self.date(monotonic_ns) % interval_ns
+
+    def follow_steps(self) -> None:
+        offset = _offset()
+        if abs(step := offset - self._offset) > _STEP_NS:
+            self._offset = offset
+            _log.warning(
+                "The clock has stepped by %+.1f s; windows follow it from here.", step / 1e9
+            )
+
+
+def _offset() -> int:
+    """We may be preempted between two readings, which only ever makes the offset smaller."""
+    return max(time.time_ns() - time.monotonic_ns() for _ in range(3))

@@ -8,12 +8,12 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.export.endpoint import Endpoint
 
 
-class Rule(NamedTuple):
+class LabelRule(NamedTuple):
     label: str
     glob: str
 
 
-class Address(NamedTuple):
+class ListenAddress(NamedTuple):
     host: str
     port: int
 
@@ -40,7 +40,7 @@ class PodSources(NamedTuple):
     ca_file: str
 
 
-class Fixed(NamedTuple):
+class FixedSettings(NamedTuple):
     """Changing these takes a restart."""
 
     pids: list[int]
@@ -53,10 +53,10 @@ class Fixed(NamedTuple):
     debug_dirs: list[str]
     store: str | None
     spool: str | None
-    listen: Address | None
+    listen: ListenAddress | None
     pods: PodSources
 
-    def differences(self, other: "Fixed") -> list[str]:
+    def differences(self, other: "FixedSettings") -> list[str]:
         """In the user's terms."""
         names = [name for name in self._fields if getattr(self, name) != getattr(other, name)]
         return [_OPTIONS.get(name, name) for name in names]
@@ -72,13 +72,13 @@ _OPTIONS = {
 }
 
 
-class Settings(NamedTuple):
-    fixed: Fixed
+class AgentSettings(NamedTuple):
+    fixed: FixedSettings
     frequency: int
     interval_s: float
     labels: Mapping[str, str]  # `host` among them
-    keep: list[Rule]
-    drop: list[Rule]
+    keep: list[LabelRule]
+    drop: list[LabelRule]
     cpu_budget: float  # in cores
     memory_budget: int
     retention_s: float

@@ -1,7 +1,10 @@
 """HTTP to one endpoint, with a bound on every wait and every reply."""
 
+import base64
 import contextlib
 import http.client
+import os
+import re
 import socket
 import ssl
 import threading
@@ -12,9 +15,11 @@ from urllib.parse import urlencode, urlsplit
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from ebpfprof.export import credentials
-from ebpfprof.export.dialect import Reply, RetryError
+from ebpfprof import __version__
+from ebpfprof.errors import ProfilerError
+from ebpfprof.export import client
 from ebpfprof.export.endpoint import Endpoint
+from ebpfprof.export.exporter import Reply, RetryError
 
 _FAILURES = (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError, UnicodeError)
 _READ_BYTES = 1 << 16
@@ -29,9 +34,9 @@ class HttpClient:
     def __init__(self, endpoint: Endpoint, max_reply_bytes: int = 1 << 20) -> None:
         self._endpoint = endpoint
         self._max_reply_bytes = max_reply_bytes
-        self._headers = credentials.standing_headers(endpoint)
-        self._secrets = credentials.secrets(endpoint)
-        self._tls = credentials.tls_context(endpoint)
+        self._headers = client.standing_headers(endpoint)
+        self._secrets = client.secrets(endpoint)
+        self._tls = client.tls_context(endpoint)
         self._lock = threading.Lock()
         self._closed = False
         self._idle: list[tuple[HTTPConnection, float]] = []  # and since when
@@ -173,3 +178,66 @@ def excerpt(text: bytes) -> str:
 def _cut(lifeline: socket.socket) -> None:
     with contextlib.suppress(OSError):
         lifeline.shutdown(socket.SHUT_RDWR)
+
+
+# MERGED: How we prove who we are to an endpoint, and check who it is.
+
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SHORTEST_SECRET_HEADER = 6  # blanking a value such as "1" would garble every message
+
+
+def secrets(endpoint: Endpoint) -> list[bytes]:
+    """In the forms in which a server may echo them, longest first."""
+    found = {value for value in endpoint.headers.values() if len(value) >= _SHORTEST_SECRET_HEADER}
+    proof = standing_headers(endpoint).get("Authorization", "").rpartition(" ")[2]
+    found |= {endpoint.password, endpoint.token, proof}
+    return sorted((os.fsencode(secret) for secret in found if secret), key=len, reverse=True)
+
+
+def standing_headers(endpoint: Endpoint) -> urllib3.HTTPHeaderDict:
+    headers = urllib3.HTTPHeaderDict({"User-Agent": f"ebpfprof/{__version__}"})
+    if endpoint.token and (endpoint.user or endpoint.password):
+        raise ProfilerError(f"{endpoint.name} has both a token and a user or password: give one")
+    if endpoint.token:
+        headers["Authorization"] = f"Bearer {endpoint.token}"
+    elif endpoint.user or endpoint.password:
+        pair = os.fsencode(f"{endpoint.user}:{endpoint.password}")
+        headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+    if endpoint.tenant:
+        headers["X-Scope-OrgID"] = endpoint.tenant
+    headers.update(endpoint.headers)
+    # http.client would refuse these too, but with the secret in its message.
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise ProfilerError(
+                f"{endpoint.name}: a header's name has a space, a colon or the like"
+            )
+        if not (value.isascii() and value.isprintable()):
+            raise ProfilerError(f"{endpoint.name}: {name} must be one line of printable ASCII")
+    return headers
+
+
+def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
+    if not endpoint.url.startswith("https:"):
+        if endpoint.ca_file or endpoint.cert_file or endpoint.key_file:
+            cure = f"write {endpoint.kind}+https://"
+            raise ProfilerError(f"{endpoint.name} has files for TLS, but is plain HTTP: {cure}")
+        return None
+    try:
+        context = ssl.create_default_context(cafile=endpoint.ca_file or None)
+    except OSError as error:
+        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ProfilerError(f"cannot use the CA file {endpoint.ca_file}: {cause}") from None
+    if endpoint.key_file and not endpoint.cert_file:
+        raise ProfilerError(f"{endpoint.name} has a key file: give its certificate too")
+    if endpoint.cert_file:
+        try:
+            # Without a password, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(endpoint.cert_file, endpoint.key_file or None, password="")
+        except OSError as error:
+            files = " and ".join(filter(None, (endpoint.cert_file, endpoint.key_file)))
+            wanted = "a PEM certificate and its own unencrypted key are needed"
+            cause = wanted if isinstance(error, ssl.SSLError) else error.strerror
+            raise ProfilerError(f"cannot use {files}: {cause}") from None
+    return context

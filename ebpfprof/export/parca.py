@@ -9,9 +9,10 @@ import functools
 import json
 from collections.abc import Iterator
 
-from ebpfprof.export import parts, replies
-from ebpfprof.export.dialect import Client, Dialect
+from ebpfprof.export import exporter
+from ebpfprof.export import exporter as replies
 from ebpfprof.export.endpoint import Endpoint
+from ebpfprof.export.exporter import Client, Exporter
 from ebpfprof.profile.model import Labels, Sample
 from ebpfprof.store.window import ProfileWindow
 from ebpfprof.text import valid_text
@@ -24,7 +25,7 @@ _ATTEMPTS = {**replies.OUTAGES, 429: 20, 500: 5}
 _ATTEMPTS_IF_SLOW = {**_ATTEMPTS, 400: 5}
 
 
-def dialect(endpoint: Endpoint) -> Dialect:
+def dialect(endpoint: Endpoint) -> Exporter:
     return _Parca(endpoint)
 
 
@@ -33,23 +34,25 @@ class _Parca:
         self._route = endpoint.route(_ROUTE)
 
     def pack(self, window: ProfileWindow) -> Iterator[bytes]:
-        return parts.within_limits(window.profile.samples, functools.partial(_request, window), len)
+        return exporter.within_limits(
+            window.profile.samples, functools.partial(_request, window), len
+        )
 
     def deliver(self, parcel: bytes, client: Client) -> None:
         reply = client.post(self._route, parcel, _HEADERS)
-        replies.judge(reply, _ATTEMPTS_IF_SLOW if b"i/o timeout" in reply.body else _ATTEMPTS)
+        replies.check_reply(reply, _ATTEMPTS_IF_SLOW if b"i/o timeout" in reply.body else _ATTEMPTS)
 
 
 def _request(window: ProfileWindow, samples: list[Sample]) -> bytes:
-    groups = parts.grouped(samples, lambda sample: sample.labels)
+    groups = exporter.grouped(samples, lambda sample: sample.labels)
     series = [_series(window, labels, group) for labels, group in groups.items()]
     return json.dumps({"series": series, "normalized": True}, separators=(",", ":")).encode()
 
 
 def _series(window: ProfileWindow, own_labels: Labels, samples: list[Sample]) -> object:
-    labels = {**window.labels, **dict(own_labels), "__name__": parts.PROFILE_NAMES[window.kind]}
+    labels = {**window.labels, **dict(own_labels), "__name__": exporter.PROFILE_NAMES[window.kind]}
     pairs = [{"name": name, "value": valid_text(str(labels[name]))} for name in sorted(labels)]
-    profile = parts.as_pprof(window.profile, [Sample(s.stack, s.values, ()) for s in samples])
+    profile = exporter.as_pprof(window.profile, [Sample(s.stack, s.values, ()) for s in samples])
     return {
         "labels": {"labels": pairs},
         "samples": [{"rawProfile": base64.b64encode(profile).decode()}],

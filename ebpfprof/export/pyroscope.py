@@ -9,10 +9,11 @@ import functools
 import uuid
 from collections.abc import Iterable, Iterator
 
-from ebpfprof.export import parts, replies
-from ebpfprof.export.dialect import Client, Dialect
+from ebpfprof.export import exporter
+from ebpfprof.export import exporter as replies
 from ebpfprof.export.endpoint import Endpoint
-from ebpfprof.export.notices import Notices
+from ebpfprof.export.exporter import Client, Exporter
+from ebpfprof.export.log import ThrottledLog
 from ebpfprof.export.schema import PyroscopeRequest
 from ebpfprof.profile.model import Function, Location, Sample
 from ebpfprof.store.window import ProfileWindow
@@ -30,14 +31,14 @@ _MOST_FRAMES = 1000
 _GAP = Location(Function("[frames left out]", ""), None, 0)
 
 
-def dialect(endpoint: Endpoint) -> Dialect:
+def dialect(endpoint: Endpoint) -> Exporter:
     return _Pyroscope(endpoint)
 
 
 class _Pyroscope:
     def __init__(self, endpoint: Endpoint) -> None:
         self._route = endpoint.route(_ROUTE)
-        self._notices = Notices(endpoint.name)
+        self._notices = ThrottledLog(endpoint.name)
 
     def pack(self, window: ProfileWindow) -> Iterator[bytes]:
         names = self._label_names(window)
@@ -47,16 +48,16 @@ class _Pyroscope:
             return tuple((name, _value(str(value))) for name, value in labels if name in names)
 
         common = dict(fitted(tuple(window.labels.items())))
-        common |= {"__name__": parts.PROFILE_NAMES[window.kind], "__delta__": "false"}
-        encode = functools.partial(parts.as_pprof, window.profile)
-        for service, group in parts.grouped(window.profile.samples, parts.service_of).items():
+        common |= {"__name__": exporter.PROFILE_NAMES[window.kind], "__delta__": "false"}
+        encode = functools.partial(exporter.as_pprof, window.profile)
+        for service, group in exporter.grouped(window.profile.samples, exporter.service_of).items():
             samples = [Sample(_shallow(s.stack), s.values, fitted(s.labels)) for s in group]
-            for profile in parts.within_limits(samples, encode, parts.unzipped_size):
+            for profile in exporter.within_limits(samples, encode, exporter.unzipped_size):
                 yield _request(common | {"service_name": _value(service)}, profile)
 
     def deliver(self, parcel: bytes, client: Client) -> None:
         # Whether it is too old is left to the server, whose limit and clock we do not know.
-        replies.judge(client.post(self._route, parcel, _HEADERS), _ATTEMPTS)
+        replies.check_reply(client.post(self._route, parcel, _HEADERS), _ATTEMPTS)
 
     def _label_names(self, window: ProfileWindow) -> set[str]:
         """Those that tell samples apart come before the static ones."""

@@ -6,15 +6,18 @@ import itertools
 import os
 import random
 import re
+import struct
 import threading
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.export import parcel_file
-from ebpfprof.export.notices import Notices
+from ebpfprof.export import spool
+from ebpfprof.export.log import ThrottledLog
+from ebpfprof.store import drafts
 
 MOST_HELD_BYTES = 8 << 20
 
@@ -22,7 +25,7 @@ _FILE_NAME = re.compile(r"\d{16}-[0-9a-f]{8}\.parcel")
 _PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-class Parcel(NamedTuple):
+class Batch(NamedTuple):
     name: str
     content: bytes
 
@@ -34,7 +37,7 @@ class Spool:
     memory, in their place in the queue.
     """
 
-    def __init__(self, folder: str, most_bytes: int, notices: Notices) -> None:
+    def __init__(self, folder: str, most_bytes: int, notices: ThrottledLog) -> None:
         self._folder = folder
         self._most_bytes = most_bytes
         self._notices = notices
@@ -57,7 +60,7 @@ class Spool:
         return len(self._held)
 
     def put(self, content: bytes) -> None:
-        size = parcel_file.HEADER_BYTES + len(content)
+        size = spool.HEADER_BYTES + len(content)
         if size > self._most_bytes:
             with self._lock:
                 self.dropped += 1
@@ -91,10 +94,10 @@ class Spool:
             if not self._held:
                 self._notices.recovery("disk", "the spool can be written to again")
 
-    def oldest(self, count: int = 1) -> contextlib.AbstractContextManager[list[Parcel]]:
+    def oldest(self, count: int = 1) -> contextlib.AbstractContextManager[list[Batch]]:
         return self._lend(0, count)
 
-    def any_newer(self) -> contextlib.AbstractContextManager[list[Parcel]]:
+    def any_newer(self) -> contextlib.AbstractContextManager[list[Batch]]:
         """Than the oldest. A fixed choice might always fall on a parcel that is refused."""
         return self._lend(random.randrange(1, max(len(self), 2)), 1)
 
@@ -103,14 +106,14 @@ class Spool:
             return name == next(iter(self._sizes), "")
 
     @contextlib.contextmanager
-    def _lend(self, skipped: int, count: int) -> Iterator[list[Parcel]]:
+    def _lend(self, skipped: int, count: int) -> Iterator[list[Batch]]:
         """They stay queued until they are removed. Those that prove damaged are left out."""
         with self._lock:
             self._lent = list(itertools.islice(self._sizes, skipped, skipped + count))
             held = {name: self._held.get(name) for name in self._lent}
         try:
             read = {name: self._read(name) if data is None else data for name, data in held.items()}
-            yield [Parcel(name, content) for name, content in read.items() if content is not None]
+            yield [Batch(name, content) for name, content in read.items() if content is not None]
         finally:
             self._lent = []
 
@@ -124,7 +127,7 @@ class Spool:
         try:
             with contextlib.suppress(FileNotFoundError), os.scandir(self._folder) as entries:
                 for entry in entries:
-                    if entry.name.endswith(parcel_file.DRAFT_ENDING):
+                    if entry.name.endswith(spool.DRAFT_ENDING):
                         self._delete(entry.name)
                     elif _FILE_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                         with contextlib.suppress(FileNotFoundError):
@@ -136,17 +139,17 @@ class Spool:
 
     def _write(self, name: str, content: bytes) -> None:
         try:
-            parcel_file.write(self._path(name), content)
+            spool.write_batch_file(self._path(name), content)
         except FileNotFoundError:
             # makedirs gives its mode to the last folder alone.
             for folder in (os.path.dirname(self._folder), self._folder):
                 sudo.make_folders(folder, 0o700)
-            parcel_file.write(self._path(name), content)
+            spool.write_batch_file(self._path(name), content)
 
     def _read(self, name: str) -> bytes | None:
         try:
-            return parcel_file.read(self._path(name))
-        except parcel_file.DamagedError as error:
+            return spool.read_batch_file(self._path(name))
+        except spool.DamagedError as error:
             cause = str(error)
         except OSError as error:
             if error.errno in _PASSING_ERRORS:
@@ -198,3 +201,41 @@ class Spool:
 
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
+
+
+# MERGED: One parcel on disk: a header that vouches for it, then its bytes.
+
+
+VERSION = 1  # of this header, and of what the dialects put in parcels
+DRAFT_ENDING = ".draft"
+
+_MAGIC = b"ebpfpush"
+_HEADER = struct.Struct("<8sIIQ")  # magic, version, the parcel's CRC-32, its length
+HEADER_BYTES = _HEADER.size
+
+
+class DamagedError(Exception):
+    pass
+
+
+def write_batch_file(path: str, parcel: bytes) -> None:
+    """Whole or not at all. It is not synced: what a power cut tears, the checksum finds."""
+    header = _HEADER.pack(_MAGIC, VERSION, zlib.crc32(parcel), len(parcel))
+    drafts.write(path, path + DRAFT_ENDING, (header, parcel), 0o600, is_synced=False)
+
+
+def read_batch_file(path: str) -> bytes:
+    with open(path, "rb") as file:
+        header, parcel = file.read(HEADER_BYTES), file.read()
+    if len(header) < HEADER_BYTES:
+        raise DamagedError("it is cut short")
+    magic, version, checksum, length = _HEADER.unpack(header)
+    if magic != _MAGIC:
+        raise DamagedError("it is not a spool file")
+    if version != VERSION:
+        raise DamagedError(f"its format is version {version}, and ours is {VERSION}")
+    if len(parcel) < length:
+        raise DamagedError("it is cut short")
+    if len(parcel) != length or zlib.crc32(parcel) != checksum:
+        raise DamagedError("its checksum is wrong")
+    return parcel

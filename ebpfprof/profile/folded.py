@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.difference import is_difference
+from ebpfprof.profile.conventions import is_difference
 from ebpfprof.profile.model import Location, Profile
 from ebpfprof.text import printable
 

@@ -127,7 +127,7 @@ class Sample:
         return self._stack[0] if self._stack else None
 
 
-def alike_runs(samples: list[Sample]) -> Iterator[list[Sample]]:
+def label_runs(samples: list[Sample]) -> Iterator[list[Sample]]:
     """Neighbours that share their labels, as a thread's samples do. Labels are slow to hash."""
     start = 0
     for end in range(1, len(samples) + 1):
@@ -147,3 +147,6 @@ class Profile(NamedTuple):
     samples: list[Sample]
     comments: tuple[str, ...] = ()  # see comments.py
     losses: Losses = Losses()
+
+
+alike_runs = label_runs  # FORWARD  # noqa  # fmt: skip

@@ -45,7 +45,7 @@ def amount_text(amount: float, unit: str) -> str:
     return f"{round(amount):,} {symbol if amount else ''}".rstrip()
 
 
-class Gauge(NamedTuple):
+class WeightFormat(NamedTuple):
     """Shows weights, and their shares of a whole."""
 
     unit: str

@@ -5,7 +5,7 @@ from fractions import Fraction
 from operator import mul
 from typing import NamedTuple
 
-from ebpfprof.profile.difference import BASE_LABEL, is_of_base
+from ebpfprof.profile.conventions import BASE_LABEL, is_of_base
 from ebpfprof.profile.merge import check_same_types
 from ebpfprof.profile.model import Profile, Sample
 

@@ -22,24 +22,24 @@ _FOLDER_DEPTHS = (4, 3, 2, 1)
 _MAX_COMPARISONS = 100_000
 
 
-class Entry(NamedTuple):
+class FunctionEntry(NamedTuple):
     function: Function
     binary: str = ""
     build_id: str = ""
     side: int = 0  # of a difference
 
 
-class Identity:
+class FunctionIdentity:
     """One function. Empty fields and 0 are unknown."""
 
-    def __init__(self, entry: Entry, parameters: str, unit: str) -> None:
+    def __init__(self, entry: FunctionEntry, parameters: str, unit: str) -> None:
         self.entries = [entry]
         self.space = _space_of(entry)  # the kernel, native code, or a runtime
         self.parameters = parameters
         self.unit = unit  # the source file, if it is sure to be the function's own
         self.line = entry.function.start_line
 
-    def absorb(self, other: "Identity") -> None:
+    def absorb(self, other: "FunctionIdentity") -> None:
         self.entries += other.entries
         self.space, self.unit = self.space or other.space, self.unit or other.unit
         self.parameters, self.line = self.parameters or other.parameters, self.line or other.line
@@ -51,13 +51,15 @@ def source_name(function: Function) -> str:
     return _CLONE_SUFFIX.sub("", name) if "." in name and function.system_name else name
 
 
-def identities(entries: Iterable[Entry], parameters: Mapping[str, str]) -> list[Identity]:
+def identities(
+    entries: Iterable[FunctionEntry], parameters: Mapping[str, str]
+) -> list[FunctionIdentity]:
     """The entries share a name. `parameters` goes by symbol."""
-    builds: dict[tuple[int, bool, str], list[Entry]] = defaultdict(list)
+    builds: dict[tuple[int, bool, str], list[FunctionEntry]] = defaultdict(list)
     for entry in sorted(entries):
         lacks_lines = not entry.function.start_line
         builds[entry.side, lacks_lines, entry.build_id or entry.binary].append(entry)
-    found: list[Identity] = []
+    found: list[FunctionIdentity] = []
     for build in sorted(builds):
         functions = _within_build(builds[build], parameters)
         pairs = dict(_pairs(functions, found))
@@ -78,22 +80,24 @@ def tail(path: str, depth: int) -> str:
     return "/".join(path.split("/")[-depth:])
 
 
-def _within_build(entries: list[Entry], parameters: Mapping[str, str]) -> list[Identity]:
+def _within_build(
+    entries: list[FunctionEntry], parameters: Mapping[str, str]
+) -> list[FunctionIdentity]:
     # The clones of a global function are local symbols, which have a file where it has none.
     whole_in = {e.function.file for e in entries if e.function.name == source_name(e.function)}
-    found: dict[object, Identity] = {}
+    found: dict[object, FunctionIdentity] = {}
     for entry in entries:
         function = entry.function
         symbol = function.system_name
         is_clone_of_global = "" in whole_in and function.file not in whole_in
         unit = "" if is_clone_of_global else _unit_of(entry)
-        new = Identity(entry, parameters.get(symbol, ""), unit)
+        new = FunctionIdentity(entry, parameters.get(symbol, ""), unit)
         is_external = symbol.startswith(f"{function.name}(") or not _NOT_EXTERNAL_CXX.search(symbol)
         key = new.parameters if is_external else (new.parameters, unit, new.line)
         if (known := found.setdefault(key, new)) is not new:
             known.absorb(new)
     # Lines from an included file have no unit, and GCC gives inlined statics no symbol.
-    by_line: dict[int, list[Identity]] = defaultdict(list)
+    by_line: dict[int, list[FunctionIdentity]] = defaultdict(list)
     functions = []
     for new in sorted(found.values(), key=lambda each: (not each.unit, not each.parameters)):
         is_vague = new.line and not (new.unit and new.parameters)
@@ -107,19 +111,19 @@ def _within_build(entries: list[Entry], parameters: Mapping[str, str]) -> list[I
     return functions
 
 
-def _unit_of(entry: Entry) -> str:
+def _unit_of(entry: FunctionEntry) -> str:
     file = entry.function.file
     is_own = entry.binary in (KERNEL_PATH, *MANAGED_PATHS)  # the kernel's is its module
     return file if is_own or file.endswith(_UNIT_ENDINGS + _SCRIPT_ENDINGS) else ""
 
 
-def _space_of(entry: Entry) -> str:
+def _space_of(entry: FunctionEntry) -> str:
     if entry.binary in MANAGED_PATHS:  # without a file, it may be a copy of native code
         return entry.binary if entry.function.file else ""
     return KERNEL_PATH if entry.binary == KERNEL_PATH else entry.binary and "native"
 
 
-def _may_be(one: Identity, other: Identity) -> bool:
+def _may_be(one: FunctionIdentity, other: FunctionIdentity) -> bool:
     pairs = (
         (one.space, other.space),
         (one.parameters, other.parameters),
@@ -128,15 +132,17 @@ def _may_be(one: Identity, other: Identity) -> bool:
     return all(ours == theirs or not ours or not theirs for ours, theirs in pairs)
 
 
-_Pairs = Iterator[tuple[Identity, Identity]]
+_Pairs = Iterator[tuple[FunctionIdentity, FunctionIdentity]]
 
 
-def _pairs(functions: list[Identity], known: list[Identity]) -> _Pairs:
+def _pairs(functions: list[FunctionIdentity], known: list[FunctionIdentity]) -> _Pairs:
     """Each of a build's functions with the known one that it is, if there is one."""
     new, old = dict.fromkeys(functions), dict.fromkeys(known)
     has_moved = not {each.unit for each in new if each.unit} & {each.unit for each in old}
     for depth in (0, *_FOLDER_DEPTHS) if has_moved else (0,):
-        groups: dict[object, tuple[list[Identity], list[Identity]]] = defaultdict(lambda: ([], []))
+        groups: dict[object, tuple[list[FunctionIdentity], list[FunctionIdentity]]] = defaultdict(
+            lambda: ([], [])
+        )
         for side, remaining in enumerate((new, old)):
             for each in sorted(remaining, key=lambda each: each.line):
                 groups[each.space, each.parameters, tail(each.unit, depth)][side].append(each)
@@ -153,13 +159,15 @@ def _pairs(functions: list[Identity], known: list[Identity]) -> _Pairs:
             yield ours, fitting[0]
 
 
-def _differ_in_detail(one: Identity, other: Identity) -> bool:
+def _differ_in_detail(one: FunctionIdentity, other: FunctionIdentity) -> bool:
     """Whether one knows what the other does not, as when only one build has DWARF."""
     details = [[bool(each.space), bool(each.parameters), bool(each.unit)] for each in (one, other)]
     return details[0] != details[1]
 
 
-def _pairs_by_line(new: list[Identity], old: list[Identity]) -> list[tuple[Identity, Identity]]:
+def _pairs_by_line(
+    new: list[FunctionIdentity], old: list[FunctionIdentity]
+) -> list[tuple[FunctionIdentity, FunctionIdentity]]:
     """Both are in the order of their lines, which an edit shifts but does not reorder."""
     in_order = list(zip(new, old, strict=False))
     shifts = [0, *[ours.line - theirs.line for ours, theirs in in_order]]
@@ -180,9 +188,12 @@ def _pairs_by_line(new: list[Identity], old: list[Identity]) -> list[tuple[Ident
         ((ours, theirs) for ours in new for theirs in old),
         key=lambda pair: abs(pair[0].line - pair[1].line),
     )
-    taken: set[Identity] = set()
+    taken: set[FunctionIdentity] = set()
     for pair in closest_first:
         if taken.isdisjoint(pair):
             taken.update(pair)
             pairs.append(pair)
     return pairs
+
+
+Entry = FunctionEntry  # FORWARD  # noqa  # fmt: skip

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ebpfprof.fs import open_regular
 from ebpfprof.profile.model import Location, Profile
-from ebpfprof.report.amounts import Gauge
+from ebpfprof.report.amounts import WeightFormat
 from ebpfprof.report.stacks import lines_of
 from ebpfprof.report.tables import more
 from ebpfprof.report.weights import Weights
@@ -25,7 +25,9 @@ class SourceLine(NamedTuple):
     number: int  # 0 if unknown
 
 
-def hottest_lines(profile: Profile, gauge: Gauge, by_total: bool, limit: int) -> Iterator[str]:
+def hottest_lines(
+    profile: Profile, gauge: WeightFormat, by_total: bool, limit: int
+) -> Iterator[str]:
     weights = Weights(profile, _source_lines)
     order = weights.totals() if by_total else weights.own
     lines = sorted((at for at in order if order[at]), key=lambda at: (-abs(order[at]), at))
@@ -39,7 +41,7 @@ def hottest_lines(profile: Profile, gauge: Gauge, by_total: bool, limit: int) ->
 
 
 def annotated(
-    profile: Profile, function: str, gauge: Gauge, folders: Sequence[str]
+    profile: Profile, function: str, gauge: WeightFormat, folders: Sequence[str]
 ) -> Iterator[str]:
     weights = Weights(profile, _source_lines)
     frames = [at for location in weights.keys_at for at in lines_of(location)]

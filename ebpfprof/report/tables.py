@@ -1,12 +1,16 @@
 """Rankings, as lines of text."""
 
+import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+from ebpfprof.profile.model import Profile
 from ebpfprof.profile.units import nanoseconds_in
-from ebpfprof.report.amounts import Gauge
+from ebpfprof.report.amounts import WeightFormat
 from ebpfprof.report.diff import Change
-from ebpfprof.report.functions import Files, FunctionWeights
-from ebpfprof.report.neighbours import Neighbours
+from ebpfprof.report.stacks import named_stacks
+from ebpfprof.report.weights import CallersAndCallees, FilesByFunction, FunctionWeights
 from ebpfprof.text import printable
 
 _NAME_WIDTH = 56  # a longer name stays whole, and pushes its file aside
@@ -16,7 +20,9 @@ def heaviest_first(weights: Mapping[str, int]) -> list[str]:
     return sorted(weights, key=lambda name: (-abs(weights[name]), name))
 
 
-def hottest(weights: FunctionWeights, gauge: Gauge, by_total: bool, limit: int) -> Iterator[str]:
+def hottest(
+    weights: FunctionWeights, gauge: WeightFormat, by_total: bool, limit: int
+) -> Iterator[str]:
     order = weights.totals() if by_total else weights.own
     names = heaviest_first({name: order[name] for name in weights.files})
     totals = order if by_total else weights.totals(set(names[:limit]))
@@ -26,7 +32,9 @@ def hottest(weights: FunctionWeights, gauge: Gauge, by_total: bool, limit: int) 
     yield from more(len(names) - limit)
 
 
-def ranking(weights: Mapping[str, int], gauge: Gauge, title: str, limit: int) -> Iterator[str]:
+def ranking(
+    weights: Mapping[str, int], gauge: WeightFormat, title: str, limit: int
+) -> Iterator[str]:
     names = heaviest_first({name: weight for name, weight in weights.items() if weight})
     measure = "time" if nanoseconds_in(gauge.unit) else gauge.unit
     yield f"{measure:>{gauge.width}} {'share':>7}  {title}"
@@ -35,7 +43,7 @@ def ranking(weights: Mapping[str, int], gauge: Gauge, title: str, limit: int) ->
     yield from more(len(names) - limit)
 
 
-def calls(name: str, around: Neighbours, gauge: Gauge, limit: int) -> Iterator[str]:
+def calls(name: str, around: CallersAndCallees, gauge: WeightFormat, limit: int) -> Iterator[str]:
     yield name
     yield f"{gauge.cells(around.total)}  total"
     yield f"{gauge.cells(around.own)}  self"
@@ -45,7 +53,7 @@ def calls(name: str, around: Neighbours, gauge: Gauge, limit: int) -> Iterator[s
 
 
 def grown_and_shrunk(
-    changes: list[Change], gauge: Gauge, title: str, files: Files, limit: int
+    changes: list[Change], gauge: WeightFormat, title: str, files: FilesByFunction, limit: int
 ) -> Iterator[str]:
     """A change's percentage is of the gauge's whole, the scaled base's total."""
     grown = {change.name: change for change in changes if change.growth > 0}
@@ -67,9 +75,75 @@ def more(count: int) -> Iterator[str]:
         yield f"and {count:,} more"
 
 
-def _with_files(names: list[str], files: Files) -> Iterator[tuple[str, str]]:
+def _with_files(names: list[str], files: FilesByFunction) -> Iterator[tuple[str, str]]:
     width = min(max((len(printable(name)) for name in names), default=0), _NAME_WIDTH)
     for name in names:
         its_files = files.get(name, set())
         origin = f"({len(its_files)} files)" if len(its_files) > 1 else "".join(its_files)
         yield name, f"{printable(name):{width}}  {origin}".rstrip()
+
+
+# MERGED: The call tree. A node is split into its children only if it is heavy enough to be shown.
+
+
+_Stacks = list[tuple[tuple[str, ...], int]]
+# What leads to a child, and what stands below that: for the last child, and for the others.
+_FORKS = (
+    (("└─ ", "   "), ("├─ ", "│  "))
+    if sys.getfilesystemencoding() == "utf-8"
+    else (("`- ", "   "), ("|- ", "|  "))
+)
+_MAX_INDENT = 300  # characters; beyond it a deep tree would be all margin
+
+
+class _Node(NamedTuple):
+    name: str
+    depth: int  # of its children's names in the stacks
+    stacks: _Stacks
+    total: int
+
+
+def call_tree(
+    profile: Profile, gauge: WeightFormat, least_share: float, max_depth: int, is_inverted: bool
+) -> Iterator[str]:
+    """An only child stands right under its parent, so that the margin grows at forks alone."""
+    weights: Counter[tuple[str, ...]] = Counter()
+    for names, weight in named_stacks(profile):
+        weights[tuple(names if is_inverted else reversed(names))] += weight
+    least = least_share * gauge.whole
+    ending, relatives = ("ends here", "callers") if is_inverted else ("self", "callees")
+    yield f"{gauge.heading('total')}  {gauge.heading(ending)}  function, and its {relatives}"
+
+    root = _Node("", 0, [each for each in weights.items() if each[1]], 0)
+    pending = [(root, "", "")]
+    has_hidden = False
+    while pending:
+        node, lead, margin = pending.pop()
+        own, children = _split(node)
+        if node is not root:
+            yield f"{gauge.cells(node.total)}  {gauge.cells_or_blank(own)}  {lead}{node.name}"
+        # In a difference, gains and losses below a node may cancel out.
+        shown = [c for c in children if sum(abs(weight) for _, weight in c.stacks) >= least]
+        shown = shown if node.depth < max_depth else []
+        has_hidden |= len(shown) < len(children)
+        margin = margin[-_MAX_INDENT:]
+        for child in reversed(shown):
+            branch, below = _FORKS[child is not shown[-1]] if len(shown) > 1 else ("", "")
+            pending.append((child, margin + branch, margin + below))
+    if has_hidden:
+        yield "Lighter or deeper calls are left out: see --min-share and --depth."
+
+
+def _split(node: _Node) -> tuple[int, list[_Node]]:
+    own, depth = 0, node.depth
+    groups: dict[str, _Stacks] = {}
+    for entry in node.stacks:
+        if len(entry[0]) == depth:
+            own += entry[1]
+        else:
+            groups.setdefault(entry[0][depth], []).append(entry)
+    children = [
+        _Node(name, depth + 1, stacks, sum(weight for _, weight in stacks))
+        for name, stacks in groups.items()
+    ]
+    return own, sorted(children, key=lambda child: (-abs(child.total), child.name))

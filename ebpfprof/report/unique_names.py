@@ -9,9 +9,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 
-from ebpfprof.profile.difference import is_difference, is_of_base
+from ebpfprof.profile.conventions import is_difference, is_of_base
+from ebpfprof.profile.formats import encoder_for, format_of
 from ebpfprof.profile.model import KERNEL_PATH, Function, Line, Location, Mapping, Profile
-from ebpfprof.report.identity import Entry, Identity, identities, source_name, tail
+from ebpfprof.report.identity import FunctionEntry, FunctionIdentity, identities, source_name, tail
 from ebpfprof.report.stacks import locations_of, with_locations
 from ebpfprof.symbolize.demangle import parameters_of
 
@@ -35,8 +36,8 @@ class UniqueNames:
     """Learns the functions of one or more profiles, and then renames them."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, set[Entry]] = defaultdict(set)
-        self._renamed: dict[Entry, Function] = {}
+        self._entries: dict[str, set[FunctionEntry]] = defaultdict(set)
+        self._renamed: dict[FunctionEntry, Function] = {}
         self._names: set[str] = set()  # of the above, as the profiles have them
 
     @classmethod
@@ -52,12 +53,12 @@ class UniqueNames:
 
     def learn(self, *sides: Iterable[Location]) -> dict[str, str]:
         """Returns the new names of the functions that it knew by others."""
-        entries: set[Entry] = set()
+        entries: set[FunctionEntry] = set()
         for side, locations in enumerate(sides):
             # Locations far outnumber their functions.
             pairs = {(function, at.mapping) for at in locations for function in _functions_at(at)}
             entries.update(_entry(*pair, side) for pair in pairs)
-        earlier: dict[str, list[Entry]] = {}
+        earlier: dict[str, list[FunctionEntry]] = {}
         for entry in entries:
             name = source_name(entry.function)
             if entry not in (known := self._entries[name]):
@@ -104,7 +105,7 @@ class UniqueNames:
 
     def _join_stripped(self) -> None:
         """An address names a function in one build only, so two builds compare file by file."""
-        by_file: dict[str, list[Entry]] = defaultdict(list)
+        by_file: dict[str, list[FunctionEntry]] = defaultdict(list)
         for name, entries in self._entries.items():
             if match := _BY_ADDRESS.fullmatch(name):
                 by_file[match[1]] += [each for each in entries if not each.function.system_name]
@@ -113,10 +114,10 @@ class UniqueNames:
             for entry in unnamed if now and base and now != base else ():
                 self._rename(entry, f"[unnamed in {file}]")
 
-    def _function(self, entry: Entry) -> Function:
+    def _function(self, entry: FunctionEntry) -> Function:
         return self._renamed.get(entry, entry.function)
 
-    def _rename(self, entry: Entry, name: str) -> None:
+    def _rename(self, entry: FunctionEntry, name: str) -> None:
         if name == entry.function.name:
             self._renamed.pop(entry, None)
         else:
@@ -149,7 +150,7 @@ def with_plain_names(profile: Profile) -> Profile:
     return with_locations(profile, restored)
 
 
-def possible_names(entry: Entry) -> set[str]:
+def possible_names(entry: FunctionEntry) -> set[str]:
     """With each addition that it gets beside some other function."""
     function = entry.function
     [identity] = identities([entry], parameters_of([function.system_name]))
@@ -173,9 +174,9 @@ def _functions_at(location: Location) -> list[Function]:
     return [location.function, *[line.function for line in location.inlined]]
 
 
-def _entry(function: Function, mapping: Mapping | None, side: int) -> Entry:
+def _entry(function: Function, mapping: Mapping | None, side: int) -> FunctionEntry:
     binary, build_id = (mapping.path, mapping.build_id) if mapping else ("", "")
-    return Entry(plain(function), binary, build_id, side)
+    return FunctionEntry(plain(function), binary, build_id, side)
 
 
 def _with_functions(location: Location, functions: Iterable[Function]) -> Location:
@@ -185,15 +186,15 @@ def _with_functions(location: Location, functions: Iterable[Function]) -> Locati
 
 
 def _unique_names(
-    name: str, entries: set[Entry], parameters: dict[str, str]
-) -> Iterator[tuple[Entry, str]]:
+    name: str, entries: set[FunctionEntry], parameters: dict[str, str]
+) -> Iterator[tuple[FunctionEntry, str]]:
     functions = identities(entries, parameters) if len(entries) > 1 else []
     if len(functions) < 2:
         yield from ((entry, name) for entry in entries)
         return
     lists = {each.parameters for each in functions} - {""}
     shortened = _shortest(lists, (_briefest, _brief)) if len(lists) > 1 else {}
-    alike: dict[str, list[Identity]] = defaultdict(list)
+    alike: dict[str, list[FunctionIdentity]] = defaultdict(list)
     for each in functions:
         alike[shortened.get(each.parameters, "")].append(each)
     for listed, group in alike.items():
@@ -203,7 +204,7 @@ def _unique_names(
             yield from ((entry, name + addition) for entry in each.entries)
 
 
-def _places(functions: list[Identity]) -> dict[Identity, str]:
+def _places(functions: list[FunctionIdentity]) -> dict[FunctionIdentity, str]:
     paths = {each: _path_of(each) for each in functions}
     depths = range(1, max(path.count("/") for path in paths.values()) + 1)
     forms = [lambda path, depth=depth: tail(path, depth) for depth in depths[:_MAX_NESTING]]
@@ -214,7 +215,7 @@ def _places(functions: list[Identity]) -> dict[Identity, str]:
     }
 
 
-def _path_of(function: Identity) -> str:
+def _path_of(function: FunctionIdentity) -> str:
     first = function.entries[0]
     binary = "kernel" if first.binary == KERNEL_PATH else first.binary
     return function.unit or first.function.file or binary
@@ -239,3 +240,28 @@ def _briefest(parameters: str) -> str:
     for _ in range(_MAX_NESTING):
         text = _INNERMOST_ARGUMENTS.sub("", text)
     return text
+
+
+# MERGED: A profile as the bytes of a file, with the names that its format calls for.
+
+
+def encode_file(profile: Profile, path: str) -> Iterator[bytes]:
+    """pprof has files and symbols to tell functions apart. The other formats have only names."""
+    if format_of(path) != "pprof":
+        from ebpfprof.report.unique_names import with_unique_names  # noqa: PLC0415
+
+        profile = with_unique_names(profile)
+    return encoder_for(path)(profile)
+
+
+def encode_file_as_shown(profile: Profile, path: str) -> Iterator[bytes]:
+    """Of one that has unique names already, which a filter must not change."""
+    if format_of(path) == "pprof":
+        from ebpfprof.report.unique_names import with_plain_names  # noqa: PLC0415
+
+        profile = with_plain_names(profile)
+    return encoder_for(path)(profile)
+
+
+encoded = encode_file  # FORWARD  # noqa  # fmt: skip
+encoded_as_shown = encode_file_as_shown  # FORWARD  # noqa  # fmt: skip

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Set
-from itertools import chain
-from typing import Generic, TypeVar
+from itertools import chain, pairwise
+from typing import Generic, NamedTuple, TypeVar
 
-from ebpfprof.profile.model import Location, Profile
-from ebpfprof.report.stacks import locations_of
+from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
+from ebpfprof.report.stacks import locations_of, named_stacks, names_of
+from ebpfprof.report.weights import Weights
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -40,3 +41,70 @@ class Weights(Generic[Key]):
             for key, count in counts.items():
                 totals[key] += count * weight
         return Counter(totals)
+
+
+# MERGED: Each function's self and total weight.
+
+
+FilesByFunction = dict[
+    str, set[str]
+]  # the programs and libraries that have a function of each name
+
+
+def total_weight(profile: Profile) -> int:
+    return sum(sample.values[profile.default_type] for sample in profile.samples)
+
+
+class FunctionWeights(Weights[str]):
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile, names_of)
+        self.files: FilesByFunction = {}
+        for location, names in self.keys_at.items():
+            for name in names:
+                self.files.setdefault(name, set()).update(_file_of(location))
+
+
+def _file_of(location: Location) -> list[str]:
+    if location.mapping is None:
+        return []
+    path = location.mapping.path
+    return ["[kernel]" if path == KERNEL_PATH else path.rpartition("/")[2]]
+
+
+Files = FilesByFunction  # FORWARD  # noqa  # fmt: skip
+
+
+# MERGED: Who calls a function, and whom it calls.
+
+
+class CallersAndCallees(NamedTuple):
+    own: int
+    total: int
+    callers: Counter[str]
+    callees: Counter[str]
+
+
+def callers_and_callees(profile: Profile, function: str) -> CallersAndCallees:
+    """By the weight of the stacks that hold each call.
+
+    As in pprof, a stack counts once for a call that it repeats, and direct recursion is no call.
+    """
+    own = total = 0
+    callers: Counter[str] = Counter()
+    callees: Counter[str] = Counter()
+    for names, weight in named_stacks(profile, through=function):
+        total += weight
+        if names[0] == function:
+            own += weight
+        first = names.index(function)
+        around = names[max(first - 1, 0) : first + 2] if names.count(function) == 1 else names
+        for callee, caller in set(pairwise(around)):
+            if callee == function != caller:
+                callers[caller] += weight
+            elif caller == function != callee:
+                callees[callee] += weight
+    return CallersAndCallees(own, total, callers, callees)
+
+
+Neighbours = CallersAndCallees  # FORWARD  # noqa  # fmt: skip
+neighbours = callers_and_callees  # FORWARD  # noqa  # fmt: skip

@@ -2,18 +2,18 @@
 
 import logging
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from ebpfprof.store import atomic, layout
-from ebpfprof.store.batches import DamagedError
-from ebpfprof.store.claim import mark_as_store
-from ebpfprof.store.dictionary import Dictionary
-from ebpfprof.store.layout import SECOND_NS, Segment
-from ebpfprof.store.open_segment import OpenSegment
-from ebpfprof.store.retention import Odometer, Retention, expired
-from ebpfprof.store.rollup import roll_up
-from ebpfprof.store.rows import FOREIGN_ROW_ERRORS
+from ebpfprof.store import blocks, files, layout
+from ebpfprof.store import blocks as rows
+from ebpfprof.store.blocks import FOREIGN_ROW_ERRORS, Block, DamagedError, WindowTimes
+from ebpfprof.store.dictionary import StoreDictionary
+from ebpfprof.store.files import GrowingFile
+from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
+from ebpfprof.store.retention import Retention, RetentionClock, expired
 from ebpfprof.store.window import KINDS, ProfileWindow
+from ebpfprof.store.writer import mark_as_store
 
 _log = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ class Archive:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         for kind in KINDS:
-            atomic.remove_drafts(os.path.join(folder, kind))
-            atomic.remove_drafts(os.path.join(folder, layout.ROLLUPS, kind))
+            files.remove_drafts(os.path.join(folder, kind))
+            files.remove_drafts(os.path.join(folder, layout.ROLLUPS, kind))
         segments = layout.segments_in(folder)
         self._sizes = {segment: self._size_of(segment) for segment in segments}
         self._to_roll_up = [s for s in segments if not os.path.exists(s.rollup_path(folder))]
-        self._odometer = Odometer(segments[-1] if segments else None)
+        self._odometer = RetentionClock(segments[-1] if segments else None)
         self._open: dict[str, OpenSegment] = {}
         self.stored_bytes = sum(self._sizes.values())
 
@@ -80,7 +80,7 @@ class Archive:
         mark_as_store(self._folder)  # somebody may have emptied it, to make room
         start_s = window.profile.time_ns // SECOND_NS
         segment = Segment(self._odometer.reading_ms, window.kind, start_s)
-        current = OpenSegment(segment, self._folder, dictionary or Dictionary(window.profile))
+        current = OpenSegment(segment, self._folder, dictionary or StoreDictionary(window.profile))
         self._open[window.kind] = current
         return current
 
@@ -95,8 +95,8 @@ class Archive:
         if (current := self._open.get(segment.kind)) and current.segment == segment:
             self._finish(segment.kind)
         # In this order, a kill leaves no roll-up that nobody knows of.
-        atomic.remove(segment.rollup_path(self._folder))
-        atomic.remove(segment.path(self._folder))
+        files.remove(segment.rollup_path(self._folder))
+        files.remove(segment.path(self._folder))
         del self._sizes[segment]
         with suppress(ValueError):
             self._to_roll_up.remove(segment)
@@ -107,3 +107,84 @@ class Archive:
             with suppress(OSError):
                 size += os.path.getsize(path)
         return size
+
+
+# MERGED: The segment to which the windows of one kind are being added.
+
+
+_MAX_DICTIONARY_BYTES = 12 << 20
+
+
+class OpenSegment:
+    """It repeats all that its dictionary has defined before, and so stands alone."""
+
+    def __init__(self, segment: Segment, folder: str, dictionary: StoreDictionary) -> None:
+        self.segment = segment
+        self.file = GrowingFile(segment.path(folder))
+        self._dictionary = dictionary
+        self._defined_bytes = 0
+        self._times: WindowTimes | None = None
+
+    def append(self, window: ProfileWindow) -> None:
+        profile = window.profile
+        start_ns, duration_ns = profile.time_ns, profile.duration_ns
+        times = WindowTimes(
+            start_ns, start_ns, start_ns + duration_ns, duration_ns, profile.period, profile.losses
+        )
+        rows = self._dictionary.rows_of(window)
+        definitions = bytes(self._dictionary.definitions[self._defined_bytes :])
+        self.file.append(blocks.pack_block(Block(times, definitions, rows), self._times))
+        self._defined_bytes += len(definitions)
+        self._times = times.joined(self._times)
+
+    def takes(self, window: ProfileWindow, retention: Retention) -> bool:
+        if self._times is None:
+            return False
+        start_ns, first_ns = window.profile.time_ns, self._times.first_start_ns
+        return (
+            self._times.last_start_ns <= start_ns < first_ns + retention.segment_ns()
+            and start_ns // HOUR_NS == first_ns // HOUR_NS
+            and self.dictionary_for(window, retention) is not None
+            and self.file.is_intact()
+        )
+
+    def dictionary_for(self, window: ProfileWindow, retention: Retention) -> StoreDictionary | None:
+        """Its own, while that is of use: a query is fastest over segments that share one."""
+        is_of_use = (
+            self._dictionary.suits(window.profile)
+            and self._dictionary.memory_bytes() < _MAX_DICTIONARY_BYTES
+            and self.file.size < retention.segment_bytes()
+        )
+        return self._dictionary if is_of_use else None
+
+
+# MERGED: A roll-up has a finished segment's samples with its windows summed. Queries can do without.
+
+
+_MAX_ROWS_IN_MEMORY = 34_000
+
+
+def roll_up(segment: Segment, folder: str) -> None:
+    with open(segment.path(folder), "rb") as file:
+        files.write(segment.rollup_path(folder), _packed(_summed(blocks.read_blocks(file))))
+
+
+def _summed(windows: Iterable[Block]) -> Iterator[Block]:
+    sums, definitions, times = rows.RowSums(), bytearray(), None
+    for window in windows:
+        sums.add(window.rows)
+        definitions += window.definitions
+        times = window.times.joined(times)
+        if len(sums) >= _MAX_ROWS_IN_MEMORY:
+            yield Block(times, bytes(definitions), sums.take())
+            definitions, times = bytearray(), None
+    if times:
+        yield Block(times, bytes(definitions), sums.take())
+
+
+def _packed(summed: Iterable[Block]) -> Iterator[bytes]:
+    earlier: WindowTimes | None = None
+    for batch in summed:
+        yield blocks.pack_block(batch, earlier)
+        earlier = batch.times.joined(earlier)
+        del batch  # or it would be held while the next is summed

@@ -5,7 +5,7 @@ from functools import cache
 
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, ValueType
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
-from ebpfprof.store import rows
+from ebpfprof.store import blocks
 from ebpfprof.store.varint import varint
 from ebpfprof.store.window import ProfileWindow
 from ebpfprof.text import valid_text
@@ -15,7 +15,7 @@ _ENTRY_BYTES = 150  # what Python spends on a key and its number
 _Key = tuple[object, ...]
 
 
-class Dictionary:
+class StoreDictionary:
     """A location stands for a source line, or a function without lines, and not for an address:
     there are several times fewer of those, and a host soon stops showing new ones.
     """
@@ -56,7 +56,7 @@ class Dictionary:
         common = self._labels(tuple(window.labels.items()))
         labels = cache(lambda own: common + self._labels(own))
         encoded = b"".join(
-            rows.row_of(each.values, b"".join(map(location_id, each.stack)), labels(each.labels))
+            blocks.row_of(each.values, b"".join(map(location_id, each.stack)), labels(each.labels))
             for each in window.profile.samples
         )
         self.definitions += self._new.SerializeToString()

@@ -3,21 +3,21 @@
 import io
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import zip_longest
 
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.profile.merge import merge
-from ebpfprof.profile.model import Profile
-from ebpfprof.profile.readers.malformed import MalformedError
-from ebpfprof.store import batches, layout
-from ebpfprof.store.batches import Batch, DamagedError, Times
+from ebpfprof.profile.model import Labels, Profile
+from ebpfprof.profile.readers import pprof_reader
+from ebpfprof.profile.readers.common import MalformedError
+from ebpfprof.profile.schema import ProfileMessage, SampleMessage
+from ebpfprof.store import blocks, layout
+from ebpfprof.store.blocks import FOREIGN_ROW_ERRORS, Block, DamagedError, WindowTimes
 from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
-from ebpfprof.store.rows import FOREIGN_ROW_ERRORS
-from ebpfprof.store.run import Run
-from ebpfprof.store.source import Coverage, Selection
-from ebpfprof.store.window import SAMPLE_TYPES
+from ebpfprof.store.window import SAMPLE_TYPES, Coverage, Matcher, WindowSelection
 
 _log = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ class StoreSource:
         self._folder = folder
         self._warn = warn
         self._damaged: set[str] = set()
-        self._last_read: dict[Selection, Coverage] = {}
+        self._last_read: dict[WindowSelection, Coverage] = {}
         with self._explained():
             os.listdir(folder)
             if not layout.is_store(folder):
                 raise ProfilerError(f"{folder} is no store: give --store an agent's folder")
 
-    def merged(self, selection: Selection) -> Profile:
+    def merged(self, selection: WindowSelection) -> Profile:
         """Its duration is the time that the range's windows cover."""
         with self._explained():
             profiles = [run.profile() for run in self._runs(selection, by_stack=True)]
@@ -42,13 +42,13 @@ class StoreSource:
             return Profile(types, len(types) - 1, types[-1], 0, selection.since_ns, 0, [], [])
         return merge(profiles, by_address=False) if profiles[1:] else profiles[0]
 
-    def coverage(self, selection: Selection) -> Coverage:
+    def coverage(self, selection: WindowSelection) -> Coverage:
         """As of the last answer about the selection: the agent may have added windows since."""
         if selection not in self._last_read:
             self.label_weights(selection)
         return self._last_read[selection]
 
-    def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
+    def label_weights(self, selection: WindowSelection) -> dict[str, dict[str, int]]:
         weights: dict[str, dict[str, int]] = {}
         with self._explained():
             for run in self._runs(selection, by_stack=False):
@@ -79,16 +79,16 @@ class StoreSource:
     def _segments(self, kind: str) -> list[Segment]:
         return [segment for segment in layout.segments_in(self._folder) if segment.kind == kind]
 
-    def _runs(self, selection: Selection, by_stack: bool) -> Iterator[Run]:
-        run = Run(selection.matchers, by_stack)
-        times: Times | None = None
+    def _runs(self, selection: WindowSelection, by_stack: bool) -> Iterator[SegmentSums]:
+        run = SegmentSums(selection.matchers, by_stack)
+        times: WindowTimes | None = None
         for segment in _near(self._segments(selection.kind), selection):
             its_batches = self._fewest_batches(segment, selection)
             if chosen := [batch for batch in its_batches if _overlaps(batch.times, selection)]:
                 definitions = b"".join(batch.definitions for batch in its_batches)
                 if not run.continues_with(definitions):
                     yield run
-                    run = Run(selection.matchers, by_stack)
+                    run = SegmentSums(selection.matchers, by_stack)
                 run.add(definitions, chosen)
                 for batch in chosen:
                     times = batch.times.joined(times)
@@ -100,7 +100,7 @@ class StoreSource:
         if run.times:
             yield run
 
-    def _fewest_batches(self, segment: Segment, selection: Selection) -> list[Batch]:
+    def _fewest_batches(self, segment: Segment, selection: WindowSelection) -> list[Block]:
         """The roll-up's, unless the range ends inside one of them."""
         summed, is_whole = self._batches_of(
             segment.rollup_path(self._folder), "its segment is read instead"
@@ -111,15 +111,15 @@ class StoreSource:
 
     def _batches_of(
         self, path: str, outcome: str = "its windows from the damage on are left out"
-    ) -> tuple[list[Batch], bool]:
+    ) -> tuple[list[Block], bool]:
         """Those that can be read, and whether that is all of them."""
         while True:
-            found: list[Batch] = []
+            found: list[Block] = []
             try:
                 with open(path, "rb") as file:
                     data = file.read()
                 with suppress(DamagedError):
-                    found.extend(batches.read(io.BytesIO(data)))
+                    found.extend(blocks.read_blocks(io.BytesIO(data)))
                     return found, True
                 # What we opened may have become the twin, and have been written to meanwhile.
                 with open(path, "rb") as file:
@@ -151,7 +151,7 @@ class StoreSource:
             ) from None
 
 
-def _near(segments: list[Segment], selection: Selection) -> Iterator[Segment]:
+def _near(segments: list[Segment], selection: WindowSelection) -> Iterator[Segment]:
     """A segment's last window may end in a later hour, but before the next segment starts."""
     since_ns, until_ns = selection.since_ns, selection.until_ns
     for segment, later in zip_longest(segments, segments[1:]):
@@ -160,14 +160,69 @@ def _near(segments: list[Segment], selection: Selection) -> Iterator[Segment]:
             yield segment
 
 
-def _overlaps(times: Times, selection: Selection) -> bool:
+def _overlaps(times: WindowTimes, selection: WindowSelection) -> bool:
     has_ended = times.end_ns <= selection.since_ns and times.last_start_ns < selection.since_ns
     return times.first_start_ns < selection.until_ns and not has_ended
 
 
-def _is_split(times: Times, selection: Selection) -> bool:
+def _is_split(times: WindowTimes, selection: WindowSelection) -> bool:
     """Whether only some of its windows may overlap the range."""
     is_inside = (
         selection.since_ns <= times.first_start_ns <= times.last_start_ns < selection.until_ns
     )
     return _overlaps(times, selection) and not is_inside
+
+
+# MERGED: Sums segments that one dictionary has numbered, and decodes only the sums.
+
+
+class SegmentSums:
+    """Gives a `profile` if it sums by stack, and otherwise `label_sets`."""
+
+    def __init__(self, matchers: tuple[Matcher, ...], by_stack: bool) -> None:
+        self.times: WindowTimes | None = None
+        self._matchers = matchers
+        self._by_stack = by_stack
+        self._definitions = b""
+        self._tables = ProfileMessage()
+        self._sums = blocks.RowSums()
+
+    def continues_with(self, definitions: bytes) -> bool:
+        return definitions.startswith(self._definitions)
+
+    def add(self, definitions: bytes, batches: Iterable[Block]) -> None:
+        self._tables.MergeFromString(definitions[len(self._definitions) :])
+        self._definitions = definitions
+        is_wanted = cache(self._is_wanted) if self._matchers else None
+        for batch in batches:
+            if self._by_stack:
+                self._sums.add_by_stack(batch.rows, is_wanted)
+            else:
+                self._sums.add_by_labels(batch.rows)
+            self.times = batch.times.joined(self.times)
+
+    def profile(self) -> Profile:
+        assert self.times
+        return pprof_reader.decode(self._definitions + self._sums.take())._replace(
+            period=self.times.period,
+            time_ns=self.times.first_start_ns,
+            duration_ns=self.times.covered_ns,
+            losses=self.times.losses,
+        )
+
+    def label_sets(self) -> Iterator[tuple[dict[str, str], int]]:
+        """Each with its weight."""
+        self._tables.ClearField("location")
+        self._tables.ClearField("function")
+        profile = pprof_reader.decode(self._tables.SerializeToString() + self._sums.take())
+        for sample in profile.samples:
+            if self._matches(sample.labels):
+                labels = {name: str(value) for name, value in sample.labels}
+                yield labels, sample.values[profile.default_type]
+
+    def _is_wanted(self, encoded_labels: bytes) -> bool:
+        strings, entries = self._tables.string_table, SampleMessage.FromString(encoded_labels).label
+        return self._matches(tuple((strings[entry.key], strings[entry.str]) for entry in entries))
+
+    def _matches(self, labels: Labels) -> bool:
+        return all(matcher.holds_for(labels) for matcher in self._matchers)

@@ -23,7 +23,7 @@ class Retention(NamedTuple):
         return min(_MAX_SEGMENT_BYTES, self.max_bytes // _LEAST_SEGMENTS)
 
 
-class Odometer:
+class RetentionClock:
     """The clock by which segments age. It follows the windows' times, but never backwards,
     and not through a leap that would expire most of them at once.
     """

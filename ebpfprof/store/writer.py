@@ -1,14 +1,16 @@
 """Takes windows from the sampler, and stores them on a thread of its own."""
 
 import logging
+import os
 import queue
 import threading
 from typing import NamedTuple
 
+from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError, reason_of
+from ebpfprof.store import files, layout
 from ebpfprof.store.archive import Archive
-from ebpfprof.store.claim import claim
-from ebpfprof.store.folder_lock import FolderLock
+from ebpfprof.store.files import FolderLock
 from ebpfprof.store.retention import Retention
 from ebpfprof.store.window import ProfileWindow
 
@@ -116,3 +118,47 @@ def _open(folder: str) -> tuple[FolderLock, Archive]:
         raise ProfilerError(
             f"cannot use {folder} as a store: {reason}; put that right, or give another --store"
         ) from None
+
+
+# MERGED: Makes a folder a store, and one agent's alone.
+
+
+_MAY_BE_THERE = {"lost+found", "spool", files.DRAFT_PREFIX + layout.VERSION_FILE}
+
+
+def claim(folder: str) -> FolderLock:
+    sudo.make_folders(folder, files.FOLDER_MODE)
+    lock = _lock(folder)
+    try:
+        if not layout.is_store(folder):
+            _create(folder)
+        if not os.access(folder, os.W_OK, effective_ids=True):
+            raise PermissionError("it is not writable")
+    except BaseException:
+        lock.close()
+        raise
+    return lock
+
+
+def mark_as_store(folder: str) -> None:
+    path = os.path.join(folder, layout.VERSION_FILE)
+    if not os.path.exists(path):
+        files.write(path, [layout.VERSION_TEXT])
+
+
+def _lock(folder: str) -> FolderLock:
+    try:
+        return FolderLock(folder)
+    except BlockingIOError:
+        raise ProfilerError(
+            f"another agent is writing to the store {folder}: stop it, or give another --store"
+        ) from None
+
+
+def _create(folder: str) -> None:
+    if foreign := set(os.listdir(folder)) - _MAY_BE_THERE:
+        raise ProfilerError(
+            f"{folder} is no store, and holds other files such as {min(foreign)}: "
+            "give --store a new or empty folder"
+        )
+    mark_as_store(folder)

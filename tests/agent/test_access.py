@@ -79,7 +79,7 @@ def test_with_a_token_any_user_gets_profiles(profiler, build):
 
 
 def test_a_closed_socket_is_nobodys(profiler):
-    from ebpfprof.agent.peers import peer_uid  # noqa: PLC0415
+    from ebpfprof.agent.listener import peer_uid  # noqa: PLC0415
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         with socket_of(NOBODY, "127.0.0.1") as client:

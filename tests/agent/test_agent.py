@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from ebpfprof.store.reader import StoreSource
-from ebpfprof.store.source import Matcher, Selection
+from ebpfprof.store.window import Matcher, WindowSelection
 
 from support.agents import RunningAgent, with_store
 from support.containers import in_cgroup, new_cgroup, remove_cgroup
@@ -44,7 +44,7 @@ def spinner(profiler, build):
 
 def weights(store, kind="cpu", **labels):
     matchers = tuple(Matcher(*pair) for pair in labels.items())
-    return StoreSource(str(store)).label_weights(Selection(kind, 0, 1 << 62, matchers))
+    return StoreSource(str(store)).label_weights(WindowSelection(kind, 0, 1 << 62, matchers))
 
 
 def test_windows_adjoin_and_add_up(profiler, build, store):

@@ -7,16 +7,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from ebpfprof.agent.budgets import CpuBudget, MemoryBudget
-from ebpfprof.agent.labels import Labeller
-from ebpfprof.agent.pods import Pods
-from ebpfprof.cli.agent.settings import read_settings
+from ebpfprof.agent.config import read_settings
+from ebpfprof.agent.labels import Labeller, PodNames
 
 from support.profiler import wait_until
 
 
 def relabel(labels, *options):
     settings = read_settings(["--all", "--node", "n1", *map(str, options)], {})
-    found = Labeller(settings, Pods(settings.fixed.pods)).relabel(tuple(labels.items()))
+    found = Labeller(settings, PodNames(settings.fixed.pods)).relabel(tuple(labels.items()))
     return None if found is None else dict(found)
 
 
@@ -84,7 +83,7 @@ def test_pods_from_an_api(tmp_path):
             "EBPFPROF_POD_API_TOKEN_FILE": str(tmp_path / "token"),
             "EBPFPROF_POD_LOGS": str(tmp_path),
         }
-        pods = Pods(read_settings(["--all", "--node", "n1"], options).fixed.pods)
+        pods = PodNames(read_settings(["--all", "--node", "n1"], options).fixed.pods)
         wait_until(lambda: pods.labels_of("u1", ""))
     assert pods.labels_of("u1", "") == {"namespace": "shop", "pod": "web-0"}
     assert pods.labels_of("hash", "")["pod"] == "etcd-n1"

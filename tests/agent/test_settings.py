@@ -6,8 +6,8 @@ import pytest
 import yaml
 from kubernetes_validate import validate
 
-from ebpfprof.agent.settings import Address, Rule
-from ebpfprof.cli.agent.settings import read_settings
+from ebpfprof.agent.config import read_settings
+from ebpfprof.agent.settings import LabelRule, ListenAddress
 from ebpfprof.errors import UsageError
 from ebpfprof.store.layout import DEFAULT_FOLDER
 
@@ -54,7 +54,7 @@ def test_defaults(read):
     assert (settings.frequency, settings.interval_s) == (19, 10)
     assert (settings.fixed.store, settings.fixed.listen) == (DEFAULT_FOLDER, None)
     assert read("--all", "--push", "parca://server").fixed.store is None
-    assert read("--all", "--listen", ":7070").fixed.listen == Address("127.0.0.1", 7070)
+    assert read("--all", "--listen", ":7070").fixed.listen == ListenAddress("127.0.0.1", 7070)
 
 
 def test_flags_over_the_environment_over_the_file(read):
@@ -63,7 +63,7 @@ def test_flags_over_the_environment_over_the_file(read):
     assert (settings.fixed.pids, settings.fixed.cgroup) == ([12], None)
     assert (settings.frequency, settings.interval_s, settings.cpu_budget) == (69, 60, 0.02)
     assert settings.labels == {"host": "n", "env": "test", "rack": "7", "zone": "b"}
-    assert settings.drop == [Rule("comm", "sshd")]
+    assert settings.drop == [LabelRule("comm", "sshd")]
 
 
 def test_a_destination_with_its_own_credentials_gets_no_others(read):

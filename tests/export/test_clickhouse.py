@@ -4,10 +4,10 @@ import pytest
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.export.clickhouse.schema import DAY_NS
-from ebpfprof.export.dialect import RetryError
+from ebpfprof.export.exporter import RetryError
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Function, Line, Location, Mapping, Sample, ValueType
-from ebpfprof.store.source import Matcher, Selection
+from ebpfprof.store.window import Matcher, WindowSelection
 
 from support.chdb_server import chdb_node
 from support.clickhouse import cluster
@@ -102,7 +102,7 @@ def test_selection_by_time_kind_and_labels(store):
         (EVER._replace(matchers=(Matcher("pod", "", True),)), {"a": 1, "c": 4}),
     ]:
         assert stack_weights(store.url, selection) == expected, selection
-    profile = merged(store.url, Selection("offcpu", 0, midnight))
+    profile = merged(store.url, WindowSelection("offcpu", 0, midnight))
     assert (profile.sample_types, [s.values for s in profile.samples]) == (off_cpu, [(16,)])
     assert label_weights(store.url) == {
         "host": {"a": 3, "b": 12},

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.export.dialect import RetryError
+from ebpfprof.export.exporter import RetryError
 
 from support.clickhouse import cluster
 from support.fleet_store import (

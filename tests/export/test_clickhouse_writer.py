@@ -2,14 +2,14 @@
 
 import pytest
 
-from ebpfprof.export.clickhouse import parcel
-from ebpfprof.export.clickhouse.condition import Condition
-from ebpfprof.export.clickhouse.database import database_of
+from ebpfprof.export.clickhouse import encoding
+from ebpfprof.export.clickhouse.reader import Condition
+from ebpfprof.export.clickhouse.schema import database_of
 from ebpfprof.export.clickhouse.writer import dialect
-from ebpfprof.export.dialect import RejectedError, Reply, RetryError
 from ebpfprof.export.endpoint import parse
+from ebpfprof.export.exporter import RejectedError, Reply, RetryError
 from ebpfprof.profile.model import Function, Line, Location, Mapping
-from ebpfprof.store.source import Matcher
+from ebpfprof.store.window import Matcher
 
 from support.fleet_store import EVER, sample, window
 
@@ -52,7 +52,7 @@ def test_definitions_of_format_1_never_change():
     inlined = (Line(Function("g\udcff", "", "g.h", 8), 9),)
     mapping = Mapping("/bin/x", 1, 2, 3, "c0")
     leaf = Location(Function("f", "_Z1fv", "f.cc", 3), mapping, 4, 12, inlined)
-    assert parcel.unpack(parcel.pack(window(sample([leaf], 1)))).definitions == {
+    assert encoding.unpack_window(encoding.pack_window(window(sample([leaf], 1)))).definitions == {
         0x15FBE6141CA8FFF: rb'["/bin/x","c0",["g\udcff","","g.h",8,9],["f","_Z1fv","f.cc",3,12]]',
         0xBDF6D58C0055682A: (0x15FBE6141CA8FFF).to_bytes(8, "little"),
     }
@@ -67,7 +67,7 @@ def test_values_are_not_in_the_sql():
 
 
 def test_a_damaged_or_foreign_parcel_is_rejected():
-    packed = parcel.pack(window(sample("f", 1)))
+    packed = encoding.pack_window(window(sample("f", 1)))
     for damaged in (b"", packed[:-1], b"\2" + packed[1:]):
         with pytest.raises(RejectedError):
             dialect(ENDPOINT).deliver(damaged, None)
@@ -87,14 +87,16 @@ def test_a_damaged_or_foreign_parcel_is_rejected():
 )
 def test_a_parcel_is_kept_unless_it_is_at_fault(status, body, verdict):
     with pytest.raises((RetryError, RejectedError)) as raised:
-        dialect(ENDPOINT).deliver(parcel.pack(window(sample("f", 1))), Refusing(status, body))
+        dialect(ENDPOINT).deliver(
+            encoding.pack_window(window(sample("f", 1))), Refusing(status, body)
+        )
     error = raised.value
     is_kept = isinstance(error, RetryError)
     assert ((error.after_s, error.most_attempts) if is_kept else "rejected") == verdict
 
 
 def test_a_login_page_that_takes_the_servers_place_acknowledges_nothing():
-    writer, packed = dialect(ENDPOINT), parcel.pack(window(sample("f", 1)))
+    writer, packed = dialect(ENDPOINT), encoding.pack_window(window(sample("f", 1)))
     writer.deliver(packed, Refusing(200, (1).to_bytes(4, "little")))  # the tables' version
     with pytest.raises(RetryError):
         writer.deliver(packed, Refusing(200, b"<html>Please log in</html>"))

@@ -9,8 +9,8 @@ import pytest
 from ebpfprof.errors import ProfilerError
 from ebpfprof.export import client as client_module
 from ebpfprof.export.client import HttpClient, excerpt
-from ebpfprof.export.dialect import RetryError
 from ebpfprof.export.endpoint import parse
+from ebpfprof.export.exporter import RetryError
 
 from support.profiler import PATIENCE_S, wait_until
 from support.push_http import Answer, PrivateCa, Server

@@ -4,7 +4,7 @@ import pytest
 
 from ebpfprof.export import otlp, parca, pyroscope
 from ebpfprof.export.client import HttpClient
-from ebpfprof.export.dialect import RejectedError, RetryError
+from ebpfprof.export.exporter import RejectedError, RetryError
 from ebpfprof.profile.model import Function, Line, Location
 
 from support.push_http import Answer

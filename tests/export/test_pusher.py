@@ -10,9 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.export import parcel_file, pusher
-from ebpfprof.export.courier import jittered_backoff
-from ebpfprof.export.pusher import Pusher, folder_name
+from ebpfprof.export import pusher, spool
+from ebpfprof.export.pusher import Pusher, folder_name, jittered_backoff
 
 from support.profiler import PATIENCE_S, wait_until
 from support.push_http import Answer
@@ -144,14 +143,14 @@ def test_sigkill_loses_no_submitted_window(server, push, tmp_path):
 
 
 def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkeypatch, caplog):
-    stuck, freed, write = threading.Event(), threading.Event(), parcel_file.write
+    stuck, freed, write = threading.Event(), threading.Event(), spool.write_batch_file
 
     def slow_write(*arguments):
         stuck.set()
         freed.wait(PATIENCE_S)
         write(*arguments)
 
-    monkeypatch.setattr(parcel_file, "write", slow_write)
+    monkeypatch.setattr(spool, "write", slow_write)
     pushing = push(server.endpoint(), "a")
     assert stuck.wait(PATIENCE_S)
     names = [f"w{n}" for n in range(pusher.MOST_WAITING_WINDOWS + 2)]

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.export import parcel_file
+from ebpfprof.export import spool as parcel_file
 from ebpfprof.export import spool as spool_module
-from ebpfprof.export.notices import Notices
+from ebpfprof.export.log import ThrottledLog
 from ebpfprof.export.spool import Spool
 
 ONE = 24 + 1  # what a parcel of one byte takes
@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 def opened(folder, contents=b"", most_bytes=1 << 20):
     """With a parcel for each byte."""
-    spool = Spool(str(folder), most_bytes, Notices("name"))
+    spool = Spool(str(folder), most_bytes, ThrottledLog("name"))
     for byte in contents:
         spool.put(bytes([byte]))
     return spool
@@ -155,7 +155,7 @@ def test_what_the_disk_refuses_waits_in_bounded_memory(folder, monkeypatch, capl
 
 
 def test_a_parcel_delivered_while_it_is_written_leaves_no_file(folder, monkeypatch):
-    spool, write, taken = opened(folder), parcel_file.write, []
+    spool, write, taken = opened(folder), parcel_file.write_batch_file, []
 
     def overtaken(*arguments):
         taken.append(drain(spool))

@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 import pytest
 from flame_graph import large_profile
 
-from ebpfprof.profile.comments import with_notes
+from ebpfprof.profile.conventions import with_notes
 from ebpfprof.profile.model import ValueType
 
 from support.flame_page import FlamePage, chromium

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from ebpfprof.cli.summary import how_to_open
 from ebpfprof.profile.flamegraph import speedscope
-from ebpfprof.profile.flamegraph.boxes import Layout
 from ebpfprof.profile.flamegraph.captions import amount
+from ebpfprof.profile.flamegraph.svg import FlameLayout
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import ValueType
 
@@ -102,7 +102,9 @@ def test_each_box_weighs_the_stacks_that_start_with_it(rows):
     for names, value in rows:
         for depth in range(len(names) + 1):
             expected[names[:depth], value < 0] += abs(value)
-    layout = Layout(profile_of(*[(list(map(at, names)), (0, value), ()) for names, value in rows]))
+    layout = FlameLayout(
+        profile_of(*[(list(map(at, names)), (0, value), ()) for names, value in rows])
+    )
     found, path = Counter(), []
     for box in layout.boxes(1e-9):
         path[box.depth :] = [box]

@@ -5,7 +5,7 @@ import time
 from itertools import count
 from types import SimpleNamespace
 
-from ebpfprof.agent.gathering import Gathering
+from ebpfprof.agent.status import ProfileSum
 from ebpfprof.events import Exited, Sample, Thread
 from ebpfprof.profile import pprof
 from ebpfprof.profile.losses import Losses
@@ -33,7 +33,7 @@ def test_a_file_keeps_them_and_a_merge_adds_them():
 
 
 def test_a_window_adds_those_of_its_cuts():
-    gathering = Gathering()
+    gathering = ProfileSum()
     for cut in (lossy_window(NOON), window(NOON), lossy_window(NOON)):
         gathering.add(cut.profile)
     assert gathering.profile().losses == TWICE

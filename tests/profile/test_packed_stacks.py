@@ -14,7 +14,7 @@ from ebpfprof.pipeline.kernel_locations import KernelSource
 from ebpfprof.pipeline.site_names import SiteNames
 from ebpfprof.process.images import Images
 from ebpfprof.profile import pprof
-from ebpfprof.profile.model import Function, Location, PackedStack, Sample, alike_runs, pack
+from ebpfprof.profile.model import Function, Location, PackedStack, Sample, label_runs, pack
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.unwinder import Unwinder
 
@@ -44,8 +44,8 @@ def test_packed_and_plain_stacks_read_and_write_alike(stacks):
 def test_runs_end_where_the_labels_change():
     one, two = (("tid", 1),), (("tid", 2),)
     samples = [Sample([], (), labels) for labels in (one, one, two, one)]
-    assert list(alike_runs(samples)) == [samples[:2], samples[2:3], samples[3:]]
-    assert not list(alike_runs([]))
+    assert list(label_runs(samples)) == [samples[:2], samples[2:3], samples[3:]]
+    assert not list(label_runs([]))
 
 
 def test_threads_share_the_stacks_that_they_have_in_common():

@@ -14,7 +14,7 @@ from ebpfprof.profile.readers import pprof_reader
 from ebpfprof.profile.readers.load import load
 from ebpfprof.profile.schema import ProfileMessage
 from ebpfprof.report.diff import difference
-from ebpfprof.report.functions import FunctionWeights
+from ebpfprof.report.weights import FunctionWeights
 
 from support.tools import go_pprof
 from support.windows import NOON, SECOND, TYPES, sample, seconds_by_stack, window

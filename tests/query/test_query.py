@@ -7,9 +7,10 @@ from datetime import datetime
 import pytest
 
 from ebpfprof.cli import query as command
-from ebpfprof.cli.query import arguments, sources, times
+from ebpfprof.cli.query import arguments
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.model import Function, Line
+from ebpfprof.query import sources, times
 
 from support.tools import go_pprof
 from support.windows import DAY, HOUR, NOON, SECOND, sample, store, window

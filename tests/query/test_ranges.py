@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from ebpfprof.store import batches
+from ebpfprof.store import blocks
 
 from support.agents import RunningAgent
 from support.chdb_server import chdb_node
@@ -30,7 +30,9 @@ def test_windows_lie_on_round_times(tmp_path, build):
     spans = []
     for path in sorted(tmp_path.glob("store/cpu/[0-9]*")):
         with path.open("rb") as file:
-            spans += [(each.times.first_start_ns, each.times.end_ns) for each in batches.read(file)]
+            spans += [
+                (each.times.first_start_ns, each.times.end_ns) for each in blocks.read_blocks(file)
+            ]
     assert [start for start, _ in spans[1:]] == [end for _, end in spans[:-1]]
     # A cut that comes over a second late stays where it is.
     assert sum(start % 300_000_000 == 0 for start, _ in spans) >= 3

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile import folded, pprof
-from ebpfprof.profile.readers import folded_reader, gperftools, pruning
-from ebpfprof.profile.readers.malformed import MalformedError
+from ebpfprof.profile.readers import common, folded_reader, gperftools
+from ebpfprof.profile.readers.common import MalformedError
 from ebpfprof.profile.schema import ProfileMessage
 
 from support.reports import go_top
@@ -116,7 +116,7 @@ def test_frames_that_the_producer_disowns_are_dropped(report, tmp_path):
 
 @pytest.mark.parametrize("pattern", ["(a+)+b", ".*.*.*.*b", "(a|a)" * 30 + "b", "("])
 def test_patterns_that_could_run_for_ever_are_not_used(pattern):
-    assert pruning.rule_of(pattern, "") is None
+    assert common.drop_rule(pattern, "") is None
 
 
 NAME = st.text(st.characters(categories=["L", "N", "P", "S"], exclude_characters=";#"), min_size=1)

@@ -11,8 +11,8 @@ from ebpfprof.cli import query
 from ebpfprof.pipeline.locations import locate
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Function, Location, Mapping, Sample
+from ebpfprof.profile.readers.common import nameless
 from ebpfprof.profile.readers.load import load
-from ebpfprof.profile.readers.nameless import nameless
 from ebpfprof.report.stacks import lines_of
 
 from support.debug_forms import BUILD_ID, ID_PATH, compiled, separate

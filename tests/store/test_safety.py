@@ -13,7 +13,7 @@ import pytest
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.readers.load import load
-from ebpfprof.store import batches
+from ebpfprof.store import blocks
 from ebpfprof.store.reader import StoreSource
 from ebpfprof.store.writer import MAX_WAITING_WINDOWS, Retention, StoreWriter
 
@@ -229,6 +229,6 @@ def test_what_is_not_ours_stays(tmp_path):
 
 
 def test_durations_that_add_up_to_more_than_64_bits():
-    times = batches.Times(0, 0, 0, (1 << 63) - 1, 1)
-    packed = batches.pack(batches.Batch(times.joined(times), b"", b""), times)
-    assert [batch.times for batch in batches.read(io.BytesIO(packed))] == [times]
+    times = blocks.WindowTimes(0, 0, 0, (1 << 63) - 1, 1)
+    packed = blocks.pack_block(blocks.Block(times.joined(times), b"", b""), times)
+    assert [batch.times for batch in blocks.read_blocks(io.BytesIO(packed))] == [times]

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebpfprof.profile.model import Function, Line, Location, Mapping
-from ebpfprof.store import open_segment, rollup
+from ebpfprof.store import archive
+from ebpfprof.store import archive as rollup
 from ebpfprof.store.reader import StoreSource
-from ebpfprof.store.source import Matcher
+from ebpfprof.store.window import Matcher
 
 from support.tools import go_pprof
 from support.windows import HOUR, NOON, SECOND, TYPES, sample, selection, store, stored, window
@@ -98,7 +99,7 @@ def test_kinds_are_apart_and_idle_windows_count_as_time(tmp_path):
 
 def test_bounds_on_memory_change_no_total(tmp_path):
     """Long labels fill the dictionary, and one window has more rows than a roll-up sums."""
-    long = "x" * (open_segment._MAX_DICTIONARY_BYTES // 20)
+    long = "x" * (archive._MAX_DICTIONARY_BYTES // 20)
     many = [sample("many", 1, job=str(n)) for n in range(rollup._MAX_ROWS_IN_MEMORY)]
     windows = [
         window(NOON + n, sample(f"f{n}", 1, note=f"{n}{long}"), sample("all", 1), *many * (n == 4))

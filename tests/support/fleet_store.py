@@ -9,15 +9,14 @@ from ebpfprof.export.clickhouse.writer import dialect
 from ebpfprof.export.client import HttpClient
 from ebpfprof.export.endpoint import parse
 from ebpfprof.profile.model import Function, Location, Profile, Sample, ValueType
-from ebpfprof.store.source import Selection
-from ebpfprof.store.window import ProfileWindow
+from ebpfprof.store.window import ProfileWindow, WindowSelection
 
 from support.profiler import PATIENCE_S
 
 SECOND = 10**9
 NOON = 1_700_049_600 * SECOND  # of 2023-11-15
 CPU = (ValueType("samples", "count"), ValueType("cpu", "nanoseconds"))
-EVER = Selection("cpu", 0, 2**63)
+EVER = WindowSelection("cpu", 0, 2**63)
 
 
 def sample(stack, weight, **labels):

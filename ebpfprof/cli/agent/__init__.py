@@ -2,8 +2,8 @@
 
 import os
 
+from ebpfprof.agent.config import read_settings
 from ebpfprof.cli.agent.arguments import parser
-from ebpfprof.cli.agent.settings import read_settings
 from ebpfprof.cli.signals import AgentSignals
 
 __all__ = ["main", "parser"]
@@ -12,6 +12,6 @@ __all__ = ["main", "parser"]
 def main(arguments: list[str]) -> int:
     signals = AgentSignals()  # first, so that an early SIGHUP does not kill us
     settings = read_settings(arguments, os.environ)
-    from ebpfprof.cli.agent.run import run  # noqa: PLC0415 - --help needs no pipeline
+    from ebpfprof.agent.run import run  # noqa: PLC0415 - --help needs no pipeline
 
     return run(settings, signals, lambda: read_settings(arguments, os.environ))

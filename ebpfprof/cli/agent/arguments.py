@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
+from ebpfprof.agent.options import OPTIONS
 from ebpfprof.capture.options import LOADERS
-from ebpfprof.cli.agent.options import OPTIONS
 from ebpfprof.cli.arguments import Parser
 
 _EXAMPLES = """\

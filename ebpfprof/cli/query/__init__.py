@@ -9,9 +9,9 @@ __all__ = ["main", "parser"]
 
 def main(arguments: list[str]) -> int:
     request = parse(arguments)
-    from ebpfprof.cli.query import found, sources  # noqa: PLC0415 - --help needs none of them
     from ebpfprof.cli.report import answer  # noqa: PLC0415
+    from ebpfprof.query import dataset  # noqa: PLC0415 - --help needs none of them
 
     answer.check_outputs(request.question, is_difference=request.base is not None)
     with closing(sources.source_of(request)) as source:
-        return answer.deliver(request.question, *found.subjects(request, source))
+        return answer.deliver(request.question, *dataset.subjects(request, source))

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser
-from ebpfprof.cli.query import times
-from ebpfprof.cli.report.question import Question, add_question, question_of
+from ebpfprof.cli.report.question import ReportOptions, add_question, question_of
 from ebpfprof.errors import UsageError
+from ebpfprof.query import times
 from ebpfprof.report.labels import parse_matcher
 from ebpfprof.store.layout import DEFAULT_FOLDER, HOUR_NS
-from ebpfprof.store.source import Selection
-from ebpfprof.store.window import KINDS
+from ebpfprof.store.window import KINDS, WindowSelection
 
 _LABEL_NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _EXAMPLES = """\
@@ -41,10 +40,10 @@ class Remote(NamedTuple):
 
 class Request(NamedTuple):
     source: str | Remote  # a store's folder, or a server
-    selection: Selection
-    base: Selection | None
+    selection: WindowSelection
+    base: WindowSelection | None
     debug_dirs: list[str]
-    question: Question
+    question: ReportOptions
 
 
 def parse(arguments: list[str]) -> Request:
@@ -55,7 +54,9 @@ def parse(arguments: list[str]) -> Request:
         raise UsageError(f"unknown argument {strays[0].partition('=')[0]}: see query --help")
     until_ns = now_ns if parsed.until is None else parsed.until
     since_ns = parsed.since(until_ns) if parsed.since else times.clamped(until_ns - HOUR_NS)
-    selection = _checked(Selection(parsed.mode, since_ns, until_ns, tuple(parsed.label)), "--")
+    selection = _checked(
+        WindowSelection(parsed.mode, since_ns, until_ns, tuple(parsed.label)), "--"
+    )
     base = _base_of(parsed, selection)
     _check_label_names(parsed)
     question = question_of(parsed, base is not None, "--diff-since or --diff-label")
@@ -80,7 +81,7 @@ def _source_of(parsed: Namespace) -> str | Remote:
     return DEFAULT_FOLDER if parsed.store is None else str(parsed.store)
 
 
-def _base_of(parsed: Namespace, selection: Selection) -> Selection | None:
+def _base_of(parsed: Namespace, selection: WindowSelection) -> WindowSelection | None:
     """What the options leave open is as in the selection: the length, and the other labels."""
     until_ns = parsed.diff_until
     since_ns = parsed.diff_since and parsed.diff_since(until_ns)
@@ -95,11 +96,11 @@ def _base_of(parsed: Namespace, selection: Selection) -> Selection | None:
         since_ns = times.clamped(until_ns - length_ns)
     replaced = {each.name for each in parsed.diff_label}
     kept = [each for each in selection.matchers if each.name not in replaced]
-    base = Selection(selection.kind, since_ns, until_ns, (*kept, *parsed.diff_label))
+    base = WindowSelection(selection.kind, since_ns, until_ns, (*kept, *parsed.diff_label))
     return _checked(base, "--diff-")
 
 
-def _checked(selection: Selection, prefix: str) -> Selection:
+def _checked(selection: WindowSelection, prefix: str) -> WindowSelection:
     if selection.since_ns >= selection.until_ns:
         raise UsageError(
             f"the range {times.range_text(selection.since_ns, selection.until_ns)} is empty: "

@@ -7,7 +7,7 @@ __all__ = ["main", "parser"]
 
 def main(arguments: list[str]) -> int:
     request = parse(arguments)
-    from ebpfprof.cli.report import answer, files  # noqa: PLC0415 - --help needs neither
+    from ebpfprof.report import dataset  # noqa: PLC0415 - --help needs neither
 
     answer.check_outputs(request.question, is_difference=bool(request.base_paths))
-    return answer.deliver(request.question, *files.subjects(request))
+    return answer.deliver(request.question, *dataset.subjects(request))

@@ -3,22 +3,21 @@
 from collections.abc import Iterator
 
 from ebpfprof.cli.arguments import Outputs
-from ebpfprof.cli.report import views
-from ebpfprof.cli.report.comparison import Comparison
-from ebpfprof.cli.report.question import Question
-from ebpfprof.cli.report.subject import Subject, name_alike
+from ebpfprof.cli.report.question import ReportOptions
 from ebpfprof.cli.terminal import say, show
 from ebpfprof.errors import ProfilerError, UsageError
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.merge import with_types
 from ebpfprof.profile.model import Profile
-from ebpfprof.report import heap
-from ebpfprof.report.encoding import encoded_as_shown
+from ebpfprof.report import heap, views
+from ebpfprof.report.comparison import Comparison
+from ebpfprof.report.dataset import Dataset, name_alike
+from ebpfprof.report.unique_names import encode_file_as_shown
 
 _SIGNED_FORMATS = ("pprof", "html", "svg", "speedscope")
 
 
-def check_outputs(question: Question, is_difference: bool) -> None:
+def check_outputs(question: ReportOptions, is_difference: bool) -> None:
     if not question.outputs:
         return
     from ebpfprof.cli import results  # noqa: PLC0415 - it brings the whole pipeline
@@ -29,7 +28,7 @@ def check_outputs(question: Question, is_difference: bool) -> None:
     results.check(Outputs(question.outputs, None))
 
 
-def deliver(question: Question, now: Subject, base: Subject | None) -> int:
+def deliver(question: ReportOptions, now: Dataset, base: Dataset | None) -> int:
     """Returns the exit status."""
     name_alike(now, *filter(None, [base]))
     filters = question.filter_text()
@@ -45,7 +44,7 @@ def deliver(question: Question, now: Subject, base: Subject | None) -> int:
     return status
 
 
-def _heading(question: Question, subject: Subject) -> Iterator[str]:
+def _heading(question: ReportOptions, subject: Dataset) -> Iterator[str]:
     yield f"{subject.headline()}."
     yield from subject.notes()
     if filters := question.filter_text():
@@ -57,7 +56,7 @@ def _heading(question: Question, subject: Subject) -> Iterator[str]:
         yield f"--sample-type chooses among {names}."
 
 
-def _write(question: Question, profile: Profile) -> int:
+def _write(question: ReportOptions, profile: Profile) -> int:
     from ebpfprof.cli import results  # noqa: PLC0415
     from ebpfprof.cli.summary import how_to_open  # noqa: PLC0415
 
@@ -67,7 +66,7 @@ def _write(question: Question, profile: Profile) -> int:
         if question.sample_type and format_of(path) == "folded":  # else it would count samples
             chosen = profile.sample_types[profile.default_type]
             written = with_types(profile, [chosen], chosen)
-        if results.write(path, encoded_as_shown(written, path)):
+        if results.write(path, encode_file_as_shown(written, path)):
             say(how_to_open(path))
         else:
             status = ProfilerError.exit_status

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from ebpfprof.cli.arguments import DEFAULT_OUTPUT, Parser
-from ebpfprof.cli.report.question import Question, add_question, question_of
+from ebpfprof.cli.report.question import ReportOptions, add_question, question_of
 from ebpfprof.errors import UsageError
 from ebpfprof.report.labels import Matcher
 
@@ -26,7 +26,7 @@ class Request(NamedTuple):
     base_paths: list[str]
     matchers: list[Matcher]
     debug_dirs: list[str]
-    question: Question
+    question: ReportOptions
 
 
 def parse(arguments: list[str]) -> Request:

@@ -17,7 +17,7 @@ _VIEWS = ("lines", "tree", "callers", "source", "by", "labels")
 _VIEW_OF_OPTION = {"inverted": "tree", "depth": "tree", "min_share": "tree", "source_dir": "source"}
 
 
-class Question(NamedTuple):
+class ReportOptions(NamedTuple):
     view: str  # "top", or one of _VIEWS
     topic: str  # the function or the label that the view is about
     focus: str | None
@@ -44,7 +44,7 @@ class Question(NamedTuple):
         return " ".join(f"{option} {pattern}" for option, pattern in pairs if pattern)
 
 
-def question_of(parsed: Namespace, has_base: bool, base_options: str) -> Question:
+def question_of(parsed: Namespace, has_base: bool, base_options: str) -> ReportOptions:
     views = [view for view in _VIEWS if getattr(parsed, view)]
     if parsed.labels and (has_base or parsed.by):
         raise UsageError("--labels lists all labels; to rank or compare one, give --by NAME alone")
@@ -56,7 +56,7 @@ def question_of(parsed: Namespace, has_base: bool, base_options: str) -> Questio
     for name in ("diff_scale", "fail_above"):
         if getattr(parsed, name) is not None and not has_base:
             raise UsageError(f"--{name.replace('_', '-')} needs a base: add {base_options}")
-    return Question(
+    return ReportOptions(
         view=views[0] if views else "top",
         topic=parsed.callers or parsed.source or parsed.by or "",
         focus=parsed.focus,

@@ -6,18 +6,16 @@ from contextlib import contextmanager
 from functools import partial
 
 from ebpfprof.errors import ProfilerError, UsageError
-from ebpfprof.export.clickhouse import labels, rowbinary, schema
-from ebpfprof.export.clickhouse.condition import Condition
-from ebpfprof.export.clickhouse.coverage import condition_of, coverage_of
-from ebpfprof.export.clickhouse.database import database_of
-from ebpfprof.export.clickhouse.definitions import stacks_of
-from ebpfprof.export.clickhouse.server import External, Server, ServerError
+from ebpfprof.export.clickhouse import encoding, rowbinary, schema
+from ebpfprof.export.clickhouse.encoding import stacks_of
+from ebpfprof.export.clickhouse.schema import DAY_NS, database_of
+from ebpfprof.export.clickhouse.server import ClickHouseServer, ExternalTable, ServerError
 from ebpfprof.export.client import HttpClient
-from ebpfprof.export.dialect import RetryError
 from ebpfprof.export.endpoint import Endpoint
+from ebpfprof.export.exporter import RetryError
+from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
-from ebpfprof.store.source import Coverage, Selection
-from ebpfprof.store.window import SAMPLE_TYPES
+from ebpfprof.store.window import SAMPLE_TYPES, Coverage, Matcher, WindowSelection
 
 _LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
 
@@ -40,10 +38,10 @@ class ClickHouseSource:
         self._most_stacks = most_stacks
         patient = endpoint._replace(timeout_s=max(endpoint.timeout_s, _LEAST_PATIENCE_S))
         self._client = HttpClient(patient, max_reply_bytes=_MOST_REPLY_BYTES)
-        self._server = Server(self._client)
-        self._last_read: dict[Selection, Coverage] = {}
+        self._server = ClickHouseServer(self._client)
+        self._last_read: dict[WindowSelection, Coverage] = {}
 
-    def merged(self, selection: Selection) -> Profile:
+    def merged(self, selection: WindowSelection) -> Profile:
         types = SAMPLE_TYPES[selection.kind]
         with self._explained():
             tables = self._tables()
@@ -67,14 +65,14 @@ class ClickHouseSource:
             types, weight, types[weight], period, *times, mappings, samples, losses=coverage.losses
         )
 
-    def coverage(self, selection: Selection) -> Coverage:
+    def coverage(self, selection: WindowSelection) -> Coverage:
         """As of the last profile of the selection: agents may have added windows since."""
         if known := self._last_read.get(selection):
             return known
         with self._explained():
             return coverage_of(self._server, self._tables(), selection)[0]
 
-    def label_weights(self, selection: Selection) -> dict[str, dict[str, int]]:
+    def label_weights(self, selection: WindowSelection) -> dict[str, dict[str, int]]:
         weights: dict[str, dict[str, int]] = {}
         with self._explained():
             tables = self._tables()
@@ -87,7 +85,7 @@ class ClickHouseSource:
                 given=condition.values,
             )
             for weight, line in rowbinary.numbered_strings(rows):
-                name, value = labels.parse_line(line)
+                name, value = encoding.parse_label_line(line)
                 weights.setdefault(name, {})[value] = weight
         return weights
 
@@ -132,7 +130,7 @@ class ClickHouseSource:
             f"SELECT hash, any(body) FROM {tables.definitions} "
             f"WHERE {condition.days} AND hash IN wanted GROUP BY hash",
             given=condition.values,
-            wanted=External("number UInt64", struct.pack(f"<{len(hashes)}Q", *hashes)),
+            wanted=ExternalTable("number UInt64", struct.pack(f"<{len(hashes)}Q", *hashes)),
         )
         return rowbinary.numbered_strings(rows)
 
@@ -157,3 +155,133 @@ def _put_main_program_first(mappings: list[Mapping], samples: list[Sample]) -> N
     """pprof names a profile after it. Of several, it is the one with the heaviest stack."""
     heaviest = {frame.mapping for sample in samples[:1] for frame in sample.stack}
     mappings.sort(key=lambda m: (m.path.startswith("["), ".so" in m.path, m not in heaviest))
+
+
+# MERGED: A selection as SQL. Its text follows the number of matchers, never what they hold.
+
+
+_LAST_NS = 49_000 * DAY_NS  # the dates of old servers end in 2105
+
+
+class Condition:
+    """Values are the columns of a table of one row. To the server they become constants."""
+
+    def __init__(self, selection: WindowSelection, earliest_ns: int | None = None) -> None:
+        """`earliest_ns` is when the first window starts, if it starts before the range."""
+        self._columns: list[str] = []
+        self._row = b""
+        bounds = (
+            selection.since_ns if earliest_ns is None else earliest_ns,
+            selection.since_ns,
+            selection.until_ns,
+        )
+        earliest, since, until = (min(max(ns, 0), _LAST_NS) for ns in bounds)
+        self.days = f"day >= {self._day(earliest)} AND day <= {self._day(max(until - 1, 0))}"
+        terms = [
+            self.days,
+            f"kind = {self._string(encoding.label_bytes(selection.kind))}",
+            f"start_ns >= {self._time(earliest)}",
+            f"start_ns + greatest(duration_ns, 1) > {self._time(since)}",
+            f"start_ns < {self._time(until)}",
+            *map(self._match, selection.matchers),
+        ]
+        self.samples = " AND ".join(terms)
+        self.values = ExternalTable(", ".join(self._columns), self._row)
+
+    def _match(self, matcher: Matcher) -> str:
+        name, value, is_negated = matcher
+        if name == "service":  # which the rows are sorted by
+            return (
+                f"service {'!=' if is_negated else '='} {self._string(encoding.label_bytes(value))}"
+            )
+        line = b"\n" + encoding.label_line(name, value) + (b"\n" if value else b"")
+        is_wanted = bool(value) != is_negated
+        return f"position(labels, {self._string(line)}) {'>' if is_wanted else '='} 0"
+
+    def _time(self, time_ns: int) -> str:
+        return self._value("Int64", rowbinary.INT64.pack(time_ns))
+
+    def _day(self, time_ns: int) -> str:
+        return f"toDate({self._value('UInt16', rowbinary.UINT16.pack(time_ns // DAY_NS))})"
+
+    def _string(self, content: bytes) -> str:
+        return self._value("String", rowbinary.string(content))
+
+    def _value(self, type_name: str, encoded: bytes) -> str:
+        column = f"value{len(self._columns)}"
+        self._columns.append(f"{column} {type_name}")
+        self._row += encoded
+        return f"(SELECT {column} FROM given)"
+
+
+# MERGED: Which windows a selection takes in ClickHouse, and the time that they cover.
+
+
+_LONGEST_WINDOW_NS = schema.DAY_NS  # over any --interval, since an agent may be stopped meanwhile
+_MOST_STEPS = 100_000
+_LONGEST_STEP_NS = 10**10
+
+
+def condition_of(
+    server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
+) -> Condition:
+    return Condition(selection, _earliest_start(server, tables, selection))
+
+
+def coverage_of(
+    server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
+) -> tuple[Coverage, int]:
+    """Of all windows of the agents that have selected samples. Also gives the period."""
+    earliest_ns = _earliest_start(server, tables, selection)
+    of_agents, agents = "", {}
+    if selection.matchers:  # an agent is told by its route
+        chosen = Condition(selection, earliest_ns)
+        query = f"SELECT DISTINCT route FROM {tables.samples} WHERE {chosen.samples}"
+        if not (routes := server.select(query, given=chosen.values)):
+            return Coverage(), 0
+        of_agents, agents = (
+            "AND route IN agents",
+            {"agents": ExternalTable("number UInt32", routes)},
+        )
+
+    # Windows that start in one step are joined, which bounds the answer however many hosts ran.
+    step_ns = min((selection.until_ns - selection.since_ns) // _MOST_STEPS + 1, _LONGEST_STEP_NS)
+    every = Condition(selection._replace(matchers=()), earliest_ns)
+    rows = server.select(
+        "SELECT min(start_ns), max(start_ns + duration_ns), max(period) "
+        f"FROM {tables.samples} WHERE {every.samples} {of_agents} "
+        f"GROUP BY intDiv(start_ns, {step_ns})",
+        given=every.values,
+        **agents,
+    )
+    spans = sorted(struct.iter_unpack("<qqq", rows)) or [(0, 0, 0)]
+    covered, reached = 0, spans[0][0]
+    for start, end, _ in spans:
+        covered += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+
+    kind = selection.kind + schema.LOSS_SUFFIX
+    lost = Condition(selection._replace(kind=kind, matchers=()), earliest_ns)
+    sums = ", ".join(f"sumIf(weight, service = '{name}')" for name in Losses._fields)
+    row = server.select(
+        f"SELECT {sums} FROM {tables.samples} FINAL WHERE {lost.samples} {of_agents}",
+        given=lost.values,
+        **agents,
+    )
+    losses = Losses(*[count for [count] in struct.iter_unpack("<Q", row)])
+    return Coverage(spans[0][0], reached, covered, losses), max(span[2] for span in spans)
+
+
+def _earliest_start(
+    server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
+) -> int:
+    """Rows are sorted by their start, so this narrow query spares the wide ones a day of rows."""
+    since_ns = selection.since_ns
+    at_start = Condition(
+        WindowSelection(selection.kind, since_ns, since_ns), since_ns - _LONGEST_WINDOW_NS
+    )
+    rows = server.select(
+        f"SELECT min(start_ns) FROM {tables.samples} WHERE {at_start.samples} GROUP BY kind",
+        given=at_start.values,
+    )
+    return min([since_ns, *[start for [start] in struct.iter_unpack("<q", rows)]])

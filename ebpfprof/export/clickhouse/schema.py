@@ -1,13 +1,14 @@
 """The tables, their version, and how they come to exist on every shard."""
 
+import re
 from contextlib import closing
+from typing import NamedTuple
 
 from ebpfprof.export.clickhouse import rowbinary
-from ebpfprof.export.clickhouse.database import Database, shard_url
-from ebpfprof.export.clickhouse.server import External, Server, ServerError
+from ebpfprof.export.clickhouse.server import ClickHouseServer, ExternalTable, ServerError
 from ebpfprof.export.client import HttpClient
-from ebpfprof.export.dialect import RetryError
-from ebpfprof.export.endpoint import Endpoint
+from ebpfprof.export.endpoint import Endpoint, parse
+from ebpfprof.export.exporter import RetryError
 
 VERSION = 1
 DAY_NS = 86_400 * 10**9
@@ -40,7 +41,7 @@ class Tables:
         self.definitions = f"{prefix}definitions"
 
 
-def check_version(server: Server, tables: Tables) -> None:
+def check_version(server: ClickHouseServer, tables: Tables) -> None:
     found = server.select(f"SELECT DISTINCT toUInt32(version) FROM {tables.version}")
     if found == rowbinary.UINT32.pack(VERSION):
         return
@@ -53,14 +54,14 @@ def check_version(server: Server, tables: Tables) -> None:
     )
 
 
-def create(server: Server, endpoint: Endpoint, database: Database) -> None:
+def create(server: ClickHouseServer, endpoint: Endpoint, database: Database) -> None:
     """Any number of agents may do this at once, and each step can be repeated."""
     if database.cluster:
         # ON CLUSTER would need ZooKeeper.
         for url in _shard_urls(server, endpoint, database):
             with closing(HttpClient(endpoint._replace(url=url))) as client:
                 try:
-                    _create_on(Server(client), database)
+                    _create_on(ClickHouseServer(client), database)
                 except (RetryError, ServerError) as error:
                     raise SchemaError(
                         f"cannot create the tables on the shard at {url}: {error}; "
@@ -69,7 +70,7 @@ def create(server: Server, endpoint: Endpoint, database: Database) -> None:
     _create_on(server, database)
 
 
-def _create_on(server: Server, database: Database) -> None:
+def _create_on(server: ClickHouseServer, database: Database) -> None:
     own, whole = Tables(database.name, False), Tables(database.name, True)
     server.execute(f"CREATE DATABASE IF NOT EXISTS `{database.name}`")
     # A view gets its content in the same step as its name.
@@ -90,11 +91,11 @@ def _create_on(server: Server, database: Database) -> None:
         server.execute(f"CREATE TABLE IF NOT EXISTS {statement}")
 
 
-def _shard_urls(server: Server, endpoint: Endpoint, database: Database) -> list[str]:
+def _shard_urls(server: ClickHouseServer, endpoint: Endpoint, database: Database) -> list[str]:
     """The server knows its shards' hosts, but not their HTTP ports."""
     rows = server.select(
         "SELECT toUInt64(replica_num), host_name FROM system.clusters WHERE cluster IN wanted",
-        wanted=External("name String", rowbinary.string(database.cluster.encode())),
+        wanted=ExternalTable("name String", rowbinary.string(database.cluster.encode())),
     )
     nodes = list(rowbinary.numbered_strings(rows))
     if not nodes:
@@ -117,3 +118,48 @@ def _shard_urls(server: Server, endpoint: Endpoint, database: Database) -> list[
             "known: list every shard's in the URL, as shards=HOST:PORT,HOST:PORT"
         )
     return sorted(urls)
+
+
+# MERGED: What a clickhouse:// URL names. These names are all that ever gets into a statement's text.
+
+
+_DATABASE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")
+_CLUSTER = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
+_HOST_AND_PORT = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]+)?")
+
+
+class Database(NamedTuple):
+    name: str
+    cluster: str  # empty for a single node
+    shard_urls: tuple[str, ...]  # empty unless the user has listed them
+
+
+def database_of(endpoint: Endpoint) -> Database:
+    """Raises ValueError."""
+    name, parameters = endpoint.path or "ebpfprof", endpoint.parameters
+    if not _DATABASE.fullmatch(name):
+        raise ValueError(
+            f"{name!r} cannot name a database: use up to 100 letters, digits and underscores, "
+            "and no digit first"
+        )
+    if unknown := parameters.keys() - {"cluster", "shards"}:
+        raise ValueError(f"ClickHouse's URL has no {min(unknown)!r}: it takes cluster and shards")
+    if "cluster" in parameters and not _CLUSTER.fullmatch(parameters["cluster"]):
+        raise ValueError(
+            f"{parameters['cluster']!r} cannot name a cluster: give a name from the server's "
+            "remote_servers, made of letters, digits, underscores and hyphens"
+        )
+    if "shards" in parameters and "cluster" not in parameters:
+        raise ValueError("the URL lists shards, but not whose: add cluster=NAME")
+    listed = parameters["shards"].split(",") if "shards" in parameters else []
+    urls = tuple(shard_url(endpoint, address) for address in listed)
+    return Database(name, parameters.get("cluster", ""), urls)
+
+
+def shard_url(endpoint: Endpoint, address: str) -> str:
+    """A shard is reached as the endpoint is, and at the same port unless it has its own."""
+    match = _HOST_AND_PORT.fullmatch(address)
+    if not match:
+        raise ValueError(f"{address!r} is no shard's address: write shards=HOST:PORT,HOST:PORT")
+    transport, *_, port = endpoint.url.split(":")
+    return parse(f"clickhouse+{transport}://{address}{'' if match[2] else f':{port}'}").url

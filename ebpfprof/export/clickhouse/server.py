@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ebpfprof.export.client import excerpt
-from ebpfprof.export.dialect import Client, Reply
+from ebpfprof.export.exporter import Client, Reply
 
 _ERROR_CODE = re.compile(rb"Code: (\d{1,9})")
 _UNKNOWN_NAME = {60, 81}  # of a table, of a database
@@ -21,7 +21,7 @@ _ALWAYS = {
 }
 
 
-class External(NamedTuple):
+class ExternalTable(NamedTuple):
     """A table that lasts for one query."""
 
     columns: str
@@ -40,7 +40,7 @@ class ServerError(Exception):
         super().__init__(f"{source}: {excerpt(words.partition(b', e.what()')[0])}")
 
 
-class Server:
+class ClickHouseServer:
     """Raises ServerError for a refusal, and the client's RetryError for silence."""
 
     def __init__(self, client: Client) -> None:
@@ -52,7 +52,7 @@ class Server:
     def insert(self, table: str, rows: bytes, settings: Mapping[str, str]) -> None:
         self._post(f"INSERT INTO {table} FORMAT RowBinary", rows, {}, settings)
 
-    def select(self, query: str, **tables: External) -> bytes:
+    def select(self, query: str, **tables: ExternalTable) -> bytes:
         boundary = os.urandom(16).hex()
         body = bytearray()
         parameters: dict[str, str] = {}

@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterable
 
 from ebpfprof.export.clickhouse import rowbinary, schema
-from ebpfprof.export.clickhouse.database import database_of
-from ebpfprof.export.clickhouse.definitions import HASH_BYTES
-from ebpfprof.export.clickhouse.parcel import Parcel, pack, unpack
-from ebpfprof.export.clickhouse.server import External, Server, ServerError
-from ebpfprof.export.dialect import Client, Dialect, RejectedError, RetryError
+from ebpfprof.export.clickhouse.encoding import HASH_BYTES, WindowRows, pack_window, unpack_window
+from ebpfprof.export.clickhouse.schema import database_of
+from ebpfprof.export.clickhouse.server import ClickHouseServer, ExternalTable, ServerError
 from ebpfprof.export.endpoint import Endpoint
+from ebpfprof.export.exporter import Client, Exporter, RejectedError, RetryError
 from ebpfprof.store.window import ProfileWindow
 
 _MOST_REMEMBERED = 65_000
@@ -20,7 +19,7 @@ _ROWS_CUT_SHORT = 33  # by the network, or because the table has other columns
 _OVERLOADED = {202, 241, 252}  # too many queries, too little memory, too many parts
 
 
-def dialect(endpoint: Endpoint) -> Dialect:
+def dialect(endpoint: Endpoint) -> Exporter:
     """Raises ValueError."""
     return _Writer(endpoint)
 
@@ -41,11 +40,11 @@ class _Writer:
         self._receipt = b""  # the row, without its body
         self._settings: dict[str, str] = {}
 
-    def pack(self, window: ProfileWindow) -> Iterable[bytes]:
-        return [pack(window)]
+    def pack_window(self, window: ProfileWindow) -> Iterable[bytes]:
+        return [pack_window(window)]
 
     def deliver(self, parcel: bytes, client: Client) -> None:
-        server, content = Server(client), unpack(parcel)
+        server, content = ClickHouseServer(client), unpack_window(parcel)
         try:
             try:
                 self._insert(server, content)
@@ -61,7 +60,7 @@ class _Writer:
         except ValueError as error:
             raise RetryError(f"the answer is not ClickHouse's: {error}") from None
 
-    def _insert(self, server: Server, parcel: Parcel) -> None:
+    def _insert(self, server: ClickHouseServer, parcel: WindowRows) -> None:
         if len(self._sent) > _MOST_REMEMBERED or not self._has_receipt(server, parcel.place):
             self._start_afresh(server)
         if new := parcel.definitions.keys() - self._sent:
@@ -78,7 +77,7 @@ class _Writer:
             self._receipt = receipt
         server.insert(self._tables.samples, parcel.sample_rows, self._settings)
 
-    def _has_receipt(self, server: Server, place: bytes) -> bool:
+    def _has_receipt(self, server: ClickHouseServer, place: bytes) -> bool:
         """And the same version as when it was written."""
         if not self._receipt.startswith(place):
             return False
@@ -87,11 +86,11 @@ class _Writer:
             "WHERE day = toDate((SELECT day_number FROM receipt)) "
             "AND hash = (SELECT number FROM receipt) "
             f"AND (SELECT max(version) FROM {self._own.version}) = {schema.VERSION}",
-            receipt=External("day_number UInt16, shard UInt32, number UInt64", self._receipt),
+            receipt=ExternalTable("day_number UInt16, shard UInt32, number UInt64", self._receipt),
         )
         return len(found) == rowbinary.UINT64.size and any(found)  # a proxy's page is no count
 
-    def _start_afresh(self, server: Server) -> None:
+    def _start_afresh(self, server: ClickHouseServer) -> None:
         self._sent, self._receipt = set(), b""
         schema.check_version(server, self._tables)
         # New servers can be set to acknowledge what is only queued. Old ones refuse the name.

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from ebpfprof.profile.comments import notes_of
+from ebpfprof.profile.conventions import notes_of
 from ebpfprof.profile.model import Profile, ValueType
 from ebpfprof.profile.units import SIZES, fitting, is_bytes, nanoseconds_in
 from ebpfprof.text import printable

@@ -12,7 +12,7 @@ NUMBER_BYTES = 4
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-class Kind(StrEnum):
+class FrameKind(StrEnum):
     NATIVE = "native"
     MANAGED = "managed"
     KERNEL = "kernel"
@@ -20,24 +20,24 @@ class Kind(StrEnum):
     GROUP = "group"  # no code, but the whole profile, a process or a thread
 
 
-class Identity(NamedTuple):
+class FrameKey(NamedTuple):
     """Frames that have the same one are drawn as one, even if two builds put them elsewhere."""
 
     name: str
-    kind: Kind
+    kind: FrameKind
     script: str  # the names of managed functions are unique only within their files
 
 
-class Frame(NamedTuple):
+class GraphFrame(NamedTuple):
     function: Function
     line: int
-    kind: Kind
+    kind: FrameKind
     is_inlined: bool
     binary: str
 
-    def identity(self) -> Identity:
-        script = self.function.file.rpartition("/")[2] if self.kind is Kind.MANAGED else ""
-        return Identity(self.function.name, self.kind, script)
+    def identity(self) -> FrameKey:
+        script = self.function.file.rpartition("/")[2] if self.kind is FrameKind.MANAGED else ""
+        return FrameKey(self.function.name, self.kind, script)
 
 
 class Numbering(dict[_Key, int], Generic[_Key]):
@@ -48,10 +48,10 @@ class Numbering(dict[_Key, int], Generic[_Key]):
         return number
 
 
-class Speller(dict[Location, bytes]):
+class StackEncoder(dict[Location, bytes]):
     """Turns stacks into bytes, which hash and sort fast. Python runs only for a new location."""
 
-    def __init__(self, spell: Callable[[Frame], bytes]) -> None:
+    def __init__(self, spell: Callable[[GraphFrame], bytes]) -> None:
         self._spell = spell
 
     def __missing__(self, location: Location) -> bytes:
@@ -66,18 +66,21 @@ def packed(number: int) -> bytes:
     return number.to_bytes(NUMBER_BYTES, "little")
 
 
-def _frames_at(location: Location) -> list[Frame]:
+def _frames_at(location: Location) -> list[GraphFrame]:
     binary = location.mapping.path if location.mapping else ""
     kind = _kind(location.function.name, binary)
     return [
-        Frame(location.function, location.line, kind, False, binary),
-        *(Frame(at.function, at.number, kind, True, binary) for at in reversed(location.inlined)),
+        GraphFrame(location.function, location.line, kind, False, binary),
+        *(
+            GraphFrame(at.function, at.number, kind, True, binary)
+            for at in reversed(location.inlined)
+        ),
     ]
 
 
-def _kind(name: str, binary: str) -> Kind:
+def _kind(name: str, binary: str) -> FrameKind:
     if binary == KERNEL_PATH or name == "[kernel]":
-        return Kind.KERNEL
+        return FrameKind.KERNEL
     if binary in MANAGED_PATHS:
-        return Kind.MANAGED
-    return Kind.INCOMPLETE if reason_in(name) else Kind.NATIVE
+        return FrameKind.MANAGED
+    return FrameKind.INCOMPLETE if reason_in(name) else FrameKind.NATIVE

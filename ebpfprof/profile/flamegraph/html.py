@@ -2,14 +2,29 @@
 
 import hashlib
 import json
+import zlib
+from array import array
 from base64 import b64encode
 from collections.abc import Iterator
 from html import escape
+from itertools import accumulate
 from pathlib import Path
 from string import Template
+from typing import Any
 
-from ebpfprof.profile.flamegraph.page_data import page_data
-from ebpfprof.profile.model import Profile
+from ebpfprof.profile.flamegraph import captions, palette
+from ebpfprof.profile.flamegraph.frames import (
+    NUMBER_BYTES,
+    FrameKey,
+    FrameKind,
+    GraphFrame,
+    Numbering,
+    StackEncoder,
+    packed,
+)
+from ebpfprof.profile.model import Labels, Profile
+from ebpfprof.profile.reasons import MEANINGS, reason_in
+from ebpfprof.text import printable
 
 _VIEWER = Path(__file__).with_name("viewer")
 # They become one script, in this order.
@@ -41,3 +56,82 @@ def _joined(names: str, ending: str) -> str:
 def _hash(text: str) -> str:
     """By which the page's policy allows this text, and no other."""
     return "sha256-" + b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+# MERGED: A profile as the page holds it: names in JSON, numbers packed. viewer/profile.js reads it.
+
+
+_Owner = tuple[str, ...]  # comm, pid, thread and tid; each is empty if unknown
+
+
+def page_data(profile: Profile) -> dict[str, Any]:
+    is_difference = captions.has_two_sides(profile)
+    sites: Numbering[GraphFrame] = Numbering()
+    speller = StackEncoder(lambda frame: packed(sites[frame]))
+    stacks = list(map(speller.stack, profile.samples))
+    order = sorted(range(len(stacks)), key=stacks.__getitem__)  # it packs far smaller so
+    samples = [profile.samples[n] for n in order]
+
+    owners: Numbering[_Owner] = Numbering()
+    label_sets = dict.fromkeys(sample.labels for sample in samples)
+    owner_numbers = {labels: owners[_owner(labels, is_difference)] for labels in label_sets}
+    functions: Numbering[FrameKey] = Numbering()
+    paths: Numbering[str] = Numbering()
+    columns: dict[str, array[Any]] = {
+        "values": array("d", [value for sample in samples for value in sample.values]),
+        "owners": array("I", [owner_numbers[sample.labels] for sample in samples]),
+        "bounds": array("I", [0, *accumulate(len(stacks[n]) // NUMBER_BYTES for n in order)]),
+        "sites": array("I", b"".join([stacks[n] for n in order])),
+        "siteFunctions": array("I", [functions[site.identity()] for site in sites]),
+        "siteFiles": array("I", [paths[site.function.file] for site in sites]),
+        "siteLines": array("d", [site.line for site in sites]),
+        "siteBinaries": array("I", [paths[site.binary] for site in sites]),
+        "siteInlined": array("I", [site.is_inlined for site in sites]),
+    }
+    names = [printable(function.name) for function in functions]
+    reasons = [function.name for function in functions if function.kind is FrameKind.INCOMPLETE]
+    return {
+        "title": captions.title(profile),
+        "when": captions.when(profile),
+        "notes": captions.notes(profile),
+        "isDifference": is_difference,
+        "measures": [
+            {"name": printable(measure.name), "scales": captions.scales(measure)}
+            for measure in profile.sample_types
+        ],
+        "defaultMeasure": profile.default_type,
+        "owners": [list(map(printable, owner)) for owner in owners],
+        "names": names,
+        "kinds": [function.kind for function in functions],
+        "shades": list(map(palette.shade, names)),
+        "paths": list(map(printable, paths)),
+        "meanings": [(printable(name), MEANINGS.get(reason_in(name), "")) for name in reasons],
+        "colours": _colours(),
+        "columns": {
+            name: b64encode(zlib.compress(column, 1)).decode() for name, column in columns.items()
+        },
+    }
+
+
+def _owner(labels: Labels, is_difference: bool) -> _Owner:
+    known = dict(labels)
+    if is_difference:  # no id is the same on both sides
+        known |= {"pid": "", "tid": ""}
+    return tuple(str(known.get(key, "")) for key in ("comm", "pid", "thread", "tid"))
+
+
+def _colours() -> dict[str, Any]:
+    def with_ink(fill: palette.Pair) -> dict[str, palette.Pair]:
+        return {"fill": fill, "ink": palette.ink(fill)}
+
+    steps = range(-palette.STEPS, palette.STEPS + 1)
+    return {
+        "changes": [with_ink(palette.change_colour(step)) for step in steps],
+        **{
+            kind: [
+                [with_ink(palette.frame_colour(kind, is_inlined, n)) for n in range(palette.SHADES)]
+                for is_inlined in (False, True)
+            ]
+            for kind in FrameKind
+        },
+    }

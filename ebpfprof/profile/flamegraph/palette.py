@@ -4,7 +4,7 @@ import colorsys
 import math
 import zlib
 
-from ebpfprof.profile.flamegraph.frames import Kind
+from ebpfprof.profile.flamegraph.frames import FrameKind
 
 Pair = tuple[str, str]
 
@@ -13,11 +13,11 @@ STEPS = 6  # of a difference, in each direction
 
 # The hues of the first and last shade, the saturation, and the lightness on a light page.
 _TONES = {
-    Kind.NATIVE: (21, 42, 0.95, 0.66),
-    Kind.MANAGED: (140, 170, 0.52, 0.57),
-    Kind.KERNEL: (212, 236, 0.82, 0.75),
-    Kind.INCOMPLETE: (344, 344, 0.80, 0.66),
-    Kind.GROUP: (220, 220, 0.14, 0.84),
+    FrameKind.NATIVE: (21, 42, 0.95, 0.66),
+    FrameKind.MANAGED: (140, 170, 0.52, 0.57),
+    FrameKind.KERNEL: (212, 236, 0.82, 0.75),
+    FrameKind.INCOMPLETE: (344, 344, 0.80, 0.66),
+    FrameKind.GROUP: (220, 220, 0.14, 0.84),
 }
 _RED, _BLUE = 4, 214
 
@@ -27,13 +27,13 @@ def shade(name: str) -> int:
     return zlib.crc32(name.encode(errors="replace")) % SHADES
 
 
-def frame_colour(kind: Kind, is_inlined: bool, shade_number: int) -> Pair:
+def frame_colour(kind: FrameKind, is_inlined: bool, shade_number: int) -> Pair:
     """An inlined frame keeps the hue of its kind, but is pale."""
     first, last, saturation, lightness = _TONES[kind]
     hue = first + (last - first) * shade_number / (SHADES - 1)
     if is_inlined:
         return _rgb(hue, saturation, 0.87), _rgb(hue, saturation * 0.62, 0.81)
-    if kind is Kind.GROUP:
+    if kind is FrameKind.GROUP:
         return _rgb(hue, saturation, lightness), _rgb(hue, saturation, 0.28)
     return _rgb(hue, saturation, lightness), _rgb(hue, saturation * 0.82, lightness - 0.06)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ebpfprof import __version__
 from ebpfprof.profile.flamegraph import captions
-from ebpfprof.profile.flamegraph.frames import Frame, Identity, Numbering, Speller
+from ebpfprof.profile.flamegraph.frames import FrameKey, GraphFrame, Numbering, StackEncoder
 from ebpfprof.profile.model import Function, Labels, Profile, Sample, ValueType
 from ebpfprof.text import printable
 
@@ -20,14 +20,14 @@ _Part = tuple[str, ValueType, Counter[bytes]]
 
 
 def encode(profile: Profile) -> Iterator[bytes]:
-    numbers: Numbering[Identity] = Numbering()
-    functions: dict[Identity, Function] = {}
+    numbers: Numbering[FrameKey] = Numbering()
+    functions: dict[FrameKey, Function] = {}
 
-    def spell(frame: Frame) -> bytes:
+    def spell(frame: GraphFrame) -> bytes:
         functions.setdefault(frame.identity(), frame.function)
         return b"%d," % numbers[frame.identity()]
 
-    speller = Speller(spell)
+    speller = StackEncoder(spell)
     rows = [(speller.stack(sample), sample) for sample in profile.samples]
     # speedscope shows the name of the file's only profile, or else that of the chosen one.
     notes = "".join(f" · {note}" for note in captions.notes(profile))

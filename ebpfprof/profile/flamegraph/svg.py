@@ -3,14 +3,24 @@
 The root is at the top, since a picture cannot scroll itself past the tips of deep stacks.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from html import escape
+from itertools import accumulate
+from operator import itemgetter
+from typing import NamedTuple
 
 from ebpfprof.profile.flamegraph import captions, palette
-from ebpfprof.profile.flamegraph.boxes import Box, Layout
-from ebpfprof.profile.flamegraph.frames import Kind, Numbering
+from ebpfprof.profile.flamegraph.frames import (
+    NUMBER_BYTES,
+    FrameKey,
+    FrameKind,
+    Numbering,
+    StackEncoder,
+    packed,
+)
 from ebpfprof.profile.flamegraph.palette import Pair
-from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.model import Labels, Profile, ValueType
 from ebpfprof.profile.reasons import MEANINGS, reason_in
 from ebpfprof.text import printable
 
@@ -32,7 +42,7 @@ class _Picture:
         self._measure = profile.sample_types[profile.default_type]
         self._notes = captions.notes(profile)
         self._top = _HEADER + _ROW * len(self._notes)
-        layout = Layout(profile)
+        layout = FlameLayout(profile)
         self._root, self._is_difference = layout.root, layout.is_difference
         # Hairlines fill the picture in, but do not make it longer.
         self._depth = max((box.depth for box in layout.boxes(_VISIBLE / _SPAN)), default=0)
@@ -77,9 +87,9 @@ class _Picture:
             drawn = {(box.identity.kind, box.is_inlined) for box in self._boxes}
             keys = {
                 _kind_words(kind, is_inlined): palette.frame_colour(kind, is_inlined, 2)
-                for kind in Kind
+                for kind in FrameKind
                 for is_inlined in (False, True)
-                if (kind, is_inlined) in drawn and kind is not Kind.GROUP
+                if (kind, is_inlined) in drawn and kind is not FrameKind.GROUP
             }
         x: float = _WIDTH - _MARGIN + 14
         for word, colour in reversed(keys.items()):
@@ -115,7 +125,7 @@ class _Picture:
             share = box.after / self._root.after
             weight = f"{captions.amount(box.after, self._measure)}, {share:.2%}"
         name, kind, script = box.identity
-        if kind is Kind.GROUP:
+        if kind is FrameKind.GROUP:
             return weight
         where = MEANINGS.get(reason_in(name)) or printable(script)
         return f"{weight}\n{_kind_words(kind, box.is_inlined)}{f': {where}' if where else ''}"
@@ -127,7 +137,7 @@ class _Picture:
         return f'class="c{self._colours[colour]}" fill="{colour[0]}"'
 
 
-def _kind_words(kind: Kind, is_inlined: bool) -> str:
+def _kind_words(kind: FrameKind, is_inlined: bool) -> str:
     return f"{kind}, inlined" if is_inlined else kind
 
 
@@ -135,3 +145,86 @@ def _change(box: Box, measure: ValueType) -> str:
     before, after = captions.amount(box.before, measure), captions.amount(box.after, measure)
     growth = f"{box.after / box.before - 1:+.1%}" if box.before else "new"
     return f"{before} → {after}, {growth}"
+
+
+# MERGED: Lays a flame graph out, never visiting what is too narrow to see.
+
+
+ROOT = FrameKey("all", FrameKind.GROUP, "")
+
+
+class Box(NamedTuple):
+    identity: FrameKey
+    is_inlined: bool
+    depth: int
+    start: int
+    before: int  # the base's weight, in a difference
+    after: int
+
+    @property
+    def weight(self) -> int:
+        return self.before + self.after
+
+
+class FlameLayout:
+    """With the stacks sorted, a box is a range of them, and its weight a difference of sums."""
+
+    def __init__(self, profile: Profile) -> None:
+        numbers: Numbering[tuple[FrameKey, bool]] = Numbering()
+        values = [sample.values[profile.default_type] for sample in profile.samples]
+        self.is_difference = min(values, default=0) < 0
+        # A difference has other uses for colour, and must pair a call with its inlined self.
+        speller = StackEncoder(
+            lambda frame: packed(
+                numbers[frame.identity(), frame.is_inlined and not self.is_difference]
+            )
+        )
+        bases = {
+            labels: packed(numbers[program, False])
+            for labels, program in _programs(profile).items()
+        }
+        stacks = [
+            bases.get(sample.labels, b"") + speller.stack(sample) for sample in profile.samples
+        ]
+        rows = sorted(zip(stacks, values, strict=True))
+        self._frames = list(numbers)
+        self._stacks = [stack for stack, _ in rows]
+        self._before = [0, *accumulate(max(-value, 0) for _, value in rows)]
+        self._after = [0, *accumulate(max(value, 0) for _, value in rows)]
+        self.root = Box(ROOT, False, 0, 0, self._before[-1], self._after[-1])
+
+    def boxes(self, least_share: float) -> Iterator[Box]:
+        """Callers come before their callees, of which the heaviest is leftmost."""
+        least = self.root.weight * least_share
+        pending = [(self.root, 0, len(self._stacks))] if self.root.weight else []
+        while pending:
+            box, first, end = pending.pop()
+            yield box
+            start = box.start
+            callees = self._callees(box.depth, first, end, least)
+            for callee, low, high in sorted(callees, key=lambda c: (-c[0].weight, c[0].identity)):
+                pending.append((callee._replace(start=start), low, high))
+                start += callee.weight
+
+    def _callees(
+        self, depth: int, first: int, end: int, least: float
+    ) -> Iterator[tuple[Box, int, int]]:
+        callee_of = itemgetter(slice(depth * NUMBER_BYTES, (depth + 1) * NUMBER_BYTES))
+        while first < end:
+            callee = callee_of(self._stacks[first])
+            past = bisect_right(self._stacks, callee, first, end, key=callee_of)
+            before = self._before[past] - self._before[first]
+            after = self._after[past] - self._after[first]
+            if callee and before + after >= least:
+                identity, is_inlined = self._frames[int.from_bytes(callee, "little")]
+                yield Box(identity, is_inlined, depth + 1, 0, before, after), first, past
+            first = past
+
+
+def _programs(profile: Profile) -> dict[Labels, FrameKey]:
+    """Where several programs ran, each one's stacks start from a frame with its name."""
+    programs = {
+        labels: FrameKey(str(dict(labels).get("comm", "[no process]")), FrameKind.GROUP, "")
+        for labels in {sample.labels for sample in profile.samples}
+    }
+    return programs if len(set(programs.values())) > 1 else {}

@@ -6,8 +6,7 @@ A difference, as difffolded.pl writes it, has two counts on each line: before, a
 import re
 from collections.abc import Iterator
 
-from ebpfprof.profile.comments import with_notes
-from ebpfprof.profile.difference import BASE_LABEL
+from ebpfprof.profile.conventions import BASE_LABEL, with_notes
 from ebpfprof.profile.model import (
     KERNEL_PATH,
     Function,
@@ -17,7 +16,7 @@ from ebpfprof.profile.model import (
     Sample,
     ValueType,
 )
-from ebpfprof.profile.readers.malformed import CUT_OR_FOREIGN, MalformedError
+from ebpfprof.profile.readers.common import CUT_OR_FOREIGN, MalformedError
 
 SAMPLES = ValueType("samples", "count")
 

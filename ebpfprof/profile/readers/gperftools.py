@@ -7,8 +7,7 @@ from array import array
 from bisect import bisect_right
 
 from ebpfprof.profile.model import Location, Mapping, Profile, Sample, ValueType
-from ebpfprof.profile.readers.malformed import MalformedError
-from ebpfprof.profile.readers.nameless import nameless
+from ebpfprof.profile.readers.common import MalformedError, nameless
 
 HEAP_MAGIC = "heap profile:"
 # An empty count, three words more, and version 0. Each leads to the type of its words.

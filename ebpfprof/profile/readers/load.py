@@ -11,8 +11,7 @@ from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.fs import read_at_most
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers import folded_reader, gperftools
-from ebpfprof.profile.readers.malformed import MalformedError
-from ebpfprof.profile.readers.pruning import IsDropped, pruned
+from ebpfprof.profile.readers.common import IsDropped, MalformedError, pruned
 
 STANDARD_INPUT = "-"
 MAX_BYTES = 512 << 20  # unpacked; in memory pprof takes ten times as much, or more

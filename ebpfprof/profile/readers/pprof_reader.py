@@ -16,9 +16,13 @@ from ebpfprof.profile.model import (
     Sample,
     ValueType,
 )
-from ebpfprof.profile.readers.malformed import CUT_OR_FOREIGN, MalformedError
-from ebpfprof.profile.readers.nameless import nameless
-from ebpfprof.profile.readers.pruning import IsDropped, rule_of
+from ebpfprof.profile.readers.common import (
+    CUT_OR_FOREIGN,
+    IsDropped,
+    MalformedError,
+    drop_rule,
+    nameless,
+)
 from ebpfprof.profile.schema import ProfileMessage
 
 MAX_INLINED = 1024  # in one location
@@ -78,7 +82,7 @@ class _Decoder:
     def rule(self) -> IsDropped | None:
         unknown: Any = UnknownFieldSet(self._message)
         numbers = {each.field_number: each.data for each in unknown if isinstance(each.data, int)}
-        return rule_of(*[self._strings[numbers.get(n, 0)] for n in (_DROP_FRAMES, _KEEP_FRAMES)])
+        return drop_rule(*[self._strings[numbers.get(n, 0)] for n in (_DROP_FRAMES, _KEEP_FRAMES)])
 
     def _samples(self, width: int) -> list[Sample]:
         locations = {entry.id: self._location(entry) for entry in self._message.location}

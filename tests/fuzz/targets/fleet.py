@@ -5,12 +5,11 @@ import shutil
 import zlib
 from contextlib import closing, suppress
 
-from ebpfprof.export import parcel_file
-from ebpfprof.export.clickhouse import parcel
-from ebpfprof.export.dialect import RejectedError, Reply, RetryError
-from ebpfprof.export.replies import OUTAGES, judge
+from ebpfprof.export import spool as parcel_file
+from ebpfprof.export.clickhouse import encoding
+from ebpfprof.export.exporter import OUTAGES, RejectedError, Reply, RetryError, check_reply
 from ebpfprof.profile.losses import Losses
-from ebpfprof.store import batches
+from ebpfprof.store import blocks
 from ebpfprof.store.archive import Archive
 from ebpfprof.store.window import ProfileWindow
 from ebpfprof.store.writer import Retention, StoreWriter
@@ -33,7 +32,7 @@ def store(scratch):
         writer.submit(_window())
         writer.submit(_window(10))
     [path] = folder.glob("cpu/*.pb.gz")
-    sound = list(batches.read(io.BytesIO(path.read_bytes())))
+    sound = list(blocks.read_blocks(io.BytesIO(path.read_bytes())))
 
     def damaged(dice, batch):
         part = dice.choice(batch._fields)
@@ -46,7 +45,7 @@ def store(scratch):
 
     def attempt(dice):
         found = [damaged(dice, batch) if dice.random() < 0.7 else batch for batch in sound]
-        content = b"".join(batches.pack(batch, None) for batch in rearranged(dice, found))
+        content = b"".join(blocks.pack_block(batch, None) for batch in rearranged(dice, found))
         path.write_bytes(mangled(dice, content) if dice.random() < 0.1 else content)
         shutil.rmtree(folder / "rollups", ignore_errors=True)
         if dice.random() < 0.3:
@@ -65,7 +64,9 @@ def replies(scratch):
         texts = [reworded(dice, text).decode("latin-1") for text in dice.choices(sound, k=2)]
         headers = dict(zip(("Retry-After", "Date"), texts, strict=True))
         try:
-            judge(Reply(dice.choice((200, 302, 429, 503)), headers, dice.randbytes(9)), OUTAGES)
+            check_reply(
+                Reply(dice.choice((200, 302, 429, 503)), headers, dice.randbytes(9)), OUTAGES
+            )
         except (RetryError, RejectedError) as refusal:
             return refusal
 
@@ -74,16 +75,16 @@ def replies(scratch):
 
 def spool(scratch):
     """Of all destinations, only ClickHouse's parcels are opened again."""
-    sound, path = parcel.pack(_window()), scratch / "parcel"
-    head = sound[: parcel._HEADER.size]
+    sound, path = encoding.pack_window(_window()), scratch / "parcel"
+    head = sound[: encoding._HEADER.size]
     rows = zlib.decompress(sound[len(head) :])
 
     def attempt(dice):
         content = dice.choice((mangled(dice, sound), head + zlib.compress(mangled(dice, rows))))
-        parcel_file.write(str(path), content)
+        parcel_file.write_batch_file(str(path), content)
         if dice.random() < 0.3:
             path.write_bytes(mangled(dice, path.read_bytes()))
         with suppress(parcel_file.DamagedError, RejectedError):
-            return parcel.unpack(parcel_file.read(str(path)))
+            return encoding.unpack_window(parcel_file.read_batch_file(str(path)))
 
     return attempt

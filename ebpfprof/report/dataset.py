@@ -5,19 +5,25 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cache, cached_property, partial
 
-from ebpfprof.cli.report.question import Question
+from ebpfprof.binary.debug_search import usual_search
+from ebpfprof.cli.report.arguments import Request
+from ebpfprof.cli.report.question import ReportOptions
+from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.comments import extent_of, notes_of
+from ebpfprof.profile.conventions import extent_of, is_difference, notes_of
 from ebpfprof.profile.losses import Losses
+from ebpfprof.profile.merge import merge, with_shared_types
 from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.readers.load import load, title_of
 from ebpfprof.profile.units import nanoseconds_in
-from ebpfprof.report.amounts import Gauge, time_text
+from ebpfprof.report.amounts import WeightFormat, time_text
 from ebpfprof.report.diff import whole_weight
 from ebpfprof.report.filters import filtered
-from ebpfprof.report.functions import FunctionWeights, total_weight
 from ebpfprof.report.labels import Matcher, label_weights
 from ebpfprof.report.stacks import without_inlined
+from ebpfprof.report.symbolize import symbolize_profile
 from ebpfprof.report.unique_names import UniqueNames
+from ebpfprof.report.weights import FunctionWeights, total_weight
 
 LabelWeights = dict[str, dict[str, int]]
 
@@ -26,10 +32,10 @@ _MOST_NAMED = 8
 _RATES = {"cpu": "cores", "off_cpu": "threads waiting"}
 
 
-class Subject(ABC):
+class Dataset(ABC):
     """Labels choose it, and shares are of all of it. `--focus` and `--ignore` look inside."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: ReportOptions) -> None:
         self.question = question
         self.renamed: Callable[[Profile], Profile] = lambda profile: profile
 
@@ -92,8 +98,8 @@ class Subject(ABC):
     def notes(self) -> list[str]:
         return notes_of(self.profile)
 
-    def gauge(self) -> Gauge:
-        return Gauge(self.sample_type.unit, self.weight, self.question.is_exact)
+    def gauge(self) -> WeightFormat:
+        return WeightFormat(self.sample_type.unit, self.weight, self.question.is_exact)
 
     def narrowed(self, profile: Profile) -> Profile:
         return filtered(profile, focus=self.question.focus, ignore=self.question.ignore)
@@ -114,7 +120,7 @@ class Subject(ABC):
         return f"{text} or {f'{rate:,.2f}' if rate >= 0.1 else f'{rate:.2g}'} {_RATES[name]},"
 
 
-def name_alike(*sides: Subject) -> None:
+def name_alike(*sides: Dataset) -> None:
     """Gives their functions unique names, the same on each side, once stacks are needed."""
     names = cache(lambda: UniqueNames.of(*[side.fetched for side in sides]))
     for number, side in enumerate(sides):
@@ -144,3 +150,65 @@ def likeliest(names: list[str], wanted: str) -> str:
 
 def _no_such_label(name: str, labels: LabelWeights) -> str:
     return f"no sample has a label {name}; there are {likeliest(sorted(labels), name) or 'none'}"
+
+
+# MERGED: Profiles in files, as the subjects of a question.
+
+
+class FileDataset(Dataset):
+    def __init__(self, request: Request, paths: list[str], profiles: list[Profile]) -> None:
+        super().__init__(request.question)
+        self._title = title_of(paths[0]) if len(paths) == 1 else f"{len(paths):,} files"
+        whole = profiles[0] if len(profiles) == 1 else merge(profiles)
+        if not whole.samples:
+            said = f"there are no samples in {self._title}: record for longer"
+            lost = " ".join(whole.losses.sentences())
+            raise ProfilerError(f"{said}. {lost}" if lost else said)
+        self._chosen = filtered(whole, labels=request.matchers)
+        if request.matchers:
+            self._title += f" with {' and '.join(map(str, request.matchers))}"
+        if not self._chosen.samples:
+            advice = why_no_labels_fit(tuple(request.matchers), label_weights(whole))
+            raise ProfilerError(f"no samples in {self._title}: {advice}")
+
+    @property
+    def fetched(self) -> Profile:
+        return self._chosen
+
+    def gauge(self) -> WeightFormat:
+        return super().gauge()._replace(is_change=self._is_difference)
+
+    @cached_property
+    def _is_difference(self) -> bool:
+        return is_difference(self.profile)
+
+    def headline(self) -> str:
+        name, unit = self.sample_type
+        amount = super().gauge().amount(self.weight)
+        has_unit = nanoseconds_in(unit) or unit == "bytes"
+        if self.question.is_exact and has_unit:
+            amount += f" {unit}"
+        amount += f" of {name}" if has_unit else f" {name}"
+        if self._is_difference:
+            return f"Changes against a base of {amount}, from {self._title}"
+        return f"{amount}{self.recorded_text()} from {self._title}"
+
+
+def subjects(request: Request) -> tuple[FileDataset, FileDataset | None]:
+    """The profile, and its base."""
+    search = usual_search(request.debug_dirs, say)
+    paths, count = [*request.paths, *request.base_paths], len(request.paths)
+    profiles: list[Profile] = []
+    for path in paths:
+        profiles.append(load(path, partial(symbolize_profile, search=search)))
+        try:
+            with_shared_types([each._replace(samples=[]) for each in (profiles[0], profiles[-1])])
+        except ProfilerError as error:
+            raise ProfilerError(f"{title_of(paths[0])} and {title_of(path)}: {error}") from None
+        if request.base_paths and is_difference(profiles[-1]):
+            raise ProfilerError(f"{title_of(path)} is a difference already: give it no --diff")
+    profiles = with_shared_types(profiles)
+    now = FileDataset(request, request.paths, profiles[:count])
+    return now, FileDataset(request, request.base_paths, profiles[count:]) if paths[
+        count:
+    ] else None

@@ -3,23 +3,22 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from ebpfprof.cli.report.question import Question
-from ebpfprof.cli.report.subject import Subject, check_label, likeliest
+from ebpfprof.cli.report.question import ReportOptions
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.model import Profile
 from ebpfprof.report import source, tables
-from ebpfprof.report.amounts import Gauge
+from ebpfprof.report.amounts import WeightFormat
+from ebpfprof.report.dataset import Dataset, check_label, likeliest
 from ebpfprof.report.filters import searcher
-from ebpfprof.report.functions import FunctionWeights
-from ebpfprof.report.neighbours import neighbours
 from ebpfprof.report.stacks import lines_of
-from ebpfprof.report.tree import call_tree
+from ebpfprof.report.tables import call_tree
 from ebpfprof.report.unique_names import plain
+from ebpfprof.report.weights import FunctionWeights, callers_and_callees
 
 _MOST_FUNCTIONS = 5  # of those that a pattern matches
 
 
-def of_subject(question: Question, subject: Subject) -> Iterator[str]:
+def of_subject(question: ReportOptions, subject: Dataset) -> Iterator[str]:
     if not question.is_about_labels:
         yield from of_stacks(question, subject.kept, subject.gauge())
         return
@@ -32,7 +31,7 @@ def of_subject(question: Question, subject: Subject) -> Iterator[str]:
         yield from tables.ranking(subject.weights_by(name), subject.gauge(), name, question.limit)
 
 
-def of_stacks(question: Question, profile: Profile, gauge: Gauge) -> Iterator[str]:
+def of_stacks(question: ReportOptions, profile: Profile, gauge: WeightFormat) -> Iterator[str]:
     by_total, limit = question.by_total, question.limit
     if question.topic:
         yield from _of_functions(question, profile, gauge)
@@ -47,14 +46,14 @@ def of_stacks(question: Question, profile: Profile, gauge: Gauge) -> Iterator[st
         yield from tables.hottest(FunctionWeights(profile), gauge, by_total, limit)
 
 
-def _of_functions(question: Question, profile: Profile, gauge: Gauge) -> Iterator[str]:
+def _of_functions(question: ReportOptions, profile: Profile, gauge: WeightFormat) -> Iterator[str]:
     names = _meant_by(question.topic, FunctionWeights(profile))
     for name in names[:_MOST_FUNCTIONS]:
         yield ""
         if question.view == "source":
             yield from source.annotated(profile, name, gauge, question.source_dirs)
         else:
-            yield from tables.calls(name, neighbours(profile, name), gauge, question.limit)
+            yield from tables.calls(name, callers_and_callees(profile, name), gauge, question.limit)
     if others := names[_MOST_FUNCTIONS:]:
         yield ""
         yield f"These match too: {likeliest(others, '')}."

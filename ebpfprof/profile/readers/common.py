@@ -1,4 +1,4 @@
-"""Frames that a profile's producer asks readers to drop, such as those inside its allocator."""
+"""How the readers refuse a file."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,34 @@ from contextlib import suppress
 from functools import cache
 from itertools import chain
 
-from ebpfprof.profile.model import Location, Profile, Sample
+from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
+
+CUT_OR_FOREIGN = "is cut short, or in another format"
+
+
+class MalformedError(Exception):
+    """Says what is wrong, in words that can follow a file's name."""
+
+    def __init__(self, fault: str, cure: str = "give a whole pprof file, or folded stacks") -> None:
+        super().__init__(fault)
+        self.cure = cure
+
+
+# MERGED: Locations that came as bare addresses.
+
+
+def nameless(mapping: Mapping | None) -> Function:
+    """As pprof shows them. A name for each address would only scatter the weight."""
+    file = mapping.path.rpartition("/")[2] if mapping else ""
+    return Function(f"[{file}]" if file else "<unknown>", "")
+
+
+def is_nameless(location: Location) -> bool:
+    return location.function == nameless(location.mapping)
+
+
+# MERGED: Frames that a profile's producer asks readers to drop, such as those inside its allocator.
+
 
 IsDropped = Callable[[str], object]
 
@@ -17,16 +44,16 @@ _TOKEN = re.compile(r"\\.|\[[^]]*\]|\)[*+{]|.", re.DOTALL)
 _CHOICES = {"*": 4, "+": 4, "{": 4, "?": 1, "|": 1} | dict.fromkeys((")*", ")+", "){"), 99)
 
 
-def rule_of(drop: str, keep: str) -> IsDropped | None:
+def drop_rule(drop: str, keep: str) -> IsDropped | None:
     """From pprof's two patterns. None unless they are sure to run quickly."""
-    if drop and _is_tame(drop) and _is_tame(keep):
+    if drop and _is_fast(drop) and _is_fast(keep):
         with suppress(re.error, RecursionError, OverflowError):
             drops, keeps = re.compile(drop).fullmatch, re.compile(keep).fullmatch
             return lambda name: drops(name) and not keeps(name)
     return None
 
 
-def _is_tame(pattern: str) -> bool:
+def _is_fast(pattern: str) -> bool:
     """They are written for an engine that never backtracks, and Python's does."""
     if len(pattern) > _MAX_PATTERN_LENGTH:
         return False

@@ -3,31 +3,31 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from ebpfprof.cli.query import nothing
 from ebpfprof.cli.query.arguments import Request
-from ebpfprof.cli.query.times import exact_range_text
-from ebpfprof.cli.report.question import Question
-from ebpfprof.cli.report.subject import LabelWeights, Subject
+from ebpfprof.cli.report.question import ReportOptions
 from ebpfprof.cli.terminal import say
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.comments import SPAN, with_extent
+from ebpfprof.profile.conventions import SPAN, with_extent
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.query import dataset
+from ebpfprof.query.times import exact_range_text, range_text
+from ebpfprof.report.dataset import Dataset, LabelWeights, why_no_labels_fit
 from ebpfprof.report.filters import filtered
-from ebpfprof.report.functions import total_weight
-from ebpfprof.store.source import Coverage, Matcher, Selection, Source
-from ebpfprof.store.window import SAMPLE_TYPES
+from ebpfprof.report.weights import total_weight
+from ebpfprof.store.reader import StoreSource
+from ebpfprof.store.window import SAMPLE_TYPES, Coverage, Matcher, WindowSelection, WindowSource
 
 MAX_LABEL_VALUES = 200  # that are read one by one
 
 Namer = Callable[[Profile], Profile]
 
 
-class Found(Subject):
+class QueryDataset(Dataset):
     """A source gives stacks without labels, or time by label without stacks, which is cheaper."""
 
     def __init__(
-        self, question: Question, source: Source, selection: Selection, name: Namer
+        self, question: ReportOptions, source: WindowSource, selection: WindowSelection, name: Namer
     ) -> None:
         super().__init__(question)
         self._source = source
@@ -98,10 +98,10 @@ class Found(Subject):
         return self.losses.sentences()
 
     def headline(self) -> str:
-        kind = nothing.KIND_NAMES[self._selection.kind]
+        kind = dataset.KIND_NAMES[self._selection.kind]
         measure = f"of {kind} time" if self.sample_type.unit == "nanoseconds" else f"{kind} samples"
         recorded, covered = self.recorded_text(), exact_range_text(*self._coverage[:2])
-        where = nothing.selection_text(self._selection, covered)
+        where = dataset.selection_text(self._selection, covered)
         return f"{self.gauge().amount(self.weight)} {measure}{recorded} {where}"
 
     def _kept_weight_of(self, matcher: Matcher) -> int:
@@ -110,14 +110,14 @@ class Found(Subject):
         return total_weight(self.narrowed(filtered(profile, sample_type=self.question.sample_type)))
 
 
-def subjects(request: Request, source: Source) -> tuple[Found, Found | None]:
+def subjects(request: Request, source: WindowSource) -> tuple[QueryDataset, QueryDataset | None]:
     """The selection, and its base."""
     name = _namer(request.debug_dirs)
 
-    def find(selection: Selection, whose: str) -> Found:
-        found = Found(request.question, source, selection, name)
+    def find(selection: WindowSelection, whose: str) -> QueryDataset:
+        found = QueryDataset(request.question, source, selection, name)
         if not found.weight:
-            raise ProfilerError(whose + nothing.explain(source, selection))
+            raise ProfilerError(whose + dataset.explain(source, selection))
         return found
 
     return find(request.selection, ""), request.base and find(request.base, "the base has ")
@@ -128,6 +128,43 @@ def _namer(debug_dirs: list[str]) -> Namer:
     if not debug_dirs:
         return lambda profile: profile
     from ebpfprof.binary.debug_search import usual_search  # noqa: PLC0415
-    from ebpfprof.report.naming import named  # noqa: PLC0415
+    from ebpfprof.report.symbolize import symbolize_profile  # noqa: PLC0415
 
-    return partial(named, search=usual_search(debug_dirs, say), with_lines=False)
+    return partial(symbolize_profile, search=usual_search(debug_dirs, say), with_lines=False)
+
+
+# MERGED: Why a selection is empty, and what to ask for instead.
+
+
+KIND_NAMES = {"cpu": "CPU", "offcpu": "off-CPU"}
+
+
+def explain(source: WindowSource, selection: WindowSelection) -> str:
+    everything = source.label_weights(selection._replace(matchers=()))
+    if everything and selection.matchers:
+        advice = why_no_labels_fit(selection.matchers, everything)
+    elif source.coverage(selection._replace(matchers=())).covered_ns:
+        advice = "the target was idle then, or no sample was kept"
+    elif isinstance(source, StoreSource):
+        advice = _about_store(source, selection)
+    else:
+        advice = "widen the range with --since, and check that the agents push there"
+    asked = selection_text(selection, range_text(selection.since_ns, selection.until_ns))
+    return f"no {KIND_NAMES[selection.kind]} samples {asked}: {advice}"
+
+
+def selection_text(selection: WindowSelection, text: str) -> str:
+    """`text` tells the range."""
+    matchers = " and ".join(map(str, selection.matchers))
+    return f"{text} with {matchers}" if matchers else text
+
+
+def _about_store(source: StoreSource, selection: WindowSelection) -> str:
+    if held := source.held_range(selection.kind):
+        has_overlap = selection.since_ns < held[1] and held[0] < selection.until_ns
+        cause = "no agent was recording then; " if has_overlap else ""
+        return f"{cause}the store holds windows {range_text(*held)}; choose --since and --until"
+    for kind, name in KIND_NAMES.items():
+        if source.held_range(kind):
+            return f"the store holds {name} windows only; give --mode {kind}"
+    return "the store is empty; an agent adds to it at the end of each --interval"

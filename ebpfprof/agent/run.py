@@ -6,14 +6,14 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from ebpfprof.agent.config import SECRET_VARIABLES, unknown_variables
 from ebpfprof.agent.loop import Agent
-from ebpfprof.agent.outlets import Outlets
-from ebpfprof.agent.settings import Fixed, Settings
-from ebpfprof.agent.status import Status
+from ebpfprof.agent.settings import AgentSettings, FixedSettings
+from ebpfprof.agent.sinks import Sinks
+from ebpfprof.agent.status import AgentStatus
 from ebpfprof.capture.launch import Command
 from ebpfprof.capture.targets import Selection, Target
 from ebpfprof.capture.users import command_user
-from ebpfprof.cli.agent.layers import SECRET_VARIABLES, unknown_variables
 from ebpfprof.cli.core_dumps import forbid_core_dumps
 from ebpfprof.cli.launch import Launch
 from ebpfprof.cli.record.run import running_target
@@ -48,7 +48,9 @@ class _Passenger(Target):
         """The command is another's."""
 
 
-def run(settings: Settings, signals: AgentSignals, read_settings: Callable[[], Settings]) -> int:
+def run(
+    settings: AgentSettings, signals: AgentSignals, read_settings: Callable[[], AgentSettings]
+) -> int:
     _start_logging()
     gc.set_threshold(_GC_THRESHOLD)
     fixed = settings.fixed
@@ -59,7 +61,7 @@ def run(settings: Settings, signals: AgentSignals, read_settings: Callable[[], S
         command = launch.command if launch else None
         forbid_core_dumps()
         with ExitStack() as cleanup:
-            outlets, status = cleanup.enter_context(closing(Outlets(settings))), Status(kinds)
+            outlets, status = cleanup.enter_context(closing(Sinks(settings))), AgentStatus(kinds)
             unwind = UnwindOptions(
                 debug_dirs=fixed.debug_dirs, with_lines=fixed.with_lines, tell=_log.info
             )
@@ -99,14 +101,16 @@ def _start_logging() -> None:
         _log.warning("%s", remark)
 
 
-def _launch(fixed: Fixed, signals: AgentSignals) -> Launch:
+def _launch(fixed: FixedSettings, signals: AgentSignals) -> Launch:
     user = command_user(fixed.command_user)
     return Launch(fixed.command, user, signals, hidden_variables=SECRET_VARIABLES)
 
 
-def _listen(settings: Settings, status: Status, outlets: Outlets) -> None:
+def _listen(settings: AgentSettings, status: AgentStatus, outlets: Sinks) -> None:
     if address := settings.fixed.listen:
-        from ebpfprof.agent.listener import Listener  # noqa: PLC0415 - most agents serve nothing
-        from ebpfprof.agent.metrics import Metrics  # noqa: PLC0415
+        from ebpfprof.agent.listener import (
+            Listener,  # noqa: PLC0415 - most agents serve nothing
+            Metrics,  # noqa: PLC0415
+        )
 
         Listener(address, status, Metrics(status, outlets))

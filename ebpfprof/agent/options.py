@@ -5,7 +5,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ebpfprof.agent.settings import Address, Rule
+from ebpfprof.agent.settings import LabelRule, ListenAddress
 from ebpfprof.capture.options import JIT_MAPS, LOADERS
 from ebpfprof.cli import values
 from ebpfprof.store.layout import DEFAULT_FOLDER
@@ -48,14 +48,14 @@ def _interval(text: str) -> float:
     return seconds
 
 
-def _pair(text: str) -> Rule:
+def _pair(text: str) -> LabelRule:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not _NAME.fullmatch(name) or len(value) > _MAX_VALUE_CHARACTERS:
         raise ArgumentTypeError(
             f"{text[:80]!r} is no NAME=VALUE: a name has letters, digits and _, "
             f"and a value up to {_MAX_VALUE_CHARACTERS} characters"
         )
-    return Rule(name, value)
+    return LabelRule(name, value)
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -71,11 +71,11 @@ def _share(text: str) -> float:
     return float(match[1]) / 100
 
 
-def _address(text: str) -> Address:
+def _address(text: str) -> ListenAddress:
     match = _ADDRESS.fullmatch(text.strip().removeprefix("http://").removesuffix("/"))
     if not match or int(match[3]) > 0xFFFF:
         raise ArgumentTypeError(f"{text!r} is no address: write it as 7070 or 0.0.0.0:7070")
-    return Address(match[1] or match[2] or "127.0.0.1", int(match[3]))
+    return ListenAddress(match[1] or match[2] or "127.0.0.1", int(match[3]))
 
 
 def _loader(text: str) -> str:

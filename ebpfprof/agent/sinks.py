@@ -11,10 +11,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof import sudo
-from ebpfprof.agent.settings import Settings
+from ebpfprof.agent.settings import AgentSettings
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.export.endpoint import Endpoint
-from ebpfprof.store.folder_lock import FolderLock
+from ebpfprof.store.files import FolderLock
 from ebpfprof.store.layout import DEFAULT_FOLDER
 from ebpfprof.store.window import ProfileWindow
 from ebpfprof.store.writer import Retention, StoreWriter
@@ -36,7 +36,7 @@ class _Setup(NamedTuple):
     certificates: list[bytes]  # they may change behind their paths
 
     @classmethod
-    def of(cls, endpoint: Endpoint, settings: Settings) -> "_Setup":
+    def of(cls, endpoint: Endpoint, settings: AgentSettings) -> "_Setup":
         certificates = []
         for path in filter(None, (endpoint.ca_file, endpoint.cert_file)):
             with suppress(OSError), open(path, "rb") as file:
@@ -44,8 +44,8 @@ class _Setup(NamedTuple):
         return cls(endpoint, settings.spool_bytes, certificates)
 
 
-class Outlets:
-    def __init__(self, settings: Settings) -> None:
+class Sinks:
+    def __init__(self, settings: AgentSettings) -> None:
         self.store: StoreWriter | None = None
         self.pushers: dict[str, Pusher] = {}  # replaced whole, for the listener reads it
         self._fixed = settings.fixed
@@ -60,7 +60,7 @@ class Outlets:
             self.update(settings)
             self._cleanup = self._cleanup.pop_all()
 
-    def check(self, settings: Settings) -> None:
+    def check(self, settings: AgentSettings) -> None:
         """Raises the ProfilerError that `update` would, and disturbs no outlet."""
         if not settings.endpoints:
             if not self.store:
@@ -75,7 +75,7 @@ class Outlets:
             with _explained(folder := os.path.join(self._spool, pusher.folder_name(endpoint))):
                 sudo.make_folders(folder, 0o700)
 
-    def update(self, settings: Settings) -> None:
+    def update(self, settings: AgentSettings) -> None:
         """After `check`."""
         if self.store:
             self.store.retention = _retention(settings)
@@ -105,7 +105,7 @@ class Outlets:
         with self._cleanup:
             _close(list(self.pushers.values()), _FLUSH_S)
 
-    def _warn_of_stranded_parcels(self, settings: Settings) -> None:
+    def _warn_of_stranded_parcels(self, settings: AgentSettings) -> None:
         """They may be another tenant's, so only the user can say where they belong."""
         from ebpfprof.export.pusher import folder_name  # noqa: PLC0415
 
@@ -145,5 +145,5 @@ def _close(pushers: list["Pusher"], patience_s: float) -> None:
         pusher.close(max(deadline - time.monotonic(), 0))
 
 
-def _retention(settings: Settings) -> Retention:
+def _retention(settings: AgentSettings) -> Retention:
     return Retention(settings.retention_s, settings.store_bytes)

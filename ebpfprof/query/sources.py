@@ -8,12 +8,12 @@ from ebpfprof.errors import ProfilerError, UsageError, reason_of
 from ebpfprof.export import endpoint
 from ebpfprof.store.layout import DEFAULT_FOLDER
 from ebpfprof.store.reader import StoreSource
-from ebpfprof.store.source import Source
+from ebpfprof.store.window import WindowSource
 
 _MAX_PASSWORD_LENGTH = 4096
 
 
-def source_of(request: Request) -> Source:
+def source_of(request: Request) -> WindowSource:
     if isinstance(request.source, Remote):
         return _server(request.source)
     if request.source == DEFAULT_FOLDER and not os.path.lexists(DEFAULT_FOLDER):
@@ -23,7 +23,7 @@ def source_of(request: Request) -> Source:
     return StoreSource(request.source, warn=lambda problem: say(f"Warning: {problem}."))
 
 
-def _server(remote: Remote) -> Source:
+def _server(remote: Remote) -> WindowSource:
     try:
         server = endpoint.parse(remote.url)
     except ValueError as error:

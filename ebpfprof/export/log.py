@@ -9,7 +9,7 @@ _MOST_TOPICS = 16
 _log = logging.getLogger("ebpfprof.push")
 
 
-class Notices:
+class ThrottledLog:
     def __init__(self, name: str) -> None:
         self._name = name
         self._troubles: dict[str, set[str]] = {}  # the causes told so far, by what is in trouble

@@ -1,0 +1,210 @@
+"""A window, as it waits in the spool. It defines all its stacks, so it depends on no other."""
+
+import json
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
+from hashlib import blake2b
+from struct import Struct, error, unpack
+from typing import NamedTuple
+
+from ebpfprof.export.clickhouse import encoding, rowbinary
+from ebpfprof.export.clickhouse.schema import DAY_NS, LOSS_SUFFIX, VERSION
+from ebpfprof.export.exporter import RejectedError
+from ebpfprof.profile.model import Function, Labels, Line, Location, Mapping, Sample
+from ebpfprof.store.varint import varint
+from ebpfprof.store.window import ProfileWindow
+
+_HEADER = Struct("<H6sI")  # the version, the place, and the size of the samples' rows
+_SPAN = Struct("<qq")
+_FASTEST = 1
+
+
+class WindowRows(NamedTuple):
+    place: bytes  # the columns that both tables begin with: the day, and the route to a shard
+    sample_rows: bytes
+    definitions: dict[int, bytes]
+
+
+def pack_window(window: ProfileWindow) -> bytes:
+    profile, definer = window.profile, StackDefinitions()
+    # One agent keeps to one shard, where a repeated row meets its twin, and a sample its stack.
+    route = hash_of(encoding.encode_labels(window.labels))[: rowbinary.UINT32.size]
+    place = rowbinary.UINT16.pack(profile.time_ns // DAY_NS & 0xFFFF) + route
+    by_labels: dict[Labels, list[Sample]] = defaultdict(list)
+    for sample in profile.samples:
+        by_labels[sample.labels].append(sample)
+    rows = b"".join(
+        place + _row(window, number, samples, definer)
+        for number, samples in enumerate(list(by_labels.values()) or [[]])  # idle time counts too
+    )
+    losses = profile.losses._asdict().items()
+    rows += b"".join(place + _loss_row(window, name, count) for name, count in losses if count)
+    defined = b"".join(digest + rowbinary.string(body) for digest, body in definer.bodies.items())
+    return _HEADER.pack(VERSION, place, len(rows)) + zlib.compress(rows + defined, _FASTEST)
+
+
+def _row(
+    window: ProfileWindow, number: int, samples: list[Sample], definer: StackDefinitions
+) -> bytes:
+    profile = window.profile
+    counts: dict[bytes, int] = defaultdict(int)
+    weights: dict[bytes, int] = defaultdict(int)
+    for sample in samples:
+        stack = definer.define(sample.stack)
+        # Where the weight is not the first value, that is a count of samples.
+        counts[stack] += sample.values[0] if profile.default_type else 0
+        weights[stack] += max(sample.values[profile.default_type], 0)
+    own_labels = samples[0].labels if samples else ()
+    its_labels = window.labels | {name: str(value) for name, value in own_labels}
+    return b"".join(
+        (
+            rowbinary.string(window.kind.encode()),
+            rowbinary.string(encoding.label_bytes(its_labels.get("service", ""))),
+            rowbinary.INT64.pack(profile.time_ns),
+            hash_of(f"{window.id} {number}".encode()),
+            _SPAN.pack(profile.duration_ns, profile.period),
+            rowbinary.string(encoding.encode_labels(its_labels)),
+            rowbinary.UINT64.pack(sum(weights.values())),
+            varint(len(weights)) + b"".join(weights),
+            rowbinary.array("I", list(counts.values())),
+            rowbinary.array("Q", list(weights.values())),
+        )
+    )
+
+
+def _loss_row(window: ProfileWindow, name: str, count: int) -> bytes:
+    profile = window.profile
+    return b"".join(
+        (
+            rowbinary.string((window.kind + LOSS_SUFFIX).encode()),
+            rowbinary.string(name.encode()),
+            rowbinary.INT64.pack(profile.time_ns),
+            hash_of(f"{window.id} {name}".encode()),
+            _SPAN.pack(profile.duration_ns, profile.period),
+            rowbinary.string(encoding.encode_labels(window.labels)),
+            rowbinary.UINT64.pack(count),
+            3 * varint(0),  # the arrays
+        )
+    )
+
+
+def unpack_window(packed: bytes) -> WindowRows:
+    try:
+        version, place, size = _HEADER.unpack_from(packed)
+        if version != VERSION:
+            raise RejectedError(f"the parcel has format {version}, not {VERSION}")
+        content = zlib.decompress(packed[_HEADER.size :])
+        return WindowRows(place, content[:size], dict(rowbinary.numbered_strings(content[size:])))
+    except (error, zlib.error, ValueError) as damage:
+        raise RejectedError(f"the parcel is damaged: {damage}") from None
+
+
+# MERGED: Stacks and frames, each known by the hash of its body.
+#
+# A stack's body is its frames' hashes, leaf first. A frame's is JSON:
+#
+#     [path, build id, [name, system name, file, start line, line], ...]     innermost first
+#
+# It has no address. Those of the kernel differ from host to host, and the others would tell
+# apart stacks that read the same.
+
+
+HASH_BYTES = 8
+_MOST_CACHED_FRAMES = 8192
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_from_json = json.JSONDecoder().raw_decode
+_MISSING = Function("[missing from the database]", "")
+
+Fetch = Callable[[Collection[int]], Iterable[tuple[int, bytes]]]  # bodies, by their hashes
+
+
+def hash_of(body: bytes) -> bytes:
+    return blake2b(body, digest_size=HASH_BYTES).digest()
+
+
+class StackDefinitions:
+    def __init__(self) -> None:
+        self.bodies: dict[bytes, bytes] = {}
+        self._frame_hashes: dict[Location, bytes] = {}
+
+    def define(self, stack: list[Location]) -> bytes:
+        """The stack's hash."""
+        known = self._frame_hashes
+        body = b"".join([known.get(location) or self._define_frame(location) for location in stack])
+        digest = hash_of(body)
+        self.bodies[digest] = body
+        return digest
+
+    def _define_frame(self, location: Location) -> bytes:
+        mapping = location.mapping
+        digest, body = _frame(
+            mapping.path if mapping else "",
+            mapping.build_id if mapping else "",
+            *[(*line.function, line.number) for line in location.inlined],
+            (*location.function, location.line),
+        )
+        self._frame_hashes[location], self.bodies[digest] = digest, body
+        return digest
+
+
+@lru_cache(_MOST_CACHED_FRAMES)
+def _frame(*fields: object) -> tuple[bytes, bytes]:
+    body = _to_json(fields).encode()
+    return hash_of(body), body
+
+
+def stacks_of(hashes: list[int], fetch: Fetch) -> tuple[dict[int, list[Location]], list[Mapping]]:
+    # There are millions of frames to look up, so one pass both finds and links them.
+    frames: dict[int, Location] = defaultdict(lambda: Location(_MISSING, None, 0))
+    stacks = {
+        key: list(map(frames.__getitem__, unpack(f"<{len(body) // HASH_BYTES}Q", body)))
+        for key, body in fetch(hashes)
+    }
+    mappings: dict[tuple[str, str], Mapping] = {}
+    for key, body in fetch(frames):
+        frame = frames[key]
+        path, build_id, *inlined, outer = _from_json(body.decode())[0]
+        frame.function, frame.line = Function(*outer[:4]), outer[4]
+        if inlined:
+            frame.inlined = tuple(Line(Function(*call[:4]), call[4]) for call in inlined)
+        if path or build_id:
+            if (path, build_id) not in mappings:
+                mappings[path, build_id] = Mapping(path, 0, 0, 0, build_id)
+            frame.mapping = mappings[path, build_id]
+    missing = [Location(_MISSING, None, 0)]
+    return {key: stacks.get(key, missing) for key in hashes}, list(mappings.values())
+
+
+# MERGED: A set of labels as one string, which is much cheaper to group by than an array.
+#
+# Each label is a line, NAME=VALUE, with a newline on either side, so a matcher is a substring.
+
+
+_ESCAPED = re.compile(rb"\\(.)")
+
+
+def encode_labels(encoding: dict[str, str]) -> bytes:
+    return b"\n" + b"".join(
+        label_line(*label) + b"\n" for label in sorted(encoding.items()) if label[1]
+    )
+
+
+def label_line(name: str, value: str) -> bytes:
+    return label_bytes(f"{name}={value}").replace(b"\\", b"\\\\").replace(b"\n", b"\\n")
+
+
+def parse_label_line(text: bytes) -> tuple[str, str]:
+    text = _ESCAPED.sub(lambda match: b"\n" if match[1] == b"n" else match[1], text)
+    name, _, value = text.decode(errors="surrogateescape").partition("=")
+    return name, value
+
+
+def label_bytes(text: str) -> bytes:
+    """Stray bytes become themselves again. Other surrogates have no bytes to go back to."""
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="backslashreplace")

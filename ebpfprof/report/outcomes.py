@@ -1,0 +1,51 @@
+"""How a profile's stacks ended, and where."""
+
+# Compiled with mypyc.
+
+from collections import Counter
+
+from ebpfprof.pipeline.methods import MethodUse
+from ebpfprof.profile.model import Profile, Sample, label_runs
+from ebpfprof.report.summary import FunctionKey, function_key
+from ebpfprof.unwind.methods import Refusals
+from ebpfprof.unwind.outcome import GAPS, Outcome
+
+_WITHOUT_CULPRIT = (Outcome.UNSUPPORTED_CPU, Outcome.NOT_CAPTURED)
+
+
+class UnwindOutcomes:
+    """Figures count samples, but for `frames` and `disagreements`, which count frames."""
+
+    def __init__(self, profile: Profile, method_use: MethodUse) -> None:
+        self.profile = profile
+        self.frames = method_use.frames
+        self.disagreements: Counter[FunctionKey] = Counter()
+        for location, frames in method_use.disagreements.items():
+            self.disagreements[function_key(location)] += frames
+        self.refusals: dict[FunctionKey, Refusals] = {}  # what each method said of a culprit
+        self.outcomes: Counter[Outcome] = Counter()
+        self.failing_places: dict[
+            Outcome, Counter[FunctionKey]
+        ] = {}  # the last frames of failed walks
+        for samples in label_runs(profile.samples):
+            outcome = Outcome(str(dict(samples[0].labels)["unwind"]))
+            self.outcomes[outcome] += sum(sample.taken for sample in samples)
+            if outcome.is_failure and outcome not in _WITHOUT_CULPRIT + GAPS:
+                for sample in samples:
+                    self._blame(sample, outcome, method_use)
+
+    def user_stacks(self) -> int:
+        return self.outcomes.total() - self.outcomes[Outcome.KERNEL_ONLY]
+
+    def complete_share(self) -> float | None:
+        return self.outcomes[Outcome.COMPLETE] / self.user_stacks() if self.user_stacks() else None
+
+    def _blame(self, sample: Sample, outcome: Outcome, method_use: MethodUse) -> None:
+        """The root of a failed walk is the frame that says so."""
+        if len(sample.stack) > 1:
+            last = sample.stack[-2]
+            self.failing_places.setdefault(outcome, Counter())[function_key(last)] += sample.taken
+            self.refusals[function_key(last)] = method_use.refusals.get(last, {})
+
+
+Endings = UnwindOutcomes  # FORWARD  # noqa  # fmt: skip
