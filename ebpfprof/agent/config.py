@@ -13,9 +13,10 @@ from ebpfprof.agent.options import MAX_LABELS, OF_DESTINATIONS, OPTIONS, Option
 from ebpfprof.agent.settings import AgentSettings, FixedSettings, PodSources
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.cli.agent.arguments import parser
-from ebpfprof.cli.sampling import refuse_conflicts, split_off_command
+from ebpfprof.cli.sampling import split_off_command
 from ebpfprof.errors import UsageError, reason_of
 from ebpfprof.export import endpoint
+from ebpfprof.session.request import check_single_target
 from ebpfprof.store.layout import DEFAULT_FOLDER
 
 _TARGETS = {"pid": "--pid", "cgroup": "--cgroup", "all": "--all", "command": "a command"}
@@ -64,7 +65,7 @@ def read_settings(arguments: list[str], environment: Mapping[str, str]) -> Agent
 def _check(given: Layer) -> None:
     if not (targets := [shown for name, shown in _TARGETS.items() if given.get(name)]):
         raise UsageError("say what to profile: --all, --cgroup PATH, --pid N or -- COMMAND")
-    refuse_conflicts(targets, given["no-children"])
+    check_single_target(targets, given["no-children"])
     if given["command-user"] and not given.get("command"):
         raise UsageError("--command-user is for a command, and selects no processes: leave it out")
     if len(dict(given["label"])) > MAX_LABELS:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ebpfprof.agent.settings import LabelRule, ListenAddress
 from ebpfprof.capture.options import JIT_MAPS, LOADERS
-from ebpfprof.cli import values
+from ebpfprof.session import values
 from ebpfprof.store.layout import DEFAULT_FOLDER
 
 MAX_LABELS = 16  # Pyroscope takes 30, ours included

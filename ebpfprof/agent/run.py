@@ -11,16 +11,15 @@ from ebpfprof.agent.loop import Agent
 from ebpfprof.agent.settings import AgentSettings, FixedSettings
 from ebpfprof.agent.sinks import Sinks
 from ebpfprof.agent.status import AgentStatus
-from ebpfprof.capture.launch import Command
-from ebpfprof.capture.targets import Selection, Target
-from ebpfprof.capture.users import command_user
-from ebpfprof.cli.core_dumps import forbid_core_dumps
-from ebpfprof.cli.launch import Launch
-from ebpfprof.cli.record.run import running_target
-from ebpfprof.cli.signals import AgentSignals
+from ebpfprof.capture.targets import Target, TargetSelector
+from ebpfprof.capture.targets.command import LaunchedCommand, command_user
 from ebpfprof.cli.terminal import is_quiet, warn
 from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.session.continuous import ContinuousSession
+from ebpfprof.session.core_dumps import forbid_core_dumps
+from ebpfprof.session.launch import Launch
+from ebpfprof.session.signals import AgentSignals
+from ebpfprof.session.targets import running_target
 
 _GC_THRESHOLD = 50_000  # few cycles are made, but over months they would add up
 
@@ -37,11 +36,11 @@ class _Lines(logging.Handler):
 class _Passenger(Target):
     """A command, for the session that is not to release it."""
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: LaunchedCommand) -> None:
         self.scope, self.pidfds = command.scope, command.pidfds
         self._command = command
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: TargetSelector) -> None:
         self._command.select(selection)
 
     def close(self) -> None:

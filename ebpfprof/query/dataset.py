@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from ebpfprof.cli.query.arguments import Request
 from ebpfprof.cli.report.question import ReportOptions
-from ebpfprof.cli.terminal import say
+from ebpfprof.cli.terminal import log
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import SPAN, with_extent
 from ebpfprof.profile.losses import Losses
@@ -127,10 +127,10 @@ def _namer(debug_dirs: list[str]) -> Namer:
     """Without lines: a store keeps just one address of a function that has none."""
     if not debug_dirs:
         return lambda profile: profile
-    from ebpfprof.binary.debug_search import usual_search  # noqa: PLC0415
+    from ebpfprof.binary.debug_files import default_search  # noqa: PLC0415
     from ebpfprof.report.symbolize import symbolize_profile  # noqa: PLC0415
 
-    return partial(symbolize_profile, search=usual_search(debug_dirs, say), with_lines=False)
+    return partial(symbolize_profile, search=default_search(debug_dirs, log), with_lines=False)
 
 
 # MERGED: Why a selection is empty, and what to ask for instead.

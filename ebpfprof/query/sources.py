@@ -3,7 +3,7 @@
 import os
 
 from ebpfprof.cli.query.arguments import Remote, Request
-from ebpfprof.cli.terminal import say
+from ebpfprof.cli.terminal import log
 from ebpfprof.errors import ProfilerError, UsageError, reason_of
 from ebpfprof.export import endpoint
 from ebpfprof.store.layout import DEFAULT_FOLDER
@@ -20,7 +20,7 @@ def source_of(request: Request) -> WindowSource:
         raise ProfilerError(
             f"there is no store at {DEFAULT_FOLDER}: start an agent, or give --store or --from"
         )
-    return StoreSource(request.source, warn=lambda problem: say(f"Warning: {problem}."))
+    return StoreSource(request.source, warn=lambda problem: log(f"Warning: {problem}."))
 
 
 def _server(remote: Remote) -> WindowSource:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime, time, timedelta
 from functools import partial
 
-from ebpfprof.cli import values
+from ebpfprof.session import values
 
 _LATEST_NS = (1 << 63) - 1
 _SECOND_NS = 10**9

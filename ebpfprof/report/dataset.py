@@ -5,10 +5,10 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cache, cached_property, partial
 
-from ebpfprof.binary.debug_search import usual_search
+from ebpfprof.binary.debug_files import default_search
 from ebpfprof.cli.report.arguments import Request
 from ebpfprof.cli.report.question import ReportOptions
-from ebpfprof.cli.terminal import say
+from ebpfprof.cli.terminal import log
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import extent_of, is_difference, notes_of
 from ebpfprof.profile.losses import Losses
@@ -196,7 +196,7 @@ class FileDataset(Dataset):
 
 def subjects(request: Request) -> tuple[FileDataset, FileDataset | None]:
     """The profile, and its base."""
-    search = usual_search(request.debug_dirs, say)
+    search = default_search(request.debug_dirs, log)
     paths, count = [*request.paths, *request.base_paths], len(request.paths)
     profiles: list[Profile] = []
     for path in paths:

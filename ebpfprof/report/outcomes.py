@@ -7,7 +7,7 @@ from collections import Counter
 from ebpfprof.pipeline.methods import MethodUse
 from ebpfprof.profile.model import Profile, Sample, label_runs
 from ebpfprof.report.summary import FunctionKey, function_key
-from ebpfprof.unwind.methods import Refusals
+from ebpfprof.unwind.methods import MethodFailures
 from ebpfprof.unwind.outcome import GAPS, Outcome
 
 _WITHOUT_CULPRIT = (Outcome.UNSUPPORTED_CPU, Outcome.NOT_CAPTURED)
@@ -22,7 +22,7 @@ class UnwindOutcomes:
         self.disagreements: Counter[FunctionKey] = Counter()
         for location, frames in method_use.disagreements.items():
             self.disagreements[function_key(location)] += frames
-        self.refusals: dict[FunctionKey, Refusals] = {}  # what each method said of a culprit
+        self.refusals: dict[FunctionKey, MethodFailures] = {}  # what each method said of a culprit
         self.outcomes: Counter[Outcome] = Counter()
         self.failing_places: dict[
             Outcome, Counter[FunctionKey]

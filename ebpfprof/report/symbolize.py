@@ -6,16 +6,16 @@ from contextlib import closing, contextmanager, suppress
 from os.path import basename
 
 from ebpfprof import fs
-from ebpfprof.binary.debug_search import SYSTEM_DEBUG_DIR, DebugSearch, Place
+from ebpfprof.binary.debug_files import SYSTEM_DEBUG_DIR, DebugPath, DebugSearch
 from ebpfprof.binary.elf import PT_LOAD, SHT_NOBITS, BadFileError, Elf, Segment
-from ebpfprof.binary.tables import Tables
+from ebpfprof.binary.tables import ElfTables
 from ebpfprof.events import Mapped
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile
 from ebpfprof.profile.readers.common import is_nameless
 from ebpfprof.report.stacks import lines_of, locations_of, with_locations
 from ebpfprof.symbolize.demangle import demangle_all
-from ebpfprof.symbolize.frames import Symbolizer
+from ebpfprof.symbolize.symbolizer import Symbolizer
 
 
 def symbolize_profile(profile: Profile, search: DebugSearch, with_lines: bool = True) -> Profile:
@@ -58,7 +58,7 @@ def _looked_up(
             )
             return {}
         mapped = Mapped(0, 0, mapping.start, mapping.end, mapping.file_offset, 0, mapping.path)
-        image = Image(mapped, Tables(elf, search, origin_of(place)), is_unreadable=False)
+        image = Image(mapped, ElfTables(elf, search, origin_of(place)), is_unreadable=False)
         with closing(Symbolizer(image, with_lines)) as finder:
             frames = finder.frames_at(list(links.values()))
     renamed = {
@@ -114,7 +114,7 @@ class BinaryFinder:
         self._recorded_until_ns = recorded_until_ns  # 0 if unknown
 
     @contextmanager
-    def open(self, mapping: Mapping, lacks_names: bool) -> Iterator[tuple[Elf, Place] | None]:
+    def open(self, mapping: Mapping, lacks_names: bool) -> Iterator[tuple[Elf, DebugPath] | None]:
         """The program itself or else its debug file, and never one of another build."""
         refusal = ""
         for place in self._places(mapping):
@@ -140,17 +140,17 @@ class BinaryFinder:
             self._search.warn(f"Warning: no names for {mapping.path}{build}: give --debug-dir.")
         yield None
 
-    def _places(self, mapping: Mapping) -> Iterator[Place]:
+    def _places(self, mapping: Mapping) -> Iterator[DebugPath]:
         path, build_id = mapping.path.removesuffix(_DELETED), mapping.build_id.lower()
         yield from self._search.in_dirs(path, basename(path))
         if build_id or path == mapping.path:
-            yield Place(None, path)
+            yield DebugPath(None, path)
         if _BUILD_ID.fullmatch(build_id):
             yield from self._search.by_build_id(build_id)
             if (client := self._search.debuginfod) and (fetched := client.fetch(build_id, path)):
-                yield Place(None, fetched)
+                yield DebugPath(None, fetched)
 
-    def _fault(self, elf: Elf, place: Place, mapping: Mapping) -> str:
+    def _fault(self, elf: Elf, place: DebugPath, mapping: Mapping) -> str:
         if mapping.build_id:
             return "" if elf.build_id == mapping.build_id.lower() else "is of another build"
         # With no build id there is only the file's shape, and its age unless the user chose it.
@@ -166,7 +166,7 @@ class BinaryFinder:
         return self._search.may_download or any(d != SYSTEM_DEBUG_DIR for d in self._search.dirs)
 
 
-def origin_of(place: Place) -> fs.Origin | None:
+def origin_of(place: DebugPath) -> fs.Origin | None:
     with suppress(OSError):
         return fs.Origin(place.root or fs.Root("/"), place.path)
     return None

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 from support.agents import RunningAgent
-from support.profiler import EBPFPROF, PATIENCE_S, wait_until
-from support.tools import lacking, tool
+from support.profiler import EBPFPROF, TIMEOUT_S, wait_until
+from support.tools import skip_without, tool
 
 pytestmark = [pytest.mark.live, pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)]
 
@@ -27,7 +27,7 @@ def socket_of(uid, host):
     finally:
         os.seteuid(0)
     with made:
-        made.settimeout(PATIENCE_S)
+        made.settimeout(TIMEOUT_S)
         yield made
 
 
@@ -51,7 +51,7 @@ def listening(profiler, build, address, program=(EBPFPROF,), **environment):
 )
 def test_without_a_token_profiles_go_to_root_and_who_ran_sudo(profiler, build, listen, hosts):
     if not os.path.exists("/proc/net/if_inet6"):
-        lacking("IPv6")
+        skip_without("IPv6")
     port = listening(profiler, build, listen, SUDO_UID=str(SUDOER), SUDO_GID=str(SUDOER))
     for address in ((host, port) for host in hosts):
         assert [status(uid, address) for uid in (0, SUDOER, NOBODY)] == [200, 200, 403]

@@ -10,7 +10,7 @@ from support.agents import RunningAgent
 from support.clickhouse import cluster
 from support.containers import in_cgroup, new_cgroup
 from support.fleet_store import label_weights
-from support.profiler import EBPFPROF, PATIENCE_S, Profiler, cpu_ns, process_state, wait_until
+from support.profiler import EBPFPROF, TIMEOUT_S, Profiler, cpu_ns, process_state, wait_until
 from support.profiles import MAIN, Recorded
 
 pytestmark = pytest.mark.live
@@ -82,7 +82,7 @@ def work(hosts, *seconds):
 
 def query(url, *arguments):
     command = [EBPFPROF, "query", "--from", url, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
 
 
 def stored_ns(url, host):

@@ -12,7 +12,7 @@ from ebpfprof.export.client import HttpClient, excerpt
 from ebpfprof.export.endpoint import parse
 from ebpfprof.export.exporter import RetryError
 
-from support.profiler import PATIENCE_S, wait_until
+from support.profiler import TIMEOUT_S, wait_until
 from support.push_http import Answer, PrivateCa, Server
 from support.tools import run
 
@@ -125,12 +125,12 @@ def test_a_refusal_is_heard_though_the_body_was_not_read():
 
 def test_closing_ends_a_request_under_way(server):
     server.script.append(server.hang)
-    client = HttpClient(server.endpoint(timeout_s=2 * PATIENCE_S))
+    client = HttpClient(server.endpoint(timeout_s=2 * TIMEOUT_S))
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(client.post, "/", b"")
         wait_until(lambda: server.requests)
         client.close()
-        assert isinstance(reply.exception(PATIENCE_S), RetryError)
+        assert isinstance(reply.exception(TIMEOUT_S), RetryError)
 
 
 @pytest.mark.parametrize(("idle_s", "connections"), [(0.1, 1), (2, 3)])

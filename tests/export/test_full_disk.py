@@ -4,7 +4,7 @@ import pytest
 
 from ebpfprof.export.pusher import Pusher
 
-from support.profiler import PATIENCE_S, wait_until
+from support.profiler import TIMEOUT_S, wait_until
 from support.push_servers import Pyroscope
 from support.push_windows import PERIOD_NS, named
 from support.tools import run
@@ -32,7 +32,7 @@ def test_delivery_goes_on_from_memory(disk, caplog):
         pusher = Pusher(server.endpoint(), str(disk), 1 << 20)
         for name in "abc":
             pusher.submit(named(name))
-        pusher.close(PATIENCE_S)
+        pusher.close(TIMEOUT_S)
     assert server.total("cpu") == 3 * PERIOD_NS
     (line,) = caplog.messages
     assert "no space left on device" in line
@@ -52,8 +52,8 @@ def test_what_survives_a_restart(disk, caplog, mended, survivors):
     wait_until(lambda: pusher.counts().queued == 3 and "no space" in caplog.text)
     if mended:
         (disk / "filler").unlink()
-    pusher.close(PATIENCE_S)
+    pusher.close(TIMEOUT_S)
     assert ("neither spooled nor delivered: 2" in caplog.text) != mended
     with server:
-        Pusher(server.endpoint(), str(disk), 1 << 20).close(PATIENCE_S)
+        Pusher(server.endpoint(), str(disk), 1 << 20).close(TIMEOUT_S)
     assert "".join(row.stack[0] for row in server.rows[::2]) == survivors

@@ -13,12 +13,12 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.export import pusher, spool
 from ebpfprof.export.pusher import Pusher, folder_name, jittered_backoff
 
-from support.profiler import PATIENCE_S, wait_until
+from support.profiler import TIMEOUT_S, wait_until
 from support.push_http import Answer
 from support.push_servers import Otlp, Parca, Pyroscope
 from support.push_windows import named, sample, window
 
-NEVER_S = 10 * PATIENCE_S
+NEVER_S = 10 * TIMEOUT_S
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def spooled(root):
 def test_closing_delivers_all_in_order(kind, push, tmp_path, caplog):
     with kind() as server:
         pushing = push(server.endpoint(), "a", "b", "c")
-        pushing.close(PATIENCE_S)
+        pushing.close(TIMEOUT_S)
     assert leaves(server) == ["a", "b", "c"]
     assert pushing.counts() == (3, 0, 0, 0, 0, 0)
     assert not spooled(tmp_path)
@@ -84,10 +84,10 @@ def test_a_restart_with_new_credentials_sends_what_was_spooled(server, push, cap
     server.script.extend([Answer(401, b"who is old-token?")] * 2)
     first = push(server.endpoint(token="old-token"), "a", "b", backoff_s=NEVER_S)
     wait_until(lambda: first.counts().retried)
-    first.close(PATIENCE_S)  # tries once more, and does not sit out its patience
+    first.close(TIMEOUT_S)  # tries once more, and does not sit out its patience
     assert first.counts()[:5] == (0, 2, 0, 0, 2)
     assert "(check the credentials and the tenant): who is [secret]?" in caplog.text
-    push(server.endpoint(token="new-token"), "c").close(PATIENCE_S)
+    push(server.endpoint(token="new-token"), "c").close(TIMEOUT_S)
     assert leaves(server) == ["a", "b", "c"]
 
 
@@ -110,12 +110,12 @@ def test_a_hung_server_holds_up_neither_the_spool_nor_closing(server, push, tmp_
     hung.submit(named("b"))
     wait_until(lambda: len(spooled(tmp_path)) == 2)
     with Parca() as other:
-        push(other.endpoint(), "x").close(PATIENCE_S)
+        push(other.endpoint(), "x").close(TIMEOUT_S)
     assert leaves(other) == ["x"]
     hung.submit(named("c"))
     began = time.monotonic()
     hung.close(0.2)
-    assert time.monotonic() - began < PATIENCE_S
+    assert time.monotonic() - began < TIMEOUT_S
     assert len(spooled(tmp_path)) == 3
     assert not caplog.messages
 
@@ -138,7 +138,7 @@ def test_sigkill_loses_no_submitted_window(server, push, tmp_path):
         wait_until(lambda: server.requests and len(spooled(tmp_path)) == 3)
         agent.kill()
     assert agent.returncode == -signal.SIGKILL
-    push(server.endpoint()).close(PATIENCE_S)
+    push(server.endpoint()).close(TIMEOUT_S)
     assert leaves(server) == ["a", "b", "c"]
 
 
@@ -147,18 +147,18 @@ def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkey
 
     def slow_write(*arguments):
         stuck.set()
-        freed.wait(PATIENCE_S)
+        freed.wait(TIMEOUT_S)
         write(*arguments)
 
     monkeypatch.setattr(spool, "write", slow_write)
     pushing = push(server.endpoint(), "a")
-    assert stuck.wait(PATIENCE_S)
+    assert stuck.wait(TIMEOUT_S)
     names = [f"w{n}" for n in range(pusher.MOST_WAITING_WINDOWS + 2)]
     for name in names:
         pushing.submit(named(name))
     assert pushing.counts().dropped == 2
     freed.set()
-    pushing.close(PATIENCE_S)
+    pushing.close(TIMEOUT_S)
     assert sorted(leaves(server)) == sorted(["a", *names[2:]])
     assert len(caplog.messages) == 1
 
@@ -166,7 +166,7 @@ def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkey
 def test_refusals_cost_only_their_parcels_and_one_line(server, push, caplog):
     server.script.extend([server.failure(400, "bad 1"), server.serve, server.failure(400, "bad 2")])
     pushing = push(server.endpoint(), "a", "b", "c", "d")
-    pushing.close(PATIENCE_S)
+    pushing.close(TIMEOUT_S)
     assert leaves(server) == ["b", "d"]
     assert pushing.counts() == (2, 0, 2, 0, 0, 0)
     (line,) = caplog.messages
@@ -202,7 +202,7 @@ def test_many_services_share_a_flush_of_the_server(dead_server, push):
     pushing = push(dead_server.endpoint())
     pushing.submit(window(*(sample("main", service=f"s{n}") for n in range(300))))
     wait_until(lambda: pushing.counts().queued == 300)
-    flush = threading.Barrier(15, timeout=PATIENCE_S)
+    flush = threading.Barrier(15, timeout=TIMEOUT_S)
 
     def at_the_flush(request):
         flush.wait()
@@ -219,7 +219,7 @@ def test_retry_after_is_kept_even_while_closing(server, push):
     server.script.append(Answer(429, b"", {"Retry-After": 1}))
     pushing = push(server.endpoint(), "a", backoff_s=NEVER_S)
     wait_until(lambda: pushing.counts().retried)
-    pushing.close(PATIENCE_S)
+    pushing.close(TIMEOUT_S)
     first, second = server.requests
     assert second.arrived_at - first.arrived_at >= 1
     assert leaves(server) == ["a"]
@@ -229,7 +229,7 @@ def test_a_retry_after_beyond_the_patience_leaves_the_parcel_spooled(server, pus
     server.script.append(Answer(503, b"", {"Retry-After": "9" * 400}))
     pushing = push(server.endpoint(), "a")
     wait_until(lambda: pushing.counts().retried)
-    pushing.close(PATIENCE_S)
+    pushing.close(TIMEOUT_S)
     assert len(server.requests) == len(spooled(tmp_path)) == 1
 
 
@@ -237,7 +237,7 @@ def test_a_window_that_cannot_be_packed_costs_only_itself(server, push, caplog):
     pushing = push(server.endpoint())
     pushing.submit(named("a")._replace(kind="unheard of"))
     pushing.submit(named("b"))
-    pushing.close(PATIENCE_S)
+    pushing.close(TIMEOUT_S)
     assert leaves(server) == ["b"]
     assert pushing.counts().dropped == len(caplog.messages) == 1
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from ebpfprof.binary.debug_search import DebugSearch
+from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.cli import query
 from ebpfprof.pipeline.locations import locate
 from ebpfprof.process.images import Images

@@ -6,11 +6,11 @@ import pytest
 
 import ebpfprof
 from ebpfprof.capture.metadata import CaptureCounts
-from ebpfprof.cli.top.history import History, Scope, Window
-from ebpfprof.cli.top.sums import sums_of
 from ebpfprof.profile.model import KERNEL_PATH, Function, Location, Mapping, Sample
 from ebpfprof.profile.readers.load import load
 from ebpfprof.runtimes import dotnet
+from ebpfprof.top.history import History, Interval, Scope
+from ebpfprof.top.totals import totals_of
 
 from support.reports import save
 from support.windows import NOON, location, window
@@ -158,7 +158,7 @@ def test_top_renames_a_function_when_its_namesake_appears():
     history = History(5)
     for leaves in ([INT], [INT, LONG], [INT]):
         profile = history.named(profile_of(*leaves))
-        history.add(Window(profile, sums_of(profile, CaptureCounts(), {})))
+        history.add(Interval(profile, totals_of(profile, CaptureCounts(), {})))
     for is_cumulative in (False, True):
         assert history.sums(is_cumulative).overall.own == {"f(int)": 3, "f(long)": 10}
         assert history.calls("f(int)", Scope(is_cumulative))[0] == {"main": 3}

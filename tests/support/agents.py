@@ -9,7 +9,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.profiler import EBPFPROF, PATIENCE_S, wait_until, with_defaults
+from support.profiler import EBPFPROF, TIMEOUT_S, wait_until, with_defaults
 from support.servers import WITHOUT_PROXY
 
 
@@ -46,7 +46,7 @@ class RunningAgent:
     def get(self, path, **headers):
         try:
             request = urllib.request.Request(self.url + path, headers=headers)
-            with WITHOUT_PROXY.open(request, timeout=PATIENCE_S) as reply:
+            with WITHOUT_PROXY.open(request, timeout=TIMEOUT_S) as reply:
                 return reply.status, reply.read()
         except urllib.error.HTTPError as error:
             with error:
@@ -68,5 +68,5 @@ class RunningAgent:
         self.finish(status)
 
     def finish(self, status=0):
-        assert self.process.wait(PATIENCE_S) == status, self.log()
+        assert self.process.wait(TIMEOUT_S) == status, self.log()
         assert "Traceback" not in self.log()

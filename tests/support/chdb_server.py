@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from support.clickhouse import Node
-from support.tools import REPOSITORY, lacking
+from support.tools import REPOSITORY, skip_without
 
 
 class Engine:
@@ -78,7 +78,7 @@ def serve(folder):
 def chdb_node(folder):
     """In a process of its own, for the engine's threads and signal handlers never go away."""
     if not find_spec("chdb"):
-        lacking("chdb")
+        skip_without("chdb")
     command = [sys.executable, "-m", __name__, folder]
     with subprocess.Popen(command, cwd=REPOSITORY / "tests", stdout=subprocess.PIPE) as process:
         try:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from support.profiler import wait_until
 from support.servers import WITHOUT_PROXY
-from support.tools import lacking, tool
+from support.tools import skip_without, tool
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ebpfprof-tests"
 CONFIG = """<yandex>
@@ -49,13 +49,13 @@ def server_program():
     """Its libraries come from the package clickhouse-common, which starts nothing."""
     program = CACHE / "clickhouse-server"
     if not list(Path("/usr/lib").glob("*/libclickhouse.so.*")):
-        lacking("clickhouse-common")
+        skip_without("clickhouse-common")
     if not program.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             script = f"{tool('apt-get')} download clickhouse-server && dpkg-deb -x *.deb ."
             if subprocess.run(script, shell=True, cwd=folder, check=False).returncode:
-                lacking("the package clickhouse-server; try apt-get update")
+                skip_without("the package clickhouse-server; try apt-get update")
             shutil.move(f"{folder}/usr/sbin/clickhouse-server", program)
     return program
 

@@ -11,7 +11,7 @@ from ebpfprof.export.endpoint import parse
 from ebpfprof.profile.model import Function, Location, Profile, Sample, ValueType
 from ebpfprof.store.window import ProfileWindow, WindowSelection
 
-from support.profiler import PATIENCE_S
+from support.profiler import TIMEOUT_S
 
 SECOND = 10**9
 NOON = 1_700_049_600 * SECOND  # of 2023-11-15
@@ -33,7 +33,7 @@ def window(*samples, start_ns=NOON, host="a"):
 
 class Sender:
     def __init__(self, url):
-        endpoint = parse(url)._replace(timeout_s=PATIENCE_S)
+        endpoint = parse(url)._replace(timeout_s=TIMEOUT_S)
         self.dialect, self.client = dialect(endpoint), HttpClient(endpoint)
 
     def send(self, *windows):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ebpfprof.export.endpoint import parse
 
-from support.profiler import PATIENCE_S
+from support.profiler import TIMEOUT_S
 from support.tools import run
 
 
@@ -42,7 +42,7 @@ class Server:
         self.url = f"{self.kind}{'+https' if tls else ''}://127.0.0.1:{self.port}"
 
     def endpoint(self, path="", **settings):
-        return parse(self.url + path)._replace(**{"timeout_s": PATIENCE_S} | settings)
+        return parse(self.url + path)._replace(**{"timeout_s": TIMEOUT_S} | settings)
 
     def serve(self, request):
         return Answer(200)

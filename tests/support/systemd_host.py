@@ -11,8 +11,8 @@ from pathlib import Path
 import ebpfprof
 
 from support.containers import in_cgroup, new_cgroup
-from support.profiler import PATIENCE_S, wait_until
-from support.tools import PROGRAMS, lacking, tool
+from support.profiler import TIMEOUT_S, wait_until
+from support.tools import PROGRAMS, skip_without, tool
 
 _NAMESPACES = ("--pid", "--mount", "--cgroup", "--uts", "--ipc", "--net")
 _USERS = {"root": 0, "ebpfprof": 901, "shop": 902}
@@ -73,9 +73,7 @@ class SystemdHost:
     def run(self, *command):
         entering = [tool("nsenter"), "--target", self.pid, *_NAMESPACES, "--root", "--wd"]
         words = [*map(str, (*entering, *command))]
-        return subprocess.run(
-            words, capture_output=True, text=True, timeout=PATIENCE_S, check=False
-        )
+        return subprocess.run(words, capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
 
     def systemctl(self, *arguments):
         done = self.run("systemctl", *arguments)
@@ -89,7 +87,7 @@ class SystemdHost:
     @contextmanager
     def booted(self, folders):
         if not os.path.exists("/lib/systemd/systemd"):
-            lacking("systemd")
+            skip_without("systemd")
         boot = ("sh", PROGRAMS / "boot.sh", self.root, *folders)
         with new_cgroup(2, self.root) as cgroup:
             command = in_cgroup(cgroup, "unshare", *_NAMESPACES, "--fork", "--kill-child", *boot)

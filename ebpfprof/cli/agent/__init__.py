@@ -4,7 +4,7 @@ import os
 
 from ebpfprof.agent.config import read_settings
 from ebpfprof.cli.agent.arguments import parser
-from ebpfprof.cli.signals import AgentSignals
+from ebpfprof.session.signals import AgentSignals
 
 __all__ = ["main", "parser"]
 

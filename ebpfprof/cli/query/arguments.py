@@ -6,12 +6,12 @@ from argparse import Namespace
 from functools import partial
 from typing import NamedTuple
 
-from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser
 from ebpfprof.cli.report.question import ReportOptions, add_question, question_of
 from ebpfprof.errors import UsageError
 from ebpfprof.query import times
 from ebpfprof.report.labels import parse_matcher
+from ebpfprof.session import values
 from ebpfprof.store.layout import DEFAULT_FOLDER, HOUR_NS
 from ebpfprof.store.window import KINDS, WindowSelection
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ebpfprof.cli.arguments import Outputs
 from ebpfprof.cli.report.question import ReportOptions
-from ebpfprof.cli.terminal import say, show
+from ebpfprof.cli.terminal import log, show
 from ebpfprof.errors import ProfilerError, UsageError
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.merge import with_types
@@ -67,7 +67,7 @@ def _write(question: ReportOptions, profile: Profile) -> int:
             chosen = profile.sample_types[profile.default_type]
             written = with_types(profile, [chosen], chosen)
         if results.write(path, encode_file_as_shown(written, path)):
-            say(how_to_open(path))
+            log(how_to_open(path))
         else:
             status = ProfilerError.exit_status
     return status

@@ -4,10 +4,10 @@ import re
 from argparse import Action, ArgumentTypeError, Namespace
 from typing import Any, NamedTuple
 
-from ebpfprof.cli import values
 from ebpfprof.cli.arguments import Parser
 from ebpfprof.errors import UsageError
 from ebpfprof.report.labels import parse_matcher
+from ebpfprof.session import values
 
 EXCEEDED_STATUS = 3
 
