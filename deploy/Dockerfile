@@ -1,12 +1,13 @@
 # From the top of the checkout: docker build -f deploy/Dockerfile -t ebpfprof .
 FROM debian:12-slim AS build
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends python3-venv python3-dev gcc libc6-dev \
+    && apt-get install -y --no-install-recommends python3-venv python3-dev gcc make libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 COPY LICENSE MANIFEST.in README.md pyproject.toml setup.py ./
 COPY arch arch
 COPY bpf bpf
+COPY build_support build_support
 COPY ebpfprof ebpfprof
 RUN python3 -m venv /opt/ebpfprof && /opt/ebpfprof/bin/pip install --no-cache-dir .
 

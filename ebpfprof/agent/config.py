@@ -1,6 +1,5 @@
-"""Makes one whole of the layers: flags over the environment, and that over the file."""
+"""Makes the agent's settings. Flags override the environment, which overrides the TOML file."""
 
-import codecs
 import os
 import tomllib
 from argparse import ArgumentTypeError
@@ -8,16 +7,16 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from ebpfprof.agent import config
-from ebpfprof.agent.options import MAX_LABELS, OF_DESTINATIONS, OPTIONS, Option
+from ebpfprof.agent.options import DESTINATION_OPTIONS, MAX_LABELS, OPTIONS, Option
 from ebpfprof.agent.settings import AgentSettings, FixedSettings, PodSources
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.cli.agent.arguments import parser
-from ebpfprof.cli.sampling import split_off_command
-from ebpfprof.errors import UsageError, reason_of
+from ebpfprof.errors import UsageError
 from ebpfprof.export import endpoint
+from ebpfprof.export.text_files import read_secret, read_text
 from ebpfprof.session.request import check_single_target
 from ebpfprof.store.layout import DEFAULT_FOLDER
+
+Layer = dict[str, Any]  # the values from one source, by option name
 
 _TARGETS = {"pid": "--pid", "cgroup": "--cgroup", "all": "--all", "command": "a command"}
 _CREDENTIALS: Layer = {
@@ -26,20 +25,33 @@ _CREDENTIALS: Layer = {
 }
 
 
-def read_settings(arguments: list[str], environment: Mapping[str, str]) -> AgentSettings:
-    flags, path = config.from_flags(arguments)
+SECRET_VARIABLES = ("EBPFPROF_PASSWORD", "EBPFPROF_TOKEN", "EBPFPROF_LISTEN_TOKEN")
+
+
+_OTHER_VARIABLES = ("EBPFPROF_CONFIG", "EBPFPROF_DEBUG", "EBPFPROF_PURE", *SECRET_VARIABLES)
+
+SECRET_KEYS = ("password", "token", "listen-token")
+
+_PLURALS = {"labels": "label", "headers": "header", "pids": "pid"}
+
+
+def load_settings(
+    flags: Layer, command: list[str], environment: Mapping[str, str], path: str | None
+) -> AgentSettings:
+    """`flags` holds unparsed values, and `path` is that of --config."""
+    top = _parse_layer(flags, OPTIONS, "--{}") | ({"command": command} if command else {})
     path = path or environment.get("EBPFPROF_CONFIG")
-    stack = [config.from_file(path) if path else {}, config.from_environment(environment), flags]
-    given = config.defaults()
+    stack = [_file_layer(path) if path else {}, _environment_layer(environment), top]
+    given: Layer = {option.name: option.default_value() for option in OPTIONS}
     for layer in stack:
-        # A target replaces the one below it, and labels add up.
+        # A layer's target replaces that of the layers below. Labels add up.
         if any(layer.get(name) for name in _TARGETS):
             given |= {"pid": [], "cgroup": None, "all": None}
         given |= layer | {"label": given["label"] + layer.get("label", [])}
     _check(given)
 
     node = given["node"] or os.uname().nodename
-    listen_token = _secret(given["listen-token-file"], environment.get("EBPFPROF_LISTEN_TOKEN"))
+    listen_token = read_secret(given["listen-token-file"], environment.get("EBPFPROF_LISTEN_TOKEN"))
     if given["listen"] and not given["listen"].is_loopback and not listen_token:
         raise UsageError(
             f"listening on {given['listen']} takes a token: give --listen-token-file, "
@@ -64,7 +76,7 @@ def read_settings(arguments: list[str], environment: Mapping[str, str]) -> Agent
 
 def _check(given: Layer) -> None:
     if not (targets := [shown for name, shown in _TARGETS.items() if given.get(name)]):
-        raise UsageError("say what to profile: --all, --cgroup PATH, --pid N or -- COMMAND")
+        raise UsageError("nothing to profile: give --all, --cgroup PATH, --pid N or -- COMMAND")
     check_single_target(targets, given["no-children"])
     if given["command-user"] and not given.get("command"):
         raise UsageError("--command-user is for a command, and selects no processes: leave it out")
@@ -114,7 +126,7 @@ def _endpoint(shared: Layer, own: Layer, environment: Mapping[str, str]) -> endp
         parsed = endpoint.parse(own["url"])
     except ValueError as error:
         raise UsageError(f"--push: {error}") from None
-    if own.keys() & _CREDENTIALS.keys():  # it is not to see another's secrets
+    if own.keys() & _CREDENTIALS.keys():  # it must not get the secrets of another destination
         shared, environment = shared | _CREDENTIALS, {}
     given = shared | own
     return parsed._replace(
@@ -123,119 +135,66 @@ def _endpoint(shared: Layer, own: Layer, environment: Mapping[str, str]) -> endp
         key_file=given["key-file"] or "",
         tenant=given["tenant"] or parsed.tenant,
         user=given["user"] or parsed.user,
-        password=_secret(given["password-file"], environment.get("EBPFPROF_PASSWORD")),
-        token=_secret(given["token-file"], environment.get("EBPFPROF_TOKEN")),
+        password=read_secret(given["password-file"], environment.get("EBPFPROF_PASSWORD")),
+        token=read_secret(given["token-file"], environment.get("EBPFPROF_TOKEN")),
         headers=dict(given["header"]),
     )
 
 
-def _secret(path: str | None, from_environment: str | None) -> str:
-    secret = (config.read_text(path) if path else from_environment or "").strip()
-    if not secret.isprintable() or (path and not secret):
-        raise UsageError(f"{path or 'a variable'} has to hold its secret on one line, and no more")
-    return secret
-
-
-# MERGED: Reads the options from flags, from the environment and from a TOML file.
-
-
-Layer = dict[str, Any]  # by the options' names
-
-SECRET_VARIABLES = ("EBPFPROF_PASSWORD", "EBPFPROF_TOKEN", "EBPFPROF_LISTEN_TOKEN")
-MAX_FILE_BYTES = 1 << 20
-
-_OTHER_VARIABLES = ("EBPFPROF_CONFIG", "EBPFPROF_DEBUG", "EBPFPROF_PURE", *SECRET_VARIABLES)
-_SECRET_KEYS = ("password", "token", "listen-token")
-_PLURALS = {"labels": "label", "headers": "header", "pids": "pid"}
-
-
-def defaults() -> Layer:
-    return {o.name: o.read(o.default) if o.default else [] if o.is_list else None for o in OPTIONS}
-
-
-def from_flags(arguments: list[str]) -> tuple[Layer, str | None]:
-    """And the path of the TOML file."""
-    flags, command = split_off_command(arguments)
-    parsed, strays = parser().parse_known_args(flags)
-    if strays:  # its value may be a secret
-        flag = strays[0].partition("=")[0]
-        if flag.removeprefix("--") in _SECRET_KEYS:
-            raise UsageError(f"anyone can read a command line: use {flag}-file instead of {flag}")
-        raise UsageError(_unknown("option", flag, [f"--{option.name}" for option in OPTIONS]))
-    given = {name: value for name, value in vars(parsed).items() if value is not None}
-    path = given.pop("config", None)
-    layer = _read(given, OPTIONS, "--{}")
-    return layer | ({"command": command} if command else {}), path
-
-
-def from_environment(environment: Mapping[str, str]) -> Layer:
-    """A list's items are parted by spaces."""
+def _environment_layer(environment: Mapping[str, str]) -> Layer:
+    """The items of a list are separated by spaces."""
     given = {
         option.name: text.split() if option.is_list else text
         for option in OPTIONS
         if (text := environment.get(option.variable, "").strip())
     }
-    return _read(given, OPTIONS, "{variable}")
+    return _parse_layer(given, OPTIONS, "{variable}")
 
 
 def unknown_variables(environment: Mapping[str, str]) -> list[str]:
-    """No mistake for certain: Kubernetes sets such names for a service that is called ebpfprof."""
+    """Returns warnings, not errors: Kubernetes sets such names for a service called ebpfprof."""
     known = [*_OTHER_VARIABLES, *(option.variable for option in OPTIONS)]
     ours = (name for name in environment if name.startswith("EBPFPROF_"))
-    return [_unknown("variable", name, known) for name in ours if name not in known]
+    return [unknown_name("variable", name, known) for name in ours if name not in known]
 
 
-def from_file(path: str) -> Layer:
+def _file_layer(path: str) -> Layer:
     try:
-        table = _by_option(tomllib.loads(read_text(path)))
+        table = _normalize_keys(tomllib.loads(read_text(path)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     pushes = table.pop("push", [])
-    layer = _read(table, OPTIONS, f"{_braced(path)}: {{}}")
-    destinations = [_destination(each, path) for each in _listed(pushes)]
+    layer = _parse_layer(table, OPTIONS, f"{_escape_braces(path)}: {{}}")
+    destinations = [_destination(each, path) for each in _as_list(pushes)]
     return layer | ({"push": destinations} if destinations else {})
 
 
-def read_text(path: str) -> str:
-    """As editors on any system save it."""
-    try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {reason_of(error)}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise UsageError(f"{path} has over {MAX_FILE_BYTES >> 20} MiB: is it the right file?")
-    is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf_16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8: save it in that encoding") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _destination(given: object, path: str) -> Layer:
-    table = _by_option(given) if isinstance(given, dict) else {"url": given}
+    table = _normalize_keys(given) if isinstance(given, dict) else {"url": given}
     if not isinstance(url := table.pop("url", None), str):
         raise UsageError(f'{path}: each push needs a url, as in url = "clickhouse://db:8123"')
-    return {"url": url, **_read(table, OF_DESTINATIONS, f"{_braced(path)}: push.{{}}")}
+    return {
+        "url": url,
+        **_parse_layer(table, DESTINATION_OPTIONS, f"{_escape_braces(path)}: push.{{}}"),
+    }
 
 
-def _by_option(table: Mapping[str, object]) -> Layer:
+def _normalize_keys(table: Mapping[str, object]) -> Layer:
     names = {key: key.lower().replace("_", "-") for key in table}
     return {_PLURALS.get(name, name): table[key] for key, name in names.items()}
 
 
-def _read(given: Layer, options: Iterable[Option], place: str) -> Layer:
-    """`place` is a format for an option's name in messages."""
+def _parse_layer(given: Layer, options: Iterable[Option], place: str) -> Layer:
+    """`place` is a format string that names an option in messages."""
     known, layer = {option.name: option for option in options}, {}
     for name, value in given.items():
-        if name in _SECRET_KEYS:
+        if name in SECRET_KEYS:
             raise UsageError(f"{place.format(name)} is a secret: put it in a {name}-file")
         if name not in known:
-            raise UsageError(place.format(_unknown("key", name, list(known))))
+            raise UsageError(place.format(unknown_name("key", name, list(known))))
         option = known[name]
         try:
-            items = [option.read(_as_text(item)) for item in _listed(value)]
+            items = [option.parse(_as_text(item)) for item in _as_list(value)]
             if len(items) != 1 and not option.is_list:
                 raise ArgumentTypeError("give one value")
         except ArgumentTypeError as error:
@@ -244,9 +203,9 @@ def _read(given: Layer, options: Iterable[Option], place: str) -> Layer:
     return layer
 
 
-def _listed(value: object) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     if isinstance(value, dict) and "url" not in value:  # as in [label]
-        return [f"{key}={_as_text(each)}" for key, many in value.items() for each in _listed(many)]
+        return [f"{key}={_as_text(each)}" for key, many in value.items() for each in _as_list(many)]
     return value if isinstance(value, list) else [value]
 
 
@@ -256,10 +215,10 @@ def _as_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _braced(text: str) -> str:
+def _escape_braces(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def _unknown(what: str, name: str, known: list[str]) -> str:
+def unknown_name(what: str, name: str, known: list[str]) -> str:
     near = get_close_matches(name, known, 1, 0.75)
     return f"unknown {what} {name}; " + (f"is it {near[0]}?" if near else "--help lists them")

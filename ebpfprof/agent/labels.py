@@ -1,4 +1,4 @@
-"""Which samples an agent keeps, and under which labels."""
+"""Decides which samples the agent keeps, and gives them their labels, including pod names."""
 
 import json
 import logging
@@ -12,75 +12,25 @@ from typing import Any, BinaryIO, cast
 
 from ebpfprof.agent.settings import AgentSettings, LabelRule, PodSources
 from ebpfprof.fs import read_at_most
-from ebpfprof.profile.model import Labels
+from ebpfprof.profile.model import Labels, Profile, Sample
 
-# Each process and thread would be a series of its own at every destination.
+# Rules can match these, but they are not kept: each value would be a series at every destination.
 _ONLY_FOR_RULES = ("pid", "tid", "thread", "unwind")
 # What controllers add to a pod's name: a template's hash or a run's number, and then five
 # characters without vowels; or a StatefulSet's ordinal.
 _GENERATED = re.compile(r"((-[b-df-hj-np-tv-z0-9]{6,10})?-[b-df-hj-np-tv-z24-9]{5}|-\d+)$")
-# To keep a name within 63 characters, they cut it anywhere before those five, even in the hash.
-_LONGEST_POD_NAME = 63
+# To fit a name in 63 characters, controllers cut it anywhere before those five, even in the hash.
+_MAX_POD_NAME = 63
 _GENERATED_AND_CUT = re.compile(r"(-[b-df-hj-np-tv-z0-9]{1,10})?[b-df-hj-np-tv-z24-9]{5}$")
 
+_LISTING_TTL_S = 1
 
-class Labeller:
-    def __init__(self, settings: AgentSettings, pods: PodNames) -> None:
-        self.window_labels = {k: v for k, v in settings.labels.items() if k != "service"}
-        self._settings = settings
-        self._pods = pods
+_API_TTL_S = 30
 
-    def relabel(self, labels: Labels) -> Labels | None:
-        """None if the rules drop it."""
-        found = {name: str(value) for name, value in labels}
-        if uid := found.get("pod_uid"):
-            found |= self._pods.labels_of(uid, found.get("container_id", ""))
-        found |= {
-            "service": _service_of(found, self._settings.fixed.pods.node),
-            **self._settings.labels,
-        }
-        keep, drop = self._settings.keep, self._settings.drop
-        if _any_holds(drop, found) or (keep and not _any_holds(keep, found)):
-            return None
-        return tuple(
-            (name, value)
-            for name, value in sorted(found.items())
-            if value and name not in _ONLY_FOR_RULES and name not in self.window_labels
-        )
-
-
-def _any_holds(rules: list[LabelRule], labels: dict[str, str]) -> bool:
-    return any(fnmatchcase(labels.get(label, ""), glob) for label, glob in rules)
-
-
-def _service_of_pod(pod: str, uid: str, node: str) -> str:
-    is_static = uid.isalnum()  # its uid is a hash, and the kubelet adds the node's name to its own
-    if is_static:
-        return pod.removesuffix(f"-{node.lower()}")
-    is_cut = len(pod) == _LONGEST_POD_NAME and "-" not in pod[-6:]
-    return (_GENERATED_AND_CUT if is_cut else _GENERATED).sub("", pod)
-
-
-def _service_of(labels: dict[str, str], node: str) -> str:
-    if pod := labels.get("pod"):
-        return _service_of_pod(pod, labels.get("pod_uid", ""), node) or pod
-    unit = labels.get("systemd_unit", "")
-    # A runtime's or a user's own unit says nothing of what runs below it.
-    if unit.endswith(".service") and "container_id" not in labels and not unit.startswith("user@"):
-        return unit.removesuffix(".service")
-    if executable := labels.get("executable"):
-        return os.path.basename(executable)
-    is_kernel = labels.get("unwind") == "kernel-only"
-    return "kernel" if is_kernel else labels.get("comm") or "unknown"
-
-
-# MERGED: The names of pods and containers: from the kubelet's log folders, or from an API server.
-
-
-_LISTING_LASTS_S = 1
-_ANSWER_LASTS_S = 30
 _TIMEOUT_S = 10
-_MAX_ANSWER_BYTES = 32 << 20
+
+_MAX_REPLY_BYTES = 32 << 20
+
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 _log = logging.getLogger(__name__)
@@ -89,23 +39,26 @@ _Names = dict[str, dict[str, str]]  # labels, by a pod's uid or a container's id
 
 
 class PodNames:
-    """Asked only about ids that it does not know, and never makes the asker wait for a server."""
+    """Finds the names of pods and containers, in the kubelet's log folders or from an API server.
+
+    It refreshes a source only for an unknown id, and never waits for the server.
+    """
 
     def __init__(self, sources: PodSources) -> None:
         self._sources = sources
         self._on_node: _Names = {}
-        self._before: _Names = {}  # a pod that has just gone may still be in the window
+        self._previous: _Names = {}  # a pod that has just ended may still be in the window
         self._listing_due = 0.0
         self._from_api: _Names = {}
-        self._is_wanted = threading.Event()
+        self._needs_api = threading.Event()
         if sources.api:
-            self._is_wanted.set()
-            threading.Thread(target=self._keep_asking, name="pods", daemon=True).start()
+            self._needs_api.set()
+            threading.Thread(target=self._poll_api, name="pods", daemon=True).start()
 
     def labels_of(self, uid: str, container_id: str) -> dict[str, str]:
         if not {uid, container_id} - {""} <= self._on_node.keys():
             self._list_again()
-        known = [self._from_api, self._before, self._on_node]
+        known = [self._from_api, self._previous, self._on_node]
         labels = {
             k: v
             for names in known
@@ -113,29 +66,88 @@ class PodNames:
             for k, v in names.get(i, {}).items()
         }
         if "pod" not in labels:
-            self._is_wanted.set()
+            self._needs_api.set()
         return labels
 
     def _list_again(self) -> None:
         if time.monotonic() > self._listing_due:
-            self._listing_due = time.monotonic() + _LISTING_LASTS_S
-            if (listed := _on_node(self._sources.logs)) != self._on_node:
-                self._before, self._on_node = self._on_node, listed
+            self._listing_due = time.monotonic() + _LISTING_TTL_S
+            if (listed := _names_on_node(self._sources.logs)) != self._on_node:
+                self._previous, self._on_node = self._on_node, listed
 
-    def _keep_asking(self) -> None:
+    def _poll_api(self) -> None:
         failure = ""
-        while self._is_wanted.wait():
-            self._is_wanted.clear()
+        while self._needs_api.wait():
+            self._needs_api.clear()
             try:
-                self._from_api, failure = _from_api(self._sources), ""
+                self._from_api, failure = _names_from_api(self._sources), ""
             except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
                 if failure != (failure := str(error) or type(error).__name__):
                     _log.warning("Cannot get pod names from %s: %s", self._sources.api, failure)
-            time.sleep(_ANSWER_LASTS_S)
+            time.sleep(_API_TTL_S)
 
 
-def _on_node(logs: str) -> _Names:
-    """No name in Kubernetes has an underscore."""
+class Labeller:
+    def __init__(self, settings: AgentSettings, pods: PodNames) -> None:
+        self.window_labels = {k: v for k, v in settings.labels.items() if k != "service"}
+        self._settings = settings
+        self._pods = pods
+
+    def apply(self, profile: Profile) -> Profile:
+        known = {old: self.relabel(old) for old in {sample.labels for sample in profile.samples}}
+        samples = [
+            Sample(sample.stack, sample.values, labels)
+            for sample in profile.samples
+            if (labels := known[sample.labels]) is not None
+        ]
+        return profile._replace(samples=samples)
+
+    def relabel(self, labels: Labels) -> Labels | None:
+        """Returns a sample's final labels, or None if the rules drop the sample."""
+        found = {name: str(value) for name, value in labels}
+        if uid := found.get("pod_uid"):
+            found |= self._pods.labels_of(uid, found.get("container_id", ""))
+        found |= {
+            "service": _service_of(found, self._settings.fixed.pods.node),
+            **self._settings.labels,
+        }
+        keep, drop = self._settings.keep, self._settings.drop
+        if _any_matches(drop, found) or (keep and not _any_matches(keep, found)):
+            return None
+        return tuple(
+            (name, value)
+            for name, value in sorted(found.items())
+            if value and name not in _ONLY_FOR_RULES and name not in self.window_labels
+        )
+
+
+def _any_matches(rules: list[LabelRule], labels: dict[str, str]) -> bool:
+    return any(fnmatchcase(labels.get(label, ""), glob) for label, glob in rules)
+
+
+def _service_of_pod(pod: str, uid: str, node: str) -> str:
+    is_static = uid.isalnum()  # a static pod's uid is a hash, and its name ends in the node's
+    if is_static:
+        return pod.removesuffix(f"-{node.lower()}")
+    is_cut = len(pod) == _MAX_POD_NAME and "-" not in pod[-6:]
+    return (_GENERATED_AND_CUT if is_cut else _GENERATED).sub("", pod)
+
+
+def _service_of(labels: dict[str, str], node: str) -> str:
+    if pod := labels.get("pod"):
+        return _service_of_pod(pod, labels.get("pod_uid", ""), node) or pod
+    unit = labels.get("systemd_unit", "")
+    # The unit of a container runtime or of a user does not identify what runs in it.
+    if unit.endswith(".service") and "container_id" not in labels and not unit.startswith("user@"):
+        return unit.removesuffix(".service")
+    if executable := labels.get("executable"):
+        return os.path.basename(executable)
+    is_kernel = labels.get("unwind") == "kernel-only"
+    return "kernel" if is_kernel else labels.get("comm") or "unknown"
+
+
+def _names_on_node(logs: str) -> _Names:
+    """The kubelet joins names with underscores, which no Kubernetes name contains."""
     names: _Names = {}
     with suppress(OSError):
         for parts in (entry.split("_") for entry in os.listdir(f"{logs}/pods")):
@@ -144,18 +156,24 @@ def _on_node(logs: str) -> _Names:
     with suppress(OSError):
         for parts in (entry.split("_") for entry in os.listdir(f"{logs}/containers")):
             if len(parts) == 3:
-                container, _, identity = parts[2].removesuffix(".log").rpartition("-")
-                names[identity] = {"pod": parts[0], "namespace": parts[1], "container": container}
+                container, _, container_id = parts[2].removesuffix(".log").rpartition("-")
+                names[container_id] = {
+                    "pod": parts[0],
+                    "namespace": parts[1],
+                    "container": container,
+                }
     return names
 
 
-def _from_api(sources: PodSources) -> _Names:
+def _names_from_api(sources: PodSources) -> _Names:
     names: _Names = {}
     for pod in _list_pods(sources)["items"] or ():
-        about = pod["metadata"]
+        metadata = pod["metadata"]
         # A static pod's cgroup has the uid that the kubelet gave it, not that of its mirror.
-        uid = (about.get("annotations") or {}).get("kubernetes.io/config.mirror", about["uid"])
-        names[str(uid)] = {"namespace": str(about["namespace"]), "pod": str(about["name"])}
+        uid = (metadata.get("annotations") or {}).get(
+            "kubernetes.io/config.mirror", metadata["uid"]
+        )
+        names[str(uid)] = {"namespace": str(metadata["namespace"]), "pod": str(metadata["name"])}
     return names
 
 
@@ -174,7 +192,7 @@ def _list_pods(sources: PodSources) -> Any:
                 "GET", url, None, fields, headers, preload_content=False, **options
             )
             if reply.status != 200:
-                raise ValueError(f"it answers {reply.status}; the token must allow listing pods")
-            return json.loads(read_at_most(cast(BinaryIO, reply), _MAX_ANSWER_BYTES))
+                raise ValueError(f"HTTP {reply.status}; the token must allow listing pods")
+            return json.loads(read_at_most(cast(BinaryIO, reply), _MAX_REPLY_BYTES))
     except urllib3.exceptions.HTTPError as error:
         raise OSError(f"no answer ({type(error).__name__}); check --pod-api and its CA") from None

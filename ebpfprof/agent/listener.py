@@ -1,4 +1,4 @@
-"""The agent's HTTP routes."""
+"""The agent's HTTP server: /healthz, /metrics, and profiles on request."""
 
 import base64
 import hmac
@@ -30,16 +30,84 @@ from ebpfprof.agent.status import MAX_PULLS, AgentStatus, Pull
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.profile import pprof
 from ebpfprof.profile.model import Sample
+from ebpfprof.store.window import KINDS
 
 MAX_PULL_S = 600
 
-_PULLED_KINDS = {"/debug/pprof/profile": "cpu", "/debug/pprof/offcpu": "offcpu"}
+_PULLED_KINDS = {f"/debug/pprof/{kind.pprof_route}": name for name, kind in KINDS.items()}
 _DEFAULT_PULL_S = "30"
 _MAX_CONNECTIONS = 64
-_PATIENCE_S = 60
-_TEXT = "text/plain; version=0.0.4; charset=utf-8"  # as Prometheus wants it
+_PULL_GRACE_S = 60
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"  # Prometheus's text format
 
 _log = logging.getLogger(__name__)
+
+_Host = IPv4Address | IPv6Address
+
+_LOOKUP_ATTEMPTS = 3  # a read of /proc/net can skip a row if the table changes
+
+_Rows = dict[tuple[str, ...], float]
+
+
+class Metrics(Collector):
+    def __init__(self, status: AgentStatus, sinks: Sinks) -> None:
+        self._status = status
+        self._sinks = sinks
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._sampling_metrics()
+        yield from self._sink_metrics()
+
+    def _sampling_metrics(self) -> Iterator[Metric]:
+        status, kinds = self._status, self._status.counters.items()
+        yield _gauge("sampling", "Whether samples are being taken.", not status.problem())
+        yield _gauge("frequency_hertz", "The rate that the CPU budget allows.", status.hertz)
+        yield _counter("cache_sheddings", "Times over the memory budget.", status.cache_drops)
+        yield _counter(
+            "failed_reloads", "Reloads that kept the old settings.", status.failed_reloads
+        )
+        yield _counter("windows", "Windows cut.", {(k,): t.windows for k, t in kinds}, "kind")
+        samples: _Rows = {(k,): t.outcomes.total() for k, t in kinds}
+        yield _counter("samples", "Samples unwound.", samples, "kind")
+        outcomes: _Rows = {(k, name): n for k, t in kinds for name, n in t.outcomes.items()}
+        yield _counter("stacks", "Samples by how unwinding ended.", outcomes, "kind", "unwind")
+        losses: _Rows = {
+            (kind, what): count
+            for kind, t in kinds
+            for what, count in (
+                ("samples", t.lost_samples),
+                ("events", t.lost_events),
+                ("records", t.lost_records),
+                ("throttles", t.throttled),
+            )
+        }
+        yield _counter("lost", "What the kernel could not deliver.", losses, "kind", "what")
+
+    def _sink_metrics(self) -> Iterator[Metric]:
+        if store := self._sinks.store:
+            written, failed, size = store.counts()
+            windows: _Rows = {("written",): written, ("failed",): failed}
+            yield _counter("store_windows", "Windows by result.", windows, "result")
+            yield _gauge("store_bytes", "The store's size.", size)
+        pushed = {name: pusher.counts() for name, pusher in self._sinks.pushers.items()}
+        batches: _Rows = {
+            (name, result): getattr(counts, result)
+            for name, counts in pushed.items()
+            for result in ("sent", "retried", "rejected", "dropped")
+        }
+        yield _counter("push_parcels", "Requests by result.", batches, "destination", "result")
+        queued: _Rows = {(name,): counts.queued for name, counts in pushed.items()}
+        yield _gauge("push_queue_parcels", "Requests that wait.", queued, "destination")
+        sizes: _Rows = {(name,): counts.queued_bytes for name, counts in pushed.items()}
+        yield _gauge(
+            "push_queue_bytes", "The size of the requests that wait.", sizes, "destination"
+        )
 
 
 class Listener(socketserver.ThreadingTCPServer):
@@ -54,27 +122,27 @@ class Listener(socketserver.ThreadingTCPServer):
         if user := sudo.invoking_user():
             self.trusted_uids.add(user.uid)
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self._places = threading.BoundedSemaphore(_MAX_CONNECTIONS)
+        self._slots = threading.BoundedSemaphore(_MAX_CONNECTIONS)
         try:
             super().__init__(address, _Handler)
         except OSError as error:
             reason = reason_of(error)
             raise ProfilerError(f"cannot listen on {address}: {reason}; choose another") from None
         _log.info("Listening on http://%s", ListenAddress(address.host, self.server_address[1]))
-        # It never polls: it ends with the process.
-        threading.Thread(target=self._accept_for_ever, name="listener", daemon=True).start()
+        # Not serve_forever, which polls. The thread ends with the process.
+        threading.Thread(target=self._accept_forever, name="listener", daemon=True).start()
 
-    def _accept_for_ever(self) -> None:
-        while self._places.acquire():
+    def _accept_forever(self) -> None:
+        while self._slots.acquire():
             try:
                 self.process_request(*self.get_request())
-            except (OSError, RuntimeError):  # no descriptor or thread to be had just now
-                self._places.release()
+            except (OSError, RuntimeError):  # out of descriptors or threads for the moment
+                self._slots.release()
                 time.sleep(1)
 
     def shutdown_request(self, request: Any) -> None:
         super().shutdown_request(request)
-        self._places.release()
+        self._slots.release()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         _log.debug("A request failed.", exc_info=True)
@@ -86,59 +154,71 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         url, status = urlsplit(self.path), self.server.status
-        if url.path == "/healthz":  # it tells nothing, and a kubelet has no token
-            if trouble := status.trouble():
-                self._say(HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {trouble}")
+        if url.path == "/healthz":  # reveals nothing, and a kubelet has no token
+            if problem := status.problem():
+                self._reply_text(HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {problem}")
             else:
-                self._say(HTTPStatus.OK, "ok")
+                self._reply_text(HTTPStatus.OK, "ok")
         elif status.listen_token and not self._has_token(status.listen_token):
-            self._say(HTTPStatus.UNAUTHORIZED, "give the token, as a bearer token or a password")
-        elif not status.listen_token and not self._names_loopback():
-            self._say(HTTPStatus.FORBIDDEN, "without a token, ask for localhost or 127.0.0.1")
+            self._reply_text(
+                HTTPStatus.UNAUTHORIZED, "give the token, as a bearer token or a password"
+            )
+        elif not status.listen_token and not self._is_host_loopback():
+            self._reply_text(
+                HTTPStatus.FORBIDDEN, "without a token, ask for localhost or 127.0.0.1"
+            )
         elif url.path == "/metrics":
-            self._answer(HTTPStatus.OK, self.server.metrics.text(), _TEXT)
-        elif not status.listen_token and (refusal := self._refusal_of_profiles()):
-            self._say(HTTPStatus.FORBIDDEN, refusal)
-        elif (kind := _PULLED_KINDS.get(url.path)) in status.tallies:
+            self._reply(HTTPStatus.OK, self.server.metrics.text(), _TEXT)
+        elif not status.listen_token and (refusal := self._profile_refusal()):
+            self._reply_text(HTTPStatus.FORBIDDEN, refusal)
+        elif (kind := _PULLED_KINDS.get(url.path)) in status.counters:
             self._pull(str(kind), parse_qs(url.query).get("seconds", [_DEFAULT_PULL_S])[-1])
         else:
-            routes = [path for path, kind in _PULLED_KINDS.items() if kind in status.tallies]
-            self._say(HTTPStatus.NOT_FOUND, f"there are /metrics, /healthz, {', '.join(routes)}")
+            routes = [path for path, kind in _PULLED_KINDS.items() if kind in status.counters]
+            self._reply_text(
+                HTTPStatus.NOT_FOUND, f"there are /metrics, /healthz, {', '.join(routes)}"
+            )
 
     def log_message(self, *_: object) -> None:
-        """A request's line may hold a secret."""
+        """Logs nothing, since a request line may hold a secret."""
 
     def _pull(self, kind: str, seconds: str) -> None:
         if (
             not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", seconds)
             or not 0 < float(seconds) <= MAX_PULL_S
         ):
-            return self._say(HTTPStatus.BAD_REQUEST, f"give seconds above 0, up to {MAX_PULL_S}")
+            return self._reply_text(
+                HTTPStatus.BAD_REQUEST, f"give seconds above 0, up to {MAX_PULL_S}"
+            )
         status, pull = self.server.status, Pull(kind, float(seconds))
-        if not status.request(pull):
-            return self._say(HTTPStatus.TOO_MANY_REQUESTS, f"{MAX_PULLS} pulls are running; wait")
-        if not self._sees_the_end_of(pull) or pull.ends_at is None:
-            pull.is_over.set()
-            return self._say(HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {status.trouble()}")
-        profile, shared = pull.gathering.profile(), tuple(status.window_labels.items())
+        if not status.add_pull(pull):
+            return self._reply_text(
+                HTTPStatus.TOO_MANY_REQUESTS, f"{MAX_PULLS} pulls are running; wait"
+            )
+        if not self._wait_for(pull) or pull.ends_at is None:
+            pull.is_done.set()
+            return self._reply_text(
+                HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {status.problem()}"
+            )
+        profile, shared = pull.total.profile(), tuple(status.window_labels.items())
         samples = [
             Sample(each.stack, each.values, each.labels + shared) for each in profile.samples
         ]
         body = b"".join(pprof.encode(profile._replace(samples=samples)))
-        return self._answer(HTTPStatus.OK, body, "application/octet-stream")
+        return self._reply(HTTPStatus.OK, body, "application/octet-stream")
 
-    def _sees_the_end_of(self, pull: Pull) -> bool:
-        """A client that has hung up gives its place back."""
+    def _wait_for(self, pull: Pull) -> bool:
+        """Returns False on a timeout, or if the client hangs up, which frees its slot."""
         hangup = select.poll()
         hangup.register(self.connection, select.POLLRDHUP)
-        deadline = time.monotonic() + pull.seconds + _PATIENCE_S
-        while not pull.is_over.wait(1):
+        deadline = time.monotonic() + pull.seconds + _PULL_GRACE_S
+        while not pull.is_done.wait(1):
             if hangup.poll(0) or time.monotonic() > deadline:
                 return False
         return True
 
     def _has_token(self, token: str) -> bool:
-        """`go tool pprof` sends no header but the one for a password in its URL."""
+        """Also accepts it as a password: `go tool pprof` can send only the one in its URL."""
         scheme, _, given = self.headers.get("Authorization", "").partition(" ")
         offered = given.strip().encode("latin-1")
         if scheme.lower() == "basic":
@@ -146,8 +226,8 @@ class _Handler(BaseHTTPRequestHandler):
                 offered = base64.b64decode(offered).partition(b":")[2]
         return hmac.compare_digest(offered, token.encode())
 
-    def _refusal_of_profiles(self) -> str:
-        """Why this client gets none without a token. Empty if it does."""
+    def _profile_refusal(self) -> str:
+        """Returns why this client gets no profile without a token, or an empty string."""
         # A browser runs as a trusted user, but its pages could keep all the pulls busy.
         site = self.headers.get("Sec-Fetch-Site", "none")
         if "Origin" in self.headers or site not in ("none", "same-origin"):
@@ -159,18 +239,18 @@ class _Handler(BaseHTTPRequestHandler):
             )
         return ""
 
-    def _names_loopback(self) -> bool:
-        """Or a web page could read us, under a name of its own that it points here."""
+    def _is_host_loopback(self) -> bool:
+        """Prevents DNS rebinding, where a web page points its own name at this address."""
         with suppress(ValueError):
             return is_loopback(
                 urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or ""
             )
         return False
 
-    def _say(self, code: HTTPStatus, text: str) -> None:
-        self._answer(code, f"{text}\n".encode(), _TEXT)
+    def _reply_text(self, code: HTTPStatus, text: str) -> None:
+        self._reply(code, f"{text}\n".encode(), _TEXT)
 
-    def _answer(self, code: HTTPStatus, body: bytes, content_type: str) -> None:
+    def _reply(self, code: HTTPStatus, body: bytes, content_type: str) -> None:
         self.send_response(code)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
@@ -182,34 +262,27 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
-# MERGED: Which local user is at the other end of a TCP connection.
-#
-# TCP has no SO_PEERCRED, and sock_diag needs AF_NETLINK, which the systemd unit forbids.
-# So the peer's socket is looked up in /proc/net.
-
-
-_Host = IPv4Address | IPv6Address
-
-_ATTEMPTS = 3  # a table that changes while it is read can skip a row
-
-
 def peer_uid(connection: socket.socket) -> int | None:
-    """None if the peer is not on this host, has closed its socket, or cannot be told."""
+    """Returns the user at the other end, or None if the peer is remote, closed or ambiguous.
+
+    TCP has no SO_PEERCRED, and sock_diag needs AF_NETLINK, which the systemd unit forbids. So the
+    peer's socket is looked up in /proc/net.
+    """
     with suppress(OSError):
-        for _ in range(_ATTEMPTS):
-            if uids := set(_owners(connection.getpeername(), connection.getsockname())):
+        for _ in range(_LOOKUP_ATTEMPTS):
+            if uids := set(_socket_uids(connection.getpeername(), connection.getsockname())):
                 return uids.pop() if len(uids) == 1 else None
     return None
 
 
-def _owners(local: tuple[str, int], remote: tuple[str, int]) -> Iterator[int]:
-    """Of the sockets with these two ends. An IPv6 socket can connect to an IPv4 address."""
+def _socket_uids(local: tuple[str, int], remote: tuple[str, int]) -> Iterator[int]:
+    """Searches both tables, since an IPv6 socket can connect to an IPv4 address."""
     ends = [(_host(end[0]), end[1]) for end in (local, remote)]
     tables = {"tcp6": [(_as_ipv6(host), port) for host, port in ends]}
     if all(host.version == 4 for host, _ in ends):
         tables["tcp"] = ends
     for table, its_ends in tables.items():
-        wanted = " {} {} ".format(*(_as_listed(*end) for end in its_ends)).encode()
+        wanted = " {} {} ".format(*(_proc_net_text(*end) for end in its_ends)).encode()
         with suppress(FileNotFoundError), open(f"/proc/self/net/{table}", "rb") as file:
             for row in (line.split() for line in file if wanted in line):
                 if int(row[9]):  # a closed socket has no inode, and can be listed as root's
@@ -225,74 +298,9 @@ def _as_ipv6(host: _Host) -> _Host:
     return IPv6Address(f"::ffff:{host}") if host.version == 4 else host
 
 
-def _as_listed(host: _Host, port: int) -> str:
+def _proc_net_text(host: _Host, port: int) -> str:
     """The kernel prints an address as 32-bit words in its own byte order."""
     return "".join(f"{word:08X}" for (word,) in iter_unpack("=I", host.packed)) + f":{port:04X}"
-
-
-# MERGED: The agent's figures, for Prometheus.
-
-
-_Rows = dict[tuple[str, ...], float]
-
-
-class Metrics(Collector):
-    def __init__(self, status: AgentStatus, outlets: Sinks) -> None:
-        self._status = status
-        self._outlets = outlets
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
-
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterator[Metric]:
-        yield from self._of_sampling()
-        yield from self._of_outlets()
-
-    def _of_sampling(self) -> Iterator[Metric]:
-        status, kinds = self._status, self._status.tallies.items()
-        yield _gauge("sampling", "Whether samples are being taken.", not status.trouble())
-        yield _gauge("frequency_hertz", "The rate that the CPU budget allows.", status.hertz)
-        yield _counter("cache_sheddings", "Times over the memory budget.", status.sheddings)
-        yield _counter(
-            "failed_reloads", "Reloads that kept the old settings.", status.failed_reloads
-        )
-        yield _counter("windows", "Windows cut.", {(k,): t.windows for k, t in kinds}, "kind")
-        samples: _Rows = {(k,): t.outcomes.total() for k, t in kinds}
-        yield _counter("samples", "Samples unwound.", samples, "kind")
-        outcomes: _Rows = {(k, name): n for k, t in kinds for name, n in t.outcomes.items()}
-        yield _counter("stacks", "Samples by how their walk ended.", outcomes, "kind", "unwind")
-        losses: _Rows = {
-            (kind, what): count
-            for kind, t in kinds
-            for what, count in (
-                ("samples", t.lost_samples),
-                ("events", t.lost_events),
-                ("records", t.lost_records),
-                ("throttles", t.throttled),
-            )
-        }
-        yield _counter("lost", "What the kernel could not deliver.", losses, "kind", "what")
-
-    def _of_outlets(self) -> Iterator[Metric]:
-        if store := self._outlets.store:
-            written, failed, size = store.counts()
-            windows: _Rows = {("written",): written, ("failed",): failed}
-            yield _counter("store_windows", "Windows by their fate.", windows, "result")
-            yield _gauge("store_bytes", "The store's size.", size)
-        pushed = {name: pusher.counts() for name, pusher in self._outlets.pushers.items()}
-        parcels: _Rows = {
-            (name, fate): getattr(counts, fate)
-            for name, counts in pushed.items()
-            for fate in ("sent", "retried", "rejected", "dropped")
-        }
-        yield _counter("push_parcels", "Requests by their fate.", parcels, "destination", "result")
-        queued: _Rows = {(name,): counts.queued for name, counts in pushed.items()}
-        yield _gauge("push_queue_parcels", "Requests that wait.", queued, "destination")
-        sizes: _Rows = {(name,): counts.queued_bytes for name, counts in pushed.items()}
-        yield _gauge("push_queue_bytes", "Their size.", sizes, "destination")
 
 
 def _counter(name: str, meaning: str, rows: _Rows | float, *labels: str) -> Metric:

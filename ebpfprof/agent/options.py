@@ -1,4 +1,4 @@
-"""The agent's options. Each is a flag, a variable in the environment, and a key in TOML."""
+"""The agent's options. Each is a flag, an environment variable, and a key in the TOML file."""
 
 import re
 from argparse import ArgumentTypeError
@@ -24,7 +24,7 @@ _MAX_VALUE_CHARACTERS = 1024
 
 class Option(NamedTuple):
     name: str
-    read: Callable[[str], object]
+    parse: Callable[[str], object]
     metavar: str  # empty for a switch
     help: str
     default: str = ""
@@ -35,25 +35,31 @@ class Option(NamedTuple):
     def variable(self) -> str:
         return f"EBPFPROF_{self.name.upper().replace('-', '_')}"
 
+    def default_value(self) -> object:
+        if self.default:
+            return self.parse(self.default)
+        return [] if self.is_list else None
+
 
 def _switch(text: str) -> bool:
     if (answer := _SWITCHES.get(text.strip().lower())) is None:
-        raise ArgumentTypeError(f"{text!r} is no switch: give true or false")
+        raise values.invalid(text, "true or false")
     return answer
 
 
 def _interval(text: str) -> float:
     if not _INTERVALS_S[0] <= (seconds := values.duration(text)) <= _INTERVALS_S[1]:
-        raise ArgumentTypeError(f"{text!r} is no window's length: give from 100ms to 1h")
+        raise values.invalid(text, "a duration from 100ms to 1h")
     return seconds
 
 
 def _pair(text: str) -> LabelRule:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not _NAME.fullmatch(name) or len(value) > _MAX_VALUE_CHARACTERS:
-        raise ArgumentTypeError(
-            f"{text[:80]!r} is no NAME=VALUE: a name has letters, digits and _, "
-            f"and a value up to {_MAX_VALUE_CHARACTERS} characters"
+        raise values.invalid(
+            text[:80],
+            "NAME=VALUE, where a name has letters, digits and _, "
+            f"and a value up to {_MAX_VALUE_CHARACTERS} characters",
         )
     return LabelRule(name, value)
 
@@ -67,27 +73,24 @@ def _header(text: str) -> tuple[str, str]:
 def _share(text: str) -> float:
     match = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+) ?%", text.strip())
     if not match or not float(match[1]):
-        raise ArgumentTypeError(f"{text!r} is no share of a core: write it as 5% or 0.5%")
+        raise values.invalid(text, "a share of a core, such as 5% or 0.5%")
     return float(match[1]) / 100
 
 
 def _address(text: str) -> ListenAddress:
     match = _ADDRESS.fullmatch(text.strip().removeprefix("http://").removesuffix("/"))
     if not match or int(match[3]) > 0xFFFF:
-        raise ArgumentTypeError(f"{text!r} is no address: write it as 7070 or 0.0.0.0:7070")
+        raise values.invalid(text, "an address such as 7070 or 0.0.0.0:7070")
     return ListenAddress(match[1] or match[2] or "127.0.0.1", int(match[3]))
 
 
-def _loader(text: str) -> str:
-    if text.strip() not in ("auto", *LOADERS):
-        raise ArgumentTypeError(f"{text!r} is no loader: choose auto, {', '.join(LOADERS)}")
-    return text.strip()
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.strip() not in choices:
+            raise values.invalid(text, f"one of {', '.join(choices)}")
+        return text.strip()
 
-
-def _jit_maps(text: str) -> str:
-    if text.strip() not in JIT_MAPS:
-        raise ArgumentTypeError(f"{text!r} is none of {', '.join(JIT_MAPS)}: choose one")
-    return text.strip()
+    return parse
 
 
 def _api(text: str) -> str:
@@ -107,16 +110,16 @@ TARGETS = (
     Option("cgroup", values.cgroup, "PATH", "a cgroup and those below it"),
     Option("all", _switch, "", "every process, and the kernel's threads", letter="a"),
 )
-# In TOML, each destination can have its own of these.
-OF_DESTINATIONS = (
+# In the TOML file, each destination can override these.
+DESTINATION_OPTIONS = (
     Option("ca-file", _text, "FILE", "the CA that destinations' certificates must come from"),
-    Option("cert-file", _text, "FILE", "our own certificate, for them"),
-    Option("key-file", _text, "FILE", "its key"),
+    Option("cert-file", _text, "FILE", "a client certificate for the destinations"),
+    Option("key-file", _text, "FILE", "the certificate's key"),
     Option("tenant", _text, "NAME", "sent as X-Scope-OrgID"),
-    Option("user", _text, "NAME", "for basic authentication"),
-    Option("password-file", _text, "FILE", "holds its password; or set EBPFPROF_PASSWORD"),
+    Option("user", _text, "NAME", "the user, for basic authentication"),
+    Option("password-file", _text, "FILE", "holds the password; or set EBPFPROF_PASSWORD"),
     Option("token-file", _text, "FILE", "holds a bearer token; or set EBPFPROF_TOKEN"),
-    Option("header", _header, "NAME=VALUE", "a further header", is_list=True),
+    Option("header", _header, "NAME=VALUE", "an extra HTTP header", is_list=True),
 )
 OPTIONS = (
     *TARGETS,
@@ -126,31 +129,31 @@ OPTIONS = (
     Option("interval", _interval, "TIME", "the length of a window", "10s"),
     Option("offcpu", _switch, "", "also profile where threads wait"),
     Option("inline", _switch, "", "add lines, and native code's inlined frames, at more cost"),
-    Option("debug-dir", values.folder, "DIR", "look for debug files there", is_list=True),
-    Option("stack-limit", values.stack_limit, "SIZE", "the most that a sample copies", "512K"),
+    Option("debug-dir", values.folder, "DIR", "look for debug files in DIR", is_list=True),
+    Option("stack-limit", values.stack_limit, "SIZE", "stack bytes copied per sample", "512K"),
     Option("ring-size", values.ring_size, "SIZE", "BPF's buffer of samples (default: automatic)"),
-    Option("loader", _loader, "NAME", "how BPF gets into the kernel", "auto"),
+    Option("loader", _one_of("auto", *LOADERS), "NAME", "how BPF is loaded", "auto"),
     Option(
-        "jit-maps", _jit_maps, "WHEN", "auto: a command's .NET names its code; on: Node too", "auto"
+        "jit-maps", _one_of(*JIT_MAPS), "WHEN", "perf maps: auto for .NET, on for Node too", "auto"
     ),
-    Option("ask-dotnet", _switch, "", "have running .NET processes do so; this has crashed some"),
+    Option("ask-dotnet", _switch, "", "ask running .NET processes for perf maps; may crash them"),
     Option("label", _pair, "NAME=VALUE", "a label for all samples", is_list=True),
-    Option("keep", _pair, "LABEL=GLOB", "keep only samples that such a rule fits", is_list=True),
-    Option("drop", _pair, "LABEL=GLOB", "drop the samples that it fits", is_list=True),
-    Option("cpu-budget", _share, "PERCENT", "of one core; above it the rate falls", "10%"),
-    Option("memory-budget", values.size, "SIZE", "above it caches are shed", "250M"),
+    Option("keep", _pair, "LABEL=GLOB", "keep only samples that match a rule", is_list=True),
+    Option("drop", _pair, "LABEL=GLOB", "drop samples that match a rule", is_list=True),
+    Option("cpu-budget", _share, "PERCENT", "of a core; above it, sample less often", "10%"),
+    Option("memory-budget", values.size, "SIZE", "above it, drop the caches", "250M"),
     Option("store", _text, "DIR", f"keep windows here (without --push, {DEFAULT_FOLDER})"),
-    Option("retention", values.duration, "TIME", "how long the store keeps them", "14d"),
-    Option("store-size", values.size, "SIZE", "the most that it holds", "2G"),
-    Option("push", _text, "URL", "send them to a server; may be repeated", is_list=True),
-    Option("spool", _text, "DIR", "where they wait to be sent (default: in the store)"),
-    Option("spool-size", values.size, "SIZE", "the most that waits, for each server", "256M"),
-    *OF_DESTINATIONS,
+    Option("retention", values.duration, "TIME", "how long the store keeps windows", "14d"),
+    Option("store-size", values.size, "SIZE", "the store's maximum size", "2G"),
+    Option("push", _text, "URL", "send windows to a server; may be repeated", is_list=True),
+    Option("spool", _text, "DIR", "where windows wait to be sent (default: in the store)"),
+    Option("spool-size", values.size, "SIZE", "the spool's maximum size per server", "256M"),
+    *DESTINATION_OPTIONS,
     Option("listen", _address, "[HOST:]PORT", "serve /metrics, /healthz and /debug/pprof/profile"),
     Option("listen-token-file", _text, "FILE", "needed beyond loopback; or EBPFPROF_LISTEN_TOKEN"),
     Option("pod-logs", _text, "DIR", "has the kubelet's pods and containers folders", "/var/log"),
     Option("pod-api", _api, "URL", "also ask this API server for pods' names"),
-    Option("pod-api-token-file", _text, "FILE", "holds the token for it"),
-    Option("pod-api-ca-file", _text, "FILE", "its CA"),
+    Option("pod-api-token-file", _text, "FILE", "holds the token for --pod-api"),
+    Option("pod-api-ca-file", _text, "FILE", "the CA of --pod-api"),
     Option("node", _text, "NAME", "the label `host`, and our node's name (default: the host name)"),
 )

@@ -1,19 +1,17 @@
-"""Puts an agent together, and runs it."""
+"""Assembles the agent and runs it."""
 
 import gc
 import logging
-import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from ebpfprof.agent.config import SECRET_VARIABLES, unknown_variables
+from ebpfprof.agent.config import SECRET_VARIABLES
 from ebpfprof.agent.loop import Agent
 from ebpfprof.agent.settings import AgentSettings, FixedSettings
 from ebpfprof.agent.sinks import Sinks
 from ebpfprof.agent.status import AgentStatus
 from ebpfprof.capture.targets import Target, TargetSelector
 from ebpfprof.capture.targets.command import LaunchedCommand, command_user
-from ebpfprof.cli.terminal import is_quiet, warn
 from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.session.continuous import ContinuousSession
 from ebpfprof.session.core_dumps import forbid_core_dumps
@@ -21,20 +19,13 @@ from ebpfprof.session.launch import Launch
 from ebpfprof.session.signals import AgentSignals
 from ebpfprof.session.targets import running_target
 
-_GC_THRESHOLD = 50_000  # few cycles are made, but over months they would add up
+_GC_THRESHOLD = 50_000  # we make few reference cycles, but over months they add up
 
-_log = logging.getLogger("ebpfprof")
-
-
-class _Lines(logging.Handler):
-    """One line for each record, whatever it quotes."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        warn(self.format(record))
+_log = logging.getLogger(__name__)
 
 
-class _Passenger(Target):
-    """A command, for the session that is not to release it."""
+class _BorrowedCommand(Target):
+    """A launched command as the target of a second session, which must not start or end it."""
 
     def __init__(self, command: LaunchedCommand) -> None:
         self.scope, self.pidfds = command.scope, command.pidfds
@@ -44,60 +35,46 @@ class _Passenger(Target):
         self._command.select(selection)
 
     def close(self) -> None:
-        """The command is another's."""
+        """The first session's target closes the command."""
 
 
 def run(
     settings: AgentSettings, signals: AgentSignals, read_settings: Callable[[], AgentSettings]
 ) -> int:
-    _start_logging()
     gc.set_threshold(_GC_THRESHOLD)
     fixed = settings.fixed
     kinds = ["offcpu", "cpu"] if fixed.with_offcpu else ["cpu"]
     with ExitStack() as outer:
-        # First, so that the child has none of our threads, locks and sockets.
+        # Fork first, so that the child inherits none of our threads, locks and sockets.
         launch = outer.enter_context(_launch(fixed, signals)) if fixed.command else None
         command = launch.command if launch else None
         forbid_core_dumps()
         with ExitStack() as cleanup:
-            outlets, status = cleanup.enter_context(closing(Sinks(settings))), AgentStatus(kinds)
+            sinks, status = cleanup.enter_context(closing(Sinks(settings))), AgentStatus(kinds)
             unwind = UnwindOptions(
                 debug_dirs=fixed.debug_dirs, with_lines=fixed.with_lines, tell=_log.info
             )
             sessions = {}
             for kind in kinds:
                 if command:
-                    target: Target = command if kind == "cpu" else _Passenger(command)
+                    target: Target = command if kind == "cpu" else _BorrowedCommand(command)
                 else:
                     target = cleanup.enter_context(
                         closing(running_target(fixed.pids, fixed.cgroup))
                     )
                 options = fixed.options._replace(mode=kind, frequency=settings.frequency)
                 sessions[kind] = cleanup.enter_context(ContinuousSession(target, options, unwind))
-            agent = Agent(settings, sessions, outlets, status)
-            _listen(settings, status, outlets)
+            agent = Agent(settings, sessions, sinks, status)
+            _listen(settings, status, sinks)
             if launch:
                 launch.relay.start()
             agent.run(signals, read_settings, target.pidfds)
             deaths = target.deaths()
         _log.info("Stopped.")
-        status_of_command = launch.command.wait() if launch else 0
+        exit_status = launch.command.wait() if launch else 0
         for line in launch.command.deaths() if launch else deaths:
             _log.warning("%s", line.removeprefix("Warning: "))
-        return status_of_command
-
-
-def _start_logging() -> None:
-    handler = _Lines()
-    date = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "  # the journal has its own
-    handler.setFormatter(
-        logging.Formatter(f"{date}%(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
-    )
-    _log.addHandler(handler)
-    level = logging.WARNING if is_quiet() else logging.INFO
-    _log.setLevel(logging.DEBUG if os.environ.get("EBPFPROF_DEBUG") else level)
-    for remark in unknown_variables(os.environ):
-        _log.warning("%s", remark)
+        return exit_status
 
 
 def _launch(fixed: FixedSettings, signals: AgentSignals) -> Launch:
@@ -105,11 +82,8 @@ def _launch(fixed: FixedSettings, signals: AgentSignals) -> Launch:
     return Launch(fixed.command, user, signals, hidden_variables=SECRET_VARIABLES)
 
 
-def _listen(settings: AgentSettings, status: AgentStatus, outlets: Sinks) -> None:
+def _listen(settings: AgentSettings, status: AgentStatus, sinks: Sinks) -> None:
     if address := settings.fixed.listen:
-        from ebpfprof.agent.listener import (
-            Listener,  # noqa: PLC0415 - most agents serve nothing
-            Metrics,  # noqa: PLC0415
-        )
+        from ebpfprof.agent.listener import Listener, Metrics  # noqa: PLC0415 - rarely needed
 
-        Listener(address, status, Metrics(status, outlets))
+        Listener(address, status, Metrics(status, sinks))

@@ -1,4 +1,4 @@
-"""What an agent is told."""
+"""The agent's settings, as config.py makes them."""
 
 from collections.abc import Mapping
 from ipaddress import ip_address
@@ -33,7 +33,7 @@ def is_loopback(host: str) -> bool:
 
 
 class PodSources(NamedTuple):
-    logs: str  # the folder that has the kubelet's pods/ and containers/
+    logs: str  # the folder with the kubelet's pods/ and containers/
     api: str
     node: str
     token_file: str
@@ -41,13 +41,13 @@ class PodSources(NamedTuple):
 
 
 class FixedSettings(NamedTuple):
-    """Changing these takes a restart."""
+    """The settings that only a restart can change."""
 
     pids: list[int]
     cgroup: str | None
-    command: list[str]  # with none of these three, all is recorded
+    command: list[str]  # without pids, a cgroup or a command, everything is profiled
     command_user: str | None
-    options: CaptureOptions  # but for the frequency
+    options: CaptureOptions  # except the frequency
     with_offcpu: bool
     with_lines: bool
     debug_dirs: list[str]
@@ -57,7 +57,7 @@ class FixedSettings(NamedTuple):
     pods: PodSources
 
     def differences(self, other: "FixedSettings") -> list[str]:
-        """In the user's terms."""
+        """Returns the names of the options that differ."""
         names = [name for name in self._fields if getattr(self, name) != getattr(other, name)]
         return [_OPTIONS.get(name, name) for name in names]
 
@@ -68,7 +68,7 @@ _OPTIONS = {
     "with_offcpu": "offcpu",
     "with_lines": "inline",
     "debug_dirs": "debug-dir",
-    "pods": "where pods' names come from",
+    "pods": "pod-logs, pod-api or node",
 }
 
 
@@ -76,7 +76,7 @@ class AgentSettings(NamedTuple):
     fixed: FixedSettings
     frequency: int
     interval_s: float
-    labels: Mapping[str, str]  # `host` among them
+    labels: Mapping[str, str]  # including `host`
     keep: list[LabelRule]
     drop: list[LabelRule]
     cpu_budget: float  # in cores

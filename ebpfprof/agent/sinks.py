@@ -1,4 +1,4 @@
-"""Where windows go: the local store, and each destination through its spool."""
+"""Sends windows to the local store, and to each destination through its spool."""
 
 import glob
 import logging
@@ -22,21 +22,23 @@ from ebpfprof.store.writer import Retention, StoreWriter
 if TYPE_CHECKING:
     from ebpfprof.export.pusher import Pusher
 
-_FLUSH_S = 5
-_LONGEST_DELAY_S = 60
-_RELOAD_S = 1
+_CLOSE_TIMEOUT_S = 5
+_MAX_DELAY_S = 60
+_RELOAD_TIMEOUT_S = 1
 _SHARED_SPOOLS = 64
 
 _log = logging.getLogger(__name__)
 
 
-class _Setup(NamedTuple):
+class _PusherSetup(NamedTuple):
+    """What a pusher was made from. A reload replaces the pusher if this changes."""
+
     endpoint: Endpoint
     spool_bytes: int
-    certificates: list[bytes]  # they may change behind their paths
+    certificates: list[bytes]  # the files can change while their paths do not
 
     @classmethod
-    def of(cls, endpoint: Endpoint, settings: AgentSettings) -> "_Setup":
+    def of(cls, endpoint: Endpoint, settings: AgentSettings) -> "_PusherSetup":
         certificates = []
         for path in filter(None, (endpoint.ca_file, endpoint.cert_file)):
             with suppress(OSError), open(path, "rb") as file:
@@ -47,10 +49,10 @@ class _Setup(NamedTuple):
 class Sinks:
     def __init__(self, settings: AgentSettings) -> None:
         self.store: StoreWriter | None = None
-        self.pushers: dict[str, Pusher] = {}  # replaced whole, for the listener reads it
+        self.pushers: dict[str, Pusher] = {}  # replaced, never changed: the listener reads it
         self._fixed = settings.fixed
         self._spool = ""
-        self._setups: dict[str, _Setup] = {}
+        self._setups: dict[str, _PusherSetup] = {}
         self._cleanup = ExitStack()
         with self._cleanup:
             if folder := settings.fixed.store:
@@ -61,69 +63,72 @@ class Sinks:
             self._cleanup = self._cleanup.pop_all()
 
     def check(self, settings: AgentSettings) -> None:
-        """Raises the ProfilerError that `update` would, and disturbs no outlet."""
+        """Raises the ProfilerError that `update` would raise, without changing any sink."""
         if not settings.endpoints:
             if not self.store:
-                raise ProfilerError("windows would go nowhere: keep a push, or restart for a store")
+                raise ProfilerError("no destination is left: keep a push, or restart with a store")
             return
-        from ebpfprof.export import pusher  # noqa: PLC0415 - it brings in HTTP
+        from ebpfprof.export import pusher  # noqa: PLC0415 - imports HTTP
 
         for endpoint in settings.endpoints:
             pusher.check(endpoint)
         self._spool = self._spool or self._lock_spool()
         for endpoint in settings.endpoints:
-            with _explained(folder := os.path.join(self._spool, pusher.folder_name(endpoint))):
+            with _spool_errors(folder := os.path.join(self._spool, pusher.folder_name(endpoint))):
                 sudo.make_folders(folder, 0o700)
 
     def update(self, settings: AgentSettings) -> None:
-        """After `check`."""
+        """Applies settings that have passed `check`."""
         if self.store:
             self.store.retention = _retention(settings)
-        wanted = {each.name: _Setup.of(each, settings) for each in settings.endpoints}
-        # A request that is cut off may count twice, so a pusher goes on if it can.
+        wanted = {each.name: _PusherSetup.of(each, settings) for each in settings.endpoints}
+        # Keep unchanged pushers: a request that is interrupted may be counted twice.
         before = self.pushers
         self.pushers = {n: p for n, p in before.items() if self._setups[n] == wanted.get(n)}
-        _close([pusher for name, pusher in before.items() if name not in self.pushers], _RELOAD_S)
+        _close(
+            [pusher for name, pusher in before.items() if name not in self.pushers],
+            _RELOAD_TIMEOUT_S,
+        )
         self._setups = wanted
         for name in [name for name in wanted if name not in self.pushers]:
             from ebpfprof.export.pusher import Pusher  # noqa: PLC0415
 
             endpoint, size, _ = wanted[name]
             # All hosts end their windows at the same moments, and must not all push then.
-            delay_s = random.uniform(0, min(settings.interval_s, _LONGEST_DELAY_S))
+            delay_s = random.uniform(0, min(settings.interval_s, _MAX_DELAY_S))
             pusher = Pusher(endpoint, self._spool, size, delay_s=delay_s)
             self.pushers = self.pushers | {name: pusher}
         if self._spool:
-            self._warn_of_stranded_parcels(settings)
+            self._warn_of_orphaned_batches(settings)
 
     def submit(self, window: ProfileWindow) -> None:
-        for outlet in (self.store, *self.pushers.values()):
-            if outlet:
-                outlet.submit(window)
+        for sink in (self.store, *self.pushers.values()):
+            if sink:
+                sink.submit(window)
 
     def close(self) -> None:
         with self._cleanup:
-            _close(list(self.pushers.values()), _FLUSH_S)
+            _close(list(self.pushers.values()), _CLOSE_TIMEOUT_S)
 
-    def _warn_of_stranded_parcels(self, settings: AgentSettings) -> None:
-        """They may be another tenant's, so only the user can say where they belong."""
+    def _warn_of_orphaned_batches(self, settings: AgentSettings) -> None:
+        """They may belong to another tenant, so only the user can decide where they go."""
         from ebpfprof.export.pusher import folder_name  # noqa: PLC0415
 
         in_use = {folder_name(endpoint) for endpoint in settings.endpoints}
         waiting = Counter(map(os.path.dirname, glob.iglob("*/*.parcel", root_dir=self._spool)))
         for name in sorted(waiting.keys() - in_use):
             _log.warning(
-                "%s has parcels for a former destination (%d): delete it, or stop the agent and "
+                "%s has batches for a former destination (%d): delete it, or stop the agent and "
                 "move them into the new destination's folder.",
                 *(os.path.join(self._spool, name), waiting[name]),
             )
 
     def _lock_spool(self) -> str:
-        """Agents that were given no folder take the first of the shared ones that is free."""
+        """An agent without a folder of its own takes the first free shared one."""
         own = self._fixed.spool or (self._fixed.store and f"{self._fixed.store}/spool")
         folders = [own] if own else [f"{DEFAULT_FOLDER}/spool/{n}" for n in range(_SHARED_SPOOLS)]
         for folder in folders:
-            with _explained(folder), suppress(BlockingIOError):
+            with _spool_errors(folder), suppress(BlockingIOError):
                 sudo.make_folders(folder, 0o700)
                 self._cleanup.enter_context(closing(FolderLock(folder)))
                 return folder
@@ -131,7 +136,7 @@ class Sinks:
 
 
 @contextmanager
-def _explained(folder: str) -> Iterator[None]:
+def _spool_errors(folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -139,8 +144,8 @@ def _explained(folder: str) -> Iterator[None]:
         raise ProfilerError(f"cannot spool in {folder}: {reason}; give another --spool") from None
 
 
-def _close(pushers: list["Pusher"], patience_s: float) -> None:
-    deadline = time.monotonic() + patience_s  # they all deliver meanwhile
+def _close(pushers: list["Pusher"], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s  # the pushers deliver in parallel
     for pusher in pushers:
         pusher.close(max(deadline - time.monotonic(), 0))
 

@@ -1,100 +1,23 @@
-"""What the agent's loop tells the threads that answer HTTP, and what they ask of it."""
+"""The state that the agent's loop shares with the threads that serve HTTP."""
 
 import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from operator import add
 
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Labels, Location, Mapping, Profile, Sample
-from ebpfprof.session.continuous import Cut
+from ebpfprof.session.continuous import WindowResult
 
 MAX_PULLS = 8
 
 _STALLED_AFTER_S = 30
 
 
-class ModeCounters:
-    """Of one kind of window, since the start."""
-
-    def __init__(self) -> None:
-        self.windows = 0
-        self.outcomes: Counter[str] = Counter()  # replaced whole, for other threads read it
-        self.lost_samples = self.lost_events = self.lost_records = self.throttled = 0
-
-    def add(self, cut: Cut) -> None:
-        self.outcomes = self.outcomes + Counter(cut.outcomes)
-        self.lost_samples += cut.counts.lost
-        self.lost_events += cut.counts.lost_events
-        self.lost_records += cut.counts.lost_records
-        self.throttled += cut.counts.throttled
-
-
-class Pull:
-    """A request for the next few seconds."""
-
-    def __init__(self, kind: str, seconds: float) -> None:
-        self.kind = kind
-        self.seconds = seconds
-        self.ends_at: int | None = None  # monotonic; None until it has begun
-        self.gathering = ProfileSum()
-        self.is_over = threading.Event()
-
-
-class AgentStatus:
-    def __init__(self, kinds: list[str]) -> None:
-        self.tallies = {kind: ModeCounters() for kind in kinds}
-        self.hertz = 0
-        self.sheddings = 0
-        self.failed_reloads = 0
-        self.listen_token = ""
-        self.window_labels: dict[str, str] = {}
-        self.wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._trouble = "it has not started"
-        self._beat_at = time.monotonic()
-        self._pulls: list[Pull] = []
-        self._lock = threading.RLock()
-
-    def beat(self, trouble: str = "") -> None:
-        self._beat_at, self._trouble = time.monotonic(), trouble
-
-    def trouble(self) -> str:
-        """Why sampling has stopped, if it has."""
-        silence = time.monotonic() - self._beat_at
-        return (
-            f"nothing was read for {silence:.0f} s" if silence > _STALLED_AFTER_S else self._trouble
-        )
-
-    def request(self, pull: Pull) -> bool:
-        with self._lock:
-            if len(self.open_pulls()) == MAX_PULLS:
-                return False
-            self._pulls.append(pull)
-        os.eventfd_write(self.wakeup, 1)
-        return True
-
-    def open_pulls(self) -> list[Pull]:
-        with self._lock:
-            self._pulls = [each for each in self._pulls if not each.is_over.is_set()]
-            return self._pulls.copy()
-
-
-# MERGED: Adds up consecutive cuts: into a window, or into the answer to a pull.
-
-
-def relabelled(profile: Profile, relabel: Callable[[Labels], Labels | None]) -> Profile:
-    known = {labels: relabel(labels) for labels in {sample.labels for sample in profile.samples}}
-    samples = [
-        Sample(sample.stack, sample.values, labels)
-        for sample in profile.samples
-        if (labels := known[sample.labels]) is not None
-    ]
-    return profile._replace(samples=samples)
-
-
 class ProfileSum:
+    """Adds up consecutive cuts, into a window or into the reply to a pull."""
+
     def __init__(self) -> None:
         self._whole: Profile | None = None
         self._mappings: dict[Mapping, None] = {}
@@ -113,9 +36,75 @@ class ProfileSum:
             self._samples[key] = sample
 
     def profile(self) -> Profile:
-        """Once there has been a cut. The files of processes that were dropped are left out."""
+        """Needs at least one cut. Leaves out the mappings that no sample uses."""
         assert self._whole is not None
         samples = list(self._samples.values())
         used = {location.mapping for location in set().union(*(key[0] for key in self._samples))}
         mappings = [mapping for mapping in self._mappings if mapping in used]
         return self._whole._replace(mappings=mappings, samples=samples)
+
+
+class ModeCounters:
+    """The totals of one kind of window since the agent started."""
+
+    def __init__(self) -> None:
+        self.windows = 0
+        self.outcomes: Counter[str] = Counter()  # replaced, never changed: other threads read it
+        self.lost_samples = self.lost_events = self.lost_records = self.throttled = 0
+
+    def add(self, cut: WindowResult) -> None:
+        self.outcomes = self.outcomes + Counter(cut.outcomes)
+        self.lost_samples += cut.counts.lost
+        self.lost_events += cut.counts.lost_events
+        self.lost_records += cut.counts.lost_records
+        self.throttled += cut.counts.throttled
+
+
+class Pull:
+    """An HTTP request for a profile of the next few seconds."""
+
+    def __init__(self, kind: str, seconds: float) -> None:
+        self.kind = kind
+        self.seconds = seconds
+        self.ends_at: int | None = None  # monotonic; None until it has begun
+        self.total = ProfileSum()
+        self.is_done = threading.Event()
+
+
+class AgentStatus:
+    def __init__(self, kinds: list[str]) -> None:
+        self.counters = {kind: ModeCounters() for kind in kinds}
+        self.hertz = 0
+        self.cache_drops = 0
+        self.failed_reloads = 0
+        self.listen_token = ""
+        self.window_labels: dict[str, str] = {}
+        self.wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._problem = "the agent has not started"
+        self._heartbeat_at = time.monotonic()
+        self._pulls: list[Pull] = []
+        self._lock = threading.RLock()
+
+    def heartbeat(self, problem: str = "") -> None:
+        self._heartbeat_at, self._problem = time.monotonic(), problem
+
+    def problem(self) -> str:
+        """Returns why sampling has stopped, or an empty string."""
+        silence = time.monotonic() - self._heartbeat_at
+        return (
+            f"nothing was read for {silence:.0f} s" if silence > _STALLED_AFTER_S else self._problem
+        )
+
+    def add_pull(self, pull: Pull) -> bool:
+        """Returns False if too many are running."""
+        with self._lock:
+            if len(self.open_pulls()) == MAX_PULLS:
+                return False
+            self._pulls.append(pull)
+        os.eventfd_write(self.wakeup, 1)
+        return True
+
+    def open_pulls(self) -> list[Pull]:
+        with self._lock:
+            self._pulls = [each for each in self._pulls if not each.is_done.is_set()]
+            return self._pulls.copy()

@@ -1,4 +1,4 @@
-"""HTTP to one endpoint, with a bound on every wait and every reply."""
+"""An HTTP client for one endpoint: credentials, TLS, and a limit on every wait and reply."""
 
 import base64
 import contextlib
@@ -17,7 +17,6 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from ebpfprof import __version__
 from ebpfprof.errors import ProfilerError
-from ebpfprof.export import client
 from ebpfprof.export.endpoint import Endpoint
 from ebpfprof.export.exporter import Reply, RetryError
 
@@ -25,22 +24,26 @@ _FAILURES = (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError, U
 _READ_BYTES = 1 << 16
 _EXCERPT_END = 200
 
-# A connection serves one burst of requests. One that the server closes while it is idle fails in
-# a way that cannot be told from a lost answer.
-_LONGEST_IDLE_S = 1
+# A connection is reused only within a burst of requests. If the server closes an idle one, the
+# failure looks the same as a lost reply.
+_MAX_IDLE_S = 1
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+_MIN_SECRET_HEADER = 6  # redacting a value such as "1" would garble every message
 
 
 class HttpClient:
     def __init__(self, endpoint: Endpoint, max_reply_bytes: int = 1 << 20) -> None:
         self._endpoint = endpoint
         self._max_reply_bytes = max_reply_bytes
-        self._headers = client.standing_headers(endpoint)
-        self._secrets = client.secrets(endpoint)
-        self._tls = client.tls_context(endpoint)
+        self._headers = _default_headers(endpoint)
+        self._secrets = _secrets_of(endpoint)
+        self._tls = _tls_context(endpoint)
         self._lock = threading.Lock()
         self._closed = False
-        self._idle: list[tuple[HTTPConnection, float]] = []  # and since when
-        self._lifelines: set[socket.socket] = set()  # of the requests under way
+        self._idle: list[tuple[HTTPConnection, float]] = []  # each with the time it became idle
+        self._active_sockets: set[socket.socket] = set()  # duplicates, to interrupt requests with
 
     def post(
         self,
@@ -49,7 +52,10 @@ class HttpClient:
         headers: Mapping[str, str] | None = None,
         query: Mapping[str, str] | None = None,
     ) -> Reply:
-        """`path` is sent as given: see `Endpoint.route`. Secrets are blanked in error replies."""
+        """Adds the credentials and the tenant. Raises RetryError if no reply comes.
+
+        `path` is sent as given: see `Endpoint.route`. Secrets are redacted in error replies.
+        """
         target = f"{path}?{urlencode(query)}" if query else path
         all_headers = self._headers.copy()
         all_headers.update(headers or {})
@@ -71,15 +77,15 @@ class HttpClient:
             raise RetryError(self.quote(self._explain(error))) from None
 
     def quote(self, text: str) -> str:
-        """Makes text that a server has had a hand in fit for a log."""
-        return excerpt(self._scrubbed(text.encode(errors="replace")))
+        """Makes text that may come from a server safe to log."""
+        return excerpt(self._redacted(text.encode(errors="replace")))
 
     def close(self) -> None:
-        """Also ends the requests that other threads are waiting for."""
+        """Also interrupts the requests that other threads are waiting for."""
         with self._lock:
             self._closed = True
-            for lifeline in self._lifelines:
-                _cut(lifeline)
+            for duplicate in self._active_sockets:
+                _shut_down(duplicate)
             while self._idle:
                 self._idle.pop()[0].close()
 
@@ -94,7 +100,7 @@ class HttpClient:
         with self._lock:
             while self._idle:
                 connection, since = self._idle.pop()
-                if time.monotonic() - since < _LONGEST_IDLE_S and connection.is_connected:
+                if time.monotonic() - since < _MAX_IDLE_S and connection.is_connected:
                     return connection
                 connection.close()
         return None
@@ -107,18 +113,18 @@ class HttpClient:
 
     @contextlib.contextmanager
     def _deadline(self, connection: HTTPConnection) -> Iterator[None]:
-        """A socket's timeout starts afresh with each byte, so a timer cuts the line instead."""
+        """A socket's timeout restarts with each byte, so a timer shuts the socket down instead."""
         assert connection.sock
         deadline = time.monotonic() + self._endpoint.timeout_s
-        # A descriptor of our own, since http.client closes the original when it pleases.
-        with socket.socket(fileno=socket.dup(connection.sock.fileno())) as lifeline:
-            timer = threading.Timer(self._endpoint.timeout_s, _cut, [lifeline])
+        # http.client may close the original descriptor at any time.
+        with socket.socket(fileno=socket.dup(connection.sock.fileno())) as duplicate:
+            timer = threading.Timer(self._endpoint.timeout_s, _shut_down, [duplicate])
             timer.daemon = True
             timer.start()
             with self._lock:
-                self._lifelines.add(lifeline)
+                self._active_sockets.add(duplicate)
                 if self._closed:
-                    _cut(lifeline)
+                    _shut_down(duplicate)
             try:
                 yield
             except _FAILURES:
@@ -129,8 +135,8 @@ class HttpClient:
                 timer.cancel()
                 timer.join()
                 with self._lock:
-                    self._lifelines.remove(lifeline)
-        if time.monotonic() >= deadline:  # to a reply of no stated length, a cut is its end
+                    self._active_sockets.remove(duplicate)
+        if time.monotonic() >= deadline:  # a reply without a length looks complete after a shutdown
             raise TimeoutError
 
     def _read(self, response: urllib3.HTTPResponse) -> Reply:
@@ -139,15 +145,15 @@ class HttpClient:
             while len(body) <= self._max_reply_bytes and (more := response.read(_READ_BYTES)):
                 body += more
         if response.status >= 300:
-            text = self._scrubbed(bytes(body))[: self._max_reply_bytes]
+            text = self._redacted(bytes(body))[: self._max_reply_bytes]
             return Reply(response.status, response.headers, text)
         if len(body) > self._max_reply_bytes:
             # Sending it again cannot help, and may have it counted twice.
             reason = f"the reply is longer than {self._max_reply_bytes} bytes"
-            raise RetryError(reason, most_attempts=1)
+            raise RetryError(reason, max_attempts=1)
         return Reply(response.status, response.headers, bytes(body))
 
-    def _scrubbed(self, text: bytes) -> bytes:
+    def _redacted(self, text: bytes) -> bytes:
         for secret in self._secrets:
             text = text.replace(secret, b"[secret]")
         return text
@@ -158,8 +164,8 @@ class HttpClient:
         if isinstance(error, TimeoutError):
             return f"no answer within {self._endpoint.timeout_s:g} s"
         if isinstance(error, ssl.SSLCertVerificationError):
-            cure = "for a private CA, give its file"
-            return f"its certificate is not trusted: {error.verify_message.rstrip('.')}; {cure}"
+            remedy = "for a private CA, give its file"
+            return f"its certificate is not trusted: {error.verify_message.rstrip('.')}; {remedy}"
         if isinstance(error, ssl.SSLError):
             return f"TLS failed: {(error.reason or str(error)).lower().replace('_', ' ')}"
         if isinstance(error, http.client.BadStatusLine) and not isinstance(error, OSError):
@@ -168,34 +174,27 @@ class HttpClient:
 
 
 def excerpt(text: bytes) -> str:
-    """A server's words, as one short line that is safe on a terminal. The cause is often last."""
+    """Shortens a server's text to one printable line. Keeps its end, which often has the cause."""
     line = " ".join(text.decode(errors="replace").split())
     if len(line) > 2 * _EXCERPT_END:
         line = f"{line[:_EXCERPT_END]}...{line[-_EXCERPT_END:]}"
     return "".join(character if character.isprintable() else "?" for character in line)
 
 
-def _cut(lifeline: socket.socket) -> None:
+def _shut_down(duplicate: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        lifeline.shutdown(socket.SHUT_RDWR)
+        duplicate.shutdown(socket.SHUT_RDWR)
 
 
-# MERGED: How we prove who we are to an endpoint, and check who it is.
-
-
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_SHORTEST_SECRET_HEADER = 6  # blanking a value such as "1" would garble every message
-
-
-def secrets(endpoint: Endpoint) -> list[bytes]:
-    """In the forms in which a server may echo them, longest first."""
-    found = {value for value in endpoint.headers.values() if len(value) >= _SHORTEST_SECRET_HEADER}
-    proof = standing_headers(endpoint).get("Authorization", "").rpartition(" ")[2]
-    found |= {endpoint.password, endpoint.token, proof}
+def _secrets_of(endpoint: Endpoint) -> list[bytes]:
+    """Returns the secrets in the forms in which a server may echo them, longest first."""
+    found = {value for value in endpoint.headers.values() if len(value) >= _MIN_SECRET_HEADER}
+    credential = _default_headers(endpoint).get("Authorization", "").rpartition(" ")[2]
+    found |= {endpoint.password, endpoint.token, credential}
     return sorted((os.fsencode(secret) for secret in found if secret), key=len, reverse=True)
 
 
-def standing_headers(endpoint: Endpoint) -> urllib3.HTTPHeaderDict:
+def _default_headers(endpoint: Endpoint) -> urllib3.HTTPHeaderDict:
     headers = urllib3.HTTPHeaderDict({"User-Agent": f"ebpfprof/{__version__}"})
     if endpoint.token and (endpoint.user or endpoint.password):
         raise ProfilerError(f"{endpoint.name} has both a token and a user or password: give one")
@@ -210,19 +209,17 @@ def standing_headers(endpoint: Endpoint) -> urllib3.HTTPHeaderDict:
     # http.client would refuse these too, but with the secret in its message.
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name):
-            raise ProfilerError(
-                f"{endpoint.name}: a header's name has a space, a colon or the like"
-            )
+            raise ProfilerError(f"{endpoint.name}: a header's name has an invalid character")
         if not (value.isascii() and value.isprintable()):
             raise ProfilerError(f"{endpoint.name}: {name} must be one line of printable ASCII")
     return headers
 
 
-def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
+def _tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
     if not endpoint.url.startswith("https:"):
         if endpoint.ca_file or endpoint.cert_file or endpoint.key_file:
-            cure = f"write {endpoint.kind}+https://"
-            raise ProfilerError(f"{endpoint.name} has files for TLS, but is plain HTTP: {cure}")
+            remedy = f"write {endpoint.kind}+https://"
+            raise ProfilerError(f"{endpoint.name} has files for TLS, but is plain HTTP: {remedy}")
         return None
     try:
         context = ssl.create_default_context(cafile=endpoint.ca_file or None)

@@ -1,9 +1,9 @@
-"""Where windows go, and as whom."""
+"""A destination's URL and credentials."""
 
 from typing import NamedTuple
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
-USUAL_PORTS = {
+DEFAULT_PORTS = {
     "pyroscope": {"http": 4040, "https": 4040},
     "parca": {"http": 7070, "https": 7070},
     "otlp": {"http": 4318, "https": 4318},
@@ -16,7 +16,7 @@ class Endpoint(NamedTuple):
     kind: str
     url: str  # http(s)://host:port
     path: str  # with no slash at either end: a prefix for routes, or ClickHouse's database
-    parameters: dict[str, str]  # the URL's query, for the dialect
+    parameters: dict[str, str]  # the URL's query, for the exporter
     ca_file: str = ""
     cert_file: str = ""
     key_file: str = ""
@@ -41,7 +41,7 @@ class Endpoint(NamedTuple):
 
 
 def parse(text: str) -> Endpoint:
-    """Raises ValueError, which never quotes the text: it may hold a secret."""
+    """Raises ValueError. Its message never quotes the URL, which may hold a secret."""
     # A password may hold / ? or #, which would have it parsed as something else.
     if "@" in text:
         raise ValueError(
@@ -55,7 +55,7 @@ def parse(text: str) -> Endpoint:
     except ValueError:
         raise ValueError("the URL's host is malformed: write an IPv6 address as [::1]") from None
     kind, transport = _scheme(parts.scheme)
-    url = f"{transport}://{_host(parts)}:{_port(parts) or USUAL_PORTS[kind][transport]}"
+    url = f"{transport}://{_host(parts)}:{_port(parts) or DEFAULT_PORTS[kind][transport]}"
     parameters = dict(parse_qsl(parts.query, keep_blank_values=True))
     if secret := _SECRET_PARAMETERS.intersection(map(str.lower, parameters)):
         raise ValueError(
@@ -68,14 +68,14 @@ def parse(text: str) -> Endpoint:
 
 
 def _scheme(scheme: str) -> tuple[str, str]:
-    kinds = ", ".join(USUAL_PORTS)
+    kinds = ", ".join(DEFAULT_PORTS)
     if scheme in ("http", "https"):
         raise ValueError(
             f"the URL does not name its kind of server: start it with KIND+{scheme}://, "
             f"where KIND is one of {kinds}"
         )
     kind, _, transport = scheme.partition("+")
-    if kind not in USUAL_PORTS or transport not in ("", "http", "https"):
+    if kind not in DEFAULT_PORTS or transport not in ("", "http", "https"):
         raise ValueError(
             f"the URL must start with KIND:// or KIND+https://, where KIND is one of {kinds}"
         )

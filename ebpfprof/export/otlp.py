@@ -11,92 +11,22 @@ from google.protobuf.message import DecodeError
 
 from ebpfprof import __version__
 from ebpfprof.export import exporter
-from ebpfprof.export import exporter as replies
+from ebpfprof.export.client import HttpClient
 from ebpfprof.export.endpoint import Endpoint
-from ebpfprof.export.exporter import Client, Exporter, RejectedError
-from ebpfprof.export.schema import OtlpRequest, OtlpResponse, OtlpStatus
+from ebpfprof.export.exporter import RejectedError
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Sample
+from ebpfprof.profile.schema import message_class
 from ebpfprof.store.window import ProfileWindow
 from ebpfprof.text import valid_text
+
+OtlpRequest = message_class("export", "otlp.Request")
+OtlpResponse = message_class("export", "otlp.Response")
+OtlpStatus = message_class("export", "otlp.Status")
 
 _ROUTE = "/v1development/profiles"
 _PROTOBUF = "application/x-protobuf"
 _HEADERS = {"Content-Type": _PROTOBUF, "Content-Encoding": "gzip"}
 _ATTEMPTS = dict.fromkeys((429, 502, 503, 504))  # the protocol forbids retrying any other
-
-
-def dialect(endpoint: Endpoint) -> Exporter:
-    return _Otlp(endpoint)
-
-
-class _Otlp:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._route = endpoint.route(_ROUTE)
-
-    def pack(self, window: ProfileWindow) -> Iterator[bytes]:
-        encode = functools.partial(_request, window)
-        for request in exporter.within_limits(window.profile.samples, encode, len):
-            yield gzip.compress(request, compresslevel=1, mtime=0)
-
-    def deliver(self, parcel: bytes, client: Client) -> None:
-        reply = client.post(self._route, parcel, _HEADERS)
-        is_protobuf = reply.headers.get("Content-Type", "").startswith(_PROTOBUF)
-        body = reply.body if is_protobuf else b""
-        replies.check_reply(reply, _ATTEMPTS, _parsed(OtlpStatus, body).message)
-        partial = _parsed(OtlpResponse, body).partial_success
-        if partial.rejected_profiles:
-            count = partial.rejected_profiles
-            raise RejectedError(f"taken in part: {count} profiles refused: {partial.error_message}")
-
-
-def _parsed(message_class: Any, body: bytes) -> Any:
-    try:
-        return message_class.FromString(body)
-    except DecodeError:
-        return message_class()
-
-
-def _request(window: ProfileWindow, samples: list[Sample]) -> bytes:
-    request = OtlpRequest()
-    dictionary = OtlpDictionary(request.dictionary)
-    common = {"host.name" if name == "host" else name: v for name, v in window.labels.items()}
-    for service, group in exporter.grouped(samples, exporter.service_of).items():
-        of_service = request.resource_profiles.add()
-        for name, value in (common | {"service.name": service}).items():
-            of_service.resource.attributes.add(key=name).value.text = valid_text(value)
-        ours = of_service.scope_profiles.add(scope={"name": "ebpfprof", "version": __version__})
-        _fill(ours.profiles.add(), window, group, dictionary)
-    dictionary.close()
-    return bytes(request.SerializeToString())
-
-
-def _fill(
-    message: Any, window: ProfileWindow, samples: list[Sample], dictionary: OtlpDictionary
-) -> None:
-    """The types are those of OpenTelemetry's own profiler, by which servers know them."""
-    profile = window.profile
-    message.id = os.urandom(16)
-    message.time_unix_nano, message.duration_nano = profile.time_ns, profile.duration_ns
-    if window.kind == "cpu":
-        dictionary.set_type(message.sample_type, "samples", "count")
-        dictionary.set_type(message.period_type, "cpu", "nanoseconds")
-        unit_ns = message.period = profile.period or 1
-    else:
-        dictionary.set_type(message.sample_type, "off_cpu", "nanoseconds")
-        unit_ns = 1
-    values: Counter[tuple[int, tuple[int, ...]]] = Counter()
-    # Where the rate has changed, weights are not whole periods. Carrying keeps the total right.
-    carried_ns = unit_ns // 2
-    for sample in samples:
-        units, carried_ns = divmod(carried_ns + sample.values[profile.default_type], unit_ns)
-        if units:
-            values[dictionary.stack(sample.stack), dictionary.attributes(sample.labels)] += units
-    for (stack, attributes), value in values.items():
-        message.samples.add(stack=stack, attributes=attributes, values=(value,))
-
-
-# MERGED: The tables that all profiles of an OTLP request point into. Entry 0 of each means "none".
-
 
 _BUILD_ID = "process.executable.build_id.gnu"
 
@@ -104,7 +34,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class _Table(dict[_Key, int], Generic[_Key]):
-    """Gives an item's index, and has `add` append its entry on first sight."""
+    """Maps an item to its index, and calls `add` to append the entry of a new item."""
 
     def __init__(self, entries: Any, add: Callable[[_Key], object]) -> None:
         self._entries = entries
@@ -117,6 +47,8 @@ class _Table(dict[_Key, int], Generic[_Key]):
 
 
 class OtlpDictionary:
+    """The tables that all profiles of a request refer to. Entry 0 of each means none."""
+
     def __init__(self, message: Any) -> None:
         self._message = message
         for name in ("mappings", "locations", "functions", "attributes", "stacks"):
@@ -138,11 +70,11 @@ class OtlpDictionary:
         return self._stacks[tuple(map(self._locations.__getitem__, stack))]
 
     def attributes(self, labels: Labels) -> tuple[int, ...]:
-        """All but the service, which is on the resource."""
+        """Leaves out the service, which is an attribute of the resource."""
         return tuple(self._attributes[label] for label in labels if label[0] != "service")
 
     def close(self) -> None:
-        """The tables point back at us, which would keep the window until the collector runs."""
+        """Breaks the reference cycles, which would keep the window until the next collection."""
         vars(self).clear()
 
     def _add_string(self, text: str) -> None:
@@ -178,3 +110,70 @@ class OtlpDictionary:
 
     def _add_stack(self, locations: tuple[int, ...]) -> None:
         self._message.stacks.add(locations=locations)
+
+
+class OtlpExporter:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._route = endpoint.route(_ROUTE)
+
+    def pack(self, window: ProfileWindow) -> Iterator[bytes]:
+        encode = functools.partial(_request, window)
+        for request in exporter.split_to_fit(window.profile.samples, encode, len):
+            yield gzip.compress(request, compresslevel=1, mtime=0)
+
+    def deliver(self, batch: bytes, client: HttpClient) -> None:
+        reply = client.post(self._route, batch, _HEADERS)
+        is_protobuf = reply.headers.get("Content-Type", "").startswith(_PROTOBUF)
+        body = reply.body if is_protobuf else b""
+        exporter.check_reply(reply, _ATTEMPTS, _parsed(OtlpStatus, body).message)
+        partial = _parsed(OtlpResponse, body).partial_success
+        if partial.rejected_profiles:
+            count = partial.rejected_profiles
+            raise RejectedError(f"taken in part: {count} profiles refused: {partial.error_message}")
+
+
+def _parsed(message_class: Any, body: bytes) -> Any:
+    try:
+        return message_class.FromString(body)
+    except DecodeError:
+        return message_class()
+
+
+def _request(window: ProfileWindow, samples: list[Sample]) -> bytes:
+    request = OtlpRequest()
+    dictionary = OtlpDictionary(request.dictionary)
+    common = {"host.name" if name == "host" else name: v for name, v in window.labels.items()}
+    for service, group in exporter.grouped(samples, exporter.service_of).items():
+        resource = request.resource_profiles.add()
+        for name, value in (common | {"service.name": service}).items():
+            resource.resource.attributes.add(key=name).value.text = valid_text(value)
+        scope = resource.scope_profiles.add(scope={"name": "ebpfprof", "version": __version__})
+        _fill(scope.profiles.add(), window, group, dictionary)
+    dictionary.close()
+    return bytes(request.SerializeToString())
+
+
+def _fill(
+    message: Any, window: ProfileWindow, samples: list[Sample], dictionary: OtlpDictionary
+) -> None:
+    """Uses the sample types of OpenTelemetry's own profiler, which servers recognize."""
+    profile = window.profile
+    message.id = os.urandom(16)
+    message.time_unix_nano, message.duration_nano = profile.time_ns, profile.duration_ns
+    if window.kind == "cpu":
+        dictionary.set_type(message.sample_type, "samples", "count")
+        dictionary.set_type(message.period_type, "cpu", "nanoseconds")
+        unit_ns = message.period = profile.period or 1
+    else:
+        dictionary.set_type(message.sample_type, "off_cpu", "nanoseconds")
+        unit_ns = 1
+    values: Counter[tuple[int, tuple[int, ...]]] = Counter()
+    # After a change of rate, weights are not whole periods. Carrying the rest keeps the total
+    # right.
+    carried_ns = unit_ns // 2
+    for sample in samples:
+        units, carried_ns = divmod(carried_ns + sample.values[profile.default_type], unit_ns)
+        if units:
+            values[dictionary.stack(sample.stack), dictionary.attributes(sample.labels)] += units
+    for (stack, attributes), value in values.items():
+        message.samples.add(stack=stack, attributes=attributes, values=(value,))

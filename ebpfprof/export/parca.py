@@ -10,37 +10,34 @@ import json
 from collections.abc import Iterator
 
 from ebpfprof.export import exporter
-from ebpfprof.export import exporter as replies
+from ebpfprof.export.client import HttpClient
 from ebpfprof.export.endpoint import Endpoint
-from ebpfprof.export.exporter import Client, Exporter
 from ebpfprof.profile.model import Labels, Sample
-from ebpfprof.store.window import ProfileWindow
+from ebpfprof.store.window import KINDS, ProfileWindow
 from ebpfprof.text import valid_text
 
 _ROUTE = "/api/profiles/writeraw"
 _HEADERS = {"Content-Type": "application/json"}
-# A profile type that it dislikes gets 500, like a failure of its storage.
-_ATTEMPTS = {**replies.OUTAGES, 429: 20, 500: 5}
+# Parca answers 500 both to an unsupported profile type and to a storage failure.
+_ATTEMPTS = {**exporter.OUTAGES, 429: 20, 500: 5}
 # A body that takes over 5 s to arrive gets 400.
 _ATTEMPTS_IF_SLOW = {**_ATTEMPTS, 400: 5}
 
 
-def dialect(endpoint: Endpoint) -> Exporter:
-    return _Parca(endpoint)
-
-
-class _Parca:
+class ParcaExporter:
     def __init__(self, endpoint: Endpoint) -> None:
         self._route = endpoint.route(_ROUTE)
 
     def pack(self, window: ProfileWindow) -> Iterator[bytes]:
-        return exporter.within_limits(
+        return exporter.split_to_fit(
             window.profile.samples, functools.partial(_request, window), len
         )
 
-    def deliver(self, parcel: bytes, client: Client) -> None:
-        reply = client.post(self._route, parcel, _HEADERS)
-        replies.check_reply(reply, _ATTEMPTS_IF_SLOW if b"i/o timeout" in reply.body else _ATTEMPTS)
+    def deliver(self, batch: bytes, client: HttpClient) -> None:
+        reply = client.post(self._route, batch, _HEADERS)
+        exporter.check_reply(
+            reply, _ATTEMPTS_IF_SLOW if b"i/o timeout" in reply.body else _ATTEMPTS
+        )
 
 
 def _request(window: ProfileWindow, samples: list[Sample]) -> bytes:
@@ -50,7 +47,7 @@ def _request(window: ProfileWindow, samples: list[Sample]) -> bytes:
 
 
 def _series(window: ProfileWindow, own_labels: Labels, samples: list[Sample]) -> object:
-    labels = {**window.labels, **dict(own_labels), "__name__": exporter.PROFILE_NAMES[window.kind]}
+    labels = {**window.labels, **dict(own_labels), "__name__": KINDS[window.kind].series_name}
     pairs = [{"name": name, "value": valid_text(str(labels[name]))} for name in sorted(labels)]
     profile = exporter.as_pprof(window.profile, [Sample(s.stack, s.values, ()) for s in samples])
     return {

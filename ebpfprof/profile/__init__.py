@@ -1,1 +1,5 @@
-"""The model of a profile, and its file formats."""
+"""The profile model, and its file formats.
+
+Start at model.py. formats.py chooses a writer (pprof.py, folded.py or flamegraph/) by a file's
+ending, and readers/ loads profiles.
+"""

@@ -1,4 +1,4 @@
-"""What our profiles say of themselves in pprof's comments. Files keep these texts: never reword."""
+"""The comments and labels that have a meaning in our profiles. Files keep them: never reword."""
 
 from typing import Final
 
@@ -10,9 +10,27 @@ SPAN = "# ebpfprof: recorded for a span of time"
 
 _NOTE = "ebpfprof: note: "
 
+# As in `pprof -diff_base`, a difference has the base's samples negated, and with this label.
+BASE_LABEL = ("pprof::base", "true")
+
+# The label of heap blocks that were not seen to be freed, but do not count as in use.
+SET_APART: Final = "set_apart"
+
+EARLIER_SIZE_UNKNOWN: Final = "earlier-size-unknown"
+
+FREE_MAY_BE_MISSED: Final = "free-may-be-missed"
+
+NOT_FOLLOWED: Final = "not-followed"
+
+SET_APART_MEANINGS: Final = {
+    EARLIER_SIZE_UNKNOWN: "that was only resized, and whose allocation was not seen",
+    FREE_MAY_BE_MISSED: "that may have been freed while events were lost",
+    NOT_FOLLOWED: "in blocks that could not be followed to their frees",
+}
+
 
 def extent_of(profile: Profile) -> str:
-    """RUN or SPAN. Empty if it does not say, as profiles of other tools do not."""
+    """Returns RUN or SPAN, or an empty string for the profiles of other tools."""
     return next((each for each in (RUN, SPAN) if each in profile.comments), "")
 
 
@@ -26,15 +44,9 @@ def with_notes(profile: Profile, *sentences: str) -> Profile:
 
 
 def notes_of(profile: Profile) -> list[str]:
-    """What every view has to say beside its figures: any scaling, and the losses."""
+    """Returns the notes that every view must show: any scaling, and the losses."""
     notes = [each.removeprefix(_NOTE) for each in profile.comments if each.startswith(_NOTE)]
     return [*notes, *profile.losses.sentences()]
-
-
-# MERGED: A difference as `pprof -diff_base` makes it: the base's samples are negated, and labelled.
-
-
-BASE_LABEL = ("pprof::base", "true")
 
 
 def is_of_base(sample: Sample) -> bool:
@@ -44,20 +56,5 @@ def is_of_base(sample: Sample) -> bool:
 def is_difference(profile: Profile) -> bool:
     return any(map(is_of_base, profile.samples))
 
-
-# MERGED: The label of heap blocks that were not seen to be freed, and yet do not count as in use.
-
-
-SET_APART: Final = "set_apart"
-
-EARLIER_SIZE_UNKNOWN: Final = "earlier-size-unknown"
-FREE_MAY_BE_MISSED: Final = "free-may-be-missed"
-NOT_FOLLOWED: Final = "not-followed"
-
-SET_APART_MEANINGS: Final = {
-    EARLIER_SIZE_UNKNOWN: "that was only resized, and whose allocation was not seen",
-    FREE_MAY_BE_MISSED: "that may have been freed while events were lost",
-    NOT_FOLLOWED: "in blocks that could not be followed to their frees",
-}
 
 MEANINGS = SET_APART_MEANINGS  # FORWARD  # noqa  # fmt: skip

@@ -14,7 +14,7 @@ _NUMBERED = re.compile(r"(^| )[0-9.]+$")
 
 
 def encode(profile: Profile) -> Iterator[bytes]:
-    # By custom the number is a count of samples. That serves where all weigh the same.
+    # By convention the number is a count of samples, which is right if all weigh the same.
     column = 0 if profile.period_type.name == "cpu" else profile.default_type
     totals: dict[tuple[str, ...], int] = {}
     for sample in profile.samples:
@@ -25,7 +25,8 @@ def encode(profile: Profile) -> Iterator[bytes]:
 
     safe: dict[str, str] = {}
     stacks = sorted([names for names in totals if totals[names]])
-    # Or the numbers that end these names would be read as the first counts of a difference.
+    # Without a final ";", numbers that end the names would be read as the base counts of a
+    # difference.
     numbered = all(names and _NUMBERED.search(names[-1]) for names in stacks)
     end = ";" if numbered and any(" " in names[-1] for names in stacks) else ""
     for names in stacks:

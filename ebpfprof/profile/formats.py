@@ -1,4 +1,4 @@
-"""A file's ending picks its format."""
+"""Chooses a profile's format by the file's ending."""
 
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -16,7 +16,7 @@ FORMATS = {
     ".svg": "svg",
     ".speedscope.json": "speedscope",
 }
-_PICTURES = ("html", "svg", "speedscope")
+_IN_FLAMEGRAPH = ("html", "svg", "speedscope")
 
 
 def format_of(path: str) -> str:
@@ -27,8 +27,8 @@ def format_of(path: str) -> str:
 
 
 def encoder_for(path: str) -> Encoder:
-    """Imports it too, so that no run pays for another format."""
+    """Imports the encoder on demand, so that a run loads only the formats that it writes."""
     name = format_of(path)
-    package = "ebpfprof.profile.flamegraph" if name in _PICTURES else "ebpfprof.profile"
+    package = "ebpfprof.profile.flamegraph" if name in _IN_FLAMEGRAPH else "ebpfprof.profile"
     encoder: Encoder = import_module(f"{package}.{name}").encode
     return encoder

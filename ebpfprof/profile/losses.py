@@ -19,13 +19,13 @@ _SENTENCES = {
 
 
 class Losses(NamedTuple):
-    """Of a whole recording or host, whichever of its samples are selected."""
+    """Counts for a whole recording or host. Filtering samples does not change them."""
 
     samples: int = 0  # their weight is in the profile, under [incomplete: lost]
     events: int = 0  # of the modes other than cpu
     records: int = 0  # of mappings, forks, execs and exits
     throttles: int = 0
-    call_times: int = 0  # traced calls that have none
+    call_times: int = 0  # traced calls without a duration
     probe_gaps: int = 0  # of traces and heap profiles
 
     def plus(self, other: "Losses") -> "Losses":
@@ -43,7 +43,7 @@ def total(losses: Iterable[Losses]) -> Losses:
 
 
 def split_comments(comments: Iterable[str]) -> tuple[Losses, tuple[str, ...]]:
-    """The losses that they tell of, and the other comments."""
+    """Returns the losses in the comments, and the remaining comments."""
     counts, others = dict.fromkeys(Losses._fields, 0), []
     for comment in comments:
         match = _COMMENT.fullmatch(comment)

@@ -1,4 +1,4 @@
-"""Several profiles as one."""
+"""Merges profiles."""
 
 from collections.abc import Sequence
 from operator import add
@@ -39,9 +39,9 @@ def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
 
 
 def with_shared_types(profiles: Sequence[Profile]) -> list[Profile]:
-    """Cut down to the sample types that all have, which must include some profile's default.
+    """Keeps the sample types that all profiles have, which must include some profile's default.
 
-    So folded stacks go with a CPU profile, but page faults do not, though both count samples.
+    So folded stacks merge with a CPU profile, but page faults do not, though both count samples.
     """
     shared = [
         each for each in profiles[0].sample_types if all(each in p.sample_types for p in profiles)
@@ -74,7 +74,7 @@ def check_same_types(one: Profile, other: Profile) -> None:
 
 
 class _Locations(dict[Location, Location]):
-    """Leads from each location to the first of its equals."""
+    """Maps each location to the first one with the same content."""
 
     def __init__(self, by_address: bool) -> None:
         self._by_address = by_address

@@ -12,7 +12,7 @@ from ebpfprof.profile.losses import Losses
 
 Labels = tuple[tuple[str, str | int], ...]
 
-# The paths of mappings that stand for no file, by which any reader can tell kinds of frames.
+# The paths of mappings without a file. Readers of a profile use them to classify frames.
 KERNEL_PATH = "[kernel.kallsyms]_stext"
 MANAGED_PATHS = ("[python]", "[java]", "[dotnet]", "[node]", "[jit]")
 
@@ -35,8 +35,8 @@ class Mapping(NamedTuple):
 
 class Function(NamedTuple):
     name: str
-    system_name: str  # as in the symbol table; empty where we made the name up
-    file: str = ""  # that its lines are in
+    system_name: str  # as in the symbol table; empty for a generated name
+    file: str = ""  # the source file
     start_line: int = 0
 
 
@@ -57,7 +57,7 @@ class Location:
         line: int = 0,
         inlined: tuple[Line, ...] = (),
     ) -> None:
-        self.function = function  # the one that has the frame
+        self.function = function  # the function that owns the frame
         self.mapping = mapping
         self.address = address
         self.line = line
@@ -69,9 +69,9 @@ class Location:
 
 @mypyc_attr(acyclic=True)
 class PackedStack:
-    """A stack as it was counted: for each frame, leaf first, a place in `locations`.
+    """A stack as packed indexes into `locations`, leaf first.
 
-    On the way to pprof it is never unpacked, which would touch every frame's location.
+    The pprof writer never unpacks it, since that would touch every frame's location.
     """
 
     def __init__(self, numbers: bytes, locations: list[Location]) -> None:
@@ -110,7 +110,7 @@ class Sample:
         self._stack = _NO_FRAMES if isinstance(stack, PackedStack) else stack
         self.values = values  # one for each sample type
         self.labels = labels
-        self.taken = 1  # how many captured stacks it stands for
+        self.taken = 1  # how many captured stacks were summed into it
 
     @property
     def stack(self) -> list[Location]:
@@ -128,7 +128,7 @@ class Sample:
 
 
 def label_runs(samples: list[Sample]) -> Iterator[list[Sample]]:
-    """Neighbours that share their labels, as a thread's samples do. Labels are slow to hash."""
+    """Groups adjacent samples with the same labels object, since labels are slow to hash."""
     start = 0
     for end in range(1, len(samples) + 1):
         if end == len(samples) or samples[end].labels is not samples[start].labels:
@@ -145,7 +145,7 @@ class Profile(NamedTuple):
     duration_ns: int
     mappings: list[Mapping]  # the main program's first
     samples: list[Sample]
-    comments: tuple[str, ...] = ()  # see comments.py
+    comments: tuple[str, ...] = ()  # see conventions.py
     losses: Losses = Losses()
 
 

@@ -49,7 +49,7 @@ def encode(profile: Profile) -> Iterator[bytes]:
 
 
 class _Encoder:
-    """Messages that follow each other read as one, so no piece needs to be large."""
+    """Concatenated protobuf messages parse as one, so the profile is encoded in small pieces."""
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
@@ -59,7 +59,7 @@ class _Encoder:
         self._shifts = [0, *_shifts(mappings)]  # by mapping id
         self._with_source: set[int] = set()
         self._location_ids: dict[Location, int] = {}
-        self._numbered: list[Location] | None = None  # that packed stacks refer to
+        self._numbered: list[Location] | None = None  # the list that packed stacks index
         self._ids_by_number = vec[i32]()
         self._function_ids: dict[Function, int] = {}
         self._encoded_labels: dict[Labels, bytes] = {}
@@ -124,7 +124,7 @@ class _Encoder:
                 key = self._string(name)
                 if isinstance(value, str):
                     label = of_numbers(key, self._string(value))
-                else:  # a zero vanishes unless it has a unit, and pprof's default one is the key
+                else:  # a zero is dropped unless it has a unit, and pprof's default unit is the key
                     label = of_numbers(key, 0, value, 0 if value else key)
                 message.part(_LABEL_OF_SAMPLE, label)
             encoded = self._encoded_labels[labels] = message.take()
@@ -184,7 +184,7 @@ class _Encoder:
         shift, has_source = self._shifts[number], int(number in self._with_source)
         place = mapping.start + shift, mapping.end + shift, mapping.file_offset
         texts = self._string(mapping.path), self._string(mapping.build_id)
-        # It has functions. File names, lines and inlined frames go together.
+        # has_functions, then has_filenames, has_line_numbers and has_inline_frames.
         return of_numbers(number, *place, *texts, 1, has_source, has_source, has_source)
 
     def _string_table(self) -> bytes:

@@ -1,26 +1,31 @@
-"""Protobuf's classes for profile.proto.
+"""Protobuf's message classes for the project's .proto files.
 
-The package ships the compiled descriptor rather than generated code, which would tie
-it to the version of protobuf that built it.
+The package ships compiled descriptors rather than generated code, which would tie it to the
+version of protobuf that built it.
 """
 
 import os
-from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+_ROOT = os.path.dirname(os.path.dirname(__file__))
 
-def message_classes(descriptor_path: str) -> Callable[[str], Any]:
-    """Finds them by their names within the package `ebpfprof`."""
+
+def message_class(package: str, name: str) -> Any:
+    """`package` is the one that holds the .proto file."""
+    return message_factory.GetMessageClass(_pool(package).FindMessageTypeByName(f"ebpfprof.{name}"))
+
+
+@cache
+def _pool(package: str) -> Any:
     pool = descriptor_pool.DescriptorPool()
-    with open(descriptor_path, "rb") as file:
+    with open(f"{_ROOT}/{package}/{package}.descriptor", "rb") as file:
         for proto in descriptor_pb2.FileDescriptorSet.FromString(file.read()).file:
             pool.Add(proto)
-    find = pool.FindMessageTypeByName
-    return lambda name: message_factory.GetMessageClass(find(f"ebpfprof.{name}"))
+    return pool
 
 
-_message_class = message_classes(os.path.join(os.path.dirname(__file__), "profile.descriptor"))
-ProfileMessage = _message_class("pprof.Profile")
-SampleMessage = _message_class("pprof.Sample")
+ProfileMessage = message_class("profile", "pprof.Profile")
+SampleMessage = message_class("profile", "pprof.Sample")

@@ -1,4 +1,4 @@
-"""The units of sample types, as their producers spell them and as we show them."""
+"""The units of sample types, in the spellings that profilers use."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _NANOSECONDS = {
 
 
 def nanoseconds_in(unit: str) -> int:
-    """0 if it is no unit of time."""
+    """Returns 0 if the unit is not one of time."""
     return _NANOSECONDS.get(unit.lower(), 0)
 
 
@@ -26,5 +26,5 @@ def is_bytes(unit: str) -> bool:
 
 
 def fitting(amount: float, scales: Sequence[tuple[float, str]]) -> tuple[float, str]:
-    """The first of these sizes and symbols that the amount reaches, or else the last."""
+    """Returns the first scale whose size the amount reaches, or else the last."""
     return next((scale for scale in scales if abs(amount) >= scale[0]), scales[-1])

@@ -24,13 +24,13 @@ class Message:
             self.varint(value)
 
     def part(self, field: i64, content: bytes) -> None:
-        """A string, a message, or packed numbers."""
+        """Writes a length-delimited field: a string, a message, or packed numbers."""
         self._written.append(u8(field << 3 | _LENGTH_FOLLOWS))
         self.small(len(content))
         self._written.write(content)
 
     def nest(self, field: i64, inner: "Message") -> None:
-        """That one is empty afterwards."""
+        """Writes `inner` as a field, and empties it."""
         self.part(field, inner.take())
 
     def varint(self, value: int) -> None:
@@ -44,7 +44,7 @@ class Message:
         self.small(value)
 
     def small(self, value: i64) -> None:
-        """A varint that is known not to be negative."""
+        """Writes a varint that is known not to be negative."""
         written = self._written
         while value >= _MORE:
             written.append(u8(value & 0xFF | _MORE))
@@ -55,15 +55,22 @@ class Message:
         self._written.write(encoded)
 
     def take(self) -> bytes:
-        """The message is empty afterwards."""
+        """Returns the encoded message, and empties it."""
         content = self._written.getvalue()
         self._written.truncate(0)
         return content
 
 
 def of_numbers(*values: int) -> bytes:
-    """A message whose fields are numbered from 1 in this order."""
+    """Encodes a message whose fields are these values, numbered from 1."""
     message = Message()
     for field, value in enumerate(values, 1):
         message.number(field, value)
+    return message.take()
+
+
+def encode_varint(value: int) -> bytes:
+    """Unsigned LEB128, which ClickHouse's RowBinary uses too."""
+    message = Message()
+    message.varint(value)
     return message.take()

@@ -1,49 +1,69 @@
-"""What a source has for one selection, fetched when it is first needed."""
+"""A selection of windows as the dataset of a report."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from ebpfprof.cli.query.arguments import Request
-from ebpfprof.cli.report.question import ReportOptions
-from ebpfprof.cli.terminal import log
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import SPAN, with_extent
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Profile, ValueType
-from ebpfprof.query import dataset
-from ebpfprof.query.times import exact_range_text, range_text
-from ebpfprof.report.dataset import Dataset, LabelWeights, why_no_labels_fit
+from ebpfprof.query.times import range_text
+from ebpfprof.report.dataset import Dataset, SharedNames
 from ebpfprof.report.filters import filtered
+from ebpfprof.report.labels import LabelWeights, Matcher, explain_no_match
+from ebpfprof.report.options import ReportOptions
 from ebpfprof.report.weights import total_weight
 from ebpfprof.store.reader import StoreSource
-from ebpfprof.store.window import SAMPLE_TYPES, Coverage, Matcher, WindowSelection, WindowSource
+from ebpfprof.store.window import KINDS, Coverage, WindowSelection, WindowSource
 
-MAX_LABEL_VALUES = 200  # that are read one by one
+_MAX_FILTERED_LABEL_VALUES = 200  # each takes a query of its own
 
-Namer = Callable[[Profile], Profile]
+
+def query_datasets(
+    options: ReportOptions,
+    source: WindowSource,
+    selection: WindowSelection,
+    base: WindowSelection | None,
+    debug_dirs: list[str],
+    log: Callable[[str], None],
+) -> tuple[Dataset, Dataset | None]:
+    """Returns the datasets of the selection and of its base. Neither may be empty."""
+    names, symbolize = SharedNames(), _symbolizer(debug_dirs, log)
+
+    def query(selection: WindowSelection, prefix: str) -> Dataset:
+        dataset = QueryDataset(options, names, source, selection, symbolize)
+        if not dataset.weight:
+            raise ProfilerError(prefix + _explain_empty(source, selection))
+        return dataset
+
+    return query(selection, ""), query(base, "the base has ") if base else None
 
 
 class QueryDataset(Dataset):
-    """A source gives stacks without labels, or time by label without stacks, which is cheaper."""
+    """Fetches only what the view needs.
+
+    A source gives either stacks without labels, or weights by label, which is cheaper.
+    """
 
     def __init__(
-        self, question: ReportOptions, source: WindowSource, selection: WindowSelection, name: Namer
+        self,
+        options: ReportOptions,
+        names: SharedNames,
+        source: WindowSource,
+        selection: WindowSelection,
+        symbolize: Callable[[Profile], Profile],
     ) -> None:
-        super().__init__(question)
+        super().__init__(options, names)
         self._source = source
         self._selection = selection
-        self._name = name
-        self._is_sifted = bool(question.filter_text() or question.sample_type)
-        self._needs_stacks = self._is_sifted or not question.is_about_labels
+        self._kind = KINDS[selection.kind]
+        self._symbolize = symbolize
+        self._is_filtered = bool(options.filter_text() or options.sample_type)
+        self._needs_stacks = self._is_filtered or not options.is_label_view
 
     @cached_property
-    def fetched(self) -> Profile:
-        return with_extent(self._name(self._source.merged(self._selection)), SPAN)
-
-    @cached_property
-    def _coverage(self) -> Coverage:
-        """Once the weight is known."""
-        return self._source.coverage(self._selection)
+    def loaded(self) -> Profile:
+        return with_extent(self._symbolize(self._source.merged(self._selection)), SPAN)
 
     @cached_property
     def labels(self) -> LabelWeights:
@@ -52,21 +72,21 @@ class QueryDataset(Dataset):
     @cached_property
     def weight(self) -> int:
         if self._needs_stacks:
-            return total_weight(filtered(self.fetched, sample_type=self.question.sample_type))
-        return sum(self.labels.get("service", {}).values())  # every sample has one
+            return total_weight(filtered(self.loaded, sample_type=self.options.sample_type))
+        return sum(self.labels.get("service", {}).values())  # every sample has a service
 
     @cached_property
     def kept_weight(self) -> int:
-        return total_weight(self.kept) if self._is_sifted else self.weight
+        return total_weight(self.kept) if self._is_filtered else self.weight
 
     @cached_property
     def kept_labels(self) -> LabelWeights:
-        if not self._is_sifted:
+        if not self._is_filtered:
             return self.labels
-        wanted = {k: v for k, v in self.labels.items() if self.question.topic in ("", k)}
-        if (count := sum(map(len, wanted.values()))) > MAX_LABEL_VALUES:
+        wanted = {k: v for k, v in self.labels.items() if self.options.view_argument in ("", k)}
+        if (count := sum(map(len, wanted.values()))) > _MAX_FILTERED_LABEL_VALUES:
             raise ProfilerError(
-                f"to filter {count:,} label values is past the limit of {MAX_LABEL_VALUES}: "
+                f"cannot filter {count:,} label values, the limit is {_MAX_FILTERED_LABEL_VALUES}: "
                 "give --by one label, and narrow the query with --label"
             )
         return {
@@ -76,11 +96,11 @@ class QueryDataset(Dataset):
 
     @property
     def sample_types(self) -> list[str]:
-        return [each.name for each in SAMPLE_TYPES[self._selection.kind]]
+        return [each.name for each in self._kind.sample_types]
 
     @property
     def sample_type(self) -> ValueType:
-        return super().sample_type if self._needs_stacks else SAMPLE_TYPES[self._selection.kind][-1]
+        return super().sample_type if self._needs_stacks else self._kind.sample_types[-1]
 
     @property
     def duration_ns(self) -> int:
@@ -98,33 +118,25 @@ class QueryDataset(Dataset):
         return self.losses.sentences()
 
     def headline(self) -> str:
-        kind = dataset.KIND_NAMES[self._selection.kind]
+        kind = self._kind.title
         measure = f"of {kind} time" if self.sample_type.unit == "nanoseconds" else f"{kind} samples"
-        recorded, covered = self.recorded_text(), exact_range_text(*self._coverage[:2])
-        where = dataset.selection_text(self._selection, covered)
-        return f"{self.gauge().amount(self.weight)} {measure}{recorded} {where}"
+        covered = range_text(self._coverage.start_ns, self._coverage.end_ns, is_exact=True)
+        amount, labels = self.weight_format().amount(self.weight), _labels_text(self._selection)
+        return f"{amount} {measure}{self.recorded_text()} {covered}{labels}"
+
+    @cached_property
+    def _coverage(self) -> Coverage:
+        """Read after `weight`, so that both describe the same windows."""
+        return self._source.coverage(self._selection)
 
     def _kept_weight_of(self, matcher: Matcher) -> int:
         selection = self._selection._replace(matchers=(*self._selection.matchers, matcher))
-        profile = self.renamed(self._name(self._source.merged(selection)))
-        return total_weight(self.narrowed(filtered(profile, sample_type=self.question.sample_type)))
+        profile = self._symbolize(self._source.merged(selection))
+        return total_weight(self._focused(self._prepared(profile)))
 
 
-def subjects(request: Request, source: WindowSource) -> tuple[QueryDataset, QueryDataset | None]:
-    """The selection, and its base."""
-    name = _namer(request.debug_dirs)
-
-    def find(selection: WindowSelection, whose: str) -> QueryDataset:
-        found = QueryDataset(request.question, source, selection, name)
-        if not found.weight:
-            raise ProfilerError(whose + dataset.explain(source, selection))
-        return found
-
-    return find(request.selection, ""), request.base and find(request.base, "the base has ")
-
-
-def _namer(debug_dirs: list[str]) -> Namer:
-    """Without lines: a store keeps just one address of a function that has none."""
+def _symbolizer(debug_dirs: list[str], log: Callable[[str], None]) -> Callable[[Profile], Profile]:
+    """Adds no lines: a store keeps only one address of each function that has none."""
     if not debug_dirs:
         return lambda profile: profile
     from ebpfprof.binary.debug_files import default_search  # noqa: PLC0415
@@ -133,38 +145,31 @@ def _namer(debug_dirs: list[str]) -> Namer:
     return partial(symbolize_profile, search=default_search(debug_dirs, log), with_lines=False)
 
 
-# MERGED: Why a selection is empty, and what to ask for instead.
-
-
-KIND_NAMES = {"cpu": "CPU", "offcpu": "off-CPU"}
-
-
-def explain(source: WindowSource, selection: WindowSelection) -> str:
-    everything = source.label_weights(selection._replace(matchers=()))
-    if everything and selection.matchers:
-        advice = why_no_labels_fit(selection.matchers, everything)
-    elif source.coverage(selection._replace(matchers=())).covered_ns:
+def _explain_empty(source: WindowSource, selection: WindowSelection) -> str:
+    unlabelled = selection._replace(matchers=())
+    labels = source.label_weights(unlabelled)
+    if labels and selection.matchers:
+        advice = explain_no_match(selection.matchers, labels)
+    elif source.coverage(unlabelled).covered_ns:
         advice = "the target was idle then, or no sample was kept"
     elif isinstance(source, StoreSource):
-        advice = _about_store(source, selection)
+        advice = _describe_store(source, selection)
     else:
         advice = "widen the range with --since, and check that the agents push there"
-    asked = selection_text(selection, range_text(selection.since_ns, selection.until_ns))
-    return f"no {KIND_NAMES[selection.kind]} samples {asked}: {advice}"
+    asked = range_text(selection.since_ns, selection.until_ns) + _labels_text(selection)
+    return f"no {KINDS[selection.kind].title} samples {asked}: {advice}"
 
 
-def selection_text(selection: WindowSelection, text: str) -> str:
-    """`text` tells the range."""
-    matchers = " and ".join(map(str, selection.matchers))
-    return f"{text} with {matchers}" if matchers else text
-
-
-def _about_store(source: StoreSource, selection: WindowSelection) -> str:
-    if held := source.held_range(selection.kind):
-        has_overlap = selection.since_ns < held[1] and held[0] < selection.until_ns
+def _describe_store(source: StoreSource, selection: WindowSelection) -> str:
+    if stored := source.stored_range(selection.kind):
+        has_overlap = selection.since_ns < stored[1] and stored[0] < selection.until_ns
         cause = "no agent was recording then; " if has_overlap else ""
-        return f"{cause}the store holds windows {range_text(*held)}; choose --since and --until"
-    for kind, name in KIND_NAMES.items():
-        if source.held_range(kind):
-            return f"the store holds {name} windows only; give --mode {kind}"
+        return f"{cause}the store holds windows {range_text(*stored)}; choose --since and --until"
+    for name, kind in KINDS.items():
+        if source.stored_range(name):
+            return f"the store holds {kind.title} windows only; give --mode {name}"
     return "the store is empty; an agent adds to it at the end of each --interval"
+
+
+def _labels_text(selection: WindowSelection) -> str:
+    return f" with {' and '.join(map(str, selection.matchers))}" if selection.matchers else ""

@@ -1,4 +1,4 @@
-"""Moments as people type and read them, in nanoseconds since 1970."""
+"""Parses and formats the time ranges of queries. Times are nanoseconds since 1970."""
 
 import re
 from argparse import ArgumentTypeError
@@ -6,7 +6,11 @@ from collections.abc import Callable
 from datetime import datetime, time, timedelta
 from functools import partial
 
+from ebpfprof.errors import UsageError
 from ebpfprof.session import values
+
+TimeRange = tuple[int, int]
+Start = Callable[[int | None], int]  # gives a range's start, from its end
 
 _LATEST_NS = (1 << 63) - 1
 _SECOND_NS = 10**9
@@ -26,8 +30,8 @@ _SECONDS = {
 } | {"d": _DAY_S, "w": 7 * _DAY_S}
 
 
-def moment(text: str, now_ns: int, latest_ns: int | None = None) -> int:
-    """A time of day alone is the last up to `latest_ns`, or else up to now."""
+def parse_time(text: str, now_ns: int, latest_ns: int | None = None) -> int:
+    """A time of day without a date is the last one before `latest_ns`, or else before now."""
     words = " ".join(text.lower().split())
     try:
         if (seconds := _seconds_ago(words)) is not None:
@@ -35,37 +39,57 @@ def moment(text: str, now_ns: int, latest_ns: int | None = None) -> int:
         else:
             nanoseconds = round(_date_and_time(words, latest_ns or now_ns).timestamp() * 1e6) * 1000
     except (ArgumentTypeError, ValueError, OverflowError, OSError):
-        raise ArgumentTypeError(
-            f"{text!r} is no time: give one ago, such as 30m, 2h or 7d, or one such as "
-            "2026-03-01T22:00 (local) or 2026-03-01T22:00Z"
-        ) from None
-    return clamped(nanoseconds)
+        examples = "2026-03-01T22:00 (local) or 2026-03-01T22:00Z"
+        raise values.invalid(text, f"a time ago, such as 30m, 2h or 7d, or {examples}") from None
+    return _clamped(nanoseconds)
 
 
-def start(text: str, now_ns: int) -> Callable[[int | None], int]:
-    """Of a range whose end is yet to be told: 22:00 to 06:00 is a night, whenever it is asked."""
-    moment(text, now_ns)
-    return partial(moment, text, now_ns)
+def parse_start(text: str, now_ns: int) -> Start:
+    """The start depends on the end, so that 22:00 to 06:00 is always one night."""
+    parse_time(text, now_ns)
+    return partial(parse_time, text, now_ns)
 
 
-def clamped(nanoseconds: int) -> int:
+def main_range(since: Start | None, until_ns: int | None, now_ns: int) -> TimeRange:
+    """The default is the hour that ends at `until_ns`, or else now."""
+    until_ns = now_ns if until_ns is None else until_ns
+    since_ns = since(until_ns) if since else _clamped(until_ns - 3600 * _SECOND_NS)
+    return _checked(since_ns, until_ns, "--")
+
+
+def base_range(since: Start | None, until_ns: int | None, main: TimeRange) -> TimeRange:
+    """A missing end makes the base as long as `main`. Without either end, it is `main`."""
+    length_ns = main[1] - main[0]
+    if until_ns is None:
+        since_ns = since(None) if since else main[0]
+        until_ns = _clamped(since_ns + length_ns)
+    else:
+        since_ns = since(until_ns) if since else _clamped(until_ns - length_ns)
+    return _checked(since_ns, until_ns, "--diff-")
+
+
+def range_text(since_ns: int, until_ns: int, is_exact: bool = False) -> str:
+    """--since and --until accept both ends. `is_exact` adds any milliseconds."""
+    return f"from {_time_text(since_ns, is_exact)} to {_time_text(until_ns, is_exact)}"
+
+
+def _checked(since_ns: int, until_ns: int, prefix: str) -> TimeRange:
+    if since_ns >= until_ns:
+        raise UsageError(
+            f"the range {range_text(since_ns, until_ns)} is empty: "
+            f"{prefix}since must be earlier than {prefix}until"
+        )
+    return since_ns, until_ns
+
+
+def _clamped(nanoseconds: int) -> int:
     return min(max(nanoseconds, 0), _LATEST_NS)
 
 
-def range_text(since_ns: int, until_ns: int) -> str:
-    """Either end can be given back to --since or --until."""
-    return f"from {_text(since_ns)} to {_text(until_ns)}"
-
-
-def exact_range_text(since_ns: int, until_ns: int) -> str:
-    """With milliseconds, where an end is no whole second."""
-    return f"from {_text(since_ns, is_exact=True)} to {_text(until_ns, is_exact=True)}"
-
-
-def _text(nanoseconds: int, is_exact: bool = False) -> str:
-    seconds, milliseconds = divmod(clamped(nanoseconds) // 10**6, 1000)
-    moment = datetime.fromtimestamp(seconds).astimezone().replace(microsecond=1000 * milliseconds)
-    return moment.isoformat(timespec="milliseconds" if is_exact and milliseconds else "seconds")
+def _time_text(nanoseconds: int, is_exact: bool) -> str:
+    seconds, milliseconds = divmod(_clamped(nanoseconds) // 10**6, 1000)
+    local = datetime.fromtimestamp(seconds).astimezone().replace(microsecond=1000 * milliseconds)
+    return local.isoformat(timespec="milliseconds" if is_exact and milliseconds else "seconds")
 
 
 def _seconds_ago(words: str) -> float | None:

@@ -1,4 +1,4 @@
-"""Weights as text, in whatever unit a profile has."""
+"""Formats weights in a profile's unit."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ def time_text(nanoseconds: float) -> str:
 
 
 def latency_text(nanoseconds: int | None) -> str:
-    """Finer, for single calls."""
+    """Has more digits than `time_text`, for single calls."""
     if nanoseconds is None:
         return "-"
     size, symbol = fitting(nanoseconds, _LATENCIES)
@@ -31,7 +31,7 @@ def latency_text(nanoseconds: int | None) -> str:
 
 
 def size_text(count: int) -> str:
-    """Coarser, for bytes that are estimates."""
+    """Has few digits, since heap sizes are estimates."""
     size, symbol = fitting(count, SIZES[1:])
     return f"{count / size:.{int(size > 1)}f} {symbol}"
 
@@ -46,13 +46,13 @@ def amount_text(amount: float, unit: str) -> str:
 
 
 class WeightFormat(NamedTuple):
-    """Shows weights, and their shares of a whole."""
+    """Formats weights, and their shares of a whole."""
 
     unit: str
     whole: int
     is_exact: bool = False  # whole numbers in the unit, for scripts
-    is_change: bool = False  # so a gain has its sign too
-    divisor: int = 1  # by which the weights, and the whole, are too large
+    is_change: bool = False  # positive weights get a + sign
+    divisor: int = 1  # the weights and the whole are multiples of their true values
 
     @property
     def width(self) -> int:
@@ -73,5 +73,5 @@ class WeightFormat(NamedTuple):
         return self.cells(weight) if weight else self.heading("")
 
     def heading(self, title: str) -> str:
-        """As wide as the cells."""
+        """Pads the title to the width of `cells`."""
         return title.rjust(self.width + 8)

@@ -1,99 +1,139 @@
-"""A subject against its base."""
+"""The report on a dataset against its base: scaling, the changes, and --fail-above."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
-from ebpfprof.cli.report.question import EXCEEDED_STATUS, ReportOptions
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import SPAN, with_notes
-from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.reasons import reason_in
 from ebpfprof.profile.units import nanoseconds_in
-from ebpfprof.report import comparison, diff, tables, views
-from ebpfprof.report.dataset import Dataset, check_label
-from ebpfprof.report.diff import Change
+from ebpfprof.report import diff, tables
+from ebpfprof.report.dataset import Dataset
+from ebpfprof.report.labels import check_label
+from ebpfprof.report.options import EXCEEDED_STATUS
+from ebpfprof.report.views import Report
 from ebpfprof.report.weights import FunctionWeights, total_weight
 
+_IN_USE = "inuse_"  # memory that is held at one moment has no rate
+_NOTABLE_DURATION_RATIO = 1.05
+_STACKLESS_REASONS = ("lost", "mappings-lost", "internal-error", "not-captured", "file-stalled")
+_MAX_TICK_NS = 10_000_000  # the kernel throttles sampling until its next tick
 
-class Comparison:
-    def __init__(self, question: ReportOptions, now: Dataset, base: Dataset) -> None:
-        self._question, self._now, self._base = question, now, base
-        self._scaling = scaling_of(question.scale, now, base)
-        self._scale = self._scaling.factor_for(now.sample_type.name)
-        self._gauge = now.gauge()._replace(whole=max(round(base.weight * self._scale), 1))
+
+class ThresholdExceededError(ProfilerError):
+    exit_status = EXCEEDED_STATUS
+
+
+class _Scaling(NamedTuple):
+    factor: Fraction = Fraction(1)
+    note: str = ""  # printed, and saved with the difference
+    unscaled_types: tuple[str, ...] = ()
+
+
+class _Uncertainty(NamedTuple):
+    """The most weight that a figure may lack on each side, because samples were lost."""
+
+    before: float
+    after: float
+
+
+class Comparison(Report):
+    def __init__(self, now: Dataset, base: Dataset) -> None:
+        super().__init__(now)
+        self._base = base
+        self._scaling = _choose_scaling(now, base)
+        is_scaled = now.sample_type.name not in self._scaling.unscaled_types
+        self._scale = self._scaling.factor if is_scaled else Fraction(1)
+        self._style = now.weight_format()._replace(whole=max(round(base.weight * self._scale), 1))
 
     def lines(self) -> Iterator[str]:
-        question, now, base, scale = self._question, self._now, self._base, self._scale
+        options, now, base, scale = self._options, self._now, self._base, self._scale
         for title, side in (("Now: ", now), ("Base:", base)):
             yield f"{title} {side.headline()}."
             yield from (f"      {note}" for note in side.notes())
-        yield self._scaling.sentence or unscaled_text(question.scale, now, base)
-        if filters := question.filter_text():
-            before, after = map(self._gauge.amount, (self._sum.before, self._sum.after))
+        yield self._scaling.note or _unscaled_note(now, base)
+        if filters := options.filter_text():
+            before, after = map(self._style.amount, (self._total.before, self._total.after))
             yield f"With {filters}: {before} in the base, {after} now."
-        if question.view == "by":
-            title, files, changes = question.topic, {}, self._changes_by_label()
-        elif question.view == "top":
+        if options.view == "by":
+            title, files, changes = options.view_argument, {}, self._changes_by_label()
+        elif options.view == "top":
             quantity = "time" if nanoseconds_in(now.sample_type.unit) else "weight"
-            title = f"function, by {'total' if question.by_total else 'self'} {quantity}"
+            title = f"function, by {'total' if options.by_total else 'self'} {quantity}"
             files = base.functions.files | now.functions.files
             changes = self._changes_by_function(base.functions, now.functions)
         else:
             whole, divisor = base.weight * scale.numerator, scale.denominator
-            gauge = self._gauge._replace(whole=whole, is_change=True, divisor=divisor)
-            net = diff.exact_difference(base.kept, now.kept, scale)
-            yield from views.of_stacks(question, net, gauge)
+            style = self._style._replace(whole=whole, is_change=True, divisor=divisor)
+            yield from self._stack_view(diff.exact_difference(base.kept, now.kept, scale), style)
             return
-        yield from tables.grown_and_shrunk(changes, self._gauge, title, files, question.limit)
+        yield from tables.grown_and_shrunk(changes, self._style, title, files, options.limit)
+
+    @cached_property
+    def profile(self) -> Profile:
+        factor, note, unscaled_types = self._scaling
+        notes = [note, *(f"In the base: {each}" for each in self._base.notes())]
+        difference = diff.difference(self._base.kept, self._now.kept, float(factor), unscaled_types)
+        return with_notes(difference, *filter(None, notes))
 
     def check_threshold(self) -> None:
-        if self._question.threshold is not None:
-            comparison.check(self._figures(), self._gauge.whole, self._question.threshold)
+        """Passes only if nothing grew past the threshold, wherever the lost weight belongs."""
+        if (threshold := self._options.threshold) is None:
+            return
+        figures, whole = list(self._figures()), self._style.whole
+        past = [each for each, lost in figures if (each.growth - lost.before) / whole > threshold]
+        if past:
+            others = f", and so did {len(past) - 1:,} more" if past[1:] else ""
+            raise ThresholdExceededError(
+                f"{past[0].name} grew by {past[0].growth / whole:.2%} of the base, "
+                f"past the threshold of {threshold * 100:g}%{others}"
+            )
+        if any((each.growth + lost.after) / whole > threshold for each, lost in figures):
+            remedy = "record again, with a larger --ring-size or a lower -F"
+            if _lacks_call_times(self._now):
+                remedy = "some calls were not timed; compare with --sample-type calls"
+            raise ProfilerError(
+                f"too much was lost to tell whether anything grew by over {threshold * 100:g}%: "
+                + remedy
+            )
 
-    def profile(self) -> Profile:
-        now, base = self._now, self._base
-        factor, sentence, unscaled = self._scaling
-        notes = [sentence, *(f"In the base: {note}" for note in base.notes())]
-        return with_notes(
-            diff.difference(base.kept, now.kept, float(factor), unscaled), *filter(None, notes)
-        )
-
-    def _figures(self) -> Iterator[tuple[diff.Change, Uncertainty]]:
-        """Lost samples keep their weight and their labels, so only stacks are in doubt."""
-        question, sides, scale = self._question, (self._base, self._now), float(self._scale)
+    def _figures(self) -> Iterator[tuple[diff.Change, _Uncertainty]]:
+        """Lost samples keep their weight and labels, so they affect only figures by stack."""
+        options, sides, scale = self._options, (self._base, self._now), float(self._scale)
         before, after = map(_missing_weight, sides)
-        of_sums = of_stacks = Uncertainty(before * scale, after)
-        if question.view != "by" or question.filter_text():
-            before, after = (_missing_weight(side) + _lost_weight(side) for side in sides)
-            of_stacks = Uncertainty(before * scale, after)
-        if question.filter_text():
-            of_sums = of_stacks
-        if question.view == "by":
-            yield from ((change, of_sums) for change in self._changes_by_label())
+        of_totals = of_stacks = _Uncertainty(before * scale, after)
+        if options.view != "by" or options.filter_text():
+            before, after = (_missing_weight(side) + _stackless_weight(side) for side in sides)
+            of_stacks = _Uncertainty(before * scale, after)
+        if options.filter_text():
+            of_totals = of_stacks
+        if options.view == "by":
+            yield from ((change, of_totals) for change in self._changes_by_label())
         else:
             old, new = (
-                FunctionWeights(without_lost(side.kept)) if _lost_weight(side) else side.functions
-                for side in sides
+                FunctionWeights(_with_stacks(s.kept)) if _stackless_weight(s) else s.functions
+                for s in sides
             )
             yield from ((change, of_stacks) for change in self._changes_by_function(old, new))
             yield diff.Change("a function without samples", 0, 0), of_stacks
-        yield self._sum, of_sums
+        yield self._total, of_totals
 
     @cached_property
-    def _sum(self) -> diff.Change:
+    def _total(self) -> diff.Change:
         before = round(self._base.kept_weight * self._scale)
         return diff.Change("the total", before, self._now.kept_weight)
 
     def _changes_by_label(self) -> list[diff.Change]:
-        label = self._question.topic
+        label = self._options.view_argument
         check_label(label, self._base.labels | self._now.labels)
         return self._changes(self._base.weights_by(label), self._now.weights_by(label))
 
     def _changes_by_function(self, old: FunctionWeights, new: FunctionWeights) -> list[diff.Change]:
-        if self._question.by_total:
+        if self._options.by_total:
             return self._changes(old.totals(), new.totals())
         return self._changes(old.own, new.own)
 
@@ -101,118 +141,66 @@ class Comparison:
         return diff.changes(old, new, float(self._scale))
 
 
-def _lost_weight(side: Dataset) -> int:
-    return total_weight(side.profile) - total_weight(without_lost(side.profile))
-
-
-def _missing_weight(side: Dataset) -> float:
-    is_sampled = bool({"samples", "off_cpu", "wall"} & set(side.sample_types))
-    return comparison.missing_weight(side.losses, side.sample_type.unit, is_sampled)
-
-
-# MERGED: By how much a base is scaled before it is compared.
-
-
-_LEVELS = "inuse_"  # what is held at one moment has no rate
-_NOTABLE_RATIO = 1.05
-
-
-class Scaling(NamedTuple):
-    factor: Fraction = Fraction(1)
-    sentence: str = ""  # goes wherever the figures go
-    unscaled: tuple[str, ...] = ()  # sample types
-
-    def factor_for(self, sample_type: str) -> Fraction:
-        return Fraction(1) if sample_type in self.unscaled else self.factor
-
-
-def scaling_of(choice: str | None, now: Dataset, base: Dataset) -> Scaling:
-    """Without a choice, spans of time are compared by rate, and all else as measured."""
+def _choose_scaling(now: Dataset, base: Dataset) -> _Scaling:
+    """By default, spans of time are compared by rate, and everything else as measured."""
+    choice = now.options.scale
     if not base.weight:
         raise ProfilerError("the base weighs nothing: choose another, or another --sample-type")
     if choice == "total":
-        factor = Fraction(now.weight or base.weight, base.weight)
-        return Scaling(factor, _sentence(factor, "total"))
+        return _scaled_by(Fraction(now.weight or base.weight, base.weight), "total")
     has_durations = min(now.duration_ns, base.duration_ns) > 0
-    # A side that does not say how it ended was most likely recorded as the other was.
+    # A side that does not record its extent was most likely recorded like the other.
     are_spans = {now.extent, base.extent} - {""} == {SPAN} and has_durations
     if choice == "none" or (choice is None and not are_spans):
-        return Scaling()
+        return _Scaling()
     if not has_durations:
         raise ProfilerError(
             "a profile does not say how long it ran: give --diff-scale total or none"
         )
-    factor = Fraction(now.duration_ns, base.duration_ns)
-    levels = () if choice else tuple(name for name in now.sample_types if name.startswith(_LEVELS))
-    measure = f"recorded time, except for {' and '.join(levels)}" if levels else "recorded time"
-    return Scaling(factor, _sentence(factor, measure), levels)
+    in_use = () if choice else tuple(name for name in now.sample_types if name.startswith(_IN_USE))
+    measure = f"recorded time, except for {' and '.join(in_use)}" if in_use else "recorded time"
+    return _scaled_by(Fraction(now.duration_ns, base.duration_ns), measure, in_use)
 
 
-def unscaled_text(choice: str | None, now: Dataset, base: Dataset) -> str:
+def _scaled_by(factor: Fraction, measure: str, unscaled_types: tuple[str, ...] = ()) -> _Scaling:
+    note = f"The base is scaled by {float(factor):.4g}, to the same {measure}."
+    return _Scaling(factor, note, unscaled_types)
+
+
+def _unscaled_note(now: Dataset, base: Dataset) -> str:
     short, long = sorted((now.duration_ns, base.duration_ns))
     may_be_spans = not (now.extent or base.extent) or SPAN in (now.extent, base.extent)
-    if choice is None and may_be_spans and 0 < short * _NOTABLE_RATIO < long:
+    if now.options.scale is None and may_be_spans and 0 < short * _NOTABLE_DURATION_RATIO < long:
         return (
             "Compared as measured, though the durations differ: --diff-scale time compares rates."
         )
     return "Compared as measured."
 
 
-def _sentence(factor: Fraction, measure: str) -> str:
-    return f"The base is scaled by {float(factor):.4g}, to the same {measure}."
-
-
-# MERGED: The verdict of --fail-above. Weight that was lost may belong to any function.
-
-
-_WITHOUT_NAMES = ("lost", "mappings-lost", "internal-error", "not-captured", "file-stalled")
-_LONGEST_TICK_NS = 10_000_000  # the kernel throttles sampling until its next tick
-
-
-class ExceededError(ProfilerError):
-    exit_status = EXCEEDED_STATUS
-
-
-class Uncertainty(NamedTuple):
-    """How much a figure may lack on each side."""
-
-    before: float = 0
-    after: float = 0
-
-
-def without_lost(profile: Profile) -> Profile:
-    """Leaves out the samples whose functions are unknown through a failure of ours."""
+def _with_stacks(profile: Profile) -> Profile:
+    """Leaves out the samples whose functions are unknown because the profiler lost data."""
     kept = [
         sample
         for sample in profile.samples
-        if not sample.stack or reason_in(sample.stack[-1].function.name) not in _WITHOUT_NAMES
+        if not sample.stack or reason_in(sample.stack[-1].function.name) not in _STACKLESS_REASONS
     ]
     return profile._replace(samples=kept)
 
 
-def missing_weight(losses: Losses, unit: str, is_sampled: bool) -> float:
-    """At most how much is in no sample at all. Lost calls and allocations have no bound."""
-    if losses.events or (losses.samples and not is_sampled):
-        return float("inf")
-    if each := nanoseconds_in(unit):
-        return losses.throttles * _LONGEST_TICK_NS / each
-    return float("inf") if losses.throttles else 0
+def _stackless_weight(side: Dataset) -> int:
+    return total_weight(side.profile) - total_weight(_with_stacks(side.profile))
 
 
-def check(figures: Iterable[tuple[Change, Uncertainty]], whole: int, comparison: float) -> None:
-    """Raises unless nothing has grown past the threshold, wherever the lost weight belongs."""
-    every = list(figures)
-    past = [
-        change for change, doubt in every if (change.growth - doubt.before) / whole > comparison
-    ]
-    if past:
-        others = f", and so did {len(past) - 1:,} more" if past[1:] else ""
-        raise ExceededError(
-            f"{past[0].name} grew by {past[0].growth / whole:.2%} of the base, "
-            f"past the threshold of {comparison * 100:g}%{others}"
-        )
-    if any((change.growth + doubt.after) / whole > comparison for change, doubt in every):
-        raise ProfilerError(
-            f"too much was lost to tell whether anything grew by over {comparison * 100:g}%: "
-            "record again, with a larger --ring-size or a lower -F"
-        )
+def _lacks_call_times(side: Dataset) -> bool:
+    return bool(side.losses.call_times and nanoseconds_in(side.sample_type.unit))
+
+
+def _missing_weight(side: Dataset) -> float:
+    """The most weight that is in no sample at all. Lost calls and allocations have no bound."""
+    losses = side.losses
+    is_sampled = not {"samples", "off_cpu", "wall"}.isdisjoint(side.sample_types)
+    if losses.events or (losses.samples and not is_sampled) or _lacks_call_times(side):
+        return math.inf
+    if unit_ns := nanoseconds_in(side.sample_type.unit):
+        return losses.throttles * _MAX_TICK_NS / unit_ns
+    return math.inf if losses.throttles else 0

@@ -1,4 +1,4 @@
-"""What grew and what shrank against a base, once that is scaled to compare."""
+"""Differences between a profile and a scaled base."""
 
 from collections.abc import Container, Mapping
 from fractions import Fraction
@@ -21,7 +21,7 @@ class Change(NamedTuple):
 
 
 def changes(base: Mapping[str, int], weights: Mapping[str, int], scale: float) -> list[Change]:
-    """From the greatest growth to the greatest fall, without what has stayed the same."""
+    """Sorts from the largest growth to the largest fall, and leaves out what is unchanged."""
     every = (
         Change(name, round(base.get(name, 0) * scale), weights.get(name, 0))
         for name in base.keys() | weights.keys()
@@ -33,7 +33,7 @@ def changes(base: Mapping[str, int], weights: Mapping[str, int], scale: float) -
 def difference(
     base: Profile, profile: Profile, scale: float, unscaled: Container[str] = ()
 ) -> Profile:
-    """As `pprof -diff_base` makes it. `unscaled` names sample types."""
+    """Like `pprof -diff_base`. `unscaled` names the sample types that are not scaled."""
     check_same_types(base, profile)
     scales = [1 if name in unscaled else scale for name, _ in base.sample_types]
     negated = []
@@ -50,7 +50,7 @@ def difference(
 
 
 def exact_difference(base: Profile, profile: Profile, scale: Fraction) -> Profile:
-    """Of the default type alone, and times the scale's denominator, so that nothing is rounded."""
+    """Keeps only the default type, multiplied by the scale's denominator to avoid rounding."""
     samples = [
         Sample(sample.stack, (sample.values[side.default_type] * factor,), sample.labels)
         for side, factor in ((profile, scale.denominator), (base, -scale.numerator))
@@ -61,7 +61,7 @@ def exact_difference(base: Profile, profile: Profile, scale: Fraction) -> Profil
 
 
 def whole_weight(profile: Profile) -> int:
-    """What shares are of. As in pprof, signs are dropped, and a difference goes by its base."""
+    """Returns the weight that counts as 100%. As in pprof, that of a difference is its base's."""
     column = profile.default_type
     of_base = sum(abs(s.values[column]) for s in profile.samples if is_of_base(s))
     return of_base or sum(abs(sample.values[column]) for sample in profile.samples)

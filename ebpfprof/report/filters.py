@@ -1,4 +1,4 @@
-"""The part of a profile that a question is about."""
+"""Filters a profile's samples by frames and by labels."""
 
 import re
 import warnings
@@ -29,31 +29,31 @@ def filtered(
     `sample_type` becomes the default, by which all views weigh. The samples are not copied.
     """
     if sample_type is not None:
-        profile = profile._replace(default_type=column_of(profile, sample_type))
+        profile = profile._replace(default_type=_column_of(profile, sample_type))
     if matchers := _matchers(labels):
 
         @cache
-        def fits(its_labels: Labels) -> bool:
-            return all(matcher.holds_for(its_labels) for matcher in matchers)
+        def fits(sample_labels: Labels) -> bool:
+            return all(matcher.matches(sample_labels) for matcher in matchers)
 
         profile = profile._replace(samples=[each for each in profile.samples if fits(each.labels)])
     for pattern, is_unwanted in ((focus, False), (ignore, True)):
         if pattern:
-            misses = matching(profile, pattern).isdisjoint
+            misses = _matching_locations(profile, pattern).isdisjoint
             kept = [each for each in profile.samples if misses(each.stack) == is_unwanted]
             profile = profile._replace(samples=kept)
     return profile
 
 
-def column_of(profile: Profile, sample_type: str) -> int:
+def _column_of(profile: Profile, sample_type: str) -> int:
     names = [value_type.name for value_type in profile.sample_types]
     if sample_type not in names:
         raise ProfilerError(f"there is no sample type {sample_type}: choose {' or '.join(names)}")
     return names.index(sample_type)
 
 
-def matching(profile: Profile, pattern: Pattern) -> set[Location]:
-    """As in pprof, a frame matches by its function, its source file or its program."""
+def _matching_locations(profile: Profile, pattern: Pattern) -> set[Location]:
+    """As in pprof, a frame matches by its function, its source file or its binary."""
     locations = locations_of(profile)
     # As a pattern, `parse()` would match every overload.
     is_name = isinstance(pattern, str) and "(" in pattern
@@ -74,11 +74,11 @@ def matching(profile: Profile, pattern: Pattern) -> set[Location]:
 
 
 def searcher(pattern: Pattern) -> Callable[[str], bool]:
-    """Text is a regular expression, and also stands for itself: `(*T).Run` can be pasted."""
+    """Text matches as a regular expression or literally, so that `(*T).Run` can be pasted."""
     if not isinstance(pattern, str):
         return lambda text: bool(pattern.search(text))
     try:
-        with warnings.catch_warnings(action="ignore"):  # of what `[[` may come to mean
+        with warnings.catch_warnings(action="ignore"):  # FutureWarning, for patterns with `[[`
             search = re.compile(pattern).search
     except (re.error, RecursionError, OverflowError):
         return lambda text: pattern in text

@@ -1,8 +1,8 @@
-"""Which of the entries that share a name are one function.
+"""Decides which entries with the same name are one function.
 
-A function has many entries: one for each source file that it has lines in, for each clone and
-cold part, and for each build. Within a build, parameters, file and first line tell functions
-apart. Between builds, lines and folders move, so each function is paired with the closest.
+A function has many entries: one for each source file that it has lines in, for each clone and cold
+part, and for each build. Within a build, functions differ in parameters, file or first line.
+Between builds, lines and folders move, so each function is paired with the closest one.
 """
 
 import re
@@ -30,7 +30,7 @@ class FunctionEntry(NamedTuple):
 
 
 class FunctionIdentity:
-    """One function. Empty fields and 0 are unknown."""
+    """One function. An empty or zero field is unknown."""
 
     def __init__(self, entry: FunctionEntry, parameters: str, unit: str) -> None:
         self.entries = [entry]
@@ -39,14 +39,14 @@ class FunctionIdentity:
         self.unit = unit  # the source file, if it is sure to be the function's own
         self.line = entry.function.start_line
 
-    def absorb(self, other: "FunctionIdentity") -> None:
+    def merge(self, other: "FunctionIdentity") -> None:
         self.entries += other.entries
         self.space, self.unit = self.space or other.space, self.unit or other.unit
         self.parameters, self.line = self.parameters or other.parameters, self.line or other.line
 
 
 def source_name(function: Function) -> str:
-    """Without the suffix of a clone or a cold part, which changes from build to build."""
+    """Strips the suffix of a clone or a cold part, which changes from build to build."""
     name = function.name
     return _CLONE_SUFFIX.sub("", name) if "." in name and function.system_name else name
 
@@ -54,7 +54,7 @@ def source_name(function: Function) -> str:
 def identities(
     entries: Iterable[FunctionEntry], parameters: Mapping[str, str]
 ) -> list[FunctionIdentity]:
-    """The entries share a name. `parameters` goes by symbol."""
+    """Groups entries that share a name. `parameters` maps symbols to parameter lists."""
     builds: dict[tuple[int, bool, str], list[FunctionEntry]] = defaultdict(list)
     for entry in sorted(entries):
         lacks_lines = not entry.function.start_line
@@ -65,13 +65,13 @@ def identities(
         pairs = dict(_pairs(functions, found))
         for function in functions:
             if function in pairs:
-                pairs[function].absorb(function)
+                pairs[function].merge(function)
             else:
                 found.append(function)
     sides = [side for each in found for side in {entry.side for entry in each.entries}]
     if len(sides) == len(set(sides)):  # one on each side: it has moved, or has new parameters
         for other in found[1:]:
-            found[0].absorb(other)
+            found[0].merge(other)
         return found[:1]
     return found
 
@@ -95,16 +95,20 @@ def _within_build(
         is_external = symbol.startswith(f"{function.name}(") or not _NOT_EXTERNAL_CXX.search(symbol)
         key = new.parameters if is_external else (new.parameters, unit, new.line)
         if (known := found.setdefault(key, new)) is not new:
-            known.absorb(new)
+            known.merge(new)
     # Lines from an included file have no unit, and GCC gives inlined statics no symbol.
     by_line: dict[int, list[FunctionIdentity]] = defaultdict(list)
     functions = []
     for new in sorted(found.values(), key=lambda each: (not each.unit, not each.parameters)):
-        is_vague = new.line and not (new.unit and new.parameters)
-        fitting = [old for old in by_line[new.line][:9] if _may_be(new, old)] if is_vague else []
+        is_incomplete = new.line and not (new.unit and new.parameters)
+        fitting = (
+            [old for old in by_line[new.line][:9] if _are_compatible(new, old)]
+            if is_incomplete
+            else []
+        )
         fitting = [old for old in fitting if not (new.unit and old.unit and new.unit != old.unit)]
         if fitting:
-            fitting[0].absorb(new)
+            fitting[0].merge(new)
         else:
             by_line[new.line].append(new)
             functions.append(new)
@@ -113,7 +117,7 @@ def _within_build(
 
 def _unit_of(entry: FunctionEntry) -> str:
     file = entry.function.file
-    is_own = entry.binary in (KERNEL_PATH, *MANAGED_PATHS)  # the kernel's is its module
+    is_own = entry.binary in (KERNEL_PATH, *MANAGED_PATHS)  # a kernel function's file is its module
     return file if is_own or file.endswith(_UNIT_ENDINGS + _SCRIPT_ENDINGS) else ""
 
 
@@ -123,20 +127,20 @@ def _space_of(entry: FunctionEntry) -> str:
     return KERNEL_PATH if entry.binary == KERNEL_PATH else entry.binary and "native"
 
 
-def _may_be(one: FunctionIdentity, other: FunctionIdentity) -> bool:
+def _are_compatible(one: FunctionIdentity, other: FunctionIdentity) -> bool:
     pairs = (
         (one.space, other.space),
         (one.parameters, other.parameters),
         (tail(one.unit, 1), tail(other.unit, 1)),
     )
-    return all(ours == theirs or not ours or not theirs for ours, theirs in pairs)
+    return all(left == right or not left or not right for left, right in pairs)
 
 
 _Pairs = Iterator[tuple[FunctionIdentity, FunctionIdentity]]
 
 
 def _pairs(functions: list[FunctionIdentity], known: list[FunctionIdentity]) -> _Pairs:
-    """Each of a build's functions with the known one that it is, if there is one."""
+    """Pairs each of a build's functions with the same function among `known`, if there is one."""
     new, old = dict.fromkeys(functions), dict.fromkeys(known)
     has_moved = not {each.unit for each in new if each.unit} & {each.unit for each in old}
     for depth in (0, *_FOLDER_DEPTHS) if has_moved else (0,):
@@ -147,20 +151,22 @@ def _pairs(functions: list[FunctionIdentity], known: list[FunctionIdentity]) -> 
             for each in sorted(remaining, key=lambda each: each.line):
                 groups[each.space, each.parameters, tail(each.unit, depth)][side].append(each)
         for group in groups.values():
-            for ours, theirs in _pairs_by_line(*group):
-                del new[ours], old[theirs]
-                yield ours, theirs
-    for ours in new if len(new) * len(old) <= _MAX_COMPARISONS else ():
-        fitting = [each for each in old if _may_be(ours, each) and _differ_in_detail(ours, each)]
+            for left, right in _pairs_by_line(*group):
+                del new[left], old[right]
+                yield left, right
+    for left in new if len(new) * len(old) <= _MAX_COMPARISONS else ():
+        fitting = [
+            each for each in old if _are_compatible(left, each) and _differ_in_detail(left, each)
+        ]
         if fitting[1:]:
-            fitting = [each for each in fitting if each.line == ours.line]
+            fitting = [each for each in fitting if each.line == left.line]
         if len(fitting) == 1:
             del old[fitting[0]]
-            yield ours, fitting[0]
+            yield left, fitting[0]
 
 
 def _differ_in_detail(one: FunctionIdentity, other: FunctionIdentity) -> bool:
-    """Whether one knows what the other does not, as when only one build has DWARF."""
+    """Whether one has details that the other lacks, as when only one build has DWARF."""
     details = [[bool(each.space), bool(each.parameters), bool(each.unit)] for each in (one, other)]
     return details[0] != details[1]
 
@@ -168,9 +174,9 @@ def _differ_in_detail(one: FunctionIdentity, other: FunctionIdentity) -> bool:
 def _pairs_by_line(
     new: list[FunctionIdentity], old: list[FunctionIdentity]
 ) -> list[tuple[FunctionIdentity, FunctionIdentity]]:
-    """Both are in the order of their lines, which an edit shifts but does not reorder."""
+    """Both lists are sorted by line. An edit shifts lines, but rarely reorders functions."""
     in_order = list(zip(new, old, strict=False))
-    shifts = [0, *[ours.line - theirs.line for ours, theirs in in_order]]
+    shifts = [0, *[left.line - right.line for left, right in in_order]]
     edits = sum(before != after for before, after in pairwise(shifts))
     if len(new) == len(old) and edits <= len({e.line for e in new} - {e.line for e in old}):
         return in_order
@@ -185,7 +191,7 @@ def _pairs_by_line(
     if len(new) * len(old) > _MAX_COMPARISONS:
         return pairs
     closest_first = sorted(
-        ((ours, theirs) for ours in new for theirs in old),
+        ((left, right) for left in new for right in old),
         key=lambda pair: abs(pair[0].line - pair[1].line),
     )
     taken: set[FunctionIdentity] = set()

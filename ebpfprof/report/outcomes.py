@@ -1,20 +1,20 @@
-"""How a profile's stacks ended, and where."""
+"""Counts how a profile's stacks were unwound, and finds where unwinding failed."""
 
 # Compiled with mypyc.
 
 from collections import Counter
 
-from ebpfprof.pipeline.methods import MethodUse
+from ebpfprof.pipeline.method_use import MethodUse
 from ebpfprof.profile.model import Profile, Sample, label_runs
 from ebpfprof.report.summary import FunctionKey, function_key
 from ebpfprof.unwind.methods import MethodFailures
 from ebpfprof.unwind.outcome import GAPS, Outcome
 
-_WITHOUT_CULPRIT = (Outcome.UNSUPPORTED_CPU, Outcome.NOT_CAPTURED)
+_WITHOUT_FAILING_FRAME = (Outcome.UNSUPPORTED_CPU, Outcome.NOT_CAPTURED)
 
 
 class UnwindOutcomes:
-    """Figures count samples, but for `frames` and `disagreements`, which count frames."""
+    """`frames` and `disagreements` count frames. The other figures count samples."""
 
     def __init__(self, profile: Profile, method_use: MethodUse) -> None:
         self.profile = profile
@@ -22,17 +22,17 @@ class UnwindOutcomes:
         self.disagreements: Counter[FunctionKey] = Counter()
         for location, frames in method_use.disagreements.items():
             self.disagreements[function_key(location)] += frames
-        self.refusals: dict[FunctionKey, MethodFailures] = {}  # what each method said of a culprit
+        self.refusals: dict[FunctionKey, MethodFailures] = {}  # why each method failed there
         self.outcomes: Counter[Outcome] = Counter()
         self.failing_places: dict[
             Outcome, Counter[FunctionKey]
-        ] = {}  # the last frames of failed walks
+        ] = {}  # the last frames that were unwound
         for samples in label_runs(profile.samples):
             outcome = Outcome(str(dict(samples[0].labels)["unwind"]))
             self.outcomes[outcome] += sum(sample.taken for sample in samples)
-            if outcome.is_failure and outcome not in _WITHOUT_CULPRIT + GAPS:
+            if outcome.is_failure and outcome not in _WITHOUT_FAILING_FRAME + GAPS:
                 for sample in samples:
-                    self._blame(sample, outcome, method_use)
+                    self._count_failure(sample, outcome, method_use)
 
     def user_stacks(self) -> int:
         return self.outcomes.total() - self.outcomes[Outcome.KERNEL_ONLY]
@@ -40,8 +40,8 @@ class UnwindOutcomes:
     def complete_share(self) -> float | None:
         return self.outcomes[Outcome.COMPLETE] / self.user_stacks() if self.user_stacks() else None
 
-    def _blame(self, sample: Sample, outcome: Outcome, method_use: MethodUse) -> None:
-        """The root of a failed walk is the frame that says so."""
+    def _count_failure(self, sample: Sample, outcome: Outcome, method_use: MethodUse) -> None:
+        """The root frame is `[incomplete: REASON]`, so unwinding failed at the frame below it."""
         if len(sample.stack) > 1:
             last = sample.stack[-2]
             self.failing_places.setdefault(outcome, Counter())[function_key(last)] += sample.taken

@@ -1,4 +1,4 @@
-"""The weight of source lines, and a function's source with it in the margin."""
+"""The hottest source lines, and source listings with each line's weight."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -26,22 +26,22 @@ class SourceLine(NamedTuple):
 
 
 def hottest_lines(
-    profile: Profile, gauge: WeightFormat, by_total: bool, limit: int
+    profile: Profile, style: WeightFormat, by_total: bool, limit: int
 ) -> Iterator[str]:
     weights = Weights(profile, _source_lines)
     order = weights.totals() if by_total else weights.own
     lines = sorted((at for at in order if order[at]), key=lambda at: (-abs(order[at]), at))
     totals = order if by_total else weights.totals(set(lines[:limit]))
-    yield f"{gauge.heading('self')}  {gauge.heading('total')}  line"
+    yield f"{style.heading('self')}  {style.heading('total')}  line"
     for at in lines[:limit]:
         place = f"{at.file}:{at.number}" if at.number else at.file
-        cells = f"{gauge.cells(weights.own[at])}  {gauge.cells(totals[at])}"
+        cells = f"{style.cells(weights.own[at])}  {style.cells(totals[at])}"
         yield f"{cells}  {at.function}  {place}".rstrip()
     yield from more(len(lines) - limit)
 
 
 def annotated(
-    profile: Profile, function: str, gauge: WeightFormat, folders: Sequence[str]
+    profile: Profile, function: str, style: WeightFormat, folders: Sequence[str]
 ) -> Iterator[str]:
     weights = Weights(profile, _source_lines)
     frames = [at for location in weights.keys_at for at in lines_of(location)]
@@ -59,12 +59,12 @@ def annotated(
         source = _find(file, folders)
         yield from [""] * bool(index)
         yield f"{function}  {source.path if source else file}".rstrip()
-        if doubt := file and _doubt(source, max(numbers), profile):
-            yield doubt
-        yield f"{gauge.heading('self')}  {gauge.heading('total')}  {'line':>6}"
+        if warning := file and _source_warning(source, max(numbers), profile):
+            yield warning
+        yield f"{style.heading('self')}  {style.heading('total')}  {'line':>6}"
         for number, text in _excerpt(source.lines if source else [], numbers, starts[file]):
             at = SourceLine(function, file, -1 if number is None else number)
-            own, total = map(gauge.cells_or_blank, (weights.own[at], totals[at]))
+            own, total = map(style.cells_or_blank, (weights.own[at], totals[at]))
             label = "..." if number is None else number or "?"
             yield f"{own}  {total}  {label:>6}  {text}".rstrip()
 
@@ -74,26 +74,26 @@ def _source_lines(location: Location) -> tuple[SourceLine, ...]:
     return tuple(SourceLine(at.function.name, at.function.file, at.number) for at in lines)
 
 
-class _Source(NamedTuple):
+class _SourceFile(NamedTuple):
     path: str
     lines: list[str]
     written_at_ns: int
 
 
-def _find(file: str, folders: Sequence[str]) -> _Source | None:
-    """In the folders, by the longest tail of its path that is there; else at the path itself."""
+def _find(file: str, folders: Sequence[str]) -> _SourceFile | None:
+    """Tries ever shorter tails of the path in each folder, and then the path itself."""
     parts = [part for part in os.path.normpath(file).split("/") if part not in ("", "..")]
     tails = ["/".join(parts[start:]) for start in range(len(parts))]
     for path in [*(os.path.join(folder, tail) for tail in tails for folder in folders), file]:
         if (fd := open_regular(path)) is not None:
             with suppress(OSError), open(fd, encoding="utf-8-sig", errors="replace") as text:
                 status = os.fstat(fd)
-                if 0 < status.st_size <= MAX_SOURCE_BYTES:  # those of /proc claim to be empty
-                    return _Source(path, text.readlines(), status.st_mtime_ns)
+                if 0 < status.st_size <= MAX_SOURCE_BYTES:  # files in /proc have size 0
+                    return _SourceFile(path, text.readlines(), status.st_mtime_ns)
     return None
 
 
-def _doubt(source: _Source | None, last_line: int, profile: Profile) -> str:
+def _source_warning(source: _SourceFile | None, last_line: int, profile: Profile) -> str:
     if source is None:
         return "The file was not found: give --source-dir the folder that has it."
     if last_line > len(source.lines):
@@ -104,7 +104,7 @@ def _doubt(source: _Source | None, last_line: int, profile: Profile) -> str:
 
 
 def _excerpt(lines: list[str], numbers: set[int], start: int) -> Iterator[tuple[int | None, str]]:
-    """None stands for a gap."""
+    """Yields line numbers with their text, and None for a gap."""
     near = {n + step for n in {*numbers, start} if n for step in range(-_CONTEXT, _CONTEXT + 1)}
     first = start if 0 < start <= min(numbers - {0}, default=0) else 1
     previous, last = 0, max(numbers)

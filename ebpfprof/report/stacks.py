@@ -1,4 +1,4 @@
-"""Stacks as the names of their functions, inlined or not. unique_names.py makes names unique."""
+"""Helpers that read and replace the locations of a profile's stacks."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -21,7 +21,7 @@ def names_of(location: Location) -> tuple[str, ...]:
 
 
 def named_stacks(profile: Profile, through: str | None = None) -> Iterator[tuple[list[str], int]]:
-    """Each sample's names, leaf first, and its weight."""
+    """Yields each sample's function names, leaf first, and its weight."""
     names_at = {location: names_of(location) for location in locations_of(profile)}
     wanted = {location for location, names in names_at.items() if through in names}
     for sample in profile.samples:
@@ -42,7 +42,7 @@ def with_locations(profile: Profile, replacements: Mapping[Location, Location]) 
 
 
 def without_inlined(profile: Profile) -> Profile:
-    """Their weight goes to the function that has the frame."""
+    """Gives the weight of inlined calls to the function that owns the frame."""
     outer = {
         at: Location(at.function, at.mapping, at.address, at.line)
         for at in locations_of(profile)

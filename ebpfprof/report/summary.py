@@ -1,4 +1,4 @@
-"""Where a profile's weight lies."""
+"""The weights by function and by program, for the summary after a recording and for `top`."""
 
 # Compiled with mypyc.
 
@@ -9,6 +9,8 @@ from typing import NamedTuple
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, label_runs
 from ebpfprof.report.unique_names import UniqueNames
 
+_SHORT_ID = 12  # as `docker ps` shows it
+
 
 class FunctionKey(NamedTuple):
     function: str
@@ -16,7 +18,7 @@ class FunctionKey(NamedTuple):
 
 
 def function_key(location: Location) -> FunctionKey:
-    """By the function that has the frame."""
+    """Uses the function that owns the frame, not one inlined into it."""
     return FunctionKey(location.function.name, location.mapping.path if location.mapping else "")
 
 
@@ -45,20 +47,9 @@ def self_weights(profile: Profile) -> Counter[FunctionKey]:
     return weights
 
 
-Place = FunctionKey  # FORWARD  # noqa  # fmt: skip
-place_of = function_key  # FORWARD  # noqa  # fmt: skip
-innermost_place = innermost_key  # FORWARD  # noqa  # fmt: skip
-
-
-# MERGED: Which programs a profile's weight lies in.
-
-
-_SHORT_ID = 12  # as `docker ps` shows it
-
-
 class Program(NamedTuple):
     name: str
-    owner: str  # its container or its unit, if any
+    owner: str  # its container or systemd unit, if any
 
 
 def program_weights(profile: Profile) -> Counter[Program]:
@@ -75,3 +66,8 @@ def _program_of(labels: dict[str, str]) -> Program:
     if container := labels.get("container_id"):
         return Program(name, f"container {container[:_SHORT_ID]}")
     return Program(name, labels.get("systemd_unit", ""))
+
+
+Place = FunctionKey  # FORWARD  # noqa  # fmt: skip
+place_of = function_key  # FORWARD  # noqa  # fmt: skip
+innermost_place = innermost_key  # FORWARD  # noqa  # fmt: skip

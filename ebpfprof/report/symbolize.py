@@ -1,4 +1,4 @@
-"""Names a saved profile's addresses afterwards, from files that its host may have lacked."""
+"""Symbolizes a saved profile, with binaries or debug files that its host may have lacked."""
 
 import re
 from collections.abc import Iterator
@@ -14,67 +14,142 @@ from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile
 from ebpfprof.profile.readers.common import is_nameless
 from ebpfprof.report.stacks import lines_of, locations_of, with_locations
+from ebpfprof.runtimes.registry import read_runtime_table
 from ebpfprof.symbolize.demangle import demangle_all
 from ebpfprof.symbolize.symbolizer import Symbolizer
 
+_BUILD_ID = re.compile("([0-9a-f]{2}){2,64}")  # it goes into paths and URLs
+
+_PAGE_SIZES = (4 << 10, 16 << 10, 64 << 10)
+
+_DELETED = " (deleted)"
+
+
+class BinaryFinder:
+    """Finds the file that a saved profile's mapping came from."""
+
+    def __init__(self, search: DebugSearch, recorded_until_ns: int) -> None:
+        self._search = search
+        self._recorded_until_ns = recorded_until_ns  # 0 if unknown
+
+    @contextmanager
+    def open(self, mapping: Mapping, lacks_names: bool) -> Iterator[tuple[Elf, DebugPath] | None]:
+        """Yields the binary or else its debug file, but never a file of another build."""
+        rejected = ""
+        for place in self._places(mapping):
+            if (fd := place.open()) is None:
+                continue
+            try:
+                try:
+                    elf = Elf(fd)
+                except (BadFileError, OSError):
+                    continue
+                if not (mismatch := self._mismatch(elf, place, mapping)):
+                    yield elf, place
+                    return
+                # This host's libraries usually differ from another's, which needs no warning.
+                if not rejected and (lacks_names or place.root):
+                    rejected = f"{place.path} {mismatch}"
+            finally:
+                fs.close(fd)
+        if rejected:
+            self._search.warn(f"Warning: {rejected}: give --debug-dir the right one.")
+        elif lacks_names and mapping.path:
+            build = f" (build id {mapping.build_id})" if mapping.build_id else ""
+            self._search.warn(f"Warning: no names for {mapping.path}{build}: give --debug-dir.")
+        yield None
+
+    def _places(self, mapping: Mapping) -> Iterator[DebugPath]:
+        path, build_id = mapping.path.removesuffix(_DELETED), mapping.build_id.lower()
+        yield from self._search.in_dirs(path, basename(path))
+        if build_id or path == mapping.path:
+            yield DebugPath(None, path)
+        if _BUILD_ID.fullmatch(build_id):
+            yield from self._search.by_build_id(build_id)
+            if (client := self._search.debuginfod) and (fetched := client.fetch(build_id, path)):
+                yield DebugPath(None, fetched)
+
+    def _mismatch(self, elf: Elf, place: DebugPath, mapping: Mapping) -> str:
+        if mapping.build_id:
+            return "" if elf.build_id == mapping.build_id.lower() else "is of another build"
+        # Without a build id, compare the layout, and also the age unless the user chose the file.
+        if not any(_was_mapped_as(segment, mapping) for segment in elf.code_segments()):
+            return "is not laid out as it was in the profile"
+        status = fs.status_of(elf.fd)
+        if not place.root and status and 0 < self._recorded_until_ns < status.st_mtime_ns:
+            return "is newer than the profile"
+        return ""
+
+    def has_user_sources(self) -> bool:
+        """Whether the user has offered debug files beyond the system's."""
+        return self._search.may_download or any(d != SYSTEM_DEBUG_DIR for d in self._search.dirs)
+
 
 def symbolize_profile(profile: Profile, search: DebugSearch, with_lines: bool = True) -> Profile:
-    """Bare addresses are always looked up; frames without lines, if debug files are on offer."""
-    builds = BinaryFinder(search, profile.time_ns and profile.time_ns + profile.duration_ns)
+    """Looks up bare addresses, and also frames without lines if the user offers debug files."""
+    binaries = BinaryFinder(search, profile.time_ns and profile.time_ns + profile.duration_ns)
     locations = locations_of(profile)
     by_mapping: dict[Mapping, list[Location]] = {}
     for location in locations:
         if location.mapping and not location.mapping.path.startswith("["):
             by_mapping.setdefault(location.mapping, []).append(location)
     replacements = _demangled(locations)
-    for mapping, its_locations in sorted(by_mapping.items()):
-        wanted = [at for at in its_locations if is_nameless(at)]
-        if mapping.build_id and builds.is_eager():
-            lineless = [at for at in its_locations if not at.line]
+    for mapping, group in sorted(by_mapping.items()):
+        wanted = [at for at in group if is_nameless(at)]
+        if mapping.build_id and binaries.has_user_sources():
+            lineless = [at for at in group if not at.line]
             if not with_lines:
-                wanted = list(filter(_is_made_up, lineless))
-            elif len(lineless) == len(its_locations) or any(map(_is_made_up, lineless)):
+                wanted = list(filter(_has_placeholder_name, lineless))
+            elif len(lineless) == len(group) or any(map(_has_placeholder_name, lineless)):
                 wanted = lineless
         if wanted:
-            replacements |= _looked_up(mapping, wanted, builds, search, with_lines)
+            replacements |= _looked_up(mapping, wanted, binaries, search, with_lines)
     return with_locations(profile, replacements)
 
 
 def _looked_up(
     mapping: Mapping,
     locations: list[Location],
-    builds: BinaryFinder,
+    binaries: BinaryFinder,
     search: DebugSearch,
     with_lines: bool,
 ) -> dict[Location, Location]:
-    with builds.open(mapping, lacks_names=any(map(_is_made_up, locations))) as found:
+    with binaries.open(mapping, lacks_names=any(map(_has_placeholder_name, locations))) as found:
         if found is None:
             return {}
         elf, place = found
-        links = link_addresses(elf, mapping, {at.address for at in locations})
+        links = _link_addresses(elf, mapping, {at.address for at in locations})
         if not links:
             search.warn(
                 f"Warning: {place.path} does not fit the profile's addresses, and was not used."
             )
             return {}
         mapped = Mapped(0, 0, mapping.start, mapping.end, mapping.file_offset, 0, mapping.path)
-        image = Image(mapped, ElfTables(elf, search, origin_of(place)), is_unreadable=False)
-        with closing(Symbolizer(image, with_lines)) as finder:
-            frames = finder.frames_at(list(links.values()))
+        image = Image(
+            mapped,
+            ElfTables(elf, search, _origin_of(place), read_runtime_table),
+            is_unreadable=False,
+        )
+        with closing(Symbolizer(image, with_lines)) as symbolizer:
+            frames = symbolizer.symbolize(list(links.values())).frames
     renamed = {
         at: _with_lines(at, frames[links[at.address]]) for at in locations if at.address in links
     }
-    return {old: new for old, new in renamed.items() if is_nameless(old) or not _is_made_up(new)}
+    return {
+        old: new
+        for old, new in renamed.items()
+        if is_nameless(old) or not _has_placeholder_name(new)
+    }
 
 
-def _is_made_up(location: Location) -> bool:
+def _has_placeholder_name(location: Location) -> bool:
     function = location.function
     is_bare = not function.system_name and not function.file
     return is_bare and ("+0x" in function.name or is_nameless(location))
 
 
 def _demangled(locations: set[Location]) -> dict[Location, Location]:
-    """Some producers leave that to the reader."""
+    """Some profilers leave demangling to the reader."""
     functions = {at.function for at in locations}
     functions.update(line.function for at in locations for line in at.inlined)
     plain = demangle_all({each.name for each in functions if each.name == each.system_name})
@@ -97,83 +172,14 @@ def _with_lines(location: Location, lines: list[Line]) -> Location:
     )
 
 
-named = symbolize_profile  # FORWARD  # noqa  # fmt: skip
-
-
-# MERGED: The file behind a saved profile's mapping, and the link addresses that its addresses have.
-
-
-_BUILD_ID = re.compile("([0-9a-f]{2}){2,64}")  # it goes into paths and URLs
-_PAGE_SIZES = (4 << 10, 16 << 10, 64 << 10)
-_DELETED = " (deleted)"
-
-
-class BinaryFinder:
-    def __init__(self, search: DebugSearch, recorded_until_ns: int) -> None:
-        self._search = search
-        self._recorded_until_ns = recorded_until_ns  # 0 if unknown
-
-    @contextmanager
-    def open(self, mapping: Mapping, lacks_names: bool) -> Iterator[tuple[Elf, DebugPath] | None]:
-        """The program itself or else its debug file, and never one of another build."""
-        refusal = ""
-        for place in self._places(mapping):
-            if (fd := place.open()) is None:
-                continue
-            try:
-                try:
-                    elf = Elf(fd)
-                except (BadFileError, OSError):
-                    continue
-                if not (fault := self._fault(elf, place, mapping)):
-                    yield elf, place
-                    return
-                # This host's own libraries are seldom those of another, and that is no news.
-                if not refusal and (lacks_names or place.root):
-                    refusal = f"{place.path} {fault}"
-            finally:
-                fs.close(fd)
-        if refusal:
-            self._search.warn(f"Warning: {refusal}: give --debug-dir the right one.")
-        elif lacks_names and mapping.path:
-            build = f" (build id {mapping.build_id})" if mapping.build_id else ""
-            self._search.warn(f"Warning: no names for {mapping.path}{build}: give --debug-dir.")
-        yield None
-
-    def _places(self, mapping: Mapping) -> Iterator[DebugPath]:
-        path, build_id = mapping.path.removesuffix(_DELETED), mapping.build_id.lower()
-        yield from self._search.in_dirs(path, basename(path))
-        if build_id or path == mapping.path:
-            yield DebugPath(None, path)
-        if _BUILD_ID.fullmatch(build_id):
-            yield from self._search.by_build_id(build_id)
-            if (client := self._search.debuginfod) and (fetched := client.fetch(build_id, path)):
-                yield DebugPath(None, fetched)
-
-    def _fault(self, elf: Elf, place: DebugPath, mapping: Mapping) -> str:
-        if mapping.build_id:
-            return "" if elf.build_id == mapping.build_id.lower() else "is of another build"
-        # With no build id there is only the file's shape, and its age unless the user chose it.
-        if not any(_was_mapped_as(segment, mapping) for segment in elf.code_segments()):
-            return "is not laid out as it was in the profile"
-        status = fs.status_of(elf.fd)
-        if not place.root and status and 0 < self._recorded_until_ns < status.st_mtime_ns:
-            return "is newer than the profile"
-        return ""
-
-    def is_eager(self) -> bool:
-        """Whether the user has offered debug files, beyond the system's."""
-        return self._search.may_download or any(d != SYSTEM_DEBUG_DIR for d in self._search.dirs)
-
-
-def origin_of(place: DebugPath) -> fs.Origin | None:
+def _origin_of(place: DebugPath) -> fs.Origin | None:
     with suppress(OSError):
         return fs.Origin(place.root or fs.Root("/"), place.path)
     return None
 
 
-def link_addresses(elf: Elf, mapping: Mapping, addresses: set[int]) -> dict[int, int]:
-    """Leaves out those whose place is in doubt."""
+def _link_addresses(elf: Elf, mapping: Mapping, addresses: set[int]) -> dict[int, int]:
+    """Maps run-time addresses to link addresses. Leaves out those that are ambiguous."""
     inside = [address for address in addresses if mapping.start <= address < mapping.end]
     if not any(section.is_code and section.kind == SHT_NOBITS for section in elf.sections):
         links = {a: elf.link_address(a - mapping.start + mapping.file_offset) for a in inside}
@@ -200,7 +206,10 @@ def _link_start(debug: Elf, segment: Segment, mapping: Mapping) -> int | None:
 
 
 def _was_mapped_as(segment: Segment, mapping: Mapping) -> bool:
-    """Whether they end on the same page of the file."""
+    """Whether the segment and the mapping end on the same page of the file."""
     end = segment.offset + segment.size
     mapped_end = mapping.file_offset + mapping.end - mapping.start
     return any(end + -end % page == mapped_end for page in _PAGE_SIZES)
+
+
+named = symbolize_profile  # FORWARD  # noqa  # fmt: skip

@@ -1,4 +1,4 @@
-"""Rankings, as lines of text."""
+"""Formats rankings and the call tree as lines of text."""
 
 import sys
 from collections import Counter
@@ -13,7 +13,17 @@ from ebpfprof.report.stacks import named_stacks
 from ebpfprof.report.weights import CallersAndCallees, FilesByFunction, FunctionWeights
 from ebpfprof.text import printable
 
-_NAME_WIDTH = 56  # a longer name stays whole, and pushes its file aside
+_NAME_WIDTH = 56  # a longer name is not cut, and shifts the next column
+
+_Stacks = list[tuple[tuple[str, ...], int]]
+# The prefix of a child and of the lines below it: for the last child, and for the others.
+_BRANCHES = (
+    (("└─ ", "   "), ("├─ ", "│  "))
+    if sys.getfilesystemencoding() == "utf-8"
+    else (("`- ", "   "), ("|- ", "|  "))
+)
+
+_MAX_INDENT = 300  # characters; more would leave no room for names
 
 
 def heaviest_first(weights: Mapping[str, int]) -> list[str]:
@@ -21,52 +31,54 @@ def heaviest_first(weights: Mapping[str, int]) -> list[str]:
 
 
 def hottest(
-    weights: FunctionWeights, gauge: WeightFormat, by_total: bool, limit: int
+    weights: FunctionWeights, style: WeightFormat, by_total: bool, limit: int
 ) -> Iterator[str]:
     order = weights.totals() if by_total else weights.own
     names = heaviest_first({name: order[name] for name in weights.files})
     totals = order if by_total else weights.totals(set(names[:limit]))
-    yield f"{gauge.heading('self')}  {gauge.heading('total')}  function"
+    yield f"{style.heading('self')}  {style.heading('total')}  function"
     for name, text in _with_files(names[:limit], weights.files):
-        yield f"{gauge.cells(weights.own[name])}  {gauge.cells(totals[name])}  {text}"
+        yield f"{style.cells(weights.own[name])}  {style.cells(totals[name])}  {text}"
     yield from more(len(names) - limit)
 
 
 def ranking(
-    weights: Mapping[str, int], gauge: WeightFormat, title: str, limit: int
+    weights: Mapping[str, int], style: WeightFormat, title: str, limit: int
 ) -> Iterator[str]:
     names = heaviest_first({name: weight for name, weight in weights.items() if weight})
-    measure = "time" if nanoseconds_in(gauge.unit) else gauge.unit
-    yield f"{measure:>{gauge.width}} {'share':>7}  {title}"
+    measure = "time" if nanoseconds_in(style.unit) else style.unit
+    yield f"{measure:>{style.width}} {'share':>7}  {title}"
     for name in names[:limit]:
-        yield f"{gauge.cells(weights[name])}  {name}"
+        yield f"{style.cells(weights[name])}  {name}"
     yield from more(len(names) - limit)
 
 
-def calls(name: str, around: CallersAndCallees, gauge: WeightFormat, limit: int) -> Iterator[str]:
+def calls(
+    name: str, neighbours: CallersAndCallees, style: WeightFormat, limit: int
+) -> Iterator[str]:
     yield name
-    yield f"{gauge.cells(around.total)}  total"
-    yield f"{gauge.cells(around.own)}  self"
-    for title, weights in (("callers", around.callers), ("callees", around.callees)):
+    yield f"{style.cells(neighbours.total)}  total"
+    yield f"{style.cells(neighbours.own)}  self"
+    for title, weights in (("callers", neighbours.callers), ("callees", neighbours.callees)):
         yield ""
-        yield from ranking(weights, gauge, title, limit) if weights else [f"It has no {title}."]
+        yield from ranking(weights, style, title, limit) if weights else [f"It has no {title}."]
 
 
 def grown_and_shrunk(
-    changes: list[Change], gauge: WeightFormat, title: str, files: FilesByFunction, limit: int
+    changes: list[Change], style: WeightFormat, title: str, files: FilesByFunction, limit: int
 ) -> Iterator[str]:
-    """A change's percentage is of the gauge's whole, the scaled base's total."""
+    """Percentages are relative to `style.whole`, the scaled total of the base."""
     grown = {change.name: change for change in changes if change.growth > 0}
     shrunk = {change.name: change for change in reversed(changes) if change.growth < 0}
-    width = gauge.width
+    width = style.width
     for verb, group in (("grew", grown), ("shrank", shrunk)):
         yield ""
         heading = f"{verb:>8} {'base':>{width}} {'now':>{width}}  {title}"
         yield heading if group else f"Nothing {verb}."
         for name, text in _with_files(list(group)[:limit], files):
             change = group[name]
-            both = f"{gauge.amount(change.before):>{width}} {gauge.amount(change.after):>{width}}"
-            yield f"{change.growth / gauge.whole:+8.1%} {both}  {text}"
+            both = f"{style.amount(change.before):>{width}} {style.amount(change.after):>{width}}"
+            yield f"{change.growth / style.whole:+8.1%} {both}  {text}"
         yield from more(len(group) - limit)
 
 
@@ -83,36 +95,23 @@ def _with_files(names: list[str], files: FilesByFunction) -> Iterator[tuple[str,
         yield name, f"{printable(name):{width}}  {origin}".rstrip()
 
 
-# MERGED: The call tree. A node is split into its children only if it is heavy enough to be shown.
-
-
-_Stacks = list[tuple[tuple[str, ...], int]]
-# What leads to a child, and what stands below that: for the last child, and for the others.
-_FORKS = (
-    (("└─ ", "   "), ("├─ ", "│  "))
-    if sys.getfilesystemencoding() == "utf-8"
-    else (("`- ", "   "), ("|- ", "|  "))
-)
-_MAX_INDENT = 300  # characters; beyond it a deep tree would be all margin
-
-
 class _Node(NamedTuple):
     name: str
-    depth: int  # of its children's names in the stacks
+    depth: int  # the index of its children's names in the stacks
     stacks: _Stacks
     total: int
 
 
 def call_tree(
-    profile: Profile, gauge: WeightFormat, least_share: float, max_depth: int, is_inverted: bool
+    profile: Profile, style: WeightFormat, min_share: float, max_depth: int, is_inverted: bool
 ) -> Iterator[str]:
-    """An only child stands right under its parent, so that the margin grows at forks alone."""
+    """Indents only where the tree branches, and expands only the nodes that it shows."""
     weights: Counter[tuple[str, ...]] = Counter()
     for names, weight in named_stacks(profile):
         weights[tuple(names if is_inverted else reversed(names))] += weight
-    least = least_share * gauge.whole
+    min_weight = min_share * style.whole
     ending, relatives = ("ends here", "callers") if is_inverted else ("self", "callees")
-    yield f"{gauge.heading('total')}  {gauge.heading(ending)}  function, and its {relatives}"
+    yield f"{style.heading('total')}  {style.heading(ending)}  function, and its {relatives}"
 
     root = _Node("", 0, [each for each in weights.items() if each[1]], 0)
     pending = [(root, "", "")]
@@ -121,14 +120,14 @@ def call_tree(
         node, lead, margin = pending.pop()
         own, children = _split(node)
         if node is not root:
-            yield f"{gauge.cells(node.total)}  {gauge.cells_or_blank(own)}  {lead}{node.name}"
+            yield f"{style.cells(node.total)}  {style.cells_or_blank(own)}  {lead}{node.name}"
         # In a difference, gains and losses below a node may cancel out.
-        shown = [c for c in children if sum(abs(weight) for _, weight in c.stacks) >= least]
+        shown = [c for c in children if sum(abs(weight) for _, weight in c.stacks) >= min_weight]
         shown = shown if node.depth < max_depth else []
         has_hidden |= len(shown) < len(children)
         margin = margin[-_MAX_INDENT:]
         for child in reversed(shown):
-            branch, below = _FORKS[child is not shown[-1]] if len(shown) > 1 else ("", "")
+            branch, below = _BRANCHES[child is not shown[-1]] if len(shown) > 1 else ("", "")
             pending.append((child, margin + branch, margin + below))
     if has_hidden:
         yield "Lighter or deeper calls are left out: see --min-share and --depth."

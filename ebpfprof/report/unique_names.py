@@ -1,8 +1,8 @@
-"""Gives functions that share a name the shortest addition that tells them apart.
+"""Gives functions that share a name the shortest suffix that distinguishes them.
 
     parse(int)    run (jobs.py)    <lambda> (jobs.py:12)    read (kernel)
 
-An addition depends on what else was sampled, so pprof files and stores keep the plain names.
+A suffix depends on what else was sampled, so pprof files and stores keep the plain names.
 """
 
 import re
@@ -28,7 +28,7 @@ class _Renamed(Function):
 
 
 def plain(function: Function) -> Function:
-    """As the profile had it."""
+    """Returns the function as the profile had it."""
     return function.plain if isinstance(function, _Renamed) else function
 
 
@@ -38,11 +38,11 @@ class UniqueNames:
     def __init__(self) -> None:
         self._entries: dict[str, set[FunctionEntry]] = defaultdict(set)
         self._renamed: dict[FunctionEntry, Function] = {}
-        self._names: set[str] = set()  # of the above, as the profiles have them
+        self._names: set[str] = set()  # the plain names of the renamed entries
 
     @classmethod
     def of(cls, *sides: Profile) -> "UniqueNames":
-        """A saved difference has two sides by itself."""
+        """A saved difference counts as two sides."""
         names = cls()
         names.learn(*[locations_of(part) for side in sides for part in _sides_of(side)])
         names._join_stripped()
@@ -52,7 +52,7 @@ class UniqueNames:
         return len(self._entries)
 
     def learn(self, *sides: Iterable[Location]) -> dict[str, str]:
-        """Returns the new names of the functions that it knew by others."""
+        """Adds functions. Returns the new name of each known function whose name has changed."""
         entries: set[FunctionEntry] = set()
         for side, locations in enumerate(sides):
             # Locations far outnumber their functions.
@@ -84,7 +84,7 @@ class UniqueNames:
         self._names = {entry.function.name for entry in self._renamed}
 
     def renamed(self, locations: Iterable[Location], side: int = 0) -> dict[Location, Location]:
-        """Those that change."""
+        """Returns replacements for the locations whose names change."""
         changed = {}
         for at in locations if self._renamed else ():
             if any(plain(function).name in self._names for function in _functions_at(at)):
@@ -104,7 +104,7 @@ class UniqueNames:
         return profile._replace(samples=[sample for part in parts for sample in part.samples])
 
     def _join_stripped(self) -> None:
-        """An address names a function in one build only, so two builds compare file by file."""
+        """Addresses differ between builds, so unnamed functions are compared by file."""
         by_file: dict[str, list[FunctionEntry]] = defaultdict(list)
         for name, entries in self._entries.items():
             if match := _BY_ADDRESS.fullmatch(name):
@@ -126,15 +126,15 @@ class UniqueNames:
             self._names.add(entry.function.name)
 
     def _parameters(self, names: Iterable[str]) -> dict[str, str]:
-        """By symbol, for the names that have several."""
+        """Maps symbols to parameter lists, for the names that have several symbols."""
         mangled: set[str] = set()
-        spelled: dict[str, str] = {}
+        demangled: dict[str, str] = {}
         for name in names:
             symbols = {entry.function.system_name for entry in self._entries[name]}
             if len(symbols) > 1:
                 mangled |= symbols
-                spelled |= {s: s[len(name) :] for s in symbols if s.startswith(f"{name}(")}
-        return parameters_of(mangled) | spelled
+                demangled |= {s: s[len(name) :] for s in symbols if s.startswith(f"{name}(")}
+        return parameters_of(mangled) | demangled
 
 
 def with_unique_names(profile: Profile) -> Profile:
@@ -151,7 +151,7 @@ def with_plain_names(profile: Profile) -> Profile:
 
 
 def possible_names(entry: FunctionEntry) -> set[str]:
-    """With each addition that it gets beside some other function."""
+    """Returns every unique name that the function could get."""
     function = entry.function
     [identity] = identities([entry], parameters_of([function.system_name]))
     listed, path = identity.parameters, _path_of(identity)
@@ -194,14 +194,14 @@ def _unique_names(
         return
     lists = {each.parameters for each in functions} - {""}
     shortened = _shortest(lists, (_briefest, _brief)) if len(lists) > 1 else {}
-    alike: dict[str, list[FunctionIdentity]] = defaultdict(list)
+    by_parameters: dict[str, list[FunctionIdentity]] = defaultdict(list)
     for each in functions:
-        alike[shortened.get(each.parameters, "")].append(each)
-    for listed, group in alike.items():
+        by_parameters[shortened.get(each.parameters, "")].append(each)
+    for listed, group in by_parameters.items():
         places = _places(group) if group[1:] or not listed else {}
         for each in group:
-            addition = listed + (f" ({places[each]})" if places.get(each) else "")
-            yield from ((entry, name + addition) for entry in each.entries)
+            suffix = listed + (f" ({places[each]})" if places.get(each) else "")
+            yield from ((entry, name + suffix) for entry in each.entries)
 
 
 def _places(functions: list[FunctionIdentity]) -> dict[FunctionIdentity, str]:
@@ -222,7 +222,7 @@ def _path_of(function: FunctionIdentity) -> str:
 
 
 def _shortest(texts: set[str], forms: Iterable[Callable[[str], str]]) -> dict[str, str]:
-    """Each text in the first form that no other text has."""
+    """Maps each text to the first of its forms that no other text shares."""
     chosen: dict[str, str] = {}
     for form in forms:
         shaped = {text: form(text) for text in texts}
@@ -242,23 +242,16 @@ def _briefest(parameters: str) -> str:
     return text
 
 
-# MERGED: A profile as the bytes of a file, with the names that its format calls for.
-
-
 def encode_file(profile: Profile, path: str) -> Iterator[bytes]:
-    """pprof has files and symbols to tell functions apart. The other formats have only names."""
+    """Encodes by the path's ending. Formats other than pprof need unique names."""
     if format_of(path) != "pprof":
-        from ebpfprof.report.unique_names import with_unique_names  # noqa: PLC0415
-
         profile = with_unique_names(profile)
     return encoder_for(path)(profile)
 
 
 def encode_file_as_shown(profile: Profile, path: str) -> Iterator[bytes]:
-    """Of one that has unique names already, which a filter must not change."""
+    """Like `encode_file`, but keeps the unique names that the profile has from before filtering."""
     if format_of(path) == "pprof":
-        from ebpfprof.report.unique_names import with_plain_names  # noqa: PLC0415
-
         profile = with_plain_names(profile)
     return encoder_for(path)(profile)
 

@@ -1,72 +1,109 @@
-"""Each view, as lines of text."""
+"""The report on one dataset, in each of the views."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain
 
-from ebpfprof.cli.report.question import ReportOptions
 from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.formats import format_of
+from ebpfprof.profile.merge import with_types
 from ebpfprof.profile.model import Profile
-from ebpfprof.report import source, tables
+from ebpfprof.report import heap, source, tables
 from ebpfprof.report.amounts import WeightFormat
-from ebpfprof.report.dataset import Dataset, check_label, likeliest
+from ebpfprof.report.dataset import Dataset
 from ebpfprof.report.filters import searcher
+from ebpfprof.report.labels import check_label, suggestions
 from ebpfprof.report.stacks import lines_of
-from ebpfprof.report.tables import call_tree
-from ebpfprof.report.unique_names import plain
+from ebpfprof.report.unique_names import encode_file_as_shown, plain
 from ebpfprof.report.weights import FunctionWeights, callers_and_callees
 
-_MOST_FUNCTIONS = 5  # of those that a pattern matches
+_MAX_FUNCTIONS = 5  # shown in full, if a pattern matches more
 
 
-def of_subject(question: ReportOptions, subject: Dataset) -> Iterator[str]:
-    if not question.is_about_labels:
-        yield from of_stacks(question, subject.kept, subject.gauge())
-        return
-    if question.topic:
-        check_label(question.topic, subject.labels)
-    elif not subject.labels:
-        yield "The samples have no labels."
-    for name in [question.topic] if question.topic else sorted(subject.labels):
-        yield ""
-        yield from tables.ranking(subject.weights_by(name), subject.gauge(), name, question.limit)
+class Report:
+    def __init__(self, dataset: Dataset) -> None:
+        self._now = dataset
+        self._options = dataset.options
 
-
-def of_stacks(question: ReportOptions, profile: Profile, gauge: WeightFormat) -> Iterator[str]:
-    by_total, limit = question.by_total, question.limit
-    if question.topic:
-        yield from _of_functions(question, profile, gauge)
-        return
-    yield ""
-    if question.view == "tree":
-        shape = (question.min_share, question.max_depth, question.is_inverted)
-        yield from call_tree(profile, gauge, *shape)
-    elif question.view == "lines":
-        yield from source.hottest_lines(profile, gauge, by_total, limit)
-    else:
-        yield from tables.hottest(FunctionWeights(profile), gauge, by_total, limit)
-
-
-def _of_functions(question: ReportOptions, profile: Profile, gauge: WeightFormat) -> Iterator[str]:
-    names = _meant_by(question.topic, FunctionWeights(profile))
-    for name in names[:_MOST_FUNCTIONS]:
-        yield ""
-        if question.view == "source":
-            yield from source.annotated(profile, name, gauge, question.source_dirs)
+    def lines(self) -> Iterator[str]:
+        dataset, style = self._now, self._now.weight_format()
+        yield f"{dataset.headline()}."
+        yield from dataset.notes()
+        if filters := self._options.filter_text():
+            weight = dataset.kept_weight
+            yield f"With {filters}: {style.amount(weight)}, or {style.share(weight)}."
+        yield from heap.set_apart(dataset.kept)
+        if not dataset.weight:
+            yield f"--sample-type chooses among {', '.join(dataset.sample_types)}."
+        if self._options.is_label_view:
+            yield from self._label_view(style)
         else:
-            yield from tables.calls(name, callers_and_callees(profile, name), gauge, question.limit)
-    if others := names[_MOST_FUNCTIONS:]:
+            yield from self._stack_view(dataset.kept, style)
+
+    @cached_property
+    def profile(self) -> Profile:
+        """What -o writes."""
+        return self._now.kept
+
+    def encode(self, path: str) -> Iterator[bytes]:
+        profile = self.profile
+        if self._options.sample_type and format_of(path) == "folded":  # else it would count samples
+            chosen = profile.sample_types[profile.default_type]
+            profile = with_types(profile, [chosen], chosen)
+        return encode_file_as_shown(profile, path)
+
+    def check_threshold(self) -> None:
+        """Applies --fail-above, which only a comparison has."""
+
+    def _label_view(self, style: WeightFormat) -> Iterator[str]:
+        dataset, label = self._now, self._options.view_argument
+        if label:
+            check_label(label, dataset.labels)
+        elif not dataset.labels:
+            yield "The samples have no labels."
+        for name in [label] if label else sorted(dataset.labels):
+            yield ""
+            yield from tables.ranking(dataset.weights_by(name), style, name, self._options.limit)
+
+    def _stack_view(self, profile: Profile, style: WeightFormat) -> Iterator[str]:
+        options = self._options
+        if options.view_argument:
+            yield from self._function_view(profile, style)
+            return
         yield ""
-        yield f"These match too: {likeliest(others, '')}."
+        if options.view == "tree":
+            shape = (options.min_share, options.max_depth, options.is_inverted)
+            yield from tables.call_tree(profile, style, *shape)
+        elif options.view == "lines":
+            yield from source.hottest_lines(profile, style, options.by_total, options.limit)
+        else:
+            weights = FunctionWeights(profile)
+            yield from tables.hottest(weights, style, options.by_total, options.limit)
+
+    def _function_view(self, profile: Profile, style: WeightFormat) -> Iterator[str]:
+        options = self._options
+        names = _matching_functions(options.view_argument, FunctionWeights(profile))
+        for name in names[:_MAX_FUNCTIONS]:
+            yield ""
+            if options.view == "source":
+                yield from source.annotated(profile, name, style, options.source_dirs)
+            else:
+                calls = callers_and_callees(profile, name)
+                yield from tables.calls(name, calls, style, options.limit)
+        if others := names[_MAX_FUNCTIONS:]:
+            yield ""
+            yield f"These match too: {suggestions(others, '')}."
 
 
-def _meant_by(text: str, weights: FunctionWeights) -> list[str]:
+def _matching_functions(text: str, weights: FunctionWeights) -> list[str]:
+    """Tries `text` as a unique name, then as a name that functions share, then as a pattern."""
     if text in weights.files:
         return [text]
     lines = chain.from_iterable(map(lines_of, weights.keys_at))
-    namesakes = {at.function.name for at in lines if plain(at.function).name == text}
-    if matches := namesakes or set(filter(searcher(text), weights.files)):
+    same_name = {line.function.name for line in lines if plain(line.function).name == text}
+    if matches := same_name or set(filter(searcher(text), weights.files)):
         return tables.heaviest_first(weights.totals(matches))
     hottest = tables.heaviest_first({name: weights.own[name] for name in weights.files})
     raise ProfilerError(
-        f"no function matches {text}; there are {likeliest(hottest, text) or 'none'}"
+        f"no function matches {text}; there are {suggestions(hottest, text) or 'none'}"
     )

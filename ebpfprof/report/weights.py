@@ -1,4 +1,4 @@
-"""Self and total weight, by any key that frames have: their function, or their line."""
+"""Self and total weights of functions and lines, and the weights of calls between functions."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Set
@@ -7,27 +7,28 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
 from ebpfprof.report.stacks import locations_of, named_stacks, names_of
-from ebpfprof.report.weights import Weights
 
 Key = TypeVar("Key", bound=Hashable)
 
+FilesByFunction = dict[str, set[str]]  # the binaries that have a function of that name
+
 
 class Weights(Generic[Key]):
-    """`keys_of` gives a key for each of a location's frames, innermost first."""
+    """Sums by any key of a frame. `keys_of` returns a location's keys, innermost first."""
 
     def __init__(self, profile: Profile, keys_of: Callable[[Location], tuple[Key, ...]]) -> None:
         column = profile.default_type
         samples = [sample for sample in profile.samples if sample.values[column] and sample.stack]
         self.keys_at = {at: keys_of(at) for at in locations_of(profile._replace(samples=samples))}
         self.own: Counter[Key] = Counter()
-        # Most stacks weigh one of a few amounts, and equal ones can be counted without Python.
+        # Most stacks have one of a few weights. Those with the same weight are counted in C.
         self._stacks_by_weight: dict[int, list[list[Location]]] = {}
         for sample in samples:
             self.own[self.keys_at[sample.stack[0]][0]] += sample.values[column]
             self._stacks_by_weight.setdefault(sample.values[column], []).append(sample.stack)
 
     def totals(self, wanted: Set[Key] | None = None) -> Counter[Key]:
-        """With all that each calls; recursion counts once. A few cost much less than all."""
+        """Includes callees, and counts recursion once. A small `wanted` makes it much faster."""
         keys_at = {
             at: frozenset(keys if wanted is None else wanted & set(keys))
             for at, keys in self.keys_at.items()
@@ -41,14 +42,6 @@ class Weights(Generic[Key]):
             for key, count in counts.items():
                 totals[key] += count * weight
         return Counter(totals)
-
-
-# MERGED: Each function's self and total weight.
-
-
-FilesByFunction = dict[
-    str, set[str]
-]  # the programs and libraries that have a function of each name
 
 
 def total_weight(profile: Profile) -> int:
@@ -71,12 +64,6 @@ def _file_of(location: Location) -> list[str]:
     return ["[kernel]" if path == KERNEL_PATH else path.rpartition("/")[2]]
 
 
-Files = FilesByFunction  # FORWARD  # noqa  # fmt: skip
-
-
-# MERGED: Who calls a function, and whom it calls.
-
-
 class CallersAndCallees(NamedTuple):
     own: int
     total: int
@@ -85,9 +72,9 @@ class CallersAndCallees(NamedTuple):
 
 
 def callers_and_callees(profile: Profile, function: str) -> CallersAndCallees:
-    """By the weight of the stacks that hold each call.
+    """Weighs each call by the stacks that contain it.
 
-    As in pprof, a stack counts once for a call that it repeats, and direct recursion is no call.
+    As in pprof, a call counts once in each stack, and direct recursion is left out.
     """
     own = total = 0
     callers: Counter[str] = Counter()
@@ -106,5 +93,6 @@ def callers_and_callees(profile: Profile, function: str) -> CallersAndCallees:
     return CallersAndCallees(own, total, callers, callees)
 
 
+Files = FilesByFunction  # FORWARD  # noqa  # fmt: skip
 Neighbours = CallersAndCallees  # FORWARD  # noqa  # fmt: skip
 neighbours = callers_and_callees  # FORWARD  # noqa  # fmt: skip

@@ -1,8 +1,10 @@
-"""A store's file is a row of gzip members, which pprof's readers take for one message.
+"""The content of a store's file: gzip members, called blocks, which pprof reads as one message.
 
-    member:  [ header, in a field that pprof skips | definitions | losses, if any | samples, times ]
+    block:  [ header, in a field that pprof skips | definitions | losses, if any | rows, times ]
 
-The definitions are the strings, functions, mappings and locations that the file lacks so far.
+The definitions are the strings, functions, mappings and locations that are new to the file. A row
+is a pprof sample with its fields in a fixed order: values, stack, labels. Rows with the same
+definitions can therefore be summed as bytes, without decoding their frames.
 """
 
 import io
@@ -17,7 +19,7 @@ from google.protobuf.message import DecodeError
 
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
-from ebpfprof.store.varint import varint
+from ebpfprof.profile.wire import encode_varint
 
 _HEADER = Struct("<3s6q")
 _HEADER_TAG = b"\xc2\x3e\x30"  # field 1000, of 48 bytes
@@ -26,16 +28,32 @@ _LOSSES_TAG = b"\xca\x3e\x20"  # field 1001, of 32 bytes
 _GZIP_FRAMING = 31
 _FASTEST = 1
 _CHUNK_BYTES = 1 << 15
-_MAX_BATCH_BYTES = 256 << 20
-_LONGEST_NS = (1 << 63) - 1
+_MAX_BLOCK_BYTES = 256 << 20
+_INT64_MAX = (1 << 63) - 1
+# Raised by rows that have a valid checksum but were not written by an agent.
+FOREIGN_ROW_ERRORS = (DecodeError, IndexError)
+
+_ROW_TAG = b"\x12"
+
+_STACK_TAG = b"\x0a"
+
+_LANE_BITS = 96  # a row's values lie side by side in one integer, with room for their carries
+
+_VALUE_MASK = (1 << 64) - 1
+
+_SIGN = 1 << 63
+
+_CACHED_VALUES = 4096
+
+_length = lru_cache(1024)(encode_varint)
 
 
-class DamagedError(Exception):
+class DamagedBlockError(Exception):
     pass
 
 
 class WindowTimes(NamedTuple):
-    """Of one window, or of several."""
+    """The times and losses of one window, or of several."""
 
     first_start_ns: int
     last_start_ns: int
@@ -51,9 +69,9 @@ class WindowTimes(NamedTuple):
             min(self.first_start_ns, earlier.first_start_ns),
             max(self.last_start_ns, earlier.last_start_ns),
             max(self.end_ns, earlier.end_ns),
-            min(max(self.covered_ns + earlier.covered_ns, 0), _LONGEST_NS),
+            min(max(self.covered_ns + earlier.covered_ns, 0), _INT64_MAX),
             self.period,
-            Losses(*(min(max(n, 0), _LONGEST_NS) for n in self.losses.plus(earlier.losses))),
+            Losses(*(min(max(n, 0), _INT64_MAX) for n in self.losses.plus(earlier.losses))),
         )
 
 
@@ -63,29 +81,29 @@ class Block(NamedTuple):
     rows: bytes
 
 
-def pack_block(batch: Block, earlier: WindowTimes | None) -> bytes:
-    """`earlier` is what the file holds already."""
-    # Of a repeated number pprof takes the last, but it refuses a second start time.
+def pack_block(block: Block, earlier: WindowTimes | None) -> bytes:
+    """`earlier` describes the blocks that are already in the file."""
+    # pprof takes the last value of a repeated field, but refuses a second start time.
     for_pprof = ProfileMessage(
-        time_nanos=0 if earlier else batch.times.first_start_ns,
-        duration_nanos=batch.times.joined(earlier).covered_ns,
-        period=batch.times.period,
+        time_nanos=0 if earlier else block.times.first_start_ns,
+        duration_nanos=block.times.joined(earlier).covered_ns,
+        period=block.times.period,
     )
-    header = _HEADER.pack(_HEADER_TAG, *batch.times[:-1], len(batch.definitions))
-    counts = batch.times.losses[:4]  # the others are of probes, which the agent does not use
+    header = _HEADER.pack(_HEADER_TAG, *block.times[:-1], len(block.definitions))
+    counts = block.times.losses[:4]  # the others are of probes, which the agent does not use
     losses = _LOSSES.pack(_LOSSES_TAG, *counts) if any(counts) else b""
-    parts = (header, batch.definitions, losses, batch.rows, for_pprof.SerializeToString())
+    parts = (header, block.definitions, losses, block.rows, for_pprof.SerializeToString())
     compressor = zlib.compressobj(_FASTEST, wbits=_GZIP_FRAMING)
     return b"".join([*map(compressor.compress, parts), compressor.flush()])
 
 
 def read_blocks(file: BinaryIO) -> Iterator[Block]:
-    """Yields the batches that come before any damage, and then raises DamagedError."""
+    """Yields the blocks before any damage, and then raises DamagedBlockError."""
     data = file.read(_CHUNK_BYTES)
     while True:
         member, data = _inflate(data, file)
         if len(member) < _HEADER.size or not member.startswith(_HEADER_TAG):
-            raise DamagedError
+            raise DamagedBlockError
         _, *times, length = _HEADER.unpack_from(member)
         rows_start = _HEADER.size + length
         definitions, rows = member[_HEADER.size : rows_start], member[rows_start:]
@@ -98,10 +116,10 @@ def read_blocks(file: BinaryIO) -> Iterator[Block]:
 
 
 def _inflate(data: bytes, file: BinaryIO) -> tuple[bytes, bytes]:
-    """The member that starts in `data`, and what has been read beyond it."""
+    """Returns the gzip member that starts in `data`, and the bytes read beyond it."""
     inflater = zlib.decompressobj(_GZIP_FRAMING)
     pieces, size = [], 0
-    while data and size <= _MAX_BATCH_BYTES:
+    while data and size <= _MAX_BLOCK_BYTES:
         try:
             pieces.append(inflater.decompress(data))
         except zlib.error:
@@ -110,27 +128,11 @@ def _inflate(data: bytes, file: BinaryIO) -> tuple[bytes, bytes]:
             return b"".join(pieces), inflater.unused_data
         size += len(pieces[-1])
         data = file.read(_CHUNK_BYTES)
-    raise DamagedError
-
-
-# MERGED: A row is a pprof sample with its fields in a fixed order: values, stack, labels.
-#
-# Rows under the same definitions can therefore be summed as bytes, without a look at their frames.
-
-
-# What rows raise that have the right checksum, but that we did not write.
-FOREIGN_ROW_ERRORS = (DecodeError, IndexError)
-
-_ROW_TAG = b"\x12"
-_STACK_TAG = b"\x0a"
-_LANE_BITS = 96  # a row's values lie side by side in one integer, with room for their carries
-_VALUE_MASK = (1 << 64) - 1
-_SIGN = 1 << 63
-_CACHED_VALUES = 4096
+    raise DamagedBlockError
 
 
 def _rows_message() -> Any:
-    """A profile whose samples stay bytes."""
+    """Returns a message class for a profile whose samples stay undecoded."""
     field = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="rows.proto")
     file.message_type.add(name="Rows").field.add(
@@ -144,16 +146,13 @@ def _rows_message() -> Any:
 _Rows = _rows_message()
 
 
-_length = lru_cache(1024)(varint)
-
-
 def row_of(values: tuple[int, ...], location_ids: bytes, labels: bytes) -> bytes:
     stack = _STACK_TAG + _length(len(location_ids)) + location_ids
     return _framed(_values_field(values) + stack + labels)
 
 
 class RowSums:
-    """Each way of adding says which part of a row tells it from the others."""
+    """Sums the values of rows. Each `add` method groups them by a different part of the row."""
 
     def __init__(self) -> None:
         self._sums: dict[bytes, int] = {}
@@ -177,7 +176,7 @@ class RowSums:
             sums[key] = sums.get(key, 0) + _lanes(row[:stack_start])
 
     def add_by_stack(self, rows: bytes, is_wanted: Callable[[bytes], bool] | None) -> None:
-        """`is_wanted` judges a row's labels."""
+        """`is_wanted` filters rows by their encoded labels."""
         sums = self._sums
         for row in self._split(rows):
             stack_start = 2 + row[1]
@@ -187,7 +186,7 @@ class RowSums:
                 sums[key] = sums.get(key, 0) + _lanes(row[:stack_start])
 
     def take(self) -> bytes:
-        """The sums as rows. They are forgotten one by one, so that none is held twice."""
+        """Returns the sums as rows. Removes them one by one, so that none is in memory twice."""
         rows = io.BytesIO()
         while self._sums:
             key, lanes = self._sums.popitem()
@@ -207,6 +206,7 @@ def _framed(row: bytes) -> bytes:
 
 
 def _field_end(row: bytes, start: int) -> int:
+    """Runs once for each row of a query, so it decodes the length in place."""
     length = row[start + 1]
     if length <= 0x7F:
         return start + 2 + length

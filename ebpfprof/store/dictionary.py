@@ -1,12 +1,12 @@
-"""Numbers a window's frames and labels, and remembers them for the windows that follow."""
+"""Assigns pprof ids to frames and labels, and keeps them for later windows."""
 
 from collections.abc import Callable, Sized
 from functools import cache
 
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, ValueType
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
+from ebpfprof.profile.wire import encode_varint
 from ebpfprof.store import blocks
-from ebpfprof.store.varint import varint
 from ebpfprof.store.window import ProfileWindow
 from ebpfprof.text import valid_text
 
@@ -16,12 +16,13 @@ _Key = tuple[object, ...]
 
 
 class StoreDictionary:
-    """A location stands for a source line, or a function without lines, and not for an address:
-    there are several times fewer of those, and a host soon stops showing new ones.
+    """A location is a source line, or a function without lines, rather than an address.
+
+    There are several times fewer of those, and new ones soon become rare.
     """
 
     def __init__(self, profile: Profile) -> None:
-        self.definitions = bytearray()  # as pprof's messages; it only grows
+        self.definitions = bytearray()  # encoded pprof fields; append-only
         self._types = _types_of(profile)
         self._strings: dict[str, int] = {}
         self._functions: dict[Function, int] = {}
@@ -37,7 +38,7 @@ class StoreDictionary:
             profile.sample_types[profile.default_type].name
         )
 
-    def suits(self, profile: Profile) -> bool:
+    def has_types_of(self, profile: Profile) -> bool:
         return self._types == _types_of(profile)
 
     def memory_bytes(self) -> int:
@@ -51,7 +52,7 @@ class StoreDictionary:
         return 2 * len(self.definitions) + _ENTRY_BYTES * sum(len(table) for table in tables)
 
     def rows_of(self, window: ProfileWindow) -> bytes:
-        """Adds what they need to the definitions."""
+        """Encodes the window's samples, and appends any new definitions."""
         location_id = _LocationIds(self._locations, self._define_location).__getitem__
         common = self._labels(tuple(window.labels.items()))
         labels = cache(lambda own: common + self._labels(own))
@@ -71,9 +72,9 @@ class StoreDictionary:
         for line in location.inlined:
             message.line.add(function_id=self._function(line.function), line=line.number)
         message.line.add(function_id=self._function(location.function), line=location.line)
-        # Each location may bring copies of the same names, of which one is enough to keep.
+        # Locations may hold equal copies of a name. Keep only one.
         key = tuple(self._key_parts.setdefault(part, part) for part in key)
-        encoded_id = self._locations[key] = varint(number)
+        encoded_id = self._locations[key] = encode_varint(number)
         return encoded_id
 
     def _function(self, function: Function) -> int:
@@ -131,7 +132,7 @@ class StoreDictionary:
 
 
 class _LocationIds(dict[Location, bytes]):
-    """For one window, whose stacks share their locations. A hit runs no Python."""
+    """Caches ids for one window, whose stacks share locations. A hit runs no Python code."""
 
     def __init__(self, known: dict[_Key, bytes], define: Callable[[Location, _Key], bytes]) -> None:
         self._known = known

@@ -1,4 +1,4 @@
-"""Files that are whole under their names at every moment, whenever we are killed."""
+"""Atomic writes, which survive a kill at any moment, and a lock on a folder."""
 
 import fcntl
 import os
@@ -8,18 +8,21 @@ from contextlib import suppress
 from functools import partial
 
 from ebpfprof import sudo
-from ebpfprof.store import drafts
+from ebpfprof.output import replace_file
 from ebpfprof.store.layout import names_in
 
 DRAFT_PREFIX = ".draft-"
-# Names and labels tell what the host runs. The store's own folder may be there with any mode.
+# Names and labels reveal what the host runs. An existing store folder keeps its own mode.
 FOLDER_MODE = 0o750
 _FILE_MODE = 0o640
+
+_lock_fds: set[int] = set()
 
 
 def write(path: str, chunks: Iterable[bytes]) -> None:
     sudo.make_folders(os.path.dirname(path), FOLDER_MODE)
-    drafts.write(path, _draft_of(path), chunks, _FILE_MODE, is_synced=True)
+    draft = os.path.basename(_draft_of(path))
+    replace_file(path, chunks, mode=_FILE_MODE, draft_name=draft, is_synced=True)
 
 
 def remove(path: str) -> None:
@@ -34,53 +37,53 @@ def remove_drafts(folder: str) -> None:
 
 
 class GrowingFile:
-    """An append can be torn, so it goes to a hidden twin, and then the two change places."""
+    """A file with atomic appends: data goes to a hidden shadow copy, then the two swap."""
 
     def __init__(self, path: str) -> None:
         self.size = 0
         self._path = path
-        self._twin = _draft_of(path)
-        self._twin_lacks = b""
+        self._shadow = _draft_of(path)
+        self._shadow_lacks = b""
         self._stamp: tuple[int, int] | None = None
 
     def append(self, data: bytes) -> None:
-        """All of it, or after an OSError none."""
-        spare = f"{self._twin}.old"
-        self._fill_twin(data)
+        """Appends all of the data, or raises OSError and appends none."""
+        spare = f"{self._shadow}.old"
+        self._fill_shadow(data)
         if self.size:
             remove(spare)
             try:
                 os.link(self._path, spare)
             except OSError:  # FAT has no links
                 shutil.copyfile(self._path, spare)
-        os.replace(self._twin, self._path)
+        os.replace(self._shadow, self._path)
         self.size += len(data)
-        self._twin_lacks = data
+        self._shadow_lacks = data
         self._stamp = _stamp_of(self._path)
-        with suppress(OSError):  # `is_intact` tells
-            os.replace(spare, self._twin)
+        with suppress(OSError):  # `is_intact` detects a failure
+            os.replace(spare, self._shadow)
 
     def is_intact(self) -> bool:
-        """False once somebody else has changed or removed it."""
-        twin_size = (_stamp_of(self._twin) or (0, 0))[0]
-        return _stamp_of(self._path) == self._stamp and twin_size >= self._shared_size()
+        """Returns False if another process has changed or removed the file."""
+        shadow_size = (_stamp_of(self._shadow) or (0, 0))[0]
+        return _stamp_of(self._path) == self._stamp and shadow_size >= self._shared_size()
 
     def close(self) -> None:
         with suppress(OSError):
-            remove(self._twin)
-            remove(f"{self._twin}.old")
+            remove(self._shadow)
+            remove(f"{self._shadow}.old")
 
-    def _fill_twin(self, data: bytes) -> None:
+    def _fill_shadow(self, data: bytes) -> None:
         sudo.make_folders(os.path.dirname(self._path), FOLDER_MODE)
-        with open(self._twin, "ab", opener=partial(os.open, mode=_FILE_MODE)) as twin:
-            sudo.hand_over_empty(self._twin)
-            twin.truncate(self._shared_size())  # what a failed append has left
-            twin.write(self._twin_lacks + data)
-            twin.flush()
-            os.fsync(twin.fileno())
+        with open(self._shadow, "ab", opener=partial(os.open, mode=_FILE_MODE)) as shadow:
+            sudo.hand_over_empty(self._shadow)
+            shadow.truncate(self._shared_size())  # drops the remains of a failed append
+            shadow.write(self._shadow_lacks + data)
+            shadow.flush()
+            os.fsync(shadow.fileno())
 
     def _shared_size(self) -> int:
-        return self.size - len(self._twin_lacks)
+        return self.size - len(self._shadow_lacks)
 
 
 def _draft_of(path: str) -> str:
@@ -96,18 +99,12 @@ def _stamp_of(path: str) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-# MERGED: Makes a folder one agent's alone.
-
-
-_held: set[int] = set()
-
-
 class FolderLock:
-    """Held until it is closed, or this process dies. BlockingIOError if another holds it."""
+    """Held until it is closed or the process dies. Raises BlockingIOError if it is taken."""
 
     def __init__(self, folder: str) -> None:
         self._fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        _held.add(self._fd)
+        _lock_fds.add(self._fd)
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
@@ -115,19 +112,19 @@ class FolderLock:
             raise
 
     def close(self) -> None:
-        if self._fd in _held:
-            _held.remove(self._fd)
+        if self._fd in _lock_fds:
+            _lock_fds.remove(self._fd)
             os.close(self._fd)
             self._fd = -1
 
 
 def _close_copies() -> None:
-    """A fork shares the lock, and may outlive us if a file system that it reads has stalled.
+    """A forked child shares the lock, and may outlive us if it waits for a stalled file system.
 
-    A record lock would not be inherited, but it would not exclude the first release's agents.
+    A POSIX record lock is not inherited, but would not exclude agents of the first release.
     """
-    while _held:
-        os.close(_held.pop())
+    while _lock_fds:
+        os.close(_lock_fds.pop())
 
 
 os.register_at_fork(after_in_child=_close_copies)

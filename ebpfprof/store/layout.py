@@ -1,4 +1,4 @@
-"""Which files a store has, and what their names say."""
+"""The names of a store's files."""
 
 import os
 import re
@@ -22,16 +22,16 @@ _NAME = re.compile(r"([0-9]{8}T[0-9]{6}Z)-([0-9]{1,18})\.pb\.gz")
 class Segment(NamedTuple):
     """A file of windows of one kind, which all start in one hour of UTC."""
 
-    odometer_ms: int  # when it was begun, by the clock of retention.py
+    clock_ms: int  # when it was created, on the `RetentionClock`
     kind: str
     start_s: int  # of its first window
 
     def path(self, folder: str) -> str:
         start = datetime.fromtimestamp(self.start_s, UTC)
-        return os.path.join(folder, self.kind, f"{start:%Y%m%dT%H%M%SZ}-{self.odometer_ms}.pb.gz")
+        return os.path.join(folder, self.kind, f"{start:%Y%m%dT%H%M%SZ}-{self.clock_ms}.pb.gz")
 
     def rollup_path(self, folder: str) -> str:
-        """Kept apart, so that `go tool pprof cpu/*` counts nothing twice."""
+        """Roll-ups have their own folder, so that `go tool pprof cpu/*` counts nothing twice."""
         return self.path(os.path.join(folder, ROLLUPS))
 
     def may_overlap(self, since_ns: int, until_ns: int) -> bool:
@@ -40,7 +40,7 @@ class Segment(NamedTuple):
 
 
 def segments_in(folder: str) -> list[Segment]:
-    """In the order of their writing. Files with other names are not ours."""
+    """Returns the segments, oldest first. Ignores files with other names."""
     segments = []
     for kind in KINDS:
         for name in names_in(os.path.join(folder, kind)):
@@ -57,7 +57,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def is_store(folder: str) -> bool:
-    """Refuses one that this release cannot read."""
+    """Raises ProfilerError for a store that this release cannot read."""
     path = os.path.join(folder, VERSION_FILE)
     if not os.path.isfile(path):
         return False

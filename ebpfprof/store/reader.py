@@ -1,4 +1,4 @@
-"""Answers queries from a store. It takes no lock, and an agent may be at work beside it."""
+"""Answers queries from a store. It takes no lock, so an agent may write at the same time."""
 
 import io
 import logging
@@ -14,12 +14,68 @@ from ebpfprof.profile.model import Labels, Profile
 from ebpfprof.profile.readers import pprof_reader
 from ebpfprof.profile.readers.common import MalformedError
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
+from ebpfprof.report.labels import LabelWeights, Matcher
 from ebpfprof.store import blocks, layout
-from ebpfprof.store.blocks import FOREIGN_ROW_ERRORS, Block, DamagedError, WindowTimes
+from ebpfprof.store.blocks import FOREIGN_ROW_ERRORS, Block, DamagedBlockError, WindowTimes
 from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
-from ebpfprof.store.window import SAMPLE_TYPES, Coverage, Matcher, WindowSelection
+from ebpfprof.store.window import KINDS, Coverage, WindowSelection
 
 _log = logging.getLogger(__name__)
+
+
+class SegmentSums:
+    """Sums consecutive segments that share a dictionary, and decodes only the sums.
+
+    With `by_stack` the result is `profile`, and otherwise `label_sets`.
+    """
+
+    def __init__(self, matchers: tuple[Matcher, ...], by_stack: bool) -> None:
+        self.times: WindowTimes | None = None
+        self._matchers = matchers
+        self._by_stack = by_stack
+        self._definitions = b""
+        self._tables = ProfileMessage()
+        self._sums = blocks.RowSums()
+
+    def continues_with(self, definitions: bytes) -> bool:
+        return definitions.startswith(self._definitions)
+
+    def add(self, definitions: bytes, chosen: Iterable[Block]) -> None:
+        self._tables.MergeFromString(definitions[len(self._definitions) :])
+        self._definitions = definitions
+        is_wanted = cache(self._is_wanted) if self._matchers else None
+        for block in chosen:
+            if self._by_stack:
+                self._sums.add_by_stack(block.rows, is_wanted)
+            else:
+                self._sums.add_by_labels(block.rows)
+            self.times = block.times.joined(self.times)
+
+    def profile(self) -> Profile:
+        assert self.times
+        return pprof_reader.decode(self._definitions + self._sums.take())._replace(
+            period=self.times.period,
+            time_ns=self.times.first_start_ns,
+            duration_ns=self.times.covered_ns,
+            losses=self.times.losses,
+        )
+
+    def label_sets(self) -> Iterator[tuple[dict[str, str], int]]:
+        """Yields each set of labels with its weight."""
+        self._tables.ClearField("location")
+        self._tables.ClearField("function")
+        profile = pprof_reader.decode(self._tables.SerializeToString() + self._sums.take())
+        for sample in profile.samples:
+            if self._matches(sample.labels):
+                labels = {name: str(value) for name, value in sample.labels}
+                yield labels, sample.values[profile.default_type]
+
+    def _is_wanted(self, encoded_labels: bytes) -> bool:
+        strings, entries = self._tables.string_table, SampleMessage.FromString(encoded_labels).label
+        return self._matches(tuple((strings[entry.key], strings[entry.str]) for entry in entries))
+
+    def _matches(self, labels: Labels) -> bool:
+        return all(matcher.matches(labels) for matcher in self._matchers)
 
 
 class StoreSource:
@@ -28,48 +84,48 @@ class StoreSource:
         self._warn = warn
         self._damaged: set[str] = set()
         self._last_read: dict[WindowSelection, Coverage] = {}
-        with self._explained():
+        with self._translated_errors():
             os.listdir(folder)
             if not layout.is_store(folder):
-                raise ProfilerError(f"{folder} is no store: give --store an agent's folder")
+                raise ProfilerError(f"{folder} is not a store: give --store an agent's folder")
 
     def merged(self, selection: WindowSelection) -> Profile:
-        """Its duration is the time that the range's windows cover."""
-        with self._explained():
-            profiles = [run.profile() for run in self._runs(selection, by_stack=True)]
+        """The profile's duration is the time that the selected windows cover."""
+        with self._translated_errors():
+            profiles = [sums.profile() for sums in self._sum_segments(selection, by_stack=True)]
         if not profiles:
-            types = SAMPLE_TYPES[selection.kind]
+            types = KINDS[selection.kind].sample_types
             return Profile(types, len(types) - 1, types[-1], 0, selection.since_ns, 0, [], [])
         return merge(profiles, by_address=False) if profiles[1:] else profiles[0]
 
     def coverage(self, selection: WindowSelection) -> Coverage:
-        """As of the last answer about the selection: the agent may have added windows since."""
+        """Describes the selection's last result, even if the agent has added windows since."""
         if selection not in self._last_read:
             self.label_weights(selection)
         return self._last_read[selection]
 
-    def label_weights(self, selection: WindowSelection) -> dict[str, dict[str, int]]:
-        weights: dict[str, dict[str, int]] = {}
-        with self._explained():
-            for run in self._runs(selection, by_stack=False):
-                for labels, weight in run.label_sets():
+    def label_weights(self, selection: WindowSelection) -> LabelWeights:
+        weights: LabelWeights = {}
+        with self._translated_errors():
+            for sums in self._sum_segments(selection, by_stack=False):
+                for labels, weight in sums.label_sets():
                     for name, value in labels.items():
                         by_value = weights.setdefault(name, {})
                         by_value[value] = by_value.get(value, 0) + weight
         return weights
 
-    def held_range(self, kind: str) -> tuple[int, int] | None:
-        """From the start of the earliest window, in whole seconds, to the end of the latest."""
-        with self._explained():
+    def stored_range(self, kind: str) -> tuple[int, int] | None:
+        """Returns the first window's start, in whole seconds, and the last window's end."""
+        with self._translated_errors():
             if not (segments := self._segments(kind)):
                 return None
             starts = [segment.start_s * SECOND_NS for segment in segments]
             last_hour = max(starts) // HOUR_NS * HOUR_NS
             ends = [
-                batch.times.end_ns
+                block.times.end_ns
                 for segment in segments
                 if segment.may_overlap(last_hour, last_hour + HOUR_NS)
-                for batch in self._batches_of(segment.path(self._folder))[0]
+                for block in self._read_file(segment.path(self._folder))[0]
             ]
         return min(starts), max(starts + ends)
 
@@ -79,49 +135,49 @@ class StoreSource:
     def _segments(self, kind: str) -> list[Segment]:
         return [segment for segment in layout.segments_in(self._folder) if segment.kind == kind]
 
-    def _runs(self, selection: WindowSelection, by_stack: bool) -> Iterator[SegmentSums]:
-        run = SegmentSums(selection.matchers, by_stack)
+    def _sum_segments(self, selection: WindowSelection, by_stack: bool) -> Iterator[SegmentSums]:
+        sums = SegmentSums(selection.matchers, by_stack)
         times: WindowTimes | None = None
-        for segment in _near(self._segments(selection.kind), selection):
-            its_batches = self._fewest_batches(segment, selection)
-            if chosen := [batch for batch in its_batches if _overlaps(batch.times, selection)]:
-                definitions = b"".join(batch.definitions for batch in its_batches)
-                if not run.continues_with(definitions):
-                    yield run
-                    run = SegmentSums(selection.matchers, by_stack)
-                run.add(definitions, chosen)
-                for batch in chosen:
-                    times = batch.times.joined(times)
+        for segment in _candidate_segments(self._segments(selection.kind), selection):
+            its_blocks = self._fewest_blocks(segment, selection)
+            if chosen := [block for block in its_blocks if _overlaps(block.times, selection)]:
+                definitions = b"".join(block.definitions for block in its_blocks)
+                if not sums.continues_with(definitions):
+                    yield sums
+                    sums = SegmentSums(selection.matchers, by_stack)
+                sums.add(definitions, chosen)
+                for block in chosen:
+                    times = block.times.joined(times)
         self._last_read[selection] = (
             Coverage(times.first_start_ns, times.end_ns, times.covered_ns, times.losses)
             if times
             else Coverage()
         )
-        if run.times:
-            yield run
+        if sums.times:
+            yield sums
 
-    def _fewest_batches(self, segment: Segment, selection: WindowSelection) -> list[Block]:
-        """The roll-up's, unless the range ends inside one of them."""
-        summed, is_whole = self._batches_of(
+    def _fewest_blocks(self, segment: Segment, selection: WindowSelection) -> list[Block]:
+        """Prefers the roll-up, unless the range starts or ends inside one of its blocks."""
+        summed, is_whole = self._read_file(
             segment.rollup_path(self._folder), "its segment is read instead"
         )
-        if is_whole and not any(_is_split(batch.times, selection) for batch in summed):
+        if is_whole and not any(_is_split(block.times, selection) for block in summed):
             return summed
-        return self._batches_of(segment.path(self._folder))[0]
+        return self._read_file(segment.path(self._folder))[0]
 
-    def _batches_of(
+    def _read_file(
         self, path: str, outcome: str = "its windows from the damage on are left out"
     ) -> tuple[list[Block], bool]:
-        """Those that can be read, and whether that is all of them."""
+        """Returns the readable blocks, and whether they are the whole file."""
         while True:
             found: list[Block] = []
             try:
                 with open(path, "rb") as file:
                     data = file.read()
-                with suppress(DamagedError):
+                with suppress(DamagedBlockError):
                     found.extend(blocks.read_blocks(io.BytesIO(data)))
                     return found, True
-                # What we opened may have become the twin, and have been written to meanwhile.
+                # The file that we opened may have become the shadow copy, and been appended to.
                 with open(path, "rb") as file:
                     if file.read() == data:
                         break
@@ -133,17 +189,17 @@ class StoreSource:
         return found, False
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            cure = (
+            remedy = (
                 "run this as the agent's user, or with sudo"
                 if isinstance(error, PermissionError)
                 else "give --store an agent's folder"
             )
             raise ProfilerError(
-                f"cannot read the store {self._folder}: {reason_of(error)}; {cure}"
+                f"cannot read the store {self._folder}: {reason_of(error)}; {remedy}"
             ) from None
         except (MalformedError, *FOREIGN_ROW_ERRORS):  # in spite of its checksums
             raise ProfilerError(
@@ -151,7 +207,7 @@ class StoreSource:
             ) from None
 
 
-def _near(segments: list[Segment], selection: WindowSelection) -> Iterator[Segment]:
+def _candidate_segments(segments: list[Segment], selection: WindowSelection) -> Iterator[Segment]:
     """A segment's last window may end in a later hour, but before the next segment starts."""
     since_ns, until_ns = selection.since_ns, selection.until_ns
     for segment, later in zip_longest(segments, segments[1:]):
@@ -171,58 +227,3 @@ def _is_split(times: WindowTimes, selection: WindowSelection) -> bool:
         selection.since_ns <= times.first_start_ns <= times.last_start_ns < selection.until_ns
     )
     return _overlaps(times, selection) and not is_inside
-
-
-# MERGED: Sums segments that one dictionary has numbered, and decodes only the sums.
-
-
-class SegmentSums:
-    """Gives a `profile` if it sums by stack, and otherwise `label_sets`."""
-
-    def __init__(self, matchers: tuple[Matcher, ...], by_stack: bool) -> None:
-        self.times: WindowTimes | None = None
-        self._matchers = matchers
-        self._by_stack = by_stack
-        self._definitions = b""
-        self._tables = ProfileMessage()
-        self._sums = blocks.RowSums()
-
-    def continues_with(self, definitions: bytes) -> bool:
-        return definitions.startswith(self._definitions)
-
-    def add(self, definitions: bytes, batches: Iterable[Block]) -> None:
-        self._tables.MergeFromString(definitions[len(self._definitions) :])
-        self._definitions = definitions
-        is_wanted = cache(self._is_wanted) if self._matchers else None
-        for batch in batches:
-            if self._by_stack:
-                self._sums.add_by_stack(batch.rows, is_wanted)
-            else:
-                self._sums.add_by_labels(batch.rows)
-            self.times = batch.times.joined(self.times)
-
-    def profile(self) -> Profile:
-        assert self.times
-        return pprof_reader.decode(self._definitions + self._sums.take())._replace(
-            period=self.times.period,
-            time_ns=self.times.first_start_ns,
-            duration_ns=self.times.covered_ns,
-            losses=self.times.losses,
-        )
-
-    def label_sets(self) -> Iterator[tuple[dict[str, str], int]]:
-        """Each with its weight."""
-        self._tables.ClearField("location")
-        self._tables.ClearField("function")
-        profile = pprof_reader.decode(self._tables.SerializeToString() + self._sums.take())
-        for sample in profile.samples:
-            if self._matches(sample.labels):
-                labels = {name: str(value) for name, value in sample.labels}
-                yield labels, sample.values[profile.default_type]
-
-    def _is_wanted(self, encoded_labels: bytes) -> bool:
-        strings, entries = self._tables.string_table, SampleMessage.FromString(encoded_labels).label
-        return self._matches(tuple((strings[entry.key], strings[entry.str]) for entry in entries))
-
-    def _matches(self, labels: Labels) -> bool:
-        return all(matcher.holds_for(labels) for matcher in self._matchers)

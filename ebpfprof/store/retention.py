@@ -1,4 +1,4 @@
-"""Which segments have to go."""
+"""Decides which segments to delete."""
 
 import logging
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
 
 _MS_NS = 10**6
-_LEAST_SEGMENTS = 16  # they go whole, so none may be much of the store
+_MIN_SEGMENTS = 16  # segments are deleted whole, so each must be a small part of the store
 _MAX_SEGMENT_BYTES = 64 << 20
 
 _log = logging.getLogger(__name__)
@@ -17,19 +17,21 @@ class Retention(NamedTuple):
     max_bytes: int
 
     def segment_ns(self) -> int:
-        return int(min(HOUR_NS, self.max_age_s * SECOND_NS / _LEAST_SEGMENTS))
+        return int(min(HOUR_NS, self.max_age_s * SECOND_NS / _MIN_SEGMENTS))
 
     def segment_bytes(self) -> int:
-        return min(_MAX_SEGMENT_BYTES, self.max_bytes // _LEAST_SEGMENTS)
+        return min(_MAX_SEGMENT_BYTES, self.max_bytes // _MIN_SEGMENTS)
 
 
 class RetentionClock:
-    """The clock by which segments age. It follows the windows' times, but never backwards,
-    and not through a leap that would expire most of them at once.
+    """The clock by which segments age.
+
+    It follows the windows' times, but never goes backwards, and skips a jump that would expire most
+    segments at once.
     """
 
     def __init__(self, newest: Segment | None) -> None:
-        self._reading_ns = newest.odometer_ms * _MS_NS if newest else 0
+        self._reading_ns = newest.clock_ms * _MS_NS if newest else 0
         self._time_ns = newest.start_s * SECOND_NS if newest else None
 
     @property
@@ -55,17 +57,17 @@ class RetentionClock:
 
 
 def expired(sizes: dict[Segment, int], now_ms: int, retention: Retention) -> list[Segment]:
-    """`sizes` is in the order of writing. The newest segment always stays."""
-    doomed = []
+    """`sizes` is ordered oldest first. The newest segment always stays."""
+    to_delete = []
     total = 0
-    next_begun_ms: dict[str, int] = {}
+    next_start_ms: dict[str, int] = {}
     for segment, size in reversed(sizes.items()):
-        latest_end_ms = segment.odometer_ms + HOUR_NS // _MS_NS
-        end_ms = min(next_begun_ms.get(segment.kind, latest_end_ms), latest_end_ms)
+        latest_end_ms = segment.clock_ms + HOUR_NS // _MS_NS
+        end_ms = min(next_start_ms.get(segment.kind, latest_end_ms), latest_end_ms)
         total += size
-        if next_begun_ms and (
+        if next_start_ms and (
             total > retention.max_bytes or now_ms - end_ms > retention.max_age_s * 1000
         ):
-            doomed.append(segment)
-        next_begun_ms[segment.kind] = segment.odometer_ms
-    return doomed[::-1]
+            to_delete.append(segment)
+        next_start_ms[segment.kind] = segment.clock_ms
+    return to_delete[::-1]

@@ -1,36 +1,48 @@
-"""What an agent makes every few seconds."""
+"""Windows, the profiles that an agent makes every few seconds, and how a query selects them."""
 
 from typing import NamedTuple, Protocol
 
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Profile, ValueType
-from ebpfprof.report.labels import Matcher as Matcher
+from ebpfprof.report.labels import LabelWeights, Matcher
 
-SAMPLE_TYPES = {  # of each kind of window
-    "cpu": (ValueType("samples", "count"), ValueType("cpu", "nanoseconds")),
-    "offcpu": (ValueType("off_cpu", "nanoseconds"),),
+
+class WindowKind(NamedTuple):
+    """How the windows of one mode are stored and named outside ebpfprof."""
+
+    title: str  # in reports
+    sample_types: tuple[ValueType, ...]  # the last is the weight
+    series_name: str  # in Pyroscope and Parca, as Pyroscope's own clients have it
+    pprof_route: str  # below /debug/pprof/
+
+
+# By mode. The key is also a folder of the store, and a value in ClickHouse.
+KINDS = {
+    "cpu": WindowKind(
+        "CPU",
+        (ValueType("samples", "count"), ValueType("cpu", "nanoseconds")),
+        "process_cpu",
+        "profile",
+    ),
+    "offcpu": WindowKind("off-CPU", (ValueType("off_cpu", "nanoseconds"),), "off_cpu", "offcpu"),
 }
-KINDS = tuple(SAMPLE_TYPES)
 
 
 class ProfileWindow(NamedTuple):
-    """Its profile's default sample type is its weight, in nanoseconds.
+    """A profile whose default sample type is its weight, in nanoseconds.
 
-    All labels are strings, with names of the form [A-Za-z_][A-Za-z0-9_]*. Every sample has one
-    called `service`, and none that the window has too.
+    All labels are strings, with names of the form [A-Za-z_][A-Za-z0-9_]*. Every sample has a
+    `service` label, and no label that the window has too.
     """
 
-    id: str  # 32 hexadecimal digits that no other window has, on any host
+    id: str  # 32 hexadecimal digits, unique across hosts
     kind: str
     labels: dict[str, str]  # of all its samples: `host`, and the static ones
     profile: Profile
 
 
-# MERGED: What a query asks, of the local store or of ClickHouse.
-
-
 class WindowSelection(NamedTuple):
-    """It takes each window that overlaps the range, whole."""
+    """Selects every window that overlaps the range. Windows are never split."""
 
     kind: str
     since_ns: int
@@ -39,7 +51,7 @@ class WindowSelection(NamedTuple):
 
 
 class Coverage(NamedTuple):
-    """Of a selection's windows, with those in which it has no samples."""
+    """The time that a selection's windows cover, including those without matching samples."""
 
     start_ns: int = 0
     end_ns: int = 0
@@ -48,15 +60,15 @@ class Coverage(NamedTuple):
 
 
 class WindowSource(Protocol):
-    """Its failures are ProfilerErrors."""
+    """The local store, or ClickHouse. Its methods raise ProfilerError."""
 
     def merged(self, selection: WindowSelection) -> Profile:
-        """With the sample types that the kind's windows have. Samples keep no labels."""
+        """Sums the selected samples by stack, without their labels."""
 
     def coverage(self, selection: WindowSelection) -> Coverage: ...
 
-    def label_weights(self, selection: WindowSelection) -> dict[str, dict[str, int]]:
-        """Nanoseconds, by each label's name and value."""
+    def label_weights(self, selection: WindowSelection) -> LabelWeights:
+        """Sums the selected samples by label, in nanoseconds."""
 
     def close(self) -> None: ...
 

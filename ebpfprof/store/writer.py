@@ -1,4 +1,4 @@
-"""Takes windows from the sampler, and stores them on a thread of its own."""
+"""Locks a store, and writes windows to it on a background thread."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ebpfprof import sudo
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.store import files, layout
-from ebpfprof.store.archive import Archive
+from ebpfprof.store.archive import Archive, mark_as_store
 from ebpfprof.store.files import FolderLock
 from ebpfprof.store.retention import Retention
 from ebpfprof.store.window import ProfileWindow
@@ -20,6 +20,8 @@ MAX_WAITING_WINDOWS = 16
 _CLOSE_TIMEOUT_S = 30
 
 _log = logging.getLogger(__name__)
+
+_ALLOWED_IN_NEW_STORE = {"lost+found", "spool", files.DRAFT_PREFIX + layout.VERSION_FILE}
 
 
 class StoreCounts(NamedTuple):
@@ -36,12 +38,12 @@ class StoreWriter:
         self._waiting: queue.Queue[ProfileWindow | None] = queue.Queue()
         self._written = self._failed = self._dropped = 0
         self._is_dropping = self._is_closed = False
-        self._troubles: dict[str, str] = {}
+        self._problems: dict[str, str] = {}
         self._thread = threading.Thread(target=self._run, name="store", daemon=True)
         self._thread.start()
 
     def submit(self, window: ProfileWindow) -> None:
-        """Never waits. The window must not be changed afterwards."""
+        """Never blocks. The window must not be changed afterwards."""
         waiting = self._waiting.qsize()
         if waiting < MAX_WAITING_WINDOWS:
             self._is_dropping &= waiting > 0
@@ -53,7 +55,7 @@ class StoreWriter:
             _log.warning("the disk of the store %s is too slow; dropping windows", self._folder)
 
     def flush(self) -> None:
-        """Waits until all that was submitted has been written, or has failed."""
+        """Waits until every submitted window has been written, or has failed."""
         self._waiting.join()
 
     def counts(self) -> StoreCounts:
@@ -71,7 +73,7 @@ class StoreWriter:
     def _run(self) -> None:
         while window := self._waiting.get():
             self._add(window)
-            self._tidy()
+            self._maintain()
             self._waiting.task_done()
         self._archive.close()
         self._lock.close()
@@ -82,51 +84,46 @@ class StoreWriter:
             self._archive.add(window, self.retention)
         except Exception as error:
             self._failed += 1
-            self._complain(window.kind, f"cannot write {window.kind} windows to", error)
+            self._log_once(window.kind, f"cannot write {window.kind} windows to", error)
         else:
             self._written += 1
-            if self._troubles.pop(window.kind, None):
+            if self._problems.pop(window.kind, None):
                 _log.info("the store %s takes %s windows again", self._folder, window.kind)
 
-    def _tidy(self) -> None:
+    def _maintain(self) -> None:
         try:
             self._archive.roll_up_one()
             self._archive.expire(self.retention)
         except Exception as error:
-            self._complain("tidying", "cannot remove old windows from", error)
+            self._log_once("tidying", "cannot remove old windows from", error)
         else:
-            self._troubles.pop("tidying", None)
+            self._problems.pop("tidying", None)
 
-    def _complain(self, task: str, failure: str, error: Exception) -> None:
-        """Once, until the task succeeds or fails in another way."""
+    def _log_once(self, task: str, failure: str, error: Exception) -> None:
+        """Logs again only after the task has succeeded, or fails in another way."""
         reason = reason_of(error) if isinstance(error, OSError) else f"internal error: {error!r}"
-        if self._troubles.get(task) != reason:
-            self._troubles[task] = reason
+        if self._problems.get(task) != reason:
+            self._problems[task] = reason
             _log.error("%s the store %s: %s; what it holds is safe", failure, self._folder, reason)
 
 
 def _open(folder: str) -> tuple[FolderLock, Archive]:
     try:
-        lock = claim(folder)
+        lock = _claim(folder)
         try:
             return lock, Archive(folder)
         except OSError:
             lock.close()
             raise
     except OSError as error:
-        reason = "it is no folder" if isinstance(error, FileExistsError) else reason_of(error)
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else reason_of(error)
         raise ProfilerError(
-            f"cannot use {folder} as a store: {reason}; put that right, or give another --store"
+            f"cannot use {folder} as a store: {reason}; fix that, or give another --store"
         ) from None
 
 
-# MERGED: Makes a folder a store, and one agent's alone.
-
-
-_MAY_BE_THERE = {"lost+found", "spool", files.DRAFT_PREFIX + layout.VERSION_FILE}
-
-
-def claim(folder: str) -> FolderLock:
+def _claim(folder: str) -> FolderLock:
+    """Locks the folder, and makes it a store if it is new."""
     sudo.make_folders(folder, files.FOLDER_MODE)
     lock = _lock(folder)
     try:
@@ -140,12 +137,6 @@ def claim(folder: str) -> FolderLock:
     return lock
 
 
-def mark_as_store(folder: str) -> None:
-    path = os.path.join(folder, layout.VERSION_FILE)
-    if not os.path.exists(path):
-        files.write(path, [layout.VERSION_TEXT])
-
-
 def _lock(folder: str) -> FolderLock:
     try:
         return FolderLock(folder)
@@ -156,9 +147,9 @@ def _lock(folder: str) -> FolderLock:
 
 
 def _create(folder: str) -> None:
-    if foreign := set(os.listdir(folder)) - _MAY_BE_THERE:
+    if foreign := set(os.listdir(folder)) - _ALLOWED_IN_NEW_STORE:
         raise ProfilerError(
-            f"{folder} is no store, and holds other files such as {min(foreign)}: "
+            f"{folder} is not a store, and holds other files such as {min(foreign)}: "
             "give --store a new or empty folder"
         )
     mark_as_store(folder)

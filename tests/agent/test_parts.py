@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from ebpfprof.agent.budgets import CpuBudget, MemoryBudget
-from ebpfprof.agent.config import read_settings
 from ebpfprof.agent.labels import Labeller, PodNames
+from ebpfprof.cli.agent import read_settings
 
 from support.profiler import wait_until
 
@@ -112,8 +112,8 @@ def test_a_burst_does_not_lower_the_rate():
 def test_shedding_that_does_not_help_becomes_rare():
     budget, sheddings = MemoryBudget(100), 0
     for now in range(0, 3600, 10):
-        if budget.calls_for_shedding(200, now):
-            budget.have_shed(200, 150, now)
+        if budget.should_drop_caches(200, now):
+            budget.dropped_caches(200, 150, now)
             sheddings += 1
     assert 5 < sheddings < 12
-    assert not budget.calls_for_shedding(100, 10_000)
+    assert not budget.should_drop_caches(100, 10_000)

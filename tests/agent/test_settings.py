@@ -6,8 +6,8 @@ import pytest
 import yaml
 from kubernetes_validate import validate
 
-from ebpfprof.agent.config import read_settings
 from ebpfprof.agent.settings import LabelRule, ListenAddress
+from ebpfprof.cli.agent import read_settings
 from ebpfprof.errors import UsageError
 from ebpfprof.store.layout import DEFAULT_FOLDER
 

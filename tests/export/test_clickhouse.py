@@ -109,7 +109,7 @@ def test_selection_by_time_kind_and_labels(store):
         "service": {"shop": 13, "db": 2},
         "pod": {"p": 1, "pp": 4},
     }
-    assert stack_weights(store.url, most_stacks=2) == {"": 8, "c": 4, "[lighter stacks]": 3}
+    assert stack_weights(store.url, max_stacks=2) == {"": 8, "c": 4, "[lighter stacks]": 3}
 
 
 def test_a_repeated_parcel_counts_once_before_any_merge(store):

@@ -5,7 +5,7 @@ import pytest
 from ebpfprof.export.clickhouse import encoding
 from ebpfprof.export.clickhouse.reader import Condition
 from ebpfprof.export.clickhouse.schema import database_of
-from ebpfprof.export.clickhouse.writer import dialect
+from ebpfprof.export.clickhouse.writer import ClickHouseExporter
 from ebpfprof.export.endpoint import parse
 from ebpfprof.export.exporter import RejectedError, Reply, RetryError
 from ebpfprof.profile.model import Function, Line, Location, Mapping
@@ -40,7 +40,7 @@ class Refusing:
 )
 def test_a_bad_url_is_explained(tail, complaint):
     with pytest.raises(ValueError, match=complaint):
-        dialect(parse(f"clickhouse://127.0.0.1{tail}"))
+        ClickHouseExporter(parse(f"clickhouse://127.0.0.1{tail}"))
 
 
 def test_shards_are_reached_as_the_endpoint_is():
@@ -70,7 +70,7 @@ def test_a_damaged_or_foreign_parcel_is_rejected():
     packed = encoding.pack_window(window(sample("f", 1)))
     for damaged in (b"", packed[:-1], b"\2" + packed[1:]):
         with pytest.raises(RejectedError):
-            dialect(ENDPOINT).deliver(damaged, None)
+            ClickHouseExporter(ENDPOINT).deliver(damaged, None)
 
 
 @pytest.mark.parametrize(
@@ -87,16 +87,16 @@ def test_a_damaged_or_foreign_parcel_is_rejected():
 )
 def test_a_parcel_is_kept_unless_it_is_at_fault(status, body, verdict):
     with pytest.raises((RetryError, RejectedError)) as raised:
-        dialect(ENDPOINT).deliver(
+        ClickHouseExporter(ENDPOINT).deliver(
             encoding.pack_window(window(sample("f", 1))), Refusing(status, body)
         )
     error = raised.value
     is_kept = isinstance(error, RetryError)
-    assert ((error.after_s, error.most_attempts) if is_kept else "rejected") == verdict
+    assert ((error.after_s, error.max_attempts) if is_kept else "rejected") == verdict
 
 
 def test_a_login_page_that_takes_the_servers_place_acknowledges_nothing():
-    writer, packed = dialect(ENDPOINT), encoding.pack_window(window(sample("f", 1)))
+    writer, packed = ClickHouseExporter(ENDPOINT), encoding.pack_window(window(sample("f", 1)))
     writer.deliver(packed, Refusing(200, (1).to_bytes(4, "little")))  # the tables' version
     with pytest.raises(RetryError):
         writer.deliver(packed, Refusing(200, b"<html>Please log in</html>"))

@@ -94,7 +94,7 @@ def test_an_endless_reply_is_cut_off(server):
     server.script.append(sending(b"HTTP/1.1 200 OK\r\n\r\n", bytes(4096)))
     with pytest.raises(RetryError, match="longer than 1000 bytes") as raised:
         post(server.endpoint(), max_reply_bytes=1000)
-    assert raised.value.most_attempts == 1
+    assert raised.value.max_attempts == 1
     server.script.append(sending(b"HTTP/1.1 503 No\r\n\r\n", bytes(4096)))
     assert post(server.endpoint(), max_reply_bytes=1000)[::2] == (503, bytes(1000))
 

@@ -183,12 +183,12 @@ def test_what_each_status_means(server):
 def test_the_wrong_kind_of_server_loses_nothing(server, answer, words):
     error = failure(server, answer)
     assert words in str(error)
-    assert error.most_attempts is None
+    assert error.max_attempts is None
 
 
 @only(Parca)
 def test_parcas_read_timeout_is_no_refusal(server):
-    assert failure(server, server.failure(400, "read tcp: i/o timeout")).most_attempts == 5
+    assert failure(server, server.failure(400, "read tcp: i/o timeout")).max_attempts == 5
 
 
 @only(Otlp)

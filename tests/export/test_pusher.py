@@ -153,7 +153,7 @@ def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkey
     monkeypatch.setattr(spool, "write", slow_write)
     pushing = push(server.endpoint(), "a")
     assert stuck.wait(TIMEOUT_S)
-    names = [f"w{n}" for n in range(pusher.MOST_WAITING_WINDOWS + 2)]
+    names = [f"w{n}" for n in range(pusher.MAX_WAITING_WINDOWS + 2)]
     for name in names:
         pushing.submit(named(name))
     assert pushing.counts().dropped == 2

@@ -22,9 +22,9 @@ def folder(tmp_path):
     return tmp_path / "root" / "endpoint"
 
 
-def opened(folder, contents=b"", most_bytes=1 << 20):
+def opened(folder, contents=b"", max_bytes=1 << 20):
     """With a parcel for each byte."""
-    spool = Spool(str(folder), most_bytes, ThrottledLog("name"))
+    spool = Spool(str(folder), max_bytes, ThrottledLog("name"))
     for byte in contents:
         spool.put(bytes([byte]))
     return spool
@@ -67,20 +67,20 @@ def test_order_survives_restarts_whatever_the_files_times(folder):
 
 
 def test_the_oldest_make_room(folder, caplog):
-    spool = opened(folder, b"abcde", most_bytes=3 * ONE)
+    spool = opened(folder, b"abcde", max_bytes=3 * ONE)
     assert (spool.dropped, len(list(folder.iterdir())), len(caplog.messages)) == (2, 3, 1)
-    assert drain(opened(folder, most_bytes=2 * ONE)) == b"de"
+    assert drain(opened(folder, max_bytes=2 * ONE)) == b"de"
 
 
 def test_a_parcel_on_its_way_is_not_dropped(folder):
-    spool = opened(folder, b"ab", most_bytes=2 * ONE)
+    spool = opened(folder, b"ab", max_bytes=2 * ONE)
     with spool.oldest():
         spool.put(b"c")
     assert (drain(spool), spool.dropped) == (b"ac", 1)
 
 
 def test_a_parcel_larger_than_the_spool_evicts_nothing(folder, caplog):
-    spool = opened(folder, b"ab", most_bytes=100)
+    spool = opened(folder, b"ab", max_bytes=100)
     spool.put(bytes(100))
     assert (drain(spool), spool.dropped) == (b"ab", 1)
     assert "allow the spool more" in caplog.text
@@ -140,14 +140,14 @@ def test_running_out_of_descriptors_is_not_damage(folder, monkeypatch):
 
 def test_what_the_disk_refuses_waits_in_bounded_memory(folder, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    spool, half = opened(folder, b"a", 1 << 30), spool_module.MOST_HELD_BYTES // 2
+    spool, half = opened(folder, b"a", 1 << 30), spool_module.MAX_UNSAVED_BYTES // 2
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", failing(errno.ENOSPC))
         for content in (b"b", b"c", b"d"):
             spool.put(content * half)
     assert (spool.held, spool.dropped, len(list(folder.iterdir()))) == (2, 1, 1)
     spool.put(b"e")
-    assert drain(opened(folder, most_bytes=1 << 30)) == b"a" + b"c" * half + b"d" * half + b"e"
+    assert drain(opened(folder, max_bytes=1 << 30)) == b"a" + b"c" * half + b"d" * half + b"e"
     full, dropping, mended = caplog.messages
     assert "no space left on device" in full
     assert "dropping the oldest" in dropping
@@ -167,7 +167,7 @@ def test_a_parcel_delivered_while_it_is_written_leaves_no_file(folder, monkeypat
 
 
 def test_every_parcel_is_taken_once_or_counted_as_dropped(folder):
-    spool, taken = opened(folder, most_bytes=4 * ONE), b""
+    spool, taken = opened(folder, max_bytes=4 * ONE), b""
     with ThreadPoolExecutor() as pool:
         putting = pool.submit(lambda: [spool.put(bytes([byte])) for byte in range(256)])
         while not putting.done():

@@ -5,12 +5,9 @@ import json
 import pytest
 
 import ebpfprof
-from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.profile.model import KERNEL_PATH, Function, Location, Mapping, Sample
 from ebpfprof.profile.readers.load import load
-from ebpfprof.runtimes import dotnet
-from ebpfprof.top.history import History, Interval, Scope
-from ebpfprof.top.totals import totals_of
+from ebpfprof.runtimes.dotnet.runtime import parse_function
 
 from support.reports import save
 from support.windows import NOON, location, window
@@ -146,19 +143,8 @@ def test_views_filters_and_files(report, tmp_path):
 def test_dotnet_overloads_and_tiers(report, tmp_path):
     listed = ("(int32)[QuickJitted]", "(int32)[OptimizedTier1]", "(string)[QuickJitted]")
     names = [f"instance void [App] Shop::Add{each}" for each in listed]
-    dialect = dotnet._CoreClr.__new__(dotnet._CoreClr)
     leaves = [
-        at(f.name, symbol=f.system_name, binary="[dotnet]") for f in map(dialect.function, names)
+        at(f.name, symbol=f.system_name, binary="[dotnet]") for f in map(parse_function, names)
     ]
     rows = report.top(save(tmp_path / "saved", profile_of(*leaves)))[1]
     assert rows[:2] == [("Shop.Add(string)", 100, 100), ("Shop.Add(int32)", 11, 11)]
-
-
-def test_top_renames_a_function_when_its_namesake_appears():
-    history = History(5)
-    for leaves in ([INT], [INT, LONG], [INT]):
-        profile = history.named(profile_of(*leaves))
-        history.add(Interval(profile, totals_of(profile, CaptureCounts(), {})))
-    for is_cumulative in (False, True):
-        assert history.sums(is_cumulative).overall.own == {"f(int)": 3, "f(long)": 10}
-        assert history.calls("f(int)", Scope(is_cumulative))[0] == {"main": 3}

@@ -138,7 +138,7 @@ def test_a_saved_difference_is_not_folded(report, tmp_path):
 def test_source_without_lines_names_every_cure(report, tmp_path):
     (tmp_path / "plain").write_text("main;serve 1\n")
     shown = report("plain", "--source", "serve")
-    assert all(cure in shown for cure in ("-g", "--debug-dir", "--inline"))
+    assert all(remedy in shown for remedy in ("-g", "--debug-dir", "--inline"))
 
 
 def test_threshold(report, tmp_path):

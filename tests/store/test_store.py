@@ -94,7 +94,7 @@ def test_kinds_are_apart_and_idle_windows_count_as_time(tmp_path):
     assert stored(tmp_path, kind="offcpu") == {"sleep": 5}
     source = StoreSource(str(tmp_path))
     assert source.merged(selection()).duration_ns == 20 * SECOND
-    assert source.held_range("cpu") == (NOON * SECOND, (NOON + 20) * SECOND)
+    assert source.stored_range("cpu") == (NOON * SECOND, (NOON + 20) * SECOND)
 
 
 def test_bounds_on_memory_change_no_total(tmp_path):

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import closing
 
 from ebpfprof.export.clickhouse.reader import ClickHouseSource
-from ebpfprof.export.clickhouse.writer import dialect
+from ebpfprof.export.clickhouse.writer import ClickHouseExporter
 from ebpfprof.export.client import HttpClient
 from ebpfprof.export.endpoint import parse
 from ebpfprof.profile.model import Function, Location, Profile, Sample, ValueType
@@ -34,12 +34,12 @@ def window(*samples, start_ns=NOON, host="a"):
 class Sender:
     def __init__(self, url):
         endpoint = parse(url)._replace(timeout_s=TIMEOUT_S)
-        self.dialect, self.client = dialect(endpoint), HttpClient(endpoint)
+        self.ClickHouseExporter, self.client = ClickHouseExporter(endpoint), HttpClient(endpoint)
 
     def send(self, *windows):
         for one in windows:
-            for parcel in self.dialect.pack(one):
-                self.dialect.deliver(parcel, self.client)
+            for parcel in self.ClickHouseExporter.pack(one):
+                self.ClickHouseExporter.deliver(parcel, self.client)
 
 
 def merged(url, selection=EVER, **options):

@@ -1,128 +1,52 @@
-"""A window, as it waits in the spool. It defines all its stacks, so it depends on no other."""
+"""Encodes a window as rows of the ClickHouse tables, and decodes stacks and labels.
+
+Stacks and frames are identified by the hash of their body. A stack's body is the hashes of its
+frames, leaf first. A frame's body is JSON:
+
+    [path, build id, [name, system name, file, start line, line], ...]     innermost first
+
+It has no address: kernel addresses differ between hosts, and the others would separate stacks that
+look the same.
+
+A set of labels is one string, which is much cheaper to group by than an array. Each label is
+NAME=VALUE with a newline on either side, so a matcher is a substring search.
+"""
 
 import json
 import re
+import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from hashlib import blake2b
-from struct import Struct, error, unpack
+from struct import Struct
 from typing import NamedTuple
 
-from ebpfprof.export.clickhouse import encoding, rowbinary
+from ebpfprof.export.clickhouse import rowbinary
 from ebpfprof.export.clickhouse.schema import DAY_NS, LOSS_SUFFIX, VERSION
 from ebpfprof.export.exporter import RejectedError
 from ebpfprof.profile.model import Function, Labels, Line, Location, Mapping, Sample
-from ebpfprof.store.varint import varint
+from ebpfprof.profile.wire import encode_varint
 from ebpfprof.store.window import ProfileWindow
 
-_HEADER = Struct("<H6sI")  # the version, the place, and the size of the samples' rows
+_HEADER = Struct("<H6sI")  # the version, the row prefix, and the size of the sample rows
 _SPAN = Struct("<qq")
 _FASTEST = 1
 
-
-class WindowRows(NamedTuple):
-    place: bytes  # the columns that both tables begin with: the day, and the route to a shard
-    sample_rows: bytes
-    definitions: dict[int, bytes]
-
-
-def pack_window(window: ProfileWindow) -> bytes:
-    profile, definer = window.profile, StackDefinitions()
-    # One agent keeps to one shard, where a repeated row meets its twin, and a sample its stack.
-    route = hash_of(encoding.encode_labels(window.labels))[: rowbinary.UINT32.size]
-    place = rowbinary.UINT16.pack(profile.time_ns // DAY_NS & 0xFFFF) + route
-    by_labels: dict[Labels, list[Sample]] = defaultdict(list)
-    for sample in profile.samples:
-        by_labels[sample.labels].append(sample)
-    rows = b"".join(
-        place + _row(window, number, samples, definer)
-        for number, samples in enumerate(list(by_labels.values()) or [[]])  # idle time counts too
-    )
-    losses = profile.losses._asdict().items()
-    rows += b"".join(place + _loss_row(window, name, count) for name, count in losses if count)
-    defined = b"".join(digest + rowbinary.string(body) for digest, body in definer.bodies.items())
-    return _HEADER.pack(VERSION, place, len(rows)) + zlib.compress(rows + defined, _FASTEST)
-
-
-def _row(
-    window: ProfileWindow, number: int, samples: list[Sample], definer: StackDefinitions
-) -> bytes:
-    profile = window.profile
-    counts: dict[bytes, int] = defaultdict(int)
-    weights: dict[bytes, int] = defaultdict(int)
-    for sample in samples:
-        stack = definer.define(sample.stack)
-        # Where the weight is not the first value, that is a count of samples.
-        counts[stack] += sample.values[0] if profile.default_type else 0
-        weights[stack] += max(sample.values[profile.default_type], 0)
-    own_labels = samples[0].labels if samples else ()
-    its_labels = window.labels | {name: str(value) for name, value in own_labels}
-    return b"".join(
-        (
-            rowbinary.string(window.kind.encode()),
-            rowbinary.string(encoding.label_bytes(its_labels.get("service", ""))),
-            rowbinary.INT64.pack(profile.time_ns),
-            hash_of(f"{window.id} {number}".encode()),
-            _SPAN.pack(profile.duration_ns, profile.period),
-            rowbinary.string(encoding.encode_labels(its_labels)),
-            rowbinary.UINT64.pack(sum(weights.values())),
-            varint(len(weights)) + b"".join(weights),
-            rowbinary.array("I", list(counts.values())),
-            rowbinary.array("Q", list(weights.values())),
-        )
-    )
-
-
-def _loss_row(window: ProfileWindow, name: str, count: int) -> bytes:
-    profile = window.profile
-    return b"".join(
-        (
-            rowbinary.string((window.kind + LOSS_SUFFIX).encode()),
-            rowbinary.string(name.encode()),
-            rowbinary.INT64.pack(profile.time_ns),
-            hash_of(f"{window.id} {name}".encode()),
-            _SPAN.pack(profile.duration_ns, profile.period),
-            rowbinary.string(encoding.encode_labels(window.labels)),
-            rowbinary.UINT64.pack(count),
-            3 * varint(0),  # the arrays
-        )
-    )
-
-
-def unpack_window(packed: bytes) -> WindowRows:
-    try:
-        version, place, size = _HEADER.unpack_from(packed)
-        if version != VERSION:
-            raise RejectedError(f"the parcel has format {version}, not {VERSION}")
-        content = zlib.decompress(packed[_HEADER.size :])
-        return WindowRows(place, content[:size], dict(rowbinary.numbered_strings(content[size:])))
-    except (error, zlib.error, ValueError) as damage:
-        raise RejectedError(f"the parcel is damaged: {damage}") from None
-
-
-# MERGED: Stacks and frames, each known by the hash of its body.
-#
-# A stack's body is its frames' hashes, leaf first. A frame's is JSON:
-#
-#     [path, build id, [name, system name, file, start line, line], ...]     innermost first
-#
-# It has no address. Those of the kernel differ from host to host, and the others would tell
-# apart stacks that read the same.
-
-
 HASH_BYTES = 8
-_MOST_CACHED_FRAMES = 8192
+
+_MAX_CACHED_FRAMES = 8192
+
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
+
 _from_json = json.JSONDecoder().raw_decode
+
 _MISSING = Function("[missing from the database]", "")
 
 Fetch = Callable[[Collection[int]], Iterable[tuple[int, bytes]]]  # bodies, by their hashes
 
-
-def hash_of(body: bytes) -> bytes:
-    return blake2b(body, digest_size=HASH_BYTES).digest()
+_ESCAPED = re.compile(rb"\\(.)")
 
 
 class StackDefinitions:
@@ -131,7 +55,7 @@ class StackDefinitions:
         self._frame_hashes: dict[Location, bytes] = {}
 
     def define(self, stack: list[Location]) -> bytes:
-        """The stack's hash."""
+        """Records the stack and its frames, and returns its hash."""
         known = self._frame_hashes
         body = b"".join([known.get(location) or self._define_frame(location) for location in stack])
         digest = hash_of(body)
@@ -150,17 +74,106 @@ class StackDefinitions:
         return digest
 
 
-@lru_cache(_MOST_CACHED_FRAMES)
+class WindowRows(NamedTuple):
+    prefix: bytes  # the first columns of both tables: the day, and the route to a shard
+    sample_rows: bytes
+    definitions: dict[int, bytes]
+
+
+def pack_window(window: ProfileWindow) -> bytes:
+    """Returns a batch for the spool. It defines all its stacks, and so depends on no other."""
+    profile, definitions = window.profile, StackDefinitions()
+    # An agent always writes to one shard, so that duplicates merge and stacks stay with their
+    # samples.
+    route = hash_of(encode_labels(window.labels))[: rowbinary.UINT32.size]
+    prefix = rowbinary.UINT16.pack(profile.time_ns // DAY_NS & 0xFFFF) + route
+    by_labels: dict[Labels, list[Sample]] = defaultdict(list)
+    for sample in profile.samples:
+        by_labels[sample.labels].append(sample)
+    rows = b"".join(
+        prefix + _row(window, number, samples, definitions)
+        for number, samples in enumerate(list(by_labels.values()) or [[]])  # idle time counts too
+    )
+    losses = profile.losses._asdict().items()
+    rows += b"".join(prefix + _loss_row(window, name, count) for name, count in losses if count)
+    defined = b"".join(
+        digest + rowbinary.string(body) for digest, body in definitions.bodies.items()
+    )
+    return _HEADER.pack(VERSION, prefix, len(rows)) + zlib.compress(rows + defined, _FASTEST)
+
+
+def _row(
+    window: ProfileWindow, number: int, samples: list[Sample], definitions: StackDefinitions
+) -> bytes:
+    profile = window.profile
+    counts: dict[bytes, int] = defaultdict(int)
+    weights: dict[bytes, int] = defaultdict(int)
+    for sample in samples:
+        stack = definitions.define(sample.stack)
+        # If the weight is not the first value, the first is a count of samples.
+        counts[stack] += sample.values[0] if profile.default_type else 0
+        weights[stack] += max(sample.values[profile.default_type], 0)
+    own_labels = samples[0].labels if samples else ()
+    labels = window.labels | {name: str(value) for name, value in own_labels}
+    return b"".join(
+        (
+            rowbinary.string(window.kind.encode()),
+            rowbinary.string(label_bytes(labels.get("service", ""))),
+            rowbinary.INT64.pack(profile.time_ns),
+            hash_of(f"{window.id} {number}".encode()),
+            _SPAN.pack(profile.duration_ns, profile.period),
+            rowbinary.string(encode_labels(labels)),
+            rowbinary.UINT64.pack(sum(weights.values())),
+            encode_varint(len(weights)) + b"".join(weights),
+            rowbinary.array("I", list(counts.values())),
+            rowbinary.array("Q", list(weights.values())),
+        )
+    )
+
+
+def _loss_row(window: ProfileWindow, name: str, count: int) -> bytes:
+    profile = window.profile
+    return b"".join(
+        (
+            rowbinary.string((window.kind + LOSS_SUFFIX).encode()),
+            rowbinary.string(name.encode()),
+            rowbinary.INT64.pack(profile.time_ns),
+            hash_of(f"{window.id} {name}".encode()),
+            _SPAN.pack(profile.duration_ns, profile.period),
+            rowbinary.string(encode_labels(window.labels)),
+            rowbinary.UINT64.pack(count),
+            3 * encode_varint(0),  # the arrays
+        )
+    )
+
+
+def unpack_window(packed: bytes) -> WindowRows:
+    try:
+        version, prefix, size = _HEADER.unpack_from(packed)
+        if version != VERSION:
+            raise RejectedError(f"the batch has format {version}, not {VERSION}")
+        content = zlib.decompress(packed[_HEADER.size :])
+        return WindowRows(prefix, content[:size], dict(rowbinary.numbered_strings(content[size:])))
+    except (struct.error, zlib.error, ValueError) as cause:
+        raise RejectedError(f"the batch is damaged: {cause}") from None
+
+
+def hash_of(body: bytes) -> bytes:
+    return blake2b(body, digest_size=HASH_BYTES).digest()
+
+
+@lru_cache(_MAX_CACHED_FRAMES)
 def _frame(*fields: object) -> tuple[bytes, bytes]:
     body = _to_json(fields).encode()
     return hash_of(body), body
 
 
 def stacks_of(hashes: list[int], fetch: Fetch) -> tuple[dict[int, list[Location]], list[Mapping]]:
+    """Fetches and decodes the stacks with these hashes. Also returns their mappings."""
     # There are millions of frames to look up, so one pass both finds and links them.
     frames: dict[int, Location] = defaultdict(lambda: Location(_MISSING, None, 0))
     stacks = {
-        key: list(map(frames.__getitem__, unpack(f"<{len(body) // HASH_BYTES}Q", body)))
+        key: list(map(frames.__getitem__, struct.unpack(f"<{len(body) // HASH_BYTES}Q", body)))
         for key, body in fetch(hashes)
     }
     mappings: dict[tuple[str, str], Mapping] = {}
@@ -176,14 +189,6 @@ def stacks_of(hashes: list[int], fetch: Fetch) -> tuple[dict[int, list[Location]
             frame.mapping = mappings[path, build_id]
     missing = [Location(_MISSING, None, 0)]
     return {key: stacks.get(key, missing) for key in hashes}, list(mappings.values())
-
-
-# MERGED: A set of labels as one string, which is much cheaper to group by than an array.
-#
-# Each label is a line, NAME=VALUE, with a newline on either side, so a matcher is a substring.
-
-
-_ESCAPED = re.compile(rb"\\(.)")
 
 
 def encode_labels(encoding: dict[str, str]) -> bytes:
@@ -203,7 +208,7 @@ def parse_label_line(text: bytes) -> tuple[str, str]:
 
 
 def label_bytes(text: str) -> bytes:
-    """Stray bytes become themselves again. Other surrogates have no bytes to go back to."""
+    """Restores the bytes that surrogateescape replaced, and escapes any other surrogate."""
     try:
         return text.encode(errors="surrogateescape")
     except UnicodeEncodeError:

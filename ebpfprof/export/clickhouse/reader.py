@@ -15,156 +15,30 @@ from ebpfprof.export.endpoint import Endpoint
 from ebpfprof.export.exporter import RetryError
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
-from ebpfprof.store.window import SAMPLE_TYPES, Coverage, Matcher, WindowSelection
+from ebpfprof.report.labels import LabelWeights, Matcher
+from ebpfprof.store.window import KINDS, Coverage, WindowSelection
 
 _LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
 
-_LEAST_PATIENCE_S = 300
-_MOST_REPLY_BYTES = 1 << 30
+_MIN_TIMEOUT_S = 300
+_MAX_REPLY_BYTES = 1 << 30
 _UNREACHABLE = {32, 209, 210, 279}  # a hang-up, a timeout, a network error, all tries failed
 # Rows are wide. Blocks that fit the CPU's cache halve the time.
 _SMALL_BLOCKS = "SETTINGS max_block_size = 1024"
 
 _Sum = tuple[int, int, int]  # a stack's hash, count and weight
 
-
-class ClickHouseSource:
-    def __init__(self, endpoint: Endpoint, most_stacks: int = 500_000) -> None:
-        try:
-            self._database = database_of(endpoint)
-        except ValueError as error:
-            raise UsageError(str(error)) from None
-        self._name = endpoint.name
-        self._most_stacks = most_stacks
-        patient = endpoint._replace(timeout_s=max(endpoint.timeout_s, _LEAST_PATIENCE_S))
-        self._client = HttpClient(patient, max_reply_bytes=_MOST_REPLY_BYTES)
-        self._server = ClickHouseServer(self._client)
-        self._last_read: dict[WindowSelection, Coverage] = {}
-
-    def merged(self, selection: WindowSelection) -> Profile:
-        types = SAMPLE_TYPES[selection.kind]
-        with self._explained():
-            tables = self._tables()
-            condition = condition_of(self._server, tables, selection)
-            sums = self._sums(tables, condition)
-            stacks, mappings = stacks_of(
-                [key for key, _, _ in sums], partial(self._bodies, tables, condition)
-            )
-            samples = [
-                Sample(stacks[key], (count, weight)[-len(types) :], ())
-                for key, count, weight in sums
-            ]
-            if len(sums) == self._most_stacks and any(rest := self._rest(tables, condition, sums)):
-                samples.append(Sample([_LIGHTER], rest[-len(types) :], ()))
-            coverage, period = coverage_of(self._server, tables, selection)
-        self._last_read[selection] = coverage
-        _put_main_program_first(mappings, samples)
-        weight = len(types) - 1
-        times = coverage.start_ns, coverage.covered_ns
-        return Profile(
-            types, weight, types[weight], period, *times, mappings, samples, losses=coverage.losses
-        )
-
-    def coverage(self, selection: WindowSelection) -> Coverage:
-        """As of the last profile of the selection: agents may have added windows since."""
-        if known := self._last_read.get(selection):
-            return known
-        with self._explained():
-            return coverage_of(self._server, self._tables(), selection)[0]
-
-    def label_weights(self, selection: WindowSelection) -> dict[str, dict[str, int]]:
-        weights: dict[str, dict[str, int]] = {}
-        with self._explained():
-            tables = self._tables()
-            condition = condition_of(self._server, tables, selection)
-            rows = self._server.select(
-                "SELECT sum(total), line FROM ("
-                f"SELECT labels, sum(weight) AS total FROM {tables.samples} FINAL "
-                f"WHERE {condition.samples} GROUP BY labels"
-                r") ARRAY JOIN splitByChar('\n', labels) AS line WHERE line != '' GROUP BY line",
-                given=condition.values,
-            )
-            for weight, line in rowbinary.numbered_strings(rows):
-                name, value = encoding.parse_label_line(line)
-                weights.setdefault(name, {})[value] = weight
-        return weights
-
-    def close(self) -> None:
-        self._client.close()
-
-    def _tables(self) -> schema.Tables:
-        """Whether the URL says so or not: one shard's totals must not pass for the fleet's."""
-        whole = schema.Tables(self._database.name, is_sharded=True)
-        is_sharded = self._server.select(f"EXISTS TABLE {whole.version}") == b"\1"
-        tables = schema.Tables(self._database.name, is_sharded or bool(self._database.cluster))
-        schema.check_version(self._server, tables)
-        return tables
-
-    def _sums(self, tables: schema.Tables, condition: Condition) -> list[_Sum]:
-        rows = self._server.select(
-            f"SELECT stack, sum(n), sum(ns) AS total FROM {tables.samples} FINAL "
-            "ARRAY JOIN stacks AS stack, counts AS n, weights AS ns "
-            f"PREWHERE {condition.samples} GROUP BY stack "  # old servers join before WHERE
-            f"ORDER BY total DESC LIMIT {self._most_stacks} {_SMALL_BLOCKS}",
-            given=condition.values,
-        )
-        return list(struct.iter_unpack("<QQQ", rows))
-
-    def _rest(
-        self, tables: schema.Tables, condition: Condition, sums: list[_Sum]
-    ) -> tuple[int, int]:
-        row = self._server.select(
-            f"SELECT sum(arraySum(counts)), sum(weight) FROM {tables.samples} FINAL "
-            f"WHERE {condition.samples} {_SMALL_BLOCKS}",
-            given=condition.values,
-        )
-        count, weight = struct.unpack("<QQ", row)
-        return max(count - sum(s[1] for s in sums), 0), max(weight - sum(s[2] for s in sums), 0)
-
-    def _bodies(
-        self, tables: schema.Tables, condition: Condition, hashes: Collection[int]
-    ) -> Iterator[tuple[int, bytes]]:
-        if not hashes:
-            return iter(())
-        rows = self._server.select(
-            f"SELECT hash, any(body) FROM {tables.definitions} "
-            f"WHERE {condition.days} AND hash IN wanted GROUP BY hash",
-            given=condition.values,
-            wanted=ExternalTable("number UInt64", struct.pack(f"<{len(hashes)}Q", *hashes)),
-        )
-        return rowbinary.numbered_strings(rows)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except ServerError as error:
-            cause = str(error)
-            if error.lacks_schema:
-                cause = f"tables are missing; check the URL, or let an agent create them ({cause})"
-            elif error.code in _UNREACHABLE:
-                cause = f"a shard is down, and totals without it would be too low ({cause})"
-            raise ProfilerError(f"{self._name}: {cause}") from None
-        except (RetryError, schema.SchemaError) as error:
-            raise ProfilerError(f"{self._name}: {error}") from None
-        except (ValueError, TypeError, IndexError, struct.error) as error:
-            raise ProfilerError(f"{self._name}: the answer makes no sense: {error}") from None
-
-
-def _put_main_program_first(mappings: list[Mapping], samples: list[Sample]) -> None:
-    """pprof names a profile after it. Of several, it is the one with the heaviest stack."""
-    heaviest = {frame.mapping for sample in samples[:1] for frame in sample.stack}
-    mappings.sort(key=lambda m: (m.path.startswith("["), ".so" in m.path, m not in heaviest))
-
-
-# MERGED: A selection as SQL. Its text follows the number of matchers, never what they hold.
-
-
 _LAST_NS = 49_000 * DAY_NS  # the dates of old servers end in 2105
 
+_MAX_WINDOW_NS = schema.DAY_NS  # above any --interval, since an agent may be suspended
 
-class Condition:
-    """Values are the columns of a table of one row. To the server they become constants."""
+_MAX_STEPS = 100_000
+
+_MAX_STEP_NS = 10**10
+
+
+class _Condition:
+    """A selection as SQL. Its values go in a one-row table, whose columns become constants."""
 
     def __init__(self, selection: WindowSelection, earliest_ns: int | None = None) -> None:
         """`earliest_ns` is when the first window starts, if it starts before the range."""
@@ -214,28 +88,149 @@ class Condition:
         return f"(SELECT {column} FROM given)"
 
 
-# MERGED: Which windows a selection takes in ClickHouse, and the time that they cover.
+class ClickHouseSource:
+    def __init__(self, endpoint: Endpoint, max_stacks: int = 500_000) -> None:
+        try:
+            self._database = database_of(endpoint)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        self._name = endpoint.name
+        self._max_stacks = max_stacks
+        with_timeout = endpoint._replace(timeout_s=max(endpoint.timeout_s, _MIN_TIMEOUT_S))
+        self._client = HttpClient(with_timeout, max_reply_bytes=_MAX_REPLY_BYTES)
+        self._server = ClickHouseServer(self._client)
+        self._last_read: dict[WindowSelection, Coverage] = {}
+
+    def merged(self, selection: WindowSelection) -> Profile:
+        types = KINDS[selection.kind].sample_types
+        with self._translated_errors():
+            tables = self._tables()
+            condition = _condition_of(self._server, tables, selection)
+            sums = self._sums(tables, condition)
+            stacks, mappings = stacks_of(
+                [key for key, _, _ in sums], partial(self._bodies, tables, condition)
+            )
+            samples = [
+                Sample(stacks[key], (count, weight)[-len(types) :], ())
+                for key, count, weight in sums
+            ]
+            if len(sums) == self._max_stacks and any(rest := self._rest(tables, condition, sums)):
+                samples.append(Sample([_LIGHTER], rest[-len(types) :], ()))
+            coverage, period = _coverage_of(self._server, tables, selection)
+        self._last_read[selection] = coverage
+        _put_main_program_first(mappings, samples)
+        weight = len(types) - 1
+        times = coverage.start_ns, coverage.covered_ns
+        return Profile(
+            types, weight, types[weight], period, *times, mappings, samples, losses=coverage.losses
+        )
+
+    def coverage(self, selection: WindowSelection) -> Coverage:
+        """Describes the last profile of the selection, even if agents have added windows since."""
+        if known := self._last_read.get(selection):
+            return known
+        with self._translated_errors():
+            return _coverage_of(self._server, self._tables(), selection)[0]
+
+    def label_weights(self, selection: WindowSelection) -> LabelWeights:
+        weights: LabelWeights = {}
+        with self._translated_errors():
+            tables = self._tables()
+            condition = _condition_of(self._server, tables, selection)
+            rows = self._server.select(
+                "SELECT sum(total), line FROM ("
+                f"SELECT labels, sum(weight) AS total FROM {tables.samples} FINAL "
+                f"WHERE {condition.samples} GROUP BY labels"
+                r") ARRAY JOIN splitByChar('\n', labels) AS line WHERE line != '' GROUP BY line",
+                given=condition.values,
+            )
+            for weight, line in rowbinary.numbered_strings(rows):
+                name, value = encoding.parse_label_line(line)
+                weights.setdefault(name, {})[value] = weight
+        return weights
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _tables(self) -> schema.Tables:
+        """Detects shards even if the URL names no cluster: one shard's totals would be too low."""
+        whole = schema.Tables(self._database.name, is_sharded=True)
+        is_sharded = self._server.select(f"EXISTS TABLE {whole.version}") == b"\1"
+        tables = schema.Tables(self._database.name, is_sharded or bool(self._database.cluster))
+        schema.check_version(self._server, tables)
+        return tables
+
+    def _sums(self, tables: schema.Tables, condition: _Condition) -> list[_Sum]:
+        rows = self._server.select(
+            f"SELECT stack, sum(n), sum(ns) AS total FROM {tables.samples} FINAL "
+            "ARRAY JOIN stacks AS stack, counts AS n, weights AS ns "
+            f"PREWHERE {condition.samples} GROUP BY stack "  # old servers join before WHERE
+            f"ORDER BY total DESC LIMIT {self._max_stacks} {_SMALL_BLOCKS}",
+            given=condition.values,
+        )
+        return list(struct.iter_unpack("<QQQ", rows))
+
+    def _rest(
+        self, tables: schema.Tables, condition: _Condition, sums: list[_Sum]
+    ) -> tuple[int, int]:
+        row = self._server.select(
+            f"SELECT sum(arraySum(counts)), sum(weight) FROM {tables.samples} FINAL "
+            f"WHERE {condition.samples} {_SMALL_BLOCKS}",
+            given=condition.values,
+        )
+        count, weight = struct.unpack("<QQ", row)
+        return max(count - sum(s[1] for s in sums), 0), max(weight - sum(s[2] for s in sums), 0)
+
+    def _bodies(
+        self, tables: schema.Tables, condition: _Condition, hashes: Collection[int]
+    ) -> Iterator[tuple[int, bytes]]:
+        if not hashes:
+            return iter(())
+        rows = self._server.select(
+            f"SELECT hash, any(body) FROM {tables.definitions} "
+            f"WHERE {condition.days} AND hash IN wanted GROUP BY hash",
+            given=condition.values,
+            wanted=ExternalTable("number UInt64", struct.pack(f"<{len(hashes)}Q", *hashes)),
+        )
+        return rowbinary.numbered_strings(rows)
+
+    @contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            cause = str(error)
+            if error.lacks_schema:
+                cause = f"tables are missing; check the URL, or let an agent create them ({cause})"
+            elif error.code in _UNREACHABLE:
+                cause = f"a shard is down, and totals without it would be too low ({cause})"
+            raise ProfilerError(f"{self._name}: {cause}") from None
+        except (RetryError, schema.SchemaError) as error:
+            raise ProfilerError(f"{self._name}: {error}") from None
+        except (ValueError, TypeError, IndexError, struct.error) as error:
+            raise ProfilerError(f"{self._name}: invalid reply: {error}") from None
 
 
-_LONGEST_WINDOW_NS = schema.DAY_NS  # over any --interval, since an agent may be stopped meanwhile
-_MOST_STEPS = 100_000
-_LONGEST_STEP_NS = 10**10
+def _put_main_program_first(mappings: list[Mapping], samples: list[Sample]) -> None:
+    """pprof names a profile after its first mapping. Prefers the program of the heaviest stack."""
+    heaviest = {frame.mapping for sample in samples[:1] for frame in sample.stack}
+    mappings.sort(key=lambda m: (m.path.startswith("["), ".so" in m.path, m not in heaviest))
 
 
-def condition_of(
+def _condition_of(
     server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
-) -> Condition:
-    return Condition(selection, _earliest_start(server, tables, selection))
+) -> _Condition:
+    return _Condition(selection, _earliest_start(server, tables, selection))
 
 
-def coverage_of(
+def _coverage_of(
     server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
 ) -> tuple[Coverage, int]:
-    """Of all windows of the agents that have selected samples. Also gives the period."""
+    """Covers all windows of the agents that have selected samples. Also returns the period."""
     earliest_ns = _earliest_start(server, tables, selection)
     of_agents, agents = "", {}
-    if selection.matchers:  # an agent is told by its route
-        chosen = Condition(selection, earliest_ns)
+    if selection.matchers:  # the route identifies an agent
+        chosen = _Condition(selection, earliest_ns)
         query = f"SELECT DISTINCT route FROM {tables.samples} WHERE {chosen.samples}"
         if not (routes := server.select(query, given=chosen.values)):
             return Coverage(), 0
@@ -245,8 +240,8 @@ def coverage_of(
         )
 
     # Windows that start in one step are joined, which bounds the answer however many hosts ran.
-    step_ns = min((selection.until_ns - selection.since_ns) // _MOST_STEPS + 1, _LONGEST_STEP_NS)
-    every = Condition(selection._replace(matchers=()), earliest_ns)
+    step_ns = min((selection.until_ns - selection.since_ns) // _MAX_STEPS + 1, _MAX_STEP_NS)
+    every = _Condition(selection._replace(matchers=()), earliest_ns)
     rows = server.select(
         "SELECT min(start_ns), max(start_ns + duration_ns), max(period) "
         f"FROM {tables.samples} WHERE {every.samples} {of_agents} "
@@ -261,7 +256,7 @@ def coverage_of(
         reached = max(reached, end)
 
     kind = selection.kind + schema.LOSS_SUFFIX
-    lost = Condition(selection._replace(kind=kind, matchers=()), earliest_ns)
+    lost = _Condition(selection._replace(kind=kind, matchers=()), earliest_ns)
     sums = ", ".join(f"sumIf(weight, service = '{name}')" for name in Losses._fields)
     row = server.select(
         f"SELECT {sums} FROM {tables.samples} FINAL WHERE {lost.samples} {of_agents}",
@@ -275,10 +270,10 @@ def coverage_of(
 def _earliest_start(
     server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
 ) -> int:
-    """Rows are sorted by their start, so this narrow query spares the wide ones a day of rows."""
+    """Rows are sorted by start, so this cheap query saves the others from reading a whole day."""
     since_ns = selection.since_ns
-    at_start = Condition(
-        WindowSelection(selection.kind, since_ns, since_ns), since_ns - _LONGEST_WINDOW_NS
+    at_start = _Condition(
+        WindowSelection(selection.kind, since_ns, since_ns), since_ns - _MAX_WINDOW_NS
     )
     rows = server.select(
         f"SELECT min(start_ns) FROM {tables.samples} WHERE {at_start.samples} GROUP BY kind",

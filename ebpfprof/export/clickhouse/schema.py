@@ -1,4 +1,4 @@
-"""The tables, their version, and how they come to exist on every shard."""
+"""The database that a URL names, its tables, and their creation on every shard."""
 
 import re
 from contextlib import closing
@@ -15,8 +15,8 @@ DAY_NS = 86_400 * 10**9
 # A row whose kind ends in this has no stacks. Its service names a loss, and its weight counts it.
 LOSS_SUFFIX = "-lost"
 
-# A row is one window's samples of one set of labels. With arrays, rather than a row for each
-# stack, there are few enough rows for every query to afford FINAL, which hides repeated ones.
+# A row holds one window's samples with one set of labels. Arrays, rather than a row for each stack,
+# leave so few rows that every query can afford FINAL, which hides duplicates.
 _SAMPLES = """(
     day Date, route UInt32, kind String, service String, start_ns Int64, id UInt64,
     duration_ns Int64, period Int64, labels String, weight UInt64,
@@ -24,13 +24,58 @@ _SAMPLES = """(
 ) ENGINE = ReplacingMergeTree() PARTITION BY day ORDER BY (kind, service, start_ns, id)
 SETTINGS index_granularity = 1024"""
 
-# Each day has all that its samples refer to, so that days expire independently.
+# Each day has every definition that its samples use, so that days expire independently.
 _DEFINITIONS = """(day Date, route UInt32, hash UInt64, body String)
 ENGINE = ReplacingMergeTree() PARTITION BY day ORDER BY hash SETTINGS index_granularity = 256"""
 
+_DATABASE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")
+
+_CLUSTER = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
+
+_HOST_AND_PORT = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]+)?")
+
+
+class Database(NamedTuple):
+    """Its names are the only input that goes into a statement's text, so they are validated."""
+
+    name: str
+    cluster: str  # empty for a single node
+    shard_urls: tuple[str, ...]  # empty unless the user has listed them
+
+
+def database_of(endpoint: Endpoint) -> Database:
+    """Raises ValueError."""
+    name, parameters = endpoint.path or "ebpfprof", endpoint.parameters
+    if not _DATABASE.fullmatch(name):
+        raise ValueError(
+            f"{name!r} cannot name a database: use up to 100 letters, digits and underscores, "
+            "and no digit first"
+        )
+    if unknown := parameters.keys() - {"cluster", "shards"}:
+        raise ValueError(f"ClickHouse's URL has no {min(unknown)!r}: it takes cluster and shards")
+    if "cluster" in parameters and not _CLUSTER.fullmatch(parameters["cluster"]):
+        raise ValueError(
+            f"{parameters['cluster']!r} cannot name a cluster: give a name from the server's "
+            "remote_servers, made of letters, digits, underscores and hyphens"
+        )
+    if "shards" in parameters and "cluster" not in parameters:
+        raise ValueError("the URL lists shards but no cluster: add cluster=NAME")
+    listed = parameters["shards"].split(",") if "shards" in parameters else []
+    urls = tuple(shard_url(endpoint, address) for address in listed)
+    return Database(name, parameters.get("cluster", ""), urls)
+
+
+def shard_url(endpoint: Endpoint, address: str) -> str:
+    """A shard uses the endpoint's transport, and its port unless `address` has one."""
+    match = _HOST_AND_PORT.fullmatch(address)
+    if not match:
+        raise ValueError(f"invalid shard address {address!r}: expected shards=HOST:PORT,HOST:PORT")
+    transport, *_, port = endpoint.url.split(":")
+    return parse(f"clickhouse+{transport}://{address}{'' if match[2] else f':{port}'}").url
+
 
 class SchemaError(Exception):
-    """Names the cause and the cure."""
+    """Its message gives the cause and the remedy."""
 
 
 class Tables:
@@ -71,22 +116,22 @@ def create(server: ClickHouseServer, endpoint: Endpoint, database: Database) -> 
 
 
 def _create_on(server: ClickHouseServer, database: Database) -> None:
-    own, whole = Tables(database.name, False), Tables(database.name, True)
+    local, distributed = Tables(database.name, False), Tables(database.name, True)
     server.execute(f"CREATE DATABASE IF NOT EXISTS `{database.name}`")
-    # A view gets its content in the same step as its name.
+    # A view gets its name and its content in one atomic step.
     server.execute(
-        f"CREATE VIEW IF NOT EXISTS {own.version} AS SELECT toUInt32({VERSION}) AS version"
+        f"CREATE VIEW IF NOT EXISTS {local.version} AS SELECT toUInt32({VERSION}) AS version"
     )
-    check_version(server, own)
-    server.execute(f"CREATE TABLE IF NOT EXISTS {own.definitions} {_DEFINITIONS}")
-    server.execute(f"CREATE TABLE IF NOT EXISTS {own.samples} {_SAMPLES}")
+    check_version(server, local)
+    server.execute(f"CREATE TABLE IF NOT EXISTS {local.definitions} {_DEFINITIONS}")
+    server.execute(f"CREATE TABLE IF NOT EXISTS {local.samples} {_SAMPLES}")
     if not database.cluster:
         return
-    spread = f"ENGINE = Distributed('{database.cluster}', '{database.name}'"
+    engine = f"ENGINE = Distributed('{database.cluster}', '{database.name}'"
     for statement in (
-        f"{whole.version} (version UInt32) {spread}, 'version')",
-        f"{whole.definitions} AS {own.definitions} {spread}, 'definitions', route)",
-        f"{whole.samples} AS {own.samples} {spread}, 'samples', route)",
+        f"{distributed.version} (version UInt32) {engine}, 'version')",
+        f"{distributed.definitions} AS {local.definitions} {engine}, 'definitions', route)",
+        f"{distributed.samples} AS {local.samples} {engine}, 'samples', route)",
     ):
         server.execute(f"CREATE TABLE IF NOT EXISTS {statement}")
 
@@ -118,48 +163,3 @@ def _shard_urls(server: ClickHouseServer, endpoint: Endpoint, database: Database
             "known: list every shard's in the URL, as shards=HOST:PORT,HOST:PORT"
         )
     return sorted(urls)
-
-
-# MERGED: What a clickhouse:// URL names. These names are all that ever gets into a statement's text.
-
-
-_DATABASE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")
-_CLUSTER = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
-_HOST_AND_PORT = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]+)?")
-
-
-class Database(NamedTuple):
-    name: str
-    cluster: str  # empty for a single node
-    shard_urls: tuple[str, ...]  # empty unless the user has listed them
-
-
-def database_of(endpoint: Endpoint) -> Database:
-    """Raises ValueError."""
-    name, parameters = endpoint.path or "ebpfprof", endpoint.parameters
-    if not _DATABASE.fullmatch(name):
-        raise ValueError(
-            f"{name!r} cannot name a database: use up to 100 letters, digits and underscores, "
-            "and no digit first"
-        )
-    if unknown := parameters.keys() - {"cluster", "shards"}:
-        raise ValueError(f"ClickHouse's URL has no {min(unknown)!r}: it takes cluster and shards")
-    if "cluster" in parameters and not _CLUSTER.fullmatch(parameters["cluster"]):
-        raise ValueError(
-            f"{parameters['cluster']!r} cannot name a cluster: give a name from the server's "
-            "remote_servers, made of letters, digits, underscores and hyphens"
-        )
-    if "shards" in parameters and "cluster" not in parameters:
-        raise ValueError("the URL lists shards, but not whose: add cluster=NAME")
-    listed = parameters["shards"].split(",") if "shards" in parameters else []
-    urls = tuple(shard_url(endpoint, address) for address in listed)
-    return Database(name, parameters.get("cluster", ""), urls)
-
-
-def shard_url(endpoint: Endpoint, address: str) -> str:
-    """A shard is reached as the endpoint is, and at the same port unless it has its own."""
-    match = _HOST_AND_PORT.fullmatch(address)
-    if not match:
-        raise ValueError(f"{address!r} is no shard's address: write shards=HOST:PORT,HOST:PORT")
-    transport, *_, port = endpoint.url.split(":")
-    return parse(f"clickhouse+{transport}://{address}{'' if match[2] else f':{port}'}").url

@@ -1,23 +1,23 @@
-"""Runs statements over HTTP. Values travel beside them, as binary tables."""
+"""Runs statements over HTTP. Values are sent beside them as binary tables, never in their text."""
 
 import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ebpfprof.export.client import excerpt
-from ebpfprof.export.exporter import Client, Reply
+from ebpfprof.export.client import HttpClient, excerpt
+from ebpfprof.export.exporter import Reply
 
 _ERROR_CODE = re.compile(rb"Code: (\d{1,9})")
 _UNKNOWN_NAME = {60, 81}  # of a table, of a database
-_ALWAYS = {
+_LIMITS = ("read", "group_by", "sort", "set", "result", "timeout")
+_SETTINGS = {
     # Otherwise an error can follow a status of 200 and half a result.
     "wait_end_of_query": "1",
-    # Whatever the user's profile says: a part of the truth would pass for all of it.
+    # Override the user's profile, so that a partial result never looks complete.
     "skip_unavailable_shards": "0",
     "insert_distributed_sync": "1",
-    **{f"{limit}_overflow_mode": "throw" for limit in ("read", "group_by", "sort", "set")},
-    **{f"{limit}_overflow_mode": "throw" for limit in ("result", "timeout")},
+    **{f"{limit}_overflow_mode": "throw" for limit in _LIMITS},
 }
 
 
@@ -35,15 +35,15 @@ class ServerError(Exception):
         self.code = int(match[1]) if match else 0  # 0 if a proxy has answered
         # A shard without a table is reported under the same code as one that is down.
         self.lacks_schema = self.code in _UNKNOWN_NAME or b"There is no table" in reply.body
-        words = reply.body.partition(b"Exception: ")[2] or reply.body
+        message = reply.body.partition(b"Exception: ")[2] or reply.body
         source = f"error {self.code}" if self.code else f"HTTP {self.status}"
-        super().__init__(f"{source}: {excerpt(words.partition(b', e.what()')[0])}")
+        super().__init__(f"{source}: {excerpt(message.partition(b', e.what()')[0])}")
 
 
 class ClickHouseServer:
-    """Raises ServerError for a refusal, and the client's RetryError for silence."""
+    """Raises ServerError for an error reply, and RetryError if no reply comes."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: HttpClient) -> None:
         self._client = client
 
     def execute(self, statement: str) -> None:
@@ -67,9 +67,11 @@ class ClickHouseServer:
         return self._post(f"{query} FORMAT RowBinary", bytes(body), headers, parameters)
 
     def _post(
-        self, statement: str, body: bytes, headers: Mapping[str, str], more: Mapping[str, str]
+        self, statement: str, body: bytes, headers: Mapping[str, str], parameters: Mapping[str, str]
     ) -> bytes:
-        reply = self._client.post("/", body, headers, {"query": statement, **_ALWAYS, **more})
+        reply = self._client.post(
+            "/", body, headers, {"query": statement, **_SETTINGS, **parameters}
+        )
         if reply.status != 200:
             raise ServerError(reply)
         return reply.body

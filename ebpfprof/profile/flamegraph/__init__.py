@@ -1,1 +1,1 @@
-"""Profiles to look at: the flame graphs, and speedscope's format."""
+"""The writers of flame graphs (html.py, svg.py) and of speedscope's format."""

@@ -1,4 +1,4 @@
-"""The words and figures around a picture of a profile."""
+"""The title, notes and figures around a flame graph."""
 
 import time
 from collections import Counter
@@ -9,20 +9,20 @@ from ebpfprof.profile.units import SIZES, fitting, is_bytes, nanoseconds_in
 from ebpfprof.text import printable
 
 _TIME = ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns"))
-_PROGRAMS_NAMED = 3
-_WORTH_NAMING = 0.05  # of the busiest one's weight
+_MAX_NAMED_PROGRAMS = 3
+_MIN_NAMED_SHARE = 0.05  # of the busiest one's weight
 _LAST_DATE_NS = 2**63
 
 
 def title(profile: Profile) -> str:
-    """The busiest programs."""
+    """Names the busiest programs."""
     weights: Counter[str] = Counter()
     for sample in profile.samples:
         for key, value in sample.labels:
             if key == "comm":
                 weights[str(value)] += abs(sample.values[profile.default_type])
-    busiest = weights.most_common(_PROGRAMS_NAMED)
-    named = [name for name, weight in busiest if weight >= busiest[0][1] * _WORTH_NAMING]
+    busiest = weights.most_common(_MAX_NAMED_PROGRAMS)
+    named = [name for name, weight in busiest if weight >= busiest[0][1] * _MIN_NAMED_SHARE]
     names = ", ".join(named)
     if len(weights) > len(named):
         names += f" and {len(weights) - len(named):,} more"
@@ -31,7 +31,7 @@ def title(profile: Profile) -> str:
 
 
 def when(profile: Profile) -> list[str]:
-    """As much as the profile knows."""
+    """Returns the duration and the date, if they are known."""
     parts = []
     if profile.duration_ns > 0:
         parts.append(f"over {amount(profile.duration_ns, ValueType('', 'nanoseconds'))}")
@@ -45,12 +45,12 @@ def notes(profile: Profile) -> list[str]:
 
 
 def has_two_sides(profile: Profile) -> bool:
-    """In a picture the negative samples are a base, whether or not they are labelled as one."""
+    """Flame graphs treat negative samples as a base, whether or not they have its label."""
     return any(min(sample.values) < 0 for sample in profile.samples)
 
 
 def scales(measure: ValueType) -> list[tuple[float, str]]:
-    """From the largest unit to the smallest, each with its size. A count has no symbol."""
+    """Returns the size and symbol of each unit, largest first. A count has no symbol."""
     if each := nanoseconds_in(measure.unit):
         return [(size / each, symbol) for size, symbol in _TIME]
     if is_bytes(measure.unit):

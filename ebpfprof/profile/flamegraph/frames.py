@@ -1,4 +1,4 @@
-"""Stacks as pictures show them: root first, with each inlined call as a frame of its own."""
+"""Stacks as flame graphs show them: root first, with each inlined call as a frame of its own."""
 
 from collections.abc import Callable, Hashable
 from enum import StrEnum
@@ -17,11 +17,11 @@ class FrameKind(StrEnum):
     MANAGED = "managed"
     KERNEL = "kernel"
     INCOMPLETE = "incomplete"
-    GROUP = "group"  # no code, but the whole profile, a process or a thread
+    GROUP = "group"  # the whole profile, a process or a thread
 
 
 class FrameKey(NamedTuple):
-    """Frames that have the same one are drawn as one, even if two builds put them elsewhere."""
+    """Frames with the same key are drawn as one, even if they come from two builds."""
 
     name: str
     kind: FrameKind
@@ -35,7 +35,7 @@ class GraphFrame(NamedTuple):
     is_inlined: bool
     binary: str
 
-    def identity(self) -> FrameKey:
+    def key(self) -> FrameKey:
         script = self.function.file.rpartition("/")[2] if self.kind is FrameKind.MANAGED else ""
         return FrameKey(self.function.name, self.kind, script)
 
@@ -49,14 +49,14 @@ class Numbering(dict[_Key, int], Generic[_Key]):
 
 
 class StackEncoder(dict[Location, bytes]):
-    """Turns stacks into bytes, which hash and sort fast. Python runs only for a new location."""
+    """Encodes stacks as bytes, which hash and sort fast. Only a new location runs Python code."""
 
-    def __init__(self, spell: Callable[[GraphFrame], bytes]) -> None:
-        self._spell = spell
+    def __init__(self, encode_frame: Callable[[GraphFrame], bytes]) -> None:
+        self._encode_frame = encode_frame
 
     def __missing__(self, location: Location) -> bytes:
-        spelled = self[location] = b"".join(map(self._spell, _frames_at(location)))
-        return spelled
+        encoded = self[location] = b"".join(map(self._encode_frame, _frames_at(location)))
+        return encoded
 
     def stack(self, sample: Sample) -> bytes:
         return b"".join(map(self.__getitem__, reversed(sample.stack)))

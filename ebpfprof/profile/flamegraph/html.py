@@ -1,4 +1,4 @@
-"""Writes the interactive flame graph: one page that holds its viewer and its data."""
+"""Writes the interactive flame graph: one page that contains its viewer and its data."""
 
 import hashlib
 import json
@@ -27,15 +27,14 @@ from ebpfprof.profile.reasons import MEANINGS, reason_in
 from ebpfprof.text import printable
 
 _VIEWER = Path(__file__).with_name("viewer")
-# They become one script, in this order.
-_SCRIPTS = (
-    "dom profile figures tree search paint graph details table choices viewer controls keys main"
-)
-_STYLES = "theme layout table panels"
+_SCRIPTS = ("profile", "tree", "graph", "panels", "viewer", "input")  # joined in this order
+
+_Thread = tuple[str, ...]  # comm, pid, thread and tid; each is empty if unknown
 
 
 def encode(profile: Profile) -> Iterator[bytes]:
-    script, style = _joined(_SCRIPTS, "js"), _joined(_STYLES, "css")
+    script = "\n".join((_VIEWER / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    style = (_VIEWER / "style.css").read_text("utf-8")
     data = page_data(profile)
     page = Template((_VIEWER / "page.html").read_text("utf-8")).substitute(
         title=escape(data["title"]),
@@ -49,32 +48,23 @@ def encode(profile: Profile) -> Iterator[bytes]:
     yield page.encode()
 
 
-def _joined(names: str, ending: str) -> str:
-    return "\n".join((_VIEWER / f"{name}.{ending}").read_text("utf-8") for name in names.split())
-
-
 def _hash(text: str) -> str:
-    """By which the page's policy allows this text, and no other."""
+    """The page's Content-Security-Policy allows only the script and style with these hashes."""
     return "sha256-" + b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-# MERGED: A profile as the page holds it: names in JSON, numbers packed. viewer/profile.js reads it.
-
-
-_Owner = tuple[str, ...]  # comm, pid, thread and tid; each is empty if unknown
-
-
 def page_data(profile: Profile) -> dict[str, Any]:
+    """Returns names as JSON and numbers as packed columns, for viewer/profile.js."""
     is_difference = captions.has_two_sides(profile)
     sites: Numbering[GraphFrame] = Numbering()
-    speller = StackEncoder(lambda frame: packed(sites[frame]))
-    stacks = list(map(speller.stack, profile.samples))
-    order = sorted(range(len(stacks)), key=stacks.__getitem__)  # it packs far smaller so
+    encoder = StackEncoder(lambda frame: packed(sites[frame]))
+    stacks = list(map(encoder.stack, profile.samples))
+    order = sorted(range(len(stacks)), key=stacks.__getitem__)  # sorted stacks compress much better
     samples = [profile.samples[n] for n in order]
 
-    owners: Numbering[_Owner] = Numbering()
+    owners: Numbering[_Thread] = Numbering()
     label_sets = dict.fromkeys(sample.labels for sample in samples)
-    owner_numbers = {labels: owners[_owner(labels, is_difference)] for labels in label_sets}
+    owner_numbers = {labels: owners[_thread_of(labels, is_difference)] for labels in label_sets}
     functions: Numbering[FrameKey] = Numbering()
     paths: Numbering[str] = Numbering()
     columns: dict[str, array[Any]] = {
@@ -82,7 +72,7 @@ def page_data(profile: Profile) -> dict[str, Any]:
         "owners": array("I", [owner_numbers[sample.labels] for sample in samples]),
         "bounds": array("I", [0, *accumulate(len(stacks[n]) // NUMBER_BYTES for n in order)]),
         "sites": array("I", b"".join([stacks[n] for n in order])),
-        "siteFunctions": array("I", [functions[site.identity()] for site in sites]),
+        "siteFunctions": array("I", [functions[site.key()] for site in sites]),
         "siteFiles": array("I", [paths[site.function.file] for site in sites]),
         "siteLines": array("d", [site.line for site in sites]),
         "siteBinaries": array("I", [paths[site.binary] for site in sites]),
@@ -113,7 +103,7 @@ def page_data(profile: Profile) -> dict[str, Any]:
     }
 
 
-def _owner(labels: Labels, is_difference: bool) -> _Owner:
+def _thread_of(labels: Labels, is_difference: bool) -> _Thread:
     known = dict(labels)
     if is_difference:  # no id is the same on both sides
         known |= {"pid": "", "tid": ""}

@@ -23,7 +23,7 @@ _RED, _BLUE = 4, 214
 
 
 def shade(name: str) -> int:
-    """The same in every profile."""
+    """A name has the same shade in every profile."""
     return zlib.crc32(name.encode(errors="replace")) % SHADES
 
 
@@ -39,7 +39,7 @@ def frame_colour(kind: FrameKind, is_inlined: bool, shade_number: int) -> Pair:
 
 
 def change_step(before: int, after: int) -> int:
-    """From -STEPS for what has gone to STEPS for what is new. viewer/paint.js has its twin."""
+    """Ranges from -STEPS for what has gone to STEPS for what is new. viewer/graph.js must agree."""
     if before == after:
         return 0
     step = math.floor(math.sqrt(abs(after - before) / max(before, after)) * STEPS)
@@ -57,7 +57,7 @@ def change_colour(step: int) -> Pair:
 
 
 def ink(fill: Pair) -> Pair:
-    """For text on that fill."""
+    """Returns the colour of text on that fill."""
     return _ink(fill[0]), _ink(fill[1])
 
 

@@ -23,12 +23,12 @@ def encode(profile: Profile) -> Iterator[bytes]:
     numbers: Numbering[FrameKey] = Numbering()
     functions: dict[FrameKey, Function] = {}
 
-    def spell(frame: GraphFrame) -> bytes:
-        functions.setdefault(frame.identity(), frame.function)
-        return b"%d," % numbers[frame.identity()]
+    def encode_frame(frame: GraphFrame) -> bytes:
+        functions.setdefault(frame.key(), frame.function)
+        return b"%d," % numbers[frame.key()]
 
-    speller = StackEncoder(spell)
-    rows = [(speller.stack(sample), sample) for sample in profile.samples]
+    encoder = StackEncoder(encode_frame)
+    rows = [(encoder.stack(sample), sample) for sample in profile.samples]
     # speedscope shows the name of the file's only profile, or else that of the chosen one.
     notes = "".join(f" · {note}" for note in captions.notes(profile))
     head = {
@@ -88,7 +88,7 @@ def _weights(rows: _Rows, column: int, sign: int = 1) -> Counter[bytes]:
 
 
 def _sampled(name: str, measure: ValueType, weights: Counter[bytes]) -> bytes:
-    """A profile keeps no order of samples. Sorted, they make a flame graph of the time view."""
+    """Samples have no order. Sorting them makes speedscope's time view a flame graph."""
     stacks = sorted(weights)
     head = {
         "type": "sampled",
@@ -108,5 +108,5 @@ def _frame(function: Function) -> dict[str, str | int]:
 
 
 def _left_open(fields: object) -> bytes:
-    """A JSON object that lacks its last brace, so that ready-made text can follow."""
+    """Encodes a JSON object without its closing brace, so that more fields can follow."""
     return json.dumps(fields, separators=(",", ":")).encode()[:-1]

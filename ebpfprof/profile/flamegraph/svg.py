@@ -1,6 +1,6 @@
-"""Writes a flame graph as a picture: no script, and a tooltip on each frame.
+"""Writes a flame graph as SVG, without scripts and with a tooltip on each frame.
 
-The root is at the top, since a picture cannot scroll itself past the tips of deep stacks.
+The root is at the top, since an image cannot scroll itself past the tips of deep stacks.
 """
 
 from bisect import bisect_right
@@ -31,12 +31,83 @@ _LETTER = 6.7  # the font is monospaced, since nothing here can measure text
 _FONTS = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 _PAGE, _TEXT, _FAINT = ("#ffffff", "#14161b"), ("#1c2028", "#e7e9ee"), ("#626b7a", "#98a1b1")
 
+ROOT = FrameKey("all", FrameKind.GROUP, "")
+
+
+class Box(NamedTuple):
+    key: FrameKey
+    is_inlined: bool
+    depth: int
+    start: int
+    before: int  # the base's weight, in a difference
+    after: int
+
+    @property
+    def weight(self) -> int:
+        return self.before + self.after
+
+
+class FlameLayout:
+    """Lays out the boxes that are wide enough to see, and never visits the others.
+
+    The stacks are sorted, so a box is a range of them, and its weight a difference of prefix sums.
+    """
+
+    def __init__(self, profile: Profile) -> None:
+        numbers: Numbering[tuple[FrameKey, bool]] = Numbering()
+        values = [sample.values[profile.default_type] for sample in profile.samples]
+        self.is_difference = min(values, default=0) < 0
+        # A difference colours by change, and must pair a call with its inlined version.
+        encoder = StackEncoder(
+            lambda frame: packed(numbers[frame.key(), frame.is_inlined and not self.is_difference])
+        )
+        bases = {
+            labels: packed(numbers[program, False])
+            for labels, program in _programs(profile).items()
+        }
+        stacks = [
+            bases.get(sample.labels, b"") + encoder.stack(sample) for sample in profile.samples
+        ]
+        rows = sorted(zip(stacks, values, strict=True))
+        self._frames = list(numbers)
+        self._stacks = [stack for stack, _ in rows]
+        self._before = [0, *accumulate(max(-value, 0) for _, value in rows)]
+        self._after = [0, *accumulate(max(value, 0) for _, value in rows)]
+        self.root = Box(ROOT, False, 0, 0, self._before[-1], self._after[-1])
+
+    def boxes(self, min_share: float) -> Iterator[Box]:
+        """Yields callers before their callees. The heaviest callee is leftmost."""
+        min_weight = self.root.weight * min_share
+        pending = [(self.root, 0, len(self._stacks))] if self.root.weight else []
+        while pending:
+            box, first, end = pending.pop()
+            yield box
+            start = box.start
+            callees = self._callees(box.depth, first, end, min_weight)
+            for callee, low, high in sorted(callees, key=lambda c: (-c[0].weight, c[0].key)):
+                pending.append((callee._replace(start=start), low, high))
+                start += callee.weight
+
+    def _callees(
+        self, depth: int, first: int, end: int, min_weight: float
+    ) -> Iterator[tuple[Box, int, int]]:
+        callee_of = itemgetter(slice(depth * NUMBER_BYTES, (depth + 1) * NUMBER_BYTES))
+        while first < end:
+            callee = callee_of(self._stacks[first])
+            past = bisect_right(self._stacks, callee, first, end, key=callee_of)
+            before = self._before[past] - self._before[first]
+            after = self._after[past] - self._after[first]
+            if callee and before + after >= min_weight:
+                key, is_inlined = self._frames[int.from_bytes(callee, "little")]
+                yield Box(key, is_inlined, depth + 1, 0, before, after), first, past
+            first = past
+
 
 def encode(profile: Profile) -> Iterator[bytes]:
-    yield "\n".join(_Picture(profile).elements()).encode() + b"\n"
+    yield "\n".join(_SvgWriter(profile).elements()).encode() + b"\n"
 
 
-class _Picture:
+class _SvgWriter:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._measure = profile.sample_types[profile.default_type]
@@ -44,7 +115,7 @@ class _Picture:
         self._top = _HEADER + _ROW * len(self._notes)
         layout = FlameLayout(profile)
         self._root, self._is_difference = layout.root, layout.is_difference
-        # Hairlines fill the picture in, but do not make it longer.
+        # Very narrow boxes are drawn, but do not add to the height.
         self._depth = max((box.depth for box in layout.boxes(_VISIBLE / _SPAN)), default=0)
         self._boxes = [box for box in layout.boxes(_NARROWEST / _SPAN) if box.depth <= self._depth]
         self._colours: Numbering[Pair] = Numbering()
@@ -84,9 +155,9 @@ class _Picture:
             steps = {"shrank": -palette.STEPS, "same": 0, "grew": palette.STEPS}
             keys = {word: palette.change_colour(step) for word, step in steps.items()}
         else:
-            drawn = {(box.identity.kind, box.is_inlined) for box in self._boxes}
+            drawn = {(box.key.kind, box.is_inlined) for box in self._boxes}
             keys = {
-                _kind_words(kind, is_inlined): palette.frame_colour(kind, is_inlined, 2)
+                _kind_text(kind, is_inlined): palette.frame_colour(kind, is_inlined, 2)
                 for kind in FrameKind
                 for is_inlined in (False, True)
                 if (kind, is_inlined) in drawn and kind is not FrameKind.GROUP
@@ -102,33 +173,33 @@ class _Picture:
         x, y = _MARGIN + box.start * scale, self._top + box.depth * _ROW
         width = box.weight * scale
         width -= min(0.7, width / 4)  # the gap to its neighbour
-        name = printable(box.identity.name)
+        name = printable(box.key.name)
         if self._is_difference:
             fill = palette.change_colour(palette.change_step(box.before, box.after))
         else:
-            fill = palette.frame_colour(box.identity.kind, box.is_inlined, palette.shade(name))
+            fill = palette.frame_colour(box.key.kind, box.is_inlined, palette.shade(name))
         label = ""
         if (room := int((width - 6) / _LETTER)) >= 3:
             fitted = name if len(name) <= room else name[: room - 1] + "…"
             slant = ' font-style="italic"' if box.is_inlined else ""
             label = self._text(fitted, x + 4, y + 12.5, palette.ink(fill), slant)
         return (
-            f"<g><title>{escape(name)}\n{escape(self._about(box))}</title>"
+            f"<g><title>{escape(name)}\n{escape(self._tooltip(box))}</title>"
             f'<rect x="{x:.2f}" y="{y}" width="{width:.2f}" height="{_ROW - 1}" rx="1.5" '
             f"{self._paint(fill)}/>{label}</g>"
         )
 
-    def _about(self, box: Box) -> str:
+    def _tooltip(self, box: Box) -> str:
         if self._is_difference:
             weight = _change(box, self._measure)
         else:
             share = box.after / self._root.after
             weight = f"{captions.amount(box.after, self._measure)}, {share:.2%}"
-        name, kind, script = box.identity
+        name, kind, script = box.key
         if kind is FrameKind.GROUP:
             return weight
         where = MEANINGS.get(reason_in(name)) or printable(script)
-        return f"{weight}\n{_kind_words(kind, box.is_inlined)}{f': {where}' if where else ''}"
+        return f"{weight}\n{_kind_text(kind, box.is_inlined)}{f': {where}' if where else ''}"
 
     def _text(self, text: str, x: float, y: float, colour: Pair = _FAINT, more: str = "") -> str:
         return f'<text x="{x:.1f}" y="{y}" {self._paint(colour)}{more}>{escape(text)}</text>'
@@ -137,7 +208,7 @@ class _Picture:
         return f'class="c{self._colours[colour]}" fill="{colour[0]}"'
 
 
-def _kind_words(kind: FrameKind, is_inlined: bool) -> str:
+def _kind_text(kind: FrameKind, is_inlined: bool) -> str:
     return f"{kind}, inlined" if is_inlined else kind
 
 
@@ -145,80 +216,6 @@ def _change(box: Box, measure: ValueType) -> str:
     before, after = captions.amount(box.before, measure), captions.amount(box.after, measure)
     growth = f"{box.after / box.before - 1:+.1%}" if box.before else "new"
     return f"{before} → {after}, {growth}"
-
-
-# MERGED: Lays a flame graph out, never visiting what is too narrow to see.
-
-
-ROOT = FrameKey("all", FrameKind.GROUP, "")
-
-
-class Box(NamedTuple):
-    identity: FrameKey
-    is_inlined: bool
-    depth: int
-    start: int
-    before: int  # the base's weight, in a difference
-    after: int
-
-    @property
-    def weight(self) -> int:
-        return self.before + self.after
-
-
-class FlameLayout:
-    """With the stacks sorted, a box is a range of them, and its weight a difference of sums."""
-
-    def __init__(self, profile: Profile) -> None:
-        numbers: Numbering[tuple[FrameKey, bool]] = Numbering()
-        values = [sample.values[profile.default_type] for sample in profile.samples]
-        self.is_difference = min(values, default=0) < 0
-        # A difference has other uses for colour, and must pair a call with its inlined self.
-        speller = StackEncoder(
-            lambda frame: packed(
-                numbers[frame.identity(), frame.is_inlined and not self.is_difference]
-            )
-        )
-        bases = {
-            labels: packed(numbers[program, False])
-            for labels, program in _programs(profile).items()
-        }
-        stacks = [
-            bases.get(sample.labels, b"") + speller.stack(sample) for sample in profile.samples
-        ]
-        rows = sorted(zip(stacks, values, strict=True))
-        self._frames = list(numbers)
-        self._stacks = [stack for stack, _ in rows]
-        self._before = [0, *accumulate(max(-value, 0) for _, value in rows)]
-        self._after = [0, *accumulate(max(value, 0) for _, value in rows)]
-        self.root = Box(ROOT, False, 0, 0, self._before[-1], self._after[-1])
-
-    def boxes(self, least_share: float) -> Iterator[Box]:
-        """Callers come before their callees, of which the heaviest is leftmost."""
-        least = self.root.weight * least_share
-        pending = [(self.root, 0, len(self._stacks))] if self.root.weight else []
-        while pending:
-            box, first, end = pending.pop()
-            yield box
-            start = box.start
-            callees = self._callees(box.depth, first, end, least)
-            for callee, low, high in sorted(callees, key=lambda c: (-c[0].weight, c[0].identity)):
-                pending.append((callee._replace(start=start), low, high))
-                start += callee.weight
-
-    def _callees(
-        self, depth: int, first: int, end: int, least: float
-    ) -> Iterator[tuple[Box, int, int]]:
-        callee_of = itemgetter(slice(depth * NUMBER_BYTES, (depth + 1) * NUMBER_BYTES))
-        while first < end:
-            callee = callee_of(self._stacks[first])
-            past = bisect_right(self._stacks, callee, first, end, key=callee_of)
-            before = self._before[past] - self._before[first]
-            after = self._after[past] - self._after[first]
-            if callee and before + after >= least:
-                identity, is_inlined = self._frames[int.from_bytes(callee, "little")]
-                yield Box(identity, is_inlined, depth + 1, 0, before, after), first, past
-            first = past
 
 
 def _programs(profile: Profile) -> dict[Labels, FrameKey]:

@@ -1,1 +1,1 @@
-"""Reads profiles, whoever made them."""
+"""Reads profiles from any profiler. Start at load.py, which detects the format."""

@@ -1,4 +1,4 @@
-"""How the readers refuse a file."""
+"""What the readers share: their error, unsymbolized locations, and dropping frames."""
 
 import re
 from collections.abc import Callable
@@ -10,20 +10,33 @@ from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
 
 CUT_OR_FOREIGN = "is cut short, or in another format"
 
+IsDropped = Callable[[str], object]
+
+_MAX_PATTERN_LENGTH = 8192
+
+_MAX_BACKTRACKING_COST = 8
+
+_PARAMETERS = re.compile(r"(?<!operator)\((?!anonymous namespace\)).*", re.DOTALL)
+
+_TOKEN = re.compile(r"\\.|\[[^]]*\]|\)[*+{]|.", re.DOTALL)
+
+_BACKTRACKING_COSTS = {"*": 4, "+": 4, "{": 4, "?": 1, "|": 1} | dict.fromkeys(
+    (")*", ")+", "){"), 99
+)
+
 
 class MalformedError(Exception):
-    """Says what is wrong, in words that can follow a file's name."""
+    """Its message continues a sentence that starts with the file's name."""
 
-    def __init__(self, fault: str, cure: str = "give a whole pprof file, or folded stacks") -> None:
-        super().__init__(fault)
-        self.cure = cure
-
-
-# MERGED: Locations that came as bare addresses.
+    def __init__(
+        self, problem: str, remedy: str = "give a whole pprof file, or folded stacks"
+    ) -> None:
+        super().__init__(problem)
+        self.remedy = remedy
 
 
 def nameless(mapping: Mapping | None) -> Function:
-    """As pprof shows them. A name for each address would only scatter the weight."""
+    """Names an address after its file, as pprof does. A name each would scatter the weight."""
     file = mapping.path.rpartition("/")[2] if mapping else ""
     return Function(f"[{file}]" if file else "<unknown>", "")
 
@@ -32,20 +45,8 @@ def is_nameless(location: Location) -> bool:
     return location.function == nameless(location.mapping)
 
 
-# MERGED: Frames that a profile's producer asks readers to drop, such as those inside its allocator.
-
-
-IsDropped = Callable[[str], object]
-
-_MAX_PATTERN_LENGTH = 8192
-_MAX_CHOICES = 8
-_PARAMETERS = re.compile(r"(?<!operator)\((?!anonymous namespace\)).*", re.DOTALL)
-_TOKEN = re.compile(r"\\.|\[[^]]*\]|\)[*+{]|.", re.DOTALL)
-_CHOICES = {"*": 4, "+": 4, "{": 4, "?": 1, "|": 1} | dict.fromkeys((")*", ")+", "){"), 99)
-
-
 def drop_rule(drop: str, keep: str) -> IsDropped | None:
-    """From pprof's two patterns. None unless they are sure to run quickly."""
+    """Compiles pprof's drop_frames and keep_frames. Returns None if they may be slow."""
     if drop and _is_fast(drop) and _is_fast(keep):
         with suppress(re.error, RecursionError, OverflowError):
             drops, keeps = re.compile(drop).fullmatch, re.compile(keep).fullmatch
@@ -54,20 +55,20 @@ def drop_rule(drop: str, keep: str) -> IsDropped | None:
 
 
 def _is_fast(pattern: str) -> bool:
-    """They are written for an engine that never backtracks, and Python's does."""
+    """The patterns are written for RE2, which never backtracks. Python's engine does."""
     if len(pattern) > _MAX_PATTERN_LENGTH:
         return False
-    depth = choices = 0
+    depth = cost = 0
     for token in _TOKEN.findall(pattern):
         depth += (token == "(") - (token == ")")
-        choices = 0 if token == "|" and not depth else choices + _CHOICES.get(token, 0)
-        if choices > _MAX_CHOICES:
+        cost = 0 if token == "|" and not depth else cost + _BACKTRACKING_COSTS.get(token, 0)
+        if cost > _MAX_BACKTRACKING_COST:
             return False
     return True
 
 
 def pruned(profile: Profile, is_dropped: IsDropped | None) -> Profile:
-    """Cuts each stack at its outermost dropped frame, but for any that it starts with."""
+    """Cuts each stack at its outermost dropped frame. Dropped frames at the root are kept."""
     if is_dropped is None:
         return profile
     drops = cache(lambda name: bool(is_dropped(_PARAMETERS.sub("", name[:1024]))))

@@ -60,7 +60,7 @@ def decode(text: str) -> Profile:
 
 
 def _two_sides(counts: dict[str, int], text: str) -> tuple[dict[str, int], dict[str, int]] | None:
-    """The counts before and after, if every line ends in two numbers."""
+    """Returns the counts before and after, if every line ends in two numbers."""
     before: dict[str, int] = {}
     after: dict[str, int] = {}
     for written, count in _entries(text):
@@ -89,23 +89,23 @@ def _number(text: str) -> int:
 
 
 def _entries(text: str) -> Iterator[tuple[str, int]]:
-    has_begun = False
+    has_entries = False
     for match in _LINE.finditer(text):
-        line = match[0].strip().lstrip("\ufeff")  # files that were joined have a mark each
+        line = match[0].strip().lstrip("\ufeff")  # concatenated files have a byte order mark each
         if not line:
             continue
         *stack, count = line.rsplit(None, 1)
         if _COUNT.fullmatch(count) and (stack or match[0][0] == " ") and not line.startswith("# "):
-            has_begun = True
+            has_entries = True
             yield "".join(stack), _number(count)
         elif not line.startswith("#"):
             number = text.count("\n", 0, match.start()) + 1
-            fault = f"has no count at the end of line {number}, so it {CUT_OR_FOREIGN}"
-            raise MalformedError(fault if has_begun else CUT_OR_FOREIGN)
+            problem = f"has no count at the end of line {number}, so it {CUT_OR_FOREIGN}"
+            raise MalformedError(problem if has_entries else CUT_OR_FOREIGN)
 
 
 class _Locations(dict[str, Location | None]):
-    """By name. A doubled or trailing semicolon stands for no frame."""
+    """Maps names to locations, and the empty name of a doubled or trailing semicolon to None."""
 
     def stack(self, written: str) -> list[Location]:
         return list(filter(None, map(self.__getitem__, written.split(";")[::-1])))

@@ -10,13 +10,13 @@ from ebpfprof.profile.model import Location, Mapping, Profile, Sample, ValueType
 from ebpfprof.profile.readers.common import MalformedError, nameless
 
 HEAP_MAGIC = "heap profile:"
-# An empty count, three words more, and version 0. Each leads to the type of its words.
+# The header starts with the words 0, 3 and 0. Each form maps to its word type and byte order.
 CPU_MAGICS = {
     bytes(size) + (3).to_bytes(size, order) + bytes(size): (code, order)
     for code, size in (("I", 4), ("Q", 8))
     for order in ("little", "big")
 }
-# What is left of the profilers themselves in their stacks.
+# The profilers' own frames.
 CPU_FRAMES = re.compile(r"(ProfileData|CpuProfiler)::(Add|prof_handler)|__restore(_rt)?")
 HEAP_FRAMES = re.compile(
     r"(tc_|__libc_|do_|__)?(malloc|calloc|realloc|p?valloc|(posix_)?memalign)|tcmalloc::.*"
@@ -49,10 +49,10 @@ def decode_cpu(data: bytes, time_ns: int) -> Profile:
     period = words[3] * 1000
     if max(sum(counts.values()), 1) * max(period, 1) >> 63:
         raise MalformedError("has counts that add up to more than 63 bits", "give a sound profile")
-    code_at = _Code(data[end * words.itemsize :].decode(errors="surrogateescape"))
+    code_at = _LocationsByAddress(data[end * words.itemsize :].decode(errors="surrogateescape"))
     samples = []
     for (leaf, *callers), count in counts.items():
-        if callers[:1] == [leaf]:  # told by the signal's context, and again by the unwinder
+        if callers[:1] == [leaf]:  # listed by the signal's context, and again by the unwinder
             del callers[0]
         stack = [code_at[leaf], *[code_at[address - 1] for address in callers]]
         samples.append(Sample(stack, (count, count * period), ()))
@@ -60,7 +60,7 @@ def decode_cpu(data: bytes, time_ns: int) -> Profile:
 
 
 def _cpu_stacks(words: "array[int]") -> tuple[dict[tuple[int, ...], int], int]:
-    """Each record is a count, a depth and the addresses. Also gives where the last one ends."""
+    """Each record is a count, a depth and addresses. Also returns the index after the last one."""
     counts: dict[tuple[int, ...], int] = {}
     position = _HEADER_WORDS
     while position + 2 < len(words) and words[position + 1]:
@@ -82,9 +82,9 @@ def decode_heap(text: str, time_ns: int) -> Profile:
         raise MalformedError("is cut short or damaged", "give a whole heap profile")
     period = int(header[6] or 1) // (2 if header[5] == "heap" else 1) or 1
     # Only the heap profiler proper counts what has been freed; the sampler repeats what is held.
-    tells_freed = header[5] == "heapprofile" or header[3] not in ("0", header[1])
-    types = _HEAP_TYPES if tells_freed else _HEAP_TYPES[2:]
-    code_at = _Code(body[title.end() :])
+    counts_freed = header[5] == "heapprofile" or header[3] not in ("0", header[1])
+    types = _HEAP_TYPES if counts_freed else _HEAP_TYPES[2:]
+    code_at = _LocationsByAddress(body[title.end() :])
     samples = []
     for number, line in enumerate(body[: title.start()].split("\n"), 2):
         if row := _HEAP_ROW.fullmatch(line):
@@ -107,9 +107,7 @@ def _unsampled(count: int, size: int, period: int) -> tuple[int, int]:
     return int(count / chance), int(size / chance)
 
 
-class _Code(dict[int, Location]):
-    """By address."""
-
+class _LocationsByAddress(dict[int, Location]):
     def __init__(self, maps: str) -> None:
         self._mappings = sorted(
             (

@@ -1,4 +1,4 @@
-"""Reads a profile in any format that we know. Its content tells which, never its name."""
+"""Loads a profile. Its format is detected from its content, never from its name."""
 
 import codecs
 import gzip
@@ -22,7 +22,7 @@ _PIECE_BYTES = 1 << 20
 _HEAD_BYTES = 64
 _GZIP_MAGIC = b"\x1f\x8b"
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's `>` writes text
-_FOREIGN = {
+_UNSUPPORTED = {
     (b"ebpfprof raw\n",): ("is a raw capture", "make a profile of it with `ebpfprof replay`"),
     (b"PERFILE2",): ("is perf's own file", "convert it to folded stacks or pprof"),
     (b"FLR\0",): ("is a Java flight recording", "convert it to folded stacks or pprof"),
@@ -33,10 +33,10 @@ _FOREIGN = {
 }  # fmt: skip
 
 
-def load(path: str, name: Callable[[Profile], Profile] = lambda profile: profile) -> Profile:
-    """pprof, folded stacks or gperftools' formats, gzipped or not. `-` is standard input.
+def load(path: str, symbolize: Callable[[Profile], Profile] = lambda profile: profile) -> Profile:
+    """Reads pprof, folded stacks or gperftools' formats, gzipped or not. `-` is standard input.
 
-    `name` may name its addresses, before the frames are dropped that its producer disowns.
+    `symbolize` runs first, since the frames that the producer asks to drop are matched by name.
     """
     try:
         data, written_at_ns = _content_of(path)
@@ -45,8 +45,8 @@ def load(path: str, name: Callable[[Profile], Profile] = lambda profile: profile
         reason = reason_of(error)
         raise ProfilerError(f"cannot read {title_of(path)}: {reason}; check the path") from None
     except MalformedError as error:
-        raise ProfilerError(f"{title_of(path)} {error}: {error.cure}") from None
-    return pruned(name(profile), is_dropped)
+        raise ProfilerError(f"{title_of(path)} {error}: {error.remedy}") from None
+    return pruned(symbolize(profile), is_dropped)
 
 
 def title_of(path: str) -> str:
@@ -58,7 +58,7 @@ def _content_of(path: str) -> tuple[bytes, int]:
     with open(path if is_file else 0, "rb", closefd=is_file) as file:
         if file.isatty():
             raise MalformedError("is a terminal", "pipe a profile into it, or name a file")
-        _refuse_foreign(file.peek(_HEAD_BYTES))
+        _refuse_unsupported(file.peek(_HEAD_BYTES))
         return read_at_most(file, MAX_BYTES + 1), max(os.fstat(file.fileno()).st_mtime_ns, 0)
 
 
@@ -70,22 +70,22 @@ def _unpacked(data: bytes) -> bytes:
             raise MalformedError("is cut short or damaged") from None
     if len(data) > MAX_BYTES:
         raise MalformedError(f"comes to over {MAX_BYTES >> 20} MiB, past the limit", "split it")
-    _refuse_foreign(data)
+    _refuse_unsupported(data)
     return data
 
 
 def _gunzipped(packed: io.BytesIO) -> bytes:
-    """Judges the expansion as it goes, so that a larger bomb takes no longer to refuse."""
+    """Checks the expansion while it reads, so that a larger bomb takes no longer to refuse."""
     stream, plain = gzip.GzipFile(fileobj=packed), io.BytesIO()
     while plain.tell() <= MAX_BYTES and plain.write(stream.read(_PIECE_BYTES)):
         if plain.tell() > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed.tell()):
-            fault = f"unpacks to over {MAX_EXPANSION} times its size, which is past the limit"
-            raise MalformedError(fault, "if it is no decompression bomb, gunzip it first")
+            problem = f"unpacks to over {MAX_EXPANSION} times its size, which is past the limit"
+            raise MalformedError(problem, "if it is no decompression bomb, gunzip it first")
     return plain.getvalue()
 
 
-def _refuse_foreign(head: bytes) -> None:
-    for beginnings, words in _FOREIGN.items():
+def _refuse_unsupported(head: bytes) -> None:
+    for beginnings, words in _UNSUPPORTED.items():
         if head.startswith(beginnings):
             raise MalformedError(*words)
 

@@ -26,13 +26,13 @@ from ebpfprof.profile.readers.common import (
 from ebpfprof.profile.schema import ProfileMessage
 
 MAX_INLINED = 1024  # in one location
-MAX_FRAMES = 200_000_000  # with the inlined ones, which cost a file next to nothing
+MAX_FRAMES = 200_000_000  # including inlined frames, which take almost no room in a file
 
 _DROP_FRAMES, _KEEP_FRAMES = 7, 8  # fields that we never write, so that our schema lacks them
 
 
 def decode(message: bytes) -> Profile:
-    """Of an unpacked message, whose size the caller has bounded."""
+    """Decodes an uncompressed message, whose size the caller has limited."""
     return decode_with_rule(message)[0]
 
 
@@ -49,7 +49,7 @@ def decode_with_rule(message: bytes) -> tuple[Profile, IsDropped | None]:
 
 
 class _Decoder:
-    """All its tables are dictionaries: ids may be sparse, and an index may be negative."""
+    """Its tables are dictionaries, since ids may be sparse and an index may be negative."""
 
     def __init__(self, message: Any) -> None:
         if not message.sample_type or message.string_table[:1] != [""]:

@@ -13,8 +13,8 @@ from ebpfprof.store import blocks
 from ebpfprof.store.archive import Archive
 from ebpfprof.store.window import ProfileWindow
 from ebpfprof.store.writer import Retention, StoreWriter
-from fuzz.damage import mangled, number, rearranged, reworded
 from fuzz.entries import command
+from fuzz.mutations import mutate_bytes, mutate_records, mutate_text, number
 from fuzz.targets.profiles import damaged_message, sound_profile
 
 _QUESTIONS = ([], ["--labels"], ["--label", "service=web"], ["--by", "pid"], ["--tree"])
@@ -40,13 +40,13 @@ def store(scratch):
             field, value = dice.choice(batch.times._fields), (number(dice) + 2**63) % 2**64 - 2**63
             wild = {field: Losses(samples=value) if field == "losses" else value}
             return batch._replace(times=batch.times._replace(**wild))
-        damage = dice.choice((mangled, damaged_message, damaged_message))
+        damage = dice.choice((mutate_bytes, damaged_message, damaged_message))
         return batch._replace(**{part: damage(dice, getattr(batch, part))})
 
     def attempt(dice):
         found = [damaged(dice, batch) if dice.random() < 0.7 else batch for batch in sound]
-        content = b"".join(blocks.pack_block(batch, None) for batch in rearranged(dice, found))
-        path.write_bytes(mangled(dice, content) if dice.random() < 0.1 else content)
+        content = b"".join(blocks.pack_block(batch, None) for batch in mutate_records(dice, found))
+        path.write_bytes(mutate_bytes(dice, content) if dice.random() < 0.1 else content)
         shutil.rmtree(folder / "rollups", ignore_errors=True)
         if dice.random() < 0.3:
             Archive(str(folder)).roll_up_one()
@@ -61,7 +61,7 @@ def replies(scratch):
     sound = (b"120", b"Wed, 21 Oct 2015 07:28:00 GMT", b"Sunday, 06-Nov-94 08:49:37 +0100")
 
     def attempt(dice):
-        texts = [reworded(dice, text).decode("latin-1") for text in dice.choices(sound, k=2)]
+        texts = [mutate_text(dice, text).decode("latin-1") for text in dice.choices(sound, k=2)]
         headers = dict(zip(("Retry-After", "Date"), texts, strict=True))
         try:
             check_reply(
@@ -80,10 +80,12 @@ def spool(scratch):
     rows = zlib.decompress(sound[len(head) :])
 
     def attempt(dice):
-        content = dice.choice((mangled(dice, sound), head + zlib.compress(mangled(dice, rows))))
+        content = dice.choice(
+            (mutate_bytes(dice, sound), head + zlib.compress(mutate_bytes(dice, rows)))
+        )
         parcel_file.write_batch_file(str(path), content)
         if dice.random() < 0.3:
-            path.write_bytes(mangled(dice, path.read_bytes()))
+            path.write_bytes(mutate_bytes(dice, path.read_bytes()))
         with suppress(parcel_file.DamagedError, RejectedError):
             return encoding.unpack_window(parcel_file.read_batch_file(str(path)))
 

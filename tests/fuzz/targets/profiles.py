@@ -5,8 +5,8 @@ import random
 
 from ebpfprof.profile import pprof as pprof_writer
 from ebpfprof.profile.model import Function, Line, Location, Mapping
-from fuzz.damage import leb128, mangled, number, reworded, word
 from fuzz.entries import command
+from fuzz.mutations import leb128, mutate_bytes, mutate_text, number, word
 from fuzz.programs import shapes
 
 from support.push_windows import sample, window
@@ -55,7 +55,7 @@ def damaged_message(dice, message, nesting=_NESTING):
     elif key in nesting:
         value = damaged_message(dice, value, nesting[key])
     elif nesting is _NESTING:
-        value = reworded(dice, value)
+        value = mutate_text(dice, value)
     else:  # packed numbers, whose count has to stay
         numbers = Message(message).packed(key)
         value = b"".join(leb128(dice.choice((old, number(dice) % 2**64))) for old in numbers)
@@ -74,7 +74,7 @@ def pprof(scratch):
 
     def damaged(dice):
         if dice.random() < 0.1:
-            return mangled(dice, sound)
+            return mutate_bytes(dice, sound)
         message = sound
         for _ in range(dice.choice((1, 1, 2, 4))):
             message = damaged_message(dice, message)
@@ -85,7 +85,7 @@ def pprof(scratch):
 
 def folded(scratch):
     sound = b"main;outer;leaf 12\nmain;a name;read_[k] 3.5\n# a comment\n 1\n_Z1fv;main 7\n"
-    return _reported(scratch, [sound], lambda dice: reworded(dice, sound))
+    return _reported(scratch, [sound], lambda dice: mutate_text(dice, sound))
 
 
 def gperftools(scratch):
@@ -98,7 +98,12 @@ def gperftools(scratch):
     def damaged(dice):
         wild = [number(dice) if n > 2 and dice.random() < 0.1 else w for n, w in enumerate(words)]
         wild = b"".join(map(word, wild)) + _MAPS
-        forms = (wild, mangled(dice, wild), cpu + reworded(dice, _MAPS), reworded(dice, heap))
+        forms = (
+            wild,
+            mutate_bytes(dice, wild),
+            cpu + mutate_text(dice, _MAPS),
+            mutate_text(dice, heap),
+        )
         return dice.choices(forms, (3, 1, 1, 4))[0]
 
     return _reported(scratch, [cpu + _MAPS, heap], damaged)
@@ -112,7 +117,7 @@ def _reported(scratch, sound, damaged):
     def attempt(dice):
         path, other, content = scratch / "profile", scratch / "other", damaged(dice)
         if dice.random() < 0.1:
-            content = dice.choice((mangled, lambda _, data: data))(
+            content = dice.choice((mutate_bytes, lambda _, data: data))(
                 dice, gzip.compress(content, mtime=0)
             )
         path.write_bytes(content)

@@ -1,5 +1,5 @@
-// The call tree, grown only where somebody looks. A node owns a range of `samples`, and
-// finding its children sorts that range by callee. So opening costs no more than what is drawn.
+// The call tree, expanded on demand. A node owns a range of `samples`, and finding its children
+// sorts that range by callee. So the cost depends only on what is drawn.
 
 class Call extends Weight {
   first = 0;
@@ -32,7 +32,7 @@ class Call extends Weight {
 }
 
 class Tree {
-  // `groups` gives each of the profile's threads a frame to stand on, or is undefined.
+  // `groups` gives each of the profile's threads a root frame, or is undefined.
   constructor(profile, weights, isChosen, groups, isInverted) {
     Object.assign(this, { profile, weights, groups, isInverted });
     this.firstCall = groups ? 2 : 1; // the depth at which stacks begin
@@ -107,7 +107,7 @@ class Tree {
     return children;
   }
 
-  // As far along another tree's node as this tree goes.
+  // Follows the path of another tree's node as far as this tree has it.
   follow(other) {
     let node = this.root;
     for (const { fn } of other.path()) {
@@ -116,5 +116,83 @@ class Tree {
       node = next;
     }
     return node;
+  }
+}
+
+// Which functions match a search, what they weigh, and where they are in the tree.
+
+const exactly = (name) => `^${name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$`;
+
+// Names are full of brackets and stars, so the text also matches as it is.
+function matcher(text, names) {
+  // As a pattern, `parse()` would match every overload.
+  if (text.includes("(") && names.includes(text)) return (name) => name === text;
+  const mindsCase = /\p{Lu}/u.test(text);
+  let pattern = null;
+  try {
+    pattern = new RegExp(text, mindsCase ? "" : "i");
+  } catch {
+    // Not a valid pattern, so match it literally.
+  }
+  return (name) => (mindsCase ? name : name.toLowerCase()).includes(text) || pattern?.test(name);
+}
+
+class Search {
+  #found = [];
+  #position = -1;
+  #unvisited;
+
+  constructor(tree, text) {
+    const { names, kinds, bounds, sites, siteFunctions } = tree.profile;
+    const test = matcher(text, names);
+    this.tree = tree;
+    this.matches = Uint8Array.from(names, (name, fn) => kinds[fn] !== "group" && test(name));
+    this.isHit = new Uint8Array(tree.weights.length);
+    for (const sample of tree.samples) {
+      let at = bounds[sample];
+      while (at < bounds[sample + 1] && !this.matches[siteFunctions[sites[at]]]) at++;
+      this.isHit[sample] = at < bounds[sample + 1];
+    }
+    this.#unvisited = this.#outermost();
+  }
+
+  // A stack counts once, however many of its frames match.
+  weightIn(node) {
+    const weight = new Weight();
+    for (const sample of this.tree.samplesOf(node)) {
+      if (this.isHit[sample]) weight.add(this.tree.weights[sample]);
+    }
+    return weight;
+  }
+
+  next() {
+    if (this.#position + 1 === this.#found.length) {
+      const { value } = this.#unvisited.next();
+      if (value) this.#found.push(value);
+    }
+    this.#position = this.#position + 1 < this.#found.length ? this.#position + 1 : 0;
+    return this.#found[this.#position];
+  }
+
+  previous() {
+    this.#position = Math.max(this.#position - 1, 0);
+    return this.#found[this.#position] ?? this.next();
+  }
+
+  // Visits the heaviest first. Each round halves the weight that a node needs to be visited.
+  *#outermost() {
+    const { tree } = this;
+    let waiting = [tree.root];
+    for (let least = tree.root.size; waiting.length; least /= 2) {
+      const [pending, found] = [waiting, []];
+      waiting = [];
+      for (const node of pending) {
+        if (node.size < least) waiting.push(node);
+        else if (this.matches[node.fn]) found.push(node);
+        else if (this.weightIn(node).size)
+          tree.childrenOf(node).forEach((child) => pending.push(child));
+      }
+      yield* found.sort((a, b) => b.size - a.size);
+    }
   }
 }

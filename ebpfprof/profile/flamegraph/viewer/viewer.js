@@ -1,4 +1,4 @@
-// What the user is looking at, and the ways to change it.
+// The view's state, and the actions that change it.
 
 const LEGIBLE = 4; // pixels; the cursor zooms in before it steps onto anything narrower
 

@@ -1,3 +1,61 @@
+// Handlers for the buttons, the pointer and the window.
+
+function bindButtons(viewer) {
+  const { view, table } = viewer;
+  const toggle = (id, act) => {
+    byId(id).onclick = () => {
+      byId(id).setAttribute("aria-pressed", !isPressed(id));
+      act();
+    };
+  };
+  toggle("invert", () => viewer.rebuild());
+  toggle("show-table", () => {
+    table.panel.hidden = !isPressed("show-table");
+    viewer.fit();
+  });
+  byId("reset").onclick = () => viewer.zoomTo(view.tree.root);
+  byId("search").oninput = ({ target }) => viewer.find(target.value);
+  byId("show-help").onclick = () => byId("help").showModal();
+  byId("help").onclick = ({ target }) => target === byId("help") && target.close();
+}
+
+function bindTheme(viewer) {
+  const { view, paint } = viewer;
+  const setDark = (isDark) => {
+    paint.isDark = isDark;
+    document.documentElement.dataset.theme = isDark ? "dark" : "light";
+    if (!view.tree) return;
+    viewer.showLegend();
+    viewer.show();
+  };
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  system.onchange = () => setDark(system.matches);
+  byId("theme").onclick = () => setDark(!paint.isDark);
+  setDark(system.matches);
+}
+
+function bindPointer(viewer) {
+  const { view, graph } = viewer;
+  let hovered = null;
+  const hover = (node, event) => {
+    showTip(view, node, event);
+    graph.canvas.classList.toggle("on-frame", Boolean(node));
+    if (node !== hovered) viewer.describe(node ?? view.cursor);
+    hovered = node;
+  };
+  graph.canvas.onmousemove = (event) => hover(graph.nodeAt(event), event);
+  graph.canvas.onmouseleave = (event) => hover(null, event);
+  graph.canvas.onclick = (event) => {
+    const node = graph.nodeAt(event);
+    hover(null, event);
+    if (node) viewer.zoomTo(node);
+  };
+  graph.port.onscroll = () => graph.draw();
+  const isResized = () =>
+    graph.width !== graph.port.clientWidth || graph.height !== graph.port.clientHeight;
+  new ResizeObserver(() => isResized() && viewer.fit()).observe(graph.port);
+}
+
 // The keyboard. One list gives both the bindings and the help.
 
 const KEY_CAPS = { ArrowUp: "↑", ArrowDown: "↓", ArrowLeft: "←", ArrowRight: "→", Escape: "Esc" };
@@ -43,7 +101,7 @@ function bindKeys(viewer) {
   });
 }
 
-// Keys that mean something else in one place.
+// Keys whose meaning depends on the focused element.
 function ownKeys(target, viewer) {
   if (byId("help").open) return { "?": () => byId("help").close() };
   if (target === byId("search")) {
@@ -76,3 +134,18 @@ function cycle(id, key) {
   menu.selectedIndex = (menu.selectedIndex + (key === key.toLowerCase() ? 1 : count - 1)) % count;
   menu.dispatchEvent(new Event("change"));
 }
+
+// Opens the page.
+
+const ROOM_FOR_TABLE = 1300; // pixels
+
+byId("notice").textContent = "";
+const viewer = new Viewer(await loadProfile());
+byId("notes").textContent = viewer.profile.notes.join(" ");
+byId("notes").hidden = !viewer.profile.notes.length;
+viewer.table.panel.hidden = innerWidth < ROOM_FOR_TABLE || !viewer.profile.owners.length;
+byId("show-table").setAttribute("aria-pressed", !viewer.table.panel.hidden);
+for (const bind of [bindButtons, bindTheme, bindPointer, bindKeys]) bind(viewer);
+viewer.rebuild();
+byId("graph").focus();
+document.body.dataset.ready = "";
