@@ -67,6 +67,7 @@ def load(
     choice: str, source: BpfSource, maps: dict[str, int], settings: BpfSettings
 ) -> tuple[str, dict[str, int]]:
     """Returns the loader that was used, and program descriptors that the caller must close."""
+    _refuse_stale_objects()
     loaders = {"libbpf": load_with_libbpf, "bcc": load_with_bcc}
     failures = []
     for name in LOADERS if choice == "auto" else (choice,):
@@ -75,6 +76,23 @@ def load(
         except LoaderError as error:
             failures.append(f"{name}: {error}")
     raise ProfilerError(f"cannot load the BPF programs. {'. '.join(failures)}")
+
+
+def _refuse_stale_objects() -> None:
+    """In a checkout, compares the BPF source with the copy that the objects were built from."""
+    checkout = os.path.normpath(os.path.join(BPF_DIR, "../../.."))
+    if not os.path.exists(os.path.join(checkout, "scripts/build-bpf")):
+        return
+    from filecmp import cmp  # noqa: PLC0415 - an installed package has no need of these
+    from glob import glob  # noqa: PLC0415
+
+    sources = glob("bpf/**/*.[ch]", root_dir=checkout, recursive=True)
+    for name in [*sources, f"arch/{host_arch().name}/registers.h"]:
+        copy = os.path.join(BPF_DIR, name.partition("/")[2])
+        if not (os.path.exists(copy) and cmp(os.path.join(checkout, name), copy, shallow=False)):
+            raise ProfilerError(
+                f"the BPF objects do not match {name}: run {checkout}/scripts/build-bpf"
+            )
 
 
 def load_with_libbpf(
