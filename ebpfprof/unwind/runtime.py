@@ -91,6 +91,3 @@ class Runtime:
 
     def close(self) -> None:
         """Called at the process's exit or exec, or at the end of the recording."""
-
-
-Cursor = FrameCursor  # FORWARD  # noqa  # fmt: skip
