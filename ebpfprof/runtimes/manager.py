@@ -2,6 +2,7 @@
 
 # Compiled with mypyc.
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final, NamedTuple
 
@@ -12,12 +13,12 @@ from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.process.table import ProcessTable
 from ebpfprof.runtimes.context import Attach, RuntimeContext
-from ebpfprof.runtimes.registry import DETECTORS
+from ebpfprof.runtimes.registry import DETECTORS, Detector
 from ebpfprof.unwind.runtime import Runtime
 
 _NO_RUNTIMES: Final[list[Runtime]] = []
 
-_Key = tuple[int, str]  # an index in DETECTORS, and the file's path if the detector is per file
+_Key = tuple[int, str]  # a detector's index, and the file's path if it is per file
 
 
 class PollHint(NamedTuple):
@@ -32,7 +33,7 @@ class _ProcessRuntimes:
     def __init__(self, space: AddressSpace) -> None:
         self.space = space
         self.by_key: dict[_Key, Runtime] = {}
-        self.runtimes: list[Runtime] = []  # in the order of DETECTORS
+        self.runtimes: list[Runtime] = []  # in the order of the detectors
 
     def add(self, key: _Key, runtime: Runtime) -> None:
         self.by_key[key] = runtime
@@ -40,12 +41,19 @@ class _ProcessRuntimes:
 
 
 class RuntimeManager:
-    def __init__(self, processes: ProcessTable, images: Images, context: RuntimeContext) -> None:
+    def __init__(
+        self,
+        processes: ProcessTable,
+        images: Images,
+        context: RuntimeContext,
+        detectors: Sequence[Detector] = DETECTORS,
+    ) -> None:
+        self._detectors = detectors
         self._processes = processes
         self._images = images
         self._context = context
         self._by_pid: dict[int, _ProcessRuntimes] = {}
-        self._detected: dict[Image, dict[int, Attach]] = {}  # by index in DETECTORS
+        self._detected: dict[Image, dict[int, Attach]] = {}  # by the detector's index
 
     def of(self, pid: int) -> list[Runtime]:
         process = self._by_pid.get(pid)
@@ -53,7 +61,7 @@ class RuntimeManager:
 
     def prepare(self, events: list[ProcessEvent]) -> None:
         """Configures BPF before sampling starts. The events must still be fed in later."""
-        for index, detector in enumerate(DETECTORS):
+        for index, detector in enumerate(self._detectors):
             for event in events if detector.configures_bpf else ():
                 if isinstance(event, Mapped) and detector.matches_path(event.path):
                     with suppress(StalledError):
@@ -70,7 +78,7 @@ class RuntimeManager:
         if isinstance(event, Mapped):
             for runtime in self.of(event.pid):
                 runtime.on_mapped(event)
-            if any(detector.matches_path(event.path) for detector in DETECTORS):
+            if any(detector.matches_path(event.path) for detector in self._detectors):
                 self.detect_in(space, space.find(event.start))
         elif isinstance(event, Forked) and event.parent != event.pid:
             self._inherit(space, self._by_pid.get(event.parent))
@@ -87,7 +95,7 @@ class RuntimeManager:
                 raise
             for index, attach in found.items():
                 process = self._by_pid.get(space.pid)
-                key = (index, image.path if DETECTORS[index].is_per_file else "")
+                key = (index, image.path if self._detectors[index].is_per_file else "")
                 if process is None or key not in process.by_key:
                     self._add(space, key, attach(self._context, space, mapping))
         return len(self.of(space.pid)) > count
@@ -112,7 +120,7 @@ class RuntimeManager:
             return self._detected[image]
         found: dict[int, Attach] = {}
         warn = self._context.warn
-        for index, detector in enumerate(DETECTORS):
+        for index, detector in enumerate(self._detectors):
             try:
                 if detector.matches(image) and (attach := detector.load().detect(image, warn)):
                     found[index] = attach

@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ebpfprof.binary.dynamic import dynamic_strings
 from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.tables import RuntimeTable
 from ebpfprof.events import UPROBES_PAGE, Sample
 from ebpfprof.process.images import Image
 from ebpfprof.runtimes.languages import LANGUAGES, path_pattern
@@ -25,7 +26,7 @@ class Detector(NamedTuple):
     paths: re.Pattern[str] | None = None
     is_in: Callable[[Image], bool] | None = None
     # For a runtime that describes its code in a table of the file. The module's `read_table(elf)`
-    # returns a `binary.tables.RuntimeTable` or None.
+    # returns a `RuntimeTable` or None.
     has_table: Callable[[Elf], bool] | None = None
     configures_bpf: bool = False  # samples lack its frames until it has been attached
     is_per_file: bool = False  # a process may have several of these runtimes
@@ -71,7 +72,7 @@ def _is_generated_code(image: Image) -> bool:
 
 
 # The unwinder asks a process's runtimes about a frame in this order.
-DETECTORS: list[Detector] = [
+DETECTORS = (
     Detector(".go.runtime", has_table=is_go_program),
     Detector(".dotnet.runtime", re.compile(r"/libcoreclr\.so$"), _exports("DotNetRuntimeInfo")),
     Detector(
@@ -97,14 +98,15 @@ DETECTORS: list[Detector] = [
         re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$"),
         _is_generated_code,
     ),
-]
+)
 
 
-def read_runtime_table(elf: Elf) -> Any:
+def read_runtime_table(elf: Elf) -> RuntimeTable | None:
     """The table in which a runtime describes the file's code, if there is a usable one."""
     for detector in DETECTORS:
         if detector.has_table and detector.has_table(elf):
-            return detector.load().read_table(elf)
+            table: RuntimeTable | None = detector.load().read_table(elf)
+            return table
     return None
 
 

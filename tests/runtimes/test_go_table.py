@@ -50,7 +50,7 @@ def test_a_damaged_table_gives_a_warning_and_native_frames(go_program, tmp_path)
         assert all(frames_in(damaged, addresses, DebugSearch([], warnings.append)))
         methods |= methods_used(damaged, addresses)
     assert "go" in methods
-    assert any("Go's names were not used" in warning for warning in warnings)
+    assert any("the names in its runtime's table were not used" in warning for warning in warnings)
     assert not [warning for warning in warnings if "internal error" in warning]
 
 

@@ -23,7 +23,6 @@ _BYTES_PER_CODE: Final = 400  # besides its line table
 
 _RULE: Final = Rule("cpython")
 
-
 Read = Callable[[int, int], bytes]  # takes an address and a size; gives all or nothing
 
 _MAX_TEXT_LENGTH: Final = 4096
@@ -31,7 +30,6 @@ _MAX_TABLE_BYTES: Final = 4 << 20
 _IS_COMPACT: Final = 8
 _IS_ASCII: Final = 16
 _ENCODINGS: Final = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
-
 
 _NO_LINE_3_10: Final = -128
 # The forms of an entry from 3.11 on. Lower forms do not change the line.

@@ -138,6 +138,10 @@ class GoCode:
             function = self._last = self._functions.get(found[0]) or self._read_function(*found)
         return function if function.frame_sizes().covers(address) else None
 
+    def name_at(self, address: int) -> str:
+        function = self.function_at(address)
+        return self.name_of(function.symbol) if function else ""
+
     def name_of(self, symbol: GoSymbol) -> str:
         if not symbol.name:
             symbol.name = self._string(self.table.names + symbol.name_offset)

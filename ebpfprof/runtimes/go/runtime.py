@@ -73,15 +73,18 @@ def read_table(elf: Elf) -> GoFile | None:
     try:
         return GoFile(elf)
     except BadFileError:
-        return None  # `detect` reports the reason
+        return None  # `detect` reads it again, to report the reason
 
 
 def detect(image: Image, warn: Warn) -> Attach | None:
     tables = image.tables
     if tables is None:
         return None
-    if tables.go is None:
-        return attach_unsupported(partial(_may_be_go, image.path), tables.go_fault, _REMEDY)
+    if tables.runtime_table is None:
+        try:
+            go_code(tables.elf)
+        except BadFileError as error:
+            return attach_unsupported(partial(_may_be_go, image.path), str(error), _REMEDY)
     if tables.elf.machine not in GO_ABIS:
         cause = "Go's changes of stacks are followed only on x86_64 and arm64"
         return attach_unsupported(partial(_switches_stacks, image.path), cause, _REMEDY)
@@ -102,10 +105,9 @@ def _may_be_go(path: str, site: Site) -> bool:
 
 def _switches_stacks(path: str, site: Site) -> bool:
     tables = site.image.tables if site.image and site.image.path == path else None
-    code = tables.go if tables else None
+    table = tables.runtime_table if tables else None
     try:
-        function = code.function_at(site.address) if code else None
-        return bool(code and function and code.name_of(function.symbol) in _STACK_SWITCHES)
+        return isinstance(table, GoFile) and table.code.name_at(site.address) in _STACK_SWITCHES
     except (BadFileError, OSError):
         return True
 
@@ -138,7 +140,7 @@ class GoRuntime(Runtime):
             self._record = record if len(record) == _RECORD_BYTES else b""
             self._system_sp = self._field(_SYSTEM_SP)
             self._has_passed_scheduler = False
-        if not cursor.sites.has_go:
+        if not cursor.sites.has_runtime_method:
             return None
         site = cursor.native_site()
         return site if isinstance(site.rule, GoRule) else None

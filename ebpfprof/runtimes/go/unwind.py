@@ -11,7 +11,7 @@ from typing import Final
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.elf import Elf
 from ebpfprof.native import i64, vec
-from ebpfprof.runtimes.go.abi import GO_ABIS, GoAbi, Slots
+from ebpfprof.runtimes.go.abi import GoAbi, Slots
 from ebpfprof.runtimes.go.functions import GoCode, GoFunction
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
@@ -108,10 +108,8 @@ class GoMethod:
 
     def follows_clone(self, pc: int) -> bool:
         call = self._abi.system_call
-        if self._elf.read_at(pc - len(call), len(call)) != call:
-            return False
-        function = self._code.function_at(pc)
-        return function is not None and self._code.name_of(function.symbol) == "runtime.clone"
+        follows_call = self._elf.read_at(pc - len(call), len(call)) == call
+        return follows_call and self._code.name_at(pc) == "runtime.clone"
 
     def _is_trampoline(self, address: int) -> bool:
         return self._arch.trampoline(self._elf.read_at, address) is not None
@@ -194,11 +192,6 @@ class GoMethod:
 
     def _code_of(self, function: GoFunction, end: int) -> bytes:
         return self._elf.read_at(function.start, min(end - function.start, _MAX_ASSEMBLY_BYTES))
-
-
-def go_method(elf: Elf, code: GoCode, arch: Arch) -> GoMethod | None:
-    abi = GO_ABIS.get(arch.elf_machine)
-    return GoMethod(elf, code, arch, abi) if abi else None
 
 
 def _set_saved(rule: Rule, slots: Slots) -> None:

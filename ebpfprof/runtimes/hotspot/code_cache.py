@@ -35,7 +35,6 @@ _MAX_MAP_READS: Final = 256
 _MAX_NAMES: Final = 1024
 _NMETHOD_NAMES: Final = ("nmethod", "native nmethod")
 
-
 NO_SCOPE: Final = 0
 _MAX_FRAME_BYTES: Final = 1 << 23
 _MAX_WITHOUT_SCOPE: Final = 4  # descriptors in a row
@@ -54,6 +53,9 @@ class CodeBlob(CachedObject):
         self.frame_bytes = min(max(signed(header, layout.frame_words, 4), 0) * 8, _MAX_FRAME_BYTES)
         self.sites: dict[int, Site] = {}  # by scope, or by the start of a stub
         self.kept_bytes = 0
+
+    def contains(self, address: int) -> bool:
+        return self.start <= address < self.end
 
     def is_plausible(self) -> bool:
         return bool(self.name)
@@ -299,7 +301,7 @@ class CodeCache:
         # A freed block is reused from its end, so the blob's header may stay unchanged for long.
         blob.fingerprint.add(block, data[: layout.block_is_used + 1])
         blob.fingerprint.add(start + blob.identity, header[blob.identity : blob.identity + 4])
-        return blob if blob.is_plausible() and start <= address < blob.end else None
+        return blob if blob.is_plausible() and blob.contains(address) else None
 
     def _name_at(self, address: int) -> str:
         """Only the names of nmethods are certain to be constants, so only those are cached."""

@@ -38,20 +38,17 @@ from ebpfprof.unwind.sites import Site
 _INTERPRETER: Final = "Interpreter"
 _CONTINUATION_ENTER: Final = "jdk.internal.vm.Continuation.enterSpecial"
 _MAX_NATIVE_ARGUMENT_BYTES: Final = 4096
-
-
-_MAX_EXTENSION_BYTES: Final = 1 << 19
 _MAX_STUB_BYTES: Final = 4096  # with every vector register saved
 _MAX_THAWED_BYTES: Final = 1 << 16
 _CONTINUATION_RUN: Final = "jdk.internal.vm.Continuation.run"
 
 
 class FrameResolver:
-    def __init__(self, vm: Vm, library_start: int, library_end: int) -> None:
+    def __init__(self, vm: Vm) -> None:
         self.rule = UNREADABLE  # of the last frame
-        self._vm = vm
+        self.vm = vm
         self._pcs = PcCache(vm)
-        self._callers = _CallerFinder(vm, self._pcs, library_start, library_end)
+        self._callers = _CallerFinder(vm, self._pcs)
         self._now = -1
         self._last_method: Site | None = None  # if the last frame was a method's complete frame
 
@@ -65,7 +62,7 @@ class FrameResolver:
         self._pcs.unlink()
 
     def _site_at(self, cursor: FrameCursor) -> Site:
-        vm, pc = self._vm, int(cursor.pc)
+        vm, pc = self.vm, int(cursor.pc)
         if cursor.sample.time != self._now:
             self._now = int(cursor.sample.time)
             self._pcs.begin_sample(self._now)
@@ -75,7 +72,7 @@ class FrameResolver:
             and not cursor.is_interrupted
         )
         self._last_method = None
-        if vm.interpreter.start <= pc < vm.interpreter.end:
+        if vm.interpreter.contains(pc):
             if has_called_method:
                 return self._interpreted(cursor)
             return self._in_interpreter(cursor, vm.interpreter.range_at(pc))
@@ -95,14 +92,14 @@ class FrameResolver:
         self, cursor: FrameCursor, info: PcInfo, rule: Rule, has_called_method: bool
     ) -> Site:
         """If the frame does not fit the blob, the blob is newer than the sample."""
-        vm, blob, sp = self._vm, info.blob, int(cursor.sp)
+        vm, blob, sp = self.vm, info.blob, int(cursor.sp)
         is_wrapper = isinstance(blob, Nmethod) and blob.is_wrapper
         if has_called_method and not (info.is_described or is_wrapper):
             return self._unknown()
         slot = sp + info.depth
-        fits = vm.code_low <= word(cursor, slot) < vm.code_high or _is_cut_off(cursor, slot)
+        fits = vm.has_code_at(word(cursor, slot)) or _is_cut_off(cursor, slot)
         self.rule = rule if fits else UNREADABLE
-        if cursor.is_interrupted and info.depth and vm.code_low <= word(cursor, sp) < vm.code_high:
+        if cursor.is_interrupted and info.depth and vm.has_code_at(word(cursor, sp)):
             # The paths to an exception handler and to a poll run after the frame is popped.
             as_described = (
                 via_frame_pointer(slot - 8) if len(rule.saved) > 2 else via_return_slot(slot)
@@ -124,7 +121,7 @@ class FrameResolver:
             cursor, interpreter.caller_guesses(code_range, cursor)
         )
         is_entering = cursor.is_interrupted and state < interpreter.LEFT
-        method = self._vm.methods.at(register(cursor, RBX)) if is_entering else None
+        method = self.vm.methods.at(register(cursor, RBX)) if is_entering else None
         if method is None:
             return self._pcs.plain_site(_INTERPRETER)
         return self._pcs.method_site(method, 0)
@@ -134,11 +131,11 @@ class FrameResolver:
             self._recover_frame(cursor)
         frame = register(cursor, RBP)
         self.rule = INTERPRETED_RULE
-        if not interpreter.is_frame(cursor, frame, int(cursor.sp)):
+        if not is_frame(cursor, frame, int(cursor.sp)):
             if not _is_cut_off(cursor, frame + 8):
                 self.rule = UNREADABLE
             return self._pcs.plain_site(_INTERPRETER)
-        method = self._vm.methods.at(word(cursor, frame + METHOD_SLOT))
+        method = self.vm.methods.at(word(cursor, frame + METHOD_SLOT))
         if method is None:
             return self._pcs.plain_site(UNKNOWN)
         start, end = method.code_start, method.code_end
@@ -155,11 +152,11 @@ class FrameResolver:
 
     def _recover_frame(self, cursor: FrameCursor) -> None:
         """Searches the stack for RBP, which is unknown in a thread that was already blocked."""
-        vm, sp = self._vm, int(cursor.sp)
+        vm, sp = self.vm, int(cursor.sp)
         for frame in range(sp, sp + _MAX_NATIVE_ARGUMENT_BYTES, 8):
             if (
-                vm.code_low <= word(cursor, frame + 8) < vm.code_high
-                and interpreter.is_frame(cursor, frame, sp)
+                vm.has_code_at(word(cursor, frame + 8))
+                and is_frame(cursor, frame, sp)
                 and vm.methods.at(word(cursor, frame + METHOD_SLOT)) is not None
             ):
                 cursor.registers.set(RBP, frame)
@@ -191,11 +188,9 @@ class _CallerFinder:
     It tries each possible position, and accepts one whose return address has a valid frame.
     """
 
-    def __init__(self, vm: Vm, pcs: PcCache, library_start: int, library_end: int) -> None:
+    def __init__(self, vm: Vm, pcs: PcCache) -> None:
         self._vm = vm
         self._pcs = pcs
-        self._library_start = library_start
-        self._library_end = library_end
 
     def first_valid(
         self, cursor: FrameCursor, guesses: Iterable[CallerGuess], callee: CodeBlob | None = None
@@ -248,12 +243,12 @@ class _CallerFinder:
     def _slots_with_code(self, cursor: FrameCursor, reach: int) -> Iterator[CallerGuess]:
         vm, sp = self._vm, int(cursor.sp)
         for slot in range(sp, sp + reach, 8):
-            if vm.code_low <= word(cursor, slot) < vm.code_high:
+            if vm.has_code_at(word(cursor, slot)):
                 yield via_return_slot(slot)
 
     def _name_of_caller(self, cursor: FrameCursor, guess: CallerGuess) -> str:
-        pc, interpreter = guess.return_address(cursor), self._vm.interpreter
-        if interpreter.start <= pc < interpreter.end:
+        pc = guess.return_address(cursor)
+        if self._vm.interpreter.contains(pc):
             method = self._vm.methods.at(word(cursor, word(cursor, guess.rbp_slot) + METHOD_SLOT))
             return "" if method is None else method.function.name
         info = self._return_to(cursor, pc, guess.callers_sp)
@@ -262,43 +257,41 @@ class _CallerFinder:
 
     def _is_valid(self, cursor: FrameCursor, guess: CallerGuess, callee: CodeBlob | None) -> bool:
         vm, pc, sp = self._vm, guess.return_address(cursor), guess.callers_sp
-        if not 0 <= sp - int(cursor.sp) < _MAX_EXTENSION_BYTES:
+        if not 0 <= sp - int(cursor.sp) < interpreter.MAX_EXTENSION_BYTES:
             return False
-        if not vm.code_low <= pc < vm.code_high:
-            return callee is not None and self._is_in_library(pc)
+        if not vm.has_code_at(pc):
+            return callee is not None and vm.has_library_at(pc)
         if pc == vm.call_stub_return:
             frame = word(cursor, guess.rbp_slot) if guess.rbp_slot else register(cursor, RBP)
-            return callee is None and frame > sp and self._is_in_library(word(cursor, frame + 8))
-        if vm.interpreter.start <= pc < vm.interpreter.end:
+            return callee is None and frame > sp and vm.has_library_at(word(cursor, frame + 8))
+        if vm.interpreter.contains(pc):
             before = vm.interpreter.code_before(pc, machine_code.LONGEST_CALL)
-            is_its_call = callee is None or _contains(callee, machine_code.call_target(before, pc))
+            is_its_call = callee is None or callee.contains(machine_code.call_target(before, pc))
             return is_its_call and _finds_interpreted_frame(cursor, guess)
         info = self._return_to(cursor, pc, sp)
         if info is None:
             return False
         if callee is not None or not info.is_described:
             target = self._pcs.call_target(info)
-            if target < 0 or (callee is not None and not _contains(callee, target)):
+            if target < 0 or (callee is not None and not callee.contains(target)):
                 return False
         if not isinstance(info.blob, Nmethod):
             return True
         is_aligned = sp % 16 == 0 or not info.is_described
-        return is_aligned and vm.code_low <= word(cursor, sp + info.depth) < vm.code_high
+        return is_aligned and vm.has_code_at(word(cursor, sp + info.depth))
 
     def _return_to(self, cursor: FrameCursor, pc: int, sp: int) -> PcInfo | None:
         info = self._pcs.at(pc, False)
-        return (
-            self.before_deoptimisation(cursor, info, sp) if info and info.is_deoptimised else info
-        )
+        if info is not None and info.is_deoptimised:
+            return self.before_deoptimisation(cursor, info, sp)
+        return info
 
     def before_deoptimisation(self, cursor: FrameCursor, handler: PcInfo, sp: int) -> PcInfo | None:
+        """The real return address, which the JVM has saved in the frame."""
         blob = handler.blob
         pc = word(cursor, sp + blob.original_pc) if isinstance(blob, Nmethod) else 0
-        info = self._pcs.at(pc, False) if _contains(blob, pc) else None
+        info = self._pcs.at(pc, False) if blob.contains(pc) else None
         return info if info is not None and info.is_described else None
-
-    def _is_in_library(self, pc: int) -> bool:
-        return self._library_start <= pc < self._library_end
 
 
 def _is_cut_off(cursor: FrameCursor, slot: int) -> bool:
@@ -315,7 +308,3 @@ def _finds_interpreted_frame(cursor: FrameCursor, guess: CallerGuess) -> bool:
     guess.rbp_slot = guess.return_slot - 8
     is_pushed = guess.rbp_slot >= int(cursor.sp)
     return is_pushed and is_frame(cursor, word(cursor, guess.rbp_slot), guess.callers_sp)
-
-
-def _contains(blob: CodeBlob, address: int) -> bool:
-    return blob.start <= address < blob.end

@@ -49,7 +49,7 @@ FRAMELESS: Final = 7  # an intrinsic method, which makes no frame
 
 _MAX_CODE_BYTES: Final = 1 << 22
 _MAX_CODELETS: Final = 1024
-_MAX_EXTENSION_BYTES: Final = 1 << 19  # a method has at most 65,535 locals
+MAX_EXTENSION_BYTES: Final = 1 << 19  # a method has at most 65,535 locals
 _BY_ENCODING: Final = (0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15)  # DWARF's numbers
 # pop %rax; lea -8(%rsp,%rcx,8), %r14 ... push %rax; push %rbp; mov %rsp, %rbp; push %r13 ...
 # Then come, among others, a collector's barriers. Last is
@@ -102,6 +102,9 @@ class TemplateInterpreter:
         self._ranges.sort(key=lambda each: each.start)
         self._starts = [code_range.start for code_range in self._ranges]
 
+    def contains(self, pc: int) -> bool:
+        return self.start <= pc < self.end
+
     def code_before(self, pc: int, size: int) -> bytes:
         return self._code[max(pc - self.start - size, 0) : pc - self.start]
 
@@ -137,7 +140,7 @@ class TemplateInterpreter:
 def is_frame(cursor: FrameCursor, frame: int, sp: int) -> bool:
     """Whether `frame` may be the RBP of an interpreted frame which reaches down to `sp`."""
     extension = word(cursor, frame - 8) - frame
-    return frame % 8 == 0 and frame + BYTECODE_SLOT >= sp and 0 < extension < _MAX_EXTENSION_BYTES
+    return frame % 8 == 0 and frame + BYTECODE_SLOT >= sp and 0 < extension < MAX_EXTENSION_BYTES
 
 
 def caller_guesses(code_range: InterpreterRange, cursor: FrameCursor) -> list[CallerGuess]:

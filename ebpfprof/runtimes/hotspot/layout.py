@@ -9,7 +9,6 @@ from ebpfprof.runtimes.hotspot.memory import PAGE_BYTES, JvmMemory, signed, unsi
 
 VERSIONS: Final = (17, 21, 25)
 
-
 _STRUCTS: Final = "gHotSpotVMStructs"
 _TYPES: Final = "gHotSpotVMTypes"
 _STRUCT: Final = "gHotSpotVMStructEntry"

@@ -21,7 +21,6 @@ _PROLOGUE: Final = re.compile(
     re.DOTALL,
 )
 
-
 # `instruction_end` runs at every new PC, so it does not use `arch.scanning.x86_lengths`. That
 # regular expression takes 19 ms to compile, and 380 ns for an instruction instead of 170 ns when
 # both are called from Python. A test checks that they agree.

@@ -23,7 +23,6 @@ PAGE_BYTES: Final = 4096
 _MAX_TEXT_BYTES: Final = 128
 _ADDRESS_MASK: Final = (1 << 60) - 1
 
-
 UNUSED_EXPIRY_NS: Final = 60_000_000_000
 
 # A signal can change and then change back, so fingerprints are also checked at this interval.

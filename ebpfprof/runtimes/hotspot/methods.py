@@ -30,12 +30,10 @@ _MAX_BODY_BYTES: Final = 1 << 18
 _USUAL_SYMBOL_BYTES: Final = 128
 _MAX_NAME_BYTES: Final = 2048
 
-
 _MAX_NUMBER_BYTES: Final = 5
 _FIRST_HIGH_BYTE: Final = 192  # from here on, another byte follows
 _ESCAPE: Final = 0xFF
 _MAX_INLINING: Final = 256
-
 
 _PARAMETER: Final = re.compile(r"(\[{0,255})(?:([BCDFIJSZ])|L([^;]+);)")
 _PRIMITIVES: Final = {

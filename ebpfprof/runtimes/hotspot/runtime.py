@@ -6,10 +6,9 @@ from typing import Final
 
 from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.binary.symbols import find_symbols, own_symbols
-from ebpfprof.events import Thread
+from ebpfprof.events import Mapped, Thread
 from ebpfprof.process.images import Image
-from ebpfprof.process.space import AddressSpace, CodeMapping
-from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
+from ebpfprof.runtimes.context import Attach, Warn
 from ebpfprof.runtimes.hotspot.frames import FrameResolver
 from ebpfprof.runtimes.hotspot.layout import VERSIONS, VM_STRUCTS_SYMBOLS, VmLayout, VmStructs
 from ebpfprof.runtimes.hotspot.memory import JvmMemory, signed
@@ -31,7 +30,6 @@ _LONGEST_PAUSE_NS: Final = 10_000_000_000
 _VERSION: Final = "Abstract_VM_Version::_vm_major_version"
 _SINCE_JDK_9: Final = "Abstract_VM_Version::_vm_security_version"
 
-
 _STUB_LIST: Final = "_ZN12StubCodeDesc5_listE"  # not exported; only the names of stubs need it
 
 
@@ -39,9 +37,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
     elf = image.elf
     if elf is None:
         return None
-    exported = {
-        name: address for name, (address, _) in find_symbols(elf, VM_STRUCTS_SYMBOLS).items()
-    }
+    exported = {name: found[0] for name, found in find_symbols(elf, VM_STRUCTS_SYMBOLS).items()}
     if len(exported) < len(VM_STRUCTS_SYMBOLS):
         return attach_unsupported(is_generated, "of all JVMs ebpfprof reads only HotSpot", _REMEDY)
     if elf.machine != X86_64.elf_machine or elf.word_size != X86_64.word_size:
@@ -51,15 +47,9 @@ def detect(image: Image, warn: Warn) -> Attach | None:
     stub_list = table.find([_STUB_LIST]).get(_STUB_LIST, (0, 0))[0] if table else 0
     library = JvmLibrary(exported, stub_list)
 
-    def attach(
-        context: RuntimeContext, space: AddressSpace, mapping: CodeMapping
-    ) -> HotSpotRuntime:
-        origin = mapping.origin
-        return HotSpotRuntime(
-            context, space.pid, library, image.load_bias(origin), origin.start, origin.end
-        )
-
-    return attach
+    return lambda context, space, mapping: HotSpotRuntime(
+        JvmMemory(context, space.pid), library, mapping.origin, image.load_bias(mapping.origin)
+    )
 
 
 class JvmLibrary:
@@ -96,21 +86,13 @@ class JvmLibrary:
 
 class HotSpotRuntime(Runtime):
     def __init__(
-        self,
-        context: RuntimeContext,
-        pid: int,
-        library: JvmLibrary,
-        load_bias: int,
-        start: int,
-        end: int,
+        self, memory: JvmMemory, library: JvmLibrary, mapped: Mapped, load_bias: int
     ) -> None:
-        self._memory = JvmMemory(context, pid)
+        self._memory = memory
         self._library = library
+        self._mapped = mapped
         self._load_bias = load_bias
-        self._library_start = start
-        self._library_end = end
         self._frames: FrameResolver | None = None
-        self._code_low = self._code_high = 0
         self._attempt_due = 0
         self._pause = _FIRST_PAUSE_NS
         self._processes = 1  # that share this object
@@ -120,16 +102,13 @@ class HotSpotRuntime(Runtime):
         return sites.image.elf is None
 
     def site_at(self, cursor: FrameCursor) -> Site | None:
-        if self._frames is None and cursor.sites.image.elf is None:
+        image = cursor.sites.image
+        if self._frames is None and image.elf is None:
             self._try_to_start(int(cursor.sample.time))
         frames = self._frames
-        if frames is not None and self._code_low <= int(cursor.pc) < self._code_high:
-            return frames.site_at(cursor)
-        if (
-            frames is None
-            and cursor.sites.image.elf is None
-            and not cursor.sites.image.is_unreadable
-        ):
+        if frames is not None:
+            return frames.site_at(cursor) if frames.vm.has_code_at(int(cursor.pc)) else None
+        if image.elf is None and not image.is_unreadable:
             cursor.mark(self._library.unsupported or _LATE)
             self._unread_thread = cursor.sample.thread
         return None
@@ -161,6 +140,5 @@ class HotSpotRuntime(Runtime):
         library.read_layout(memory, load_bias)
         layout = library.layout
         if layout is not None and has_started(memory, layout, load_bias):
-            vm = Vm(memory, layout, load_bias, library.stub_list_at)
-            self._code_low, self._code_high = vm.code_low, vm.code_high
-            self._frames = FrameResolver(vm, self._library_start, self._library_end)
+            vm = Vm(memory, layout, self._mapped, load_bias, library.stub_list_at)
+            self._frames = FrameResolver(vm)

@@ -5,6 +5,7 @@
 from bisect import bisect_right
 from typing import Final
 
+from ebpfprof.events import Mapped
 from ebpfprof.runtimes.hotspot.code_cache import CodeCache, read_heaps
 from ebpfprof.runtimes.hotspot.interpreter import TemplateInterpreter
 from ebpfprof.runtimes.hotspot.layout import VmLayout
@@ -20,9 +21,7 @@ from ebpfprof.runtimes.hotspot.methods import MethodCache
 _FREE_LIST_BYTES: Final = 28
 _MAX_TRIMMED_SLACK: Final = 1024
 
-
 _MAX_COUNTER_BYTES: Final = 1 << 21
-
 
 # A StubCodeDesc, of which the VM keeps a list with the newest first.
 _NEXT: Final = 0
@@ -75,16 +74,18 @@ class StubNames:
 
 
 class Vm:
+    """One running JVM, and the caches of what has been read from it."""
+
     def __init__(
-        self, memory: JvmMemory, layout: VmLayout, load_bias: int, stub_list_at: int
+        self, memory: JvmMemory, layout: VmLayout, libjvm: Mapped, load_bias: int, stub_list_at: int
     ) -> None:
         self.memory = memory
-        self.code_low = memory.word(load_bias + layout.code_low_at)
-        self.code_high = memory.word(load_bias + layout.code_high_at)
+        self._libjvm_start, self._libjvm_end = libjvm.start, libjvm.end
+        self._code_low = memory.word(load_bias + layout.code_low_at)
+        self._code_high = memory.word(load_bias + layout.code_high_at)
         self.call_stub_return = memory.word(load_bias + layout.call_stub_return_at)
-        self.interpreter = TemplateInterpreter(
-            memory, layout, memory.word(load_bias + layout.interpreter_at)
-        )
+        queue = memory.word(load_bias + layout.interpreter_at)
+        self.interpreter = TemplateInterpreter(memory, layout, queue)
         self.stub_names = StubNames(memory, stub_list_at and load_bias + stub_list_at)
         heaps = read_heaps(memory, layout, memory.word(load_bias + layout.code_heaps_at))
 
@@ -99,18 +100,21 @@ class Vm:
 
         # The interpreter's heap changes constantly, with the compilers' scratch buffers. If there
         # are other heaps, it has no methods.
-        method_heaps = [
-            heap for heap in heaps if not heap.low <= self.interpreter.start < heap.high
-        ]
-        free_lists = [
-            (h.address + layout.heap_free_list, _FREE_LIST_BYTES) for h in method_heaps or heaps
-        ]
-        populations = [heap.address + layout.heap_method_count for heap in method_heaps or heaps]
-        self.code_validator = CacheValidator(
-            memory, FreeSignals(unloadings, populations, free_lists)
-        )
+        others = [heap for heap in heaps if not heap.low <= self.interpreter.start < heap.high]
+        addresses = [heap.address for heap in others or heaps]
+        free_lists = [(address + layout.heap_free_list, _FREE_LIST_BYTES) for address in addresses]
+        populations = [address + layout.heap_method_count for address in addresses]
+        signals = FreeSignals(unloadings, populations, free_lists)
+        self.code_validator = CacheValidator(memory, signals)
         self.methods = MethodCache(memory, layout, self.class_validator)
         self.code_cache = CodeCache(memory, layout, heaps, self.code_validator)
+
+    def has_code_at(self, pc: int) -> bool:
+        """Whether an address is in the code cache."""
+        return self._code_low <= pc < self._code_high
+
+    def has_library_at(self, pc: int) -> bool:
+        return self._libjvm_start <= pc < self._libjvm_end
 
 
 def has_started(memory: JvmMemory, layout: VmLayout, load_bias: int) -> bool:

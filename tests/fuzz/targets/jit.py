@@ -29,8 +29,8 @@ _NAMES = (
     b"stub<1> AllocateTemporaryEntryPoints<PRECODE_FIXUP>",
 )
 _STARTS = range(_CODE, _CODE + len(_NAMES) * _FUNCTION_BYTES, _FUNCTION_BYTES)
-# The least that is taken for each runtime. V8's builtins are a long gap in the unwind table.
-_HOSTS = {
+# The smallest file that is detected as each runtime. V8's builtins are a gap in the unwind table.
+_RUNTIME_FILES = {
     "plain": "ret",
     "libcoreclr.so": 'ret; .data; .ascii "@(#)Version 9.0"',
     "node": """
@@ -42,7 +42,7 @@ _HOSTS = {
 
 
 class _GrowingFile:
-    """It is written a piece at a time, and now and then begun anew."""
+    """A file that grows by random amounts, and is sometimes truncated."""
 
     def __init__(self, dice, ending, content):
         self._dice, self._ending, self._content = dice, ending, content
@@ -70,7 +70,7 @@ def perf_map(scratch):
         lines = [b"%x %x %s\n" % (start, _FUNCTION_BYTES, name) for start, name in rows]
         return _some_damaged(dice, lines, mutate_text)
 
-    return _followed(scratch, ".map", content)
+    return _target(scratch, ".map", content)
 
 
 def jitdump(scratch):
@@ -101,7 +101,7 @@ def jitdump(scratch):
         dump = b"".join([pack("<4sII20xQ", b"DTiJ", 1, 40, 0), *mutate_records(dice, records)])
         return overwrite_fields(dice, dump) if dice.random() < 0.3 else dump
 
-    return _followed(scratch, ".dump", content)
+    return _target(scratch, ".dump", content)
 
 
 def _some_damaged(dice, records, damage):
@@ -110,19 +110,21 @@ def _some_damaged(dice, records, damage):
     return b"".join(mutate_records(dice, records))
 
 
-def _followed(scratch, ending, content):
-    hosts = [assembled(scratch, f"jit/{name}", source) for name, source in _HOSTS.items()]
+def _target(scratch, ending, content):
+    programs = [
+        assembled(scratch, f"jit/{name}", source) for name, source in _RUNTIME_FILES.items()
+    ]
     text = shapes(scratch, "x86_64").content(".text")
 
     def attempt(dice):
-        host, code = dice.choice(hosts), text[dice.randrange(len(text) // 2) :][:2048]
+        program, code = dice.choice(programs), text[dice.randrange(len(text) // 2) :][:2048]
         code = overwrite_fields(dice, code, times=dice.choice((1, 100)))
         file = _GrowingFile(dice, ending, content(dice, code))
         addresses = [dice.randrange(_CODE, _STARTS.stop + 50) for _ in range(8)]
-        addresses += addresses_in(dice, host, 2)
-        samples = [sample(dice, host.arch, addresses) for _ in range(8)]
+        addresses += addresses_in(dice, program, 2)
+        samples = [sample(dice, program.arch, addresses) for _ in range(8)]
         events = [mapped(_CODE, _CODE + 4096), mapped(BASE - 4096, BASE, "/no/jit-1.dump")]
-        events = [*started(host.path), *events, *sorted(samples, key=lambda each: each.time)]
+        events = [*started(program.path), *events, *sorted(samples, key=lambda each: each.time)]
         return recording(events, ["dwarf", "fp"], SingleMappingMemory(_CODE, code), file)
 
     return attempt

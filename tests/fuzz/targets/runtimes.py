@@ -1,4 +1,4 @@
-"""What is read out of an interpreter's memory, which its program can write at will."""
+"""The structures that are read from a runtime's memory, which its program can overwrite."""
 
 from ebpfprof.events import SECTION_MEMORY, SECTION_PYTHON_FRAMES, SECTION_THREAD_POINTER, Section
 from ebpfprof.runtimes.cpython import builds
@@ -57,7 +57,7 @@ def cpython(scratch):
 
 
 def hotspot(scratch):
-    """Its compressed records. For its other structures, give `raw` a capture of a JVM."""
+    """The compressed records. For other structures, give the `raw` target a capture of a JVM."""
     sound = (b"\x09\x12\xff\xc5\x03\x07\x21\0", b"\1\1\2\3\2\3\xc9\2")
 
     def attempt(dice):
