@@ -161,6 +161,3 @@ class ElfTables:
         with self.debug_files() as debug_files:
             debug = debug_files.debug_file()
             return debug_frame(debug) if debug else None
-
-
-Tables = ElfTables  # FORWARD  # noqa  # fmt: skip

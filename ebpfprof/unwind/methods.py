@@ -232,6 +232,3 @@ def root_cause(failures: MethodFailures) -> Outcome | None:
         if method not in _NATIVE_METHODS:
             return outcome
     return failures.get("ehabi") or failures.get("dwarf") or failures.get("code")
-
-
-Refusals = MethodFailures  # FORWARD  # noqa  # fmt: skip
