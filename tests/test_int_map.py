@@ -1,4 +1,4 @@
-"""The map of machine integers, against a dict."""
+"""IntMap, compared with a dict."""
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +12,7 @@ KEYS = st.one_of(
 
 
 @given(st.lists(KEYS, max_size=200), st.lists(KEYS))
-def test_it_holds_what_a_dict_would(keys, strangers):
+def test_it_behaves_like_a_dict(keys, other_keys):
     ours, theirs = IntMap(), {}
     for value, key in enumerate(keys):
         ours.put(key, value)
@@ -20,6 +20,6 @@ def test_it_holds_what_a_dict_would(keys, strangers):
     assert ours.count == len(theirs)
     assert sorted(ours.values()) == sorted(theirs.values())
     even = ours.only(lambda value: value % 2 == 0)
-    for key in [*keys, *strangers, -1]:
+    for key in [*keys, *other_keys, -1]:
         assert ours.get(key) == theirs.get(key)
         assert even.get(key) == (None if theirs.get(key, 1) % 2 else theirs[key])

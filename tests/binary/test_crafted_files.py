@@ -1,4 +1,4 @@
-"""A bad file costs only its own frames."""
+"""A damaged or crafted file affects only its own frames."""
 
 import lzma
 import os
@@ -6,11 +6,12 @@ import struct
 import time
 import zlib
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from ebpfprof.binary import compression, parse_budget
+from ebpfprof.binary import compression
 from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.symbolize.demangle import demangle_all
 
@@ -19,14 +20,14 @@ from support.naming import frames_in
 from support.tools import assemble, symbols_of
 
 
-def named(path, addresses):
-    """The frames, and what the user was told."""
-    notes = []
-    frames = frames_in(path, addresses, DebugSearch([], notes.append))
+def symbolized(path, addresses):
+    """Returns the frames and the warnings."""
+    warnings = []
+    frames = frames_in(path, addresses, DebugSearch([], warnings.append))
     assert len(frames) == len(addresses)
     assert all(chain and all(frame[0] for frame in chain) for chain in frames)
-    assert not any("internal error" in note for note in notes), notes
-    return frames, " ".join(notes)
+    assert not any("internal error" in warning for warning in warnings), warnings
+    return frames, " ".join(warnings)
 
 
 def code_of(program, *functions):
@@ -34,26 +35,26 @@ def code_of(program, *functions):
     return [symbols[f][0] + n for f in functions for n in range(0, symbols[f][1], 3)]
 
 
-def test_a_damaged_unit_spares_the_others(tmp_path):
+def test_a_damaged_unit_does_not_affect_the_others(tmp_path):
     program = compiled(tmp_path)
     with program.open("r+b") as file:
         file.seek(ELFFile(file).get_section_by_name(".debug_info")["sh_offset"] + 4)
         file.write(b"\x63")  # the first unit's version
-    frames, notes = named(program, code_of(program, "neighbour", "leaf"))
+    frames, warnings = symbolized(program, code_of(program, "neighbour", "leaf"))
     assert frames[0] == [("neighbour", "", 0, 0)]
     assert list(reversed(TRUTH[-3:])) in frames
-    assert "some source lines are missing: it has DWARF 99" in notes
+    assert "some source lines are missing: it has DWARF 99" in warnings
 
 
 @pytest.mark.parametrize("victim", ["program", ".debug/program.debug"])
-def test_a_file_is_cut_short_while_it_is_read(tmp_path, monkeypatch, victim):
+def test_a_file_is_truncated_while_it_is_read(tmp_path, monkeypatch, victim):
     addresses = code_of(compiled(tmp_path), "leaf")
     FORMS["debuglink"](tmp_path, None)
     victim = tmp_path / victim
-    sound, outcomes = victim.read_bytes(), set()
+    intact, outcomes = victim.read_bytes(), set()
     real_pread = os.pread
     for reads in range(60):
-        victim.write_bytes(sound)
+        victim.write_bytes(intact)
         countdown = iter(range(reads, -1000, -1))
 
         def pread(*arguments, countdown=countdown):
@@ -62,7 +63,7 @@ def test_a_file_is_cut_short_while_it_is_read(tmp_path, monkeypatch, victim):
             return real_pread(*arguments)
 
         monkeypatch.setattr(os, "pread", pread)
-        frames, _ = named(tmp_path / "program", addresses)
+        frames, _ = symbolized(tmp_path / "program", addresses)
         outcomes.add(frames[-1][-1][0].partition("+")[0])
     assert outcomes == {"program", "leaf"}
 
@@ -78,15 +79,17 @@ def with_section(program, name, content, is_compressed=False):
         file.write(struct.pack("<QQQQ", 0x800 * is_compressed, 0, end, len(content)))
 
 
-@pytest.mark.parametrize(("claimed", "fault"), [(1 << 30, "too large"), (1000, "beyond its limit")])
-def test_a_section_that_inflates_without_end(tmp_path, claimed, fault):
+@pytest.mark.parametrize(
+    ("claimed", "problem"), [(1 << 30, "too large"), (1000, "beyond its limit")]
+)
+def test_a_section_that_inflates_without_end(tmp_path, claimed, problem):
     program = compiled(tmp_path)
     addresses = code_of(program, "leaf")
     bomb = struct.pack("<QQQ", 1, claimed, 1) + zlib.compress(bytes(1 << 22))
     with_section(program, ".debug_info", bomb, is_compressed=True)
-    frames, notes = named(program, addresses)
+    frames, warnings = symbolized(program, addresses)
     assert frames[0] == [("leaf", "inlined.c", 0, 0)]
-    assert fault in notes
+    assert problem in warnings
 
 
 def test_mini_debug_info_that_inflates_without_end(tmp_path):
@@ -98,9 +101,9 @@ def test_mini_debug_info_that_inflates_without_end(tmp_path):
         ".gnu_debugdata",
         lzma.compress(bytes(compression.RATIO_EXEMPT_BYTES + 1), preset=0),
     )
-    frames, notes = named(program, addresses)
+    frames, warnings = symbolized(program, addresses)
     assert frames[0][0][0] == f"program+{addresses[0]:#x}"
-    assert "MiniDebugInfo was not used" in notes
+    assert "MiniDebugInfo was not used" in warnings
 
 
 def test_zstd_in_many_frames(tmp_path):
@@ -113,7 +116,7 @@ def test_zstd_in_many_frames(tmp_path):
     with_section(
         program, ".debug_info", struct.pack("<QQQ", 2, len(info), 1) + b"".join(pieces), True
     )
-    assert list(reversed(TRUTH[-3:])) in named(program, addresses)[0]
+    assert list(reversed(TRUTH[-3:])) in symbolized(program, addresses)[0]
 
 
 def with_entries(path, entries, size=1):
@@ -142,22 +145,27 @@ def with_entries(path, entries, size=1):
 
 def test_calls_nested_without_end(tmp_path):
     entries = "code 2; .rept 50000; code 3; .long name - unit; .endr"
-    [frames], _ = named(*with_entries(tmp_path / "a.so", entries))
+    [frames], _ = symbolized(*with_entries(tmp_path / "a.so", entries))
     assert [frame[0] for frame in frames] == ["g"] * 256 + ["f"]
 
 
 def test_an_entry_that_is_its_own_origin(tmp_path):
-    frames, notes = named(*with_entries(tmp_path / "a.so", "code 2; me: code 3; .long me - unit"))
+    frames, warnings = symbolized(
+        *with_entries(tmp_path / "a.so", "code 2; me: code 3; .long me - unit")
+    )
     assert frames == [[("f", "", 0, 0)]]
-    assert "in a cycle" in notes
+    assert "in a cycle" in warnings
 
 
 def test_a_small_file_that_would_take_hours(tmp_path, monkeypatch):
-    monkeypatch.setattr(parse_budget, "process_time", lambda: 150 * time.process_time())
+    def fast_times():  # the budget includes the time of child processes
+        return SimpleNamespace(children_user=149 * time.process_time(), children_system=0)
+
+    monkeypatch.setattr(os, "times", fast_times)
     entries = ".rept 200000; .byte 5; .long 0; .endr"  # each goes through the one long list
-    frames, notes = named(*with_entries(tmp_path / "a.so", entries))
+    frames, warnings = symbolized(*with_entries(tmp_path / "a.so", entries))
     assert frames == [[("f", "", 0, 0)]]
-    assert "takes over 30 s" in notes
+    assert "takes over 30 s" in warnings
 
 
 def test_names_that_would_fill_the_memory(tmp_path):
@@ -171,9 +179,9 @@ def test_names_that_would_fill_the_memory(tmp_path):
         .byte 0
         long: .fill 30000, 1, 4; .byte 0
     """
-    frames, notes = named(*with_entries(tmp_path / "a.so", entries, size=40))
+    frames, warnings = symbolized(*with_entries(tmp_path / "a.so", entries, size=40))
     assert [len(each) for each in frames] == [1] * 40
-    assert "take over 128 MiB" in notes
+    assert "take over 128 MiB" in warnings
 
 
 def test_a_symbol_that_doubles_with_every_few_bytes():
@@ -188,9 +196,9 @@ def test_a_symbol_that_doubles_with_every_few_bytes():
     assert (names[doubling(35)], names["_Z1gv"]) == (doubling(35), "g")
 
 
-def test_notes_are_few_and_printable():
-    notes = []
-    search = DebugSearch([], notes.append)
+def test_warnings_are_few_and_printable():
+    warnings = []
+    search = DebugSearch([], warnings.append)
     for number in range(100):
         search.warn(f"\x1b[2J{number // 2}")
-    assert notes == [*(f"\\x1b[2J{n}" for n in range(10)), "More files have problems."]
+    assert warnings == [*(f"\\x1b[2J{n}" for n in range(10)), "More files have problems."]

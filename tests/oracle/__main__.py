@@ -1,9 +1,9 @@
 """Checks the unwinder at every instruction of real programs. Fails if a goal is missed.
 
-Rows for a table or for none have every method on that could apply. Where libc lacks the table
-(.debug_frame everywhere, any table on arm and riscv64), the row counts the instructions whose
-frames from main inward are the program's own; "libc's few tables" counts the rest. Rows marked
-"alone" count those same instructions with a single method on, and judge up to main's caller.
+Each row enables every method that could apply. Where libc lacks the row's table (.debug_frame
+everywhere, any table on arm and riscv64), the row counts only the instructions whose frames from
+main inward are the program's own; "libc's few tables" counts the rest. Rows marked "alone" count
+those same instructions with a single method enabled, and compare frames up to main's caller.
 """
 
 import argparse
@@ -16,9 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from oracle.builds import COMPILERS, LEVELS, TARGETS, matrix
-from oracle.judge import Judge
-from oracle.report import explanation, table
-from oracle.score import Score
+from oracle.evaluate import BuildEvaluator
+from oracle.score import Score, explanation, table
 from oracle.trials import trials_of
 
 
@@ -41,10 +40,10 @@ def chosen_trials(build, pattern):
     return [trial for trial in trials_of(build) if pattern.search(trial.name)]
 
 
-def judge_build(pattern, folder, build):
-    judge = Judge(build, folder / str(build), build.chapters)
-    scores = {trial: judge.score(trial) for trial in chosen_trials(build, pattern)}
-    return len(judge.steps), scores
+def evaluate_build(pattern, folder, build):
+    evaluator = BuildEvaluator(build, folder / str(build), build.libc_parts)
+    scores = {trial: evaluator.score(trial) for trial in chosen_trials(build, pattern)}
+    return len(evaluator.steps), scores
 
 
 def main():
@@ -56,8 +55,10 @@ def main():
 
     scores, stepped = defaultdict(Score), 0
     with TemporaryDirectory() as scratch, ProcessPoolExecutor(options.jobs) as pool:
-        judge = partial(judge_build, options.method, (options.keep or Path(scratch)).resolve())
-        for build, (steps, results) in zip(builds, pool.map(judge, builds), strict=True):
+        evaluator = partial(
+            evaluate_build, options.method, (options.keep or Path(scratch)).resolve()
+        )
+        for build, (steps, results) in zip(builds, pool.map(evaluator, builds), strict=True):
             stepped += steps
             print(f"{build}: {steps:,} instructions", file=sys.stderr)
             for trial, score in results.items():

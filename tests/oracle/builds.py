@@ -23,8 +23,8 @@ TARGETS = {
 COMPILERS = ["gcc", "clang"]
 LEVELS = ["O0", "O2", "Os"]
 
-# libc is the same code in every build, so each of a target's builds visits other parts of it.
-_CHAPTERS = [
+# libc is the same code in every build, so each of a target's builds calls other parts of it.
+_LIBC_PARTS = [
     ["regex"],
     ["sort", "parse"],
     ["strings", "floats"],
@@ -52,12 +52,12 @@ class Build(NamedTuple):
         return COMPILERS.index(self.compiler) * len(LEVELS) + LEVELS.index(self.level)
 
     @property
-    def chapters(self):
+    def libc_parts(self):
         # libc keeps no frame pointers, so those builds need little of it, and a callback from it.
-        return ["sort"] if self.keeps_frame_pointers else _CHAPTERS[self.number]
+        return ["sort"] if self.keeps_frame_pointers else _LIBC_PARTS[self.number]
 
     @property
-    def judges_start_up(self):
+    def includes_start_up(self):
         """What runs before main is the same in all of a target's builds, so it counts once."""
         return self.number == 0 and not self.keeps_frame_pointers
 
@@ -74,7 +74,7 @@ def compile_build(build, folder):
         f"-{build.level}",
         "-fno-omit-frame-pointer" if build.keeps_frame_pointers else "-fomit-frame-pointer",
         *("-g1", "-funwind-tables", "-fasynchronous-unwind-tables"),
-        "-fno-builtin",  # or calls of libc are worked out at compile time
+        "-fno-builtin",  # otherwise calls of libc are evaluated at compile time
         *target_flags,
     ]
     run(*compiler, *flags, "-c", *SOURCES, cwd=folder)

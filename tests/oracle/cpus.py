@@ -21,7 +21,7 @@ class Cpu(NamedTuple):
     decoder: tuple[int, int]  # capstone's architecture and mode
     call: str  # matches the start of a call's text
     registers: list[int]  # unicorn's numbers, in the order of a sample's registers
-    sp: int  # places in that order
+    sp: int  # indexes in that order
     pc: int
     syscall_number: int
     syscall_arguments: list[int]

@@ -19,7 +19,7 @@ _AT_PHDR, _AT_PHNUM, _AT_PAGESZ, _AT_HWCAP, _AT_RANDOM = 3, 5, 6, 16, 25
 
 
 class EmulationError(Exception):
-    """The oracle itself has failed, so its truth is worth nothing."""
+    """The emulation has failed, so its call stacks cannot be trusted."""
 
 
 class Process:
@@ -58,7 +58,7 @@ class Process:
             self.uc.mem_write(segment.address, segment.data)
 
     def _make_stack(self, program, arguments):
-        # Where Linux puts it, for on 32-bit CPUs such addresses have the sign bit set.
+        # As in Linux, so that on 32-bit CPUs the addresses have the sign bit set.
         top = 0xBF80_0000 if self.cpu.word == 4 else 0x3F_FF80_0000
         self._stack_start = top - STACK_BYTES
         self._stack = ctypes.create_string_buffer(STACK_BYTES)

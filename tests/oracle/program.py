@@ -26,7 +26,7 @@ class Function(NamedTuple):
 
 
 class Program:
-    """`objects` hold the program's own code; the rest is libc's."""
+    """`objects` contain the program's own code; the rest is libc's."""
 
     def __init__(self, cpu, path, objects):
         self.cpu = cpu

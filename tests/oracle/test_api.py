@@ -1,26 +1,24 @@
-"""`ebpfprof.Unwinder` on each CPU, with registers by the emulator's names for them."""
+"""`ebpfprof.Unwinder` on each CPU, with registers given by the emulator's names."""
 
 import pytest
 from unicorn import arm64_const, arm_const, riscv_const, x86_const
 
 import ebpfprof
-from oracle.builds import Build, compile_build
-from oracle.trace import trace
 
 CONSTANTS = {"arm64": arm64_const, "arm": arm_const, "riscv64": riscv_const}
 STRIDE = 47
 
 
 @pytest.mark.parametrize("target", ["x86_64", "i386", "arm64-pac", "thumb", "riscv64"])
-def test_named_frames_are_the_true_ones(target, tmp_path):
-    program = compile_build(Build(target, "gcc", "Os", keeps_frame_pointers=False), tmp_path)
+def test_frames_match_the_true_call_stack(traced, target):
+    program, all_steps = traced(target)
     cpu = program.cpu
     constants = vars(CONSTANTS.get(cpu.name, x86_const)).items()
     # The last of a number's names is the ABI's, where it has one.
     known = {number: name.partition("_REG_")[2] for name, number in constants if "_REG_" in name}
     names = [known[number] for number in cpu.registers]
     names = [{"SB": "r9", "SL": "r10", "IP0": "x16", "IP1": "x17"}.get(n, n) for n in names]
-    steps = [step for step in trace(program, ["0"]).steps[::STRIDE] if program.is_own(step.pc)]
+    steps = [step for step in all_steps[::STRIDE] if program.is_own(step.pc)]
     assert len(steps) > 20
 
     places = set()

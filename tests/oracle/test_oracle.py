@@ -1,14 +1,12 @@
-"""The quick part of the oracle: three builds for each CPU, and a short visit to libc."""
+"""The quick part of the oracle: three builds for each CPU, and a few calls into libc."""
 
-from collections import defaultdict
-from functools import cache
+from functools import lru_cache
 
 import pytest
 
 from oracle.builds import Build
-from oracle.judge import Judge
-from oracle.report import explanation, table
-from oracle.score import Grade, Score
+from oracle.evaluate import BuildEvaluator
+from oracle.score import Grade, Score, explanation, table
 from oracle.trials import trials_of
 
 BUILDS = [
@@ -29,50 +27,41 @@ BUILDS = [
     Build("riscv64", "clang", "O2", keeps_frame_pointers=True),
 ]
 
-# Each differs little from a row that stays.
-LEFT_TO_THE_FULL_RUN = {".eh_frame", "EHABI", ".debug_frame"}
+# Only `python -m oracle` runs these. Each differs little from another trial.
+OMITTED = {".eh_frame", "EHABI", ".debug_frame"}
+# Without --full these run on one CPU each. Every CPU still runs a variant of them.
+ONE_CPU_BY_DEFAULT = {"no tables": "arm", ".debug_frame, compressed, alone": "x86_64"}
 
 
-def quick_trials(build):
-    return [trial for trial in trials_of(build) if trial.name not in LEFT_TO_THE_FULL_RUN]
-
-
-def rows(has_goal):
-    every = dict.fromkeys(
-        (build.cpu.name, trial) for build in BUILDS for trial in quick_trials(build)
-    )
-    return [
-        pytest.param(cpu, trial, id=f"{cpu}-{trial.name}")
-        for cpu, trial in every
-        if bool(trial.goal) == has_goal
-    ]
+def rows():
+    every = dict.fromkeys((build.cpu.name, trial) for build in BUILDS for trial in trials_of(build))
+    for cpu, trial in every:
+        if trial.name not in OMITTED:
+            marks = [] if ONE_CPU_BY_DEFAULT.get(trial.name, cpu) == cpu else [pytest.mark.full]
+            yield pytest.param(cpu, trial, id=f"{cpu}-{trial.name}", marks=marks)
 
 
 @pytest.fixture(scope="module")
-def score_of(tmp_path_factory):
-    @cache
-    def scores(cpu):
-        totals = defaultdict(Score)
-        for index, build in enumerate(build for build in BUILDS if build.cpu.name == cpu):
-            chapters = [] if index else ["sort"]  # all three have the same libc
-            judge = Judge(build, tmp_path_factory.mktemp(str(build)), chapters)
-            for trial in quick_trials(build):
-                totals[trial].add(judge.score(trial))
-        print(table({(cpu, trial): score for trial, score in totals.items()}))  # for pytest -s
-        return totals
+def evaluators_of(tmp_path_factory):
+    @lru_cache(1)  # traces are large, and the rows of one CPU are adjacent
+    def evaluators(cpu):
+        builds = [build for build in BUILDS if build.cpu.name == cpu]
+        return [  # all have the same libc, so only the first calls into it
+            BuildEvaluator(build, tmp_path_factory.mktemp(str(build)), [] if index else ["sort"])
+            for index, build in enumerate(builds)
+        ]
 
-    return lambda cpu, trial: scores(cpu)[trial]
+    return evaluators
 
 
-@pytest.mark.parametrize(("cpu", "trial"), rows(has_goal=True))
-def test_goal_is_met(score_of, cpu, trial):
-    score = score_of(cpu, trial)
-    if not score.meets(trial.goal):
-        diagnostics = f"{table({(cpu, trial): score})}\n{explanation(score, 5)}"
-        pytest.fail(f"{trial.goal}\n{diagnostics}", pytrace=False)
-
-
-@pytest.mark.parametrize(("cpu", "trial"), rows(has_goal=False))
-def test_a_method_does_its_share_with_no_other_to_stand_in(score_of, cpu, trial):
-    score = score_of(cpu, trial)
-    assert score.percent(Grade.COMPLETE) > 25, explanation(score, 5)
+@pytest.mark.parametrize(("cpu", "trial"), list(rows()))
+def test_trial(evaluators_of, cpu, trial):
+    score = Score()
+    for evaluator in evaluators_of(cpu):
+        if trial in trials_of(evaluator.build):
+            score.add(evaluator.score(trial))
+    report = f"{table({(cpu, trial): score})}\n{explanation(score, 5)}"
+    if trial.goal:
+        assert score.meets(trial.goal), f"{trial.goal}\n{report}"
+    else:  # one method alone, with no fallback
+        assert score.percent(Grade.COMPLETE) > 25, report

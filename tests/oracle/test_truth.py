@@ -1,4 +1,4 @@
-"""The oracle's own parts, checked without the unwinder."""
+"""Tests of the oracle itself, without the unwinder."""
 
 from collections import Counter
 
@@ -7,7 +7,7 @@ from elftools.elf.elffile import ELFFile
 
 from oracle.builds import TARGETS, Build, compile_build
 from oracle.score import Grade, Score, grade
-from oracle.trace import RED_ZONE, trace
+from oracle.trace import RED_ZONE
 from oracle.trials import WITH_TABLES, WITHOUT_TABLES, edited_file, trials_of
 
 LINK_REGISTERS = {"arm64": 30, "arm": 14, "riscv64": 1}
@@ -41,10 +41,9 @@ def test_one_wrong_stack_in_a_million_misses_the_goal_for_tables():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_truth_agrees_with_the_calling_convention(target, tmp_path):
-    build = Build(target, "gcc", "Os", keeps_frame_pointers=False)
-    program = compile_build(build, tmp_path)
-    cpu, steps = program.cpu, trace(program, ["0"]).steps
+def test_truth_agrees_with_the_calling_convention(traced, target):
+    program, steps = traced(target)
+    cpu = program.cpu
 
     entries = [step for step in steps if program.is_own(step.pc)]
     entries = [step for step in entries if program.describe(step.pc).endswith("+0x0")]

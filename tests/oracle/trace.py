@@ -1,9 +1,9 @@
-"""Runs a program one instruction at a time, and keeps its true call stack.
+"""Runs a program one instruction at a time, and records its true call stack.
 
-The truth owes nothing to frames or tables: a call that was executed adds its return address,
-and arriving there with the caller's SP takes it off again. So a tail call replaces its caller.
+This uses no frames or tables. An executed call pushes its return address, and arriving there with
+the caller's SP pops it. So a tail call replaces its caller.
 
-The emulator does not stop at an instruction that a Thumb IT block skips. All others are seen.
+The emulator does not stop at an instruction that a Thumb IT block skips. All others are recorded.
 """
 
 import ctypes

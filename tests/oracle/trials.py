@@ -1,4 +1,4 @@
-"""The ways in which one run is unwound: what is left of the file, and which methods are on."""
+"""The trials of one run: which sections remain in the file, and which methods are enabled."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -9,16 +9,16 @@ from support.tools import run
 
 
 class Goal(NamedTuple):
-    most_wrong: float  # both in percent
-    least_complete: float
+    max_wrong: float  # both in percent
+    min_complete: float
 
 
-WITH_TABLES = Goal(most_wrong=0, least_complete=99.9)
-WITHOUT_TABLES = Goal(most_wrong=0.1, least_complete=95)
+WITH_TABLES = Goal(max_wrong=0, min_complete=99.9)
+WITHOUT_TABLES = Goal(max_wrong=0.1, min_complete=95)
 
 
 class Scope(Enum):
-    """Which instructions count. A table cannot answer for a libc that was built without it."""
+    """Which instructions count. A table is not graded on a libc that was built without it."""
 
     ALL = auto()
     OWN = auto()  # from main inward, all frames are the program's own
@@ -92,7 +92,7 @@ def _without_tables(name, edits):
 
 
 def _alone(name, edits, method):
-    """Shows that a table is read at all, which `code` would hide by standing in for it."""
+    """Shows that a table is read at all. The fallback to `code` would hide that."""
     return Trial(f"{name}, alone", edits, frozenset({method}), Scope.OWN, None)
 
 

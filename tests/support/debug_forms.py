@@ -25,7 +25,7 @@ TRUTH = (
 
 
 def compiled(folder, *flags, compiler="gcc", build_id=f"0x{BUILD_ID}"):
-    """Relative names, as a build system gives: .dwo files are then named from the folder."""
+    """Builds with relative names, as build systems do. The .dwo names are then relative too."""
     folder.mkdir(parents=True, exist_ok=True)
     flags = [*CFLAGS, "-g", *flags]
     run(compiler, *flags, "-c", PROGRAMS / "neighbour.c", PROGRAMS / "inlined.c", cwd=folder)
@@ -62,7 +62,7 @@ def pack(program, packer):
 
 
 def embed_symbols(program, *exported):
-    """MiniDebugInfo holds only the symbols that .dynsym lacks."""
+    """MiniDebugInfo has only the symbols that .dynsym lacks."""
     mini = separate(program, program.with_name("mini"))
     run("objcopy", "--strip-debug", *(f"--strip-symbol={name}" for name in exported), mini)
     run("xz", mini)

@@ -1,4 +1,4 @@
-"""Names addresses in a file as a recording would, with no process."""
+"""Symbolizes addresses in a file as a recording would, without a process."""
 
 import random
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Events and tables made by hand, for the stages that need no kernel."""
+"""Hand-made events and tables, for the stages that need no kernel."""
 
 from struct import pack
 

@@ -25,13 +25,13 @@ CHAIN = (*MAIN[:-1], *OUTER_FRAMES)
 
 @pytest.fixture
 def profiler(tmp_path):
-    """Naming does not depend on the loader."""
+    """Symbolizing does not depend on the BPF loader."""
     with Profiler(tmp_path, "libbpf") as profiler:
         yield profiler
 
 
-def usual(recorded, view):
-    """What most samples have. The others fall in the loader, or on the way to the loop."""
+def most_common(recorded, view):
+    """The value of most samples. The others are in the dynamic loader, or before the loop."""
     counts = Counter()
     for stack in recorded.stacks:
         counts[view(stack)] += stack.samples
@@ -39,11 +39,11 @@ def usual(recorded, view):
 
 
 def source_from_main(recorded):
-    return usual(recorded, lambda stack: recorded.source(stack)[len(MAIN) - 1 :])
+    return most_common(recorded, lambda stack: recorded.source(stack)[len(MAIN) - 1 :])
 
 
 def real_frames(recorded):
-    return usual(recorded, lambda stack: stack.user)
+    return most_common(recorded, lambda stack: stack.user)
 
 
 def flags_of_program(recorded):
@@ -109,7 +109,7 @@ def test_a_stale_debug_file_is_refused(profiler, tmp_path, build_id):
     assert recorded.stderr.count("program.debug is from another build") == 1
 
 
-def test_a_library_that_is_cut_short_loses_only_its_own_names(profiler, build, tmp_path):
+def test_a_truncated_library_loses_only_its_own_names(profiler, build, tmp_path):
     plugin = shutil.copy(
         build("plugin.c", "-g", "-shared", "-fPIC", "-DNAME=hidden"), tmp_path / "a.so"
     )
@@ -117,7 +117,7 @@ def test_a_library_that_is_cut_short_loses_only_its_own_names(profiler, build, t
     recorded = profiler.record(
         "--", "sh", "-c", script, build("family.c"), plugin, build("inlined.c", "-g")
     )
-    # It goes by its name alone if we had opened it before the cut, and else with an address.
+    # If we opened it before the truncation, frames have only its name, and no address.
     leaves = [stack for stack in recorded.stacks if "".join(stack.user[-1:]).startswith("a.so")]
     assert sum(stack.samples for stack in leaves) > 30
     assert "hidden" not in recorded.strings
@@ -191,8 +191,8 @@ def test_ctrl_c_gives_up_a_download_and_keeps_the_profile(profiler, tmp_path):
 
 
 @contextmanager
-def held_back_debug_file(folder):
-    """Gives a stripped program, an environment, and a server that answers once `go` is set."""
+def delayed_debug_file(folder):
+    """Yields a stripped program, an environment, and a server that answers once `go` is set."""
     program = compiled(folder / "built")
     content = debug_forms.separate(program, folder / "served.debug").read_bytes()
 
@@ -210,8 +210,8 @@ def held_back_debug_file(folder):
         yield program, settings, server
 
 
-def test_a_download_holds_no_file_of_the_target(profiler, tmp_path):
-    with held_back_debug_file(tmp_path) as (program, settings, server):
+def test_no_file_of_the_target_is_open_during_a_download(profiler, tmp_path):
+    with delayed_debug_file(tmp_path) as (program, settings, server):
         process = profiler.start("--", program, env=os.environ | settings)
         wait_until(server.is_asked)
         assert str(program) not in read_descriptors(process.pid, "fd")
@@ -220,8 +220,8 @@ def test_a_download_holds_no_file_of_the_target(profiler, tmp_path):
         assert source_from_main(profiler.finish(process)) == TRUTH
 
 
-def test_the_agent_goes_on_during_a_download(profiler, tmp_path):
-    with held_back_debug_file(tmp_path) as (program, settings, server):
+def test_the_agent_continues_during_a_download(profiler, tmp_path):
+    with delayed_debug_file(tmp_path) as (program, settings, server):
         shell = profiler.spawn("sh", "-c", f"while {program}; do :; done")
         options = ("-F", 499, "--interval", "200ms", "--cpu-budget", "200%", "--listen", "0")
         agent = RunningAgent(

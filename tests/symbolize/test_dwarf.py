@@ -1,4 +1,4 @@
-"""Lines and inlined frames of programs whose source says what they are."""
+"""Lines and inlined frames, for programs whose source marks the expected results."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ IN_LEAF = TRUTH[-3:]
 
 
 def chains(program, function, *arguments, named=None, **options):
-    """Those at any byte of a function, outermost first."""
+    """The distinct chains of frames at a function's bytes, outermost first."""
     start, size = symbols_of(named or program)[function]
     start -= start % 2 * ("ARM" in run("readelf", "-h", named or program))
     found = frames_in(program, range(start, start + size), *arguments, **options)
@@ -124,15 +124,15 @@ def test_go(tmp_path):
 
 
 @pytest.mark.parametrize(("form", "lost"), [("dwz_5", "shared/all.sup"), ("dwo", "inlined.dwo")])
-def test_a_stale_part_costs_only_the_inlined_frames(tmp_path, form, lost):
+def test_a_stale_dwo_or_supplement_loses_only_the_inlined_frames(tmp_path, form, lost):
     FORMS[form](tmp_path, None)
     shutil.copy(tmp_path / ("neighbour.dwo" if form == "dwo" else "twin"), tmp_path / lost)
-    notes = []
-    found = chains(tmp_path / "program", "leaf", DebugSearch([], notes.append))
+    warnings = []
+    found = chains(tmp_path / "program", "leaf", DebugSearch([], warnings.append))
     assert names(found) == {("leaf",)}
     assert all(line for [(_, _, line, _)] in found)
-    [note] = notes
-    assert "inlined frames are missing: give --debug-dir" in note
+    [warning] = warnings
+    assert "inlined frames are missing: give --debug-dir" in warning
 
 
 class FilesInRoot(FilesByPath):

@@ -1,4 +1,4 @@
-"""What is kept between windows answers as a pass through the whole table would."""
+"""The index that is kept between windows gives the same frames as one pass over the symbols."""
 
 from contextlib import closing
 
@@ -30,15 +30,15 @@ def plain(frames):
 
 @pytest.mark.parametrize("with_lines", [False, True], ids=["names", "lines"])
 @pytest.mark.parametrize("name", ["nested", "libc.so.6", "libstdc++.so.6"])
-def test_a_file_on_the_shelf_gives_the_same_frames(tmp_path, name, with_lines):
+def test_a_cached_symbolizer_gives_the_same_frames(tmp_path, name, with_lines):
     path = assemble(NESTED, tmp_path / name) if name == "nested" else system_library(name)
     addresses = text_addresses(path, 30 if with_lines else 600)
     symbolizer_cache, in_rounds = SymbolizerCache(with_lines), {}
     with closing(Images(FilesByPath(), DebugSearch([SYSTEM_DEBUG_DIR], pytest.fail))) as images:
         image = images.behind(mapped(0, 1, path), 1)
-        with closing(Symbolizer(image, with_lines)) as finder:
-            at_once = finder.frames_at(addresses)
+        with closing(Symbolizer(image, with_lines)) as symbolizer:
+            at_once = symbolizer.symbolize(addresses).frames
         for first in range(10):
-            in_rounds |= symbolizer_cache.frames_at(image, addresses[first::10])
+            in_rounds |= symbolizer_cache.symbolize(image, addresses[first::10]).frames
         symbolizer_cache.clear()
     assert plain(in_rounds) == plain(at_once)

@@ -24,9 +24,11 @@ def llvm_frames(path, addresses, names):
     return [json.loads(line)["Symbol"] for line in text.splitlines()]
 
 
-class Judge:
-    """LLVM gives an address in no symbol to the one before it, and picks another of several
-    aliases, so readelf judges the outermost name."""
+class Comparison:
+    """Compares with LLVM, except for the outermost name, which is compared with readelf.
+
+    LLVM gives an address in no symbol to the previous symbol, and picks other aliases.
+    """
 
     def __init__(self, path):
         self._aliases = {}
@@ -74,19 +76,21 @@ def assert_agreement(path, debug_path=None):
     debug_path = debug_path or path
     addresses = text_addresses(path, ADDRESSES)
     assert len(addresses) == ADDRESSES
-    ours, judge = lines_in(path, addresses), Judge(debug_path)
+    ours, comparison = lines_in(path, addresses), Comparison(debug_path)
     theirs = [llvm_frames(debug_path, addresses, names) for names in ("linkage", "short")]
     wrong = [
         (hex(address), [(*at.function, at.number) for at in lines], linkage)
         for address, lines, linkage, short in zip(addresses, ours, *theirs, strict=True)
-        if not judge.agrees(address, lines, linkage, short)
+        if not comparison.agrees(address, lines, linkage, short)
     ]
     print(f"{path}: {len(wrong)} of {len(addresses)} differ")
     assert len(wrong) <= (1 - GOAL) * len(addresses), "\n".join(map(str, wrong[:5]))
     assert sum(len(lines) > 1 for lines in ours) > len(addresses) / 10
 
 
-@pytest.mark.parametrize("name", ["libc.so.6", "libpython3.11.so.1.0"])
+@pytest.mark.parametrize(
+    "name", ["libc.so.6", pytest.param("libpython3.11.so.1.0", marks=pytest.mark.full)]
+)
 def test_system_library(name):
     path = system_library(name)
     [build_id] = re.findall(r"Build ID: (\w+)", run("readelf", "-n", path))
@@ -100,6 +104,7 @@ def test_cxx(build):
     assert_agreement(build("library.cc", "-g", "-std=c++17"))
 
 
+@pytest.mark.full
 def test_rust(tmp_path):
     run("rustc", "-O", "-g", PROGRAMS / "library.rs", "-o", tmp_path / "library")
     assert_agreement(tmp_path / "library")

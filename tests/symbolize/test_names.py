@@ -1,3 +1,5 @@
+"""Function names in real recordings."""
+
 import shutil
 
 import pytest
@@ -11,18 +13,18 @@ from support.tools import PROGRAMS, run, symbols_of
 pytestmark = pytest.mark.live
 
 
-def test_the_kernel_names_its_addresses_as_its_list_does():
+def test_the_kernels_lookup_agrees_with_kallsyms():
     code = KernelCode()
     own = [line for lines in code.symbols() for line in lines if line.split()[1] in b"tT"]
     starts = [int(line.split()[0], 16) for line in own if not line.endswith(b"]\n")]
     addresses = [1, *(start + offset for start in starts[1:-1:97] for offset in (-1, 0, 5))]
     asked = code.symbols_for(addresses)
     assert sum(map(len, asked)) <= len(addresses)
-    by_asking, by_list = (
+    by_lookup, by_list = (
         kernel.symbols_of(kernel.lines_for(blocks, addresses), addresses)
         for blocks in (asked, code.symbols())
     )
-    assert by_asking == by_list
+    assert by_lookup == by_list
     assert len(by_list) > len(addresses) * 0.9
 
 
@@ -41,7 +43,7 @@ def test_rust(profiler, tmp_path, flags):
     }
 
 
-def test_stripped_function_goes_by_its_file_and_start(profiler, build, tmp_path):
+def test_a_stripped_function_is_named_by_file_and_start(profiler, build, tmp_path):
     plugin = build("plugin.c", "-shared", "-fPIC", "-DNAME=hidden")
     run("strip", plugin, "-o", tmp_path / "plugin.so")
     recorded = profiler.record("--", build("family.c"), "plugins", tmp_path / "plugin.so")

@@ -1,3 +1,5 @@
+"""Names from ELF symbols, PLT stubs and kallsyms, compared with binutils."""
+
 import random
 import re
 

@@ -1,4 +1,4 @@
-"""The instructions that system libraries rarely use, with results from the DWARF standard."""
+"""CFI instructions that system libraries rarely use, with results from the DWARF standard."""
 
 import pytest
 
@@ -37,8 +37,8 @@ CFA_OFFSET_16 = (0x0E, 16)
     ],
 )
 def test_register_instruction(instructions, register, expected):
-    recovery = cfi.row_at(fde(instructions), 0x1000).recoveries.get(register)
-    assert (recovery and (recovery.kind, recovery.expression or recovery.operand)) == expected
+    rule = cfi.row_at(fde(instructions), 0x1000).recoveries.get(register)
+    assert (rule and (rule.kind, rule.expression or rule.operand)) == expected
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_relative_pointer_leads_backwards_signed_or_not(word_size, encoding):
     assert CfiReader(distance, 0x2000, word_size).pointer(encoding) == 0x1F00
 
 
-def test_unknown_opcode_spares_the_rows_before_it():
+def test_rows_before_an_unknown_opcode_are_usable():
     entry = fde([*CFA_OFFSET_16, 0x41, 0x3F])
     assert cfi.row_at(entry, 0x1000).cfa_offset == 16
     with pytest.raises(UnwindError) as raised:
@@ -89,6 +89,6 @@ def test_unknown_opcode_spares_the_rows_before_it():
 
 
 @pytest.mark.parametrize("instructions", [[0x0E], [0x0E, *[0x80] * 11, 0], [0x0B], [0x0A] * 1000])
-def test_damage(instructions):
+def test_damaged_instructions(instructions):
     with pytest.raises(BadFileError):
         cfi.row_at(fde(instructions), 0x1000)

@@ -55,7 +55,9 @@ def spans(path):
                 yield row["pc"], min(next_start, end) - 1, row, entry
 
 
-@pytest.mark.parametrize("library", ["libc.so.6", "libstdc++.so.6"])
+@pytest.mark.parametrize(
+    "library", ["libc.so.6", pytest.param("libstdc++.so.6", marks=pytest.mark.full)]
+)
 def test_every_row(library):
     path = system_library(library)
     compared = 0

@@ -1,4 +1,4 @@
-"""Frames read from instructions: on assembled traps, and against the tables of real libcs."""
+"""Code analysis, on assembled hard cases and against the tables of real libcs."""
 
 import random
 import re
@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 
 from ebpfprof.arch.instructions.thumb_branches import branch_at
 from ebpfprof.unwind.analysis import FrameAnalyzer
-from ebpfprof.unwind.analysis.search import STEPS_PER_QUESTION
+from ebpfprof.unwind.analysis.search import STEPS_PER_QUERY
 
 from support.tools import assemble, run, system_library
 
@@ -24,7 +24,7 @@ class Cpu(NamedTuple):
     module: str
     word_size: int
     preamble: str = ""
-    flag: int = 0  # the low bit of code addresses
+    thumb_bit: int = 0  # the low bit of code addresses
 
     def decoder(self):
         return import_module(f"ebpfprof.arch.instructions.{self.module}").decoder(self.word_size)
@@ -35,7 +35,7 @@ CPUS = {
     "i386": Cpu("i686-linux-gnu-gcc", "x86", 4),
     "arm64": Cpu("aarch64-linux-gnu-gcc", "arm64", 8),
     "arm": Cpu("arm-linux-gnueabihf-gcc", "arm", 4, ".syntax unified; .arm"),
-    "thumb": Cpu("arm-linux-gnueabihf-gcc", "arm", 4, ".syntax unified; .thumb", flag=1),
+    "thumb": Cpu("arm-linux-gnueabihf-gcc", "arm", 4, ".syntax unified; .thumb", thumb_bit=1),
     "riscv64": Cpu("riscv64-linux-gnu-gcc", "riscv64", 8),
 }
 
@@ -52,8 +52,8 @@ def reader(elf):
     return read
 
 
-# Each case asks at its label `here` (interrupted) or `back` (a return address), in the function
-# `start`. The answer is (base register, size, saved registers), or None for "not sure".
+# Each case is queried at its label `here` (interrupted) or `back` (a return address), in the
+# function `start`. The result is (base register, size, saved registers), or None for "not sure".
 CASES = {
     "x86_64: in a prologue": (
         "start: push %rbp; here: push %rbx; sub $8,%rsp; call *%rax; add $8,%rsp;"
@@ -64,7 +64,7 @@ CASES = {
         "start: push %rbp; mov %rsp,%rbp; sub %rdi,%rsp; call *%rax; back: leave; ret",
         (6, 16, {6: -16, 16: -8}),
     ),
-    "x86_64: a final call before the next function": (
+    "x86_64: a noreturn call before the next function": (
         "ret; start: push %rbx; sub $32,%rsp; call *%rax; back: push %rbp; pop %rbp; ret",
         (7, 48, {3: -16, 16: -8}),
     ),
@@ -96,7 +96,7 @@ CASES = {
         "start: here: cbz x0,1f; stp x29,x30,[sp,-16]!; blr x1; ldp x29,x30,[sp],16; 1: ret",
         (31, 0, {}),
     ),
-    "arm64: a signature opens the function behind a final call": (
+    "arm64: paciasp starts the function after a noreturn call": (
         "before: stp x29,x30,[sp,-16]!; blr x1;"
         "start: here: paciasp; stp x29,x30,[sp,-32]!; 1: blr x1; b 1b",
         (31, 0, {}),
@@ -114,7 +114,7 @@ CASES = {
         "start: push {r4,lr}; sub sp,#8; here: cmp r0,#0; addeq sp,#8; popeq {r4,pc}; b here",
         (13, 16, {4: -8, 14: -4}),
     ),
-    "arm: only the flags tell inside a conditional epilogue": (
+    "arm: the frame depends on the flags inside a conditional epilogue": (
         "start: push {r4,lr}; sub sp,#8; 1: addeq sp,#8; here: popeq {r4,pc}; b 1b",
         None,
     ),
@@ -184,15 +184,15 @@ CASES = {
 
 def assembled(cpu, source, folder):
     """The labels' addresses, and a reader."""
-    path = assemble(f"{cpu.preamble}\n{source}", folder / "trap.so", compiler=cpu.compiler)
+    path = assemble(f"{cpu.preamble}\n{source}", folder / "case.so", compiler=cpu.compiler)
     with path.open("rb") as file:
         elf = ELFFile(file)
         symbols = elf.get_section_by_name(".symtab").iter_symbols()
-        return {each.name: each["st_value"] | cpu.flag for each in symbols}, reader(elf)
+        return {each.name: each["st_value"] | cpu.thumb_bit for each in symbols}, reader(elf)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_trap_with_and_without_the_start_of_its_function(name, tmp_path):
+def test_case_with_and_without_a_known_function_start(name, tmp_path):
     cpu, (source, expected) = CPUS[name.partition(":")[0]], CASES[name]
     labels, read = assembled(cpu, source, tmp_path)
     for start in (labels["start"], None):
@@ -203,22 +203,22 @@ def test_a_trap_with_and_without_the_start_of_its_function(name, tmp_path):
 
 @pytest.mark.parametrize("name", CPUS)
 def test_noise_gives_no_impossible_frame(name):
-    cpu, chance = CPUS[name], random.Random(name)
-    noise = chance.randbytes(4096)
+    cpu, rng = CPUS[name], random.Random(name)
+    noise = rng.randbytes(4096)
     analyzer = FrameAnalyzer(cpu.decoder(), lambda at, size: noise[at : at + size], lambda _: None)
-    for address in (0, len(noise), *chance.sample(range(0, len(noise), 4), 40)):
-        layout = analyzer.layout_at(address | cpu.flag, chance.random() < 0.5)
+    for address in (0, len(noise), *rng.sample(range(0, len(noise), 4), 40)):
+        layout = analyzer.layout_at(address | cpu.thumb_bit, rng.random() < 0.5)
         assert layout is None or all(offset < 0 for _, offset in layout.saved)
 
 
 def followed_instructions(analyzer):
-    """Each look at an instruction goes through this cache, whether it hits or not."""
-    calls = analyzer._code.at.cache_info()
+    """Counts cache hits too, since every instruction that is followed passes this cache."""
+    calls = analyzer.code.at.cache_info()
     return calls.hits + calls.misses
 
 
 def test_crafted_code_gets_no_answer_and_costs_no_more_than_the_budget(tmp_path):
-    """Every call leads to another long callee, and on i386 each has to be looked into."""
+    """Every call leads to another long callee, and on i386 each must be analyzed."""
     source = """
     callees: .fill 4000, 1, 0x40; ret
     start: here:
@@ -227,11 +227,11 @@ def test_crafted_code_gets_no_answer_and_costs_no_more_than_the_budget(tmp_path)
     labels, read = assembled(CPUS["i386"], source, tmp_path)
     analyzer = FrameAnalyzer(CPUS["i386"].decoder(), read, lambda _: None)
     assert analyzer.layout_at(labels["here"], True) is None
-    assert followed_instructions(analyzer) < 1.1 * STEPS_PER_QUESTION
+    assert followed_instructions(analyzer) < 1.1 * STEPS_PER_QUERY
     assert analyzer.layout_at(labels["here"], True) is None, "a warm cache changes no answer"
 
 
-def test_an_interpreters_loop_is_run_through_once(tmp_path):
+def test_an_interpreters_loop_is_analyzed_once(tmp_path):
     handlers = "".join(
         f"add r0, #1; add r1, #1; in_{n}: blx r2; after_{n}: ldr r3, [r4]; mov pc, r3\n"
         for n in range(1000)
@@ -250,13 +250,13 @@ def test_an_interpreters_loop_is_run_through_once(tmp_path):
 
 
 def test_thumb_branches_agree_with_capstone():
-    chance = random.Random(0)
+    rng = random.Random(0)
     theirs = capstone.Cs(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB)
     branch = re.compile(r"(b|bl|blx|b(eq|ne|hs|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le))(\.w)? #(\w+)")
     seen = set()
     for _ in range(5000):
-        address = chance.randrange(1 << 25, 1 << 26, 2)
-        code = bytes([chance.getrandbits(8), chance.randrange(0xD0, 0xF8)]) + chance.randbytes(2)
+        address = rng.randrange(1 << 25, 1 << 26, 2)
+        code = bytes([rng.getrandbits(8), rng.randrange(0xD0, 0xF8)]) + rng.randbytes(2)
         _, size, name, text = next(theirs.disasm_lite(code, address, 1), (0, 0, "", ""))
         expected, ours = branch.fullmatch(f"{name} {text}"), branch_at(address | 1, code)
         assert bool(ours) == bool(expected), code.hex()

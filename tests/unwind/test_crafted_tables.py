@@ -1,4 +1,4 @@
-"""Unwind tables that are small on disk, or sound in each part, and would cost a walk dearly."""
+"""Crafted unwind tables that are small or locally valid, but would be very costly to use."""
 
 import os
 from struct import pack
@@ -24,7 +24,7 @@ ARM_FUNCTION = "f: .fnstart; .save {r4-r11, lr}; nop; nop; .fnend; __aeabi_unwin
 
 
 def walks(tmp_path, body, *offsets):
-    """From some places in one function. The stack is full of returns to its second byte."""
+    """Unwinds from offsets in one function. The stack is full of returns to its second byte."""
     library = assemble(f"f: .cfi_startproc; {body}; .fill 9, 1, 0; .cfi_endproc", tmp_path / "a.so")
     start, process = BASE + symbols_of(library)["f"][0], Process(library, methods=["dwarf"])
     return [process.unwind({RIP: start + at, RSP: SP}, *[start + 1] * 999) for at in offsets]
@@ -58,12 +58,12 @@ def debug_frame(functions, cie_padding=0, padding=0):
     return DebugFrame(b"".join(pack("<I", len(entry)) + entry for entry in [cie, *fdes]), 8, 0)
 
 
-def test_a_table_without_an_index_is_read_only_so_far():
-    most = frame_table.MAX_SCANNED_ENTRIES
-    table = debug_frame(most + 10)
-    assert table.find(most - 1).start == most - 1
+def test_scanning_a_table_without_an_index_is_limited():
+    limit = frame_table.MAX_SCANNED_ENTRIES
+    table = debug_frame(limit + 10)
+    assert table.find(limit - 1).start == limit - 1
     with pytest.raises(BadFileError):
-        table.find(most)
+        table.find(limit)
 
 
 def test_entries_cannot_fill_the_memory():
@@ -81,8 +81,8 @@ def test_arms_table_is_not_applied_to_another_cpu(tmp_path):
     assert process.unwind({I386.pc: pc, I386.sp: SP}, *[pc] * 20) == ([pc], Outcome.NO_TABLE)
 
 
-def stretched(path, size=GIB):
-    """Every segment claims to be vast, and a hole at the end of the file bears it out."""
+def with_huge_segments(path, size=GIB):
+    """Makes every segment huge, and extends the file with a hole to match."""
     with path.open("r+b") as file:
         elf = ELFFile(file)
         for index in range(elf["e_phnum"]):
@@ -94,7 +94,7 @@ def stretched(path, size=GIB):
 
 def test_tables_that_lie_in_a_hole(tmp_path):
     arm = assemble(ARM_FUNCTION, tmp_path / "arm.so", compiler=CROSS_GCC["arm"])
-    with stretched(arm) as file:
+    with with_huge_segments(arm) as file:
         assert exidx(Elf(file.fileno())) is None
 
     library = assemble(".cfi_startproc; ret; .cfi_endproc", tmp_path / "a.so")
@@ -108,10 +108,10 @@ def test_tables_that_lie_in_a_hole(tmp_path):
         ):
             file.seek(place)
             file.write(pack("<I", GIB // 16))
-    for size, most in ((GIB, 32 << 20), (99_999, 99_999)):
-        with stretched(library, size) as file:
+    for size, limit in ((GIB, 32 << 20), (99_999, 99_999)):
+        with with_huge_segments(library, size) as file:
             elf = Elf(file.fileno())
             rows = eh_frame(elf).index().rows
-            assert most // 2 < len(rows) <= most
+            assert limit // 2 < len(rows) <= limit
             assert len(rows) % 8 == 0
-            assert most // 2 < len(dynamic_strings(elf)) <= most
+            assert limit // 2 < len(dynamic_strings(elf)) <= limit

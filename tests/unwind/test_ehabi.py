@@ -17,7 +17,7 @@ pytestmark = pytest.mark.reference
 
 
 def layout_by_readelf(steps):
-    """Does what readelf says each opcode means."""
+    """Executes readelf's description of each opcode."""
     base, offset, popped = SP, 0, {}
     for step in steps:
         if moved := re.fullmatch(r"vsp = vsp ([+-]) (\d+)", step):
@@ -123,7 +123,7 @@ def test_opcodes_that_restore_registers(opcodes, expected):
         ],
     ],
 )
-def test_refusal(opcodes, outcome):
+def test_unusable_opcodes(opcodes, outcome):
     with pytest.raises(UnwindError) as raised:
         layout(opcodes)
     assert raised.value.outcome is outcome

@@ -1,3 +1,5 @@
+"""DWARF expressions, with results from the standard."""
+
 import pytest
 from elftools.dwarf.dwarf_expr import DW_OP_name2opcode
 
@@ -57,6 +59,7 @@ MINUS_7 = "const1s 249"
         (f"{MINUS_7} lit2 div", -3),
         (f"{MINUS_7} lit10 mod", (2**64 - 7) % 10),
         ("lit1 plus_uconst 128 1 nop", 129),
+        ("lit9 plus_uconst 248" + " 255" * 8 + " 1", 1),
         ("lit1 const1u 63 shl", -(2**63)),
         ("lit1 const1u 63 shl dup plus", 0),
         (f"{MINUS_7} const1u 60 shr", 15),

@@ -1,4 +1,4 @@
-"""The stacks that break profilers. Each program's true chain is known by construction."""
+"""Stacks that profilers often get wrong. Each program's true chain is known by construction."""
 
 import shutil
 
@@ -31,7 +31,13 @@ LINKINGS = {
 }
 
 
-@pytest.mark.parametrize("linking", LINKINGS)
+USUAL_LINKINGS = ("pie", "static", "non-zero-base", "no-eh-frame-hdr", "lld", "mold-64k")
+
+
+@pytest.mark.parametrize(
+    "linking",
+    [n if n in USUAL_LINKINGS else pytest.param(n, marks=pytest.mark.full) for n in LINKINGS],
+)
 def test_spinning_leaf(profiler, build, linking):
     program = build("chain.c", *LINKINGS[linking])
     recorded = profiler.record("--", program)
@@ -108,16 +114,16 @@ def test_signal_handler(profiler, build, case, chain):
     "flags",
     [
         ("-fuse-ld=bfd",),
-        ("-fuse-ld=bfd", "-Wl,-z,ibtplt"),
+        pytest.param(("-fuse-ld=bfd", "-Wl,-z,ibtplt"), marks=pytest.mark.full),
         ("-fuse-ld=bfd", "-Wl,--no-ld-generated-unwind-info"),
-        ("-fuse-ld=lld",),
+        pytest.param(("-fuse-ld=lld",), marks=pytest.mark.full),
         ("-fuse-ld=mold",),
     ],
     ids=" ".join,
 )
 def test_every_instruction_of_a_lazy_call(profiler, build, flags):
     recorded = profiler.record("-F", "4999", "--", build("stepper.c", "-Wl,-z,lazy", *flags))
-    # On its way to a handler, the kernel has for a moment set the PC and not yet the SP.
+    # While it enters a handler, the kernel has briefly set the PC but not yet SP.
     stacks = [stack for stack in recorded.ending_in("dwell") if not stack.kernel]
     assert {stack.labels["unwind"] for stack in stacks} == {"complete"}
     assert {stack.user[:5] for stack in stacks} == {(*MAIN, "calls_abs")}
@@ -159,7 +165,7 @@ def test_stack_beyond_the_limit(profiler, build):
 @pytest.mark.parametrize(
     ("case", "reason"), [("unknown-opcode", "unsupported-opcode"), ("cut-operand", "corrupt-table")]
 )
-def test_bad_entry_ends_its_own_stacks_alone(profiler, build, case, reason):
+def test_a_bad_fde_affects_only_its_own_stacks(profiler, build, case, reason):
     recorded = profiler.record("--", build("frames.c"), case)
     function = case.replace("-", "_")
     recorded.assert_chain(f"[incomplete: {reason}]", function, "brief_leaf", outcome=reason)

@@ -1,4 +1,4 @@
-"""Each way to unwind, and the handing over between them, on running programs."""
+"""Each unwinding method, and the fallbacks between them, on running programs."""
 
 import signal
 
@@ -89,7 +89,7 @@ def test_stripped_go_without_its_table(profiler, go_program, tmp_path):
     assert stats["stack_bytes"] / stats["samples"] < 16384, "the goroutine's bounds were known"
 
 
-def test_vdso_of_a_32_bit_process_that_is_gone(profiler, build):
+def test_vdso_of_a_32_bit_process_that_has_exited(profiler, build):
     program = build("chain.c", "-static", compiler=CROSS_GCC["i386"])
     target = profiler.spawn("sh", "-c", f"read go; exec {program} 20")
     process = profiler.start_recording("--event", "page-faults", "--pid", target.pid)

@@ -1,4 +1,4 @@
-"""Mixed methods on link-register CPUs: stacks written by hand, for code assembled here."""
+"""Mixed methods on CPUs with a link register: hand-written stacks, for code assembled here."""
 
 import subprocess
 
@@ -26,7 +26,7 @@ def function(name, body):
 
 @pytest.fixture(scope="module")
 def on_arm(tmp_path_factory):
-    """Where a label starts with in_, a call returns."""
+    """Labels that start with in_ are mostly return addresses."""
     # The gap keeps the file's headers from being read as loads of literals.
     source = ".syntax unified; .cfi_sections .debug_frame; .thumb; .skip 4096\n" + "".join(
         [
@@ -35,18 +35,18 @@ def on_arm(tmp_path_factory):
             ),
             function("leaf", ".cfi_startproc; bx lr; .cfi_endproc"),
             function(
-                "honest",
+                "correct",
                 """.fnstart; .save {r7, lr}; .setfp r7, sp
                 push {r7, lr}; in_prologue: mov r7, sp; sub sp, r0
-                bl leaf; in_honest: mov sp, r7; at_pop: pop {r7, pc}; .fnend""",
+                bl leaf; in_correct: mov sp, r7; at_pop: pop {r7, pc}; .fnend""",
             ),
             function(
                 "neighbour", "push {r4, r5, r6, lr}; bl leaf; in_neighbour: pop {r4, r5, r6, pc}"
             ),
             function(
-                "liar",
+                "wrong",
                 ".fnstart; .save {r4, lr}; push {r4, lr}; sub sp, #8\n"
-                "bl leaf; in_liar: add sp, #8; pop {r4, pc}; .fnend",
+                "bl leaf; in_wrong: add sp, #8; pop {r4, pc}; .fnend",
             ),
             function(
                 "twice",
@@ -65,8 +65,8 @@ def on_arm(tmp_path_factory):
                 add sp, #8; in_epilogue: pop {r4, pc}; .fnend""",
             ),
             function(
-                "murky",
-                """.fnstart; .save {r4, lr}; .pad #8; push {r4, lr}; half_made: sub sp, #8
+                "unclear",
+                """.fnstart; .save {r4, lr}; .pad #8; push {r4, lr}; mid_prologue: sub sp, #8
                 .rept 12; add r0, r1; .endr; in_body: add r0, r1; sub sp, #64; bx lr; .fnend""",
             ),
             function(
@@ -95,12 +95,12 @@ def in_thumb(pc, lr=0, r7=0, r11=0):
     return {arm.PC: pc, arm.LR: lr, arm.SP: SP, arm.R7: r7, arm.R11: r11, arm.CPSR: THUMB_STATE}
 
 
-def test_each_method_hands_the_next_its_frame_register(on_arm):
+def test_each_method_restores_the_frame_register_for_the_next(on_arm):
     path, at = on_arm
     process = Process(path, arm.ARM)
     registers = in_thumb(at["leaf"], lr=at["in_by_gcc"], r7=SP + 24, r11=SP + 12)
-    stack = [0, 0, 0, at["in_honest"] | 1, 0, 0, 0, at["in_root"] | 1]
-    frames = [at["leaf"], at["in_by_gcc"] - 1, at["in_honest"] - 1, at["in_root"] - 1]
+    stack = [0, 0, 0, at["in_correct"] | 1, 0, 0, 0, at["in_root"] | 1]
+    frames = [at["leaf"], at["in_by_gcc"] - 1, at["in_correct"] - 1, at["in_root"] - 1]
     assert process.unwind(registers, *stack) == (frames, Outcome.COMPLETE)
     assert process.methods_used() == ["dwarf", "code", "ehabi"]
 
@@ -109,8 +109,8 @@ def test_a_frame_record_passes_on_the_other_instruction_sets_frame_register(on_a
     path, at = on_arm
     process = Process(path, arm.ARM, methods={"dwarf", "ehabi", "fp"})
     registers = in_thumb(at["leaf"], lr=at["in_by_gcc"], r7=SP + 16, r11=SP + 4)
-    stack = [0, at["in_honest"] | 1, 0, 0, 0, at["in_root"] | 1]
-    frames = [at["leaf"], at["in_by_gcc"] - 1, at["in_honest"] - 1, at["in_root"] - 1]
+    stack = [0, at["in_correct"] | 1, 0, 0, 0, at["in_root"] | 1]
+    frames = [at["leaf"], at["in_by_gcc"] - 1, at["in_correct"] - 1, at["in_root"] - 1]
     assert process.unwind(registers, *stack) == (frames, Outcome.COMPLETE)
     assert process.methods_used() == ["dwarf", "fp", "ehabi"]
     assert process.unwind(registers, *stack[:-1], at["in_prologue"] | 1)[0] == frames[:-1]
@@ -125,7 +125,7 @@ def test_thumb_with_both_tables(on_arm, methods):
     assert process.methods_used()[1] == methods[0]
 
 
-def test_an_entry_is_held_against_each_function_once(on_arm, monkeypatch):
+def test_an_entry_is_checked_once_for_each_function(on_arm, monkeypatch):
     path, at = on_arm
     asked, layout_at = [], FrameAnalyzer.layout_at
     monkeypatch.setattr(
@@ -141,20 +141,20 @@ def test_an_entry_is_held_against_each_function_once(on_arm, monkeypatch):
     assert asked == [at["in_first"], at["in_covered"]]
 
 
-def test_an_unchecked_entry_is_not_used_close_behind_a_prologue(on_arm):
+def test_an_unchecked_entry_is_not_used_just_after_a_prologue(on_arm):
     path, at = on_arm
     process = Process(path, arm.ARM)
-    stack = [0, at["in_liar"] | 1, 0, at["in_root"] | 1]
-    assert process.unwind(in_thumb(at["half_made"]), *stack)[0] == [at["half_made"]]
+    stack = [0, at["in_wrong"] | 1, 0, at["in_root"] | 1]
+    assert process.unwind(in_thumb(at["mid_prologue"]), *stack)[0] == [at["mid_prologue"]]
     assert process.unwind(in_thumb(at["in_body"]), *stack)[0] == [at["in_body"], at["in_root"] - 1]
 
 
 @pytest.mark.parametrize(
-    ("pc", "pushed"), [("honest", 0), ("in_prologue", 2), ("at_pop", 2), ("in_epilogue", 2)]
+    ("pc", "pushed"), [("correct", 0), ("in_prologue", 2), ("at_pop", 2), ("in_epilogue", 2)]
 )
-def test_ehabi_is_not_believed_in_a_prologue_or_an_epilogue(on_arm, pc, pushed):
+def test_ehabi_is_not_used_in_a_prologue_or_an_epilogue(on_arm, pc, pushed):
     path, at = on_arm
-    decoy = [0, at["in_liar"] | 1] * 4
+    decoy = [0, at["in_wrong"] | 1] * 4
     stack = [SP + 8, at["in_root"] | 1][:pushed] + decoy
     registers = in_thumb(at[pc], lr=at["in_root"] | 1, r7=SP if pc == "at_pop" else SP + 8)
     result = Process(path, arm.ARM).unwind(registers, *stack)
@@ -162,22 +162,22 @@ def test_ehabi_is_not_believed_in_a_prologue_or_an_epilogue(on_arm, pc, pushed):
 
 
 @pytest.mark.parametrize(
-    ("caller", "words", "refusal"),
+    ("caller", "words", "failure"),
     [
-        ("in_liar", 3, Outcome.TABLE_DISAGREES),
+        ("in_wrong", 3, Outcome.TABLE_DISAGREES),
         ("in_neighbour", 3, Outcome.TABLE_DISAGREES),
         ("in_closed", 1, Outcome.CANNOT_UNWIND),
     ],
 )
-def test_code_overrules_an_entry_that_does_not_describe_it(on_arm, caller, words, refusal):
+def test_code_overrules_an_entry_that_does_not_describe_it(on_arm, caller, words, failure):
     path, at = on_arm
     process = Process(path, arm.ARM)
     registers = in_thumb(at["leaf"], lr=at[caller] | 1, r7=SP)
-    stack = [*[at["in_honest"] | 1] * words, at["in_root"] | 1]
+    stack = [*[at["in_correct"] | 1] * words, at["in_root"] | 1]
     frames = [at["leaf"], at[caller] - 1, at["in_root"] - 1]
     assert process.unwind(registers, *stack) == (frames, Outcome.COMPLETE)
-    assert process.walked[1].refusals["ehabi"] is refusal
-    assert process.unwind(registers, *stack[:-1], 0)[1] is refusal
+    assert process.walked[1].refusals["ehabi"] is failure
+    assert process.unwind(registers, *stack[:-1], 0)[1] is failure
 
 
 def test_check_finds_the_entries_that_disagree(on_arm):
@@ -185,7 +185,7 @@ def test_check_finds_the_entries_that_disagree(on_arm):
     assert "library.so: arm, " in report
     assert [line.split()[-1] for line in report.splitlines() if "disagrees" in line] == [
         "neighbour:",
-        "liar:",
+        "wrong:",
     ]
     assert "table: CFA = sp+8, r4 at CFA-8, return address at CFA-4\n  code:  CFA = sp+16" in report
     assert "cannot-unwind in " in report
@@ -253,7 +253,7 @@ def test_a_stub_within_a_roots_entry_has_callers(on_arm64):
         assert process.unwind(registers, 0) == ([at[pc], *callers], Outcome.COMPLETE)
 
 
-def test_only_the_first_frame_may_leave_sp_and_the_link_register_alone(on_arm64):
+def test_only_the_leaf_may_keep_its_return_address_in_the_link_register(on_arm64):
     path, at = on_arm64
     process = Process(path, arm64.ARM64, methods={"dwarf"})
     registers = {arm64.PC: at["leaf"], arm64.LR: at["in_unsaved"], arm64.SP: SP}

@@ -13,15 +13,15 @@ pytestmark = pytest.mark.live
     ("name", "seconds", "function"),
     [
         ("xz", 2, "lzma_code"),
-        ("redis", 2, "aeMain"),
+        pytest.param("redis", 2, "aeMain", marks=pytest.mark.full),
         ("python3", 2, "Py_RunMain"),
-        ("openssl", 8, "EVP_Digest"),
-        ("g++", 5, "toplev::main"),
+        pytest.param("openssl", 8, "EVP_Digest", marks=pytest.mark.full),
+        pytest.param("g++", 5, "toplev::main", marks=pytest.mark.full),
     ],
 )
 def test_stacks_are_complete(profiler, tmp_path, name, seconds, function):
     with WORKLOADS[name](tmp_path) as pid:
-        # It must not get through its work while the profiler starts, nor then outrun it.
+        # The workload must not finish while the profiler starts, nor starve it afterwards.
         os.killpg(pid, signal.SIGSTOP)
         process = profiler.start_recording("--pid", pid, "-d", seconds, prefix=("nice", "-n-10"))
         os.killpg(pid, signal.SIGCONT)

@@ -1,4 +1,4 @@
-"""Walks over stacks written out by hand, against a library assembled here."""
+"""Unwinding of hand-written stacks, with a library that is assembled here."""
 
 import gc
 import os
@@ -30,7 +30,7 @@ sinks:      .cfi_startproc; .cfi_def_cfa rbp, 16; call leaf
 in_sinks:   ret; .cfi_endproc
 uses_rbx:   .cfi_startproc; .cfi_def_cfa rbx, 8; call leaf
 in_uses_rbx: ret; .cfi_endproc
-forgetful:  .cfi_startproc; push %rax
+wrong_cfi:  .cfi_startproc; push %rax
 after_push: pop %rax; ret; .cfi_endproc
             .fill 32, 1, 0x90
 bare:       endbr64
@@ -84,31 +84,31 @@ def test_running_out_of_stack(walk, at):
     assert walk(at["leaf"], at["in_plain"], initial_sp=SP + 8)[1] is Outcome.COMPLETE
 
 
-def test_sp_has_to_rise(walk, at):
+def test_sp_must_increase(walk, at):
     frames, outcome = walk(at["leaf"], at["in_sinks"], rbp=SP - 8)
     assert (len(frames), outcome) == (2, Outcome.BAD_SP)
 
 
-class Meddler(Runtime):
-    """Claims no frame, but has every walk go step by step."""
+class SlowPathRuntime(Runtime):
+    """Claims no frame, but disables the fast path."""
 
     def handles(self, sites):
         return True
 
 
 @given(strategies.integers())
-def test_a_sprint_finds_what_single_steps_find(library, at, seed):
-    dice = random.Random(seed)
+def test_the_fast_path_and_the_slow_path_agree(library, at, seed):
+    rng = random.Random(seed)
     returns = [at[name] for name in ("in_plain", "in_sinks", "in_uses_rbx", "in_bare", "in_root")]
 
     def slot():
-        return SP + 8 * dice.randrange(-1, 14)
+        return SP + 8 * rng.randrange(-1, 14)
 
-    words = [dice.choices([*returns, slot(), 0], [12, 3, 1, 1, 3, 2, 1])[0] for _ in range(12)]
+    words = [rng.choices([*returns, slot(), 0], [12, 3, 1, 1, 3, 2, 1])[0] for _ in range(12)]
     registers = {RIP: at["leaf"], RSP: SP, RBP: slot(), 3: slot()}
     sample = synthetic.sample(registers, SP, synthetic.words(*words))
     found = []
-    for runtimes in ([], [Runtime()], [Meddler()]):
+    for runtimes in ([], [Runtime()], [SlowPathRuntime()]):
         process = Process(library)
         walk = process.unwinder.walk(sample, process.space, runtimes)
         sites = [(site.address, site.steps) for site in process.sites]
@@ -169,7 +169,7 @@ def test_a_frame_record_does_not_pass_on_stale_registers(library, at):
     assert (len(frames), outcome) == (2, Outcome.UNKNOWN_REGISTER)
 
 
-def test_a_method_that_is_off_is_not_asked_and_does_not_complain(library, at):
+def test_a_disabled_method_is_not_tried_or_blamed(library, at):
     process = Process(library, methods={"fp"})
     assert process.walk(at["leaf"], at["in_root"]) == ([at["leaf"]], Outcome.BAD_FP)
     assert process.sites[0].refusals is None
@@ -191,13 +191,13 @@ def test_code_overrules_a_leafs_table_only_by_reaching_the_root(library, at):
     assert process.walk(at["after_push"], 7, at["in_root"]) == (frames, Outcome.COMPLETE)
 
 
-def test_a_thunk_within_a_roots_entry_has_a_caller_only_if_that_reaches_the_root(walk, at):
+def test_a_thunk_in_a_roots_fde_has_a_caller_only_if_that_reaches_the_root(walk, at):
     assert walk(at["in_root"], at["in_root"]) == ([at["in_root"]], Outcome.COMPLETE)
     assert walk(at["thunk"], 7) == ([at["thunk"]], Outcome.COMPLETE)
     assert walk(at["thunk"], at["in_root"]) == ([at["thunk"], at["in_root"] - 1], Outcome.COMPLETE)
 
 
-def test_decoded_code_goes_with_its_image_without_a_collection(library, at):
+def test_decoded_code_is_freed_with_its_image_without_a_collection(library, at):
     def decoded_files():
         return sum(type(each) is CodeReader for each in gc.get_objects())
 
@@ -229,7 +229,7 @@ def test_missing_and_foreign_files(tmp_path):
     assert Process(tmp_path / "text").walk(BASE)[1] is Outcome.NO_TABLE
 
 
-def test_file_cut_short_after_it_was_opened(library, at, tmp_path):
+def test_file_truncated_after_it_was_opened(library, at, tmp_path):
     process = Process(shutil.copy(library, tmp_path))
     assert process.walk(at["root"])[1] is Outcome.COMPLETE
     os.truncate(tmp_path / library.name, 100)
@@ -238,12 +238,12 @@ def test_file_cut_short_after_it_was_opened(library, at, tmp_path):
 
 @given(strategies.integers(0, 2**32))
 def test_any_walk_through_libc_ends(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     process = Process(system_library("libc.so.6"))
 
     def value():
-        near = [BASE + chance.randrange(0x26000, 0x170000), SP + 8 * chance.randrange(64)]
-        return chance.choice([*near, *near, chance.getrandbits(64), 2**63 - 8])
+        near = [BASE + rng.randrange(0x26000, 0x170000), SP + 8 * rng.randrange(64)]
+        return rng.choice([*near, *near, rng.getrandbits(64), 2**63 - 8])
 
     for _ in range(10):
         frames, outcome = process.walk(value(), *(value() for _ in range(64)), rbp=value())

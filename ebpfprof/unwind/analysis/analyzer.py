@@ -30,11 +30,11 @@ class FrameAnalyzer:
     def __init__(
         self, decoder: Decoder, read: ReadCode, function_start: Callable[[int], int | None]
     ) -> None:
-        self._code = CodeReader(decoder, read)
-        self._callee_cache = callee_cache(self._code)
+        self.code = CodeReader(decoder, read)
+        self._callee_cache = callee_cache(self.code)
         self._function_start = function_start
         self._survey = lru_cache(_CACHED_SURVEYS)(
-            partial(FunctionSurvey, self._code, self._callee_cache, function_start)
+            partial(FunctionSurvey, self.code, self._callee_cache, function_start)
         )
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
@@ -42,7 +42,7 @@ class FrameAnalyzer:
 
         A frame that gcc has realigned keeps its caller's SP in a slot, so it lists SP as saved.
         """
-        if is_interrupted and self._code.is_in_conditional_epilogue(address):
+        if is_interrupted and self.code.is_in_conditional_epilogue(address):
             return None
         try:
             return self._layout_at(address, is_interrupted)
@@ -51,32 +51,32 @@ class FrameAnalyzer:
 
     def layout_if_called(self, pc: int) -> FrameLayout | None:
         """The frame at an interrupted PC, if the following code proves that it has a caller."""
-        context = QueryContext(self._code, self._callee_cache)
+        context = QueryContext(self.code, self._callee_cache)
         try:
-            by_exit = layout_from_exit(self._code, context, pc, None)
+            by_exit = layout_from_exit(self.code, context, pc, None)
             if by_exit is not None and by_exit.is_certain:
                 return by_exit.layout
-            return as_function_start(FrameQuery(self._code, context, pc, True), needs_proof=True)
+            return as_function_start(FrameQuery(self.code, context, pc, True), needs_proof=True)
         except OverBudgetError:
             return None
 
     def may_be_in_prologue(self, pc: int) -> bool:
-        return next(self._code.prologues(pc - _PROLOGUE_REACH, pc), None) is not None
+        return next(self.code.prologues(pc - _PROLOGUE_REACH, pc), None) is not None
 
     def _layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
-        context = QueryContext(self._code, self._callee_cache)
-        call = None if is_interrupted else self._code.call_before(address)
-        by_exit = layout_from_exit(self._code, context, address, call)
+        context = QueryContext(self.code, self._callee_cache)
+        call = None if is_interrupted else self.code.call_before(address)
+        by_exit = layout_from_exit(self.code, context, address, call)
         if by_exit is not None and by_exit.is_certain:
             return by_exit.layout
 
-        query = FrameQuery(self._code, context, address, is_interrupted)
+        query = FrameQuery(self.code, context, address, is_interrupted)
         # A call can be its function's last instruction.
         start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
         by_entry = from_guessed_start(query) if start is None else self._from_start(query, start)
         if by_entry is not None or by_exit is None:
             return by_entry
-        convention = self._code.convention
+        convention = self.code.convention
         lacks_essentials = (
             convention.return_register in by_exit.unsaved or convention.sp in by_exit.unsaved
         )

@@ -91,7 +91,7 @@ def _damaged_dwarf(stem, use):
 
 
 def compression(scratch):
-    """What is inside is damaged too, since a checksum does not stop one who crafts a file."""
+    """The content is damaged too, since a crafted file can have a valid checksum."""
     zstd, plain = import_module(ZSTD_MODULE), [shapes(scratch, cpu) for cpu in ("x86_64", "arm")]
     path = shutil.copy(plain[0].path, scratch / "mini")
     run("objcopy", "--strip-all", "--add-section=.gnu_debugdata=/dev/null", path)

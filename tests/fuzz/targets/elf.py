@@ -19,7 +19,7 @@ from support.synthetic import BASE, SP
 
 _FRAME_TABLES = (".eh_frame", ".debug_frame", ".ARM.ex")
 _SYMBOLS = (".sym", ".str", ".dyn", ".rel", ".gnu.hash", ".hash", ".plt", ".got", ".note")
-# A runtime is looked for in a file of its name.
+# Some runtimes are detected by the file's name.
 _NAMES = ("damaged",) * 4 + ("python3", "node", "libjvm.so", "libcoreclr.so")
 _HOLE_BYTES = 1 << 33
 _GO_START = 0x400000  # the link address of the file's first byte
@@ -74,7 +74,7 @@ def holes(scratch):
 
 
 def pclntab(scratch):
-    """The table is large, so the damage goes where the sound one was read."""
+    """The table is large, so only the parts that an intact run reads are damaged."""
     program, dice = go_program(scratch), random.Random(0)
     with functions_of(program.path) as functions:
         switches = functions.matching([f"runtime.{name}" for name in _STACK_SWITCHES.split()])
@@ -109,7 +109,7 @@ def check(scratch):
 
 
 def api(scratch):
-    """It names by an index of the symbols, as the agent does."""
+    """The API symbolizes with an index of the symbols, as the agent does."""
     damage = _anywhere(scratch)
 
     def attempt(dice):

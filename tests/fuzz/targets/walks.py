@@ -1,4 +1,4 @@
-"""The walk on every CPU: through sound code, made-up tables, and made-up instructions."""
+"""Unwinding on every CPU: through valid code, random tables and random instructions."""
 
 import re
 
@@ -93,7 +93,7 @@ def expressions(scratch):
 
 
 def instructions(scratch):
-    """With no table to ask, the code is read."""
+    """Without tables, the code is analyzed."""
     programs = [shapes(scratch, cpu) for cpu in CPUS]
 
     def attempt(dice):

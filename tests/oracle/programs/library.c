@@ -1,4 +1,4 @@
-/* Short visits to many parts of libc. Each chapter returns whether its results were right. */
+/* Short calls into many parts of libc. Each part returns whether its results were right. */
 
 #define _GNU_SOURCE
 #include <fnmatch.h>
@@ -13,21 +13,21 @@
 
 #include "oracle.h"
 
-static int chapter_printf(void)
+static int part_printf(void)
 {
     char text[80];
     snprintf(text, sizeof text, "%5d|%-6s|%#llx|%c", -42, "ab", 1ULL << 40, 'z');
     return !strcmp(text, "  -42|ab    |0x10000000000|z") && printf("%2$s %1$u\n", 7, "up") == 5;
 }
 
-static int chapter_floats(void)
+static int part_floats(void)
 {
     char text[80];
     snprintf(text, sizeof text, "%.3f %g %a", 3.14159, 2.5e30, 0.5);
     return !strcmp(text, "3.142 2.5e+30 0x1p-1");
 }
 
-static int chapter_parse(void)
+static int part_parse(void)
 {
     int number;
     char word[8];
@@ -52,7 +52,7 @@ static void visit_node(const void *node, VISIT order, int depth)
     OPAQUE(node);
 }
 
-static int chapter_sort(void)
+static int part_sort(void)
 {
     int numbers[] = {9, 4, 7, 1, 8, 2, 6, 3, 5};
     char *words[] = {"pear", "Fig", "apple", "Plum", "date"};
@@ -66,7 +66,7 @@ static int chapter_sort(void)
     return numbers[0] == 1 && *words[0] == 'a';
 }
 
-static int chapter_malloc(void)
+static int part_malloc(void)
 {
     void *blocks[8];
     for (unsigned i = 0; i < COUNT(blocks); i++)
@@ -81,7 +81,7 @@ static int chapter_malloc(void)
     return is_right;
 }
 
-static int chapter_strings(void)
+static int part_strings(void)
 {
     char text[160], *rest;
     wchar_t wide[8];
@@ -99,7 +99,7 @@ static int chapter_strings(void)
     return is_right && !fnmatch("*.[ch]", "walk.c", 0);
 }
 
-static int chapter_regex(void)
+static int part_regex(void)
 {
     regex_t pattern;
     regmatch_t match[2];
@@ -110,7 +110,7 @@ static int chapter_regex(void)
     return is_right;
 }
 
-static int chapter_time(void)
+static int part_time(void)
 {
     char text[40];
     time_t moment = 1000000000;
@@ -125,7 +125,7 @@ static ssize_t count_bytes(void *total, const char *bytes, size_t size)
     return size;
 }
 
-static int chapter_streams(void)
+static int part_streams(void)
 {
     size_t total = 0, room = 0;
     char lines[] = "one\ntwo\n", *line = NULL;
@@ -136,7 +136,7 @@ static int chapter_streams(void)
     return !fclose(in) && !fclose(out) && total == 8;
 }
 
-static int chapter_math(void)
+static int part_math(void)
 {
     volatile double x = 0.75;
     double one = pow(sin(x), 2) + cos(x) * cos(x), same = exp(log(x)) + tan(atan2(x, 1)) - x;
@@ -144,20 +144,20 @@ static int chapter_math(void)
            fmod(x * 100, 8) == 3 && erf(x) < cbrt(x) && fabs(sin(x * 1e15)) <= 1;
 }
 
-#define CHAPTER(name) {#name, chapter_##name}
+#define PART(name) {#name, part_##name}
 
 static const struct {
     const char *name;
     int (*is_right)(void);
-} chapters[] = {
-    CHAPTER(printf), CHAPTER(floats), CHAPTER(parse), CHAPTER(sort), CHAPTER(malloc),
-    CHAPTER(strings), CHAPTER(regex), CHAPTER(time), CHAPTER(streams), CHAPTER(math),
+} parts[] = {
+    PART(printf), PART(floats), PART(parse), PART(sort), PART(malloc),
+    PART(strings), PART(regex), PART(time), PART(streams), PART(math),
 };
 
-int run_library(const char *chapter)
+int run_library(const char *part)
 {
-    for (unsigned i = 0; i < COUNT(chapters); i++)
-        if (*chapters[i].name == *chapter && !strcmp(chapters[i].name, chapter))
-            return !chapters[i].is_right();
+    for (unsigned i = 0; i < COUNT(parts); i++)
+        if (*parts[i].name == *part && !strcmp(parts[i].name, part))
+            return !parts[i].is_right();
     return 1;
 }

@@ -1,4 +1,4 @@
-/* Usage: program SEED [CHAPTER...]. The status is the number of wrong results. */
+/* Usage: program SEED [PART...]. The status is the number of wrong results. */
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-/* One binary carries both tables, so that one run of it can judge each. */
+/* One binary carries both tables, so that one run of it can check each. */
 __asm__(".cfi_sections .eh_frame, .debug_frame");
 
 /* External linkage as well keeps a function's name and calling convention. */
@@ -12,4 +12,4 @@ __asm__(".cfi_sections .eh_frame, .debug_frame");
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 int run_shapes(int seed);
-int run_library(const char *chapter);
+int run_library(const char *part);

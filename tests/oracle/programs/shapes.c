@@ -297,7 +297,7 @@ KEPT IN_MODE("arm") int arm_outermost(int x)
     return touch(varying, x) + thumb_outer(x) + varying[0];
 }
 
-/* Leaves code addresses in a live frame, as bait for an unwinder that scans. */
+/* Leaves code addresses in a live frame, to mislead an unwinder that scans. */
 KEPT int keeps_code_addresses(int x)
 {
     void *volatile bait[3] = {__builtin_return_address(0), (void *)leaf, __builtin_return_address(0)};
