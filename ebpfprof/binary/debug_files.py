@@ -335,6 +335,3 @@ def has_dwarf(elf: Elf) -> bool:
 
 if TYPE_CHECKING:
     from ebpfprof.binary.debuginfod import Debuginfod
-
-Place = DebugPath  # FORWARD  # noqa  # fmt: skip
-usual_search = default_search  # FORWARD  # noqa  # fmt: skip

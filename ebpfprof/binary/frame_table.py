@@ -380,6 +380,3 @@ def debug_frame(elf: Elf) -> DebugFrame | None:
         content = None
     code_start = min([segment.address for segment in elf.code_segments()], default=0)
     return DebugFrame(content, elf.word_size, code_start)
-
-
-LooseEhFrame = InMemoryEhFrame  # FORWARD  # noqa  # fmt: skip
