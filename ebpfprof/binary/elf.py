@@ -1,8 +1,8 @@
 """The headers of an ELF file, and reads by offset or by link address.
 
 Files are read with pread and never mapped, so truncation gives a short read instead of SIGBUS.
-Importing pyelftools takes longer than most recordings spend in this whole package. The tests
-compare the two readers.
+Importing pyelftools would add a third or more to the start-up time, and it has no limits for
+crafted files. The tests compare the two readers.
 """
 
 # Compiled with mypyc.

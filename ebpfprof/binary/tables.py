@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.debug_files import DebugFiles, DebugSearch
@@ -16,9 +16,6 @@ from ebpfprof.binary.frame_table import DebugFrame, Fde, debug_frame, eh_frame
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.symbols import Symbols
 from ebpfprof.fs import Origin
-
-if TYPE_CHECKING:
-    from ebpfprof.runtimes.go.functions import GoCode
 
 
 class RuntimeTable(Protocol):
@@ -68,13 +65,11 @@ class ElfTables:
         self._read_runtime_table: ReadRuntimeTable | None = read_runtime_table or _until_passed
         self._runtime_table: RuntimeTable | None = None
         self.has_go = any(elf.section(name) for name in (".go.buildinfo", ".gopclntab"))
-        self.go_fault = ""  # why `go` is None all the same
         self._last_address: int | None = None
         self._last_entry: Fde | None = None
-        self._has_read_debug_frame = self._has_read_exidx = self._has_read_go = False
+        self._has_read_debug_frame = self._has_read_exidx = False
         self._debug_frame: DebugFrame | None = None
         self._exidx: Exidx | None = None
-        self._go: GoCode | None = None
         self._function_bounds: tuple[array[int], array[int]] | None = None
 
     def close(self) -> None:
@@ -110,18 +105,6 @@ class ElfTables:
             self._runtime_table = self._read_runtime_table(self.elf)
             self._read_runtime_table = None
         return self._runtime_table
-
-    @property
-    def go(self) -> "GoCode | None":
-        if self.has_go and not self._has_read_go:
-            from ebpfprof.runtimes.go.functions import go_code  # noqa: PLC0415
-
-            try:
-                self._go = go_code(self.elf)
-            except BadFileError as error:
-                self.go_fault = str(error)
-            self._has_read_go = True
-        return self._go
 
     def dwarf_entry(self, address: int) -> Fde | None:
         """The FDE that covers an address. Raises BadFileError if it is damaged."""

@@ -55,12 +55,6 @@ class Symbolizer:
             cause = f"internal error, please report: {error!r}"
             return self._failed(addresses, "internal-error", cause)
 
-    def frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
-        result = self.symbolize(addresses)
-        if result.failure:
-            self._image.naming_failure = result.failure
-        return result.frames
-
     def footprint(self) -> int:
         """The approximate memory use, in bytes."""
         return self._native.footprint() if self._native else 0
@@ -129,12 +123,6 @@ class SymbolizerCache:
         if symbolizer.footprint() > before:
             self._evict()
         return result
-
-    def frames_at(self, image: Image, addresses: list[int]) -> dict[int, list[Line]]:
-        result = self.symbolize(image, addresses)
-        if result.failure:
-            image.naming_failure = result.failure
-        return result.frames
 
     def remove(self, image: Image) -> None:
         if symbolizer := self._symbolizers.pop(image, None):

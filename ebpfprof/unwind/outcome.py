@@ -4,10 +4,12 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
-from ebpfprof.events import Thread
 from ebpfprof.profile.reasons import MEANINGS
+
+if TYPE_CHECKING:  # --help imports this module
+    from ebpfprof.events import Thread
 
 METHODS: Final = ("go", "dwarf", "ehabi", "code", "fp")  # in the order in which they are tried
 
@@ -96,7 +98,7 @@ class MissingFrames:
     `on_use` is called for each stack that is reported with this reason.
     """
 
-    def __init__(self, outcome: Outcome, on_use: Callable[[Thread], None] | None = None) -> None:
+    def __init__(self, outcome: Outcome, on_use: "Callable[[Thread], None] | None" = None) -> None:
         self.outcome = outcome
         self.on_use = on_use
         self.rank: int = GAPS.index(outcome)

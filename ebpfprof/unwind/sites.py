@@ -137,7 +137,6 @@ class ImageSites:
         self._frame_pointer: i64 = arch.frame_records[0][0].base
         self._finder = finder
         self.has_runtime_method = finder.runtime_method is not None
-        self.has_go = self.has_runtime_method
         self._table = table
         self._interrupted: IntMap[Site] = IntMap()
         self._returns: IntMap[Site] = IntMap()

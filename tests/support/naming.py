@@ -7,11 +7,17 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from ebpfprof.binary.debug_files import SYSTEM_DEBUG_DIR, DebugSearch
-from ebpfprof.pipeline.locations import locate
+from ebpfprof.pipeline.locations import locations_of
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Line
+from ebpfprof.symbolize.symbolizer import Symbolizer
 
 from support.synthetic import FilesByPath, mapped
+
+
+def locate(image, addresses, with_lines):
+    with closing(Symbolizer(image, with_lines)) as symbolizer:
+        return locations_of(image, addresses, symbolizer.symbolize(addresses).frames)
 
 
 def lines_in(path, addresses, search=None, with_lines=True, files=None):
