@@ -21,12 +21,14 @@ from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
+from ebpfprof.capture.trigger import Trigger
 from ebpfprof.events import SECTION_STACK, Event, Sample
 from ebpfprof.modes.cpu import Cpu
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 from ebpfprof.profile import folded, pprof
 from ebpfprof.profile.model import Profile
+from ebpfprof.runtimes.jit.live_files import LiveJitFiles
 
 SAMPLES = 2000
 
@@ -38,7 +40,11 @@ def captured() -> list[Event]:
         pid = cleanup.enter_context(gxx(Path(cleanup.enter_context(tempfile.TemporaryDirectory()))))
         target = cleanup.enter_context(closing(RunningProcesses([pid])))
         files = cleanup.enter_context(closing(HostFiles()))
-        capture = LiveCapture(target, CaptureOptions(frequency=999), files, DebugSearch(), cleanup)
+        jit_files = cleanup.enter_context(closing(LiveJitFiles(files.mount_namespaces, print)))
+        options = CaptureOptions(frequency=999)
+        capture = LiveCapture(
+            target, options, files, DebugSearch(), cleanup, jit_files, lambda _: Trigger()
+        )
         capture.start(time.monotonic_ns())
         while capture.counts().taken < SAMPLES:
             time.sleep(0.1)

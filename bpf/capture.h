@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* The capture routine: the current task's registers and stacks, into the ring. */
+/* Builds a sample of the current task's registers and stacks, and sends it to the ring. */
 #pragma once
 
-#include "newcomers.h"
+#include "new_processes.h"
 #include "user_stack.h"
 
 #define LARGEST_RECORD (settings.stack_limit + MAX_FRAMING + PYTHON_BYTES)
 
-/* Each source has slots of its own. */
+/* Each source file defines this, for its own map of slots. */
 INLINE struct slot *slot_at(u32 number);
 
 #include "cpython.h"
@@ -69,7 +69,7 @@ INLINE int capture(void *ctx, const struct state *state, u32 slot_number, u32 pi
 		return 0;
 	mark_if_moved_in(pid);
 	counted->taken++;
-	/* Asking first spares the target a copy that would be thrown away, and leaves notes room. */
+	/* Checking first avoids a copy that would be discarded, and leaves room for probe events. */
 	if (unread_bytes() + largest <= settings.ring_bytes) {
 		fill_slot(ctx, state, slot, pid, weight);
 		if (sizeof(kernel_word) == 8 && slot->sample.arch)
@@ -84,15 +84,19 @@ INLINE int capture(void *ctx, const struct state *state, u32 slot_number, u32 pi
 	return 0;
 }
 
-/* `size` includes the bytes that follow it. Returns whether it was sent. */
-INLINE int send_note(struct probe_event *note, u64 size)
+/* `size` includes the bytes that follow the event. Returns whether it was sent. */
+INLINE int send_probe_event(struct probe_event *event, u64 size)
 {
-	if (send(note, size))
+	if (send(event, size))
 		return 1;
 
 	struct counts *counted = own_counts();
 
 	if (counted)
-		counted->lost_notes++;
+		counted->lost_events++;
 	return 0;
 }
+#define send_note send_probe_event /* TRANSITIONAL */
+#define lost_notes lost_events /* TRANSITIONAL */
+#define marks_of target_flags /* TRANSITIONAL */
+#define target_mark target_flags_address /* TRANSITIONAL */

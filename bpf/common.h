@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* The start of every source. Each is loaded by itself, and they share the maps named here. */
+/* Every source file includes this first. Each is loaded separately, and they share these maps. */
 #pragma once
 
 #include "loader.h"

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* What lets one source serve libbpf and bcc, with no kernel headers. */
+/* Macros and helpers that let one source work with libbpf and bcc, without kernel headers. */
 #pragma once
 
 typedef unsigned char u8;
@@ -30,8 +30,8 @@ typedef unsigned long long u64;
 char program_license[] SECTION("license") = "Dual MIT/GPL";
 
 /*
- * REPEAT runs a STEP until it returns 0, at most 4096 times. The verifier goes through every
- * turn of a loop, but through a global function only once.
+ * REPEAT runs a STEP until it returns 0, at most 4096 times. The verifier checks every
+ * iteration of a loop, but a global function only once.
  */
 #define STEP(name)                                        \
 	__attribute__((noinline)) int name(u32 number);   \

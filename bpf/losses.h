@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Keeps the weight of the samples that found the ring full, by thread. */
+/* Adds up, for each thread, the samples that did not fit into the ring. */
 #pragma once
 
 MAP(losses);
@@ -26,7 +26,7 @@ INLINE void count_loss(const struct state *state, struct counts *counted, u32 pi
 		loss->weight += weight;
 		loss->last_time = now;
 	} else if (map_update(MAP_REF(losses), key, &first, 0)) {
-		counted->unowned_samples++;
-		counted->unowned_weight += weight;
+		counted->unattributed_samples++;
+		counted->unattributed_weight += weight;
 	}
 }

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* Has the kernel name one of its own addresses. It is never attached, and takes Linux 5.13. */
+/* Formats a kernel address with %pS. It is run directly, never attached, and needs Linux 5.13. */
 #include "loader.h"
 #include "records.h"
 
 SETTINGS(struct settings, settings);
 MAP(answer);
 
-/* The verifier wants a format that cannot change, as the settings cannot. */
+/* The verifier requires a read-only format, so it is passed in the settings. */
 #define FORMAT ((const char *)settings.own)
 #define ANSWER_BYTES 1024
 

@@ -3,7 +3,7 @@
 #include "common.h"
 #include "losses.h"
 
-MAP(moves);
+MAP(cgroup_moves);
 MAP(sampler_slots);
 
 INLINE struct slot *slot_at(u32 number)
@@ -14,8 +14,8 @@ INLINE struct slot *slot_at(u32 number)
 /*
  * Page faults come in bursts that no fixed period suits. Keep one event in
  * `stride`, at random, and double the stride for each second by which the
- * samples run ahead of the asked rate. The stride depends on the past alone, so
- * weighing by it is unbiased, and rare events are all kept.
+ * samples run ahead of the requested rate. The stride depends only on the past, so
+ * using it as the weight is unbiased, and rare events are all kept.
  */
 INLINE u64 paced_weight(struct slot *slot)
 {
@@ -39,7 +39,7 @@ INLINE u64 weight_of(void *ctx, struct slot *slot, const struct counts *counted)
 	return settings.pace_ns ? paced_weight(slot) : period;
 }
 
-/* Returns 0 throughout, so that perf itself records nothing. */
+/* Always returns 0, so that perf itself records nothing. */
 PROGRAM("perf_event")
 int on_sample(void *ctx)
 {
@@ -96,7 +96,7 @@ int on_exec(struct tracepoint_context *ctx)
 	follow_exec(pid);
 	inherit_interpreter(0, pid);
 	if (is_target(pid))
-		announce_program(pid, ctx->args[0]);
+		report_exec(pid, ctx->args[0]);
 	return 0;
 }
 
@@ -110,12 +110,12 @@ int on_move(struct tracepoint_context *ctx)
 
 	struct cgroup_move move = {process_id(state, ctx->args[2]), monotonic_ns()};
 
-	if (marks_of(move.pid))
-		ring_output(MAP_REF(moves), &move, sizeof(move), RING_FORCE_WAKEUP);
+	if (target_flags(move.pid))
+		ring_output(MAP_REF(cgroup_moves), &move, sizeof(move), RING_FORCE_WAKEUP);
 	return 0;
 }
 
-/* A CPU that goes off line loses its perf events for good, however soon it comes back. */
+/* A CPU that goes offline loses its perf events, however soon it comes back. */
 PROGRAM("raw_tp")
 int on_hotplug(struct tracepoint_context *ctx)
 {
@@ -131,8 +131,8 @@ int on_hotplug(struct tracepoint_context *ctx)
 }
 
 /*
- * The two below are never attached. The profiler runs them on itself, to learn
- * what ebpfprof/capture/bpf/kernel_layout.py says.
+ * The next two programs are never attached. ebpfprof/capture/bpf/kernel_layout.py
+ * runs them on the profiler's own task, to find offsets.
  */
 
 /* The size of the attributes, which is bpf()'s third argument. */

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* All that BPF and Python share. A test holds ebpfprof/capture/records.py to it. */
+/* The records and constants that BPF and Python share. A test checks that Python agrees. */
 #pragma once
 
 #define MAX_REGISTERS 33
@@ -59,7 +59,7 @@ struct hidden_return {
 
 #define MAX_HIDDEN_RETURNS 64 /* the kernel's own limit */
 
-/* All but the last are 0 while the thread has none. */
+/* All fields but the last are 0 while the thread runs no goroutine. */
 struct goroutine {
 	u64 address;
 	u64 low, high; /* of its stack */
@@ -69,7 +69,7 @@ struct goroutine {
 
 /*
  * Any record that is shorter than a sample is a probe event, which bytes may follow. The mode
- * defines what its fields mean. A sample of no weight gets one from its thread's probe events.
+ * defines what its fields mean. A sample of weight 0 gets its weight from its thread's probe events.
  */
 struct probe_event {
 	u64 time;
@@ -87,30 +87,30 @@ struct stack_page {
 	u64 page;
 };
 
-/* Under this, stack_tops has the offset from the thread pointer at which Go keeps its g. */
+/* For this page, stack_tops holds the offset from the thread pointer at which Go keeps its g. */
 #define GO_THREAD_LOCAL_PAGE 0
 
-/* One byte per pid, rewritten whenever that pid is born, so none goes stale. */
+/* One byte per pid, rewritten at each fork that gives out the pid, so none goes stale. */
 #define PIDS_PER_BLOCK 4096
 #define TARGET_SAMPLE 1
 #define TARGET_CHILDREN 2
 #define TARGET_AFTER_EXEC 4
 
-/* Who is sampled. */
+/* Which processes are sampled. */
 #define SCOPE_MARKED 0
 #define SCOPE_CGROUP 1
 #define SCOPE_ALL 2
 
-/* The key of recent_programs. The name serves where the kernel's layout does not tell the inode. */
+/* The key of recent_programs. The name is used if the offsets that lead to the inode are unknown. */
 struct program {
 	u64 inode;
 	char name[16];
 	u64 cgroup;
 };
 
-struct newcomer {
+struct new_process {
 	u32 pid;
-	u32 has_moved_in; /* and has not just started a program */
+	u32 has_moved_in; /* into the target cgroup; 0 for an exec */
 	u64 cgroup;
 };
 
@@ -125,15 +125,15 @@ struct counts {
 	u64 taken;
 	u64 lost;
 	u64 hotplug_steps;
-	u64 lost_notes;
-	/* Lost samples that the map of losses had no room for. */
-	u64 unowned_samples;
-	u64 unowned_weight;
+	u64 lost_events;
+	/* Lost samples that did not fit into the map of losses. */
+	u64 unattributed_samples;
+	u64 unattributed_weight;
 	/* Python sets these. */
 	u64 epoch;
-	u64 tick_weight; /* of each sample by the clock; 0 while sampling is off */
+	u64 tick_weight; /* of each cpu-clock sample; 0 while sampling is off */
 	u64 hotplug_since; /* the time of the first step since Python has set it to 0 */
-	u64 unused0, unused1, unused2, unused3, unused4, unused5, unused6;
+	u64 padding[7];
 };
 
 /* Only one CPU writes to an entry, and none once Python has begun the next epoch. */
@@ -183,12 +183,12 @@ struct slot {
 struct settings {
 	u32 stack_limit;
 	u32 ring_bytes;
-	u32 pace_ns; /* 0 when the trigger keeps its own rate */
+	u32 pace_ns; /* 0 when the perf event keeps its own rate */
 	u32 scope;
 	u32 has_cgroups;
 	u32 is_clock;
-	u32 own[8]; /* for each source to name */
-	/* Where the running kernel keeps things. */
+	u32 own[8]; /* each source file defines their meaning */
+	/* Offsets in the running kernel's structures. */
 	u32 task_flags;
 	u32 task_stack;
 	u32 task_mm;

@@ -5,7 +5,7 @@
 MAP(targets);
 MAP(target_cgroup);
 
-INLINE u8 *target_mark(u32 pid)
+INLINE u8 *target_flags_address(u32 pid)
 {
 	u32 index = pid / PIDS_PER_BLOCK;
 	u8 *block = map_lookup(MAP_REF(targets), &index);
@@ -13,21 +13,21 @@ INLINE u8 *target_mark(u32 pid)
 	return block ? block + pid % PIDS_PER_BLOCK : 0;
 }
 
-INLINE u8 marks_of(u32 pid)
+INLINE u8 target_flags(u32 pid)
 {
-	u8 *mark = target_mark(pid);
+	u8 *flags = target_flags_address(pid);
 
-	return mark ? *mark : 0;
+	return flags ? *flags : 0;
 }
 
 /*
- * Of the current task, whose pid is 0 if it is idle or beyond our PID namespace.
- * In the wider scopes, marks only tell Python whose mappings to follow.
+ * Takes the current task's pid, which is 0 if it is idle or outside our PID namespace.
+ * In the other scopes, the flags only select the sideband records that Python decodes.
  */
 INLINE int is_target(u32 pid)
 {
 	if (settings.scope == SCOPE_MARKED)
-		return marks_of(pid) & TARGET_SAMPLE;
+		return target_flags(pid) & TARGET_SAMPLE;
 	if (settings.scope == SCOPE_CGROUP)
 		return pid && is_under_cgroup(MAP_REF(target_cgroup), 0) == 1;
 	return pid != 0;
@@ -35,21 +35,21 @@ INLINE int is_target(u32 pid)
 
 INLINE void follow_fork(u32 parent, u32 child)
 {
-	u8 inherited = marks_of(parent);
-	u8 *mark = target_mark(child);
+	u8 inherited = target_flags(parent);
+	u8 *flags = target_flags_address(child);
 
-	if (mark && child && child != parent)
-		*mark = inherited & TARGET_CHILDREN ? inherited : 0;
+	if (flags && child && child != parent)
+		*flags = inherited & TARGET_CHILDREN ? inherited : 0;
 }
 
 INLINE void follow_exec(u32 pid)
 {
-	u8 *mark = target_mark(pid);
+	u8 *flags = target_flags_address(pid);
 
-	if (!mark)
+	if (!flags)
 		return;
-	if (*mark & TARGET_AFTER_EXEC)
-		*mark ^= TARGET_AFTER_EXEC | TARGET_SAMPLE;
+	if (*flags & TARGET_AFTER_EXEC)
+		*flags ^= TARGET_AFTER_EXEC | TARGET_SAMPLE;
 	else if (settings.scope != SCOPE_MARKED && is_target(pid))
-		*mark = TARGET_SAMPLE | TARGET_CHILDREN;
+		*flags = TARGET_SAMPLE | TARGET_CHILDREN;
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Reading a task_struct by the offsets in the settings. */
+/* Reads a task_struct, using the offsets in the settings. */
 #pragma once
 
 #define PF_EXITING 0x00000004
@@ -10,7 +10,7 @@
 
 MAP(cpu_numbers);
 
-/* The helper for this says 0 on every CPU under riscv64's Linux 6.12. */
+/* bpf_get_smp_processor_id() returns 0 on every CPU in Linux 6.12 for riscv64. */
 INLINE u32 current_cpu(void)
 {
 	u32 only = 0;
@@ -40,7 +40,7 @@ INLINE u64 upid_at_level(u64 pid, u64 level)
 	return pid + settings.pid_numbers + level * UPID_BYTES;
 }
 
-/* A thread's id as the profiler sees it: 0 beyond the profiler's PID namespace. */
+/* A thread's id as the profiler sees it: 0 outside the profiler's PID namespace. */
 INLINE u32 thread_id(const struct state *state, u64 task)
 {
 	if (!state->pid_level)
@@ -79,7 +79,7 @@ INLINE int has_user_stack(u64 task)
 
 /*
  * glibc and musl keep a thread's own data just above its stack. The thread pointer
- * shows it; under glibc, so does the address at which the thread's id is cleared.
+ * points there; under glibc, so does the address at which the thread's id is cleared.
  */
 INLINE u64 thread_data(u64 task, const struct user_registers *saved)
 {
@@ -92,7 +92,7 @@ INLINE u64 thread_data(u64 task, const struct user_registers *saved)
 	return address;
 }
 
-/* 0 unless `sp` lies on it. */
+/* Returns 0 unless `sp` is on the alternate signal stack. */
 INLINE u64 alternate_stack_top(u64 task, u64 sp)
 {
 	u64 base = word_at(task + settings.task_alternate_stack);

@@ -4,12 +4,12 @@
 
 MAP(stack_tops);
 
-/* x86_64's red zone. On any CPU, epilogues name slots there as the homes of popped registers. */
+/* x86_64's red zone. On any CPU, an epilogue's unwind rules find popped registers there. */
 #define BYTES_BELOW_SP 128
 
 #include "go.h"
 
-/* Of the first of two stacks, if it has untouched pages in it, no more are copied. */
+/* If the first of two stacks has unreadable pages, at most this many are copied. */
 #define MAX_FIRST_PAGES 32
 #define SYSTEM_STACK_PAGES 4
 
@@ -26,7 +26,7 @@ MAP(stack_tops);
 
 _Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES + PYTHON_BYTES <= SLOT_OVERHEAD, "slot too small");
 
-/* The two bounds always hold; they tell the verifier that the section fits the slot. */
+/* The two bounds always hold. They prove to the verifier that the section fits the slot. */
 INLINE int copy_section(struct slot *slot, u32 tag, u64 address, u64 size, u64 max_size, u64 max_used)
 {
 	/*
@@ -51,7 +51,7 @@ INLINE int copy_section(struct slot *slot, u32 tag, u64 address, u64 size, u64 m
 	return 1;
 }
 
-/* Up to copy_end. A read fails whole, and a large frame has pages that nobody has touched yet. */
+/* Copies up to copy_end. One untouched page fails a whole read, so it then goes page by page. */
 INLINE void copy_stack(struct slot *slot, u64 start, u64 max_pages)
 {
 	u64 limit = settings.stack_limit;
@@ -71,8 +71,8 @@ INLINE void copy_stack(struct slot *slot, u64 start, u64 max_pages)
 
 /*
  * A main thread's stack ends at the initial SP, and any other's just under its
- * own data. Coroutines and the like have neither near them: Python learns their
- * tops from its walks.
+ * own data. Other stacks, such as those of coroutines, are near neither. Python
+ * learns their tops from its walks.
  */
 INLINE void choose_copy_end(struct sample *sample, const struct user_registers *saved,
 			    u64 thread_top, u64 start)
@@ -119,7 +119,7 @@ INLINE void copy_hidden_returns(struct slot *slot, u64 task)
 	slot->used = used + sizeof(*section) + *size;
 }
 
-/* Copies the stack that SP is on, up to copy_end, and aims at the other. Returns its start. */
+/* Copies the stack that SP is on, up to copy_end, then sets copy_end for the other and returns its start. */
 INLINE u64 copy_first_stack(struct slot *slot, u64 start, const struct second_stack *second)
 {
 	struct sample *sample = &slot->sample;
@@ -170,7 +170,7 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 	u64 alternate_top = alternate_stack_top(task, sp);
 	u64 start = (sp - BYTES_BELOW_SP) & ~7ULL;
 
-	/* A handler's callers lie on the thread's own stack, and only its signal frame says how deep. */
+	/* A handler's callers lie on the thread's own stack, and only its signal frame gives the depth. */
 	*second = (struct second_stack){0};
 	sample->copy_end = alternate_top & ~7ULL;
 	if (alternate_top)

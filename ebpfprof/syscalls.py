@@ -1,4 +1,4 @@
-"""System calls that Python does not wrap, or not handily."""
+"""System calls for which Python has no wrapper, or no convenient one."""
 
 import ctypes
 import os
@@ -35,8 +35,6 @@ def readable(fds: Iterable[int], timeout_ms: float | None = 0) -> set[int]:
 
 
 def trim_malloc() -> None:
-    """What malloc holds on to is of no use to Python's small objects, which map their own."""
-    with suppress(AttributeError):  # musl does so unasked
+    """Returns malloc's free memory to the kernel. Python's small objects cannot reuse it."""
+    with suppress(AttributeError):  # musl has no such call, and needs none
         libc.malloc_trim(0)
-
-give_back_memory = trim_malloc  # FORWARD  # noqa  # fmt: skip

@@ -12,7 +12,7 @@ from pathlib import Path
 
 NO_BCC = 3
 
-# bcc insists on kernel headers. It is content with kconfig.h, and with these being empty.
+# bcc requires kernel headers. kconfig.h is enough, if these exist as empty files.
 EMPTY_HEADERS = (
     "asm/page.h",
     "linux/bpf_common.h",

@@ -1,4 +1,8 @@
-"""Finds the code that runs on this host: mapped files, the vDSO and the kernel."""
+"""Opens the code that runs on this host: mapped files, the vDSO and the kernel's symbols.
+
+A path means something else in each mount namespace, and its file can be replaced at any time. So a
+file is accepted only if its inode is the one that was mapped.
+"""
 
 import math
 import os
@@ -12,25 +16,31 @@ from typing import NamedTuple
 from ebpfprof import fs
 from ebpfprof.capture.kernel_symbols import KallsymsCache, KernelCode
 from ebpfprof.events import Mapped, OpenFile
-from ebpfprof.fs import Handle, Origin, Root
+from ebpfprof.fs import FileIdentity, Origin, PathHandle, Root
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs, vdso
+from ebpfprof.process.table import put_bounded
+
+_KEEP_S = 3  # short, because each handle keeps its file system from being unmounted
+_RENEW_AFTER_S = 2
+_MAX_HANDLES = 256  # of roots, and of executables
+_SCAN_SHARE = 0.01  # of a CPU
 
 
-class _Opened(NamedTuple):
+class _VerifiedFile(NamedTuple):
     fd: int
     status: os.stat_result
 
 
 class HostFiles:
-    """A path means something else in each root, and at each moment. What counts is the inode."""
+    """The `FileSource` of a live capture."""
 
     def __init__(self) -> None:
         self.mount_namespaces = MountNamespaces()
         self.kernel = KernelCode()
-        self.kernel_index = KallsymsCache(self.kernel)  # empty until it is asked
-        self._made_at = time.time_ns()
-        self._vdsos: dict[bool, int] = {}  # by whether it is a 32-bit one
+        self.kernel_index = KallsymsCache(self.kernel)  # empty until it is used
+        self._created_at = time.time_ns()
+        self._vdsos: dict[bool, int] = {}  # by whether it is for 32-bit processes
 
     def open_mapped(self, mapped: Mapped, pid: int) -> OpenFile | None:
         """Raises StalledError."""
@@ -40,16 +50,16 @@ class HostFiles:
             self._through_process(mapped, pid)
             or self._through_relatives(mapped, pid)
             or self._without_process(mapped)
-            or (self._without_process(mapped) if self.mount_namespaces.survey() else None)
+            or (self._without_process(mapped) if self.mount_namespaces.scan_targets() else None)
         )
 
     def is_mapped(self, mapped: Mapped, pid: int) -> bool:
-        """True also where we may not look."""
+        """Whether the process still maps the file. Also True if we may not check."""
         try:
-            os.lstat(f"/proc/{pid}/{_link_to(mapped)}")
-        except procfs.GONE:  # or mprotect has split it, or the main thread has exited
+            os.lstat(f"/proc/{pid}/{_map_files_link(mapped)}")
+        except procfs.GONE:  # or mprotect has split the mapping, or the main thread has exited
             with suppress(PermissionError):
-                now = [event for event in procfs.snapshot(pid, 0) if isinstance(event, Mapped)]
+                now = procfs.mappings(pid)
                 return any((m.device, m.inode) == (mapped.device, mapped.inode) for m in now)
         except PermissionError:
             pass
@@ -67,49 +77,41 @@ class HostFiles:
         while self._vdsos:
             os.close(self._vdsos.popitem()[1])
 
+    def _through_process(self, mapped: Mapped, pid: int) -> OpenFile | None:
+        root = self.mount_namespaces.root_of(pid)
+        if root is None:
+            return None
+        # The two links also lead to deleted files, but they need more capabilities.
+        link, inode = _map_files_link(mapped), mapped.inode
+        file = (
+            self._verify(fs.open_link(pid, link, inode), mapped, is_from_map_files=True)
+            or self._verify(fs.open_link(pid, "exe", inode), mapped)
+            or self._verify(root.open(mapped.path, inode), mapped)
+        )
+        if file is None:
+            return None
+        return OpenFile(file.fd, Origin(root, mapped.path), self._changed_at(file.status))
+
     def _through_relatives(self, mapped: Mapped, pid: int) -> OpenFile | None:
-        # Once a main thread has exited, only the other threads have a view. And the mapping
-        # may be inherited, from a process that lives on.
+        # After the main thread has exited, only the other threads' /proc folders work. And the
+        # mapping may be inherited from a process that is still running.
         for other in {*procfs.thread_ids(pid)[1:2], mapped.pid} - {pid}:
             if file := self._through_process(mapped, other):
                 return file
         return None
 
-    def _through_process(self, mapped: Mapped, pid: int) -> OpenFile | None:
-        root = self.mount_namespaces.root_of(pid)
-        if root is None:
-            return None
-        # The first two reach deleted files as well, but take more capabilities.
-        opened = (
-            self._checked(
-                fs.open_link(pid, _link_to(mapped), mapped.inode), mapped, is_in_place=True
-            )
-            or self._checked(fs.open_link(pid, "exe", mapped.inode), mapped)
-            or self._checked(root.open(mapped.path, mapped.inode), mapped)
-        )
-        if opened is None:
-            return None
-        return OpenFile(opened.fd, Origin(root, mapped.path), self._changed_at(opened.status))
-
-    def _changed_at(self, status: os.stat_result) -> int:
-        now, changed_at = (
-            time.time_ns(),
-            status.st_ctime_ns if status.st_nlink else status.st_mtime_ns,
-        )
-        return changed_at - now + time.monotonic_ns() if self._made_at < changed_at <= now else 0
-
     def _without_process(self, mapped: Mapped) -> OpenFile | None:
-        """Where the device does not tell, only a file that no other contests is taken."""
+        """Tries every known root. Without a matching device, all candidates must be one file."""
         likely: dict[tuple[int, int], OpenFile] = {}
-        with ExitStack() as others:
+        with ExitStack() as cleanup:
             try:
-                for candidate, root in self.mount_namespaces.candidates(mapped.path, mapped.inode):
-                    if opened := self._checked(candidate, mapped):
-                        file = OpenFile(opened.fd, Origin(root, mapped.path) if root else None)
-                        if opened.status.st_dev == mapped.device:
+                for fd, root in self.mount_namespaces.candidates(mapped.path, mapped.inode):
+                    if found := self._verify(fd, mapped):
+                        file = OpenFile(fd, Origin(root, mapped.path) if root else None)
+                        if found.status.st_dev == mapped.device:
                             return file
-                        others.callback(fs.close, file.fd)
-                        likely.setdefault((opened.status.st_size, opened.status.st_ctime_ns), file)
+                        cleanup.callback(fs.close, fd)
+                        likely.setdefault((found.status.st_size, found.status.st_ctime_ns), file)
             except StalledError:
                 if not likely:
                     raise
@@ -118,40 +120,49 @@ class HostFiles:
                 return file._replace(fd=os.dup(file.fd))
         return None
 
-    def _checked(self, fd: int | None, mapped: Mapped, is_in_place: bool = False) -> _Opened | None:
-        """Takes a file with the right inode number, and closes it if it is another all the same."""
+    def _verify(
+        self, fd: int | None, mapped: Mapped, is_from_map_files: bool = False
+    ) -> _VerifiedFile | None:
+        """Takes a file with the right inode number, and closes it if it is not the mapped one."""
         if fd is None:
             return None
         with ExitStack() as cleanup:
             cleanup.callback(fs.close, fd)
             status = fs.status_of(fd)
-            if status and self._is_the_file(fd, status, mapped, is_in_place):
+            if status and self._is_mapped_file(fd, status, mapped, is_from_map_files):
                 cleanup.pop_all()
-                return _Opened(fd, status)
+                return _VerifiedFile(fd, status)
         return None
 
-    def _is_the_file(
-        self, fd: int, status: os.stat_result, mapped: Mapped, is_in_place: bool
+    def _is_mapped_file(
+        self, fd: int, status: os.stat_result, mapped: Mapped, is_from_map_files: bool
     ) -> bool:
-        """A program that is built anew often gets the inode number of the one before."""
-        if status.st_dev != mapped.device and not is_in_place and not fs.has_several_devices(fd):
+        """A program that is rebuilt often gets the inode number of its previous build."""
+        is_same_device = is_from_map_files or status.st_dev == mapped.device
+        if not is_same_device and not fs.has_several_devices(fd):
             return False
         if mapped.generation and (generation := fs.generation_of(fd)):
             if generation != mapped.generation:
                 return False
-            if is_in_place:
+            if is_from_map_files:
                 return True
-        if is_in_place and not status.st_nlink:  # such as a JIT's memfd, which is for ever changing
+        is_deleted = not status.st_nlink
+        if is_from_map_files and is_deleted:  # such as a JIT's memfd, which changes all the time
             return True
         now = time.time_ns()
-        mapped_at = max(now - time.monotonic_ns() + mapped.time, self._made_at)
-        # Copies can keep an old mtime, but ctime moves with chmod and unlink too.
-        is_known = is_in_place or not status.st_nlink
-        changed_at = status.st_mtime_ns if is_known else status.st_ctime_ns
-        return not mapped_at < changed_at <= now  # a later time is some other clock's
+        mapped_at = max(now - time.monotonic_ns() + mapped.time, self._created_at)
+        # A copy can keep an old mtime, but ctime also moves with chmod and unlink.
+        changed_at = status.st_mtime_ns if is_from_map_files or is_deleted else status.st_ctime_ns
+        return not mapped_at < changed_at <= now  # a future time is from another machine's clock
+
+    def _changed_at(self, status: os.stat_result) -> int:
+        """Returns the time on the monotonic clock, or 0 if it is not within the recording."""
+        now = time.time_ns()
+        changed_at = status.st_ctime_ns if status.st_nlink else status.st_mtime_ns
+        return changed_at - now + time.monotonic_ns() if self._created_at < changed_at <= now else 0
 
     def _open_vdso(self, mapped: Mapped) -> OpenFile | None:
-        """All processes of one word size share it."""
+        """All processes of one word size have the same vDSO."""
         is_32_bit = mapped.end <= 1 << 32
         if is_32_bit not in self._vdsos:
             is_like_ours = is_32_bit == (sys.maxsize < 1 << 32)
@@ -161,58 +172,49 @@ class HostFiles:
         return OpenFile(os.dup(fd)) if os.fstat(fd).st_size else None
 
 
-def _link_to(mapped: Mapped) -> str:
+def _map_files_link(mapped: Mapped) -> str:
     return f"map_files/{mapped.start:x}-{mapped.end:x}"
 
 
-# MERGED: What processes see of the file system, kept for a little while in case they are gone.
-
-
-_KEPT_S = 3  # all that we hold keeps a file system busy
-_RENEWED_AFTER_S = 2
-_MAX_ROOTS = 256
-_MAX_PROGRAMS = 256
-_SURVEY_SHARE = 0.01  # of a CPU
-
-_Identity = tuple[int, int, int | str]
-
-
-class _Program(NamedTuple):
-    met_at: float
-    file: Handle
+class _RecentExecutable(NamedTuple):
+    seen_at: float
+    file: PathHandle
     root: Root | None
 
 
-class _SeenRoot(NamedTuple):
+class _RecentRoot(NamedTuple):
     seen_at: float
     root: Root
-    witness: int  # a process that has it
+    pid: int  # of a process that has this root
 
 
 class MountNamespaces:
+    """Keeps the roots and executables of processes for a few seconds, in case they exit."""
+
     def __init__(self) -> None:
         self.ours = Root("/")
-        self.targets: Callable[[], Iterable[int]] = list
         self._our_identity = self.ours.identity()
-        self._survey_due = 0.0
-        self._lock = threading.Lock()  # `meet` is the sentry's
+        self._list_targets: Callable[[], Iterable[int]] = list
+        self._scan_due = 0.0
+        self._lock = threading.Lock()  # the watcher thread writes to the fields below
         # Both are in the order in which they were last seen.
-        self._roots: dict[_Identity, _SeenRoot] = {}
-        self._programs: dict[_Identity, _Program] = {}
+        self._roots: dict[FileIdentity, _RecentRoot] = {}
+        self._executables: dict[FileIdentity, _RecentExecutable] = {}
 
-    def meet(self, pid: int) -> None:
-        """Holds on to the program that a process has just started, and to its root."""
+    def follow_targets(self, list_pids: Callable[[], Iterable[int]]) -> None:
+        """Gives `scan_targets` its processes, once a capture has started to track them."""
+        self._list_targets = list_pids
+
+    def on_new_process(self, pid: int) -> None:
+        """Runs on the watcher thread, and keeps the process's executable and root."""
         try:
-            file = Handle(f"/proc/{pid}/exe", pid)
-            key = file.identity()
+            file = PathHandle(f"/proc/{pid}/exe", pid)
+            identity = file.identity()
         except OSError:
             return
-        root = self.root_of(pid)
+        recent = _RecentExecutable(time.monotonic(), file, self.root_of(pid))
         with self._lock:
-            self._programs.pop(key, None)
-            if len(self._programs) >= _within_limit(_MAX_PROGRAMS):
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = _Program(time.monotonic(), file, root)
+            put_bounded(self._executables, identity, recent, _max_handles())
 
     def root_of(self, pid: int) -> Root | None:
         """None if the process is gone."""
@@ -224,61 +226,58 @@ class MountNamespaces:
         if identity == self._our_identity:
             return self.ours
         with self._lock:
-            known = self._roots.pop(identity, None)
-            if len(self._roots) >= _within_limit(_MAX_ROOTS):
-                del self._roots[next(iter(self._roots))]
-            if known:
+            if known := self._roots.get(identity):
                 root = known.root
-                pid = known.witness if os.path.exists(f"/proc/{known.witness}") else pid
-                root.pid = pid
-            self._roots[identity] = _SeenRoot(time.monotonic(), root, pid)
+                root.pid = pid = known.pid if os.path.exists(f"/proc/{known.pid}") else pid
+            recent = _RecentRoot(time.monotonic(), root, pid)
+            put_bounded(self._roots, identity, recent, _max_handles())
         return root
 
     def candidates(self, path: str, inode: int) -> Iterator[tuple[int, Root | None]]:
-        """New descriptors of what a process that is gone may have mapped, each with its root."""
+        """Yields new descriptors of files that an exited process may have mapped, with roots."""
         with self._lock:
-            roots = [self.ours, *(seen.root for seen in reversed(self._roots.values()))]
-            programs = [held for key, held in self._programs.items() if key[2] in (inode, path)]
+            roots = [self.ours, *(recent.root for recent in reversed(self._roots.values()))]
+            executables = [e for key, e in self._executables.items() if key[2] in (inode, path)]
         stall = None
         for root in roots:
             try:
                 if (fd := root.open(path, inode)) is not None:
                     yield fd, root
-            except StalledError as error:  # it may be in any of the others
+            except StalledError as error:  # the file may still be under another root
                 stall = error
-        for held in programs:
-            if (fd := held.file.open_file(inode)) is not None:
-                yield fd, held.root
+        for executable in executables:
+            if (fd := executable.file.open_file(inode)) is not None:
+                yield fd, executable.root
         if stall:
             raise stall
 
-    def survey(self) -> bool:
-        """Looks at the roots of all targets, unless that was done too lately."""
-        if time.monotonic() < self._survey_due:
+    def scan_targets(self) -> bool:
+        """Looks up the roots of all targets. Returns False if the last scan is too recent."""
+        if time.monotonic() < self._scan_due:
             return False
         started = time.thread_time()
-        for pid in self.targets():
+        for pid in self._list_targets():
             self.root_of(pid)
-        self._survey_due = time.monotonic() + (time.thread_time() - started) / _SURVEY_SHARE
+        self._scan_due = time.monotonic() + (time.thread_time() - started) / _SCAN_SHARE
         return True
 
     def expire(self) -> None:
-        """A root is kept for as long as its witness has it."""
+        """Drops old handles. A root is renewed as long as its process has it."""
         now = time.monotonic()
         with self._lock:
-            due = [seen for seen in self._roots.values() if seen.seen_at < now - _RENEWED_AFTER_S]
-        for seen in due:
-            self.root_of(seen.witness)
-        self._let_go_of_all_before(now - _KEPT_S)
+            due = [each for each in self._roots.values() if each.seen_at < now - _RENEW_AFTER_S]
+        for recent in due:
+            self.root_of(recent.pid)
+        self._drop_before(now - _KEEP_S)
 
     def close(self) -> None:
-        self._let_go_of_all_before(math.inf)
+        self._drop_before(math.inf)
 
-    def _let_go_of_all_before(self, moment: float) -> None:
+    def _drop_before(self, moment: float) -> None:
         with self._lock:
-            self._roots = {key: seen for key, seen in self._roots.items() if seen.seen_at > moment}
-            self._programs = {k: held for k, held in self._programs.items() if held.met_at > moment}
+            self._roots = {k: v for k, v in self._roots.items() if v.seen_at > moment}
+            self._executables = {k: v for k, v in self._executables.items() if v.seen_at > moment}
 
 
-def _within_limit(descriptors: int) -> int:
-    return min(descriptors, os.sysconf("SC_OPEN_MAX") // 8)
+def _max_handles() -> int:
+    return min(_MAX_HANDLES, os.sysconf("SC_OPEN_MAX") // 8)

@@ -1,6 +1,6 @@
-"""Reads the memory of running processes, which notice nothing.
+"""Reads the memory of running processes, without stopping them.
 
-/proc/PID/mem would be quicker, but a wild pointer could lead it into a device's memory.
+/proc/PID/mem would be faster, but an invalid pointer could lead it into a device's memory.
 """
 
 # Compiled with mypyc.
@@ -21,19 +21,19 @@ _IOVEC: Final = Struct("@PN")
 _SPAN_BYTES: Final = SPAN.size
 _SPANS_ARE_IOVECS: Final = _IOVEC.size == _SPAN_BYTES
 _LAST_ADDRESS: Final = (1 << 60 if _SPANS_ARE_IOVECS else 1 << 32) - 1
-_USUAL_BYTES: Final = 1 << 14
+_REUSED_BYTES: Final = 1 << 14
 _MAX_SPANS: Final = 16
-# ctypes would convert these anew for every call.
-_NUMBERS: Final = [ctypes.c_ulong.from_param(number) for number in range(_MAX_SPANS + 1)]
+# ctypes would otherwise convert these at every call.
+_C_NUMBERS: Final = [ctypes.c_ulong.from_param(number) for number in range(_MAX_SPANS + 1)]
 _READV: Final = libc.process_vm_readv
 
 
 class LiveMemory:
-    """For one thread."""
+    """The `ProcessMemory` of a live capture. It is not thread-safe."""
 
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
-        self._usual = _Buffer(_USUAL_BYTES)  # making one costs half a read
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._reused = _Buffer(_REUSED_BYTES)  # making a buffer costs half as much as a read
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         if pid == CLOCK_PID:
@@ -52,13 +52,13 @@ class LiveMemory:
         return self._copy(pid, spans, count, size)
 
     def _copy(self, pid: int, iovecs: bytes, count: int, size: int) -> bytes:
-        buffer = self._usual if size <= _USUAL_BYTES else _Buffer(size)
+        buffer = self._reused if size <= _REUSED_BYTES else _Buffer(size)
         copied = buffer.fill(pid, iovecs, count)
         if copied < 0 and ctypes.get_errno() == errno.ESRCH:
-            for tid in procfs.thread_ids(pid)[1:2]:  # the main thread may have gone first
+            for tid in procfs.thread_ids(pid)[1:2]:  # the main thread may have exited
                 copied = buffer.fill(tid, iovecs, count)
         if copied < 0 and ctypes.get_errno() == errno.EPERM:
-            self._note("Some managed frames lack names: reading them takes CAP_SYS_PTRACE.")
+            self._warn("Some managed frames lack names: reading them takes CAP_SYS_PTRACE.")
         return buffer.first(size) if copied == size else b""
 
 
@@ -69,7 +69,9 @@ class _Buffer:
         self._iovec = _IOVEC.pack(ctypes.addressof(data), size)
 
     def fill(self, pid: int, iovecs: bytes, count: int) -> int:
-        copied: int = _READV(pid, self._iovec, _NUMBERS[1], iovecs, _NUMBERS[count], _NUMBERS[0])
+        copied: int = _READV(
+            pid, self._iovec, _C_NUMBERS[1], iovecs, _C_NUMBERS[count], _C_NUMBERS[0]
+        )
         return copied
 
     def first(self, size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""What is known of a capture as a whole, be it live or saved."""
+"""Describes a whole capture, live or saved. The field names are keys of the raw format."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -12,16 +12,16 @@ class StopReason(StrEnum):
     DURATION = "duration"
     TARGET_EXITED = "target-exited"
     REQUESTED = "requested"
-    CUT = "cut"  # a saved capture ends without saying why
+    CUT = "cut"  # a raw capture ends without its final record
 
 
 class CaptureCounts(NamedTuple):
     taken: int = 0
-    lost: int = 0  # samples, of those taken
-    lost_records: int = 0  # of the side-band, whichever process they were about
-    throttled: int = 0  # times that the kernel held the trigger back until its next tick
-    stack_bytes: int = 0  # that the samples read so far have brought
-    lost_events: int = 0  # notes that the ring had no room for
+    lost: int = 0  # samples; `taken` includes them
+    lost_records: int = 0  # sideband records, of any process
+    throttled: int = 0  # times that the kernel stopped a perf event until its next tick
+    stack_bytes: int = 0  # in the samples read so far
+    lost_events: int = 0  # probe events that did not fit into the ring
 
     def losses(self) -> Losses:
         return Losses(self.lost, self.lost_events, self.lost_records, self.throttled)
@@ -34,7 +34,7 @@ class CaptureMetadata(NamedTuple):
     counts: CaptureCounts = CaptureCounts()
     stopped_by: StopReason = StopReason.CUT
     clock_start: int = 0  # `started_at_ns` on the clock of the events
-    diagnostics: Diagnostics = Diagnostics()  # the instrument's
+    diagnostics: Diagnostics = Diagnostics()  # of the trigger
     pauses: int = 0
     paused_ns: int = 0
 

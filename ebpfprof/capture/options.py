@@ -1,4 +1,4 @@
-"""What to capture, and the limits of each choice."""
+"""The options of a capture, and their limits. The field names are keys of the raw format."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ JIT_MAPS = ("auto", "on", "off")
 
 class PerfEvent(NamedTuple):
     name: str
-    config: int  # perf's number for it
+    config: int  # as in struct perf_event_attr
     is_hardware: bool = False
 
     @property
@@ -31,8 +31,8 @@ class PerfEvent(NamedTuple):
 
 
 PERF_EVENTS = {
-    trigger.name: trigger
-    for trigger in (
+    event.name: event
+    for event in (
         PerfEvent("cpu-clock", 0),
         PerfEvent("page-faults", 2),
         PerfEvent("context-switches", 3),
@@ -55,10 +55,10 @@ class CaptureOptions(NamedTuple):
     follow_children: bool = True
     loader: str = "auto"
     mode: str = "cpu"
-    sample_bytes: int = 512 << 10  # the heap's mean; 1 takes every allocation
-    jit_maps: str = "auto"  # whether a launched Node or .NET is made to name its code
-    ask_dotnet: bool = False  # and a running .NET
-    ring_size: int = 0  # in bytes, which are rounded up; 0 for a size that suits the rest
+    sample_bytes: int = 512 << 10  # mean bytes between heap samples; 1 takes every allocation
+    jit_maps: str = "auto"  # whether a launched Node or .NET is made to write a perf map
+    ask_dotnet: bool = False  # whether a running .NET is asked to write one
+    ring_size: int = 0  # in bytes, rounded up; 0 picks a size from the other options
 
     @property
     def has_sampler(self) -> bool:

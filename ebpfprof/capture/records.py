@@ -16,6 +16,7 @@ from ebpfprof.events import (
 )
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
+# Offsets and sizes.
 TIME: Final = 0
 WEIGHT: Final = 8
 PID: Final = 16
@@ -30,22 +31,24 @@ SAMPLE_BYTES: Final = 352
 SECTION_SIZE: Final = 8
 SECTION_TAG: Final = 12
 SECTION_BYTES: Final = 16
-NOTE_BYTES: Final = 40
+PROBE_EVENT_BYTES: Final = 40
 
 SAMPLE_CUT: Final = 1
 SAMPLE_HINTED: Final = 2
 
 _THREAD: Final = Struct("<II16s16s")
-_MAX_REMEMBERED_THREADS: Final = 1 << 12
+_MAX_CACHED_THREADS: Final = 1 << 12
 
 
 class SampleDecoder:
+    """Decodes samples, and reuses one `Thread` for all samples of a thread."""
+
     def __init__(self) -> None:
         self.stack_bytes: i64 = 0
         self._threads: dict[bytes, Thread] = {}
 
     def decode(self, data: bytes, at: i64, limit: i64) -> Sample:
-        """The record that lies in `data` from `at` up to `limit`."""
+        """Decodes the record in data[at:limit]."""
         position = at + SAMPLE_BYTES + 8 * i64(read_i32_le(data, at + KERNEL_FRAMES))
         kernel_stack = data[at + SAMPLE_BYTES : position]
         stack, sections = [], NO_SECTIONS
@@ -80,7 +83,7 @@ class SampleDecoder:
     def _thread(self, identity: bytes) -> Thread:
         thread = self._threads.get(identity)
         if thread is None:
-            if len(self._threads) == _MAX_REMEMBERED_THREADS:
+            if len(self._threads) == _MAX_CACHED_THREADS:
                 self._threads.clear()
             thread = self._threads[identity] = decode_thread(identity)
         return thread
@@ -91,7 +94,7 @@ def decode_thread(identity: bytes) -> Thread:
     return Thread(pid, tid, _text(process_name), _text(name))
 
 
-def decode_note(record: bytes) -> ProbeEvent:
+def decode_probe_event(record: bytes) -> ProbeEvent:
     return ProbeEvent(
         time=read_i64_le(record, 0),
         value=read_i64_le(record, 8),
@@ -100,9 +103,12 @@ def decode_note(record: bytes) -> ProbeEvent:
         kind=i64(read_i32_le(record, 24)),
         detail=i64(read_i32_le(record, 28)),
         token=read_i64_le(record, 32),
-        data=record[NOTE_BYTES:],
+        data=record[PROBE_EVENT_BYTES:],
     )
 
 
 def _text(name: bytes) -> str:
     return name.partition(b"\0")[0].decode(errors="backslashreplace")
+
+
+NOTE_BYTES = PROBE_EVENT_BYTES  # FORWARD  # noqa  # fmt: skip

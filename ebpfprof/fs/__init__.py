@@ -1,7 +1,8 @@
-"""Opening and reading files in folders that others control.
+"""Opens and reads files in folders that other users control. Start at `Root`.
 
-A file on a mount that can stall is never opened in this process, where even closing it could
-wait for ever. Its descriptor is an O_PATH one, which `read` and `stat` hand to a worker.
+A file on a mount that can stall (mounts.py) is never opened in this process, where even closing it
+could block for ever. Its descriptor is "guarded": an O_PATH one, which `read` and `stat` pass to a
+worker process (guard.py, worker.py) and then wait for with a timeout (stalls.py).
 """
 
 import errno
@@ -22,19 +23,21 @@ from ebpfprof.syscalls import buffer, libc
 
 _FS_IOC_GETVERSION = 0x80007601 | struct.calcsize("l") << 16
 _OVERLAYFS, _BTRFS = 0x794C7630, 0x9123683E
-_BYTES_IN_AN_ANSWER = 128 << 10
+_WORKER_READ_BYTES = 128 << 10
 _MAX_BYTES_IN_MEMORY = 256 << 20
 
+FileIdentity = tuple[int, int, int | str]
 
-class Handle:
-    """Holds on to a file or a folder without opening it, for as long as anyone holds this."""
+
+class PathHandle:
+    """An O_PATH descriptor of a file or folder. It is closed when this object is freed."""
 
     _FLAGS = os.O_PATH
 
     def __init__(self, path: str | int, pid: int | None = None) -> None:
-        """Takes an O_PATH descriptor, or a path that the user or the kernel vouches for."""
+        """Takes an O_PATH descriptor, or a trusted path: one from the user or the kernel."""
         self.fd = path if isinstance(path, int) else os.open(path, self._FLAGS)
-        self.pid = pid  # of a process that sees it
+        self.pid = pid  # of a process that has its mount
         weakref.finalize(self, os.close, self.fd)
 
     @cached_property
@@ -45,19 +48,19 @@ class Handle:
     def is_local(self) -> bool:
         return mounts.describe(self.mount, self.pid).is_local
 
-    def identity(self) -> tuple[int, int, int | str]:
-        """Its mount, device and inode. Where asking could stall, its path stands for the inode."""
+    def identity(self) -> FileIdentity:
+        """Returns the mount, device and inode. Where stat could stall, the path replaces them."""
         if not self.is_local:
             return self.mount, 0, _path_of(self.fd)
         status = os.fstat(self.fd)
         return self.mount, status.st_dev, status.st_ino
 
     def open_file(self, inode: int | None = None) -> int | None:
-        """A descriptor of a regular file, for the caller to close. Raises StalledError."""
+        """Opens it if it is a regular file with that inode. Raises StalledError."""
         try:
             if self.is_local:
                 return worker.reopen(self.fd, inode)
-            _ask(self.fd, "check", inode)
+            _in_worker(self.fd, "check", inode)
             return os.dup(self.fd)
         except StalledError:
             raise
@@ -65,18 +68,18 @@ class Handle:
             return None
 
 
-_H = TypeVar("_H", bound=Handle)
+_Handle = TypeVar("_Handle", bound=PathHandle)
 
 
-class Root(Handle):
-    """A folder that no path and no link leads out of."""
+class Root(PathHandle):
+    """A folder that acts as the root directory: no path and no symbolic link leads out of it."""
 
     _FLAGS = os.O_PATH | os.O_DIRECTORY
 
     def open(self, path: str, inode: int | None = None) -> int | None:
-        """As `open_file`."""
+        """Like `open_file`, for a path under this root."""
         try:
-            return self._within(Handle(self._find(path))).open_file(inode)
+            return self._adopt(PathHandle(self._find(path))).open_file(inode)
         except StalledError:
             raise
         except OSError:
@@ -84,42 +87,44 @@ class Root(Handle):
 
     def folder(self, path: str) -> "Root | None":
         with suppress(OSError):
-            return self._within(Root(self._find(path, os.O_DIRECTORY)))
+            return self._adopt(Root(self._find(path, os.O_DIRECTORY)))
         return None
 
     def names(self) -> list[str]:
         with suppress(OSError):
-            return worker.list_folder(self.fd) if self.is_local else _ask(self.fd, "list_folder")
+            return (
+                worker.list_folder(self.fd) if self.is_local else _in_worker(self.fd, "list_folder")
+            )
         return []
 
     def handle_of(self, name: str) -> int | None:
-        """Of an entry of this very folder, be it a link. It is for the caller to close."""
+        """Returns an O_PATH descriptor of an entry, without following a symbolic link."""
         with suppress(OSError):
             return self._find(name, os.O_NOFOLLOW)
         return None
 
     def open_entry(self, name: str) -> int | None:
-        """As `open`, but it follows no link."""
+        """Like `open`, but it does not follow a symbolic link."""
         handle = self.handle_of(name)
         with suppress(StalledError):
-            return None if handle is None else self._within(Handle(handle)).open_file()
+            return None if handle is None else self._adopt(PathHandle(handle)).open_file()
         return None
 
     def remove(self, name: str) -> None:
         if self.is_local:
             worker.remove(self.fd, name)
         else:
-            _ask(self.fd, "remove", name)
+            _in_worker(self.fd, "remove", name)
 
-    def _within(self, found: _H) -> _H:
-        """What is known of this mount holds for as long as it is open."""
+    def _adopt(self, found: _Handle) -> _Handle:
+        """Passes on what is known of our mount, which stays true while this root is open."""
         found.pid = self.pid
         if found.mount == self.mount:
             found.is_local = self.is_local
         return found
 
     def _find(self, path: str, flags: int = 0) -> int:
-        """By itself, if the kernel has the whole path cached or it stays on local mounts."""
+        """Needs no worker if the kernel has the whole path cached, or if all mounts are local."""
         if "\0" in path:
             raise FileNotFoundError(path)
         name = os.fsencode(path)
@@ -131,7 +136,7 @@ class Root(Handle):
         if found is None:
             from ebpfprof.fs import guard  # noqa: PLC0415 - most hosts need no worker
 
-            # It is not known which mount the path leads to, so its beginning stands for that.
+            # The final mount is unknown, so the path's first folders serve as its key.
             parts = tuple(path.split("/"))
             found = guard.call((self.mount, parts[:3]), parts[:-1], self.fd, "look_up", name, flags)
         return found
@@ -144,13 +149,13 @@ class Root(Handle):
         folder = self
         for name in parents:
             found = _try_look_up(folder.fd, name, os.O_DIRECTORY, worker.RESOLVE_NO_SYMLINKS)
-            if found is None or not (folder := folder._within(Root(found))).is_local:
+            if found is None or not (folder := folder._adopt(Root(found))).is_local:
                 return None
         return _try_look_up(folder.fd, last, flags, worker.RESOLVE_NO_SYMLINKS)
 
 
 class Origin(NamedTuple):
-    """Where a file lies in the eyes of those who run it. Its debug files are looked for there."""
+    """A file's path as the process that maps it sees it. Debug files are searched there."""
 
     root: Root
     path: str
@@ -158,7 +163,7 @@ class Origin(NamedTuple):
 
 def _check_openat2() -> None:
     """Without it, no file could be found inside a process's root."""
-    root = Handle("/")
+    root = PathHandle("/")
     try:
         os.close(worker.look_up(root.fd, b"/", 0))
     except OSError as error:
@@ -169,17 +174,17 @@ def _check_openat2() -> None:
 
 
 def open_regular(path: str, inode: int | None = None) -> int | None:
-    """A true descriptor of a regular file that the user vouches for, and so waits for."""
+    """Opens a regular file that the user has named. It is not guarded, so it may block."""
     with suppress(OSError, ValueError):
-        handle = Handle(path)
+        handle = PathHandle(path)
         return worker.reopen(handle.fd, inode)
     return None
 
 
 def open_link(pid: int, link: str, inode: int | None = None) -> int | None:
-    """As `Handle.open_file`, for what a link in /proc/PID leads to."""
+    """Like `PathHandle.open_file`, for a link in /proc/PID."""
     try:
-        handle = Handle(f"/proc/{pid}/{link}", pid)
+        handle = PathHandle(f"/proc/{pid}/{link}", pid)
     except OSError:
         return None
     return handle.open_file(inode)
@@ -196,9 +201,9 @@ def read(fd: int, size: int, offset: int) -> bytes:
         if error.errno != errno.EBADF or not is_guarded(fd):
             raise
     pieces = []
-    for start in range(offset, offset + size, _BYTES_IN_AN_ANSWER):
-        pieces.append(_ask(fd, "read", min(offset + size - start, _BYTES_IN_AN_ANSWER), start))
-        if len(pieces[-1]) < _BYTES_IN_AN_ANSWER:
+    for start in range(offset, offset + size, _WORKER_READ_BYTES):
+        pieces.append(_in_worker(fd, "read", min(offset + size - start, _WORKER_READ_BYTES), start))
+        if len(pieces[-1]) < _WORKER_READ_BYTES:
             break
     return b"".join(pieces)
 
@@ -212,11 +217,11 @@ def read_at_most(file: BinaryIO, limit: int) -> bytes:
 
 
 def stat(fd: int) -> os.stat_result:
-    return _ask(fd, "fstat") if is_guarded(fd) else os.fstat(fd)
+    return _in_worker(fd, "fstat") if is_guarded(fd) else os.fstat(fd)
 
 
 def status_of(fd: int) -> os.stat_result | None:
-    """None once its file system has failed, as NFS and FUSE can. Raises StalledError."""
+    """Returns None if the file system has failed, as NFS and FUSE can. Raises StalledError."""
     try:
         return stat(fd)
     except StalledError:
@@ -226,18 +231,18 @@ def status_of(fd: int) -> os.stat_result | None:
 
 
 def version_of(status: os.stat_result) -> tuple[int, int, int]:
-    """Only the time of its last change tells of every write: a copy can keep size and mtime."""
+    """Includes ctime, which alone changes with every write: a copy can keep size and mtime."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def close(fd: int) -> None:
-    """Such a file system fails this too, though the descriptor is closed."""
+    """Ignores the error of a failed file system, since the descriptor is closed anyway."""
     with suppress(OSError):
         os.close(fd)
 
 
 def copy_for(owner: object, fd: int) -> int:
-    """A descriptor that stays open as long as its owner lives, whatever becomes of `fd`."""
+    """Returns a duplicate of `fd` that is closed when `owner` is freed."""
     copy = os.dup(fd)
     weakref.finalize(owner, close, copy)
     return copy
@@ -248,7 +253,7 @@ def keeps_a_mount_busy(fd: int) -> bool:
 
 
 def content_for(owner: object, fd: int) -> int:
-    """As `copy_for`, but in memory if the file would keep a mount busy and is not huge."""
+    """Like `copy_for`, but copies to memory if the file would keep a mount busy and is not huge."""
     if not keeps_a_mount_busy(fd) or (size := stat(fd).st_size) > _MAX_BYTES_IN_MEMORY:
         return copy_for(owner, fd)
     with open(os.memfd_create("copy"), "wb") as copy:
@@ -257,7 +262,7 @@ def content_for(owner: object, fd: int) -> int:
 
 
 def generation_of(fd: int) -> int:
-    """It tells the files apart that have had an inode number in turn. 0 if it is not known."""
+    """Distinguishes files that have had the same inode number. 0 if it is unknown."""
     try:
         return int.from_bytes(fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))[:4], "little")
     except OSError:
@@ -274,7 +279,7 @@ def has_several_devices(fd: int) -> bool:
 
 
 def _try_look_up(root: int, path: bytes, flags: int, resolve: int) -> int | None:
-    """None if it cannot be told under that restriction."""
+    """Returns None if the restriction in `resolve` prevents the lookup."""
     try:
         return worker.look_up(root, path, flags, resolve)
     except OSError as error:
@@ -289,7 +294,7 @@ def _path_of(fd: int) -> str:
     return os.readlink(f"/proc/self/fd/{fd}")
 
 
-def _ask(fd: int, *request: object) -> Any:
+def _in_worker(fd: int, *request: object) -> Any:
     from ebpfprof.fs import guard  # noqa: PLC0415 - most hosts need no worker
 
     return guard.call(mount_of(fd), _path_of(fd), fd, *request)

@@ -1,6 +1,6 @@
-"""Makes calls to file systems that can stall in worker processes, and waits only so long.
+"""Runs calls to file systems that can stall in worker processes, and waits with a timeout.
 
-A thread would not do. One that waits for FUSE cannot be killed, and until it ends its process
+Threads would not do. A thread that waits for FUSE cannot be killed, and until it ends, its process
 keeps every lock and cannot be reaped.
 """
 
@@ -25,7 +25,7 @@ _MAX_STUCK = 2  # on one mount, after which all its files count as stalled
 _MAX_STUCK_IN_ALL = 16
 _MAX_IDLE = 8
 _MAX_BURST_S = 1.0  # of waiting for a slow mount
-_WAITING_SHARE = 0.5  # of the time, that a slow mount may take while sampling
+_WAITING_SHARE = 0.5  # the share of time that a slow mount may take while sampling
 _MAX_RUNNABLE_S = 30
 
 
@@ -42,14 +42,14 @@ class _Worker:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
-                start_new_session=True,  # so that it outlasts Ctrl-C
+                start_new_session=True,  # so that Ctrl-C does not kill it
             )
-        # The time that it takes to start says nothing of the mount.
+        # Its start-up time must not count against the mount.
         if readable([self.channel.fileno()], 1000 * _MAX_RUNNABLE_S):
             self.channel.recv(1)
 
     def answers_within(self, seconds: float) -> bool:
-        """One that waits for a CPU has not stalled."""
+        """Waits longer while the worker is runnable, since then it only lacks a CPU."""
         deadline = time.monotonic() + _MAX_RUNNABLE_S
         while not readable([self.channel.fileno()], 1000 * seconds):
             if self._is_blocked() or time.monotonic() > deadline:
@@ -62,24 +62,28 @@ class _Worker:
         return True
 
 
-class _Workers:
-    """Each serves one mount, because it keeps files open and even closing one can stall."""
+class _WorkerPool:
+    """Each worker serves one mount, because it keeps files open and even closing one can stall."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
         self._stuck: list[_Worker] = []
-        self._ending: list[subprocess.Popen[bytes]] = []
+        self._killed: list[subprocess.Popen[bytes]] = []
         self._throttled_until: dict[Hashable, float] = {}
 
     def call(self, mount: Hashable, file: Hashable, fd: int, *request: object) -> Any:
-        for _ in range(2):  # an idle worker ends by itself
-            chosen = self._take(mount, file)
+        """Sends `request`, the name of a call in worker.py and its arguments, along with `fd`.
+
+        If it stalls, later calls for the same `file` raise StalledError at once.
+        """
+        for _ in range(2):  # an idle worker may have exited
+            taken = self._take(mount, file)
             try:
-                result = self._ask(chosen, fd, request)
+                result = self._ask(taken, fd, request)
             except (ConnectionError, EOFError):
                 with self._lock:
-                    self._end(chosen)
+                    self._kill(taken)
                 continue
             if isinstance(result, OSError):
                 raise result
@@ -89,18 +93,18 @@ class _Workers:
     def close(self) -> None:
         with self._lock:
             for each in (*self._idle, *self._stuck):
-                self._end(each)
+                self._kill(each)
             self._idle, self._stuck = [], []
 
     def _take(self, mount: Hashable, file: Hashable) -> _Worker:
         for each in [] if Timeouts.are_short() else self._stuck.copy():
-            left_s = each.asked_at + Timeouts.seconds(False) - time.monotonic()
-            if each.mount == mount and left_s > 0:  # a brief stall then costs no more
+            left_s = each.asked_at + Timeouts.seconds() - time.monotonic()
+            if each.mount == mount and left_s > 0:  # so that a brief stall fails no further calls
                 readable([each.channel.fileno()], 1000 * left_s)
         with self._lock:
             for each in [each for each in self._stuck if readable([each.channel.fileno()])]:
                 self._stuck.remove(each)
-                self._end(each)
+                self._kill(each)
             stuck = [each.file for each in self._stuck if each.mount == mount]
             excess_s = self._throttled_until.get(mount, 0) - time.monotonic()
             if (
@@ -110,43 +114,41 @@ class _Workers:
                 or (Timeouts.is_sampling() and excess_s * _WAITING_SHARE > _MAX_BURST_S)
             ):
                 raise StalledError
-            chosen = next((each for each in self._idle if each.mount == mount), None)
-            if chosen:
-                self._idle.remove(chosen)
-        chosen = chosen or _Worker(mount)
-        chosen.file, chosen.asked_at = file, time.monotonic()
-        return chosen
+            taken = next((each for each in self._idle if each.mount == mount), None)
+            if taken:
+                self._idle.remove(taken)
+        taken = taken or _Worker(mount)
+        taken.file, taken.asked_at = file, time.monotonic()
+        return taken
 
-    def _ask(self, chosen: _Worker, fd: int, request: tuple[object, ...]) -> object:
-        socket.send_fds(chosen.channel, [pickle.dumps(request)], [fd], socket.MSG_NOSIGNAL)
-        is_suspect = any(each.mount == chosen.mount for each in self._stuck)
-        if not chosen.answers_within(Timeouts.seconds(is_suspect)):
+    def _ask(self, taken: _Worker, fd: int, request: tuple[object, ...]) -> object:
+        socket.send_fds(taken.channel, [pickle.dumps(request)], [fd], socket.MSG_NOSIGNAL)
+        has_stalled = any(each.mount == taken.mount for each in self._stuck)
+        if not taken.answers_within(Timeouts.seconds(has_stalled)):
             with self._lock:
-                self._stuck.append(chosen)
+                self._stuck.append(taken)
             raise StalledError
-        answer, found, _, _ = socket.recv_fds(chosen.channel, worker.MAX_MESSAGE_BYTES, 1)
+        answer, found, _, _ = socket.recv_fds(taken.channel, worker.MAX_MESSAGE_BYTES, 1)
         for each in found:
             os.set_inheritable(each, False)
         result, waited_s = pickle.loads(answer)
         with self._lock:
             now = time.monotonic()
             self._throttled_until = {k: at for k, at in self._throttled_until.items() if at > now}
-            until = self._throttled_until.get(chosen.mount, now - waited_s)
-            self._throttled_until[chosen.mount] = until + waited_s / _WAITING_SHARE
-            self._idle.append(chosen)
+            until = self._throttled_until.get(taken.mount, now - waited_s)
+            self._throttled_until[taken.mount] = until + waited_s / _WAITING_SHARE
+            self._idle.append(taken)
             if len(self._idle) > _MAX_IDLE:
-                self._end(self._idle.pop(0))
+                self._kill(self._idle.pop(0))
         return found[0] if found else result
 
-    def _end(self, ended: _Worker) -> None:
+    def _kill(self, ended: _Worker) -> None:
         ended.channel.close()
         ended.process.kill()
-        self._ending = [each for each in (*self._ending, ended.process) if each.poll() is None]
+        self._killed = [each for each in (*self._killed, ended.process) if each.poll() is None]
 
 
-_workers = _Workers()
-atexit.register(_workers.close)
+_pool = _WorkerPool()
+atexit.register(_pool.close)
 
-call = _workers.call
-"""call(mount, file, fd, name, *arguments) makes a call of worker.py. `file` tells which others
-have to wait if it stalls."""
+call = _pool.call

@@ -1,4 +1,4 @@
-"""Tells the mounts that can stall from the local ones, without asking any file system."""
+"""Reads mountinfo, and finds which mounts can stall, without calling into any file system."""
 
 import os
 import re
@@ -13,22 +13,34 @@ _LOCAL_KINDS = frozenset(
     b" proc ramfs reiserfs rootfs squashfs sysfs tmpfs ubifs vfat xfs zfs".split()
 )
 _REMOTE_DEVICES = (b"/dev/drbd", b"/dev/etherd", b"/dev/nbd", b"/dev/rbd", b"/dev/ublk")
-_ROW = re.compile(rb"^(\d+) \d+ \S+ \S+ (\S+) .*? - (\S+) (\S*) (\S*)$", re.MULTILINE)
+_ROW = re.compile(rb"^(\d+) \d+ (\S+) (\S+) (\S+) .*? - (\S+) (\S*) (\S*)$", re.MULTILINE)
 _LAYERS = re.compile(rb"(?:lower|upper|data)dir\+?=([^,]+)")
 
-# A mount's number is given out again once it is gone.
+# A mount's id is reused after it is unmounted.
 _FRESH_S = 1
-_KEPT_S = 10  # for processes that have ended, whose tables cannot be read
+_KEPT_S = 10  # for processes that have ended, whose mountinfo cannot be read
 
 
-class Mount(NamedTuple):
+class MountRow(NamedTuple):
+    """A line of /proc/PID/mountinfo. Paths still have their octal escapes."""
+
+    number: bytes
+    device: bytes
+    root: bytes
+    folder: bytes
+    kind: bytes
+    source: bytes
+    options: bytes
+
+
+class MountTraits(NamedTuple):
     is_local: bool
     may_be_overlay: bool
 
 
-_UNKNOWN = Mount(is_local=False, may_be_overlay=True)
-_LOCAL = Mount(is_local=True, may_be_overlay=False)
-_seen: dict[int, tuple[float, Mount]] = {}
+_UNKNOWN = MountTraits(is_local=False, may_be_overlay=True)
+_LOCAL = MountTraits(is_local=True, may_be_overlay=False)
+_seen: dict[int, tuple[float, MountTraits]] = {}
 
 
 def mount_of(fd: int) -> int:
@@ -38,13 +50,13 @@ def mount_of(fd: int) -> int:
 
 @cache
 def permanent_mounts() -> frozenset[int]:
-    """Those that cannot be unmounted while we run, whatever files we hold."""
+    """The mounts that cannot be unmounted while we run, whichever files we have open."""
     return _own_mounts() | _mounts_of("/proc/self/cwd", "/proc/1/root")
 
 
 @cache
 def _own_mounts() -> frozenset[int]:
-    """We cannot run without them, so there is no use in guarding against their stalls."""
+    """The mounts that we cannot run without, so that guarding them would be useless."""
     with open(os.memfd_create("mount"), "rb") as memory:
         return _mounts_of("/", "/proc/self/exe", f"/proc/self/fd/{memory.fileno()}")
 
@@ -59,38 +71,41 @@ def _mounts_of(*paths: str) -> frozenset[int]:
     return frozenset(found)
 
 
-def describe(number: int, pid: int | None) -> Mount:
-    """`pid` is a process that may have it in its namespace."""
+def describe(number: int, pid: int | None) -> MountTraits:
+    """`pid` is a process that may have the mount in its namespace."""
     if number in _own_mounts():
         return _LOCAL
     now = time.monotonic()
     seen_at, mount = _seen.get(number, (-_KEPT_S, _UNKNOWN))
     if now - seen_at < _FRESH_S:
         return mount
-    for viewer in (pid, "self", 1):
-        if row := next((row for row in _table(viewer) if int(row[0]) == number), None):
-            _remember(number, now, mount := _judge(*row[2:]))
+    for pid_or_self in (pid, "self", 1):
+        if row := next(
+            (row for row in read_mountinfo(pid_or_self) if int(row.number) == number), None
+        ):
+            _remember(number, now, mount := _classify(row.kind, row.source, row.options))
             return mount
     return mount if now - seen_at < _KEPT_S else _UNKNOWN
 
 
-def _remember(number: int, now: float, mount: Mount) -> None:
+def _remember(number: int, now: float, mount: MountTraits) -> None:
     for other, (seen_at, _) in list(_seen.items()):
         if now - seen_at > _KEPT_S:
             _seen.pop(other, None)
     _seen[number] = now, mount
 
 
-def _table(viewer: int | str | None) -> list[tuple[bytes, ...]]:
-    with suppress(OSError), open(f"/proc/{viewer}/mountinfo", "rb") as file:
-        return _ROW.findall(file.read())
+def read_mountinfo(pid_or_self: int | str | None) -> list[MountRow]:
+    """Empty if the process is gone."""
+    with suppress(OSError), open(f"/proc/{pid_or_self}/mountinfo", "rb") as file:
+        return list(map(MountRow._make, _ROW.findall(file.read())))
     return []
 
 
 @lru_cache(maxsize=1024)
-def _judge(kind: bytes, source: bytes, options: bytes) -> Mount:
+def _classify(kind: bytes, source: bytes, options: bytes) -> MountTraits:
     if kind != b"overlay":
-        return Mount(_is_local_kind(kind, source), may_be_overlay=False)
+        return MountTraits(_is_local_kind(kind, source), may_be_overlay=False)
     # The layers of an image that is pulled on demand are FUSE mounts of the host's.
     remote = _remote_folders(int(time.monotonic() / _FRESH_S))
     layers = [layer for found in _LAYERS.findall(options) for layer in found.split(b":") if layer]
@@ -100,16 +115,17 @@ def _judge(kind: bytes, source: bytes, options: bytes) -> Mount:
         for layer in layers
         for folder in remote
     )
-    return Mount(not is_remote, may_be_overlay=True)
+    return MountTraits(not is_remote, may_be_overlay=True)
 
 
 @lru_cache(maxsize=1)
 def _remote_folders(_period: int) -> list[bytes]:
+    """The argument makes the cached result expire."""
     return [
-        folder + b"/"
-        for viewer in ("self", 1)
-        for _, folder, kind, source, _ in _table(viewer)
-        if kind != b"overlay" and not _is_local_kind(kind, source)
+        row.folder + b"/"
+        for pid_or_self in ("self", 1)
+        for row in read_mountinfo(pid_or_self)
+        if row.kind != b"overlay" and not _is_local_kind(row.kind, row.source)
     ]
 
 

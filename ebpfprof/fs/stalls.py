@@ -2,53 +2,52 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import ClassVar
 
-_WHILE_SAMPLING_S = 0.5
-_OTHERWISE_S = 5.0
+_SHORT_S = 0.5
+_LONG_S = 5.0
 
 
 class StalledError(OSError):
-    """It says nothing about the file, so the call can be made again later."""
+    """A file system did not answer in time. The call may succeed later."""
 
     def __init__(self) -> None:
         super().__init__(errno.ETIMEDOUT, "Its file system does not answer")
 
 
 class Timeouts:
-    """For the whole process, since all its threads serve the same rings."""
+    """The state is global, since all threads of the process serve the same rings."""
 
-    _samplers = 0
-    _attachers = 0
-
-    @classmethod
-    @contextmanager
-    def while_sampling(cls) -> Iterator[None]:
-        """While rings have to be drained."""
-        cls._samplers += 1
-        try:
-            yield
-        finally:
-            cls._samplers -= 1
+    _phases: ClassVar[list[str]] = []  # those under way
 
     @classmethod
-    @contextmanager
-    def while_attaching(cls) -> Iterator[None]:
-        """As short as while sampling. But a slow mount is not throttled: no ring fills yet."""
-        cls._attachers += 1
-        try:
-            yield
-        finally:
-            cls._attachers -= 1
+    def while_sampling(cls) -> AbstractContextManager[None]:
+        """Timeouts are short and slow mounts are throttled, since rings have to be drained."""
+        return cls._during("sampling")
+
+    @classmethod
+    def while_attaching(cls) -> AbstractContextManager[None]:
+        """Timeouts are short. Slow mounts are not throttled, since no ring is filling yet."""
+        return cls._during("attaching")
 
     @classmethod
     def are_short(cls) -> bool:
-        return cls._samplers + cls._attachers > 0
+        return bool(cls._phases)
 
     @classmethod
     def is_sampling(cls) -> bool:
-        return cls._samplers > 0
+        return "sampling" in cls._phases
 
     @classmethod
-    def seconds(cls, has_stalled_before: bool) -> float:
-        return _WHILE_SAMPLING_S if has_stalled_before or cls.are_short() else _OTHERWISE_S
+    def seconds(cls, has_stalled_before: bool = False) -> float:
+        return _SHORT_S if has_stalled_before or cls.are_short() else _LONG_S
+
+    @classmethod
+    @contextmanager
+    def _during(cls, phase: str) -> Iterator[None]:
+        cls._phases.append(phase)
+        try:
+            yield
+        finally:
+            cls._phases.remove(phase)

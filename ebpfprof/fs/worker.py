@@ -1,4 +1,4 @@
-"""The system calls that wait for a file system, and a process that makes them for the profiler.
+"""The system calls that can block on a file system, and the worker process that makes them.
 
 The process runs this file as a script, so only the standard library is imported here.
 """
@@ -28,7 +28,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def look_up(root: int, path: bytes, flags: int, resolve: int = 0) -> int:
-    """An O_PATH descriptor. No link leads out of the root."""
+    """Returns an O_PATH descriptor. No symbolic link leads out of the root."""
     resolve |= _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS
     how = struct.pack("=QQQ", flags | os.O_PATH | os.O_CLOEXEC, 0, resolve)
     for _ in range(1 if resolve & RESOLVE_CACHED else _ATTEMPTS):
@@ -41,7 +41,7 @@ def look_up(root: int, path: bytes, flags: int, resolve: int = 0) -> int:
 
 
 def reopen(handle: int, inode: int | None = None) -> int:
-    """Looks first: merely opening a device or a pipe can block, or set something off."""
+    """Checks the type first: opening a device or a pipe can block, or have side effects."""
     status = os.fstat(handle)
     if not stat.S_ISREG(status.st_mode) or inode not in (None, status.st_ino):
         raise OSError(errno.ENOENT, "not the regular file that was asked for")
@@ -58,7 +58,7 @@ def remove(handle: int, name: str) -> None:
 
 
 class _Files:
-    """They stay open between reads, since FUSE and NFS may drop cached pages at each open."""
+    """Files stay open between reads, since FUSE and NFS may drop cached pages at each open."""
 
     def __init__(self) -> None:
         self.open: dict[tuple[int, int], int] = {}
@@ -82,8 +82,10 @@ class _Files:
 
 
 def _serve() -> None:
-    """A request is a call's name and arguments, with a descriptor. An answer is the result or
-    the error, and the seconds that the call has waited.
+    """Answers requests on standard input.
+
+    A request is a call's name and arguments, with a descriptor. An answer is the result or the
+    error, and the seconds that the call has waited.
     """
     import pickle  # noqa: PLC0415 - the profiler imports this file at each start
     import socket  # noqa: PLC0415
@@ -94,7 +96,7 @@ def _serve() -> None:
         call.__name__: call
         for call in (look_up, list_folder, remove, os.fstat, files.check, files.read)
     }
-    channel.send(b"!")  # it is ready
+    channel.send(b"!")  # ready
     while True:
         channel.settimeout(_FILES_KEPT_S if files.open else _EXIT_AFTER_S)
         try:

@@ -1,1 +1,1 @@
-"""The system's interfaces, without policy."""
+"""Thin wrappers for the kernel's interfaces: bpf, perf, BTF, /proc and cgroups. No policy."""

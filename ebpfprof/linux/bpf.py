@@ -1,6 +1,5 @@
-"""The bpf system call. Each layout here is the start of its member of union bpf_attr."""
+"""The bpf system call. Each packed layout is a prefix of its member of union bpf_attr."""
 
-import errno
 import mmap
 import os
 from collections.abc import Iterator
@@ -9,8 +8,9 @@ from ctypes import addressof, c_char
 from struct import pack, unpack_from
 
 from ebpfprof.arch import host_arch
-from ebpfprof.syscalls import buffer, syscall
+from ebpfprof.syscalls import Buffer, buffer, syscall
 
+# Map types, and a flag.
 HASH = 1
 ARRAY = 2
 PROGRAM_ARRAY = 3
@@ -22,12 +22,14 @@ STACK = 23
 RINGBUF = 27
 MMAPABLE = 1 << 10
 
+# Program types.
 PROBE_PROGRAM = 2
 PERF_EVENT_PROGRAM = 7
 RAW_TRACEPOINT_PROGRAM = 17
 
-MULTI_UPROBE = 48  # a type of attachment
+MULTI_UPROBE = 48  # an attach type
 
+# Commands.
 _MAP_CREATE = 0
 _MAP_UPDATE_ELEM = 2
 _MAP_DELETE_ELEM = 3
@@ -49,8 +51,10 @@ _MAX_FUNCTIONS = 256  # in one program
 _LICENSE = b"Dual MIT/GPL"
 
 
-def _bpf(command: int, attributes: bytes) -> int:
-    return syscall(host_arch().kernel.bpf_syscall, command, buffer(attributes), len(attributes))
+def _bpf(command: int, attributes: bytes | Buffer, marker: int = 0) -> int:
+    """Pass a `buffer` if the kernel writes its answer into the attributes."""
+    memory = buffer(attributes) if isinstance(attributes, bytes) else attributes
+    return syscall(host_arch().kernel.bpf_syscall, command, memory, len(memory) - 1, marker)
 
 
 def create_map(
@@ -74,15 +78,12 @@ def update_element(fd: int, key: bytes, value: bytes) -> None:
 
 def delete_element(fd: int, key: bytes) -> None:
     key_memory = buffer(key)
-    try:
+    with suppress(FileNotFoundError):
         _bpf(_MAP_DELETE_ELEM, pack("=I4xQ", fd, addressof(key_memory)))
-    except OSError as error:
-        if error.errno != errno.ENOENT:
-            raise
 
 
 def pop_all(fd: int, value_size: int) -> Iterator[bytes]:
-    """Empties a stack, the latest value first."""
+    """Empties a stack map, and yields the latest value first."""
     value = buffer(bytes(value_size))
     with suppress(FileNotFoundError):
         while True:
@@ -91,7 +92,7 @@ def pop_all(fd: int, value_size: int) -> Iterator[bytes]:
 
 
 def keys_of(fd: int, key_size: int) -> Iterator[bytes]:
-    """One that is deleted meanwhile makes the kernel start over, so some may come twice."""
+    """A key may come twice: the kernel starts over if the current one is deleted."""
     key, previous = buffer(bytes(key_size)), 0
     with suppress(FileNotFoundError):
         while True:
@@ -108,12 +109,12 @@ def load_program(name: str, kind: int, instructions: bytes, attach_type: int = 0
 
 
 def loaded_programs() -> Iterator[int]:
-    """A descriptor for each in turn. There are none without CAP_SYS_ADMIN."""
+    """Yields a temporary descriptor of each program on the host. It needs CAP_SYS_ADMIN."""
     number = 0
     with suppress(OSError):
         while True:
-            attributes = buffer(pack("=I8x", number))  # the kernel answers in it
-            syscall(host_arch().kernel.bpf_syscall, _PROG_GET_NEXT_ID, attributes, 12)
+            attributes = buffer(pack("=I8x", number))
+            _bpf(_PROG_GET_NEXT_ID, attributes)
             number = unpack_from("=4xI", attributes)[0]
             with suppress(FileNotFoundError):  # unloaded meanwhile
                 program = _bpf(_PROG_GET_FD_BY_ID, pack("=I8x", number))
@@ -122,7 +123,7 @@ def loaded_programs() -> Iterator[int]:
 
 
 def code_ranges(program: int) -> list[tuple[int, int]]:
-    """Where each of its functions lies in the kernel's memory, as far as we may know."""
+    """Returns the start and end of each function. Empty if the kernel hides addresses."""
     starts, sizes = buffer(bytes(8 * _MAX_FUNCTIONS)), buffer(bytes(4 * _MAX_FUNCTIONS))
     fields = (_MAX_FUNCTIONS, _MAX_FUNCTIONS, addressof(starts), addressof(sizes))
     info = buffer(pack("=104xIIQQ", *fields))  # the start of struct bpf_prog_info
@@ -143,7 +144,7 @@ def attach_raw_tracepoint(name: str, program: int) -> int:
 
 
 def attach_uprobes(program: int, path: str, pid: int, cookies: dict[int, int]) -> int:
-    """One link for many offsets in a file, which takes Linux 6.6. It is all or none."""
+    """Attaches at all the offsets in `cookies` or at none, with one link. It needs Linux 6.6."""
     layout = f"={len(cookies)}Q"
     name = buffer(os.fsencode(path))
     offsets, values = buffer(pack(layout, *cookies)), buffer(pack(layout, *cookies.values()))
@@ -155,10 +156,8 @@ def run_program(program: int, arguments: tuple[int, ...], marker: int = 0) -> in
     """Runs a raw tracepoint program now, inside a call whose fourth argument is `marker`."""
     context = buffer(pack(f"={len(arguments)}Q", *arguments))
     request = pack("=I36xI4xQ", program, 8 * len(arguments), addressof(context))
-    attributes = buffer(request.ljust(_RUN_ATTRIBUTES_BYTES, b"\0"))  # the kernel answers in it
-    syscall(
-        host_arch().kernel.bpf_syscall, _PROG_TEST_RUN, attributes, _RUN_ATTRIBUTES_BYTES, marker
-    )
+    attributes = buffer(request.ljust(_RUN_ATTRIBUTES_BYTES, b"\0"))
+    _bpf(_PROG_TEST_RUN, attributes, marker)
     result: int = unpack_from("=4xI", attributes)[0]
     return result
 
@@ -169,12 +168,12 @@ def run_program_on(cpu: int, program: int) -> None:
 
 
 def all_values(fd: int, key_size: int, value_size: int, entries: int) -> bytes:
-    """Those of a hash map, side by side."""
+    """Returns the values of a hash map, concatenated."""
     # Unlike a buffer, these cost only the pages that the kernel fills.
     with mmap.mmap(-1, entries * key_size) as keys, mmap.mmap(-1, entries * value_size) as values:
         cursor = buffer(bytes(8))
         arrays = [addressof(c_char.from_buffer(memory)) for memory in (keys, values)]
         attributes = buffer(pack("=8xQQQII16x", addressof(cursor), *arrays, entries, fd))
-        with suppress(FileNotFoundError):  # which is how the kernel says that there are no more
-            syscall(host_arch().kernel.bpf_syscall, _MAP_LOOKUP_BATCH, attributes, 56)
+        with suppress(FileNotFoundError):  # there are no more entries
+            _bpf(_MAP_LOOKUP_BATCH, attributes)
         return values[: unpack_from("=32xI", attributes)[0] * value_size]

@@ -22,20 +22,20 @@ _ITEM_BYTES: Final = bytes([0, 0, 0, 0, 12, 12, 8, 0, 0, 0, 0, 0, 0, 8, 0, 12, 0
 
 
 class Btf:
-    """Reads only as far as the types asked for. The core ones come first, unless all are sorted."""
+    """Parses only as far as the requested types. Core types come first, unless BTF is sorted."""
 
     def __init__(self, data: bytes) -> None:
         header_size, types, types_size, strings, _ = _HEADER.unpack_from(data)
         self._data = data
         self._strings: int = header_size + strings
-        self._structs: dict[int, int] = {}  # type ids by where their names are
+        self._structs: dict[int, int] = {}  # type ids, by the offsets of their names
         self._name_offsets: dict[bytes, int] = {}
         self._end: i64 = min(header_size + types + types_size, len(data) - _TYPE_BYTES + 1)
         self._next: i64 = header_size + types
         self._positions = vec[i32]([0])  # by type id; 0 is void
 
     def bit_offset(self, path: str) -> int:
-        """Of a path such as "task_struct.thread.fsbase". Raises LookupError if there is none."""
+        """Takes a path such as "task_struct.thread.fsbase". Raises LookupError if it is missing."""
         struct, *members = path.encode().split(b".")
         name_offset = self._name_offset(struct)
         while name_offset not in self._structs:
@@ -54,7 +54,7 @@ class Btf:
         return self.bit_offset(path) // 8
 
     def _name_offset(self, name: bytes) -> int:
-        """Each text is there once. Finding it means searching megabytes."""
+        """BTF stores each string once. The result is cached, since the search covers megabytes."""
         if name not in self._name_offsets:
             position = self._data.find(b"\0%s\0" % name, self._strings)
             self._name_offsets[name] = position + 1 - self._strings
@@ -65,7 +65,7 @@ class Btf:
         end = min(position + _BYTES_AT_ONCE, self._end)
         while position < end:
             kind = self._kind(position)
-            if kind >= len(_FIXED_BYTES):  # so we cannot tell where the next begins
+            if kind >= len(_FIXED_BYTES):  # its size is unknown, so parsing has to stop
                 self._end = position
                 break
             if kind == _STRUCT:
@@ -77,7 +77,7 @@ class Btf:
         return has_read
 
     def _find_member(self, type_id: int, name: bytes) -> tuple[int, int] | None:
-        """Its type and offset, through aliases and nameless members, which may go in a circle."""
+        """Returns its type and offset. Follows aliases and anonymous members, which may loop."""
         waiting, seen = [(type_id, 0)], {0}
         while waiting:
             type_id, start = waiting.pop()

@@ -4,13 +4,12 @@ import os
 import re
 from typing import NamedTuple
 
-_MOUNT = re.compile(rb"^\d+ \d+ (\d+):(\d+) (\S+) (\S+) .* - cgroup(2?) ", re.MULTILINE)
-_ESCAPE = re.compile(rb"\\([0-7]{3})")
+from ebpfprof.fs.mounts import read_mountinfo
 
 
 class CgroupMount(NamedTuple):
     device: int
-    cgroup: str  # the one that shows at `folder`
+    cgroup: str  # the one that appears at `folder`
     folder: str
     is_unified: bool  # v2
 
@@ -22,19 +21,24 @@ class CgroupMount(NamedTuple):
 
 
 def cgroup_mounts() -> list[CgroupMount]:
-    """v2's first."""
-    with open("/proc/self/mountinfo", "rb") as file:
-        rows = _MOUNT.findall(file.read())
-    mounts = [
-        CgroupMount(os.makedev(int(major), int(minor)), _top(cgroup), _unescape(folder), bool(v2))
-        for major, minor, cgroup, folder, v2 in rows
+    """Those of v2 come first."""
+    rows = read_mountinfo("self")
+    return [
+        CgroupMount(
+            os.makedev(*map(int, row.device.split(b":"))),
+            _top_cgroup(row.root),
+            _unescape(row.folder),
+            is_unified=kind == b"cgroup2",
+        )
+        for kind in (b"cgroup2", b"cgroup")
+        for row in rows
+        if row.kind == kind
     ]
-    return sorted(mounts, key=lambda mount: not mount.is_unified)
 
 
-def _top(cgroup: bytes) -> str:
-    """In a container, the host's mount shows as /../.. Paths below it are then the host's own."""
-    return "/" if re.fullmatch(rb"(/\.\.)+", cgroup) else _unescape(cgroup)
+def _top_cgroup(root: bytes) -> str:
+    """In a container, the host's mount shows as /../.., and the paths below it are the host's."""
+    return "/" if re.fullmatch(rb"(/\.\.)+", root) else _unescape(root)
 
 
 def _rebased(path: str, old: str, new: str) -> str | None:
@@ -44,4 +48,4 @@ def _rebased(path: str, old: str, new: str) -> str | None:
 
 
 def _unescape(path: bytes) -> str:
-    return os.fsdecode(_ESCAPE.sub(lambda escape: bytes([int(escape[1], 8)]), path))
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), path))

@@ -68,7 +68,7 @@ def open_event(
 
 
 def open_uprobe(kind: int, path: str, offset: int, pid: int) -> int:
-    """Without `inherit`, which would make the target's forks fail. Its threads hit it even so."""
+    """`inherit` is off, since it would make the target's forks fail. All threads still hit it."""
     name = buffer(os.fsencode(path))
     attributes = buffer(
         pack(_UPROBE_ATTRIBUTES, kind, _ATTRIBUTES_BYTES, 1, addressof(name), offset)
@@ -78,7 +78,7 @@ def open_uprobe(kind: int, path: str, offset: int, pid: int) -> int:
 
 
 def lost_records(event: int) -> int:
-    """0 without READ_LOST."""
+    """Returns 0 unless the event was opened with READ_LOST."""
     return int.from_bytes(os.read(event, 16)[8:], sys.byteorder)
 
 
@@ -87,7 +87,7 @@ def set_enabled(event: int, enabled: bool) -> None:
 
 
 def set_rate(event: int, rate: int) -> None:
-    """As in `open_event`. It restarts the period that is running."""
+    """`rate` is as in `open_event`. The current period starts again."""
     fcntl.ioctl(event, _IOC_PERIOD, pack("=Q", rate))
 
 
@@ -100,7 +100,7 @@ def share_ring(event: int, owner: int) -> None:
 
 
 def cpus(which: str) -> list[int]:
-    """The "online" or the "possible" ones."""
+    """Lists the "online" or the "possible" CPUs."""
     with open(f"/sys/devices/system/cpu/{which}") as file:
         spans = [span.split("-") for span in file.read().split(",")]
     return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]

@@ -1,4 +1,4 @@
-"""What /proc tells of processes that were running before we looked."""
+"""Reads processes, threads, mappings and kernel settings from /proc."""
 
 import os
 import re
@@ -16,10 +16,10 @@ _SIGKILL_BIT = 1 << 8
 
 # Fields of /proc/PID/stat, counted from the one after the name.
 STATE, PARENT, FLAGS, START_CODE, END_CODE, START_STACK, ARG_START = 0, 1, 6, 23, 24, 25, 45
-START_TIME, PENDING_SIGNALS = 19, 28
+START_TIME, PENDING_SIGNALS, EXIT_CODE = 19, 28, 49
 
 GONE = (FileNotFoundError, ProcessLookupError)
-# Anonymous memory that is shared or in huge pages has a file of the kernel's own making.
+# Anonymous memory that is shared or in huge pages has a file that the kernel made up.
 _ANONYMOUS_WITH_INODE = re.compile(
     rb"/dev/zero( \(deleted\))?|/(anon_hugepage|SYSV[0-9a-f]{8}) \(deleted\)|\[anon_shmem:.*\]"
 )
@@ -32,7 +32,7 @@ def make_mapped(
     file: tuple[int, int, int | None],
     path: bytes,
 ) -> Mapped:
-    """Gives /proc's and perf's accounts of a mapping one form.
+    """Makes the same event of a mapping, whether it comes from /proc or from perf.
 
     `span` is its start, end and file offset; `file` the device, inode and generation.
     """
@@ -46,24 +46,38 @@ def make_mapped(
 
 @lru_cache(maxsize=1024)
 def _shared_path(path: bytes) -> str:
-    """Python 3.12 would keep an interned one for ever."""
+    """Shares equal strings. With sys.intern, Python 3.12 would never free them."""
     return os.fsdecode(path.removesuffix(_DELETED))
 
 
 def snapshot(pid: int, time: int) -> list[ProcessEvent]:
-    """Events that would have led to the process as it is now; none if it is gone."""
+    """Returns events that recreate the process as it is now, or none if it is gone."""
     tids = thread_ids(pid)
     # A main thread that has exited shows no mappings.
     for tid in tids:
         try:
-            mappings = _mappings(pid, tid, time)
+            found = _read_maps(pid, tid, time)
         except GONE:
             continue
-        if mappings:
+        if found:
             threads = [Forked(time, pid, other, pid) for other in tids if other != pid]
             gone = [Exited(time, pid, pid)] if tid != pid else []
-            return [Executed(time, pid), *threads, *mappings, *gone]
+            return [Executed(time, pid), *threads, *found, *gone]
     return []
+
+
+def mappings(pid: int) -> list[Mapped]:
+    """Returns the executable mappings of a process, or none if it is gone."""
+    return [event for event in snapshot(pid, time=0) if isinstance(event, Mapped)]
+
+
+def read_or_empty(path: str) -> bytes:
+    """For files in /proc and /sys, which may be missing or vanish at any time."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
 
 
 def process_ids() -> list[int]:
@@ -77,24 +91,25 @@ def thread_ids(pid: int) -> list[int]:
         return []
 
 
-def _mappings(pid: int, tid: int, time: int) -> list[Mapped]:
+def _read_maps(pid: int, tid: int, time: int) -> list[Mapped]:
+    """The executable comes first, as it does after an exec."""
     with open(f"/proc/{tid}/maps", "rb") as file:
         rows = _EXECUTABLE_MAPPING.findall(file.read())
-    # /proc gives the paths of a process in a chroot as we see them, and perf as it does.
-    jail = _link(f"/proc/{tid}/root")
-    mappings = [
+    # In a chroot, /proc gives paths from our root, and perf from the process's root.
+    root = _link(f"/proc/{tid}/root")
+    found = [
         make_mapped(
             time,
             pid,
             (int(start, 16), int(end, 16), int(offset, 16)),
             (os.makedev(int(major, 16), int(minor, 16)), int(inode), None),
-            _within(jail, path.replace(rb"\012", b"\n")),
+            _relative_to(root, path.replace(rb"\012", b"\n")),
         )
         for start, end, offset, major, minor, inode, path in rows
         if int(start, 16) < _KERNEL_HALF
     ]
-    program = os.fsdecode(_within(jail, _link(f"/proc/{tid}/exe")).removesuffix(_DELETED))
-    return sorted(mappings, key=lambda mapped: mapped.path != program)
+    program = os.fsdecode(_relative_to(root, _link(f"/proc/{tid}/exe")).removesuffix(_DELETED))
+    return sorted(found, key=lambda mapped: mapped.path != program)
 
 
 def _link(path: str) -> bytes:
@@ -104,8 +119,8 @@ def _link(path: str) -> bytes:
         return b""
 
 
-def _within(jail: bytes, path: bytes) -> bytes:
-    return path[len(jail) :] if path.startswith(jail + b"/") else path
+def _relative_to(root: bytes, path: bytes) -> bytes:
+    return path[len(root) :] if path.startswith(root + b"/") else path
 
 
 def descendants(roots: Iterable[int]) -> set[int]:
@@ -123,7 +138,7 @@ def descendants(roots: Iterable[int]) -> set[int]:
 
 
 def stat_fields(pid: int | str) -> list[bytes]:
-    """Those after the name, which may hold anything."""
+    """Returns the fields after the name, which may contain anything. Empty if it is gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             return file.read(4096).rpartition(b")")[2].split()
@@ -138,18 +153,18 @@ def is_runnable(tid: int) -> bool:
 
 
 def thread_count() -> int:
-    """On the whole host."""
+    """Counts the threads of the whole host."""
     with open("/proc/loadavg") as file:
         return int(file.read().split()[3].partition("/")[2])
 
 
 def is_leaderless(pid: int) -> bool:
-    """Whether other threads run on after the main one."""
+    """Whether the main thread has exited while other threads remain."""
     return stat_fields(pid)[:1] == [b"Z"] and len(thread_ids(pid)) > 1
 
 
 def outlives_leader(pid: int) -> bool:
-    """Like the above, but for threads that are on their own way out."""
+    """Like `is_leaderless`, but threads that are exiting do not count."""
     return is_leaderless(pid) and not all(_is_dying(pid, tid) for tid in thread_ids(pid))
 
 
@@ -162,18 +177,15 @@ def _is_dying(pid: int, tid: int) -> bool:
 
 
 def initial_sp(tid: int) -> int:
-    """It tells one run of a program from the next. 0 if the thread is gone."""
+    """Returns the SP at exec, which differs between runs of a program. 0 if it is gone."""
     fields = stat_fields(tid)
     return int(fields[START_STACK]) if fields else 0
 
 
 def cgroups(pid: int | str) -> dict[str, str]:
-    """Paths by their hierarchies' controllers, which are "" for v2. Empty if it is gone."""
-    try:
-        with open(f"/proc/{pid}/cgroup", "rb", buffering=0) as file:
-            rows = [os.fsdecode(line).split(":", 2) for line in file.read().split(b"\n")[:-1]]
-    except OSError:
-        return {}
+    """Returns the path in each hierarchy, by controllers ("" for v2). Empty if it is gone."""
+    lines = read_or_empty(f"/proc/{pid}/cgroup").split(b"\n")[:-1]
+    rows = [os.fsdecode(line).split(":", 2) for line in lines]
     paths = {row[1]: row[2].removesuffix(_DELETED.decode()) for row in rows if len(row) == 3}
     # In v1, every task that has begun to exit shows in the root.
     if {path for controllers, path in paths.items() if controllers} == {"/"}:
@@ -184,7 +196,7 @@ def cgroups(pid: int | str) -> dict[str, str]:
 
 
 def status_field(pid: int | str, name: str) -> str:
-    with open(f"/proc/{pid}/status", errors="replace") as file:
+    with open(f"/proc/{pid}/status", errors="backslashreplace") as file:
         rows = (line.partition(":") for line in file)
         return next((value.strip() for key, _, value in rows if key == name), "")
 

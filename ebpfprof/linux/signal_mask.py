@@ -1,4 +1,4 @@
-"""Remembers which signals we have blocked, so that a launched command gets the mask we got."""
+"""Remembers which signals we have blocked, so that a launched command gets our original mask."""
 
 import signal
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The bytes of the vDSO, taken from processes of our own: a target may be gone by now."""
+"""Reads the vDSO from processes of our own, since a target may have exited."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ from ebpfprof.linux import procfs
 _LOAD_ADDRESS = 0x100000
 _HEADER_BYTES = 52
 _SEGMENT_BYTES = 32
-_PATIENCE_S = 2
+_TIMEOUT_S = 2
 
 
 def own_vdso() -> bytes:
@@ -24,7 +24,7 @@ def own_vdso() -> bytes:
 
 
 def vdso_of_32_bit_processes() -> bytes:
-    """Only such a process has it, so this starts one for a moment. Empty if that fails."""
+    """Starts a 32-bit process for a moment, and reads its vDSO. Empty if that fails."""
     program = host_arch().kernel.idle_32_bit_program
     if program is None:
         return b""
@@ -42,9 +42,9 @@ def vdso_of_32_bit_processes() -> bytes:
 
 
 def _read_vdso(pid: int) -> bytes:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while time.monotonic() < deadline:
-        mapped = _vdso_of(pid)  # exec maps it a little after it has let us go on
+        mapped = _vdso_of(pid)  # exec maps it a little after posix_spawn returns
         if mapped and mapped.end <= 1 << 32:
             with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
                 return os.pread(memory.fileno(), mapped.end - mapped.start, mapped.start)
@@ -53,8 +53,7 @@ def _read_vdso(pid: int) -> bytes:
 
 
 def _vdso_of(pid: int) -> Mapped | None:
-    events = procfs.snapshot(pid, time=0)
-    return next((e for e in events if isinstance(e, Mapped) and e.path == "[vdso]"), None)
+    return next((mapped for mapped in procfs.mappings(pid) if mapped.path == "[vdso]"), None)
 
 
 def _executable(program: IdleProgram) -> bytes:

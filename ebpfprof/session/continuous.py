@@ -63,7 +63,7 @@ class ContinuousSession(LiveSession):
             self._search.warn(line)
         self._windows += 1
         if self._windows % WINDOWS_PER_GENERATION == 0:
-            self.capture.review(self.pipeline.processes.sizes())
+            self.capture.reconcile(self.pipeline.processes.sizes())
 
         profile = result.profile._replace(duration_ns=at_ns - start, losses=counts.losses())
         if self.options.perf_event.is_clock:

@@ -1,7 +1,7 @@
 """Connects a live capture to a pipeline."""
 
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.live import LiveCapture
@@ -12,9 +12,7 @@ from ebpfprof.capture.targets import Target
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import Mode
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
-
-if TYPE_CHECKING:
-    from ebpfprof.uprobes.planning.calls import CallPlanner
+from ebpfprof.runtimes.jit.live_files import LiveJitFiles
 
 
 class LiveSession:
@@ -29,7 +27,6 @@ class LiveSession:
         options: CaptureOptions,
         unwind: UnwindOptions,
         mode: Mode,
-        planner: "CallPlanner | None" = None,
         *,
         is_continuous: bool = False,
     ) -> None:
@@ -38,17 +35,22 @@ class LiveSession:
         with ExitStack() as cleanup:
             self.files = files = cleanup.enter_context(closing(HostFiles()))
             self._bpf_cleanup = cleanup.enter_context(ExitStack())
+            self.jit_files = jit_files = LiveJitFiles(
+                files.mount_namespaces, search.warn, options.ask_dotnet, options.jit_maps
+            )
+            self._bpf_cleanup.callback(jit_files.close)
             self.capture = capture = LiveCapture(
                 target,
                 options,
                 files,
                 search,
                 self._bpf_cleanup,
-                planner,
+                jit_files,
+                mode.make_trigger,
                 is_continuous=is_continuous,
             )
             memory = LiveMemory(search.warn)
-            inputs = PipelineInputs(files, search, memory, capture.jit_files, capture.control)
+            inputs = PipelineInputs(files, search, memory, jit_files, capture.control)
             self.pipeline = self._make_pipeline(inputs, mode, unwind)
             cleanup.callback(self.pipeline.close)
             self._cleanup = cleanup.pop_all()
@@ -66,7 +68,7 @@ class LiveSession:
     def _prepare_runtimes(self) -> None:
         """Finds the runtimes of running processes, so that their first samples have all frames."""
         with self.capture.attaching():
-            self.pipeline.runtimes.prepare(self.capture.first_events())
+            self.pipeline.runtimes.prepare(self.capture.initial_events())
 
     def _counts(self) -> CaptureCounts:
         counts = self.capture.counts()

@@ -48,9 +48,7 @@ class RecordingSession(LiveSession):
         self._saves_raw = saves_raw
         self._raw: RawWriter | None = None
         self._started_at_ns = self._start_ns = 0
-        super().__init__(
-            target, options, unwind or UnwindOptions(), mode or mode_for(options), planner
-        )
+        super().__init__(target, options, unwind or UnwindOptions(), mode or mode_for(options))
         self._backlog = Backlog(self.capture.read, self._feed)
 
     def start(self, is_paused: bool = False) -> None:
@@ -140,7 +138,7 @@ class RecordingSession(LiveSession):
             if progress:
                 progress(metadata)
             ready = interval.sleep(
-                0 if self._backlog else left, poller.poll, self.capture.look_for_news
+                0 if self._backlog else left, poller.poll, self.capture.poll_sideband
             )
             if requests and requests.fd in ready and requests.take():
                 return StopReason.REQUESTED
@@ -158,7 +156,7 @@ class RecordingSession(LiveSession):
         hint = self.pipeline.runtimes.take_poll_hint()
         if hint.has_changed:
             interval.restart_warm_up()
-        interval.after_read(not self.capture.take_news() and hint.can_wait, hint.is_reading)
+        interval.after_read(not self.capture.take_activity() and hint.can_wait, hint.is_reading)
 
     def _feed(self, events: list[Event]) -> None:
         if self._raw:

@@ -8,7 +8,7 @@ import pytest
 from support.agents import RunningAgent
 from support.profiler import EBPFPROF
 from support.profiles import Recorded
-from support.tools import lacking, run, tool
+from support.tools import run, skip_without, tool
 
 pytestmark = [pytest.mark.live, pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)]
 
@@ -40,7 +40,7 @@ def test_filters_and_programs_that_have_one_address_in_turn(profiler, build, tmp
 def test_an_agent_that_cannot_list_programs(profiler, build, tmp_path):
     """Without CAP_SYS_ADMIN, nothing lists where one that was there already ends."""
     if int(Path("/proc/sys/kernel/perf_event_paranoid").read_text()) > 2:
-        lacking("kernel.perf_event_paranoid of 2 or less")
+        skip_without("kernel.perf_event_paranoid of 2 or less")
     target = profiler.spawn_ready(build("lifetimes.c"), "bpf-and-seccomp", "multiplies")
     without = (tool("setpriv"), "--bounding-set=-sys_admin", EBPFPROF)
     options = ("--pid", target.pid, "-F", 499, "--interval", "200ms", "--cpu-budget", "200%")

@@ -23,8 +23,8 @@ from ebpfprof.capture.rings.sideband import SidebandDecoder
 from ebpfprof.capture.tracking.cgroups import MOVE
 from ebpfprof.linux.btf import Btf
 from ebpfprof.runtimes.cpython import remote
-from ebpfprof.runtimes.cpython.layouts import Offsets
-from ebpfprof.uprobes.planning import recipes
+from ebpfprof.runtimes.cpython.builds import Offsets
+from ebpfprof.uprobes import specs
 
 from support.tools import REPOSITORY, run
 
@@ -49,7 +49,7 @@ def test_python_agrees_with_records_h():
         **{f"offsetof(struct settings, {f})": 4 * n for n, f in enumerate(settings)},
         "sizeof(struct settings)": 4 * len(settings),
         "sizeof(struct sample)": records.SAMPLE_BYTES,
-        "sizeof(struct probe_event)": records.NOTE_BYTES,
+        "sizeof(struct probe_event)": records.PROBE_EVENT_BYTES,
         "sizeof(struct section)": records.SECTION_BYTES,
         "offsetof(struct section, size)": records.SECTION_SIZE,
         "offsetof(struct section, tag)": records.SECTION_TAG,
@@ -81,9 +81,9 @@ def test_python_agrees_with_records_h():
         "TARGET_SAMPLE": pid_filter.SAMPLE,
         "TARGET_CHILDREN": pid_filter.CHILDREN,
         "TARGET_AFTER_EXEC": pid_filter.AFTER_EXEC,
-        "sizeof(struct recipe)": recipes.RECIPE_BYTES,
-        **{action.name: action.value for action in recipes.Action},
-        **{n: v for n, v in vars(recipes).items() if n.startswith(("NOTE_", "ASKED_", "MAX_"))},
+        "sizeof(struct recipe)": specs.SPEC_BYTES,
+        **{action.name: action.value for action in specs.ProbeAction},
+        **{n: v for n, v in vars(specs).items() if n.startswith(("NOTE_", "ASKED_", "MAX_"))},
     }
     headers = ("stddef.h", "loader.h", "records.h", "recipes.h")
     source = "".join(f'#include "{name}"\n' for name in headers) + "".join(

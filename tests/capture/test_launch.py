@@ -13,8 +13,8 @@ import ebpfprof
 
 from support.agents import RunningAgent
 from support.commands import children_of, end, next_line
-from support.manual.stage import USER, Stage
-from support.profiler import EBPFPROF, PATIENCE_S, Profiler, wait_until
+from support.manual.sandbox import USER, Sandbox
+from support.profiler import EBPFPROF, TIMEOUT_S, Profiler, wait_until
 from support.tools import run
 
 pytestmark = pytest.mark.live
@@ -42,21 +42,21 @@ def test_under_the_real_sudo(tmp_path):
         trap '' PIPE; sudo ebpfprof -q -- sh -c 'kill -PIPE $$; echo survived'
         rm -r build profile.pb.gz && echo removed
     """
-    with Stage(tmp_path) as stage:
+    with Sandbox(tmp_path) as stage:
         stage.open()
-        output = stage.shell.communicate(script.encode(), PATIENCE_S)[0].decode()
+        output = stage.shell.communicate(script.encode(), TIMEOUT_S)[0].decode()
     users = [USER.pw_name, "root", "daemon", "daemon"]
     assert output.splitlines() == [*map(described, users), "survived", "removed"]
 
 
 def test_the_terminal_that_sudo_makes_is_the_users(tmp_path):
     command = "sudo ebpfprof -q -- sh -c 'echo opened >/dev/stderr'"
-    with Stage(tmp_path) as stage:
+    with Sandbox(tmp_path) as stage:
         stage.open()
         rules = tmp_path / "etc/sudoers"
         rules.write_text(rules.read_text().replace("!use_pty", "use_pty"))
         script = f'SHELL=/bin/sh script -qec "{command}" /dev/null </dev/null\n'
-        assert b"opened" in stage.shell.communicate(script.encode(), PATIENCE_S)[0]
+        assert b"opened" in stage.shell.communicate(script.encode(), TIMEOUT_S)[0]
 
 
 def test_the_api_takes_a_user(capfd):
@@ -97,7 +97,7 @@ def start_printing_signals(profiler, build, *prefix):
 
 def signals_until_the_end(process):
     process.send_signal(signal.SIGRTMIN)
-    return [int(line) for line in process.communicate(timeout=PATIENCE_S)[0].split()]
+    return [int(line) for line in process.communicate(timeout=TIMEOUT_S)[0].split()]
 
 
 def test_a_signal_to_each_process_of_a_service_arrives_once(profiler, build):
@@ -158,6 +158,6 @@ def test_so_it_is_by_top_and_the_agent(profiler):
     top = profiler.spawn(EBPFPROF, "top", "-i", "100ms", "-p", target.pid, stderr=subprocess.PIPE)
     top.stdout.readline()
     target.kill()
-    assert b"died of SIGKILL" in top.communicate(timeout=PATIENCE_S)[1]
-    agent.process.wait(PATIENCE_S)
+    assert b"died of SIGKILL" in top.communicate(timeout=TIMEOUT_S)[1]
+    agent.process.wait(TIMEOUT_S)
     assert "died of SIGKILL" in agent.log()

@@ -10,7 +10,7 @@ import pytest
 
 from support.confinement import with_file_limit
 from support.containers import make_root
-from support.profiler import of_each_descriptor, wait_until
+from support.profiler import read_descriptors, wait_until
 from support.profiles import MAIN
 from support.tools import system_library, tool
 
@@ -205,7 +205,7 @@ def test_more_files_than_may_be_open(profiler, build, tmp_path):
 
 def test_a_deleted_program_is_let_go(profiler, build, tmp_path):
     def is_held():
-        return any("passing (deleted)" in link for link in of_each_descriptor(process.pid, "fd"))
+        return any("passing (deleted)" in link for link in read_descriptors(process.pid, "fd"))
 
     shutil.copy(build("chain.c"), tmp_path / "passing")
     script = f"./passing; rm passing; while :; do {brief(build, 'ticks')}; sleep 0.5; done"

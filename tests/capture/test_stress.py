@@ -20,7 +20,7 @@ from support.confinement import after_mounting, with_file_limit
 from support.leftovers import await_removal, bpf_objects_of, files_with_changed_code
 from support.profiler import (
     EBPFPROF,
-    PATIENCE_S,
+    TIMEOUT_S,
     Profiler,
     cpu_ns,
     let_spin,
@@ -114,7 +114,7 @@ class Storm:
     def assert_unharmed(self):
         assert files_with_changed_code(self.target.pid) == set()
         self.target.stdin.close()
-        assert self.target.wait(PATIENCE_S) == 0
+        assert self.target.wait(TIMEOUT_S) == 0
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from support.commands import children_of, end, next_line
-from support.profiler import EBPFPROF, PATIENCE_S, Profiler
+from support.profiler import EBPFPROF, TIMEOUT_S, Profiler
 from support.tools import tool
 
 pytestmark = pytest.mark.live
@@ -151,7 +151,7 @@ def _run(program, folder, launcher, has_caller):
         options = program.options | {"env": program.environment, "bufsize": 0}
         process = profiler.spawn(*launcher, *program.command, stderr=subprocess.PIPE, **options)
         first = program.interact(profiler, process, has_caller)
-        stdout, stderr = process.communicate(timeout=PATIENCE_S)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_S)
     files = {path.name: path.stat()[:1] + path.stat()[4:7] for path in folder.iterdir()}
     output = (first + stdout).decode().splitlines()
     return {"output": output, "status": process.returncode, "files": files}, stderr.decode()

@@ -256,7 +256,7 @@ def test_state_stays_bounded_while_programs_come_and_go(sessions, build, mode):
         for _ in range(WINDOWS_PER_GENERATION // 2 - 1):  # two programs to a generation
             cut_now(session)
         session.files.mount_namespaces.close()  # these expire only after seconds
-        session.capture.jit_files._authors.close()
+        session.jit_files._authors.close()
         history.append(sizes(session))
     assert len(programs) > 30
     early, late = history[4:16], history[-4:]

@@ -8,7 +8,7 @@ from pathlib import Path
 from ebpfprof.linux.cgroup_mounts import cgroup_mounts
 
 from support.profiler import wait_until
-from support.tools import lacking, run
+from support.tools import run, skip_without
 
 NEW_NAMESPACES = ("unshare", "--mount", "--pid", "--fork", "--kill-child")
 
@@ -47,7 +47,7 @@ def new_cgroup(version, state):
         top.mkdir()
         run("mount", "-t", "cgroup", "-o", "none,name=ebpfprof-test", "none", top)
     else:
-        lacking("cgroup v2")
+        skip_without("cgroup v2")
     folder = top / f"ebpfprof-test-{os.urandom(4).hex()}"
     folder.mkdir()
     try:

@@ -195,8 +195,3 @@ def _compile_with_bcc(
             cause = next((line for line in lines if "error:" in line), lines[-1])
             raise LoaderError(f"compiling failed ({cause}); try --loader libbpf")
     raise LoaderError("it is missing; install the distribution's python3-bpfcc (or python3-bcc)")
-
-
-Source = BpfSource  # FORWARD  # noqa  # fmt: skip
-LIBRARY = LIBBPF  # FORWARD  # noqa  # fmt: skip
-INTERPRETERS = BCC_INTERPRETERS  # FORWARD  # noqa  # fmt: skip

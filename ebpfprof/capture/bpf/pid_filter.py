@@ -1,4 +1,4 @@
-"""The byte per pid by which BPF knows the targets (bpf/targets.h)."""
+"""The flags by which BPF recognises target processes: one byte for each pid (bpf/targets.h)."""
 
 # Compiled with mypyc.
 
@@ -6,11 +6,12 @@ import mmap
 from typing import Final
 
 SAMPLE: Final = 1
-CHILDREN: Final = 2
-AFTER_EXEC: Final = 4
+CHILDREN: Final = 2  # its children inherit its flags
+AFTER_EXEC: Final = 4  # becomes SAMPLE at its next exec
 FAMILY: Final = SAMPLE | CHILDREN
 
-SCOPE_MARKED: Final = 0
+# Which processes BPF samples.
+SCOPE_MARKED: Final = 0  # those with SAMPLE
 SCOPE_CGROUP: Final = 1
 SCOPE_ALL: Final = 2
 
@@ -25,5 +26,5 @@ class PidFilter:
     def of(self, pid: int) -> int:
         return self._memory[pid] if 0 < pid < PID_LIMIT else 0
 
-    def set(self, pid: int, pid_filter: int) -> None:
-        self._memory[pid] = pid_filter
+    def set(self, pid: int, flags: int) -> None:
+        self._memory[pid] = flags

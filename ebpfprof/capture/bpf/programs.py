@@ -1,39 +1,54 @@
-"""The BPF programs and their maps, loaded and ready."""
+"""Creates the maps that every mode shares, and loads and attaches bpf/profiler.c."""
 
 import mmap
 import os
 import resource
 import time
 from contextlib import ExitStack, closing, suppress
-from struct import Struct, pack
+from struct import pack
 
-from ebpfprof.capture.bpf import kernel_layout, loaders, maps, pid_filter
-from ebpfprof.capture.bpf.kernel_layout import KernelLayout, layout_from_btf
+from ebpfprof.capture.bpf import loaders
+from ebpfprof.capture.bpf.kernel_layout import (
+    STATE,
+    KernelLayout,
+    LayoutCalibration,
+    layout_from_btf,
+    locate_saved_registers,
+)
 from ebpfprof.capture.bpf.loaders import BpfSettings, BpfSource
-from ebpfprof.capture.bpf.maps import COUNTS, Counters
+from ebpfprof.capture.bpf.maps import (
+    COUNTS_BYTES,
+    LOSS,
+    LOSS_KEY_BYTES,
+    MAX_LOSSES,
+    STACK_PAGE,
+    Counters,
+    LostSamples,
+)
+from ebpfprof.capture.bpf.pid_filter import PID_LIMIT, PIDS_PER_BLOCK, SCOPE_CGROUP, PidFilter
 from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.capture.options import MIN_STACK_LIMIT, CaptureOptions
 from ebpfprof.capture.rings.ring import BpfRing
 from ebpfprof.linux import bpf, perf
 from ebpfprof.linux.host import lift_limit
 
+# As in bpf/records.h and bpf/cpython_records.h.
 SLOT_OVERHEAD = 29 * 4096
-NEWCOMER = Struct("=IIq")  # pid, whether it has moved in, cgroup id
 PROGRAM_KEY_BYTES = 32
-STACK_PAGE = Struct("=QQ")
 INTERPRETER_BYTES = 64
 KNOWN_THREAD_BYTES = 16
 TOLD_STAMPS = 32768
 
-_STACK_TOPS = 8192
-_RECENT_PROGRAMS = 1024
-_INTERPRETERS = 4096
-_THREAD_STATES = 8192
-_NEWCOMERS_BYTES = 64 << 10  # a ring takes at least a page
-_USUAL_RECORD_BYTES = 4 << 10
+_MAX_STACK_TOPS = 8192
+_MAX_RECENT_PROGRAMS = 1024
+_MAX_INTERPRETERS = 4096
+_MAX_THREAD_STATES = 8192
+_SMALL_RING_BYTES = 64 << 10  # a ring takes at least a page, and some CPUs have pages this large
+
+_TYPICAL_SAMPLE_BYTES = 4 << 10
 _MIN_RING_BYTES = 8 << 20
-_MAX_RING_BYTES = 32 << 20  # it counts as our memory; past this, we wake up more often instead
-_MAX_RING_BYTES_A_CPU = 256 << 10  # where that is more: a large host fills 32 MiB in 0.2 s
+_MAX_RING_BYTES = 32 << 20  # the ring counts as our memory, so past this we wake more often
+_MAX_RING_BYTES_PER_CPU = 256 << 10  # applies where it is more: a large host fills 32 MiB in 0.2 s
 _SLOW_START_S = 1.5  # of CPU time: ten times the usual, and a fraction of an emulator's
 
 _PROFILER = BpfSource(
@@ -45,26 +60,33 @@ _PROFILER = BpfSource(
     ),
 )
 
-Shape = tuple[int, ...]  # of a map: its kind, the sizes of key and value, entries, perhaps flags
+MapSpec = tuple[int, ...]  # type, key size, value size, entries, and optionally flags
 
 
 class BpfPrograms:
-    """All of it hangs on descriptors in `cleanup`, so nothing outlives this process."""
+    """The loaded programs and their maps. A trigger adds its own with `add_maps` and `load`.
+
+    Nothing is pinned. All depends on descriptors in `cleanup`, so nothing outlives this process.
+    """
 
     def __init__(
         self, options: CaptureOptions, scope: int, cleanup: ExitStack, is_continuous: bool = False
     ) -> None:
         self._cleanup = cleanup
-        self.cpu_count = perf.cpus("possible")[-1] + 1
-        lift_limit(resource.RLIMIT_MEMLOCK)  # Linux 5.10 counts maps against it
-        ring_bytes = _ring_bytes(options, is_continuous, time.process_time() > _SLOW_START_S)
+        possible_cpus = perf.cpus("possible")
+        self.cpu_count = possible_cpus[-1] + 1
         self.slot_bytes = options.stack_limit + SLOT_OVERHEAD
         self.maps: dict[str, int] = {}
         self.loaded: list[int] = []
-        self.add_maps(self._shapes(scope, ring_bytes))
-        numbers = b"".join(pack("=Q", cpu) for cpu in perf.cpus("possible"))
+        is_slow = time.process_time() > _SLOW_START_S
+        ring_bytes = sample_ring_bytes(options, len(perf.cpus("online")), is_continuous, is_slow)
+
+        lift_limit(resource.RLIMIT_MEMLOCK)  # Linux 5.10 counts maps against it
+        self.add_maps(self._shared_maps(scope, ring_bytes))
+        numbers = b"".join(pack("=Q", cpu) for cpu in possible_cpus)
         bpf.update_element(self.maps["cpu_numbers"], bytes(4), numbers)
-        self.layout = layout = layout_from_btf() or self._calibrated_layout(options.loader)
+
+        self.layout = layout_from_btf() or self._calibrate_layout(options.loader)
         self._settings = BpfSettings(
             options.stack_limit,
             ring_bytes,
@@ -72,118 +94,114 @@ class BpfPrograms:
             scope=scope,
             has_cgroups=os.path.exists("/proc/self/cgroup"),
             is_clock=options.perf_event.is_clock,
-            layout=layout,
+            layout=self.layout,
         )
         self.loader, programs = self._load(options.loader, _PROFILER, self._settings)
+        self.sampler, self._on_move = programs["on_sample"], programs["on_move"]
 
-        self.sampler = programs["on_sample"]
-        self.ring = self._ring("samples", ring_bytes)
-        self.newcomers = self._ring("newcomers", _NEWCOMERS_BYTES)
-        self.moves = self._ring("moves", _NEWCOMERS_BYTES)
-        self._on_move = programs["on_move"]
-        self.pid_filter = pid_filter.PidFilter(self.shared("targets", pid_filter.PID_LIMIT))
-        counts = self.shared("counts", self.cpu_count * COUNTS.size)
+        self.ring = self._open_ring("samples", ring_bytes)
+        self.new_processes = self._open_ring("new_processes", _SMALL_RING_BYTES)
+        self.cgroup_moves = self._open_ring("cgroup_moves", _SMALL_RING_BYTES)
+        self.pid_filter = PidFilter(self.shared("targets", PID_LIMIT))
+        counts = self.shared("counts", self.cpu_count * COUNTS_BYTES)
         self.counters = cleanup.enter_context(closing(Counters(counts, self.cpu_count)))
-        self.lost_samples = maps.LostSamples(self.maps["losses"], self.counters)
+        self.lost_samples = LostSamples(self.maps["losses"], self.counters)
 
-        kernel_layout.locate_registers(programs["calibrate"], [layout.task_stack])
+        locate_saved_registers(programs["calibrate"], [self.layout.task_stack])
         self.own(bpf.attach_raw_tracepoint("sched_process_fork", programs["on_fork"]))
         self.own(bpf.attach_raw_tracepoint("sched_process_exec", programs["on_exec"]))
-        with suppress(FileNotFoundError):  # a kernel for one CPU has no such tracepoint
+        with suppress(FileNotFoundError):  # a uniprocessor kernel has no such tracepoint
             self.own(bpf.attach_raw_tracepoint("cpuhp_exit", programs["on_hotplug"]))
 
-    def add_maps(self, shapes: dict[str, Shape]) -> None:
-        for name, shape in shapes.items():
-            self.maps[name] = self.own(bpf.create_map(name, *shape))
+    def add_maps(self, specs: dict[str, MapSpec]) -> None:
+        for name, spec in specs.items():
+            self.maps[name] = self.own(bpf.create_map(name, *spec))
 
     def load(self, source: BpfSource, *own_settings: int) -> dict[str, int]:
-        """A further source, which finds its maps by their names."""
+        """Loads another source file, whose maps must exist. Returns its programs by name."""
         return self._load(self.loader, source, self._settings._replace(own=own_settings))[1]
 
-    def report_moves(self) -> None:
+    def shared(self, name: str, size: int) -> mmap.mmap:
+        """Maps an array that was created with MMAPABLE into our memory."""
+        return self._cleanup.enter_context(bpf.map_memory(self.maps[name], size))
+
+    def own(self, fd: int) -> int:
+        """Closes the descriptor at the end of the capture."""
+        self._cleanup.callback(os.close, fd)
+        return fd
+
+    def report_cgroup_moves(self) -> None:
         self.own(bpf.attach_raw_tracepoint("cgroup_attach_task", self._on_move))
 
-    def admit_cgroup(self, fd: int) -> None:
-        bpf.update_element(self.maps["target_cgroup"], bytes(4), pack("=I", fd))
+    def set_target_cgroup(self, folder_fd: int) -> None:
+        bpf.update_element(self.maps["target_cgroup"], bytes(4), pack("=I", folder_fd))
 
     def counts(self) -> CaptureCounts:
         total = self.counters.total
-        lost = total("lost")  # first, since a sample is taken before it is lost
-        return CaptureCounts(total("taken"), lost, lost_events=total("lost_notes"))
+        lost = total("lost")  # first, so that it cannot exceed `taken`
+        return CaptureCounts(total("taken"), lost, lost_events=total("lost_events"))
 
     def hotplug_steps(self) -> list[int]:
-        """For each CPU, a number that changes while it goes on or off line."""
+        """For each CPU, a number that changes while it goes online or offline."""
         return self.counters.by_cpu("hotplug_steps")
 
-    def _calibrated_layout(self, loader: str) -> KernelLayout:
-        """The programs that calibrate need no settings, so a first load without any serves."""
+    def _calibrate_layout(self, loader: str) -> KernelLayout:
+        # The calibration programs use no settings, so an extra load without any is enough.
         _, programs = self._load(loader, _PROFILER, BpfSettings(MIN_STACK_LIMIT))
-        state = self.shared("shared_state", kernel_layout.STATE.size)
-        return kernel_layout.Calibration(programs, state).layout()
+        return LayoutCalibration(programs, self.shared("shared_state", STATE.size)).layout()
 
     def _load(
         self, loader: str, source: BpfSource, settings: BpfSettings
     ) -> tuple[str, dict[str, int]]:
-        used, programs = loaders.load(loader, source, self.maps, settings)
-        self.loaded += programs.values()
-        return used, {name: self.own(fd) for name, fd in programs.items()}
+        loader, programs = loaders.load(loader, source, self.maps, settings)
+        self.loaded += map(self.own, programs.values())
+        return loader, programs
 
-    def shared(self, name: str, size: int) -> mmap.mmap:
-        return self._cleanup.enter_context(bpf.map_memory(self.maps[name], size))
-
-    def _ring(self, name: str, size: int) -> BpfRing:
+    def _open_ring(self, name: str, size: int) -> BpfRing:
         return self._cleanup.enter_context(closing(BpfRing(self.maps[name], size)))
 
-    def _shapes(self, scope: int, ring_bytes: int) -> dict[str, Shape]:
-        blocks = pid_filter.PID_LIMIT // pid_filter.PIDS_PER_BLOCK
-        # A kernel without cgroups has no such array, and the code that reads it is then dead.
-        cgroup_array = bpf.CGROUP_ARRAY if scope == pid_filter.SCOPE_CGROUP else bpf.ARRAY
+    def _shared_maps(self, scope: int, ring_bytes: int) -> dict[str, MapSpec]:
+        # A kernel without cgroups lacks this type, and the other scopes never read the map.
+        cgroup_array = bpf.CGROUP_ARRAY if scope == SCOPE_CGROUP else bpf.ARRAY
         return {
             "samples": (bpf.RINGBUF, 0, 0, ring_bytes),
-            "targets": (bpf.ARRAY, 4, pid_filter.PIDS_PER_BLOCK, blocks, bpf.MMAPABLE),
-            "cpu_numbers": (bpf.PERCPU_ARRAY, 4, 4, 1),
+            "new_processes": (bpf.RINGBUF, 0, 0, _SMALL_RING_BYTES),
+            "cgroup_moves": (bpf.RINGBUF, 0, 0, _SMALL_RING_BYTES),
+            "targets": (bpf.ARRAY, 4, PIDS_PER_BLOCK, PID_LIMIT // PIDS_PER_BLOCK, bpf.MMAPABLE),
             "target_cgroup": (cgroup_array, 4, 4, 1),
-            "newcomers": (bpf.RINGBUF, 0, 0, _NEWCOMERS_BYTES),
-            "moves": (bpf.RINGBUF, 0, 0, _NEWCOMERS_BYTES),
-            "recent_programs": (bpf.LRU_HASH, PROGRAM_KEY_BYTES, 8, _RECENT_PROGRAMS),
-            "shared_state": (bpf.ARRAY, 4, kernel_layout.STATE.size, 1, bpf.MMAPABLE),
-            "counts": (bpf.ARRAY, 4, COUNTS.size, self.cpu_count, bpf.MMAPABLE),
-            "losses": (bpf.HASH, maps.LOSS_KEY_BYTES, maps.LOSS.size, maps.MAX_LOSSES),
-            "stack_tops": (bpf.LRU_HASH, STACK_PAGE.size, 8, _STACK_TOPS),
-            "interpreters": (bpf.LRU_HASH, 4, INTERPRETER_BYTES, _INTERPRETERS),
-            "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, _THREAD_STATES),
-            "told_stamps": (bpf.ARRAY, 4, 8, TOLD_STAMPS),
+            "cpu_numbers": (bpf.PERCPU_ARRAY, 4, 4, 1),
+            "recent_programs": (bpf.LRU_HASH, PROGRAM_KEY_BYTES, 8, _MAX_RECENT_PROGRAMS),
+            "shared_state": (bpf.ARRAY, 4, STATE.size, 1, bpf.MMAPABLE),
+            "counts": (bpf.ARRAY, 4, COUNTS_BYTES, self.cpu_count, bpf.MMAPABLE),
+            "losses": (bpf.HASH, LOSS_KEY_BYTES, LOSS.size, MAX_LOSSES),
+            "stack_tops": (bpf.LRU_HASH, STACK_PAGE.size, 8, _MAX_STACK_TOPS),
             # Indexed by CPU, since a per-CPU array refuses values this large.
             "sampler_slots": (bpf.ARRAY, 4, self.slot_bytes, self.cpu_count),
+            # For bpf/cpython.h.
+            "interpreters": (bpf.LRU_HASH, 4, INTERPRETER_BYTES, _MAX_INTERPRETERS),
+            "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, _MAX_THREAD_STATES),
+            "told_stamps": (bpf.ARRAY, 4, 8, TOLD_STAMPS),
         }
 
-    def own(self, fd: int) -> int:
-        self._cleanup.callback(os.close, fd)
-        return fd
 
+def sample_ring_bytes(
+    options: CaptureOptions, cpu_count: int, is_continuous: bool = False, is_slow: bool = False
+) -> int:
+    """Room for half a second of samples from every CPU, and for a burst of the largest.
 
-def _ring_bytes(options: CaptureOptions, is_continuous: bool, is_slow: bool = False) -> int:
-    """Room for half a second of samples from every CPU, and for a run of the largest.
-
-    On a slow machine, the first walks through a program take many seconds.
+    A slow machine gets more, since its first walks through a program take many seconds.
     """
     if options.ring_size:
         # BPF takes a sample only while there is room for the largest.
-        least = 2 * (options.stack_limit + SLOT_OVERHEAD)
-        return _power_of_two(max(options.ring_size, least))
-    if options.has_probes:  # their rate is the target's choice
+        return _power_of_two(max(options.ring_size, 2 * (options.stack_limit + SLOT_OVERHEAD)))
+    if options.has_probes:  # the target decides their rate
         return _MAX_RING_BYTES
-    cpus = len(perf.cpus("online"))
-    steady = cpus * options.frequency * _USUAL_RECORD_BYTES // 2
+    steady = cpu_count * options.frequency * _TYPICAL_SAMPLE_BYTES // 2
     wanted = max(_MAX_RING_BYTES if is_slow else _MIN_RING_BYTES, steady, 16 * options.stack_limit)
-    if is_continuous:  # it is read less often, and its memory is held for good
+    if is_continuous:  # the agent reads less often, and holds the memory all the time
         wanted = max(wanted // 2, 8 * steady)
-    most = max(_MAX_RING_BYTES, cpus * _MAX_RING_BYTES_A_CPU)
-    return _power_of_two(min(wanted, most))
+    return _power_of_two(min(wanted, max(_MAX_RING_BYTES, cpu_count * _MAX_RING_BYTES_PER_CPU)))
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
-
-
-Programs = BpfPrograms  # FORWARD  # noqa  # fmt: skip

@@ -1,120 +1,162 @@
-"""Reads a BPF ring buffer through shared memory, with no system call."""
+"""Readers for BPF and perf ring buffers. They use shared memory, and make no system call."""
 
 # Compiled with mypyc.
 
 import mmap
 import struct
 import threading
+from collections.abc import Iterator
 from typing import Final
 
-from ebpfprof.native import i64, read_i32_le
+from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
-_HEADER_BYTES: Final = 8
-_PIECE_BYTES: Final = 48 << 10
-# Positions are the kernel's unsigned longs, which wrap within days on a 32-bit one.
+_HEADER_BYTES: Final = 8  # of a BPF record
+_CHUNK_BYTES: Final = 48 << 10
+# Positions are the kernel's unsigned longs, which wrap within days on a 32-bit kernel.
 _POSITION_MASK: Final = (1 << min(8 * struct.calcsize("L"), 63)) - 1
 
-
-def order_reads() -> None:
-    """Keeps what follows behind earlier reads, on CPUs that reorder them.
-
-    Python has no fence, but releasing a lock and then taking it amounts to one.
-    """
-    lock = threading.Lock()
-    with lock:
-        pass
-    lock.acquire()
-
-
-def read_position(words: memoryview, index: int) -> int:
-    """Python copies the word with memcpy, which on some CPUs may go a byte at a time."""
-    while (position := words[index]) != words[index]:
-        pass
-    return position
-
-
-def wrapped_slice(memory: mmap.mmap, base: i64, size: i64, position: i64, length: i64) -> bytes:
-    """From a ring of `size` bytes, a power of two, that starts at `base`."""
-    start = position & size - 1
-    if start + length <= size:
-        return memory[base + start : base + start + length]
-    return memory[base + start : base + size] + memory[base : base + start + length - size]
+_MAX_PERF_RECORD_BYTES: Final = 8 << 10
+_DATA_HEAD: Final = 128  # 64-bit words of struct perf_event_mmap_page
+_DATA_TAIL: Final = 129
 
 
 class BpfRing:
-    """The kernel offers the data twice in a row, to hide the wrap. Mapping it once halves
-    what the ring adds to our resident memory.
+    """Reads a BPF ring buffer in batches.
+
+    The kernel offers the data pages twice in a row, to hide the wrap. They are mapped only once
+    here, which halves what the ring adds to our resident memory.
     """
 
     def __init__(self, fd: int, size: i64) -> None:
         self.fd = fd
         self._size = size
         self._data_start: i64 = mmap.PAGESIZE
-        self._ours = mmap.mmap(fd, mmap.PAGESIZE)
-        self._kernels = mmap.mmap(
+        self._consumer_page = mmap.mmap(fd, mmap.PAGESIZE)
+        self._producer_pages = mmap.mmap(
             fd, mmap.PAGESIZE + size, prot=mmap.PROT_READ, offset=mmap.PAGESIZE
         )
-        self._consumer = memoryview(self._ours).cast("L")
-        self._producer = memoryview(self._kernels).cast("L")
+        self._consumer = memoryview(self._consumer_page).cast("L")
+        self._producer = memoryview(self._producer_pages).cast("L")
         self._position: i64 = 0
         self._batch_end: i64 = 0
-        self.piece = b""  # whole records, taken out of the ring
-        # Of the record at hand, in the piece:
+        # The current record is chunk[start:end]. A chunk is several records, copied at once.
+        self.chunk = b""
         self.start: i64 = 0
         self.end: i64 = 0
 
     def begin_batch(self) -> None:
-        """The batch is what has been reserved by now."""
-        self._batch_end = read_position(self._producer, 0)
-        order_reads()
+        """The batch consists of the records that have been reserved so far."""
+        self._batch_end = _read_position(self._producer, 0)
+        _memory_barrier()
 
     def advance(self) -> bool:
-        """False at the batch's end, or at a record that another CPU is still writing."""
+        """Moves to the next record. False at the batch's end, or at one that is being written."""
         header = self.end + 7 & ~7
-        if header == len(self.piece):
-            self.piece, self.end, header = self._take_piece(), 0, 0
-            if len(self.piece) == 0:
+        if header == len(self.chunk):
+            self.chunk, self.end, header = self._take_chunk(), 0, 0
+            if len(self.chunk) == 0:
                 return False
         self.start = header + _HEADER_BYTES
-        self.end = self.start + i64(read_i32_le(self.piece, header))
+        self.end = self.start + i64(read_i32_le(self.chunk, header))
         return True
-
-    def next_record(self) -> bytes | None:
-        return self.piece[self.start : self.end] if self.advance() else None
 
     def has_ended_batch(self) -> bool:
         return self._position == self._batch_end
 
-    def _take_piece(self) -> bytes:
-        """A first copy shows which records are finished; only a later one can be trusted for
-        their content. Two copies in one go cost less than a cache miss for each header.
-        """
-        headers = self._copy(
-            min(self._batch_end - self._position & i64(_POSITION_MASK), _PIECE_BYTES)
-        )
-        size: i64 = 0
-        # A busy record has the sign bit. We never discard one.
-        while size < len(headers) and (length := i64(read_i32_le(headers, size))) >= 0:
-            size += _span(length)
-        if not size:
-            return b""
-        order_reads()
-        piece = self._copy(size)
-        order_reads()
-        self._consumer[0] = self._position = self._position + size & i64(_POSITION_MASK)
-        return piece
+    def records(self) -> Iterator[bytes]:
+        """Begins a batch, and yields a copy of each record."""
+        self.begin_batch()
+        while self.advance():
+            yield self.chunk[self.start : self.end]
 
-    def _copy(self, length: i64) -> bytes:
-        return wrapped_slice(self._kernels, self._data_start, self._size, self._position, length)
+    def next_record(self) -> bytes | None:  # TRANSITIONAL
+        return self.chunk[self.start : self.end] if self.advance() else None
 
     def close(self) -> None:
-        for view in (self._consumer, self._producer):
-            view.release()
-        self._ours.close()
-        self._kernels.close()
+        self._consumer.release()
+        self._producer.release()
+        self._consumer_page.close()
+        self._producer_pages.close()
+
+    def _take_chunk(self) -> bytes:
+        # The first copy shows which records are complete, and only a later copy is sure to have
+        # their content. Two copies cost less than a cache miss for each header.
+        unread = self._batch_end - self._position & i64(_POSITION_MASK)
+        headers = self._copy(min(unread, _CHUNK_BYTES))
+        size: i64 = 0
+        # The sign bit marks a busy record. Our programs never discard one.
+        while size < len(headers) and (length := i64(read_i32_le(headers, size))) >= 0:
+            size += _HEADER_BYTES + length + 7 & ~7
+        if not size:
+            return b""
+        _memory_barrier()
+        chunk = self._copy(size)
+        _memory_barrier()
+        self._consumer[0] = self._position = self._position + size & i64(_POSITION_MASK)
+        return chunk
+
+    def _copy(self, length: i64) -> bytes:
+        return _copy_out(self._producer_pages, self._data_start, self._size, self._position, length)
 
 
-def _span(length: i64) -> i64:
-    return _HEADER_BYTES + length + 7 & ~7
+class PerfRing:
+    """Reads the mapped ring buffer of a perf event. Each record must end with its time."""
 
-Ring = BpfRing  # FORWARD  # noqa  # fmt: skip
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._words = memoryview(memory).cast("Q")
+        self._size: int = len(memory) - mmap.PAGESIZE
+        # If the last `take_records` found it nearly full: the time from which it may have dropped.
+        self.full_since: int | None = None
+
+    def take_records(self) -> bytes:
+        head, tail = _read_position(self._words, _DATA_HEAD), self._words[_DATA_TAIL]
+        self.full_since = None
+        if head == tail:
+            return b""
+        _memory_barrier()
+        length = (head - tail) % self._size  # on a 32-bit kernel the head wraps at 4 GiB
+        records = _copy_out(self._memory, mmap.PAGESIZE, self._size, tail, length)
+        _memory_barrier()  # before the kernel may overwrite them
+        self._words[_DATA_TAIL] = head
+        _memory_barrier()
+        # The head is read again, since we may have been preempted while the ring filled.
+        written = (_read_position(self._words, _DATA_HEAD) - tail) % (1 << 32)
+        if written > self._size - _MAX_PERF_RECORD_BYTES:
+            self.full_since = _time_of_last_record(records, self._size - _MAX_PERF_RECORD_BYTES)
+        return records
+
+    def close(self) -> None:
+        self._words.release()
+        self._memory.close()
+
+
+def _time_of_last_record(records: bytes, limit: i64) -> int:
+    """Of the perf records that end by the offset `limit`. 0 if there is none."""
+    end: i64 = 0
+    while end < len(records) and end + i64(read_u16_le(records, end + 6)) <= limit:
+        end += i64(read_u16_le(records, end + 6))
+    return int(read_i64_le(records, end - 8)) if end else 0
+
+
+def _memory_barrier() -> None:
+    """Python has no fence, but releasing a lock and taking it again acts as one."""
+    lock = threading.Lock()
+    with lock:
+        pass
+    lock.acquire()
+
+
+def _read_position(words: memoryview, index: int) -> int:
+    """Reads until two values agree: Python uses memcpy, which may copy a byte at a time."""
+    while (position := words[index]) != words[index]:
+        pass
+    return position
+
+
+def _copy_out(memory: mmap.mmap, base: i64, size: i64, position: i64, length: i64) -> bytes:
+    """Copies from a ring that starts at `base` and has `size` bytes, a power of two."""
+    start = position & size - 1
+    if start + length <= size:
+        return memory[base + start : base + start + length]
+    return memory[base + start : base + size] + memory[base : base + start + length - size]

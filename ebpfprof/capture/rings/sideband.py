@@ -1,18 +1,21 @@
-"""Decodes perf's records of mappings, forks, execs and exits, and of what the kernel loads."""
+"""perf's sideband records: mappings, forks, execs and exits, and the BPF programs that load."""
 
 # Compiled with mypyc.
 
 import os
+from collections import deque
+from collections.abc import Callable
 from operator import itemgetter
-from struct import Struct
+from struct import Struct, pack
 from typing import Final
 
-from ebpfprof.capture.bpf import pid_filter
+from ebpfprof.capture.bpf.pid_filter import CHILDREN, PidFilter
 from ebpfprof.capture.kernel_symbols import KernelCode
 from ebpfprof.events import Executed, Exited, Forked, ProcessEvent
 from ebpfprof.linux.procfs import make_mapped
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
+# Record types, PERF_RECORD_*.
 _LOST: Final = 2
 _COMM: Final = 3
 _EXIT: Final = 4
@@ -20,55 +23,63 @@ _THROTTLE: Final = 5
 _FORK: Final = 7
 _MMAP2: Final = 10
 _KSYMBOL: Final = 17
-_COMM_IS_EXEC: Final = 1 << 13
-_KSYMBOL_IS_GONE: Final = 1
+
+# Offsets in a record.
+_MISC: Final = 4
+_SIZE: Final = 6
+_PID: Final = 8
+_PARENT: Final = 12
+_LOST_COUNT: Final = 16
+
+_MISC_COMM_EXEC: Final = 1 << 13
+_KSYMBOL_UNREGISTER: Final = 1
 
 _TASK_RECORD: Final = Struct("<12xii")  # parent, tid
-# Each of these is followed by a name.
-_MMAP2_RECORD: Final = Struct(
-    "<16xQQQIIQQ8x"
-)  # start, size, offset, major, minor, inode, generation
+# A name follows each of these.
+_MMAP2_RECORD: Final = Struct("<16xQQQIIQQ8x")  # start, size, offset, major, minor, ino, generation
 _KSYMBOL_RECORD: Final = Struct("<8xQI2xH")  # start, size, flags
+
+_MAX_HISTORY_BYTES: Final = 2 << 20
+_NEVER: Final = 1 << 62
+
+Gap = tuple[int, int]  # the times between which records may be missing
 
 
 class SidebandDecoder:
-    """The kernel reports on every process. All but the targets' records are skipped unread."""
+    """The kernel reports on every process. Only the targets' records are decoded."""
 
     def __init__(
-        self,
-        targets: pid_filter.PidFilter,
-        kernel_code: KernelCode | None,
-        has_all_forks: bool = False,
+        self, targets: PidFilter, kernel_code: KernelCode | None, has_all_forks: bool = False
     ) -> None:
-        """With `has_all_forks`, it also tells of targets' children that are not followed."""
-        self._fork_marks: int = -1 if has_all_forks else pid_filter.CHILDREN
+        """With `has_all_forks`, it also decodes the forks of children that are not followed."""
         self.lost = 0
         self.throttled = 0
+        self.kernel_code = kernel_code
         self._targets = targets
-        self._kernel_code = kernel_code
-        self._inside_exec: set[int] = set()  # pids that have yet to map their new program
+        self._parent_marks: int = -1 if has_all_forks else CHILDREN
+        self._inside_exec: set[int] = set()  # pids that have not mapped their new program yet
 
     def decode(self, records: bytes) -> list[ProcessEvent]:
-        """In time order."""
+        """Returns the events in time order."""
         events: list[ProcessEvent] = []
-        # BPF may mark a process meanwhile, and some of its records would pass for all.
+        # BPF may mark a process meanwhile. A part of its records would then be taken for all.
         skipped: set[int] = set()
-        position: i64 = 0
-        while position < len(records):
-            kind, size = read_i32_le(records, position), i64(read_u16_le(records, position + 6))
-            if kind not in (_MMAP2, _COMM, _FORK, _EXIT):
-                self._note(records[position : position + size])
-            elif (pid := int(read_i32_le(records, position + 8))) not in skipped:
-                if not self._concerns_target(records, position):
+        at: i64 = 0
+        while at < len(records):
+            size = i64(read_u16_le(records, at + _SIZE))
+            if not _is_about_a_process(records, at):
+                self._read_other(records[at : at + size])
+            elif (pid := int(read_i32_le(records, at + _PID))) not in skipped:
+                if not self._is_about_a_target(records, at):
                     skipped.add(pid)
-                elif (event := _decode(records[position : position + size])) is not None:
+                elif (event := _decode(records[at : at + size])) is not None:
                     events.append(event)
-            position += size
+            at += size
         events.sort(key=itemgetter(0))
         return [each for each in events if not self._is_false_exit(each)]
 
     def _is_false_exit(self, event: ProcessEvent) -> bool:
-        """An exec that gains privileges is reported as an exit too, before its first mapping."""
+        """An exec that gains privileges is also reported as an exit, before its first mapping."""
         if isinstance(event, Executed):
             self._inside_exec.add(event.pid)
         elif event.pid in self._inside_exec:
@@ -76,63 +87,149 @@ class SidebandDecoder:
             return isinstance(event, Exited)
         return False
 
-    def _note(self, record: bytes) -> None:
-        kind = read_i32_le(record, 0)
-        if kind == _LOST:
-            self.lost += read_i64_le(record, 16)
-        elif kind == _THROTTLE:
-            self.throttled += 1
-        elif kind == _KSYMBOL and self._kernel_code:
-            start, size, flags = _KSYMBOL_RECORD.unpack_from(record)
-            name, time = _name_behind(_KSYMBOL_RECORD, record), read_i64_le(record, len(record) - 8)
-            self._kernel_code.add(start, size, name, time, flags & _KSYMBOL_IS_GONE != 0)
-
-    def _concerns_target(self, records: bytes, position: i64) -> bool:
-        if self._targets.of(read_i32_le(records, position + 8)):
+    def _is_about_a_target(self, records: bytes, at: i64) -> bool:
+        if self._targets.of(read_i32_le(records, at + _PID)):
             return True
         # The record of a fork is written before BPF has marked the child.
         return (
-            read_i32_le(records, position) == _FORK
-            and self._targets.of(read_i32_le(records, position + 12)) & self._fork_marks != 0
+            read_i32_le(records, at) == _FORK
+            and self._targets.of(read_i32_le(records, at + _PARENT)) & self._parent_marks != 0
         )
 
+    def _read_other(self, record: bytes) -> None:
+        kind = read_i32_le(record, 0)
+        if kind == _LOST:
+            self.lost += read_i64_le(record, _LOST_COUNT)
+        elif kind == _THROTTLE:
+            self.throttled += 1
+        elif kind == _KSYMBOL and self.kernel_code:
+            start, size, flags = _KSYMBOL_RECORD.unpack_from(record)
+            name, is_unloaded = (
+                _name_after(_KSYMBOL_RECORD, record),
+                flags & _KSYMBOL_UNREGISTER != 0,
+            )
+            self.kernel_code.add_bpf_program(start, size, name, _time_of(record), is_unloaded)
 
-def events_of(records: bytes, pid: int) -> list[ProcessEvent]:
-    """Of one process, be it a target or not."""
-    events: list[ProcessEvent] = []
-    position: i64 = 0
-    while position < len(records):
-        kind, size = read_i32_le(records, position), i64(read_u16_le(records, position + 6))
-        if kind in (_MMAP2, _COMM, _FORK, _EXIT) and int(read_i32_le(records, position + 8)) == pid:
-            event = _decode(records[position : position + size])
-            if event is not None:
-                events.append(event)
-        position += size
-    return events
+
+class SidebandGaps:
+    """The spans of time in which records were lost, so any process may have mapped anything."""
+
+    def __init__(self) -> None:
+        self.next_start: i64 = _NEVER  # of the first gap that the samples have not passed
+        self.passed_end: i64 = 0  # of the last gap that they have passed
+        self.latest_end: i64 = 0  # of all gaps so far
+        self._ahead: deque[Gap] = deque()
+
+    def add(self, start: int, end: int) -> None:
+        """Gaps are added in the order of their ends."""
+        while self._ahead and start <= self._ahead[-1][1]:
+            start = min(start, self._ahead.pop()[0])
+        self._ahead.append((start, end))
+        self.next_start, self.latest_end = self._ahead[0][0], end
+
+    def advance_to(self, time: i64) -> bool:
+        """Passes the gaps that end by a sample's time. Returns whether that lies in a gap."""
+        if time < self.next_start:
+            return False
+        while self._ahead and self._ahead[0][1] <= time:
+            self.passed_end = self._ahead.popleft()[1]
+        self.next_start = self._ahead[0][0] if self._ahead else _NEVER
+        return time >= self.next_start
 
 
-def time_at(records: bytes, offset: i64) -> int:
-    """That of the last record that ends by this offset, or 0."""
-    end: i64 = 0
-    while end < len(records) and end + i64(read_u16_le(records, end + 6)) <= offset:
-        end += i64(read_u16_le(records, end + 6))
-    return int(read_i64_le(records, end - 8)) if end else 0
+class SidebandHistory:
+    """The latest records of all processes, undecoded. They serve those that become targets."""
+
+    def __init__(self) -> None:
+        self._chunks: deque[bytes] = deque()
+        self._size = 0
+
+    def add(self, records: bytes) -> None:
+        self._chunks.append(records)
+        self._size += len(records)
+
+    def trim(self) -> None:
+        """Call it only between batches: the samples of a batch may need all of its records."""
+        while self._size > _MAX_HISTORY_BYTES:
+            self._size -= len(self._chunks.popleft())
+
+    def events_of(self, pid: int) -> list[ProcessEvent]:
+        """Returns the events in time order."""
+        events: list[ProcessEvent] = []
+        packed_pid = pack("<i", pid)
+        for records in self._chunks:
+            at: i64 = 0 if packed_pid in records else len(records)
+            while at < len(records):
+                size = i64(read_u16_le(records, at + _SIZE))
+                if _is_about_a_process(records, at) and int(read_i32_le(records, at + _PID)) == pid:
+                    event = _decode(records[at : at + size])
+                    if event is not None:
+                        events.append(event)
+                at += size
+        return sorted(events, key=itemgetter(0))
+
+
+class SidebandQueue:
+    """The process events that have been read, and not yet passed on."""
+
+    def __init__(
+        self,
+        take_records: Callable[[], tuple[bytes, list[Gap]]],
+        decoder: SidebandDecoder,
+        keeps_history: bool,
+    ) -> None:
+        self.decoder = decoder
+        self.incoming: list[ProcessEvent] = []  # for the next batch, in any order
+        self.pending: deque[ProcessEvent] = deque()  # of the current batch, in time order
+        self.gaps = SidebandGaps()
+        self.history = SidebandHistory()
+        self.has_activity = False  # set by each event and gap, and cleared by the caller
+        self._take_records = take_records
+        self._keeps_history = keeps_history
+
+    def read(self) -> None:
+        """Adds what is in the rings to `incoming`."""
+        records, gaps = self._take_records()
+        self.incoming += self.decoder.decode(records)
+        if self.decoder.kernel_code:
+            self.decoder.kernel_code.update(has_lost_records=bool(gaps))
+        self.has_activity |= bool(gaps or self.incoming)
+        for start, end in gaps:
+            self.gaps.add(start, end)
+        if self._keeps_history and records:
+            self.history.add(records)
+
+    def merge_incoming(self) -> None:
+        if self.incoming:
+            self.pending = deque(sorted([*self.pending, *self.incoming], key=itemgetter(0)))
+            self.incoming.clear()
+
+    def upcoming(self, pid: int) -> list[ProcessEvent]:
+        """All events of a process up to now that have not been passed on."""
+        self.read()
+        return [event for event in (*self.pending, *self.incoming) if event.pid == pid]
+
+
+def _is_about_a_process(records: bytes, at: i64) -> bool:
+    kind = read_i32_le(records, at)
+    return kind in (_MMAP2, _COMM, _FORK, _EXIT)
 
 
 def _decode(record: bytes) -> ProcessEvent | None:
-    kind, pid = read_i32_le(record, 0), int(read_i32_le(record, 8))
-    time = int(read_i64_le(record, len(record) - 8))
+    kind, pid, time = read_i32_le(record, 0), int(read_i32_le(record, _PID)), _time_of(record)
     if kind == _MMAP2:
         start, size, offset, major, minor, inode, generation = _MMAP2_RECORD.unpack_from(record)
         span, file = (start, start + size, offset), (os.makedev(major, minor), inode, generation)
-        return make_mapped(time, pid, span, file, _name_behind(_MMAP2_RECORD, record))
+        return make_mapped(time, pid, span, file, _name_after(_MMAP2_RECORD, record))
     if kind == _COMM:
-        return Executed(time, pid) if read_u16_le(record, 4) & _COMM_IS_EXEC else None
+        return Executed(time, pid) if read_u16_le(record, _MISC) & _MISC_COMM_EXEC else None
     parent, tid = _TASK_RECORD.unpack_from(record)
     return Forked(time, pid, tid, parent) if kind == _FORK else Exited(time, pid, tid)
 
 
-def _name_behind(fields: Struct, record: bytes) -> bytes:
-    return record[fields.size :].partition(b"\0")[0]
+def _time_of(record: bytes) -> int:
+    return int(read_i64_le(record, len(record) - 8))
 
-SideBand = SidebandDecoder  # FORWARD  # noqa  # fmt: skip
+
+def _name_after(fields: Struct, record: bytes) -> bytes:
+    return record[fields.size :].partition(b"\0")[0]

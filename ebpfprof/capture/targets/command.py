@@ -1,6 +1,7 @@
-"""A command as the target, recorded from its first instruction."""
+"""A command as the target: it is launched as the right user, and recorded from its exec on."""
 
 import errno
+import marshal
 import os
 import pwd
 import signal
@@ -11,22 +12,25 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from ebpfprof import sudo
-from ebpfprof.capture.bpf import pid_filter
-from ebpfprof.capture.targets import Target, TargetSelector, death_of
+from ebpfprof.capture.bpf.pid_filter import AFTER_EXEC, CHILDREN
+from ebpfprof.capture.targets import Target, TargetSelector, describe_death
 from ebpfprof.errors import CommandNotFoundError, CommandNotRunnableError, ProfilerError, UsageError
 from ebpfprof.linux import signal_mask
-from ebpfprof.runtimes.jit.environment import Jit, jits_in, not_asked_by_user, with_maps
 
-_NOTED = "_EBPFPROF_"  # how the variables of bin/ebpfprof begin
+# The wrapper script bin/ebpfprof saves the caller's environment and signal state in such variables.
+_WRAPPER_PREFIX = "_EBPFPROF_"
 _SHELL = "/bin/sh"
-_HEAD_BYTES = 256  # as much as the kernel reads to tell a program's format
-_CANNOT_CHANGE_USER = 255  # in the place of an errno
-
-
-# MERGED: The user that a launched command runs as.
+_HEAD_BYTES = 256  # as much as the kernel reads to recognise a program's format
+_CANNOT_CHANGE_USER = 255  # the child reports it in place of an errno
+_SET_BY_SUDO = {
+    b"MAIL",
+    *(b"SUDO_" + name for name in (b"COMMAND", b"USER", b"UID", b"GID", b"HOME", b"TTY")),
+}
 
 
 class CommandUser(NamedTuple):
+    """The user that a launched command runs as."""
+
     name: str
     uid: int
     gid: int
@@ -36,26 +40,26 @@ class CommandUser(NamedTuple):
     ran_sudo: bool
 
     def environment(self, ours: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-        """Without what sudo has set for root."""
-        result = {k: v for k, v in ours.items() if k not in _SET_BY_SUDO}
+        """Replaces the variables that sudo has set for root."""
+        result = {name: value for name, value in ours.items() if name not in _SET_BY_SUDO}
         own = {b"USER": self.name, b"LOGNAME": self.name, b"HOME": self.home}
         if b"SHELL" in ours:
             own[b"SHELL"] = self.shell
-        if self.ran_sudo and (root := _entry(0)):  # sudo -E keeps the user's own values
-            for name, roots in ((b"HOME", root.pw_dir), (b"SHELL", root.pw_shell)):
-                if name in ours and ours[name] != os.fsencode(roots):
+        if self.ran_sudo and (root := _passwd_entry(0)):  # sudo -E keeps the user's own values
+            for name, value_for_root in ((b"HOME", root.pw_dir), (b"SHELL", root.pw_shell)):
+                if name in ours and ours[name] != os.fsencode(value_for_root):
                     del own[name]
         return result | {name: os.fsencode(value) for name, value in own.items()}
 
     def take_over_streams(self) -> None:
-        """With use_pty, sudo makes them for root, and the user could not open /dev/stderr."""
+        """With use_pty, sudo makes root their owner, and the user could not open /dev/stderr."""
         with suppress(OSError), open(f"/proc/{os.getppid()}/comm", "rb") as parent:
             if self.ran_sudo and os.getsid(0) == os.getppid() and parent.read() == b"sudo\n":
                 for fd in range(3):
                     self.take_over(fd)
 
     def take_over(self, fd: int) -> None:
-        """Only a pseudo-terminal or an unnamed pipe of root's."""
+        """Makes the user the owner, if this is root's pseudo-terminal or unnamed pipe."""
         with suppress(OSError):
             status, path = os.fstat(fd), os.readlink(f"/proc/self/fd/{fd}")
             is_terminal = stat.S_ISCHR(status.st_mode) and path.startswith("/dev/pts/")
@@ -68,55 +72,10 @@ class CommandUser(NamedTuple):
         os.setresuid(self.uid, self.uid, self.uid)
 
 
-_SET_BY_SUDO = {
-    b"MAIL",
-    *(b"SUDO_" + name for name in (b"COMMAND", b"USER", b"UID", b"GID", b"HOME", b"TTY")),
-}
-
-
-def command_user(name: str | None) -> CommandUser | None:
-    """The named one, or else the one who ran sudo. None if that is our own."""
-    invoker = sudo.invoking_user()
-    if name is None:
-        return _invoking(invoker) if invoker else None
-    if (entry := _entry(name) or (_entry(int(name)) if name.isdecimal() else None)) is None:
-        raise UsageError(f"there is no user {name!r}: give a name or a uid that `id` knows")
-    if entry.pw_uid == os.geteuid():
-        return None
-    if os.geteuid():
-        raise ProfilerError(f"only root can run a command as {name}: run with sudo")
-    ran_sudo = invoker is not None and invoker.uid == entry.pw_uid
-    return _of_entry(entry, entry.pw_gid, ran_sudo)
-
-
-def _invoking(user: sudo.User) -> CommandUser:
-    name = os.environ.get("SUDO_USER", str(user.uid))
-    for entry in (_entry(name), _entry(user.uid)):  # several names may share a uid
-        if entry and entry.pw_uid == user.uid:
-            return _of_entry(entry, user.gid, ran_sudo=True)
-    home = os.environ.get("SUDO_HOME", "/")
-    return CommandUser(name, user.uid, user.gid, [user.gid], home, "/bin/sh", ran_sudo=True)
-
-
-def _of_entry(entry: pwd.struct_passwd, gid: int, ran_sudo: bool) -> CommandUser:
-    groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
-    shell = entry.pw_shell or "/bin/sh"
-    return CommandUser(entry.pw_name, entry.pw_uid, gid, groups, entry.pw_dir, shell, ran_sudo)
-
-
-def _entry(key: str | int) -> pwd.struct_passwd | None:
-    try:
-        return pwd.getpwnam(key) if isinstance(key, str) else pwd.getpwuid(key)
-    except (KeyError, ValueError, OverflowError):
-        return None
-
-
-
-
 class LaunchedCommand(Target):
-    """Forks at once, so the command inherits none of the limits that we lift later.
+    """Forks at once, so that the command inherits none of the limits that we raise later.
 
-    The child then waits on a pipe. If we die first, it exits without running anything.
+    The child waits on a pipe until `start`. If we die first, it exits without running anything.
     """
 
     def __init__(
@@ -125,133 +84,115 @@ class LaunchedCommand(Target):
         environment: Mapping[bytes, bytes],
         user: CommandUser | None = None,
     ) -> None:
+        super().__init__()
         self._name, self._user = arguments[0], user
         path = find_program(self._name)
-        self.arguments = [*[_SHELL] * _is_plain_script(path), path, *arguments[1:]]
+        # What is really run: the program's path comes first, or the shell and then the script's.
+        self.arguments = [*([_SHELL] if _is_plain_script(path) else []), path, *arguments[1:]]
         self.environment = user.environment(environment) if user else environment
+        self._added_variables: dict[bytes, bytes] = {}
+        self._has_started = False
+        self._wait_status: int | None = None
         if user:
             user.take_over_streams()
-        wait_for_go, self._go = os.pipe()
-        self._errors, report_error = os.pipe()
-        # While it is ignored, as some parents leave it, the kernel throws exit statuses away.
-        ignores_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
-        if ignores_children:
+        start_reader, self._start_writer = os.pipe()
+        self._error_reader, error_writer = os.pipe()
+        # Some parents leave SIGCHLD ignored, and the kernel then discards exit statuses.
+        was_ignored = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
+        if was_ignored:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.pid = os.fork()
         if self.pid == 0:
-            if ignores_children:
+            if was_ignored:
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-            os.close(self._go)
-            self._become(path, arguments, wait_for_go, report_error)
-        os.close(wait_for_go)
-        os.close(report_error)
-        self.scope = pid_filter.SCOPE_MARKED
-        self.pidfds = []
-        self._is_running = False
-        self._jits = Jit(0)
-        self._status: int | None = None
+            os.close(self._start_writer)
+            self._run_child(path, arguments, start_reader, error_writer)
+        os.close(start_reader)
+        os.close(error_writer)
 
-    def select(self, selection: TargetSelector) -> None:
+    def select(self, selector: TargetSelector) -> None:
         self.pidfds.append(os.pidfd_open(self.pid))
-        children = pid_filter.CHILDREN if selection.follow_children else 0
-        selection.pid_filter.set(self.pid, pid_filter.AFTER_EXEC | children)
-        self._jits = jits_in(self.arguments, selection.jit_maps)
-        ours = not_asked_by_user(self._jits, self.arguments, self.environment)
-        selection.jit_files.clear_away_after(ours)
+        children = CHILDREN if selector.options.follow_children else 0
+        selector.pid_filter.set(self.pid, AFTER_EXEC | children)
+        self._added_variables = selector.launch_variables(self.arguments, self.environment)
 
     def start(self) -> None:
-        with suppress(BrokenPipeError):  # killed while it waited
-            os.write(self._go, bytes([self._jits]))
-        if failure := os.read(self._errors, 1):
-            raise self._explain(failure[0])
-        self._is_running = True
+        # The pipe is broken if the child was killed while it waited.
+        with suppress(BrokenPipeError), open(self._start_writer, "wb", closefd=False) as pipe:
+            marshal.dump(self._added_variables, pipe)
+        if error := os.read(self._error_reader, 1):
+            raise self._explain(error[0])
+        self._has_started = True
 
     def wait(self) -> int:
-        """Its exit status, or minus the signal that it died of."""
-        if self._status is None:
-            self._status = os.waitpid(self.pid, 0)[1]
-        return os.waitstatus_to_exitcode(self._status)
+        """Returns the exit status, or minus the signal that killed the command."""
+        if self._wait_status is None:
+            self._wait_status = os.waitpid(self.pid, 0)[1]
+        return os.waitstatus_to_exitcode(self._wait_status)
 
     def shell_status(self) -> int:
-        """As `wait`, but with 128 plus the signal."""
+        """Like `wait`, but a signal gives 128 plus its number."""
         status = self.wait()
         return status if status >= 0 else 128 - status
 
     def deaths(self) -> list[str]:
-        """Known after `wait`."""
-        return death_of(self._name, self._status or 0)
+        """Call it after `wait`."""
+        return describe_death(self._name, self._wait_status or 0)
 
     def close(self) -> None:
-        """A command that has started runs on."""
-        for fd in (self._go, self._errors, *self.pidfds):
-            os.close(fd)
-        if not self._is_running:
+        """A command that has started keeps running."""
+        os.close(self._start_writer)
+        os.close(self._error_reader)
+        super().close()
+        if not self._has_started:
             self.wait()
 
-    def _become(self, path: str, arguments: Sequence[str], go: int, errors: int) -> NoReturn:
+    def _run_child(self, path: str, arguments: Sequence[str], start: int, errors: int) -> NoReturn:
         try:
-            if jits := os.read(go, 1):
-                environment = with_maps(Jit(jits[0]), self.environment)
-                if self._user:
-                    try:
-                        self._user.become()
-                    except OSError:
-                        raise OSError(_CANNOT_CHANGE_USER, "") from None
-                _restore_signals()
+            with open(start, "rb") as pipe:  # EOFError if the parent is gone
+                environment = {**self.environment, **marshal.load(pipe)}
+            if self._user:
                 try:
-                    os.execve(path, list(arguments), environment)
-                except OSError as error:
-                    if error.errno != errno.ENOEXEC or self.arguments[0] == path:
-                        raise
-                os.execve(_SHELL, self.arguments, environment)  # as execvp does
+                    self._user.become()
+                except OSError:
+                    raise OSError(_CANNOT_CHANGE_USER, "") from None
+            _restore_signals()
+            try:
+                os.execve(path, list(arguments), environment)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC or self.arguments[0] == path:
+                    raise
+            os.execve(_SHELL, self.arguments, environment)  # as execvp does
         except OSError as error:
             os.write(errors, bytes([error.errno or errno.EINVAL]))
         finally:
             os._exit(CommandNotRunnableError.exit_status)
 
-    def _explain(self, number: int) -> ProfilerError:
-        start, reason = f"cannot run {self._name}", os.strerror(number)
-        if self._user and number == _CANNOT_CHANGE_USER:
+    def _explain(self, error: int) -> ProfilerError:
+        start, reason = f"cannot run {self._name}", os.strerror(error)
+        if self._user and error == _CANNOT_CHANGE_USER:
             return ProfilerError(
                 f"{start} as {self._user.name}: grant CAP_SETUID and CAP_SETGID, "
                 "or give --user root, or in the agent --command-user root"
             )
-        if self._user and number == errno.EACCES:
+        if self._user and error == errno.EACCES:
             return CommandNotRunnableError(
                 f"{start} as {self._user.name} ({reason}): check its mode and its folders', "
                 "or run it as root: --user root, or in the agent --command-user root"
             )
-        kind = CommandNotFoundError if number == errno.ENOENT else CommandNotRunnableError
+        kind = CommandNotFoundError if error == errno.ENOENT else CommandNotRunnableError
         return kind(f"{start} ({reason}): check its #! line, or that it suits this host")
 
 
-def original_environment() -> dict[bytes, bytes]:
-    """The shell of bin/ebpfprof changes its own, and in the C locale Python adds LC_CTYPE."""
-    try:
-        entries = [
-            entry.partition(b"=")[::2] for entry in _first_environ().split(b"\0") if b"=" in entry
-        ]
-    except OSError:
-        entries = list(os.environb.items())
-    return {name: value for name, value in entries if name and not name.startswith(_NOTED.encode())}
-
-
-def _first_environ() -> bytes:
-    with suppress(KeyError, ValueError):
-        numbers = range(int(os.environ[f"{_NOTED}PARTS"]), 0, -1)
-        return a2b_base64("".join(os.environ[f"{_NOTED}PART_{n}"] for n in numbers))
-    with open("/proc/self/environ", "rb") as file:
-        return file.read()
-
-
 def find_program(name: str) -> str:
+    """Searches PATH. Unlike shutil.which, it distinguishes "not found" from "not executable"."""
+    if not name:
+        raise ProfilerError("the command is empty: name a program after --")
     folders = [""] if "/" in name else os.get_exec_path()
     existing = [path for folder in folders if os.path.exists(path := os.path.join(folder, name))]
     for path in existing:
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return path
-    if not name:
-        raise ProfilerError("the command is empty: name a program after --")
     if existing:
         raise CommandNotRunnableError(f"{existing[0]} is not an executable file: check its mode")
     hint = f"write ./{name}" if os.path.exists(name) else "check its spelling, or give its path"
@@ -259,28 +200,84 @@ def find_program(name: str) -> str:
 
 
 def _is_plain_script(path: str) -> bool:
-    """Text with no #! line. Shells refuse a binary that the kernel does not know, and so do we."""
+    """Whether it is text without a #! line. Like a shell, we do not run unknown binaries so."""
     with suppress(OSError), open(path, "rb", buffering=0) as file:
         line = file.read(_HEAD_BYTES).partition(b"\n")[0]
         return not line.startswith((b"#!", b"\x7fELF")) and b"\0" not in line
     return False
 
 
-def _noted_signals(name: str) -> set[int]:
+def original_environment() -> dict[bytes, bytes]:
+    """The environment that our caller gave.
+
+    os.environ differs: the wrapper's shell changes it, and in the C locale Python adds LC_CTYPE.
+    """
+    try:
+        entries = [e.partition(b"=")[::2] for e in _original_environ().split(b"\0") if b"=" in e]
+    except OSError:
+        entries = list(os.environb.items())
+    prefix = _WRAPPER_PREFIX.encode()
+    return {name: value for name, value in entries if name and not name.startswith(prefix)}
+
+
+def _original_environ() -> bytes:
     with suppress(KeyError, ValueError):
-        mask = int(os.environ[_NOTED + name], 16)
+        numbers = range(int(os.environ[f"{_WRAPPER_PREFIX}PARTS"]), 0, -1)
+        return a2b_base64("".join(os.environ[f"{_WRAPPER_PREFIX}PART_{n}"] for n in numbers))
+    with open("/proc/self/environ", "rb") as file:
+        return file.read()
+
+
+def _original_signals(state: str) -> set[int]:
+    with suppress(KeyError, ValueError):
+        mask = int(os.environ[_WRAPPER_PREFIX + state], 16)
         return {number for number in signal.valid_signals() if mask >> number - 1 & 1}
     return set()
 
 
 def _restore_signals() -> None:
-    """Undoes what the shell, Python and we have done to them."""
-    for number in {signal.SIGPIPE, signal.SIGXFSZ} - _noted_signals("IGNORED"):
+    """Undoes the changes that the wrapper's shell, Python and ebpfprof have made."""
+    for number in {signal.SIGPIPE, signal.SIGXFSZ} - _original_signals("IGNORED"):
         signal.signal(number, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal_mask.restore()
-    signal.pthread_sigmask(signal.SIG_BLOCK, _noted_signals("BLOCKED"))
+    signal.pthread_sigmask(signal.SIG_BLOCK, _original_signals("BLOCKED"))
 
 
-Command = LaunchedCommand  # FORWARD  # noqa  # fmt: skip
+def command_user(name: str | None) -> CommandUser | None:
+    """Returns the named user, or else the one who ran sudo. None if no change is needed."""
+    invoker = sudo.invoking_user()
+    if name is None:
+        return _sudo_user(invoker) if invoker else None
+    entry = _passwd_entry(name) or (_passwd_entry(int(name)) if name.isdecimal() else None)
+    if entry is None:
+        raise UsageError(f"there is no user {name!r}: give a name or a uid that `id` knows")
+    if entry.pw_uid == os.geteuid():
+        return None
+    if os.geteuid():
+        raise ProfilerError(f"only root can run a command as {name}: run with sudo")
+    ran_sudo = invoker is not None and invoker.uid == entry.pw_uid
+    return _user_from(entry, entry.pw_gid, ran_sudo)
+
+
+def _sudo_user(user: sudo.User) -> CommandUser:
+    name = os.environ.get("SUDO_USER", str(user.uid))
+    for entry in (_passwd_entry(name), _passwd_entry(user.uid)):  # several names may share a uid
+        if entry and entry.pw_uid == user.uid:
+            return _user_from(entry, user.gid, ran_sudo=True)
+    home = os.environ.get("SUDO_HOME", "/")
+    return CommandUser(name, user.uid, user.gid, [user.gid], home, _SHELL, ran_sudo=True)
+
+
+def _user_from(entry: pwd.struct_passwd, gid: int, ran_sudo: bool) -> CommandUser:
+    groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+    shell = entry.pw_shell or _SHELL
+    return CommandUser(entry.pw_name, entry.pw_uid, gid, groups, entry.pw_dir, shell, ran_sudo)
+
+
+def _passwd_entry(key: str | int) -> pwd.struct_passwd | None:
+    try:
+        return pwd.getpwnam(key) if isinstance(key, str) else pwd.getpwuid(key)
+    except (KeyError, ValueError, OverflowError):
+        return None

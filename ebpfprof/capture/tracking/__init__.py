@@ -1,1 +1,1 @@
-"""TODO: say what this package is."""
+"""Makes sure that a process's mappings and cgroup come before its samples. Start at tracker.py."""

@@ -1,74 +1,26 @@
-"""Finds what a process had mapped at a sample, where the records that were passed on do not tell.
+"""Recovers what a process had mapped at a sample, when the events so far do not say.
 
-/proc is read after the sample, so it holds only for what has not been mapped in between.
+That happens after sideband records were lost, and when a process moves into the target's cgroup.
+/proc is read after the sample, so it is valid only for what has not been mapped in between.
 """
 
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from operator import itemgetter
-from struct import pack
 from typing import NamedTuple
 
-from ebpfprof.capture.bpf import pid_filter
-from ebpfprof.capture.rings.sideband import events_of
+from ebpfprof.capture.bpf.pid_filter import FAMILY, SCOPE_MARKED, PidFilter
+from ebpfprof.capture.rings.sideband import SidebandQueue
 from ebpfprof.events import Executed, Exited, Forked, Mapped, MappingsLost, ProcessEvent, Sample
 from ebpfprof.linux import procfs
+from ebpfprof.process.space import FOREVER
+from ebpfprof.process.table import put_bounded, starts_a_run
 
-_FOR_EVER = 1 << 62
+MAX_ANCESTORS = 8
+
 _ALL_ADDRESSES = 1 << 57
-_MAX_EARLY = 256
-
-
-# MERGED: The latest side-band records of all processes, for those that become targets afterwards.
-
-
-_MAX_BYTES = 2 << 20
-_MAX_ANCESTORS = 8
-
-
-class History:
-    """The records are kept as they came, and decoded only when a process is asked for."""
-
-    def __init__(self) -> None:
-        self._chunks: deque[bytes] = deque()
-        self._size = 0
-
-    def add(self, records: bytes) -> None:
-        if records:
-            self._chunks.append(records)
-            self._size += len(records)
-
-    def trim(self) -> None:
-        """Between batches: the samples of a batch may need all of its records."""
-        while self._size > _MAX_BYTES:
-            self._size -= len(self._chunks.popleft())
-
-    def recall(self, pid: int, since: int, until: int, depth: int = 0) -> list[ProcessEvent]:
-        """From the exec that began its program. None, unless that lies between the two times."""
-        number = pack("<i", pid)
-        events = [e for chunk in self._chunks if number in chunk for e in events_of(chunk, pid)]
-        later: list[ProcessEvent] = []
-        for event in sorted(events, key=itemgetter(0))[::-1]:
-            if not since <= event.time <= until:
-                continue
-            if isinstance(event, Executed):
-                return [event, *reversed(later)]
-            if isinstance(event, Forked) and event.parent != pid:
-                inherited = self._inherited(event, since, depth)
-                return [*inherited, *reversed(later)] if inherited else []
-            # An exec that gains privileges is reported as an exit too.
-            if not (isinstance(event, Exited) and event.tid == pid):
-                later.append(event)
-        return []
-
-    def _inherited(self, fork: Forked, since: int, depth: int) -> list[ProcessEvent]:
-        if depth == _MAX_ANCESTORS:
-            return []
-        events = self.recall(fork.parent, since, fork.time, depth + 1)
-        return [e._replace(pid=fork.pid) for e in events if isinstance(e, Executed | Mapped)]
+_MAX_EARLY_SNAPSHOTS = 256
 
 
 class _Snapshot(NamedTuple):
@@ -78,75 +30,86 @@ class _Snapshot(NamedTuple):
     ended_at: int
 
 
-class Descriptions:
-    def __init__(
-        self,
-        targets: pid_filter.PidFilter,
-        scope: int,
-        history: History,
-        upcoming: Callable[[int], list[ProcessEvent]],
-    ) -> None:
-        """`upcoming` gives a process's events that have not been passed on, up to now."""
-        self.last_gap_end = 0  # no record has been missed since
+class MappingRecovery:
+    """Makes the missing process events, from the sideband's history or from /proc."""
+
+    def __init__(self, sideband: SidebandQueue, targets: PidFilter, scope: int) -> None:
+        self._sideband = sideband
         self._targets = targets
         self._scope = scope
-        self._history = history
-        self._upcoming = upcoming
-        self._lock = threading.Lock()  # `meet` is the sentry's
-        self._early: dict[int, _Snapshot] = {}
+        self._lock = threading.Lock()
+        self._early_snapshots: dict[int, _Snapshot] = {}
 
-    def meet(self, pid: int) -> None:
-        """At its first sample. It may be gone by the time that this is read."""
+    def on_new_process(self, pid: int) -> None:
+        """Runs on the watcher thread, at the first sample of a process that has moved in."""
         with suppress(PermissionError):
             snapshot = _take_snapshot(pid, pid)
             with self._lock:
-                if len(self._early) == _MAX_EARLY:
-                    del self._early[next(iter(self._early))]
-                self._early[pid] = snapshot
+                put_bounded(self._early_snapshots, pid, snapshot, _MAX_EARLY_SNAPSHOTS)
 
-    def after_gap(self, sample: Sample) -> list[ProcessEvent]:
-        """For a process that is known to run the same program as before."""
-        if sample.time >= self.last_gap_end:
+    def of_same_program(self, sample: Sample) -> list[ProcessEvent]:
+        """For a process that still runs the program that it ran before a gap."""
+        if sample.time >= self._sideband.gaps.latest_end:
             with suppress(PermissionError):
                 if events := self._from_proc(sample):
-                    return events[1:]  # an exec would end its calls and free its heap
-        return [MappingsLost(sample.time, sample.thread.pid, _FOR_EVER)]
+                    return events[1:]  # the exec would end its traced calls and free its heap
+        return [MappingsLost(sample.time, sample.thread.pid, FOREVER)]
 
-    def anew(self, sample: Sample, has_missed_records: bool) -> list[ProcessEvent]:
-        """For a process that has moved into the target's cgroup, or may have begun a program."""
+    def of_new_program(self, sample: Sample, has_missed_records: bool) -> list[ProcessEvent]:
+        """For a process that has moved into the target's cgroup, or may have called exec."""
         pid, at = sample.thread.pid, sample.time
         try:
-            events = self._history.recall(pid, self.last_gap_end, at) or self._from_proc(sample)
+            events = self._from_history(pid, at) or self._from_proc(sample)
         except PermissionError:
             return [Executed(at, pid), Mapped(at, pid, 0, _ALL_ADDRESSES, 0, 1, "[closed]")]
         if not events and has_missed_records:
-            return [Executed(at, pid), MappingsLost(at, pid, _FOR_EVER)]
+            return [Executed(at, pid), MappingsLost(at, pid, FOREVER)]
         return events
 
+    def _from_history(self, pid: int, until: int, depth: int = 0) -> list[ProcessEvent]:
+        """Returns the events since the program's exec, or none if that is before the last gap."""
+        later: list[ProcessEvent] = []
+        for event in reversed(self._sideband.history.events_of(pid)):
+            if not self._sideband.gaps.latest_end <= event.time <= until:
+                continue
+            if isinstance(event, Executed):
+                return [event, *reversed(later)]
+            if isinstance(event, Forked) and event.parent != pid:
+                inherited = self._inherited(event, depth) if depth < MAX_ANCESTORS else []
+                return [*inherited, *reversed(later)] if inherited else []
+            # An exec that gains privileges is also reported as an exit.
+            if not (isinstance(event, Exited) and event.tid == pid):
+                later.append(event)
+        return []
+
+    def _inherited(self, fork: Forked, depth: int) -> list[ProcessEvent]:
+        events = self._from_history(fork.parent, fork.time, depth + 1)
+        return [e._replace(pid=fork.pid) for e in events if isinstance(e, Executed | Mapped)]
+
     def _from_proc(self, sample: Sample) -> list[ProcessEvent]:
-        """They begin with an exec. There are none if the program has ended."""
+        """Returns events that begin with an exec, or none if the program has ended."""
         pid, at = sample.thread.pid, sample.time
         if not self._targets.of(pid):
-            if self._scope == pid_filter.SCOPE_MARKED:
-                return []  # its pid has passed to a process that is no target
-            self._targets.set(pid, pid_filter.FAMILY)
+            if self._scope == SCOPE_MARKED:
+                return []  # the pid now belongs to a process that is not a target
+            self._targets.set(pid, FAMILY)
         with self._lock:
-            snapshot = self._early.pop(pid, None)
+            snapshot = self._early_snapshots.pop(pid, None)
         if snapshot is None or snapshot.begun_at < at:
             snapshot = _take_snapshot(pid, sample.thread.tid)
         if not snapshot.events or snapshot.initial_sp != sample.initial_sp:
             return []
-        between = [event for event in self._upcoming(pid) if event.time <= snapshot.ended_at]
-        if any(map(_begins_a_program, between)):
+        between = [e for e in self._sideband.upcoming(pid) if e.time <= snapshot.ended_at]
+        if any(map(starts_a_run, between)):
             return []
-        start, *events = (event._replace(time=at) for event in snapshot.events)
-        if at < self.last_gap_end:
-            return [start, *events, MappingsLost(at, pid, _FOR_EVER)]
+        executed, *events = (event._replace(time=at) for event in snapshot.events)
+        if at < self._sideband.gaps.latest_end:
+            return [executed, *events, MappingsLost(at, pid, FOREVER)]
         newer = sorted((each.start, each.end) for each in between if isinstance(each, Mapped))
-        described: list[ProcessEvent] = [start, MappingsLost(at, pid, snapshot.ended_at)]
+        recovered: list[ProcessEvent] = [executed, MappingsLost(at, pid, snapshot.ended_at)]
         for event in events:
-            described += _outside(event, newer) if isinstance(event, Mapped) else [event]
-        return described
+            recovered += _parts_outside(event, newer) if isinstance(event, Mapped) else [event]
+        return recovered
 
 
 def _take_snapshot(pid: int, tid: int) -> _Snapshot:
@@ -156,17 +119,10 @@ def _take_snapshot(pid: int, tid: int) -> _Snapshot:
     return _Snapshot(events, initial_sp, begun_at, time.monotonic_ns())
 
 
-def _begins_a_program(event: ProcessEvent) -> bool:
-    return isinstance(event, Executed) or (isinstance(event, Forked) and event.parent != event.pid)
-
-
-def _outside(mapped: Mapped, spans: list[tuple[int, int]]) -> Iterator[Mapped]:
-    """What the spans, which are sorted, leave of a mapping."""
+def _parts_outside(mapped: Mapped, sorted_spans: list[tuple[int, int]]) -> Iterator[Mapped]:
     start = mapped.start
-    for low, high in [*spans, (mapped.end, mapped.end)]:
+    for low, high in [*sorted_spans, (mapped.end, mapped.end)]:
         if start < (end := min(low, mapped.end)):
             offset = mapped.file_offset + start - mapped.start
             yield mapped._replace(start=start, end=end, file_offset=offset)
         start = max(start, high)
-
-

@@ -1,8 +1,8 @@
 """The kernel's description of its own types."""
 
 from ebpfprof.capture.bpf import kernel_layout
-from fuzz.damage import mangled
-from fuzz.programs import Program
+from fuzz.mutations import mutate_bytes
+from fuzz.programs import ElfProgram
 
 from support.tools import run
 
@@ -24,10 +24,10 @@ struct pid pid; struct file file; struct mm_struct mm;
 def btf(scratch):
     built, path = scratch / "types.o", scratch / "btf"
     run("gcc", "-gbtf", "-xc", "-c", "-", "-o", built, input=_TYPES)
-    sound = Program(built).content(".BTF")
+    sound = ElfProgram(built).content(".BTF")
 
     def attempt(dice):
-        path.write_bytes(mangled(dice, sound))
+        path.write_bytes(mutate_bytes(dice, sound))
         return kernel_layout.layout_from_btf(str(path))
 
     return attempt

@@ -1,3 +1,0 @@
-# FORWARD MODULE ebpfprof.capture.bpf.loaders
-from ebpfprof.capture.bpf.loaders import LIBRARY as LIBRARY  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.capture.bpf.loaders import load as load  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -1,2 +1,0 @@
-# FORWARD MODULE ebpfprof.process.table
-from ebpfprof.process.table import Lives as Lives  # FORWARD  # noqa  # fmt: skip  # isort: skip
