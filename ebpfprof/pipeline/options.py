@@ -7,7 +7,7 @@ from ebpfprof.binary.debug_files import DebugSearch, default_search
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.events import CaptureControl, Diagnostics, FileSource, JitFiles, ProcessMemory
 from ebpfprof.pipeline.method_use import MethodUse
-from ebpfprof.profile.comments import RUN, SPAN
+from ebpfprof.profile.conventions import RUN, SPAN
 from ebpfprof.profile.model import Profile
 from ebpfprof.unwind.outcome import METHODS
 

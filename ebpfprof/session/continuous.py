@@ -98,6 +98,3 @@ class ContinuousSession(LiveSession):
         before, now = self._earlier_counts, self._counts()
         self._earlier_counts = now
         return CaptureCounts(*(new - old for new, old in zip(now, before, strict=True)))
-
-
-Cut = WindowResult  # FORWARD  # noqa  # fmt: skip

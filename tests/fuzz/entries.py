@@ -12,7 +12,7 @@ from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import mode_for
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 from ebpfprof.profile import pprof
-from ebpfprof.report.endings import Endings
+from ebpfprof.report.outcomes import UnwindOutcomes
 from ebpfprof.unwind.outcome import METHODS
 
 from support.synthetic import BASE, FilesByPath, mapped
@@ -46,7 +46,7 @@ def recording(events, methods=METHODS, memory=None, jit_files=None, debug_dirs=(
     _check_words([*said, *diagnostics.lines])
     frames = {at for each in profile.samples for at in each.stack}
     names = {(at.function.name, at.mapping and at.mapping.path) for at in frames}
-    return names, [f"by {method}" for method in Endings(profile, method_use).frames], said
+    return names, [f"by {method}" for method in UnwindOutcomes(profile, method_use).frames], said
 
 
 def command(name, *words):

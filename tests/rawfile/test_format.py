@@ -16,7 +16,7 @@ from ebpfprof.pipeline.options import UnwindOptions
 from ebpfprof.profile import folded
 from ebpfprof.rawfile.files import SavedFiles
 from ebpfprof.rawfile.reader import RawReader
-from ebpfprof.report.endings import Endings
+from ebpfprof.report.outcomes import UnwindOutcomes
 from ebpfprof.session.replay import replay
 
 from support.synthetic import BASE, SP, words
@@ -153,5 +153,5 @@ def test_records_that_end_a_capture(records, damaged):
 def test_a_summary_of_samples_that_weigh_nothing(tmp_path, records):
     weightless = records.replace(pack("<q", 10**7), bytes(8))
     metadata, result, _ = replayed(tmp_path, HEAD + zlib.compress(weightless))
-    lines = list(summary(metadata, Endings(result.profile, result.method_use)))
+    lines = list(summary(metadata, UnwindOutcomes(result.profile, result.method_use)))
     assert lines[0].startswith(f"{SAMPLES} samples")

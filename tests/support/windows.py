@@ -4,8 +4,7 @@ import os
 
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
 from ebpfprof.store.reader import StoreSource
-from ebpfprof.store.source import Selection
-from ebpfprof.store.window import ProfileWindow
+from ebpfprof.store.window import ProfileWindow, WindowSelection
 from ebpfprof.store.writer import Retention, StoreWriter
 
 SECOND = 10**9
@@ -43,7 +42,7 @@ def store(folder, windows, retention=AMPLE):
 
 
 def selection(since_s=0, until_s=1 << 33, *matchers, kind="cpu"):
-    return Selection(kind, since_s * SECOND, until_s * SECOND, matchers)
+    return WindowSelection(kind, since_s * SECOND, until_s * SECOND, matchers)
 
 
 def seconds_by_stack(profile):
