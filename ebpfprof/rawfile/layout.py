@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata, StopReason
 from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
-from ebpfprof.events import SECTION_GOROUTINE, SECTION_HIDDEN_RETURNS, Diagnostics
+from ebpfprof.events import Diagnostics
 from ebpfprof.modes.registry import RECORD_MODES
 
 MAGIC = b"ebpfprof raw\n"
@@ -18,11 +18,6 @@ MAX_RECORD_BYTES = 64 << 20
 
 VERSION_FIELD = Struct("<H")
 RECORD = Struct("<BI")  # kind, size
-# time, weight, pid, tid, initial SP, cut at, machine, and the sizes of what follows:
-# process name, thread name, registers, kernel stack. Then come runs of bytes.
-SAMPLE = Struct("<qqIIqqHBBHH")
-RUN = Struct("<qI")  # address, or a section's tag; size
-TAGS_BEFORE_STACK = (SECTION_HIDDEN_RETURNS, SECTION_GOROUTINE)
 MAPPED = Struct("<qIQQQI")  # time, pid, start, end, file offset, file number; then the path
 TASK = Struct("<qIII")  # time, pid, tid, parent
 CGROUP = Struct("<qI")  # time, pid; then the path

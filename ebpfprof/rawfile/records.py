@@ -1,12 +1,15 @@
-"""Splits a capture's stream into records, and decodes the samples. Damage raises ValueError."""
+"""Splits a capture into records, and encodes and decodes samples. Damage raises ValueError."""
 
 # Compiled with mypyc.
 
 from collections.abc import Iterable, Iterator
+from struct import Struct
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.events import (
+    SECTION_GOROUTINE,
+    SECTION_HIDDEN_RETURNS,
     SECTION_MEMORY,
     SECTION_STACK,
     MemoryChunk,
@@ -18,9 +21,12 @@ from ebpfprof.events import (
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 from ebpfprof.rawfile import layout
 
-# The fields of layout.RECORD, layout.SAMPLE and layout.RUN.
-_RECORD_SIZE: Final = 1
+_RECORD_SIZE: Final = 1  # in layout.RECORD
 _RECORD_BYTES: Final = 5
+
+# A sample is this head, the four parts whose sizes end it, and runs of bytes. The decoder reads
+# fields by their offsets, which is faster than unpacking them all.
+SAMPLE: Final = Struct("<qqIIqqHBBHH")
 _TIME: Final = 0
 _WEIGHT: Final = 8
 _PID: Final = 16
@@ -28,10 +34,13 @@ _TID: Final = 20
 _INITIAL_SP: Final = 24
 _CUT_AT: Final = 32
 _MACHINE: Final = 40
-_NAME_SIZES: Final = 42
+_NAME_SIZES: Final = 42  # of the process and the thread
 _REGISTERS_SIZE: Final = 44
 _KERNEL_STACK_SIZE: Final = 46
 _SAMPLE_BYTES: Final = 48
+
+_RUN: Final = Struct("<qI")  # an address or a section's tag, and a size
+_TAGS_BEFORE_STACK: Final = (SECTION_HIDDEN_RETURNS, SECTION_GOROUTINE)
 _RUN_SIZE: Final = 8
 _RUN_BYTES: Final = 12
 
@@ -64,6 +73,26 @@ def split(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
             yield data[at], data[at + _RECORD_BYTES : at + _RECORD_BYTES + size]
             at += _RECORD_BYTES + size
         pending = [data[at:]]
+
+
+def encode_sample(sample: Sample) -> bytes:
+    thread, arch = sample.thread, BY_ELF_MACHINE.get(sample.machine)
+    # The slots after this CPU's registers hold data of an earlier sample.
+    registers = sample.registers[: 8 * arch.register_count] if arch else b""
+    parts = [thread.process_name.encode(), thread.name.encode(), registers, sample.kernel_stack]
+    head = SAMPLE.pack(
+        *(sample.time, sample.weight, thread.pid, thread.tid),
+        *(sample.initial_sp, sample.cut_at, sample.machine, *map(len, parts)),
+    )
+    before: list[tuple[int, bytes]] = []
+    after: list[tuple[int, bytes]] = []
+    for section in sample.sections:
+        address = section.address if section.tag == SECTION_MEMORY else section.tag
+        (before if address in _TAGS_BEFORE_STACK else after).append((address, section.data))
+    stack = [(run.address, run.data) for run in sample.stack if run.address >= SECTION_STACK]
+    for address, data in (*before, *stack, *after):
+        parts += [_RUN.pack(address, len(data)), data]
+    return b"".join([head, *parts])
 
 
 class SampleReader:
@@ -127,7 +156,7 @@ def _split_runs(data: bytes, at: i64) -> tuple[list[MemoryChunk], list[Section]]
         at = start + _u32(data, at + _RUN_SIZE)
         if address < SECTION_STACK:
             sections.append(Section(address, data[start:at]))
-            is_stack = is_stack and address in layout.TAGS_BEFORE_STACK
+            is_stack = is_stack and address in _TAGS_BEFORE_STACK
         elif is_stack:
             stack.append(MemoryChunk(address, data[start:at]))
         else:

@@ -7,11 +7,8 @@ from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
 from ebpfprof import fs
-from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.events import (
-    SECTION_MEMORY,
-    SECTION_STACK,
     CgroupChanged,
     Event,
     Executed,
@@ -28,6 +25,7 @@ from ebpfprof.pipeline.options import PipelineInputs
 from ebpfprof.rawfile import layout
 from ebpfprof.rawfile.layout import Fingerprint, RecordKind
 from ebpfprof.rawfile.reads import RecordingJitFiles, RecordingMemory
+from ebpfprof.rawfile.records import encode_sample
 from ebpfprof.symbolize import kernel
 
 _FASTEST = 1
@@ -87,10 +85,10 @@ class RawWriter:
 
     def save(self, event: Event) -> None:
         if isinstance(event, Sample) and event.lost:
-            self._record(RecordKind.LOST, layout.LOST.pack(event.lost) + _encode_sample(event))
+            self._record(RecordKind.LOST, layout.LOST.pack(event.lost) + encode_sample(event))
         elif isinstance(event, Sample):
             self._kernel_stacks.add(event.kernel_stack)
-            self._record(RecordKind.SAMPLE, _encode_sample(event))
+            self._record(RecordKind.SAMPLE, encode_sample(event))
         elif isinstance(event, ProbeEvent):
             fields = (event.kind, event.detail, event.value, event.token)
             head = layout.PROBE_EVENT.pack(event.time, event.pid, event.tid, *fields)
@@ -152,23 +150,3 @@ class RawWriter:
                 self._file.flush()
             except OSError as error:
                 self.failure = error
-
-
-def _encode_sample(sample: Sample) -> bytes:
-    thread, arch = sample.thread, BY_ELF_MACHINE.get(sample.machine)
-    # The slots after this CPU's registers hold data of an earlier sample.
-    registers = sample.registers[: 8 * arch.register_count] if arch else b""
-    parts = [thread.process_name.encode(), thread.name.encode(), registers, sample.kernel_stack]
-    head = layout.SAMPLE.pack(
-        *(sample.time, sample.weight, thread.pid, thread.tid),
-        *(sample.initial_sp, sample.cut_at, sample.machine, *map(len, parts)),
-    )
-    before: list[tuple[int, bytes]] = []
-    after: list[tuple[int, bytes]] = []
-    for section in sample.sections:
-        address = section.address if section.tag == SECTION_MEMORY else section.tag
-        (before if address in layout.TAGS_BEFORE_STACK else after).append((address, section.data))
-    stack = [(run.address, run.data) for run in sample.stack if run.address >= SECTION_STACK]
-    for address, data in (*before, *stack, *after):
-        parts += [layout.RUN.pack(address, len(data)), data]
-    return b"".join([head, *parts])

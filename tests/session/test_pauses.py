@@ -1,4 +1,4 @@
-"""SIGUSR1 and SIGUSR2, in every mode. The target works in phases, each started by a letter on its input."""
+"""SIGUSR1 and SIGUSR2, in every mode. A letter on the target's input starts each phase."""
 
 import os
 import signal

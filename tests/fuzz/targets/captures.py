@@ -25,6 +25,7 @@ from ebpfprof.modes.registry import RECORD_MODES
 from ebpfprof.modes.waits import records as waits
 from ebpfprof.rawfile import layout
 from ebpfprof.rawfile.layout import MAGIC, RECORD, VERSION_FIELD, RecordKind
+from ebpfprof.rawfile.records import SAMPLE
 from ebpfprof.rawfile.writer import RawWriter
 from ebpfprof.uprobes import specs
 from fuzz.entries import command, started
@@ -45,7 +46,7 @@ from support.synthetic import mapped
 
 _HEAD_BYTES = len(MAGIC) + VERSION_FIELD.size
 _FIELDS = {
-    RecordKind.SAMPLE: layout.SAMPLE,
+    RecordKind.SAMPLE: SAMPLE,
     RecordKind.MAPPED: layout.MAPPED,
     RecordKind.PROBE_EVENT: layout.PROBE_EVENT,
     RecordKind.JIT_FILE: layout.JIT_FILE,
