@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ebpfprof.capture.preflight import kernel_version
+from ebpfprof.linux.host import kernel_version
 
 from support.profiler import EBPFPROF, process_state, wait_until
 from support.profiles import Recorded
