@@ -98,5 +98,3 @@ INLINE int send_probe_event(struct probe_event *event, u64 size)
 }
 #define send_note send_probe_event /* TRANSITIONAL */
 #define lost_notes lost_events /* TRANSITIONAL */
-#define marks_of target_flags /* TRANSITIONAL */
-#define target_mark target_flags_address /* TRANSITIONAL */

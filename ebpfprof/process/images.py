@@ -36,7 +36,6 @@ class Image:
         self.is_unreadable = is_unreadable
         self.used_at: i64 = 0
         self.is_retired = False
-        self.naming_failure = ""  # the reason, if its latest addresses got no names
         self.should_reopen = False  # a second try may be able to read it
         self.is_plain = False  # known to hold no language runtime
 

@@ -1,4 +1,4 @@
-"""Work that is spread over many short lives is seen whole."""
+"""Work that is spread over many short-lived processes is recorded in full."""
 
 import re
 

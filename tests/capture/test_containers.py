@@ -1,4 +1,4 @@
-"""Other roots, namespaces and cgroups."""
+"""Targets with other roots and namespaces."""
 
 import os
 import shutil
@@ -9,11 +9,11 @@ import pytest
 
 from support.containers import (
     NEW_NAMESPACES,
+    app,
     container,
-    in_cgroup,
+    labels_of,
     make_root,
-    new_cgroup,
-    remove_cgroup,
+    quoted,
 )
 from support.profiles import MAIN
 
@@ -22,33 +22,11 @@ pytestmark = pytest.mark.live
 one_loader = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 
 CHAIN = (*MAIN, "outer", "middle", "leaf")
-CONTAINER_ID = "0123456789abcdef" * 4
-POD_UID = "2c48913c-b29f-11e7-9350-020968147796"
-POD = f"kubepods-pod{POD_UID.replace('-', '_')}.slice/cri-containerd-{CONTAINER_ID}.scope"
 
 
-def app(build, name, milliseconds=100):
-    return build("brief.c", f"-DNAME={name}", f"-DMILLISECONDS={milliseconds}")
-
-
-def labels_of(stacks, *names):
-    return {tuple(stack.labels.get(name) for name in names) for stack in stacks}
-
-
-def quoted(command):
-    return " ".join("'" + str(word).replace("'", "'\\''") + "'" for word in command)
-
-
-def youngest(pid):
+def last_descendant(pid):
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return youngest(children[0]) if children else int(pid)
-
-
-@pytest.fixture(params=[1, 2], ids=["v1", "v2"])
-def cgroup(request, tmp_path, profiler):
-    with new_cgroup(request.param, tmp_path) as folder:
-        yield folder
-        profiler.close()  # it ends the processes in it
+    return last_descendant(children[0]) if children else int(pid)
 
 
 @one_loader
@@ -128,7 +106,7 @@ def test_pid_from_outside_nested_namespaces(profiler, build, tmp_path):
     runtime = profiler.spawn_ready(
         *NEW_NAMESPACES, *container(image, tmp_path / "s", "/app", 60_000)
     )
-    pid = youngest(runtime.pid)
+    pid = last_descendant(runtime.pid)
     recorded = profiler.record_spinning(pid)
     assert labels_of(recorded.assert_chain(*CHAIN), "pid", "tid") == {(pid, pid)}
 
@@ -138,65 +116,6 @@ def test_pid_from_inside_a_namespace(profiler, build):
     prefix = (*NEW_NAMESPACES, "--mount-proc", "sh", "-c", script, "sh")
     recorded = profiler.record("-d", "0.5", prefix=prefix)
     assert labels_of(recorded.assert_chain(*CHAIN), "pid", "tid") == {(2, 2)}
-
-
-def test_cgroup_with_its_descendants(profiler, build, cgroup):
-    (cgroup / POD).mkdir(parents=True)
-    profiler.spawn("nice", "-n5", app(build, "bystander", 60_000))
-    profiler.spawn_ready(*in_cgroup(cgroup / POD, build("chain.c"), 60_000))
-    mover = profiler.spawn_ready(build("family.c"), "born-later")
-    process = profiler.start_recording("--cgroup", cgroup)
-    (cgroup / "cgroup.procs").write_text(str(mover.pid))
-    (cgroup / "new.service").mkdir()
-    profiler.spawn(*in_cgroup(cgroup / "new.service", app(build, "newborn", 1500))).wait()
-    mover.communicate(b"!")
-    process.terminate()
-    recorded = profiler.finish(process)
-
-    names = ("cgroup", "systemd_unit", "container_id", "pod_uid")
-    top, scope = f"/{cgroup.name}", os.path.basename(POD)
-    in_pod, newborn = recorded.assert_chain(*CHAIN), recorded.assert_chain(*MAIN, "newborn")
-    assert labels_of(in_pod, *names) == {(f"{top}/{POD}", scope, CONTAINER_ID, POD_UID)}
-    assert labels_of(newborn, *names) == {(f"{top}/new.service", "new.service", None, None)}
-    assert labels_of(recorded.assert_chain(*MAIN, "forks", "in_child"), "cgroup") == {(top,)}
-    assert not recorded.through("bystander")
-
-
-@one_loader
-def test_a_process_that_leaves_the_cgroup(profiler, build, cgroup):
-    (cgroup / "target").mkdir()
-    script = f"read go; echo $$ >{cgroup}/cgroup.procs; sleep 2; exec {app(build, 'left')}"
-    target = profiler.spawn(*in_cgroup(cgroup / "target", "sh", "-c", script))
-    stayer = profiler.spawn_ready(*in_cgroup(cgroup / "target", build("chain.c"), 60_000))
-    process = profiler.start_recording("--cgroup", f"/{cgroup.name}/target")
-    target.communicate(b"\n")
-    stayer.kill()
-    stayer.wait()
-    remove_cgroup(cgroup / "target")
-    recorded = profiler.finish(process)
-    recorded.assert_chain(*CHAIN)
-    assert not recorded.through("left")
-    assert recorded.stats["stopped_by"] == "target-exited"
-
-
-@one_loader
-def test_a_service_that_restarts(profiler, build, cgroup):
-    service = cgroup / "a.service"
-    service.mkdir()
-    process = profiler.start_recording("--cgroup", service)
-    remove_cgroup(service)
-    service.mkdir()
-    profiler.spawn(*in_cgroup(service, app(build, "again", 1500))).wait()
-    process.terminate()
-    profiler.finish(process).assert_chain(*MAIN, "again")
-
-
-@one_loader
-def test_labels_of_a_container_that_is_gone(profiler, build, cgroup):
-    folder = cgroup / "docker" / CONTAINER_ID
-    script = f"mkdir -p {folder}; {quoted(in_cgroup(folder, app(build, 'inside')))}; rmdir {folder}"
-    recorded = profiler.record("--", "sh", "-c", f"sleep 0.5; {script}")
-    assert labels_of(recorded.assert_chain(*MAIN, "inside"), "container_id") == {(CONTAINER_ID,)}
 
 
 def test_all_within_a_pid_namespace(profiler, build):

@@ -28,7 +28,7 @@ def profiler(tmp_path):
         yield profiler
 
 
-def described(name):
+def expected_identity(name):
     entry = pwd.getpwnam(name)
     return f"{name} {run('id', '-gn', name).strip()} {name} {name} {entry.pw_dir}"
 
@@ -42,26 +42,26 @@ def test_under_the_real_sudo(tmp_path):
         trap '' PIPE; sudo ebpfprof -q -- sh -c 'kill -PIPE $$; echo survived'
         rm -r build profile.pb.gz && echo removed
     """
-    with Sandbox(tmp_path) as stage:
-        stage.open()
-        output = stage.shell.communicate(script.encode(), TIMEOUT_S)[0].decode()
+    with Sandbox(tmp_path) as sandbox:
+        sandbox.open()
+        output = sandbox.shell.communicate(script.encode(), TIMEOUT_S)[0].decode()
     users = [USER.pw_name, "root", "daemon", "daemon"]
-    assert output.splitlines() == [*map(described, users), "survived", "removed"]
+    assert output.splitlines() == [*map(expected_identity, users), "survived", "removed"]
 
 
 def test_the_terminal_that_sudo_makes_is_the_users(tmp_path):
     command = "sudo ebpfprof -q -- sh -c 'echo opened >/dev/stderr'"
-    with Sandbox(tmp_path) as stage:
-        stage.open()
+    with Sandbox(tmp_path) as sandbox:
+        sandbox.open()
         rules = tmp_path / "etc/sudoers"
         rules.write_text(rules.read_text().replace("!use_pty", "use_pty"))
         script = f'SHELL=/bin/sh script -qec "{command}" /dev/null </dev/null\n'
-        assert b"opened" in stage.shell.communicate(script.encode(), TIMEOUT_S)[0]
+        assert b"opened" in sandbox.shell.communicate(script.encode(), TIMEOUT_S)[0]
 
 
 def test_the_api_takes_a_user(capfd):
     ebpfprof.record(command=["sh", "-c", WHO], user="daemon").wait()
-    assert capfd.readouterr().out.strip() == described("daemon")
+    assert capfd.readouterr().out.strip() == expected_identity("daemon")
 
 
 def test_users_that_are_refused(profiler, build):
@@ -75,7 +75,7 @@ def test_users_that_are_refused(profiler, build):
 
 
 @pytest.mark.parametrize("shell", [("dash",), ("bash", "--posix")])
-def test_either_shell_leaves_no_trace_in_the_command(tmp_path, build, shell):
+def test_the_wrappers_shell_does_not_change_what_the_command_inherits(tmp_path, build, shell):
     parent = ("env", "--ignore-signal=PIPE,XFSZ,INT", "--block-signal=USR1,TERM")
     environment = {"a.b": "1\n2", "long": "x" * 120_000, "OLDPWD": "/none", "IFS": "x", "_": ""}
     command = (build("inherits.c"),)
@@ -95,7 +95,7 @@ def start_printing_signals(profiler, build, *prefix):
     return process
 
 
-def signals_until_the_end(process):
+def remaining_signals(process):
     process.send_signal(signal.SIGRTMIN)
     return [int(line) for line in process.communicate(timeout=TIMEOUT_S)[0].split()]
 
@@ -107,31 +107,31 @@ def test_a_signal_to_each_process_of_a_service_arrives_once(profiler, build):
     assert next_line(process) == b"%d\n" % (signal.SIGRTMIN + 1)
     process.send_signal(signal.SIGRTMIN + 2)  # these are queued, and come in order
     assert next_line(process) == b"%d\n" % (signal.SIGRTMIN + 2)
-    assert signals_until_the_end(process) == []
+    assert remaining_signals(process) == []
 
 
 def test_a_command_that_makes_its_own_group_still_gets_the_groups_signal(profiler, build):
     process = start_printing_signals(profiler, build, "perl", "-e", "setpgrp; exec @ARGV")
     os.killpg(process.pid, signal.SIGTERM)
     assert next_line(process) == b"15\n"
-    assert signals_until_the_end(process) == []
+    assert remaining_signals(process) == []
 
 
-def test_only_we_go_by_our_name(profiler, build):
-    """A signal to all of that name must count as one to us alone."""
+def test_no_child_has_our_process_name(profiler, build):
+    """A signal that is sent by name must reach only the profiler."""
     process = start_printing_signals(profiler, build)
     for pid in children_of(process.pid):
         for name in ("comm", "cmdline"):
             wait_until(lambda: b"ebpfprof" not in Path(f"/proc/{pid}/{name}").read_bytes())  # noqa: B023
-    assert signals_until_the_end(process) == []
+    assert remaining_signals(process) == []
 
 
-def test_the_death_of_a_command_is_reported_and_shared(profiler):
+def test_we_report_the_signal_that_killed_a_command_and_die_of_it(profiler):
     recorded = profiler.record("-q", "--", "sh", "-c", "kill -KILL $$", status=-signal.SIGKILL)
     assert recorded.stderr == "Warning: the target, sh, died of SIGKILL.\n"
 
 
-def test_the_api_notes_it():
+def test_the_api_reports_the_death_of_a_command():
     recording = ebpfprof.record(command=["sh", "-c", "kill -KILL $$"])
     recording.wait()
     assert recording.exit_status == 128 + signal.SIGKILL
@@ -152,7 +152,7 @@ def test_the_death_of_a_running_process_is_reported(profiler, is_reaped):
     assert is_reported or (is_reaped and not can_be_known)
 
 
-def test_so_it_is_by_top_and_the_agent(profiler):
+def test_top_and_the_agent_report_the_death_of_a_process(profiler):
     target = profiler.spawn("sleep", 600)
     agent = RunningAgent(profiler, "--pid", target.pid)
     top = profiler.spawn(EBPFPROF, "top", "-i", "100ms", "-p", target.pid, stderr=subprocess.PIPE)

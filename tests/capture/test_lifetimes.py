@@ -1,7 +1,6 @@
-"""Processes and files that are gone, or are others, by the time that their samples are read."""
+"""Processes and files that are gone or replaced when their samples are read."""
 
 import os
-import re
 import shutil
 import signal
 from pathlib import Path
@@ -29,7 +28,7 @@ def test_programs_that_live_10_ms_and_are_then_deleted(profiler, build):
     script = "; ".join(
         f"cp {brief(build, name)} conftest; ./conftest; rm conftest" for name in names
     )
-    for _ in range(5):  # a busy machine may keep us from running for all of such a life
+    for _ in range(5):  # a busy machine may not schedule us during such a short run
         recorded = profiler.record("-F", "4999", "--", "sh", "-c", script)
         named = [name for name in names if recorded.samples(name)]
         for name in named:
@@ -40,7 +39,7 @@ def test_programs_that_live_10_ms_and_are_then_deleted(profiler, build):
     pytest.fail(f"only {named} were named")
 
 
-def test_programs_that_are_long_gone(profiler, build):
+def test_programs_that_exit_before_their_samples_are_read(profiler, build):
     names = [f"build{n}" for n in range(3)]
     target = profiler.spawn(
         "sh", "-c", "read go; " + "; ".join(str(brief(build, n)) for n in names)
@@ -89,7 +88,7 @@ def test_a_touched_program_keeps_its_names(profiler, build, tmp_path):
     profiler.record("--", "sh", "-c", "./chain 800; touch chain").assert_chain(*CHAIN)
 
 
-def test_a_rewritten_copy_does_not_cost_the_others_their_names(profiler, build, tmp_path):
+def test_overwriting_one_copy_keeps_the_names_of_the_others(profiler, build, tmp_path):
     for name in ("first", "second"):
         make_root(tmp_path / name, build("chain.c"))
     script = "chroot first /app 500; chroot second /app 500; echo > first/app"
@@ -97,7 +96,7 @@ def test_a_rewritten_copy_does_not_cost_the_others_their_names(profiler, build, 
     assert len({stack.labels["pid"] for stack in stacks}) == 2
 
 
-def test_a_file_system_that_fails_costs_only_its_own_names(profiler, build, tmp_path):
+def test_a_failed_file_system_loses_only_its_own_names(profiler, build, tmp_path):
     for name in ("real", "view"):
         (tmp_path / name).mkdir()
     shutil.copy(brief(build, "served", "-DMILLISECONDS=500"), tmp_path / "real")
@@ -161,23 +160,7 @@ def test_odd_bytes_in_a_threads_name(profiler, build):
     assert "\x1b" not in recorded.stderr
 
 
-def test_a_bpf_program_that_has_been_unloaded(profiler, build):
-    script = f"{build('lifetimes.c')} bpf multiplies; sleep 0.3"
-    recorded = profiler.record("--", "sh", "-c", script)
-    hottest = max(recorded.through("runs_bpf"), key=lambda stack: stack.samples, default=None)
-    in_it = [s for s in recorded.through("runs_bpf") if s.kernel and "bpf_prog" in s.kernel[-1]]
-    assert sum(s.samples for s in in_it) > recorded.samples("runs_bpf") / 2, hottest
-    assert any(s.kernel[-1].endswith("_multiplies") for s in in_it)
-
-
-def test_kernel_code_with_no_symbol_takes_no_neighbours_name(profiler, build):
-    stacks = profiler.record("--", build("lifetimes.c"), "seccomp").through("is_filtered")
-    leaves = {name for stack in stacks for name in stack.kernel[-1:]}
-    assert "[kernel]" in leaves
-    assert not any(re.match(r"bpf_prog_.*(on_|name_address)", name) for name in leaves)
-
-
-def test_after_lost_records_a_process_is_described_anew(profiler, build):
+def test_after_lost_records_mappings_are_read_from_proc(profiler, build):
     flood = f"read go; exec {build('lifetimes.c')} flood {build('chain.c')} 600"
     target = profiler.spawn("taskset", "-c", min(os.sched_getaffinity(0)), "sh", "-c", flood)
     process = profiler.start_recording("--pid", target.pid)
@@ -203,7 +186,7 @@ def test_more_files_than_may_be_open(profiler, build, tmp_path):
     assert "file-unreadable" not in recorded.stats["reasons"]
 
 
-def test_a_deleted_program_is_let_go(profiler, build, tmp_path):
+def test_a_deleted_program_is_closed(profiler, build, tmp_path):
     def is_held():
         return any("passing (deleted)" in link for link in read_descriptors(process.pid, "fd"))
 

@@ -1,4 +1,4 @@
-"""What is lost while the profiler is kept from running still shows, and nothing is guessed."""
+"""Samples and records that are lost while the profiler is stopped are accounted for."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.live
 one_loader = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
 
 LOST = "[incomplete: lost]"
-IN_DOUBT = "[incomplete: mappings-lost]"
+MAPPINGS_LOST = "[incomplete: mappings-lost]"
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def run_to_the_end(target):
     return cpu_ns(target.pid) - before
 
 
-def said(*arguments):
+def output_of(*arguments):
     done = subprocess.run([EBPFPROF, *arguments], capture_output=True, text=True, check=True)
     return done.stdout + done.stderr
 
@@ -70,7 +70,7 @@ def test_lost_samples_keep_their_weight_and_their_process(profiler, build, tmp_p
     assert replayed(tmp_path).message == recorded.message
     folded = run(EBPFPROF, "report", recorded.path, "-q", "-o", "-", "--format", "folded")
     assert f"{LOST} {recorded.lost()}\n" in folded
-    assert f"{recorded.lost():,} samples were lost" in said("report", recorded.path)
+    assert f"{recorded.lost():,} samples were lost" in output_of("report", recorded.path)
 
 
 @one_loader
@@ -107,48 +107,50 @@ def test_the_agent_stores_what_it_has_lost(profiler, build, tmp_path):
     assert stored.lost() > 100
     assert "samples were lost" in agent.log()
     assert f"ebpfprof: lost_samples={stored.lost()}" in stored.strings
-    assert f"{stored.lost():,} samples were lost" in said("query", "--store", tmp_path / "store")
+    assert f"{stored.lost():,} samples were lost" in output_of(
+        "query", "--store", tmp_path / "store"
+    )
 
 
-def swapper(profiler, build):
-    """A turn of its loop overflows the ring of records on its CPU."""
+def library_swapper(profiler, build):
+    """One iteration of its loop overflows the sideband ring of its CPU."""
     libraries = [build("swaps.c", "-shared", "-fPIC", f"-DNAME={n}") for n in ("first", "second")]
     on_one_cpu = ("taskset", "-c", max(os.sched_getaffinity(0)))
     return profiler.spawn_ready(*on_one_cpu, build("swaps.c"), 4000, *libraries)
 
 
-def take_a_turn(target):
+def run_one_iteration(target):
     os.write(target.stdin.fileno(), b"!")
     assert target.stdout.readline() == b"ready\n"
 
 
 @one_loader
-@pytest.mark.parametrize("goes_on", [True, False], ids=["alive", "gone"])
-def test_where_mappings_are_in_doubt_nothing_is_guessed(profiler, build, tmp_path, goes_on):
-    target = swapper(profiler, build)
+@pytest.mark.parametrize("keeps_running", [True, False], ids=["alive", "gone"])
+def test_lost_mappings_are_not_guessed(profiler, build, tmp_path, keeps_running):
+    target = library_swapper(profiler, build)
     process = profiler.start_recording("--pid", target.pid, "--raw", tmp_path / "a.raw")
     with stopped(process):
-        take_a_turn(target)
-        if not goes_on:
+        run_one_iteration(target)
+        if not keeps_running:
             target.communicate()
-    if goes_on:
-        take_a_turn(target)
+    if keeps_running:
+        run_one_iteration(target)
         target.communicate()
     recorded = profiler.finish(process)
 
     for name in ("first", "second"):
         recorded.assert_chain(*MAIN, f"calls_{name}", "run", name, at_least=10)
     recorded.assert_chain(*MAIN, "in_the_program", at_least=10)
-    assert recorded.samples(IN_DOUBT) > 10
+    assert recorded.samples(MAPPINGS_LOST) > 10
     assert "bad-pc" not in recorded.stats["reasons"]
-    if goes_on:  # the doubt has ended
-        assert recorded.samples(IN_DOUBT) < recorded.samples("run")
+    if keeps_running:  # its mappings were recovered
+        assert recorded.samples(MAPPINGS_LOST) < recorded.samples("run")
     assert f"ebpfprof: lost_records={recorded.stats['lost_records']}" in recorded.strings
     assert replayed(tmp_path).message == recorded.message
 
 
 @one_loader
-def test_losses_of_more_threads_than_bpf_can_tell_apart(profiler, build):
+def test_losses_of_more_threads_than_the_map_holds(profiler, build):
     target = profiler.spawn_ready(build("storms.c"), "threads", 4000)
     options = ("-F", 50_000, "--stack-limit", "4K", "--ring-size", "64K")
     process = profiler.start_recording("--pid", target.pid, *options)
@@ -159,3 +161,15 @@ def test_losses_of_more_threads_than_bpf_can_tell_apart(profiler, build):
     recorded = profiler.finish(process)
     assert recorded.lost() == recorded.stats["lost"]
     assert "[unknown]" in {stack.labels["comm"] for stack in recorded.through(LOST)}
+
+
+def test_losses_are_counted_and_shown(profiler, build):
+    target = profiler.spawn("sh", "-c", f"read go; exec {build('frames.c')} recursion 1000 400")
+    process = profiler.start_recording("--pid", target.pid)
+    process.send_signal(signal.SIGSTOP)
+    target.communicate(b"\n")
+    process.send_signal(signal.SIGCONT)
+    recorded = profiler.finish(process)
+    assert recorded.stats["lost"] > 100
+    assert f"{recorded.stats['lost']:,} lost" in recorded.stderr
+    recorded.assert_chain(*MAIN, *["recurse"] * 1000, "leaf", at_least=10)

@@ -1,4 +1,4 @@
-"""Whom a recording covers, and that each sample meets the address space of its moment."""
+"""Which processes a recording covers, and that each sample gets the mappings of its time."""
 
 import shutil
 
@@ -30,8 +30,8 @@ def test_attaches_to_its_targets_and_no_others(profiler, build):
     assert first.poll() is None
 
 
-def test_a_program_that_runs_as_if_set_uid_has_not_exited(profiler, build):
-    """Or it would get neither a runtime's frames nor its probes removed."""
+def test_an_exec_that_changes_privileges_is_not_an_exit(profiler, build):
+    """perf reports it as one. The process would then lose its runtime's frames and its probes."""
     profiler.record("--raw", "raw", "--", "setpriv", "--ruid=1", build("chain.c"))
     with open(profiler.folder / "raw", "rb") as file:
         kinds = [type(event) for event in RawReader(file, "raw", SavedFiles([])).events()]
@@ -46,7 +46,7 @@ def test_forked_children_inherit_mappings(profiler, build):
     assert len(pids_in(recorded)) == 3
 
 
-def test_threads_and_children_born_after_attaching(profiler, build):
+def test_threads_and_children_started_after_attaching(profiler, build):
     target = profiler.spawn_ready(build("family.c"), "born-later")
     recorded = profiler.record_after_go(target)
     recorded.assert_chain(*MAIN, "forks", "in_grandchild")
@@ -56,7 +56,7 @@ def test_threads_and_children_born_after_attaching(profiler, build):
     assert recorded.stats["stopped_by"] == "target-exited"
 
 
-def test_children_born_before_attaching(profiler, build):
+def test_children_started_before_attaching(profiler, build):
     recorded = profiler.record_after_go(profiler.spawn_ready(build("family.c"), "child-before"))
     recorded.assert_chain(*MAIN, "forks", "in_child")
     recorded.assert_chain(*MAIN, "forks", "in_grandchild")
@@ -144,7 +144,7 @@ def test_a_coroutines_stack_top_is_learned(profiler, build):
     assert recorded.stats["stack_bytes"] / recorded.samples() < 50_000, "not the limit each time"
 
 
-def test_a_rebuilt_program_never_lends_its_names_to_the_last(profiler, build):
+def test_a_rebuilt_program_does_not_name_the_previous_builds_samples(profiler, build):
     first, second = build("family.c"), build("frames.c")
     for replace in ("rm -f", "true"):  # a new file that may get the same inode, or the same file
         script = f"cp {first} program; ./program fork; {replace} program; cp {second} program"

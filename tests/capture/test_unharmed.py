@@ -1,4 +1,4 @@
-"""A table of programs, each run with and without every command and mode that launches."""
+"""A launched program behaves the same with and without each command and mode."""
 
 import os
 import pwd
@@ -125,7 +125,7 @@ def _command_under(pid):
 
 @pytest.fixture(scope="module")
 def outcome(build):
-    """All that a user could notice of a program. The folder has to be open to other users."""
+    """Runs a program, and returns what a user could notice. Others must reach the folder."""
     with tempfile.TemporaryDirectory() as name:
         top = Path(name)
         top.chmod(0o755)
@@ -157,8 +157,15 @@ def _run(program, folder, launcher, has_caller):
     return {"output": output, "status": process.returncode, "files": files}, stderr.decode()
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.parametrize("kind", [Program, ScriptUnderSudo, Signalled, NodeThatDropsPrivileges])
+def cases():
+    """The default run has every command with one program, and every program with a few."""
+    for kind in (Program, ScriptUnderSudo, Signalled, NodeThatDropsPrivileges):
+        for command in COMMANDS:
+            is_default = kind is Program or command in ("cpu", "agent", "api")
+            yield pytest.param(kind, command, marks=() if is_default else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("kind", "command"), list(cases()))
 def test_a_program_behaves_as_without_us(outcome, kind, command):
     if command == "api":
         caller = (sys.executable, "-c", CALLER)

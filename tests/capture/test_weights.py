@@ -1,14 +1,22 @@
-"""The numbers in a profile are true."""
+"""The weights in a profile match what the target did."""
 
-import signal
 import subprocess
 import time
 
 import pytest
 
+from ebpfprof.store.reader import StoreSource
+
+from support.agents import RunningAgent
 from support.profiles import MAIN
+from support.windows import selection
 
 pytestmark = pytest.mark.live
+
+one_loader = pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
+
+PERIOD_NS = 10**9 // 999
+QUARTERS = [f"quarter{n}" for n in range(4)]
 
 
 def test_time_split_three_to_one(profiler, build):
@@ -59,13 +67,28 @@ def test_hardware_counter_works_or_is_refused(profiler, build):
         assert recorded.weight("leaf") > 10_000_000
 
 
-def test_losses_are_counted_and_shown(profiler, build):
-    target = profiler.spawn("sh", "-c", f"read go; exec {build('frames.c')} recursion 1000 400")
-    process = profiler.start_recording("--pid", target.pid)
-    process.send_signal(signal.SIGSTOP)
-    target.communicate(b"\n")
-    process.send_signal(signal.SIGCONT)
-    recorded = profiler.finish(process)
-    assert recorded.stats["lost"] > 100
-    assert f"{recorded.stats['lost']:,} lost" in recorded.stderr
-    recorded.assert_chain(*MAIN, *["recurse"] * 1000, "leaf", at_least=10)
+def assert_even(weights):
+    """A sampler with a fixed period would hit only one quarter on each CPU."""
+    assert [weight / sum(weights) for weight in weights] == pytest.approx([0.25] * 4, abs=0.15)
+
+
+@one_loader
+@pytest.mark.parametrize("mode", ["cpu", pytest.param("wall", marks=pytest.mark.full)])
+def test_a_program_with_the_samplers_period_is_seen_in_all_phases(profiler, build, mode):
+    target = profiler.spawn_ready(build("periodic.c"), PERIOD_NS, 1500)
+    recorded = profiler.record_after_go(target, "--mode", mode)
+    running = [s for s in recorded.stacks if s.labels.get("state", "running") == "running"]
+    assert_even([sum(s.weight for s in running if name in s.user) for name in QUARTERS])
+    assert sum(s.weight for s in running) == pytest.approx(int(target.stdout.read()), rel=0.05)
+
+
+@one_loader
+def test_the_agent_sees_all_phases_too(profiler, build, tmp_path):
+    target = profiler.spawn_ready(build("periodic.c"), PERIOD_NS, 1500)
+    agent = RunningAgent(profiler, "--pid", target.pid, "-F", 999, "--interval", "1h")
+    cpu_ns = int(target.communicate(b"!")[0])
+    agent.finish()
+    samples = StoreSource(str(tmp_path / "store")).merged(selection()).samples
+    by_stack = [({at.function.name for at in s.stack}, s.values[1]) for s in samples]
+    assert_even([sum(weight for names, weight in by_stack if name in names) for name in QUARTERS])
+    assert sum(weight for _, weight in by_stack) == pytest.approx(cpu_ns, rel=0.05)

@@ -1,9 +1,11 @@
+"""Address spaces, the process table, and the sharing of images."""
+
 from hypothesis import given, strategies
 
 from ebpfprof.events import Executed, Exited, Forked
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
-from ebpfprof.process.table import ProcessTable
+from ebpfprof.process.table import ProcessLifetimes, ProcessTable
 
 from support.synthetic import FilesByPath, mapped
 
@@ -30,7 +32,7 @@ def path_at(table, pid, address):
     return mapping and mapping.origin.path
 
 
-def test_parent_and_child_part_ways_at_the_fork():
+def test_parent_and_child_have_separate_mappings_after_a_fork():
     table = table_after(
         Forked(0, 2, 2, 1), mapped(10, 15, "child's", pid=2), mapped(30, 40, "late")
     )
@@ -48,6 +50,13 @@ def test_exec_by_another_thread_than_the_main_one():
     events = [Forked(0, 1, 5, 1), Exited(0, 1, 1), Executed(0, 1), mapped(30, 40, "next")]
     assert [path_at(table_after(*events), 1, a) for a in (10, 30)] == [None, "next"]
     assert len(table_after(*events, Exited(0, 1, 1))) == 0
+
+
+def test_a_run_ends_at_exec_at_the_last_exit_and_when_its_pid_is_reused():
+    events = [Executed(0, 1), Forked(0, 1, 5, 1), Exited(0, 1, 1), Exited(0, 1, 5)]
+    events += [Exited(0, 1, 5), Forked(0, 1, 1, 9)]
+    ends = list(map(ProcessLifetimes().ends_a_run, events))
+    assert ends == [True, False, False, True, False, True]
 
 
 def test_a_file_is_opened_once_until_it_is_rewritten(tmp_path):
@@ -71,7 +80,7 @@ def test_copies_at_one_path_share_an_image(tmp_path):
     images.close()
 
 
-def test_an_address_space_opens_a_retired_image_anew(tmp_path):
+def test_an_address_space_reopens_a_retired_image(tmp_path):
     (tmp_path / "file").write_text("content")
     images = Images(FilesByPath())
     space = AddressSpace(1, images)

@@ -18,6 +18,10 @@ CHAIN = (*MAIN, "outer", "middle", "leaf")
 FREE_WITHIN_S = 5
 
 
+def full(value):
+    return pytest.param(value, marks=pytest.mark.full)
+
+
 def plugin(build, name, *flags):
     return build("plugin.c", "-shared", "-fPIC", f"-DNAME={name}", *flags)
 
@@ -31,7 +35,7 @@ def await_unmount(mounts, folder):
     wait_until(lambda: mounts.run("umount", folder), pause_s=0.1, patience_s=FREE_WITHIN_S)
 
 
-@pytest.mark.parametrize("mode", ["cpu", "offcpu", "wall", "heap", "debuginfod"])
+@pytest.mark.parametrize("mode", ["cpu", "heap", "debuginfod", full("offcpu"), full("wall")])
 def test_the_mount_of_an_unloaded_library_is_free_though_no_sample_comes(profiler, build, mode):
     mounts = MountNamespace(profiler)
     folder = mounts.tmpfs("memory", plugin(build, "one", *["-DALLOCATES"] * (mode == "heap")))
@@ -64,7 +68,7 @@ def test_a_trace_frees_the_mount_and_probes_the_library_again(profiler, tracer, 
     assert tracer.finish(process).counts == {"one": 2}
 
 
-@pytest.mark.parametrize("command", ["agent", "raw"])
+@pytest.mark.parametrize("command", ["agent", full("raw")])
 def test_the_agent_and_a_raw_capture_free_the_mount(profiler, build, command):
     mounts = MountNamespace(profiler)
     folder = mounts.tmpfs("memory", build("chain.c"))
@@ -80,7 +84,7 @@ def test_the_agent_and_a_raw_capture_free_the_mount(profiler, build, command):
     await_unmount(mounts, folder)
 
 
-def test_a_copy_that_runs_on_elsewhere_does_not_keep_the_first_mount(profiler, build):
+def test_a_copy_that_runs_from_another_mount_does_not_keep_the_first_busy(profiler, build):
     mounts = MountNamespace(profiler)
     program = build("chain.c", "-static")
     roots = [mounts.tmpfs(name, program) for name in ("first", "second")]
@@ -94,7 +98,7 @@ def test_a_copy_that_runs_on_elsewhere_does_not_keep_the_first_mount(profiler, b
     assert len({stack.labels["pid"] for stack in profiler.finish(process).through("leaf")}) == 2
 
 
-@pytest.mark.parametrize("build_id", ["sha1", "none"])
+@pytest.mark.parametrize("build_id", ["none", full("sha1")])
 def test_a_program_that_is_overwritten_by_one_of_equal_size_and_mtime(profiler, build, build_id):
     flags = ("-DMILLISECONDS=1200", f"-Wl,--build-id={build_id}")
     one, two = (build("brief.c", f"-DNAME={name}", *flags) for name in ("one", "two"))
@@ -114,7 +118,7 @@ def test_a_program_without_a_build_id_keeps_its_names_when_it_is_moved(profiler,
     profiler.record("--", "sh", "-c", script).assert_chain(*CHAIN)
 
 
-class Served:
+class StallableTarget:
     """Two spinning children of one shell: one runs from a file system that can be stalled."""
 
     def __init__(self, profiler, build):
@@ -136,21 +140,21 @@ class Served:
 
 
 def test_a_program_on_fuse_has_its_names(profiler, build):
-    served = Served(profiler, build)
-    process = profiler.start_recording("--pid", served.shell.pid)
-    let_spin(served.local_pid, 300)
+    stallable = StallableTarget(profiler, build)
+    process = profiler.start_recording("--pid", stallable.shell.pid)
+    let_spin(stallable.local_pid, 300)
     process.terminate()
     profiler.finish(process).assert_chain(*CHAIN)
 
 
-@pytest.mark.parametrize("is_stalled_from_the_start", [True, False])
-def test_a_stalled_file_costs_only_its_own_frames(profiler, build, is_stalled_from_the_start):
-    served = Served(profiler, build)
+@pytest.mark.parametrize("is_stalled_from_the_start", [False, full(True)])
+def test_a_stalled_file_loses_only_its_own_frames(profiler, build, is_stalled_from_the_start):
+    stallable = StallableTarget(profiler, build)
     if is_stalled_from_the_start:
-        served.stall()
-    process = profiler.start_recording("--pid", served.shell.pid)
-    let_spin(served.local_pid, 1000)
-    served.stall()
+        stallable.stall()
+    process = profiler.start_recording("--pid", stallable.shell.pid)
+    let_spin(stallable.local_pid, 1000)
+    stallable.stall()
     process.terminate()
     recorded = profiler.finish(process)
     recorded.assert_chain(*MAIN, "local", at_least=500)
@@ -166,33 +170,34 @@ def test_a_stalled_file_costs_only_its_own_frames(profiler, build, is_stalled_fr
 
 
 def stalled_program(runner, build):
-    served = Served(runner, build)
-    children = Path(f"/proc/{served.shell.pid}/task/{served.shell.pid}/children").read_text()
-    [pid] = set(map(int, children.split())) - {served.local_pid}
-    served.stall()
+    stallable = StallableTarget(runner, build)
+    children = Path(f"/proc/{stallable.shell.pid}/task/{stallable.shell.pid}/children").read_text()
+    [pid] = set(map(int, children.split())) - {stallable.local_pid}
+    stallable.stall()
     return pid
 
 
 STALL = "/chain to set probes: its file system does not answer; check the mount"
 
 
-def test_a_trace_names_the_stall_that_hides_its_function(profiler, tracer, build):
+@pytest.mark.full
+def test_a_trace_reports_the_stall_that_hides_its_function(profiler, tracer, build):
     pid = stalled_program(tracer, build)
     assert STALL in tracer.refusal("--func", "leaf", "--pid", pid, "-d", "1")
     assert STALL in tracer.refusal("--func", "leaf", "--pid", pid, "--list")
 
 
 @pytest.mark.parametrize("options", [("--func", "libc:malloc"), ("--mode", "heap")])
-def test_probes_in_other_files_go_on_and_the_stall_is_named(profiler, tracer, build, options):
+def test_probes_in_other_files_work_and_the_stall_is_reported(profiler, tracer, build, options):
     runner = tracer if "--func" in options else profiler
     pid = stalled_program(runner, build)
     assert STALL in runner.record(*options, "--pid", pid, "-d", "0.1").stderr
 
 
-def test_the_agent_outlasts_a_stall_and_another_can_take_its_place(profiler, build):
-    served = Served(profiler, build)
-    options = ("--pid", served.shell.pid, "--interval", "500ms", "-F", "99", "--listen", "0")
-    served.stall()
+def test_the_agent_survives_a_stall_and_can_be_restarted(profiler, build):
+    stallable = StallableTarget(profiler, build)
+    options = ("--pid", stallable.shell.pid, "--interval", "500ms", "-F", "99", "--listen", "0")
+    stallable.stall()
     for ending in (signal.SIGKILL, signal.SIGTERM):
         agent = RunningAgent(profiler, *options)
         agent.await_log("does not answer")
@@ -202,7 +207,7 @@ def test_the_agent_outlasts_a_stall_and_another_can_take_its_place(profiler, bui
 
     agent = RunningAgent(profiler, *options)
     agent.await_log("does not answer")
-    served.answer()
+    stallable.answer()
     agent.await_windows(2)
     pulled = Path(profiler.folder / "pulled.pb.gz")
     pulled.write_bytes(agent.get("/debug/pprof/profile?seconds=1")[1])

@@ -1,4 +1,4 @@
-"""Prefixes for a command line that take something away from it alone."""
+"""Command-line prefixes that restrict one command, and leave the host as it is."""
 
 import errno
 import sys
@@ -24,7 +24,7 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 
 def without_call(name, error=errno.EPERM):
-    """As a container's seccomp profile refuses it."""
+    """Blocks a system call, as a container's seccomp profile does."""
     return (sys.executable, "-P", "-c", _SECCOMP.format(_X86_64_CALLS[name], error))
 
 
@@ -34,7 +34,7 @@ def with_only(*capabilities, user=("--securebits=+noroot",)):
 
 
 def after_mounting(*mounts):
-    """In a mount namespace that the profiler has to itself."""
+    """Makes the mounts in a private mount namespace."""
     script = " && ".join([*(f"mount {mount}" for mount in mounts), 'exec "$@"'])
     return ("unshare", "--mount", "sh", "-c", script, "sh")
 

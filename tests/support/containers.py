@@ -1,6 +1,7 @@
 """Roots and cgroups, made as container runtimes make them."""
 
 import os
+import shlex
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ NEW_NAMESPACES = ("unshare", "--mount", "--pid", "--fork", "--kill-child")
 
 
 def make_root(folder, program):
-    """Holds the program as /app, and copies of the libraries that it needs."""
+    """Copies the program to /app in the folder, along with the libraries that it needs."""
     for library in filter(lambda word: word.startswith("/"), run("ldd", program).split()):
         (folder / library[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(library, folder / library[1:])
@@ -23,7 +24,7 @@ def make_root(folder, program):
 
 
 def container(image, state, *command):
-    """The command line that runs `command` on an overlay of `image`, seen by nobody else."""
+    """Returns a command line that runs `command` on a private overlay of `image`."""
     for name in ("upper", "work", "merged"):
         (state / name).mkdir(parents=True)
     layers = f"lowerdir={image},upperdir={state}/upper,workdir={state}/work"
@@ -37,7 +38,7 @@ def in_cgroup(folder, *command):
 
 @contextmanager
 def new_cgroup(version, state):
-    """An empty one. For v1 it is in systemd's hierarchy, or else in one of its own."""
+    """Yields an empty cgroup. For v1 it is in systemd's hierarchy, or else in one of its own."""
     mounts = [mount for mount in cgroup_mounts() if mount.is_unified == (version == 2)]
     mounts = [mount for mount in mounts if version == 2 or mount.folder.endswith("/systemd")]
     if mounts:
@@ -62,3 +63,16 @@ def remove_cgroup(folder):
     for below, _, _ in os.walk(folder, topdown=False):
         wait_until(lambda: not Path(below, "cgroup.procs").read_text())  # noqa: B023
         os.rmdir(below)
+
+
+def app(build, name, milliseconds=100):
+    """Builds a program that spins in a function of that name."""
+    return build("brief.c", f"-DNAME={name}", f"-DMILLISECONDS={milliseconds}")
+
+
+def labels_of(stacks, *names):
+    return {tuple(stack.labels.get(name) for name in names) for stack in stacks}
+
+
+def quoted(command):
+    return shlex.join(map(str, command))

@@ -15,7 +15,7 @@ class MountNamespace:
         self.prefix = ("nsenter", f"--mount=/proc/{holder.pid}/ns/mnt", f"--wdns={profiler.folder}")
 
     def run(self, *command):
-        """Whether it succeeded."""
+        """Returns whether the command succeeded."""
         words = [*self.prefix, *map(str, command)]
         return subprocess.run(words, capture_output=True, check=False).returncode == 0
 

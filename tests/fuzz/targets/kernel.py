@@ -1,4 +1,4 @@
-"""The kernel's description of its own types."""
+"""Fuzzes the reader of the kernel's BTF."""
 
 from ebpfprof.capture.bpf import kernel_layout
 from fuzz.mutations import mutate_bytes

@@ -1,11 +1,8 @@
-"""Cgroup paths as the runtimes write them, and roots that nothing leads out of."""
-
-import os
+"""Labels from the cgroup paths of systemd and of container runtimes."""
 
 import pytest
 
 from ebpfprof.capture.tracking.cgroups import primary_cgroup
-from ebpfprof.fs import Root, open_regular
 from ebpfprof.linux.cgroup_mounts import CgroupMount
 from ebpfprof.process.containers import owner_labels
 
@@ -46,11 +43,11 @@ USER = "/user.slice/user-1000.slice/user@1000.service"
         (f"/jobs/{ID}00", "", "", ""),
     ],
 )
-def test_owners(cgroup, unit, container, pod):
+def test_unit_container_and_pod(cgroup, unit, container, pod):
     assert owner_labels(cgroup) == {"systemd_unit": unit, "container_id": container, "pod_uid": pod}
 
 
-def test_of_several_hierarchies_the_one_that_tells_most():
+def test_the_most_specific_hierarchy_is_chosen():
     paths = {"memory": "/batch", "cpu": "/", "": "/"}
     assert primary_cgroup(paths) == "/batch"
     assert primary_cgroup(paths | {"": "/a.service"}) == "/a.service"
@@ -65,31 +62,3 @@ def test_a_mount_of_part_of_a_hierarchy():
         None,
     ]
     assert mount.cgroup_at("/sys/fs/cgroup/b") == "/docker/a/b"
-
-
-def content(fd):
-    if fd is None:
-        return None
-    with open(fd) as file:
-        return file.read()
-
-
-def test_no_path_leaves_a_root(tmp_path):
-    inside = tmp_path / "root"
-    inside.mkdir()
-    (tmp_path / "file").write_text("outside")
-    (inside / "file").write_text("inside")
-    (inside / "up").symlink_to("../file")
-    (inside / "absolute").symlink_to("/file")
-    (inside / "out").symlink_to(tmp_path / "file")
-    root = Root(str(inside))
-    assert {content(root.open(p)) for p in ("/file", "../file", "up", "absolute")} == {"inside"}
-    assert root.open("out") is None
-    assert root.open("file\0junk") is None
-    assert Root("/").open(f"/proc/self/root/{tmp_path}/file") is None
-
-
-def test_only_regular_files_are_opened(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    for path in (tmp_path / "pipe", tmp_path, "/dev/zero"):
-        assert open_regular(str(path)) is Root("/").open(str(path)) is None

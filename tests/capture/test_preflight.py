@@ -1,6 +1,8 @@
-"""Privileges, kernels and loaders that are not as they should be."""
+"""Hosts with few privileges, old kernels and missing loaders."""
 
+import errno
 import os
+import resource
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ebpfprof
+from ebpfprof.capture.preflight import explain_refusal
 
 from support.confinement import NOBODY, after_mounting, with_only
 from support.profiler import Profiler
@@ -19,7 +22,7 @@ pytestmark = pytest.mark.live
 CHAIN = (*MAIN, "outer", "middle", "leaf")
 
 
-def test_two_capabilities_suffice_for_ones_own_command(profiler, build):
+def test_two_capabilities_suffice_for_a_launched_command(profiler, build):
     prefix = with_only("bpf", "perfmon")
     recorded = profiler.record("--", build("frames.c"), "system-call", prefix=prefix)
     stacks = recorded.assert_chain(*MAIN, "reads_zeros", "read")
@@ -27,7 +30,7 @@ def test_two_capabilities_suffice_for_ones_own_command(profiler, build):
     assert "CAP_SYSLOG" in recorded.stderr
 
 
-def test_the_documented_capabilities_stand_in_for_root(profiler, build):
+def test_the_documented_capabilities_replace_root(profiler, build):
     target = profiler.spawn_ready(build("chain.c"), 60_000)
     prefix = with_only("bpf", "perfmon", "syslog", "sys_ptrace", "dac_read_search", user=NOBODY)
     with tempfile.TemporaryDirectory() as folder, Profiler(Path(folder), profiler.loader) as nobody:
@@ -55,7 +58,7 @@ def test_root_of_a_user_namespace(profiler):
     assert "user namespaces" in profiler.refusal("--", "touch", "ran", prefix=prefix)
 
 
-def test_old_kernel(profiler):
+def test_an_old_kernel_is_refused(profiler):
     message = profiler.refusal("--", "touch", "ran", prefix=("setarch", "--uname-2.6"))
     assert "too old: ebpfprof needs 5.10" in message
 
@@ -68,7 +71,7 @@ def test_kernel_without_btf(profiler, build, inside):
     assert recorded.stats["stack_bytes"] / recorded.samples() < 16384, "the stack's top was known"
 
 
-def test_another_namespaces_proc(profiler):
+def test_proc_of_another_pid_namespace_is_refused(profiler):
     prefix = ("unshare", "--pid", "--fork")
     assert "mount -t proc" in profiler.refusal("--", "touch", "ran", prefix=prefix)
 
@@ -102,3 +105,10 @@ def test_auto_prefers_libbpf_and_falls_back_to_bcc(tmp_path, build):
         message = profiler.refusal("--", "touch", "ran", prefix=after_mounting(no_libbpf))
         assert "install libbpf1" in message
         assert "python3-bpfcc" in message
+
+
+@pytest.mark.parametrize(("release", "remedy"), [("5.10.0", "SYS_RESOURCE"), ("5.11", "IPC_LOCK")])
+def test_the_remedy_for_a_low_limit_on_locked_memory(monkeypatch, release, remedy):
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "", release, "", "x86_64")))
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
+    assert remedy in str(explain_refusal(OSError(errno.EPERM, "not permitted")))
