@@ -94,7 +94,7 @@ class Comparison(Report):
             )
         if any((each.growth + lost.after) / whole > threshold for each, lost in figures):
             remedy = "record again, with a larger --ring-size or a lower -F"
-            if _lacks_call_times(self._now):
+            if _lacks_call_times(self._now) or _lacks_call_times(self._base):
                 remedy = "some calls were not timed; compare with --sample-type calls"
             raise ProfilerError(
                 f"too much was lost to tell whether anything grew by over {threshold * 100:g}%: "

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 _MAX_DICTIONARY_BYTES = 12 << 20
 
-_MAX_ROWS_IN_MEMORY = 34_000
+MAX_ROLLUP_ROWS = 34_000  # in one block, which bounds the memory that a roll-up takes
 
 
 class OpenSegment:
@@ -172,7 +172,7 @@ def _summed(windows: Iterable[Block]) -> Iterator[Block]:
         sums.add(window.rows)
         definitions += window.definitions
         times = window.times.joined(times)
-        if len(sums) >= _MAX_ROWS_IN_MEMORY:
+        if len(sums) >= MAX_ROLLUP_ROWS:
             yield Block(times, bytes(definitions), sums.take())
             definitions, times = bytearray(), None
     if times:

@@ -78,7 +78,7 @@ def test_with_a_token_any_user_gets_profiles(profiler, build):
     assert status(0, address) == 401
 
 
-def test_a_closed_socket_is_nobodys(profiler):
+def test_a_closed_socket_has_no_user(profiler):
     from ebpfprof.agent.listener import peer_uid  # noqa: PLC0415
 
     with socket.create_server(("127.0.0.1", 0)) as server:

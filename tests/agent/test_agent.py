@@ -61,8 +61,8 @@ def test_windows_adjoin_and_add_up(profiler, build, store):
     assert weights(store, "offcpu").get("state", {}).keys() <= {"runnable", "sleeping", "io"}
 
     assert 0 < server.total("cpu", env="test") <= found["env"]["test"]  # the rest is spooled
-    parcels = [Message(each.body).messages(1)[0].messages(2)[0] for each in server.requests]
-    windows = [Pprof(gzip.decompress(parcel.bytes(1))) for parcel in parcels]
+    batches = [Message(each.body).messages(1)[0].messages(2)[0] for each in server.requests]
+    windows = [Pprof(gzip.decompress(batch.bytes(1))) for batch in batches]
     spans = sorted({(each.time_ns, each.time_ns + each.duration_ns) for each in windows})
     gaps = [second[0] - first[1] for first, second in pairwise(spans)]
     assert 0 in gaps
@@ -165,14 +165,14 @@ def test_reload_of_destinations(profiler, spinner, tmp_path):
         agent.process.send_signal(signal.SIGHUP)
         agent.await_log(answer)
 
-    reload("", "windows would go nowhere")
+    reload("", "no destination is left")
     reload(f'push = "{server.url.replace("://", "+https://")}"\nca-file = "missing"', "missing")
     reload(f'push = "{server.url}"\ntenant = "b"', "Reloaded")
-    # The window that was open is the old tenant's, be it sent by now or still in its spool.
+    # The open window belongs to the old tenant, whether it has been sent or is still spooled.
     assert "b" not in [request.headers["X-Scope-OrgID"] for request in server.requests]
     reload(f'push = "{server.url}"\ntenant = "b"\nloader = "bcc"\ninline = true', "restart: inline")
-    wait_until(lambda: "b" in [request.headers["X-Scope-OrgID"] for request in server.requests])
-    agent.stop()
+    agent.stop()  # ends the random delay before a push, which is up to a minute here
+    assert "b" in [request.headers["X-Scope-OrgID"] for request in server.requests]
 
 
 def test_pods_rules_and_a_cgroup_that_comes_and_goes(profiler, build, store, tmp_path):
@@ -246,7 +246,7 @@ def test_clock_step(profiler, spinner, store, tmp_path):
     assert max(windows) - min(windows) > 3500e9
 
 
-def test_what_another_has_taken_is_refused(profiler, spinner, store, tmp_path):
+def test_a_store_or_port_in_use_is_refused(profiler, spinner, store, tmp_path):
     target, dead = ("--pid", spinner.pid), profiler.enter_context(socket.socket())
     dead.bind(("127.0.0.1", 0))
     push = (

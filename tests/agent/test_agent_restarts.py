@@ -1,4 +1,4 @@
-"""What an agent finds of the one before it."""
+"""What an agent does with the locks and spools of an earlier one."""
 
 import os
 import signal
@@ -42,7 +42,7 @@ def test_a_child_that_outlives_the_agent_holds_no_lock(profiler, tmp_path):
 
 
 @pytest.mark.parametrize("profiler", ["libbpf"], indirect=True)
-def test_parcels_for_a_former_destination_are_told_of(profiler, build, tmp_path):
+def test_batches_for_a_former_destination_are_logged(profiler, build, tmp_path):
     target, dead = profiler.spawn_ready(build("chain.c"), 600_000), Pyroscope()
     profiler.callback(dead.stop)
     options = ("--pid", target.pid, "--spool", tmp_path / "spool", "--interval", "200ms")
@@ -52,4 +52,4 @@ def test_parcels_for_a_former_destination_are_told_of(profiler, build, tmp_path)
     [folder] = (tmp_path / "spool").iterdir()
     assert "former destination" not in first.log()
     second = RunningAgent(profiler, *options, "--push", f"{dead.url}/moved")
-    assert f"{folder} has parcels for a former destination" in second.log()
+    assert f"{folder} has batches for a former destination" in second.log()

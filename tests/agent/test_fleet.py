@@ -1,4 +1,4 @@
-"""Three agents, two shards and a query, on load whose own CPU clock tells the truth."""
+"""Three agents, two shards and a query, checked against the load's own CPU clock."""
 
 import signal
 import subprocess
@@ -13,7 +13,7 @@ from support.fleet_store import label_weights
 from support.profiler import EBPFPROF, TIMEOUT_S, Profiler, cpu_ns, process_state, wait_until
 from support.profiles import MAIN, Recorded
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.full, pytest.mark.timeout(600)]
 
 TOLERANCE = 0.03
 # Each preemption is a rounding error. At this rate they come to well under the tolerance.

@@ -76,14 +76,14 @@ def test_a_destination_with_its_own_credentials_gets_no_others(read):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_as_other_systems_save_it(read, encoding, newline):
+def test_config_encodings_and_newlines(read, encoding, newline):
     assert read(toml=CONFIG.replace("\n", newline).encode(encoding)) == read(toml=CONFIG)
 
 
 @pytest.mark.parametrize(
     ("arguments", "given", "message"),
     [
-        ((), {}, "say what to profile"),
+        ((), {}, "nothing to profile"),
         (("--all", "--pid", "1"), {}, "not both"),
         (("--all", "--intervall", "1"), {}, "unknown option --intervall; is it --interval?"),
         (("--all", "--token=s3cret"), {}, "use --token-file"),
@@ -91,12 +91,12 @@ def test_as_other_systems_save_it(read, encoding, newline):
         (("--all", "--push", "parca://a", "--push", "parca://a"), {}, "given twice"),
         (("--all", "--header", "s3cret"), {}, "NAME=VALUE"),
         (("--all", "--listen", "0.0.0.0:7070"), {}, "takes a token"),
-        (("--all", "--listen", "70000"), {}, "is no address"),
+        (("--all", "--listen", "70000"), {}, "expected an address"),
         (("--all", "--label", "a-b=c"), {}, "letters, digits and _"),
         (("--all", "--interval", "2h"), {}, "from 100ms to 1h"),
         (("--all", "--store-size", "5"), {}, "1M or more"),
         (("--all", "--token-file", "/no/file", "--push", "otlp://a"), {}, "cannot read /no/file"),
-        (("--all",), {"CPU_BUDGET": "5"}, "EBPFPROF_CPU_BUDGET: '5' is no share"),
+        (("--all",), {"CPU_BUDGET": "5"}, "EBPFPROF_CPU_BUDGET: invalid value '5'"),
         (("--all",), {"toml": "stor = 'x'"}, "a.toml: unknown key stor; is it store?"),
         (("--all",), {"toml": "[[push]]\nurl = 'otlp://a'\ntennant = 'x'"}, "is it tenant?"),
         (("--all",), {"toml": "[[push]]\ntenant = 'x'"}, "each push needs a url"),
@@ -107,7 +107,7 @@ def test_as_other_systems_save_it(read, encoding, newline):
         (("--all",), {"toml": "#" * (2 << 20)}, "over 1 MiB"),
     ],
 )
-def test_mistake(read, arguments, given, message):
+def test_invalid_settings_are_explained(read, arguments, given, message):
     with pytest.raises(UsageError) as refusal:
         read(*arguments, **given)
     assert message in str(refusal.value)

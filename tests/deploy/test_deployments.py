@@ -220,5 +220,5 @@ def test_the_doctor_finds_nothing_taken_away(host, deploy):
     with host.booted(installed_folders(*folders)):
         host.systemctl("start", "ebpfprof")
         wait_until(lambda: has_ended(host), pause_s=0.1)
-    said = host.log("ebpfprof")
-    assert json.loads(said[said.index("{") :])["exit_status"] == 0, said
+    output = host.log("ebpfprof")
+    assert json.loads(output[output.index("{") :])["exit_status"] == 0, output

@@ -112,7 +112,7 @@ def test_selection_by_time_kind_and_labels(store):
     assert stack_weights(store.url, max_stacks=2) == {"": 8, "c": 4, "[lighter stacks]": 3}
 
 
-def test_a_repeated_parcel_counts_once_before_any_merge(store):
+def test_a_repeated_batch_counts_once_before_any_merge(store):
     windows = of_many_hosts()
     store.send(windows[0])
     store.on_each("SYSTEM STOP MERGES")

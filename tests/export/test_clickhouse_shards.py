@@ -105,6 +105,6 @@ def test_agents_may_write_straight_to_their_shards(shards, sharded):
         ("cluster=pair&shards=127.0.0.1", "has 2 shards, and 1 addresses"),
     ],
 )
-def test_an_unfit_cluster_keeps_the_parcel(shards, sharded, query, complaint):
+def test_an_unfit_cluster_keeps_the_batch(shards, sharded, query, complaint):
     with pytest.raises(RetryError, match=complaint):
         Sender(f"{shards[0].url(sharded.name)}?{query}").send(window(sample("f", 1)))

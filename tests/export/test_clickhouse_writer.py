@@ -1,15 +1,15 @@
-"""What needs no server: URLs, parcels, and which refusals deserve another try."""
+"""What needs no server: URLs, batches, and which refusals deserve another try."""
 
 import pytest
 
 from ebpfprof.export.clickhouse import encoding
-from ebpfprof.export.clickhouse.reader import Condition
+from ebpfprof.export.clickhouse.reader import SqlCondition
 from ebpfprof.export.clickhouse.schema import database_of
 from ebpfprof.export.clickhouse.writer import ClickHouseExporter
 from ebpfprof.export.endpoint import parse
 from ebpfprof.export.exporter import RejectedError, Reply, RetryError
 from ebpfprof.profile.model import Function, Line, Location, Mapping
-from ebpfprof.store.window import Matcher
+from ebpfprof.report.labels import Matcher
 
 from support.fleet_store import EVER, sample, window
 
@@ -60,13 +60,13 @@ def test_definitions_of_format_1_never_change():
 
 def test_values_are_not_in_the_sql():
     one, other = (
-        Condition(EVER._replace(since_ns=time, matchers=(Matcher("service", s), Matcher(s, s))))
+        SqlCondition(EVER._replace(since_ns=time, matchers=(Matcher("service", s), Matcher(s, s))))
         for time, s in ((0, "a"), (10**18, "' OR 1 --"))
     )
     assert (one.samples, one.values.columns) == (other.samples, other.values.columns)
 
 
-def test_a_damaged_or_foreign_parcel_is_rejected():
+def test_a_damaged_or_foreign_batch_is_rejected():
     packed = encoding.pack_window(window(sample("f", 1)))
     for damaged in (b"", packed[:-1], b"\2" + packed[1:]):
         with pytest.raises(RejectedError):
@@ -85,7 +85,7 @@ def test_a_damaged_or_foreign_parcel_is_rejected():
         (413, b"<html>Request Entity Too Large</html>", "rejected"),
     ],
 )
-def test_a_parcel_is_kept_unless_it_is_at_fault(status, body, verdict):
+def test_a_batch_is_kept_unless_it_is_at_fault(status, body, verdict):
     with pytest.raises((RetryError, RejectedError)) as raised:
         ClickHouseExporter(ENDPOINT).deliver(
             encoding.pack_window(window(sample("f", 1))), Refusing(status, body)

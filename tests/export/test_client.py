@@ -84,7 +84,7 @@ def sending(head, more=b"", pause_s=0):
     ],
     ids=["header", "untold length", "body"],
 )
-def test_the_deadline_holds_against_dripping(server, head):
+def test_the_deadline_holds_against_a_slow_reply(server, head):
     server.script.append(sending(head, b"x", pause_s=0.02))
     with pytest.raises(RetryError, match=r"no answer within 0\.2 s"):
         post(server.endpoint(timeout_s=0.2))
@@ -113,7 +113,7 @@ def test_a_broken_answer_is_retried(server, answer, words):
         post(server.endpoint())
 
 
-def test_a_refusal_is_heard_though_the_body_was_not_read():
+def test_a_refusal_is_read_though_the_body_was_not_read():
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         client = HttpClient(parse(f"otlp://127.0.0.1:{listener.getsockname()[1]}"))
         reply = pool.submit(client.post, "/", bytes(32 << 20))

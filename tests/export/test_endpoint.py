@@ -20,7 +20,7 @@ def test_urls(text, url, name):
     assert parse(name) == endpoint._replace(parameters={})
 
 
-def test_the_path_and_the_query_are_for_the_dialect():
+def test_the_path_and_the_query_are_for_the_exporter():
     endpoint = parse("clickhouse://host/db?cluster=a%40b")
     assert (endpoint.path, endpoint.parameters) == ("db", {"cluster": "a@b"})
 

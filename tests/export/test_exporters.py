@@ -11,10 +11,14 @@ from support.push_http import Answer
 from support.push_servers import Otlp, Parca, Pyroscope
 from support.push_windows import PERIOD_NS, PROGRAM, named, sample, window
 
-DIALECTS = {Pyroscope: pyroscope, Parca: parca, Otlp: otlp}
+EXPORTERS = {
+    Pyroscope: pyroscope.PyroscopeExporter,
+    Parca: parca.ParcaExporter,
+    Otlp: otlp.OtlpExporter,
+}
 
 
-@pytest.fixture(params=DIALECTS)
+@pytest.fixture(params=EXPORTERS)
 def server(request):
     with request.param(prefix="/behind/proxy") as server:
         yield server
@@ -26,10 +30,10 @@ def only(*kinds):
 
 def send(server, window):
     endpoint = server.endpoint(server.prefix)
-    dialect = DIALECTS[type(server)].dialect(endpoint)
+    exporter = EXPORTERS[type(server)](endpoint)
     with closing(HttpClient(endpoint)) as client:
-        for parcel in dialect.pack(window):
-            dialect.deliver(parcel, client)
+        for batch in exporter.pack(window):
+            exporter.deliver(batch, client)
     return [row for row in server.rows if ":samples:" not in row.type]
 
 
@@ -168,7 +172,7 @@ def test_what_each_status_means(server):
     for status, attempts in expected.items():
         kind = RejectedError if attempts == refused else RetryError
         error = failure(server, server.failure(status, "the reason"), kind)
-        assert getattr(error, "most_attempts", refused) == attempts
+        assert getattr(error, "max_attempts", refused) == attempts
         assert str(error).isprintable()
         assert "the reason" in str(error)
 
@@ -187,12 +191,12 @@ def test_the_wrong_kind_of_server_loses_nothing(server, answer, words):
 
 
 @only(Parca)
-def test_parcas_read_timeout_is_no_refusal(server):
+def test_parcas_read_timeout_is_retried(server):
     assert failure(server, server.failure(400, "read tcp: i/o timeout")).max_attempts == 5
 
 
 @only(Otlp)
-def test_retry_after_goes_by_the_servers_clock(server):
+def test_retry_after_uses_the_servers_clock(server):
     senseless = ["-1", "²", f"Mon, {'9' * 400} Jan 2001 00:02:00 GMT"]
     waits = {"7": 7, "Mon, 01 Jan 2001 00:02:00 GMT": 120} | dict.fromkeys(senseless, 0)
     for text, after_s in waits.items():

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.export import pusher, spool
+from ebpfprof.export import pusher
 from ebpfprof.export.pusher import Pusher, folder_name, jittered_backoff
 
 from support.profiler import TIMEOUT_S, wait_until
@@ -26,8 +26,8 @@ def push(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     with ExitStack() as stack:
 
-        def start(endpoint, *names, backoff_s=0.001, spool_bytes=1 << 20):
-            started = Pusher(endpoint, str(tmp_path), spool_bytes, lambda failures: backoff_s)
+        def start(endpoint, *names, backoff_s=0.001, spool_bytes=1 << 20, delay_s=0):
+            started = Pusher(endpoint, str(tmp_path), spool_bytes, lambda _: backoff_s, delay_s)
             stack.callback(started.close, 0)
             for name in names:
                 started.submit(named(name))
@@ -68,6 +68,22 @@ def test_closing_delivers_all_in_order(kind, push, tmp_path, caplog):
     assert not caplog.messages
 
 
+def test_a_window_waits_for_the_delay(server, push):
+    pushing = push(server.endpoint(), delay_s=0.3)
+    submitted_at = time.monotonic()
+    pushing.submit(named("a"))
+    wait_until(lambda: pushing.counts().sent)
+    assert server.requests[0].arrived_at - submitted_at >= 0.3
+
+
+def test_closing_ends_the_delay(server, push, tmp_path):
+    pushing = push(server.endpoint(), "a", delay_s=NEVER_S)
+    wait_until(lambda: spooled(tmp_path))
+    assert not server.requests
+    pushing.close(TIMEOUT_S)
+    assert leaves(server) == ["a"]
+
+
 def test_an_outage_costs_two_log_lines_and_no_window(dead_server, push, caplog):
     pushing = push(dead_server.endpoint(), "a", "b")
     wait_until(lambda: pushing.counts().retried >= 5)
@@ -84,7 +100,7 @@ def test_a_restart_with_new_credentials_sends_what_was_spooled(server, push, cap
     server.script.extend([Answer(401, b"who is old-token?")] * 2)
     first = push(server.endpoint(token="old-token"), "a", "b", backoff_s=NEVER_S)
     wait_until(lambda: first.counts().retried)
-    first.close(TIMEOUT_S)  # tries once more, and does not sit out its patience
+    first.close(TIMEOUT_S)  # tries once more, and does not wait for the timeout
     assert first.counts()[:5] == (0, 2, 0, 0, 2)
     assert "(check the credentials and the tenant): who is [secret]?" in caplog.text
     push(server.endpoint(token="new-token"), "c").close(TIMEOUT_S)
@@ -103,7 +119,7 @@ def test_each_destination_and_tenant_has_its_own_folder(server):
     assert len({folder_name(endpoint) for endpoint in endpoints}) == 3
 
 
-def test_a_hung_server_holds_up_neither_the_spool_nor_closing(server, push, tmp_path, caplog):
+def test_a_hung_server_blocks_neither_the_spool_nor_closing(server, push, tmp_path, caplog):
     server.script.append(server.hang)
     hung = push(server.endpoint(timeout_s=NEVER_S), "a")
     wait_until(lambda: server.requests)
@@ -143,14 +159,14 @@ def test_sigkill_loses_no_submitted_window(server, push, tmp_path):
 
 
 def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkeypatch, caplog):
-    stuck, freed, write = threading.Event(), threading.Event(), spool.write_batch_file
+    stuck, freed, replace = threading.Event(), threading.Event(), os.replace
 
-    def slow_write(*arguments):
+    def slow_replace(*arguments, **options):
         stuck.set()
         freed.wait(TIMEOUT_S)
-        write(*arguments)
+        replace(*arguments, **options)
 
-    monkeypatch.setattr(spool, "write", slow_write)
+    monkeypatch.setattr(os, "replace", slow_replace)
     pushing = push(server.endpoint(), "a")
     assert stuck.wait(TIMEOUT_S)
     names = [f"w{n}" for n in range(pusher.MAX_WAITING_WINDOWS + 2)]
@@ -163,25 +179,25 @@ def test_a_hung_disk_neither_blocks_submit_nor_fills_memory(server, push, monkey
     assert len(caplog.messages) == 1
 
 
-def test_refusals_cost_only_their_parcels_and_one_line(server, push, caplog):
+def test_refusals_cost_only_their_batches_and_one_line(server, push, caplog):
     server.script.extend([server.failure(400, "bad 1"), server.serve, server.failure(400, "bad 2")])
     pushing = push(server.endpoint(), "a", "b", "c", "d")
     pushing.close(TIMEOUT_S)
     assert leaves(server) == ["b", "d"]
     assert pushing.counts() == (2, 0, 2, 0, 0, 0)
     (line,) = caplog.messages
-    assert "dropping a parcel that was refused: HTTP 400" in line
+    assert "dropping a batch that was refused: HTTP 400" in line
 
 
 @pytest.mark.parametrize("status", [429, 500])
-def test_an_outage_that_looks_like_refusals_costs_no_parcel(server, push, status):
+def test_an_outage_that_looks_like_refusals_costs_no_batch(server, push, status):
     server.script.extend([server.failure(status, "no storage")] * 45)
     pushing = push(server.endpoint(), "a", "b", "c")
     wait_until(lambda: pushing.counts().sent + pushing.counts().rejected == 3)
     assert sorted(leaves(server)) == ["a", "b", "c"]
 
 
-def test_a_parcel_that_always_fails_is_dropped_once_another_gets_through(server, push):
+def test_a_batch_that_always_fails_is_dropped_once_another_gets_through(server, push):
     serve = server.serve
 
     def refuse_the_first(request):
@@ -198,7 +214,7 @@ def test_a_parcel_that_always_fails_is_dropped_once_another_gets_through(server,
 
 
 def test_many_services_share_a_flush_of_the_server(dead_server, push):
-    """Pyroscope answers at its next flush, of which a window has 20. Each would take one parcel."""
+    """Pyroscope answers at its next flush, of which a window has 20. Each would take one batch."""
     pushing = push(dead_server.endpoint())
     pushing.submit(window(*(sample("main", service=f"s{n}") for n in range(300))))
     wait_until(lambda: pushing.counts().queued == 300)
@@ -225,7 +241,7 @@ def test_retry_after_is_kept_even_while_closing(server, push):
     assert leaves(server) == ["a"]
 
 
-def test_a_retry_after_beyond_the_patience_leaves_the_parcel_spooled(server, push, tmp_path):
+def test_a_retry_after_beyond_the_timeout_leaves_the_batch_spooled(server, push, tmp_path):
     server.script.append(Answer(503, b"", {"Retry-After": "9" * 400}))
     pushing = push(server.endpoint(), "a")
     wait_until(lambda: pushing.counts().retried)

@@ -9,12 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.export import spool as parcel_file
-from ebpfprof.export import spool as spool_module
 from ebpfprof.export.log import ThrottledLog
-from ebpfprof.export.spool import Spool
+from ebpfprof.export.spool import MAX_UNSAVED_BYTES, Spool
 
-ONE = 24 + 1  # what a parcel of one byte takes
+ONE = 24 + 1  # what a batch of one byte takes
 
 
 @pytest.fixture
@@ -23,7 +21,7 @@ def folder(tmp_path):
 
 
 def opened(folder, contents=b"", max_bytes=1 << 20):
-    """With a parcel for each byte."""
+    """With a batch for each byte."""
     spool = Spool(str(folder), max_bytes, ThrottledLog("name"))
     for byte in contents:
         spool.put(bytes([byte]))
@@ -33,15 +31,15 @@ def opened(folder, contents=b"", max_bytes=1 << 20):
 def drain(spool):
     taken = b""
     while spool:
-        with spool.oldest() as parcels:
-            for parcel in parcels:
-                taken += parcel.content
-                spool.remove(parcel.name)
+        with spool.oldest() as batches:
+            for batch in batches:
+                taken += batch.content
+                spool.remove(batch.name)
     return taken
 
 
 def failing(number):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise OSError(number, os.strerror(number))
 
     return fail
@@ -66,20 +64,20 @@ def test_order_survives_restarts_whatever_the_files_times(folder):
     assert (spool.size, list(folder.iterdir())) == (0, [])
 
 
-def test_the_oldest_make_room(folder, caplog):
+def test_the_oldest_batches_are_dropped_first(folder, caplog):
     spool = opened(folder, b"abcde", max_bytes=3 * ONE)
     assert (spool.dropped, len(list(folder.iterdir())), len(caplog.messages)) == (2, 3, 1)
     assert drain(opened(folder, max_bytes=2 * ONE)) == b"de"
 
 
-def test_a_parcel_on_its_way_is_not_dropped(folder):
+def test_a_batch_being_sent_is_not_dropped(folder):
     spool = opened(folder, b"ab", max_bytes=2 * ONE)
     with spool.oldest():
         spool.put(b"c")
     assert (drain(spool), spool.dropped) == (b"ac", 1)
 
 
-def test_a_parcel_larger_than_the_spool_evicts_nothing(folder, caplog):
+def test_a_batch_larger_than_the_spool_evicts_nothing(folder, caplog):
     spool = opened(folder, b"ab", max_bytes=100)
     spool.put(bytes(100))
     assert (drain(spool), spool.dropped) == (b"ab", 1)
@@ -87,7 +85,7 @@ def test_a_parcel_larger_than_the_spool_evicts_nothing(folder, caplog):
 
 
 @pytest.mark.parametrize(
-    ("damage", "words"),
+    ("damage", "message"),
     [
         (lambda data: b"", "cut short"),
         (lambda data: data[:-1], "cut short"),
@@ -97,7 +95,7 @@ def test_a_parcel_larger_than_the_spool_evicts_nothing(folder, caplog):
         (lambda data: data[:8] + b"\2" + data[9:], "version 2, and ours is 1"),
     ],
 )
-def test_a_damaged_file_costs_itself_and_one_line(folder, caplog, damage, words):
+def test_a_damaged_file_costs_itself_and_one_line(folder, caplog, damage, message):
     opened(folder, b"abc")
     file = sorted(folder.iterdir())[1]
     file.write_bytes(damage(file.read_bytes()))
@@ -105,10 +103,10 @@ def test_a_damaged_file_costs_itself_and_one_line(folder, caplog, damage, words)
     assert (drain(spool), spool.dropped, list(folder.iterdir())) == (b"ac", 1, [])
     (line,) = caplog.messages
     assert str(file) in line
-    assert words in line
+    assert message in line
 
 
-def test_drafts_are_cleared_and_strangers_left_alone(folder):
+def test_drafts_are_cleared_and_other_files_left_alone(folder):
     opened(folder, b"a")
     (folder / "0000000000000002-00000000.parcel.draft").write_text("torn")
     (folder / "notes").write_text("not ours")
@@ -120,7 +118,7 @@ def test_a_deleted_folder_is_made_again(folder):
     spool = opened(folder, b"a")
     shutil.rmtree(folder.parent)
     spool.put(b"b")
-    assert (spool.held, drain(spool), spool.dropped) == (0, b"b", 1)
+    assert (spool.unsaved, drain(spool), spool.dropped) == (0, b"b", 1)
 
 
 def test_a_file_in_the_folders_place_is_explained(tmp_path):
@@ -132,7 +130,7 @@ def test_a_file_in_the_folders_place_is_explained(tmp_path):
 def test_running_out_of_descriptors_is_not_damage(folder, monkeypatch):
     spool = opened(folder, b"a")
     with monkeypatch.context() as patch:
-        patch.setattr(parcel_file, "read", failing(errno.EMFILE))
+        patch.setattr("builtins.open", failing(errno.EMFILE))
         with pytest.raises(OSError, match="Too many"):
             drain(spool)
     assert drain(spool) == b"a"
@@ -140,33 +138,33 @@ def test_running_out_of_descriptors_is_not_damage(folder, monkeypatch):
 
 def test_what_the_disk_refuses_waits_in_bounded_memory(folder, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    spool, half = opened(folder, b"a", 1 << 30), spool_module.MAX_UNSAVED_BYTES // 2
+    spool, half = opened(folder, b"a", 1 << 30), MAX_UNSAVED_BYTES // 2
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", failing(errno.ENOSPC))
         for content in (b"b", b"c", b"d"):
             spool.put(content * half)
-    assert (spool.held, spool.dropped, len(list(folder.iterdir()))) == (2, 1, 1)
+    assert (spool.unsaved, spool.dropped, len(list(folder.iterdir()))) == (2, 1, 1)
     spool.put(b"e")
     assert drain(opened(folder, max_bytes=1 << 30)) == b"a" + b"c" * half + b"d" * half + b"e"
-    full, dropping, mended = caplog.messages
+    full, dropping, recovered = caplog.messages
     assert "no space left on device" in full
     assert "dropping the oldest" in dropping
-    assert "can be written to again" in mended
+    assert "can be written to again" in recovered
 
 
-def test_a_parcel_delivered_while_it_is_written_leaves_no_file(folder, monkeypatch):
-    spool, write, taken = opened(folder), parcel_file.write_batch_file, []
+def test_a_batch_delivered_while_it_is_written_leaves_no_file(folder, monkeypatch):
+    spool, replace, taken = opened(folder), os.replace, []
 
-    def overtaken(*arguments):
+    def replace_after_delivery(*arguments, **options):
         taken.append(drain(spool))
-        write(*arguments)
+        replace(*arguments, **options)
 
-    monkeypatch.setattr(parcel_file, "write", overtaken)
+    monkeypatch.setattr(os, "replace", replace_after_delivery)
     spool.put(b"a")
     assert (b"".join(taken), list(folder.iterdir())) == (b"a", [])
 
 
-def test_every_parcel_is_taken_once_or_counted_as_dropped(folder):
+def test_every_batch_is_taken_once_or_counted_as_dropped(folder):
     spool, taken = opened(folder, max_bytes=4 * ONE), b""
     with ThreadPoolExecutor() as pool:
         putting = pool.submit(lambda: [spool.put(bytes([byte])) for byte in range(256)])

@@ -1,4 +1,4 @@
-"""The SVG and speedscope's format. What the page does is for tests/live/test_flame_page.py."""
+"""The SVG and speedscope's format. What the page does is for test_flame_page.py."""
 
 import json
 import re
@@ -49,7 +49,7 @@ def drawn(profile):
 
 
 def opened(profile):
-    """Holds the file to speedscope's schema, and to the rules that its importer adds."""
+    """Checks the file against speedscope's schema, and against the rules that its importer adds."""
     file = json.loads(encoded(profile, ".speedscope.json"))
     assert file["$schema"] == "https://www.speedscope.app/file-format-schema.json"
     frames, parts = file["shared"]["frames"], {}
@@ -108,7 +108,7 @@ def test_each_box_weighs_the_stacks_that_start_with_it(rows):
     found, path = Counter(), []
     for box in layout.boxes(1e-9):
         path[box.depth :] = [box]
-        names = "".join(step.identity.name for step in path[1:])
+        names = "".join(step.key.name for step in path[1:])
         found[names, True], found[names, False] = box.before, box.after
         caller = path[max(box.depth - 1, 0)]
         assert caller.start <= box.start <= caller.start + caller.weight - box.weight
@@ -190,9 +190,9 @@ def test_amounts(value, unit, text):
 
 
 def test_every_ending_says_how_to_open_it():
-    said = {ending: how_to_open(f"-a {{b}}{ending}") for ending in FORMATS}
-    assert all(f"'./-a {{b}}{ending}'" in text for ending, text in said.items())
-    assert all(" with: ebpfprof report " in said[ending] for ending in (".pb.gz", ".folded"))
-    assert "browser" in said[".html"]
-    assert "browser" in said[".svg"]
-    assert "npx speedscope" in said[".speedscope.json"]
+    output = {ending: how_to_open(f"-a {{b}}{ending}") for ending in FORMATS}
+    assert all(f"'./-a {{b}}{ending}'" in text for ending, text in output.items())
+    assert all(" with: ebpfprof report " in output[ending] for ending in (".pb.gz", ".folded"))
+    assert "browser" in output[".html"]
+    assert "browser" in output[".svg"]
+    assert "npx speedscope" in output[".speedscope.json"]

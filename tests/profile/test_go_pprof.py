@@ -1,4 +1,4 @@
-"""The real `go tool pprof` is the judge of our files."""
+"""The real `go tool pprof` checks our files."""
 
 import re
 import shutil

@@ -57,7 +57,7 @@ def test_the_store_gives_those_of_the_chosen_windows(tmp_path):
 def test_samples_that_are_given_up_keep_their_weight(monkeypatch):
     monkeypatch.setattr(time, "monotonic", count(step=2).__next__)
     thread = Thread(1, 1, "a", "a")
-    parts = {"kernel_stack": bytes(8), "machine": 0, "registers": b"", "windows": []}
+    parts = {"kernel_stack": bytes(8), "machine": 0, "registers": b"", "stack": []}
     events = [Sample(time=5, weight=7, thread=thread, **parts), Exited(6, 1, 1)]
     fed = []
     backlog = Backlog(lambda: iter(events), fed.extend)

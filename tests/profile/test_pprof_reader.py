@@ -42,7 +42,7 @@ def test_round_trip(read, data):
     assert b"".join(pprof.encode(profile)) == PACKED
 
 
-def test_merging_equals_go_s(tmp_path):
+def test_merging_equals_go_pprof(tmp_path):
     files = [tmp_path / name for name in ("one", "two", "merged")]
     files[0].write_bytes(PACKED)
     files[1].write_bytes(b"".join(pprof.encode(TWO)))

@@ -1,5 +1,6 @@
-"""`ebpfprof query` on a small store, with `go tool pprof` as the judge of its figures."""
+"""`ebpfprof query` on a small store, with `go tool pprof` as the reference."""
 
+import os
 import re
 import time
 from datetime import datetime
@@ -7,10 +8,10 @@ from datetime import datetime
 import pytest
 
 from ebpfprof.cli import query as command
-from ebpfprof.cli.query import arguments
 from ebpfprof.errors import ProfilerError
+from ebpfprof.export.text_files import read_secret
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.query import sources, times
+from ebpfprof.query import times
 
 from support.tools import go_pprof
 from support.windows import DAY, HOUR, NOON, SECOND, sample, store, window
@@ -36,7 +37,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def query(folder, tmp_path, monkeypatch, capfd):
-    """Gives what was printed, with runs of spaces made one."""
+    """Returns what was printed, with runs of spaces made one."""
     monkeypatch.chdir(tmp_path)
 
     def run(*words, status=0):
@@ -55,7 +56,7 @@ def figures(table, pattern):
     return {name: (float(own), float(total)) for own, total, name in re.findall(pattern, table)}
 
 
-def test_top_equals_go_s(query, folder, tmp_path):
+def test_top_equals_go_pprof(query, folder, tmp_path):
     ours = query(*BOTH)
     assert not list(tmp_path.iterdir())
     assert ours.startswith("30.00 s of CPU time in 20.00 s recorded, or 1.50 cores, from 2026-01")
@@ -139,7 +140,7 @@ def test_names_stay_text(query):
         ((*BOTH, "--diff-until", "2020-01-01"), 1, "the base has no CPU samples"),
         (("--since", "1h", "--until", "2h"), 2, "--since must be earlier than --until"),
         *[
-            (("--since", t), 2, "is no time")
+            (("--since", t), 2, "expected a time")
             for t in ("", "1y", "01/02/2026", "1767268800", "25:00")
         ],
         *[(("--label", text), 2, "NAME=VALUE") for text in ("web", "=web", "a.b=c")],
@@ -149,7 +150,7 @@ def test_names_stay_text(query):
         (("--labels", "--by", "pod"), 2, "--by NAME alone"),
         (("-o", "a.txt"), 1, "cannot tell the format"),
         (("--store", "nowhere"), 1, "no such file"),
-        (("--store", "."), 1, "is no store"),
+        (("--store", "."), 1, "is not a store"),
         (("--store", ".", "--from", "clickhouse://127.0.0.1"), 2, "not both"),
         (("--from", "clickhouse://127.0.0.1", "--debug-dir", "."), 2, "keeps no addresses"),
         (("--user", "me"), 2, "add --from"),
@@ -160,9 +161,9 @@ def test_names_stay_text(query):
     ],
 )
 def test_refusals(query, tmp_path, words, status, message):
-    said = query(*words, status=status)
-    assert message in said
-    assert "hunter2" not in said
+    output = query(*words, status=status)
+    assert message in output
+    assert "hunter2" not in output
     assert not list(tmp_path.iterdir())
 
 
@@ -189,27 +190,28 @@ def in_tokyo():
 )
 def test_times(spellings, utc):
     expected = datetime.fromisoformat(f"{utc}Z").timestamp() * SECOND
-    assert {times.moment(text, NOON * SECOND) for text in spellings} == {expected}
+    assert {times.parse_time(text, NOON * SECOND) for text in spellings} == {expected}
 
 
 @pytest.mark.parametrize(("hour", "ending"), [(3, -18), (12, 6), (23, 6)])
-def test_a_night_is_the_last_whole_one_whenever_it_is_asked_for(monkeypatch, hour, ending):
+def test_a_night_is_the_last_whole_one(hour, ending):
     midnight = NOON - 12 * HOUR
-    monkeypatch.setattr(time, "time_ns", lambda: (midnight + hour * HOUR) * SECOND)
-    night = arguments.parse(["--since", "22:00Z", "--until", "06:00Z"]).selection
-    assert night.until_ns == (midnight + ending * HOUR) * SECOND
-    assert night.until_ns - night.since_ns == 8 * HOUR * SECOND
+    now_ns = (midnight + hour * HOUR) * SECOND
+    parsed = command.parser(now_ns).parse_args(["--since", "22:00Z", "--until", "06:00Z"])
+    since_ns, until_ns = times.main_range(parsed.since, parsed.until, now_ns)
+    assert until_ns == (midnight + ending * HOUR) * SECOND
+    assert until_ns - since_ns == 8 * HOUR * SECOND
 
 
-def test_defaults():
-    request = arguments.parse([])
-    assert request.source == "/var/lib/ebpfprof"
-    assert request.selection.until_ns - request.selection.since_ns == HOUR * SECOND
+def test_defaults(monkeypatch):
+    assert times.main_range(None, None, NOON * SECOND) == ((NOON - HOUR) * SECOND, NOON * SECOND)
+    monkeypatch.setattr(os.path, "lexists", lambda path: False)
+    with pytest.raises(ProfilerError, match="no store at /var/lib/ebpfprof"):
+        command.main([])
 
 
 @pytest.mark.parametrize("content", [b"p w", b"p w\n", b"\xef\xbb\xbfp w\r\n\r\n"])
-def test_password_files(tmp_path, monkeypatch, content):
-    monkeypatch.setenv("EBPFPROF_PASSWORD", "other")
+def test_password_files(tmp_path, content):
     (tmp_path / "secret").write_bytes(content)
-    assert sources.password_from(str(tmp_path / "secret")) == "p w"
-    assert sources.password_from(None) == "other"
+    assert read_secret(str(tmp_path / "secret"), "other") == "p w"
+    assert read_secret(None, "other") == "other"

@@ -49,7 +49,14 @@ def windows():
     ]
 
 
-@pytest.fixture(scope="module", params=["store", "ClickHouse", "shards", "chdb"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "store",
+        "ClickHouse",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("shards", "chdb")),
+    ],
+)
 def source(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     if request.param == "store":

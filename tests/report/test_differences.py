@@ -6,6 +6,7 @@ import pytest
 
 import ebpfprof
 from ebpfprof.profile import folded
+from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import ValueType
 from ebpfprof.profile.readers import folded_reader
 
@@ -30,7 +31,7 @@ def side(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("extents", "status", "said"),
+    ("extents", "status", "output"),
     [
         ((RUN, RUN), 3, "Compared as measured.\n"),
         ((RUN, None), 3, "Compared as measured.\n"),
@@ -40,13 +41,13 @@ def side(tmp_path):
         ((None, SPAN), 0, SCALED),
     ],
 )
-def test_the_default_scale(report, side, extents, status, said):
+def test_the_default_scale(report, side, extents, status, output):
     base, now = (
         side("base", {"work": 10}, 10, extents[0]),
         side("now", {"work": 30}, 30, extents[1]),
     )
     report(now, "--diff", base, "--fail-above", "10%", status=status)
-    assert said in report.shown
+    assert output in report.shown
 
 
 def test_what_is_in_use_has_no_rate(report, side):
@@ -59,8 +60,6 @@ def test_what_is_in_use_has_no_rate(report, side):
 
 
 def test_scaling_and_losses_stay_in_view(report, side, tmp_path):
-    from ebpfprof.profile.losses import Losses  # noqa: PLC0415
-
     base = side("base", {"work": 10}, 10, SPAN, losses=Losses(samples=7))
     now = side("now", {"work": 30}, 30, SPAN, losses=Losses(throttles=5))
     assert "7 samples were lost" in report(base)
@@ -83,9 +82,23 @@ def test_scaling_and_losses_stay_in_view(report, side, tmp_path):
         ({"a": 35, "b": 35, LOST: 30}, {"a": 50, "b": 50}, 1),
     ],
 )
-def test_lost_weight_decides_no_verdict(report, side, base, now, status):
-    said = report(side("now", now), "--diff", side("base", base), "--fail-above=10", status=status)
-    assert ("too much was lost" in said) == (status == 1)
+def test_fail_above_allows_for_lost_weight(report, side, base, now, status):
+    output = report(
+        side("now", now), "--diff", side("base", base), "--fail-above=10", status=status
+    )
+    assert ("too much was lost" in output) == (status == 1)
+
+
+@pytest.mark.parametrize(
+    ("base_untimed", "now_untimed", "now_seconds"), [(0, 5, 10), (5, 0, 30)], ids=["now", "base"]
+)
+def test_untimed_calls_leave_times_undecided(report, side, base_untimed, now_untimed, now_seconds):
+    types = (ValueType("calls", "count"), ValueType("time", "nanoseconds"))
+    base = side("base", {"f": 10}, sample_types=types, losses=Losses(call_times=base_untimed))
+    now = side("now", {"f": now_seconds}, sample_types=types, losses=Losses(call_times=now_untimed))
+    compare = (now, "--diff", base, "--fail-above=10")
+    assert "--sample-type calls" in report(*compare, status=1)
+    report(*compare, "--sample-type", "calls")
 
 
 TWO_COUNTS = "main;read 10 30\nmain;Pass 2 20 5\n"

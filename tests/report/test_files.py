@@ -106,7 +106,7 @@ def test_help_is_light():
         assert heavy not in imports
 
 
-def test_frames_that_the_producer_disowns_are_dropped(report, tmp_path):
+def test_frames_that_the_producer_excludes_are_dropped(report, tmp_path):
     index = len(ProfileMessage.FromString(PLAIN).string_table)
     patterns = ProfileMessage(string_table=["(tc_)?malloc|ma.*", "main"]).SerializeToString()
     (tmp_path / "heap").write_bytes(PLAIN + patterns + bytes([7 << 3, index, 8 << 3, index + 1]))

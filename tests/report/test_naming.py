@@ -120,10 +120,10 @@ def test_another_build_is_never_used(report, stripped, tmp_path):
     for profile in (stripped.ours, stripped.bare):
         assert report(profile, "--debug-dir", "other") == report(profile)
         report(profile, "--debug-dir", "other")
-        assert "is of another build" in report.said
+        assert "is of another build" in report.stderr
 
 
-def test_a_build_id_is_no_path(report, stripped, tmp_path, monkeypatch):
+def test_a_build_id_is_not_used_as_a_path(report, stripped, tmp_path, monkeypatch):
     mapping = Mapping("/gone", 0, 4096, 0, "../escape")
     save(tmp_path / "odd", profile_of([Location(nameless(mapping), mapping, 16)]))
     with mock_server(lambda request: request.reply(b"", 404)) as server:

@@ -1,4 +1,4 @@
-"""Real profiles by Go and by gperftools, with `go tool pprof` as the judge."""
+"""Real profiles by Go and by gperftools, with `go tool pprof` as the reference."""
 
 import gzip
 import os
@@ -48,14 +48,14 @@ def gperftools(tmp_path_factory):
         (("--label", "phase!=tree"), ("-tagignore=phase=tree", "-relative_percentages")),
     ],
 )
-def test_go_s_cpu_profile(report, go, ours, theirs):
+def test_go_cpu_profile(report, go, ours, theirs):
     whole, rows = report.top(go / "cpu.pb.gz", *ours)
     assert (whole, rows) == go_top(*theirs, go / "cpu.pb.gz")
     assert "main.spin" in [name for name, *_ in rows]
 
 
 @pytest.mark.parametrize("kind", ["inuse_space", "alloc_space", "alloc_objects"])
-def test_go_s_heap_profile(report, go, kind):
+def test_go_heap_profile(report, go, kind):
     unit = "B" if kind.endswith("space") else "count"
     ours = report.top(go / "heap.pb.gz", "--sample-type", kind)
     assert ours == go_top(f"-sample_index={kind}", go / "heap.pb.gz", unit=unit)
@@ -72,7 +72,7 @@ def test_merging_and_converting(report, go, tmp_path):
     assert report.top("time.folded") == ours
 
 
-def test_callers_and_callees_equal_go_s(report, go):
+def test_callers_and_callees_equal_go_pprof(report, go):
     ours = report(go / "cpu.pb.gz", "--callers", "main.(*Tree).descend", "--exact")
     theirs = go_pprof(
         "-peek=descend$", "-unit=ns", "-nodefraction=0", "-edgefraction=0", go / "cpu.pb.gz"
@@ -82,7 +82,7 @@ def test_callers_and_callees_equal_go_s(report, go):
     assert sorted(re.findall(r"(?m)^ (\d+) \S+% (\S+\.\S+)$", ours)) == sorted(calls)
 
 
-def test_source_equals_go_s(report, go):
+def test_source_equals_go_pprof(report, go):
     ours = report(go / "cpu.pb.gz", "--source", "main.spin", "--exact")
     theirs = go_pprof("-list=main.spin$", "-unit=ns", go / "cpu.pb.gz")
     lines = re.findall(r"(?m)^ *(?:(\d+)ns|\.) +(\d+)ns +(\d+):\s*(.*)", theirs)
@@ -129,7 +129,7 @@ def test_other_word_sizes_and_orders(report, tmp_path):
         words.byteswap()
         (tmp_path / "cpu").write_bytes(bytes(words) + b"1000-2000 r-xp 0 00:00 1 /gone/app\n")
         assert report.top("cpu") == (7e6, [("[app]", 7e6, 7e6), ("<unknown>", 0, 7e6)])
-        assert "no names for /gone/app" in report.said
+        assert "no names for /gone/app" in report.stderr
 
 
 @pytest.mark.parametrize("name", ["cpu.prof", "heap.prof"])
@@ -147,8 +147,8 @@ def test_a_file_without_build_id_must_fit(report, gperftools, tmp_path):
     shutil.copy(gperftools / "program", program)
     os.utime("cpu", (1000, 1000))
     assert "[program]" in report("cpu")
-    assert "is newer than the profile" in report.said
+    assert "is newer than the profile" in report.stderr
     assert " spin " in report("cpu", "--debug-dir", gperftools)
     shutil.copy("/bin/sh", program)
     assert "[program]" in report("cpu")
-    assert "is not laid out as it was" in report.said
+    assert "is not laid out as it was" in report.stderr

@@ -60,8 +60,8 @@ def test_static_functions(profiler, build, flag):
 
 
 def test_the_summary_of_wall_time(profiler, build):
-    said = profiler.record("--mode", "wall", "--", statics(build, "-g0")).stderr
-    assert ("work (first.c)" in said, "work (second.c)" in said) == (True, True)
+    output = profiler.record("--mode", "wall", "--", statics(build, "-g0")).stderr
+    assert ("work (first.c)" in output, "work (second.c)" in output) == (True, True)
 
 
 def test_builds_with_and_without_dwarf_match(profiler, build, tmp_path):
@@ -101,7 +101,7 @@ def test_top(build, tmp_path):
     assert ";first;work (first.c) " in saved.read_text()
 
 
-def test_an_agent_s_store(profiler, build, tmp_path):
+def test_an_agents_store(profiler, build, tmp_path):
     run(EBPFPROF, "agent", "--store", tmp_path / "store", "-F", "199", "--", statics(build, "-g0"))
     shown = run(EBPFPROF, "query", "--store", tmp_path / "store", "--callers", "work (first.c)")
     assert re.findall(r"%  (first|second)\n", shown) == ["first"]

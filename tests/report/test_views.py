@@ -131,11 +131,11 @@ def test_every_view_shows_a_difference(report):
 def test_a_saved_difference_is_not_folded(report, tmp_path):
     report(*AGAINST_BEFORE, "-o", "change.pb.gz")
     report("change.pb.gz", "-o", "change.folded", status=1)
-    assert "cannot hold a difference" in report.said
+    assert "cannot hold a difference" in report.stderr
     assert not (tmp_path / "change.folded").exists()
 
 
-def test_source_without_lines_names_every_cure(report, tmp_path):
+def test_source_without_lines_names_every_remedy(report, tmp_path):
     (tmp_path / "plain").write_text("main;serve 1\n")
     shown = report("plain", "--source", "serve")
     assert all(remedy in shown for remedy in ("-g", "--debug-dir", "--inline"))
@@ -198,7 +198,7 @@ def test_names_stay_text(report, tmp_path, view):
         ("--focus parse --focus serve", 2, "give --focus once"),
         ("--inverted", 2, "add --tree"),
         ("--fail-above 5", 2, "needs a base"),
-        ("--diff before.pb.gz --fail-above much", 2, "no percentage"),
+        ("--diff before.pb.gz --fail-above much", 2, "expected a percentage"),
         ("--diff before.pb.gz -o out.folded", 2, "cannot hold a difference"),
         ("--flat", 2, "unknown argument --flat"),
     ],

@@ -1,4 +1,4 @@
-"""A store through kills, damage, clock steps, expiry and the company of others."""
+"""A store through kills, damage, clock steps, expiry and concurrent use."""
 
 import gzip
 import io
@@ -40,10 +40,10 @@ from support.windows import HOUR, NOON, sample, window
 
 def write(folder, changes_left):
     def fatal(call):
-        def counted(*arguments):
+        def counted(*arguments, **options):
             if not next(changes_left):
                 os.kill(os.getpid(), signal.SIGKILL)
-            return call(*arguments)
+            return call(*arguments, **options)
         return counted
     os.fsync = lambda fd: None
     for name in ("fsync", "replace", "link", "unlink"):
@@ -180,7 +180,7 @@ def test_files_removed_under_a_writer(tmp_path, pattern):
     assert stored(tmp_path) == once_each(range(4) if "draft" in pattern else [2, 3])
 
 
-def test_a_stalled_disk_drops_windows_and_holds_nobody_up(tmp_path, monkeypatch, caplog):
+def test_a_stalled_disk_drops_windows_and_does_not_block(tmp_path, monkeypatch, caplog):
     writer = StoreWriter(str(tmp_path), AMPLE)
     stalled, released = threading.Event(), threading.Event()
     monkeypatch.setattr(os, "fsync", lambda fd: stalled.set() or released.wait())
@@ -209,14 +209,14 @@ def test_one_agent_at_a_time(tmp_path):
         ("VERSION", "ebpfprof store 2\n", "upgrade ebpfprof"),
     ],
 )
-def test_what_is_not_ours_is_refused(tmp_path, name, text, message):
+def test_foreign_folders_are_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ProfilerError, match=message):
         StoreWriter(str(tmp_path), AMPLE)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, text)]
 
 
-def test_what_is_not_ours_stays(tmp_path):
+def test_foreign_files_are_kept(tmp_path):
     others = [tmp_path / name for name in ("lost+found/a", "spool/b", "cpu/notes.pb.gz")]
     for path in others:
         if path.parent.name == "cpu":

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ebpfprof.modes.registry import MODES
 from ebpfprof.profile.model import Function, Line, Location, Mapping
 from ebpfprof.store import archive
-from ebpfprof.store import archive as rollup
+from ebpfprof.store.archive import MAX_ROLLUP_ROWS
 from ebpfprof.store.reader import StoreSource
-from ebpfprof.store.window import Matcher
+from ebpfprof.store.window import KINDS, Matcher
 
 from support.tools import go_pprof
 from support.windows import HOUR, NOON, SECOND, TYPES, sample, selection, store, stored, window
@@ -97,10 +98,14 @@ def test_kinds_are_apart_and_idle_windows_count_as_time(tmp_path):
     assert source.stored_range("cpu") == (NOON * SECOND, (NOON + 20) * SECOND)
 
 
+def test_every_kind_of_window_is_a_mode():
+    assert KINDS.keys() <= MODES.keys()
+
+
 def test_bounds_on_memory_change_no_total(tmp_path):
     """Long labels fill the dictionary, and one window has more rows than a roll-up sums."""
     long = "x" * (archive._MAX_DICTIONARY_BYTES // 20)
-    many = [sample("many", 1, job=str(n)) for n in range(rollup._MAX_ROWS_IN_MEMORY)]
+    many = [sample("many", 1, job=str(n)) for n in range(MAX_ROLLUP_ROWS)]
     windows = [
         window(NOON + n, sample(f"f{n}", 1, note=f"{n}{long}"), sample("all", 1), *many * (n == 4))
         for n in range(20)

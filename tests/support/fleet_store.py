@@ -38,8 +38,8 @@ class Sender:
 
     def send(self, *windows):
         for one in windows:
-            for parcel in self.ClickHouseExporter.pack(one):
-                self.ClickHouseExporter.deliver(parcel, self.client)
+            for batch in self.ClickHouseExporter.pack(one):
+                self.ClickHouseExporter.deliver(batch, self.client)
 
 
 def merged(url, selection=EVER, **options):

@@ -1,4 +1,4 @@
-"""Strict stand-ins for Pyroscope, Parca and an OTLP receiver, on loopback.
+"""Strict mocks of Pyroscope, Parca and an OTLP receiver, on loopback.
 
 They have those servers' default limits and error replies, and share no code with our encoders.
 """
@@ -125,7 +125,7 @@ class Parca(Store):
 
 
 class Otlp(Store):
-    """It holds us to the specification, then reads the profiles as Pyroscope does."""
+    """Checks the specification, then reads the profiles as Pyroscope does."""
 
     kind, route, content_type = "otlp", "/v1development/profiles", "application/x-protobuf"
     success = Answer(200, b"", {"Content-Type": content_type})

@@ -39,5 +39,5 @@ def window(*samples, kind="cpu", age_s=0, **labels):
 
 
 def named(name):
-    """A window that makes one parcel, and can be told by its leaf."""
+    """A window that makes one batch, and is identified by its leaf."""
     return window(sample(name, "main"))

@@ -10,11 +10,11 @@ from support.tools import go_pprof
 
 
 class Report:
-    """Gives what was printed, or the error. Standard error is kept in `said`."""
+    """Returns what was printed, or the error. Standard error is kept in `stderr`."""
 
     def __init__(self, capfd):
         self._capfd = capfd
-        self.shown = self.said = ""
+        self.shown = self.stderr = ""
 
     def __call__(self, *words, status=0):
         refusal = ""
@@ -22,7 +22,7 @@ class Report:
             ended_with = command.main(list(map(str, words)))
         except ProfilerError as error:
             ended_with, refusal = error.exit_status, str(error)
-        self.shown, self.said = self._capfd.readouterr()
+        self.shown, self.stderr = self._capfd.readouterr()
         assert ended_with == status, refusal
         return refusal or re.sub(" +", " ", self.shown)
 

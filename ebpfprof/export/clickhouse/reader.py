@@ -37,7 +37,7 @@ _MAX_STEPS = 100_000
 _MAX_STEP_NS = 10**10
 
 
-class _Condition:
+class SqlCondition:
     """A selection as SQL. Its values go in a one-row table, whose columns become constants."""
 
     def __init__(self, selection: WindowSelection, earliest_ns: int | None = None) -> None:
@@ -160,7 +160,7 @@ class ClickHouseSource:
         schema.check_version(self._server, tables)
         return tables
 
-    def _sums(self, tables: schema.Tables, condition: _Condition) -> list[_Sum]:
+    def _sums(self, tables: schema.Tables, condition: SqlCondition) -> list[_Sum]:
         rows = self._server.select(
             f"SELECT stack, sum(n), sum(ns) AS total FROM {tables.samples} FINAL "
             "ARRAY JOIN stacks AS stack, counts AS n, weights AS ns "
@@ -171,7 +171,7 @@ class ClickHouseSource:
         return list(struct.iter_unpack("<QQQ", rows))
 
     def _rest(
-        self, tables: schema.Tables, condition: _Condition, sums: list[_Sum]
+        self, tables: schema.Tables, condition: SqlCondition, sums: list[_Sum]
     ) -> tuple[int, int]:
         row = self._server.select(
             f"SELECT sum(arraySum(counts)), sum(weight) FROM {tables.samples} FINAL "
@@ -182,7 +182,7 @@ class ClickHouseSource:
         return max(count - sum(s[1] for s in sums), 0), max(weight - sum(s[2] for s in sums), 0)
 
     def _bodies(
-        self, tables: schema.Tables, condition: _Condition, hashes: Collection[int]
+        self, tables: schema.Tables, condition: SqlCondition, hashes: Collection[int]
     ) -> Iterator[tuple[int, bytes]]:
         if not hashes:
             return iter(())
@@ -219,8 +219,8 @@ def _put_main_program_first(mappings: list[Mapping], samples: list[Sample]) -> N
 
 def _condition_of(
     server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
-) -> _Condition:
-    return _Condition(selection, _earliest_start(server, tables, selection))
+) -> SqlCondition:
+    return SqlCondition(selection, _earliest_start(server, tables, selection))
 
 
 def _coverage_of(
@@ -230,7 +230,7 @@ def _coverage_of(
     earliest_ns = _earliest_start(server, tables, selection)
     of_agents, agents = "", {}
     if selection.matchers:  # the route identifies an agent
-        chosen = _Condition(selection, earliest_ns)
+        chosen = SqlCondition(selection, earliest_ns)
         query = f"SELECT DISTINCT route FROM {tables.samples} WHERE {chosen.samples}"
         if not (routes := server.select(query, given=chosen.values)):
             return Coverage(), 0
@@ -241,7 +241,7 @@ def _coverage_of(
 
     # Windows that start in one step are joined, which bounds the answer however many hosts ran.
     step_ns = min((selection.until_ns - selection.since_ns) // _MAX_STEPS + 1, _MAX_STEP_NS)
-    every = _Condition(selection._replace(matchers=()), earliest_ns)
+    every = SqlCondition(selection._replace(matchers=()), earliest_ns)
     rows = server.select(
         "SELECT min(start_ns), max(start_ns + duration_ns), max(period) "
         f"FROM {tables.samples} WHERE {every.samples} {of_agents} "
@@ -256,7 +256,7 @@ def _coverage_of(
         reached = max(reached, end)
 
     kind = selection.kind + schema.LOSS_SUFFIX
-    lost = _Condition(selection._replace(kind=kind, matchers=()), earliest_ns)
+    lost = SqlCondition(selection._replace(kind=kind, matchers=()), earliest_ns)
     sums = ", ".join(f"sumIf(weight, service = '{name}')" for name in Losses._fields)
     row = server.select(
         f"SELECT {sums} FROM {tables.samples} FINAL WHERE {lost.samples} {of_agents}",
@@ -272,7 +272,7 @@ def _earliest_start(
 ) -> int:
     """Rows are sorted by start, so this cheap query saves the others from reading a whole day."""
     since_ns = selection.since_ns
-    at_start = _Condition(
+    at_start = SqlCondition(
         WindowSelection(selection.kind, since_ns, since_ns), since_ns - _MAX_WINDOW_NS
     )
     rows = server.select(

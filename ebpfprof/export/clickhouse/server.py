@@ -1,4 +1,8 @@
-"""Runs statements over HTTP. Values are sent beside them as binary tables, never in their text."""
+"""Runs statements over HTTP. Values are sent beside them as binary tables, never in their text.
+
+clickhouse-connect is not used: version 1.14 cannot connect to Debian's ClickHouse 18.16, and
+importing it takes 50 ms and 7 MiB. This also shares the other exporters' deadlines and redaction.
+"""
 
 import os
 import re

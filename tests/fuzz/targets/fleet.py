@@ -1,13 +1,13 @@
-"""The agent's files, mostly with right checksums over their damage, and its servers' replies."""
+"""Fuzzes the agent's files, mostly with valid checksums over the damage, and its servers' replies."""
 
 import io
 import shutil
 import zlib
 from contextlib import closing, suppress
 
-from ebpfprof.export import spool as parcel_file
 from ebpfprof.export.clickhouse import encoding
 from ebpfprof.export.exporter import OUTAGES, RejectedError, Reply, RetryError, check_reply
+from ebpfprof.export.spool import DamagedBatchError, read_batch_file, write_batch_file
 from ebpfprof.profile.losses import Losses
 from ebpfprof.store import blocks
 from ebpfprof.store.archive import Archive
@@ -17,7 +17,7 @@ from fuzz.entries import command
 from fuzz.mutations import mutate_bytes, mutate_records, mutate_text, number
 from fuzz.targets.profiles import damaged_message, sound_profile
 
-_QUESTIONS = ([], ["--labels"], ["--label", "service=web"], ["--by", "pid"], ["--tree"])
+_VIEWS = ([], ["--labels"], ["--label", "service=web"], ["--by", "pid"], ["--tree"])
 
 
 def _window(later_s=0):
@@ -34,25 +34,25 @@ def store(scratch):
     [path] = folder.glob("cpu/*.pb.gz")
     sound = list(blocks.read_blocks(io.BytesIO(path.read_bytes())))
 
-    def damaged(dice, batch):
-        part = dice.choice(batch._fields)
+    def damaged(dice, block):
+        part = dice.choice(block._fields)
         if part == "times":
-            field, value = dice.choice(batch.times._fields), (number(dice) + 2**63) % 2**64 - 2**63
+            field, value = dice.choice(block.times._fields), (number(dice) + 2**63) % 2**64 - 2**63
             wild = {field: Losses(samples=value) if field == "losses" else value}
-            return batch._replace(times=batch.times._replace(**wild))
+            return block._replace(times=block.times._replace(**wild))
         damage = dice.choice((mutate_bytes, damaged_message, damaged_message))
-        return batch._replace(**{part: damage(dice, getattr(batch, part))})
+        return block._replace(**{part: damage(dice, getattr(block, part))})
 
     def attempt(dice):
-        found = [damaged(dice, batch) if dice.random() < 0.7 else batch for batch in sound]
-        content = b"".join(blocks.pack_block(batch, None) for batch in mutate_records(dice, found))
+        found = [damaged(dice, block) if dice.random() < 0.7 else block for block in sound]
+        content = b"".join(blocks.pack_block(block, None) for block in mutate_records(dice, found))
         path.write_bytes(mutate_bytes(dice, content) if dice.random() < 0.1 else content)
         shutil.rmtree(folder / "rollups", ignore_errors=True)
         if dice.random() < 0.3:
             Archive(str(folder)).roll_up_one()
         since = dice.choice(["2001-01-01"] * 9 + ["2002-01-01"])
-        question = ("--since", since, "--until", "2003-01-01", *dice.choice(_QUESTIONS))
-        return command("query", "--store", folder, *question, "-o", scratch / "out.pb.gz")
+        options = ("--since", since, "--until", "2003-01-01", *dice.choice(_VIEWS))
+        return command("query", "--store", folder, *options, "-o", scratch / "out.pb.gz")
 
     return attempt
 
@@ -74,19 +74,19 @@ def replies(scratch):
 
 
 def spool(scratch):
-    """Of all destinations, only ClickHouse's parcels are opened again."""
-    sound, path = encoding.pack_window(_window()), scratch / "parcel"
-    head = sound[: encoding._HEADER.size]
+    """Of all destinations, only ClickHouse's batches are opened again."""
+    sound, path = encoding.pack_window(_window()), scratch / "batch"
+    head = sound[:12]  # the uncompressed header
     rows = zlib.decompress(sound[len(head) :])
 
     def attempt(dice):
         content = dice.choice(
             (mutate_bytes(dice, sound), head + zlib.compress(mutate_bytes(dice, rows)))
         )
-        parcel_file.write_batch_file(str(path), content)
+        write_batch_file(str(path), content)
         if dice.random() < 0.3:
             path.write_bytes(mutate_bytes(dice, path.read_bytes()))
-        with suppress(parcel_file.DamagedError, RejectedError):
-            return encoding.unpack_window(parcel_file.read_batch_file(str(path)))
+        with suppress(DamagedBatchError, RejectedError):
+            return encoding.unpack_window(read_batch_file(str(path)))
 
     return attempt

@@ -91,7 +91,7 @@ def test_pods_from_an_api(tmp_path):
     assert asked == [(path, "Bearer s3cret")]
 
 
-def test_cpu_budget_holds_and_lets_go():
+def test_cpu_budget_lowers_and_restores_the_rate():
     budget, spent = CpuBudget(0.01, 99), 0
     for _ in range(360):
         spent += (cost := 0.02 + budget.hertz * 0.01)
@@ -109,7 +109,7 @@ def test_a_burst_does_not_lower_the_rate():
     assert budget.hertz == 19
 
 
-def test_shedding_that_does_not_help_becomes_rare():
+def test_dropping_caches_backs_off_if_it_does_not_help():
     budget, sheddings = MemoryBudget(100), 0
     for now in range(0, 3600, 10):
         if budget.should_drop_caches(200, now):
