@@ -32,7 +32,7 @@ def render() -> str:
         _INTRODUCTION.rstrip(),
         _table("command", summaries),
         "Every command has these options:",
-        _option_table(record, [action for action in record._actions if _is_common(action)]),
+        _option_table(record, [action for action in record.arguments() if _is_common(action)]),
     ]
     for name, parser in parsers.items():
         blocks += _command_blocks(name, parser)

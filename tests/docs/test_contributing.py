@@ -1,0 +1,42 @@
+"""Follows CONTRIBUTING.md in a copy of the checkout, and changes only the places that it names."""
+
+import shutil
+import sys
+
+import pytest
+
+from support.manual.sandbox import HOME
+from support.profiles import Recorded
+from support.tools import REPOSITORY, run
+
+pytestmark = pytest.mark.live
+
+
+def copy_checkout(page):
+    """The sandbox's `ebpfprof` then runs this copy, as an editable install would."""
+    for folder in ("arch", "bpf", "build_support", "ebpfprof", "scripts"):
+        shutil.copytree(REPOSITORY / folder, page.home / folder)
+    shutil.copy(REPOSITORY / "pyproject.toml", page.home)
+    page.put_command("ebpfprof", f"env PYTHONPATH={HOME} {sys.executable} -m ebpfprof")
+
+
+def insert_after(path, line, text):
+    source = path.read_text()
+    assert source.count(line) == 1
+    path.write_text(source.replace(line, f"{line}\n{text}"))
+
+
+def test_the_examples_extend_ebpfprof(open_page):
+    page = open_page("CONTRIBUTING.md")
+    copy_checkout(page)
+
+    mode, trigger = page.take("class ForkMode", "python"), page.take("class ForkTrigger", "python")
+    page.put("ebpfprof/modes/forks.py", mode + trigger)
+    registry = page.home / "ebpfprof/modes/registry.py"
+    insert_after(registry, "\nMODES = {", page.take("ModeSpec(", "python"))
+    page.put("bpf/forks.c", page.take("on_fork", "c"))
+    run(page.home / page.take("scripts/build-bpf"))  # outside the sandbox, for the build's cache
+
+    page.example("--mode forks", "100.0% of stacks are complete")
+    recorded = Recorded(page.home / "profile.pb.gz")
+    assert sum(stack.weight for stack in recorded.through("make_child")) == 2
