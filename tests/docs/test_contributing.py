@@ -26,10 +26,15 @@ def insert_after(path, line, text):
     path.write_text(source.replace(line, f"{line}\n{text}"))
 
 
-def test_the_examples_extend_ebpfprof(open_page):
-    page = open_page("CONTRIBUTING.md")
-    copy_checkout(page)
+def add_the_runtime(page):
+    page.put("ebpfprof/runtimes/toy/__init__.py", "")
+    page.put("ebpfprof/runtimes/toy/runtime.py", page.take("class ToyRuntime", "python"))
+    registry, model = page.home / "ebpfprof/runtimes/registry.py", "ebpfprof/profile/model.py"
+    insert_after(registry, "\nDETECTORS: list[Detector] = [", page.take("Detector(", "python"))
+    insert_after(page.home / model, "\nMANAGED_PATHS = (", '"[toy]",')
 
+
+def add_the_mode_and_its_trigger(page):
     mode, trigger = page.take("class ForkMode", "python"), page.take("class ForkTrigger", "python")
     page.put("ebpfprof/modes/forks.py", mode + trigger)
     registry = page.home / "ebpfprof/modes/registry.py"
@@ -37,6 +42,17 @@ def test_the_examples_extend_ebpfprof(open_page):
     page.put("bpf/forks.c", page.take("on_fork", "c"))
     run(page.home / page.take("scripts/build-bpf"))  # outside the sandbox, for the build's cache
 
+
+def test_the_examples_extend_ebpfprof(open_page, build):
+    page = open_page("CONTRIBUTING.md")
+    copy_checkout(page)
+
+    add_the_runtime(page)
+    page.put("toy", build("toy.c", "-rdynamic"))
+    page.example("./toy", r"%.* fibonacci +\[toy\]")
+    assert not Recorded(page.home / "profile.pb.gz").through("toy_evaluate")
+
+    add_the_mode_and_its_trigger(page)
     page.example("--mode forks", "100.0% of stacks are complete")
     recorded = Recorded(page.home / "profile.pb.gz")
     assert sum(stack.weight for stack in recorded.through("make_child")) == 2
