@@ -1,5 +1,6 @@
 """Follows CONTRIBUTING.md in a copy of the checkout, and changes only the places that it names."""
 
+import re
 import shutil
 import sys
 
@@ -20,25 +21,26 @@ def copy_checkout(page):
     page.put_command("ebpfprof", f"env PYTHONPATH={HOME} {sys.executable} -m ebpfprof")
 
 
-def insert_after(path, line, text):
+def add_entry(path, table, entry):
+    """Makes `entry` the first item of the list, tuple or dict that is assigned to `table`."""
     source = path.read_text()
-    assert source.count(line) == 1
-    path.write_text(source.replace(line, f"{line}\n{text}"))
+    start = re.search(rf"(?m)^{table}\b.*? = .", source).end()
+    path.write_text(f"{source[:start]}\n{entry}{source[start:]}")
 
 
 def add_the_runtime(page):
     page.put("ebpfprof/runtimes/toy/__init__.py", "")
     page.put("ebpfprof/runtimes/toy/runtime.py", page.take("class ToyRuntime", "python"))
-    registry, model = page.home / "ebpfprof/runtimes/registry.py", "ebpfprof/profile/model.py"
-    insert_after(registry, "\nDETECTORS: list[Detector] = [", page.take("Detector(", "python"))
-    insert_after(page.home / model, "\nMANAGED_PATHS = (", '"[toy]",')
+    registry = page.home / "ebpfprof/runtimes/registry.py"
+    add_entry(registry, "DETECTORS", page.take("Detector(", "python"))
+    add_entry(page.home / "ebpfprof/profile/model.py", "MANAGED_PATHS", '"[toy]",')
 
 
 def add_the_mode_and_its_trigger(page):
     mode, trigger = page.take("class ForkMode", "python"), page.take("class ForkTrigger", "python")
     page.put("ebpfprof/modes/forks.py", mode + trigger)
     registry = page.home / "ebpfprof/modes/registry.py"
-    insert_after(registry, "\nMODES = {", page.take("ModeSpec(", "python"))
+    add_entry(registry, "MODES", page.take("ModeSpec(", "python"))
     page.put("bpf/forks.c", page.take("on_fork", "c"))
     run(page.home / page.take("scripts/build-bpf"))  # outside the sandbox, for the build's cache
 
