@@ -104,6 +104,3 @@ class Sandbox(Profiler):
         """Returns the sandbox's processes, by their pids in the test's namespace."""
         files = self.cgroup.rglob("cgroup.procs")
         return {int(pid) for file in files for pid in file.read_text().split()}
-
-
-Stage = Sandbox  # FORWARD  # noqa  # fmt: skip
