@@ -21,7 +21,7 @@ from ebpfprof.linux import signal_mask
 from ebpfprof.modes.registry import RECORD_MODES
 from ebpfprof.output import PrivateFile, check_private
 from ebpfprof.profile import pprof
-from ebpfprof.report.endings import Endings
+from ebpfprof.report.outcomes import UnwindOutcomes
 from ebpfprof.session import statistics, values
 from ebpfprof.session.core_dumps import forbid_core_dumps
 from ebpfprof.session.recording import RecordingSession
@@ -175,7 +175,7 @@ def _record(
     notes += target.deaths()
     if raw:
         notes += statistics.raw_file_errors(raw, raw_failure)
-    endings = Endings(result.profile, result.method_use)
+    endings = UnwindOutcomes(result.profile, result.method_use)
     stats = json.loads(statistics.stats_json(metadata, endings, result.diagnostics))
     profile = gzip.decompress(b"".join(pprof.encode(result.profile)))
     return {"stats": stats, "notes": notes}, profile

@@ -13,15 +13,14 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile import merge as merging
 from ebpfprof.profile import model
-from ebpfprof.profile.comments import notes_of
+from ebpfprof.profile.conventions import notes_of
 from ebpfprof.profile.readers import load as loading
-from ebpfprof.report.encoding import encoded_as_shown
 from ebpfprof.report.filters import filtered
-from ebpfprof.report.functions import FunctionWeights, total_weight
-from ebpfprof.report.naming import named
 from ebpfprof.report.stacks import lines_of
+from ebpfprof.report.symbolize import symbolize_profile
 from ebpfprof.report.tables import heaviest_first
-from ebpfprof.report.unique_names import with_plain_names, with_unique_names
+from ebpfprof.report.unique_names import encode_file_as_shown, with_plain_names, with_unique_names
+from ebpfprof.report.weights import FunctionWeights, total_weight
 
 
 class Profile:
@@ -118,13 +117,15 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file atomically. Its ending selects the format, as with `-o`."""
         path = os.fspath(path)
-        write_whole(path, encoded_as_shown(self._uniquely_named, path))
+        write_whole(path, encode_file_as_shown(self._uniquely_named, path))
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
     """Reads any file that `ebpfprof report` reads, and symbolizes bare addresses as it does."""
     search = default_search()
-    return Profile(loading.load(os.fspath(path), lambda profile: named(profile, search)))
+    return Profile(
+        loading.load(os.fspath(path), lambda profile: symbolize_profile(profile, search))
+    )
 
 
 def merge(profiles: Iterable[Profile]) -> Profile:

@@ -178,7 +178,7 @@ class Recording:
                 self._result, message = self._helper.wait_for_result()
                 # Imported only now, or the imports would show in the caller's own profile.
                 from ebpfprof.api.profiles import Profile  # noqa: PLC0415
-                from ebpfprof.profile.comments import RUN, with_extent  # noqa: PLC0415
+                from ebpfprof.profile.conventions import RUN, with_extent  # noqa: PLC0415
                 from ebpfprof.profile.readers.pprof_reader import decode  # noqa: PLC0415
                 from ebpfprof.report.filters import filtered  # noqa: PLC0415
 

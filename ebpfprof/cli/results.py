@@ -12,8 +12,8 @@ from ebpfprof.events import Diagnostics
 from ebpfprof.output import check_writable, write_elsewhere, write_whole
 from ebpfprof.pipeline.options import PipelineResult
 from ebpfprof.profile.formats import encoder_for
-from ebpfprof.report.encoding import encoded
-from ebpfprof.report.endings import Endings
+from ebpfprof.report.outcomes import UnwindOutcomes
+from ebpfprof.report.unique_names import encode_file
 from ebpfprof.session import statistics
 
 
@@ -29,13 +29,15 @@ def deliver(
     metadata: CaptureMetadata,
     result: PipelineResult | None,
     outputs: Outputs,
-    summarise: Callable[[Endings], Iterable[str]] | None = None,
+    summarise: Callable[[UnwindOutcomes], Iterable[str]] | None = None,
 ) -> int:
     """`summarise` replaces the usual summary. Returns the exit status."""
     _never_free(result)
-    endings = Endings(result.profile, result.method_use) if result else None
+    endings = UnwindOutcomes(result.profile, result.method_use) if result else None
     diagnostics = result.diagnostics if result else Diagnostics()
-    files = [(path, partial(encoded, result.profile, path)) for path in outputs.profiles if result]
+    files = [
+        (path, partial(encode_file, result.profile, path)) for path in outputs.profiles if result
+    ]
     try:
         lines = summarise(endings) if summarise and endings else summary(metadata, endings)
         log(*lines, *pauses(metadata), *diagnostics.lines, *metadata.diagnostics.lines)

@@ -90,6 +90,3 @@ def _explain_unknown(word: str) -> str:
     for near in get_close_matches(word, COMMANDS, 1, 0.8):
         return f"unexpected {word}; is it `ebpfprof {near}`? To record a command, put -- before it"
     return f"unexpected {word}; to record a command, put -- before it"
-
-
-from ebpfprof.session.request import check_single_target as refuse_conflicts  # FORWARD  # noqa  # fmt: skip  # isort: skip

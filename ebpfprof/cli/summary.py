@@ -11,10 +11,9 @@ from ebpfprof.modes.registry import MODES
 from ebpfprof.output import StandardOutput
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.profile.formats import format_of
-from ebpfprof.profile.model import KERNEL_PATH, Profile, alike_runs
-from ebpfprof.report.endings import Endings
-from ebpfprof.report.places import Place, self_weights
-from ebpfprof.report.programs import program_weights
+from ebpfprof.profile.model import KERNEL_PATH, Profile, label_runs
+from ebpfprof.report.outcomes import UnwindOutcomes
+from ebpfprof.report.summary import FunctionKey, program_weights, self_weights
 from ebpfprof.report.unique_names import with_unique_names
 from ebpfprof.report.waits import wait_weights
 from ebpfprof.session.statistics import NOT_CAPTURED_FRAME, loss_warnings
@@ -34,7 +33,7 @@ _NEXT_STEPS = {
 }
 
 
-def summary(metadata: CaptureMetadata, endings: Endings | None) -> Iterator[str]:
+def summary(metadata: CaptureMetadata, endings: UnwindOutcomes | None) -> Iterator[str]:
     """`endings` is None if the capture was only saved."""
     table = MODES[metadata.options.mode].table
     if endings and table == "allocations":
@@ -54,7 +53,7 @@ def summary(metadata: CaptureMetadata, endings: Endings | None) -> Iterator[str]
     yield from loss_warnings(counts, has_waits)
 
 
-def _heap_summary(metadata: CaptureMetadata, endings: Endings) -> Iterator[str]:
+def _heap_summary(metadata: CaptureMetadata, endings: UnwindOutcomes) -> Iterator[str]:
     from ebpfprof.report import heap  # noqa: PLC0415 - only this mode needs these
     from ebpfprof.report.amounts import size_text  # noqa: PLC0415
 
@@ -119,7 +118,7 @@ def _hottest(profile: Profile, metadata: CaptureMetadata) -> Iterator[str]:
     for place, weight in hottest:
         name = _fitted(place.function, width)
         yield f"  {weight / weights.total():6.1%}  {name}  {_file(place)}".rstrip()
-    if weights[Place(UNNAMED_KERNEL.name, KERNEL_PATH)] * 2 > sum(
+    if weights[FunctionKey(UNNAMED_KERNEL.name, KERNEL_PATH)] * 2 > sum(
         weight for place, weight in weights.items() if place.file == KERNEL_PATH
     ):
         if metadata.stopped_by is StopReason.CUT:
@@ -153,11 +152,11 @@ def _fitted(name: str, width: int) -> str:
     return name.ljust(width) if len(name) <= width else name[: width - 3] + "..."
 
 
-def _file(place: Place) -> str:
+def _file(place: FunctionKey) -> str:
     return "[kernel]" if place.file == KERNEL_PATH else os.path.basename(place.file)
 
 
-def completeness(endings: Endings, has_waits: bool = False) -> Iterator[str]:
+def completeness(endings: UnwindOutcomes, has_waits: bool = False) -> Iterator[str]:
     share = endings.complete_share()
     if share is None:
         if endings.outcomes.total():
@@ -192,7 +191,7 @@ def _complete_time(profile: Profile) -> float:
 def _commonest_program(profile: Profile, outcome: Outcome, count: int) -> str:
     samples: Counter[str] = Counter()
     pids: dict[str, set[str | int]] = {}
-    for alike in alike_runs(profile.samples):
+    for alike in label_runs(profile.samples):
         labels = dict(alike[0].labels)
         if labels["unwind"] == outcome:
             name = str(labels["comm"])
@@ -203,7 +202,7 @@ def _commonest_program(profile: Profile, outcome: Outcome, count: int) -> str:
     return f"{name} ({which}): {most:,} of {count:,}"
 
 
-def _methods(endings: Endings) -> Iterator[str]:
+def _methods(endings: UnwindOutcomes) -> Iterator[str]:
     total = endings.frames.total()
     if shares := [f"{name} {_percent(n / total)}" for name, n in endings.frames.most_common()]:
         yield f"Frames unwound by {', '.join(shares)}."
@@ -214,7 +213,7 @@ def _methods(endings: Endings) -> Iterator[str]:
         yield "Instructions cannot be read, so callers may be missing: pip install capstone."
 
 
-def _where(place: Place) -> str:
+def _where(place: FunctionKey) -> str:
     return place.function + (f" ({_file(place)})" if _file(place) not in place.function else "")
 
 

@@ -117,6 +117,3 @@ class BottomLine:
 
 def _keeping_cursor(sequence: str) -> str:
     return f"\x1b7{sequence}\x1b8"
-
-
-say = log  # FORWARD  # noqa  # fmt: skip

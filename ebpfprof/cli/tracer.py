@@ -17,7 +17,7 @@ from ebpfprof.modes.trace.mode import TraceMode
 from ebpfprof.output import check_writable
 from ebpfprof.report import call_log, calls
 from ebpfprof.report.calls import functions_named, give_unique_names
-from ebpfprof.report.endings import Endings
+from ebpfprof.report.outcomes import UnwindOutcomes
 from ebpfprof.session.recording import RecordingResult
 from ebpfprof.session.request import RecordingRequest
 from ebpfprof.session.statistics import loss_warnings
@@ -100,7 +100,7 @@ def _summary(
     metadata: CaptureMetadata,
     traced: list[TracedFunction],
     times: dict[TracedFunction, FunctionTimes],
-    endings: Endings,
+    endings: UnwindOutcomes,
 ) -> Iterator[str]:
     count, probed = endings.outcomes.total(), sum(not function.refusal for function in traced)
     yield (

@@ -10,12 +10,12 @@ from ebpfprof.arch import host_arch
 from ebpfprof.capture import preflight
 from ebpfprof.capture.bpf.kernel_layout import KERNEL_BTF, layout_from_btf
 from ebpfprof.capture.options import CaptureOptions
-from ebpfprof.capture.preflight import SYSTEM_CALLS, seccomp_cure
+from ebpfprof.capture.preflight import SYSTEM_CALLS, seccomp_remedy
 from ebpfprof.doctor.checks import CheckFailedError, UntriedError
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import perf, procfs
 from ebpfprof.linux.cgroup_mounts import cgroup_mounts
-from ebpfprof.linux.host import lift_limit
+from ebpfprof.linux.host import has_capability, has_seccomp_filter, lift_limit, lockdown_mode
 
 # The kernel gives the initial namespaces fixed inode numbers.
 _INITIAL_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
@@ -42,7 +42,7 @@ def privileges() -> str:
             "capabilities have no effect inside a user namespace",
             "run on the host, or in a container that is not rootless and has --userns=host",
         )
-    held = filter(preflight.has_capability, ("CAP_BPF", "CAP_PERFMON", "CAP_SYS_ADMIN"))
+    held = filter(has_capability, ("CAP_BPF", "CAP_PERFMON", "CAP_SYS_ADMIN"))
     return f"user {os.geteuid()} with {', '.join(held)}"
 
 
@@ -92,7 +92,7 @@ def system_calls() -> str:
 
 
 def lockdown() -> str:
-    mode = preflight.lockdown_mode()
+    mode = lockdown_mode()
     try:
         load_a_program()
     except (OSError, ProfilerError):
@@ -131,8 +131,8 @@ def kernel_symbols() -> str:
 
 def other_users() -> str:
     """Checks capabilities only, since the doctor must not touch other users' processes."""
-    missing = [] if preflight.has_capability("CAP_SYS_PTRACE") else ["CAP_SYS_PTRACE"]
-    if not any(map(preflight.has_capability, ("CAP_DAC_READ_SEARCH", "CAP_DAC_OVERRIDE"))):
+    missing = [] if has_capability("CAP_SYS_PTRACE") else ["CAP_SYS_PTRACE"]
+    if not any(map(has_capability, ("CAP_DAC_READ_SEARCH", "CAP_DAC_OVERRIDE"))):
         missing.append("CAP_DAC_READ_SEARCH")
     if names := " and ".join(missing):
         raise CheckFailedError(f"no {names}", f"run with sudo, or grant {names}")
@@ -169,9 +169,9 @@ def _is_in_initial_namespace(kind: str) -> bool:
 
 
 def _refusal(call: str, error: OSError) -> CheckFailedError:
-    if preflight.has_seccomp_filter() and error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
-        cure = seccomp_cure(call)
-        if not preflight.has_capability("CAP_SYS_ADMIN"):
+    if has_seccomp_filter() and error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+        cure = seccomp_remedy(call)
+        if not has_capability("CAP_SYS_ADMIN"):
             cure += "; podman's and CRI-O's default profiles do so for CAP_SYS_ADMIN"
         cause = f"{call} is refused ({error.strerror}), and a seccomp filter is in force"
         return CheckFailedError(cause, cure)

@@ -10,7 +10,7 @@ from ebpfprof.errors import reason_of
 from ebpfprof.events import Diagnostics
 from ebpfprof.linux import procfs
 from ebpfprof.output import PrivateFile
-from ebpfprof.report.endings import Endings
+from ebpfprof.report.outcomes import UnwindOutcomes
 from ebpfprof.unwind import unwinder
 from ebpfprof.unwind.outcome import ADVICE, Outcome
 
@@ -25,7 +25,7 @@ def is_compiled() -> bool:
 
 
 def stats_json(
-    metadata: CaptureMetadata, endings: Endings | None, diagnostics: Diagnostics
+    metadata: CaptureMetadata, endings: UnwindOutcomes | None, diagnostics: Diagnostics
 ) -> bytes:
     usage = resource.getrusage(resource.RUSAGE_SELF)
     options, counts = metadata.options, metadata.counts
@@ -64,7 +64,7 @@ def _peak_memory_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _unwinding(endings: Endings) -> dict[str, object]:
+def _unwinding(endings: UnwindOutcomes) -> dict[str, object]:
     # Lost samples have a key of their own.
     failures = [outcome for outcome, _ in endings.outcomes.most_common() if outcome.is_failure]
     if Outcome.LOST in failures and not endings.outcomes[Outcome.LOST]:

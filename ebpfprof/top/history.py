@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.model import Function, Location, Profile, Sample
-from ebpfprof.report.neighbours import Neighbours, neighbours
 from ebpfprof.report.stacks import locations_of
 from ebpfprof.report.unique_names import UniqueNames, with_plain_names
+from ebpfprof.report.weights import CallersAndCallees, callers_and_callees
 from ebpfprof.top.totals import TRIMMED, HistoryLimits, ProcessKey, Totals, by_process
 
 _MAX_PARTS = 120
@@ -66,7 +66,7 @@ class History:
         self._unmerged_words = 0
         self.trimmed_weight = 0
         self._cached_for: tuple[str, ProcessKey | None] | None = None
-        self._cached_calls: list[Neighbours] = []  # one for each leading part
+        self._cached_calls: list[CallersAndCallees] = []  # one for each leading part
 
     def named(self, profile: Profile) -> Profile:
         """Gives functions unique names. A name that becomes ambiguous also changes in history."""
@@ -117,13 +117,13 @@ class History:
 
     def calls(self, function: str, scope: Scope) -> tuple[Counter[str], Counter[str]]:
         """Returns the weights of the function's callers and callees."""
-        calls: list[Neighbours] = []
+        calls: list[CallersAndCallees] = []
         if scope.is_cumulative:
             if self._cached_for != (function, scope.process):
                 self._cached_for, self._cached_calls = (function, scope.process), []
             calls = self._cached_calls
         for part in self._parts_of(scope)[len(calls) :]:
-            calls.append(neighbours(_narrowed(part, scope.process), function))
+            calls.append(callers_and_callees(_narrowed(part, scope.process), function))
         callers, callees = Counter[str](), Counter[str]()
         for each in calls:
             callers.update(each.callers)

@@ -11,7 +11,7 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import Profile
-from ebpfprof.report.encoding import encoded
+from ebpfprof.report.unique_names import encode_file
 from ebpfprof.top.history import Scope
 from ebpfprof.top.state import ORDERS, Page, PageView, Prompt, TopState, place_cursor, rows_of
 from ebpfprof.top.totals import OTHERS, ProcessKey
@@ -164,7 +164,7 @@ def _confirm_path(state: TopState, profile: Profile, name: str) -> None:
 
 def _save(state: TopState, profile: Profile, path: str) -> None:
     try:
-        write_whole(path, encoded(profile, path))
+        write_whole(path, encode_file(profile, path))
     except ProfilerError as error:
         state.message = str(error)
         _ask_for_path(state, profile, path)

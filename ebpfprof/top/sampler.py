@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from ebpfprof.capture.metadata import StopReason
 from ebpfprof.capture.targets import Target
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.comments import RUN, SPAN, with_extent
+from ebpfprof.profile.conventions import RUN, SPAN, with_extent
 from ebpfprof.session.continuous import ContinuousSession
 from ebpfprof.top.history import History, Interval
 from ebpfprof.top.options import TopOptions

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.profile.model import Labels, Profile, Sample
-from ebpfprof.report.functions import Files, FunctionWeights, total_weight
-from ebpfprof.report.programs import program_weights
+from ebpfprof.report.summary import program_weights
 from ebpfprof.report.waits import wait_weights
+from ebpfprof.report.weights import FilesByFunction, FunctionWeights, total_weight
 
 TRIMMED = "[trimmed]"
 
@@ -72,7 +72,7 @@ class Totals:
         self.outcomes: Counter[str] = Counter()
         self.overall = FunctionTotals()
         self.processes: dict[ProcessKey, FunctionTotals] = {}
-        self.files: Files = {}
+        self.files: FilesByFunction = {}
 
     def add(self, other: "Totals") -> None:
         self.duration_ns += other.duration_ns
@@ -83,7 +83,7 @@ class Totals:
             self.processes.setdefault(process, FunctionTotals()).add(weights)
         self.add_files(other.files)
 
-    def add_files(self, files: Files) -> None:
+    def add_files(self, files: FilesByFunction) -> None:
         """Two files per name are enough to show "several". The sets are shared: never mutate."""
         for name, new in files.items():
             known = self.files.setdefault(name, new)

@@ -44,10 +44,10 @@ def _write_profiles(paths: list[str], state: "TopState") -> int:
     """Returns the exit status."""
     from ebpfprof.cli import results  # noqa: PLC0415 - not for --help
     from ebpfprof.cli.summary import how_to_open  # noqa: PLC0415
-    from ebpfprof.report.encoding import encoded  # noqa: PLC0415
+    from ebpfprof.report.unique_names import encode_file  # noqa: PLC0415
 
     profile = state.live.profile() if paths else None
-    written = [p for p in paths if profile and results.save(p, partial(encoded, profile, p))]
+    written = [p for p in paths if profile and results.save(p, partial(encode_file, profile, p))]
     log(*map(how_to_open, dict.fromkeys(state.saved + written)))
     return 0 if written == paths else ProfilerError.exit_status
 
