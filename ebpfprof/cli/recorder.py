@@ -71,13 +71,10 @@ class Recorder:
         forbid_core_dumps()
         request, signals = self._request, self._signals
         unwind = request.unwind_options(log) if self._outputs.profiles or self._mode else None
-        planner = getattr(self._mode, "_planner", None)  # TEMPORARY
         saves_raw = request.raw is not None
         with ExitStack() as cleanup:
             session = cleanup.enter_context(
-                RecordingSession(
-                    target, request.options, unwind, self._mode, planner, saves_raw=saves_raw
-                )
+                RecordingSession(target, request.options, unwind, self._mode, saves_raw=saves_raw)
             )
             signals.raise_if_pending()
             before_start()

@@ -165,11 +165,10 @@ def _record(
 ) -> Profile:
     frequency = min(_FREQUENCY, procfs.kernel_setting("perf_event_max_sample_rate"))
     options, unwind = options._replace(frequency=frequency), UnwindOptions(with_lines=False)
-    planner = getattr(mode, "_planner", None)  # TEMPORARY
     with (
         _start_child() as child,
         closing(RunningProcesses([child.pid])) as target,
-        RecordingSession(target, options, unwind, mode, planner, saves_raw=False) as session,
+        RecordingSession(target, options, unwind, mode) as session,
     ):
         session.start()
         task(child)

@@ -19,7 +19,7 @@ from support.profiler import EBPFPROF
 
 FOLDED = b"main;draw 2\nmain;parse 3\n"
 # Any of these would take at least a fifth of the time budget of --help.
-HEAVY = ("google", "capstone", "urllib3", "prometheus_client", "pycxxfilt")
+HEAVY = ("ebpfprof.fs", "google", "capstone", "urllib3", "prometheus_client", "pycxxfilt")
 HEAVY += (
     "ebpfprof.session.recording",
     "ebpfprof.top.app",
