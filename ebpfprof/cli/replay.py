@@ -1,6 +1,5 @@
 """`ebpfprof replay`: unwind a saved capture."""
 
-from ebpfprof.capture.metadata import StopReason
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.cli.terminal import log
 from ebpfprof.session import values
@@ -31,7 +30,8 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     parsed = parser().parse_args(arguments)
     outputs = outputs_of(parsed, parsed.raw, needs_profile=True)
-    from ebpfprof.cli import results  # noqa: PLC0415 - not for --help
+    from ebpfprof.capture.metadata import StopReason  # noqa: PLC0415 - not for --help
+    from ebpfprof.cli import results  # noqa: PLC0415
     from ebpfprof.pipeline.options import UnwindOptions  # noqa: PLC0415
     from ebpfprof.session.core_dumps import forbid_core_dumps  # noqa: PLC0415
     from ebpfprof.session.replay import replay  # noqa: PLC0415
