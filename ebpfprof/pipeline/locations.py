@@ -7,7 +7,6 @@ in an ELF file, the offset in any other file, and its site's number in anonymous
 # Compiled with mypyc.
 
 import os
-from contextlib import closing
 from typing import Final
 from zlib import crc32
 
@@ -15,7 +14,6 @@ from ebpfprof.binary.elf import PF_X, PT_LOAD, Segment
 from ebpfprof.events import UPROBES_PAGE
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line, Location, Mapping
-from ebpfprof.symbolize.symbolizer import Symbolizer
 from ebpfprof.unwind.sites import Site
 
 UNMAPPED = Function("[unknown]", "")
@@ -39,15 +37,6 @@ def addresses_of(image: Image, sites: list[Site]) -> list[int]:
     if image.path in _IN_NO_FILE:
         return [int(site.number) for site in sites]
     return [site.address for site in sites]
-
-
-def locate(  # TEMPORARY
-    image: Image, addresses: list[int], with_lines: bool
-) -> list[Location]:
-    if not addresses:
-        return []
-    with closing(Symbolizer(image, with_lines)) as symbolizer:
-        return locations_of(image, addresses, symbolizer.symbolize(addresses).frames)
 
 
 def locations_of(

@@ -11,7 +11,7 @@ from ebpfprof.pipeline.locations import addresses_of, locations_of, unmapped
 from ebpfprof.pipeline.method_use import MethodUse
 from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
-from ebpfprof.symbolize.symbolizer import SymbolizeResult, Symbolizer, SymbolizerCache
+from ebpfprof.symbolize.symbolizer import Symbolizer, SymbolizerCache, SymbolizeResult
 from ebpfprof.syscalls import trim_malloc
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import Site

@@ -21,7 +21,6 @@ from ebpfprof.session.poll_interval import PollInterval
 
 if TYPE_CHECKING:
     from ebpfprof.rawfile.writer import RawWriter
-    from ebpfprof.uprobes.planning.calls import CallPlanner
 
 
 class RecordingResult(NamedTuple):
@@ -39,7 +38,6 @@ class RecordingSession(LiveSession):
         options: CaptureOptions,
         unwind: UnwindOptions | None,  # None for a raw capture alone
         mode: Mode | None = None,
-        planner: "CallPlanner | None" = None,
         *,
         saves_raw: bool = False,
     ) -> None:
