@@ -103,7 +103,7 @@ def loss_warnings(counts: CaptureCounts, has_waits: bool = False) -> Iterator[st
     elif counts.lost_events:
         yield f"{counts.lost_events:,} events came faster than they were read, so totals are low."
     if counts.lost_records:
-        yield f"{counts.lost_records:,} mapping records were lost: stacks end with mappings-lost."
+        yield f"{counts.lost_records:,} records of mappings were lost: stacks show mappings-lost."
     if counts.throttled:
         harm = "shares may be skewed" if has_waits else "totals are low"
         yield f"The kernel paused sampling {counts.throttled:,} times, so {harm}: lower -F."

@@ -66,7 +66,7 @@ def test_invalid_files(build, tmp_path):
     run("gcc", "-c", "-xc", "/dev/null", "-o", tmp_path / "object.o")
     for name, message in [
         ("script", "not a little-endian ELF file"),
-        ("cut", "cut short"),
+        ("cut", "is truncated"),
         ("object.o", "give the linked program"),
         ("missing", "check the path"),
         (".", "check the path"),
