@@ -13,7 +13,7 @@
 
 MAP(interpreters);
 MAP(thread_states);
-MAP(told_stamps);
+MAP(sent_hashes);
 
 /* pthread_self() is the thread pointer, or the start of what glibc and musl keep just below it. */
 #define THREAD_DATA_BYTES 4096
@@ -61,9 +61,9 @@ INLINE u64 head_word(const struct python_walk *walk, u16 offset)
 
 INLINE u64 *sent_hash_entry(u64 hash)
 {
-	u32 index = hash % TOLD_STAMPS;
+	u32 index = hash % SENT_HASHES;
 
-	return map_lookup(MAP_REF(told_stamps), &index);
+	return map_lookup(MAP_REF(sent_hashes), &index);
 }
 
 /* A hash of 60 bits. Names are interned, so their own hash is set; paths differ at their ends. */

@@ -4,7 +4,7 @@
 
 #define MAX_PYTHON_FRAMES 1280 /* the usual recursion limit, and some entry frames */
 #define PYTHON_BYTES (96 << 10) /* of a record, for the frames and the objects that name them */
-#define TOLD_STAMPS 32768
+#define SENT_HASHES 32768
 
 /* The interpreter of one process. The u16 fields are offsets, and the sizes of objects' fixed parts. */
 struct interpreter {

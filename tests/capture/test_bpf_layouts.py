@@ -43,7 +43,7 @@ def test_python_agrees_with_records_h():
         "SLOT_OVERHEAD": programs.SLOT_OVERHEAD,
         **{name: tag for name, tag in vars(events).items() if name.startswith("SECTION_")},
         "MAX_PYTHON_FRAMES": remote.MAX_FRAMES,
-        "TOLD_STAMPS": programs.TOLD_STAMPS,
+        "SENT_HASHES": programs.SENT_HASHES,
         "sizeof(struct known_thread)": programs.KNOWN_THREAD_BYTES,
         "sizeof(struct interpreter)": programs.INTERPRETER_BYTES,
         "sizeof(struct python_frame)": remote.FRAME.size,

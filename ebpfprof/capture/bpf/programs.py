@@ -37,7 +37,7 @@ SLOT_OVERHEAD = 29 * 4096
 PROGRAM_KEY_BYTES = 32
 INTERPRETER_BYTES = 64
 KNOWN_THREAD_BYTES = 16
-TOLD_STAMPS = 32768
+SENT_HASHES = 32768
 
 _MAX_STACK_TOPS = 8192
 _MAX_RECENT_PROGRAMS = 1024
@@ -180,7 +180,7 @@ class BpfPrograms:
             # For bpf/cpython.h.
             "interpreters": (bpf.LRU_HASH, 4, INTERPRETER_BYTES, _MAX_INTERPRETERS),
             "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, _MAX_THREAD_STATES),
-            "told_stamps": (bpf.ARRAY, 4, 8, TOLD_STAMPS),
+            "sent_hashes": (bpf.ARRAY, 4, 8, SENT_HASHES),
         }
 
 
