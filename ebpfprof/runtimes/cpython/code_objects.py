@@ -27,6 +27,7 @@ Read = Callable[[int, int], bytes]  # takes an address and a size; gives all or 
 
 _MAX_TEXT_LENGTH: Final = 4096
 _MAX_TABLE_BYTES: Final = 4 << 20
+# Bits in the state of a string, after its kind.
 _IS_COMPACT: Final = 8
 _IS_ASCII: Final = 16
 _ENCODINGS: Final = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
@@ -44,22 +45,22 @@ class CodeObject:
         self.line_table = line_table
 
     def line_at(self, layout: PythonLayout, address: int, instruction: int) -> int:
-        """`instruction` is as the frame has it, and `address` is this object's."""
+        """The line, or 0. `instruction` is the frame's field, and `address` is this object's."""
         table, first = self.line_table, self.function.start_line
-        if layout.minor >= 11:
-            offset, find = (
-                instruction - address - layout.code_instructions,
-                _line_from_3_11,
-            )
-            if not -2 <= offset < 1 << 31:  # a thread's own copy of the instructions
-                return 0
-        else:
-            offset = instruction - (1 << 32) if instruction >> 31 else instruction
-            find = _line_in_3_10 if layout.minor == 10 else _line_before_3_10
-            offset *= 2 if layout.minor == 10 else 1
         if not table:
             return 0
-        return first if offset < 0 else max(int(find(table, first, offset)), 0)
+        if layout.minor >= 11:  # a pointer
+            offset = instruction - address - layout.code_instructions
+            if not -2 <= offset < 1 << 31:  # into a thread's own copy of the instructions
+                return 0
+            line = first if offset < 0 else int(_line_from_3_11(table, first, offset))
+        elif instruction >> 31:  # a negative index: the code has not started
+            line = first
+        elif layout.minor == 10:
+            line = int(_line_in_3_10(table, first, 2 * instruction))
+        else:
+            line = int(_line_before_3_10(table, first, instruction))
+        return max(line, 0)
 
 
 class PythonSymbolizer:
@@ -97,10 +98,10 @@ class PythonSymbolizer:
         table = _read_line_table(self._layout, read_copy, address)
         if missed and remote.code_hash(address) != code_hash:  # it has been freed
             function, table = function if was_copied else None, b""
-        if function or missed:
-            self._add(
-                code_hash, CodeObject(function, table) if function else CodeObject(UNNAMED, b"")
-            )
+        if function:
+            self._add(code_hash, CodeObject(function, table))
+        elif missed:
+            self._add(code_hash, CodeObject(UNNAMED, b""))
 
     def site_at(
         self, code_hash: int, address: int, instruction: int, remote: RemoteInterpreter

@@ -120,7 +120,7 @@ class PythonRuntime(Runtime):
         return True
 
     def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
-        listed = self._frame_list_of(sample)
+        listed = self._listed_frames(sample)
         self._is_listed = len(listed) >= _LIST_HEAD_BYTES
         if not self._is_listed:
             return None
@@ -129,9 +129,8 @@ class PythonRuntime(Runtime):
         runs = self._runs(sample, listed)
         if self._minor <= 10:
             frames = runs[0].sites if runs else []
-            runs = _pair_with_evaluators(
-                frames, self._evaluators(frame_list, len(frames)), frame_list, not unlisted
-            )
+            evaluators = self._evaluators(frame_list, len(frames))
+            runs = _pair_with_evaluators(frames, evaluators, frame_list, not unlisted)
         if not unlisted:
             return _merge_runs(runs, frame_list, None)
         if runs and not runs[-1].anchor:  # its entry frame is among the missing
@@ -139,9 +138,8 @@ class PythonRuntime(Runtime):
             sps = [int(frame_list.sp(index)) for index in self._evaluators(frame_list, 0)]
             runs[-1].anchor = min([sp for sp in sps if sp > above], default=0)
         is_long = len(listed) >= _LOWEST_FRAME_LIMIT * _FRAME_BYTES
-        return _merge_runs(
-            runs, frame_list, Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE
-        )
+        truncation = Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE
+        return _merge_runs(runs, frame_list, truncation)
 
     def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         if self._is_listed:
@@ -154,22 +152,19 @@ class PythonRuntime(Runtime):
         return None
 
     def prefetch(self, sample: Sample) -> bool:
-        listed = self._frame_list_of(sample)
+        listed = self._listed_frames(sample)
         words = memoryview(listed)[_LIST_HEAD_BYTES : len(listed) // 8 * 8].cast("Q")
         if not self._symbolizer.has_read(set(words[_CODE_HASH // 8 :: _FRAME_BYTES // 8]) - {0}):
             self._runs(sample, listed)
         return True
 
     def can_wait(self) -> bool:
-        """BPF copies what names a frame."""
+        """BPF copies the objects that name the frames."""
         return True
 
     def close(self) -> None:
-        symbolizer = self._symbolizer
-        if (
-            self._missed
-            and symbolizer.missed_samples * 20 > symbolizer.listed_samples + _FEW_SAMPLES
-        ):
+        missed, listed = self._symbolizer.missed_samples, self._symbolizer.listed_samples
+        if self._missed and missed * 20 > listed + _FEW_SAMPLES:
             self._remote.context.warn_about(self._missed, _MISSED_WARNING)
 
     def _has_all_frames(self, frame_list: FrameList) -> bool:
@@ -182,15 +177,17 @@ class PythonRuntime(Runtime):
                 if location.function is UNNAMED:
                     return False
                 has_any = True
-            elif self._evaluator_start <= site.address < self._evaluator_end and _is_in_file(
-                site, self._build.path
-            ):
+            elif self._is_evaluator(site):
                 if has_any or has_bare_evaluator:
                     return False
                 has_bare_evaluator = True
         return has_any or not has_bare_evaluator
 
-    def _frame_list_of(self, sample: Sample) -> bytes:
+    def _is_evaluator(self, site: Site) -> bool:
+        is_in_range = self._evaluator_start <= site.address < self._evaluator_end
+        return is_in_range and _is_in_file(site, self._build.path)
+
+    def _listed_frames(self, sample: Sample) -> bytes:
         if listed := sample.section(SECTION_PYTHON_FRAMES):
             return listed
         if thread_pointer := sample.section(SECTION_THREAD_POINTER):
@@ -246,9 +243,9 @@ class PythonRuntime(Runtime):
 
     def _evaluators(self, frame_list: FrameList, wanted: int) -> list[int]:
         """The indexes of the evaluator's frames. Its cold part is found by the frame size."""
-        bounds, path = self._build.evaluator, self._build.path
+        path = self._build.path
         own = [n for n in range(int(frame_list.count) - 1) if _is_in_file(frame_list.site(n), path)]
-        found = [n for n in own if bounds.start <= frame_list.site(n).address < bounds.stop]
+        found = [n for n in own if self._is_evaluator(frame_list.site(n))]
         if 0 < len(found) < wanted and frame_list.outcome is Outcome.COMPLETE:
             size = frame_list.sp(found[-1] + 1) - frame_list.sp(found[-1])
             same_size = [
@@ -280,9 +277,8 @@ def _merge_runs(runs: list[FrameRun], native: FrameList, truncation: Outcome | N
             index += 1
         is_found = index < count - 1
         if not is_found and native.outcome is _COMPLETE:
-            truncation = (
-                Outcome.RUNTIME_UNREADABLE
-            )  # the list and the stack are from different moments
+            # The list and the stack are from different moments.
+            truncation = Outcome.RUNTIME_UNREADABLE
             break
         # If the native stack trace ends early, the Python callers are still known.
         end = index if is_found else count
@@ -294,9 +290,8 @@ def _merge_runs(runs: list[FrameRun], native: FrameList, truncation: Outcome | N
     # After missing frames, the native callers would appear to call the wrong Python frame.
     if not (truncation and merged.count):
         merged.copy_from(native, copied, count)
-    return merged.frame_list(
-        truncation if truncation and native.outcome is _COMPLETE else native.outcome
-    )
+    outcome = truncation if truncation and native.outcome is _COMPLETE else native.outcome
+    return merged.frame_list(outcome)
 
 
 def _pair_with_evaluators(

@@ -59,10 +59,6 @@ def not_asked_by_user(
     return jits
 
 
-def with_maps(jits: Jit, environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:  # OLD
-    return {**environment, **map_variables(jits, environment)}
-
-
 def map_variables(jits: Jit, environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """The variables to set. The user's own settings are never overridden."""
     result = {}

@@ -194,19 +194,15 @@ class LiveJitFiles:
         self._processes = _JitProcesses(mount_namespaces)
         self._cleanup = _JitFileCleanup(self._processes)
         self._by_pid: dict[int, _OpenFiles] = {}
-        self.meet = self.on_new_process  # OLD
 
     def launch_variables(
         self, arguments: Sequence[str], environment: Mapping[bytes, bytes]
     ) -> dict[bytes, bytes]:
         """The variables that make a command write its files, which are later removed."""
         jits = jits_in(arguments, self._jit_maps)
-        self.clear_away_after(not_asked_by_user(jits, arguments, environment))
+        self._cleanup.jits = not_asked_by_user(jits, arguments, environment)
+        self._processes.needs_working_folders = Jit.NODE in self._cleanup.jits
         return map_variables(jits, environment)
-
-    def clear_away_after(self, jits: Jit) -> None:  # OLD
-        self._cleanup.jits = jits
-        self._processes.needs_working_folders = Jit.NODE in jits
 
     def on_new_process(self, pid: int) -> None:
         """The process may exit before its samples show that it has a JIT compiler."""
