@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ebpfprof.modes.trace.calls import CallEnding, FunctionTimes
-from ebpfprof.profile.comments import with_notes
+from ebpfprof.profile.conventions import with_notes
 from ebpfprof.profile.model import Function, Location, Mapping, Profile
 from ebpfprof.report.amounts import latency_text
-from ebpfprof.report.identity import Entry
+from ebpfprof.report.identity import FunctionEntry
 from ebpfprof.report.unique_names import UniqueNames, possible_names
 from ebpfprof.uprobes.planning.trace_tables import TracedFunction
 
@@ -147,7 +147,7 @@ def give_unique_names(
 
 def functions_named(name: str, functions: Sequence[Function], path: str) -> list[Function]:
     """The functions of one file that a qualified name, such as `parse(int)`, refers to."""
-    entries = [Entry(function, path) for function in functions]
+    entries = [FunctionEntry(function, path) for function in functions]
     unique = zip(functions, _unique_names(entries), strict=True)
     # The name may come from a view that had other functions to tell apart.
     return [function for function, each in unique if each == name] or [
@@ -162,13 +162,13 @@ def _disambiguate(
     for function in traced:
         groups[key(function)].append(function)
     for group in (group for group in groups.values() if len(group) > 1):
-        names = _unique_names([Entry(each.source, each.path) for each in group])
+        names = _unique_names([FunctionEntry(each.source, each.path) for each in group])
         for function, name in zip(group, names, strict=True):
             if name != function.name:
                 function.unique_name = name
 
 
-def _unique_names(entries: list[Entry]) -> list[str]:
+def _unique_names(entries: list[FunctionEntry]) -> list[str]:
     # With one build id, two files are not taken for two builds of one.
     locations = [Location(e.function, Mapping(e.binary, 0, 0, 0, "one"), 0) for e in entries]
     names = UniqueNames()

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from ebpfprof.profile.conventions import SET_APART, SET_APART_MEANINGS
 from ebpfprof.profile.model import Profile
-from ebpfprof.profile.set_apart import MEANINGS, SET_APART
 from ebpfprof.report.amounts import size_text
-from ebpfprof.report.places import Place, innermost_place
+from ebpfprof.report.summary import FunctionKey, innermost_key
 
 _ALLOCATED_OBJECTS, _ALLOCATED, _HELD_OBJECTS, _HELD = range(4)
 _ROWS = 5  # of each kind
@@ -30,18 +30,18 @@ def set_apart(profile: Profile) -> list[str]:
             sizes[str(reason)] += sample.values[names.index("alloc_space")]
     return [
         f"Not counted as held: {size_text(sizes[reason])} {meaning} ({SET_APART}={reason})."
-        for reason, meaning in MEANINGS.items()
+        for reason, meaning in SET_APART_MEANINGS.items()
         if sizes[reason] > 0
     ]
 
 
-def callers(profile: Profile) -> Iterator[tuple[Place, int, int]]:
+def callers(profile: Profile) -> Iterator[tuple[FunctionKey, int, int]]:
     """The callers that allocated or hold the most, each with both sizes."""
-    sizes: dict[Place, list[int]] = {}
+    sizes: dict[FunctionKey, list[int]] = {}
     for sample in profile.samples:
         outside = (at for at in sample.stack[1:] if not at.function.name.startswith("operator new"))
         caller = next(outside, sample.stack[0])
-        place = innermost_place(caller)
+        place = innermost_key(caller)
         both = sizes.setdefault(place, [0, 0])
         both[0] += sample.values[_ALLOCATED]
         both[1] += sample.values[_HELD]

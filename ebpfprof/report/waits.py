@@ -6,14 +6,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
-from ebpfprof.report.places import Place, innermost_place, place_of
+from ebpfprof.report.summary import FunctionKey, function_key, innermost_key
 
 _C_LIBRARY = re.compile(r"(libc|libpthread|librt|ld-musl-\w+)[.-]|\[vdso\]")
 
 
 class Wait(NamedTuple):
     state: str
-    place: Place  # the innermost function outside the kernel and the C library
+    place: FunctionKey  # the innermost function outside the kernel and the C library
     call: str  # the function of that library which it called, if any
 
 
@@ -25,15 +25,15 @@ def wait_weights(profile: Profile) -> Counter[Wait]:
     return weights
 
 
-def _where(stack: list[Location]) -> tuple[Place, str]:
+def _where(stack: list[Location]) -> tuple[FunctionKey, str]:
     code = [location for location in stack if location.mapping] or stack
-    user = [location for location in code if place_of(location).file != KERNEL_PATH]
+    user = [location for location in code if function_key(location).file != KERNEL_PATH]
     if not user:
         callers = (location for location in code if "schedule" not in location.function.name)
-        return innermost_place(next(callers, code[0])), ""
+        return innermost_key(next(callers, code[0])), ""
     call = ""
     for location in user:
-        if not _C_LIBRARY.match(os.path.basename(place_of(location).file)):
-            return innermost_place(location), call
+        if not _C_LIBRARY.match(os.path.basename(function_key(location).file)):
+            return innermost_key(location), call
         call = location.function.name
-    return innermost_place(user[0]), ""
+    return innermost_key(user[0]), ""

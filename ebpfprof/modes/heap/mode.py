@@ -13,7 +13,7 @@ from ebpfprof.pipeline.counts import Count, StackTrace
 from ebpfprof.pipeline.mode import Mode, Units
 from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.profile import model
-from ebpfprof.profile.set_apart import (
+from ebpfprof.profile.conventions import (
     EARLIER_SIZE_UNKNOWN,
     FREE_MAY_BE_MISSED,
     NOT_FOLLOWED,
