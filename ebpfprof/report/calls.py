@@ -79,7 +79,7 @@ def _shortfalls(
     if unsure := [function for function in times if function.may_lack_repeats]:
         yield (
             f"Counts are lower bounds for {_some_names(unsure)}: this compiler's "
-            "DWARF does not tell where it has unrolled an inlined copy."
+            "DWARF does not record where it has unrolled an inlined copy."
         )
     # Those that were called come first.
     functions = sorted(filter(coverage, traced), key=lambda f: f not in times)
@@ -87,7 +87,7 @@ def _shortfalls(
     lacking = list(dict.fromkeys(f"{f.unique_name} has {coverage(f)}." for f in functions))
     yield from lacking[:_NAMED]
     if len(lacking) > _NAMED:
-        yield f"{len(lacking) - _NAMED:,} more functions lack some probes; --list tells why."
+        yield f"{len(lacking) - _NAMED:,} more functions lack some probes; --list shows why."
 
 
 def coverage(function: TracedFunction) -> str:

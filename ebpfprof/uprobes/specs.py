@@ -1,7 +1,9 @@
 """What a probe does and reads, and the probe events that it sends (bpf/probe_specs.h)."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 from struct import Struct
+from types import MappingProxyType
 from typing import Final, NamedTuple
 
 from ebpfprof.arch.descriptor import Arch
@@ -25,11 +27,11 @@ ALLOC_IS_MAPPING: Final = 2
 ALLOC_RESIZES_OLDER: Final = 4
 
 _HEAD: Final = Struct("=BBBx")
-_OPERAND: Final = Struct("=HHBBBxi")
+_FETCH_ARG: Final = Struct("=HHBBBxi")
 _NO_REGISTER: Final = 0xFFFF
 _OLD_BLOCK: Final = 3
 
-SPEC_BYTES: Final = _HEAD.size + (1 + MAX_FETCH_ARGS) * _OPERAND.size
+SPEC_BYTES: Final = _HEAD.size + (1 + MAX_FETCH_ARGS) * _FETCH_ARG.size
 SPEC_STRIDE: Final = SPEC_BYTES + 7 & ~7  # the kernel aligns the values of an array
 
 
@@ -105,7 +107,7 @@ class ProbeSpec(NamedTuple):
             return _NO_REGISTER if register < 0 else saved.index(register) * host.word_size
 
         fetch_args = [
-            _OPERAND.pack(
+            _FETCH_ARG.pack(
                 offset_of(v.base),
                 offset_of(v.scaled),
                 v.scale,
@@ -117,6 +119,19 @@ class ProbeSpec(NamedTuple):
         ]
         head = _HEAD.pack(self.action, arch.word_size, len(self.fetch_args))
         return b"".join([head, *fetch_args]).ljust(SPEC_BYTES, b"\0")
+
+
+class Probe(NamedTuple):
+    number: int  # which its hits report
+    spec: ProbeSpec
+
+
+class ProbePlan(NamedTuple):
+    """The probes of one file, by link address, in the order in which to attach them."""
+
+    probes: dict[int, Probe]  # entries come last, so that no call is entered without its exits
+    is_auxiliary: bool = False  # needed only in a process that has other probes
+    returns: Mapping[int, Probe] = MappingProxyType({})  # on return sites, until hit too often
 
 
 Action = ProbeAction  # FORWARD  # noqa  # fmt: skip

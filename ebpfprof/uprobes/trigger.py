@@ -12,10 +12,15 @@ from ebpfprof.events import Diagnostics
 from ebpfprof.linux import bpf
 from ebpfprof.uprobes.attaching.attacher import ProbeAttacher
 from ebpfprof.uprobes.attaching.expected_files import expected_files
-from ebpfprof.uprobes.attaching.files import MAX_SPECS, ProbedFiles, SpecTable, settings_for
+from ebpfprof.uprobes.attaching.files import (
+    MAX_SPECS,
+    ProbedFiles,
+    ProbePlanner,
+    SpecTable,
+    settings_for,
+)
 from ebpfprof.uprobes.attaching.links import UprobeLinks
 from ebpfprof.uprobes.attaching.return_probes import ReturnProbes
-from ebpfprof.uprobes.planning.sites import ProbePlanner
 from ebpfprof.uprobes.planning.trace_tables import ProbedIntervals
 from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE
 

@@ -7,8 +7,6 @@ from ebpfprof.uprobes.planning.sites import probe_sites_of
 from support.probing import functions_of
 from support.tools import assemble, skip_without, symbols_of, tool
 
-pytestmark = pytest.mark.live
-
 STARTS_A_WORKER = """
 const {Worker} = require('worker_threads');
 console.log('ready');

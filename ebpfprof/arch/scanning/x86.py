@@ -45,17 +45,6 @@ _HARMLESS = re.compile(
     re.DOTALL,
 )
 
-
-def is_taken(condition: int, flags: int) -> bool:
-    """Whether the conditional jump with this code jumps. An odd code negates the one below."""
-    carry, parity, zero, sign, overflow = (
-        flags >> bit & 1 for bit in (_CARRY, _PARITY, _ZERO, _SIGN, _OVERFLOW)
-    )
-    less = sign ^ overflow
-    holds = (overflow, carry, zero, carry | zero, sign, parity, less, less | zero)[condition >> 1]
-    return holds != condition & 1
-
-
 _DWARF_NUMBERS = {4: tuple(range(8)), 8: (0, 2, 1, 3, 7, 6, 4, 5, *range(8, 16))}
 _LOCK = b"\xf0"
 _NOTRACK = 0x3E
@@ -96,6 +85,16 @@ _RETPOLINE = re.compile(rb"\xe8(.)\0\0\0\xf3\x90\x0f\xae\xe8", re.DOTALL)
 _RETPOLINE_END = re.compile(
     rb"(?:([\x48\x4c]?)\x89(.)\x24|\x48\x8d\x64\x24\x08|\x8d\x64\x24\x04)\xc3", re.DOTALL
 )
+
+
+def is_taken(condition: int, flags: int) -> bool:
+    """Whether the conditional jump with this code jumps. An odd code negates the one below."""
+    carry, parity, zero, sign, overflow = (
+        flags >> bit & 1 for bit in (_CARRY, _PARITY, _ZERO, _SIGN, _OVERFLOW)
+    )
+    less = sign ^ overflow
+    holds = (overflow, carry, zero, carry | zero, sign, parity, less, less | zero)[condition >> 1]
+    return holds != condition & 1
 
 
 def _number(code: bytes) -> int:

@@ -8,6 +8,9 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
+_NO_SIB = (0, 1, 2, 3, 5, 6, 7)
+_ARITHMETIC = range(0, 0x40, 8)
+
 
 def _any_of(values: Iterable[int]) -> bytes:
     return b"[%s]" % b"".join(b"\\x%02x" % value for value in values)
@@ -26,7 +29,6 @@ def _either(*patterns: bytes) -> bytes:
     return b"(?:%s)" % b"|".join(patterns)
 
 
-_NO_SIB = (0, 1, 2, 3, 5, 6, 7)
 _OPERAND = b"(?>%s)" % _either(
     rb"[\xc0-\xff]",
     _modrm(1, *_NO_SIB) + b".",
@@ -40,7 +42,6 @@ _OPERAND = b"(?>%s)" % _either(
         _any_of(range(5, 256, 8)) + b"....", _any_of(byte for byte in range(256) if byte & 7 != 5)
     ),
 )
-_ARITHMETIC = range(0, 0x40, 8)
 
 _AFTER_0F = _either(
     rb"[\x80-\x8f]....",

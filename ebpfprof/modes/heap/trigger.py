@@ -78,7 +78,7 @@ class HeapTrigger(UprobeTrigger):
     def diagnostics(self) -> Diagnostics:
         lines, figures = super().diagnostics()
         planner = self._planner
-        shortfalls = [f"Not all probes fit {f}: {why}." for f, why in planner.shortfalls.items()]
+        shortfalls = [f"{f} lacks some probes: {why}." for f, why in planner.shortfalls.items()]
         if not planner.probed and not self._attacher.gaps.stalled:
             shortfalls.append(
                 "No allocator was found. A stripped static program needs its debug file, and Go "

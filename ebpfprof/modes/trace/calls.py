@@ -13,6 +13,11 @@ from ebpfprof.uprobes.planning.trace_tables import FunctionCopy, TracedFunction
 
 _SITE_BYTES: Final = 4
 
+MAX_LOGGED_CALLS: Final = 2_000_000
+
+_SIGNIFICANT_BITS: Final = 8  # of a latency, so that a percentile is less than 1% low
+_ROW: Final = Struct("=qqqIIIIB?")
+
 
 class CallEnding(StrEnum):
     RETURNED = "returned"
@@ -41,6 +46,8 @@ class CallTrack(NamedTuple):
 
 
 class TracedCall:
+    """One call, from its entry to its end."""
+
     def __init__(self, copy: FunctionCopy, sp: i64, start: i64, stack: StackTrace) -> None:
         self.copy = copy
         self.function = copy.function
@@ -59,16 +66,15 @@ class TracedCall:
         self.has_tail_called = False  # and will end with its callee
         self.return_address: i64 = 0  # known if it may be needed
         # Set at a tail call, until a traced callee is entered. The time is the kernel's.
-        self.left_at: i64 = 0
+        self.tail_called_at: i64 = 0
         self.callee_name = ""
         self.callee_address: i64 = 0
-        # all the callee's returns, if they may have probes
-        self.callee_returns: list[int] | None = None
+        self.callee_returns: list[int] | None = None  # if they may have probes
 
     def encloses(self, other: "TracedCall") -> bool:
         """Whether this call is still open at another's entry. Stack traces are surer than SP."""
         are_whole = self.stack.has_root and other.stack.has_root
-        if not are_whole or self.function.is_go:  # its runtime switches stacks under the walk
+        if not are_whole or self.function.is_go:  # Go switches stacks within one stack trace
             return other.sp < self.sp or (other.copy.is_inlined and other.sp == self.sp)
         ours, theirs = self.stack.sites, other.stack.sites
         is_deep = len(theirs) > len(ours) or (len(theirs) == len(ours) and other.copy.is_inlined)
@@ -93,14 +99,10 @@ class OpenCalls:
         self.calls: list[TracedCall] = []
         self.open_counts: dict[TracedFunction, int] = {}
         self.last_seen: i64 = 0
-        self.is_unwinding = False  # any of its calls may have been left since
+        self.is_unwinding = False  # any of its calls may have ended since `last_seen`
 
 
-MAX_LOGGED_CALLS: Final = 2_000_000
-
-_SIGNIFICANT_BITS: Final = 8  # of a latency, so that a percentile is less than 1% low
 _ENDINGS: Final = tuple(CallEnding)
-_ROW: Final = Struct("=qqqIIIIB?")
 
 
 class CallFilters(NamedTuple):
@@ -198,6 +200,8 @@ def _unpacked(rows: bytearray, texts: list[str]) -> Iterator[LoggedCall]:
 
 
 class CallResults:
+    """Adds up the calls that have ended."""
+
     def __init__(
         self, stack_counts: StackCounts, filters: CallFilters, log: CallLog | None
     ) -> None:

@@ -2,7 +2,7 @@
 
 # Compiled with mypyc.
 
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Final
 
 from ebpfprof.arch.scanning.x86 import is_taken
 from ebpfprof.events import Diagnostics, Exited, ProbeEvent, ProcessEvent, Sample
@@ -23,6 +23,7 @@ from ebpfprof.pipeline.mode import Mode, Units
 from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.profile.model import Function, Labels, Line, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as ProfileSample
+from ebpfprof.uprobes.planning.calls import CallPlanner
 from ebpfprof.uprobes.planning.sites import ExitKind, FunctionExit
 from ebpfprof.uprobes.planning.trace_tables import (
     PC,
@@ -34,6 +35,13 @@ from ebpfprof.uprobes.planning.trace_tables import (
     ValueSlot,
 )
 from ebpfprof.uprobes.specs import EVENT_HIT_WITH_STACK, EVENT_STRING
+
+if TYPE_CHECKING:
+    from ebpfprof.capture.trigger import Trigger, TriggerContext
+
+_MAX_GOROUTINE_STACK: Final = 1 << 30
+_NEVER: Final = 1 << 62
+_TIME: Final = ValueType("time", "nanoseconds")
 
 
 class TraceClock:
@@ -62,18 +70,10 @@ class TraceClock:
         return max(time - self._skipped, self.resumed_at)
 
 
-if TYPE_CHECKING:
-    from ebpfprof.capture.trigger import Trigger, TriggerContext
-
-_MAX_GOROUTINE_STACK: Final = 1 << 30
-_NEVER: Final = 1 << 62
-_TIME: Final = ValueType("time", "nanoseconds")
-
-
 class TraceMode(Mode):
-    def __init__(self, planner: Any, filters: CallFilters, log: CallLog | None) -> None:
+    def __init__(self, planner: CallPlanner, filters: CallFilters, log: CallLog | None) -> None:
         super().__init__(Units((ValueType("calls", "count"), _TIME), 1, _TIME, 1))
-        tables: TraceTables = getattr(planner, "tables", planner)  # TEMPORARY
+        tables = planner.tables
         self._planner = planner
         self.results = CallResults(self.stack_counts, filters, log)
         self._tables = tables
@@ -88,9 +88,9 @@ class TraceMode(Mode):
         self._entered: i64 = 0
 
     def make_trigger(self, context: "TriggerContext") -> "Trigger":
-        from ebpfprof.modes.trace.trigger import TraceTrigger  # noqa: PLC0415 - --list needs none
+        from ebpfprof.modes.trace.trigger import TraceTrigger  # noqa: PLC0415 - only a live trace needs it
 
-        return TraceTrigger(context, getattr(context, "planner", None) or self._planner)
+        return TraceTrigger(context, self._planner)
 
     def on_sample(self, sample: Sample, stack: StackTrace) -> None:
         self._stacks.put(sample.thread.tid, stack)
@@ -109,29 +109,27 @@ class TraceMode(Mode):
                 sp, goroutine = -depth, _word(event, point.goroutine_value)
         copy, exit_ = point.copy, point.exit
         if copy is not None and point.is_entry:
-            self._enter(pairing, point, copy, event, goroutine, sp)
+            self._enter(pairing, copy, event, goroutine, sp)
         elif copy is None and exit_ is not None:
-            opened = pairing.returning_to(event.tid, goroutine, sp, _word(event, PC), True)
-            if opened is not None:
-                self._return(pairing, opened, point, event)
+            frames = pairing.returning_to(event.tid, goroutine, sp, _word(event, PC), True)
+            if frames is not None:
+                self._return(pairing, frames, point, event)
         elif pairing.return_addresses and _word(event, PC) in pairing.return_addresses:
             callee_sp = sp - (exit_.sp_offset if exit_ else 0) - point.call_bytes
-            opened = pairing.returning_to(event.tid, goroutine, callee_sp, _word(event, PC), False)
-            if opened is not None:
-                self._return(pairing, opened, point, event)
+            frames = pairing.returning_to(event.tid, goroutine, callee_sp, _word(event, PC), False)
+            if frames is not None:
+                self._return(pairing, frames, point, event)
         for inlined in point.inlined:
-            self._enter(pairing, point, inlined, event, goroutine, sp)
+            self._enter(pairing, inlined, event, goroutine, sp)
         if point.is_unwinder:
             pairing.begin_unwinding(event.tid, goroutine, event.time)
         if copy is not None and exit_ is not None and _is_taken(exit_, point, copy, event):
-            # The call at that SP may be long gone, and this exit another's.
-            opened = pairing.open_at(event.tid, goroutine, sp)
-            if (
-                opened is not None
-                and opened.calls[-1].copy is copy
-                and not opened.calls[-1].left_at
-            ):
-                self._leave(pairing, opened, point, exit_, event)
+            # The call at that SP may have ended long ago, and this exit may belong to another.
+            frames = pairing.open_at(event.tid, goroutine, sp)
+            if frames is not None:
+                call = frames.calls[-1]
+                if call.copy is copy and not call.tail_called_at:
+                    self._leave(pairing, frames, exit_, event)
         if self._strings:
             self._strings.pop(event.tid, None)
 
@@ -147,7 +145,7 @@ class TraceMode(Mode):
             self._pairings.pop(event.pid).end(time, self._tables.losses_of(event.pid))
 
     def flush(self, start: int, end: int) -> Diagnostics:
-        self._time_of(_NEVER)  # `end` is without the pauses already
+        self._time_of(_NEVER)  # `end` already excludes the pauses
         while self._pairings:
             pid, pairing = self._pairings.popitem()
             pairing.end(end, self._tables.losses_of(pid))
@@ -157,19 +155,18 @@ class TraceMode(Mode):
         self, stack: PackedStack, state: str, count: Count, labels: Labels
     ) -> ProfileSample:
         frames = stack.unpacked()
-        # otherwise the frame is a marker for a missing stack
+        # A frame without an address only marks a missing stack.
         found = frames[0] if frames[0].address else None
         leaf = self._leaves.get((state, found))
         if leaf is None:
             function = self._tables.traced[abs(int(state))]
-            is_inlined = state == function.inlined_key
-            leaf = (
-                _inlined_leaf(function, found) if found and is_inlined else _leaf(function, found)
-            )
+            if found and state == function.inlined_key:
+                leaf = _inlined_leaf(function, found)
+            else:
+                leaf = _leaf(function, found)
             self._leaves[state, found] = leaf
-        return ProfileSample(
-            [leaf, *frames[found is not None :]], (count.samples, count.weight), labels
-        )
+        callers = frames[1:] if found else frames
+        return ProfileSample([leaf, *callers], (count.samples, count.weight), labels)
 
     def _time_of(self, time: i64) -> i64:
         while self._clock.advance(time):
@@ -188,14 +185,9 @@ class TraceMode(Mode):
         return pairing
 
     def _enter(
-        self,
-        pairing: CallPairing,
-        point: ProbePoint,
-        copy: FunctionCopy,
-        event: ProbeEvent,
-        goroutine: i64,
-        sp: i64,
+        self, pairing: CallPairing, copy: FunctionCopy, event: ProbeEvent, goroutine: i64, sp: i64
     ) -> None:
+        point = self._points[event.detail]
         stack = self._stacks.of(event, event.kind == EVENT_HIT_WITH_STACK)
         call = TracedCall(copy, sp, event.time, stack)
         call.ordinal = self._entered
@@ -209,22 +201,17 @@ class TraceMode(Mode):
         pairing.enter(pairing.open_calls_for(event.tid, goroutine, stack), call, address)
 
     def _leave(
-        self,
-        pairing: CallPairing,
-        opened: OpenCalls,
-        point: ProbePoint,
-        exit_: FunctionExit,
-        event: ProbeEvent,
+        self, pairing: CallPairing, frames: OpenCalls, exit_: FunctionExit, event: ProbeEvent
     ) -> None:
-        call = opened.calls[-1]
-        opened.last_seen, opened.is_unwinding = event.time, False
+        call, point = frames.calls[-1], self._points[event.detail]
+        frames.last_seen, frames.is_unwinding = event.time, False
         if exit_.kind is ExitKind.RETURN:
-            self._return(pairing, opened, point, event)
+            self._return(pairing, frames, point, event)
         elif exit_.kind is ExitKind.LOOP:
             call.is_looping = True
         else:
             call.has_tail_called = True
-            call.left_at, call.callee_name = pairing.now, exit_.target_name
+            call.tail_called_at, call.callee_name = pairing.now, exit_.target_name
             if exit_.operand:
                 call.callee_address = _word(event, point.exit_value)
             else:
@@ -237,10 +224,10 @@ class TraceMode(Mode):
                 pairing.return_addresses.add(call.return_address)
 
     def _return(
-        self, pairing: CallPairing, opened: OpenCalls, point: ProbePoint, event: ProbeEvent
+        self, pairing: CallPairing, frames: OpenCalls, point: ProbePoint, event: ProbeEvent
     ) -> None:
-        sp = opened.calls[-1].sp
-        for call in reversed(opened.calls):
+        sp = frames.calls[-1].sp
+        for call in reversed(frames.calls):
             if call.sp != sp:
                 break
             if name := call.function.result_type:
@@ -248,8 +235,8 @@ class TraceMode(Mode):
                 is_known = point.result_value and point.is_go == call.function.is_go
                 slots = [ValueSlot(point.result_value)] if is_known and call.copy.has_result else []
                 call.result = hit.text(call.function, (name,), slots)
-        opened.last_seen = event.time
-        pairing.close_innermost(opened, event.time, CallEnding.RETURNED)
+        frames.last_seen = event.time
+        pairing.close_innermost(frames, event.time, CallEnding.RETURNED)
 
 
 def _word(event: ProbeEvent, position: i64) -> i64:

@@ -17,6 +17,8 @@ from ebpfprof.native import i64
 from ebpfprof.pipeline.counts import StackTrace
 from ebpfprof.uprobes.planning.trace_tables import TraceTables
 
+_MAX_STACK_BYTES: Final = 8 << 20
+
 
 class ReturnCoverage:
     """Knows when each return address had a probe. During that time no return to it was missed."""
@@ -58,18 +60,17 @@ class ReturnCoverage:
         return -1
 
 
-_MAX_STACK_BYTES: Final = 8 << 20
-
-
 class CallPairing:
     """`OpenCalls` are keyed by their goroutine, or by the SP of their stack's root frame."""
 
-    def __init__(self, pid: int, results: CallResults, sites: ReturnCoverage, losses: i64) -> None:
+    def __init__(
+        self, pid: int, results: CallResults, coverage: ReturnCoverage, losses: i64
+    ) -> None:
         self.losses = losses
         self.now: i64 = 0  # the time of the current hit, on the kernel's clock
         self.return_addresses: set[int] = set()  # of the calls that have left by a tail call
         self._pid = pid
-        self._coverage = sites
+        self._coverage = coverage
         self._results = results
         self._by_key: dict[int, OpenCalls] = {}  # those with open calls
         self._latest: dict[int, OpenCalls] = {}  # by thread
@@ -78,102 +79,103 @@ class CallPairing:
         self._fibers: dict[int, CallTrack] = {}
 
     def open_calls_for(self, tid: int, goroutine: int, stack: StackTrace) -> OpenCalls:
-        opened = self._by_key.get(goroutine or stack.root_sp)
-        if opened is None and not goroutine and not stack.has_root:
-            opened = self._latest.get(tid)
-            if opened is not None and not _may_belong_to(stack, opened):
-                opened = None
-        if opened is None:
-            opened = self._new_open_calls(tid, goroutine, stack)
-        self._latest[tid] = opened
-        return opened
+        frames = self._by_key.get(goroutine or stack.root_sp)
+        if frames is None and not goroutine and not stack.has_root:
+            frames = self._latest.get(tid)
+            if frames is not None and not _may_belong_to(stack, frames):
+                frames = None
+        if frames is None:
+            frames = self._new_open_calls(tid, goroutine, stack)
+        self._latest[tid] = frames
+        return frames
 
-    def enter(self, opened: OpenCalls, call: TracedCall, address: i64) -> None:
-        calls, copy = opened.calls, call.copy
+    def enter(self, frames: OpenCalls, call: TracedCall, address: i64) -> None:
+        calls, copy = frames.calls, call.copy
         top = calls[-1] if calls and calls[-1].sp == call.sp and not copy.is_inlined else None
-        if top and top.is_looping and top.copy is copy and not opened.is_unwinding:
+        if top and top.is_looping and top.copy is copy and not frames.is_unwinding:
             top.is_looping = False
             return
-        if top and top.left_at and self._is_tail_callee(opened, top, call, address):
+        if top and top.tail_called_at and self._is_tail_callee(frames, top, call, address):
             is_own_part = copy.is_part and top.function is call.function
             if not copy.entry_only and (is_own_part or copy.is_counted):
-                top.left_at = 0
+                top.tail_called_at = 0
             if is_own_part:
                 top.copy, top.has_tail_called = copy, False
             elif copy.is_counted:
-                self._push(opened, call)
+                self._push(frames, call)
             return
         while calls and not (self._is_return_probed(calls[-1]) and calls[-1].encloses(call)):
-            self._close_missed_end(opened)
+            self._close_missed_end(frames)
         is_continued = copy.is_part and calls and calls[-1].function is call.function
         if copy.is_counted and not is_continued:
-            self._push(opened, call)
+            self._push(frames, call)
 
     def open_at(self, tid: int, goroutine: int, sp: i64) -> OpenCalls | None:
         """Closes any calls inside the one that was entered at `sp`, and returns its stack."""
-        opened = self._by_key.get(goroutine) if goroutine else self._by_sp.get(sp)
-        if opened is None or not opened.calls:
+        frames = self._by_key.get(goroutine) if goroutine else self._by_sp.get(sp)
+        if frames is None or not frames.calls:
             return None
-        if opened.calls[-1].sp != sp and all(call.sp != sp for call in opened.calls):
+        if frames.calls[-1].sp != sp and all(call.sp != sp for call in frames.calls):
             return None
-        while opened.calls[-1].sp != sp:
-            self._close_missed_end(opened)
-        self._latest[tid] = opened
-        return opened
+        while frames.calls[-1].sp != sp:
+            self._close_missed_end(frames)
+        self._latest[tid] = frames
+        return frames
 
     def returning_to(
         self, tid: int, goroutine: int, sp: i64, address: i64, is_in_callee: bool
     ) -> OpenCalls | None:
         """If this hit ends a call's tail callee, returns the stack that the call is on."""
-        opened = self._by_key.get(goroutine) if goroutine else self._by_sp.get(sp)
-        if opened is None or not any(
-            call.sp == sp and call.left_at and call.ends_at(address, is_in_callee)
-            for call in reversed(opened.calls)
+        frames = self._by_key.get(goroutine) if goroutine else self._by_sp.get(sp)
+        if frames is None or not any(
+            call.sp == sp and call.tail_called_at and call.ends_at(address, is_in_callee)
+            for call in reversed(frames.calls)
         ):
             return None
         self.open_at(tid, goroutine, sp)
-        if self._is_return_probed(opened.calls[-1]) and not opened.is_unwinding:
-            return opened
+        if self._is_return_probed(frames.calls[-1]) and not frames.is_unwinding:
+            return frames
         # Other code can lead here too, long after the call has ended.
-        self.close_innermost(opened, opened.last_seen, CallEnding.UNSEEN)
+        self.close_innermost(frames, frames.last_seen, CallEnding.UNSEEN)
         return None
 
-    def close_innermost(self, opened: OpenCalls, end: i64, ending: CallEnding) -> None:
+    def close_innermost(self, frames: OpenCalls, end: i64, ending: CallEnding) -> None:
         """Also closes the calls that reached it by tail calls."""
-        calls = opened.calls
+        calls = frames.calls
         sp = calls[-1].sp
-        self._close(opened, end, ending)
+        self._close(frames, end, ending)
         while calls and calls[-1].sp == sp:
-            self._close(opened, end, ending)
+            self._close(frames, end, ending)
 
     def begin_unwinding(self, tid: int, goroutine: int, time: i64) -> None:
-        opened = self._by_key.get(goroutine) if goroutine else self._latest.get(tid)
-        if opened is None:
+        frames = self._by_key.get(goroutine) if goroutine else self._latest.get(tid)
+        if frames is None:
             return
-        self._close_unprobed(opened)
-        if not opened.is_unwinding:
-            opened.last_seen, opened.is_unwinding = time, True
-        for call in opened.calls:
+        while frames.calls and not self._is_return_probed(frames.calls[-1]):
+            self.close_innermost(frames, frames.last_seen, CallEnding.UNSEEN)
+        if not frames.is_unwinding:
+            frames.last_seen, frames.is_unwinding = time, True
+        for call in frames.calls:
             call.spans_unwinding = True
 
     def resume(self, time: i64) -> None:
         """Any open call may have returned in the pause. Later hits show which, as after a throw."""
-        for opened in list(self._by_key.values()):
-            while opened.calls and opened.calls[-1].left_at:
-                self.close_innermost(opened, time, CallEnding.UNSEEN)
-            if not opened.is_unwinding:
-                opened.last_seen, opened.is_unwinding = time, True
-            for call in opened.calls:
+        for frames in list(self._by_key.values()):
+            while frames.calls and frames.calls[-1].tail_called_at:
+                self.close_innermost(frames, time, CallEnding.UNSEEN)
+            if not frames.is_unwinding:
+                frames.last_seen, frames.is_unwinding = time, True
+            for call in frames.calls:
                 call.spans_pause = True
 
     def end_thread(self, tid: int, time: i64, losses: i64) -> None:
         self._latest.pop(tid, None)
-        if opened := self._on_own_track.pop(tid, None):
-            self._end_open_calls(opened, time, losses)
+        if frames := self._on_own_track.pop(tid, None):
+            self._end_open_calls(frames, time, losses)
 
     def end(self, time: i64, losses: i64) -> None:
-        for opened in list(self._by_key.values()):
-            self._end_open_calls(opened, time, losses)
+        for frames in list(self._by_key.values()):
+            self._end_open_calls(frames, time, losses)
 
     def on_loss(self, losses: i64) -> None:
         """Ends all open calls, since the next exit may belong to a call whose entry was lost."""
@@ -191,41 +193,38 @@ class CallPairing:
             own = self._on_own_track[tid] = OpenCalls(key, CallTrack(*thread, 0))
         return own
 
-    def _push(self, opened: OpenCalls, call: TracedCall) -> None:
+    def _push(self, frames: OpenCalls, call: TracedCall) -> None:
         function = call.function
-        count = opened.open_counts.get(function, 0)
-        opened.open_counts[function] = count + 1
-        call.depth, call.is_outermost = len(opened.calls), count == 0
-        opened.calls.append(call)
-        opened.last_seen, opened.is_unwinding = call.start, False
-        self._by_key[opened.key] = self._by_sp[call.sp] = opened
+        count = frames.open_counts.get(function, 0)
+        frames.open_counts[function] = count + 1
+        call.depth, call.is_outermost = len(frames.calls), count == 0
+        frames.calls.append(call)
+        frames.last_seen, frames.is_unwinding = call.start, False
+        self._by_key[frames.key] = self._by_sp[call.sp] = frames
         if call.copy.is_inlined or call.copy.entry_only:
-            self._close(
-                opened,
-                call.start,
-                CallEnding.INLINED if call.copy.is_inlined else CallEnding.UNTIMED,
-            )
+            ending = CallEnding.INLINED if call.copy.is_inlined else CallEnding.UNTIMED
+            self._close(frames, call.start, ending)
 
-    def _end_open_calls(self, opened: OpenCalls, time: i64, losses: i64) -> None:
-        while opened.calls:
+    def _end_open_calls(self, frames: OpenCalls, time: i64, losses: i64) -> None:
+        while frames.calls:
             if losses != self.losses:
-                self._close(opened, opened.calls[-1].start, CallEnding.LOST)
-            elif opened.calls[-1].left_at or opened.is_unwinding:
-                self._close_missed_end(opened)
+                self._close(frames, frames.calls[-1].start, CallEnding.LOST)
+            elif frames.calls[-1].tail_called_at or frames.is_unwinding:
+                self._close_missed_end(frames)
             else:
-                self._close(opened, max(time, opened.last_seen), CallEnding.OPEN)
+                self._close(frames, max(time, frames.last_seen), CallEnding.OPEN)
 
     def _is_tail_callee(
-        self, opened: OpenCalls, top: TracedCall, call: TracedCall, address: i64
+        self, frames: OpenCalls, top: TracedCall, call: TracedCall, address: i64
     ) -> bool:
         """Whether a call at the same SP is a tail callee, rather than the caller's next one."""
         if top.has_jumped_to(call.copy, address):
             return True
-        return self._is_return_probed(top) and not opened.is_unwinding
+        return self._is_return_probed(top) and not frames.is_unwinding
 
     def _is_return_probed(self, call: TracedCall) -> bool:
         """Whether a probe would have seen the call return by now."""
-        pid, since, returns = self._pid, call.left_at, call.callee_returns
+        pid, since, returns = self._pid, call.tail_called_at, call.callee_returns
         if since == 0 or self._coverage.was_probed(pid, call.return_address, since, self.now):
             return True
         for address in returns or []:
@@ -233,36 +232,31 @@ class CallPairing:
                 return False
         return returns is not None
 
-    def _close_unprobed(self, opened: OpenCalls) -> None:
-        while opened.calls and not self._is_return_probed(opened.calls[-1]):
-            self.close_innermost(opened, opened.last_seen, CallEnding.UNSEEN)
+    def _close_missed_end(self, frames: OpenCalls) -> None:
+        call = frames.calls[-1]
+        is_unwound = call.spans_unwinding and (frames.is_unwinding or not call.tail_called_at)
+        ending = CallEnding.UNWOUND if is_unwound else CallEnding.UNSEEN
+        self.close_innermost(frames, frames.last_seen, ending)
 
-    def _close_missed_end(self, opened: OpenCalls) -> None:
-        call = opened.calls[-1]
-        is_unwound = call.spans_unwinding and (opened.is_unwinding or not call.left_at)
-        self.close_innermost(
-            opened, opened.last_seen, CallEnding.UNWOUND if is_unwound else CallEnding.UNSEEN
-        )
-
-    def _close(self, opened: OpenCalls, end: i64, ending: CallEnding) -> None:
-        calls = opened.calls
+    def _close(self, frames: OpenCalls, end: i64, ending: CallEnding) -> None:
+        calls = frames.calls
         call = calls.pop()
-        opened.open_counts[call.function] -= 1
-        if (not calls or calls[-1].sp != call.sp) and self._by_sp.get(call.sp) is opened:
+        frames.open_counts[call.function] -= 1
+        if (not calls or calls[-1].sp != call.sp) and self._by_sp.get(call.sp) is frames:
             del self._by_sp[call.sp]
         if not calls:
-            self._by_key.pop(opened.key, None)
+            self._by_key.pop(frames.key, None)
         if call.spans_pause and ending is not CallEnding.LOST:
             ending, call.result = CallEnding.PAUSED, ""  # a return may be that of a later call
         is_timed = ending not in WITHOUT_TIME
         duration = max(end - call.start, 0) if is_timed else 0
-        if self._results.add(call, opened.track, duration, ending) and calls:
+        if self._results.add(call, frames.track, duration, ending) and calls:
             calls[-1].inner_ns += duration if is_timed else call.inner_ns
 
 
-def _may_belong_to(stack: StackTrace, opened: OpenCalls) -> bool:
+def _may_belong_to(stack: StackTrace, frames: OpenCalls) -> bool:
     """For a stack trace that is truncated or missing."""
-    # a goroutine's calls have a negative depth for their SP
-    if not opened.calls or opened.calls[0].sp < 0:
+    # A goroutine's calls have their negated depth in place of SP.
+    if not frames.calls or frames.calls[0].sp < 0:
         return False
-    return not stack.sites or 0 <= opened.calls[0].sp - stack.root_sp < _MAX_STACK_BYTES
+    return not stack.sites or 0 <= frames.calls[0].sp - stack.root_sp < _MAX_STACK_BYTES

@@ -14,23 +14,26 @@ from ebpfprof.capture.targets import have_exited
 from ebpfprof.capture.targets.command import LaunchedCommand
 from ebpfprof.capture.trigger import TriggerContext
 from ebpfprof.errors import ProfilerError
-from ebpfprof.events import Diagnostics, Mapped
-from ebpfprof.linux import bpf, procfs
+from ebpfprof.events import Diagnostics
+from ebpfprof.linux import bpf
 from ebpfprof.modes.trace.unmatched import UnmatchedPatterns
 from ebpfprof.syscalls import libc
-from ebpfprof.uprobes.attaching.files import ProbedFiles, SpecTable
+from ebpfprof.uprobes.attaching.files import ProbedFiles, SpecTable, mapping_at
 from ebpfprof.uprobes.attaching.links import TooManyProbesError, UprobeLinks
 from ebpfprof.uprobes.attaching.return_probes import SiteRequests
 from ebpfprof.uprobes.planning.calls import FOR_SINGLE_PROBES, CallPlanner
 from ebpfprof.uprobes.planning.functions import FileFunctions
-from ebpfprof.uprobes.planning.sites import Probe, ProbePlan, probe_sites_of
+from ebpfprof.uprobes.planning.sites import probe_sites_of
 from ebpfprof.uprobes.planning.trace_tables import LOSS_COUNTER_BYTES, LOSS_COUNTERS
-from ebpfprof.uprobes.specs import ProbeAction, ProbeSpec
+from ebpfprof.uprobes.specs import Probe, ProbeAction, ProbePlan, ProbeSpec
 from ebpfprof.uprobes.trigger import UprobeTrigger
 
 _COST = Struct("=QQ48x")  # hits, nanoseconds
 _RETURN_SITES = 1 << 15
 _REQUESTS_BYTES = 256 << 10
+
+_TEST_FUNCTION = "labs"  # it runs straight from its entry to one return
+_ROUNDS, _CALLS = 5, 20
 
 
 class TraceTrigger(UprobeTrigger):
@@ -93,30 +96,23 @@ class TraceTrigger(UprobeTrigger):
 
     def diagnostics(self) -> Diagnostics:
         self._requests.stop()
-        lines, figures = super().diagnostics()
-        self._tables.loss_counters = self._tables.loss_counters[:]  # the map is about to go
-        by_cpu = list(
-            _COST.iter_unpack(self._costs[: self._context.programs.cpu_count * _COST.size])
-        )
-        hits, in_bpf = map(sum, zip(*by_cpu, strict=True))
+        probe_lines, figures = super().diagnostics()
+        self._tables.loss_counters = self._tables.loss_counters[:]  # the map is about to be closed
+        costs = self._costs[: self._context.programs.cpu_count * _COST.size]
+        hits, in_bpf = map(sum, zip(*_COST.iter_unpack(costs), strict=True))
         total = in_bpf + hits * (self._trap_ns or 0)
         cost = {"hits": hits, "bpf_ns": in_bpf, "trap_ns": self._trap_ns, "total_ns": total}
+        lines = []
         if hits:
-            cost_line = (
+            lines.append(
                 f"The probes cost the target {'about' if self._trap_ns else 'over'} "
                 f"{total / 1e6:,.1f} ms, which the times include: "
                 f"{total / hits / 1e3:.1f} us for each of {hits:,} hits."
             )
-            lines = [cost_line, *lines]
-        misses = [
-            f"Warning: {miss}."
-            for miss in self._unmatched.explanations(self._attacher.gaps.stalled)
-        ]
-        return Diagnostics([*lines, *misses], {**figures, "probe_cost": cost})
-
-
-_TEST_FUNCTION = "labs"  # it runs straight from its entry to one return
-_ROUNDS, _CALLS = 5, 20
+        lines += probe_lines
+        missing = self._unmatched.explanations(self._attacher.gaps.stalled)
+        lines += [f"Warning: {reason}." for reason in missing]
+        return Diagnostics(lines, {**figures, "probe_cost": cost})
 
 
 class _TestPlanner:
@@ -129,27 +125,26 @@ class _TestPlanner:
         return ProbePlan({})
 
 
-def _trap_cost(links: UprobeLinks, recipes: SpecTable) -> int | None:
+def _trap_cost(links: UprobeLinks, specs: SpecTable) -> int | None:
     """The nanoseconds that a hit costs before its program runs, or None if libc cannot be probed.
 
     BPF cannot measure this, so we probe a function in our own process. The result is the mean of an
     entry and a return.
     """
     pid, address = os.getpid(), ctypes.cast(libc[_TEST_FUNCTION], ctypes.c_void_p).value or 0
-    mappings = [event for event in procfs.snapshot(pid, 0) if isinstance(event, Mapped)]
     with (
         closing(HostFiles()) as host_files,
-        closing(ProbedFiles(_TestPlanner(), recipes, DebugSearch())) as files,
+        closing(ProbedFiles(_TestPlanner(), specs, DebugSearch())) as files,
         suppress(OSError, TooManyProbesError),
     ):
-        for mapped in (each for each in mappings if each.start <= address < each.end):
-            opened = host_files.open_mapped(mapped, pid)
-            if opened and (file := files.get(opened, mapped.path)):
-                without = _call_ns()
-                descriptors = links.attach(file.fd, pid, file.cookies)
-                probed = _call_ns()
-                links.detach(descriptors)
-                return max(probed - without, 0) // max(len(file.cookies), 1)
+        mapped = mapping_at(pid, address)
+        opened = mapped and host_files.open_mapped(mapped, pid)
+        if mapped and opened and (file := files.get(opened, mapped.path)):
+            without = _call_ns()
+            descriptors = links.attach(file.fd, pid, file.cookies)
+            probed = _call_ns()
+            links.detach(descriptors)
+            return max(probed - without, 0) // max(len(file.cookies), 1)
     return None
 
 

@@ -16,7 +16,7 @@ from ebpfprof.uprobes.attaching.gaps import stall_message
 from ebpfprof.uprobes.planning.calls import CallPlanner
 from ebpfprof.uprobes.planning.functions import FileFunctions
 from ebpfprof.uprobes.planning.patterns import FunctionPattern, Globs
-from ebpfprof.uprobes.planning.sites import ProbePlan
+from ebpfprof.uprobes.specs import ProbePlan
 
 _LOADS_CODE = re.compile(rb"(dlm?open|exec[lv]\w{0,3}|posix_spawnp?|system|popen)\0")
 _C_LIBRARY = re.compile(r"(libc|libdl|libpthread|ld)[.-]")  # these define those functions

@@ -54,9 +54,8 @@ class HitValues:
             return "NULL"
         # BPF cannot fault a page in, and a constant may never have been touched.
         if data is None and function.constants:
-            data = (
-                function.constants.read_at(address - self._load_bias, MAX_STRING_BYTES - 1) or None
-            )
+            link_address = address - self._load_bias
+            data = function.constants.read_at(link_address, MAX_STRING_BYTES - 1) or None
         if data is None:
             return "<unreadable>"
         data = data.partition(b"\0")[0][:length]

@@ -17,17 +17,27 @@ from ebpfprof.events import (
 )
 from ebpfprof.modes.waits import records
 from ebpfprof.modes.waits.records import IO, RUNNABLE, RUNNING, SLEEPING, STATE_NAMES
-from ebpfprof.pipeline.counts import Count, StackCounts, StackParts, StackTrace, ThreadIdentity
+from ebpfprof.pipeline.counts import Count, StackCounts, StackTrace, ThreadIdentity
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.pipeline.mode import Mode, Units
 from ebpfprof.profile import model
 from ebpfprof.profile.model import KERNEL_PATH
 from ebpfprof.unwind.outcome import Outcome
 
+if TYPE_CHECKING:
+    from ebpfprof.capture.trigger import Trigger, TriggerContext
+
 # Estimates are scaled up to BPF's totals by at most this. A larger difference means that samples
 # were missed, and the rest is counted without a stack.
 _MAX_SCALE: Final = 2
 _MAX_WEIGHT: Final = 1 << 62  # a damaged capture may add up to anything
+
+_MAX_EXITED: Final = 1024
+_MAX_OVERDUE: Final = 16384  # about as many totals as BPF keeps while the ring is full
+_LONGEST_NS: Final = 1 << 56  # over two years; a damaged capture may hold any time
+_SWITCHES: Final = ("__schedule", "schedule_tail")  # a new thread starts in the second
+_BPF_PROGRAM: Final = re.compile(r"_*bpf_prog")  # compiled, or interpreted
+_SOMEWHERE_IN_KERNEL: Final = model.Location(UNNAMED_KERNEL, None, 0)
 
 
 class _StackEstimate:
@@ -47,9 +57,7 @@ class ThreadTimes:
         self._stack_counts = stack_counts
         self._counted = [0] * len(STATE_NAMES)
         self._brief_applied: Sequence[int] = [0] * len(STATE_NAMES)
-        self._shares: list[dict[tuple[ThreadIdentity, StackParts], _StackEstimate]] = [
-            {} for _ in STATE_NAMES
-        ]
+        self._estimates: list[dict[object, _StackEstimate]] = [{} for _ in STATE_NAMES]
 
     def count(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
         """Counts time that was measured in this stack."""
@@ -67,10 +75,10 @@ class ThreadTimes:
     def estimate(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
         """Records a sample's estimated weight, which `apply_totals` later scales."""
         if time:
-            key = (stack.owner, (stack.kernel, stack.sites, stack.outcome, ""))
-            share = self._shares[state].get(key)
+            key = (stack.owner, stack.kernel, stack.sites, stack.outcome)
+            share = self._estimates[state].get(key)
             if share is None:
-                share = self._shares[state][key] = _StackEstimate(stack)
+                share = self._estimates[state][key] = _StackEstimate(stack)
             share.samples += samples
             share.estimate += time
 
@@ -94,31 +102,20 @@ class ThreadTimes:
         return self._counted
 
     def open_stacks(self) -> list[StackTrace]:
-        shared = [share.stack for shares in self._shares for share in shares.values()]
+        shared = [share.stack for estimates in self._estimates for share in estimates.values()]
         return [*shared, self.waiting_in] if self.waiting_in else shared
 
     def _estimated(self, state: int) -> int:
-        return sum(share.estimate for share in self._shares[state].values())
+        return sum(share.estimate for share in self._estimates[state].values())
 
     def _distribute(self, state: int, time: int) -> None:
         estimated = self._estimated(state)
         time = min(time, _MAX_SCALE * estimated)
-        for share in self._shares[state].values():
+        for share in self._estimates[state].values():
             part = time * share.estimate // estimated
             self.count(share.stack, state, part, share.samples)
             time, estimated = time - part, estimated - share.estimate
-        self._shares[state].clear()
-
-
-if TYPE_CHECKING:
-    from ebpfprof.capture.trigger import Trigger, TriggerContext
-
-_MAX_EXITED: Final = 1024
-_MAX_OVERDUE: Final = 16384  # about as many totals as BPF keeps while the ring is full
-_LONGEST_NS: Final = 1 << 56  # over two years; a damaged capture may hold any time
-_SWITCHES: Final = ("__schedule", "schedule_tail")  # a new thread starts in the second
-_OUR_PROGRAM: Final = re.compile(r"_*bpf_prog")  # compiled, or interpreted
-_SOMEWHERE_IN_KERNEL: Final = model.Location(UNNAMED_KERNEL, None, 0)
+        self._estimates[state].clear()
 
 
 class WaitsMode(Mode):
@@ -161,10 +158,9 @@ class WaitsMode(Mode):
         """A thread's totals may come before or after its exit, or be lost."""
         if isinstance(event, Exited):
             self._mark_exited(event.tid, self._exited.get(event.tid, 0))
-        elif isinstance(event, Forked) and (
-            event.tid in self._exited or event.tid in self._overdue
-        ):
-            self._forget(event.tid)
+        elif isinstance(event, Forked):
+            if event.tid in self._exited or event.tid in self._overdue:  # the id is being reused
+                self._forget(event.tid)
         elif isinstance(event, Executed):  # another thread may have taken over the leader's id
             self._exited.pop(event.pid, None)
 
@@ -182,7 +178,7 @@ class WaitsMode(Mode):
     ) -> model.Sample:
         frames = stack.unpacked()
         if state != STATE_NAMES[RUNNING]:
-            frames = _without_our_frames(frames)
+            frames = _without_bpf_frames(frames)
         return model.Sample(
             frames or [_SOMEWHERE_IN_KERNEL], (count.weight,), (*labels, ("state", state))
         )
@@ -248,13 +244,13 @@ class WallMode(WaitsMode):
         super().__init__("wall", RUNNING, options)
 
 
-def _without_our_frames(stack: list[model.Location]) -> list[model.Location]:
+def _without_bpf_frames(stack: list[model.Location]) -> list[model.Location]:
     """Drops the frames of BPF and its tracepoint. On some kernels the walk ends within them."""
     names = [at.function.name for at in stack if at.mapping and at.mapping.path == KERNEL_PATH]
     for depth, name in enumerate(names):
         if name in _SWITCHES:
             return stack[depth:]
-    return stack[len(names) :] if any(map(_OUR_PROGRAM.match, names)) else stack
+    return stack[len(names) :] if any(map(_BPF_PROGRAM.match, names)) else stack
 
 
 class _OpenWait(NamedTuple):
@@ -297,7 +293,7 @@ class WindowedOffCpuMode(OffCpuMode):
         super().on_probe_event(event)
 
     def flush(self, start: int, end: int) -> Diagnostics:
-        """Thread states have counted the time. A thread without one has exited unnoticed."""
+        """The thread states have already counted the time. A thread without one has exited."""
         for tid in self._threads.keys() - self._seen:
             self._forget(tid)
         self._open_waits = {tid: a for tid, a in self._open_waits.items() if tid in self._threads}
@@ -317,9 +313,8 @@ class WindowedOffCpuMode(OffCpuMode):
 
     def _on_thread_state(self, event: ProbeEvent) -> None:
         self._seen.add(event.tid)
-        thread = self._threads[event.tid] = self._threads.get(event.tid) or self._unnamed_thread(
-            event
-        )
+        thread = self._threads.get(event.tid) or self._unnamed_thread(event)
+        self._threads[event.tid] = thread
         times = records.TOTALS.unpack_from(event.data)
         spent, brief = [0, *times[RUNNABLE : len(STATE_NAMES)]], times[len(STATE_NAMES) :]
         since, blocked, runnable = records.OPEN_WAIT.unpack_from(event.data, records.TOTALS.size)

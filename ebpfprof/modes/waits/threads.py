@@ -15,19 +15,20 @@ from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.capture.trigger import TriggerContext
 from ebpfprof.events import (
     NO_USER_STACK,
-    SECTION_GOROUTINE,
     SECTION_THREAD_POINTER,
     MemoryChunk,
     ProbeEvent,
     Sample,
     Section,
 )
-from ebpfprof.linux import bpf, procfs
+from ebpfprof.linux import procfs
 from ebpfprof.modes.waits import records
-from ebpfprof.runtimes.go.blocked_threads import find_go_thread
+from ebpfprof.runtimes.registry import blocked_thread_stacks
 
 _BYTES_BELOW_SP = 128  # as in bpf/user_stack.h
 _KERNEL_FRAME = re.compile(rb"\] (\S+)\+0x(\w+)/")
+
+_WaitKey = tuple[int, int, int]
 
 
 class ThreadSnapshot(NamedTuple):
@@ -68,12 +69,9 @@ class BlockedThreadSampler:
         sample.sections = [Section(SECTION_THREAD_POINTER, pack("<Q", thread_pointer))]
         with suppress(OSError), open(f"/proc/{sample.thread.tid}/mem", "rb", buffering=0) as file:
             read = partial(_read_memory, file.fileno())
-            stacks = [(sp, _native_top(sample, thread_pointer, sp))]
-            if go := find_go_thread(read, sample, sp, thread_pointer):
-                sample.sections.append(Section(SECTION_GOROUTINE, go.record()))
-                stacks = go.stacks(sp, partial(_native_top, sample, thread_pointer))
+            native_top = partial(_native_top, sample, thread_pointer)
             room = self._stack_limit
-            for low, high in stacks:
+            for low, high in blocked_thread_stacks(read, sample, sp, thread_pointer, native_top):
                 start = max(low - _BYTES_BELOW_SP, 0) & ~7
                 sample.stack.append(MemoryChunk(start, read(start, min(high - start, room))))
                 if high - start > room:
@@ -84,9 +82,10 @@ class BlockedThreadSampler:
 
 
 def add_kernel_stacks(
-    snapshots: Iterable[ThreadSnapshot], starts_of: Callable[[set[bytes]], dict[bytes, list[int]]]
+    taken: Iterable[ThreadSnapshot | None],
+    starts_of: Callable[[set[bytes]], dict[bytes, list[int]]],
 ) -> None:
-    snapshots = [snapshot for snapshot in snapshots if snapshot.kernel_frames]
+    snapshots = [snapshot for snapshot in taken if snapshot and snapshot.kernel_frames]
     if not snapshots:
         return
     starts = starts_of({name for snapshot in snapshots for name, _ in snapshot.kernel_frames})
@@ -125,7 +124,7 @@ class BpfThreadTimes(NamedTuple):
 
     pid: int
     tid: int
-    opened: int
+    opened: int  # when BPF began to follow it
     totals: bytes
     since: int
     woken: int
@@ -152,9 +151,9 @@ class BpfThreadTimes(NamedTuple):
         """
         totals = list(records.TOTALS.unpack(self.totals))
         since = min(max(self.since, start), end)
-        events: list[Sample | ProbeEvent] = (
-            [snapshot.sample] if snapshot and not self.sampled else []
-        )
+        events: list[Sample | ProbeEvent] = []
+        if snapshot and not self.sampled:
+            events.append(snapshot.sample)
         if snapshot and self.state == records.RUNNING:
             totals[records.RUNNING] += end - since
         elif snapshot and since < end:
@@ -166,10 +165,8 @@ class BpfThreadTimes(NamedTuple):
                 wait = records.WAIT.pack(blocked, runnable, 0)
                 sampled = self.sampled or snapshot.sample.time
                 events.append(self._event(records.EVENT_WAIT, blocked_as, sampled, wait))
-        return [
-            *events,
-            self._event(records.EVENT_TOTALS, 0, self.opened, records.TOTALS.pack(*totals)),
-        ]
+        data = records.TOTALS.pack(*totals)
+        return [*events, self._event(records.EVENT_TOTALS, 0, self.opened, data)]
 
     def open_wait(self, start: int, end: int, is_runnable: bool) -> tuple[int, int]:
         """For how long a thread that is off the CPU has been blocked, and then runnable."""
@@ -181,14 +178,6 @@ class BpfThreadTimes(NamedTuple):
 
     def _event(self, kind: int, detail: int, token: int, data: bytes) -> ProbeEvent:
         return ProbeEvent(time.monotonic_ns(), self.pid, self.tid, kind, detail, 0, token, data)
-
-
-def read_thread_times(map_fd: int, capacity: int) -> list[BpfThreadTimes]:
-    values = bpf.all_values(map_fd, 8, records.THREAD_TIMES.size, capacity)
-    return [BpfThreadTimes(*fields) for fields in records.THREAD_TIMES.iter_unpack(values)]
-
-
-_WaitKey = tuple[int, int, int]
 
 
 class ThreadStates:
@@ -209,44 +198,27 @@ class ThreadStates:
     def at(self, start: int, end: int) -> list[Sample | ProbeEvent]:
         """Reads the map twice, to detect the threads that ran while their stacks were copied."""
         before = {thread.wait_key(): thread for thread in self._read_thread_times()}
-        snapshots = self._take_snapshots(
-            [s for wait_key, s in before.items() if wait_key not in self._seen], end
-        )
-        self._seen = {
-            wait_key: self._seen[wait_key] for wait_key in self._seen.keys() & before.keys()
-        }
-        now = time.monotonic_ns()
-        events: list[Sample | ProbeEvent] = []
-        for thread in self._read_thread_times():
-            wait_key = thread.wait_key()
-            is_unchanged = wait_key in before and before[wait_key].totals == thread.totals
-            if is_unchanged and (snapshot := snapshots.get(wait_key)):
-                events += [] if thread.sampled else [snapshot.sample]
-                if snapshot.has_stack or thread.sampled:
-                    self._seen[wait_key] = (
-                        thread.sampled or snapshot.sample.time,
-                        snapshot.is_runnable,
-                    )
-            token, open_wait = 0, (0, 0)
-            if is_unchanged and wait_key in self._seen:
-                token, is_runnable = self._seen[wait_key]
-                open_wait = thread.open_wait(start, end, is_runnable)
-            data = thread.totals + records.OPEN_WAIT.pack(thread.since, *open_wait)
-            ids, blocked_as = (thread.pid, thread.tid), max(thread.state, records.SLEEPING)
-            events.append(
-                ProbeEvent(
-                    now, *ids, records.EVENT_THREAD_STATE, blocked_as, token, thread.opened, data
-                )
-            )
-        return events
-
-    def _take_snapshots(
-        self, threads: list[BpfThreadTimes], end: int
-    ) -> dict[_WaitKey, ThreadSnapshot]:
+        self._seen = {key: seen for key, seen in self._seen.items() if key in before}
         snapshots = {
-            thread.wait_key(): snapshot
-            for thread in threads
-            if (snapshot := self._sampler.snapshot(thread.tid, thread.lacks_stack(end)))
+            key: self._sampler.snapshot(thread.tid, thread.lacks_stack(end))
+            for key, thread in before.items()
+            if key not in self._seen
         }
         add_kernel_stacks(snapshots.values(), self._kernel.starts_of)
-        return snapshots
+        now, kind = time.monotonic_ns(), records.EVENT_THREAD_STATE
+        events: list[Sample | ProbeEvent] = []
+        for thread in self._read_thread_times():
+            key = thread.wait_key()
+            is_unchanged = key in before and before[key].totals == thread.totals
+            if is_unchanged and (snapshot := snapshots.get(key)):
+                events += [] if thread.sampled else [snapshot.sample]
+                if snapshot.has_stack or thread.sampled:
+                    self._seen[key] = (thread.sampled or snapshot.sample.time, snapshot.is_runnable)
+            sampled, open_wait = 0, (0, 0)
+            if is_unchanged and key in self._seen:
+                sampled, is_runnable = self._seen[key]
+                open_wait = thread.open_wait(start, end, is_runnable)
+            data = thread.totals + records.OPEN_WAIT.pack(thread.since, *open_wait)
+            ids, state = (thread.pid, thread.tid), max(thread.state, records.SLEEPING)
+            events.append(ProbeEvent(now, *ids, kind, state, sampled, thread.opened, data))
+        return events

@@ -19,7 +19,7 @@ from ebpfprof.capture.records import SAMPLE_BYTES
 from ebpfprof.capture.targets import AllProcesses
 from ebpfprof.capture.targets.cgroup import CgroupTarget
 from ebpfprof.capture.trigger import Trigger, TriggerContext
-from ebpfprof.events import Diagnostics, ProbeEvent, Sample
+from ebpfprof.events import Diagnostics
 from ebpfprof.linux import bpf, perf, procfs
 from ebpfprof.linux.btf import Btf
 from ebpfprof.modes.waits import records
@@ -28,7 +28,6 @@ from ebpfprof.modes.waits.threads import (
     BpfThreadTimes,
     ThreadStates,
     add_kernel_stacks,
-    read_thread_times,
 )
 from ebpfprof.syscalls import libc
 
@@ -58,6 +57,8 @@ _MAX_MOVES = 4096  # between two refreshes
 # The fields of `struct wait_control`.
 _START, _END, _REFUSED, _INTERVAL, _DOUBLING_SHIFT, _SKIPPED, _PAUSED_AT = range(7)
 _REPAIRED, _HAS_CLOSED = range(7, 9)
+
+_BPF_OUTPUT = 10
 
 
 class WaitsTrigger(Trigger):
@@ -91,7 +92,7 @@ class WaitsTrigger(Trigger):
             _calibrate_iowait(self._programs)
             flag = programs.shared("iowait_flag", records.IOWAIT_FLAG.size)
             self._knows_io = bool(records.IOWAIT_FLAG.unpack_from(flag)[1])
-        self._route = kernel_layout.find_task_lookup_offsets(self._programs["inspect"])
+        self._lookup_offsets = kernel_layout.find_task_lookup_offsets(self._programs["inspect"])
         self._sampler = BlockedThreadSampler(
             lambda tid: self._run_on_thread("inspect", tid),
             programs.shared("blocked_thread", output_bytes),
@@ -174,14 +175,10 @@ class WaitsTrigger(Trigger):
             for thread in self._read_thread_times()
         }
         self._links.close()
-        add_kernel_stacks(filter(None, seen.values()), self._kernel.starts_of)
-        final_events: list[Sample | ProbeEvent] = []
+        add_kernel_stacks(seen.values(), self._kernel.starts_of)
         for thread in self._read_thread_times():
-            snapshot = seen.get(thread.wait_key()) or self._sampler.snapshot(
-                thread.tid, with_stack=False
-            )
-            final_events += thread.close(start, end, snapshot)
-        self._ordered_events.final_events += final_events
+            snapshot = seen.get(thread.wait_key()) or self._sampler.snapshot(thread.tid, False)
+            self._ordered_events.final_events += thread.close(start, end, snapshot)
 
     def diagnostics(self) -> Diagnostics:
         lines, has_refused = [], bool(self._control[_REFUSED])
@@ -231,16 +228,16 @@ class WaitsTrigger(Trigger):
         snapshot = self._sampler.snapshot(thread.tid, thread.lacks_stack(end))
         if snapshot and self._run_on_thread("release", thread.tid):
             add_kernel_stacks([snapshot], self._index.starts_of)
-            self._ordered_events.final_events += thread.close(
-                self._ordered_events.start, end, snapshot
-            )
+            start = self._ordered_events.start
+            self._ordered_events.final_events += thread.close(start, end, snapshot)
 
     def _run_on_thread(self, program: str, tid: int, *more: int) -> bool:
-        return bool(bpf.run_program(self._programs[program], (tid, *self._route, *more)))
+        return bool(bpf.run_program(self._programs[program], (tid, *self._lookup_offsets, *more)))
 
     def _read_thread_times(self) -> list[BpfThreadTimes]:
         """Returns those of live threads, and sends the totals of exited threads as events."""
-        threads = read_thread_times(self._thread_times_fd, self._capacity)
+        values = bpf.all_values(self._thread_times_fd, 8, records.THREAD_TIMES.size, self._capacity)
+        threads = [BpfThreadTimes(*fields) for fields in records.THREAD_TIMES.iter_unpack(values)]
         for thread in threads:
             if thread.state == records.CLOSED:
                 bpf.delete_element(self._thread_times_fd, thread.closed_key())
@@ -277,9 +274,6 @@ def _sched_stat_offsets() -> list[int]:
     return found
 
 
-_BPF_OUTPUT = 10
-
-
 class SelfIpi:
     """A perf event per CPU, through which BPF makes that CPU interrupt itself (bpf/wait_stacks.h).
 
@@ -309,6 +303,5 @@ class SelfIpi:
         event = perf.open_event(perf.SOFTWARE, _BPF_OUTPUT, cpu, perf.Flag(0), wakeup_bytes=1)
         self._events.callback(os.close, event)
         self._events.enter_context(mmap.mmap(event, 2 * mmap.PAGESIZE, prot=mmap.PROT_READ))
-        bpf.update_element(
-            self._programs.maps["self_ipi_events"], pack("=I", cpu), pack("=I", event)
-        )
+        events_fd = self._programs.maps["self_ipi_events"]
+        bpf.update_element(events_fd, pack("=I", cpu), pack("=I", event))

@@ -15,7 +15,13 @@ from ebpfprof.events import Executed, Exited, Forked, Mapped, ProcessEvent
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs
 from ebpfprof.process.table import ProcessLifetimes
-from ebpfprof.uprobes.attaching.files import PlanReturn, ProbedFile, ProbedFiles, settings_of
+from ebpfprof.uprobes.attaching.files import (
+    PlanReturn,
+    ProbedFile,
+    ProbedFiles,
+    mapping_at,
+    settings_of,
+)
 from ebpfprof.uprobes.attaching.gaps import ProbeGap, ProbeGaps
 from ebpfprof.uprobes.attaching.links import GONE, TOO_MANY_REMEDY, Attachment, UprobeLinks, attach
 from ebpfprof.uprobes.attaching.return_probes import ReturnProbes
@@ -77,19 +83,17 @@ class ProbeAttacher:
             self._add_from_proc(pid)
 
     def add_return_site(self, plan: PlanReturn, pid: int, address: int) -> None:
-        mappings = (each for each in procfs.snapshot(pid, 0) if isinstance(each, Mapped))
-        mapped = next((each for each in mappings if each.start <= address < each.end), None)
-        if mapped is None or not mapped.inode:
+        if (mapped := mapping_at(pid, address)) is None:
             return
         offset = address - mapped.start + mapped.file_offset
         with self._lock:
             if pid not in self._processes or self.returns.has(pid, offset):
                 return
             self._drop_rewritten()
-            opened, settings = self._host_files.open_mapped(mapped, pid), settings_of(pid)
-            if opened and (
-                site := self._files.get_return_site(opened, mapped.path, offset, plan, settings)
-            ):
+            if (opened := self._host_files.open_mapped(mapped, pid)) is None:
+                return
+            site = self._files.get_return_site(opened, mapped.path, offset, plan, settings_of(pid))
+            if site:
                 self._on_mapped(pid, {site[0]: mapped}, time.monotonic_ns(), "load")
                 self.returns.add(pid, *site)
 
@@ -175,9 +179,8 @@ class ProbeAttacher:
             self._drop_rewritten()
             try:
                 opened = self._host_files.open_mapped(event, pid)
-                if opened and (
-                    file := self._files.get(opened, event.path, partial(settings_of, pid))
-                ):
+                settings = partial(settings_of, pid)
+                if opened and (file := self._files.get(opened, event.path, settings)):
                     self._on_mapped(pid, {file: event}, event.time, cause)
             except StalledError:
                 self.gaps.add_stall(pid, event.path, cause)

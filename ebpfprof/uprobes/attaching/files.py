@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from mmap import mmap
+from typing import Protocol
 
 from ebpfprof import fs
 from ebpfprof.arch import BY_ELF_MACHINE, host_arch
@@ -11,13 +12,13 @@ from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf, NotElfError
 from ebpfprof.binary.tables import ElfTables
 from ebpfprof.capture.preflight import kernel_version
-from ebpfprof.events import OpenFile
+from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.linux import procfs
 from ebpfprof.linux.host import has_room_for_probes
 from ebpfprof.uprobes.planning.copied_code import moving_refusal
 from ebpfprof.uprobes.planning.functions import FileFunctions
-from ebpfprof.uprobes.planning.sites import Probe, ProbePlanner
-from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE, ProbeSpec
+from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE, Probe, ProbePlan, ProbeSpec
 
 MAX_SPECS = 4096
 
@@ -28,7 +29,14 @@ _Version = tuple[int, ...]
 PlanReturn = Callable[[FileFunctions, int], Probe | None]
 
 
+class ProbePlanner(Protocol):
+    def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
+        """`refusal` is why nothing in this file can be probed, or empty."""
+
+
 class ProbedFile:
+    """A file that has probes. It keeps the descriptor through which they are attached."""
+
     def __init__(self, elf: Elf, path: str, cookies: Cookies, is_auxiliary: bool) -> None:
         self.elf = elf
         self.keeps_a_mount_busy = fs.keeps_a_mount_busy(elf.fd)
@@ -70,7 +78,7 @@ class SpecTable:
     def _index(self, spec: ProbeSpec, machine: int) -> int:
         if (index := self._indexes.get((spec, machine))) is None:
             if len(self._indexes) == MAX_SPECS:
-                raise BadFileError(f"its probes would be of more than {MAX_SPECS:,} kinds")
+                raise BadFileError(f"it needs more than {MAX_SPECS:,} kinds of probe")
             index = self._indexes[spec, machine] = len(self._indexes)
             self._specs.append(spec)
             start = index * SPEC_STRIDE
@@ -182,8 +190,16 @@ def refusal_in(functions: FileFunctions, settings: str) -> str:
     if elf.machine not in dict(host.kernel.saved_registers):
         return f"Linux on {host.name} cannot probe {8 * arch.word_size}-bit {arch.name} code"
     if kernel_version() < (oldest := functions.code.scanner.oldest_kernel):
-        return f"probes in {arch.name} code get Linux {oldest[0]}.{oldest[1]} or later"
+        return f"probes in {arch.name} code need Linux {oldest[0]}.{oldest[1]} or later"
     return moving_refusal(functions.path, settings)
+
+
+def mapping_at(pid: int, address: int) -> Mapped | None:
+    """The file mapping that contains the address now."""
+    for event in procfs.snapshot(pid, 0):
+        if isinstance(event, Mapped) and event.inode and event.start <= address < event.end:
+            return event
+    return None
 
 
 def settings_of(pid: int) -> str:

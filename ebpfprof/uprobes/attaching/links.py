@@ -7,7 +7,6 @@ import errno
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
 from struct import Struct, pack
 from typing import NamedTuple
 
@@ -29,6 +28,9 @@ _REFUSED_INSTRUCTION = (errno.EINVAL, errno.ENOEXEC, errno.EOPNOTSUPP, 524)  # t
 
 _INSTRUCTION = Struct("<BBhi")  # opcode, source and destination registers, offset, constant
 _RETURN_0 = _INSTRUCTION.pack(0xB7, 0, 0, 0) + _INSTRUCTION.pack(0x95, 0, 0, 0)
+
+GONE = "the process ended first"
+TOO_MANY_REMEDY = "choose fewer functions or processes"
 
 
 class TooManyProbesError(Exception):
@@ -139,16 +141,14 @@ def _has_multi_uprobes() -> bool:
         program = bpf.load_program("nothing", bpf.PROBE_PROGRAM, _RETURN_0, bpf.MULTI_UPROBE)
     except OSError:
         return False
-
-    def refusal(pid: int) -> int | None:
+    errors = []
+    for pid in (0, -1):
         try:
-            os.close(bpf.attach_uprobes(program, "/", pid, {0: 0}))  # a folder takes no probe
+            os.close(bpf.attach_uprobes(program, "/", pid, {0: 0}))  # a folder cannot be probed
         except OSError as error:
-            return error.errno
-        return None
-
-    with closing(os.fdopen(program, "rb", buffering=0)):
-        return (refusal(0), refusal(-1)) == (errno.EBADF, errno.EINVAL)
+            errors.append(error.errno)
+    os.close(program)
+    return errors == [errno.EBADF, errno.EINVAL]
 
 
 def _stub_code(cookie: int, cookies_map: int, program_array: int) -> bytes:
@@ -174,10 +174,6 @@ def _stub_code(cookie: int, cookies_map: int, program_array: int) -> bytes:
         (0x85, 0x00, 0, 12),
     ]
     return b"".join(_INSTRUCTION.pack(*each) for each in instructions) + _RETURN_0
-
-
-GONE = "the process ended first"
-TOO_MANY_REMEDY = "choose fewer functions or processes"
 
 
 class Attachment(NamedTuple):

@@ -20,6 +20,8 @@ _MAX_GROUPS = 128  # in a process; each takes a descriptor
 
 
 class _Group:
+    """The return sites that share one link."""
+
     def __init__(self, file: ProbedFile, cookies: Cookies) -> None:
         self.file = file
         self.cookies = cookies
@@ -27,7 +29,7 @@ class _Group:
 
 
 class ReturnProbes:
-    """It has its own lock, so that a removal does not wait while a large file is planned."""
+    """Has its own lock, so that a removal does not wait while a large file is planned."""
 
     def __init__(self, links: UprobeLinks, probed_intervals: ProbedIntervals) -> None:
         self.probed_intervals = probed_intervals
@@ -59,9 +61,7 @@ class ReturnProbes:
         """The other sites of its link get a new link first, so that they miss no hit."""
         with self._lock:
             for group in list(self._groups.get(pid, ())):
-                rest = {
-                    at: cookie for at, cookie in group.cookies.items() if cookie >> 32 != number
-                }
+                rest = {at: c for at, c in group.cookies.items() if c >> 32 != number}
                 if len(rest) == len(group.cookies):
                     continue
                 has_rest = rest and group.descriptors
@@ -100,9 +100,8 @@ class ReturnProbes:
         attachment = attach(self._links, pid, group.file, group.cookies)
         group.descriptors = attachment.descriptors
         for offset in group.cookies if group.descriptors else ():
-            self.probed_intervals.setdefault(pid, {}).setdefault(offset, []).append(
-                ProbedInterval(attachment.since)
-            )
+            by_offset = self.probed_intervals.setdefault(pid, {})
+            by_offset.setdefault(offset, []).append(ProbedInterval(attachment.since))
 
     def _detach(self, pid: int, group: _Group) -> None:
         now, probed_intervals = time.monotonic_ns(), self.probed_intervals.get(pid, {})

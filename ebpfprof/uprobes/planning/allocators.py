@@ -10,8 +10,6 @@ from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.sites import (
     ExitKind,
     FunctionExit,
-    Probe,
-    ProbePlan,
     ProbeSites,
     exits_by_flow,
     probe_sites_of,
@@ -20,7 +18,9 @@ from ebpfprof.uprobes.planning.sites import (
 from ebpfprof.uprobes.specs import (
     ALLOCATING,
     FetchArg,
+    Probe,
     ProbeAction,
+    ProbePlan,
     ProbeSpec,
     argument,
     constant,
@@ -34,6 +34,15 @@ _LOADERS = ("ld-linux", "ld-2.", "ld.so")  # glibc's; its allocator is used only
 _PREFIXES = ("je_", "_rjem_")  # of a jemalloc that is built into a program
 _RETURNING_THEIR_ARGUMENT = ("memset", "memcpy", "memmove")
 
+_ALIGNED, _NOTHROW = "St11align_val_t", "RKSt9nothrow_t"
+_VARIANTS = ("", _ALIGNED, _NOTHROW, _ALIGNED + _NOTHROW)
+_NEW = [f"_Zn{kind}{size}{rest}" for kind in "wa" for size in "mj" for rest in _VARIANTS]
+_DELETE = [
+    f"_Zd{kind}Pv{size}{rest}" for kind in "la" for size in ("", "m", "j") for rest in _VARIANTS
+]
+_MAPPERS = ("mmap", "mmap64", "mremap")
+_RELEASERS = ("free", "cfree", "free_sized", "free_aligned_sized", "dallocx", "sdallocx", *_DELETE)
+
 
 class _ArgumentPositions(NamedTuple):
     size: int
@@ -42,12 +51,6 @@ class _ArgumentPositions(NamedTuple):
     result_address: int | None = None
 
 
-_ALIGNED, _NOTHROW = "St11align_val_t", "RKSt9nothrow_t"
-_VARIANTS = ("", _ALIGNED, _NOTHROW, _ALIGNED + _NOTHROW)
-_NEW = [f"_Zn{kind}{size}{rest}" for kind in "wa" for size in "mj" for rest in _VARIANTS]
-_DELETE = [
-    f"_Zd{kind}Pv{size}{rest}" for kind in "la" for size in ("", "m", "j") for rest in _VARIANTS
-]
 _ALLOCATORS = {
     **dict.fromkeys(("malloc", "valloc", "pvalloc", "mallocx", *_NEW), _ArgumentPositions(size=0)),
     **dict.fromkeys(("memalign", "aligned_alloc"), _ArgumentPositions(size=1)),
@@ -56,8 +59,6 @@ _ALLOCATORS = {
     "reallocarray": _ArgumentPositions(size=2, items=1, old_block=0),
     "posix_memalign": _ArgumentPositions(size=2, result_address=0),
 }
-_MAPPERS = ("mmap", "mmap64", "mremap")
-_RELEASERS = ("free", "cfree", "free_sized", "free_aligned_sized", "dallocx", "sdallocx", *_DELETE)
 _NAMES = {name: name for name in (*_MAPPERS, "munmap")} | {
     prefix + name: name
     for name in (*_ALLOCATORS, *_RELEASERS)
@@ -119,7 +120,7 @@ class _FilePlan:
         else:
             exits = None if sites.entry_only else self._exits_of(sites)
             if exits is None or sites.entry in exits:
-                entry_only = sites.entry_only or "it jumps to where it cannot be followed"
+                entry_only = sites.entry_only or "one of its tail calls cannot be followed"
             else:
                 self.exits |= exits
             if entry_only and symbol in _MAPPERS:

@@ -11,6 +11,11 @@ from ebpfprof.uprobes.planning.functions import CodeRange, FunctionSymbols
 
 _MAX_PARTS = 64
 
+_MAX_PEEKED_BYTES = 4096
+
+_MAX_STEPS = 16
+_MAX_STACK_CHECKS = 2  # a huge frame has a second, against wrapping around
+
 
 class UncertainCodeError(Exception):
     """A function's exits cannot be probed safely. The message says why, and calls it `it`."""
@@ -53,7 +58,7 @@ class FunctionBody:
             ends = (address + len(code) for address, code in instructions.items())
             self._run_ends += [address for address in ends if address not in instructions]
         else:
-            raise UncertainCodeError("it holds bytes that are no known instruction")
+            raise UncertainCodeError("it contains bytes that are not a known instruction")
         return transfers
 
     def add_first_instruction(self) -> None:
@@ -104,7 +109,7 @@ class FunctionBody:
         dead = {each.end for each in reached.values()} if self._code.scanner.alignment > 1 else ()
         returns = {each.address for each in self.transfers if each.flow is Flow.RETURN}
         if set(exits) - reached.keys() - returns.intersection(dead):
-            raise UncertainCodeError("nothing leads to some of its code, which may be data")
+            raise UncertainCodeError("some of its code is unreachable, and may be data")
 
     def _reached(self) -> dict[int, Transfer]:
         reached: dict[int, Transfer] = {}
@@ -143,9 +148,6 @@ class FunctionBody:
             if len(self.instructions.get(address - size, b"")) == size:
                 return address - size
         return None
-
-
-_MAX_PEEKED_BYTES = 4096
 
 
 class ColdPartFinder:
@@ -222,10 +224,6 @@ class ColdPartFinder:
 
     def _transfers(self, start: int, end: int) -> list[Transfer]:
         return self._code.scanner.transfers(self._code.instructions(start, end))
-
-
-_MAX_STEPS = 16
-_MAX_STACK_CHECKS = 2  # a huge frame has a second, against wrapping around
 
 
 def find_entry(start: int, body: FunctionBody, code: FileCode) -> int | None:

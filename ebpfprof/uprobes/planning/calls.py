@@ -5,15 +5,12 @@ from typing import NamedTuple
 
 from ebpfprof import fs
 from ebpfprof.binary.elf import Elf
-from ebpfprof.uprobes.planning import patterns as clones
 from ebpfprof.uprobes.planning.copied_code import CopiedCode
 from ebpfprof.uprobes.planning.dwarf.inlining import FunctionInstance
 from ebpfprof.uprobes.planning.dwarf.parameters import TypeKind
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.inner_sites import (
     EnclosingFunctions,
-    callee_returns,
-    caller_at,
     inlined_entry,
     return_sites,
 )
@@ -23,17 +20,11 @@ from ebpfprof.uprobes.planning.patterns import (
     FunctionPattern,
     Signature,
     by_abi,
+    clone_changes,
     result_values,
     types_of,
 )
-from ebpfprof.uprobes.planning.sites import (
-    ExitKind,
-    Probe,
-    ProbePlan,
-    ProbeSites,
-    probe_sites_of,
-    unwinder_entries,
-)
+from ebpfprof.uprobes.planning.sites import ExitKind, ProbeSites, probe_sites_of, unwinder_entries
 from ebpfprof.uprobes.planning.trace_tables import (
     FunctionCopy,
     ProbePoint,
@@ -41,13 +32,23 @@ from ebpfprof.uprobes.planning.trace_tables import (
     TraceTables,
     ValueSlot,
 )
-from ebpfprof.uprobes.specs import MAX_FETCH_ARGS, FetchArg, ProbeAction, ProbeSpec, return_address
+from ebpfprof.uprobes.specs import (
+    MAX_FETCH_ARGS,
+    FetchArg,
+    Probe,
+    ProbeAction,
+    ProbePlan,
+    ProbeSpec,
+    return_address,
+)
 
 _TAIL_CALLS = (ExitKind.TAIL_CALL, ExitKind.COMPUTED)
 _MAX_DWARF_SPECS = 2048  # half of the table of specs
 
 
 class TraceSelection(NamedTuple):
+    """What the user has asked to trace."""
+
     patterns: Sequence[FunctionPattern]
     arguments: Sequence[Signature] = ()
     results: Sequence[Signature] = ()
@@ -65,6 +66,8 @@ FOR_SINGLE_PROBES = ProbeLimits(return_sites=32, inlined=1000)
 
 
 class CallPlanner:
+    """Plans a trace file by file, and fills in the tables that explain each probe's hits."""
+
     def __init__(self, selection: TraceSelection, warn: Callable[[str], None]) -> None:
         self.selection = selection
         self.warn = warn
@@ -93,7 +96,7 @@ class CallPlanner:
         elf = functions.tables.elf
         key = functions.path, elf.size, elf.build_id
         functions.copied = self._copied_code[key] = self._copied_code.get(key) or functions.copied
-        caller = caller_at(address, EnclosingFunctions(functions), functions)
+        caller = EnclosingFunctions(functions).caller_at(address)
         return _FilePlan(self, functions).return_probe(address, caller) if caller else None
 
     def add(self, match: FunctionMatch, functions: FileFunctions) -> TracedFunction:
@@ -112,6 +115,8 @@ class _FilePlan:
         self._planner = planner
         self._functions = functions
         self._arch = functions.code.arch
+        self._call_bytes = functions.code.scanner.pushed_by_call
+        self._enclosing = EnclosingFunctions(functions)
         self._points: dict[int, ProbePoint] = {}
         self._entered: dict[FunctionCopy, tuple[ElfFunction, ProbeSites]] = {}
         self._arguments: dict[FunctionCopy, list[Argument]] = {}
@@ -128,11 +133,13 @@ class _FilePlan:
             self._add_exits(copy, sites)
         self._mark_tail_calls()
 
-        enclosing, room = EnclosingFunctions(self._functions), self._planner.limits.inlined
+        room = self._planner.limits.inlined
         inlined = [(at, f, c) for f, match in traced for c in match.inlined for at in c.entries]
         for number, (at, function, instance) in enumerate(sorted(inlined, key=lambda e: e[0])):
-            is_probed = number < room and self._add_inlined_entry(function, instance, at, enclosing)
-            refusals[function].append("" if is_probed else "no inlined copy of it takes a probe")
+            is_probed = number < room and self._add_inlined_entry(function, instance, at)
+            refusals[function].append(
+                "" if is_probed else "none of its inlined copies can be probed"
+            )
         for function, reasons in refusals.items():
             if all(reasons):
                 function.refusal = reasons[0]
@@ -160,8 +167,7 @@ class _FilePlan:
         return probes | self._callee_probes(unreached, limit - len(probes))
 
     def _callee_probes(self, starts: set[int], room: int) -> dict[int, Probe]:
-        """Probes the tail callees of functions with no known return site, to time their first
-        calls.
+        """Probes tail callees where no return site is known, so that first calls get a time.
 
         Like those on return sites, these probes are removed when they are hit too often.
         """
@@ -171,25 +177,21 @@ class _FilePlan:
             if copy and copy.start in starts and exit_ and exit_.kind is ExitKind.TAIL_CALL:
                 jumps.setdefault(exit_.target, []).append(point)
         probes: dict[int, Probe] = {}
-        enclosing, call_bytes = (
-            EnclosingFunctions(self._functions),
-            self._functions.code.scanner.pushed_by_call,
-        )
         for target in [target for target in jumps if target and target not in self._points][:room]:
-            exits = callee_returns(target, enclosing, self._functions)
+            exits = self._enclosing.callee_returns(target)
             addresses = [each.address for each in exits]
             if len(probes) + len(exits) > room or any(at in self._points for at in addresses):
                 continue
             for jump in jumps[target]:
                 jump.callee_returns = addresses
             for each in exits:
-                point = ProbePoint(each.address, False, call_bytes)
+                point = ProbePoint(each.address, False, self._call_bytes)
                 point.exit = each
                 probes[each.address] = self._probe(point, ProbeAction.REPORT_RETURN)
         return probes
 
     def return_probe(self, address: int, caller: ElfFunction) -> Probe:
-        point = ProbePoint(address, caller.is_go, self._functions.code.scanner.pushed_by_call)
+        point = ProbePoint(address, caller.is_go, self._call_bytes)
         return self._probe(point, ProbeAction.REPORT_RETURN)
 
     def _add(self, match: FunctionMatch) -> TracedFunction:
@@ -204,8 +206,8 @@ class _FilePlan:
         return traced
 
     def _point(self, address: int, function: ElfFunction) -> ProbePoint:
-        call_bytes = self._functions.code.scanner.pushed_by_call
-        return self._points.setdefault(address, ProbePoint(address, function.is_go, call_bytes))
+        point = ProbePoint(address, function.is_go, self._call_bytes)
+        return self._points.setdefault(address, point)
 
     def _add_entry(
         self, traced: TracedFunction, function: ElfFunction, instance: FunctionInstance | None
@@ -214,10 +216,7 @@ class _FilePlan:
         sites = probe_sites_of(function, self._functions)
         if sites.refusal or sites.entry in self._points:
             return sites.refusal or "it begins where another function does"
-        copy, changes = (
-            FunctionCopy(traced, function.start, sites),
-            clones.clone_changes(function.name),
-        )
+        copy, changes = FunctionCopy(traced, function.start, sites), clone_changes(function.name)
         copy.aliases, copy.has_result = function.aliases, changes <= {"constprop", "specialized"}
         if function.name != traced.name:
             traced.clones += 1
@@ -236,15 +235,11 @@ class _FilePlan:
         return ""
 
     def _add_inlined_entry(
-        self,
-        traced: TracedFunction,
-        instance: FunctionInstance,
-        at: int,
-        enclosing: EnclosingFunctions,
+        self, traced: TracedFunction, instance: FunctionInstance, at: int
     ) -> bool:
         traced.inlined += 1
         traced.may_lack_repeats |= not instance.has_entry
-        if (around := enclosing.around(at)) is None:
+        if (around := self._enclosing.around(at)) is None:
             return False
         function, body = around
         address = inlined_entry(at, instance, body, self._functions.code)
@@ -261,7 +256,7 @@ class _FilePlan:
     ) -> None:
         count = len(copy.function.argument_types)
         if count and instance.prototype:
-            from ebpfprof.uprobes.planning.locations import ArgumentLocator  # noqa: PLC0415 - pyelftools is slow
+            from ebpfprof.uprobes.planning.dwarf.locations import ArgumentLocator  # noqa: PLC0415 - pyelftools is slow
 
             code, is_entry = self._functions.code, not copy.is_inlined
             locations = ArgumentLocator(code, instance.prototype, point.address, is_entry)
@@ -302,15 +297,11 @@ class _FilePlan:
         if point.is_go and (goroutine := arch.calling.goroutine) >= 0:
             # Go moves stacks, and moves goroutines between threads. The depth stays the same.
             point.goroutine_value = len(values)
-            values += [
-                FetchArg(goroutine),
-                FetchArg(goroutine, -1, 1, arch.word_size, is_memory=True),
-            ]
+            stack_top = FetchArg(goroutine, displacement=arch.word_size, is_memory=True)
+            values += [FetchArg(goroutine), stack_top]
         if exit_ and (exit_.condition >= 0 or exit_.operand):
             point.exit_value = len(values)
-            values.append(
-                FetchArg(*exit_.operand) if exit_.operand else FetchArg(arch.calling.flags)
-            )
+            values.append(FetchArg(*exit_.operand or (arch.calling.flags,)))
         # Any probe except an entry probe may also be on a return site.
         results = self._planner.selection.results
         if results and (not point.is_entry or (exit_ and exit_.kind is ExitKind.RETURN)):
@@ -347,8 +338,7 @@ def _slots(
         needed += [each.length] if each.length else []
         if name == "_" or len(values) + len(needed) > MAX_FETCH_ARGS:
             needed = []
-        slots.append(
-            ValueSlot(len(values) if needed else -1, each.constant, each.size, each.is_signed)
-        )
+        position = len(values) if needed else -1
+        slots.append(ValueSlot(position, each.constant, each.size, each.is_signed))
         values += needed
     return slots

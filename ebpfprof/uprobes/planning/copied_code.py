@@ -14,26 +14,9 @@ from ebpfprof.binary.symbols import Symbol, Symbols
 _COPIED = "{} copies its code, and a copied breakpoint would kill the process"
 _CHECKED = "{} checks its code, and a breakpoint would fail the check"
 
-
-class _Region(NamedTuple):
-    """In a file with the symbol `marker`: the code from the first to the last of `symbols`."""
-
-    marker: str
-    symbols: str
-    reason: str
-
-
 _V8 = _COPIED.format("V8")
 _DOTNET = _COPIED.format(".NET")
 _FIPS = _CHECKED.format("a FIPS module")
-_REGIONS = (
-    _Region("v8_Default_embedded_blob_", r"Builtins_\w+|v8_Default_embedded_blob_code_", _V8),
-    _Region("_ZN2v88internal", r"Builtins_\w+", _V8),  # where only exported symbols are left
-    _Region("JIT_PatchedCodeStart", r"JIT_PatchedCode(Start|Last)", _DOTNET),
-    _Region("BORINGSSL_bcm_text_", r"BORINGSSL_bcm_text_(start|end)", _FIPS),
-    _Region("FIPS_text_start", r"FIPS_text_(start|end)", _FIPS),
-    _Region("wolfCrypt_FIPS_first", r"wolfCrypt_FIPS_(first|last)", _FIPS),
-)
 # .NET's templates lie apart from each other. Each has a label at its end.
 _DOTNET_TEMPLATE = re.compile(
     r"(JIT_WriteBarrier_\w+|\w+PrecodeCode\d*|CallCountingStubCode\d*)_End"
@@ -49,6 +32,24 @@ _REMAPPING_SETTINGS = (
     (r"HUGETLB_ELFMAP=(?!no)\w+", _PROGRAMS),
     (r"liblppreload\.so", _PROGRAMS),
     (r"opcache\.huge_code_pages=(1|[Oo]n|true)", r"(lib)?php.*"),
+)
+
+
+class _Region(NamedTuple):
+    """In a file with the symbol `marker`: the code from the first to the last of `symbols`."""
+
+    marker: str
+    symbols: str
+    reason: str
+
+
+_REGIONS = (
+    _Region("v8_Default_embedded_blob_", r"Builtins_\w+|v8_Default_embedded_blob_code_", _V8),
+    _Region("_ZN2v88internal", r"Builtins_\w+", _V8),  # where only exported symbols are left
+    _Region("JIT_PatchedCodeStart", r"JIT_PatchedCode(Start|Last)", _DOTNET),
+    _Region("BORINGSSL_bcm_text_", r"BORINGSSL_bcm_text_(start|end)", _FIPS),
+    _Region("FIPS_text_start", r"FIPS_text_(start|end)", _FIPS),
+    _Region("wolfCrypt_FIPS_first", r"wolfCrypt_FIPS_(first|last)", _FIPS),
 )
 
 

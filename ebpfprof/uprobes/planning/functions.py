@@ -27,6 +27,12 @@ _COLD = re.compile(r"(.+)\.cold(\.\d+)?")
 # Go gives the type of a function to its build id, and to the bounds of its code.
 _NOT_FUNCTIONS = re.compile(r"go[.:](buildid|textfips\w+)|runtime\.e?text(\.\d+)?|.*\$plt(got)?")
 
+_MAX_RESOLVER_BYTES = 4096
+_MAX_HELPERS = 8
+
+_MAX_COMPARED_NAMES = 200
+_VDSO_IFUNCS = ("time", "gettimeofday")  # glibc's
+
 
 class FunctionSymbol(NamedTuple):
     name: str
@@ -47,26 +53,19 @@ class CodeRange(NamedTuple):
 
     @property
     def is_cold(self) -> bool:
-        return bool(self.aliases) and all(is_cold(alias.name) for alias in self.aliases)
+        return bool(self.aliases) and all(_is_cold(alias.name) for alias in self.aliases)
 
 
-def is_cold(name: str) -> bool:
+def _is_cold(name: str) -> bool:
     return ".cold" in name and _COLD.fullmatch(name) is not None
 
 
-def from_symbols(symbols: list[Symbol]) -> list[FunctionSymbol]:
+def _from_symbols(symbols: list[Symbol]) -> list[FunctionSymbol]:
     """Drops local labels without type and size, which are jump targets or tables."""
     return [
         FunctionSymbol(s.name, s.start, s.size, not s.is_local, s.is_thumb, s.is_typed, s.is_ifunc)
         for s in sorted(symbols, key=alias_rank)
         if s.is_typed or s.size or not s.is_local
-    ]
-
-
-def from_go_table(table: GoTable, parse_budget: ParseBudget) -> list[FunctionSymbol]:
-    return [
-        FunctionSymbol(name, start, end - start)
-        for name, start, end in table.functions(parse_budget)
     ]
 
 
@@ -96,9 +95,9 @@ class FunctionSymbols:
         if extent and (address < extent.end or address == extent.start):
             return extent
         fde = self._tables.sound_dwarf_entry(address)
-        return (
-            CodeRange(fde.start, fde.end, tuple(self._by_start.get(fde.start, ()))) if fde else None
-        )
+        if fde is None:
+            return None
+        return CodeRange(fde.start, fde.end, tuple(self._by_start.get(fde.start, ())))
 
     def cold_starts(self, start: int) -> list[int]:
         """The starts of a function's `.cold` parts, unless static functions share its name."""
@@ -109,7 +108,7 @@ class FunctionSymbols:
     def _cold_starts(self) -> dict[str, list[int]]:
         starts: dict[str, list[int]] = {}
         for alias in self.aliases:
-            if is_cold(alias.name):
+            if _is_cold(alias.name):
                 starts.setdefault(alias.name.rpartition(".cold")[0], []).append(alias.start)
         return starts
 
@@ -118,11 +117,9 @@ class FunctionSymbols:
         return sorted(self._by_start)
 
 
-_MAX_RESOLVER_BYTES = 4096
-_MAX_HELPERS = 8
-
-
-def implementations(resolver: CodeRange, index: FunctionSymbols, code: FileCode) -> list[CodeRange]:
+def _ifunc_implementations(
+    resolver: CodeRange, index: FunctionSymbols, code: FileCode
+) -> list[CodeRange]:
     """The functions whose addresses an ifunc's resolver computes, or else its callees do."""
     if any(alias.is_thumb for alias in resolver.aliases):
         return []
@@ -155,10 +152,6 @@ def _end(extent: CodeRange) -> int:
     return min(extent.end, extent.start + _MAX_RESOLVER_BYTES)
 
 
-_MAX_COMPARED_NAMES = 200
-_VDSO_IFUNCS = ("time", "gettimeofday")  # glibc's
-
-
 class ElfFunction(NamedTuple):
     name: str  # as profiles show it; for an ifunc's implementation, the ifunc's
     aliases: tuple[str, ...]  # mangled and demangled
@@ -181,6 +174,8 @@ class _Candidate(NamedTuple):
 
 
 class FileFunctions:
+    """The functions of one file, from its symbols, its debug file and Go's table."""
+
     def __init__(self, tables: ElfTables, path: str, may_download: bool = False) -> None:
         """A debug file in debuginfod's cache is used even without `may_download`."""
         self.may_download = may_download and tables.elf.section(".symtab") is None
@@ -210,9 +205,7 @@ class FileFunctions:
             return "." in alias.name and any(wanted.match(uncloned_name(name)) for name in names)
 
         candidates = self._choose(self.index, is_wanted)
-        self._demangle(
-            [alias.name for candidate in candidates for alias in candidate.extent.aliases]
-        )
+        self._demangle([alias.name for each in candidates for alias in each.extent.aliases])
         return [self._function(candidate) for candidate in candidates]
 
     def named(self, symbols: Collection[str]) -> dict[str, list[ElfFunction]]:
@@ -225,7 +218,7 @@ class FileFunctions:
         table = own_symbols(elf)
         if table and (elf.section(".symtab") or dependencies_of(elf).libraries):
             found = table.named_symbols(ParseBudget(), list(symbols))
-            index = FunctionSymbols(self.tables, from_symbols(found))
+            index = FunctionSymbols(self.tables, _from_symbols(found))
         else:
             index = self.index
         present = {alias.name for alias in index.aliases}
@@ -238,7 +231,7 @@ class FileFunctions:
             return {start: source_file_of(symbol) for start, symbol in found if symbol}
 
     def similar_names(self, glob: str, count: int) -> list[str]:
-        symbols = [alias.name for alias in self.index.aliases if not is_cold(alias.name)]
+        symbols = [alias.name for alias in self.index.aliases if not _is_cold(alias.name)]
         alike = most_alike(glob, symbols, _MAX_COMPARED_NAMES)
         names = sorted(set(demangle_all(alike).values()))
         word = glob.strip("*").lower()
@@ -263,9 +256,10 @@ class FileFunctions:
     def index(self) -> FunctionSymbols:
         parse_budget = ParseBudget()
         with self._symbols(parse_budget) as symbols:
-            aliases = from_symbols(self._named_in(symbols))
+            aliases = _from_symbols(self._named_in(symbols))
         if self._go_table and not symbols.is_complete:
-            aliases += from_go_table(self._go_table, parse_budget)
+            listed = self._go_table.functions(parse_budget)
+            aliases += [FunctionSymbol(name, start, end - start) for name, start, end in listed]
         return FunctionSymbols(self.tables, aliases)
 
     @cached_property
@@ -309,11 +303,10 @@ class FileFunctions:
             extent = index.starting_at(alias.start)
             if extent is None or (extent.is_cold and not self._is_go(extent)):
                 continue
-            found = implementations(extent, self.index, self.code) if alias.is_ifunc else []
+            found = _ifunc_implementations(extent, self.index, self.code) if alias.is_ifunc else []
             names = tuple(each for each in extent.aliases if each.is_ifunc)
-            for candidate in [_Candidate(each, alias, names) for each in found] or [
-                _Candidate(extent, alias)
-            ]:
+            candidates = [_Candidate(each, alias, names) for each in found]
+            for candidate in candidates or [_Candidate(extent, alias)]:
                 chosen.setdefault(candidate.extent.start, candidate)
         return [chosen[start] for start in sorted(chosen)]
 
@@ -321,10 +314,9 @@ class FileFunctions:
         extent, alias, ifunc_aliases = candidate
         symbols = [each.name for each in (*ifunc_aliases, *extent.aliases)]
         plain = [self._demangled.get(symbol, symbol) for symbol in symbols]
+        symbol = alias.name if alias else ""
         return ElfFunction(
-            name=self._demangled.get(alias.name, alias.name)
-            if alias
-            else f"{basename(self.path)}+{extent.start:#x}",
+            name=self._demangled.get(symbol, symbol) or f"{basename(self.path)}+{extent.start:#x}",
             aliases=tuple(dict.fromkeys(symbols + plain)),
             start=extent.start,
             end=extent.end,
@@ -335,7 +327,7 @@ class FileFunctions:
             is_unresolved=bool(alias and alias.is_ifunc and not ifunc_aliases),
             is_in_vdso=any(each.name in _VDSO_IFUNCS for each in ifunc_aliases),
             is_implementation=bool(ifunc_aliases),
-            symbol=alias.name if alias else "",
+            symbol=symbol,
         )
 
     def _is_go(self, extent: CodeRange) -> bool:

@@ -9,11 +9,19 @@ from contextlib import suppress
 from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.plt import got_slot_of, got_slots, plt_section_at
+from ebpfprof.runtimes.registry import is_go_program
 from ebpfprof.uprobes.planning.body import FunctionBody, UncertainCodeError, can_probe_at
 from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.dwarf.inlining import FunctionInstance
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.sites import ExitKind, FunctionExit, probe_sites_of, refusal_of
+
+_MAX_WRAPPER_DEPTH = 2
+_MAX_RETURNS = 8
+_PIECE_BYTES = 1 << 20
+_OVERLAP_BYTES = 8  # a branch may lie across the end of a piece
+
+Ranges = Sequence[tuple[int, int]]
 
 
 class EnclosingFunctions:
@@ -32,11 +40,33 @@ class EnclosingFunctions:
         function, body = self._last
         return (function, body) if body and address in body.instructions else None
 
+    def caller_at(self, address: int) -> ElfFunction | None:
+        """The function that contains a return address, if a probe can go there."""
+        if (around := self.around(address)) is None:
+            return None
+        function, body = around
+        if not any(each.end == address and each.flow is Flow.CALL for each in body.transfers):
+            return None
+        return function if can_probe_at(address, body, self._functions.code) else None
+
+    def callee_returns(self, start: int) -> list[FunctionExit]:
+        """The returns of a tail callee. Empty unless probes on them would see every call end."""
+        callee = self._functions.covering(start)
+        if callee is None or callee.start != start or callee.is_go:
+            return []
+        exits = probe_sites_of(callee, self._functions).exits
+        ends = [each for each in exits if each.kind is not ExitKind.LOOP]
+        # A return that is also a return site might get that site's probe instead.
+        is_plain = len(ends) <= _MAX_RETURNS and all(
+            each.kind is ExitKind.RETURN and not self.caller_at(each.address) for each in ends
+        )
+        return ends if is_plain else []
+
     def _covering(self, address: int) -> ElfFunction | None:
         """Prefers the FDE, since symbols are slow to read. Thumb code and Go need the symbols."""
         tables, arch = self._functions.tables, self._functions.code.arch
         fde = tables.sound_dwarf_entry(address)
-        if fde is None or arch.instruction_set_mask or tables.has_go:
+        if fde is None or arch.instruction_set_mask or is_go_program(tables.elf):
             return self._functions.covering(address)
         return ElfFunction("", (), fde.start, fde.end, is_global=False, is_thumb=False, is_go=False)
 
@@ -48,23 +78,6 @@ class EnclosingFunctions:
                 body.check_flow()
                 return body
         return None
-
-
-_MAX_WRAPPER_DEPTH = 2
-_MAX_RETURNS = 8
-_PIECE_BYTES = 1 << 20
-_OVERLAP_BYTES = 8  # a branch may lie across the end of a piece
-
-
-def caller_at(
-    address: int, enclosing: EnclosingFunctions, functions: FileFunctions
-) -> ElfFunction | None:
-    """The function that contains a return address, if a probe can go there."""
-    if (around := enclosing.around(address)) is None:
-        return None
-    function, body = around
-    follows_call = any(each.end == address and each.flow is Flow.CALL for each in body.transfers)
-    return function if follows_call and can_probe_at(address, body, functions.code) else None
 
 
 def return_sites(
@@ -92,7 +105,7 @@ def return_sites(
             function, body = around
             transfer = body.next_transfer(address)
             if transfer and transfer.flow is Flow.CALL:
-                if caller := caller_at(transfer.end, enclosing, functions):
+                if caller := enclosing.caller_at(transfer.end):
                     sites[transfer.end] = caller
             elif function.start not in seen and all(
                 each is transfer or each.flow is Flow.CALL or each.target in body.instructions
@@ -101,24 +114,6 @@ def return_sites(
                 targets.add(function.start)
         seen |= targets
     return sites, unreached
-
-
-def callee_returns(
-    start: int, enclosing: EnclosingFunctions, functions: FileFunctions
-) -> list[FunctionExit]:
-    """The returns of a tail callee. Empty unless probes on them would see every call end."""
-    callee = functions.covering(start)
-    if callee is None or callee.start != start or callee.is_go:
-        return []
-    exits = [
-        each for each in probe_sites_of(callee, functions).exits if each.kind is not ExitKind.LOOP
-    ]
-    # A return that is also a return site might get that site's probe instead.
-    is_plain = len(exits) <= _MAX_RETURNS and all(
-        each.kind is ExitKind.RETURN and not caller_at(each.address, enclosing, functions)
-        for each in exits
-    )
-    return exits if is_plain else []
 
 
 def _branches_to(
@@ -147,9 +142,6 @@ def _stubs_of(functions: FileFunctions, slots: set[int]) -> set[int]:
     return {stub.start for stub in stubs if got_slot_of(elf, stub) in slots}
 
 
-Ranges = Sequence[tuple[int, int]]
-
-
 def inlined_entry(
     address: int, instance: FunctionInstance, body: FunctionBody, code: FileCode
 ) -> int | None:
@@ -166,9 +158,8 @@ def inlined_entry(
         runs_into_copy = any(start <= last and address < end for start, end in ranges)
         if not runs_into_copy or _heads_own_loop(address, ranges, body):
             return None
-    return next(
-        (at for at in _basic_block(address, last, body) if can_probe_at(at, body, code)), None
-    )
+    block = _basic_block(address, last, body)
+    return next((at for at in block if can_probe_at(at, body, code)), None)
 
 
 def _basic_block(address: int, last: int, body: FunctionBody) -> Iterator[int]:

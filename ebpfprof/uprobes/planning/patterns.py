@@ -26,6 +26,27 @@ _WORD = re.compile(r"(?:(?<=([*?]))|)([A-Za-z_]{3,})(?=([*?])|)")
 _CHARACTER_CLASS = re.compile(r"\[.*\]")
 _LENGTH_PENALTY = 0.03  # per character, since a long name contains many pairs by chance
 
+_CHANGED = "constprop|isra|part|clone|specialized|argprom|argelim"
+_RENAMED = "lto_priv|llvm|__uniq"
+_CLONE = re.compile(
+    rf"(.+?)(?:\.(?:{_CHANGED}|{_RENAMED})\.\d+|\.argprom|\.argelim|\.specialized)+"
+)
+_CHANGE = re.compile(rf"\.({_CHANGED})\b")
+
+# Any other lone colon is part of a name: `f[abi:cxx11]`, or Go's `type:.eq.T` and `go:buildid`.
+_LIBRARY = re.compile(r"(?!type:\.)((?:[^:\[<(]|\[[^:\]]*\])*):(?!:)(.*)", re.DOTALL)
+_VERSION = re.compile(r"(-\d[\d.]*)?\.so(\.\w+)*$|(?<=\d)(\.\d+)+$")
+# As in `parse(int) const`, `work (a.c)` or `run(int) (b.cc:12)`.
+_QUALIFIER = re.compile(
+    r"(?<=[^ .(]) ?\((?!anonymous namespace\)|\*\w)(?=.*\)( const| volatile| ?&&?)*$)"
+)
+
+VALUE_TYPES = ("int", "uint", "long", "ulong", "hex", "str", "_")
+MAX_ARGUMENTS = 6
+
+_SYNONYMS = {"ptr": "hex", "string": "str"}
+_MAX_GO_REGISTERS = 7  # what a spec has room for, besides its other values
+
 
 class Globs:
     def __init__(self, globs: Sequence[str]) -> None:
@@ -85,14 +106,6 @@ def most_alike(glob: str, symbols: list[str], count: int) -> list[str]:
     return nlargest(count, symbols, key=similarity)
 
 
-_CHANGED = "constprop|isra|part|clone|specialized|argprom|argelim"
-_RENAMED = "lto_priv|llvm|__uniq"
-_CLONE = re.compile(
-    rf"(.+?)(?:\.(?:{_CHANGED}|{_RENAMED})\.\d+|\.argprom|\.argelim|\.specialized)+"
-)
-_CHANGE = re.compile(rf"\.({_CHANGED})\b")
-
-
 def uncloned_name(name: str) -> str:
     match = _CLONE.fullmatch(name) if "." in name else None
     return match[1] if match else name
@@ -101,15 +114,6 @@ def uncloned_name(name: str) -> str:
 def clone_changes(name: str) -> set[str]:
     """The transformations of a clone that may have changed its arguments, such as `isra`."""
     return set(_CHANGE.findall(name[len(uncloned_name(name)) :]))
-
-
-# Any other lone colon is part of a name: `f[abi:cxx11]`, or Go's `type:.eq.T` and `go:buildid`.
-_LIBRARY = re.compile(r"(?!type:\.)((?:[^:\[<(]|\[[^:\]]*\])*):(?!:)(.*)", re.DOTALL)
-_VERSION = re.compile(r"(-\d[\d.]*)?\.so(\.\w+)*$|(?<=\d)(\.\d+)+$")
-# As in `parse(int) const`, `work (a.c)` or `run(int) (b.cc:12)`.
-_QUALIFIER = re.compile(
-    r"(?<=[^ .(]) ?\((?!anonymous namespace\)|\*\w)(?=.*\)( const| volatile| ?&&?)*$)"
-)
 
 
 class FunctionPattern(NamedTuple):
@@ -154,13 +158,6 @@ def parse_pattern(text: str) -> FunctionPattern:
     if not glob:
         raise ValueError(f"{text!r} names no function: give a name or a glob, as in '{text}*'")
     return FunctionPattern(text, library, glob)
-
-
-VALUE_TYPES = ("int", "uint", "long", "ulong", "hex", "str", "_")
-MAX_ARGUMENTS = 6
-
-_SYNONYMS = {"ptr": "hex", "string": "str"}
-_MAX_GO_REGISTERS = 7  # what a spec has room for, besides its other values
 
 
 class Signature(NamedTuple):

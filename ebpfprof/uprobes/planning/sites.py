@@ -4,10 +4,9 @@ A probe in the middle of an instruction, or on data, corrupts the target. So a f
 is not fully understood gets no exit probes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from enum import Enum, auto
-from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.instructions.effects import Flow
@@ -22,7 +21,19 @@ from ebpfprof.uprobes.planning.body import (
 )
 from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions, FunctionSymbols
-from ebpfprof.uprobes.specs import ProbeSpec
+
+_MAX_RUNS = 2048
+_MAX_RUN_BYTES = 1024
+
+# These functions leave frames without returning from them.
+_UNWINDERS = (
+    "_Unwind_RaiseException",
+    "longjmp",
+    "_longjmp",
+    "siglongjmp",
+    "__longjmp_chk",
+    "runtime.gopanic",
+)
 
 
 class ExitKind(Enum):
@@ -40,7 +51,7 @@ class FunctionExit(NamedTuple):
     sp_offset: int = 0  # added to SP before the instruction, it gives SP at the entry
     condition: int = -1  # of an x86 jump; the kernel skips an ARM instruction whose condition fails
     target: int = 0  # of a direct tail call within the file
-    target_name: str = ""  # the symbol destination the PLT or the GOT
+    target_name: str = ""  # the symbol plt_target the PLT or the GOT
     operand: JumpOperand | None = None
 
 
@@ -109,12 +120,9 @@ class ExitFinder:
         callee = None if stub else self._index.covering(target)
         if callee and callee.start != target:
             raise UncertainCodeError("it jumps into the middle of another function")
-        frames, address = self._code.frames, plain.address
-        if (
-            frames.has_frame_by_cfi(address)
-            and frames.has_frame(address, self._returns) is not False
-        ):
-            raise UncertainCodeError("it jumps away with its frame still up")
+        frames, at = self._code.frames, plain.address
+        if frames.has_frame_by_cfi(at) and frames.has_frame(at, self._returns) is not False:
+            raise UncertainCodeError("it jumps away without popping its frame")
         if stub:
             return self._through_stub(stub, plain)
         if not self._code.is_executable(target):
@@ -124,11 +132,11 @@ class ExitFinder:
     def _through_stub(self, stub: PltStub, plain: FunctionExit) -> FunctionExit:
         plain = plain._replace(kind=ExitKind.TAIL_CALL)
         is_variable = stub.start == plain.address and not self._code.is_in_got(stub.got_slot or 0)
-        destination = None if is_variable else self._code.plt_target_of(stub)
-        if destination is None or destination.name:
-            return plain._replace(target_name=destination.name if destination else "")
+        plt_target = None if is_variable else self._code.plt_target_of(stub)
+        if plt_target is None or plt_target.name:
+            return plain._replace(target_name=plt_target.name if plt_target else "")
         callee = self._index.starting_at(
-            destination.resolver & ~self._code.arch.instruction_set_mask
+            plt_target.resolver & ~self._code.arch.instruction_set_mask
         )
         aliases = callee.aliases if callee else ()
         ifuncs = [alias for alias in aliases if alias.is_ifunc]
@@ -210,15 +218,6 @@ def _read_body(body: FunctionBody, function: ElfFunction, functions: FileFunctio
     body.check_flow()
 
 
-#
-# Only instructions that control reaches are looked at, so no bounds are needed. Which function
-# an exit belongs to is not known; its SP tells at run time whether it ends the call.
-
-
-_MAX_RUNS = 2048
-_MAX_RUN_BYTES = 1024
-
-
 def exits_by_flow(start: int, functions: FileFunctions) -> list[FunctionExit] | None:
     """The exits of code with neither symbol nor unwind entry, as in a stripped musl.
 
@@ -254,35 +253,6 @@ def exits_by_flow(start: int, functions: FileFunctions) -> list[FunctionExit] | 
 def _exit(transfer: Transfer, target: int | None) -> FunctionExit:
     kind = ExitKind.RETURN if transfer.flow is Flow.RETURN else ExitKind.TAIL_CALL
     return FunctionExit(transfer.address, kind, transfer.sp_offset, transfer.condition, target or 0)
-
-
-# These functions leave frames without returning from them.
-_UNWINDERS = (
-    "_Unwind_RaiseException",
-    "longjmp",
-    "_longjmp",
-    "siglongjmp",
-    "__longjmp_chk",
-    "runtime.gopanic",
-)
-
-
-class Probe(NamedTuple):
-    number: int
-    spec: ProbeSpec
-
-
-class ProbePlan(NamedTuple):
-    # by link address; entries are last, so that their exits are attached first
-    probes: dict[int, Probe]
-    is_auxiliary: bool = False  # needed only in a process that has other probes
-    # on return sites; removed when hit too often
-    returns: Mapping[int, Probe] = MappingProxyType({})
-
-
-class ProbePlanner(Protocol):
-    def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
-        """`refusal` is why nothing in this file can be probed, or empty."""
 
 
 def unwinder_entries(functions: FileFunctions) -> Iterator[tuple[ElfFunction, int]]:
