@@ -61,7 +61,7 @@ class Scenario:
 
 def test_python_agrees_with_waits_h():
     names = ("RUNNING", "RUNNABLE", "SLEEPING", "IO", "CLOSED", "EVENT_WAIT", "EVENT_TOTALS")
-    totals_end = records.NOTE_BYTES + waits.TOTALS.size
+    totals_end = records.PROBE_EVENT_BYTES + waits.TOTALS.size
     later_fields = ("since", "woken", "sampled", "state")
     claims = {
         **{name: getattr(waits, name) for name in names},
@@ -72,7 +72,7 @@ def test_python_agrees_with_waits_h():
         "PERSONALITY_MARKER": waits.PERSONALITY_MARKER,
         "sizeof(struct iowait_flag)": waits.IOWAIT_FLAG.size,
         "STATES": len(waits.STATE_NAMES),
-        "sizeof(struct wait)": records.NOTE_BYTES + waits.WAIT.size,
+        "sizeof(struct wait)": records.PROBE_EVENT_BYTES + waits.WAIT.size,
         "sizeof(struct totals)": totals_end,
         "sizeof(struct thread_times)": waits.THREAD_TIMES.size,
         "sizeof(struct wait_control)": waits.WAIT_CONTROL.size,
