@@ -39,7 +39,7 @@ INLINE void report(const struct hit *hit, u32 kind, u64 value, u64 token, u32 de
 	event.value = value;
 	event.token = token;
 	event.detail = detail;
-	if (!send_note(&event, sizeof(event))) {
+	if (!send_probe_event(&event, sizeof(event))) {
 		struct lost_event loss = {hit->pid, event.time};
 
 		map_update(MAP_REF(latest_losses), &loss.pid, &loss, 0);
@@ -55,7 +55,7 @@ INLINE int has_room_for_block(void)
 	struct counts *counted = own_counts();
 
 	if (counted)
-		counted->lost_notes++;
+		counted->lost_events++;
 	return 0;
 }
 

@@ -39,7 +39,7 @@ INLINE void count_lost_event(void)
 	struct counts *counted = own_counts();
 
 	if (counted)
-		counted->lost_notes++;
+		counted->lost_events++;
 }
 
 INLINE void read_sched_counts(struct sched_counts *counts, u64 task);

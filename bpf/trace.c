@@ -34,7 +34,7 @@ INLINE void send_string(const struct hit *hit, u32 position, u64 address)
 	if (record && size <= sizeof(record->text)) {
 		init_event(&record->event, hit, EVENT_STRING);
 		record->event.detail = position;
-		send_note(&record->event, sizeof(record->event) + size);
+		send_probe_event(&record->event, sizeof(record->event) + size);
 	}
 	map_push(MAP_REF(free_slots), &index, 0);
 }
@@ -62,7 +62,7 @@ INLINE void send_hit(const struct hit *hit, u32 kind)
 	record.event.value = fetch(hit, &spec->entry_sp);
 	/* When this changes, Python does not pair the hit with earlier ones. */
 	record.event.token = *lost;
-	if (!send_note(&record.event, sizeof(record.event) + 8 * count))
+	if (!send_probe_event(&record.event, sizeof(record.event) + 8 * count))
 		++*lost;
 }
 

@@ -62,7 +62,7 @@ INLINE void send_wait(struct wait *wait, const struct thread_times *thread, u64 
 	wait->event.tid = thread->totals.event.tid;
 	wait->event.kind = EVENT_WAIT;
 	wait->event.token = sampled;
-	send_note(&wait->event, sizeof(*wait));
+	send_probe_event(&wait->event, sizeof(*wait));
 }
 
 /* Each stratum's mark is at a random point, since a fixed one could align with a loop. */

@@ -13,7 +13,6 @@ class ModeSpec(NamedTuple):
     table: str = "functions"  # what the summary ranks: functions, waits, allocations or calls
     own_options: tuple[str, ...] = ()  # options that other modes reject
     no_samples: str = ""  # why a recording can be empty, and the remedy
-    trigger: str = ""  # TEMPORARY
 
 
 MODES = {
@@ -25,7 +24,6 @@ MODES = {
         "waits.mode:OffCpuMode",
         "waits.mode:WindowedOffCpuMode",
         table="waits",
-        trigger="waits.trigger:WaitsTrigger",
         no_samples="the target never left the CPU; --mode wall shows running time too",
     ),
     "wall": ModeSpec(
@@ -33,7 +31,6 @@ MODES = {
         "waits.mode:WallMode",
         has_sampler=True,
         table="waits",
-        trigger="waits.trigger:WaitsTrigger",
         no_samples="the target had no threads, or hardly ran; raise -F, or record longer",
     ),
     "heap": ModeSpec(
@@ -41,10 +38,9 @@ MODES = {
         "heap.mode:HeapMode",
         has_probes=True,
         table="allocations",
-        trigger="heap.trigger:HeapTrigger",
         own_options=("--sample-bytes",),
     ),
-    "trace": ModeSpec("", "", has_probes=True, table="calls", trigger="trace.trigger:make"),
+    "trace": ModeSpec("", "", has_probes=True, table="calls"),
 }
 RECORD_MODES = {name: spec for name, spec in MODES.items() if spec.summary}
 

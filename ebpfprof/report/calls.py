@@ -169,7 +169,7 @@ def _disambiguate(
 
 
 def _unique_names(entries: list[FunctionEntry]) -> list[str]:
-    # With one build id, two files are not taken for two builds of one.
+    # Equal build ids keep two files from being treated as two builds of one file.
     locations = [Location(e.function, Mapping(e.binary, 0, 0, 0, "one"), 0) for e in entries]
     names = UniqueNames()
     names.learn(locations)

@@ -65,10 +65,10 @@ class UprobeTrigger(Trigger):
             self._files, self._links, returns, context.files, programs.pid_filter
         )
         self._attacher = cleanup.enter_context(closing(attacher))
-        context.cpus.listener = attacher.on_records
+        context.cpus.subscribe(attacher.on_records)
 
     def add(self, pid: int) -> None:
-        if pid != os.getpid():  # probing ourselves would feed back
+        if pid != os.getpid():  # our own work on each hit would cause more hits
             self._attacher.add(pid)
 
     def prepare(self) -> None:

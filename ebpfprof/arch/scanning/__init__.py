@@ -14,5 +14,5 @@ from ebpfprof.arch.scanning.scanner import InstructionScanner
 @cache
 def scanner_for(arch: Arch) -> InstructionScanner:
     module = import_module(f"{__name__}.{arch.decoder_module}")
-    scanner: InstructionScanner = module.scanner(arch.word_size)
+    scanner: InstructionScanner = module.Scanner(arch.word_size)
     return scanner

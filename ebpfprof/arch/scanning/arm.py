@@ -101,7 +101,7 @@ def _transfer(address: int, word: int, previous: int) -> Transfer | None:
     return _jump_by_register(Transfer(address, end, Flow.COMPUTED_JUMP, None, is_conditional), word)
 
 
-class _Arm(InstructionScanner):
+class Scanner(InstructionScanner):
     def split(self, code: bytes, start: int) -> Instructions:
         def constants(address: int, word: int) -> range | None:
             if word & ~15 != _LOAD_FROM_TABLE:
@@ -164,10 +164,6 @@ class _Arm(InstructionScanner):
 
     def can_test_condition(self, jump: Transfer) -> bool:
         return True
-
-
-def scanner(word_size: int) -> InstructionScanner:
-    return _Arm()
 
 
 def _can_probe(word: int) -> bool:

@@ -66,7 +66,7 @@ def _transfer(address: int, word: int, previous: int) -> Transfer | None:
     return Transfer(address, end, Flow.TRAP) if is_trap else None
 
 
-class _Arm64(InstructionScanner):
+class Scanner(InstructionScanner):
     veneer_bytes = 8  # around the errata of the Cortex-A53
 
     def split(self, code: bytes, start: int) -> Instructions:
@@ -129,7 +129,3 @@ class _Arm64(InstructionScanner):
         word = word_of(instruction)
         is_to_scratch = word >> 26 & 1 == 1 or 9 <= word & 31 <= 17
         return _is_barrier(word) or (_is_literal_load(word) and is_to_scratch)
-
-
-def scanner(word_size: int) -> InstructionScanner:
-    return _Arm64()

@@ -96,7 +96,7 @@ def _sp_step(word: int) -> int | None:
     return _offset(word, _SP_STEP_BITS) if word & 0xEF83 == 0x6101 else None
 
 
-class _Riscv64(InstructionScanner):
+class Scanner(InstructionScanner):
     alignment = 2
     has_literal_pools = False
     oldest_kernel = (6, 6)  # the first to take a probe on a compressed `ret`
@@ -159,7 +159,3 @@ class _Riscv64(InstructionScanner):
                 break
             popped += step
         return None
-
-
-def scanner(word_size: int) -> InstructionScanner:
-    return _Riscv64()

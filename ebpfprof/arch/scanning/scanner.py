@@ -9,7 +9,7 @@ from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow
 
 Instructions = dict[int, bytes]
-"""By link address, in order. A gap is data, or bytes that are no instruction."""
+"""By link address, in order. A gap is data, or bytes that cannot be decoded."""
 
 
 class JumpOperand(NamedTuple):
@@ -49,13 +49,18 @@ class LinkInfo(NamedTuple):
 
 
 class InstructionScanner(ABC):
+    """Each CPU's module in this package has a subclass named `Scanner`."""
+
     longest_instruction = 4
     pushed_by_call = 0
     alignment = 4
     has_literal_pools = True
     go_has_goroutine_register = True
     veneer_bytes = 0  # the size of a linker's veneer for one instruction
-    oldest_kernel = (5, 10)  # for which `can_probe` holds
+    oldest_kernel = (5, 10)  # for which `can_probe` is correct
+
+    def __init__(self, word_size: int) -> None:
+        self._word_size = word_size
 
     @abstractmethod
     def split(self, code: bytes, start: int) -> Instructions:

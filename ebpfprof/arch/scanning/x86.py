@@ -58,7 +58,7 @@ _TRANSFER = (
 )
 _FLOWS = {"return": Flow.RETURN, "trap": Flow.TRAP, "computed_call": Flow.CALL}
 _NOPS = rb"[\x66\x2e]*(\x90|\x0f\x1f.*)|\xf3\x0f\x1e[\xfa\xfb]"
-# i386 also pads with lea 0(%esi), %esi and the like.
+# i386 also pads with lea 0(%esi), %esi and similar.
 _IDLE_MOVES = rb"|\x2e?\x8d(\x76|\x74\x26|\xb6|\xb4\x26|\xbf|\xbc\x27)\0+|\x89\xf6|\x8b\xff"
 _RELATIVE = re.compile(
     rb"[\x66\xf2\xf3]?[\x40-\x4f]?(?:[\x03\x33\x63\x8a\x8b\x8d]|\x0f[\x10\x28\x6f\xb6\xb7]"
@@ -101,13 +101,14 @@ def _number(code: bytes) -> int:
     return int.from_bytes(code, "little", signed=True)
 
 
-class _X86(InstructionScanner):
+class Scanner(InstructionScanner):
     longest_instruction = 15
     alignment = 1
     has_literal_pools = False
 
     def __init__(self, word_size: int) -> None:
-        self.pushed_by_call = self._word_size = word_size
+        super().__init__(word_size)
+        self.pushed_by_call = word_size
         self._is_64_bit = self.go_has_goroutine_register = word_size == 8
         self._registers = _DWARF_NUMBERS[word_size]
         self._instruction = instruction_pattern(word_size)
@@ -209,7 +210,3 @@ class _X86(InstructionScanner):
             return jump._replace(flow=Flow.RETURN, target=None)
         register = self._registers[ending[2][0] >> 3 & 7 | 8 * (ending[1] == b"\x4c")]
         return jump._replace(flow=Flow.COMPUTED_JUMP, target=None, operand=JumpOperand(register))
-
-
-def scanner(word_size: int) -> InstructionScanner:
-    return _X86(word_size)

@@ -58,9 +58,8 @@ class TraceTrigger(UprobeTrigger):
         if not self._links.is_multi:
             planner.limits = FOR_SINGLE_PROBES
         attacher, cleanup = self._attacher, context.cleanup
-        ring = cleanup.enter_context(
-            closing(BpfRing(programs.maps["site_requests"], _REQUESTS_BYTES))
-        )
+        ring = BpfRing(programs.maps["site_requests"], _REQUESTS_BYTES)
+        cleanup.callback(ring.close)
         add = partial(attacher.add_return_site, planner.return_probe)
         self._requests = SiteRequests(ring, add, attacher.returns.remove)
         cleanup.callback(self._requests.close)
@@ -156,7 +155,3 @@ def _call_ns() -> int:
             function(0)
         times.append(time.perf_counter_ns() - start)
     return min(times) // _CALLS
-
-
-def make(context: TriggerContext) -> TraceTrigger:  # TEMPORARY
-    return TraceTrigger(context, vars()["context"].planner)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ebpfprof.capture.bpf.loaders import BpfSource
 from ebpfprof.capture.bpf.programs import BpfPrograms
+from ebpfprof.capture.preflight import has_room_for_probes
 from ebpfprof.errors import ProfilerError
 from ebpfprof.linux import bpf, perf, procfs
-from ebpfprof.linux.host import has_room_for_probes
 from ebpfprof.uprobes.attaching.files import Cookies, ProbedFile
 
 MAX_LINKED_PROBES = 200_000  # in one file

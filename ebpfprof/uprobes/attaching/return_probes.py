@@ -1,7 +1,5 @@
 """Probes on return sites. They are added and removed one by one, on request from BPF."""
 
-import os
-import select
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +8,7 @@ from contextlib import suppress
 from struct import Struct
 
 from ebpfprof.capture.rings.ring import BpfRing
+from ebpfprof.capture.watcher import WatcherThread
 from ebpfprof.uprobes.attaching.files import Cookies, ProbedFile
 from ebpfprof.uprobes.attaching.links import UprobeLinks, attach
 from ebpfprof.uprobes.planning.trace_tables import ProbedInterval, ProbedIntervals
@@ -112,55 +111,33 @@ class ReturnProbes:
         group.descriptors = []
 
 
-class SiteRequests:
-    """Threads of its own answer them: until then, a hot return site slows the target."""
+class SiteRequests(WatcherThread):
+    """Serves BPF's requests at once, since a hot return site slows the target until removed."""
 
     def __init__(
         self, ring: BpfRing, add: Callable[[int, int], None], remove: Callable[[int, int], None]
     ) -> None:
+        super().__init__("site-requests", is_batch=True)
         self._ring = ring
         self._add = add
         self._remove = remove
-        self._stop = os.eventfd(0)
-        self._adder = ThreadPoolExecutor(1, "return-sites")
-        self._thread = threading.Thread(target=self._run, name="site-requests", daemon=True)
-        self._failure: Exception | None = None
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def check(self) -> None:
-        if self._failure:
-            raise self._failure
+        self._adder = ThreadPoolExecutor(1, "return-sites")  # adding is slow, and reads files
+        self.watch(ring.fd, self._on_requests)
 
     def stop(self) -> None:
-        if self._thread.is_alive():
-            os.eventfd_write(self._stop, 1)
-            self._thread.join()
+        super().stop()
         self._adder.shutdown(cancel_futures=True)
 
-    def close(self) -> None:
-        self.stop()
-        os.close(self._stop)
+    def _on_requests(self) -> None:
+        for address, pid, number in map(_REQUEST.unpack, self._ring.records()):
+            if address:
+                self._adder.submit(self._serve, self._add, pid, address)
+            else:
+                self._serve(self._remove, pid, number)
 
-    def _run(self) -> None:
-        with suppress(OSError):  # so that it does not preempt the call that woke it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        poller = select.poll()
-        for fd in (self._ring.fd, self._stop):
-            poller.register(fd, select.POLLIN)
-        while self._stop not in dict(poller.poll()):
-            self._ring.begin_batch()
-            while record := self._ring.next_record():
-                address, pid, number = _REQUEST.unpack(record)
-                if address:
-                    self._adder.submit(self._answer, self._add, pid, address)
-                else:
-                    self._answer(self._remove, pid, number)
-
-    def _answer(self, action: Callable[[int, int], None], pid: int, what: int) -> None:
+    def _serve(self, action: Callable[[int, int], None], pid: int, site: int) -> None:
         try:
-            with suppress(OSError):  # the process has gone, or its files do not answer
-                action(pid, what)
+            with suppress(OSError):  # the process has exited, or its file system has stalled
+                action(pid, site)
         except Exception as error:
-            self._failure = error
+            self.fail(error)

@@ -6,14 +6,10 @@ from typing import NamedTuple
 from ebpfprof import fs
 from ebpfprof.binary.elf import Elf
 from ebpfprof.uprobes.planning.copied_code import CopiedCode
-from ebpfprof.uprobes.planning.dwarf.inlining import FunctionInstance
+from ebpfprof.uprobes.planning.dwarf.inlining import TracedInstance
 from ebpfprof.uprobes.planning.dwarf.parameters import TypeKind
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
-from ebpfprof.uprobes.planning.inner_sites import (
-    EnclosingFunctions,
-    inlined_entry,
-    return_sites,
-)
+from ebpfprof.uprobes.planning.inner_sites import EnclosingFunctions, inlined_entry, return_sites
 from ebpfprof.uprobes.planning.matches import Chooser, FunctionMatch, FunctionMatcher
 from ebpfprof.uprobes.planning.patterns import (
     Argument,
@@ -210,7 +206,7 @@ class _FilePlan:
         return self._points.setdefault(address, point)
 
     def _add_entry(
-        self, traced: TracedFunction, function: ElfFunction, instance: FunctionInstance | None
+        self, traced: TracedFunction, function: ElfFunction, instance: TracedInstance | None
     ) -> str:
         """Returns why the copy gets no probe; empty if it gets one."""
         sites = probe_sites_of(function, self._functions)
@@ -234,9 +230,7 @@ class _FilePlan:
             self._arguments[copy] = by_abi(self._arch, traced.argument_types, function.is_go)
         return ""
 
-    def _add_inlined_entry(
-        self, traced: TracedFunction, instance: FunctionInstance, at: int
-    ) -> bool:
+    def _add_inlined_entry(self, traced: TracedFunction, instance: TracedInstance, at: int) -> bool:
         traced.inlined += 1
         traced.may_lack_repeats |= not instance.has_entry
         if (around := self._enclosing.around(at)) is None:
@@ -252,7 +246,7 @@ class _FilePlan:
         return True
 
     def _locate_arguments(
-        self, copy: FunctionCopy, instance: FunctionInstance, point: ProbePoint, follows_abi: bool
+        self, copy: FunctionCopy, instance: TracedInstance, point: ProbePoint, follows_abi: bool
     ) -> None:
         count = len(copy.function.argument_types)
         if count and instance.prototype:

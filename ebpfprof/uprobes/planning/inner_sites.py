@@ -12,7 +12,7 @@ from ebpfprof.binary.plt import got_slot_of, got_slots, plt_section_at
 from ebpfprof.runtimes.registry import is_go_program
 from ebpfprof.uprobes.planning.body import FunctionBody, UncertainCodeError, can_probe_at
 from ebpfprof.uprobes.planning.code import FileCode
-from ebpfprof.uprobes.planning.dwarf.inlining import FunctionInstance
+from ebpfprof.uprobes.planning.dwarf.inlining import TracedInstance
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.sites import ExitKind, FunctionExit, probe_sites_of, refusal_of
 
@@ -143,7 +143,7 @@ def _stubs_of(functions: FileFunctions, slots: set[int]) -> set[int]:
 
 
 def inlined_entry(
-    address: int, instance: FunctionInstance, body: FunctionBody, code: FileCode
+    address: int, instance: TracedInstance, body: FunctionBody, code: FileCode
 ) -> int | None:
     """An instruction that runs exactly once for each call of an inlined copy, if there is one."""
     ranges, instructions = instance.ranges, body.instructions

@@ -7,9 +7,9 @@ from itertools import product
 
 from ebpfprof.profile import model
 from ebpfprof.uprobes.planning.dwarf.inlining import (
-    FunctionInstance,
-    FunctionInstances,
     SourceFunction,
+    TracedInstance,
+    TracedInstances,
     find_instances,
 )
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
@@ -30,8 +30,8 @@ class FunctionMatch:
         self.start = start
         self.names = [name]
         self.source = model.Function(name, "")  # as a profile would have it
-        self.out_of_line: list[tuple[ElfFunction, FunctionInstance | None]] = []
-        self.inlined: list[FunctionInstance] = []
+        self.out_of_line: list[tuple[ElfFunction, TracedInstance | None]] = []
+        self.inlined: list[TracedInstance] = []
 
 
 class FunctionMatcher:
@@ -39,7 +39,7 @@ class FunctionMatcher:
         self, patterns: Sequence[FunctionPattern], with_parameters: bool, choose: Chooser | None
     ) -> None:
         self.unmatched = list(patterns)
-        self.faults: list[str] = []  # which make counts too low
+        self.faults: list[str] = []  # errors that make counts too low
         self._with_parameters = with_parameters
         self._patterns = patterns
         self._choose = choose
@@ -125,7 +125,7 @@ class FunctionMatcher:
 
 
 def _grouped(
-    matched: list[ElfFunction], info: FunctionInstances, globs: Globs
+    matched: list[ElfFunction], info: TracedInstances, globs: Globs
 ) -> list[FunctionMatch]:
     matches: list[FunctionMatch] = []
     by_source: dict[SourceFunction, FunctionMatch] = {}

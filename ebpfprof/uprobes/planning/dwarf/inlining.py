@@ -18,10 +18,8 @@ from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.runtimes.registry import is_go_program
 from ebpfprof.symbolize.demangle import demangle_all, spell_as_demangled
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf import entries as forms
-from ebpfprof.symbolize.dwarf.entries import Attributes
-from ebpfprof.symbolize.dwarf.functions import Declaration, Declarations
-from ebpfprof.symbolize.dwarf.functions import FunctionInstance as Call
+from ebpfprof.symbolize.dwarf.entries import CONSTANT, Attributes
+from ebpfprof.symbolize.dwarf.functions import Declaration, Declarations, FunctionInstance
 from ebpfprof.symbolize.dwarf.lines import LineTable
 from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, AddressSet, UnitFinder, ranges_of
 from ebpfprof.symbolize.dwarf.split import SplitUnits
@@ -48,7 +46,9 @@ class SourceFunction(NamedTuple):
     column: int
 
 
-class FunctionInstance(NamedTuple):
+class TracedInstance(NamedTuple):
+    """An out-of-line or inlined copy of a traced function."""
+
     source: SourceFunction
     entries: list[int]  # several, where the compiler has repeated an inlined copy
     ranges: list[tuple[int, int]]
@@ -57,9 +57,9 @@ class FunctionInstance(NamedTuple):
     has_entry: bool = True  # otherwise its first range is used, and repeats are unknown
 
 
-class FunctionInstances(NamedTuple):
-    out_of_line: dict[int, FunctionInstance]  # by its start
-    inlined: list[FunctionInstance]
+class TracedInstances(NamedTuple):
+    out_of_line: dict[int, TracedInstance]  # by its start
+    inlined: list[TracedInstance]
     fault: str = ""  # why some instances may be missing
 
 
@@ -68,13 +68,13 @@ def find_instances(
     globs: Sequence[str],
     matched: list[ElfFunction],
     with_parameters: bool,
-) -> FunctionInstances:
+) -> TracedInstances:
     elf, parse_budget = functions.tables.elf, ParseBudget()
     with functions.tables.debug_files(functions.path) as debug_files:
         debug = debug_files.debug_file(functions.may_download)
         holder = debug if debug and has_dwarf(debug) else elf
         if not has_dwarf(holder):
-            return FunctionInstances({}, [])
+            return TracedInstances({}, [])
         with closing(
             DwarfSections(holder, parse_budget, find_supplement=debug_files.supplement)
         ) as sections:
@@ -102,9 +102,9 @@ class _InstanceSearch:
         self._aliased: set[str] = set()  # DWARF's names for functions that matched by a symbol
         self._seen: set[int] = set()  # the linker keeps one of the units' copies of a function
         self._table: tuple[Unit, LineTable] | None = None
-        self._found = FunctionInstances({}, [])
+        self._found = TracedInstances({}, [])
 
-    def run(self, sections: DwarfSections, debug_files: DebugFiles) -> FunctionInstances:
+    def run(self, sections: DwarfSections, debug_files: DebugFiles) -> TracedInstances:
         """A damaged unit is skipped, and the others are still read."""
         words = [NamePart(*each) for each in self._globs.name_parts]
         search, fault = UnitSearch(sections, words, is_go_program(self._functions.tables.elf)), ""
@@ -131,29 +131,29 @@ class _InstanceSearch:
     def _read(self, unit: Unit) -> None:
         entries = dict(instances_in(unit))
         declared = {
-            call: self._declarations.of(unit, call, True) for call in self._live(unit, entries)
+            die: self._declarations.of(unit, die, True) for die in self._live(unit, entries)
         }
         self._name(set(declared.values()) - self._names.keys())
-        for call, declaration in declared.items():
-            if call.caller is None:
-                ranges = ranges_of(unit, entries[call])
+        for die, declaration in declared.items():
+            if die.caller is None:
+                ranges = ranges_of(unit, entries[die])
                 for start in self._starts.intersection(start for start, _ in ranges):
                     self._aliased.add(declaration.symbol or self._names[declaration])
-                    source = self._source(unit, call, declaration)
-                    prototype = self._prototype(unit, call, entries)
-                    self._found.out_of_line[start] = FunctionInstance(
+                    source = self._source(unit, die, declaration)
+                    prototype = self._prototype(unit, die, entries)
+                    self._found.out_of_line[start] = TracedInstance(
                         source, [start], ranges, prototype, self._files[source]
                     )
 
         wanted = set(filter(self._is_wanted, set(declared.values())))
-        copies: dict[Call, FunctionInstance] = {}
-        for call, declaration in declared.items():
-            if call.caller and declaration in wanted:
-                source, entry = self._source(unit, call, declaration), entries[call]
+        copies: dict[FunctionInstance, TracedInstance] = {}
+        for die, declaration in declared.items():
+            if die.caller and declaration in wanted:
+                source, entry = self._source(unit, die, declaration), entries[die]
                 ranges = ranges_of(unit, entry)
                 if (first := _entry_of(unit, entry, ranges)) is not None:
-                    prototype = self._prototype(unit, call, entries)
-                    copies[call] = FunctionInstance(
+                    prototype = self._prototype(unit, die, entries)
+                    copies[die] = TracedInstance(
                         source,
                         [first],
                         ranges,
@@ -162,20 +162,22 @@ class _InstanceSearch:
                         codes.ENTRY_PC in entry,
                     )
         self._add_repeats(unit, [copy for copy in copies.values() if copy.has_entry])
-        for call, copy in copies.items():
-            assert call.caller
-            around = declared[call.caller]
+        for die, copy in copies.items():
+            assert die.caller
+            around = declared[die.caller]
             # GCC splits a part off a function, and may inline it again, as if called by its name.
-            place = call.line, number_of(entries[call], codes.CALL_COLUMN)
+            place = die.line, number_of(entries[die], codes.CALL_COLUMN)
             is_at_name = place in ((0, 0), (copy.source.line, copy.source.column))
-            if not (is_at_name and self._source(unit, call.caller, around) == copy.source):
+            if not (is_at_name and self._source(unit, die.caller, around) == copy.source):
                 self._found.inlined.append(copy)
 
-    def _live(self, unit: Unit, entries: dict[Call, Attributes]) -> list[Call]:
+    def _live(
+        self, unit: Unit, entries: dict[FunctionInstance, Attributes]
+    ) -> list[FunctionInstance]:
         """Drops the functions that the linker has discarded."""
-        live: dict[Call, None] = {}
-        for call, entry in entries.items():
-            if call.caller is None:
+        live: dict[FunctionInstance, None] = {}
+        for die, entry in entries.items():
+            if die.caller is None:
                 start = next((start for start, _ in ranges_of(unit, entry)), 0)
                 if (
                     start > 0
@@ -183,9 +185,9 @@ class _InstanceSearch:
                     and self._functions.code.is_executable(start)
                 ):
                     self._seen.add(start)
-                    live[call] = None
-            elif call.caller in live:
-                live[call] = None
+                    live[die] = None
+            elif die.caller in live:
+                live[die] = None
         return list(live)
 
     def _name(self, declarations: set[Declaration]) -> None:
@@ -204,9 +206,11 @@ class _InstanceSearch:
             is_alias or any(map(self._globs.match, filter(None, (name, symbol))))
         )
 
-    def _source(self, unit: Unit, call: Call, declaration: Declaration) -> SourceFunction:
+    def _source(
+        self, unit: Unit, die: FunctionInstance, declaration: Declaration
+    ) -> SourceFunction:
         if declaration not in self._sources:
-            chain = origins(self._units, unit, call.offset)
+            chain = origins(self._units, unit, die.offset)
             column = next(filter(None, (number_of(e[2], codes.DECL_COLUMN) for e in chain)), 0)
             files = ((u, e[codes.DECL_FILE]) for u, _, e in chain if codes.DECL_FILE in e)
             is_private = not any(codes.EXTERNAL in entry for _, _, entry in chain)
@@ -231,18 +235,18 @@ class _InstanceSearch:
         return self._table[1].file(index)
 
     def _prototype(
-        self, unit: Unit, call: Call, entries: dict[Call, Attributes]
+        self, unit: Unit, die: FunctionInstance, entries: dict[FunctionInstance, Attributes]
     ) -> Prototype | None:
         if not self._with_parameters:
             return None
-        outermost = call
+        outermost = die
         while outermost.caller:
             outermost = outermost.caller
-        return prototype_of(self._units, unit, call.offset, entries[outermost])
+        return prototype_of(self._units, unit, die.offset, entries[outermost])
 
-    def _add_repeats(self, unit: Unit, copies: list[FunctionInstance]) -> None:
+    def _add_repeats(self, unit: Unit, copies: list[TracedInstance]) -> None:
         """Adds the entries of unrolled copies. Each belongs to the copy whose code comes next."""
-        by_source: dict[SourceFunction, list[FunctionInstance]] = {}
+        by_source: dict[SourceFunction, list[TracedInstance]] = {}
         for copy in copies:
             if copy.source.column:
                 by_source.setdefault(copy.source, []).append(copy)
@@ -262,12 +266,12 @@ class _InstanceSearch:
                     others[owner].entries.append(address)
 
 
-def _marked(markers: "InlineMarkers", copies: list[FunctionInstance]) -> Counter[int]:
+def _marked(markers: "InlineMarkers", copies: list[TracedInstance]) -> Counter[int]:
     found = (markers.like(c.entries[0], c.source.line, c.source.column) for c in copies)
     return Counter(next(filter(None, found), []))
 
 
-def _distance(address: int, copy: FunctionInstance) -> int:
+def _distance(address: int, copy: TracedInstance) -> int:
     ahead = (max(start - address, 0) for start, end in copy.ranges if address < max(end, start + 1))
     return min(ahead, default=NO_ADDRESS)
 
@@ -276,6 +280,6 @@ def _entry_of(unit: Unit, entry: Attributes, ranges: list[tuple[int, int]]) -> i
     given, first = entry.get(codes.ENTRY_PC), ranges[0][0] if ranges else None
     if given is None:
         return first
-    if given.meaning == forms.CONSTANT:
+    if given.meaning == CONSTANT:
         return None if first is None else first + given.number
     return unit.address(given)

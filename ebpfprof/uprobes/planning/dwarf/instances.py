@@ -42,7 +42,7 @@ def instances_in(unit: Unit) -> list[tuple[FunctionInstance, Attributes]]:
 
 
 def children_of(unit: Unit, offset: i64, tag: i64) -> list[int]:
-    """The offsets of those with this tag. C++'s parameter packs count as their members."""
+    """The offsets of the children with this tag. The members of a parameter pack are included."""
     reader = SectionReader(unit.info, offset)
     found: list[int] = []
     is_own: list[bool] = []  # at each depth

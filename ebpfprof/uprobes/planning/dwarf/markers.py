@@ -16,7 +16,7 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.symbolize.dwarf import codes
 from ebpfprof.symbolize.dwarf.units import Unit
 
-# All that pyelftools raises on damaged input.
+# What pyelftools can raise on damaged input.
 PARSE_ERRORS = (
     DWARFError,
     ELFError,
