@@ -132,13 +132,3 @@ class ProbePlan(NamedTuple):
     probes: dict[int, Probe]  # entries come last, so that no call is entered without its exits
     is_auxiliary: bool = False  # needed only in a process that has other probes
     returns: Mapping[int, Probe] = MappingProxyType({})  # on return sites, until hit too often
-
-
-Action = ProbeAction  # FORWARD  # noqa  # fmt: skip
-RECIPE_BYTES = SPEC_BYTES  # FORWARD  # noqa  # fmt: skip
-NOTE_ASKED = EVENT_ALLOC  # FORWARD  # noqa  # fmt: skip
-NOTE_RETURNED = EVENT_ALLOC_RETURN  # FORWARD  # noqa  # fmt: skip
-NOTE_FREED = EVENT_FREE  # FORWARD  # noqa  # fmt: skip
-NOTE_UNMAPPED = EVENT_UNMAP  # FORWARD  # noqa  # fmt: skip
-ASKED_WITH_STACK = ALLOC_WITH_STACK  # FORWARD  # noqa  # fmt: skip
-ASKED_FOR_MAPPING = ALLOC_IS_MAPPING  # FORWARD  # noqa  # fmt: skip

@@ -11,10 +11,11 @@ from ebpfprof.arch import BY_ELF_MACHINE, host_arch
 from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import BadFileError, Elf, NotElfError
 from ebpfprof.binary.tables import ElfTables
-from ebpfprof.capture.preflight import has_room_for_probes, kernel_version
+from ebpfprof.capture.preflight import has_room_for_probes
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs
+from ebpfprof.linux.host import kernel_version
 from ebpfprof.uprobes.planning.copied_code import moving_refusal
 from ebpfprof.uprobes.planning.functions import FileFunctions
 from ebpfprof.uprobes.specs import SPEC_BYTES, SPEC_STRIDE, Probe, ProbePlan, ProbeSpec
