@@ -24,7 +24,7 @@ TESTED_ELSEWHERE = {
     r"vagrant/run \S+ --share ": "test_arguments_output_and_status_pass_through",
     r"ebpfprof replay .*\$\(vagrant/run ": "test_a_capture_gives_the_same_profile_on_another_cpu",
     # It recompiles all of Go's runtime.
-    r"go build -pgo=": "test_profile_leads_to_decisions",
+    r"go build -pgo=": "test_a_profile_drives_pgo",
     # It needs a hypervisor.
     r"cd vagrant && vagrant up": "test_the_support_matrix_lists_the_vagrantfile_as_not_run",
 }
