@@ -210,11 +210,8 @@ class CaptureControl(Protocol):
     def forget_stack_top(self, pid: int, sp: int) -> None:
         """A learned top proved too low."""
 
-    def set_goroutine_offset(self, pid: int, offset: int) -> None:
-        """A Go process keeps each thread's goroutine this far from the thread pointer."""
-
-    def watch_interpreter(self, pid: int, layout: bytes) -> None:
-        """List this process's Python frames in its samples."""
+    def update_map(self, name: str, key: bytes, value: bytes) -> None:
+        """Writes an entry of a BPF map that a runtime's header reads."""
 
 
 # Reading 8 bytes of this pid gives the time, so that a raw capture saves it like any other read.

@@ -2,6 +2,7 @@
 
 # Compiled with mypyc.
 
+from struct import pack
 from typing import Final
 
 from mypy_extensions import mypyc_attr
@@ -201,7 +202,7 @@ class PythonRuntime(Runtime):
     def _configure_bpf(self) -> None:
         if control := self._remote.context.control:
             described = self._build.layout.for_bpf(self._runtime % (1 << 60), self._salt)
-            control.watch_interpreter(self._remote.pid, described)
+            control.update_map("interpreters", pack("=I", self._remote.pid), described)
 
     def _runs(self, sample: Sample, listed: bytes) -> list[FrameRun]:
         """From 3.12, an entry frame ends each run. In 3.11, a cframe points to each run's start."""

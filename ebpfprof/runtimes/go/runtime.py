@@ -7,6 +7,7 @@ restored to their values before the switch, and the rule then applies as for any
 # Compiled with mypyc.
 
 from functools import partial
+from struct import pack
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
@@ -39,6 +40,7 @@ _SAVED_LINK: Final = 40
 _SYSTEM_SP: Final = 48
 _RECORD_BYTES: Final = 56
 
+_THREAD_LOCAL_PAGE: Final = 0  # GO_THREAD_LOCAL_PAGE in BPF
 _CGO_CALL_BYTES: Final = 80  # the most that asmcgocall takes of the system stack
 _MAX_DISTANCE: Final = 1 << 40
 _STACK_SWITCHES: Final = tuple(
@@ -269,4 +271,5 @@ class GoRuntime(Runtime):
             offset = self._context.read_word(self._pid, location.got_slot + load_bias)
         # Even the default is written: an earlier program with this pid may have had another.
         if self._context.control and offset:
-            self._context.control.set_goroutine_offset(self._pid, offset)
+            key = pack("=QQ", self._pid, _THREAD_LOCAL_PAGE)
+            self._context.control.update_map("stack_tops", key, pack("=Q", offset % (1 << 64)))
