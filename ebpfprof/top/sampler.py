@@ -19,6 +19,8 @@ _FIRST_SLEEP_S = 0.01  # so that the files of a short command are opened while t
 
 
 class IntervalSampler(ExitStack):
+    """Does its work inside `wait`, so top needs no thread. Times are monotonic seconds."""
+
     def __init__(
         self, target: Target, options: TopOptions, warn: Callable[[str], None], history: History
     ) -> None:
