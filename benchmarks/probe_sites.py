@@ -18,11 +18,11 @@ def measure(path):
         start = process_time()
         found = [sites_of(function, functions) for function in every]
         rate = len(found) / (process_time() - start)
-    doubted = sum(bool(sites.doubt) for sites in found) / len(found)
+    entry_only = sum(bool(sites.entry_only) for sites in found) / len(found)
     refused = sum(bool(sites.refusal) for sites in found) / len(found)
-    shares = f"{doubted:.1%} doubted, {refused:.1%} refused"
+    shares = f"{entry_only:.1%} entry only, {refused:.1%} refused"
     print(f"{path}: {len(found)} functions, {shares}, {rate:.0f} a second")
-    reasons = Counter(sites.doubt or sites.refusal for sites in found)
+    reasons = Counter(sites.entry_only or sites.refusal for sites in found)
     for reason, count in reasons.most_common():
         if reason:
             print(f"{count:8} {reason}")

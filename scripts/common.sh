@@ -133,14 +133,12 @@ update_wheel() {
     [ "$built" != "$source $options" ] || return 0
     # Keep a fully compiled wheel of the same source, so that a second demo builds nothing.
     [ -z "${EBPFPROF_PURE-}" ] || [ "$built" != "$source ,," ] || return 0
-    rm -f "$1"/*.whl "$1/built-from" "$1/installed"
+    rm -f "$1"/*.whl "$1/built-from"
     step "$title" build_wheel "$1"
     echo "$source $options" >"$1/built-from"
 }
 
 # install_wheel VENV: installs the wheel that update_wheel has left there.
 install_wheel() {
-    [ ! -f "$1/installed" ] || return 0
     step "Installing it into $1" pip_install "$1" --force-reinstall --no-deps "$1"/*.whl
-    touch "$1/installed"
 }
