@@ -7,16 +7,16 @@ from time import process_time
 from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.tables import ElfTables
-from ebpfprof.uprobes.planning.functions import Functions
-from ebpfprof.uprobes.planning.sites import sites_of
+from ebpfprof.uprobes.planning.functions import FileFunctions
+from ebpfprof.uprobes.planning.sites import probe_sites_of
 
 
 def measure(path):
     with open(path, "rb") as file:
-        functions = Functions(ElfTables(Elf(file.fileno()), DebugSearch(), None), path)
+        functions = FileFunctions(ElfTables(Elf(file.fileno()), DebugSearch(), None), path)
         every = functions.matching(["*"])
         start = process_time()
-        found = [sites_of(function, functions) for function in every]
+        found = [probe_sites_of(function, functions) for function in every]
         rate = len(found) / (process_time() - start)
     entry_only = sum(bool(sites.entry_only) for sites in found) / len(found)
     refused = sum(bool(sites.refusal) for sites in found) / len(found)

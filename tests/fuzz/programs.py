@@ -97,6 +97,3 @@ def go_program(scratch):
     flags = ("-trimpath", "-ldflags=-s -w", "-o", scratch / "chain")
     run("go", "build", *flags, PROGRAMS / "chain.go", env=environment)
     return ElfProgram(scratch / "chain")
-
-
-Program = ElfProgram  # FORWARD  # noqa  # fmt: skip

@@ -148,7 +148,3 @@ class Profiler(ExitStack):
         assert line.startswith("ebpfprof: ")
         assert "internal error" not in line
         return line
-
-
-PATIENCE_S = TIMEOUT_S  # FORWARD  # noqa  # fmt: skip
-of_each_descriptor = read_descriptors  # FORWARD  # noqa  # fmt: skip

@@ -62,6 +62,3 @@ def symbols_of(path):
 
 def go_pprof(*arguments, **options):
     return run("go", "tool", "pprof", *arguments, **options)
-
-
-lacking = skip_without  # FORWARD  # noqa  # fmt: skip
