@@ -52,9 +52,8 @@ def under_empty_uprobes(kind: bytes, program: Path) -> float:
                 cleanup.callback(os.close, file.fd)
                 functions = functions_in(file, mapped.path, DebugSearch(), False)
                 plan = AllocatorPlanner().plan(functions, "")
-                if offsets := dict.fromkeys(
-                    plan.probes, 0
-                ):  # in these files, offsets equal addresses
+                # In these files, offsets equal addresses.
+                if offsets := dict.fromkeys(plan.probes, 0):
                     link = bpf.attach_uprobes(empty, mapped.path, target.pid, offsets)
                     cleanup.callback(os.close, link)
         return float(target.communicate(kind * 2)[0].split()[1])

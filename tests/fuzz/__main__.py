@@ -41,9 +41,10 @@ def main():
             inputs = options.inputs or (sys.maxsize // 2 if options.seconds else default_inputs)
             seeds = range(options.seed, options.seed + inputs)
             findings = campaign(prepare(Path(scratch)), evidence, seeds, options.seconds)
+            seconds, slowest = findings.slowest
             print(
                 f"{name:14}{findings.inputs:8}{findings.deep:8}{len(findings.faults):8}"
-                f"{findings.peak_bytes >> 20:6}  {findings.slowest[0]:.2f} s, seed {findings.slowest[1]}",
+                f"{findings.peak_bytes >> 20:6}  {seconds:.2f} s, seed {slowest}",
                 flush=True,
             )
             for seed, report in findings.faults.values():

@@ -89,7 +89,7 @@ def _set_limits():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, _interrupt)
     speed_up = parse_budget.MAX_CPU_SECONDS / _PARSE_BUDGET_SECONDS
-    parse_budget.process_time = lambda: speed_up * time.process_time()
+    os.times = lambda: os.times_result((0, 0, speed_up * time.process_time(), 0, 0))
     # `entries.command` reads the product's output back from descriptor 1.
     output = os.memfd_create("output")
     os.dup2(output, 1)

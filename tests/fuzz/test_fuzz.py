@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+
 from fuzz.targets import TARGETS
 
 from support.tools import REPOSITORY

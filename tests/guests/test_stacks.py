@@ -73,7 +73,7 @@ def test_kernel_frames_are_above_a_system_call(boot, guest, name, build, case):
     found = {(found_chain(stack), stack.labels["unwind"]) for stack in stacks}
     assert found == {(chain, "complete")}, [stack.kernel for stack in recorded.stacks]
     assert samples_in(stacks) >= ENOUGH_SAMPLES
-    # A kernel that unwinds by frame pointers skips the caller of a function that is in its prologue.
+    # A kernel that unwinds by frame pointers skips the caller of a function in its prologue.
     in_callees = [stack.kernel for stack in stacks if "vfs_read" in stack.kernel[:-1]]
     assert {"ksys_read" in kernel[: kernel.index("vfs_read")] for kernel in in_callees} == {True}
 
@@ -82,7 +82,7 @@ def test_kernel_frames_are_above_a_system_call(boot, guest, name, build, case):
 def test_vdso(boot, guest, name, build, case):
     recorded, chain = boot(guest).case(name, build, case), expected_chain(build, case)
     stacks = [s for s in recorded.stacks if "[vdso]" in map(recorded.file_of, s.locations)]
-    # The signal that ends the case returns to the vDSO, and i386 makes all system calls through it.
+    # The signal that ends the case returns to the vDSO, and i386 makes system calls through it.
     stacks = [stack for stack in stacks if "leave" not in stack.user]
     stacks = [s for s in stacks if s.user[-1] != "__kernel_vsyscall" or "reads_clock" in s.user]
     found = {(found_chain(stack)[: len(chain)], stack.labels["unwind"]) for stack in stacks}
