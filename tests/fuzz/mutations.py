@@ -120,11 +120,3 @@ def mutate_json(rng, document):
         return copy
     odd = (None, True, "", "\ud800", "\x1b[2J", [], [[]], {}, 0.5, 1e999, 10**400)
     return rng.choice((number(rng), rng.choice(odd)))
-
-
-mangled = mutate_bytes  # FORWARD  # noqa  # fmt: skip
-reworded = mutate_text  # FORWARD  # noqa  # fmt: skip
-overwritten = overwrite_fields  # FORWARD  # noqa  # fmt: skip
-rearranged = mutate_records  # FORWARD  # noqa  # fmt: skip
-with_other_values = mutate_json  # FORWARD  # noqa  # fmt: skip
-how_many = mutation_count  # FORWARD  # noqa  # fmt: skip
