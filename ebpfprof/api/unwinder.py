@@ -20,6 +20,7 @@ from ebpfprof.events import Mapped, MemoryChunk, OpenFile, Sample, Thread
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.registry import read_runtime_table
 from ebpfprof.symbolize.symbolizer import SymbolizerCache
 from ebpfprof.unwind import unwinder
 from ebpfprof.unwind.outcome import ADVICE, Outcome
@@ -57,7 +58,7 @@ class Unwinder:
                 given.add(path, address)
             self._arch = given.arch()
             search = default_search(paths_of(debug_dirs))
-            images = cleanup.enter_context(closing(Images(given, search)))
+            images = cleanup.enter_context(closing(Images(given, search, read_runtime_table)))
             self._symbolizers = SymbolizerCache(with_lines=True)
             cleanup.callback(self._symbolizers.clear)
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
