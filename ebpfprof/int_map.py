@@ -1,8 +1,4 @@
-"""A hash table for the look-ups that each frame makes.
-
-The CPU's caches are cold at the start of each batch of samples. A dict then takes three misses in a
-row: in its index, its entry and the boxed key. Here the key alone determines the slot.
-"""
+"""Look-ups by machine integer, for the hot modules."""
 
 # Compiled with mypyc.
 
@@ -18,8 +14,25 @@ _FIRST_BITS: Final = 3
 _GOLDEN_RATIO: Final = 0x9E3779B1
 
 
+def bisect_left_i64(ordered: vec[i64], value: i64) -> i64:
+    """Like bisect.bisect_left, without boxing each item."""
+    low: i64 = 0
+    high: i64 = len(ordered)
+    while low < high:
+        middle = (low + high) >> 1
+        if ordered[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
 class IntMap(Generic[Value]):
-    """Open addressing with linear probing, at most two thirds full. Keys are not negative."""
+    """A hash table with linear probing, at most two thirds full. Keys are not negative.
+
+    The CPU's caches are cold at the start of each batch of samples. A dict then takes three misses
+    in a row: in its index, its entry and the boxed key. Here the key alone determines the slot.
+    """
 
     def __init__(self, capacity: i64 = 0) -> None:
         self.count: i64 = 0

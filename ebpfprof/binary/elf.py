@@ -268,7 +268,7 @@ def open_program(path: str, fd: int) -> tuple[Elf, Arch]:
     arch = BY_ELF_MACHINE.get(elf.machine)
     if arch is None or arch.word_size != elf.word_size:
         known = ", ".join(arch.name for arch in ARCHES)
-        raise ProfilerError(f"{path} is for another CPU: ebpfprof knows {known}")
+        raise ProfilerError(f"{path} is for another CPU: ebpfprof supports {known}")
     segments = elf.code_segments()
     if not any(segment.size for segment in segments):
         raise ProfilerError(f"{path} contains no code to load: give the linked program or library")

@@ -20,6 +20,7 @@ from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.dynamic import dynamic_symbols
 from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
+from ebpfprof.int_map import bisect_left_i64
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le, vec
 
 _MEMORY_PER_SYMBOL: Final = 64
@@ -241,7 +242,7 @@ class Symbols:
         for symbol in self._candidates(addresses):
             is_small = symbol.start < _I64_LIMIT
             index = (
-                _bisect_left(packed, symbol.start)
+                int(bisect_left_i64(packed, symbol.start))
                 if is_small
                 else bisect_left(addresses, symbol.start)
             )
@@ -298,19 +299,6 @@ class Symbols:
                 self._parse_budget.keep(len(symbol.name))
         best = min(aliases, key=alias_rank) if len(aliases) > 1 else aliases[0]
         return best if best.name else None
-
-
-def _bisect_left(ordered: vec[i64], value: i64) -> int:
-    """bisect_left, on machine integers."""
-    low: i64 = 0
-    high: i64 = len(ordered)
-    while low < high:
-        middle = (low + high) >> 1
-        if ordered[middle] < value:
-            low = middle + 1
-        else:
-            high = middle
-    return low
 
 
 def _keep_nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:

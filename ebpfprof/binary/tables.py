@@ -108,7 +108,7 @@ class ElfTables:
 
     def dwarf_entry(self, address: int) -> Fde | None:
         """The FDE that covers an address. Raises BadFileError if it is damaged."""
-        if address != self._last_address:  # making one rule asks for it two or three times
+        if address != self._last_address:  # making one rule looks it up two or three times
             fde = self.eh_frame.find(address) if self.eh_frame else None
             if fde is None and (second := self.debug_frame):
                 fde = second.find(address)

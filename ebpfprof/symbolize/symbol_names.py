@@ -33,7 +33,7 @@ def name_in_file(path: str, tables: ElfTables, addresses: list[int]) -> dict[int
 
 
 def source_file_of(symbol: Symbol) -> str:
-    """A static function's source file. Without DWARF, only this tells two of one name apart."""
+    """A static function's source file, which distinguishes functions of the same name."""
     file = symbol.table.file_name_at(symbol.file_offset)
     return file if file.endswith(_SOURCE_ENDINGS) else ""
 

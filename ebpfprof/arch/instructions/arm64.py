@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from ebpfprof.arch.arm64 import FP, LR, SP
 from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
@@ -23,8 +24,7 @@ from ebpfprof.arch.instructions.effects import (
     matches_backward,
 )
 
-_FP, _LR, _SP = 29, 30, 31
-_WHOLE = {f"x{number}": number for number in range(31)} | {"fp": _FP, "lr": _LR, "sp": _SP}
+_WHOLE = {f"x{number}": number for number in range(31)} | {"fp": FP, "lr": LR, "sp": SP}
 _PARTS = _WHOLE | {f"w{number}": number for number in range(31)}
 
 _DISASSEMBLER = Disassembler(libcapstone.ARM64, libcapstone.MODE_ARM, sizes=(4,))
@@ -104,7 +104,7 @@ def _classify(end: int, name: str, text: str) -> Instruction:
     if name.startswith("blr"):
         return Instruction(end, flow=Flow.CALL)
     if name.startswith("ret"):
-        effects = (Assign(_LR, _WHOLE.get(text, OTHER)),) if text else ()
+        effects = (Assign(LR, _WHOLE.get(text, OTHER)),) if text else ()
         return Instruction(end, effects, Flow.RETURN)
     if name in ("brk", "udf", "hlt"):
         return Instruction(end, flow=Flow.TRAP)
@@ -124,10 +124,10 @@ def _keeps_link_in_scratch(read: ReadCode, call: int) -> bool:
 class _Arm64Decoder:
     convention = Convention(
         word_size=8,
-        sp=_SP,
-        return_register=_LR,
+        sp=SP,
+        return_register=LR,
         callee_saved=tuple(range(19, 30)),
-        frame_pointers=(_FP,),
+        frame_pointers=(FP,),
         call_sizes=(4,),
         stack_alignment=16,
     )
@@ -137,7 +137,7 @@ class _Arm64Decoder:
             return None
         size, name, text = found
         if name == "bl" and _keeps_link_in_scratch(read, address):
-            return Instruction(address + size, (clobber(0), clobber(_LR)), Flow.HELPER_CALL)
+            return Instruction(address + size, (clobber(0), clobber(LR)), Flow.HELPER_CALL)
         return _classify(address + size, name, text)
 
     def prologues(self, read: ReadCode, start: int, end: int) -> Iterator[int]:

@@ -23,13 +23,11 @@ from ebpfprof.arch.instructions.effects import (
     matches_backward,
     signed,
 )
+from ebpfprof.arch.riscv64 import RA, RISCV64, S0, SP
 
-_RA, _SP, _T0, _FP = 1, 2, 5, 8
-_NAMES = (
-    "zero ra sp gp tp t0 t1 t2 s0 s1 a0 a1 a2 a3 a4 a5 a6 a7 "
-    "s2 s3 s4 s5 s6 s7 s8 s9 s10 s11 t3 t4 t5 t6"
-)
-_REGISTERS = {name: number for number, name in enumerate(_NAMES.split())} | {"zero": ZERO}
+_T0 = 5
+_REGISTERS = {names.split()[0]: n for n, names in enumerate(RISCV64.register_names[:32])}
+_REGISTERS["zero"] = ZERO
 
 _MODE = libcapstone.MODE_RISCV64 | libcapstone.MODE_RISCVC
 _DISASSEMBLER = Disassembler(libcapstone.RISCV, _MODE, sizes=(2, 4))
@@ -40,7 +38,7 @@ _ADD_IMMEDIATE = frozenset(("addi", "addiw", "addi16sp", "addi4spn"))
 _AUIPC, _JALR = 0x17, 0x67
 _LONGEST_MILLICODE = 32
 _LONGEST_PROLOGUE = 24
-_MILLICODE_RETURN = (clobber(_RA),)  # leaves a frame in place, so it does not show a caller
+_MILLICODE_RETURN = (clobber(RA),)  # leaves a frame in place, so it does not show a caller
 # Bit manipulation, vectors and their loads and stores, which capstone 5 does not know.
 _OPCODES_THAT_WRITE_RD = frozenset((0x13, 0x1B, 0x33, 0x3B))
 _VECTOR_OPCODES = frozenset((0x07, 0x27, 0x57))
@@ -83,7 +81,7 @@ def _effects(name: str, text: str) -> tuple[Effect, ...]:
 def _transfer(end: int, link: int, target: int) -> Instruction:
     if link == 0:
         return Instruction(end, (), Flow.JUMP, (target,))
-    flow = {_RA: Flow.CALL, _T0: Flow.HELPER_CALL}.get(link, Flow.TRAP)
+    flow = {RA: Flow.CALL, _T0: Flow.HELPER_CALL}.get(link, Flow.TRAP)
     return Instruction(end, (), flow, (target,))
 
 
@@ -98,7 +96,7 @@ def _far_target(read: ReadCode, address: int, jalr: int) -> int | None:
 def _classify(address: int, end: int, name: str, text: str) -> Instruction:
     operands = text.split(", ")
     if name in ("j", "jal"):
-        link = _REGISTERS.get(operands[0], _RA if name == "jal" else 0)
+        link = _REGISTERS.get(operands[0], RA if name == "jal" else 0)
         return _transfer(end, link, address + int(operands[-1], 0))
     if _BRANCH.fullmatch(name):
         return Instruction(end, (), Flow.JUMP, (address + int(operands[-1], 0),), end)
@@ -151,10 +149,10 @@ def _with_millicode(read: ReadCode, call: Instruction) -> Instruction:
 class _Riscv64Decoder:
     convention = Convention(
         word_size=8,
-        sp=_SP,
-        return_register=_RA,
+        sp=SP,
+        return_register=RA,
         callee_saved=(8, 9, *range(18, 28)),
-        frame_pointers=(_FP,),
+        frame_pointers=(S0,),
         call_sizes=(4,),
         stack_alignment=16,
     )
@@ -176,7 +174,7 @@ class _Riscv64Decoder:
             if instruction is None or instruction.flow not in (Flow.NEXT, Flow.HELPER_CALL):
                 break
             if any(
-                not isinstance(each, Store) and each.target == _SP for each in instruction.effects
+                not isinstance(each, Store) and each.target == SP for each in instruction.effects
             ):
                 return True
             address = instruction.end

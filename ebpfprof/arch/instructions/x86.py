@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
+from ebpfprof.arch import i386, x86_64
 from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
@@ -23,14 +24,12 @@ from ebpfprof.arch.instructions.effects import (
     matches_backward,
 )
 
-_NAMES_32 = "eax ecx edx ebx esp ebp esi edi"
-_NAMES_64 = "rax rdx rcx rbx rsi rdi rbp rsp r8 r9 r10 r11 r12 r13 r14 r15"
 _I386 = Convention(
     word_size=4,
-    sp=4,
-    return_register=8,
-    callee_saved=(3, 5, 6, 7),
-    frame_pointers=(5,),
+    sp=i386.ESP,
+    return_register=i386.EIP,
+    callee_saved=(i386.EBX, i386.EBP, i386.ESI, i386.EDI),
+    frame_pointers=(i386.EBP,),
     call_sizes=(5, 7),
     stack_alignment=16,
     call_pushes=True,
@@ -38,10 +37,10 @@ _I386 = Convention(
 )
 _X86_64 = Convention(
     word_size=8,
-    sp=7,
-    return_register=16,
-    callee_saved=(3, 6, 12, 13, 14, 15),
-    frame_pointers=(6,),
+    sp=x86_64.RSP,
+    return_register=x86_64.RIP,
+    callee_saved=(x86_64.RBX, x86_64.RBP, 12, 13, 14, 15),
+    frame_pointers=(x86_64.RBP,),
     call_sizes=(5,),
     stack_alignment=16,
     call_pushes=True,
@@ -85,7 +84,7 @@ def _parts_of(name: str) -> list[str]:
 
 
 class _X86Decoder:
-    def __init__(self, convention: Convention, names: list[str], mode: int) -> None:
+    def __init__(self, convention: Convention, names: tuple[str, ...], mode: int) -> None:
         self.convention = convention
         self._disassembler = Disassembler(libcapstone.X86, mode, _COMMON_SIZES)
         self._effects_of = lru_cache(KNOWN_ENCODINGS)(self._effects)
@@ -197,5 +196,5 @@ class _X86Decoder:
 @cache
 def decoder(word_size: int) -> Decoder:
     if word_size == 4:
-        return _X86Decoder(_I386, _NAMES_32.split(), libcapstone.MODE_32)
-    return _X86Decoder(_X86_64, _NAMES_64.split(), libcapstone.MODE_64)
+        return _X86Decoder(_I386, i386.I386.register_names[: i386.EIP], libcapstone.MODE_32)
+    return _X86Decoder(_X86_64, x86_64.X86_64.register_names[: x86_64.RIP], libcapstone.MODE_64)

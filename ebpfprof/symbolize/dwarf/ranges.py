@@ -7,6 +7,7 @@ from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.reader import SectionReader
+from ebpfprof.int_map import bisect_left_i64
 from ebpfprof.native import i64, vec
 from ebpfprof.symbolize.dwarf import codes, entries
 from ebpfprof.symbolize.dwarf.entries import Attributes, AttributeValue
@@ -42,15 +43,7 @@ class AddressSet:
 
     def first_from(self, address: i64) -> i64:
         """The index of the first address that is not below this one."""
-        low: i64 = 0
-        high = self.count
-        while low < high:
-            middle = low + high >> 1
-            if self._packed[middle] < address:
-                low = middle + 1
-            else:
-                high = middle
-        return low
+        return bisect_left_i64(self._packed, address)
 
     def collect(self, start: i64, end: i64, indexes: list[int]) -> None:
         """Appends the indexes of the addresses in a range."""
