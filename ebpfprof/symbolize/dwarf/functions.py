@@ -182,6 +182,3 @@ class Declarations:
 
 def _is_function(tag: i64) -> bool:
     return tag in (codes.SUBPROGRAM, codes.INLINED_SUBROUTINE)
-
-
-Call = FunctionInstance  # FORWARD  # noqa  # fmt: skip
