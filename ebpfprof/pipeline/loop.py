@@ -27,6 +27,7 @@ from ebpfprof.process.space import AddressSpace
 from ebpfprof.process.table import ProcessTable
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.manager import RuntimeManager
+from ebpfprof.runtimes.registry import read_runtime_table
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.unwinder import Unwinder, UnwindResult
 
@@ -42,7 +43,7 @@ class Pipeline:
         self.lost_events = 0  # to internal errors
         self.mode = mode
         self._control = inputs.control
-        self.images = images = Images(inputs.files, inputs.search)
+        self.images = images = Images(inputs.files, inputs.search, read_runtime_table)
         self.processes = ProcessTable(images)
         self.context = RuntimeContext(
             inputs.memory, inputs.control, options.with_lines, inputs.jit_files
