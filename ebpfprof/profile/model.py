@@ -147,6 +147,3 @@ class Profile(NamedTuple):
     samples: list[Sample]
     comments: tuple[str, ...] = ()  # see conventions.py
     losses: Losses = Losses()
-
-
-alike_runs = label_runs  # FORWARD  # noqa  # fmt: skip

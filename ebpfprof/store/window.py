@@ -71,6 +71,3 @@ class WindowSource(Protocol):
         """Sums the selected samples by label, in nanoseconds."""
 
     def close(self) -> None: ...
-
-
-Selection = WindowSelection  # FORWARD  # noqa  # fmt: skip
