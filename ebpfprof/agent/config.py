@@ -17,21 +17,14 @@ from ebpfprof.session.request import check_single_target
 from ebpfprof.store.layout import DEFAULT_FOLDER
 
 Layer = dict[str, Any]  # the values from one source, by option name
-
 _TARGETS = {"pid": "--pid", "cgroup": "--cgroup", "all": "--all", "command": "a command"}
 _CREDENTIALS: Layer = {
     **dict.fromkeys(("user", "password-file", "token-file", "cert-file", "key-file")),
     "header": [],
 }
-
-
 SECRET_VARIABLES = ("EBPFPROF_PASSWORD", "EBPFPROF_TOKEN", "EBPFPROF_LISTEN_TOKEN")
-
-
 _OTHER_VARIABLES = ("EBPFPROF_CONFIG", "EBPFPROF_DEBUG", "EBPFPROF_PURE", *SECRET_VARIABLES)
-
 SECRET_KEYS = ("password", "token", "listen-token")
-
 _PLURALS = {"labels": "label", "headers": "header", "pids": "pid"}
 
 

@@ -22,20 +22,14 @@ _GENERATED = re.compile(r"((-[b-df-hj-np-tv-z0-9]{6,10})?-[b-df-hj-np-tv-z24-9]{
 # To fit a name in 63 characters, controllers cut it anywhere before those five, even in the hash.
 _MAX_POD_NAME = 63
 _GENERATED_AND_CUT = re.compile(r"(-[b-df-hj-np-tv-z0-9]{1,10})?[b-df-hj-np-tv-z24-9]{5}$")
-
 _LISTING_TTL_S = 1
-
 _API_TTL_S = 30
-
 _TIMEOUT_S = 10
-
 _MAX_REPLY_BYTES = 32 << 20
-
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+_Names = dict[str, dict[str, str]]  # labels, by a pod's uid or a container's id
 
 _log = logging.getLogger(__name__)
-
-_Names = dict[str, dict[str, str]]  # labels, by a pod's uid or a container's id
 
 
 class PodNames:

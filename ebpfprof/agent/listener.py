@@ -33,20 +33,16 @@ from ebpfprof.profile.model import Sample
 from ebpfprof.store.window import KINDS
 
 MAX_PULL_S = 600
-
 _PULLED_KINDS = {f"/debug/pprof/{kind.pprof_route}": name for name, kind in KINDS.items()}
 _DEFAULT_PULL_S = "30"
 _MAX_CONNECTIONS = 64
 _PULL_GRACE_S = 60
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"  # Prometheus's text format
+_Host = IPv4Address | IPv6Address
+_LOOKUP_ATTEMPTS = 3  # a read of /proc/net can skip a row if the table changes
+_Rows = dict[tuple[str, ...], float]
 
 _log = logging.getLogger(__name__)
-
-_Host = IPv4Address | IPv6Address
-
-_LOOKUP_ATTEMPTS = 3  # a read of /proc/net can skip a row if the table changes
-
-_Rows = dict[tuple[str, ...], float]
 
 
 class Metrics(Collector):

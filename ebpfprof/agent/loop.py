@@ -22,10 +22,9 @@ from ebpfprof.store.window import ProfileWindow
 
 _POLL_INTERVAL_S = 1.0
 _LOSS_LOG_INTERVAL_S = 600
+_MIN_CLOCK_STEP_NS = 500_000_000
 
 _log = logging.getLogger(__name__)
-
-_MIN_CLOCK_STEP_NS = 500_000_000
 
 
 class Agent:
@@ -216,10 +215,10 @@ class WallClock:
     """
 
     def __init__(self) -> None:
-        self._wall_offset = _wall_offset()
+        self._offset = _wall_offset()
 
     def date(self, monotonic_ns: int) -> int:
-        return monotonic_ns + self._wall_offset
+        return monotonic_ns + self._offset
 
     def round_time(self, monotonic_ns: int, interval_ns: int) -> int:
         """Returns the latest time up to `monotonic_ns` whose date is a multiple of the interval."""
@@ -227,8 +226,8 @@ class WallClock:
 
     def follow_steps(self) -> None:
         offset = _wall_offset()
-        if abs(step := offset - self._wall_offset) > _MIN_CLOCK_STEP_NS:
-            self._wall_offset = offset
+        if abs(step := offset - self._offset) > _MIN_CLOCK_STEP_NS:
+            self._offset = offset
             _log.warning(
                 "The clock has stepped by %+.1f s; windows follow it from here.", step / 1e9
             )

@@ -43,6 +43,7 @@ def run(
 ) -> int:
     gc.set_threshold(_GC_THRESHOLD)
     fixed = settings.fixed
+    # The cpu session starts last, since it releases a launched command.
     kinds = ["offcpu", "cpu"] if fixed.with_offcpu else ["cpu"]
     with ExitStack() as outer:
         # Fork first, so that the child inherits none of our threads, locks and sockets.
@@ -56,12 +57,7 @@ def run(
             )
             sessions = {}
             for kind in kinds:
-                if command:
-                    target: Target = command if kind == "cpu" else _BorrowedCommand(command)
-                else:
-                    target = cleanup.enter_context(
-                        closing(running_target(fixed.pids, fixed.cgroup))
-                    )
+                target = _target(fixed, command, kind, cleanup)
                 options = fixed.options._replace(mode=kind, frequency=settings.frequency)
                 sessions[kind] = cleanup.enter_context(ContinuousSession(target, options, unwind))
             agent = Agent(settings, sessions, sinks, status)
@@ -80,6 +76,14 @@ def run(
 def _launch(fixed: FixedSettings, signals: AgentSignals) -> Launch:
     user = command_user(fixed.command_user)
     return Launch(fixed.command, user, signals, hidden_variables=SECRET_VARIABLES)
+
+
+def _target(
+    fixed: FixedSettings, command: LaunchedCommand | None, kind: str, cleanup: ExitStack
+) -> Target:
+    if command:
+        return command if kind == "cpu" else _BorrowedCommand(command)
+    return cleanup.enter_context(closing(running_target(fixed.pids, fixed.cgroup)))
 
 
 def _listen(settings: AgentSettings, status: AgentStatus, sinks: Sinks) -> None:

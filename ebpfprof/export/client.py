@@ -27,9 +27,7 @@ _EXCERPT_END = 200
 # A connection is reused only within a burst of requests. If the server closes an idle one, the
 # failure looks the same as a lost reply.
 _MAX_IDLE_S = 1
-
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-
 _MIN_SECRET_HEADER = 6  # redacting a value such as "1" would garble every message
 
 
@@ -175,7 +173,7 @@ class HttpClient:
 
 def excerpt(text: bytes) -> str:
     """Shortens a server's text to one printable line. Keeps its end, which often has the cause."""
-    line = " ".join(text.decode(errors="replace").split())
+    line = " ".join(text.decode(errors="backslashreplace").split())
     if len(line) > 2 * _EXCERPT_END:
         line = f"{line[:_EXCERPT_END]}...{line[-_EXCERPT_END:]}"
     return "".join(character if character.isprintable() else "?" for character in line)

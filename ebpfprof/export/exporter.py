@@ -11,24 +11,19 @@ from ebpfprof.profile import pprof
 from ebpfprof.profile.model import Profile, Sample
 from ebpfprof.store.window import ProfileWindow
 
-# How often a batch is tried, by HTTP status. None means as long as the spool keeps it.
-Attempts = Mapping[int, int | None]
-
-OUTAGES: Attempts = {408: None, 502: None, 503: None, 504: None}
-
 if TYPE_CHECKING:
     from ebpfprof.export.client import HttpClient
 
+# How often a batch is tried, by HTTP status. None means as long as the spool keeps it.
+Attempts = Mapping[int, int | None]
+OUTAGES: Attempts = {408: None, 502: None, 503: None, 504: None}
 _CHECK_URL = "check the URL"
-
 _CHECK_CREDENTIALS = "check the credentials and the tenant"
-
 _REMEDIES = {401: _CHECK_CREDENTIALS, 403: _CHECK_CREDENTIALS, 404: _CHECK_URL, 405: _CHECK_URL}
+
 # Pyroscope's limits are the tightest. Its burst of 2 MiB is shared by all of a tenant's agents.
 MAX_SAMPLES = 16_000
-
 MAX_BYTES = 1 << 20
-
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -63,7 +58,7 @@ class Exporter(Protocol):
 
 def check_reply(reply: Reply, attempts: Attempts, message: str = "") -> None:
     """Raises unless the batch was accepted. `message` replaces the reply's body in errors."""
-    message = message or reply.body.decode(errors="replace").strip() or "no reason given"
+    message = message or reply.body.decode(errors="backslashreplace").strip() or "no reason given"
     if remedy := _misconfiguration(reply):
         raise RetryError(f"HTTP {reply.status} ({remedy}): {message}", _retry_after_s(reply))
     reason = f"HTTP {reply.status}: {message}"

@@ -22,14 +22,11 @@ from ebpfprof.text import valid_text
 OtlpRequest = message_class("export", "otlp.Request")
 OtlpResponse = message_class("export", "otlp.Response")
 OtlpStatus = message_class("export", "otlp.Status")
-
 _ROUTE = "/v1development/profiles"
 _PROTOBUF = "application/x-protobuf"
 _HEADERS = {"Content-Type": _PROTOBUF, "Content-Encoding": "gzip"}
 _ATTEMPTS = dict.fromkeys((429, 502, 503, 504))  # the protocol forbids retrying any other
-
 _BUILD_ID = "process.executable.build_id.gnu"
-
 _Key = TypeVar("_Key", bound=Hashable)
 
 

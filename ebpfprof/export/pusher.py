@@ -34,15 +34,10 @@ _EXPORTERS = {
 _MAX_PARALLEL = {"pyroscope": 32}
 _MIN_SPOOL_TIMEOUT_S = 5
 _DISCONNECT_S = 0.1
-
 Backoff = Callable[[int], float]  # seconds to wait after so many failures in a row
-
 _MAX_BACKOFF_S = 60
-
 _MAX_RETRY_AFTER_S = 900  # even if the server asks for more
-
 _ATTEMPTS_AFTER_A_BUG = 3
-
 _WAITING_PER_REQUEST = 8  # a short queue is sent one batch at a time
 
 

@@ -19,18 +19,12 @@ from ebpfprof.export.log import ThrottledLog
 from ebpfprof.output import replace_file
 
 MAX_UNSAVED_BYTES = 8 << 20
-
 _FILE_NAME = re.compile(r"\d{16}-[0-9a-f]{8}\.parcel")
 _TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-
 VERSION = 1  # of the header, and of what exporters put in batches
-
 DRAFT_ENDING = ".draft"
-
 _MAGIC = b"ebpfpush"
-
 _HEADER = struct.Struct("<8sIIQ")  # magic, version, the content's CRC-32 and length
-
 HEADER_BYTES = _HEADER.size
 
 

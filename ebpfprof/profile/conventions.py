@@ -7,7 +7,6 @@ from ebpfprof.profile.model import Profile, Sample
 # pprof does not print a comment that starts with #.
 RUN = "# ebpfprof: recorded to the end of the work"
 SPAN = "# ebpfprof: recorded for a span of time"
-
 _NOTE = "ebpfprof: note: "
 
 # As in `pprof -diff_base`, a difference has the base's samples negated, and with this label.
@@ -15,13 +14,9 @@ BASE_LABEL = ("pprof::base", "true")
 
 # The label of heap blocks that were not seen to be freed, but do not count as in use.
 SET_APART: Final = "set_apart"
-
 EARLIER_SIZE_UNKNOWN: Final = "earlier-size-unknown"
-
 FREE_MAY_BE_MISSED: Final = "free-may-be-missed"
-
 NOT_FOLLOWED: Final = "not-followed"
-
 SET_APART_MEANINGS: Final = {
     EARLIER_SIZE_UNKNOWN: "that was only resized, and whose allocation was not seen",
     FREE_MAY_BE_MISSED: "that may have been freed while events were lost",

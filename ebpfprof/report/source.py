@@ -86,7 +86,10 @@ def _find(file: str, folders: Sequence[str]) -> _SourceFile | None:
     tails = ["/".join(parts[start:]) for start in range(len(parts))]
     for path in [*(os.path.join(folder, tail) for tail in tails for folder in folders), file]:
         if (fd := open_regular(path)) is not None:
-            with suppress(OSError), open(fd, encoding="utf-8-sig", errors="replace") as text:
+            with (
+                suppress(OSError),
+                open(fd, encoding="utf-8-sig", errors="backslashreplace") as text,
+            ):
                 status = os.fstat(fd)
                 if 0 < status.st_size <= MAX_SOURCE_BYTES:  # files in /proc have size 0
                     return _SourceFile(path, text.readlines(), status.st_mtime_ns)

@@ -19,9 +19,7 @@ from ebpfprof.symbolize.demangle import demangle_all
 from ebpfprof.symbolize.symbolizer import Symbolizer
 
 _BUILD_ID = re.compile("([0-9a-f]{2}){2,64}")  # it goes into paths and URLs
-
 _PAGE_SIZES = (4 << 10, 16 << 10, 64 << 10)
-
 _DELETED = " (deleted)"
 
 

@@ -14,7 +14,6 @@ from ebpfprof.report.weights import CallersAndCallees, FilesByFunction, Function
 from ebpfprof.text import printable
 
 _NAME_WIDTH = 56  # a longer name is not cut, and shifts the next column
-
 _Stacks = list[tuple[tuple[str, ...], int]]
 # The prefix of a child and of the lines below it: for the last child, and for the others.
 _BRANCHES = (
@@ -22,7 +21,6 @@ _BRANCHES = (
     if sys.getfilesystemencoding() == "utf-8"
     else (("`- ", "   "), ("|- ", "|  "))
 )
-
 _MAX_INDENT = 300  # characters; more would leave no room for names
 
 

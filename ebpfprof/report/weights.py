@@ -9,7 +9,6 @@ from ebpfprof.profile.model import KERNEL_PATH, Location, Profile
 from ebpfprof.report.stacks import locations_of, named_stacks, names_of
 
 Key = TypeVar("Key", bound=Hashable)
-
 FilesByFunction = dict[str, set[str]]  # the binaries that have a function of that name
 
 

@@ -14,11 +14,10 @@ from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
 from ebpfprof.store.retention import Retention, RetentionClock, expired
 from ebpfprof.store.window import KINDS, ProfileWindow
 
-_log = logging.getLogger(__name__)
-
 _MAX_DICTIONARY_BYTES = 12 << 20
-
 MAX_ROLLUP_ROWS = 34_000  # in one block, which bounds the memory that a roll-up takes
+
+_log = logging.getLogger(__name__)
 
 
 class OpenSegment:

@@ -34,7 +34,7 @@ class Refusing:
         ("/db?cluster=", "cannot name a cluster"),
         ("/db?clutser=a", "has no 'clutser'"),
         ("/db?shards=a,b", "add cluster=NAME"),
-        ("/db?cluster=a&shards=b/c", "no shard's address"),
+        ("/db?cluster=a&shards=b/c", "invalid shard address"),
         ("/db?cluster=a&shards=b:99999", "port must be"),
     ],
 )

@@ -33,19 +33,12 @@ from ebpfprof.store.window import ProfileWindow
 _HEADER = Struct("<H6sI")  # the version, the row prefix, and the size of the sample rows
 _SPAN = Struct("<qq")
 _FASTEST = 1
-
 HASH_BYTES = 8
-
 _MAX_CACHED_FRAMES = 8192
-
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
-
 _from_json = json.JSONDecoder().raw_decode
-
 _MISSING = Function("[missing from the database]", "")
-
 Fetch = Callable[[Collection[int]], Iterable[tuple[int, bytes]]]  # bodies, by their hashes
-
 _ESCAPED = re.compile(rb"\\(.)")
 
 

@@ -19,21 +19,15 @@ from ebpfprof.report.labels import LabelWeights, Matcher
 from ebpfprof.store.window import KINDS, Coverage, WindowSelection
 
 _LIGHTER = Location(Function("[lighter stacks]", ""), None, 0)
-
 _MIN_TIMEOUT_S = 300
 _MAX_REPLY_BYTES = 1 << 30
 _UNREACHABLE = {32, 209, 210, 279}  # a hang-up, a timeout, a network error, all tries failed
 # Rows are wide. Blocks that fit the CPU's cache halve the time.
 _SMALL_BLOCKS = "SETTINGS max_block_size = 1024"
-
 _Sum = tuple[int, int, int]  # a stack's hash, count and weight
-
 _LAST_NS = 49_000 * DAY_NS  # the dates of old servers end in 2105
-
 _MAX_WINDOW_NS = schema.DAY_NS  # above any --interval, since an agent may be suspended
-
 _MAX_STEPS = 100_000
-
 _MAX_STEP_NS = 10**10
 
 

@@ -27,11 +27,8 @@ SETTINGS index_granularity = 1024"""
 # Each day has every definition that its samples use, so that days expire independently.
 _DEFINITIONS = """(day Date, route UInt32, hash UInt64, body String)
 ENGINE = ReplacingMergeTree() PARTITION BY day ORDER BY hash SETTINGS index_granularity = 256"""
-
 _DATABASE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")
-
 _CLUSTER = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
-
 _HOST_AND_PORT = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]+)?")
 
 
@@ -155,7 +152,7 @@ def _shard_urls(server: ClickHouseServer, endpoint: Endpoint, database: Database
     if database.shard_urls:
         urls = set(database.shard_urls)
     else:
-        hosts = [host.decode(errors="replace") for _, host in nodes]
+        hosts = [host.decode(errors="backslashreplace") for _, host in nodes]
         urls = {shard_url(endpoint, f"[{host}]" if ":" in host else host) for host in hosts}
     if len(urls) != len(nodes):
         raise SchemaError(

@@ -28,7 +28,6 @@ from ebpfprof.text import printable
 
 _VIEWER = Path(__file__).with_name("viewer")
 _SCRIPTS = ("profile", "tree", "graph", "panels", "viewer", "input")  # joined in this order
-
 _Thread = tuple[str, ...]  # comm, pid, thread and tid; each is empty if unknown
 
 

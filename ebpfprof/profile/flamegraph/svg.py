@@ -30,7 +30,6 @@ _NARROWEST, _VISIBLE = 0.25, 2  # pixels
 _LETTER = 6.7  # the font is monospaced, since nothing here can measure text
 _FONTS = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 _PAGE, _TEXT, _FAINT = ("#ffffff", "#14161b"), ("#1c2028", "#e7e9ee"), ("#626b7a", "#98a1b1")
-
 ROOT = FrameKey("all", FrameKind.GROUP, "")
 
 

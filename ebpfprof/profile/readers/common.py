@@ -9,17 +9,11 @@ from itertools import chain
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
 
 CUT_OR_FOREIGN = "is cut short, or in another format"
-
 IsDropped = Callable[[str], object]
-
 _MAX_PATTERN_LENGTH = 8192
-
 _MAX_BACKTRACKING_COST = 8
-
 _PARAMETERS = re.compile(r"(?<!operator)\((?!anonymous namespace\)).*", re.DOTALL)
-
 _TOKEN = re.compile(r"\\.|\[[^]]*\]|\)[*+{]|.", re.DOTALL)
-
 _BACKTRACKING_COSTS = {"*": 4, "+": 4, "{": 4, "?": 1, "|": 1} | dict.fromkeys(
     (")*", ")+", "){"), 99
 )

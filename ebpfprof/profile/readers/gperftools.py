@@ -1,6 +1,7 @@
 """Reads gperftools' CPU and heap profiles: stacks of addresses, then the process's memory map."""
 
 import math
+import os
 import re
 import sys
 from array import array
@@ -49,7 +50,7 @@ def decode_cpu(data: bytes, time_ns: int) -> Profile:
     period = words[3] * 1000
     if max(sum(counts.values()), 1) * max(period, 1) >> 63:
         raise MalformedError("has counts that add up to more than 63 bits", "give a sound profile")
-    code_at = _LocationsByAddress(data[end * words.itemsize :].decode(errors="surrogateescape"))
+    code_at = _LocationsByAddress(os.fsdecode(data[end * words.itemsize :]))
     samples = []
     for (leaf, *callers), count in counts.items():
         if callers[:1] == [leaf]:  # listed by the signal's context, and again by the unwinder

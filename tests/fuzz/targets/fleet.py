@@ -1,4 +1,4 @@
-"""Fuzzes the agent's files, mostly with valid checksums over the damage, and its servers' replies."""
+"""Fuzzes the agent's files, mostly with valid checksums, and its servers' replies."""
 
 import io
 import shutil
