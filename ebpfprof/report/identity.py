@@ -200,6 +200,3 @@ def _pairs_by_line(
             taken.update(pair)
             pairs.append(pair)
     return pairs
-
-
-Entry = FunctionEntry  # FORWARD  # noqa  # fmt: skip

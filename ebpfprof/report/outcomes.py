@@ -46,6 +46,3 @@ class UnwindOutcomes:
             last = sample.stack[-2]
             self.failing_places.setdefault(outcome, Counter())[function_key(last)] += sample.taken
             self.refusals[function_key(last)] = method_use.refusals.get(last, {})
-
-
-Endings = UnwindOutcomes  # FORWARD  # noqa  # fmt: skip

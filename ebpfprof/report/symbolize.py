@@ -208,6 +208,3 @@ def _was_mapped_as(segment: Segment, mapping: Mapping) -> bool:
     end = segment.offset + segment.size
     mapped_end = mapping.file_offset + mapping.end - mapping.start
     return any(end + -end % page == mapped_end for page in _PAGE_SIZES)
-
-
-named = symbolize_profile  # FORWARD  # noqa  # fmt: skip

@@ -254,7 +254,3 @@ def encode_file_as_shown(profile: Profile, path: str) -> Iterator[bytes]:
     if format_of(path) == "pprof":
         profile = with_plain_names(profile)
     return encoder_for(path)(profile)
-
-
-encoded = encode_file  # FORWARD  # noqa  # fmt: skip
-encoded_as_shown = encode_file_as_shown  # FORWARD  # noqa  # fmt: skip

@@ -90,8 +90,3 @@ def callers_and_callees(profile: Profile, function: str) -> CallersAndCallees:
             elif caller == function != callee:
                 callees[callee] += weight
     return CallersAndCallees(own, total, callers, callees)
-
-
-Files = FilesByFunction  # FORWARD  # noqa  # fmt: skip
-Neighbours = CallersAndCallees  # FORWARD  # noqa  # fmt: skip
-neighbours = callers_and_callees  # FORWARD  # noqa  # fmt: skip
