@@ -32,19 +32,12 @@ _MAX_BLOCK_BYTES = 256 << 20
 _INT64_MAX = (1 << 63) - 1
 # Raised by rows that have a valid checksum but were not written by an agent.
 FOREIGN_ROW_ERRORS = (DecodeError, IndexError)
-
 _ROW_TAG = b"\x12"
-
 _STACK_TAG = b"\x0a"
-
 _LANE_BITS = 96  # a row's values lie side by side in one integer, with room for their carries
-
 _VALUE_MASK = (1 << 64) - 1
-
 _SIGN = 1 << 63
-
 _CACHED_VALUES = 4096
-
 _length = lru_cache(1024)(encode_varint)
 
 

@@ -15,7 +15,6 @@ DRAFT_PREFIX = ".draft-"
 # Names and labels reveal what the host runs. An existing store folder keeps its own mode.
 FOLDER_MODE = 0o750
 _FILE_MODE = 0o640
-
 _lock_fds: set[int] = set()
 
 

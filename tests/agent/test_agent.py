@@ -215,7 +215,7 @@ def test_budgets_keep_the_weights_right(profiler, spinner, store):
     assert agent.metric("ebpfprof_cache_sheddings_total") >= 1
     lost_ns = agent.metric("ebpfprof_lost_total", what="samples") * 1e9 / 500
     agent.stop()
-    assert "shed the caches" in agent.log()
+    assert "dropped the caches" in agent.log()
     truth = cpu_ns(spinner.pid) - start
     assert 0.85 * truth - lost_ns < weights(store)["service"]["chain"] < 1.15 * truth
 

@@ -8,7 +8,6 @@ from elftools.elf.elffile import ELFFile
 
 from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.cli import query
-from ebpfprof.pipeline.locations import locate
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Function, Location, Mapping, Sample
 from ebpfprof.profile.readers.common import nameless
@@ -16,7 +15,7 @@ from ebpfprof.profile.readers.load import load
 from ebpfprof.report.stacks import lines_of
 
 from support.debug_forms import BUILD_ID, ID_PATH, compiled, separate
-from support.naming import frames_in
+from support.naming import frames_in, locate
 from support.reports import save
 from support.servers import mock_server
 from support.synthetic import FilesByPath, mapped
