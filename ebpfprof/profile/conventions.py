@@ -50,6 +50,3 @@ def is_of_base(sample: Sample) -> bool:
 
 def is_difference(profile: Profile) -> bool:
     return any(map(is_of_base, profile.samples))
-
-
-MEANINGS = SET_APART_MEANINGS  # FORWARD  # noqa  # fmt: skip

@@ -66,8 +66,3 @@ def _program_of(labels: dict[str, str]) -> Program:
     if container := labels.get("container_id"):
         return Program(name, f"container {container[:_SHORT_ID]}")
     return Program(name, labels.get("systemd_unit", ""))
-
-
-Place = FunctionKey  # FORWARD  # noqa  # fmt: skip
-place_of = function_key  # FORWARD  # noqa  # fmt: skip
-innermost_place = innermost_key  # FORWARD  # noqa  # fmt: skip
