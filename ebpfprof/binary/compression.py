@@ -57,13 +57,11 @@ def inflate(elf: Elf, section: Section) -> tuple[int, Iterator[bytes]]:
     if size > min(max(RATIO_EXEMPT_BYTES, MAX_RATIO * stored_size), MAX_INFLATED_BYTES):
         raise BadFileError(f"{section.name} is too large")
     inflater = _zlib if method == _ZLIB else _zstd
-    return size, _limited(
-        size, _within_ratio(inflater, _compressed_pieces(elf, section, header_size))
-    )
+    return size, _limited(inflater, _compressed_pieces(elf, section, header_size), size)
 
 
 def inflate_xz(elf: Elf, section: Section) -> Iterator[bytes]:
-    return _limited(RATIO_EXEMPT_BYTES, _xz(_compressed_pieces(elf, section, 0)))
+    return _limited(_xz, _compressed_pieces(elf, section, 0), RATIO_EXEMPT_BYTES)
 
 
 def _compressed_pieces(elf: Elf, section: Section, skipped: int) -> Iterator[bytes]:
@@ -72,10 +70,10 @@ def _compressed_pieces(elf: Elf, section: Section, skipped: int) -> Iterator[byt
         yield elf.read(offset, min(_INPUT_BYTES, end - offset))
 
 
-def _within_ratio(
-    inflater: Callable[[Iterable[bytes]], Iterator[bytes]], stored: Iterable[bytes]
+def _limited(
+    inflater: Callable[[Iterable[bytes]], Iterator[bytes]], stored: Iterable[bytes], size: int
 ) -> Iterator[bytes]:
-    """Limits output by the input consumed, since a section may be mostly a hole in the file."""
+    """Also limits output by the input consumed, since a section may be mostly a hole."""
     used = produced = 0
 
     def counted() -> Iterator[bytes]:
@@ -86,15 +84,7 @@ def _within_ratio(
 
     for piece in inflater(counted()):
         produced += len(piece)
-        if produced > max(RATIO_EXEMPT_BYTES, MAX_RATIO * used):
-            raise BadFileError("a section inflates beyond its limit")
-        yield piece
-
-
-def _limited(room: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
-    for piece in pieces:
-        room -= len(piece)
-        if room < 0:
+        if produced > min(size, max(RATIO_EXEMPT_BYTES, MAX_RATIO * used)):
             raise BadFileError("a section inflates beyond its limit")
         yield piece
 

@@ -241,12 +241,13 @@ class DebugFiles:
         link = supplement_link(referrer)
         if link is None or not link.identity:
             return None
-        paths = self._supplement_paths(referrer, link)
-        found = self._first(paths, lambda elf: supplement_identity(elf) == link.identity)
+        for where, elf in self._open_each(self._supplement_paths(referrer, link)):
+            if supplement_identity(elf) == link.identity:
+                return self._keep(elf, where)
         client = self._search.debuginfod
-        if found is None and not (client and client.would_download(link.identity)):
+        if not (client and client.would_download(link.identity)):
             self.warn(f"some inlined frames are missing: give --debug-dir with its {link.path}")
-        return found
+        return None
 
     def packages(self) -> Iterator[Elf]:
         """The candidates for its .dwp file."""
@@ -301,12 +302,6 @@ class DebugFiles:
             return candidate.build_id == self._elf.build_id
         link = debug_link(self._elf)
         return link is not None and has_crc(candidate, link.crc)
-
-    def _first(self, paths: Iterable[DebugPath], is_wanted: Callable[[Elf], bool]) -> Elf | None:
-        for where, elf in self._open_each(paths):
-            if is_wanted(elf):
-                return self._keep(elf, where)
-        return None
 
     def _keep(self, elf: Elf, where: DebugPath) -> Elf:
         elf.fd = os.dup(elf.fd)

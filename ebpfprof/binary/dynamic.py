@@ -1,7 +1,7 @@
 """The segments that the dynamic loader reads. None of this needs section headers.
 
 Symbolizing needs `dynamic_symbols`, and the rest shares its reader. `trace` and the heap mode call
-the rest before their target starts, where importing pyelftools would add to the delay.
+the rest before their target starts, where importing pyelftools would add about 40 ms.
 """
 
 import os

@@ -1,7 +1,7 @@
 """The CIEs and FDEs of .eh_frame and .debug_frame, and their index by address.
 
-pyelftools parses a whole table before it returns any entry, and ignores .eh_frame_hdr. A recording
-needs few of a file's entries, so this reads only those. The tests compare the two readers.
+pyelftools parses a whole table before it returns any entry, which takes 0.3 s for glibc's. A
+recording needs few of a file's entries, so this reads only those. The tests compare the two.
 """
 
 # Compiled with mypyc.

@@ -60,11 +60,12 @@ def download(
         _wait_for(transfer, limits, progress)
     finally:
         transfer.is_cancelled = True
+    if isinstance(transfer.error, FileNotFoundError):
+        return False
     if transfer.error:
         raise transfer.error
-    if transfer.exists:
-        progress(f"{_megabytes(transfer.received)}, done.")
-    return transfer.exists
+    progress(f"{_megabytes(transfer.received)}, done.")
+    return True
 
 
 class _Transfer(Thread):
@@ -76,7 +77,6 @@ class _Transfer(Thread):
         super().__init__(daemon=True)
         self._url, self._headers, self._fd, self._limits = url, headers, fd, limits
         self.is_cancelled = False
-        self.exists = True
         self.size = 0  # if the server gives it
         self.received = 0
         self.error: Exception | None = None
@@ -86,9 +86,7 @@ class _Transfer(Thread):
             with ExitStack() as cleanup:
                 cleanup.callback(os.close, self._fd)
                 self._copy(self._open(cleanup))
-        except FileNotFoundError:
-            self.exists = False
-        except (TooLargeError, ServerError) as error:
+        except (FileNotFoundError, TooLargeError, ServerError) as error:
             self.error = error
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
             self.error = self.error or ServerError(_root_cause(error))

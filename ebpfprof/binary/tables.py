@@ -64,7 +64,6 @@ class ElfTables:
         # None once it has been called.
         self._read_runtime_table: ReadRuntimeTable | None = read_runtime_table or _until_passed
         self._runtime_table: RuntimeTable | None = None
-        self.has_go = any(elf.section(name) for name in (".go.buildinfo", ".gopclntab"))
         self._last_address: int | None = None
         self._last_entry: Fde | None = None
         self._has_read_debug_frame = self._has_read_exidx = False

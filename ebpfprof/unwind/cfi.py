@@ -171,16 +171,14 @@ class _Interpreter:
         elif opcode == _RESTORE_EXTENDED:
             register = code.uleb()
             self._set(register, self.initial.get(register))
-        elif opcode == _OFFSET_EXTENDED:
-            self._set(code.uleb(), RegisterRule(AT_OFFSET, self._factored(code.uleb())))
-        elif opcode == _OFFSET_EXTENDED_SF:
-            self._set(code.uleb(), RegisterRule(AT_OFFSET, self._factored(code.sleb())))
+        elif opcode in (_OFFSET_EXTENDED, _VAL_OFFSET):
+            kind = IS_OFFSET if opcode == _VAL_OFFSET else AT_OFFSET
+            self._set(code.uleb(), RegisterRule(kind, self._factored(code.uleb())))
+        elif opcode in (_OFFSET_EXTENDED_SF, _VAL_OFFSET_SF):
+            kind = IS_OFFSET if opcode == _VAL_OFFSET_SF else AT_OFFSET
+            self._set(code.uleb(), RegisterRule(kind, self._factored(code.sleb())))
         elif opcode == _GNU_NEGATIVE_OFFSET_EXTENDED:
             self._set(code.uleb(), RegisterRule(AT_OFFSET, self._factored(-code.uleb())))
-        elif opcode == _VAL_OFFSET:
-            self._set(code.uleb(), RegisterRule(IS_OFFSET, self._factored(code.uleb())))
-        elif opcode == _VAL_OFFSET_SF:
-            self._set(code.uleb(), RegisterRule(IS_OFFSET, self._factored(code.sleb())))
         elif opcode == _REGISTER:
             self._set(code.uleb(), RegisterRule(IN_REGISTER, code.uleb()))
         elif opcode == _EXPRESSION:

@@ -34,17 +34,11 @@ class CodeMethod:
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
         if self._keeps_frame_records and not is_interrupted:
             return None
-        return self._analyzer.layout_at(address, is_interrupted) if self._analyzer else None
-
-    def layout_if_called(self, pc: int) -> FrameLayout | None:
-        return self._analyzer.layout_if_called(pc) if self._analyzer else None
-
-    def may_be_in_prologue(self, pc: int) -> bool:
-        return self._analyzer is not None and self._analyzer.may_be_in_prologue(pc)
+        return self.analyzer.layout_at(address, is_interrupted) if self.analyzer else None
 
     def is_better_than_fp(self) -> bool:
         """Whether an unclear result at an interrupted PC also rules out the `fp` method."""
-        return self._analyzer is not None and not self._keeps_frame_records
+        return self.analyzer is not None and not self._keeps_frame_records
 
     def is_padding(self, address: int) -> bool:
         instruction = (
@@ -69,7 +63,7 @@ class CodeMethod:
         return decoder_for(self._arch)
 
     @cached_property
-    def _analyzer(self) -> "FrameAnalyzer | None":
+    def analyzer(self) -> "FrameAnalyzer | None":
         if not self._decoder:
             return None
         from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415 - rarely needed

@@ -4,8 +4,6 @@
 
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Cie, Fde
@@ -21,21 +19,13 @@ _LONG_ENTRY_BYTES: Final = 4096
 MAX_LONG_ENTRY_WORK: Final = 256 << 20
 
 
-@mypyc_attr(acyclic=True)
-class _RowRule:
-    def __init__(self, start: int, end: int, rule: Rule) -> None:
-        self.start = start
-        self.end = end
-        self.rule = rule
-
-
 class DwarfMethod:
     def __init__(self, arch: Arch) -> None:
         self._register_count = arch.register_count
         self._pc_register = arch.pc
         self._work_left = MAX_LONG_ENTRY_WORK
         # Most addresses in a function share a row, and most functions share a frame layout.
-        self._rows: dict[Fde, list[_RowRule]] = {}
+        self._rows: dict[Fde, list[tuple[int, int, Rule]]] = {}  # each with its address range
         self._by_shape: dict[tuple[int, ...], Rule] = {}
 
     def rule_at(self, tables: ElfTables, address: int) -> Rule | None:
@@ -54,16 +44,17 @@ class DwarfMethod:
 
     def rule_in(self, fde: Fde, address: int) -> Rule:
         rows = self._rows.setdefault(fde, [])
-        for known_row in rows:
-            if known_row.start <= address < known_row.end:
-                return known_row.rule
+        for start, end, rule in rows:
+            if start <= address < end:
+                return rule
         if len(fde.instructions) > _LONG_ENTRY_BYTES:
             self._work_left -= len(fde.instructions)
             if self._work_left < 0:
                 raise BadFileError("its long entries take too long")
         row = row_at(fde, address)
-        rows.append(_RowRule(row.start, row.end, self._reduce(row, fde.cie)))
-        return rows[-1].rule
+        rule = self._reduce(row, fde.cie)
+        rows.append((row.start, row.end, rule))
+        return rule
 
     def _reduce(self, row: CfiRow, cie: Cie) -> Rule:
         saved: list[int] = []

@@ -120,7 +120,7 @@ class RuleFinder:
         fde = tables.sound_dwarf_entry(address) if tables else None
         if code is None or fde is None or address == fde.start:
             return None
-        layout = code.layout_if_called(pc)
+        layout = code.analyzer.layout_if_called(pc) if code.analyzer else None
         return guessed_rule("code", layout, self._arch) if layout else None
 
     def _is_valid_only_at_calls(self, pc: int) -> bool:
@@ -177,7 +177,8 @@ class RuleFinder:
             return guessed_rule("code", by_code, self._arch)
         # If the code of an interrupted function is unclear, its frame may be incomplete.
         code = self._code if is_interrupted else None
-        if by_table and not (code and code.may_be_in_prologue(address | thumb_bit)):
+        analyzer = code.analyzer if code else None
+        if by_table and not (analyzer and analyzer.may_be_in_prologue(address | thumb_bit)):
             return guessed_rule("ehabi", by_table, self._arch)
         if self._code:
             failures["code"] = Outcome.CODE_UNCLEAR

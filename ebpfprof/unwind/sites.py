@@ -153,7 +153,10 @@ class ImageSites:
     def interrupted_at(self, offset: i64) -> Site:
         site = self._interrupted.get(offset)
         if site is None:
-            site = self._at_pc(offset)
+            thumb_bit = offset & self._thumb_mask
+            failures: MethodFailures = {}
+            pc = self.image.address_of(offset - thumb_bit)
+            site = self._add(pc, self._finder.at_pc(pc, thumb_bit, failures), failures)
             self._interrupted.put(offset, site)
         return site
 
@@ -210,26 +213,20 @@ class ImageSites:
             site.follows_call = elf is None or self._arch.follows_call(elf.read_at, address)
         return site.follows_call
 
-    def _at_pc(self, offset: i64) -> Site:
-        thumb_bit = offset & self._thumb_mask
-        refusals: MethodFailures = {}
-        pc = self.image.address_of(offset - thumb_bit)
-        return self._add(pc, self._finder.at_pc(pc, thumb_bit, refusals), refusals)
-
     def _at_return_address(self, offset: i64) -> Site:
         thumb_bit = offset & self._thumb_mask
-        refusals: MethodFailures = {}
+        failures: MethodFailures = {}
         address = self.image.address_of(offset - thumb_bit - 1) + 1  # it may end its segment
-        rule, is_trampoline = self._finder.at_return_address(address, thumb_bit, refusals)
-        site = self._add(address if is_trampoline else address - 1, rule, refusals)
+        rule, is_trampoline = self._finder.at_return_address(address, thumb_bit, failures)
+        site = self._add(address if is_trampoline else address - 1, rule, failures)
         site.offset = offset
         if is_trampoline:
             site.follows_call = True
         return site
 
-    def _add(self, address: int, rule: Rule, refusals: MethodFailures) -> Site:
+    def _add(self, address: int, rule: Rule, failures: MethodFailures) -> Site:
         site, elf = self._table.add(self.image, address, rule), self.image.elf
-        site.refusals = refusals or None
+        site.refusals = failures or None
         if rule.return_register == self._return_register:
             rule.classify(self._sp, self._frame_pointer)
         if elf is not None and elf.entry:

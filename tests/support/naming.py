@@ -10,6 +10,7 @@ from ebpfprof.binary.debug_files import SYSTEM_DEBUG_DIR, DebugSearch
 from ebpfprof.pipeline.locations import locations_of
 from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Line
+from ebpfprof.runtimes.registry import read_runtime_table
 from ebpfprof.symbolize.symbolizer import Symbolizer
 
 from support.synthetic import FilesByPath, mapped
@@ -23,7 +24,7 @@ def locate(image, addresses, with_lines):
 def lines_in(path, addresses, search=None, with_lines=True, files=None):
     """For each address its frames, innermost first."""
     search = search or DebugSearch([SYSTEM_DEBUG_DIR], pytest.fail)
-    with closing(Images(files or FilesByPath(), search)) as images:
+    with closing(Images(files or FilesByPath(), search, read_runtime_table)) as images:
         locations = locate(images.behind(mapped(0, 1, path), 1), list(addresses), with_lines)
     return [[*at.inlined, Line(at.function, at.line)] for at in locations]
 

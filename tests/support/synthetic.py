@@ -9,6 +9,7 @@ from ebpfprof.events import Mapped, MemoryChunk, OpenFile, Sample, Thread
 from ebpfprof.fs import Origin, Root, open_regular
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
+from ebpfprof.runtimes.registry import read_runtime_table
 from ebpfprof.unwind.outcome import METHODS
 from ebpfprof.unwind.unwinder import Unwinder
 
@@ -62,7 +63,7 @@ class Process:
 
     def __init__(self, path, arch=X86_64, methods=METHODS, debug_dirs=()):
         self.arch = arch
-        self.images = Images(FilesByPath(), DebugSearch(debug_dirs))
+        self.images = Images(FilesByPath(), DebugSearch(debug_dirs), read_runtime_table)
         self.space = AddressSpace(1, self.images)
         self.space.add(mapped(BASE, BASE + (1 << 24), path))
         self.unwinder = Unwinder(frozenset(methods))

@@ -12,13 +12,19 @@ from ebpfprof.unwind.analysis.from_entry import (
     from_guessed_start,
     from_start,
 )
-from ebpfprof.unwind.analysis.search import CodeReader, OverBudgetError, QueryContext, callee_cache
+from ebpfprof.unwind.analysis.search import (
+    CodeReader,
+    OverBudgetError,
+    QueryContext,
+    summarize_callee,
+)
 from ebpfprof.unwind.analysis.to_exit import layout_from_exit
 
 _SHORTEST_CALL = 2
 _PROLOGUE_REACH = 16
 _LARGE_FUNCTION_BYTES = 8192
 _CACHED_SURVEYS = 4
+_CACHED_CALLEES = 4096
 
 
 class FrameAnalyzer:
@@ -31,7 +37,7 @@ class FrameAnalyzer:
         self, decoder: Decoder, read: ReadCode, function_start: Callable[[int], int | None]
     ) -> None:
         self.code = CodeReader(decoder, read)
-        self._callee_cache = callee_cache(self.code)
+        self._callee_cache = lru_cache(_CACHED_CALLEES)(partial(summarize_callee, self.code))
         self._function_start = function_start
         self._survey = lru_cache(_CACHED_SURVEYS)(
             partial(FunctionSurvey, self.code, self._callee_cache, function_start)

@@ -40,7 +40,6 @@ _SLOTS_PER_STEP: Final = 64  # a machine's memory is copied and searched as it r
 
 _STEPS_PER_CALLEE: Final = 300
 _CALLS_PER_STEP: Final = 16
-_CACHED_CALLEES: Final = 4096
 
 
 class OverBudgetError(Exception):
@@ -328,10 +327,6 @@ class PathSearch:
         return True
 
 
-def callee_cache(code: CodeReader) -> Callable[[int], CalleeSummary]:
-    return lru_cache(_CACHED_CALLEES)(partial(_summarize, code))
-
-
 class QueryContext:
     """The budget of one query, and the called functions that it has been charged for."""
 
@@ -387,7 +382,7 @@ class QueryContext:
         return callee
 
 
-def _summarize(code: CodeReader, start: int) -> CalleeSummary:
+def summarize_callee(code: CodeReader, start: int) -> CalleeSummary:
     search = PathSearch(code, StepBudget(), lambda call: UNKNOWN_CALLEE, _STEPS_PER_CALLEE)
     search.add(entry_path(code.convention, start))
     is_leaf, may_return = True, code.at(start) is None
