@@ -242,8 +242,3 @@ class Abbreviations:
             self._by_code.append(None)
         self._by_code[code] = Abbreviation(self._reader, self._encoding)
         self._is_finished = False
-
-
-Value = AttributeValue  # FORWARD  # noqa  # fmt: skip
-Field = AttributeSpec  # FORWARD  # noqa  # fmt: skip
-Encoding = UnitEncoding  # FORWARD  # noqa  # fmt: skip
