@@ -38,12 +38,6 @@ class RuntimeTable(Protocol):
 ReadRuntimeTable = Callable[[Elf], RuntimeTable | None]
 
 
-def _until_passed(elf: Elf) -> Any:
-    from ebpfprof.runtimes.registry import read_runtime_table  # noqa: PLC0415
-
-    return read_runtime_table(elf)
-
-
 class ElfTables:
     """The unwind tables and function bounds of a file, or of its debug file.
 
@@ -61,8 +55,7 @@ class ElfTables:
         self.origin = origin
         self.eh_frame = eh_frame(elf)
         self._search = search
-        # None once it has been called.
-        self._read_runtime_table: ReadRuntimeTable | None = read_runtime_table or _until_passed
+        self._read_runtime_table = read_runtime_table  # None once it has been called
         self._runtime_table: RuntimeTable | None = None
         self._last_address: int | None = None
         self._last_entry: Fde | None = None
