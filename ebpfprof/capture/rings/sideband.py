@@ -69,7 +69,10 @@ class SidebandDecoder:
             size = i64(read_u16_le(records, at + _SIZE))
             if not _is_about_a_process(records, at):
                 self._read_other(records[at : at + size])
-            elif (pid := int(read_i32_le(records, at + _PID))) not in skipped:
+            elif (pid := int(read_i32_le(records, at + _PID))) not in skipped or (
+                # A child's own records, from another CPU, can come before that of its fork.
+                self._parent_marks != CHILDREN and read_i32_le(records, at) == _FORK
+            ):
                 if not self._is_about_a_target(records, at):
                     skipped.add(pid)
                 elif (event := _decode(records[at : at + size])) is not None:
