@@ -14,7 +14,8 @@ from ebpfprof.uprobes.planning.sites import probe_sites_of
 def measure(path):
     with open(path, "rb") as file:
         functions = FileFunctions(ElfTables(Elf(file.fileno()), DebugSearch(), None), path)
-        every = functions.matching(["*"])
+        if not (every := functions.matching(["*"])):
+            sys.exit(f"{path} has no function symbols")
         start = process_time()
         found = [probe_sites_of(function, functions) for function in every]
         rate = len(found) / (process_time() - start)

@@ -32,5 +32,5 @@ TARGETS = {
     "gperftools": (profiles.gperftools, 40, "Wrote"),
     "store": (fleet.store, 40, "Wrote"),
     "replies": (fleet.replies, 200, "HTTP"),
-    "spool": (fleet.spool, 200, "Batch"),
+    "spool": (fleet.spool, 200, "WindowRows"),
 }
