@@ -40,8 +40,7 @@ def test_lengths_agree_with_the_scanner(prefix):
     ],
 )
 def test_the_depth_in_a_frame_of_64_bytes(code, size, has_saved_rbp):
-    depth = depth_from_code_ahead(bytes.fromhex(code), 64)
-    assert (depth.size, depth.has_saved_rbp) == (size, has_saved_rbp)
+    assert depth_from_code_ahead(bytes.fromhex(code), 64) == (size, has_saved_rbp)
 
 
 def branch(at, target, opcode=0x7C):

@@ -8,7 +8,6 @@ from ebpfprof.runtimes.hotspot.memory import (
     CachedObject,
     CacheValidator,
     Fingerprint,
-    FreeSignals,
     JvmMemory,
 )
 
@@ -21,7 +20,7 @@ class FakeJvm:
         self.words = {FREES: 0, POPULATION: 9, OBJECT: 1}
         self.context = RuntimeContext(self, None, with_lines=True)
         memory = JvmMemory(self.context, 1)
-        self.validator = CacheValidator(memory, FreeSignals(FREES, [POPULATION], []))
+        self.validator = CacheValidator(memory, FREES, [POPULATION], [])
         self.validator.begin_sample(90)
 
     def read(self, pid, address, size):

@@ -1,7 +1,7 @@
 """The frames of .NET's methods on x86_64, whose prologues and epilogues have few forms.
 
 A method that sets up RBP has a frame record there. Any other keeps SP constant between its prologue
-and its epilogues. `unwind.analysis` would give wrong callers for on-stack replacement (OSR).
+and its epilogues. `unwind.analysis` does not know the frames of on-stack replacement (OSR).
 """
 
 import re

@@ -1,6 +1,7 @@
 """The names and frames of .NET's methods and stubs, from its jitdump or perf map."""
 
 import re
+from functools import partial
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, ReadCode
@@ -17,7 +18,7 @@ from ebpfprof.runtimes.jit.runtime import attach_jit
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
 
-_METHOD: Final = "dotnet"
+_rule: Final = partial(rule_from_layout, "dotnet")
 _KNOWN_VERSIONS: Final = range(8, 11)
 _VERSION: Final = re.compile(rb"@\(#\)Version (\d{1,4})\.")
 _MAX_DATA_BYTES: Final = 1 << 20
@@ -38,7 +39,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
         return attach_jit(_GenericDotnetDialect())
     version = _version_of(image.elf)
     if version not in _KNOWN_VERSIONS:
-        warn(unknown_version_warning(image.path, f".NET {version or 'of no stated version'}"))
+        warn(unknown_version_warning(image.path, ".NET", version))
         return attach_jit(_GenericDotnetDialect())
     return attach_jit(DotnetDialect())
 
@@ -95,12 +96,12 @@ class DotnetDialect(Dialect):
         if code.name.startswith(b"stub") and b"::" not in code.name:
             return self.unlisted_rule(arch, pc, is_interrupted, read)
         if not read(code.start, 1):  # the process has exited, and there is no jitdump
-            return rule_from_layout(_METHOD, None)
+            return _rule(None)
         layout = layout_at(read, code.start, code.end, pc, is_interrupted)
-        return rule_from_layout(_METHOD, layout) if layout else ending_rule(Outcome.CODE_UNCLEAR)
+        return _rule(layout) if layout else ending_rule(Outcome.CODE_UNCLEAR)
 
     def unlisted_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
-        return rule_from_layout(_METHOD, Lookahead(read).layout_at(pc) if is_interrupted else None)
+        return _rule(Lookahead(read).layout_at(pc) if is_interrupted else None)
 
     def has_frame_pointer(self, is_interrupted: bool) -> bool:
         return not is_interrupted

@@ -26,49 +26,37 @@ class _GHeader(NamedTuple):
     m: int = 0
     sp: int = 0
     pc: int = 0
+    address: int = 0
 
-
-class GoThread(NamedTuple):
-    system: _GHeader
-    goroutine: _GHeader
-    address: int  # of the goroutine, or 0
-
-    def record(self) -> bytes:
-        """The link register is left out: only morestack needs it, and that does not block."""
-        g = self.goroutine
-        return RECORD.pack(self.address, g.low, g.high, g.sp, g.pc, 0, self.system.sp)
-
-    def stacks(self, sp: int, native_top: Callable[[int], int]) -> list[tuple[int, int]]:
-        """The used part of the current stack, and then of the other, where the callers go on."""
-        g, system = self.goroutine, self.system
-        is_made_by_go = system.low % 2048 == 0 and (system.high - system.low).bit_count() == 1
-        top = system.high if is_made_by_go else native_top(system.sp)
-        if g.low <= sp < g.high:
-            return [(sp, g.high), (system.sp, top)]
-        return [(sp, top), (g.sp, g.high)] if g.low <= g.sp < g.high else [(sp, top)]
+    def contains(self, sp: int) -> bool:
+        return self.low <= sp < self.high
 
 
 def find_stacks(
     read: Read, sample: Sample, sp: int, thread_pointer: int, native_top: Callable[[int], int]
 ) -> list[tuple[int, int]] | None:
-    """Also adds the goroutine's section to the sample. None if it is not a Go thread."""
-    thread = find_go_thread(read, sample, sp, thread_pointer)
-    if thread is None:
-        return None
-    sample.sections = [*sample.sections, Section(SECTION_GOROUTINE, thread.record())]
-    return thread.stacks(sp, native_top)
+    """The used part of the current stack, and then of the other, where the callers continue.
 
-
-def find_go_thread(read: Read, sample: Sample, sp: int, thread_pointer: int) -> GoThread | None:
+    Also adds the goroutine's section to the sample. None if it is not a Go thread.
+    """
     if sample.machine not in GO_ABIS:
         return None
     number = BY_ELF_MACHINE[sample.machine].calling.goroutine
     (register,) = unpack_from("<Q", sample.registers, 8 * number)
-    for address in _candidates(read, register, thread_pointer):
-        thread = _read_thread(read, _read_g(read, address).m)
-        if thread and any(g.low <= sp < g.high for g in (thread.system, thread.goroutine)):
-            return thread
-    return None
+    for candidate in _candidates(read, register, thread_pointer):
+        system, g = _read_thread(read, _read_g(read, candidate).m)
+        if system.contains(sp) or g.contains(sp):
+            break
+    else:
+        return None
+    # The link register is left out: only morestack needs it, and that does not block.
+    record = RECORD.pack(g.address, g.low, g.high, g.sp, g.pc, 0, system.sp)
+    sample.sections = [*sample.sections, Section(SECTION_GOROUTINE, record)]
+    is_made_by_go = system.low % 2048 == 0 and (system.high - system.low).bit_count() == 1
+    top = system.high if is_made_by_go else native_top(system.sp)
+    if g.contains(sp):
+        return [(sp, g.high), (system.sp, top)]
+    return [(sp, top), (g.sp, g.high)] if g.contains(g.sp) else [(sp, top)]
 
 
 def _candidates(read: Read, register: int, thread_pointer: int) -> Iterator[int]:
@@ -83,23 +71,22 @@ def _candidates(read: Read, register: int, thread_pointer: int) -> Iterator[int]
     yield from list(dict.fromkeys(word for _, word in sorted(found)))[:_MAX_CANDIDATES]
 
 
-def _read_thread(read: Read, m: int) -> GoThread | None:
+def _read_thread(read: Read, m: int) -> tuple[_GHeader, _GHeader]:
+    """The system stack and the goroutine of a `runtime.m`. Each is empty if there is none."""
     data = read(m, _M_GOROUTINE + 16) if _may_be_address(m) else b""
-    if len(data) < _M_GOROUTINE + 16:
-        return None
-    system = _read_g(read, unpack_from("<Q", data)[0])
-    if system.m != m:
-        return None
+    if (
+        len(data) < _M_GOROUTINE + 16
+        or (system := _read_g(read, unpack_from("<Q", data)[0])).m != m
+    ):
+        return _GHeader(), _GHeader()
     newer, older = unpack_from("<QQ", data, _M_GOROUTINE)
     goroutine = _read_g(read, older or newer)
-    if goroutine.m != m:
-        return GoThread(system, _GHeader(), 0)
-    return GoThread(system, goroutine, older or newer)
+    return system, goroutine if goroutine.m == m else _GHeader()
 
 
 def _read_g(read: Read, address: int) -> _GHeader:
     data = read(address, _G.size) if _may_be_address(address) else b""
-    g = _GHeader(*_G.unpack(data)) if len(data) == _G.size else _GHeader()
+    g = _GHeader._make([*_G.unpack(data), address]) if len(data) == _G.size else _GHeader()
     return g if g.low < g.high < 1 << 48 else _GHeader()
 
 

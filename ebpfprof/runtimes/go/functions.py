@@ -12,9 +12,6 @@ from ebpfprof.native import i64, read_i32_le
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.go.pclntab import GoTable, go_table
 
-_OLDEST_VERSION: Final = 18
-_NEWEST_VERSION: Final = 26
-
 _BUILD_INFO: Final = re.compile(
     rb"\xff Go buildinf:.[\2\3].{17}(?:devel )?go1\.(\d{1,3})", re.DOTALL
 )
@@ -116,11 +113,14 @@ class GoFunction:
 class GoCode:
     """The Go code of one file. Any method may raise BadFileError."""
 
-    def __init__(self, elf: Elf, table: GoTable, version: int) -> None:
-        self.table = table
-        self.version = version  # the 26 of 1.26
+    def __init__(self, elf: Elf) -> None:
+        self.version = version = _go_version(elf)  # the 26 of 1.26
+        table = go_table(elf)
+        if table is None:
+            raise BadFileError("Go's function table is missing")
+        self.table: GoTable = table
         self.wrapper_id = 21 + (version >= 22) + (version >= 25)  # the last FuncID
-        self._elf = elf
+        self.elf = elf
         self._function_data = table.module.function_data
         self._last: GoFunction | None = None
         self._work_left = _MAX_LONG_TABLE_WORK
@@ -137,6 +137,14 @@ class GoCode:
                 return None
             function = self._last = self._functions.get(found[0]) or self._read_function(*found)
         return function if function.frame_sizes().covers(address) else None
+
+    def covers(self, address: int) -> bool:
+        return self.function_at(address) is not None
+
+    def frames_at(
+        self, addresses: list[int], with_lines: bool, budget: ParseBudget
+    ) -> dict[int, list[Line]]:
+        return _GoSymbolizer(self, with_lines, budget).frames_at(addresses)
 
     def name_at(self, address: int) -> str:
         function = self.function_at(address)
@@ -168,7 +176,7 @@ class GoCode:
                 self._work_left -= size
                 if self._work_left < 0:
                     raise BadFileError("the long entries of Go's function table take too long")
-            data = self._elf.read_at(self.table.values + offset, size)
+            data = self.elf.read_at(self.table.values + offset, size)
             if table := _decode_pc_values(data, start, self.table.quantum):
                 self._cached_values += len(table.values)
                 return table
@@ -178,7 +186,7 @@ class GoCode:
         return PcValues()
 
     def _read_function(self, start: int, end: int, at: int) -> GoFunction:
-        record = self._elf.read_at(at, _RECORD_BYTES).ljust(_RECORD_BYTES, b"\0")
+        record = self.elf.read_at(at, _RECORD_BYTES).ljust(_RECORD_BYTES, b"\0")
         if self.table.module.text + read_i32_le(record, 0) != start:
             raise BadFileError("Go's function table is inconsistent")
         self._cached_values += _VALUES_PER_FUNCTION
@@ -188,31 +196,26 @@ class GoCode:
         return function
 
     def _read(self, address: int, size: int) -> bytes:
-        data = self._elf.read_at(address, size)
+        data = self.elf.read_at(address, size)
         if len(data) < size:
             raise BadFileError("Go's function table points outside the file")
         return data
 
     def _string(self, address: int) -> str:
-        data = self._elf.read_at(address, 160)
+        data = self.elf.read_at(address, 160)
         if b"\0" not in data:
-            data = self._elf.read_at(address, _MAX_STRING_BYTES)
+            data = self.elf.read_at(address, _MAX_STRING_BYTES)
         return data.partition(b"\0")[0].decode(errors="backslashreplace")
 
 
-def go_code(elf: Elf) -> GoCode:
+def _go_version(elf: Elf) -> int:
     section = elf.section(".go.buildinfo")
     found = _BUILD_INFO.match(elf.read(section.offset, 64)) if section else None
     version = int(found[1]) if found else 0
-    if not _OLDEST_VERSION <= version <= _NEWEST_VERSION:
+    if not 18 <= version <= 26:
         release = f"Go 1.{version}" if version else "its version of Go"
-        raise BadFileError(
-            f"ebpfprof knows Go 1.{_OLDEST_VERSION} to 1.{_NEWEST_VERSION}, and not {release}"
-        )
-    table = go_table(elf)
-    if table is None:
-        raise BadFileError("Go's function table is missing")
-    return GoCode(elf, table, version)
+        raise BadFileError(f"ebpfprof knows Go 1.18 to 1.26, and not {release}")
+    return version
 
 
 def _decode_pc_values(data: bytes, start: int, quantum: i64) -> PcValues | None:
@@ -241,7 +244,7 @@ def _decode_pc_values(data: bytes, start: int, quantum: i64) -> PcValues | None:
     return None
 
 
-class GoSymbolizer:
+class _GoSymbolizer:
     """Gives names, lines and inlined calls as Go's own profiler does."""
 
     def __init__(self, code: GoCode, with_lines: bool, parse_budget: ParseBudget) -> None:

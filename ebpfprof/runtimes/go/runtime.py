@@ -13,15 +13,13 @@ from typing import Final
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.elf import BadFileError, Elf
-from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.events import SECTION_GOROUTINE, Sample
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
-from ebpfprof.profile.model import Line
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.go import unwind
 from ebpfprof.runtimes.go.abi import GO_ABIS
-from ebpfprof.runtimes.go.functions import GoSymbolizer, go_code
+from ebpfprof.runtimes.go.functions import GoCode
 from ebpfprof.runtimes.go.unwind import GoMethod, GoRule
 from ebpfprof.runtimes.unsupported import attach_unsupported
 from ebpfprof.unwind.frame_list import FrameList
@@ -51,24 +49,12 @@ _ROOT: Final = ending_rule(Outcome.COMPLETE)
 _UNREADABLE: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
 
 
-class GoFile:
+class GoFile(GoCode):
     """The `RuntimeTable` of a Go program."""
 
-    def __init__(self, elf: Elf) -> None:
-        self.code = go_code(elf)
-        self._elf = elf
-
-    def covers(self, address: int) -> bool:
-        return self.code.function_at(address) is not None
-
     def unwind_method(self, arch: Arch) -> GoMethod | None:
-        abi = GO_ABIS.get(arch.elf_machine) if arch.elf_machine == self._elf.machine else None
-        return GoMethod(self._elf, self.code, arch, abi) if abi else None
-
-    def frames_at(
-        self, addresses: list[int], with_lines: bool, budget: ParseBudget
-    ) -> dict[int, list[Line]]:
-        return GoSymbolizer(self.code, with_lines, budget).frames_at(addresses)
+        is_supported = arch.elf_machine == self.elf.machine and arch.elf_machine in GO_ABIS
+        return GoMethod(self, arch) if is_supported else None
 
 
 def read_table(elf: Elf) -> GoFile | None:
@@ -84,7 +70,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
         return None
     if tables.runtime_table is None:
         try:
-            go_code(tables.elf)
+            GoCode(tables.elf)
         except BadFileError as error:
             return attach_unsupported(partial(_may_be_go, image.path), str(error), _REMEDY)
     if tables.elf.machine not in GO_ABIS:
@@ -109,7 +95,7 @@ def _switches_stacks(path: str, site: Site) -> bool:
     tables = site.image.tables if site.image and site.image.path == path else None
     table = tables.runtime_table if tables else None
     try:
-        return isinstance(table, GoFile) and table.code.name_at(site.address) in _STACK_SWITCHES
+        return isinstance(table, GoFile) and table.name_at(site.address) in _STACK_SWITCHES
     except (BadFileError, OSError):
         return True
 

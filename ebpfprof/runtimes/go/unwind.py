@@ -9,9 +9,8 @@ role, which `GoRuntime.rule_for` acts on.
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.binary.elf import Elf
 from ebpfprof.native import i64, vec
-from ebpfprof.runtimes.go.abi import GoAbi, Slots
+from ebpfprof.runtimes.go.abi import GO_ABIS, Slots
 from ebpfprof.runtimes.go.functions import GoCode, GoFunction
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.rule import Rule
@@ -68,11 +67,11 @@ class GoMethod:
 
     name = "go"
 
-    def __init__(self, elf: Elf, code: GoCode, arch: Arch, abi: GoAbi) -> None:
-        self._elf = elf
+    def __init__(self, code: GoCode, arch: Arch) -> None:
+        self._elf = code.elf
         self._code = code
         self._arch = arch
-        self._abi = abi
+        self._abi = GO_ABIS[arch.elf_machine]
         self._shapes: dict[tuple[object, ...], GoRule] = {}  # a few hundred serve all sites
 
     def rule_at(self, address: int, is_interrupted: bool) -> Rule | None:
@@ -104,7 +103,7 @@ class GoMethod:
         return rule if rule.role >= SYSTEMSTACK else self._shapes.setdefault(rule.shape(), rule)
 
     def covers(self, pc: int) -> bool:
-        return self._code.function_at(pc) is not None
+        return self._code.covers(pc)
 
     def follows_clone(self, pc: int) -> bool:
         call = self._abi.system_call

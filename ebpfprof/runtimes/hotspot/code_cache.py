@@ -6,12 +6,10 @@ from array import array
 from bisect import bisect_left, bisect_right
 from typing import Final
 
-from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
 from ebpfprof.runtimes.hotspot.layout import VmLayout
 from ebpfprof.runtimes.hotspot.loops import PolledLoops, Scopes
 from ebpfprof.runtimes.hotspot.machine_code import Prologue
 from ebpfprof.runtimes.hotspot.memory import (
-    UNUSED_EXPIRY_NS,
     CachedObject,
     CacheValidator,
     Fingerprint,
@@ -79,53 +77,50 @@ class Nmethod(CodeBlob):
         self.call_stubs = start + signed(header, layout.stubs, 4)
         self.handlers = start + signed(header, layout.exception_handler, 4)
         self.site: Site | None = None  # for NO_SCOPE
-        self.prologue: Prologue | None = None  # these two are read on first use
-        self.osr_prologue: Prologue | None = None
+        self.prologues: dict[int, Prologue] = {}  # by entry, read on first use
         self._layout = layout
-        self._descriptors = self._scopes = self._metadata = b""
+        self._scopes = self._metadata = b""
         if layout.is_compact:
             self.code = start + signed(header, layout.code, 4)
             self.entry = self.code + unsigned(header, layout.entry, 2)
             self.deopt_handler = start + signed(header, layout.deopt_handler, 4)
             self.handle_deopt_handler = start + signed(header, layout.handle_deopt_handler, 4)
-            self._read_records_elsewhere(header, memory)
+            descriptors = self._read_records_elsewhere(header, memory)
         else:
             self.code = unsigned(header, layout.code, 8)
             self.entry = unsigned(header, layout.entry, 8)
             self.deopt_handler = unsigned(header, layout.deopt_handler, 8)
             self.handle_deopt_handler = unsigned(header, layout.handle_deopt_handler, 8)
-            self._read_records_within(header, memory)
+            descriptors = self._read_records_within(header, memory)
+        self._pc_offsets = _column(descriptors, layout.descriptor_bytes, layout.descriptor_pc)
+        self._pc_scopes = _column(descriptors, layout.descriptor_bytes, layout.descriptor_scope)
         # Each safepoint has an oop map. Any other descriptor is there for profilers.
         maps = unsigned(header, layout.oop_maps, 8)
         count = memory.read(maps + layout.oop_map_count, 4) if maps else bytes(4)
-        self.has_non_safepoint_records = bool(count) and len(self._all_scopes()) > signed(
-            count, 0, 4
-        )
+        self.records_all_pcs = bool(count) and len(self._all_scopes()) > signed(count, 0, 4)
         self.shared_sites: dict[tuple[int, int, Scopes], Site] = {}  # by the scopes around a PC
         self.loops: PolledLoops | None = None  # only if an inlined method has one
         self.are_loops_read = False
         self.samples_between = 0  # samples between two records, until the loops are read
         self._inliners: set[int] | None = None
-        self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._descriptors)
+        self.kept_bytes = len(self._metadata) + len(self._scopes) + 8 * len(self._pc_scopes)
 
     def is_plausible(self) -> bool:
-        has_records = self.is_wrapper or bool(self._descriptors)
+        has_records = self.is_wrapper or len(self._pc_scopes) > 0
         return has_records and self.start < self.code <= self.entry < self.end
 
     def scope_from(self, pc: int) -> tuple[int, bool]:
         """The scope of the first descriptor at or after `pc`, and whether it is at `pc`."""
-        descriptors, first = self._descriptors, self._first_from(pc)
-        for index in range(first, min(first + _MAX_WITHOUT_SCOPE, len(descriptors) // 8)):
-            scope = int(read_i32_le(descriptors, 8 * index + 4))
+        first = bisect_left(self._pc_offsets, pc - self.code)
+        for index, scope in enumerate(self._pc_scopes[first : first + _MAX_WITHOUT_SCOPE], first):
             if scope > 0:
-                return scope, int(read_i32_le(descriptors, 8 * index)) == pc - self.code
+                return scope, self._pc_offsets[index] == pc - self.code
         return NO_SCOPE, False
 
     def scope_before(self, pc: int) -> int:
         """The scope of the last descriptor before `pc`."""
-        last = self._first_from(pc) - 1
-        for index in range(last, max(last - _MAX_WITHOUT_SCOPE, -1), -1):
-            scope = int(read_i32_le(self._descriptors, 8 * index + 4))
+        end = bisect_left(self._pc_offsets, pc - self.code)
+        for scope in reversed(self._pc_scopes[max(end - _MAX_WITHOUT_SCOPE, 0) : end]):
             if scope > 0:
                 return scope
         return NO_SCOPE
@@ -153,52 +148,36 @@ class Nmethod(CodeBlob):
 
     def records(self) -> dict[int, int]:
         """Scopes by their offset from the entry."""
-        descriptors, skipped = self._descriptors, self.entry - self.code
-        records: dict[int, int] = {}
-        for at in range(0, len(descriptors), 8):
-            offset, scope = int(read_i32_le(descriptors, at)), int(read_i32_le(descriptors, at + 4))
-            if scope > 0 and offset > skipped:
-                records[offset - skipped] = scope
-        return records
-
-    def _first_from(self, pc: int) -> int:
-        descriptors, offset = self._descriptors, pc - self.code
-        low, high = i64(0), i64(len(descriptors) // 8)
-        while low < high:
-            middle = (low + high) >> 1
-            if int(read_i32_le(descriptors, 8 * middle)) < offset:
-                low = middle + 1
-            else:
-                high = middle
-        return int(low)
+        skipped, pairs = self.entry - self.code, zip(self._pc_offsets, self._pc_scopes, strict=True)
+        return {
+            offset - skipped: scope for offset, scope in pairs if scope > 0 and offset > skipped
+        }
 
     def _all_scopes(self) -> list[int]:
-        descriptors = self._descriptors
-        scopes = [int(read_i32_le(descriptors, at)) for at in range(4, len(descriptors), 8)]
-        return [scope for scope in scopes if scope > 0]
+        return [scope for scope in self._pc_scopes if scope > 0]
 
-    def _read_records_elsewhere(self, header: bytes, memory: JvmMemory) -> None:
-        """Descriptors and then scopes. The metadata are in a third allocation."""
+    def _read_records_elsewhere(self, header: bytes, memory: JvmMemory) -> bytes:
+        """Returns the descriptors, which precede the scopes. The metadata are separate."""
         layout = self._layout
         first, scopes = signed(header, layout.descriptors, 4), signed(header, layout.scopes, 4)
         end = signed(header, layout.records_size, 4)
         records = memory.read(unsigned(header, layout.records, 8) + first, end - first)
-        self._descriptors = _pack_descriptors(records[: scopes - first], layout)
         self._scopes = records[scopes - first :]
         skipped = signed(header, layout.relocation_size, 4)
         size = signed(header, layout.metadata_size, 4) - skipped
         self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
+        return records[: scopes - first]
 
-    def _read_records_within(self, header: bytes, memory: JvmMemory) -> None:
-        """Metadata, scopes and descriptors, in this order."""
+    def _read_records_within(self, header: bytes, memory: JvmMemory) -> bytes:
+        """Returns the descriptors, which follow the metadata and the scopes."""
         layout = self._layout
         descriptors = signed(header, layout.descriptors, 4)
         first = signed(header, layout.metadata, 4)
         records = memory.read(self.start + first, signed(header, layout.descriptors_end, 4) - first)
-        self._descriptors = _pack_descriptors(records[descriptors - first :], layout)
         scopes = unsigned(header, layout.scopes, 8) - self.start
         self._metadata = records[: scopes - first]
         self._scopes = records[scopes - first : descriptors - first]
+        return records[descriptors - first :]
 
 
 class CodeHeap:
@@ -252,22 +231,19 @@ class CodeCache:
     def blob_at(self, pc: int) -> CodeBlob | None:
         """The blob may be newer than the sample: the caller must check `valid_since`."""
         index = bisect_right(self._starts, pc) - 1
-        if (
-            index >= 0
-            and pc < self._blobs[index].end
-            and self._validator.is_valid(self._blobs[index])
-        ):
-            return self._blobs[index]
+        blob = self._blobs[index] if index >= 0 else None
+        if blob is not None and pc < blob.end and self._validator.is_valid(blob):
+            return blob
         blob = self._read(pc)
         if blob is not None:
             self._insert(blob)
             self._validator.track(blob)
         return blob
 
-    def expire(self, everything: bool) -> None:
-        oldest = self._validator.now - UNUSED_EXPIRY_NS
+    def expire(self, oldest: int) -> None:
+        """Drops the blobs that were last used before that time."""
         for blob in self._blobs:
-            blob.is_freed = blob.is_freed or everything or blob.valid_until < oldest
+            blob.is_freed = blob.is_freed or blob.valid_until < oldest
         self._blobs = [blob for blob in self._blobs if not blob.is_freed]
         self._starts = array("q", [blob.start for blob in self._blobs])
         self.kept_bytes = sum([blob.kept_bytes for blob in self._blobs])
@@ -293,9 +269,8 @@ class CodeCache:
             return None
         start, header = block + layout.block_bytes, data[layout.block_bytes :]
         name = self._name_at(unsigned(header, layout.blob_name, 8))
-        blob: CodeBlob
         if name in _NMETHOD_NAMES:
-            blob = Nmethod(start, header, name, layout, memory)
+            blob: CodeBlob = Nmethod(start, header, name, layout, memory)
         else:
             blob = CodeBlob(start, header, name, layout)
         # A freed block is reused from its end, so the blob's header may stay unchanged for long.
@@ -325,10 +300,7 @@ def shared_calls(one: list[ScopeFrame], other: list[ScopeFrame]) -> list[ScopeFr
     return shared[::-1]
 
 
-def _pack_descriptors(descriptors: bytes, layout: VmLayout) -> bytes:
-    """Pairs of i32: a PC's offset, and its scope."""
-    pairs, size = BytesWriter(), max(layout.descriptor_bytes, 1)
-    for index in range(len(descriptors) // size):
-        write_i32_le(pairs, signed(descriptors, index * size + layout.descriptor_pc, 4))
-        write_i32_le(pairs, signed(descriptors, index * size + layout.descriptor_scope, 4))
-    return pairs.getvalue()
+def _column(rows: bytes, row_bytes: int, offset: int) -> "array[int]":
+    """One 32-bit field of each complete row."""
+    words = max(row_bytes // 4, 1)
+    return array("i", rows[: len(rows) - len(rows) % (4 * words)])[offset // 4 % words :: words]

@@ -84,7 +84,7 @@ _COMPLETE_RANGE: Final = InterpreterRange(0, 0, COMPLETE)
 class TemplateInterpreter:
     def __init__(self, memory: JvmMemory, layout: VmLayout, queue: int) -> None:
         self.start = memory.word(queue + layout.queue_buffer)
-        size = signed(memory.read(queue + layout.queue_end, 4), 0, 4)
+        size = memory.int32(queue + layout.queue_end)
         self._code = memory.read(self.start, min(size, _MAX_CODE_BYTES))
         self.end = self.start + len(self._code)
         self._ranges: list[InterpreterRange] = []

@@ -28,14 +28,8 @@ def is_poll(code: bytes, at: int) -> bool:
     return code[at] == 0x85 and code[at + 1] & 0xB8 == 0
 
 
-class Loop:
-    def __init__(self, latch: int, blocks: set[int]) -> None:
-        self.latch = latch  # the block that its back edge leaves
-        self.blocks = blocks  # each by the offset of its start
-
-
 class FlowGraph:
-    """Basic blocks. Those that only a jump table or an exception leads to are left out."""
+    """Basic blocks, by their offsets. Jump tables and exceptions are not followed."""
 
     def __init__(self, code: bytes, entry: int, is_trap: Callable[[int], bool]) -> None:
         branches = _branches(code, is_trap)
@@ -53,8 +47,8 @@ class FlowGraph:
     def block_at(self, offset: int) -> int:
         return self.starts[bisect_right(self.starts, offset) - 1]
 
-    def loops(self) -> list[Loop]:
-        """One for each back edge, innermost first."""
+    def loops(self) -> list[tuple[int, set[int]]]:
+        """For each back edge, the block that it leaves and its loop's blocks. Innermost first."""
         loops, size = [], 0
         for latch, header in self._back_edges:
             blocks, pending = {header}, [latch]
@@ -68,8 +62,8 @@ class FlowGraph:
                 return []
             # A cycle with a second entry is not a natural loop. The search then reaches the entry.
             if header == self._entry or self._entry not in blocks:
-                loops.append(Loop(latch, blocks))
-        return sorted(loops, key=lambda loop: len(loop.blocks))
+                loops.append((latch, blocks))
+        return sorted(loops, key=lambda loop: len(loop[1]))
 
     def _search(self) -> None:
         """Depth first, for predecessors and back edges."""
@@ -106,12 +100,12 @@ class PolledLoops:
         self._starts = flow.starts
         self._scopes: dict[int, Scopes] = {}
         inner: set[int] = set()
-        for loop in flow.loops():
-            if _ends_in_poll(flow, loop.latch, loop.blocks - inner, polls):
-                within = frozenset([s for block in loop.blocks for s in scopes.get(block, [])])
-                for block in loop.blocks:
+        for latch, blocks in flow.loops():
+            if _ends_in_poll(flow, latch, blocks - inner, polls):
+                within = frozenset([s for block in blocks for s in scopes.get(block, [])])
+                for block in blocks:
                     self._scopes.setdefault(block, within)
-            inner |= loop.blocks
+            inner |= blocks
 
     def scopes_around(self, offset: int) -> Scopes:
         """The scopes of all records in the innermost polled loop. Empty if there is none."""

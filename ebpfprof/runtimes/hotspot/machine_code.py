@@ -43,13 +43,8 @@ _AFTER_0F: Final = (
     b"mmbmbbbm........" b"mmmmmmmmmmmmmmmm" b"mmmmmmmmmmmmmmmm" b"mmmmmmmmmmmmmmmx"
 )  # fmt: skip
 
-
-class FrameDepth:
-    """The bytes between SP and the return address, and whether the caller's RBP is among them."""
-
-    def __init__(self, size: int, has_saved_rbp: bool) -> None:
-        self.size = size
-        self.has_saved_rbp = has_saved_rbp
+# The bytes between SP and the return address, and whether the caller's RBP is among them.
+FrameDepth = tuple[int, bool]
 
 
 class Prologue:
@@ -66,25 +61,25 @@ class Prologue:
     def depth_at(self, offset: int, frame_bytes: int) -> FrameDepth | None:
         """None once the frame is built."""
         if offset < self._start:
-            return FrameDepth(0, False)
+            return (0, False)
         if offset >= self._end:
             return None
-        return FrameDepth(frame_bytes - 8, False) if self._saves_rbp_last else FrameDepth(8, True)
+        return (frame_bytes - 8, False) if self._saves_rbp_last else (8, True)
 
 
 def depth_from_code_ahead(code: bytes, frame_bytes: int) -> FrameDepth:
     """Follows `code` without branching, through an epilogue or the pops of extra words.
 
-    The JVM gives the frame's size, so only the difference is needed. `unwind.analysis` would have
-    to decode the whole method with capstone.
+    The JVM gives the frame's size, so only the difference is needed. `unwind.analysis` works
+    out the whole size, by searching the function's paths with capstone.
     """
     popped: i64 = 0
     at: i64 = 0
     while end := instruction_end(code, at):
         if code[at] == 0x5D:  # pop %rbp
-            return FrameDepth(popped + 8, True)
+            return (popped + 8, True)
         if code[at] == 0xC3:  # ret
-            return FrameDepth(popped, False)
+            return (popped, False)
         rex: i64 = 0
         if code[at] & 0xF0 == 0x40:
             rex, at = code[at], at + 1
@@ -98,7 +93,7 @@ def depth_from_code_ahead(code: bytes, frame_bytes: int) -> FrameDepth:
             popped += 8 * _words_popped(opcode, modrm)
         at = end
     # `popped` is negative after the arguments of a call that does not return here.
-    return FrameDepth(frame_bytes - 8 + max(popped, 0), True)
+    return (frame_bytes - 8 + max(popped, 0), True)
 
 
 def _stops_scan(rex: i64, opcode: i64, modrm: i64) -> bool:

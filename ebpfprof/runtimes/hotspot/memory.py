@@ -23,7 +23,6 @@ PAGE_BYTES: Final = 4096
 _MAX_TEXT_BYTES: Final = 128
 _ADDRESS_MASK: Final = (1 << 60) - 1
 
-UNUSED_EXPIRY_NS: Final = 60_000_000_000
 
 # A signal can change and then change back, so fingerprints are also checked at this interval.
 _RECHECK_AFTER_NS: Final = 5_000_000_000
@@ -46,7 +45,7 @@ def signed(data: bytes, offset: int, size: int) -> int:
     return int.from_bytes(data[offset : offset + size], "little", signed=True)
 
 
-def span(address: int, size: int) -> bytes:
+def _span(address: int, size: int) -> bytes:
     return SPAN.pack(address & _ADDRESS_MASK, size)
 
 
@@ -68,6 +67,9 @@ class JvmMemory:
     def word(self, address: int) -> int:
         return self.context.read_word(self._pid, address)
 
+    def int32(self, address: int) -> int:
+        return signed(self.read(address, 4), 0, 4)
+
     def text(self, address: int) -> str:
         return self.read_some(address, _MAX_TEXT_BYTES).partition(b"\0")[0].decode("latin-1")
 
@@ -81,7 +83,7 @@ class Fingerprint:
 
     def add(self, address: int, data: bytes) -> None:
         if data:
-            self._spans += span(address, len(data))
+            self._spans += _span(address, len(data))
             self._content += data
 
     def has_changed(self, memory: JvmMemory) -> bool:
@@ -90,7 +92,7 @@ class Fingerprint:
         # Unreadable memory counts as unchanged: the process has exited, so nothing replaced it.
         position = 0
         for address, size in SPAN.iter_unpack(self._spans):
-            if not self._content.startswith(memory.reread(span(address, size)), position):
+            if not self._content.startswith(memory.reread(_span(address, size)), position):
                 return True
             position += size
         return False
@@ -106,26 +108,21 @@ class CachedObject:
         self.is_freed = False
 
 
-class FreeSignals:
-    """The addresses of values that change when the JVM frees one kind of object."""
-
-    def __init__(self, frees: int, populations: list[int], hints: list[tuple[int, int]]) -> None:
-        """On a free, the count at `frees` rises, or a count at one of `populations` falls.
-
-        `hints` are addresses and sizes of values that also change for other reasons.
-        """
-        self.counts = b"".join([span(address, 4) for address in [frees, *populations]])
-        self.hints = b"".join([span(address, size) for address, size in hints])
-        self.hint_bytes = sum([size for _, size in hints])
-
-
 class CacheValidator:
-    """Validates one kind of cached object. A new epoch begins whenever a signal changes."""
+    """Validates one kind of cached object. A new epoch begins whenever a signal changes.
 
-    def __init__(self, memory: JvmMemory, signals: FreeSignals) -> None:
+    The signals are addresses. When the JVM frees such an object, the count at `frees` rises, or a
+    count at one of `populations` falls. `hints`, which have sizes, also change for other reasons.
+    """
+
+    def __init__(
+        self, memory: JvmMemory, frees: int, populations: list[int], hints: list[tuple[int, int]]
+    ) -> None:
         self.now = 0  # the time of the current sample
         self._memory = memory
-        self._signals = signals
+        self._count_spans = b"".join([_span(address, 4) for address in [frees, *populations]])
+        self._hint_spans = b"".join([_span(address, size) for address, size in hints])
+        self._hint_bytes = sum([size for _, size in hints])
         self._counts = b""
         self._hints = b""
         self._checked_at = 0
@@ -137,17 +134,16 @@ class CacheValidator:
         self.now = now
         if now > self._checked_at:
             self._checked_at = max(self._memory.context.clock(), now)
-            signals = self._signals
-            found = self._memory.reread(signals.hints + signals.counts)
-            hints = found[: signals.hint_bytes]
+            found = self._memory.reread(self._hint_spans + self._count_spans)
+            hints = found[: self._hint_bytes]
             if hints != self._hints:
                 self._hints = hints
                 self._epoch += 1
-            self._compare(found[signals.hint_bytes :])
+            self._compare(found[self._hint_bytes :])
 
     def track(self, cached: CachedObject) -> None:
         """For an object that has just been read, and may be newer than the last check."""
-        self._compare(self._memory.reread(self._signals.counts))
+        self._compare(self._memory.reread(self._count_spans))
         cached.valid_since = self._freed_by
         self.mark_valid(cached)
 

@@ -6,14 +6,14 @@ A Method points to its body (ConstMethod), and that to its class's constant pool
 # Compiled with mypyc.
 
 import re
+from array import array
 from typing import Final
 
-from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
+from ebpfprof.native import BytesWriter, read_i32_le, write_i32_le
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.generated_names import stable_class_name
 from ebpfprof.runtimes.hotspot.layout import VmLayout
 from ebpfprof.runtimes.hotspot.memory import (
-    UNUSED_EXPIRY_NS,
     CachedObject,
     CacheValidator,
     Fingerprint,
@@ -140,7 +140,8 @@ class JavaMethod(CachedObject):
         super().__init__(fingerprint)
         qualified = f"{holder.name}.{name}"
         symbol = qualified + parameter_list(stable_class_name(descriptor))  # unique per overload
-        self.function = Function(qualified, symbol, holder.file, _lowest_line(lines))
+        first_line = min(array("i", lines)[1::2], default=0)
+        self.function = Function(qualified, symbol, holder.file, first_line)
         self.holder = holder
         self.code_start = self.code_end = 0  # of its bytecodes
         self.site: Site | None = None  # for NO_INDEX
@@ -181,12 +182,10 @@ class MethodCache:
             self._methods[address] = method
         return method if validator.now >= method.valid_since else None
 
-    def expire(self, everything: bool) -> None:
-        oldest = self._validator.now - UNUSED_EXPIRY_NS
+    def expire(self, oldest: int) -> None:
+        """Drops what was last used before that time."""
         self._methods = {k: v for k, v in self._methods.items() if v.valid_until >= oldest}
         self._classes = {k: v for k, v in self._classes.items() if v.valid_until >= oldest}
-        if everything:
-            self._methods, self._classes = {}, {}
 
     def _read_method(self, address: int) -> JavaMethod | None:
         layout = self._layout
@@ -248,13 +247,6 @@ class MethodCache:
             data = self._memory.read(address, end)
         fingerprint.add(address + layout.symbol_length, data[layout.symbol_length : end])
         return _decode_name(data[layout.symbol_text : end])
-
-
-def _lowest_line(lines: bytes) -> int:
-    lowest = i64(read_i32_le(lines, 4)) if lines else i64(0)
-    for at in range(12, len(lines), 8):
-        lowest = min(lowest, i64(read_i32_le(lines, at)))
-    return lowest
 
 
 def _decode_name(text: bytes) -> str:

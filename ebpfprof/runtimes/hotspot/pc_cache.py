@@ -15,7 +15,12 @@ from ebpfprof.runtimes.hotspot.code_cache import (
     shared_calls,
 )
 from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes, is_poll
-from ebpfprof.runtimes.hotspot.machine_code import LONGEST_CALL, FrameDepth, Prologue
+from ebpfprof.runtimes.hotspot.machine_code import (
+    LONGEST_CALL,
+    PROLOGUE_BYTES,
+    FrameDepth,
+    Prologue,
+)
 from ebpfprof.runtimes.hotspot.methods import NO_INDEX, JavaMethod
 from ebpfprof.runtimes.hotspot.rules import UNREADABLE, sized_rule
 from ebpfprof.runtimes.hotspot.vm import Vm
@@ -28,6 +33,7 @@ FROZEN: Final = "[frozen frames]"
 
 _PATH: Final = "[java]"
 _SWEEP_INTERVAL_NS: Final = 20_000_000_000
+_UNUSED_EXPIRY_NS: Final = 60_000_000_000
 _MAX_ENTRIES: Final = 200_000
 _MAX_KEPT_BYTES: Final = 64 << 20
 _MAX_SEARCHED_BYTES: Final = 256 << 10
@@ -77,7 +83,7 @@ class PcCache:
         self._sweep_due = 0
         self._trap = 0
         self._last: PcInfo | None = None
-        self._with_lines = vm.memory.context.with_lines
+        self._context = vm.memory.context
 
     def begin_sample(self, now: int) -> None:
         vm = self._vm
@@ -90,11 +96,12 @@ class PcCache:
         )
         if is_full or now >= self._sweep_due:
             self._sweep_due = now + _SWEEP_INTERVAL_NS
-            vm.code_cache.expire(is_full)
-            vm.methods.expire(is_full)
+            oldest = 1 << 64 if is_full else now - _UNUSED_EXPIRY_NS
+            vm.code_cache.expire(oldest)
+            vm.methods.expire(oldest)
             self.unlink()
-            self._returns = self._returns.only(_is_current)
-            self._interrupted = self._interrupted.only(_is_current)
+            self._returns = self._returns.only(lambda info: not info.blob.is_freed)
+            self._interrupted = self._interrupted.only(lambda info: not info.blob.is_freed)
             self._rules, self._plain_sites, self._interpreted_sites = {}, {}, 0
 
     def unlink(self) -> None:
@@ -145,7 +152,7 @@ class PcCache:
         return site
 
     def method_site(self, method: JavaMethod, index: int) -> Site:
-        if index == NO_INDEX or not self._with_lines:
+        if index == NO_INDEX or not self._context.with_lines:
             if method.site is None:
                 method.site = self._site([method.line_at(NO_INDEX)])
             return method.site
@@ -208,7 +215,7 @@ class PcCache:
         if has_deeper_record or blob.inlines_into(shared[0][0]):
             name, symbol = _BETWEEN.format(function.name), _BETWEEN.format(function.system_name)
             lines.insert(0, Line(Function(name, symbol), 0))
-            self._vm.memory.context.warn(_BETWEEN_WARNING)
+            self._context.warn(_BETWEEN_WARNING)
         site = blob.shared_sites[earlier, later, loop] = self._site(lines)
         return site
 
@@ -223,7 +230,7 @@ class PcCache:
         return lines
 
     def _site(self, lines: list[Line]) -> Site:
-        return self._vm.memory.context.make_site(_PATH, lines, UNREADABLE)
+        return self._context.make_site(_PATH, lines, UNREADABLE)
 
     def _describe(self, info: PcInfo, blob: Nmethod, is_interrupted: bool) -> None:
         pc = info.pc
@@ -237,19 +244,19 @@ class PcCache:
         if depth is not None:
             info.scope = NO_SCOPE
         elif info.is_described:
-            depth = FrameDepth(blob.frame_bytes - 8, True)
+            depth = (blob.frame_bytes - 8, True)
         else:
             depth = machine_code.depth_from_code_ahead(self._code_from(pc, blob), blob.frame_bytes)
-            if not (blob.has_non_safepoint_records or blob.is_wrapper):
+            if not (blob.records_all_pcs or blob.is_wrapper):
                 info.earlier_scope = blob.scope_before(pc + 1 if is_interrupted else pc)
                 info.awaits_loops = True
         if is_interrupted and not blob.is_wrapper and blob.call_stubs <= pc < blob.handlers:
-            depth, info.site = FrameDepth(0, False), self.plain_site("static call stub")
-        info.depth = max(depth.size, 0)
-        key = 2 * info.depth + int(depth.has_saved_rbp)
+            depth, info.site = (0, False), self.plain_site("static call stub")
+        info.depth, has_saved_rbp = max(depth[0], 0), depth[1]
+        key = 2 * info.depth + int(has_saved_rbp)
         info.rule = self._rules.get(key)
         if info.rule is None:
-            info.rule = self._rules[key] = sized_rule(info.depth + 8, depth.has_saved_rbp)
+            info.rule = self._rules[key] = sized_rule(info.depth + 8, has_saved_rbp)
 
     def _count_for_loops(self, info: PcInfo, is_interrupted: bool) -> None:
         blob = info.blob
@@ -292,19 +299,13 @@ class PcCache:
 
     def _depth_on_entry(self, blob: Nmethod, pc: int) -> FrameDepth | None:
         if pc < blob.entry or not blob.frame_bytes:
-            return FrameDepth(0, False)
-        is_osr = blob.entry < blob.osr_entry <= pc
-        offset = pc - (blob.osr_entry if is_osr else blob.entry)
-        if offset >= machine_code.PROLOGUE_BYTES:
+            return (0, False)
+        entry = blob.osr_entry if blob.entry < blob.osr_entry <= pc else blob.entry
+        if pc - entry >= PROLOGUE_BYTES:
             return None
-        if is_osr:
-            prologue = blob.osr_prologue = blob.osr_prologue or self._prologue_at(blob.osr_entry)
-        else:
-            prologue = blob.prologue = blob.prologue or self._prologue_at(blob.entry)
-        return prologue.depth_at(offset, blob.frame_bytes)
-
-    def _prologue_at(self, entry: int) -> Prologue:
-        return Prologue(self._vm.memory.read_some(entry, machine_code.PROLOGUE_BYTES))
+        if entry not in blob.prologues:
+            blob.prologues[entry] = Prologue(self._vm.memory.read_some(entry, PROLOGUE_BYTES))
+        return blob.prologues[entry].depth_at(pc - entry, blob.frame_bytes)
 
 
 def _shared_by_all(blob: Nmethod, scopes: Scopes) -> list[ScopeFrame]:
@@ -315,7 +316,3 @@ def _shared_by_all(blob: Nmethod, scopes: Scopes) -> list[ScopeFrame]:
         if len(shared) <= 1:
             break
     return shared or []
-
-
-def _is_current(info: PcInfo) -> bool:
-    return not info.blob.is_freed

@@ -3,6 +3,7 @@
 # Compiled with mypyc.
 
 from bisect import bisect_right
+from struct import Struct
 from typing import Final
 
 from ebpfprof.events import Mapped
@@ -11,9 +12,7 @@ from ebpfprof.runtimes.hotspot.interpreter import TemplateInterpreter
 from ebpfprof.runtimes.hotspot.layout import VmLayout
 from ebpfprof.runtimes.hotspot.memory import (
     CacheValidator,
-    FreeSignals,
     JvmMemory,
-    signed,
     unsigned,
 )
 from ebpfprof.runtimes.hotspot.methods import MethodCache
@@ -23,12 +22,8 @@ _MAX_TRIMMED_SLACK: Final = 1024
 
 _MAX_COUNTER_BYTES: Final = 1 << 21
 
-# A StubCodeDesc, of which the VM keeps a list with the newest first.
-_NEXT: Final = 0
-_NAME: Final = 16
-_START: Final = 24
-_END: Final = 32
-_RECORD_BYTES: Final = 40
+# The next, name, start and end of a StubCodeDesc. The JVM's list has the newest first.
+_STUB: Final = Struct("<Q8xQQQ")
 _MAX_STUBS: Final = 4096
 
 
@@ -63,11 +58,12 @@ class StubNames:
         for _ in range(_MAX_STUBS - len(self._stubs)):
             if address in (0, known):
                 break
-            record = self._memory.read(address, _RECORD_BYTES)
-            if end := unsigned(record, _END, 8):  # 0 while it is being generated
+            record = self._memory.read(address, _STUB.size) or bytes(_STUB.size)
+            following, name, start, end = _STUB.unpack(record)
+            if end:  # 0 while it is being generated
                 newest = newest or address
-                self._stubs.append((unsigned(record, _START, 8), end, unsigned(record, _NAME, 8)))
-            address = unsigned(record, _NEXT, 8)
+                self._stubs.append((start, end, name))
+            address = following
         if newest:
             self._newest = newest
             self._stubs.sort()
@@ -96,7 +92,7 @@ class Vm:
         hints = [(full_collections, 4)]
         if not unloadings:
             unloadings, hints = full_collections, [(load_bias + layout.newest_loader_at, 8)]
-        self.class_validator = CacheValidator(memory, FreeSignals(unloadings, [], hints))
+        self.class_validator = CacheValidator(memory, unloadings, [], hints)
 
         # The interpreter's heap changes constantly, with the compilers' scratch buffers. If there
         # are other heaps, it has no methods.
@@ -104,8 +100,7 @@ class Vm:
         addresses = [heap.address for heap in others or heaps]
         free_lists = [(address + layout.heap_free_list, _FREE_LIST_BYTES) for address in addresses]
         populations = [address + layout.heap_method_count for address in addresses]
-        signals = FreeSignals(unloadings, populations, free_lists)
-        self.code_validator = CacheValidator(memory, signals)
+        self.code_validator = CacheValidator(memory, unloadings, populations, free_lists)
         self.methods = MethodCache(memory, layout, self.class_validator)
         self.code_cache = CodeCache(memory, layout, heaps, self.code_validator)
 
@@ -120,8 +115,7 @@ class Vm:
 def has_started(memory: JvmMemory, layout: VmLayout, load_bias: int) -> bool:
     """Whether all that a Vm reads once is in place. The interpreter is generated last."""
     queue = memory.word(load_bias + layout.interpreter_at)
-    end = signed(memory.read(queue + layout.queue_end, 4), 0, 4)
-    limit = signed(memory.read(queue + layout.queue_limit, 4), 0, 4)
+    end, limit = memory.int32(queue + layout.queue_end), memory.int32(queue + layout.queue_limit)
     return end > 0 and limit - end < _MAX_TRIMMED_SLACK
 
 

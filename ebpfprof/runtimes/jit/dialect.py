@@ -1,6 +1,6 @@
 """How one JIT compiler spells its names and lays out its frames."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from ebpfprof.arch.descriptor import Arch, ReadCode
 from ebpfprof.arch.instructions import decoder_for
@@ -16,15 +16,8 @@ from ebpfprof.unwind.rule import Rule, frame_pointer_rule, guessed_rule
 from ebpfprof.unwind.runtime import FrameCursor
 from ebpfprof.unwind.sites import Site
 
-
-class CodeLookup(Protocol):
-    """The code that a process's files list, at the time of the cursor's sample."""
-
-    def code_at(self, address: int, cursor: FrameCursor) -> JitCode | None: ...
-
-    def site_in(self, code: JitCode, address: int, cursor: FrameCursor) -> Site: ...
-
-    def mark_if_no_file(self, cursor: FrameCursor) -> bool: ...
+if TYPE_CHECKING:
+    from ebpfprof.runtimes.jit.runtime import JitRuntime
 
 
 class Dialect:
@@ -70,15 +63,15 @@ class Dialect:
     def is_precompiled(self, image: Image) -> bool:
         return False
 
-    def site_in_elf(self, cursor: FrameCursor, lookup: CodeLookup) -> Site | None:
+    def site_in_elf(self, cursor: FrameCursor, runtime: "JitRuntime") -> Site | None:
         """The site of a frame in an ELF file, or None to leave it to the native methods."""
         return None
 
 
-def unknown_version_warning(path: str, version: str) -> str:
+def unknown_version_warning(path: str, name: str, version: int) -> str:
     return (
-        f"{path} is {version}, which this ebpfprof does not know. Its compiled code is named "
-        "only as its perf map spells it."
+        f"{path} is {name} {version or 'of no stated version'}, which this ebpfprof does not know. "
+        "Its compiled code is named only as its perf map spells it."
     )
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from array import array
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
@@ -15,17 +15,17 @@ from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import Attach, Warn
 from ebpfprof.runtimes.jit.code_table import JitCode
-from ebpfprof.runtimes.jit.dialect import CodeLookup, Dialect, unknown_version_warning
+from ebpfprof.runtimes.jit.dialect import Dialect, unknown_version_warning
 from ebpfprof.runtimes.jit.formats import source_line
 from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_from_layout
-from ebpfprof.runtimes.jit.runtime import attach_jit
+from ebpfprof.runtimes.jit.runtime import JitRuntime, attach_jit
 from ebpfprof.runtimes.unsupported import FunctionSet, symbol_bounds
 from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor
 from ebpfprof.unwind.sites import Site
 
-_METHOD: Final = "node"
+_rule: Final = partial(rule_from_layout, "node")
 # For each V8 of Node 18 to 26: the offset from a BytecodeArray pointer to its start in the map.
 _BYTECODE_HEADERS: Final = {10: 0x37, 11: 0x35, 12: 0x3F, 13: 0x3F, 14: 0x3F}
 _BYTECODE_SLOT: Final = -32  # in an interpreted frame, from RBP
@@ -68,9 +68,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
         return attach_jit(_GenericV8Dialect(image, builtins))
     version = _version_of(tables.elf)
     if version not in _BYTECODE_HEADERS:
-        warn(
-            unknown_version_warning(image.path, f"Node with V8 {version or 'of no stated version'}")
-        )
+        warn(unknown_version_warning(image.path, "Node with V8", version))
         return attach_jit(_GenericV8Dialect(image, builtins))
     return attach_jit(V8Dialect(image, builtins, _BYTECODE_HEADERS[version]))
 
@@ -129,9 +127,9 @@ class _GenericV8Dialect(Dialect):
     def has_frame_pointer(self, is_interrupted: bool) -> bool:
         return True
 
-    def site_in_elf(self, cursor: FrameCursor, lookup: CodeLookup) -> Site | None:
+    def site_in_elf(self, cursor: FrameCursor, runtime: JitRuntime) -> Site | None:
         if self._is_in_builtins(cursor):
-            lookup.mark_if_no_file(cursor)
+            runtime.mark_if_no_file(cursor)
         return None
 
     def _is_in_builtins(self, cursor: FrameCursor) -> bool:
@@ -162,16 +160,16 @@ class V8Dialect(_GenericV8Dialect):
         self, arch: Arch, code: JitCode, pc: int, is_interrupted: bool, read: ReadCode
     ) -> Rule:
         if not is_interrupted:
-            return rule_from_layout(_METHOD, None)
+            return _rule(None)
         if _INTERPRETED.match(code.name) and (copy := self._trampoline_for(code, read)):
-            return rule_from_layout(_METHOD, copy.layout_at(pc - code.start))
+            return _rule(copy.layout_at(pc - code.start))
         if pc - code.start < _EDGE_BYTES:
             prologue = _BASELINE_PROLOGUE.match(read(code.start, _EDGE_BYTES))
             if prologue and pc - code.start <= prologue.end():
-                return rule_from_layout(_METHOD, _NO_FRAME)
+                return _rule(_NO_FRAME)
         elif not code.name.startswith(_HANDWRITTEN):
             return self.unlisted_rule(arch, pc, True, read)
-        return rule_from_layout(_METHOD, Lookahead(read).layout_at(pc))
+        return _rule(Lookahead(read).layout_at(pc))
 
     def _trampoline_for(self, code: JitCode, read: ReadCode) -> Lookahead | None:
         """Every interpreted function has a copy of the same trampoline, so one is read for all."""
@@ -184,32 +182,31 @@ class V8Dialect(_GenericV8Dialect):
     def unlisted_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
         around = read(pc - _EDGE_BYTES, 2 * _EDGE_BYTES) if is_interrupted else b""
         if _EPILOGUE in around[:_EDGE_BYTES] or _PROLOGUE in around[_EDGE_BYTES - 1 :]:
-            return rule_from_layout(_METHOD, Lookahead(read).layout_at(pc))
-        return rule_from_layout(_METHOD, None)
+            return _rule(Lookahead(read).layout_at(pc))
+        return _rule(None)
 
-    def site_in_elf(self, cursor: FrameCursor, lookup: CodeLookup) -> Site | None:
+    def site_in_elf(self, cursor: FrameCursor, runtime: JitRuntime) -> Site | None:
         if not self._is_in_builtins(cursor):
             return None
         if cursor.sites.image is not self._image:  # it has been closed, and opened again
             self._image = cursor.sites.image
             vars(self).pop("_lookahead", None)
-        builtin = lookup.code_at(cursor.pc, cursor)
+        builtin = runtime.code_at(cursor.pc, cursor)
         if builtin is None:
-            if not lookup.mark_if_no_file(cursor) and self._interpreter.covers(
-                cursor.native_site()
-            ):
+            has_file = not runtime.mark_if_no_file(cursor)
+            if has_file and self._interpreter.covers(cursor.native_site()):
                 cursor.mark(UNKNOWN_FUNCTION)
         else:
             if builtin.name.startswith(_INTERPRETER):
-                if bytecode := self._running_bytecode(cursor, lookup):
-                    return lookup.site_in(bytecode, bytecode.start, cursor)
+                if bytecode := self._running_bytecode(cursor, runtime):
+                    return runtime.site_in(bytecode, bytecode.start, cursor)
                 cursor.mark(UNKNOWN_FUNCTION)
             # The deoptimiser makes frames that return to a builtin's start, where no call is.
             if not self._has_symbols or (builtin.start == cursor.pc and not cursor.is_interrupted):
-                return lookup.site_in(builtin, cursor.pc, cursor)
+                return runtime.site_in(builtin, cursor.pc, cursor)
         return cursor.sites.ruled_by(self._builtin_rule, cursor.offset, cursor.is_interrupted)
 
-    def _running_bytecode(self, cursor: FrameCursor, lookup: CodeLookup) -> JitCode | None:
+    def _running_bytecode(self, cursor: FrameCursor, runtime: JitRuntime) -> JitCode | None:
         """A function that has been deoptimised runs in the shared trampoline, not its own copy."""
         if cursor.is_interrupted:
             return None
@@ -217,21 +214,18 @@ class V8Dialect(_GenericV8Dialect):
         if not (registers.has(RBP) and stack.holds(slot := registers.get(RBP) + _BYTECODE_SLOT)):
             return None
         start = stack.word(slot) + self._bytecode_header
-        bytecode = lookup.code_at(start, cursor)
+        bytecode = runtime.code_at(start, cursor)
         return bytecode if bytecode and bytecode.start == start else None
 
     def _builtin_rule(self, address: int, is_interrupted: bool) -> Rule:
-        return rule_from_layout(
-            _METHOD, self._lookahead.layout_at(address) if is_interrupted else None
-        )
+        return _rule(self._lookahead.layout_at(address) if is_interrupted else None)
 
     @cached_property
     def _interpreter(self) -> FunctionSet:
         """The interpreter's trampoline by its symbol, for a perf map that lists no builtins."""
         elf = self._image.elf
-        return FunctionSet(
-            self._image.path, symbol_bounds(elf, [_TRAMPOLINE]).values() if elf else []
-        )
+        bounds = symbol_bounds(elf, [_TRAMPOLINE]) if elf else {}
+        return FunctionSet(self._image.path, bounds.values())
 
     @cached_property
     def _lookahead(self) -> Lookahead:
