@@ -338,6 +338,3 @@ class FileFunctions:
     def _demangle(self, symbols: list[str]) -> None:
         mangled = (symbol for symbol in symbols if symbol.startswith(("_Z", "_R")))
         self._demangled |= demangle_all(each for each in mangled if each not in self._demangled)
-
-
-Functions = FileFunctions  # FORWARD  # noqa  # fmt: skip

@@ -261,6 +261,3 @@ def unwinder_entries(functions: FileFunctions) -> Iterator[tuple[ElfFunction, in
     for function in found.values():
         if not (sites := probe_sites_of(function, functions)).refusal:
             yield function, sites.entry
-
-
-sites_of = probe_sites_of  # FORWARD  # noqa  # fmt: skip
