@@ -185,11 +185,10 @@ class HeapMode(Mode):
         self, heap: _ProcessHeap, tid: int, address: int, is_tracked: bool
     ) -> None:
         block = heap.pending.pop(tid, None)
-        if not address:
-            if tid in heap.resizing:
-                old_address, old = heap.resizing.pop(tid)
-                if old:
-                    heap.blocks[old_address] = old
+        if not address:  # the call has failed, so a block that it was resizing still exists
+            old_address, old = heap.resizing.pop(tid, (0, None))
+            if old:
+                heap.blocks[old_address] = old
             return
         self._finish_resizing(heap, tid)
         if block is None or not is_tracked:
@@ -251,19 +250,16 @@ class HeapMode(Mode):
                 self._count(block, FREE_MAY_BE_MISSED, left)
             elif earlier:
                 self._count(block, EARLIER_SIZE_UNKNOWN, earlier)
-                self._add_bytes(block, _HELD, left - earlier)
+                self._count(block, _HELD, left - earlier, is_object=False)
             else:
                 self._count(block, _HELD, left)
-            self._add_bytes(block, _FREED, block.bytes - left)
+            self._count(block, _FREED, block.bytes - left, is_object=False)
 
-    def _add_bytes(self, block: _Block, state: str, size: int) -> None:
-        """Adds bytes only. The block counts as an object under another state."""
-        if size > 0:
+    def _count(self, block: _Block, state: str, size: int, is_object: bool = True) -> None:
+        """A block whose bytes are split between states counts as an object in only one of them."""
+        if is_object or size > 0:
             count = self.stack_counts.count_of(block.stack, state)
             count.weight = min(int(count.weight) + size, _MAX_SUM)
-
-    def _count(self, block: _Block, state: str, size: int) -> None:
-        count = self.stack_counts.count_of(block.stack, state)
-        count.samples += 1
-        count.items = min(int(count.items) + block.objects, _MAX_SUM)
-        count.weight = min(int(count.weight) + size, _MAX_SUM)
+            if is_object:
+                count.samples += 1
+                count.items = min(int(count.items) + block.objects, _MAX_SUM)

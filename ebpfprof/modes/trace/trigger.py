@@ -2,12 +2,14 @@
 
 import ctypes
 import os
-import time
-from contextlib import closing, suppress
+import timeit
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from struct import Struct
 
+from ebpfprof import fs
 from ebpfprof.binary.debug_files import DebugSearch
+from ebpfprof.binary.elf import BadFileError
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.rings.ring import BpfRing
 from ebpfprof.capture.targets import have_exited
@@ -18,14 +20,13 @@ from ebpfprof.events import Diagnostics
 from ebpfprof.linux import bpf
 from ebpfprof.modes.trace.unmatched import UnmatchedPatterns
 from ebpfprof.syscalls import libc
-from ebpfprof.uprobes.attaching.files import ProbedFiles, SpecTable, mapping_at
+from ebpfprof.uprobes.attaching.files import SpecTable, functions_in, mapping_at
 from ebpfprof.uprobes.attaching.links import TooManyProbesError, UprobeLinks
 from ebpfprof.uprobes.attaching.return_probes import SiteRequests
 from ebpfprof.uprobes.planning.calls import FOR_SINGLE_PROBES, CallPlanner
-from ebpfprof.uprobes.planning.functions import FileFunctions
 from ebpfprof.uprobes.planning.sites import probe_sites_of
 from ebpfprof.uprobes.planning.trace_tables import LOSS_COUNTER_BYTES, LOSS_COUNTERS
-from ebpfprof.uprobes.specs import Probe, ProbeAction, ProbePlan, ProbeSpec
+from ebpfprof.uprobes.specs import Probe, ProbeAction, ProbeSpec
 from ebpfprof.uprobes.trigger import UprobeTrigger
 
 _COST = Struct("=QQ48x")  # hits, nanoseconds
@@ -114,16 +115,6 @@ class TraceTrigger(UprobeTrigger):
         return Diagnostics(lines, {**figures, "probe_cost": cost})
 
 
-class _TestPlanner:
-    def plan(self, functions: FileFunctions, refusal: str) -> ProbePlan:
-        for function in functions.named([_TEST_FUNCTION]).get(_TEST_FUNCTION, []):
-            sites = probe_sites_of(function, functions)
-            if len(sites.exits) == 1:
-                probe = Probe(0, ProbeSpec(ProbeAction.REPORT))
-                return ProbePlan({sites.exits[0].address: probe, sites.entry: probe})
-        return ProbePlan({})
-
-
 def _trap_cost(links: UprobeLinks, specs: SpecTable) -> int | None:
     """The nanoseconds that a hit costs before its program runs, or None if libc cannot be probed.
 
@@ -131,27 +122,23 @@ def _trap_cost(links: UprobeLinks, specs: SpecTable) -> int | None:
     entry and a return.
     """
     pid, address = os.getpid(), ctypes.cast(libc[_TEST_FUNCTION], ctypes.c_void_p).value or 0
-    with (
-        closing(HostFiles()) as host_files,
-        closing(ProbedFiles(_TestPlanner(), specs, DebugSearch())) as files,
-        suppress(OSError, TooManyProbesError),
-    ):
+    with ExitStack() as cleanup, suppress(OSError, BadFileError, TooManyProbesError):
         mapped = mapping_at(pid, address)
-        opened = mapped and host_files.open_mapped(mapped, pid)
-        if mapped and opened and (file := files.get(opened, mapped.path)):
-            without = _call_ns()
-            descriptors = links.attach(file.fd, pid, file.cookies)
-            probed = _call_ns()
-            links.detach(descriptors)
-            return max(probed - without, 0) // max(len(file.cookies), 1)
+        file = mapped and cleanup.enter_context(closing(HostFiles())).open_mapped(mapped, pid)
+        if not mapped or not file:
+            return None
+        cleanup.callback(fs.close, file.fd)
+        functions = functions_in(file, mapped.path, DebugSearch(), may_download=False)
+        for function in functions.named([_TEST_FUNCTION]).get(_TEST_FUNCTION, []):
+            if len((sites := probe_sites_of(function, functions)).exits) == 1:
+                probe = Probe(0, ProbeSpec(ProbeAction.REPORT))
+                probes = {sites.exits[0].address: probe, sites.entry: probe}
+                cookies, without = specs.cookies(probes, functions.tables.elf), _call_ns()
+                cleanup.callback(links.detach, links.attach(file.fd, pid, cookies))
+                return max(_call_ns() - without, 0) // max(len(cookies), 1)
     return None
 
 
 def _call_ns() -> int:
-    function, times = libc[_TEST_FUNCTION], []
-    for _ in range(_ROUNDS):
-        start = time.perf_counter_ns()
-        for _ in range(_CALLS):
-            function(0)
-        times.append(time.perf_counter_ns() - start)
-    return min(times) // _CALLS
+    times = timeit.repeat(partial(libc[_TEST_FUNCTION], 0), number=_CALLS, repeat=_ROUNDS)
+    return round(min(times) * 1e9 / _CALLS)

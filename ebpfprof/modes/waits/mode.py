@@ -76,8 +76,7 @@ class ThreadTimes:
         """Records a sample's estimated weight, which `apply_totals` later scales."""
         if time:
             key = (stack.owner, stack.kernel, stack.sites, stack.outcome)
-            share = self._estimates[state].get(key)
-            if share is None:
+            if (share := self._estimates[state].get(key)) is None:
                 share = self._estimates[state][key] = _StackEstimate(stack)
             share.samples += samples
             share.estimate += time

@@ -276,8 +276,8 @@ class ProbeAttacher:
 
     def _remove(self, file: ProbedFile) -> None:
         self._used_at.pop(file, None)
-        self.returns.forget_file(file)
-        for process in self._processes.values():
+        for pid, process in self._processes.items():
+            self.returns.forget(pid, file)
             process.mapped.pop(file, None)
             if attachment := process.attached.pop(file, None):
                 self._links.detach(attachment.descriptors)

@@ -88,17 +88,15 @@ class SpecTable:
 
 
 class ProbedFiles:
-    def __init__(self, planner: ProbePlanner, recipes: SpecTable, search: DebugSearch) -> None:
+    def __init__(self, planner: ProbePlanner, specs: SpecTable, search: DebugSearch) -> None:
         self.known: dict[_Version, ProbedFile] = {}
         self.may_download = True  # debug files; off after the start, when waiting would miss events
         self._planner = planner
-        self._specs = recipes
+        self._specs = specs
         self._search = search
         self._without_probes: set[_Version] = set()
 
-    def get(
-        self, file: OpenFile, path: str, settings: Callable[[], str] = str
-    ) -> ProbedFile | None:
+    def get(self, file: OpenFile, path: str, settings: Callable[[], str]) -> ProbedFile | None:
         """Closes the file. None if it is to get no probes. Raises StalledError."""
         try:
             version = _version_of(file.fd)

@@ -82,17 +82,14 @@ class ReturnProbes:
                     elif not group.descriptors:
                         self._attach(pid, group)
 
-    def forget_file(self, file: ProbedFile) -> None:
-        with self._lock:
-            for pid, groups in self._groups.items():
-                for group in [group for group in groups if group.file is file]:
-                    self._detach(pid, group)
-                    groups.remove(group)
-
-    def forget(self, pid: int) -> None:
+    def forget(self, pid: int, file: ProbedFile | None = None) -> None:
+        """Removes the probes of a process, or only those in one file."""
         with self._lock:
             for group in self._groups.pop(pid, ()):
-                self._detach(pid, group)
+                if file in (None, group.file):
+                    self._detach(pid, group)
+                else:
+                    self._groups.setdefault(pid, []).append(group)
 
     def _attach(self, pid: int, group: _Group) -> None:
         """If this fails, the calls that return there are counted as unseen."""

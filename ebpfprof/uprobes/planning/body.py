@@ -204,7 +204,7 @@ class ColdPartFinder:
         if extent.aliases:
             return extent.is_cold
         # No function starts with a frame, or jumps into the middle of the one that jumps to it.
-        if self._code.frames.has_frame_by_cfi(extent.start):
+        if self._code.has_frame_by_cfi(extent.start):
             return True
         # A part lies below its function; a neighbour above may just share its tail.
         is_below = extent.start < self._body.start

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.arch.descriptor import Arch, PltStub
+from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.scanning import scanner_for
 from ebpfprof.arch.scanning.scanner import Instructions, LinkInfo
 from ebpfprof.binary.dynamic import may_have_shadow_stack
@@ -31,7 +31,7 @@ class FileCode:
             raise BadFileError("it is for a CPU that is not supported")
         self.arch = arch
         self.scanner = scanner_for(arch)
-        self.frames = FrameStates(arch, tables)
+        self._cfa_at_entry = arch.sp, self.scanner.pushed_by_call
         self.may_have_shadow_stack = may_have_shadow_stack(self._elf)
         self.read = self._elf.read_at
         self._slots: dict[PltStub, PltTarget | None] = {}
@@ -96,19 +96,8 @@ class FileCode:
         got = self._elf.section(".got.plt") or self._elf.section(".got")
         return LinkInfo(self.read, got.address if got else 0, self._elf.read(16, 2) == _ET_EXEC)
 
-
-class FrameStates:
-    """Finds whether a stack frame exists at a jump, which then is not a tail call.
-
-    The answer is None if it is unknown.
-    """
-
-    def __init__(self, arch: Arch, tables: ElfTables) -> None:
-        self._arch = arch
-        self._tables = tables
-        self._cfa_at_entry = arch.sp, scanner_for(arch).pushed_by_call
-
     def has_frame(self, address: int, returns: list[int]) -> bool | None:
+        """Whether a frame exists at a jump, which then is not a tail call. None if unknown."""
         by_tables = self.has_frame_by_cfi(address)
         if by_tables is False or (by_tables and self._cfi_covers_epilogues(returns)):
             return by_tables
@@ -139,4 +128,4 @@ class FrameStates:
 
     @cached_property
     def _analysis(self) -> CodeMethod:
-        return CodeMethod(self._arch, self._tables)
+        return CodeMethod(self.arch, self._tables)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from difflib import SequenceMatcher
+from difflib import get_close_matches
 from itertools import product
 
 from ebpfprof.profile import model
@@ -173,7 +173,4 @@ def _source_of(match: FunctionMatch, files: dict[int, str]) -> model.Function:
 
 
 def _nearest(wanted: str, names: list[str]) -> str:
-    def distance(name: str) -> float:
-        return -SequenceMatcher(None, wanted.replace("*", ""), name).ratio()
-
-    return ", ".join(sorted(dict.fromkeys(names), key=distance)[:_MAX_SUGGESTIONS])
+    return ", ".join(get_close_matches(wanted.replace("*", ""), set(names), _MAX_SUGGESTIONS, 0))

@@ -113,15 +113,15 @@ class ExitFinder:
         first_case = self._code.word_at(jump.operand.displacement) if is_table else None
         if first_case in self._body.instructions and first_case != self._body.start:
             return True
-        return self._code.frames.has_frame(jump.address, self._returns) is True
+        return self._code.has_frame(jump.address, self._returns) is True
 
     def _tail_call(self, target: int, plain: FunctionExit) -> FunctionExit:
         stub = self._code.stub_at(target)
         callee = None if stub else self._index.covering(target)
         if callee and callee.start != target:
             raise UncertainCodeError("it jumps into the middle of another function")
-        frames, at = self._code.frames, plain.address
-        if frames.has_frame_by_cfi(at) and frames.has_frame(at, self._returns) is not False:
+        code, at = self._code, plain.address
+        if code.has_frame_by_cfi(at) and code.has_frame(at, self._returns) is not False:
             raise UncertainCodeError("it jumps away without popping its frame")
         if stub:
             return self._through_stub(stub, plain)

@@ -171,7 +171,7 @@ class ArgumentLocator:
 
     def _frame_base(self) -> FetchArg:
         base = self._prototype.frame_base
-        if base == _CALL_FRAME_CFA and (cfa := self._code.frames.cfa_at(self._address)):
+        if base == _CALL_FRAME_CFA and (cfa := self._code.cfa_at(self._address)):
             return self._register(cfa[0])._replace(displacement=cfa[1])
         return self._register(None if self._is_entry else _register_of(self._parse(base)))
 

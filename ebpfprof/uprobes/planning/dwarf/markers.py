@@ -34,11 +34,6 @@ _MAX_TABLE_BYTES = 8 << 20
 _Position = tuple[int, int, int]  # file, line and column
 
 
-def _structs_for(unit: Unit) -> DWARFStructs:
-    encoding = unit.encoding
-    return DWARFStructs(True, 8 * encoding.offset_size, encoding.address_size, encoding.version)
-
-
 class InlineMarkers:
     def __init__(self, unit: Unit) -> None:
         self._at: dict[int, list[_Position]] = {}
@@ -65,7 +60,8 @@ def _statements(unit: Unit) -> list[tuple[int, _Position]]:
     if size > _MAX_TABLE_BYTES:
         raise BadFileError("a line table is too large")
     reader.seek(offset.number)
-    stream, structs = BytesIO(reader.take(size)), _structs_for(unit)
+    stream, encoding = BytesIO(reader.take(size)), unit.encoding
+    structs = DWARFStructs(True, 8 * encoding.offset_size, encoding.address_size, encoding.version)
     try:
         header = structs.Dwarf_lineprog_header.parse_stream(stream)
         entries = LineProgram(header, stream, structs, stream.tell(), size).get_entries()

@@ -138,7 +138,7 @@ def _pairs(unit: Unit, offset: int) -> Iterator[tuple[int, int, bytes]]:
 
 
 def _location_list(unit: Unit, location: AttributeValue) -> Iterator[tuple[int, int, bytes]]:
-    # we do not know where a unit's lists start in a .dwp
+    # We do not know where a unit's lists start in a .dwp.
     if unit.sections.content("cu_index").size:
         return
     reader, size = unit.sections.reader("loclists", location.number), unit.encoding.address_size
