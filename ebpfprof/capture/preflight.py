@@ -237,8 +237,3 @@ def _memlock_limits_maps() -> bool:
 
 
 from ebpfprof.linux.host import kernel_version as kernel_version  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.linux.host import has_capability as has_capability  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.linux.host import has_seccomp_filter as has_seccomp_filter  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from ebpfprof.linux.host import lockdown_mode as lockdown_mode  # FORWARD  # noqa  # fmt: skip  # isort: skip
-
-seccomp_cure = seccomp_remedy  # FORWARD  # noqa  # fmt: skip
