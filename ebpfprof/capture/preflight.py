@@ -234,6 +234,3 @@ def _memlock_limits_maps() -> bool:
     """Before Linux 5.11, maps count as locked memory, even with CAP_IPC_LOCK."""
     is_limited = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY
     return is_limited and host.kernel_version() < (5, 11)
-
-
-from ebpfprof.linux.host import kernel_version as kernel_version  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -109,6 +109,3 @@ def decode_probe_event(record: bytes) -> ProbeEvent:
 
 def _text(name: bytes) -> str:
     return name.partition(b"\0")[0].decode(errors="backslashreplace")
-
-
-NOTE_BYTES = PROBE_EVENT_BYTES  # FORWARD  # noqa  # fmt: skip
