@@ -96,5 +96,3 @@ INLINE int send_probe_event(struct probe_event *event, u64 size)
 		counted->lost_events++;
 	return 0;
 }
-#define send_note send_probe_event /* TRANSITIONAL */
-#define lost_notes lost_events /* TRANSITIONAL */

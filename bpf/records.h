@@ -6,12 +6,6 @@
 #define MAX_KERNEL_FRAMES 127
 #define PAGE_BYTES 4096
 
-#define EM_386 3
-#define EM_ARM 40
-#define EM_X86_64 62
-#define EM_AARCH64 183
-#define EM_RISCV 243
-
 /*
  * One record in the ring:
  *

@@ -4,6 +4,7 @@
 
 typedef u64 kernel_word;
 
+#define EM_RISCV 243
 #define PERF_CONTEXT_PERIOD 256
 
 /* The start of the kernel's struct pt_regs. The PC takes the place of x0, which is zero. */

@@ -182,12 +182,6 @@ class _RecentExecutable(NamedTuple):
     root: Root | None
 
 
-class _RecentRoot(NamedTuple):
-    seen_at: float
-    root: Root
-    pid: int  # of a process that has this root
-
-
 class MountNamespaces:
     """Keeps the roots and executables of processes for a few seconds, in case they exit."""
 
@@ -198,7 +192,7 @@ class MountNamespaces:
         self._scan_due = 0.0
         self._lock = threading.Lock()  # the watcher thread writes to the fields below
         # Both are in the order in which they were last seen.
-        self._roots: dict[FileIdentity, _RecentRoot] = {}
+        self._roots: dict[FileIdentity, tuple[float, Root]] = {}
         self._executables: dict[FileIdentity, _RecentExecutable] = {}
 
     def follow_targets(self, list_pids: Callable[[], Iterable[int]]) -> None:
@@ -227,16 +221,16 @@ class MountNamespaces:
             return self.ours
         with self._lock:
             if known := self._roots.get(identity):
-                root = known.root
-                root.pid = pid = known.pid if os.path.exists(f"/proc/{known.pid}") else pid
-            recent = _RecentRoot(time.monotonic(), root, pid)
-            put_bounded(self._roots, identity, recent, _max_handles())
+                root = known[1]
+                if not os.path.exists(f"/proc/{root.pid}"):
+                    root.pid = pid
+            put_bounded(self._roots, identity, (time.monotonic(), root), _max_handles())
         return root
 
     def candidates(self, path: str, inode: int) -> Iterator[tuple[int, Root | None]]:
         """Yields new descriptors of files that an exited process may have mapped, with roots."""
         with self._lock:
-            roots = [self.ours, *(recent.root for recent in reversed(self._roots.values()))]
+            roots = [self.ours, *(root for _, root in reversed(self._roots.values()))]
             executables = [e for key, e in self._executables.items() if key[2] in (inode, path)]
         stall = None
         for root in roots:
@@ -265,9 +259,9 @@ class MountNamespaces:
         """Drops old handles. A root is renewed as long as its process has it."""
         now = time.monotonic()
         with self._lock:
-            due = [each for each in self._roots.values() if each.seen_at < now - _RENEW_AFTER_S]
-        for recent in due:
-            self.root_of(recent.pid)
+            due = [root.pid for at, root in self._roots.values() if at < now - _RENEW_AFTER_S]
+        for pid in filter(None, due):
+            self.root_of(pid)
         self._drop_before(now - _KEEP_S)
 
     def close(self) -> None:
@@ -275,7 +269,7 @@ class MountNamespaces:
 
     def _drop_before(self, moment: float) -> None:
         with self._lock:
-            self._roots = {k: v for k, v in self._roots.items() if v.seen_at > moment}
+            self._roots = {k: v for k, v in self._roots.items() if v[0] > moment}
             self._executables = {k: v for k, v in self._executables.items() if v.seen_at > moment}
 
 

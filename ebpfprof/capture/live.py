@@ -65,28 +65,24 @@ class LiveCapture:
     ) -> None:
         for warning in preflight.check_host(options):
             search.warn(warning)
-        self._target, self._options, self._files, self._jit_files = (
-            target,
-            options,
-            files,
-            jit_files,
-        )
+        self._target, self._options = target, options
+        self._files, self._jit_files = files, jit_files
 
+        # The kernel's side: BPF programs, and perf events on each CPU.
         with preflight.explaining_refusals():
-            self._watcher = watcher = cleanup.enter_context(closing(WatcherThread("watcher")))
-            self._programs = programs = BpfPrograms(options, target.scope, cleanup, is_continuous)
-            self._cpus = cpus = cleanup.enter_context(
-                closing(CpuEvents(options, programs, watcher))
-            )
+            watcher = cleanup.enter_context(closing(WatcherThread("watcher")))
+            programs = BpfPrograms(options, target.scope, cleanup, is_continuous)
+            cpus = cleanup.enter_context(closing(CpuEvents(options, programs, watcher)))
+        self._watcher, self._programs, self._cpus = watcher, programs, cpus
 
+        # Our side: from their rings to one stream of events.
         decoder = SidebandDecoder(programs.pid_filter, files.kernel)
         self._sideband = SidebandQueue(cpus.take_records, decoder, target.scope == SCOPE_CGROUP)
         self._mappings = MappingRecovery(self._sideband, programs.pid_filter, target.scope)
         self._cgroups = CgroupResolver(programs, watcher, is_continuous)
         self._tracker = ProcessTracker(self._sideband, self._mappings, self._cgroups)
-        self._events = events = OrderedEvents(
-            programs.ring, self._sideband, self._tracker, files.kernel.changes
-        )
+        events = OrderedEvents(programs.ring, self._sideband, self._tracker, files.kernel.changes)
+        self._events = events
         files.mount_namespaces.follow_targets(self._tracker.pids)
         watcher.watch(programs.new_processes.fd, self._inspect_new_processes)
         watcher.start()
@@ -96,14 +92,13 @@ class LiveCapture:
         self.ring_fd = programs.ring.fd  # becomes readable when the ring is filling up
         self.control = LiveControl(programs.maps)
         self.pauses = Pauses()
+
+        # What to record: the mode's trigger, and the target's processes.
+        context = TriggerContext(target, options, programs, cpus, events, files, search, cleanup)
         with preflight.explaining_refusals():
-            context = TriggerContext(
-                target, options, programs, cpus, events, files, search, cleanup
-            )
             self.trigger = make_trigger(context)
         for program in programs.loaded:
             files.kernel.keep_loaded(os.dup(program))
-
         self._selector = TargetSelector(
             options,
             programs.pid_filter,

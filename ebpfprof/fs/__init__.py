@@ -11,6 +11,7 @@ import io
 import os
 import struct
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -26,6 +27,7 @@ _OVERLAYFS, _BTRFS = 0x794C7630, 0x9123683E
 _WORKER_READ_BYTES = 128 << 10
 _MAX_BYTES_IN_MEMORY = 256 << 20
 
+_Result = TypeVar("_Result")
 FileIdentity = tuple[int, int, int | str]
 
 
@@ -57,15 +59,13 @@ class PathHandle:
 
     def open_file(self, inode: int | None = None) -> int | None:
         """Opens it if it is a regular file with that inode. Raises StalledError."""
-        try:
-            if self.is_local:
-                return worker.reopen(self.fd, inode)
-            _in_worker(self.fd, "check", inode)
-            return os.dup(self.fd)
-        except StalledError:
-            raise
-        except OSError:
-            return None
+        return _unless_failed(lambda: self._reopen(inode))
+
+    def _reopen(self, inode: int | None) -> int:
+        if self.is_local:
+            return worker.reopen(self.fd, inode)
+        _in_worker(self.fd, "check", inode)
+        return os.dup(self.fd)
 
 
 _Handle = TypeVar("_Handle", bound=PathHandle)
@@ -78,12 +78,7 @@ class Root(PathHandle):
 
     def open(self, path: str, inode: int | None = None) -> int | None:
         """Like `open_file`, for a path under this root."""
-        try:
-            return self._adopt(PathHandle(self._find(path))).open_file(inode)
-        except StalledError:
-            raise
-        except OSError:
-            return None
+        return _unless_failed(lambda: self._adopt(PathHandle(self._find(path)))._reopen(inode))
 
     def folder(self, path: str) -> "Root | None":
         with suppress(OSError):
@@ -183,11 +178,7 @@ def open_regular(path: str, inode: int | None = None) -> int | None:
 
 def open_link(pid: int, link: str, inode: int | None = None) -> int | None:
     """Like `PathHandle.open_file`, for a link in /proc/PID."""
-    try:
-        handle = PathHandle(f"/proc/{pid}/{link}", pid)
-    except OSError:
-        return None
-    return handle.open_file(inode)
+    return _unless_failed(lambda: PathHandle(f"/proc/{pid}/{link}", pid).open_file(inode))
 
 
 def is_guarded(fd: int) -> bool:
@@ -222,12 +213,7 @@ def stat(fd: int) -> os.stat_result:
 
 def status_of(fd: int) -> os.stat_result | None:
     """Returns None if the file system has failed, as NFS and FUSE can. Raises StalledError."""
-    try:
-        return stat(fd)
-    except StalledError:
-        raise
-    except OSError:
-        return None
+    return _unless_failed(lambda: stat(fd))
 
 
 def version_of(status: os.stat_result) -> tuple[int, int, int]:
@@ -276,6 +262,16 @@ def has_several_devices(fd: int) -> bool:
     answer = buffer(bytes(256))  # struct statfs begins with the type
     libc.fstatfs(fd, answer)
     return int.from_bytes(answer.raw[:4], "little") in (_OVERLAYFS, _BTRFS)
+
+
+def _unless_failed(call: Callable[[], _Result]) -> _Result | None:
+    """A stall is still raised, since it says nothing about the file."""
+    try:
+        return call()
+    except StalledError:
+        raise
+    except OSError:
+        return None
 
 
 def _try_look_up(root: int, path: bytes, flags: int, resolve: int) -> int | None:

@@ -83,16 +83,13 @@ def describe(number: int, pid: int | None) -> MountTraits:
         if row := next(
             (row for row in read_mountinfo(pid_or_self) if int(row.number) == number), None
         ):
-            _remember(number, now, mount := _classify(row.kind, row.source, row.options))
+            mount = _classify(row.kind, row.source, row.options)
+            for other, (other_seen_at, _) in list(_seen.items()):
+                if now - other_seen_at > _KEPT_S:
+                    _seen.pop(other, None)
+            _seen[number] = now, mount
             return mount
     return mount if now - seen_at < _KEPT_S else _UNKNOWN
-
-
-def _remember(number: int, now: float, mount: MountTraits) -> None:
-    for other, (seen_at, _) in list(_seen.items()):
-        if now - seen_at > _KEPT_S:
-            _seen.pop(other, None)
-    _seen[number] = now, mount
 
 
 def read_mountinfo(pid_or_self: int | str | None) -> list[MountRow]:

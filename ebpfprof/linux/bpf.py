@@ -1,4 +1,7 @@
-"""The bpf system call. Each packed layout is a prefix of its member of union bpf_attr."""
+"""The bpf system call. Each packed layout is a prefix of its member of union bpf_attr.
+
+It does not go through libbpf, so that a host needs only one of libbpf and bcc.
+"""
 
 import mmap
 import os

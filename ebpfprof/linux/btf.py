@@ -1,4 +1,7 @@
-"""Offsets of members in the running kernel's structures, from its BTF."""
+"""Offsets of members in the running kernel's structures, from its BTF.
+
+This runs at every start, so it parses only what is asked for. It also has to work without libbpf.
+"""
 
 # Compiled with mypyc.
 
@@ -22,7 +25,7 @@ _ITEM_BYTES: Final = bytes([0, 0, 0, 0, 12, 12, 8, 0, 0, 0, 0, 0, 0, 8, 0, 12, 0
 
 
 class Btf:
-    """Parses only as far as the requested types. Core types come first, unless BTF is sorted."""
+    """Types are parsed on demand. The core ones come first, unless the BTF is sorted."""
 
     def __init__(self, data: bytes) -> None:
         header_size, types, types_size, strings, _ = _HEADER.unpack_from(data)

@@ -80,8 +80,3 @@ def _sysfs_inode(module: bytes) -> int:
     with suppress(OSError):
         return os.stat(b"/sys/module/" + module).st_ino
     return 0
-
-
-def has_room_for_probes(any_descriptor: int) -> bool:  # TRANSITIONAL
-    os.close(lowest_free := os.dup(any_descriptor))
-    return lowest_free < os.sysconf("SC_OPEN_MAX") * 5 // 8

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 from ebpfprof.events import UPROBES_PAGE, Executed, Exited, Forked, Mapped, ProcessEvent
@@ -73,11 +74,9 @@ def mappings(pid: int) -> list[Mapped]:
 
 def read_or_empty(path: str) -> bytes:
     """For files in /proc and /sys, which may be missing or vanish at any time."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:
-        return b""
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.readall()
+    return b""
 
 
 def process_ids() -> list[int]:
@@ -85,10 +84,9 @@ def process_ids() -> list[int]:
 
 
 def thread_ids(pid: int) -> list[int]:
-    try:
+    with suppress(*GONE):
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except GONE:
-        return []
+    return []
 
 
 def _read_maps(pid: int, tid: int, time: int) -> list[Mapped]:
@@ -139,11 +137,9 @@ def descendants(roots: Iterable[int]) -> set[int]:
 
 def stat_fields(pid: int | str) -> list[bytes]:
     """Returns the fields after the name, which may contain anything. Empty if it is gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            return file.read(4096).rpartition(b")")[2].split()
-    except OSError:
-        return []
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read(4096).rpartition(b")")[2].split()
+    return []
 
 
 def is_runnable(tid: int) -> bool:

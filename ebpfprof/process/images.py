@@ -64,7 +64,7 @@ class ImageFile:
     """The open file of an image. Another file with the same content can take its place."""
 
     def __init__(self, file: OpenFile, status: os.stat_result, user: tuple[Mapped, int]) -> None:
-        self.size = status.st_size
+        self.size, self.inode = status.st_size, status.st_ino
         self.origin = file.origin
         self.elf: Elf | None = None  # distinguishes a write that kept the mtime from chmod or rm
         self.user: tuple[Mapped, int] | None = user  # a mapping of the file, and a pid that has it
@@ -74,10 +74,6 @@ class ImageFile:
         self._status = status
         self._busy_mounts: frozenset[int] | None = None
         self._comparisons: dict[tuple[int, int, int], bool] = {}
-
-    @property
-    def inode(self) -> int:
-        return self._status.st_ino
 
     def is_unchanged(self) -> bool:
         now, then = fs.status_of(self._fd), self._status
@@ -126,7 +122,7 @@ class ImageFile:
         """Our descriptor keeps its number, since the image's tables read through it."""
         os.dup2(equivalent._fd, self._fd, inheritable=False)
         self._status, self._busy_mounts = equivalent._status, None
-        self.origin, self.user = equivalent.origin, equivalent.user
+        self.inode, self.origin, self.user = equivalent.inode, equivalent.origin, equivalent.user
         if equivalent is self.spare:
             self.spare = None
         equivalent.close()

@@ -136,12 +136,6 @@ class LiveControl:
     def update_map(self, name: str, key: bytes, value: bytes) -> None:
         bpf.update_element(self._maps[name], key, value)
 
-    def watch_interpreter(self, pid: int, layout: bytes) -> None:  # TRANSITIONAL
-        self.update_map("interpreters", pack("=I", pid), layout)
-
-    def set_goroutine_offset(self, pid: int, offset: int) -> None:  # TRANSITIONAL
-        self.update_map("stack_tops", STACK_PAGE.pack(pid, 0), pack("=Q", offset % _ADDRESS_LIMIT))
-
     def _remember(self, key: bytes, top: int) -> None:
         if len(self._lowest_tops) >= _MAX_REMEMBERED_TOPS:
             self._lowest_tops.clear()

@@ -7,24 +7,9 @@ import time
 from contextlib import ExitStack, closing, suppress
 from struct import pack
 
-from ebpfprof.capture.bpf import loaders
-from ebpfprof.capture.bpf.kernel_layout import (
-    STATE,
-    KernelLayout,
-    LayoutCalibration,
-    layout_from_btf,
-    locate_saved_registers,
-)
+from ebpfprof.capture.bpf import kernel_layout, loaders, maps
+from ebpfprof.capture.bpf.kernel_layout import STATE, KernelLayout, layout_from_btf
 from ebpfprof.capture.bpf.loaders import BpfSettings, BpfSource
-from ebpfprof.capture.bpf.maps import (
-    COUNTS_BYTES,
-    LOSS,
-    LOSS_KEY_BYTES,
-    MAX_LOSSES,
-    STACK_PAGE,
-    Counters,
-    LostSamples,
-)
 from ebpfprof.capture.bpf.pid_filter import PID_LIMIT, PIDS_PER_BLOCK, SCOPE_CGROUP, PidFilter
 from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.capture.options import MIN_STACK_LIMIT, CaptureOptions
@@ -39,10 +24,6 @@ INTERPRETER_BYTES = 64
 KNOWN_THREAD_BYTES = 16
 SENT_HASHES = 32768
 
-_MAX_STACK_TOPS = 8192
-_MAX_RECENT_PROGRAMS = 1024
-_MAX_INTERPRETERS = 4096
-_MAX_THREAD_STATES = 8192
 _SMALL_RING_BYTES = 64 << 10  # a ring takes at least a page, and some CPUs have pages this large
 
 _TYPICAL_SAMPLE_BYTES = 4 << 10
@@ -103,11 +84,11 @@ class BpfPrograms:
         self.new_processes = self._open_ring("new_processes", _SMALL_RING_BYTES)
         self.cgroup_moves = self._open_ring("cgroup_moves", _SMALL_RING_BYTES)
         self.pid_filter = PidFilter(self.shared("targets", PID_LIMIT))
-        counts = self.shared("counts", self.cpu_count * COUNTS_BYTES)
-        self.counters = cleanup.enter_context(closing(Counters(counts, self.cpu_count)))
-        self.lost_samples = LostSamples(self.maps["losses"], self.counters)
+        counts = self.shared("counts", self.cpu_count * maps.COUNTS_BYTES)
+        self.counters = cleanup.enter_context(closing(maps.Counters(counts, self.cpu_count)))
+        self.lost_samples = maps.LostSamples(self.maps["losses"], self.counters)
 
-        locate_saved_registers(programs["calibrate"], [self.layout.task_stack])
+        kernel_layout.locate_saved_registers(programs["calibrate"], [self.layout.task_stack])
         self.own(bpf.attach_raw_tracepoint("sched_process_fork", programs["on_fork"]))
         self.own(bpf.attach_raw_tracepoint("sched_process_exec", programs["on_exec"]))
         with suppress(FileNotFoundError):  # a uniprocessor kernel has no such tracepoint
@@ -148,7 +129,8 @@ class BpfPrograms:
     def _calibrate_layout(self, loader: str) -> KernelLayout:
         # The calibration programs use no settings, so an extra load without any is enough.
         _, programs = self._load(loader, _PROFILER, BpfSettings(MIN_STACK_LIMIT))
-        return LayoutCalibration(programs, self.shared("shared_state", STATE.size)).layout()
+        state = self.shared("shared_state", STATE.size)
+        return kernel_layout.LayoutCalibration(programs, state).layout()
 
     def _load(
         self, loader: str, source: BpfSource, settings: BpfSettings
@@ -170,16 +152,16 @@ class BpfPrograms:
             "targets": (bpf.ARRAY, 4, PIDS_PER_BLOCK, PID_LIMIT // PIDS_PER_BLOCK, bpf.MMAPABLE),
             "target_cgroup": (cgroup_array, 4, 4, 1),
             "cpu_numbers": (bpf.PERCPU_ARRAY, 4, 4, 1),
-            "recent_programs": (bpf.LRU_HASH, PROGRAM_KEY_BYTES, 8, _MAX_RECENT_PROGRAMS),
+            "recent_programs": (bpf.LRU_HASH, PROGRAM_KEY_BYTES, 8, 1024),
             "shared_state": (bpf.ARRAY, 4, STATE.size, 1, bpf.MMAPABLE),
-            "counts": (bpf.ARRAY, 4, COUNTS_BYTES, self.cpu_count, bpf.MMAPABLE),
-            "losses": (bpf.HASH, LOSS_KEY_BYTES, LOSS.size, MAX_LOSSES),
-            "stack_tops": (bpf.LRU_HASH, STACK_PAGE.size, 8, _MAX_STACK_TOPS),
+            "counts": (bpf.ARRAY, 4, maps.COUNTS_BYTES, self.cpu_count, bpf.MMAPABLE),
+            "losses": (bpf.HASH, maps.LOSS_KEY_BYTES, maps.LOSS.size, maps.MAX_LOSSES),
+            "stack_tops": (bpf.LRU_HASH, maps.STACK_PAGE.size, 8, 8192),
             # Indexed by CPU, since a per-CPU array refuses values this large.
             "sampler_slots": (bpf.ARRAY, 4, self.slot_bytes, self.cpu_count),
             # For bpf/cpython.h.
-            "interpreters": (bpf.LRU_HASH, 4, INTERPRETER_BYTES, _MAX_INTERPRETERS),
-            "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, _MAX_THREAD_STATES),
+            "interpreters": (bpf.LRU_HASH, 4, INTERPRETER_BYTES, 4096),
+            "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, 8192),
             "sent_hashes": (bpf.ARRAY, 4, 8, SENT_HASHES),
         }
 

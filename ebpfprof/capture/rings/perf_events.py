@@ -68,8 +68,6 @@ class CpuEvents:
         """The callback gets records as soon as they are read, and whether any were lost."""
         self._subscribers.append(callback)
 
-    listener = property(None, subscribe)  # TRANSITIONAL
-
     def take_records(self) -> tuple[bytes, list[Gap]]:
         """Returns the sideband records and the gaps since the last call."""
         with self._lock:
@@ -155,7 +153,8 @@ class CpuEvents:
             self._backlog += cpu.ring.take_records()
             # The ring reports a loss only along with the next record, which may never come.
             if cpu.ring.full_since is not None:
-                lost = cpu.take_lost_count()
+                lost = max(perf.lost_records(cpu.sideband_event) - cpu.lost_records, 0)
+                cpu.lost_records += lost
                 self.lost_records += lost
                 if lost or not _can_read_lost_count():
                     has_gap = True
@@ -170,7 +169,7 @@ class _Cpu:
 
     def __init__(self, number: int, options: CaptureOptions, ring_bytes: int) -> None:
         self.sampling_events: list[int] = []
-        self._lost = 0
+        self.lost_records = 0
         with ExitStack() as cleanup:
             # New code gets its probes only once its record is read, so then each record wakes us.
             self.sideband_event, self.ring = _open_sideband(number, ring_bytes, options.has_probes)
@@ -180,10 +179,6 @@ class _Cpu:
                 self.sampling_events.append(_open_sampling_event(number, options, rate))
                 cleanup.callback(os.close, self.sampling_events[-1])
             self.close = cleanup.pop_all().close
-
-    def take_lost_count(self) -> int:
-        before, self._lost = self._lost, max(self._lost, perf.lost_records(self.sideband_event))
-        return self._lost - before
 
 
 def sideband_ring_bytes(cpu_count: int) -> int:

@@ -1,4 +1,7 @@
-"""Readers for BPF and perf ring buffers. They use shared memory, and make no system call."""
+"""Readers for BPF and perf ring buffers. They use shared memory, and make no system call.
+
+libbpf's reader would call back through ctypes for each record, and a host with bcc may lack it.
+"""
 
 # Compiled with mypyc.
 
@@ -68,9 +71,6 @@ class BpfRing:
         self.begin_batch()
         while self.advance():
             yield self.chunk[self.start : self.end]
-
-    def next_record(self) -> bytes | None:  # TRANSITIONAL
-        return self.chunk[self.start : self.end] if self.advance() else None
 
     def close(self) -> None:
         self._consumer.release()
