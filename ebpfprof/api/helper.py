@@ -148,7 +148,7 @@ def parse_request(keywords: dict[str, Any], command: list[str]) -> RecordingRequ
             parsed[name] = _PARSERS[name](keywords[name])
         except ArgumentTypeError as error:
             raise ProfilerError(f"{name}: {error}") from None
-    return make_request(command, debug_dir=parsed.pop("debug_dirs"), **parsed)
+    return make_request(command, parsed | {"debug_dir": parsed["debug_dirs"]})
 
 
 def _record(

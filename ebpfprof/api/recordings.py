@@ -73,7 +73,7 @@ def record(
     keywords = {
         **{name: f"{value}" for name, value in texts.items() if value is not None},
         "debug_dirs": paths_of(debug_dirs),
-        "all_processes": bool(all_processes),
+        "all": bool(all_processes),
         "no_children": not children,
         "no_inline": not inline,
         "paused": bool(paused),

@@ -1,10 +1,7 @@
 """The commands. Each is a module of this package, with `main(arguments)` and `parser()`."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Protocol, cast
-
-if TYPE_CHECKING:
-    from ebpfprof.cli.arguments import Parser
+from types import ModuleType
 
 COMMANDS = {
     "record": "sample stacks and write a profile; this is the default",
@@ -20,12 +17,6 @@ COMMANDS = {
 }
 
 
-class Command(Protocol):
-    def main(self, arguments: list[str]) -> int: ...
-
-    def parser(self) -> "Parser": ...
-
-
-def load(name: str) -> Command:
+def load(name: str) -> ModuleType:
     """A command module must import quickly, for --help and completion. `main` imports the rest."""
-    return cast(Command, import_module(f"ebpfprof.cli.{name}"))
+    return import_module(f"ebpfprof.cli.{name}")

@@ -40,8 +40,8 @@ def _run(arguments: list[str]) -> int:
         case ["help", *topic]:
             return _run([*topic[:1], "--help"])
         case [name, *rest] if name in commands.COMMANDS:
-            return commands.load(name).main(rest)
-    return commands.load("record").main(arguments)
+            return int(commands.load(name).main(rest))
+    return _run(["record", *arguments])
 
 
 def _run_and_log_errors(arguments: list[str]) -> int:

@@ -28,13 +28,7 @@ def add_targets(parser: Parser) -> None:
         metavar="PATH",
         help="record a cgroup and those below it, such as a service's or a container's",
     )
-    add(
-        "-a",
-        "--all",
-        dest="all_processes",
-        action="store_true",
-        help="record every process, and the kernel's threads",
-    )
+    add("-a", "--all", action="store_true", help="record every process, and the kernel's threads")
     add("--user", metavar="NAME", help="run COMMAND as NAME (default: the user who ran sudo)")
     add("--no-children", action="store_true", help="leave out the children of --pid or COMMAND")
     add(
@@ -77,7 +71,7 @@ def parse_request(parser: Parser, arguments: list[str]) -> tuple[Namespace, Reco
     parsed, unknown = parser.parse_known_args(options)
     if unknown:
         raise UsageError(_explain_unknown(unknown[0]))
-    return parsed, make_request(command, **vars(parsed))
+    return parsed, make_request(command, vars(parsed))
 
 
 def _explain_unknown(word: str) -> str:

@@ -13,7 +13,7 @@ _STDERR = 2
 _ERASE_LINE = "\x1b[K"
 _MAKE_ROOM = "\x1bD\x1b[A"  # down, which may scroll, and up again
 _SCROLL_ALL_ROWS = "\x1b[r"
-_ERROR_AND_WARNING_PREFIXES = ("ebpfprof: ", "Warning: ")
+_ALWAYS_PRINTED = ("ebpfprof: ", "Warning: ")  # how errors and warnings begin
 
 _is_quiet = False
 
@@ -29,9 +29,7 @@ def is_quiet() -> bool:
 
 def log(*lines: str) -> None:
     """Prints to standard error. Under --quiet, it prints only errors and warnings."""
-    warn(
-        *(line for line in lines if not is_quiet() or line.startswith(_ERROR_AND_WARNING_PREFIXES))
-    )
+    warn(*(line for line in lines if not _is_quiet or line.startswith(_ALWAYS_PRINTED)))
 
 
 def warn(*lines: str) -> None:

@@ -1,16 +1,13 @@
 """`ebpfprof trace`: count and time the calls of chosen functions."""
 
 from functools import partial
-from typing import NamedTuple
 
 from ebpfprof.cli import sampling
-from ebpfprof.cli.arguments import Outputs, Parser, outputs_of
+from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.errors import UsageError
 from ebpfprof.session import values
-from ebpfprof.session.request import RecordingRequest
 from ebpfprof.session.signals import block_pause_signals
 from ebpfprof.uprobes.planning import patterns
-from ebpfprof.uprobes.planning import patterns as signatures
 
 _TIMELINE_ENDING = ".trace.json"
 _EXAMPLES = """\
@@ -22,52 +19,23 @@ examples:
 """
 
 
-class TraceRequest(NamedTuple):
-    recording: RecordingRequest
-    outputs: Outputs
-    patterns: list[patterns.FunctionPattern]
-    arguments: list[signatures.Signature]
-    results: list[signatures.Signature]
-    depth: int
-    min_duration_ns: int
-    log: str | None
-    timelines: list[str]
-    only_lists: bool
-    is_verbose: bool
-
-
 def main(arguments: list[str]) -> int:
     block_pause_signals()
-    request = _parse(arguments)
-    from ebpfprof.cli.tracer import run_trace  # noqa: PLC0415 - not for --help
-
-    return run_trace(request)
-
-
-def _parse(arguments: list[str]) -> TraceRequest:
-    parsed, recording = sampling.parse_request(parser(), arguments)
+    parsed, request = sampling.parse_request(parser(), arguments)
     if not parsed.func:
         raise UsageError("nothing to trace: give --func NAME, or a glob such as --func 'parse_*'")
-    if parsed.list and not (recording.pids or recording.command):
+    if parsed.list and not (request.pids or request.command):
         raise UsageError("--list needs --pid N or -- COMMAND")
-    log = "/dev/stdout" if parsed.log == "-" else parsed.log
-    outputs = outputs_of(parsed, log, needs_profile=True)
-    timelines = [path for path in outputs.profiles if path.lower().endswith(_TIMELINE_ENDING)]
-    if (parsed.args or parsed.result) and log is None and not timelines:
+    if parsed.log == "-":
+        parsed.log = "/dev/stdout"
+    outputs = outputs_of(parsed, parsed.log, needs_profile=True)
+    parsed.timelines = [p for p in outputs.profiles if p.lower().endswith(_TIMELINE_ENDING)]
+    if (parsed.args or parsed.result) and parsed.log is None and not parsed.timelines:
         raise UsageError("arguments and results show only in a log: add --log FILE, or --log -")
-    return TraceRequest(
-        recording=recording,
-        outputs=outputs._replace(profiles=[p for p in outputs.profiles if p not in timelines]),
-        patterns=list(dict.fromkeys(parsed.func)),
-        arguments=parsed.args,
-        results=parsed.result,
-        depth=parsed.depth,
-        min_duration_ns=round(parsed.min_duration * 1e9),
-        log=log,
-        timelines=timelines,
-        only_lists=parsed.list,
-        is_verbose=parsed.verbose,
-    )
+    profiles = [path for path in outputs.profiles if path not in parsed.timelines]
+    from ebpfprof.cli.tracer import run_trace  # noqa: PLC0415 - not for --help
+
+    return run_trace(parsed, request, outputs._replace(profiles=profiles))
 
 
 def parser() -> Parser:
@@ -98,16 +66,16 @@ def parser() -> Parser:
     )
     add(
         "--args",
-        type=values.checked_by(partial(signatures.parse_signature, most=signatures.MAX_ARGUMENTS)),
+        type=values.checked_by(partial(patterns.parse_signature, most=patterns.MAX_ARGUMENTS)),
         action="append",
         default=[],
         metavar="[GLOB=]TYPE,...",
         help="log the arguments of all traced functions, or of those that match GLOB; "
-        f"TYPE is one of {', '.join(signatures.VALUE_TYPES)}",
+        f"TYPE is one of {', '.join(patterns.VALUE_TYPES)}",
     )
     add(
         "--result",
-        type=values.checked_by(partial(signatures.parse_signature, most=1)),
+        type=values.checked_by(partial(patterns.parse_signature, most=1)),
         action="append",
         default=[],
         metavar="[GLOB=]TYPE",

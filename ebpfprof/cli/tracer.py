@@ -1,15 +1,16 @@
 """Runs `ebpfprof trace`, and prints and writes its results."""
 
+from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
 
 from ebpfprof.binary.debug_files import default_search
 from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.cli import results
+from ebpfprof.cli.arguments import Outputs
 from ebpfprof.cli.recorder import Recorder
 from ebpfprof.cli.summary import completeness, counted
 from ebpfprof.cli.terminal import log, show, warn
-from ebpfprof.cli.trace import TraceRequest
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics
 from ebpfprof.modes.trace.calls import MAX_LOGGED_CALLS, CallFilters, CallLog, FunctionTimes
@@ -27,21 +28,20 @@ from ebpfprof.uprobes.planning.trace_tables import TracedFunction
 _NAME_WIDTH = 48
 
 
-def run_trace(request: TraceRequest) -> int:
-    selection = TraceSelection(
-        request.patterns, request.arguments, request.results, functions_named
-    )
+def run_trace(parsed: Namespace, request: RecordingRequest, outputs: Outputs) -> int:
+    patterns = list(dict.fromkeys(parsed.func))
+    selection = TraceSelection(patterns, parsed.args, parsed.result, functions_named)
     planner = CallPlanner(selection, log)
-    if request.only_lists:
-        _list_matches(request.recording, planner)
+    if parsed.list:
+        _list_matches(request, planner)
         return 0
-    logs = [path for path in (request.log, *request.timelines) if path is not None]
+    logs = [path for path in (parsed.log, *parsed.timelines) if path is not None]
     for path in logs:
         check_writable(path)
-    filters = CallFilters(request.depth, request.min_duration_ns)
+    filters = CallFilters(parsed.depth, round(parsed.min_duration * 1e9))
     trace = TraceMode(planner, filters, CallLog() if logs else None)
-    recorder = Recorder(request.recording, request.outputs, request.is_verbose, trace)
-    return recorder.run(partial(_report, request, planner, trace))
+    recorder = Recorder(request, outputs, parsed.verbose, trace)
+    return recorder.run(partial(_report, parsed, outputs, planner, trace))
 
 
 def _list_matches(request: RecordingRequest, planner: CallPlanner) -> None:
@@ -62,7 +62,11 @@ def _list_matches(request: RecordingRequest, planner: CallPlanner) -> None:
 
 
 def _report(
-    request: TraceRequest, planner: CallPlanner, trace: TraceMode, recording: RecordingResult
+    parsed: Namespace,
+    outputs: Outputs,
+    planner: CallPlanner,
+    trace: TraceMode,
+    recording: RecordingResult,
 ) -> int:
     """Returns the exit status."""
     metadata, result, traced = recording.metadata, recording.result, planner.traced
@@ -73,10 +77,10 @@ def _report(
     times, logged = trace.results.times, trace.results.log
     give_unique_names(traced, times)
     are_all_written, warnings = True, []
-    if logged and request.log is not None:
+    if logged is not None and parsed.log is not None:
         encode = partial(call_log.text, logged, traced, metadata.clock_start)
-        are_all_written = results.save(request.log, encode)
-    if logged and logged.left_out:
+        are_all_written = results.save(parsed.log, encode)
+    if logged is not None and logged.left_out:
         warnings.append(
             f"A log holds the first {MAX_LOGGED_CALLS:,} calls, and lacks {logged.left_out:,}: "
             "raise --min-duration, or lower --depth."
@@ -86,8 +90,8 @@ def _report(
         diagnostics=Diagnostics(warnings, {"functions": calls.figures(traced, times)}),
     )
     summarise = partial(_summary, metadata, traced, times)
-    status = results.deliver(metadata, result, request.outputs, summarise)
-    for path in request.timelines:
+    status = results.deliver(metadata, result, outputs, summarise)
+    for path in parsed.timelines:
         assert logged is not None
         if results.save(path, partial(call_log.timeline, logged, traced, metadata.clock_start)):
             log(f"Wrote {path}. Open it in Perfetto, at https://ui.perfetto.dev")

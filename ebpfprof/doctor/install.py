@@ -3,6 +3,8 @@
 Each check does its own imports, so that one damaged module fails only that check.
 """
 
+# ruff: noqa: PLC0415
+
 import gzip
 import os
 from importlib import import_module
@@ -13,7 +15,7 @@ _CPUS_WITH_WHEELS = ("x86_64", "aarch64")
 
 
 def compiled() -> str:
-    from ebpfprof.session.statistics import is_compiled  # noqa: PLC0415
+    from ebpfprof.session.statistics import is_compiled
 
     if is_compiled():
         return "the hot modules are compiled"
@@ -26,8 +28,9 @@ def compiled() -> str:
 
 def capstone() -> str:
     try:
-        library = import_module("ebpfprof.arch.instructions.libcapstone")
-        decoded = library.Engine(library.X86, library.MODE_64).first_in(b"\xc3", 0)
+        from ebpfprof.arch.instructions import libcapstone
+
+        decoded = libcapstone.Engine(libcapstone.X86, libcapstone.MODE_64).first_in(b"\xc3", 0)
     except ImportError as error:
         raise CheckFailedError(str(error), "pip install 'capstone>=5,<6'") from None
     if decoded != (1, "ret", ""):
@@ -36,26 +39,31 @@ def capstone() -> str:
 
 
 def demangler() -> str:
-    if import_module("ebpfprof.symbolize.demangle").demangle("_ZN3one3twoEv") != "one::two":
+    from ebpfprof.symbolize.demangle import demangle
+
+    if demangle("_ZN3one3twoEv") != "one::two":
         raise CheckFailedError("pycxxfilt cannot be imported", "pip install pycxxfilt")
     return "demangled a name"
 
 
 def zstd() -> str:
-    name = import_module("ebpfprof.binary.compression").ZSTD_MODULE
+    from ebpfprof.binary.compression import ZSTD_MODULE
+
     try:
-        library = import_module(name)
+        library = import_module(ZSTD_MODULE)
     except ImportError:
         cure = "pip install backports.zstd; from Python 3.14 on, use a build that has zstd"
-        raise CheckFailedError(f"{name} cannot be imported", cure) from None
+        raise CheckFailedError(f"{ZSTD_MODULE} cannot be imported", cure) from None
     library.decompress(library.compress(b"trial"))
-    return f"{name} decompressed a frame"
+    return f"{ZSTD_MODULE} decompressed a frame"
 
 
 def pprof() -> str:
-    model = import_module("ebpfprof.profile.model")
+    from ebpfprof.profile import model
+    from ebpfprof.profile.pprof import encode
+    from ebpfprof.profile.readers.pprof_reader import decode
+
     kind = model.ValueType("samples", "count")
     empty = model.Profile((kind,), 0, kind, 1, 0, 0, [], [])
-    packed = b"".join(import_module("ebpfprof.profile.pprof").encode(empty))
-    import_module("ebpfprof.profile.readers.pprof_reader").decode(gzip.decompress(packed))
+    decode(gzip.decompress(b"".join(encode(empty))))
     return f"protobuf {import_module('google.protobuf').__version__} read a profile"

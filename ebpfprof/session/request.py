@@ -1,8 +1,8 @@
 """What a recording is asked to do. The command line and the API validate it here."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
 from ebpfprof.errors import UsageError
@@ -11,8 +11,6 @@ from ebpfprof.unwind.outcome import METHODS
 
 if TYPE_CHECKING:
     from ebpfprof.pipeline.options import UnwindOptions
-
-_DEFAULTS = CaptureOptions()
 
 
 class RecordingRequest(NamedTuple):
@@ -34,34 +32,11 @@ class RecordingRequest(NamedTuple):
         return UnwindOptions(self.methods, self.debug_dirs, self.with_lines, warn)
 
 
-def make_request(
-    command: list[str],
-    *,
-    pid: Sequence[int] = (),
-    cgroup: str | None = None,
-    all_processes: bool = False,
-    user: str | None = None,
-    no_children: bool = False,
-    duration: float = math.inf,
-    paused: bool = False,
-    mode: str = _DEFAULTS.mode,
-    event: str = _DEFAULTS.perf_event.name,
-    frequency: int = _DEFAULTS.frequency,
-    sample_bytes: int | None = None,
-    stack_limit: int = _DEFAULTS.stack_limit,
-    ring_size: int = _DEFAULTS.ring_size,
-    loader: str = _DEFAULTS.loader,
-    jit_maps: str = _DEFAULTS.jit_maps,
-    ask_dotnet: bool = False,
-    raw: str | None = None,
-    unwind: frozenset[str] = frozenset(METHODS),
-    debug_dir: Sequence[str] = (),
-    no_inline: bool = False,
-    **_other_options: object,
-) -> RecordingRequest:
-    """Takes parsed options by their argparse names, and rejects invalid combinations."""
-    targets = {"--pid": pid, "--cgroup": cgroup, "--all": all_processes, "a command": command}
-    match [name for name, value in targets.items() if value]:
+def make_request(command: list[str], given: Mapping[str, Any]) -> RecordingRequest:
+    """Rejects invalid combinations. `given` has any of the parsed options, by argparse name."""
+    get = given.get
+    targets = {"--pid": get("pid"), "--cgroup": get("cgroup"), "--all": get("all")}
+    match [name for name, value in (*targets.items(), ("a command", command)) if value]:
         case []:
             raise UsageError(
                 "nothing to record: give --pid N, --cgroup PATH, --all or -- COMMAND; see --help"
@@ -69,46 +44,39 @@ def make_request(
         case ["--cgroup" | "--all" as name, "a command"]:
             raise UsageError(f"give either {name} or a command, not both; -d limits the time")
         case names:
-            check_single_target(names, no_children)
-    if user is not None and not command:
+            check_single_target(names, get("no_children", False))
+    if get("user") is not None and not command:
         raise UsageError("--user is for a command, and selects no processes: leave it out")
-    _check_mode_options(
-        mode, {"--event": not PERF_EVENTS[event].is_clock, "--sample-bytes": bool(sample_bytes)}
-    )
     options = CaptureOptions(
-        perf_event=PERF_EVENTS[event],
-        frequency=frequency,
-        stack_limit=stack_limit,
-        follow_children=not no_children,
-        loader=loader,
-        mode=mode,
-        sample_bytes=sample_bytes or _DEFAULTS.sample_bytes,
-        jit_maps=jit_maps,
-        ask_dotnet=ask_dotnet,
-        ring_size=ring_size,
+        perf_event=PERF_EVENTS[get("event", "cpu-clock")],
+        follow_children=not get("no_children"),
+        **{name: given[name] for name in CaptureOptions._fields if get(name)},
     )
+    if not options.perf_event.is_clock:
+        _check_mode_has(options.mode, "--event")
+    if get("sample_bytes"):
+        _check_mode_has(options.mode, "--sample-bytes")
     return RecordingRequest(
-        pids=list(pid),
-        cgroup=cgroup,
+        pids=get("pid", []),
+        cgroup=get("cgroup"),
         command=command,
-        user=user,
+        user=get("user"),
         options=options,
-        duration=duration,
-        starts_paused=paused,
-        raw=raw,
-        methods=unwind,
-        debug_dirs=list(debug_dir),
-        with_lines=not no_inline,
+        duration=get("duration", math.inf),
+        starts_paused=get("paused", False),
+        raw=get("raw"),
+        methods=get("unwind", frozenset(METHODS)),
+        debug_dirs=get("debug_dir", []),
+        with_lines=not get("no_inline"),
     )
 
 
-def _check_mode_options(mode: str, given: dict[str, bool]) -> None:
-    for option, is_given in given.items():
-        if is_given and option not in MODES[mode].own_options:
-            modes = " or ".join(name for name, spec in MODES.items() if option in spec.own_options)
-            raise UsageError(
-                f"{option} has no meaning with --mode {mode}: leave it out, or use --mode {modes}"
-            )
+def _check_mode_has(mode: str, option: str) -> None:
+    if option not in MODES[mode].own_options:
+        modes = " or ".join(name for name, spec in MODES.items() if option in spec.own_options)
+        raise UsageError(
+            f"{option} has no meaning with --mode {mode}: leave it out, or use --mode {modes}"
+        )
 
 
 def check_single_target(targets: list[str], no_children: bool) -> None:

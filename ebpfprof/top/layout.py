@@ -132,7 +132,7 @@ class ScreenLayout:
         left = [TextSpan("ebpfprof top  ", Style.STRONG)] if self._width >= 50 else []
         room = self._width - sum(len(span.text) for span in left + right)
         target = self._charset.cut(self._charset.text(state.target), room)
-        return [*left, TextSpan(target + " " * (room - width_of(target))), *right]
+        return [*left, TextSpan(_padded(target, room)), *right]
 
     def _status_line(self) -> StyledLine:
         state, line = self._state, []
@@ -265,10 +265,8 @@ class _TableFormatter:
             cells.append((self._title(self._titles[1], "file").ljust(self._location_width), "file"))
         line: StyledLine = []
         for text, order in cells:
-            line.append(
-                TextSpan(text, Style.SORTED if order == self._view.order else Style.HEADING)
-            )
-            line.append(TextSpan(" " * _GAP, Style.HEADING))
+            style = Style.SORTED if order == self._view.order else Style.HEADING
+            line += [TextSpan(text, style), TextSpan(" " * _GAP, Style.HEADING)]
         return line
 
     def line(self, row: TableRow, is_selected: bool = False) -> StyledLine:

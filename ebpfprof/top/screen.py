@@ -54,10 +54,6 @@ _ATTRIBUTES = {  # (attributes without colour, colour, attributes with colour)
 }
 
 
-def has_colour(fd: int) -> bool:
-    return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
 def can_draw_on(fd: int) -> bool:
     for name in (os.environ.get("TERM", ""), *_FALLBACK_TERMS):
         with suppress(curses.error):
@@ -138,7 +134,7 @@ class _CursesScreen:
         termios.tcsetattr(_KEYBOARD, termios.TCSANOW, modes)
         curses.def_prog_mode()
         self._attributes = {style: plain for style, (plain, _, _) in _ATTRIBUTES.items()}
-        if has_colour(_DISPLAY) and curses.has_colors():
+        if not os.environ.get("NO_COLOR") and curses.has_colors():
             with suppress(curses.error):
                 self._add_colours()
         return window

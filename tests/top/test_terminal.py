@@ -81,7 +81,8 @@ def columns_line_up(screen):
 
 def test_keys_filter_pause_and_save(terminal, target, profiler):
     before = terminal.modes()
-    terminal.enter(f"ebpfprof top {QUICK} --pid {target.pid}; echo status $?")
+    # An empty NO_COLOR counts as unset.
+    terminal.enter(f"NO_COLOR= ebpfprof top {QUICK} --pid {target.pid}; echo status $?")
     hottest = rf"FUNCTION.*(\n.* (shared|{UNUSUAL_NAME}) .*){{2}}"
     terminal.wait_for(rf"pid {target.pid} .* last", hottest, r"\d+  \\x1b\]0;名\\x07$", "lost")
     wait_until(lambda: columns_line_up(terminal.screen()))

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import locale
-import os
 import random
 import sys
 from collections import Counter
@@ -18,7 +17,6 @@ from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample,
 from ebpfprof.top.history import History, Interval, Scope
 from ebpfprof.top.keys import BINDINGS, press
 from ebpfprof.top.layout import Charset, ScreenLayout, width_of
-from ebpfprof.top.screen import has_colour
 from ebpfprof.top.state import ORDERS, TopState, place_cursor, rows_of
 from ebpfprof.top.totals import HistoryLimits, totals_of
 
@@ -247,12 +245,3 @@ def test_earlier_intervals_are_renamed_when_a_name_becomes_ambiguous():
     for is_cumulative in (False, True):
         assert history.totals(is_cumulative).overall.own == {"f(int)": 3, "f(long)": 10}
         assert history.calls("f(int)", Scope(is_cumulative))[0] == {"main": 3}
-
-
-@pytest.mark.parametrize(("no_color", "expected"), [("", True), ("1", False)])
-def test_no_color_counts_only_if_not_empty(monkeypatch, no_color, expected):
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("NO_COLOR", no_color)
-    master, slave = os.openpty()
-    with open(master, "rb"), open(slave, "wb"):
-        assert has_colour(slave) == expected
