@@ -110,12 +110,13 @@ def test_api_capture_is_saved_elsewhere(launch):
 
 
 def test_a_capture_leaves_half_of_the_other_disk(launch, build):
-    disks = after_mounting("-t tmpfs -o size=8k none out", "-t tmpfs -o size=64k none elsewhere")
+    """The whole capture would be about 35K."""
+    disks = after_mounting("-t tmpfs -o size=8k none out", "-t tmpfs -o size=32k none elsewhere")
     script = '"$@"; stat -c %s elsewhere/*'
     options = ("-F", 999, "--raw", "out/a.raw", "--", build("chain.c"), 1500)
     done = launch(*disks, "sh", "-c", script, "sh", EBPFPROF, *options)
     assert "a.raw is cut short: no space left" in done.stderr
-    assert 0 < int(done.stdout.split()[-1]) <= 32 << 10
+    assert 0 < int(done.stdout.split()[-1]) <= 16 << 10
 
 
 @pytest.mark.parametrize(("mode", "owner"), [("0700", 0), ("0777", 65534)])
