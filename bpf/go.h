@@ -97,10 +97,10 @@ INLINE int find_go_thread(struct go_thread *thread, const struct user_registers 
 			  u64 thread_pointer)
 {
 	struct stack_page key = {.pid = pid, .page = GO_THREAD_LOCAL_PAGE};
-	u64 *learned = map_lookup(MAP_REF(stack_tops), &key);
+	u64 *offset = map_lookup(MAP_REF(stack_tops), &key);
 	u64 running, m = 0;
 
-	if (read_go(&running, 8, thread_pointer + (learned ? *learned : GO_THREAD_LOCAL)))
+	if (read_go(&running, 8, thread_pointer + (offset ? *offset : GO_THREAD_LOCAL)))
 		m = find_system_stack(thread, running);
 	if (!m)
 		m = find_system_stack(thread, goroutine_register(saved));

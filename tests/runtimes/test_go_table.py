@@ -59,12 +59,12 @@ def test_long_entries_share_one_limit(go_program, tmp_path):
     """An entry just over 32 KiB is read with 256 KiB, which counts against a limit of 256 MiB."""
     length = 32 << 10
     path = shutil.copy(go_program, tmp_path)
-    with closing(Images(FilesByPath())) as images:
+    with closing(Images(FilesByPath(), None, read_runtime_table)) as images:
         values = functions.GoCode(images.behind(mapped(0, 1, path), 1).elf).table.values
     with open(path, "r+b") as file:
         file.seek(next(ELFFile(file).address_offsets(values + 1)))
         file.write(b"\x82\x80\x80\x80\0" * 2 * (length // 10 + 1) + b"\0")
-    with closing(Images(FilesByPath())) as images:
+    with closing(Images(FilesByPath(), None, read_runtime_table)) as images:
         code = functions.GoCode(images.behind(mapped(0, 1, path), 1).elf)
         for _ in range((256 << 20) // (8 * length)):
             code.pc_values(1, 0, length)
