@@ -17,9 +17,7 @@ _NAMED = 5
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _MEANINGS = {
     CallEnding.UNSEEN: "whose end was not seen, and not timed",
-    CallEnding.INLINED: (
-        "of inlined copies, counted where DWARF says that they begin, and not timed"
-    ),
+    CallEnding.INLINED: "of inlined copies, counted where DWARF says they begin, and not timed",
     CallEnding.UNWOUND: "left without a return, and timed until last seen",
     CallEnding.OPEN: "still running at the end, and timed until then",
     CallEnding.LOST: "open when events were lost, and not timed",

@@ -5,7 +5,8 @@ import pytest
 from ebpfprof.uprobes.planning.sites import probe_sites_of
 
 from support.probing import functions_of
-from support.tools import assemble, skip_without, symbols_of, tool
+from support.runtimes import conda
+from support.tools import assemble
 
 STARTS_A_WORKER = """
 const {Worker} = require('worker_threads');
@@ -17,8 +18,7 @@ process.stdin.once('data', () => new Worker('JSON.parse("1")', {eval: true})
 
 @pytest.fixture(scope="module")
 def node():
-    path = tool("node")
-    return path if "Builtins_JsonParse" in symbols_of(path) else skip_without("a node with symbols")
+    return conda("nodejs=26") / "bin" / "node"
 
 
 def test_v8s_builtins(tracer, node):
@@ -35,9 +35,9 @@ def test_v8s_builtins_in_a_process_that_starts_workers(tracer, node):
 
 
 @pytest.mark.live
-def test_code_that_is_moved_to_huge_pages(tracer):
-    command = (tool("node"), "--use-largepages=on", "-p", "1+1")
-    refusal = tracer.refusal("--func", "node:node::Start", "--", *command)
+def test_code_that_is_moved_to_huge_pages(tracer, build):
+    """The option is node's, and is recognised in any program's arguments."""
+    refusal = tracer.refusal("--func", "middle", "--", build("chain.c"), "--use-largepages=on")
     assert "with --use-largepages=on the program copies its code" in refusal
 
 

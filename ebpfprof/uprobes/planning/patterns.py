@@ -214,6 +214,3 @@ def result_values(arch: Arch, is_string: bool, is_go: bool) -> list[FetchArg]:
     """A Go string takes two values: its pointer and its length."""
     registers = arch.calling.go_arguments[: 1 + is_string] if is_go else (arch.calling.result,)
     return [FetchArg(r, is_string=is_string and n == 0) for n, r in enumerate(registers)]
-
-
-TYPES = VALUE_TYPES  # FORWARD  # noqa  # fmt: skip

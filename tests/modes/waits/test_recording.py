@@ -79,10 +79,12 @@ def test_sleeps(profiler, waits):
     assert set(by_label(recorded.stacks, "state")) - {"io"} == {"sleeping", "runnable"}
     for function, asked in {"short_nap": 100 * MS, "long_nap": 300 * MS}.items():
         assert recorded.weight(function) == pytest.approx(measured(recorded.stdout)[function], 0.05)
-        [stack] = [s for s in asleep_in(recorded, function) if "do_nanosleep" in s.kernel]
-        assert stack.user == (*MAIN, "naps", function, *NAP)
-        assert stack.kernel[-1] == "__schedule"
-        assert stack.weight > 0.7 * asked
+        # Another tool on sched_switch changes the dropped frames, which splits an entry in two.
+        stacks = [s for s in asleep_in(recorded, function) if "do_nanosleep" in s.kernel]
+        [(user, kernel)] = {(stack.user, stack.kernel) for stack in stacks}
+        assert user == (*MAIN, "naps", function, *NAP)
+        assert kernel[-1] == "__schedule"
+        assert sum(stack.weight for stack in stacks) > 0.7 * asked
     assert "sleeping  doze > nanosleep" in recorded.stderr
 
 
