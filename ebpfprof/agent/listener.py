@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from struct import iter_unpack
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qs, urlsplit
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -73,16 +74,7 @@ class Metrics(Collector):
         yield _counter("samples", "Samples unwound.", samples, "kind")
         outcomes: _Rows = {(k, name): n for k, t in kinds for name, n in t.outcomes.items()}
         yield _counter("stacks", "Samples by how unwinding ended.", outcomes, "kind", "unwind")
-        losses: _Rows = {
-            (kind, what): count
-            for kind, t in kinds
-            for what, count in (
-                ("samples", t.lost_samples),
-                ("events", t.lost_events),
-                ("records", t.lost_records),
-                ("throttles", t.throttled),
-            )
-        }
+        losses: _Rows = {(k, what): n for k, t in kinds for what, n in t.lost.items()}
         yield _counter("lost", "What the kernel could not deliver.", losses, "kind", "what")
 
     def _sink_metrics(self) -> Iterator[Metric]:
@@ -299,15 +291,11 @@ def _proc_net_text(host: _Host, port: int) -> str:
     return "".join(f"{word:08X}" for (word,) in iter_unpack("=I", host.packed)) + f":{port:04X}"
 
 
-def _counter(name: str, meaning: str, rows: _Rows | float, *labels: str) -> Metric:
-    return _filled(CounterMetricFamily(f"ebpfprof_{name}", meaning, labels=labels), rows)
+def _metric(family: Any, name: str, meaning: str, rows: _Rows | float, *labels: str) -> Metric:
+    metric = family(f"ebpfprof_{name}", meaning, labels=labels)
+    for values, number in (rows if isinstance(rows, dict) else {(): rows}).items():
+        metric.add_metric(values, number)
+    return cast(Metric, metric)
 
 
-def _gauge(name: str, meaning: str, rows: _Rows | float, *labels: str) -> Metric:
-    return _filled(GaugeMetricFamily(f"ebpfprof_{name}", meaning, labels=labels), rows)
-
-
-def _filled(family: CounterMetricFamily | GaugeMetricFamily, rows: _Rows | float) -> Metric:
-    for labels, value in (rows if isinstance(rows, dict) else {(): rows}).items():
-        family.add_metric(labels, value)
-    return family
+_counter, _gauge = partial(_metric, CounterMetricFamily), partial(_metric, GaugeMetricFamily)

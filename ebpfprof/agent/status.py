@@ -50,14 +50,14 @@ class ModeCounters:
     def __init__(self) -> None:
         self.windows = 0
         self.outcomes: Counter[str] = Counter()  # replaced, never changed: other threads read it
-        self.lost_samples = self.lost_events = self.lost_records = self.throttled = 0
+        self.lost = dict.fromkeys(("samples", "events", "records", "throttles"), 0)
 
     def add(self, cut: WindowResult) -> None:
         self.outcomes = self.outcomes + Counter(cut.outcomes)
-        self.lost_samples += cut.counts.lost
-        self.lost_events += cut.counts.lost_events
-        self.lost_records += cut.counts.lost_records
-        self.throttled += cut.counts.throttled
+        self.lost["samples"] += cut.counts.lost
+        self.lost["events"] += cut.counts.lost_events
+        self.lost["records"] += cut.counts.lost_records
+        self.lost["throttles"] += cut.counts.throttled
 
 
 class Pull:

@@ -170,7 +170,7 @@ def check_outputs(paths: list[str], is_difference: bool) -> None:
 
 def print_report(now: "Dataset", base: "Dataset | None", paths: list[str]) -> int:
     """Prints the report, writes its profile to `paths`, and returns the exit status."""
-    from ebpfprof.report.run import make_report  # noqa: PLC0415 - not for --help
+    from ebpfprof.report.comparison import make_report  # noqa: PLC0415 - not for --help
 
     report, status = make_report(now, base), 0
     show(*report.lines())

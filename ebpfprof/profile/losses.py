@@ -38,10 +38,6 @@ class Losses(NamedTuple):
         return [f"ebpfprof: lost_{name}={n}" for name, n in self._asdict().items() if n]
 
 
-def total(losses: Iterable[Losses]) -> Losses:
-    return Losses(*map(sum, zip(*losses, strict=True)))
-
-
 def split_comments(comments: Iterable[str]) -> tuple[Losses, tuple[str, ...]]:
     """Returns the losses in the comments, and the remaining comments."""
     counts, others = dict.fromkeys(Losses._fields, 0), []

@@ -1,10 +1,12 @@
 """Merges profiles."""
 
 from collections.abc import Sequence
+from functools import reduce
 from operator import add
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile import losses
+from ebpfprof.profile.losses import Losses
+from ebpfprof.profile.memo import Memo
 from ebpfprof.profile.model import Labels, Location, Profile, Sample, ValueType
 
 
@@ -14,7 +16,10 @@ def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
     Without `by_address`, locations are equal when their files, functions and lines are.
     """
     first = profiles[0]
-    locations = _Locations(by_address)
+    by_content: dict[object, Location] = {}
+    locations = Memo[Location, Location](
+        lambda at: by_content.setdefault(_content(at, by_address), at)
+    )
     samples: dict[tuple[tuple[Location, ...], Labels], Sample] = {}
     for profile in profiles:
         check_same_types(first, profile)
@@ -34,7 +39,7 @@ def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
         mappings=list(dict.fromkeys(each for profile in profiles for each in profile.mappings)),
         samples=list(samples.values()),
         comments=tuple(dict.fromkeys(each for profile in profiles for each in profile.comments)),
-        losses=losses.total(profile.losses for profile in profiles),
+        losses=reduce(Losses.plus, [profile.losses for profile in profiles]),
     )
 
 
@@ -73,23 +78,14 @@ def check_same_types(one: Profile, other: Profile) -> None:
         )
 
 
-class _Locations(dict[Location, Location]):
-    """Maps each location to the first one with the same content."""
-
-    def __init__(self, by_address: bool) -> None:
-        self._by_address = by_address
-        self._by_content: dict[object, Location] = {}
-
-    def __missing__(self, location: Location) -> Location:
-        mapping = location.mapping
-        # A file is loaded at another address in each process.
-        offset = location.address - (mapping.start - mapping.file_offset if mapping else 0)
-        content = (
-            mapping and (mapping.build_id or mapping.path),
-            offset if self._by_address else None,
-            location.function,
-            location.line,
-            *[(line.function, line.number) for line in location.inlined],
-        )
-        first = self[location] = self._by_content.setdefault(content, location)
-        return first
+def _content(location: Location, by_address: bool) -> object:
+    mapping = location.mapping
+    # A file is loaded at another address in each process.
+    offset = location.address - (mapping.start - mapping.file_offset if mapping else 0)
+    return (
+        mapping and (mapping.build_id or mapping.path),
+        offset if by_address else None,
+        location.function,
+        location.line,
+        *[(line.function, line.number) for line in location.inlined],
+    )

@@ -5,8 +5,7 @@ from functools import cached_property, partial
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import SPAN, with_extent
-from ebpfprof.profile.losses import Losses
-from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.model import Profile
 from ebpfprof.query.times import range_text
 from ebpfprof.report.dataset import Dataset, SharedNames
 from ebpfprof.report.filters import filtered
@@ -94,28 +93,11 @@ class QueryDataset(Dataset):
             for name, values in wanted.items()
         }
 
-    @property
-    def sample_types(self) -> list[str]:
-        return [each.name for each in self._kind.sample_types]
-
-    @property
-    def sample_type(self) -> ValueType:
-        return super().sample_type if self._needs_stacks else self._kind.sample_types[-1]
-
-    @property
-    def duration_ns(self) -> int:
-        return self._coverage.covered_ns
-
-    @property
-    def extent(self) -> str:
-        return SPAN
-
-    @property
-    def losses(self) -> Losses:
-        return self._coverage.losses
-
-    def notes(self) -> list[str]:
-        return self.losses.sentences()
+    @cached_property
+    def header(self) -> Profile:
+        profile = self.profile if self._needs_stacks else self._kind.empty_profile()
+        _, _, covered_ns, losses = self._coverage
+        return profile._replace(duration_ns=covered_ns, comments=(SPAN,), losses=losses)
 
     def headline(self) -> str:
         kind = self._kind.title

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.conventions import SPAN, with_notes
+from ebpfprof.profile.conventions import SPAN, extent_of, notes_of, with_notes
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.reasons import reason_in
 from ebpfprof.profile.units import nanoseconds_in
@@ -41,6 +41,13 @@ class _Uncertainty(NamedTuple):
     after: float
 
 
+def make_report(now: Dataset, base: Dataset | None) -> Report:
+    filters = now.options.filter_text()
+    if filters and not any(side and side.kept.samples for side in (now, base)):
+        raise ProfilerError(f"no stack is left by {filters}: check it against the functions' names")
+    return Comparison(now, base) if base else Report(now)
+
+
 class Comparison(Report):
     def __init__(self, now: Dataset, base: Dataset) -> None:
         super().__init__(now)
@@ -54,7 +61,7 @@ class Comparison(Report):
         options, now, base, scale = self._options, self._now, self._base, self._scale
         for title, side in (("Now: ", now), ("Base:", base)):
             yield f"{title} {side.headline()}."
-            yield from (f"      {note}" for note in side.notes())
+            yield from (f"      {note}" for note in notes_of(side.header))
         yield self._scaling.note or _unscaled_note(now, base)
         if filters := options.filter_text():
             before, after = map(self._style.amount, (self._total.before, self._total.after))
@@ -76,7 +83,7 @@ class Comparison(Report):
     @cached_property
     def profile(self) -> Profile:
         factor, note, unscaled_types = self._scaling
-        notes = [note, *(f"In the base: {each}" for each in self._base.notes())]
+        notes = [note, *(f"In the base: {each}" for each in notes_of(self._base.header))]
         difference = diff.difference(self._base.kept, self._now.kept, float(factor), unscaled_types)
         return with_notes(difference, *filter(None, notes))
 
@@ -148,9 +155,9 @@ def _choose_scaling(now: Dataset, base: Dataset) -> _Scaling:
         raise ProfilerError("the base weighs nothing: choose another, or another --sample-type")
     if choice == "total":
         return _scaled_by(Fraction(now.weight or base.weight, base.weight), "total")
-    has_durations = min(now.duration_ns, base.duration_ns) > 0
+    has_durations = min(now.header.duration_ns, base.header.duration_ns) > 0
     # A side that does not record its extent was most likely recorded like the other.
-    are_spans = {now.extent, base.extent} - {""} == {SPAN} and has_durations
+    are_spans = {extent_of(now.header), extent_of(base.header)} - {""} == {SPAN} and has_durations
     if choice == "none" or (choice is None and not are_spans):
         return _Scaling()
     if not has_durations:
@@ -159,7 +166,7 @@ def _choose_scaling(now: Dataset, base: Dataset) -> _Scaling:
         )
     in_use = () if choice else tuple(name for name in now.sample_types if name.startswith(_IN_USE))
     measure = f"recorded time, except for {' and '.join(in_use)}" if in_use else "recorded time"
-    return _scaled_by(Fraction(now.duration_ns, base.duration_ns), measure, in_use)
+    return _scaled_by(Fraction(now.header.duration_ns, base.header.duration_ns), measure, in_use)
 
 
 def _scaled_by(factor: Fraction, measure: str, unscaled_types: tuple[str, ...] = ()) -> _Scaling:
@@ -168,8 +175,9 @@ def _scaled_by(factor: Fraction, measure: str, unscaled_types: tuple[str, ...] =
 
 
 def _unscaled_note(now: Dataset, base: Dataset) -> str:
-    short, long = sorted((now.duration_ns, base.duration_ns))
-    may_be_spans = not (now.extent or base.extent) or SPAN in (now.extent, base.extent)
+    short, long = sorted((now.header.duration_ns, base.header.duration_ns))
+    extents = {extent_of(now.header), extent_of(base.header)}
+    may_be_spans = extents == {""} or SPAN in extents
     if now.options.scale is None and may_be_spans and 0 < short * _NOTABLE_DURATION_RATIO < long:
         return (
             "Compared as measured, though the durations differ: --diff-scale time compares rates."
@@ -192,12 +200,12 @@ def _stackless_weight(side: Dataset) -> int:
 
 
 def _lacks_call_times(side: Dataset) -> bool:
-    return bool(side.losses.call_times and nanoseconds_in(side.sample_type.unit))
+    return bool(side.header.losses.call_times and nanoseconds_in(side.sample_type.unit))
 
 
 def _missing_weight(side: Dataset) -> float:
     """The most weight that is in no sample at all. Lost calls and allocations have no bound."""
-    losses = side.losses
+    losses = side.header.losses
     is_sampled = not {"samples", "off_cpu", "wall"}.isdisjoint(side.sample_types)
     if losses.events or (losses.samples and not is_sampled) or _lacks_call_times(side):
         return math.inf

@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 from functools import cached_property
 
-from ebpfprof.profile.conventions import extent_of, notes_of
-from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.model import Profile, ValueType
 from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report.amounts import WeightFormat, time_text
@@ -86,27 +84,17 @@ class Dataset(ABC):
         return label_weights(self.kept)
 
     @property
+    def header(self) -> Profile:
+        """The sample types, duration, comments and losses. It may lack the samples."""
+        return self.profile
+
+    @property
     def sample_types(self) -> list[str]:
-        return [each.name for each in self.profile.sample_types]
+        return [each.name for each in self.header.sample_types]
 
     @property
     def sample_type(self) -> ValueType:
-        return self.profile.sample_types[self.profile.default_type]
-
-    @property
-    def duration_ns(self) -> int:
-        return self.profile.duration_ns
-
-    @property
-    def extent(self) -> str:
-        return extent_of(self.profile)
-
-    @property
-    def losses(self) -> Losses:
-        return self.profile.losses
-
-    def notes(self) -> list[str]:
-        return notes_of(self.profile)
+        return self.header.sample_types[self.header.default_type]
 
     def weight_format(self) -> WeightFormat:
         return WeightFormat(self.sample_type.unit, self.weight, self.options.is_exact)
@@ -118,7 +106,7 @@ class Dataset(ABC):
 
     def recorded_text(self) -> str:
         """The part of a headline that gives the duration and the rate."""
-        if not (duration_ns := self.duration_ns):
+        if not (duration_ns := self.header.duration_ns):
             return ""
         name, unit = self.sample_type
         text = f" in {time_text(duration_ns)} recorded,"

@@ -40,10 +40,11 @@ def parse_matcher(text: str) -> Matcher:
     return Matcher(name, value[1:-1] if is_quoted else value, operator == "!=")
 
 
-def label_weights(profile: Profile) -> LabelWeights:
+def label_weights(*profiles: Profile) -> LabelWeights:
     by_set: Counter[Labels] = Counter()
-    for sample in profile.samples:
-        by_set[sample.labels] += sample.values[profile.default_type]
+    for profile in profiles:
+        for sample in profile.samples:
+            by_set[sample.labels] += sample.values[profile.default_type]
     weights: LabelWeights = {}
     for labels, weight in by_set.items():
         for name, value in set(labels):

@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import chain
 
 from ebpfprof.errors import ProfilerError
+from ebpfprof.profile.conventions import notes_of
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.merge import with_types
 from ebpfprof.profile.model import Profile
@@ -28,7 +29,7 @@ class Report:
     def lines(self) -> Iterator[str]:
         dataset, style = self._now, self._now.weight_format()
         yield f"{dataset.headline()}."
-        yield from dataset.notes()
+        yield from notes_of(dataset.header)
         if filters := self._options.filter_text():
             weight = dataset.kept_weight
             yield f"With {filters}: {style.amount(weight)}, or {style.share(weight)}."

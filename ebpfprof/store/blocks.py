@@ -12,13 +12,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from struct import Struct
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from ebpfprof.profile.losses import Losses
-from ebpfprof.profile.schema import ProfileMessage, SampleMessage
+from ebpfprof.profile.schema import ProfileMessage, SampleMessage, message_class
 from ebpfprof.profile.wire import encode_varint
 
 _HEADER = Struct("<3s6q")
@@ -38,6 +37,7 @@ _LANE_BITS = 96  # a row's values lie side by side in one integer, with room for
 _VALUE_MASK = (1 << 64) - 1
 _SIGN = 1 << 63
 _CACHED_VALUES = 4096
+_Rows = message_class("profile", "pprof.Rows")
 _length = lru_cache(1024)(encode_varint)
 
 
@@ -122,21 +122,6 @@ def _inflate(data: bytes, file: BinaryIO) -> tuple[bytes, bytes]:
         size += len(pieces[-1])
         data = file.read(_CHUNK_BYTES)
     raise DamagedBlockError
-
-
-def _rows_message() -> Any:
-    """Returns a message class for a profile whose samples stay undecoded."""
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="rows.proto")
-    file.message_type.add(name="Rows").field.add(
-        name="row", number=2, type=field.TYPE_BYTES, label=field.LABEL_REPEATED
-    )
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Rows"))
-
-
-_Rows = _rows_message()
 
 
 def row_of(values: tuple[int, ...], location_ids: bytes, labels: bytes) -> bytes:

@@ -1,8 +1,9 @@
 """Assigns pprof ids to frames and labels, and keeps them for later windows."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from functools import cache
 
+from ebpfprof.profile.memo import Memo
 from ebpfprof.profile.model import Function, Labels, Location, Mapping, Profile, ValueType
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
 from ebpfprof.profile.wire import encode_varint
@@ -11,8 +12,6 @@ from ebpfprof.store.window import ProfileWindow
 from ebpfprof.text import valid_text
 
 _ENTRY_BYTES = 150  # what Python spends on a key and its number
-
-_Key = tuple[object, ...]
 
 
 class StoreDictionary:
@@ -27,7 +26,7 @@ class StoreDictionary:
         self._strings: dict[str, int] = {}
         self._functions: dict[Function, int] = {}
         self._mappings: dict[Mapping, int] = {}
-        self._locations: dict[_Key, bytes] = {}
+        self._locations: dict[tuple[object, ...], bytes] = {}
         self._key_parts: dict[object, object] = {}
         self._new = ProfileMessage()
         self._string("")
@@ -43,17 +42,12 @@ class StoreDictionary:
 
     def memory_bytes(self) -> int:
         """An estimate. The text is held twice."""
-        tables: tuple[Sized, ...] = (
-            self._strings,
-            self._functions,
-            self._mappings,
-            self._locations,
-        )
-        return 2 * len(self.definitions) + _ENTRY_BYTES * sum(len(table) for table in tables)
+        tables: list[Sized] = [self._strings, self._functions, self._mappings, self._locations]
+        return 2 * len(self.definitions) + _ENTRY_BYTES * sum(map(len, tables))
 
     def rows_of(self, window: ProfileWindow) -> bytes:
         """Encodes the window's samples, and appends any new definitions."""
-        location_id = _LocationIds(self._locations, self._define_location).__getitem__
+        location_id = Memo(self._location_id).__getitem__  # a window's stacks share locations
         common = self._labels(tuple(window.labels.items()))
         labels = cache(lambda own: common + self._labels(own))
         encoded = b"".join(
@@ -64,7 +58,14 @@ class StoreDictionary:
         self._new = ProfileMessage()
         return encoded
 
-    def _define_location(self, location: Location, key: _Key) -> bytes:
+    def _location_id(self, location: Location) -> bytes:
+        # The mapping's bounds are left out, because the kernel's differ from window to window.
+        file = location.mapping and (location.mapping.build_id or location.mapping.path)
+        key: tuple[object, ...] = (file, location.function, location.line)
+        for line in location.inlined:
+            key += (line.function, line.number)
+        if known := self._locations.get(key):
+            return known
         number = len(self._locations) + 1
         message = self._new.location.add(
             id=number, mapping_id=self._mapping_of(location), address=location.address
@@ -129,27 +130,6 @@ class StoreDictionary:
             self._new.string_table.append(valid_text(text).encode())
             number = self._strings[text] = len(self._strings)
         return number
-
-
-class _LocationIds(dict[Location, bytes]):
-    """Caches ids for one window, whose stacks share locations. A hit runs no Python code."""
-
-    def __init__(self, known: dict[_Key, bytes], define: Callable[[Location, _Key], bytes]) -> None:
-        self._known = known
-        self._define = define
-
-    def __missing__(self, location: Location) -> bytes:
-        # The mapping's bounds are left out, because the kernel's differ from window to window.
-        mapping = location.mapping
-        key: _Key = (
-            mapping and (mapping.build_id or mapping.path),
-            location.function,
-            location.line,
-        )
-        for line in location.inlined:
-            key += (line.function, line.number)
-        encoded_id = self[location] = self._known.get(key) or self._define(location, key)
-        return encoded_id
 
 
 def _types_of(profile: Profile) -> object:

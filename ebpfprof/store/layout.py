@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -44,8 +45,10 @@ def segments_in(folder: str) -> list[Segment]:
     segments = []
     for kind in KINDS:
         for name in names_in(os.path.join(folder, kind)):
-            if segment := _segment_named(name, kind):
-                segments.append(segment)  # noqa: PERF401
+            if match := _NAME.fullmatch(name):
+                with suppress(ValueError):  # not a valid date
+                    start_s = int(datetime.fromisoformat(match[1]).timestamp())
+                    segments.append(Segment(int(match[2]), kind, start_s))
     return sorted(segments)
 
 
@@ -74,13 +77,3 @@ def is_store(folder: str) -> bool:
             f"{VERSION}: upgrade ebpfprof"
         )
     return True
-
-
-def _segment_named(name: str, kind: str) -> Segment | None:
-    match = _NAME.fullmatch(name)
-    try:
-        return match and Segment(
-            int(match[2]), kind, int(datetime.fromisoformat(match[1]).timestamp())
-        )
-    except ValueError:
-        return None

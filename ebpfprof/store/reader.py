@@ -14,7 +14,7 @@ from ebpfprof.profile.model import Labels, Profile
 from ebpfprof.profile.readers import pprof_reader
 from ebpfprof.profile.readers.common import MalformedError
 from ebpfprof.profile.schema import ProfileMessage, SampleMessage
-from ebpfprof.report.labels import LabelWeights, Matcher
+from ebpfprof.report.labels import LabelWeights, Matcher, label_weights
 from ebpfprof.store import blocks, layout
 from ebpfprof.store.blocks import FOREIGN_ROW_ERRORS, Block, DamagedBlockError, WindowTimes
 from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 class SegmentSums:
     """Sums consecutive segments that share a dictionary, and decodes only the sums.
 
-    With `by_stack` the result is `profile`, and otherwise `label_sets`.
+    The result has stacks without labels if `by_stack`, and otherwise labels without stacks.
     """
 
     def __init__(self, matchers: tuple[Matcher, ...], by_stack: bool) -> None:
@@ -60,15 +60,11 @@ class SegmentSums:
             losses=self.times.losses,
         )
 
-    def label_sets(self) -> Iterator[tuple[dict[str, str], int]]:
-        """Yields each set of labels with its weight."""
+    def labels_profile(self) -> Profile:
         self._tables.ClearField("location")
         self._tables.ClearField("function")
         profile = pprof_reader.decode(self._tables.SerializeToString() + self._sums.take())
-        for sample in profile.samples:
-            if self._matches(sample.labels):
-                labels = {name: str(value) for name, value in sample.labels}
-                yield labels, sample.values[profile.default_type]
+        return profile._replace(samples=[s for s in profile.samples if self._matches(s.labels)])
 
     def _is_wanted(self, encoded_labels: bytes) -> bool:
         strings, entries = self._tables.string_table, SampleMessage.FromString(encoded_labels).label
@@ -94,8 +90,7 @@ class StoreSource:
         with self._translated_errors():
             profiles = [sums.profile() for sums in self._sum_segments(selection, by_stack=True)]
         if not profiles:
-            types = KINDS[selection.kind].sample_types
-            return Profile(types, len(types) - 1, types[-1], 0, selection.since_ns, 0, [], [])
+            return KINDS[selection.kind].empty_profile()._replace(time_ns=selection.since_ns)
         return merge(profiles, by_address=False) if profiles[1:] else profiles[0]
 
     def coverage(self, selection: WindowSelection) -> Coverage:
@@ -105,14 +100,9 @@ class StoreSource:
         return self._last_read[selection]
 
     def label_weights(self, selection: WindowSelection) -> LabelWeights:
-        weights: LabelWeights = {}
         with self._translated_errors():
-            for sums in self._sum_segments(selection, by_stack=False):
-                for labels, weight in sums.label_sets():
-                    for name, value in labels.items():
-                        by_value = weights.setdefault(name, {})
-                        by_value[value] = by_value.get(value, 0) + weight
-        return weights
+            sums = self._sum_segments(selection, by_stack=False)
+            return label_weights(*[each.labels_profile() for each in sums])
 
     def stored_range(self, kind: str) -> tuple[int, int] | None:
         """Returns the first window's start, in whole seconds, and the last window's end."""

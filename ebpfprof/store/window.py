@@ -15,6 +15,10 @@ class WindowKind(NamedTuple):
     series_name: str  # in Pyroscope and Parca, as Pyroscope's own clients have it
     pprof_route: str  # below /debug/pprof/
 
+    def empty_profile(self) -> Profile:
+        types = self.sample_types
+        return Profile(types, len(types) - 1, types[-1], 0, 0, 0, [], [])
+
 
 # By mode. The key is also a folder of the store, and a value in ClickHouse.
 KINDS = {

@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import threading
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from ebpfprof import sudo
@@ -106,48 +107,29 @@ class StoreWriter:
 
 
 def _open(folder: str) -> tuple[FolderLock, Archive]:
+    """Locks the folder, and makes it a store if it is new."""
     try:
-        lock = _claim(folder)
-        try:
-            return lock, Archive(folder)
-        except OSError:
-            lock.close()
-            raise
+        sudo.make_folders(folder, files.FOLDER_MODE)
+        with ExitStack() as on_failure:
+            lock = on_failure.enter_context(closing(FolderLock(folder)))
+            if not layout.is_store(folder):
+                if foreign := set(os.listdir(folder)) - _ALLOWED_IN_NEW_STORE:
+                    raise ProfilerError(
+                        f"{folder} is not a store, and holds other files such as {min(foreign)}: "
+                        "give --store a new or empty folder"
+                    )
+                mark_as_store(folder)
+            if not os.access(folder, os.W_OK, effective_ids=True):
+                raise PermissionError("it is not writable")
+            archive = Archive(folder)
+            on_failure.pop_all()
+        return lock, archive
+    except BlockingIOError:
+        raise ProfilerError(
+            f"another agent is writing to the store {folder}: stop it, or give another --store"
+        ) from None
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else reason_of(error)
         raise ProfilerError(
             f"cannot use {folder} as a store: {reason}; fix that, or give another --store"
         ) from None
-
-
-def _claim(folder: str) -> FolderLock:
-    """Locks the folder, and makes it a store if it is new."""
-    sudo.make_folders(folder, files.FOLDER_MODE)
-    lock = _lock(folder)
-    try:
-        if not layout.is_store(folder):
-            _create(folder)
-        if not os.access(folder, os.W_OK, effective_ids=True):
-            raise PermissionError("it is not writable")
-    except BaseException:
-        lock.close()
-        raise
-    return lock
-
-
-def _lock(folder: str) -> FolderLock:
-    try:
-        return FolderLock(folder)
-    except BlockingIOError:
-        raise ProfilerError(
-            f"another agent is writing to the store {folder}: stop it, or give another --store"
-        ) from None
-
-
-def _create(folder: str) -> None:
-    if foreign := set(os.listdir(folder)) - _ALLOWED_IN_NEW_STORE:
-        raise ProfilerError(
-            f"{folder} is not a store, and holds other files such as {min(foreign)}: "
-            "give --store a new or empty folder"
-        )
-    mark_as_store(folder)

@@ -84,18 +84,21 @@ def pack_window(window: ProfileWindow) -> bytes:
     for sample in profile.samples:
         by_labels[sample.labels].append(sample)
     rows = b"".join(
-        prefix + _row(window, number, samples, definitions)
+        prefix + _sample_row(window, number, samples, definitions)
         for number, samples in enumerate(list(by_labels.values()) or [[]])  # idle time counts too
     )
-    losses = profile.losses._asdict().items()
-    rows += b"".join(prefix + _loss_row(window, name, count) for name, count in losses if count)
+    no_arrays = 3 * encode_varint(0)
+    for name, count in profile.losses._asdict().items():
+        if count:
+            kind = window.kind + LOSS_SUFFIX
+            rows += prefix + _scalars(window, kind, name, name, window.labels, count) + no_arrays
     defined = b"".join(
         digest + rowbinary.string(body) for digest, body in definitions.bodies.items()
     )
     return _HEADER.pack(VERSION, prefix, len(rows)) + zlib.compress(rows + defined, _FASTEST)
 
 
-def _row(
+def _sample_row(
     window: ProfileWindow, number: int, samples: list[Sample], definitions: StackDefinitions
 ) -> bytes:
     profile = window.profile
@@ -108,35 +111,28 @@ def _row(
         weights[stack] += max(sample.values[profile.default_type], 0)
     own_labels = samples[0].labels if samples else ()
     labels = window.labels | {name: str(value) for name, value in own_labels}
-    return b"".join(
-        (
-            rowbinary.string(window.kind.encode()),
-            rowbinary.string(label_bytes(labels.get("service", ""))),
-            rowbinary.INT64.pack(profile.time_ns),
-            hash_of(f"{window.id} {number}".encode()),
-            _SPAN.pack(profile.duration_ns, profile.period),
-            rowbinary.string(encode_labels(labels)),
-            rowbinary.UINT64.pack(sum(weights.values())),
-            encode_varint(len(weights)) + b"".join(weights),
-            rowbinary.array("I", list(counts.values())),
-            rowbinary.array("Q", list(weights.values())),
-        )
+    service, total = labels.get("service", ""), sum(weights.values())
+    return (
+        _scalars(window, window.kind, service, str(number), labels, total)
+        + encode_varint(len(weights))
+        + b"".join(weights)
+        + rowbinary.array("I", list(counts.values()))
+        + rowbinary.array("Q", list(weights.values()))
     )
 
 
-def _loss_row(window: ProfileWindow, name: str, count: int) -> bytes:
-    profile = window.profile
-    return b"".join(
-        (
-            rowbinary.string((window.kind + LOSS_SUFFIX).encode()),
-            rowbinary.string(name.encode()),
-            rowbinary.INT64.pack(profile.time_ns),
-            hash_of(f"{window.id} {name}".encode()),
-            _SPAN.pack(profile.duration_ns, profile.period),
-            rowbinary.string(encode_labels(window.labels)),
-            rowbinary.UINT64.pack(count),
-            3 * encode_varint(0),  # the arrays
-        )
+def _scalars(
+    window: ProfileWindow, kind: str, service: str, key: str, labels: dict[str, str], weight: int
+) -> bytes:
+    """Encodes the columns from `kind` to `weight`. `key` is unique among a window's rows."""
+    return (
+        rowbinary.string(kind.encode())
+        + rowbinary.string(label_bytes(service))
+        + rowbinary.INT64.pack(window.profile.time_ns)
+        + hash_of(f"{window.id} {key}".encode())
+        + _SPAN.pack(window.profile.duration_ns, window.profile.period)
+        + rowbinary.string(encode_labels(labels))
+        + rowbinary.UINT64.pack(weight)
     )
 
 

@@ -96,10 +96,11 @@ class ClickHouseSource:
         self._last_read: dict[WindowSelection, Coverage] = {}
 
     def merged(self, selection: WindowSelection) -> Profile:
-        types = KINDS[selection.kind].sample_types
+        empty = KINDS[selection.kind].empty_profile()
+        types = empty.sample_types
         with self._translated_errors():
             tables = self._tables()
-            condition = _condition_of(self._server, tables, selection)
+            condition = SqlCondition(selection, _earliest_start(self._server, tables, selection))
             sums = self._sums(tables, condition)
             stacks, mappings = stacks_of(
                 [key for key, _, _ in sums], partial(self._bodies, tables, condition)
@@ -113,11 +114,10 @@ class ClickHouseSource:
             coverage, period = _coverage_of(self._server, tables, selection)
         self._last_read[selection] = coverage
         _put_main_program_first(mappings, samples)
-        weight = len(types) - 1
-        times = coverage.start_ns, coverage.covered_ns
-        return Profile(
-            types, weight, types[weight], period, *times, mappings, samples, losses=coverage.losses
+        timed = empty._replace(
+            period=period, time_ns=coverage.start_ns, duration_ns=coverage.covered_ns
         )
+        return timed._replace(mappings=mappings, samples=samples, losses=coverage.losses)
 
     def coverage(self, selection: WindowSelection) -> Coverage:
         """Describes the last profile of the selection, even if agents have added windows since."""
@@ -130,7 +130,7 @@ class ClickHouseSource:
         weights: LabelWeights = {}
         with self._translated_errors():
             tables = self._tables()
-            condition = _condition_of(self._server, tables, selection)
+            condition = SqlCondition(selection, _earliest_start(self._server, tables, selection))
             rows = self._server.select(
                 "SELECT sum(total), line FROM ("
                 f"SELECT labels, sum(weight) AS total FROM {tables.samples} FINAL "
@@ -209,12 +209,6 @@ def _put_main_program_first(mappings: list[Mapping], samples: list[Sample]) -> N
     """pprof names a profile after its first mapping. Prefers the program of the heaviest stack."""
     heaviest = {frame.mapping for sample in samples[:1] for frame in sample.stack}
     mappings.sort(key=lambda m: (m.path.startswith("["), ".so" in m.path, m not in heaviest))
-
-
-def _condition_of(
-    server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
-) -> SqlCondition:
-    return SqlCondition(selection, _earliest_start(server, tables, selection))
 
 
 def _coverage_of(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
+from ebpfprof.profile.memo import Memo
 from ebpfprof.profile.model import KERNEL_PATH, MANAGED_PATHS, Function, Location, Sample
 from ebpfprof.profile.reasons import reason_in
 
@@ -48,18 +49,10 @@ class Numbering(dict[_Key, int], Generic[_Key]):
         return number
 
 
-class StackEncoder(dict[Location, bytes]):
+def stack_encoder(encode_frame: Callable[[GraphFrame], bytes]) -> Callable[[Sample], bytes]:
     """Encodes stacks as bytes, which hash and sort fast. Only a new location runs Python code."""
-
-    def __init__(self, encode_frame: Callable[[GraphFrame], bytes]) -> None:
-        self._encode_frame = encode_frame
-
-    def __missing__(self, location: Location) -> bytes:
-        encoded = self[location] = b"".join(map(self._encode_frame, _frames_at(location)))
-        return encoded
-
-    def stack(self, sample: Sample) -> bytes:
-        return b"".join(map(self.__getitem__, reversed(sample.stack)))
+    encoded = Memo[Location, bytes](lambda at: b"".join(map(encode_frame, _frames_at(at))))
+    return lambda sample: b"".join(map(encoded.__getitem__, reversed(sample.stack)))
 
 
 def packed(number: int) -> bytes:

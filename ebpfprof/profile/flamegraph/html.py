@@ -19,8 +19,8 @@ from ebpfprof.profile.flamegraph.frames import (
     FrameKind,
     GraphFrame,
     Numbering,
-    StackEncoder,
     packed,
+    stack_encoder,
 )
 from ebpfprof.profile.model import Labels, Profile
 from ebpfprof.profile.reasons import MEANINGS, reason_in
@@ -56,8 +56,8 @@ def page_data(profile: Profile) -> dict[str, Any]:
     """Returns names as JSON and numbers as packed columns, for viewer/profile.js."""
     is_difference = captions.has_two_sides(profile)
     sites: Numbering[GraphFrame] = Numbering()
-    encoder = StackEncoder(lambda frame: packed(sites[frame]))
-    stacks = list(map(encoder.stack, profile.samples))
+    encode_stack = stack_encoder(lambda frame: packed(sites[frame]))
+    stacks = list(map(encode_stack, profile.samples))
     order = sorted(range(len(stacks)), key=stacks.__getitem__)  # sorted stacks compress much better
     samples = [profile.samples[n] for n in order]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ebpfprof import __version__
 from ebpfprof.profile.flamegraph import captions
-from ebpfprof.profile.flamegraph.frames import FrameKey, GraphFrame, Numbering, StackEncoder
+from ebpfprof.profile.flamegraph.frames import FrameKey, GraphFrame, Numbering, stack_encoder
 from ebpfprof.profile.model import Function, Labels, Profile, Sample, ValueType
 from ebpfprof.text import printable
 
@@ -27,8 +27,8 @@ def encode(profile: Profile) -> Iterator[bytes]:
         functions.setdefault(frame.key(), frame.function)
         return b"%d," % numbers[frame.key()]
 
-    encoder = StackEncoder(encode_frame)
-    rows = [(encoder.stack(sample), sample) for sample in profile.samples]
+    encode_stack = stack_encoder(encode_frame)
+    rows = [(encode_stack(sample), sample) for sample in profile.samples]
     # speedscope shows the name of the file's only profile, or else that of the chosen one.
     notes = "".join(f" · {note}" for note in captions.notes(profile))
     head = {

@@ -16,8 +16,8 @@ from ebpfprof.profile.flamegraph.frames import (
     FrameKey,
     FrameKind,
     Numbering,
-    StackEncoder,
     packed,
+    stack_encoder,
 )
 from ebpfprof.profile.flamegraph.palette import Pair
 from ebpfprof.profile.model import Labels, Profile, ValueType
@@ -57,7 +57,7 @@ class FlameLayout:
         values = [sample.values[profile.default_type] for sample in profile.samples]
         self.is_difference = min(values, default=0) < 0
         # A difference colours by change, and must pair a call with its inlined version.
-        encoder = StackEncoder(
+        encode_stack = stack_encoder(
             lambda frame: packed(numbers[frame.key(), frame.is_inlined and not self.is_difference])
         )
         bases = {
@@ -65,7 +65,7 @@ class FlameLayout:
             for labels, program in _programs(profile).items()
         }
         stacks = [
-            bases.get(sample.labels, b"") + encoder.stack(sample) for sample in profile.samples
+            bases.get(sample.labels, b"") + encode_stack(sample) for sample in profile.samples
         ]
         rows = sorted(zip(stacks, values, strict=True))
         self._frames = list(numbers)

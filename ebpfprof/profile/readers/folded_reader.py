@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from ebpfprof.profile.conventions import BASE_LABEL, with_notes
+from ebpfprof.profile.memo import Memo
 from ebpfprof.profile.model import (
     KERNEL_PATH,
     Function,
@@ -51,9 +52,14 @@ def decode(text: str) -> Profile:
             notes.append(_READ_AS_DIFFERENCE)
     if sum(counts.values()) + sum(base.values()) > _MAX_COUNT:
         raise MalformedError("has counts that add up to more than 63 bits", "scale them down")
-    locations = _Locations()
-    samples = [Sample(locations.stack(stack), (count,), ()) for stack, count in counts.items()]
-    samples += [Sample(locations.stack(stack), (-n,), (BASE_LABEL,)) for stack, n in base.items()]
+    locations = Memo(_location)
+    padded = Memo[str, Location | None](lambda name: locations[name.strip()])
+
+    def frames(stack: str) -> list[Location]:
+        return list(filter(None, map(padded.__getitem__, stack.split(";")[::-1])))
+
+    samples = [Sample(frames(stack), (count,), ()) for stack, count in counts.items()]
+    samples += [Sample(frames(stack), (-n,), (BASE_LABEL,)) for stack, n in base.items()]
     has_kernel = any(location and location.mapping for location in locations.values())
     profile = Profile((SAMPLES,), 0, SAMPLES, 1, 0, 0, [_KERNEL] * has_kernel, samples)
     return with_notes(profile, *notes)
@@ -104,18 +110,7 @@ def _entries(text: str) -> Iterator[tuple[str, int]]:
             raise MalformedError(problem if has_entries else CUT_OR_FOREIGN)
 
 
-class _Locations(dict[str, Location | None]):
-    """Maps names to locations, and the empty name of a doubled or trailing semicolon to None."""
-
-    def stack(self, written: str) -> list[Location]:
-        return list(filter(None, map(self.__getitem__, written.split(";")[::-1])))
-
-    def __missing__(self, written: str) -> Location | None:
-        name = written.strip()
-        if name != written:
-            location = self[name]
-        else:
-            mapping = _KERNEL if name.endswith(_KERNEL_MARK) else None
-            location = Location(Function(name, ""), mapping, 0) if name else None
-        self[written] = location
-        return location
+def _location(name: str) -> Location | None:
+    """A doubled or trailing semicolon gives an empty name, which is no frame."""
+    mapping = _KERNEL if name.endswith(_KERNEL_MARK) else None
+    return Location(Function(name, ""), mapping, 0) if name else None

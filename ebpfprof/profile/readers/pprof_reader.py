@@ -131,7 +131,7 @@ class _Decoder:
 
 def _check_frames(samples: list[Sample], frames_at: dict[Location, int]) -> None:
     at_most = sum(len(sample.stack) for sample in samples) * max(frames_at.values(), default=0)
-    if at_most <= MAX_FRAMES:
+    if at_most <= MAX_FRAMES:  # which spares most files a pass over every frame
         return
     if sum(sum(map(frames_at.__getitem__, sample.stack)) for sample in samples) > MAX_FRAMES:
         raise MalformedError(f"has over {MAX_FRAMES:,} frames, which is past the limit", "split it")
