@@ -42,16 +42,16 @@ _MANGLED = (
 
 
 def dwarf(scratch):
-    def record(dice, program):
-        events = [*started(program.path), *samples_in(dice, program)]
+    def record(rng, program):
+        events = [*started(program.path), *samples_in(rng, program)]
         return recording(events, ["dwarf"], debug_dirs=[str(program.path.parent)])
 
     return _damaged_dwarf(scratch / "dwarf", record)
 
 
 def traced_copies(scratch):
-    def plan(dice, program):
-        pattern = patterns.parse_pattern(dice.choice(("*", "*er", "leaf", "mid*")))
+    def plan(rng, program):
+        pattern = patterns.parse_pattern(rng.choice(("*", "*er", "leaf", "mid*")))
         planner = CallPlanner(TraceSelection([pattern], [Signature("*", ("int", "str"))]), print)
         with functions_of(program.path, program.path.parent) as functions:
             planner.plan(functions, "")
@@ -73,17 +73,17 @@ def _damaged_dwarf(stem, use):
             share(folder / "program", folder / "all.sup", "--dwarf-5", "--relative")
         victims += [(ElfProgram(folder / "program"), ElfProgram(folder / file)) for file in files]
 
-    def attempt(dice):
-        program, victim = dice.choice(victims)
+    def attempt(rng):
+        program, victim = rng.choice(victims)
         names = [name for name in victim.sections if name.startswith(_SECTIONS)]
-        name = dice.choice(names + [n for n in names if n[7:11] in ("info", "line", "abbr")])
-        if dice.random() < 0.7:
-            data = victim.with_section(name, mutate_bytes(dice, victim.content(name)))
+        name = rng.choice(names + [n for n in names if n[7:11] in ("info", "line", "abbr")])
+        if rng.random() < 0.7:
+            data = victim.with_section(name, mutate_bytes(rng, victim.content(name)))
         else:
-            data = overwrite_fields(dice, victim.data, victim.spans(*_SECTIONS))
+            data = overwrite_fields(rng, victim.data, victim.spans(*_SECTIONS))
         try:
             victim.path.write_bytes(data)
-            return use(dice, program)
+            return use(rng, program)
         finally:
             victim.path.write_bytes(victim.data)
 
@@ -97,31 +97,31 @@ def compression(scratch):
     run("objcopy", "--strip-all", "--add-section=.gnu_debugdata=/dev/null", path)
     stripped = ElfProgram(path)
 
-    def compressed(dice, program, name):
+    def compressed(rng, program, name):
         content, size = program.content(name), program.arch.word_size
-        content = dice.choice((content, mutate_bytes(dice, content)))
-        method, compress = dice.choice(((1, zlib.compress), (2, zstd.compress)))
+        content = rng.choice((content, mutate_bytes(rng, content)))
+        method, compress = rng.choice(((1, zlib.compress), (2, zstd.compress)))
         return word(method, size) + word(len(content), size) + word(1, size) + compress(content)
 
-    def attempt(dice):
-        program, path = dice.choice([*plain, stripped]), scratch / "damaged"
+    def attempt(rng):
+        program, path = rng.choice([*plain, stripped]), scratch / "damaged"
         if program is stripped:
             name = ".gnu_debugdata"
-            content = lzma.compress(overwrite_fields(dice, plain[0].data), preset=0)
+            content = lzma.compress(overwrite_fields(rng, plain[0].data), preset=0)
         else:
-            name = dice.choice([name for name in program.sections if name.startswith(".debug")])
-            content = compressed(dice, program, name)
-        content = mutate_bytes(dice, content) if dice.random() < 0.7 else content
+            name = rng.choice([name for name in program.sections if name.startswith(".debug")])
+            content = compressed(rng, program, name)
+        content = mutate_bytes(rng, content) if rng.random() < 0.7 else content
         path.write_bytes(program.with_section(name, content, program is not stripped))
-        return recording([*started(path), *samples_in(dice, program, 3)], ["dwarf"])
+        return recording([*started(path), *samples_in(rng, program, 3)], ["dwarf"])
 
     return attempt
 
 
 def demangling(scratch):
-    def attempt(dice):
-        symbol = dice.choice(_MANGLED)
-        symbol = symbol[:2] + dice.choice((mutate_bytes, mutate_text))(dice, symbol[2:])
+    def attempt(rng):
+        symbol = rng.choice(_MANGLED)
+        symbol = symbol[:2] + rng.choice((mutate_bytes, mutate_text))(rng, symbol[2:])
         return demangle_all([symbol.partition(b"\0")[0].decode(errors="backslashreplace")])
 
     return attempt

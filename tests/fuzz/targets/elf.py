@@ -41,14 +41,14 @@ def headers(scratch):
 def symbols(scratch):
     programs = [shapes(scratch, cpu) for cpu in CPUS]
 
-    def attempt(dice):
-        program, path = dice.choice(programs), scratch / dice.choice(_NAMES)
-        data = bytearray(overwrite_fields(dice, program.data, program.spans(*_SYMBOLS), 40))
-        if dice.random() < 0.4:  # without section headers, the loader's own tables are read
+    def attempt(rng):
+        program, path = rng.choice(programs), scratch / rng.choice(_NAMES)
+        data = bytearray(overwrite_fields(rng, program.data, program.spans(*_SYMBOLS), 40))
+        if rng.random() < 0.4:  # without section headers, the loader's own tables are read
             start, size = program.section_headers[""]
             del data[start + size :]
         path.write_bytes(data)
-        return recording([*started(path), *samples_in(dice, program)], ["fp"])
+        return recording([*started(path), *samples_in(rng, program)], ["fp"])
 
     return attempt
 
@@ -57,64 +57,64 @@ def holes(scratch):
     """A file of gigabytes that takes no room on disk, and a table that claims much of it."""
     programs = [shapes(scratch, cpu) for cpu in CPUS]
 
-    def attempt(dice):
-        program, path = dice.choice(programs), scratch / dice.choice(_NAMES)
+    def attempt(rng):
+        program, path = rng.choice(programs), scratch / rng.choice(_NAMES)
         data, size = bytearray(program.data), program.arch.word_size
         sizes = [start + 4 * size for start, _ in program.segment_headers]
         sizes += [start + 8 + 3 * size for start, _ in program.section_headers.values()]
         start, length = program.sections[".dynamic"]
         sizes += range(start + size, start + length, 2 * size)
-        for at in dice.sample(sizes, len(sizes) // 4):
-            data[at : at + size] = word(dice.choice((1 << 27, (1 << 30) - 64, 3 << 30)), size)
+        for at in rng.sample(sizes, len(sizes) // 4):
+            data[at : at + size] = word(rng.choice((1 << 27, (1 << 30) - 64, 3 << 30)), size)
         path.write_bytes(data)
         os.truncate(path, _HOLE_BYTES)
-        return recording([*started(path), *samples_in(dice, program)])
+        return recording([*started(path), *samples_in(rng, program)])
 
     return attempt
 
 
 def pclntab(scratch):
     """The table is large, so only the parts that an intact run reads are damaged."""
-    program, dice = go_program(scratch), random.Random(0)
+    program, rng = go_program(scratch), random.Random(0)
     with functions_of(program.path) as functions:
         switches = functions.matching([f"runtime.{name}" for name in _STACK_SWITCHES.split()])
-    addresses = addresses_in(dice, program, 20)
-    addresses += [BASE + dice.randrange(f.start, f.end) - _GO_START for f in switches * 2]
+    addresses = addresses_in(rng, program, 20)
+    addresses += [BASE + rng.randrange(f.start, f.end) - _GO_START for f in switches * 2]
 
-    def events(dice, path, count):
+    def events(rng, path, count):
         def goroutine():
-            fields = (number(dice), SP + 8 * dice.randrange(96), dice.choice(addresses))
+            fields = (number(rng), SP + 8 * rng.randrange(96), rng.choice(addresses))
             return Section(
-                SECTION_GOROUTINE, b"".join(map(word, dice.choices(fields, (1, 3, 1), k=7)))
+                SECTION_GOROUTINE, b"".join(map(word, rng.choices(fields, (1, 3, 1), k=7)))
             )
 
-        samples = [sample(dice, program.arch, addresses, [goroutine()]) for _ in range(count)]
+        samples = [sample(rng, program.arch, addresses, [goroutine()]) for _ in range(count)]
         return [*started(path), *samples]
 
     with patch("os.pread", wraps=os.pread) as pread:
-        recording(events(dice, program.path, 100), ["go"])
+        recording(events(rng, program.path, 100), ["go"])
     spans = sorted({(call.args[2], min(call.args[1], 64)) for call in pread.call_args_list})
 
-    def attempt(dice):
-        path, where = scratch / "damaged", dice.choice([spans] * 4 + [program.spans(".gopclntab")])
-        path.write_bytes(overwrite_fields(dice, program.data, where, dice.choice((1, 10, 60))))
-        return recording(events(dice, path, 12), ["go", "fp"])
+    def attempt(rng):
+        path, where = scratch / "damaged", rng.choice([spans] * 4 + [program.spans(".gopclntab")])
+        path.write_bytes(overwrite_fields(rng, program.data, where, rng.choice((1, 10, 60))))
+        return recording(events(rng, path, 12), ["go", "fp"])
 
     return attempt
 
 
 def check(scratch):
     damage = _anywhere(scratch)
-    return lambda dice: command("check", damage(dice)[1], "--limit", 4)
+    return lambda rng: command("check", damage(rng)[1], "--limit", 4)
 
 
 def api(scratch):
     """The API symbolizes with an index of the symbols, as the agent does."""
     damage = _anywhere(scratch)
 
-    def attempt(dice):
-        program, path = damage(dice)
-        [taken], arch = samples_in(dice, program, 1), program.arch
+    def attempt(rng):
+        program, path = damage(rng)
+        [taken], arch = samples_in(rng, program, 1), program.arch
         registers = dict(enumerate(memoryview(taken.registers).cast("q")[: arch.register_count]))
         with suppress(ProfilerError), Unwinder({path: BASE}) as unwinder:
             return unwinder.unwind(registers, taken.stack[-1].data)
@@ -125,12 +125,12 @@ def api(scratch):
 def probe_sites(scratch):
     damage = _anywhere(scratch)
 
-    def attempt(dice):
-        with suppress(BadFileError), functions_of(damage(dice)[1]) as functions:
+    def attempt(rng):
+        with suppress(BadFileError), functions_of(damage(rng)[1]) as functions:
             found = functions.matching(["*"])
             found += functions.named(["main"]).get("main", [])
             return [
-                probe_sites_of(each, functions) for each in dice.sample(found, min(len(found), 12))
+                probe_sites_of(each, functions) for each in rng.sample(found, min(len(found), 12))
             ]
 
     return attempt
@@ -143,10 +143,10 @@ def _headers(program):
 def _recorded(scratch, cpus, spans_of, methods=("dwarf", "fp")):
     programs = [shapes(scratch, cpu) for cpu in cpus]
 
-    def attempt(dice):
-        program, path = dice.choice(programs), scratch / dice.choice(_NAMES)
-        path.write_bytes(overwrite_fields(dice, program.data, spans_of(program)))
-        return recording([*started(path), *samples_in(dice, program)], methods)
+    def attempt(rng):
+        program, path = rng.choice(programs), scratch / rng.choice(_NAMES)
+        path.write_bytes(overwrite_fields(rng, program.data, spans_of(program)))
+        return recording([*started(path), *samples_in(rng, program)], methods)
 
     return attempt
 
@@ -154,11 +154,11 @@ def _recorded(scratch, cpus, spans_of, methods=("dwarf", "fp")):
 def _anywhere(scratch):
     programs = [shapes(scratch, cpu) for cpu in CPUS]
 
-    def damage(dice):
-        program, path = dice.choice(programs), scratch / "damaged"
+    def damage(rng):
+        program, path = rng.choice(programs), scratch / "damaged"
         parts = [program.spans(*names) for names in (_FRAME_TABLES, _SYMBOLS, [".text"])]
-        spans = dice.choice([_headers(program), *parts])
-        path.write_bytes(overwrite_fields(dice, program.data, spans, dice.choice((2, 10, 100))))
+        spans = rng.choice([_headers(program), *parts])
+        path.write_bytes(overwrite_fields(rng, program.data, spans, rng.choice((2, 10, 100))))
         return program, path
 
     return damage

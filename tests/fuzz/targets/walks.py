@@ -64,12 +64,12 @@ def walk(scratch):
     libraries = [ElfProgram(system_library("libc.so.6", COMPILERS[cpu])) for cpu in CPUS]
     programs = libraries + [shapes(scratch, cpu) for cpu in CPUS]
 
-    def attempt(dice):
-        program = dice.choice(programs)
+    def attempt(rng):
+        program = rng.choice(programs)
         process = Process(
-            program.path, program.arch, [each for each in METHODS if dice.random() < 0.8]
+            program.path, program.arch, [each for each in METHODS if rng.random() < 0.8]
         )
-        samples = samples_in(dice, program, 20)
+        samples = samples_in(rng, program, 20)
         walks = [process.unwinder.walk(sample, process.space) for sample in samples]
         process.images.close()
         return "a chain" * any(len(each.sites) >= 3 * _SITE_BYTES for each in walks)
@@ -78,16 +78,16 @@ def walk(scratch):
 
 
 def cfi(scratch):
-    def instructions(dice, arch):
-        return b"".join(_instruction(dice, arch, _CFI) for _ in range(dice.randrange(8)))
+    def instructions(rng, arch):
+        return b"".join(_instruction(rng, arch, _CFI) for _ in range(rng.randrange(8)))
 
     return _with_tables(scratch, instructions)
 
 
 def expressions(scratch):
-    def instructions(dice, arch):
+    def instructions(rng, arch):
         forms = {opcode: operands for opcode, operands in _CFI.items() if "b" in operands}
-        return b"".join(_instruction(dice, arch, forms) for _ in range(dice.randrange(1, 3)))
+        return b"".join(_instruction(rng, arch, forms) for _ in range(rng.randrange(1, 3)))
 
     return _with_tables(scratch, instructions)
 
@@ -96,14 +96,12 @@ def instructions(scratch):
     """Without tables, the code is analyzed."""
     programs = [shapes(scratch, cpu) for cpu in CPUS]
 
-    def attempt(dice):
-        program, path = dice.choice(programs), scratch / "damaged"
-        times = dice.choice((30, 300, 1000))
-        path.write_bytes(
-            overwrite_fields(dice, program.data, program.spans(".text", ".plt"), times)
-        )
-        methods = ("code", "fp", dice.choice(("code", "code", "dwarf", "ehabi")))
-        return recording([*started(path), *samples_in(dice, program)], methods)
+    def attempt(rng):
+        program, path = rng.choice(programs), scratch / "damaged"
+        times = rng.choice((30, 300, 1000))
+        path.write_bytes(overwrite_fields(rng, program.data, program.spans(".text", ".plt"), times))
+        methods = ("code", "fp", rng.choice(("code", "code", "dwarf", "ehabi")))
+        return recording([*started(path), *samples_in(rng, program)], methods)
 
     return attempt
 
@@ -111,40 +109,38 @@ def instructions(scratch):
 def _with_tables(scratch, instructions):
     programs = [assembled(scratch, f"blank-{cpu}", _BLANK_FUNCTIONS, cpu) for cpu in CPUS]
 
-    def attempt(dice):
-        program, path = dice.choice(programs), scratch / "damaged"
+    def attempt(rng):
+        program, path = rng.choice(programs), scratch / "damaged"
         arch, size = program.arch, program.arch.word_size
 
         def entry(_):
             frame = b"\x0c" + leb128(arch.sp) + leb128(2 * size)
             frame += b"\x05" + leb128(arch.return_register) + b"\x01"
-            return (frame + instructions(dice, arch)).ljust(_ROOM, b"\0")[:_ROOM]
+            return (frame + instructions(rng, arch)).ljust(_ROOM, b"\0")[:_ROOM]
 
         path.write_bytes(re.sub(bytes([_FILLER]) * _ROOM, entry, program.data))
-        return recording([*started(path), *samples_in(dice, program, 4)], ["dwarf"])
+        return recording([*started(path), *samples_in(rng, program, 4)], ["dwarf"])
 
     return attempt
 
 
-def _instruction(dice, arch, forms):
-    opcode = dice.choice(list(forms))
-    return bytes([opcode]) + b"".join(_operand(dice, arch, form) for form in forms[opcode])
+def _instruction(rng, arch, forms):
+    opcode = rng.choice(list(forms))
+    return bytes([opcode]) + b"".join(_operand(rng, arch, form) for form in forms[opcode])
 
 
-def _operand(dice, arch, form):
-    is_wild = dice.random() < 0.25
+def _operand(rng, arch, form):
+    is_wild = rng.random() < 0.25
     match form:
         case "r":
-            usual = (arch.sp, arch.pc, arch.return_register, dice.randrange(arch.register_count))
-            return leb128(number(dice) if is_wild else dice.choice(usual))
+            usual = (arch.sp, arch.pc, arch.return_register, rng.randrange(arch.register_count))
+            return leb128(number(rng) if is_wild else rng.choice(usual))
         case "n":
-            return leb128(number(dice) if is_wild else dice.choice((0, 1, 2, 8, 16)))
+            return leb128(number(rng) if is_wild else rng.choice((0, 1, 2, 8, 16)))
         case "j":
-            return word(dice.randrange(-8, 4), 2)
+            return word(rng.randrange(-8, 4), 2)
         case "b":
-            kinds = [_PUSHES] * 2 + dice.choices(
-                (_PUSHES, _OPERATIONS), (1, 2), k=dice.randrange(4)
-            )
-            block = b"".join(_instruction(dice, arch, forms) for forms in kinds)
+            kinds = [_PUSHES] * 2 + rng.choices((_PUSHES, _OPERATIONS), (1, 2), k=rng.randrange(4))
+            block = b"".join(_instruction(rng, arch, forms) for forms in kinds)
             return leb128(len(block)) + block
-    return word(number(dice), arch.word_size if form == "w" else int(form))
+    return word(number(rng), arch.word_size if form == "w" else int(form))
