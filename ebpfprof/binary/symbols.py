@@ -46,7 +46,7 @@ _MAX_ALIASES: Final = 256
 _ADDRESS_LIMIT: Final = (1 << 64) - 1
 _I64_LIMIT: Final = 1 << 60
 
-
+# For IndexedSymbols.
 _INDEX_ROW_BYTES: Final = 25
 _MAX_SIZE: Final = (1 << 32) - 1
 _LOCAL: Final = 1

@@ -45,7 +45,7 @@ _THUMB_PROLOGUE = re.compile(
 # push {...}; str REG, [sp, #-N]!; sub sp, sp, #N
 _ARM_PROLOGUE = re.compile(rb"(?=..\x2d[\xe9\xe5]|.[\xd0-\xdf]\x4d\xe2)", re.DOTALL)
 
-
+# For recognizing the data that compilers put between instructions.
 _LITERAL_REACH = 4096
 _BOUNDS_CHECK_REACH = 32
 _SHORT_LOAD_OPCODES = range(0x48, 0x50)
@@ -58,6 +58,7 @@ _COUNTDOWN = bytes(range(256))[::-1]
 _THUMB_WIDE_LOADS = (re.compile(rb"\xdf[\xf8\xed]"), re.compile(rb"\x9f\xed"))
 _ARM_LOAD = re.compile(rb"\x9f[\xe5\xed]")
 
+# For parsing operands. capstone prints those of ARM and Thumb alike.
 _NAMES = "r0 r1 r2 r3 r4 r5 r6 r7 r8 sb sl fp ip sp lr pc"
 _REGISTERS = {name: number for number, name in enumerate(_NAMES.split())}
 

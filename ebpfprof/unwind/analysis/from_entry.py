@@ -31,6 +31,7 @@ _CASES_BEYOND_BYTES = 4096
 _PENALTY_PER_CASE = 1_000_000  # more than calls can add up to
 _FALLS_THROUGH = (Flow.NEXT, Flow.PADDING, Flow.CALL, Flow.HELPER_CALL)
 
+# For guessing a function's start.
 _LOOK_BACK_BYTES = 32768
 _LONGEST_PROLOGUE = 32
 _MAX_MISSES = 2
