@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -131,7 +130,7 @@ def outcome(build):
         top.chmod(0o755)
         binary = Path(shutil.copy(build("inherits.c"), top))
 
-        @cache
+        # Not cached: the harness marks each test's processes with a resource limit of its own.
         def of(kind, *launcher):
             program, folder = kind(binary), top / "work"
             folder.mkdir()
