@@ -13,10 +13,8 @@ from support.tools import run
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ebpfprof", "runtimes")
 
 
-def matrix(*values, default=None):
+def matrix(*values, default):
     """Parameters for a test. Those that are not in `default` run only with --full."""
-    if default is None:
-        return list(dict.fromkeys([values[0], values[-1]]))
     return [pytest.param(v, marks=() if v in default else pytest.mark.full) for v in values]
 
 
