@@ -32,7 +32,7 @@ def add_the_runtime(page):
     page.put("ebpfprof/runtimes/toy/__init__.py", "")
     page.put("ebpfprof/runtimes/toy/runtime.py", page.take("class ToyRuntime", "python"))
     registry = page.home / "ebpfprof/runtimes/registry.py"
-    add_entry(registry, "DETECTORS", page.take("Detector(", "python"))
+    add_entry(registry, "DETECTORS", page.take("Detector(", "python") + ",")
     add_entry(page.home / "ebpfprof/profile/model.py", "MANAGED_PATHS", '"[toy]",')
 
 
