@@ -19,7 +19,7 @@ from support.probing import full, functions_of
 BUILDS = [
     Build("x86_64", "gcc", "O2", keeps_frame_pointers=True),
     full(Build("i386", "clang", "O2", keeps_frame_pointers=True)),
-    Build("arm64-pac", "gcc", "O2", keeps_frame_pointers=True),
+    full(Build("arm64-pac", "gcc", "O2", keeps_frame_pointers=True)),
     full(Build("arm", "gcc", "Os", keeps_frame_pointers=True)),
     full(Build("riscv64", "clang", "O2", keeps_frame_pointers=True)),
 ]

@@ -105,7 +105,7 @@ def test_system_library(cpu, name):
     check(cpu, system_library(name, COMPILERS[cpu]), least=300)
 
 
-@pytest.mark.parametrize("flags", [["-O2"], ["-Os", "-fno-pie", "-no-pie"]], ids=" ".join)
+@pytest.mark.parametrize("flags", [["-O2"], full(["-Os", "-fno-pie", "-no-pie"])], ids=" ".join)
 def test_arm_code_among_its_literal_pools(flags, tmp_path):
     """Debian's libraries for this CPU are Thumb code."""
     sources = sorted((REPOSITORY / "tests" / "oracle" / "programs").glob("*.c"))

@@ -30,7 +30,7 @@ def set_apart(recorded, function):
 
 @pytest.mark.parametrize(
     ("profiler", "mean"),
-    [("libbpf", "1"), ("libbpf", "64K"), full("bcc", "64K")],
+    [full("libbpf", "1"), ("libbpf", "64K"), full("bcc", "64K")],
     indirect=["profiler"],
 )
 def test_blocks_from_before_the_start_do_not_count_as_growth(profiler, build, mean):
