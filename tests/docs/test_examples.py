@@ -132,7 +132,8 @@ def test_tutorial(open_page):
     page.put("visitors.py", page.take("count_visitors", "python"))
     page.put_command("python3", "/usr/bin/python3")
     page.example("before.pb.gz --", "^7997 visitors$", "none lost", "of stacks are complete")
-    page.example("--tree", r" <module>\n.* count_visitors$")
+    # The name has a suffix if a sample also hit the import of `random`.
+    page.example("--tree", r" <module>( \(visitors\.py\))?\n.* count_visitors$")
     page.example("--source", r"[89]\d\.\d% +13 +if user not in seen:$")
     page.example("sed -i")
     page.example("after.pb.gz --", "^7997 visitors$")
