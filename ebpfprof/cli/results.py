@@ -33,13 +33,13 @@ def deliver(
 ) -> int:
     """`summarise` replaces the usual summary. Returns the exit status."""
     _never_free(result)
-    endings = UnwindOutcomes(result.profile, result.method_use) if result else None
+    unwinding = UnwindOutcomes(result.profile, result.method_use) if result else None
     diagnostics = result.diagnostics if result else Diagnostics()
     files = [
         (path, partial(encode_file, result.profile, path)) for path in outputs.profiles if result
     ]
     try:
-        lines = summarise(endings) if summarise and endings else summary(metadata, endings)
+        lines = summarise(unwinding) if summarise and unwinding else summary(metadata, unwinding)
         log(*lines, *pauses(metadata), *diagnostics.lines, *metadata.diagnostics.lines)
         if is_quiet():
             warn(*(f"Warning: {loss}" for loss in statistics.loss_warnings(metadata.counts)))
@@ -49,7 +49,7 @@ def deliver(
     has_failed = written != outputs.profiles
     if outputs.stats is not None:
         has_failed |= not save(
-            outputs.stats, lambda: [statistics.stats_json(metadata, endings, diagnostics)]
+            outputs.stats, lambda: [statistics.stats_json(metadata, unwinding, diagnostics)]
         )
     return ProfilerError.exit_status if has_failed else 0
 

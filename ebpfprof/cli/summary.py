@@ -33,39 +33,39 @@ _NEXT_STEPS = {
 }
 
 
-def summary(metadata: CaptureMetadata, endings: UnwindOutcomes | None) -> Iterator[str]:
-    """`endings` is None if the capture was only saved."""
+def summary(metadata: CaptureMetadata, unwinding: UnwindOutcomes | None) -> Iterator[str]:
+    """`unwinding` is None if the capture was only saved."""
     table = MODES[metadata.options.mode].table
-    if endings and table == "allocations":
-        yield from _heap_summary(metadata, endings)
+    if unwinding and table == "allocations":
+        yield from _heap_summary(metadata, unwinding)
         return
     seconds, counts, has_waits = metadata.duration_ns / 1e9, metadata.counts, table == "waits"
-    if samples := endings.outcomes.total() if endings else _samples_captured(metadata):
+    if samples := unwinding.outcomes.total() if unwinding else _samples_captured(metadata):
         lost = f"{counts.lost:,}" if counts.lost else "none"
         yield f"{counted(samples, 'sample')} in {seconds:.1f} s, {lost} lost."
     else:
         yield f"No samples in {seconds:.2f} s: {_why_no_samples(metadata)}."
-    if endings and (profile := endings.profile).samples:
+    if unwinding and (profile := unwinding.profile).samples:
         yield from _busiest(profile)
         yield ""
         yield from _longest_waits(profile) if has_waits else _hottest(profile, metadata)
-        yield from ("", *completeness(endings, has_waits), *_methods(endings))
+        yield from ("", *completeness(unwinding, has_waits), *_methods(unwinding))
     yield from loss_warnings(counts, has_waits)
 
 
-def _heap_summary(metadata: CaptureMetadata, endings: UnwindOutcomes) -> Iterator[str]:
+def _heap_summary(metadata: CaptureMetadata, unwinding: UnwindOutcomes) -> Iterator[str]:
     from ebpfprof.report import heap  # noqa: PLC0415 - only this mode needs these
     from ebpfprof.report.amounts import size_text  # noqa: PLC0415
 
-    seconds, samples = metadata.duration_ns / 1e9, endings.outcomes.total()
+    seconds, samples = metadata.duration_ns / 1e9, unwinding.outcomes.total()
     if samples:
         yield f"{counted(samples, 'sample')} in {seconds:.1f} s."
-        yield from (heap.totals(endings.profile), *heap.set_apart(endings.profile))
+        yield from (heap.totals(unwinding.profile), *heap.set_apart(unwinding.profile))
         yield from ("", "   allocated        held  caller")
-        for place, *sizes in heap.callers(with_unique_names(endings.profile)):
+        for place, *sizes in heap.callers(with_unique_names(unwinding.profile)):
             cells = "".join(f"{size_text(size):>12}" for size in sizes)
             yield f"{cells}  {place.function}  {os.path.basename(place.file)}".rstrip()
-        yield from ("", *completeness(endings))
+        yield from ("", *completeness(unwinding))
         yield "pprof shows what is held; -sample_index=alloc_space shows what was allocated."
     elif (mean := metadata.options.sample_bytes) > 1:
         yield (
@@ -156,27 +156,27 @@ def _file(place: FunctionKey) -> str:
     return "[kernel]" if place.file == KERNEL_PATH else os.path.basename(place.file)
 
 
-def completeness(endings: UnwindOutcomes, has_waits: bool = False) -> Iterator[str]:
-    share = endings.complete_share()
+def completeness(unwinding: UnwindOutcomes, has_waits: bool = False) -> Iterator[str]:
+    share = unwinding.complete_share()
     if share is None:
-        if endings.outcomes.total():
+        if unwinding.outcomes.total():
             yield "No sample had a user stack: all were in kernel threads, exec or exit."
         return
-    which = "the stacks that were not lost" if endings.profile.losses.samples else "stacks"
+    which = "the stacks that were not lost" if unwinding.profile.losses.samples else "stacks"
     time = ""
     if has_waits and share < 1:
-        time = f", with {_percent(_complete_time(endings.profile))} of the time"
+        time = f", with {_percent(_complete_time(unwinding.profile))} of the time"
     yield f"{_percent(share)} of {which} are complete{time}."
     failures = [
-        (outcome, n) for outcome, n in (+endings.outcomes).most_common() if outcome.is_failure
+        (outcome, n) for outcome, n in (+unwinding.outcomes).most_common() if outcome.is_failure
     ]
     rarer_gaps = [failure for failure in failures[_COMMONEST:] if failure[0] in GAPS]
     for outcome, count in failures[:_COMMONEST] + rarer_gaps:
-        yield f"  {_percent(count / endings.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
+        yield f"  {_percent(count / unwinding.user_stacks()):>6}  {outcome}: {ADVICE[outcome]}"
         if outcome in GAPS or outcome in _NOT_CAUSED_BY_A_FUNCTION:
-            yield f"          most often in {_commonest_program(endings.profile, outcome, count)}"
-        elif outcome in endings.failing_places:
-            [(place, ended)] = endings.failing_places[outcome].most_common(1)
+            yield f"          most often in {_commonest_program(unwinding.profile, outcome, count)}"
+        elif outcome in unwinding.failing_places:
+            [(place, ended)] = unwinding.failing_places[outcome].most_common(1)
             yield f"          most often in {_where(place)}: {ended:,} of {count:,}"
 
 
@@ -202,14 +202,14 @@ def _commonest_program(profile: Profile, outcome: Outcome, count: int) -> str:
     return f"{name} ({which}): {most:,} of {count:,}"
 
 
-def _methods(endings: UnwindOutcomes) -> Iterator[str]:
-    total = endings.frames.total()
-    if shares := [f"{name} {_percent(n / total)}" for name, n in endings.frames.most_common()]:
+def _methods(unwinding: UnwindOutcomes) -> Iterator[str]:
+    total = unwinding.frames.total()
+    if shares := [f"{name} {_percent(n / total)}" for name, n in unwinding.frames.most_common()]:
         yield f"Frames unwound by {', '.join(shares)}."
-    for place, _ in endings.disagreements.most_common(1):
+    for place, _ in unwinding.disagreements.most_common(1):
         yield f"The unwind table disagrees with the code of {_where(place)}; the code was followed."
-    has_failed_guess = any("code" in methods for methods in endings.refusals.values())
-    if (has_failed_guess or endings.frames["ehabi"]) and not has_capstone():
+    has_failed_guess = any("code" in methods for methods in unwinding.refusals.values())
+    if (has_failed_guess or unwinding.frames["ehabi"]) and not has_capstone():
         yield "Instructions cannot be read, so callers may be missing: pip install capstone."
 
 

@@ -104,14 +104,14 @@ def _summary(
     metadata: CaptureMetadata,
     traced: list[TracedFunction],
     times: dict[TracedFunction, FunctionTimes],
-    endings: UnwindOutcomes,
+    unwinding: UnwindOutcomes,
 ) -> Iterator[str]:
-    count, probed = endings.outcomes.total(), sum(not function.refusal for function in traced)
+    count, probed = unwinding.outcomes.total(), sum(not function.refusal for function in traced)
     yield (
         f"{counted(count, 'call') if count else 'No calls'} in {metadata.duration_ns / 1e9:.1f} s, "
         f"to {len(times):,} of {probed:,} traced functions."
     )
     if count:
-        yield from ("", *calls.table(times), "", *completeness(endings))
+        yield from ("", *calls.table(times), "", *completeness(unwinding))
     yield from calls.remarks(traced, times)
     yield from loss_warnings(metadata.counts)

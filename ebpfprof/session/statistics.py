@@ -25,7 +25,7 @@ def is_compiled() -> bool:
 
 
 def stats_json(
-    metadata: CaptureMetadata, endings: UnwindOutcomes | None, diagnostics: Diagnostics
+    metadata: CaptureMetadata, unwinding: UnwindOutcomes | None, diagnostics: Diagnostics
 ) -> bytes:
     usage = resource.getrusage(resource.RUSAGE_SELF)
     options, counts = metadata.options, metadata.counts
@@ -42,13 +42,13 @@ def stats_json(
         "paused_seconds": metadata.paused_ns / 1e9,
         "stopped_by": metadata.stopped_by,
         "samples_taken": counts.taken,
-        "samples": endings.outcomes.total() if endings else counts.taken - counts.lost,
+        "samples": unwinding.outcomes.total() if unwinding else counts.taken - counts.lost,
         "lost": counts.lost,
         "lost_records": counts.lost_records,
         "lost_events": counts.lost_events,
         "throttled": counts.throttled,
         "stack_bytes": counts.stack_bytes,
-        **(_unwinding(endings) if endings else {}),
+        **(_unwind_figures(unwinding) if unwinding else {}),
         **metadata.diagnostics.figures,
         **diagnostics.figures,
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 3),
@@ -64,31 +64,31 @@ def _peak_memory_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _unwinding(endings: UnwindOutcomes) -> dict[str, object]:
+def _unwind_figures(unwinding: UnwindOutcomes) -> dict[str, object]:
     # Lost samples have a key of their own.
-    failures = [outcome for outcome, _ in endings.outcomes.most_common() if outcome.is_failure]
-    if Outcome.LOST in failures and not endings.outcomes[Outcome.LOST]:
+    failures = [outcome for outcome, _ in unwinding.outcomes.most_common() if outcome.is_failure]
+    if Outcome.LOST in failures and not unwinding.outcomes[Outcome.LOST]:
         failures.remove(Outcome.LOST)
     return {
-        "complete": endings.outcomes[Outcome.COMPLETE],
-        "kernel_only": endings.outcomes[Outcome.KERNEL_ONLY],
-        "complete_share": endings.complete_share(),
-        "frames": dict(endings.frames.most_common()),
-        "reasons": {outcome: endings.outcomes[outcome] for outcome in failures},
+        "complete": unwinding.outcomes[Outcome.COMPLETE],
+        "kernel_only": unwinding.outcomes[Outcome.KERNEL_ONLY],
+        "complete_share": unwinding.complete_share(),
+        "frames": dict(unwinding.frames.most_common()),
+        "reasons": {outcome: unwinding.outcomes[outcome] for outcome in failures},
         "advice": {outcome: ADVICE[outcome] for outcome in failures},
         "ended_in": [
             {
                 "reason": outcome,
                 **place._asdict(),
                 "samples": count,
-                "methods": endings.refusals.get(place, {}),
+                "methods": unwinding.refusals.get(place, {}),
             }
-            for outcome, places in endings.failing_places.items()
+            for outcome, places in unwinding.failing_places.items()
             for place, count in places.most_common(_MAX_PLACES)
         ],
         "disagreements": [
             {**place._asdict(), "frames": count}
-            for place, count in endings.disagreements.most_common(_MAX_PLACES)
+            for place, count in unwinding.disagreements.most_common(_MAX_PLACES)
         ],
     }
 
