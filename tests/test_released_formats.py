@@ -118,7 +118,7 @@ def upgraded(old, build):
     for server in old.servers:
         server.start()
     agent = run_agent(old.profiler, EBPFPROF, build("chain.c"), "upgraded", *old.pushes)
-    wait_until(lambda: not agent.metric("ebpfprof_push_queue_parcels"), pause_s=0.1)
+    wait_until(lambda: not agent.metric("ebpfprof_push_queue_parcels"), interval_s=0.1)
     for fate in ("rejected", "dropped"):
         assert not agent.metric("ebpfprof_push_parcels_total", result=fate), agent.log()
     agent.stop()

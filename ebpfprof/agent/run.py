@@ -53,7 +53,7 @@ def run(
         with ExitStack() as cleanup:
             sinks, status = cleanup.enter_context(closing(Sinks(settings))), AgentStatus(kinds)
             unwind = UnwindOptions(
-                debug_dirs=fixed.debug_dirs, with_lines=fixed.with_lines, tell=_log.info
+                debug_dirs=fixed.debug_dirs, with_lines=fixed.with_lines, log=_log.info
             )
             sessions = {}
             for kind in kinds:

@@ -49,7 +49,7 @@ class DebugSearch:
         self, dirs: Sequence[str] = (), log: Callable[[str], None] = lambda line: None
     ) -> None:
         self.dirs = dirs
-        self.tell = log
+        self.log = log
         self._urls = os.environ.get("DEBUGINFOD_URLS", "").split()
         self.may_download = bool(self._urls)  # so symbolizing a file can take long
         self._warnings: set[str] = set()
@@ -59,7 +59,7 @@ class DebugSearch:
         if line not in self._warnings and len(self._warnings) <= _MAX_WARNINGS:
             self._warnings.add(line)
             is_last = len(self._warnings) > _MAX_WARNINGS
-            self.tell("More files have problems." if is_last else printable(line))
+            self.log("More files have problems." if is_last else printable(line))
 
     def by_build_id(self, build_id: str) -> Iterator[DebugPath]:
         for folder in self.dirs:
@@ -76,7 +76,7 @@ class DebugSearch:
             return None
         from ebpfprof.binary.debuginfod import Debuginfod  # noqa: PLC0415 - rarely enabled
 
-        return Debuginfod(self._urls, self.tell)
+        return Debuginfod(self._urls, self.log)
 
     @cached_property
     def _roots(self) -> list[Root]:

@@ -95,7 +95,7 @@ class _Transfer(Thread):
         """Returns the function that reads the body."""
         url = urlsplit(self._url)
         if url.scheme == "file":  # elfutils accepts these too
-            return cleanup.enter_context(open(unquote(url.path), "rb")).read  # noqa: SIM115
+            return cleanup.enter_context(open(unquote(url.path), "rb")).read
         credentials, _, host = url.netloc.rpartition("@")
         private = urllib3.HTTPHeaderDict(self._headers)
         private.update(urllib3.make_headers(basic_auth=_unquoted(credentials)))

@@ -272,7 +272,7 @@ class Symbols:
                 bounds.append((symbol.start | symbol.is_thumb, end))
         return bounds
 
-    def mention_any(self, words: list[str]) -> bool:
+    def may_contain_any(self, words: list[str]) -> bool:
         """Whether any name may contain one of the words. Much cheaper than reading the names."""
         texts = (table.strings() for table in self._tables)
         return any(word.encode() in text for text in texts for word in words)

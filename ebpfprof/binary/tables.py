@@ -98,7 +98,7 @@ class ElfTables:
             self._read_runtime_table = None
         return self._runtime_table
 
-    def dwarf_entry(self, address: int) -> Fde | None:
+    def fde_at(self, address: int) -> Fde | None:
         """The FDE that covers an address. Raises BadFileError if it is damaged."""
         if address != self._last_address:  # making one rule looks it up two or three times
             fde = self.eh_frame.find(address) if self.eh_frame else None
@@ -107,10 +107,10 @@ class ElfTables:
             self._last_address, self._last_entry = address, fde
         return self._last_entry
 
-    def sound_dwarf_entry(self, address: int) -> Fde | None:
+    def fde_if_valid(self, address: int) -> Fde | None:
         """Like `dwarf_entry`, but None if the FDE is damaged."""
         try:
-            return self.dwarf_entry(address)
+            return self.fde_at(address)
         except BadFileError:
             return None
 

@@ -208,7 +208,7 @@ def _methods(unwinding: UnwindOutcomes) -> Iterator[str]:
         yield f"Frames unwound by {', '.join(shares)}."
     for place, _ in unwinding.disagreements.most_common(1):
         yield f"The unwind table disagrees with the code of {_where(place)}; the code was followed."
-    has_failed_guess = any("code" in methods for methods in unwinding.refusals.values())
+    has_failed_guess = any("code" in methods for methods in unwinding.method_failures.values())
     if (has_failed_guess or unwinding.frames["ehabi"]) and not has_capstone():
         yield "Instructions cannot be read, so callers may be missing: pip install capstone."
 

@@ -12,7 +12,7 @@ from ebpfprof.unwind.sites import Site
 
 class MethodUse:
     def __init__(self) -> None:
-        self.refusals: dict[Location, MethodFailures] = {}
+        self.method_failures: dict[Location, MethodFailures] = {}
         self.disagreements: Counter[Location] = Counter()  # frames where code overruled a table
         self._frames: dict[str, int] = {}
 
@@ -22,16 +22,16 @@ class MethodUse:
         return Counter(self._frames)
 
     def replace(self, old: Location, new: Location) -> None:
-        if old in self.refusals:
-            self.refusals[new] = self.refusals.pop(old)
+        if old in self.method_failures:
+            self.method_failures[new] = self.method_failures.pop(old)
         if old in self.disagreements:
             self.disagreements[new] = self.disagreements.pop(old)
 
     def add(self, site: Site, location: Location) -> None:
         if site.steps:
             self._frames[site.rule.method] = self._frames.get(site.rule.method, 0) + site.steps
-        if site.refusals or site.failure:
-            reasons = self.refusals[location] = dict(site.refusals or {})
+        if site.method_failures or site.failure:
+            reasons = self.method_failures[location] = dict(site.method_failures or {})
             if site.failure:
                 reasons[site.rule.method] = site.failure
             if site.steps and Outcome.TABLE_DISAGREES in reasons.values():

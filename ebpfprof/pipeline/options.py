@@ -16,10 +16,10 @@ class UnwindOptions(NamedTuple):
     methods: frozenset[str] = frozenset(METHODS)
     debug_dirs: Sequence[str] = ()
     with_lines: bool = True  # and with inlined frames
-    tell: Callable[[str], None] = lambda line: None  # shows the user a warning
+    log: Callable[[str], None] = lambda line: None  # shows the user a warning
 
     def debug_search(self) -> DebugSearch:
-        return default_search(self.debug_dirs, self.tell)
+        return default_search(self.debug_dirs, self.log)
 
 
 class PipelineInputs(NamedTuple):

@@ -22,7 +22,7 @@ class UnwindOutcomes:
         self.disagreements: Counter[FunctionKey] = Counter()
         for location, frames in method_use.disagreements.items():
             self.disagreements[function_key(location)] += frames
-        self.refusals: dict[FunctionKey, MethodFailures] = {}  # why each method failed there
+        self.method_failures: dict[FunctionKey, MethodFailures] = {}  # why each method failed there
         self.outcomes: Counter[Outcome] = Counter()
         self.failing_places: dict[
             Outcome, Counter[FunctionKey]
@@ -45,4 +45,4 @@ class UnwindOutcomes:
         if len(sample.stack) > 1:
             last = sample.stack[-2]
             self.failing_places.setdefault(outcome, Counter())[function_key(last)] += sample.taken
-            self.refusals[function_key(last)] = method_use.refusals.get(last, {})
+            self.method_failures[function_key(last)] = method_use.method_failures.get(last, {})

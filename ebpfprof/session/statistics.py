@@ -81,7 +81,7 @@ def _unwind_figures(unwinding: UnwindOutcomes) -> dict[str, object]:
                 "reason": outcome,
                 **place._asdict(),
                 "samples": count,
-                "methods": unwinding.refusals.get(place, {}),
+                "methods": unwinding.method_failures.get(place, {}),
             }
             for outcome, places in unwinding.failing_places.items()
             for place, count in places.most_common(_MAX_PLACES)

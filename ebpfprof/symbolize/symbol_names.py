@@ -91,7 +91,7 @@ class SymbolNamer:
         self._parse_budget.tick()
         if plt := plt_section_at(self._elf, address):
             return self._plt_function(plt.address, address)
-        fde = self._tables.sound_dwarf_entry(address)
+        fde = self._tables.fde_if_valid(address)
         if symbol and self._label_covers(symbol, address, fde):
             return self._of_symbol(symbol)
         return self._unnamed(fde.start if fde else address)

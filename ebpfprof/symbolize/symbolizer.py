@@ -33,13 +33,13 @@ class SymbolizeResult:
 class Symbolizer:
     """Symbolizes one image. The files that it opens stay open until `close`.
 
-    `is_lasting` builds an index of the symbols, which pays off over several calls.
+    `is_reused` builds an index of the symbols, which pays off over several calls.
     """
 
-    def __init__(self, image: Image, with_lines: bool, is_lasting: bool = False) -> None:
+    def __init__(self, image: Image, with_lines: bool, is_reused: bool = False) -> None:
         self._image = image
         self._with_lines = with_lines
-        self._is_lasting = is_lasting
+        self._is_reused = is_reused
         self._cleanup = ExitStack()
         self._native: _NativeSymbolizer | None = None
         self._runtime_budget = ParseBudget()
@@ -79,7 +79,7 @@ class Symbolizer:
         if others := [address for address in addresses if address not in frames]:
             if self._native is None:
                 self._native = _NativeSymbolizer(
-                    self._image.path, tables, self._with_lines, self._is_lasting, self._cleanup
+                    self._image.path, tables, self._with_lines, self._is_reused, self._cleanup
                 )
             frames.update(self._native.frames_at(others))
         return frames
@@ -144,7 +144,7 @@ class _NativeSymbolizer:
     """Uses the symbols and DWARF of a file and of its debug files."""
 
     def __init__(
-        self, path: str, tables: ElfTables, with_lines: bool, is_lasting: bool, cleanup: ExitStack
+        self, path: str, tables: ElfTables, with_lines: bool, is_reused: bool, cleanup: ExitStack
     ) -> None:
         elf = tables.elf
         self._parse_budget = parse_budget = ParseBudget()
@@ -153,7 +153,7 @@ class _NativeSymbolizer:
         debug = debug_files.debug_file(may_download=not is_complete)
         self._symbols = (
             IndexedSymbols(elf, debug, debug_files, parse_budget)
-            if is_lasting
+            if is_reused
             else Symbols(elf, debug, debug_files, parse_budget)
         )
         self._namer = SymbolNamer(path, tables, self._symbols, debug_files, parse_budget)

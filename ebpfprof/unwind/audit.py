@@ -134,13 +134,13 @@ class UnwindAudit:
             thumb_bit = start & mask
         while address < fde.end and not (cie.is_signal_frame or plt_section_at(elf, address)):
             row = cfi.row_at(fde, address)
-            recoveries = row.recoveries.items()
+            rules = row.rules.items()
             is_simple = row.cfa_expression is None and all(
-                r.kind == cfi.AT_OFFSET for _, r in recoveries
+                r.kind == cfi.AT_OFFSET for _, r in rules
             )
             if is_simple and not self._code.is_padding(address | thumb_bit):
                 saved = tuple(
-                    (register, register_rule.operand) for register, register_rule in recoveries
+                    (register, register_rule.operand) for register, register_rule in rules
                 )
                 yield address | thumb_bit, FrameLayout(row.cfa_register, row.cfa_offset, saved)
             address = row.end

@@ -71,7 +71,7 @@ class CfiRow:
         self.cfa_register = -1
         self.cfa_offset = 0
         self.cfa_expression: bytes | None = None  # overrides the two above
-        self.recoveries: dict[int, RegisterRule] = {}
+        self.rules: dict[int, RegisterRule] = {}
         self.start = 0  # the range of link addresses that it covers
         self.end = 0
 
@@ -80,7 +80,7 @@ class CfiRow:
         row.cfa_register = self.cfa_register
         row.cfa_offset = self.cfa_offset
         row.cfa_expression = self.cfa_expression
-        row.recoveries = self.recoveries.copy()
+        row.rules = self.rules.copy()
         return row
 
 
@@ -96,14 +96,14 @@ def describes_epilogues(fde: Fde) -> bool:
     """False for a table made only for exceptions, which describes only the prologue."""
     interpreter = _run(fde, fde.end)
     return interpreter.has_remembered or interpreter.row.cfa_offset == 0 == len(
-        interpreter.row.recoveries
+        interpreter.row.rules
     )
 
 
 def _run(fde: Fde, address: int) -> "_Interpreter":
     interpreter = _Interpreter(fde)
     interpreter.run(CfiReader(fde.cie.instructions, 0, fde.cie.word_size), address)
-    interpreter.initial = interpreter.row.recoveries.copy()
+    interpreter.initial = interpreter.row.rules.copy()
     interpreter.run(
         CfiReader(fde.instructions, fde.instructions_address, fde.cie.word_size), address
     )
@@ -198,10 +198,10 @@ class _Interpreter:
 
     def _set(self, register: int, rule: RegisterRule | None) -> None:
         if rule is None:
-            self.row.recoveries.pop(register, None)
+            self.row.rules.pop(register, None)
         else:
-            self.row.recoveries[register] = rule
-            if len(self.row.recoveries) > _MAX_REGISTERS:  # each remembered state copies them
+            self.row.rules[register] = rule
+            if len(self.row.rules) > _MAX_REGISTERS:  # each remembered state copies them
                 raise BadFileError("too many registers")
 
     def _other_opcode(self, opcode: int, code: CfiReader) -> bool:

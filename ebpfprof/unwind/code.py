@@ -74,5 +74,5 @@ class CodeMethod:
 
 def _function_start(arch: Arch, tables: ElfTables, uses_dwarf: bool, address: int) -> int | None:
     flag = address & arch.instruction_set_mask
-    fde = tables.sound_dwarf_entry(address - flag) if uses_dwarf else None
+    fde = tables.fde_if_valid(address - flag) if uses_dwarf else None
     return fde.start | flag if fde else tables.function_start(address)

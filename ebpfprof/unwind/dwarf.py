@@ -35,7 +35,7 @@ class DwarfMethod:
         following one would silently skip callers.
         """
         try:
-            fde = tables.dwarf_entry(address)
+            fde = tables.fde_at(address)
             return None if fde is None else self.rule_in(fde, address)
         except BadFileError:
             return ending_rule(Outcome.CORRUPT_TABLE)
@@ -59,7 +59,7 @@ class DwarfMethod:
     def _reduce(self, row: CfiRow, cie: Cie) -> Rule:
         saved: list[int] = []
         is_simple = row.cfa_expression is None
-        for register, register_rule in row.recoveries.items():
+        for register, register_rule in row.rules.items():
             if register < self._register_count:
                 is_simple = is_simple and register_rule.kind == AT_OFFSET
                 saved.append(register)
@@ -68,7 +68,7 @@ class DwarfMethod:
         if is_simple and (known := self._by_shape.get(shape)):
             return known
 
-        return_address = row.recoveries.get(cie.return_register)
+        return_address = row.rules.get(cie.return_register)
         if return_address is not None and return_address.kind == UNDEFINED:
             return ending_rule(Outcome.COMPLETE)
         if return_address is None and cie.return_register == self._pc_register:
@@ -91,10 +91,10 @@ class DwarfMethod:
             and (row.cfa_expression is not None or 0 <= row.cfa_register < count)
             and abs(row.cfa_offset) < _MAX_OFFSET
         )
-        for register in list(row.recoveries):
+        for register in list(row.rules):
             if register >= count:  # a vector register, which never leads to a caller
-                del row.recoveries[register]
-            elif abs(row.recoveries[register].operand) >= _MAX_OFFSET:
+                del row.rules[register]
+            elif abs(row.rules[register].operand) >= _MAX_OFFSET:
                 is_valid = False
         if not is_valid:
             raise BadFileError("a row is invalid for this CPU")

@@ -58,7 +58,7 @@ class StackMemory:
         self._last_word: i64 = -1
         self.operations_left: i64 = 1 << 17  # for all the DWARF expressions of one walk
 
-    def holds(self, address: i64) -> bool:
+    def has_word(self, address: i64) -> bool:
         """Whether the copy has the word at this address. Call it before each `word`."""
         return self._first <= address <= self._last_word or self._select_chunk(address)
 

@@ -43,7 +43,7 @@ class FrameListBuilder:
     def add(self, site: Site, sp: i64) -> None:
         self._add(i64(site.number), sp)
 
-    def add_named(self, site: Site, sp: i64) -> None:
+    def add_runtime_site(self, site: Site, sp: i64) -> None:
         """Adds a site that a runtime has made."""
         self.table.intern(site)
         self.add(site, sp)
@@ -99,7 +99,7 @@ class FrameList:
     def sp(self, index: i64) -> i64:
         return read_i64_le(self._sps, _SP_BYTES * index)
 
-    def redraft(self) -> FrameListBuilder:
+    def new_builder(self) -> FrameListBuilder:
         """Returns an empty builder for an edited version. This list stays valid."""
         self._builder.start(0, True)
         return self._builder

@@ -109,7 +109,7 @@ class RuleFinder:
                 return self.runtime_method.follows_clone(pc)
         except BadFileError:
             pass
-        fde = tables.sound_dwarf_entry(pc) if self._dwarf else None
+        fde = tables.fde_if_valid(pc) if self._dwarf else None
         is_short = fde is None or fde.end - fde.start <= _LONGEST_CLONE_BYTES
         return is_short and self._arch.after_clone(tables.elf.read_at, pc)
 
@@ -117,7 +117,7 @@ class RuleFinder:
         """A root's FDE may also cover small functions after it, as that of glibc's _start does."""
         tables, code = self._image.tables, self._code
         address = pc & ~self._arch.instruction_set_mask
-        fde = tables.sound_dwarf_entry(address) if tables else None
+        fde = tables.fde_if_valid(address) if tables else None
         if code is None or fde is None or address == fde.start:
             return None
         layout = code.analyzer.layout_if_called(pc) if code.analyzer else None
@@ -128,7 +128,7 @@ class RuleFinder:
         tables = self._image.tables
         if tables is None or self._code is None or self._arch.return_register == self._arch.pc:
             return False
-        fde = tables.sound_dwarf_entry(pc)
+        fde = tables.fde_if_valid(pc)
         try:
             return fde is not None and pc != fde.start and not describes_epilogues(fde)
         except (BadFileError, UnwindError):
@@ -223,7 +223,7 @@ def _runtime_method(
 
 
 def _is_at_fde_edge(tables: ElfTables, return_address: int) -> bool:
-    fde = tables.sound_dwarf_entry(return_address - 1)
+    fde = tables.fde_if_valid(return_address - 1)
     return fde is None or return_address in (fde.start + 1, fde.end)
 
 

@@ -37,7 +37,7 @@ class Site:
         self.last_caller: Site | None = None
         self.offset: i64 = -1  # of a return address, in the file
         self.address = address
-        self.refusals: MethodFailures | None = None
+        self.method_failures: MethodFailures | None = None
         self.failure: Outcome | None = None  # why the rule, a guess, last failed
         # Computed on demand, for an interrupted PC and for a return address respectively.
         self.follows_clone: bool | None = None
@@ -172,18 +172,18 @@ class ImageSites:
         callee.last_caller = site
         return site
 
-    def ruled_by(
+    def site_with_rule(
         self, rule_at: Callable[[int, bool], Rule], offset: i64, is_interrupted: bool
     ) -> Site:
         """A site whose rule a runtime supplies. `rule_at` takes the link address of the PC."""
         sites = self._interrupted if is_interrupted else self._returns
         site = sites.get(offset)
-        if site is None or site.refusals:  # made before the runtime was detected
+        if site is None or site.method_failures:  # made before the runtime was detected
             pc = self.image.address_of(offset)
             rule = rule_at(pc, is_interrupted)
             site = site or self._add(pc if is_interrupted else pc - 1, rule, {})
             sites.put(offset, site)
-            site.rule, site.refusals = rule, None
+            site.rule, site.method_failures = rule, None
             site.offset = -1 if is_interrupted else offset
         return site
 
@@ -226,7 +226,7 @@ class ImageSites:
 
     def _add(self, address: int, rule: Rule, failures: MethodFailures) -> Site:
         site, elf = self._table.add(self.image, address, rule), self.image.elf
-        site.refusals = failures or None
+        site.method_failures = failures or None
         if rule.return_register == self._return_register:
             rule.classify(self._sp, self._frame_pointer)
         if elf is not None and elf.entry:

@@ -113,7 +113,7 @@ class Stepper:
         if not (registers.has(rule.base) and is_plausible):
             return Outcome.BAD_FP
         # On ARM, gcc's frame pointer points at a return address, and clang's at the next record.
-        if rule.alternative is not None and stack.holds(record):
+        if rule.alternative is not None and stack.has_word(record):
             word = stack.word(record)
             if word == 0 or 0 < word - record < _MAX_RECORD_DISTANCE:
                 rule = rule.alternative
@@ -143,7 +143,7 @@ class Stepper:
         registers.set(self.sp_register, cfa)
         for index in range(0, len(saved), 2):
             register, address = saved[index], cfa + saved[index + 1]
-            if stack.holds(address):
+            if stack.has_word(address):
                 registers.set(register, stack.word(address))
             elif register == rule.return_register:
                 return stack.why_missing(address)
@@ -166,7 +166,7 @@ class Stepper:
 
         # Every rule reads this frame's registers, so none is written until all are computed.
         recovered: dict[int, int | None] = {self.sp_register: self.cfa}
-        for register, register_rule in row.recoveries.items():
+        for register, register_rule in row.rules.items():
             try:
                 recovered[register] = self._recover(register_rule, stack, load_bias)
             except UnwindError:
@@ -192,6 +192,6 @@ class Stepper:
             value = evaluate(register_rule.expression, self.registers, stack, load_bias, self.cfa)
         if register_rule.kind in (cfi.IS_OFFSET, cfi.IS_EXPRESSION):
             return int(value)
-        if not stack.holds(value):
+        if not stack.has_word(value):
             raise UnwindError(stack.why_missing(value))
         return int(stack.word(value))

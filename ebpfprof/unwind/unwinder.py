@@ -306,7 +306,7 @@ class ArchUnwinder:
         if result.outcome is not _COMPLETE or len(result.sites) == SITE_BYTES:
             site.rule, site.failure = by_table, None
             return None
-        site.refusals = {"dwarf": Outcome.TABLE_DISAGREES}
+        site.method_failures = {"dwarf": Outcome.TABLE_DISAGREES}
         return result
 
     def _original_return_address(self, sample: Sample, callers_sp: i64) -> i64:
@@ -339,7 +339,7 @@ class ArchUnwinder:
         if is_truncated or is_hole or not rule.is_guess:
             return outcome
         site.failure = Outcome.BAD_FP if rule.is_frame_record else outcome
-        return root_cause(site.refusals or {}) or site.failure
+        return root_cause(site.method_failures or {}) or site.failure
 
 
 def _is_runtime_code(sites: ImageSites, runtimes: list[Runtime]) -> bool:

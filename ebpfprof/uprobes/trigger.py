@@ -106,7 +106,7 @@ class UprobeTrigger(Trigger):
     def stop(self) -> None:
         self._state[0] = _OFF
         if (count := self._links.single_probes) > _SLOW_DETACH_PROBES:
-            self._context.search.tell(
+            self._context.search.log(
                 f"Removing {count:,} probes one by one. Linux 6.10 and later do it at once."
             )
 

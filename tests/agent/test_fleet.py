@@ -93,9 +93,9 @@ def assert_totals(url, folder, hosts, least_ns):
     """Of each host: no less than `least_ns`, and no more than it has used."""
     for host in hosts:
         # After a long outage, an agent may pause for a minute before it tries again.
-        wait_until(lambda: not host.queued(), pause_s=0.1, patience_s=180)  # noqa: B023
+        wait_until(lambda: not host.queued(), interval_s=0.1, timeout_s=180)  # noqa: B023
         enough = least_ns[host] * (1 - TOLERANCE)
-        wait_until(lambda: stored_ns(url, host) >= enough, pause_s=0.1)  # noqa: B023
+        wait_until(lambda: stored_ns(url, host) >= enough, interval_s=0.1)  # noqa: B023
         done = query(url, "--label", f"host={host.name}", "-o", folder / "merged.pb.gz")
         assert done.returncode == 0, done.stderr
         recorded = Recorded(folder / "merged.pb.gz", {}, done.stdout, done.stderr)

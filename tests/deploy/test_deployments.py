@@ -145,7 +145,7 @@ def has_ended(host):
 
 
 def await_log(host, text):
-    wait_until(lambda: text in host.log("ebpfprof") or has_ended(host), pause_s=0.1)
+    wait_until(lambda: text in host.log("ebpfprof") or has_ended(host), interval_s=0.1)
     assert text in host.log("ebpfprof")
 
 
@@ -219,6 +219,6 @@ def test_the_doctor_finds_nothing_taken_away(host, deploy):
     folders = deploy(host, ("doctor", "--json", *checks), {})
     with host.booted(installed_folders(*folders)):
         host.systemctl("start", "ebpfprof")
-        wait_until(lambda: has_ended(host), pause_s=0.1)
+        wait_until(lambda: has_ended(host), interval_s=0.1)
     output = host.log("ebpfprof")
     assert json.loads(output[output.index("{") :])["exit_status"] == 0, output

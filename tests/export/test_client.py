@@ -65,12 +65,12 @@ def test_redirects_are_not_followed(server):
     assert len(server.requests) == 1
 
 
-def sending(head, more=b"", pause_s=0):
+def sending(head, more=b"", interval_s=0):
     def answer(request):
         request.connection.sendall(head)
         while more:
             request.connection.sendall(more)
-            threading.Event().wait(pause_s)
+            threading.Event().wait(interval_s)
 
     return answer
 
@@ -85,7 +85,7 @@ def sending(head, more=b"", pause_s=0):
     ids=["header", "untold length", "body"],
 )
 def test_the_deadline_holds_against_a_slow_reply(server, head):
-    server.script.append(sending(head, b"x", pause_s=0.02))
+    server.script.append(sending(head, b"x", interval_s=0.02))
     with pytest.raises(RetryError, match=r"no answer within 0\.2 s"):
         post(server.endpoint(timeout_s=0.2))
 

@@ -32,7 +32,7 @@ def started(path):
 def recording(events, methods=METHODS, memory=None, jit_files=None, debug_dirs=()):
     """Runs the pipeline. Returns the names, the methods and the warnings."""
     said, options = [], CaptureOptions()
-    unwinding = UnwindOptions(frozenset(methods), debug_dirs, tell=said.append)
+    unwinding = UnwindOptions(frozenset(methods), debug_dirs, log=said.append)
     inputs = PipelineInputs(FilesByPath(), unwinding.debug_search(), memory, jit_files, _Control())
     pipeline = Pipeline(inputs, mode_for(options), unwinding)
     with closing(pipeline):

@@ -21,7 +21,7 @@ class FailingFiles(FilesByPath):
 
 def test_a_sample_that_raises_keeps_its_weight_and_the_others_their_stacks():
     warnings = []
-    options = UnwindOptions(tell=warnings.append)
+    options = UnwindOptions(log=warnings.append)
     pipeline = Pipeline(
         PipelineInputs(FailingFiles(), options.debug_search()), mode_for(CaptureOptions()), options
     )

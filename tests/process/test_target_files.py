@@ -32,7 +32,7 @@ def load(target, library):
 
 
 def await_unmount(mounts, folder):
-    wait_until(lambda: mounts.run("umount", folder), pause_s=0.1, patience_s=FREE_WITHIN_S)
+    wait_until(lambda: mounts.run("umount", folder), interval_s=0.1, timeout_s=FREE_WITHIN_S)
 
 
 @pytest.mark.parametrize("mode", ["cpu", "heap", "debuginfod", full("offcpu"), full("wall")])

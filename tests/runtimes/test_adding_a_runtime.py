@@ -37,8 +37,8 @@ class ToyRuntime(Runtime):
     def merge_frames(self, sample, frame_list):
         name = sample.section(SECTION_TOY).decode()
         site = self.context.make_site("[jit]", [Line(Function(name, name), 7)], Rule("toy"))
-        merged = frame_list.redraft()
-        merged.add_named(site, frame_list.sp(0))
+        merged = frame_list.new_builder()
+        merged.add_runtime_site(site, frame_list.sp(0))
         merged.copy_from(frame_list, 0, frame_list.count)
         return merged.frame_list(frame_list.outcome)
 

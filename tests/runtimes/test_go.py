@@ -164,7 +164,7 @@ def test_a_raw_only_recording_sets_the_thread_local_offset(profiler, chains, tmp
         )
 
     wait_until(lambda: is_recording(recorder.pid))
-    wait_until(has_whole_stacks, pause_s=0.5)
+    wait_until(has_whole_stacks, interval_s=0.5)
 
 
 def test_unknown_version(profiler, chains, tmp_path):

@@ -37,10 +37,10 @@ input()
 class Sessions(Profiler):
     """Starts processes and sessions, and ends them with the test."""
 
-    def open(self, target, with_lines=False, tell=pytest.fail, **options):
+    def open(self, target, with_lines=False, log=pytest.fail, **options):
         self.enter_context(closing(target))
         options = CaptureOptions(**{"frequency": 999} | options)
-        unwind = UnwindOptions(with_lines=with_lines, tell=tell)
+        unwind = UnwindOptions(with_lines=with_lines, log=log)
         session = self.enter_context(ContinuousSession(target, options, unwind))
         self.started = time.monotonic_ns()
         session.start(self.started)
@@ -163,7 +163,7 @@ def test_a_failure_in_one_file_costs_only_its_samples(sessions, build, monkeypat
 
     process = sessions.spawn_ready(build("chain.c"), FOR_EVER_MS)
     said = []
-    session = sessions.follow(process, tell=said.append)
+    session = sessions.follow(process, log=said.append)
     with monkeypatch.context() as patch:
         patch.setattr(HostFiles, "open_mapped", fail)
         let_spin(process.pid, 30)
@@ -256,7 +256,7 @@ def test_state_stays_bounded_while_programs_come_and_go(sessions, build, mode):
         for _ in range(WINDOWS_PER_GENERATION // 2 - 1):  # two programs to a generation
             cut_now(session)
         session.files.mount_namespaces.close()  # these expire only after seconds
-        session.jit_files._authors.close()
+        session.jit_files.close()
         history.append(sizes(session))
     assert len(programs) > 30
     early, late = history[4:16], history[-4:]

@@ -16,11 +16,11 @@ EBPFPROF = str(Path(sys.executable).with_name("ebpfprof"))
 TIMEOUT_S = 60
 
 
-def wait_until(condition, pause_s=0.01, patience_s=TIMEOUT_S):
-    deadline = time.monotonic() + patience_s
+def wait_until(condition, interval_s=0.01, timeout_s=TIMEOUT_S):
+    deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "the condition did not come true in time"
-        time.sleep(pause_s)
+        time.sleep(interval_s)
 
 
 def read_descriptors(pid, folder):

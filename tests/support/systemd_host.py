@@ -93,7 +93,7 @@ class SystemdHost:
             command = in_cgroup(cgroup, "unshare", *_NAMESPACES, "--fork", "--kill-child", *boot)
             with subprocess.Popen(command, stdin=subprocess.DEVNULL) as parent:
                 try:
-                    wait_until(lambda: self._is_up(parent), pause_s=0.05)
+                    wait_until(lambda: self._is_up(parent), interval_s=0.05)
                     yield self
                 finally:
                     parent.send_signal(signal.SIGKILL)

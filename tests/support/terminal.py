@@ -11,7 +11,7 @@ from support.tools import run
 
 
 class Terminal:
-    """Its shell is dash, which unlike bash does not reset the modes that a program leaves behind."""
+    """Its shell is dash, which unlike bash keeps the terminal modes that a program leaves."""
 
     def __init__(self, folder, columns=100, lines=30):
         self._socket = folder / "tmux.socket"

@@ -37,7 +37,7 @@ CFA_OFFSET_16 = (0x0E, 16)
     ],
 )
 def test_register_instruction(instructions, register, expected):
-    rule = cfi.row_at(fde(instructions), 0x1000).recoveries.get(register)
+    rule = cfi.row_at(fde(instructions), 0x1000).rules.get(register)
     assert (rule and (rule.kind, rule.expression or rule.operand)) == expected
 
 

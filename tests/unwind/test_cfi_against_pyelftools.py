@@ -25,7 +25,7 @@ KINDS = {
 
 def theirs(row):
     cfa = row["cfa"]
-    recoveries = {
+    rules = {
         register: (
             KINDS[rule.type],
             bytes(rule.arg) if isinstance(rule.arg, list) else rule.arg or 0,
@@ -33,12 +33,12 @@ def theirs(row):
         for register, rule in row.items()
         if isinstance(register, int) and rule.type != "SAME_VALUE"
     }
-    return bytes(cfa.expr) if cfa.expr else (cfa.reg, cfa.offset), recoveries
+    return bytes(cfa.expr) if cfa.expr else (cfa.reg, cfa.offset), rules
 
 
 def ours(row):
-    recoveries = {n: (r.kind, r.expression or r.operand) for n, r in row.recoveries.items()}
-    return row.cfa_expression or (row.cfa_register, row.cfa_offset), recoveries
+    rules = {n: (r.kind, r.expression or r.operand) for n, r in row.rules.items()}
+    return row.cfa_expression or (row.cfa_register, row.cfa_offset), rules
 
 
 def spans(path):

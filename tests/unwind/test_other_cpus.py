@@ -176,7 +176,7 @@ def test_code_overrules_an_entry_that_does_not_describe_it(on_arm, caller, words
     stack = [*[at["in_correct"] | 1] * words, at["in_root"] | 1]
     frames = [at["leaf"], at[caller] - 1, at["in_root"] - 1]
     assert process.unwind(registers, *stack) == (frames, Outcome.COMPLETE)
-    assert process.walked[1].refusals["ehabi"] is failure
+    assert process.walked[1].method_failures["ehabi"] is failure
     assert process.unwind(registers, *stack[:-1], 0)[1] is failure
 
 

@@ -172,18 +172,18 @@ def test_a_frame_record_does_not_pass_on_stale_registers(library, at):
 def test_a_disabled_method_is_not_tried_or_blamed(library, at):
     process = Process(library, methods={"fp"})
     assert process.walk(at["leaf"], at["in_root"]) == ([at["leaf"]], Outcome.BAD_FP)
-    assert process.sites[0].refusals is None
+    assert process.sites[0].method_failures is None
 
     process = Process(library, methods={"dwarf"})
     assert process.walk(at["at_call"], 0, at["in_root"], rbp=SP)[1] is Outcome.NO_ENTRY
-    assert process.sites[0].refusals == {"dwarf": Outcome.NO_ENTRY}
+    assert process.sites[0].method_failures == {"dwarf": Outcome.NO_ENTRY}
 
 
 def test_code_overrules_a_leafs_table_only_by_reaching_the_root(library, at):
     process = Process(library)
     frames = [at["after_push"], at["in_root"] - 1]
     assert process.walk(at["after_push"], 7, at["in_root"]) == (frames, Outcome.COMPLETE)
-    assert process.sites[0].refusals == {"dwarf": Outcome.TABLE_DISAGREES}
+    assert process.sites[0].method_failures == {"dwarf": Outcome.TABLE_DISAGREES}
 
     process = Process(library)
     assert process.walk(at["after_push"], 7, 7) == ([at["after_push"]], Outcome.BAD_PC)

@@ -257,7 +257,7 @@ class PythonRuntime(Runtime):
 
 
 def _word(stack: StackMemory, address: i64) -> i64:
-    return stack.word(address) & _LOW_60_BITS if stack.holds(address) else 0
+    return stack.word(address) & _LOW_60_BITS if stack.has_word(address) else 0
 
 
 def _is_shim(site: Site) -> bool:
@@ -270,7 +270,7 @@ def _is_in_file(site: Site, path: str) -> bool:
 
 def _merge_runs(runs: list[FrameRun], native: FrameList, truncation: Outcome | None) -> FrameList:
     """Replaces each evaluator frame by its run. `truncation` is set if frames are missing."""
-    count, merged = native.count, native.redraft()
+    count, merged = native.count, native.new_builder()
     copied: i64 = 0
     for run in runs:
         index = copied
@@ -286,7 +286,7 @@ def _merge_runs(runs: list[FrameRun], native: FrameList, truncation: Outcome | N
         merged.copy_from(native, copied, end)
         sp = native.sp(min(index, count - 1))
         for site in run.sites:
-            merged.add_named(site, sp)
+            merged.add_runtime_site(site, sp)
         copied = end + 1 if is_found and run.sites else end
     # After missing frames, the native callers would appear to call the wrong Python frame.
     if not (truncation and merged.count):

@@ -153,7 +153,7 @@ class GoRuntime(Runtime):
 
     def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
         """Removes wrappers, as Go does. The leaf stays in a probe's sample (of weight 0)."""
-        kept, is_shown = frame_list.redraft(), sample.weight == 0
+        kept, is_shown = frame_list.new_builder(), sample.weight == 0
         for index in range(frame_list.count):
             rule = frame_list.site(index).rule
             is_wrapper = isinstance(rule, GoRule) and rule.is_wrapper
@@ -200,10 +200,10 @@ class GoRuntime(Runtime):
     def _to_go_caller(self, rule: GoRule, cursor: FrameCursor) -> Rule:
         """Callbacks can move the goroutine's stack, so asmcgocall saves a depth, not an SP."""
         stack = cursor.stack
-        if not stack.holds(cursor.sp + rule.goroutine_slot):
+        if not stack.has_word(cursor.sp + rule.goroutine_slot):
             return _UNREADABLE
         goroutine = stack.word(cursor.sp + rule.goroutine_slot)
-        if not stack.holds(cursor.sp + rule.depth_slot):
+        if not stack.has_word(cursor.sp + rule.depth_slot):
             return _UNREADABLE
         saved = stack.word(cursor.sp + rule.depth_slot)
         if not goroutine:  # it was on the system stack already
@@ -216,7 +216,7 @@ class GoRuntime(Runtime):
         """cgocallback has a frame on each stack. The system one links to an outer callback's."""
         sp, stack = self._system_sp, cursor.stack
         slot = sp + self._abi.callback_slot
-        self._system_sp = stack.word(slot) if stack.holds(slot) else 0
+        self._system_sp = stack.word(slot) if stack.has_word(slot) else 0
         return self._with_sp(rule, cursor, sp)
 
     def _has_lost_link(self, site: Site, rule: GoRule, cursor: FrameCursor) -> bool:

@@ -37,7 +37,9 @@ _NEXT_STEP: Final = re.compile(
 def word(cursor: FrameCursor, address: int) -> int:
     """A word of the copied stack, or 0 if it was not copied."""
     stack = cursor.stack
-    return int(stack.word(address)) if 0 < address < _ADDRESS_LIMIT and stack.holds(address) else 0
+    return (
+        int(stack.word(address)) if 0 < address < _ADDRESS_LIMIT and stack.has_word(address) else 0
+    )
 
 
 def register(cursor: FrameCursor, number: int) -> int:

@@ -204,14 +204,14 @@ class V8Dialect(_GenericV8Dialect):
             # The deoptimiser makes frames that return to a builtin's start, where no call is.
             if not self._has_symbols or (builtin.start == cursor.pc and not cursor.is_interrupted):
                 return runtime.site_in(builtin, cursor.pc, cursor)
-        return cursor.sites.ruled_by(self._builtin_rule, cursor.offset, cursor.is_interrupted)
+        return cursor.sites.site_with_rule(self._builtin_rule, cursor.offset, cursor.is_interrupted)
 
     def _running_bytecode(self, cursor: FrameCursor, runtime: JitRuntime) -> JitCode | None:
         """A function that has been deoptimised runs in the shared trampoline, not its own copy."""
         if cursor.is_interrupted:
             return None
         registers, stack = cursor.registers, cursor.stack
-        if not (registers.has(RBP) and stack.holds(slot := registers.get(RBP) + _BYTECODE_SLOT)):
+        if not (registers.has(RBP) and stack.has_word(slot := registers.get(RBP) + _BYTECODE_SLOT)):
             return None
         start = stack.word(slot) + self._bytecode_header
         bytecode = runtime.code_at(start, cursor)

@@ -144,7 +144,7 @@ class UnitFinder:
 
     def __init__(self, sections: DwarfSections, units: UnitCache, wanted: AddressSet) -> None:
         self.by_unit: dict[int, list[int]] = {}  # addresses, by the unit's start
-        self.fault = ""
+        self.error = ""
         self._sections = sections
         self._units = units
         self._wanted = wanted
@@ -157,7 +157,7 @@ class UnitFinder:
         try:
             self._read_units()
         except BadFileError as error:
-            self.fault = str(error)
+            self.error = str(error)
 
     def _read_aranges(self) -> None:
         reader = self._sections.reader("aranges", 0)
@@ -196,7 +196,7 @@ class UnitFinder:
             unit = self._units.at(self._sections, start)
             self._assign(start, covered(unit, unit.root, self._wanted))
         except BadFileError as error:
-            self.fault = str(error)
+            self.error = str(error)
 
     def _assign(self, unit: i64, indexes: list[int]) -> None:
         """If several units have a copy of an inline function, the linker kept the first."""

@@ -55,7 +55,7 @@ class SourceResolver:
         try:
             finder = UnitFinder(self._sections, self._units, self._address_set(addresses))
             finder.find()
-            self.error = finder.fault
+            self.error = finder.error
             for start in sorted(finder.by_unit):
                 try:
                     self._resolve_unit(start, self._address_set(finder.by_unit[start]), nameless)
@@ -77,7 +77,7 @@ class SourceResolver:
         offset = unit.root.get(codes.STMT_LIST)
         table = LineTable(unit, offset.number, self._paths) if offset else None
         rows = rows_at(table, wanted) if table else []
-        with self._split.whole(unit) as whole:
+        with self._split.full_unit(unit) as whole:
             calls = innermost_calls(whole, wanted)
             for index, address in enumerate(wanted.addresses):
                 row = rows[index] if rows else None

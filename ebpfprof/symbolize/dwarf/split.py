@@ -26,7 +26,7 @@ class SplitUnits:
         self._packages: list[DwarfSections] | None = None
 
     @contextmanager
-    def whole(self, unit: Unit) -> Iterator[Unit]:
+    def full_unit(self, unit: Unit) -> Iterator[Unit]:
         """The unit with the DIEs. If it is not found, the skeleton, which still has the lines."""
         if codes.DWO_NAME not in unit.root:
             yield unit

@@ -64,12 +64,12 @@ class FileCode:
         return 0 if target.name else target.resolver
 
     def has_unwind_entry_at(self, start: int) -> bool:
-        fde = self._tables.sound_dwarf_entry(start)
+        fde = self._tables.fde_if_valid(start)
         return fde is not None and fde.start == start
 
     def has_landing_pads(self, address: int) -> bool:
         entry = self._tables.exidx.find(address) if self._tables.exidx else None
-        fde = self._tables.sound_dwarf_entry(address)
+        fde = self._tables.fde_if_valid(address)
         return bool((entry and entry.personality == GENERIC) or (fde and fde.cie.has_landing_pads))
 
     def next_in_unwind_table(self, start: int) -> int | None:
@@ -116,7 +116,7 @@ class FileCode:
         return (row.cfa_register, row.cfa_offset) if row and not row.cfa_expression else None
 
     def _row_at(self, address: int) -> CfiRow | None:
-        fde = self._tables.sound_dwarf_entry(address)
+        fde = self._tables.fde_if_valid(address)
         try:
             return row_at(fde, address) if fde else None
         except (BadFileError, UnwindError):

@@ -58,17 +58,17 @@ class CopiedCode:
         self._ranges: list[tuple[int, int, str]] = []
         for section in elf.sections:
             is_suspect = section.is_code and _OWN_SECTION.fullmatch(section.name)
-            if is_suspect and symbols.mention_any([f"__stop_{section.name}\0"]):
+            if is_suspect and symbols.may_contain_any([f"__stop_{section.name}\0"]):
                 reason = _COPIED.format(
                     f"the program asks where section {section.name} ends, so it probably"
                 )
                 self._ranges.append((section.address, section.address + section.size, reason))
-        if not symbols.mention_any([region.marker for region in _REGIONS]):
+        if not symbols.may_contain_any([region.marker for region in _REGIONS]):
             return
         named = read_named()
         for region in _REGIONS:
             is_in = re.compile(region.symbols).fullmatch
-            if symbols.mention_any([region.marker]) and (
+            if symbols.may_contain_any([region.marker]) and (
                 found := [s for s in named if is_in(s.name)]
             ):
                 start, end = min(s.start for s in found), max(s.start + s.size for s in found)

@@ -84,7 +84,7 @@ class FunctionSymbols:
         aliases = tuple(self._by_start.get(start, ()))
         if size := max((alias.size for alias in aliases), default=0):
             return CodeRange(start, start + size, aliases)
-        fde = self._tables.sound_dwarf_entry(start)
+        fde = self._tables.fde_if_valid(start)
         if fde and fde.start == start:
             return CodeRange(start, fde.end, aliases)
         return CodeRange(start, start, aliases) if aliases else None
@@ -94,7 +94,7 @@ class FunctionSymbols:
         extent = self.starting_at(self._starts[below]) if below >= 0 else None
         if extent and (address < extent.end or address == extent.start):
             return extent
-        fde = self._tables.sound_dwarf_entry(address)
+        fde = self._tables.fde_if_valid(address)
         if fde is None:
             return None
         return CodeRange(fde.start, fde.end, tuple(self._by_start.get(fde.start, ())))
@@ -192,7 +192,7 @@ class FileFunctions:
         """The matching functions and their clones, in order of address."""
         wanted = Globs(globs)
         with self._symbols(ParseBudget()) as symbols:
-            if not (self._go_table or symbols.mention_any(wanted.required_words)):
+            if not (self._go_table or symbols.may_contain_any(wanted.required_words)):
                 return []
         aliases = self.index.aliases
         self._demangle([alias.name for alias in aliases if wanted.may_match_demangled(alias.name)])

@@ -65,7 +65,7 @@ class EnclosingFunctions:
     def _covering(self, address: int) -> ElfFunction | None:
         """Prefers the FDE, since symbols are slow to read. Thumb code and Go need the symbols."""
         tables, arch = self._functions.tables, self._functions.code.arch
-        fde = tables.sound_dwarf_entry(address)
+        fde = tables.fde_if_valid(address)
         if fde is None or arch.instruction_set_mask or is_go_program(tables.elf):
             return self._functions.covering(address)
         return ElfFunction("", (), fde.start, fde.end, is_global=False, is_thumb=False, is_go=False)

@@ -53,7 +53,7 @@ class Page(Sandbox):
             web_page = self._fetch_pprof_table(log, earlier_pids)
         elif _NEEDS_CTRL_C.search(command) and not command.endswith("&"):
             self._end_recording(earlier_pids, work_ms, until)
-        wait_until(self._is_done, patience_s=3 * TIMEOUT_S)
+        wait_until(self._is_done, timeout_s=3 * TIMEOUT_S)
         output = log.read_text(errors="replace") + web_page
         exit_status = int(self.shell.stdout.readline())
         assert web_page or exit_status == status, f"{command}\n{output}"  # Ctrl-C kills pprof
@@ -101,13 +101,13 @@ class Page(Sandbox):
                 recorders.extend(filter(is_recording, self.pids() - earlier_pids))
             return recorders or self._is_done()
 
-        wait_until(has_started, pause_s=0.03)
+        wait_until(has_started, interval_s=0.03)
         for pid in recorders:
             goals = {each: process_cpu_ms(each) + work_ms for each in self.workloads}
             with self._workloads_running():
                 for workload, goal in goals.items():
                     wait_until(lambda: process_cpu_ms(workload) >= goal)  # noqa: B023
-                wait_until(lambda: self._is_done() or until(), pause_s=0.1)
+                wait_until(lambda: self._is_done() or until(), interval_s=0.1)
             with suppress(ProcessLookupError):  # its -d may be over
                 os.kill(pid, signal.SIGINT)
 

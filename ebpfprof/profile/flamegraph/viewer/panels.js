@@ -17,7 +17,7 @@ function showDetails(view, paint, node) {
     element("strong", "", name),
     ...tags.slice(0, 4).map((tag) => element("span", "tag", tag)),
   );
-  const isInZoom = view.zoom.parent && view.zoom.holds(node);
+  const isInZoom = view.zoom.parent && view.zoom.contains(node);
   const facts = element(
     "p",
     "facts",

@@ -26,7 +26,7 @@ class Call extends Weight {
     return nodes.reverse();
   }
 
-  holds(other) {
+  contains(other) {
     return other.depth >= this.depth && other.first >= this.first && other.end <= this.end;
   }
 }

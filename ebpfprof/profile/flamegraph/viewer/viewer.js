@@ -111,7 +111,7 @@ class Viewer {
     if (!node) return;
     const { view, graph } = this;
     graph.port.focus(); // or Enter would press the button that was last clicked
-    const isInView = view.zoom.holds(node) ? graph.widthOf(node) >= LEGIBLE : node.holds(view.zoom);
+    const isInView = view.zoom.contains(node) ? graph.widthOf(node) >= LEGIBLE : node.contains(view.zoom);
     if (!isInView) {
       const isLegibleIn = (outer) => node.size * graph.width >= outer.size * LEGIBLE * 2;
       this.zoomTo([view.tree.root, ...node.path()].find(isLegibleIn) ?? node, node);

@@ -118,7 +118,7 @@ class _InstanceSearch:
                 for start in [*coverage.by_unit, *others]:
                     sections.parse_budget.tick()
                     try:
-                        with split.whole(self._units.at(sections, start)) as unit:
+                        with split.full_unit(self._units.at(sections, start)) as unit:
                             is_certain = start in coverage.by_unit or not unit.skeleton
                             if is_certain or search.may_be_in_split(unit):
                                 self._read(unit)
