@@ -25,6 +25,7 @@ from ebpfprof.symbolize.kernel import KernelSymbol
 _TEXT_START = b" _stext\n"
 _END_MARK = b" A end\n"  # a line that we add where code ends
 _MODULE_SUFFIX = b"]\n"  # the lines of BPF programs have it too
+_PSEUDO_MODULES = ("[bpf]", "[__builtin__")
 _LOCAL_LABEL = re.compile(rb" [.$]")
 _BLOCK_BYTES = 32 << 10
 
@@ -231,7 +232,9 @@ class KernelCode:
         self.changes = CodeChanges()
         self._modules_read_at = time.monotonic_ns()
         self.modules = self.source.modules()
-        self._new_modules: dict[KernelModule, list[CodeRange]] = {}  # loaded while recording
+        self._initial_modules = self.modules  # those that are still loaded
+        # Those loaded while recording, with the time when each was first seen.
+        self._new_modules: dict[KernelModule, tuple[int, list[CodeRange]]] = {}
         self._own_programs: list[int] = []
 
     def keep_loaded(self, program: int) -> None:
@@ -257,20 +260,25 @@ class KernelCode:
         self._modules_read_at, self.modules = time.monotonic_ns(), self.source.modules()
         if self.modules == before:
             return
+        self._initial_modules &= self.modules
         for module in before - self.modules:
-            for code in self._new_modules.pop(module, ()):
-                self.changes.add(code, last_seen_at, is_unloaded=True)
+            first_seen_at, ranges = self._new_modules.pop(module, (0, []))
+            for code in ranges:
+                # Code that is unloaded before it is loaded would count as there from the start.
+                self.changes.add(code, max(first_seen_at, last_seen_at), is_unloaded=True)
         if new := self.modules - before:
             now = time.monotonic_ns()
             functions = _functions_by_module(_module_lines(self.source.kallsyms()))
             for module in new:
-                self._new_modules[module] = functions.get(b"[%s]" % module.name, [])
-                for code in self._new_modules[module]:
+                ranges = functions.get(b"[%s]" % module.name, [])
+                self._new_modules[module] = now, ranges
+                for code in ranges:
                     self.changes.add(code, now, is_unloaded=False)
 
     def reset(self) -> None:
         """Takes the present code as the initial one. No address may be waiting to be named."""
         self.changes.reset()
+        self._initial_modules = self.modules
         self._new_modules.clear()
 
     def symbols_for(self, addresses: list[int]) -> list[list[bytes]]:
@@ -320,6 +328,11 @@ class KernelCode:
             return (code.start, code.name) if code else None
         if listed is None or self.changes.has_changed(listed.start):
             return None
+        # The kernel also lists modules that are still loading, or that came and went unseen.
+        if listed.module and not listed.module.startswith(_PSEUDO_MODULES):
+            owner = listed.module[1:-1].encode()
+            if not any(module.name == owner for module in self._initial_modules):
+                return None
         name = f"{listed.name}\t{listed.module}".rstrip().encode()
         return None if self.changes.is_unreliable(name) else (listed.start, name)
 

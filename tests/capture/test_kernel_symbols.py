@@ -17,11 +17,12 @@ class FakeKernel:
 
     def __init__(self):
         self.reads = 0
+        self.loading = set()  # modules that kallsyms lists, but that are not live yet
         self._modules = {}
         self.code = KernelCode(self)
 
     def modules(self):
-        return frozenset(KernelModule(name, b"", 0) for name in self._modules)
+        return frozenset(KernelModule(name, b"", 0) for name in self._modules.keys() - self.loading)
 
     def kallsyms(self):
         self.reads += 1
@@ -102,6 +103,20 @@ def test_modules_that_reuse_an_address(fake, names):
         fake.code.update()
         fake.unload(name)
     assert names(*stacks) == [None, None, "two_last", None, "three_last"]
+
+
+def test_a_module_that_is_seen_only_once_does_not_name_earlier_samples(fake, names):
+    early = fake.sample(MODULE + 1)
+    fake.load(b"brief")
+    fake.unload(b"brief")
+    assert names(early) == [None]
+
+
+def test_a_module_that_is_still_loading_does_not_name_earlier_samples(fake, names):
+    early = fake.sample(MODULE + 1)
+    fake.loading.add(b"slow")
+    fake.load(b"slow")
+    assert names(early) == [None]
 
 
 def test_code_after_a_module_has_no_name(fake, names):
