@@ -202,7 +202,7 @@ class Diagnostics(NamedTuple):
 
 
 class CaptureControl(Protocol):
-    """Tells the capture what the walks have learned."""
+    """Lets the pipeline change what BPF copies."""
 
     def learn_stack_top(self, pid: int, sp: int, top: int) -> None:
         """Copy no further than `top` from stacks whose SP lies near `sp`."""

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from http import HTTPStatus
 from threading import Thread
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
@@ -99,22 +99,29 @@ class _Transfer(Thread):
         credentials, _, host = url.netloc.rpartition("@")
         private = urllib3.HTTPHeaderDict(self._headers)
         private.update(urllib3.make_headers(basic_auth=_unquoted(credentials)))
-        # The user's headers and password go only to the scheme, host and port that they are for.
-        retries = urllib3.Retry(
-            None, 0, 0, _MAX_REDIRECTS, other=0, remove_headers_on_redirect=list(private)
-        )
-        private.setdefault("User-Agent", f"ebpfprof/{__version__}")
-        response = cleanup.enter_context(_pool_for(url.scheme, host)).request(
-            "GET",
-            url._replace(netloc=host).geturl(),
-            headers=private,
-            retries=retries,
-            timeout=min(self._limits.timeout_s + 1, _MAX_SOCKET_TIMEOUT_S),
-            preload_content=False,
-            decode_content=False,
-            enforce_content_length=False,
-        )
-        cleanup.callback(response.close)
+        first = url = url._replace(netloc=host)
+        # Followed here, since each hop needs its own choice of proxy.
+        for _ in range(_MAX_REDIRECTS + 1):
+            headers = urllib3.HTTPHeaderDict({"User-Agent": f"ebpfprof/{__version__}"})
+            # The user's headers and password go only to the scheme, host and port they are for.
+            headers.update(private if url[:2] == first[:2] else {})
+            response = cleanup.enter_context(_pool_for(url.scheme, url.netloc)).request(
+                "GET",
+                url.geturl(),
+                headers=headers,
+                retries=False,
+                redirect=False,
+                timeout=min(self._limits.timeout_s + 1, _MAX_SOCKET_TIMEOUT_S),
+                preload_content=False,
+                decode_content=False,
+                enforce_content_length=False,
+            )
+            cleanup.callback(response.close)
+            if not (location := response.get_redirect_location()):
+                break
+            url = urlsplit(urljoin(url.geturl(), location))
+        else:
+            raise ServerError("too many redirects")
         if response.status == HTTPStatus.NOT_FOUND:
             raise FileNotFoundError
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:

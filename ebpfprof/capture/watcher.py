@@ -42,10 +42,10 @@ class WatcherThread:
         if self._failure:
             raise self._failure
 
-    def stop(self) -> None:
+    def stop(self, timeout_s: float | None = _STOP_TIMEOUT_S) -> None:
         if self._thread.is_alive():
             os.eventfd_write(self._stop_fd, 1)
-            self._thread.join(_STOP_TIMEOUT_S)
+            self._thread.join(timeout_s)
 
     def close(self) -> None:
         self.stop()

@@ -26,6 +26,7 @@ class RawPrefetcher(Pipeline):
     def __init__(self, inputs: PipelineInputs, units: Units) -> None:
         inputs = inputs._replace(search=DebugSearch())
         super().__init__(inputs, Mode(units), UnwindOptions(), _NoSymbolizer)
+        self._control = None  # learn no stack tops: a replay with other files may unwind further
 
     def _on_sample(self, sample: Sample) -> None:
         self.images.now = sample.time

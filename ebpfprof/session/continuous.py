@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target, have_exited
-from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import Mode, windowed_mode_for
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
@@ -28,11 +27,7 @@ class ContinuousSession(LiveSession):
     """The caller polls `fd`, and calls `read` and `cut`. Times are on the monotonic clock."""
 
     def __init__(self, target: Target, options: CaptureOptions, unwind: UnwindOptions) -> None:
-        with Timeouts.while_sampling():
-            super().__init__(
-                target, options, unwind, windowed_mode_for(options), is_continuous=True
-            )
-        self._cleanup.enter_context(Timeouts.while_sampling())
+        super().__init__(target, options, unwind, windowed_mode_for(options), is_continuous=True)
         self.fd = self.capture.ring_fd  # edge-triggered: readable when the ring is filling
         self._window_start = self._windows = 0
         self._earlier_counts = CaptureCounts()

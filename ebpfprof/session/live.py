@@ -9,6 +9,7 @@ from ebpfprof.capture.memory import LiveMemory
 from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target
+from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import Mode
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
@@ -33,6 +34,8 @@ class LiveSession:
         self._target = target
         self._search = search = unwind.debug_search()
         with ExitStack() as cleanup:
+            if is_continuous:
+                cleanup.enter_context(Timeouts.while_sampling())
             self.files = files = cleanup.enter_context(closing(HostFiles()))
             self._bpf_cleanup = cleanup.enter_context(ExitStack())
             self.jit_files = jit_files = LiveJitFiles(
@@ -50,7 +53,9 @@ class LiveSession:
                 is_continuous=is_continuous,
             )
             memory = LiveMemory(search.warn)
-            inputs = PipelineInputs(files, search, memory, jit_files, capture.control)
+            # The pipeline defers its downloads, which a planner of probes must not.
+            own_search = unwind.debug_search() if options.has_probes else search
+            inputs = PipelineInputs(files, own_search, memory, jit_files, capture.control)
             self.pipeline = self._make_pipeline(inputs, mode, unwind)
             cleanup.callback(self.pipeline.close)
             self._cleanup = cleanup.pop_all()

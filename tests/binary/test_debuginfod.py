@@ -225,6 +225,22 @@ def test_a_proxy_is_used_unless_the_server_is_exempt(client):
     assert proxy.asked == [f"{server.url}/buildid/{BUILD_ID}/debuginfo"]
 
 
+def test_each_redirect_chooses_its_own_proxy(client):
+    proxy = client.enter_context(mock_server(client.sends_the_file))
+    elsewhere = client.enter_context(mock_server(not_found))
+
+    def redirect(request):
+        request.send_response(302)
+        request.send_header("Location", f"{elsewhere.url}/moved")
+        request.end_headers()
+
+    [server] = client.serve(redirect)
+    client.set("http_proxy", proxy.url)
+    client.set("no_proxy", server.url.removeprefix("http://"))
+    assert client.gets_names()
+    assert (len(server.asked), proxy.asked) == (1, [f"{elsewhere.url}/moved"])
+
+
 def test_a_file_url(client, tmp_path):
     served = tmp_path / "served/buildid" / BUILD_ID / "debuginfo"
     served.parent.mkdir(parents=True)

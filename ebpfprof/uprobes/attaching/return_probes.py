@@ -121,8 +121,9 @@ class SiteRequests(WatcherThread):
         self._adder = ThreadPoolExecutor(1, "return-sites")  # adding is slow, and reads files
         self.watch(ring.fd, self._on_requests)
 
-    def stop(self) -> None:
-        super().stop()
+    def stop(self, timeout_s: float | None = None) -> None:
+        """Waits without a limit, since the ring and the links are closed next."""
+        super().stop(timeout_s)
         self._adder.shutdown(cancel_futures=True)
 
     def _on_requests(self) -> None:
