@@ -147,13 +147,13 @@ def time_inserts(nodes, url, stacks, count=200):
         for _ in range(count)
     ]
     pack, deliver = sender.dialect.pack, sender.dialect.deliver
-    parcels = timed("packing a window", nodes, lambda: [p for w in windows for p in pack(w)], count)
-    print(f"a parcel: {len(parcels[-1]) // 1000} kB")
+    batches = timed("packing a window", nodes, lambda: [p for w in windows for p in pack(w)], count)
+    print(f"a batch: {len(batches[-1]) // 1000} kB")
     for title in ("with new stacks", "with none new"):
         timed(
             f"delivering a window {title}",
             nodes,
-            lambda: [deliver(parcel, sender.client) for parcel in parcels],
+            lambda: [deliver(batch, sender.client) for batch in batches],
             count,
         )
 

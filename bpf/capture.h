@@ -50,7 +50,7 @@ INLINE u64 unread_bytes(void)
 	return ring_query(MAP_REF(samples), RING_UNREAD_BYTES);
 }
 
-/* Python reads on a timer; waking it for each record would cost more than the walk. */
+/* Python reads on a timer; waking it for each record would cost more than unwinding it. */
 INLINE int send(void *record, u64 size)
 {
 	int is_filling = unread_bytes() >= settings.ring_bytes / 4;

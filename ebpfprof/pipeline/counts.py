@@ -46,7 +46,7 @@ class Count:
     def __init__(self) -> None:
         self.samples: i64 = 0
         self.weight: i64 = 0
-        self.items: i64 = 0  # such as calls or objects
+        self.items: i64 = 0  # such as calls, objects or lost samples
 
 
 class StackCounts:

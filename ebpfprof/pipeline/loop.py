@@ -1,4 +1,4 @@
-"""The one way from events to a profile.
+"""Turns events into a profile.
 
     events ──► process ──► unwind ──► mode ──► symbolize ──► profile
                └───────── feed ──────────┘     └────── flush ──────┘
@@ -73,7 +73,7 @@ class Pipeline:
         mode, symbolizer = self.mode, self.symbolizer
         diagnostics = mode.flush(start_ns, end_ns)
         counts = mode.stack_counts.take()
-        # The kernel comes first: during the slow rest, other code could be loaded at its addresses.
+        # The kernel comes first, since its code can change while user code is symbolized.
         kernel = self._kernel_symbolizer.symbolize(counts)
         mappings = symbolizer.symbolize(counts, mode.open_stacks())
         builder = ProfileBuilder(counts, mode, symbolizer, kernel)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.capture.metadata import CaptureCounts, CaptureMetadata, StopReason
 from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
+from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics
 from ebpfprof.modes.registry import RECORD_MODES
+from ebpfprof.text import printable
 
 MAGIC = b"ebpfprof raw\n"
 VERSION = 1
@@ -81,7 +83,8 @@ def decode_metadata(payload: bytes) -> CaptureMetadata:
     fields = json.loads(payload)
     options, diagnostics = fields["options"], fields["account"]
     if options["mode"] not in RECORD_MODES:
-        raise ValueError("unknown mode")
+        mode = printable(str(options["mode"]))[:20]
+        raise ProfilerError(f"the capture is of the mode {mode}: it needs a newer ebpfprof")
     return CaptureMetadata(
         CaptureOptions(
             perf_event=PERF_EVENTS[options["trigger"]],

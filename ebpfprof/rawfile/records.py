@@ -87,6 +87,7 @@ def encode_sample(sample: Sample) -> bytes:
     before: list[tuple[int, bytes]] = []
     after: list[tuple[int, bytes]] = []
     for section in sample.sections:
+        assert section.tag < SECTION_STACK or section.tag == SECTION_MEMORY, "tags end at 255"
         address = section.address if section.tag == SECTION_MEMORY else section.tag
         (before if address in _TAGS_BEFORE_STACK else after).append((address, section.data))
     stack = [(run.address, run.data) for run in sample.stack if run.address >= SECTION_STACK]

@@ -23,6 +23,8 @@ class StopRequests(Protocol):
 
 
 class Backlog:
+    """It is true while a batch is partly fed."""
+
     def __init__(
         self, read: Callable[[], Iterator[Event]], feed: Callable[[list[Event]], None]
     ) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target
+from ebpfprof.capture.trigger import Trigger
 from ebpfprof.events import Event
 from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.pipeline.loop import Pipeline
@@ -125,8 +126,8 @@ class RecordingSession(LiveSession):
             poller.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
         if requests:
             poller.register(requests.fd, select.EPOLLIN)
-        # Other targets and modes have more to watch than the rings.
-        interval = PollInterval(may_idle=bool(running) and self.options.mode == "cpu")
+        # Triggers, cgroups and the whole host need `refresh` a few times a second.
+        interval = PollInterval(may_idle=bool(running) and type(self.capture.trigger) is Trigger)
         while (left := duration - (time.monotonic_ns() - self._start_ns) / 1e9) > 0:
             metadata = self._metadata(time.monotonic_ns())
             if self._raw:

@@ -50,11 +50,13 @@ def test_the_examples_extend_ebpfprof(open_page, build):
     copy_checkout(page)
 
     add_the_runtime(page)
+    add_the_mode_and_its_trigger(page)
+
     page.put("toy", build("toy.c", "-rdynamic"))
     page.example("./toy", r"%.* fibonacci +\[toy\]")
     assert not Recorded(page.home / "profile.pb.gz").through("toy_evaluate")
 
-    add_the_mode_and_its_trigger(page)
-    page.example("--mode forks", "100.0% of stacks are complete")
+    page.example("--mode forks", r"100.0%  \w*[fF]ork +libc", "100.0% of stacks are complete")
     recorded = Recorded(page.home / "profile.pb.gz")
     assert sum(stack.weight for stack in recorded.through("make_child")) == 2
+    page.run("sudo ebpfprof --mode forks --paused -- bash -c 'ls; true'", "never resumed")

@@ -61,4 +61,4 @@ def test_waits_for_io_have_their_own_state(boot, guest):
     assert recorded.stats["knows_io"]
     in_io = [stack for stack in recorded.stacks if "io_schedule" in stack.kernel]
     assert "sleeping" not in {stack.labels["state"] for stack in in_io}
-    assert "io" not in {stack.labels["state"] for stack in recorded.through("doze")}
+    assert "io" not in {stack.labels["state"] for stack in recorded.through("sleep_ns")}

@@ -43,12 +43,12 @@ static void stay_on_one_cpu(void)
 	sched_setaffinity(0, sizeof(one), &one);
 }
 
-FRAME void doze(long long ns) { nanosleep(&(struct timespec){0, ns}, NULL); }
+FRAME void sleep_ns(long long ns) { nanosleep(&(struct timespec){0, ns}, NULL); }
 
 /* Their callees have the same PC and the same SP: only whole stacks tell them apart. */
-FRAME void short_nap(long long ns) { doze(ns); }
-FRAME void long_nap(long long ns) { doze(ns); }
-FRAME void rare_nap(long long ns) { doze(ns); }
+FRAME void short_nap(long long ns) { sleep_ns(ns); }
+FRAME void long_nap(long long ns) { sleep_ns(ns); }
+FRAME void rare_nap(long long ns) { sleep_ns(ns); }
 
 FRAME void naps(int rounds, long long ns)
 {
@@ -89,7 +89,7 @@ static void locks(void)
 	for (int round = 0; round < 4; round++) {
 		pthread_mutex_lock(&lock);
 		pthread_t thread = start(contender);
-		doze(80 * MS);
+		sleep_ns(80 * MS);
 		pthread_mutex_unlock(&lock);
 		pthread_join(thread, NULL);
 	}

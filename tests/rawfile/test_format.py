@@ -124,6 +124,10 @@ def test_damage_at_the_end_keeps_the_earlier_records(tmp_path, records):
         (HEAD[:-2] + b"\x02\x00", "version 2: it needs a newer ebpfprof"),
         (HEAD + zlib.compress(pack("<BI", 2, 1 << 31) + bytes(1 << 24)), "damaged"),
         (HEAD + zlib.compress(bytes(1 << 24)), "damaged"),
+        (
+            HEAD + zlib.compress(metadata("cut").replace(b'"cpu"', b'"gpu"')),
+            "mode gpu",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -30,7 +30,7 @@ from support.tools import run, skip_without
 pytestmark = pytest.mark.live
 
 MS = 1_000_000
-NAP = ("doze", "nanosleep", "clock_nanosleep")
+NAP = ("sleep_ns", "nanosleep", "clock_nanosleep")
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_sleeps(profiler, waits):
         assert user == (*MAIN, "naps", function, *NAP)
         assert kernel[-1] == "__schedule"
         assert sum(stack.weight for stack in stacks) > 0.7 * asked
-    assert "sleeping  doze > nanosleep" in recorded.stderr
+    assert "sleeping  sleep_ns > nanosleep" in recorded.stderr
 
 
 def test_lock_waits(any_loader, waits):
