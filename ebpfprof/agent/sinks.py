@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ebpfprof import sudo
 from ebpfprof.agent.settings import AgentSettings
@@ -16,8 +16,9 @@ from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.export.endpoint import Endpoint
 from ebpfprof.store.files import FolderLock
 from ebpfprof.store.layout import DEFAULT_FOLDER
+from ebpfprof.store.retention import Retention
 from ebpfprof.store.window import ProfileWindow
-from ebpfprof.store.writer import Retention, StoreWriter
+from ebpfprof.store.writer import StoreWriter
 
 if TYPE_CHECKING:
     from ebpfprof.export.pusher import Pusher
@@ -30,29 +31,13 @@ _SHARED_SPOOLS = 64
 _log = logging.getLogger(__name__)
 
 
-class _PusherSetup(NamedTuple):
-    """What a pusher was made from. A reload replaces the pusher if this changes."""
-
-    endpoint: Endpoint
-    spool_bytes: int
-    certificates: list[bytes]  # the files can change while their paths do not
-
-    @classmethod
-    def of(cls, endpoint: Endpoint, settings: AgentSettings) -> "_PusherSetup":
-        certificates = []
-        for path in filter(None, (endpoint.ca_file, endpoint.cert_file)):
-            with suppress(OSError), open(path, "rb") as file:
-                certificates.append(file.read())
-        return cls(endpoint, settings.spool_bytes, certificates)
-
-
 class Sinks:
     def __init__(self, settings: AgentSettings) -> None:
         self.store: StoreWriter | None = None
         self.pushers: dict[str, Pusher] = {}  # replaced, never changed: the listener reads it
         self._fixed = settings.fixed
         self._spool = ""
-        self._setups: dict[str, _PusherSetup] = {}
+        self._setups: dict[str, object] = {}  # a reload replaces a pusher if its setup changes
         self._cleanup = ExitStack()
         with self._cleanup:
             if folder := settings.fixed.store:
@@ -81,23 +66,22 @@ class Sinks:
         """Applies settings that have passed `check`."""
         if self.store:
             self.store.retention = _retention(settings)
-        wanted = {each.name: _PusherSetup.of(each, settings) for each in settings.endpoints}
+        setups: dict[str, object] = {
+            each.name: (each, settings.spool_bytes, _certificates(each))
+            for each in settings.endpoints
+        }
         # Keep unchanged pushers: a request that is interrupted may be counted twice.
         before = self.pushers
-        self.pushers = {n: p for n, p in before.items() if self._setups[n] == wanted.get(n)}
-        _close(
-            [pusher for name, pusher in before.items() if name not in self.pushers],
-            _RELOAD_TIMEOUT_S,
-        )
-        self._setups = wanted
-        for name in [name for name in wanted if name not in self.pushers]:
+        self.pushers = {n: p for n, p in before.items() if self._setups[n] == setups.get(n)}
+        _close([p for n, p in before.items() if n not in self.pushers], _RELOAD_TIMEOUT_S)
+        self._setups = setups
+        for endpoint in [each for each in settings.endpoints if each.name not in self.pushers]:
             from ebpfprof.export.pusher import Pusher  # noqa: PLC0415
 
-            endpoint, size, _ = wanted[name]
             # All hosts end their windows at the same moments, and must not all push then.
             delay_s = random.uniform(0, min(settings.interval_s, _MAX_DELAY_S))
-            pusher = Pusher(endpoint, self._spool, size, delay_s=delay_s)
-            self.pushers = self.pushers | {name: pusher}
+            pusher = Pusher(endpoint, self._spool, settings.spool_bytes, delay_s=delay_s)
+            self.pushers = self.pushers | {endpoint.name: pusher}
         if self._spool:
             self._warn_of_orphaned_batches(settings)
 
@@ -142,6 +126,15 @@ def _spool_errors(folder: str) -> Iterator[None]:
     except OSError as error:
         reason = reason_of(error)
         raise ProfilerError(f"cannot spool in {folder}: {reason}; give another --spool") from None
+
+
+def _certificates(endpoint: Endpoint) -> list[bytes]:
+    """The files can change while their paths do not."""
+    contents = []
+    for path in filter(None, (endpoint.ca_file, endpoint.cert_file)):
+        with suppress(OSError), open(path, "rb") as file:
+            contents.append(file.read())
+    return contents
 
 
 def _close(pushers: list["Pusher"], timeout_s: float) -> None:

@@ -9,8 +9,9 @@ import pkgutil
 import random
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from ebpfprof.errors import ProfilerError
@@ -68,18 +69,11 @@ class Pusher:
     ) -> None:
         """A window waits in the spool for `delay_s` before it is sent."""
         self._log = ThrottledLog(endpoint.name)
-        self._exporter = _make_exporter(endpoint)
-        self._client = HttpClient(endpoint)
         folder = os.path.join(os.path.abspath(spool_root), folder_name(endpoint))
         self._spool = Spool(folder, spool_bytes, self._log)
-        parallel = _MAX_PARALLEL.get(endpoint.kind, 1)
-        self._sender = Sender(
-            self._spool, self._exporter, self._client, self._log, backoff, parallel, delay_s
-        )
-        self._inbox: deque[ProfileWindow] = deque()
-        self._inbox_changed = threading.Condition()
-        self._closed = False
-        self._lost_windows = 0
+        self._sender = Sender(endpoint, self._spool, self._log, backoff, delay_s)
+        self._inbox: SimpleQueue[ProfileWindow | None] = SimpleQueue()  # None ends the packer
+        self._overflows = self._pack_failures = 0  # each is written by one thread
         # Daemon threads, since a hung disk or DNS lookup cannot be interrupted.
         self._packing = threading.Thread(target=self._pack_all, name="packer", daemon=True)
         self._delivering = threading.Thread(target=self._sender.run, name="sender", daemon=True)
@@ -88,22 +82,19 @@ class Pusher:
 
     def submit(self, window: ProfileWindow) -> None:
         """Another thread reads the window, so it must not change any more."""
-        with self._inbox_changed:
-            assert not self._closed
-            self._inbox.append(window)
-            self._inbox_changed.notify()
-            if len(self._inbox) <= MAX_WAITING_WINDOWS:
-                return
-            self._inbox.popleft()
-            self._lost_windows += 1
-        text = "windows come faster than they can be spooled: dropping the oldest"
-        self._log.warn_rarely("inbox", text)
+        self._inbox.put(window)
+        if self._inbox.qsize() > MAX_WAITING_WINDOWS:
+            with suppress(Empty):  # the packer has caught up meanwhile
+                self._inbox.get_nowait()
+                self._overflows += 1
+                text = "windows come faster than they can be spooled: dropping the oldest"
+                self._log.warn_rarely("inbox", text)
 
     def counts(self) -> PushCounts:
         sender, spool = self._sender, self._spool
         # Read first: a batch is counted before it leaves.
         queued, queued_bytes = len(spool), spool.size
-        dropped = spool.dropped + self._lost_windows
+        dropped = spool.dropped + self._overflows + self._pack_failures
         return PushCounts(
             sender.sent, sender.retried, sender.rejected, dropped, queued, queued_bytes
         )
@@ -111,14 +102,12 @@ class Pusher:
     def close(self, timeout_s: float) -> None:
         """Exceeds the timeout only to finish spooling, and then by a few seconds at most."""
         deadline = time.monotonic() + timeout_s
-        with self._inbox_changed:
-            self._closed = True
-            self._inbox_changed.notify()
+        self._inbox.put(None)
         self._packing.join(max(timeout_s, _MIN_SPOOL_TIMEOUT_S))
         self._sender.finish(deadline)
         self._delivering.join(max(0, deadline - _DISCONNECT_S - time.monotonic()))
         self._sender.finish(0)
-        self._client.close()
+        self._sender.client.close()
         self._delivering.join(_DISCONNECT_S)
         if self._packing.is_alive():
             self._log.warn("the spool's disk does not answer: the last windows may be lost")
@@ -126,27 +115,20 @@ class Pusher:
             self._log.warn(f"batches lost, neither spooled nor delivered: {self._spool.unsaved}")
 
     def _pack_all(self) -> None:
-        while self._pack_next():
-            pass
+        while window := self._inbox.get():
+            self._pack(window)
+            del window  # frees it while this thread waits
         self._spool.save()
 
-    def _pack_next(self) -> bool:
-        with self._inbox_changed:
-            self._inbox_changed.wait_for(lambda: self._inbox or self._closed)
-            if not self._inbox:
-                return False
-            window = self._inbox.popleft()
+    def _pack(self, window: ProfileWindow) -> None:
         try:
-            for batch in self._exporter.pack(window):
+            for batch in self._sender.exporter.pack(window):
                 self._spool.put(batch)
         except Exception as error:  # a bug with one window must not stop later ones
-            with self._inbox_changed:
-                self._lost_windows += 1
-            self._log.warn_rarely(
-                "pack", f"dropping a window, because of a bug in ebpfprof: {error!r}"
-            )
+            self._pack_failures += 1
+            text = f"dropping a window, because of a bug in ebpfprof: {error!r}"
+            self._log.warn_rarely("pack", text)
         self._sender.wake()
-        return True
 
 
 def check(endpoint: Endpoint) -> None:
@@ -173,25 +155,18 @@ class Sender:
     """Delivers the spool's batches, oldest first, and decides when to retry."""
 
     def __init__(
-        self,
-        spool: Spool,
-        exporter: Exporter,
-        client: HttpClient,
-        log: ThrottledLog,
-        backoff: Backoff,
-        max_parallel: int,
-        delay_s: float,
+        self, endpoint: Endpoint, spool: Spool, log: ThrottledLog, backoff: Backoff, delay_s: float
     ) -> None:
+        self.exporter = _make_exporter(endpoint)
+        self.client = HttpClient(endpoint)
         self._spool = spool
-        self._exporter = exporter
-        self._client = client
         self._log = log
         self._backoff = backoff
         self._delay_s = delay_s
         self._wakeup = threading.Event()
         self._finishing = threading.Event()
         self._deadline = float("inf")
-        self._max_parallel = max_parallel
+        self._max_parallel = _MAX_PARALLEL.get(endpoint.kind, 1)
         self._parallel = 1  # how many batches the next attempt sends
         self._has_delivered = False  # in this attempt
         self._failures = 0
@@ -224,12 +199,9 @@ class Sender:
 
     def _attempt(self) -> RetryError | None:
         is_newer, self._should_try_newer = self._should_try_newer and len(self._spool) > 1, False
+        borrowed = self._spool.any_newer() if is_newer else self._spool.oldest(self._parallel)
         try:
-            with (
-                self._spool.any_newer()
-                if is_newer
-                else self._spool.oldest(self._parallel) as batches
-            ):
+            with borrowed as batches:
                 failures = self._send_all(batches)
         except OSError as error:
             failures = [RetryError(f"cannot read the spool: {error.strerror}")]
@@ -247,7 +219,7 @@ class Sender:
         self.retried += len(failures)
         # After the deadline, we closed the connection ourselves.
         if time.monotonic() < self._deadline:
-            reason = self._client.quote(str(failure))
+            reason = self.client.quote(str(failure))
             text = f"cannot deliver, and will keep trying: {reason}"
             self._log.warn_once("server", _topic(reason), text)
         return failure
@@ -289,7 +261,7 @@ class Sender:
 
     def _deliver(self, content: bytes) -> None:
         try:
-            self._exporter.deliver(content, self._client)
+            self.exporter.deliver(content, self.client)
         except (RetryError, RejectedError):
             raise
         except Exception as error:  # a bug with one reply must not stop all delivery
@@ -313,7 +285,7 @@ class Sender:
         return is_used_up and self._newer_succeeded
 
     def _reject(self, reason: str) -> None:
-        reason = self._client.quote(reason)
+        reason = self.client.quote(reason)
         with self._counts_lock:
             text = f"dropping a batch that was refused: {reason}"
             self._log.warn_rarely(_topic(reason), text)

@@ -138,10 +138,8 @@ class Spool:
                         with contextlib.suppress(FileNotFoundError):
                             found.append((entry.name, entry.stat().st_size))
         except OSError as error:
-            remedy = "fix that, or choose another folder"
-            raise ProfilerError(
-                f"cannot read {self._folder}: {reason_of(error)}; {remedy}"
-            ) from None
+            cause = f"cannot read {self._folder}: {reason_of(error)}"
+            raise ProfilerError(f"{cause}; fix that, or choose another folder") from None
         return sorted(found)
 
     def _write(self, name: str, content: bytes) -> None:
@@ -193,15 +191,12 @@ class Spool:
         self._unsaved.pop(name, None)
 
     def _delete(self, name: str) -> None:
+        path = self._path(name)
         try:
-            os.unlink(self._path(name))
-        except FileNotFoundError:
-            pass
+            os.unlink(path)
         except OSError as error:
-            text = (
-                f"cannot delete {self._path(name)}: {reason_of(error)}; a restart may send it again"
-            )
-            if os.path.lexists(self._path(name)):
+            if os.path.lexists(path):
+                text = f"cannot delete {path}: {reason_of(error)}; a restart may send it again"
                 self._log.warn_rarely("delete", text)
 
     def _path(self, name: str) -> str:

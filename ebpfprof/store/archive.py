@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ebpfprof.store import blocks, files, layout
-from ebpfprof.store import blocks as rows
 from ebpfprof.store.blocks import FOREIGN_ROW_ERRORS, Block, DamagedBlockError, WindowTimes
 from ebpfprof.store.dictionary import StoreDictionary
 from ebpfprof.store.files import GrowingFile
@@ -57,9 +56,7 @@ class OpenSegment:
         )
 
     def dictionary_for(self, window: ProfileWindow, retention: Retention) -> StoreDictionary | None:
-        """Returns its dictionary if that can be reused: queries are fastest over segments sharing
-        one.
-        """
+        """Returns its dictionary if that can be reused, which makes queries faster."""
         is_reusable = (
             self._dictionary.has_types_of(window.profile)
             and self._dictionary.memory_bytes() < _MAX_DICTIONARY_BYTES
@@ -166,7 +163,7 @@ def roll_up(segment: Segment, folder: str) -> None:
 
 
 def _summed(windows: Iterable[Block]) -> Iterator[Block]:
-    sums, definitions, times = rows.RowSums(), bytearray(), None
+    sums, definitions, times = blocks.RowSums(), bytearray(), None
     for window in windows:
         sums.add(window.rows)
         definitions += window.definitions

@@ -15,7 +15,6 @@ from ebpfprof.store.files import FolderLock
 from ebpfprof.store.retention import Retention
 from ebpfprof.store.window import ProfileWindow
 
-__all__ = ["Retention", "StoreCounts", "StoreWriter"]
 MAX_WAITING_WINDOWS = 16
 _CLOSE_TIMEOUT_S = 30
 _ALLOWED_IN_NEW_STORE = {"lost+found", "spool", files.DRAFT_PREFIX + layout.VERSION_FILE}
