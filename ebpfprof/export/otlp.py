@@ -52,12 +52,12 @@ class OtlpDictionary:
             getattr(message, name).add()
         message.links.add(trace_id=bytes(16), span_id=bytes(8))
         message.strings.append("")
-        self._strings = _Table(message.strings, self._add_string)
+        self._strings = _Table(message.strings, lambda s: message.strings.append(valid_text(s)))
         self._attributes = _Table(message.attributes, self._add_attribute)
         self._mappings = _Table(message.mappings, self._add_mapping)
         self._functions = _Table(message.functions, self._add_function)
         self._locations = _Table(message.locations, self._add_location)
-        self._stacks = _Table(message.stacks, self._add_stack)
+        self._stacks = _Table(message.stacks, lambda stack: message.stacks.add(locations=stack))
         self._strings[""] = self._stacks[()] = 0
 
     def set_type(self, value_type: Any, name: str, unit: str) -> None:
@@ -73,9 +73,6 @@ class OtlpDictionary:
     def close(self) -> None:
         """Breaks the reference cycles, which would keep the window until the next collection."""
         vars(self).clear()
-
-    def _add_string(self, text: str) -> None:
-        self._message.strings.append(valid_text(text))
 
     def _add_attribute(self, label: tuple[str, str | int]) -> None:
         attribute = self._message.attributes.add(key=self._strings[label[0]])
@@ -104,9 +101,6 @@ class OtlpDictionary:
         for line in location.inlined:
             add_line(function=self._functions[line.function], line=line.number)
         add_line(function=self._functions[location.function], line=location.line)
-
-    def _add_stack(self, locations: tuple[int, ...]) -> None:
-        self._message.stacks.add(locations=locations)
 
 
 class OtlpExporter:

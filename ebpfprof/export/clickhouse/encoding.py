@@ -25,8 +25,9 @@ from typing import NamedTuple
 
 from ebpfprof.export.clickhouse import rowbinary
 from ebpfprof.export.clickhouse.schema import DAY_NS, LOSS_SUFFIX, VERSION
-from ebpfprof.export.exporter import RejectedError
-from ebpfprof.profile.model import Function, Labels, Line, Location, Mapping, Sample
+from ebpfprof.export.exporter import RejectedError, grouped
+from ebpfprof.profile.memo import Memo
+from ebpfprof.profile.model import Function, Line, Location, Mapping, Sample
 from ebpfprof.profile.wire import encode_varint
 from ebpfprof.store.window import ProfileWindow
 
@@ -80,9 +81,7 @@ def pack_window(window: ProfileWindow) -> bytes:
     # samples.
     route = hash_of(encode_labels(window.labels))[: rowbinary.UINT32.size]
     prefix = rowbinary.UINT16.pack(profile.time_ns // DAY_NS & 0xFFFF) + route
-    by_labels: dict[Labels, list[Sample]] = defaultdict(list)
-    for sample in profile.samples:
-        by_labels[sample.labels].append(sample)
+    by_labels = grouped(profile.samples, lambda sample: sample.labels)
     rows = b"".join(
         prefix + _sample_row(window, number, samples, definitions)
         for number, samples in enumerate(list(by_labels.values()) or [[]])  # idle time counts too
@@ -165,7 +164,7 @@ def stacks_of(hashes: list[int], fetch: Fetch) -> tuple[dict[int, list[Location]
         key: list(map(frames.__getitem__, struct.unpack(f"<{len(body) // HASH_BYTES}Q", body)))
         for key, body in fetch(hashes)
     }
-    mappings: dict[tuple[str, str], Mapping] = {}
+    mappings = Memo[tuple[str, str], Mapping](lambda file: Mapping(file[0], 0, 0, 0, file[1]))
     for key, body in fetch(frames):
         frame = frames[key]
         path, build_id, *inlined, outer = _from_json(body.decode())[0]
@@ -173,17 +172,14 @@ def stacks_of(hashes: list[int], fetch: Fetch) -> tuple[dict[int, list[Location]
         if inlined:
             frame.inlined = tuple(Line(Function(*call[:4]), call[4]) for call in inlined)
         if path or build_id:
-            if (path, build_id) not in mappings:
-                mappings[path, build_id] = Mapping(path, 0, 0, 0, build_id)
             frame.mapping = mappings[path, build_id]
     missing = [Location(_MISSING, None, 0)]
     return {key: stacks.get(key, missing) for key in hashes}, list(mappings.values())
 
 
-def encode_labels(encoding: dict[str, str]) -> bytes:
-    return b"\n" + b"".join(
-        label_line(*label) + b"\n" for label in sorted(encoding.items()) if label[1]
-    )
+def encode_labels(labels: dict[str, str]) -> bytes:
+    lines = [label_line(name, value) for name, value in sorted(labels.items()) if value]
+    return b"\n".join([b"", *lines, b""])
 
 
 def label_line(name: str, value: str) -> bytes:

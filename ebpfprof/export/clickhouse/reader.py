@@ -38,11 +38,8 @@ class SqlCondition:
         """`earliest_ns` is when the first window starts, if it starts before the range."""
         self._columns: list[str] = []
         self._row = b""
-        bounds = (
-            selection.since_ns if earliest_ns is None else earliest_ns,
-            selection.since_ns,
-            selection.until_ns,
-        )
+        since_ns, until_ns = selection.since_ns, selection.until_ns
+        bounds = (since_ns if earliest_ns is None else earliest_ns, since_ns, until_ns)
         earliest, since, until = (min(max(ns, 0), _LAST_NS) for ns in bounds)
         self.days = f"day >= {self._day(earliest)} AND day <= {self._day(max(until - 1, 0))}"
         terms = [
@@ -59,9 +56,8 @@ class SqlCondition:
     def _match(self, matcher: Matcher) -> str:
         name, value, is_negated = matcher
         if name == "service":  # which the rows are sorted by
-            return (
-                f"service {'!=' if is_negated else '='} {self._string(encoding.label_bytes(value))}"
-            )
+            operator = "!=" if is_negated else "="
+            return f"service {operator} {self._string(encoding.label_bytes(value))}"
         line = b"\n" + encoding.label_line(name, value) + (b"\n" if value else b"")
         is_wanted = bool(value) != is_negated
         return f"position(labels, {self._string(line)}) {'>' if is_wanted else '='} 0"
@@ -98,20 +94,16 @@ class ClickHouseSource:
     def merged(self, selection: WindowSelection) -> Profile:
         empty = KINDS[selection.kind].empty_profile()
         types = empty.sample_types
-        with self._translated_errors():
-            tables = self._tables()
-            condition = SqlCondition(selection, _earliest_start(self._server, tables, selection))
-            sums = self._sums(tables, condition)
-            stacks, mappings = stacks_of(
-                [key for key, _, _ in sums], partial(self._bodies, tables, condition)
-            )
+        with self._query(selection) as query:
+            sums = query.sums(self._max_stacks)
+            stacks, mappings = stacks_of([key for key, _, _ in sums], query.bodies)
             samples = [
                 Sample(stacks[key], (count, weight)[-len(types) :], ())
                 for key, count, weight in sums
             ]
-            if len(sums) == self._max_stacks and any(rest := self._rest(tables, condition, sums)):
+            if len(sums) == self._max_stacks and any(rest := query.rest(sums)):
                 samples.append(Sample([_LIGHTER], rest[-len(types) :], ()))
-            coverage, period = _coverage_of(self._server, tables, selection)
+            coverage, period = query.coverage()
         self._last_read[selection] = coverage
         _put_main_program_first(mappings, samples)
         timed = empty._replace(
@@ -123,25 +115,12 @@ class ClickHouseSource:
         """Describes the last profile of the selection, even if agents have added windows since."""
         if known := self._last_read.get(selection):
             return known
-        with self._translated_errors():
-            return _coverage_of(self._server, self._tables(), selection)[0]
+        with self._query(selection) as query:
+            return query.coverage()[0]
 
     def label_weights(self, selection: WindowSelection) -> LabelWeights:
-        weights: LabelWeights = {}
-        with self._translated_errors():
-            tables = self._tables()
-            condition = SqlCondition(selection, _earliest_start(self._server, tables, selection))
-            rows = self._server.select(
-                "SELECT sum(total), line FROM ("
-                f"SELECT labels, sum(weight) AS total FROM {tables.samples} FINAL "
-                f"WHERE {condition.samples} GROUP BY labels"
-                r") ARRAY JOIN splitByChar('\n', labels) AS line WHERE line != '' GROUP BY line",
-                given=condition.values,
-            )
-            for weight, line in rowbinary.numbered_strings(rows):
-                name, value = encoding.parse_label_line(line)
-                weights.setdefault(name, {})[value] = weight
-        return weights
+        with self._query(selection) as query:
+            return query.label_weights()
 
     def close(self) -> None:
         self._client.close()
@@ -154,44 +133,11 @@ class ClickHouseSource:
         schema.check_version(self._server, tables)
         return tables
 
-    def _sums(self, tables: schema.Tables, condition: SqlCondition) -> list[_Sum]:
-        rows = self._server.select(
-            f"SELECT stack, sum(n), sum(ns) AS total FROM {tables.samples} FINAL "
-            "ARRAY JOIN stacks AS stack, counts AS n, weights AS ns "
-            f"PREWHERE {condition.samples} GROUP BY stack "  # old servers join before WHERE
-            f"ORDER BY total DESC LIMIT {self._max_stacks} {_SMALL_BLOCKS}",
-            given=condition.values,
-        )
-        return list(struct.iter_unpack("<QQQ", rows))
-
-    def _rest(
-        self, tables: schema.Tables, condition: SqlCondition, sums: list[_Sum]
-    ) -> tuple[int, int]:
-        row = self._server.select(
-            f"SELECT sum(arraySum(counts)), sum(weight) FROM {tables.samples} FINAL "
-            f"WHERE {condition.samples} {_SMALL_BLOCKS}",
-            given=condition.values,
-        )
-        count, weight = struct.unpack("<QQ", row)
-        return max(count - sum(s[1] for s in sums), 0), max(weight - sum(s[2] for s in sums), 0)
-
-    def _bodies(
-        self, tables: schema.Tables, condition: SqlCondition, hashes: Collection[int]
-    ) -> Iterator[tuple[int, bytes]]:
-        if not hashes:
-            return iter(())
-        rows = self._server.select(
-            f"SELECT hash, any(body) FROM {tables.definitions} "
-            f"WHERE {condition.days} AND hash IN wanted GROUP BY hash",
-            given=condition.values,
-            wanted=ExternalTable("number UInt64", struct.pack(f"<{len(hashes)}Q", *hashes)),
-        )
-        return rowbinary.numbered_strings(rows)
-
     @contextmanager
-    def _translated_errors(self) -> Iterator[None]:
+    def _query(self, selection: WindowSelection) -> Iterator["_Query"]:
+        """Turns the errors of its block into ProfilerError."""
         try:
-            yield
+            yield _Query(self._server, self._tables(), selection)
         except ServerError as error:
             cause = str(error)
             if error.lacks_schema:
@@ -211,60 +157,92 @@ def _put_main_program_first(mappings: list[Mapping], samples: list[Sample]) -> N
     mappings.sort(key=lambda m: (m.path.startswith("["), ".so" in m.path, m not in heaviest))
 
 
-def _coverage_of(
-    server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
-) -> tuple[Coverage, int]:
-    """Covers all windows of the agents that have selected samples. Also returns the period."""
-    earliest_ns = _earliest_start(server, tables, selection)
-    of_agents, agents = "", {}
-    if selection.matchers:  # the route identifies an agent
-        chosen = SqlCondition(selection, earliest_ns)
-        query = f"SELECT DISTINCT route FROM {tables.samples} WHERE {chosen.samples}"
-        if not (routes := server.select(query, given=chosen.values)):
-            return Coverage(), 0
-        of_agents, agents = (
-            "AND route IN agents",
-            {"agents": ExternalTable("number UInt32", routes)},
+class _Query:
+    """The statements for one selection."""
+
+    def __init__(
+        self, server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
+    ) -> None:
+        self._server, self._tables, self._selection = server, tables, selection
+        self._earliest_ns = self._earliest_start()
+        self._where = SqlCondition(selection, self._earliest_ns)
+        self._select = partial(server.select, given=self._where.values)
+
+    def sums(self, limit: int) -> list[_Sum]:
+        rows = self._select(
+            f"SELECT stack, sum(n), sum(ns) AS total FROM {self._tables.samples} FINAL "
+            "ARRAY JOIN stacks AS stack, counts AS n, weights AS ns "
+            f"PREWHERE {self._where.samples} GROUP BY stack "  # old servers join before WHERE
+            f"ORDER BY total DESC LIMIT {limit} {_SMALL_BLOCKS}"
         )
+        return list(struct.iter_unpack("<QQQ", rows))
 
-    # Windows that start in one step are joined, which bounds the answer however many hosts ran.
-    step_ns = min((selection.until_ns - selection.since_ns) // _MAX_STEPS + 1, _MAX_STEP_NS)
-    every = SqlCondition(selection._replace(matchers=()), earliest_ns)
-    rows = server.select(
-        "SELECT min(start_ns), max(start_ns + duration_ns), max(period) "
-        f"FROM {tables.samples} WHERE {every.samples} {of_agents} "
-        f"GROUP BY intDiv(start_ns, {step_ns})",
-        given=every.values,
-        **agents,
-    )
-    spans = sorted(struct.iter_unpack("<qqq", rows)) or [(0, 0, 0)]
-    covered, reached = 0, spans[0][0]
-    for start, end, _ in spans:
-        covered += max(end - max(start, reached), 0)
-        reached = max(reached, end)
+    def rest(self, sums: list[_Sum]) -> tuple[int, int]:
+        row = self._select(
+            f"SELECT sum(arraySum(counts)), sum(weight) FROM {self._tables.samples} FINAL "
+            f"WHERE {self._where.samples} {_SMALL_BLOCKS}"
+        )
+        count, weight = struct.unpack("<QQ", row)
+        return max(count - sum(s[1] for s in sums), 0), max(weight - sum(s[2] for s in sums), 0)
 
-    kind = selection.kind + schema.LOSS_SUFFIX
-    lost = SqlCondition(selection._replace(kind=kind, matchers=()), earliest_ns)
-    sums = ", ".join(f"sumIf(weight, service = '{name}')" for name in Losses._fields)
-    row = server.select(
-        f"SELECT {sums} FROM {tables.samples} FINAL WHERE {lost.samples} {of_agents}",
-        given=lost.values,
-        **agents,
-    )
-    losses = Losses(*[count for [count] in struct.iter_unpack("<Q", row)])
-    return Coverage(spans[0][0], reached, covered, losses), max(span[2] for span in spans)
+    def bodies(self, hashes: Collection[int]) -> Iterator[tuple[int, bytes]]:
+        if not hashes:
+            return iter(())
+        rows = self._select(
+            f"SELECT hash, any(body) FROM {self._tables.definitions} "
+            f"WHERE {self._where.days} AND hash IN wanted GROUP BY hash",
+            wanted=ExternalTable("number UInt64", struct.pack(f"<{len(hashes)}Q", *hashes)),
+        )
+        return rowbinary.numbered_strings(rows)
 
+    def label_weights(self) -> LabelWeights:
+        rows = self._select(
+            "SELECT sum(total), line FROM ("
+            f"SELECT labels, sum(weight) AS total FROM {self._tables.samples} FINAL "
+            f"WHERE {self._where.samples} GROUP BY labels"
+            r") ARRAY JOIN splitByChar('\n', labels) AS line WHERE line != '' GROUP BY line"
+        )
+        weights: LabelWeights = {}
+        for weight, line in rowbinary.numbered_strings(rows):
+            name, value = encoding.parse_label_line(line)
+            weights.setdefault(name, {})[value] = weight
+        return weights
 
-def _earliest_start(
-    server: ClickHouseServer, tables: schema.Tables, selection: WindowSelection
-) -> int:
-    """Rows are sorted by start, so this cheap query saves the others from reading a whole day."""
-    since_ns = selection.since_ns
-    at_start = SqlCondition(
-        WindowSelection(selection.kind, since_ns, since_ns), since_ns - _MAX_WINDOW_NS
-    )
-    rows = server.select(
-        f"SELECT min(start_ns) FROM {tables.samples} WHERE {at_start.samples} GROUP BY kind",
-        given=at_start.values,
-    )
-    return min([since_ns, *[start for [start] in struct.iter_unpack("<q", rows)]])
+    def coverage(self) -> tuple[Coverage, int]:
+        """Covers all windows of the agents that have selected samples. Also returns the period."""
+        selection, table = self._selection, self._tables.samples
+        of_agents, agents = "", {}
+        if selection.matchers:  # the route identifies an agent
+            routes = self._select(f"SELECT DISTINCT route FROM {table} WHERE {self._where.samples}")
+            if not routes:
+                return Coverage(), 0
+            of_agents = "AND route IN agents"
+            agents = {"agents": ExternalTable("number UInt32", routes)}
+
+        def select(kind: str, head: str, tail: str = "") -> bytes:
+            where = SqlCondition(selection._replace(kind=kind, matchers=()), self._earliest_ns)
+            query = f"SELECT {head} WHERE {where.samples} {of_agents}{tail}"
+            return self._server.select(query, given=where.values, **agents)
+
+        # Windows that start in one step are joined, which bounds the answer however many hosts ran.
+        step_ns = min((selection.until_ns - selection.since_ns) // _MAX_STEPS + 1, _MAX_STEP_NS)
+        bounds = f"min(start_ns), max(start_ns + duration_ns), max(period) FROM {table}"
+        rows = select(selection.kind, bounds, f" GROUP BY intDiv(start_ns, {step_ns})")
+        spans = sorted(struct.iter_unpack("<qqq", rows)) or [(0, 0, 0)]
+        covered, reached = 0, spans[0][0]
+        for start, end, _ in spans:
+            covered += max(end - max(start, reached), 0)
+            reached = max(reached, end)
+
+        sums = ", ".join(f"sumIf(weight, service = '{name}')" for name in Losses._fields)
+        row = select(selection.kind + schema.LOSS_SUFFIX, f"{sums} FROM {table} FINAL")
+        losses = Losses(*[count for [count] in struct.iter_unpack("<Q", row)])
+        return Coverage(spans[0][0], reached, covered, losses), max(span[2] for span in spans)
+
+    def _earliest_start(self) -> int:
+        """Rows are sorted by start, so this cheap query saves the others from reading a day."""
+        kind, since_ns, table = self._selection.kind, self._selection.since_ns, self._tables.samples
+        where = SqlCondition(WindowSelection(kind, since_ns, since_ns), since_ns - _MAX_WINDOW_NS)
+        query = f"SELECT min(start_ns) FROM {table} WHERE {where.samples} GROUP BY kind"
+        rows = self._server.select(query, given=where.values)
+        return min([since_ns, *[start for [start] in struct.iter_unpack("<q", rows)]])

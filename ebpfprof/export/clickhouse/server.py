@@ -4,10 +4,11 @@ clickhouse-connect is not used: version 1.14 cannot connect to Debian's ClickHou
 importing it takes 50 ms and 7 MiB. This also shares the other exporters' deadlines and redaction.
 """
 
-import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from urllib3 import encode_multipart_formdata
 
 from ebpfprof.export.client import HttpClient, excerpt
 from ebpfprof.export.exporter import Reply
@@ -57,18 +58,13 @@ class ClickHouseServer:
         self._post(f"INSERT INTO {table} FORMAT RowBinary", rows, {}, settings)
 
     def select(self, query: str, **tables: ExternalTable) -> bytes:
-        boundary = os.urandom(16).hex()
-        body = bytearray()
+        body, headers = b"", {}
         parameters: dict[str, str] = {}
         for name, table in tables.items():
             parameters |= {f"{name}_structure": table.columns, f"{name}_format": "RowBinary"}
-            disposition = f'Content-Disposition: form-data; name="{name}"; filename="{name}"'
-            body += f"--{boundary}\r\n{disposition}\r\n\r\n".encode() + table.rows + b"\r\n"
-        headers = {}
-        if tables:
-            body += f"--{boundary}--\r\n".encode()
-            headers["Content-Type"] = f"multipart/form-data; boundary={boundary}"
-        return self._post(f"{query} FORMAT RowBinary", bytes(body), headers, parameters)
+        if parts := {name: (name, table.rows, "") for name, table in tables.items()}:
+            body, headers["Content-Type"] = encode_multipart_formdata(parts)
+        return self._post(f"{query} FORMAT RowBinary", body, headers, parameters)
 
     def _post(
         self, statement: str, body: bytes, headers: Mapping[str, str], parameters: Mapping[str, str]
