@@ -52,13 +52,9 @@ class PodNames:
     def labels_of(self, uid: str, container_id: str) -> dict[str, str]:
         if not {uid, container_id} - {""} <= self._on_node.keys():
             self._list_again()
-        known = [self._from_api, self._previous, self._on_node]
-        labels = {
-            k: v
-            for names in known
-            for i in (uid, container_id)
-            for k, v in names.get(i, {}).items()
-        }
+        labels: dict[str, str] = {}
+        for names in (self._from_api, self._previous, self._on_node):
+            labels |= names.get(uid, {}) | names.get(container_id, {})
         if "pod" not in labels:
             self._needs_api.set()
         return labels
@@ -101,10 +97,8 @@ class Labeller:
         found = {name: str(value) for name, value in labels}
         if uid := found.get("pod_uid"):
             found |= self._pods.labels_of(uid, found.get("container_id", ""))
-        found |= {
-            "service": _service_of(found, self._settings.fixed.pods.node),
-            **self._settings.labels,
-        }
+        found["service"] = _service_of(found, self._settings.fixed.pods.node)
+        found |= self._settings.labels
         keep, drop = self._settings.keep, self._settings.drop
         if _any_matches(drop, found) or (keep and not _any_matches(keep, found)):
             return None
@@ -141,22 +135,20 @@ def _service_of(labels: dict[str, str], node: str) -> str:
 
 
 def _names_on_node(logs: str) -> _Names:
-    """The kubelet joins names with underscores, which no Kubernetes name contains."""
     names: _Names = {}
-    with suppress(OSError):
-        for parts in (entry.split("_") for entry in os.listdir(f"{logs}/pods")):
-            if len(parts) == 3:
-                names[parts[2]] = {"namespace": parts[0], "pod": parts[1]}
-    with suppress(OSError):
-        for parts in (entry.split("_") for entry in os.listdir(f"{logs}/containers")):
-            if len(parts) == 3:
-                container, _, container_id = parts[2].removesuffix(".log").rpartition("-")
-                names[container_id] = {
-                    "pod": parts[0],
-                    "namespace": parts[1],
-                    "container": container,
-                }
+    for namespace, pod, uid in _split_names_in(f"{logs}/pods"):
+        names[uid] = {"namespace": namespace, "pod": pod}
+    for pod, namespace, log in _split_names_in(f"{logs}/containers"):
+        container, _, container_id = log.removesuffix(".log").rpartition("-")
+        names[container_id] = {"pod": pod, "namespace": namespace, "container": container}
     return names
+
+
+def _split_names_in(folder: str) -> list[list[str]]:
+    """The kubelet joins three names with underscores, which no Kubernetes name contains."""
+    with suppress(OSError):
+        return [entry.split("_") for entry in os.listdir(folder) if entry.count("_") == 2]
+    return []
 
 
 def _names_from_api(sources: PodSources) -> _Names:

@@ -36,11 +36,13 @@ from ebpfprof.store.window import KINDS
 MAX_PULL_S = 600
 _PULLED_KINDS = {f"/debug/pprof/{kind.pprof_route}": name for name, kind in KINDS.items()}
 _DEFAULT_PULL_S = "30"
+_SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]*)?")
 _MAX_CONNECTIONS = 64
 _PULL_GRACE_S = 60
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"  # Prometheus's text format
 _Host = IPv4Address | IPv6Address
 _LOOKUP_ATTEMPTS = 3  # a read of /proc/net can skip a row if the table changes
+_Answer = tuple[HTTPStatus, str | bytes]  # text without its last newline, or a profile
 _Rows = dict[tuple[str, ...], float]
 
 _log = logging.getLogger(__name__)
@@ -54,14 +56,10 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    def text(self) -> str:
+        return generate_latest(self._registry).decode().removesuffix("\n")
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._sampling_metrics()
-        yield from self._sink_metrics()
-
-    def _sampling_metrics(self) -> Iterator[Metric]:
         status, kinds = self._status, self._status.counters.items()
         yield _gauge("sampling", "Whether samples are being taken.", not status.problem())
         yield _gauge("frequency_hertz", "The rate that the CPU budget allows.", status.hertz)
@@ -77,7 +75,6 @@ class Metrics(Collector):
         losses: _Rows = {(k, what): n for k, t in kinds for what, n in t.lost.items()}
         yield _counter("lost", "What the kernel could not deliver.", losses, "kind", "what")
 
-    def _sink_metrics(self) -> Iterator[Metric]:
         if store := self._sinks.store:
             written, failed, size = store.counts()
             windows: _Rows = {("written",): written, ("failed",): failed}
@@ -103,9 +100,9 @@ class Listener(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS
 
-    def __init__(self, address: ListenAddress, status: AgentStatus, metrics: Metrics) -> None:
+    def __init__(self, address: ListenAddress, status: AgentStatus, sinks: Sinks) -> None:
         self.status = status
-        self.metrics = metrics
+        self.metrics = Metrics(status, sinks)
         self.trusted_uids = {0, os.geteuid()}  # who may fetch profiles without a token
         if user := sudo.invoking_user():
             self.trusted_uids.add(user.uid)
@@ -141,59 +138,54 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        url, status = urlsplit(self.path), self.server.status
-        if url.path == "/healthz":  # reveals nothing, and a kubelet has no token
-            if problem := status.problem():
-                self._reply_text(HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {problem}")
-            else:
-                self._reply_text(HTTPStatus.OK, "ok")
-        elif status.listen_token and not self._has_token(status.listen_token):
-            self._reply_text(
-                HTTPStatus.UNAUTHORIZED, "give the token, as a bearer token or a password"
-            )
-        elif not status.listen_token and not self._is_host_loopback():
-            self._reply_text(
-                HTTPStatus.FORBIDDEN, "without a token, ask for localhost or 127.0.0.1"
-            )
-        elif url.path == "/metrics":
-            self._reply(HTTPStatus.OK, self.server.metrics.text(), _TEXT)
-        elif not status.listen_token and (refusal := self._profile_refusal()):
-            self._reply_text(HTTPStatus.FORBIDDEN, refusal)
-        elif (kind := _PULLED_KINDS.get(url.path)) in status.counters:
-            self._pull(str(kind), parse_qs(url.query).get("seconds", [_DEFAULT_PULL_S])[-1])
-        else:
-            routes = [path for path, kind in _PULLED_KINDS.items() if kind in status.counters]
-            self._reply_text(
-                HTTPStatus.NOT_FOUND, f"there are /metrics, /healthz, {', '.join(routes)}"
-            )
+        code, answer = self._answer()
+        is_text = isinstance(answer, str)
+        body = answer.encode() + b"\n" if isinstance(answer, str) else answer
+        self.send_response(code)
+        self.send_header("Content-Type", _TEXT if is_text else "application/octet-stream")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("X-Go-Pprof", "1")  # makes pprof show the text of an error
+        if code == HTTPStatus.UNAUTHORIZED:
+            self.send_header("WWW-Authenticate", 'Basic realm="ebpfprof"')
+        self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, *_: object) -> None:
         """Logs nothing, since a request line may hold a secret."""
 
-    def _pull(self, kind: str, seconds: str) -> None:
-        if (
-            not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", seconds)
-            or not 0 < float(seconds) <= MAX_PULL_S
-        ):
-            return self._reply_text(
-                HTTPStatus.BAD_REQUEST, f"give seconds above 0, up to {MAX_PULL_S}"
-            )
-        status, pull = self.server.status, Pull(kind, float(seconds))
+    def _answer(self) -> _Answer:
+        url, status = urlsplit(self.path), self.server.status
+        if url.path == "/healthz":  # reveals nothing, and a kubelet has no token
+            if problem := status.problem():
+                return HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {problem}"
+            return HTTPStatus.OK, "ok"
+        if status.listen_token and not self._has_token(status.listen_token):
+            return HTTPStatus.UNAUTHORIZED, "give the token, as a bearer token or a password"
+        if not status.listen_token and not self._is_host_loopback():
+            return HTTPStatus.FORBIDDEN, "without a token, ask for localhost or 127.0.0.1"
+        if url.path == "/metrics":
+            return HTTPStatus.OK, self.server.metrics.text()
+        if not status.listen_token and (refusal := self._profile_refusal()):
+            return HTTPStatus.FORBIDDEN, refusal
+        kinds = {path: kind for path, kind in _PULLED_KINDS.items() if kind in status.counters}
+        if url.path not in kinds:
+            return HTTPStatus.NOT_FOUND, f"there are /metrics, /healthz, {', '.join(kinds)}"
+        seconds = parse_qs(url.query).get("seconds", [_DEFAULT_PULL_S])[-1]
+        if not _SECONDS.fullmatch(seconds) or not 0 < float(seconds) <= MAX_PULL_S:
+            return HTTPStatus.BAD_REQUEST, f"give seconds above 0, up to {MAX_PULL_S}"
+        return self._pull(Pull(kinds[url.path], float(seconds)))
+
+    def _pull(self, pull: Pull) -> _Answer:
+        status = self.server.status
         if not status.add_pull(pull):
-            return self._reply_text(
-                HTTPStatus.TOO_MANY_REQUESTS, f"{MAX_PULLS} pulls are running; wait"
-            )
+            return HTTPStatus.TOO_MANY_REQUESTS, f"{MAX_PULLS} pulls are running; wait"
         if not self._wait_for(pull) or pull.ends_at is None:
             pull.is_done.set()
-            return self._reply_text(
-                HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {status.problem()}"
-            )
+            return HTTPStatus.SERVICE_UNAVAILABLE, f"not sampling: {status.problem()}"
         profile, shared = pull.total.profile(), tuple(status.window_labels.items())
-        samples = [
-            Sample(each.stack, each.values, each.labels + shared) for each in profile.samples
-        ]
-        body = b"".join(pprof.encode(profile._replace(samples=samples)))
-        return self._reply(HTTPStatus.OK, body, "application/octet-stream")
+        samples = [Sample(s.stack, s.values, s.labels + shared) for s in profile.samples]
+        return HTTPStatus.OK, b"".join(pprof.encode(profile._replace(samples=samples)))
 
     def _wait_for(self, pull: Pull) -> bool:
         """Returns False on a timeout, or if the client hangs up, which frees its slot."""
@@ -230,24 +222,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _is_host_loopback(self) -> bool:
         """Prevents DNS rebinding, where a web page points its own name at this address."""
         with suppress(ValueError):
-            return is_loopback(
-                urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or ""
-            )
+            host = urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname
+            return is_loopback(host or "")
         return False
-
-    def _reply_text(self, code: HTTPStatus, text: str) -> None:
-        self._reply(code, f"{text}\n".encode(), _TEXT)
-
-    def _reply(self, code: HTTPStatus, body: bytes, content_type: str) -> None:
-        self.send_response(code)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("X-Content-Type-Options", "nosniff")
-        self.send_header("X-Go-Pprof", "1")  # makes pprof show the text of an error
-        if code == HTTPStatus.UNAUTHORIZED:
-            self.send_header("WWW-Authenticate", 'Basic realm="ebpfprof"')
-        self.end_headers()
-        self.wfile.write(body)
 
 
 def peer_uid(connection: socket.socket) -> int | None:

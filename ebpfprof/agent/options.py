@@ -61,7 +61,7 @@ def _pair(text: str) -> LabelRule:
             "NAME=VALUE, where a name has letters, digits and _, "
             f"and a value up to {_MAX_VALUE_CHARACTERS} characters",
         )
-    return LabelRule(name, value)
+    return name, value
 
 
 def _header(text: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 from ebpfprof.agent.config import SECRET_VARIABLES
 from ebpfprof.agent.loop import Agent
-from ebpfprof.agent.settings import AgentSettings, FixedSettings
+from ebpfprof.agent.settings import AgentSettings
 from ebpfprof.agent.sinks import Sinks
 from ebpfprof.agent.status import AgentStatus
 from ebpfprof.capture.targets import Target, TargetSelector
@@ -47,8 +47,11 @@ def run(
     kinds = ["offcpu", "cpu"] if fixed.with_offcpu else ["cpu"]
     with ExitStack() as outer:
         # Fork first, so that the child inherits none of our threads, locks and sockets.
-        launch = outer.enter_context(_launch(fixed, signals)) if fixed.command else None
-        command = launch.command if launch else None
+        launch = None
+        if fixed.command:
+            user = command_user(fixed.command_user)
+            launch = Launch(fixed.command, user, signals, hidden_variables=SECRET_VARIABLES)
+            outer.enter_context(launch)
         forbid_core_dumps()
         with ExitStack() as cleanup:
             sinks, status = cleanup.enter_context(closing(Sinks(settings))), AgentStatus(kinds)
@@ -57,11 +60,18 @@ def run(
             )
             sessions = {}
             for kind in kinds:
-                target = _target(fixed, command, kind, cleanup)
+                if launch:
+                    target = launch.command if kind == "cpu" else _BorrowedCommand(launch.command)
+                else:
+                    target = running_target(fixed.pids, fixed.cgroup)
+                    cleanup.callback(target.close)
                 options = fixed.options._replace(mode=kind, frequency=settings.frequency)
                 sessions[kind] = cleanup.enter_context(ContinuousSession(target, options, unwind))
             agent = Agent(settings, sessions, sinks, status)
-            _listen(settings, status, sinks)
+            if fixed.listen:
+                from ebpfprof.agent.listener import Listener  # noqa: PLC0415 - rarely needed
+
+                Listener(fixed.listen, status, sinks)
             if launch:
                 launch.relay.start()
             agent.run(signals, read_settings, target.pidfds)
@@ -71,23 +81,3 @@ def run(
         for line in launch.command.deaths() if launch else deaths:
             _log.warning("%s", line.removeprefix("Warning: "))
         return exit_status
-
-
-def _launch(fixed: FixedSettings, signals: AgentSignals) -> Launch:
-    user = command_user(fixed.command_user)
-    return Launch(fixed.command, user, signals, hidden_variables=SECRET_VARIABLES)
-
-
-def _target(
-    fixed: FixedSettings, command: LaunchedCommand | None, kind: str, cleanup: ExitStack
-) -> Target:
-    if command:
-        return command if kind == "cpu" else _BorrowedCommand(command)
-    return cleanup.enter_context(closing(running_target(fixed.pids, fixed.cgroup)))
-
-
-def _listen(settings: AgentSettings, status: AgentStatus, sinks: Sinks) -> None:
-    if address := settings.fixed.listen:
-        from ebpfprof.agent.listener import Listener, Metrics  # noqa: PLC0415 - rarely needed
-
-        Listener(address, status, Metrics(status, sinks))

@@ -7,10 +7,7 @@ from typing import NamedTuple
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.export.endpoint import Endpoint
 
-
-class LabelRule(NamedTuple):
-    label: str
-    glob: str
+LabelRule = tuple[str, str]  # a label's name, and a glob for its value
 
 
 class ListenAddress(NamedTuple):

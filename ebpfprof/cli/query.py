@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> int:
     if parsed.url is None:
         source = sources.open_store(DEFAULT_FOLDER if parsed.store is None else parsed.store, log)
     else:
-        source = sources.open_server(parsed.url, **server_options)
+        source = sources.open_server(parsed.url, server_options)
     with closing(source):
         sides = dataset.query_datasets(options, source, selection, base, parsed.debug_dir, log)
         return print_report(*sides, parsed.output)

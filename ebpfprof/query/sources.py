@@ -1,7 +1,8 @@
 """Opens the store or the ClickHouse server that a query reads."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ebpfprof.errors import ProfilerError, UsageError
 from ebpfprof.export import endpoint
@@ -19,28 +20,17 @@ def open_store(folder: str, log: Callable[[str], None]) -> WindowSource:
     return StoreSource(folder, warn=lambda problem: log(f"Warning: {problem}."))
 
 
-def open_server(
-    url: str,
-    *,
-    user: str | None,
-    password_file: str | None,
-    ca_file: str | None,
-    cert_file: str | None,
-    key_file: str | None,
-) -> WindowSource:
+def open_server(url: str, options: Mapping[str, str | None]) -> WindowSource:
+    """`options` has a password_file, and otherwise fields of `Endpoint`."""
     try:
         server = endpoint.parse(url)
     except ValueError as error:
         raise UsageError(f"--from: {error}") from None
     if server.kind != "clickhouse":
         raise UsageError(f"--from reads ClickHouse only: query {server.kind} with its own tools")
-    server = server._replace(
-        user=user or "",
-        password=read_secret(password_file, os.environ.get("EBPFPROF_PASSWORD"), ProfilerError),
-        ca_file=ca_file or "",
-        cert_file=cert_file or "",
-        key_file=key_file or "",
-    )
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    path, variable = given.pop("password_file", None), os.environ.get("EBPFPROF_PASSWORD")
+    server = server._replace(password=read_secret(path, variable, ProfilerError), **given)
     from ebpfprof.export.clickhouse.reader import ClickHouseSource  # noqa: PLC0415 - imports HTTP
 
     return ClickHouseSource(server)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from kubernetes_validate import validate
 
-from ebpfprof.agent.settings import LabelRule, ListenAddress
+from ebpfprof.agent.settings import ListenAddress
 from ebpfprof.cli.agent import read_settings
 from ebpfprof.errors import UsageError
 from ebpfprof.store.layout import DEFAULT_FOLDER
@@ -63,7 +63,7 @@ def test_flags_over_the_environment_over_the_file(read):
     assert (settings.fixed.pids, settings.fixed.cgroup) == ([12], None)
     assert (settings.frequency, settings.interval_s, settings.cpu_budget) == (69, 60, 0.02)
     assert settings.labels == {"host": "n", "env": "test", "rack": "7", "zone": "b"}
-    assert settings.drop == [LabelRule("comm", "sshd")]
+    assert settings.drop == [("comm", "sshd")]
 
 
 def test_a_destination_with_its_own_credentials_gets_no_others(read):
