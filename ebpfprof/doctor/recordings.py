@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from ebpfprof.capture.options import PERF_EVENTS, CaptureOptions
@@ -27,6 +27,8 @@ _REINSTALL = "reinstall ebpfprof; if that does not help, report it with this out
 # these functions. The frames of libffi and the interpreter are between _OUTER and _INNER.
 _OUTER, _INNER = "bsearch", "lfind"
 _COUNTED, _CALLS = "getppid", 7
+# Its tasks: to use CPU time in _INNER, to call _COUNTED _CALLS times, and to go on waiting.
+_SPIN, _CALL, _WAIT = b"s", b"c", b""
 
 _PROGRAM = f"""
 import ctypes, os, time
@@ -37,9 +39,9 @@ def compare():
     os.write(1, b"!")
     task = os.read(0, 1)
     end = time.process_time() + 0.1
-    while task == b"s" and time.process_time() < end:  # labs(1) never means "equal"
+    while task == {_SPIN!r} and time.process_time() < end:  # labs(1) never means "equal"
         libc.{_INNER}(size(1), size(1), ctypes.byref(size(1 << 20)), size(0), libc.labs)
-    for _ in range({_CALLS} * (task == b"c")):
+    for _ in range({_CALLS} * (task == {_CALL!r})):
         libc.{_COUNTED}()
     os._exit(0)
 
@@ -47,28 +49,9 @@ libc.{_OUTER}(size(1), size(1), size(1), size(0), compare)
 """
 
 
-class _TestProcess:
-    """A child with a known stack. It waits in `_OUTER` for one task, or for EOF, and then exits."""
-
-    def __init__(self, child: "subprocess.Popen[bytes]") -> None:
-        self.pid = child.pid
-        self._child = child
-
-    def spin(self) -> None:
-        """Uses CPU time in `_INNER`."""
-        self._send(b"s")
-
-    def call(self) -> None:
-        """Calls `_COUNTED` `_CALLS` times."""
-        self._send(b"c")
-
-    def _send(self, task: bytes) -> None:
-        assert self._child.stdin is not None
-        self._child.stdin.write(task)
-
-
 @contextmanager
-def _start_child() -> Iterator[_TestProcess]:
+def _start_child() -> Iterator["subprocess.Popen[bytes]"]:
+    """The child waits in `_OUTER` for one task, or for EOF, and then exits."""
     command, pipe = [sys.executable, "-I", "-S", "-c", _PROGRAM], subprocess.PIPE
     with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe) as child:
         assert child.stdout is not None
@@ -79,11 +62,11 @@ def _start_child() -> Iterator[_TestProcess]:
                 "allow ctypes callbacks, or try: ebpfprof -- ls -R /usr",
                 cost="it is not known whether this works",
             )
-        yield _TestProcess(child)
+        yield child
 
 
 def sample() -> str:
-    profile = _record(CaptureOptions(), _TestProcess.spin)
+    profile = _record(CaptureOptions(), _SPIN)
     inside = [each for each in profile.samples if _INNER in _names(each)]
     if not profile.samples:
         raise CheckFailedError(
@@ -109,7 +92,7 @@ def sample() -> str:
 
 
 def waits() -> str:
-    profile = _record(CaptureOptions(mode="offcpu"), lambda _: None, _WAIT_S)
+    profile = _record(CaptureOptions(mode="offcpu"), _WAIT, _WAIT_S)
     if not any(_OUTER in _names(each) for each in profile.samples):
         raise CheckFailedError(
             "the stack of a sleeping child could not be read",
@@ -128,7 +111,7 @@ def uprobes() -> str:
     )
     trace = TraceMode(planner, CallFilters(), None)
     try:
-        profile = _record(CaptureOptions(mode="trace"), _TestProcess.call, mode=trace)
+        profile = _record(CaptureOptions(mode="trace"), _CALL, mode=trace)
     except ProfilerError as error:
         failure = CheckFailedError.from_message(error)
         if "sudo" in failure.cure:
@@ -149,7 +132,7 @@ def uprobes() -> str:
 def counters() -> str:
     cure = "give the virtual machine a PMU, or keep to the default --event cpu-clock"
     try:
-        profile = _record(CaptureOptions(PERF_EVENTS["cycles"]), _TestProcess.spin)
+        profile = _record(CaptureOptions(PERF_EVENTS["cycles"]), _SPIN)
     except ProfilerError as error:
         raise CheckFailedError(CheckFailedError.from_message(error).cause, cure) from None
     if not profile.samples:
@@ -158,10 +141,7 @@ def counters() -> str:
 
 
 def _record(
-    options: CaptureOptions,
-    task: Callable[[_TestProcess], None],
-    seconds: float = _TIMEOUT_S,
-    mode: Mode | None = None,
+    options: CaptureOptions, task: bytes, seconds: float = _TIMEOUT_S, mode: Mode | None = None
 ) -> Profile:
     frequency = min(_FREQUENCY, procfs.kernel_setting("perf_event_max_sample_rate"))
     options, unwind = options._replace(frequency=frequency), UnwindOptions(with_lines=False)
@@ -171,7 +151,8 @@ def _record(
         RecordingSession(target, options, unwind, mode) as session,
     ):
         session.start()
-        task(child)
+        assert child.stdin is not None
+        child.stdin.write(task)
         result = session.run(seconds).result
     assert result is not None
     return result.profile
