@@ -68,9 +68,7 @@ def check_writable(path: str) -> None:
     with _as_profiler_error(path):
         if not _is_stream(path):
             with _Draft(os.path.realpath(path)) as draft:
-                draft.file.write(
-                    _TEST_BLOCK
-                )  # a full disk or quota still has room for an empty file
+                draft.file.write(_TEST_BLOCK)  # a full disk still has room for an empty file
                 draft.flush()
         elif not os.access(path, os.W_OK):
             raise ProfilerError(f"cannot write {path}: permission denied; choose another path")

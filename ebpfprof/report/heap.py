@@ -37,17 +37,11 @@ def set_apart(profile: Profile) -> list[str]:
 
 def callers(profile: Profile) -> Iterator[tuple[FunctionKey, int, int]]:
     """The callers that allocated or hold the most, each with both sizes."""
-    sizes: dict[FunctionKey, list[int]] = {}
+    allocated, held = Counter[FunctionKey](), Counter[FunctionKey]()
     for sample in profile.samples:
         outside = (at for at in sample.stack[1:] if not at.function.name.startswith("operator new"))
-        caller = next(outside, sample.stack[0])
-        place = innermost_key(caller)
-        both = sizes.setdefault(place, [0, 0])
-        both[0] += sample.values[_ALLOCATED]
-        both[1] += sample.values[_HELD]
-    by_allocated = sorted(sizes, key=lambda place: -sizes[place][0])
-    by_held = [
-        place for place in sorted(sizes, key=lambda place: -sizes[place][1]) if sizes[place][1]
-    ]
-    for place in dict.fromkeys([*by_held[:_ROWS], *by_allocated[:_ROWS]]):
-        yield place, sizes[place][0], sizes[place][1]
+        place = innermost_key(next(outside, sample.stack[0]))
+        allocated[place] += sample.values[_ALLOCATED]
+        held[place] += sample.values[_HELD]
+    for place in dict((+held).most_common(_ROWS) + allocated.most_common(_ROWS)):
+        yield place, allocated[place], held[place]

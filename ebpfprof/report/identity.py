@@ -101,12 +101,11 @@ def _within_build(
     functions = []
     for new in sorted(found.values(), key=lambda each: (not each.unit, not each.parameters)):
         is_incomplete = new.line and not (new.unit and new.parameters)
-        fitting = (
-            [old for old in by_line[new.line][:9] if _are_compatible(new, old)]
-            if is_incomplete
-            else []
-        )
-        fitting = [old for old in fitting if not (new.unit and old.unit and new.unit != old.unit)]
+        fitting = [
+            old
+            for old in (by_line[new.line][:9] if is_incomplete else ())
+            if _are_compatible(new, old) and not (new.unit and old.unit and new.unit != old.unit)
+        ]
         if fitting:
             fitting[0].merge(new)
         else:

@@ -24,9 +24,8 @@ class UnwindOutcomes:
             self.disagreements[function_key(location)] += frames
         self.method_failures: dict[FunctionKey, MethodFailures] = {}  # why each method failed there
         self.outcomes: Counter[Outcome] = Counter()
-        self.failing_places: dict[
-            Outcome, Counter[FunctionKey]
-        ] = {}  # the last frames that were unwound
+        # The last frames that were unwound.
+        self.failing_places: dict[Outcome, Counter[FunctionKey]] = {}
         for samples in label_runs(profile.samples):
             outcome = Outcome(str(dict(samples[0].labels)["unwind"]))
             self.outcomes[outcome] += sum(sample.taken for sample in samples)

@@ -27,7 +27,7 @@ class BinaryFinder:
     """Finds the file that a saved profile's mapping came from."""
 
     def __init__(self, search: DebugSearch, recorded_until_ns: int) -> None:
-        self._search = search
+        self.search = search
         self._recorded_until_ns = recorded_until_ns  # 0 if unknown
 
     @contextmanager
@@ -51,20 +51,20 @@ class BinaryFinder:
             finally:
                 fs.close(fd)
         if rejected:
-            self._search.warn(f"Warning: {rejected}: give --debug-dir the right one.")
+            self.search.warn(f"Warning: {rejected}: give --debug-dir the right one.")
         elif lacks_names and mapping.path:
             build = f" (build id {mapping.build_id})" if mapping.build_id else ""
-            self._search.warn(f"Warning: no names for {mapping.path}{build}: give --debug-dir.")
+            self.search.warn(f"Warning: no names for {mapping.path}{build}: give --debug-dir.")
         yield None
 
     def _places(self, mapping: Mapping) -> Iterator[DebugPath]:
         path, build_id = mapping.path.removesuffix(_DELETED), mapping.build_id.lower()
-        yield from self._search.in_dirs(path, basename(path))
+        yield from self.search.in_dirs(path, basename(path))
         if build_id or path == mapping.path:
             yield DebugPath(None, path)
         if _BUILD_ID.fullmatch(build_id):
-            yield from self._search.by_build_id(build_id)
-            if (client := self._search.debuginfod) and (fetched := client.fetch(build_id, path)):
+            yield from self.search.by_build_id(build_id)
+            if (client := self.search.debuginfod) and (fetched := client.fetch(build_id, path)):
                 yield DebugPath(None, fetched)
 
     def _mismatch(self, elf: Elf, place: DebugPath, mapping: Mapping) -> str:
@@ -80,7 +80,7 @@ class BinaryFinder:
 
     def has_user_sources(self) -> bool:
         """Whether the user has offered debug files beyond the system's."""
-        return self._search.may_download or any(d != SYSTEM_DEBUG_DIR for d in self._search.dirs)
+        return self.search.may_download or any(d != SYSTEM_DEBUG_DIR for d in self.search.dirs)
 
 
 def symbolize_profile(profile: Profile, search: DebugSearch, with_lines: bool = True) -> Profile:
@@ -101,16 +101,12 @@ def symbolize_profile(profile: Profile, search: DebugSearch, with_lines: bool = 
             elif len(lineless) == len(group) or any(map(_has_placeholder_name, lineless)):
                 wanted = lineless
         if wanted:
-            replacements |= _looked_up(mapping, wanted, binaries, search, with_lines)
+            replacements |= _looked_up(mapping, wanted, binaries, with_lines)
     return with_locations(profile, replacements)
 
 
 def _looked_up(
-    mapping: Mapping,
-    locations: list[Location],
-    binaries: BinaryFinder,
-    search: DebugSearch,
-    with_lines: bool,
+    mapping: Mapping, locations: list[Location], binaries: BinaryFinder, with_lines: bool
 ) -> dict[Location, Location]:
     with binaries.open(mapping, lacks_names=any(map(_has_placeholder_name, locations))) as found:
         if found is None:
@@ -118,16 +114,12 @@ def _looked_up(
         elf, place = found
         links = _link_addresses(elf, mapping, {at.address for at in locations})
         if not links:
-            search.warn(
-                f"Warning: {place.path} does not fit the profile's addresses, and was not used."
-            )
+            problem = "does not fit the profile's addresses, and was not used"
+            binaries.search.warn(f"Warning: {place.path} {problem}.")
             return {}
         mapped = Mapped(0, 0, mapping.start, mapping.end, mapping.file_offset, 0, mapping.path)
-        image = Image(
-            mapped,
-            ElfTables(elf, search, _origin_of(place), read_runtime_table),
-            is_unreadable=False,
-        )
+        tables = ElfTables(elf, binaries.search, _origin_of(place), read_runtime_table)
+        image = Image(mapped, tables, is_unreadable=False)
         with closing(Symbolizer(image, with_lines)) as symbolizer:
             frames = symbolizer.symbolize(list(links.values())).frames
     renamed = {

@@ -88,10 +88,8 @@ class UniqueNames:
         changed = {}
         for at in locations if self._renamed else ():
             if any(plain(function).name in self._names for function in _functions_at(at)):
-                changed[at] = _with_functions(
-                    at,
-                    [self._function(_entry(each, at.mapping, side)) for each in _functions_at(at)],
-                )
+                entries = [_entry(each, at.mapping, side) for each in _functions_at(at)]
+                changed[at] = _with_functions(at, map(self._function, entries))
         return changed
 
     def applied(self, profile: Profile, side: int = 0) -> Profile:

@@ -6,6 +6,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
+from operator import attrgetter
 from typing import NamedTuple
 
 from ebpfprof.report.amounts import time_text
@@ -276,37 +277,30 @@ class _TableFormatter:
         return [TextSpan(span.text, Style.SELECTED) for span in line] if is_selected else line
 
     def _all_columns(self, state: TopState) -> list[_Column]:
+        own, total = attrgetter("own"), attrgetter("total")
+
         def time_column(weight: Callable[[TableRow], int], shown_from: int) -> _Column:
             return _Column("TIME", 10, lambda row: _time_text(weight(row)), "", shown_from)
 
         def bar(own: Callable[[TableRow], int]) -> _Column:
             return _Column("", _BAR_WIDTH, lambda r: self._bar(own(r), r.total), "", 72, Style.BAR)
 
-        share = _Column("SHARE", 6, lambda row: self._share(row.total), "share")
         if self._view.page is Page.FUNCTIONS:
             return [
                 _Column("SELF", 6, lambda row: self._share(row.own), "self"),
-                time_column(lambda row: row.own, 100),
+                time_column(own, 100),
                 _Column("TOTAL", 6, lambda row: self._share(row.total), "total", 28),
-                time_column(lambda row: row.total, 120),
-                bar(lambda row: row.own),
+                time_column(total, 120),
+                bar(own),
             ]
+        share = _Column("SHARE", 6, lambda row: self._share(row.total), "share")
         if self._view.page is Page.CALLS:
             role = _Column("", 6, lambda row: row.role, style=Style.FAINT)
-            return [
-                role,
-                share,
-                time_column(lambda row: row.total, 100),
-                bar(lambda row: row.total),
-            ]
+            return [role, share, time_column(total, 100), bar(total)]
         title, duration_ns = "WAIT" if state.shows_waits else "CPU", state.totals.duration_ns or 1
-        return [
-            share,
-            time_column(lambda row: row.total, 100),
-            _Column(title, 6, lambda row: _load_text(state, row.total / duration_ns), "", 40),
-            bar(lambda row: row.total),
-            _Column("PID", 7, lambda row: str(row.pid or ""), "pid", 24),
-        ]
+        load = _Column(title, 6, lambda row: _load_text(state, row.total / duration_ns), "", 40)
+        pid = _Column("PID", 7, lambda row: str(row.pid or ""), "pid", 24)
+        return [share, time_column(total, 100), load, bar(total), pid]
 
     def _title(self, title: str, order: str) -> str:
         if order != self._view.order or not self._has_width:

@@ -126,20 +126,14 @@ class Totals:
 
 def totals_of(profile: Profile, counts: CaptureCounts, outcomes: dict[str, int]) -> Totals:
     totals = Totals()
-    totals.duration_ns, totals.counts, totals.outcomes = (
-        profile.duration_ns,
-        counts,
-        Counter(outcomes),
-    )
+    totals.duration_ns, totals.counts = profile.duration_ns, counts
+    totals.outcomes.update(outcomes)
     for process, samples in by_process(profile).items():
         part = profile._replace(samples=samples)
         functions = FunctionWeights(part)
         weights = totals.processes[process] = FunctionTotals()
-        weights.weight, weights.own, weights.total = (
-            total_weight(part),
-            functions.own,
-            functions.totals(),
-        )
+        weights.weight = total_weight(part)
+        weights.own, weights.total = functions.own, functions.totals()
         [program] = program_weights(part._replace(samples=samples[-1:]))
         weights.owner = program.owner
         if profile.sample_types[profile.default_type].name == "off_cpu":

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ebpfprof import __version__
 from ebpfprof.profile.flamegraph import captions
 from ebpfprof.profile.flamegraph.frames import FrameKey, GraphFrame, Numbering, stack_encoder
+from ebpfprof.profile.memo import Memo
 from ebpfprof.profile.model import Function, Labels, Profile, Sample, ValueType
 from ebpfprof.text import printable
 
@@ -63,13 +64,10 @@ def _parts(profile: Profile, rows: _Rows) -> Iterator[_Part]:
 
 
 def _by_thread(rows: _Rows) -> dict[str, _Rows]:
-    names: dict[Labels, str] = {}
+    names = Memo[Labels, str](lambda labels: _thread_name(dict(labels)))
     threads = defaultdict(list)
     for row in rows:
-        labels = row[1].labels
-        if labels not in names:
-            names[labels] = _thread_name(dict(labels))
-        threads[names[labels]].append(row)
+        threads[names[row[1].labels]].append(row)
     return threads
 
 

@@ -120,10 +120,8 @@ class _SvgWriter:
         self._colours: Numbering[Pair] = Numbering()
 
     def elements(self) -> Iterator[str]:
-        title, height = (
-            captions.title(self._profile),
-            self._top + _ROW * (self._depth + 1) + _MARGIN,
-        )
+        title = captions.title(self._profile)
+        height = self._top + _ROW * (self._depth + 1) + _MARGIN
         yield (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
             f'viewBox="0 0 {_WIDTH} {height}" font-family="{_FONTS}" font-size="11">'
@@ -144,10 +142,9 @@ class _SvgWriter:
         name = printable(self._measure.name)
         if not self._root.weight:
             return f"{name}: no samples"
-        total = f"{name}: {captions.amount(self._root.after, self._measure)}"
-        if not self._is_difference:
-            return total
-        return f"{name}: {_change(self._root, self._measure)}"
+        if self._is_difference:
+            return f"{name}: {_change(self._root, self._measure)}"
+        return f"{name}: {captions.amount(self._root.after, self._measure)}"
 
     def _legend(self) -> Iterator[str]:
         if self._is_difference:
