@@ -12,6 +12,7 @@ from ebpfprof.events import Diagnostics
 from ebpfprof.output import check_writable, write_elsewhere, write_whole
 from ebpfprof.pipeline.options import PipelineResult
 from ebpfprof.profile.formats import encoder_for
+from ebpfprof.profile.model import Profile
 from ebpfprof.report.outcomes import UnwindOutcomes
 from ebpfprof.report.unique_names import encode_file
 from ebpfprof.session import statistics
@@ -35,16 +36,13 @@ def deliver(
     _never_free(result)
     unwinding = UnwindOutcomes(result.profile, result.method_use) if result else None
     diagnostics = result.diagnostics if result else Diagnostics()
-    files = [
-        (path, partial(encode_file, result.profile, path)) for path in outputs.profiles if result
-    ]
     try:
         lines = summarise(unwinding) if summarise and unwinding else summary(metadata, unwinding)
         log(*lines, *pauses(metadata), *diagnostics.lines, *metadata.diagnostics.lines)
         if is_quiet():
             warn(*(f"Warning: {loss}" for loss in statistics.loss_warnings(metadata.counts)))
     finally:  # a bug in the summary must not lose the recording
-        written = [path for path, encode in files if save(path, encode)]
+        written = save_profile(result.profile, outputs.profiles) if result else []
     log(*map(how_to_open, written))
     has_failed = written != outputs.profiles
     if outputs.stats is not None:
@@ -52,6 +50,11 @@ def deliver(
             outputs.stats, lambda: [statistics.stats_json(metadata, unwinding, diagnostics)]
         )
     return ProfilerError.exit_status if has_failed else 0
+
+
+def save_profile(profile: Profile, paths: list[str]) -> list[str]:
+    """Returns the paths that were written."""
+    return [path for path in paths if save(path, partial(encode_file, profile, path))]
 
 
 def save(path: str, encode: Callable[[], Iterable[bytes]]) -> bool:

@@ -1,8 +1,5 @@
 """`ebpfprof top`: the hottest functions and processes, live."""
 
-from functools import partial
-from typing import TYPE_CHECKING
-
 from ebpfprof.cli import sampling
 from ebpfprof.cli.arguments import Outputs, Parser, outputs_of
 from ebpfprof.cli.terminal import log, show
@@ -10,9 +7,6 @@ from ebpfprof.errors import ProfilerError, UsageError
 from ebpfprof.modes.registry import MODES
 from ebpfprof.session import values
 from ebpfprof.top.options import DEFAULT_RECENT_S, FUNCTION_ORDERS, TopOptions
-
-if TYPE_CHECKING:
-    from ebpfprof.top.state import TopState
 
 _MIN_INTERVAL_S = 0.1
 _MAX_RECENT_INTERVALS = 120
@@ -28,7 +22,7 @@ examples:
 
 def main(arguments: list[str]) -> int:
     options, outputs = parse(arguments)
-    from ebpfprof.cli import results  # noqa: PLC0415 - not for --help
+    from ebpfprof.cli import results, summary  # noqa: PLC0415 - not for --help
     from ebpfprof.top.app import Top  # noqa: PLC0415
 
     results.check(outputs)
@@ -36,20 +30,11 @@ def main(arguments: list[str]) -> int:
         try:
             top.run()
         finally:
-            status = _write_profiles(outputs.profiles, top.state)
+            profile = top.state.live.profile() if outputs.profiles else None
+            written = results.save_profile(profile, outputs.profiles) if profile else []
+            log(*map(summary.how_to_open, dict.fromkeys(top.state.saved + written)))
+        status = 0 if written == outputs.profiles else ProfilerError.exit_status
         return top.finish(lambda lines: show(*lines)) or status
-
-
-def _write_profiles(paths: list[str], state: "TopState") -> int:
-    """Returns the exit status."""
-    from ebpfprof.cli import results  # noqa: PLC0415 - not for --help
-    from ebpfprof.cli.summary import how_to_open  # noqa: PLC0415
-    from ebpfprof.report.unique_names import encode_file  # noqa: PLC0415
-
-    profile = state.live.profile() if paths else None
-    written = [p for p in paths if profile and results.save(p, partial(encode_file, profile, p))]
-    log(*map(how_to_open, dict.fromkeys(state.saved + written)))
-    return 0 if written == paths else ProfilerError.exit_status
 
 
 def parse(arguments: list[str]) -> tuple[TopOptions, Outputs]:
