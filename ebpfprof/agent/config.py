@@ -32,7 +32,7 @@ def load_settings(
     flags: Layer, command: list[str], environment: Mapping[str, str], path: str | None
 ) -> AgentSettings:
     """`flags` holds unparsed values, and `path` is that of --config."""
-    top = _parse_layer(flags, OPTIONS, "--{}") | ({"command": command} if command else {})
+    top = _parse_layer(flags, OPTIONS, "--") | ({"command": command} if command else {})
     path = path or environment.get("EBPFPROF_CONFIG")
     stack = [_file_layer(path) if path else {}, _environment_layer(environment), top]
     given: Layer = {option.name: option.default_value() for option in OPTIONS}
@@ -141,7 +141,7 @@ def _environment_layer(environment: Mapping[str, str]) -> Layer:
         for option in OPTIONS
         if (text := environment.get(option.variable, "").strip())
     }
-    return _parse_layer(given, OPTIONS, "{variable}")
+    return _parse_layer(given, OPTIONS, "")
 
 
 def unknown_variables(environment: Mapping[str, str]) -> list[str]:
@@ -157,7 +157,7 @@ def _file_layer(path: str) -> Layer:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     pushes = table.pop("push", [])
-    layer = _parse_layer(table, OPTIONS, f"{_escape_braces(path)}: {{}}")
+    layer = _parse_layer(table, OPTIONS, f"{path}: ")
     destinations = [_destination(each, path) for each in _as_list(pushes)]
     return layer | ({"push": destinations} if destinations else {})
 
@@ -166,10 +166,7 @@ def _destination(given: object, path: str) -> Layer:
     table = _normalize_keys(given) if isinstance(given, dict) else {"url": given}
     if not isinstance(url := table.pop("url", None), str):
         raise UsageError(f'{path}: each push needs a url, as in url = "clickhouse://db:8123"')
-    return {
-        "url": url,
-        **_parse_layer(table, DESTINATION_OPTIONS, f"{_escape_braces(path)}: push.{{}}"),
-    }
+    return {"url": url, **_parse_layer(table, DESTINATION_OPTIONS, f"{path}: push.")}
 
 
 def _normalize_keys(table: Mapping[str, object]) -> Layer:
@@ -177,21 +174,22 @@ def _normalize_keys(table: Mapping[str, object]) -> Layer:
     return {_PLURALS.get(name, name): table[key] for key, name in names.items()}
 
 
-def _parse_layer(given: Layer, options: Iterable[Option], place: str) -> Layer:
-    """`place` is a format string that names an option in messages."""
+def _parse_layer(given: Layer, options: Iterable[Option], prefix: str) -> Layer:
+    """Messages put `prefix` before an option's name. Without one, they name its variable."""
     known, layer = {option.name: option for option in options}, {}
     for name, value in given.items():
         if name in SECRET_KEYS:
-            raise UsageError(f"{place.format(name)} is a secret: put it in a {name}-file")
+            raise UsageError(f"{prefix}{name} is a secret: put it in a {name}-file")
         if name not in known:
-            raise UsageError(place.format(unknown_name("key", name, list(known))))
+            raise UsageError(prefix + unknown_name("key", name, list(known)))
         option = known[name]
         try:
             items = [option.parse(_as_text(item)) for item in _as_list(value)]
             if len(items) != 1 and not option.is_list:
                 raise ArgumentTypeError("give one value")
         except ArgumentTypeError as error:
-            raise UsageError(f"{place.format(name, variable=option.variable)}: {error}") from None
+            place = prefix + name if prefix else option.variable
+            raise UsageError(f"{place}: {error}") from None
         layer[name] = items if option.is_list else items[0]
     return layer
 
@@ -206,10 +204,6 @@ def _as_text(value: object) -> str:
     if isinstance(value, dict | list):
         raise ArgumentTypeError("give text or a number here")
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _escape_braces(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
 
 
 def unknown_name(what: str, name: str, known: list[str]) -> str:

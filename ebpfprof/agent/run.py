@@ -60,6 +60,7 @@ def run(
             )
             sessions = {}
             for kind in kinds:
+                target: Target
                 if launch:
                     target = launch.command if kind == "cpu" else _BorrowedCommand(launch.command)
                 else:

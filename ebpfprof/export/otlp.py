@@ -52,12 +52,16 @@ class OtlpDictionary:
             getattr(message, name).add()
         message.links.add(trace_id=bytes(16), span_id=bytes(8))
         message.strings.append("")
-        self._strings = _Table(message.strings, lambda s: message.strings.append(valid_text(s)))
+        self._strings = _Table[str](
+            message.strings, lambda s: message.strings.append(valid_text(s))
+        )
         self._attributes = _Table(message.attributes, self._add_attribute)
         self._mappings = _Table(message.mappings, self._add_mapping)
         self._functions = _Table(message.functions, self._add_function)
         self._locations = _Table(message.locations, self._add_location)
-        self._stacks = _Table(message.stacks, lambda stack: message.stacks.add(locations=stack))
+        self._stacks = _Table[tuple[int, ...]](
+            message.stacks, lambda stack: message.stacks.add(locations=stack)
+        )
         self._strings[""] = self._stacks[()] = 0
 
     def set_type(self, value_type: Any, name: str, unit: str) -> None:
