@@ -122,15 +122,14 @@ class Parser(argparse.ArgumentParser):
         """All options and operands. argparse has no public way to list them."""
         return self._actions
 
-    def add_debug_dirs(self) -> None:
+    def add_folders(self, flag: str, purpose: str) -> None:
+        text = f"{purpose}; may be repeated"
         self.add_argument(
-            "--debug-dir",
-            action="append",
-            type=values.folder,
-            default=[],
-            metavar="DIR",
-            help="search DIR for debug files before /usr/lib/debug; may be repeated",
+            flag, action="append", type=values.folder, default=[], metavar="DIR", help=text
         )
+
+    def add_debug_dirs(self) -> None:
+        self.add_folders("--debug-dir", "search DIR for debug files before /usr/lib/debug")
 
     def add_outputs(
         self,

@@ -2,7 +2,6 @@
 
 from ebpfprof.cli.arguments import Parser, outputs_of
 from ebpfprof.cli.terminal import log
-from ebpfprof.session import values
 
 _MAX_NAMED_FILES = 10
 
@@ -15,14 +14,7 @@ def parser() -> Parser:
         "  ebpfprof replay board.raw --sysroot /srv/board -o board.pb.gz",
     )
     parser.add_argument("raw", metavar="RAW", help="the file that --raw wrote")
-    parser.add_argument(
-        "--sysroot",
-        action="append",
-        type=values.folder,
-        default=[],
-        metavar="DIR",
-        help="search DIR for the recorded host's programs and libraries; may be repeated",
-    )
+    parser.add_folders("--sysroot", "search DIR for the recorded host's programs and libraries")
     parser.add_profile_options()
     return parser
 
