@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
 
-from ebpfprof.arch.arm import LR, PC, SP
+from ebpfprof.arch.arm import ARM, LR, PC, SP
 from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
@@ -295,16 +295,9 @@ def _single_access(name: str, operands: list[str], access: re.Match[str]) -> tup
 
 
 class _ArmDecoder:
-    convention = Convention(
-        word_size=4,
-        sp=SP,
-        return_register=LR,
-        callee_saved=tuple(range(4, 12)),
-        frame_pointers=(7, 11),
-        call_sizes=(4,),
-        stack_alignment=4,  # the ABI requires 8, but only for calls between files
-        conditional_reach=16,
-    )
+    convention = Convention(ARM, callee_saved=tuple(range(4, 12)))
+    convention.stack_alignment = 4  # the ABI requires 8, but only for calls between files
+    convention.conditional_reach = 16
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         code = read(address & ~1, 4)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from ebpfprof.arch.arm64 import FP, LR, SP
+from ebpfprof.arch.arm64 import ARM64, FP, LR, SP
 from ebpfprof.arch.descriptor import ReadCode
 from ebpfprof.arch.instructions import libcapstone
 from ebpfprof.arch.instructions.disassembler import KNOWN_ENCODINGS, Disassembler, branch_target
@@ -122,15 +122,7 @@ def _keeps_link_in_scratch(read: ReadCode, call: int) -> bool:
 
 
 class _Arm64Decoder:
-    convention = Convention(
-        word_size=8,
-        sp=SP,
-        return_register=LR,
-        callee_saved=tuple(range(19, 30)),
-        frame_pointers=(FP,),
-        call_sizes=(4,),
-        stack_alignment=16,
-    )
+    convention = Convention(ARM64, callee_saved=tuple(range(19, 30)))
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         if (found := _DISASSEMBLER.first_in(read(address, 4))) is None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Final, NamedTuple, Protocol
 
-from ebpfprof.arch.descriptor import ReadCode
+from ebpfprof.arch.descriptor import Arch, ReadCode
 
 ZERO: Final = -1
 """A register that always reads as 0, so that constants need no effect of their own."""
@@ -97,19 +97,22 @@ class Instruction:
         self.popped_arguments = 0  # bytes that a return takes off its caller's stack
 
 
-class Convention(NamedTuple):
+class Convention:
     """The parts of the calling convention that code analysis relies on."""
 
-    word_size: int
-    sp: int
-    return_register: int
-    callee_saved: tuple[int, ...]
-    frame_pointers: tuple[int, ...]
-    call_sizes: tuple[int, ...]  # of the calls to recognize from their return address
-    stack_alignment: int  # of SP at a call
-    call_pushes: bool = False  # a call pushes the return address, instead of using a register
-    passes_on_stack: bool = False  # all arguments; a callee may pop one, to return a struct
-    conditional_reach: int = 0  # how many bytes of an epilogue may depend on one condition
+    def __init__(
+        self, arch: Arch, callee_saved: tuple[int, ...], call_sizes: tuple[int, ...] = (4,)
+    ) -> None:
+        self.word_size = arch.word_size
+        self.sp = arch.sp
+        self.return_register = arch.return_register
+        self.callee_saved = callee_saved
+        self.frame_pointers = sorted([layouts[0].base for layouts in arch.frame_records])
+        self.call_sizes = call_sizes  # of the calls to recognize from their return address
+        self.call_pushes = arch.return_register == arch.pc  # instead of using a link register
+        self.passes_on_stack = not arch.calling.arguments  # a callee may pop one, for a struct
+        self.stack_alignment = 16  # of SP at a call
+        self.conditional_reach = 0  # how many bytes of an epilogue may depend on one condition
 
 
 class Decoder(Protocol):

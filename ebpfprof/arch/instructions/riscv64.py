@@ -23,7 +23,7 @@ from ebpfprof.arch.instructions.effects import (
     matches_backward,
     signed,
 )
-from ebpfprof.arch.riscv64 import RA, RISCV64, S0, SP
+from ebpfprof.arch.riscv64 import RA, RISCV64, SP
 
 _T0 = 5
 _REGISTERS = {names.split()[0]: n for n, names in enumerate(RISCV64.register_names[:32])}
@@ -147,15 +147,7 @@ def _with_millicode(read: ReadCode, call: Instruction) -> Instruction:
 
 
 class _Riscv64Decoder:
-    convention = Convention(
-        word_size=8,
-        sp=SP,
-        return_register=RA,
-        callee_saved=(8, 9, *range(18, 28)),
-        frame_pointers=(S0,),
-        call_sizes=(4,),
-        stack_alignment=16,
-    )
+    convention = Convention(RISCV64, callee_saved=(8, 9, *range(18, 28)))
 
     def decode(self, read: ReadCode, address: int) -> Instruction | None:
         instruction = _decode(read, address)

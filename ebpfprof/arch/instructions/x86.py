@@ -24,27 +24,8 @@ from ebpfprof.arch.instructions.effects import (
     matches_backward,
 )
 
-_I386 = Convention(
-    word_size=4,
-    sp=i386.ESP,
-    return_register=i386.EIP,
-    callee_saved=(i386.EBX, i386.EBP, i386.ESI, i386.EDI),
-    frame_pointers=(i386.EBP,),
-    call_sizes=(5, 7),
-    stack_alignment=16,
-    call_pushes=True,
-    passes_on_stack=True,
-)
-_X86_64 = Convention(
-    word_size=8,
-    sp=x86_64.RSP,
-    return_register=x86_64.RIP,
-    callee_saved=(x86_64.RBX, x86_64.RBP, 12, 13, 14, 15),
-    frame_pointers=(x86_64.RBP,),
-    call_sizes=(5,),
-    stack_alignment=16,
-    call_pushes=True,
-)
+_I386 = Convention(i386.I386, (i386.EBX, i386.EBP, i386.ESI, i386.EDI), call_sizes=(5, 7))
+_X86_64 = Convention(x86_64.X86_64, (x86_64.RBX, x86_64.RBP, 12, 13, 14, 15), call_sizes=(5,))
 
 _LONGEST_INSTRUCTION = 15
 _COMMON_SIZES = (3, 2, 4, 1, 5, 7, 6, 8)
