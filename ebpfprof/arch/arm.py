@@ -31,6 +31,11 @@ _LONGEST_STUB_BYTES = 16
 _BX_PC = 0x4778  # how Thumb callers enter a stub
 
 
+def rotated_immediate(word: int) -> int:
+    value, rotation = word & 0xFF, word >> 7 & 0x1E
+    return (value >> rotation | value << 32 - rotation) & 0xFFFFFFFF
+
+
 def plt_frame(read: ReadCode, section: int, pc: int) -> FrameLayout:
     if section < pc < section + _PLT_HEADER_BYTES and word_at(read, section) == _PLT_HEADER_PUSH:
         return FrameLayout(SP, 4, ((LR, -4),))
@@ -49,8 +54,7 @@ def plt_stub(read: ReadCode, section: int, pc: int) -> PltStub | None:
             instruction = word_at(read, address)
             if instruction >> 12 == 0xE5BCF:
                 return PltStub(start, got_slot=slot + (instruction & 0xFFF) & 0xFFFFFFFF)
-            value, rotation = instruction & 0xFF, instruction >> 7 & 0x1E
-            slot += value >> rotation | value << 32 - rotation
+            slot += rotated_immediate(instruction)
     return None
 
 

@@ -29,6 +29,22 @@ _BTI = 0xD503245F
 _LONGEST_STUB_BYTES = 24
 
 
+def branch_target(address: int, word: int) -> int:
+    """Of b or bl."""
+    return address + 4 * ((word & 0x1FFFFFF) - (word & 0x2000000))
+
+
+def adr_target(address: int, word: int) -> int:
+    """Of adr or adrp."""
+    offset = (word >> 3 & 0xFFFFC | word >> 29 & 3) - (word >> 3 & 0x100000)
+    return (address & ~0xFFF) + (offset << 12) if word >> 31 else address + offset
+
+
+def loaded_slot(read: ReadCode, adrp: int) -> int:
+    """The address that an adrp and the ldr after it read."""
+    return adr_target(adrp, word_at(read, adrp)) + (word_at(read, adrp + 4) >> 10 & 0xFFF) * 8
+
+
 def _header_push(read: ReadCode, section: int) -> int | None:
     return next(
         (at for at in (section, section + 4) if word_at(read, at) == _PLT_HEADER_PUSH), None
@@ -48,11 +64,8 @@ def plt_stub(read: ReadCode, section: int, pc: int) -> PltStub | None:
         return None
     pc += 4 * (word_at(read, pc) == _BTI)
     for address in range(pc, max(section, pc - _LONGEST_STUB_BYTES) - 1, -4):
-        adrp = word_at(read, address)
-        if adrp & 0x9F00001F == 0x90000000 | X16:
-            pages = (adrp >> 3 & 0x1FFFFC | adrp >> 29 & 3) - (adrp >> 23 & 1) * (1 << 21)
-            offset = (word_at(read, address + 4) >> 10 & 0xFFF) * 8
-            return PltStub(address, got_slot=(address & ~0xFFF) + (pages << 12) + offset)
+        if word_at(read, address) & 0x9F00001F == 0x90000000 | X16:
+            return PltStub(address, got_slot=loaded_slot(read, address))
     return None
 
 

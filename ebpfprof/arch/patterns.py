@@ -20,6 +20,10 @@ def word_at(read: ReadCode, address: int, signed: bool = False) -> int:
     return int.from_bytes(read(address, 4), "little", signed=signed)
 
 
+def signed_number(code: bytes) -> int:
+    return int.from_bytes(code, "little", signed=True)
+
+
 def code_before(read: ReadCode, address: int, size: int) -> bytes:
     """The bytes before an address. Fewer at the start of a segment."""
     code = read(address - size, size)

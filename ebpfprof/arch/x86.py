@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ebpfprof.arch.descriptor import FrameLayout, PltStub, ReadCode
-from ebpfprof.arch.patterns import code_before, pattern
+from ebpfprof.arch.patterns import code_before, pattern, signed_number
 
 ENDBR = rb"\xf3\x0f\x1e[\xfa\xfb]"
 
@@ -52,7 +52,7 @@ class Plt:
         return stub
 
     def _jump(self, start: int, address: int, instruction: re.Match[bytes]) -> PltStub:
-        operand = int.from_bytes(instruction["jump_slot"], "little", signed=True)
+        operand = signed_number(instruction["jump_slot"])
         if instruction["via"] == _VIA_EBX:
             return PltStub(start, got_offset=operand)
         next_address = address + len(instruction[0])

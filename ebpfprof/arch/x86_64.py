@@ -6,6 +6,7 @@ from ebpfprof.arch.patterns import ROOT, FramePatterns, pc_matcher, signal_frame
 
 RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP = range(8)
 RIP, RFLAGS = 16, 49
+BY_ENCODING = (RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, *range(8, 16))  # in instructions
 _FIRST_NAMES = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp")
 
 # Once the handler has returned, SP points at a ucontext_t.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ebpfprof.arch.arm import rotated_immediate
 from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.instructions.effects import Flow, signed
 from ebpfprof.arch.scanning.scanner import (
@@ -26,11 +27,6 @@ _RETURNS = (0x012FFF1E, 0x01A0F00E, 0x028EF000)  # bx lr; mov pc, lr; add pc, lr
 _MOV_LR_PC = 0x01A0E00F
 _LOAD_FROM_TABLE = 0x979FF100  # ldrls pc, [pc, Rm, lsl #2]
 _MAX_CASES = 4096
-
-
-def _immediate(word: int) -> int:
-    value, rotation = word & 0xFF, word >> 7 & 0x1E
-    return (value >> rotation | value << 32 - rotation) & 0xFFFFFFFF
 
 
 def _directed(word: int, offset: int) -> int:
@@ -111,7 +107,7 @@ class Scanner(InstructionScanner):
             if compare >> 16 != 0xE350 | word & 15:
                 return range(address + 4, start + len(code), 4)
             table = address + _PC_AHEAD
-            return range(table, table + 4 * min(_immediate(compare) + 1, _MAX_CASES), 4)
+            return range(table, table + 4 * min(rotated_immediate(compare) + 1, _MAX_CASES), 4)
 
         return split_words(code, start, constants)
 
@@ -136,7 +132,7 @@ class Scanner(InstructionScanner):
                 if file.is_absolute:
                     yield loaded[target]
             elif form in (0x28F, 0x24F):  # adr
-                yield pc + _directed(word, _immediate(word))
+                yield pc + _directed(word, rotated_immediate(word))
             elif form in (0x08F, 0x79F) and word & 0xFFF in loaded:  # add or ldr, at pc + Rm
                 yield pc + loaded[word & 15] & 0xFFFFFFFF
             elif form >> 4 == 0x30:  # movw

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ebpfprof.arch.arm64 import adr_target, branch_target
 from ebpfprof.arch.instructions.effects import Flow, signed
 from ebpfprof.arch.scanning.scanner import (
     Instructions,
@@ -48,7 +49,7 @@ def _transfer(address: int, word: int, previous: int) -> Transfer | None:
     end = address + 4
     if word & 0x7C000000 == 0x14000000:
         flow = Flow.CALL if word >> 31 else Flow.JUMP
-        return Transfer(address, end, flow, address + 4 * signed(word & 0x3FFFFFF, 26))
+        return Transfer(address, end, flow, branch_target(address, word))
     if word >> 24 == 0x54 or word & 0x7C000000 == 0x34000000:  # b.cond, cbz, tbz
         bits = 14 if word >> 25 & 1 else 19
         target = address + 4 * signed(word >> 5 & (1 << bits) - 1, bits)
@@ -82,17 +83,16 @@ class Scanner(InstructionScanner):
 
     def direct_branches(self, code: bytes, start: int) -> Iterator[tuple[int, int]]:
         for address, word in words_with_top(rb"[\x14-\x17\x94-\x97]", code, start):
-            yield address, address + 4 * signed(word & 0x3FFFFFF, 26)
+            yield address, branch_target(address, word)
 
     def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
         pages: dict[int, int] = {}
         for address, word in words_of(instructions):
             if word & 0x1F000000 == _ADR:
-                offset = signed(word >> 3 & 0x1FFFFC | word >> 29 & 3, 21)
                 if word & _ADRP == _ADRP:
-                    pages[word & 31] = (address & ~0xFFF) + (offset << 12)
+                    pages[word & 31] = adr_target(address, word)
                 elif not self._is_base_of_switch(instructions, address):
-                    yield address + offset
+                    yield adr_target(address, word)
             elif word >> 22 in (0x244, 0x3E5) and word >> 5 & 31 in pages:  # add, ldr
                 yield pages[word >> 5 & 31] + (word >> 10 & 0xFFF) * (8 if word >> 30 == 3 else 1)
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from ebpfprof.arch.descriptor import PltStub, ReadCode
 from ebpfprof.arch.instructions.effects import Flow
+from ebpfprof.arch.patterns import signed_number
 from ebpfprof.arch.scanning.scanner import (
     Instructions,
     InstructionScanner,
@@ -14,6 +15,7 @@ from ebpfprof.arch.scanning.scanner import (
     Transfer,
 )
 from ebpfprof.arch.scanning.x86_lengths import extension, instruction_pattern
+from ebpfprof.arch.x86_64 import BY_ENCODING
 
 _CARRY, _PARITY, _ZERO, _SIGN, _OVERFLOW = 0, 2, 6, 7, 11
 
@@ -45,7 +47,6 @@ _HARMLESS = re.compile(
     re.DOTALL,
 )
 
-_DWARF_NUMBERS = {4: tuple(range(8)), 8: (0, 2, 1, 3, 7, 6, 4, 5, *range(8, 16))}
 _LOCK = b"\xf0"
 _NOTRACK = 0x3E
 _THREAD_SEGMENTS = frozenset(b"\x64\x65")
@@ -97,10 +98,6 @@ def is_taken(condition: int, flags: int) -> bool:
     return holds != condition & 1
 
 
-def _number(code: bytes) -> int:
-    return int.from_bytes(code, "little", signed=True)
-
-
 class Scanner(InstructionScanner):
     longest_instruction = 15
     alignment = 1
@@ -110,7 +107,7 @@ class Scanner(InstructionScanner):
         super().__init__(word_size)
         self.pushed_by_call = word_size
         self._is_64_bit = self.go_has_goroutine_register = word_size == 8
-        self._registers = _DWARF_NUMBERS[word_size]
+        self._registers = BY_ENCODING if self._is_64_bit else range(8)
         self._instruction = instruction_pattern(word_size)
         rex = rb"[\x40-\x4f]?" * self._is_64_bit
         self._transfer = re.compile(_TRANSFER % (rex, extension(2), extension(4)))
@@ -136,7 +133,7 @@ class Scanner(InstructionScanner):
             return Transfer(address, end, _FLOWS[kind])
         if kind == "computed":
             return self._computed_jump(address, code[: opcode_end - 1], code[opcode_end:], others)
-        target = end + _number(code[opcode_end:])
+        target = end + signed_number(code[opcode_end:])
         if kind == "if":
             target -= others.get(target - 1, b"").startswith(_LOCK)  # glibc skips it for one thread
             return Transfer(address, end, Flow.JUMP, target, True, code[opcode_end - 1] & 15)
@@ -148,7 +145,7 @@ class Scanner(InstructionScanner):
     ) -> Transfer:
         end = address + len(prefixes) + 1 + len(operand)
         if operand[0] == 0x25 and _THREAD_SEGMENTS.isdisjoint(prefixes):
-            slot = _number(operand[1:]) + end * self._is_64_bit
+            slot = signed_number(operand[1:]) + end * self._is_64_bit
             return Transfer(address, end, Flow.TAIL_CALL, slot=PltStub(address, got_slot=slot))
         before = b"".join([others.get(at, b"") for at in range(address - 10, address)])
         is_switch = _NOTRACK in prefixes or (
@@ -161,13 +158,15 @@ class Scanner(InstructionScanner):
     def _operand(self, code: bytes, rex: int) -> JumpOperand:
         mod, base, high = code[0] >> 6, code[0] & 7, (rex & 1) << 3
         if mod == 3 or base != 4:
-            return JumpOperand(self._registers[base | high], -1, 1, _number(code[1:]), mod != 3)
+            return JumpOperand(
+                self._registers[base | high], -1, 1, signed_number(code[1:]), mod != 3
+            )
         base, index = code[1] & 7, code[1] >> 3 & 7 | (rex & 2) << 2
         return JumpOperand(
             base=-1 if (mod, base) == (0, 5) else self._registers[base | high],
             index=-1 if index == 4 else self._registers[index],
             scale=1 << (code[1] >> 6),
-            displacement=_number(code[2:]),
+            displacement=signed_number(code[2:]),
             is_memory=True,
         )
 
@@ -175,7 +174,7 @@ class Scanner(InstructionScanner):
         for pattern, size in _DIRECT_BRANCHES:
             for match in re.finditer(pattern, code, re.DOTALL):
                 address = start + match.start()
-                yield address, address + size + int.from_bytes(match[1], "little", signed=True)
+                yield address, address + size + signed_number(match[1])
 
     def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
         relative = _RELATIVE if self._is_64_bit else _FROM_GOT
@@ -183,9 +182,11 @@ class Scanner(InstructionScanner):
             if len(code) < 5:
                 continue
             if match := relative.fullmatch(code):
-                yield _number(match[1]) + (address + len(code) if self._is_64_bit else file.got)
+                yield signed_number(match[1]) + (
+                    address + len(code) if self._is_64_bit else file.got
+                )
             elif file.is_absolute and (match := _ABSOLUTE.fullmatch(code)):
-                yield _number(match[1])
+                yield signed_number(match[1])
 
     def is_padding(self, instruction: bytes) -> bool:
         return self._padding.fullmatch(instruction) is not None

@@ -8,6 +8,7 @@ import re
 from typing import Final
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
+from ebpfprof.arch.patterns import signed_number
 from ebpfprof.arch.x86_64 import RBP, RIP, RSP
 from ebpfprof.runtimes.jit.lookahead import FRAME_RECORD
 
@@ -70,9 +71,9 @@ def _after_prologue(head: bytes, offset: int) -> FrameLayout:
             size += 8
             rbp_offset = -size if kind == "push_rbp" else rbp_offset
         elif kind in ("sub8", "sub32"):
-            size += _signed(step[kind])
+            size += signed_number(step[kind])
         elif kind == "probed":
-            probed = -_signed(step[kind])
+            probed = -signed_number(step[kind])
         elif kind == "from_r11":
             size += probed
     return _layout_from_sp(size, rbp_offset)
@@ -80,7 +81,7 @@ def _after_prologue(head: bytes, offset: int) -> FrameLayout:
 
 def _in_epilogue(code: bytes, pc: int, method: range) -> FrameLayout | None:
     match = _EPILOGUE.match(code)
-    if match is None or (match[2] and pc + match.end() + _signed(match[2]) in method[1:]):
+    if match is None or (match[2] and pc + match.end() + signed_number(match[2]) in method[1:]):
         return None
     pops = _POP.findall(match[1])
     size = 8 * len(pops) + 8
@@ -95,17 +96,13 @@ def _in_osr_method(code: bytes, offset: int) -> FrameLayout | None:
     if offset < prologue.end():
         return FRAME_RECORD  # of the method that it replaces
     if first_saved := prologue[1] or prologue[2]:
-        size = _signed(first_saved) + 24
+        size = signed_number(first_saved) + 24
     elif epilogue := _OSR_EPILOGUE.search(code):
-        size = _signed(epilogue[1] or epilogue[2]) + 8 * len(_POP.findall(epilogue[3])) + 8
+        size = signed_number(epilogue[1] or epilogue[2]) + 8 * len(_POP.findall(epilogue[3])) + 8
     else:
         return None
-    return FRAME_RECORD._replace(size=size - _signed(prologue[3] or prologue[4] or b""))
+    return FRAME_RECORD._replace(size=size - signed_number(prologue[3] or prologue[4] or b""))
 
 
 def _layout_from_sp(size: int, rbp_offset: int) -> FrameLayout:
     return FrameLayout(RSP, size, ((RBP, rbp_offset), (RIP, -8)) if rbp_offset else ((RIP, -8),))
-
-
-def _signed(operand: bytes) -> int:
-    return int.from_bytes(operand, "little", signed=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ebpfprof.arch import arm64, x86_64
 from ebpfprof.arch.descriptor import ReadCode
-from ebpfprof.arch.patterns import word_at
+from ebpfprof.arch.patterns import signed_number, word_at
 
 Slots = tuple[tuple[int, int], ...]  # registers, and their offsets from the CFA
 
@@ -49,7 +49,7 @@ def _x86_64_thread_local(read: ReadCode, start: int, end: int) -> ThreadLocal | 
     found = _X86_64_LOADS.search(read(start, min(end - start, _MAX_FUNCTION_BYTES)))
     if found is None:
         return None
-    number = int.from_bytes(found[found.lastindex or 0], "little", signed=True)
+    number = signed_number(found[found.lastindex or 0])
     return ThreadLocal(got_slot=start + found.end(3) + number) if found[3] else ThreadLocal(number)
 
 
@@ -58,7 +58,7 @@ def _arm64_thread_local(read: ReadCode, start: int, end: int) -> ThreadLocal | N
     for address in range(start, min(end, start + _MAX_FUNCTION_BYTES), 4):
         call = word_at(read, address)
         if call >> 26 == 0x25:
-            callee = address + 4 * _signed(call, 26)
+            callee = arm64.branch_target(address, call)
             if (position := read(callee, 32).find(b"\x40\xd0\x3b\xd5")) >= 0:
                 return _arm64_offset(read, callee + position + 4)
     return None
@@ -67,8 +67,7 @@ def _arm64_thread_local(read: ReadCode, start: int, end: int) -> ThreadLocal | N
 def _arm64_offset(read: ReadCode, address: int) -> ThreadLocal:
     first, second = word_at(read, address), word_at(read, address + 4)
     if first & 0x9F000000 == 0x90000000:  # adrp, ldr
-        page = (address & ~0xFFF) + (_signed(first >> 3 & 0x1FFFFC | first >> 29 & 3, 21) << 12)
-        return ThreadLocal(got_slot=page + (second >> 10 & 0xFFF) * 8)
+        return ThreadLocal(got_slot=arm64.loaded_slot(read, address))
     moves = [word for word in (first, second) if word & 0xDF80001F == 0xD280001B]  # movz, movk
     return ThreadLocal(sum((word >> 5 & 0xFFFF) << 16 * (word >> 21 & 3) for word in moves))
 
@@ -80,10 +79,6 @@ _ARM64_C_CALL = re.compile(rb"\xff\x43\x00\xd1..\x3f\xd6\xff\x43\x00\x91", re.DO
 def _arm64_bytes_below_link(read: ReadCode, address: int) -> int:
     """Assembly that calls C steps over the frame pointer, which Go saves below SP."""
     return 16 if _ARM64_C_CALL.search(read(address - 8, 16)) else 0
-
-
-def _signed(word: int, bits: int) -> int:
-    return (word & (1 << bits) - 1) - (word & 1 << bits - 1) * 2
 
 
 def _arm64_crosscall(version: int) -> Slots:

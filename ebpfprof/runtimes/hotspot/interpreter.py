@@ -17,6 +17,7 @@ import re
 from bisect import bisect_right
 from typing import Final
 
+from ebpfprof.arch.x86_64 import BY_ENCODING
 from ebpfprof.runtimes.hotspot.layout import VmLayout
 from ebpfprof.runtimes.hotspot.memory import JvmMemory, signed, unsigned
 from ebpfprof.runtimes.hotspot.rules import (
@@ -50,7 +51,7 @@ FRAMELESS: Final = 7  # an intrinsic method, which makes no frame
 _MAX_CODE_BYTES: Final = 1 << 22
 _MAX_CODELETS: Final = 1024
 MAX_EXTENSION_BYTES: Final = 1 << 19  # a method has at most 65,535 locals
-_BY_ENCODING: Final = (0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15)  # DWARF's numbers
+
 # pop %rax; lea -8(%rsp,%rcx,8), %r14 ... push %rax; push %rbp; mov %rsp, %rbp; push %r13 ...
 # Then come, among others, a collector's barriers. Last is
 # push $0; mov %rsp, (%rsp), or from JDK 22 on push $-9.
@@ -166,4 +167,4 @@ def caller_guesses(code_range: InterpreterRange, cursor: FrameCursor) -> list[Ca
 
 def _register_in(instruction: bytes) -> int:
     is_high = len(instruction) > 1 and instruction[0] & 1
-    return _BY_ENCODING[(instruction[-1] & 7) + (8 if is_high else 0)]
+    return BY_ENCODING[(instruction[-1] & 7) + (8 if is_high else 0)]
