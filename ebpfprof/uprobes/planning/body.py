@@ -25,7 +25,7 @@ class FunctionBody:
     """A function's instructions, including those of its cold parts."""
 
     def __init__(self, code: FileCode, start: int) -> None:
-        self._code = code
+        self.code = code
         self.start = start
         self.parts: list[tuple[int, int]] = []
         self.instructions: Instructions = {}
@@ -44,8 +44,8 @@ class FunctionBody:
             raise UncertainCodeError("it is too large")
         if any(start < last and first < end for first, last in self.parts):
             raise UncertainCodeError("its parts overlap")
-        instructions = self._code.instructions(start, end)
-        transfers = self._code.scanner.transfers(instructions)
+        instructions = self.code.instructions(start, end)
+        transfers = self.code.scanner.transfers(instructions)
         self.parts.append((start, end))
         self.instructions |= instructions
         self.transfers = sorted(self.transfers + transfers) if self.transfers else transfers
@@ -54,7 +54,7 @@ class FunctionBody:
         }
         if sum(map(len, instructions.values())) == end - start:
             self._run_ends.append(end)
-        elif self._code.scanner.has_literal_pools and self._code.read(end - 1, 1):
+        elif self.code.scanner.has_literal_pools and self.code.read(end - 1, 1):
             ends = (address + len(code) for address, code in instructions.items())
             self._run_ends += [address for address in ends if address not in instructions]
         else:
@@ -63,12 +63,24 @@ class FunctionBody:
 
     def add_first_instruction(self) -> None:
         """For a function of unknown size, of which only the first instruction is certain."""
-        end = self.start + self._code.scanner.longest_instruction
-        self.instructions = dict(islice(self._code.instructions(self.start, end).items(), 1))
+        end = self.start + self.code.scanner.longest_instruction
+        self.instructions = dict(islice(self.code.instructions(self.start, end).items(), 1))
 
     def next_transfer(self, address: int) -> Transfer | None:
         index = bisect_left(self.transfers, (address,))
         return self.transfers[index] if index < len(self.transfers) else None
+
+    def transfer_at(self, address: int) -> Transfer | None:
+        transfer = self.next_transfer(address)
+        return transfer if transfer and transfer.address == address else None
+
+    def can_probe_at(self, address: int) -> bool:
+        """Whether a probe on this instruction is safe, and fires each time that it is reached."""
+        transfer = self.transfer_at(address) if self.code.may_have_shadow_stack else None
+        if transfer and transfer.flow in CALLS:
+            return False  # older kernels do not update the shadow stack, so the return faults
+        instruction, scanner = self.instructions[address], self.code.scanner
+        return scanner.can_probe(instruction) and scanner.always_fires(instruction)
 
     def check_flow(self) -> None:
         """Checks that every jump and call within the body lands on an instruction's start."""
@@ -89,10 +101,10 @@ class FunctionBody:
 
     def check_for_data(self) -> None:
         """An address within the body that the code computes is data, unless it is also run."""
-        for address in self._code.addresses(self.instructions):
+        for address in self.code.addresses(self.instructions):
             if address == self.start or address not in self:
                 continue
-            is_known_data = self._code.scanner.has_literal_pools and not any(
+            is_known_data = self.code.scanner.has_literal_pools and not any(
                 address - offset in self.instructions for offset in range(4)
             )
             if not is_known_data and not self._is_label(address):
@@ -100,13 +112,13 @@ class FunctionBody:
 
     def check_reached(self, exits: list[int]) -> None:
         """Unreachable exits may be data, unless a switch or an exception can lead there."""
-        if any(self._code.has_landing_pads(start) for start, _ in self.parts):
+        if any(self.code.has_landing_pads(start) for start, _ in self.parts):
             return
         reached = self._reached()
         if any(transfer.flow is Flow.COMPUTED_JUMP for transfer in reached.values()):
             return
         # glibc's system calls end in an unreachable return. On x86 that single byte could be data.
-        dead = {each.end for each in reached.values()} if self._code.scanner.alignment > 1 else ()
+        dead = {each.end for each in reached.values()} if self.code.scanner.alignment > 1 else ()
         returns = {each.address for each in self.transfers if each.flow is Flow.RETURN}
         if set(exits) - reached.keys() - returns.intersection(dead):
             raise UncertainCodeError("some of its code is unreachable, and may be data")
@@ -135,16 +147,16 @@ class FunctionBody:
         """Assumes that a call just before the address does not return."""
         while (previous := self.before(address)) is not None:
             self.parse_budget.tick()
-            if not self._code.scanner.is_padding(self.instructions[previous]):
-                last = self.next_transfer(previous)
-                return last is None or last.address != previous or last.is_conditional
+            if not self.code.scanner.is_padding(self.instructions[previous]):
+                last = self.transfer_at(previous)
+                return last is None or last.is_conditional
             if previous in self.jump_targets or previous == self.start:
                 return True
             address = previous
         return False
 
     def before(self, address: int) -> int | None:
-        for size in range(1, self._code.scanner.longest_instruction + 1):
+        for size in range(1, self.code.scanner.longest_instruction + 1):
             if len(self.instructions.get(address - size, b"")) == size:
                 return address - size
         return None
@@ -153,10 +165,10 @@ class FunctionBody:
 class ColdPartFinder:
     """Adds to a body the rarely run parts that the compiler has moved out of it."""
 
-    def __init__(self, body: FunctionBody, index: FunctionSymbols, code: FileCode) -> None:
+    def __init__(self, body: FunctionBody, index: FunctionSymbols) -> None:
         self._body = body
         self._index = index
-        self._code = code
+        self._code = body.code
 
     def add_parts(self) -> None:
         pending, asked = self._outward_targets(self._body.transfers) + self._indirect_parts(), set()
@@ -189,7 +201,7 @@ class ColdPartFinder:
         has_switch = any(each.flow is Flow.COMPUTED_JUMP for each in self._body.transfers)
         if not has_switch and not self._code.has_landing_pads(start):
             return []
-        following = self._next_in_unwind_table()
+        following = self._code.next_in_unwind_table(start)
         return self._index.cold_starts(start) if following is None else [following]
 
     def _is_veneer(self, address: int) -> bool:
@@ -197,7 +209,7 @@ class ColdPartFinder:
         size = self._code.scanner.veneer_bytes
         return size > 0 and any(
             back.flow is Flow.JUMP and back.end == address + size and self._is_inner(back.target)
-            for back in self._transfers(address, address + size)
+            for back in self._code.transfers(address, address + size)
         )
 
     def _is_part(self, extent: CodeRange, entered_at: int) -> bool:
@@ -207,38 +219,35 @@ class ColdPartFinder:
         if self._code.has_frame_by_cfi(extent.start):
             return True
         # A part lies below its function; a neighbour above may just share its tail.
-        is_below = extent.start < self._body.start
+        start = self._body.start
+        is_below = extent.start < start
         is_jumped_to = entered_at in self._body.jump_targets
-        if is_below and is_jumped_to and extent.start == self._next_in_unwind_table():
+        if is_below and is_jumped_to and extent.start == self._code.next_in_unwind_table(start):
             return True
         if not is_below and not is_jumped_to:
             return False
-        peeked = self._transfers(extent.start, min(extent.end, extent.start + _MAX_PEEKED_BYTES))
+        peeked = self._code.transfers(
+            extent.start, min(extent.end, extent.start + _MAX_PEEKED_BYTES)
+        )
         return any(back.flow is Flow.JUMP and self._is_inner(back.target) for back in peeked)
-
-    def _next_in_unwind_table(self) -> int | None:
-        return self._code.next_in_unwind_table(self._body.start)
 
     def _is_inner(self, address: int | None) -> bool:
         return address != self._body.start and address in self._body.instructions
 
-    def _transfers(self, start: int, end: int) -> list[Transfer]:
-        return self._code.scanner.transfers(self._code.instructions(start, end))
 
-
-def find_entry(start: int, body: FunctionBody, code: FileCode) -> int | None:
+def find_entry(start: int, body: FunctionBody) -> int | None:
     """Where the entry probe goes: a place at which SP and the arguments are as at the call.
 
     It skips padding, which the kernel would single-step, while it emulates the usual next
     instruction. It stays before any loop head, where it would fire on each iteration.
     """
-    address, fallback, scanner = start, None, code.scanner
+    address, fallback, scanner = start, None, body.code.scanner
     for _ in range(_MAX_STEPS):
         instruction = body.instructions.get(address)
         if instruction is None or (address != start and address in body.jump_targets):
             break
         is_padding = scanner.is_padding(instruction)
-        can_probe = can_probe_at(address, body, code)
+        can_probe = body.can_probe_at(address)
         if can_probe and not is_padding:
             return address
         if can_probe and fallback is None:
@@ -249,14 +258,6 @@ def find_entry(start: int, body: FunctionBody, code: FileCode) -> int | None:
             break
         address += len(instruction)
     return fallback
-
-
-def can_probe_at(address: int, body: FunctionBody, code: FileCode) -> bool:
-    """Whether a probe on this instruction is safe, and fires each time that it is reached."""
-    if code.may_have_shadow_stack and _is_call(body, address):
-        return False  # older kernels do not update the shadow stack, so the return faults
-    instruction = body.instructions[address]
-    return code.scanner.can_probe(instruction) and code.scanner.always_fires(instruction)
 
 
 def after_stack_check(body: FunctionBody) -> int:
@@ -273,11 +274,6 @@ def after_stack_check(body: FunctionBody) -> int:
         else:
             break
     return address
-
-
-def _is_call(body: FunctionBody, address: int) -> bool:
-    transfer = body.next_transfer(address)
-    return transfer is not None and transfer.address == address and transfer.flow in CALLS
 
 
 def _grows_stack(body: FunctionBody, address: int) -> bool:

@@ -236,7 +236,7 @@ class _FilePlan:
         if (around := self._enclosing.around(at)) is None:
             return False
         function, body = around
-        address = inlined_entry(at, instance, body, self._functions.code)
+        address = inlined_entry(at, instance, body)
         if address is None:
             return False
         copy, point = FunctionCopy(traced, address, None), self._point(address, function)

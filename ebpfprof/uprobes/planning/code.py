@@ -7,7 +7,7 @@ from functools import cached_property
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import PltStub
 from ebpfprof.arch.scanning import scanner_for
-from ebpfprof.arch.scanning.scanner import Instructions, LinkInfo
+from ebpfprof.arch.scanning.scanner import Instructions, LinkInfo, Transfer
 from ebpfprof.binary.dynamic import may_have_shadow_stack
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.exidx import GENERIC
@@ -42,6 +42,9 @@ class FileCode:
 
     def instructions(self, start: int, end: int) -> Instructions:
         return self.scanner.split(self.read(start, min(end - start, MAX_FUNCTION_BYTES)), start)
+
+    def transfers(self, start: int, end: int) -> list[Transfer]:
+        return self.scanner.transfers(self.instructions(start, end))
 
     def addresses(self, instructions: Instructions) -> Iterator[int]:
         return self.scanner.addresses(instructions, self._linked)

@@ -125,7 +125,7 @@ def _ifunc_implementations(
         return []
     if found := _functions_referenced_by(resolver, index, code):
         return found
-    transfers = code.scanner.transfers(code.instructions(resolver.start, _end(resolver)))
+    transfers = code.transfers(resolver.start, _end(resolver))
     helpers = [index.starting_at(each.target) for each in transfers if each.target]
     return [
         function

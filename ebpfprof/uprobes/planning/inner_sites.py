@@ -10,8 +10,7 @@ from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.plt import got_slot_of, got_slots, plt_section_at
 from ebpfprof.runtimes.registry import is_go_program
-from ebpfprof.uprobes.planning.body import FunctionBody, UncertainCodeError, can_probe_at
-from ebpfprof.uprobes.planning.code import FileCode
+from ebpfprof.uprobes.planning.body import FunctionBody, UncertainCodeError
 from ebpfprof.uprobes.planning.dwarf.inlining import TracedInstance
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.sites import ExitKind, FunctionExit, probe_sites_of, refusal_of
@@ -47,7 +46,7 @@ class EnclosingFunctions:
         function, body = around
         if not any(each.end == address and each.flow is Flow.CALL for each in body.transfers):
             return None
-        return function if can_probe_at(address, body, self._functions.code) else None
+        return function if body.can_probe_at(address) else None
 
     def callee_returns(self, start: int) -> list[FunctionExit]:
         """The returns of a tail callee. Empty unless probes on them would see every call end."""
@@ -142,13 +141,11 @@ def _stubs_of(functions: FileFunctions, slots: set[int]) -> set[int]:
     return {stub.start for stub in stubs if got_slot_of(elf, stub) in slots}
 
 
-def inlined_entry(
-    address: int, instance: TracedInstance, body: FunctionBody, code: FileCode
-) -> int | None:
+def inlined_entry(address: int, instance: TracedInstance, body: FunctionBody) -> int | None:
     """An instruction that runs exactly once for each call of an inlined copy, if there is one."""
     ranges, instructions = instance.ranges, body.instructions
     # Without a marked entry it is the start of a range, which may pad the head of a loop.
-    while not instance.has_entry and code.scanner.is_padding(instructions[address]):
+    while not instance.has_entry and body.code.scanner.is_padding(instructions[address]):
         if (address := address + len(instructions[address])) not in instructions:
             return None
     transfer = body.next_transfer(address)
@@ -158,8 +155,7 @@ def inlined_entry(
         runs_into_copy = any(start <= last and address < end for start, end in ranges)
         if not runs_into_copy or _heads_own_loop(address, ranges, body):
             return None
-    block = _basic_block(address, last, body)
-    return next((at for at in block if can_probe_at(at, body, code)), None)
+    return next(filter(body.can_probe_at, _basic_block(address, last, body)), None)
 
 
 def _basic_block(address: int, last: int, body: FunctionBody) -> Iterator[int]:
@@ -169,7 +165,7 @@ def _basic_block(address: int, last: int, body: FunctionBody) -> Iterator[int]:
         yield at
         at += len(body.instructions[at])
     while address not in body.jump_targets and (before := body.before(address)) is not None:
-        if (transfer := body.next_transfer(before)) and transfer.address == before:
+        if body.transfer_at(before):
             return
         yield (address := before)
 

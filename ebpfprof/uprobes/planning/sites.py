@@ -19,7 +19,6 @@ from ebpfprof.uprobes.planning.body import (
     after_stack_check,
     find_entry,
 )
-from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions, FunctionSymbols
 
 _MAX_RUNS = 2048
@@ -51,20 +50,18 @@ class FunctionExit(NamedTuple):
     sp_offset: int = 0  # added to SP before the instruction, it gives SP at the entry
     condition: int = -1  # of an x86 jump; the kernel skips an ARM instruction whose condition fails
     target: int = 0  # of a direct tail call within the file
-    target_name: str = ""  # the symbol plt_target the PLT or the GOT
+    target_name: str = ""  # the symbol behind the PLT or the GOT
     operand: JumpOperand | None = None
 
 
 class ExitFinder:
     """`loop_heads` are the jump targets from which the entry probe fires without a new call."""
 
-    def __init__(
-        self, body: FunctionBody, loop_heads: range, index: FunctionSymbols, code: FileCode
-    ) -> None:
+    def __init__(self, body: FunctionBody, loop_heads: range, index: FunctionSymbols) -> None:
         self._body = body
         self._loop_heads = loop_heads
         self._index = index
-        self._code = code
+        self._code = body.code
         self._returns = [each.address for each in body.transfers if each.flow is Flow.RETURN]
 
     def exits(self) -> list[FunctionExit]:
@@ -135,9 +132,8 @@ class ExitFinder:
         plt_target = None if is_variable else self._code.plt_target_of(stub)
         if plt_target is None or plt_target.name:
             return plain._replace(target_name=plt_target.name if plt_target else "")
-        callee = self._index.starting_at(
-            plt_target.resolver & ~self._code.arch.instruction_set_mask
-        )
+        resolver = plt_target.resolver & ~self._code.arch.instruction_set_mask
+        callee = self._index.starting_at(resolver)
         aliases = callee.aliases if callee else ()
         ifuncs = [alias for alias in aliases if alias.is_ifunc]
         return plain._replace(target_name=(ifuncs or aliases)[0].name) if aliases else plain
@@ -169,13 +165,13 @@ def probe_sites_of(function: ElfFunction, functions: FileFunctions) -> ProbeSite
     if not body.instructions:
         body.add_first_instruction()
     opening = after_stack_check(body) if function.is_go else start
-    entry = find_entry(opening, body, code)
+    entry = find_entry(opening, body)
     if entry is None:
         return ProbeSites(start, (), parts, refusal="the kernel cannot probe its first instruction")
     if entry_only:
         return ProbeSites(entry, (), parts, entry_only)
     try:
-        exits = ExitFinder(body, range(opening, entry + 1), functions.index, code).exits()
+        exits = ExitFinder(body, range(opening, entry + 1), functions.index).exits()
         # Go's code has unused literal pools and unreachable ends of panics, but no other data.
         if not function.is_go:
             body.check_ends()
@@ -207,14 +203,13 @@ def refusal_of(function: ElfFunction, functions: FileFunctions) -> str:
 
 
 def _read_body(body: FunctionBody, function: ElfFunction, functions: FileFunctions) -> None:
-    code = functions.code
     if function.start == function.end:
         raise UncertainCodeError("its size is unknown")
     body.add(function.start, function.end)
-    if function.is_go and not code.scanner.go_has_goroutine_register:
+    if function.is_go and not body.code.scanner.go_has_goroutine_register:
         raise UncertainCodeError("Go keeps no register for the goroutine on this CPU")
     if not function.is_go:
-        ColdPartFinder(body, functions.index, code).add_parts()
+        ColdPartFinder(body, functions.index).add_parts()
     body.check_flow()
 
 
