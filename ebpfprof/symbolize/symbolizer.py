@@ -17,7 +17,7 @@ from ebpfprof.profile.model import Function, Line
 from ebpfprof.symbolize.demangle import demangle_all, spell_as_demangled
 from ebpfprof.symbolize.dwarf.functions import Declaration
 from ebpfprof.symbolize.dwarf.resolver import SourceFrame, SourceResolver
-from ebpfprof.symbolize.dwarf.units import DwarfSections
+from ebpfprof.symbolize.dwarf.units import DwarfSections, dwarf_of
 from ebpfprof.symbolize.symbol_names import SymbolNamer
 
 _DWARF_FOOTPRINT: Final = 4 << 20  # about what the blocks and spools of open sections take
@@ -157,12 +157,8 @@ class _NativeSymbolizer:
             else Symbols(elf, debug, debug_files, parse_budget)
         )
         self._namer = SymbolNamer(path, tables, self._symbols, debug_files, parse_budget)
-        self._dwarf: DwarfSections | None = None
-        source = debug if debug and has_dwarf(debug) else elf
-        if with_lines and has_dwarf(source):
-            self._dwarf = DwarfSections(
-                source, parse_budget, find_supplement=debug_files.supplement
-            )
+        self._dwarf = dwarf_of(elf, debug, debug_files, parse_budget) if with_lines else None
+        if self._dwarf is not None:
             cleanup.callback(self._dwarf.close)
 
     def footprint(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.binary.compression import debug_section
+from ebpfprof.binary.debug_files import DebugFiles, has_dwarf
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.reader import SectionData, SectionReader
@@ -70,6 +71,16 @@ class DwarfSections:
             self._contents.popitem()[1].close()
         if self._supplement:
             self._supplement.close()
+
+
+def dwarf_of(
+    elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
+) -> DwarfSections | None:
+    """From the debug file, or else from the file itself."""
+    holder = debug if debug and has_dwarf(debug) else elf
+    if not has_dwarf(holder):
+        return None
+    return DwarfSections(holder, parse_budget, find_supplement=debug_files.supplement)
 
 
 class UnitHeader:

@@ -142,11 +142,8 @@ class _FilePlan:
             names = {exit_.target_name, *(callee.aliases if callee else ())}
             # calloc ends in a jump to memset
             returns_argument = not names.isdisjoint(_RETURNING_THEIR_ARGUMENT)
-            callee_exits = (
-                None
-                if returns_argument or len(seen) > _MAX_EXITS
-                else self._callee_exits(exit_, callee)
-            )
+            is_followed = not returns_argument and len(seen) <= _MAX_EXITS
+            callee_exits = self._callee_exits(exit_, callee) if is_followed else None
             if callee_exits is not None:
                 waiting += callee_exits
             elif exit_.condition >= 0:
@@ -178,43 +175,19 @@ def _entry_spec(arch: Arch, symbol: str, has_exit_probes: bool) -> ProbeSpec:
     def argument_or(position: int | None, otherwise: int = 0) -> FetchArg:
         return constant(otherwise) if position is None else argument(arch, position)
 
-    caller, none, one = return_address(arch), constant(0), constant(1)
+    none, one, anything = constant(0), constant(1), constant(-1)
+    action = ProbeAction.MAP_MEMORY
     if symbol == "mremap":  # the kind of mapping is unknown, and is rarely a file
-        anything = constant(-1)
-        fetch_args = (
-            caller,
-            argument_or(2),
-            one,
-            argument_or(0),
-            argument_or(1),
-            anything,
-            anything,
-            none,
-        )
-        return ProbeSpec(ProbeAction.MAP_MEMORY, fetch_args)
-    if symbol in _MAPPERS:
-        fetch_args = (
-            caller,
-            argument_or(1),
-            one,
-            none,
-            none,
-            argument_or(2),
-            argument_or(3),
-            argument_or(0),
-        )
-        return ProbeSpec(ProbeAction.MAP_MEMORY, fetch_args)
-    size, items, old_block, result_address = _ALLOCATORS[symbol]
-    return ProbeSpec(
-        ProbeAction.ALLOCATE if has_exit_probes else ProbeAction.ALLOCATE_ENTRY_ONLY,
-        (
-            caller,
-            argument_or(size),
-            argument_or(items, 1),
-            argument_or(old_block),
-            argument_or(result_address),
-        ),
-    )
+        old_address, old_size, length = (argument(arch, position) for position in range(3))
+        values = [length, one, old_address, old_size, anything, anything, none]
+    elif symbol in _MAPPERS:
+        address, length, protection, flags = (argument(arch, position) for position in range(4))
+        values = [length, one, none, none, protection, flags, address]
+    else:
+        action = ProbeAction.ALLOCATE if has_exit_probes else ProbeAction.ALLOCATE_ENTRY_ONLY
+        size, items, *pointers = _ALLOCATORS[symbol]
+        values = [argument_or(size), argument_or(items, 1), *map(argument_or, pointers)]
+    return ProbeSpec(action, (return_address(arch), *values))
 
 
 def _exit_spec(arch: Arch, exit_: FunctionExit, returns_its_argument: bool) -> ProbeSpec:

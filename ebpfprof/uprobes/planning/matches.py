@@ -46,9 +46,7 @@ class FunctionMatcher:
         self._paths: dict[str, None] = {}
         # kept for suggestions while any pattern is unmatched
         self._searched: list[FileFunctions] = []
-        self._similar: dict[FunctionPattern, list[str]] | None = (
-            None  # from the first explanation on
-        )
+        self._similar: dict[FunctionPattern, list[str]] | None = None  # once any is explained
 
     def find_in(self, functions: FileFunctions) -> list[FunctionMatch]:
         if self.unmatched:

@@ -48,12 +48,20 @@ _SYNONYMS = {"ptr": "hex", "string": "str"}
 _MAX_GO_REGISTERS = 7  # what a spec has room for, besides its other values
 
 
+class NamePart(NamedTuple):
+    """Text that the function's name, or the name of an enclosing scope, must contain."""
+
+    text: str
+    is_prefix: bool
+    is_suffix: bool
+
+
 class Globs:
     def __init__(self, globs: Sequence[str]) -> None:
         self._literals = frozenset(globs)
         self._pattern = re.compile("|".join(map(_expression, globs)) or "(?!)")
         self.required_words = [_required_word(glob) for glob in globs]
-        self.name_parts = [_name_part(glob) for glob in globs]
+        self.name_parts = [NamePart(*_name_part(glob)) for glob in globs]
         self._any_required_word = re.compile("|".join(self.required_words))
 
     def match(self, name: str) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
-from ebpfprof.binary.debug_files import DebugFiles, has_dwarf
+from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.runtimes.registry import is_go_program
@@ -23,10 +23,10 @@ from ebpfprof.symbolize.dwarf.functions import Declaration, Declarations, Functi
 from ebpfprof.symbolize.dwarf.lines import LineTable
 from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, AddressSet, UnitFinder, ranges_of
 from ebpfprof.symbolize.dwarf.split import SplitUnits
-from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, number_of
+from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, dwarf_of, number_of
 from ebpfprof.uprobes.planning.dwarf.instances import instances_in
 from ebpfprof.uprobes.planning.dwarf.parameters import Prototype, origins, prototype_of
-from ebpfprof.uprobes.planning.dwarf.search import NamePart, UnitSearch
+from ebpfprof.uprobes.planning.dwarf.search import UnitSearch
 from ebpfprof.uprobes.planning.functions import ElfFunction, FileFunctions
 from ebpfprof.uprobes.planning.patterns import Globs
 
@@ -69,15 +69,14 @@ def find_instances(
     matched: list[ElfFunction],
     with_parameters: bool,
 ) -> TracedInstances:
-    elf, parse_budget = functions.tables.elf, ParseBudget()
+    elf, budget = functions.tables.elf, ParseBudget()
     with functions.tables.debug_files(functions.path) as debug_files:
-        debug = debug_files.debug_file(functions.may_download)
-        holder = debug if debug and has_dwarf(debug) else elf
-        if not has_dwarf(holder):
+        sections = dwarf_of(
+            elf, debug_files.debug_file(functions.may_download), debug_files, budget
+        )
+        if sections is None:
             return TracedInstances({}, [])
-        with closing(
-            DwarfSections(holder, parse_budget, find_supplement=debug_files.supplement)
-        ) as sections:
+        with closing(sections):
             search = _InstanceSearch(functions, Globs(globs), matched, with_parameters)
             return search.run(sections, debug_files)
 
@@ -106,7 +105,7 @@ class _InstanceSearch:
 
     def run(self, sections: DwarfSections, debug_files: DebugFiles) -> TracedInstances:
         """A damaged unit is skipped, and the others are still read."""
-        words = [NamePart(*each) for each in self._globs.name_parts]
+        words = self._globs.name_parts
         search, fault = UnitSearch(sections, words, is_go_program(self._functions.tables.elf)), ""
         try:
             with closing(SplitUnits(debug_files, self._units, sections.parse_budget)) as split:
@@ -134,33 +133,32 @@ class _InstanceSearch:
             die: self._declarations.of(unit, die, True) for die in self._live(unit, entries)
         }
         self._name(set(declared.values()) - self._names.keys())
+
+        def instance(
+            die: FunctionInstance, at: int, ranges: list[tuple[int, int]]
+        ) -> TracedInstance:
+            source, prototype = self._source(unit, die, declared[die]), None
+            if self._with_parameters:
+                outermost = die
+                while outermost.caller:
+                    outermost = outermost.caller
+                prototype = prototype_of(self._units, unit, die.offset, entries[outermost])
+            has_entry = die.caller is None or codes.ENTRY_PC in entries[die]
+            return TracedInstance(source, [at], ranges, prototype, self._files[source], has_entry)
+
         for die, declaration in declared.items():
             if die.caller is None:
                 ranges = ranges_of(unit, entries[die])
                 for start in self._starts.intersection(start for start, _ in ranges):
                     self._aliased.add(declaration.symbol or self._names[declaration])
-                    source = self._source(unit, die, declaration)
-                    prototype = self._prototype(unit, die, entries)
-                    self._found.out_of_line[start] = TracedInstance(
-                        source, [start], ranges, prototype, self._files[source]
-                    )
-
+                    self._found.out_of_line[start] = instance(die, start, ranges)
         wanted = set(filter(self._is_wanted, set(declared.values())))
         copies: dict[FunctionInstance, TracedInstance] = {}
         for die, declaration in declared.items():
             if die.caller and declaration in wanted:
-                source, entry = self._source(unit, die, declaration), entries[die]
-                ranges = ranges_of(unit, entry)
-                if (first := _entry_of(unit, entry, ranges)) is not None:
-                    prototype = self._prototype(unit, die, entries)
-                    copies[die] = TracedInstance(
-                        source,
-                        [first],
-                        ranges,
-                        prototype,
-                        self._files[source],
-                        codes.ENTRY_PC in entry,
-                    )
+                ranges = ranges_of(unit, entries[die])
+                if (first := _entry_of(unit, entries[die], ranges)) is not None:
+                    copies[die] = instance(die, first, ranges)
         self._add_repeats(unit, [copy for copy in copies.values() if copy.has_entry])
         for die, copy in copies.items():
             assert die.caller
@@ -179,11 +177,8 @@ class _InstanceSearch:
         for die, entry in entries.items():
             if die.caller is None:
                 start = next((start for start, _ in ranges_of(unit, entry)), 0)
-                if (
-                    start > 0
-                    and start not in self._seen
-                    and self._functions.code.is_executable(start)
-                ):
+                is_new = start > 0 and start not in self._seen
+                if is_new and self._functions.code.is_executable(start):
                     self._seen.add(start)
                     live[die] = None
             elif die.caller in live:
@@ -233,16 +228,6 @@ class _InstanceSearch:
                 return ""
             self._table = unit, LineTable(unit, offset.number, {})
         return self._table[1].file(index)
-
-    def _prototype(
-        self, unit: Unit, die: FunctionInstance, entries: dict[FunctionInstance, Attributes]
-    ) -> Prototype | None:
-        if not self._with_parameters:
-            return None
-        outermost = die
-        while outermost.caller:
-            outermost = outermost.caller
-        return prototype_of(self._units, unit, die.offset, entries[outermost])
 
     def _add_repeats(self, unit: Unit, copies: list[TracedInstance]) -> None:
         """Adds the entries of unrolled copies. Each belongs to the copy whose code comes next."""

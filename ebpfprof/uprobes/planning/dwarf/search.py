@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 from ebpfprof.symbolize.dwarf import codes
 from ebpfprof.symbolize.dwarf.units import MAX_UNITS, DwarfSections, Unit, UnitCache, UnitHeader
+from ebpfprof.uprobes.planning.patterns import NamePart
 
 _PIECE_BYTES = 4 << 20
 _SMALL_INFO_BYTES = 1 << 20
@@ -15,14 +15,6 @@ _LONGEST_INLINE_NAME = 3  # GCC puts longer ones in .debug_str
 _FEW_OFFSETS = 32
 # In abbreviations: an origin, a specification or a name, with a form that leads out of the unit.
 _FOREIGN = re.compile(rb"[\x31\x47](\x10|\x1c|\xa0\x3e)|\x03(\x1d|\xa1\x3e)")
-
-
-class NamePart(NamedTuple):
-    """Text that the function's name, or the name of an enclosing scope, must contain."""
-
-    text: str
-    is_prefix: bool
-    is_suffix: bool
 
 
 class UnitSearch:
