@@ -1,7 +1,7 @@
 """The descriptor of 32-bit ARM. It has two instruction sets: an odd address is Thumb code."""
 
 from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, PltStub, ReadCode
-from ebpfprof.arch.patterns import ROOT, FramePatterns, pc_matcher, signal_frame, word_at
+from ebpfprof.arch.patterns import ROOT, CodePatterns, signal_frame, word_at
 
 R0, R7, R11, SP, LR, PC = 0, 7, 11, 13, 14, 15
 CPSR = 16  # our own number; DWARF has none for it
@@ -15,15 +15,16 @@ def _system_call(number: int) -> bytes:
     return rb"(%s\x70\xa0\xe3...\xef|(\x4f\xf0%s\x07|%s\x27).\xdf)" % (n, n, n)
 
 
+# clone; cmp r0, #0
+_CLONE = _system_call(120) + rb"(?P<here>\0\x28|\0\0\x50\xe3)"
 # A ucontext_t has r0 at byte 32. With SA_SIGINFO, a siginfo_t comes before it.
-_TRAMPOLINES = FramePatterns(
+_PATTERNS = CodePatterns(
     (_system_call(119), signal_frame(SP, PC, 32, range(17), word_size=4)),
     (_system_call(173), signal_frame(SP, PC, 160, range(17), word_size=4)),
     (_system_call(1), ROOT),  # clone's child exits once its function returns
+    clone=_CLONE,
     address_mask=~1,
 )
-# clone; cmp r0, #0
-_CLONE = _system_call(120) + rb"(?P<here>\0\x28|\0\0\x50\xe3)"
 
 _PLT_HEADER_PUSH = 0xE52DE004  # push {lr}
 _PLT_HEADER_BYTES = 20
@@ -91,9 +92,7 @@ ARM = Arch(
         # In Thumb code only clang keeps a chain.
         (FrameLayout(R7, 8, ((R7, -8), (LR, -4))),),
     ),
-    trampoline=_TRAMPOLINES.starting_at,
-    in_sigreturn=_TRAMPOLINES.signal_frame_around,
-    after_clone=pc_matcher(_CLONE, address_mask=~1),
+    patterns=_PATTERNS,
     plt_frame=plt_frame,
     plt_stub=plt_stub,
     follows_call=follows_call,

@@ -9,17 +9,18 @@ from ebpfprof.arch.descriptor import (
     PltStub,
     ReadCode,
 )
-from ebpfprof.arch.patterns import FramePatterns, pc_matcher, signal_frame, word_at
+from ebpfprof.arch.patterns import CodePatterns, signal_frame, word_at
 
 X0, X16, FP, LR, SP, PC = 0, 16, 29, 30, 31, 32
 
 _SVC = rb"\x01\0\0\xd4"
-# mov x8, #139; svc #0. The registers follow a siginfo_t and the head of a ucontext_t.
-_TRAMPOLINES = FramePatterns(
-    (rb"\x68\x11\x80[\xd2\x52]" + _SVC, signal_frame(SP, PC, 312, range(33), 8))
-)
 # mov x8, #220 or #435; svc #0; cmp x0, #0
 _CLONE = rb"(\x88\x1b|\x68\x36)\x80\xd2" + _SVC + rb"(?P<here>\x1f\0\0\xf1)"
+# mov x8, #139; svc #0. The registers follow a siginfo_t and the head of a ucontext_t.
+_PATTERNS = CodePatterns(
+    (rb"\x68\x11\x80[\xd2\x52]" + _SVC, signal_frame(SP, PC, 312, range(33), 8)),
+    clone=_CLONE,
+)
 # mov r7, #29; svc #0; b back. The flags say EABI version 5.
 _IDLE_ARM = IdleProgram(40, 0x05000000, bytes.fromhex("1d70a0e3 000000ef fcffffea"))
 
@@ -90,9 +91,7 @@ ARM64 = Arch(
     syscall_result=X0,
     calling=CallRegisters(tuple(range(8)), X0, go_arguments=tuple(range(16)), goroutine=28),
     frame_records=((FrameLayout(FP, 16, ((FP, -16), (LR, -8))),),),
-    trampoline=_TRAMPOLINES.starting_at,
-    in_sigreturn=_TRAMPOLINES.signal_frame_around,
-    after_clone=pc_matcher(_CLONE),
+    patterns=_PATTERNS,
     plt_frame=plt_frame,
     plt_stub=plt_stub,
     follows_call=follows_call,

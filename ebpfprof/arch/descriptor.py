@@ -12,7 +12,10 @@ To port to a little-endian CPU with up to 33 registers, start from riscv64's fil
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ebpfprof.arch.patterns import CodePatterns
 
 ReadCode = Callable[[int, int], bytes]
 """Reads (link address, size). The result is shorter where the file ends."""
@@ -89,13 +92,7 @@ class Arch(NamedTuple):
     frame_records: tuple[tuple[FrameLayout, ...], ...]
     """For each instruction set, the layouts that compilers use."""
 
-    # Code that unwind tables omit or describe wrongly, recognized by its bytes.
-    trampoline: Callable[[ReadCode, int], FrameLayout | None]
-    """The frame at a return address in a signal trampoline or a thread's root."""
-    in_sigreturn: Callable[[ReadCode, int], FrameLayout | None]
-    """The frame at an interrupted PC within a signal trampoline."""
-    after_clone: Callable[[ReadCode, int], bool]
-    """Whether a PC lies between the clone system call and the test of its result."""
+    patterns: "CodePatterns"
     plt_frame: Callable[[ReadCode, int, int], FrameLayout | None]
     """The frame at (section start, PC) within a PLT."""
     plt_stub: Callable[[ReadCode, int, int], PltStub | None]

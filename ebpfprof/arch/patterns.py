@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 
@@ -41,38 +41,44 @@ def signal_frame(
     return FrameLayout(sp, offset, saved, is_signal_frame=True, return_register=pc)
 
 
-class FramePatterns:
-    """Byte patterns, each with the frame layout that applies throughout it."""
+class CodePatterns:
+    """Code that unwind tables omit or describe wrongly. Each pattern is compiled on first use.
 
-    def __init__(self, *patterns: tuple[bytes, FrameLayout], address_mask: int = -1) -> None:
-        self._patterns = patterns  # compiled on first use, since most CPUs' are never needed
+    A trampoline comes with the frame layout that applies throughout it.
+    """
+
+    def __init__(
+        self, *trampolines: tuple[bytes, FrameLayout], clone: bytes, address_mask: int = -1
+    ) -> None:
+        self._trampolines = trampolines
+        self._clone = clone
         self._address_mask = address_mask
 
-    def starting_at(self, read: ReadCode, address: int) -> FrameLayout | None:
+    def trampoline(self, read: ReadCode, address: int) -> FrameLayout | None:
+        """The frame at a return address in a signal trampoline or a thread's root."""
         code = read(address & self._address_mask, _REACH)
-        for expression, layout in self._patterns:
+        for expression, layout in self._trampolines:
             if re.match(expression, code, re.DOTALL):
                 return layout
         return None
 
-    def signal_frame_around(self, read: ReadCode, pc: int) -> FrameLayout | None:
-        """A PC just after the pattern also counts: that is the PC during its system call."""
-        for expression, layout in self._patterns:
-            if layout.is_signal_frame and pc_matcher(expression, self._address_mask)(read, pc):
+    def in_sigreturn(self, read: ReadCode, pc: int) -> FrameLayout | None:
+        """The frame at an interrupted PC in a signal trampoline, or in its final system call."""
+        for expression, layout in self._trampolines:
+            if layout.is_signal_frame and self._is_within(expression, read, pc):
                 return layout
         return None
 
+    def after_clone(self, read: ReadCode, pc: int) -> bool:
+        """Whether a PC lies between the clone system call and the test of its result."""
+        return self._is_within(self._clone, read, pc)
 
-def pc_matcher(expression: bytes, address_mask: int = -1) -> Callable[[ReadCode, int], bool]:
-    """Makes a test of whether a PC is in the pattern, or in its group `here` if it has one."""
-
-    def test(read: ReadCode, pc: int) -> bool:
-        before = code_before(read, pc & address_mask, _REACH)
-        code = before + read(pc & address_mask, _REACH)
+    def _is_within(self, expression: bytes, read: ReadCode, pc: int) -> bool:
+        """Whether a PC is in the pattern, or in its group `here` if it has one, or just after."""
+        before = code_before(read, pc & self._address_mask, _REACH)
+        code = before + read(pc & self._address_mask, _REACH)
         for match in re.finditer(expression, code, re.DOTALL):
             start, end = match.span("here" if "here" in match.re.groupindex else 0)
             if start <= len(before) <= end:
                 return True
         return False
-
-    return test

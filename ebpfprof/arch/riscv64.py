@@ -1,7 +1,7 @@
 """The descriptor of riscv64."""
 
 from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, PltStub, ReadCode
-from ebpfprof.arch.patterns import FramePatterns, pc_matcher, signal_frame, word_at
+from ebpfprof.arch.patterns import CodePatterns, signal_frame, word_at
 
 RA, SP, S0, A0 = 1, 2, 8, 10
 PC = 32  # our own number: DWARF's 32 is f0, which no function saves
@@ -9,12 +9,13 @@ PC = 32  # our own number: DWARF's 32 is f0, which no function saves
 _ECALL = rb"\x73\0\0\0"
 # Perhaps lpad 0; li a7, 139; ecall
 _SIGRETURN = rb"(\x17\0\0\0)?\x93\x08\xb0\x08" + _ECALL
-# The registers follow a siginfo_t and the head of a ucontext_t.
-_TRAMPOLINES = FramePatterns(
-    (_SIGRETURN, signal_frame(SP, PC, 304, (PC, *range(1, 32)), word_size=8))
-)
 # li a7, 220 or 435; ecall; bltz a0, error
 _CLONE = rb"\x93\x08(\xc0\x0d|\x30\x1b)" + _ECALL + rb"(?P<here>[\x63\xe3][\x40-\x4f]\x05.)"
+# The registers follow a siginfo_t and the head of a ucontext_t.
+_PATTERNS = CodePatterns(
+    (_SIGRETURN, signal_frame(SP, PC, 304, (PC, *range(1, 32)), word_size=8)),
+    clone=_CLONE,
+)
 
 _PLT_STUB_BYTES = 16
 _AUIPC_T3 = 0xE17
@@ -64,9 +65,7 @@ RISCV64 = Arch(
     ),
     # The frame pointer is the CFA itself, and the record lies below it.
     frame_records=((FrameLayout(S0, 0, ((S0, -16), (RA, -8))),),),
-    trampoline=_TRAMPOLINES.starting_at,
-    in_sigreturn=_TRAMPOLINES.signal_frame_around,
-    after_clone=pc_matcher(_CLONE),
+    patterns=_PATTERNS,
     plt_frame=plt_frame,
     plt_stub=plt_stub,
     follows_call=follows_call,

@@ -2,7 +2,7 @@
 
 from ebpfprof.arch import i386, x86
 from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, IdleProgram, KernelAbi
-from ebpfprof.arch.patterns import ROOT, FramePatterns, pc_matcher, signal_frame
+from ebpfprof.arch.patterns import ROOT, CodePatterns, signal_frame
 
 RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP = range(8)
 RIP, RFLAGS = 16, 49
@@ -13,16 +13,17 @@ _FIRST_NAMES = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp")
 _SIGNAL_FRAME = signal_frame(
     RSP, RIP, 40, (*range(8, 16), RDI, RSI, RBP, RBX, RDX, RAX, RCX, RSP, RIP), word_size=8
 )
-_TRAMPOLINES = FramePatterns(
+# mov $NR, %eax; syscall; test %rax, %rax; jl error; jz child
+_CLONE = rb"\xb8(\x38\0|\xb3\x01)\0\0\x0f\x05(?P<here>\x48\x85\xc0\x7c.)\x74"
+_PATTERNS = CodePatterns(
     # mov $15, %rax; syscall
     (rb"(\x48\xc7\xc0|\xb8)\x0f\0\0\0\x0f\x05", _SIGNAL_FRAME),
     # Where makecontext's functions return: mov %rbx, %rsp; mov (%rsp), %rdi; test %rdi, %rdi
     (rb"(" + x86.ENDBR + rb")?\x48\x89\xdc\x48\x8b\x3c\x24\x48\x85\xff", ROOT),
     # Where goroutines return, one byte into runtime.goexit: call runtime.goexit1; nop; int3
     (rb"\xe8....\x90\xcc", ROOT),
+    clone=_CLONE,
 )
-# mov $NR, %eax; syscall; test %rax, %rax; jl error; jz child
-_CLONE = rb"\xb8(\x38\0|\xb3\x01)\0\0\x0f\x05(?P<here>\x48\x85\xc0\x7c.)\x74"
 # mov $29, %eax; int $0x80; jmp back
 _IDLE_I386 = IdleProgram(3, 0, bytes.fromhex("b81d000000 cd80 ebf7"))
 _PLT = x86.Plt(8, RSP, RIP)
@@ -55,9 +56,7 @@ X86_64 = Arch(
         flags=RFLAGS,
     ),
     frame_records=((FrameLayout(RBP, 16, ((RBP, -16), (RIP, -8))),),),
-    trampoline=_TRAMPOLINES.starting_at,
-    in_sigreturn=_TRAMPOLINES.signal_frame_around,
-    after_clone=pc_matcher(_CLONE),
+    patterns=_PATTERNS,
     plt_frame=_PLT.frame,
     plt_stub=_PLT.stub,
     follows_call=x86.follows_call,

@@ -29,7 +29,7 @@ class CodeMethod:
         elf = self._tables.elf
         if plt := plt_section_at(elf, pc):
             return self._arch.plt_frame(elf.read_at, plt.address, pc)
-        return self._arch.in_sigreturn(elf.read_at, pc)
+        return self._arch.patterns.in_sigreturn(elf.read_at, pc)
 
     def layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
         if self._keeps_frame_records and not is_interrupted:

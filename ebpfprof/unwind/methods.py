@@ -90,7 +90,7 @@ class RuleFinder:
         # Before a trampoline, however, that byte may belong to another function.
         if tables and (rule is None or rule.is_signal_frame or _is_at_fde_edge(tables, address)):
             read = tables.elf.read_at
-            if layout := self._arch.trampoline(read, address | thumb_bit):
+            if layout := self._arch.patterns.trampoline(read, address | thumb_bit):
                 failures.clear()
                 is_called = layout.is_root and self._arch.follows_call(read, address | thumb_bit)
                 return layout_rule(TRAMPOLINE, layout, self._arch), not is_called
@@ -111,7 +111,7 @@ class RuleFinder:
             pass
         fde = tables.fde_if_valid(pc) if self._dwarf else None
         is_short = fde is None or fde.end - fde.start <= _LONGEST_CLONE_BYTES
-        return is_short and self._arch.after_clone(tables.elf.read_at, pc)
+        return is_short and self._arch.patterns.after_clone(tables.elf.read_at, pc)
 
     def _stub_within_root(self, pc: int) -> Rule | None:
         """A root's FDE may also cover small functions after it, as that of glibc's _start does."""

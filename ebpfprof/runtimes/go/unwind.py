@@ -111,7 +111,7 @@ class GoMethod:
         return follows_call and self._code.name_at(pc) == "runtime.clone"
 
     def _is_trampoline(self, address: int) -> bool:
-        return self._arch.trampoline(self._elf.read_at, address) is not None
+        return self._arch.patterns.trampoline(self._elf.read_at, address) is not None
 
     def _set_frame(self, rule: GoRule, size: int) -> None:
         """With a link register, a function that has a frame saves it at the bottom."""
