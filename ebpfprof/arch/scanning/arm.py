@@ -22,7 +22,6 @@ _HINT_NOP = 0xE320F000
 _ALWAYS = 14
 _PC_AHEAD = 8
 _WITHOUT_CONDITION = 0x0FFFFFFF
-_NOPS = (_HINT_NOP, 0xE1A00000, 0)  # the last is Go's
 _RETURNS = (0x012FFF1E, 0x01A0F00E, 0x028EF000)  # bx lr; mov pc, lr; add pc, lr, #0
 _MOV_LR_PC = 0x01A0E00F
 _LOAD_FROM_TABLE = 0x979FF100  # ldrls pc, [pc, Rm, lsl #2]
@@ -98,6 +97,8 @@ def _transfer(address: int, word: int, previous: int) -> Transfer | None:
 
 
 class Scanner(InstructionScanner):
+    padding = (_HINT_NOP, 0xE1A00000, 0)  # the last is Go's
+
     def split(self, code: bytes, start: int) -> Instructions:
         def constants(address: int, word: int) -> range | None:
             if word & ~15 != _LOAD_FROM_TABLE:
@@ -142,9 +143,6 @@ class Scanner(InstructionScanner):
                 if file.is_absolute:
                     yield loaded[target]
 
-    def is_padding(self, instruction: bytes) -> bool:
-        return word_of(instruction) in _NOPS
-
     def can_probe(self, instruction: bytes) -> bool:
         word = word_of(instruction)
         jump = _transfer(0, word, 0)
@@ -156,7 +154,12 @@ class Scanner(InstructionScanner):
         return instruction[3] >> 4 >= _ALWAYS
 
     def preserves_arguments(self, instruction: bytes) -> bool:
-        return _preserves_arguments(word_of(instruction))
+        word = word_of(instruction)
+        is_to_ip = word & 0x0FB0F000 == 0x03000000 | _IP << 12  # movw, movt
+        is_floating_point = word & 0x0F000E10 == 0x0E000A00 or word & 0x0F200E00 == 0x0D000A00
+        is_to_floating_point = word & 0x0F100E10 == 0x0E000A10 or word & 0x0FF00E00 == 0x0C400A00
+        is_vector_or_barrier = word >> 25 == 0x79 or word >> 8 == 0xF57FF0
+        return is_to_ip or is_floating_point or is_to_floating_point or is_vector_or_barrier
 
     def can_test_condition(self, jump: Transfer) -> bool:
         return True
@@ -194,11 +197,3 @@ def _is_odd_access(word: int) -> bool:
     if word >> 16 & 15 == _PC:
         return bool(writes_back or not is_indexed_first)
     return bool(writes_back and not is_indexed_first)
-
-
-def _preserves_arguments(word: int) -> bool:
-    is_to_ip = word & 0x0FB0F000 == 0x03000000 | _IP << 12  # movw, movt
-    is_floating_point = word & 0x0F000E10 == 0x0E000A00 or word & 0x0F200E00 == 0x0D000A00
-    is_to_floating_point = word & 0x0F100E10 == 0x0E000A10 or word & 0x0FF00E00 == 0x0C400A00
-    is_vector_or_barrier = word >> 25 == 0x79 or word >> 8 == 0xF57FF0
-    return is_to_ip or is_floating_point or is_to_floating_point or is_vector_or_barrier

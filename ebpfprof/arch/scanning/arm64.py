@@ -28,10 +28,6 @@ def _is_literal_load(word: int) -> bool:
     return word & 0x3B000000 == 0x18000000
 
 
-def _is_barrier(word: int) -> bool:
-    return word & 0xFFFFF01F == 0xD503301F
-
-
 def _constants(address: int, word: int) -> range | None:
     if not _is_literal_load(word):
         return None
@@ -68,6 +64,7 @@ def _transfer(address: int, word: int, previous: int) -> Transfer | None:
 
 
 class Scanner(InstructionScanner):
+    padding = (_NOP, *_BTI)
     veneer_bytes = 8  # around the errata of the Cortex-A53
 
     def split(self, code: bytes, start: int) -> Instructions:
@@ -99,13 +96,8 @@ class Scanner(InstructionScanner):
     @staticmethod
     def _is_base_of_switch(instructions: Instructions, adr: int) -> bool:
         base = instructions[adr][0] & 31
-        following = (
-            word_of(instructions.get(at, b"")) for at in range(adr, adr + _SWITCH_REACH, 4)
-        )
+        following = [word_of(instructions.get(adr + at, b"")) for at in range(0, _SWITCH_REACH, 4)]
         return any(_adds_table_entry(word) and word >> 5 & 31 == base for word in following)
-
-    def is_padding(self, instruction: bytes) -> bool:
-        return word_of(instruction) in (_NOP, *_BTI)
 
     def can_probe(self, instruction: bytes) -> bool:
         word = word_of(instruction)
@@ -128,4 +120,5 @@ class Scanner(InstructionScanner):
     def preserves_arguments(self, instruction: bytes) -> bool:
         word = word_of(instruction)
         is_to_scratch = word >> 26 & 1 == 1 or 9 <= word & 31 <= 17
-        return _is_barrier(word) or (_is_literal_load(word) and is_to_scratch)
+        is_barrier = word & 0xFFFFF01F == 0xD503301F
+        return is_barrier or (_is_literal_load(word) and is_to_scratch)

@@ -20,7 +20,6 @@ _RA = 1
 _LOAD, _FENCE, _ADDI, _AUIPC, _ATOMIC, _LUI = 0x03, 0x0F, 0x13, 0x17, 0x2F, 0x37
 _BRANCH, _JALR, _JAL, _SYSTEM = 0x63, 0x67, 0x6F, 0x73
 _LD = 0x3003
-_NOPS = (0x0001, 0x00000013)
 _TRAPS = (0x0000, 0x9002, 0x00100073, 0xC0001073)  # unimp and ebreak, in both sizes
 _RETURNS = (0x8082, 0x00008067)
 _MAX_MILLICODE_BYTES = 96
@@ -98,6 +97,7 @@ def _sp_step(word: int) -> int | None:
 
 class Scanner(InstructionScanner):
     alignment = 2
+    padding = (0x0001, 0x00000013)
     has_literal_pools = False
     oldest_kernel = (6, 6)  # the first to take a probe on a compressed `ret`
 
@@ -136,9 +136,6 @@ class Scanner(InstructionScanner):
                 upper = uppers.pop(base)
                 if opcode != _JALR:
                     yield upper + signed(word >> 20, 12)
-
-    def is_padding(self, instruction: bytes) -> bool:
-        return word_of(instruction) in _NOPS
 
     def can_probe(self, instruction: bytes) -> bool:
         word = word_of(instruction)

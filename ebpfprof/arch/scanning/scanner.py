@@ -54,6 +54,7 @@ class InstructionScanner(ABC):
     longest_instruction = 4
     pushed_by_call = 0
     alignment = 4
+    padding: tuple[int, ...] = ()
     has_literal_pools = True
     go_has_goroutine_register = True
     veneer_bytes = 0  # the size of a linker's veneer for one instruction
@@ -80,9 +81,9 @@ class InstructionScanner(ABC):
     def addresses(self, instructions: Instructions, file: LinkInfo) -> Iterator[int]:
         """The addresses that the code computes or reads from, with some false matches."""
 
-    @abstractmethod
     def is_padding(self, instruction: bytes) -> bool:
         """Whether it does nothing, or only marks where a jump may land."""
+        return word_of(instruction) in self.padding
 
     @abstractmethod
     def can_probe(self, instruction: bytes) -> bool:
