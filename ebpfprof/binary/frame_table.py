@@ -321,8 +321,8 @@ class EhFrame(FrameTable):
         return self._scan(start, self._end, start)  # static programs have no index
 
 
-class InMemoryEhFrame(FrameTable):
-    """An .eh_frame outside any ELF file, such as a JIT compiler's."""
+class InMemoryTable(FrameTable):
+    """A table that is in memory as a whole, such as a JIT compiler's .eh_frame."""
 
     def __init__(self, data: bytes, address: int, word_size: int) -> None:
         super().__init__(word_size)
@@ -337,23 +337,19 @@ class InMemoryEhFrame(FrameTable):
         return self._scan(self._start, self._start + len(self._data), self._start)
 
 
-class DebugFrame(FrameTable):
+class DebugFrame(InMemoryTable):
     """A .debug_frame. It has no index and may be compressed, so it is read whole.
 
     Positions are offsets from its start. Its file does not need to stay open.
     """
 
     def __init__(self, content: bytes | None, word_size: int, code_start: int) -> None:
-        super().__init__(word_size)
-        self._content = content or b""
+        super().__init__(content or b"", 0, word_size)
         self._code_start = code_start
         self._is_truncated = content is None
 
     def footprint(self) -> int:
-        return super().footprint() + len(self._content)
-
-    def _read(self, position: int, size: int) -> bytes:
-        return self._content[position : position + size]
+        return super().footprint() + len(self._data)
 
     def _cie_position(self, entry: CfiReader) -> int | None:
         size = 4 if entry.position() == 4 else 8  # 64-bit DWARF has a longer length before it
@@ -361,7 +357,7 @@ class DebugFrame(FrameTable):
         return None if position == (1 << 8 * size) - 1 else position
 
     def _read_index(self) -> FdeIndex:
-        return self._scan(0, len(self._content), self._code_start)
+        return self._scan(0, len(self._data), self._code_start)
 
 
 def eh_frame(elf: Elf) -> EhFrame | None:

@@ -95,18 +95,15 @@ def row_at(fde: Fde, address: int) -> CfiRow:
 def describes_epilogues(fde: Fde) -> bool:
     """False for a table made only for exceptions, which describes only the prologue."""
     interpreter = _run(fde, fde.end)
-    return interpreter.has_remembered or interpreter.row.cfa_offset == 0 == len(
-        interpreter.row.rules
-    )
+    row = interpreter.row
+    return interpreter.has_remembered or (row.cfa_offset == 0 and not row.rules)
 
 
 def _run(fde: Fde, address: int) -> "_Interpreter":
-    interpreter = _Interpreter(fde)
-    interpreter.run(CfiReader(fde.cie.instructions, 0, fde.cie.word_size), address)
+    interpreter, cie = _Interpreter(fde), fde.cie
+    interpreter.run(CfiReader(cie.instructions, 0, cie.word_size), address)
     interpreter.initial = interpreter.row.rules.copy()
-    interpreter.run(
-        CfiReader(fde.instructions, fde.instructions_address, fde.cie.word_size), address
-    )
+    interpreter.run(CfiReader(fde.instructions, fde.instructions_address, cie.word_size), address)
     return interpreter
 
 
@@ -128,42 +125,40 @@ class _Interpreter:
             self.last_location = max(self.last_location, self.location)
             if code.at_end():
                 return
-            opcode = code.byte()
-            if not (
-                self._advance(opcode, code)
-                or self._define_cfa(opcode, code)
-                or self._define_register(opcode, code)
-                or self._other_opcode(opcode, code)
-            ):
-                raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
+            self._execute(code.byte(), code)
 
-    def _advance(self, opcode: int, code: CfiReader) -> bool:
+    def _execute(self, opcode: int, code: CfiReader) -> None:
+        row = self.row
         if opcode & 0xC0 == _ADVANCE_LOC:
             self.location += (opcode & 0x3F) * self.code_alignment
         elif _ADVANCE_LOC1 <= opcode <= _ADVANCE_LOC4:
             self.location += code.unsigned(1 << opcode - _ADVANCE_LOC1) * self.code_alignment
         elif opcode == _SET_LOC:
             self.location = code.pointer(self.pointer_encoding)
-        else:
-            return False
-        return True
-
-    def _define_cfa(self, opcode: int, code: CfiReader) -> bool:
-        row = self.row
-        if opcode in (_DEF_CFA, _DEF_CFA_SF, _DEF_CFA_REGISTER):
-            row.cfa_register = code.uleb()
-            row.cfa_expression = None
-        if opcode in (_DEF_CFA, _DEF_CFA_OFFSET):
+        elif opcode in (_DEF_CFA, _DEF_CFA_SF, _DEF_CFA_REGISTER):
+            row.cfa_register, row.cfa_expression = code.uleb(), None
+            if opcode != _DEF_CFA_REGISTER:
+                self._execute(_DEF_CFA_OFFSET if opcode == _DEF_CFA else _DEF_CFA_OFFSET_SF, code)
+        elif opcode == _DEF_CFA_OFFSET:
             row.cfa_offset = code.uleb()
-        elif opcode in (_DEF_CFA_SF, _DEF_CFA_OFFSET_SF):
+        elif opcode == _DEF_CFA_OFFSET_SF:
             row.cfa_offset = self._factored(code.sleb())
         elif opcode == _DEF_CFA_EXPRESSION:
             row.cfa_expression = code.block()
-        else:
-            return opcode == _DEF_CFA_REGISTER
-        return True
+        # The standard mentions only registers, but compilers expect the CFA to be saved too.
+        elif opcode == _REMEMBER_STATE:
+            if len(self.remembered) == _MAX_REMEMBERED_STATES:
+                raise BadFileError("too many remembered states")
+            self.remembered.append(row.copy())
+            self.has_remembered = True
+        elif opcode == _RESTORE_STATE:
+            if not self.remembered:
+                raise BadFileError("no state to restore")
+            self.row = self.remembered.pop()
+        elif opcode != _NOP:
+            self._define_register(opcode, code)
 
-    def _define_register(self, opcode: int, code: CfiReader) -> bool:
+    def _define_register(self, opcode: int, code: CfiReader) -> None:
         if opcode & 0xC0 == _OFFSET:
             self._set(opcode & 0x3F, RegisterRule(AT_OFFSET, self._factored(code.uleb())))
         elif opcode & 0xC0 == _RESTORE:
@@ -189,9 +184,14 @@ class _Interpreter:
             self._set(code.uleb(), RegisterRule(UNDEFINED))
         elif opcode == _SAME_VALUE:
             self._set(code.uleb(), None)
-        else:
-            return False
-        return True
+        elif opcode == _GNU_ARGS_SIZE:  # only exception handlers need it
+            code.uleb()
+        # The stepper clears pointer authentication bits from every return address anyway.
+        elif opcode == _AARCH64_SET_RA_STATE:
+            code.uleb()
+            code.sleb()
+        elif opcode not in (_AARCH64_NEGATE_RA_STATE, _AARCH64_NEGATE_RA_STATE_WITH_PC):
+            raise UnwindError(Outcome.UNSUPPORTED_OPCODE)
 
     def _factored(self, offset: int) -> int:
         return offset * self.data_alignment
@@ -203,24 +203,3 @@ class _Interpreter:
             self.row.rules[register] = rule
             if len(self.row.rules) > _MAX_REGISTERS:  # each remembered state copies them
                 raise BadFileError("too many registers")
-
-    def _other_opcode(self, opcode: int, code: CfiReader) -> bool:
-        # The standard mentions only registers, but compilers expect the CFA to be saved too.
-        if opcode == _REMEMBER_STATE:
-            if len(self.remembered) == _MAX_REMEMBERED_STATES:
-                raise BadFileError("too many remembered states")
-            self.remembered.append(self.row.copy())
-            self.has_remembered = True
-        elif opcode == _RESTORE_STATE:
-            if not self.remembered:
-                raise BadFileError("no state to restore")
-            self.row = self.remembered.pop()
-        elif opcode == _GNU_ARGS_SIZE:  # only exception handlers need it
-            code.uleb()
-        # The stepper clears pointer authentication bits from every return address anyway.
-        elif opcode == _AARCH64_SET_RA_STATE:
-            code.uleb()
-            code.sleb()
-        else:
-            return opcode in (_NOP, _AARCH64_NEGATE_RA_STATE, _AARCH64_NEGATE_RA_STATE_WITH_PC)
-        return True

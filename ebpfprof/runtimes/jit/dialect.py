@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ebpfprof.arch.descriptor import Arch, ReadCode
 from ebpfprof.arch.instructions import decoder_for
 from ebpfprof.binary.elf import BadFileError
-from ebpfprof.binary.frame_table import InMemoryEhFrame
+from ebpfprof.binary.frame_table import InMemoryTable
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.jit.code_table import JitCode
@@ -79,7 +79,7 @@ def _rule_from_eh_frame(arch: Arch, code: JitCode, address: int) -> Rule | None:
     """The table should assume that it follows the code, but few compilers get the offset right."""
     if not code.eh_frame:
         return None
-    table = InMemoryEhFrame(code.eh_frame, code.end + (code.start - code.end) % 8, arch.word_size)
+    table = InMemoryTable(code.eh_frame, code.end + (code.start - code.end) % 8, arch.word_size)
     try:
         entries = list(table.entries())
         if len(entries) == 1 and (fde := entries[0]):
