@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
+from ebpfprof.arch.instructions.effects import Flow
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.exidx import Exidx
 from ebpfprof.binary.frame_table import Fde, FrameTable
@@ -48,17 +49,12 @@ class UnwindAudit:
         self._arch = arch
         self._limit = limit
         self._code = CodeMethod(arch, tables)
+        self._decode = self._code.analyzer.code.at if self._code.analyzer else lambda address: None
         elf = tables.elf
         spans = [(s.address, s.address + s.size) for s in elf.sections if s.is_code and s.size]
         self.code = _merged(spans or [(s.address, s.address + s.size) for s in elf.code_segments()])
-        self.tables = [
-            self._dwarf(name, table)
-            for name, table in (
-                (".eh_frame", tables.eh_frame),
-                (".debug_frame", tables.debug_frame),
-            )
-            if table is not None
-        ]
+        by_name = {".eh_frame": tables.eh_frame, ".debug_frame": tables.debug_frame}
+        self.tables = [self._dwarf(name, table) for name, table in by_name.items() if table]
         if tables.exidx is not None:
             self.tables.append(self._ehabi(tables.exidx))
 
@@ -134,14 +130,10 @@ class UnwindAudit:
             thumb_bit = start & mask
         while address < fde.end and not (cie.is_signal_frame or plt_section_at(elf, address)):
             row = cfi.row_at(fde, address)
-            rules = row.rules.items()
-            is_simple = row.cfa_expression is None and all(
-                r.kind == cfi.AT_OFFSET for _, r in rules
-            )
-            if is_simple and not self._code.is_padding(address | thumb_bit):
-                saved = tuple(
-                    (register, register_rule.operand) for register, register_rule in rules
-                )
+            saved = tuple((n, r.operand) for n, r in row.rules.items() if r.kind == cfi.AT_OFFSET)
+            is_simple = row.cfa_expression is None and len(saved) == len(row.rules)
+            instruction = self._decode(address | thumb_bit)
+            if is_simple and not (instruction and instruction.flow is Flow.PADDING):
                 yield address | thumb_bit, FrameLayout(row.cfa_register, row.cfa_offset, saved)
             address = row.end
 
@@ -151,18 +143,22 @@ class UnwindAudit:
         function = self._tables.function_start(start | 1)
         thumb_bits = (0, 1) if function is None else (function & 1,)
         thumb_bits = thumb_bits if start % 4 == 0 else (1,)
-        return max(
-            (self._code.return_addresses(start | thumb_bit, end) for thumb_bit in thumb_bits),
-            key=len,
-        )
+        return max((self._sweep(start | thumb_bit, end) for thumb_bit in thumb_bits), key=len)
+
+    def _sweep(self, address: int, end: int) -> list[int]:
+        """Return addresses, by a linear sweep. Data among the instructions can mislead it."""
+        found = []
+        while address < end and (instruction := self._decode(address)):
+            address = instruction.end
+            if instruction.flow is Flow.CALL:
+                found.append(address)
+        return found
 
     def _agree_on_caller(self, by_table: FrameLayout, by_code: FrameLayout) -> bool:
         """A value that is both saved and still in its register may be taken from either."""
         if by_table.base == by_code.base and by_table.size != by_code.size:
             return False
-        slots = [
-            dict(layout.saved).get(self._arch.return_register) for layout in (by_table, by_code)
-        ]
+        slots = [dict(each.saved).get(self._arch.return_register) for each in (by_table, by_code)]
         return None in slots or slots[0] == slots[1] or self._arch.sp in dict(by_code.saved)
 
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.arch.instructions import decoder_for
-from ebpfprof.arch.instructions.effects import Decoder, Flow
 from ebpfprof.binary.plt import plt_section_at
 from ebpfprof.binary.tables import ElfTables
 
@@ -40,36 +39,14 @@ class CodeMethod:
         """Whether an unclear result at an interrupted PC also rules out the `fp` method."""
         return self.analyzer is not None and not self._keeps_frame_records
 
-    def is_padding(self, address: int) -> bool:
-        instruction = (
-            self._decoder.decode(self._tables.elf.read_at, address) if self._decoder else None
-        )
-        return instruction is not None and instruction.flow is Flow.PADDING
-
-    def return_addresses(self, start: int, end: int) -> list[int]:
-        """Found by a linear sweep, which data among the instructions can mislead."""
-        found, address, read = [], start, self._tables.elf.read_at
-        while self._decoder and address < end:
-            instruction = self._decoder.decode(read, address)
-            if instruction is None:
-                break
-            address = instruction.end
-            if instruction.flow is Flow.CALL:
-                found.append(address)
-        return found
-
-    @cached_property
-    def _decoder(self) -> Decoder | None:
-        return decoder_for(self._arch)
-
     @cached_property
     def analyzer(self) -> "FrameAnalyzer | None":
-        if not self._decoder:
+        if (decoder := decoder_for(self._arch)) is None:
             return None
         from ebpfprof.unwind.analysis import FrameAnalyzer  # noqa: PLC0415 - rarely needed
 
         function_start = partial(_function_start, self._arch, self._tables, self._uses_dwarf)
-        return FrameAnalyzer(self._decoder, self._tables.elf.read_at, function_start)
+        return FrameAnalyzer(decoder, self._tables.elf.read_at, function_start)
 
 
 def _function_start(arch: Arch, tables: ElfTables, uses_dwarf: bool, address: int) -> int | None:

@@ -10,11 +10,7 @@ from ebpfprof.events import Mapped
 from ebpfprof.runtimes.hotspot.code_cache import CodeCache, read_heaps
 from ebpfprof.runtimes.hotspot.interpreter import TemplateInterpreter
 from ebpfprof.runtimes.hotspot.layout import VmLayout
-from ebpfprof.runtimes.hotspot.memory import (
-    CacheValidator,
-    JvmMemory,
-    unsigned,
-)
+from ebpfprof.runtimes.hotspot.memory import CacheValidator, JvmMemory, unsigned
 from ebpfprof.runtimes.hotspot.methods import MethodCache
 
 _FREE_LIST_BYTES: Final = 28

@@ -59,10 +59,10 @@ class FrameAnalyzer:
         """The frame at an interrupted PC, if the following code proves that it has a caller."""
         context = QueryContext(self.code, self._callee_cache)
         try:
-            by_exit = layout_from_exit(self.code, context, pc, None)
+            by_exit = layout_from_exit(context, pc, None)
             if by_exit is not None and by_exit.is_certain:
                 return by_exit.layout
-            return as_function_start(FrameQuery(self.code, context, pc, True), needs_proof=True)
+            return as_function_start(FrameQuery(context, pc, True), needs_proof=True)
         except OverBudgetError:
             return None
 
@@ -72,21 +72,18 @@ class FrameAnalyzer:
     def _layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
         context = QueryContext(self.code, self._callee_cache)
         call = None if is_interrupted else self.code.call_before(address)
-        by_exit = layout_from_exit(self.code, context, address, call)
+        by_exit = layout_from_exit(context, address, call)
         if by_exit is not None and by_exit.is_certain:
             return by_exit.layout
 
-        query = FrameQuery(self.code, context, address, is_interrupted)
+        query = FrameQuery(context, address, is_interrupted)
         # A call can be its function's last instruction.
         start = self._function_start(address if is_interrupted else address - _SHORTEST_CALL)
         by_entry = from_guessed_start(query) if start is None else self._from_start(query, start)
         if by_entry is not None or by_exit is None:
             return by_entry
-        convention = self.code.convention
-        lacks_essentials = (
-            convention.return_register in by_exit.unsaved or convention.sp in by_exit.unsaved
-        )
-        return None if lacks_essentials else by_exit.layout
+        essentials = {self.code.convention.return_register, self.code.convention.sp}
+        return by_exit.layout if essentials.isdisjoint(by_exit.unsaved) else None
 
     def _from_start(self, query: FrameQuery, start: int) -> FrameLayout | None:
         is_large = self._function_start(start + _LARGE_FUNCTION_BYTES) == start

@@ -43,7 +43,6 @@ _STEPS_FROM_A_BLOCK = 300
 
 
 class FrameQuery(NamedTuple):
-    code: CodeReader
     context: QueryContext
     address: int  # a return address, unless interrupted
     is_interrupted: bool
@@ -66,7 +65,8 @@ class EntrySearch:
         next_prologue: int | None = None,
         paths: list[CodePath] | None = None,  # to resume, instead of starting at `start`
     ) -> None:
-        self._code, self._context, self._address, self._is_interrupted = query
+        self._context, self._address, self._is_interrupted = query
+        self._code = self._context.code
         self._cfa = entry_cfa(self._code.convention)
         self._start = start
         # Unless arguments are pushed, a frame is the same throughout its function's body.
@@ -111,14 +111,12 @@ class EntrySearch:
 
     def layout_at_start(self, needs_proof: bool) -> FrameLayout | None:
         """An empty frame, if nothing ahead needs one. Saving the link register proves it."""
-        convention = self._code.convention
-        frameless = _layout_since_entry(entry_path(convention, self._start).machine, self.search)
+        at_entry = entry_path(self._code.convention, self._start)
+        frameless = _layout_since_entry(at_entry.machine, self.search)
         for path, instruction in self.search:
             is_call = instruction.flow in (Flow.CALL, Flow.FINAL_CALL)
             if is_call or _is_switch(path, instruction):
-                if not convention.call_pushes and self._is_plausible(
-                    _inside_call(path, instruction)
-                ):
+                if self._has_saved_link(_inside_call(path, instruction)):
                     return frameless
                 needs_proof |= is_call
             if instruction.flow in EXITS and not is_balanced(path, instruction):
@@ -155,11 +153,8 @@ class EntrySearch:
                 if instruction.flow not in _FALLS_THROUGH and may_be_case(instruction.end):
                     gap = instruction.end
                     heapq.heappush(gaps, (gap > address, abs(gap - address), gap))
-                if (
-                    self._is_guess
-                    and nearest <= address
-                    and self._is_other_function(path, instruction)
-                ):
+                may_have_ended = self._is_guess and nearest <= address
+                if may_have_ended and self._is_other_function(path, instruction):
                     self.switch = None  # its function has ended before the address
                     return
                 if self.switch is None and _is_switch(path, instruction):
@@ -182,10 +177,12 @@ class EntrySearch:
     def _at_switch(self, path: CodePath, jump: Instruction) -> CodePath:
         # Once the link register is saved, count it as lost: the next prologue then ends a path.
         calling = _inside_call(path, jump)
-        has_saved_link = not self._code.convention.call_pushes and self._is_plausible(calling)
-        switch = calling if has_saved_link else path.fork(path.address)
+        switch = calling if self._has_saved_link(calling) else path.fork(path.address)
         switch.penalty += _PENALTY_PER_CASE
         return switch
+
+    def _has_saved_link(self, calling: CodePath) -> bool:
+        return not self._code.convention.call_pushes and self._is_plausible(calling)
 
     def _arrival(self, path: CodePath, instruction: Instruction) -> CodePath | None:
         if self._is_interrupted:
@@ -266,7 +263,7 @@ def _inside_call(path: CodePath, call: Instruction) -> CodePath:
 
 def from_guessed_start(query: FrameQuery) -> FrameLayout | None:
     """For code without symbols. Uses the earliest prologue that leads to the address."""
-    code, address = query.code, query.address
+    code, address = query.context.code, query.address
     prologue: int | None = None
     layout, misses, steps = None, 0, _STEPS
     may_have_frame = False
@@ -420,7 +417,7 @@ class FunctionSurvey:
         function_start: Callable[[int], int | None],
         start: int,
     ) -> None:
-        query = FrameQuery(code, QueryContext(code, callee_cache), start, False)
+        query = FrameQuery(QueryContext(code, callee_cache), start, False)
         self._start = start
         self._blocks: dict[int, list[CodePath]] = {}
         whole = EntrySearch(query, start, STEPS_PER_QUERY, is_guess=False)

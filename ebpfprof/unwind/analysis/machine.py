@@ -4,15 +4,7 @@
 
 from typing import Final, NamedTuple
 
-from ebpfprof.arch.instructions.effects import (
-    OTHER,
-    ZERO,
-    Assign,
-    Convention,
-    Effect,
-    Load,
-    Store,
-)
+from ebpfprof.arch.instructions.effects import OTHER, ZERO, Assign, Convention, Effect, Load, Store
 
 _REGISTER_COUNT: Final = 32
 _HALF_OF_32_BITS: Final = 1 << 31

@@ -332,13 +332,13 @@ class QueryContext:
 
     def __init__(self, code: CodeReader, cache: Callable[[int], CalleeSummary]) -> None:
         self.budget = StepBudget()
-        self._code = code
+        self.code = code
         self._convention = code.convention
         self._cache = cache
         self._charged: dict[int, CalleeSummary] = {}
 
     def search(self, steps: int) -> PathSearch:
-        return PathSearch(self._code, self.budget, self._callee_if_needed, steps)
+        return PathSearch(self.code, self.budget, self._callee_if_needed, steps)
 
     def _callee_if_needed(self, call: Instruction) -> CalleeSummary:
         """Only where callees can pop arguments. Elsewhere the answer is rarely worth its cost."""
@@ -367,7 +367,7 @@ class QueryContext:
         callee = self._callee(call.instruction)
         # A path that runs into the next function finds no frame at all.
         is_frameless = cfa.offset - call.sp.offset <= self._convention.word_size
-        if is_frameless and self._code.looks_noreturn(call.instruction, follows_push=False):
+        if is_frameless and self.code.looks_noreturn(call.instruction, follows_push=False):
             return callee.is_leaf
         return callee.returns is True
 
@@ -388,9 +388,8 @@ def summarize_callee(code: CodeReader, start: int) -> CalleeSummary:
     is_leaf, may_return = True, code.at(start) is None
     for path, instruction in search:
         if instruction.flow is Flow.RETURN and is_balanced(path, instruction):
-            return CalleeSummary(
-                True, instruction.popped_arguments, is_leaf, _STEPS_PER_CALLEE - search.steps_left
-            )
+            steps = _STEPS_PER_CALLEE - search.steps_left
+            return CalleeSummary(True, instruction.popped_arguments, is_leaf, steps)
         is_leaf &= instruction.flow is not Flow.CALL
         may_return |= instruction.flow in (Flow.COMPUTED_JUMP, Flow.TAIL_CALL)
     returns = None if may_return or not search.steps_left else False

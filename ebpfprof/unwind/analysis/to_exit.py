@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ebpfprof.arch.descriptor import FrameLayout
 from ebpfprof.arch.instructions.effects import EXITS, Flow, Instruction
 from ebpfprof.unwind.analysis.machine import MachineState, SymbolicValue
-from ebpfprof.unwind.analysis.search import CodePath, CodeReader, QueryContext
+from ebpfprof.unwind.analysis.search import CodePath, QueryContext
 
 _STEPS = 6000
 
@@ -17,13 +17,13 @@ class ExitLayout(NamedTuple):
 
 
 def layout_from_exit(
-    code: CodeReader, context: QueryContext, address: int, call: Instruction | None
+    context: QueryContext, address: int, call: Instruction | None
 ) -> ExitLayout | None:
     """Uses the first return that restores the caller's registers, or else a likely tail call.
 
     `call` is the one in progress, if `address` is its return address.
     """
-    convention = code.convention
+    convention = context.code.convention
     search = context.search(_STEPS)
     if call is None:
         search.add(CodePath(address, MachineState(convention)))
