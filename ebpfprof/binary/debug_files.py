@@ -189,7 +189,7 @@ class DebugFiles:
     """
 
     def __init__(self, elf: Elf, search: DebugSearch, origin: Origin | None, path: str) -> None:
-        self._elf = elf
+        self.elf = elf
         self._search = search
         self._origin = origin
         self._path = path
@@ -206,7 +206,7 @@ class DebugFiles:
 
     def debug_file(self, may_download: bool = False) -> Elf | None:
         """A debug file with DWARF if there is one, else one with symbols."""
-        if has_dwarf(self._elf) and self._elf.section(".symtab"):
+        if has_dwarf(self.elf) and self.elf.section(".symtab"):
             return None
         with_symbols, stale = None, None
         for where, candidate in self._open_each(self._debug_file_paths(may_download)):
@@ -224,12 +224,12 @@ class DebugFiles:
 
     def mini_debug_info(self) -> Elf | None:
         """The ELF file in .gnu_debugdata, which has the symbols that .dynsym lacks."""
-        section = self._elf.section(".gnu_debugdata")
+        section = self.elf.section(".gnu_debugdata")
         if section is None:
             return None
         try:
             self._descriptors.append(fd := os.memfd_create("symbols"))
-            for piece in inflate_xz(self._elf, section):
+            for piece in inflate_xz(self.elf, section):
                 os.write(fd, piece)
             return Elf(fd)
         except (BadFileError, OSError) as error:
@@ -265,13 +265,13 @@ class DebugFiles:
         return (elf for _, elf in self._open_each(paths))
 
     def _debug_file_paths(self, may_download: bool) -> Iterator[DebugPath]:
-        yield from self._by_build_id(self._elf.build_id)
-        if link := debug_link(self._elf):
+        yield from self._by_build_id(self.elf.build_id)
+        if link := debug_link(self.elf):
             beside = join(dirname(self._origin.path if self._origin else self._path), link.name)
             hidden = join(dirname(beside), ".debug", link.name)
             yield from self._in_root(beside, hidden, SYSTEM_DEBUG_DIR + beside)
             yield from self._search.in_dirs(beside, link.name)
-        yield from self._from_servers(self._elf.build_id, may_download)
+        yield from self._from_servers(self.elf.build_id, may_download)
 
     def _supplement_paths(self, referrer: Elf, link: SupplementLink) -> Iterator[DebugPath]:
         yield from self._by_build_id(link.identity)
@@ -298,9 +298,9 @@ class DebugFiles:
                 yield DebugPath(None, path)
 
     def _matches(self, candidate: Elf) -> bool:
-        if self._elf.build_id and candidate.build_id:
-            return candidate.build_id == self._elf.build_id
-        link = debug_link(self._elf)
+        if self.elf.build_id and candidate.build_id:
+            return candidate.build_id == self.elf.build_id
+        link = debug_link(self.elf)
         return link is not None and has_crc(candidate, link.crc)
 
     def _keep(self, elf: Elf, where: DebugPath) -> Elf:

@@ -219,18 +219,16 @@ def exported_symbols(elf: Elf) -> SymbolTable | None:
 class Symbols:
     """The most complete symbol tables of a file and its debug files."""
 
-    def __init__(
-        self, elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
-    ) -> None:
-        self._parse_budget = parse_budget
+    def __init__(self, debug_files: DebugFiles, may_download: bool = False) -> None:
+        self.debug_files = debug_files
+        self.parse_budget = ParseBudget()
+        self.debug_file = debug_files.debug_file(may_download)
+        elf = debug_files.elf
         # A .symtab contains everything that the other tables do.
-        whole = first_table(debug, SHT_SYMTAB) or first_table(elf, SHT_SYMTAB)
-        self.is_complete = whole is not None
-        tables = (
-            [whole]
-            if whole
-            else [exported_symbols(elf), first_table(debug_files.mini_debug_info(), SHT_SYMTAB)]
-        )
+        tables = [first_table(self.debug_file, SHT_SYMTAB) or first_table(elf, SHT_SYMTAB)]
+        self.is_complete = tables[0] is not None
+        if not self.is_complete:
+            tables = [exported_symbols(elf), first_table(debug_files.mini_debug_info(), SHT_SYMTAB)]
         self._tables = [table for table in tables if table]
 
     def lookup(self, addresses: list[int]) -> list[Symbol | None]:
@@ -240,16 +238,14 @@ class Symbols:
         below: list[list[Symbol] | None] = [None] * count
         packed = vec[i64]([min(address, _I64_LIMIT) for address in addresses])
         for symbol in self._candidates(addresses):
-            is_small = symbol.start < _I64_LIMIT
-            index = (
-                int(bisect_left_i64(packed, symbol.start))
-                if is_small
-                else bisect_left(addresses, symbol.start)
-            )
+            if symbol.start < _I64_LIMIT:
+                index = int(bisect_left_i64(packed, symbol.start))
+            else:
+                index = bisect_left(addresses, symbol.start)
             if index < count:
                 below[index] = _keep_nearest(below[index], symbol)
             while index < count and addresses[index] < symbol.start + symbol.size:
-                self._parse_budget.tick()
+                self.parse_budget.tick()
                 covering[index] = _keep_nearest(covering[index], symbol)
                 index += 1
 
@@ -267,7 +263,7 @@ class Symbols:
         bounds = []
         for symbol in self._code_symbols():
             if symbol.size:
-                self._parse_budget.keep(_MEMORY_PER_SYMBOL)
+                self.parse_budget.keep(_MEMORY_PER_SYMBOL)
                 end = min(symbol.start + symbol.size, _ADDRESS_LIMIT)
                 bounds.append((symbol.start | symbol.is_thumb, end))
         return bounds
@@ -278,7 +274,7 @@ class Symbols:
         return any(word.encode() in text for text in texts for word in words)
 
     def named(self) -> list[Symbol]:
-        return [each for table in self._tables for each in table.named_symbols(self._parse_budget)]
+        return [each for table in self._tables for each in table.named_symbols(self.parse_budget)]
 
     def footprint(self) -> int:
         """The approximate memory use, in bytes."""
@@ -289,14 +285,14 @@ class Symbols:
 
     def _code_symbols(self) -> Iterator[Symbol]:
         for table in self._tables:
-            yield from table.code_symbols(self._parse_budget)
+            yield from table.code_symbols(self.parse_budget)
 
     def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
         for symbol in aliases:
-            self._parse_budget.tick()
+            self.parse_budget.tick()
             if not symbol.name:
                 symbol.name = symbol.table.name_at(symbol.name_offset)
-                self._parse_budget.keep(len(symbol.name))
+                self.parse_budget.keep(len(symbol.name))
         best = min(aliases, key=alias_rank) if len(aliases) > 1 else aliases[0]
         return best if best.name else None
 
@@ -318,10 +314,8 @@ def alias_rank(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
 class IndexedSymbols(Symbols):
     """Builds an index at the first search. Names stay in the file."""
 
-    def __init__(
-        self, elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
-    ) -> None:
-        super().__init__(elf, debug, debug_files, parse_budget)
+    def __init__(self, debug_files: DebugFiles, may_download: bool) -> None:
+        super().__init__(debug_files, may_download)
         self._indexes: list[_SortedSymbols] = []
 
     def footprint(self) -> int:
@@ -329,7 +323,7 @@ class IndexedSymbols(Symbols):
 
     def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
         if not self._indexes:
-            self._indexes = [_SortedSymbols(table, self._parse_budget) for table in self._tables]
+            self._indexes = [_SortedSymbols(table, self.parse_budget) for table in self._tables]
         for index in self._indexes:
             yield from index.around(addresses)
 
@@ -371,9 +365,8 @@ class _SortedSymbols:
         for address in addresses:
             nearest = bisect_right(self._starts, address) - 1
             if nearest >= 0:
-                rows.update(
-                    self._aliases(nearest), self._aliases(self._covering_row(address, nearest))
-                )
+                covering = self._covering_row(address, nearest)
+                rows.update(self._aliases(nearest), self._aliases(covering))
         return [self._symbol(row) for row in sorted(rows)]
 
     def _covering_row(self, address: int, nearest: int) -> int:

@@ -108,7 +108,7 @@ class ElfTables:
         return self._last_entry
 
     def fde_if_valid(self, address: int) -> Fde | None:
-        """Like `dwarf_entry`, but None if the FDE is damaged."""
+        """Like `fde_at`, but None if the FDE is damaged."""
         try:
             return self.fde_at(address)
         except BadFileError:
@@ -126,8 +126,7 @@ class ElfTables:
         if self._function_bounds is None:
             bounds = []
             with self.debug_files() as debug_files, suppress(BadFileError):
-                symbols = Symbols(self.elf, debug_files.debug_file(), debug_files, ParseBudget())
-                bounds = sorted(symbols.function_bounds())
+                bounds = sorted(Symbols(debug_files).function_bounds())
             starts, ends = [start for start, _ in bounds], [end for _, end in bounds]
             self._function_bounds = array("Q", starts), array("Q", ends)
         return self._function_bounds

@@ -6,10 +6,8 @@ import os
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Fde
-from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.plt import plt_section_at, plt_target
 from ebpfprof.binary.symbols import Symbol, Symbols
 from ebpfprof.binary.tables import ElfTables
@@ -24,12 +22,8 @@ _NO_FUNCTION: Final = Function("", "")
 def name_in_file(path: str, tables: ElfTables, addresses: list[int]) -> dict[int, Function]:
     """Names link addresses from symbols alone."""
     with tables.debug_files(path) as debug_files:
-        debug = debug_files.debug_file(may_download=tables.elf.section(".symtab") is None)
-        parse_budget = ParseBudget()
-        symbols = Symbols(tables.elf, debug, debug_files, parse_budget)
-        return SymbolNamer(path, tables, symbols, debug_files, parse_budget).name(
-            sorted(set(addresses))
-        )
+        symbols = Symbols(debug_files, may_download=tables.elf.section(".symtab") is None)
+        return SymbolNamer(path, tables, symbols).name(sorted(set(addresses)))
 
 
 def source_file_of(symbol: Symbol) -> str:
@@ -43,19 +37,11 @@ def _is_plt_symbol(symbol: Symbol) -> bool:
 
 
 class SymbolNamer:
-    def __init__(
-        self,
-        path: str,
-        tables: ElfTables,
-        symbols: Symbols,
-        debug_files: DebugFiles,
-        parse_budget: ParseBudget,
-    ) -> None:
-        self._debug_files = debug_files
+    def __init__(self, path: str, tables: ElfTables, symbols: Symbols) -> None:
         self._tables = tables
         self._elf = tables.elf
         self._symbols = symbols
-        self._parse_budget = parse_budget
+        self._parse_budget = symbols.parse_budget
         self._file_name = os.path.basename(path)
         self._demangled: dict[str, str] = {}
         self._functions: dict[str, Function] = {}
@@ -68,7 +54,7 @@ class SymbolNamer:
         try:
             return self._name(addresses)
         except BadFileError as error:
-            self._debug_files.warn(f"its symbols were not used: {error}")
+            self._symbols.debug_files.warn(f"its symbols were not used: {error}")
             return {address: self._unnamed(address) for address in addresses}
 
     def _name(self, addresses: list[int]) -> dict[int, Function]:

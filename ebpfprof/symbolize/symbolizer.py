@@ -147,17 +147,16 @@ class _NativeSymbolizer:
         self, path: str, tables: ElfTables, with_lines: bool, is_reused: bool, cleanup: ExitStack
     ) -> None:
         elf = tables.elf
-        self._parse_budget = parse_budget = ParseBudget()
         self._debug_files = debug_files = cleanup.enter_context(tables.debug_files(path))
         is_complete = has_dwarf(elf) if with_lines else elf.section(".symtab") is not None
-        debug = debug_files.debug_file(may_download=not is_complete)
-        self._symbols = (
-            IndexedSymbols(elf, debug, debug_files, parse_budget)
-            if is_reused
-            else Symbols(elf, debug, debug_files, parse_budget)
-        )
-        self._namer = SymbolNamer(path, tables, self._symbols, debug_files, parse_budget)
-        self._dwarf = dwarf_of(elf, debug, debug_files, parse_budget) if with_lines else None
+        if is_reused:
+            symbols: Symbols = IndexedSymbols(debug_files, may_download=not is_complete)
+        else:
+            symbols = Symbols(debug_files, may_download=not is_complete)
+        self._symbols, self._parse_budget = symbols, symbols.parse_budget
+        self._namer = SymbolNamer(path, tables, symbols)
+        debug = symbols.debug_file
+        self._dwarf = dwarf_of(debug_files, debug, self._parse_budget) if with_lines else None
         if self._dwarf is not None:
             cleanup.callback(self._dwarf.close)
 

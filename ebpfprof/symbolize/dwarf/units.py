@@ -74,10 +74,10 @@ class DwarfSections:
 
 
 def dwarf_of(
-    elf: Elf, debug: Elf | None, debug_files: DebugFiles, parse_budget: ParseBudget
+    debug_files: DebugFiles, debug: Elf | None, parse_budget: ParseBudget
 ) -> DwarfSections | None:
     """From the debug file, or else from the file itself."""
-    holder = debug if debug and has_dwarf(debug) else elf
+    holder = debug if debug and has_dwarf(debug) else debug_files.elf
     if not has_dwarf(holder):
         return None
     return DwarfSections(holder, parse_budget, find_supplement=debug_files.supplement)
@@ -230,13 +230,8 @@ class ScopeIndex:
 
 
 def _is_scope(tag: i64) -> bool:
-    return tag in (
-        codes.NAMESPACE,
-        codes.CLASS_TYPE,
-        codes.STRUCTURE_TYPE,
-        codes.UNION_TYPE,
-        codes.SUBPROGRAM,
-    )
+    is_type = tag in (codes.CLASS_TYPE, codes.STRUCTURE_TYPE, codes.UNION_TYPE)
+    return is_type or tag in (codes.NAMESPACE, codes.SUBPROGRAM)
 
 
 class UnitCache:

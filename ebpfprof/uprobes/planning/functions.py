@@ -191,7 +191,7 @@ class FileFunctions:
     def matching(self, globs: Sequence[str]) -> list[ElfFunction]:
         """The matching functions and their clones, in order of address."""
         wanted = Globs(globs)
-        with self._symbols(ParseBudget()) as symbols:
+        with self._symbols() as symbols:
             if not (self._go_table or symbols.may_contain_any(wanted.required_words)):
                 return []
         aliases = self.index.aliases
@@ -226,7 +226,7 @@ class FileFunctions:
 
     def source_files(self, starts: list[int]) -> dict[int, str]:
         """The source files that the symbol table gives. `starts` must be sorted."""
-        with self._symbols(ParseBudget()) as symbols:
+        with self._symbols() as symbols:
             found = zip(starts, symbols.lookup(starts), strict=True)
             return {start: source_file_of(symbol) for start, symbol in found if symbol}
 
@@ -254,17 +254,16 @@ class FileFunctions:
 
     @cached_property
     def index(self) -> FunctionSymbols:
-        parse_budget = ParseBudget()
-        with self._symbols(parse_budget) as symbols:
+        with self._symbols() as symbols:
             aliases = _from_symbols(self._named_in(symbols))
         if self._go_table and not symbols.is_complete:
-            listed = self._go_table.functions(parse_budget)
+            listed = self._go_table.functions(symbols.parse_budget)
             aliases += [FunctionSymbol(name, start, end - start) for name, start, end in listed]
         return FunctionSymbols(self.tables, aliases)
 
     @cached_property
     def copied(self) -> CopiedCode:
-        with self._symbols(ParseBudget()) as symbols:
+        with self._symbols() as symbols:
             return CopiedCode(self.tables.elf, symbols, lambda: self._named_in(symbols))
 
     def _named_in(self, symbols: Symbols) -> list[Symbol]:
@@ -273,10 +272,9 @@ class FileFunctions:
         return self._named
 
     @contextmanager
-    def _symbols(self, parse_budget: ParseBudget) -> Iterator[Symbols]:
+    def _symbols(self) -> Iterator[Symbols]:
         with self.tables.debug_files(self.path) as debug_files:
-            debug = debug_files.debug_file(self.may_download)
-            yield Symbols(self.tables.elf, debug, debug_files, parse_budget)
+            yield Symbols(debug_files, self.may_download)
 
     @cached_property
     def _go_table(self) -> GoTable | None:

@@ -69,12 +69,9 @@ def find_instances(
     matched: list[ElfFunction],
     with_parameters: bool,
 ) -> TracedInstances:
-    elf, budget = functions.tables.elf, ParseBudget()
     with functions.tables.debug_files(functions.path) as debug_files:
-        sections = dwarf_of(
-            elf, debug_files.debug_file(functions.may_download), debug_files, budget
-        )
-        if sections is None:
+        debug = debug_files.debug_file(functions.may_download)
+        if (sections := dwarf_of(debug_files, debug, ParseBudget())) is None:
             return TracedInstances({}, [])
         with closing(sections):
             search = _InstanceSearch(functions, Globs(globs), matched, with_parameters)
