@@ -25,7 +25,7 @@ _SP_BYTES: Final = 8
 
 
 class FrameListBuilder:
-    """The frames builder so far. Its buffers are reused from walk to walk."""
+    """The frames found so far. Its buffers are reused from walk to walk."""
 
     def __init__(self, table: SiteTable) -> None:
         self.table = table

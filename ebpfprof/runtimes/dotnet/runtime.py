@@ -35,13 +35,11 @@ _SIGNATURE: Final = re.compile(r"\((?!.*\)[^()]*>\.)")  # an interface's name ma
 def detect(image: Image, warn: Warn) -> Attach | None:
     if image.elf is None:
         return None
-    if image.elf.machine != X86_64.elf_machine:
-        return attach_jit(_GenericDotnetDialect())
-    version = _version_of(image.elf)
-    if version not in _KNOWN_VERSIONS:
+    if image.elf.machine == X86_64.elf_machine:
+        if (version := _version_of(image.elf)) in _KNOWN_VERSIONS:
+            return attach_jit(DotnetDialect())
         warn(unknown_version_warning(image.path, ".NET", version))
-        return attach_jit(_GenericDotnetDialect())
-    return attach_jit(DotnetDialect())
+    return attach_jit(_GenericDotnetDialect())
 
 
 def _version_of(elf: Elf) -> int:

@@ -144,7 +144,13 @@ class GoCode:
     def frames_at(
         self, addresses: list[int], with_lines: bool, budget: ParseBudget
     ) -> dict[int, list[Line]]:
-        return _GoSymbolizer(self, with_lines, budget).frames_at(addresses)
+        """Skips addresses outside Go code. They are sorted, so each function is decoded once."""
+        symbolizer, frames = _GoSymbolizer(self, with_lines, budget), {}
+        for address in addresses:
+            budget.tick()
+            if function := self.function_at(address):
+                frames[address] = symbolizer.lines(function, address)
+        return frames
 
     def name_at(self, address: int) -> str:
         function = self.function_at(address)
@@ -254,16 +260,7 @@ class _GoSymbolizer:
         self._files: dict[int, str] = {}
         self._functions: dict[tuple[int, int], Function] = {}
 
-    def frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
-        """Skips addresses outside Go code. They are sorted, so each function is decoded once."""
-        frames = {}
-        for address in addresses:
-            self._parse_budget.tick()
-            if function := self._code.function_at(address):
-                frames[address] = self._lines(function, address)
-        return frames
-
-    def _lines(self, function: GoFunction, address: int) -> list[Line]:
+    def lines(self, function: GoFunction, address: int) -> list[Line]:
         calls = function.calls_at(address)
         calls = [call for call in calls if not call[0].is_wrapper] or calls[-1:]
         if not self._with_lines:

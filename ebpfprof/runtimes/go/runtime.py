@@ -172,9 +172,7 @@ class GoRuntime(Runtime):
     def _from_goroutine(self, site: Site, rule: GoRule, cursor: FrameCursor) -> Rule:
         if rule.role == unwind.CGO_CALLBACK:
             return self._to_c_caller(rule, cursor)
-        if rule.role == unwind.GOGO:
-            return self._resume(cursor, cursor.sp)
-        if self._has_lost_link(site, rule, cursor):
+        if rule.role == unwind.GOGO or self._has_lost_link(site, rule, cursor):
             return self._resume(cursor, cursor.sp)
         return rule
 
@@ -245,10 +243,8 @@ class GoRuntime(Runtime):
     def _configure_bpf(self, site: Site, rule: GoRule, cursor: FrameCursor) -> None:
         """Gives BPF the goroutine's thread-local offset. C code has no register for it."""
         self._has_configured_bpf = True
-        elf = cursor.sites.image.elf
-        location = elf and self._abi.thread_local(
-            elf.read_at, rule.function_start, rule.function_end
-        )
+        elf, start, end = cursor.sites.image.elf, rule.function_start, rule.function_end
+        location = elf and self._abi.thread_local(elf.read_at, start, end)
         if not location:
             return
         offset = location.offset

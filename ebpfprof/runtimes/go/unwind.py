@@ -82,7 +82,9 @@ class GoMethod:
             return None
         name = self._code.name_of(function.symbol)
         is_at_end = not function.frame_sizes().covers(address)
-        if name.startswith("runtime.sigreturn") or (is_at_end and self._is_trampoline(address)):
+        if name.startswith("runtime.sigreturn"):
+            return None
+        if is_at_end and self._arch.patterns.trampoline(self._elf.read_at, address) is not None:
             return None
         rule = GoRule(_ROLES.get(name, PLAIN))
         if rule.role >= SYSTEMSTACK:
@@ -109,9 +111,6 @@ class GoMethod:
         call = self._abi.system_call
         follows_call = self._elf.read_at(pc - len(call), len(call)) == call
         return follows_call and self._code.name_at(pc) == "runtime.clone"
-
-    def _is_trampoline(self, address: int) -> bool:
-        return self._arch.patterns.trampoline(self._elf.read_at, address) is not None
 
     def _set_frame(self, rule: GoRule, size: int) -> None:
         """With a link register, a function that has a frame saves it at the bottom."""

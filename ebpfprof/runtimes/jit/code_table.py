@@ -52,7 +52,7 @@ class CodeTable:
         self._kept_bytes = 0  # an upper bound, since some code has been replaced
 
     def find(self, address: int, time: int) -> JitCode | None:
-        """JitAlso finds code that was listed after `time`, unless other code was there before."""
+        """Also finds code that was listed after `time`, unless other code was there before."""
         index = bisect_right(self._starts, address) - 1
         if index < 0 or address >= self._ends[index]:
             return None

@@ -229,11 +229,10 @@ class JitRuntime(Runtime):
         rule = dialect.rule(arch, code, cursor.pc, is_interrupted, read)
         line = self._line(self._files.with_lines(code, cursor.sample.time), address)
         site = self._context.make_site(dialect.path, [line], rule)
+        is_unreadable = 0 < self._failed_reads == self._reads
         if code.name == AMBIGUOUS:
             site.gap = UNKNOWN_FUNCTION
-        elif 0 < self._failed_reads == self._reads and not dialect.has_frame_pointer(
-            is_interrupted
-        ):
+        elif is_unreadable and not dialect.has_frame_pointer(is_interrupted):
             site.gap = _CALLER_GUESSED
         return site
 

@@ -64,13 +64,11 @@ def detect(image: Image, warn: Warn) -> Attach | None:
     builtins = _widest_gap(tables.eh_frame)
     if len(builtins) < _MIN_BUILTINS_BYTES:  # as in a program that only loads libnode
         return None
-    if tables.elf.machine != X86_64.elf_machine:
-        return attach_jit(_GenericV8Dialect(image, builtins))
-    version = _version_of(tables.elf)
-    if version not in _BYTECODE_HEADERS:
+    if tables.elf.machine == X86_64.elf_machine:
+        if (version := _version_of(tables.elf)) in _BYTECODE_HEADERS:
+            return attach_jit(V8Dialect(image, builtins, _BYTECODE_HEADERS[version]))
         warn(unknown_version_warning(image.path, "Node with V8", version))
-        return attach_jit(_GenericV8Dialect(image, builtins))
-    return attach_jit(V8Dialect(image, builtins, _BYTECODE_HEADERS[version]))
+    return attach_jit(_GenericV8Dialect(image, builtins))
 
 
 def _version_of(elf: Elf) -> int:

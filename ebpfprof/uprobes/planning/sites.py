@@ -239,15 +239,12 @@ def exits_by_flow(start: int, functions: FileFunctions) -> list[FunctionExit] | 
             can_test = not transfer.is_conditional or code.scanner.can_test_condition(transfer)
             if not can_test or not code.scanner.can_probe(instructions[transfer.address]):
                 return None
-            exits[transfer.address] = _exit(transfer, target)
+            kind = ExitKind.RETURN if transfer.flow is Flow.RETURN else ExitKind.TAIL_CALL
+            at, sp_offset = transfer.address, transfer.sp_offset
+            exits[at] = FunctionExit(at, kind, sp_offset, transfer.condition, target or 0)
         waiting += [each for each in onward if each not in seen]
         seen.update(onward)
     return list(exits.values())
-
-
-def _exit(transfer: Transfer, target: int | None) -> FunctionExit:
-    kind = ExitKind.RETURN if transfer.flow is Flow.RETURN else ExitKind.TAIL_CALL
-    return FunctionExit(transfer.address, kind, transfer.sp_offset, transfer.condition, target or 0)
 
 
 def unwinder_entries(functions: FileFunctions) -> Iterator[tuple[ElfFunction, int]]:
