@@ -23,7 +23,7 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.capture.trigger import Trigger
 from ebpfprof.events import SECTION_STACK, Event, Sample
-from ebpfprof.modes.cpu import Cpu
+from ebpfprof.modes.cpu import CpuMode
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 from ebpfprof.profile import folded, pprof
@@ -55,7 +55,7 @@ def captured() -> list[Event]:
 
 def fed_pipeline(cleanup: ExitStack) -> Pipeline:
     pipeline = Pipeline(
-        PipelineInputs(HostFiles(), DebugSearch()), Cpu(CaptureOptions()), UnwindOptions()
+        PipelineInputs(HostFiles(), DebugSearch()), CpuMode(CaptureOptions()), UnwindOptions()
     )
     cleanup.callback(pipeline.close)
     pipeline.feed(captured())

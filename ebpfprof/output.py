@@ -53,7 +53,8 @@ def replace_file(
     """
     with suppress(FileNotFoundError):
         os.unlink(os.path.join(os.path.dirname(path), draft_name))
-    with _Draft(os.path.abspath(path), mode, draft_name) as draft:
+    with _Draft(os.path.join(".", path), mode, draft_name) as draft:
+        draft.replaced = None  # under sudo, the new file is the user's whoever owned the old one
         draft.file.writelines(chunks)
         if is_synced:
             draft.file.flush()
@@ -263,7 +264,7 @@ def _open_stream(path: str) -> int:
 
 
 class _Draft(ExitStack):
-    """A temporary file that `publish` renames to `path`, which must be absolute.
+    """A temporary file that `publish` renames to `path`, which must name its folder.
 
     The folder is held open, so nobody can swap it meanwhile.
     """

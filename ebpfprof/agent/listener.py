@@ -63,11 +63,11 @@ class Metrics(Collector):
         status, kinds = self._status, self._status.counters.items()
         yield _gauge("sampling", "Whether samples are being taken.", not status.problem())
         yield _gauge("frequency_hertz", "The rate that the CPU budget allows.", status.hertz)
-        yield _counter("cache_sheddings", "Times over the memory budget.", status.cache_drops)
+        yield _counter("cache_sheddings", "Drops of caches, to save memory.", status.cache_drops)
         yield _counter(
             "failed_reloads", "Reloads that kept the old settings.", status.failed_reloads
         )
-        yield _counter("windows", "Windows cut.", {(k,): t.windows for k, t in kinds}, "kind")
+        yield _counter("windows", "Windows completed.", {(k,): t.windows for k, t in kinds}, "kind")
         samples: _Rows = {(k,): t.outcomes.total() for k, t in kinds}
         yield _counter("samples", "Samples unwound.", samples, "kind")
         outcomes: _Rows = {(k, name): n for k, t in kinds for name, n in t.outcomes.items()}

@@ -13,7 +13,7 @@ from ebpfprof.agent.settings import AgentSettings
 from ebpfprof.agent.sinks import Sinks
 from ebpfprof.agent.status import AgentStatus, ProfileSum
 from ebpfprof.errors import ProfilerError
-from ebpfprof.modes.cpu import LATEST_CUT_NS
+from ebpfprof.modes.cpu import MAX_FLUSH_DELAY_NS
 from ebpfprof.profile.conventions import SPAN, with_extent
 from ebpfprof.profile.losses import Losses
 from ebpfprof.session.continuous import ContinuousSession
@@ -94,7 +94,7 @@ class Agent:
                 self._cut(now)
             else:
                 due = self._clock.round_time(now, self._interval_ns)
-                self._cut(due if due > max(self._cut_at, now - LATEST_CUT_NS // 2) else now)
+                self._cut(due if due > max(self._cut_at, now - MAX_FLUSH_DELAY_NS // 2) else now)
                 self._keep_budgets(self._end_window())
         has_target = all([session.read() for session in self._sessions.values()])  # noqa: C419
         if has_target != self._has_target and self._settings.fixed.cgroup:

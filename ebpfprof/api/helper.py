@@ -175,7 +175,7 @@ def _record(
     notes += target.deaths()
     if raw:
         notes += statistics.raw_file_errors(raw, raw_failure)
-    unwinding = UnwindOutcomes(result.profile, result.method_use)
+    unwinding = UnwindOutcomes(result.profile, result.method_stats)
     stats = json.loads(statistics.stats_json(metadata, unwinding, result.diagnostics))
     profile = gzip.decompress(b"".join(pprof.encode(result.profile)))
     return {"stats": stats, "notes": notes}, profile

@@ -123,7 +123,7 @@ def _look_up_with_bpf(addresses: list[int]) -> Iterator[tuple[int, bytes]]:
                 yield address, b""
 
 
-class CodeChanges:
+class KernelCodeChanges:
     """The BPF programs and modules that are loaded or unloaded during a recording.
 
     Kernel frames are named long after they are sampled, when other code may be at their addresses.
@@ -229,7 +229,7 @@ class KernelCode:
 
     def __init__(self, source: RunningKernel | None = None) -> None:
         self.source = source or RunningKernel()
-        self.changes = CodeChanges()
+        self.changes = KernelCodeChanges()
         self._modules_read_at = time.monotonic_ns()
         self.modules = self.source.modules()
         self._initial_modules = self.modules  # those that are still loaded

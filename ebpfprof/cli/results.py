@@ -34,7 +34,7 @@ def deliver(
 ) -> int:
     """`summarise` replaces the usual summary. Returns the exit status."""
     _never_free(result)
-    unwinding = UnwindOutcomes(result.profile, result.method_use) if result else None
+    unwinding = UnwindOutcomes(result.profile, result.method_stats) if result else None
     diagnostics = result.diagnostics if result else Diagnostics()
     try:
         lines = summarise(unwinding) if summarise and unwinding else summary(metadata, unwinding)

@@ -232,9 +232,11 @@ def _why_no_samples(metadata: CaptureMetadata) -> str:
         return "the recording was never resumed; SIGUSR2 does that"
     if reason := MODES[options.mode].no_samples:
         return reason
+    if not options.has_sampler:
+        return "the target caused no events; record longer, or under load"
     if not options.perf_event.is_clock:
         return f"the target caused too few {options.perf_event.name}; record longer, or under load"
     interval = f"a sample is taken every {options.interval_ns / 1e6:.3g} ms of CPU time"
     if metadata.stopped_by is StopReason.TARGET_EXITED:
-        return f"the target exited having hardly run, and {interval}; raise -F or give it more work"
+        return f"the target exited too soon, and {interval}; raise -F or give it more work"
     return f"the target was idle or blocked, and {interval}; record longer, or under load"

@@ -88,7 +88,7 @@ def system_calls() -> str:
     if refusals := preflight.refused_calls():
         causes, cures, costs = ("; ".join(parts) for parts in zip(*refusals, strict=True))
         raise CheckFailedError(causes, cures, costs if refusals[0].cost else None)
-    return f"none is refused of {', '.join(call.name for call in SYSTEM_CALLS)}"
+    return f"all are allowed: {', '.join(call.name for call in SYSTEM_CALLS)}"
 
 
 def lockdown() -> str:
@@ -146,7 +146,7 @@ def deleted_files() -> str:
     except OSError:
         cure = "run with sudo, or grant CAP_CHECKPOINT_RESTORE"
         raise CheckFailedError(f"{folder} is not accessible", cure) from None
-    return f"{folder} leads to mapped files"
+    return f"{folder} can open mapped files"
 
 
 def cgroups() -> str:

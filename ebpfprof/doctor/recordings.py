@@ -88,7 +88,7 @@ def sample() -> str:
             ADVICE[reason],
             cost="stacks may be incomplete",
         )
-    return f"{complete} whole stacks of a child run through {_OUTER} to {_INNER}, as they should"
+    return f"{complete} complete stacks of a test process contain {_OUTER} and {_INNER}"
 
 
 def waits() -> str:

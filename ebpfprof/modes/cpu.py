@@ -9,20 +9,20 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Diagnostics, Sample
 from ebpfprof.native import i64
 from ebpfprof.pipeline.counts import StackTrace
-from ebpfprof.pipeline.mode import Mode, Units
+from ebpfprof.pipeline.mode import Mode, SampleTypes
 from ebpfprof.profile.model import ValueType
 
-LATEST_CUT_NS: Final = 2_000_000_000  # how long after a window's end its flush may come
+MAX_FLUSH_DELAY_NS: Final = 2_000_000_000  # how long after a window's end its flush may come
 
 
-class Cpu(Mode):
+class CpuMode(Mode):
     def __init__(self, options: CaptureOptions) -> None:
         event = options.perf_event
         if event.is_clock:
             measure, period = ValueType("cpu", "nanoseconds"), options.interval_ns
         else:
             measure, period = ValueType(event.name.replace("-", "_"), "count"), 1
-        super().__init__(Units((ValueType("samples", "count"), measure), 1, measure, period))
+        super().__init__(SampleTypes((ValueType("samples", "count"), measure), 1, measure, period))
 
     def on_sample(self, sample: Sample, stack: StackTrace) -> None:
         self._count(stack, sample.weight, sample.lost)
@@ -37,7 +37,7 @@ class Cpu(Mode):
         count.weight += weight
 
 
-class CpuInWindows(Cpu):
+class WindowedCpuMode(CpuMode):
     """Holds back the latest samples, since a window may still end before them."""
 
     def __init__(self, options: CaptureOptions) -> None:
@@ -46,7 +46,7 @@ class CpuInWindows(Cpu):
 
     def on_sample(self, sample: Sample, stack: StackTrace) -> None:
         self._latest.append((sample.time, stack, sample.weight, sample.lost))
-        while self._latest[0][0] < sample.time - LATEST_CUT_NS:
+        while self._latest[0][0] < sample.time - MAX_FLUSH_DELAY_NS:
             _, earlier, weight, lost = self._latest.popleft()
             self._count(earlier, weight, lost)
 

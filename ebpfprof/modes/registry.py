@@ -17,7 +17,11 @@ class ModeSpec(NamedTuple):
 
 MODES = {
     "cpu": ModeSpec(
-        "time on the CPU", "cpu:Cpu", "cpu:CpuInWindows", has_sampler=True, own_options=("--event",)
+        "time on the CPU",
+        "cpu:CpuMode",
+        "cpu:WindowedCpuMode",
+        has_sampler=True,
+        own_options=("--event",),
     ),
     "offcpu": ModeSpec(
         "time off the CPU",
@@ -31,7 +35,7 @@ MODES = {
         "waits.mode:WallMode",
         has_sampler=True,
         table="waits",
-        no_samples="the target had no threads, or hardly ran; raise -F, or record longer",
+        no_samples="the target had no threads, or ran too little; raise -F, or record longer",
     ),
     "heap": ModeSpec(
         "allocated memory",

@@ -30,13 +30,13 @@ class StackTrace:
     """An unwound sample. It is small, so a mode can keep it until its weight is known."""
 
     def __init__(
-        self, owner: ThreadIdentity, kernel: bytes, sites: bytes, outcome: Outcome, root_sp: i64
+        self, owner: ThreadIdentity, kernel: bytes, sites: bytes, outcome: Outcome, last_sp: i64
     ) -> None:
         self.owner = owner
         self.kernel = kernel
         self.sites = sites  # four bytes for each user frame, leaf first
         self.outcome = outcome
-        self.root_sp = root_sp  # of the last frame found
+        self.last_sp = last_sp
         # Also true for an incomplete stack that lacks only a runtime's frames.
         self.has_root: bool = outcome is _COMPLETE
 

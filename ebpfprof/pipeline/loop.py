@@ -80,7 +80,7 @@ class Pipeline:
         self.evictor.after_flush(end_ns)
         return PipelineResult(
             builder.profile(mappings),
-            symbolizer.method_use,
+            symbolizer.method_stats,
             diagnostics._replace(lines=[*diagnostics.lines, *self.context.warnings()]),
             builder.outcomes,
         )
@@ -105,7 +105,7 @@ class Pipeline:
         sites = b""
         try:
             walk = self.unwinder.walk(sample, space, self.runtimes.of(space.pid))
-            if space.unexamined:  # the walk went through files that may hold a runtime
+            if space.images_to_detect:  # the walk went through files that may hold a runtime
                 sites = walk.sites
                 if self.runtimes.detect(space):
                     walk = self.unwinder.walk(sample, space, self.runtimes.of(space.pid))

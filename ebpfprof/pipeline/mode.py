@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ebpfprof.capture.trigger import Trigger, TriggerContext
 
 
-class Units(NamedTuple):
+class SampleTypes(NamedTuple):
     sample_types: tuple[model.ValueType, ...]
     default_type: int
     period_type: model.ValueType
@@ -28,7 +28,7 @@ class Units(NamedTuple):
 class Mode:
     """Sees every event, and adds weight to stacks in `stack_counts`."""
 
-    def __init__(self, units: Units) -> None:
+    def __init__(self, units: SampleTypes) -> None:
         self.units = units
         self.stack_counts = StackCounts()
 

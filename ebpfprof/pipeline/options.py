@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ebpfprof.binary.debug_files import DebugSearch, default_search
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.events import CaptureControl, Diagnostics, FileSource, JitFiles, ProcessMemory
-from ebpfprof.pipeline.method_use import MethodUse
+from ebpfprof.pipeline.method_stats import UnwindMethodStats
 from ebpfprof.profile.conventions import RUN, SPAN
 from ebpfprof.profile.model import Profile
 from ebpfprof.unwind.outcome import METHODS
@@ -36,7 +36,7 @@ class PipelineInputs(NamedTuple):
 
 class PipelineResult(NamedTuple):
     profile: Profile
-    method_use: MethodUse
+    method_stats: UnwindMethodStats
     diagnostics: Diagnostics  # of the mode and the runtimes
     outcomes: dict[str, int]  # the number of stacks, by how their unwinding ended
 

@@ -9,7 +9,7 @@ from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.events import Sample
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.pipeline.loop import Pipeline
-from ebpfprof.pipeline.mode import Mode, Units
+from ebpfprof.pipeline.mode import Mode, SampleTypes
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 from ebpfprof.pipeline.site_locations import SiteSymbolizer
 from ebpfprof.process.images import Image
@@ -23,7 +23,7 @@ class RawPrefetcher(Pipeline):
     A runtime's frames are named from its process's memory, which is gone by the replay.
     """
 
-    def __init__(self, inputs: PipelineInputs, units: Units) -> None:
+    def __init__(self, inputs: PipelineInputs, units: SampleTypes) -> None:
         inputs = inputs._replace(search=DebugSearch())
         super().__init__(inputs, Mode(units), UnwindOptions(), _NoSymbolizer)
         self._control = None  # learn no stack tops: a replay with other files may unwind further

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Final
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.pipeline.counts import PackedCounts, StackTrace, parts_of
 from ebpfprof.pipeline.locations import addresses_of, locations_of, unmapped
-from ebpfprof.pipeline.method_use import MethodUse
+from ebpfprof.pipeline.method_stats import UnwindMethodStats
 from ebpfprof.process.images import Image, Images
 from ebpfprof.profile.model import Function, Location, Mapping
 from ebpfprof.symbolize.symbolizer import Symbolizer, SymbolizerCache, SymbolizeResult
@@ -32,7 +32,7 @@ class SiteSymbolizer:
     def __init__(self, images: Images, unwinder: Unwinder, with_lines: bool) -> None:
         self.locations: list[Location] = []  # by site number
         self.failures: dict[int, Outcome] = {}  # why a site has no name, by its number
-        self.method_use = MethodUse()
+        self.method_stats = UnwindMethodStats()
         self._mappings: dict[Mapping, None] = {}  # an ordered set
         self._images = images
         self._unwinder = unwinder
@@ -52,7 +52,7 @@ class SiteSymbolizer:
             self._images.close()  # downloads can take minutes
             self._downloads.download_all()
             for old, new in self._downloads.rename(self.locations, self.close_debug_files):
-                self.method_use.replace(old, new)
+                self.method_stats.replace(old, new)
         trim_malloc()
         return list(self._mappings)
 
@@ -78,7 +78,7 @@ class SiteSymbolizer:
         mappings: set[Mapping] = set()
         last: Mapping | None = None  # nearly all have the same, and it is slow to hash
         for site, location in zip(sites, self._locate(image, sites), strict=True):
-            self.method_use.add(site, location)
+            self.method_stats.add(site, location)
             if location.mapping is not None and location.mapping is not last:
                 mappings.add(last := location.mapping)
         self._mappings |= dict.fromkeys(sorted(mappings))

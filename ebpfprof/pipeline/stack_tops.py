@@ -15,7 +15,7 @@ _TOLERATED_WASTE: Final = 16 << 10
 
 def update_stack_top(control: CaptureControl, sample: Sample, walk: UnwindResult) -> None:
     if sample.top_was_learned:
-        if walk.ending is Outcome.COPY_LIMIT:
+        if walk.native_outcome is Outcome.COPY_LIMIT:
             control.forget_stack_top(sample.thread.pid, walk.first_sp)
         return
     if not sample.stack or sample.section(SECTION_GOROUTINE):  # a goroutine's bounds are known
@@ -24,9 +24,9 @@ def update_stack_top(control: CaptureControl, sample: Sample, walk: UnwindResult
     waste = (sample.cut_at or last.address + len(last.data)) - walk.last_sp
     if waste <= _TOLERATED_WASTE or walk.last_sp < walk.first_sp:
         return
-    if walk.ending is Outcome.COMPLETE:
+    if walk.native_outcome is Outcome.COMPLETE:
         slack = _SLACK_ABOVE_ROOT
-    elif sample.cut_at and walk.ending is not Outcome.COPY_LIMIT:
+    elif sample.cut_at and walk.native_outcome is not Outcome.COPY_LIMIT:
         slack = _SLACK_ABOVE_FAILURE
     else:
         return

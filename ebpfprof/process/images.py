@@ -37,7 +37,7 @@ class Image:
         self.used_at: i64 = 0
         self.is_retired = False
         self.should_reopen = False  # a second try may be able to read it
-        self.is_plain = False  # known to hold no language runtime
+        self.has_no_runtime = False  # known to hold no language runtime
 
     def retire(self) -> None:
         if self.tables:
@@ -188,7 +188,7 @@ class Images:
     def __len__(self) -> int:
         return len(self._files)
 
-    def behind(self, mapped: Mapped, pid: int) -> Image:
+    def image_for(self, mapped: Mapped, pid: int) -> Image:
         """Returns the image of a mapping that process `pid` has. Raises StalledError."""
         try:
             return self._find_or_open(mapped, pid)

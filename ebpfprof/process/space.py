@@ -35,9 +35,9 @@ class AddressSpace:
         self.executable = ""  # the path of `program`
         self.cgroup = ""
         self.has_run = False  # whether a sample has had its PC in one of the mappings
-        self.doubt_until: i64 = 0  # until this time, some mappings may be missing
-        self.return_trap: i64 = -1  # where functions with a uretprobe return to
-        self.unexamined: list[
+        self.mappings_lost_until: i64 = 0  # until this time, some mappings may be missing
+        self.uretprobe_trampoline: i64 = -1  # where functions with a uretprobe return to
+        self.images_to_detect: list[
             tuple[CodeMapping, Image]
         ] = []  # not yet checked for language runtimes
         self.mappings: list[CodeMapping] = []  # sorted, and never overlapping
@@ -50,8 +50,8 @@ class AddressSpace:
         child.program = self.program
         child.executable = self.executable
         child.has_run = True
-        child.doubt_until = FOREVER if time < self.doubt_until else 0
-        child.return_trap = self.return_trap
+        child.mappings_lost_until = FOREVER if time < self.mappings_lost_until else 0
+        child.uretprobe_trampoline = self.uretprobe_trampoline
         child.mappings = self.mappings.copy()
         return child
 
@@ -69,7 +69,7 @@ class AddressSpace:
                 pieces.append(CodeMapping(high.origin, new.end, high.end, high.image))
         self.mappings[first:last] = pieces
         if not mapped.inode and mapped.path == UPROBES_PAGE:
-            self.return_trap = new.start
+            self.uretprobe_trampoline = new.start
         if mapped.inode and (
             self.program is None or _is_run_by_loader(self.executable, mapped.path)
         ):
@@ -79,7 +79,7 @@ class AddressSpace:
         """After lost records, keeps only the mappings that nothing can have replaced."""
         self.mappings = [each for each in self.mappings if self._is_permanent(each.origin.path)]
         self._unreadable.clear()
-        self.doubt_until, self.has_run = until, True
+        self.mappings_lost_until, self.has_run = until, True
 
     def _is_permanent(self, path: str) -> bool:
         return path in (self.executable, UPROBES_PAGE) or _PERMANENT.fullmatch(path) is not None
@@ -106,16 +106,16 @@ class AddressSpace:
         if image is None or image.is_retired:
             image = self._open(mapping)
         image.used_at = self._images.now
-        if not image.is_plain and image not in self._seen_images:
+        if not image.has_no_runtime and image not in self._seen_images:
             self._seen_images.add(image)
-            self.unexamined.append((mapping, image))
+            self.images_to_detect.append((mapping, image))
         return image
 
     def _open(self, mapping: CodeMapping) -> Image:
         """A failure is kept per process: a relative that shares the mapping may reach the file."""
         image = self._unreadable.get(mapping)
         if image is None or image.is_retired:
-            image = self._images.behind(mapping.origin, self.pid)
+            image = self._images.image_for(mapping.origin, self.pid)
             if image.is_unreadable:
                 self._unreadable[mapping] = image
             else:

@@ -83,7 +83,7 @@ class UnusedFiles:
                     file.user = mapped, space.pid  # it might be impossible to open again
                 else:
                     with suppress(StalledError):
-                        self._images.behind(mapped, space.pid)
+                        self._images.image_for(mapped, space.pid)
 
     def _still_maps(self, is_mapped: IsMapped, mapped: Mapped, pid: int) -> bool:
         mapping = self._processes.space_of(pid).find(mapped.start)

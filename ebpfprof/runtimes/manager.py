@@ -65,7 +65,7 @@ class RuntimeManager:
             for event in events if detector.configures_bpf else ():
                 if isinstance(event, Mapped) and detector.matches_path(event.path):
                     with suppress(StalledError):
-                        image = self._images.behind(event, event.pid)
+                        image = self._images.image_for(event, event.pid)
                         if attach := self._detect_in_image(image).get(index):
                             space = self._processes.space_of(event.pid)
                             attach(self._context, space, CodeMapping(event, event.start, event.end))
@@ -86,12 +86,12 @@ class RuntimeManager:
     def detect(self, space: AddressSpace) -> bool:
         """Examines the images that are new to a process. True if that has added a runtime."""
         count = len(self.of(space.pid))
-        while space.unexamined:
-            mapping, image = space.unexamined.pop()
+        while space.images_to_detect:
+            mapping, image = space.images_to_detect.pop()
             try:
                 found = self._detect_in_image(image)
             except StalledError:
-                space.unexamined.append((mapping, image))
+                space.images_to_detect.append((mapping, image))
                 raise
             for index, attach in found.items():
                 process = self._by_pid.get(space.pid)
@@ -129,7 +129,7 @@ class RuntimeManager:
         if found:
             self._detected = {k: v for k, v in self._detected.items() if not k.is_retired}
             self._detected[image] = found
-        image.is_plain = not found
+        image.has_no_runtime = not found
         return found
 
     def _inherit(self, child: AddressSpace, parent: _ProcessRuntimes | None) -> None:

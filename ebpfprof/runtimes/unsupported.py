@@ -45,17 +45,17 @@ class FunctionSet:
 class UnsupportedRuntime(Runtime):
     """`hides_frames` says whether a native frame is running code of the language."""
 
-    def __init__(self, hides_frames: Callable[[Site], bool], gap: MissingFrames) -> None:
+    def __init__(self, hides_frames: Callable[[Site], bool], missing: MissingFrames) -> None:
         self._hides_frames = hides_frames
-        self._gap = gap
+        self._missing = missing
 
     def merges_frames(self) -> bool:
         return True
 
-    def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
+    def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         for index in range(frame_list.count):
             if self._hides_frames(frame_list.site(index)):
-                return self._gap
+                return self._missing
         return None
 
     def prefetch(self, sample: Sample) -> bool:
@@ -71,11 +71,11 @@ class UnsupportedRuntime(Runtime):
 def attach_unsupported(hides_frames: Callable[[Site], bool], cause: str, remedy: str) -> Attach:
     """`cause` and `remedy` are sentences without their full stops."""
     return lambda context, space, mapping: UnsupportedRuntime(
-        hides_frames, unsupported_gap(context, cause, remedy)
+        hides_frames, unsupported_reason(context, cause, remedy)
     )
 
 
-def unsupported_gap(context: RuntimeContext, cause: str, remedy: str) -> MissingFrames:
+def unsupported_reason(context: RuntimeContext, cause: str, remedy: str) -> MissingFrames:
     text = f"shows native frames only: {cause}. {remedy}."
     return context.missing_frames(Outcome.RUNTIME_UNSUPPORTED, text)
 

@@ -16,7 +16,7 @@ from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import Mode, mode_for
 from ebpfprof.pipeline.options import PipelineInputs, PipelineResult, UnwindOptions
 from ebpfprof.pipeline.prefetch import RawPrefetcher
-from ebpfprof.session.backlog import Backlog, StopRequests
+from ebpfprof.session.feeder import BatchFeeder, StopRequests
 from ebpfprof.session.live import LiveSession
 from ebpfprof.session.poll_interval import PollInterval
 
@@ -48,7 +48,7 @@ class RecordingSession(LiveSession):
         self._raw: RawWriter | None = None
         self._started_at_ns = self._start_ns = 0
         super().__init__(target, options, unwind or UnwindOptions(), mode or mode_for(options))
-        self._backlog = Backlog(self.capture.read, self._feed)
+        self._feeder = BatchFeeder(self.capture.read, self._feed)
 
     def start(self, is_paused: bool = False) -> None:
         """The last step that can be refused, if a command cannot be run."""
@@ -85,7 +85,7 @@ class RecordingSession(LiveSession):
             stopped_by = self._read_until_stopped(duration, requests, progress)
         end, self.has_stopped = time.monotonic_ns(), True
         self.capture.stop(end)
-        dropped = self._backlog.finish(requests)
+        dropped = self._feeder.finish(requests)
         self.pipeline.runtimes.close()  # they read last names, which belong in a raw capture too
         metadata = self._metadata(end)
         metadata = metadata._replace(
@@ -137,7 +137,7 @@ class RecordingSession(LiveSession):
             if progress:
                 progress(metadata)
             ready = interval.sleep(
-                0 if self._backlog else left, poller.poll, self.capture.poll_sideband
+                0 if self._feeder else left, poller.poll, self.capture.poll_sideband
             )
             if requests and requests.fd in ready and requests.take():
                 return StopReason.REQUESTED
@@ -145,8 +145,8 @@ class RecordingSession(LiveSession):
                 is_requested = requests and requests.take()
                 return StopReason.REQUESTED if is_requested else StopReason.TARGET_EXITED
             running -= ready
-            self._backlog.feed_slice(requests)
-            if not self._backlog:
+            self._feeder.feed_slice(requests)
+            if not self._feeder:
                 self.pipeline.evictor.close_unused_files(self.files.is_mapped)
             self._adjust(interval)
         return StopReason.DURATION

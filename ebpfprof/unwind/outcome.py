@@ -112,7 +112,9 @@ class MissingFrames:
 UNKNOWN_FUNCTION: Final = MissingFrames(Outcome.UNKNOWN_FUNCTION)
 
 
-def preferred_gap(known: MissingFrames | None, new: MissingFrames | None) -> MissingFrames | None:
+def preferred_reason(
+    known: MissingFrames | None, new: MissingFrames | None
+) -> MissingFrames | None:
     """The one to report. With equal reasons, the one that logs advice."""
     if known is None or new is None:
         return known or new

@@ -8,7 +8,7 @@ from ebpfprof.events import Mapped, Sample
 from ebpfprof.native import i64
 from ebpfprof.unwind.frame import Registers, StackMemory
 from ebpfprof.unwind.frame_list import FrameList
-from ebpfprof.unwind.outcome import MissingFrames, preferred_gap
+from ebpfprof.unwind.outcome import MissingFrames, preferred_reason
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.sites import ImageSites, Site
 
@@ -29,11 +29,11 @@ class FrameCursor:
         self.sites = sites  # of the image that contains the PC
         self.offset: i64 = 0  # of the PC in that image
         self.callee: Site | None = None  # None in the leaf frame
-        self.gap: MissingFrames | None = None  # of the stack trace so far
+        self.missing: MissingFrames | None = None  # of the stack trace so far
 
-    def mark(self, gap: MissingFrames) -> None:
+    def mark(self, missing: MissingFrames) -> None:
         """Records that this frame has no name, or that frames are missing here."""
-        self.gap = preferred_gap(self.gap, gap)
+        self.missing = preferred_reason(self.missing, missing)
 
     def native_site(self) -> Site:
         """The frame's site according to the image's own unwind tables."""
@@ -63,14 +63,14 @@ class Runtime:
         return site.rule
 
     def merges_frames(self) -> bool:
-        """Whether to call `merge_frames` and `gap_in`. The unwinder then records each SP."""
+        """Whether to call `merge_frames` and `missing_frames_in`, which need each SP."""
         return False
 
     def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
         """The stack trace with the runtime's frames added, or None to leave it unchanged."""
         return None
 
-    def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
+    def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         """What the merged stack trace still lacks. `site_at` uses `cursor.mark` instead."""
         return None
 

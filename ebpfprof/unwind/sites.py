@@ -46,7 +46,7 @@ class Site:
         self.location: Location | None = None
         self.generation: i64 = -1  # of the SiteTable in which the number is valid
         self.is_provisional = False  # its location may still change, so it is not shared
-        self.gap: MissingFrames | None = None  # if it replaces frames that could not be read
+        self.missing: MissingFrames | None = None  # if it replaces frames that could not be read
 
     def is_entry_frame(self, initial_sp: i64, sp: i64) -> bool:
         return self.is_entry_code and -8 <= initial_sp - sp <= _ENTRY_FRAME_BYTES

@@ -16,7 +16,7 @@ from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.unwind.frame import StackMemory, word_at
 from ebpfprof.unwind.frame_list import MAX_FRAMES, SITE_BYTES, FrameList, FrameListBuilder
 from ebpfprof.unwind.methods import root_cause
-from ebpfprof.unwind.outcome import METHODS, MissingFrames, Outcome, preferred_gap
+from ebpfprof.unwind.outcome import METHODS, MissingFrames, Outcome, preferred_reason
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, RuleCache, Site, SiteTable
 from ebpfprof.unwind.step import Stepper
@@ -36,12 +36,12 @@ class UnwindResult:
         self.outcome = outcome
         self.first_sp = first_sp
         self.last_sp = last_sp
-        self.ending = outcome  # of the native walk; a runtime may change `outcome`
+        self.native_outcome = outcome  # a runtime may change `outcome`
         self.frame_list: FrameList | None = None  # only if a runtime merges frames
-        self.gap: MissingFrames | None = None
+        self.missing: MissingFrames | None = None
 
     def has_root(self) -> bool:
-        return self.ending is _COMPLETE
+        return self.native_outcome is _COMPLETE
 
 
 class Unwinder:
@@ -110,12 +110,14 @@ class ArchUnwinder:
                 frame_list = runtime.merge_frames(sample, frame_list) or frame_list
             result.sites, result.outcome = frame_list.numbers, frame_list.outcome
             for runtime in runtimes:
-                result.gap = preferred_gap(result.gap, runtime.gap_in(sample, frame_list))
-        gap = result.gap
-        if gap is not None and gap.replaces(result.outcome):
-            result.outcome = gap.outcome
-            if gap.on_use is not None:
-                gap.on_use(sample.thread)
+                result.missing = preferred_reason(
+                    result.missing, runtime.missing_frames_in(sample, frame_list)
+                )
+        missing = result.missing
+        if missing is not None and missing.replaces(result.outcome):
+            result.outcome = missing.outcome
+            if missing.on_use is not None:
+                missing.on_use(sample.thread)
         return result
 
     def _walk_once(self, sample: Sample, space: AddressSpace) -> UnwindResult:
@@ -134,7 +136,7 @@ class ArchUnwinder:
         result = UnwindResult(numbers, outcome, first_sp, frames.sp)
         result.frame_list = frame_list
         if self._cursor is not None:
-            result.gap, self._cursor = self._cursor.gap, None
+            result.missing, self._cursor = self._cursor.missing, None
         return result
 
     def _find_frames(self, sample: Sample, space: AddressSpace) -> Outcome:
@@ -148,14 +150,16 @@ class ArchUnwinder:
             if sample.kernel_stack and not space.has_run:
                 return Outcome.KERNEL_ONLY  # the end of exec, with the old program's registers
             frames.add(self._table.unmapped(pc), sp)
-            return Outcome.MAPPINGS_LOST if sample.time < space.doubt_until else Outcome.BAD_PC
+            return (
+                Outcome.MAPPINGS_LOST if sample.time < space.mappings_lost_until else Outcome.BAD_PC
+            )
         space.has_run = True
         sites = self.rule_cache.sites_in(space, mapping)
         cursor = FrameCursor(sample, stepper.registers, stack, sites) if self._runtimes else None
         self._cursor = cursor
         is_interrupted = True
         site = self._site_at(cursor, sites, pc + mapping.to_offset, None, is_interrupted)
-        if mapping.start == space.return_trap:
+        if mapping.start == space.uretprobe_trampoline:
             frames.add(site, sp)
             return Outcome.PROBED
         if values[self._syscall_result] == 0 and sites.follows_clone(site):
@@ -188,7 +192,9 @@ class ArchUnwinder:
             ):
                 return self._final_outcome(Outcome.BAD_SP, site, sample)
             is_interrupted = rule.is_signal_frame
-            if pc == space.return_trap and pc > 0:  # -1 means no trap, and is on many stacks
+            if (
+                pc == space.uretprobe_trampoline and pc > 0
+            ):  # -1 means no trap, and is on many stacks
                 pc = values[stepper.pc_register] = self._original_return_address(sample, sp)
                 if not pc:
                     return Outcome.PROBED
@@ -198,7 +204,9 @@ class ArchUnwinder:
                 mapping = space.find(instruction)
                 if mapping is None:
                     ending = self._final_outcome(Outcome.BAD_PC, site, sample)
-                    may_be_lost = ending is not _COMPLETE and sample.time < space.doubt_until
+                    may_be_lost = (
+                        ending is not _COMPLETE and sample.time < space.mappings_lost_until
+                    )
                     return Outcome.MAPPINGS_LOST if may_be_lost else ending
                 sites = self.rule_cache.sites_in(space, mapping)
             caller = self._site_at(cursor, sites, pc + mapping.to_offset, site, is_interrupted)
@@ -245,7 +253,7 @@ class ArchUnwinder:
                 if not start <= slot <= last_word:
                     break
                 frame_pointer = word_at(data, slot - start, word_size)
-            if pc <= 0 or pc == space.return_trap:
+            if pc <= 0 or pc == space.uretprobe_trampoline:
                 break
             if not mapping.start < pc <= mapping.end:
                 other = space.find(pc - 1)

@@ -110,21 +110,21 @@ def test_totals_outlast_a_killed_shard_and_a_killed_agent(tmp_path, shards, url,
     assert_totals(url, tmp_path, hosts, {host: host.used_ns() for host in hosts})
     assert all(int(node.sql("SELECT count() FROM fleet.samples")) for node in shards)
 
-    victim = hosts[0]
+    killed_host = hosts[0]
     with shards[1].down():
         work(hosts, 0.5, 0.5, 0.5)
         in_closed_windows = {host: host.used_ns() for host in hosts}
         # Those windows are on the disk once later ones have followed them there.
-        queued = victim.queued()
-        victim.resume()
-        wait_until(lambda: victim.queued() >= queued + 2)
-        victim.agent.process.kill()
-        victim.pause()
-        victim.agent.process.wait()
+        queued = killed_host.queued()
+        killed_host.resume()
+        wait_until(lambda: killed_host.queued() >= queued + 2)
+        killed_host.agent.process.kill()
+        killed_host.pause()
+        killed_host.agent.process.wait()
         refused = query(url)
         assert (refused.returncode, refused.stdout) == (1, "")
         assert "a shard is down" in refused.stderr
-    victim.start_agent()
+    killed_host.start_agent()
     assert_totals(url, tmp_path, hosts, in_closed_windows)
     for host in hosts:
         host.agent.stop()

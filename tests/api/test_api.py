@@ -10,7 +10,7 @@ import pytest
 import ebpfprof
 from ebpfprof.profile import pprof
 
-from support.pictures import changed
+from support.flame_profiles import changed
 from support.tools import assemble, symbols_of
 
 FOLDED = "main;parse;read 5\nmain;parse 3\nmain;draw;draw 2\n"
@@ -82,6 +82,7 @@ def test_folded_stacks_merge_with_a_cpu_profile(profile, tmp_path):
         (lambda p: ebpfprof.record(sample_bytes=1), "use --mode heap"),
         (lambda p: ebpfprof.record(user="nobody"), "--user is for a command"),
         (lambda p: ebpfprof.record(command=["no-such-program"]), "command not found"),
+        (lambda p: ebpfprof.load("a\0b"), "null character"),
         (lambda p: ebpfprof.Unwinder({}), "no files"),
         (lambda p: ebpfprof.Unwinder({"nowhere": 0}), "not a readable file"),
         (lambda p: ebpfprof.record(duration="1.5s"), "duration: .* give seconds"),

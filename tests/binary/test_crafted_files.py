@@ -6,7 +6,6 @@ import struct
 import time
 import zlib
 from importlib import import_module
-from types import SimpleNamespace
 
 import pytest
 from elftools.elf.elffile import ELFFile
@@ -47,19 +46,19 @@ def test_a_damaged_unit_does_not_affect_the_others(tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["program", ".debug/program.debug"])
-def test_a_file_is_truncated_while_it_is_read(tmp_path, monkeypatch, victim):
+def test_a_file_is_truncated_while_it_is_read(tmp_path, monkeypatch, truncated_file):
     addresses = code_of(compiled(tmp_path), "leaf")
     FORMS["debuglink"](tmp_path, None)
-    victim = tmp_path / victim
-    intact, outcomes = victim.read_bytes(), set()
+    truncated_file = tmp_path / truncated_file
+    intact, outcomes = truncated_file.read_bytes(), set()
     real_pread = os.pread
     for reads in range(60):
-        victim.write_bytes(intact)
+        truncated_file.write_bytes(intact)
         countdown = iter(range(reads, -1000, -1))
 
         def pread(*arguments, countdown=countdown):
             if next(countdown) == 0:
-                os.truncate(victim, 100)
+                os.truncate(truncated_file, 100)
             return real_pread(*arguments)
 
         monkeypatch.setattr(os, "pread", pread)
@@ -159,7 +158,7 @@ def test_an_entry_that_is_its_own_origin(tmp_path):
 
 def test_a_small_file_that_would_take_hours(tmp_path, monkeypatch):
     def fast_times():  # the budget includes the time of child processes
-        return SimpleNamespace(children_user=149 * time.process_time(), children_system=0)
+        return os.times_result((0, 0, 149 * time.process_time(), 0, 0))
 
     monkeypatch.setattr(os, "times", fast_times)
     entries = ".rept 200000; .byte 5; .long 0; .endr"  # each goes through the one long list

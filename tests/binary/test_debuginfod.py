@@ -269,7 +269,7 @@ def test_another_file_is_not_kept(client):
     assert "it sent another file" in client.messages[-1]
 
 
-@pytest.mark.parametrize("size", [None, "untold"])
+@pytest.mark.parametrize("size", [None, "no-content-length"])
 def test_size_limit(client, size):
     client.serve(lambda request: request.reply(client.debug_file, size=size))
     client.set("DEBUGINFOD_MAXSIZE", "1000")

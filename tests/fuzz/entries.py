@@ -38,7 +38,7 @@ def recording(events, methods=METHODS, memory=None, jit_files=None, debug_dirs=(
     with closing(pipeline):
         pipeline.feed(events)
         pipeline.runtimes.close()
-        profile, method_use, diagnostics, _ = pipeline.flush(0, 0)
+        profile, method_stats, diagnostics, _ = pipeline.flush(0, 0)
     assert b"".join(pprof.encode(profile))
     assert sum(each.values[0] for each in profile.samples) == sum(
         isinstance(event, Sample) for event in events
@@ -46,7 +46,7 @@ def recording(events, methods=METHODS, memory=None, jit_files=None, debug_dirs=(
     _check_words([*said, *diagnostics.lines])
     frames = {at for each in profile.samples for at in each.stack}
     names = {(at.function.name, at.mapping and at.mapping.path) for at in frames}
-    return names, [f"by {method}" for method in UnwindOutcomes(profile, method_use).frames], said
+    return names, [f"by {method}" for method in UnwindOutcomes(profile, method_stats).frames], said
 
 
 def command(name, *words):

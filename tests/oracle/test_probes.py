@@ -55,7 +55,7 @@ def exit_taken(sites, step, following):
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 def test_calls_nest(build, tmp_path):
     program = compile_build(build, tmp_path)
-    steps = trace(program, [str(build.number), *build.chapters]).steps
+    steps = trace(program, [str(build.number), *build.libc_parts]).steps
     probed = probed_functions(program.path, steps)
     calls, seen, is_looping = [], Counter(), False
     for step, following in pairwise(steps):

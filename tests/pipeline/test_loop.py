@@ -5,7 +5,7 @@ from contextlib import closing
 from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Executed, Thread
-from ebpfprof.modes.cpu import Cpu, CpuInWindows
+from ebpfprof.modes.cpu import CpuMode, WindowedCpuMode
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 from ebpfprof.pipeline.site_locations import SiteSymbolizer, WindowSymbolizer
@@ -44,7 +44,7 @@ def rows(result):
 
 
 def test_threads_share_the_stacks_that_they_have_in_common(tmp_path):
-    with pipeline_of(Cpu, SiteSymbolizer) as pipeline:
+    with pipeline_of(CpuMode, SiteSymbolizer) as pipeline:
         pipeline.feed(events_in(tmp_path))
         samples = pipeline.flush(0, 6).profile.samples
     assert len(samples) == 6
@@ -53,10 +53,10 @@ def test_threads_share_the_stacks_that_they_have_in_common(tmp_path):
 
 def test_two_flushes_add_up_to_one(tmp_path):
     events = list(events_in(tmp_path))
-    with pipeline_of(Cpu, SiteSymbolizer) as pipeline:
+    with pipeline_of(CpuMode, SiteSymbolizer) as pipeline:
         pipeline.feed(events)
         whole = rows(pipeline.flush(0, 6))
-    with pipeline_of(CpuInWindows, WindowSymbolizer) as pipeline:
+    with pipeline_of(WindowedCpuMode, WindowSymbolizer) as pipeline:
         pipeline.feed(events)
         early, late = rows(pipeline.flush(0, 3)), rows(pipeline.flush(3, 6))
     assert [(tid, names) for tid, names, _ in early] == [

@@ -62,10 +62,10 @@ def test_a_run_ends_at_exec_at_the_last_exit_and_when_its_pid_is_reused():
 def test_a_file_is_opened_once_until_it_is_rewritten(tmp_path):
     images, path = Images(FilesByPath()), tmp_path / "file"
     path.write_text("one")
-    first = images.behind(mapped(0, 10, path), 1)
-    assert images.behind(mapped(50, 60, path), 2) is first
+    first = images.image_for(mapped(0, 10, path), 1)
+    assert images.image_for(mapped(50, 60, path), 2) is first
     path.write_text("another")
-    assert images.behind(mapped(0, 10, path), 3) is not first
+    assert images.image_for(mapped(0, 10, path), 3) is not first
     images.close()
 
 
@@ -73,7 +73,7 @@ def test_copies_at_one_path_share_an_image(tmp_path):
     def image_of(content):
         (tmp_path / "new").write_text(content)
         (tmp_path / "new").replace(tmp_path / "file")
-        return images.behind(mapped(0, 10, tmp_path / "file"), 1)
+        return images.image_for(mapped(0, 10, tmp_path / "file"), 1)
 
     images = Images(FilesByPath())
     assert image_of("one") is image_of("one") is not image_of("two")

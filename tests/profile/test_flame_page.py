@@ -1,6 +1,6 @@
 """The HTML flame graph, in Chromium.
 
-Grouped by process, support.pictures.shop is drawn like this:
+Grouped by process, support.flame_profiles.shop is drawn like this:
 
     6  peek
     5  parse              vfs_write
@@ -22,7 +22,7 @@ from ebpfprof.profile.conventions import with_notes
 from ebpfprof.profile.model import ValueType
 
 from support.flame_page import FlamePage, chromium
-from support.pictures import HOSTILE_AS_SHOWN, at, changed, encoded, hostile, profile_of, shop
+from support.flame_profiles import HOSTILE_AS_SHOWN, at, changed, encoded, hostile, profile_of, shop
 from support.profiler import Profiler
 from support.tools import go_pprof
 

@@ -17,7 +17,7 @@ from ebpfprof.profile.flamegraph.svg import FlameLayout
 from ebpfprof.profile.formats import FORMATS
 from ebpfprof.profile.model import ValueType
 
-from support.pictures import (
+from support.flame_profiles import (
     HOSTILE_AS_SHOWN,
     at,
     changed,

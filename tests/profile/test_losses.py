@@ -11,7 +11,7 @@ from ebpfprof.profile import pprof
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.readers.pprof_reader import decode
-from ebpfprof.session.backlog import Backlog
+from ebpfprof.session.feeder import BatchFeeder
 from ebpfprof.store.reader import StoreSource
 
 from support.windows import HOUR, NOON, selection, store, stored, window
@@ -60,6 +60,6 @@ def test_samples_that_are_given_up_keep_their_weight(monkeypatch):
     parts = {"kernel_stack": bytes(8), "machine": 0, "registers": b"", "stack": []}
     events = [Sample(time=5, weight=7, thread=thread, **parts), Exited(6, 1, 1)]
     fed = []
-    backlog = Backlog(lambda: iter(events), fed.extend)
+    backlog = BatchFeeder(lambda: iter(events), fed.extend)
     assert backlog.finish(SimpleNamespace(take=lambda: True)) == 1
     assert (fed[0].lost, fed[0].weight, fed[0].thread, fed[1]) == (1, 7, thread, events[1])

@@ -157,5 +157,5 @@ def test_records_that_end_a_capture(records, damaged):
 def test_a_summary_of_samples_that_weigh_nothing(tmp_path, records):
     weightless = records.replace(pack("<q", 10**7), bytes(8))
     metadata, result, _ = replayed(tmp_path, HEAD + zlib.compress(weightless))
-    lines = list(summary(metadata, UnwindOutcomes(result.profile, result.method_use)))
+    lines = list(summary(metadata, UnwindOutcomes(result.profile, result.method_stats)))
     assert lines[0].startswith(f"{SAMPLES} samples")

@@ -48,7 +48,7 @@ class Stripped:
         shutil.copy(program, self.copies / "any-name")
         separate(program, self.debug / ID_PATH)
         images = Images(FilesByPath(), DebugSearch())
-        ours = locate(images.behind(mapped(0, 1, program), 1), list(addresses), with_lines=True)
+        ours = locate(images.image_for(mapped(0, 1, program), 1), list(addresses), with_lines=True)
         images.close()
         self.ours = save(folder / "ours.pb.gz", profile_of(ours))
         self.bare = save(folder / "bare.pb.gz", profile_of(self._as_loaded(program, addresses)))

@@ -27,7 +27,7 @@ def test_names_lines_and_inlined_calls(go_program, tmp_path):
 
 def methods_used(path, addresses):
     with closing(Images(FilesByPath(), DebugSearch([], pytest.fail), read_runtime_table)) as images:
-        image = images.behind(mapped(0, 1, path), 1)
+        image = images.image_for(mapped(0, 1, path), 1)
         methods = RuleFinder(image, BY_ELF_MACHINE[image.elf.machine], frozenset({"go"}))
         at_pcs = [methods.at_pc(address, 0, {}) for address in addresses]
         at_returns = [methods.at_return_address(address, 0, {})[0] for address in addresses]
@@ -60,12 +60,12 @@ def test_long_entries_share_one_limit(go_program, tmp_path):
     length = 32 << 10
     path = shutil.copy(go_program, tmp_path)
     with closing(Images(FilesByPath(), None, read_runtime_table)) as images:
-        values = functions.GoCode(images.behind(mapped(0, 1, path), 1).elf).table.values
+        values = functions.GoCode(images.image_for(mapped(0, 1, path), 1).elf).table.values
     with open(path, "r+b") as file:
         file.seek(next(ELFFile(file).address_offsets(values + 1)))
         file.write(b"\x82\x80\x80\x80\0" * 2 * (length // 10 + 1) + b"\0")
     with closing(Images(FilesByPath(), None, read_runtime_table)) as images:
-        code = functions.GoCode(images.behind(mapped(0, 1, path), 1).elf)
+        code = functions.GoCode(images.image_for(mapped(0, 1, path), 1).elf)
         for _ in range((256 << 20) // (8 * length)):
             code.pc_values(1, 0, length)
         with pytest.raises(BadFileError, match="take too long"):

@@ -25,7 +25,7 @@ def lines_in(path, addresses, search=None, with_lines=True, files=None):
     """For each address its frames, innermost first."""
     search = search or DebugSearch([SYSTEM_DEBUG_DIR], pytest.fail)
     with closing(Images(files or FilesByPath(), search, read_runtime_table)) as images:
-        locations = locate(images.behind(mapped(0, 1, path), 1), list(addresses), with_lines)
+        locations = locate(images.image_for(mapped(0, 1, path), 1), list(addresses), with_lines)
     return [[*at.inlined, Line(at.function, at.line)] for at in locations]
 
 

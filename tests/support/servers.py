@@ -22,7 +22,7 @@ def mock_server(answer):
 
         def reply(self, body, status=200, size=None):
             self.send_response(status)
-            if size != "untold":
+            if size != "no-content-length":
                 self.send_header("Content-Length", str(size or len(body)))
             self.end_headers()
             self.wfile.write(body)

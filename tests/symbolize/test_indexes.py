@@ -35,7 +35,7 @@ def test_a_cached_symbolizer_gives_the_same_frames(tmp_path, name, with_lines):
     addresses = text_addresses(path, 30 if with_lines else 600)
     symbolizer_cache, in_rounds = SymbolizerCache(with_lines), {}
     with closing(Images(FilesByPath(), DebugSearch([SYSTEM_DEBUG_DIR], pytest.fail))) as images:
-        image = images.behind(mapped(0, 1, path), 1)
+        image = images.image_for(mapped(0, 1, path), 1)
         with closing(Symbolizer(image, with_lines)) as symbolizer:
             at_once = symbolizer.symbolize(addresses).frames
         for first in range(10):

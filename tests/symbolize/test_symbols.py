@@ -28,7 +28,7 @@ class FilesWithoutRoot(FilesByPath):
 def names_in(path, addresses):
     images = Images(FilesWithoutRoot())
     functions = name_in_file(
-        str(path), images.behind(mapped(0, 1, path), 1).tables, list(addresses)
+        str(path), images.image_for(mapped(0, 1, path), 1).tables, list(addresses)
     )
     images.close()
     return [functions[address].name for address in addresses]

@@ -12,7 +12,7 @@ from ebpfprof.arch.scanning.x86 import is_taken
 from ebpfprof.uprobes.planning.sites import ExitKind, probe_sites_of
 
 from support.probing import COMPILERS, binutil, functions_of
-from support.tools import assemble, run, symbols_of
+from support.tools import PROGRAMS, assemble, run, symbols_of
 
 HEADERS = {"arm": ".arch armv7-a; .fpu vfpv3; .syntax unified; .arm", "arm64": ".arch armv8.5-a"}
 RETURN = {"arm": "bx lr"}
@@ -327,3 +327,15 @@ def test_riscv64_needs_a_kernel_that_probes_compressed_returns(tmp_path):
     path = assemble(function("f", "ret"), tmp_path / "f.so", compiler=COMPILERS["riscv64"])
     with functions_of(path) as functions:
         assert functions.code.scanner.oldest_kernel == (6, 6)
+
+
+@pytest.mark.reference
+def test_go_on_arm_gets_no_exit_probes(tmp_path):
+    """Go moves stacks, so without the goroutine an exit cannot be paired with its entry."""
+    environment = {"GOCACHE": str(tmp_path / "cache"), "GOPATH": str(tmp_path), "GOARCH": "arm"}
+    run("go", "build", "-o", tmp_path / "chain", PROGRAMS / "chain.go", env=environment)
+    with functions_of(tmp_path / "chain") as functions:
+        [main] = functions.matching(["main.main"])
+        sites = probe_sites_of(main, functions)
+    assert (sites.exits, sites.refusal) == ((), "")
+    assert "goroutine" in sites.entry_only

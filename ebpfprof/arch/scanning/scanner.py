@@ -56,7 +56,6 @@ class InstructionScanner(ABC):
     alignment = 4
     padding: tuple[int, ...] = ()
     has_literal_pools = True
-    go_has_goroutine_register = True
     veneer_bytes = 0  # the size of a linker's veneer for one instruction
     oldest_kernel = (5, 10)  # for which `can_probe` is correct
 

@@ -106,7 +106,7 @@ class Scanner(InstructionScanner):
     def __init__(self, word_size: int) -> None:
         super().__init__(word_size)
         self.pushed_by_call = word_size
-        self._is_64_bit = self.go_has_goroutine_register = word_size == 8
+        self._is_64_bit = word_size == 8
         self._registers = BY_ENCODING if self._is_64_bit else range(8)
         self._instruction = instruction_pattern(word_size)
         rex = rb"[\x40-\x4f]?" * self._is_64_bit

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Final
 
-from ebpfprof.capture.kernel_symbols import CodeChanges
+from ebpfprof.capture.kernel_symbols import KernelCodeChanges
 from ebpfprof.capture.records import SAMPLE_BYTES, TIME, SampleDecoder, decode_probe_event
 from ebpfprof.capture.rings.ring import BpfRing
 from ebpfprof.capture.rings.sideband import SidebandQueue
@@ -31,7 +31,7 @@ class OrderedEvents:
         ring: BpfRing,
         sideband: SidebandQueue,
         tracker: ProcessTracker,
-        kernel_changes: CodeChanges,
+        kernel_changes: KernelCodeChanges,
     ) -> None:
         self.decoder = SampleDecoder()
         self.start = self.end = 0  # of the recording; each is 0 until then

@@ -56,7 +56,7 @@ class CpuEvents:
         self._subscribers: list[Callable[[bytes, bool], None]] = []
         self._lock = threading.Lock()  # guards the fields below
         self._cpus: dict[int, _Cpu] = {}
-        self._backlog = bytearray()
+        self._feeder = bytearray()
         self._gaps: list[Gap] = []
         with ExitStack() as on_error:
             on_error.callback(self.close)
@@ -72,8 +72,8 @@ class CpuEvents:
         """Returns the sideband records and the gaps since the last call."""
         with self._lock:
             self._drain()
-            taken = bytes(self._backlog), self._gaps
-            self._backlog, self._gaps = bytearray(), []
+            taken = bytes(self._feeder), self._gaps
+            self._feeder, self._gaps = bytearray(), []
         return taken
 
     def set_sampling(self, is_on: bool) -> None:
@@ -144,13 +144,13 @@ class CpuEvents:
 
     def _make_room(self) -> None:
         with self._lock:
-            if len(self._backlog) < _MAX_BACKLOG_BYTES:
+            if len(self._feeder) < _MAX_BACKLOG_BYTES:
                 self._drain()
 
     def _drain(self) -> None:
-        start, has_gap = len(self._backlog), False
+        start, has_gap = len(self._feeder), False
         for cpu in self._cpus.values():
-            self._backlog += cpu.ring.take_records()
+            self._feeder += cpu.ring.take_records()
             # The ring reports a loss only along with the next record, which may never come.
             if cpu.ring.full_since is not None:
                 lost = max(perf.lost_records(cpu.sideband_event) - cpu.lost_records, 0)
@@ -159,9 +159,9 @@ class CpuEvents:
                 if lost or not _can_read_lost_count():
                     has_gap = True
                     self._gaps.append((cpu.ring.full_since, time.monotonic_ns()))
-        if len(self._backlog) > start:
+        if len(self._feeder) > start:
             for callback in self._subscribers:
-                callback(bytes(self._backlog[start:]), has_gap)
+                callback(bytes(self._feeder[start:]), has_gap)
 
 
 class _Cpu:

@@ -10,7 +10,7 @@ from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import Diagnostics, Exited, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.modes.stacks import LatestStacks
 from ebpfprof.pipeline.counts import Count, StackTrace
-from ebpfprof.pipeline.mode import Mode, Units
+from ebpfprof.pipeline.mode import Mode, SampleTypes
 from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.profile import model
 from ebpfprof.profile.conventions import (
@@ -78,7 +78,7 @@ class _ProcessHeap:
 class HeapMode(Mode):
     def __init__(self, options: CaptureOptions) -> None:
         super().__init__(
-            Units(SAMPLE_TYPES, 3, model.ValueType("space", "bytes"), options.sample_bytes)
+            SampleTypes(SAMPLE_TYPES, 3, model.ValueType("space", "bytes"), options.sample_bytes)
         )
         self._stacks = LatestStacks()
         self._lifetimes = ProcessLifetimes()

@@ -19,7 +19,7 @@ from ebpfprof.modes.trace.pairing import CallPairing, ReturnCoverage
 from ebpfprof.modes.trace.values import HitValues
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.pipeline.counts import Count, StackTrace
-from ebpfprof.pipeline.mode import Mode, Units
+from ebpfprof.pipeline.mode import Mode, SampleTypes
 from ebpfprof.process.table import ProcessLifetimes
 from ebpfprof.profile.model import Function, Labels, Line, Location, PackedStack, ValueType
 from ebpfprof.profile.model import Sample as ProfileSample
@@ -72,7 +72,7 @@ class TraceClock:
 
 class TraceMode(Mode):
     def __init__(self, planner: CallPlanner, filters: CallFilters, log: CallLog | None) -> None:
-        super().__init__(Units((ValueType("calls", "count"), _TIME), 1, _TIME, 1))
+        super().__init__(SampleTypes((ValueType("calls", "count"), _TIME), 1, _TIME, 1))
         tables = planner.tables
         self._planner = planner
         self.results = CallResults(self.stack_counts, filters, log)

@@ -79,7 +79,7 @@ class CallPairing:
         self._fibers: dict[int, CallTrack] = {}
 
     def open_calls_for(self, tid: int, goroutine: int, stack: StackTrace) -> OpenCalls:
-        frames = self._by_key.get(goroutine or stack.root_sp)
+        frames = self._by_key.get(goroutine or stack.last_sp)
         if frames is None and not goroutine and not stack.has_root:
             frames = self._latest.get(tid)
             if frames is not None and not _may_belong_to(stack, frames):
@@ -183,7 +183,7 @@ class CallPairing:
         self.losses = losses
 
     def _new_open_calls(self, tid: int, goroutine: int, stack: StackTrace) -> OpenCalls:
-        key, thread = goroutine or stack.root_sp or -tid, stack.owner[0]
+        key, thread = goroutine or stack.last_sp or -tid, stack.owner[0]
         own = self._on_own_track.get(tid)
         if goroutine or (own is not None and own.calls) or key in self._fibers:
             if key not in self._fibers:
@@ -259,4 +259,4 @@ def _may_belong_to(stack: StackTrace, frames: OpenCalls) -> bool:
     # A goroutine's calls have their negated depth in place of SP.
     if not frames.calls or frames.calls[0].sp < 0:
         return False
-    return not stack.sites or 0 <= frames.calls[0].sp - stack.root_sp < _MAX_STACK_BYTES
+    return not stack.sites or 0 <= frames.calls[0].sp - stack.last_sp < _MAX_STACK_BYTES

@@ -19,7 +19,7 @@ from ebpfprof.modes.waits import records
 from ebpfprof.modes.waits.records import IO, RUNNABLE, RUNNING, SLEEPING, STATE_NAMES
 from ebpfprof.pipeline.counts import Count, StackCounts, StackTrace, ThreadIdentity
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
-from ebpfprof.pipeline.mode import Mode, Units
+from ebpfprof.pipeline.mode import Mode, SampleTypes
 from ebpfprof.profile import model
 from ebpfprof.profile.model import KERNEL_PATH
 from ebpfprof.unwind.outcome import Outcome
@@ -122,7 +122,7 @@ class WaitsMode(Mode):
 
     def __init__(self, sample_type: str, first_state: int, options: CaptureOptions) -> None:
         measure = model.ValueType(sample_type, "nanoseconds")
-        super().__init__(Units((measure,), 0, measure, options.interval_ns))
+        super().__init__(SampleTypes((measure,), 0, measure, options.interval_ns))
         self._first_state = first_state
         self._threads: dict[int, ThreadTimes] = {}
         # Threads that exited recently, each with the token of its totals once they have arrived.

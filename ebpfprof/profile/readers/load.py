@@ -38,6 +38,8 @@ def load(path: str, symbolize: Callable[[Profile], Profile] = lambda profile: pr
 
     `symbolize` runs first, since the frames that the producer asks to drop are matched by name.
     """
+    if "\0" in path:
+        raise ProfilerError("the path contains a null character: check the path")
     try:
         data, written_at_ns = _content_of(path)
         profile, is_dropped = _decode(_unpacked(data), written_at_ns)

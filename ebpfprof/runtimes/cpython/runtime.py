@@ -142,7 +142,7 @@ class PythonRuntime(Runtime):
         truncation = Outcome.TOO_DEEP if is_long else Outcome.RUNTIME_UNREADABLE
         return _merge_runs(runs, frame_list, truncation)
 
-    def gap_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
+    def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         if self._is_listed:
             return None if self._has_all_frames(frame_list) else UNKNOWN_FUNCTION
         for index in range(frame_list.count):

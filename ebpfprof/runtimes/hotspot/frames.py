@@ -54,8 +54,8 @@ class FrameResolver:
 
     def site_at(self, cursor: FrameCursor) -> Site:
         site = self._site_at(cursor)
-        if site.gap is not None:
-            cursor.mark(site.gap)
+        if site.missing is not None:
+            cursor.mark(site.missing)
         return site
 
     def close(self) -> None:

@@ -41,7 +41,7 @@ _MAX_SEARCHED_BYTES: Final = 256 << 10
 _MIN_SAMPLES: Final = 3
 _BYTES_PER_SAMPLE: Final = 256
 _TRAP_BLOB: Final = "UncommonTrapBlob"
-_GAPS: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: MissingFrames(Outcome.FROZEN_FRAMES)}
+_MISSING_BY_NAME: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: MissingFrames(Outcome.FROZEN_FRAMES)}
 _NOT_READ: Final = -2
 _NOT_BETWEEN: Final = -1
 _BETWEEN: Final = "{} [or code inlined in it]"
@@ -168,7 +168,7 @@ class PcCache:
         if site is None:
             lines = [Line(Function(name, name), 0) for name in names]
             site = self._plain_sites[names] = self._site(lines)
-            site.gap = _GAPS.get(names[0])
+            site.missing = _MISSING_BY_NAME.get(names[0])
         return site
 
     def _look_up(self, pc: int, is_interrupted: bool) -> PcInfo | None:

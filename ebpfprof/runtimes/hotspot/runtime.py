@@ -13,7 +13,7 @@ from ebpfprof.runtimes.hotspot.frames import FrameResolver
 from ebpfprof.runtimes.hotspot.layout import VERSIONS, VM_STRUCTS_SYMBOLS, VmLayout, VmStructs
 from ebpfprof.runtimes.hotspot.memory import JvmMemory, signed
 from ebpfprof.runtimes.hotspot.vm import Vm, has_started
-from ebpfprof.runtimes.unsupported import attach_unsupported, is_generated, unsupported_gap
+from ebpfprof.runtimes.unsupported import attach_unsupported, is_generated, unsupported_reason
 from ebpfprof.unwind.outcome import MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
@@ -75,13 +75,13 @@ class JvmLibrary:
             known = ", ".join([str(each) for each in VERSIONS])
             found = f"JDK {version}" if version else "older than JDK 9"
             cause = f"it is {found}, and ebpfprof knows JDK {known}"
-            self.unsupported = unsupported_gap(memory.context, cause, _REMEDY)
+            self.unsupported = unsupported_reason(memory.context, cause, _REMEDY)
             return
         try:
             self.layout = VmLayout(structs, version)
         except KeyError as error:
             cause = f"this build of JDK {version} does not export {error}"
-            self.unsupported = unsupported_gap(memory.context, cause, _REMEDY)
+            self.unsupported = unsupported_reason(memory.context, cause, _REMEDY)
 
 
 class HotSpotRuntime(Runtime):

@@ -44,8 +44,9 @@ class _PathState:
         self.memory = memory
 
     def value(self, register: int, offset: int = 0) -> Value:
-        is_tracked = register not in (OTHER, ZERO)
-        origin, known = self.registers.get(register) or (register if is_tracked else None, 0)
+        if register in (OTHER, ZERO):
+            return None, offset
+        origin, known = self.registers.get(register) or (register, 0)
         return origin, known + offset
 
     def load(self, register: int, offset: int) -> Value:

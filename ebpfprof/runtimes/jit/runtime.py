@@ -212,8 +212,8 @@ class JitRuntime(Runtime):
         if site is None:
             site = self._make_site(code, address, cursor)
             self._cache(code.sites, key, site)
-        if site.gap is not None:
-            cursor.mark(site.gap)
+        if site.missing is not None:
+            cursor.mark(site.missing)
         return site
 
     def mark_if_no_file(self, cursor: FrameCursor) -> bool:
@@ -231,9 +231,9 @@ class JitRuntime(Runtime):
         site = self._context.make_site(dialect.path, [line], rule)
         is_unreadable = 0 < self._failed_reads == self._reads
         if code.name == AMBIGUOUS:
-            site.gap = UNKNOWN_FUNCTION
+            site.missing = UNKNOWN_FUNCTION
         elif is_unreadable and not dialect.has_frame_pointer(is_interrupted):
-            site.gap = _CALLER_GUESSED
+            site.missing = _CALLER_GUESSED
         return site
 
     def _cache(self, sites: dict[int, Site], key: int, site: Site) -> None:

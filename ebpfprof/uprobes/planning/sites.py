@@ -206,8 +206,8 @@ def _read_body(body: FunctionBody, function: ElfFunction, functions: FileFunctio
     if function.start == function.end:
         raise UncertainCodeError("its size is unknown")
     body.add(function.start, function.end)
-    if function.is_go and not body.code.scanner.go_has_goroutine_register:
-        raise UncertainCodeError("Go keeps no register for the goroutine on this CPU")
+    if function.is_go and body.code.arch.calling.goroutine < 0:
+        raise UncertainCodeError("its goroutine cannot be identified on this CPU")
     if not function.is_go:
         ColdPartFinder(body, functions.index).add_parts()
     body.check_flow()

@@ -74,18 +74,20 @@ def _damaged_dwarf(stem, use):
         victims += [(ElfProgram(folder / "program"), ElfProgram(folder / file)) for file in files]
 
     def attempt(rng):
-        program, victim = rng.choice(victims)
-        names = [name for name in victim.sections if name.startswith(_SECTIONS)]
+        program, truncated_file = rng.choice(victims)
+        names = [name for name in truncated_file.sections if name.startswith(_SECTIONS)]
         name = rng.choice(names + [n for n in names if n[7:11] in ("info", "line", "abbr")])
         if rng.random() < 0.7:
-            data = victim.with_section(name, mutate_bytes(rng, victim.content(name)))
+            data = truncated_file.with_section(
+                name, mutate_bytes(rng, truncated_file.content(name))
+            )
         else:
-            data = overwrite_fields(rng, victim.data, victim.spans(*_SECTIONS))
+            data = overwrite_fields(rng, truncated_file.data, truncated_file.spans(*_SECTIONS))
         try:
-            victim.path.write_bytes(data)
+            truncated_file.path.write_bytes(data)
             return use(rng, program)
         finally:
-            victim.path.write_bytes(victim.data)
+            truncated_file.path.write_bytes(truncated_file.data)
 
     return attempt
 

@@ -10,7 +10,7 @@ from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import Site
 
 
-class MethodUse:
+class UnwindMethodStats:
     def __init__(self) -> None:
         self.method_failures: dict[Location, MethodFailures] = {}
         self.disagreements: Counter[Location] = Counter()  # frames where code overruled a table

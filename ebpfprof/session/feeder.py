@@ -22,7 +22,7 @@ class StopRequests(Protocol):
         """Handles the waiting requests. Returns whether one of them was to stop."""
 
 
-class Backlog:
+class BatchFeeder:
     """It is true while a batch is partly fed."""
 
     def __init__(
