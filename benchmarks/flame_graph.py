@@ -9,8 +9,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
-
 from ebpfprof.profile.formats import encoder_for
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample, ValueType
 
@@ -102,6 +100,8 @@ def main():
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
     profile = large_profile(options.stacks)
+    from playwright.sync_api import sync_playwright  # noqa: PLC0415 - the quick tests lack it
+
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         for ending in ("pb.gz", "html", "svg", "speedscope.json"):
             write(profile, Path(folder, f"large.{ending}"))

@@ -45,7 +45,7 @@ def test_a_damaged_unit_does_not_affect_the_others(tmp_path):
     assert "some source lines are missing: it has DWARF 99" in warnings
 
 
-@pytest.mark.parametrize("victim", ["program", ".debug/program.debug"])
+@pytest.mark.parametrize("truncated_file", ["program", ".debug/program.debug"])
 def test_a_file_is_truncated_while_it_is_read(tmp_path, monkeypatch, truncated_file):
     addresses = code_of(compiled(tmp_path), "leaf")
     FORMS["debuglink"](tmp_path, None)

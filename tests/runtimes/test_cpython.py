@@ -272,6 +272,6 @@ def test_the_hottest_functions_agree_with_py_spy(profiler, tmp_path):
     assert b"Sampling process" in spying.stdout.readline()
     recorded = profiler.record_after_go(target)
     spying.wait()
-    ours, theirs = spy.our_leaves(recorded.path), spy.spys_leaves(tmp_path / "spy.txt")
+    ours, theirs = spy.our_leaves(recorded.path), spy.py_spy_leaves(tmp_path / "spy.txt")
     gaps = spy.gaps(ours, theirs)
     assert all(gap <= 5 * error + 0.03 for gap, error in gaps.values()), gaps

@@ -3,7 +3,6 @@
 from contextlib import contextmanager
 
 from flame_graph import OFFLINE_FLAGS
-from playwright.sync_api import sync_playwright
 
 from support.tools import tool
 
@@ -13,6 +12,8 @@ PATIENCE_MS = 120_000
 
 @contextmanager
 def chromium():
+    from playwright.sync_api import sync_playwright  # noqa: PLC0415 - the quick tests lack it
+
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=tool("chromium"), args=OFFLINE_FLAGS)
         yield browser

@@ -61,7 +61,7 @@ def traced_copies(scratch):
 
 
 def _damaged_dwarf(stem, use):
-    victims = []
+    pairs = []
     for name, (compiler, arguments, files) in _FORMS.items():
         folder = stem.with_name(f"{stem.name}-{name}")
         compile_in(folder, compiler, *arguments, "-o", "program")
@@ -71,23 +71,21 @@ def _damaged_dwarf(stem, use):
             link(folder / "program", folder / "program.debug")
         if name == "dwz":
             share(folder / "program", folder / "all.sup", "--dwarf-5", "--relative")
-        victims += [(ElfProgram(folder / "program"), ElfProgram(folder / file)) for file in files]
+        pairs += [(ElfProgram(folder / "program"), ElfProgram(folder / file)) for file in files]
 
     def attempt(rng):
-        program, truncated_file = rng.choice(victims)
-        names = [name for name in truncated_file.sections if name.startswith(_SECTIONS)]
+        program, damaged = rng.choice(pairs)
+        names = [name for name in damaged.sections if name.startswith(_SECTIONS)]
         name = rng.choice(names + [n for n in names if n[7:11] in ("info", "line", "abbr")])
         if rng.random() < 0.7:
-            data = truncated_file.with_section(
-                name, mutate_bytes(rng, truncated_file.content(name))
-            )
+            data = damaged.with_section(name, mutate_bytes(rng, damaged.content(name)))
         else:
-            data = overwrite_fields(rng, truncated_file.data, truncated_file.spans(*_SECTIONS))
+            data = overwrite_fields(rng, damaged.data, damaged.spans(*_SECTIONS))
         try:
-            truncated_file.path.write_bytes(data)
+            damaged.path.write_bytes(data)
             return use(rng, program)
         finally:
-            truncated_file.path.write_bytes(truncated_file.data)
+            damaged.path.write_bytes(damaged.data)
 
     return attempt
 
