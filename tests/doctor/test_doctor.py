@@ -49,7 +49,7 @@ def test_a_healthy_host():
     assert (verdicts["compiled"] == "ok") == is_compiled()
     if not list(Path("/sys/bus/event_source/devices").glob("cpu*")):
         assert verdicts["counters"] == "limited"
-    assert "whole stacks of a child run through bsearch to lfind" in text
+    assert "complete stacks of a test process contain bsearch and lfind" in text
     assert text.splitlines()[-1].startswith("ebpfprof can record here")
 
 
