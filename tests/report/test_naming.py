@@ -90,8 +90,8 @@ def test_names_lines_and_inlined_frames(report, tmp_path, layout):
 
 def test_a_query_names_functions_but_no_lines(stripped, tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    labels = (("service", "web"),)
-    samples = [Sample(each.stack, each.values, labels) for each in load(stripped.ours).samples]
+    labels, stored = (("service", "web"),), load(str(stripped.ours))
+    samples = [Sample(each.stack, each.values, labels) for each in stored.samples]
     store(tmp_path / "store", [window(NOON, *samples)])
     words = ["--store", "store", "--since", "2026-01-01T12:00Z", "--debug-dir", str(stripped.debug)]
     assert query.main([*words, "-o", "named.pb.gz"]) == 0
