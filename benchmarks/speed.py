@@ -20,7 +20,7 @@ from workloads import WORKLOADS
 
 from ebpfprof.session.statistics import is_compiled
 
-PROGRAMS = ["xz", "redis", "python3", "g++", "go", "java"]
+PROGRAMS = ["xz", "redis", "python3", "g++", "go", "javac"]
 ROWS = {
     "attached": versus_perf.attached,
     "further": versus_perf.further,

@@ -1,9 +1,11 @@
 """The programs that benchmarks profile. Each runs under steady load until its block ends."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import zipfile
 from collections.abc import Callable, Iterator
@@ -13,7 +15,8 @@ from pathlib import Path
 
 PROGRAMS = Path(__file__).parent / "programs"
 TEST_PROGRAMS = Path(__file__).parents[1] / "tests" / "programs"
-JAVA_WARM_UP_ROUNDS = 3
+JAVAC_WARM_UP_ROUNDS = 3
+SERVICE_WARM_UP_THOUSANDS = 30  # of requests
 GO, JDK, OLD_JDK = "go-nocgo=1.26", "openjdk=25", "openjdk=17"
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
 TWENTY_FRAMES = 20
@@ -62,6 +65,13 @@ def build(name: str, folder: Path) -> Path:
     return compile_c(PROGRAMS / f"{name}.c", folder / name, *flags)
 
 
+def installed(pattern: str, package: str) -> Path:
+    """The last path that matches. `package` is the Debian package that has it."""
+    if paths := sorted(Path("/").glob(pattern)):
+        return paths[-1]
+    raise RuntimeError(f"/{pattern} is missing: install {package}")
+
+
 @contextmanager
 def running(
     *command: str | Path, stdin: int | None = None, stdout: int = subprocess.DEVNULL
@@ -103,6 +113,36 @@ def redis(folder: Path) -> Iterator[int]:
 
 
 @contextmanager
+def postgres(_folder: Path) -> Iterator[int]:
+    """pgbench's default transactions on four connections. No server process starts or exits."""
+    tools = installed("usr/lib/postgresql/*/bin/postgres", "postgresql").parent
+    nobody = ("setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups")  # it refuses root
+    with tempfile.TemporaryDirectory() as data:
+        shutil.chown(data, "nobody")
+        initdb = (tools / "initdb", "--no-sync", "--auth=trust", "--username=bench", data)
+        subprocess.run([*nobody, *initdb], cwd=data, check=True, capture_output=True)
+        settings = ("--listen-addresses=", "--fsync=off", "--autovacuum=off")
+        client = ("-h", data, "-p", "5432", "-U", "bench")
+        serve = (tools / "postgres", "-D", data, "-k", data, "-p", "5432", *settings)
+        with running("env", "-C", data, *nobody, *serve) as server:
+            try:
+                while subprocess.run([tools / "pg_isready", "-q", *client], check=False).returncode:
+                    if server.poll() is not None:
+                        raise RuntimeError("postgres did not start")
+                    time.sleep(0.05)
+                pgbench = (tools / "pgbench", *client, "postgres")
+                subprocess.run([*pgbench, "-i", "-s4"], check=True, capture_output=True)
+                # It reports its progress once all its clients have connected.
+                load = ("sh", "-c", 'exec "$@" 2>&1', "-", *pgbench, "-n", "-c4", "-P1", "-T86400")
+                with running(*load, stdout=subprocess.PIPE) as clients:
+                    await_lines(clients, 2)
+                    yield server.pid
+            finally:
+                server.send_signal(signal.SIGQUIT)  # its children are in other process groups
+                server.wait()
+
+
+@contextmanager
 def python3(_folder: Path) -> Iterator[int]:
     with running("/usr/bin/python3", "-I", "-c", PYTHON_WORK) as process:
         yield process.pid
@@ -121,6 +161,16 @@ def gxx(folder: Path) -> Iterator[int]:
     source.write_text(CXX_SOURCE)
     loop = 'while TMPDIR="${0%/*}" g++ -O2 -c "$0" -o /dev/null; do :; done'
     with running("sh", "-c", loop, source) as process:
+        yield process.pid
+
+
+@contextmanager
+def rustc(folder: Path) -> Iterator[int]:
+    """An optimized build of the crate regex-syntax, on one thread at a time."""
+    crate = installed("usr/share/cargo/registry/regex-syntax-*", "librust-regex-syntax-dev")
+    options = ("--crate-type=lib", "--edition=2018", "--cap-lints=allow", "-O", "-Ccodegen-units=1")
+    command = ("rustc", *options, "--out-dir", folder, crate / "src" / "lib.rs")
+    with running("sh", "-c", 'while "$@"; do :; done', "-", *command) as process:
         yield process.pid
 
 
@@ -143,7 +193,21 @@ def go(folder: Path) -> Iterator[int]:
 
 
 @contextmanager
-def java(folder: Path, warm_up_rounds: int = JAVA_WARM_UP_ROUNDS, jdk: str = JDK) -> Iterator[int]:
+def java_service(_folder: Path) -> Iterator[int]:
+    """The JDK's HTTP server with XML, streams and gzip, in a VM with no flags, once it is warm."""
+    java = conda(JDK) / "lib" / "jvm" / "bin" / "java"
+    with running(java, PROGRAMS / "Shop.java", stdout=subprocess.PIPE) as server:
+        assert server.stdout
+        load = (sys.executable, "-I", PROGRAMS / "shop_client.py", server.stdout.readline().strip())
+        with running(*load, stdout=subprocess.PIPE) as client:
+            await_lines(client, SERVICE_WARM_UP_THOUSANDS)
+            yield server.pid
+
+
+@contextmanager
+def javac(
+    folder: Path, warm_up_rounds: int = JAVAC_WARM_UP_ROUNDS, jdk: str = JDK
+) -> Iterator[int]:
     """javac on java.util, in a VM with no flags. Its JIT is still busy long after the warm-up."""
     home = conda(jdk) / "lib" / "jvm"
     with zipfile.ZipFile(home / "lib" / "src.zip") as archive:
@@ -175,12 +239,15 @@ def twenty(folder: Path) -> Iterator[subprocess.Popen[bytes]]:
 WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "xz": xz,
     "redis": redis,
+    "postgres": postgres,
     "python3": python3,
     "g++": gxx,
+    "rustc": rustc,
     "go": go,
-    "java": java,
-    "java-cold": partial(java, warm_up_rounds=0),
-    "java17-cold": partial(java, warm_up_rounds=0, jdk=OLD_JDK),
+    "java-service": java_service,
+    "javac": javac,
+    "javac-cold": partial(javac, warm_up_rounds=0),
+    "javac17-cold": partial(javac, warm_up_rounds=0, jdk=OLD_JDK),
     "openssl": openssl,
     "c++": partial(built_by, ("g++", "-O2", "-std=c++17", TEST_PROGRAMS / "library.cc")),
     "rust": partial(built_by, ("rustc", "-O", TEST_PROGRAMS / "library.rs")),
