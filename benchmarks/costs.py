@@ -19,6 +19,7 @@ Command = Sequence[object]
 
 class Cost(NamedTuple):
     cpu_s: float
+    wall_s: float
     peak_mb: float
     timed_out: bool  # it would have cost more
     stderr: str
@@ -48,8 +49,8 @@ class Metered:
             stderr, figures = meter.stderr.read().decode(errors="replace"), report.read()
         if meter.returncode:
             raise RuntimeError(f"{self._command} failed:\n{stderr}")
-        cpu_s, peak_kib, timed_out = map(float, figures.split())
-        return Cost(cpu_s, peak_kib * 1024 / 1e6, bool(timed_out), stderr)
+        cpu_s, wall_s, peak_kib, timed_out = map(float, figures.split())
+        return Cost(cpu_s, wall_s, peak_kib * 1024 / 1e6, bool(timed_out), stderr)
 
 
 def measure(*command: object, limit_s: float = 0) -> Cost:

@@ -9,12 +9,14 @@ import os
 import resource
 import signal
 import sys
+import time
 
 PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(report: str, seconds: str, *command: str) -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    start = time.monotonic()
     child = os.posix_spawnp(command[0], command, os.environ, setpgroup=0)
     timed_out, status = False, 0
 
@@ -34,7 +36,8 @@ def main(report: str, seconds: str, *command: str) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     cpu_s = usage.ru_utime + usage.ru_stime
-    os.write(int(report), f"{cpu_s} {usage.ru_maxrss} {timed_out:d}".encode())
+    wall_s = time.monotonic() - start
+    os.write(int(report), f"{cpu_s} {wall_s} {usage.ru_maxrss} {timed_out:d}".encode())
     sys.exit(bool(status) and not timed_out)
 
 

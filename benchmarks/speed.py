@@ -1,6 +1,6 @@
 """Measures ebpfprof against perf and samply, and prints each figure beside its target.
 
-Needs root, and an idle machine for a quarter of an hour. Only processes that it starts are sampled.
+Needs root, and an idle machine for 40 minutes. Only processes that it starts are sampled.
 """
 
 import argparse
@@ -11,24 +11,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rows import CORES, Plan, host, load, slowdown, table, versus_perf
-from workloads import WORKLOADS
+from rows import CORES, Plan, host, load, slowdown, table, unit_costs, versus_perf
+from workloads import TARGET_PROGRAMS, WORKLOADS
 
 from ebpfprof.session.statistics import is_compiled
 
-PROGRAMS = ["xz", "redis", "python3", "g++", "go", "javac"]
 ROWS = {
+    "start": unit_costs.start,
+    "further": unit_costs.further,
     "attached": versus_perf.attached,
-    "further": versus_perf.further,
+    "host": host.host,
     "slowdown": slowdown.slowdown,
-    "start": versus_perf.start,
     "flood": load.flood,
     "scaling": load.scaling,
-    "host": host.host,
 }
 
 
@@ -47,17 +45,15 @@ def parse() -> argparse.Namespace:
         action="extend",
         choices=WORKLOADS,
         metavar="PROGRAM",
-        help=f"for attached and host, of {', '.join(WORKLOADS)}; default: {' '.join(PROGRAMS)}",
+        help=f"for attached, of {', '.join(WORKLOADS)}; default: {' '.join(TARGET_PROGRAMS)}",
     )
     add("--seconds", type=float, default=60, help="of the long recordings; default: 60")
-    add(
-        "--warm-caches",
-        action="store_true",
-        help="let a short recording fill both sides' caches on disk; by default they are empty",
-    )
+    add("--rounds", type=int, default=3, help="of which a figure is the median; default: 3")
+    add("--jobs", type=int, default=1, help="attach to so many single-threaded programs at a time")
+    add("--output", type=Path, metavar="FILE", help="keep the table so far in this file")
     arguments = parser.parse_args()
-    if not arguments.seconds >= 1:
-        parser.error("--seconds has to be at least 1")
+    if not (arguments.seconds >= 1 and arguments.rounds >= 1 and arguments.jobs >= 1):
+        parser.error("--seconds, --rounds and --jobs have to be at least 1")
     return arguments
 
 
@@ -66,18 +62,8 @@ def conditions(plan: Plan) -> str:
     return (
         f"{len(CORES)} {platform.machine()} cores, Linux {platform.release()}, {perf}, "
         f"Python {platform.python_version()}, {'compiled' if is_compiled() else 'NOT compiled'}; "
-        f"{plan.seconds:g} s, {'warm' if plan.has_warm_caches else 'empty'} caches on disk."
+        f"--seconds {plan.seconds:g} --rounds {plan.rounds} --jobs {plan.jobs}."
     )
-
-
-def measured(row: str, plan: Plan) -> Iterator[table.Figure]:
-    """A failure is shown in the table, and the other rows still run."""
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            yield from ROWS[row](plan, Path(folder))
-    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-        print(error, file=sys.stderr)
-        yield table.Figure(row, "", "", "", table.FAILED, "see standard error")
 
 
 def main() -> None:
@@ -87,16 +73,20 @@ def main() -> None:
     if missing := [tool for tool in ("perf", "gcc") if not shutil.which(tool)]:
         sys.exit(f"this needs {' and '.join(missing)}: scripts/test installs it")
     os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
-    programs = list(dict.fromkeys(arguments.only or PROGRAMS))
-    plan = Plan(programs, arguments.seconds, arguments.warm_caches)
-    print(conditions(plan), end="\n\n", flush=True)
+    programs = list(dict.fromkeys(arguments.only or TARGET_PROGRAMS))
+    plan = Plan(programs, arguments.seconds, arguments.rounds, arguments.jobs)
+    heading = f"{conditions(plan)}\n"
+    print(heading, flush=True)
     figures, began = [], time.monotonic()
     with suppress(KeyboardInterrupt):
         for row in arguments.rows or ROWS:
-            for figure in measured(row, plan):
-                figures.append(figure)
-                progress = f"{figure.row}, {figure.on}: {figure.figure} {figure.verdict}"
-                print(f"[{time.monotonic() - began:4.0f} s] {progress}", file=sys.stderr)
+            with tempfile.TemporaryDirectory() as folder:
+                for figure in table.or_failure(row, "", ROWS[row](plan, Path(folder))):
+                    figures.append(figure)
+                    progress = " | ".join(filter(None, figure))
+                    print(f"[{time.monotonic() - began:4.0f} s] {progress}", file=sys.stderr)
+                    if arguments.output:
+                        arguments.output.write_text("\n".join([heading, *table.lines(figures), ""]))
     print(*table.lines(figures), sep="\n")
     sys.exit(any(figure.verdict == table.FAILED for figure in figures))
 

@@ -14,7 +14,9 @@ from functools import partial
 from pathlib import Path
 
 PROGRAMS = Path(__file__).parent / "programs"
-TEST_PROGRAMS = Path(__file__).parents[1] / "tests" / "programs"
+REPOSITORY = Path(__file__).parents[1]
+TEST_PROGRAMS = REPOSITORY / "tests" / "programs"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ebpfprof")
 JAVAC_WARM_UP_ROUNDS = 3
 SERVICE_WARM_UP_THOUSANDS = 30  # of requests
 GO, JDK, OLD_JDK = "go-nocgo=1.26", "openjdk=25", "openjdk=17"
@@ -236,6 +238,23 @@ def twenty(folder: Path) -> Iterator[subprocess.Popen[bytes]]:
         yield process
 
 
+@contextmanager
+def twenty_in_python(_folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    command = ("/usr/bin/python3", "-I", PROGRAMS / "twenty.py")
+    with running(*command, stdout=subprocess.PIPE) as process:
+        await_lines(process, 1)
+        yield process
+
+
+@contextmanager
+def twenty_in_java(_folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    java = conda(JDK) / "lib" / "jvm" / "bin" / "java"
+    flags = ("-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,Twenty::*")
+    with running(java, *flags, PROGRAMS / "Twenty.java", stdout=subprocess.PIPE) as process:
+        await_lines(process, 1)
+        yield process
+
+
 WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "xz": xz,
     "redis": redis,
@@ -252,3 +271,17 @@ WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "c++": partial(built_by, ("g++", "-O2", "-std=c++17", TEST_PROGRAMS / "library.cc")),
     "rust": partial(built_by, ("rustc", "-O", TEST_PROGRAMS / "library.rs")),
 }
+# Those for which there are speed targets.
+TARGET_PROGRAMS = (
+    "xz",
+    "redis",
+    "postgres",
+    "python3",
+    "g++",
+    "rustc",
+    "go",
+    "java-service",
+    "javac",
+)
+SINGLE_THREADED = ("xz", "python3", "g++", "rustc")  # each keeps just one core busy
+SHELL_LOOPS = ("g++", "rustc")  # the process is a shell that starts one child after another

@@ -10,4 +10,5 @@ CORES = sorted(os.sched_getaffinity(0))
 class Plan(NamedTuple):
     programs: list[str]
     seconds: float  # of the long rows; the others take a share of it
-    has_warm_caches: bool
+    rounds: int
+    jobs: int  # how many single-threaded programs are measured at a time

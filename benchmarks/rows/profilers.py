@@ -55,8 +55,8 @@ class Perf(ProfilerFolder):
     def attach(self, pids: list[int], hertz: int, seconds: float) -> Command:
         return self.record(hertz, "-p", ",".join(map(str, pids)), "--", "sleep", seconds)
 
-    def script(self, inlining: str) -> Command:
-        return (*self._perf, "script", "-i", self._data, inlining)
+    def script(self) -> Command:
+        return (*self._perf, "script", "-i", self._data, "--no-inline")
 
     def samply(self) -> Command:
         samply = conda("samply") / "bin" / "samply"

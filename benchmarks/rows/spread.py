@@ -4,19 +4,18 @@ Every sample is kept, once. Samples are spread over copies of their processes an
 is compressed to reach the wanted rate. Each copy gets all the forks, mappings and exits.
 """
 
-import zlib
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
 from pathlib import Path
 from struct import Struct
 from typing import NamedTuple
 
+from captures import inflated, write_uncompressed
+
 from ebpfprof.events import CLOCK_PID
 from ebpfprof.rawfile import layout, records
 from ebpfprof.rawfile.layout import RecordKind
 
-_HEAD = layout.MAGIC + layout.VERSION_FIELD.pack(layout.VERSION)
 _ID_STEP = 1 << 22  # from a pid to its copy's; the kernel's stay below
 _TIME = Struct("<q")
 _SAMPLE_START = Struct("<qqII")  # time, weight, pid, tid
@@ -37,22 +36,16 @@ class TaskCounts(NamedTuple):
 
 
 def spread(source: Path, target: Path, options: SpreadOptions) -> TaskCounts:
-    """The result is not compressed: a live recording has nothing to inflate."""
-    distributor, packer = _Distributor(options), zlib.compressobj(0)
-    with open(target, "wb") as file:
-        file.write(_HEAD)
-        for record in _records(source):
-            for kind, payload in distributor.rewrite(*record):
-                file.write(packer.compress(layout.RECORD.pack(kind, len(payload)) + payload))
-        file.write(packer.flush())
+    distributor = _Distributor(options)
+    write_uncompressed(
+        target,
+        (
+            layout.RECORD.pack(kind, len(payload)) + payload
+            for record in records.split(inflated(source))
+            for kind, payload in distributor.rewrite(*record)
+        ),
+    )
     return TaskCounts(len({pid for pid, _ in distributor.sampled}), len(distributor.sampled))
-
-
-def _records(path: Path) -> Iterator[_Record]:
-    with open(path, "rb") as file:
-        file.seek(len(_HEAD))
-        blocks = iter(partial(file.read, 1 << 16), b"")
-        yield from records.split(map(zlib.decompressobj().decompress, blocks))
 
 
 class _Distributor:
@@ -69,9 +62,8 @@ class _Distributor:
             case RecordKind.FORKED | RecordKind.EXECUTED | RecordKind.EXITED:
                 payloads = self._tasks(payload)
             case RecordKind.MAPPED | RecordKind.CGROUP:
-                time, pid = layout.CGROUP.unpack_from(
-                    payload
-                )  # a mapping starts with the same fields
+                # A mapping starts with the same fields.
+                time, pid = layout.CGROUP.unpack_from(payload)
                 rest = payload[layout.CGROUP.size :]
                 payloads = [
                     layout.CGROUP.pack(self._scaled(time), p) + rest for p in self._pids(pid)

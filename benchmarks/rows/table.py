@@ -1,6 +1,9 @@
 """Figures, their targets, and the table that shows them."""
 
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator
+from statistics import median
 from typing import NamedTuple
 
 MET, MISSED, UNDECIDED, FAILED = "met", "MISSED", "undecided", "FAILED"
@@ -23,13 +26,23 @@ def verdict_within(value: float, error: float, limit: float) -> str:
     return verdict(value < limit) if abs(value - limit) > error else UNDECIDED
 
 
-def share(
-    row: str, on: str, ours: float, theirs: float, part: int, basis: str, is_bound: bool = False
+def at_most(
+    row: str, on: str, values: list[float], limit: float, form: str, basis: str = ""
 ) -> Figure:
-    """The target is ours <= theirs / part. With `is_bound`, theirs is only a lower bound."""
-    result = MET if ours * part <= theirs else UNDECIDED if is_bound else MISSED
-    figure = f"{'under ' * is_bound}{ours / theirs:.3f}"
-    return Figure(row, on, figure, f"at most {1 / part:g}", result, basis)
+    """The median of the rounds' values, against its limit. `form` formats a value."""
+    middle, spread = median(values), f"{form.format(min(values))} to {form.format(max(values))}"
+    basis = "; ".join(filter(None, [spread * (len(values) > 1), basis]))
+    target = f"at most {form.format(limit)}"
+    return Figure(row, on, form.format(middle), target, verdict(middle <= limit), basis)
+
+
+def or_failure(row: str, on: str, figures: Iterable[Figure]) -> Iterator[Figure]:
+    """A failure is shown in the table, so that the other measurements still run."""
+    try:
+        yield from figures
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        print(error, file=sys.stderr)
+        yield Figure(row, on, "", "", FAILED, "see standard error")
 
 
 def lines(figures: list[Figure]) -> Iterator[str]:

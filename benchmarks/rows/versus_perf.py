@@ -1,86 +1,124 @@
-"""Rows that compare our CPU time and memory with those of perf and samply."""
+"""Compares our CPU time and memory with those of perf and samply, on real programs."""
 
 import os
 import shutil
 import signal
-import statistics
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
 
 from costs import Cost, measure, measure_together
-from workloads import TWENTY_FRAMES, WORKLOADS, twenty
+from workloads import SHELL_LOOPS, SINGLE_THREADED, WORKLOADS
 
-import ebpfprof
 from ebpfprof.linux.procfs import descendants
 from rows import HERTZ, Plan
 from rows.profilers import Ours, Perf, named_shares
-from rows.table import Figure, share, verdict
+from rows.table import Figure, at_most, or_failure, verdict
 
-MAX_MB = 80
+NATIVE = ("xz", "redis", "postgres")  # they have little code and no runtime, and stricter targets
+MAX_MB = 64
+MAX_COST_OF_LINES = 1.15
 MIN_COMPLETE = 0.995
 _SETTLING_S = 0.5
 _ATTACHING_S = 0.5
 _CACHE_WARM_UP_S = 2
-_INLINING_PART = 10
-_ROUNDS = 3
+
+
+class _Round(NamedTuple):
+    plain: Cost  # with --no-inline
+    usual: Cost
+    warm: Cost
+    record: Cost
+    samply: Cost
+    script: Cost | None
+    stats: dict[str, Any]  # of `usual`
+    named: dict[str, float]
 
 
 def attached(plan: Plan, folder: Path) -> Iterator[Figure]:
-    """Two ebpfprofs and one perf record attach to the same process at the same time."""
-    for name in plan.programs:
-        (folder / name).mkdir()
-        yield from _compare(name, plan, folder / name)
-        shutil.rmtree(folder / name)  # perf's file takes half a gigabyte
+    """Three ebpfprofs and one perf record attach to the same processes at the same time."""
+
+    def compare(name: str) -> list[Figure]:
+        return list(or_failure("attached", name, _compare(name, plan, folder / name)))
+
+    alone = [name for name in plan.programs if name not in SINGLE_THREADED]
+    together = [name for name in plan.programs if name in SINGLE_THREADED]
+    while together:
+        group, together = together[: plan.jobs], together[plan.jobs :]
+        with ThreadPoolExecutor(len(group)) as pool:
+            for figures in pool.map(compare, group):
+                yield from figures
+    for name in alone:
+        yield from compare(name)
 
 
 def _compare(name: str, plan: Plan, folder: Path) -> Iterator[Figure]:
-    plain, usual, perf = Ours(folder, "--no-inline"), Ours(folder), Perf(folder)
+    folder.mkdir()
+    warm = Ours(folder)
     with WORKLOADS[name](folder) as pid:
         time.sleep(_SETTLING_S)
-        for seconds in [_CACHE_WARM_UP_S] * plan.has_warm_caches + [plan.seconds]:
-            _stop_until_children_exit(pid)
-            names, lines, record = measure_together(
-                plain.attach([pid], HERTZ, "-d", seconds),
-                usual.attach([pid], HERTZ, "-d", seconds),
-                perf.attach([pid], HERTZ, seconds),
-            )
-    script, samply = measure(*perf.script("--no-inline")), measure(*perf.samply())
-    # It can take hours. A lower bound is enough, once that shows that the target is met.
-    limit_s = max(plan.seconds / 3, 1.25 * _INLINING_PART * lines.cpu_s)
-    inlining = measure(*perf.script("--inline"), limit_s=limit_s)
+        measure(*warm.attach([pid], HERTZ, "-d", _CACHE_WARM_UP_S))
+        rounds = [_round(name, pid, plan.seconds, warm) for _ in range(plan.rounds)]
 
-    def against(row: str, ours: Cost, reading: Cost, part: int) -> Figure:
-        basis = f"{ours.cpu_s:.2f} s against {record.cpu_s:.2f} + {reading.cpu_s:.2f}"
-        basis += ", when it was stopped" * reading.timed_out
-        theirs = record.cpu_s + reading.cpu_s
-        return share(row, name, ours.cpu_s, theirs, part, basis, reading.timed_out)
+    def against(row: str, ours: str, reader: str, part: int) -> Figure:
+        costs = [
+            (getattr(each, ours).cpu_s, each.record.cpu_s, getattr(each, reader).cpu_s)
+            for each in rounds
+        ]
+        basis = "{:.2f} s against {:.2f} + {:.2f}".format(*map(median, zip(*costs, strict=True)))
+        ratios = [our_s / (record_s + reader_s) for our_s, record_s, reader_s in costs]
+        return at_most(f"CPU over perf + {row}", name, ratios, 1 / part, "{:.3f}", basis)
 
-    yield against("CPU over perf record + script --no-inline", names, script, 4)
-    yield against("CPU over perf record + samply import", names, samply, 2)
-    yield Figure(
-        "peak memory",
-        name,
-        f"{names.peak_mb:.0f} MB",
-        f"at most {MAX_MB}",
-        verdict(names.peak_mb <= MAX_MB),
-        f"{lines.peak_mb:.0f} with inlined frames; perf {max(record.peak_mb, script.peak_mb):.0f},"
-        f" samply {samply.peak_mb:.0f}",
+    part = 3 if name in NATIVE else 2
+    yield against("samply import: --no-inline", "plain", "samply", part)
+    yield against("samply import: defaults", "usual", "samply", part)
+    yield against("samply import: defaults, warm cache", "warm", "samply", 3)
+    if name in NATIVE:
+        yield against("script --no-inline: --no-inline", "plain", "script", 8)
+        yield against("script --no-inline: defaults", "usual", "script", 8)
+    ratios = [each.usual.cpu_s / each.plain.cpu_s for each in rounds]
+    yield at_most("CPU with lines, over ours without", name, ratios, MAX_COST_OF_LINES, "{:.2f}")
+
+    def peak(which: str) -> str:
+        return f"{median(getattr(each, which).peak_mb for each in rounds):.0f}"
+
+    basis = f"--no-inline {peak('plain')}, warm cache {peak('warm')}, "
+    basis += f"perf record {peak('record')}, samply {peak('samply')}"
+    peaks = [each.usual.peak_mb for each in rounds]
+    yield at_most("peak memory with defaults", name, peaks, MAX_MB, "{:.0f} MB", basis)
+    yield _completeness(name, min(rounds, key=lambda each: each.stats["complete_share"]), rounds)
+
+
+def _round(name: str, pid: int, seconds: float, warm: Ours) -> _Round:
+    folder = warm.folder.parent
+    plain, usual, perf = Ours(folder, "--no-inline"), Ours(folder), Perf(folder)
+    if name in SHELL_LOOPS:
+        _stop_until_children_exit(pid)
+    # perf follows only the children that start after it.
+    pids = [pid] if name in SHELL_LOOPS else sorted({pid, *descendants([pid])})
+    recordings = measure_together(
+        *(ours.attach([pid], HERTZ, "-d", seconds) for ours in (plain, usual, warm)),
+        perf.attach(pids, HERTZ, seconds),
     )
-    yield against("CPU over perf's, both with inlined frames", lines, inlining, _INLINING_PART)
-    yield _completeness(name, plain, perf.samples(record))
+    if name in NATIVE:
+        samply, script = measure_together(perf.samply(), perf.script())
+    else:
+        samply, script = measure(*perf.samply()), None
+    shutil.rmtree(perf.folder)  # its file takes half a gigabyte
+    return _Round(*recordings, samply, script, usual.stats(), named_shares(usual.profile))
 
 
 def _stop_until_children_exit(pid: int) -> None:
-    """perf misses the children that exist, and spins if a child given with -p exits."""
-    if descendants([pid]):
-        os.kill(pid, signal.SIGSTOP)
-        while any(_is_running(child) for child in descendants([pid])):
-            time.sleep(0.05)
-        threading.Timer(_ATTACHING_S, os.kill, (pid, signal.SIGCONT)).start()
+    """perf spins if a child that was given with -p exits, so it gets only the shell."""
+    os.kill(pid, signal.SIGSTOP)
+    while any(_is_running(child) for child in descendants([pid])):
+        time.sleep(0.05)
+    threading.Timer(_ATTACHING_S, os.kill, (pid, signal.SIGCONT)).start()
 
 
 def _is_running(pid: int) -> bool:
@@ -89,87 +127,18 @@ def _is_running(pid: int) -> bool:
     return False
 
 
-def _completeness(name: str, ours: Ours, perf_samples: int) -> Figure:
+def _completeness(name: str, worst: _Round, rounds: list[_Round]) -> Figure:
     """Checks that the speed does not come from incomplete stacks."""
-    stats = ours.stats()
-    basis = f"{stats['samples']:,} samples, {stats['lost']:,} lost; perf took {perf_samples:,}"
-    for runtime, named in named_shares(ours.profile).items():
+    complete, lost = worst.stats["complete_share"], sum(each.stats["lost"] for each in rounds)
+    basis = f"{worst.stats['samples']:,} samples, perf {Perf.samples(worst.record):,}; "
+    basis += f"{lost:,} lost in all rounds"
+    for runtime, named in worst.named.items():
         basis += f"; {named:.2%} of {runtime} frames named"
     return Figure(
-        "complete stacks",
+        "complete stacks, in the worst round",
         name,
-        f"{stats['complete_share']:.2%}",
+        f"{complete:.2%}",
         f"at least {MIN_COMPLETE:.1%}",
-        verdict(stats["complete_share"] >= MIN_COMPLETE and not stats["lost"]),
+        verdict(complete >= MIN_COMPLETE and not lost),
         basis,
     )
-
-
-class _SamplesAndCpu(NamedTuple):
-    samples: int
-    cpu_s: float
-
-
-def further(plan: Plan, folder: Path) -> Iterator[Figure]:
-    """What each further sample costs: the slope between two rates, in recordings of one length."""
-    ours, perf = Ours(folder, "--no-inline"), Perf(folder)
-    seconds, rounds = plan.seconds / 10, []
-
-    def points(pid: int, hertz: int) -> tuple[_SamplesAndCpu, _SamplesAndCpu]:
-        our_cost, record = measure_together(
-            ours.attach([pid], hertz, "-d", seconds), perf.attach([pid], hertz, seconds)
-        )
-        script = measure(*perf.script("--no-inline"))
-        return (
-            _SamplesAndCpu(ours.stats()["samples"], our_cost.cpu_s),
-            _SamplesAndCpu(perf.samples(record), record.cpu_s + script.cpu_s),
-        )
-
-    with twenty(folder) as target:
-        measure_together(
-            ours.attach([target.pid], HERTZ, "-d", 0.2), perf.attach([target.pid], HERTZ, 0.2)
-        )  # filling a cache must not count for the lower rate alone
-        for _ in range(_ROUNDS):
-            few, many = points(target.pid, HERTZ), points(target.pid, 10 * HERTZ)
-            rounds.append(list(map(_slope_us, few, many)))
-    _check_depth(ours.profile)
-
-    our_slopes, perf_slopes = zip(*rounds, strict=True)
-    medians = statistics.median(our_slopes), statistics.median(perf_slopes)
-    basis = f"{_summary(our_slopes)} against {_summary(perf_slopes)}"
-    yield share("each further sample, over perf's", f"{TWENTY_FRAMES} frames", *medians, 10, basis)
-
-
-def _slope_us(few: _SamplesAndCpu, many: _SamplesAndCpu) -> float:
-    return 1e6 * (many.cpu_s - few.cpu_s) / (many.samples - few.samples)
-
-
-def _summary(slopes: tuple[float, ...]) -> str:
-    return f"{statistics.median(slopes):.1f} µs ({min(slopes):.1f} to {max(slopes):.1f})"
-
-
-def _check_depth(profile: Path) -> None:
-    stacks = list(ebpfprof.load(profile).stacks())
-    right = sum(stack.weight for stack in stacks if len(stack.frames) == TWENTY_FRAMES)
-    if right < 0.9 * sum(stack.weight for stack in stacks):
-        raise RuntimeError(
-            f"twenty.c does not have {TWENTY_FRAMES} frames: adjust its levels to this libc"
-        )
-
-
-def start(plan: Plan, folder: Path) -> Iterator[Figure]:
-    """The CPU that it takes to start, profile `true`, and write the result."""
-    rounds = []
-    for number in range(max(round(plan.seconds / 6), 3)):
-        if not (number and plan.has_warm_caches):
-            ours, perf = Ours(folder, "--no-inline"), Perf(folder)
-        commands = (
-            ours.command("record", "-F", HERTZ, "--", "true"),
-            perf.record(HERTZ, "--", "true"),
-            perf.script("--no-inline"),
-        )
-        rounds.append([measure(*command).cpu_s for command in commands])
-    del rounds[0]  # which has filled the page cache
-    our_s, record_s, script_s = map(statistics.median, zip(*rounds, strict=True))
-    basis = f"{our_s:.3f} s against {record_s:.3f} + {script_s:.3f}; medians of {len(rounds)}"
-    yield share("CPU to start and write, over perf's", "true", our_s, record_s + script_s, 1, basis)

@@ -37,14 +37,22 @@ def test_a_time_limit_is_not_a_failure():
 
 
 @pytest.mark.parametrize(
-    ("theirs", "is_bound", "figure", "verdict"),
-    [
-        (10, False, "0.100", table.MET),
-        (5, False, "0.200", table.MISSED),
-        (10, True, "under 0.100", table.MET),
-        (5, True, "under 0.200", table.UNDECIDED),
-    ],
+    ("values", "figure", "verdict"),
+    [([9, 1, 2], "2.0", table.MET), ([3, 1, 4], "3.0", table.MISSED)],
 )
-def test_a_bound_can_meet_a_target_but_not_miss_it(theirs, is_bound, figure, verdict):
-    found = table.share("", "", 1, theirs, 10, "", is_bound)
+def test_the_median_is_held_against_the_target(values, figure, verdict):
+    found = table.at_most("", "", values, 2, "{:.1f}")
     assert (found.figure, found.verdict) == (figure, verdict)
+    assert found.basis == f"1.0 to {max(values)}.0"
+
+
+def test_a_failure_keeps_the_figures_before_it(capsys):
+    def row():
+        yield table.at_most("row", "", [1], 2, "{}")
+        raise RuntimeError("why")
+
+    assert [each.verdict for each in table.or_failure("row", "", row())] == [
+        table.MET,
+        table.FAILED,
+    ]
+    assert capsys.readouterr().err == "why\n"
