@@ -4,6 +4,7 @@ Time in sampling interrupts is charged to the target, with any profiler.
 """
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,12 @@ class Cost(NamedTuple):
     peak_mb: float
     timed_out: bool  # it would have cost more
     stderr: str
+
+
+def set_up() -> None:
+    """For a benchmark that profiles programs which it starts."""
+    os.environ.pop("DEBUGINFOD_URLS", None)  # the profilers would go to the network
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the programs are killed
 
 
 class Metered:

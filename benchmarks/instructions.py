@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from captures import inflated, write_uncompressed
-from costs import EBPFPROF, measure
+from costs import EBPFPROF, measure, set_up
 from rows import CORES, HERTZ
 from rows.profilers import Ours
 from workloads import CACHE, REPOSITORY, TARGET_PROGRAMS, WORKLOADS, conda
@@ -114,7 +114,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse()
-    os.environ.pop("DEBUGINFOD_URLS", None)
+    set_up()
     builds = [Path(sys.prefix)]
     if base := arguments.base:
         builds.append(

@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from costs import set_up
 from rows import CORES, Plan, host, load, slowdown, table, unit_costs, versus_perf
 from workloads import TARGET_PROGRAMS, WORKLOADS
 
@@ -72,7 +73,7 @@ def main() -> None:
         sys.exit("the profilers need root: run this with sudo")
     if missing := [tool for tool in ("perf", "gcc") if not shutil.which(tool)]:
         sys.exit(f"this needs {' and '.join(missing)}: scripts/test installs it")
-    os.environ.pop("DEBUGINFOD_URLS", None)  # both sides would go to the network
+    set_up()
     programs = list(dict.fromkeys(arguments.only or TARGET_PROGRAMS))
     plan = Plan(programs, arguments.seconds, arguments.rounds, arguments.jobs)
     heading = f"{conditions(plan)}\n"

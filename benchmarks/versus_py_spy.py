@@ -6,14 +6,13 @@ changing stack, so the profiles come from another run, in which it stops the pro
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 
-from costs import EBPFPROF, Cost, measure_together
+from costs import EBPFPROF, Cost, measure_together, set_up
 from rows.profilers import named_shares
 from workloads import PYTHON_WORK, TEST_PROGRAMS, running
 
@@ -91,7 +90,7 @@ def main() -> None:
     parser.add_argument("--seconds", default="60")
     parser.add_argument("--hertz", default="999")
     arguments = parser.parse_args()
-    os.environ.pop("DEBUGINFOD_URLS", None)
+    set_up()
     columns = ["samples", "complete", "named", "our CPU, s", "py-spy's", "ratio"]
     columns += ["widest gap, points", "in errors"]
     print(f"| program | {' | '.join(columns)} |\n|---|" + "--:|" * len(columns))

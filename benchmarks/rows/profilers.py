@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -18,7 +19,10 @@ UNNAMED = {"[python]": ("[unknown]",), "[java]": ("[unknown Java method]", "Inte
 class ProfilerFolder:
     def __init__(self, parent: Path) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=parent))
-        self._environment = ("env", f"HOME={self.folder}", f"XDG_CACHE_HOME={self.folder}/cache")
+        self.environment = ("env", f"HOME={self.folder}", f"XDG_CACHE_HOME={self.folder}/cache")
+
+    def clear_cache(self) -> None:
+        shutil.rmtree(self.folder / "cache", ignore_errors=True)
 
 
 class Ours(ProfilerFolder):
@@ -30,7 +34,7 @@ class Ours(ProfilerFolder):
     def command(
         self, subcommand: str, *arguments: object, program: Command = (EBPFPROF,)
     ) -> Command:
-        return (*self._environment, *program, subcommand, *self._options, *arguments)
+        return (*self.environment, *program, subcommand, *self._options, *arguments)
 
     def attach(self, pids: list[int], hertz: int, *options: object) -> Command:
         return self.command("record", "--pid", ",".join(map(str, pids)), "-F", hertz, *options)
@@ -40,16 +44,17 @@ class Ours(ProfilerFolder):
 
 
 class Perf(ProfilerFolder):
-    """With DWARF stacks of the default 8 KiB, and the same timer as ours."""
+    """With DWARF stacks of the default 8 KiB, and by default the same timer as ours."""
 
-    def __init__(self, parent: Path) -> None:
+    def __init__(self, parent: Path, event: str = "cpu-clock") -> None:
         super().__init__(parent)
+        self._event = event
         self._data = self.folder / "perf.data"
-        self._perf = (*self._environment, "perf", "--buildid-dir", self.folder / "build-ids")
+        self._perf = (*self.environment, "perf", "--buildid-dir", self.folder / "build-ids")
 
     def record(self, hertz: int, *arguments: object) -> Command:
         self._data.unlink(missing_ok=True)
-        sampling = ("-e", "cpu-clock", "-F", hertz, "--call-graph", "dwarf")
+        sampling = ("-e", self._event, "-F", hertz, "--call-graph", "dwarf")
         return (*self._perf, "record", *sampling, "-o", self._data, *arguments)
 
     def attach(self, pids: list[int], hertz: int, seconds: float) -> Command:
@@ -61,7 +66,7 @@ class Perf(ProfilerFolder):
     def samply(self) -> Command:
         samply = conda("samply") / "bin" / "samply"
         output = ("--save-only", "-o", self.folder / "samply.json.gz")
-        return (*self._environment, samply, "import", *output, self._data)
+        return (*self.environment, samply, "import", *output, self._data)
 
     @staticmethod
     def samples(recording: Cost) -> int:
