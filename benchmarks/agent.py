@@ -140,6 +140,13 @@ def main() -> None:
     of_cost = commands.add_parser("cost", help=f"CPU and peak memory beside {', '.join(MIXED)}")
     of_cost.add_argument("--warm-up", type=float, default=65, metavar="SECONDS")
     of_cost.add_argument("--seconds", type=float, default=300)
+    of_cost.add_argument(
+        "--churn",
+        dest="load",
+        action="store_const",
+        const=churning_load,
+        help="beside programs that are built, run and deleted",
+    )
     of_cost.set_defaults(load=mixed_load, measure=cost)
     of_churn = commands.add_parser("churn", help="memory while programs are built, run and deleted")
     of_churn.add_argument("--minutes", type=int, default=30)
