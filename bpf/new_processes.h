@@ -11,26 +11,33 @@ MAP(recent_programs);
 
 /* Python keeps each such file open for longer than this, so its inode cannot be reused. */
 #define RECENT_NS 1000000000ULL
+/* Python may keep the file of such a program for longer, and then extends `quiet_until`. */
+#define FREQUENT_NS 250000000ULL
 
 INLINE void report_exec(u32 pid, u64 task)
 {
-	struct program program = {.cgroup = cgroup_id()};
-	struct new_process new_process = {pid, 0, program.cgroup};
+	struct new_process new_process = {.pid = pid, .program.cgroup = cgroup_id()};
+	struct program *program = &new_process.program;
 	u64 now = monotonic_ns();
 
 	if (settings.mm_exe_file) {
 		u64 file = word_at(word_at(task + settings.task_mm) + settings.mm_exe_file);
 
-		program.inode = word_at(file + settings.file_inode);
+		program->inode = word_at(file + settings.file_inode);
 	} else {
-		current_comm(program.name, sizeof(program.name));
+		current_comm(program->name, sizeof(program->name));
 	}
 
-	u64 *reported_at = map_lookup(MAP_REF(recent_programs), &program);
+	struct recent_program *recent = map_lookup(MAP_REF(recent_programs), program);
+	struct recent_program renewed = {now + RECENT_NS, now};
 
-	if (reported_at && now - *reported_at < RECENT_NS)
+	if (recent && now < recent->quiet_until) {
+		recent->last_exec = now;
 		return;
-	map_update(MAP_REF(recent_programs), &program, &now, 0);
+	}
+	/* A name does not show that the file has been replaced. */
+	new_process.is_frequent = settings.mm_exe_file && recent && now - recent->last_exec < FREQUENT_NS;
+	map_update(MAP_REF(recent_programs), program, &renewed, 0);
 	ring_output(MAP_REF(new_processes), &new_process, sizeof(new_process), RING_FORCE_WAKEUP);
 }
 
@@ -46,7 +53,7 @@ INLINE void mark_if_moved_in(u32 pid)
 		return;
 	*flags = TARGET_SAMPLE | TARGET_CHILDREN;
 
-	struct new_process new_process = {pid, 1, cgroup_id()};
+	struct new_process new_process = {.pid = pid, .has_moved_in = 1, .program.cgroup = cgroup_id()};
 
 	ring_output(MAP_REF(new_processes), &new_process, sizeof(new_process), RING_FORCE_WAKEUP);
 }

@@ -62,8 +62,11 @@ int on_sample(void *ctx)
 
 	u64 weight = weight_of(ctx, slot, counted);
 
-	if (weight && !capture(ctx, state, cpu, pid, weight))
+	if (!weight)
+		return 0;
+	if (!capture(ctx, state, cpu, pid, weight))
 		count_loss(state, counted, pid, weight);
+	mark_as_needed(pid);
 	return 0;
 }
 

@@ -89,6 +89,7 @@ struct stack_page {
 #define TARGET_SAMPLE 1
 #define TARGET_CHILDREN 2
 #define TARGET_AFTER_EXEC 4
+#define TARGET_NEEDED 8 /* it has been sampled, so Python needs its sideband records */
 
 /* Which processes are sampled. */
 #define SCOPE_MARKED 0
@@ -102,10 +103,17 @@ struct program {
 	u64 cgroup;
 };
 
+/* The value of recent_programs. */
+struct recent_program {
+	u64 quiet_until; /* an earlier exec is not reported */
+	u64 last_exec;
+};
+
 struct new_process {
 	u32 pid;
-	u32 has_moved_in; /* into the target cgroup; 0 for an exec */
-	u64 cgroup;
+	u16 has_moved_in; /* into the target cgroup; 0 for an exec */
+	u16 is_frequent; /* the program has run just before */
+	struct program program;
 };
 
 /* A target was moved to another cgroup, in any hierarchy. */

@@ -39,7 +39,7 @@ INLINE void follow_fork(u32 parent, u32 child)
 	u8 *flags = target_flags_address(child);
 
 	if (flags && child && child != parent)
-		*flags = inherited & TARGET_CHILDREN ? inherited : 0;
+		*flags = inherited & TARGET_CHILDREN ? inherited & ~TARGET_NEEDED : 0;
 }
 
 INLINE void follow_exec(u32 pid)
@@ -51,5 +51,14 @@ INLINE void follow_exec(u32 pid)
 	if (*flags & TARGET_AFTER_EXEC)
 		*flags ^= TARGET_AFTER_EXEC | TARGET_SAMPLE;
 	else if (settings.scope != SCOPE_MARKED && is_target(pid))
-		*flags = TARGET_SAMPLE | TARGET_CHILDREN;
+		*flags |= TARGET_SAMPLE | TARGET_CHILDREN;
+}
+
+INLINE void mark_as_needed(u32 pid)
+{
+	u8 *flags = target_flags_address(pid);
+
+	/* Neighbouring pids share a cache line, so it is written only once. */
+	if (flags && *flags && !(*flags & TARGET_NEEDED))
+		*flags |= TARGET_NEEDED;
 }

@@ -17,12 +17,14 @@ from ebpfprof import fs
 from ebpfprof.capture.kernel_symbols import KallsymsCache, KernelCode
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs import FileIdentity, Origin, PathHandle, Root
+from ebpfprof.fs.mounts import permanent_mounts
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs, vdso
 from ebpfprof.process.table import put_bounded
 
 _KEEP_S = 3  # short, because each handle keeps its file system from being unmounted
 _RENEW_AFTER_S = 2
+KEEP_LONGER_S = 10
 _MAX_HANDLES = 256  # of roots, and of executables
 _SCAN_SHARE = 0.01  # of a CPU
 
@@ -55,6 +57,8 @@ class HostFiles:
 
     def is_mapped(self, mapped: Mapped, pid: int) -> bool:
         """Whether the process still maps the file. Also True if we may not check."""
+        if not mapped.inode:  # the vDSO
+            return True
         try:
             os.lstat(f"/proc/{pid}/{_map_files_link(mapped)}")
         except procfs.GONE:  # or mprotect has split the mapping, or the main thread has exited
@@ -199,16 +203,24 @@ class MountNamespaces:
         """Gives `scan_targets` its processes, once a capture has started to track them."""
         self._list_targets = list_pids
 
-    def on_new_process(self, pid: int) -> None:
-        """Runs on the watcher thread, and keeps the process's executable and root."""
+    def on_new_process(self, pid: int, root: Root | None, is_frequent: bool) -> bool:
+        """Runs on the watcher thread, and keeps the process's executable and root.
+
+        A frequent program that keeps no mount busy is kept KEEP_LONGER_S more. True if so.
+        """
         try:
             file = PathHandle(f"/proc/{pid}/exe", pid)
             identity = file.identity()
         except OSError:
-            return
-        recent = _RecentExecutable(time.monotonic(), file, self.root_of(pid))
+            return False
+        is_long = bool(is_frequent and root and {root.mount, file.mount} <= permanent_mounts())
+        seen_at = time.monotonic() + KEEP_LONGER_S * is_long
         with self._lock:
+            if known := self._executables.get(identity):  # perhaps from another cgroup
+                seen_at = max(seen_at, known.seen_at)
+            recent = _RecentExecutable(seen_at, file, root)
             put_bounded(self._executables, identity, recent, _max_handles())
+        return is_long
 
     def root_of(self, pid: int) -> Root | None:
         """None if the process is gone."""
@@ -257,6 +269,8 @@ class MountNamespaces:
 
     def expire(self) -> None:
         """Drops old handles. A root is renewed as long as its process has it."""
+        if not (self._roots or self._executables):
+            return
         now = time.monotonic()
         with self._lock:
             due = [root.pid for at, root in self._roots.values() if at < now - _RENEW_AFTER_S]

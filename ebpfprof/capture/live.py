@@ -9,10 +9,10 @@ from typing import Protocol
 
 from ebpfprof.binary.debug_files import DebugSearch
 from ebpfprof.capture import preflight
-from ebpfprof.capture.bpf.maps import NEW_PROCESS, LiveControl
-from ebpfprof.capture.bpf.pid_filter import FAMILY, SAMPLE, SCOPE_CGROUP
+from ebpfprof.capture.bpf.maps import NEW_PROCESS, PROGRAM, LiveControl
+from ebpfprof.capture.bpf.pid_filter import FAMILY, NEEDED, SAMPLE, SCOPE_CGROUP
 from ebpfprof.capture.bpf.programs import BpfPrograms
-from ebpfprof.capture.files import HostFiles
+from ebpfprof.capture.files import KEEP_LONGER_S, HostFiles
 from ebpfprof.capture.metadata import CaptureCounts
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.rings.ordering import OrderedEvents
@@ -25,6 +25,7 @@ from ebpfprof.capture.tracking.tracker import ProcessTracker
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.capture.watcher import WatcherThread
 from ebpfprof.events import Event, ProcessEvent
+from ebpfprof.fs import Root
 from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.linux import procfs
 
@@ -37,7 +38,10 @@ class JitHooks(Protocol):
     ) -> dict[bytes, bytes]:
         """Returns the variables to add to the environment of a launched command."""
 
-    def on_new_process(self, pid: int) -> None:
+    def needs_all_processes(self) -> bool:
+        """Whether a process matters even if it is never sampled."""
+
+    def on_new_process(self, pid: int, root: Root) -> None:
         """Called on the watcher thread, right after an exec."""
 
     def expire(self) -> None:
@@ -109,6 +113,8 @@ class LiveCapture:
         with self.attaching():
             target.select(self._selector)
         self.trigger.prepare()
+        self.has_only_samples = type(self.trigger) is Trigger
+        decoder.skips_unsampled = self.has_only_samples and not jit_files.needs_all_processes()
 
     def attaching(self) -> AbstractContextManager[None]:
         """Shortens file timeouts if there are probes, which already slow the target down."""
@@ -167,7 +173,8 @@ class LiveCapture:
 
     def poll_sideband(self) -> bool:
         """Reads only the sideband, between batches. Returns what `take_activity` would."""
-        self._sideband.read()
+        if self._cpus.has_records():
+            self._sideband.read()
         return self._sideband.has_activity
 
     def take_activity(self) -> bool:
@@ -194,7 +201,8 @@ class LiveCapture:
         yield from ()
 
     def _add_process(self, pid: int) -> None:
-        self._programs.pid_filter.set(pid, FAMILY if self._options.follow_children else SAMPLE)
+        flags = FAMILY if self._options.follow_children else SAMPLE
+        self._programs.pid_filter.set(pid, flags | NEEDED)
         self._files.mount_namespaces.root_of(pid)  # keeps its root, in case it exits soon
         now = time.monotonic_ns() if self._events.start else 0
         self._sideband.incoming += procfs.snapshot(pid, now)
@@ -202,13 +210,17 @@ class LiveCapture:
 
     def _inspect_new_processes(self) -> None:
         """Runs on the watcher thread: a short-lived process is gone when its samples are read."""
+        namespaces = self._files.mount_namespaces
         for record in self._programs.new_processes.records():
-            pid, has_moved_in, cgroup_id = NEW_PROCESS.unpack(record)
+            pid, has_moved_in, is_frequent, program = NEW_PROCESS.unpack(record)
             if has_moved_in:
                 self._mappings.on_new_process(pid)
-            self._files.mount_namespaces.on_new_process(pid)
-            self._jit_files.on_new_process(pid)
-            self._cgroups.on_new_process(pid, cgroup_id)
+            root = namespaces.root_of(pid)
+            if namespaces.on_new_process(pid, root, is_frequent):
+                self._programs.ignore_execs(program, KEEP_LONGER_S)
+            if root:
+                self._jit_files.on_new_process(pid, root)
+            self._cgroups.on_new_process(pid, *PROGRAM.unpack(program))
 
 
 class Pauses:

@@ -142,6 +142,15 @@ def stat_fields(pid: int | str) -> list[bytes]:
     return []
 
 
+def is_reaped(pid: int) -> bool:
+    """Cheaper than a look at /proc."""
+    try:
+        os.getpgid(pid)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
 def is_runnable(tid: int) -> bool:
     # The process's own file would add up all its threads' times.
     fields = stat_fields(f"{tid}/task/{tid}")
@@ -192,9 +201,14 @@ def cgroups(pid: int | str) -> dict[str, str]:
 
 
 def status_field(pid: int | str, name: str) -> str:
-    with open(f"/proc/{pid}/status", errors="backslashreplace") as file:
-        rows = (line.partition(":") for line in file)
-        return next((value.strip() for key, _, value in rows if key == name), "")
+    return status_fields(pid, name)[0]
+
+
+def status_fields(pid: int | str, *names: str) -> list[str]:
+    """A field that is missing is empty. The kernel escapes the newlines in a process's name."""
+    with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
+        text = "\n" + file.readall().decode(errors="backslashreplace")
+    return [text.partition(f"\n{name}:")[2].partition("\n")[0].strip() for name in names]
 
 
 def kernel_setting(name: str) -> int:

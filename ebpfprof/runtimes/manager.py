@@ -11,12 +11,13 @@ from ebpfprof.events import Forked, Mapped, ProcessEvent
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.space import AddressSpace, CodeMapping
-from ebpfprof.process.table import ProcessTable
+from ebpfprof.process.table import ProcessTable, put_bounded
 from ebpfprof.runtimes.context import Attach, RuntimeContext
 from ebpfprof.runtimes.registry import DETECTORS, Detector
 from ebpfprof.unwind.runtime import Runtime
 
 _NO_RUNTIMES: Final[list[Runtime]] = []
+_MAX_PATHS: Final = 1024
 
 _Key = tuple[int, str]  # a detector's index, and the file's path if it is per file
 
@@ -54,6 +55,7 @@ class RuntimeManager:
         self._context = context
         self._by_pid: dict[int, _ProcessRuntimes] = {}
         self._detected: dict[Image, dict[int, Attach]] = {}  # by the detector's index
+        self._path_matches: dict[str, bool] = {}
 
     def of(self, pid: int) -> list[Runtime]:
         process = self._by_pid.get(pid)
@@ -78,7 +80,7 @@ class RuntimeManager:
         if isinstance(event, Mapped):
             for runtime in self.of(event.pid):
                 runtime.on_mapped(event)
-            if any(detector.matches_path(event.path) for detector in self._detectors):
+            if self._is_runtime_path(event.path):
                 self.detect_in(space, space.find(event.start))
         elif isinstance(event, Forked) and event.parent != event.pid:
             self._inherit(space, self._by_pid.get(event.parent))
@@ -114,6 +116,14 @@ class RuntimeManager:
     def close(self) -> None:
         for pid in list(self._by_pid):
             self._close_process(pid)
+
+    def _is_runtime_path(self, path: str) -> bool:
+        """Cached, since every new process maps the same few files."""
+        matches = self._path_matches.get(path)
+        if matches is None:
+            matches = any(detector.matches_path(path) for detector in self._detectors)
+            put_bounded(self._path_matches, path, matches, _MAX_PATHS)
+        return matches
 
     def _detect_in_image(self, image: Image) -> dict[int, Attach]:
         if image in self._detected:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.capture.targets import Target
-from ebpfprof.capture.trigger import Trigger
 from ebpfprof.events import Event
 from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.pipeline.loop import Pipeline
@@ -127,7 +126,7 @@ class RecordingSession(LiveSession):
         if requests:
             poller.register(requests.fd, select.EPOLLIN)
         # Triggers, cgroups and the whole host need `refresh` a few times a second.
-        interval = PollInterval(may_idle=bool(running) and type(self.capture.trigger) is Trigger)
+        interval = PollInterval(may_idle=bool(running) and self.capture.has_only_samples)
         while (left := duration - (time.monotonic_ns() - self._start_ns) / 1e9) > 0:
             metadata = self._metadata(time.monotonic_ns())
             if self._raw:

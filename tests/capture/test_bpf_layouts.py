@@ -33,7 +33,8 @@ def test_python_agrees_with_records_h():
         "sizeof(struct stack_page)": maps.STACK_PAGE.size,
         "sizeof(struct new_process)": maps.NEW_PROCESS.size,
         "sizeof(struct cgroup_move)": maps.CGROUP_MOVE.size,
-        "sizeof(struct program)": programs.PROGRAM_KEY_BYTES,
+        "sizeof(struct program)": maps.PROGRAM.size,
+        "sizeof(struct recent_program)": maps.RECENT_PROGRAM.size,
         **{
             name: getattr(pid_filter, name)
             for name in ("SCOPE_MARKED", "SCOPE_CGROUP", "SCOPE_ALL")

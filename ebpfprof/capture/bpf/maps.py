@@ -20,7 +20,9 @@ COUNTER_NAMES = (
     "hotplug_since",
 )
 COUNTS_BYTES = 128
-NEW_PROCESS = Struct("=IIq")  # pid, whether it has moved in, cgroup id
+NEW_PROCESS = Struct("=IHH32s")  # pid, whether it has moved in, whether it is frequent, program
+PROGRAM = Struct("=24xq")  # cgroup id
+RECENT_PROGRAM = Struct("=Q8x")  # until when its execs are not reported
 CGROUP_MOVE = Struct("=Qq")  # pid, time
 STACK_PAGE = Struct("=QQ")  # pid, page number
 LOSS = Struct("=40sq4xIQQQQ")  # thread, cgroup, epoch; samples, weight, first and last time

@@ -8,6 +8,7 @@ from typing import Final
 SAMPLE: Final = 1
 CHILDREN: Final = 2  # its children inherit its flags
 AFTER_EXEC: Final = 4  # becomes SAMPLE at its next exec
+NEEDED: Final = 8  # it has been sampled or read from /proc, so its sideband records matter
 FAMILY: Final = SAMPLE | CHILDREN
 
 # Which processes BPF samples.

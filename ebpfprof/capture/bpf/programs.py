@@ -12,14 +12,13 @@ from ebpfprof.capture.bpf.kernel_layout import STATE, KernelLayout, layout_from_
 from ebpfprof.capture.bpf.loaders import BpfSettings, BpfSource
 from ebpfprof.capture.bpf.pid_filter import PID_LIMIT, PIDS_PER_BLOCK, SCOPE_CGROUP, PidFilter
 from ebpfprof.capture.metadata import CaptureCounts
-from ebpfprof.capture.options import MIN_STACK_LIMIT, CaptureOptions
+from ebpfprof.capture.options import MIN_STACK_LIMIT, NANOSECONDS, CaptureOptions
 from ebpfprof.capture.rings.ring import BpfRing
 from ebpfprof.linux import bpf, perf
 from ebpfprof.linux.host import lift_limit
 
 # As in bpf/records.h and bpf/cpython_records.h.
 SLOT_OVERHEAD = 29 * 4096
-PROGRAM_KEY_BYTES = 32
 INTERPRETER_BYTES = 64
 KNOWN_THREAD_BYTES = 16
 SENT_HASHES = 32768
@@ -117,6 +116,11 @@ class BpfPrograms:
     def set_target_cgroup(self, folder_fd: int) -> None:
         bpf.update_element(self.maps["target_cgroup"], bytes(4), pack("=I", folder_fd))
 
+    def ignore_execs(self, program: bytes, seconds: int) -> None:
+        """Takes the `program` of a record in `new_processes`."""
+        until = maps.RECENT_PROGRAM.pack(time.monotonic_ns() + seconds * NANOSECONDS)
+        bpf.update_element(self.maps["recent_programs"], program, until)
+
     def counts(self) -> CaptureCounts:
         total = self.counters.total
         lost = total("lost")  # first, so that it cannot exceed `taken`
@@ -152,7 +156,7 @@ class BpfPrograms:
             "targets": (bpf.ARRAY, 4, PIDS_PER_BLOCK, PID_LIMIT // PIDS_PER_BLOCK, bpf.MMAPABLE),
             "target_cgroup": (cgroup_array, 4, 4, 1),
             "cpu_numbers": (bpf.PERCPU_ARRAY, 4, 4, 1),
-            "recent_programs": (bpf.LRU_HASH, PROGRAM_KEY_BYTES, 8, 1024),
+            "recent_programs": (bpf.LRU_HASH, maps.PROGRAM.size, maps.RECENT_PROGRAM.size, 1024),
             "shared_state": (bpf.ARRAY, 4, STATE.size, 1, bpf.MMAPABLE),
             "counts": (bpf.ARRAY, 4, maps.COUNTS_BYTES, self.cpu_count, bpf.MMAPABLE),
             "losses": (bpf.HASH, maps.LOSS_KEY_BYTES, maps.LOSS.size, maps.MAX_LOSSES),

@@ -56,7 +56,7 @@ class CpuEvents:
         self._subscribers: list[Callable[[bytes, bool], None]] = []
         self._lock = threading.Lock()  # guards the fields below
         self._cpus: dict[int, _Cpu] = {}
-        self._feeder = bytearray()
+        self._unread = bytearray()
         self._gaps: list[Gap] = []
         with ExitStack() as on_error:
             on_error.callback(self.close)
@@ -68,12 +68,18 @@ class CpuEvents:
         """The callback gets records as soon as they are read, and whether any were lost."""
         self._subscribers.append(callback)
 
+    def has_records(self) -> bool:
+        """Whether `take_records` would return anything."""
+        with self._lock:
+            self._drain()
+            return bool(self._unread or self._gaps)
+
     def take_records(self) -> tuple[bytes, list[Gap]]:
         """Returns the sideband records and the gaps since the last call."""
         with self._lock:
             self._drain()
-            taken = bytes(self._feeder), self._gaps
-            self._feeder, self._gaps = bytearray(), []
+            taken = bytes(self._unread), self._gaps
+            self._unread, self._gaps = bytearray(), []
         return taken
 
     def set_sampling(self, is_on: bool) -> None:
@@ -144,13 +150,13 @@ class CpuEvents:
 
     def _make_room(self) -> None:
         with self._lock:
-            if len(self._feeder) < _MAX_BACKLOG_BYTES:
+            if len(self._unread) < _MAX_BACKLOG_BYTES:
                 self._drain()
 
     def _drain(self) -> None:
-        start, has_gap = len(self._feeder), False
+        start, has_gap = len(self._unread), False
         for cpu in self._cpus.values():
-            self._feeder += cpu.ring.take_records()
+            self._unread += cpu.ring.take_records()
             # The ring reports a loss only along with the next record, which may never come.
             if cpu.ring.full_since is not None:
                 lost = max(perf.lost_records(cpu.sideband_event) - cpu.lost_records, 0)
@@ -159,9 +165,9 @@ class CpuEvents:
                 if lost or not _can_read_lost_count():
                     has_gap = True
                     self._gaps.append((cpu.ring.full_since, time.monotonic_ns()))
-        if len(self._feeder) > start:
+        if len(self._unread) > start:
             for callback in self._subscribers:
-                callback(bytes(self._feeder[start:]), has_gap)
+                callback(bytes(self._unread[start:]), has_gap)
 
 
 class _Cpu:

@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Callable
 from operator import itemgetter
 from struct import Struct, pack
+from time import monotonic_ns
 from typing import Final
 
-from ebpfprof.capture.bpf.pid_filter import CHILDREN, PidFilter
+from ebpfprof.capture.bpf.pid_filter import CHILDREN, NEEDED, PidFilter
 from ebpfprof.capture.kernel_symbols import KernelCode
 from ebpfprof.events import Executed, Exited, Forked, ProcessEvent
-from ebpfprof.linux.procfs import make_mapped
+from ebpfprof.linux.procfs import is_reaped, make_mapped
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 # Record types, PERF_RECORD_*.
@@ -55,15 +56,18 @@ class SidebandDecoder:
         self.lost = 0
         self.throttled = 0
         self.kernel_code = kernel_code
+        self.skips_unsampled = False  # whether to leave out processes that end without a sample
+        self.has_skipped_target = False  # in the last call of `decode`
         self._targets = targets
         self._parent_marks: int = -1 if has_all_forks else CHILDREN
         self._inside_exec: set[int] = set()  # pids that have not mapped their new program yet
 
-    def decode(self, records: bytes) -> list[ProcessEvent]:
-        """Returns the events in time order."""
+    def decode(self, records: bytes, complete_until: i64 = 0) -> list[ProcessEvent]:
+        """Returns the events in time order. No record before `complete_until` is still to come."""
         events: list[ProcessEvent] = []
         # BPF may mark a process meanwhile. A part of its records would then be taken for all.
-        skipped: set[int] = set()
+        skipped = self._unsampled(records, complete_until) if self.skips_unsampled else set()
+        self.has_skipped_target = bool(skipped)
         at: i64 = 0
         while at < len(records):
             size = i64(read_u16_le(records, at + _SIZE))
@@ -80,6 +84,41 @@ class SidebandDecoder:
             at += size
         events.sort(key=itemgetter(0))
         return [each for each in events if not self._is_false_exit(each)]
+
+    def _unsampled(self, records: bytes, complete_until: i64) -> set[int]:
+        """The targets whose whole life is in the records, and that no sample will ever need."""
+        parents: dict[int, int] = {}
+        forked_at: dict[int, int] = {}
+        exited_at: dict[int, int] = {}
+        needed: list[int] = []
+        at: i64 = 0
+        while at < len(records):
+            kind, size = read_i32_le(records, at), i64(read_u16_le(records, at + _SIZE))
+            if kind in (_FORK, _EXIT):
+                pid = int(read_i32_le(records, at + _PID))
+                times = forked_at if kind == _FORK else exited_at
+                if pid in times:  # it has threads, or the pid was reused
+                    needed += [pid, parents.get(pid, 0), int(read_i32_le(records, at + _PARENT))]
+                times[pid] = int(read_i64_le(records, at + size - 8))
+                if kind == _FORK:
+                    parents[pid] = int(read_i32_le(records, at + _PARENT))
+            at += size
+        found: set[int] = set()
+        for pid, parent in parents.items():
+            has_ended = parent != pid and forked_at[pid] < exited_at.get(pid, 0) < complete_until
+            if has_ended and self._is_gone_unsampled(pid):
+                found.add(pid)
+            else:
+                needed.append(parent)
+        while needed:  # a child inherits its mappings from its ancestors
+            if (pid := needed.pop()) in found:
+                found.remove(pid)
+                needed.append(parents[pid])
+        return found
+
+    def _is_gone_unsampled(self, pid: int) -> bool:
+        """The exit path can still be sampled after the exit record, so the order matters."""
+        return self._targets.of(pid) != 0 and is_reaped(pid) and not self._targets.of(pid) & NEEDED
 
     def _is_false_exit(self, event: ProcessEvent) -> bool:
         """An exec that gains privileges is also reported as an exit, before its first mapping."""
@@ -192,11 +231,12 @@ class SidebandQueue:
 
     def read(self) -> None:
         """Adds what is in the rings to `incoming`."""
+        now = monotonic_ns()
         records, gaps = self._take_records()
-        self.incoming += self.decoder.decode(records)
+        self.incoming += self.decoder.decode(records, 0 if gaps else now)
         if self.decoder.kernel_code:
             self.decoder.kernel_code.update(has_lost_records=bool(gaps))
-        self.has_activity |= bool(gaps or self.incoming)
+        self.has_activity |= bool(gaps or self.incoming) or self.decoder.has_skipped_target
         for start, end in gaps:
             self.gaps.add(start, end)
         if self._keeps_history and records:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ebpfprof.capture.bpf.pid_filter import FAMILY, SCOPE_MARKED, PidFilter
+from ebpfprof.capture.bpf.pid_filter import FAMILY, NEEDED, SCOPE_MARKED, PidFilter
 from ebpfprof.capture.rings.sideband import SidebandQueue
 from ebpfprof.events import Executed, Exited, Forked, Mapped, MappingsLost, ProcessEvent, Sample
 from ebpfprof.linux import procfs
@@ -92,7 +92,7 @@ class MappingRecovery:
         if not self._targets.of(pid):
             if self._scope == SCOPE_MARKED:
                 return []  # the pid now belongs to a process that is not a target
-            self._targets.set(pid, FAMILY)
+            self._targets.set(pid, FAMILY | NEEDED)
         with self._lock:
             snapshot = self._early_snapshots.pop(pid, None)
         if snapshot is None or snapshot.begun_at < at:

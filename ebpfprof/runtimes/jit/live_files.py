@@ -38,11 +38,15 @@ class JitProcess(NamedTuple):
     """What is needed to find a process's files, and to check that they are its own."""
 
     root: Root
-    tmp: Root | None  # opened separately, because a container's mounts go when it exits
+    own_tmp: Root | None  # opened early, because a container's mounts go when it exits
     working_folder: Root | None
     inner_pid: int  # in its own PID namespace
     users: frozenset[int]  # including root
     start_ticks: int
+
+    @property
+    def tmp(self) -> Root | None:
+        return self.own_tmp or self.root.folder("/tmp")
 
     def may_own(self, status: os.stat_result) -> bool:
         return status.st_uid in self.users
@@ -69,8 +73,8 @@ class _JitProcesses:
         self._recent: dict[int, tuple[float, JitProcess]] = {}
         self._created_at = time.clock_gettime(time.CLOCK_BOOTTIME)
 
-    def remember(self, pid: int) -> None:
-        if process := self.running(pid):
+    def remember(self, pid: int, root: Root) -> None:
+        if process := self._describe(pid, root):
             with self._lock:
                 self._recent[pid] = time.monotonic(), process
                 if len(self._recent) > _MAX_RECENT:
@@ -82,16 +86,8 @@ class _JitProcesses:
             self._recent = {pid: seen for pid, seen in self._recent.items() if seen[0] > since}
 
     def running(self, pid: int) -> JitProcess | None:
-        with suppress(OSError, LookupError, ValueError):
-            with open(f"/proc/{pid}/status", "rb") as file:
-                rows = dict(line.partition(b":")[::2] for line in file)
-            inner_pid = int(rows[b"NSpid"].split()[-1]) if b"NSpid" in rows else pid
-            users = frozenset([0, *map(int, rows[b"Uid"].split())])
-            start = int(procfs.stat_fields(pid)[procfs.START_TIME])
-            if root := self._mount_namespaces.root_of(pid):
-                cwd = Root(f"/proc/{pid}/cwd") if self.needs_working_folders else None
-                return JitProcess(root, root.folder("/tmp"), cwd, inner_pid, users, start)
-        return None
+        root = self._mount_namespaces.root_of(pid)
+        return self._describe(pid, root) if root else None
 
     def exited(self, pid: int) -> JitProcess:
         """For a process that was never seen running, only root's recent files are trusted."""
@@ -100,10 +96,21 @@ class _JitProcesses:
         root = self._mount_namespaces.ours
         since = max(self._created_at, time.clock_gettime(time.CLOCK_BOOTTIME) - _RECENT_S)
         ticks = int(since * os.sysconf("SC_CLK_TCK"))
-        return JitProcess(root, root.folder("/tmp"), None, pid, frozenset([0, os.geteuid()]), ticks)
+        return JitProcess(root, None, None, pid, frozenset([0, os.geteuid()]), ticks)
 
     def close(self) -> None:
         self._recent = {}
+
+    def _describe(self, pid: int, root: Root) -> JitProcess | None:
+        with suppress(OSError, LookupError, ValueError):
+            pids, uids = procfs.status_fields(pid, "NSpid", "Uid")
+            inner_pid = int(pids.split()[-1]) if pids else pid
+            users = frozenset([0, *map(int, uids.split())])
+            start = int(procfs.stat_fields(pid)[procfs.START_TIME])
+            tmp = None if root is self._mount_namespaces.ours else root.folder("/tmp")
+            cwd = Root(f"/proc/{pid}/cwd") if self.needs_working_folders else None
+            return JitProcess(root, tmp, cwd, inner_pid, users, start)
+        return None
 
 
 class _JitFileCleanup:
@@ -204,9 +211,13 @@ class LiveJitFiles:
         self._processes.needs_working_folders = Jit.NODE in self._cleanup.jits
         return map_variables(jits, environment)
 
-    def on_new_process(self, pid: int) -> None:
+    def needs_all_processes(self) -> bool:
+        """A process that is never sampled may still leave files to remove."""
+        return bool(self._cleanup.jits)
+
+    def on_new_process(self, pid: int, root: Root) -> None:
         """The process may exit before its samples show that it has a JIT compiler."""
-        self._processes.remember(pid)
+        self._processes.remember(pid, root)
 
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
         now = time.monotonic_ns()
