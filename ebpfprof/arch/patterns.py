@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
+from functools import cached_property
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 
@@ -71,7 +72,14 @@ class CodePatterns:
 
     def after_clone(self, read: ReadCode, pc: int) -> bool:
         """Whether a PC lies between the clone system call and the test of its result."""
+        code = read((pc & self._address_mask) - _REACH, 2 * _REACH)
+        if len(code) == 2 * _REACH and not self._clone_pattern.search(code):
+            return False  # the usual answer, from one read
         return self._is_within(self._clone, read, pc)
+
+    @cached_property
+    def _clone_pattern(self) -> re.Pattern[bytes]:
+        return pattern(self._clone)
 
     def _is_within(self, expression: bytes, read: ReadCode, pc: int) -> bool:
         """Whether a PC is in the pattern, or in its group `here` if it has one, or just after."""

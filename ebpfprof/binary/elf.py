@@ -37,6 +37,7 @@ _SHF_COMPRESSED: Final = 0x800
 _NT_GNU_BUILD_ID: Final = 3
 _MAX_NOTES_BYTES: Final = 1 << 16
 _MAX_NOTE_TABLES: Final = 64
+_USUAL_STRING_BYTES: Final = 448  # fits most mangled names, and Python's small allocator
 _MAX_STRING_BYTES: Final = 1 << 16
 _MAX_SECTION_NAMES_BYTES: Final = 1 << 22
 _CHECKSUMMED_BYTES: Final = 4 << 20
@@ -155,10 +156,10 @@ class Elf:
         return self.read(segment.offset + skipped, min(size, segment.size - skipped))
 
     def read_string(self, table: Section, offset: int) -> str:
-        text = self.read(table.offset + offset, min(128, table.size - offset))
-        if 0 not in text:
+        text = self.read(table.offset + offset, min(_USUAL_STRING_BYTES, table.size - offset))
+        if text.find(b"\0") < 0:
             text = self.read(table.offset + offset, min(_MAX_STRING_BYTES, table.size - offset))
-        return _text(text)
+        return c_string(text)
 
     def segment(self, kind: int) -> Segment | None:
         for segment in self.segments:
@@ -231,7 +232,7 @@ class Elf:
         if names_index >= len(rows):
             return []
         names = self.read(rows[names_index][4], min(rows[names_index][5], _MAX_SECTION_NAMES_BYTES))
-        return [Section(_text(names[name : name + 64]), *fields) for name, *fields in rows]
+        return [Section(c_string(names[name : name + 64]), *fields) for name, *fields in rows]
 
     def _find_build_id(self) -> str:
         # Sections come first, since the segments of a debug file describe another file.
@@ -243,8 +244,10 @@ class Elf:
         return ""
 
 
-def _text(data: bytes) -> str:
-    return data.partition(b"\0")[0].decode(errors="backslashreplace")
+def c_string(data: bytes) -> str:
+    """The text before the first NUL."""
+    end = data.find(b"\0")
+    return (data[:end] if end >= 0 else data).decode("utf-8", "backslashreplace")
 
 
 def build_id_in(notes: bytes) -> str:

@@ -14,9 +14,10 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.binary.compression import debug_section, section_content
 from ebpfprof.binary.elf import PT_GNU_EH_FRAME, BadFileError, Elf, Segment
+from ebpfprof.binary.function_index import ROW_BYTES, FunctionIndex
 from ebpfprof.binary.reader import DWARF64_ESCAPE, ByteReader
 from ebpfprof.int_map import IntMap
-from ebpfprof.native import i64, read_i32_le
+from ebpfprof.native import i64
 
 # DW_EH_PE encodings of pointers.
 _PE_OMIT: Final = 0xFF
@@ -27,7 +28,6 @@ _PE_PCREL: Final = 0x10
 _PE_DATAREL: Final = 0x30
 _PE_DATAREL_SDATA4: Final = 0x3B  # what all linkers use for the index in .eh_frame_hdr
 
-_INDEX_ROW_BYTES: Final = 8
 _USUAL_ENTRY_BYTES: Final = 256
 _NO_END: Final = 1 << 62  # without section headers, a zero length ends the table
 
@@ -78,7 +78,7 @@ class CfiReader(ByteReader):
 class Cie:
     """A common information entry: what a group of FDEs shares."""
 
-    def __init__(self, code_alignment: int, data_alignment: int, return_register: int) -> None:
+    def __init__(self, code_alignment: i64, data_alignment: i64, return_register: i64) -> None:
         self.code_alignment = code_alignment
         self.data_alignment = data_alignment
         self.return_register = return_register
@@ -104,33 +104,6 @@ class Fde:
         self.instructions_address = instructions_address
 
 
-class FdeIndex:
-    """Sorted pairs of 32-bit offsets: of a function from one base, and of its FDE from another."""
-
-    def __init__(self, rows: bytes, function_base: int, entry_base: int) -> None:
-        self.rows = rows[: len(rows) - len(rows) % _INDEX_ROW_BYTES]
-        self.function_base = function_base
-        self.entry_base = entry_base
-
-    def __len__(self) -> int:
-        return len(self.rows) // _INDEX_ROW_BYTES
-
-    def entry(self, row: int) -> int:
-        return self.entry_base + int(read_i32_le(self.rows, row * _INDEX_ROW_BYTES + 4))
-
-    def last_row_up_to(self, address: int) -> int:
-        wanted: i64 = max(-(1 << 32), min(address - self.function_base, 1 << 32))
-        low: i64 = 0
-        high: i64 = len(self.rows) // _INDEX_ROW_BYTES
-        while low < high:
-            middle = (low + high) // 2
-            if i64(read_i32_le(self.rows, middle * _INDEX_ROW_BYTES)) <= wanted:
-                low = middle + 1
-            else:
-                high = middle
-        return low - 1
-
-
 class FrameTable:
     """Finds FDEs by address. Raises BadFileError when it reads a damaged part of the table."""
 
@@ -138,7 +111,7 @@ class FrameTable:
         self._word_size = word_size
         self._cies: dict[int, Cie] = {}
         self._fdes: IntMap[Fde] = IntMap()  # by row of the index
-        self._index: FdeIndex | None = None
+        self._index: FunctionIndex | None = None
         self._is_truncated = False
         self._cached_bytes = 0
 
@@ -159,7 +132,7 @@ class FrameTable:
             raise BadFileError("the entry may be in the damaged part of the table")
         return None
 
-    def index(self) -> FdeIndex:
+    def index(self) -> FunctionIndex:
         if self._index is None:
             self._index = self._read_index()
         return self._index
@@ -194,7 +167,7 @@ class FrameTable:
     def _read(self, position: int, size: int) -> bytes:
         raise NotImplementedError
 
-    def _read_index(self) -> FdeIndex:
+    def _read_index(self) -> FunctionIndex:
         raise NotImplementedError
 
     def _cie_position(self, entry: CfiReader) -> int | None:
@@ -202,7 +175,7 @@ class FrameTable:
         here, distance = entry.current_address(), entry.unsigned(4)
         return here - distance if distance else None
 
-    def _scan(self, start: int, end: int, function_base: int) -> FdeIndex:
+    def _scan(self, start: int, end: int, function_base: int) -> FunctionIndex:
         """Builds an index by reading all entries."""
         rows: list[tuple[int, int]] = []
         position, count = start, 0
@@ -219,7 +192,9 @@ class FrameTable:
                 position = entry.end_address()
         except BadFileError:
             self._is_truncated = True
-        return FdeIndex(b"".join([pack("<ii", *row) for row in sorted(rows)]), function_base, start)
+        return FunctionIndex(
+            b"".join([pack("<ii", *row) for row in sorted(rows)]), function_base, start
+        )
 
     def _entry(self, position: int) -> CfiReader:
         """A reader of one entry, positioned after its length."""
@@ -302,7 +277,7 @@ class EhFrame(FrameTable):
     def _read(self, position: int, size: int) -> bytes:
         return self._elf.read_at(position, min(size, self._end - position))
 
-    def _read_index(self) -> FdeIndex:
+    def _read_index(self) -> FunctionIndex:
         start = self._start
         if self._header is not None:
             base = self._header.address
@@ -312,12 +287,12 @@ class EhFrame(FrameTable):
                 raise BadFileError(f".eh_frame_hdr has version {version}")
             start = header.pointer(start_encoding, base)
             if count_encoding != _PE_OMIT and table_encoding == _PE_DATAREL_SDATA4:
-                size = header.pointer(count_encoding, base) * _INDEX_ROW_BYTES
+                size = header.pointer(count_encoding, base) * ROW_BYTES
                 rows_address = header.current_address()
                 if rows_address + size <= base + self._header.size:
                     rows = self._elf.read_at(rows_address, min(size, _MAX_INDEX_BYTES))
                     self._is_truncated = len(rows) < size
-                    return FdeIndex(rows, base, base)
+                    return FunctionIndex(rows, base, base)
         return self._scan(start, self._end, start)  # static programs have no index
 
 
@@ -333,7 +308,7 @@ class InMemoryTable(FrameTable):
         offset = position - self._start
         return self._data[offset : offset + size] if offset >= 0 else b""
 
-    def _read_index(self) -> FdeIndex:
+    def _read_index(self) -> FunctionIndex:
         return self._scan(self._start, self._start + len(self._data), self._start)
 
 
@@ -356,7 +331,7 @@ class DebugFrame(InMemoryTable):
         position = entry.unsigned(size)
         return None if position == (1 << 8 * size) - 1 else position
 
-    def _read_index(self) -> FdeIndex:
+    def _read_index(self) -> FunctionIndex:
         return self._scan(0, len(self._data), self._code_start)
 
 

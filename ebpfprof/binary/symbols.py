@@ -20,8 +20,7 @@ from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.dynamic import dynamic_symbols
 from ebpfprof.binary.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.int_map import bisect_left_i64
-from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le, vec
+from ebpfprof.native import append, i64, read_i32_le, read_i64_le, read_u16_le, vec
 
 _MEMORY_PER_SYMBOL: Final = 64
 
@@ -77,35 +76,60 @@ class SymbolTable:
         self._strings = strings
         self._row_bytes: i64 = _ROW_BYTES[elf.word_size]
         self._info_at: i64 = _INFO_AT[elf.word_size]
+        arch = BY_ELF_MACHINE.get(elf.machine)
+        self._thumb_bit: i64 = arch.instruction_set_mask if arch else 0
+        self._last_file = (0, "")  # the symbols of one file are usually adjacent
 
     def name_by_index(self, index: int) -> str:
         row = self._elf.read(self._table.offset + index * int(self._row_bytes), 4)
         return self.name_at(int.from_bytes(row, "little"))
 
-    def code_symbols(self, parse_budget: ParseBudget) -> Iterator[Symbol]:
-        in_code = {index for index, section in enumerate(self._elf.sections) if section.is_code}
-        arch = BY_ELF_MACHINE.get(self._elf.machine)
-        thumb_bit = arch.instruction_set_mask if arch else 0
-        file_offset = 0  # a file's symbol comes before the local symbols of that file
+    def code_symbols(
+        self, parse_budget: ParseBudget, wanted: "_AddressFilter | None" = None
+    ) -> Iterator[Symbol]:
+        in_code = bytes([section.is_code for section in self._elf.sections])
+        file_offset: i64 = 0
         for rows in self._pieces(parse_budget):
-            for at in range(0, i64(len(rows)), self._row_bytes):
-                info, section = rows[at + self._info_at], self._section(rows, at)
-                kind = info & 0xF
-                is_function = kind in (_STT_FUNC, _STT_GNU_IFUNC)
-                # Without section headers, only the type shows that a symbol is code.
-                is_code = section in in_code if in_code else is_function and section != _SHN_UNDEF
-                if is_code and (is_function or kind == _STT_NOTYPE):
-                    value, size = self._value_and_size(rows, at)
-                    is_local = info >> 4 == _STB_LOCAL
-                    symbol = Symbol(self, value & ~thumb_bit, size, is_local, _word(rows, at, 4))
-                    symbol.is_thumb = value & thumb_bit != 0
-                    symbol.is_typed = is_function
-                    symbol.is_ifunc = kind == _STT_GNU_IFUNC
-                    if is_local and rows[at + self._info_at + 1] & _VISIBILITY == _STV_DEFAULT:
-                        symbol.file_offset = file_offset
-                    yield symbol
-                elif kind == _STT_FILE:
-                    file_offset = _word(rows, at, 4)
+            symbols: list[Symbol] = []
+            file_offset = self._scan(rows, in_code, file_offset, wanted, symbols)
+            yield from symbols
+
+    def _scan(
+        self,
+        rows: bytes,
+        in_code: bytes,
+        file_offset: i64,
+        wanted: "_AddressFilter | None",
+        symbols: list[Symbol],
+    ) -> i64:
+        """Appends to `symbols`. Returns the name of the last source file, for the next rows."""
+        has_sections, info_at, word_size = 1 in in_code, self._info_at, i64(self._elf.word_size)
+        at: i64 = -self._row_bytes
+        while (at := at + self._row_bytes) < len(rows):
+            info: i64 = rows[at + info_at]
+            kind, section = info & 0xF, i64(read_u16_le(rows, at + info_at + 2))
+            is_function = kind in (_STT_FUNC, _STT_GNU_IFUNC)
+            if kind == _STT_FILE:  # it comes before the local symbols of that file
+                file_offset = _word(rows, at, 4)
+            if has_sections:
+                is_code = section < len(in_code) and in_code[section] != 0
+            else:  # only the type shows that a symbol is code
+                is_code = is_function and section != _SHN_UNDEF
+            if not is_code or not (is_function or kind == _STT_NOTYPE):
+                continue
+            value = _word(rows, at + word_size, word_size)
+            start, size = value & ~self._thumb_bit, _word(rows, at + 2 * word_size, word_size)
+            if wanted is not None and wanted.drops(start, size):
+                continue
+            is_local = info >> 4 == _STB_LOCAL
+            symbol = Symbol(self, _unsigned(start), _unsigned(size), is_local, _word(rows, at, 4))
+            symbol.is_thumb = value != start
+            symbol.is_typed = is_function
+            symbol.is_ifunc = kind == _STT_GNU_IFUNC
+            if is_local and rows[at + info_at + 1] & _VISIBILITY == _STV_DEFAULT:
+                symbol.file_offset = file_offset
+            symbols.append(symbol)
+        return file_offset
 
     def strings(self) -> bytes:
         return self._elf.read(self._strings.offset, min(self._strings.size, _MAX_SYMBOLS_BYTES))
@@ -155,18 +179,71 @@ class SymbolTable:
 
     def _value_and_size(self, rows: bytes, at: i64) -> tuple[int, int]:
         size: i64 = self._elf.word_size
-        return _word(rows, at + size, size), _word(rows, at + 2 * size, size)
+        return _unsigned(_word(rows, at + size, size)), _unsigned(_word(rows, at + 2 * size, size))
 
     def file_name_at(self, offset: int) -> str:
-        return self._elf.read_string(self._strings, offset) if offset else ""
+        if offset and offset != self._last_file[0]:
+            self._last_file = offset, self._elf.read_string(self._strings, offset)
+        return self._last_file[1] if offset else ""
 
     def name_at(self, offset: int) -> str:
         return _clean_name(self._elf.read_string(self._strings, offset))
 
 
-def _word(rows: bytes, at: i64, size: i64) -> int:
-    value = int(read_i64_le(rows, at) if size == 8 else i64(read_i32_le(rows, at)))
-    return value if value >= 0 else value + (1 << 8 * int(size))
+def _word(rows: bytes, at: i64, size: i64) -> i64:
+    """Only a word of 8 bytes can be negative."""
+    return read_i64_le(rows, at) if size == 8 else i64(read_i32_le(rows, at)) & 0xFFFFFFFF
+
+
+def _unsigned(word: i64) -> int:
+    return int(word) if word >= 0 else int(word) + (1 << 64)
+
+
+class _AddressFilter:
+    """Rejects the symbols that cover none of the sorted addresses, before they become objects.
+
+    Such a symbol still ends a label before it, so the last one below each address is noted.
+    """
+
+    def __init__(self, addresses: list[int]) -> None:
+        terminated = [*[min(address, _I64_LIMIT) for address in addresses], _I64_LIMIT]
+        self._addresses = vec[i64](terminated)
+        self.last_dropped = vec[i64]([-1] * len(terminated))  # the start, by the address above it
+        # A table of the first address in each bucket makes most searches a single step.
+        self._low = self._addresses[0]
+        self._high = self._addresses[max(len(addresses) - 1, 0)]
+        self._shift: i64 = ((int(self._high) - int(self._low)) // len(terminated) >> 2).bit_length()
+        self._buckets = vec[i64]()
+        for index in range(i64(len(addresses))):
+            while len(self._buckets) <= self._addresses[index] - self._low >> self._shift:
+                self._buckets = append(self._buckets, index)
+        self._buckets = append(self._buckets, len(addresses))
+
+    def drops(self, start: i64, size: i64) -> bool:
+        if not (0 <= start < _I64_LIMIT and 0 <= size < _I64_LIMIT):
+            return False
+        if start > self._high:
+            return True
+        index = self.first_from(start)
+        if size == 0 or self._addresses[index] < start + size:
+            return False
+        if start > self.last_dropped[index]:
+            self.last_dropped[index] = start
+        return True
+
+    def first_from(self, start: i64) -> i64:
+        """The index of the first address that is not below `start`."""
+        if start <= self._low or start > self._high:
+            return 0 if start <= self._low else len(self._addresses) - 1
+        bucket = start - self._low >> self._shift
+        low, high = self._buckets[bucket], self._buckets[bucket + 1]
+        while low < high:
+            middle = (low + high) >> 1
+            if self._addresses[middle] < start:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
 
 def _offsets_of(name: str, strings: bytes) -> list[int]:
@@ -178,8 +255,11 @@ def _offsets_of(name: str, strings: bytes) -> list[int]:
 def _clean_name(name: str) -> str:
     """Removes a version suffix. Returns "" for a symbol that names no function."""
     # Assemblers mark code and data with $a, $t, $x and $d, and RISC-V's keeps local labels.
-    is_marker = name.startswith((".L", "$xrv")) or name.partition(".")[0] in _MAPPING_SYMBOLS
-    return "" if is_marker else name.partition("@")[0]
+    if name.startswith((".L", "$xrv")):
+        return ""
+    if name.startswith("$") and name.partition(".")[0] in _MAPPING_SYMBOLS:
+        return ""
+    return name.partition("@")[0] if "@" in name else name
 
 
 def symbol_table(elf: Elf, section: Section) -> SymbolTable | None:
@@ -236,10 +316,10 @@ class Symbols:
         count = len(addresses)
         covering: list[list[Symbol] | None] = [None] * count
         below: list[list[Symbol] | None] = [None] * count
-        packed = vec[i64]([min(address, _I64_LIMIT) for address in addresses])
-        for symbol in self._candidates(addresses):
+        wanted = _AddressFilter(addresses)
+        for symbol in self._candidates(addresses, wanted):
             if symbol.start < _I64_LIMIT:
-                index = int(bisect_left_i64(packed, symbol.start))
+                index = int(wanted.first_from(symbol.start))
             else:
                 index = bisect_left(addresses, symbol.start)
             if index < count:
@@ -251,11 +331,18 @@ class Symbols:
 
         found: list[Symbol | None] = []
         labels: list[Symbol] | None = None
+        last: list[Symbol] | None = None
+        best: Symbol | None = None
         for index in range(count):
-            if nearest := below[index]:
+            nearest, dropped = below[index], int(wanted.last_dropped[index])
+            if nearest and nearest[0].start > dropped:
                 labels = None if any(symbol.size for symbol in nearest) else nearest
+            elif dropped >= 0:
+                labels = None
             aliases = covering[index] or labels
-            found.append(self._best_alias(aliases) if aliases else None)
+            if aliases != last:
+                last, best = aliases, self._best_alias(aliases) if aliases else None
+            found.append(best)
         return found
 
     def function_bounds(self) -> list[tuple[int, int]]:
@@ -280,12 +367,12 @@ class Symbols:
         """The approximate memory use, in bytes."""
         return 0
 
-    def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
-        return self._code_symbols()
+    def _candidates(self, addresses: list[int], wanted: _AddressFilter) -> Iterator[Symbol]:
+        return self._code_symbols(wanted)
 
-    def _code_symbols(self) -> Iterator[Symbol]:
+    def _code_symbols(self, wanted: _AddressFilter | None = None) -> Iterator[Symbol]:
         for table in self._tables:
-            yield from table.code_symbols(self.parse_budget)
+            yield from table.code_symbols(self.parse_budget, wanted)
 
     def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
         for symbol in aliases:
@@ -321,7 +408,7 @@ class IndexedSymbols(Symbols):
     def footprint(self) -> int:
         return sum(len(index) for index in self._indexes) * _INDEX_ROW_BYTES
 
-    def _candidates(self, addresses: list[int]) -> Iterator[Symbol]:
+    def _candidates(self, addresses: list[int], wanted: _AddressFilter) -> Iterator[Symbol]:
         if not self._indexes:
             self._indexes = [_SortedSymbols(table, self.parse_budget) for table in self._tables]
         for index in self._indexes:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import closing
 
 _MAX_SYMBOL_LENGTH = 4096
-_MAX_TOTAL_LENGTH = 64 << 20
+_SYMBOLS_PER_CLOCK_READ = 64
 
 _GCC_SPELLINGS = {
     "long long unsigned int": "unsigned long long",
@@ -38,16 +38,18 @@ def parameters_of(symbols: Iterable[str]) -> dict[str, str]:
 
 def _decoded(symbols: Iterable[str], wants_parameters: bool) -> dict[str, str]:
     names: dict[str, str] = {}
-    mangled = sorted(filter(_may_demangle, symbols), key=lambda symbol: (len(symbol), symbol))
+    mangled = sorted([symbol for symbol in symbols if _may_demangle(symbol)])
+    mangled.sort(key=len)
     if not mangled:
         return names
     from ebpfprof.symbolize import manglings  # noqa: PLC0415 - C programs do not need it
 
-    bytes_left, deadline = _MAX_TOTAL_LENGTH, time.process_time() + manglings.MAX_SECONDS
+    bytes_left, deadline = manglings.MAX_TOTAL_LENGTH, time.process_time() + manglings.MAX_SECONDS
     with closing(manglings.demangled(mangled, wants_parameters)) as pairs:
         for symbol, name in pairs:
             bytes_left -= len(name)
-            if bytes_left < 0 or time.process_time() > deadline:
+            is_late = len(names) % _SYMBOLS_PER_CLOCK_READ == 0 and time.process_time() > deadline
+            if bytes_left < 0 or is_late:
                 break
             names[symbol] = name
     return names

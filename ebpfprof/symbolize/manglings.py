@@ -11,12 +11,13 @@ import re
 import resource
 import signal
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from ebpfprof.syscalls import libc
 
 _MAX_SECONDS_EACH = 0.5
 MAX_SECONDS = 10.0
+MAX_TOTAL_LENGTH = 64 << 20
 _MAX_EXTRA_MEMORY = 64 << 20
 
 _PR_SET_DUMPABLE = 4
@@ -61,10 +62,12 @@ def demangled(
 
 
 def _is_risky(symbol: str) -> bool:
-    if _llvm_demangle is None or _LEGACY_RUST.fullmatch(symbol):
+    if _llvm_demangle is None or _legacy_rust(symbol):
         return False
     if len(symbol) > _MAX_HARMLESS_LENGTH:
         return True
+    if symbol.find("_", 1) < 0:  # every reference ends with one
+        return False
     reference = _RUST_REFERENCE if symbol.startswith("_R") else _CXX_REFERENCE
     references = len(reference.findall(symbol))
     return references > _MAX_HARMLESS_REFERENCES or (
@@ -72,8 +75,12 @@ def _is_risky(symbol: str) -> bool:
     )
 
 
+def _legacy_rust(symbol: str) -> re.Match[str] | None:
+    return _LEGACY_RUST.fullmatch(symbol) if "17h" in symbol else None
+
+
 def _demangle(symbol: str) -> str:
-    if legacy := _LEGACY_RUST.fullmatch(symbol):
+    if legacy := _legacy_rust(symbol):
         return _rust_path(legacy[1]) or symbol
     # Compilers name the pieces and variants of a function .cold, .isra.0 and so on.
     mangled, dot, variant = symbol.partition(".")
@@ -83,7 +90,7 @@ def _demangle(symbol: str) -> str:
 
 
 def _parameters(symbol: str) -> str:
-    signature = "" if _LEGACY_RUST.fullmatch(symbol) else _signature(symbol.partition(".")[0])
+    signature = "" if _legacy_rust(symbol) else _signature(symbol.partition(".")[0])
     return signature[len(_without_parameters(signature)) :]
 
 
@@ -97,7 +104,8 @@ def _signature(mangled: str) -> str:
 
 
 def _plain_name(signature: str) -> str:
-    special = _SPECIAL_NAME.match(signature)
+    may_be_special = " for " in signature or " to " in signature
+    special = _SPECIAL_NAME.match(signature) if may_be_special else None
     prefix = special[0] if special else ""
     name = _without_parameters(signature[len(prefix) :])
     # Only templates have their return type spelled out.
@@ -150,29 +158,28 @@ def map_in_child(function: Callable[[str], str], inputs: list[str]) -> Iterator[
     """Yields each input with its result, until one exceeds a limit."""
     if not inputs:
         return
-    with suppress(OSError, EOFError, ValueError), ExitStack() as cleanup:
-        reading, writing = os.pipe()
-        answers = cleanup.enter_context(open(reading, "rb"))
-        try:
-            child = os.fork()
-            if child == 0:
-                _run_child(function, inputs, writing)
-        finally:
-            os.close(writing)
-        cleanup.callback(os.waitpid, child, 0)
-        cleanup.callback(os.kill, child, signal.SIGKILL)
+    # A file, unlike a pipe, does not wake this process for each answer.
+    with suppress(OSError, EOFError, ValueError), open(os.memfd_create("names"), "rb") as answers:
+        child = os.fork()
+        if child == 0:
+            _run_child(function, inputs, answers.fileno())
+        with suppress(ChildProcessError):  # if SIGCHLD is ignored
+            os.waitpid(child, 0)
+        answers.seek(0)
         for text in inputs:
             yield text, marshal.load(answers)
 
 
-def _run_child(function: Callable[[str], str], inputs: list[str], writing: int) -> None:
+def _run_child(function: Callable[[str], str], inputs: list[str], answers: int) -> None:
     try:
-        with open(writing, "wb", buffering=0) as answers:
-            _set_limits()
-            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
-            for text in inputs:
-                signal.setitimer(signal.ITIMER_VIRTUAL, _MAX_SECONDS_EACH)
-                answers.write(marshal.dumps(function(text)))
+        _set_limits()
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+        bytes_left = MAX_TOTAL_LENGTH
+        for text in inputs:
+            signal.setitimer(signal.ITIMER_VIRTUAL, _MAX_SECONDS_EACH)
+            bytes_left -= os.write(answers, marshal.dumps(function(text)))
+            if bytes_left < 0:
+                break
     finally:
         os._exit(0)
 

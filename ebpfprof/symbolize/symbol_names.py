@@ -23,7 +23,8 @@ def name_in_file(path: str, tables: ElfTables, addresses: list[int]) -> dict[int
     """Names link addresses from symbols alone."""
     with tables.debug_files(path) as debug_files:
         symbols = Symbols(debug_files, may_download=tables.elf.section(".symtab") is None)
-        return SymbolNamer(path, tables, symbols).name(sorted(set(addresses)))
+        ordered = sorted(set(addresses))
+        return dict(zip(ordered, SymbolNamer(path, tables, symbols).name(ordered), strict=True))
 
 
 def source_file_of(symbol: Symbol) -> str:
@@ -47,7 +48,7 @@ class SymbolNamer:
         self._functions: dict[str, Function] = {}
         self._unnamed_at: dict[int, Function] = {}
 
-    def name(self, addresses: list[int]) -> dict[int, Function]:
+    def name(self, addresses: list[int]) -> list[Function]:
         """Takes sorted link addresses. One without a name becomes FILE+ADDRESS."""
         if len(self._functions) + len(self._unnamed_at) > _MAX_CACHED_FUNCTIONS:
             self._functions, self._unnamed_at = {}, {}
@@ -55,14 +56,14 @@ class SymbolNamer:
             return self._name(addresses)
         except BadFileError as error:
             self._symbols.debug_files.warn(f"its symbols were not used: {error}")
-            return {address: self._unnamed(address) for address in addresses}
+            return [self._unnamed(address) for address in addresses]
 
-    def _name(self, addresses: list[int]) -> dict[int, Function]:
+    def _name(self, addresses: list[int]) -> list[Function]:
         symbols = self._symbols.lookup(addresses)
         self._demangled = demangle_all(
             {symbol.name for symbol in symbols if symbol and symbol.name not in self._functions}
         )
-        functions: dict[int, Function] = {}
+        functions: list[Function] = []
         last: Symbol | None = None  # the last with a size, which names all its addresses
         named = _NO_FUNCTION
         for index, address in enumerate(addresses):
@@ -70,7 +71,7 @@ class SymbolNamer:
             if symbol and symbol is not last and symbol.size and not _is_plt_symbol(symbol):
                 last, named = symbol, self._of_symbol(symbol)
             is_named = symbol is not None and symbol is last
-            functions[address] = named if is_named else self._without_sized_symbol(address, symbol)
+            functions.append(named if is_named else self._without_sized_symbol(address, symbol))
         return functions
 
     def _without_sized_symbol(self, address: int, symbol: Symbol | None) -> Function:

@@ -71,7 +71,7 @@ class Symbolizer:
                 return frames
         # Without function bounds, a name for each address would only scatter the weight.
         whole_file = Function(os.path.basename(self._image.path), "")
-        return _without_lines(dict.fromkeys(addresses, whole_file))
+        return _without_lines(addresses, [whole_file] * len(addresses))
 
     def _look_up(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
         # A runtime's table is faster than DWARF, and has the names that its own tools show.
@@ -81,7 +81,8 @@ class Symbolizer:
                 self._native = _NativeSymbolizer(
                     self._image.path, tables, self._with_lines, self._is_reused, self._cleanup
                 )
-            frames.update(self._native.frames_at(others))
+            native = self._native.frames_at(others)
+            frames = frames | native if frames else native
         return frames
 
     def _runtime_frames(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
@@ -99,8 +100,8 @@ class Symbolizer:
         self.close()
         self._warn(f"some frames have no names: {cause}")
         name = os.path.basename(self._image.path)
-        functions = {address: Function(f"{name}+{address:#x}", "") for address in addresses}
-        return SymbolizeResult(_without_lines(functions), failure)
+        functions = [Function(f"{name}+{address:#x}", "") for address in addresses]
+        return SymbolizeResult(_without_lines(addresses, functions), failure)
 
     def _warn(self, problem: str) -> None:
         if self._image.tables:
@@ -167,23 +168,23 @@ class _NativeSymbolizer:
         self._parse_budget.renew()
         outer = self._namer.name(addresses)
         if self._dwarf is None:
-            return _without_lines(outer)
-        found = self._source_frames(self._dwarf, outer)
+            return _without_lines(addresses, outer)
+        found = self._source_frames(self._dwarf, addresses, outer)
         try:
             builder = _LineBuilder(found, self._parse_budget)
         except BadFileError as error:
             self._debug_files.warn(f"its source lines were not used: {error}")
-            return _without_lines(outer)
-        return {a: builder.lines(outer[a], found.pop(a, None)) for a in addresses}
+            return _without_lines(addresses, outer)
+        return {a: builder.lines(outer[n], found.pop(a, None)) for n, a in enumerate(addresses)}
 
     def _source_frames(
-        self, dwarf: DwarfSections, outer: dict[int, Function]
+        self, dwarf: DwarfSections, addresses: list[int], outer: list[Function]
     ) -> dict[int, list[SourceFrame]]:
         # No unit covers a PLT stub, and a search for one would read every unit.
-        addresses = [address for address in outer if not outer[address].name.endswith("@plt")]
-        nameless = {address for address in addresses if not outer[address].system_name}
+        wanted = [a for n, a in enumerate(addresses) if not outer[n].name.endswith("@plt")]
+        nameless = {a for n, a in enumerate(addresses) if not outer[n].system_name}
         resolver = SourceResolver(dwarf, self._debug_files)
-        resolver.resolve(addresses, nameless)
+        resolver.resolve(wanted, nameless)
         if resolver.error:
             self._debug_files.warn(f"some source lines are missing: {resolver.error}")
         return resolver.frames
@@ -203,11 +204,24 @@ class _LineBuilder:
                 if declaration.path:  # each has its own copy of its scope's name
                     parse_budget.keep(len(function.name))
         self._functions: dict[tuple[Function, str, int], Function] = {}
+        # What was made for the addresses since the outer function last changed.
+        self._last_by_symbol: Function | None = None
+        self._lines: dict[SourceFrame, Line] = {}
+        self._in_file: dict[Declaration, Function] = {}
 
     def lines(self, by_symbol: Function, frames: list[SourceFrame] | None) -> list[Line]:
         if frames is None:
             return [Line(by_symbol, 0)]
-        return [Line(self._function(frame, by_symbol), frame.line) for frame in frames]
+        if by_symbol is not self._last_by_symbol:
+            self._last_by_symbol, self._lines, self._in_file = by_symbol, {}, {}
+        return [self._lines.get(frame) or self._line(frame, by_symbol) for frame in frames]
+
+    def _line(self, frame: SourceFrame, by_symbol: Function) -> Line:
+        function = self._in_file.get(frame.function)
+        if function is None or function.file != frame.file:
+            function = self._in_file[frame.function] = self._function(frame, by_symbol)
+        line = self._lines[frame] = Line(function, frame.line)
+        return line
 
     def _function(self, frame: SourceFrame, by_symbol: Function) -> Function:
         named = self._named.get(frame.function, by_symbol)
@@ -229,11 +243,12 @@ def _function_for(declaration: Declaration, demangled: str) -> Function:
     return Function(name, "" if "::" in name or "<" in name else name)
 
 
-def _without_lines(functions: dict[int, Function]) -> dict[int, list[Line]]:
+def _without_lines(addresses: list[int], functions: list[Function]) -> dict[int, list[Line]]:
     """Adjacent addresses in one function share their list."""
     frames: dict[int, list[Line]] = {}
     lines: list[Line] = []
-    for address, function in functions.items():
+    for index, address in enumerate(addresses):
+        function = functions[index]
         if not lines or lines[0].function is not function:
             lines = [Line(function, 0)]
         frames[address] = lines

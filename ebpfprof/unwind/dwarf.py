@@ -9,11 +9,12 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Cie, Fde
 from ebpfprof.binary.tables import ElfTables
 from ebpfprof.native import i64, vec
-from ebpfprof.unwind.cfi import AT_OFFSET, UNDEFINED, CfiRow, row_at
+from ebpfprof.unwind.cfi import AT_OFFSET, UNDEFINED, CfiInterpreter, CfiRow
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule, ending_rule
 
 _MAX_OFFSET: Final = 1 << 40  # keeps sums of addresses and offsets within a machine word
+_SHORT_ENTRY_BYTES: Final = 128  # running these again costs less than keeping their rows
 # An FDE is run again for each of its rows. Compilers write few long ones, of up to 20 KiB.
 _LONG_ENTRY_BYTES: Final = 4096
 MAX_LONG_ENTRY_WORK: Final = 256 << 20
@@ -26,7 +27,7 @@ class DwarfMethod:
         self._work_left = MAX_LONG_ENTRY_WORK
         # Most addresses in a function share a row, and most functions share a frame layout.
         self._rows: dict[Fde, list[tuple[int, int, Rule]]] = {}  # each with its address range
-        self._by_shape: dict[tuple[int, ...], Rule] = {}
+        self._by_shape: dict[bytes, Rule] = {}
 
     def rule_at(self, tables: ElfTables, address: int) -> Rule | None:
         """None if no FDE covers the address.
@@ -43,6 +44,8 @@ class DwarfMethod:
             return ending_rule(error.outcome)
 
     def rule_in(self, fde: Fde, address: int) -> Rule:
+        if len(fde.instructions) <= _SHORT_ENTRY_BYTES:
+            return self._rule_from(CfiInterpreter(fde, address), fde.cie)
         rows = self._rows.setdefault(fde, [])
         for start, end, rule in rows:
             if start <= address < end:
@@ -51,23 +54,22 @@ class DwarfMethod:
             self._work_left -= len(fde.instructions)
             if self._work_left < 0:
                 raise BadFileError("its long entries take too long")
-        row = row_at(fde, address)
-        rule = self._reduce(row, fde.cie)
-        rows.append((row.start, row.end, rule))
+        interpreter = CfiInterpreter(fde, address)
+        rule = self._rule_from(interpreter, fde.cie)
+        start, end = interpreter.bounds()
+        rows.append((start, end, rule))
+        return rule
+
+    def _rule_from(self, interpreter: CfiInterpreter, cie: Cie) -> Rule:
+        shape = interpreter.shape()
+        rule = self._by_shape.get(shape)
+        if rule is None:
+            rule = self._reduce(interpreter.row(), cie)
+            if shape:
+                self._by_shape[shape] = rule
         return rule
 
     def _reduce(self, row: CfiRow, cie: Cie) -> Rule:
-        saved: list[int] = []
-        is_simple = row.cfa_expression is None
-        for register, register_rule in row.rules.items():
-            if register < self._register_count:
-                is_simple = is_simple and register_rule.kind == AT_OFFSET
-                saved.append(register)
-                saved.append(register_rule.operand)
-        shape = (row.cfa_register, row.cfa_offset, cie.return_register, cie.is_signal_frame, *saved)
-        if is_simple and (known := self._by_shape.get(shape)):
-            return known
-
         return_address = row.rules.get(cie.return_register)
         if return_address is not None and return_address.kind == UNDEFINED:
             return ending_rule(Outcome.COMPLETE)
@@ -77,9 +79,9 @@ class DwarfMethod:
         rule = Rule("dwarf")
         rule.return_register = cie.return_register
         rule.is_signal_frame = cie.is_signal_frame
-        if is_simple:
+        if row.cfa_expression is None and all(r.kind == AT_OFFSET for r in row.rules.values()):
+            saved = [n for register, r in row.rules.items() for n in (register, r.operand)]
             rule.base, rule.size, rule.saved = row.cfa_register, row.cfa_offset, vec[i64](saved)
-            self._by_shape[shape] = rule
         else:
             rule.row = row
         return rule

@@ -3,12 +3,14 @@
 # Compiled with mypyc.
 
 import re
-from bisect import bisect_right
 from typing import Final
 
-from ebpfprof.binary.elf import BadFileError, Elf
+from mypy_extensions import mypyc_attr
+
+from ebpfprof.binary.elf import BadFileError, Elf, c_string
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.native import i64, read_i32_le
+from ebpfprof.int_map import IntMap, bisect_left_i64
+from ebpfprof.native import append, i64, read_i32_le, vec
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.go.pclntab import GoTable, go_table
 
@@ -26,24 +28,31 @@ _LONG_TABLE_BYTES: Final = 32 << 10
 _MAX_LONG_TABLE_WORK: Final = 256 << 20
 _MAX_STRING_BYTES: Final = 1 << 16
 _MAX_INLINING_DEPTH: Final = 256
-_MAX_CACHED_VALUES: Final = 1 << 17  # of about 50 bytes each
-_VALUES_PER_FUNCTION: Final = 20  # a function's own size, counted in values
+_MAX_CACHED_VALUES: Final = 1 << 18  # of about 20 bytes each
+_VALUES_PER_FUNCTION: Final = 40  # a function's own size, counted in values
+_VALUES_PER_CALL: Final = 10
 
 
+@mypyc_attr(acyclic=True)
 class PcValues:
     """A decoded PC-value table: a number for each range of code."""
 
-    def __init__(self) -> None:
-        self.ends: list[int] = []  # of the ranges
-        self.values: list[int] = []
+    def __init__(self, start: int, ends: vec[i64], values: vec[i64]) -> None:
+        self.values = values
+        self._start = start
+        self._ends = ends  # of the ranges, from `start`
+        self._end = start + int(ends[len(ends) - 1]) if len(ends) else 0
 
     def covers(self, address: int) -> bool:
-        return bool(self.ends) and address < self.ends[-1]
+        return address < self._end
 
     def at(self, address: int) -> int:
-        return self.values[bisect_right(self.ends, address)] if self.covers(address) else -1
+        if address >= self._end:
+            return -1
+        return self.values[bisect_left_i64(self._ends, address - self._start + 1)]
 
 
+@mypyc_attr(acyclic=True)
 class GoSymbol:
     """A source function, which may be inlined."""
 
@@ -71,7 +80,11 @@ class GoFunction:
         self.writes_sp = record[tail + 1] & _WRITES_SP != 0
         self._code = code
         self._record = record
-        self._pc_values: dict[int, PcValues] = {}  # by their field in the record
+        self._frame_sizes: PcValues | None = None
+        self._lines: PcValues | None = None
+        self._files: PcValues | None = None
+        self._call_indexes: PcValues | None = None
+        self._calls: dict[int, tuple[GoSymbol, int]] = {}  # by their index in the tree
         table_count, data_count = int(read_i32_le(record, 28)), record[tail + 3]
         self._inlining = tail + 4 + 4 * _INLINING_INDEX
         tree = tail + 4 + 4 * (table_count + _INLINING_TREE)
@@ -80,34 +93,41 @@ class GoFunction:
 
     def frame_sizes(self) -> PcValues:
         """How far SP is below its value at the entry. It covers neither padding nor C code."""
-        return self._pc_values_at(16)
+        self._frame_sizes = self._frame_sizes or self._decode(16)
+        return self._frame_sizes
 
     def line_at(self, address: int) -> int:
-        return max(self._pc_values_at(24).at(address), 0)
+        self._lines = self._lines or self._decode(24)
+        return max(self._lines.at(address), 0)
 
     def file_at(self, address: int) -> int:
         """The number to pass to `GoCode.file_name`."""
-        number = self._pc_values_at(20).at(address)
+        self._files = self._files or self._decode(20)
+        number = self._files.at(address)
         return int(read_i32_le(self._record, 32)) + number if number >= 0 else -1
 
     def calls_at(self, address: int) -> list[tuple[GoSymbol, int]]:
         """The source functions, wrappers included, innermost first. Each address gives a line."""
         calls: list[tuple[GoSymbol, int]] = []
-        while self._tree >= 0 and (index := self._pc_values_at(self._inlining).at(address)) >= 0:
+        while (index := self._call_index_at(address)) >= 0:
             if len(calls) == _MAX_INLINING_DEPTH:
                 raise BadFileError("Go's inlined calls form a cycle")
-            symbol, call_offset = self._code.inlined_call(self._tree, index)
+            if index not in self._calls:
+                self._calls[index] = self._code.inlined_call(self._tree, index)
+            symbol, call_offset = self._calls[index]
             calls.append((symbol, address))
             address = self.start + call_offset
         calls.append((self.symbol, address))
         return calls
 
-    def _pc_values_at(self, field: int) -> PcValues:
-        table = self._pc_values.get(field)
-        if table is None:
-            offset = read_i32_le(self._record, field)
-            table = self._pc_values[field] = self._code.pc_values(offset, self.start, self.end)
-        return table
+    def _call_index_at(self, address: int) -> int:
+        if self._tree < 0:
+            return -1
+        self._call_indexes = self._call_indexes or self._decode(self._inlining)
+        return self._call_indexes.at(address)
+
+    def _decode(self, field: int) -> PcValues:
+        return self._code.pc_values(read_i32_le(self._record, field), self.start, self.end)
 
 
 class GoCode:
@@ -121,10 +141,11 @@ class GoCode:
         self.table: GoTable = table
         self.wrapper_id = 21 + (version >= 22) + (version >= 25)  # the last FuncID
         self.elf = elf
-        self._function_data = table.module.function_data
+        self._text, self._function_data = table.module.text, table.module.function_data
         self._last: GoFunction | None = None
         self._work_left = _MAX_LONG_TABLE_WORK
-        self._functions: dict[int, GoFunction] = {}  # by their starts
+        self._index, self._count = table.index, table.count
+        self._functions: IntMap[GoFunction] = IntMap()  # by row of the index
         self._cached_values = 0
         if table.module.code_end != table.end:
             raise BadFileError("the linker has split Go's code into several sections")
@@ -132,10 +153,10 @@ class GoCode:
     def function_at(self, address: int) -> GoFunction | None:
         function = self._last
         if function is None or not function.start <= address < function.end:
-            found = self.table.find(address)
-            if found is None:
+            row = self._index.last_row_up_to(address)
+            if not 0 <= row < self._count:
                 return None
-            function = self._last = self._functions.get(found[0]) or self._read_function(*found)
+            function = self._last = self._functions.get(row) or self._read_function(row)
         return function if function.frame_sizes().covers(address) else None
 
     def covers(self, address: int) -> bool:
@@ -167,6 +188,7 @@ class GoCode:
 
     def inlined_call(self, tree: int, index: int) -> tuple[GoSymbol, int]:
         """The callee, and the offset of an instruction that belongs to its caller."""
+        self._cached_values += _VALUES_PER_CALL
         if self.table.has_start_lines:
             row = self._read(self._function_data + tree + 16 * index, 16)
             symbol = GoSymbol(read_i32_le(row, 4), read_i32_le(row, 12), row[0] == self.wrapper_id)
@@ -189,16 +211,18 @@ class GoCode:
             if len(data) < size or size > min(_MAX_TABLE_BYTES, 16 * (end - start)):
                 raise BadFileError("Go's function table has an entry without an end")
             size *= 8
-        return PcValues()
+        return PcValues(start, vec[i64](), vec[i64]())
 
-    def _read_function(self, start: int, end: int, at: int) -> GoFunction:
-        record = self.elf.read_at(at, _RECORD_BYTES).ljust(_RECORD_BYTES, b"\0")
-        if self.table.module.text + read_i32_le(record, 0) != start:
+    def _read_function(self, row: int) -> GoFunction:
+        start, end = self._index.start(row), self._index.start(row + 1)
+        record = self.elf.read_at(self._index.entry(row), _RECORD_BYTES).ljust(_RECORD_BYTES, b"\0")
+        if self._text + int(read_i32_le(record, 0)) != start:
             raise BadFileError("Go's function table is inconsistent")
         self._cached_values += _VALUES_PER_FUNCTION
         if self._cached_values > _MAX_CACHED_VALUES:
-            self._functions, self._cached_values = {}, 0
-        function = self._functions[start] = GoFunction(self, start, end, record)
+            self._functions, self._cached_values = IntMap(), 0
+        function = GoFunction(self, start, end, record)
+        self._functions.put(row, function)
         return function
 
     def _read(self, address: int, size: int) -> bytes:
@@ -209,9 +233,9 @@ class GoCode:
 
     def _string(self, address: int) -> str:
         data = self.elf.read_at(address, 160)
-        if b"\0" not in data:
+        if data.find(b"\0") < 0:
             data = self.elf.read_at(address, _MAX_STRING_BYTES)
-        return data.partition(b"\0")[0].decode(errors="backslashreplace")
+        return c_string(data)
 
 
 def _go_version(elf: Elf) -> int:
@@ -226,13 +250,13 @@ def _go_version(elf: Elf) -> int:
 
 def _decode_pc_values(data: bytes, start: int, quantum: i64) -> PcValues | None:
     """Pairs of varints: the value's change in zigzag form, and the length of code that has it."""
-    table = PcValues()
+    ends, values = vec[i64](), vec[i64]()
     value: i64 = -1
     length: i64 = 0
     number: i64 = 0
     shift: i64 = 0
     is_length = False
-    for position in range(len(data)):
+    for position in range(i64(len(data))):
         byte: i64 = data[position]
         number |= (byte & 0x7F) << shift
         if byte >= 0x80 and shift < 28:
@@ -240,10 +264,9 @@ def _decode_pc_values(data: bytes, start: int, quantum: i64) -> PcValues | None:
             continue
         if is_length:
             length += (number & 0xFFFFFFFF) * (quantum & 7)
-            table.ends.append(start + int(length))
-            table.values.append(value)
+            ends, values = append(ends, length), append(values, value)
         elif number == 0 and position > 0:
-            return table
+            return PcValues(start, ends, values)
         else:
             value += (number >> 1) ^ -(number & 1)
         is_length, number, shift = not is_length, 0, 0

@@ -1,14 +1,12 @@
 """Finds and indexes Go's function table (pclntab), which even stripped programs have."""
 
-from array import array
-from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 from struct import Struct, calcsize, unpack
 from typing import NamedTuple
 
 from ebpfprof.binary.elf import SHT_RELA, BadFileError, Elf, Section
+from ebpfprof.binary.function_index import ROW_BYTES, FunctionIndex
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.runtimes.registry import is_go_program
 
@@ -58,10 +56,10 @@ class GoTable:
         self.files: int = address + files
         self.values: int = address + values  # the PC-value tables
         self._index: int = address + index
-        words = array("I", self._read(self._index, 8 * (min(count, _MAX_FUNCTIONS) + 1)))
-        self._starts, self._records = words[::2], words[1:-1:2]
-        self._text: int = text or self.module.text
-        self.end: int = self._text + self._starts[-1]
+        self.count: int = min(count, _MAX_FUNCTIONS)
+        rows = self._read(self._index, ROW_BYTES * (self.count + 1))  # the last has only the end
+        self.index = FunctionIndex(rows, text or self.module.text, self._index)
+        self.end = self.index.start(self.count)
 
     @cached_property
     def module(self) -> ModuleData:
@@ -76,31 +74,25 @@ class GoTable:
 
     @cached_property
     def starts(self) -> frozenset[int]:
-        return frozenset(self._text + start for start in self._starts[:-1])
-
-    def find(self, address: int) -> tuple[int, int, int] | None:
-        """The start and end of the function at an address, and the address of its record."""
-        row = bisect_right(self._starts, address - self._text) - 1
-        if not 0 <= row < len(self._records):
-            return None
-        start, end = self._starts[row : row + 2]
-        return self._text + start, self._text + end, self._index + self._records[row]
+        return frozenset(map(self.index.start, range(self.count)))
 
     def functions(self, parse_budget: ParseBudget) -> list[tuple[str, int, int]]:
         """The name, start and end of every function."""
         names = self._elf.read_at(self.names, min(self._index - self.names, _MAX_PART_BYTES))
-        last_record = max(self._records, default=0)
-        records = self._elf.read_at(self._index, min(last_record + 8, _MAX_PART_BYTES))
+        index = self.index
+        offsets = [index.entry(row) - self._index for row in range(self.count)]
+        records = self._elf.read_at(self._index, min(max(offsets, default=0) + 8, _MAX_PART_BYTES))
         functions = []
-        for record, (start, end) in zip(self._records, pairwise(self._starts), strict=True):
+        for row, record in enumerate(offsets):
             parse_budget.tick()
-            if end < start or records[record : record + 4] != start.to_bytes(4, "little"):
+            start, end, at = index.start(row), index.start(row + 1), ROW_BYTES * row
+            if end < start or record < 0 or records[record : record + 4] != index.rows[at : at + 4]:
                 raise BadFileError("Go's function table is inconsistent")
             offset = int.from_bytes(records[record + 4 : record + 8], "little")
             name = names[offset : max(names.find(b"\0", offset, offset + _MAX_NAME_BYTES), 0)]
             parse_budget.keep(len(name))
             text = name.decode(errors="backslashreplace")
-            functions.append((text, self._text + start, self._text + end))
+            functions.append((text, start, end))
         return functions
 
     def _read(self, address: int, size: int) -> bytes:

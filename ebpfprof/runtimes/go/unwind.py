@@ -9,6 +9,7 @@ role, which `GoRuntime.rule_for` acts on.
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
+from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64, vec
 from ebpfprof.runtimes.go.abi import GO_ABIS, Slots
 from ebpfprof.runtimes.go.functions import GoCode, GoFunction
@@ -41,6 +42,8 @@ _ROLES: Final = {
 }
 # A signal handler makes it look as if the interrupted instruction had called these.
 _INJECTED: Final = ("runtime.asyncPreempt", "runtime.sigpanic", "runtime.debugCallV2")
+_SIGRETURN: Final = "runtime.sigreturn"
+_SPECIAL_NAMES: Final = frozenset({*_ROLES, *_INJECTED, "runtime.clone", "crosscall2"})
 _INJECTED_BYTES: Final = 16  # the handler pushes the link register, on CPUs that have one
 _MAX_FRAME_BYTES: Final = 1 << 31
 _MAX_ASSEMBLY_BYTES: Final = 1024  # of the functions whose code is read
@@ -73,6 +76,8 @@ class GoMethod:
         self._arch = arch
         self._abi = GO_ABIS[arch.elf_machine]
         self._shapes: dict[tuple[object, ...], GoRule] = {}  # a few hundred serve all sites
+        self._by_frame_size: IntMap[Rule] = IntMap()  # of the ordinary rules
+        self._is_pushed = self._abi.pushed_bytes > 0
 
     def rule_at(self, address: int, is_interrupted: bool) -> Rule | None:
         """None outside Go code, and in the signal trampoline, which other methods handle."""
@@ -80,9 +85,40 @@ class GoMethod:
         function = self._code.function_at(inside)
         if function is None:
             return None
+        size = function.frame_sizes().at(inside)
+        if not self._is_ordinary(function, address, size):
+            return self._make_rule(function, address, is_interrupted)
+        rule = self._by_frame_size.get(size)
+        if rule is None and (rule := self._make_rule(function, address, is_interrupted)):
+            self._by_frame_size.put(size, rule)
+        return rule
+
+    def covers(self, pc: int) -> bool:
+        return self._code.covers(pc)
+
+    def follows_clone(self, pc: int) -> bool:
+        call = self._abi.system_call
+        is_clone = self._code.name_at(pc) == "runtime.clone"
+        return is_clone and self._elf.read_at(pc - len(call), len(call)) == call
+
+    def _is_ordinary(self, function: GoFunction, address: int, size: int) -> bool:
+        """Whether the rule depends only on the frame's size."""
+        if function.symbol.is_wrapper or function.is_top_frame or function.writes_sp:
+            return False
+        name = self._code.name_of(function.symbol)
+        if name in _SPECIAL_NAMES or name.startswith(_SIGRETURN):
+            return False
+        if not (0 <= size < _MAX_FRAME_BYTES and function.frame_sizes().covers(address)):
+            return False
+        return self._is_pushed or (
+            size > 0 and not self._abi.bytes_below_link(self._elf.read_at, address)
+        )
+
+    def _make_rule(self, function: GoFunction, address: int, is_interrupted: bool) -> Rule | None:
+        inside = address if is_interrupted else address - 1
         name = self._code.name_of(function.symbol)
         is_at_end = not function.frame_sizes().covers(address)
-        if name.startswith("runtime.sigreturn"):
+        if name.startswith(_SIGRETURN):
             return None
         if is_at_end and self._arch.patterns.trampoline(self._elf.read_at, address) is not None:
             return None
@@ -103,14 +139,6 @@ class GoMethod:
             if not function.symbol.is_wrapper:
                 self._apply_special_cases(rule, function, name, address, is_interrupted)
         return rule if rule.role >= SYSTEMSTACK else self._shapes.setdefault(rule.shape(), rule)
-
-    def covers(self, pc: int) -> bool:
-        return self._code.covers(pc)
-
-    def follows_clone(self, pc: int) -> bool:
-        call = self._abi.system_call
-        follows_call = self._elf.read_at(pc - len(call), len(call)) == call
-        return follows_call and self._code.name_at(pc) == "runtime.clone"
 
     def _set_frame(self, rule: GoRule, size: int) -> None:
         """With a link register, a function that has a frame saves it at the bottom."""

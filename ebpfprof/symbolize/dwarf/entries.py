@@ -4,8 +4,11 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.reader import SectionReader
+from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
 
@@ -95,6 +98,7 @@ _MAX_CODE: Final = 1 << 16
 _MAX_TABLE_BYTES: Final = 1 << 20
 
 
+@mypyc_attr(acyclic=True)
 class AttributeValue:
     def __init__(self, meaning: i64, number: i64) -> None:
         self.meaning = meaning
@@ -112,6 +116,7 @@ class UnitEncoding:
         self.offset_size = offset_size
 
 
+@mypyc_attr(acyclic=True)
 class AttributeSpec:
     """An attribute of an abbreviation, with its form."""
 
@@ -164,7 +169,45 @@ class AttributeSpec:
 
 Attributes = dict[int, AttributeValue]  # by attribute
 
+_STANDARD_SPECS: Final[IntMap[AttributeSpec]] = IntMap()
 
+
+def _read_spec(
+    name: i64, form: i64, reader: SectionReader, encoding: UnitEncoding
+) -> AttributeSpec:
+    """All tables share the specs of the standard attributes and forms."""
+    if name > 0xFF or form > 0xFF or form == IMPLICIT_CONST:
+        spec = AttributeSpec(codes.STANDARD_NAMES.get(name, name), form, encoding)
+        spec.constant = reader.sleb() if form == IMPLICIT_CONST else 0
+        return spec
+    sizes = encoding.version << 8 | encoding.address_size << 4 | encoding.offset_size
+    key = sizes << 16 | name << 8 | form
+    shared = _STANDARD_SPECS.get(key)
+    if shared is None:
+        shared = AttributeSpec(name, form, encoding)
+        _STANDARD_SPECS.put(key, shared)
+    return shared
+
+
+@mypyc_attr(acyclic=True)
+class Extent:
+    """The attributes of a DIE that say where its code is and where its children end."""
+
+    def __init__(self) -> None:
+        self.ranges: AttributeValue | None = None
+        self.low: AttributeValue | None = None
+        self.high: AttributeValue | None = None
+        self.sibling: i64 = 0
+
+
+def extent_of(entry: Attributes) -> Extent:
+    extent = Extent()
+    extent.ranges = entry.get(codes.RANGES)
+    extent.low, extent.high = entry.get(codes.LOW_PC), entry.get(codes.HIGH_PC)
+    return extent
+
+
+@mypyc_attr(acyclic=True)
 class Abbreviation:
     """The layout of the DIEs with one abbreviation code."""
 
@@ -178,15 +221,26 @@ class Abbreviation:
             name, form = reader.uleb(), reader.uleb()
             if form == 0:
                 break
-            spec = AttributeSpec(
-                codes.STANDARD_NAMES.get(name, name) if name > 0xFF else name, form, encoding
-            )
-            if form == IMPLICIT_CONST:
-                spec.constant = reader.sleb()
-            self._add(spec)
+            self._add(_read_spec(name, form, reader, encoding))
 
     def read(self, reader: SectionReader) -> Attributes:
         return {spec.name: spec.value(reader) for spec in self._specs}
+
+    def read_extent(self, reader: SectionReader) -> Extent:
+        """Cheaper than `read`, for the many DIEs that cover no wanted address."""
+        extent = Extent()
+        for spec in self._specs:
+            if spec.name == codes.RANGES:
+                extent.ranges = spec.value(reader)
+            elif spec.name == codes.LOW_PC:
+                extent.low = spec.value(reader)
+            elif spec.name == codes.HIGH_PC:
+                extent.high = spec.value(reader)
+            elif spec.name == codes.SIBLING:
+                extent.sibling = spec.number(reader)
+            else:
+                spec.number(reader)
+        return extent
 
     def skip(self, reader: SectionReader) -> i64:
         """Skips a DIE. Returns its DW_AT_sibling, an offset in the unit, or else 0."""

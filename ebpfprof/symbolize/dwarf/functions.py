@@ -4,11 +4,13 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.entries import Attributes
+from ebpfprof.symbolize.dwarf.entries import Attributes, Extent
 from ebpfprof.symbolize.dwarf.ranges import AddressSet, covered
 from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, line_number, number_of
 
@@ -72,9 +74,9 @@ class _InstanceSearch:
                 tag == codes.INLINED_SUBROUTINE and call is not None
             )
             if is_call and abbreviation.has_code:
-                entry = abbreviation.read(reader)
-                sibling = number_of(entry, codes.SIBLING)
-                inner = self._claim(offset, entry, None if tag == codes.SUBPROGRAM else call)
+                extent = abbreviation.read_extent(reader)
+                sibling = extent.sibling
+                inner = self._claim(offset, extent, None if tag == codes.SUBPROGRAM else call)
             else:
                 sibling = abbreviation.skip(reader)
             if not abbreviation.has_children:
@@ -89,15 +91,16 @@ class _InstanceSearch:
             depth += 1
 
     def _claim(
-        self, offset: i64, entry: Attributes, caller: FunctionInstance | None
+        self, offset: i64, extent: Extent, caller: FunctionInstance | None
     ) -> FunctionInstance | None:
         """Moves the caller's addresses that the DIE covers to a new instance."""
         if caller and caller.level >= MAX_INLINE_DEPTH:
             return None
         call: FunctionInstance | None = None
-        for index in covered(self._unit, entry, self._wanted):
+        for index in covered(self._unit, extent, self._wanted):
             if self.found[index] is caller:
-                call = self.found[index] = call or FunctionInstance(offset, entry, caller)
+                call = call or FunctionInstance(offset, self._unit.entry_at(offset)[1], caller)
+                self.found[index] = call
                 if caller is None:
                     self.missing -= 1
         return call
@@ -109,6 +112,7 @@ def _may_skip(tag: i64, call: FunctionInstance | None) -> bool:
     return tag not in (codes.NAMESPACE, codes.MODULE)
 
 
+@mypyc_attr(acyclic=True)
 class Declaration:
     """A function's name is `symbol` demangled, followed by `path`. Either may be empty."""
 

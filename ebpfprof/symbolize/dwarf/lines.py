@@ -5,9 +5,11 @@
 from posixpath import join, normpath
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.reader import SectionReader
-from ebpfprof.native import i64
+from ebpfprof.native import i64, vec
 from ebpfprof.symbolize.dwarf import codes, entries
 from ebpfprof.symbolize.dwarf.entries import AttributeSpec, AttributeValue, UnitEncoding
 from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, AddressSet
@@ -30,6 +32,7 @@ _END_SEQUENCE: Final = 1
 _SET_ADDRESS: Final = 2
 
 
+@mypyc_attr(acyclic=True)
 class _PathEntry:
     def __init__(self, name: AttributeValue | None, folder: i64) -> None:
         self.name = name
@@ -54,7 +57,7 @@ class LineTable:
         reader.skip(2 if version >= 4 else 1)  # operations in an instruction, and is_stmt
         self.line_base = (reader.byte() ^ 0x80) - 0x80
         self.line_range = reader.byte()
-        self.operand_counts = [int(reader.byte()) for _ in range(reader.byte() - 1)]
+        self.operand_counts = vec[i64]([reader.byte() for _ in range(reader.byte() - 1)])
         if self.line_range == 0:
             raise BadFileError("a line table has a line_range of 0")
 
@@ -122,6 +125,7 @@ def _paths_v5(reader: SectionReader, encoding: UnitEncoding) -> list[_PathEntry]
     return paths
 
 
+@mypyc_attr(acyclic=True)
 class LineRow:
     def __init__(self, file: i64, line: i64) -> None:
         self.file = file
@@ -142,6 +146,10 @@ class _LineProgram:
         self._wanted = wanted
         self._missing = wanted.count
         self._reader = SectionReader(table.content, table.program_start)
+        # The effects of each special opcode, since a division for each row is slow.
+        size, line_range = table.instruction_size, table.line_range
+        self._address_steps = vec[i64]([n // line_range * size for n in range(i64(256))])
+        self._line_steps = vec[i64]([n % line_range + table.line_base for n in range(i64(256))])
 
     def run(self) -> None:
         while self._missing and self._reader.position() < self._table.program_end:
@@ -150,7 +158,8 @@ class _LineProgram:
     def _run_sequence(self) -> None:
         """Addresses only increase in a sequence. A row applies up to the address of the next."""
         table, reader, wanted = self._table, self._reader, self._wanted
-        step, first_special = table.instruction_size, i64(len(table.operand_counts) + 1)
+        address_steps, line_steps = self._address_steps, self._line_steps
+        first_special = i64(len(table.operand_counts) + 1)
         address: i64 = 0
         file: i64 = 1
         line: i64 = 1
@@ -162,8 +171,8 @@ class _LineProgram:
         while not has_ended and reader.position() < table.program_end:
             opcode = reader.byte()
             if opcode >= first_special:
-                address += (opcode - first_special) // table.line_range * step
-                line += (opcode - first_special) % table.line_range + table.line_base
+                address += address_steps[opcode - first_special]
+                line += line_steps[opcode - first_special]
             elif opcode == _EXTENDED:
                 size = reader.uleb()
                 opcode = reader.byte() if size else 0
@@ -199,10 +208,10 @@ class _LineProgram:
         if opcode == _ADVANCE_PC:
             return reader.uleb() * table.instruction_size
         if opcode == _CONST_ADD_PC:
-            return (254 - len(table.operand_counts)) // table.line_range * table.instruction_size
+            return self._address_steps[254 - len(table.operand_counts)]
         if opcode == _FIXED_ADVANCE_PC:
             return reader.number(2)
-        for _ in range(i64(table.operand_counts[opcode - 1])):
+        for _ in range(table.operand_counts[opcode - 1]):
             reader.uleb()
         return 0
 

@@ -9,8 +9,8 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.reader import SectionReader
 from ebpfprof.int_map import bisect_left_i64
 from ebpfprof.native import i64, vec
-from ebpfprof.symbolize.dwarf import codes, entries
-from ebpfprof.symbolize.dwarf.entries import Attributes, AttributeValue
+from ebpfprof.symbolize.dwarf import entries
+from ebpfprof.symbolize.dwarf.entries import Attributes, AttributeValue, Extent, extent_of
 from ebpfprof.symbolize.dwarf.units import MAX_UNITS, DwarfSections, Unit, UnitCache
 
 NO_ADDRESS: Final = (1 << 63) - 1
@@ -74,14 +74,14 @@ class _RangeRecorder(AddressSet):
 
 def ranges_of(unit: Unit, entry: Attributes) -> list[tuple[int, int]]:
     """A DIE's ranges in their listed order, including empty ones."""
-    covered(unit, entry, found := _RangeRecorder())
+    covered(unit, extent_of(entry), found := _RangeRecorder())
     return found.ranges
 
 
-def covered(unit: Unit, entry: Attributes, wanted: AddressSet) -> list[int]:
+def covered(unit: Unit, extent: Extent, wanted: AddressSet) -> list[int]:
     """The indexes of the addresses that a DIE covers."""
     indexes: list[int] = []
-    ranges, low, high = entry.get(codes.RANGES), entry.get(codes.LOW_PC), entry.get(codes.HIGH_PC)
+    ranges, low, high = extent.ranges, extent.low, extent.high
     if ranges and unit.encoding.version >= 5:
         _read_rnglist(unit, ranges, wanted, indexes)
     elif ranges:
@@ -194,7 +194,7 @@ class UnitFinder:
     def _read_unit(self, start: i64) -> None:
         try:
             unit = self._units.at(self._sections, start)
-            self._assign(start, covered(unit, unit.root, self._wanted))
+            self._assign(start, covered(unit, extent_of(unit.root), self._wanted))
         except BadFileError as error:
             self.error = str(error)
 

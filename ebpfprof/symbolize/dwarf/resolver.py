@@ -4,6 +4,8 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.elf import BadFileError
@@ -16,7 +18,7 @@ from ebpfprof.symbolize.dwarf.functions import (
     FunctionInstance,
     innermost_calls,
 )
-from ebpfprof.symbolize.dwarf.lines import LineRow, LineTable, rows_at
+from ebpfprof.symbolize.dwarf.lines import LineTable, rows_at
 from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, AddressSet, UnitFinder
 from ebpfprof.symbolize.dwarf.split import SplitUnits
 from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, line_number
@@ -25,7 +27,10 @@ _FRAME_BYTES: Final = 64
 _UNDECLARED: Final = Declaration("", [], 0)
 
 
+@mypyc_attr(acyclic=True)
 class SourceFrame:
+    """The addresses in one inlined call share the frames of its callers."""
+
     def __init__(self, function: Declaration, file: str, line: i64) -> None:
         self.function = function
         self.file = file
@@ -79,28 +84,42 @@ class SourceResolver:
         rows = rows_at(table, wanted) if table else []
         with self._split.full_unit(unit) as whole:
             calls = innermost_calls(whole, wanted)
+            by_symbol = _UnitFrames(whole, table, self._declarations, False)
+            by_dwarf = _UnitFrames(whole, table, self._declarations, True)
             for index, address in enumerate(wanted.addresses):
                 row = rows[index] if rows else None
-                frames = self._frames(whole, table, row, calls[index], address in nameless)
+                maker = by_dwarf if address in nameless else by_symbol
+                file = table.file(row.file) if table and row else ""
+                frames = maker.frames(calls[index], file, row.line if row else 0)
                 self._parse_budget.keep(_FRAME_BYTES * len(frames))
                 self.frames[address] = frames
 
-    def _frames(
-        self,
-        unit: Unit,
-        table: LineTable | None,
-        row: LineRow | None,
-        call: FunctionInstance | None,
-        is_nameless: bool,
-    ) -> list[SourceFrame]:
-        file = table.file(row.file) if table and row else ""
-        line: i64 = row.line if row else 0
-        frames: list[SourceFrame] = []
-        while call and call.caller:
-            function = self._declarations.of(unit, call, True)
-            if function.symbol or function.path:
-                frames.append(SourceFrame(function, file, line))
-            file, line, call = table.file(call.file) if table else "", call.line, call.caller
-        function = self._declarations.of(unit, call, is_nameless) if call else _UNDECLARED
-        frames.append(SourceFrame(function, file, line))
-        return frames
+
+class _UnitFrames:
+    """Reads the declaration and the callers of each function instance once."""
+
+    def __init__(
+        self, unit: Unit, table: LineTable | None, declarations: Declarations, names_outer: bool
+    ) -> None:
+        self._unit = unit
+        self._table = table
+        self._declarations = declarations
+        self._names_outer = names_outer
+        self._known: dict[FunctionInstance, tuple[Declaration, list[SourceFrame]]] = {}
+
+    def frames(self, call: FunctionInstance | None, file: str, line: i64) -> list[SourceFrame]:
+        if call is None:
+            return [SourceFrame(_UNDECLARED, file, line)]
+        if call not in self._known:
+            self._known[call] = self._read(call)
+        function, callers = self._known[call]
+        if callers and not (function.symbol or function.path):
+            return callers
+        return [SourceFrame(function, file, line), *callers]
+
+    def _read(self, call: FunctionInstance) -> tuple[Declaration, list[SourceFrame]]:
+        if call.caller is None:
+            return self._declarations.of(self._unit, call, self._names_outer), []
+        function = self._declarations.of(self._unit, call, True)
+        file = self._table.file(call.file) if self._table else ""
+        return function, self.frames(call.caller, file, call.line)
