@@ -6,6 +6,7 @@ only the modules that changed need compiling.
 
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -27,6 +28,10 @@ HOT_MARKER = "\n# Compiled with mypyc.\n"
 CPUS_WITH_LIBRT = ("x86_64", "aarch64")
 
 _C_FOLDER = Path("build", "mypyc")
+# A destructor that does not begin by untracking its object is that of an `acyclic` class.
+_ACYCLIC_TRASHCAN = re.compile(
+    r"(_dealloc\(\w+ \*self\)\n\{\n) *CPy_TRASHCAN_BEGIN\(.*\n((?:.*\n)*?) *CPy_TRASHCAN_END\(.*\n"
+)
 _LTO = "-flto=auto"  # uses all cores if make is installed
 
 
@@ -56,6 +61,8 @@ def compiled_modules() -> list[Extension]:
         target_dir=str(_C_FOLDER),
     )
     library.include_dirs.append(str(_C_FOLDER / "ebpfprof"))  # mypyc puts its headers there
+    for source in _C_FOLDER.glob("__native_*.c"):
+        _remove_acyclic_trashcan(source)
     if INCREMENTAL:
         script = _C_FOLDER / "literals.ld"
         link_literals_by_name(sorted(_C_FOLDER.glob("__native_*.c")), script)
@@ -64,6 +71,15 @@ def compiled_modules() -> list[Extension]:
         library.extra_compile_args = [*library.extra_compile_args, _LTO]
         library.extra_link_args = [_LTO, f"-O{level}"]
     return [library, *stubs]
+
+
+def _remove_acyclic_trashcan(source: Path) -> None:
+    """Works around a fault in mypyc 2.5 that corrupts the heap.
+
+    CPython's trashcan defers objects that are freed 50 levels deep, and links them through their
+    GC header. Objects of `acyclic` classes have none, so it overwrites the memory before them.
+    """
+    source.write_text(_ACYCLIC_TRASHCAN.sub(r"\1\2", source.read_text("utf-8")), "utf-8")
 
 
 def _compiler() -> list[str]:
