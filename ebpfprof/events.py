@@ -34,11 +34,16 @@ class Thread(NamedTuple):
 
 @mypyc_attr(acyclic=True)
 class MemoryChunk:
-    """A run of a thread's memory."""
+    """A run of a thread's memory: `size` bytes of `data` from `start`, or all of it."""
 
-    def __init__(self, address: i64, data: bytes) -> None:
+    def __init__(self, address: i64, data: bytes, start: i64 = 0, size: i64 = -1) -> None:
         self.address = address
         self.data = data
+        self.start = start
+        self.size: i64 = len(data) if size < 0 else size
+
+    def content(self) -> bytes:
+        return self.data[self.start : self.start + self.size]
 
 
 @mypyc_attr(acyclic=True)
@@ -56,7 +61,7 @@ NO_SECTIONS: Final[list[Section]] = []  # shared, so never changed
 
 @mypyc_attr(acyclic=True)
 class Sample:
-    """One thread at one moment."""
+    """One thread at one moment. Its stack may lie in the ring, until the next event is read."""
 
     def __init__(
         self,
@@ -88,6 +93,10 @@ class Sample:
         self.top_was_learned = top_was_learned
         self.cgroup_id = cgroup_id  # the capture turns it into a `CgroupChanged`
         self.lost = lost  # if not 0, it replaces this many lost samples and has their weight
+
+    def stack_top(self) -> i64:
+        """The end of the last run of the stack, or 0."""
+        return self.stack[-1].address + self.stack[-1].size if self.stack else 0
 
     def section(self, tag: i64) -> bytes:
         """The data of the first section with this tag, or nothing."""

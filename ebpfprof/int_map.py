@@ -1,11 +1,11 @@
-"""Look-ups by machine integer, for the hot modules."""
+"""Tables of machine integers, for the hot modules."""
 
 # Compiled with mypyc.
 
 from collections.abc import Callable
 from typing import Final, Generic, TypeVar
 
-from ebpfprof.native import i64, vec
+from ebpfprof.native import append, i32, i64, vec
 
 Value = TypeVar("Value")
 
@@ -25,6 +25,61 @@ def bisect_left_i64(ordered: vec[i64], value: i64) -> i64:
         else:
             high = middle
     return low
+
+
+def with_room(items: vec[i64], length: i64) -> vec[i64]:
+    """Pads with zeros to at least that length, and to a multiple of 16."""
+    while len(items) < length or len(items) & 15:
+        items = append(items, 0)
+    return items
+
+
+class PairNumbers:
+    """Numbers pairs from 0, in the order of first use. A pair is of 31 and of 32 unsigned bits."""
+
+    def __init__(self) -> None:
+        self.count: i64 = 0
+        self._pairs = vec[i64]()
+        self._bits: i64 = _FIRST_BITS
+        self._slots = vec[i32]([_FREE] * (1 << _FIRST_BITS))  # numbers, with linear probing
+
+    def number(self, first: i64, second: i64) -> i64:
+        pair = first << 32 | second
+        slot = self._slot_of(pair)
+        if self._slots[slot] != _FREE:
+            return i64(self._slots[slot])
+        self._slots[slot] = i32(self.count)
+        self._pairs = append(self._pairs, pair)
+        self.count += 1
+        if 2 * self.count > 1 << self._bits:
+            self._grow()
+        return self.count - 1
+
+    def first(self, number: i64) -> i64:
+        return self._pairs[number] >> 32
+
+    def second(self, number: i64) -> i64:
+        return self._pairs[number] & 0xFFFFFFFF
+
+    def _slot_of(self, pair: i64) -> i64:
+        slots, pairs, last = self._slots, self._pairs, (1 << self._bits) - 1
+        slot = self._first_slot(pair)
+        while slots[slot] != _FREE and pairs[i64(slots[slot])] != pair:
+            slot = slot + 1 & last
+        return slot
+
+    def _first_slot(self, pair: i64) -> i64:
+        mixed = (pair >> 32) * _GOLDEN_RATIO + pair & 0x7FFFFFFF
+        return (mixed * _GOLDEN_RATIO & 0xFFFFFFFF) >> 32 - self._bits
+
+    def _grow(self) -> None:
+        self._bits += 1
+        slots = self._slots = vec[i32]([_FREE] * (1 << self._bits))
+        for number in range(self.count):
+            slot = self._first_slot(self._pairs[number])
+            while slots[slot] != _FREE:
+                slot = slot + 1 & len(slots) - 1
+            slots[slot] = i32(number)
 
 
 class IntMap(Generic[Value]):

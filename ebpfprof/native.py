@@ -1,7 +1,7 @@
-"""Machine integers and byte access for the hot modules.
+"""Machine integers, byte access and compression for the hot modules.
 
-mypyc compiles these names to single instructions. Uncompiled, `i64` is `int`. On CPUs for which
-librt has no build, the standard library replaces it.
+mypyc compiles librt's names to single instructions. Uncompiled, `i64` is `int`. On CPUs for which
+librt and isal have no builds, the standard library replaces them.
 """
 
 from struct import Struct
@@ -12,6 +12,7 @@ from mypy_extensions import i32, i64, u8
 __all__ = [
     "BytesWriter",
     "append",
+    "fast_zlib",
     "i32",
     "i64",
     "read_i32_le",
@@ -22,6 +23,14 @@ __all__ = [
     "write_i32_le",
     "write_i64_le",
 ]
+
+if TYPE_CHECKING:
+    import zlib as fast_zlib
+else:
+    try:
+        from isal import isal_zlib as fast_zlib  # four times as fast, with levels up to 3
+    except ImportError:
+        import zlib as fast_zlib
 
 try:
     from librt.strings import (

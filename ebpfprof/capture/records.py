@@ -14,6 +14,7 @@ from ebpfprof.events import (
     Section,
     Thread,
 )
+from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 # Offsets and sizes.
@@ -45,10 +46,10 @@ class SampleDecoder:
 
     def __init__(self) -> None:
         self.stack_bytes: i64 = 0
-        self._threads: dict[bytes, Thread] = {}
+        self._threads: IntMap[_KnownThread] = IntMap()  # by thread id
 
     def decode(self, data: bytes, at: i64, limit: i64) -> Sample:
-        """Decodes the record in data[at:limit]."""
+        """Decodes the record in data[at:limit]. Its stack is not copied."""
         position = at + SAMPLE_BYTES + 8 * i64(read_i32_le(data, at + KERNEL_FRAMES))
         kernel_stack = data[at + SAMPLE_BYTES : position]
         stack, sections = [], NO_SECTIONS
@@ -59,7 +60,7 @@ class SampleDecoder:
             position = start + i64(read_i32_le(data, position + SECTION_SIZE))
             self.stack_bytes += position - start
             if tag == SECTION_STACK:
-                stack.append(MemoryChunk(address, data[start:position]))
+                stack.append(MemoryChunk(address, data, start, position - start))
             else:
                 if sections is NO_SECTIONS:
                     sections = []
@@ -68,7 +69,7 @@ class SampleDecoder:
         return Sample(
             time=read_i64_le(data, at + TIME),
             weight=read_i64_le(data, at + WEIGHT),
-            thread=self._thread(data[at + PID : at + ARCH]),
+            thread=self._thread(data, at + PID),
             kernel_stack=kernel_stack,
             machine=i64(read_u16_le(data, at + ARCH)),
             registers=data[at + REGISTERS : at + SAMPLE_BYTES],
@@ -80,13 +81,27 @@ class SampleDecoder:
             cgroup_id=read_i64_le(data, at + CGROUP),
         )
 
-    def _thread(self, identity: bytes) -> Thread:
-        thread = self._threads.get(identity)
-        if thread is None:
-            if len(self._threads) == _MAX_CACHED_THREADS:
-                self._threads.clear()
-            thread = self._threads[identity] = decode_thread(identity)
-        return thread
+    def _thread(self, data: bytes, at: i64) -> Thread:
+        tid = i64(read_i32_le(data, at + 4)) & 0xFFFFFFFF
+        known = self._threads.get(tid)
+        if known is None or not known.is_at(data, at):
+            if self._threads.count == _MAX_CACHED_THREADS:
+                self._threads = IntMap()
+            known = _KnownThread(data[at : at + ARCH - PID])
+            self._threads.put(tid, known)
+        return known.thread
+
+
+class _KnownThread:
+    def __init__(self, identity: bytes) -> None:
+        self.thread = decode_thread(identity)
+        self._identity = identity
+
+    def is_at(self, data: bytes, at: i64) -> bool:
+        for offset in range(i64(0), ARCH - PID, 8):
+            if read_i64_le(data, at + offset) != read_i64_le(self._identity, offset):
+                return False
+        return True
 
 
 def decode_thread(identity: bytes) -> Thread:

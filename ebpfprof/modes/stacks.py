@@ -5,7 +5,7 @@
 from typing import Final
 
 from ebpfprof.events import ProbeEvent, Thread
-from ebpfprof.pipeline.counts import StackTrace, ThreadIdentity
+from ebpfprof.pipeline.counts import StackOwner, StackTrace
 from ebpfprof.unwind.outcome import Outcome
 
 _MAX_SHARED: Final = 1 << 16
@@ -14,7 +14,7 @@ _MAX_SHARED: Final = 1 << 16
 class LatestStacks:
     def __init__(self) -> None:
         self._by_thread: dict[int, StackTrace] = {}
-        self._shared: dict[tuple[ThreadIdentity, bytes, Outcome], StackTrace] = {}
+        self._shared: dict[tuple[object, ...], StackTrace] = {}
 
     def put(self, tid: int, stack: StackTrace) -> None:
         self._by_thread[tid] = stack
@@ -26,12 +26,12 @@ class LatestStacks:
         latest = self._by_thread.get(event.tid)
         if latest is not None and was_captured:
             return latest
-        owner = latest.owner if latest else (Thread(event.pid, event.tid, "", ""), "", "")
-        return StackTrace(owner, b"", b"", Outcome.NOT_CAPTURED, 0)
+        owner = latest.owner if latest else StackOwner(Thread(event.pid, event.tid, "", ""))
+        return StackTrace(owner, Outcome.NOT_CAPTURED)
 
     def shared(self, event: ProbeEvent, was_captured: bool) -> StackTrace:
         """Like `of`, but equal stacks become one object, which saves memory."""
         stack = self.of(event, was_captured)
         if len(self._shared) == _MAX_SHARED:
             self._shared.clear()
-        return self._shared.setdefault((stack.owner, stack.sites, stack.outcome), stack)
+        return self._shared.setdefault(stack.key(), stack)

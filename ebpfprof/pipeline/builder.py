@@ -4,7 +4,9 @@
 
 from typing import Final
 
-from ebpfprof.pipeline.counts import Count, PackedCounts, StackKey, ThreadLabels, parts_of
+from ebpfprof.int_map import PairNumbers
+from ebpfprof.native import i64
+from ebpfprof.pipeline.counts import CountTable, StackDetails, ThreadLabels
 from ebpfprof.pipeline.kernel_locations import KernelLocations
 from ebpfprof.pipeline.mode import Mode
 from ebpfprof.pipeline.site_locations import SiteSymbolizer
@@ -23,14 +25,17 @@ from ebpfprof.profile.model import (
 from ebpfprof.unwind.outcome import Outcome
 
 _FAILURES: Final = [outcome for outcome in Outcome if outcome.is_failure]
-_UNWIND_LABELS: Final = {outcome: ("unwind", outcome.value) for outcome in Outcome}
+_OUTCOME_NUMBERS: Final = {outcome: number for number, outcome in enumerate(Outcome)}
+_COMPLETE: Final = Outcome.COMPLETE
+
+_FinalStack = tuple[PackedStack, Outcome]
 
 
 class ProfileBuilder:
     """Stacks stay packed as location numbers: sites, then roots of failures, then the kernel."""
 
     def __init__(
-        self, counts: PackedCounts, mode: Mode, sites: SiteSymbolizer, kernel: KernelLocations
+        self, counts: CountTable, mode: Mode, sites: SiteSymbolizer, kernel: KernelLocations
     ) -> None:
         self.outcomes: dict[str, int] = {}  # the number of stacks with each
         self._mode = mode
@@ -45,6 +50,7 @@ class ProfileBuilder:
         self._kernel_mappings = kernel.mappings
         self._kernel_stacks = kernel.packed_stacks(len(self._locations))
         self._locations += kernel.locations
+        self._tree = counts.tree
         self._add_rows(counts)
 
     def profile(self, mappings: list[Mapping]) -> Profile:
@@ -53,57 +59,56 @@ class ProfileBuilder:
         user = sorted(mappings, key=lambda mapping: -weights.get(mapping.path, 0))
         return Profile(*self._mode.units, 0, 0, user + self._kernel_mappings, self._samples)
 
-    def _add_rows(self, counts: PackedCounts) -> None:
-        keys = [self._with_final_outcome(key) for key in counts.stacks]
-        counts.stacks.clear()  # lowers the peak memory
-        stacks = [self._packed(key) for key in keys]
-        threads = list(counts.labels)
-        thread_labels = [_labels_of(each) for each in threads]
-        current = (-1, -1, -1)
+    def _add_rows(self, counts: CountTable) -> None:
+        details, names = list(counts.details), list(counts.labels)
+        labels = [_labels_of(each) for each in names]
+        stack_numbers, group_numbers = PairNumbers(), PairNumbers()
+        stacks: list[_FinalStack] = []  # threads share them
         groups: list[_SampleGroup] = []
-        by_outcome: dict[Outcome, _SampleGroup] = {}
         shared_values: dict[tuple[int, ...], tuple[int, ...]] = {}  # most stacks are seen once
-        count = Count()
-        for pid, tid, thread, stack, samples, weight, items in counts.rows():
-            if current != (pid, tid, thread):
-                current, by_outcome = (pid, tid, thread), {}
-            _, _, outcome, state = parts_of(keys[stack])
-            group = by_outcome.get(outcome)
-            if group is None:
-                ids = (("pid", pid), ("tid", tid))
-                labels = (*ids, *thread_labels[thread], _UNWIND_LABELS[outcome])
-                group = by_outcome[outcome] = _SampleGroup(labels, outcome, threads[thread][2])
-                groups.append(group)
-            count.samples, count.weight, count.items = samples, weight, items
-            sample = self._mode.profile_sample(stacks[stack], state, count, group.labels)
+        for row in range(counts.rows.count):
+            row_group, node = counts.rows.first(row), counts.rows.second(row)
+            thread, detail = counts.groups.first(row_group), counts.groups.second(row_group)
+            stack_number = stack_numbers.number(detail, node)
+            if stack_number == len(stacks):
+                stacks.append(self._final_stack(details[detail], node))
+            stack, outcome = stacks[stack_number]
+            group_number = group_numbers.number(thread, _OUTCOME_NUMBERS[outcome])
+            if group_number == len(groups):
+                process = counts.threads.first(thread)
+                own = counts.processes.first(process)
+                pid, tid = counts.processes.second(process), counts.threads.second(thread)
+                all_labels = (("pid", pid), ("tid", tid), *labels[own], ("unwind", outcome.value))
+                groups.append(_SampleGroup(all_labels, outcome, names[own][2]))
+            group, count = groups[group_number], counts.count.select(row)
+            sample = self._mode.profile_sample(stack, details[detail][2], count, group.labels)
             sample.values = shared_values.setdefault(sample.values, sample.values)
-            sample.taken = samples
-            group.samples += samples
-            self._samples.append(sample)
+            sample.taken = count.samples
+            group.taken += count.samples
+            group.samples.append(sample)
         for group in groups:
-            _add(self.outcomes, group.outcome, group.samples)
-            _add(self._samples_by_executable, group.executable, group.samples)
+            self._samples += group.samples
+            _add(self.outcomes, group.outcome, group.taken)
+            _add(self._samples_by_executable, group.executable, group.taken)
 
-    def _with_final_outcome(self, key: StackKey) -> StackKey:
+    def _final_stack(self, details: StackDetails, node: i64) -> _FinalStack:
+        kernel, outcome, _ = details
+        if self._failures or outcome is not _COMPLETE:
+            outcome = self._final_outcome(outcome, self._tree.frames(node))
+        inner = self._kernel_stacks[kernel] if kernel else b""
+        if root := self._roots.get(outcome):
+            return PackedStack(inner + self._tree.packed(node) + root, self._locations), outcome
+        return PackedStack(inner, self._locations, self._tree, node), outcome
+
+    def _final_outcome(self, outcome: Outcome, numbers: list[int]) -> Outcome:
         """A JIT may list its code after that was sampled, and symbolizing a file can fail."""
-        if isinstance(key, bytes) and not self._failures:
-            return key
-        kernel, sites, first_outcome, state = parts_of(key)
-        outcome, numbers = first_outcome, memoryview(sites).cast("i")
         if outcome is Outcome.NOT_IN_JIT_MAP and not any(
             _is_nameless_jit_code(self._locations[n]) for n in numbers
         ):
-            outcome = Outcome.COMPLETE
-        if outcome is Outcome.COMPLETE and self._failures:
-            outcome = next((self._failures[n] for n in numbers if n in self._failures), outcome)
-        return key if outcome is first_outcome else (kernel, sites, outcome, state)
-
-    def _packed(self, key: StackKey) -> PackedStack:
-        if isinstance(key, bytes):
-            return PackedStack(key, self._locations)
-        kernel, sites, outcome, _ = key
-        numbers = self._kernel_stacks.get(kernel, b"") + sites + self._roots.get(outcome, b"")
-        return PackedStack(numbers, self._locations)
+            outcome = _COMPLETE
+        if outcome is _COMPLETE:
+            return next((self._failures[n] for n in numbers if n in self._failures), outcome)
+        return outcome
 
 
 class _SampleGroup:
@@ -113,7 +118,8 @@ class _SampleGroup:
         self.labels = labels
         self.outcome = outcome
         self.executable = executable
-        self.samples = 0
+        self.samples: list[Sample] = []
+        self.taken: i64 = 0
 
 
 def _add(totals: dict[str, int], key: str, samples: int) -> None:

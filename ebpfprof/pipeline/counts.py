@@ -2,27 +2,39 @@
 
 # Compiled with mypyc.
 
-from collections.abc import Iterator
-from struct import Struct
 from typing import Final
 
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.events import Thread
-from ebpfprof.native import i64
-from ebpfprof.process.table import ProcessTable
+from ebpfprof.int_map import PairNumbers
+from ebpfprof.native import append, i64, vec
+from ebpfprof.profile.stack_tree import EMPTY, StackTree
 from ebpfprof.unwind.outcome import Outcome
 
-# Kernel addresses, user sites, how the unwinding ended, and a state that the mode may add.
-StackParts = tuple[bytes, bytes, Outcome, str]
-# Most stacks have only sites, which by themselves hash and compare twice as fast.
-StackKey = StackParts | bytes
-ThreadIdentity = tuple[Thread, str, str]  # with its executable and its cgroup
 ThreadLabels = tuple[str, str, str, str]  # the names of process and thread, executable, cgroup
+# All of a stack but its user frames: kernel addresses, how unwinding ended, and the mode's state.
+StackDetails = tuple[bytes, Outcome, str]
 
-_ROW: Final = Struct("=IIIIqqq")
 _COMPLETE: Final = Outcome.COMPLETE
-_NO_THREAD: Final[ThreadIdentity] = (Thread(-1, -1, "", ""), "", "")
+_USUAL_DETAILS: Final = 0
+_NO_STACKS: Final = StackTree()
+_SAMPLES: Final = 0
+_WEIGHT: Final = 1
+_ITEMS: Final = 2
+_ROW_VALUES: Final = 3
+
+
+@mypyc_attr(acyclic=True)
+class StackOwner:
+    """A thread, with the labels that its process had when it was sampled."""
+
+    def __init__(self, thread: Thread, executable: str = "", cgroup: str = "") -> None:
+        self.thread = thread
+        self.executable = executable
+        self.cgroup = cgroup
+        self.number: i64 = -1  # in the `CountTable` with this serial number
+        self.table_serial: i64 = -1
 
 
 @mypyc_attr(acyclic=True)
@@ -30,89 +42,126 @@ class StackTrace:
     """An unwound sample. It is small, so a mode can keep it until its weight is known."""
 
     def __init__(
-        self, owner: ThreadIdentity, kernel: bytes, sites: bytes, outcome: Outcome, last_sp: i64
+        self,
+        owner: StackOwner,
+        outcome: Outcome,
+        kernel: bytes = b"",
+        tree: StackTree = _NO_STACKS,
+        node: i64 = EMPTY,
     ) -> None:
         self.owner = owner
-        self.kernel = kernel
-        self.sites = sites  # four bytes for each user frame, leaf first
         self.outcome = outcome
-        self.last_sp = last_sp
+        self.kernel = kernel
+        self.tree = tree
+        self.node = node  # the user frames, as site numbers
+        self.last_sp: i64 = 0
         # Also true for an incomplete stack that lacks only a runtime's frames.
         self.has_root: bool = outcome is _COMPLETE
 
+    def key(self) -> tuple[object, ...]:
+        """Equal for equal stacks of one thread."""
+        owner = self.owner
+        labels = (owner.thread, owner.executable, owner.cgroup)
+        return labels, self.outcome, self.kernel, self.tree, self.node
 
-@mypyc_attr(acyclic=True)
+    def move_to(self, tree: StackTree) -> None:
+        if self.tree is not tree:
+            self.tree, self.node = tree, tree.node_of(self.tree.frames(self.node))
+
+
 class Count:
+    """Shows one row of a table of counts. A row is three integers, and no object."""
+
     def __init__(self) -> None:
-        self.samples: i64 = 0
-        self.weight: i64 = 0
-        self.items: i64 = 0  # such as calls, objects or lost samples
+        self._values = vec[i64]([0] * _ROW_VALUES)
+        self._start: i64 = 0
+
+    def select(self, row: i64) -> "Count":
+        """The row after the last is added."""
+        self._start = _ROW_VALUES * row
+        if self._start == len(self._values):
+            self._values = append(append(append(self._values, 0), 0), 0)
+        return self
+
+    @property
+    def samples(self) -> i64:
+        return self._values[self._start + _SAMPLES]
+
+    @samples.setter
+    def samples(self, value: i64) -> None:
+        self._values[self._start + _SAMPLES] = value
+
+    @property
+    def weight(self) -> i64:
+        return self._values[self._start + _WEIGHT]
+
+    @weight.setter
+    def weight(self, value: i64) -> None:
+        self._values[self._start + _WEIGHT] = value
+
+    @property
+    def items(self) -> i64:
+        """Such as calls, objects or lost samples."""
+        return self._values[self._start + _ITEMS]
+
+    @items.setter
+    def items(self, value: i64) -> None:
+        self._values[self._start + _ITEMS] = value
+
+
+class CountTable:
+    """A row for each thread and stack. A busy host has millions, so they are only numbers:
+
+    row = (group, node)    group = (thread, details)    thread = ((labels, pid), tid)
+    """
+
+    def __init__(self, serial: i64 = 0) -> None:
+        self.serial = serial
+        self.tree = StackTree()
+        self.labels: dict[ThreadLabels, int] = {}
+        self.details: dict[StackDetails, int] = {(b"", _COMPLETE, ""): _USUAL_DETAILS}
+        self.processes = PairNumbers()
+        self.threads = PairNumbers()
+        self.groups = PairNumbers()
+        self.rows = PairNumbers()
+        self.count = Count()
+
+    def count_of(self, stack: StackTrace, state: str) -> Count:
+        details: i64 = _USUAL_DETAILS
+        if stack.outcome is not _COMPLETE or len(stack.kernel) or state:
+            key = (stack.kernel, stack.outcome, state)
+            details = self.details.setdefault(key, len(self.details))
+        stack.move_to(self.tree)
+        group = self.groups.number(self._thread_number(stack.owner), details)
+        return self.count.select(self.rows.number(group, stack.node))
+
+    def site_numbers(self) -> set[int]:
+        return self.tree.frames_in([self.rows.second(row) for row in range(self.rows.count)])
+
+    def _thread_number(self, owner: StackOwner) -> i64:
+        if owner.table_serial != self.serial:
+            thread = owner.thread
+            key = (thread.process_name, thread.name, owner.executable, owner.cgroup)
+            labels = self.labels.setdefault(key, len(self.labels))
+            process = self.processes.number(labels, thread.pid)
+            owner.number = self.threads.number(process, thread.tid)
+            owner.table_serial = self.serial
+        return owner.number
 
 
 class StackCounts:
-    """Running threads have a dict each. Those that exit are packed: a busy host has millions."""
+    """The counts since the last flush."""
 
     def __init__(self) -> None:
-        self._packed = PackedCounts()
-        self._running: dict[ThreadIdentity, dict[StackKey, Count]] = {}
-        self._latest_owner = _NO_THREAD
-        self._latest_counts: dict[StackKey, Count] = {}
+        self.table = CountTable()
 
     def count_of(self, stack: StackTrace, state: str = "") -> Count:
-        """Add to the result at once: it may be packed after the next event."""
-        counts = self._counts_of(stack.owner)
-        is_plain = stack.outcome is _COMPLETE and len(stack.kernel) == 0 and not state
-        key = stack.sites if is_plain else (stack.kernel, stack.sites, stack.outcome, state)
-        count = counts.get(key)
-        if count is None:
-            count = counts[key] = Count()
-        return count
+        """The result is valid until the next call."""
+        return self.table.count_of(stack, state)
 
-    def pack_exited(self, tids: set[int], processes: ProcessTable) -> None:
-        self._pack([o for o in self._running if o[0].tid in tids or not processes.has(o[0].pid)])
-
-    def take(self) -> "PackedCounts":
-        """Returns all counts, and starts again from none."""
-        self._pack(list(self._running))
-        packed, self._packed = self._packed, PackedCounts()
-        return packed
-
-    def _counts_of(self, owner: ThreadIdentity) -> dict[StackKey, Count]:
-        """Most samples are of the same thread as the last, and an identity is slow to hash."""
-        latest = self._latest_owner
-        if not (owner[0] is latest[0] and owner[1] is latest[1] and owner[2] is latest[2]):
-            self._latest_owner = owner
-            self._latest_counts = self._running.setdefault(owner, {})
-        return self._latest_counts
-
-    def _pack(self, owners: list[ThreadIdentity]) -> None:
-        self._latest_owner, self._latest_counts = _NO_THREAD, {}
-        for owner in owners:
-            self._packed.add(owner, self._running.pop(owner))
-
-
-class PackedCounts:
-    """A row of 40 bytes for each count. Stacks and labels are stored once, and numbered."""
-
-    def __init__(self) -> None:
-        self.stacks: dict[StackKey, int] = {}
-        self.labels: dict[ThreadLabels, int] = {}
-        self._rows = bytearray()
-
-    def add(self, owner: ThreadIdentity, stacks: dict[StackKey, Count]) -> None:
-        thread, executable, cgroup = owner
-        labels = (thread.process_name, thread.name, executable, cgroup)
-        labels_number = self.labels.setdefault(labels, len(self.labels))
-        while stacks:
-            key, count = stacks.popitem()
-            number = self.stacks.setdefault(key, len(self.stacks))
-            counted = (count.samples, count.weight, count.items)
-            self._rows.extend(_ROW.pack(thread.pid, thread.tid, labels_number, number, *counted))
-
-    def rows(self) -> Iterator[tuple[int, int, int, int, int, int, int]]:
-        """pid, tid, the numbers of labels and stack, and a count. A thread's rows are adjacent."""
-        return _ROW.iter_unpack(self._rows)
-
-
-def parts_of(key: StackKey) -> StackParts:
-    return (b"", key, _COMPLETE, "") if isinstance(key, bytes) else key
+    def take(self, open_stacks: list[StackTrace]) -> CountTable:
+        """Returns all counts, and starts again from none. `open_stacks` move to the new tree."""
+        taken, self.table = self.table, CountTable(self.table.serial + 1)
+        for stack in open_stacks:
+            stack.move_to(self.table.tree)
+        return taken

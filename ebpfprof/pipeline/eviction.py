@@ -5,54 +5,36 @@
 from typing import Final
 
 from ebpfprof.native import i64
-from ebpfprof.pipeline.counts import StackCounts
 from ebpfprof.pipeline.site_locations import SiteSymbolizer
 from ebpfprof.process.images import Image, Images
 from ebpfprof.process.table import ProcessTable
 from ebpfprof.process.unused_files import IsMapped, UnusedFiles
 
-# These are on the events' clock, so that a replay evicts just what the recording did.
-_PACK_INTERVAL_NS: Final = 1_000_000_000
+# On the events' clock, so that a replay evicts just what the recording did.
 _SIZE_INTERVAL_NS: Final = 10_000_000_000
 _MAX_TIME_NS: Final = 1 << 62  # a damaged capture may hold any time
-_MAX_UNPACKED_EXITS: Final = 4096
 
 
 class Evictor:
-    """Packs the counts of exited threads, and closes images. Their sites are symbolized first."""
+    """Closes images. Their sites are symbolized first."""
 
-    def __init__(
-        self,
-        images: Images,
-        processes: ProcessTable,
-        symbolizer: SiteSymbolizer,
-        counts: StackCounts,
-    ) -> None:
+    def __init__(self, images: Images, processes: ProcessTable, symbolizer: SiteSymbolizer) -> None:
         self._images = images
         self._processes = processes
         self._symbolizer = symbolizer
-        self._counts = counts
         self._unused_files = UnusedFiles(images, processes)
-        self._exited_tids: set[int] = set()
-        self._pack_due: i64 = 0
         self._sizes_due: i64 = 0
 
     def after_sample(self, now: i64) -> None:
         images = self._images
         if images.is_overfull():
             self._close(images.least_recently_used()[: len(images) // 8 + 1])
-        if now >= self._pack_due:
-            self._sweep(now)
-
-    def after_exit(self, tid: int) -> None:
-        self._exited_tids.add(tid)
-        if len(self._exited_tids) >= _MAX_UNPACKED_EXITS:
-            self._pack_exited()
+        self._update_sizes(now)
 
     def after_flush(self, now: int) -> None:
         if (images_with_sites := self._symbolizer.expire_sites()) is not None:
             self._close_all_but(images_with_sites)
-        self._sweep(min(now, _MAX_TIME_NS))  # an idle target has no sample that would cause this
+        self._update_sizes(min(now, _MAX_TIME_NS))  # an idle target has no sample to cause this
 
     def close_unused_files(self, is_mapped: IsMapped) -> None:
         """For a live capture, after each batch: open files keep mounts and disk space busy."""
@@ -65,16 +47,10 @@ class Evictor:
         self._symbolizer.drop_caches()
         self._close_all_but(set())
 
-    def _sweep(self, now: i64) -> None:
-        self._pack_due = min(now, _MAX_TIME_NS) + _PACK_INTERVAL_NS
-        self._pack_exited()
+    def _update_sizes(self, now: i64) -> None:
         if now >= self._sizes_due:
             self._sizes_due = min(now, _MAX_TIME_NS) + _SIZE_INTERVAL_NS
             self._images.update_sizes()
-
-    def _pack_exited(self) -> None:
-        self._counts.pack_exited(self._exited_tids, self._processes)
-        self._exited_tids.clear()
 
     def _close_all_but(self, wanted: set[Image]) -> None:
         """Also spares files that are deleted and still mapped, which might not be found again."""

@@ -12,7 +12,7 @@ from typing import Final
 from zlib import crc32
 
 from ebpfprof.events import FileSource
-from ebpfprof.pipeline.counts import PackedCounts
+from ebpfprof.pipeline.counts import CountTable
 from ebpfprof.profile.model import KERNEL_PATH, Function, Location, Mapping, pack
 from ebpfprof.symbolize import kernel
 from ebpfprof.symbolize.kernel import KernelSymbol
@@ -51,8 +51,8 @@ class KernelSymbolizer:
         self._unnamed: dict[int, int] = {}  # an address keeps its number from window to window
         self._next_number = 0
 
-    def symbolize(self, counts: PackedCounts) -> KernelLocations:
-        stacks = dict.fromkeys(key[0] for key in counts.stacks if not isinstance(key, bytes))
+    def symbolize(self, counts: CountTable) -> KernelLocations:
+        stacks = dict.fromkeys(stack for stack, _, _ in counts.details if stack)
         result = KernelLocations({stack: kernel.instructions(stack) for stack in stacks})
         addresses = result.addresses
         if not addresses:

@@ -10,12 +10,15 @@ A recording or a replay flushes once. The agent and top flush at the end of each
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Final
 
 from ebpfprof.errors import describe_internal
-from ebpfprof.events import Event, Exited, ProbeEvent, ProcessEvent, Sample
+from ebpfprof.events import Event, ProbeEvent, ProcessEvent, Sample
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.int_map import IntMap
+from ebpfprof.native import i64
 from ebpfprof.pipeline.builder import ProfileBuilder
-from ebpfprof.pipeline.counts import StackTrace
+from ebpfprof.pipeline.counts import StackOwner, StackTrace
 from ebpfprof.pipeline.eviction import Evictor
 from ebpfprof.pipeline.kernel_locations import KernelSymbolizer
 from ebpfprof.pipeline.mode import Mode
@@ -25,11 +28,28 @@ from ebpfprof.pipeline.stack_tops import update_stack_top
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.process.table import ProcessTable
+from ebpfprof.profile.stack_tree import EMPTY
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.manager import RuntimeManager
 from ebpfprof.runtimes.registry import read_runtime_table
+from ebpfprof.unwind.frame_list import FrameList
 from ebpfprof.unwind.outcome import Outcome
+from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.unwinder import Unwinder, UnwindResult
+
+_MAX_KNOWN_THREADS: Final = 1 << 12
+
+
+class _KnownThread:
+    """What all samples of a thread share, until any process changes."""
+
+    def __init__(
+        self, owner: StackOwner, space: AddressSpace, runtimes: list[Runtime], changes: i64
+    ) -> None:
+        self.owner = owner
+        self.space = space
+        self.runtimes = runtimes
+        self.changes = changes
 
 
 class Pipeline:
@@ -52,7 +72,9 @@ class Pipeline:
         self.unwinder = Unwinder(options.methods)
         self.symbolizer = symbolizer_type(images, self.unwinder, options.with_lines)
         self._kernel_symbolizer = KernelSymbolizer(inputs.files, inputs.kallsyms_lines)
-        self.evictor = Evictor(images, self.processes, self.symbolizer, mode.stack_counts)
+        self.evictor = Evictor(images, self.processes, self.symbolizer)
+        self._threads: IntMap[_KnownThread] = IntMap()  # by thread id
+        self._changes: i64 = 0  # of processes and their runtimes
 
     def feed(self, events: Iterable[Event]) -> None:
         """Takes events in time order. An exception costs only the event that raised it."""
@@ -72,10 +94,12 @@ class Pipeline:
         """Returns what was counted since the last flush. The times are on the events' clock."""
         mode, symbolizer = self.mode, self.symbolizer
         diagnostics = mode.flush(start_ns, end_ns)
-        counts = mode.stack_counts.take()
+        open_stacks = mode.open_stacks()
+        counts = mode.stack_counts.take(open_stacks)
+        self.unwinder.forget_walks()  # they refer to the old counts
         # The kernel comes first, since its code can change while user code is symbolized.
         kernel = self._kernel_symbolizer.symbolize(counts)
-        mappings = symbolizer.symbolize(counts, mode.open_stacks())
+        mappings = symbolizer.symbolize(counts, open_stacks)
         builder = ProfileBuilder(counts, mode, symbolizer, kernel)
         self.evictor.after_flush(end_ns)
         return PipelineResult(
@@ -92,36 +116,49 @@ class Pipeline:
 
     def _on_sample(self, sample: Sample) -> None:
         self.images.now = sample.time
-        space = self.processes.space_of(sample.thread.pid)
-        walk = self._unwind(sample, space)
-        identity = (sample.thread, space.executable, space.cgroup)
-        stack = StackTrace(identity, sample.kernel_stack, walk.sites, walk.outcome, walk.last_sp)
-        stack.has_root = walk.has_root()
+        thread = self._thread_of(sample)
+        walk = self._unwind(sample, thread.space, thread.runtimes)
+        tree = self.mode.stack_counts.table.tree
+        node = walk.frames.node_in(tree) if walk.frames else EMPTY
+        stack = StackTrace(thread.owner, walk.outcome, sample.kernel_stack, tree, node)
+        stack.last_sp, stack.has_root = walk.last_sp, walk.has_root()
         self.mode.on_sample(sample, stack)
         self.evictor.after_sample(sample.time)
 
-    def _unwind(self, sample: Sample, space: AddressSpace) -> UnwindResult:
+    def _thread_of(self, sample: Sample) -> _KnownThread:
+        thread = sample.thread
+        known = self._threads.get(thread.tid)
+        if known is None or known.owner.thread is not thread or known.changes != self._changes:
+            if self._threads.count == _MAX_KNOWN_THREADS:
+                self._threads = IntMap()
+            space = self.processes.space_of(thread.pid)
+            owner = StackOwner(thread, space.executable, space.cgroup)
+            known = _KnownThread(owner, space, self.runtimes.of(thread.pid), self._changes)
+            self._threads.put(thread.tid, known)
+        return known
+
+    def _unwind(self, sample: Sample, space: AddressSpace, runtimes: list[Runtime]) -> UnwindResult:
         """Never raises, so that a sample that cannot be unwound keeps its weight."""
-        sites = b""
+        frames: FrameList | None = None
         try:
-            walk = self.unwinder.walk(sample, space, self.runtimes.of(space.pid))
+            walk = self.unwinder.walk(sample, space, runtimes)
             if space.images_to_detect:  # the walk went through files that may hold a runtime
-                sites = walk.sites
+                frames = walk.frames
+                self._changes += 1
                 if self.runtimes.detect(space):
                     walk = self.unwinder.walk(sample, space, self.runtimes.of(space.pid))
         except StalledError:
-            return UnwindResult(sites, Outcome.FILE_STALLED, 0, 0)
+            return UnwindResult(frames, Outcome.FILE_STALLED)
         except Exception as error:
             self.images.warn(describe_internal(error))
-            return UnwindResult(sites, Outcome.INTERNAL_ERROR, 0, 0)
-        if walk.sites and self._control is not None:
+            return UnwindResult(frames, Outcome.INTERNAL_ERROR)
+        if walk.depth() and self._control is not None:
             update_stack_top(self._control, sample, walk)
         return walk
 
     def _on_process_event(self, event: ProcessEvent) -> None:
+        self._changes += 1
         self.processes.apply(event)
         self.mode.on_process_event(event)
         with suppress(StalledError):  # the file is examined again at its first sample
             self.runtimes.on_process_event(event)
-        if isinstance(event, Exited):
-            self.evictor.after_exit(event.tid)

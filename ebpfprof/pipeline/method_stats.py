@@ -27,12 +27,12 @@ class UnwindMethodStats:
         if old in self.disagreements:
             self.disagreements[new] = self.disagreements.pop(old)
 
-    def add(self, site: Site, location: Location) -> None:
-        if site.steps:
-            self._frames[site.rule.method] = self._frames.get(site.rule.method, 0) + site.steps
+    def add(self, site: Site, steps: int, location: Location) -> None:
+        if steps:
+            self._frames[site.rule.method] = self._frames.get(site.rule.method, 0) + steps
         if site.method_failures or site.failure:
             reasons = self.method_failures[location] = dict(site.method_failures or {})
             if site.failure:
                 reasons[site.rule.method] = site.failure
-            if site.steps and Outcome.TABLE_DISAGREES in reasons.values():
-                self.disagreements[location] += site.steps
+            if steps and Outcome.TABLE_DISAGREES in reasons.values():
+                self.disagreements[location] += steps

@@ -34,7 +34,7 @@ class RawPrefetcher(Pipeline):
         with suppress(StalledError):  # the replay finds less memory, and reports that
             self.runtimes.detect_in(space, space.program)
             if not all(runtime.prefetch(sample) for runtime in self.runtimes.of(space.pid)):
-                self._unwind(sample, space)
+                self._unwind(sample, space, self.runtimes.of(space.pid))
         self.evictor.after_sample(sample.time)
         if len(self.unwinder.table.sites) > _MAX_SITES:
             self.unwinder.keep_only(set())

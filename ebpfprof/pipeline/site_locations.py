@@ -6,7 +6,8 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Final
 
 from ebpfprof.fs.stalls import StalledError
-from ebpfprof.pipeline.counts import PackedCounts, StackTrace, parts_of
+from ebpfprof.native import i64
+from ebpfprof.pipeline.counts import CountTable, StackTrace
 from ebpfprof.pipeline.locations import addresses_of, locations_of, unmapped
 from ebpfprof.pipeline.method_stats import UnwindMethodStats
 from ebpfprof.process.images import Image, Images
@@ -43,7 +44,7 @@ class SiteSymbolizer:
 
             self._downloads = debuginfod_names.DebuginfodNames(images.search, client, with_lines)
 
-    def symbolize(self, counts: PackedCounts, open_stacks: list[StackTrace]) -> list[Mapping]:
+    def symbolize(self, counts: CountTable, open_stacks: list[StackTrace]) -> list[Mapping]:
         """Fills `locations` for the sites of these stacks, and returns their mappings."""
         for image in self._images.least_recently_used():
             self.release(image)
@@ -78,7 +79,7 @@ class SiteSymbolizer:
         mappings: set[Mapping] = set()
         last: Mapping | None = None  # nearly all have the same, and it is slow to hash
         for site, location in zip(sites, self._locate(image, sites), strict=True):
-            self.method_stats.add(site, location)
+            self.method_stats.add(site, self._unwinder.table.steps[i64(site.number)], location)
             if location.mapping is not None and location.mapping is not last:
                 mappings.add(last := location.mapping)
         self._mappings |= dict.fromkeys(sorted(mappings))
@@ -124,9 +125,10 @@ class WindowSymbolizer(SiteSymbolizer):
         if self._downloads:
             self._downloads.download_in_background()
 
-    def symbolize(self, counts: PackedCounts, open_stacks: list[StackTrace]) -> list[Mapping]:
-        counted = _site_numbers([parts_of(key)[1] for key in counts.stacks])
-        self._open = _site_numbers([stack.sites for stack in open_stacks])
+    def symbolize(self, counts: CountTable, open_stacks: list[StackTrace]) -> list[Mapping]:
+        counted = counts.site_numbers()
+        nodes = [int(stack.node) for stack in open_stacks]  # they are all in one tree
+        self._open = open_stacks[0].tree.frames_in(nodes) if open_stacks else set()
         self._used |= counted | self._open
         self._grow()
         if self._downloads:
@@ -176,7 +178,3 @@ class WindowSymbolizer(SiteSymbolizer):
 
     def _look_up(self, image: Image, addresses: list[int]) -> SymbolizeResult:
         return self._cache.symbolize(image, addresses)
-
-
-def _site_numbers(stacks: list[bytes]) -> set[int]:
-    return set(memoryview(b"".join(stacks)).cast("i"))

@@ -20,8 +20,7 @@ def update_stack_top(control: CaptureControl, sample: Sample, walk: UnwindResult
         return
     if not sample.stack or sample.section(SECTION_GOROUTINE):  # a goroutine's bounds are known
         return
-    last = sample.stack[-1]
-    waste = (sample.cut_at or last.address + len(last.data)) - walk.last_sp
+    waste = (sample.cut_at or sample.stack_top()) - walk.last_sp
     if waste <= _TOLERATED_WASTE or walk.last_sp < walk.first_sp:
         return
     if walk.native_outcome is Outcome.COMPLETE:

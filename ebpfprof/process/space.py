@@ -37,10 +37,9 @@ class AddressSpace:
         self.has_run = False  # whether a sample has had its PC in one of the mappings
         self.mappings_lost_until: i64 = 0  # until this time, some mappings may be missing
         self.uretprobe_trampoline: i64 = -1  # where functions with a uretprobe return to
-        self.images_to_detect: list[
-            tuple[CodeMapping, Image]
-        ] = []  # not yet checked for language runtimes
+        self.images_to_detect: list[tuple[CodeMapping, Image]] = []  # may hold a runtime
         self.mappings: list[CodeMapping] = []  # sorted, and never overlapping
+        self.changes: i64 = 0  # of the mappings
         self._seen_images: set[Image] = set()
         self._images = images
         self._unreadable: dict[CodeMapping, Image] = {}
@@ -68,6 +67,7 @@ class AddressSpace:
             if high.end > new.end:
                 pieces.append(CodeMapping(high.origin, new.end, high.end, high.image))
         self.mappings[first:last] = pieces
+        self.changes += 1
         if not mapped.inode and mapped.path == UPROBES_PAGE:
             self.uretprobe_trampoline = new.start
         if mapped.inode and (
@@ -78,6 +78,7 @@ class AddressSpace:
     def forget_mappings(self, until: i64) -> None:
         """After lost records, keeps only the mappings that nothing can have replaced."""
         self.mappings = [each for each in self.mappings if self._is_permanent(each.origin.path)]
+        self.changes += 1
         self._unreadable.clear()
         self.mappings_lost_until, self.has_run = until, True
 
@@ -88,6 +89,7 @@ class AddressSpace:
         """Drops the references to images, once the process has ended."""
         self.program = None
         self.mappings = []
+        self.changes += 1
         self._unreadable.clear()
         self._seen_images.clear()
 

@@ -9,6 +9,7 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
 from ebpfprof.profile.losses import Losses
+from ebpfprof.profile.stack_tree import EMPTY, StackTree
 
 Labels = tuple[tuple[str, str | int], ...]
 
@@ -16,7 +17,7 @@ Labels = tuple[tuple[str, str | int], ...]
 KERNEL_PATH = "[kernel.kallsyms]_stext"
 MANAGED_PATHS = ("[python]", "[java]", "[dotnet]", "[node]", "[jit]")
 
-_NUMBER_BYTES: Final = 4
+NUMBER_BYTES: Final = 4
 
 
 class ValueType(NamedTuple):
@@ -69,25 +70,39 @@ class Location:
 
 @mypyc_attr(acyclic=True)
 class PackedStack:
-    """A stack as packed indexes into `locations`, leaf first.
+    """A stack as indexes into `locations`: `inner`, packed leaf first, then a node of a tree.
 
     The pprof writer never unpacks it, since that would touch every frame's location.
     """
 
-    def __init__(self, numbers: bytes, locations: list[Location]) -> None:
-        self.numbers = numbers
+    def __init__(
+        self,
+        inner: bytes,
+        locations: list[Location],
+        tree: StackTree | None = None,
+        node: i64 = EMPTY,
+    ) -> None:
+        self.inner = inner
         self.locations = locations
+        self.tree = tree
+        self.node = node
         self._unpacked: list[Location] | None = None
 
-    def depth(self) -> i64:
-        return len(self.numbers) // _NUMBER_BYTES
+    @property
+    def numbers(self) -> bytes:
+        """Those of all frames. They are not kept, since the tree is much smaller."""
+        return self.inner + self.tree.packed(self.node) if self.tree else self.inner
 
-    def number(self, index: i64) -> i64:
-        return i64(read_i32_le(self.numbers, _NUMBER_BYTES * index))
+    def leaf(self) -> Location | None:
+        if self.inner:
+            return self.locations[read_i32_le(self.inner, 0)]
+        return self.locations[self.tree.leaf(self.node)] if self.tree and self.node else None
 
     def unpacked(self) -> list[Location]:
         if self._unpacked is None:
-            self._unpacked = [self.locations[self.number(n)] for n in range(self.depth())]
+            numbers, locations = self.numbers, self.locations
+            positions = range(0, i64(len(numbers)), NUMBER_BYTES)
+            self._unpacked = [locations[read_i32_le(numbers, at)] for at in positions]
         return self._unpacked
 
 
@@ -122,8 +137,8 @@ class Sample:
         self.packed, self._stack = None, stack
 
     def leaf(self) -> Location | None:
-        if packed := self.packed:
-            return packed.locations[packed.number(0)] if packed.depth() else None
+        if self.packed:
+            return self.packed.leaf()
         return self._stack[0] if self._stack else None
 
 

@@ -2,12 +2,13 @@
 
 # Compiled with mypyc.
 
-import zlib
 from collections.abc import Iterator
 from typing import Final
 
-from ebpfprof.native import i32, i64, vec
+from ebpfprof.int_map import with_room
+from ebpfprof.native import fast_zlib, i32, i64, read_i32_le, vec
 from ebpfprof.profile.model import (
+    NUMBER_BYTES,
     Function,
     Labels,
     Location,
@@ -16,6 +17,7 @@ from ebpfprof.profile.model import (
     Sample,
     ValueType,
 )
+from ebpfprof.profile.stack_tree import EMPTY, StackTree
 from ebpfprof.profile.wire import Message, of_numbers
 from ebpfprof.text import valid_text
 
@@ -42,10 +44,44 @@ _LINE_OF_LOCATION: Final = 4
 
 
 def encode(profile: Profile) -> Iterator[bytes]:
-    compressor = zlib.compressobj(_FASTEST, wbits=_GZIP_FRAMING)
+    compressor = fast_zlib.compressobj(_FASTEST, wbits=_GZIP_FRAMING)
     for piece in _Encoder(profile).pieces():
         yield compressor.compress(piece)
     yield compressor.flush()
+
+
+class _EncodedStack:
+    """The location ids of a stack in a tree. Its nodes are kept by depth, from the root."""
+
+    def __init__(self) -> None:
+        self.tree: StackTree | None = None
+        self.depth: i64 = 0
+        self.nodes = vec[i64]()
+        self._sizes = vec[i64]()  # of the ids of each frame and its callers
+        self._ids = b""
+        self._new = vec[i64]()  # pairs of a node and the position of its id, leaf first
+        self._new_count: i64 = 0
+
+    def add_new(self, node: i64, position: i64) -> None:
+        at = 2 * self._new_count
+        if at == len(self._new):
+            self._new = with_room(self._new, at + 2)
+        self._new[at], self._new[at + 1] = node, position
+        self._new_count += 1
+
+    def replace_inner(self, tree: StackTree, kept: i64, new_ids: bytes) -> bytes:
+        """Puts the new frames inside the `kept` outer ones. Returns the ids of all."""
+        kept_bytes = self._sizes[kept - 1] if kept else 0
+        self._ids = new_ids + self._ids[len(self._ids) - kept_bytes :]
+        self.tree, self.depth, self._new_count = tree, kept + self._new_count, 0
+        if self.depth > len(self.nodes):
+            self.nodes = with_room(self.nodes, self.depth)
+            self._sizes = with_room(self._sizes, self.depth)
+        for depth in range(kept, self.depth):
+            at = 2 * (self.depth - 1 - depth)
+            self.nodes[depth] = self._new[at]
+            self._sizes[depth] = len(self._ids) - self._new[at + 1]
+        return self._ids
 
 
 class _Encoder:
@@ -61,6 +97,8 @@ class _Encoder:
         self._location_ids: dict[Location, int] = {}
         self._numbered: list[Location] | None = None  # the list that packed stacks index
         self._ids_by_number = vec[i32]()
+        self._last_stack = _EncodedStack()
+        self._scratch = Message()
         self._function_ids: dict[Function, int] = {}
         self._encoded_labels: dict[Labels, bytes] = {}
 
@@ -94,15 +132,32 @@ class _Encoder:
     def _write_stack(self, sample: Sample, ids: Message) -> None:
         stack = sample.packed
         if stack and self._has_ids_for(stack.locations):
-            by_number = self._ids_by_number
-            for index in range(stack.depth()):
-                number = stack.number(index)
-                if not by_number[number]:
-                    by_number[number] = i32(self._location_id(stack.locations[number]))
-                ids.small(i64(by_number[number]))
+            for at in range(0, i64(len(stack.inner)), NUMBER_BYTES):
+                ids.small(self._id_of(i64(read_i32_le(stack.inner, at)), stack.locations))
+            if stack.tree:
+                ids.fields(self._ids_in_tree(stack.tree, stack.node, stack.locations))
         else:
             for location in sample.stack:
                 ids.small(self._location_id(location))
+
+    def _ids_in_tree(self, tree: StackTree, node: i64, locations: list[Location]) -> bytes:
+        """Encodes only the frames that the last stack did not have."""
+        last, ids = self._last_stack, self._scratch
+        shared = last.depth if tree is last.tree else 0
+        while True:
+            while shared and last.nodes[shared - 1] > node:
+                shared -= 1
+            if node == (last.nodes[shared - 1] if shared else EMPTY):
+                break
+            last.add_new(node, ids.size())
+            ids.small(self._id_of(tree.leaf(node), locations))
+            node = tree.parent(node)
+        return last.replace_inner(tree, shared, ids.take())
+
+    def _id_of(self, number: i64, locations: list[Location]) -> i64:
+        if not self._ids_by_number[number]:
+            self._ids_by_number[number] = i32(self._location_id(locations[number]))
+        return i64(self._ids_by_number[number])
 
     def _has_ids_for(self, locations: list[Location]) -> bool:
         """Only a merged profile has a second list."""

@@ -58,6 +58,9 @@ class Message:
     def fields(self, encoded: bytes) -> None:
         self._written.write(encoded)
 
+    def size(self) -> i64:
+        return len(self._written)
+
     def take(self) -> bytes:
         """Returns the encoded message, and empties it."""
         content = self._written.getvalue()

@@ -90,7 +90,7 @@ def encode_sample(sample: Sample) -> bytes:
         assert section.tag < SECTION_STACK or section.tag == SECTION_MEMORY, "tags end at 255"
         address = section.address if section.tag == SECTION_MEMORY else section.tag
         (before if address in _TAGS_BEFORE_STACK else after).append((address, section.data))
-    stack = [(run.address, run.data) for run in sample.stack if run.address >= SECTION_STACK]
+    stack = [(run.address, run.content()) for run in sample.stack if run.address >= SECTION_STACK]
     for address, data in (*before, *stack, *after):
         parts += [_RUN.pack(address, len(data)), data]
     return b"".join([head, *parts])
@@ -159,7 +159,7 @@ def _split_runs(data: bytes, at: i64) -> tuple[list[MemoryChunk], list[Section]]
             sections.append(Section(address, data[start:at]))
             is_stack = is_stack and address in _TAGS_BEFORE_STACK
         elif is_stack:
-            stack.append(MemoryChunk(address, data[start:at]))
+            stack.append(MemoryChunk(address, data, start, at - start))
         else:
             sections.append(Section(SECTION_MEMORY, data[start:at], address))
     if at != len(data):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import zlib
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
@@ -21,6 +20,7 @@ from ebpfprof.events import (
     Sample,
 )
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.native import fast_zlib
 from ebpfprof.pipeline.options import PipelineInputs
 from ebpfprof.rawfile import layout
 from ebpfprof.rawfile.layout import Fingerprint, RecordKind
@@ -39,7 +39,7 @@ class RawWriter:
         self.failure: OSError | None = None
         self._file: BinaryIO | None = None
         self._files = files
-        self._compressor = zlib.compressobj(_FASTEST)
+        self._compressor = fast_zlib.compressobj(_FASTEST)
         self._file_numbers: dict[Fingerprint | bytes, int] = {}
         self._fingerprints: dict[tuple[int, ...], Fingerprint] = {}
         self._kernel_stacks: set[bytes] = set()
@@ -72,7 +72,7 @@ class RawWriter:
     def checkpoint(self, metadata: CaptureMetadata) -> None:
         """Flushes, so that a file that is cut later still holds everything up to here."""
         self._record(RecordKind.METADATA, layout.encode_metadata(metadata))
-        self._write(self._compressor.flush(zlib.Z_SYNC_FLUSH))
+        self._write(self._compressor.flush(fast_zlib.Z_SYNC_FLUSH))
 
     def finish(self, metadata: CaptureMetadata) -> None:
         addresses = [a for stack in self._kernel_stacks for a in kernel.instructions(stack)]

@@ -53,10 +53,7 @@ class UnsupportedRuntime(Runtime):
         return True
 
     def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
-        for index in range(frame_list.count):
-            if self._hides_frames(frame_list.site(index)):
-                return self._missing
-        return None
+        return self._missing if frame_list.has(self._hides_frames) else None
 
     def prefetch(self, sample: Sample) -> bool:
         return True

@@ -2,11 +2,14 @@
 
 # Compiled with mypyc.
 
-from mypy_extensions import mypyc_attr
+from typing import Final
 
 from ebpfprof.events import MemoryChunk, Sample
 from ebpfprof.native import i64, read_i32_le, read_i64_le, vec
 from ebpfprof.unwind.outcome import Outcome, UnwindError
+
+ADDRESS_LIMIT: Final = 1 << 60  # keeps sums within a machine word, compiled or not
+_NO_CHUNKS: Final[list[MemoryChunk]] = []
 
 
 class Registers:
@@ -38,38 +41,41 @@ class Registers:
         self.known &= ~(1 << register)
 
 
-def word_at(data: bytes, position: i64, size: i64) -> i64:
-    if size == 8:
-        return read_i64_le(data, position)
-    return i64(read_i32_le(data, position)) & 0xFFFFFFFF
-
-
-@mypyc_attr(acyclic=True)
 class StackMemory:
     """A sample's copied stack. Reads go upward, so the last chunk used is tried first."""
 
-    def __init__(self, sample: Sample, word_size: i64) -> None:
+    def __init__(self, word_size: i64) -> None:
         self.word_size = word_size
-        self._chunks = sample.stack
-        self.initial_sp = sample.initial_sp
-        self._cut_at = sample.cut_at
+        self.initial_sp: i64 = 0
+        self.top: i64 = 0  # of the last chunk
+        self.operations_left: i64 = 0  # for all the DWARF expressions of one walk
+        self._chunks = _NO_CHUNKS
+        self._cut_at: i64 = 0
         self._data = b""
+        self._to_offset: i64 = 0
         self._first: i64 = 0
         self._last_word: i64 = -1
-        self.operations_left: i64 = 1 << 17  # for all the DWARF expressions of one walk
+
+    def start(self, sample: Sample) -> None:
+        self._chunks, self.initial_sp, self._cut_at = sample.stack, sample.initial_sp, sample.cut_at
+        self._first, self._last_word = 0, -1
+        self.top = sample.stack_top()
+        self.operations_left = 1 << 17
 
     def has_word(self, address: i64) -> bool:
         """Whether the copy has the word at this address. Call it before each `word`."""
         return self._first <= address <= self._last_word or self._select_chunk(address)
 
     def word(self, address: i64) -> i64:
-        return word_at(self._data, address - self._first, self.word_size)
+        if self.word_size == 8:
+            return read_i64_le(self._data, address + self._to_offset)
+        return i64(read_i32_le(self._data, address + self._to_offset)) & 0xFFFFFFFF
 
     def read(self, address: i64, size: i64) -> bytes:
-        chunk = self.chunk_with(address, size)
+        chunk = self._chunk_with(address, size)
         if chunk is None:
             raise UnwindError(self.why_missing(address))
-        start = address - chunk.address
+        start = chunk.start + address - chunk.address
         return chunk.data[start : start + size]
 
     def why_missing(self, address: i64) -> Outcome:
@@ -78,16 +84,17 @@ class StackMemory:
         return Outcome.STACK_UNREADABLE
 
     def _select_chunk(self, address: i64) -> bool:
-        chunk = self.chunk_with(address, self.word_size)
+        chunk = self._chunk_with(address, self.word_size)
         if chunk is None:
             return False
         self._data = chunk.data
+        self._to_offset = chunk.start - chunk.address
         self._first = chunk.address
-        self._last_word = chunk.address + len(chunk.data) - self.word_size
+        self._last_word = chunk.address + chunk.size - self.word_size
         return True
 
-    def chunk_with(self, address: i64, size: i64) -> MemoryChunk | None:
+    def _chunk_with(self, address: i64, size: i64) -> MemoryChunk | None:
         for chunk in self._chunks:
-            if chunk.address <= address <= chunk.address + len(chunk.data) - size:
+            if chunk.address <= address <= chunk.address + chunk.size - size:
                 return chunk
         return None

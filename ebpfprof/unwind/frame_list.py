@@ -1,105 +1,150 @@
-"""The frames of a walk, as packed site numbers and stack pointers."""
+"""The frames of a walk, as site numbers and stack pointers."""
 
 # Compiled with mypyc.
 
+from collections.abc import Callable
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
-from ebpfprof.native import (
-    BytesWriter,
-    i32,
-    i64,
-    read_i32_le,
-    read_i64_le,
-    write_i32_le,
-    write_i64_le,
-)
+from ebpfprof.int_map import with_room
+from ebpfprof.native import BytesWriter, i32, i64, vec, write_i32_le
+from ebpfprof.profile.stack_tree import EMPTY, StackTree
 from ebpfprof.unwind.outcome import Outcome
 from ebpfprof.unwind.sites import Site, SiteTable
 
 MAX_FRAMES: Final = 16384
-SITE_BYTES: Final = 4
 
-_SP_BYTES: Final = 8
-
-
-class FrameListBuilder:
-    """The frames found so far. Its buffers are reused from walk to walk."""
-
-    def __init__(self, table: SiteTable) -> None:
-        self.table = table
-        self.count: i64 = 0
-        self.sp: i64 = 0  # of the last frame
-        self._numbers = BytesWriter()
-        self._sps = BytesWriter()
-        self._keeps_sps = False  # only runtimes need them
-
-    def start(self, sp: i64, keeps_sps: bool) -> None:
-        self.count, self.sp, self._keeps_sps = 0, sp, keeps_sps
-        self._numbers.truncate(0)
-        self._sps.truncate(0)
-
-    def add(self, site: Site, sp: i64) -> None:
-        self._add(i64(site.number), sp)
-
-    def add_runtime_site(self, site: Site, sp: i64) -> None:
-        """Adds a site that a runtime has made."""
-        self.table.intern(site)
-        self.add(site, sp)
-
-    def copy_from(self, frame_list: "FrameList", start: i64, end: i64) -> None:
-        for index in range(start, end):
-            self._add(frame_list.number(index), frame_list.sp(index))
-
-    def numbers(self) -> bytes:
-        return self._numbers.getvalue()
-
-    def frame_list(self, outcome: Outcome) -> "FrameList":
-        return FrameList(self, self.numbers(), self._sps.getvalue(), outcome)
-
-    def roll_back(self, count: i64, sp: i64) -> None:
-        """Returns to an earlier state, and uncounts the steps taken since."""
-        if count < self.count:
-            numbers = self.numbers()
-            for index in range(count - 1, self.count - 1):
-                self.table.sites[i64(read_i32_le(numbers, SITE_BYTES * index))].steps -= 1
-            self._numbers.truncate(SITE_BYTES * count)
-            if self._keeps_sps:
-                self._sps.truncate(_SP_BYTES * count)
-            self.count, self.sp = count, sp
-
-    def _add(self, number: i64, sp: i64) -> None:
-        write_i32_le(self._numbers, i32(number))
-        if self._keeps_sps:
-            write_i64_le(self._sps, sp)
-        self.count += 1
-        self.sp = sp
+_COMPLETE: Final = Outcome.COMPLETE
 
 
-@mypyc_attr(acyclic=True)
 class FrameList:
-    """The frames of a finished walk, leaf first."""
+    """The frames of one stack. Index 0 is the leaf.
 
-    def __init__(
-        self, builder: FrameListBuilder, numbers: bytes, sps: bytes, outcome: Outcome
-    ) -> None:
-        self.numbers = numbers
-        self.count: i64 = len(numbers) // SITE_BYTES
-        self.outcome = outcome
+    The next walk of that stack updates the list in place. So frames are stored by depth, from the
+    root, and what is known about the outer frames that have not changed stays valid.
+    """
+
+    def __init__(self, builder: "FrameListBuilder") -> None:
+        self.count: i64 = 0
+        self.outcome = _COMPLETE
+        self.edited: FrameList | None = None  # a runtime's last version of this list
         self._builder = builder
-        self._sps = sps
+        self._numbers = vec[i64]()
+        self._sps = vec[i64]()
+        self._nodes = vec[i64]()
+        self._tree: StackTree | None = None
+        self._depth_in_tree: i64 = 0
+        self._test: Callable[[Site], bool] | None = None  # the last one that `has` was given
+        self._depth_tested: i64 = 0  # no frame above this depth passes it
+        self._has_passed = False  # but the frame at that depth does
 
     def number(self, index: i64) -> i64:
-        return i64(read_i32_le(self.numbers, SITE_BYTES * index))
+        return self._numbers[self.count - 1 - index]
 
     def site(self, index: i64) -> Site:
         return self._builder.table.sites[self.number(index)]
 
     def sp(self, index: i64) -> i64:
-        return read_i64_le(self._sps, _SP_BYTES * index)
+        return self._sps[self.count - 1 - index]
 
-    def new_builder(self) -> FrameListBuilder:
+    def numbers(self) -> bytes:
+        """Four bytes for each frame."""
+        packed = BytesWriter()
+        for index in range(self.count):
+            write_i32_le(packed, i32(self.number(index)))
+        return packed.getvalue()
+
+    def has(self, test: Callable[[Site], bool]) -> bool:
+        """Whether any frame passes. Given the same object again, it tests only the new frames."""
+        if test is not self._test:
+            self._test, self._depth_tested, self._has_passed = test, 0, False
+        while not self._has_passed and self._depth_tested < self.count:
+            self._has_passed = test(self.site(self.count - 1 - self._depth_tested))
+            self._depth_tested += 0 if self._has_passed else 1
+        return self._has_passed
+
+    def node_in(self, tree: StackTree) -> i64:
+        """Adds the stack to a tree. Only the new frames are looked up."""
+        if tree is not self._tree:
+            self._tree, self._depth_in_tree = tree, 0
+        numbers, nodes, known = self._numbers, self._nodes, self._depth_in_tree
+        node = nodes[known - 1] if known else EMPTY
+        for depth in range(known, self.count):
+            node = nodes[depth] = tree.child(node, numbers[depth])
+        self._depth_in_tree = self.count
+        return node
+
+    def new_builder(self) -> "FrameListBuilder":
         """Returns an empty builder for an edited version. This list stays valid."""
-        self._builder.start(0, True)
+        if self.edited is None:
+            self.edited = FrameList(self._builder)
+        self._builder.start(self.edited)
         return self._builder
+
+    def replace_inner(self, kept: i64, numbers: vec[i64], sps: vec[i64], count: i64) -> None:
+        """Keeps that many outer frames, and puts `count` others, leaf first, inside them."""
+        same, old_count = kept, self.count
+        total = self.count = kept + count
+        if total > len(self._numbers):
+            self._numbers = with_room(self._numbers, total)
+            self._sps = with_room(self._sps, total)
+            self._nodes = with_room(self._nodes, total)
+        own_numbers, own_sps = self._numbers, self._sps
+        for depth in range(kept, total):
+            number = numbers[total - 1 - depth]
+            if depth == same and depth < old_count and own_numbers[depth] == number:
+                same += 1
+            own_numbers[depth] = number
+            own_sps[depth] = sps[total - 1 - depth]
+        self._depth_in_tree = min(self._depth_in_tree, same)
+        if same <= self._depth_tested:
+            self._depth_tested, self._has_passed = same, False
+
+    def count_steps(self) -> None:
+        """Every frame but the last has led to a caller. One that a runtime has named counts too."""
+        numbers, steps = self._numbers, self._builder.table.steps
+        for depth in range(1, self.count):
+            steps[numbers[depth]] += 1
+        if self.count and self.site(self.count - 1).location is not None:
+            steps[numbers[0]] += 1
+
+
+class FrameListBuilder:
+    """Collects frames, leaf first, for a `FrameList`. Its buffers are reused."""
+
+    def __init__(self, table: SiteTable) -> None:
+        self.table = table
+        self.count: i64 = 0
+        self.numbers = vec[i64]()
+        self.sps = vec[i64]()
+        self._target: FrameList | None = None
+
+    def start(self, target: FrameList) -> None:
+        self.count, self._target = 0, target
+
+    def add(self, number: i64, sp: i64) -> None:
+        count = self.count
+        if count == len(self.numbers):
+            self.numbers = with_room(self.numbers, count + 1)
+            self.sps = with_room(self.sps, count + 1)
+        self.numbers[count] = number
+        self.sps[count] = sp
+        self.count = count + 1
+
+    def add_runtime_site(self, site: Site, sp: i64) -> None:
+        """Adds a site that a runtime has made."""
+        table = self.table
+        table.intern(site)
+        table.steps[i64(site.number)] += 1
+        self.add(i64(site.number), sp)
+
+    def copy_from(self, frame_list: FrameList, start: i64, end: i64) -> None:
+        for index in range(start, end):
+            self.add(frame_list.number(index), frame_list.sp(index))
+
+    def frame_list(self, outcome: Outcome, kept: i64 = 0) -> FrameList:
+        """Ends the list. The `kept` outer frames of its last version follow those collected."""
+        target, self._target = self._target, None
+        assert target is not None
+        target.replace_inner(kept, self.numbers, self.sps, self.count)
+        target.outcome = outcome
+        return target

@@ -39,6 +39,7 @@ class Rule:
         # For the fast path: offsets from the CFA. 0 if the rule is not plain, or does not save it.
         self.return_slot: i64 = 0
         self.frame_pointer_slot: i64 = 0
+        self.other_slots = vec[i64]()  # what else a runtime has read to choose the site and rule
         self._is_classified = False  # many sites share a rule
 
     def shape(self) -> tuple[object, ...]:

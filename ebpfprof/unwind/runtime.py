@@ -30,6 +30,7 @@ class FrameCursor:
         self.offset: i64 = 0  # of the PC in that image
         self.callee: Site | None = None  # None in the leaf frame
         self.missing: MissingFrames | None = None  # of the stack trace so far
+        self.repeatable_until: i64 = 0  # a time; see `Runtime.site_at`
 
     def mark(self, missing: MissingFrames) -> None:
         """Records that this frame has no name, or that frames are missing here."""
@@ -55,7 +56,11 @@ class Runtime:
         return False
 
     def site_at(self, cursor: FrameCursor) -> Site | None:
-        """The frame's site, or None if the frame does not belong to this runtime."""
+        """The frame's site, or None if the frame does not belong to this runtime.
+
+        If the site and the rule follow from the PC and from the rule's slots alone, set
+        `cursor.repeatable_until`. Samples up to that time may then reuse the frame unseen.
+        """
         return None
 
     def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch
-from ebpfprof.int_map import IntMap
-from ebpfprof.native import i32, i64
+from ebpfprof.int_map import IntMap, with_room
+from ebpfprof.native import i32, i64, vec
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile.model import Location
@@ -33,7 +33,6 @@ class Site:
         self.is_entry_code = False
         self.rule = rule
         self.image = image
-        self.steps: i64 = 0  # how often the rule has led to a caller
         self.last_caller: Site | None = None
         self.offset: i64 = -1  # of a return address, in the file
         self.address = address
@@ -60,6 +59,7 @@ class SiteTable:
 
     def __init__(self) -> None:
         self.sites: list[Site] = []
+        self.steps = vec[i64]()  # by number: how often the site has led to a caller
         self._unmapped: dict[int, Site] = {}
         self._runtime_sites: dict[tuple[object, ...], Site] = {}
         self._generation: i64 = 0
@@ -72,26 +72,28 @@ class SiteTable:
         else:
             site = Site(len(self.sites), image, address, rule)
             self.sites.append(site)
+            self.steps = with_room(self.steps, len(self.sites))
+        self.steps[i64(site.number)] = 0
         return site
 
     def intern(self, site: Site) -> None:
         """Numbers a runtime's site. Sites with equal names share a number, across processes."""
-        location = site.location
-        if location is None:
-            return
-        if site.generation != self._generation:
-            inlined = [(line.function, line.number) for line in location.inlined]
-            key: tuple[object, ...] = (location.mapping, location.function, location.line, *inlined)
+        if site.generation != self._generation and site.location is not None:
+            site.number = self._shared_site(site, site.location).number
+            site.generation = self._generation
+
+    def _shared_site(self, site: Site, location: Location) -> Site:
+        inlined = [(line.function, line.number) for line in location.inlined]
+        key: tuple[object, ...] = (location.mapping, location.function, location.line, *inlined)
+        if site.is_provisional:
+            key = (site,)
+        shared = self._runtime_sites.get(key)
+        if shared is None:
+            shared = self._runtime_sites[key] = self.add(None, 0, site.rule)
+            shared.location = location
             if site.is_provisional:
-                key = (site,)
-            shared = self._runtime_sites.get(key)
-            if shared is None:
-                shared = self._runtime_sites[key] = self.add(None, 0, site.rule)
-                shared.location = location
-                if site.is_provisional:
-                    self._runtime_sites[key] = self.sites[shared.number] = site
-            site.number, site.generation = shared.number, self._generation
-        self.sites[site.number].steps += 1
+                self._runtime_sites[key] = self.sites[shared.number] = site
+        return shared
 
     def without_image(self) -> list[Site]:
         return [*self._unmapped.values(), *self._runtime_sites.values()]

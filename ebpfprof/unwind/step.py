@@ -9,11 +9,10 @@ from ebpfprof.events import Sample
 from ebpfprof.native import i64
 from ebpfprof.unwind import cfi
 from ebpfprof.unwind.expression import evaluate
-from ebpfprof.unwind.frame import Registers, StackMemory
+from ebpfprof.unwind.frame import ADDRESS_LIMIT, Registers, StackMemory
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule
 
-_ADDRESS_LIMIT: Final = 1 << 60  # keeps sums within a machine word, compiled or not
 _MAX_RECORD_DISTANCE: Final = 1 << 23
 _ADDRESS_BITS: Final = (36, 39, 42, 47, 48)
 
@@ -137,7 +136,7 @@ class Stepper:
 
     def _restore(self, rule: Rule, stack: StackMemory, cfa: i64) -> Outcome | None:
         registers, saved = self.registers, rule.saved
-        if not 0 <= cfa < _ADDRESS_LIMIT:
+        if not 0 <= cfa < ADDRESS_LIMIT:
             return Outcome.BAD_SP
         self.cfa = cfa
         registers.set(self.sp_register, cfa)
@@ -161,7 +160,7 @@ class Stepper:
             self.cfa = registers.get(row.cfa_register) + row.cfa_offset
         else:
             self.cfa = evaluate(row.cfa_expression, registers, stack, load_bias)
-        if not 0 <= self.cfa < _ADDRESS_LIMIT:
+        if not 0 <= self.cfa < ADDRESS_LIMIT:
             raise UnwindError(Outcome.BAD_SP)
 
         # Every rule reads this frame's registers, so none is written until all are computed.

@@ -10,13 +10,16 @@ from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.events import NO_USER_STACK, SECTION_HIDDEN_RETURNS, Sample
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
-from ebpfprof.unwind.frame import StackMemory, word_at
-from ebpfprof.unwind.frame_list import MAX_FRAMES, SITE_BYTES, FrameList, FrameListBuilder
+from ebpfprof.unwind.frame import ADDRESS_LIMIT, StackMemory
+from ebpfprof.unwind.frame_list import MAX_FRAMES, FrameList, FrameListBuilder
 from ebpfprof.unwind.methods import root_cause
 from ebpfprof.unwind.outcome import METHODS, MissingFrames, Outcome, preferred_reason
+from ebpfprof.unwind.reuse import ROOT, LastWalk, LastWalks, NewFrames
+from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, RuleCache, Site, SiteTable
 from ebpfprof.unwind.step import Stepper
@@ -29,16 +32,23 @@ _SUSPECT_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
 
 @mypyc_attr(acyclic=True)
 class UnwindResult:
-    """A sample's user stack trace, and how unwinding ended."""
+    """A sample's user stack trace, and how unwinding ended. Valid until the next walk."""
 
-    def __init__(self, sites: bytes, outcome: Outcome, first_sp: i64, last_sp: i64) -> None:
-        self.sites = sites  # site numbers, leaf first
+    def __init__(self, frames: FrameList | None, outcome: Outcome) -> None:
+        self.frames = frames
         self.outcome = outcome
-        self.first_sp = first_sp
-        self.last_sp = last_sp
         self.native_outcome = outcome  # a runtime may change `outcome`
-        self.frame_list: FrameList | None = None  # only if a runtime merges frames
+        self.first_sp: i64 = frames.sp(0) if frames and frames.count else 0
+        self.last_sp: i64 = frames.sp(frames.count - 1) if frames and frames.count else 0
         self.missing: MissingFrames | None = None
+
+    @property
+    def sites(self) -> bytes:
+        """Their numbers, leaf first."""
+        return self.frames.numbers() if self.frames else b""
+
+    def depth(self) -> i64:
+        return self.frames.count if self.frames else 0
 
     def has_root(self) -> bool:
         return self.native_outcome is _COMPLETE
@@ -49,22 +59,29 @@ class Unwinder:
 
     def __init__(self, methods: frozenset[str] = frozenset(METHODS)) -> None:
         self.table = SiteTable()
-        self._by_machine = {
-            machine: ArchUnwinder(arch, methods, self.table)
-            for machine, arch in BY_ELF_MACHINE.items()
-        }
+        self._new = NewFrames(FrameListBuilder(self.table))
+        self._last_walks = LastWalks(self._new.builder)
+        self._methods = methods
+        self._by_machine: IntMap[ArchUnwinder] = IntMap()
 
     def walk(
         self, sample: Sample, space: AddressSpace, runtimes: list[Runtime] = _NO_RUNTIMES
     ) -> UnwindResult:
         unwinder = self._by_machine.get(sample.machine)
+        if unwinder is None and (arch := BY_ELF_MACHINE.get(sample.machine)):
+            unwinder = ArchUnwinder(arch, self._methods, self._new)
+            self._by_machine.put(sample.machine, unwinder)
         if unwinder is not None:
-            return unwinder.walk(sample, space, runtimes)
+            return unwinder.walk(sample, space, runtimes, self._last_walks.of(sample))
         if sample.lost:
-            return UnwindResult(b"", Outcome.LOST, 0, 0)
+            return UnwindResult(None, Outcome.LOST)
         if sample.machine == NO_USER_STACK:
-            return UnwindResult(b"", Outcome.KERNEL_ONLY, 0, 0)
-        return UnwindResult(b"", Outcome.UNSUPPORTED_CPU, 0, 0)
+            return UnwindResult(None, Outcome.KERNEL_ONLY)
+        return UnwindResult(None, Outcome.UNSUPPORTED_CPU)
+
+    def forget_walks(self) -> None:
+        """The next sample of each stack is walked in full."""
+        self._last_walks.clear()
 
     def forget(self, image: Image) -> list[Site]:
         """Drops an image's rules, and returns its sites."""
@@ -72,6 +89,7 @@ class Unwinder:
         for unwinder in self._by_machine.values():
             sites += unwinder.rule_cache.forget(image)
         self.table.retire(sites)
+        self.forget_walks()
         return sites
 
     def keep_only(self, numbers: set[int]) -> None:
@@ -79,39 +97,44 @@ class Unwinder:
         for unwinder in self._by_machine.values():
             unwinder.rule_cache.keep_only(numbers)
         self.table.keep_only(numbers)
+        self.forget_walks()
 
 
 class ArchUnwinder:
     """Unwinds the samples of one CPU architecture. It applies rules, whatever method made them."""
 
-    def __init__(self, arch: Arch, methods: frozenset[str], table: SiteTable) -> None:
-        self.rule_cache = RuleCache(arch, methods, table)
+    def __init__(self, arch: Arch, methods: frozenset[str], new: NewFrames) -> None:
+        self._table = new.builder.table
+        self.rule_cache = RuleCache(arch, methods, self._table)
         self._word_size: i64 = arch.word_size
         self._syscall_result: i64 = arch.syscall_result
         self._return_register: i64 = arch.return_register
-        self._table = table
         # The state of the current walk. It is reused, to save allocations.
         self._stepper = Stepper(arch)
-        self._frames = FrameListBuilder(table)
+        self._stack = StackMemory(arch.word_size)
+        self._new = new
         self._runtimes: list[Runtime] = []
         self._frame_runtime: Runtime | None = None  # the one that claimed the current frame
         self._cursor: FrameCursor | None = None  # only if there are runtimes
 
-    def walk(self, sample: Sample, space: AddressSpace, runtimes: list[Runtime]) -> UnwindResult:
+    def walk(
+        self, sample: Sample, space: AddressSpace, runtimes: list[Runtime], last: LastWalk
+    ) -> UnwindResult:
         """Walks the machine's stack, and then lets the runtimes add their frames."""
         self._runtimes = runtimes
-        result = self._walk_once(sample, space)
-        is_native_leaf_only = len(result.sites) == SITE_BYTES and self._frame_runtime is None
+        result = self._walk_once(sample, space, last)
+        is_native_leaf_only = last.frames.count == 1 and self._frame_runtime is None
         if is_native_leaf_only and result.outcome in _SUSPECT_AT_A_LEAF:
-            result = self._retry_leaf_by_code(sample, space) or result
-        frame_list = result.frame_list
-        if frame_list is not None and frame_list.count:
+            result = self._retry_leaf_by_code(sample, space, last) or result
+        frames = last.frames
+        frames.count_steps()
+        if frames.count and any(runtime.merges_frames() for runtime in runtimes):
             for runtime in runtimes:
-                frame_list = runtime.merge_frames(sample, frame_list) or frame_list
-            result.sites, result.outcome = frame_list.numbers, frame_list.outcome
+                frames = runtime.merge_frames(sample, frames) or frames
+            result.frames, result.outcome = frames, frames.outcome
             for runtime in runtimes:
                 result.missing = preferred_reason(
-                    result.missing, runtime.missing_frames_in(sample, frame_list)
+                    result.missing, runtime.missing_frames_in(sample, frames)
                 )
         missing = result.missing
         if missing is not None and missing.replaces(result.outcome):
@@ -120,36 +143,34 @@ class ArchUnwinder:
                 missing.on_use(sample.thread)
         return result
 
-    def _walk_once(self, sample: Sample, space: AddressSpace) -> UnwindResult:
-        stepper, frames = self._stepper, self._frames
+    def _walk_once(self, sample: Sample, space: AddressSpace, last: LastWalk) -> UnwindResult:
+        stepper = self._stepper
         stepper.start(sample)
-        first_sp = stepper.sp()
-        will_merge = any(runtime.merges_frames() for runtime in self._runtimes)
-        frames.start(first_sp, will_merge)
+        stack = self._stack
+        stack.start(sample)
+        last.start(sample, space, self._runtimes, stack)
+        self._new.start(last.frames)
         self._frame_runtime = None
         try:
-            outcome = self._find_frames(sample, space)
+            outcome = self._find_frames(sample, space, last)
         except StalledError:
             outcome = Outcome.FILE_STALLED
-        frame_list = frames.frame_list(outcome) if will_merge else None
-        numbers = frame_list.numbers if frame_list else frames.numbers()
-        result = UnwindResult(numbers, outcome, first_sp, frames.sp)
-        result.frame_list = frame_list
+        result = UnwindResult(last.finish(self._new, outcome, stepper.sp_register), outcome)
         if self._cursor is not None:
             result.missing, self._cursor = self._cursor.missing, None
         return result
 
-    def _find_frames(self, sample: Sample, space: AddressSpace) -> Outcome:
+    def _find_frames(self, sample: Sample, space: AddressSpace, last: LastWalk) -> Outcome:
         """The loop over frames."""
         self._cursor = None
-        stepper, frames, stack = self._stepper, self._frames, StackMemory(sample, self._word_size)
+        stepper, new, stack = self._stepper, self._new, self._stack
         values = stepper.registers.values
-        pc, sp = values[stepper.pc_register], frames.sp
+        pc, sp = values[stepper.pc_register], stepper.sp()
         mapping = space.find(pc)
         if mapping is None:
             if sample.kernel_stack and not space.has_run:
                 return Outcome.KERNEL_ONLY  # the end of exec, with the old program's registers
-            frames.add(self._table.unmapped(pc), sp)
+            new.add(self._table.unmapped(pc), sp)
             return (
                 Outcome.MAPPINGS_LOST if sample.time < space.mappings_lost_until else Outcome.BAD_PC
             )
@@ -160,25 +181,30 @@ class ArchUnwinder:
         is_interrupted = True
         site = self._site_at(cursor, sites, pc + mapping.to_offset, None, is_interrupted)
         if mapping.start == space.uretprobe_trampoline:
-            frames.add(site, sp)
+            new.add(site, sp)
             return Outcome.PROBED
         if values[self._syscall_result] == 0 and sites.follows_clone(site):
-            frames.add(site, sp)
+            new.add(site, sp)
             return _COMPLETE  # a new thread, which has no caller yet
 
+        is_native = not _is_runtime_code(sites, self._runtimes)
         has_tried_fast_path = False  # within the current run of plain rules
-        while frames.count < MAX_FRAMES:
-            frames.add(site, sp)
-            if not is_interrupted and site.is_entry_frame(sample.initial_sp, frames.sp):
+        while new.builder.count < MAX_FRAMES:
+            new.add(site, sp)
+            if not is_interrupted and site.is_entry_frame(sample.initial_sp, sp):
                 return _COMPLETE
-            if not site.rule.return_slot:
-                has_tried_fast_path = False
-            elif not has_tried_fast_path:
-                has_tried_fast_path = True
-                if self._fast_path(site, stack, space, mapping, sites):
-                    return _COMPLETE
             runtime = self._frame_runtime
             rule = runtime.rule_for(site, cursor) if runtime and cursor else site.rule
+            if not (is_interrupted or stepper.has_used_frame_record):
+                self._note_if_repeatable(pc, rule, is_native and rule is site.rule)
+                if last.join(new):
+                    return _COMPLETE
+            if not site.rule.return_slot:
+                has_tried_fast_path = False
+            elif is_native and not has_tried_fast_path:
+                has_tried_fast_path = True
+                if self._fast_path(site, space, mapping, sites, last):
+                    return _COMPLETE
             outcome = stepper.step(rule, stack, site.address)
             if outcome is not None:
                 return self._final_outcome(outcome, site, sample)
@@ -186,15 +212,13 @@ class ArchUnwinder:
             # SP must increase. But a leaf may have an empty frame, and so may a function that
             # keeps its return address in a spare register. A signal may switch stacks.
             may_be_empty = is_interrupted or rule.return_register != self._return_register
+            lowest_sp = sp if may_be_empty else sp + 1
             pc, sp = values[stepper.pc_register], values[stepper.sp_register]
-            if sp < frames.sp + (0 if may_be_empty else 1) and not (
-                rule.is_signal_frame or rule.switches_stacks
-            ):
+            if sp < lowest_sp and not (rule.is_signal_frame or rule.switches_stacks):
                 return self._final_outcome(Outcome.BAD_SP, site, sample)
             is_interrupted = rule.is_signal_frame
-            if (
-                pc == space.uretprobe_trampoline and pc > 0
-            ):  # -1 means no trap, and is on many stacks
+            if pc > 0 and pc == space.uretprobe_trampoline:  # -1 means none, and is on many stacks
+                new.set_unrepeatable()
                 pc = values[stepper.pc_register] = self._original_return_address(sample, sp)
                 if not pc:
                     return Outcome.PROBED
@@ -209,50 +233,45 @@ class ArchUnwinder:
                     )
                     return Outcome.MAPPINGS_LOST if may_be_lost else ending
                 sites = self.rule_cache.sites_in(space, mapping)
+                is_native = not _is_runtime_code(sites, self._runtimes)
             caller = self._site_at(cursor, sites, pc + mapping.to_offset, site, is_interrupted)
             if stepper.has_guessed and caller.location is None and not sites.follows_call(caller):
                 return self._final_outcome(Outcome.BAD_PC, site, sample)
-            site.steps += 1
             site = caller
         return Outcome.TOO_DEEP
 
     def _fast_path(
         self,
         site: Site,
-        stack: StackMemory,
         space: AddressSpace,
         mapping: CodeMapping,
         sites: ImageSites,
+        last: LastWalk,
     ) -> bool:
-        """Tries to reach the root from `site` by plain rules alone, as nearly every walk can.
+        """Tries to reach the root or the last walk by plain rules alone, as nearly every walk can.
 
         Plain rules need only SP and the frame pointer, so no other register is restored. At
         anything else this undoes its work and returns False. `_find_frames` then takes the same
         frames one at a time, and finds the reason for any failure.
         """
-        stepper, frames, runtimes = self._stepper, self._frames, self._runtimes
-        first_count, first_sp = frames.count, frames.sp
+        stepper, new, stack = self._stepper, self._new, self._stack
+        first_count = new.builder.count
         sp, frame_pointer = stepper.sp(), stepper.frame_pointer()
-        chunk = stack.chunk_with(sp, 0)
-        if chunk is None or stepper.has_used_frame_record or _is_runtime_code(sites, runtimes):
+        if stepper.has_used_frame_record:
             return False
-        data, start, word_size = chunk.data, chunk.address, stack.word_size
-        last_word: i64 = start + len(data) - word_size
         rule = site.rule
-        while rule.return_slot and frames.count < MAX_FRAMES:
+        while new.builder.count < MAX_FRAMES:
             base = sp if rule.base == stepper.sp_register else frame_pointer
-            if not start <= base <= last_word:
+            if not 0 < base < ADDRESS_LIMIT:
                 break
             cfa = base + rule.size
-            slot = cfa + rule.return_slot
-            if cfa <= sp or not start <= slot <= last_word:
+            if cfa <= sp or not stack.has_word(cfa + rule.return_slot):
                 break
-            pc = word_at(data, slot - start, word_size) & stepper.address_mask
+            pc = stack.word(cfa + rule.return_slot) & stepper.address_mask
             if rule.frame_pointer_slot:
-                slot = cfa + rule.frame_pointer_slot
-                if not start <= slot <= last_word:
+                if not stack.has_word(cfa + rule.frame_pointer_slot):
                     break
-                frame_pointer = word_at(data, slot - start, word_size)
+                frame_pointer = stack.word(cfa + rule.frame_pointer_slot)
             if pc <= 0 or pc == space.uretprobe_trampoline:
                 break
             if not mapping.start < pc <= mapping.end:
@@ -260,16 +279,29 @@ class ArchUnwinder:
                 if other is None:
                     break
                 mapping, sites = other, self.rule_cache.sites_in(space, other)
-                if _is_runtime_code(sites, runtimes):
+                if _is_runtime_code(sites, self._runtimes):
                     break
-            site.steps += 1
             site, sp = sites.caller_of(site, pc + mapping.to_offset), cfa
-            frames.add(site, sp)
+            new.add(site, sp)
             rule = site.rule
             if rule.ending is _COMPLETE or site.is_entry_frame(stack.initial_sp, sp):
+                new.set_repeatable(pc, frame_pointer, ROOT)
                 return True
-        frames.roll_back(first_count, first_sp)
+            if not rule.return_slot:
+                break
+            new.set_repeatable(pc, frame_pointer, rule)
+            if last.join(new):
+                return True
+        new.builder.count = first_count
         return False
+
+    def _note_if_repeatable(self, pc: i64, rule: Rule, is_native: bool) -> None:
+        new, until = self._new, self._cursor.repeatable_until if self._cursor else 0
+        if is_native and rule.ending is _COMPLETE:
+            new.set_repeatable(pc, 0, ROOT)
+        elif rule.return_slot and (is_native or until):
+            new.set_repeatable(pc, self._stepper.frame_pointer(), rule)
+            new.valid_until = min(new.valid_until, until or new.valid_until)
 
     def _site_at(
         self,
@@ -286,6 +318,7 @@ class ArchUnwinder:
             cursor.sp = values[self._stepper.sp_register]
             cursor.sites, cursor.offset = sites, offset
             cursor.callee, cursor.is_interrupted = callee, is_interrupted
+            cursor.repeatable_until = 0
             for runtime in self._runtimes:
                 if site := runtime.site_at(cursor):
                     self._frame_runtime = runtime
@@ -296,7 +329,9 @@ class ArchUnwinder:
             return sites.interrupted_at(offset)
         return sites.caller_of(callee, offset)
 
-    def _retry_leaf_by_code(self, sample: Sample, space: AddressSpace) -> UnwindResult | None:
+    def _retry_leaf_by_code(
+        self, sample: Sample, space: AddressSpace, last: LastWalk
+    ) -> UnwindResult | None:
         """Assembly can have wrong CFI. Code analysis replaces it if that reaches the root."""
         stepper = self._stepper
         stepper.start(sample)
@@ -310,10 +345,10 @@ class ArchUnwinder:
         if by_code is None:
             return None
         site.rule = by_code
-        result = self._walk_once(sample, space)
-        if result.outcome is not _COMPLETE or len(result.sites) == SITE_BYTES:
+        result = self._walk_once(sample, space, last)
+        if result.outcome is not _COMPLETE or result.depth() == 1:
             site.rule, site.failure = by_table, None
-            return None
+            return self._walk_once(sample, space, last)
         site.method_failures = {"dwarf": Outcome.TABLE_DISAGREES}
         return result
 
@@ -327,7 +362,7 @@ class ArchUnwinder:
 
     def _final_outcome(self, outcome: Outcome, site: Site, sample: Sample) -> Outcome:
         """Decides whether a site without a caller is the root, and if not, what to blame."""
-        cfa, sp, rule = self._stepper.cfa, self._frames.sp, site.rule
+        cfa, sp, rule = self._stepper.cfa, self._new.sp(), site.rule
         # Entry code has no return address. The kernel has put argc where it would be.
         is_at_argc = 0 < sample.initial_sp == cfa - self._word_size
         if site.is_entry_frame(sample.initial_sp, sp) or (is_at_argc and not rule.is_frame_record):

@@ -59,8 +59,8 @@ def install(source, folder):
 @pytest.mark.parametrize("source", matrix("wheel", "sdist", "clone", "git", default=["wheel"]))
 def test_install(source, clone, build, tmp_path):
     scripts = install(source_of(source, clone, tmp_path), tmp_path)
-    if source == "sdist":  # as on a CPU for which these two have no wheels
-        run(scripts / "pip", "uninstall", "--yes", "librt", "pycxxfilt")
+    if source == "sdist":  # as on a CPU for which these have no wheels
+        run(scripts / "pip", "uninstall", "--yes", "isal", "librt", "pycxxfilt")
     for loader in ("libbpf", "bcc"):
         with Profiler(tmp_path, loader, scripts / "ebpfprof") as profiler:
             recorded = profiler.record("-o", tmp_path / "page.html", "--", build("chain.c"))

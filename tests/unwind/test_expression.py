@@ -16,7 +16,9 @@ def value_of(text, cfa=None, rip=0, sp=0x7000, word_size=8):
     captured = sample({7: sp, 3: 33, 16: rip}, sp, words(0x1122334455667788, -2))
     registers = Registers(17)
     registers.load(captured.registers)
-    return evaluate(code, registers, StackMemory(captured, word_size), 0x550000, cfa)
+    stack = StackMemory(word_size)
+    stack.start(captured)
+    return evaluate(code, registers, stack, 0x550000, cfa)
 
 
 MINUS_7 = "const1s 249"

@@ -111,7 +111,8 @@ def test_the_fast_path_and_the_slow_path_agree(library, at, seed):
     for runtimes in ([], [Runtime()], [SlowPathRuntime()]):
         process = Process(library)
         walk = process.unwinder.walk(sample, process.space, runtimes)
-        sites = [(site.address, site.steps) for site in process.sites]
+        steps = process.unwinder.table.steps
+        sites = [(site.address, steps[site.number]) for site in process.sites]
         found.append((walk.sites, walk.outcome, walk.last_sp, sites))
         process.images.close()
     assert found[0] == found[1] == found[2]

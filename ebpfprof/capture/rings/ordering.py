@@ -49,7 +49,7 @@ class OrderedEvents:
             self._lost = deque(sorted([*self._lost, *samples], key=attrgetter("time")))
 
     def read(self) -> Iterator[Event]:
-        """Yields one batch."""
+        """Yields one batch. A sample's stack is valid until the next event is taken."""
         ring, sideband, tracker = self._ring, self._sideband, self._tracker
         complete_until = sideband.pending[-1].time if sideband.pending else -1
         if self._lost:
@@ -61,14 +61,14 @@ class OrderedEvents:
         tracker.apply_cgroup_moves()
         due = self._next_due()
         while ring.advance():
-            time = read_i64_le(ring.chunk, ring.start + TIME)
+            time = read_i64_le(ring.data, ring.start + TIME)
             if due <= time:
                 yield from self._release(time)
                 due = self._next_due()
             if ring.end - ring.start < SAMPLE_BYTES:
-                yield decode_probe_event(ring.chunk[ring.start : ring.end])
+                yield decode_probe_event(ring.data[ring.start : ring.end])
                 continue
-            sample = self.decoder.decode(ring.chunk, ring.start, ring.end)
+            sample = self.decoder.decode(ring.data, ring.start, ring.end)
             self._alias_kernel_frames(sample)
             if not tracker.is_current(sample):
                 yield from tracker.catch_up(sample)

@@ -11,12 +11,13 @@ import threading
 from collections.abc import Iterator
 from typing import Final
 
+from ebpfprof.linux.mapped_bytes import MappedBytes
 from ebpfprof.native import i64, read_i32_le, read_i64_le, read_u16_le
 
 _HEADER_BYTES: Final = 8  # of a BPF record
-_CHUNK_BYTES: Final = 48 << 10
+_SPAN_BYTES: Final = 64 << 10  # how much is checked, and then given back, at once
 # Positions are the kernel's unsigned longs, which wrap within days on a 32-bit kernel.
-_POSITION_MASK: Final = (1 << min(8 * struct.calcsize("L"), 63)) - 1
+_POSITION_MASK: Final[i64] = (1 << min(8 * struct.calcsize("L"), 63)) - 1
 
 _MAX_PERF_RECORD_BYTES: Final = 8 << 10
 _DATA_HEAD: Final = 128  # 64-bit words of struct perf_event_mmap_page
@@ -24,26 +25,29 @@ _DATA_TAIL: Final = 129
 
 
 class BpfRing:
-    """Reads a BPF ring buffer in batches.
+    """Reads a BPF ring buffer in batches, in place.
 
     The kernel offers the data pages twice in a row, to hide the wrap. They are mapped only once
-    here, which halves what the ring adds to our resident memory.
+    here, which halves what the ring adds to our resident memory. A record that wraps is copied.
     """
 
     def __init__(self, fd: int, size: i64) -> None:
         self.fd = fd
         self._size = size
-        self._data_start: i64 = mmap.PAGESIZE
         self._consumer_page = mmap.mmap(fd, mmap.PAGESIZE)
-        self._producer_pages = mmap.mmap(
-            fd, mmap.PAGESIZE + size, prot=mmap.PROT_READ, offset=mmap.PAGESIZE
+        self._producer_page = mmap.mmap(
+            fd, mmap.PAGESIZE, prot=mmap.PROT_READ, offset=mmap.PAGESIZE
         )
         self._consumer = memoryview(self._consumer_page).cast("L")
-        self._producer = memoryview(self._producer_pages).cast("L")
-        self._position: i64 = 0
+        self._producer = memoryview(self._producer_page).cast("L")
+        self._mapped = MappedBytes(fd, 2 * mmap.PAGESIZE, size)
+        self._ring: bytes = self._mapped.data
+        self._ring_start: i64 = self._mapped.start
+        self._position: i64 = 0  # of the next record
+        self._checked_end: i64 = 0  # the records before it are complete
         self._batch_end: i64 = 0
-        # The current record is chunk[start:end]. A chunk is several records, copied at once.
-        self.chunk = b""
+        # The current record is data[start:end]. It is valid until the next `advance`.
+        self.data = b""
         self.start: i64 = 0
         self.end: i64 = 0
 
@@ -54,13 +58,16 @@ class BpfRing:
 
     def advance(self) -> bool:
         """Moves to the next record. False at the batch's end, or at one that is being written."""
-        header = self.end + 7 & ~7
-        if header == len(self.chunk):
-            self.chunk, self.end, header = self._take_chunk(), 0, 0
-            if len(self.chunk) == 0:
-                return False
-        self.start = header + _HEADER_BYTES
-        self.end = self.start + i64(read_i32_le(self.chunk, header))
+        if self._position == self._checked_end and not self._check_more():
+            return False
+        length, offset = self._length_at(self._position), self._position + _HEADER_BYTES
+        if (offset & self._size - 1) + length <= self._size:
+            self.data, self.start = self._ring, self._ring_start + (offset & self._size - 1)
+        else:
+            self.data = _copy_out(self._ring, self._ring_start, self._size, offset, length)
+            self.start = 0
+        self.end = self.start + length
+        self._position = _after(self._position, length)
         return True
 
     def has_ended_batch(self) -> bool:
@@ -70,33 +77,35 @@ class BpfRing:
         """Begins a batch, and yields a copy of each record."""
         self.begin_batch()
         while self.advance():
-            yield self.chunk[self.start : self.end]
+            yield self.data[self.start : self.end]
 
     def close(self) -> None:
         self._consumer.release()
         self._producer.release()
         self._consumer_page.close()
-        self._producer_pages.close()
+        self._producer_page.close()
+        self._mapped.close()
 
-    def _take_chunk(self) -> bytes:
-        # The first copy shows which records are complete, and only a later copy is sure to have
-        # their content. Two copies cost less than a cache miss for each header.
-        unread = self._batch_end - self._position & i64(_POSITION_MASK)
-        headers = self._copy(min(unread, _CHUNK_BYTES))
+    def _check_more(self) -> bool:
+        """Gives back the records that were read, and finds the next that are complete."""
+        _memory_barrier()
+        end = self._consumer[0] = self._position
         size: i64 = 0
         # The sign bit marks a busy record. Our programs never discard one.
-        while size < len(headers) and (length := i64(read_i32_le(headers, size))) >= 0:
-            size += _HEADER_BYTES + length + 7 & ~7
-        if not size:
-            return b""
-        _memory_barrier()
-        chunk = self._copy(size)
-        _memory_barrier()
-        self._consumer[0] = self._position = self._position + size & i64(_POSITION_MASK)
-        return chunk
+        while end != self._batch_end and size < _SPAN_BYTES:
+            if (length := self._length_at(end)) < 0:
+                break
+            end, size = _after(end, length), size + _HEADER_BYTES + length
+        _memory_barrier()  # only now is their content sure to be visible
+        self._checked_end = end
+        return size > 0
 
-    def _copy(self, length: i64) -> bytes:
-        return _copy_out(self._producer_pages, self._data_start, self._size, self._position, length)
+    def _length_at(self, position: i64) -> i64:
+        return i64(read_i32_le(self._ring, self._ring_start + (position & self._size - 1)))
+
+
+def _after(position: i64, length: i64) -> i64:
+    return position + (_HEADER_BYTES + length + 7 & ~7) & _POSITION_MASK
 
 
 class PerfRing:
@@ -154,7 +163,7 @@ def _read_position(words: memoryview, index: int) -> int:
     return position
 
 
-def _copy_out(memory: mmap.mmap, base: i64, size: i64, position: i64, length: i64) -> bytes:
+def _copy_out(memory: bytes | mmap.mmap, base: i64, size: i64, position: i64, length: i64) -> bytes:
     """Copies from a ring that starts at `base` and has `size` bytes, a power of two."""
     start = position & size - 1
     if start + length <= size:

@@ -11,8 +11,6 @@ from ebpfprof.native import i64
 from ebpfprof.pipeline.counts import StackCounts, StackTrace
 from ebpfprof.uprobes.planning.trace_tables import FunctionCopy, TracedFunction
 
-_SITE_BYTES: Final = 4
-
 MAX_LOGGED_CALLS: Final = 2_000_000
 
 _SIGNIFICANT_BITS: Final = 8  # of a latency, so that a percentile is less than 1% low
@@ -76,9 +74,9 @@ class TracedCall:
         are_whole = self.stack.has_root and other.stack.has_root
         if not are_whole or self.function.is_go:  # Go switches stacks within one stack trace
             return other.sp < self.sp or (other.copy.is_inlined and other.sp == self.sp)
-        ours, theirs = self.stack.sites, other.stack.sites
-        is_deep = len(theirs) > len(ours) or (len(theirs) == len(ours) and other.copy.is_inlined)
-        return is_deep and theirs.endswith(ours[_SITE_BYTES:])
+        tree = self.stack.tree
+        inside_our_caller = tree.distance(other.stack.node, tree.parent(self.stack.node))
+        return inside_our_caller > (0 if other.copy.is_inlined else 1)
 
     def ends_at(self, address: i64, is_in_callee: bool) -> bool:
         """Whether a hit at `address` ends this call, which has made a tail call."""

@@ -15,6 +15,7 @@ from ebpfprof.modes.trace.calls import (
 )
 from ebpfprof.native import i64
 from ebpfprof.pipeline.counts import StackTrace
+from ebpfprof.profile.stack_tree import EMPTY
 from ebpfprof.uprobes.planning.trace_tables import TraceTables
 
 _MAX_STACK_BYTES: Final = 8 << 20
@@ -183,7 +184,7 @@ class CallPairing:
         self.losses = losses
 
     def _new_open_calls(self, tid: int, goroutine: int, stack: StackTrace) -> OpenCalls:
-        key, thread = goroutine or stack.last_sp or -tid, stack.owner[0]
+        key, thread = goroutine or stack.last_sp or -tid, stack.owner.thread
         own = self._on_own_track.get(tid)
         if goroutine or (own is not None and own.calls) or key in self._fibers:
             if key not in self._fibers:
@@ -259,4 +260,4 @@ def _may_belong_to(stack: StackTrace, frames: OpenCalls) -> bool:
     # A goroutine's calls have their negated depth in place of SP.
     if not frames.calls or frames.calls[0].sp < 0:
         return False
-    return not stack.sites or 0 <= frames.calls[0].sp - stack.last_sp < _MAX_STACK_BYTES
+    return stack.node == EMPTY or 0 <= frames.calls[0].sp - stack.last_sp < _MAX_STACK_BYTES

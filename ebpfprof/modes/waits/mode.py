@@ -17,7 +17,7 @@ from ebpfprof.events import (
 )
 from ebpfprof.modes.waits import records
 from ebpfprof.modes.waits.records import IO, RUNNABLE, RUNNING, SLEEPING, STATE_NAMES
-from ebpfprof.pipeline.counts import Count, StackCounts, StackTrace, ThreadIdentity
+from ebpfprof.pipeline.counts import Count, StackCounts, StackOwner, StackTrace
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.pipeline.mode import Mode, SampleTypes
 from ebpfprof.profile import model
@@ -50,7 +50,7 @@ class _StackEstimate:
 class ThreadTimes:
     """Assigns one thread's time to stacks. Samples give the proportions, and BPF the totals."""
 
-    def __init__(self, stack_counts: StackCounts, owner: ThreadIdentity) -> None:
+    def __init__(self, stack_counts: StackCounts, owner: StackOwner) -> None:
         self.owner = owner  # as last seen
         self.waiting_in: StackTrace | None = None
         self.sampled_at = 0
@@ -75,7 +75,7 @@ class ThreadTimes:
     def estimate(self, stack: StackTrace, state: int, time: int, samples: int) -> None:
         """Records a sample's estimated weight, which `apply_totals` later scales."""
         if time:
-            key = (stack.owner, stack.kernel, stack.sites, stack.outcome)
+            key = stack.key()
             if (share := self._estimates[state].get(key)) is None:
                 share = self._estimates[state][key] = _StackEstimate(stack)
             share.samples += samples
@@ -83,7 +83,7 @@ class ThreadTimes:
 
     def apply_totals(self, spent: Sequence[int], brief: Sequence[int]) -> list[int]:
         """Makes each state add up to `spent`. Returns the time in each that has no stack."""
-        no_stack = StackTrace(self.owner, b"", b"", Outcome.NOT_CAPTURED, 0)
+        no_stack = StackTrace(self.owner, Outcome.NOT_CAPTURED)
         unassigned = []
         for state, total in enumerate(spent):
             open_time = max(total - self._counted[state], 0)
@@ -213,7 +213,7 @@ class WaitsMode(Mode):
         self._mark_exited(event.tid, event.token)
 
     def _unnamed_thread(self, event: ProbeEvent) -> ThreadTimes:
-        return ThreadTimes(self.stack_counts, (Thread(event.pid, event.tid, "", ""), "", ""))
+        return ThreadTimes(self.stack_counts, StackOwner(Thread(event.pid, event.tid, "", "")))
 
     def _mark_exited(self, tid: int, token: int) -> None:
         self._exited[tid] = token

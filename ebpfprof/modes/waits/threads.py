@@ -77,8 +77,8 @@ class BlockedThreadSampler:
                 if high - start > room:
                     sample.cut_at = start + room
                     break
-                room -= len(sample.stack[-1].data)
-        self._decoder.stack_bytes += sum(len(chunk.data) for chunk in sample.stack)
+                room -= sample.stack[-1].size
+        self._decoder.stack_bytes += sum(chunk.size for chunk in sample.stack)
 
 
 def add_kernel_stacks(

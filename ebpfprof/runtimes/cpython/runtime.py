@@ -106,6 +106,7 @@ class PythonRuntime(Runtime):
         self._remote = RemoteInterpreter(context, pid, build.layout, runtime, self._salt)
         # Up to 3.10 the instruction is an int, which has another beside it.
         self._instruction_mask: i64 = _LOW_60_BITS if self._minor >= 11 else 0xFFFFFFFF
+        self._stack = StackMemory(8)
         self._configured_at: i64 = 0
         self._is_listed = False  # whether the current sample has its list of frames
         self._missed: Thread | None = None  # a thread whose sample had none
@@ -207,7 +208,8 @@ class PythonRuntime(Runtime):
     def _runs(self, sample: Sample, listed: bytes) -> list[FrameRun]:
         """From 3.12, an entry frame ends each run. In 3.11, a cframe points to each run's start."""
         runs: list[FrameRun] = []
-        run, stack = FrameRun(), StackMemory(sample, 8)
+        run, stack = FrameRun(), self._stack
+        stack.start(sample)
         next_start: i64 = 0
         if self._minor == 11:
             run.anchor = read_i64_le(listed, _CFRAME) & _LOW_60_BITS

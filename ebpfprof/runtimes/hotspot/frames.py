@@ -5,6 +5,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Final
 
+from ebpfprof.native import i64
 from ebpfprof.runtimes.hotspot import interpreter, machine_code
 from ebpfprof.runtimes.hotspot.code_cache import CodeBlob, Nmethod
 from ebpfprof.runtimes.hotspot.interpreter import (
@@ -50,12 +51,14 @@ class FrameResolver:
         self._pcs = PcCache(vm)
         self._callers = _CallerFinder(vm, self._pcs)
         self._now = -1
+        self._valid_until: i64 = 0  # of all that is cached about the JVM
         self._last_method: Site | None = None  # if the last frame was a method's complete frame
 
     def site_at(self, cursor: FrameCursor) -> Site:
         site = self._site_at(cursor)
         if site.missing is not None:
             cursor.mark(site.missing)
+            cursor.repeatable_until = 0
         return site
 
     def close(self) -> None:
@@ -66,6 +69,7 @@ class FrameResolver:
         if cursor.sample.time != self._now:
             self._now = int(cursor.sample.time)
             self._pcs.begin_sample(self._now)
+            self._valid_until = min(vm.code_validator._checked_at, vm.class_validator._checked_at)
         has_called_method = (
             self._last_method is not None
             and cursor.callee is self._last_method
@@ -77,7 +81,7 @@ class FrameResolver:
                 return self._interpreted(cursor)
             return self._in_interpreter(cursor, vm.interpreter.range_at(pc))
         if pc == vm.call_stub_return:
-            self.rule = CALL_STUB_RULE
+            self.rule, cursor.repeatable_until = CALL_STUB_RULE, self._valid_until
             return self._pcs.plain_site("call_stub")
         info = self._pcs.at(pc, cursor.is_interrupted)
         if info is not None and info.is_deoptimised:
@@ -111,6 +115,8 @@ class FrameResolver:
         site = self._pcs.site_of(info)
         if not cursor.is_interrupted:
             self._last_method = site
+        if (info.is_described or is_wrapper) and info.pc == cursor.pc:
+            cursor.repeatable_until = self._valid_until
         return site
 
     def _in_interpreter(self, cursor: FrameCursor, code_range: InterpreterRange) -> Site:
@@ -127,7 +133,8 @@ class FrameResolver:
         return self._pcs.method_site(method, 0)
 
     def _interpreted(self, cursor: FrameCursor) -> Site:
-        if not cursor.registers.has(RBP):
+        is_repeatable = cursor.registers.has(RBP)
+        if not is_repeatable:
             self._recover_frame(cursor)
         frame = register(cursor, RBP)
         self.rule = INTERPRETED_RULE
@@ -143,11 +150,12 @@ class FrameResolver:
         if start < end and not start <= bytecode <= end:
             return self._pcs.plain_site(UNKNOWN)
         if cursor.is_interrupted or callee is None or callee.location is None:
-            running = register(cursor, R13)
+            running, is_repeatable = register(cursor, R13), is_repeatable and start >= end
             if start <= running < end:
                 bytecode = running
         site = self._pcs.method_site(method, bytecode - start if start < end else 0)
         self._last_method = site
+        cursor.repeatable_until = self._valid_until if is_repeatable else 0
         return site
 
     def _recover_frame(self, cursor: FrameCursor) -> None:

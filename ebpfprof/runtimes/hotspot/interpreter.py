@@ -27,7 +27,7 @@ from ebpfprof.runtimes.hotspot.rules import (
     RIP,
     RSP,
     CallerGuess,
-    make_rule,
+    fixed_rule,
     register,
     via_return_slot,
     word,
@@ -36,7 +36,9 @@ from ebpfprof.unwind.runtime import FrameCursor
 
 METHOD_SLOT: Final = -24
 BYTECODE_SLOT: Final = -64
-INTERPRETED_RULE: Final = make_rule(RBP, 16, [RIP, -8, RBP, -16, RSP, -24])
+INTERPRETED_RULE: Final = fixed_rule(
+    RBP, 16, [RIP, -8, RBP, -16, RSP, -24], [-24, METHOD_SLOT - 16, BYTECODE_SLOT - 16]
+)
 
 # The states of the frame in a range of code.
 COMPLETE: Final = 0

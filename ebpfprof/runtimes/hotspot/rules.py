@@ -3,6 +3,7 @@
 # Compiled with mypyc.
 
 import re
+from collections.abc import Sequence
 from typing import Final
 
 from ebpfprof.native import i64, vec
@@ -55,15 +56,23 @@ def make_rule(base: int, size: int, saved: list[int]) -> Rule:
     return rule
 
 
+def fixed_rule(base: int, size: int, saved: list[int], other_slots: Sequence[int] = ()) -> Rule:
+    """For frames that can be repeatable."""
+    rule = make_rule(base, size, saved)
+    rule.return_slot, rule.frame_pointer_slot = -8, -16 if RBP in saved else 0
+    rule.other_slots = vec[i64]([i64(each) for each in other_slots])
+    return rule
+
+
 def sized_rule(frame_bytes: int, has_saved_rbp: bool) -> Rule:
-    return make_rule(RSP, frame_bytes, [RIP, -8, RBP, -16] if has_saved_rbp else [RIP, -8])
+    return fixed_rule(RSP, frame_bytes, [RIP, -8, RBP, -16] if has_saved_rbp else [RIP, -8])
 
 
 UNREADABLE: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
 UNREADABLE.method = "hotspot"
 _BY_RBP: Final = make_rule(RBP, 16, [RIP, -8, RBP, -16])
 # The call stub's native caller also needs RBX and R12 to R15.
-CALL_STUB_RULE: Final = make_rule(
+CALL_STUB_RULE: Final = fixed_rule(
     RBP, 16, [RIP, -8, RBP, -16, RBX, -72, 12, -80, R13, -88, 14, -96, 15, -104]
 )
 

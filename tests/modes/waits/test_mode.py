@@ -12,7 +12,7 @@ from ebpfprof.events import Exited, Forked, ProbeEvent, Thread
 from ebpfprof.modes.waits import records as waits
 from ebpfprof.modes.waits.records import IO, RUNNABLE, RUNNING, SLEEPING
 from ebpfprof.modes.waits.threads import BpfThreadTimes, ThreadSnapshot
-from ebpfprof.pipeline.counts import Count, StackTrace, parts_of
+from ebpfprof.pipeline.counts import Count, StackOwner, StackTrace
 from ebpfprof.pipeline.mode import mode_for
 from ebpfprof.profile.model import Function, Location, Mapping, PackedStack, Profile, Sample, pack
 from ebpfprof.report.waits import wait_weights
@@ -33,8 +33,8 @@ class Scenario:
         self.time += 1
         sample = synthetic.sample({})
         sample.time, sample.weight, sample.thread = self.time, weight, Thread(1, self.tid, "", "")
-        owner = (sample.thread, "", "")
-        self.mode.on_sample(sample, StackTrace(owner, b"", name.encode(), Outcome.COMPLETE, 0))
+        stack = StackTrace(StackOwner(sample.thread), Outcome.COMPLETE, kernel=name.encode())
+        self.mode.on_sample(sample, stack)
 
     def wait(self, name, blocked, runnable=0, weight=0, state=SLEEPING):
         self.sample(name)
@@ -52,10 +52,11 @@ class Scenario:
 
     def result(self):
         self.figures = self.mode.flush(0, self.time).figures
-        packed_counts, times = self.mode.stack_counts.take(), Counter()
-        keys = list(map(parts_of, packed_counts.stacks))
-        for _, _, _, stack, _, weight, _ in packed_counts.rows():
-            times[keys[stack][1].decode(), keys[stack][3]] += weight
+        table, times = self.mode.stack_counts.take([]), Counter()
+        details = list(table.details)
+        for row in range(table.rows.count):
+            name, _, state = details[table.groups.second(table.rows.first(row))]
+            times[name.decode(), state] += table.count.select(row).weight
         return dict(times)
 
 
@@ -170,7 +171,8 @@ def test_threads_whose_totals_are_lost_are_not_kept():
     for scenario.tid in range(1, 25_001):
         scenario.wait("brief", 1, weight=2)
         scenario.mode.on_process_event(Exited(0, 1, scenario.tid))
-    counted = sum(row[5] for row in scenario.mode.stack_counts.take().rows())
+    table = scenario.mode.stack_counts.take([])
+    counted = sum(table.count.select(row).weight for row in range(table.rows.count))
     assert counted > 2 * 7000, "at most 18,000 threads are kept until the flush"
     assert scenario.result() == {("brief", "sleeping"): 50_000 - counted}
 
