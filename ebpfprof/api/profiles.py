@@ -8,16 +8,15 @@ from itertools import chain
 from typing import Literal
 
 from ebpfprof.api.values import Frame, Hotspot, Stack, frames_of
-from ebpfprof.binary.debug_files import default_search
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import write_whole
 from ebpfprof.profile import merge as merging
 from ebpfprof.profile import model
 from ebpfprof.profile.conventions import notes_of
 from ebpfprof.profile.readers import load as loading
+from ebpfprof.profile.stacks import lines_of
 from ebpfprof.report.filters import filtered
-from ebpfprof.report.stacks import lines_of
-from ebpfprof.report.symbolize import symbolize_profile
+from ebpfprof.report.symbolize import ProfileSymbolizer
 from ebpfprof.report.tables import heaviest_first
 from ebpfprof.report.unique_names import encode_file_as_shown, with_plain_names, with_unique_names
 from ebpfprof.report.weights import FunctionWeights, total_weight
@@ -122,10 +121,7 @@ class Profile:
 
 def load(path: str | os.PathLike[str]) -> Profile:
     """Reads any file that `ebpfprof report` reads, and symbolizes bare addresses as it does."""
-    search = default_search()
-    return Profile(
-        loading.load(os.fspath(path), lambda profile: symbolize_profile(profile, search))
-    )
+    return Profile(loading.load(os.fspath(path), ProfileSymbolizer().symbolize))
 
 
 def merge(profiles: Iterable[Profile]) -> Profile:

@@ -1,5 +1,7 @@
 """The comments and labels that have a meaning in our profiles. Files keep them: never reword."""
 
+# Compiled with mypyc.
+
 from typing import Final
 
 from ebpfprof.profile.model import Profile, Sample
@@ -49,4 +51,4 @@ def is_of_base(sample: Sample) -> bool:
 
 
 def is_difference(profile: Profile) -> bool:
-    return any(map(is_of_base, profile.samples))
+    return any(is_of_base(sample) for sample in profile.samples)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import is_difference
-from ebpfprof.profile.model import Location, Profile
+from ebpfprof.profile.model import Profile, Sample
+from ebpfprof.profile.stacks import NUMBER_BYTES, StackEncoder, functions_of, locations_of, names_of
 from ebpfprof.text import printable
 
 _NUMBERED = re.compile(r"(^| )[0-9.]+$")
@@ -16,31 +17,34 @@ _NUMBERED = re.compile(r"(^| )[0-9.]+$")
 def encode(profile: Profile) -> Iterator[bytes]:
     # By convention the number is a count of samples, which is right if all weigh the same.
     column = 0 if profile.period_type.name == "cpu" else profile.default_type
-    totals: dict[tuple[str, ...], int] = {}
+    groups = functions_of(locations_of(profile)).values()
+    names = sorted({function.name for group in groups for function in group})
+    # Big-endian ranks sort as the names do.
+    ranks = {name: rank.to_bytes(NUMBER_BYTES, "big") for rank, name in enumerate(names)}
+    totals: dict[bytes, int] = {}
+    samples: dict[bytes, Sample] = {}
+    ranked = _encoder(ranks)
     for sample in profile.samples:
-        names = _names(sample.stack)
-        totals[names] = totals.get(names, 0) + sample.values[column]
+        stack = ranked.encoded(sample)
+        totals[stack] = totals.get(stack, 0) + sample.values[column]
+        samples[stack] = sample
     if is_difference(profile) or min(totals.values(), default=0) < 0:
         raise ProfilerError("folded stacks cannot hold a difference: write .pb.gz, .html or .svg")
 
-    safe: dict[str, str] = {}
-    stacks = sorted([names for names in totals if totals[names]])
-    # Without a final ";", numbers that end the names would be read as the base counts of a
-    # difference.
-    numbered = all(names and _NUMBERED.search(names[-1]) for names in stacks)
-    end = ";" if numbered and any(" " in names[-1] for names in stacks) else ""
-    for names in stacks:
-        for name in names:
-            if name not in safe:
-                safe[name] = printable(name).replace(";", ":")
-        yield f"{';'.join([safe[name] for name in names])}{end} {totals[names]}\n".encode()
+    stacks = sorted([stack for stack, total in totals.items() if total])
+    end = ";" if _end_in_numbers([samples[stack] for stack in stacks]) else ""
+    written = _encoder({name: f"{printable(name).replace(';', ':')};".encode() for name in names})
+    for stack in stacks:
+        yield written.encoded(samples[stack])[:-1] + f"{end} {totals[stack]}\n".encode()
 
 
-def _names(stack: list[Location]) -> tuple[str, ...]:
-    names = []
-    for location in stack:
-        for line in location.inlined:
-            names.append(line.function.name)  # noqa: PERF401 - mypyc makes this the faster way
-        names.append(location.function.name)
-    names.reverse()
-    return tuple(names)
+def _encoder(by_name: dict[str, bytes]) -> StackEncoder:
+    return StackEncoder(
+        lambda at: b"".join([by_name[name] for name in names_of(at)[::-1]]), is_root_first=True
+    )
+
+
+def _end_in_numbers(samples: list[Sample]) -> bool:
+    """Without a final ";", such names would be read as the base counts of a difference."""
+    names = {leaf.innermost().name if leaf else "" for leaf in {each.leaf() for each in samples}}
+    return all(_NUMBERED.search(name) for name in names) and any(" " in name for name in names)

@@ -1,13 +1,23 @@
 """Merges profiles."""
 
+# Compiled with mypyc.
+
 from collections.abc import Sequence
 from functools import reduce
-from operator import add
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.losses import Losses
-from ebpfprof.profile.memo import Memo
-from ebpfprof.profile.model import Labels, Location, Profile, Sample, ValueType
+from ebpfprof.profile.model import (
+    Labels,
+    Location,
+    PackedStack,
+    Profile,
+    Sample,
+    ValueType,
+    label_runs,
+    pack,
+)
+from ebpfprof.profile.stacks import StackEncoder, with_values
 
 
 def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
@@ -16,28 +26,39 @@ def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
     Without `by_address`, locations are equal when their files, functions and lines are.
     """
     first = profiles[0]
-    by_content: dict[object, Location] = {}
-    locations = Memo[Location, Location](
-        lambda at: by_content.setdefault(_content(at, by_address), at)
-    )
-    samples: dict[tuple[tuple[Location, ...], Labels], Sample] = {}
+    locations: list[Location] = []
+    numbers: dict[object, bytes] = {}
+
+    def number_of(location: Location) -> bytes:
+        content = _content(location, by_address)
+        if (number := numbers.get(content)) is None:
+            number = numbers[content] = pack([len(locations)])
+            locations.append(location)
+        return number
+
+    encoder = StackEncoder(number_of)
+    by_labels: dict[Labels, dict[bytes, Sample]] = {}
+    samples = []
     for profile in profiles:
         check_same_types(first, profile)
-        for sample in profile.samples:
-            stack = list(map(locations.__getitem__, sample.stack))
-            copy = Sample(stack, sample.values, sample.labels)
-            kept = samples.setdefault((tuple(stack), sample.labels), copy)
-            if kept is copy:
-                kept.taken = sample.taken
-            else:
-                kept.values = tuple(map(add, kept.values, sample.values))
-                kept.taken += sample.taken
+        for run in label_runs(profile.samples):
+            by_stack = by_labels.setdefault(run[0].labels, {})
+            for sample in run:
+                stack = encoder.encoded(sample)
+                if kept := by_stack.get(stack):
+                    kept.values = _sum(kept.values, sample.values)
+                    kept.taken += sample.taken
+                else:
+                    kept = Sample(PackedStack(stack, locations), sample.values, sample.labels)
+                    kept.taken = sample.taken
+                    by_stack[stack] = kept
+                    samples.append(kept)
     return first._replace(
         period=max(profile.period for profile in profiles),
         time_ns=min((profile.time_ns for profile in profiles if profile.time_ns), default=0),
         duration_ns=sum(profile.duration_ns for profile in profiles),
         mappings=list(dict.fromkeys(each for profile in profiles for each in profile.mappings)),
-        samples=list(samples.values()),
+        samples=samples,
         comments=tuple(dict.fromkeys(each for profile in profiles for each in profile.comments)),
         losses=reduce(Losses.plus, [profile.losses for profile in profiles]),
     )
@@ -63,7 +84,7 @@ def with_types(profile: Profile, types: Sequence[ValueType], default: ValueType)
     if tuple(types) != profile.sample_types:
         columns = [profile.sample_types.index(each) for each in types]
         samples = [
-            Sample(sample.stack, tuple(sample.values[n] for n in columns), sample.labels)
+            with_values(sample, tuple([sample.values[n] for n in columns]), sample.labels)
             for sample in profile.samples
         ]
         profile = profile._replace(sample_types=tuple(types), samples=samples)
@@ -78,12 +99,16 @@ def check_same_types(one: Profile, other: Profile) -> None:
         )
 
 
+def _sum(one: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([value + other[column] for column, value in enumerate(one)])
+
+
 def _content(location: Location, by_address: bool) -> object:
     mapping = location.mapping
     # A file is loaded at another address in each process.
     offset = location.address - (mapping.start - mapping.file_offset if mapping else 0)
     return (
-        mapping and (mapping.build_id or mapping.path),
+        (mapping.build_id or mapping.path) if mapping else None,
         offset if by_address else None,
         location.function,
         location.line,

@@ -1,21 +1,24 @@
 """A selection of windows as the dataset of a report."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import SPAN, with_extent
+from ebpfprof.profile.merge import merge
 from ebpfprof.profile.model import Profile
+from ebpfprof.profile.stacks import with_values
 from ebpfprof.query.times import range_text
 from ebpfprof.report.dataset import Dataset, SharedNames
 from ebpfprof.report.filters import filtered
-from ebpfprof.report.labels import LabelWeights, Matcher, explain_no_match
+from ebpfprof.report.labels import LabelWeights, Matcher, explain_no_match, label_weights
 from ebpfprof.report.options import ReportOptions
+from ebpfprof.report.symbolize import ProfileSymbolizer
 from ebpfprof.report.weights import total_weight
 from ebpfprof.store.reader import StoreSource
 from ebpfprof.store.window import KINDS, Coverage, WindowSelection, WindowSource
 
-_MAX_FILTERED_LABEL_VALUES = 200  # each takes a query of its own
+_MAX_FILTERED_LABEL_VALUES = 200  # each takes a query of its own on a server
 
 
 def query_datasets(
@@ -41,7 +44,8 @@ def query_datasets(
 class QueryDataset(Dataset):
     """Fetches only what the view needs.
 
-    A source gives either stacks without labels, or weights by label, which is cheaper.
+    A source gives either stacks without labels, or weights by label, which is cheaper. Only a
+    store can give both at once.
     """
 
     def __init__(
@@ -59,13 +63,29 @@ class QueryDataset(Dataset):
         self._symbolize = symbolize
         self._is_filtered = bool(options.filter_text() or options.sample_type)
         self._needs_stacks = self._is_filtered or not options.is_label_view
+        self._needs_both = self._is_filtered and options.is_label_view
+        self._has_both = self._needs_both and isinstance(source, StoreSource)
 
     @cached_property
     def loaded(self) -> Profile:
-        return with_extent(self._symbolize(self._source.merged(self._selection)), SPAN)
+        if self._needs_both and isinstance(self._source, StoreSource):
+            profile = self._source.merged(self._selection, with_labels=True)
+        else:
+            profile = self._source.merged(self._selection)
+        return with_extent(self._symbolize(profile), SPAN)
+
+    @property
+    def saved(self) -> Profile:
+        """Has no labels, whatever the view."""
+        if not self._has_both:
+            return self.kept
+        samples = [with_values(sample, sample.values, ()) for sample in self.kept.samples]
+        return merge([self.kept._replace(samples=samples)])
 
     @cached_property
     def labels(self) -> LabelWeights:
+        if self._has_both:
+            return label_weights(self.loaded)
         return self._source.label_weights(self._selection)
 
     @cached_property
@@ -82,6 +102,8 @@ class QueryDataset(Dataset):
     def kept_labels(self) -> LabelWeights:
         if not self._is_filtered:
             return self.labels
+        if self._has_both:
+            return label_weights(self.kept)
         wanted = {k: v for k, v in self.labels.items() if self.options.view_argument in ("", k)}
         if (count := sum(map(len, wanted.values()))) > _MAX_FILTERED_LABEL_VALUES:
             raise ProfilerError(
@@ -121,10 +143,7 @@ def _symbolizer(debug_dirs: list[str], log: Callable[[str], None]) -> Callable[[
     """Adds no lines: a store keeps only one address of each function that has none."""
     if not debug_dirs:
         return lambda profile: profile
-    from ebpfprof.binary.debug_files import default_search  # noqa: PLC0415
-    from ebpfprof.report.symbolize import symbolize_profile  # noqa: PLC0415
-
-    return partial(symbolize_profile, search=default_search(debug_dirs, log), with_lines=False)
+    return ProfileSymbolizer(debug_dirs, log, with_lines=False).symbolize
 
 
 def _explain_empty(source: WindowSource, selection: WindowSelection) -> str:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ebpfprof.errors import ProfilerError, UsageError
-from ebpfprof.export import endpoint
-from ebpfprof.export.text_files import read_secret
 from ebpfprof.store.layout import DEFAULT_FOLDER
 from ebpfprof.store.reader import StoreSource
 from ebpfprof.store.window import WindowSource
@@ -22,6 +20,9 @@ def open_store(folder: str, log: Callable[[str], None]) -> WindowSource:
 
 def open_server(url: str, options: Mapping[str, str | None]) -> WindowSource:
     """`options` has a password_file, and otherwise fields of `Endpoint`."""
+    from ebpfprof.export import endpoint  # noqa: PLC0415 - not for a store
+    from ebpfprof.export.text_files import read_secret  # noqa: PLC0415
+
     try:
         server = endpoint.parse(url)
     except ValueError as error:

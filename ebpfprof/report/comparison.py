@@ -10,6 +10,7 @@ from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import SPAN, extent_of, notes_of, with_notes
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.reasons import reason_in
+from ebpfprof.profile.stacks import root_of
 from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report import diff, tables
 from ebpfprof.report.dataset import Dataset
@@ -84,7 +85,8 @@ class Comparison(Report):
     def profile(self) -> Profile:
         factor, note, unscaled_types = self._scaling
         notes = [note, *(f"In the base: {each}" for each in notes_of(self._base.header))]
-        difference = diff.difference(self._base.kept, self._now.kept, float(factor), unscaled_types)
+        base, now = self._base.saved, self._now.saved
+        difference = diff.difference(base, now, float(factor), unscaled_types)
         return with_notes(difference, *filter(None, notes))
 
     def check_threshold(self) -> None:
@@ -190,7 +192,7 @@ def _with_stacks(profile: Profile) -> Profile:
     kept = [
         sample
         for sample in profile.samples
-        if not sample.stack or reason_in(sample.stack[-1].function.name) not in _STACKLESS_REASONS
+        if not (root := root_of(sample)) or reason_in(root.function.name) not in _STACKLESS_REASONS
     ]
     return profile._replace(samples=kept)
 

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.stacks import without_inlined
 from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report.amounts import WeightFormat, time_text
 from ebpfprof.report.diff import whole_weight
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.labels import LabelWeights, label_weights
 from ebpfprof.report.options import ReportOptions
-from ebpfprof.report.stacks import without_inlined
 from ebpfprof.report.unique_names import UniqueNames
 from ebpfprof.report.weights import FunctionWeights, total_weight
 
@@ -62,6 +62,11 @@ class Dataset(ABC):
     def kept(self) -> Profile:
         kept = self._focused(self.profile)
         return kept if self.options.with_inlined else without_inlined(kept)
+
+    @property
+    def saved(self) -> Profile:
+        """What -o writes."""
+        return self.kept
 
     @cached_property
     def functions(self) -> FunctionWeights:

@@ -1,13 +1,15 @@
 """Differences between a profile and a scaled base."""
 
+# Compiled with mypyc.
+
 from collections.abc import Container, Mapping
 from fractions import Fraction
-from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ebpfprof.profile.conventions import BASE_LABEL, is_of_base
 from ebpfprof.profile.merge import check_same_types
-from ebpfprof.profile.model import Profile, Sample
+from ebpfprof.profile.model import Profile, label_runs
+from ebpfprof.profile.stacks import with_values
 
 
 class Change(NamedTuple):
@@ -22,10 +24,10 @@ class Change(NamedTuple):
 
 def changes(base: Mapping[str, int], weights: Mapping[str, int], scale: float) -> list[Change]:
     """Sorts from the largest growth to the largest fall, and leaves out what is unchanged."""
-    every = (
+    every = [
         Change(name, round(base.get(name, 0) * scale), weights.get(name, 0))
         for name in base.keys() | weights.keys()
-    )
+    ]
     changed = [change for change in every if change.growth]
     return sorted(changed, key=lambda change: (-change.growth, change.name))
 
@@ -35,15 +37,19 @@ def difference(
 ) -> Profile:
     """Like `pprof -diff_base`. `unscaled` names the sample types that are not scaled."""
     check_same_types(base, profile)
-    scales = [1 if name in unscaled else scale for name, _ in base.sample_types]
+    factors: list[Any] = [1 if name in unscaled else scale for name, _ in base.sample_types]
     negated = []
     # Rounding the running sums keeps the totals right, where each count alone would round to 0.
-    sums = rounded = [0] * len(base.sample_types)
-    for sample in base.samples:
-        sums = [total + value for total, value in zip(sums, sample.values, strict=True)]
-        before, rounded = rounded, list(map(round, map(mul, sums, scales)))
-        values = tuple(old - new for old, new in zip(before, rounded, strict=True))
-        negated.append(Sample(sample.stack, values, (*sample.labels, BASE_LABEL)))
+    sums, rounded = [0] * len(factors), [0] * len(factors)
+    for samples in label_runs(base.samples):
+        labels = (*samples[0].labels, BASE_LABEL)
+        for sample in samples:
+            values = []
+            for column, value in enumerate(sample.values):
+                sums[column] += value
+                before, rounded[column] = rounded[column], round(sums[column] * factors[column])
+                values.append(before - rounded[column])
+            negated.append(with_values(sample, tuple(values), labels))
     return profile._replace(
         mappings=profile.mappings + base.mappings, samples=profile.samples + negated
     )
@@ -51,11 +57,11 @@ def difference(
 
 def exact_difference(base: Profile, profile: Profile, scale: Fraction) -> Profile:
     """Keeps only the default type, multiplied by the scale's denominator to avoid rounding."""
-    samples = [
-        Sample(sample.stack, (sample.values[side.default_type] * factor,), sample.labels)
-        for side, factor in ((profile, scale.denominator), (base, -scale.numerator))
-        for sample in side.samples
-    ]
+    samples = []
+    for side, factor in ((profile, scale.denominator), (base, -scale.numerator)):
+        for sample in side.samples:
+            weight = sample.values[side.default_type] * factor
+            samples.append(with_values(sample, (weight,), sample.labels))
     types = (profile.sample_types[profile.default_type],)
     return profile._replace(sample_types=types, default_type=0, samples=samples)
 

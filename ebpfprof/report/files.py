@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from ebpfprof.binary.debug_files import default_search
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import is_difference
 from ebpfprof.profile.merge import merge, with_shared_types
@@ -15,7 +14,7 @@ from ebpfprof.report.dataset import Dataset, SharedNames
 from ebpfprof.report.filters import filtered
 from ebpfprof.report.labels import Matcher, explain_no_match, label_weights
 from ebpfprof.report.options import ReportOptions
-from ebpfprof.report.symbolize import symbolize_profile
+from ebpfprof.report.symbolize import ProfileSymbolizer
 
 
 def load_datasets(
@@ -27,7 +26,7 @@ def load_datasets(
     log: Callable[[str], None],
 ) -> tuple[Dataset, Dataset | None]:
     """Returns the datasets of `paths` and of `base_paths`, with the sample types that all share."""
-    symbolize = partial(symbolize_profile, search=default_search(debug_dirs, log))
+    symbolize = ProfileSymbolizer(debug_dirs, log).symbolize
     profiles: list[Profile] = []
     for path in [*paths, *base_paths]:
         profiles.append(load(path, symbolize))

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 from ebpfprof.errors import ProfilerError
-from ebpfprof.profile.model import Labels, Location, Profile
+from ebpfprof.profile.model import Function, Labels, Location, Profile
+from ebpfprof.profile.stacks import functions_of, locations_in, locations_of, samples_through
 from ebpfprof.report.labels import Matcher, parse_matcher
-from ebpfprof.report.stacks import lines_of, locations_of, names_of
 from ebpfprof.report.unique_names import plain
 
 Pattern = str | re.Pattern[str]
@@ -37,10 +37,9 @@ def filtered(
             return all(matcher.matches(sample_labels) for matcher in matchers)
 
         profile = profile._replace(samples=[each for each in profile.samples if fits(each.labels)])
-    for pattern, is_unwanted in ((focus, False), (ignore, True)):
+    for pattern, is_wanted in ((focus, True), (ignore, False)):
         if pattern:
-            misses = _matching_locations(profile, pattern).isdisjoint
-            kept = [each for each in profile.samples if misses(each.stack) == is_unwanted]
+            kept = samples_through(profile, _matching_locations(profile, pattern), is_wanted)
             profile = profile._replace(samples=kept)
     return profile
 
@@ -55,22 +54,20 @@ def _column_of(profile: Profile, sample_type: str) -> int:
 def _matching_locations(profile: Profile, pattern: Pattern) -> set[Location]:
     """As in pprof, a frame matches by its function, its source file or its binary."""
     locations = locations_of(profile)
+    by_mapping = functions_of(locations)
+    functions = set[Function]().union(*by_mapping.values())
     # As a pattern, `parse()` would match every overload.
     is_name = isinstance(pattern, str) and "(" in pattern
-    if is_name and (named := {at for at in locations if pattern in names_of(at)}):
-        return named
+    if is_name and (named := {each for each in functions if each.name == pattern}):
+        return locations_in(locations, named)
     matches = cache(searcher(pattern))
-    return {
-        location
-        for location in locations
-        if (location.mapping and matches(location.mapping.path))
-        or any(
-            matches(at.function.name)
-            or matches(plain(at.function).name)
-            or matches(at.function.file)
-            for at in lines_of(location)
-        )
+    mappings = {mapping for mapping in by_mapping if mapping and matches(mapping.path)}
+    functions = {
+        each
+        for each in functions
+        if matches(each.name) or matches(plain(each).name) or matches(each.file)
     }
+    return locations_in(locations, functions) | {at for at in locations if at.mapping in mappings}
 
 
 def searcher(pattern: Pattern) -> Callable[[str], bool]:

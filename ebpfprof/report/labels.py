@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.model import Labels, Profile
+from ebpfprof.profile.stacks import weights_by_labels
 
 LabelWeights = dict[str, dict[str, int]]  # by label name, then by value
 
@@ -43,8 +44,7 @@ def parse_matcher(text: str) -> Matcher:
 def label_weights(*profiles: Profile) -> LabelWeights:
     by_set: Counter[Labels] = Counter()
     for profile in profiles:
-        for sample in profile.samples:
-            by_set[sample.labels] += sample.values[profile.default_type]
+        by_set.update(weights_by_labels(profile))
     weights: LabelWeights = {}
     for labels, weight in by_set.items():
         for name, value in set(labels):

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
 from typing import NamedTuple
 
 from ebpfprof.fs import open_regular
 from ebpfprof.profile.model import Location, Profile
+from ebpfprof.profile.stacks import lines_of
 from ebpfprof.report.amounts import WeightFormat
-from ebpfprof.report.stacks import lines_of
 from ebpfprof.report.tables import more
 from ebpfprof.report.weights import Weights
 
@@ -31,7 +30,7 @@ def hottest_lines(
     weights = Weights(profile, _source_lines)
     order = weights.totals() if by_total else weights.own
     lines = sorted((at for at in order if order[at]), key=lambda at: (-abs(order[at]), at))
-    totals = order if by_total else weights.totals(set(lines[:limit]))
+    totals = order if by_total else weights.totals(set(lines[:limit]).__contains__)
     yield f"{style.heading('self')}  {style.heading('total')}  line"
     for at in lines[:limit]:
         place = f"{at.file}:{at.number}" if at.number else at.file
@@ -44,12 +43,11 @@ def annotated(
     profile: Profile, function: str, style: WeightFormat, folders: Sequence[str]
 ) -> Iterator[str]:
     weights = Weights(profile, _source_lines)
-    frames = [at for location in weights.keys_at for at in lines_of(location)]
+    frames = [at for location in weights.locations for at in lines_of(location)]
     starts = {
         at.function.file: at.function.start_line for at in frames if at.function.name == function
     }
-    every = chain.from_iterable(weights.keys_at.values())
-    totals = weights.totals({at for at in every if at.function == function})
+    totals = weights.totals(lambda at: at.function == function)
     if not any(at.number for at in totals):
         yield f"{function} has no source lines. They take a build with -g, or its --debug-dir."
         yield "An agent records them only with --inline."
@@ -69,9 +67,8 @@ def annotated(
             yield f"{own}  {total}  {label:>6}  {text}".rstrip()
 
 
-def _source_lines(location: Location) -> tuple[SourceLine, ...]:
-    lines = lines_of(location)
-    return tuple(SourceLine(at.function.name, at.function.file, at.number) for at in lines)
+def _source_lines(location: Location) -> list[SourceLine]:
+    return [SourceLine(at.function.name, at.function.file, at.number) for at in lines_of(location)]
 
 
 class _SourceFile(NamedTuple):

@@ -1,20 +1,16 @@
 """Formats rankings and the call tree as lines of text."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.units import nanoseconds_in
 from ebpfprof.report.amounts import WeightFormat
 from ebpfprof.report.diff import Change
-from ebpfprof.report.stacks import named_stacks
-from ebpfprof.report.weights import CallersAndCallees, FilesByFunction, FunctionWeights
+from ebpfprof.report.weights import CallersAndCallees, CallNode, FilesByFunction, FunctionWeights
 from ebpfprof.text import printable
 
 _NAME_WIDTH = 56  # a longer name is not cut, and shifts the next column
-_Stacks = list[tuple[tuple[str, ...], int]]
 # The prefix of a child and of the lines below it: for the last child, and for the others.
 _BRANCHES = (
     (("└─ ", "   "), ("├─ ", "│  "))
@@ -33,7 +29,7 @@ def hottest(
 ) -> Iterator[str]:
     order = weights.totals() if by_total else weights.own
     names = heaviest_first({name: order[name] for name in weights.files})
-    totals = order if by_total else weights.totals(set(names[:limit]))
+    totals = order if by_total else weights.totals(set(names[:limit]).__contains__)
     yield f"{style.heading('self')}  {style.heading('total')}  function"
     for name, text in _with_files(names[:limit], weights.files):
         yield f"{style.cells(weights.own[name])}  {style.cells(totals[name])}  {text}"
@@ -93,35 +89,24 @@ def _with_files(names: list[str], files: FilesByFunction) -> Iterator[tuple[str,
         yield name, f"{printable(name):{width}}  {origin}".rstrip()
 
 
-class _Node(NamedTuple):
-    name: str
-    depth: int  # the index of its children's names in the stacks
-    stacks: _Stacks
-    total: int
-
-
 def call_tree(
     profile: Profile, style: WeightFormat, min_share: float, max_depth: int, is_inverted: bool
 ) -> Iterator[str]:
     """Indents only where the tree branches, and expands only the nodes that it shows."""
-    weights: Counter[tuple[str, ...]] = Counter()
-    for names, weight in named_stacks(profile):
-        weights[tuple(names if is_inverted else reversed(names))] += weight
     min_weight = min_share * style.whole
     ending, relatives = ("ends here", "callers") if is_inverted else ("self", "callees")
     yield f"{style.heading('total')}  {style.heading(ending)}  function, and its {relatives}"
 
-    root = _Node("", 0, [each for each in weights.items() if each[1]], 0)
+    root = CallNode.root_of(profile, is_inverted)
     pending = [(root, "", "")]
     has_hidden = False
     while pending:
         node, lead, margin = pending.pop()
-        own, children = _split(node)
         if node is not root:
-            yield f"{style.cells(node.total)}  {style.cells_or_blank(own)}  {lead}{node.name}"
-        # In a difference, gains and losses below a node may cancel out.
-        shown = [c for c in children if sum(abs(weight) for _, weight in c.stacks) >= min_weight]
-        shown = shown if node.depth < max_depth else []
+            yield f"{style.cells(node.total)}  {style.cells_or_blank(node.own)}  {lead}{node.name}"
+        children = node.children()
+        shown = [c for c in children if c.magnitude >= min_weight] if node.depth < max_depth else []
+        shown.sort(key=lambda child: (-abs(child.total), child.name))
         has_hidden |= len(shown) < len(children)
         margin = margin[-_MAX_INDENT:]
         for child in reversed(shown):
@@ -129,18 +114,3 @@ def call_tree(
             pending.append((child, margin + branch, margin + below))
     if has_hidden:
         yield "Lighter or deeper calls are left out: see --min-share and --depth."
-
-
-def _split(node: _Node) -> tuple[int, list[_Node]]:
-    own, depth = 0, node.depth
-    groups: dict[str, _Stacks] = {}
-    for entry in node.stacks:
-        if len(entry[0]) == depth:
-            own += entry[1]
-        else:
-            groups.setdefault(entry[0][depth], []).append(entry)
-    children = [
-        _Node(name, depth + 1, stacks, sum(weight for _, weight in stacks))
-        for name, stacks in groups.items()
-    ]
-    return own, sorted(children, key=lambda child: (-abs(child.total), child.name))

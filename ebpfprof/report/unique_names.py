@@ -7,13 +7,13 @@ A suffix depends on what else was sampled, so pprof files and stores keep the pl
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 
 from ebpfprof.profile.conventions import is_difference, is_of_base
 from ebpfprof.profile.formats import encoder_for, format_of
 from ebpfprof.profile.model import KERNEL_PATH, Function, Line, Location, Mapping, Profile
+from ebpfprof.profile.stacks import functions_of, locations_in, locations_of, with_locations
 from ebpfprof.report.identity import FunctionEntry, FunctionIdentity, identities, source_name, tail
-from ebpfprof.report.stacks import locations_of, with_locations
 from ebpfprof.symbolize.demangle import parameters_of
 
 _STRING = re.compile(r"basic_string<char, std::(__1::)?char_traits<char>, [\w:]+<char> ?>")
@@ -55,9 +55,8 @@ class UniqueNames:
         """Adds functions. Returns the new name of each known function whose name has changed."""
         entries: set[FunctionEntry] = set()
         for side, locations in enumerate(sides):
-            # Locations far outnumber their functions.
-            pairs = {(function, at.mapping) for at in locations for function in _functions_at(at)}
-            entries.update(_entry(*pair, side) for pair in pairs)
+            for mapping, functions in functions_of(locations).items():
+                entries.update(_entry(function, mapping, side) for function in functions)
         earlier: dict[str, list[FunctionEntry]] = {}
         for entry in entries:
             name = source_name(entry.function)
@@ -83,14 +82,17 @@ class UniqueNames:
                     self._renamed.pop(entry, None)
         self._names = {entry.function.name for entry in self._renamed}
 
-    def renamed(self, locations: Iterable[Location], side: int = 0) -> dict[Location, Location]:
+    def renamed(self, locations: Collection[Location], side: int = 0) -> dict[Location, Location]:
         """Returns replacements for the locations whose names change."""
-        changed = {}
-        for at in locations if self._renamed else ():
-            if any(plain(function).name in self._names for function in _functions_at(at)):
-                entries = [_entry(each, at.mapping, side) for each in _functions_at(at)]
-                changed[at] = _with_functions(at, map(self._function, entries))
-        return changed
+        if not self._renamed:
+            return {}
+        affected = _locations_with(locations, lambda function: plain(function).name in self._names)
+        return {
+            at: _with_functions(
+                at, [self._function(_entry(each, at.mapping, side)) for each in _functions_at(at)]
+            )
+            for at in affected
+        }
 
     def applied(self, profile: Profile, side: int = 0) -> Profile:
         if not self._renamed:
@@ -140,11 +142,8 @@ def with_unique_names(profile: Profile) -> Profile:
 
 
 def with_plain_names(profile: Profile) -> Profile:
-    restored = {
-        at: _with_functions(at, map(plain, _functions_at(at)))
-        for at in locations_of(profile)
-        if any(isinstance(function, _Renamed) for function in _functions_at(at))
-    }
+    renamed = _locations_with(locations_of(profile), lambda each: isinstance(each, _Renamed))
+    restored = {at: _with_functions(at, map(plain, _functions_at(at))) for at in renamed}
     return with_locations(profile, restored)
 
 
@@ -170,6 +169,13 @@ def _sides_of(profile: Profile) -> list[Profile]:
 
 def _functions_at(location: Location) -> list[Function]:
     return [location.function, *[line.function for line in location.inlined]]
+
+
+def _locations_with(
+    locations: Collection[Location], is_wanted: Callable[[Function], bool]
+) -> set[Location]:
+    groups = functions_of(locations).values()
+    return locations_in(locations, {each for group in groups for each in group if is_wanted(each)})
 
 
 def _entry(function: Function, mapping: Mapping | None, side: int) -> FunctionEntry:

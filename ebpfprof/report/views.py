@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import chain
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import notes_of
 from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.merge import with_types
 from ebpfprof.profile.model import Profile
+from ebpfprof.profile.stacks import functions_of
 from ebpfprof.report import heap, source, tables
 from ebpfprof.report.amounts import WeightFormat
 from ebpfprof.report.dataset import Dataset
 from ebpfprof.report.filters import searcher
 from ebpfprof.report.labels import check_label, suggestions
-from ebpfprof.report.stacks import lines_of
 from ebpfprof.report.unique_names import encode_file_as_shown, plain
 from ebpfprof.report.weights import FunctionWeights, callers_and_callees
 
@@ -33,7 +32,8 @@ class Report:
         if filters := self._options.filter_text():
             weight = dataset.kept_weight
             yield f"With {filters}: {style.amount(weight)}, or {style.share(weight)}."
-        yield from heap.set_apart(dataset.kept)
+        if "alloc_space" in dataset.sample_types:
+            yield from heap.set_apart(dataset.kept)
         if not dataset.weight:
             yield f"--sample-type chooses among {', '.join(dataset.sample_types)}."
         if self._options.is_label_view:
@@ -44,7 +44,7 @@ class Report:
     @cached_property
     def profile(self) -> Profile:
         """What -o writes."""
-        return self._now.kept
+        return self._now.saved
 
     def encode(self, path: str) -> Iterator[bytes]:
         profile = self.profile
@@ -100,10 +100,10 @@ def _matching_functions(text: str, weights: FunctionWeights) -> list[str]:
     """Tries `text` as a unique name, then as a name that functions share, then as a pattern."""
     if text in weights.files:
         return [text]
-    lines = chain.from_iterable(map(lines_of, weights.keys_at))
-    same_name = {line.function.name for line in lines if plain(line.function).name == text}
+    by_mapping = functions_of(weights.locations).values()
+    same_name = {each.name for group in by_mapping for each in group if plain(each).name == text}
     if matches := same_name or set(filter(searcher(text), weights.files)):
-        return tables.heaviest_first(weights.totals(matches))
+        return tables.heaviest_first(weights.totals(matches.__contains__))
     hottest = tables.heaviest_first({name: weights.own[name] for name in weights.files})
     raise ProfilerError(
         f"no function matches {text}; there are {suggestions(hottest, text) or 'none'}"

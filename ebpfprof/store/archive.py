@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from ebpfprof.profile.readers.common import MalformedError
 from ebpfprof.store import blocks, files, layout
-from ebpfprof.store.blocks import FOREIGN_ROW_ERRORS, Block, DamagedBlockError, WindowTimes
+from ebpfprof.store.blocks import Block, DamagedBlockError, WindowTimes
 from ebpfprof.store.dictionary import StoreDictionary
 from ebpfprof.store.files import GrowingFile
 from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
 from ebpfprof.store.retention import Retention, RetentionClock, expired
+from ebpfprof.store.rows import BY_BOTH, RowSums
 from ebpfprof.store.window import KINDS, ProfileWindow
 
 _MAX_DICTIONARY_BYTES = 12 << 20
@@ -97,7 +99,7 @@ class Archive:
         segment = self._to_roll_up.pop()
         try:
             roll_up(segment, self._folder)
-        except (DamagedBlockError, *FOREIGN_ROW_ERRORS):
+        except (DamagedBlockError, MalformedError):
             path = segment.path(self._folder)
             _log.warning("%s is damaged; queries read it up to the damage", path)
         except OSError as error:  # the next start tries again
@@ -163,7 +165,7 @@ def roll_up(segment: Segment, folder: str) -> None:
 
 
 def _summed(windows: Iterable[Block]) -> Iterator[Block]:
-    sums, definitions, times = blocks.RowSums(), bytearray(), None
+    sums, definitions, times = RowSums(BY_BOTH), bytearray(), None
     for window in windows:
         sums.add(window.rows)
         definitions += window.definitions

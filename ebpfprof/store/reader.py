@@ -10,14 +10,14 @@ from itertools import zip_longest
 
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.profile.merge import merge
-from ebpfprof.profile.model import Labels, Profile
-from ebpfprof.profile.readers import pprof_reader
+from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers.common import MalformedError
-from ebpfprof.profile.schema import ProfileMessage, SampleMessage
+from ebpfprof.profile.readers.pprof_reader import Tables
 from ebpfprof.report.labels import LabelWeights, Matcher, label_weights
 from ebpfprof.store import blocks, layout
-from ebpfprof.store.blocks import FOREIGN_ROW_ERRORS, Block, DamagedBlockError, WindowTimes
+from ebpfprof.store.blocks import Block, DamagedBlockError, WindowTimes
 from ebpfprof.store.layout import HOUR_NS, SECOND_NS, Segment
+from ebpfprof.store.rows import BY_BOTH, BY_LABELS, BY_STACK, RowSums
 from ebpfprof.store.window import KINDS, Coverage, WindowSelection
 
 _log = logging.getLogger(__name__)
@@ -26,51 +26,39 @@ _log = logging.getLogger(__name__)
 class SegmentSums:
     """Sums consecutive segments that share a dictionary, and decodes only the sums.
 
-    The result has stacks without labels if `by_stack`, and otherwise labels without stacks.
+    `grouping` says whether the result has stacks, labels or both.
     """
 
-    def __init__(self, matchers: tuple[Matcher, ...], by_stack: bool) -> None:
+    def __init__(self, matchers: tuple[Matcher, ...], grouping: int) -> None:
         self.times: WindowTimes | None = None
         self._matchers = matchers
-        self._by_stack = by_stack
+        self._has_stacks = grouping != BY_LABELS
         self._definitions = b""
-        self._tables = ProfileMessage()
-        self._sums = blocks.RowSums()
+        self._tables = Tables()
+        self._sums = RowSums(grouping)
 
     def continues_with(self, definitions: bytes) -> bool:
         return definitions.startswith(self._definitions)
 
     def add(self, definitions: bytes, chosen: Iterable[Block]) -> None:
-        self._tables.MergeFromString(definitions[len(self._definitions) :])
+        self._tables.add(definitions[len(self._definitions) :])
         self._definitions = definitions
         is_wanted = cache(self._is_wanted) if self._matchers else None
         for block in chosen:
-            if self._by_stack:
-                self._sums.add_by_stack(block.rows, is_wanted)
-            else:
-                self._sums.add_by_labels(block.rows)
+            self._sums.add(block.rows, is_wanted)
             self.times = block.times.joined(self.times)
 
     def profile(self) -> Profile:
         assert self.times
-        return pprof_reader.decode(self._definitions + self._sums.take())._replace(
+        return self._tables.profile(self._sums.take(), self._has_stacks)._replace(
             period=self.times.period,
             time_ns=self.times.first_start_ns,
             duration_ns=self.times.covered_ns,
             losses=self.times.losses,
         )
 
-    def labels_profile(self) -> Profile:
-        self._tables.ClearField("location")
-        self._tables.ClearField("function")
-        profile = pprof_reader.decode(self._tables.SerializeToString() + self._sums.take())
-        return profile._replace(samples=[s for s in profile.samples if self._matches(s.labels)])
-
     def _is_wanted(self, encoded_labels: bytes) -> bool:
-        strings, entries = self._tables.string_table, SampleMessage.FromString(encoded_labels).label
-        return self._matches(tuple((strings[entry.key], strings[entry.str]) for entry in entries))
-
-    def _matches(self, labels: Labels) -> bool:
+        labels = self._tables.labels(encoded_labels)
         return all(matcher.matches(labels) for matcher in self._matchers)
 
 
@@ -85,10 +73,11 @@ class StoreSource:
             if not layout.is_store(folder):
                 raise ProfilerError(f"{folder} is not a store: give --store an agent's folder")
 
-    def merged(self, selection: WindowSelection) -> Profile:
+    def merged(self, selection: WindowSelection, with_labels: bool = False) -> Profile:
         """The profile's duration is the time that the selected windows cover."""
+        grouping = BY_BOTH if with_labels else BY_STACK
         with self._translated_errors():
-            profiles = [sums.profile() for sums in self._sum_segments(selection, by_stack=True)]
+            profiles = [sums.profile() for sums in self._sum_segments(selection, grouping)]
         if not profiles:
             return KINDS[selection.kind].empty_profile()._replace(time_ns=selection.since_ns)
         return merge(profiles, by_address=False) if profiles[1:] else profiles[0]
@@ -101,8 +90,8 @@ class StoreSource:
 
     def label_weights(self, selection: WindowSelection) -> LabelWeights:
         with self._translated_errors():
-            sums = self._sum_segments(selection, by_stack=False)
-            return label_weights(*[each.labels_profile() for each in sums])
+            sums = self._sum_segments(selection, BY_LABELS)
+            return label_weights(*[each.profile() for each in sums])
 
     def stored_range(self, kind: str) -> tuple[int, int] | None:
         """Returns the first window's start, in whole seconds, and the last window's end."""
@@ -125,8 +114,8 @@ class StoreSource:
     def _segments(self, kind: str) -> list[Segment]:
         return [segment for segment in layout.segments_in(self._folder) if segment.kind == kind]
 
-    def _sum_segments(self, selection: WindowSelection, by_stack: bool) -> Iterator[SegmentSums]:
-        sums = SegmentSums(selection.matchers, by_stack)
+    def _sum_segments(self, selection: WindowSelection, grouping: int) -> Iterator[SegmentSums]:
+        sums = SegmentSums(selection.matchers, grouping)
         times: WindowTimes | None = None
         for segment in _candidate_segments(self._segments(selection.kind), selection):
             its_blocks = self._fewest_blocks(segment, selection)
@@ -134,7 +123,7 @@ class StoreSource:
                 definitions = b"".join(block.definitions for block in its_blocks)
                 if not sums.continues_with(definitions):
                     yield sums
-                    sums = SegmentSums(selection.matchers, by_stack)
+                    sums = SegmentSums(selection.matchers, grouping)
                 sums.add(definitions, chosen)
                 for block in chosen:
                     times = block.times.joined(times)
@@ -191,7 +180,7 @@ class StoreSource:
             raise ProfilerError(
                 f"cannot read the store {self._folder}: {reason_of(error)}; {remedy}"
             ) from None
-        except (MalformedError, *FOREIGN_ROW_ERRORS):  # in spite of its checksums
+        except MalformedError:  # in spite of its checksums
             raise ProfilerError(
                 f"the store {self._folder} has a file that no agent wrote: query another range"
             ) from None

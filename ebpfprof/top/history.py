@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ebpfprof.profile.merge import merge
 from ebpfprof.profile.model import Function, Location, Profile, Sample
-from ebpfprof.report.stacks import locations_of
+from ebpfprof.profile.stacks import depth_of, locations_of, root_of
 from ebpfprof.report.unique_names import UniqueNames, with_plain_names
 from ebpfprof.report.weights import CallersAndCallees, callers_and_callees
 from ebpfprof.top.totals import TRIMMED, HistoryLimits, ProcessKey, Totals, by_process
@@ -156,7 +156,7 @@ def _merged(parts: list[Profile]) -> Profile:
 
 def _size_of(profile: Profile) -> int:
     """Approximate size in words of memory."""
-    return sum(len(sample.stack) + _WORDS_PER_SAMPLE for sample in profile.samples)
+    return sum(depth_of(sample) + _WORDS_PER_SAMPLE for sample in profile.samples)
 
 
 def _trimmed(profile: Profile, limit: int) -> Profile:
@@ -166,7 +166,7 @@ def _trimmed(profile: Profile, limit: int) -> Profile:
     for level in _TRIM_LEVELS:
         room, coarse = limit * level.share, []
         for sample in sorted(rest, key=lambda each: -each.values[column]):
-            room -= len(sample.stack) + _WORDS_PER_SAMPLE
+            room -= depth_of(sample) + _WORDS_PER_SAMPLE
             if room >= 0:
                 kept.append(sample)
             else:
@@ -176,7 +176,7 @@ def _trimmed(profile: Profile, limit: int) -> Profile:
 
 
 def _trimmed_weight(profile: Profile) -> int:
-    cut = [each for each in profile.samples if each.stack and each.stack[-1] is _ROOT]
+    cut = [each for each in profile.samples if root_of(each) is _ROOT]
     return sum(sample.values[profile.default_type] for sample in cut)
 
 

@@ -12,7 +12,7 @@ from ebpfprof.process.images import Images
 from ebpfprof.profile.model import Function, Location, Mapping, Sample
 from ebpfprof.profile.readers.common import nameless
 from ebpfprof.profile.readers.load import load
-from ebpfprof.report.stacks import lines_of
+from ebpfprof.profile.stacks import lines_of
 
 from support.debug_forms import BUILD_ID, ID_PATH, compiled, separate
 from support.naming import frames_in, locate

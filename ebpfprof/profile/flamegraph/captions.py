@@ -5,6 +5,7 @@ from collections import Counter
 
 from ebpfprof.profile.conventions import notes_of
 from ebpfprof.profile.model import Profile, ValueType
+from ebpfprof.profile.stacks import weights_by_labels
 from ebpfprof.profile.units import SIZES, fitting, is_bytes, nanoseconds_in
 from ebpfprof.text import printable
 
@@ -17,10 +18,10 @@ _LAST_DATE_NS = 2**63
 def title(profile: Profile) -> str:
     """Names the busiest programs."""
     weights: Counter[str] = Counter()
-    for sample in profile.samples:
-        for key, value in sample.labels:
+    for labels, weight in weights_by_labels(profile, is_absolute=True).items():
+        for key, value in labels:
             if key == "comm":
-                weights[str(value)] += abs(sample.values[profile.default_type])
+                weights[str(value)] += weight
     busiest = weights.most_common(_MAX_NAMED_PROGRAMS)
     named = [name for name, weight in busiest if weight >= busiest[0][1] * _MIN_NAMED_SHARE]
     names = ", ".join(named)

@@ -1,16 +1,14 @@
 """Stacks as flame graphs show them: root first, with each inlined call as a frame of its own."""
 
-from collections.abc import Callable, Hashable
+# Compiled with mypyc.
+
+from collections.abc import Callable
 from enum import StrEnum
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from ebpfprof.profile.memo import Memo
-from ebpfprof.profile.model import KERNEL_PATH, MANAGED_PATHS, Function, Location, Sample
+from ebpfprof.profile.model import KERNEL_PATH, MANAGED_PATHS, Function, Location
 from ebpfprof.profile.reasons import reason_in
-
-NUMBER_BYTES = 4
-
-_Key = TypeVar("_Key", bound=Hashable)
+from ebpfprof.profile.stacks import StackEncoder
 
 
 class FrameKind(StrEnum):
@@ -36,39 +34,22 @@ class GraphFrame(NamedTuple):
     is_inlined: bool
     binary: str
 
-    def key(self) -> FrameKey:
-        script = self.function.file.rpartition("/")[2] if self.kind is FrameKind.MANAGED else ""
-        return FrameKey(self.function.name, self.kind, script)
+
+def key_of(frame: GraphFrame) -> FrameKey:
+    script = frame.function.file.rpartition("/")[2] if frame.kind is FrameKind.MANAGED else ""
+    return FrameKey(frame.function.name, frame.kind, script)
 
 
-class Numbering(dict[_Key, int], Generic[_Key]):
-    """Gives each new key the next number."""
-
-    def __missing__(self, key: _Key) -> int:
-        number = self[key] = len(self)
-        return number
-
-
-def stack_encoder(encode_frame: Callable[[GraphFrame], bytes]) -> Callable[[Sample], bytes]:
-    """Encodes stacks as bytes, which hash and sort fast. Only a new location runs Python code."""
-    encoded = Memo[Location, bytes](lambda at: b"".join(map(encode_frame, _frames_at(at))))
-    return lambda sample: b"".join(map(encoded.__getitem__, reversed(sample.stack)))
-
-
-def packed(number: int) -> bytes:
-    return number.to_bytes(NUMBER_BYTES, "little")
+def stack_encoder(encode_frames: Callable[[list[GraphFrame]], bytes]) -> StackEncoder:
+    """`encode_frames` gets the frames at one location."""
+    return StackEncoder(lambda at: encode_frames(_frames_at(at)), is_root_first=True)
 
 
 def _frames_at(location: Location) -> list[GraphFrame]:
     binary = location.mapping.path if location.mapping else ""
     kind = _kind(location.function.name, binary)
-    return [
-        GraphFrame(location.function, location.line, kind, False, binary),
-        *(
-            GraphFrame(at.function, at.number, kind, True, binary)
-            for at in reversed(location.inlined)
-        ),
-    ]
+    frames = [GraphFrame(at.function, at.number, kind, True, binary) for at in location.inlined]
+    return [GraphFrame(location.function, location.line, kind, False, binary), *frames[::-1]]
 
 
 def _kind(name: str, binary: str) -> FrameKind:

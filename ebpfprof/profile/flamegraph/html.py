@@ -14,16 +14,15 @@ from typing import Any
 
 from ebpfprof.profile.flamegraph import captions, palette
 from ebpfprof.profile.flamegraph.frames import (
-    NUMBER_BYTES,
     FrameKey,
     FrameKind,
     GraphFrame,
-    Numbering,
-    packed,
+    key_of,
     stack_encoder,
 )
 from ebpfprof.profile.model import Labels, Profile
 from ebpfprof.profile.reasons import MEANINGS, reason_in
+from ebpfprof.profile.stacks import NUMBER_BYTES, Numbering
 from ebpfprof.text import printable
 
 _VIEWER = Path(__file__).with_name("viewer")
@@ -55,15 +54,15 @@ def _hash(text: str) -> str:
 def page_data(profile: Profile) -> dict[str, Any]:
     """Returns names as JSON and numbers as packed columns, for viewer/profile.js."""
     is_difference = captions.has_two_sides(profile)
-    sites: Numbering[GraphFrame] = Numbering()
-    encode_stack = stack_encoder(lambda frame: packed(sites[frame]))
-    stacks = list(map(encode_stack, profile.samples))
+    numbers: Numbering[GraphFrame] = Numbering()
+    stacks = list(map(stack_encoder(numbers.packed).encoded, profile.samples))
+    sites = numbers.keys
     order = sorted(range(len(stacks)), key=stacks.__getitem__)  # sorted stacks compress much better
     samples = [profile.samples[n] for n in order]
 
     owners: Numbering[_Thread] = Numbering()
     label_sets = dict.fromkeys(sample.labels for sample in samples)
-    owner_numbers = {labels: owners[_thread_of(labels, is_difference)] for labels in label_sets}
+    owner_numbers = {each: owners.number(_thread_of(each, is_difference)) for each in label_sets}
     functions: Numbering[FrameKey] = Numbering()
     paths: Numbering[str] = Numbering()
     columns: dict[str, array[Any]] = {
@@ -71,14 +70,16 @@ def page_data(profile: Profile) -> dict[str, Any]:
         "owners": array("I", [owner_numbers[sample.labels] for sample in samples]),
         "bounds": array("I", [0, *accumulate(len(stacks[n]) // NUMBER_BYTES for n in order)]),
         "sites": array("I", b"".join([stacks[n] for n in order])),
-        "siteFunctions": array("I", [functions[site.key()] for site in sites]),
-        "siteFiles": array("I", [paths[site.function.file] for site in sites]),
+        "siteFunctions": array("I", [functions.number(key_of(site)) for site in sites]),
+        "siteFiles": array("I", [paths.number(site.function.file) for site in sites]),
         "siteLines": array("d", [site.line for site in sites]),
-        "siteBinaries": array("I", [paths[site.binary] for site in sites]),
+        "siteBinaries": array("I", [paths.number(site.binary) for site in sites]),
         "siteInlined": array("I", [site.is_inlined for site in sites]),
     }
-    names = [printable(function.name) for function in functions]
-    reasons = [function.name for function in functions if function.kind is FrameKind.INCOMPLETE]
+    names = [printable(function.name) for function in functions.keys]
+    reasons = [
+        function.name for function in functions.keys if function.kind is FrameKind.INCOMPLETE
+    ]
     return {
         "title": captions.title(profile),
         "when": captions.when(profile),
@@ -89,11 +90,11 @@ def page_data(profile: Profile) -> dict[str, Any]:
             for measure in profile.sample_types
         ],
         "defaultMeasure": profile.default_type,
-        "owners": [list(map(printable, owner)) for owner in owners],
+        "owners": [list(map(printable, owner)) for owner in owners.keys],
         "names": names,
-        "kinds": [function.kind for function in functions],
+        "kinds": [function.kind for function in functions.keys],
         "shades": list(map(palette.shade, names)),
-        "paths": list(map(printable, paths)),
+        "paths": list(map(printable, paths.keys)),
         "meanings": [(printable(name), MEANINGS.get(reason_in(name), "")) for name in reasons],
         "colours": _colours(),
         "columns": {

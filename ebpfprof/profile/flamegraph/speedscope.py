@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from ebpfprof import __version__
 from ebpfprof.profile.flamegraph import captions
-from ebpfprof.profile.flamegraph.frames import FrameKey, GraphFrame, Numbering, stack_encoder
+from ebpfprof.profile.flamegraph.frames import FrameKey, GraphFrame, key_of, stack_encoder
 from ebpfprof.profile.memo import Memo
 from ebpfprof.profile.model import Function, Labels, Profile, Sample, ValueType
+from ebpfprof.profile.stacks import Numbering
 from ebpfprof.text import printable
 
 MAX_THREADS = 100  # speedscope builds every profile on opening, and lists them all in one menu
@@ -25,11 +26,12 @@ def encode(profile: Profile) -> Iterator[bytes]:
     functions: dict[FrameKey, Function] = {}
 
     def encode_frame(frame: GraphFrame) -> bytes:
-        functions.setdefault(frame.key(), frame.function)
-        return b"%d," % numbers[frame.key()]
+        key = key_of(frame)
+        functions.setdefault(key, frame.function)
+        return b"%d," % numbers.number(key)
 
-    encode_stack = stack_encoder(encode_frame)
-    rows = [(encode_stack(sample), sample) for sample in profile.samples]
+    encoder = stack_encoder(lambda frames: b"".join(map(encode_frame, frames)))
+    rows = [(encoder.encoded(sample), sample) for sample in profile.samples]
     # speedscope shows the name of the file's only profile, or else that of the chosen one.
     notes = "".join(f" · {note}" for note in captions.notes(profile))
     head = {

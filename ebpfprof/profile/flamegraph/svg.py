@@ -11,17 +11,11 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ebpfprof.profile.flamegraph import captions, palette
-from ebpfprof.profile.flamegraph.frames import (
-    NUMBER_BYTES,
-    FrameKey,
-    FrameKind,
-    Numbering,
-    packed,
-    stack_encoder,
-)
+from ebpfprof.profile.flamegraph.frames import FrameKey, FrameKind, key_of, stack_encoder
 from ebpfprof.profile.flamegraph.palette import Pair
 from ebpfprof.profile.model import Labels, Profile, ValueType
 from ebpfprof.profile.reasons import MEANINGS, reason_in
+from ebpfprof.profile.stacks import NUMBER_BYTES, Numbering, weights_by_labels
 from ebpfprof.text import printable
 
 _WIDTH, _MARGIN, _HEADER, _ROW = 1200, 16, 68, 18
@@ -57,21 +51,26 @@ class FlameLayout:
         values = [sample.values[profile.default_type] for sample in profile.samples]
         self.is_difference = min(values, default=0) < 0
         # A difference colours by change, and must pair a call with its inlined version.
-        encode_stack = stack_encoder(
-            lambda frame: packed(numbers[frame.key(), frame.is_inlined and not self.is_difference])
+        encoder = stack_encoder(
+            lambda frames: numbers.packed(
+                [(key_of(frame), frame.is_inlined and not self.is_difference) for frame in frames]
+            )
         )
         bases = {
-            labels: packed(numbers[program, False])
+            labels: numbers.packed([(program, False)])
             for labels, program in _programs(profile).items()
         }
-        stacks = [
-            bases.get(sample.labels, b"") + encode_stack(sample) for sample in profile.samples
-        ]
-        rows = sorted(zip(stacks, values, strict=True))
-        self._frames = list(numbers)
-        self._stacks = [stack for stack, _ in rows]
-        self._before = [0, *accumulate(max(-value, 0) for _, value in rows)]
-        self._after = [0, *accumulate(max(value, 0) for _, value in rows)]
+        stacks = list(map(encoder.encoded, profile.samples))
+        if bases:
+            stacks = [
+                bases[s.labels] + stack for s, stack in zip(profile.samples, stacks, strict=True)
+            ]
+        order = sorted(range(len(stacks)), key=stacks.__getitem__)
+        values = [values[n] for n in order]
+        self._frames = numbers.keys
+        self._stacks = [stacks[n] for n in order]
+        self._before = [0, *accumulate([-value if value < 0 else 0 for value in values])]
+        self._after = [0, *accumulate([value if value > 0 else 0 for value in values])]
         self.root = Box(ROOT, False, 0, 0, self._before[-1], self._after[-1])
 
     def boxes(self, min_share: float) -> Iterator[Box]:
@@ -134,7 +133,7 @@ class _SvgWriter:
         yield from self._legend()
         yield from map(self._frame, self._boxes)
         # A renderer that knows no styles still has the light colours, which are attributes.
-        rules = "".join(f".c{n}{{fill:{dark}}}" for (_, dark), n in self._colours.items())
+        rules = "".join(f".c{n}{{fill:{dark}}}" for n, (_, dark) in enumerate(self._colours.keys))
         yield f"<style>@media (prefers-color-scheme:dark){{{rules}}}</style>"
         yield "</svg>"
 
@@ -201,7 +200,7 @@ class _SvgWriter:
         return f'<text x="{x:.1f}" y="{y}" {self._paint(colour)}{more}>{escape(text)}</text>'
 
     def _paint(self, colour: Pair) -> str:
-        return f'class="c{self._colours[colour]}" fill="{colour[0]}"'
+        return f'class="c{self._colours.number(colour)}" fill="{colour[0]}"'
 
 
 def _kind_text(kind: FrameKind, is_inlined: bool) -> str:
@@ -218,6 +217,6 @@ def _programs(profile: Profile) -> dict[Labels, FrameKey]:
     """Where several programs ran, each one's stacks start from a frame with its name."""
     programs = {
         labels: FrameKey(str(dict(labels).get("comm", "[no process]")), FrameKind.GROUP, "")
-        for labels in {sample.labels for sample in profile.samples}
+        for labels in weights_by_labels(profile)
     }
     return programs if len(set(programs.values())) > 1 else {}

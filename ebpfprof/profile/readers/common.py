@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from itertools import chain
 
 from ebpfprof.profile.model import Function, Location, Mapping, Profile, Sample
+from ebpfprof.profile.stacks import locations_of
 
 CUT_OR_FOREIGN = "is cut short, or in another format"
 IsDropped = Callable[[str], object]
@@ -67,7 +67,7 @@ def pruned(profile: Profile, is_dropped: IsDropped | None) -> Profile:
         return profile
     drops = cache(lambda name: bool(is_dropped(_PARAMETERS.sub("", name[:1024]))))
     remains: dict[Location, list[Location]] = {}
-    for at in set(chain.from_iterable(sample.stack for sample in profile.samples)):
+    for at in locations_of(profile):
         dropped = [n for n, line in enumerate(at.inlined, 1) if drops(line.function.name)]
         if drops(at.function.name):
             remains[at] = []

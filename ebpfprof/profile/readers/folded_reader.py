@@ -13,15 +13,16 @@ from ebpfprof.profile.model import (
     Function,
     Location,
     Mapping,
+    PackedStack,
     Profile,
     Sample,
     ValueType,
 )
 from ebpfprof.profile.readers.common import CUT_OR_FOREIGN, MalformedError
+from ebpfprof.profile.stacks import Numbering
 
 SAMPLES = ValueType("samples", "count")
 
-_LINE = re.compile(r"[^\r\n]+")
 _COUNT = re.compile(r"[0-9]{1,18}(\.[0-9]*)?")
 _FIRST_COUNT = re.compile(r"(?<![^ \t])(0|[1-9][0-9]{0,17})(\.[0-9]+)?$")
 _KERNEL = Mapping(KERNEL_PATH, 0, 0, 0, "")
@@ -52,15 +53,18 @@ def decode(text: str) -> Profile:
             notes.append(_READ_AS_DIFFERENCE)
     if sum(counts.values()) + sum(base.values()) > _MAX_COUNT:
         raise MalformedError("has counts that add up to more than 63 bits", "scale them down")
-    locations = Memo(_location)
-    padded = Memo[str, Location | None](lambda name: locations[name.strip()])
+    names: Numbering[str] = Numbering()
+    # A doubled or trailing semicolon gives an empty name, which is no frame.
+    numbers = Memo[str, bytes](lambda name: names.packed([name.strip()]) if name.strip() else b"")
+    locations: list[Location] = []
 
-    def frames(stack: str) -> list[Location]:
-        return list(filter(None, map(padded.__getitem__, stack.split(";")[::-1])))
+    def frames(stack: str) -> PackedStack:
+        return PackedStack(b"".join(map(numbers.__getitem__, stack.split(";")[::-1])), locations)
 
     samples = [Sample(frames(stack), (count,), ()) for stack, count in counts.items()]
     samples += [Sample(frames(stack), (-n,), (BASE_LABEL,)) for stack, n in base.items()]
-    has_kernel = any(location and location.mapping for location in locations.values())
+    locations += map(_location, names.keys)
+    has_kernel = any(location.mapping for location in locations)
     profile = Profile((SAMPLES,), 0, SAMPLES, 1, 0, 0, [_KERNEL] * has_kernel, samples)
     return with_notes(profile, *notes)
 
@@ -96,21 +100,29 @@ def _number(text: str) -> int:
 
 def _entries(text: str) -> Iterator[tuple[str, int]]:
     has_entries = False
-    for match in _LINE.finditer(text):
-        line = match[0].strip().lstrip("\ufeff")  # concatenated files have a byte order mark each
+    for number, written in _lines(text):
+        line = written.strip().lstrip("\ufeff")  # concatenated files have a byte order mark each
         if not line:
             continue
         *stack, count = line.rsplit(None, 1)
-        if _COUNT.fullmatch(count) and (stack or match[0][0] == " ") and not line.startswith("# "):
+        if _COUNT.fullmatch(count) and (stack or written[0] == " ") and not line.startswith("# "):
             has_entries = True
             yield "".join(stack), _number(count)
         elif not line.startswith("#"):
-            number = text.count("\n", 0, match.start()) + 1
             problem = f"has no count at the end of line {number}, so it {CUT_OR_FOREIGN}"
             raise MalformedError(problem if has_entries else CUT_OR_FOREIGN)
 
 
-def _location(name: str) -> Location | None:
-    """A doubled or trailing semicolon gives an empty name, which is no frame."""
-    mapping = _KERNEL if name.endswith(_KERNEL_MARK) else None
-    return Location(Function(name, ""), mapping, 0) if name else None
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yields numbered lines, without copying the whole text. A carriage return ends one too."""
+    number = start = 0
+    while start < len(text):
+        end = text.find("\n", start) + 1 or len(text)
+        number += 1
+        for line in text[start:end].split("\r"):
+            yield number, line
+        start = end
+
+
+def _location(name: str) -> Location:
+    return Location(Function(name, ""), _KERNEL if name.endswith(_KERNEL_MARK) else None, 0)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.fs import read_at_most
 from ebpfprof.profile.model import Profile
-from ebpfprof.profile.readers import folded_reader, gperftools
+from ebpfprof.profile.readers import folded_reader, gperftools, pprof_reader
 from ebpfprof.profile.readers.common import IsDropped, MalformedError, pruned
 
 STANDARD_INPUT = "-"
@@ -98,8 +98,6 @@ def _decode(data: bytes, written_at_ns: int) -> tuple[Profile, IsDropped | None]
     if data.startswith(_UTF16_MARKS):
         text = data.decode("utf-16", "replace")
     elif b"\0" in data:  # in pprof, the length of the first string
-        from ebpfprof.profile.readers import pprof_reader  # noqa: PLC0415 - only it needs protobuf
-
         return pprof_reader.decode_with_rule(data)
     else:
         text = data.decode("utf-8-sig", "surrogateescape")
