@@ -22,6 +22,9 @@ _BINARY_FORMAT = "pprof"
 _DEFAULT_COLUMNS = 80
 _KEYED_METAVARS = ("NAME=", "[GLOB=]")  # such options may be repeated, once for each name
 
+# Our messages are in English. Looking for translations of argparse's would cost 2 ms in every run.
+vars(argparse)["_"] = lambda message: message
+
 
 class _Quiet(argparse.Action):
     def __call__(self, *_: object) -> None:

@@ -1,7 +1,9 @@
 """Selects the command, and turns its errors into messages."""
 
+import atexit
 import errno
 import gc
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -32,7 +34,18 @@ def main_after_launcher() -> int:
     """The entry point of `ebpfprof-python`. It takes the launcher's name, for `killall`."""
     with suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as name:
         name.write(b"ebpfprof")
-    return main()
+    status: list[int] = []
+    atexit.register(_exit_at_once, status)  # the first handler runs last
+    status.append(main())
+    return status[0]
+
+
+def _exit_at_once(status: list[int]) -> None:
+    """Skips the freeing of every module and object, which takes a twentieth of a short run."""
+    if status:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(status[0])
 
 
 def _run(arguments: list[str]) -> int:

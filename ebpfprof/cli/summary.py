@@ -15,7 +15,6 @@ from ebpfprof.profile.model import KERNEL_PATH, Profile, label_runs
 from ebpfprof.report.outcomes import UnwindOutcomes
 from ebpfprof.report.summary import FunctionKey, program_weights, self_weights
 from ebpfprof.report.unique_names import with_unique_names
-from ebpfprof.report.waits import wait_weights
 from ebpfprof.session.statistics import NOT_CAPTURED_FRAME, loss_warnings
 from ebpfprof.unwind.outcome import ADVICE, GAPS, Outcome
 
@@ -128,6 +127,8 @@ def _hottest(profile: Profile, metadata: CaptureMetadata) -> Iterator[str]:
 
 
 def _longest_waits(profile: Profile) -> Iterator[str]:
+    from ebpfprof.report.waits import wait_weights  # noqa: PLC0415 - only these modes need it
+
     weights = +wait_weights(with_unique_names(profile))
     total, longest = weights.total(), weights.most_common(_HOTTEST)
     names = [" > ".join(filter(None, (wait.place.function, wait.call))) for wait, _ in longest]

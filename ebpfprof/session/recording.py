@@ -14,7 +14,6 @@ from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import Mode, mode_for
 from ebpfprof.pipeline.options import PipelineInputs, PipelineResult, UnwindOptions
-from ebpfprof.pipeline.prefetch import RawPrefetcher
 from ebpfprof.session.feeder import BatchFeeder, StopRequests
 from ebpfprof.session.live import LiveSession
 from ebpfprof.session.poll_interval import PollInterval
@@ -110,6 +109,8 @@ class RecordingSession(LiveSession):
             inputs = self._raw.recording(inputs)
         if self._makes_profile:
             return Pipeline(inputs, mode, unwind)
+        from ebpfprof.pipeline.prefetch import RawPrefetcher  # noqa: PLC0415
+
         return RawPrefetcher(inputs, mode.units)
 
     def _read_until_stopped(

@@ -1,6 +1,5 @@
 """What a recording reports about itself: the --stats document, and warnings about losses."""
 
-import json
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -27,6 +26,8 @@ def is_compiled() -> bool:
 def stats_json(
     metadata: CaptureMetadata, unwinding: UnwindOutcomes | None, diagnostics: Diagnostics
 ) -> bytes:
+    import json  # noqa: PLC0415 - only for --stats
+
     usage = resource.getrusage(resource.RUSAGE_SELF)
     options, counts = metadata.options, metadata.counts
     document = {

@@ -231,7 +231,7 @@ def _original_environ() -> bytes:
 def _original_signals(state: str) -> set[int]:
     with suppress(KeyError, ValueError):
         mask = int(os.environ[_WRAPPER_PREFIX + state], 16)
-        return {number for number in signal.valid_signals() if mask >> number - 1 & 1}
+        return {number for number in range(1, signal.NSIG) if mask >> number - 1 & 1}
     return set()
 
 

@@ -26,12 +26,12 @@ _MAX_PENDING_REMOVALS = 32
 _MAX_FOLDERS = 8
 _HEAD_BYTES = 1 << 16
 # With a perf map V8 also opens a log, which NODE_OPTIONS cannot redirect.
-_EMPTY_V8_LOG = re.compile(rb"((v8-version|v8-platform|new|delete|heap-\w+),.*\n)*.*")
+_EMPTY_V8_LOG = rb"((v8-version|v8-platform|new|delete|heap-\w+),.*\n)*.*"
 # A map without these was written by another JIT compiler, which we did not ask.
 _MAP_MARKS = {Jit.NODE: rb"Builtin:", Jit.DOTNET: rb"stub( \w+)?<|\[System\.Private\.CoreLib\] "}
 # These match V8's options, but not a program's own --log-level, --logger or --profile.
-_ASKS_FOR_LOG = re.compile(rb"\0--(prof|log|logfile)(?![a-z]|[-_]level)")
-_ASKS_FOR_MAP = re.compile(rb"\0--perf[-_](basic|prof)")
+_ASKS_FOR_LOG = rb"\0--(prof|log|logfile)(?![a-z]|[-_]level)"
+_ASKS_FOR_MAP = rb"\0--perf[-_](basic|prof)"
 
 
 class JitProcess(NamedTuple):
@@ -144,7 +144,7 @@ class _JitFileCleanup:
 
     def remove_logs(self, pid: int, process: JitProcess) -> None:
         """Called early, so that the command's own tools do not find V8's logs."""
-        if Jit.NODE not in self.jits or _ASKS_FOR_LOG.search(self._commands.get(pid, b"")):
+        if Jit.NODE not in self.jits or re.search(_ASKS_FOR_LOG, self._commands.get(pid, b"")):
             return
         pattern = re.compile(rf"isolate-(0x)?[0-9a-f]+-{process.inner_pid}-v8\.log")
         for folder in self._likely_folders(process):
@@ -157,10 +157,10 @@ class _JitFileCleanup:
         is_pid_reused = current is not None and current.start_ticks > process.start_ticks
         if not is_pid_reused:
             self.remove_logs(pid, process)
-        if _ASKS_FOR_MAP.search(self._commands.pop(pid, b"")) or is_pid_reused:
+        if re.search(_ASKS_FOR_MAP, self._commands.pop(pid, b"")) or is_pid_reused:
             return
         marks = b"|".join(mark for jit, mark in _MAP_MARKS.items() if jit in self.jits)
-        our_map = re.compile(rb"|.*? (%b).*" % marks, re.DOTALL)
+        our_map = rb"(?s)|.*? (%b).*" % marks
         was_ours = _remove(process.tmp, f"perf-{process.inner_pid}.map", process, our_map)
         if was_ours and Jit.DOTNET in self.jits:
             for name in ("jit-{}.dump", "perfinfo-{}.map"):
@@ -320,7 +320,7 @@ def _command_of(pid: int) -> bytes:
 
 
 def _remove(
-    folder: Root | None, name: str, process: JitProcess, content: re.Pattern[bytes] | None = None
+    folder: Root | None, name: str, process: JitProcess, content: bytes | None = None
 ) -> bool:
     """Removes a file if it is the process's own, and its start matches `content`."""
     if folder is None or (fd := folder.open_entry(name)) is None:
@@ -329,7 +329,7 @@ def _remove(
     with suppress(OSError):
         status = fs.stat(fd)
         is_own = process.may_own(status) and process.is_older_than(status)
-        if is_own and (content is None or content.fullmatch(fs.read(fd, _HEAD_BYTES, 0))):
+        if is_own and (content is None or re.fullmatch(content, fs.read(fd, _HEAD_BYTES, 0))):
             folder.remove(name)
             is_removed = True
     fs.close(fd)
