@@ -140,7 +140,7 @@ class Parser(argparse.ArgumentParser):
         more_endings: Sequence[str] = (),
         group: argparse._ArgumentGroup | None = None,
     ) -> None:
-        """Adds -o and --format. Pass the parsed paths, including `-`, to `results.write`."""
+        """Adds -o and --format. Pass the parsed paths, also `-`, to `output_files.write`."""
         endings, add = [*FORMATS, *more_endings], (group or self).add_argument
         self._formats = {e.split(".")[1]: e for e in endings if e != ".pb.gz"}
         add(

@@ -9,9 +9,9 @@ from functools import partial
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
 from ebpfprof.capture.targets import Target
 from ebpfprof.capture.targets.command import command_user
-from ebpfprof.cli import results
+from ebpfprof.cli import output_files
 from ebpfprof.cli.arguments import Outputs
-from ebpfprof.cli.terminal import BottomLine, LiveLine, log
+from ebpfprof.cli.terminal import BottomLine, LiveLine, can_show_progress, log
 from ebpfprof.errors import ProfilerError
 from ebpfprof.output import PrivateFile, StandardOutput, check_private, space_reserved_for
 from ebpfprof.pipeline.mode import Mode
@@ -34,7 +34,7 @@ class Recorder:
         mode: Mode | None = None,
     ) -> None:
         """Fails if an output cannot be written. `mode` replaces the one that `request` names."""
-        results.check(outputs)
+        output_files.check(outputs)
         if request.raw is not None:
             check_private(request.raw)
         self._request, self._outputs, self._is_verbose = request, outputs, is_verbose
@@ -90,7 +90,8 @@ class Recorder:
                 self._raw = cleanup.enter_context(closing(PrivateFile(request.raw)))
                 session.save_to(self._raw.as_file())
             cleanup.callback(self._line.clear)
-            return session.run(request.duration, signals, partial(self._show_progress, session))
+            progress = partial(self._show_progress, session) if can_show_progress() else None
+            return session.run(request.duration, signals, progress)
 
     def _set_paused(self, session: RecordingSession, is_paused: bool) -> bool:
         if has_changed := session.set_paused(is_paused):

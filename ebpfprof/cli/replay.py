@@ -23,12 +23,12 @@ def main(arguments: list[str]) -> int:
     parsed = parser().parse_args(arguments)
     outputs = outputs_of(parsed, parsed.raw, needs_profile=True)
     from ebpfprof.capture.metadata import StopReason  # noqa: PLC0415 - not for --help
-    from ebpfprof.cli import results  # noqa: PLC0415
+    from ebpfprof.cli import output_files, results  # noqa: PLC0415
     from ebpfprof.pipeline.options import UnwindOptions  # noqa: PLC0415
     from ebpfprof.session.core_dumps import forbid_core_dumps  # noqa: PLC0415
     from ebpfprof.session.replay import replay  # noqa: PLC0415
 
-    results.check(outputs)
+    output_files.check(outputs)
     forbid_core_dumps()
     options = UnwindOptions(parsed.unwind, parsed.debug_dir, not parsed.no_inline, log)
     replayed = replay(parsed.raw, parsed.sysroot, options)

@@ -1,29 +1,19 @@
 """Prints the summary and writes the output files, at the end of a recording or a replay."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.cli.arguments import Outputs
-from ebpfprof.cli.summary import how_to_open, pauses, summary
+from ebpfprof.cli.output_files import check as check
+from ebpfprof.cli.output_files import how_to_open, save, save_profile
+from ebpfprof.cli.output_files import write as write
+from ebpfprof.cli.summary import pauses, summary
 from ebpfprof.cli.terminal import is_quiet, log, warn
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Diagnostics
-from ebpfprof.output import check_writable, write_elsewhere, write_whole
 from ebpfprof.pipeline.options import PipelineResult
-from ebpfprof.profile.formats import encoder_for
-from ebpfprof.profile.model import Profile
 from ebpfprof.report.outcomes import UnwindOutcomes
-from ebpfprof.report.unique_names import encode_file
 from ebpfprof.session import statistics
-
-
-def check(outputs: Outputs) -> None:
-    """Raises now if an output could not be written later."""
-    for path in outputs.profiles:
-        encoder_for(path)
-    for path in outputs.paths():
-        check_writable(path)
 
 
 def deliver(
@@ -50,32 +40,6 @@ def deliver(
             outputs.stats, lambda: [statistics.stats_json(metadata, unwinding, diagnostics)]
         )
     return ProfilerError.exit_status if has_failed else 0
-
-
-def save_profile(profile: Profile, paths: list[str]) -> list[str]:
-    """Returns the paths that were written."""
-    return [path for path in paths if save(path, partial(encode_file, profile, path))]
-
-
-def save(path: str, encode: Callable[[], Iterable[bytes]]) -> bool:
-    """Like `write`, but falls back to a temporary folder. Returns whether `path` was written."""
-    if write(path, encode()):
-        return True
-    if fallback := write_elsewhere(path, encode):
-        warn(f"Saved it as {fallback} instead.")
-    else:
-        warn("Cannot save it in a temporary folder either: set TMPDIR to one that has room.")
-    return False
-
-
-def write(path: str, chunks: Iterable[bytes]) -> bool:
-    """Logs a failure instead of raising, so that the other outputs are still written."""
-    try:
-        write_whole(path, chunks)
-    except ProfilerError as error:
-        log(f"ebpfprof: {error}")
-        return False
-    return True
 
 
 def _never_free(result: PipelineResult | None) -> None:

@@ -1,16 +1,14 @@
 """The summary that is printed when a recording ends."""
 
 import os
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 
 from ebpfprof.arch.instructions import has_capstone
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
+from ebpfprof.cli.output_files import how_to_open as how_to_open
 from ebpfprof.modes.registry import MODES
-from ebpfprof.output import StandardOutput
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
-from ebpfprof.profile.formats import format_of
 from ebpfprof.profile.model import KERNEL_PATH, Profile, label_runs
 from ebpfprof.report.outcomes import UnwindOutcomes
 from ebpfprof.report.summary import FunctionKey, program_weights, self_weights
@@ -23,13 +21,6 @@ _HOTTEST = 10
 _COMMONEST = 3
 _NAME_WIDTH = 56
 _NOT_CAUSED_BY_A_FUNCTION = (Outcome.FILE_STALLED, Outcome.MAPPINGS_LOST, Outcome.INTERNAL_ERROR)
-_NEXT_STEPS = {
-    "pprof": "Read it with: ebpfprof report {0} (or go tool pprof -http=: {0})",
-    "folded": "Read it with: ebpfprof report {} (add -o flame.html to draw it)",
-    "html": "Open it in any browser, here or elsewhere: xdg-open {}",
-    "svg": "Open it in a browser, or put it in a document: xdg-open {}",
-    "speedscope": "Open it at https://www.speedscope.app, or with: npx speedscope {}",
-}
 
 
 def summary(metadata: CaptureMetadata, unwinding: UnwindOutcomes | None) -> Iterator[str]:
@@ -84,13 +75,6 @@ def pauses(metadata: CaptureMetadata) -> Iterator[str]:
     if metadata.pauses:
         times = "once" if metadata.pauses == 1 else f"{metadata.pauses:,} times"
         yield f"Paused {times}, for {metadata.paused_ns / 1e9:.1f} s, which no figure includes."
-
-
-def how_to_open(path: str) -> str:
-    if isinstance(path, StandardOutput):
-        return "Wrote the profile to standard output."
-    argument = shlex.quote(f"./{path}" if path.startswith("-") else path)
-    return f"Wrote {path}. {_NEXT_STEPS[format_of(path)].format(argument)}"
 
 
 def _samples_captured(metadata: CaptureMetadata) -> int:

@@ -64,6 +64,10 @@ def _send(text: str, fd: int) -> None:
         stream.write(text.encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 
+def can_show_progress() -> bool:
+    return os.isatty(_STDERR) and not is_quiet()
+
+
 def _redrawable_size() -> os.terminal_size | None:
     """The terminal size, or None unless we are in the foreground and can redraw a line."""
     try:

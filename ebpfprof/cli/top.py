@@ -22,17 +22,17 @@ examples:
 
 def main(arguments: list[str]) -> int:
     options, outputs = parse(arguments)
-    from ebpfprof.cli import results, summary  # noqa: PLC0415 - not for --help
+    from ebpfprof.cli import output_files  # noqa: PLC0415 - not for --help
     from ebpfprof.top.app import Top  # noqa: PLC0415
 
-    results.check(outputs)
+    output_files.check(outputs)
     with Top(options, log) as top:
         try:
             top.run()
         finally:
             profile = top.state.live.profile() if outputs.profiles else None
-            written = results.save_profile(profile, outputs.profiles) if profile else []
-            log(*map(summary.how_to_open, dict.fromkeys(top.state.saved + written)))
+            written = output_files.save_profile(profile, outputs.profiles) if profile else []
+            log(*map(output_files.how_to_open, dict.fromkeys(top.state.saved + written)))
         status = 0 if written == outputs.profiles else ProfilerError.exit_status
         return top.finish(lambda lines: show(*lines)) or status
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from ebpfprof.binary.debug_files import default_search
 from ebpfprof.capture.metadata import CaptureMetadata
-from ebpfprof.cli import results
+from ebpfprof.cli import output_files, results
 from ebpfprof.cli.arguments import Outputs
 from ebpfprof.cli.recorder import Recorder
 from ebpfprof.cli.summary import completeness, counted
@@ -79,7 +79,7 @@ def _report(
     are_all_written, warnings = True, []
     if logged is not None and parsed.log is not None:
         encode = partial(call_log.text, logged, traced, metadata.clock_start)
-        are_all_written = results.save(parsed.log, encode)
+        are_all_written = output_files.save(parsed.log, encode)
     if logged is not None and logged.left_out:
         warnings.append(
             f"A log holds the first {MAX_LOGGED_CALLS:,} calls, and lacks {logged.left_out:,}: "
@@ -93,7 +93,9 @@ def _report(
     status = results.deliver(metadata, result, outputs, summarise)
     for path in parsed.timelines:
         assert logged is not None
-        if results.save(path, partial(call_log.timeline, logged, traced, metadata.clock_start)):
+        if output_files.save(
+            path, partial(call_log.timeline, logged, traced, metadata.clock_start)
+        ):
             log(f"Wrote {path}. Open it in Perfetto, at https://ui.perfetto.dev")
         else:
             are_all_written = False

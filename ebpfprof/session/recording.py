@@ -3,7 +3,7 @@
 import math
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
@@ -157,7 +157,7 @@ class RecordingSession(LiveSession):
             interval.restart_warm_up()
         interval.after_read(not self.capture.take_activity() and hint.can_wait, hint.is_reading)
 
-    def _feed(self, events: list[Event]) -> None:
+    def _feed(self, events: Iterable[Event]) -> None:
         if self._raw:
             for event in events:  # a replay needs the memory that an event reads before the event
                 self.pipeline.feed((event,))

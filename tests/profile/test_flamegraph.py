@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebpfprof.cli.summary import how_to_open
+from ebpfprof.cli.output_files import how_to_open
 from ebpfprof.profile.flamegraph import speedscope
 from ebpfprof.profile.flamegraph.captions import amount
 from ebpfprof.profile.flamegraph.svg import FlameLayout

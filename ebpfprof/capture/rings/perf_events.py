@@ -56,7 +56,7 @@ class CpuEvents:
         self._subscribers: list[Callable[[bytes, bool], None]] = []
         self._lock = threading.Lock()  # guards the fields below
         self._cpus: dict[int, _Cpu] = {}
-        self._unread = bytearray()
+        self._backlog = bytearray()
         self._gaps: list[Gap] = []
         with ExitStack() as on_error:
             on_error.callback(self.close)
@@ -72,14 +72,14 @@ class CpuEvents:
         """Whether `take_records` would return anything."""
         with self._lock:
             self._drain()
-            return bool(self._unread or self._gaps)
+            return bool(self._backlog or self._gaps)
 
     def take_records(self) -> tuple[bytes, list[Gap]]:
         """Returns the sideband records and the gaps since the last call."""
         with self._lock:
             self._drain()
-            taken = bytes(self._unread), self._gaps
-            self._unread, self._gaps = bytearray(), []
+            taken = bytes(self._backlog), self._gaps
+            self._backlog, self._gaps = bytearray(), []
         return taken
 
     def set_sampling(self, is_on: bool) -> None:
@@ -150,13 +150,13 @@ class CpuEvents:
 
     def _make_room(self) -> None:
         with self._lock:
-            if len(self._unread) < _MAX_BACKLOG_BYTES:
+            if len(self._backlog) < _MAX_BACKLOG_BYTES:
                 self._drain()
 
     def _drain(self) -> None:
-        start, has_gap = len(self._unread), False
+        start, has_gap = len(self._backlog), False
         for cpu in self._cpus.values():
-            self._unread += cpu.ring.take_records()
+            self._backlog += cpu.ring.take_records()
             # The ring reports a loss only along with the next record, which may never come.
             if cpu.ring.full_since is not None:
                 lost = max(perf.lost_records(cpu.sideband_event) - cpu.lost_records, 0)
@@ -165,9 +165,9 @@ class CpuEvents:
                 if lost or not _can_read_lost_count():
                     has_gap = True
                     self._gaps.append((cpu.ring.full_since, time.monotonic_ns()))
-        if len(self._unread) > start:
+        if len(self._backlog) > start:
             for callback in self._subscribers:
-                callback(bytes(self._unread[start:]), has_gap)
+                callback(bytes(self._backlog[start:]), has_gap)
 
 
 class _Cpu:
