@@ -138,6 +138,7 @@ INLINE u64 goroutine_sp(const struct go_thread *thread, const struct user_regist
 struct second_stack {
 	u64 low, high;
 	u64 is_sp_known; /* then the limit cuts off the top, not the bottom */
+	u64 flags; /* of the sample, unless the limit cuts it */
 	u64 system_top; /* of a third stack: a signal may interrupt either of Go's two */
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 MAP(stack_tops);
+MAP(large_frames);
 
 /* x86_64's red zone. On any CPU, an epilogue's unwind rules find popped registers there. */
 #define BYTES_BELOW_SP 128
@@ -93,6 +94,36 @@ INLINE void choose_copy_end(struct sample *sample, const struct user_registers *
 	sample->copy_end = end & ~7ULL;
 }
 
+/* Copies the stack as two, below and above a large frame that Python has found in this thread. */
+INLINE void skip_large_frame(struct sample *sample, struct second_stack *second, u64 start)
+{
+	u64 end = FRESH(sample->copy_end);
+
+	if (end - start <= LARGE_FRAME_BYTES || FRESH(second->high))
+		return;
+
+	struct large_frame *frame = map_lookup(MAP_REF(large_frames), &sample->pid);
+	u32 inner = 0, own = 0;
+
+	if (!frame || frame->top > end)
+		return;
+
+	u64 bottom = frame->top - frame->inner_depth;
+
+	if (bottom - start > (MAX_FIRST_PAGES - 2) * PAGE_BYTES)
+		return;
+	read_user(&inner, sizeof(inner), bottom);
+	read_user(&own, sizeof(own), frame->top - frame->own_depth);
+	if (inner != frame->inner_return || (frame->own_return && own != frame->own_return))
+		return;
+	frame->own_return = own;
+	second->low = frame->top - FRAME_MARGIN;
+	second->high = end;
+	second->is_sp_known = 1;
+	second->flags = sample->flags;
+	sample->copy_end = (bottom + 2 * FRAME_MARGIN) & ~7ULL;
+}
+
 /* Another tool's uretprobes keep the true return addresses in a list. */
 INLINE void copy_hidden_returns(struct slot *slot, u64 task)
 {
@@ -137,7 +168,7 @@ INLINE u64 copy_first_stack(struct slot *slot, u64 start, const struct second_st
 	u64 room = *used - before < limit ? limit - (*used - before) : 0;
 	u64 low = second->low & ~7ULL, high = second->high & ~7ULL;
 
-	sample->flags = 0;
+	sample->flags = second->flags;
 	if (high - low > room && second->is_sp_known) {
 		high = low + room;
 		sample->flags = SAMPLE_CUT;
@@ -178,6 +209,7 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 	plan_go_stacks(slot, saved, thread_top);
 	if (!FRESH(sample->copy_end))
 		choose_copy_end(sample, saved, thread_top, start);
+	skip_large_frame(sample, second, start);
 	if (FRESH(sample->copy_end) - start > settings.stack_limit) {
 		sample->copy_end = (start + settings.stack_limit) & ~7ULL;
 		sample->flags = SAMPLE_CUT;

@@ -5,7 +5,7 @@
 from collections.abc import Callable
 from typing import Final, Generic, TypeVar
 
-from ebpfprof.native import append, i32, i64, vec
+from ebpfprof.native import append, i64, vec
 
 Value = TypeVar("Value")
 
@@ -41,17 +41,21 @@ class PairNumbers:
         self.count: i64 = 0
         self._pairs = vec[i64]()
         self._bits: i64 = _FIRST_BITS
-        self._slots = vec[i32]([_FREE] * (1 << _FIRST_BITS))  # numbers, with linear probing
+        # With linear probing. Each has a hash above a number, so a probe seldom reads a pair.
+        self._slots = vec[i64]([_FREE] * (1 << _FIRST_BITS))
 
     def number(self, first: i64, second: i64) -> i64:
-        pair = first << 32 | second
-        slot = self._slot_of(pair)
-        if self._slots[slot] != _FREE:
-            return i64(self._slots[slot])
-        self._slots[slot] = i32(self.count)
+        pair, slots = first << 32 | second, self._slots
+        hashed = (first * _GOLDEN_RATIO + second & 0x7FFFFFFF) * _GOLDEN_RATIO & 0x7FFFFFFF
+        slot = hashed >> 31 - self._bits
+        while (entry := slots[slot]) != _FREE:
+            if entry >> 32 == hashed and self._pairs[entry & 0xFFFFFFFF] == pair:
+                return entry & 0xFFFFFFFF
+            slot = slot + 1 & len(slots) - 1
+        slots[slot] = hashed << 32 | self.count
         self._pairs = append(self._pairs, pair)
         self.count += 1
-        if 2 * self.count > 1 << self._bits:
+        if 4 * self.count > 3 << self._bits:
             self._grow()
         return self.count - 1
 
@@ -61,25 +65,16 @@ class PairNumbers:
     def second(self, number: i64) -> i64:
         return self._pairs[number] & 0xFFFFFFFF
 
-    def _slot_of(self, pair: i64) -> i64:
-        slots, pairs, last = self._slots, self._pairs, (1 << self._bits) - 1
-        slot = self._first_slot(pair)
-        while slots[slot] != _FREE and pairs[i64(slots[slot])] != pair:
-            slot = slot + 1 & last
-        return slot
-
-    def _first_slot(self, pair: i64) -> i64:
-        mixed = (pair >> 32) * _GOLDEN_RATIO + pair & 0x7FFFFFFF
-        return (mixed * _GOLDEN_RATIO & 0xFFFFFFFF) >> 32 - self._bits
-
     def _grow(self) -> None:
         self._bits += 1
-        slots = self._slots = vec[i32]([_FREE] * (1 << self._bits))
-        for number in range(self.count):
-            slot = self._first_slot(self._pairs[number])
-            while slots[slot] != _FREE:
-                slot = slot + 1 & len(slots) - 1
-            slots[slot] = i32(number)
+        old, slots = self._slots, vec[i64]([_FREE] * (1 << self._bits))
+        for entry in old:
+            if entry != _FREE:
+                slot = entry >> 63 - self._bits
+                while slots[slot] != _FREE:
+                    slot = slot + 1 & len(slots) - 1
+                slots[slot] = entry
+        self._slots = slots
 
 
 class IntMap(Generic[Value]):

@@ -18,13 +18,13 @@ from ebpfprof.fs.stalls import StalledError
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.pipeline.builder import ProfileBuilder
+from ebpfprof.pipeline.copy_hints import update_copy_hints
 from ebpfprof.pipeline.counts import StackOwner, StackTrace
 from ebpfprof.pipeline.eviction import Evictor
 from ebpfprof.pipeline.kernel_locations import KernelSymbolizer
 from ebpfprof.pipeline.mode import Mode
 from ebpfprof.pipeline.options import PipelineInputs, PipelineResult, UnwindOptions
 from ebpfprof.pipeline.site_locations import SiteSymbolizer
-from ebpfprof.pipeline.stack_tops import update_stack_top
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
 from ebpfprof.process.table import ProcessTable
@@ -153,7 +153,7 @@ class Pipeline:
             self.images.warn(describe_internal(error))
             return UnwindResult(frames, Outcome.INTERNAL_ERROR)
         if walk.depth() and self._control is not None:
-            update_stack_top(self._control, sample, walk)
+            update_copy_hints(self._control, sample, walk)
         return walk
 
     def _on_process_event(self, event: ProcessEvent) -> None:

@@ -80,6 +80,14 @@ class FrameList:
         self._builder.start(self.edited)
         return self._builder
 
+    def copy_to(self, builder: "FrameListBuilder", start: i64, end: i64) -> None:
+        numbers, sps, to_numbers, to_sps = self._numbers, self._sps, builder.numbers, builder.sps
+        first_depth, at = self.count - 1 - start, builder.count
+        for offset in range(end - start):
+            to_numbers[at + offset] = numbers[first_depth - offset]
+            to_sps[at + offset] = sps[first_depth - offset]
+        builder.count += end - start
+
     def replace_inner(self, kept: i64, numbers: vec[i64], sps: vec[i64], count: i64) -> None:
         """Keeps that many outer frames, and puts `count` others, leaf first, inside them."""
         same, old_count = kept, self.count
@@ -123,9 +131,7 @@ class FrameListBuilder:
 
     def add(self, number: i64, sp: i64) -> None:
         count = self.count
-        if count == len(self.numbers):
-            self.numbers = with_room(self.numbers, count + 1)
-            self.sps = with_room(self.sps, count + 1)
+        self._reserve(count + 1)
         self.numbers[count] = number
         self.sps[count] = sp
         self.count = count + 1
@@ -138,8 +144,9 @@ class FrameListBuilder:
         self.add(i64(site.number), sp)
 
     def copy_from(self, frame_list: FrameList, start: i64, end: i64) -> None:
-        for index in range(start, end):
-            self.add(frame_list.number(index), frame_list.sp(index))
+        if start < end:
+            self._reserve(self.count + end - start)
+            frame_list.copy_to(self, start, end)
 
     def frame_list(self, outcome: Outcome, kept: i64 = 0) -> FrameList:
         """Ends the list. The `kept` outer frames of its last version follow those collected."""
@@ -148,3 +155,8 @@ class FrameListBuilder:
         target.replace_inner(kept, self.numbers, self.sps, self.count)
         target.outcome = outcome
         return target
+
+    def _reserve(self, count: i64) -> None:
+        if count > len(self.numbers):
+            self.numbers = with_room(self.numbers, count)
+            self.sps = with_room(self.sps, count)

@@ -5,6 +5,7 @@ from ebpfprof.capture import options, records
 from ebpfprof.capture.bpf import kernel_layout, maps, pid_filter, programs
 from ebpfprof.capture.bpf.kernel_layout import KernelLayout
 from ebpfprof.capture.bpf.loaders import OWN_SETTINGS, BpfSettings
+from ebpfprof.pipeline import copy_hints
 from ebpfprof.runtimes.cpython import remote
 from ebpfprof.runtimes.cpython.builds import Offsets
 
@@ -31,6 +32,9 @@ def test_python_agrees_with_records_h():
         "sizeof(struct loss_key)": maps.LOSS_KEY_BYTES,
         "sizeof(struct loss)": maps.LOSS.size,
         "sizeof(struct stack_page)": maps.STACK_PAGE.size,
+        "sizeof(struct large_frame)": copy_hints.LARGE_FRAME.size,
+        "LARGE_FRAME_BYTES": copy_hints.LARGE_FRAME_BYTES,
+        "FRAME_MARGIN": copy_hints.FRAME_MARGIN,
         "sizeof(struct new_process)": maps.NEW_PROCESS.size,
         "sizeof(struct cgroup_move)": maps.CGROUP_MOVE.size,
         "sizeof(struct program)": maps.PROGRAM.size,

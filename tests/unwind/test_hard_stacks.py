@@ -1,6 +1,7 @@
 """Stacks that profilers often get wrong. Each program's true chain is known by construction."""
 
 import shutil
+from collections import Counter
 
 import pytest
 from elftools.dwarf.callframe import FDE
@@ -148,6 +149,21 @@ def test_recursion_1000_deep(profiler, build):
     recorded = profiler.record("-F", "499", "--", build("frames.c"), "recursion", 1000, 400)
     recorded.assert_chain(*MAIN, *["recurse"] * 1000, "leaf")
     assert recorded.stats["stack_bytes"] / recorded.samples() > 300_000
+
+
+def test_the_inside_of_a_large_frame_is_not_copied(profiler, build):
+    """The frame is larger than the limit. Later, small frames take its place."""
+    recorded = profiler.record("-F", "499", "--", build("large_frame.c"))
+    chains = Counter()
+    for stack in recorded.ending_in("leaf"):
+        chains[stack.user] += stack.samples
+    in_large, in_small = (*MAIN, "large", "leaf"), (*MAIN, *["small"] * 20, "leaf")
+    before_it_was_known = ("[incomplete: copy-limit]", "large", "leaf")
+    assert set(chains) <= {in_large, in_small, before_it_was_known}
+    assert chains[in_large] > 10 * chains[before_it_was_known]
+    assert chains[in_small] > 50
+    copied_in_full = chains[in_small] + chains[before_it_was_known]
+    assert recorded.stats["stack_bytes"] < (copied_in_full + 20) * (520 << 10)
 
 
 def test_stack_beyond_the_limit(profiler, build):

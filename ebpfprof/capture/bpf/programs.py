@@ -161,6 +161,7 @@ class BpfPrograms:
             "counts": (bpf.ARRAY, 4, maps.COUNTS_BYTES, self.cpu_count, bpf.MMAPABLE),
             "losses": (bpf.HASH, maps.LOSS_KEY_BYTES, maps.LOSS.size, maps.MAX_LOSSES),
             "stack_tops": (bpf.LRU_HASH, maps.STACK_PAGE.size, 8, 8192),
+            "large_frames": (bpf.LRU_HASH, 8, 24, 1024),
             # Indexed by CPU, since a per-CPU array refuses values this large.
             "sampler_slots": (bpf.ARRAY, 4, self.slot_bytes, self.cpu_count),
             # For bpf/cpython.h.

@@ -2,6 +2,7 @@
 
 # Compiled with mypyc.
 
+from collections.abc import Callable
 from struct import pack
 from typing import Final
 
@@ -112,6 +113,7 @@ class PythonRuntime(Runtime):
         self._missed: Thread | None = None  # a thread whose sample had none
         self._evaluator_start: int = build.evaluator.start
         self._evaluator_end: int = build.evaluator.stop
+        self._is_suspect = _suspect_test(build)
         self._configure_bpf()
 
     def forked(self, pid: int) -> Runtime:
@@ -145,7 +147,8 @@ class PythonRuntime(Runtime):
 
     def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         if self._is_listed:
-            return None if self._has_all_frames(frame_list) else UNKNOWN_FUNCTION
+            is_whole = not frame_list.has(self._is_suspect) or self._has_all_frames(frame_list)
+            return None if is_whole else UNKNOWN_FUNCTION
         for index in range(frame_list.count):
             if self._build.evaluating.covers(frame_list.site(index)):
                 self._symbolizer.missed_samples += 1
@@ -256,6 +259,18 @@ class PythonRuntime(Runtime):
             ]
             return same_size if len(same_size) == wanted else found
         return found
+
+
+def _suspect_test(build: PythonBuild) -> Callable[[Site], bool]:
+    """Finds the frames that may show a gap: those of the evaluator, and those without a name."""
+    start: int = build.evaluator.start
+    end: int = build.evaluator.stop
+
+    def is_suspect(site: Site) -> bool:
+        location = site.location
+        return location.function is UNNAMED if location else start <= site.address < end
+
+    return is_suspect
 
 
 def _word(stack: StackMemory, address: i64) -> i64:

@@ -153,13 +153,15 @@ class GoRuntime(Runtime):
 
     def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
         """Removes wrappers, as Go does. The leaf stays in a probe's sample (of weight 0)."""
-        kept, is_shown = frame_list.new_builder(), sample.weight == 0
+        if not frame_list.has(_is_wrapper):
+            return None
+        kept = frame_list.new_builder()
+        start: i64 = 0
         for index in range(frame_list.count):
-            rule = frame_list.site(index).rule
-            is_wrapper = isinstance(rule, GoRule) and rule.is_wrapper
-            if is_shown or not is_wrapper:
-                kept.copy_from(frame_list, index, index + 1)
-            is_shown = isinstance(rule, GoRule) and rule.role == unwind.PANIC
+            if _is_wrapper(frame_list.site(index)) and not _is_shown(sample, frame_list, index):
+                kept.copy_from(frame_list, start, index)
+                start = index + 1
+        kept.copy_from(frame_list, start, frame_list.count)
         return kept.frame_list(frame_list.outcome) if 0 < kept.count < frame_list.count else None
 
     def prefetch(self, sample: Sample) -> bool:
@@ -255,3 +257,15 @@ class GoRuntime(Runtime):
         if self._context.control and offset:
             key = pack("=QQ", self._pid, _THREAD_LOCAL_PAGE)
             self._context.control.update_map("stack_tops", key, pack("=Q", offset % (1 << 64)))
+
+
+def _is_wrapper(site: Site) -> bool:
+    rule = site.rule
+    return isinstance(rule, GoRule) and rule.is_wrapper
+
+
+def _is_shown(sample: Sample, frame_list: FrameList, wrapper: i64) -> bool:
+    if wrapper == 0:
+        return sample.weight == 0
+    callee = frame_list.site(wrapper - 1).rule
+    return isinstance(callee, GoRule) and callee.role == unwind.PANIC
