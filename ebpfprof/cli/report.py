@@ -160,12 +160,12 @@ def report_options(parsed: Namespace, has_base: bool, base_options: str) -> Repo
 def check_outputs(paths: list[str], is_difference: bool) -> None:
     if not paths:
         return
-    from ebpfprof.cli import results  # noqa: PLC0415 - it imports the whole pipeline
+    from ebpfprof.cli import output_files  # noqa: PLC0415 - not for --help
 
     for path in paths:
         if is_difference and format_of(path) == "folded":
             raise UsageError(f"{path} cannot hold a difference: end it in .pb.gz, .html or .svg")
-    results.check(Outputs(paths, None))
+    output_files.check(Outputs(paths, None))
 
 
 def print_report(now: "Dataset", base: "Dataset | None", paths: list[str]) -> int:
@@ -175,10 +175,10 @@ def print_report(now: "Dataset", base: "Dataset | None", paths: list[str]) -> in
     report, status = make_report(now, base), 0
     show(*report.lines())
     for path in dict.fromkeys(paths):
-        from ebpfprof.cli import results, summary  # noqa: PLC0415 - they import the whole pipeline
+        from ebpfprof.cli import output_files  # noqa: PLC0415 - not for --help
 
-        if results.write(path, report.encode(path)):
-            log(summary.how_to_open(path))
+        if output_files.write(path, report.encode(path)):
+            log(output_files.how_to_open(path))
         else:
             status = ProfilerError.exit_status
     report.check_threshold()

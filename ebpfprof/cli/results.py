@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterable
 
 from ebpfprof.capture.metadata import CaptureMetadata
 from ebpfprof.cli.arguments import Outputs
-from ebpfprof.cli.output_files import check as check
 from ebpfprof.cli.output_files import how_to_open, save, save_profile
-from ebpfprof.cli.output_files import write as write
 from ebpfprof.cli.summary import pauses, summary
 from ebpfprof.cli.terminal import is_quiet, log, warn
 from ebpfprof.errors import ProfilerError

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from ebpfprof.arch.instructions import has_capstone
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
-from ebpfprof.cli.output_files import how_to_open as how_to_open
 from ebpfprof.modes.registry import MODES
 from ebpfprof.pipeline.kernel_locations import UNNAMED_KERNEL
 from ebpfprof.profile.model import KERNEL_PATH, Profile, label_runs
