@@ -189,7 +189,7 @@ struct state {
 struct slot {
 	u64 paced_until;
 	u64 used;
-	u64 plan[61]; /* room for a struct plan, which BPF's own stack lacks */
+	u64 plan[62]; /* room for a struct plan, which BPF's own stack lacks */
 	struct python_walk python;
 	struct sample sample;
 };

@@ -18,9 +18,12 @@ BPF_FLAGS = "-target bpfel-freestanding -mcpu=v2 -O2 -g -fno-sanitize=all -fno-u
 
 
 def generate(package: Path) -> None:
-    build_bpf(package / "capture" / "bpf_files")
-    for folder in {path.parent for path in Path("ebpfprof").glob("*/*.proto")}:
-        build_descriptor(folder, package / folder.name / f"{folder.name}.descriptor")
+    try:
+        build_bpf(package / "capture" / "bpf_files")
+        for folder in {path.parent for path in Path("ebpfprof").glob("*/*.proto")}:
+            build_descriptor(folder, package / folder.name / f"{folder.name}.descriptor")
+    except subprocess.CalledProcessError:
+        sys.exit(1)  # the compiler has printed the error
 
 
 def build_bpf(output: Path) -> None:
@@ -59,7 +62,4 @@ def build_descriptor(folder: Path, output: Path) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        generate(Path(sys.argv[1] if sys.argv[1:] else "ebpfprof"))
-    except subprocess.CalledProcessError:
-        sys.exit(1)  # the compiler has printed the error
+    generate(Path(sys.argv[1] if sys.argv[1:] else "ebpfprof"))
