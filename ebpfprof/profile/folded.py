@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import is_difference
-from ebpfprof.profile.model import Profile, Sample
-from ebpfprof.profile.stacks import NUMBER_BYTES, StackEncoder, functions_of, locations_of, names_of
+from ebpfprof.profile.model import NUMBER_BYTES, Profile, Sample
+from ebpfprof.profile.stacks import StackEncoder, functions_of, locations_of, names_of
 from ebpfprof.text import printable
 
 _NUMBERED = re.compile(r"(^| )[0-9.]+$")

@@ -6,10 +6,11 @@ Each does its work once for a location, and finds the result by the location's n
 # Compiled with mypyc.
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Final, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from ebpfprof.native import BytesWriter, i32, i64, read_i32_le, vec, write_i32_le
 from ebpfprof.profile.model import (
+    NUMBER_BYTES,
     Function,
     Labels,
     Line,
@@ -20,8 +21,6 @@ from ebpfprof.profile.model import (
     Sample,
     label_runs,
 )
-
-NUMBER_BYTES: Final = 4
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -16,7 +16,9 @@ from ebpfprof.profile.model import KERNEL_PATH, MANAGED_PATHS, Function
 # A function may have lines in several files, but in only one that is compiled or run by itself.
 _UNIT_ENDINGS = tuple(f".{e}" for e in ["c", "cc", "cpp", "cxx", "C", "m", "mm", "s", "S", "f90"])
 _SCRIPT_ENDINGS = tuple(f".{e}" for e in ["py", "js", "mjs", "cjs", "ts", "rb", "php", "java"])
-_CLONE_SUFFIX = re.compile(r"(?<=.)(\.(cold|part|isra|constprop|localalias)(\.\d{1,9})?){1,8}$")
+_CLONE = r"(cold|part|isra|constprop|localalias)(\.\d{1,9})?"
+# It starts with a literal, which makes the search several times faster.
+_CLONE_SUFFIX = re.compile(rf"\.(?<=..){_CLONE}(\.{_CLONE}){{0,7}}$")
 _NOT_EXTERNAL_CXX = re.compile(r"^(?!_Z)|^_Z(Z?N?L\d|N.*[a-z]L\d)|_GLOBAL__N|17h[0-9a-f]{16}E")
 _FOLDER_DEPTHS = (4, 3, 2, 1)
 _MAX_COMPARISONS = 100_000

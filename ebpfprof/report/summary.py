@@ -38,13 +38,12 @@ def self_weights(profile: Profile) -> Counter[FunctionKey]:
         key = leaf.innermost(), leaf.mapping
         by_function[key] = by_function.get(key, 0) + weight
     by_location = {Location(key[0], key[1], 0): weight for key, weight in by_function.items()}
-    names = UniqueNames()
-    names.learn(by_location)
-    renamed = names.renamed(by_location)
-    weights: Counter[FunctionKey] = Counter()
+    renamed = UniqueNames.among(by_location).renamed(by_location)
+    weights: dict[FunctionKey, int] = {}
     for location, weight in by_location.items():
-        weights[function_key(renamed.get(location, location))] += weight
-    return weights
+        place = function_key(renamed.get(location, location))
+        weights[place] = weights.get(place, 0) + weight
+    return Counter(weights)
 
 
 class Program(NamedTuple):

@@ -43,20 +43,43 @@ class UniqueNames:
     @classmethod
     def of(cls, *sides: Profile) -> "UniqueNames":
         """A saved difference counts as two sides."""
+        return cls.among(*[locations_of(part) for side in sides for part in _sides_of(side)])
+
+    @classmethod
+    def among(cls, *sides: Iterable[Location]) -> "UniqueNames":
+        """Learns only the functions that may be renamed, so the result must learn no more."""
+        by_side = [functions_of(locations) for locations in sides]
+        wanted: set[str] = set()
+        for by_mapping in by_side:
+            functions = [plain(each) for group in by_mapping.values() for each in group]
+            counts = Counter(map(source_name, functions))
+            wanted.update([name for name, count in counts.items() if count > 1])
+            wanted.update(counts.keys() - {function.name for function in functions})  # clones
+            wanted.update(filter(_BY_ADDRESS.fullmatch, counts) if sides[1:] else ())
         names = cls()
-        names.learn(*[locations_of(part) for side in sides for part in _sides_of(side)])
+        names._learn(
+            {
+                _entry(function, mapping, side)
+                for side, by_mapping in enumerate(by_side if wanted else ())
+                for mapping, group in by_mapping.items()
+                for function in group
+                if source_name(plain(function)) in wanted
+            }
+        )
         names._join_stripped()
         return names
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def learn(self, *sides: Iterable[Location]) -> dict[str, str]:
+    def learn(self, locations: Iterable[Location]) -> dict[str, str]:
         """Adds functions. Returns the new name of each known function whose name has changed."""
-        entries: set[FunctionEntry] = set()
-        for side, locations in enumerate(sides):
-            for mapping, functions in functions_of(locations).items():
-                entries.update(_entry(function, mapping, side) for function in functions)
+        groups = functions_of(locations).items()
+        return self._learn(
+            {_entry(each, mapping, 0) for mapping, group in groups for each in group}
+        )
+
+    def _learn(self, entries: set[FunctionEntry]) -> dict[str, str]:
         earlier: dict[str, list[FunctionEntry]] = {}
         for entry in entries:
             name = source_name(entry.function)
@@ -192,7 +215,9 @@ def _with_functions(location: Location, functions: Iterable[Function]) -> Locati
 def _unique_names(
     name: str, entries: set[FunctionEntry], parameters: dict[str, str]
 ) -> Iterator[tuple[FunctionEntry, str]]:
-    functions = identities(entries, parameters) if len(entries) > 1 else []
+    functions = (
+        identities(entries, parameters) if len(entries) > len({e.side for e in entries}) else []
+    )
     if len(functions) < 2:
         yield from ((entry, name) for entry in entries)
         return

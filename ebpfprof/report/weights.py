@@ -9,9 +9,8 @@ from typing import Final, Generic, NamedTuple
 from mypy_extensions import mypyc_attr
 
 from ebpfprof.native import i64, read_i32_le
-from ebpfprof.profile.model import KERNEL_PATH, Location, Mapping, Profile, Sample
+from ebpfprof.profile.model import KERNEL_PATH, NUMBER_BYTES, Location, Mapping, Profile, Sample
 from ebpfprof.profile.stacks import (
-    NUMBER_BYTES,
     Key,
     Numbering,
     StackEncoder,

@@ -6,19 +6,14 @@ The definitions are the strings, functions, mappings and locations that are new 
 describes the rows.
 """
 
-import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from struct import Struct
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from ebpfprof.native import fast_zlib
 from ebpfprof.profile.losses import Losses
 from ebpfprof.profile.wire import Message
 from ebpfprof.store.rows import RowWriter
-
-if not TYPE_CHECKING:
-    with suppress(ImportError):  # it has wheels for few CPUs
-        from isal import isal_zlib as zlib  # twice as fast to inflate, and four times to deflate
 
 _HEADER = Struct("<3s6q")
 _HEADER_TAG = b"\xc2\x3e\x30"  # field 1000, of 48 bytes
@@ -76,7 +71,7 @@ def pack_block(block: Block, earlier: WindowTimes | None) -> bytes:
     counts = block.times.losses[:4]  # the others are of probes, which the agent does not use
     losses = _LOSSES.pack(_LOSSES_TAG, *counts) if any(counts) else b""
     parts = (header, block.definitions, losses, block.rows, for_pprof.take())
-    compressor = zlib.compressobj(_FASTEST, wbits=_GZIP_FRAMING)
+    compressor = fast_zlib.compressobj(_FASTEST, wbits=_GZIP_FRAMING)
     return b"".join([*map(compressor.compress, parts), compressor.flush()])
 
 
@@ -100,12 +95,12 @@ def read_blocks(file: BinaryIO) -> Iterator[Block]:
 
 def _inflate(data: bytes, file: BinaryIO) -> tuple[bytes, bytes]:
     """Returns the gzip member that starts in `data`, and the bytes read beyond it."""
-    inflater = zlib.decompressobj(_GZIP_FRAMING)
+    inflater = fast_zlib.decompressobj(_GZIP_FRAMING)
     pieces, size = [], 0
     while data and size <= _MAX_BLOCK_BYTES:
         try:
             pieces.append(inflater.decompress(data))
-        except zlib.error:
+        except fast_zlib.error:
             break
         if inflater.eof:
             return b"".join(pieces), inflater.unused_data

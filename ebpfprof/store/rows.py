@@ -116,7 +116,7 @@ class RowSums:
     def _clear(self) -> None:
         self._words = vec[i64]([0])  # all entries, end to end; none starts at 0
         self._entries = vec[i64]()  # where each starts
-        self._slots = vec[i32]([0] * _FIRST_SLOTS)  # the same, by hash; at most half full
+        self._slots = vec[i32]([0] * _FIRST_SLOTS)  # the same, by hash; at most a quarter full
 
     def _read_batch(self, fields: Fields, is_wanted: Callable[[bytes], bool] | None) -> list[_Row]:
         data, inner = fields.data, Fields(fields.data)
@@ -173,7 +173,7 @@ class RowSums:
         for at in range(row.key_start, row.key_end, _WORD_BYTES):
             words = append(words, _word(data, at, row.key_end))
         self._words, self._entries = words, append(self._entries, entry)
-        if 2 * len(self._entries) <= len(self._slots):
+        if 4 * len(self._entries) <= len(self._slots):
             self._place(entry)
         else:
             self._slots = vec[i32]([0] * (2 * len(self._slots)))

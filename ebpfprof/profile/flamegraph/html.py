@@ -20,9 +20,9 @@ from ebpfprof.profile.flamegraph.frames import (
     key_of,
     stack_encoder,
 )
-from ebpfprof.profile.model import Labels, Profile
+from ebpfprof.profile.model import NUMBER_BYTES, Labels, Profile
 from ebpfprof.profile.reasons import MEANINGS, reason_in
-from ebpfprof.profile.stacks import NUMBER_BYTES, Numbering
+from ebpfprof.profile.stacks import Numbering
 from ebpfprof.text import printable
 
 _VIEWER = Path(__file__).with_name("viewer")

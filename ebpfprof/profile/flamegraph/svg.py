@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ebpfprof.profile.flamegraph import captions, palette
 from ebpfprof.profile.flamegraph.frames import FrameKey, FrameKind, key_of, stack_encoder
 from ebpfprof.profile.flamegraph.palette import Pair
-from ebpfprof.profile.model import Labels, Profile, ValueType
+from ebpfprof.profile.model import NUMBER_BYTES, Labels, Profile, ValueType
 from ebpfprof.profile.reasons import MEANINGS, reason_in
-from ebpfprof.profile.stacks import NUMBER_BYTES, Numbering, weights_by_labels
+from ebpfprof.profile.stacks import Numbering, weights_by_labels
 from ebpfprof.text import printable
 
 _WIDTH, _MARGIN, _HEADER, _ROW = 1200, 16, 68, 18

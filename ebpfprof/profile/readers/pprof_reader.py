@@ -7,6 +7,7 @@ from typing import Final
 from ebpfprof.native import BytesWriter, i32, i64, write_i32_le
 from ebpfprof.profile.losses import split_comments
 from ebpfprof.profile.model import (
+    NUMBER_BYTES,
     Function,
     Labels,
     Line,
@@ -25,7 +26,7 @@ from ebpfprof.profile.readers.common import (
     nameless,
 )
 from ebpfprof.profile.readers.fields import LENGTH, VARINT, Fields, signed
-from ebpfprof.profile.stacks import NUMBER_BYTES, StackEncoder
+from ebpfprof.profile.stacks import StackEncoder
 
 MAX_INLINED: Final = 1024  # in one location
 MAX_FRAMES: Final = 200_000_000  # including inlined frames, which take almost no room in a file
