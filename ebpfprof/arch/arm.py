@@ -1,7 +1,16 @@
 """The descriptor of 32-bit ARM. It has two instruction sets: an odd address is Thumb code."""
 
-from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, PltStub, ReadCode
-from ebpfprof.arch.patterns import ROOT, CodePatterns, signal_frame, word_at
+from ebpfprof.arch.descriptor import (
+    ROOT,
+    Arch,
+    CallRegisters,
+    FrameLayout,
+    KernelAbi,
+    PltStub,
+    ReadCode,
+    signal_frame,
+)
+from ebpfprof.arch.patterns import CodePatterns, word_at
 
 R0, R7, R11, SP, LR, PC = 0, 7, 11, 13, 14, 15
 CPSR = 16  # our own number; DWARF has none for it

@@ -8,8 +8,9 @@ from ebpfprof.arch.descriptor import (
     KernelAbi,
     PltStub,
     ReadCode,
+    signal_frame,
 )
-from ebpfprof.arch.patterns import CodePatterns, signal_frame, word_at
+from ebpfprof.arch.patterns import CodePatterns, word_at
 
 X0, X16, FP, LR, SP, PC = 0, 16, 29, 30, 31, 32
 

@@ -11,11 +11,10 @@ To port to a little-endian CPU with up to 33 registers, start from riscv64's fil
 7. Add the CPU to tests/oracle and tests/guests.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from ebpfprof.arch.patterns import CodePatterns
+from ebpfprof.arch.patterns import CodePatterns
 
 ReadCode = Callable[[int, int], bytes]
 """Reads (link address, size). The result is shorter where the file ends."""
@@ -30,6 +29,17 @@ class FrameLayout(NamedTuple):
     is_signal_frame: bool = False
     is_root: bool = False
     return_register: int = -1  # the register with the return address, if not the usual one
+
+
+ROOT = FrameLayout(0, 0, (), is_root=True)
+
+
+def signal_frame(
+    sp: int, pc: int, offset: int, order: Iterable[int], word_size: int
+) -> FrameLayout:
+    """The kernel has saved the registers in `order`, from `offset` bytes above SP."""
+    saved = tuple((number, word_size * slot) for slot, number in enumerate(order) if number >= 0)
+    return FrameLayout(sp, offset, saved, is_signal_frame=True, return_register=pc)
 
 
 class PltStub(NamedTuple):
@@ -92,7 +102,7 @@ class Arch(NamedTuple):
     frame_records: tuple[tuple[FrameLayout, ...], ...]
     """For each instruction set, the layouts that compilers use."""
 
-    patterns: "CodePatterns"
+    patterns: CodePatterns
     plt_frame: Callable[[ReadCode, int, int], FrameLayout | None]
     """The frame at (section start, PC) within a PLT."""
     plt_stub: Callable[[ReadCode, int, int], PltStub | None]

@@ -1,8 +1,8 @@
 """The descriptor of i386."""
 
 from ebpfprof.arch import x86
-from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi
-from ebpfprof.arch.patterns import CodePatterns, signal_frame
+from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, signal_frame
+from ebpfprof.arch.patterns import CodePatterns
 
 EAX, ECX, EDX, EBX, ESP, EBP, ESI, EDI, EIP, EFLAGS = range(10)
 SAVED_BY_TRAP = (-1, EIP, -1, EFLAGS, ESP)  # how pt_regs ends, on x86_64 too

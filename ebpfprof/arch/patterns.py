@@ -1,13 +1,14 @@
 """Recognizes fixed instruction sequences by their bytes, for the descriptors."""
 
+from __future__ import annotations
+
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from ebpfprof.arch.descriptor import FrameLayout, ReadCode
-
-ROOT = FrameLayout(0, 0, (), is_root=True)
+if TYPE_CHECKING:
+    from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 
 _REACH = 32  # the longest pattern
 
@@ -32,14 +33,6 @@ def code_before(read: ReadCode, address: int, size: int) -> bytes:
         size = bisect_left(range(1, size), True, key=lambda n: len(read(address - n, n)) < n)
         code = read(address - size, size)
     return code
-
-
-def signal_frame(
-    sp: int, pc: int, offset: int, order: Iterable[int], word_size: int
-) -> FrameLayout:
-    """The kernel has saved the registers in `order`, from `offset` bytes above SP."""
-    saved = tuple((number, word_size * slot) for slot, number in enumerate(order) if number >= 0)
-    return FrameLayout(sp, offset, saved, is_signal_frame=True, return_register=pc)
 
 
 class CodePatterns:

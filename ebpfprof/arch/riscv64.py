@@ -1,7 +1,15 @@
 """The descriptor of riscv64."""
 
-from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, KernelAbi, PltStub, ReadCode
-from ebpfprof.arch.patterns import CodePatterns, signal_frame, word_at
+from ebpfprof.arch.descriptor import (
+    Arch,
+    CallRegisters,
+    FrameLayout,
+    KernelAbi,
+    PltStub,
+    ReadCode,
+    signal_frame,
+)
+from ebpfprof.arch.patterns import CodePatterns, word_at
 
 RA, SP, S0, A0 = 1, 2, 8, 10
 PC = 32  # our own number: DWARF's 32 is f0, which no function saves

@@ -1,8 +1,16 @@
 """The descriptor of x86_64."""
 
 from ebpfprof.arch import i386, x86
-from ebpfprof.arch.descriptor import Arch, CallRegisters, FrameLayout, IdleProgram, KernelAbi
-from ebpfprof.arch.patterns import ROOT, CodePatterns, signal_frame
+from ebpfprof.arch.descriptor import (
+    ROOT,
+    Arch,
+    CallRegisters,
+    FrameLayout,
+    IdleProgram,
+    KernelAbi,
+    signal_frame,
+)
+from ebpfprof.arch.patterns import CodePatterns
 
 RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP = range(8)
 RIP, RFLAGS = 16, 49
