@@ -74,7 +74,7 @@ spec:
                 - SYS_ADMIN
           volumeMounts:
             - {name: state, mountPath: /var/lib/ebpfprof}
-            - {name: temporary, mountPath: /tmp}  # for bcc, large debug sections and debuginfod
+            - {name: temporary, mountPath: /tmp}  # for bcc, debuginfod and the cache
             - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
             - {name: pods, mountPath: /var/log/pods, readOnly: true}
             - {name: containers, mountPath: /var/log/containers, readOnly: true}

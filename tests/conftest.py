@@ -19,6 +19,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # An agent that is given no folder must fail rather than write to the host's /var/lib/ebpfprof.
 os.environ["EBPFPROF_STORE"] = "/dev/null/store"
+# No test may depend on an earlier run, or write to the user's cache.
+os.environ["EBPFPROF_CACHE"] = "off"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -23,7 +23,13 @@ _CREDENTIALS: Layer = {
     "header": [],
 }
 SECRET_VARIABLES = ("EBPFPROF_PASSWORD", "EBPFPROF_TOKEN", "EBPFPROF_LISTEN_TOKEN")
-_OTHER_VARIABLES = ("EBPFPROF_CONFIG", "EBPFPROF_DEBUG", "EBPFPROF_PURE", *SECRET_VARIABLES)
+_OTHER_VARIABLES = (
+    "EBPFPROF_CACHE",
+    "EBPFPROF_CONFIG",
+    "EBPFPROF_DEBUG",
+    "EBPFPROF_PURE",
+    *SECRET_VARIABLES,
+)
 SECRET_KEYS = ("password", "token", "listen-token")
 _PLURALS = {"labels": "label", "headers": "header", "pids": "pid"}
 

@@ -1,11 +1,11 @@
 """Compressed sections, inflated a piece at a time so that a reader can stop early."""
 
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 
 from ebpfprof.binary.elf import BadFileError, Elf, Section
+from ebpfprof.native import fast_zlib
 
 MAX_WHOLE_BYTES = 256 << 20  # for a section that must be in memory all at once
 MAX_INFLATED_BYTES = 4 << 30
@@ -67,7 +67,9 @@ def inflate_xz(elf: Elf, section: Section) -> Iterator[bytes]:
 def _compressed_pieces(elf: Elf, section: Section, skipped: int) -> Iterator[bytes]:
     end = min(section.offset + min(section.size, MAX_INFLATED_BYTES), elf.size)
     for offset in range(section.offset + skipped, end, _INPUT_BYTES):
-        yield elf.read(offset, min(_INPUT_BYTES, end - offset))
+        yield (data := elf.read(offset, min(_INPUT_BYTES, end - offset)))
+        if len(data) < _INPUT_BYTES:  # what follows a failed read would inflate to garbage
+            return
 
 
 def _limited(
@@ -90,7 +92,7 @@ def _limited(
 
 
 def _zlib(stored: Iterable[bytes]) -> Iterator[bytes]:
-    inflater = zlib.decompressobj()
+    inflater = fast_zlib.decompressobj()
     try:
         for data in stored:
             yield (piece := inflater.decompress(data, _PIECE_BYTES))
@@ -98,7 +100,7 @@ def _zlib(stored: Iterable[bytes]) -> Iterator[bytes]:
                 yield (piece := inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES))
             if inflater.eof:
                 return
-    except zlib.error as error:
+    except fast_zlib.error as error:
         raise BadFileError(f"a section does not inflate: {error}") from None
 
 

@@ -5,7 +5,6 @@ process that ran it, or inside a debug folder.
 """
 
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -13,11 +12,12 @@ from os.path import basename, dirname, join
 from typing import TYPE_CHECKING, NamedTuple
 
 from ebpfprof import fs
-from ebpfprof.binary.compression import debug_section, inflate_xz
+from ebpfprof.binary.compression import debug_section
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.reader import ByteReader
 from ebpfprof.fs import Origin, Root, open_regular
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.native import fast_zlib
 from ebpfprof.text import printable
 
 SYSTEM_DEBUG_DIR = "/usr/lib/debug"
@@ -43,13 +43,17 @@ class DebugPath(NamedTuple):
 
 
 class DebugSearch:
-    """The debug folders and debuginfod servers, shared by all files of a recording."""
+    """The debug folders, debuginfod servers and cache on disk that a recording's files share."""
 
     def __init__(
-        self, dirs: Sequence[str] = (), log: Callable[[str], None] = lambda line: None
+        self,
+        dirs: Sequence[str] = (),
+        log: Callable[[str], None] = lambda line: None,
+        uses_cache: bool = False,
     ) -> None:
         self.dirs = dirs
         self.log = log
+        self._uses_cache = uses_cache
         self._urls = os.environ.get("DEBUGINFOD_URLS", "").split()
         self.may_download = bool(self._urls)  # so symbolizing a file can take long
         self._warnings: set[str] = set()
@@ -69,6 +73,12 @@ class DebugSearch:
 
     def in_dirs(self, *paths: str) -> Iterator[DebugPath]:
         return (DebugPath(root, path) for root in self._roots for path in paths)
+
+    @cached_property
+    def cache(self) -> "DiskCache | None":
+        from ebpfprof.binary.cache import default_cache  # noqa: PLC0415 - few files need it
+
+        return default_cache(self.warn) if self._uses_cache else None
 
     @cached_property
     def debuginfod(self) -> "Debuginfod | None":
@@ -101,8 +111,8 @@ class DebugSearch:
 def default_search(
     dirs: Sequence[str] = (), log: Callable[[str], None] = lambda line: None
 ) -> DebugSearch:
-    """Searches the user's folders, and then the system's."""
-    return DebugSearch([*dirs, SYSTEM_DEBUG_DIR], log)
+    """Searches the user's folders, and then the system's. It uses the user's cache."""
+    return DebugSearch([*dirs, SYSTEM_DEBUG_DIR], log, uses_cache=True)
 
 
 def build_id_path(build_id: str) -> str:
@@ -147,7 +157,7 @@ def has_crc(elf: Elf, wanted: int) -> bool:
         return False
     crc = 0
     for offset in range(0, elf.size, _CHECKSUM_PIECE_BYTES):
-        crc = zlib.crc32(elf.read(offset, _CHECKSUM_PIECE_BYTES), crc)
+        crc = fast_zlib.crc32(elf.read(offset, _CHECKSUM_PIECE_BYTES), crc)
     return crc == wanted
 
 
@@ -196,6 +206,10 @@ class DebugFiles:
         self._descriptors: list[int] = []
         self._paths: dict[Elf, DebugPath] = {elf: DebugPath(*origin)} if origin else {}
 
+    @property
+    def cache(self) -> "DiskCache | None":
+        return self._search.cache
+
     def close(self) -> None:
         while self._descriptors:
             fs.close(self._descriptors.pop())
@@ -227,10 +241,10 @@ class DebugFiles:
         section = self.elf.section(".gnu_debugdata")
         if section is None:
             return None
+        from ebpfprof.binary.inflated import open_mini_debug_info  # noqa: PLC0415 - as for `cache`
+
         try:
-            self._descriptors.append(fd := os.memfd_create("symbols"))
-            for piece in inflate_xz(self.elf, section):
-                os.write(fd, piece)
+            self._descriptors.append(fd := open_mini_debug_info(self.elf, section, self.cache))
             return Elf(fd)
         except (BadFileError, OSError) as error:
             self.warn(f"its MiniDebugInfo was not used: {error}")
@@ -329,4 +343,5 @@ def has_dwarf(elf: Elf) -> bool:
 
 
 if TYPE_CHECKING:
+    from ebpfprof.binary.cache import DiskCache
     from ebpfprof.binary.debuginfod import Debuginfod

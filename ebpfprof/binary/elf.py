@@ -9,7 +9,6 @@ crafted files. The tests compare the two readers.
 
 import errno
 import os
-import zlib
 from struct import Struct
 from typing import Final
 
@@ -18,6 +17,7 @@ from ebpfprof.arch import ARCHES, BY_ELF_MACHINE
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.errors import ProfilerError
 from ebpfprof.fs.stalls import StalledError
+from ebpfprof.native import fast_zlib
 
 PT_LOAD: Final = 1
 PT_NOTE: Final = 4
@@ -214,8 +214,8 @@ class Elf:
     def _content_checksum(self) -> int:
         """Covers both ends, which have the headers and symbols. A build id may not cover names."""
         size = _CHECKSUMMED_WITH_BUILD_ID_BYTES if self.build_id else _CHECKSUMMED_BYTES
-        head = zlib.crc32(self.read(0, size))
-        return zlib.crc32(self.read(max(self.size - size, size), size), head)
+        head = fast_zlib.crc32(self.read(0, size))
+        return fast_zlib.crc32(self.read(max(self.size - size, size), size), head)
 
     def _read_table(self, layout: Struct, offset: int, count: int) -> list[tuple[int, ...]]:
         table = self.read(offset, count * layout.size)

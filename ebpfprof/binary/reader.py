@@ -2,24 +2,24 @@
 
 # Compiled with mypyc.
 
-import os
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from mypy_extensions import mypyc_attr
 
-from ebpfprof.binary.compression import inflate, is_compressed
+from ebpfprof.binary.compression import is_compressed
 from ebpfprof.binary.elf import BadFileError, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.native import i64, read_i32_le, read_i64_le
+
+if TYPE_CHECKING:
+    from ebpfprof.binary.cache import DiskCache
+    from ebpfprof.binary.inflated import InflatedSection
 
 BLOCK_BYTES: Final = 8 << 10
 MAX_TEXT_BYTES: Final = 16 << 10
 DWARF64_ESCAPE: Final = 0xFFFFFFFF  # in a length field: a 64-bit length follows
 
 _MAX_BLOCKS: Final = 64
-_MAX_SPOOL_IN_MEMORY: Final = 8 << 20
 
 
 @mypyc_attr(acyclic=True)
@@ -178,17 +178,25 @@ class SectionReader(ByteReader):
 class SectionData:
     """The uncompressed bytes of a section, with a small cache. A missing section is empty."""
 
-    def __init__(self, elf: Elf, section: Section | None, parse_budget: ParseBudget) -> None:
+    def __init__(
+        self,
+        elf: Elf,
+        section: Section | None,
+        parse_budget: ParseBudget,
+        cache: "DiskCache | None",
+    ) -> None:
         self.parse_budget = parse_budget
         self._elf = elf
         self._name = section.name if section else "a missing section"
         self._offset = section.offset if section else 0
         self._blocks: dict[int, bytes] = {}
-        self._spool: _InflatedSpool | None = None
+        self._inflated: InflatedSection | None = None
         size = max(min(section.size, elf.size - section.offset), 0) if section else 0
         if section and is_compressed(section):
-            size, pieces = inflate(elf, section)
-            self._spool = _InflatedSpool(pieces, size, parse_budget)
+            from ebpfprof.binary import inflated  # noqa: PLC0415 - few recordings need it
+
+            self._inflated = inflated.InflatedSection(elf, section, parse_budget, cache)
+            size = self._inflated.size
         self.size: i64 = size
 
     def block_at(self, position: i64) -> bytes:
@@ -206,49 +214,13 @@ class SectionData:
 
     def close(self) -> None:
         self._blocks.clear()
-        if self._spool:
-            self._spool.close()
+        if self._inflated:
+            self._inflated.close()
 
     def _read(self, start: i64) -> bytes:
         if not 0 <= start < self.size:
             return b""
         size = min(self.size - start, BLOCK_BYTES)
-        if self._spool:
-            return self._spool.read(start, size)
+        if self._inflated:
+            return self._inflated.read(start, size)
         return self._elf.read(self._offset + start, size)
-
-
-class _InflatedSpool:
-    """Gives random access to a compressed stream, by inflating it on demand into a file."""
-
-    def __init__(self, pieces: Iterator[bytes], size: int, parse_budget: ParseBudget) -> None:
-        self._pieces = pieces
-        self._parse_budget = parse_budget
-        self._fd = _temporary_file(size)
-        self._filled = 0
-
-    def read(self, start: int, size: int) -> bytes:
-        while self._filled < start + size:
-            self._parse_budget.tick()
-            piece = next(self._pieces, None)
-            if piece is None:
-                break
-            if os.write(self._fd, piece) < len(piece):
-                self._pieces = iter([])
-                raise BadFileError("TMPDIR has no room to inflate it")
-            self._filled += len(piece)
-        return os.pread(self._fd, size, start)
-
-    def close(self) -> None:
-        os.close(self._fd)
-
-
-def _temporary_file(size: int) -> int:
-    # /var/tmp comes before /tmp, which is often in memory. tempfile has the opposite order.
-    if size > _MAX_SPOOL_IN_MEMORY:
-        for folder in (os.environ.get("TMPDIR", ""), "/var/tmp", "/tmp"):
-            with suppress(OSError):
-                return os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
-    if size > 8 * _MAX_SPOOL_IN_MEMORY:
-        raise BadFileError("inflating it needs a writable TMPDIR")
-    return os.memfd_create("inflated")

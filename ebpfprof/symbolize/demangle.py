@@ -17,7 +17,7 @@ _GCC_SPELLINGS = {
     "long int": "long",
     "short int": "short",
 }
-_GCC_SPELLING = re.compile(rf"\b(?:{'|'.join(_GCC_SPELLINGS)})\b|(?<=>) (?=>)")
+_GCC_SPELLING = rf"\b(?:{'|'.join(_GCC_SPELLINGS)})\b|(?<=>) (?=>)"
 
 
 def demangle(symbol: str) -> str:
@@ -27,8 +27,13 @@ def demangle(symbol: str) -> str:
 def demangle_all(symbols: Iterable[str]) -> dict[str, str]:
     """Once a limit on time or total length is reached, the longest symbols stay mangled."""
     names = {symbol: symbol for symbol in symbols}
-    names.update(_decoded(names, wants_parameters=False))
+    names.update(demangled_only(names))
     return names
+
+
+def demangled_only(symbols: Iterable[str]) -> dict[str, str]:
+    """Omits the symbols that are not mangled, and those that a limit has left mangled."""
+    return _decoded(symbols, wants_parameters=False)
 
 
 def parameters_of(symbols: Iterable[str]) -> dict[str, str]:
@@ -38,7 +43,7 @@ def parameters_of(symbols: Iterable[str]) -> dict[str, str]:
 
 def _decoded(symbols: Iterable[str], wants_parameters: bool) -> dict[str, str]:
     names: dict[str, str] = {}
-    mangled = sorted([symbol for symbol in symbols if _may_demangle(symbol)])
+    mangled = sorted([symbol for symbol in symbols if may_demangle(symbol)])
     mangled.sort(key=len)
     if not mangled:
         return names
@@ -57,8 +62,10 @@ def _decoded(symbols: Iterable[str], wants_parameters: bool) -> dict[str, str]:
 
 def spell_as_demangled(name: str) -> str:
     """Rewrites GCC's spelling of template arguments in DWARF to the demangler's."""
-    return _GCC_SPELLING.sub(lambda m: _GCC_SPELLINGS.get(m[0], ""), name) if "<" in name else name
+    if "<" not in name:
+        return name
+    return re.sub(_GCC_SPELLING, lambda match: _GCC_SPELLINGS.get(match[0], ""), name)
 
 
-def _may_demangle(symbol: str) -> bool:
+def may_demangle(symbol: str) -> bool:
     return symbol.startswith(("_Z", "_R")) and len(symbol) <= _MAX_SYMBOL_LENGTH

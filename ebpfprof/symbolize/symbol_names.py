@@ -3,6 +3,7 @@
 # Compiled with mypyc.
 
 import os
+from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
@@ -17,6 +18,8 @@ from ebpfprof.symbolize.demangle import demangle, demangle_all
 _MAX_CACHED_FUNCTIONS: Final = 2048  # kept from one call to the next
 _SOURCE_ENDINGS: Final = (".c", ".cc", ".cpp", ".cxx")  # linkers add object files too
 _NO_FUNCTION: Final = Function("", "")
+
+Demangler = Callable[[set[str]], dict[str, str]]
 
 
 def name_in_file(path: str, tables: ElfTables, addresses: list[int]) -> dict[int, Function]:
@@ -38,7 +41,10 @@ def _is_plt_symbol(symbol: Symbol) -> bool:
 
 
 class SymbolNamer:
-    def __init__(self, path: str, tables: ElfTables, symbols: Symbols) -> None:
+    def __init__(
+        self, path: str, tables: ElfTables, symbols: Symbols, demangler: Demangler = demangle_all
+    ) -> None:
+        self._demangler = demangler
         self._tables = tables
         self._elf = tables.elf
         self._symbols = symbols
@@ -60,7 +66,7 @@ class SymbolNamer:
 
     def _name(self, addresses: list[int]) -> list[Function]:
         symbols = self._symbols.lookup(addresses)
-        self._demangled = demangle_all(
+        self._demangled = self._demangler(
             {symbol.name for symbol in symbols if symbol and symbol.name not in self._functions}
         )
         functions: list[Function] = []

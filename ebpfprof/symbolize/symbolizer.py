@@ -4,7 +4,7 @@
 
 import os
 from contextlib import ExitStack
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from ebpfprof.binary.debug_files import has_dwarf
 from ebpfprof.binary.elf import BadFileError
@@ -14,13 +14,17 @@ from ebpfprof.binary.tables import ElfTables
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.symbolize.demangle import demangle_all, spell_as_demangled
+from ebpfprof.symbolize.demangle import demangle_all, may_demangle, spell_as_demangled
 from ebpfprof.symbolize.dwarf.functions import Declaration
 from ebpfprof.symbolize.dwarf.resolver import SourceFrame, SourceResolver
 from ebpfprof.symbolize.dwarf.units import DwarfSections, dwarf_of
-from ebpfprof.symbolize.symbol_names import SymbolNamer
+from ebpfprof.symbolize.symbol_names import Demangler, SymbolNamer
 
-_DWARF_FOOTPRINT: Final = 4 << 20  # about what the blocks and spools of open sections take
+if TYPE_CHECKING:
+    from ebpfprof.symbolize.stored_names import StoredNames
+
+_MIN_STORED_NAMES: Final = 64  # demangling fewer costs less than using the cache on disk
+_DWARF_FOOTPRINT: Final = 4 << 20  # about what the blocks and inflated copies of open sections take
 _MAX_CACHE_BYTES: Final = 48 << 20
 
 
@@ -155,7 +159,9 @@ class _NativeSymbolizer:
         else:
             symbols = Symbols(debug_files, may_download=not is_complete)
         self._symbols, self._parse_budget = symbols, symbols.parse_budget
-        self._namer = SymbolNamer(path, tables, symbols)
+        self._stored: StoredNames | None = None
+        self._is_first_call = True
+        self._namer = SymbolNamer(path, tables, symbols, self._demangle)
         debug = symbols.debug_file
         self._dwarf = dwarf_of(debug_files, debug, self._parse_budget) if with_lines else None
         if self._dwarf is not None:
@@ -166,12 +172,28 @@ class _NativeSymbolizer:
 
     def frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
         self._parse_budget.renew()
+        frames = self._frames_at(addresses)
+        if self._stored:
+            self._stored.save()
+        # Later calls have few new names, and keeping all the stored ones would take memory.
+        self._stored, self._is_first_call = None, False
+        return frames
+
+    def _demangle(self, symbols: set[str]) -> dict[str, str]:
+        may_load = self._is_first_call and self._stored is None
+        if may_load and len([s for s in symbols if may_demangle(s)]) >= _MIN_STORED_NAMES:
+            from ebpfprof.symbolize.stored_names import stored_names  # noqa: PLC0415 - C needs none
+
+            self._stored = stored_names(self._debug_files.elf, self._debug_files.cache)
+        return self._stored.demangle_all(symbols) if self._stored else demangle_all(symbols)
+
+    def _frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
         outer = self._namer.name(addresses)
         if self._dwarf is None:
             return _without_lines(addresses, outer)
         found = self._source_frames(self._dwarf, addresses, outer)
         try:
-            builder = _LineBuilder(found, self._parse_budget)
+            builder = _LineBuilder(found, self._parse_budget, self._demangle)
         except BadFileError as error:
             self._debug_files.warn(f"its source lines were not used: {error}")
             return _without_lines(addresses, outer)
@@ -193,9 +215,11 @@ class _NativeSymbolizer:
 class _LineBuilder:
     """Converts DWARF's frames to the profile's, with one Function for each name and file."""
 
-    def __init__(self, found: dict[int, list[SourceFrame]], parse_budget: ParseBudget) -> None:
+    def __init__(
+        self, found: dict[int, list[SourceFrame]], parse_budget: ParseBudget, demangler: Demangler
+    ) -> None:
         declarations = {frame.function for frames in found.values() for frame in frames}
-        demangled = demangle_all({declaration.symbol for declaration in declarations})
+        demangled = demangler({declaration.symbol for declaration in declarations})
         self._named: dict[Declaration, Function] = {}
         for declaration in declarations:
             if declaration.symbol or declaration.path:

@@ -58,7 +58,8 @@ def test_command_outlives_the_duration(profiler):
 def test_command_starts_as_it_would_without_us(profiler):
     script = "env; ulimit -a; ls /proc/$$/fd; grep ^Sig[BI] /proc/self/status"
     command = ("sh", "-c", script)
-    options = {"env": {"PATH": "/usr/bin:/bin"}}  # the C locale, which Python would change
+    # This gives the C locale, which Python would change.
+    options = {"env": {"PATH": "/usr/bin:/bin", "EBPFPROF_CACHE": "off"}}
     prefix = ("prlimit", "--nofile=500:")
     alone = profiler.spawn(*prefix, *command, **options).communicate()[0]
     assert profiler.record("--", *command, prefix=prefix, **options).stdout == alone

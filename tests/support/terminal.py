@@ -16,7 +16,8 @@ class Terminal:
     def __init__(self, folder, columns=100, lines=30):
         self._socket = folder / "tmux.socket"
         path = f"{Path(EBPFPROF).parent}:{os.environ['PATH']}"
-        shell = shlex.join(["env", "-i", f"PATH={path}", "TERM=screen", "LANG=C.UTF-8", "dash"])
+        variables = (f"PATH={path}", "TERM=screen", "LANG=C.UTF-8", "EBPFPROF_CACHE=off")
+        shell = shlex.join(["env", "-i", *variables, "dash"])
         self.tmux("new-session", "-d", "-c", folder, "-x", columns, "-y", lines, f"exec {shell}")
         self.wait_for(r"^#$")
 

@@ -54,7 +54,8 @@ class SplitUnits:
         if self._packages is None:
             files = self._debug_files.packages()
             self._packages = [
-                DwarfSections(elf, self._parse_budget, is_split=True) for elf in files
+                DwarfSections(elf, self._parse_budget, is_split=True, cache=self._debug_files.cache)
+                for elf in files
             ]
         for package in self._packages:
             offsets = _contributions(package, skeleton.split_id)

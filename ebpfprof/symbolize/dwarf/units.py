@@ -5,7 +5,7 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from ebpfprof.binary.compression import debug_section
 from ebpfprof.binary.debug_files import DebugFiles, has_dwarf
@@ -15,6 +15,9 @@ from ebpfprof.binary.reader import SectionData, SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes, entries
 from ebpfprof.symbolize.dwarf.entries import Abbreviations, Attributes, AttributeValue, UnitEncoding
+
+if TYPE_CHECKING:
+    from ebpfprof.binary.cache import DiskCache
 
 _UT_TYPE: Final = 2
 _UT_SKELETON: Final = 4
@@ -39,11 +42,13 @@ class DwarfSections:
         parse_budget: ParseBudget,
         is_split: bool = False,
         find_supplement: Callable[[Elf], Elf | None] | None = None,
+        cache: "DiskCache | None" = None,
     ) -> None:
         self.elf = elf
         self.parse_budget = parse_budget
         self.is_split = is_split
         self._find_supplement = find_supplement
+        self._cache = cache
         self._supplement: DwarfSections | None = None
         self._contents: dict[str, SectionData] = {}
 
@@ -53,7 +58,8 @@ class DwarfSections:
         if content is None:
             has_suffix = self.is_split and name != "cu_index"
             section = debug_section(self.elf, f"{name}.dwo" if has_suffix else name)
-            content = self._contents[name] = SectionData(self.elf, section, self.parse_budget)
+            content = SectionData(self.elf, section, self.parse_budget, self._cache)
+            self._contents[name] = content
         return content
 
     def reader(self, name: str, position: i64) -> SectionReader:
@@ -63,7 +69,7 @@ class DwarfSections:
         find, self._find_supplement = self._find_supplement, None
         elf = find(self.elf) if find is not None else None
         if elf is not None:
-            self._supplement = DwarfSections(elf, self.parse_budget)
+            self._supplement = DwarfSections(elf, self.parse_budget, cache=self._cache)
         return self._supplement
 
     def close(self) -> None:
@@ -80,7 +86,7 @@ def dwarf_of(
     holder = debug if debug and has_dwarf(debug) else debug_files.elf
     if not has_dwarf(holder):
         return None
-    return DwarfSections(holder, parse_budget, find_supplement=debug_files.supplement)
+    return DwarfSections(holder, parse_budget, False, debug_files.supplement, debug_files.cache)
 
 
 class UnitHeader:
