@@ -79,3 +79,13 @@ class Process:
 
     def methods_used(self):
         return [site.rule.method for site in self.walked[:-1]]
+
+
+def weights_by_details(mode):
+    """Takes a mode's counts, as ((kernel stack, outcome, state), weight)."""
+    table = mode.stack_counts.take([])
+    details = list(table.details)
+    return [
+        (details[table.groups.second(table.rows.first(row))], table.count.select(row).weight)
+        for row in range(table.rows.count)
+    ]

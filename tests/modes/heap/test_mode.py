@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from ebpfprof.capture.options import CaptureOptions
 from ebpfprof.events import ProbeEvent
 from ebpfprof.modes.heap.mode import HeapMode
-from ebpfprof.pipeline.counts import parts_of
 from ebpfprof.uprobes import specs
+
+from support.synthetic import weights_by_details
 
 PAGE = 4096
 
@@ -19,9 +20,7 @@ def by_state(events):
     for time, (kind, detail, value, token) in enumerate(events):
         heap.on_probe_event(ProbeEvent(time, 1, 1, kind, detail, value, token))
     heap.flush(0, 1)
-    packed_counts = heap.stack_counts.take()
-    states = [parts_of(key)[3] for key in packed_counts.stacks]
-    rows = [(states[stack], size) for _, _, _, stack, _, size, _ in packed_counts.rows()]
+    rows = [(state, size) for (_, _, state), size in weights_by_details(heap)]
     assert all(size >= 0 for _, size in rows)
     return sum((Counter({state: size}) for state, size in rows), Counter())
 

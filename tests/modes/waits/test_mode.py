@@ -52,11 +52,9 @@ class Scenario:
 
     def result(self):
         self.figures = self.mode.flush(0, self.time).figures
-        table, times = self.mode.stack_counts.take([]), Counter()
-        details = list(table.details)
-        for row in range(table.rows.count):
-            name, _, state = details[table.groups.second(table.rows.first(row))]
-            times[name.decode(), state] += table.count.select(row).weight
+        times = Counter()
+        for (name, _, state), weight in synthetic.weights_by_details(self.mode):
+            times[name.decode(), state] += weight
         return dict(times)
 
 
@@ -171,8 +169,7 @@ def test_threads_whose_totals_are_lost_are_not_kept():
     for scenario.tid in range(1, 25_001):
         scenario.wait("brief", 1, weight=2)
         scenario.mode.on_process_event(Exited(0, 1, scenario.tid))
-    table = scenario.mode.stack_counts.take([])
-    counted = sum(table.count.select(row).weight for row in range(table.rows.count))
+    counted = sum(weight for _, weight in synthetic.weights_by_details(scenario.mode))
     assert counted > 2 * 7000, "at most 18,000 threads are kept until the flush"
     assert scenario.result() == {("brief", "sleeping"): 50_000 - counted}
 
