@@ -11,8 +11,6 @@ MAP(recent_programs);
 
 /* Python keeps each such file open for longer than this, so its inode cannot be reused. */
 #define RECENT_NS 1000000000ULL
-/* Python may keep the file of such a program for longer, and then extends `quiet_until`. */
-#define FREQUENT_NS 250000000ULL
 
 INLINE void report_exec(u32 pid, u64 task)
 {
@@ -35,8 +33,11 @@ INLINE void report_exec(u32 pid, u64 task)
 		recent->last_exec = now;
 		return;
 	}
-	/* A name does not show that the file has been replaced. */
-	new_process.is_frequent = settings.mm_exe_file && recent && now - recent->last_exec < FREQUENT_NS;
+	/*
+	 * Python may keep the file of a frequent program for longer, and then extends `quiet_until`.
+	 * A name does not show that the file has been replaced.
+	 */
+	new_process.is_frequent = settings.mm_exe_file && recent && now - recent->last_exec < RECENT_NS;
 	map_update(MAP_REF(recent_programs), program, &renewed, 0);
 	ring_output(MAP_REF(new_processes), &new_process, sizeof(new_process), RING_FORCE_WAKEUP);
 }
