@@ -19,7 +19,7 @@ from workloads import WORKLOADS, running
 from ebpfprof.linux import procfs
 from ebpfprof.linux.cgroup_mounts import cgroup_mounts
 
-MIXED = ("xz", "python3", "g++", "redis")
+MIXED = ("java-service", "go", "python3", "g++", "redis", "xz")
 
 # Each round builds a program that no other has, runs it, and deletes it.
 REBUILDS = """
