@@ -10,7 +10,7 @@ import errno
 import time
 from collections.abc import Callable
 from struct import Struct
-from typing import Final
+from typing import Any, Final
 
 from ebpfprof.events import CLOCK_PID, SPAN, gather_singly
 from ebpfprof.linux import procfs
@@ -64,9 +64,8 @@ class LiveMemory:
 
 class _Buffer:
     def __init__(self, size: int) -> None:
-        data = ctypes.create_string_buffer(size)
-        self._view = memoryview(data)
-        self._iovec = _IOVEC.pack(ctypes.addressof(data), size)
+        self._data: Any = ctypes.create_string_buffer(size)
+        self._iovec = _IOVEC.pack(ctypes.addressof(self._data), size)
 
     def fill(self, pid: int, iovecs: bytes, count: int) -> int:
         copied: int = _READV(
@@ -75,4 +74,5 @@ class _Buffer:
         return copied
 
     def first(self, size: int) -> bytes:
-        return self._view[:size].tobytes()
+        data: bytes = self._data[:size]
+        return data

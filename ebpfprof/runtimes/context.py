@@ -2,7 +2,7 @@
 
 # Compiled with mypyc.
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Final
 
 from ebpfprof.events import CLOCK_PID, CaptureControl, JitFiles, ProcessMemory, Thread
@@ -17,6 +17,11 @@ _MAX_READ_BYTES: Final = 16 << 20
 _MAX_WARNINGS: Final = 20
 _MAX_PROCESS_WARNINGS: Final = 64
 _MAPPINGS: Final = {path: model.Mapping(path, 0, 0, 0, "") for path in model.MANAGED_PATHS}
+
+
+def is_readable(address: int, size: int) -> bool:
+    """Whether a read is worth trying."""
+    return 0 < size <= _MAX_READ_BYTES and 0 < address < 1 << 60
 
 
 class RuntimeContext:
@@ -40,7 +45,7 @@ class RuntimeContext:
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         """All the bytes or none. They are read now, which is later than the current sample."""
-        if self._memory is None or not (0 < size <= _MAX_READ_BYTES and 0 < address < 1 << 60):
+        if self._memory is None or not is_readable(address, size):
             return b""
         self.report_read()
         return self._memory.read(pid, address, size)
@@ -50,7 +55,7 @@ class RuntimeContext:
         return int.from_bytes(self.read(pid, address, 8), "little")
 
     def reread(self, pid: int, spans: bytes) -> bytes:
-        """Reads `events.SPAN`s to validate a cache. This does not shorten the poll interval."""
+        """Reads `events.SPAN`s at once. Unlike `read`, this does not shorten the poll interval."""
         return self._memory.gather(pid, spans) if self._memory else b""
 
     def clock(self) -> int:
@@ -90,7 +95,7 @@ class RuntimeContext:
         """A reason for an incomplete stack trace, which calls `warn_about` when it is used."""
         return MissingFrames(outcome, lambda thread: self.warn_about(thread, text))
 
-    def make_site(self, path: str, lines: Sequence[model.Line], rule: Rule) -> Site:
+    def make_site(self, path: str, lines: list[model.Line], rule: Rule) -> Site:
         """A site that has its name already. `path` is in MANAGED_PATHS; `lines` start innermost."""
         if not self.with_lines:
             lines = [model.Line(line.function, 0) for line in lines]

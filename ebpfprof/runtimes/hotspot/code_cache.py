@@ -6,6 +6,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from typing import Final
 
+from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
 from ebpfprof.runtimes.hotspot.layout import VmLayout
 from ebpfprof.runtimes.hotspot.loops import PolledLoops, Scopes
 from ebpfprof.runtimes.hotspot.machine_code import Prologue
@@ -14,12 +15,14 @@ from ebpfprof.runtimes.hotspot.memory import (
     CacheValidator,
     Fingerprint,
     JvmMemory,
+    Range,
     signed,
     unsigned,
 )
 from ebpfprof.runtimes.hotspot.methods import (
     NO_INDEX,
     CompressedStream,
+    ScopeFrame,
     calling_methods,
     scope_chain,
 )
@@ -36,8 +39,7 @@ _NMETHOD_NAMES: Final = ("nmethod", "native nmethod")
 NO_SCOPE: Final = 0
 _MAX_FRAME_BYTES: Final = 1 << 23
 _MAX_WITHOUT_SCOPE: Final = 4  # descriptors in a row
-
-ScopeFrame = tuple[int, int]  # the address of a Method, and a bytecode index in it
+_ROW_BYTES: Final = 8
 
 
 class CodeBlob(CachedObject):
@@ -51,12 +53,17 @@ class CodeBlob(CachedObject):
         self.frame_bytes = min(max(signed(header, layout.frame_words, 4), 0) * 8, _MAX_FRAME_BYTES)
         self.sites: dict[int, Site] = {}  # by scope, or by the start of a stub
         self.kept_bytes = 0
+        self.read_at = 0
 
     def contains(self, address: int) -> bool:
         return self.start <= address < self.end
 
     def is_plausible(self) -> bool:
         return bool(self.name)
+
+    def has_call_before(self, pc: int) -> bool:
+        """Whether its records show that this is a return address."""
+        return False
 
 
 class Nmethod(CodeBlob):
@@ -66,80 +73,82 @@ class Nmethod(CodeBlob):
     """
 
     def __init__(
-        self, start: int, header: bytes, name: str, layout: VmLayout, memory: JvmMemory
+        self, start: int, header: bytes, name: str, layout: VmLayout, validator: CacheValidator
     ) -> None:
         super().__init__(start, header, name, layout)
         self.identity = layout.compile_id  # which the JVM never reuses
         self.is_wrapper = name != "nmethod"  # of a native method, or a method handle's intrinsic
-        self.method = unsigned(header, layout.method, 8)
+        self.method: i64 = signed(header, layout.method, 8)
         self.osr_entry = unsigned(header, layout.osr_entry, 8)
         self.original_pc = signed(header, layout.original_pc, 4)  # from SP, once deoptimised
         self.call_stubs = start + signed(header, layout.stubs, 4)
         self.handlers = start + signed(header, layout.exception_handler, 4)
         self.site: Site | None = None  # for NO_SCOPE
-        self.prologues: dict[int, Prologue] = {}  # by entry, read on first use
+        self.prologue: Prologue | None = None  # read on first use
         self._layout = layout
-        self._scopes = self._metadata = b""
         if layout.is_compact:
             self.code = start + signed(header, layout.code, 4)
             self.entry = self.code + unsigned(header, layout.entry, 2)
             self.deopt_handler = start + signed(header, layout.deopt_handler, 4)
             self.handle_deopt_handler = start + signed(header, layout.handle_deopt_handler, 4)
-            descriptors = self._read_records_elsewhere(header, memory)
+            ranges = _records_elsewhere(header, layout)
         else:
             self.code = unsigned(header, layout.code, 8)
             self.entry = unsigned(header, layout.entry, 8)
             self.deopt_handler = unsigned(header, layout.deopt_handler, 8)
             self.handle_deopt_handler = unsigned(header, layout.handle_deopt_handler, 8)
-            descriptors = self._read_records_within(header, memory)
-        self._pc_offsets = _column(descriptors, layout.descriptor_bytes, layout.descriptor_pc)
-        self._pc_scopes = _column(descriptors, layout.descriptor_bytes, layout.descriptor_scope)
+            ranges = _records_within(start, header, layout)
         # Each safepoint has an oop map. Any other descriptor is there for profilers.
         maps = unsigned(header, layout.oop_maps, 8)
-        count = memory.read(maps + layout.oop_map_count, 4) if maps else bytes(4)
-        self.records_all_pcs = bool(count) and len(self._all_scopes()) > signed(count, 0, 4)
+        ranges.append((maps + layout.oop_map_count, 4 if maps else 0))
+        self._metadata, self._scopes, descriptors, count = validator.read_last(ranges)
+        self._rows = _compact(descriptors, layout)  # pairs of i32: a PC's offset and its scope
+        is_counted = bool(count) or not maps
+        self.records_all_pcs = is_counted and self._count_scopes() > signed(count, 0, 4)
         self.shared_sites: dict[tuple[int, int, Scopes], Site] = {}  # by the scopes around a PC
         self.loops: PolledLoops | None = None  # only if an inlined method has one
         self.are_loops_read = False
         self.samples_between = 0  # samples between two records, until the loops are read
         self._inliners: set[int] | None = None
-        self.kept_bytes = len(self._metadata) + len(self._scopes) + 8 * len(self._pc_scopes)
+        self.kept_bytes = len(self._metadata) + len(self._scopes) + len(self._rows)
 
     def is_plausible(self) -> bool:
-        has_records = self.is_wrapper or len(self._pc_scopes) > 0
+        has_records = self.is_wrapper or len(self._rows) > 0
         return has_records and self.start < self.code <= self.entry < self.end
+
+    def has_call_before(self, pc: int) -> bool:
+        return self.scope_from(pc)[1]
 
     def scope_from(self, pc: int) -> tuple[int, bool]:
         """The scope of the first descriptor at or after `pc`, and whether it is at `pc`."""
-        first = bisect_left(self._pc_offsets, pc - self.code)
-        for index, scope in enumerate(self._pc_scopes[first : first + _MAX_WITHOUT_SCOPE], first):
-            if scope > 0:
-                return scope, self._pc_offsets[index] == pc - self.code
+        first = self._row_from(pc - self.code)
+        for row in range(first, min(first + _MAX_WITHOUT_SCOPE, self._row_count())):
+            if self._scope_in(row) > 0:
+                return self._scope_in(row), self._offset_in(row) == pc - self.code
         return NO_SCOPE, False
 
     def scope_before(self, pc: int) -> int:
         """The scope of the last descriptor before `pc`."""
-        end = bisect_left(self._pc_offsets, pc - self.code)
-        for scope in reversed(self._pc_scopes[max(end - _MAX_WITHOUT_SCOPE, 0) : end]):
-            if scope > 0:
-                return scope
+        last = self._row_from(pc - self.code) - 1
+        for row in range(last, max(last - _MAX_WITHOUT_SCOPE, -1), -1):
+            if self._scope_in(row) > 0:
+                return self._scope_in(row)
         return NO_SCOPE
 
     def calls_in(self, scope: int) -> list[ScopeFrame]:
         """Innermost first. NO_SCOPE means the compiled method as a whole."""
         if scope == NO_SCOPE:
-            return [(self.method, NO_INDEX)]
-        chain = scope_chain(CompressedStream(self._scopes, scope, self._layout.lowest_byte))
-        calls = [(unsigned(self._metadata, 8 * n, 8) if n >= 0 else 0, at) for n, at in chain]
+            return [ScopeFrame(self.method, NO_INDEX)]
+        stream = CompressedStream(self._scopes, scope, self._layout.lowest_byte)
+        calls = scope_chain(stream, self._metadata)
         # JDK 17 clears the method in discarded code, and then only the scopes name it.
-        return calls if calls and self.method in (calls[-1][0], 0) else []
+        return calls if calls and self.method in (calls[-1].method, 0) else []
 
     def inlines_into(self, method: int) -> bool:
         """Whether any record shows a call that is inlined into that method."""
         if self._inliners is None:
             stream = CompressedStream(self._scopes, 0, self._layout.lowest_byte)
-            numbers = calling_methods(stream, self._all_scopes())
-            self._inliners = {unsigned(self._metadata, 8 * n, 8) for n in numbers if n >= 0}
+            self._inliners = calling_methods(stream, self._all_scopes(), self._metadata)
         return method in self._inliners
 
     def is_inlined(self, scope: int) -> bool:
@@ -148,36 +157,73 @@ class Nmethod(CodeBlob):
 
     def records(self) -> dict[int, int]:
         """Scopes by their offset from the entry."""
-        skipped, pairs = self.entry - self.code, zip(self._pc_offsets, self._pc_scopes, strict=True)
+        skipped = self.entry - self.code
         return {
-            offset - skipped: scope for offset, scope in pairs if scope > 0 and offset > skipped
+            self._offset_in(row) - skipped: self._scope_in(row)
+            for row in range(self._row_count())
+            if self._scope_in(row) > 0 and self._offset_in(row) > skipped
         }
 
     def _all_scopes(self) -> list[int]:
-        return [scope for scope in self._pc_scopes if scope > 0]
+        return [self._scope_in(row) for row in range(self._row_count()) if self._scope_in(row) > 0]
 
-    def _read_records_elsewhere(self, header: bytes, memory: JvmMemory) -> bytes:
-        """Returns the descriptors, which precede the scopes. The metadata are separate."""
-        layout = self._layout
-        first, scopes = signed(header, layout.descriptors, 4), signed(header, layout.scopes, 4)
-        end = signed(header, layout.records_size, 4)
-        records = memory.read(unsigned(header, layout.records, 8) + first, end - first)
-        self._scopes = records[scopes - first :]
-        skipped = signed(header, layout.relocation_size, 4)
-        size = signed(header, layout.metadata_size, 4) - skipped
-        self._metadata = memory.read(unsigned(header, layout.metadata, 8) + skipped, size)
-        return records[: scopes - first]
+    def _count_scopes(self) -> int:
+        return sum(self._scope_in(row) > 0 for row in range(self._row_count()))
 
-    def _read_records_within(self, header: bytes, memory: JvmMemory) -> bytes:
-        """Returns the descriptors, which follow the metadata and the scopes."""
-        layout = self._layout
-        descriptors = signed(header, layout.descriptors, 4)
-        first = signed(header, layout.metadata, 4)
-        records = memory.read(self.start + first, signed(header, layout.descriptors_end, 4) - first)
-        scopes = unsigned(header, layout.scopes, 8) - self.start
-        self._metadata = records[: scopes - first]
-        self._scopes = records[scopes - first : descriptors - first]
-        return records[descriptors - first :]
+    def _row_count(self) -> int:
+        return len(self._rows) // _ROW_BYTES
+
+    def _offset_in(self, row: int) -> int:
+        return int(read_i32_le(self._rows, _ROW_BYTES * row))
+
+    def _scope_in(self, row: int) -> int:
+        return int(read_i32_le(self._rows, _ROW_BYTES * row + 4))
+
+    def _row_from(self, offset: int) -> int:
+        low, high = 0, self._row_count()
+        while low < high:
+            middle = (low + high) >> 1
+            if self._offset_in(middle) < offset:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+
+def _records_elsewhere(header: bytes, layout: VmLayout) -> list[Range]:
+    """The metadata, scopes and descriptors. The last two are together, in the other order."""
+    records = unsigned(header, layout.records, 8)
+    skipped = signed(header, layout.relocation_size, 4)
+    first, scopes = signed(header, layout.descriptors, 4), signed(header, layout.scopes, 4)
+    metadata = unsigned(header, layout.metadata, 8) + skipped
+    return [
+        (metadata, signed(header, layout.metadata_size, 4) - skipped),
+        (records + scopes, signed(header, layout.records_size, 4) - scopes),
+        (records + first, scopes - first),
+    ]
+
+
+def _records_within(start: int, header: bytes, layout: VmLayout) -> list[Range]:
+    """The metadata, scopes and descriptors, which follow each other."""
+    metadata = start + signed(header, layout.metadata, 4)
+    scopes = unsigned(header, layout.scopes, 8)
+    descriptors = start + signed(header, layout.descriptors, 4)
+    end = start + signed(header, layout.descriptors_end, 4)
+    return [
+        (metadata, scopes - metadata),
+        (scopes, descriptors - scopes),
+        (descriptors, end - descriptors),
+    ]
+
+
+def _compact(descriptors: bytes, layout: VmLayout) -> bytes:
+    """The PC's offset and the scope of each complete descriptor."""
+    rows, size = BytesWriter(), layout.descriptor_bytes
+    if max(layout.descriptor_pc, layout.descriptor_scope) + 4 <= size:
+        for row in range(len(descriptors) // size):
+            write_i32_le(rows, read_i32_le(descriptors, row * size + layout.descriptor_pc))
+            write_i32_le(rows, read_i32_le(descriptors, row * size + layout.descriptor_scope))
+    return rows.getvalue()
 
 
 class CodeHeap:
@@ -228,16 +274,19 @@ class CodeCache:
         self._starts = array("q")  # a search through a list would miss the cache at every step
         self._names: dict[int, str] = {}
 
-    def blob_at(self, pc: int) -> CodeBlob | None:
+    def blob_at(self, pc: int, is_return_address: bool = False) -> CodeBlob | None:
         """The blob may be newer than the sample: the caller must check `valid_since`."""
         index = bisect_right(self._starts, pc) - 1
         blob = self._blobs[index] if index >= 0 else None
-        if blob is not None and pc < blob.end and self._validator.is_valid(blob):
-            return blob
+        if blob is not None and pc < blob.end:
+            is_confirmed = is_return_address and blob.has_call_before(pc)
+            if self._validator.is_valid(blob, is_confirmed):
+                return blob
         blob = self._read(pc)
         if blob is not None:
             self._insert(blob)
             self._validator.track(blob)
+            blob.read_at = blob.checked_at
         return blob
 
     def expire(self, oldest: int) -> None:
@@ -270,7 +319,7 @@ class CodeCache:
         start, header = block + layout.block_bytes, data[layout.block_bytes :]
         name = self._name_at(unsigned(header, layout.blob_name, 8))
         if name in _NMETHOD_NAMES:
-            blob: CodeBlob = Nmethod(start, header, name, layout, memory)
+            blob: CodeBlob = Nmethod(start, header, name, layout, self._validator)
         else:
             blob = CodeBlob(start, header, name, layout)
         # A freed block is reused from its end, so the blob's header may stay unchanged for long.
@@ -291,16 +340,13 @@ class CodeCache:
 def shared_calls(one: list[ScopeFrame], other: list[ScopeFrame]) -> list[ScopeFrame]:
     """The frames that two chains have in common, from the root to their first difference."""
     shared: list[ScopeFrame] = []
-    for (method, index), (others_method, others_index) in zip(one[::-1], other[::-1], strict=False):
-        if shared and method != others_method:
+    for depth in range(1, min(len(one), len(other)) + 1):
+        mine, theirs = one[-depth], other[-depth]
+        if shared and mine.method != theirs.method:
             break
-        shared.append((method or others_method, index if index == others_index else NO_INDEX))
-        if index != others_index:
+        index = mine.index if mine.index == theirs.index else NO_INDEX
+        shared.append(ScopeFrame(mine.method or theirs.method, index))
+        if mine.index != theirs.index:
             break
-    return shared[::-1]
-
-
-def _column(rows: bytes, row_bytes: int, offset: int) -> "array[int]":
-    """One 32-bit field of each complete row."""
-    words = max(row_bytes // 4, 1)
-    return array("i", rows[: len(rows) - len(rows) % (4 * words)])[offset // 4 % words :: words]
+    shared.reverse()
+    return shared

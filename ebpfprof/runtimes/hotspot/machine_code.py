@@ -50,7 +50,8 @@ FrameDepth = tuple[int, bool]
 class Prologue:
     """Where the code at an entry begins to build the frame, and where it has done so."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, entry: int, code: bytes) -> None:
+        self.entry = entry
         self._start = self._end = 0
         self._saves_rbp_last = False
         if match := _PROLOGUE.search(code):

@@ -11,7 +11,6 @@ from ebpfprof.runtimes.hotspot.code_cache import (
     NO_SCOPE,
     CodeBlob,
     Nmethod,
-    ScopeFrame,
     shared_calls,
 )
 from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes, is_poll
@@ -21,7 +20,7 @@ from ebpfprof.runtimes.hotspot.machine_code import (
     FrameDepth,
     Prologue,
 )
-from ebpfprof.runtimes.hotspot.methods import NO_INDEX, JavaMethod
+from ebpfprof.runtimes.hotspot.methods import NO_INDEX, JavaMethod, ScopeFrame
 from ebpfprof.runtimes.hotspot.rules import UNREADABLE, sized_rule
 from ebpfprof.runtimes.hotspot.vm import Vm
 from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
@@ -44,7 +43,7 @@ _TRAP_BLOB: Final = "UncommonTrapBlob"
 _MISSING_BY_NAME: Final = {UNKNOWN: UNKNOWN_FUNCTION, FROZEN: MissingFrames(Outcome.FROZEN_FRAMES)}
 _NOT_READ: Final = -2
 _NOT_BETWEEN: Final = -1
-_BETWEEN: Final = "{} [or code inlined in it]"
+_BETWEEN: Final = " [or code inlined in it]"
 _BETWEEN_WARNING: Final = (
     "Java frames that end in [or code inlined in it] lie between safepoints, where the JVM keeps "
     "no record: start it with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints."
@@ -79,6 +78,7 @@ class PcCache:
         self._interrupted: IntMap[PcInfo] = IntMap()
         self._rules: dict[int, Rule] = {}
         self._plain_sites: dict[tuple[str, ...], Site] = {}
+        self._between: dict[Function, Function] = {}
         self._interpreted_sites = 0
         self._sweep_due = 0
         self._trap = 0
@@ -102,7 +102,8 @@ class PcCache:
             self.unlink()
             self._returns = self._returns.only(lambda info: not info.blob.is_freed)
             self._interrupted = self._interrupted.only(lambda info: not info.blob.is_freed)
-            self._rules, self._plain_sites, self._interpreted_sites = {}, {}, 0
+            self._rules, self._plain_sites, self._between = {}, {}, {}
+            self._interpreted_sites = 0
 
     def unlink(self) -> None:
         """Breaks the reference cycles that recursion makes, which would outlive their code."""
@@ -113,7 +114,7 @@ class PcCache:
         """Most frames have the same caller as the last time, which saves a lookup."""
         validator, last = self._vm.code_validator, None if is_interrupted else self._last
         info = None if last is None else last.next
-        if info is None or info.pc != pc or not validator.is_valid(info.blob):
+        if info is None or info.pc != pc or not validator.is_valid(info.blob, is_confirmed=True):
             info = self._look_up(pc, is_interrupted)
             if last is not None:
                 last.next = info
@@ -174,8 +175,8 @@ class PcCache:
     def _look_up(self, pc: int, is_interrupted: bool) -> PcInfo | None:
         pcs = self._interrupted if is_interrupted else self._returns
         info = pcs.get(pc)
-        if info is None or not self._vm.code_validator.is_valid(info.blob):
-            blob = self._vm.code_cache.blob_at(pc)
+        if info is None or not self._vm.code_validator.is_valid(info.blob, is_confirmed=True):
+            blob = self._vm.code_cache.blob_at(pc, not is_interrupted)
             if blob is None:
                 return None
             info = PcInfo(blob, pc)
@@ -187,11 +188,11 @@ class PcCache:
     def _compiled_site(self, blob: Nmethod, scope: int) -> Site | None:
         methods = self._vm.methods
         if scope == NO_SCOPE:
-            if blob.site is None and (method := methods.at(blob.method)):
+            if blob.site is None and (method := methods.at(blob.method, blob.read_at)):
                 blob.site = self.method_site(method, NO_INDEX)
             return blob.site
         site = blob.sites.get(scope)
-        if site is None and (lines := self._lines_of(blob.calls_in(scope))):
+        if site is None and (lines := self._lines_of(blob, blob.calls_in(scope))):
             site = blob.sites[scope] = self._site(lines)
         return site
 
@@ -206,27 +207,34 @@ class PcCache:
         looping = _shared_by_all(blob, loop)
         if len(looping) > len(shared):
             shared, has_deeper_record = looping, False
-        lines = self._lines_of(shared)
+        lines = self._lines_of(blob, shared)
         if not lines:
             return None
         function = lines[0].function
-        if shared[0][1] == NO_INDEX:
+        if shared[0].index == NO_INDEX:
             lines[0] = Line(function, 0)
-        if has_deeper_record or blob.inlines_into(shared[0][0]):
-            name, symbol = _BETWEEN.format(function.name), _BETWEEN.format(function.system_name)
-            lines.insert(0, Line(Function(name, symbol), 0))
-            self._context.warn(_BETWEEN_WARNING)
+        if has_deeper_record or blob.inlines_into(shared[0].method):
+            lines.insert(0, Line(self._with_inlined(function), 0))
         site = blob.shared_sites[earlier, later, loop] = self._site(lines)
         return site
 
-    def _lines_of(self, calls: list[ScopeFrame]) -> list[Line]:
+    def _with_inlined(self, function: Function) -> Function:
+        """Stands for a method, or for any code that is inlined in it."""
+        found = self._between.get(function)
+        if found is None:
+            name, symbol = function.name + _BETWEEN, function.system_name + _BETWEEN
+            found = self._between[function] = Function(name, symbol)
+            self._context.warn(_BETWEEN_WARNING)
+        return found
+
+    def _lines_of(self, blob: Nmethod, calls: list[ScopeFrame]) -> list[Line]:
         """Empty if any of the methods cannot be read."""
         lines = []
-        for address, index in calls:
-            method = self._vm.methods.at(address)
+        for call in calls:
+            method = self._vm.methods.at(call.method, blob.read_at)
             if method is None:
                 return []
-            lines.append(method.line_at(index))
+            lines.append(method.line_at(call.index))
         return lines
 
     def _site(self, lines: list[Line]) -> Site:
@@ -303,9 +311,9 @@ class PcCache:
         entry = blob.osr_entry if blob.entry < blob.osr_entry <= pc else blob.entry
         if pc - entry >= PROLOGUE_BYTES:
             return None
-        if entry not in blob.prologues:
-            blob.prologues[entry] = Prologue(self._vm.memory.read_some(entry, PROLOGUE_BYTES))
-        return blob.prologues[entry].depth_at(pc - entry, blob.frame_bytes)
+        if blob.prologue is None or blob.prologue.entry != entry:
+            blob.prologue = Prologue(entry, self._vm.memory.read_some(entry, PROLOGUE_BYTES))
+        return blob.prologue.depth_at(pc - entry, blob.frame_bytes)
 
 
 def _shared_by_all(blob: Nmethod, scopes: Scopes) -> list[ScopeFrame]:

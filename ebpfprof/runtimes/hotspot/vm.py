@@ -10,10 +10,13 @@ from ebpfprof.events import Mapped
 from ebpfprof.runtimes.hotspot.code_cache import CodeCache, read_heaps
 from ebpfprof.runtimes.hotspot.interpreter import TemplateInterpreter
 from ebpfprof.runtimes.hotspot.layout import VmLayout
-from ebpfprof.runtimes.hotspot.memory import CacheValidator, JvmMemory, unsigned
+from ebpfprof.runtimes.hotspot.memory import CacheValidator, JvmMemory, Range, unsigned
 from ebpfprof.runtimes.hotspot.methods import MethodCache
 
-_FREE_LIST_BYTES: Final = 28
+# A code heap's first free block, the block after which it last put one, its free segments and its
+# free blocks. Then its methods, which are read from further on.
+_HEAP_STATE: Final = Struct("<QQQii")
+_FREE_LIST_BYTES: Final = _HEAP_STATE.size - 4
 _MAX_TRIMMED_SLACK: Final = 1024
 
 _MAX_COUNTER_BYTES: Final = 1 << 21
@@ -94,9 +97,13 @@ class Vm:
         # are other heaps, it has no methods.
         others = [heap for heap in heaps if not heap.low <= self.interpreter.start < heap.high]
         addresses = [heap.address for heap in others or heaps]
-        free_lists = [(address + layout.heap_free_list, _FREE_LIST_BYTES) for address in addresses]
         populations = [address + layout.heap_method_count for address in addresses]
-        self.code_validator = CacheValidator(memory, unloadings, populations, free_lists)
+        states: list[Range] = []
+        for address, population in zip(addresses, populations, strict=True):
+            states += [(address + layout.heap_free_list, _FREE_LIST_BYTES), (population, 4)]
+        self.code_validator = CacheValidator(
+            memory, unloadings, populations, states, heaps_may_have_freed
+        )
         self.methods = MethodCache(memory, layout, self.class_validator)
         self.code_cache = CodeCache(memory, layout, heaps, self.code_validator)
 
@@ -106,6 +113,25 @@ class Vm:
 
     def has_library_at(self, pc: int) -> bool:
         return self._libjvm_start <= pc < self._libjvm_end
+
+
+def heaps_may_have_freed(before: bytes, after: bytes) -> bool:
+    """Compares two states of the code heaps. A busy compiler takes free blocks all the time."""
+    if len(before) != len(after):
+        return True
+    for at in range(0, len(after), _HEAP_STATE.size):
+        old, new = _HEAP_STATE.unpack_from(before, at), _HEAP_STATE.unpack_from(after, at)
+        first, inserted_after, segments, blocks, methods = old
+        has_only_allocated = (
+            (new[0] >= first or not new[3])
+            and new[1] == inserted_after
+            and new[2] < segments
+            and new[3] <= blocks
+            and new[4] > methods
+        )
+        if old[:4] != new[:4] and not has_only_allocated:
+            return True
+    return False
 
 
 def has_started(memory: JvmMemory, layout: VmLayout, load_bias: int) -> bool:

@@ -63,9 +63,9 @@ def hotspot(scratch):
     def attempt(dice):
         data, lowest = mutate_bytes(dice, dice.choice(sound)), dice.randrange(2)
         position = dice.choice((0, 1, 4, number(dice) % 2**32))
-        return [
-            read(CompressedStream(data, position, lowest)) for read in (line_table, scope_chain)
-        ]
+        lines = line_table(CompressedStream(data, position, lowest))
+        chain = scope_chain(CompressedStream(data, position, lowest), data)
+        return [lines, [(frame.method, frame.index) for frame in chain]]
 
     return attempt
 
