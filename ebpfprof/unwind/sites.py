@@ -18,6 +18,7 @@ from ebpfprof.unwind.rule import Rule, ending_rule
 # _start is a few instructions, and often has no FDE that shows where it ends.
 _ENTRY_CODE_BYTES: Final = 128
 _ENTRY_FRAME_BYTES: Final = 32  # what _start may push
+_HASH_MASK: Final = (1 << 50) - 1  # keeps products within a machine word
 
 
 class Site:
@@ -30,7 +31,10 @@ class Site:
     def __init__(self, number: i32, image: Image | None, address: int, rule: Rule) -> None:
         # The fields that every walk uses come first, to share a cache line.
         self.number = number
+        self.generation: i32 = -1  # for a runtime's site: of the SiteTable that has numbered it
         self.is_entry_code = False
+        self.is_provisional = False  # its location may still change, so it is not shared
+        self.missing: MissingFrames | None = None  # if it replaces frames that could not be read
         self.rule = rule
         self.image = image
         self.last_caller: Site | None = None
@@ -43,9 +47,6 @@ class Site:
         self.follows_call: bool | None = None
         # For sites that a runtime has made and named. They get their numbers in `intern`.
         self.location: Location | None = None
-        self.generation: i64 = -1  # of the SiteTable in which the number is valid
-        self.is_provisional = False  # its location may still change, so it is not shared
-        self.missing: MissingFrames | None = None  # if it replaces frames that could not be read
 
     def is_entry_frame(self, initial_sp: i64, sp: i64) -> bool:
         return self.is_entry_code and -8 <= initial_sp - sp <= _ENTRY_FRAME_BYTES
@@ -61,39 +62,40 @@ class SiteTable:
         self.sites: list[Site] = []
         self.steps = vec[i64]()  # by number: how often the site has led to a caller
         self._unmapped: dict[int, Site] = {}
-        self._runtime_sites: dict[tuple[object, ...], Site] = {}
-        self._generation: i64 = 0
+        self._runtime_sites: dict[int, Site] = {}  # by hash, with linear probing
+        self._generation: i32 = 0
         self._free: list[int] = []  # numbers, the lowest last
 
     def add(self, image: Image | None, address: int, rule: Rule) -> Site:
-        if self._free:
-            number = self._free.pop()
-            site = self.sites[number] = Site(number, image, address, rule)
-        else:
-            site = Site(len(self.sites), image, address, rule)
-            self.sites.append(site)
-            self.steps = with_room(self.steps, len(self.sites))
-        self.steps[i64(site.number)] = 0
-        return site
+        return self._number(Site(-1, image, address, rule))
 
     def intern(self, site: Site) -> None:
         """Numbers a runtime's site. Sites with equal names share a number, across processes."""
         if site.generation != self._generation and site.location is not None:
-            site.number = self._shared_site(site, site.location).number
+            shared = self._shared_site(site, site.location)
+            site.number, site.location = shared.number, shared.location
             site.generation = self._generation
 
     def _shared_site(self, site: Site, location: Location) -> Site:
-        inlined = [(line.function, line.number) for line in location.inlined]
-        key: tuple[object, ...] = (location.mapping, location.function, location.line, *inlined)
-        if site.is_provisional:
-            key = (site,)
-        shared = self._runtime_sites.get(key)
-        if shared is None:
-            shared = self._runtime_sites[key] = self.add(None, 0, site.rule)
-            shared.location = location
-            if site.is_provisional:
-                self._runtime_sites[key] = self.sites[shared.number] = site
-        return shared
+        key = id(site) if site.is_provisional else _hash_of(location)
+        while (other := self._runtime_sites.get(key)) is not None:
+            may_share = not (site.is_provisional or other.is_provisional)
+            if other is site or (may_share and _has_same_lines(location, other.location)):
+                return other
+            key += 1
+        self._runtime_sites[key] = self._number(site)
+        return site
+
+    def _number(self, site: Site) -> Site:
+        if self._free:
+            site.number = self._free.pop()
+            self.sites[site.number] = site
+        else:
+            site.number = len(self.sites)
+            self.sites.append(site)
+            self.steps = with_room(self.steps, len(self.sites))
+        self.steps[i64(site.number)] = 0
+        return site
 
     def without_image(self) -> list[Site]:
         return [*self._unmapped.values(), *self._runtime_sites.values()]
@@ -108,6 +110,8 @@ class SiteTable:
             k: site for k, site in self._runtime_sites.items() if int(site.number) in numbers
         }
         self._generation += 1
+        for site in self._runtime_sites.values():
+            site.generation = self._generation
         del self.sites[max(numbers, default=-1) + 1 :]
         self._free = [n for n in range(len(self.sites) - 1, -1, -1) if n not in numbers]
         for number in self._free:
@@ -125,6 +129,25 @@ class SiteTable:
         if pc not in self._unmapped:
             self._unmapped[pc] = self.add(None, pc, ending_rule(Outcome.BAD_PC))
         return self._unmapped[pc]
+
+
+def _hash_of(location: Location) -> int:
+    """A tuple of all the lines would take more memory than the location itself."""
+    result = (hash(location.function) & _HASH_MASK) + location.line
+    for line in location.inlined:
+        name = line.function.system_name or line.function.name
+        result = 1021 * (result & _HASH_MASK) + (hash(name) & _HASH_MASK) + line.number
+    return result
+
+
+def _has_same_lines(one: Location, other: Location | None) -> bool:
+    if other is None or len(one.inlined) != len(other.inlined) or one.line != other.line:
+        return False
+    for index, line in enumerate(one.inlined):
+        others = other.inlined[index]
+        if line.number != others.number or line.function != others.function:
+            return False
+    return one.function == other.function and one.mapping == other.mapping
 
 
 class ImageSites:

@@ -1,5 +1,7 @@
 """Decodes x86_64 and i386, from capstone's Intel syntax."""
 
+# Compiled with mypyc.
+
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache

@@ -4,6 +4,8 @@ A method that sets up RBP has a frame record there. Any other keeps SP constant 
 and its epilogues. `unwind.analysis` does not know the frames of on-stack replacement (OSR).
 """
 
+# Compiled with mypyc.
+
 import re
 from typing import Final
 

@@ -1,5 +1,7 @@
 """The names and frames of .NET's methods and stubs, from its jitdump or perf map."""
 
+# Compiled with mypyc.
+
 import re
 from functools import partial
 from typing import Final

@@ -68,8 +68,8 @@ class FrameResolver:
         vm, pc = self.vm, int(cursor.pc)
         if cursor.sample.time != self._now:
             self._now = int(cursor.sample.time)
+            self._valid_until = vm.begin_sample(self._now)
             self._pcs.begin_sample(self._now)
-            self._valid_until = min(vm.code_validator._checked_at, vm.class_validator._checked_at)
         has_called_method = (
             self._last_method is not None
             and cursor.callee is self._last_method
@@ -96,9 +96,8 @@ class FrameResolver:
         self, cursor: FrameCursor, info: PcInfo, rule: Rule, has_called_method: bool
     ) -> Site:
         """If the frame does not fit the blob, the blob is newer than the sample."""
-        vm, blob, sp = self.vm, info.blob, int(cursor.sp)
-        is_wrapper = isinstance(blob, Nmethod) and blob.is_wrapper
-        if has_called_method and not (info.is_described or is_wrapper):
+        vm, sp = self.vm, int(cursor.sp)
+        if has_called_method and not (info.is_described or info.is_in_wrapper):
             return self._unknown()
         slot = sp + info.depth
         fits = vm.has_code_at(word(cursor, slot)) or _is_cut_off(cursor, slot)
@@ -115,7 +114,7 @@ class FrameResolver:
         site = self._pcs.site_of(info)
         if not cursor.is_interrupted:
             self._last_method = site
-        if (info.is_described or is_wrapper) and info.pc == cursor.pc:
+        if (info.is_described or info.is_in_wrapper) and info.pc == cursor.pc:
             cursor.repeatable_until = self._valid_until
         return site
 

@@ -171,16 +171,16 @@ class CacheValidator:
         self._counts = b""
         self._hints = b""
         self._may_show_free = may_show_free
-        self.checked_at = 0
+        self._checked_at = 0
         self._freed_by = 0
         self._epoch = 0
         self._counted_after = -1  # how many reads there had been when `read_last` read the counts
 
-    def begin_sample(self, now: int) -> None:
-        """Samples come in batches, and one read of the signals serves all earlier samples."""
+    def begin_sample(self, now: int) -> int:
+        """Returns when the signals were last read. One read serves a batch of earlier samples."""
         self.now = now
-        if now > self.checked_at:
-            self.checked_at = max(self._memory.context.clock(), now)
+        if now > self._checked_at:
+            self._checked_at = max(self._memory.context.clock(), now)
             found = self._memory.reread(self._signal_spans)
             before, self._hints = self._hints, found[: self._hint_bytes]
             if self._hints != before and (
@@ -188,6 +188,7 @@ class CacheValidator:
             ):
                 self._epoch += 1
             self._compare(found[self._hint_bytes :])
+        return self._checked_at
 
     def read_last(self, ranges: list[Range]) -> list[bytes]:
         """The last reads of a new object. The counts follow, which saves `track` a system call."""
@@ -208,7 +209,7 @@ class CacheValidator:
     def mark_valid(self, cached: CachedObject) -> None:
         """An object freed after the sample may look unchanged, so it is checked again next time."""
         cached.epoch = self._epoch if self.now >= self._freed_by else -1
-        cached.valid_until = cached.checked_at = self.checked_at
+        cached.valid_until = cached.checked_at = self._checked_at
 
     def is_valid(self, cached: CachedObject, is_confirmed: bool = False) -> bool:
         """Whether the object still existed at the time of the sample.
@@ -223,7 +224,7 @@ class CacheValidator:
             if self.now <= cached.valid_until:
                 return True
             if cached.epoch == self._epoch:
-                cached.valid_until = self.checked_at
+                cached.valid_until = self._checked_at
                 return True
         if cached.fingerprint.has_changed(self._memory):
             if cached.valid_until > self._freed_by:  # the counts have missed this free

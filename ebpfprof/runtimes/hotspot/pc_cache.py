@@ -4,6 +4,8 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.hotspot import machine_code
@@ -50,25 +52,28 @@ _BETWEEN_WARNING: Final = (
 )
 
 
+@mypyc_attr(acyclic=True)
 class PcInfo:
-    """What is known about one PC."""
+    """What is known about one PC. `next` can form cycles, which PcCache must break."""
 
     def __init__(self, blob: CodeBlob, pc: int) -> None:
+        # The fields that every frame uses come first, to share a cache line.
         self.blob = blob
         self.pc = pc
+        self.next: PcInfo | None = None  # the return address that was last asked for after it
+        self.rule: Rule | None = None  # in compiled code
+        self.site: Site | None = None  # made on first use: a search never names most PCs
+        self.depth = 0  # in compiled code: from SP to the return address
+        self.is_described = False  # it has its own record, as every call of a method does
+        self.is_in_wrapper = False
+        self.is_deoptimised = False  # this PC replaces the real return address
+        self.awaits_loops = False  # loops are searched only in hot methods
         self.scope = NO_SCOPE
         # For a PC between two safepoints, which has no record: the scope of the earlier one.
         self.earlier_scope = _NOT_BETWEEN
         self.loop_scopes = NO_SCOPES  # for such a PC: the scopes in its loop
-        self.awaits_loops = False  # loops are searched only in hot methods
-        self.is_described = False  # it has its own record, as every call of a method does
-        self.is_deoptimised = False  # this PC replaces the real return address
-        self.depth = 0  # in compiled code: from SP to the return address
-        self.rule: Rule | None = None  # in compiled code
-        self.site: Site | None = None  # made on first use: a search never names most PCs
         self.call_target = _NOT_READ
         self.ahead = b""  # in stubs: the code from here on
-        self.next: PcInfo | None = None  # the return address that was last asked for after it
 
 
 class PcCache:
@@ -87,8 +92,6 @@ class PcCache:
 
     def begin_sample(self, now: int) -> None:
         vm = self._vm
-        vm.code_validator.begin_sample(now)
-        vm.class_validator.begin_sample(now)
         entries = int(self._returns.count + self._interrupted.count) + len(vm.methods)
         is_full = (
             entries + self._interpreted_sites > _MAX_ENTRIES
@@ -114,7 +117,7 @@ class PcCache:
         """Most frames have the same caller as the last time, which saves a lookup."""
         validator, last = self._vm.code_validator, None if is_interrupted else self._last
         info = None if last is None else last.next
-        if info is None or info.pc != pc or not validator.is_valid(info.blob, is_confirmed=True):
+        if info is None or info.pc != pc or not validator.is_valid(info.blob, info.is_described):
             info = self._look_up(pc, is_interrupted)
             if last is not None:
                 last.next = info
@@ -175,10 +178,12 @@ class PcCache:
     def _look_up(self, pc: int, is_interrupted: bool) -> PcInfo | None:
         pcs = self._interrupted if is_interrupted else self._returns
         info = pcs.get(pc)
-        if info is None or not self._vm.code_validator.is_valid(info.blob, is_confirmed=True):
+        if info is None or not self._vm.code_validator.is_valid(info.blob, info.is_described):
             blob = self._vm.code_cache.blob_at(pc, not is_interrupted)
             if blob is None:
                 return None
+            if info is not None:
+                info.next = None
             info = PcInfo(blob, pc)
             pcs.put(pc, info)
             if isinstance(blob, Nmethod):
@@ -241,7 +246,7 @@ class PcCache:
         return self._context.make_site(_PATH, lines, UNREADABLE)
 
     def _describe(self, info: PcInfo, blob: Nmethod, is_interrupted: bool) -> None:
-        pc = info.pc
+        pc, info.is_in_wrapper = info.pc, blob.is_wrapper
         is_handler = pc in (blob.deopt_handler, blob.handle_deopt_handler)
         if is_handler and not (is_interrupted or blob.is_wrapper):
             info.is_deoptimised = True

@@ -107,6 +107,10 @@ class Vm:
         self.methods = MethodCache(memory, layout, self.class_validator)
         self.code_cache = CodeCache(memory, layout, heaps, self.code_validator)
 
+    def begin_sample(self, now: int) -> int:
+        """Returns the time up to which what is valid for this sample is valid for later ones."""
+        return min(self.code_validator.begin_sample(now), self.class_validator.begin_sample(now))
+
     def has_code_at(self, pc: int) -> bool:
         """Whether an address is in the code cache."""
         return self._code_low <= pc < self._code_high

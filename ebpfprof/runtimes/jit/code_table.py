@@ -5,6 +5,7 @@
 from bisect import bisect_left, bisect_right
 from typing import Final
 
+from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function
 from ebpfprof.unwind.sites import Site
 
@@ -15,6 +16,7 @@ AMBIGUOUS: Final = b"[unknown]"  # the name of a range that was reused at an unk
 
 _ADDRESS_LIMIT: Final = 1 << 60
 _MAX_REPLACED: Final = 64
+_MAX_FOUND: Final = 1 << 16
 
 
 class JitCode:
@@ -48,15 +50,15 @@ class CodeTable:
         self._starts: list[int] = []  # of ranges, which never overlap
         self._ends: list[int] = []
         self._codes: list[JitCode] = []
+        self._found: IntMap[JitCode] = IntMap()  # by address, until any range is replaced
         self.serial = 0  # of the newest code
         self._kept_bytes = 0  # an upper bound, since some code has been replaced
 
     def find(self, address: int, time: int) -> JitCode | None:
         """Also finds code that was listed after `time`, unless other code was there before."""
-        index = bisect_right(self._starts, address) - 1
-        if index < 0 or address >= self._ends[index]:
+        code = self._newest_at(address)
+        if code is None:
             return None
-        code = self._codes[index]
         while code.loaded_at > time and (earlier := _predecessor(code, address)):
             if not earlier.name and earlier.loaded_at <= time:
                 break
@@ -74,6 +76,7 @@ class CodeTable:
         first, last = bisect_right(self._ends, start), bisect_left(self._starts, end)
         starts, ends, codes = [start], [end], [code]
         if first < last:
+            self._found = IntMap()
             if code.loaded_at > self.now:
                 code.replaced = self._codes[first : min(last, first + _MAX_REPLACED)]
                 for old in code.replaced:
@@ -96,6 +99,20 @@ class CodeTable:
             while self._recount() > MAX_KEPT_BYTES * 3 // 4:
                 self._drop_oldest()
 
+    def _newest_at(self, address: int) -> JitCode | None:
+        if not 0 < address < _ADDRESS_LIMIT:
+            return None
+        code = self._found.get(address)
+        if code is None:
+            index = bisect_right(self._starts, address) - 1
+            if index < 0 or address >= self._ends[index]:
+                return None
+            if self._found.count == _MAX_FOUND:
+                self._found = IntMap()
+            code = self._codes[index]
+            self._found.put(address, code)
+        return code
+
     def _recount(self) -> int:
         self._kept_bytes = sum([code.kept_bytes() for code in set(self._codes)])
         return self._kept_bytes
@@ -108,6 +125,7 @@ class CodeTable:
         self._starts = [self._starts[index] for index in kept]
         self._ends = [self._ends[index] for index in kept]
         self._codes = [self._codes[index] for index in kept]
+        self._found = IntMap()
 
 
 def _predecessor(code: JitCode, address: int) -> JitCode | None:

@@ -1,5 +1,7 @@
 """How one JIT compiler spells its names and lays out its frames."""
 
+# Compiled with mypyc.
+
 from typing import TYPE_CHECKING
 
 from ebpfprof.arch.descriptor import Arch, ReadCode

@@ -5,8 +5,9 @@ other convention: a leaf may have no frame, or hold its return address in a regi
 arguments. `unwind.analysis` assumes the C ABI. Here the first call or change of RBP is decisive.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+# Compiled with mypyc.
+
+from functools import cache, lru_cache
 from typing import Final
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
@@ -17,6 +18,7 @@ from ebpfprof.arch.instructions.effects import (
     OTHER,
     ZERO,
     Assign,
+    Decoder,
     Effect,
     Flow,
     Instruction,
@@ -30,12 +32,12 @@ FRAME_RECORD: Final = X86_64.frame_records[0][0]
 
 _MAX_STEPS: Final = 300
 _BLOCK_BYTES: Final = 256
+_MAX_INSTRUCTIONS: Final = 8192
 _JUMP_BY_RCX: Final = b"\xff\xe1"  # in V8, a tail call to a handler or builtin, never a switch
 
 # An origin and an offset. The origin is a register's value at the PC, the address of a word that
 # was loaded, or None if it is unknown.
 Value = tuple[object, int]
-Decode = Callable[[int], Instruction | None]
 
 
 class _PathState:
@@ -74,10 +76,10 @@ class Lookahead:
     """Caches what it reads, so the code must not change while this object is in use."""
 
     def __init__(self, read: ReadCode) -> None:
-        self._read_block = lru_cache(64)(read)
-        self._decode: Decode = lambda address: None
-        if decoder := decoder_for(X86_64):
-            self._decode = lru_cache(8192)(partial(decoder.decode, self._read))
+        self._read_code = read
+        self._decoder = _decoder()
+        self._blocks: dict[int, bytes] = {}
+        self._instructions: dict[int, Instruction | None] = {}
 
     def layout_at(self, pc: int) -> FrameLayout | None:
         pending, seen = [(pc, _PathState({}, {}))], set[int]()
@@ -113,12 +115,30 @@ class Lookahead:
                 )
         return None if pending else fallback
 
+    def _decode(self, address: int) -> Instruction | None:
+        if address not in self._instructions:
+            if len(self._instructions) == _MAX_INSTRUCTIONS:
+                self._instructions, self._blocks = {}, {}
+            decoder = self._decoder
+            self._instructions[address] = decoder.decode(self._read, address) if decoder else None
+        return self._instructions[address]
+
     def _read(self, address: int, size: int) -> bytes:
         skipped = address % _BLOCK_BYTES
-        code = self._read_block(address - skipped, _BLOCK_BYTES)[skipped:]
+        code = self._block_at(address - skipped)[skipped : skipped + size]
         if len(code) < size:
-            code += self._read_block(address - skipped + _BLOCK_BYTES, _BLOCK_BYTES)
-        return code[:size]
+            code += self._block_at(address - skipped + _BLOCK_BYTES)[: size - len(code)]
+        return code
+
+    def _block_at(self, address: int) -> bytes:
+        if address not in self._blocks:
+            self._blocks[address] = self._read_code(address, _BLOCK_BYTES)
+        return self._blocks[address]
+
+
+@cache
+def _decoder() -> Decoder | None:
+    return decoder_for(X86_64)
 
 
 @lru_cache(1024)

@@ -1,9 +1,11 @@
 """V8's names and frames, and its builtins, which are in the ELF file but have no unwind table."""
 
+# Compiled with mypyc.
+
 import os
 import re
 from array import array
-from functools import cached_property, partial
+from functools import partial
 from typing import Final
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
@@ -33,7 +35,8 @@ _VERSION_SYMBOL: Final = "_ZN2v88internal7Version6major_E"
 _HANDWRITTEN: Final = (b"Builtin:", b"BytecodeHandler:", b"RegExp")
 _INTERPRETED: Final = re.compile(rb"\w+:~")
 _MAX_TRAMPOLINE_BYTES: Final = 4096
-_INTERPRETER: Final = (b"Builtin:InterpreterEntryTrampoline", b"Builtin:InterpreterEnterAt")
+_INTERPRETER_ENTRY: Final = b"Builtin:InterpreterEntryTrampoline"
+_INTERPRETER_REENTRY: Final = b"Builtin:InterpreterEnterAt"
 _TRAMPOLINE: Final = "Builtins_InterpreterEntryTrampoline"
 _MIN_BUILTINS_BYTES: Final = 512 << 10
 _LINE_TABLE_BIAS: Final = 0x40  # V8 counts from the start of the ELF file that perf would make
@@ -120,7 +123,7 @@ class _GenericV8Dialect(Dialect):
 
     def __init__(self, image: Image, builtins: range) -> None:
         self._image = image
-        self._builtins = builtins
+        self._builtins_start, self._builtins_end = builtins.start, builtins.stop
 
     def has_frame_pointer(self, is_interrupted: bool) -> bool:
         return True
@@ -133,7 +136,9 @@ class _GenericV8Dialect(Dialect):
     def _is_in_builtins(self, cursor: FrameCursor) -> bool:
         """Builtins run interpreted functions, so a stack may have no generated code at all."""
         image = cursor.sites.image
-        return image.path == self._image.path and image.address_of(cursor.offset) in self._builtins
+        if image.path != self._image.path:
+            return False
+        return self._builtins_start <= image.address_of(cursor.offset) < self._builtins_end
 
 
 class V8Dialect(_GenericV8Dialect):
@@ -144,6 +149,8 @@ class V8Dialect(_GenericV8Dialect):
         super().__init__(image, builtins)
         self._bytecode_header = bytecode_header
         self._trampolines: dict[int, Lookahead] = {}  # by size
+        self._lookahead: Lookahead | None = None  # in the builtins
+        self._interpreter: FunctionSet | None = None
         self._has_symbols = image.elf is not None and image.elf.section(".symtab") is not None
 
     def function(self, name: str) -> Function:
@@ -187,15 +194,15 @@ class V8Dialect(_GenericV8Dialect):
         if not self._is_in_builtins(cursor):
             return None
         if cursor.sites.image is not self._image:  # it has been closed, and opened again
-            self._image = cursor.sites.image
-            vars(self).pop("_lookahead", None)
+            self._image, self._lookahead = cursor.sites.image, None
         builtin = runtime.code_at(cursor.pc, cursor)
         if builtin is None:
             has_file = not runtime.mark_if_no_file(cursor)
-            if has_file and self._interpreter.covers(cursor.native_site()):
+            if has_file and self._is_interpreter(cursor.native_site()):
                 cursor.mark(UNKNOWN_FUNCTION)
         else:
-            if builtin.name.startswith(_INTERPRETER):
+            name = builtin.name
+            if name.startswith(_INTERPRETER_ENTRY) or name.startswith(_INTERPRETER_REENTRY):  # noqa: PIE810
                 if bytecode := self._running_bytecode(cursor, runtime):
                     return runtime.site_in(bytecode, bytecode.start, cursor)
                 cursor.mark(UNKNOWN_FUNCTION)
@@ -216,16 +223,16 @@ class V8Dialect(_GenericV8Dialect):
         return bytecode if bytecode and bytecode.start == start else None
 
     def _builtin_rule(self, address: int, is_interrupted: bool) -> Rule:
-        return _rule(self._lookahead.layout_at(address) if is_interrupted else None)
-
-    @cached_property
-    def _interpreter(self) -> FunctionSet:
-        """The interpreter's trampoline by its symbol, for a perf map that lists no builtins."""
         elf = self._image.elf
-        bounds = symbol_bounds(elf, [_TRAMPOLINE]) if elf else {}
-        return FunctionSet(self._image.path, bounds.values())
+        if elf is None or not is_interrupted:
+            return _rule(None)
+        self._lookahead = self._lookahead or Lookahead(elf.read_at)
+        return _rule(self._lookahead.layout_at(address))
 
-    @cached_property
-    def _lookahead(self) -> Lookahead:
-        elf = self._image.elf
-        return Lookahead(elf.read_at if elf else lambda address, size: b"")
+    def _is_interpreter(self, site: Site) -> bool:
+        """Finds the interpreter's trampoline by its symbol, for a map that lists no builtins."""
+        if self._interpreter is None:
+            elf = self._image.elf
+            bounds = symbol_bounds(elf, [_TRAMPOLINE]) if elf else {}
+            self._interpreter = FunctionSet(self._image.path, bounds.values())
+        return self._interpreter.covers(site)
