@@ -4,6 +4,7 @@ mypyc compiles librt's names to single instructions. Uncompiled, `i64` is `int`.
 librt and isal have no builds, the standard library replaces them.
 """
 
+from collections.abc import Iterable, Iterator
 from struct import Struct
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ __all__ = [
     "fast_zlib",
     "i32",
     "i64",
+    "inflate_stream",
     "read_i32_le",
     "read_i64_le",
     "read_u16_le",
@@ -72,3 +74,15 @@ except ImportError:
 
         def write_i64_le(writer, value):
             writer.extend(_I64.pack(value))
+
+
+def inflate_stream(
+    inflater: "fast_zlib._Decompress", compressed: Iterable[bytes], piece_bytes: int
+) -> Iterator[bytes]:
+    """Yields pieces of at most that size. The stream was whole if `inflater.eof` is set after."""
+    for data in compressed:
+        yield (piece := inflater.decompress(data, piece_bytes))
+        while len(piece) == piece_bytes and not inflater.eof:
+            yield (piece := inflater.decompress(inflater.unconsumed_tail, piece_bytes))
+        if inflater.eof:
+            return

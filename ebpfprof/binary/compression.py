@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 
 from ebpfprof.binary.elf import BadFileError, Elf, Section
-from ebpfprof.native import fast_zlib
+from ebpfprof.native import fast_zlib, inflate_stream
 
 MAX_WHOLE_BYTES = 256 << 20  # for a section that must be in memory all at once
 MAX_INFLATED_BYTES = 4 << 30
@@ -92,14 +92,8 @@ def _limited(
 
 
 def _zlib(stored: Iterable[bytes]) -> Iterator[bytes]:
-    inflater = fast_zlib.decompressobj()
     try:
-        for data in stored:
-            yield (piece := inflater.decompress(data, _PIECE_BYTES))
-            while len(piece) == _PIECE_BYTES and not inflater.eof:
-                yield (piece := inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES))
-            if inflater.eof:
-                return
+        yield from inflate_stream(fast_zlib.decompressobj(), stored, _PIECE_BYTES)
     except fast_zlib.error as error:
         raise BadFileError(f"a section does not inflate: {error}") from None
 

@@ -3,9 +3,9 @@
 import json
 import os
 import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import BinaryIO
 
 from ebpfprof.capture.metadata import CaptureMetadata, StopReason
@@ -21,6 +21,7 @@ from ebpfprof.events import (
     MappingsLost,
     ProbeEvent,
 )
+from ebpfprof.native import fast_zlib, inflate_stream
 from ebpfprof.rawfile import layout
 from ebpfprof.rawfile.files import SavedFiles
 from ebpfprof.rawfile.layout import Fingerprint, RecordKind
@@ -29,10 +30,10 @@ from ebpfprof.rawfile.records import SampleReader, split
 
 MAX_HELD_BYTES = 2 << 30  # of memory, JIT files and vDSOs, which may inflate a thousandfold
 
-_READ_BYTES = 64 << 10  # larger pieces inflate more slowly
+_READ_BYTES = 64 << 10
 _ADDRESS_LIMIT = 1 << 60
 _DAMAGE = (
-    zlib.error,
+    fast_zlib.error,
     struct.error,
     EOFError,
     ValueError,
@@ -106,20 +107,31 @@ class RawReader:
             )
 
     def _pieces(self) -> Iterator[bytes]:
-        inflater = zlib.decompressobj()
-        while not inflater.eof:
-            compressed = inflater.unconsumed_tail or self._file.read(_READ_BYTES)
-            before = inflater.copy()
-            try:
-                piece = inflater.decompress(compressed, _READ_BYTES)
-            except zlib.error:
-                # zlib returns nothing of a piece that fails. Get what lies before the damage.
-                for position in range(len(compressed)):
-                    yield before.decompress(compressed[position : position + 1])
-                raise
-            if not (compressed or piece):
-                raise EOFError
-            yield piece
+        inflater, size = fast_zlib.decompressobj(), 0
+        compressed = iter(partial(self._file.read, _READ_BYTES), b"")
+        try:
+            for piece in inflate_stream(inflater, compressed, _READ_BYTES):
+                size += len(piece)
+                yield piece
+        except fast_zlib.error:
+            if self._file.seekable():
+                yield from self._pieces_before_damage(size)
+            raise
+        if not inflater.eof:
+            raise EOFError
+
+    def _pieces_before_damage(self, skipped: int) -> Iterator[bytes]:
+        """A call that fails returns nothing, so this starts again, and ends a byte at a time."""
+        end = self._file.tell()
+        self._file.seek(len(layout.MAGIC) + layout.VERSION_FIELD.size)
+
+        def read() -> bytes:
+            return self._file.read(_READ_BYTES if end - self._file.tell() > 2 * _READ_BYTES else 1)
+
+        for piece in inflate_stream(fast_zlib.decompressobj(), iter(read, b""), _READ_BYTES):
+            if len(piece) > skipped:
+                yield piece[skipped:]
+            skipped = max(skipped - len(piece), 0)
 
     def _bounded_pieces(self) -> Iterator[bytes]:
         for piece in self._pieces():

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import random
 import zlib
 from struct import pack
 
@@ -112,6 +113,17 @@ def test_damage_at_the_end_keeps_the_earlier_records(tmp_path, records):
     content = HEAD + zlib.compress(records)
     metadata, (profile, *_), _ = replayed(tmp_path, content[:-1] + bytes([content[-1] ^ 1]))
     assert (metadata.stopped_by, profile.samples[0].values[0]) == (StopReason.CUT, SAMPLES)
+
+
+@pytest.mark.parametrize("filler_bytes", [0, 300_000])
+@pytest.mark.parametrize("ending", [b"", b"\x07" * 100_000], ids=["cut", "invalid block"])
+def test_all_that_was_flushed_is_read(records, filler_bytes, ending):
+    filler = record(10, random.Random(1).randbytes(filler_bytes).hex().encode())
+    packer = zlib.compressobj()
+    flushed = packer.compress(records + filler + records) + packer.flush(zlib.Z_SYNC_FLUSH)
+    reader = RawReader(io.BytesIO(HEAD + flushed + ending), "a.raw", SavedFiles([]))
+    assert sum(isinstance(event, Sample) for event in reader.events()) == 2 * SAMPLES
+    assert reader.metadata().stopped_by is StopReason.CUT
 
 
 @pytest.mark.parametrize(

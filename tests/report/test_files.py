@@ -33,6 +33,8 @@ VARIANTS = {
     "comments": f"# recorded in 2026\n#\n{CLEAN}".encode(),
     "repeated": CLEAN.replace(" 12", " 5\nmain;work 7.0").encode(),
     "gzipped": gzip.compress(CLEAN.encode()),
+    "a gzip member for each byte": b"".join(gzip.compress(bytes([n])) for n in CLEAN.encode()),
+    "gzipped, and padded": gzip.compress(CLEAN.encode()) + bytes(20_000),
 }
 PACKED = b"".join(pprof.encode(window(NOON, sample("main;a;malloc;grow", 3)).profile))
 PLAIN = gzip.decompress(PACKED)
@@ -48,6 +50,7 @@ REFUSALS = {
     "is empty": b"\xef\xbb\xbf\r\n\r\n",
     "has no count at the end of line 2": CLEAN.encode()[:38],
     "is cut short or damaged": VARIANTS["gzipped"][:-9],
+    "or damaged": VARIANTS["gzipped"] + b"and then some text",
     "in another format": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
     "is JSON": gzip.compress(b'{"nodes": []}'),
     "is a page": b"<!DOCTYPE html>",

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zlib
 from array import array
 from base64 import b64encode
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from ebpfprof.native import fast_zlib
 from ebpfprof.profile.flamegraph import captions, palette
 from ebpfprof.profile.flamegraph.frames import (
     FrameKey,
@@ -98,7 +98,8 @@ def page_data(profile: Profile) -> dict[str, Any]:
         "meanings": [(printable(name), MEANINGS.get(reason_in(name), "")) for name in reasons],
         "colours": _colours(),
         "columns": {
-            name: b64encode(zlib.compress(column, 1)).decode() for name, column in columns.items()
+            name: b64encode(fast_zlib.compress(column, 1)).decode()
+            for name, column in columns.items()
         },
     }
 

@@ -1,14 +1,14 @@
 """Loads a profile. Its format is detected from its content, never from its name."""
 
 import codecs
-import gzip
 import io
 import os
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.fs import read_at_most
+from ebpfprof.native import fast_zlib, inflate_stream
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers import folded_reader, gperftools, pprof_reader
 from ebpfprof.profile.readers.common import IsDropped, MalformedError, pruned
@@ -19,8 +19,10 @@ MAX_EXPANSION = 200  # so that a decompression bomb is refused early
 
 _ALWAYS_ALLOWED_BYTES = 4 << 20
 _PIECE_BYTES = 1 << 20
+_PACKED_PIECE_BYTES = 8 << 10
 _HEAD_BYTES = 64
 _GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_FRAMING = 31
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's `>` writes text
 _UNSUPPORTED = {
     (b"ebpfprof raw\n",): ("is a raw capture", "make a profile of it with `ebpfprof replay`"),
@@ -68,7 +70,7 @@ def _unpacked(data: bytes) -> bytes:
     if len(data) <= MAX_BYTES and data.startswith(_GZIP_MAGIC):
         try:
             data = _gunzipped(io.BytesIO(data))
-        except (EOFError, gzip.BadGzipFile, zlib.error):
+        except (EOFError, fast_zlib.error):
             raise MalformedError("is cut short or damaged") from None
     if len(data) > MAX_BYTES:
         raise MalformedError(f"comes to over {MAX_BYTES >> 20} MiB, past the limit", "split it")
@@ -78,12 +80,28 @@ def _unpacked(data: bytes) -> bytes:
 
 def _gunzipped(packed: io.BytesIO) -> bytes:
     """Checks the expansion while it reads, so that a larger bomb takes no longer to refuse."""
-    stream, plain = gzip.GzipFile(fileobj=packed), io.BytesIO()
-    while plain.tell() <= MAX_BYTES and plain.write(stream.read(_PIECE_BYTES)):
+    plain = io.BytesIO()
+    for piece in _pieces_of_members(packed):
+        plain.write(piece)
         if plain.tell() > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed.tell()):
             problem = f"unpacks to over {MAX_EXPANSION} times its size, which is past the limit"
             raise MalformedError(problem, "if it is no decompression bomb, gunzip it first")
+        if plain.tell() > MAX_BYTES:
+            break
     return plain.getvalue()
+
+
+def _pieces_of_members(packed: io.BytesIO) -> Iterator[bytes]:
+    """A gzip file has one member or more, and each may be padded with zeros."""
+    read = partial(packed.read, _PACKED_PIECE_BYTES)
+    while head := read():
+        if head := head.lstrip(b"\0"):
+            packed.seek(-len(head), io.SEEK_CUR)
+            inflater = fast_zlib.decompressobj(_GZIP_FRAMING)
+            yield from inflate_stream(inflater, iter(read, b""), _PIECE_BYTES)
+            if not inflater.eof:
+                raise EOFError
+            packed.seek(-len(inflater.unused_data), io.SEEK_CUR)
 
 
 def _refuse_unsupported(head: bytes) -> None:
