@@ -2,7 +2,7 @@
 
 # Compiled with mypyc.
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from ebpfprof.errors import ProfilerError
@@ -20,48 +20,58 @@ from ebpfprof.profile.model import (
 from ebpfprof.profile.stacks import StackEncoder, with_values
 
 
-def merge(profiles: Sequence[Profile], by_address: bool = True) -> Profile:
+def merge(profiles: Iterable[Profile], by_address: bool = True) -> Profile:
     """Samples with equal stacks and labels are summed, and so are the durations.
 
-    Without `by_address`, locations are equal when their files, functions and lines are.
+    Without `by_address`, locations are equal when their files, functions and lines are. No profile
+    is kept, so those from an iterator need not all fit in memory.
     """
-    first = profiles[0]
-    locations: list[Location] = []
-    numbers: dict[object, bytes] = {}
-
-    def number_of(location: Location) -> bytes:
-        content = _content(location, by_address)
-        if (number := numbers.get(content)) is None:
-            number = numbers[content] = pack([len(locations)])
-            locations.append(location)
-        return number
-
-    encoder = StackEncoder(number_of)
-    by_labels: dict[Labels, dict[bytes, Sample]] = {}
-    samples = []
+    sums = _SampleSums(by_address)
+    headers: list[Profile] = []
     for profile in profiles:
-        check_same_types(first, profile)
-        for run in label_runs(profile.samples):
-            by_stack = by_labels.setdefault(run[0].labels, {})
+        headers.append(profile._replace(samples=[]))
+        check_same_types(headers[0], profile)
+        sums.add(profile.samples)
+    return headers[0]._replace(
+        period=max(header.period for header in headers),
+        time_ns=min((header.time_ns for header in headers if header.time_ns), default=0),
+        duration_ns=sum(header.duration_ns for header in headers),
+        mappings=list(dict.fromkeys(each for header in headers for each in header.mappings)),
+        samples=sums.samples,
+        comments=tuple(dict.fromkeys(each for header in headers for each in header.comments)),
+        losses=reduce(Losses.plus, [header.losses for header in headers]),
+    )
+
+
+class _SampleSums:
+    def __init__(self, by_address: bool) -> None:
+        self.samples: list[Sample] = []
+        self._by_address = by_address
+        self._locations: list[Location] = []
+        self._numbers: dict[object, bytes] = {}  # by a location's content
+        self._by_labels: dict[Labels, dict[bytes, Sample]] = {}
+
+    def add(self, samples: list[Sample]) -> None:
+        encoder = StackEncoder(self._number_of)
+        for run in label_runs(samples):
+            by_stack = self._by_labels.setdefault(run[0].labels, {})
             for sample in run:
                 stack = encoder.encoded(sample)
                 if kept := by_stack.get(stack):
                     kept.values = _sum(kept.values, sample.values)
                     kept.taken += sample.taken
                 else:
-                    kept = Sample(PackedStack(stack, locations), sample.values, sample.labels)
+                    kept = Sample(PackedStack(stack, self._locations), sample.values, sample.labels)
                     kept.taken = sample.taken
                     by_stack[stack] = kept
-                    samples.append(kept)
-    return first._replace(
-        period=max(profile.period for profile in profiles),
-        time_ns=min((profile.time_ns for profile in profiles if profile.time_ns), default=0),
-        duration_ns=sum(profile.duration_ns for profile in profiles),
-        mappings=list(dict.fromkeys(each for profile in profiles for each in profile.mappings)),
-        samples=samples,
-        comments=tuple(dict.fromkeys(each for profile in profiles for each in profile.comments)),
-        losses=reduce(Losses.plus, [profile.losses for profile in profiles]),
-    )
+                    self.samples.append(kept)
+
+    def _number_of(self, location: Location) -> bytes:
+        content = _content(location, self._by_address)
+        if (number := self._numbers.get(content)) is None:
+            number = self._numbers[content] = pack([len(self._locations)])
+            self._locations.append(location)
+        return number
 
 
 def with_shared_types(profiles: Sequence[Profile]) -> list[Profile]:
@@ -100,17 +110,15 @@ def check_same_types(one: Profile, other: Profile) -> None:
 
 
 def _sum(one: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple([value + other[column] for column, value in enumerate(one)])
+    return tuple(one[column] + other[column] for column in range(len(one)))
 
 
 def _content(location: Location, by_address: bool) -> object:
     mapping = location.mapping
     # A file is loaded at another address in each process.
     offset = location.address - (mapping.start - mapping.file_offset if mapping else 0)
-    return (
-        (mapping.build_id or mapping.path) if mapping else None,
-        offset if by_address else None,
-        location.function,
-        location.line,
-        *[(line.function, line.number) for line in location.inlined],
-    )
+    file = (mapping.build_id or mapping.path) if mapping else None
+    frame = file, offset if by_address else None, location.function, location.line
+    if not location.inlined:
+        return frame
+    return frame, *[(line.function, line.number) for line in location.inlined]

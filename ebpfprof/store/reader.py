@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from ebpfprof.errors import ProfilerError, reason_of
 from ebpfprof.profile.merge import merge
@@ -77,10 +77,13 @@ class StoreSource:
         """The profile's duration is the time that the selected windows cover."""
         grouping = BY_BOTH if with_labels else BY_STACK
         with self._translated_errors():
-            profiles = [sums.profile() for sums in self._sum_segments(selection, grouping)]
-        if not profiles:
-            return KINDS[selection.kind].empty_profile()._replace(time_ns=selection.since_ns)
-        return merge(profiles, by_address=False) if profiles[1:] else profiles[0]
+            every_sum = self._sum_segments(selection, grouping)
+            if not (first := next(every_sum, None)):
+                return KINDS[selection.kind].empty_profile()._replace(time_ns=selection.since_ns)
+            if not (second := next(every_sum, None)):
+                return first.profile()
+            profiles = map(SegmentSums.profile, chain((first, second), every_sum))
+            return merge(profiles, by_address=False)
 
     def coverage(self, selection: WindowSelection) -> Coverage:
         """Describes the selection's last result, even if the agent has added windows since."""

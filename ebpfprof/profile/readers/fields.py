@@ -10,7 +10,7 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from ebpfprof.native import i64
+from ebpfprof.native import i64, read_u16_le
 from ebpfprof.profile.readers.common import CUT_OR_FOREIGN, MalformedError
 
 # A field's key is its number times 8, plus one of these wire types.
@@ -66,6 +66,14 @@ class Fields:
     def varint(self) -> int:
         """Reads an unsigned number."""
         at = self.at
+        if at + 2 <= self.end:  # most have one byte or two
+            pair = i64(read_u16_le(self.data, at))
+            if not pair & _MORE:
+                self.at = at + 1
+                return pair & _MORE - 1
+            if not pair & _MORE << 8:
+                self.at = at + 2
+                return pair & _MORE - 1 | pair >> 8 << 7
         value: i64 = 0
         shift: i64 = 0
         while at < self.end and shift < _SMALL_BITS:
