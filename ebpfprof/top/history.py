@@ -63,6 +63,7 @@ class History:
         self._cumulative = Totals()
         self._names = UniqueNames()
         self._parts: list[Profile] = []  # older intervals merged into one, then the newer ones
+        self._has_old_names = False  # in stacks; the totals are renamed at once
         self._unmerged_words = 0
         self.trimmed_weight = 0
         self._cached_for: tuple[str, ProcessKey | None] | None = None
@@ -74,13 +75,11 @@ class History:
         if len(names) > 2 * len(self._cumulative.files) + _SPARE_NAMES:
             names.keep_only(self._cumulative.files)
         if changes := names.learn(locations_of(profile)):
-            intervals = [
-                Interval(names.applied(p), totals.renamed(changes)) for p, totals in self._intervals
-            ]
+            intervals = [Interval(p, totals.renamed(changes)) for p, totals in self._intervals]
             self._intervals = deque(intervals, self._intervals.maxlen)
             self._cumulative = self._cumulative.renamed(changes)
             self._recent = self._cached_for = None
-            self._parts = list(map(names.applied, self._parts))
+            self._has_old_names = True
         return names.applied(profile)
 
     def add(self, interval: Interval) -> None:
@@ -95,6 +94,7 @@ class History:
 
     def frozen(self) -> "History":
         """A copy that later intervals do not change."""
+        self._rename_stacks()
         result = copy.copy(self)
         result._intervals, result._parts = self._intervals.copy(), self._parts.copy()
         result._cumulative, result._cached_for = Totals(), None
@@ -131,10 +131,19 @@ class History:
         return callers, callees
 
     def _parts_of(self, scope: Scope) -> list[Profile]:
+        self._rename_stacks()
         return self._parts if scope.is_cumulative else [each.profile for each in self._intervals]
 
+    def _rename_stacks(self) -> None:
+        """Waits until the stacks are needed, since some name changes in most intervals."""
+        if self._has_old_names:
+            applied = self._names.applied
+            intervals = [Interval(applied(profile), totals) for profile, totals in self._intervals]
+            self._intervals = deque(intervals, self._intervals.maxlen)
+            self._parts, self._has_old_names = list(map(applied, self._parts)), False
+
     def _compact(self) -> None:
-        whole = _merged(self._parts)
+        whole = _merged(self._parts_of(_EVERYTHING))
         self._parts, self._unmerged_words, self._cached_for = [whole], 0, None
         if _size_of(whole) > self._limits.stack_words:
             self._parts = [_trimmed(whole, self._limits.stack_words)]

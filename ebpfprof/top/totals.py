@@ -51,16 +51,22 @@ class FunctionTotals:
 
     def renamed(self, names: Mapping[str, str]) -> "FunctionTotals":
         result = copy(self)
-        result.own, result.total, result.states = Counter(), Counter(), self.states.copy()
-        for old, new in ((self.own, result.own), (self.total, result.total)):
-            for name, weight in old.items():
-                new[names.get(name, name)] += weight
+        result.own, result.total = _renamed(self.own, names), _renamed(self.total, names)
+        result.states = self.states.copy()
         return result
 
     def keep_heaviest(self, count: int) -> None:
         self.total = Counter(dict(self.total.most_common(count)))
         self.own = Counter({n: w for n, w in self.own.items() if n in self.total and n != TRIMMED})
         self.own[TRIMMED] = self.total[TRIMMED] = self.weight - self.own.total()
+
+
+def _renamed(weights: Counter[str], names: Mapping[str, str]) -> Counter[str]:
+    result = weights.copy()
+    moved = [(names[old], result.pop(old)) for old in weights.keys() & names.keys()]
+    for new, weight in moved:
+        result[new] += weight
+    return result
 
 
 class Totals:
