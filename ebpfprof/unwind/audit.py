@@ -59,11 +59,9 @@ class UnwindAudit:
             self.tables.append(self._ehabi(tables.exidx))
 
     def code_bytes_in(self, spans: list[Span]) -> int:
-        return sum(
-            max(0, min(end, code_end) - max(start, code_start))
-            for start, end in _merged(spans)
-            for code_start, code_end in self.code
-        )
+        merged = _merged(spans)
+        # What is in both is counted twice in their sum, and once in their union.
+        return _size(merged) + _size(self.code) - _size(_merged(merged + self.code))
 
     def _dwarf(self, name: str, table: FrameTable) -> TableAudit:
         audit, entries = TableAudit(name), []
@@ -160,6 +158,10 @@ class UnwindAudit:
             return False
         slots = [dict(each.saved).get(self._arch.return_register) for each in (by_table, by_code)]
         return None in slots or slots[0] == slots[1] or self._arch.sp in dict(by_code.saved)
+
+
+def _size(spans: list[Span]) -> int:
+    return sum(end - start for start, end in spans)
 
 
 def _merged(spans: list[Span]) -> list[Span]:
