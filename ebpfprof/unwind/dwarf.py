@@ -4,6 +4,8 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from ebpfprof.arch.descriptor import Arch
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.frame_table import Cie, Fde
@@ -14,10 +16,19 @@ from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule, ending_rule
 
 _MAX_OFFSET: Final = 1 << 40  # keeps sums of addresses and offsets within a machine word
-_SHORT_ENTRY_BYTES: Final = 128  # running these again costs less than keeping their rows
 # An FDE is run again for each of its rows. Compilers write few long ones, of up to 20 KiB.
 _LONG_ENTRY_BYTES: Final = 4096
 MAX_LONG_ENTRY_WORK: Final = 256 << 20
+
+
+@mypyc_attr(acyclic=True)
+class _KnownRow:
+    """The rule for the link addresses from `start` up to `end`."""
+
+    def __init__(self, start: int, end: int, rule: Rule) -> None:
+        self.start = start
+        self.end = end
+        self.rule = rule
 
 
 class DwarfMethod:
@@ -26,7 +37,7 @@ class DwarfMethod:
         self._pc_register = arch.pc
         self._work_left = MAX_LONG_ENTRY_WORK
         # Most addresses in a function share a row, and most functions share a frame layout.
-        self._rows: dict[Fde, list[tuple[int, int, Rule]]] = {}  # each with its address range
+        self._rows: dict[Fde, list[_KnownRow]] = {}
         self._by_shape: dict[bytes, Rule] = {}
 
     def rule_at(self, tables: ElfTables, address: int) -> Rule | None:
@@ -44,12 +55,12 @@ class DwarfMethod:
             return ending_rule(error.outcome)
 
     def rule_in(self, fde: Fde, address: int) -> Rule:
-        if len(fde.instructions) <= _SHORT_ENTRY_BYTES:
-            return self._rule_from(CfiInterpreter(fde, address), fde.cie)
-        rows = self._rows.setdefault(fde, [])
-        for start, end, rule in rows:
-            if start <= address < end:
-                return rule
+        rows = self._rows.get(fde)
+        if rows is None:
+            rows = self._rows[fde] = []
+        for row in rows:
+            if row.start <= address < row.end:
+                return row.rule
         if len(fde.instructions) > _LONG_ENTRY_BYTES:
             self._work_left -= len(fde.instructions)
             if self._work_left < 0:
@@ -57,7 +68,7 @@ class DwarfMethod:
         interpreter = CfiInterpreter(fde, address)
         rule = self._rule_from(interpreter, fde.cie)
         start, end = interpreter.bounds()
-        rows.append((start, end, rule))
+        rows.append(_KnownRow(start, end, rule))
         return rule
 
     def _rule_from(self, interpreter: CfiInterpreter, cie: Cie) -> Rule:
