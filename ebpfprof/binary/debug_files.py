@@ -17,7 +17,6 @@ from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.reader import ByteReader
 from ebpfprof.fs import Origin, Root, open_regular
 from ebpfprof.fs.stalls import StalledError
-from ebpfprof.native import fast_zlib
 from ebpfprof.text import printable
 
 SYSTEM_DEBUG_DIR = "/usr/lib/debug"
@@ -28,7 +27,6 @@ _MAX_WARNINGS = 10
 MAX_CHECKSUMMED_BYTES = 2 << 30
 
 _MAX_LINK_BYTES = 8192
-_CHECKSUM_PIECE_BYTES = 256 << 10
 
 
 class DebugPath(NamedTuple):
@@ -153,12 +151,7 @@ def debug_link(elf: Elf) -> DebugLink | None:
 
 
 def has_crc(elf: Elf, wanted: int) -> bool:
-    if elf.size > MAX_CHECKSUMMED_BYTES:
-        return False
-    crc = 0
-    for offset in range(0, elf.size, _CHECKSUM_PIECE_BYTES):
-        crc = fast_zlib.crc32(elf.read(offset, _CHECKSUM_PIECE_BYTES), crc)
-    return crc == wanted
+    return elf.size <= MAX_CHECKSUMMED_BYTES and elf.crc32(0, elf.size) == wanted
 
 
 def supplement_link(elf: Elf) -> SupplementLink | None:

@@ -42,6 +42,7 @@ _MAX_STRING_BYTES: Final = 1 << 16
 _MAX_SECTION_NAMES_BYTES: Final = 1 << 22
 _CHECKSUMMED_BYTES: Final = 4 << 20
 _CHECKSUMMED_WITH_BUILD_ID_BYTES: Final = 32 << 10
+_CHECKSUM_PIECE_BYTES: Final = 256 << 10
 _BLOCK_BYTES: Final = 16 << 10
 _MAX_BLOCKS: Final = 8
 _MAX_SEGMENTS: Final = 1200  # the kernel runs no program that has more
@@ -161,6 +162,13 @@ class Elf:
             text = self.read(table.offset + offset, min(_MAX_STRING_BYTES, table.size - offset))
         return c_string(text)
 
+    def crc32(self, offset: int, size: int, crc: int = 0) -> int:
+        """Reads in pieces, since a large buffer costs a page fault for each of its pages."""
+        end = min(offset + size, self.size)
+        for start in range(offset, end, _CHECKSUM_PIECE_BYTES):
+            crc = fast_zlib.crc32(self.read(start, min(_CHECKSUM_PIECE_BYTES, end - start)), crc)
+        return crc
+
     def segment(self, kind: int) -> Segment | None:
         for segment in self.segments:
             if segment.kind == kind and segment.size:
@@ -214,8 +222,7 @@ class Elf:
     def _content_checksum(self) -> int:
         """Covers both ends, which have the headers and symbols. A build id may not cover names."""
         size = _CHECKSUMMED_WITH_BUILD_ID_BYTES if self.build_id else _CHECKSUMMED_BYTES
-        head = fast_zlib.crc32(self.read(0, size))
-        return fast_zlib.crc32(self.read(max(self.size - size, size), size), head)
+        return self.crc32(max(self.size - size, size), size, self.crc32(0, size))
 
     def _read_table(self, layout: Struct, offset: int, count: int) -> list[tuple[int, ...]]:
         table = self.read(offset, count * layout.size)
