@@ -9,7 +9,7 @@ from ebpfprof.binary.compression import inflate, inflate_xz
 from ebpfprof.binary.elf import BadFileError, Elf, Section
 from ebpfprof.binary.parse_budget import ParseBudget
 
-MIN_CACHED_BYTES = 256 << 10  # inflating less costs about as much as opening an entry
+MIN_CACHED_BYTES = 64 << 10  # inflating less costs about as much as opening an entry
 
 _MAX_BYTES_IN_MEMORY = 8 << 20
 _COPY_BYTES = 256 << 10

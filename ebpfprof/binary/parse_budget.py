@@ -12,7 +12,7 @@ from ebpfprof.native import i64
 MAX_CPU_SECONDS = 30.0
 MAX_KEPT_BYTES = 128 << 20
 
-_TICKS_PER_CLOCK_READ: Final = 64
+_TICKS_PER_CLOCK_READ: Final = 256
 
 
 class ParseBudget:

@@ -79,7 +79,7 @@ class ByteReader:
 
     def signed(self, size: i64) -> int:
         value = self.number(size)
-        sign: i64 = 0 if size == 8 else 1 << 8 * size - 1
+        sign = i64(0) if size == 8 else 1 << 8 * size - 1
         return int((value ^ sign) - sign)
 
     def uleb(self) -> i64:

@@ -234,7 +234,7 @@ class _AddressFilter:
     def first_from(self, start: i64) -> i64:
         """The index of the first address that is not below `start`."""
         if start <= self._low or start > self._high:
-            return 0 if start <= self._low else len(self._addresses) - 1
+            return i64(0) if start <= self._low else len(self._addresses) - 1
         bucket = start - self._low >> self._shift
         low, high = self._buckets[bucket], self._buckets[bucket + 1]
         while low < high:
@@ -324,10 +324,7 @@ class Symbols:
                 index = bisect_left(addresses, symbol.start)
             if index < count:
                 below[index] = _keep_nearest(below[index], symbol)
-            while index < count and addresses[index] < symbol.start + symbol.size:
-                self.parse_budget.tick()
-                covering[index] = _keep_nearest(covering[index], symbol)
-                index += 1
+            self._cover(addresses, index, symbol, covering)
 
         found: list[Symbol | None] = []
         labels: list[Symbol] | None = None
@@ -340,7 +337,7 @@ class Symbols:
             elif dropped >= 0:
                 labels = None
             aliases = covering[index] or labels
-            if aliases != last:
+            if aliases is not last:
                 last, best = aliases, self._best_alias(aliases) if aliases else None
             found.append(best)
         return found
@@ -374,6 +371,20 @@ class Symbols:
         for table in self._tables:
             yield from table.code_symbols(self.parse_budget, wanted)
 
+    def _cover(
+        self, addresses: list[int], index: int, symbol: Symbol, covering: list[list[Symbol] | None]
+    ) -> None:
+        """Offers a symbol to the addresses from `index` on. Neighbors share their aliases."""
+        old: list[Symbol] | None = None
+        new: list[Symbol] | None = None
+        while index < len(addresses) and addresses[index] < symbol.start + symbol.size:
+            self.parse_budget.tick()
+            if new is None or covering[index] is not old:
+                old = covering[index]
+                new = _keep_nearest(old, symbol)
+            covering[index] = new
+            index += 1
+
     def _best_alias(self, aliases: list[Symbol]) -> Symbol | None:
         for symbol in aliases:
             self.parse_budget.tick()
@@ -388,7 +399,7 @@ def _keep_nearest(aliases: list[Symbol] | None, symbol: Symbol) -> list[Symbol]:
     if aliases is None or symbol.start > aliases[0].start:
         return [symbol]
     if symbol.start == aliases[0].start and len(aliases) < _MAX_ALIASES:
-        aliases.append(symbol)
+        return [*aliases, symbol]
     return aliases
 
 

@@ -70,7 +70,7 @@ class Symbolizer:
     def _frames_at(self, addresses: list[int]) -> dict[int, list[Line]]:
         tables = self._image.tables
         if tables is not None and not tables.elf.is_rewritten():
-            frames = self._look_up(tables, sorted(set(addresses)))
+            frames = self._look_up(tables, _sorted_once_each(addresses))
             if not tables.elf.is_rewritten():  # it may have changed while we read it
                 return frames
         # Without function bounds, a name for each address would only scatter the weight.
@@ -80,7 +80,7 @@ class Symbolizer:
     def _look_up(self, tables: ElfTables, addresses: list[int]) -> dict[int, list[Line]]:
         # A runtime's table is faster than DWARF, and has the names that its own tools show.
         frames = self._runtime_frames(tables, addresses)
-        if others := [address for address in addresses if address not in frames]:
+        if others := [a for a in addresses if a not in frames] if frames else addresses:
             if self._native is None:
                 self._native = _NativeSymbolizer(
                     self._image.path, tables, self._with_lines, self._is_reused, self._cleanup
@@ -255,6 +255,12 @@ class _LineBuilder:
             function = Function(named.name, named.system_name, key[1], key[2])
             self._functions[key] = function
         return function
+
+
+def _sorted_once_each(addresses: list[int]) -> list[int]:
+    """A set would take several times the memory of the list."""
+    ordered = sorted(addresses)
+    return [a for n, a in enumerate(ordered) if n == 0 or a != ordered[n - 1]]
 
 
 def _function_for(declaration: Declaration, demangled: str) -> Function:

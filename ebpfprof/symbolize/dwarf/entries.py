@@ -178,7 +178,7 @@ def _read_spec(
     """All tables share the specs of the standard attributes and forms."""
     if name > 0xFF or form > 0xFF or form == IMPLICIT_CONST:
         spec = AttributeSpec(codes.STANDARD_NAMES.get(name, name), form, encoding)
-        spec.constant = reader.sleb() if form == IMPLICIT_CONST else 0
+        spec.constant = reader.sleb() if form == IMPLICIT_CONST else i64(0)
         return spec
     sizes = encoding.version << 8 | encoding.address_size << 4 | encoding.offset_size
     key = sizes << 16 | name << 8 | form
@@ -191,19 +191,30 @@ def _read_spec(
 
 @mypyc_attr(acyclic=True)
 class Extent:
-    """The attributes of a DIE that say where its code is and where its children end."""
+    """The attributes of a DIE that say where its code is, what it inlines, and where it ends."""
 
     def __init__(self) -> None:
         self.ranges: AttributeValue | None = None
         self.low: AttributeValue | None = None
         self.high: AttributeValue | None = None
         self.sibling: i64 = 0
+        self.origin: AttributeValue | None = None
+        self.call_file: i64 = 0
+        self.call_line: i64 = 0
+
+
+def number_of(entry: Attributes, attribute: int) -> i64:
+    value = entry.get(attribute)
+    return value.number if value else i64(0)
 
 
 def extent_of(entry: Attributes) -> Extent:
     extent = Extent()
     extent.ranges = entry.get(codes.RANGES)
     extent.low, extent.high = entry.get(codes.LOW_PC), entry.get(codes.HIGH_PC)
+    extent.origin = entry.get(codes.ABSTRACT_ORIGIN)
+    extent.call_file = number_of(entry, codes.CALL_FILE)
+    extent.call_line = number_of(entry, codes.CALL_LINE)
     return extent
 
 
@@ -227,7 +238,7 @@ class Abbreviation:
         return {spec.name: spec.value(reader) for spec in self._specs}
 
     def read_extent(self, reader: SectionReader) -> Extent:
-        """Cheaper than `read`, for the many DIEs that cover no wanted address."""
+        """Cheaper than `read`, for the many DIEs of functions and inlined calls."""
         extent = Extent()
         for spec in self._specs:
             if spec.name == codes.RANGES:
@@ -238,6 +249,12 @@ class Abbreviation:
                 extent.high = spec.value(reader)
             elif spec.name == codes.SIBLING:
                 extent.sibling = spec.number(reader)
+            elif spec.name == codes.ABSTRACT_ORIGIN:
+                extent.origin = spec.value(reader)
+            elif spec.name == codes.CALL_FILE:
+                extent.call_file = spec.number(reader)
+            elif spec.name == codes.CALL_LINE:
+                extent.call_line = spec.number(reader)
             else:
                 spec.number(reader)
         return extent
@@ -263,7 +280,7 @@ class Abbreviation:
         self._specs.append(spec)
         self.has_code = self.has_code or spec.name in (codes.LOW_PC, codes.RANGES)
         is_fixed = self._size >= 0 and spec.size >= 0 and spec.name != codes.SIBLING
-        self._size = self._size + spec.size if is_fixed else -1
+        self._size = self._size + spec.size if is_fixed else i64(-1)
 
 
 class Abbreviations:
@@ -288,7 +305,7 @@ class Abbreviations:
         return 48 * (self._reader.position() - self._start) + 8 * len(self._by_code)
 
     def _read_next(self) -> None:
-        code = 0 if self._is_finished else self._reader.uleb()
+        code = i64(0) if self._is_finished else self._reader.uleb()
         self._is_finished = True  # stays set if this abbreviation is damaged
         if not 0 < code < _MAX_CODE or self._reader.position() - self._start > _MAX_TABLE_BYTES:
             raise BadFileError("an entry has no abbreviation")

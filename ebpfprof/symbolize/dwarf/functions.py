@@ -10,9 +10,9 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.entries import Attributes, Extent
+from ebpfprof.symbolize.dwarf.entries import Extent, number_of
 from ebpfprof.symbolize.dwarf.ranges import AddressSet, covered
-from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, line_number, number_of
+from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, line_number
 
 MAX_INLINE_DEPTH: Final = 256
 
@@ -22,16 +22,17 @@ _MAX_SCOPES: Final = 32
 C_LANGUAGES: Final = frozenset({0x01, 0x02, 0x0C, 0x1D, 0x2C})  # they have no named scopes
 
 
+@mypyc_attr(acyclic=True)
 class FunctionInstance:
     """An inlined call or, if it has no caller, a function's own code."""
 
-    def __init__(self, offset: i64, entry: Attributes, caller: "FunctionInstance | None") -> None:
+    def __init__(self, offset: i64, extent: Extent, caller: "FunctionInstance | None") -> None:
         self.offset = offset
-        self.origin = entry.get(codes.ABSTRACT_ORIGIN)
-        self.file = number_of(entry, codes.CALL_FILE)
-        self.line = number_of(entry, codes.CALL_LINE)
+        self.origin = extent.origin
+        self.file = extent.call_file
+        self.line = extent.call_line
         self.caller = caller
-        self.level: i64 = caller.level + 1 if caller else 0
+        self.level: i64 = caller.level + 1 if caller else i64(0)
 
 
 def innermost_calls(unit: Unit, wanted: AddressSet) -> list[FunctionInstance | None]:
@@ -99,7 +100,7 @@ class _InstanceSearch:
         call: FunctionInstance | None = None
         for index in covered(self._unit, extent, self._wanted):
             if self.found[index] is caller:
-                call = call or FunctionInstance(offset, self._unit.entry_at(offset)[1], caller)
+                call = call or FunctionInstance(offset, extent, caller)
                 self.found[index] = call
                 if caller is None:
                     self.missing -= 1
@@ -175,7 +176,7 @@ class Declarations:
     def _qualified(self, unit: Unit, offset: i64, name: str, line: i64, scopes: i64) -> Declaration:
         """Builds a name from its scopes, since GCC omits internal functions' linkage names."""
         may_have_scope = scopes > 0 and number_of(unit.root, codes.LANGUAGE) not in C_LANGUAGES
-        scope = self._units.scopes(unit).around(offset) if may_have_scope else 0
+        scope = self._units.scopes(unit).around(offset) if may_have_scope else i64(0)
         if not scope:
             return Declaration("", [name], line)
         outer = self._read(unit, scope, True, scopes - 1)

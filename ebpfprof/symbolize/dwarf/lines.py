@@ -100,7 +100,7 @@ def _paths_before_v5(reader: SectionReader, numbers: i64) -> list[_PathEntry]:
         if reader.byte() == 0:
             return paths
         reader.skip_string()
-        paths.append(_PathEntry(name, reader.uleb() if numbers else 0))
+        paths.append(_PathEntry(name, reader.uleb() if numbers else i64(0)))
         for _ in range(numbers - 1):
             reader.uleb()
     raise BadFileError("a line table has too many files")
@@ -175,7 +175,7 @@ class _LineProgram:
                 line += line_steps[opcode - first_special]
             elif opcode == _EXTENDED:
                 size = reader.uleb()
-                opcode = reader.byte() if size else 0
+                opcode = reader.byte() if size else i64(0)
                 if opcode == _SET_ADDRESS and size in (5, 9):
                     address = reader.number(size - 1) & wanted.address_mask
                 elif size:

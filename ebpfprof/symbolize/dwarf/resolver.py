@@ -90,7 +90,7 @@ class SourceResolver:
                 row = rows[index] if rows else None
                 maker = by_dwarf if address in nameless else by_symbol
                 file = table.file(row.file) if table and row else ""
-                frames = maker.frames(calls[index], file, row.line if row else 0)
+                frames = maker.frames(calls[index], file, row.line if row else i64(0))
                 self._parse_budget.keep(_FRAME_BYTES * len(frames))
                 self.frames[address] = frames
 

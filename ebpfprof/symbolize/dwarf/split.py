@@ -8,7 +8,8 @@ from ebpfprof.binary.debug_files import DebugFiles
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, number_of
+from ebpfprof.symbolize.dwarf.entries import number_of
+from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache
 
 # Columns of a package's index. GNU's and DWARF 5's agree on the first three.
 _INFO, _ABBREV, _STR_OFFSETS, _RNGLISTS = 1, 3, 6, 8

@@ -14,7 +14,13 @@ from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.binary.reader import SectionData, SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes, entries
-from ebpfprof.symbolize.dwarf.entries import Abbreviations, Attributes, AttributeValue, UnitEncoding
+from ebpfprof.symbolize.dwarf.entries import (
+    Abbreviations,
+    Attributes,
+    AttributeValue,
+    UnitEncoding,
+    number_of,
+)
 
 if TYPE_CHECKING:
     from ebpfprof.binary.cache import DiskCache
@@ -100,7 +106,9 @@ class UnitHeader:
             abbreviations = reader.number(offset_size)
         else:
             abbreviations, address_size = reader.number(offset_size), reader.byte()
-        self.split_id: i64 = reader.number(8) if kind in (_UT_SKELETON, _UT_SPLIT_COMPILE) else 0
+        self.split_id: i64 = (
+            reader.number(8) if kind in (_UT_SKELETON, _UT_SPLIT_COMPILE) else i64(0)
+        )
         if kind in (_UT_TYPE, _UT_SPLIT_TYPE):
             reader.skip(8 + offset_size)
         self.start = start
@@ -156,7 +164,7 @@ class Unit:
     def base_address(self) -> i64:
         unit = self.skeleton or self
         low = unit.root.get(codes.LOW_PC)
-        return unit.address(low) if low else 0
+        return unit.address(low) if low else i64(0)
 
     def text(self, value: AttributeValue | None, read_from: str = "info") -> str:
         return self.string(value, read_from).decode("utf-8", "backslashreplace")
@@ -180,14 +188,9 @@ class Unit:
         return supplement.reader("str", number).string() if supplement else b""
 
 
-def number_of(entry: Attributes, attribute: int) -> i64:
-    value = entry.get(attribute)
-    return value.number if value else 0
-
-
 def line_number(number: i64) -> i64:
     """Replaces an implausible line number by 0, which means unknown."""
-    return number if 0 < number < 1 << 31 else 0
+    return number if 0 < number < 1 << 31 else i64(0)
 
 
 class ScopeIndex:

@@ -18,12 +18,12 @@ from ebpfprof.binary.parse_budget import ParseBudget
 from ebpfprof.runtimes.registry import is_go_program
 from ebpfprof.symbolize.demangle import demangle_all, spell_as_demangled
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.entries import CONSTANT, Attributes
+from ebpfprof.symbolize.dwarf.entries import CONSTANT, Attributes, number_of
 from ebpfprof.symbolize.dwarf.functions import Declaration, Declarations, FunctionInstance
 from ebpfprof.symbolize.dwarf.lines import LineTable
 from ebpfprof.symbolize.dwarf.ranges import NO_ADDRESS, AddressSet, UnitFinder, ranges_of
 from ebpfprof.symbolize.dwarf.split import SplitUnits
-from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, dwarf_of, number_of
+from ebpfprof.symbolize.dwarf.units import DwarfSections, Unit, UnitCache, dwarf_of
 from ebpfprof.uprobes.planning.dwarf.instances import instances_in
 from ebpfprof.uprobes.planning.dwarf.parameters import Prototype, origins, prototype_of
 from ebpfprof.uprobes.planning.dwarf.search import UnitSearch

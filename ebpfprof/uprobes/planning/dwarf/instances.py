@@ -8,7 +8,7 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.reader import SectionReader
 from ebpfprof.native import i64
 from ebpfprof.symbolize.dwarf import codes
-from ebpfprof.symbolize.dwarf.entries import Attributes
+from ebpfprof.symbolize.dwarf.entries import Attributes, extent_of
 from ebpfprof.symbolize.dwarf.functions import FunctionInstance
 from ebpfprof.symbolize.dwarf.units import Unit
 
@@ -30,7 +30,7 @@ def instances_in(unit: Unit) -> list[tuple[FunctionInstance, Attributes]]:
         is_inlined = abbreviation.tag == codes.INLINED_SUBROUTINE and call is not None
         if abbreviation.has_code and (is_inlined or abbreviation.tag == codes.SUBPROGRAM):
             entry = abbreviation.read(reader)
-            call = FunctionInstance(offset, entry, call if is_inlined else None)
+            call = FunctionInstance(offset, extent_of(entry), call if is_inlined else None)
             found.append((call, entry))
         else:
             abbreviation.skip(reader)

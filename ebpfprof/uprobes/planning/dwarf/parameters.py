@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.symbolize.dwarf import codes, entries
-from ebpfprof.symbolize.dwarf.entries import Attributes, AttributeValue
+from ebpfprof.symbolize.dwarf.entries import Attributes, AttributeValue, number_of
 from ebpfprof.symbolize.dwarf.functions import C_LANGUAGES
-from ebpfprof.symbolize.dwarf.units import Unit, UnitCache, number_of
+from ebpfprof.symbolize.dwarf.units import Unit, UnitCache
 from ebpfprof.uprobes.planning.dwarf.instances import children_of
 
 _MAX_REFERENCES = 32
