@@ -40,7 +40,7 @@ class MemoryChunk:
         self.address = address
         self.data = data
         self.start = start
-        self.size: i64 = len(data) if size < 0 else size
+        self.size = i64(len(data)) if size < 0 else size
 
     def content(self) -> bytes:
         return self.data[self.start : self.start + self.size]
@@ -96,7 +96,7 @@ class Sample:
 
     def stack_top(self) -> i64:
         """The end of the last run of the stack, or 0."""
-        return self.stack[-1].address + self.stack[-1].size if self.stack else 0
+        return self.stack[-1].address + self.stack[-1].size if self.stack else i64(0)
 
     def section(self, tag: i64) -> bytes:
         """The data of the first section with this tag, or nothing."""

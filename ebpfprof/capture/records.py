@@ -76,7 +76,7 @@ class SampleDecoder:
             stack=stack,
             sections=sections,
             initial_sp=read_i64_le(data, at + INITIAL_SP),
-            cut_at=read_i64_le(data, at + COPY_END) if flags & SAMPLE_CUT else 0,
+            cut_at=read_i64_le(data, at + COPY_END) if flags & SAMPLE_CUT else i64(0),
             top_was_learned=flags & SAMPLE_HINTED != 0,
             cgroup_id=read_i64_le(data, at + CGROUP),
         )

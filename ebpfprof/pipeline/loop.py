@@ -119,7 +119,7 @@ class Pipeline:
         thread = self._thread_of(sample)
         walk = self._unwind(sample, thread.space, thread.runtimes)
         tree = self.mode.stack_counts.table.tree
-        node = walk.frames.node_in(tree) if walk.frames else EMPTY
+        node = walk.frames.node_in(tree) if walk.frames else i64(EMPTY)
         stack = StackTrace(thread.owner, walk.outcome, sample.kernel_stack, tree, node)
         stack.last_sp, stack.has_root = walk.last_sp, walk.has_root()
         self.mode.on_sample(sample, stack)

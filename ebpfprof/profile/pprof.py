@@ -71,7 +71,7 @@ class _EncodedStack:
 
     def replace_inner(self, tree: StackTree, kept: i64, new_ids: bytes) -> bytes:
         """Puts the new frames inside the `kept` outer ones. Returns the ids of all."""
-        kept_bytes = self._sizes[kept - 1] if kept else 0
+        kept_bytes = self._sizes[kept - 1] if kept else i64(0)
         self._ids = new_ids + self._ids[len(self._ids) - kept_bytes :]
         self.tree, self.depth, self._new_count = tree, kept + self._new_count, 0
         if self.depth > len(self.nodes):
@@ -143,11 +143,11 @@ class _Encoder:
     def _ids_in_tree(self, tree: StackTree, node: i64, locations: list[Location]) -> bytes:
         """Encodes only the frames that the last stack did not have."""
         last, ids = self._last_stack, self._scratch
-        shared = last.depth if tree is last.tree else 0
+        shared = last.depth if tree is last.tree else i64(0)
         while True:
             while shared and last.nodes[shared - 1] > node:
                 shared -= 1
-            if node == (last.nodes[shared - 1] if shared else EMPTY):
+            if node == (last.nodes[shared - 1] if shared else i64(EMPTY)):
                 break
             last.add_new(node, ids.size())
             ids.small(self._id_of(tree.leaf(node), locations))

@@ -72,7 +72,7 @@ class StackTree:
         while node > ancestor:
             node = self.parent(node)
             count += 1
-        return count if node == ancestor else -1
+        return count if node == ancestor else i64(-1)
 
     def frames_in(self, nodes: list[int]) -> set[int]:
         """All frames of these stacks. Each node is visited once."""

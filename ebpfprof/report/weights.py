@@ -37,7 +37,7 @@ def _weighty(profile: Profile) -> list[Sample]:
 
 def _number_at(stack: bytes, index: i64) -> i64:
     is_inside = 0 <= index * NUMBER_BYTES < i64(len(stack))
-    return i64(read_i32_le(stack, index * NUMBER_BYTES)) if is_inside else _NO_FRAME
+    return i64(read_i32_le(stack, index * NUMBER_BYTES)) if is_inside else i64(_NO_FRAME)
 
 
 @mypyc_attr(acyclic=True)

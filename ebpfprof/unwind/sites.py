@@ -209,7 +209,7 @@ class ImageSites:
             site = site or self._add(pc if is_interrupted else pc - 1, rule, {})
             sites.put(offset, site)
             site.rule, site.method_failures = rule, None
-            site.offset = -1 if is_interrupted else offset
+            site.offset = i64(-1) if is_interrupted else offset
         return site
 
     def alternative_rule(self, site: Site, offset: i64) -> Rule | None:

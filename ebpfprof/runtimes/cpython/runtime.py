@@ -138,7 +138,7 @@ class PythonRuntime(Runtime):
         if not unlisted:
             return _merge_runs(runs, frame_list, None)
         if runs and not runs[-1].anchor:  # its entry frame is among the missing
-            above = runs[-2].anchor if len(runs) > 1 else 0
+            above = runs[-2].anchor if len(runs) > 1 else i64(0)
             sps = [int(frame_list.sp(index)) for index in self._evaluators(frame_list, 0)]
             runs[-1].anchor = min([sp for sp in sps if sp > above], default=0)
         is_long = len(listed) >= _LOWEST_FRAME_LIMIT * _FRAME_BYTES
@@ -274,7 +274,7 @@ def _suspect_test(build: PythonBuild) -> Callable[[Site], bool]:
 
 
 def _word(stack: StackMemory, address: i64) -> i64:
-    return stack.word(address) & _LOW_60_BITS if stack.has_word(address) else 0
+    return stack.word(address) & _LOW_60_BITS if stack.has_word(address) else i64(0)
 
 
 def _is_shim(site: Site) -> bool:
@@ -324,7 +324,7 @@ def _pair_with_evaluators(
             evaluators = evaluators[:1] * -surplus + evaluators
     runs: list[FrameRun] = []
     for index, site in enumerate(frames):
-        anchor = native.sp(evaluators[index]) if index < len(evaluators) else 0
+        anchor = native.sp(evaluators[index]) if index < len(evaluators) else i64(0)
         if not runs or runs[-1].anchor != anchor:
             runs.append(FrameRun())
             runs[-1].anchor = anchor
