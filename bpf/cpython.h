@@ -26,7 +26,8 @@ MAP(sent_hashes);
 #define HASH_FACTOR 0x9e3779b97f4a7c15ULL
 #define MAX_OBJECT_BYTES (16 << 10) /* user space reads larger ones itself */
 #define STRING_IS_ASCII 16
-#define MORE_STRING_FIELDS 24 /* at most, in a string that is not ASCII */
+#define HASHED_PATH_WORDS 8
+#define PATH_HASH_BITS 20
 
 INLINE u64 read_user_word(u64 address)
 {
@@ -66,7 +67,52 @@ INLINE u64 *sent_hash_entry(u64 hash)
 	return map_lookup(MAP_REF(sent_hashes), &index);
 }
 
-/* A hash of 60 bits. Names are interned, so their own hash is set; paths differ at their ends. */
+struct string_layout {
+	u64 length;
+	u64 text_offset, text_bytes;
+};
+
+/* Without a branch: the verifier would follow both, for each string of each frame. */
+INLINE struct string_layout read_string_layout(const struct interpreter *python, u64 address)
+{
+	struct { u64 length, hash, state; } fields;
+
+	read_user(&fields, sizeof(fields), address + python->string_length);
+
+	u64 state = fields.state >> python->string_kind_bit % 64;
+	u64 is_not_ascii = ~state / STRING_IS_ASCII % 2;
+
+	PIN(is_not_ascii);
+	return (struct string_layout){
+		.length = fields.length,
+		.text_offset = python->string_bytes + is_not_ascii * python->non_ascii_bytes,
+		.text_bytes = fields.length * (state & 7),
+	};
+}
+
+/* Paths differ at their ends. This overwrites `head`, and has no branch either. */
+INLINE u64 hash_end_of_path(struct python_walk *walk, u64 text, u64 size)
+{
+	u64 surplus = size - 8 * HASHED_PATH_WORDS, is_long = ~surplus >> 63, hash = 0;
+
+	PIN(is_long);
+	surplus *= is_long;
+	size -= surplus;
+	PIN(size);
+#pragma unroll
+	for (u32 n = 0; n < HASHED_PATH_WORDS; n++)
+		walk->head[n] = 0;
+	read_user(walk->head, size % sizeof(walk->head), text + surplus);
+#pragma unroll
+	for (u32 n = 0; n < HASHED_PATH_WORDS; n++)
+		hash = ((hash ^ hash >> 32) + walk->head[n]) * HASH_FACTOR;
+	return hash >> (64 - PATH_HASH_BITS);
+}
+
+/*
+ * A hash of 60 bits. Names are interned, so their own hash is set. The path's text goes only into
+ * the low bits, since raw captures hold the reads from which user space checks the others.
+ */
 INLINE u64 hash_code_object(struct python_walk *walk, u64 code)
 {
 	const struct interpreter *python = &walk->interpreter;
@@ -74,15 +120,16 @@ INLINE u64 hash_code_object(struct python_walk *walk, u64 code)
 	read_head(walk, code, python->code_bytes);
 
 	u64 file = head_word(walk, python->code_file);
-	u64 file_end = file + python->string_bytes + read_user_word(file + python->string_length);
+	struct string_layout path = read_string_layout(python, file);
 	u64 hash = (python->salt + code) * HASH_FACTOR;
 
 	hash = (hash + file) * HASH_FACTOR;
-	hash = (hash + read_user_word(file_end - 8)) * HASH_FACTOR;
+	hash = (hash + read_user_word(file + python->string_bytes + path.length - 8)) * HASH_FACTOR;
 	hash = (hash + read_user_word(head_word(walk, python->code_name) + python->string_hash)) * HASH_FACTOR;
 	hash = (hash + head_word(walk, python->code_full_name)) * HASH_FACTOR;
 	hash = (hash + head_word(walk, python->code_lines)) * HASH_FACTOR;
 	hash = (hash + (u32)head_word(walk, python->code_first_line)) * HASH_FACTOR >> 4;
+	hash ^= hash_end_of_path(walk, file + path.text_offset, path.text_bytes);
 
 	u64 *sent = sent_hash_entry(hash);
 
@@ -100,15 +147,11 @@ INLINE void copy_object(struct slot *slot, u64 address, u64 size)
 			     LARGEST_RECORD - room);
 }
 
-/* Without a branch: the verifier would follow both, for each string of each frame. */
 INLINE void copy_string(struct slot *slot, const struct interpreter *python, u64 address)
 {
-	u64 state = read_user_word(address + python->string_hash + 8) >> python->string_kind_bit % 64;
-	u64 more_fields = ~state / STRING_IS_ASCII % 2;
-	u64 text_bytes = read_user_word(address + python->string_length) * (state & 7);
+	struct string_layout string = read_string_layout(python, address);
 
-	PIN(more_fields);
-	copy_object(slot, address, python->string_bytes + more_fields * MORE_STRING_FIELDS + text_bytes);
+	copy_object(slot, address, string.text_offset + string.text_bytes);
 }
 
 STEP(copy_code_object)

@@ -17,7 +17,8 @@ struct interpreter {
 	u16 code_bytes, code_name, code_full_name, code_file, code_lines, code_first_line;
 	u16 string_bytes, string_length, string_hash;
 	u16 bytes_bytes, bytes_length;
-	u16 string_kind_bit; /* of the word after the hash */
+	u8 string_kind_bit; /* of the word after the hash */
+	u8 non_ascii_bytes; /* further fields before the text */
 };
 
 /* Frames follow, innermost first. */

@@ -102,6 +102,24 @@ def fleeting():
         exec(compile(source, f"made{number}€.py", "exec"), {"native": native, **scope})
 
 
+def east():
+    spin()
+
+
+def west():
+    spin()
+
+
+def alike_paths():
+    """The modules take each other's places in memory, and their paths end alike."""
+    for folder in ("package", "paquet\xe9", "\u5305"):
+        for name in ("east", "east", "west") * 5:
+            exec(
+                compile("callee()", f"{name}/{folder}/__init__.py", "exec"),
+                {"callee": globals()[name]},
+            )
+
+
 def fleeting_giant():
     """Its line table is more than BPF copies, and is freed before it can be read."""
     source = "native.native_spin()\n" * 10 + "if not native: native = [native, 1]\n" * 3000

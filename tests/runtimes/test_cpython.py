@@ -26,7 +26,7 @@ NEWEST = "python=3.14"
 PACKAGES = [f"python=3.{minor}" for minor in range(8, 15)]
 PACKAGES += ["python-freethreading=3.13", "python-freethreading=3.14", "debian"]
 CASES = ["calls", "generators", "coroutines", "threads", "forked", "deep", "idle_threads"]
-CASES += ["fleeting", "too_deep", "fleeting_giant"]
+CASES += ["fleeting", "too_deep", "fleeting_giant", "alike_paths"]
 
 
 def python_of(package):
@@ -140,6 +140,15 @@ class TestEachVersion:
                 assert ("native_relay" in stack.user) == (number % 2 == 1)
                 seen.add(number)
         assert len(seen) >= 5
+
+    def test_freed_code_keeps_its_own_path(self, recording, package):
+        recorded, seen = recording(package), set()
+        for stack in recorded.through("alike_paths"):
+            if stack.user[-1] == "native_spin":
+                [path] = [f.file for f in recorded.source(stack) if f.file.endswith("__init__.py")]
+                assert path.partition("/")[0] in stack.user
+                seen.add(path)
+        assert len(seen) == 6
 
     def test_freed_code_with_a_long_line_table_keeps_its_name(self, recording, package):
         recorded = recording(package)

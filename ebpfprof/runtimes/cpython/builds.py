@@ -73,9 +73,16 @@ class PythonLayout(NamedTuple):
     code_instructions: int = 0
     string_kind_bit: int = 2  # of the word after the hash
 
+    @property
+    def non_ascii_bytes(self) -> int:
+        """The further fields before the text of such a string."""
+        return 24 if self.minor < 12 else 16
+
     def for_bpf(self, runtime: int, salt: int) -> bytes:
         first = runtime + self.first_interpreter
-        return _INTERPRETER.pack(first, salt, *self.offsets, self.string_kind_bit)
+        return _INTERPRETER.pack(
+            first, salt, *self.offsets, self.string_kind_bit, self.non_ascii_bytes
+        )
 
 
 class PythonBuild(NamedTuple):
@@ -88,7 +95,7 @@ class PythonBuild(NamedTuple):
     evaluating: FunctionSet
 
 
-_INTERPRETER = Struct(f"=QQ{len(Offsets._fields)}HH")
+_INTERPRETER = Struct(f"=QQ{len(Offsets._fields)}HBB")
 
 
 _V3_11 = Offsets(

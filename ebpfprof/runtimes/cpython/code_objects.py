@@ -96,7 +96,7 @@ class PythonSymbolizer:
         function = _read_function(self._layout, read_copy, address)
         was_copied = not missed
         table = _read_line_table(self._layout, read_copy, address)
-        if missed and remote.code_hash(address) != code_hash:  # it has been freed
+        if missed and remote.is_freed(address, code_hash):
             function, table = function if was_copied else None, b""
         if function:
             self._add(code_hash, CodeObject(function, table))
@@ -148,7 +148,7 @@ def _read_string(layout: PythonLayout, read: Read, address: int) -> str | None:
     width, length = state & 7, word_in(head, at.string_length)
     if width not in _ENCODINGS or not state & _IS_COMPACT or length > _MAX_TEXT_LENGTH:
         return None
-    more_fields = 0 if state & _IS_ASCII else 24 if layout.minor < 12 else 16
+    more_fields = 0 if state & _IS_ASCII else layout.non_ascii_bytes
     data = read(address + at.string_bytes + more_fields, length * width)
     return data.decode(_ENCODINGS[width], "replace") if len(data) == length * width else None
 

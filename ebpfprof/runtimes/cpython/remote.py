@@ -12,6 +12,7 @@ MAX_FRAMES = 1280
 _THREAD_DATA_BYTES = 4096
 _OWNED_BY_C = 3
 _HASH_FACTOR = 0x9E3779B97F4A7C15
+_PATH_HASH_BITS = 20
 
 _MAX_STATES = 1 << 16
 _STATES_VALID_NS = 100_000_000  # blocked threads are sampled all at once
@@ -38,12 +39,16 @@ class RemoteInterpreter:
         ):
             is_entry = at.frame_owner and head[at.frame_owner] >= _OWNED_BY_C
             code = 0 if is_entry else word_in(head, at.frame_code) & ~7
-            code_hash = self.code_hash(code) if code else 0
+            code_hash = self._code_hash(code) if code else 0
             listed.append(FRAME.pack(frame, code, word_in(head, at.frame_instruction), code_hash))
             frame = word_in(head, at.frame_previous)
         return b"".join([LIST_HEAD.pack(cframe, frame), *listed])
 
-    def code_hash(self, code: int) -> int:
+    def is_freed(self, code: int, code_hash: int) -> bool:
+        return (self._code_hash(code) ^ code_hash) >> _PATH_HASH_BITS != 0
+
+    def _code_hash(self, code: int) -> int:
+        """As BPF's, except for the lowest bits."""
         at, head = self._offsets, self.context.read(self.pid, code, self._offsets.code_bytes)
         file = word_in(head, at.code_file)
         file_end = file + at.string_bytes + self._word(file + at.string_length)
