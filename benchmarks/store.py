@@ -5,13 +5,13 @@ import gc
 import os
 import random
 import resource
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
-from itertools import accumulate
-from pathlib import Path
+from itertools import accumulate, pairwise
+from statistics import median
+
+from costs import EBPFPROF, measure
 
 from ebpfprof.profile.model import Function, Line, Location, Mapping, Profile, Sample, ValueType
 from ebpfprof.store.window import ProfileWindow
@@ -104,24 +104,27 @@ def _labels(program, pod):
     return (("service", name), ("comm", name), ("pod", f"{name}-{pod}"), ("container", container))
 
 
-def write(folder, host, window_count):
+def write(folder, host, window_count, restarts):
     gc.set_threshold(1_000_000)  # as in the command
     before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    writer = StoreWriter(folder, Retention(7 * 86400, 1 << 32))
     others_s = time.process_time() - time.thread_time()
-    rows = frames = 0
-    for number in range(window_count):
-        window = host.window(number)
-        rows += len(window.profile.samples)
-        frames += sum(len(sample.stack) for sample in window.profile.samples)
-        writer.submit(window)
-        if number % 2 == 0:
-            writer.flush()
-    writer.close()
+    rows = frames = written = 0
+    bounds = [window_count * run // (restarts + 1) for run in range(restarts + 2)]
+    for first, end in pairwise(bounds):
+        writer = StoreWriter(folder, Retention(7 * 86400, 1 << 32))
+        for number in range(first, end):
+            window = host.window(number)
+            rows += len(window.profile.samples)
+            frames += sum(len(sample.stack) for sample in window.profile.samples)
+            writer.submit(window)
+            if number % 2 == 0:
+                writer.flush()
+        writer.close()
+        written += writer.counts().written
     cpu_s = time.process_time() - time.thread_time() - others_s
     grown_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kib
     counts = writer.counts()
-    assert counts.written == window_count, counts
+    assert written == window_count, counts
     print(
         f"{window_count:,} windows of {rows / window_count:.0f} distinct samples, "
         f"{frames / rows:.0f} frames deep: {cpu_s / window_count * 1e3:.1f} ms of CPU each, "
@@ -130,38 +133,27 @@ def write(folder, host, window_count):
     )
 
 
-def query(folder, scratch):
+def query(folder, rounds):
     print("| query | wall, s | CPU, s | MB |\n|---|--:|--:|--:|")
-    command = [Path(sys.executable).with_name("ebpfprof"), "query", "--store", folder]
     for title, arguments in QUERIES.items():
-        start = time.monotonic()
-        with open(os.path.join(scratch, "answer"), "w+") as answer:
-            child = subprocess.Popen(
-                [*command, *arguments], cwd=scratch, stdout=answer, stderr=answer
-            )
-            _, status, usage = os.wait4(child.pid, 0)
-            assert status == 0, Path(answer.name).read_text()
-        wall_s, cpu_s = time.monotonic() - start, usage.ru_utime + usage.ru_stime
-        print(
-            f"| {title} | {wall_s:.1f} | {cpu_s:.1f} | {usage.ru_maxrss / 1024:.0f} |", flush=True
-        )
+        costs = [measure(EBPFPROF, "query", "--store", folder, *arguments) for _ in range(rounds)]
+        cpu_s, wall_s, peak_mb = (median(cost[n] for cost in costs) for n in range(3))
+        print(f"| {title} | {wall_s:.2f} | {cpu_s:.2f} | {peak_mb:.0f} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stacks", type=int, default=100_000, help="distinct ones on the host")
     parser.add_argument("--store", help="keep the day here, or use the one that is here")
+    parser.add_argument("--restarts", type=int, default=0, help="each starts a new dictionary")
+    parser.add_argument("--rounds", type=int, default=1, help="a figure is their median")
     parsed = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = os.path.abspath(parsed.store or os.path.join(scratch, "store"))
-        # In a child, or each query would inherit this process's peak of memory.
+        os.chdir(scratch)
         if not os.path.exists(folder):
-            if not (child := os.fork()):
-                write(folder, Host(parsed.stacks), 8640)
-                sys.stdout.flush()
-                os._exit(0)
-            assert os.waitpid(child, 0)[1] == 0
-        query(folder, scratch)
+            write(folder, Host(parsed.stacks), 8640, parsed.restarts)
+        query(folder, parsed.rounds)
 
 
 if __name__ == "__main__":
