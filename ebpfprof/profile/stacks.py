@@ -6,7 +6,7 @@ Each does its work once for a location, and finds the result by the location's n
 # Compiled with mypyc.
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Final, Generic, TypeVar
 
 from ebpfprof.native import BytesWriter, i32, i64, read_i32_le, vec, write_i32_le
 from ebpfprof.profile.model import (
@@ -23,6 +23,8 @@ from ebpfprof.profile.model import (
 )
 
 Key = TypeVar("Key", bound=Hashable)
+
+_EMPTY_PART: Final = 1
 
 
 def lines_of(location: Location) -> tuple[Line, ...]:
@@ -133,8 +135,8 @@ class StackEncoder:
         self._encode = encode
         self._is_root_first = is_root_first
         self._by_location: dict[Location, bytes] = {}  # for stacks that are not packed
-        self._parts = [b""]
-        self._part_numbers = _Slots()
+        self._parts = [b"", b""]  # slot 0 means "not yet encoded"
+        self._slots = _Slots()
         self._joined = BytesWriter()
 
     def encoded(self, sample: Sample) -> bytes:
@@ -152,14 +154,26 @@ class StackEncoder:
 
     def _join_packed(self, packed: PackedStack) -> None:
         numbers, parts, joined = packed.numbers, self._parts, self._joined
-        part_numbers = self._part_numbers.of(packed.locations)
+        slots = self._slots.of(packed.locations)
         last = i64(len(numbers)) - NUMBER_BYTES
         for offset in range(0, last + 1, NUMBER_BYTES):
             number = i64(read_i32_le(numbers, last - offset if self._is_root_first else offset))
-            if not part_numbers[number]:
-                part_numbers[number] = i32(len(parts))
-                parts.append(self._encode(packed.locations[number]))
-            joined.write(parts[i64(part_numbers[number])])
+            if not (slot := i64(slots[number])):
+                slot = self._slot_for(self._encode(packed.locations[number]))
+                slots[number] = i32(slot)
+            if slot < 0:
+                write_i32_le(joined, i32(~slot))
+            elif slot != _EMPTY_PART:
+                joined.write(parts[slot])
+
+    def _slot_for(self, part: bytes) -> i64:
+        """An index into the parts. Most parts are one number, and the slot is its complement."""
+        if len(part) == NUMBER_BYTES and read_i32_le(part, 0) >= 0:
+            return ~i64(read_i32_le(part, 0))
+        if not part:
+            return _EMPTY_PART
+        self._parts.append(part)
+        return len(self._parts) - 1
 
 
 class Numbering(Generic[Key]):
