@@ -4,6 +4,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import chain, islice
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.losses import Losses
@@ -41,6 +42,15 @@ def merge(profiles: Iterable[Profile], by_address: bool = True) -> Profile:
         comments=tuple(dict.fromkeys(each for header in headers for each in header.comments)),
         losses=reduce(Losses.plus, [header.losses for header in headers]),
     )
+
+
+def merge_if_several(profiles: Iterable[Profile], by_address: bool = True) -> Profile | None:
+    """Returns a single profile as it is, and None if there is none."""
+    rest = iter(profiles)
+    first = list(islice(rest, 2))
+    if len(first) < 2:
+        return first[0] if first else None
+    return merge(chain(first, rest), by_address)
 
 
 class _SampleSums:

@@ -1,11 +1,12 @@
 """Loads saved profiles as the datasets of a report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
+from itertools import groupby
 
 from ebpfprof.errors import ProfilerError
 from ebpfprof.profile.conventions import is_difference
-from ebpfprof.profile.merge import merge, with_shared_types
+from ebpfprof.profile.merge import merge, merge_if_several, with_shared_types
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers.load import load, title_of
 from ebpfprof.profile.units import nanoseconds_in
@@ -27,19 +28,30 @@ def load_datasets(
 ) -> tuple[Dataset, Dataset | None]:
     """Returns the datasets of `paths` and of `base_paths`, with the sample types that all share."""
     symbolize = ProfileSymbolizer(debug_dirs, log).symbolize
-    profiles: list[Profile] = []
-    for path in [*paths, *base_paths]:
-        profiles.append(load(path, symbolize))
+    headers: list[Profile] = []
+
+    def checked(path: str) -> Profile:
+        profile = load(path, symbolize)
+        headers.append(profile._replace(samples=[], mappings=[]))
         try:
-            with_shared_types([each._replace(samples=[]) for each in (profiles[0], profiles[-1])])
+            with_shared_types([headers[0], headers[-1]])
         except ProfilerError as error:
             raise ProfilerError(f"{title_of(paths[0])} and {title_of(path)}: {error}") from None
-        if base_paths and is_difference(profiles[-1]):
+        if base_paths and is_difference(profile):
             raise ProfilerError(f"{title_of(path)} is a difference already: give it no --diff")
-    profiles, count = with_shared_types(profiles), len(paths)
+        return profile
+
+    of_now, of_base = (_merged_runs(map(checked, side)) for side in (paths, base_paths))
+    profiles, count = with_shared_types(of_now + of_base), len(of_now)
     dataset = partial(FileDataset, options, SharedNames(), matchers)
     now = dataset(paths, profiles[:count])
     return now, dataset(base_paths, profiles[count:]) if base_paths else None
+
+
+def _merged_runs(profiles: Iterable[Profile]) -> list[Profile]:
+    """Merges neighbors with the same types as they are loaded, so that many files fit in memory."""
+    runs = groupby(profiles, lambda each: (each.sample_types, each.default_type))
+    return [merged for _, run in runs if (merged := merge_if_several(run))]
 
 
 class FileDataset(Dataset):

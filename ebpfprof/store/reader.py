@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import chain, zip_longest
+from itertools import zip_longest
 
 from ebpfprof.errors import ProfilerError, reason_of
-from ebpfprof.profile.merge import merge
+from ebpfprof.profile.merge import merge_if_several
 from ebpfprof.profile.model import Profile
 from ebpfprof.profile.readers.common import MalformedError
 from ebpfprof.profile.readers.pprof_reader import Tables
@@ -77,13 +77,9 @@ class StoreSource:
         """The profile's duration is the time that the selected windows cover."""
         grouping = BY_BOTH if with_labels else BY_STACK
         with self._translated_errors():
-            every_sum = self._sum_segments(selection, grouping)
-            if not (first := next(every_sum, None)):
-                return KINDS[selection.kind].empty_profile()._replace(time_ns=selection.since_ns)
-            if not (second := next(every_sum, None)):
-                return first.profile()
-            profiles = map(SegmentSums.profile, chain((first, second), every_sum))
-            return merge(profiles, by_address=False)
+            profiles = map(SegmentSums.profile, self._sum_segments(selection, grouping))
+            merged = merge_if_several(profiles, by_address=False)
+        return merged or KINDS[selection.kind].empty_profile()._replace(time_ns=selection.since_ns)
 
     def coverage(self, selection: WindowSelection) -> Coverage:
         """Describes the selection's last result, even if the agent has added windows since."""
